@@ -1,0 +1,55 @@
+cmake_minimum_required(VERSION 3.18)
+project(moiety VERSION 0.1.0 LANGUAGES C)
+
+option(MOIETY_TESTS "Build the C tests" OFF)
+option(MOIETY_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
+option(MOIETY_WERROR "Treat warnings as errors" OFF)
+option(MOIETY_ENGINE_ONLY "Build only the arithmetic, which needs no library to cross-compile" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_C_FLAGS_RELEASE "-O2 -g1")
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_C_EXTENSIONS OFF)
+set(CMAKE_C_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+# The same bits everywhere rest on the first two flags. They come after the user's, and so win.
+add_compile_options(-fno-fast-math -ffp-contract=off -fno-math-errno)
+add_compile_options(-Wall -Wextra -Wshadow -Wconversion -Wstrict-prototypes -Wmissing-prototypes
+                    -Wno-missing-field-initializers)
+add_compile_definitions(_GNU_SOURCE _FILE_OFFSET_BITS=64)
+if(MOIETY_WERROR)
+  add_compile_options(-Werror)
+endif()
+if(MOIETY_SANITIZE)
+  add_compile_options(-O1 -fsanitize=address,undefined -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=address,undefined)
+endif()
+include_directories(include)
+
+find_package(OpenMP REQUIRED COMPONENTS C)
+add_subdirectory(src)
+
+if(NOT MOIETY_ENGINE_ONLY)
+  file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.c)
+  add_executable(moiety_cli ${cli_sources})
+  set_target_properties(moiety_cli PROPERTIES OUTPUT_NAME moiety)
+  target_link_libraries(moiety_cli PRIVATE moiety_static PkgConfig::JANSSON)
+
+  include(GNUInstallDirs)
+  install(TARGETS moiety_cli moiety)
+  install(DIRECTORY include/moiety TYPE INCLUDE)
+endif()
+
+# For `make bench`. Unlike the library, it is built for this very processor, and may fuse freely.
+add_executable(fma_limit EXCLUDE_FROM_ALL bench/fma_limit.c)
+target_compile_options(fma_limit PRIVATE -march=native -ffp-contract=fast)
+target_link_libraries(fma_limit PRIVATE OpenMP::OpenMP_C)
+
+if(MOIETY_TESTS)
+  enable_testing()
+  add_subdirectory(tests/c)
+endif()

@@ -1,0 +1,75 @@
+"""Running one contender on one workload, in a process of its own."""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from workload import Workload
+
+
+@dataclass(frozen=True)
+class Timing:
+    tokens_per_s: float
+    peak_mb: float
+
+
+def run_measured(command: list[str]) -> tuple[str, float]:
+    """Returns the output, and the peak resident memory of the largest process in MB."""
+    with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
+        process = subprocess.Popen(command, stdout=output, stderr=errors)
+        _, status, usage = os.wait4(process.pid, 0)
+        process.returncode = os.waitstatus_to_exitcode(status)
+        output.seek(0)
+        errors.seek(0)
+        if process.returncode:
+            sys.exit(f"{' '.join(command)} failed:\n{errors.read()}")
+        return output.read(), usage.ru_maxrss / 1024
+
+
+def summarise(workload: Workload, step_seconds: list[float], peak_mb: float) -> Timing:
+    """The first step warms up and does not count."""
+    return Timing(workload.step_tokens / statistics.median(step_seconds[1:]), peak_mb)
+
+
+def time_peer(workload: Workload, expert_path: str, threads: int) -> Timing:
+    script = str(Path(__file__).with_name("peer.py"))
+    output, peak_mb = run_measured(
+        [sys.executable, script, workload.name, expert_path, str(threads)]
+    )
+    return summarise(workload, json.loads(output), peak_mb)
+
+
+def write_run(workload: Workload, folder: Path) -> Path:
+    """The peer's step as a run file: random ids, clipping, AdamW. The balance loss is extra."""
+    steps = 1 + workload.timed_steps
+    count = steps * workload.step_tokens + 1
+    ids = np.random.default_rng(0).integers(workload.config["vocab_size"], size=count)
+    np.save(folder / "ids.npy", ids)
+    run = {
+        "model": {"config": {"model_type": "mixtral", **workload.config}},
+        "data": {"train": str(folder / "ids.npy"), "seq_len": workload.seq_len},
+        "train": {
+            "steps": steps,
+            "global_batch": workload.global_batch,
+            "micro_batch": workload.micro_batch,
+        },
+        "optimizer": {"lr": 1e-5, "schedule": "constant"},
+        "output": {"dir": str(folder / "out")},
+    }
+    (folder / "run.yaml").write_text(json.dumps(run))
+    return folder / "run.yaml"
+
+
+def time_moiety(workload: Workload, command: list[str], overrides: list[str]) -> Timing:
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        _, peak_mb = run_measured([*command, "train", str(write_run(workload, folder)), *overrides])
+        lines = (folder / "out" / "metrics.jsonl").read_text().splitlines()
+    seconds = [workload.step_tokens / json.loads(line)["tokens_per_s"] for line in lines]
+    return summarise(workload, seconds, peak_mb)

@@ -1,0 +1,51 @@
+"""Times training steps of transformers' Mixtral, and prints each one's seconds.
+
+usage: peer.py WORKLOAD EXPERT_PATH THREADS
+"""
+
+import ctypes
+import json
+import sys
+import time
+
+import torch
+from transformers import MixtralConfig, MixtralForCausalLM
+from workload import Workload, load_workloads
+
+
+def keep_freed_memory() -> None:
+    """Stops glibc from handing big blocks back to the system, which costs PyTorch page faults."""
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(-4, 0)  # M_MMAP_MAX: take every block from the heap
+    mallopt(-1, -1)  # M_TRIM_THRESHOLD: and never shrink it
+
+
+def time_steps(workload: Workload, expert_path: str) -> list[float]:
+    torch.manual_seed(0)
+    config = MixtralConfig(
+        **workload.config,
+        experts_implementation=expert_path,
+        attn_implementation="sdpa",
+        use_cache=False,
+    )
+    model = MixtralForCausalLM(config).train()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
+    seconds = []
+    for _ in range(1 + workload.timed_steps):
+        batch = torch.randint(config.vocab_size, (workload.global_batch, workload.seq_len))
+        started = time.perf_counter()
+        for ids in batch.split(workload.micro_batch):
+            loss = model(input_ids=ids, labels=ids).loss
+            (loss * (len(ids) / len(batch))).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        seconds.append(time.perf_counter() - started)
+    return seconds
+
+
+if __name__ == "__main__":
+    name, path, threads = sys.argv[1:]
+    keep_freed_memory()
+    torch.set_num_threads(int(threads))
+    print(json.dumps(time_steps(load_workloads()[name], path)))

@@ -1,0 +1,46 @@
+"""The benchmark's workloads: a Mixtral's sizes and a batch."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    config: dict[str, int]
+    seq_len: int
+    micro_batch: int
+    global_batch: int
+
+    @property
+    def step_tokens(self) -> int:
+        return self.global_batch * self.seq_len
+
+    @property
+    def flops_per_token(self) -> int:
+        """Forward and backward products only, with attention counted on its causal half."""
+        c = self.config
+        width = c["hidden_size"]
+        key_width = width // c["num_attention_heads"] * c["num_key_value_heads"]
+        projections = 2 * width * (width + key_width)
+        attention = width * self.seq_len
+        router = width * c["num_local_experts"]
+        experts = 3 * width * c["intermediate_size"] * c["num_experts_per_tok"]
+        block = projections + attention + router + experts
+        multiply_adds = c["num_hidden_layers"] * block + width * c["vocab_size"]
+        return 3 * 2 * multiply_adds
+
+    @property
+    def timed_steps(self) -> int:
+        """At least three, and more of the short ones, which are noisier."""
+        return max(3, round(3e11 / (self.flops_per_token * self.step_tokens)))
+
+
+def load_workloads() -> dict[str, Workload]:
+    table = json.loads(Path(__file__).with_name("workloads.json").read_text())
+    workloads = {}
+    for name, config in table.items():
+        batch = {key: config.pop(key) for key in ("seq_len", "micro_batch", "global_batch")}
+        workloads[name] = Workload(name, config, **batch)
+    return workloads

@@ -1,0 +1,48 @@
+/* What the commands share: how they are described, how their arguments are read, how they end. */
+#pragma once
+
+#include <jansson.h>
+#include <moiety/moiety.h>
+
+enum { EXIT_DONE = 0, EXIT_FAILED = 1, EXIT_BAD_INPUT = 2 };
+
+typedef struct {
+    const char *name, *summary, *help;
+    int (*run)(int argc, char **argv); /* argv[0] is the command's name */
+} command;
+
+extern const command train_command, eval_command, generate_command;
+
+/* A list of arguments, with room for all that there are. */
+typedef struct {
+    const char **items;
+    size_t count;
+} words;
+
+/* Exactly one of the pointers is set; it receives the option's value. */
+typedef struct {
+    const char *name;
+    bool *flag;
+    const char **text;
+    words *list;
+    int64_t *integer;
+    double *number;
+    double least, most; /* of an integer or a number */
+} option;
+
+enum { GO_ON = -1 };
+
+/* Reads `--name value` and `--name=value`, and adds the other arguments to `rest`. `options` ends
+ * with a NULL name. Returns GO_ON, or the exit status once it has printed help or an error.
+ * Free the `items` of every list either way. */
+int read_arguments(const command *c, int argc, char **argv, const option *options, words *rest);
+
+/* Each prints to stderr and returns the exit status. */
+int usage_error(const command *c, const char *format, ...) __attribute__((format(printf, 2, 3)));
+int report_failure(moiety_status status, const moiety_error *err);
+
+/* A string in which whatever is not UTF-8 has become U+FFFD. */
+json_t *json_text(const char *bytes, size_t size);
+
+/* Prints one line and releases the value. Returns the exit status. */
+int print_json(json_t *value);

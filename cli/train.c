@@ -1,0 +1,125 @@
+/* moiety train */
+#include "command.h"
+#include "progress.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+static const char help[] =
+    "usage: moiety train RUN.yaml [key=value ...] [--json]\n"
+    "\n"
+    "Trains the model that the run file describes. The same command again resumes from the newest\n"
+    "checkpoint in output.dir. An override is a dotted key and a YAML value.\n"
+    "\n"
+    "options:\n"
+    "  --json    print the result as JSON\n"
+    "\n"
+    "a run file (docs/run-file.md has every key):\n"
+    "  model:\n"
+    "    config: {model_type: mixtral, vocab_size: 256, hidden_size: 128, intermediate_size: 256,\n"
+    "             num_hidden_layers: 4, num_attention_heads: 4, num_key_value_heads: 2,\n"
+    "             num_local_experts: 8, num_experts_per_tok: 2}\n"
+    "  data: {train: corpus.txt, seq_len: 128}\n"
+    "  train: {steps: 1000, global_batch: 16}\n"
+    "  optimizer: {lr: 2e-3, warmup: 50}\n"
+    "  output: {dir: runs/first}\n"
+    "\n"
+    "examples:\n"
+    "  moiety train run.yaml\n"
+    "  moiety train run.yaml optimizer.lr=1e-3 output.dir=runs/slower\n"
+    "  moiety train run.yaml model.from=runs/first data.train=more.txt output.dir=runs/tuned\n";
+
+static void print_notes(moiety_trainer *trainer, progress_meter *meter)
+{
+    for (const char *note; (note = moiety_trainer_next_note(trainer));) {
+        progress_clear(meter);
+        fprintf(stderr, "moiety: %s\n", note);
+    }
+}
+
+static void show_step(const moiety_trainer *trainer, progress_meter *meter)
+{
+    const int64_t step = (int64_t)moiety_trainer_value(trainer, "step");
+    const double valid = moiety_trainer_value(trainer, "valid_loss");
+    char valid_text[48] = "", details[160];
+    if (!isnan(valid)) snprintf(valid_text, sizeof valid_text, "  valid_loss %.4f", valid);
+    snprintf(details, sizeof details, "loss %.4f%s  %.0f tokens/s",
+             moiety_trainer_value(trainer, "loss"), valid_text,
+             moiety_trainer_value(trainer, "tokens_per_s"));
+    const bool first_in_log = !meter->terminal && step == meter->first + 1;
+    progress_update(meter, step, details, first_in_log || !isnan(valid) || step == meter->total);
+}
+
+static int print_result(const moiety_trainer *trainer, bool json)
+{
+    const char *checkpoint = moiety_trainer_checkpoint(trainer);
+    const json_int_t step = (json_int_t)moiety_trainer_value(trainer, "step");
+    json_t *result = json ? json_pack("{s:I, s:o}", "step", step, "checkpoint",
+                                      json_text(checkpoint, strlen(checkpoint)))
+                          : NULL;
+    if (!json) printf("step %lld", step);
+    static const char *const fields[] = {"loss", "valid_loss"};
+    for (size_t i = 0; i < sizeof fields / sizeof *fields; i++) {
+        const double value = moiety_trainer_value(trainer, fields[i]);
+        if (isnan(value)) continue;
+        if (json)
+            json_object_set_new(result, fields[i], json_real(value));
+        else
+            printf("  %s %.4f", fields[i], value);
+    }
+    if (json) return print_json(result);
+    printf("  checkpoint %s\n", checkpoint);
+    return EXIT_DONE;
+}
+
+static int train_to_end(moiety_trainer *trainer, bool json)
+{
+    progress_meter meter = progress_start("step", (int64_t)moiety_trainer_value(trainer, "step"),
+                                          (int64_t)moiety_trainer_value(trainer, "last_step"));
+    print_notes(trainer, &meter);
+    if (!moiety_trainer_done(trainer))
+        fprintf(stderr, "moiety: training %.0f parameters, %.0f of them for each token\n",
+                moiety_trainer_value(trainer, "parameters"),
+                moiety_trainer_value(trainer, "active_parameters"));
+    while (!moiety_trainer_done(trainer)) {
+        moiety_error err;
+        const moiety_status status = moiety_trainer_step(trainer, &err);
+        print_notes(trainer, &meter);
+        if (status) {
+            progress_clear(&meter);
+            report_failure(status, &err);
+            return EXIT_FAILED;
+        }
+        show_step(trainer, &meter);
+    }
+    return print_result(trainer, json);
+}
+
+static int train(const words *rest, bool json)
+{
+    moiety_error err;
+    moiety_run *run;
+    moiety_trainer *trainer = NULL;
+    moiety_status status =
+        moiety_run_load(&run, rest->items[0], rest->items + 1, rest->count - 1, &err);
+    if (!status) status = moiety_trainer_open(&trainer, run, &err);
+    const int outcome = status ? report_failure(status, &err) : train_to_end(trainer, json);
+    moiety_trainer_free(trainer);
+    moiety_run_free(run);
+    return outcome;
+}
+
+static int run(int argc, char **argv)
+{
+    bool json = false;
+    words rest = {0};
+    const option options[] = {{"--json", .flag = &json}, {0}};
+    int outcome = read_arguments(&train_command, argc, argv, options, &rest);
+    if (outcome == GO_ON)
+        outcome = rest.count ? train(&rest, json) : usage_error(&train_command, "name a run file");
+    free(rest.items);
+    return outcome;
+}
+
+const command train_command = {"train", "train a model, or resume training", help, run};

@@ -1,0 +1,139 @@
+/* The public interface of libmoiety: train, load, evaluate and sample Mixture-of-Experts models.
+ *
+ * The library never prints, exits or keeps global state. Objects are independent of each other
+ * unless an entry says that one is borrowed; use each from one thread at a time. Every `_free`
+ * accepts NULL, and every `*out` is NULL after a failure. */
+#ifndef MOIETY_MOIETY_H
+#define MOIETY_MOIETY_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#if defined(__GNUC__)
+#define MOIETY_API __attribute__((visibility("default")))
+#else
+#define MOIETY_API
+#endif
+
+/* ---- Errors ---- */
+
+typedef enum moiety_status {
+    MOIETY_OK = 0,
+    MOIETY_BAD_INPUT, /* a setting or a file is wrong, or the model cannot fit in memory */
+    MOIETY_NO_MEMORY, /* an allocation failed */
+    MOIETY_IO_FAILED, /* the system failed a read or a write */
+    MOIETY_DIVERGED,  /* numbers stopped being finite */
+} moiety_status;
+
+/* Filled by a call that fails, with the place, the cause and the mend. May be NULL. */
+typedef struct moiety_error {
+    char message[2048];
+} moiety_error;
+
+/* The library's version, such as "0.1.0". */
+MOIETY_API const char *moiety_version(void);
+
+/* The CPU instruction sets that this build runs on this machine, fastest first; NULL past the
+ * last. The first is used unless the environment variable MOIETY_ISA names another. */
+MOIETY_API const char *moiety_instruction_set(size_t index);
+
+/* ---- Training ---- */
+
+/* The settings of a training run: a run file with its overrides. */
+typedef struct moiety_run moiety_run;
+
+/* Reads a run file and applies `key=value` overrides in order. Free with moiety_run_free. */
+MOIETY_API moiety_status moiety_run_load(moiety_run **out, const char *path,
+                                         const char *const *overrides, size_t override_count,
+                                         moiety_error *err);
+MOIETY_API void moiety_run_free(moiety_run *run);
+
+typedef struct moiety_trainer moiety_trainer;
+
+/* Opens a run, from the newest checkpoint in its output folder if there is one.
+ *
+ * All input is checked before anything is written. `run` is borrowed and must outlive the trainer.
+ * Free `*out` with moiety_trainer_free. */
+MOIETY_API moiety_status moiety_trainer_open(moiety_trainer **out, const moiety_run *run,
+                                             moiety_error *err);
+
+/* True once the last step is taken and saved. */
+MOIETY_API bool moiety_trainer_done(const moiety_trainer *trainer);
+
+/* Takes one optimizer step, logs it, and validates and saves when they are due. After a failure
+ * the newest checkpoint is whole, and the trainer may only be freed. */
+MOIETY_API moiety_status moiety_trainer_step(moiety_trainer *trainer, moiety_error *err);
+
+/* A field of the latest line of metrics.jsonl, or one of "step", "last_step" (where this trainer
+ * will stop), "parameters" and "active_parameters". NaN when there is no such value. */
+MOIETY_API double moiety_trainer_value(const moiety_trainer *trainer, const char *name);
+
+/* The folder of the newest checkpoint, or NULL before the first. Valid until the next step. */
+MOIETY_API const char *moiety_trainer_checkpoint(const moiety_trainer *trainer);
+
+/* The oldest remark for the user that has not been read yet, such as a default that was taken or
+ * an update that was skipped; NULL when there is none. Valid until the next call. */
+MOIETY_API const char *moiety_trainer_next_note(moiety_trainer *trainer);
+
+MOIETY_API void moiety_trainer_free(moiety_trainer *trainer);
+
+/* ---- Trained models ---- */
+
+typedef struct moiety_model moiety_model;
+
+/* Loads a Hugging Face folder, or the newest checkpoint of a run's output folder. `threads` is 0
+ * for every available core. Free with moiety_model_free. */
+MOIETY_API moiety_status moiety_model_load(moiety_model **out, const char *folder, int threads,
+                                           moiety_error *err);
+MOIETY_API void moiety_model_free(moiety_model *model);
+
+MOIETY_API int64_t moiety_model_vocab_size(const moiety_model *model);
+
+/* Writes the next-token logits after each of `count` ids to `logits[count][vocab_size]`. */
+MOIETY_API moiety_status moiety_model_logits(moiety_model *model, const int32_t *ids, size_t count,
+                                             float *logits, moiety_error *err);
+
+typedef struct moiety_evaluation {
+    double loss;     /* mean cross-entropy in nats */
+    int64_t tokens;  /* how many were predicted: all but the first */
+    int64_t seq_len; /* the length that was used */
+} moiety_evaluation;
+
+typedef void (*moiety_progress_callback)(void *user, int64_t done, int64_t total);
+
+/* Measures the loss over all of the files that `data` names by path or glob, end to end, cut into
+ * sequences of `seq_len`. With 0 that is the length the model was trained at or, when that is
+ * unknown, at most 1024. `report`, which may be NULL, hears how many tokens are done. */
+MOIETY_API moiety_status moiety_model_evaluate(moiety_model *model, const char *const *data,
+                                               size_t data_count, int64_t seq_len,
+                                               moiety_progress_callback report, void *user,
+                                               moiety_evaluation *result, moiety_error *err);
+
+typedef struct moiety_sampling {
+    int64_t max_tokens; /* at most this many new tokens */
+    double temperature; /* 0: always the likeliest token */
+    int64_t top_k;      /* draw among this many likeliest tokens; 0: all */
+    double top_p;       /* and among the fewest that hold this much probability; 0 or 1: all */
+    uint64_t seed;
+} moiety_sampling;
+
+/* Receives each new token and its `size` bytes of text, which need not be whole characters.
+ * Returns false to stop. */
+typedef bool (*moiety_token_callback)(void *user, int32_t id, const char *text, size_t size);
+
+/* Continues `prompt` until `max_tokens`, the model's end token, or the callback says stop. */
+MOIETY_API moiety_status moiety_model_generate(moiety_model *model, const char *prompt,
+                                               const moiety_sampling *sampling,
+                                               moiety_token_callback emit, void *user,
+                                               moiety_error *err);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,51 @@
+include_directories(.)
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+
+# The engine: all that a training step computes. It needs only headers from other packages.
+file(GLOB engine_sources CONFIGURE_DEPENDS
+     base/*.c compute/*.c compute/cpu/*.c data/batch.c layers/*.c model/*.c optim/*.c)
+list(FILTER engine_sources EXCLUDE REGEX "model/(config|describe)\\.c$")
+add_library(engine OBJECT ${engine_sources})
+target_compile_definitions(engine PRIVATE MOIETY_VERSION="${PROJECT_VERSION}")
+target_link_libraries(engine PRIVATE OpenMP::OpenMP_C)
+set(objects $<TARGET_OBJECTS:engine>)
+
+# The kernels, once for each instruction set of this processor family.
+set(instruction_sets portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  list(APPEND instruction_sets avx2 avx512)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  list(APPEND instruction_sets neon)
+endif()
+set(avx2_flags -mavx2 -mfma)
+set(avx512_flags -mavx512f -mavx512dq -mfma)
+file(GLOB kernel_sources CONFIGURE_DEPENDS compute/cpu/kernels/*.c)
+foreach(isa IN LISTS instruction_sets)
+  string(TOUPPER ${isa} ISA)
+  add_library(kernels_${isa} OBJECT ${kernel_sources})
+  target_compile_definitions(kernels_${isa} PRIVATE ISA_${ISA})
+  target_compile_options(kernels_${isa} PRIVATE ${${isa}_flags})
+  list(APPEND objects $<TARGET_OBJECTS:kernels_${isa}>)
+endforeach()
+set(libraries OpenMP::OpenMP_C m)
+
+if(NOT MOIETY_ENGINE_ONLY)
+  find_package(PkgConfig REQUIRED)
+  pkg_check_modules(JANSSON REQUIRED IMPORTED_TARGET GLOBAL jansson)
+  pkg_check_modules(YAML REQUIRED IMPORTED_TARGET GLOBAL yaml-0.1)
+  list(APPEND libraries PkgConfig::JANSSON PkgConfig::YAML)
+
+  file(GLOB other_sources CONFIGURE_DEPENDS */*.c)
+  list(REMOVE_ITEM other_sources ${engine_sources})
+  add_library(others OBJECT ${other_sources})
+  target_link_libraries(others PRIVATE PkgConfig::JANSSON PkgConfig::YAML)
+  list(APPEND objects $<TARGET_OBJECTS:others>)
+
+  add_library(moiety SHARED ${objects})
+  target_link_libraries(moiety PRIVATE ${libraries})
+  set_target_properties(moiety PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0)
+endif()
+
+# For the command, so that it runs wherever it is copied, and for tests of the inner parts.
+add_library(moiety_static STATIC ${objects})
+target_link_libraries(moiety_static PUBLIC ${libraries})

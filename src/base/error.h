@@ -1,0 +1,22 @@
+/* Failing with a message. The step that fails writes it; callers pass the status up. */
+#pragma once
+
+#include "moiety/moiety.h"
+
+#define PRINTF_LIKE(format_at) __attribute__((format(printf, format_at, (format_at) + 1)))
+
+void error_set(moiety_error *err, const char *format, ...) PRINTF_LIKE(2);
+
+/* Adds to the end of a message, or puts a place and a colon before it. */
+void error_append(moiety_error *err, const char *format, ...) PRINTF_LIKE(2);
+void error_prefix(moiety_error *err, const char *format, ...) PRINTF_LIKE(2);
+
+/* Writes "cannot <action> <path>: <errno's text>". */
+void error_from_errno(moiety_error *err, const char *action, const char *path);
+
+/* Each writes the message and evaluates to the status. */
+#define FAIL(err, status, ...) (error_set(err, __VA_ARGS__), (moiety_status)(status))
+#define REFUSE(err, ...) FAIL(err, MOIETY_BAD_INPUT, __VA_ARGS__)
+#define FAIL_MEMORY(err) FAIL(err, MOIETY_NO_MEMORY, "out of memory")
+#define FAIL_IO(err, action, path)                                                                 \
+    (error_from_errno(err, action, path), (moiety_status)MOIETY_IO_FAILED)

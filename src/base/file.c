@@ -1,0 +1,190 @@
+/* Reading and writing files, with errors that name the path. */
+#include "base/file.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+file_path path_join(const char *folder, const char *name)
+{
+    const size_t length = strlen(folder);
+    const char *slash = length && folder[length - 1] == '/' ? "" : "/";
+    file_path path;
+    snprintf(path.text, sizeof path.text, "%s%s%s", folder, slash, name);
+    return path;
+}
+
+bool path_exists(const char *path)
+{
+    struct stat info;
+    return lstat(path, &info) == 0;
+}
+
+bool path_is_folder(const char *path)
+{
+    struct stat info;
+    return stat(path, &info) == 0 && S_ISDIR(info.st_mode);
+}
+
+static moiety_status open_to_read(const char *path, int flags, int *descriptor, moiety_error *err)
+{
+    if (path_is_folder(path)) return REFUSE(err, "%s is a folder; name a file in it", path);
+    *descriptor = open(path, O_RDONLY | O_CLOEXEC | flags);
+    if (*descriptor >= 0) return MOIETY_OK;
+    const bool missing = errno == ENOENT;
+    error_from_errno(err, "open", path);
+    if (missing && path_exists(path))
+        error_append(err, "; it is a link to a file that is gone");
+    else if (missing && path[0] != '/')
+        error_append(err, "; check the path, which is relative to the working directory");
+    else if (missing)
+        error_append(err, "; check the path");
+    return MOIETY_BAD_INPUT;
+}
+
+moiety_status input_open(input_file *file, const char *path, moiety_error *err)
+{
+    *file = (input_file){0};
+    int descriptor;
+    moiety_status status = open_to_read(path, O_NONBLOCK, &descriptor, err);
+    if (status) return status;
+    struct stat info;
+    char *copy = NULL;
+    if (fstat(descriptor, &info) != 0)
+        status = FAIL_IO(err, "examine", path);
+    else if (!S_ISREG(info.st_mode))
+        status = REFUSE(err, "%s is a pipe or a device; save its content to a file first", path);
+    else if (!(copy = strdup(path)))
+        status = FAIL_MEMORY(err);
+    if (status)
+        close(descriptor);
+    else
+        *file = (input_file){copy, descriptor, info.st_size};
+    return status;
+}
+
+moiety_status input_read(const input_file *file, int64_t offset, void *bytes, size_t size,
+                         moiety_error *err)
+{
+    for (size_t done = 0; done < size;) {
+        const ssize_t got =
+            pread(file->descriptor, (char *)bytes + done, size - done, offset + (int64_t)done);
+        if (got < 0 && errno == EINTR) continue;
+        if (got < 0) return FAIL_IO(err, "read", file->path);
+        if (got == 0)
+            return REFUSE(err, "%s is truncated at byte %lld; copy or download it again",
+                          file->path, (long long)(offset + (int64_t)done));
+        done += (size_t)got;
+    }
+    return MOIETY_OK;
+}
+
+void input_close(input_file *file)
+{
+    if (file->path) close(file->descriptor);
+    free(file->path);
+    *file = (input_file){0};
+}
+
+static moiety_status read_to_end(int descriptor, const char *path, size_t limit, char **bytes,
+                                 size_t *size, moiety_error *err)
+{
+    size_t capacity = 0;
+    for (;;) {
+        if (*size + 1 >= capacity) {
+            capacity = capacity ? 2 * capacity : 4096;
+            char *grown = realloc(*bytes, capacity);
+            if (!grown) return FAIL_MEMORY(err);
+            *bytes = grown;
+        }
+        const ssize_t got = read(descriptor, *bytes + *size, capacity - *size - 1);
+        if (got < 0 && errno == EINTR) continue;
+        if (got < 0) return FAIL_IO(err, "read", path);
+        *size += (size_t)got;
+        (*bytes)[*size] = '\0';
+        if (got == 0) return MOIETY_OK;
+        if (*size > limit)
+            return REFUSE(err, "%s is larger than the limit of %zu bytes; is it the right file?",
+                          path, limit);
+    }
+}
+
+moiety_status file_read_all(const char *path, size_t limit, char **bytes, size_t *size,
+                            moiety_error *err)
+{
+    *bytes = NULL;
+    *size = 0;
+    int descriptor;
+    moiety_status status = open_to_read(path, 0, &descriptor, err);
+    if (status) return status;
+    status = read_to_end(descriptor, path, limit, bytes, size, err);
+    close(descriptor);
+    if (status) {
+        free(*bytes);
+        *bytes = NULL;
+    }
+    return status;
+}
+
+static moiety_status open_to_write(output_file *file, const char *path, int flags,
+                                   moiety_error *err)
+{
+    *file = (output_file){0};
+    const int descriptor = open(path, O_WRONLY | O_CREAT | O_CLOEXEC | flags, 0666);
+    if (descriptor < 0) return FAIL_IO(err, "create", path);
+    *file = (output_file){strdup(path), descriptor};
+    if (file->path) return MOIETY_OK;
+    close(descriptor);
+    return FAIL_MEMORY(err);
+}
+
+moiety_status output_create(output_file *file, const char *path, moiety_error *err)
+{
+    return open_to_write(file, path, O_EXCL, err);
+}
+
+moiety_status output_continue(output_file *file, const char *path, int64_t size, moiety_error *err)
+{
+    moiety_status status = open_to_write(file, path, O_APPEND, err);
+    if (!status && ftruncate(file->descriptor, size) != 0)
+        status = output_close(file, FAIL_IO(err, "cut back", path), err);
+    return status;
+}
+
+moiety_status output_write(output_file *file, const void *bytes, size_t size, moiety_error *err)
+{
+    for (size_t done = 0; done < size;) {
+        const ssize_t put = write(file->descriptor, (const char *)bytes + done, size - done);
+        if (put < 0 && errno == EINTR) continue;
+        if (put < 0) return FAIL_IO(err, "write", file->path);
+        done += (size_t)put;
+    }
+    return MOIETY_OK;
+}
+
+moiety_status output_sync(output_file *file, moiety_error *err)
+{
+    return fsync(file->descriptor) == 0 ? MOIETY_OK : FAIL_IO(err, "sync", file->path);
+}
+
+moiety_status output_close(output_file *file, moiety_status status, moiety_error *err)
+{
+    if (!file->path) return status;
+    if (!status) status = output_sync(file, err);
+    if (close(file->descriptor) != 0 && !status) status = FAIL_IO(err, "close", file->path);
+    free(file->path);
+    *file = (output_file){0};
+    return status;
+}
+
+moiety_status file_write_all(const char *path, const void *bytes, size_t size, moiety_error *err)
+{
+    output_file file;
+    moiety_status status = output_create(&file, path, err);
+    if (!status) status = output_write(&file, bytes, size, err);
+    return output_close(&file, status, err);
+}

@@ -1,0 +1,93 @@
+/* Making, listing, syncing and removing folders, and expanding globs. */
+#include "base/folder.h"
+
+#include "base/file.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <ftw.h>
+#include <glob.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+moiety_status folder_make(const char *path, moiety_error *err)
+{
+    file_path partial = path_join(path, "");
+    for (char *slash = strchr(partial.text + 1, '/'); slash; slash = strchr(slash + 1, '/')) {
+        *slash = '\0';
+        if (!path_is_folder(partial.text) && mkdir(partial.text, 0777) != 0) {
+            const int cause = errno;
+            if (!path_is_folder(partial.text)) { /* else another process was quicker */
+                errno = cause;
+                return FAIL_IO(err, "make the folder", partial.text);
+            }
+        }
+        *slash = '/';
+    }
+    return MOIETY_OK;
+}
+
+moiety_status folder_list(const char *path, text_list *names, moiety_error *err)
+{
+    DIR *folder = opendir(path);
+    if (!folder) return FAIL_IO(err, "list", path);
+    const size_t first = names->count;
+    moiety_status status = MOIETY_OK;
+    for (const struct dirent *entry; !status && (entry = readdir(folder));) {
+        if (strcmp(entry->d_name, ".") != 0 && strcmp(entry->d_name, "..") != 0)
+            status = text_list_add(names, err, "%s", entry->d_name);
+    }
+    closedir(folder);
+    text_list_sort(names, first);
+    return status;
+}
+
+moiety_status folder_sync(const char *path, moiety_error *err)
+{
+    const int descriptor = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (descriptor < 0) return FAIL_IO(err, "open", path);
+    /* EINVAL is a file system that has no such thing. */
+    const moiety_status status =
+        fsync(descriptor) == 0 || errno == EINVAL ? MOIETY_OK : FAIL_IO(err, "sync", path);
+    close(descriptor);
+    return status;
+}
+
+static int remove_entry(const char *path, const struct stat *info, int kind, struct FTW *walk)
+{
+    (void)info, (void)kind, (void)walk;
+    return remove(path);
+}
+
+moiety_status folder_remove(const char *path, moiety_error *err)
+{
+    enum { OPEN_FOLDERS = 8 };
+    if (!path_exists(path) || nftw(path, remove_entry, OPEN_FOLDERS, FTW_DEPTH | FTW_PHYS) == 0)
+        return MOIETY_OK;
+    return FAIL_IO(err, "remove", path);
+}
+
+moiety_status glob_expand(const char *pattern, text_list *paths, moiety_error *err)
+{
+    if (path_exists(pattern) || !strpbrk(pattern, "*?["))
+        return text_list_add(paths, err, "%s", pattern);
+    glob_t found;
+    const int outcome = glob(pattern, GLOB_NOSORT, NULL, &found);
+    if (outcome == GLOB_NOSPACE) return FAIL_MEMORY(err);
+    if (outcome != 0)
+        return REFUSE(err,
+                      "no file matches %s; check the pattern (relative paths start at the working "
+                      "directory)",
+                      pattern);
+    const size_t first = paths->count;
+    moiety_status status = MOIETY_OK;
+    for (size_t i = 0; !status && i < found.gl_pathc; i++)
+        status = text_list_add(paths, err, "%s", found.gl_pathv[i]);
+    globfree(&found);
+    text_list_sort(paths, first);
+    return status;
+}

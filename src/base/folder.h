@@ -1,0 +1,20 @@
+/* Making, listing, syncing and removing folders, and expanding globs. */
+#pragma once
+
+#include "base/text.h"
+
+/* Makes the folder and any missing ones above it. */
+moiety_status folder_make(const char *path, moiety_error *err);
+
+/* Adds the names in a folder to `names`, sorted bytewise. */
+moiety_status folder_list(const char *path, text_list *names, moiety_error *err);
+
+/* Makes the folder's list of names durable. */
+moiety_status folder_sync(const char *path, moiety_error *err);
+
+/* Removes a folder and all in it, without following links. A missing one is no error. */
+moiety_status folder_remove(const char *path, moiety_error *err);
+
+/* Adds the paths that match, sorted bytewise. A path that exists, or has no wildcard, stands for
+ * itself. A glob that matches nothing is bad input. */
+moiety_status glob_expand(const char *pattern, text_list *paths, moiety_error *err);

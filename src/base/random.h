@@ -1,0 +1,22 @@
+/* Counted randomness: a number is a pure function of a key and its index, so that no generator has
+ * state, and any thread or rank can draw any part of a sequence. */
+#pragma once
+
+#include <stdint.h>
+
+typedef struct {
+    uint64_t seed;
+    uint64_t purpose;
+} random_key;
+
+/* Keys with different purposes, such as tensor names, give unrelated sequences. */
+random_key random_key_for(uint64_t seed, const char *purpose);
+
+/* Uniform in [0, 1). */
+double random_uniform(random_key key, uint64_t index);
+
+/* Elements `first` to `first + count` of a normal sequence with mean 0. */
+void random_normals(random_key key, uint64_t first, int64_t count, double deviation, float *out);
+
+/* Where `index` goes in the `round`-th random order of 0 .. count-1. Needs no table. */
+uint64_t random_permute(random_key key, uint64_t round, uint64_t index, uint64_t count);

@@ -1,0 +1,36 @@
+/* Reading a model's tensors from a folder of safetensors files, in bounded memory. */
+#pragma once
+
+#include "base/text.h"
+#include "formats/safetensors.h"
+#include "model/store.h"
+
+typedef struct {
+    bool found;
+    size_t file;
+    number_type type;
+    int64_t offset;
+} tensor_source;
+
+/* All zero is a closed one. */
+typedef struct {
+    const catalog *catalog;
+    text_list files;
+    tensor_source *sources;   /* one for each entry */
+    tensor_source spare_head; /* a head that a tied model's files carry as well */
+} tensor_reader;
+
+/* Finds every tensor of the catalog in `<stem>.safetensors`, or in the shards that its index names.
+ * A tensor that is missing, misshapen or left over is bad input. Close it even after a failure. */
+moiety_status reader_open(tensor_reader *r, const char *folder, const char *stem, const catalog *c,
+                          moiety_error *err);
+void reader_close(tensor_reader *r);
+
+/* Reads the store's slices, and nothing else. */
+moiety_status reader_load(const tensor_reader *r, const store *into, moiety_error *err);
+
+/* A checksum of all the values as fp32, however they are stored and split. */
+moiety_status reader_fingerprint(const tensor_reader *r, uint64_t *fingerprint, moiety_error *err);
+
+/* A vector has one axis. */
+shape entry_shape(const catalog_entry *entry);

@@ -1,0 +1,141 @@
+/* The CPU as a device: its memory, and the choice of an instruction set. */
+#include "base/integer.h"
+#include "base/machine.h"
+#include "compute/cpu/team.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+/* kernels/ is compiled once for each of these. */
+extern const operations cpu_operations_avx512, cpu_operations_avx2, cpu_operations_neon,
+    cpu_operations_portable;
+
+typedef struct {
+    const char *name;
+    const operations *ops;
+} instruction_set;
+
+/* The index-th of those that run here, fastest first; all zero past the last. */
+static instruction_set usable_set(size_t index)
+{
+    instruction_set sets[3];
+    size_t count = 0;
+#if defined(__x86_64__)
+    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq"))
+        sets[count++] = (instruction_set){"avx512", &cpu_operations_avx512};
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
+        sets[count++] = (instruction_set){"avx2", &cpu_operations_avx2};
+#elif defined(__aarch64__)
+    sets[count++] = (instruction_set){"neon", &cpu_operations_neon};
+#endif
+    sets[count++] = (instruction_set){"portable", &cpu_operations_portable};
+    return index < count ? sets[index] : (instruction_set){0};
+}
+
+const char *moiety_instruction_set(size_t index)
+{
+    return usable_set(index).name;
+}
+
+static moiety_status choose_set(const char *name, const operations **ops, moiety_error *err)
+{
+    if (!name) name = getenv("MOIETY_ISA");
+    for (size_t i = 0; usable_set(i).name; i++) {
+        *ops = usable_set(i).ops;
+        if (!name || !*name || strcmp(name, usable_set(i).name) == 0) return MOIETY_OK;
+    }
+    error_set(err, "MOIETY_ISA is '%s', which this machine does not run; unset it or use", name);
+    for (size_t i = 0; usable_set(i).name; i++)
+        error_append(err, "%s %s", i ? "," : "", usable_set(i).name);
+    return MOIETY_BAD_INPUT;
+}
+
+static int default_threads(void)
+{
+    const char *asked = getenv("OMP_NUM_THREADS");
+    const long threads = asked ? strtol(asked, NULL, 10) : 0;
+    return (int)min_i64(threads > 0 ? threads : machine_cores(), MAX_THREADS);
+}
+
+/* Pages cost nothing until they are touched, and huge ones spare the products most TLB misses. */
+static void *allocate(device *dev, size_t bytes)
+{
+    (void)dev;
+    void *memory =
+        mmap(NULL, bytes ? bytes : 1, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (memory == MAP_FAILED) return NULL;
+    madvise(memory, bytes, MADV_HUGEPAGE);
+    return memory;
+}
+
+static void release(device *dev, void *memory, size_t bytes)
+{
+    (void)dev;
+    if (memory) munmap(memory, bytes ? bytes : 1);
+}
+
+static double available(device *dev)
+{
+    (void)dev;
+    return machine_free_memory();
+}
+
+static void move(device *dev, void *to, const void *from, size_t bytes)
+{
+    (void)dev;
+    if (bytes) memcpy(to, from, bytes);
+}
+
+static void clear(device *dev, void *memory, size_t bytes)
+{
+    (void)dev;
+    if (bytes) memset(memory, 0, bytes);
+}
+
+static void copy(device *dev, tensor to, tensor from)
+{
+    for (int64_t row = 0; row < to.rows; row++)
+        move(dev, tensor_row(to, row), tensor_row(from, row), (size_t)to.cols * sizeof(float));
+}
+
+static const memory_operations cpu_memory = {allocate, release, available, move, move, clear, copy};
+
+static void cpu_close(device *dev)
+{
+    release(dev, as_cpu(dev)->scratch, (size_t)as_cpu(dev)->threads * SCRATCH_BYTES);
+    free(dev);
+}
+
+static int64_t second_level_cache(void)
+{
+    long bytes = 0;
+#ifdef _SC_LEVEL2_CACHE_SIZE
+    bytes = sysconf(_SC_LEVEL2_CACHE_SIZE);
+#endif
+    return bytes > 0 ? bytes : 512 << 10;
+}
+
+moiety_status cpu_open(device **out, int threads, const char *isa, moiety_error *err)
+{
+    *out = NULL;
+    if (threads < 0 || threads > MAX_THREADS)
+        return REFUSE(err, "%d threads were asked for; use 1 to %d", threads, MAX_THREADS);
+    const operations *ops = NULL;
+    const moiety_status status = choose_set(isa, &ops, err);
+    if (status) return status;
+
+    cpu_device *cpu = malloc(sizeof *cpu);
+    if (!cpu) return FAIL_MEMORY(err);
+    *cpu = (cpu_device){.base = {ops, &cpu_memory, cpu_close},
+                        .threads = threads ? threads : default_threads(),
+                        .cache_bytes = second_level_cache()};
+    cpu->scratch = allocate(&cpu->base, (size_t)cpu->threads * SCRATCH_BYTES);
+    if (!cpu->scratch) {
+        free(cpu);
+        return FAIL_MEMORY(err);
+    }
+    *out = &cpu->base;
+    return MOIETY_OK;
+}

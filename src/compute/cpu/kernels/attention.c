@@ -1,0 +1,89 @@
+/* Causal attention, a block of keys at a time, with the softmax kept up to date as they come. */
+#include "compute/cpu/kernels/attention_block.h"
+#include "compute/cpu/kernels/row.h"
+
+#include <float.h>
+
+/* For each query: the largest score so far, and the sum of exp(score - largest). */
+typedef struct {
+    float largest[BLOCK], sum[BLOCK];
+} running_softmax;
+
+/* Turns new scores into unnormalised probabilities, and rescales what was gathered before. */
+static void absorb(running_softmax *state, tensor scores, tensor gathered)
+{
+    for (int64_t i = 0; i < scores.cols; i += LANES) {
+        const vec before = vec_load(state->largest + i);
+        vec largest = before, sum = vec_zero();
+        for (int64_t key = 0; key < scores.rows; key++)
+            largest = vec_max(vec_load(tensor_row(scores, key) + i), largest);
+        for (int64_t key = 0; key < scores.rows; key++) {
+            float *at = tensor_row(scores, key) + i;
+            const vec probability = vec_exp(vec_sub(vec_load(at), largest));
+            vec_store(at, probability);
+            sum = vec_add(sum, probability);
+        }
+        const vec shrink = vec_exp(vec_sub(before, largest));
+        vec_store(state->largest + i, largest);
+        vec_store(state->sum + i, vec_fma(vec_load(state->sum + i), shrink, sum));
+        for (int64_t d = 0; d < gathered.rows; d++) {
+            float *at = tensor_row(gathered, d) + i;
+            vec_store(at, vec_mul(vec_load(at), shrink));
+        }
+    }
+}
+
+static void attend(const attention_problem *p, const query_block *q, float *scratch)
+{
+    _Static_assert(MOST_PIECES >= 4, "the pieces below fit in a thread's scratch");
+    const tensor queries = ISA(block_transpose)(take_block(&scratch, p), block_of(p, q, p->q));
+    const tensor gathered = {take_block(&scratch, p), p->head_dim, q->lanes, BLOCK};
+    float *score_room = take_block(&scratch, p), *key_room = take_block(&scratch, p);
+    for (int64_t d = 0; d < p->head_dim; d++)
+        row_scale(tensor_row(queries, d), tensor_row(queries, d), score_scale(p), q->lanes);
+    memset(gathered.data, 0, (size_t)p->head_dim * BLOCK * sizeof(float));
+    running_softmax state = {0};
+    for (int i = 0; i < BLOCK; i++) state.largest[i] = -FLT_MAX;
+
+    for (int64_t key = q->key_from; key < q->key_to; key += BLOCK) {
+        const tensor keys = ISA(block_copy)(key_room, keys_of(p, q, key, p->k));
+        const tensor scores = {score_room, keys.rows, q->lanes, BLOCK};
+        ISA(block_multiply)(scores, keys, false, queries, false);
+        ISA(block_mask)(p, q, key, scores);
+        absorb(&state, scores, gathered);
+        const tensor values = ISA(block_copy)(key_room, keys_of(p, q, key, p->v));
+        ISA(block_multiply)(gathered, values, true, scores, true);
+    }
+
+    const tensor out = block_of(p, q, p->out);
+    ISA(block_put_back)(out, gathered);
+    for (int64_t i = 0; i < q->count; i++) {
+        float *stats = tensor_row(p->stats, q->row + i) + 2 * q->head;
+        stats[0] = state.largest[i];
+        stats[1] = 1 / state.sum[i];
+        row_scale(tensor_row(out, i), tensor_row(out, i), stats[1], p->head_dim);
+    }
+}
+
+typedef struct {
+    const attention_problem *p;
+    int64_t blocks;
+} attention_job;
+
+/* Late blocks see the most keys, so they go first. */
+static void run_tasks(const void *job, int64_t begin, int64_t end, void *scratch)
+{
+    const attention_job *j = job;
+    for (int64_t task = begin; task < end; task++) {
+        const int64_t head = task / j->blocks, block = j->blocks - 1 - task % j->blocks;
+        const query_block q =
+            ISA(query_block_at)(j->p, head / j->p->heads, head % j->p->heads, block);
+        if (q.count > 0) attend(j->p, &q, scratch);
+    }
+}
+
+void ISA(attention)(device *dev, const attention_problem *p)
+{
+    const attention_job job = {p, ISA(most_blocks)(p)};
+    team_run(dev, run_tasks, &job, p->sequences * p->heads * job.blocks, 1);
+}

@@ -1,0 +1,99 @@
+/* Blocks of queries and keys, and their scores. */
+#include "compute/cpu/kernels/attention_block.h"
+
+#include "compute/cpu/kernels/pack.h"
+#include "compute/cpu/kernels/strip.h"
+
+query_block ISA(query_block_at)(const attention_problem *p, int64_t sequence, int64_t head,
+                                int64_t block)
+{
+    query_block q = {.row = p->starts[sequence] + block * BLOCK,
+                     .position = p->past + block * BLOCK,
+                     .head = head,
+                     .kv_col = head / (p->heads / p->kv_heads) * p->head_dim,
+                     .key_row = p->starts[sequence]};
+    q.count = min_i64(BLOCK, p->starts[sequence + 1] - q.row);
+    q.lanes = round_up(q.count, LANES);
+    q.key_from = p->window ? max_i64(0, q.position - p->window + 1) / BLOCK * BLOCK : 0;
+    q.key_to = q.position + q.count;
+    return q;
+}
+
+int64_t ISA(most_blocks)(const attention_problem *p)
+{
+    int64_t longest = 0;
+    for (int64_t s = 0; s < p->sequences; s++)
+        longest = max_i64(longest, p->starts[s + 1] - p->starts[s]);
+    return ceil_div(longest, BLOCK);
+}
+
+tensor ISA(block_copy)(float *to, tensor from)
+{
+    const tensor out = {to, from.rows, from.cols, round_up(from.cols, LANES)};
+    for (int64_t row = 0; row < from.rows; row++) {
+        for (int64_t i = 0; i < from.cols; i += LANES)
+            vec_store(tensor_row(out, row) + i,
+                      vec_load_n(tensor_row(from, row) + i, from.cols - i));
+    }
+    return out;
+}
+
+tensor ISA(block_transpose)(float *to, tensor from)
+{
+    const float *rows[BLOCK];
+    point_at_rows(rows, all_rows(from), 0, from.rows);
+    ISA(pack_transposed)(to, BLOCK, rows, 0, from.cols, from.rows);
+    return (tensor){to, from.cols, round_up(from.rows, LANES), BLOCK};
+}
+
+void ISA(block_put_back)(tensor to, tensor from)
+{
+    const int64_t whole_rows = to.rows / LANES * LANES, whole_cols = to.cols / LANES * LANES;
+    for (int64_t col = 0; col < whole_cols; col += LANES) {
+        const float *columns[LANES];
+        point_at_rows(columns, all_rows(from), col, LANES);
+        for (int64_t row = 0; row < whole_rows; row += LANES)
+            vec_transpose(tensor_row(to, row) + col, to.stride, columns, row);
+    }
+    for (int64_t row = 0; row < to.rows; row++) {
+        for (int64_t col = row < whole_rows ? whole_cols : 0; col < to.cols; col++)
+            tensor_row(to, row)[col] = tensor_row(from, col)[row];
+    }
+}
+
+void ISA(block_multiply)(tensor c, tensor a, bool transposed, tensor b, bool resume)
+{
+    const int64_t row_step = transposed ? 1 : a.stride;
+    strip s = {.cols = c.cols,
+               .depth = b.rows,
+               .a_step = transposed ? a.stride : 1,
+               .b = b.data,
+               .b_step = b.stride,
+               .b_panel = PANEL,
+               .c_stride = c.stride,
+               .resume = resume};
+    for (int64_t row = 0; row < c.rows; row += s.rows) {
+        s.rows = strip_height(c.rows - row);
+        s.c = tensor_row(c, row);
+        for (int i = 0; i < s.rows; i++) s.a[i] = a.data + (row + i) * row_step;
+        ISA(strip_multiply)(&s);
+    }
+}
+
+void ISA(block_mask)(const attention_problem *p, const query_block *q, int64_t key, tensor scores)
+{
+    const vec hidden = vec_splat(-INFINITY);
+    for (int64_t row = 0; row < scores.rows; row++) {
+        /* The queries of this block that see the key are from `first` up to `end`. */
+        const int64_t first = key + row - q->position;
+        const int64_t end = p->window ? min_i64(first + p->window, BLOCK) : BLOCK;
+        if (first <= 0 && end >= q->lanes) continue;
+        for (int64_t i = 0; i < q->lanes; i += LANES) {
+            float *at = tensor_row(scores, row) + i;
+            vec s = vec_load(at);
+            s = vec_if_less(vec_lane_numbers(), vec_splat((float)(first - i)), hidden, s);
+            s = vec_if_less(vec_lane_numbers(), vec_splat((float)(end - i)), s, hidden);
+            vec_store(at, s);
+        }
+    }
+}

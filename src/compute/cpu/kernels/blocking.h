@@ -1,0 +1,65 @@
+/* How products are cut into blocks that fit the cache and tasks that keep the threads busy.
+ * Nothing here affects a result. */
+#pragma once
+
+#include "base/integer.h"
+#include "compute/cpu/kernels/strip.h"
+#include "compute/cpu/team.h"
+
+enum {
+    MAX_DEPTH = 512,           /* of a packed block */
+    MAX_COLS = 1024,           /* of a packed block */
+    MAX_PACKED = 128 * 1024,   /* floats in a packed block */
+    COLS_MULTIPLE = 4 * LANES, /* whole panels on every instruction set */
+};
+
+/* The size of each piece when `total` is cut evenly into as few as possible of at most `most`. */
+static inline int64_t even_piece(int64_t total, int64_t most, int64_t multiple)
+{
+    return total > 0 ? round_up(ceil_div(total, ceil_div(total, most)), multiple) : multiple;
+}
+
+/* Columns of a packed block that leave half of the cache for everything else. */
+static inline int64_t block_cols(const device *dev, int64_t cols, int64_t depth)
+{
+    const int64_t floats = min_i64(as_cpu(dev)->cache_bytes / 8, MAX_PACKED);
+    const int64_t most = floats / depth / COLS_MULTIPLE * COLS_MULTIPLE;
+    return even_piece(cols, clamp_i64(most, COLS_MULTIPLE, MAX_COLS), COLS_MULTIPLE);
+}
+
+typedef struct {
+    int64_t rows, cols;
+} task_shape;
+
+/* Halves tasks until the threads can share an output of `rows` x `cols` evenly. Small tasks pack
+ * more for the same work, so they are only made to give every thread one. */
+static inline task_shape share_out(const device *dev, task_shape task, int64_t rows, int64_t cols)
+{
+    enum { TASKS_PER_THREAD = 6, EFFICIENT_ROWS = 192, FEWEST_ROWS = 24 };
+    const int64_t threads = as_cpu(dev)->threads;
+    while (threads > 1) {
+        const int64_t tasks = ceil_div(rows, task.rows) * ceil_div(cols, task.cols);
+        if (tasks >= TASKS_PER_THREAD * threads) break;
+        const bool tall = task.rows >= 2 * EFFICIENT_ROWS;
+        if (!tall && tasks >= threads && tasks % threads == 0) break;
+        if (!tall && task.cols > COLS_MULTIPLE && task.cols >= task.rows)
+            task.cols = round_up(task.cols / 2, COLS_MULTIPLE);
+        else if (task.rows >= 2 * FEWEST_ROWS)
+            task.rows = round_up(ceil_div(task.rows, 2), TILE_ROWS);
+        else
+            break;
+    }
+    return task;
+}
+
+static inline row_span span_of(matrices w, int64_t matrix, int64_t all)
+{
+    return w.spans ? w.spans[matrix] : (row_span){0, (int32_t)all};
+}
+
+static inline int64_t stacked_rows(matrices w)
+{
+    int64_t rows = 0;
+    for (int part = 0; part < w.parts; part++) rows += w.weights[part].value.rows;
+    return rows;
+}

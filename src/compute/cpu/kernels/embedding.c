@@ -1,0 +1,69 @@
+/* Looking up embeddings, and their gradient. */
+#include "compute/cpu/kernels/kernels.h"
+#include "compute/cpu/kernels/row.h"
+#include "compute/cpu/kernels/share.h"
+
+typedef struct {
+    tensor y, table;
+    const int32_t *ids;
+} lookup_job;
+
+static void look_up(const void *job, int64_t begin, int64_t end, void *scratch)
+{
+    (void)scratch;
+    const lookup_job *j = job;
+    for (int64_t t = begin; t < end; t++)
+        memcpy(tensor_row(j->y, t), tensor_row(j->table, j->ids[t]),
+               (size_t)j->y.cols * sizeof(float));
+}
+
+void ISA(embed)(device *dev, tensor y, tensor table, const int32_t *ids)
+{
+    team_run(dev, look_up, &(lookup_job){y, table, ids}, y.rows, row_grain(y.cols));
+}
+
+typedef struct {
+    sink out;
+    tensor dy;
+    const int32_t *ids;
+    int32_t skip;
+    const int32_t *first; /* of each id: its first token */
+    const int32_t *next;  /* of each token: the next with the same id, or -1 */
+} gradient_job;
+
+/* The first token with an id sums all the rows of that id, in their order. */
+static void sum_repeats(const void *job, int64_t begin, int64_t end, void *scratch)
+{
+    enum { PIECE = 4096 };
+    const gradient_job *j = job;
+    const int64_t width = j->dy.cols;
+    float *sum = scratch;
+    vec peak = vec_zero();
+    for (int64_t t = begin; t < end; t++) {
+        const int32_t id = j->ids[t];
+        if (j->first[id] != t || id == j->skip) continue;
+        for (int64_t col = 0; col < width; col += PIECE) {
+            const int64_t cols = min_i64(PIECE, width - col);
+            memset(sum, 0, (size_t)cols * sizeof *sum);
+            for (int64_t same = t; same >= 0; same = j->next[same])
+                row_add(sum, sum, tensor_row(j->dy, same) + col, cols);
+            peak = ISA(share_add)(j->out, id * width + col, sum, cols, peak);
+        }
+    }
+    ISA(share_report)(j->out, peak);
+}
+
+void ISA(embed_gradient)(device *dev, const weight *table, tensor dy, const int32_t *ids,
+                         int32_t skip, int32_t *work)
+{
+    if (!sink_wanted(table->grad)) return;
+    int32_t *first = work, *next = work + table->value.rows;
+    for (int64_t t = 0; t < dy.rows; t++) first[ids[t]] = -1;
+    for (int64_t t = dy.rows - 1; t >= 0; t--) {
+        next[t] = first[ids[t]];
+        first[ids[t]] = (int32_t)t;
+    }
+    const gradient_job job = {table->grad, dy, ids, skip, first, next};
+    team_run(dev, sum_repeats, &job, dy.rows, row_grain(dy.cols));
+    ISA(share_close)(table->grad);
+}

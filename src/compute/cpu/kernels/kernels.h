@@ -1,0 +1,44 @@
+/* The CPU's operations. This folder is compiled once for each instruction set, and ISA() keeps the
+ * copies apart. compute/operations.h says what each one does. */
+#pragma once
+
+#include "base/integer.h"
+#include "compute/cpu/team.h"
+#include "compute/cpu/vec/vec.h"
+
+void ISA(linear)(device *dev, tensor y, picked_rows x, matrices w, tensor add);
+void ISA(linear_backward)(device *dev, tensor dx, picked_rows dy, matrices w);
+void ISA(linear_gradient)(device *dev, matrices w, picked_rows dy, picked_rows x,
+                          gradient_carry carry);
+
+void ISA(embed)(device *dev, tensor y, tensor table, const int32_t *ids);
+void ISA(embed_gradient)(device *dev, const weight *table, tensor dy, const int32_t *ids,
+                         int32_t skip, int32_t *work);
+
+void ISA(rms_norm)(device *dev, tensor y, float *scale, tensor x, tensor gain, float eps);
+void ISA(rms_norm_backward)(device *dev, tensor dx, tensor gain_parts, tensor dy, tensor x,
+                            const float *scale, tensor gain, tensor add);
+void ISA(sum_rows)(device *dev, sink out, tensor x);
+
+void ISA(rotate)(device *dev, tensor x, tensor angles, const int32_t *positions, bool reverse);
+void ISA(attention)(device *dev, const attention_problem *p);
+void ISA(attention_backward)(device *dev, const attention_problem *p, tensor dout, tensor dq,
+                             tensor dk, tensor dv);
+
+void ISA(route)(device *dev, const routing *r, tensor logits);
+void ISA(route_backward)(device *dev, tensor dlogits, const routing *r, const float *drow_gate,
+                         const float *pressure);
+void ISA(combine)(device *dev, tensor y, tensor rows, const int32_t *place, int64_t k, tensor add);
+
+void ISA(swiglu)(device *dev, tensor hidden, tensor pre, const float *gate);
+void ISA(swiglu_backward)(device *dev, tensor dpre, float *dgate, tensor hidden, tensor pre,
+                          const float *gate);
+
+void ISA(cross_entropy)(device *dev, float *losses, tensor logits, const int32_t *targets,
+                        float scale);
+
+void ISA(fill_normal)(device *dev, float *out, int64_t count, random_key key, int64_t first,
+                      double deviation);
+void ISA(sum_squares)(device *dev, exact_sum *total, const int64_t *sums, int64_t count);
+void ISA(adamw)(device *dev, update_range range, const adamw_rule *rule);
+void ISA(sgd)(device *dev, update_range range, const sgd_rule *rule);

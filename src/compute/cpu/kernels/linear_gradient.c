@@ -1,0 +1,171 @@
+/* Weight gradients of grouped products: dy^T x, summed over a matrix's rows in their order.
+ *
+ * A task owns a block of one weight. It packs x once for each run of rows, packs dy a band of
+ * columns at a time, and hands each finished strip to the sink while it is still in the cache. */
+#include "compute/cpu/kernels/blocking.h"
+#include "compute/cpu/kernels/kernels.h"
+#include "compute/cpu/kernels/pack.h"
+#include "compute/cpu/kernels/share.h"
+
+enum {
+    BAND = 8 * TILE_ROWS,     /* columns of dy packed together: whole strips and whole vectors */
+    MAX_PARTIAL = 512 * 1024, /* floats of a task's output */
+};
+
+typedef struct {
+    float x[MAX_PACKED];
+    float dy[MAX_DEPTH * BAND];
+    float partial[MAX_PARTIAL];
+    const float *x_rows[MAX_DEPTH], *dy_rows[MAX_DEPTH];
+} workspace;
+_Static_assert(sizeof(workspace) <= SCRATCH_BYTES, "a thread's scratch holds the workspace");
+
+typedef struct {
+    matrices w;
+    picked_rows dy, x;
+    gradient_carry carry;
+    task_shape task;
+} gradient;
+
+typedef struct {
+    sink out;
+    row_span span;                /* the tokens to sum over */
+    int64_t row, rows, col, cols; /* the block of the weight */
+    int64_t dy_col;               /* the column of dy that belongs to `row` */
+    tensor partial;               /* where chains wait between runs of tokens */
+} task;
+
+/* One run of tokens within a task. */
+typedef struct {
+    int64_t depth;
+    bool resume, finish;
+} run;
+
+static int64_t tasks_of(const gradient *g, int part)
+{
+    const tensor shape = g->w.weights[part].value;
+    return ceil_div(shape.rows, g->task.rows) * ceil_div(shape.cols, g->task.cols);
+}
+
+static int64_t tasks_per_matrix(const gradient *g)
+{
+    int64_t tasks = 0;
+    for (int part = 0; part < g->w.parts; part++) tasks += tasks_of(g, part);
+    return tasks;
+}
+
+static task find_task(const gradient *g, int64_t number, workspace *work)
+{
+    const int64_t each = tasks_per_matrix(g), matrix = number / each;
+    task t = {.span = span_of(g->w, matrix, g->dy.from.rows)};
+    int part = 0;
+    for (number %= each; number >= tasks_of(g, part); part++) {
+        number -= tasks_of(g, part);
+        t.dy_col += g->w.weights[part].value.rows;
+    }
+    const weight *w = &g->w.weights[matrix * g->w.parts + part];
+    const int64_t across = ceil_div(w->value.cols, g->task.cols);
+    t.out = w->grad;
+    t.row = number / across * g->task.rows;
+    t.col = number % across * g->task.cols;
+    t.rows = min_i64(g->task.rows, w->value.rows - t.row);
+    t.cols = min_i64(g->task.cols, w->value.cols - t.col);
+    t.dy_col += t.row;
+    t.partial = tensor_at(work->partial, t.rows, t.cols);
+    if (g->carry.resume || g->carry.hold)
+        t.partial = tensor_cols(tensor_rows(g->carry.partial, t.row, t.rows), t.col, t.cols);
+    return t;
+}
+
+/* Multiplies the packed band that starts at row `first` of the task's block. */
+static vec multiply_band(const gradient *g, const task *t, run r, workspace *work, int64_t first,
+                         vec peak)
+{
+    const int64_t end = min_i64(first + BAND, t->rows), width = g->x.from.cols;
+    const bool brief = r.finish && !r.resume; /* then one strip's room serves all */
+    fetch_list soon;
+    strip s = {.cols = t->cols,
+               .depth = r.depth,
+               .a_step = BAND,
+               .b = work->x,
+               .b_step = PANEL,
+               .b_panel = PANEL * r.depth,
+               .c_stride = t->partial.stride,
+               .resume = r.resume,
+               .ahead = soon.at};
+    for (int64_t row = first; row < end; row += s.rows) {
+        s.rows = strip_height(end - row);
+        s.c = tensor_row(t->partial, brief ? 0 : row);
+        for (int i = 0; i < s.rows; i++) s.a[i] = work->dy + (row - first) + i;
+        const int64_t at = (t->row + row) * width + t->col;
+
+        /* This strip's sums, the next strip's chains, and a part of the next band. */
+        soon.count = 0;
+        for (int i = 0; r.finish && t->out.sums && i < s.rows; i++)
+            fetch_soon(&soon, t->out.sums + at + i * width, t->cols * (int64_t)sizeof(int64_t));
+        for (int64_t i = row + s.rows; !brief && i < min_i64(row + s.rows + TILE_ROWS, t->rows);
+             i++)
+            fetch_soon(&soon, tensor_row(t->partial, i), t->cols * (int64_t)sizeof(float));
+        const int64_t until = end < t->rows ? (row + s.rows - first) * r.depth / BAND : 0;
+        for (int64_t k = (row - first) * r.depth / BAND; k < until; k++)
+            fetch_soon(&soon, work->dy_rows[k] + t->dy_col + end, 1);
+        s.ahead_count = soon.count;
+        ISA(strip_multiply)(&s);
+
+        for (int i = 0; r.finish && i < s.rows; i++)
+            peak = ISA(share_add)(t->out, at + i * width, s.c + i * s.c_stride, t->cols, peak);
+    }
+    return peak;
+}
+
+static void run_task(const gradient *g, const task *t, workspace *work)
+{
+    const int64_t step = even_piece(t->span.count, MAX_DEPTH, 1);
+    vec peak = vec_zero();
+    int64_t done = 0;
+    do {
+        run r = {min_i64(step, t->span.count - done), done > 0 || g->carry.resume, false};
+        r.finish = done + r.depth == t->span.count && !g->carry.hold;
+        point_at_rows(work->x_rows, g->x, t->span.begin + done, r.depth);
+        point_at_rows(work->dy_rows, g->dy, t->span.begin + done, r.depth);
+        ISA(pack_rows)(work->x, PANEL, work->x_rows, t->col, r.depth, t->cols);
+        for (int64_t first = 0; first < t->rows; first += BAND) {
+            ISA(pack_rows)
+            (work->dy, BAND, work->dy_rows, t->dy_col + first, r.depth,
+             min_i64(BAND, t->rows - first));
+            peak = multiply_band(g, t, r, work, first, peak);
+        }
+        done += r.depth;
+    } while (done < t->span.count);
+    ISA(share_report)(t->out, peak);
+}
+
+static void run_tasks(const void *job, int64_t begin, int64_t end, void *scratch)
+{
+    const gradient *g = job;
+    for (int64_t number = begin; number < end; number++) {
+        const task t = find_task(g, number, scratch);
+        const bool has_work = t.span.count > 0 || g->carry.resume || g->carry.hold;
+        if (has_work && sink_wanted(t.out)) run_task(g, &t, scratch);
+    }
+}
+
+void ISA(linear_gradient)(device *dev, matrices w, picked_rows dy, picked_rows x,
+                          gradient_carry carry)
+{
+    if (w.count == 0) return;
+    int64_t busy = 0, most = 1, tallest = 0;
+    for (int m = 0; m < w.count; m++) {
+        busy += span_of(w, m, dy.from.rows).count > 0;
+        most = max_i64(most, span_of(w, m, dy.from.rows).count);
+    }
+    for (int part = 0; part < w.parts; part++)
+        tallest = max_i64(tallest, w.weights[part].value.rows);
+
+    task_shape largest = {.cols = block_cols(dev, x.from.cols, min_i64(most, MAX_DEPTH))};
+    largest.rows = even_piece(tallest, MAX_PARTIAL / largest.cols / BAND * BAND, TILE_ROWS);
+    const int64_t rows = max_i64(busy, 1) * stacked_rows(w);
+    const gradient g = {w, dy, x, carry, share_out(dev, largest, rows, x.from.cols)};
+    team_run(dev, run_tasks, &g, w.count * tasks_per_matrix(&g), 1);
+    for (int i = 0; i < w.count * w.parts; i++) ISA(share_close)(w.weights[i].grad);
+}

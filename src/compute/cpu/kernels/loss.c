@@ -1,0 +1,33 @@
+/* Softmax cross-entropy and its gradient, in one visit to each row of logits. */
+#include "base/pinned_math.h"
+#include "compute/cpu/kernels/kernels.h"
+#include "compute/cpu/kernels/row.h"
+
+typedef struct {
+    float *losses;
+    tensor logits;
+    const int32_t *targets;
+    float scale;
+} loss_job;
+
+static void loss_rows(const void *job, int64_t begin, int64_t end, void *scratch)
+{
+    (void)scratch;
+    const loss_job *j = job;
+    for (int64_t t = begin; t < end; t++) {
+        float *row = tensor_row(j->logits, t);
+        const float largest = row_largest(row, j->logits.cols), wanted = row[j->targets[t]];
+        const float sum = row_exp(row, row, largest, j->logits.cols);
+        j->losses[t] = (float)(pinned_log(sum) + ((double)largest - wanted));
+        const float hit = row[j->targets[t]] / sum;
+        row_scale(row, row, j->scale / sum, j->logits.cols);
+        row[j->targets[t]] = (hit - 1) * j->scale;
+    }
+}
+
+void ISA(cross_entropy)(device *dev, float *losses, tensor logits, const int32_t *targets,
+                        float scale)
+{
+    const loss_job job = {losses, logits, targets, scale};
+    team_run(dev, loss_rows, &job, logits.rows, row_grain(logits.cols));
+}

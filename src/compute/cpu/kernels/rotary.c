@@ -1,0 +1,35 @@
+/* Rotary positions: element i of a head turns with element i + head_dim / 2. */
+#include "compute/cpu/kernels/kernels.h"
+
+typedef struct {
+    tensor x, angles;
+    const int32_t *positions;
+    float direction;
+} rotate_job;
+
+static void rotate_rows(const void *job, int64_t begin, int64_t end, void *scratch)
+{
+    (void)scratch;
+    const rotate_job j = *(const rotate_job *)job;
+    const int64_t half = j.angles.cols / 2;
+    for (int64_t row = begin; row < end; row++) {
+        const float *angle = tensor_row(j.angles, j.positions[row]);
+        for (int64_t i = 0; i < half; i += LANES) {
+            const int64_t left = half - i;
+            const vec cosine = vec_load_n(angle + i, left);
+            const vec sine = vec_mul(vec_load_n(angle + half + i, left), vec_splat(j.direction));
+            for (int64_t head = 0; head < j.x.cols; head += 2 * half) {
+                float *x = tensor_row(j.x, row) + head + i;
+                const vec a = vec_load_n(x, left), b = vec_load_n(x + half, left);
+                vec_store_n(x, vec_sub(vec_mul(a, cosine), vec_mul(b, sine)), left);
+                vec_store_n(x + half, vec_add(vec_mul(b, cosine), vec_mul(a, sine)), left);
+            }
+        }
+    }
+}
+
+void ISA(rotate)(device *dev, tensor x, tensor angles, const int32_t *positions, bool reverse)
+{
+    const rotate_job job = {x, angles, positions, reverse ? -1.0F : 1.0F};
+    team_run(dev, rotate_rows, &job, x.rows, row_grain(x.cols));
+}

@@ -1,0 +1,76 @@
+/* Adding one share of a gradient to a sink. */
+#include "compute/cpu/kernels/share.h"
+
+#include "compute/cpu/kernels/kernels.h"
+#include "compute/cpu/kernels/row.h"
+
+vec ISA(share_add)(sink out, int64_t at, const float *values, int64_t count, vec peak)
+{
+    if (!out.sums) {
+        row_add(out.plain + at, out.plain + at, values, count);
+        return peak;
+    }
+    int64_t *sums = out.sums + at, i = 0;
+    for (; i + LANES <= count; i += LANES) {
+        const vec x = vec_load(values + i);
+        peak = vec_peak(peak, x);
+        vec_add_fixed(sums + i, x);
+    }
+    if (i < count) peak = vec_peak(peak, vec_load_n(values + i, count - i));
+    for (; i < count; i++) add_fixed(sums + i, values[i]);
+    return peak;
+}
+
+void ISA(share_report)(sink out, vec peak)
+{
+    if (!out.sums) return;
+    float lanes[LANES];
+    uint32_t bits[LANES];
+    vec_store(lanes, peak);
+    memcpy(bits, lanes, sizeof bits);
+    int64_t most = 0;
+    for (int i = 0; i < LANES; i++) most = max_i64(most, bits[i]);
+
+    int64_t seen = __atomic_load_n(&out.bound->peak, __ATOMIC_RELAXED);
+    while (seen < most && !__atomic_compare_exchange_n(&out.bound->peak, &seen, most, true,
+                                                       __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {
+    }
+}
+
+/* In integers, because the calling thread's floating-point mode is not ours. */
+void ISA(share_close)(sink out)
+{
+    if (!out.sums || !out.bound->peak) return;
+    const int64_t exponent = out.bound->peak >> 23;
+    const int64_t mantissa = (out.bound->peak & 0x7fffff) | 0x800000;
+    const int64_t shift = exponent - 127 - 23 + 20; /* peak = mantissa * 2^shift BOUND_UNITs */
+    if (shift >= 8)
+        out.bound->total += BOUND_LIMIT;
+    else if (shift >= 0)
+        out.bound->total += mantissa << shift;
+    else
+        out.bound->total += ceil_div(mantissa, (int64_t)1 << min_i64(-shift, 32));
+    out.bound->peak = 0;
+}
+
+typedef struct {
+    sink out;
+    tensor x;
+} sum_rows_job;
+
+static void sum_columns(const void *job, int64_t begin, int64_t end, void *scratch)
+{
+    const sum_rows_job *j = job;
+    float *sum = scratch;
+    memset(sum, 0, (size_t)(end - begin) * sizeof *sum);
+    for (int64_t row = 0; row < j->x.rows; row++)
+        row_add(sum, sum, tensor_row(j->x, row) + begin, end - begin);
+    ISA(share_report)(j->out, ISA(share_add)(j->out, begin, sum, end - begin, vec_zero()));
+}
+
+void ISA(sum_rows)(device *dev, sink out, tensor x)
+{
+    if (!sink_wanted(out)) return;
+    team_run(dev, sum_columns, &(sum_rows_job){out, x}, x.cols, 1024);
+    ISA(share_close)(out);
+}

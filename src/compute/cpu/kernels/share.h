@@ -1,0 +1,12 @@
+/* Adding one share of a gradient to a sink.
+ *
+ * Threads add disjoint pieces with share_add and each report their peak; when all have, share_close
+ * counts the share in the sink's bound. */
+#pragma once
+
+#include "compute/cpu/vec/vec.h"
+
+/* Adds `count` values from element `at` on, and returns `peak` raised to their magnitudes. */
+vec ISA(share_add)(sink out, int64_t at, const float *values, int64_t count, vec peak);
+void ISA(share_report)(sink out, vec peak);
+void ISA(share_close)(sink out);

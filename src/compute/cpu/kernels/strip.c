@@ -1,0 +1,112 @@
+/* The register tile of a product, compiled for every height and width up to the full one. */
+#include "compute/cpu/kernels/strip.h"
+
+/* Steps of a tile between two entries of `ahead`: slow enough for memory to keep up. */
+enum { FETCH_PERIOD = 32 / TILE_VECS };
+
+typedef vec tile_sums[TILE_ROWS][TILE_VECS];
+
+VEC_INLINE void tile_step(int rows, int vecs, tile_sums sum, const float *const *a, int64_t at,
+                          const float *b)
+{
+    vec column[TILE_VECS];
+    UNROLLED
+    for (int64_t v = 0; v < vecs; v++) column[v] = vec_load(b + v * LANES);
+    UNROLLED
+    for (int i = 0; i < rows; i++) {
+        const vec factor = vec_splat(a[i][at]);
+        UNROLLED
+        for (int v = 0; v < vecs; v++) sum[i][v] = vec_fma(factor, column[v], sum[i][v]);
+    }
+}
+
+/* `rows` and `vecs` are constants wherever this is called, so that `sum` lives in registers.
+ * Returns how far it got through the list of addresses to fetch. */
+VEC_INLINE int tile(int rows, int vecs, const strip *s, const float *b, float *c, int64_t c_stride,
+                    int fetched)
+{
+    tile_sums sum;
+    const float *a[TILE_ROWS] = {0};
+    UNROLLED
+    for (int i = 0; i < rows; i++) {
+        a[i] = s->a[i];
+        UNROLLED
+        for (int64_t v = 0; v < vecs; v++)
+            sum[i][v] = s->resume ? vec_load(c + i * c_stride + v * LANES) : vec_zero();
+    }
+
+    const int64_t a_step = s->a_step, b_step = s->b_step, end = s->depth * a_step;
+    for (int64_t at = 0; at < end;) {
+        int64_t pause = end;
+        if (fetched < s->ahead_count) {
+            const char *wanted = s->ahead[fetched++];
+            UNROLLED
+            for (int line = 0; line < AHEAD_BYTES; line += 64)
+                __builtin_prefetch(wanted + line, 0, 2);
+            if (at + FETCH_PERIOD * a_step < end) pause = at + FETCH_PERIOD * a_step;
+        }
+        do {
+            tile_step(rows, vecs, sum, a, at, b);
+            b += b_step;
+            at += a_step;
+        } while (at < pause);
+    }
+
+    UNROLLED
+    for (int i = 0; i < rows; i++) {
+        UNROLLED
+        for (int64_t v = 0; v < vecs; v++) vec_store(c + i * c_stride + v * LANES, sum[i][v]);
+    }
+    return fetched;
+}
+
+VEC_INLINE int tile_of_width(int rows, int vecs, const strip *s, const float *b, float *c,
+                             int64_t c_stride, int fetched)
+{
+    if (TILE_VECS > 1 && vecs == 1) return tile(rows, 1, s, b, c, c_stride, fetched);
+    if (TILE_VECS > 2 && vecs == 2) return tile(rows, 2, s, b, c, c_stride, fetched);
+    if (TILE_VECS > 3 && vecs == 3) return tile(rows, 3, s, b, c, c_stride, fetched);
+    return tile(rows, TILE_VECS, s, b, c, c_stride, fetched);
+}
+
+__attribute__((noinline)) static int any_tile(int vecs, const strip *s, const float *b, float *c,
+                                              int64_t c_stride, int fetched)
+{
+    _Static_assert(TILE_ROWS == 6, "one case for each height");
+    switch (s->rows) {
+    case 1: return tile_of_width(1, vecs, s, b, c, c_stride, fetched);
+    case 2: return tile_of_width(2, vecs, s, b, c, c_stride, fetched);
+    case 3: return tile_of_width(3, vecs, s, b, c, c_stride, fetched);
+    case 4: return tile_of_width(4, vecs, s, b, c, c_stride, fetched);
+    case 5: return tile_of_width(5, vecs, s, b, c, c_stride, fetched);
+    default: return tile_of_width(6, vecs, s, b, c, c_stride, fetched);
+    }
+}
+
+/* Columns that do not fill their last vector go through a buffer that does. */
+static void ragged_tile(int64_t cols, const strip *s, const float *b, float *c, int fetched)
+{
+    float whole[TILE_ROWS][PANEL];
+    for (int i = 0; s->resume && i < s->rows; i++) {
+        for (int64_t j = 0; j < cols; j += LANES)
+            vec_store(&whole[i][j], vec_load_n(c + i * s->c_stride + j, cols - j));
+    }
+    any_tile((int)(cols + LANES - 1) / LANES, s, b, (float *)whole, PANEL, fetched);
+    for (int i = 0; i < s->rows; i++) {
+        for (int64_t j = 0; j < cols; j += LANES)
+            vec_store_n(c + i * s->c_stride + j, vec_load(&whole[i][j]), cols - j);
+    }
+}
+
+void ISA(strip_multiply)(const strip *s)
+{
+    const float *b = s->b;
+    int fetched = 0;
+    for (int64_t j = 0; j < s->cols; j += PANEL, b += s->b_panel) {
+        const int64_t cols = s->cols - j < PANEL ? s->cols - j : PANEL;
+        if (cols % LANES)
+            ragged_tile(cols, s, b, s->c + j, fetched);
+        else
+            fetched = any_tile((int)cols / LANES, s, b, s->c + j, s->c_stride, fetched);
+    }
+}

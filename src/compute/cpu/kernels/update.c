@@ -1,0 +1,126 @@
+/* What touches weights outside a forward or backward pass: starting values, norms and optimizers.
+ */
+#include "compute/cpu/kernels/kernels.h"
+
+enum { GRAIN = 16 * SUMS_BLOCK };
+
+typedef struct {
+    float *out;
+    random_key key;
+    int64_t first;
+    double deviation;
+} normal_job;
+
+static void draw_range(const void *job, int64_t begin, int64_t end, void *scratch)
+{
+    (void)scratch;
+    const normal_job *j = job;
+    random_normals(j->key, (uint64_t)(j->first + begin), end - begin, j->deviation, j->out + begin);
+}
+
+void ISA(fill_normal)(device *dev, float *out, int64_t count, random_key key, int64_t first,
+                      double deviation)
+{
+    team_run(dev, draw_range, &(normal_job){out, key, first, deviation}, count, GRAIN);
+}
+
+VEC_INLINE vec load_gradient(const int64_t *sums, int64_t left)
+{
+    if (__builtin_expect(left >= LANES, 1)) return vec_from_fixed(sums);
+    int64_t padded[LANES];
+    for (int i = 0; i < LANES; i++) padded[i] = i < left ? sums[i] : 0;
+    return vec_from_fixed(padded);
+}
+
+typedef struct {
+    exact_sum *total;
+    const int64_t *sums;
+} squares_job;
+
+static void square_blocks(const void *job, int64_t begin, int64_t end, void *scratch)
+{
+    (void)scratch;
+    const squares_job *j = job;
+    exact_sum mine = {0};
+    for (int64_t block = begin; block < end; block += SUMS_BLOCK) {
+        const int64_t block_end = min_i64(block + SUMS_BLOCK, end);
+        vec sum = vec_zero();
+        for (int64_t i = block; i < block_end; i += LANES) {
+            const vec g = load_gradient(j->sums + i, block_end - i);
+            sum = vec_fma(g, g, sum);
+        }
+        exact_sum_add(&mine, vec_sum(sum));
+    }
+    /* Squares of int64s are finite, so only the words need adding. */
+    for (int i = 0; i < EXACT_SUM_WORDS; i++) {
+        if (mine.words[i]) __atomic_fetch_add(&j->total->words[i], mine.words[i], __ATOMIC_RELAXED);
+    }
+}
+
+void ISA(sum_squares)(device *dev, exact_sum *total, const int64_t *sums, int64_t count)
+{
+    team_run(dev, square_blocks, &(squares_job){total, sums}, count, GRAIN);
+}
+
+/* The moment of a weight that gets no gradient would decay into denormals and stay there. */
+VEC_INLINE vec flush_tiny(vec moment)
+{
+    return vec_if_less(vec_peak(vec_zero(), moment), vec_splat(0x1p-120F), vec_zero(), moment);
+}
+
+typedef struct {
+    update_range range;
+    const void *rule;
+} update_job;
+
+static void adamw_range(const void *job, int64_t begin, int64_t end, void *scratch)
+{
+    (void)scratch;
+    const update_range r = ((const update_job *)job)->range;
+    const adamw_rule rule = *(const adamw_rule *)((const update_job *)job)->rule;
+    for (int64_t i = begin; i < end; i += LANES) {
+        const int64_t left = end - i;
+        const vec g = vec_mul(load_gradient(r.sums + i, left), vec_splat(rule.grad_scale));
+        vec first = vec_mul(vec_load_n(r.first + i, left), vec_splat(rule.beta1));
+        vec second = vec_mul(vec_load_n(r.second + i, left), vec_splat(rule.beta2));
+        first = flush_tiny(vec_fma(g, vec_splat(rule.one_minus_beta1), first));
+        second = flush_tiny(vec_fma(vec_mul(g, g), vec_splat(rule.one_minus_beta2), second));
+        const vec spread =
+            vec_fma(vec_sqrt(second), vec_splat(rule.second_root), vec_splat(rule.eps));
+        const vec kept = vec_mul(vec_load_n(r.value + i, left), vec_splat(rule.keep));
+        vec_store_n(r.value + i, vec_fma(vec_div(first, spread), vec_splat(-rule.step_size), kept),
+                    left);
+        vec_store_n(r.first + i, first, left);
+        vec_store_n(r.second + i, second, left);
+    }
+    memset(r.sums + begin, 0, (size_t)(end - begin) * sizeof *r.sums);
+}
+
+void ISA(adamw)(device *dev, update_range range, const adamw_rule *rule)
+{
+    team_run(dev, adamw_range, &(update_job){range, rule}, range.count, GRAIN);
+}
+
+static void sgd_range(const void *job, int64_t begin, int64_t end, void *scratch)
+{
+    (void)scratch;
+    const update_range r = ((const update_job *)job)->range;
+    const sgd_rule rule = *(const sgd_rule *)((const update_job *)job)->rule;
+    for (int64_t i = begin; i < end; i += LANES) {
+        const int64_t left = end - i;
+        const vec value = vec_load_n(r.value + i, left);
+        vec g = vec_mul(load_gradient(r.sums + i, left), vec_splat(rule.grad_scale));
+        g = vec_fma(value, vec_splat(rule.weight_decay), g);
+        if (r.first) {
+            g = flush_tiny(vec_fma(vec_load_n(r.first + i, left), vec_splat(rule.momentum), g));
+            vec_store_n(r.first + i, g, left);
+        }
+        vec_store_n(r.value + i, vec_fma(g, vec_splat(-rule.lr), value), left);
+    }
+    memset(r.sums + begin, 0, (size_t)(end - begin) * sizeof *r.sums);
+}
+
+void ISA(sgd)(device *dev, update_range range, const sgd_rule *rule)
+{
+    team_run(dev, sgd_range, &(update_job){range, rule}, range.count, GRAIN);
+}

@@ -1,0 +1,33 @@
+/* The CPU's threads, and how work is dealt to them. Which thread does what never affects a result.
+ */
+#pragma once
+
+#include "compute/device.h"
+
+#include <stddef.h>
+
+enum { SCRATCH_BYTES = 4 << 20 };
+
+typedef struct {
+    device base;
+    int threads;
+    int64_t cache_bytes; /* one core's second level */
+    char *scratch;       /* SCRATCH_BYTES for each thread */
+} cpu_device;
+
+static inline const cpu_device *as_cpu(const device *dev)
+{
+    return (const cpu_device *)dev;
+}
+
+/* Does items `begin` to `end` of a job. `scratch` is this thread's own. */
+typedef void (*team_work)(const void *job, int64_t begin, int64_t end, void *scratch);
+
+/* Deals items 0 .. count-1 to the threads, in order, `grain` at a time, and waits for all. */
+void team_run(device *dev, team_work work, const void *job, int64_t count, int64_t grain);
+
+/* A grain for rows of this many floats: enough work to be worth fetching. */
+static inline int64_t row_grain(int64_t cols)
+{
+    return 1 + 16384 / (cols + 1);
+}

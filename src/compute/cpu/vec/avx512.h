@@ -1,0 +1,124 @@
+/* Sixteen floats in one AVX-512 register. See portable.h for what each function means. */
+#pragma once
+
+#include <immintrin.h>
+
+#define ISA(name) name##_avx512
+
+enum { TILE_ROWS = 6, TILE_VECS = 4 };
+
+typedef __m512 vec;
+
+VEC_INLINE vec vec_splat(float x)
+{
+    return _mm512_set1_ps(x);
+}
+
+VEC_INLINE vec vec_load_few(const float *from, int count)
+{
+    return _mm512_maskz_loadu_ps((__mmask16)((1U << count) - 1), from);
+}
+
+VEC_INLINE void vec_store_few(float *to, vec x, int count)
+{
+    _mm512_mask_storeu_ps(to, (__mmask16)((1U << count) - 1), x);
+}
+
+VEC_INLINE vec vec_load(const float *from)
+{
+    return _mm512_loadu_ps(from);
+}
+
+VEC_INLINE void vec_store(float *to, vec x)
+{
+    _mm512_storeu_ps(to, x);
+}
+
+VEC_INLINE vec vec_add(vec a, vec b)
+{
+    return _mm512_add_ps(a, b);
+}
+
+VEC_INLINE vec vec_sub(vec a, vec b)
+{
+    return _mm512_sub_ps(a, b);
+}
+
+VEC_INLINE vec vec_mul(vec a, vec b)
+{
+    return _mm512_mul_ps(a, b);
+}
+
+VEC_INLINE vec vec_div(vec a, vec b)
+{
+    return _mm512_div_ps(a, b);
+}
+
+VEC_INLINE vec vec_max(vec a, vec b)
+{
+    return _mm512_max_ps(a, b);
+}
+
+VEC_INLINE vec vec_sqrt(vec x)
+{
+    return _mm512_sqrt_ps(x);
+}
+
+VEC_INLINE vec vec_fma(vec a, vec b, vec c)
+{
+    return _mm512_fmadd_ps(a, b, c);
+}
+
+VEC_INLINE vec vec_if_less(vec a, vec b, vec then, vec otherwise)
+{
+    return _mm512_mask_blend_ps(_mm512_cmp_ps_mask(a, b, _CMP_LT_OQ), otherwise, then);
+}
+
+VEC_INLINE vec vec_low_bits_as_exponent(vec x)
+{
+    return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_castps_si512(x), 23));
+}
+
+VEC_INLINE vec vec_peak(vec peak, vec x)
+{
+    const __m512i magnitude = _mm512_castps_si512(_mm512_abs_ps(x));
+    return _mm512_castsi512_ps(_mm512_max_epu32(_mm512_castps_si512(peak), magnitude));
+}
+
+VEC_INLINE void vec_add_fixed(int64_t *sums, vec x)
+{
+    const vec units = vec_mul(x, vec_splat(1 / SUM_UNIT));
+    const __m512i low = _mm512_cvtps_epi64(_mm512_castps512_ps256(units));
+    const __m512i high = _mm512_cvtps_epi64(_mm512_extractf32x8_ps(units, 1));
+    _mm512_storeu_si512(sums, _mm512_add_epi64(_mm512_loadu_si512(sums), low));
+    _mm512_storeu_si512(sums + 8, _mm512_add_epi64(_mm512_loadu_si512(sums + 8), high));
+}
+
+VEC_INLINE vec vec_from_fixed(const int64_t *sums)
+{
+    const __m256 low = _mm512_cvtepi64_ps(_mm512_loadu_si512(sums));
+    const __m256 high = _mm512_cvtepi64_ps(_mm512_loadu_si512(sums + 8));
+    return vec_mul(_mm512_insertf32x8(_mm512_castps256_ps512(low), high, 1), vec_splat(SUM_UNIT));
+}
+
+/* Loads put each quarter in its final place; what is left is 4 x 4 squares within quarters. */
+VEC_INLINE void vec_transpose(float *to, int64_t stride, const float *const *rows, int64_t at)
+{
+    UNROLLED
+    for (int64_t j = 0; j < LANES; j += 4) {
+        vec r[4];
+        UNROLLED
+        for (int i = 0; i < 4; i++) {
+            r[i] = _mm512_castps128_ps512(_mm_loadu_ps(rows[i] + at + j));
+            r[i] = _mm512_insertf32x4(r[i], _mm_loadu_ps(rows[i + 4] + at + j), 1);
+            r[i] = _mm512_insertf32x4(r[i], _mm_loadu_ps(rows[i + 8] + at + j), 2);
+            r[i] = _mm512_insertf32x4(r[i], _mm_loadu_ps(rows[i + 12] + at + j), 3);
+        }
+        const vec low01 = _mm512_unpacklo_ps(r[0], r[1]), high01 = _mm512_unpackhi_ps(r[0], r[1]);
+        const vec low23 = _mm512_unpacklo_ps(r[2], r[3]), high23 = _mm512_unpackhi_ps(r[2], r[3]);
+        vec_store(to + j * stride, _mm512_shuffle_ps(low01, low23, 0x44));
+        vec_store(to + (j + 1) * stride, _mm512_shuffle_ps(low01, low23, 0xee));
+        vec_store(to + (j + 2) * stride, _mm512_shuffle_ps(high01, high23, 0x44));
+        vec_store(to + (j + 3) * stride, _mm512_shuffle_ps(high01, high23, 0xee));
+    }
+}

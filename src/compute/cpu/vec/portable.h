@@ -1,0 +1,141 @@
+/* Sixteen floats in plain C. This is the definition that the other instruction sets must match. */
+#pragma once
+
+/* Gives a name its own copy for each instruction set. */
+#define ISA(name) name##_portable
+
+/* The tile of a product: this many rows, by this many vectors of columns. */
+enum { TILE_ROWS = 6, TILE_VECS = 1 };
+
+typedef struct {
+    float lane[LANES];
+} vec;
+
+/* Unrolled copies of sixteen-lane loops would only slow the compiler down. */
+#undef VEC_INLINE
+#define VEC_INLINE static inline
+
+VEC_INLINE vec vec_splat(float x)
+{
+    vec out;
+    for (int i = 0; i < LANES; i++) out.lane[i] = x;
+    return out;
+}
+
+VEC_INLINE vec vec_load_few(const float *from, int count)
+{
+    vec out = {{0}};
+    for (int i = 0; i < count; i++) out.lane[i] = from[i];
+    return out;
+}
+
+VEC_INLINE void vec_store_few(float *to, vec x, int count)
+{
+    for (int i = 0; i < count; i++) to[i] = x.lane[i];
+}
+
+VEC_INLINE vec vec_load(const float *from)
+{
+    return vec_load_few(from, LANES);
+}
+
+VEC_INLINE void vec_store(float *to, vec x)
+{
+    vec_store_few(to, x, LANES);
+}
+
+VEC_INLINE vec vec_add(vec a, vec b)
+{
+    for (int i = 0; i < LANES; i++) a.lane[i] += b.lane[i];
+    return a;
+}
+
+VEC_INLINE vec vec_sub(vec a, vec b)
+{
+    for (int i = 0; i < LANES; i++) a.lane[i] -= b.lane[i];
+    return a;
+}
+
+VEC_INLINE vec vec_mul(vec a, vec b)
+{
+    for (int i = 0; i < LANES; i++) a.lane[i] *= b.lane[i];
+    return a;
+}
+
+VEC_INLINE vec vec_div(vec a, vec b)
+{
+    for (int i = 0; i < LANES; i++) a.lane[i] /= b.lane[i];
+    return a;
+}
+
+VEC_INLINE vec vec_sqrt(vec x)
+{
+    for (int i = 0; i < LANES; i++) x.lane[i] = sqrtf(x.lane[i]);
+    return x;
+}
+
+/* a * b + c, rounded once. */
+VEC_INLINE vec vec_fma(vec a, vec b, vec c)
+{
+    for (int i = 0; i < LANES; i++) c.lane[i] = fmaf(a.lane[i], b.lane[i], c.lane[i]);
+    return c;
+}
+
+VEC_INLINE vec vec_if_less(vec a, vec b, vec then, vec otherwise)
+{
+    for (int i = 0; i < LANES; i++)
+        then.lane[i] = a.lane[i] < b.lane[i] ? then.lane[i] : otherwise.lane[i];
+    return then;
+}
+
+/* b when either is NaN. */
+VEC_INLINE vec vec_max(vec a, vec b)
+{
+    return vec_if_less(b, a, a, b);
+}
+
+/* Shifts each lane's bits left by 23. */
+VEC_INLINE vec vec_low_bits_as_exponent(vec x)
+{
+    uint32_t bits[LANES];
+    memcpy(bits, &x, sizeof x);
+    for (int i = 0; i < LANES; i++) bits[i] <<= 23;
+    memcpy(&x, bits, sizeof x);
+    return x;
+}
+
+/* The larger of `peak` and |x| by their bits, which puts NaN above all. */
+VEC_INLINE vec vec_peak(vec peak, vec x)
+{
+    uint32_t most[LANES], bits[LANES];
+    memcpy(most, &peak, sizeof peak);
+    memcpy(bits, &x, sizeof x);
+    for (int i = 0; i < LANES; i++) {
+        const uint32_t magnitude = bits[i] & INT32_MAX;
+        if (magnitude > most[i]) most[i] = magnitude;
+    }
+    memcpy(&peak, most, sizeof peak);
+    return peak;
+}
+
+/* Rounds to whole SUM_UNITs, ties to even, and adds. Outside SUM_RANGE it may add anything. */
+VEC_INLINE void vec_add_fixed(int64_t *sums, vec x)
+{
+    for (int i = 0; i < LANES; i++) add_fixed(&sums[i], x.lane[i]);
+}
+
+/* Rounds once. */
+VEC_INLINE vec vec_from_fixed(const int64_t *sums)
+{
+    vec out;
+    for (int i = 0; i < LANES; i++) out.lane[i] = (float)sums[i] * SUM_UNIT;
+    return out;
+}
+
+/* to[j * stride + i] = rows[i][at + j], for a square of LANES. */
+VEC_INLINE void vec_transpose(float *to, int64_t stride, const float *const *rows, int64_t at)
+{
+    for (int i = 0; i < LANES; i++) {
+        for (int j = 0; j < LANES; j++) to[j * stride + i] = rows[i][at + j];
+    }
+}

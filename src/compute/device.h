@@ -1,0 +1,43 @@
+/* A device: memory, and the table of operations on it. Calls take effect in the order made. */
+#pragma once
+
+#include "base/error.h"
+#include "compute/operations.h"
+
+typedef struct {
+    void *(*allocate)(device *dev, size_t bytes); /* zeroed and 64-byte aligned, or NULL */
+    void (*release)(device *dev, void *memory, size_t bytes);
+    double (*available)(device *dev); /* bytes */
+    void (*upload)(device *dev, void *to, const void *host, size_t bytes);
+    void (*download)(device *dev, void *host, const void *from, size_t bytes);
+    void (*clear)(device *dev, void *memory, size_t bytes);
+    void (*copy)(device *dev, tensor to, tensor from);
+} memory_operations;
+
+struct device {
+    const operations *ops;
+    const memory_operations *memory;
+    void (*close)(device *dev);
+};
+
+/* The CPU, on `threads` threads (0: all that this process may use) and the named instruction set
+ * (NULL: the one in MOIETY_ISA, or else the fastest). Neither changes a bit of any result. */
+moiety_status cpu_open(device **out, int threads, const char *isa, moiety_error *err);
+
+enum { MAX_THREADS = 1024 };
+
+static inline void device_close(device *dev)
+{
+    if (dev) dev->close(dev);
+}
+
+/* An allocation that knows how to free itself. All zero is none. */
+typedef struct {
+    device *dev;
+    void *memory;
+    size_t bytes;
+} device_block;
+
+moiety_status device_block_allocate(device_block *block, device *dev, size_t bytes,
+                                    moiety_error *err);
+void device_block_free(device_block *block);

@@ -1,0 +1,149 @@
+/* The arithmetic that a device provides. This table is all that the layers know of a device.
+ *
+ * Every operation promises that a row's result depends on no other row that shares the call, and
+ * that sums run in an order fixed by the shapes alone. Pointers are to device memory unless marked
+ * "host". Outputs overlap no input unless marked "in place". Any count of rows may be zero. */
+#pragma once
+
+#include "base/exact_sum.h"
+#include "base/random.h"
+#include "compute/tensor.h"
+
+typedef struct device device;
+
+typedef struct {
+    int32_t begin, count;
+} row_span;
+
+/* Matrices that each multiply their own span of rows. A matrix is `parts` weights stacked along
+ * their outputs, as queries, keys and values are. All matrices have the same shape. */
+typedef struct {
+    const weight *weights; /* host, [count][parts] */
+    int parts;
+    int count;
+    const row_span *spans; /* host, [count]; NULL for a single matrix that takes every row */
+} matrices;
+
+static inline matrices one_matrix(const weight *weights, int parts)
+{
+    return (matrices){weights, parts, 1, 0};
+}
+
+/* Lets the gradient of a single weight be summed over several calls, with the bits of one call. */
+typedef struct {
+    tensor partial; /* shaped like the weight; needed if either flag is set */
+    bool resume;    /* go on from `partial` rather than from zero */
+    bool hold;      /* leave the result in `partial` rather than add it to the sink */
+} gradient_carry;
+
+#define WHOLE_SHARE ((gradient_carry){0})
+
+enum { MAX_HEAD_DIM = 2048 };
+
+/* Causal attention within each of several sequences that lie one after another. */
+typedef struct {
+    int64_t heads, kv_heads, head_dim;
+    int64_t window; /* a query sees itself and window - 1 keys before it; 0: all */
+    int64_t sequences;
+    const int32_t *starts; /* host, [sequences + 1]: the first row of each */
+    int64_t past;          /* with one sequence: how many keys lie before its first query */
+    tensor q, k, v;        /* [T, heads * head_dim], [past + T, kv_heads * head_dim] twice */
+    tensor out;            /* like q */
+    tensor stats;          /* [T, 2 * heads]: what backward needs to rebuild the probabilities */
+} attention_problem;
+
+/* T tokens, each sent to the best k of E experts. The R = T * k assignments are rows, sorted by
+ * expert and then by token. */
+typedef struct {
+    tensor probs;    /* [T,E] */
+    tensor gates;    /* [T,k], summing to one */
+    int32_t *choice; /* [T,k] experts, best first; ties go to the lower index */
+    int32_t *place;  /* [T,k] the row of each assignment */
+    int32_t *token;  /* [R] the token of each row */
+    float *row_gate; /* [R] */
+    int32_t *counts; /* [E] rows of each expert */
+} routing;
+
+/* A run of one weight's elements with their state. `first` and `second` are Adam's moments; SGD
+ * keeps its momentum, if it has any, in `first`. */
+typedef struct {
+    float *value, *first, *second;
+    int64_t *sums;
+    int64_t count;
+} update_range;
+
+typedef struct {
+    float grad_scale; /* clipping */
+    float keep;       /* 1 - lr * weight decay */
+    float beta1, beta2, one_minus_beta1, one_minus_beta2;
+    float step_size;   /* lr / (1 - beta1^t) */
+    float second_root; /* 1 / sqrt(1 - beta2^t) */
+    float eps;
+} adamw_rule;
+
+typedef struct {
+    float grad_scale, lr, weight_decay, momentum;
+} sgd_rule;
+
+enum {
+    NORM_BLOCK_ROWS = 64, /* rows whose gain gradients rms_norm_backward sums together */
+    SUMS_BLOCK = 1024,    /* elements whose squares sum_squares rounds together */
+};
+
+typedef struct {
+    /* y = x W^T + add, where `add` may be none. */
+    void (*linear)(device *dev, tensor y, picked_rows x, matrices w, tensor add);
+    /* dx = dy W */
+    void (*linear_backward)(device *dev, tensor dx, picked_rows dy, matrices w);
+    /* Adds dy^T x over each matrix's rows, as one share, to its weights' sinks. */
+    void (*linear_gradient)(device *dev, matrices w, picked_rows dy, picked_rows x,
+                            gradient_carry carry);
+
+    void (*embed)(device *dev, tensor y, tensor table, const int32_t *ids);
+    /* Id `skip` gets no gradient. `work` holds table rows + dy rows integers. */
+    void (*embed_gradient)(device *dev, const weight *table, tensor dy, const int32_t *ids,
+                           int32_t skip, int32_t *work);
+
+    /* y = x * scale * gain, with scale[row] = 1 / sqrt(mean(x^2) + eps) kept for backward. */
+    void (*rms_norm)(device *dev, tensor y, float *scale, tensor x, tensor gain, float eps);
+    /* dx includes `add`, which may be none. `gain_parts` gets a row per NORM_BLOCK_ROWS rows. */
+    void (*rms_norm_backward)(device *dev, tensor dx, tensor gain_parts, tensor dy, tensor x,
+                              const float *scale, tensor gain, tensor add);
+    /* Adds the sum of the rows, as one share, to the sink. */
+    void (*sum_rows)(device *dev, sink out, tensor x);
+
+    /* In place, turns each head of x by its row's position. A row of `angles` holds head_dim / 2
+     * cosines, then as many sines. Backward is the same turn in reverse. */
+    void (*rotate)(device *dev, tensor x, tensor angles, const int32_t *positions, bool reverse);
+    void (*attention)(device *dev, const attention_problem *p);
+    void (*attention_backward)(device *dev, const attention_problem *p, tensor dout, tensor dq,
+                               tensor dk, tensor dv);
+
+    /* Fills all of `r` from logits [T,E]. */
+    void (*route)(device *dev, const routing *r, tensor logits);
+    /* `pressure` [E] is the gradient that every token's probabilities get from a balance loss. */
+    void (*route_backward)(device *dev, tensor dlogits, const routing *r, const float *drow_gate,
+                           const float *pressure);
+    /* y[t] = rows[place[t][0]] + ... + rows[place[t][k-1]] + add[t], where `add` may be none. */
+    void (*combine)(device *dev, tensor y, tensor rows, const int32_t *place, int64_t k,
+                    tensor add);
+
+    /* With pre = [a, b]: hidden = silu(a) * b * gate[row]. */
+    void (*swiglu)(device *dev, tensor hidden, tensor pre, const float *gate);
+    /* In place, `hidden` comes as its gradient and leaves as the forward value. */
+    void (*swiglu_backward)(device *dev, tensor dpre, float *dgate, tensor hidden, tensor pre,
+                            const float *gate);
+
+    /* Gives each row's loss and, in place, turns logits into `scale` times their gradient. */
+    void (*cross_entropy)(device *dev, float *losses, tensor logits, const int32_t *targets,
+                          float scale);
+
+    /* Elements `first` onward of the key's normal sequence. */
+    void (*fill_normal)(device *dev, float *out, int64_t count, random_key key, int64_t first,
+                        double deviation);
+    /* Adds the squares of gradient sums, from the start of a block on, to the host's `total`. */
+    void (*sum_squares)(device *dev, exact_sum *total, const int64_t *sums, int64_t count);
+    /* Both leave the sums zero. */
+    void (*adamw)(device *dev, update_range range, const adamw_rule *rule);
+    void (*sgd)(device *dev, update_range range, const sgd_rule *rule);
+} operations;

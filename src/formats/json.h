@@ -1,0 +1,26 @@
+/* JSON files, through Jansson. */
+#pragma once
+
+#include "base/error.h"
+
+#include <jansson.h>
+
+/* Reads a file that holds one object. Release `*out` with json_decref. */
+moiety_status json_read_object(json_t **out, const char *path, moiety_error *err);
+
+/* Creates a file, with sorted keys and numbers in few digits that read back exactly. */
+moiety_status json_write_file(const json_t *value, const char *path, moiety_error *err);
+
+/* One line, with numbers of ten digits, for the caller to free. NULL without memory. */
+char *json_line(const json_t *value);
+
+/* A value as it would be typed, shortened to fit a message. */
+typedef struct {
+    char text[96];
+} json_excerpt;
+json_excerpt json_quote(const json_t *value);
+
+/* Sets a key, taking over `value`, which may be NULL after a failed allocation. Does nothing more
+ * than release it once `*status` is a failure. */
+void json_put(json_t *object, const char *key, json_t *value, moiety_status *status,
+              moiety_error *err);

@@ -1,0 +1,128 @@
+/* NumPy's .npy files: a magic word, a length, a Python dictionary, and the data. */
+#include "formats/npy.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "files are read as little-endian memory");
+
+enum { MAX_HEADER = 4096 };
+
+/* What follows `key` and its colon in the dictionary, or NULL. */
+static const char *value_of(const char *header, const char *key)
+{
+    const char *at = strstr(header, key);
+    if (at) at = strchr(at, ':');
+    return at ? at + 1 + strspn(at + 1, " ") : NULL;
+}
+
+static moiety_status parse_type(integer_layout *layout, const char *type, const char *path,
+                                moiety_error *err)
+{
+    const bool integer = strlen(type) >= 5 && strchr("<>|=", type[1]) && strchr("iu", type[2]) &&
+                         strchr("1248", type[3]) && type[4] == type[0];
+    if (!integer)
+        return REFUSE(err,
+                      "%s holds values of type %.*s, but token ids are integers; save them with "
+                      "array.astype('int32')",
+                      path, (int)strcspn(type, ",}"), type);
+    layout->big_endian = type[1] == '>';
+    layout->is_signed = type[2] == 'i';
+    layout->size = type[3] - '0';
+    return MOIETY_OK;
+}
+
+/* Axes of length one are harmless. Any others would hide where one sequence ends. */
+static moiety_status parse_shape(integer_layout *layout, const char *shape, const char *path,
+                                 moiety_error *err)
+{
+    layout->count = 1;
+    for (const char *at = shape + 1; *(at += strspn(at, " ,L")) != ')';) {
+        char *end;
+        const int64_t length = strtoll(at, &end, 10);
+        if (end == at || length < 0)
+            return REFUSE(
+                err, "%s has a damaged shape in its header; save it again with numpy.save", path);
+        if (length != 1 && layout->count != 1)
+            return REFUSE(err,
+                          "%s has shape %.*s), but token ids are one stream; save them with "
+                          "array.reshape(-1)",
+                          path, (int)strcspn(shape, ")"), shape);
+        if (length != 1) layout->count = length;
+        at = end;
+    }
+    return MOIETY_OK;
+}
+
+static moiety_status read_header(char header[MAX_HEADER + 1], int64_t *end, const input_file *file,
+                                 moiety_error *err)
+{
+    unsigned char start[12] = {0};
+    moiety_status status = input_read(file, 0, start, sizeof start, err);
+    if (status) return status;
+    if (memcmp(start, NPY_MAGIC, NPY_MAGIC_SIZE) != 0 || start[6] < 1 || start[6] > 3)
+        return REFUSE(err, "%s does not start like a .npy file; write it with numpy.save",
+                      file->path);
+    uint32_t length = 0;
+    const size_t length_size = start[6] == 1 ? 2 : 4;
+    memcpy(&length, start + 8, length_size);
+    if (length > MAX_HEADER)
+        return REFUSE(err,
+                      "%s has a header of %u bytes, too long for a list of ids; save it again with "
+                      "numpy.save",
+                      file->path, length);
+    header[length] = '\0';
+    *end = 8 + (int64_t)length_size + length;
+    return input_read(file, *end - length, header, length, err);
+}
+
+moiety_status npy_read_layout(integer_layout *layout, const input_file *file, moiety_error *err)
+{
+    char header[MAX_HEADER + 1];
+    moiety_status status = read_header(header, &layout->offset, file, err);
+    if (status) return status;
+    const char *type = value_of(header, "descr"), *shape = value_of(header, "shape");
+    if (!type || !shape || *shape != '(')
+        return REFUSE(err, "%s has a damaged header; save it again with numpy.save", file->path);
+    status = parse_type(layout, type, file->path, err);
+    if (!status) status = parse_shape(layout, shape, file->path, err);
+    if (status) return status;
+
+    const int64_t stored = (file->size - layout->offset) / layout->size;
+    if (stored < layout->count)
+        return REFUSE(err,
+                      "%s is truncated: its header promises %lld ids and it holds %lld; copy or "
+                      "save it again",
+                      file->path, (long long)layout->count, (long long)stored);
+    if (stored > layout->count)
+        return REFUSE(
+            err,
+            "%s goes on after the %lld ids that its header promises; save all the ids as one array",
+            file->path, (long long)layout->count);
+    return MOIETY_OK;
+}
+
+/* `size` is a constant wherever this is called, which makes each copy a plain load. */
+static inline void decode(int64_t *out, const unsigned char *stored, int64_t count, int size,
+                          integer_layout layout)
+{
+    const int spare = 64 - 8 * size;
+    const uint64_t sign = layout.is_signed ? (uint64_t)1 << (63 - spare) : 0;
+    for (int64_t i = 0; i < count; i++) {
+        uint64_t bits = 0;
+        memcpy(&bits, stored + i * size, (size_t)size);
+        if (layout.big_endian) bits = __builtin_bswap64(bits) >> spare;
+        out[i] = (int64_t)((bits ^ sign) - sign);
+    }
+}
+
+void integers_decode(int64_t *out, const unsigned char *stored, int64_t count,
+                     const integer_layout *layout)
+{
+    switch (layout->size) {
+    case 1: decode(out, stored, count, 1, *layout); break;
+    case 2: decode(out, stored, count, 2, *layout); break;
+    case 4: decode(out, stored, count, 4, *layout); break;
+    default: decode(out, stored, count, 8, *layout); break;
+    }
+}

@@ -1,0 +1,138 @@
+/* Tokenizer files. To the tokenizers library, `bytes` is a byte-level BPE without merges. */
+#include "formats/tokenizer.h"
+
+#include "base/file.h"
+#include "base/integer.h"
+#include "formats/json.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+/* The first two each define a tokenizer; the others only go with one. */
+static const char *const file_names[MAX_TOKENIZER_FILES] = {"tokenizer.json",
+                                                            "tokenizer.model",
+                                                            "tokenizer_config.json",
+                                                            "special_tokens_map.json",
+                                                            "added_tokens.json",
+                                                            "vocab.json",
+                                                            "merges.txt",
+                                                            "chat_template.jinja"};
+
+/* A byte-level vocabulary spells a visible Latin-1 byte as itself, and the others as the
+ * characters from U+0100 on. */
+static json_t *byte_vocabulary(void)
+{
+    json_t *vocabulary = json_object();
+    int next_stand_in = 0x100;
+    for (int byte = 0; byte < BYTE_IDS; byte++) {
+        const bool visible = (byte > ' ' && byte < 0x7f) || (byte > 0xa0 && byte != 0xad);
+        const int code = visible ? byte : next_stand_in++;
+        const char one[] = {(char)code, 0},
+                   two[] = {(char)(0xc0 | code >> 6), (char)(0x80 | (code & 0x3f)), 0};
+        if (json_object_set_new(vocabulary, code < 0x80 ? one : two, json_integer(byte)) == 0)
+            continue;
+        json_decref(vocabulary);
+        return NULL;
+    }
+    return vocabulary;
+}
+
+static json_t *byte_level(void)
+{
+    return json_pack("{s:s, s:b, s:b, s:b}", "type", "ByteLevel", "add_prefix_space", 0,
+                     "trim_offsets", 0, "use_regex", 0);
+}
+
+static json_t *byte_tokenizer(void)
+{
+    return json_pack("{s:s, s:[], s:n, s:o, s:n, s:o, s:{s:s, s:o, s:[]}}", "version", "1.0",
+                     "added_tokens", "normalizer", "pre_tokenizer", byte_level(), "post_processor",
+                     "decoder", byte_level(), "model", "type", "BPE", "vocab", byte_vocabulary(),
+                     "merges");
+}
+
+/* Looks only at what decides the ids, since the library adds keys when it saves a file again. */
+static moiety_status recognise(tokenizer *t, const char *path, moiety_error *err)
+{
+    enum { LARGEST_BYTE_TOKENIZER = 64 << 10 };
+    t->kind = TOKENIZER_OTHER;
+    if (t->files[0].name != file_names[0] || t->files[0].size > LARGEST_BYTE_TOKENIZER)
+        return MOIETY_OK;
+    json_t *found, *ours = byte_tokenizer();
+    const moiety_status status = ours ? json_read_object(&found, path, err) : FAIL_MEMORY(err);
+    if (!status) {
+        const json_t *model = json_object_get(found, "model");
+        const bool same = json_equal(json_object_get(model, "vocab"),
+                                     json_object_get(json_object_get(ours, "model"), "vocab")) &&
+                          json_equal(json_object_get(found, "pre_tokenizer"),
+                                     json_object_get(ours, "pre_tokenizer")) &&
+                          json_array_size(json_object_get(model, "merges")) == 0 &&
+                          json_array_size(json_object_get(found, "added_tokens")) == 0 &&
+                          !json_is_object(json_object_get(found, "normalizer"));
+        if (same) t->kind = TOKENIZER_BYTES;
+        json_decref(found);
+    }
+    json_decref(ours);
+    return status;
+}
+
+static moiety_status read_file(tokenizer *t, const char *name, const char *path, moiety_error *err)
+{
+    enum { LARGEST_FILE = 256 << 20 };
+    const int i = t->file_count++;
+    t->files[i].name = name;
+    return file_read_all(path, LARGEST_FILE, &t->files[i].bytes, &t->files[i].size, err);
+}
+
+moiety_status tokenizer_read(tokenizer *t, const char *path, moiety_error *err)
+{
+    *t = (tokenizer){0};
+    moiety_status status = MOIETY_OK;
+    if (!path_is_folder(path)) {
+        status = read_file(t, file_names[0], path, err);
+        return status ? status : recognise(t, path, err);
+    }
+    for (size_t i = 0; !status && i < COUNT_OF(file_names); i++) {
+        const file_path file = path_join(path, file_names[i]);
+        if (path_exists(file.text)) status = read_file(t, file_names[i], file.text, err);
+    }
+    return status || !t->file_count ? status
+                                    : recognise(t, path_join(path, file_names[0]).text, err);
+}
+
+static moiety_status write_and_release(json_t *value, const char *folder, const char *name,
+                                       moiety_error *err)
+{
+    const moiety_status status =
+        value ? json_write_file(value, path_join(folder, name).text, err) : FAIL_MEMORY(err);
+    json_decref(value);
+    return status;
+}
+
+moiety_status tokenizer_write(const tokenizer *t, const char *folder, moiety_error *err)
+{
+    if (t->kind == TOKENIZER_NONE) return MOIETY_OK;
+    moiety_status status = MOIETY_OK;
+    if (t->kind == TOKENIZER_BYTES)
+        status = write_and_release(byte_tokenizer(), folder, file_names[0], err);
+    for (int i = 0; !status && t->kind == TOKENIZER_OTHER && i < t->file_count; i++)
+        status = file_write_all(path_join(folder, t->files[i].name).text, t->files[i].bytes,
+                                t->files[i].size, err);
+
+    /* Without this, transformers takes the model family's tokenizer class and its special tokens.
+     */
+    const char *config = "tokenizer_config.json";
+    if (status || path_exists(path_join(folder, config).text) ||
+        !path_exists(path_join(folder, file_names[0]).text))
+        return status;
+    return write_and_release(json_pack("{s:s, s:b, s:[ss]}", "tokenizer_class",
+                                       "PreTrainedTokenizerFast", "clean_up_tokenization_spaces", 0,
+                                       "model_input_names", "input_ids", "attention_mask"),
+                             folder, config, err);
+}
+
+void tokenizer_free(tokenizer *t)
+{
+    for (int i = 0; i < t->file_count; i++) free(t->files[i].bytes);
+    *t = (tokenizer){0};
+}

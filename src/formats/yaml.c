@@ -1,0 +1,203 @@
+/* YAML documents, through libyaml, and what their plain scalars mean. */
+#include "formats/yaml.h"
+
+#include <errno.h>
+#include <locale.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+static moiety_status parse_failure(const yaml_parser_t *parser, const char *text, size_t size,
+                                   const char *name, moiety_error *err)
+{
+    if (parser->error == YAML_MEMORY_ERROR) return FAIL_MEMORY(err);
+    size_t line = parser->problem_mark.line + 1;
+    if (parser->error == YAML_READER_ERROR) {
+        for (size_t i = 0; i < parser->problem_offset && i < size; i++) line += text[i] == '\n';
+        return REFUSE(err, "%s:%zu: %s; save the file as UTF-8 text", name, line, parser->problem);
+    }
+    error_set(err, "%s:%zu: not valid YAML: %s", name, line, parser->problem);
+    if (parser->context)
+        error_append(err, " %s from line %zu", parser->context, parser->context_mark.line + 1);
+    error_append(err, "; indent with spaces, close brackets, and quote a value that starts with *");
+    return MOIETY_BAD_INPUT;
+}
+
+moiety_status yaml_parse(yaml_document_t *document, const char *text, size_t size, const char *name,
+                         moiety_error *err)
+{
+    yaml_parser_t parser;
+    if (!yaml_parser_initialize(&parser)) return FAIL_MEMORY(err);
+    yaml_parser_set_input_string(&parser, (const unsigned char *)text, size);
+    moiety_status status = MOIETY_OK;
+    yaml_document_t next;
+    if (!yaml_parser_load(&parser, document)) {
+        status = parse_failure(&parser, text, size, name, err);
+    } else if (!yaml_parser_load(&parser, &next)) {
+        status = parse_failure(&parser, text, size, name, err);
+        yaml_document_delete(document);
+    } else {
+        const yaml_node_t *more = yaml_document_get_root_node(&next);
+        if (!yaml_is_null(more)) {
+            status = REFUSE(err, "%s:%zu: a second document starts here; remove the --- before it",
+                            name, yaml_line(more));
+            yaml_document_delete(document);
+        }
+        yaml_document_delete(&next);
+    }
+    yaml_parser_delete(&parser);
+    return status;
+}
+
+const char *yaml_text(const yaml_node_t *node)
+{
+    return node->type == YAML_SCALAR_NODE ? (const char *)node->data.scalar.value : NULL;
+}
+
+static bool is_plain(const yaml_node_t *node)
+{
+    return node->type == YAML_SCALAR_NODE && node->data.scalar.style == YAML_PLAIN_SCALAR_STYLE;
+}
+
+static bool is_one_of(const yaml_node_t *node, const char *a, const char *b, const char *c)
+{
+    const char *text = yaml_text(node);
+    return text && (!strcasecmp(text, a) || !strcasecmp(text, b) || !strcasecmp(text, c));
+}
+
+bool yaml_is_null(const yaml_node_t *node)
+{
+    return !node || (is_plain(node) && is_one_of(node, "", "~", "null"));
+}
+
+bool yaml_to_bool(const yaml_node_t *node, bool *value)
+{
+    *value = is_one_of(node, "true", "yes", "on");
+    return *value || is_one_of(node, "false", "no", "off");
+}
+
+enum { LONGEST_NUMBER = 80 };
+
+/* Copies a scalar that has only the characters of `allowed`, less underscores after a digit. */
+static bool number_text(const yaml_node_t *node, const char *allowed, char out[LONGEST_NUMBER])
+{
+    const char *text = yaml_text(node);
+    if (!text || strlen(text) >= LONGEST_NUMBER) return false;
+    size_t length = 0;
+    for (; *text; text++) {
+        if (*text == '_' && length && out[length - 1] >= '0' && out[length - 1] <= '9') continue;
+        if (!strchr(allowed, *text)) return false;
+        out[length++] = *text;
+    }
+    out[length] = '\0';
+    return length > 0;
+}
+
+bool yaml_to_number(const yaml_node_t *node, double *value)
+{
+    char text[LONGEST_NUMBER], *end;
+    if (!number_text(node, "0123456789+-.eE", text)) return false;
+    locale_t plain = newlocale(LC_NUMERIC_MASK, "C", (locale_t)0);
+    if (!plain) return false;
+    *value = strtod_l(text, &end, plain);
+    freelocale(plain);
+    return !*end && isfinite(*value);
+}
+
+static bool to_digits(const yaml_node_t *node, int64_t *value)
+{
+    char text[LONGEST_NUMBER], *end;
+    if (!number_text(node, "0123456789+-", text)) return false;
+    errno = 0;
+    *value = strtoll(text, &end, 10);
+    return !*end && errno == 0;
+}
+
+bool yaml_to_integer(const yaml_node_t *node, int64_t *value)
+{
+    if (to_digits(node, value)) return true;
+    double number;
+    if (!yaml_to_number(node, &number) || number != floor(number) || fabs(number) > 0x1p53)
+        return false;
+    *value = (int64_t)number;
+    return true;
+}
+
+static json_t *scalar_to_json(const yaml_node_t *node)
+{
+    bool truth;
+    int64_t whole;
+    double number;
+    if (yaml_is_null(node)) return json_null();
+    if (is_plain(node) && yaml_to_bool(node, &truth)) return json_boolean(truth);
+    if (is_plain(node) && to_digits(node, &whole)) return json_integer(whole);
+    if (is_plain(node) && yaml_to_number(node, &number)) return json_real(number);
+    return json_string(yaml_text(node));
+}
+
+/* Aliases can make a short text stand for a huge or endless value. */
+enum { MAX_NESTING = 16, MAX_VALUES = 100000 };
+
+typedef struct {
+    yaml_document_t *document;
+    int values;
+    moiety_error *err;
+} conversion;
+
+static moiety_status convert(conversion *c, const yaml_node_t *node, int depth, json_t **out);
+
+static moiety_status convert_items(conversion *c, const yaml_node_t *node, int depth, json_t *list)
+{
+    moiety_status status = MOIETY_OK;
+    const yaml_node_item_t *item = node->data.sequence.items.start;
+    for (; !status && item < node->data.sequence.items.top; item++) {
+        json_t *value;
+        status = convert(c, yaml_document_get_node(c->document, *item), depth, &value);
+        if (!status && json_array_append_new(list, value) != 0) status = FAIL_MEMORY(c->err);
+    }
+    return status;
+}
+
+static moiety_status convert_pairs(conversion *c, const yaml_node_t *node, int depth,
+                                   json_t *object)
+{
+    moiety_status status = MOIETY_OK;
+    const yaml_node_pair_t *pair = node->data.mapping.pairs.start;
+    for (; !status && pair < node->data.mapping.pairs.top; pair++) {
+        const char *key = yaml_text(yaml_document_get_node(c->document, pair->key));
+        if (!key) return REFUSE(c->err, "a key is a list or a mapping; use a word");
+        if (json_object_get(object, key)) return REFUSE(c->err, "%s is given twice; keep one", key);
+        json_t *value;
+        status = convert(c, yaml_document_get_node(c->document, pair->value), depth, &value);
+        json_put(object, key, value, &status, c->err);
+    }
+    return status;
+}
+
+static moiety_status convert(conversion *c, const yaml_node_t *node, int depth, json_t **out)
+{
+    *out = NULL;
+    if (depth > MAX_NESTING || ++c->values > MAX_VALUES)
+        return REFUSE(c->err,
+                      "the value nests more than %d deep or has more than %d parts; look for an "
+                      "alias that repeats",
+                      MAX_NESTING, MAX_VALUES);
+    const bool scalar = !node || node->type == YAML_SCALAR_NODE;
+    const bool list = !scalar && node->type == YAML_SEQUENCE_NODE;
+    json_t *value = scalar ? scalar_to_json(node) : list ? json_array() : json_object();
+    moiety_status status = value ? MOIETY_OK : FAIL_MEMORY(c->err);
+    if (!status && !scalar)
+        status = (list ? convert_items : convert_pairs)(c, node, depth + 1, value);
+    if (status)
+        json_decref(value);
+    else
+        *out = value;
+    return status;
+}
+
+moiety_status yaml_to_json(json_t **out, yaml_document_t *document, const yaml_node_t *node,
+                           moiety_error *err)
+{
+    return convert(&(conversion){document, 0, err}, node, 0, out);
+}

@@ -1,0 +1,42 @@
+/* Grouped-query causal self-attention with rotary positions. */
+#pragma once
+
+#include "layers/context.h"
+
+typedef struct {
+    int64_t heads, kv_heads, head_dim;
+    int64_t window; /* 0: none */
+} attention_spec;
+
+typedef struct {
+    const weight *qkv; /* [3] */
+    const weight *out;
+} attention_params;
+
+/* How a micro-batch's rows form sequences. */
+typedef struct {
+    int64_t count, past;
+    const int32_t *starts;    /* host, [count + 1] */
+    const int32_t *positions; /* of each row */
+    tensor angles;            /* from rotary_fill */
+} sequences;
+
+typedef struct {
+    tensor x, qkv;
+    attention_problem problem;
+} attention_saved;
+
+/* Columns of a key-value cache. */
+static inline int64_t attention_cache_cols(const attention_spec *spec)
+{
+    return 2 * spec->kv_heads * spec->head_dim;
+}
+
+/* y = attention(x) + skip. With a `cache`, which may be none, the new keys and values are stored
+ * after its first `past` rows, and all of those are attended to; there is then no backward pass. */
+void attention_forward(const context *cx, const attention_spec *spec, const attention_params *p,
+                       const sequences *s, tensor cache, tensor x, tensor skip, tensor y,
+                       attention_saved *saved);
+
+void attention_backward(const context *cx, const attention_params *p, const sequences *s,
+                        const attention_saved *saved, tensor dy, tensor dx);

@@ -1,0 +1,41 @@
+/* What every layer is handed: a device and memory. Layers themselves hold no state.
+ *
+ * A layer's forward pass takes what its backward pass will need from `keep`, and describes it in a
+ * `saved` that the caller owns. Anything else comes from `work` and is given back before returning.
+ * With no device and measuring arenas nothing is computed, and the arenas learn what a real pass of
+ * that size needs. */
+#pragma once
+
+#include "base/arena.h"
+#include "compute/device.h"
+
+typedef struct {
+    device *dev;
+    arena *keep, *work;
+} context;
+
+#define COMPUTE(cx, op, ...) ((cx)->dev ? (cx)->dev->ops->op((cx)->dev, __VA_ARGS__) : (void)0)
+#define MOVE(cx, op, ...) ((cx)->dev ? (cx)->dev->memory->op((cx)->dev, __VA_ARGS__) : (void)0)
+
+static inline float *take_floats(arena *a, int64_t count)
+{
+    return arena_take(a, (size_t)count * sizeof(float));
+}
+
+static inline int32_t *take_integers(arena *a, int64_t count)
+{
+    return arena_take(a, (size_t)count * sizeof(int32_t));
+}
+
+static inline tensor take_tensor(arena *a, int64_t rows, int64_t cols)
+{
+    return tensor_at(take_floats(a, rows * cols), rows, cols);
+}
+
+static inline int32_t *upload_integers(const context *cx, arena *a, const int32_t *host,
+                                       int64_t count)
+{
+    int32_t *copy = take_integers(a, count);
+    MOVE(cx, upload, copy, host, (size_t)count * sizeof *host);
+    return copy;
+}

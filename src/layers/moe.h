@@ -1,0 +1,35 @@
+/* The Mixture-of-Experts layer: route each token, run its experts, add their results. */
+#pragma once
+
+#include "layers/experts.h"
+#include "layers/router.h"
+
+typedef struct {
+    int64_t experts, top_k;
+    int64_t hidden; /* an expert's inner width */
+} moe_spec;
+
+typedef struct {
+    const weight *router;
+    experts_params experts;
+} moe_params;
+
+/* Has host memory of its own, so that a pass allocates nothing; it serves any number of passes. */
+typedef struct {
+    expert_load load;
+    float *pressure; /* [experts]: for the caller to fill before the backward pass */
+    row_span *spans;
+    router_saved router;
+    experts_saved experts;
+} moe_saved;
+
+/* Free it even after a failure. */
+moiety_status moe_saved_init(moe_saved *saved, const moe_spec *spec, moiety_error *err);
+void moe_saved_free(moe_saved *saved);
+
+/* y = moe(x) + skip, where `skip` may be none. */
+void moe_forward(const context *cx, const moe_spec *spec, const moe_params *p, tensor x,
+                 tensor skip, tensor y, moe_saved *saved);
+
+void moe_backward(const context *cx, const moe_spec *spec, const moe_params *p,
+                  const moe_saved *saved, tensor dy, tensor dx);

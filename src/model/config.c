@@ -1,0 +1,88 @@
+/* Gathering a config's keys from files and settings, and writing them back. */
+#include "model/config.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+static moiety_status put(model_config *config, const char *key, json_t *value, const char *place,
+                         moiety_error *err)
+{
+    if (!config->values) config->values = json_object();
+    if (!config->places) config->places = json_object();
+    /* transformers 5 keeps the base inside rope_parameters. */
+    moiety_status status = MOIETY_OK;
+    json_t *theta =
+        strcmp(key, "rope_parameters") == 0 ? json_object_get(value, "rope_theta") : NULL;
+    if (theta) status = put(config, "rope_theta", theta, place, err);
+    json_put(config->values, key, json_incref(value), &status, err);
+    json_put(config->places, key, json_string_nocheck(place), &status, err);
+    return status;
+}
+
+moiety_status config_add_file(model_config *config, const char *path, moiety_error *err)
+{
+    json_t *values, *value;
+    moiety_status status = json_read_object(&values, path, err);
+    if (status) return status;
+    free(config->source);
+    config->source = text_format("%s: ", path);
+    if (!config->source) status = FAIL_MEMORY(err);
+    /* Where a file gives the base twice, the one in rope_parameters counts. */
+    if (json_object_get(json_object_get(values, "rope_parameters"), "rope_theta"))
+        json_object_del(values, "rope_theta");
+    const char *key;
+    json_object_foreach (values, key, value) {
+        if (!status) status = put(config, key, value, config->source, err);
+    }
+    json_decref(values);
+    return status;
+}
+
+moiety_status config_set(model_config *config, const char *key, json_t *value, const char *place,
+                         moiety_error *err)
+{
+    if (!config->typed) config->typed = json_object();
+    if (!config->source) config->source = strdup(place);
+    moiety_status status = config->source ? put(config, key, value, place, err) : FAIL_MEMORY(err);
+    json_put(config->typed, key, json_true(), &status, err);
+    return status;
+}
+
+json_t *config_for_saving(const model_config *config, const model_spec *spec)
+{
+    json_t *out = json_loads(spec->family->defaults, 0, NULL);
+    /* Left out, it stays left out, so that training on from here takes the same default again. */
+    json_object_del(out, "router_aux_loss_coef");
+    json_t *ours = json_pack(
+        "{s:[s], s:s, s:s, s:I, s:I, s:I, s:f, s:{s:s, s:f}, s:f, s:f, s:f, s:f}", "architectures",
+        spec->family->architecture, "dtype", "float32", "torch_dtype", "float32",
+        "num_key_value_heads", (json_int_t)spec->attention.kv_heads, "head_dim",
+        (json_int_t)spec->attention.head_dim, "num_local_experts", (json_int_t)spec->moe.experts,
+        "rope_theta", spec->rope_theta, "rope_parameters", "rope_type", "default", "rope_theta",
+        spec->rope_theta, "rms_norm_eps", spec->norm_eps, "initializer_range", spec->init_deviation,
+        "attention_dropout", 0.0, "router_jitter_noise", 0.0);
+    bool whole = json_object_update(out, config->values) == 0 && json_object_update(out, ours) == 0;
+    json_decref(ours);
+
+    /* transformers 5 checks types, and 0 is not a float to it. */
+    const json_t *coefficient = json_object_get(out, "router_aux_loss_coef");
+    if (coefficient)
+        whole &= json_object_set_new(out, "router_aux_loss_coef",
+                                     json_real(json_number_value(coefficient))) == 0;
+    static const char *const outdated[] = {"_name_or_path", "transformers_version", "num_experts",
+                                           "rope_scaling"};
+    for (size_t i = 0; i < sizeof outdated / sizeof *outdated; i++)
+        json_object_del(out, outdated[i]);
+    if (whole) return out;
+    json_decref(out);
+    return NULL;
+}
+
+void config_free(model_config *config)
+{
+    json_decref(config->values);
+    json_decref(config->places);
+    json_decref(config->typed);
+    free(config->source);
+    *config = (model_config){0};
+}

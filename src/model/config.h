@@ -1,0 +1,31 @@
+/* A model's config.json: gathering its keys, checking them, and writing them back. */
+#pragma once
+
+#include "base/text.h"
+#include "formats/json.h"
+#include "model/spec.h"
+
+/* All zero is an empty one. */
+typedef struct {
+    json_t *values;
+    json_t *places; /* of each key, for messages: "run.yaml:4: model.config." or "config.json: " */
+    json_t *typed;  /* the keys that came through config_set */
+    char *source;   /* where to send the user for a key that is missing */
+} model_config;
+
+/* Later keys replace earlier ones. A file may hold keys that mean nothing here, and they are
+ * carried along; a typed key that is unknown is taken for a mistake. */
+moiety_status config_add_file(model_config *config, const char *path, moiety_error *err);
+moiety_status config_set(model_config *config, const char *key, json_t *value, const char *place,
+                         moiety_error *err);
+
+/* Checks the config and describes its model. Keys that are left out mean what they do in
+ * transformers; where that decides a size, a remark is added to `notes`, which may be NULL. */
+moiety_status config_describe(const model_config *config, model_spec *spec, text_list *notes,
+                              moiety_error *err);
+
+/* The config of a saved model, in a form that transformers 4 and 5 both read. NULL without memory.
+ */
+json_t *config_for_saving(const model_config *config, const model_spec *spec);
+
+void config_free(model_config *config);

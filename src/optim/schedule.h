@@ -1,0 +1,17 @@
+/* Learning-rate schedules. */
+#pragma once
+
+#include <stdint.h>
+
+typedef enum { SCHEDULE_CONSTANT, SCHEDULE_LINEAR, SCHEDULE_COSINE, SCHEDULE_WSD } schedule_kind;
+
+typedef struct {
+    schedule_kind kind;
+    double lr, min_lr;
+    int64_t warmup, steps;
+} schedule;
+
+/* The rate of a step, counted from 1. It rises in equal parts to reach `lr` at the last step of the
+ * warm-up. A decay starts at `lr` and would reach `min_lr` one step after the end, as PyTorch's and
+ * transformers' do; wsd holds `lr` and then decays linearly over the last fifth of the steps. */
+double schedule_rate(const schedule *s, int64_t step);

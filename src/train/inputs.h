@@ -1,0 +1,26 @@
+/* What a run's settings point at: the model's config, its tokenizer, and the data. */
+#pragma once
+
+#include "base/file.h"
+#include "data/order.h"
+#include "model/config.h"
+#include "train/run.h"
+
+/* Holds pointers to itself: do not copy it. All zero is an empty one. */
+typedef struct {
+    bool has_start;  /* there is a folder of starting weights to be read */
+    file_path start; /* that folder or, once it is gone, the checkpoint that stands in for it */
+    model_config config;
+    model_spec spec;
+    double balance_weight;
+    tokenizer tokenizer;
+    token_stream train, valid;
+    sequence_order train_order, valid_order;
+} run_inputs;
+
+/* `checkpoint` is the folder that the run resumes from, or NULL. Free `in` even after a failure. */
+moiety_status inputs_read_model(run_inputs *in, const moiety_run *run, const char *checkpoint,
+                                text_list *notes, moiety_error *err);
+moiety_status inputs_read_data(run_inputs *in, const moiety_run *run, text_list *notes,
+                               moiety_error *err);
+void inputs_free(run_inputs *in);

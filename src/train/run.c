@@ -1,0 +1,276 @@
+/* Reading a run file and its overrides. */
+#include "train/run.h"
+
+#include "base/file.h"
+#include "base/integer.h"
+#include "base/pinned_math.h"
+#include "optim/optimizer.h"
+#include "train/run_keys.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#define CONFIG "model.config"
+enum { MAX_RUN_FILE = 16 << 20 };
+
+bool run_gives(const moiety_run *run, const char *key)
+{
+    return json_object_get(run->places, key) != NULL;
+}
+
+const char *run_place(const moiety_run *run, const char *key)
+{
+    return run_gives(run, key) ? json_string_value(json_object_get(run->places, key)) : run->path;
+}
+
+moiety_status run_blame(const moiety_run *run, const char *key, moiety_status status,
+                        moiety_error *err)
+{
+    if (status) error_prefix(err, "%s: %s", run_place(run, key), key);
+    return status;
+}
+
+/* One document: the run file, or the value of one override. */
+typedef struct {
+    moiety_run *run;
+    yaml_document_t *document;
+    const char *file; /* NULL for an override */
+    json_t *seen;     /* the line of each key so far */
+    moiety_error *err;
+} source;
+
+static const run_key *find_key(const char *name)
+{
+    for (size_t i = 0; run_key_at(i); i++) {
+        if (strcmp(run_key_at(i)->name, name) == 0) return run_key_at(i);
+    }
+    return NULL;
+}
+
+static bool is_inside(const char *name, const char *section)
+{
+    return strncmp(name, section, strlen(section)) == 0 && name[strlen(section)] == '.';
+}
+
+static const run_key *first_in_section(const char *section)
+{
+    for (size_t i = 0; run_key_at(i); i++) {
+        if (is_inside(run_key_at(i)->name, section)) return run_key_at(i);
+    }
+    return NULL;
+}
+
+static const char *last_part(const char *name)
+{
+    return strrchr(name, '.') ? strrchr(name, '.') + 1 : name;
+}
+
+/* A key that exists in another section is a likelier intention than a similar spelling. */
+static moiety_status refuse_unknown(const char *name, moiety_error *err)
+{
+    static const char *const others[] = {CONFIG,      "model",  "data",     "train",
+                                         "optimizer", "router", "parallel", "output"};
+    nearest_word nearest = {.typed = name};
+    const char *moved = NULL;
+    for (size_t i = 0; i < COUNT_OF(others); i++) nearest_offer(&nearest, others[i]);
+    for (size_t i = 0; run_key_at(i); i++) {
+        nearest_offer(&nearest, run_key_at(i)->name);
+        if (strcmp(last_part(run_key_at(i)->name), last_part(name)) == 0)
+            moved = run_key_at(i)->name;
+    }
+    if (moved || nearest.best)
+        return REFUSE(err, "unknown key %s; did you mean %s?", name, moved ? moved : nearest.best);
+    return REFUSE(err, "unknown key %s; docs/run-file.md lists the keys", name);
+}
+
+static moiety_status set_config_key(const source *s, const char *key, const yaml_node_t *node)
+{
+    if (strchr(key, '.'))
+        return REFUSE(s->err, CONFIG ".%s is too deep; give the whole of its first part, as {...}",
+                      key);
+    json_t *value;
+    moiety_status status = yaml_to_json(&value, s->document, node, s->err);
+    if (status) error_prefix(s->err, CONFIG ".%s", key);
+    if (!s->run->model.config) s->run->model.config = json_object();
+    json_put(s->run->model.config, key, value, &status, s->err);
+    return status;
+}
+
+/* A whole config replaces an earlier one. The keys of a mapping are added afterwards. */
+static moiety_status start_config(const source *s, const yaml_node_t *node)
+{
+    free(s->run->model.config_path);
+    s->run->model.config_path = NULL;
+    json_object_clear(s->run->model.config);
+    if (yaml_is_null(node) || node->type == YAML_MAPPING_NODE) return MOIETY_OK;
+    if (!yaml_text(node))
+        return REFUSE(s->err, CONFIG " is a list; give config.json's keys, or its path");
+    s->run->model.config_path = expand_home(yaml_text(node));
+    return s->run->model.config_path ? MOIETY_OK : FAIL_MEMORY(s->err);
+}
+
+static moiety_status assign(const source *s, const char *name, const yaml_node_t *value)
+{
+    if (find_key(name)) return run_key_assign(s->run, find_key(name), s->document, value, s->err);
+    if (is_inside(name, CONFIG)) return set_config_key(s, name + sizeof CONFIG, value);
+    if (strcmp(name, CONFIG) == 0) return start_config(s, value);
+    if (!first_in_section(name)) return refuse_unknown(name, s->err);
+    if (yaml_is_null(value) || value->type == YAML_MAPPING_NODE) return MOIETY_OK;
+    return REFUSE(s->err,
+                  "%s is a section; give it keys, indented and with a space after each colon, such "
+                  "as `%s: ...`",
+                  name, last_part(first_in_section(name)->name));
+}
+
+static moiety_status apply_mapping(const source *s, const char *section,
+                                   const yaml_node_t *mapping);
+
+static moiety_status apply(const source *s, const char *name, size_t line, const yaml_node_t *value)
+{
+    char *place = s->file ? text_format("%s:%zu", s->file, line) : strdup("override");
+    moiety_status status = place ? MOIETY_OK : FAIL_MEMORY(s->err);
+    const json_t *earlier = json_object_get(s->seen, name);
+    if (earlier)
+        status = REFUSE(s->err, "%s is given twice, first on line %lld; keep one", name,
+                        json_integer_value(earlier));
+    if (!status) status = assign(s, name, value);
+    json_put(s->seen, name, json_integer((json_int_t)line), &status, s->err);
+    json_put(s->run->places, name, json_string_nocheck(place), &status, s->err);
+    if (find_key(name) && yaml_is_null(value)) json_object_del(s->run->places, name);
+    if (status && place) error_prefix(s->err, "%s", place);
+    free(place);
+
+    const bool has_keys = value && value->type == YAML_MAPPING_NODE && !is_inside(name, CONFIG);
+    return !status && has_keys ? apply_mapping(s, name, value) : status;
+}
+
+static moiety_status apply_mapping(const source *s, const char *section, const yaml_node_t *mapping)
+{
+    moiety_status status = MOIETY_OK;
+    const yaml_node_pair_t *pair = mapping->data.mapping.pairs.start;
+    for (; !status && pair < mapping->data.mapping.pairs.top; pair++) {
+        const yaml_node_t *key = yaml_document_get_node(s->document, pair->key);
+        char *name = text_format("%s%s%s", section, *section ? "." : "",
+                                 yaml_text(key) ? yaml_text(key) : "[...]");
+        status =
+            name ? apply(s, name, yaml_line(key), yaml_document_get_node(s->document, pair->value))
+                 : FAIL_MEMORY(s->err);
+        free(name);
+    }
+    return status;
+}
+
+static moiety_status read_file(moiety_run *run, moiety_error *err)
+{
+    char *text;
+    size_t size;
+    yaml_document_t document;
+    moiety_status status = file_read_all(run->path, MAX_RUN_FILE, &text, &size, err);
+    if (!status) status = yaml_parse(&document, text, size, run->path, err);
+    free(text);
+    if (status) return status;
+    const source s = {run, &document, run->path, json_object(), err};
+    const yaml_node_t *root = yaml_document_get_root_node(&document);
+    if (root && root->type == YAML_MAPPING_NODE)
+        status = apply_mapping(&s, "", root);
+    else if (!yaml_is_null(root))
+        status = REFUSE(
+            err,
+            "%s:%zu: a run file has sections such as `model:` and `data:`; is this the right file?",
+            run->path, yaml_line(root));
+    json_decref(s.seen);
+    yaml_document_delete(&document);
+    return status;
+}
+
+/* What is not YAML, such as the glob *.txt, is taken as the text it is. */
+static moiety_status parse_override(yaml_document_t *document, const char *text, moiety_error *err)
+{
+    const moiety_status status = yaml_parse(document, text, strlen(text), "its value", err);
+    if (status != MOIETY_BAD_INPUT || *text == '[' || *text == '{') return status;
+    if (!yaml_document_initialize(document, NULL, NULL, NULL, 1, 1)) return FAIL_MEMORY(err);
+    if (yaml_document_add_scalar(document, NULL, (const yaml_char_t *)text, -1,
+                                 YAML_DOUBLE_QUOTED_SCALAR_STYLE))
+        return MOIETY_OK;
+    yaml_document_delete(document);
+    return status;
+}
+
+static moiety_status read_override(moiety_run *run, const char *override, moiety_error *err)
+{
+    const char *equals = strchr(override, '=');
+    if (!equals || equals == override)
+        return REFUSE(
+            err, "'%s' is not an override; write key=value without spaces, such as train.steps=100",
+            override);
+    yaml_document_t document;
+    moiety_status status = parse_override(&document, equals + 1, err);
+    if (status) {
+        error_prefix(err, "override %s", override);
+        return status;
+    }
+    char *name = strndup(override, (size_t)(equals - override));
+    const source s = {run, &document, NULL, json_object(), err};
+    status = name ? apply(&s, name, 1, yaml_document_get_root_node(&document)) : FAIL_MEMORY(err);
+    json_decref(s.seen);
+    free(name);
+    yaml_document_delete(&document);
+    return status;
+}
+
+/* What no single key shows. */
+static moiety_status check_together(moiety_run *run, moiety_error *err)
+{
+    if (!run->model.from && !run->model.config_path && json_object_size(run->model.config) == 0)
+        return REFUSE(
+            err, "%s: there is no model; give model.from, a Hugging Face folder, or model.config",
+            run->path);
+    for (size_t i = 0; run_key_at(i); i++) {
+        const run_key *key = run_key_at(i);
+        if (key->example && !run_gives(run, key->name))
+            return REFUSE(err, "%s: %s is missing; add it, such as `%s: %s`", run->path, key->name,
+                          last_part(key->name), key->example);
+    }
+    if (run->optimizer.min_lr > run->optimizer.lr)
+        return REFUSE(err, "%s: optimizer.min_lr is %g, above optimizer.lr, %g; lower it",
+                      run_place(run, "optimizer.min_lr"), run->optimizer.min_lr, run->optimizer.lr);
+    if (run->optimizer.momentum != 0 && run->optimizer.name != OPTIMIZER_SGD)
+        return REFUSE(err, "%s: optimizer.momentum is for sgd; with adamw, set optimizer.betas",
+                      run_place(run, "optimizer.momentum"));
+    if (run->train.micro_batch == 0 || run->train.micro_batch > run->train.global_batch)
+        run->train.micro_batch = run->train.global_batch;
+    return MOIETY_OK;
+}
+
+moiety_status moiety_run_load(moiety_run **out, const char *path, const char *const *overrides,
+                              size_t override_count, moiety_error *err)
+{
+    *out = NULL;
+    moiety_run *run = malloc(sizeof *run);
+    if (!run) return FAIL_MEMORY(err);
+    *run = run_defaults;
+    run->path = strdup(path);
+    run->places = json_object();
+    const fenv_t callers = float_mode_pin();
+    moiety_status status = run->path && run->places ? read_file(run, err) : FAIL_MEMORY(err);
+    for (size_t i = 0; !status && i < override_count; i++)
+        status = read_override(run, overrides[i], err);
+    if (!status) status = check_together(run, err);
+    float_mode_restore(&callers);
+    if (status)
+        moiety_run_free(run);
+    else
+        *out = run;
+    return status;
+}
+
+void moiety_run_free(moiety_run *run)
+{
+    if (!run) return;
+    for (size_t i = 0; run_key_at(i); i++) run_key_reset(run, run_key_at(i));
+    free(run->model.config_path);
+    json_decref(run->model.config);
+    json_decref(run->places);
+    free(run->path);
+    free(run);
+}

@@ -1,0 +1,59 @@
+/* A run's settings. The struct mirrors the run file, which docs/run-file.md describes. */
+#pragma once
+
+#include "base/text.h"
+#include "formats/json.h"
+
+enum { AUTO = 0 };
+
+struct moiety_run {
+    char *path;
+    json_t *places; /* of each key that was given: "run.yaml:12" or "override" */
+    struct {
+        char *from;
+        char *config_path;
+        json_t *config; /* inline keys, or NULL */
+        text_list freeze;
+    } model;
+    struct {
+        text_list train, valid;
+        char *tokenizer;
+        int64_t seq_len;
+        bool shuffle;
+    } data;
+    struct {
+        int64_t steps, global_batch, micro_batch, seed, eval_every, stop_at;
+        int device, precision;
+        bool exact;
+    } train;
+    struct {
+        int name, schedule;
+        double lr, betas[2], eps, momentum, weight_decay, clip, min_lr, ema;
+        int64_t warmup;
+    } optimizer;
+    struct {
+        int balance;
+        double balance_weight, z_weight, capacity_factor;
+    } router;
+    struct {
+        int64_t ep, pp, zero, threads;
+        bool recompute;
+        double timeout;
+    } parallel;
+    struct {
+        char *dir;
+        int64_t save_every, keep;
+    } output;
+};
+
+bool run_gives(const moiety_run *run, const char *key);
+
+/* Where a key was given or, if it was not, the run file's path. */
+const char *run_place(const moiety_run *run, const char *key);
+
+/* If `status` is a failure, puts a key's place and name before the message. Returns `status`. */
+moiety_status run_blame(const moiety_run *run, const char *key, moiety_status status,
+                        moiety_error *err);
+
+/* Adds the keys that decide a run's result to `settings`, under their dotted names. */
+moiety_status run_settings(const moiety_run *run, json_t *settings, moiety_error *err);

@@ -1,0 +1,79 @@
+/* The table of a run file's keys, with their defaults. */
+#include "train/run_keys.h"
+
+#include "base/integer.h"
+#include "compute/device.h"
+#include "optim/schedule.h"
+
+const moiety_run run_defaults = {
+    .data = {.shuffle = true},
+    .train = {.exact = true},
+    .optimizer = {.betas = {0.9, 0.95},
+                  .eps = 1e-8,
+                  .weight_decay = 0.1,
+                  .clip = 1,
+                  .schedule = SCHEDULE_COSINE},
+    .router = {.balance_weight = 0.01},
+    .parallel = {.ep = AUTO, .pp = 1, .zero = 1, .threads = AUTO, .timeout = 600},
+    .output = {.save_every = 500, .keep = 3},
+};
+
+#define KEY(field, how) .name = #field, .kind = (how), .offset = offsetof(moiety_run, field)
+#define DECIDES .decides_result = true
+#define MANY 1e9
+#define BELOW_ONE 0.999999999
+
+/* Choices are in the order of their enumerations. */
+static const run_key keys[] = {
+    {KEY(model.from, KEY_PATH)},
+    {KEY(model.freeze, KEY_PATHS), .most = 0},
+
+    {KEY(data.train, KEY_PATHS), 1, MANY, .example = "corpus/*.txt"},
+    {KEY(data.valid, KEY_PATHS), 0, MANY},
+    {KEY(data.tokenizer, KEY_PATH)},
+    {KEY(data.seq_len, KEY_INTEGER), 1, 1 << 24, .example = "256", DECIDES},
+    {KEY(data.shuffle, KEY_FLAG), 0, 1, DECIDES},
+
+    {KEY(train.steps, KEY_INTEGER), 0, MANY, .example = "1000"},
+    {KEY(train.global_batch, KEY_INTEGER), 1, MANY, .example = "16", DECIDES},
+    {KEY(train.micro_batch, KEY_INTEGER), 1, MANY, DECIDES},
+    {KEY(train.seed, KEY_INTEGER), 0, 0x1p63, DECIDES},
+    {KEY(train.device, KEY_CHOICE), .choices = "cpu", DECIDES},
+    {KEY(train.precision, KEY_CHOICE), .choices = "fp32", DECIDES},
+    {KEY(train.exact, KEY_FLAG), 1, 1, DECIDES},
+    {KEY(train.eval_every, KEY_INTEGER), 0, MANY},
+    {KEY(train.stop_at, KEY_INTEGER), 0, MANY},
+
+    {KEY(optimizer.name, KEY_CHOICE), .choices = "adamw, sgd", DECIDES},
+    {KEY(optimizer.lr, KEY_NUMBER), 0, 1e30, .example = "3e-4", DECIDES},
+    {KEY(optimizer.betas, KEY_PAIR), 0, BELOW_ONE, DECIDES},
+    {KEY(optimizer.eps, KEY_NUMBER), 1e-30, 1e30, DECIDES},
+    {KEY(optimizer.momentum, KEY_NUMBER), 0, BELOW_ONE, DECIDES},
+    {KEY(optimizer.weight_decay, KEY_NUMBER), 0, 1e30, DECIDES},
+    {KEY(optimizer.clip, KEY_NUMBER), 0, 1e30, DECIDES},
+    {KEY(optimizer.schedule, KEY_CHOICE), .choices = "constant, linear, cosine, wsd", DECIDES},
+    {KEY(optimizer.warmup, KEY_INTEGER), 0, MANY, DECIDES},
+    {KEY(optimizer.min_lr, KEY_NUMBER), 0, 1e30, DECIDES},
+    {KEY(optimizer.ema, KEY_NUMBER), 0, 0},
+
+    {KEY(router.balance, KEY_CHOICE), .choices = "layer, pooled, none", DECIDES},
+    {KEY(router.balance_weight, KEY_NUMBER), 0, 1e30, DECIDES},
+    {KEY(router.z_weight, KEY_NUMBER), 0, 0},
+    {KEY(router.capacity_factor, KEY_NUMBER), 0, 0},
+
+    {KEY(parallel.ep, KEY_OR_AUTO), 1, 1},
+    {KEY(parallel.pp, KEY_INTEGER), 1, 1},
+    {KEY(parallel.zero, KEY_INTEGER), 0, 3},
+    {KEY(parallel.threads, KEY_OR_AUTO), 1, MAX_THREADS},
+    {KEY(parallel.recompute, KEY_FLAG), 0, 0},
+    {KEY(parallel.timeout, KEY_NUMBER), 0.001, MANY},
+
+    {KEY(output.dir, KEY_PATH), .example = "runs/first"},
+    {KEY(output.save_every, KEY_INTEGER), 0, MANY},
+    {KEY(output.keep, KEY_INTEGER), 0, MANY},
+};
+
+const run_key *run_key_at(size_t index)
+{
+    return index < COUNT_OF(keys) ? &keys[index] : NULL;
+}

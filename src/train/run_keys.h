@@ -1,0 +1,41 @@
+/* The keys of a run file, as a table, and how each kind of value is read. */
+#pragma once
+
+#include "formats/yaml.h"
+#include "train/run.h"
+
+typedef enum {
+    KEY_INTEGER, /* int64_t */
+    KEY_OR_AUTO, /* int64_t, or AUTO */
+    KEY_NUMBER,  /* double */
+    KEY_PAIR,    /* double[2] */
+    KEY_FLAG,    /* bool */
+    KEY_CHOICE,  /* int: an index into `choices` */
+    KEY_PATH,    /* char * */
+    KEY_PATHS,   /* text_list */
+} key_kind;
+
+typedef struct {
+    const char *name;
+    key_kind kind;
+    size_t offset;
+    double least, most;  /* of a number, of a flag as 0 or 1, or of the length of a list */
+    const char *choices; /* separated by a comma and a space */
+    const char *example; /* only a key that must be given has one */
+    bool decides_result;
+} run_key;
+
+/* NULL past the last. model.config is not among them: its keys are the model's. */
+const run_key *run_key_at(size_t index);
+
+extern const moiety_run run_defaults;
+
+/* A null value puts the default back. The message of a failure starts with the key's name. */
+moiety_status run_key_assign(moiety_run *run, const run_key *key, yaml_document_t *document,
+                             const yaml_node_t *value, moiety_error *err);
+
+/* Frees the key's value, and puts the default back. */
+void run_key_reset(moiety_run *run, const run_key *key);
+
+/* A copy of a path, with ~/ spelled out. NULL without memory. */
+char *expand_home(const char *path);

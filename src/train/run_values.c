@@ -1,0 +1,186 @@
+/* Each kind of value in a run file: reading it, explaining it, and recording it. */
+#include "train/run_keys.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+static void *field_of(const moiety_run *run, const run_key *key)
+{
+    return (char *)run + key->offset;
+}
+
+void run_key_reset(moiety_run *run, const run_key *key)
+{
+    static const size_t sizes[] = {
+        [KEY_INTEGER] = sizeof(int64_t), [KEY_OR_AUTO] = sizeof(int64_t),
+        [KEY_NUMBER] = sizeof(double),   [KEY_PAIR] = 2 * sizeof(double),
+        [KEY_FLAG] = sizeof(bool),       [KEY_CHOICE] = sizeof(int),
+        [KEY_PATH] = sizeof(char *),     [KEY_PATHS] = sizeof(text_list)};
+    if (key->kind == KEY_PATH) free(*(char **)field_of(run, key));
+    if (key->kind == KEY_PATHS) text_list_clear(field_of(run, key));
+    memcpy(field_of(run, key), field_of(&run_defaults, key), sizes[key->kind]);
+}
+
+char *expand_home(const char *path)
+{
+    const char *home = getenv("HOME");
+    return home && strncmp(path, "~/", 2) == 0 ? text_format("%s%s", home, path + 1) : strdup(path);
+}
+
+/* The index-th choice, whose length goes to `*length`; NULL past the last. */
+static const char *choice_at(const run_key *key, int index, size_t *length)
+{
+    const char *word = key->choices;
+    for (; word && index > 0; index--) word = strchr(word, ' ') ? strchr(word, ' ') + 1 : NULL;
+    *length = word ? strcspn(word, ",") : 0;
+    return word;
+}
+
+static bool read_choice(const run_key *key, const char *text, int *index)
+{
+    size_t length;
+    for (*index = 0; text && choice_at(key, *index, &length); ++*index) {
+        if (strncasecmp(text, choice_at(key, *index, &length), length) == 0 && !text[length])
+            return true;
+    }
+    return false;
+}
+
+static bool in_range(const run_key *key, double value)
+{
+    return value >= key->least && value <= key->most;
+}
+
+static bool read_number(const run_key *key, const yaml_node_t *node, double *value)
+{
+    return yaml_to_number(node, value) && in_range(key, *value);
+}
+
+/* A scalar counts as a list of one. */
+static size_t item_count(const yaml_node_t *node)
+{
+    return node->type == YAML_SEQUENCE_NODE
+               ? (size_t)(node->data.sequence.items.top - node->data.sequence.items.start)
+               : 1;
+}
+
+static const yaml_node_t *item_at(yaml_document_t *document, const yaml_node_t *node, size_t index)
+{
+    return node->type == YAML_SEQUENCE_NODE
+               ? yaml_document_get_node(document, node->data.sequence.items.start[index])
+               : node;
+}
+
+static bool is_path(const yaml_node_t *node)
+{
+    return yaml_text(node) && *yaml_text(node) && !yaml_is_null(node);
+}
+
+/* Says whether the value is a valid one. Paths are only checked. */
+static bool read_value(void *field, const run_key *key, yaml_document_t *document,
+                       const yaml_node_t *node)
+{
+    bool valid = true;
+    switch (key->kind) {
+    case KEY_OR_AUTO:
+    case KEY_INTEGER:
+        if (key->kind == KEY_OR_AUTO && yaml_text(node) && strcasecmp(yaml_text(node), "auto") == 0)
+            return true;
+        return yaml_to_integer(node, field) && in_range(key, (double)*(int64_t *)field);
+    case KEY_NUMBER: return read_number(key, node, field);
+    case KEY_PAIR:
+        return item_count(node) == 2 && read_number(key, item_at(document, node, 0), field) &&
+               read_number(key, item_at(document, node, 1), (double *)field + 1);
+    case KEY_FLAG: return yaml_to_bool(node, field) && in_range(key, *(bool *)field);
+    case KEY_CHOICE: return read_choice(key, yaml_text(node), field);
+    case KEY_PATH: return is_path(node);
+    case KEY_PATHS:
+        for (size_t i = 0; i < item_count(node); i++) valid &= is_path(item_at(document, node, i));
+        return valid && in_range(key, (double)item_count(node));
+    }
+    return false;
+}
+
+static void append_mend(const run_key *key, moiety_error *err)
+{
+    const char *or_auto = key->kind == KEY_OR_AUTO ? "auto or " : "";
+    if (key->kind == KEY_CHOICE)
+        error_append(err,
+                     strchr(key->choices, ',') ? "use one of %s" : "this version supports only %s",
+                     key->choices);
+    else if (key->kind == KEY_PATH)
+        error_append(err, "give one path");
+    else if (key->kind == KEY_PATHS)
+        error_append(err, key->most ? "give a path, a glob, or a list of them"
+                                    : "this version supports only []");
+    else if (key->kind == KEY_FLAG && key->least == key->most)
+        error_append(err, "this version supports only %s", key->most ? "true" : "false");
+    else if (key->kind == KEY_FLAG)
+        error_append(err, "use true or false");
+    else if (key->least == key->most)
+        error_append(err, "this version supports only %s%g", or_auto, key->least);
+    else if (key->kind == KEY_PAIR)
+        error_append(err, "give two numbers from 0 to below 1, such as [0.9, 0.95]");
+    else if (key->kind == KEY_NUMBER)
+        error_append(err, "use a number from %.9g to %.9g", key->least, key->most);
+    else
+        error_append(err, "use %sa whole number from %.0f to %.10g", or_auto, key->least,
+                     key->most);
+}
+
+static moiety_status refuse_value(const run_key *key, yaml_document_t *document,
+                                  const yaml_node_t *node, moiety_error *err)
+{
+    json_t *shown = NULL;
+    yaml_to_json(&shown, document, node, NULL);
+    error_set(err, "%s is %s; ", key->name, shown ? json_quote(shown).text : "of the wrong kind");
+    json_decref(shown);
+    append_mend(key, err);
+    return MOIETY_BAD_INPUT;
+}
+
+moiety_status run_key_assign(moiety_run *run, const run_key *key, yaml_document_t *document,
+                             const yaml_node_t *value, moiety_error *err)
+{
+    run_key_reset(run, key);
+    if (yaml_is_null(value)) return MOIETY_OK;
+    void *field = field_of(run, key);
+    if (!read_value(field, key, document, value)) return refuse_value(key, document, value, err);
+
+    if (key->kind == KEY_PATH && !(*(char **)field = expand_home(yaml_text(value))))
+        return FAIL_MEMORY(err);
+    moiety_status status = MOIETY_OK;
+    for (size_t i = 0; !status && key->kind == KEY_PATHS && i < item_count(value); i++) {
+        char *path = expand_home(yaml_text(item_at(document, value, i)));
+        status = path ? text_list_add(field, err, "%s", path) : FAIL_MEMORY(err);
+        free(path);
+    }
+    return status;
+}
+
+static json_t *value_as_json(const run_key *key, const void *field)
+{
+    size_t length;
+    const char *word;
+    switch (key->kind) {
+    case KEY_NUMBER: return json_real(*(const double *)field);
+    case KEY_PAIR: return json_pack("[ff]", ((const double *)field)[0], ((const double *)field)[1]);
+    case KEY_FLAG: return json_boolean(*(const bool *)field);
+    case KEY_CHOICE:
+        word = choice_at(key, *(const int *)field, &length);
+        return json_stringn(word, length);
+    default: return json_integer(*(const int64_t *)field);
+    }
+}
+
+moiety_status run_settings(const moiety_run *run, json_t *settings, moiety_error *err)
+{
+    moiety_status status = MOIETY_OK;
+    for (size_t i = 0; run_key_at(i); i++) {
+        const run_key *key = run_key_at(i);
+        if (key->decides_result)
+            json_put(settings, key->name, value_as_json(key, field_of(run, key)), &status, err);
+    }
+    return status;
+}

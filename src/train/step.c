@@ -1,0 +1,136 @@
+/* One training step, and what follows it: the log, validation and saving. */
+#include "base/integer.h"
+#include "base/machine.h"
+#include "base/pinned_math.h"
+#include "optim/schedule.h"
+#include "train/metrics.h"
+#include "train/trainer.h"
+
+#include <math.h>
+#include <string.h>
+
+enum { MOST_SKIPS_IN_A_ROW = 5 };
+
+static loss_totals accumulate(moiety_trainer *t, int64_t tokens)
+{
+    const moiety_run *run = t->run;
+    const objective goal = {tokens, (balance_kind)run->router.balance, t->inputs.balance_weight};
+    loss_totals totals = {0};
+    for (int64_t first = 0; first < run->train.global_batch; first += run->train.micro_batch) {
+        const int64_t count = min_i64(run->train.micro_batch, run->train.global_batch - first);
+        order_fill(&t->inputs.train_order, t->at.position + first, count, &t->runner.pass.batch);
+        stack_train(&t->runner.cx, &t->runner.stack, &t->runner.pass, &goal, &totals);
+    }
+    return totals;
+}
+
+static bool is_due(int64_t step, int64_t every, int64_t last)
+{
+    return step == last || (every > 0 && step % every == 0);
+}
+
+/* Takes the step and describes it in `latest_line`. */
+static moiety_status advance(moiety_trainer *t, int64_t *spoiled, moiety_error *err)
+{
+    const moiety_run *run = t->run;
+    const schedule rates = {(schedule_kind)run->optimizer.schedule, run->optimizer.lr,
+                            run->optimizer.min_lr, run->optimizer.warmup, run->train.steps};
+    const int64_t step = t->at.step + 1, tokens = run->train.global_batch * run->data.seq_len;
+    const double started = machine_seconds(), lr = schedule_rate(&rates, step);
+    const loss_totals totals = accumulate(t, tokens);
+    const update_result update = optimizer_update(&t->optimizer, lr);
+    const double seconds = machine_seconds() - started;
+    *spoiled = update.spoiled;
+    t->at = (progress){step, t->at.position + run->train.global_batch,
+                       update.spoiled >= 0 ? t->at.skipped_in_a_row + 1 : 0};
+
+    json_decref(t->latest_line);
+    json_t *line = t->latest_line = json_object();
+    moiety_status status = MOIETY_OK;
+    json_put(line, "step", json_integer(step), &status, err);
+    json_put(line, "loss", metrics_number(exact_sum_value(&totals.cross_entropy) / (double)tokens),
+             &status, err);
+    json_put(line, "balance_loss", metrics_number(exact_sum_value(&totals.balance)), &status, err);
+    json_put(line, "grad_norm", metrics_number(update.grad_norm), &status, err);
+    json_put(line, "lr", metrics_number(lr), &status, err);
+    json_put(line, "tokens_per_s", metrics_number((double)tokens / seconds), &status, err);
+    if (update.spoiled >= 0) json_put(line, "skipped", json_true(), &status, err);
+    if (t->inputs.valid_order.count && is_due(step, run->train.eval_every, run->train.steps))
+        json_put(line, "valid_loss",
+                 metrics_number(runner_mean_loss(&t->runner, &t->inputs.valid_order, NULL, NULL)),
+                 &status, err);
+    return status;
+}
+
+static moiety_status report_skip(moiety_trainer *t, int64_t spoiled, moiety_error *err)
+{
+    const tensor_name name = catalog_name(&t->net.catalog, spoiled);
+    if (t->at.skipped_in_a_row < MOST_SKIPS_IN_A_ROW)
+        return text_list_add(
+            &t->notes, err,
+            "step %lld: update skipped, because the gradient of %s is not finite or exceeds %g",
+            (long long)t->at.step, name.text, SUM_RANGE);
+    return FAIL(err, MOIETY_DIVERGED,
+                "step %lld: training has diverged: %lld updates in a row were skipped, the last "
+                "because the gradient of %s "
+                "is not finite or exceeds %g; lower optimizer.lr, add optimizer.warmup, or check "
+                "the starting weights",
+                (long long)t->at.step, (long long)t->at.skipped_in_a_row, name.text, SUM_RANGE);
+}
+
+moiety_status trainer_save(moiety_trainer *t, moiety_error *err)
+{
+    json_t *config = config_for_saving(&t->inputs.config, &t->inputs.spec);
+    const checkpoint_contents contents = {&t->optimizer, config, &t->inputs.tokenizer, t->identity,
+                                          t->at};
+    /* The log goes first, so that no checkpoint is ahead of it. */
+    moiety_status status = config ? output_sync(&t->log, err) : FAIL_MEMORY(err);
+    if (!status) status = run_folder_save(&t->folder, &contents, t->run->output.keep, err);
+    if (t->folder.newest >= 0) t->checkpoint = run_folder_checkpoint(&t->folder, t->folder.newest);
+    json_decref(config);
+    return status;
+}
+
+moiety_status moiety_trainer_step(moiety_trainer *t, moiety_error *err)
+{
+    if (moiety_trainer_done(t))
+        return REFUSE(err, "the run has reached its last step; raise train.steps to go on");
+    const fenv_t callers = float_mode_pin();
+    int64_t spoiled;
+    moiety_status status = advance(t, &spoiled, err);
+    if (!status) status = metrics_write(&t->log, t->latest_line, err);
+    if (!status && spoiled >= 0) status = report_skip(t, spoiled, err);
+    if (!status && is_due(t->at.step, t->run->output.save_every, t->last_step))
+        status = trainer_save(t, err);
+    float_mode_restore(&callers);
+    return status;
+}
+
+bool moiety_trainer_done(const moiety_trainer *t)
+{
+    return t->at.step >= t->last_step;
+}
+
+double moiety_trainer_value(const moiety_trainer *t, const char *name)
+{
+    if (strcmp(name, "step") == 0) return (double)t->at.step;
+    if (strcmp(name, "last_step") == 0) return (double)t->last_step;
+    if (strcmp(name, "parameters") == 0) return count_parameters(&t->inputs.spec, false);
+    if (strcmp(name, "active_parameters") == 0) return count_parameters(&t->inputs.spec, true);
+    const json_t *value = json_object_get(t->latest_line, name);
+    if (json_is_true(value)) return 1;
+    return json_is_number(value) ? json_number_value(value) : NAN;
+}
+
+const char *moiety_trainer_checkpoint(const moiety_trainer *t)
+{
+    return t->folder.newest >= 0 ? t->checkpoint.text : NULL;
+}
+
+const char *moiety_trainer_next_note(moiety_trainer *t)
+{
+    if (t->notes_read < t->notes.count) return t->notes.items[t->notes_read++];
+    text_list_clear(&t->notes);
+    t->notes_read = 0;
+    return NULL;
+}
