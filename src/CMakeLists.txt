@@ -3,7 +3,7 @@ set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 
 # The engine: all that a training step computes. It needs only headers from other packages.
 file(GLOB engine_sources CONFIGURE_DEPENDS
-     base/*.c compute/*.c compute/cpu/*.c data/batch.c layers/*.c model/*.c optim/*.c)
+     base/*.c compute/*.c compute/cpu/*.c formats/npy.c data/*.c layers/*.c model/*.c optim/*.c)
 list(FILTER engine_sources EXCLUDE REGEX "model/(config|describe)\\.c$")
 add_library(engine OBJECT ${engine_sources})
 target_compile_definitions(engine PRIVATE MOIETY_VERSION="${PROJECT_VERSION}")

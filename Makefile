@@ -1,0 +1,71 @@
+# Short names for the usual jobs; CMake does the building. Each target installs what it needs.
+#   make            build/moiety and build/libmoiety.so
+#   make demo       train a small model and print a sample; DATA=FILE uses another text
+#   make test       every test; PYTHON=... names a Python that has torch and transformers
+#   make bench      time whole steps beside transformers; BENCH=... passes arguments
+#   make lint       formatters, linters and the type checker
+#   make install    into PREFIX
+
+BUILD ?= build
+PREFIX ?= /usr/local
+JOBS ?= $(shell nproc)
+export PYTHON DATA
+
+NEED := scripts/need-packages.sh
+PY := scripts/python.sh
+MAKEFLAGS += --no-print-directory
+
+# $(call build,FOLDER,CMAKE OPTIONS,BUILD OPTIONS)
+build = cmake -S . -B $(1) --log-level=WARNING $(CMAKE_FLAGS) $(2) >/dev/null && \
+	cmake --build $(1) --parallel $(JOBS) $(3)
+
+.PHONY: all packages demo test test-build test-c test-neon test-python bench lint install clean
+.NOTPARALLEL:
+
+all: packages
+	@$(call build,$(BUILD))
+
+packages:
+	@$(NEED) gcc libc6-dev cmake pkg-config libyaml-dev libjansson-dev libxxhash-dev librandom123-dev
+
+demo: all
+	@scripts/demo.sh $(BUILD)/moiety
+
+test: test-c test-neon test-python
+
+test-build: packages
+	@$(NEED) libcmocka-dev
+	@$(call build,$(BUILD),-DMOIETY_TESTS=ON)
+	@$(call build,$(BUILD)/sanitized,-DMOIETY_TESTS=ON -DMOIETY_SANITIZE=ON)
+
+test-c: test-build
+	cd $(BUILD) && ctest --output-on-failure --no-tests=error
+	cd $(BUILD)/sanitized && ctest --output-on-failure --no-tests=error
+
+# On an Arm machine, test-c has run the NEON kernels already.
+test-neon: test-build
+ifneq ($(shell uname -m),aarch64)
+	@$(NEED) gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user
+	@$(call build,$(BUILD)/arm,-DMOIETY_TESTS=ON -DMOIETY_ENGINE_ONLY=ON -DCMAKE_TOOLCHAIN_FILE=scripts/aarch64.cmake)
+	$(BUILD)/tests/c/test_operations portable >$(BUILD)/arm/native.txt
+	qemu-aarch64 -L /usr/aarch64-linux-gnu $(BUILD)/arm/tests/c/test_operations neon | \
+		diff $(BUILD)/arm/native.txt -
+	@echo "NEON under qemu passes every operation test, with this machine's bits"
+endif
+
+test-python: test-build
+	MOIETY_BUILD=$(BUILD) $(PY) -m pytest $(PYTEST)
+
+bench: all
+	@$(call build,$(BUILD),,--target fma_limit)
+	@$(PY) bench/steps.py --build $(BUILD) $(BENCH)
+
+lint: test-build
+	@$(NEED) git clang-format clang-tidy libomp-dev
+	scripts/lint.sh $(BUILD)
+
+install: all
+	cmake --install $(BUILD) --prefix $(PREFIX)
+
+clean:
+	rm -rf $(BUILD)

@@ -1,0 +1,38 @@
+#!/usr/bin/env bash
+# Runs the reference Python with the given arguments.
+#
+# By default that is an environment in the user's cache, made on first use and shared by all
+# checkouts. PYTHON names an existing one instead, which is left as it is: the tools that the tests
+# need go into the cache, beside it.
+set -euo pipefail
+scripts=$(dirname "$0")
+cache=${XDG_CACHE_HOME:-$HOME/.cache}/moiety
+
+# usage: install_once STAMP LIST [PIP OPTIONS]
+install_once() {
+    cmp -s "$1" "$2" && return
+    echo "Installing $(grep -v '^#' "$2" | xargs) into $(dirname "$1")" >&2
+    "$python" -m pip install --quiet --disable-pip-version-check "${@:3}" --requirement "$2" >&2
+    cp "$2" "$1"
+}
+
+if [[ -n ${PYTHON:-} ]]; then
+    python=$PYTHON
+    if ! "$python" -c 'from importlib.metadata import version as v; v("torch"), v("transformers")'; then
+        echo "PYTHON=$python needs torch and transformers. Install them, or leave PYTHON out." >&2
+        exit 1
+    fi
+    tools=$cache/tools-$("$python" -c 'import sys; print(sys.implementation.cache_tag)')
+    install_once "$tools/tools.txt" "$scripts/tools.txt" --upgrade --target "$tools"
+    export PYTHONPATH=$tools${PYTHONPATH:+:$PYTHONPATH} PATH=$tools/bin:$PATH
+else
+    python=$cache/venv/bin/python
+    if ! "$python" -m pip --version >/dev/null 2>&1; then
+        python3 -c 'import ensurepip' 2>/dev/null || "$scripts/need-packages.sh" python3 python3-venv
+        echo "Making the reference environment, once. With torch it takes several GB." >&2
+        python3 -m venv --clear "$cache/venv"
+    fi
+    install_once "$cache/venv/requirements.txt" "$scripts/requirements.txt"
+    install_once "$cache/venv/tools.txt" "$scripts/tools.txt"
+fi
+exec "$python" "$@"

@@ -1,0 +1,20 @@
+file(GLOB operation_tests CONFIGURE_DEPENDS operations/*.c)
+add_executable(test_operations ${operation_tests})
+target_include_directories(test_operations PRIVATE ${PROJECT_SOURCE_DIR}/src)
+target_link_libraries(test_operations PRIVATE moiety_static)
+add_test(NAME operations COMMAND test_operations)
+
+if(MOIETY_ENGINE_ONLY)
+  return()
+endif()
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(CMOCKA REQUIRED IMPORTED_TARGET cmocka)
+
+add_executable(test_base test_base.c)
+target_include_directories(test_base PRIVATE ${PROJECT_SOURCE_DIR}/src)
+target_link_libraries(test_base PRIVATE moiety_static PkgConfig::CMOCKA)
+add_test(NAME base COMMAND test_base)
+
+add_executable(test_api test_api.c)
+target_link_libraries(test_api PRIVATE moiety PkgConfig::CMOCKA m)
+add_test(NAME api COMMAND test_api)

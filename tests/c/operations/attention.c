@@ -1,0 +1,123 @@
+/* Tests of attention, against a softmax over whole rows. */
+#include "trial.h"
+
+#define TOLERANCE 5e-6
+
+typedef struct {
+    const char *label;
+    int64_t heads, kv_heads, head_dim, window;
+    int32_t lengths[4];
+    double deviation;
+} attention_case;
+
+static const attention_case cases[] = {
+    {"one whole block", 2, 2, 16, 0, {64}, 1},
+    {"one token", 2, 1, 8, 0, {1}, 1},
+    {"grouped heads, uneven sequences", 6, 2, 10, 0, {70, 1, 33}, 1},
+    {"an empty sequence", 1, 1, 2, 0, {5, 0, 4}, 1},
+    {"a head wider than a block", 2, 1, 70, 0, {67}, 1},
+    {"a window of one", 2, 1, 6, 1, {66}, 1},
+    {"a short window", 2, 1, 6, 7, {140}, 1},
+    {"a window across blocks", 1, 1, 18, 100, {300}, 1},
+    {"a window longer than the sequence", 1, 1, 4, INT32_MAX, {65}, 1},
+    {"several tasks of keys", 2, 1, 4, 0, {290}, 1},
+    {"sharp scores", 2, 2, 8, 0, {130}, 4},
+};
+
+typedef struct {
+    double *out, *dq, *dk, *dv, *probs;
+} reference;
+
+static double dot(const float *a, const float *b, int64_t count)
+{
+    double sum = 0;
+    for (int64_t i = 0; i < count; i++) sum += (double)a[i] * b[i];
+    return sum;
+}
+
+static void refer(const reference *r, const attention_problem *p, tensor dout, int64_t start,
+                  int64_t row, int64_t head)
+{
+    const int64_t n = p->head_dim, col = head * n, kv_col = head / (p->heads / p->kv_heads) * n;
+    const int64_t first = p->window ? max_i64(start, row - p->window + 1) : start;
+    const float *q = tensor_row(p->q, row) + col, *d = tensor_row(dout, row) + col;
+    const double scale = 1 / sqrt((double)n);
+    double sum = 0, mean = 0;
+    for (int64_t key = first; key <= row; key++)
+        sum += r->probs[key] = exp(scale * dot(q, tensor_row(p->k, key) + kv_col, n));
+    for (int64_t key = first; key <= row; key++)
+        mean += r->probs[key] / sum * dot(d, tensor_row(p->v, key) + kv_col, n);
+    for (int64_t key = first; key <= row; key++) {
+        const float *k = tensor_row(p->k, key) + kv_col, *v = tensor_row(p->v, key) + kv_col;
+        const double probability = r->probs[key] / sum,
+                     dscore = scale * probability * (dot(d, v, n) - mean);
+        for (int64_t i = 0; i < n; i++) {
+            r->out[row * p->q.cols + col + i] += probability * v[i];
+            r->dq[row * p->q.cols + col + i] += dscore * k[i];
+            r->dk[key * p->k.cols + kv_col + i] += dscore * q[i];
+            r->dv[key * p->k.cols + kv_col + i] += probability * d[i];
+        }
+    }
+}
+
+/* The end of the first sequence again, after a cache of the rest. */
+static void check_cached(trial *t, attention_problem p)
+{
+    const int32_t length = p.starts[1], count = (int32_t)min_i64(length, 3), starts[] = {0, count};
+    const tensor whole = tensor_rows(p.out, length - count, count);
+    p.sequences = 1;
+    p.starts = starts;
+    p.past = length - count;
+    p.q = tensor_rows(p.q, p.past, count);
+    p.out = blank(t, count, p.q.cols);
+    p.stats = blank(t, count, 2 * p.heads);
+    RUN(t, attention, &p);
+    expect_same_bits(t, "a cache changes the result", p.out, whole);
+}
+
+/* Where a query sees one key its gradients cancel, so errors are measured against the values'. */
+static void check_gradient(trial *t, const attention_case *c, const char *what, tensor got,
+                           double *want)
+{
+    if (c->window == 1 || c->lengths[0] == 1) {
+        got.data[0] += 1;
+        want[0] += 1;
+    }
+    expect_close(t, what, got, want, TOLERANCE * c->deviation);
+}
+
+void test_attention(trial *t)
+{
+    for (const attention_case *c = cases; c < cases + COUNT_OF(cases); c++) {
+        start_case(t, c->label);
+        int32_t starts[5] = {0};
+        for (int s = 0; s < 4; s++) starts[s + 1] = starts[s] + c->lengths[s];
+        const int64_t rows = starts[4], q_cols = c->heads * c->head_dim,
+                      k_cols = c->kv_heads * c->head_dim;
+        attention_problem p = {c->heads,  c->kv_heads,           c->head_dim,
+                               c->window, c->lengths[2] ? 3 : 1, starts};
+        p.q = normal(t, rows, q_cols, c->deviation);
+        p.k = normal(t, rows, k_cols, c->deviation);
+        p.v = normal(t, rows, k_cols, 1);
+        p.out = blank(t, rows, q_cols);
+        p.stats = blank(t, rows, 2 * c->heads);
+        const tensor dout = normal(t, rows, q_cols, 1);
+
+        const reference r = {doubles(t, rows * q_cols), doubles(t, rows * q_cols),
+                             doubles(t, rows * k_cols), doubles(t, rows * k_cols),
+                             doubles(t, rows)};
+        for (int64_t s = 0; s < p.sequences; s++) {
+            for (int64_t i = starts[s] * c->heads; i < starts[s + 1] * c->heads; i++)
+                refer(&r, &p, dout, starts[s], i / c->heads, i % c->heads);
+        }
+        const tensor dq = blank(t, rows, q_cols), dk = blank(t, rows, k_cols),
+                     dv = blank(t, rows, k_cols);
+        RUN(t, attention, &p);
+        RUN(t, attention_backward, &p, dout, dq, dk, dv);
+        expect_close(t, "out", p.out, r.out, TOLERANCE);
+        check_gradient(t, c, "dq", dq, r.dq);
+        check_gradient(t, c, "dk", dk, r.dk);
+        expect_close(t, "dv", dv, r.dv, TOLERANCE);
+        check_cached(t, p);
+    }
+}

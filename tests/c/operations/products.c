@@ -1,0 +1,160 @@
+/* Tests of the grouped products. */
+#include "trial.h"
+
+#define TOLERANCE 3e-6
+
+typedef struct {
+    const char *label;
+    int count;
+    int32_t rows[3];  /* of each matrix */
+    int64_t parts[3]; /* outputs of each part */
+    int64_t inputs;
+    bool picked, adds, plain;
+} product_case;
+
+static const product_case cases[] = {
+    {"balanced", 3, {8, 8, 8}, {64}, 32},
+    {"one idle expert", 3, {5, 0, 19}, {32, 32}, 48, .picked = true},
+    {"nothing routed here", 3, {0, 0, 0}, {64}, 32},
+    {"no size divides tiles", 3, {1, 7, 13}, {67, 67}, 17, .picked = true, .adds = true},
+    {"every low strip", 3, {2, 3, 4}, {45}, 20, .plain = true},
+    {"one of everything", 1, {1}, {1}, 1},
+    {"three unequal parts", 1, {23}, {40, 10, 10}, 33, .adds = true},
+    {"deeper than a block", 1, {11}, {19}, 1100, .adds = true},
+    {"wider than a block", 2, {9, 3}, {700, 650}, 21},
+    {"more rows than a block", 2, {1030, 5}, {53}, 18, .picked = true},
+    {"large enough to share out", 1, {100}, {150}, 140, .plain = true},
+};
+
+typedef struct {
+    matrices w;
+    int64_t rows, outputs;
+    picked_rows x, dy;
+} problem;
+
+static picked_rows make_rows(trial *t, const product_case *c, int64_t rows, int64_t cols)
+{
+    if (!c->picked) return all_rows(normal(t, rows, cols, 1));
+    return (picked_rows){normal(t, 29, cols, 1), indices(t, rows, 29)};
+}
+
+static problem make_problem(trial *t, const product_case *c)
+{
+    start_case(t, c->label);
+    problem p = {.w.count = c->count};
+    for (; p.w.parts < 3 && c->parts[p.w.parts]; p.w.parts++) p.outputs += c->parts[p.w.parts];
+    weight *weights = room(t, (int64_t)c->count * p.w.parts, sizeof *weights);
+    row_span *spans = room(t, c->count, sizeof *spans);
+    for (int m = 0; m < c->count; p.rows += c->rows[m++]) {
+        spans[m] = (row_span){(int32_t)p.rows, c->rows[m]};
+        for (int part = 0; part < p.w.parts; part++) {
+            const int64_t size = c->parts[part] * c->inputs;
+            weights[m * p.w.parts + part] = (weight){
+                normal(t, c->parts[part], c->inputs, 1),
+                c->plain ? (sink){.plain = room(t, size, sizeof(float))} : fixed_sink(t, size)};
+        }
+    }
+    p.w.weights = weights;
+    p.w.spans = c->count > 1 ? spans : NULL;
+    p.x = make_rows(t, c, p.rows, c->inputs);
+    p.dy = make_rows(t, c, p.rows, p.outputs);
+    return p;
+}
+
+static double element(picked_rows x, int64_t row, int64_t col)
+{
+    return AT(x.from, x.index ? x.index[row] : row, col);
+}
+
+/* The weights that take row `row` to output `out`. */
+static const float *weights_for(const problem *p, int64_t row, int64_t out)
+{
+    int64_t m = 0;
+    while (p->w.spans && row >= p->w.spans[m].begin + p->w.spans[m].count) m++;
+    const weight *part = p->w.weights + m * p->w.parts;
+    for (; out >= part->value.rows; part++) out -= part->value.rows;
+    return tensor_row(part->value, out);
+}
+
+void test_linear(trial *t)
+{
+    for (const product_case *c = cases; c < cases + COUNT_OF(cases); c++) {
+        const problem p = make_problem(t, c);
+        const tensor y = blank(t, p.rows, p.outputs), dx = blank(t, p.rows, c->inputs);
+        const tensor add = c->adds ? normal(t, p.rows, p.outputs, 1) : NO_TENSOR;
+        double *want_y = doubles(t, p.rows * p.outputs), *want_dx = doubles(t, p.rows * c->inputs);
+        for (int64_t row = 0; row < p.rows; row++) {
+            for (int64_t out = 0; out < p.outputs; out++) {
+                const float *w = weights_for(&p, row, out);
+                want_y[row * p.outputs + out] = c->adds ? AT(add, row, out) : 0;
+                for (int64_t in = 0; in < c->inputs; in++) {
+                    want_y[row * p.outputs + out] += element(p.x, row, in) * w[in];
+                    want_dx[row * c->inputs + in] += element(p.dy, row, out) * w[in];
+                }
+            }
+        }
+        RUN(t, linear, y, p.x, p.w, add);
+        RUN(t, linear_backward, dx, p.dy, p.w);
+        expect_close(t, "y", y, want_y, TOLERANCE);
+        expect_close(t, "dx", dx, want_dx, TOLERANCE);
+
+        if (c->count > 1) continue;
+        const int64_t last = p.rows - 1;
+        const tensor alone = blank(t, 1, p.outputs);
+        RUN(t, linear, alone, all_rows(tensor_rows(p.x.from, last, 1)), p.w,
+            c->adds ? tensor_rows(add, last, 1) : add);
+        expect_same_bits(t, "a row depends on its neighbours", alone, tensor_rows(y, last, 1));
+    }
+}
+
+static void check_gradients(trial *t, const problem *p, double shares)
+{
+    for (int m = 0; m < p->w.count; m++) {
+        const row_span span = p->w.spans ? p->w.spans[m] : (row_span){0, (int32_t)p->rows};
+        int64_t first = 0;
+        for (int part = 0; part < p->w.parts; part++) {
+            const weight *w = &p->w.weights[m * p->w.parts + part];
+            const int64_t outputs = w->value.rows, inputs = w->value.cols;
+            double *want = doubles(t, outputs * inputs);
+            for (int64_t i = 0; i < outputs * inputs; i++) {
+                for (int64_t row = span.begin; row < span.begin + span.count; row++)
+                    want[i] += shares * element(p->dy, row, first + i / inputs) *
+                               element(p->x, row, i % inputs);
+            }
+            expect_close(t, "dw", sink_values(t, w->grad, outputs, inputs), want, TOLERANCE);
+            first += outputs;
+        }
+    }
+}
+
+static void test_carry(trial *t)
+{
+    const product_case c = {"summed over three calls", 1, {700}, {50}, 70};
+    const problem p = make_problem(t, &c);
+    RUN(t, linear_gradient, p.w, p.dy, p.x, WHOLE_SHARE);
+    const weight in_pieces = {p.w.weights->value, fixed_sink(t, (int64_t)50 * 70)};
+    const tensor partial = blank(t, 50, 70);
+    const int64_t cuts[] = {0, 13, 650, 700};
+    for (int i = 0; i < 3; i++) {
+        const int64_t count = cuts[i + 1] - cuts[i];
+        RUN(t, linear_gradient, one_matrix(&in_pieces, 1),
+            all_rows(tensor_rows(p.dy.from, cuts[i], count)),
+            all_rows(tensor_rows(p.x.from, cuts[i], count)),
+            (gradient_carry){partial, i > 0, i < 2});
+    }
+    expect_same_bits(t, "pieces change the sum", sink_values(t, in_pieces.grad, 50, 70),
+                     sink_values(t, p.w.weights->grad, 50, 70));
+    expect(t, "pieces change the bound",
+           in_pieces.grad.bound->total == p.w.weights->grad.bound->total);
+}
+
+void test_linear_gradient(trial *t)
+{
+    for (const product_case *c = cases; c < cases + COUNT_OF(cases); c++) {
+        const problem p = make_problem(t, c);
+        RUN(t, linear_gradient, p.w, p.dy, p.x, WHOLE_SHARE);
+        RUN(t, linear_gradient, p.w, p.dy, p.x, WHOLE_SHARE);
+        check_gradients(t, &p, 2);
+    }
+    test_carry(t);
+}

@@ -1,0 +1,131 @@
+/* The harness of the operation tests. */
+#include "trial.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+struct allocation {
+    allocation *next;
+    void *memory;
+    tensor view; /* if it is one */
+};
+
+enum { GAP = 3 };
+
+void expect(trial *t, const char *what, bool holds)
+{
+    if (holds) return;
+    printf("  %s: %s\n", t->label, what);
+    t->failures++;
+}
+
+void start_case(trial *t, const char *label)
+{
+    while (t->allocations) {
+        allocation *a = t->allocations;
+        bool untouched = true;
+        for (int64_t row = 0; row + 1 < a->view.rows; row++) {
+            for (int64_t col = a->view.cols; col < a->view.stride; col++)
+                untouched &= isnan(AT(a->view, row, col)) != 0;
+        }
+        expect(t, "wrote between the rows of a tensor", untouched);
+        t->allocations = a->next;
+        free(a->memory);
+        free(a);
+    }
+    t->label = label;
+}
+
+void *room(trial *t, int64_t count, size_t size)
+{
+    allocation *a = calloc(1, sizeof *a);
+    if (!a || !(a->memory = calloc(count ? (size_t)count * size : 1, 1))) abort();
+    a->next = t->allocations;
+    t->allocations = a;
+    return a->memory;
+}
+
+double *doubles(trial *t, int64_t count)
+{
+    return room(t, count, sizeof(double));
+}
+
+tensor blank(trial *t, int64_t rows, int64_t cols)
+{
+    const int64_t size = rows ? rows * (cols + GAP) - GAP : 0;
+    const tensor x = {room(t, size, sizeof(float)), rows, cols, cols + GAP};
+    for (int64_t i = 0; i < size; i++) x.data[i] = NAN;
+    t->allocations->view = x;
+    return x;
+}
+
+tensor normal(trial *t, int64_t rows, int64_t cols, double deviation)
+{
+    const tensor x = blank(t, rows, cols);
+    const random_key key = random_key_for(t->draws++, "test input");
+    for (int64_t row = 0; row < rows; row++)
+        random_normals(key, (uint64_t)(row * cols), cols, deviation, tensor_row(x, row));
+    return x;
+}
+
+tensor copy_of(trial *t, tensor x)
+{
+    const tensor copy = blank(t, x.rows, x.cols);
+    t->dev->memory->copy(t->dev, copy, x);
+    return copy;
+}
+
+int32_t *indices(trial *t, int64_t count, int64_t below)
+{
+    int32_t *list = room(t, count, sizeof *list);
+    const random_key key = random_key_for(t->draws++, "test input");
+    for (int64_t i = 0; i < count; i++)
+        list[i] = (int32_t)(random_uniform(key, (uint64_t)i) * (double)below);
+    return list;
+}
+
+sink fixed_sink(trial *t, int64_t size)
+{
+    return (sink){.sums = room(t, size, sizeof(int64_t)), .bound = room(t, 1, sizeof(sum_bound))};
+}
+
+tensor sink_values(trial *t, sink s, int64_t rows, int64_t cols)
+{
+    if (s.plain) return tensor_at(s.plain, rows, cols);
+    checksum_add(t->digest, s.sums, (size_t)(rows * cols) * sizeof *s.sums);
+    checksum_add(t->digest, s.bound, sizeof *s.bound);
+    const tensor x = tensor_at(room(t, rows * cols, sizeof(float)), rows, cols);
+    bool bounded = true;
+    for (int64_t i = 0; i < rows * cols; i++) {
+        x.data[i] = (float)s.sums[i] * SUM_UNIT;
+        bounded &= fabs((double)s.sums[i] * SUM_UNIT) <= (double)s.bound->total * BOUND_UNIT;
+    }
+    expect(t, "a sum is above its bound", bounded && s.bound->peak == 0);
+    return x;
+}
+
+void expect_close(trial *t, const char *what, tensor got, const double *want, double tolerance)
+{
+    double largest = 0;
+    for (int64_t i = 0; i < got.rows * got.cols; i++) largest = fmax(largest, fabs(want[i]));
+    for (int64_t row = 0; row < got.rows; row++) {
+        checksum_add(t->digest, tensor_row(got, row), (size_t)got.cols * sizeof(float));
+        for (int64_t col = 0; col < got.cols; col++) {
+            const double wanted = want[row * got.cols + col];
+            if (fabs(AT(got, row, col) - wanted) <= tolerance * largest) continue;
+            printf("  %s: %s[%lld][%lld] is %.9g, not %.9g\n", t->label, what, (long long)row,
+                   (long long)col, AT(got, row, col), wanted);
+            t->failures++;
+            return;
+        }
+    }
+}
+
+void expect_same_bits(trial *t, const char *what, tensor a, tensor b)
+{
+    bool same = a.rows == b.rows && a.cols == b.cols;
+    for (int64_t row = 0; same && row < a.rows; row++)
+        same = memcmp((char *)tensor_row(a, row), (char *)tensor_row(b, row),
+                      (size_t)a.cols * sizeof(float)) == 0;
+    expect(t, what, same);
+}

@@ -1,0 +1,141 @@
+/* Tests of starting values, gradient norms and optimizers. */
+#include "trial.h"
+
+static const struct {
+    const char *label;
+    int64_t count;
+    double deviation;
+} cases[] = {{"none", 0, 1},
+             {"a few", 5, 1e-3},
+             {"ragged", 1043, 1e-3},
+             {"several tasks", 40001, 1e-6},
+             {"above one half", 100, 300}};
+
+void test_fill_normal(trial *t)
+{
+    start_case(t, "normal numbers");
+    const int64_t count = 100003;
+    const random_key key = random_key_for(7, "some.weight");
+    const tensor x = blank(t, 1, count), part = blank(t, 1, 21);
+    RUN(t, fill_normal, x.data, count, key, 0, 0.5);
+    RUN(t, fill_normal, part.data, part.cols, key, 20005, 0.5);
+    expect_same_bits(t, "a slice differs from the whole", part, tensor_cols(x, 20005, part.cols));
+    checksum_add(t->digest, x.data, (size_t)count * sizeof(float));
+
+    /* Each statistic within five standard errors of a normal distribution's. */
+    const double error = 5 / sqrt((double)count);
+    for (int sigmas = -3; sigmas <= 3; sigmas++) {
+        const double want = erfc(-sigmas / sqrt(2)) / 2;
+        double below = 0;
+        for (int64_t i = 0; i < count; i++) below += x.data[i] < 0.5 * sigmas;
+        expect(t, "not normal",
+               fabs(below / (double)count - want) < error * sqrt(want * (1 - want)));
+    }
+    double correlation = 0;
+    for (int64_t i = 1; i < count; i++)
+        correlation += 4.0 * x.data[i] * x.data[i - 1] / (double)count;
+    expect(t, "neighbours are related", fabs(correlation) < error);
+}
+
+/* Sums with bits beyond a float's, as adding several shares leaves them. */
+static int64_t *random_sums(trial *t, int64_t count, double deviation)
+{
+    const tensor coarse = normal(t, 1, count, deviation),
+                 fine = normal(t, 1, count, deviation * 1e-6);
+    int64_t *sums = room(t, count, sizeof *sums);
+    for (int64_t i = 0; i < count; i++)
+        sums[i] = llrint(coarse.data[i] * 0x1p52) + llrint(fine.data[i] * 0x1p52);
+    return sums;
+}
+
+void test_sum_squares(trial *t)
+{
+    for (size_t c = 0; c < COUNT_OF(cases); c++) {
+        start_case(t, cases[c].label);
+        const int64_t count = cases[c].count, cut = count / 2 / SUMS_BLOCK * SUMS_BLOCK;
+        const int64_t *sums = random_sums(t, count, cases[c].deviation);
+        double want = 0;
+        for (int64_t i = 0; i < count; i++) want += pow((double)sums[i] * 0x1p-52, 2);
+        exact_sum whole = {0}, pieces = {0};
+        RUN(t, sum_squares, &whole, sums, count);
+        RUN(t, sum_squares, &pieces, sums + cut, count - cut);
+        RUN(t, sum_squares, &pieces, sums, cut);
+        checksum_add(t->digest, &whole, sizeof whole);
+        expect(t, "not the sum of squares", fabs(exact_sum_value(&whole) - want) <= 3e-7 * want);
+        expect(t, "cutting at a block changes the sum", memcmp(&whole, &pieces, sizeof whole) == 0);
+    }
+}
+
+static void expect_cleared(trial *t, update_range r)
+{
+    bool cleared = true;
+    for (int64_t i = 0; i < r.count; i++) cleared &= r.sums[i] == 0;
+    expect(t, "the sums are not cleared", cleared);
+}
+
+static void check_adamw(trial *t, int64_t count, double deviation)
+{
+    const adamw_rule rule = {0.5F, 0.99F, 0.875F, 0.75F, 0.125F, 0.25F, 0.3F, 1.5F, 1e-8F};
+    const tensor value = normal(t, 1, count, 1), first = normal(t, 1, count, deviation),
+                 second = normal(t, 1, count, deviation);
+    const update_range r = {value.data, first.data, second.data, random_sums(t, count, deviation),
+                            count};
+    double *want = doubles(t, count), *want_first = doubles(t, count),
+           *want_second = doubles(t, count);
+    for (int64_t i = 0; i < count; i++) {
+        const double g = 0.5 * (double)r.sums[i] * 0x1p-52;
+        r.second[i] = r.second[i] * r.second[i] + r.first[i] * r.first[i];
+        want_first[i] = 0.875 * r.first[i] + 0.125 * g;
+        want_second[i] = 0.75 * r.second[i] + 0.25 * g * g;
+        want[i] = (double)r.value[i] * rule.keep -
+                  rule.step_size * want_first[i] / (sqrt(want_second[i]) * 1.5 + rule.eps);
+    }
+    RUN(t, adamw, r, &rule);
+    expect_close(t, "adamw's value", value, want, 3e-7);
+    expect_close(t, "first moment", first, want_first, 3e-7);
+    expect_close(t, "second moment", second, want_second, 3e-7);
+    expect_cleared(t, r);
+}
+
+static void check_sgd(trial *t, int64_t count, double deviation, float momentum)
+{
+    const tensor value = normal(t, 1, count, deviation), buffer = normal(t, 1, count, deviation);
+    const update_range r = {value.data, momentum != 0 ? buffer.data : NULL, NULL,
+                            random_sums(t, count, deviation), count};
+    double *want = doubles(t, count), *want_buffer = doubles(t, count);
+    for (int64_t i = 0; i < count; i++) {
+        want_buffer[i] = (double)momentum * buffer.data[i] + 0.5 * (double)r.sums[i] * 0x1p-52 +
+                         0.125 * r.value[i];
+        want[i] = r.value[i] - 0.75 * want_buffer[i];
+    }
+    RUN(t, sgd, r, &(sgd_rule){0.5F, 0.75F, 0.125F, momentum});
+    expect_close(t, "sgd's value", value, want, 3e-7);
+    if (r.first) expect_close(t, "momentum", buffer, want_buffer, 3e-7);
+    expect_cleared(t, r);
+}
+
+/* These sums lie just past a tie between floats, which a detour through double would miss. */
+static void check_rounded_once(trial *t)
+{
+    start_case(t, "sums round once");
+    const tensor value = tensor_at(room(t, 17, sizeof(float)), 1, 17);
+    int64_t *sums = room(t, 17, sizeof *sums);
+    double *want = doubles(t, 17);
+    for (int i = 0; i < 17; i++) {
+        sums[i] = ((int64_t)1 << (46 + i)) + ((int64_t)1 << (22 + i)) + 1;
+        want[i] = -ldexp(1 + 0x1p-23, i - 6);
+    }
+    RUN(t, sgd, (update_range){value.data, NULL, NULL, sums, 17}, &(sgd_rule){1, 1, 0, 0});
+    expect_close(t, "value", value, want, 0);
+}
+
+void test_optimizers(trial *t)
+{
+    for (size_t c = 0; c < COUNT_OF(cases); c++) {
+        start_case(t, cases[c].label);
+        check_adamw(t, cases[c].count, cases[c].deviation);
+        check_sgd(t, cases[c].count, cases[c].deviation, 0);
+        check_sgd(t, cases[c].count, cases[c].deviation, 0.9F);
+    }
+    check_rounded_once(t);
+}

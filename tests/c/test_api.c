@@ -1,0 +1,132 @@
+/* Tests of the public interface, through the shared library, as a C program would use it. */
+#include "unit.h"
+
+#include <fenv.h>
+#include <ftw.h>
+#include <math.h>
+#include <moiety/moiety.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+static char folder[] = "moiety-api-XXXXXX";
+
+static int write_text(const char *path, const char *text, int times)
+{
+    FILE *file = fopen(path, "w");
+    for (int i = 0; file && i < times; i++) fputs(text, file);
+    return file ? fclose(file) : -1;
+}
+
+static int enter_folder(void **state)
+{
+    (void)state;
+    if (!mkdtemp(folder) || chdir(folder) != 0) return -1;
+    return write_text("text.txt", "abcdefg", 200) ||
+           write_text(
+               "run.yaml",
+               "model: {config: {model_type: mixtral, hidden_size: 24, intermediate_size: 20,\n"
+               "  num_hidden_layers: 1, num_attention_heads: 2, num_key_value_heads: 1}}\n"
+               "data: {train: text.txt, seq_len: 16}\n"
+               "train: {steps: 60, global_batch: 4}\n"
+               "optimizer: {lr: 0.02}\n",
+               1);
+}
+
+static int remove_entry(const char *path, const struct stat *info, int kind, struct FTW *walk)
+{
+    (void)info, (void)kind, (void)walk;
+    return remove(path);
+}
+
+static int leave_folder(void **state)
+{
+    (void)state;
+    return chdir("..") || nftw(folder, remove_entry, 8, FTW_DEPTH | FTW_PHYS);
+}
+
+/* Returns the last loss. */
+static double train(const char *output)
+{
+    moiety_run *run;
+    moiety_trainer *trainer;
+    assert_int_equal(moiety_run_load(&run, "run.yaml", &output, 1, NULL), MOIETY_OK);
+    assert_int_equal(moiety_trainer_open(&trainer, run, NULL), MOIETY_OK);
+    assert_non_null(strstr(moiety_trainer_next_note(trainer), "vocab_size"));
+    assert_null(moiety_trainer_checkpoint(trainer));
+    while (!moiety_trainer_done(trainer))
+        assert_int_equal(moiety_trainer_step(trainer, NULL), MOIETY_OK);
+    assert_int_equal(moiety_trainer_step(trainer, NULL), MOIETY_BAD_INPUT);
+    assert_non_null(strstr(moiety_trainer_checkpoint(trainer), "step-000060"));
+    assert_true(isnan(moiety_trainer_value(trainer, "no such field")));
+    const double loss = moiety_trainer_value(trainer, "loss");
+    moiety_trainer_free(trainer);
+    moiety_run_free(run);
+    return loss;
+}
+
+static bool keep_five(void *user, int32_t id, const char *text, size_t size)
+{
+    assert_true(size == 1 && id == text[0]);
+    strncat(user, text, 1);
+    return strlen(user) < 5;
+}
+
+TEST(a_trained_model_loads_measures_and_generates)
+{
+    assert_true(train("output.dir=learned") < 0.2);
+    moiety_model *model;
+    assert_int_equal(moiety_model_load(&model, "learned", 0, NULL), MOIETY_OK);
+
+    moiety_evaluation result;
+    const char *data = "text.txt";
+    assert_int_equal(moiety_model_evaluate(model, &data, 1, 0, NULL, NULL, &result, NULL),
+                     MOIETY_OK);
+    assert_true(result.loss < 0.2 && result.tokens == 1399 && result.seq_len == 16);
+
+    char text[8] = "";
+    assert_int_equal(moiety_model_generate(model, "ab", &(moiety_sampling){.max_tokens = 100},
+                                           keep_five, text, NULL),
+                     MOIETY_OK);
+    assert_string_equal(text, "cdefg");
+
+    moiety_error err;
+    float logits[256];
+    assert_int_equal(moiety_model_logits(model, &(int32_t){256}, 1, logits, &err),
+                     MOIETY_BAD_INPUT);
+    assert_non_null(strstr(err.message, "id 256"));
+    moiety_model_free(model);
+}
+
+TEST(the_callers_rounding_mode_changes_nothing_and_is_kept)
+{
+    const double nearest = train("output.dir=nearest");
+    fesetround(FE_UPWARD);
+    const double upward = train("output.dir=upward");
+    const int mode = fegetround();
+    fesetround(FE_TONEAREST);
+    assert_int_equal(mode, FE_UPWARD);
+    assert_true(nearest == upward);
+}
+
+TEST(a_failure_leaves_null)
+{
+    moiety_error err;
+    moiety_run *run = (moiety_run *)&err;
+    moiety_model *model = (moiety_model *)&err;
+    assert_int_equal(moiety_run_load(&run, "run.yaml", NULL, 0, &err), MOIETY_BAD_INPUT);
+    assert_non_null(strstr(err.message, "output.dir"));
+    assert_int_equal(moiety_model_load(&model, "nowhere", 0, NULL), MOIETY_BAD_INPUT);
+    assert_true(!run && !model);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(a_trained_model_loads_measures_and_generates),
+        cmocka_unit_test(the_callers_rounding_mode_changes_nothing_and_is_kept),
+        cmocka_unit_test(a_failure_leaves_null),
+    };
+    return cmocka_run_group_tests(tests, enter_folder, leave_folder);
+}

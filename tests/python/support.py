@@ -1,0 +1,116 @@
+"""Running the command, and reading what it writes."""
+
+import hashlib
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import numpy as np
+from safetensors.torch import load_file
+
+ROOT = Path(__file__).resolve().parents[2]
+BUILD = ROOT / os.environ.get("MOIETY_BUILD", "build")
+SHARED = ROOT.parent / "shared"
+
+# Tests use the build with AddressSanitizer and UBSan, unless they need speed or measure memory.
+RELEASE = BUILD / "moiety"
+SANITIZED = BUILD / "sanitized" / "moiety"
+SANITIZERS = {"ASAN_OPTIONS": "exitcode=99", "UBSAN_OPTIONS": "exitcode=99"}
+
+# No size is a multiple of a vector, or of another size.
+ODD_MODEL = {
+    "model_type": "mixtral",
+    "vocab_size": 259,
+    "hidden_size": 38,
+    "intermediate_size": 27,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 10,
+    "num_local_experts": 5,
+    "num_experts_per_tok": 2,
+}
+
+
+def moiety(*arguments, status=0, program=SANITIZED, env=None, text=True, **options):
+    done = subprocess.run(
+        [program, *map(str, arguments)],
+        capture_output=True,
+        text=text,
+        errors="replace" if text else None,
+        timeout=300,
+        env={**os.environ, **SANITIZERS, **(env or {})},
+        **options,
+    )
+    assert done.returncode == status, done.stderr
+    return done
+
+
+def refused(*arguments, saying, **options):
+    """Bad input exits 2, prints no result, and its message has each of the given pieces."""
+    done = moiety(*arguments, status=2, **options)
+    assert not done.stdout
+    for piece in saying:
+        assert piece in done.stderr
+    return done
+
+
+def random_ids(count, vocab=256, seed=0):
+    return np.random.default_rng(seed).integers(vocab, size=count)
+
+
+def write_run(settings=None, path="run.yaml"):
+    """A small run in the working directory. Dotted keys change it; None removes a key."""
+    if not Path("ids.npy").exists():
+        np.save("ids.npy", random_ids(2000))
+    run = {
+        "model.config": ODD_MODEL,
+        "data.train": "ids.npy",
+        "data.seq_len": 19,
+        "train.steps": 3,
+        "train.global_batch": 5,
+        "train.micro_batch": 2,
+        "optimizer.lr": 0.003,
+        "output.dir": "out",
+        **(settings or {}),
+    }
+    sections = {}
+    for name, value in run.items():
+        section, key = name.split(".")
+        if value is not None:
+            sections.setdefault(section, []).append(f"  {key}: {json.dumps(value)}\n")
+    Path(path).write_text("".join(f"{name}:\n{''.join(keys)}" for name, keys in sections.items()))
+    return path
+
+
+def train(settings=None, *overrides, **options):
+    return moiety("train", write_run(settings), *overrides, **options)
+
+
+def metrics(folder="out"):
+    return [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
+
+
+def results(folder="out"):
+    """All that a run must reproduce: its newest checkpoint, and its log less the timings."""
+    log = [{k: v for k, v in line.items() if k != "tokens_per_s"} for line in metrics(folder)]
+    return digests(Path(folder, "latest").resolve()), log
+
+
+def digests(folder):
+    files = sorted(path for path in Path(folder).rglob("*") if path.is_file())
+    return {str(f.relative_to(folder)): hashlib.sha256(f.read_bytes()).hexdigest() for f in files}
+
+
+def tensors(folder="out/latest", stem="model"):
+    found = {}
+    for path in Path(folder).glob(f"{stem}*.safetensors"):
+        if path.name.split(".")[0].split("-")[0] == Path(stem).name:
+            found.update(load_file(path))
+    assert found
+    return found
+
+
+def instruction_sets():
+    return moiety("--version").stdout.split("instruction sets:")[1].split()

@@ -1,0 +1,63 @@
+"""Usage, help and progress."""
+
+import contextlib
+import os
+import pty
+import re
+import subprocess
+
+import pytest
+from support import SANITIZED, moiety, refused, train, write_run
+
+
+@pytest.mark.parametrize("command", [[], ["train"], ["eval"], ["generate"]])
+def test_help_has_examples(command):
+    assert re.search(r"examples:\n  moiety \w+", moiety(*command, "--help").stdout)
+
+
+def test_version():
+    assert re.match(r"moiety \d+\.\d+\.\d+\n", moiety("--version").stdout)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("", "usage"),
+        ("trian", "train, eval"),
+        ("train", "name a run file"),
+        ("train absent.yaml", "absent.yaml"),
+        ("train run.yaml --steps 5", "unknown option --steps"),
+        ("eval model", "--data"),
+        ("eval model --data", "needs a value"),
+        ("eval model --data a.txt b.txt", "quote a glob"),
+        ("eval model --data a --seq-len 0", "--seq-len"),
+        ("generate model", "--prompt"),
+        ("generate model --prompt a --temperature hot", "hot"),
+        ("generate model --prompt a --json=no", "takes no value"),
+    ],
+)
+def test_bad_usage(arguments, message):
+    refused(*arguments.split(), saying=[message])
+
+
+def test_an_unknown_instruction_set():
+    refused("train", write_run(), env={"MOIETY_ISA": "mmx"}, saying=["mmx", "portable"])
+
+
+def test_a_log_gets_plain_lines():
+    done = train(text=False)
+    assert re.search(rb"^step 3/3  loss \d\.\d+  \d+ tokens/s  0:00 left$", done.stderr, re.M)
+    assert not re.search(rb"[\r\x1b]", done.stderr)
+    assert re.fullmatch(rb"step 3  loss [\d.]+  checkpoint out/step-000003\n", done.stdout)
+
+
+def test_a_terminal_gets_a_bar():
+    screen, terminal = pty.openpty()
+    command = [SANITIZED, "train", write_run()]
+    subprocess.run(command, stderr=terminal, env={"TERM": "xterm"}, check=True, timeout=60)
+    os.close(terminal)
+    shown = b""
+    with contextlib.suppress(OSError):
+        while piece := os.read(screen, 4096):
+            shown += piece
+    assert re.search(rb"\r\[#+\.+\] step 1/3  loss [\d.]+  \d+ tokens/s  \d+:\d\d left", shown)

@@ -1,0 +1,35 @@
+"""That training learns real text as well as transformers' Mixtral does."""
+
+from pathlib import Path
+
+import pytest
+from support import RELEASE, SHARED, metrics, train
+
+SHAKESPEARE = SHARED / "data" / "tinyshakespeare.txt"
+
+
+@pytest.mark.skipif(not SHAKESPEARE.exists(), reason=f"needs char-rnn's text at {SHAKESPEARE}")
+def test_shakespeare():
+    text = SHAKESPEARE.read_bytes()
+    cut = len(text) * 9 // 10
+    Path("train.txt").write_bytes(text[:cut])
+    Path("valid.txt").write_bytes(text[cut:])
+    model = {
+        "model_type": "mixtral",
+        "vocab_size": 256,
+        "hidden_size": 128,
+        "intermediate_size": 170,
+        "num_hidden_layers": 4,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 4,
+        "num_local_experts": 8,
+        "num_experts_per_tok": 2,
+    }
+    train(
+        {"model.config": model},
+        "data={train: train.txt, valid: valid.txt, seq_len: 64}",
+        "train={steps: 2000, global_batch: 12, micro_batch: 12}",
+        "optimizer={lr: 1e-3, warmup: 100}",
+        program=RELEASE,
+    )
+    assert metrics()[-1]["valid_loss"] < 1.74

@@ -1,0 +1,121 @@
+"""What a run leaves in its output folder, and what it leaves alone."""
+
+import fcntl
+import json
+import os
+import resource
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import reference
+from support import digests, metrics, moiety, random_ids, refused, results, train, write_run
+
+
+def checkpoints(folder="out"):
+    return sorted(path.name for path in Path(folder).glob("step-*"))
+
+
+def test_the_folder_after_a_run():
+    np.save("valid.npy", random_ids(100, seed=1))
+    settings = {"data.valid": "valid.npy", "train.eval_every": 3, "output.save_every": 2}
+    done = train(settings, "train.steps=7", "output.keep=2", "--json")
+    assert checkpoints() == ["step-000006", "step-000007"]
+    assert os.readlink("out/latest") == "step-000007"
+
+    lines = metrics()
+    fields = {"step", "loss", "balance_loss", "grad_norm", "lr", "tokens_per_s"}
+    assert all(line.keys() - {"valid_loss"} == fields for line in lines)
+    assert [line["step"] for line in lines if "valid_loss" in line] == [3, 6, 7]
+    want = reference.mean_loss(reference.load_model("out/latest"), np.load("valid.npy"), 19)
+    assert lines[-1]["valid_loss"] == pytest.approx(want, abs=1e-5)
+
+    last = {key: lines[-1][key] for key in ("step", "loss", "valid_loss")}
+    assert json.loads(done.stdout) == {**last, "checkpoint": "out/step-000007"}
+    record = json.loads(Path("out/latest/trainer.json").read_text())
+    assert (record["step"], record["data_position"]) == (7, 35)
+
+
+@pytest.mark.parametrize("optimizer", ["{name: adamw}", "{name: sgd, momentum: 0.9}"])
+def test_stopping_and_going_on_changes_nothing(optimizer):
+    overrides = ["train.steps=6", f"optimizer={optimizer}"]
+    train({}, *overrides, "output.dir=unbroken")
+    train({}, *overrides, "train.stop_at=2")
+    assert checkpoints() == ["step-000002"]
+    with Path("out/metrics.jsonl").open("a") as log:
+        log.write('{"step": 3, "loss": 1}\n{"step": 4, "lo')
+    assert "resuming" in train({}, *overrides).stderr
+    assert results() == results("unbroken")
+
+
+def test_a_finished_run_changes_nothing():
+    train()
+    before = digests("out")
+    assert "already finished" in train().stderr
+    assert digests("out") == before
+
+
+def test_other_settings_do_not_overwrite_a_run():
+    train()
+    before = digests("out")
+    np.save("other.npy", random_ids(2000, seed=5))
+    overrides = ["optimizer.lr=0.5", "data.train=other.npy", "model.config.hidden_size=40"]
+    message = ["output.dir", "optimizer.lr was 0.003", "data.train", "hidden_size was 38"]
+    refused("train", "run.yaml", *overrides, saying=message)
+    assert digests("out") == before
+
+
+def test_a_run_resumes_from_its_own_starting_weights_only():
+    settings = {"model.config": None, "model.from": reference.save_model()}
+    train(settings, "output.dir=unbroken")
+    train(settings, "train.stop_at=1")
+    reference.save_model(dtype=reference.torch.bfloat16)
+    refused("train", "run.yaml", saying=["model.from was"])
+    shutil.rmtree("start")
+    train(settings)
+    assert results() == results("unbroken")
+
+
+@pytest.mark.parametrize("name", ["metrics.jsonl", "latest", "step-000003/mine.txt"])
+def test_files_of_someone_else_are_left_alone(name):
+    Path("out", name).parent.mkdir(parents=True)
+    Path("out", name).write_text("precious")
+    before = digests("out")
+    refused("train", write_run(), saying=[f"out/{name.split('/')[0]}", "output.dir"])
+    assert digests("out") == before
+
+
+def test_pruning_removes_only_checkpoints():
+    train({}, "train.stop_at=2")
+    Path("out/step-000001").mkdir()
+    Path("out/step-000001/mine.txt").write_text("precious")
+    train({}, "output.keep=1")
+    assert checkpoints() == ["step-000001", "step-000003"]
+
+
+def test_a_second_job_in_the_folder_is_refused():
+    train({}, "train.stop_at=1")
+    with Path("out/.moiety-lock").open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        refused("train", "run.yaml", saying=["another job"])
+
+
+def test_an_output_folder_that_cannot_be_made():
+    refused("train", write_run(), "output.dir=ids.npy", saying=["output.dir", "ids.npy"])
+    refused("train", "run.yaml", "output.dir=ids.npy/out", saying=["output.dir", "ids.npy"])
+
+
+def test_a_save_that_fails_keeps_the_last_checkpoint():
+    def limit_file_size():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
+
+    train({}, "output.dir=unbroken")
+    train({}, "train.stop_at=1")
+    before = digests("out/latest/")
+    done = train({}, "output.keep=1", status=1, preexec_fn=limit_file_size)
+    assert "model.safetensors: File too large" in done.stderr
+    assert checkpoints() == ["step-000001"]
+    assert digests("out/latest/") == before
+    moiety("train", "run.yaml")
+    assert results() == results("unbroken")
