@@ -16,7 +16,9 @@ PY := scripts/python.sh
 MAKEFLAGS += --no-print-directory
 
 # $(call build,FOLDER,CMAKE OPTIONS,BUILD OPTIONS)
-build = cmake -S . -B $(1) --log-level=WARNING $(CMAKE_FLAGS) $(2) >/dev/null && \
+build = echo "Building in $(1)" >&2 && \
+	cmake -S . -B $(1) -DCMAKE_RULE_MESSAGES=OFF -DCMAKE_TARGET_MESSAGES=OFF --no-warn-unused-cli \
+		$(CMAKE_FLAGS) $(2) >/dev/null && \
 	cmake --build $(1) --parallel $(JOBS) $(3)
 
 .PHONY: all packages demo test test-build test-c test-neon test-python bench lint install clean

@@ -34,7 +34,7 @@ def time_steps(workload: Workload, expert_path: str) -> list[float]:
     for _ in range(1 + workload.timed_steps):
         batch = torch.randint(config.vocab_size, (workload.global_batch, workload.seq_len))
         started = time.perf_counter()
-        for ids in batch.split(workload.micro_batch):
+        for ids in torch.split(batch, workload.micro_batch):
             loss = model(input_ids=ids, labels=ids).loss
             (loss * (len(ids) / len(batch))).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)

@@ -12,12 +12,13 @@ model:
     num_local_experts: 8
     num_experts_per_tok: 2
     rope_theta: 10000
+    sliding_window: 64 # shorter than seq_len, so that samples can run on past the trained length
 data:
   train: runs/fortunes.txt
   tokenizer: bytes
   seq_len: 128
 train:
-  steps: 1500
+  steps: 1700
   global_batch: 16
 optimizer:
   lr: 4e-3

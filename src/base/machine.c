@@ -77,10 +77,9 @@ int machine_cores(void)
     return (int)fmax(1, fmin(cores, ceil(least_over_groups(group_cores))));
 }
 
-static double left_under(int resource, const char *label)
+static double left_under(struct rlimit limit, const char *label)
 {
-    struct rlimit limit;
-    if (getrlimit(resource, &limit) != 0 || limit.rlim_cur == RLIM_INFINITY) return INFINITY;
+    if (limit.rlim_cur == RLIM_INFINITY) return INFINITY;
     return (double)limit.rlim_cur - 1024 * number_in("/proc/self", "status", label, 0);
 }
 
@@ -89,8 +88,9 @@ double machine_free_memory(void)
     double bytes = (double)sysconf(_SC_PHYS_PAGES) * (double)sysconf(_SC_PAGESIZE);
     bytes = fmin(bytes, 1024 * number_in("/proc", "meminfo", "MemAvailable:", 0));
     bytes = fmin(bytes, least_over_groups(group_memory));
-    bytes = fmin(bytes, left_under(RLIMIT_AS, "VmSize:"));
-    bytes = fmin(bytes, left_under(RLIMIT_DATA, "VmData:"));
+    struct rlimit limit;
+    if (getrlimit(RLIMIT_AS, &limit) == 0) bytes = fmin(bytes, left_under(limit, "VmSize:"));
+    if (getrlimit(RLIMIT_DATA, &limit) == 0) bytes = fmin(bytes, left_under(limit, "VmData:"));
     return fmax(bytes, 0);
 }
 

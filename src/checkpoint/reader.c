@@ -18,7 +18,7 @@ typedef struct {
 
 static moiety_status cursor_init(cursor *c, const tensor_reader *r, moiety_error *err)
 {
-    *c = (cursor){.reader = r, .piece = malloc(PIECE * sizeof(double))};
+    *c = (cursor){.reader = r, .piece = malloc(sizeof(float) * 2 * PIECE)};
     return c->piece ? MOIETY_OK : FAIL_MEMORY(err);
 }
 

@@ -64,7 +64,7 @@ static moiety_status check_ids(const input_file *file, const integer_layout *lay
                                int64_t vocab_size, checksum *sum, moiety_error *err)
 {
     enum { READ_IDS = 64 * PIECE };
-    unsigned char *stored = malloc((size_t)READ_IDS * sizeof(int64_t));
+    unsigned char *stored = malloc((size_t)READ_IDS * (size_t)layout->size);
     moiety_status status = stored ? MOIETY_OK : FAIL_MEMORY(err);
     for (int64_t done = 0; !status && done < layout->count; done += PIECE) {
         const int64_t count = min_i64(PIECE, layout->count - done);

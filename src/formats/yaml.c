@@ -39,7 +39,7 @@ moiety_status yaml_parse(yaml_document_t *document, const char *text, size_t siz
         yaml_document_delete(document);
     } else {
         const yaml_node_t *more = yaml_document_get_root_node(&next);
-        if (!yaml_is_null(more)) {
+        if (more && !yaml_is_null(more)) {
             status = REFUSE(err, "%s:%zu: a second document starts here; remove the --- before it",
                             name, yaml_line(more));
             yaml_document_delete(document);

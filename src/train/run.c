@@ -173,7 +173,7 @@ static moiety_status read_file(moiety_run *run, moiety_error *err)
     const yaml_node_t *root = yaml_document_get_root_node(&document);
     if (root && root->type == YAML_MAPPING_NODE)
         status = apply_mapping(&s, "", root);
-    else if (!yaml_is_null(root))
+    else if (root && !yaml_is_null(root))
         status = REFUSE(
             err,
             "%s:%zu: a run file has sections such as `model:` and `data:`; is this the right file?",

@@ -112,10 +112,10 @@ static void append_mend(const run_key *key, moiety_error *err)
     else if (key->kind == KEY_PATH)
         error_append(err, "give one path");
     else if (key->kind == KEY_PATHS)
-        error_append(err, key->most ? "give a path, a glob, or a list of them"
-                                    : "this version supports only []");
+        error_append(err, key->most > 0 ? "give a path, a glob, or a list of them"
+                                        : "this version supports only []");
     else if (key->kind == KEY_FLAG && key->least == key->most)
-        error_append(err, "this version supports only %s", key->most ? "true" : "false");
+        error_append(err, "this version supports only %s", key->most > 0 ? "true" : "false");
     else if (key->kind == KEY_FLAG)
         error_append(err, "use true or false");
     else if (key->least == key->most)

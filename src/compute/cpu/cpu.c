@@ -42,9 +42,10 @@ const char *moiety_instruction_set(size_t index)
 static moiety_status choose_set(const char *name, const operations **ops, moiety_error *err)
 {
     if (!name) name = getenv("MOIETY_ISA");
-    for (size_t i = 0; usable_set(i).name; i++) {
-        *ops = usable_set(i).ops;
-        if (!name || !*name || strcmp(name, usable_set(i).name) == 0) return MOIETY_OK;
+    instruction_set set;
+    for (size_t i = 0; (set = usable_set(i)).name; i++) {
+        *ops = set.ops;
+        if (!name || !*name || strcmp(name, set.name) == 0) return MOIETY_OK;
     }
     error_set(err, "MOIETY_ISA is '%s', which this machine does not run; unset it or use", name);
     for (size_t i = 0; usable_set(i).name; i++)

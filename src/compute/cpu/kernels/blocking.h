@@ -16,7 +16,8 @@ enum {
 /* The size of each piece when `total` is cut evenly into as few as possible of at most `most`. */
 static inline int64_t even_piece(int64_t total, int64_t most, int64_t multiple)
 {
-    return total > 0 ? round_up(ceil_div(total, ceil_div(total, most)), multiple) : multiple;
+    const int64_t pieces = max_i64(ceil_div(total, most), 1);
+    return max_i64(round_up(ceil_div(total, pieces), multiple), multiple);
 }
 
 /* Columns of a packed block that leave half of the cache for everything else. */
@@ -40,11 +41,11 @@ static inline task_shape share_out(const device *dev, task_shape task, int64_t r
     while (threads > 1) {
         const int64_t tasks = ceil_div(rows, task.rows) * ceil_div(cols, task.cols);
         if (tasks >= TASKS_PER_THREAD * threads) break;
-        const bool tall = task.rows >= 2 * EFFICIENT_ROWS;
+        const bool tall = task.rows / 2 >= EFFICIENT_ROWS;
         if (!tall && tasks >= threads && tasks % threads == 0) break;
         if (!tall && task.cols > COLS_MULTIPLE && task.cols >= task.rows)
             task.cols = round_up(task.cols / 2, COLS_MULTIPLE);
-        else if (task.rows >= 2 * FEWEST_ROWS)
+        else if (task.rows / 2 >= FEWEST_ROWS)
             task.rows = round_up(ceil_div(task.rows, 2), TILE_ROWS);
         else
             break;

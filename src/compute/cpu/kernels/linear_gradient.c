@@ -25,6 +25,7 @@ typedef struct {
     picked_rows dy, x;
     gradient_carry carry;
     task_shape task;
+    int64_t tasks_per_matrix;
 } gradient;
 
 typedef struct {
@@ -47,16 +48,9 @@ static int64_t tasks_of(const gradient *g, int part)
     return ceil_div(shape.rows, g->task.rows) * ceil_div(shape.cols, g->task.cols);
 }
 
-static int64_t tasks_per_matrix(const gradient *g)
-{
-    int64_t tasks = 0;
-    for (int part = 0; part < g->w.parts; part++) tasks += tasks_of(g, part);
-    return tasks;
-}
-
 static task find_task(const gradient *g, int64_t number, workspace *work)
 {
-    const int64_t each = tasks_per_matrix(g), matrix = number / each;
+    const int64_t each = g->tasks_per_matrix, matrix = number / each;
     task t = {.span = span_of(g->w, matrix, g->dy.from.rows)};
     int part = 0;
     for (number %= each; number >= tasks_of(g, part); part++) {
@@ -154,7 +148,7 @@ void ISA(linear_gradient)(device *dev, matrices w, picked_rows dy, picked_rows x
                           gradient_carry carry)
 {
     if (w.count == 0) return;
-    int64_t busy = 0, most = 1, tallest = 0;
+    int64_t busy = 0, most = 1, tallest = 1;
     for (int m = 0; m < w.count; m++) {
         busy += span_of(w, m, dy.from.rows).count > 0;
         most = max_i64(most, span_of(w, m, dy.from.rows).count);
@@ -165,7 +159,8 @@ void ISA(linear_gradient)(device *dev, matrices w, picked_rows dy, picked_rows x
     task_shape largest = {.cols = block_cols(dev, x.from.cols, min_i64(most, MAX_DEPTH))};
     largest.rows = even_piece(tallest, MAX_PARTIAL / largest.cols / BAND * BAND, TILE_ROWS);
     const int64_t rows = max_i64(busy, 1) * stacked_rows(w);
-    const gradient g = {w, dy, x, carry, share_out(dev, largest, rows, x.from.cols)};
-    team_run(dev, run_tasks, &g, w.count * tasks_per_matrix(&g), 1);
+    gradient g = {w, dy, x, carry, share_out(dev, largest, rows, x.from.cols), 0};
+    for (int part = 0; part < w.parts; part++) g.tasks_per_matrix += tasks_of(&g, part);
+    team_run(dev, run_tasks, &g, w.count * g.tasks_per_matrix, 1);
     for (int i = 0; i < w.count * w.parts; i++) ISA(share_close)(w.weights[i].grad);
 }

@@ -86,7 +86,7 @@ __attribute__((noinline)) static int any_tile(int vecs, const strip *s, const fl
 /* Columns that do not fill their last vector go through a buffer that does. */
 static void ragged_tile(int64_t cols, const strip *s, const float *b, float *c, int fetched)
 {
-    float whole[TILE_ROWS][PANEL];
+    float whole[TILE_ROWS][PANEL] = {{0}};
     for (int i = 0; s->resume && i < s->rows; i++) {
         for (int64_t j = 0; j < cols; j += LANES)
             vec_store(&whole[i][j], vec_load_n(c + i * s->c_stride + j, cols - j));
