@@ -5,7 +5,7 @@
 
 /* A chunk's size changes no bit. Each chunk goes through the whole head three times, so it should
  * not be small; its logits should not be large. */
-enum { CHUNK_LOGITS = 8 << 20, FEWEST_TOKENS = 128, MOST_TOKENS = 1024 };
+enum { CHUNK_LOGITS = 16 << 20, FEWEST_TOKENS = 128, MOST_TOKENS = 1024 };
 
 void loss_forward(const context *cx, const weight *head, tensor x, const int32_t *targets,
                   float scale, float *losses, tensor dx)

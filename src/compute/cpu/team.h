@@ -26,6 +26,10 @@ typedef void (*team_work)(const void *job, int64_t begin, int64_t end, void *scr
 /* Deals items 0 .. count-1 to the threads, in order, `grain` at a time, and waits for all. */
 void team_run(device *dev, team_work work, const void *job, int64_t count, int64_t grain);
 
+/* The same in long runs at first, for work that looks ahead within a run, and short ones at the
+ * end, so that the threads finish together. */
+void team_run_tapered(device *dev, team_work work, const void *job, int64_t count);
+
 /* A grain for rows of this many floats: enough work to be worth fetching. */
 static inline int64_t row_grain(int64_t cols)
 {

@@ -48,11 +48,11 @@ static void attend(const attention_problem *p, const query_block *q, float *scra
     for (int64_t key = q->key_from; key < q->key_to; key += BLOCK) {
         const tensor keys = ISA(block_copy)(key_room, keys_of(p, q, key, p->k));
         const tensor scores = {score_room, keys.rows, q->lanes, BLOCK};
-        ISA(block_multiply)(scores, keys, false, queries, false);
+        ISA(block_multiply)(scores, keys, false, queries, false, keys_of(p, q, key, p->v));
         ISA(block_mask)(p, q, key, scores);
         absorb(&state, scores, gathered);
         const tensor values = ISA(block_copy)(key_room, keys_of(p, q, key, p->v));
-        ISA(block_multiply)(gathered, values, true, scores, true);
+        ISA(block_multiply)(gathered, values, true, scores, true, keys_of(p, q, key + BLOCK, p->k));
     }
 
     const tensor out = block_of(p, q, p->out);

@@ -83,15 +83,19 @@ static void visit(const backward_job *j, const query_block *q, wanted want, floa
         const tensor values = ISA(block_copy)(value_room, keys_of(p, q, key, p->v));
         const tensor scores = {score_room, keys.rows, q->lanes, BLOCK};
         const tensor grads = {grad_room, keys.rows, q->lanes, BLOCK};
-        ISA(block_multiply)(scores, keys, false, queries_across, false);
-        ISA(block_multiply)(grads, values, false, dout_across, false);
+        const tensor dv = want.keys ? keys_of(p, q, key, j->dv) : NO_TENSOR;
+        const tensor dk = want.keys ? keys_of(p, q, key, j->dk) : NO_TENSOR;
+        const tensor next_keys = keys_of(p, q, key + BLOCK, p->k);
+        const tensor next_values = keys_of(p, q, key + BLOCK, p->v);
+        ISA(block_multiply)(scores, keys, false, queries_across, false, next_keys);
+        ISA(block_multiply)(grads, values, false, dout_across, false, dv);
         ISA(block_mask)(p, q, key, scores);
         softmax_backward(&facts, scores, grads);
         if (want.keys) {
-            ISA(block_multiply)(keys_of(p, q, key, j->dv), scores, false, dout, true);
-            ISA(block_multiply)(keys_of(p, q, key, j->dk), grads, false, queries, true);
+            ISA(block_multiply)(dv, scores, false, dout, true, dk);
+            ISA(block_multiply)(dk, grads, false, queries, true, next_values);
         }
-        if (want.queries) ISA(block_multiply)(dq_across, keys, true, grads, key > from);
+        if (want.queries) ISA(block_multiply)(dq_across, keys, true, grads, key > from, NO_TENSOR);
     }
     if (want.queries) {
         scale_rows(dq_across, score_scale(p));

@@ -61,9 +61,10 @@ void ISA(block_put_back)(tensor to, tensor from)
     }
 }
 
-void ISA(block_multiply)(tensor c, tensor a, bool transposed, tensor b, bool resume)
+void ISA(block_multiply)(tensor c, tensor a, bool transposed, tensor b, bool resume, tensor soon)
 {
     const int64_t row_step = transposed ? 1 : a.stride;
+    fetch_list list;
     strip s = {.cols = c.cols,
                .depth = b.rows,
                .a_step = transposed ? a.stride : 1,
@@ -71,11 +72,17 @@ void ISA(block_multiply)(tensor c, tensor a, bool transposed, tensor b, bool res
                .b_step = b.stride,
                .b_panel = PANEL,
                .c_stride = c.stride,
-               .resume = resume};
+               .resume = resume,
+               .ahead = list.at};
     for (int64_t row = 0; row < c.rows; row += s.rows) {
         s.rows = strip_height(c.rows - row);
         s.c = tensor_row(c, row);
         for (int i = 0; i < s.rows; i++) s.a[i] = a.data + (row + i) * row_step;
+
+        list.count = 0;
+        for (int64_t i = row; i < min_i64(row + s.rows, soon.rows); i++)
+            fetch_soon(&list, tensor_row(soon, i), soon.cols * (int64_t)sizeof(float));
+        s.ahead_count = list.count;
         ISA(strip_multiply)(&s);
     }
 }

@@ -37,11 +37,13 @@ static inline tensor block_of(const attention_problem *p, const query_block *q, 
     return tensor_cols(tensor_rows(t, q->row, q->count), q->head * p->head_dim, p->head_dim);
 }
 
-/* The same of t, shaped like the keys, for the block of keys from position `key`. */
+/* The same of t, shaped like the keys, for the block of keys from position `key`; none past the
+ * last. */
 static inline tensor keys_of(const attention_problem *p, const query_block *q, int64_t key,
                              tensor t)
 {
     const int64_t count = min_i64(BLOCK, q->key_to - key);
+    if (count <= 0) return NO_TENSOR;
     return tensor_cols(tensor_rows(t, q->key_row + key, count), q->kv_col, p->head_dim);
 }
 
@@ -52,8 +54,9 @@ tensor ISA(block_transpose)(float *to, tensor from);
 /* Undoes block_transpose. */
 void ISA(block_put_back)(tensor to, tensor from);
 
-/* c = a b, or a^T b, added to c if `resume`. b's rows must be padded to whole vectors. */
-void ISA(block_multiply)(tensor c, tensor a, bool transposed, tensor b, bool resume);
+/* c = a b, or a^T b, added to c if `resume`. b's rows must be padded to whole vectors.
+ * Meanwhile it fetches `soon`, a block that will be wanted next, or none. */
+void ISA(block_multiply)(tensor c, tensor a, bool transposed, tensor b, bool resume, tensor soon);
 
 /* Sets the scores that a query must not see to -infinity. */
 void ISA(block_mask)(const attention_problem *p, const query_block *q, int64_t key, tensor scores);

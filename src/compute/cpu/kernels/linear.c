@@ -50,23 +50,46 @@ static void point_at_weights(const float **table, const weight *parts, int64_t f
     }
 }
 
-static void pack_weights(float *packed, const product *p, const task *t, int64_t k, int64_t depth)
-{
+/* Where a block of weights lies: `length` floats from column `at` of each of `count` rows. */
+typedef struct {
     const float *rows[MAX_COLS];
+    int64_t count, at, length;
+} weight_block;
+
+static void find_block(weight_block *b, const product *p, const task *t, int64_t k)
+{
     _Static_assert(MAX_COLS >= MAX_DEPTH, "the table serves either side");
-    if (p->forward) {
-        point_at_weights(rows, t->parts, t->col, t->cols);
-        ISA(pack_transposed)(packed, PANEL, rows, k, depth, t->cols);
-    } else {
-        point_at_weights(rows, t->parts, k, depth);
-        ISA(pack_rows)(packed, PANEL, rows, t->col, depth, t->cols);
-    }
+    const int64_t depth = min_i64(p->block_depth, p->depth - k);
+    b->count = p->forward ? t->cols : depth;
+    b->at = p->forward ? k : t->col;
+    b->length = p->forward ? depth : t->cols;
+    point_at_weights(b->rows, t->parts, p->forward ? t->col : k, b->count);
 }
 
-/* Continues the task's chains over `depth` inputs from `k` on. */
-static void multiply_block(const product *p, const task *t, const float *packed, int64_t k,
-                           int64_t depth)
+static void pack_weights(float *packed, const product *p, const weight_block *b)
 {
+    if (p->forward)
+        ISA(pack_transposed)(packed, PANEL, b->rows, b->at, b->length, b->count);
+    else
+        ISA(pack_rows)(packed, PANEL, b->rows, b->at, b->count, b->length);
+}
+
+/* Weights come from main memory, so the last rows of a block fetch the next one, a part each. */
+static void fetch_weights(fetch_list *soon, const weight_block *next, int64_t rows, int64_t left,
+                          int64_t height)
+{
+    enum { FETCHING_ROWS = 192 };
+    const int64_t over = min_i64(rows, FETCHING_ROWS);
+    const int64_t until = next->count * (over - left + height) / over;
+    for (int64_t i = max_i64(next->count * (over - left) / over, 0); i < until; i++)
+        fetch_soon(soon, next->rows[i] + next->at, next->length * (int64_t)sizeof(float));
+}
+
+/* Continues the task's chains over a block of inputs from `k` on. */
+static void multiply_block(const product *p, const task *t, const float *packed, int64_t k,
+                           const weight_block *following)
+{
+    const int64_t depth = min_i64(p->block_depth, p->depth - k);
     const bool adds = p->add.data && k + depth == p->depth;
     const int64_t end = t->row + t->rows, row_bytes = t->cols * (int64_t)sizeof(float);
     fetch_list soon;
@@ -90,6 +113,7 @@ static void multiply_block(const product *p, const task *t, const float *packed,
             fetch_soon(&soon, tensor_row(p->out, next) + t->col, row_bytes);
             if (adds) fetch_soon(&soon, tensor_row(p->add, next) + t->col, row_bytes);
         }
+        fetch_weights(&soon, following, t->rows, end - row, s.rows);
         s.ahead_count = soon.count;
         ISA(strip_multiply)(&s);
 
@@ -103,12 +127,21 @@ static void multiply_block(const product *p, const task *t, const float *packed,
 static void run_tasks(const void *job, int64_t begin, int64_t end, void *scratch)
 {
     const product *p = job;
+    weight_block block;
+    task next = find_task(p, begin);
+    find_block(&block, p, &next, 0);
     for (int64_t number = begin; number < end; number++) {
-        const task t = find_task(p, number);
+        const task t = next;
         for (int64_t k = 0; k < p->depth; k += p->block_depth) {
-            const int64_t depth = min_i64(p->block_depth, p->depth - k);
-            pack_weights(scratch, p, &t, k, depth);
-            multiply_block(p, &t, scratch, k, depth);
+            pack_weights(scratch, p, &block);
+            block.count = 0;
+            if (k + p->block_depth < p->depth) {
+                find_block(&block, p, &t, k + p->block_depth);
+            } else if (number + 1 < end) {
+                next = find_task(p, number + 1);
+                find_block(&block, p, &next, 0);
+            }
+            multiply_block(p, &t, scratch, k, &block);
         }
     }
 }
@@ -126,7 +159,7 @@ static void multiply(device *dev, product *p)
     const task_shape largest = {most, block_cols(dev, p->out.cols, p->block_depth)};
     p->task = share_out(dev, largest, rows, p->out.cols);
     for (int m = 0; m < p->w.count; m++) tasks += tasks_of(p, span_of(p->w, m, p->out.rows));
-    team_run(dev, run_tasks, p, tasks, 1);
+    team_run_tapered(dev, run_tasks, p, tasks);
 }
 
 void ISA(linear)(device *dev, tensor y, picked_rows x, matrices w, tensor add)
