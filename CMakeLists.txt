@@ -1,6 +1,7 @@
 cmake_minimum_required(VERSION 3.18)
 project(moiety VERSION 0.1.0 LANGUAGES C)
 
+option(MOIETY_MPI "Build for each MPI that is installed" ON)
 option(MOIETY_TESTS "Build the C tests" OFF)
 option(MOIETY_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
 option(MOIETY_WERROR "Treat warnings as errors" OFF)
@@ -30,6 +31,7 @@ if(MOIETY_SANITIZE)
 endif()
 include_directories(include)
 
+include(GNUInstallDirs)
 find_package(OpenMP REQUIRED COMPONENTS C)
 add_subdirectory(src)
 
@@ -37,9 +39,8 @@ if(NOT MOIETY_ENGINE_ONLY)
   file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.c)
   add_executable(moiety_cli ${cli_sources})
   set_target_properties(moiety_cli PROPERTIES OUTPUT_NAME moiety)
-  target_link_libraries(moiety_cli PRIVATE moiety_static PkgConfig::JANSSON)
+  target_link_libraries(moiety_cli PRIVATE moiety_static PkgConfig::JANSSON m)
 
-  include(GNUInstallDirs)
   install(TARGETS moiety_cli moiety)
   install(DIRECTORY include/moiety TYPE INCLUDE)
 endif()

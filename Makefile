@@ -1,8 +1,9 @@
 # Short names for the usual jobs; CMake does the building. Each target installs what it needs.
-#   make            build/moiety and build/libmoiety.so
+#   make            build/moiety and build/libmoiety.so; MPI=mpich or MPI=none rather than Open MPI
 #   make demo       train a small model and print a sample; DATA=FILE uses another text
 #   make test       every test; PYTHON=... names a Python that has torch and transformers
 #   make bench      time whole steps beside transformers; BENCH=... passes arguments
+#   make test-network   two ranks in network namespaces of their own, over TCP; needs root
 #   make lint       formatters, linters and the type checker
 #   make install    into PREFIX
 
@@ -11,6 +12,14 @@ PREFIX ?= /usr/local
 JOBS ?= $(shell nproc)
 export PYTHON DATA
 
+# Every MPI that is installed is built for. This one is installed if it is named, or if none is.
+MPI ?= $(if $(shell command -v mpicc),any,$(if $(shell command -v mpiexec.mpich),mpich,openmpi))
+ifeq ($(filter $(MPI),any openmpi mpich none),)
+$(error MPI is '$(MPI)'; use openmpi, mpich or none)
+endif
+openmpi_packages := libopenmpi-dev openmpi-bin
+mpich_packages := libmpich-dev mpich
+
 NEED := scripts/need-packages.sh
 PY := scripts/python.sh
 MAKEFLAGS += --no-print-directory
@@ -18,17 +27,18 @@ MAKEFLAGS += --no-print-directory
 # $(call build,FOLDER,CMAKE OPTIONS,BUILD OPTIONS)
 build = echo "Building in $(1)" >&2 && \
 	cmake -S . -B $(1) -DCMAKE_RULE_MESSAGES=OFF -DCMAKE_TARGET_MESSAGES=OFF --no-warn-unused-cli \
-		$(CMAKE_FLAGS) $(2) >/dev/null && \
+		-DMOIETY_MPI=$(if $(filter none,$(MPI)),OFF,ON) $(CMAKE_FLAGS) $(2) >/dev/null && \
 	cmake --build $(1) --parallel $(JOBS) $(3)
 
-.PHONY: all packages demo test test-build test-c test-neon test-python bench lint install clean
+.PHONY: all packages demo test test-build test-c test-neon test-python test-network bench lint install clean
 .NOTPARALLEL:
 
 all: packages
 	@$(call build,$(BUILD))
 
 packages:
-	@$(NEED) gcc libc6-dev cmake pkg-config libyaml-dev libjansson-dev libxxhash-dev librandom123-dev
+	@$(NEED) gcc libc6-dev cmake pkg-config libyaml-dev libjansson-dev libxxhash-dev librandom123-dev \
+		$($(MPI)_packages)
 
 demo: all
 	@scripts/demo.sh $(BUILD)/moiety
@@ -36,7 +46,7 @@ demo: all
 test: test-c test-neon test-python
 
 test-build: packages
-	@$(NEED) libcmocka-dev
+	@$(NEED) libcmocka-dev $(if $(filter none,$(MPI)),,$(openmpi_packages) $(mpich_packages))
 	@$(call build,$(BUILD),-DMOIETY_TESTS=ON)
 	@$(call build,$(BUILD)/sanitized,-DMOIETY_TESTS=ON -DMOIETY_SANITIZE=ON)
 
@@ -57,6 +67,10 @@ endif
 
 test-python: test-build
 	MOIETY_BUILD=$(BUILD) $(PY) -m pytest $(PYTEST)
+
+test-network: test-build
+	@$(NEED) iproute2
+	scripts/two-hosts.sh $(BUILD)/moiety
 
 bench: all
 	@$(call build,$(BUILD),,--target fma_limit)

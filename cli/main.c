@@ -4,7 +4,7 @@
 #include <signal.h>
 #include <string.h>
 
-static const command *const commands[] = {&train_command, &eval_command, &generate_command, NULL};
+static const command *const commands[] = {&train_command, &eval_command, &generate_command, &plan_command, NULL};
 
 static void print_help(FILE *to)
 {
@@ -24,6 +24,7 @@ static void print_help(FILE *to)
           "\n"
           "examples:\n"
           "  moiety train run.yaml train.steps=200\n"
+          "  mpiexec -n 4 moiety train run.yaml parallel.ep=2\n"
           "  moiety eval runs/first --data heldout.txt\n"
           "  moiety generate runs/first --prompt 'Once upon a time' --temperature 0.8\n"
           "\n"

@@ -11,6 +11,7 @@ static const char help[] =
     "\n"
     "Trains the model that the run file describes. The same command again resumes from the newest\n"
     "checkpoint in output.dir. An override is a dotted key and a YAML value.\n"
+    "Under mpiexec or srun the ranks share the work, and the result keeps the same bits.\n"
     "\n"
     "options:\n"
     "  --json    print the result as JSON\n"
@@ -28,13 +29,14 @@ static const char help[] =
     "examples:\n"
     "  moiety train run.yaml\n"
     "  moiety train run.yaml optimizer.lr=1e-3 output.dir=runs/slower\n"
-    "  moiety train run.yaml model.from=runs/first data.train=more.txt output.dir=runs/tuned\n";
+    "  moiety train run.yaml model.from=runs/first data.train=more.txt output.dir=runs/tuned\n"
+    "  mpiexec -n 8 moiety train run.yaml parallel.ep=2 parallel.pp=2\n";
 
-static void print_notes(moiety_trainer *trainer, progress_meter *meter)
+static void print_notes(moiety_trainer *trainer, bool speaks, progress_meter *meter)
 {
     for (const char *note; (note = moiety_trainer_next_note(trainer));) {
         progress_clear(meter);
-        fprintf(stderr, "moiety: %s\n", note);
+        if (speaks) fprintf(stderr, "moiety: %s\n", note);
     }
 }
 
@@ -73,41 +75,65 @@ static int print_result(const moiety_trainer *trainer, bool json)
     return EXIT_DONE;
 }
 
-static int train_to_end(moiety_trainer *trainer, bool json)
+/* Only one rank speaks. */
+static moiety_status take_steps(moiety_trainer *trainer, bool speaks, moiety_error *err)
 {
     progress_meter meter = progress_start("step", (int64_t)moiety_trainer_value(trainer, "step"),
                                           (int64_t)moiety_trainer_value(trainer, "last_step"));
-    print_notes(trainer, &meter);
-    if (!moiety_trainer_done(trainer))
+    print_notes(trainer, speaks, &meter);
+    if (speaks && !moiety_trainer_done(trainer))
         fprintf(stderr, "moiety: training %.0f parameters, %.0f of them for each token\n",
                 moiety_trainer_value(trainer, "parameters"),
                 moiety_trainer_value(trainer, "active_parameters"));
-    while (!moiety_trainer_done(trainer)) {
-        moiety_error err;
-        const moiety_status status = moiety_trainer_step(trainer, &err);
-        print_notes(trainer, &meter);
-        if (status) {
-            progress_clear(&meter);
-            report_failure(status, &err);
-            return EXIT_FAILED;
-        }
-        show_step(trainer, &meter);
+    moiety_status status = MOIETY_OK;
+    while (!status && !moiety_trainer_done(trainer)) {
+        status = moiety_trainer_step(trainer, err);
+        print_notes(trainer, speaks, &meter);
+        if (speaks && !status) show_step(trainer, &meter);
     }
-    return print_result(trainer, json);
+    progress_clear(&meter);
+    return status;
 }
 
-static int train(const words *rest, bool json)
+/* A failure that the ranks agreed on is printed by the first. A lost rank ends them all. */
+static int fail(moiety_comm *world, moiety_status status, const moiety_error *err)
 {
+    if (moiety_comm_rank(world) == 0 || status == MOIETY_RANK_LOST) report_failure(status, err);
+    if (status == MOIETY_RANK_LOST) moiety_comm_abort(world, EXIT_FAILED);
+    return status == MOIETY_BAD_INPUT ? EXIT_BAD_INPUT : EXIT_FAILED;
+}
+
+static int train_on(moiety_comm *world, const words *rest, bool json)
+{
+    const bool speaks = moiety_comm_rank(world) == 0;
     moiety_error err;
     moiety_run *run;
     moiety_trainer *trainer = NULL;
     moiety_status status =
         moiety_run_load(&run, rest->items[0], rest->items + 1, rest->count - 1, &err);
-    if (!status) status = moiety_trainer_open(&trainer, run, &err);
-    const int outcome = status ? report_failure(status, &err) : train_to_end(trainer, json);
+    status = moiety_comm_agree(world, status, &err);
+    if (!status) status = moiety_trainer_open(&trainer, run, world, &err);
+    int outcome = status ? fail(world, status, &err) : EXIT_DONE;
+    if (!status && (status = take_steps(trainer, speaks, &err))) {
+        fail(world, status, &err);
+        outcome = EXIT_FAILED;
+    }
+    if (!status && speaks) outcome = print_result(trainer, json);
     moiety_trainer_free(trainer);
     moiety_run_free(run);
     return outcome;
+}
+
+static int train(const words *rest, bool json)
+{
+    moiety_error err;
+    moiety_comm *world;
+    moiety_status status = moiety_comm_open(&world, &err);
+    if (status) return report_failure(status, &err);
+    const int outcome = train_on(world, rest, json);
+    fflush(stdout);
+    status = moiety_comm_close(world, &err);
+    return status ? fail(world, status, &err) : outcome;
 }
 
 static int run(int argc, char **argv)

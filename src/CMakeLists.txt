@@ -3,8 +3,9 @@ set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 
 # The engine: all that a training step computes. It needs only headers from other packages.
 file(GLOB engine_sources CONFIGURE_DEPENDS
-     base/*.c compute/*.c compute/cpu/*.c formats/npy.c data/*.c layers/*.c model/*.c optim/*.c)
-list(FILTER engine_sources EXCLUDE REGEX "model/(config|describe)\\.c$")
+     base/*.c compute/*.c compute/cpu/*.c comm/*.c formats/npy.c
+     data/*.c layers/*.c model/*.c optim/*.c)
+list(FILTER engine_sources EXCLUDE REGEX "(comm/launcher|model/config|model/describe)\\.c$")
 add_library(engine OBJECT ${engine_sources})
 target_compile_definitions(engine PRIVATE MOIETY_VERSION="${PROJECT_VERSION}")
 target_link_libraries(engine PRIVATE OpenMP::OpenMP_C)
@@ -33,12 +34,15 @@ if(NOT MOIETY_ENGINE_ONLY)
   find_package(PkgConfig REQUIRED)
   pkg_check_modules(JANSSON REQUIRED IMPORTED_TARGET GLOBAL jansson)
   pkg_check_modules(YAML REQUIRED IMPORTED_TARGET GLOBAL yaml-0.1)
-  list(APPEND libraries PkgConfig::JANSSON PkgConfig::YAML)
+  list(APPEND libraries PkgConfig::JANSSON PkgConfig::YAML ${CMAKE_DL_LIBS})
+  add_subdirectory(comm/mpi)
 
   file(GLOB other_sources CONFIGURE_DEPENDS */*.c)
   list(REMOVE_ITEM other_sources ${engine_sources})
   add_library(others OBJECT ${other_sources})
   target_link_libraries(others PRIVATE PkgConfig::JANSSON PkgConfig::YAML)
+  file(RELATIVE_PATH libdir ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
+  target_compile_definitions(others PRIVATE MOIETY_LIBDIR_FROM_BINDIR="${libdir}")
   list(APPEND objects $<TARGET_OBJECTS:others>)
 
   add_library(moiety SHARED ${objects})

@@ -28,6 +28,7 @@ typedef enum moiety_status {
     MOIETY_NO_MEMORY, /* an allocation failed */
     MOIETY_IO_FAILED, /* the system failed a read or a write */
     MOIETY_DIVERGED,  /* numbers stopped being finite */
+    MOIETY_RANK_LOST, /* another rank does not answer: report it, and call moiety_comm_abort */
 } moiety_status;
 
 /* Filled by a call that fails, with the place, the cause and the mend. May be NULL. */
@@ -41,6 +42,34 @@ MOIETY_API const char *moiety_version(void);
 /* The CPU instruction sets that this build runs on this machine, fastest first; NULL past the
  * last. The first is used unless the environment variable MOIETY_ISA names another. */
 MOIETY_API const char *moiety_instruction_set(size_t index);
+
+/* ---- Ranks ---- */
+
+/* The processes of one job. NULL stands for a process that is alone.
+ *
+ * Every rank must make the same *collective* calls in the same order. All then get the same status
+ * and message, except that MOIETY_RANK_LOST reaches only those that still answer: at first just the
+ * lowest of them, so that it is reported once. */
+typedef struct moiety_comm moiety_comm;
+
+/* Joins the job that mpiexec or srun started, initialising MPI unless the program has. `*out` is
+ * NULL if there is no launcher or no other rank. Where Open MPI has tied the calling thread to one
+ * core without being asked, this unties it. Call it once, and from the main thread. */
+MOIETY_API moiety_status moiety_comm_open(moiety_comm **out, moiety_error *err);
+
+MOIETY_API int moiety_comm_rank(const moiety_comm *world);
+MOIETY_API int moiety_comm_size(const moiety_comm *world);
+
+/* Collective: gives all ranks the status and message of the lowest that failed. Call it after
+ * anything that can fail on one rank alone, so that the others do not wait for it. */
+MOIETY_API moiety_status moiety_comm_agree(moiety_comm *world, moiety_status status,
+                                           moiety_error *err);
+
+/* Collective: leaves the job and frees `world`. If a rank is lost, it does neither. */
+MOIETY_API moiety_status moiety_comm_close(moiety_comm *world, moiety_error *err);
+
+/* Has the launcher end all of the job's processes, this one too. Returns only if it is alone. */
+MOIETY_API void moiety_comm_abort(moiety_comm *world, int exit_status);
 
 /* ---- Training ---- */
 
@@ -57,16 +86,16 @@ typedef struct moiety_trainer moiety_trainer;
 
 /* Opens a run, from the newest checkpoint in its output folder if there is one.
  *
- * All input is checked before anything is written. `run` is borrowed and must outlive the trainer.
- * Free `*out` with moiety_trainer_free. */
+ * Collective. All input is checked before anything is written. `run` and `world` are borrowed and
+ * must outlive the trainer. Free `*out` with moiety_trainer_free. */
 MOIETY_API moiety_status moiety_trainer_open(moiety_trainer **out, const moiety_run *run,
-                                             moiety_error *err);
+                                             moiety_comm *world, moiety_error *err);
 
 /* True once the last step is taken and saved. */
 MOIETY_API bool moiety_trainer_done(const moiety_trainer *trainer);
 
-/* Takes one optimizer step, logs it, and validates and saves when they are due. After a failure
- * the newest checkpoint is whole, and the trainer may only be freed. */
+/* Collective: takes one optimizer step, logs it, and validates and saves when they are due. After
+ * a failure the newest checkpoint is whole, and the trainer may only be freed. */
 MOIETY_API moiety_status moiety_trainer_step(moiety_trainer *trainer, moiety_error *err);
 
 /* A field of the latest line of metrics.jsonl, or one of "step", "last_step" (where this trainer
@@ -81,6 +110,23 @@ MOIETY_API const char *moiety_trainer_checkpoint(const moiety_trainer *trainer);
 MOIETY_API const char *moiety_trainer_next_note(moiety_trainer *trainer);
 
 MOIETY_API void moiety_trainer_free(moiety_trainer *trainer);
+
+/* ---- Planning ---- */
+
+/* What a run would cost on each layout of a number of ranks. */
+typedef struct moiety_plan moiety_plan;
+
+/* Reads the model's config, and neither its weights nor the data. The recommended layout is the
+ * fastest that needs at most `memory` bytes on any rank (0: no limit). Free with moiety_plan_free. */
+MOIETY_API moiety_status moiety_plan_make(moiety_plan **out, const moiety_run *run, int ranks,
+                                          double memory, moiety_error *err);
+MOIETY_API void moiety_plan_free(moiety_plan *plan);
+
+MOIETY_API size_t moiety_plan_layouts(const moiety_plan *plan);
+
+/* A field of one layout in the JSON of `moiety plan`, such as "ep", "memory" or "recommended".
+ * True is 1. NaN when there is no such value. */
+MOIETY_API double moiety_plan_value(const moiety_plan *plan, size_t index, const char *name);
 
 /* ---- Trained models ---- */
 

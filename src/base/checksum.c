@@ -29,6 +29,11 @@ void checksum_free(checksum *sum)
     XXH3_freeState((XXH3_state_t *)sum);
 }
 
+uint64_t checksum_of(const void *bytes, size_t size, uint64_t seed)
+{
+    return XXH3_64bits_withSeed(bytes, size, seed);
+}
+
 short_text checksum_text(uint64_t value)
 {
     short_text out;

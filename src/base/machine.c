@@ -1,6 +1,8 @@
 /* What this process may use of the machine, from /proc, control groups and resource limits. */
 #include "base/machine.h"
 
+#include "base/checksum.h"
+
 #include <limits.h>
 #include <math.h>
 #include <sched.h>
@@ -69,12 +71,38 @@ static double group_memory(const char *folder)
     return fmin(v1, v2);
 }
 
-int machine_cores(void)
+int machine_allowed_cores(void)
 {
     cpu_set_t allowed;
-    double cores = (double)sysconf(_SC_NPROCESSORS_ONLN);
-    if (sched_getaffinity(0, sizeof allowed, &allowed) == 0) cores = CPU_COUNT(&allowed);
-    return (int)fmax(1, fmin(cores, ceil(least_over_groups(group_cores))));
+    return sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed)
+                                                               : (int)sysconf(_SC_NPROCESSORS_ONLN);
+}
+
+double machine_core_quota(void)
+{
+    return least_over_groups(group_cores);
+}
+
+int machine_cores(void)
+{
+    return (int)fmax(1, fmin(machine_allowed_cores(), ceil(machine_core_quota())));
+}
+
+/* Containers on one machine have names of their own, but share the id of its boot. */
+uint64_t machine_identity(void)
+{
+    char name[256] = "";
+    FILE *file = fopen("/proc/sys/kernel/random/boot_id", "re");
+    if (!file || !fgets(name, sizeof name, file)) gethostname(name, sizeof name - 1);
+    if (file) fclose(file);
+    return checksum_of(name, strlen(name), 0);
+}
+
+uint64_t machine_cores_identity(void)
+{
+    cpu_set_t allowed = {0};
+    sched_getaffinity(0, sizeof allowed, &allowed);
+    return checksum_of(&allowed, sizeof allowed, 0);
 }
 
 static double left_under(struct rlimit limit, const char *label)
@@ -83,11 +111,16 @@ static double left_under(struct rlimit limit, const char *label)
     return (double)limit.rlim_cur - 1024 * number_in("/proc/self", "status", label, 0);
 }
 
-double machine_free_memory(void)
+double machine_shared_memory(void)
 {
     double bytes = (double)sysconf(_SC_PHYS_PAGES) * (double)sysconf(_SC_PAGESIZE);
     bytes = fmin(bytes, 1024 * number_in("/proc", "meminfo", "MemAvailable:", 0));
-    bytes = fmin(bytes, least_over_groups(group_memory));
+    return fmax(fmin(bytes, least_over_groups(group_memory)), 0);
+}
+
+double machine_free_memory(void)
+{
+    double bytes = machine_shared_memory();
     struct rlimit limit;
     if (getrlimit(RLIMIT_AS, &limit) == 0) bytes = fmin(bytes, left_under(limit, "VmSize:"));
     if (getrlimit(RLIMIT_DATA, &limit) == 0) bytes = fmin(bytes, left_under(limit, "VmData:"));

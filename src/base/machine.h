@@ -1,10 +1,21 @@
 /* What this process may use of the machine, counting container and process limits. */
 #pragma once
 
-int machine_cores(void);
+#include <stdint.h>
+
+int machine_allowed_cores(void); /* that it may be scheduled on */
+double machine_core_quota(void); /* cores' worth of time for its container; infinite if no limit */
+int machine_cores(void);         /* the lesser of the two */
+
+/* Equal in processes that run on the same machine, and that are allowed the same cores. */
+uint64_t machine_identity(void);
+uint64_t machine_cores_identity(void);
 
 /* Bytes that can still be allocated and touched without swapping or being killed. */
 double machine_free_memory(void);
+
+/* Likewise for all the processes here together, leaving out this one's own resource limits. */
+double machine_shared_memory(void);
 
 /* Seconds on a clock that only goes forward. */
 double machine_seconds(void);

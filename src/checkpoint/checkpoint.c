@@ -7,10 +7,11 @@
 #include "checkpoint/reader.h"
 #include "checkpoint/writer.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-#define SHARD_BYTES ((int64_t)1 << 30)
+#define FILE_BYTES ((int64_t)1 << 30)
 
 static moiety_status write_record(const char *folder, const checkpoint_contents *contents,
                                   json_t *checksums, moiety_error *err)
@@ -29,35 +30,40 @@ static moiety_status write_record(const char *folder, const checkpoint_contents 
     return status;
 }
 
-static moiety_status write_moments(const char *folder, const optimizer *o, json_t *checksums,
-                                   moiety_error *err)
+static moiety_status write_small_files(const char *folder, const checkpoint_contents *contents,
+                                       json_t *checksums, moiety_error *err)
 {
-    const int count = optimizer_moment_count(&o->settings);
-    if (count == 0) return MOIETY_OK;
-    const file_path subfolder = path_join(folder, "optimizer");
-    moiety_status status = folder_make(subfolder.text, err);
-    for (int m = 0; !status && m < count; m++)
-        status = write_tensors(folder,
-                               path_join("optimizer", optimizer_moment_name(&o->settings, m)).text,
-                               &o->net->catalog, &o->moments[m], SHARD_BYTES, checksums, err);
-    return status ? status : folder_sync(subfolder.text, err);
+    const file_path moments = path_join(folder, "optimizer");
+    moiety_status status =
+        json_write_file(contents->config, path_join(folder, "config.json").text, err);
+    if (!status) status = tokenizer_write(contents->tokenizer, folder, err);
+    if (!status) status = write_record(folder, contents, checksums, err);
+    if (!status && path_exists(moments.text)) status = folder_sync(moments.text, err);
+    return status ? status : folder_sync(folder, err);
 }
 
 moiety_status checkpoint_write(const char *folder, const checkpoint_contents *contents,
                                moiety_error *err)
 {
     const optimizer *o = contents->optimizer;
+    const mesh *m = &o->shards->net->placement.mesh;
+    const int moments = optimizer_moment_count(&o->settings);
+    tensor_set sets[1 + MAX_MOMENTS] = {{"model", &o->shards->values}};
+    for (int i = 0; i < moments; i++) {
+        sets[1 + i].from = &o->moments[i];
+        snprintf(sets[1 + i].stem, sizeof sets->stem, "optimizer/%s",
+                 optimizer_moment_name(&o->settings, i));
+    }
+    moiety_status status = MOIETY_OK;
+    if (m->rank == 0)
+        status = folder_make(moments ? path_join(folder, "optimizer").text : folder, err);
+    status = moiety_comm_agree(m->world, status, err);
+
     json_t *checksums = json_object();
-    moiety_status status =
-        json_write_file(contents->config, path_join(folder, "config.json").text, err);
-    if (!status) status = tokenizer_write(contents->tokenizer, folder, err);
-    if (!status)
-        status = write_tensors(folder, "model", &o->net->catalog, o->values, SHARD_BYTES, checksums,
-                               err);
-    if (!status) status = write_moments(folder, o, checksums, err);
-    if (!status) status = write_record(folder, contents, checksums, err);
+    if (!status) status = write_tensors(folder, sets, 1 + moments, FILE_BYTES, checksums, err);
+    if (!status && m->rank == 0) status = write_small_files(folder, contents, checksums, err);
     json_decref(checksums);
-    return status ? status : folder_sync(folder, err);
+    return status;
 }
 
 moiety_status checkpoint_read_record(checkpoint_record *record, const char *folder,
@@ -132,12 +138,15 @@ moiety_status checkpoint_load(const char *folder, const checkpoint_record *recor
     moiety_status status = MOIETY_OK;
     const char *name;
     const json_t *expected;
+    const network *net = into->shards->net;
+    const mesh *ranks = &net->placement.mesh;
+    int number = 0;
     json_object_foreach (record->checksums, name, expected) {
-        if (!status)
+        if (!status && number++ % moiety_comm_size(ranks->world) == ranks->rank)
             status = verify_file(path_join(folder, name).text, json_string_value(expected), err);
     }
-    const catalog *c = &into->net->catalog;
-    if (!status) status = load_store(folder, "model", c, into->values, err);
+    const catalog *c = &net->catalog;
+    if (!status) status = load_store(folder, "model", c, &into->shards->values, err);
     for (int m = 0; !status && m < optimizer_moment_count(&into->settings); m++)
         status = load_store(path_join(folder, "optimizer").text,
                             optimizer_moment_name(&into->settings, m), c, &into->moments[m], err);

@@ -42,36 +42,35 @@ static moiety_status read_piece(cursor *c, const tensor_source *source, int64_t 
     return safetensors_read(&c->file, offset, source->type, count, c->piece, err);
 }
 
-static moiety_status add_to_checksum(cursor *c, const tensor_source *source, int64_t size,
-                                     checksum *sum, moiety_error *err)
+/* Each block has a checksum of its own, which also covers where it lies. */
+static moiety_status add_checksums(cursor *c, const tensor_source *source, int64_t index, range part,
+                                   uint64_t *total, moiety_error *err)
 {
     moiety_status status = MOIETY_OK;
-    for (int64_t done = 0; !status && done < size; done += PIECE) {
-        const int64_t count = min_i64(PIECE, size - done);
-        status = read_piece(c, source, done, count, err);
-        if (!status) checksum_add(sum, c->piece, (size_t)count * sizeof(float));
+    for (int64_t first = part.begin; !status && first < range_end(part); first += PIECE) {
+        const int64_t count = min_i64(PIECE, range_end(part) - first);
+        status = read_piece(c, source, first, count, err);
+        for (int64_t at = 0; !status && at < count; at += SUMS_BLOCK) {
+            const size_t bytes = (size_t)min_i64(SUMS_BLOCK, count - at) * sizeof(float);
+            const uint64_t place = (uint64_t)index << 40 | (uint64_t)((first + at) / SUMS_BLOCK);
+            *total += checksum_of(c->piece + at, bytes, place);
+        }
     }
     return status;
 }
 
 /* transformers unties a head that differs from the embedding, whatever the config says. */
-static moiety_status check_spare_head(cursor *c, moiety_error *err)
+static moiety_status check_spare_head(cursor *c, range part, moiety_error *err)
 {
     const tensor_reader *r = c->reader;
-    const int64_t size = entry_size(&r->catalog->entries[0]);
-    checksum *embedding = checksum_new(), *head = checksum_new();
-    moiety_status status = embedding && head ? MOIETY_OK : FAIL_MEMORY(err);
-    if (!status) status = add_to_checksum(c, &r->sources[0], size, embedding, err);
-    if (!status) status = add_to_checksum(c, &r->spare_head, size, head, err);
-    if (!status && checksum_value(embedding) != checksum_value(head))
-        status =
-            REFUSE(err,
-                   "%s: %s differs from the embedding, to which the config ties it; set "
-                   "tie_word_embeddings to false",
-                   r->files.items[r->spare_head.file], r->catalog->spec.family->names[ROLE_HEAD]);
-    checksum_free(embedding);
-    checksum_free(head);
-    return status;
+    uint64_t embedding = 0, head = 0;
+    moiety_status status = add_checksums(c, &r->sources[0], 0, part, &embedding, err);
+    if (!status) status = add_checksums(c, &r->spare_head, 0, part, &head, err);
+    if (status || embedding == head) return status;
+    return REFUSE(err,
+                  "%s: %s differs from the embedding, to which the config ties it; set "
+                  "tie_word_embeddings to false",
+                  r->files.items[r->spare_head.file], r->catalog->spec.family->names[ROLE_HEAD]);
 }
 
 moiety_status reader_load(const tensor_reader *r, const store *into, moiety_error *err)
@@ -79,9 +78,10 @@ moiety_status reader_load(const tensor_reader *r, const store *into, moiety_erro
     device *dev = into->block.dev;
     cursor c;
     moiety_status status = cursor_init(&c, r, err);
-    if (!status && r->spare_head.found && into->slices[0].count) status = check_spare_head(&c, err);
+    if (!status && r->spare_head.found)
+        status = check_spare_head(&c, placement_part(into->placement, 0, OWNED), err);
     for (int64_t i = 0; !status && i < r->catalog->count; i++) {
-        const slice part = into->slices[i];
+        const slice part = store_slice(into, i, OWNED);
         for (int64_t done = 0; !status && done < part.count; done += PIECE) {
             const int64_t count = min_i64(PIECE, part.count - done);
             status = read_piece(&c, &r->sources[i], part.begin + done, count, err);
@@ -93,16 +93,17 @@ moiety_status reader_load(const tensor_reader *r, const store *into, moiety_erro
     return status;
 }
 
-moiety_status reader_fingerprint(const tensor_reader *r, uint64_t *fingerprint, moiety_error *err)
+moiety_status reader_fingerprint(const tensor_reader *r, const placement *p, uint64_t *fingerprint,
+                                 moiety_error *err)
 {
     cursor c;
-    checksum *sum = checksum_new();
     moiety_status status = cursor_init(&c, r, err);
-    if (!status && !sum) status = FAIL_MEMORY(err);
-    for (int64_t i = 0; !status && i < r->catalog->count; i++)
-        status = add_to_checksum(&c, &r->sources[i], entry_size(&r->catalog->entries[i]), sum, err);
-    if (!status) *fingerprint = checksum_value(sum);
-    checksum_free(sum);
+    *fingerprint = 0;
+    for (int64_t i = 0; !status && i < r->catalog->count; i++) {
+        if (!bucket_is_twin(bucket_with(p, i)))
+            status = add_checksums(&c, &r->sources[i], i, placement_part(p, i, OWNED), fingerprint,
+                                   err);
+    }
     cursor_free(&c);
     return status;
 }

@@ -26,11 +26,13 @@ moiety_status reader_open(tensor_reader *r, const char *folder, const char *stem
                           moiety_error *err);
 void reader_close(tensor_reader *r);
 
-/* Reads the store's slices, and nothing else. */
+/* Reads the shards that this rank owns, and nothing else. */
 moiety_status reader_load(const tensor_reader *r, const store *into, moiety_error *err);
 
-/* A checksum of all the values as fp32, however they are stored and split. */
-moiety_status reader_fingerprint(const tensor_reader *r, uint64_t *fingerprint, moiety_error *err);
+/* A checksum of the owned shards' values as fp32. Those of all ranks add up to one number, whatever
+ * the layout, and however the values are stored and split. */
+moiety_status reader_fingerprint(const tensor_reader *r, const placement *p, uint64_t *fingerprint,
+                                 moiety_error *err);
 
 /* A vector has one axis. */
 shape entry_shape(const catalog_entry *entry);

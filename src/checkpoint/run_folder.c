@@ -12,7 +12,6 @@
 #include <unistd.h>
 
 #define LOCK_NAME ".moiety-lock"
-#define PARTIAL_NAME ".moiety-partial" /* a checkpoint on its way in or out */
 #define LINK_NAME ".moiety-latest"     /* the next `latest` */
 
 static short_text step_name(int64_t step)
@@ -91,16 +90,28 @@ static moiety_status survey(run_folder *f, moiety_error *err)
     return MOIETY_OK;
 }
 
-moiety_status run_folder_open(run_folder *f, const char *path, moiety_error *err)
+static moiety_status inspect(run_folder *f, moiety_error *err)
 {
-    *f = (run_folder){.path = strdup(path), .newest = -1};
-    if (!f->path) return FAIL_MEMORY(err);
+    const char *path = f->path;
     if (!path_exists(path)) return MOIETY_OK;
     if (!path_is_folder(path))
         return REFUSE(err, "%s is a file, not a folder; choose another output.dir", path);
     const moiety_status status =
         path_exists(path_join(path, LOCK_NAME).text) ? take_lock(f, err) : MOIETY_OK;
     return status ? status : survey(f, err);
+}
+
+moiety_status run_folder_open(run_folder *f, const char *path, moiety_comm *world,
+                              moiety_error *err)
+{
+    *f = (run_folder){strdup(path), world, .newest = -1};
+    moiety_status status = f->path ? MOIETY_OK : FAIL_MEMORY(err);
+    if (moiety_comm_rank(world) > 0)
+        f->newest = 0;
+    else if (!status)
+        status = inspect(f, err);
+    comm_sum(world, &f->newest, sizeof f->newest, "the broadcast of the newest checkpoint");
+    return moiety_comm_agree(world, status, err);
 }
 
 void run_folder_close(run_folder *f)
@@ -164,23 +175,29 @@ static moiety_status prune(const run_folder *f, int64_t keep, moiety_error *err)
     return status;
 }
 
+static moiety_status announce(const run_folder *f, int64_t keep, moiety_error *err)
+{
+    moiety_status status = folder_sync(f->path, err);
+    if (!status) status = point_latest(f, err);
+    return status || keep == 0 ? status : prune(f, keep, err);
+}
+
 moiety_status run_folder_save(run_folder *f, const checkpoint_contents *contents, int64_t keep,
                               moiety_error *err)
 {
+    const bool leads = moiety_comm_rank(f->world) == 0;
+    const int64_t step = contents->progress.step;
     const file_path partial = path_join(f->path, PARTIAL_NAME);
-    moiety_status status = folder_make(partial.text, err);
-    if (!status) status = checkpoint_write(partial.text, contents, err);
-    if (!status)
-        status = move(partial.text, run_folder_checkpoint(f, contents->progress.step).text, err);
+    moiety_status status = checkpoint_write(partial.text, contents, err);
+    if (!status && leads) status = move(partial.text, run_folder_checkpoint(f, step).text, err);
+    status = moiety_comm_agree(f->world, status, err);
     if (status) {
-        folder_remove(partial.text, NULL);
-        error_prefix(err, "step %lld was not saved", (long long)contents->progress.step);
+        if (leads) folder_remove(partial.text, NULL);
+        error_prefix(err, "step %lld was not saved", (long long)step);
         return status;
     }
-    f->newest = contents->progress.step;
-    status = folder_sync(f->path, err);
-    if (!status) status = point_latest(f, err);
-    return status || keep == 0 ? status : prune(f, keep, err);
+    f->newest = step;
+    return moiety_comm_agree(f->world, leads ? announce(f, keep, err) : MOIETY_OK, err);
 }
 
 moiety_status find_model_folder(file_path *folder, const char *path, moiety_error *err)

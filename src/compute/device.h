@@ -26,6 +26,9 @@ moiety_status cpu_open(device **out, int threads, const char *isa, moiety_error 
 
 enum { MAX_THREADS = 1024 };
 
+/* For a process that has this many cores, unless OMP_NUM_THREADS says otherwise. */
+int cpu_default_threads(int cores);
+
 static inline void device_close(device *dev)
 {
     if (dev) dev->close(dev);

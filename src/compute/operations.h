@@ -141,6 +141,8 @@ typedef struct {
     /* Elements `first` onward of the key's normal sequence. */
     void (*fill_normal)(device *dev, float *out, int64_t count, random_key key, int64_t first,
                         double deviation);
+    /* to += from, for gradient sums. Those of a spoiled gradient may wrap round. */
+    void (*add_sums)(device *dev, int64_t *to, const int64_t *from, int64_t count);
     /* Adds the squares of gradient sums, from the start of a block on, to the host's `total`. */
     void (*sum_squares)(device *dev, exact_sum *total, const int64_t *sums, int64_t count);
     /* Both leave the sums zero. */

@@ -31,10 +31,10 @@ static void feed(runner *r, int64_t past, const int32_t *ids, int64_t count, boo
     const int64_t vocab = r->stack.net->catalog.spec.vocab;
     for (int64_t done = 0; done < count; done += CHUNK) {
         const int64_t length = min_i64(CHUNK, count - done);
-        batch_clear(&r->pass.batch, past + done);
-        batch_add(&r->pass.batch, length);
-        memcpy(r->pass.batch.ids, ids + done, (size_t)length * sizeof *ids);
-        stack_logits(&r->cx, &r->stack, &r->pass, each ? length : done + length == count,
+        batch_clear(&r->passes->batch, past + done);
+        batch_add(&r->passes->batch, length);
+        memcpy(r->passes->batch.ids, ids + done, (size_t)length * sizeof *ids);
+        stack_logits(&r->stack, r->passes, each ? length : done + length == count,
                      each ? logits + done * vocab : logits);
     }
 }

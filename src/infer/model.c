@@ -5,6 +5,7 @@
 #include "base/pinned_math.h"
 #include "checkpoint/reader.h"
 #include "checkpoint/run_folder.h"
+#include "model/pipeline.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -23,7 +24,7 @@ static moiety_status describe(moiety_model *m, moiety_error *err)
                       "%s is too big for memory: its weights take %s in fp32, and %s is available; "
                       "free some, or use a larger machine",
                       m->folder.text, text_bytes(bytes).text, text_bytes(available).text);
-    return network_init(&m->net, &spec, err);
+    return network_init(&m->net, &spec, ALONE, err);
 }
 
 static moiety_status read_surroundings(moiety_model *m, moiety_error *err)
@@ -52,7 +53,7 @@ moiety_status moiety_model_load(moiety_model **out, const char *folder, int thre
     if (!status) status = describe(m, err);
     if (!status) status = read_surroundings(m, err);
     if (!status) status = reader_open(&reader, m->folder.text, "model", &m->net.catalog, err);
-    if (!status) status = store_allocate(&m->weights, m->dev, &m->net.catalog, err);
+    if (!status) status = store_allocate(&m->weights, m->dev, &m->net.placement, WHOLE, err);
     if (!status) status = reader_load(&reader, &m->weights, err);
     reader_close(&reader);
     float_mode_restore(&callers);
@@ -86,10 +87,10 @@ moiety_status model_open_runner(moiety_model *m, runner *r, runner_limits limits
     const moiety_status status = runner_plan(r, &m->net, limits, err);
     if (status) return status;
     const double available = m->dev->memory->available(m->dev);
-    if ((double)runner_bytes(r) > available)
+    if ((double)r->worst_bytes > available)
         return REFUSE(
             err, "too big for memory: this takes %s beside the weights, and %s is available; %s",
-            text_bytes((double)runner_bytes(r)).text, text_bytes(available).text, mend);
+            text_bytes((double)r->worst_bytes).text, text_bytes(available).text, mend);
     return runner_allocate(r, m->dev, err);
 }
 
@@ -113,7 +114,7 @@ static moiety_status measure(moiety_model *m, const token_stream *stream,
                                   .length = length};
     runner r;
     moiety_status status = model_open_runner(m, &r, limits, "use shorter sequences", err);
-    if (!status) result->loss = runner_mean_loss(&r, &order, report, user);
+    if (!status) result->loss = pipeline_mean_loss(&r, &order, report, user);
     if (!status && !isfinite(result->loss))
         status = FAIL(err, MOIETY_DIVERGED,
                       "the loss of %s is not finite; its weights hold NaN or huge values",

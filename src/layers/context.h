@@ -1,4 +1,4 @@
-/* What every layer is handed: a device and memory. Layers themselves hold no state.
+/* What every layer is handed: a device, memory and the mesh. Layers themselves hold no state.
  *
  * A layer's forward pass takes what its backward pass will need from `keep`, and describes it in a
  * `saved` that the caller owns. Anything else comes from `work` and is given back before returning.
@@ -7,11 +7,14 @@
 #pragma once
 
 #include "base/arena.h"
+#include "comm/mesh.h"
 #include "compute/device.h"
 
 typedef struct {
     device *dev;
     arena *keep, *work;
+    const mesh *mesh;
+    bool plans_for_worst; /* with no device: this rank's experts get all rows, not an even share */
 } context;
 
 #define COMPUTE(cx, op, ...) ((cx)->dev ? (cx)->dev->ops->op((cx)->dev, __VA_ARGS__) : (void)0)

@@ -15,6 +15,9 @@ typedef struct {
     picked_rows x;
     const float *gate;     /* what each row's result is multiplied by */
     const row_span *spans; /* host: each expert's rows */
+    /* Host, [sources][experts]: those of each micro-batch, which make a share of their own. */
+    int sources;
+    const row_span *segments;
 } expert_rows;
 
 typedef struct {
@@ -22,6 +25,7 @@ typedef struct {
     tensor pre;
 } experts_saved;
 
+/* With no `y`, only what the backward pass needs is computed. */
 void experts_forward(const context *cx, const experts_params *p, expert_rows rows, tensor y,
                      experts_saved *saved);
 

@@ -1,18 +1,16 @@
-/* The Mixture-of-Experts layer. Tokens are never copied into expert order: the products pick their
- * rows through the routing's index. */
+/* The Mixture-of-Experts layer. A row's gate travels with it, and the gate's gradient comes back. */
 #include "layers/moe.h"
 
 #include <stdlib.h>
 
-moiety_status moe_saved_init(moe_saved *saved, const moe_spec *spec, moiety_error *err)
+moiety_status moe_saved_init(moe_saved *saved, const moe_spec *spec, const mesh *m,
+                             moiety_error *err)
 {
     const size_t experts = (size_t)spec->experts;
     *saved = (moe_saved){.load = {calloc(experts, sizeof(int32_t)), calloc(experts, sizeof(float))},
-                         .pressure = calloc(experts, sizeof(float)),
-                         .spans = calloc(experts, sizeof(row_span))};
-    const bool whole =
-        saved->load.counts && saved->load.prob_sums && saved->pressure && saved->spans;
-    return whole ? MOIETY_OK : FAIL_MEMORY(err);
+                         .pressure = calloc(experts, sizeof(float))};
+    if (!saved->load.counts || !saved->load.prob_sums || !saved->pressure) return FAIL_MEMORY(err);
+    return dispatch_init(&saved->dispatch, m, spec->experts, err);
 }
 
 void moe_saved_free(moe_saved *saved)
@@ -20,7 +18,7 @@ void moe_saved_free(moe_saved *saved)
     free(saved->load.counts);
     free(saved->load.prob_sums);
     free(saved->pressure);
-    free(saved->spans);
+    dispatch_free(&saved->dispatch);
 }
 
 void moe_forward(const context *cx, const moe_spec *spec, const moe_params *p, tensor x,
@@ -28,15 +26,20 @@ void moe_forward(const context *cx, const moe_spec *spec, const moe_params *p, t
 {
     router_forward(cx, p->router, spec->top_k, x, saved->load, &saved->router);
     const routing *r = &saved->router.routing;
-    int32_t begin = 0;
-    for (int64_t e = 0; e < spec->experts; begin += saved->load.counts[e++])
-        saved->spans[e] = (row_span){begin, saved->load.counts[e]};
+    dispatch *d = &saved->dispatch;
+    dispatch_count(cx, d, saved->load.counts, x.rows, spec->top_k);
+    const picked_rows gates = all_rows(tensor_at(r->row_gate, d->home_rows, 1));
+    expert_rows rows = {d->away_rows, .spans = d->away, d->team.size, d->segments};
+    rows.x = dispatch_out(cx, d, (picked_rows){x, r->token}, cx->keep);
+    rows.gate = dispatch_out(cx, d, gates, cx->keep).from.data;
 
     const size_t mark = cx->work->used;
-    const expert_rows rows = {x.rows * spec->top_k, {x, r->token}, r->row_gate, saved->spans};
-    const tensor results = take_tensor(cx->work, rows.count, y.cols);
+    const tensor results = y.data ? take_tensor(cx->work, rows.count, y.cols) : NO_TENSOR;
     experts_forward(cx, &p->experts, rows, results, &saved->experts);
-    COMPUTE(cx, combine, y, results, r->place, spec->top_k, skip);
+    if (y.data) {
+        const tensor returned = dispatch_back(cx, d, results);
+        COMPUTE(cx, combine, y, returned, r->place, spec->top_k, skip);
+    }
     cx->work->used = mark;
 }
 
@@ -44,13 +47,19 @@ void moe_backward(const context *cx, const moe_spec *spec, const moe_params *p,
                   const moe_saved *saved, tensor dy, tensor dx)
 {
     const routing *r = &saved->router.routing;
+    const dispatch *d = &saved->dispatch;
     const size_t mark = cx->work->used;
-    const tensor drows = take_tensor(cx->work, dy.rows * spec->top_k, dx.cols);
-    float *dgate = take_floats(cx->work, drows.rows);
-    experts_backward(cx, &p->experts, &saved->experts, (picked_rows){dy, r->token}, drows, dgate);
+    tensor drows = take_tensor(cx->work, d->away_rows, dx.cols);
+    tensor dgates = take_tensor(cx->work, d->away_rows, 1);
+    const size_t before_results = cx->work->used;
+    const picked_rows dresults = dispatch_out(cx, d, (picked_rows){dy, r->token}, cx->work);
+    experts_backward(cx, &p->experts, &saved->experts, dresults, drows, dgates.data);
+    cx->work->used = before_results;
+    drows = dispatch_back(cx, d, drows);
+    dgates = dispatch_back(cx, d, dgates);
 
     const tensor through_router = take_tensor(cx->work, dx.rows, dx.cols);
-    router_backward(cx, p->router, &saved->router, dgate, saved->pressure, through_router);
+    router_backward(cx, p->router, &saved->router, dgates.data, saved->pressure, through_router);
     COMPUTE(cx, combine, dx, drows, r->place, spec->top_k, through_router);
     cx->work->used = mark;
 }

@@ -1,6 +1,7 @@
 /* The Mixture-of-Experts layer: route each token, run its experts, add their results. */
 #pragma once
 
+#include "layers/dispatch.h"
 #include "layers/experts.h"
 #include "layers/router.h"
 
@@ -11,23 +12,24 @@ typedef struct {
 
 typedef struct {
     const weight *router;
-    experts_params experts;
+    experts_params experts; /* those on this rank */
 } moe_params;
 
 /* Has host memory of its own, so that a pass allocates nothing; it serves any number of passes. */
 typedef struct {
     expert_load load;
     float *pressure; /* [experts]: for the caller to fill before the backward pass */
-    row_span *spans;
+    dispatch dispatch;
     router_saved router;
     experts_saved experts;
 } moe_saved;
 
 /* Free it even after a failure. */
-moiety_status moe_saved_init(moe_saved *saved, const moe_spec *spec, moiety_error *err);
+moiety_status moe_saved_init(moe_saved *saved, const moe_spec *spec, const mesh *m, moiety_error *err);
 void moe_saved_free(moe_saved *saved);
 
-/* y = moe(x) + skip, where `skip` may be none. */
+/* y = moe(x) + skip, where `skip` may be none. With no `y`, it only fills `saved`. Both passes are
+ * collective over the ranks that share the experts. */
 void moe_forward(const context *cx, const moe_spec *spec, const moe_params *p, tensor x,
                  tensor skip, tensor y, moe_saved *saved);
 

@@ -3,14 +3,15 @@
 
 block_params block_params_of(const network *net, int64_t layer)
 {
+    const range held = experts_held(&net->placement.mesh, net->catalog.spec.moe.experts);
     return (block_params){
-        .attention_norm = network_weight(net, ROLE_ATTENTION_NORM, layer),
-        .moe_norm = network_weight(net, ROLE_MOE_NORM, layer),
-        .attention = {network_weight(net, ROLE_QUERY, layer),
-                      network_weight(net, ROLE_ATTENTION_OUT, layer)},
-        .moe = {network_weight(net, ROLE_ROUTER, layer),
-                {(int)net->catalog.spec.moe.experts, network_weight(net, ROLE_EXPERT_GATE, layer),
-                 network_weight(net, ROLE_EXPERT_DOWN, layer)}},
+        .attention_norm = network_weight(net, ROLE_ATTENTION_NORM, layer, 0),
+        .moe_norm = network_weight(net, ROLE_MOE_NORM, layer, 0),
+        .attention = {network_weight(net, ROLE_QUERY, layer, 0),
+                      network_weight(net, ROLE_ATTENTION_OUT, layer, 0)},
+        .moe = {network_weight(net, ROLE_ROUTER, layer, 0),
+                {(int)held.count, network_weight(net, ROLE_EXPERT_GATE, layer, held.begin),
+                 network_weight(net, ROLE_EXPERT_DOWN, layer, held.begin)}},
     };
 }
 
@@ -27,6 +28,12 @@ void block_forward(const context *cx, const model_spec *spec, const block_params
                       &saved->attention);
     norm_forward(cx, eps, p->moe_norm, middle, for_moe, &saved->moe_norm);
     moe_forward(cx, &spec->moe, &p->moe, for_moe, middle, y, &saved->moe);
+}
+
+void block_replay(const context *cx, const model_spec *spec, const block_params *p,
+                  const sequences *s, block_saved *saved)
+{
+    block_forward(cx, spec, p, s, NO_TENSOR, saved->attention_norm.x, NO_TENSOR, saved);
 }
 
 void block_backward(const context *cx, const model_spec *spec, const block_params *p,

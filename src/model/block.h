@@ -22,6 +22,11 @@ typedef struct {
 void block_forward(const context *cx, const model_spec *spec, const block_params *p,
                    const sequences *s, tensor cache, tensor x, tensor y, block_saved *saved);
 
+/* Fills `saved` again from x, when the memory that the forward pass kept has been used since. Equal
+ * bits give equal routing, and the counts replace the first pass's. */
+void block_replay(const context *cx, const model_spec *spec, const block_params *p,
+                  const sequences *s, block_saved *saved);
+
 /* In place: `d` comes as the gradient of y and leaves as that of x. */
 void block_backward(const context *cx, const model_spec *spec, const block_params *p,
                     const sequences *s, const block_saved *saved, tensor d);

@@ -3,10 +3,11 @@
 
 #include <stdlib.h>
 
-moiety_status network_init(network *net, const model_spec *spec, moiety_error *err)
+moiety_status network_init(network *net, const model_spec *spec, mesh m, moiety_error *err)
 {
     *net = (network){0};
-    const moiety_status status = catalog_init(&net->catalog, spec, err);
+    moiety_status status = catalog_init(&net->catalog, spec, err);
+    if (!status) status = placement_init(&net->placement, &net->catalog, m, err);
     if (status) return status;
     net->weights = calloc((size_t)net->catalog.count, sizeof *net->weights);
     if (!net->weights) return FAIL_MEMORY(err);
@@ -18,13 +19,31 @@ moiety_status network_init(network *net, const model_spec *spec, moiety_error *e
 
 void network_free(network *net)
 {
+    placement_free(&net->placement);
     catalog_free(&net->catalog);
     free(net->weights);
     *net = (network){0};
 }
 
+void network_bind_values(network *net, const bucket *b, float *values)
+{
+    const tensor_place *places = net->placement.places;
+    for (int64_t i = b->first; i >= 0; i = places[i].next)
+        net->weights[i].value.data = values ? values + places[i].at : NULL;
+}
+
+void network_bind_sums(network *net, const bucket *b, int64_t *sums, sum_bound *bounds)
+{
+    const tensor_place *places = net->placement.places;
+    for (int64_t i = b->first; i >= 0; i = places[i].next)
+        net->weights[i].grad = sums ? (sink){sums + places[i].at, bounds + i} : (sink){0};
+}
+
 void network_bind(network *net, const store *values)
 {
-    for (int64_t i = 0; i < net->catalog.count; i++)
-        net->weights[i].value.data = values->slices[i].data;
+    const placement *p = &net->placement;
+    for (const bucket *b = p->buckets; b < p->buckets + p->bucket_count; b++) {
+        if (b->held && (values->kept == WHOLE || b->holders.size == 1))
+            network_bind_values(net, b, store_bucket(values, b, WHOLE));
+    }
 }

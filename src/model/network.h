@@ -1,22 +1,32 @@
-/* A model as the layers see it: its catalog, and a weight for each entry. It owns no tensor. */
+/* A model as one rank's layers see it: its catalog, its placement, and a weight for each entry. It
+ * owns no tensor. */
 #pragma once
 
 #include "model/store.h"
 
+/* Holds pointers to itself: do not copy it. */
 typedef struct {
     catalog catalog;
+    placement placement;
     weight *weights;
 } network;
 
 /* The weights have their shapes but no memory yet, which is enough for planning.
  * Free it even after a failure. */
-moiety_status network_init(network *net, const model_spec *spec, moiety_error *err);
+moiety_status network_init(network *net, const model_spec *spec, mesh m, moiety_error *err);
 void network_free(network *net);
 
-/* Points the weights at whole tensors. */
+/* Points a bucket's weights at memory that has all of it, or with NULL at nothing. */
+void network_bind_values(network *net, const bucket *b, float *values);
+
+/* Likewise for their sinks. `bounds` has one for each entry of the catalog. */
+void network_bind_sums(network *net, const bucket *b, int64_t *sums, sum_bound *bounds);
+
+/* Binds the values of every bucket that the store has all of. */
 void network_bind(network *net, const store *values);
 
-static inline const weight *network_weight(const network *net, tensor_role role, int64_t layer)
+static inline const weight *network_weight(const network *net, tensor_role role, int64_t layer,
+                                           int64_t expert)
 {
-    return &net->weights[catalog_index(&net->catalog, role, layer, 0)];
+    return &net->weights[catalog_index(&net->catalog, role, layer, expert)];
 }

@@ -1,60 +1,106 @@
 /* A stack with the memory to run it. */
 #include "model/runner.h"
 
-#include "base/integer.h"
 #include "layers/rotary.h"
 
-/* The tables lie at the bottom of `keep`, below all that passes take. */
+#include <stdlib.h>
+
 static void take_tables(runner *r)
 {
     const model_spec *spec = &r->stack.net->catalog.spec;
     const int64_t positions = r->limits.cached ? r->limits.cached : r->limits.length;
-    r->stack.angles = take_tensor(&r->keep, positions, spec->attention.head_dim);
+    r->stack.angles = take_tensor(&r->tables, positions, spec->attention.head_dim);
     if (r->limits.cached)
-        r->stack.caches =
-            take_tensor(&r->keep, spec->layers * positions, attention_cache_cols(&spec->attention));
+        r->stack.caches = take_tensor(&r->tables, spec->layers * positions,
+                                      attention_cache_cols(&spec->attention));
+}
+
+static void take_ends(runner *r, pass *p)
+{
+    const int64_t tokens = r->limits.sequences * r->limits.length;
+    const int64_t width = r->stack.net->catalog.spec.width;
+    p->cx.work = &r->work;
+    p->x = take_tensor(&p->keep, tokens, width);
+    if (r->limits.trains) p->d = take_tensor(&p->keep, tokens, width);
+    p->keep_floor = p->keep.used;
+}
+
+/* Every pass needs what the first does. */
+static size_t rehearse(runner *r, bool worst)
+{
+    pass *p = r->passes;
+    p->cx.plans_for_worst = worst;
+    p->batch.tokens = p->x.rows;
+    const objective goal = {.step_tokens = p->batch.tokens};
+    loss_totals unused = {0};
+    if (r->limits.trains) {
+        stack_forward(&r->stack, p, &goal, &unused);
+        stack_backward(&r->stack, p, &goal, &unused);
+    }
+    if (r->limits.logit_rows)
+        stack_logits(&r->stack, p, r->limits.logit_rows, NULL);
+    else
+        stack_measure(&r->stack, p, &unused);
+    return r->tables.peak + r->work.peak + r->replay.peak +
+           (size_t)r->limits.in_flight * p->keep.peak;
+}
+
+static moiety_status check_rows(const network *net, runner_limits limits, moiety_error *err)
+{
+    const moe_spec *moe = &net->catalog.spec.moe;
+    const int64_t for_a_token =
+        max_i64(moe->top_k, most_rows_away(&net->placement.mesh, moe->experts, moe->top_k, 1));
+    if ((double)limits.sequences * (double)limits.length * (double)for_a_token <= INT32_MAX)
+        return MOIETY_OK;
+    return REFUSE(err,
+                  "%lld sequences of %lld tokens, each making up to %lld rows for the experts, are "
+                  "more than the 2^31 rows that one micro-batch can have; use fewer or shorter "
+                  "sequences",
+                  (long long)limits.sequences, (long long)limits.length, (long long)for_a_token);
+}
+
+static moiety_status open_pass(runner *r, pass *p, moiety_error *err)
+{
+    return pass_init(p, r->stack.net, r->limits.sequences, r->limits.sequences * r->limits.length,
+                     err);
 }
 
 moiety_status runner_plan(runner *r, const network *net, runner_limits limits, moiety_error *err)
 {
-    *r = (runner){.limits = limits, .stack.net = net, .cx = {NULL, &r->keep, &r->work}};
-    const model_spec *spec = &net->catalog.spec;
-    const double rows = (double)limits.sequences * (double)limits.length * (double)spec->moe.top_k;
-    if (rows > INT32_MAX)
-        return REFUSE(err,
-                      "%lld sequences of %lld tokens, each sent to %lld experts, are more than the "
-                      "2^31 rows that one "
-                      "micro-batch can have; use fewer or shorter sequences",
-                      (long long)limits.sequences, (long long)limits.length,
-                      (long long)spec->moe.top_k);
-    const int64_t tokens = limits.sequences * limits.length;
-    const moiety_status status = pass_init(&r->pass, spec, limits.sequences, tokens, err);
+    limits.in_flight = max_i64(limits.in_flight, 1);
+    *r = (runner){limits, {.net = net, .replay = limits.recompute ? &r->replay : NULL},
+                  calloc((size_t)limits.in_flight, sizeof *r->passes)};
+    moiety_status status = r->passes ? check_rows(net, limits, err) : FAIL_MEMORY(err);
+    if (!status) status = open_pass(r, r->passes, err);
     if (status) return status;
-
     take_tables(r);
-    r->pass.batch.tokens = tokens;
-    loss_totals unused = {0};
-    if (limits.trains)
-        stack_train(&r->cx, &r->stack, &r->pass, &(objective){.step_tokens = tokens}, &unused);
-    if (limits.logit_rows)
-        stack_logits(&r->cx, &r->stack, &r->pass, limits.logit_rows, NULL);
-    else
-        stack_measure(&r->cx, &r->stack, &r->pass, &unused);
+    take_ends(r, r->passes);
+    r->even_bytes = rehearse(r, false);
+    r->worst_bytes = rehearse(r, true);
     return MOIETY_OK;
 }
 
-size_t runner_bytes(const runner *r)
+static arena carve(arena *whole, size_t bytes)
 {
-    return r->keep.peak + r->work.peak;
+    return (arena){arena_take(whole, bytes), bytes, 0, bytes};
 }
 
 moiety_status runner_allocate(runner *r, device *dev, moiety_error *err)
 {
-    const moiety_status status = device_block_allocate(&r->memory, dev, runner_bytes(r), err);
+    moiety_status status = device_block_allocate(&r->memory, dev, r->worst_bytes, err);
+    for (int64_t i = 1; !status && i < r->limits.in_flight; i++)
+        status = open_pass(r, &r->passes[i], err);
     if (status) return status;
-    r->keep = (arena){r->memory.memory, r->keep.peak, 0, r->keep.peak};
-    r->work = (arena){(char *)r->memory.memory + r->keep.peak, r->work.peak, 0, r->work.peak};
-    r->cx.dev = dev;
+
+    arena whole = {r->memory.memory, r->memory.bytes};
+    r->tables = carve(&whole, r->tables.peak);
+    r->work = carve(&whole, r->work.peak);
+    r->replay = carve(&whole, r->replay.peak);
+    for (pass *p = r->passes; p < r->passes + r->limits.in_flight; p++) {
+        p->keep = carve(&whole, r->passes->keep.peak);
+        p->cx.dev = dev;
+        take_ends(r, p);
+    }
     take_tables(r);
     rotary_fill(dev, r->stack.angles, r->stack.net->catalog.spec.rope_theta);
     return MOIETY_OK;
@@ -62,21 +108,8 @@ moiety_status runner_allocate(runner *r, device *dev, moiety_error *err)
 
 void runner_free(runner *r)
 {
-    pass_free(&r->pass);
+    for (int64_t i = 0; r->passes && i < r->limits.in_flight; i++) pass_free(&r->passes[i]);
+    free(r->passes);
     device_block_free(&r->memory);
-}
-
-double runner_mean_loss(runner *r, const sequence_order *order, moiety_progress_callback report,
-                        void *user)
-{
-    loss_totals totals = {0};
-    int64_t done = 0;
-    for (int64_t first = 0; first < order->count; first += r->limits.sequences) {
-        order_fill(order, first, min_i64(r->limits.sequences, order->count - first),
-                   &r->pass.batch);
-        stack_measure(&r->cx, &r->stack, &r->pass, &totals);
-        done += r->pass.batch.tokens;
-        if (report) report(user, done, order->stream->length - 1);
-    }
-    return exact_sum_value(&totals.cross_entropy) / (double)(order->stream->length - 1);
+    *r = (runner){0};
 }

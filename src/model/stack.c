@@ -1,153 +1,211 @@
-/* One micro-batch through the whole model. */
+/* One micro-batch through a stage of the model. */
 #include "model/stack.h"
 
 #include "layers/loss.h"
 
 #include <stdlib.h>
+#include <string.h>
 
-moiety_status pass_init(pass *p, const model_spec *spec, int64_t count, int64_t tokens,
+moiety_status pass_init(pass *p, const network *net, int64_t count, int64_t tokens,
                         moiety_error *err)
 {
-    *p = (pass){.blocks = calloc((size_t)spec->layers, sizeof *p->blocks),
-                .pooled_counts = calloc((size_t)spec->moe.experts, sizeof *p->pooled_counts),
+    const moe_spec *moe = &net->catalog.spec.moe;
+    const int64_t layers = net->placement.layers.count;
+    *p = (pass){.cx = {.mesh = &net->placement.mesh, .keep = &p->keep},
+                .counts_so_far = calloc((size_t)moe->experts, sizeof *p->counts_so_far),
+                .counts = calloc((size_t)moe->experts, sizeof *p->counts),
+                .blocks = calloc((size_t)layers, sizeof *p->blocks),
                 .losses = calloc((size_t)tokens, sizeof *p->losses)};
-    if (!p->blocks || !p->pooled_counts || !p->losses) return FAIL_MEMORY(err);
+    if (!p->counts_so_far || !p->counts || !p->blocks || !p->losses) return FAIL_MEMORY(err);
     moiety_status status = batch_init(&p->batch, count, tokens, err);
-    for (; !status && p->layers < spec->layers; p->layers++)
-        status = moe_saved_init(&p->blocks[p->layers].moe, &spec->moe, err);
+    for (; !status && p->layers < layers; p->layers++)
+        status = moe_saved_init(&p->blocks[p->layers].moe, moe, p->cx.mesh, err);
     return status;
 }
 
 void pass_free(pass *p)
 {
-    for (int64_t layer = 0; layer < p->layers; layer++) moe_saved_free(&p->blocks[layer].moe);
+    for (int64_t i = 0; i < p->layers; i++) moe_saved_free(&p->blocks[i].moe);
     batch_free(&p->batch);
+    free(p->counts_so_far);
+    free(p->counts);
     free(p->blocks);
-    free(p->pooled_counts);
     free(p->losses);
     *p = (pass){0};
 }
 
-static tensor embed(const context *cx, const stack *s, pass *p)
+/* The weights that are used together with the two given, which may be the same one. */
+static void borrow(const stack *s, const weight *a, const weight *b, loan what)
 {
+    const int64_t tensors[] = {a - s->net->weights, b - s->net->weights};
+    if (s->lender) s->lender->lend(s->lender, tensors, a == b ? 1 : 2, what);
+}
+
+static void give_back(const stack *s)
+{
+    if (s->lender) s->lender->take_back(s->lender);
+}
+
+static block_params borrow_block(const stack *s, int64_t index, loan what)
+{
+    const block_params params = block_params_of(s->net, s->net->placement.layers.begin + index);
+    borrow(s, params.attention_norm, params.moe.experts.up, what);
+    return params;
+}
+
+/* Starts the pass afresh, and returns the stage's input. */
+static tensor enter(const stack *s, pass *p)
+{
+    const context *cx = &p->cx;
     const batch *b = &p->batch;
-    p->ids = upload_integers(cx, cx->keep, b->ids, b->tokens);
+    p->keep.used = p->keep_floor;
+    p->x.rows = p->d.rows = b->tokens;
     p->sequences = (sequences){b->sequences, b->past, b->starts,
                                upload_integers(cx, cx->keep, b->positions, b->tokens), s->angles};
-    const tensor x = take_tensor(cx->keep, b->tokens, s->net->catalog.spec.width);
-    COMPUTE(cx, embed, x, network_weight(s->net, ROLE_EMBEDDING, 0)->value, p->ids);
-    return x;
+    if (!mesh_is_first_stage(cx->mesh)) return p->x;
+
+    const weight *table = network_weight(s->net, ROLE_EMBEDDING, 0, 0);
+    p->ids = upload_integers(cx, cx->keep, b->ids, b->tokens);
+    borrow(s, table, table, VALUES);
+    COMPUTE(cx, embed, p->x, table->value, p->ids);
+    give_back(s);
+    return p->x;
 }
 
-static void embed_backward(const context *cx, const stack *s, const pass *p, tensor dx)
+static void embed_backward(const stack *s, const pass *p)
 {
+    const context *cx = &p->cx;
     const model_spec *spec = &s->net->catalog.spec;
-    int32_t *work = take_integers(cx->work, spec->vocab + dx.rows);
-    COMPUTE(cx, embed_gradient, network_weight(s->net, ROLE_EMBEDDING, 0), dx, p->ids,
-            (int32_t)spec->pad_id, work);
+    const weight *table = network_weight(s->net, ROLE_EMBEDDING, 0, 0);
+    const size_t mark = cx->work->used;
+    int32_t *work = take_integers(cx->work, spec->vocab + p->d.rows);
+    borrow(s, table, table, SINKS);
+    COMPUTE(cx, embed_gradient, table, p->d, p->ids, (int32_t)spec->pad_id, work);
+    give_back(s);
+    cx->work->used = mark;
 }
 
-/* Unless the blocks are to be `kept`, each one's memory serves the next. */
-static tensor blocks_forward(const context *cx, const stack *s, pass *p, tensor x, bool kept)
+static context block_context(const stack *s, const pass *p)
 {
-    const model_spec *spec = &s->net->catalog.spec;
-    tensor spare = kept ? NO_TENSOR : take_tensor(cx->keep, x.rows, x.cols);
-    for (int64_t layer = 0; layer < spec->layers; layer++) {
-        const tensor y = kept ? take_tensor(cx->keep, x.rows, x.cols) : spare;
-        const tensor cache = s->caches.data
-                                 ? tensor_rows(s->caches, layer * s->angles.rows, s->angles.rows)
-                                 : NO_TENSOR;
-        const block_params params = block_params_of(s->net, layer);
-        const size_t mark = cx->keep->used;
-        block_forward(cx, spec, &params, &p->sequences, cache, x, y, &p->blocks[layer]);
-        if (!kept) cx->keep->used = mark;
+    context cx = p->cx;
+    if (s->replay) cx.keep = s->replay;
+    return cx;
+}
+
+/* Unless a backward pass follows, each block's memory serves the next. */
+static tensor blocks_forward(const stack *s, pass *p, tensor x, bool for_backward)
+{
+    const context cx = block_context(s, p);
+    tensor spare = for_backward ? NO_TENSOR : take_tensor(&p->keep, x.rows, x.cols);
+    for (int64_t i = 0; i < p->layers; i++) {
+        const tensor y = for_backward ? take_tensor(&p->keep, x.rows, x.cols) : spare;
+        const tensor cache =
+            s->caches.data ? tensor_rows(s->caches, i * s->angles.rows, s->angles.rows) : NO_TENSOR;
+        const block_params params = borrow_block(s, i, VALUES);
+        const size_t mark = cx.keep->used;
+        block_forward(&cx, &s->net->catalog.spec, &params, &p->sequences, cache, x, y,
+                      &p->blocks[i]);
+        give_back(s);
+        if (!for_backward || s->replay) cx.keep->used = mark;
         spare = x;
         x = y;
     }
     return x;
 }
 
-static void blocks_backward(const context *cx, const stack *s, pass *p, const objective *goal,
-                            tensor d, loss_totals *totals)
+static void blocks_backward(const stack *s, pass *p, const objective *goal, loss_totals *totals)
 {
+    const context cx = block_context(s, p);
     const model_spec *spec = &s->net->catalog.spec;
-    for (int64_t e = 0; e < spec->moe.experts; e++) {
-        p->pooled_counts[e] = 0;
-        for (int64_t layer = 0; layer < spec->layers; layer++)
-            p->pooled_counts[e] += p->blocks[layer].moe.load.counts[e];
-    }
-    const double share = (double)d.rows / (double)goal->step_tokens;
-    const balance b = {
-        goal->balance, spec->layers,     spec->moe.experts,           spec->moe.top_k,
-        d.rows,        p->pooled_counts, share * goal->balance_weight};
-    for (int64_t layer = spec->layers - 1; layer >= 0; layer--) {
-        const block_saved *saved = &p->blocks[layer];
-        const block_params params = block_params_of(s->net, layer);
+    const double share = (double)p->d.rows / (double)goal->step_tokens;
+    const balance b = {goal->balance, spec->layers, spec->moe.experts,           spec->moe.top_k,
+                       p->d.rows,     p->counts,    share * goal->balance_weight};
+    for (int64_t i = p->layers - 1; i >= 0; i--) {
+        block_saved *saved = &p->blocks[i];
+        const block_params params = borrow_block(s, i, VALUES_AND_SINKS);
+        const size_t mark = cx.keep->used;
+        if (s->replay) block_replay(&cx, spec, &params, &p->sequences, saved);
         exact_sum_add(&totals->balance,
                       (float)(share * balance_layer(&b, saved->moe.load, saved->moe.pressure)));
-        block_backward(cx, spec, &params, &p->sequences, saved, d);
+        block_backward(&cx, spec, &params, &p->sequences, saved, p->d);
+        cx.keep->used = mark;
+        give_back(s);
     }
 }
 
-static tensor final_norm(const context *cx, const stack *s, tensor x, norm_saved *saved)
+static tensor final_norm(const stack *s, const pass *p, tensor x, norm_saved *saved)
 {
-    const tensor y = take_tensor(cx->work, x.rows, x.cols);
-    norm_forward(cx, (float)s->net->catalog.spec.norm_eps,
-                 network_weight(s->net, ROLE_FINAL_NORM, 0), x, y, saved);
+    const tensor y = take_tensor(p->cx.work, x.rows, x.cols);
+    norm_forward(&p->cx, (float)s->net->catalog.spec.norm_eps,
+                 network_weight(s->net, ROLE_FINAL_NORM, 0, 0), x, y, saved);
     return y;
 }
 
-/* Adds up the losses and, unless `dx` is none, goes back to x with `scale` times their gradient. */
-static void head(const context *cx, const stack *s, pass *p, tensor x, float scale, tensor dx,
-                 loss_totals *totals)
+/* Adds up the losses and, unless `dy` is none, goes back to y with `scale` times their gradient. */
+static void head(const stack *s, pass *p, float scale, tensor dy, loss_totals *totals)
 {
+    const context *cx = &p->cx;
+    const weight *gain = network_weight(s->net, ROLE_FINAL_NORM, 0, 0);
+    const weight *matrix = network_weight(s->net, ROLE_HEAD, 0, 0);
+    const int64_t tokens = p->y.rows;
     const size_t mark = cx->work->used;
+    borrow(s, gain, matrix, dy.data ? VALUES_AND_SINKS : VALUES);
     norm_saved saved;
-    const tensor normed = final_norm(cx, s, x, &saved);
-    const tensor dnormed = dx.data ? take_tensor(cx->work, x.rows, x.cols) : NO_TENSOR;
-    const int32_t *targets = upload_integers(cx, cx->work, p->batch.targets, x.rows);
-    float *losses = take_floats(cx->work, x.rows);
-    loss_forward(cx, network_weight(s->net, ROLE_HEAD, 0), normed, targets, scale, losses, dnormed);
-    if (dx.data)
-        norm_backward(cx, network_weight(s->net, ROLE_FINAL_NORM, 0), &saved, dnormed, NO_TENSOR,
-                      dx);
+    const tensor normed = final_norm(s, p, p->y, &saved);
+    const tensor dnormed = dy.data ? take_tensor(cx->work, tokens, dy.cols) : NO_TENSOR;
+    const int32_t *targets = upload_integers(cx, cx->work, p->batch.targets, tokens);
+    float *losses = take_floats(cx->work, tokens);
+    loss_forward(cx, matrix, normed, targets, scale, losses, dnormed);
+    if (dy.data) norm_backward(cx, gain, &saved, dnormed, NO_TENSOR, dy);
+    give_back(s);
 
-    MOVE(cx, download, p->losses, losses, (size_t)x.rows * sizeof *losses);
-    for (int64_t t = 0; cx->dev && t < x.rows; t++)
+    MOVE(cx, download, p->losses, losses, (size_t)tokens * sizeof *losses);
+    for (int64_t t = 0; cx->dev && t < tokens; t++)
         exact_sum_add(&totals->cross_entropy, p->losses[t]);
     cx->work->used = mark;
 }
 
-void stack_train(const context *cx, const stack *s, pass *p, const objective *goal,
-                 loss_totals *totals)
+static void count_assignments(pass *p, int64_t experts)
 {
-    const size_t keep_mark = cx->keep->used, work_mark = cx->work->used;
-    const tensor x = blocks_forward(cx, s, p, embed(cx, s, p), true);
-    const tensor d = take_tensor(cx->keep, x.rows, x.cols);
-    head(cx, s, p, x, (float)(1 / (double)goal->step_tokens), d, totals);
-    blocks_backward(cx, s, p, goal, d, totals);
-    embed_backward(cx, s, p, d);
-    cx->keep->used = keep_mark;
-    cx->work->used = work_mark;
+    const size_t bytes = (size_t)experts * sizeof *p->counts;
+    if (mesh_is_first_stage(p->cx.mesh)) memset(p->counts_so_far, 0, bytes);
+    for (int64_t i = 0; i < p->layers; i++) {
+        for (int64_t e = 0; e < experts; e++)
+            p->counts_so_far[e] += p->blocks[i].moe.load.counts[e];
+    }
+    if (mesh_is_last_stage(p->cx.mesh)) memcpy(p->counts, p->counts_so_far, bytes);
 }
 
-void stack_measure(const context *cx, const stack *s, pass *p, loss_totals *totals)
+void stack_forward(const stack *s, pass *p, const objective *goal, loss_totals *totals)
 {
-    const size_t mark = cx->keep->used;
-    head(cx, s, p, blocks_forward(cx, s, p, embed(cx, s, p), false), 0, NO_TENSOR, totals);
-    cx->keep->used = mark;
+    p->y = blocks_forward(s, p, enter(s, p), true);
+    count_assignments(p, s->net->catalog.spec.moe.experts);
+    if (mesh_is_last_stage(p->cx.mesh))
+        head(s, p, (float)(1 / (double)goal->step_tokens), p->d, totals);
 }
 
-void stack_logits(const context *cx, const stack *s, pass *p, int64_t rows, float *logits)
+void stack_backward(const stack *s, pass *p, const objective *goal, loss_totals *totals)
 {
-    const size_t keep_mark = cx->keep->used, work_mark = cx->work->used;
-    const tensor x = blocks_forward(cx, s, p, embed(cx, s, p), false);
+    blocks_backward(s, p, goal, totals);
+    if (mesh_is_first_stage(p->cx.mesh)) embed_backward(s, p);
+}
+
+void stack_measure(const stack *s, pass *p, loss_totals *totals)
+{
+    p->y = blocks_forward(s, p, enter(s, p), false);
+    if (mesh_is_last_stage(p->cx.mesh)) head(s, p, 0, NO_TENSOR, totals);
+}
+
+void stack_logits(const stack *s, pass *p, int64_t rows, float *logits)
+{
+    const context *cx = &p->cx;
+    const size_t mark = cx->work->used;
+    const tensor y = blocks_forward(s, p, enter(s, p), false);
     norm_saved unused;
-    const tensor normed = final_norm(cx, s, tensor_rows(x, x.rows - rows, rows), &unused);
+    const tensor normed = final_norm(s, p, tensor_rows(y, y.rows - rows, rows), &unused);
     const tensor out = take_tensor(cx->work, rows, s->net->catalog.spec.vocab);
-    COMPUTE(cx, linear, out, all_rows(normed), one_matrix(network_weight(s->net, ROLE_HEAD, 0), 1),
-            NO_TENSOR);
+    COMPUTE(cx, linear, out, all_rows(normed),
+            one_matrix(network_weight(s->net, ROLE_HEAD, 0, 0), 1), NO_TENSOR);
     MOVE(cx, download, logits, out.data, (size_t)(rows * out.cols) * sizeof *logits);
-    cx->keep->used = keep_mark;
-    cx->work->used = work_mark;
+    cx->work->used = mark;
 }

@@ -1,4 +1,5 @@
-/* One micro-batch through the whole model: embedding, blocks and head. */
+/* One micro-batch through this rank's stage of the model: the embedding if it is the first, its
+ * blocks, and the head if it is the last. Alone, that is the whole model. */
 #pragma once
 
 #include "data/batch.h"
@@ -12,42 +13,65 @@ typedef struct {
     double balance_weight;
 } objective;
 
-/* Sums that micro-batches add to, in any order. */
+/* Sums that micro-batches add to, in any order and on any rank. */
 typedef struct {
     exact_sum cross_entropy; /* over tokens */
     exact_sum balance;       /* each micro-batch's loss times its share of the step's tokens */
 } loss_totals;
 
-/* A micro-batch on its way. Its host memory serves one micro-batch after another. */
+/* A micro-batch on its way. Its memory serves one micro-batch after another. */
 typedef struct {
+    context cx;
+    arena keep;
+    size_t keep_floor; /* below it lie `x` and `d`, which keep their place */
     batch batch;
+    tensor x, y; /* what enters the stage and what leaves it */
+    tensor d;    /* the gradient of y, which the backward pass turns into that of x */
+
+    /* Assignments to each expert, over the layers so far and over all. Both are on the host. The
+     * first travels between stages with x and y, and the second with d. */
+    int64_t *counts_so_far, *counts;
+
     int64_t layers;
-    block_saved *blocks;
-    int64_t *pooled_counts; /* [experts] */
-    float *losses;          /* [tokens] */
+    block_saved *blocks; /* of this stage */
+    float *losses;       /* [tokens] */
     sequences sequences;
     const int32_t *ids;
 } pass;
 
 /* With room for `count` sequences and `tokens` in all. Free it even after a failure. */
-moiety_status pass_init(pass *p, const model_spec *spec, int64_t count, int64_t tokens,
+moiety_status pass_init(pass *p, const network *net, int64_t count, int64_t tokens,
                         moiety_error *err);
 void pass_free(pass *p);
 
+typedef enum { VALUES = 1, SINKS = 2, VALUES_AND_SINKS = VALUES | SINKS } loan;
+
+/* Supplies weights and sinks that are not always there. A tensor's index stands for its bucket, and
+ * the stack has at most a block's two buckets, or the head's two, on loan at once. */
+typedef struct lender lender;
+struct lender {
+    void (*lend)(lender *self, const int64_t *tensors, int count, loan what);
+    void (*take_back)(lender *self);
+};
+
 typedef struct {
     const network *net;
+    lender *lender; /* or NULL */
+    arena *replay;  /* if set, a block's activations live here, and are made again for backward */
     tensor angles;
     tensor caches; /* for each layer in turn, as many rows as `angles` has; or none */
 } stack;
 
-/* Each of these takes the pass's batch, and leaves the arenas as it found them. */
+/* Each of these takes the pass's batch, and is collective over the stage, also if that is empty. */
 
-/* Forward and backward: adds the batch's share to every weight's sink. */
-void stack_train(const context *cx, const stack *s, pass *p, const objective *goal,
-                 loss_totals *totals);
+/* From x to y. The last stage goes on to add up the cross-entropy, and back to d. */
+void stack_forward(const stack *s, pass *p, const objective *goal, loss_totals *totals);
 
-/* Forward only: adds the batch's cross-entropy. */
-void stack_measure(const context *cx, const stack *s, pass *p, loss_totals *totals);
+/* Back from d to d, adding the batch's share to every weight's sink. */
+void stack_backward(const stack *s, pass *p, const objective *goal, loss_totals *totals);
 
-/* Forward only: writes the logits of the batch's last `rows` tokens to the host. */
-void stack_logits(const context *cx, const stack *s, pass *p, int64_t rows, float *logits);
+/* Forward with no backward pass to follow. It may overwrite x. */
+void stack_measure(const stack *s, pass *p, loss_totals *totals);
+
+/* For a model on one rank: writes the logits of the batch's last `rows` tokens to the host. */
+void stack_logits(const stack *s, pass *p, int64_t rows, float *logits);

@@ -1,40 +1,40 @@
-/* One float for each element of a model's tensors. */
+/* One float for each element that a rank keeps of a model. */
 #include "model/store.h"
 
-#include "base/integer.h"
-
-#include <stdlib.h>
-
-int64_t padded_size(const catalog_entry *entry)
+moiety_status store_allocate(store *s, device *dev, const placement *p, extent kept,
+                             moiety_error *err)
 {
-    return round_up(entry_size(entry), SUMS_BLOCK);
-}
-
-int64_t store_size(const catalog *c)
-{
-    int64_t size = 0;
-    for (int64_t i = 0; i < c->count; i++) size += padded_size(&c->entries[i]);
-    return size;
-}
-
-moiety_status store_allocate(store *s, device *dev, const catalog *c, moiety_error *err)
-{
-    *s = (store){.slices = calloc((size_t)c->count, sizeof *s->slices)};
-    if (!s->slices) return FAIL_MEMORY(err);
-    const moiety_status status =
-        device_block_allocate(&s->block, dev, (size_t)store_size(c) * sizeof(float), err);
-    if (status) return status;
-    float *next = s->block.memory;
-    for (int64_t i = 0; i < c->count; next += padded_size(&c->entries[i++]))
-        s->slices[i] = (slice){next, 0, entry_size(&c->entries[i])};
-    return MOIETY_OK;
+    *s = (store){.placement = p, .kept = kept};
+    return device_block_allocate(&s->block, dev, (size_t)p->size[kept] * sizeof(float), err);
 }
 
 void store_free(store *s)
 {
     device_block_free(&s->block);
-    free(s->slices);
-    *s = (store){0};
+}
+
+float *store_bucket(const store *s, const bucket *b, extent part)
+{
+    return (float *)s->block.memory + bucket_offset(b, s->kept, b->parts[part].begin);
+}
+
+slice store_slice(const store *s, int64_t index, extent part)
+{
+    const range mine = placement_part(s->placement, index, part);
+    if (mine.count == 0) return (slice){0};
+    const int64_t offset = bucket_offset(bucket_with(s->placement, index), s->kept,
+                                         s->placement->places[index].at + mine.begin);
+    return (slice){(float *)s->block.memory + offset, mine.begin, mine.count};
+}
+
+void store_spread(const store *s)
+{
+    const placement *p = s->placement;
+    for (const bucket *b = p->buckets; b < p->buckets + p->bucket_count; b++) {
+        if (b->held && s->kept == WHOLE)
+            all_gather(&p->mesh, b->holders, store_bucket(s, b, WHOLE), store_bucket(s, b, OWNED),
+                       b->size, sizeof(float), "the all-gather of weights");
+    }
 }
 
 static void fill_with_ones(device *dev, slice part)
@@ -53,12 +53,14 @@ static void clear_row(device *dev, slice part, int64_t row, int64_t cols)
     if (from < to) dev->memory->clear(dev, part.data + from, (size_t)(to - from) * sizeof(float));
 }
 
-void store_randomise(const store *s, const catalog *c, uint64_t seed)
+void store_randomise(const store *s, uint64_t seed)
 {
+    const catalog *c = s->placement->catalog;
     device *dev = s->block.dev;
     for (int64_t i = 0; i < c->count; i++) {
         const catalog_entry *entry = &c->entries[i];
-        const slice part = s->slices[i];
+        const slice part = store_slice(s, i, OWNED);
+        if (part.count == 0) continue;
         if (entry_is_gain(entry))
             fill_with_ones(dev, part);
         else

@@ -1,7 +1,8 @@
-/* One float for each element of a model's tensors: its weights, or one moment of its optimizer. */
+/* One float for each element that a rank keeps of a model: its weights, or one moment of its
+ * optimizer. A store is filled shard by shard, each by its owner, and then spread. */
 #pragma once
 
-#include "model/catalog.h"
+#include "model/placement.h"
 
 /* Elements `begin` to `begin + count` of one tensor, on the device. */
 typedef struct {
@@ -12,17 +13,22 @@ typedef struct {
 /* All zero is none. */
 typedef struct {
     device_block block;
-    slice *slices; /* one for each entry of the catalog */
+    const placement *placement;
+    extent kept;
 } store;
 
-/* Elements that a tensor takes up: whole blocks, which also aligns each tensor. */
-int64_t padded_size(const catalog_entry *entry);
-int64_t store_size(const catalog *c);
-
 /* Zeros. Free it even after a failure. */
-moiety_status store_allocate(store *s, device *dev, const catalog *c, moiety_error *err);
+moiety_status store_allocate(store *s, device *dev, const placement *p, extent kept,
+                             moiety_error *err);
 void store_free(store *s);
 
-/* A random start as transformers makes it: normal matrices and gains of one. Each element depends
- * on the seed, the tensor's name and its own index, and on nothing else. */
-void store_randomise(const store *s, const catalog *c, uint64_t seed);
+/* `part` is at most what the store keeps. */
+slice store_slice(const store *s, int64_t index, extent part);
+float *store_bucket(const store *s, const bucket *b, extent part);
+
+/* Collective: if the store keeps whole buckets, fills in the shards that other ranks own. */
+void store_spread(const store *s);
+
+/* Fills the owned shards with a random start as transformers makes it: normal matrices and gains of
+ * one. Each element depends on the seed, the tensor's name and its own index, and on nothing else. */
+void store_randomise(const store *s, uint64_t seed);

@@ -1,7 +1,7 @@
 /* AdamW and SGD by PyTorch's formulas, with clipping, over integer gradient sums. */
 #pragma once
 
-#include "model/network.h"
+#include "optim/shards.h"
 
 typedef enum { OPTIMIZER_ADAMW, OPTIMIZER_SGD } optimizer_kind;
 
@@ -17,9 +17,7 @@ enum { MAX_MOMENTS = 2 };
 
 typedef struct {
     optimizer_settings settings;
-    network *net;
-    const store *values;
-    device_block sums, bounds;
+    shards *shards;
     sum_bound *host_bounds;
     store moments[MAX_MOMENTS];
     int64_t updates; /* steps that were not skipped */
@@ -33,9 +31,9 @@ const char *optimizer_moment_name(const optimizer_settings *settings, int moment
 /* For the weights, their sums and their moments. */
 int optimizer_bytes_per_parameter(const optimizer_settings *settings);
 
-/* Gives each of the network's weights a sink. Free it even after a failure. */
-moiety_status optimizer_init(optimizer *o, const optimizer_settings *settings, network *net,
-                             const store *values, moiety_error *err);
+/* Free it even after a failure. */
+moiety_status optimizer_init(optimizer *o, const optimizer_settings *settings, shards *s,
+                             moiety_error *err);
 void optimizer_free(optimizer *o);
 
 typedef struct {
@@ -43,5 +41,6 @@ typedef struct {
     int64_t spoiled;  /* the first tensor whose gradient was not finite or too large, or -1 */
 } update_result;
 
-/* Updates the weights from the sums, unless a gradient is spoiled. Either way, clears the sums. */
+/* Collective: updates the weights from all ranks' sums, unless a gradient is spoiled. Either way,
+ * clears the sums. */
 update_result optimizer_update(optimizer *o, double lr);

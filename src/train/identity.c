@@ -33,18 +33,35 @@ static json_t *model_identity(const model_spec *s)
     return NULL;
 }
 
+static json_t *data_identity(const token_stream *stream)
+{
+    return json_sprintf("%lld tokens, checksum %s", (long long)stream->length,
+                        checksum_text(stream->fingerprint).text);
+}
+
 moiety_status identity_make(json_t **out, const moiety_run *run, const run_inputs *in,
-                            const char *start, moiety_error *err)
+                            moiety_error *err)
 {
     *out = model_identity(&in->spec);
     moiety_status status = *out ? run_settings(run, *out, err) : FAIL_MEMORY(err);
     json_put(*out, "router.balance_weight", json_real(in->balance_weight), &status, err);
-    json_put(*out, "data.train",
-             json_sprintf("%lld tokens, checksum %s", (long long)in->train.length,
-                          checksum_text(in->train.fingerprint).text),
-             &status, err);
-    if (start) json_put(*out, START, json_string(start), &status, err);
+    json_put(*out, "data.train", data_identity(&in->train), &status, err);
     return status;
+}
+
+moiety_status identity_set_start(json_t *identity, const char *start, moiety_error *err)
+{
+    moiety_status status = MOIETY_OK;
+    json_put(identity, START, json_string(start), &status, err);
+    return status;
+}
+
+json_t *identity_for_ranks(json_t *identity, const run_inputs *in)
+{
+    json_t *copy = json_copy(identity);
+    if (json_object_set_new(copy, "data.valid", data_identity(&in->valid)) == 0) return copy;
+    json_decref(copy);
+    return NULL;
 }
 
 moiety_status identity_check(json_t *identity, json_t *saved, const char *checkpoint,

@@ -4,9 +4,16 @@
 
 #include "train/inputs.h"
 
-/* `start` is the fingerprint of the starting weights, "random", or NULL when they are gone. */
+/* All but the starting weights. */
 moiety_status identity_make(json_t **out, const moiety_run *run, const run_inputs *in,
-                            const char *start, moiety_error *err);
+                            moiety_error *err);
+
+/* `start` is their fingerprint, or "random". Leave this out when they are gone. */
+moiety_status identity_set_start(json_t *identity, const char *start, moiety_error *err);
+
+/* A copy with the validation data too, which may change between runs but not between ranks. NULL
+ * without memory. */
+json_t *identity_for_ranks(json_t *identity, const run_inputs *in);
 
 /* Refuses, listing the differences. Takes over from `saved` what `identity` could not know. */
 moiety_status identity_check(json_t *identity, json_t *saved, const char *checkpoint,

@@ -1,87 +1,69 @@
-/* Opening a run: check every input, plan the memory, fill the weights, and only then write. */
+/* Opening a run: check every input, plan the memory, fill the weights, and only then write.
+ *
+ * It goes in phases. One may fail on some ranks only, so the ranks agree after each; within a phase,
+ * no collective follows anything that can fail alone. */
 #include "base/checksum.h"
-#include "base/integer.h"
 #include "base/pinned_math.h"
-#include "checkpoint/reader.h"
 #include "train/identity.h"
 #include "train/metrics.h"
-#include "train/trainer.h"
+#include "train/resources.h"
+#include "train/unanimity.h"
 
 #include <stdlib.h>
 
-static optimizer_settings optimizer_settings_of(const moiety_run *run)
+static bool resumes(const moiety_trainer *t)
 {
-    return (optimizer_settings){(optimizer_kind)run->optimizer.name,
-                                {run->optimizer.betas[0], run->optimizer.betas[1]},
-                                run->optimizer.eps,
-                                run->optimizer.momentum,
-                                run->optimizer.weight_decay,
-                                run->optimizer.clip};
+    return t->folder.newest >= 0;
 }
 
-/* The state is checked by itself first: a model far too big may not even have a catalog. */
-static moiety_status plan_memory(moiety_trainer *t, moiety_error *err)
+static moiety_status compare_runs(moiety_trainer *t, moiety_error *err)
 {
-    const moiety_run *run = t->run;
-    const optimizer_settings settings = optimizer_settings_of(run);
-    const double parameters = count_parameters(&t->inputs.spec, false),
-                 available = t->dev->memory->available(t->dev);
-    const int each = optimizer_bytes_per_parameter(&settings);
-    if (parameters * each > available)
-        return run_blame(run, run->model.from ? "model.from" : "model.config",
-                         REFUSE(err,
-                                "the model is too big for memory: training its %.0f parameters "
-                                "takes %s, at %d bytes each, and %s "
-                                "is available; use a smaller hidden_size or intermediate_size, or "
-                                "fewer layers or experts",
-                                parameters, text_bytes(parameters * each).text, each,
-                                text_bytes(available).text),
-                         err);
-
-    moiety_status status = network_init(&t->net, &t->inputs.spec, err);
-    if (status) return status;
-    const runner_limits limits = {
-        .trains = true, .sequences = run->train.micro_batch, .length = run->data.seq_len};
-    status = runner_plan(&t->runner, &t->net, limits, err);
-    const double state = (double)store_size(&t->net.catalog) * each,
-                 activations = (double)runner_bytes(&t->runner);
-    if (!status && state + activations > available)
-        status = REFUSE(err,
-                        "the run is too big for memory: a micro-batch takes %s beside the model's "
-                        "%s, and %s is available; "
-                        "lower train.micro_batch or data.seq_len, or use a smaller model",
-                        text_bytes(activations).text, text_bytes(state).text,
-                        text_bytes(available).text);
-    return run_blame(run, "train.micro_batch", status, err);
+    return t->world ? require_same_settings(t->world, run_shared_settings(t->run), err) : MOIETY_OK;
 }
 
-static moiety_status allocate(moiety_trainer *t, moiety_error *err)
+static moiety_status look_at_folder(moiety_trainer *t, moiety_error *err)
 {
-    const optimizer_settings settings = optimizer_settings_of(t->run);
-    moiety_status status = store_allocate(&t->weights, t->dev, &t->net.catalog, err);
-    if (!status) network_bind(&t->net, &t->weights);
-    if (!status) status = optimizer_init(&t->optimizer, &settings, &t->net, &t->weights, err);
-    return status ? status : runner_allocate(&t->runner, t->dev, err);
+    const moiety_status status = run_folder_open(&t->folder, t->run->output.dir, t->world, err);
+    if (!status && resumes(t)) t->checkpoint = run_folder_checkpoint(&t->folder, t->folder.newest);
+    return status == MOIETY_RANK_LOST ? status : run_blame(t->run, "output.dir", status, err);
 }
 
-static moiety_status identify(moiety_trainer *t, tensor_reader *start, moiety_error *err)
+static moiety_status read_model(moiety_trainer *t, moiety_error *err)
+{
+    return inputs_read_model(&t->inputs, t->run, resumes(t) ? t->checkpoint.text : NULL, &t->notes,
+                             err);
+}
+
+static moiety_status read_data(moiety_trainer *t, moiety_error *err)
+{
+    const moiety_status status = inputs_read_data(&t->inputs, t->run, &t->notes, err);
+    return status ? status : identity_make(&t->identity, t->run, &t->inputs, err);
+}
+
+static moiety_status compare_inputs(moiety_trainer *t, moiety_error *err)
+{
+    if (!t->world) return MOIETY_OK;
+    return require_same_settings(t->world, identity_for_ranks(t->identity, &t->inputs), err);
+}
+
+static moiety_status identify_start(moiety_trainer *t, moiety_error *err)
 {
     const run_inputs *in = &t->inputs;
-    if (!in->has_start)
-        return identity_make(&t->identity, t->run, in, t->run->model.from ? NULL : "random", err);
+    if (!t->run->model.from) return identity_set_start(t->identity, "random", err);
+    if (!in->has_start) return MOIETY_OK;
     uint64_t fingerprint = 0;
-    moiety_status status = reader_open(start, in->start.text, "model", &t->net.catalog, err);
-    if (!status) status = reader_fingerprint(start, &fingerprint, err);
-    return status ? status
-                  : identity_make(&t->identity, t->run, in, checksum_text(fingerprint).text, err);
+    moiety_status status = reader_open(&t->start, in->start.text, "model", &t->net.catalog, err);
+    if (!status) status = reader_fingerprint(&t->start, &t->net.placement, &fingerprint, err);
+    comm_sum(t->world, &fingerprint, sizeof fingerprint, "the fingerprint of the starting weights");
+    return status ? status : identity_set_start(t->identity, checksum_text(fingerprint).text, err);
 }
 
-static moiety_status begin(moiety_trainer *t, const tensor_reader *start, moiety_error *err)
+static moiety_status begin(moiety_trainer *t, moiety_error *err)
 {
-    const moiety_status status = allocate(t, err);
+    const moiety_status status = resources_allocate(t, err);
     if (status) return status;
-    if (t->inputs.has_start) return reader_load(start, &t->weights, err);
-    store_randomise(&t->weights, &t->net.catalog, (uint64_t)t->run->train.seed);
+    if (t->inputs.has_start) return reader_load(&t->start, &t->shards.values, err);
+    store_randomise(&t->shards.values, (uint64_t)t->run->train.seed);
     return MOIETY_OK;
 }
 
@@ -115,7 +97,7 @@ static moiety_status resume(moiety_trainer *t, moiety_error *err)
     checkpoint_record record;
     moiety_status status = if_damaged(t, checkpoint_read_record(&record, path, err), err);
     if (!status) status = identity_check(t->identity, record.settings, path, err);
-    if (!status) status = allocate(t, err);
+    if (!status) status = resources_allocate(t, err);
     if (!status) status = if_damaged(t, checkpoint_load(path, &record, &t->optimizer, err), err);
     t->at = record.progress;
     if (!status) status = note_resumption(t, &record, err);
@@ -123,55 +105,78 @@ static moiety_status resume(moiety_trainer *t, moiety_error *err)
     return status;
 }
 
-static moiety_status start_writing(moiety_trainer *t, moiety_error *err)
+static moiety_status fill_shards(moiety_trainer *t, moiety_error *err)
 {
-    moiety_status status = run_folder_claim(&t->folder, err);
+    const moiety_status status = resumes(t) ? resume(t, err) : begin(t, err);
+    reader_close(&t->start);
+    return status;
+}
+
+static moiety_status spread_shards(moiety_trainer *t, moiety_error *err)
+{
+    store_spread(&t->shards.values);
+    for (int m = 0; resumes(t) && m < optimizer_moment_count(&t->optimizer.settings); m++)
+        store_spread(&t->optimizer.moments[m]);
+    return comm_status(t->world, err);
+}
+
+static moiety_status claim_folder(moiety_trainer *t, moiety_error *err)
+{
+    moiety_status status = trainer_leads(t) ? run_folder_claim(&t->folder, err) : MOIETY_OK;
+    status = moiety_comm_agree(t->world, status, err);
+    if (!status && t->folder.newest < t->last_step)
+        status = require_same_folder(t->world, t->folder.path, PARTIAL_NAME, err);
     if (status == MOIETY_IO_FAILED) {
         error_append(err, "; choose a folder that can be written");
         status = MOIETY_BAD_INPUT;
     }
-    if (status) return run_blame(t->run, "output.dir", status, err);
-    if (t->folder.newest >= t->last_step) return MOIETY_OK;
-    status = metrics_open(&t->log, t->folder.path, t->at.step, &t->notes, err);
-    return !status && t->last_step == 0 ? trainer_save(t, err) : status;
+    return status == MOIETY_RANK_LOST ? status : run_blame(t->run, "output.dir", status, err);
+}
+
+static moiety_status open_log(moiety_trainer *t, moiety_error *err)
+{
+    if (!trainer_leads(t) || t->folder.newest >= t->last_step) return MOIETY_OK;
+    return metrics_open(&t->log, t->folder.path, t->at.step, &t->notes, err);
+}
+
+static moiety_status save_start(moiety_trainer *t, moiety_error *err)
+{
+    return t->last_step == 0 && !resumes(t) ? trainer_save(t, err) : MOIETY_OK;
 }
 
 static moiety_status open_run(moiety_trainer *t, moiety_error *err)
 {
-    const moiety_run *run = t->run;
-    moiety_status status = cpu_open(&t->dev, (int)run->parallel.threads, NULL, err);
-    if (!status)
-        status =
-            run_blame(run, "output.dir", run_folder_open(&t->folder, run->output.dir, err), err);
-    if (status) return status;
-    const bool resuming = t->folder.newest >= 0;
-    if (resuming) t->checkpoint = run_folder_checkpoint(&t->folder, t->folder.newest);
-
-    tensor_reader start = {0};
-    status =
-        inputs_read_model(&t->inputs, run, resuming ? t->checkpoint.text : NULL, &t->notes, err);
-    if (!status) status = plan_memory(t, err);
-    if (!status) status = inputs_read_data(&t->inputs, run, &t->notes, err);
-    if (!status) status = identify(t, &start, err);
-    if (!status) status = resuming ? resume(t, err) : begin(t, &start, err);
-    reader_close(&start);
-    return status ? status : start_writing(t, err);
-}
-
-moiety_status moiety_trainer_open(moiety_trainer **out, const moiety_run *run, moiety_error *err)
-{
-    *out = NULL;
-    moiety_trainer *t = calloc(1, sizeof *t);
-    if (!t) return FAIL_MEMORY(err);
-    t->run = run;
-    t->last_step =
-        run->train.stop_at ? min_i64(run->train.stop_at, run->train.steps) : run->train.steps;
-    const fenv_t callers = float_mode_pin();
-    const moiety_status status = open_run(t, err);
-    float_mode_restore(&callers);
+    static moiety_status (*const phases[])(moiety_trainer *, moiety_error *) = {
+        compare_runs,   resources_open_device, look_at_folder, read_model,    resources_plan,
+        read_data,      compare_inputs,        identify_start, fill_shards,   spread_shards,
+        claim_folder,   open_log,              save_start};
+    moiety_status status = MOIETY_OK;
+    for (size_t i = 0; !status && i < COUNT_OF(phases); i++)
+        status = moiety_comm_agree(t->world, phases[i](t, err), err);
     /* A default that was taken can be the cause, and there is no trainer left to ask for notes. */
     for (size_t i = 0; status && i < t->notes.count; i++)
         error_append(err, "\n  note: %s", t->notes.items[i]);
+    return status;
+}
+
+moiety_status moiety_trainer_open(moiety_trainer **out, const moiety_run *run, moiety_comm *world,
+                                  moiety_error *err)
+{
+    *out = NULL;
+    moiety_error unread;
+    if (!err) err = &unread; /* another rank may want the message */
+    if (world) world->timeout = run->parallel.timeout;
+    moiety_trainer *t = calloc(1, sizeof *t);
+    moiety_status status = moiety_comm_agree(world, t ? MOIETY_OK : FAIL_MEMORY(err), err);
+    if (t && !status) {
+        t->run = run;
+        t->world = world;
+        t->last_step =
+            run->train.stop_at ? min_i64(run->train.stop_at, run->train.steps) : run->train.steps;
+        const fenv_t callers = float_mode_pin();
+        status = open_run(t, err);
+        float_mode_restore(&callers);
+    }
     if (status)
         moiety_trainer_free(t);
     else
@@ -184,9 +189,10 @@ void moiety_trainer_free(moiety_trainer *t)
     if (!t) return;
     output_close(&t->log, MOIETY_OK, NULL);
     run_folder_close(&t->folder);
+    reader_close(&t->start);
     runner_free(&t->runner);
     optimizer_free(&t->optimizer);
-    store_free(&t->weights);
+    shards_free(&t->shards);
     network_free(&t->net);
     device_close(t->dev);
     inputs_free(&t->inputs);

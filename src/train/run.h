@@ -57,3 +57,6 @@ moiety_status run_blame(const moiety_run *run, const char *key, moiety_status st
 
 /* Adds the keys that decide a run's result to `settings`, under their dotted names. */
 moiety_status run_settings(const moiety_run *run, json_t *settings, moiety_error *err);
+
+/* The keys that all ranks must share, likewise, in a new object. NULL without memory. */
+json_t *run_shared_settings(const moiety_run *run);

@@ -2,6 +2,7 @@
 #include "train/run_keys.h"
 
 #include "base/integer.h"
+#include "comm/mesh.h"
 #include "compute/device.h"
 #include "optim/schedule.h"
 
@@ -20,6 +21,7 @@ const moiety_run run_defaults = {
 
 #define KEY(field, how) .name = #field, .kind = (how), .offset = offsetof(moiety_run, field)
 #define DECIDES .decides_result = true
+#define PER_RANK .per_rank = true
 #define MANY 1e9
 #define BELOW_ONE 0.999999999
 
@@ -28,9 +30,9 @@ static const run_key keys[] = {
     {KEY(model.from, KEY_PATH)},
     {KEY(model.freeze, KEY_PATHS), .most = 0},
 
-    {KEY(data.train, KEY_PATHS), 1, MANY, .example = "corpus/*.txt"},
-    {KEY(data.valid, KEY_PATHS), 0, MANY},
-    {KEY(data.tokenizer, KEY_PATH)},
+    {KEY(data.train, KEY_PATHS), 1, MANY, .example = "corpus/*.txt", PER_RANK},
+    {KEY(data.valid, KEY_PATHS), 0, MANY, PER_RANK},
+    {KEY(data.tokenizer, KEY_PATH), PER_RANK},
     {KEY(data.seq_len, KEY_INTEGER), 1, 1 << 24, .example = "256", DECIDES},
     {KEY(data.shuffle, KEY_FLAG), 0, 1, DECIDES},
 
@@ -61,11 +63,11 @@ static const run_key keys[] = {
     {KEY(router.z_weight, KEY_NUMBER), 0, 0},
     {KEY(router.capacity_factor, KEY_NUMBER), 0, 0},
 
-    {KEY(parallel.ep, KEY_OR_AUTO), 1, 1},
-    {KEY(parallel.pp, KEY_INTEGER), 1, 1},
+    {KEY(parallel.ep, KEY_OR_AUTO), 1, MAX_RANKS},
+    {KEY(parallel.pp, KEY_INTEGER), 1, MAX_RANKS},
     {KEY(parallel.zero, KEY_INTEGER), 0, 3},
-    {KEY(parallel.threads, KEY_OR_AUTO), 1, MAX_THREADS},
-    {KEY(parallel.recompute, KEY_FLAG), 0, 0},
+    {KEY(parallel.threads, KEY_OR_AUTO), 1, MAX_THREADS, PER_RANK},
+    {KEY(parallel.recompute, KEY_FLAG), 0, 1},
     {KEY(parallel.timeout, KEY_NUMBER), 0.001, MANY},
 
     {KEY(output.dir, KEY_PATH), .example = "runs/first"},

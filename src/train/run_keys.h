@@ -23,6 +23,7 @@ typedef struct {
     const char *choices; /* separated by a comma and a space */
     const char *example; /* only a key that must be given has one */
     bool decides_result;
+    bool per_rank; /* it may differ between ranks; for a path, only the content must be the same */
 } run_key;
 
 /* NULL past the last. model.config is not among them: its keys are the model's. */

@@ -1,4 +1,5 @@
 /* Each kind of value in a run file: reading it, explaining it, and recording it. */
+#include "base/checksum.h"
 #include "train/run_keys.h"
 
 #include <stdlib.h>
@@ -159,6 +160,24 @@ moiety_status run_key_assign(moiety_run *run, const run_key *key, yaml_document_
     return status;
 }
 
+/* JSON holds only UTF-8, and a path may be any bytes. */
+static json_t *path_as_json(const char *path)
+{
+    json_t *text = path ? json_string(path) : json_null();
+    return text || !path ? text : json_string(checksum_text(checksum_of(path, strlen(path), 0)).text);
+}
+
+static json_t *paths_as_json(const text_list *paths)
+{
+    json_t *list = json_array();
+    for (size_t i = 0; list && i < paths->count; i++) {
+        if (json_array_append_new(list, path_as_json(paths->items[i])) == 0) continue;
+        json_decref(list);
+        list = NULL;
+    }
+    return list;
+}
+
 static json_t *value_as_json(const run_key *key, const void *field)
 {
     size_t length;
@@ -170,6 +189,8 @@ static json_t *value_as_json(const run_key *key, const void *field)
     case KEY_CHOICE:
         word = choice_at(key, *(const int *)field, &length);
         return json_stringn(word, length);
+    case KEY_PATH: return path_as_json(*(char *const *)field);
+    case KEY_PATHS: return paths_as_json(field);
     default: return json_integer(*(const int64_t *)field);
     }
 }
@@ -183,4 +204,18 @@ moiety_status run_settings(const moiety_run *run, json_t *settings, moiety_error
             json_put(settings, key->name, value_as_json(key, field_of(run, key)), &status, err);
     }
     return status;
+}
+
+json_t *run_shared_settings(const moiety_run *run)
+{
+    json_t *settings = json_object();
+    moiety_status status = MOIETY_OK;
+    for (size_t i = 0; run_key_at(i); i++) {
+        const run_key *key = run_key_at(i);
+        if (!key->per_rank)
+            json_put(settings, key->name, value_as_json(key, field_of(run, key)), &status, NULL);
+    }
+    if (!status) return settings;
+    json_decref(settings);
+    return NULL;
 }

@@ -2,6 +2,7 @@
 #include "base/integer.h"
 #include "base/machine.h"
 #include "base/pinned_math.h"
+#include "model/pipeline.h"
 #include "optim/schedule.h"
 #include "train/metrics.h"
 #include "train/trainer.h"
@@ -10,19 +11,6 @@
 #include <string.h>
 
 enum { MOST_SKIPS_IN_A_ROW = 5 };
-
-static loss_totals accumulate(moiety_trainer *t, int64_t tokens)
-{
-    const moiety_run *run = t->run;
-    const objective goal = {tokens, (balance_kind)run->router.balance, t->inputs.balance_weight};
-    loss_totals totals = {0};
-    for (int64_t first = 0; first < run->train.global_batch; first += run->train.micro_batch) {
-        const int64_t count = min_i64(run->train.micro_batch, run->train.global_batch - first);
-        order_fill(&t->inputs.train_order, t->at.position + first, count, &t->runner.pass.batch);
-        stack_train(&t->runner.cx, &t->runner.stack, &t->runner.pass, &goal, &totals);
-    }
-    return totals;
-}
 
 static bool is_due(int64_t step, int64_t every, int64_t last)
 {
@@ -37,7 +25,9 @@ static moiety_status advance(moiety_trainer *t, int64_t *spoiled, moiety_error *
                             run->optimizer.min_lr, run->optimizer.warmup, run->train.steps};
     const int64_t step = t->at.step + 1, tokens = run->train.global_batch * run->data.seq_len;
     const double started = machine_seconds(), lr = schedule_rate(&rates, step);
-    const loss_totals totals = accumulate(t, tokens);
+    const objective goal = {tokens, (balance_kind)run->router.balance, t->inputs.balance_weight};
+    const loss_totals totals = pipeline_train(
+        &t->runner, &t->inputs.train_order, (range){t->at.position, run->train.global_batch}, &goal);
     const update_result update = optimizer_update(&t->optimizer, lr);
     const double seconds = machine_seconds() - started;
     *spoiled = update.spoiled;
@@ -57,9 +47,9 @@ static moiety_status advance(moiety_trainer *t, int64_t *spoiled, moiety_error *
     if (update.spoiled >= 0) json_put(line, "skipped", json_true(), &status, err);
     if (t->inputs.valid_order.count && is_due(step, run->train.eval_every, run->train.steps))
         json_put(line, "valid_loss",
-                 metrics_number(runner_mean_loss(&t->runner, &t->inputs.valid_order, NULL, NULL)),
+                 metrics_number(pipeline_mean_loss(&t->runner, &t->inputs.valid_order, NULL, NULL)),
                  &status, err);
-    return status;
+    return status ? status : comm_status(t->world, err);
 }
 
 static moiety_status report_skip(moiety_trainer *t, int64_t spoiled, moiety_error *err)
@@ -84,7 +74,9 @@ moiety_status trainer_save(moiety_trainer *t, moiety_error *err)
     const checkpoint_contents contents = {&t->optimizer, config, &t->inputs.tokenizer, t->identity,
                                           t->at};
     /* The log goes first, so that no checkpoint is ahead of it. */
-    moiety_status status = config ? output_sync(&t->log, err) : FAIL_MEMORY(err);
+    moiety_status status = config ? MOIETY_OK : FAIL_MEMORY(err);
+    if (!status && trainer_leads(t)) status = output_sync(&t->log, err);
+    status = moiety_comm_agree(t->world, status, err);
     if (!status) status = run_folder_save(&t->folder, &contents, t->run->output.keep, err);
     if (t->folder.newest >= 0) t->checkpoint = run_folder_checkpoint(&t->folder, t->folder.newest);
     json_decref(config);
@@ -95,11 +87,14 @@ moiety_status moiety_trainer_step(moiety_trainer *t, moiety_error *err)
 {
     if (moiety_trainer_done(t))
         return REFUSE(err, "the run has reached its last step; raise train.steps to go on");
+    moiety_error unread;
+    if (!err) err = &unread; /* another rank may want the message */
     const fenv_t callers = float_mode_pin();
     int64_t spoiled;
     moiety_status status = advance(t, &spoiled, err);
-    if (!status) status = metrics_write(&t->log, t->latest_line, err);
+    if (!status && trainer_leads(t)) status = metrics_write(&t->log, t->latest_line, err);
     if (!status && spoiled >= 0) status = report_skip(t, spoiled, err);
+    status = moiety_comm_agree(t->world, status, err);
     if (!status && is_due(t->at.step, t->run->output.save_every, t->last_step))
         status = trainer_save(t, err);
     float_mode_restore(&callers);

@@ -1,18 +1,26 @@
-/* The trainer: all that a run holds between its steps. */
+/* The trainer: all that one rank of a run holds between its steps. */
 #pragma once
 
+#include "checkpoint/reader.h"
 #include "checkpoint/run_folder.h"
-#include "model/runner.h"
+#include "comm/hosts.h"
 #include "train/inputs.h"
+#include "train/layout.h"
 
 struct moiety_trainer {
     const moiety_run *run;
     run_inputs inputs;
     json_t *identity;
+    tensor_reader start; /* only while opening */
+
+    moiety_comm *world;
+    host_share host;
+    int threads;
+    layout layout;
 
     device *dev;
     network net;
-    store weights;
+    shards shards;
     optimizer optimizer;
     runner runner;
     progress at;
@@ -26,4 +34,11 @@ struct moiety_trainer {
     size_t notes_read;
 };
 
+/* Rank 0 keeps the output folder and the log. */
+static inline bool trainer_leads(const moiety_trainer *t)
+{
+    return moiety_comm_rank(t->world) == 0;
+}
+
+/* Collective, with the same status on all ranks. */
 moiety_status trainer_save(moiety_trainer *t, moiety_error *err);

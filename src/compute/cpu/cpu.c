@@ -53,11 +53,11 @@ static moiety_status choose_set(const char *name, const operations **ops, moiety
     return MOIETY_BAD_INPUT;
 }
 
-static int default_threads(void)
+int cpu_default_threads(int cores)
 {
     const char *asked = getenv("OMP_NUM_THREADS");
     const long threads = asked ? strtol(asked, NULL, 10) : 0;
-    return (int)min_i64(threads > 0 ? threads : machine_cores(), MAX_THREADS);
+    return (int)min_i64(threads > 0 ? threads : cores, MAX_THREADS);
 }
 
 /* Pages cost nothing until they are touched, and huge ones spare the products most TLB misses. */
@@ -65,7 +65,7 @@ static void *allocate(device *dev, size_t bytes)
 {
     (void)dev;
     void *memory =
-        mmap(NULL, bytes ? bytes : 1, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+        mmap(NULL, bytes ? bytes : 1, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (memory == MAP_FAILED) return NULL;
     madvise(memory, bytes, MADV_HUGEPAGE);
     return memory;
@@ -130,7 +130,7 @@ moiety_status cpu_open(device **out, int threads, const char *isa, moiety_error 
     cpu_device *cpu = malloc(sizeof *cpu);
     if (!cpu) return FAIL_MEMORY(err);
     *cpu = (cpu_device){.base = {ops, &cpu_memory, cpu_close},
-                        .threads = threads ? threads : default_threads(),
+                        .threads = threads ? threads : cpu_default_threads(machine_cores()),
                         .cache_bytes = second_level_cache()};
     cpu->scratch = allocate(&cpu->base, (size_t)cpu->threads * SCRATCH_BYTES);
     if (!cpu->scratch) {

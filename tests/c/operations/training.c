@@ -1,6 +1,6 @@
 /* A few whole training steps, so that the digest also covers what the host computes: starting
  * values, the data order, rotary angles, the balance loss, the schedule and Adam's corrections. */
-#include "model/runner.h"
+#include "model/pipeline.h"
 #include "optim/optimizer.h"
 #include "optim/schedule.h"
 #include "trial.h"
@@ -19,10 +19,9 @@ static void train(trial *t, runner *r, optimizer *o)
 
     double losses[STEPS];
     for (int64_t step = 0; step < STEPS; step++) {
-        loss_totals totals = {0};
         const objective goal = {(int64_t)SEQUENCES * LENGTH, BALANCE_LAYER, 0.01};
-        order_fill(&order, step * SEQUENCES, SEQUENCES, &r->pass.batch);
-        stack_train(&r->cx, &r->stack, &r->pass, &goal, &totals);
+        const loss_totals totals =
+            pipeline_train(r, &order, (range){step * SEQUENCES, SEQUENCES}, &goal);
         const update_result update = optimizer_update(
             o, schedule_rate(&(schedule){SCHEDULE_COSINE, 0.02, 0, 1, STEPS}, step + 1));
         losses[step] = exact_sum_value(&totals.cross_entropy) / (double)goal.step_tokens;
@@ -47,20 +46,19 @@ void test_training(trial *t)
                              .init_deviation = 0.02};
     const optimizer_settings settings = {OPTIMIZER_ADAMW, {0.9, 0.95}, 1e-8, 0, 0.1, 1};
     network net;
-    store weights;
+    shards weights;
     optimizer o;
     runner r;
-    if (network_init(&net, &spec, NULL) || store_allocate(&weights, t->dev, &net.catalog, NULL) ||
-        optimizer_init(&o, &settings, &net, &weights, NULL) ||
+    if (network_init(&net, &spec, ALONE, NULL) || shards_init(&weights, t->dev, &net, 1, NULL) ||
+        optimizer_init(&o, &settings, &weights, NULL) ||
         runner_plan(&r, &net, (runner_limits){true, SEQUENCES, LENGTH}, NULL) ||
         runner_allocate(&r, t->dev, NULL))
         abort();
-    network_bind(&net, &weights);
-    store_randomise(&weights, &net.catalog, 5);
+    store_randomise(&weights.values, 5);
     train(t, &r, &o);
-    checksum_add(t->digest, weights.block.memory, weights.block.bytes);
+    checksum_add(t->digest, weights.values.block.memory, weights.values.block.bytes);
     runner_free(&r);
     optimizer_free(&o);
-    store_free(&weights);
+    shards_free(&weights);
     network_free(&net);
 }

@@ -20,6 +20,7 @@ const operations ISA(cpu_operations) = {
     .swiglu_backward = ISA(swiglu_backward),
     .cross_entropy = ISA(cross_entropy),
     .fill_normal = ISA(fill_normal),
+    .add_sums = ISA(add_sums),
     .sum_squares = ISA(sum_squares),
     .adamw = ISA(adamw),
     .sgd = ISA(sgd),

@@ -24,6 +24,23 @@ void ISA(fill_normal)(device *dev, float *out, int64_t count, random_key key, in
     team_run(dev, draw_range, &(normal_job){out, key, first, deviation}, count, GRAIN);
 }
 
+typedef struct {
+    uint64_t *to;
+    const uint64_t *from;
+} add_job;
+
+static void add_range(const void *job, int64_t begin, int64_t end, void *scratch)
+{
+    (void)scratch;
+    const add_job j = *(const add_job *)job;
+    for (int64_t i = begin; i < end; i++) j.to[i] += j.from[i];
+}
+
+void ISA(add_sums)(device *dev, int64_t *to, const int64_t *from, int64_t count)
+{
+    team_run(dev, add_range, &(add_job){(uint64_t *)to, (const uint64_t *)from}, count, GRAIN);
+}
+
 VEC_INLINE vec load_gradient(const int64_t *sums, int64_t left)
 {
     if (__builtin_expect(left >= LANES, 1)) return vec_from_fixed(sums);

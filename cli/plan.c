@@ -1,0 +1,202 @@
+/* moiety plan */
+#include "command.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+static const char help[] =
+    "usage: moiety plan RUN.yaml [key=value ...] --ranks N [--memory SIZE] [--json]\n"
+    "\n"
+    "Lists what each layout of N ranks needs, and recommends one. It reads only the model's config,\n"
+    "and allocates nothing.\n"
+    "\n"
+    "options:\n"
+    "  --ranks N       processes in the job\n"
+    "  --memory SIZE   that each has, such as 80GB or 512MiB\n"
+    "  --json          print the result as JSON, in bytes\n"
+    "\n"
+    "columns, each for the rank where it is largest:\n"
+    "  memory          weights + gradients + optimizer + activations + the program itself\n"
+    "  worst routing   how much more it takes if all tokens choose this rank's experts\n"
+    "  sent            in one step\n"
+    "  bubble          the part of a step in which a pipeline stage waits\n"
+    "  time            a rough estimate for a step, relative to the fastest layout\n"
+    "\n"
+    "examples:\n"
+    "  moiety plan run.yaml --ranks 8\n"
+    "  moiety plan run.yaml train.micro_batch=1 --ranks 80 --memory 64GB\n";
+
+typedef enum { COUNT, FLAG, BYTES, FRACTION, RATIO } column_kind;
+
+static const struct {
+    const char *name, *heading;
+    column_kind kind;
+    int width; /* 0: only in the JSON */
+} columns[] = {{"dp", "dp", COUNT, 4},
+               {"ep", "ep", COUNT, 4},
+               {"pp", "pp", COUNT, 4},
+               {"zero", "zero", COUNT, 5},
+               {"recompute", "recompute", FLAG, 10},
+               {"weights", "weights", BYTES, 10},
+               {"gradients", "gradients", BYTES, 10},
+               {"optimizer", "optimizer", BYTES, 10},
+               {"activations", "activations", BYTES, 12},
+               {"other", "", BYTES, 0},
+               {"memory", "memory", BYTES, 10},
+               {"worst_routing", "worst routing", BYTES, 14},
+               {"sent", "sent", BYTES, 10},
+               {"bubble", "bubble", FRACTION, 7},
+               {"time", "time", RATIO, 7}};
+enum { COLUMNS = sizeof columns / sizeof *columns };
+
+static const char *const units[] = {"B", "kB", "MB", "GB", "TB", "PB"};
+enum { UNITS = sizeof units / sizeof *units };
+
+/* NaN unless it is a positive number with a unit such as G, GB or GiB, or with none. */
+static double read_size(const char *text)
+{
+    char *unit;
+    const double number = strtod(text, &unit);
+    if (unit == text || !(number > 0) || !isfinite(number)) return NAN;
+    unit += strspn(unit, " ");
+    if (!*unit || strcasecmp(unit, "B") == 0) return number;
+    for (int power = 1; power < UNITS; power++) {
+        if (strncasecmp(unit, units[power], 1) != 0) continue;
+        if (!unit[1] || strcasecmp(unit + 1, "B") == 0) return number * pow(1000, power);
+        if (strcasecmp(unit + 1, "i") == 0 || strcasecmp(unit + 1, "iB") == 0)
+            return number * pow(1024, power);
+    }
+    return NAN;
+}
+
+typedef struct {
+    char text[32];
+} cell;
+
+static cell show(column_kind kind, double value)
+{
+    cell c;
+    int power = 0;
+    for (; kind == BYTES && value >= 999.5 && power + 1 < UNITS; power++) value /= 1000;
+    if (kind == BYTES) snprintf(c.text, sizeof c.text, "%.3g %s", value, units[power]);
+    if (kind == COUNT) snprintf(c.text, sizeof c.text, "%.0f", value);
+    if (kind == FLAG) snprintf(c.text, sizeof c.text, "%s", value != 0 ? "true" : "false");
+    if (kind == FRACTION) snprintf(c.text, sizeof c.text, "%.0f%%", 100 * value);
+    if (kind == RATIO) snprintf(c.text, sizeof c.text, "%.2f", value);
+    return c;
+}
+
+static json_t *layout_as_json(const moiety_plan *plan, size_t index)
+{
+    json_t *object = json_object();
+    for (size_t i = 0; object && i < COLUMNS; i++) {
+        const double value = moiety_plan_value(plan, index, columns[i].name);
+        const column_kind kind = columns[i].kind;
+        json_t *field = kind == FLAG                                       ? json_boolean(value != 0)
+                        : (kind == COUNT || kind == BYTES) && value < 0x1p62 ? json_integer(llround(value))
+                                                                           : json_real(value);
+        if (json_object_set_new(object, columns[i].name, field) == 0) continue;
+        json_decref(object);
+        object = NULL;
+    }
+    return object;
+}
+
+static int print_as_json(const moiety_plan *plan, int64_t ranks, size_t best)
+{
+    json_t *layouts = json_array();
+    for (size_t i = 0; layouts && i < moiety_plan_layouts(plan); i++) {
+        if (json_array_append_new(layouts, layout_as_json(plan, i)) == 0) continue;
+        json_decref(layouts);
+        layouts = NULL;
+    }
+    json_t *recommended = best < moiety_plan_layouts(plan) ? layout_as_json(plan, best) : json_null();
+    return print_json(json_pack("{s:I, s:o, s:o}", "ranks", (json_int_t)ranks, "recommended",
+                                recommended, "layouts", layouts));
+}
+
+static void print_table(const moiety_plan *plan, size_t best)
+{
+    for (size_t i = 0; i < COLUMNS; i++) printf("%*s", columns[i].width, columns[i].heading);
+    putchar('\n');
+    for (size_t row = 0; row < moiety_plan_layouts(plan); row++) {
+        for (size_t i = 0; i < COLUMNS; i++) {
+            const cell c = show(columns[i].kind, moiety_plan_value(plan, row, columns[i].name));
+            if (columns[i].width) printf(" %*s", columns[i].width - 1, c.text);
+        }
+        puts(row == best ? "  <-" : "");
+    }
+}
+
+static void print_advice(const moiety_plan *plan, size_t best, double limit)
+{
+    if (best == moiety_plan_layouts(plan)) {
+        double least = INFINITY;
+        for (size_t i = 0; i < best; i++) least = fmin(least, moiety_plan_value(plan, i, "memory"));
+        printf("\nNo layout fits in %s: the smallest needs %s. Use more ranks, or lower "
+               "train.micro_batch or data.seq_len.\n",
+               show(BYTES, limit).text, show(BYTES, least).text);
+        return;
+    }
+    const double memory = moiety_plan_value(plan, best, "memory");
+    const double worst = memory + moiety_plan_value(plan, best, "worst_routing");
+    printf("\nRecommended%s%s: parallel.ep=%.0f parallel.pp=%.0f parallel.zero=%.0f "
+           "parallel.recompute=%s\nA rank needs %s",
+           limit > 0 ? " for " : ", with no --memory given", limit > 0 ? show(BYTES, limit).text : "",
+           moiety_plan_value(plan, best, "ep"), moiety_plan_value(plan, best, "pp"),
+           moiety_plan_value(plan, best, "zero"),
+           show(FLAG, moiety_plan_value(plan, best, "recompute")).text, show(BYTES, memory).text);
+    if (worst > memory)
+        printf(", or %s with the worst routing%s", show(BYTES, worst).text,
+               limit > 0 && worst > limit ? ", for which no layout has room" : "");
+    puts(".");
+}
+
+static int make_plan(const words *rest, int64_t ranks, double limit, bool json)
+{
+    moiety_error err;
+    moiety_run *run;
+    moiety_plan *plan = NULL;
+    moiety_status status =
+        moiety_run_load(&run, rest->items[0], rest->items + 1, rest->count - 1, &err);
+    if (!status) status = moiety_plan_make(&plan, run, (int)ranks, limit, &err);
+    moiety_run_free(run);
+    if (status) return report_failure(status, &err);
+
+    size_t best = 0;
+    while (moiety_plan_value(plan, best, "recommended") == 0) best++;
+    const int outcome = json ? print_as_json(plan, ranks, best) : EXIT_DONE;
+    if (!json) {
+        print_table(plan, best);
+        print_advice(plan, best, limit);
+    }
+    moiety_plan_free(plan);
+    return outcome;
+}
+
+static int run(int argc, char **argv)
+{
+    bool json = false;
+    int64_t ranks = 0;
+    const char *memory = NULL;
+    words rest = {0};
+    const option options[] = {{"--ranks", .integer = &ranks, .least = 1, .most = 1 << 20},
+                              {"--memory", .text = &memory},
+                              {"--json", .flag = &json},
+                              {0}};
+    int outcome = read_arguments(&plan_command, argc, argv, options, &rest);
+    const double limit = memory ? read_size(memory) : 0;
+    if (outcome == GO_ON && rest.count == 0) outcome = usage_error(&plan_command, "name a run file");
+    if (outcome == GO_ON && ranks == 0)
+        outcome = usage_error(&plan_command, "say how many ranks there are, with --ranks N");
+    if (outcome == GO_ON && isnan(limit))
+        outcome = usage_error(&plan_command, "--memory is '%s'; use a size such as 80GB or 512MiB",
+                              memory);
+    if (outcome == GO_ON) outcome = make_plan(&rest, ranks, limit, json);
+    free(rest.items);
+    return outcome;
+}
+
+const command plan_command = {"plan", "compare the layouts for a number of ranks", help, run};

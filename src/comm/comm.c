@@ -1,0 +1,174 @@
+/* The ranks of a job. */
+#include "comm/comm.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+enum { DEFAULT_TIMEOUT = 600, WORD = sizeof(int64_t) };
+
+moiety_status comm_new(moiety_comm **out, transport *t, moiety_error *err)
+{
+    *out = calloc(1, sizeof **out);
+    if (!*out) return FAIL_MEMORY(err);
+    (*out)->transport = t;
+    (*out)->timeout = DEFAULT_TIMEOUT;
+    return MOIETY_OK;
+}
+
+int moiety_comm_rank(const moiety_comm *world)
+{
+    return world ? world->transport->rank : 0;
+}
+
+int moiety_comm_size(const moiety_comm *world)
+{
+    return world ? world->transport->size : 1;
+}
+
+static void lose(moiety_comm *world, const char *what)
+{
+    world->lost = true;
+    error_prefix(&world->cause, "rank %d, in %s", moiety_comm_rank(world), what);
+}
+
+static void post(moiety_comm *world, message m)
+{
+    if (m.bytes == 0 || world->lost) return;
+    if (world->posted_count == world->posted_room) {
+        const size_t room = 2 * world->posted_room + 64;
+        message *grown = realloc(world->posted, room * sizeof *grown);
+        if (!grown) {
+            error_set(&world->cause, "out of memory");
+            lose(world, "listing its messages");
+            return;
+        }
+        world->posted = grown;
+        world->posted_room = room;
+    }
+    world->posted[world->posted_count++] = m;
+}
+
+void comm_send(moiety_comm *world, int to, const void *data, size_t bytes)
+{
+    post(world, (message){to, false, (void *)data, bytes});
+}
+
+void comm_receive(moiety_comm *world, int from, void *data, size_t bytes)
+{
+    post(world, (message){from, true, data, bytes});
+}
+
+void comm_complete(moiety_comm *world, const char *what)
+{
+    if (!world || world->lost || world->posted_count == 0) return;
+    transport *t = world->transport;
+    if (!t->exchange(t, world->posted, world->posted_count, world->timeout, &world->cause))
+        lose(world, what);
+    world->posted_count = 0;
+}
+
+void comm_sum(moiety_comm *world, void *words, size_t bytes, const char *what)
+{
+    if (!world || world->lost) return;
+    transport *t = world->transport;
+    if (!t->sum(t, words, bytes / WORD, world->timeout, &world->cause)) lose(world, what);
+}
+
+moiety_status comm_status(const moiety_comm *world, moiety_error *err)
+{
+    return comm_lost(world) ? FAIL(err, MOIETY_RANK_LOST, "%s", world->cause.message) : MOIETY_OK;
+}
+
+/* The lowest rank that failed, found a bit at a time so that nothing has to be allocated. */
+static int first_to_fail(moiety_comm *world, bool failed, const char *what)
+{
+    int first = 0;
+    for (int half = 1 << 30; half > 0; half /= 2) {
+        if (half >= moiety_comm_size(world)) continue;
+        int64_t below = failed && moiety_comm_rank(world) < first + half;
+        comm_sum(world, &below, sizeof below, what);
+        if (!below) first += half;
+    }
+    return first;
+}
+
+moiety_status moiety_comm_agree(moiety_comm *world, moiety_status status, moiety_error *err)
+{
+    static const char what[] = "the check that all ranks are well";
+    if (!world) return status;
+    int64_t failures = status != MOIETY_OK;
+    comm_sum(world, &failures, sizeof failures, what);
+    if (world->lost || failures == 0) return comm_status(world, err);
+
+    const int first = first_to_fail(world, status != MOIETY_OK, what);
+    struct {
+        int64_t status;
+        moiety_error error;
+    } news = {0};
+    if (moiety_comm_rank(world) == first) {
+        news.status = status;
+        error_set(&news.error, "%s", err ? err->message : "failed");
+    }
+    comm_sum(world, &news, sizeof news, what);
+    if (world->lost) return comm_status(world, err);
+
+    /* What all ranks met is no one rank's fault; that also lets a failure be agreed on twice. */
+    if (failures == 1)
+        error_prefix(&news.error, "rank %d", first);
+    else if (failures < moiety_comm_size(world))
+        error_prefix(&news.error, "rank %d and %lld more", first, (long long)failures - 1);
+    return FAIL(err, news.status, "%s", news.error.message);
+}
+
+static moiety_status allocate_on_all(moiety_comm *world, void **memory, size_t bytes,
+                                     moiety_error *err)
+{
+    *memory = calloc(1, bytes);
+    const moiety_status mine = *memory ? MOIETY_OK : FAIL_MEMORY(err);
+    const moiety_status status = moiety_comm_agree(world, mine, err);
+    return status ? status : mine;
+}
+
+moiety_status comm_gather(moiety_comm *world, const void *mine, size_t bytes, void **all,
+                          moiety_error *err)
+{
+    const size_t total = bytes * (size_t)moiety_comm_size(world);
+    const moiety_status status = allocate_on_all(world, all, total, err);
+    if (status) return status;
+    memcpy((char *)*all + bytes * (size_t)moiety_comm_rank(world), mine, bytes);
+    comm_sum(world, *all, total, "the survey of the ranks");
+    return comm_status(world, err);
+}
+
+moiety_status comm_broadcast_text(moiety_comm *world, const char *text, char **copy,
+                                  moiety_error *err)
+{
+    static const char what[] = "the broadcast from rank 0";
+    const size_t length = moiety_comm_rank(world) == 0 ? strlen(text) : 0;
+    int64_t words = moiety_comm_rank(world) == 0 ? (int64_t)length / WORD + 1 : 0;
+    comm_sum(world, &words, sizeof words, what);
+    const size_t bytes = comm_lost(world) ? 1 : (size_t)words * WORD;
+    const moiety_status status = allocate_on_all(world, (void **)copy, bytes, err);
+    if (status) return status;
+    memcpy(*copy, text, length);
+    comm_sum(world, *copy, bytes, what);
+    return comm_status(world, err);
+}
+
+void moiety_comm_abort(moiety_comm *world, int exit_status)
+{
+    if (world) world->transport->abort(world->transport, exit_status);
+}
+
+moiety_status moiety_comm_close(moiety_comm *world, moiety_error *err)
+{
+    if (!world) return MOIETY_OK;
+    /* The transport's own farewell has no deadline. */
+    int64_t nothing = 0;
+    comm_sum(world, &nothing, sizeof nothing, "the meeting at the end");
+    if (world->lost) return comm_status(world, err);
+    world->transport->close(world->transport);
+    free(world->posted);
+    free(world);
+    return MOIETY_OK;
+}

@@ -1,0 +1,47 @@
+/* The ranks of a job: messages between them, sums over them, and failing together.
+ *
+ * NULL is a job of one rank. Once a wait has failed the job is lost: every later call returns at
+ * once, having moved nothing, and comm_status tells why. So the arithmetic need not check each
+ * call, as long as it uses nothing that it received as a size or an index before looking. */
+#pragma once
+
+#include "base/error.h"
+#include "comm/transport.h"
+
+struct moiety_comm {
+    transport *transport;
+    double timeout; /* seconds */
+    message *posted;
+    size_t posted_count, posted_room;
+    bool lost;
+    moiety_error cause;
+};
+
+/* Takes over the transport, unless it fails. */
+moiety_status comm_new(moiety_comm **out, transport *t, moiety_error *err);
+
+/* Messages are only listed by these, and move in comm_complete. An empty one is no message. */
+void comm_send(moiety_comm *world, int to, const void *data, size_t bytes);
+void comm_receive(moiety_comm *world, int from, void *data, size_t bytes);
+
+/* Waits for all that were listed. `what` names the collective in a failure's message. */
+void comm_complete(moiety_comm *world, const char *what);
+
+/* Adds up `bytes` of int64s on the host over all ranks, in place. */
+void comm_sum(moiety_comm *world, void *words, size_t bytes, const char *what);
+
+static inline bool comm_lost(const moiety_comm *world)
+{
+    return world && world->lost;
+}
+
+moiety_status comm_status(const moiety_comm *world, moiety_error *err);
+
+/* Gives every rank the `bytes` of int64s that each passed, in rank order. All ranks get the same
+ * status. Free `*all` either way. */
+moiety_status comm_gather(moiety_comm *world, const void *mine, size_t bytes, void **all,
+                          moiety_error *err);
+
+/* Gives every rank a copy of rank 0's text, likewise. */
+moiety_status comm_broadcast_text(moiety_comm *world, const char *text, char **copy,
+                                  moiety_error *err);

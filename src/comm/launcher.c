@@ -1,0 +1,110 @@
+/* Joining the job that a launcher started. The launcher is recognised by its environment variables,
+ * and the library built for its MPI is loaded: with any other, each process would believe that it
+ * is a job of one. Without a launcher, MPI is never touched. */
+#include "base/file.h"
+#include "base/integer.h"
+#include "comm/binding.h"
+#include "comm/comm.h"
+
+#include <dlfcn.h>
+#include <stdlib.h>
+#include <string.h>
+
+typedef struct {
+    const char *name, *library, *package;
+} mpi_kind;
+
+static const mpi_kind open_mpi = {"Open MPI", "libmoiety_openmpi.so", "libopenmpi-dev"};
+static const mpi_kind mpich = {"MPICH", "libmoiety_mpich.so", "libmpich-dev"};
+
+typedef struct {
+    const char *sign;  /* a variable that it sets */
+    const char *ranks; /* and one that says how many processes it started, if it does */
+    const mpi_kind *mpi;
+} launcher;
+
+/* An mpiexec within a Slurm job inherits Slurm's variables, so it is looked for first. */
+static const launcher launchers[] = {
+    {"OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", &open_mpi},
+    {"PMI_SIZE", "PMI_SIZE", &mpich},                  /* its mpiexec, and srun --mpi=pmi2 */
+    {"PMI_PORT", "PMI_SIZE", &mpich},                  /* its mpiexec -pmi-port */
+    {"PMIX_RANK", "SLURM_STEP_NUM_TASKS", &open_mpi},  /* srun --mpi=pmix */
+    {"SLURM_STEP_NUM_TASKS", "SLURM_STEP_NUM_TASKS", NULL},
+};
+
+/* 0 if it is not set. */
+static long number_in_environment(const char *name)
+{
+    const char *text = getenv(name);
+    return text ? strtol(text, NULL, 10) : 0;
+}
+
+/* The folder of the library or the program that this code is part of. */
+static file_path own_folder(void)
+{
+    file_path path = {{0}};
+    Dl_info info;
+    const bool in_library =
+        dladdr(launchers, &info) && info.dli_fname && strstr(info.dli_fname, "libmoiety.so");
+    if (!realpath(in_library ? info.dli_fname : "/proc/self/exe", path.text))
+        return (file_path){"/"};
+    *strrchr(path.text, '/') = '\0';
+    return path;
+}
+
+static moiety_status load(const mpi_kind *mpi, transport **out, moiety_error *err)
+{
+    const file_path folder = own_folder();
+    file_path path = path_join(folder.text, mpi->library);
+    if (!path_exists(path.text))
+        path = path_join(path_join(folder.text, MOIETY_LIBDIR_FROM_BINDIR).text, mpi->library);
+    if (!path_exists(path.text))
+        return REFUSE(err,
+                      "this job was started by a launcher for %s, and moiety was built without "
+                      "that MPI: there is no %s in %s; install %s and run make again, or use the "
+                      "mpiexec of the MPI that it was built with",
+                      mpi->name, mpi->library, folder.text, mpi->package);
+
+    /* Global, for MPI's own plug-ins; and never closed, since MPI leaves handlers behind. */
+    void *library = dlopen(path.text, RTLD_NOW | RTLD_GLOBAL);
+    transport_opener *opener = NULL;
+    if (library) *(void **)&opener = dlsym(library, TRANSPORT_OPENER);
+    if (!opener)
+        return REFUSE(err, "cannot use %s: %s; install %s, or run make again", path.text, dlerror(),
+                      mpi->name);
+    moiety_error why;
+    *out = opener(&why);
+    return *out ? MOIETY_OK : REFUSE(err, "cannot start %s: %s", mpi->name, why.message);
+}
+
+static moiety_status join(moiety_comm **out, const launcher *l, moiety_error *err)
+{
+    const long ranks = number_in_environment(l->ranks);
+    if (l->mpi == &open_mpi) undo_default_binding();
+    if (ranks == 1) return MOIETY_OK;
+    if (!l->mpi)
+        return REFUSE(err,
+                      "srun started %ld tasks that have no way to find each other; add --mpi=pmix "
+                      "for Open MPI or --mpi=pmi2 for MPICH, or -n 1 for a single process",
+                      ranks);
+    transport *t = NULL;
+    moiety_status status = load(l->mpi, &t, err);
+    if (status) return status;
+    if (ranks > 1 && t->size != ranks)
+        status = REFUSE(err,
+                        "the launcher started %ld processes, but %s finds a job of %d; use the "
+                        "mpiexec of the very MPI that moiety was built with",
+                        ranks, l->mpi->name, t->size);
+    if (!status && t->size > 1) status = comm_new(out, t, err);
+    if (!*out) t->close(t);
+    return status;
+}
+
+moiety_status moiety_comm_open(moiety_comm **out, moiety_error *err)
+{
+    *out = NULL;
+    for (size_t i = 0; i < COUNT_OF(launchers); i++) {
+        if (getenv(launchers[i].sign)) return join(out, &launchers[i], err);
+    }
+    return MOIETY_OK;
+}

@@ -1,0 +1,85 @@
+/* The mesh: how a job's ranks form groups. It is arithmetic on three numbers, so no group is ever
+ * made by a collective call, and none can be made in the wrong order.
+ *
+ *     rank = (stage * dp + replica) * ep + place among the ranks that share the experts */
+#pragma once
+
+#include "comm/comm.h"
+
+/* Ranks first, first + stride, and so on. */
+typedef struct {
+    int first, stride, size;
+} group;
+
+static inline int group_rank(group g, int64_t index)
+{
+    return g.first + (int)index * g.stride;
+}
+
+/* -1 for a rank that is not in the group. */
+static inline int group_index(group g, int rank)
+{
+    const int past = rank - g.first;
+    return past >= 0 && past % g.stride == 0 && past / g.stride < g.size ? past / g.stride : -1;
+}
+
+/* As one rank sees it. Plans are made with no world, for any rank of any mesh. */
+typedef struct {
+    moiety_comm *world;
+    int rank;
+    int dp, ep, pp;
+} mesh;
+
+enum { MAX_RANKS = 1 << 20 };
+
+#define ALONE ((mesh){NULL, 0, 1, 1, 1})
+
+/* A lane is one rank of each stage, through which a micro-batch travels. */
+static inline int mesh_lanes(const mesh *m)
+{
+    return m->dp * m->ep;
+}
+
+static inline int mesh_lane(const mesh *m)
+{
+    return m->rank % mesh_lanes(m);
+}
+
+static inline int mesh_stage(const mesh *m)
+{
+    return m->rank / mesh_lanes(m);
+}
+
+static inline bool mesh_is_first_stage(const mesh *m)
+{
+    return mesh_stage(m) == 0;
+}
+
+static inline bool mesh_is_last_stage(const mesh *m)
+{
+    return mesh_stage(m) == m->pp - 1;
+}
+
+/* The rank in this lane at another stage. */
+static inline int mesh_in_stage(const mesh *m, int stage)
+{
+    return stage * mesh_lanes(m) + mesh_lane(m);
+}
+
+/* The neighbours that hold one copy of the experts between them, this rank included. */
+static inline group mesh_expert_team(const mesh *m)
+{
+    return (group){m->rank - m->rank % m->ep, 1, m->ep};
+}
+
+/* The ranks that have a stage's dense weights. */
+static inline group mesh_dense_holders(const mesh *m, int stage)
+{
+    return (group){stage * mesh_lanes(m), 1, mesh_lanes(m)};
+}
+
+/* The ranks that have one of the `ep` parts of a stage's experts. */
+static inline group mesh_expert_holders(const mesh *m, int stage, int part)
+{
+    return (group){stage * mesh_lanes(m) + part, m->ep, m->dp};
+}

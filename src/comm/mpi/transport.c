@@ -1,0 +1,222 @@
+/* The transport over MPI. It is built into a small library for each MPI that is installed, since
+ * their binary interfaces differ, and uses nothing else of moiety's.
+ *
+ * No call that waits for another rank blocks: some MPIs spin in those, which starves other ranks on
+ * the same cores, and none has a deadline. Every send is synchronous, so that an order of messages
+ * that could deadlock does so in the smallest test, and not only once they outgrow MPI's buffers. */
+#include "comm/transport.h"
+
+#include <mpi.h>
+#include <sched.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <time.h>
+
+enum { TAG_DATA, TAG_ROLL_CALL };
+
+/* MPI counts in ints. Pieces this small also show that a long transfer is still moving. */
+enum { PIECE_BYTES = 16 << 20 };
+
+typedef struct {
+    transport base;
+    MPI_Comm comm;
+    bool owns_mpi; /* the program had not initialised it */
+    MPI_Request *requests;
+    size_t room;
+} mpi_transport;
+
+static double seconds(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
+}
+
+static void doze(void)
+{
+    nanosleep(&(struct timespec){0, 200000}, NULL);
+}
+
+static bool succeeded(int code, moiety_error *why)
+{
+    if (code == MPI_SUCCESS) return true;
+    char text[MPI_MAX_ERROR_STRING] = "";
+    int length;
+    MPI_Error_string(code, text, &length);
+    snprintf(why->message, sizeof why->message, "MPI failed, perhaps because a rank died: %s", text);
+    return false;
+}
+
+static bool has_called(const mpi_transport *t, int rank)
+{
+    int found = 0;
+    MPI_Iprobe(rank, TAG_ROLL_CALL, t->comm, &found, MPI_STATUS_IGNORE);
+    return found;
+}
+
+/* The rank that this one waits for may itself be waiting. So it calls out to all, and every rank
+ * that hears it while waiting does the same: those that stay silent are the cause. The lowest of the
+ * others reports it. The rest hold back, to be ended by that one before they can say it again. */
+static void call_roll(const mpi_transport *t, double timeout, moiety_error *why)
+{
+    for (int rank = 0; rank < t->base.size; rank++) {
+        MPI_Request request;
+        if (MPI_Isend(NULL, 0, MPI_BYTE, rank, TAG_ROLL_CALL, t->comm, &request) == MPI_SUCCESS)
+            MPI_Request_free(&request);
+    }
+    for (const double started = seconds(); seconds() - started < 1; doze())
+        has_called(t, MPI_ANY_SOURCE);
+
+    int silent = 0, first_silent = 0;
+    bool reports = true;
+    for (int rank = t->base.size - 1; rank >= 0; rank--) {
+        if (rank == t->base.rank) continue;
+        if (has_called(t, rank)) {
+            reports = reports && rank > t->base.rank;
+        } else {
+            silent++;
+            first_silent = rank;
+        }
+    }
+    char who[64] = "every rank is waiting, but nothing has moved";
+    if (silent == 1) snprintf(who, sizeof who, "rank %d has not answered", first_silent);
+    if (silent > 1)
+        snprintf(who, sizeof who, "rank %d and %d more have not answered", first_silent, silent - 1);
+    snprintf(why->message, sizeof why->message,
+             "%s for %g seconds; look for a frozen process or a broken link, or raise "
+             "parallel.timeout if the work is just slow",
+             who, timeout);
+    if (!reports) nanosleep(&(struct timespec){10, 0}, NULL);
+}
+
+/* Polls eagerly while things move and for a moment after, and then lets the core rest. */
+static bool wait_for(mpi_transport *t, int count, double timeout, moiety_error *why)
+{
+    double idle = 0, before = seconds();
+    for (int done = 0; done < count;) {
+        int finished;
+        if (!succeeded(MPI_Test(&t->requests[done], &finished, MPI_STATUS_IGNORE), why))
+            return false;
+        /* A long gap means that this process was stopped, most likely with all the others. */
+        const double now = seconds(), gap = now - before;
+        before = now;
+        idle = finished ? 0 : idle + (gap < 1 ? gap : 1);
+        if (finished) {
+            done++;
+        } else if (idle < 1e-3) {
+            sched_yield();
+        } else if (idle < timeout && !has_called(t, MPI_ANY_SOURCE)) {
+            doze();
+        } else {
+            call_roll(t, timeout, why);
+            return false;
+        }
+    }
+    return true;
+}
+
+static bool make_room(mpi_transport *t, size_t requests, moiety_error *why)
+{
+    if (requests <= t->room) return true;
+    free(t->requests);
+    t->requests = malloc(2 * requests * sizeof(MPI_Request));
+    t->room = t->requests ? 2 * requests : 0;
+    if (!t->requests) snprintf(why->message, sizeof why->message, "out of memory");
+    return t->requests != NULL;
+}
+
+static int piece_at(size_t bytes, size_t at)
+{
+    return bytes - at < PIECE_BYTES ? (int)(bytes - at) : PIECE_BYTES;
+}
+
+static int post(mpi_transport *t, const message *m, int *posted)
+{
+    int code = MPI_SUCCESS;
+    for (size_t at = 0; code == MPI_SUCCESS && at < m->bytes; at += PIECE_BYTES) {
+        char *data = (char *)m->data + at;
+        const int bytes = piece_at(m->bytes, at);
+        MPI_Request *request = &t->requests[(*posted)++];
+        code = m->incoming ? MPI_Irecv(data, bytes, MPI_BYTE, m->rank, TAG_DATA, t->comm, request)
+                           : MPI_Issend(data, bytes, MPI_BYTE, m->rank, TAG_DATA, t->comm, request);
+    }
+    return code;
+}
+
+static bool exchange(transport *base, const message *messages, size_t count, double timeout,
+                     moiety_error *why)
+{
+    mpi_transport *t = (mpi_transport *)base;
+    size_t pieces = 0;
+    for (size_t i = 0; i < count; i++) pieces += messages[i].bytes / PIECE_BYTES + 1;
+    if (!make_room(t, pieces, why)) return false;
+
+    /* Receives go first, so that what arrives has a place. */
+    int posted = 0;
+    for (int incoming = 1; incoming >= 0; incoming--) {
+        for (size_t i = 0; i < count; i++) {
+            if (messages[i].incoming == incoming && !succeeded(post(t, &messages[i], &posted), why))
+                return false;
+        }
+    }
+    return wait_for(t, posted, timeout, why);
+}
+
+static bool sum(transport *base, int64_t *words, size_t count, double timeout, moiety_error *why)
+{
+    mpi_transport *t = (mpi_transport *)base;
+    const size_t bytes = count * sizeof *words;
+    bool well = make_room(t, 1, why);
+    for (size_t at = 0; well && at < bytes; at += PIECE_BYTES) {
+        const int code = MPI_Iallreduce(MPI_IN_PLACE, (char *)words + at,
+                                        piece_at(bytes, at) / (int)sizeof *words, MPI_UINT64_T,
+                                        MPI_SUM, t->comm, t->requests);
+        well = succeeded(code, why) && wait_for(t, 1, timeout, why);
+    }
+    return well;
+}
+
+static void abort_job(transport *base, int exit_status)
+{
+    (void)base;
+    /* A launcher that is told to end the job may drop output that it has not passed on yet. */
+    nanosleep(&(struct timespec){0, 200000000}, NULL);
+    MPI_Abort(MPI_COMM_WORLD, exit_status);
+}
+
+static void close_transport(transport *base)
+{
+    mpi_transport *t = (mpi_transport *)base;
+    if (t->owns_mpi)
+        MPI_Finalize();
+    else
+        MPI_Comm_free(&t->comm);
+    free(t->requests);
+    free(t);
+}
+
+MOIETY_API transport_opener moiety_mpi_open_v1;
+
+transport *moiety_mpi_open_v1(moiety_error *why)
+{
+    mpi_transport *t = malloc(sizeof *t);
+    if (!t) {
+        snprintf(why->message, sizeof why->message, "out of memory");
+        return NULL;
+    }
+    int initialised = 0, provided;
+    MPI_Initialized(&initialised);
+    *t = (mpi_transport){{0, 1, exchange, sum, abort_job, close_transport},
+                         MPI_COMM_WORLD,
+                         !initialised};
+    const int code = initialised ? MPI_Comm_dup(MPI_COMM_WORLD, &t->comm)
+                                 : MPI_Init_thread(NULL, NULL, MPI_THREAD_FUNNELED, &provided);
+    if (!succeeded(code, why)) {
+        free(t);
+        return NULL;
+    }
+    MPI_Comm_set_errhandler(t->comm, MPI_ERRORS_RETURN);
+    MPI_Comm_rank(t->comm, &t->base.rank);
+    MPI_Comm_size(t->comm, &t->base.size);
+    return &t->base;
+}

@@ -1,0 +1,43 @@
+/* Carrying rows to the ranks that hold their experts, and back: the uneven all-to-all.
+ *
+ * At *home* a micro-batch's rows are sorted by expert and then by token. *Away*, on the rank of their
+ * expert, they are sorted by expert, then by the rank that they came from, then by token. Where one
+ * rank holds all the experts the two are the same, and nothing is copied. */
+#pragma once
+
+#include "base/range.h"
+#include "layers/context.h"
+
+/* Where one micro-batch's rows go, and which come here. Its arrays are on the host. */
+typedef struct {
+    group team;
+    int64_t experts;
+    range held;         /* the experts on this rank */
+    int64_t home_rows, away_rows;
+    row_span *home;     /* [experts] */
+    row_span *away;     /* [held] */
+    row_span *segments; /* [team][held]: the part of `away` that each rank sent */
+    int32_t *arriving;  /* [team][held] */
+} dispatch;
+
+/* The experts that a rank holds. */
+range experts_held(const mesh *m, int64_t experts);
+
+/* The most rows that can come to a rank when each of its team routes `tokens`. */
+int64_t most_rows_away(const mesh *m, int64_t experts, int64_t top_k, int64_t tokens);
+
+/* Free it even after a failure. */
+moiety_status dispatch_init(dispatch *d, const mesh *m, int64_t experts, moiety_error *err);
+void dispatch_free(dispatch *d);
+
+/* All three are collective over the team, also on a rank that has no rows. */
+
+/* Learns what will arrive, from each rank's `counts` of rows for each expert. */
+void dispatch_count(const context *cx, dispatch *d, const int32_t *counts, int64_t tokens,
+                    int64_t top_k);
+
+/* From home to away, into memory taken from `into`. */
+picked_rows dispatch_out(const context *cx, const dispatch *d, picked_rows home, arena *into);
+
+/* From away to home, into memory taken from `work`. */
+tensor dispatch_back(const context *cx, const dispatch *d, tensor away);

@@ -1,0 +1,95 @@
+/* Micro-batches through the lanes and the stages. */
+#include "model/pipeline.h"
+
+int64_t pipeline_rounds(const mesh *m, int64_t sequences, int64_t micro_batch)
+{
+    return ceil_div(ceil_div(sequences, micro_batch), mesh_lanes(m));
+}
+
+int64_t pipeline_in_flight(const mesh *m, int64_t rounds)
+{
+    return min_i64(m->pp - mesh_stage(m), rounds);
+}
+
+static void fill(const runner *r, pass *p, const sequence_order *order, range all, int64_t round)
+{
+    const mesh *m = p->cx.mesh;
+    const int64_t number = round * mesh_lanes(m) + mesh_lane(m), each = r->limits.sequences;
+    const range mine = range_overlap(all, (range){all.begin + number * each, each});
+    order_fill(order, mine.begin, mine.count, &p->batch);
+}
+
+/* Lists the messages between this stage and the one `away` from it, if there is such a stage. */
+static void post(const pass *p, bool sends, int away, tensor t, int64_t *counts, int64_t experts)
+{
+    const mesh *m = p->cx.mesh;
+    const int stage = mesh_stage(m) + away, rank = mesh_in_stage(m, stage);
+    if (stage < 0 || stage >= m->pp) return;
+    const size_t bytes = (size_t)(p->batch.tokens * t.cols) * sizeof(float);
+    if (sends) {
+        comm_send(m->world, rank, t.data, bytes);
+        comm_send(m->world, rank, counts, (size_t)experts * sizeof *counts);
+    } else {
+        comm_receive(m->world, rank, t.data, bytes);
+        comm_receive(m->world, rank, counts, (size_t)experts * sizeof *counts);
+    }
+}
+
+static loss_totals over_all_ranks(const mesh *m, loss_totals totals)
+{
+    comm_sum(m->world, &totals, sizeof totals, "the all-reduce of losses");
+    return totals;
+}
+
+/* What one pass sends on and what the next one needs complete together. So two stages that each
+ * have something for the other never wait for each other to receive it. */
+loss_totals pipeline_train(runner *r, const sequence_order *order, range step,
+                           const objective *goal)
+{
+    static const char what[] = "the exchange between pipeline stages";
+    const mesh *m = r->passes->cx.mesh;
+    const int64_t rounds = pipeline_rounds(m, step.count, r->limits.sequences);
+    const int64_t experts = r->stack.net->catalog.spec.moe.experts;
+    loss_totals totals = {0};
+    for (int64_t started = 0, finished = 0; finished < rounds && !comm_lost(m->world);) {
+        if (started < rounds && started - finished < r->limits.in_flight) {
+            pass *p = &r->passes[started % r->limits.in_flight];
+            fill(r, p, order, step, started++);
+            post(p, false, -1, p->x, p->counts_so_far, experts);
+            comm_complete(m->world, what);
+            stack_forward(&r->stack, p, goal, &totals);
+            post(p, true, 1, p->y, p->counts_so_far, experts);
+        } else {
+            pass *p = &r->passes[finished++ % r->limits.in_flight];
+            post(p, false, 1, p->d, p->counts, experts);
+            comm_complete(m->world, what);
+            stack_backward(&r->stack, p, goal, &totals);
+            post(p, true, -1, p->d, p->counts, experts);
+        }
+    }
+    comm_complete(m->world, what);
+    return over_all_ranks(m, totals);
+}
+
+double pipeline_mean_loss(runner *r, const sequence_order *order, moiety_progress_callback report,
+                          void *user)
+{
+    static const char what[] = "the exchange between pipeline stages, in validation";
+    pass *p = r->passes;
+    const mesh *m = p->cx.mesh;
+    const int64_t rounds = pipeline_rounds(m, order->count, r->limits.sequences);
+    loss_totals totals = {0};
+    int64_t done = 0;
+    for (int64_t round = 0; round < rounds && !comm_lost(m->world); round++) {
+        fill(r, p, order, (range){0, order->count}, round);
+        post(p, false, -1, p->x, NULL, 0);
+        comm_complete(m->world, what);
+        stack_measure(&r->stack, p, &totals);
+        post(p, true, 1, p->y, NULL, 0);
+        comm_complete(m->world, what);
+        done += p->batch.tokens;
+        if (report) report(user, done, order->stream->length - 1);
+    }
+    totals = over_all_ranks(m, totals);
+    return exact_sum_value(&totals.cross_entropy) / (double)(order->stream->length - 1);
+}

@@ -1,0 +1,82 @@
+/* Which rank has which part of a model. */
+#include "model/placement.h"
+
+#include <stdlib.h>
+
+/* Buckets are numbered: the embedding; for each block its dense weights and then each part of its
+ * experts; the final norm; the head. Returns the entry's, and says which ranks save it. */
+static int64_t bucket_for(const placement *p, const catalog_entry *entry, group *savers)
+{
+    const model_spec *spec = &p->catalog->spec;
+    const mesh *m = &p->mesh;
+    if (entry->layer < 0) {
+        *savers = mesh_dense_holders(m, entry->role == ROLE_EMBEDDING ? 0 : m->pp - 1);
+        if (entry->role == ROLE_EMBEDDING) return 0;
+        return 1 + spec->layers * (1 + m->ep) + (entry->role == ROLE_HEAD);
+    }
+    const int stage = (int)range_part_with(spec->layers, m->pp, entry->layer);
+    const int64_t dense = 1 + (int64_t)entry->layer * (1 + m->ep);
+    *savers = mesh_dense_holders(m, stage);
+    if (entry->expert < 0) return dense;
+    const int part = (int)range_part_with(spec->moe.experts, m->ep, entry->expert);
+    *savers = mesh_expert_holders(m, stage, part);
+    return dense + 1 + part;
+}
+
+static void fill_buckets(placement *p)
+{
+    const catalog *c = p->catalog;
+    for (int64_t i = 0; i < c->count; i++) {
+        group savers;
+        p->places[i].bucket = bucket_for(p, &c->entries[i], &savers);
+        bucket *b = &p->buckets[p->places[i].bucket];
+        p->places[i].at = b->size;
+        b->size += round_up(entry_size(&c->entries[i]), SUMS_BLOCK);
+        b->holders = b->savers = savers;
+        b->first = -1;
+    }
+    for (int64_t i = c->count - 1; i >= 0; i--) {
+        bucket *b = &p->buckets[p->places[i].bucket];
+        p->places[i].next = b->first;
+        b->first = i;
+    }
+}
+
+moiety_status placement_init(placement *p, const catalog *c, mesh m, moiety_error *err)
+{
+    *p = (placement){c, m, range_part(c->spec.layers, m.pp, mesh_stage(&m)),
+                     .bucket_count = c->spec.layers * (1 + m.ep) + (c->spec.tied ? 2 : 3)};
+    p->buckets = calloc((size_t)p->bucket_count, sizeof *p->buckets);
+    p->places = calloc((size_t)c->count, sizeof *p->places);
+    if (!p->buckets || !p->places) return FAIL_MEMORY(err);
+    fill_buckets(p);
+    if (c->spec.tied && mesh_is_last_stage(&m))
+        p->buckets[0].holders = mesh_dense_holders(&m, m.pp - 1);
+
+    for (bucket *b = p->buckets; b < p->buckets + p->bucket_count; b++) {
+        const int index = group_index(b->holders, m.rank);
+        b->held = index >= 0;
+        if (!b->held) continue;
+        b->parts[OWNED] = shard_of(b->size, b->holders, index);
+        b->parts[WHOLE] = (range){0, b->size};
+        for (extent e = OWNED; e <= WHOLE; e++) {
+            b->start[e] = p->size[e];
+            p->size[e] += b->parts[e].count;
+        }
+    }
+    return MOIETY_OK;
+}
+
+void placement_free(placement *p)
+{
+    free(p->buckets);
+    free(p->places);
+    *p = (placement){0};
+}
+
+range placement_part(const placement *p, int64_t index, extent part)
+{
+    const range tensor = {p->places[index].at, entry_size(&p->catalog->entries[index])};
+    const range mine = range_overlap(tensor, bucket_with(p, index)->parts[part]);
+    return (range){mine.begin - tensor.begin, mine.count};
+}

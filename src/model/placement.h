@@ -1,0 +1,63 @@
+/* Which rank has which part of a model. It follows from the catalog and the mesh alone.
+ *
+ * Tensors that the same ranks use at the same moment form a *bucket*: the embedding, a block's dense
+ * weights, one rank's experts of a block, the final norm, the head. In a bucket they lie end to end,
+ * each padded to whole blocks. The ranks that use it *hold* it, and each of them *owns* one shard.
+ *
+ * A tied embedding is held by the first stage and, as a *twin* with shards cut alike, by the last. */
+#pragma once
+
+#include "comm/collectives.h"
+#include "model/catalog.h"
+
+/* Of each bucket that a rank holds: the shard that it owns, or all of it. */
+typedef enum { OWNED, WHOLE } extent;
+
+typedef struct {
+    int64_t size;
+    int64_t first;    /* its first tensor */
+    group savers;     /* the holders whose copy is saved and counted */
+    group holders;    /* the same, except for a twin */
+    bool held;        /* by this rank */
+    range parts[2];   /* by extent: this rank's elements of the bucket */
+    int64_t start[2]; /* by extent: where those lie among all of this rank's */
+} bucket;
+
+typedef struct {
+    int64_t bucket;
+    int64_t at;   /* in the bucket */
+    int64_t next; /* tensor of the bucket, or -1 */
+} tensor_place;
+
+typedef struct {
+    const catalog *catalog;
+    mesh mesh;
+    range layers;    /* of this rank's stage */
+    bucket *buckets; /* of the whole model */
+    int64_t bucket_count;
+    tensor_place *places; /* one for each entry of the catalog */
+    int64_t size[2];      /* by extent: this rank's elements */
+} placement;
+
+/* Free it even after a failure. */
+moiety_status placement_init(placement *p, const catalog *c, mesh m, moiety_error *err);
+void placement_free(placement *p);
+
+static inline const bucket *bucket_with(const placement *p, int64_t index)
+{
+    return &p->buckets[p->places[index].bucket];
+}
+
+static inline bool bucket_is_twin(const bucket *b)
+{
+    return b->holders.first != b->savers.first;
+}
+
+/* This rank's elements of a tensor. */
+range placement_part(const placement *p, int64_t index, extent part);
+
+/* Where an element of a bucket lies in an array that keeps the `kept` extent of each. */
+static inline int64_t bucket_offset(const bucket *b, extent kept, int64_t element)
+{
+    return b->start[kept] + element - b->parts[kept].begin;
+}

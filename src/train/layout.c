@@ -1,0 +1,88 @@
+/* Choosing a layout, and what it needs on a rank. */
+#include "train/layout.h"
+
+#include "model/pipeline.h"
+
+bool mesh_is_possible(const model_spec *spec, int ranks, int64_t ep, int64_t pp)
+{
+    return ep <= spec->moe.experts && pp <= spec->layers && ranks % (ep * pp) == 0;
+}
+
+static void append_possible(const model_spec *spec, int ranks, moiety_error *err)
+{
+    error_append(err, "; with %d rank%s, use one of:", ranks, ranks == 1 ? "" : "s");
+    for (int pp = 1; pp <= min_i64(ranks, spec->layers); pp++) {
+        int listed = 0;
+        for (int ep = 1; ep <= min_i64(ranks, spec->moe.experts); ep++) {
+            if (!mesh_is_possible(spec, ranks, ep, pp)) continue;
+            if (listed++ == 0) error_append(err, "\n  pp=%d with", pp);
+            error_append(err, "%s ep=%d", listed > 1 ? "," : "", ep);
+        }
+    }
+    if (ranks == 1) error_append(err, "\nor start more ranks, as in `mpiexec -n 4 moiety train ...`");
+}
+
+static moiety_status refuse_mesh(const moiety_run *run, const model_spec *spec, int ranks,
+                                 moiety_error *err)
+{
+    const long long ep = max_i64(run->parallel.ep, 1), pp = run->parallel.pp;
+    const char *key = pp > spec->layers || ranks % pp ? "parallel.pp" : "parallel.ep";
+    error_set(err, "%s: %s is %lld, ", run_place(run, key), key,
+              pp > spec->layers || ranks % pp ? pp : ep);
+    if (pp > spec->layers)
+        error_append(err, "more than the model's %lld layers", (long long)spec->layers);
+    else if (ranks % pp == 0 && ep > spec->moe.experts)
+        error_append(err, "more than the model's %lld experts", (long long)spec->moe.experts);
+    else if (ranks % pp == 0 && pp > 1)
+        error_append(err, "which does not divide the %lld ranks of each of %lld stages", ranks / pp,
+                     pp);
+    else
+        error_append(err, "which does not divide %d rank%s", ranks, ranks == 1 ? "" : "s");
+    append_possible(spec, ranks, err);
+    return MOIETY_BAD_INPUT;
+}
+
+moiety_status layout_choose(layout *out, const moiety_run *run, const model_spec *spec,
+                            moiety_comm *world, int neighbours, moiety_error *err)
+{
+    const int ranks = moiety_comm_size(world);
+    const int64_t pp = run->parallel.pp;
+    int64_t ep = run->parallel.ep;
+    if (!mesh_is_possible(spec, ranks, max_i64(ep, 1), pp)) return refuse_mesh(run, spec, ranks, err);
+    if (ep == AUTO) ep = common_divisor(common_divisor(ranks / pp, neighbours), spec->moe.experts);
+    *out = (layout){{world, moiety_comm_rank(world), (int)(ranks / (ep * pp)), (int)ep, (int)pp},
+                    (int)run->parallel.zero,
+                    run->parallel.recompute};
+    return MOIETY_OK;
+}
+
+optimizer_settings optimizer_settings_of(const moiety_run *run)
+{
+    return (optimizer_settings){(optimizer_kind)run->optimizer.name,
+                                {run->optimizer.betas[0], run->optimizer.betas[1]},
+                                run->optimizer.eps,
+                                run->optimizer.momentum,
+                                run->optimizer.weight_decay,
+                                run->optimizer.clip};
+}
+
+moiety_status layout_prepare(const layout *l, const moiety_run *run, const model_spec *spec,
+                             network *net, runner *r, footprint *needs, moiety_error *err)
+{
+    const int64_t rounds = pipeline_rounds(&l->mesh, run->train.global_batch, run->train.micro_batch);
+    const runner_limits limits = {.trains = true,
+                                  .sequences = run->train.micro_batch,
+                                  .length = run->data.seq_len,
+                                  .in_flight = pipeline_in_flight(&l->mesh, rounds),
+                                  .recompute = l->recompute};
+    moiety_status status = network_init(net, spec, l->mesh, err);
+    if (!status) status = run_blame(run, "train.micro_batch", runner_plan(r, net, limits, err), err);
+    if (status) return status;
+
+    const optimizer_settings settings = optimizer_settings_of(run);
+    const shards_size state = shards_measure(net, l->zero);
+    const double moment = (double)net->placement.size[zero_moments(l->zero)] * sizeof(float);
+    *needs = (footprint){state.weights, state.gradients, optimizer_moment_count(&settings) * moment,
+                         (double)r->even_bytes, (double)(r->worst_bytes - r->even_bytes)};
+    return MOIETY_OK;
+}

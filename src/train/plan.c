@@ -1,0 +1,243 @@
+/* What a run would cost on each layout. Memory is measured by the trainer's own planning; traffic
+ * and time are counted from the same placement, with all experts getting the same number of rows. */
+#include "base/pinned_math.h"
+#include "model/pipeline.h"
+#include "train/inputs.h"
+#include "train/layout.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* A process without its tensors: its code, its buffers for files and threads, and MPI's own. */
+#define PROGRAM_BYTES 8e6
+#define MPI_BYTES 16e6
+
+/* Sending a byte is taken to last as long as this many multiply-adds, as 1 TFLOP/s to 10 GB/s. */
+#define BYTE_COST 50
+
+typedef struct {
+    layout layout;
+    footprint needs; /* of the rank that needs most when routing is even */
+    double other;
+    double memory, worst_memory;
+    double sent; /* bytes in a step, by the rank that sends most */
+    double bubble, time;
+} estimate;
+
+struct moiety_plan {
+    estimate *layouts;
+    size_t count, recommended; /* `count` if none fits */
+    double least_time;
+};
+
+static double bucket_traffic(const layout *l, const bucket *b, double rounds, double gathers,
+                             double reductions)
+{
+    const double owned = (double)b->parts[OWNED].count;
+    const double spread = owned * (b->holders.size - 1), others = (double)b->size - owned;
+    const double sums = (l->zero >= 2 ? rounds * reductions : 1) * others * sizeof(int64_t);
+    if (l->zero == 0) return sums + spread * sizeof(int64_t);
+    return sums + (l->zero == 3 ? rounds * gathers : 1) * spread * sizeof(float);
+}
+
+static double state_traffic(const layout *l, const network *net, double rounds)
+{
+    const placement *p = &net->placement;
+    const bool tied = net->catalog.spec.tied;
+    double bytes = 0;
+    for (const bucket *b = p->buckets; b < p->buckets + p->bucket_count; b++) {
+        const catalog_entry *first = &net->catalog.entries[b->first];
+        const bool doubles = tied && first->role == ROLE_EMBEDDING;
+        const double uses = doubles && p->mesh.pp == 1 ? 2 : 1;
+        if (!b->held) continue;
+        bytes += bucket_traffic(l, b, rounds, first->layer >= 0 ? 2 : uses, uses);
+        if (doubles && p->mesh.pp > 1) bytes += (double)b->parts[OWNED].count * sizeof(int64_t);
+    }
+    return bytes;
+}
+
+/* The tokens that the first `lanes` lanes get in a step. */
+static double tokens_of(const moiety_run *run, const mesh *m, int lanes)
+{
+    const int64_t round = run->train.micro_batch * mesh_lanes(m), all = run->train.global_batch;
+    const int64_t theirs = run->train.micro_batch * lanes;
+    const int64_t sequences = all / round * theirs + min_i64(all % round, theirs);
+    return (double)sequences * (double)run->data.seq_len;
+}
+
+static double share_of_experts(const network *net)
+{
+    const int64_t experts = net->catalog.spec.moe.experts;
+    return (double)experts_held(&net->placement.mesh, experts).count / (double)experts;
+}
+
+static double activation_traffic(const layout *l, const moiety_run *run, const network *net)
+{
+    const model_spec *spec = &net->catalog.spec;
+    const mesh *m = &l->mesh;
+    const double mine = tokens_of(run, m, 1), team = tokens_of(run, m, m->ep);
+    const double out = mine * (1 - share_of_experts(net)), back = (team - mine) * share_of_experts(net);
+    const double rows = (l->recompute ? 3 : 2) * out + 2 * back;
+    const double layers = (double)net->placement.layers.count;
+    const int neighbours = !mesh_is_first_stage(m) + !mesh_is_last_stage(m);
+    return (layers * (double)spec->moe.top_k * rows + neighbours * mine) * (double)spec->width *
+           sizeof(float);
+}
+
+static double multiply_adds(const layout *l, const moiety_run *run, const network *net)
+{
+    const model_spec *s = &net->catalog.spec;
+    const attention_spec *a = &s->attention;
+    const int64_t length = run->data.seq_len;
+    const int64_t keys = a->window ? min_i64(2 * a->window, length) : length;
+    const double width = (double)s->width, tokens = tokens_of(run, &l->mesh, 1);
+    const double dense = (double)a->head_dim * (2 * width * (double)(a->heads + a->kv_heads) +
+                                                (double)(a->heads * keys));
+    const double rows = tokens_of(run, &l->mesh, l->mesh.ep) * share_of_experts(net);
+    const double experts = 3 * width * (double)(s->moe.hidden * s->moe.top_k);
+    const double blocks = (double)net->placement.layers.count * (tokens * dense + rows * experts);
+    const double head = mesh_is_last_stage(&l->mesh) ? tokens * width * (double)s->vocab : 0;
+    return (l->recompute ? 4 : 3) * blocks + 3 * head;
+}
+
+/* A stage's first rank has the most experts, the largest shards and the most micro-batches. */
+static moiety_status add_stage(estimate *e, const moiety_run *run, const model_spec *spec, int stage,
+                               moiety_error *err)
+{
+    layout l = e->layout;
+    l.mesh.rank = mesh_in_stage(&l.mesh, stage);
+    network net;
+    runner r = {0};
+    footprint needs;
+    const moiety_status status = layout_prepare(&l, run, spec, &net, &r, &needs, err);
+    if (!status) {
+        const double rounds =
+            (double)pipeline_rounds(&l.mesh, run->train.global_batch, run->train.micro_batch);
+        const double memory = footprint_state(needs) + needs.activations + e->other;
+        const double sent = state_traffic(&l, &net, rounds) + activation_traffic(&l, run, &net);
+        if (memory > e->memory) e->needs = needs;
+        e->memory = fmax(e->memory, memory);
+        e->worst_memory = fmax(e->worst_memory, memory + needs.routing);
+        e->sent = fmax(e->sent, sent);
+        e->bubble = (l.mesh.pp - 1) / (rounds + l.mesh.pp - 1);
+        e->time = fmax(e->time, (multiply_adds(&l, run, &net) + BYTE_COST * sent) / (1 - e->bubble));
+    }
+    runner_free(&r);
+    network_free(&net);
+    return status;
+}
+
+static moiety_status add_mesh(moiety_plan *plan, const moiety_run *run, const model_spec *spec,
+                              mesh m, moiety_error *err)
+{
+    enum { ZERO_STAGES = 4, WAYS = 2 * ZERO_STAGES };
+    estimate *grown = realloc(plan->layouts, (plan->count + WAYS) * sizeof *grown);
+    if (!grown) return FAIL_MEMORY(err);
+    plan->layouts = grown;
+    moiety_status status = MOIETY_OK;
+    for (int way = 0; way < WAYS; way++) {
+        estimate *e = &plan->layouts[plan->count++];
+        *e = (estimate){{m, way % ZERO_STAGES, way >= ZERO_STAGES},
+                        .other = PROGRAM_BYTES + (mesh_lanes(&m) * m.pp > 1 ? MPI_BYTES : 0)};
+        for (int stage = 0; !status && stage < m.pp; stage++)
+            status = add_stage(e, run, spec, stage, err);
+    }
+    return status;
+}
+
+/* The fastest that fits even the worst routing; failing that, the fastest that fits even routing. */
+static void recommend(moiety_plan *plan, double limit)
+{
+    plan->recommended = plan->count;
+    plan->least_time = INFINITY;
+    const estimate *best = NULL;
+    for (size_t i = 0; i < plan->count; i++) {
+        const estimate *e = &plan->layouts[i];
+        plan->least_time = fmin(plan->least_time, e->time);
+        if (e->memory > limit) continue;
+        const int safer = best ? (e->worst_memory <= limit) - (best->worst_memory <= limit) : 1;
+        if (safer < 0) continue;
+        if (safer || e->time < best->time || (e->time == best->time && e->memory < best->memory)) {
+            best = e;
+            plan->recommended = i;
+        }
+    }
+}
+
+static moiety_status fill(moiety_plan *plan, const moiety_run *run, int ranks, moiety_error *err)
+{
+    run_inputs inputs = {0};
+    text_list notes = {0};
+    moiety_status status = inputs_read_model(&inputs, run, NULL, &notes, err);
+    const model_spec *spec = &inputs.spec;
+    for (int pp = 1; !status && pp <= min_i64(ranks, spec->layers); pp++) {
+        for (int ep = 1; !status && ep <= min_i64(ranks, spec->moe.experts); ep++) {
+            if (mesh_is_possible(spec, ranks, ep, pp))
+                status = add_mesh(plan, run, spec, (mesh){NULL, 0, ranks / (ep * pp), ep, pp}, err);
+        }
+    }
+    text_list_clear(&notes);
+    inputs_free(&inputs);
+    return status;
+}
+
+moiety_status moiety_plan_make(moiety_plan **out, const moiety_run *run, int ranks, double memory,
+                               moiety_error *err)
+{
+    *out = NULL;
+    if (ranks < 1 || ranks > MAX_RANKS)
+        return REFUSE(err, "a plan for %d ranks was asked for; use 1 to %d", ranks, MAX_RANKS);
+    if (!(memory >= 0)) return REFUSE(err, "the memory is %g; give bytes, or 0 for no limit", memory);
+    moiety_plan *plan = calloc(1, sizeof *plan);
+    if (!plan) return FAIL_MEMORY(err);
+    const fenv_t callers = float_mode_pin();
+    const moiety_status status = fill(plan, run, ranks, err);
+    if (!status) recommend(plan, memory > 0 ? memory : INFINITY);
+    float_mode_restore(&callers);
+    if (status)
+        moiety_plan_free(plan);
+    else
+        *out = plan;
+    return status;
+}
+
+void moiety_plan_free(moiety_plan *plan)
+{
+    if (plan) free(plan->layouts);
+    free(plan);
+}
+
+size_t moiety_plan_layouts(const moiety_plan *plan)
+{
+    return plan->count;
+}
+
+double moiety_plan_value(const moiety_plan *plan, size_t index, const char *name)
+{
+    if (index >= plan->count) return NAN;
+    const estimate *e = &plan->layouts[index];
+    const struct {
+        const char *name;
+        double value;
+    } fields[] = {{"dp", e->layout.mesh.dp},
+                  {"ep", e->layout.mesh.ep},
+                  {"pp", e->layout.mesh.pp},
+                  {"zero", e->layout.zero},
+                  {"recompute", e->layout.recompute},
+                  {"weights", e->needs.weights},
+                  {"gradients", e->needs.gradients},
+                  {"optimizer", e->needs.optimizer},
+                  {"activations", e->needs.activations},
+                  {"other", e->other},
+                  {"memory", e->memory},
+                  {"worst_routing", e->worst_memory - e->memory},
+                  {"sent", e->sent},
+                  {"bubble", e->bubble},
+                  {"time", e->time / plan->least_time},
+                  {"recommended", index == plan->recommended}};
+    for (size_t i = 0; i < COUNT_OF(fields); i++) {
+        if (strcmp(fields[i].name, name) == 0) return fields[i].value;
+    }
+    return NAN;
+}

@@ -1,0 +1,125 @@
+/* Fitting a run to its ranks, cores and memory. */
+#include "train/resources.h"
+
+#include "base/machine.h"
+#include "model/pipeline.h"
+
+moiety_status resources_open_device(moiety_trainer *t, moiety_error *err)
+{
+    moiety_status status = host_survey(t->world, &t->host, err);
+    if (status) return status;
+    t->threads = (int)t->run->parallel.threads;
+    if (t->threads == AUTO) t->threads = cpu_default_threads(t->host.cores);
+    status = cpu_open(&t->dev, t->threads, NULL, err);
+    if (status || !t->world || t->threads <= t->host.cores) return status;
+    return text_list_add(&t->notes, err,
+                         "each rank has %d threads but only %d core%s, which is slow; lower "
+                         "parallel.threads or OMP_NUM_THREADS, or give the ranks more cores "
+                         "(mpiexec --bind-to none, srun --cpus-per-task)",
+                         t->threads, t->host.cores, t->host.cores == 1 ? "" : "s");
+}
+
+static moiety_status note_layout(moiety_trainer *t, moiety_error *err)
+{
+    const moiety_run *run = t->run;
+    const mesh *m = &t->layout.mesh;
+    moiety_status status = text_list_add(
+        &t->notes, err, "%d ranks of %d thread%s: dp=%d, ep=%d%s, pp=%d, zero=%d%s",
+        moiety_comm_size(t->world), t->threads, t->threads == 1 ? "" : "s", m->dp, m->ep,
+        run->parallel.ep == AUTO ? " (auto)" : "", m->pp, t->layout.zero,
+        t->layout.recompute ? ", recomputing" : "");
+    const int64_t batches = ceil_div(run->train.global_batch, run->train.micro_batch);
+    const int64_t places =
+        mesh_lanes(m) * pipeline_rounds(m, run->train.global_batch, run->train.micro_batch);
+    if (!status && 4 * batches <= 3 * places)
+        status = text_list_add(&t->notes, err,
+                               "a step's %lld micro-batch%s cannot keep dp x ep = %d ranks busy; it "
+                               "is faster if train.global_batch / train.micro_batch is a multiple "
+                               "of %d",
+                               (long long)batches, batches == 1 ? "" : "es", mesh_lanes(m),
+                               mesh_lanes(m));
+    return status;
+}
+
+/* What some ranks need together, and what they have. */
+typedef struct {
+    int ranks;
+    double state, activations, routing;
+    double available;
+} budget;
+
+static moiety_status refuse_model(const moiety_trainer *t, budget b, moiety_error *err)
+{
+    error_set(err, "the model is too big for memory: training its %.0f parameters takes %s",
+              count_parameters(&t->inputs.spec, false), text_bytes(b.state).text);
+    if (t->world && b.ranks == 1) error_append(err, " or more on one rank");
+    if (b.ranks > 1) error_append(err, " for the %d ranks on this machine", b.ranks);
+    error_append(err,
+                 ", and %s is available; use a smaller hidden_size or intermediate_size, fewer "
+                 "layers or experts, or a layout that `moiety plan` finds room in",
+                 text_bytes(b.available).text);
+    return run_blame(t->run, t->run->model.from ? "model.from" : "model.config", MOIETY_BAD_INPUT,
+                     err);
+}
+
+static moiety_status check_fit(const moiety_trainer *t, budget b, moiety_error *err)
+{
+    if (b.state > b.available) return refuse_model(t, b, err);
+    if (b.state + b.activations <= b.available) return MOIETY_OK;
+    error_set(err,
+              "the run is too big for memory: micro-batches take %s beside the model's %s, and %s "
+              "is available; lower train.micro_batch or data.seq_len, set parallel.recompute, or "
+              "use a smaller model",
+              text_bytes(b.activations).text, text_bytes(b.state).text,
+              text_bytes(b.available).text);
+    return run_blame(t->run, "train.micro_batch", MOIETY_BAD_INPUT, err);
+}
+
+/* The least that any layout needs is checked first: a model far too big may not have a catalog. */
+static moiety_status plan_this_rank(moiety_trainer *t, budget *b, moiety_error *err)
+{
+    const optimizer_settings settings = optimizer_settings_of(t->run);
+    const model_spec *spec = &t->inputs.spec;
+    const double state = count_parameters(spec, false) * optimizer_bytes_per_parameter(&settings);
+    *b = (budget){1, state / moiety_comm_size(t->world),
+                  .available = t->dev->memory->available(t->dev)};
+    footprint needs;
+    moiety_status status = layout_choose(&t->layout, t->run, spec, t->world, t->host.block, err);
+    if (!status) status = check_fit(t, *b, err);
+    if (!status) status = layout_prepare(&t->layout, t->run, spec, &t->net, &t->runner, &needs, err);
+    if (status) return status;
+    *b = (budget){1, footprint_state(needs), needs.activations, needs.routing, b->available};
+    return check_fit(t, *b, err);
+}
+
+/* Room for the worst routing is reserved, but costs nothing until it is used: so it only warns. */
+moiety_status resources_plan(moiety_trainer *t, moiety_error *err)
+{
+    budget b;
+    moiety_status status = moiety_comm_agree(t->world, plan_this_rank(t, &b, err), err);
+    if (status || !t->world) return status;
+
+    b.ranks = t->host.ranks;
+    b.available = machine_shared_memory();
+    status = host_total(t->world, &b.state, err);
+    if (!status) status = host_total(t->world, &b.activations, err);
+    if (!status) status = host_total(t->world, &b.routing, err);
+    if (!status) status = check_fit(t, b, err);
+    if (!status) status = note_layout(t, err);
+    const double lacking = b.state + b.activations + b.routing - b.available;
+    if (status || lacking <= 0) return status;
+    return text_list_add(
+        &t->notes, err,
+        "very uneven routing could take up to %s more memory than there is; see `moiety plan`",
+        text_bytes(lacking).text);
+}
+
+moiety_status resources_allocate(moiety_trainer *t, moiety_error *err)
+{
+    const optimizer_settings settings = optimizer_settings_of(t->run);
+    moiety_status status = shards_init(&t->shards, t->dev, &t->net, t->layout.zero, err);
+    if (!status) status = optimizer_init(&t->optimizer, &settings, &t->shards, err);
+    if (!status) status = runner_allocate(&t->runner, t->dev, err);
+    t->runner.stack.lender = &t->shards.lender;
+    return status;
+}

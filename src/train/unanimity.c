@@ -1,0 +1,63 @@
+/* Making sure that all ranks were started on the same run. */
+#include "train/unanimity.h"
+
+#include "base/checksum.h"
+#include "base/file.h"
+#include "base/folder.h"
+#include "base/machine.h"
+#include "comm/comm.h"
+
+#include <stdlib.h>
+
+static moiety_status compare(json_t *mine, const json_t *first, moiety_error *err)
+{
+    moiety_status status = MOIETY_OK;
+    const char *key;
+    const json_t *value;
+    json_object_foreach (mine, key, value) {
+        const json_t *theirs = json_object_get(first, key);
+        if (json_equal(value, theirs)) continue;
+        if (!status)
+            status = REFUSE(err, "its run differs from rank 0's; give all ranks the same run file, "
+                                 "overrides and data:");
+        error_append(err, "\n  %s is %s here and %s on rank 0", key, json_quote(value).text,
+                     json_quote(theirs).text);
+    }
+    return status;
+}
+
+moiety_status require_same_settings(moiety_comm *world, json_t *settings, moiety_error *err)
+{
+    char *text = json_dumps(settings, 0), *first_text = NULL;
+    moiety_status status = moiety_comm_agree(world, text ? MOIETY_OK : FAIL_MEMORY(err), err);
+    if (!status) status = comm_broadcast_text(world, text, &first_text, err);
+    json_t *first = status ? NULL : json_loads(first_text, 0, NULL);
+    if (!status) status = first ? compare(settings, first, err) : FAIL_MEMORY(err);
+    json_decref(first);
+    json_decref(settings);
+    free(first_text);
+    free(text);
+    return status;
+}
+
+moiety_status require_same_folder(moiety_comm *world, const char *folder, const char *spare,
+                                  moiety_error *err)
+{
+    if (!world) return MOIETY_OK;
+    const bool leads = moiety_comm_rank(world) == 0;
+    const double now = machine_seconds();
+    uint64_t token = leads ? checksum_of(&now, sizeof now, machine_identity()) : 0;
+    comm_sum(world, &token, sizeof token, "the check of the output folder");
+    const file_path parent = path_join(folder, spare);
+    const file_path sign = path_join(parent.text, checksum_text(token).text);
+    moiety_status status =
+        moiety_comm_agree(world, leads ? folder_make(sign.text, err) : MOIETY_OK, err);
+    if (!status && !path_exists(sign.text))
+        status = REFUSE(err,
+                        "%s is not the folder that rank 0 writes in; choose one on a file system "
+                        "that all ranks share, and start them in the same working directory",
+                        folder);
+    status = moiety_comm_agree(world, status, err);
+    if (leads) folder_remove(parent.text, NULL);
+    return status;
+}
