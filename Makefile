@@ -2,10 +2,10 @@
 #   make            build/moiety and build/libmoiety.so; MPI=mpich or MPI=none rather than Open MPI
 #   make demo       train a small model and print a sample; DATA=FILE uses another text
 #   make test       every test; PYTHON=... names a Python that has torch and transformers
-#   make bench      time whole steps beside transformers; BENCH=... passes arguments
-#   make test-network   two ranks in network namespaces of their own, over TCP; needs root
+#   make bench      bench-peer, beside transformers, and bench-ranks; BENCH=... passes arguments
 #   make lint       formatters, linters and the type checker
 #   make install    into PREFIX
+#   make test-network    ranks in two network namespaces, over TCP; needs root
 
 BUILD ?= build
 PREFIX ?= /usr/local
@@ -30,7 +30,8 @@ build = echo "Building in $(1)" >&2 && \
 		-DMOIETY_MPI=$(if $(filter none,$(MPI)),OFF,ON) $(CMAKE_FLAGS) $(2) >/dev/null && \
 	cmake --build $(1) --parallel $(JOBS) $(3)
 
-.PHONY: all packages demo test test-build test-c test-neon test-python test-network bench lint install clean
+.PHONY: all packages demo test test-build test-c test-neon test-python test-network
+.PHONY: bench bench-peer bench-ranks lint install clean
 .NOTPARALLEL:
 
 all: packages
@@ -72,9 +73,14 @@ test-network: test-build
 	@$(NEED) iproute2
 	scripts/two-hosts.sh $(BUILD)/moiety
 
-bench: all
+bench: bench-peer $(if $(filter none,$(MPI)),,bench-ranks)
+
+bench-peer: all
 	@$(call build,$(BUILD),,--target fma_limit)
 	@$(PY) bench/steps.py --build $(BUILD) $(BENCH)
+
+bench-ranks: all
+	@$(PY) bench/ranks.py --build $(BUILD) $(BENCH)
 
 lint: test-build
 	@$(NEED) git clang-format clang-tidy libomp-dev

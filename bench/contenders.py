@@ -1,4 +1,4 @@
-"""Running one contender on one workload, in a process of its own."""
+"""Running contenders on a workload, each in processes of its own."""
 
 import json
 import os
@@ -6,6 +6,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -73,3 +74,16 @@ def time_moiety(workload: Workload, command: list[str], overrides: list[str]) ->
         lines = (folder / "out" / "metrics.jsonl").read_text().splitlines()
     seconds = [workload.step_tokens / json.loads(line)["tokens_per_s"] for line in lines]
     return summarise(workload, seconds, peak_mb)
+
+
+def best_of_turns(
+    label: str, contenders: dict[str, Callable[[], Timing]], repeats: int
+) -> dict[str, Timing]:
+    """Contenders take turns, so that a slow spell of the machine falls on all of them."""
+    timings: dict[str, list[Timing]] = {name: [] for name in contenders}
+    for turn in range(repeats):
+        for name, contender in contenders.items():
+            timings[name].append(contender())
+            rate = timings[name][-1].tokens_per_s
+            print(f"{label} {turn + 1}/{repeats}: {name} {rate:.0f} tokens/s", file=sys.stderr)
+    return {name: max(runs, key=lambda t: t.tokens_per_s) for name, runs in timings.items()}

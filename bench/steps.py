@@ -4,13 +4,12 @@ import argparse
 import os
 import platform
 import subprocess
-import sys
 from collections.abc import Callable
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
-from contenders import Timing, time_moiety, time_peer
+from contenders import Timing, best_of_turns, time_moiety, time_peer
 from workload import Workload, load_workloads
 
 EXPERT_PATHS = ("eager", "grouped_mm")
@@ -31,19 +30,6 @@ def describe_machine(moiety: Path, threads: int) -> str:
         f"{processor}, {threads} threads, {os.environ.get('MOIETY_ISA') or fastest}; "
         f"torch {version('torch')}, transformers {version('transformers')}"
     )
-
-
-def best_of_turns(
-    label: str, contenders: dict[str, Callable[[], Timing]], repeats: int
-) -> dict[str, Timing]:
-    """Contenders take turns, so that a slow spell of the machine falls on all of them."""
-    timings: dict[str, list[Timing]] = {name: [] for name in contenders}
-    for turn in range(repeats):
-        for name, contender in contenders.items():
-            timings[name].append(contender())
-            rate = timings[name][-1].tokens_per_s
-            print(f"{label} {turn + 1}/{repeats}: {name} {rate:.0f} tokens/s", file=sys.stderr)
-    return {name: max(runs, key=lambda t: t.tokens_per_s) for name, runs in timings.items()}
 
 
 def table_row(workload: Workload, best: dict[str, Timing], limit: float) -> str:

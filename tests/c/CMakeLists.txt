@@ -18,3 +18,9 @@ add_test(NAME base COMMAND test_base)
 add_executable(test_api test_api.c)
 target_link_libraries(test_api PRIVATE moiety PkgConfig::CMOCKA m)
 add_test(NAME api COMMAND test_api)
+
+# Started by the Python tests, under each MPI. It lies beside the libraries for those.
+add_executable(test_ranks test_ranks.c)
+set_target_properties(test_ranks PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+target_include_directories(test_ranks PRIVATE ${PROJECT_SOURCE_DIR}/src)
+target_link_libraries(test_ranks PRIVATE moiety_static PkgConfig::CMOCKA)

@@ -52,7 +52,7 @@ static double train(const char *output)
     moiety_run *run;
     moiety_trainer *trainer;
     assert_int_equal(moiety_run_load(&run, "run.yaml", &output, 1, NULL), MOIETY_OK);
-    assert_int_equal(moiety_trainer_open(&trainer, run, NULL), MOIETY_OK);
+    assert_int_equal(moiety_trainer_open(&trainer, run, NULL, NULL), MOIETY_OK);
     assert_non_null(strstr(moiety_trainer_next_note(trainer), "vocab_size"));
     assert_null(moiety_trainer_checkpoint(trainer));
     while (!moiety_trainer_done(trainer))

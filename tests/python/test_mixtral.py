@@ -68,7 +68,7 @@ def test_gradients_with_other_balance_losses(balance):
 
 
 def test_gradients_when_the_loss_takes_several_chunks():
-    check_gradients({"vocab_size": 40009, "tie_word_embeddings": True}, "layer", 230, 2, 2)
+    check_gradients({"vocab_size": 40009, "tie_word_embeddings": True}, "layer", 215, 4, 4)
 
 
 def test_gradients_of_single_tokens():

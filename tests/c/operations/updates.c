@@ -48,6 +48,22 @@ static int64_t *random_sums(trial *t, int64_t count, double deviation)
     return sums;
 }
 
+void test_add_sums(trial *t)
+{
+    for (size_t c = 0; c < COUNT_OF(cases); c++) {
+        start_case(t, cases[c].label);
+        const int64_t count = cases[c].count;
+        const int64_t *a = random_sums(t, count, cases[c].deviation);
+        const int64_t *b = random_sums(t, count, cases[c].deviation);
+        int64_t *sums = room(t, count, sizeof *sums);
+        RUN(t, add_sums, sums, a, count);
+        RUN(t, add_sums, sums, b, count);
+        bool exact = true;
+        for (int64_t i = 0; i < count; i++) exact &= sums[i] == a[i] + b[i];
+        expect(t, "not the sum", exact);
+    }
+}
+
 void test_sum_squares(trial *t)
 {
     for (size_t c = 0; c < COUNT_OF(cases); c++) {

@@ -1,0 +1,90 @@
+"""Starting ranks under either MPI, on shared memory and loopback, and always with a time-out."""
+
+import os
+import shutil
+import subprocess
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+from support import BUILD, SANITIZED, SANITIZERS, write_run
+
+TIMEOUT = 120
+MPIS = ["openmpi", "mpich"]
+OPTIONS = {"openmpi": ["--oversubscribe"], "mpich": ["-launcher", "fork", "-hosts", "127.0.0.1"]}
+ENVIRONMENT = {
+    **SANITIZERS,
+    "ASAN_OPTIONS": "exitcode=99:detect_leaks=0",  # both MPIs leak
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    "OMPI_MCA_pml": "ob1",
+    "OMPI_MCA_btl": "self,vader",
+    "OMPI_MCA_oob_tcp_if_include": "lo",
+    "UCX_TLS": "self,sm",
+}
+
+# Goes before a command, so that each rank leaves its process id in pid.RANK.
+RECORD_PID = ["sh", "-c", 'echo $$ >pid.${OMPI_COMM_WORLD_RANK:-$PMI_RANK}; exec "$@"', "rank"]
+
+
+def mpiexec(mpi):
+    program = shutil.which(f"mpiexec.{mpi}")
+    if not program or not (BUILD / f"libmoiety_{mpi}.so").exists():
+        pytest.skip(f"moiety was built without {mpi}")
+    return [program, *OPTIONS[mpi]]
+
+
+@contextmanager
+def started(mpi, *arguments, env=None):
+    """The running launcher. On the way out it is told to end its ranks, if any are left."""
+    inherited = {k: v for k, v in os.environ.items() if k != "OMP_NUM_THREADS"}
+    with subprocess.Popen(
+        [*mpiexec(mpi), *map(str, arguments)],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        env={**inherited, **ENVIRONMENT, **(env or {})},
+    ) as job:
+        try:
+            yield job
+        finally:
+            job.terminate()
+            try:
+                job.wait(10)
+            except subprocess.TimeoutExpired:
+                job.kill()
+
+
+def finish(job, status=0):
+    """With a status of None, any failure will do."""
+    stdout, stderr = job.communicate(timeout=TIMEOUT)
+    assert job.returncode != 0 if status is None else job.returncode == status, stdout + stderr
+    return subprocess.CompletedProcess(job.args, job.returncode, stdout, stderr)
+
+
+def launch(mpi, *arguments, status=0, env=None):
+    with started(mpi, *arguments, env=env) as job:
+        return finish(job, status)
+
+
+def train_on(ranks, settings=None, *overrides, mpi="openmpi", program=SANITIZED, **options):
+    return launch(mpi, "-n", ranks, program, "train", write_run(settings), *overrides, **options)
+
+
+def the_error(done):
+    """A failed job explains itself exactly once."""
+    assert done.stderr.count("moiety: error:") == 1, done.stderr
+    return done.stderr.split("moiety: error: ")[1]
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + TIMEOUT
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def pid_of(rank):
+    return int(Path(f"pid.{rank}").read_text())

@@ -1,0 +1,104 @@
+"""The layout is not part of the result."""
+
+import itertools
+import json
+import random
+
+import numpy as np
+import pytest
+import reference
+from launch import MPIS, launch, train_on
+from support import BUILD, ODD_MODEL, RELEASE, SANITIZED, metrics, random_ids, results, train
+
+DRAWS = 24
+
+
+def draw_case(seed):
+    """Rank counts, ZeRO stages, recomputation and balance losses go round; the rest is drawn."""
+    draw = random.Random(seed)
+    ranks = 1 + seed % 8
+    meshes = itertools.product(range(1, ranks + 1), repeat=2)
+    ep, pp = draw.choice([(ep, pp) for ep, pp in meshes if ranks % (ep * pp) == 0])
+    experts = ep + draw.randint(ep == 1, 4)
+    model = {
+        **ODD_MODEL,
+        "hidden_size": draw.randint(5, 60),
+        "intermediate_size": draw.randint(1, 50),
+        "num_hidden_layers": pp + draw.randint(0, 2),
+        "num_local_experts": experts,
+        "num_experts_per_tok": draw.randint(1, min(experts, 3)),
+        "tie_word_embeddings": draw.random() < 0.5,
+    }
+    settings = {
+        "model.config": model,
+        "data.seq_len": draw.randint(1, 24),
+        "data.valid": "valid.npy",
+        "data.shuffle": draw.random() < 0.7,
+        "train.global_batch": draw.randint(1, 20),
+        "train.micro_batch": draw.randint(1, 3),
+        "train.seed": seed,
+        "train.eval_every": 2,
+        "optimizer.name": draw.choice(["adamw", "sgd"]),
+        "optimizer.clip": draw.choice([0, 0.1]),
+        "router.balance": ["layer", "pooled", "none"][seed % 3],
+        "router.balance_weight": 0.1,
+    }
+    settings["train.micro_batch"] = min(
+        settings["train.micro_batch"], settings["train.global_batch"]
+    )
+    layout = {"ep": ep, "pp": pp, "zero": (seed + seed // 8) % 4, "recompute": seed // 4 % 3 == 1}
+    return ranks, settings, layout
+
+
+@pytest.mark.parametrize("seed", range(DRAWS))
+@pytest.mark.parametrize("mpi", MPIS)
+def test_drawn_layouts_save_and_log_what_one_process_does(mpi, seed):
+    np.save("valid.npy", random_ids(100))
+    ranks, settings, layout = draw_case(seed + DRAWS * MPIS.index(mpi))
+    train(settings, "output.dir=alone", program=RELEASE)
+    program = SANITIZED if seed % 3 == 0 else RELEASE
+    train_on(ranks, settings, f"parallel={json.dumps(layout)}", mpi=mpi, program=program)
+    assert results() == results("alone"), layout
+
+
+@pytest.mark.parametrize("zero", range(4))
+def test_all_three_axes_at_once_with_nothing_dividing_evenly(zero):
+    model = {**ODD_MODEL, "num_hidden_layers": 3, "tie_word_embeddings": True}
+    settings = {"model.config": model, "train.global_batch": 21, "router.balance": "pooled"}
+    train(settings, "output.dir=alone", program=RELEASE)
+    layout = f"parallel={{ep: 2, pp: 2, zero: {zero}, recompute: {zero % 2 == 1}}}"
+    train_on(8, settings, layout, mpi=MPIS[zero // 2], program=RELEASE)
+    assert results() == results("alone")
+
+
+def test_buckets_larger_than_the_room_for_receiving_them():
+    model = {**ODD_MODEL, "vocab_size": 40009, "hidden_size": 64, "tie_word_embeddings": True}
+    train({"model.config": model}, "output.dir=alone", program=RELEASE)
+    train_on(6, {"model.config": model}, "parallel={pp: 2, ep: 1, zero: 2}", program=RELEASE)
+    assert results() == results("alone")
+
+
+def test_a_run_starts_from_a_folder_and_moves_between_layouts():
+    reference.save_model(tie_word_embeddings=True, save={"max_shard_size": "40KB"})
+    settings = {"model.config": None, "model.from": "start", "train.steps": 4}
+    train(settings, "output.dir=alone")
+    train_on(4, settings, "train.stop_at=1", "parallel={ep: 2, pp: 2, zero: 3}")
+    train_on(3, settings, "train.stop_at=2", "parallel={zero: 0}", mpi="mpich")
+    train(settings, "train.stop_at=3", "parallel.recompute=true")
+    train_on(5, settings, "parallel.zero=2")
+    assert results() == results("alone")
+
+
+@pytest.mark.parametrize("zero", [1, 3])
+def test_all_ranks_skip_an_update_together(zero):
+    settings = {"train.steps": 4, "optimizer.name": "sgd", "optimizer.lr": 1e30}
+    train(settings, "output.dir=alone")
+    assert metrics("alone")[-1]["skipped"]
+    done = train_on(4, settings, f"parallel={{ep: 2, pp: 2, zero: {zero}}}")
+    assert results() == results("alone")
+    assert done.stderr.count("step 4: update skipped") == 1
+
+
+@pytest.mark.parametrize("mpi", MPIS)
+def test_the_collectives_from_inside(mpi):
+    launch(mpi, "-n", 2, BUILD / "test_ranks")

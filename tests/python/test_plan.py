@@ -1,0 +1,109 @@
+"""moiety plan. `make bench` compares its memory with measured peaks."""
+
+import json
+import resource
+from pathlib import Path
+
+import pytest
+from launch import train_on
+from support import ODD_MODEL, RELEASE, moiety, refused, write_run
+
+# transformers' defaults are Mixtral-8x7B.
+MIXTRAL = {
+    "model.config": {"model_type": "mixtral", "vocab_size": 32000},
+    "data.train": "absent.npy",
+    "data.seq_len": 4096,
+    "train.global_batch": 160,
+    "train.micro_batch": 1,
+}
+MIXTRAL_PARAMETERS = 46_702_792_704
+
+
+def plan(settings, *arguments, **options):
+    return json.loads(moiety("plan", write_run(settings), "--json", *arguments, **options).stdout)
+
+
+def find(layouts, **wanted):
+    wanted = {"recompute": False, **wanted}
+    (found,) = (layout for layout in layouts if wanted.items() <= layout.items())
+    return found
+
+
+def in_little_memory():
+    resource.setrlimit(resource.RLIMIT_AS, (200 << 20, 200 << 20))
+
+
+def test_mixtral_on_80_ranks_needs_neither_memory_nor_data():
+    found = plan(MIXTRAL, "--ranks=80", program=RELEASE, preexec_fn=in_little_memory)["layouts"]
+    meshes = {(ep, pp) for ep in range(1, 9) for pp in range(1, 33) if 80 % (ep * pp) == 0}
+    assert {(layout["ep"], layout["pp"]) for layout in found} == meshes
+    assert len(found) == 8 * len(meshes)
+
+    whole, sharded = (find(found, ep=1, pp=1, zero=zero) for zero in (0, 1))
+    assert whole["weights"] == 4 * MIXTRAL_PARAMETERS
+    assert whole["optimizer"] == 8 * MIXTRAL_PARAMETERS
+    assert sharded["optimizer"] == pytest.approx(whole["optimizer"] / 80, rel=1e-3)
+    assert whole["worst_routing"] == whole["bubble"] == 0
+
+    spread = find(found, ep=8, pp=2, zero=1)
+    assert spread["bubble"] == pytest.approx(1 / 5)
+    assert spread["worst_routing"] > spread["activations"]
+    again = find(found, ep=8, pp=2, zero=1, recompute=True)
+    assert again["activations"] < spread["activations"] / 4
+    assert again["time"] > spread["time"]
+
+
+def test_the_recommendation_is_the_fastest_that_fits():
+    result = plan(MIXTRAL, "--ranks=80", "--memory=40GiB", program=RELEASE)
+    safe = [row for row in result["layouts"] if row["memory"] + row["worst_routing"] <= 40 << 30]
+    assert 0 < len(safe) < len(result["layouts"])
+    assert result["recommended"] in safe
+    assert result["recommended"]["time"] == min(layout["time"] for layout in safe)
+    assert plan(MIXTRAL, "--ranks=8", "--memory=1G")["recommended"] is None
+
+
+def test_the_table_ends_with_overrides_that_train_takes():
+    table = moiety("plan", write_run(), "--ranks", 4, "--memory", "1GB").stdout
+    assert table.count("<-") == 1
+    (advice,) = (line for line in table.splitlines() if line.startswith("Recommended"))
+    train_on(4, {}, *advice.split(": ")[1].split(), program=RELEASE)
+    assert "No layout fits" in moiety("plan", "run.yaml", "--ranks=4", "--memory=1MB").stdout
+
+
+def bytes_sent(ranks, settings, *overrides):
+    """By each rank to the others, as Open MPI's own monitoring counts them."""
+    monitoring = {"enable": "1", "enable_output": "3", "filename": "sent"}
+    env = {f"OMPI_MCA_pml_monitoring_{name}": value for name, value in monitoring.items()}
+    env["OMPI_MCA_pml"] = "ob1,monitoring"
+    train_on(ranks, settings, *overrides, program=RELEASE, env=env)
+    for rank in range(ranks):
+        rows = [line.split() for line in Path(f"sent.{rank}.prof").read_text().splitlines()]
+        yield sum(int(row[3]) for row in rows if row[:1] == ["E"] and row[1] != row[2])
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        {"ep": 1, "pp": 1, "zero": 0, "recompute": False},
+        {"ep": 4, "pp": 1, "zero": 1, "recompute": True},
+        {"ep": 1, "pp": 2, "zero": 2, "recompute": False},
+        {"ep": 2, "pp": 1, "zero": 3, "recompute": False},
+    ],
+    ids=str,
+)
+def test_traffic_agrees_with_what_mpi_counts(layout):
+    """All tokens go to all experts, so that routing is as even as the plan assumes."""
+    experts = {"num_local_experts": 4, "num_experts_per_tok": 4, "tie_word_embeddings": True}
+    settings = {"model.config": {**ODD_MODEL, **experts}, "train.global_batch": 16}
+    planned = find(plan(settings, "--ranks=4")["layouts"], **layout)["sent"]
+    one, two = (
+        list(bytes_sent(4, settings, f"parallel={layout}", f"train.steps={n}", f"output.dir=o{n}"))
+        for n in (1, 2)
+    )
+    assert planned == pytest.approx(max(b - a for a, b in zip(one, two, strict=True)), rel=0.03)
+
+
+def test_bad_usage():
+    refused("plan", write_run(), saying=["--ranks"])
+    refused("plan", "run.yaml", "--ranks=0", saying=["--ranks"])
+    refused("plan", "run.yaml", "--ranks=2", "--memory=lots", saying=["'lots'", "80GB"])

@@ -1,0 +1,124 @@
+"""Ranks fail together, with one message, and nothing hangs."""
+
+import os
+import resource
+import signal
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import numpy as np
+import pytest
+from launch import MPIS, RECORD_PID, finish, launch, pid_of, started, the_error, train_on, wait_until
+from support import RELEASE, SANITIZED, random_ids, refused, results, train, write_run
+
+ENDLESS = {"train.steps": 10**6, "optimizer.schedule": "constant", "output.save_every": 5}
+
+
+def is_running(pid):
+    with suppress(FileNotFoundError, ProcessLookupError):
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] not in "ZX"
+    return False
+
+
+@contextmanager
+def training(mpi, ranks, *overrides):
+    """A job that has saved a checkpoint. It must leave no rank behind."""
+    command = [*RECORD_PID, RELEASE, "train", write_run(ENDLESS), *overrides]
+    with started(mpi, "-n", ranks, *command) as job:
+        wait_until(lambda: Path("out/latest").exists() or job.poll() is not None)
+        yield job
+    wait_until(lambda: not any(is_running(pid_of(rank)) for rank in range(ranks)))
+
+
+def assert_resumes_unharmed():
+    steps = int(max(Path("out").glob("step-*")).name[5:]) + 2
+    train(ENDLESS, f"train.steps={steps}", program=RELEASE)
+    train(ENDLESS, f"train.steps={steps}", "output.dir=unbroken", program=RELEASE)
+    assert results() == results("unbroken")
+
+
+@pytest.mark.parametrize("mpi", MPIS)
+def test_a_killed_rank_ends_the_job(mpi):
+    with training(mpi, 4, "parallel={ep: 2, pp: 2}") as job:
+        os.kill(pid_of(2), signal.SIGKILL)
+        finish(job, status=None)
+    assert_resumes_unharmed()
+
+
+@pytest.mark.parametrize(("mpi", "frozen"), [("openmpi", 3), ("mpich", 0)])
+def test_a_frozen_rank_is_named_with_the_collective(mpi, frozen):
+    with training(mpi, 4, "parallel={ep: 2, pp: 2, timeout: 5}") as job:
+        os.kill(pid_of(frozen), signal.SIGSTOP)
+        message = the_error(finish(job, status=1))
+    assert f"rank {frozen} has not answered for 5 seconds" in message
+    assert message.startswith(f"rank {int(frozen == 0)}, in the ")
+    assert "parallel.timeout" in message
+    assert_resumes_unharmed()
+
+
+@pytest.mark.parametrize("mpi", MPIS)
+def test_a_write_that_fails_on_one_rank_ends_all_with_its_cause(mpi):
+    with training(mpi, 3) as job:
+        resource.prlimit(pid_of(1), resource.RLIMIT_FSIZE, (1000, 1000))
+        message = the_error(finish(job, status=1))
+    for piece in ("was not saved", "rank 1:", "exp_avg.safetensors", "File too large"):
+        assert piece in message
+    assert_resumes_unharmed()
+
+
+DISAGREEMENTS = {
+    "optimizer.lr=0.5": ["optimizer.lr is 0.5 here and 0.003 on rank 0"],
+    "parallel.zero=3": ["parallel.zero is 3 here and 1 on rank 0"],
+    "model.config.hidden_size=40": ["hidden_size is 40 here and 38 on rank 0"],
+    "data.train=other.npy": ["data.train is", "on rank 0"],
+    "data.valid=other.npy": ["data.valid is", "on rank 0"],
+    "data.train=absent.npy": ["absent.npy"],
+    "optimizer.lrr=1": ["optimizer.lrr"],
+}
+
+
+@pytest.mark.parametrize("override", DISAGREEMENTS)
+def test_a_rank_with_other_input_is_refused_at_the_start(override):
+    np.save("other.npy", random_ids(2000, seed=1))
+    command = [SANITIZED, "train", write_run()]
+    mpi = MPIS[list(DISAGREEMENTS).index(override) % 2]
+    done = launch(mpi, "-n", 2, *command, ":", "-n", 1, *command, override, status=2)
+    message = the_error(done)
+    assert message.startswith("rank 2: ")
+    assert all(piece in message for piece in DISAGREEMENTS[override]), message
+    assert not Path("out").exists()
+
+
+def test_ranks_may_keep_the_same_data_in_different_places():
+    train({}, "output.dir=alone")
+    np.save("copy.npy", np.load("ids.npy"))
+    command = [SANITIZED, "train", "run.yaml"]
+    launch("openmpi", "-n", 1, *command, ":", "-n", 1, *command, "data.train=copy.npy")
+    assert results() == results("alone")
+
+
+def test_ranks_that_do_not_share_the_output_folder_are_refused():
+    Path("elsewhere").mkdir()
+    run = Path(write_run({"data.train": str(Path("ids.npy").resolve())})).resolve()
+    command = ["-n", 1, SANITIZED, "train", run]
+    done = launch("openmpi", *command, ":", "-wdir", "elsewhere", *command, status=2)
+    assert "not the folder that rank 0 writes in" in the_error(done)
+
+
+@pytest.mark.parametrize(
+    ("layout", "fault"),
+    [
+        ("{ep: 4}", "parallel.ep is 4, which does not divide 6 ranks"),
+        ("{ep: 6}", "parallel.ep is 6, more than the model's 5 experts"),
+        ("{pp: 3}", "parallel.pp is 3, more than the model's 2 layers"),
+        ("{ep: 2, pp: 2}", "parallel.ep is 2, which does not divide the 3 ranks of each of 2"),
+    ],
+)
+def test_an_impossible_layout_is_refused_with_the_possible_ones(layout, fault):
+    message = the_error(train_on(6, {}, f"parallel={layout}", program=RELEASE, status=2))
+    assert fault in message
+    assert "pp=1 with ep=1, ep=2, ep=3\n  pp=2 with ep=1, ep=3\n" in message
+
+
+def test_a_layout_without_a_launcher_points_to_one():
+    refused("train", write_run(), "parallel.pp=2", saying=["1 rank", "mpiexec -n"])
