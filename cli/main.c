@@ -4,7 +4,8 @@
 #include <signal.h>
 #include <string.h>
 
-static const command *const commands[] = {&train_command, &eval_command, &generate_command, &plan_command, NULL};
+static const command *const commands[] = {&train_command, &eval_command, &generate_command,
+                                          &plan_command, NULL};
 
 static void print_help(FILE *to)
 {

@@ -9,7 +9,8 @@
 static const char help[] =
     "usage: moiety plan RUN.yaml [key=value ...] --ranks N [--memory SIZE] [--json]\n"
     "\n"
-    "Lists what each layout of N ranks needs, and recommends one. It reads only the model's config,\n"
+    "Lists what each layout of N ranks needs, and recommends one. It reads only the model's "
+    "config,\n"
     "and allocates nothing.\n"
     "\n"
     "options:\n"
@@ -94,9 +95,10 @@ static json_t *layout_as_json(const moiety_plan *plan, size_t index)
     for (size_t i = 0; object && i < COLUMNS; i++) {
         const double value = moiety_plan_value(plan, index, columns[i].name);
         const column_kind kind = columns[i].kind;
-        json_t *field = kind == FLAG                                       ? json_boolean(value != 0)
-                        : (kind == COUNT || kind == BYTES) && value < 0x1p62 ? json_integer(llround(value))
-                                                                           : json_real(value);
+        json_t *field = kind == FLAG ? json_boolean(value != 0)
+                        : (kind == COUNT || kind == BYTES) && value < 0x1p62
+                            ? json_integer(llround(value))
+                            : json_real(value);
         if (json_object_set_new(object, columns[i].name, field) == 0) continue;
         json_decref(object);
         object = NULL;
@@ -112,7 +114,8 @@ static int print_as_json(const moiety_plan *plan, int64_t ranks, size_t best)
         json_decref(layouts);
         layouts = NULL;
     }
-    json_t *recommended = best < moiety_plan_layouts(plan) ? layout_as_json(plan, best) : json_null();
+    json_t *recommended =
+        best < moiety_plan_layouts(plan) ? layout_as_json(plan, best) : json_null();
     return print_json(json_pack("{s:I, s:o, s:o}", "ranks", (json_int_t)ranks, "recommended",
                                 recommended, "layouts", layouts));
 }
@@ -144,9 +147,9 @@ static void print_advice(const moiety_plan *plan, size_t best, double limit)
     const double worst = memory + moiety_plan_value(plan, best, "worst_routing");
     printf("\nRecommended%s%s: parallel.ep=%.0f parallel.pp=%.0f parallel.zero=%.0f "
            "parallel.recompute=%s\nA rank needs %s",
-           limit > 0 ? " for " : ", with no --memory given", limit > 0 ? show(BYTES, limit).text : "",
-           moiety_plan_value(plan, best, "ep"), moiety_plan_value(plan, best, "pp"),
-           moiety_plan_value(plan, best, "zero"),
+           limit > 0 ? " for " : ", with no --memory given",
+           limit > 0 ? show(BYTES, limit).text : "", moiety_plan_value(plan, best, "ep"),
+           moiety_plan_value(plan, best, "pp"), moiety_plan_value(plan, best, "zero"),
            show(FLAG, moiety_plan_value(plan, best, "recompute")).text, show(BYTES, memory).text);
     if (worst > memory)
         printf(", or %s with the worst routing%s", show(BYTES, worst).text,
@@ -188,7 +191,8 @@ static int run(int argc, char **argv)
                               {0}};
     int outcome = read_arguments(&plan_command, argc, argv, options, &rest);
     const double limit = memory ? read_size(memory) : 0;
-    if (outcome == GO_ON && rest.count == 0) outcome = usage_error(&plan_command, "name a run file");
+    if (outcome == GO_ON && rest.count == 0)
+        outcome = usage_error(&plan_command, "name a run file");
     if (outcome == GO_ON && ranks == 0)
         outcome = usage_error(&plan_command, "say how many ranks there are, with --ranks N");
     if (outcome == GO_ON && isnan(limit))

@@ -117,7 +117,8 @@ MOIETY_API void moiety_trainer_free(moiety_trainer *trainer);
 typedef struct moiety_plan moiety_plan;
 
 /* Reads the model's config, and neither its weights nor the data. The recommended layout is the
- * fastest that needs at most `memory` bytes on any rank (0: no limit). Free with moiety_plan_free. */
+ * fastest that needs at most `memory` bytes on any rank (0: no limit). Free with moiety_plan_free.
+ */
 MOIETY_API moiety_status moiety_plan_make(moiety_plan **out, const moiety_run *run, int ranks,
                                           double memory, moiety_error *err);
 MOIETY_API void moiety_plan_free(moiety_plan *plan);

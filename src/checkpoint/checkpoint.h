@@ -25,7 +25,8 @@ typedef struct {
     progress progress;
 } checkpoint_contents;
 
-/* Collective: makes and fills a folder, and syncs all of it. Rank 0's status is the one that tells. */
+/* Collective: makes and fills a folder, and syncs all of it. Rank 0's status is the one that tells.
+ */
 moiety_status checkpoint_write(const char *folder, const checkpoint_contents *contents,
                                moiety_error *err);
 
@@ -40,6 +41,7 @@ typedef struct {
 moiety_status checkpoint_read_record(checkpoint_record *record, const char *folder,
                                      moiety_error *err);
 
-/* Verifies this rank's part of the checksums, and loads its shards of the weights and the moments. */
+/* Verifies this rank's part of the checksums, and loads its shards of the weights and the moments.
+ */
 moiety_status checkpoint_load(const char *folder, const checkpoint_record *record, optimizer *into,
                               moiety_error *err);

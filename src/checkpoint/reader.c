@@ -43,8 +43,8 @@ static moiety_status read_piece(cursor *c, const tensor_source *source, int64_t 
 }
 
 /* Each block has a checksum of its own, which also covers where it lies. */
-static moiety_status add_checksums(cursor *c, const tensor_source *source, int64_t index, range part,
-                                   uint64_t *total, moiety_error *err)
+static moiety_status add_checksums(cursor *c, const tensor_source *source, int64_t index,
+                                   range part, uint64_t *total, moiety_error *err)
 {
     moiety_status status = MOIETY_OK;
     for (int64_t first = part.begin; !status && first < range_end(part); first += PIECE) {
@@ -101,8 +101,8 @@ moiety_status reader_fingerprint(const tensor_reader *r, const placement *p, uin
     *fingerprint = 0;
     for (int64_t i = 0; !status && i < r->catalog->count; i++) {
         if (!bucket_is_twin(bucket_with(p, i)))
-            status = add_checksums(&c, &r->sources[i], i, placement_part(p, i, OWNED), fingerprint,
-                                   err);
+            status =
+                add_checksums(&c, &r->sources[i], i, placement_part(p, i, OWNED), fingerprint, err);
     }
     cursor_free(&c);
     return status;

@@ -12,7 +12,7 @@
 #include <unistd.h>
 
 #define LOCK_NAME ".moiety-lock"
-#define LINK_NAME ".moiety-latest"     /* the next `latest` */
+#define LINK_NAME ".moiety-latest" /* the next `latest` */
 
 static short_text step_name(int64_t step)
 {

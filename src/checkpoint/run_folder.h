@@ -19,9 +19,11 @@ typedef struct {
     int64_t newest; /* the step of the newest checkpoint, or -1 */
 } run_folder;
 
-/* Collective: looks at the folder, which need not exist, and changes nothing. Refuses one in which another job
- * is running, or where files of someone else's are in the way. Close it even after a failure. */
-moiety_status run_folder_open(run_folder *f, const char *path, moiety_comm *world, moiety_error *err);
+/* Collective: looks at the folder, which need not exist, and changes nothing. Refuses one in which
+ * another job is running, or where files of someone else's are in the way. Close it even after a
+ * failure. */
+moiety_status run_folder_open(run_folder *f, const char *path, moiety_comm *world,
+                              moiety_error *err);
 void run_folder_close(run_folder *f);
 
 /* For rank 0: makes the folder, marks it as a run's, and clears what an interrupted save left. */
@@ -29,8 +31,8 @@ moiety_status run_folder_claim(run_folder *f, moiety_error *err);
 
 file_path run_folder_checkpoint(const run_folder *f, int64_t step);
 
-/* Collective: writes a checkpoint, moves `latest` to it, and only then removes all but the newest `keep`
- * (0: keeps all). */
+/* Collective: writes a checkpoint, moves `latest` to it, and only then removes all but the newest
+ * `keep` (0: keeps all). */
 moiety_status run_folder_save(run_folder *f, const checkpoint_contents *contents, int64_t keep,
                               moiety_error *err);
 

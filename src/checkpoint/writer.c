@@ -18,7 +18,8 @@ typedef struct {
     const store *from;
     range tensors; /* of the catalog */
     char name[128];
-    int64_t next, next_element; /* the first tensor, and element of it, that has not been collected */
+    int64_t next,
+        next_element; /* the first tensor, and element of it, that has not been collected */
 } tensor_file;
 
 typedef struct {
@@ -82,7 +83,8 @@ static int supplier(const tensor_file *f, int writer, int64_t *count)
     return group_rank(b->savers, owner);
 }
 
-/* Lists this rank's part in moving a file's next piece to its writer. Returns the piece's length. */
+/* Lists this rank's part in moving a file's next piece to its writer. Returns the piece's length.
+ */
 static int64_t collect_piece(tensor_file *f, int writer, float *piece)
 {
     const mesh *m = &f->from->placement->mesh;

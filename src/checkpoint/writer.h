@@ -9,8 +9,8 @@ typedef struct {
     const store *from;
 } tensor_set;
 
-/* Writes each set into `folder` as `<stem>.safetensors`, or as files of at most `file_bytes` with an
- * index. Which tensor lies in which file follows from the catalog alone. Adds each tensor file's
+/* Writes each set into `folder` as `<stem>.safetensors`, or as files of at most `file_bytes` with
+ * an index. Which tensor lies in which file follows from the catalog alone. Adds each tensor file's
  * name and checksum to `checksums`.
  *
  * Collective, with the same status on all ranks. */

@@ -51,7 +51,8 @@ static pid_t launcher_process(void)
 
 void undo_default_binding(void)
 {
-    const char *size = getenv("OMPI_COMM_WORLD_SIZE"), *local = getenv("OMPI_COMM_WORLD_LOCAL_SIZE");
+    const char *size = getenv("OMPI_COMM_WORLD_SIZE"),
+               *local = getenv("OMPI_COMM_WORLD_LOCAL_SIZE");
     if (!size || !local || strtol(size, NULL, 10) > 2 || !is_bound_by_default()) return;
     cpu_set_t mine, launchers;
     if (sched_getaffinity(0, sizeof mine, &mine) != 0 ||

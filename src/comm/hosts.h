@@ -4,9 +4,9 @@
 #include "comm/comm.h"
 
 typedef struct {
-    int ranks;  /* on this machine */
-    int cores;  /* this rank's share of those that it may run on; at least 1 */
-    int block;  /* the most such that each run of so many ranks, from rank 0 on, is on one machine */
+    int ranks; /* on this machine */
+    int cores; /* this rank's share of those that it may run on; at least 1 */
+    int block; /* the most such that each run of so many ranks, from rank 0 on, is on one machine */
 } host_share;
 
 /* Both are collective, and give all ranks the same status. */

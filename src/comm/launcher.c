@@ -26,9 +26,9 @@ typedef struct {
 /* An mpiexec within a Slurm job inherits Slurm's variables, so it is looked for first. */
 static const launcher launchers[] = {
     {"OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", &open_mpi},
-    {"PMI_SIZE", "PMI_SIZE", &mpich},                  /* its mpiexec, and srun --mpi=pmi2 */
-    {"PMI_PORT", "PMI_SIZE", &mpich},                  /* its mpiexec -pmi-port */
-    {"PMIX_RANK", "SLURM_STEP_NUM_TASKS", &open_mpi},  /* srun --mpi=pmix */
+    {"PMI_SIZE", "PMI_SIZE", &mpich},                 /* its mpiexec, and srun --mpi=pmi2 */
+    {"PMI_PORT", "PMI_SIZE", &mpich},                 /* its mpiexec -pmi-port */
+    {"PMIX_RANK", "SLURM_STEP_NUM_TASKS", &open_mpi}, /* srun --mpi=pmix */
     {"SLURM_STEP_NUM_TASKS", "SLURM_STEP_NUM_TASKS", NULL},
 };
 

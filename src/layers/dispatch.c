@@ -1,4 +1,5 @@
-/* The uneven all-to-all. Each expert's rows are a message of their own, which lands in its place. */
+/* The uneven all-to-all. Each expert's rows are a message of their own, which lands in its place.
+ */
 #include "layers/dispatch.h"
 
 #include <stdlib.h>

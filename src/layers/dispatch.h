@@ -1,8 +1,8 @@
 /* Carrying rows to the ranks that hold their experts, and back: the uneven all-to-all.
  *
- * At *home* a micro-batch's rows are sorted by expert and then by token. *Away*, on the rank of their
- * expert, they are sorted by expert, then by the rank that they came from, then by token. Where one
- * rank holds all the experts the two are the same, and nothing is copied. */
+ * At *home* a micro-batch's rows are sorted by expert and then by token. *Away*, on the rank of
+ * their expert, they are sorted by expert, then by the rank that they came from, then by token.
+ * Where one rank holds all the experts the two are the same, and nothing is copied. */
 #pragma once
 
 #include "base/range.h"
@@ -12,7 +12,7 @@
 typedef struct {
     group team;
     int64_t experts;
-    range held;         /* the experts on this rank */
+    range held; /* the experts on this rank */
     int64_t home_rows, away_rows;
     row_span *home;     /* [experts] */
     row_span *away;     /* [held] */

@@ -1,4 +1,5 @@
-/* The Mixture-of-Experts layer. A row's gate travels with it, and the gate's gradient comes back. */
+/* The Mixture-of-Experts layer. A row's gate travels with it, and the gate's gradient comes back.
+ */
 #include "layers/moe.h"
 
 #include <stdlib.h>

@@ -25,7 +25,8 @@ typedef struct {
 } moe_saved;
 
 /* Free it even after a failure. */
-moiety_status moe_saved_init(moe_saved *saved, const moe_spec *spec, const mesh *m, moiety_error *err);
+moiety_status moe_saved_init(moe_saved *saved, const moe_spec *spec, const mesh *m,
+                             moiety_error *err);
 void moe_saved_free(moe_saved *saved);
 
 /* y = moe(x) + skip, where `skip` may be none. With no `y`, it only fills `saved`. Both passes are

@@ -1,8 +1,8 @@
 /* Dealing micro-batches to the mesh's lanes, and driving them through its stages.
  *
- * Micro-batch i goes to lane i % lanes in round i / lanes. Every rank runs every round, with an empty
- * batch if none is left for it, so that it joins every collective. Both drivers are collective, and
- * return the totals of all ranks. */
+ * Micro-batch i goes to lane i % lanes in round i / lanes. Every rank runs every round, with an
+ * empty batch if none is left for it, so that it joins every collective. Both drivers are
+ * collective, and return the totals of all ranks. */
 #pragma once
 
 #include "data/order.h"

@@ -1,10 +1,12 @@
 /* Which rank has which part of a model. It follows from the catalog and the mesh alone.
  *
- * Tensors that the same ranks use at the same moment form a *bucket*: the embedding, a block's dense
- * weights, one rank's experts of a block, the final norm, the head. In a bucket they lie end to end,
- * each padded to whole blocks. The ranks that use it *hold* it, and each of them *owns* one shard.
+ * Tensors that the same ranks use at the same moment form a *bucket*: the embedding, a block's
+ * dense weights, one rank's experts of a block, the final norm, the head. In a bucket they lie end
+ * to end, each padded to whole blocks. The ranks that use it *hold* it, and each of them *owns* one
+ * shard.
  *
- * A tied embedding is held by the first stage and, as a *twin* with shards cut alike, by the last. */
+ * A tied embedding is held by the first stage and, as a *twin* with shards cut alike, by the last.
+ */
 #pragma once
 
 #include "comm/collectives.h"

@@ -68,7 +68,8 @@ static moiety_status open_pass(runner *r, pass *p, moiety_error *err)
 moiety_status runner_plan(runner *r, const network *net, runner_limits limits, moiety_error *err)
 {
     limits.in_flight = max_i64(limits.in_flight, 1);
-    *r = (runner){limits, {.net = net, .replay = limits.recompute ? &r->replay : NULL},
+    *r = (runner){limits,
+                  {.net = net, .replay = limits.recompute ? &r->replay : NULL},
                   calloc((size_t)limits.in_flight, sizeof *r->passes)};
     moiety_status status = r->passes ? check_rows(net, limits, err) : FAIL_MEMORY(err);
     if (!status) status = open_pass(r, r->passes, err);

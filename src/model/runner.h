@@ -8,7 +8,7 @@ typedef struct {
     int64_t sequences, length; /* the largest batch */
     int64_t cached;            /* positions in the key-value cache; 0: there is none */
     int64_t logit_rows;        /* the most that stack_logits is asked for */
-    int64_t in_flight;         /* batches between their forward and backward passes; 0 counts as 1 */
+    int64_t in_flight; /* batches between their forward and backward passes; 0 counts as 1 */
     bool recompute;
 } runner_limits;
 

@@ -30,5 +30,6 @@ float *store_bucket(const store *s, const bucket *b, extent part);
 void store_spread(const store *s);
 
 /* Fills the owned shards with a random start as transformers makes it: normal matrices and gains of
- * one. Each element depends on the seed, the tensor's name and its own index, and on nothing else. */
+ * one. Each element depends on the seed, the tensor's name and its own index, and on nothing else.
+ */
 void store_randomise(const store *s, uint64_t seed);

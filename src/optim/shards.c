@@ -9,7 +9,8 @@ static bool is_shared(const bucket *b)
 
 static int64_t loan_size(const network *net, tensor_role role, int64_t layer, int64_t expert)
 {
-    const bucket *b = bucket_with(&net->placement, catalog_index(&net->catalog, role, layer, expert));
+    const bucket *b =
+        bucket_with(&net->placement, catalog_index(&net->catalog, role, layer, expert));
     return is_shared(b) ? b->size : 0;
 }
 

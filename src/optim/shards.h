@@ -55,7 +55,8 @@ void shards_free(shards *s);
 /* The sums of a bucket's elements from `element` on. */
 int64_t *shards_sums(const shards *s, const bucket *b, int64_t element);
 
-/* Collective: after a step's last backward pass, completes the sums of all that this rank updates. */
+/* Collective: after a step's last backward pass, completes the sums of all that this rank updates.
+ */
 void shards_reduce(shards *s);
 
 /* Collective: after the update, which has cleared those sums, clears the others, and gives the new

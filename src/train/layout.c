@@ -19,7 +19,8 @@ static void append_possible(const model_spec *spec, int ranks, moiety_error *err
             error_append(err, "%s ep=%d", listed > 1 ? "," : "", ep);
         }
     }
-    if (ranks == 1) error_append(err, "\nor start more ranks, as in `mpiexec -n 4 moiety train ...`");
+    if (ranks == 1)
+        error_append(err, "\nor start more ranks, as in `mpiexec -n 4 moiety train ...`");
 }
 
 static moiety_status refuse_mesh(const moiety_run *run, const model_spec *spec, int ranks,
@@ -48,7 +49,8 @@ moiety_status layout_choose(layout *out, const moiety_run *run, const model_spec
     const int ranks = moiety_comm_size(world);
     const int64_t pp = run->parallel.pp;
     int64_t ep = run->parallel.ep;
-    if (!mesh_is_possible(spec, ranks, max_i64(ep, 1), pp)) return refuse_mesh(run, spec, ranks, err);
+    if (!mesh_is_possible(spec, ranks, max_i64(ep, 1), pp))
+        return refuse_mesh(run, spec, ranks, err);
     if (ep == AUTO) ep = common_divisor(common_divisor(ranks / pp, neighbours), spec->moe.experts);
     *out = (layout){{world, moiety_comm_rank(world), (int)(ranks / (ep * pp)), (int)ep, (int)pp},
                     (int)run->parallel.zero,
@@ -69,14 +71,16 @@ optimizer_settings optimizer_settings_of(const moiety_run *run)
 moiety_status layout_prepare(const layout *l, const moiety_run *run, const model_spec *spec,
                              network *net, runner *r, footprint *needs, moiety_error *err)
 {
-    const int64_t rounds = pipeline_rounds(&l->mesh, run->train.global_batch, run->train.micro_batch);
+    const int64_t rounds =
+        pipeline_rounds(&l->mesh, run->train.global_batch, run->train.micro_batch);
     const runner_limits limits = {.trains = true,
                                   .sequences = run->train.micro_batch,
                                   .length = run->data.seq_len,
                                   .in_flight = pipeline_in_flight(&l->mesh, rounds),
                                   .recompute = l->recompute};
     moiety_status status = network_init(net, spec, l->mesh, err);
-    if (!status) status = run_blame(run, "train.micro_batch", runner_plan(r, net, limits, err), err);
+    if (!status)
+        status = run_blame(run, "train.micro_batch", runner_plan(r, net, limits, err), err);
     if (status) return status;
 
     const optimizer_settings settings = optimizer_settings_of(run);

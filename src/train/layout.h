@@ -15,8 +15,8 @@ typedef struct {
 bool mesh_is_possible(const model_spec *spec, int ranks, int64_t ep, int64_t pp);
 
 /* The run's layout on the ranks of `world`, or a refusal that lists the possible ones. With
- * `ep: auto` it is the most ranks that share the experts evenly and divide `neighbours`, the size of
- * the runs of ranks that are on one machine. */
+ * `ep: auto` it is the most ranks that share the experts evenly and divide `neighbours`, the size
+ * of the runs of ranks that are on one machine. */
 moiety_status layout_choose(layout *out, const moiety_run *run, const model_spec *spec,
                             moiety_comm *world, int neighbours, moiety_error *err);
 

@@ -1,7 +1,7 @@
 /* Opening a run: check every input, plan the memory, fill the weights, and only then write.
  *
- * It goes in phases. One may fail on some ranks only, so the ranks agree after each; within a phase,
- * no collective follows anything that can fail alone. */
+ * It goes in phases. One may fail on some ranks only, so the ranks agree after each; within a
+ * phase, no collective follows anything that can fail alone. */
 #include "base/checksum.h"
 #include "base/pinned_math.h"
 #include "train/identity.h"
@@ -147,9 +147,11 @@ static moiety_status save_start(moiety_trainer *t, moiety_error *err)
 static moiety_status open_run(moiety_trainer *t, moiety_error *err)
 {
     static moiety_status (*const phases[])(moiety_trainer *, moiety_error *) = {
-        compare_runs,   resources_open_device, look_at_folder, read_model,    resources_plan,
-        read_data,      compare_inputs,        identify_start, fill_shards,   spread_shards,
-        claim_folder,   open_log,              save_start};
+        compare_runs,   resources_open_device, look_at_folder,
+        read_model,     resources_plan,        read_data,
+        compare_inputs, identify_start,        fill_shards,
+        spread_shards,  claim_folder,          open_log,
+        save_start};
     moiety_status status = MOIETY_OK;
     for (size_t i = 0; !status && i < COUNT_OF(phases); i++)
         status = moiety_comm_agree(t->world, phases[i](t, err), err);

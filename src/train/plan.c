@@ -1,5 +1,6 @@
 /* What a run would cost on each layout. Memory is measured by the trainer's own planning; traffic
- * and time are counted from the same placement, with all experts getting the same number of rows. */
+ * and time are counted from the same placement, with all experts getting the same number of rows.
+ */
 #include "base/pinned_math.h"
 #include "model/pipeline.h"
 #include "train/inputs.h"
@@ -77,7 +78,8 @@ static double activation_traffic(const layout *l, const moiety_run *run, const n
     const model_spec *spec = &net->catalog.spec;
     const mesh *m = &l->mesh;
     const double mine = tokens_of(run, m, 1), team = tokens_of(run, m, m->ep);
-    const double out = mine * (1 - share_of_experts(net)), back = (team - mine) * share_of_experts(net);
+    const double out = mine * (1 - share_of_experts(net)),
+                 back = (team - mine) * share_of_experts(net);
     const double rows = (l->recompute ? 3 : 2) * out + 2 * back;
     const double layers = (double)net->placement.layers.count;
     const int neighbours = !mesh_is_first_stage(m) + !mesh_is_last_stage(m);
@@ -92,8 +94,8 @@ static double multiply_adds(const layout *l, const moiety_run *run, const networ
     const int64_t length = run->data.seq_len;
     const int64_t keys = a->window ? min_i64(2 * a->window, length) : length;
     const double width = (double)s->width, tokens = tokens_of(run, &l->mesh, 1);
-    const double dense = (double)a->head_dim * (2 * width * (double)(a->heads + a->kv_heads) +
-                                                (double)(a->heads * keys));
+    const double dense = (double)a->head_dim *
+                         (2 * width * (double)(a->heads + a->kv_heads) + (double)(a->heads * keys));
     const double rows = tokens_of(run, &l->mesh, l->mesh.ep) * share_of_experts(net);
     const double experts = 3 * width * (double)(s->moe.hidden * s->moe.top_k);
     const double blocks = (double)net->placement.layers.count * (tokens * dense + rows * experts);
@@ -102,8 +104,8 @@ static double multiply_adds(const layout *l, const moiety_run *run, const networ
 }
 
 /* A stage's first rank has the most experts, the largest shards and the most micro-batches. */
-static moiety_status add_stage(estimate *e, const moiety_run *run, const model_spec *spec, int stage,
-                               moiety_error *err)
+static moiety_status add_stage(estimate *e, const moiety_run *run, const model_spec *spec,
+                               int stage, moiety_error *err)
 {
     layout l = e->layout;
     l.mesh.rank = mesh_in_stage(&l.mesh, stage);
@@ -121,7 +123,8 @@ static moiety_status add_stage(estimate *e, const moiety_run *run, const model_s
         e->worst_memory = fmax(e->worst_memory, memory + needs.routing);
         e->sent = fmax(e->sent, sent);
         e->bubble = (l.mesh.pp - 1) / (rounds + l.mesh.pp - 1);
-        e->time = fmax(e->time, (multiply_adds(&l, run, &net) + BYTE_COST * sent) / (1 - e->bubble));
+        e->time =
+            fmax(e->time, (multiply_adds(&l, run, &net) + BYTE_COST * sent) / (1 - e->bubble));
     }
     runner_free(&r);
     network_free(&net);
@@ -146,7 +149,8 @@ static moiety_status add_mesh(moiety_plan *plan, const moiety_run *run, const mo
     return status;
 }
 
-/* The fastest that fits even the worst routing; failing that, the fastest that fits even routing. */
+/* The fastest that fits even the worst routing; failing that, the fastest that fits even routing.
+ */
 static void recommend(moiety_plan *plan, double limit)
 {
     plan->recommended = plan->count;
@@ -188,7 +192,8 @@ moiety_status moiety_plan_make(moiety_plan **out, const moiety_run *run, int ran
     *out = NULL;
     if (ranks < 1 || ranks > MAX_RANKS)
         return REFUSE(err, "a plan for %d ranks was asked for; use 1 to %d", ranks, MAX_RANKS);
-    if (!(memory >= 0)) return REFUSE(err, "the memory is %g; give bytes, or 0 for no limit", memory);
+    if (!(memory >= 0))
+        return REFUSE(err, "the memory is %g; give bytes, or 0 for no limit", memory);
     moiety_plan *plan = calloc(1, sizeof *plan);
     if (!plan) return FAIL_MEMORY(err);
     const fenv_t callers = float_mode_pin();

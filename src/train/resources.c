@@ -23,21 +23,21 @@ static moiety_status note_layout(moiety_trainer *t, moiety_error *err)
 {
     const moiety_run *run = t->run;
     const mesh *m = &t->layout.mesh;
-    moiety_status status = text_list_add(
-        &t->notes, err, "%d ranks of %d thread%s: dp=%d, ep=%d%s, pp=%d, zero=%d%s",
-        moiety_comm_size(t->world), t->threads, t->threads == 1 ? "" : "s", m->dp, m->ep,
-        run->parallel.ep == AUTO ? " (auto)" : "", m->pp, t->layout.zero,
-        t->layout.recompute ? ", recomputing" : "");
+    moiety_status status =
+        text_list_add(&t->notes, err, "%d ranks of %d thread%s: dp=%d, ep=%d%s, pp=%d, zero=%d%s",
+                      moiety_comm_size(t->world), t->threads, t->threads == 1 ? "" : "s", m->dp,
+                      m->ep, run->parallel.ep == AUTO ? " (auto)" : "", m->pp, t->layout.zero,
+                      t->layout.recompute ? ", recomputing" : "");
     const int64_t batches = ceil_div(run->train.global_batch, run->train.micro_batch);
     const int64_t places =
         mesh_lanes(m) * pipeline_rounds(m, run->train.global_batch, run->train.micro_batch);
     if (!status && 4 * batches <= 3 * places)
-        status = text_list_add(&t->notes, err,
-                               "a step's %lld micro-batch%s cannot keep dp x ep = %d ranks busy; it "
-                               "is faster if train.global_batch / train.micro_batch is a multiple "
-                               "of %d",
-                               (long long)batches, batches == 1 ? "" : "es", mesh_lanes(m),
-                               mesh_lanes(m));
+        status = text_list_add(
+            &t->notes, err,
+            "a step's %lld micro-batch%s cannot keep dp x ep = %d ranks busy; it "
+            "is faster if train.global_batch / train.micro_batch is a multiple "
+            "of %d",
+            (long long)batches, batches == 1 ? "" : "es", mesh_lanes(m), mesh_lanes(m));
     return status;
 }
 
@@ -86,7 +86,8 @@ static moiety_status plan_this_rank(moiety_trainer *t, budget *b, moiety_error *
     footprint needs;
     moiety_status status = layout_choose(&t->layout, t->run, spec, t->world, t->host.block, err);
     if (!status) status = check_fit(t, *b, err);
-    if (!status) status = layout_prepare(&t->layout, t->run, spec, &t->net, &t->runner, &needs, err);
+    if (!status)
+        status = layout_prepare(&t->layout, t->run, spec, &t->net, &t->runner, &needs, err);
     if (status) return status;
     *b = (budget){1, footprint_state(needs), needs.activations, needs.routing, b->available};
     return check_fit(t, *b, err);

@@ -164,7 +164,8 @@ moiety_status run_key_assign(moiety_run *run, const run_key *key, yaml_document_
 static json_t *path_as_json(const char *path)
 {
     json_t *text = path ? json_string(path) : json_null();
-    return text || !path ? text : json_string(checksum_text(checksum_of(path, strlen(path), 0)).text);
+    return text || !path ? text
+                         : json_string(checksum_text(checksum_of(path, strlen(path), 0)).text);
 }
 
 static json_t *paths_as_json(const text_list *paths)

@@ -26,8 +26,9 @@ static moiety_status advance(moiety_trainer *t, int64_t *spoiled, moiety_error *
     const int64_t step = t->at.step + 1, tokens = run->train.global_batch * run->data.seq_len;
     const double started = machine_seconds(), lr = schedule_rate(&rates, step);
     const objective goal = {tokens, (balance_kind)run->router.balance, t->inputs.balance_weight};
-    const loss_totals totals = pipeline_train(
-        &t->runner, &t->inputs.train_order, (range){t->at.position, run->train.global_batch}, &goal);
+    const loss_totals totals =
+        pipeline_train(&t->runner, &t->inputs.train_order,
+                       (range){t->at.position, run->train.global_batch}, &goal);
     const update_result update = optimizer_update(&t->optimizer, lr);
     const double seconds = machine_seconds() - started;
     *spoiled = update.spoiled;

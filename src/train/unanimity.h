@@ -1,11 +1,11 @@
-/* Making sure that all ranks were started on the same run. Each check is collective, and may fail on
- * some ranks only. */
+/* Making sure that all ranks were started on the same run. Each check is collective, and may fail
+ * on some ranks only. */
 #pragma once
 
 #include "train/run.h"
 
-/* Refuses a rank whose `settings`, an object that this takes over, differ from rank 0's. NULL stands
- * for a failed allocation. */
+/* Refuses a rank whose `settings`, an object that this takes over, differ from rank 0's. NULL
+ * stands for a failed allocation. */
 moiety_status require_same_settings(moiety_comm *world, json_t *settings, moiety_error *err);
 
 /* Refuses a rank for which `folder` is not the folder that rank 0 means by it. Uses, and removes, a

@@ -3,7 +3,8 @@
  *
  * No call that waits for another rank blocks: some MPIs spin in those, which starves other ranks on
  * the same cores, and none has a deadline. Every send is synchronous, so that an order of messages
- * that could deadlock does so in the smallest test, and not only once they outgrow MPI's buffers. */
+ * that could deadlock does so in the smallest test, and not only once they outgrow MPI's buffers.
+ */
 #include "comm/transport.h"
 
 #include <mpi.h>
@@ -43,7 +44,8 @@ static bool succeeded(int code, moiety_error *why)
     char text[MPI_MAX_ERROR_STRING] = "";
     int length;
     MPI_Error_string(code, text, &length);
-    snprintf(why->message, sizeof why->message, "MPI failed, perhaps because a rank died: %s", text);
+    snprintf(why->message, sizeof why->message, "MPI failed, perhaps because a rank died: %s",
+             text);
     return false;
 }
 
@@ -55,8 +57,9 @@ static bool has_called(const mpi_transport *t, int rank)
 }
 
 /* The rank that this one waits for may itself be waiting. So it calls out to all, and every rank
- * that hears it while waiting does the same: those that stay silent are the cause. The lowest of the
- * others reports it. The rest hold back, to be ended by that one before they can say it again. */
+ * that hears it while waiting does the same: those that stay silent are the cause. The lowest of
+ * the others reports it. The rest hold back, to be ended by that one before they can say it again.
+ */
 static void call_roll(const mpi_transport *t, double timeout, moiety_error *why)
 {
     for (int rank = 0; rank < t->base.size; rank++) {
@@ -81,7 +84,8 @@ static void call_roll(const mpi_transport *t, double timeout, moiety_error *why)
     char who[64] = "every rank is waiting, but nothing has moved";
     if (silent == 1) snprintf(who, sizeof who, "rank %d has not answered", first_silent);
     if (silent > 1)
-        snprintf(who, sizeof who, "rank %d and %d more have not answered", first_silent, silent - 1);
+        snprintf(who, sizeof who, "rank %d and %d more have not answered", first_silent,
+                 silent - 1);
     snprintf(why->message, sizeof why->message,
              "%s for %g seconds; look for a frozen process or a broken link, or raise "
              "parallel.timeout if the work is just slow",
@@ -206,9 +210,8 @@ transport *moiety_mpi_open_v1(moiety_error *why)
     }
     int initialised = 0, provided;
     MPI_Initialized(&initialised);
-    *t = (mpi_transport){{0, 1, exchange, sum, abort_job, close_transport},
-                         MPI_COMM_WORLD,
-                         !initialised};
+    *t = (mpi_transport){
+        {0, 1, exchange, sum, abort_job, close_transport}, MPI_COMM_WORLD, !initialised};
     const int code = initialised ? MPI_Comm_dup(MPI_COMM_WORLD, &t->comm)
                                  : MPI_Init_thread(NULL, NULL, MPI_THREAD_FUNNELED, &provided);
     if (!succeeded(code, why)) {
