@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/file.h"
+#include "formats/tokenizer.h"
 #include "model/config.h"
 #include "model/runner.h"
 

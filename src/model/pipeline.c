@@ -1,9 +1,9 @@
 /* Micro-batches through the lanes and the stages. */
 #include "model/pipeline.h"
 
-int64_t pipeline_rounds(const mesh *m, int64_t sequences, int64_t micro_batch)
+int64_t pipeline_rounds(const mesh *m, int64_t count, int64_t micro_batch)
 {
-    return ceil_div(ceil_div(sequences, micro_batch), mesh_lanes(m));
+    return ceil_div(ceil_div(count, micro_batch), mesh_lanes(m));
 }
 
 int64_t pipeline_in_flight(const mesh *m, int64_t rounds)

@@ -8,7 +8,8 @@
 #include "data/order.h"
 #include "model/runner.h"
 
-int64_t pipeline_rounds(const mesh *m, int64_t sequences, int64_t micro_batch);
+/* For `count` sequences. */
+int64_t pipeline_rounds(const mesh *m, int64_t count, int64_t micro_batch);
 
 /* How many batches this rank has between their forward and their backward pass, at most. */
 int64_t pipeline_in_flight(const mesh *m, int64_t rounds);

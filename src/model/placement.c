@@ -76,7 +76,7 @@ void placement_free(placement *p)
 
 range placement_part(const placement *p, int64_t index, extent part)
 {
-    const range tensor = {p->places[index].at, entry_size(&p->catalog->entries[index])};
-    const range mine = range_overlap(tensor, bucket_with(p, index)->parts[part]);
-    return (range){mine.begin - tensor.begin, mine.count};
+    const range all = {p->places[index].at, entry_size(&p->catalog->entries[index])};
+    const range mine = range_overlap(all, bucket_with(p, index)->parts[part]);
+    return (range){mine.begin - all.begin, mine.count};
 }

@@ -63,8 +63,8 @@ static double tokens_of(const moiety_run *run, const mesh *m, int lanes)
 {
     const int64_t round = run->train.micro_batch * mesh_lanes(m), all = run->train.global_batch;
     const int64_t theirs = run->train.micro_batch * lanes;
-    const int64_t sequences = all / round * theirs + min_i64(all % round, theirs);
-    return (double)sequences * (double)run->data.seq_len;
+    const int64_t count = all / round * theirs + min_i64(all % round, theirs);
+    return (double)count * (double)run->data.seq_len;
 }
 
 static double share_of_experts(const network *net)
