@@ -1,4 +1,4 @@
-"""Measures ranks beside one process: their speed, their memory, and how well `plan` foretells it."""
+"""Measures ranks beside one process: their speed, their memory, and `plan`'s forecast of it."""
 
 import argparse
 import json

@@ -61,12 +61,13 @@ static int print_result(const moiety_trainer *trainer, bool json)
                                       json_text(checkpoint, strlen(checkpoint)))
                           : NULL;
     if (!json) printf("step %lld", step);
+    const bool skipped = moiety_trainer_value(trainer, "skipped") == 1;
     static const char *const fields[] = {"loss", "valid_loss"};
     for (size_t i = 0; i < sizeof fields / sizeof *fields; i++) {
         const double value = moiety_trainer_value(trainer, fields[i]);
-        if (isnan(value)) continue;
+        if (isnan(value) && !(i == 0 && skipped)) continue;
         if (json)
-            json_object_set_new(result, fields[i], json_real(value));
+            json_object_set_new(result, fields[i], isnan(value) ? json_null() : json_real(value));
         else
             printf("  %s %.4f", fields[i], value);
     }

@@ -6,6 +6,7 @@
 #include "base/integer.h"
 #include "checkpoint/reader.h"
 #include "checkpoint/writer.h"
+#include "model/config.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -36,6 +37,9 @@ static moiety_status write_small_files(const char *folder, const checkpoint_cont
     const file_path moments = path_join(folder, "optimizer");
     moiety_status status =
         json_write_file(contents->config, path_join(folder, "config.json").text, err);
+    if (!status && contents->generation)
+        status =
+            json_write_file(contents->generation, path_join(folder, GENERATION_CONFIG).text, err);
     if (!status) status = tokenizer_write(contents->tokenizer, folder, err);
     if (!status) status = write_record(folder, contents, checksums, err);
     if (!status && path_exists(moments.text)) status = folder_sync(moments.text, err);

@@ -20,6 +20,7 @@ typedef struct {
 typedef struct {
     const optimizer *optimizer; /* and through it, the weights */
     const json_t *config;
+    const json_t *generation; /* or NULL */
     const tokenizer *tokenizer;
     json_t *settings; /* that decide the result */
     progress progress;

@@ -90,14 +90,45 @@ static moiety_status survey(run_folder *f, moiety_error *err)
     return MOIETY_OK;
 }
 
+/* Pruning would take a run that lies in another's checkpoint along with it. */
+static moiety_status refuse_inside_checkpoint(const char *path, moiety_error *err)
+{
+    file_path existing = path_join(path, ""), real;
+    for (char *slash; !realpath(existing.text, real.text); *slash = '\0') {
+        if (!(slash = strrchr(existing.text, '/'))) {
+            if (!realpath(".", real.text)) return MOIETY_OK;
+            break;
+        }
+    }
+    for (char *slash; (slash = strrchr(real.text, '/')); *slash = '\0') {
+        if (step_of(slash + 1) >= 0 && is_our_checkpoint(real.text))
+            return REFUSE(
+                err,
+                "%s lies in the checkpoint %s, which its run may remove; choose another output.dir",
+                path, real.text);
+    }
+    return MOIETY_OK;
+}
+
+static bool holds_weights(const char *folder)
+{
+    return path_exists(path_join(folder, "model.safetensors").text) ||
+           path_exists(path_join(folder, "model.safetensors.index.json").text);
+}
+
 static moiety_status inspect(run_folder *f, moiety_error *err)
 {
     const char *path = f->path;
-    if (!path_exists(path)) return MOIETY_OK;
+    moiety_status status = refuse_inside_checkpoint(path, err);
+    if (status || !path_exists(path)) return status;
     if (!path_is_folder(path))
         return REFUSE(err, "%s is a file, not a folder; choose another output.dir", path);
-    const moiety_status status =
-        path_exists(path_join(path, LOCK_NAME).text) ? take_lock(f, err) : MOIETY_OK;
+    if (holds_weights(path))
+        return REFUSE(
+            err,
+            "%s holds a model, which would hide the run's checkpoints; choose another output.dir",
+            path);
+    if (path_exists(path_join(path, LOCK_NAME).text)) status = take_lock(f, err);
     return status ? status : survey(f, err);
 }
 
@@ -211,8 +242,8 @@ moiety_status find_model_folder(file_path *folder, const char *path, moiety_erro
                       "%s is not a folder; name the folder that holds config.json and the weights",
                       path);
     snprintf(folder->text, sizeof folder->text, "%s", path);
-    if (path_exists(path_join(path, "config.json").text)) return MOIETY_OK;
-    *folder = path_join(path, "latest");
+    if (!holds_weights(path) && path_exists(path_join(path, "latest/config.json").text))
+        *folder = path_join(path, "latest");
     if (path_exists(path_join(folder->text, "config.json").text)) return MOIETY_OK;
     return REFUSE(err,
                   "%s has no config.json; name a Hugging Face model folder, or a run's output.dir "

@@ -33,6 +33,9 @@ static moiety_status find_layout(integer_layout *layout, const input_file *file,
                           "in a .npy file",
                           file->path, unread_kinds[i]);
     }
+    if (memcmp(magic, "\x1f\x8b\x08", 3) == 0 || memcmp(magic, "\x28\xb5\x2f\xfd", 4) == 0)
+        return REFUSE(err, "%s is compressed, which this version does not read; unpack it",
+                      file->path);
     if (kind == TOKENIZER_OTHER)
         return REFUSE(err,
                       "%s is text, and this version applies no tokenizer but `bytes`; tokenize it "

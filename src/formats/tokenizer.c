@@ -54,12 +54,10 @@ static json_t *byte_tokenizer(void)
 /* Looks only at what decides the ids, since the library adds keys when it saves a file again. */
 static moiety_status recognise(tokenizer *t, const char *path, moiety_error *err)
 {
-    enum { LARGEST_BYTE_TOKENIZER = 64 << 10 };
     t->kind = TOKENIZER_OTHER;
-    if (t->files[0].name != file_names[0] || t->files[0].size > LARGEST_BYTE_TOKENIZER)
-        return MOIETY_OK;
+    if (t->files[0].name != file_names[0]) return MOIETY_OK;
     json_t *found, *ours = byte_tokenizer();
-    const moiety_status status = ours ? json_read_object(&found, path, err) : FAIL_MEMORY(err);
+    moiety_status status = ours ? json_read_object(&found, path, err) : FAIL_MEMORY(err);
     if (!status) {
         const json_t *model = json_object_get(found, "model");
         const bool same = json_equal(json_object_get(model, "vocab"),
@@ -70,6 +68,8 @@ static moiety_status recognise(tokenizer *t, const char *path, moiety_error *err
                           json_array_size(json_object_get(found, "added_tokens")) == 0 &&
                           !json_is_object(json_object_get(found, "normalizer"));
         if (same) t->kind = TOKENIZER_BYTES;
+        if (!json_object_get(model, "vocab"))
+            status = REFUSE(err, "%s has no model.vocab; give a tokenizer.json", path);
         json_decref(found);
     }
     json_decref(ours);

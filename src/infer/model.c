@@ -13,8 +13,7 @@
 static moiety_status describe(moiety_model *m, moiety_error *err)
 {
     model_spec spec;
-    moiety_status status =
-        config_add_file(&m->config, path_join(m->folder.text, "config.json").text, err);
+    moiety_status status = config_add_folder(&m->config, m->folder.text, err);
     if (!status) status = config_describe(&m->config, &spec, NULL, err);
     if (status) return status;
     const double bytes = count_parameters(&spec, false) * sizeof(float),

@@ -1,6 +1,8 @@
 /* Gathering a config's keys from files and settings, and writing them back. */
 #include "model/config.h"
 
+#include "base/file.h"
+
 #include <stdlib.h>
 #include <string.h>
 
@@ -9,10 +11,10 @@ static moiety_status put(model_config *config, const char *key, json_t *value, c
 {
     if (!config->values) config->values = json_object();
     if (!config->places) config->places = json_object();
-    /* transformers 5 keeps the base inside rope_parameters. */
+    /* transformers 5 keeps the base inside rope_parameters, whose old name is rope_scaling. */
     moiety_status status = MOIETY_OK;
-    json_t *theta =
-        strcmp(key, "rope_parameters") == 0 ? json_object_get(value, "rope_theta") : NULL;
+    const bool is_rope = strcmp(key, "rope_parameters") == 0 || strcmp(key, "rope_scaling") == 0;
+    json_t *theta = is_rope ? json_object_get(value, "rope_theta") : NULL;
     if (theta) status = put(config, "rope_theta", theta, place, err);
     json_put(config->values, key, json_incref(value), &status, err);
     json_put(config->places, key, json_string_nocheck(place), &status, err);
@@ -27,8 +29,11 @@ moiety_status config_add_file(model_config *config, const char *path, moiety_err
     free(config->source);
     config->source = text_format("%s: ", path);
     if (!config->source) status = FAIL_MEMORY(err);
-    /* Where a file gives the base twice, the one in rope_parameters counts. */
-    if (json_object_get(json_object_get(values, "rope_parameters"), "rope_theta"))
+    /* Where a file says it twice, transformers takes the old name, and the inner base. */
+    const bool by_old_name = json_object_size(json_object_get(values, "rope_scaling")) > 0;
+    if (by_old_name) json_object_del(values, "rope_parameters");
+    if (json_object_get(json_object_get(values, by_old_name ? "rope_scaling" : "rope_parameters"),
+                        "rope_theta"))
         json_object_del(values, "rope_theta");
     const char *key;
     json_object_foreach (values, key, value) {
@@ -36,6 +41,15 @@ moiety_status config_add_file(model_config *config, const char *path, moiety_err
     }
     json_decref(values);
     return status;
+}
+
+moiety_status config_add_folder(model_config *config, const char *folder, moiety_error *err)
+{
+    const file_path generation = path_join(folder, GENERATION_CONFIG);
+    const moiety_status status =
+        config_add_file(config, path_join(folder, "config.json").text, err);
+    if (status || !path_exists(generation.text)) return status;
+    return json_read_object(&config->generation, generation.text, err);
 }
 
 moiety_status config_set(model_config *config, const char *key, json_t *value, const char *place,
@@ -69,8 +83,9 @@ json_t *config_for_saving(const model_config *config, const model_spec *spec)
     if (coefficient)
         whole &= json_object_set_new(out, "router_aux_loss_coef",
                                      json_real(json_number_value(coefficient))) == 0;
-    static const char *const outdated[] = {"_name_or_path", "transformers_version", "num_experts",
-                                           "rope_scaling"};
+    static const char *const outdated[] = {"_name_or_path",       "transformers_version",
+                                           "num_experts",         "rope_scaling",
+                                           "attn_implementation", "experts_implementation"};
     for (size_t i = 0; i < sizeof outdated / sizeof *outdated; i++)
         json_object_del(out, outdated[i]);
     if (whole) return out;
@@ -83,6 +98,7 @@ void config_free(model_config *config)
     json_decref(config->values);
     json_decref(config->places);
     json_decref(config->typed);
+    json_decref(config->generation);
     free(config->source);
     *config = (model_config){0};
 }

@@ -5,17 +5,21 @@
 #include "formats/json.h"
 #include "model/spec.h"
 
+#define GENERATION_CONFIG "generation_config.json"
+
 /* All zero is an empty one. */
 typedef struct {
     json_t *values;
     json_t *places; /* of each key, for messages: "run.yaml:4: model.config." or "config.json: " */
     json_t *typed;  /* the keys that came through config_set */
     char *source;   /* where to send the user for a key that is missing */
+    json_t *generation; /* what GENERATION_CONFIG holds, to be carried along; or NULL */
 } model_config;
 
 /* Later keys replace earlier ones. A file may hold keys that mean nothing here, and they are
  * carried along; a typed key that is unknown is taken for a mistake. */
 moiety_status config_add_file(model_config *config, const char *path, moiety_error *err);
+moiety_status config_add_folder(model_config *config, const char *folder, moiety_error *err);
 moiety_status config_set(model_config *config, const char *key, json_t *value, const char *place,
                          moiety_error *err);
 

@@ -134,6 +134,25 @@ static void check_typed_keys(reader *r)
     }
 }
 
+/* These mean nothing here, but transformers would not open a saved config that has them wrong. */
+static void check_carried_keys(reader *r)
+{
+    static const char *const flags[] = {
+        "use_cache",         "output_router_logits", "output_hidden_states",
+        "output_attentions", "return_dict",          "is_encoder_decoder"};
+    for (size_t i = 0; i < COUNT_OF(flags); i++) {
+        const json_t *value = given(r, flags[i]);
+        REQUIRE(r, !value || json_is_null(value) || json_is_boolean(value), flags[i],
+                "; use true or false");
+    }
+    static const char *const maps[] = {"id2label", "label2id"};
+    for (size_t i = 0; i < COUNT_OF(maps); i++) {
+        const json_t *value = given(r, maps[i]);
+        REQUIRE(r, !value || json_is_null(value) || json_is_object(value), maps[i],
+                "; use {...}, or remove it");
+    }
+}
+
 static bool is_text(const json_t *value, const char *text)
 {
     return json_is_string(value) && strcmp(json_string_value(value), text) == 0;
@@ -211,6 +230,18 @@ static void read_experts(reader *r, moe_spec *moe)
     read_number(r, "router_aux_loss_coef", 0);
 }
 
+static bool read_end_ids(const json_t *ends, model_spec *spec)
+{
+    const size_t count = json_is_array(ends) ? json_array_size(ends) : !json_is_null(ends);
+    for (spec->end_count = 0; (size_t)spec->end_count < count; spec->end_count++) {
+        const json_t *id =
+            json_is_array(ends) ? json_array_get(ends, (size_t)spec->end_count) : ends;
+        if (!json_is_integer(id) || count > MAX_END_IDS) return false;
+        spec->end_ids[spec->end_count] = json_integer_value(id);
+    }
+    return true;
+}
+
 static void read_special_ids(reader *r, model_spec *spec)
 {
     /* As in PyTorch, a negative one counts from the end. */
@@ -221,14 +252,14 @@ static void read_special_ids(reader *r, model_spec *spec)
             spec->vocab;
     read_or(r, "bos_token_id", INT32_MIN, INT32_MAX, 0);
 
-    const json_t *ends = value_of(r, "eos_token_id");
-    const size_t count = json_is_array(ends) ? json_array_size(ends) : !json_is_null(ends);
-    for (size_t i = 0; !r->status && i < count; i++) {
-        const json_t *id = json_is_array(ends) ? json_array_get(ends, i) : ends;
-        REQUIRE(r, json_is_integer(id) && count <= MAX_END_IDS, "eos_token_id",
-                "; use null, an id, or a list of up to %d", MAX_END_IDS);
-        spec->end_ids[spec->end_count++] = json_integer_value(id);
-    }
+    REQUIRE(r, read_end_ids(value_of(r, "eos_token_id"), spec), "eos_token_id",
+            "; use null, an id, or a list of up to %d", MAX_END_IDS);
+    const json_t *ends = json_object_get(r->config->generation, "eos_token_id");
+    if (!r->status && ends && !read_end_ids(ends, spec))
+        r->status =
+            REFUSE(r->err,
+                   GENERATION_CONFIG ": eos_token_id is %s; use null, an id, or a list of up to %d",
+                   json_quote(ends).text, MAX_END_IDS);
 }
 
 static void read_model(reader *r, model_spec *spec)
@@ -256,6 +287,7 @@ moiety_status config_describe(const model_config *config, model_spec *spec, text
     r.defaults = json_loads(spec->family->defaults, 0, NULL);
     if (!r.defaults) return FAIL_MEMORY(err);
     check_typed_keys(&r);
+    check_carried_keys(&r);
     refuse_unsupported(&r);
     read_model(&r, spec);
     json_decref(r.defaults);

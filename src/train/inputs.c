@@ -7,10 +7,14 @@
 #include <string.h>
 
 static moiety_status find_start(run_inputs *in, const moiety_run *run, const char *checkpoint,
-                                moiety_error *err)
+                                text_list *notes, moiety_error *err)
 {
     if (!run->model.from) return MOIETY_OK;
     in->has_start = !checkpoint || path_exists(run->model.from);
+    if (!in->has_start &&
+        text_list_add(notes, err, "there is no %s, but resuming does not need the starting weights",
+                      run->model.from))
+        return MOIETY_NO_MEMORY;
     return run_blame(
         run, "model.from",
         find_model_folder(&in->start, in->has_start ? run->model.from : checkpoint, err), err);
@@ -53,8 +57,7 @@ static moiety_status add_inline_key(run_inputs *in, const moiety_run *run, const
 static moiety_status gather_config(run_inputs *in, const moiety_run *run, moiety_error *err)
 {
     moiety_status status = MOIETY_OK;
-    if (run->model.from)
-        status = config_add_file(&in->config, path_join(in->start.text, "config.json").text, err);
+    if (run->model.from) status = config_add_folder(&in->config, in->start.text, err);
     const char *path = run->model.config_path, *key;
     if (!status && path)
         status = run_blame(
@@ -94,7 +97,7 @@ static moiety_status suit_config_to_bytes(run_inputs *in, const moiety_run *run,
 moiety_status inputs_read_model(run_inputs *in, const moiety_run *run, const char *checkpoint,
                                 text_list *notes, moiety_error *err)
 {
-    moiety_status status = find_start(in, run, checkpoint, err);
+    moiety_status status = find_start(in, run, checkpoint, notes, err);
     if (!status) status = read_tokenizer(in, run, err);
     if (!status) status = gather_config(in, run, err);
     if (!status) status = suit_config_to_bytes(in, run, notes, err);
@@ -117,6 +120,19 @@ static moiety_status open_data(token_stream *stream, const run_inputs *in, const
                   (long long)stream->length, (long long)needed, mend);
 }
 
+/* Ids that come without a tokenizer are only taken for bytes if there are 256 of them. */
+static moiety_status assume_bytes(run_inputs *in, text_list *notes, moiety_error *err)
+{
+    const bool fits = in->spec.vocab == BYTE_IDS;
+    if (in->tokenizer.kind != TOKENIZER_NONE || !(fits || in->train.has_text)) return MOIETY_OK;
+    in->tokenizer.kind = TOKENIZER_BYTES;
+    if (fits) return MOIETY_OK;
+    return text_list_add(notes, err,
+                         "the model has %lld ids and no tokenizer; reading the text as bytes, "
+                         "unless data.tokenizer names one",
+                         (long long)in->spec.vocab);
+}
+
 moiety_status inputs_read_data(run_inputs *in, const moiety_run *run, text_list *notes,
                                moiety_error *err)
 {
@@ -135,10 +151,8 @@ moiety_status inputs_read_data(run_inputs *in, const moiety_run *run, text_list 
         order_for_training(&in->train, length, run->data.shuffle, (uint64_t)run->train.seed);
     in->valid_order = order_for_measuring(&in->valid, length);
 
-    /* Ids that come without a tokenizer are only taken for bytes if there are 256 of them. */
-    if (in->tokenizer.kind == TOKENIZER_NONE && (in->train.has_text || in->spec.vocab == BYTE_IDS))
-        in->tokenizer.kind = TOKENIZER_BYTES;
-    if (in->train_order.count >= run->train.global_batch) return MOIETY_OK;
+    status = assume_bytes(in, notes, err);
+    if (status || in->train_order.count >= run->train.global_batch) return status;
     return text_list_add(notes, err,
                          "data.train holds only %lld sequences, fewer than train.global_batch, so "
                          "every step repeats some",

@@ -6,8 +6,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* The length of the whole lines up to that of `step`. */
-static moiety_status length_up_to(const char *path, int64_t step, int64_t *length,
+/* The length of the whole lines up to that of `step`, and of the file. */
+static moiety_status length_up_to(const char *path, int64_t step, int64_t *length, int64_t *all,
                                   moiety_error *err)
 {
     FILE *file = fopen(path, "re");
@@ -24,6 +24,7 @@ static moiety_status length_up_to(const char *path, int64_t step, int64_t *lengt
         if (logged > 0) *length = offset;
     }
     const moiety_status status = ferror(file) ? FAIL_IO(err, "read", path) : MOIETY_OK;
+    *all = fseeko(file, 0, SEEK_END) == 0 ? ftello(file) : offset;
     free(text);
     fclose(file);
     return status;
@@ -39,7 +40,7 @@ static moiety_status set_aside(const char *path, text_list *notes, moiety_error 
     const moiety_status status =
         rename(path, aside) == 0
             ? text_list_add(notes, err,
-                            "an earlier run here saved no checkpoint; its log is now %s", aside)
+                            "the log that was here belongs to no checkpoint; it is now %s", aside)
             : FAIL_IO(err, "rename", path);
     free(aside);
     return status;
@@ -49,12 +50,11 @@ moiety_status metrics_open(output_file *log, const char *folder, int64_t step, t
                            moiety_error *err)
 {
     const file_path path = path_join(folder, "metrics.jsonl");
-    int64_t length = 0;
+    int64_t length = 0, all = 0;
     moiety_status status = MOIETY_OK;
-    if (path_exists(path.text))
-        status = length_up_to(path.text, step > 0 ? step : INT64_MAX, &length, err);
-    if (!status && step == 0 && length > 0) status = set_aside(path.text, notes, err);
-    return status ? status : output_continue(log, path.text, step > 0 ? length : 0, err);
+    if (path_exists(path.text)) status = length_up_to(path.text, step, &length, &all, err);
+    if (!status && length == 0 && all > 0) status = set_aside(path.text, notes, err);
+    return status ? status : output_continue(log, path.text, length, err);
 }
 
 moiety_status metrics_write(output_file *log, const json_t *line, moiety_error *err)

@@ -28,6 +28,16 @@ static moiety_status look_at_folder(moiety_trainer *t, moiety_error *err)
     return status == MOIETY_RANK_LOST ? status : run_blame(t->run, "output.dir", status, err);
 }
 
+static moiety_status note_schedule(moiety_trainer *t, moiety_error *err)
+{
+    const long long warmup = t->run->optimizer.warmup, steps = t->run->train.steps;
+    if (warmup <= steps || steps == 0) return MOIETY_OK;
+    return text_list_add(&t->notes, err,
+                         "optimizer.warmup is %lld, more than the %lld steps, so the rate never "
+                         "reaches optimizer.lr",
+                         warmup, steps);
+}
+
 static moiety_status read_model(moiety_trainer *t, moiety_error *err)
 {
     return inputs_read_model(&t->inputs, t->run, resumes(t) ? t->checkpoint.text : NULL, &t->notes,
@@ -146,12 +156,14 @@ static moiety_status save_start(moiety_trainer *t, moiety_error *err)
 
 static moiety_status open_run(moiety_trainer *t, moiety_error *err)
 {
-    static moiety_status (*const phases[])(moiety_trainer *, moiety_error *) = {
-        compare_runs,   resources_open_device, look_at_folder,
-        read_model,     resources_plan,        read_data,
-        compare_inputs, identify_start,        fill_shards,
-        spread_shards,  claim_folder,          open_log,
-        save_start};
+    static moiety_status (*const phases[])(moiety_trainer *,
+                                           moiety_error *) = {compare_runs,   resources_open_device,
+                                                              look_at_folder, read_model,
+                                                              resources_plan, note_schedule,
+                                                              read_data,      compare_inputs,
+                                                              identify_start, fill_shards,
+                                                              spread_shards,  claim_folder,
+                                                              open_log,       save_start};
     moiety_status status = MOIETY_OK;
     for (size_t i = 0; !status && i < COUNT_OF(phases); i++)
         status = moiety_comm_agree(t->world, phases[i](t, err), err);

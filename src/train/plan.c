@@ -33,16 +33,19 @@ struct moiety_plan {
 };
 
 static double bucket_traffic(const layout *l, const bucket *b, double rounds, double gathers,
-                             double reductions)
+                             double reductions, bool last)
 {
-    const double owned = (double)b->parts[OWNED].count;
+    const double owned =
+        (double)shard_of(b->size, b->holders, last ? b->holders.size - 1 : 0).count;
     const double spread = owned * (b->holders.size - 1), others = (double)b->size - owned;
     const double sums = (l->zero >= 2 ? rounds * reductions : 1) * others * sizeof(int64_t);
     if (l->zero == 0) return sums + spread * sizeof(int64_t);
     return sums + (l->zero == 3 ? rounds * gathers : 1) * spread * sizeof(float);
 }
 
-static double state_traffic(const layout *l, const network *net, double rounds)
+/* Of the rank with the largest shards or, if `last`, the smallest: that one has more sums to send.
+ */
+static double state_traffic(const layout *l, const network *net, double rounds, bool last)
 {
     const placement *p = &net->placement;
     const bool tied = net->catalog.spec.tied;
@@ -52,7 +55,7 @@ static double state_traffic(const layout *l, const network *net, double rounds)
         const bool doubles = tied && first->role == ROLE_EMBEDDING;
         const double uses = doubles && p->mesh.pp == 1 ? 2 : 1;
         if (!b->held) continue;
-        bytes += bucket_traffic(l, b, rounds, first->layer >= 0 ? 2 : uses, uses);
+        bytes += bucket_traffic(l, b, rounds, first->layer >= 0 ? 2 : uses, uses, last);
         if (doubles && p->mesh.pp > 1) bytes += (double)b->parts[OWNED].count * sizeof(int64_t);
     }
     return bytes;
@@ -117,7 +120,9 @@ static moiety_status add_stage(estimate *e, const moiety_run *run, const model_s
         const double rounds =
             (double)pipeline_rounds(&l.mesh, run->train.global_batch, run->train.micro_batch);
         const double memory = footprint_state(needs) + needs.activations + e->other;
-        const double sent = state_traffic(&l, &net, rounds) + activation_traffic(&l, run, &net);
+        const double sent =
+            fmax(state_traffic(&l, &net, rounds, false), state_traffic(&l, &net, rounds, true)) +
+            activation_traffic(&l, run, &net);
         if (memory > e->memory) e->needs = needs;
         e->memory = fmax(e->memory, memory);
         e->worst_memory = fmax(e->worst_memory, memory + needs.routing);

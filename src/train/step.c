@@ -72,13 +72,16 @@ static moiety_status report_skip(moiety_trainer *t, int64_t spoiled, moiety_erro
 moiety_status trainer_save(moiety_trainer *t, moiety_error *err)
 {
     json_t *config = config_for_saving(&t->inputs.config, &t->inputs.spec);
-    const checkpoint_contents contents = {&t->optimizer, config, &t->inputs.tokenizer, t->identity,
-                                          t->at};
+    const checkpoint_contents contents = {
+        &t->optimizer,        config,      t->inputs.config.generation,
+        &t->inputs.tokenizer, t->identity, t->at};
     /* The log goes first, so that no checkpoint is ahead of it. */
     moiety_status status = config ? MOIETY_OK : FAIL_MEMORY(err);
     if (!status && trainer_leads(t)) status = output_sync(&t->log, err);
     status = moiety_comm_agree(t->world, status, err);
-    if (!status) status = run_folder_save(&t->folder, &contents, t->run->output.keep, err);
+    /* Weights whose gradient is spoiled must not push sound ones out. */
+    const int64_t keep = t->at.skipped_in_a_row ? 0 : t->run->output.keep;
+    if (!status) status = run_folder_save(&t->folder, &contents, keep, err);
     if (t->folder.newest >= 0) t->checkpoint = run_folder_checkpoint(&t->folder, t->folder.newest);
     json_decref(config);
     return status;

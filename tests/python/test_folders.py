@@ -74,6 +74,27 @@ def test_transformers_opens_a_trained_folder(tied):
     assert ("lm_head.weight" in tensors()) != tied
 
 
+@pytest.mark.parametrize("scaling", [{"rope_theta": 50}, {}])
+def test_the_rope_base_under_its_old_name(scaling):
+    reference.save_model(rope_theta=700)
+    edit_json("start/config.json", rope_scaling={"rope_type": "default", **scaling})
+    ids = random_ids(70)
+    want = reference.load_model("start")(input_ids=torch.from_numpy(ids)[None]).logits[0]
+    assert (reference.our_logits("start", ids) - want).abs().max() < 1e-4
+
+
+def test_the_generation_config_is_carried_along_and_ends_generating():
+    def generated(folder):
+        done = moiety("generate", folder, "--prompt=a", "--max-tokens=8", "--json")
+        return json.loads(done.stdout)["ids"]
+
+    free = generated(reference.save_model(eos_token_id=None))
+    edit_json("start/generation_config.json", eos_token_id=[258, free[3]], top_k=7, do_sample=True)
+    train(COPY)
+    assert generated("out") == free[: free.index(free[3])]
+    assert AutoModelForCausalLM.from_pretrained("out/latest").generation_config.top_k == 7
+
+
 def test_a_random_start_is_like_transformers():
     train(
         {"model.config": {**ODD_MODEL, "initializer_range": 0.1, "pad_token_id": 7}},
@@ -169,6 +190,16 @@ DAMAGE = {
     "no weights": (lambda: Path("start/model.safetensors").unlink(), ["model.safetensors"]),
     "no config": (lambda: Path("start/config.json").unlink(), ["start", "config.json"]),
     "cut config": (lambda: truncate("start/config.json", 90), ["config.json:", "JSON"]),
+    "cut tokenizer": (
+        lambda: Path("start/tokenizer.json").write_text(
+            '{"model": {"merges": [' + '"a b",' * 20000
+        ),
+        ["tokenizer.json", "JSON"],
+    ),
+    "no tokenizer inside": (
+        lambda: shutil.copy("start/config.json", "start/tokenizer.json"),
+        ["tokenizer.json", "vocab"],
+    ),
     "no folder": (lambda: shutil.rmtree("start"), ["no folder start"]),
     "other family": (
         lambda: edit_json("start/config.json", model_type="gpt2"),

@@ -86,6 +86,35 @@ def test_files_of_someone_else_are_left_alone(name):
     assert digests("out") == before
 
 
+def test_a_log_that_is_not_the_runs_own_is_set_aside():
+    train({}, "train.stop_at=1")
+    Path("out/metrics.jsonl").write_text("precious\n")
+    assert "metrics.jsonl.1" in train().stderr
+    assert Path("out/metrics.jsonl.1").read_text() == "precious\n"
+
+
+@pytest.mark.parametrize("folder", ["out/latest", "out/latest/tuned/deeper", "start"])
+def test_a_run_may_not_lie_in_a_checkpoint_or_on_a_model(folder):
+    train()
+    reference.save_model()
+    before = digests(".")
+    refused("train", "run.yaml", f"output.dir={folder}", saying=[folder, "output.dir"])
+    assert digests(".") == before
+
+
+def test_a_config_beside_the_checkpoints_does_not_hide_them():
+    train()
+    shutil.copy("out/latest/config.json", "out")
+    first, second = (moiety("eval", path, "--data=ids.npy") for path in ("out", "out/latest"))
+    assert first.stdout == second.stdout
+
+
+def test_a_diverging_run_keeps_its_earlier_checkpoints():
+    settings = {"optimizer.lr": 1e20, "train.steps": 4, "output.save_every": 1, "output.keep": 1}
+    assert json.loads(train(settings, "--json").stdout)["loss"] is None
+    assert "skipped" not in metrics()[int(checkpoints()[0][5:]) - 1]
+
+
 def test_pruning_removes_only_checkpoints():
     train({}, "train.stop_at=2")
     Path("out/step-000001").mkdir()

@@ -8,7 +8,17 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from launch import MPIS, RECORD_PID, finish, launch, pid_of, started, the_error, train_on, wait_until
+from launch import (
+    MPIS,
+    RECORD_PID,
+    finish,
+    launch,
+    pid_of,
+    started,
+    the_error,
+    train_on,
+    wait_until,
+)
 from support import RELEASE, SANITIZED, random_ids, refused, results, train, write_run
 
 ENDLESS = {"train.steps": 10**6, "optimizer.schedule": "constant", "output.save_every": 5}

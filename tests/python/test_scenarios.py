@@ -29,6 +29,7 @@ RUN = {
     "data.shuffle": False,
     "train.steps": 1,
     "train.global_batch": 8,
+    "router.balance_weight": 0.01,
 }
 # After one step of this, the momentum is the gradient.
 SGD = {
@@ -148,7 +149,7 @@ def test_the_router_learns_through_gates_that_travel():
     for sign in (1, -2):
         weight += sign * nudge * gradient / gradient.norm()
         losses.append(reference.mean_loss(model, ids, LENGTH))
-    assert (losses[0] - losses[1]) / (2 * nudge) == pytest.approx(gradient.norm(), rel=1e-2)
+    assert (losses[0] - losses[1]) / (2 * nudge) == pytest.approx(gradient.norm().item(), rel=1e-2)
 
 
 @pytest.mark.parametrize(("balance", "loss"), [("layer", 2), ("pooled", 1)])

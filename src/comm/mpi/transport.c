@@ -13,7 +13,7 @@
 #include <stdlib.h>
 #include <time.h>
 
-enum { TAG_DATA, TAG_ROLL_CALL };
+enum { TAG_DATA, TAG_ROLL_CALL, TAG_UNUSED };
 
 /* MPI counts in ints. Pieces this small also show that a long transfer is still moving. */
 enum { PIECE_BYTES = 16 << 20 };
@@ -67,8 +67,10 @@ static void call_roll(const mpi_transport *t, double timeout, moiety_error *why)
         if (MPI_Isend(NULL, 0, MPI_BYTE, rank, TAG_ROLL_CALL, t->comm, &request) == MPI_SUCCESS)
             MPI_Request_free(&request);
     }
+    /* MPICH takes in no messages during a probe that succeeds. */
+    int found;
     for (const double started = seconds(); seconds() - started < 1; doze())
-        has_called(t, MPI_ANY_SOURCE);
+        MPI_Iprobe(MPI_ANY_SOURCE, TAG_UNUSED, t->comm, &found, MPI_STATUS_IGNORE);
 
     int silent = 0, first_silent = 0;
     bool reports = true;
