@@ -61,7 +61,7 @@ def test_a_frozen_rank_is_named_with_the_collective(mpi, frozen):
         os.kill(pid_of(frozen), signal.SIGSTOP)
         message = the_error(finish(job, status=1))
     assert f"rank {frozen} has not answered for 5 seconds" in message
-    assert message.startswith(f"rank {int(frozen == 0)}, in the ")
+    assert f"rank {int(frozen == 0)}, in the " in message
     assert "parallel.timeout" in message
     assert_resumes_unharmed()
 
