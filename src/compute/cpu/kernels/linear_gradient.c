@@ -8,13 +8,13 @@
 #include "compute/cpu/kernels/share.h"
 
 enum {
-    BAND = 8 * TILE_ROWS,     /* columns of dy packed together: whole strips and whole vectors */
+    BAND = 8 * TILE_ROWS,     /* columns of dy packed together */
     MAX_PARTIAL = 512 * 1024, /* floats of a task's output */
 };
 
 typedef struct {
     float x[MAX_PACKED];
-    float dy[MAX_DEPTH * BAND];
+    float dy[BAND / TILE_ROWS][MAX_DEPTH * TILE_ROWS + LANES]; /* padded, to spread over the cache */
     float partial[MAX_PARTIAL];
     const float *x_rows[MAX_DEPTH], *dy_rows[MAX_DEPTH];
 } workspace;
@@ -71,6 +71,18 @@ static task find_task(const gradient *g, int64_t number, workspace *work)
     return t;
 }
 
+/* Each strip's columns lie together, so that they stay in the first-level cache while x passes. */
+static void pack_band(workspace *work, int64_t at, int64_t depth, int64_t cols)
+{
+    const int64_t whole = cols / TILE_ROWS, rest = cols % TILE_ROWS;
+    for (int64_t k = 0; k < depth; k++) {
+        const float *from = work->dy_rows[k] + at;
+        for (int64_t s = 0; s < whole; s++, from += TILE_ROWS)
+            memcpy(work->dy[s] + k * TILE_ROWS, from, TILE_ROWS * sizeof *from);
+        for (int64_t i = 0; i < rest; i++) work->dy[whole][k * TILE_ROWS + i] = from[i];
+    }
+}
+
 /* Multiplies the packed band that starts at row `first` of the task's block. */
 static vec multiply_band(const gradient *g, const task *t, run r, workspace *work, int64_t first,
                          vec peak)
@@ -80,7 +92,7 @@ static vec multiply_band(const gradient *g, const task *t, run r, workspace *wor
     fetch_list soon;
     strip s = {.cols = t->cols,
                .depth = r.depth,
-               .a_step = BAND,
+               .a_step = TILE_ROWS,
                .b = work->x,
                .b_step = PANEL,
                .b_panel = PANEL * r.depth,
@@ -88,9 +100,9 @@ static vec multiply_band(const gradient *g, const task *t, run r, workspace *wor
                .resume = r.resume,
                .ahead = soon.at};
     for (int64_t row = first; row < end; row += s.rows) {
-        s.rows = strip_height(end - row);
+        s.rows = (int)min_i64(TILE_ROWS, end - row);
         s.c = tensor_row(t->partial, brief ? 0 : row);
-        for (int i = 0; i < s.rows; i++) s.a[i] = work->dy + (row - first) + i;
+        for (int i = 0; i < s.rows; i++) s.a[i] = work->dy[(row - first) / TILE_ROWS] + i;
         const int64_t at = (t->row + row) * width + t->col;
 
         /* This strip's sums, the next strip's chains, and a part of the next band. */
@@ -124,9 +136,7 @@ static void run_task(const gradient *g, const task *t, workspace *work)
         point_at_rows(work->dy_rows, g->dy, t->span.begin + done, r.depth);
         ISA(pack_rows)(work->x, PANEL, work->x_rows, t->col, r.depth, t->cols);
         for (int64_t first = 0; first < t->rows; first += BAND) {
-            ISA(pack_rows)
-            (work->dy, BAND, work->dy_rows, t->dy_col + first, r.depth,
-             min_i64(BAND, t->rows - first));
+            pack_band(work, t->dy_col + first, r.depth, min_i64(BAND, t->rows - first));
             peak = multiply_band(g, t, r, work, first, peak);
         }
         done += r.depth;
