@@ -127,6 +127,8 @@ typedef struct {
     /* y[t] = rows[place[t][0]] + ... + rows[place[t][k-1]] + add[t], where `add` may be none. */
     void (*combine)(device *dev, tensor y, tensor rows, const int32_t *place, int64_t k,
                     tensor add);
+    /* to[i] = from[i] + by */
+    void (*shift_indices)(device *dev, int32_t *to, const int32_t *from, int64_t count, int32_t by);
 
     /* With pre = [a, b]: hidden = silu(a) * b * gate[row]. */
     void (*swiglu)(device *dev, tensor hidden, tensor pre, const float *gate);

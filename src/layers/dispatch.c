@@ -19,11 +19,12 @@ moiety_status dispatch_init(dispatch *d, const mesh *m, int64_t experts, moiety_
 {
     *d = (dispatch){mesh_expert_team(m), experts, experts_held(m, experts)};
     const size_t segments = (size_t)(m->ep * d->held.count);
-    d->home = calloc((size_t)(experts + d->held.count) + segments, sizeof *d->home);
+    d->home = calloc((size_t)(experts + d->held.count + m->ep) + segments, sizeof *d->home);
     d->arriving = calloc(segments, sizeof *d->arriving);
     if (!d->home || !d->arriving) return FAIL_MEMORY(err);
     d->away = d->home + experts;
     d->segments = d->away + d->held.count;
+    d->tokens = d->segments + segments;
     return MOIETY_OK;
 }
 
@@ -33,8 +34,11 @@ void dispatch_free(dispatch *d)
     free(d->arriving);
 }
 
-static void exchange_counts(moiety_comm *world, dispatch *d, const int32_t *counts)
+static void exchange_counts(const mesh *m, dispatch *d, const int32_t *counts, int32_t tokens)
 {
+    moiety_comm *world = m->world;
+    int32_t *mine = &d->tokens[group_index(d->team, m->rank)].count;
+    *mine = tokens;
     const size_t bytes = (size_t)d->held.count * sizeof *counts;
     if (d->team.size == 1) {
         memcpy(d->arriving, counts, bytes);
@@ -45,25 +49,19 @@ static void exchange_counts(moiety_comm *world, dispatch *d, const int32_t *coun
         const range theirs = range_part(d->experts, d->team.size, peer);
         comm_receive(world, rank, d->arriving + peer * d->held.count, bytes);
         comm_send(world, rank, counts + theirs.begin, (size_t)theirs.count * sizeof *counts);
+        if (rank == m->rank) continue;
+        comm_receive(world, rank, &d->tokens[peer].count, sizeof *mine);
+        comm_send(world, rank, mine, sizeof *mine);
     }
     comm_complete(world, "the all-to-all of the experts' counts");
     if (comm_lost(world)) memset(d->arriving, 0, (size_t)d->team.size * bytes);
 }
 
-void dispatch_count(const context *cx, dispatch *d, const int32_t *counts, int64_t tokens,
-                    int64_t top_k)
+static void lay_out(dispatch *d, const int32_t *counts)
 {
-    d->home_rows = tokens * top_k;
-    if (!cx->dev) {
-        d->away_rows = cx->plans_for_worst
-                           ? most_rows_away(cx->mesh, d->experts, top_k, tokens)
-                           : d->home_rows * d->team.size / d->experts * d->held.count;
-        return;
-    }
     int32_t row = 0;
     for (int64_t e = 0; e < d->experts; row += counts[e++]) d->home[e] = (row_span){row, counts[e]};
 
-    exchange_counts(cx->mesh->world, d, counts);
     row = 0;
     for (int64_t e = 0; e < d->held.count; e++) {
         const int32_t begin = row;
@@ -74,6 +72,10 @@ void dispatch_count(const context *cx, dispatch *d, const int32_t *counts, int64
         d->away[e] = (row_span){begin, row - begin};
     }
     d->away_rows = row;
+
+    d->team_tokens = 0;
+    for (int peer = 0; peer < d->team.size; d->team_tokens += d->tokens[peer++].count)
+        d->tokens[peer].begin = (int32_t)d->team_tokens;
 }
 
 static void post(moiety_comm *world, bool sends, int rank, tensor t, row_span span)
@@ -101,16 +103,67 @@ static void all_to_all(const context *cx, const dispatch *d, tensor home, tensor
     comm_complete(world, out ? "the all-to-all to the experts" : "the all-to-all from the experts");
 }
 
-picked_rows dispatch_out(const context *cx, const dispatch *d, picked_rows home, arena *into)
+/* Each row's place among the team's tokens travels as a row of its own. */
+static const int32_t *exchange_index(const context *cx, const dispatch *d)
+{
+    int32_t *away = take_integers(cx->keep, d->away_rows);
+    const size_t mark = cx->work->used;
+    int32_t *home = take_integers(cx->work, d->home_rows);
+    const int32_t first = d->tokens[group_index(d->team, cx->mesh->rank)].begin;
+    COMPUTE(cx, shift_indices, home, d->home_token, d->home_rows, first);
+    all_to_all(cx, d, tensor_at((float *)home, d->home_rows, 1),
+               tensor_at((float *)away, d->away_rows, 1), true);
+    if (comm_lost(cx->mesh->world)) MOVE(cx, clear, away, (size_t)d->away_rows * sizeof *away);
+    cx->work->used = mark;
+    return away;
+}
+
+void dispatch_begin(const context *cx, dispatch *d, const routing *r, const int32_t *counts)
+{
+    const int64_t tokens = r->gates.rows, top_k = r->gates.cols;
+    d->home_rows = tokens * top_k;
+    d->home_token = r->token;
+    if (cx->dev) {
+        exchange_counts(cx->mesh, d, counts, (int32_t)tokens);
+        lay_out(d, counts);
+    } else {
+        d->team_tokens = tokens * d->team.size;
+        d->away_rows = cx->plans_for_worst
+                           ? most_rows_away(cx->mesh, d->experts, top_k, tokens)
+                           : d->home_rows * d->team.size / d->experts * d->held.count;
+    }
+    d->away_token = sends_each_token_once(d->team.size, top_k) ? exchange_index(cx, d) : NULL;
+}
+
+tensor dispatch_rows(const context *cx, const dispatch *d, tensor home, arena *into)
 {
     if (d->team.size == 1) return home;
-    const tensor away = take_tensor(into, d->away_rows, home.from.cols);
-    const size_t mark = cx->work->used;
-    tensor sorted = home.from;
-    if (home.index) {
-        sorted = take_tensor(cx->work, d->home_rows, home.from.cols);
-        COMPUTE(cx, combine, sorted, home.from, home.index, 1, NO_TENSOR);
+    const tensor away = take_tensor(into, d->away_rows, home.cols);
+    all_to_all(cx, d, home, away, true);
+    return away;
+}
+
+static tensor gather_tokens(const context *cx, const dispatch *d, tensor x, arena *into)
+{
+    const tensor all = take_tensor(into, d->team_tokens, x.cols);
+    if (!cx->dev) return all;
+    for (int step = 0; step < d->team.size; step++) {
+        const int peer = (group_index(d->team, cx->mesh->rank) + step) % d->team.size;
+        post(cx->mesh->world, true, group_rank(d->team, peer), x, (row_span){0, (int32_t)x.rows});
+        post(cx->mesh->world, false, group_rank(d->team, peer), all, d->tokens[peer]);
     }
+    comm_complete(cx->mesh->world, "the all-gather of tokens for the experts");
+    return all;
+}
+
+picked_rows dispatch_tokens(const context *cx, const dispatch *d, tensor x, arena *into)
+{
+    if (d->team.size == 1) return (picked_rows){x, d->home_token};
+    if (d->away_token) return (picked_rows){gather_tokens(cx, d, x, into), d->away_token};
+    const tensor away = take_tensor(into, d->away_rows, x.cols);
+    const size_t mark = cx->work->used;
+    const tensor sorted = take_tensor(cx->work, d->home_rows, x.cols);
+    COMPUTE(cx, combine, sorted, x, d->home_token, 1, NO_TENSOR);
     all_to_all(cx, d, sorted, away, true);
     cx->work->used = mark;
     return all_rows(away);

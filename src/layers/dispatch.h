@@ -2,7 +2,10 @@
  *
  * At *home* a micro-batch's rows are sorted by expert and then by token. *Away*, on the rank of
  * their expert, they are sorted by expert, then by the rank that they came from, then by token.
- * Where one rank holds all the experts the two are the same, and nothing is copied. */
+ * Where one rank holds all the experts the two are the same, and nothing is copied.
+ *
+ * A token makes k rows that are all alike on the way out. In a team of at most k ranks it is less
+ * traffic to send each token once to each rank, which then picks its rows by an index. */
 #pragma once
 
 #include "base/range.h"
@@ -18,7 +21,15 @@ typedef struct {
     row_span *away;     /* [held] */
     row_span *segments; /* [team][held]: the part of `away` that each rank sent */
     int32_t *arriving;  /* [team][held] */
+    row_span *tokens;   /* [team]: each rank's among all of the team's */
+    int64_t team_tokens;
+    const int32_t *home_token, *away_token; /* on the device: each row's token; NULL: not needed */
 } dispatch;
+
+static inline bool sends_each_token_once(int64_t ep, int64_t top_k)
+{
+    return ep > 1 && ep <= top_k;
+}
 
 /* The experts that a rank holds. */
 range experts_held(const mesh *m, int64_t experts);
@@ -30,14 +41,14 @@ int64_t most_rows_away(const mesh *m, int64_t experts, int64_t top_k, int64_t to
 moiety_status dispatch_init(dispatch *d, const mesh *m, int64_t experts, moiety_error *err);
 void dispatch_free(dispatch *d);
 
-/* All three are collective over the team, also on a rank that has no rows. */
+/* All of these are collective over the team, also on a rank that has no rows. */
 
-/* Learns what will arrive, from each rank's `counts` of rows for each expert. */
-void dispatch_count(const context *cx, dispatch *d, const int32_t *counts, int64_t tokens,
-                    int64_t top_k);
+/* Learns what will arrive, from each rank's routing and its `counts` of rows for each expert. */
+void dispatch_begin(const context *cx, dispatch *d, const routing *r, const int32_t *counts);
 
-/* From home to away, into memory taken from `into`. */
-picked_rows dispatch_out(const context *cx, const dispatch *d, picked_rows home, arena *into);
+/* From home to away, into memory taken from `into`: given for each row, or for each token. */
+tensor dispatch_rows(const context *cx, const dispatch *d, tensor home, arena *into);
+picked_rows dispatch_tokens(const context *cx, const dispatch *d, tensor x, arena *into);
 
 /* From away to home, into memory taken from `work`. */
 tensor dispatch_back(const context *cx, const dispatch *d, tensor away);

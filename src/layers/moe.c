@@ -28,11 +28,10 @@ void moe_forward(const context *cx, const moe_spec *spec, const moe_params *p, t
     router_forward(cx, p->router, spec->top_k, x, saved->load, &saved->router);
     const routing *r = &saved->router.routing;
     dispatch *d = &saved->dispatch;
-    dispatch_count(cx, d, saved->load.counts, x.rows, spec->top_k);
-    const picked_rows gates = all_rows(tensor_at(r->row_gate, d->home_rows, 1));
+    dispatch_begin(cx, d, r, saved->load.counts);
     expert_rows rows = {d->away_rows, .spans = d->away, d->team.size, d->segments};
-    rows.x = dispatch_out(cx, d, (picked_rows){x, r->token}, cx->keep);
-    rows.gate = dispatch_out(cx, d, gates, cx->keep).from.data;
+    rows.x = dispatch_tokens(cx, d, x, cx->keep);
+    rows.gate = dispatch_rows(cx, d, tensor_at(r->row_gate, d->home_rows, 1), cx->keep).data;
 
     const size_t mark = cx->work->used;
     const tensor results = y.data ? take_tensor(cx->work, rows.count, y.cols) : NO_TENSOR;
@@ -53,7 +52,7 @@ void moe_backward(const context *cx, const moe_spec *spec, const moe_params *p,
     tensor drows = take_tensor(cx->work, d->away_rows, dx.cols);
     tensor dgates = take_tensor(cx->work, d->away_rows, 1);
     const size_t before_results = cx->work->used;
-    const picked_rows dresults = dispatch_out(cx, d, (picked_rows){dy, r->token}, cx->work);
+    const picked_rows dresults = dispatch_tokens(cx, d, dy, cx->work);
     experts_backward(cx, &p->experts, &saved->experts, dresults, drows, dgates.data);
     cx->work->used = before_results;
     drows = dispatch_back(cx, d, drows);

@@ -81,13 +81,17 @@ static double activation_traffic(const layout *l, const moiety_run *run, const n
     const model_spec *spec = &net->catalog.spec;
     const mesh *m = &l->mesh;
     const double mine = tokens_of(run, m, 1), team = tokens_of(run, m, m->ep);
-    const double out = mine * (1 - share_of_experts(net)),
-                 back = (team - mine) * share_of_experts(net);
-    const double rows = (l->recompute ? 3 : 2) * out + 2 * back;
+    const double top_k = (double)spec->moe.top_k, width = (double)spec->width;
+    const double leaving = top_k * mine * (1 - share_of_experts(net));
+    const double back = top_k * (team - mine) * share_of_experts(net);
+    const bool once = sends_each_token_once(m->ep, spec->moe.top_k);
+    const double out = once ? mine * (m->ep - 1) : leaving, forwards = l->recompute ? 2 : 1;
+    /* Beside the rows go their gates and, for tokens that are sent once, their index. */
+    const double floats =
+        ((forwards + 1) * out + 2 * back) * width + forwards * (1 + once) * leaving + back;
     const double layers = (double)net->placement.layers.count;
     const int neighbours = !mesh_is_first_stage(m) + !mesh_is_last_stage(m);
-    return (layers * (double)spec->moe.top_k * rows + neighbours * mine) * (double)spec->width *
-           sizeof(float);
+    return (layers * floats + neighbours * mine * width) * sizeof(float);
 }
 
 static double multiply_adds(const layout *l, const moiety_run *run, const network *net)

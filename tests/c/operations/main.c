@@ -27,6 +27,7 @@ static const test tests[] = {
     {"cross_entropy", test_cross_entropy, 1},
     {"fill_normal", test_fill_normal, 1},
     {"add_sums", test_add_sums, 1},
+    {"shift_indices", test_shift_indices, 1},
     {"sum_squares", test_sum_squares, 1},
     {"adamw, sgd", test_optimizers, 2},
     {"training a whole model", test_training, 0},

@@ -138,3 +138,13 @@ void test_route(trial *t)
         }
     }
 }
+
+void test_shift_indices(trial *t)
+{
+    enum { COUNT = 37, BY = 1000 };
+    start_case(t, "an odd count");
+    int32_t *from = room(t, COUNT, sizeof *from), *to = room(t, COUNT, sizeof *to);
+    for (int32_t i = 0; i < COUNT; i++) from[i] = i * i % COUNT;
+    RUN(t, shift_indices, to, from, COUNT, BY);
+    for (int i = 0; i < COUNT; i++) expect(t, "not shifted", to[i] == from[i] + BY);
+}

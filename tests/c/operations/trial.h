@@ -60,6 +60,7 @@ void test_swiglu(trial *t);
 void test_cross_entropy(trial *t);
 void test_fill_normal(trial *t);
 void test_add_sums(trial *t);
+void test_shift_indices(trial *t);
 void test_sum_squares(trial *t);
 void test_optimizers(trial *t);
 void test_training(trial *t);

@@ -30,6 +30,7 @@ void ISA(route_backward)(device *dev, tensor dlogits, const routing *r, const fl
                          const float *pressure);
 void ISA(combine)(device *dev, tensor y, tensor rows, const int32_t *place, int64_t k, tensor add);
 
+void ISA(shift_indices)(device *dev, int32_t *to, const int32_t *from, int64_t count, int32_t by);
 void ISA(swiglu)(device *dev, tensor hidden, tensor pre, const float *gate);
 void ISA(swiglu_backward)(device *dev, tensor dpre, float *dgate, tensor hidden, tensor pre,
                           const float *gate);

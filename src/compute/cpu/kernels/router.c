@@ -133,3 +133,9 @@ void ISA(combine)(device *dev, tensor y, tensor rows, const int32_t *place, int6
     const combine_job job = {y, rows, add, place, k};
     team_run(dev, combine_tokens, &job, y.rows, row_grain(y.cols));
 }
+
+void ISA(shift_indices)(device *dev, int32_t *to, const int32_t *from, int64_t count, int32_t by)
+{
+    (void)dev;
+    for (int64_t i = 0; i < count; i++) to[i] = from[i] + by;
+}

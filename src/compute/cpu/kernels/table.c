@@ -16,6 +16,7 @@ const operations ISA(cpu_operations) = {
     .route = ISA(route),
     .route_backward = ISA(route_backward),
     .combine = ISA(combine),
+    .shift_indices = ISA(shift_indices),
     .swiglu = ISA(swiglu),
     .swiglu_backward = ISA(swiglu_backward),
     .cross_entropy = ISA(cross_entropy),
