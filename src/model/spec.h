@@ -13,7 +13,7 @@ typedef struct {
     attention_spec attention;
     moe_spec moe;
     double norm_eps, rope_theta;
-    bool tied; /* the head is the embedding */
+    bool tied;      /* the head is the embedding */
     int64_t pad_id; /* its embedding starts at zero and learns nothing from look-ups; or -1 */
     double init_deviation;
     int64_t end_ids[MAX_END_IDS]; /* generating stops at any of these */

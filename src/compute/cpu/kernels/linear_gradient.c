@@ -14,7 +14,7 @@ enum {
 
 typedef struct {
     float x[MAX_PACKED];
-    float dy[BAND / TILE_ROWS][MAX_DEPTH * TILE_ROWS + LANES]; /* padded, to spread over the cache */
+    float dy[BAND / TILE_ROWS][MAX_DEPTH * TILE_ROWS + LANES]; /* padded for the cache */
     float partial[MAX_PARTIAL];
     const float *x_rows[MAX_DEPTH], *dy_rows[MAX_DEPTH];
 } workspace;
