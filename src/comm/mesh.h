@@ -20,6 +20,7 @@ static inline int group_rank(group g, int64_t index)
 static inline int group_index(group g, int rank)
 {
     const int past = rank - g.first;
+    /* NOLINTNEXTLINE(clang-analyzer-core.DivideZero): a stride is at least 1 */
     return past >= 0 && past % g.stride == 0 && past / g.stride < g.size ? past / g.stride : -1;
 }
 

@@ -62,6 +62,7 @@ static bool has_called(const mpi_transport *t, int rank)
  */
 static void call_roll(const mpi_transport *t, double timeout, moiety_error *why)
 {
+    /* NOLINTNEXTLINE(clang-analyzer-optin.mpi.MPI-Checker): a frozen rank cannot be waited for */
     for (int rank = 0; rank < t->base.size; rank++) {
         MPI_Request request;
         if (MPI_Isend(NULL, 0, MPI_BYTE, rank, TAG_ROLL_CALL, t->comm, &request) == MPI_SUCCESS)
