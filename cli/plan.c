@@ -168,6 +168,8 @@ static int make_plan(const words *rest, int64_t ranks, double limit, bool json)
     moiety_run_free(run);
     if (status) return report_failure(status, &err);
 
+    for (size_t i = 0; moiety_plan_note(plan, i); i++)
+        fprintf(stderr, "moiety: %s\n", moiety_plan_note(plan, i));
     size_t best = 0;
     while (moiety_plan_value(plan, best, "recommended") == 0) best++;
     const int outcome = json ? print_as_json(plan, ranks, best) : EXIT_DONE;

@@ -123,6 +123,9 @@ MOIETY_API moiety_status moiety_plan_make(moiety_plan **out, const moiety_run *r
                                           double memory, moiety_error *err);
 MOIETY_API void moiety_plan_free(moiety_plan *plan);
 
+/* A remark for the user, such as a default that was taken; NULL past the last. */
+MOIETY_API const char *moiety_plan_note(const moiety_plan *plan, size_t index);
+
 MOIETY_API size_t moiety_plan_layouts(const moiety_plan *plan);
 
 /* A field of one layout in the JSON of `moiety plan`, such as "ep", "memory" or "recommended".

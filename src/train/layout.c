@@ -68,8 +68,8 @@ optimizer_settings optimizer_settings_of(const moiety_run *run)
                                 run->optimizer.clip};
 }
 
-moiety_status layout_prepare(const layout *l, const moiety_run *run, const model_spec *spec,
-                             network *net, runner *r, footprint *needs, moiety_error *err)
+moiety_status layout_prepare(const layout *l, const moiety_run *run, const network *net, runner *r,
+                             footprint *needs, moiety_error *err)
 {
     const int64_t rounds =
         pipeline_rounds(&l->mesh, run->train.global_batch, run->train.micro_batch);
@@ -78,9 +78,8 @@ moiety_status layout_prepare(const layout *l, const moiety_run *run, const model
                                   .length = run->data.seq_len,
                                   .in_flight = pipeline_in_flight(&l->mesh, rounds),
                                   .recompute = l->recompute};
-    moiety_status status = network_init(net, spec, l->mesh, err);
-    if (!status)
-        status = run_blame(run, "train.micro_batch", runner_plan(r, net, limits, err), err);
+    const moiety_status status =
+        run_blame(run, "train.micro_batch", runner_plan(r, net, limits, err), err);
     if (status) return status;
 
     const optimizer_settings settings = optimizer_settings_of(run);

@@ -32,8 +32,8 @@ static inline double footprint_state(footprint f)
     return f.weights + f.gradients + f.optimizer;
 }
 
-/* Describes the mesh's rank of the run, and allocates no tensor. Free both even after a failure. */
-moiety_status layout_prepare(const layout *l, const moiety_run *run, const model_spec *spec,
-                             network *net, runner *r, footprint *needs, moiety_error *err);
+/* Plans the work of the network's rank, and allocates no tensor. Free `r` even after a failure. */
+moiety_status layout_prepare(const layout *l, const moiety_run *run, const network *net, runner *r,
+                             footprint *needs, moiety_error *err);
 
 optimizer_settings optimizer_settings_of(const moiety_run *run);

@@ -30,6 +30,7 @@ struct moiety_plan {
     estimate *layouts;
     size_t count, recommended; /* `count` if none fits */
     double least_time;
+    text_list notes;
 };
 
 static double bucket_traffic(const layout *l, const bucket *b, double rounds, double gathers,
@@ -110,36 +111,34 @@ static double multiply_adds(const layout *l, const moiety_run *run, const networ
     return (l->recompute ? 4 : 3) * blocks + 3 * head;
 }
 
-/* A stage's first rank has the most experts, the largest shards and the most micro-batches. */
-static moiety_status add_stage(estimate *e, const moiety_run *run, const model_spec *spec,
-                               int stage, moiety_error *err)
+/* Raises the estimate to what the network's rank needs. */
+static moiety_status add_rank(estimate *e, const moiety_run *run, const network *net,
+                              moiety_error *err)
 {
-    layout l = e->layout;
-    l.mesh.rank = mesh_in_stage(&l.mesh, stage);
-    network net;
+    const layout l = {net->placement.mesh, e->layout.zero, e->layout.recompute};
     runner r = {0};
     footprint needs;
-    const moiety_status status = layout_prepare(&l, run, spec, &net, &r, &needs, err);
-    if (!status) {
-        const double rounds =
-            (double)pipeline_rounds(&l.mesh, run->train.global_batch, run->train.micro_batch);
-        const double memory = footprint_state(needs) + needs.activations + e->other;
-        const double sent =
-            fmax(state_traffic(&l, &net, rounds, false), state_traffic(&l, &net, rounds, true)) +
-            activation_traffic(&l, run, &net);
-        if (memory > e->memory) e->needs = needs;
-        e->memory = fmax(e->memory, memory);
-        e->worst_memory = fmax(e->worst_memory, memory + needs.routing);
-        e->sent = fmax(e->sent, sent);
-        e->bubble = (l.mesh.pp - 1) / (rounds + l.mesh.pp - 1);
-        e->time =
-            fmax(e->time, (multiply_adds(&l, run, &net) + BYTE_COST * sent) / (1 - e->bubble));
-    }
+    const moiety_status status = layout_prepare(&l, run, net, &r, &needs, err);
     runner_free(&r);
-    network_free(&net);
-    return status;
+    if (status) return status;
+
+    const double rounds =
+        (double)pipeline_rounds(&l.mesh, run->train.global_batch, run->train.micro_batch);
+    const double memory = footprint_state(needs) + needs.activations + e->other;
+    const double sent =
+        fmax(state_traffic(&l, net, rounds, false), state_traffic(&l, net, rounds, true)) +
+        activation_traffic(&l, run, net);
+    if (memory > e->memory) e->needs = needs;
+    e->memory = fmax(e->memory, memory);
+    e->worst_memory = fmax(e->worst_memory, memory + needs.routing);
+    e->sent = fmax(e->sent, sent);
+    e->bubble = (l.mesh.pp - 1) / (rounds + l.mesh.pp - 1);
+    e->time = fmax(e->time, (multiply_adds(&l, run, net) + BYTE_COST * sent) / (1 - e->bubble));
+    return MOIETY_OK;
 }
 
+/* Three ranks stand for all. A stage's first rank has the most experts, the largest shards and the
+ * most micro-batches. Of the middle stages, the first has the most layers and passes under way. */
 static moiety_status add_mesh(moiety_plan *plan, const moiety_run *run, const model_spec *spec,
                               mesh m, moiety_error *err)
 {
@@ -147,13 +146,21 @@ static moiety_status add_mesh(moiety_plan *plan, const moiety_run *run, const mo
     estimate *grown = realloc(plan->layouts, (plan->count + WAYS) * sizeof *grown);
     if (!grown) return FAIL_MEMORY(err);
     plan->layouts = grown;
+    estimate *ways = grown + plan->count;
+    plan->count += WAYS;
+    const double other = PROGRAM_BYTES + (mesh_lanes(&m) * m.pp > 1 ? MPI_BYTES : 0);
+    for (int way = 0; way < WAYS; way++)
+        ways[way] = (estimate){{m, way % ZERO_STAGES, way >= ZERO_STAGES}, .other = other};
+
     moiety_status status = MOIETY_OK;
-    for (int way = 0; way < WAYS; way++) {
-        estimate *e = &plan->layouts[plan->count++];
-        *e = (estimate){{m, way % ZERO_STAGES, way >= ZERO_STAGES},
-                        .other = PROGRAM_BYTES + (mesh_lanes(&m) * m.pp > 1 ? MPI_BYTES : 0)};
-        for (int stage = 0; !status && stage < m.pp; stage++)
-            status = add_stage(e, run, spec, stage, err);
+    for (int stage = 0; !status && stage < m.pp; stage++) {
+        if (stage > 1 && stage < m.pp - 1) continue;
+        network net;
+        m.rank = mesh_in_stage(&m, stage);
+        status = network_init(&net, spec, m, err);
+        for (int way = 0; !status && way < WAYS; way++)
+            status = add_rank(&ways[way], run, &net, err);
+        network_free(&net);
     }
     return status;
 }
@@ -181,8 +188,7 @@ static void recommend(moiety_plan *plan, double limit)
 static moiety_status fill(moiety_plan *plan, const moiety_run *run, int ranks, moiety_error *err)
 {
     run_inputs inputs = {0};
-    text_list notes = {0};
-    moiety_status status = inputs_read_model(&inputs, run, NULL, &notes, err);
+    moiety_status status = inputs_read_model(&inputs, run, NULL, &plan->notes, err);
     const model_spec *spec = &inputs.spec;
     for (int pp = 1; !status && pp <= min_i64(ranks, spec->layers); pp++) {
         for (int ep = 1; !status && ep <= min_i64(ranks, spec->moe.experts); ep++) {
@@ -190,7 +196,6 @@ static moiety_status fill(moiety_plan *plan, const moiety_run *run, int ranks, m
                 status = add_mesh(plan, run, spec, (mesh){NULL, 0, ranks / (ep * pp), ep, pp}, err);
         }
     }
-    text_list_clear(&notes);
     inputs_free(&inputs);
     return status;
 }
@@ -218,8 +223,15 @@ moiety_status moiety_plan_make(moiety_plan **out, const moiety_run *run, int ran
 
 void moiety_plan_free(moiety_plan *plan)
 {
-    if (plan) free(plan->layouts);
+    if (!plan) return;
+    free(plan->layouts);
+    text_list_clear(&plan->notes);
     free(plan);
+}
+
+const char *moiety_plan_note(const moiety_plan *plan, size_t index)
+{
+    return index < plan->notes.count ? plan->notes.items[index] : NULL;
 }
 
 size_t moiety_plan_layouts(const moiety_plan *plan)

@@ -86,8 +86,8 @@ static moiety_status plan_this_rank(moiety_trainer *t, budget *b, moiety_error *
     footprint needs;
     moiety_status status = layout_choose(&t->layout, t->run, spec, t->world, t->host.block, err);
     if (!status) status = check_fit(t, *b, err);
-    if (!status)
-        status = layout_prepare(&t->layout, t->run, spec, &t->net, &t->runner, &needs, err);
+    if (!status) status = network_init(&t->net, spec, t->layout.mesh, err);
+    if (!status) status = layout_prepare(&t->layout, t->run, &t->net, &t->runner, &needs, err);
     if (status) return status;
     *b = (budget){1, footprint_state(needs), needs.activations, needs.routing, b->available};
     return check_fit(t, *b, err);

@@ -107,3 +107,8 @@ def test_bad_usage():
     refused("plan", write_run(), saying=["--ranks"])
     refused("plan", "run.yaml", "--ranks=0", saying=["--ranks"])
     refused("plan", "run.yaml", "--ranks=2", "--memory=lots", saying=["'lots'", "80GB"])
+
+
+def test_the_defaults_that_a_plan_takes_are_named():
+    done = moiety("plan", write_run({"model.config": {"model_type": "mixtral"}}), "--ranks=1")
+    assert "vocab_size; taking 256" in done.stderr
