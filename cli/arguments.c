@@ -17,15 +17,25 @@ int usage_error(const command *c, const char *format, ...)
     return EXIT_BAD_INPUT;
 }
 
+__attribute__((format(printf, 2, 3))) static int refuse(moiety_error *problem, const char *format,
+                                                        ...)
+{
+    va_list args;
+    va_start(args, format);
+    vsnprintf(problem->message, sizeof problem->message, format, args);
+    va_end(args);
+    return EXIT_BAD_INPUT;
+}
+
 static int add_word(words *list, const char *word, int room)
 {
     if (!list->items) list->items = calloc((size_t)room, sizeof *list->items);
-    if (!list->items) return report_failure(MOIETY_NO_MEMORY, &(moiety_error){"out of memory"});
+    if (!list->items) return EXIT_FAILED;
     list->items[list->count++] = word;
     return GO_ON;
 }
 
-static int read_value(const command *c, const option *o, const char *text, int room)
+static int read_value(const option *o, const char *text, int room, moiety_error *problem)
 {
     if (o->list) return add_word(o->list, text, room);
     if (o->text) {
@@ -37,8 +47,8 @@ static int read_value(const command *c, const option *o, const char *text, int r
     const double value = o->integer ? (double)(*o->integer = strtoll(text, &end, 10))
                                     : (*o->number = strtod(text, &end));
     if (end != text && !*end && !errno && value >= o->least && value <= o->most) return GO_ON;
-    return usage_error(c, "%s is '%s'; use a %snumber from %.10g to %.10g", o->name, text,
-                       o->integer ? "whole " : "", o->least, o->most);
+    return refuse(problem, "%s is '%s'; use a %snumber from %.10g to %.10g", o->name, text,
+                  o->integer ? "whole " : "", o->least, o->most);
 }
 
 static const option *find_option(const option *options, const char *argument)
@@ -50,15 +60,16 @@ static const option *find_option(const option *options, const char *argument)
     return NULL;
 }
 
-static int refuse_option(const command *c, const option *options, const char *argument)
+static int refuse_option(const option *options, const char *argument, moiety_error *problem)
 {
     char known[256] = "";
     for (; options->name; options++)
         snprintf(known + strlen(known), sizeof known - strlen(known), "%s, ", options->name);
-    return usage_error(c, "unknown option %s; there are %s--help", argument, known);
+    return refuse(problem, "unknown option %s; there are %s--help", argument, known);
 }
 
-int read_arguments(const command *c, int argc, char **argv, const option *options, words *rest)
+int parse_arguments(int argc, char **argv, const option *options, words *rest,
+                    moiety_error *problem)
 {
     int outcome = GO_ON;
     bool only_words = false;
@@ -70,18 +81,32 @@ int read_arguments(const command *c, int argc, char **argv, const option *option
         } else if (strcmp(argument, "--") == 0) {
             only_words = true;
         } else if (strcmp(argument, "--help") == 0 || strcmp(argument, "-h") == 0) {
-            fputs(c->help, stdout);
+            refuse(problem, "it was asked for --help");
             outcome = EXIT_DONE;
         } else if (!o) {
-            outcome = refuse_option(c, options, argument);
+            outcome = refuse_option(options, argument, problem);
         } else if (o->flag) {
             *o->flag = true;
-            if (equals) outcome = usage_error(c, "%s takes no value", o->name);
+            if (equals) outcome = refuse(problem, "%s takes no value", o->name);
         } else if (equals || i + 1 < argc) {
-            outcome = read_value(c, o, equals ? equals + 1 : argv[++i], argc);
+            outcome = read_value(o, equals ? equals + 1 : argv[++i], argc, problem);
         } else {
-            outcome = usage_error(c, "%s needs a value", o->name);
+            outcome = refuse(problem, "%s needs a value", o->name);
         }
     }
     return outcome;
+}
+
+int explain_usage(const command *c, int outcome, const moiety_error *problem)
+{
+    if (outcome == EXIT_DONE) fputs(c->help, stdout);
+    if (outcome == EXIT_BAD_INPUT) usage_error(c, "%s", problem->message);
+    if (outcome == EXIT_FAILED) report_failure(MOIETY_NO_MEMORY, &(moiety_error){"out of memory"});
+    return outcome;
+}
+
+int read_arguments(const command *c, int argc, char **argv, const option *options, words *rest)
+{
+    moiety_error problem;
+    return explain_usage(c, parse_arguments(argc, argv, options, rest, &problem), &problem);
 }

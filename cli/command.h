@@ -37,6 +37,11 @@ enum { GO_ON = -1 };
  * Free the `items` of every list either way. */
 int read_arguments(const command *c, int argc, char **argv, const option *options, words *rest);
 
+/* The two halves of read_arguments, for a command that has to choose which rank prints. */
+int parse_arguments(int argc, char **argv, const option *options, words *rest,
+                    moiety_error *problem);
+int explain_usage(const command *c, int outcome, const moiety_error *problem);
+
 /* Each prints to stderr and returns the exit status. */
 int usage_error(const command *c, const char *format, ...) __attribute__((format(printf, 2, 3)));
 int report_failure(moiety_status status, const moiety_error *err);

@@ -125,28 +125,41 @@ static int train_on(moiety_comm *world, const words *rest, bool json)
     return outcome;
 }
 
-static int train(const words *rest, bool json)
+/* Ranks can be given different arguments, and one that left alone would hang the others. */
+static int agree_on_usage(moiety_comm *world, int outcome, moiety_error *problem)
+{
+    const moiety_status status =
+        moiety_comm_agree(world, outcome == GO_ON ? MOIETY_OK : MOIETY_BAD_INPUT, problem);
+    if (!status) return GO_ON;
+    if (status == MOIETY_RANK_LOST) return fail(world, status, problem);
+    if (outcome == GO_ON) outcome = EXIT_BAD_INPUT;
+    return moiety_comm_rank(world) == 0 ? explain_usage(&train_command, outcome, problem) : outcome;
+}
+
+static int run_on(moiety_comm *world, int argc, char **argv)
+{
+    bool json = false;
+    words rest = {0};
+    const option options[] = {{"--json", .flag = &json}, {0}};
+    moiety_error problem = {"name a run file"};
+    int outcome = parse_arguments(argc, argv, options, &rest, &problem);
+    if (outcome == GO_ON && rest.count == 0) outcome = EXIT_BAD_INPUT;
+    outcome = agree_on_usage(world, outcome, &problem);
+    if (outcome == GO_ON && rest.items) outcome = train_on(world, &rest, json);
+    free(rest.items);
+    return outcome;
+}
+
+static int run(int argc, char **argv)
 {
     moiety_error err;
     moiety_comm *world;
     moiety_status status = moiety_comm_open(&world, &err);
     if (status) return report_failure(status, &err);
-    const int outcome = train_on(world, rest, json);
+    const int outcome = run_on(world, argc, argv);
     fflush(stdout);
     status = moiety_comm_close(world, &err);
     return status ? fail(world, status, &err) : outcome;
-}
-
-static int run(int argc, char **argv)
-{
-    bool json = false;
-    words rest = {0};
-    const option options[] = {{"--json", .flag = &json}, {0}};
-    int outcome = read_arguments(&train_command, argc, argv, options, &rest);
-    if (outcome == GO_ON)
-        outcome = rest.count ? train(&rest, json) : usage_error(&train_command, "name a run file");
-    free(rest.items);
-    return outcome;
 }
 
 const command train_command = {"train", "train a model, or resume training", help, run};

@@ -107,3 +107,19 @@ moiety_status reader_fingerprint(const tensor_reader *r, const placement *p, uin
     cursor_free(&c);
     return status;
 }
+
+moiety_status reader_sample(const tensor_reader *r, uint64_t *sample, moiety_error *err)
+{
+    enum { MOST_TENSORS = 256 };
+    const int64_t all = r->catalog->count, taken = min_i64(all, MOST_TENSORS);
+    cursor c;
+    moiety_status status = cursor_init(&c, r, err);
+    *sample = 0;
+    for (int64_t n = 0; !status && n < taken; n++) {
+        const int64_t i = range_part(all, taken, n).begin;
+        const range part = {0, min_i64(entry_size(&r->catalog->entries[i]), SUMS_BLOCK)};
+        status = add_checksums(&c, &r->sources[i], i, part, sample, err);
+    }
+    cursor_free(&c);
+    return status;
+}

@@ -34,5 +34,9 @@ moiety_status reader_load(const tensor_reader *r, const store *into, moiety_erro
 moiety_status reader_fingerprint(const tensor_reader *r, const placement *p, uint64_t *fingerprint,
                                  moiety_error *err);
 
+/* A checksum of the beginnings of some tensors from all over the model. It is enough to tell one
+ * model from another, and so little that every rank can read it. */
+moiety_status reader_sample(const tensor_reader *r, uint64_t *sample, moiety_error *err);
+
 /* A vector has one axis. */
 shape entry_shape(const catalog_entry *entry);

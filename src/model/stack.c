@@ -92,12 +92,18 @@ static context block_context(const stack *s, const pass *p)
     return cx;
 }
 
+/* A pass that has lost a rank is of no use, and finishing it would only delay the report. */
+static bool is_lost(const pass *p)
+{
+    return comm_lost(p->cx.mesh->world);
+}
+
 /* Unless a backward pass follows, each block's memory serves the next. */
 static tensor blocks_forward(const stack *s, pass *p, tensor x, bool for_backward)
 {
     const context cx = block_context(s, p);
     tensor spare = for_backward ? NO_TENSOR : take_tensor(&p->keep, x.rows, x.cols);
-    for (int64_t i = 0; i < p->layers; i++) {
+    for (int64_t i = 0; i < p->layers && !is_lost(p); i++) {
         const tensor y = for_backward ? take_tensor(&p->keep, x.rows, x.cols) : spare;
         const tensor cache =
             s->caches.data ? tensor_rows(s->caches, i * s->angles.rows, s->angles.rows) : NO_TENSOR;
@@ -120,7 +126,7 @@ static void blocks_backward(const stack *s, pass *p, const objective *goal, loss
     const double share = (double)p->d.rows / (double)goal->step_tokens;
     const balance b = {goal->balance, spec->layers, spec->moe.experts,           spec->moe.top_k,
                        p->d.rows,     p->counts,    share * goal->balance_weight};
-    for (int64_t i = p->layers - 1; i >= 0; i--) {
+    for (int64_t i = p->layers - 1; i >= 0 && !is_lost(p); i--) {
         block_saved *saved = &p->blocks[i];
         const block_params params = borrow_block(s, i, VALUES_AND_SINKS);
         const size_t mark = cx.keep->used;
@@ -179,6 +185,7 @@ static void count_assignments(pass *p, int64_t experts)
 void stack_forward(const stack *s, pass *p, const objective *goal, loss_totals *totals)
 {
     p->y = blocks_forward(s, p, enter(s, p), true);
+    if (is_lost(p)) return;
     count_assignments(p, s->net->catalog.spec.moe.experts);
     if (mesh_is_last_stage(p->cx.mesh))
         head(s, p, (float)(1 / (double)goal->step_tokens), p->d, totals);

@@ -9,6 +9,7 @@
 #include "train/resources.h"
 #include "train/unanimity.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 
 static bool resumes(const moiety_trainer *t)
@@ -50,6 +51,24 @@ static moiety_status read_data(moiety_trainer *t, moiety_error *err)
     return status ? status : identity_make(&t->identity, t->run, &t->inputs, err);
 }
 
+/* Until identify_start, a sample stands for the starting weights, for the ranks to compare. A run
+ * that resumes does without them unless every rank has them. */
+static moiety_status open_start(moiety_trainer *t, moiety_error *err)
+{
+    run_inputs *in = &t->inputs;
+    int64_t lacking = t->run->model.from && !in->has_start;
+    comm_sum(t->world, &lacking, sizeof lacking, "the search for the starting weights");
+    if (lacking) in->has_start = false;
+    if (!t->run->model.from) return identity_set_start(t->identity, "random", err);
+    if (!in->has_start) return MOIETY_OK;
+    uint64_t sample = 0;
+    moiety_status status = reader_open(&t->start, in->start.text, "model", &t->net.catalog, err);
+    if (!status) status = reader_sample(&t->start, &sample, err);
+    char text[64];
+    snprintf(text, sizeof text, "weights with checksum %s", checksum_text(sample).text);
+    return status ? status : identity_set_start(t->identity, text, err);
+}
+
 static moiety_status compare_inputs(moiety_trainer *t, moiety_error *err)
 {
     if (!t->world) return MOIETY_OK;
@@ -58,12 +77,10 @@ static moiety_status compare_inputs(moiety_trainer *t, moiety_error *err)
 
 static moiety_status identify_start(moiety_trainer *t, moiety_error *err)
 {
-    const run_inputs *in = &t->inputs;
-    if (!t->run->model.from) return identity_set_start(t->identity, "random", err);
-    if (!in->has_start) return MOIETY_OK;
+    if (!t->inputs.has_start) return MOIETY_OK;
     uint64_t fingerprint = 0;
-    moiety_status status = reader_open(&t->start, in->start.text, "model", &t->net.catalog, err);
-    if (!status) status = reader_fingerprint(&t->start, &t->net.placement, &fingerprint, err);
+    const moiety_status status =
+        reader_fingerprint(&t->start, &t->net.placement, &fingerprint, err);
     comm_sum(t->world, &fingerprint, sizeof fingerprint, "the fingerprint of the starting weights");
     return status ? status : identity_set_start(t->identity, checksum_text(fingerprint).text, err);
 }
@@ -110,6 +127,7 @@ static moiety_status resume(moiety_trainer *t, moiety_error *err)
     if (!status) status = resources_allocate(t, err);
     if (!status) status = if_damaged(t, checkpoint_load(path, &record, &t->optimizer, err), err);
     t->at = record.progress;
+    status = moiety_comm_agree(t->world, status, err);
     if (!status) status = note_resumption(t, &record, err);
     json_decref(record.all);
     return status;
@@ -156,14 +174,15 @@ static moiety_status save_start(moiety_trainer *t, moiety_error *err)
 
 static moiety_status open_run(moiety_trainer *t, moiety_error *err)
 {
-    static moiety_status (*const phases[])(moiety_trainer *,
-                                           moiety_error *) = {compare_runs,   resources_open_device,
-                                                              look_at_folder, read_model,
-                                                              resources_plan, note_schedule,
-                                                              read_data,      compare_inputs,
-                                                              identify_start, fill_shards,
-                                                              spread_shards,  claim_folder,
-                                                              open_log,       save_start};
+    typedef moiety_status phase(moiety_trainer *, moiety_error *);
+    static phase *const phases[] = {compare_runs,   resources_open_device,
+                                    look_at_folder, read_model,
+                                    resources_plan, note_schedule,
+                                    read_data,      open_start,
+                                    compare_inputs, identify_start,
+                                    fill_shards,    spread_shards,
+                                    claim_folder,   open_log,
+                                    save_start};
     moiety_status status = MOIETY_OK;
     for (size_t i = 0; !status && i < COUNT_OF(phases); i++)
         status = moiety_comm_agree(t->world, phases[i](t, err), err);

@@ -70,6 +70,9 @@ static moiety_status refuse_unknown(const char *name, moiety_error *err)
 {
     static const char *const others[] = {CONFIG,      "model",  "data",     "train",
                                          "optimizer", "router", "parallel", "output"};
+    if (strcmp(name, "parallel.dp") == 0)
+        return REFUSE(err, "parallel.dp is not a key: it is the ranks divided by parallel.ep and "
+                           "parallel.pp; leave it out");
     nearest_word nearest = {.typed = name};
     const char *moved = NULL;
     for (size_t i = 0; i < COUNT_OF(others); i++) nearest_offer(&nearest, others[i]);

@@ -27,7 +27,7 @@ const moiety_run run_defaults = {
 
 /* Choices are in the order of their enumerations. */
 static const run_key keys[] = {
-    {KEY(model.from, KEY_PATH)},
+    {KEY(model.from, KEY_PATH), PER_RANK},
     {KEY(model.freeze, KEY_PATHS), .most = 0},
 
     {KEY(data.train, KEY_PATHS), 1, MANY, .example = "corpus/*.txt", PER_RANK},

@@ -29,6 +29,7 @@ static moiety_status advance(moiety_trainer *t, int64_t *spoiled, moiety_error *
     const loss_totals totals =
         pipeline_train(&t->runner, &t->inputs.train_order,
                        (range){t->at.position, run->train.global_batch}, &goal);
+    if (comm_lost(t->world)) return comm_status(t->world, err);
     const update_result update = optimizer_update(&t->optimizer, lr);
     const double seconds = machine_seconds() - started;
     *spoiled = update.spoiled;
@@ -94,7 +95,7 @@ moiety_status moiety_trainer_step(moiety_trainer *t, moiety_error *err)
     moiety_error unread;
     if (!err) err = &unread; /* another rank may want the message */
     const fenv_t callers = float_mode_pin();
-    int64_t spoiled;
+    int64_t spoiled = -1;
     moiety_status status = advance(t, &spoiled, err);
     if (!status && trainer_leads(t)) status = metrics_write(&t->log, t->latest_line, err);
     if (!status && spoiled >= 0) status = report_skip(t, spoiled, err);

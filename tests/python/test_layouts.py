@@ -3,6 +3,8 @@
 import itertools
 import json
 import random
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -76,6 +78,17 @@ def test_buckets_larger_than_the_room_for_receiving_them():
     train({"model.config": model}, "output.dir=alone", program=RELEASE)
     train_on(6, {"model.config": model}, "parallel={pp: 2, ep: 1, zero: 2}", program=RELEASE)
     assert results() == results("alone")
+
+
+def test_a_model_of_several_files_has_several_writers():
+    wide = {"hidden_size": 1024, "intermediate_size": 9000, "num_experts_per_tok": 1}
+    settings = {"model.config": {**ODD_MODEL, **wide}, "train.steps": 0, "optimizer.name": "sgd"}
+    train(settings, "output.dir=alone", program=RELEASE)
+    train_on(4, settings, "parallel={ep: 2, zero: 3}", program=RELEASE)
+    assert len(list(Path("out/latest").glob("model-*.safetensors"))) == 2
+    assert results() == results("alone")
+    for folder in ("out", "alone"):
+        shutil.rmtree(folder)
 
 
 def test_a_run_starts_from_a_folder_and_moves_between_layouts():

@@ -2,12 +2,15 @@
 
 import os
 import resource
+import shutil
 import signal
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
 import pytest
+import reference
+import torch
 from launch import (
     MPIS,
     RECORD_PID,
@@ -107,6 +110,40 @@ def test_ranks_may_keep_the_same_data_in_different_places():
     assert results() == results("alone")
 
 
+def from_folders(mpi, first, second, *overrides, **options):
+    command = ["-n", 1, SANITIZED, "train", write_run({"model.config": None}), *overrides]
+    commands = [*command, f"model.from={first}", ":", *command, f"model.from={second}"]
+    return launch(mpi, *commands, **options)
+
+
+def test_ranks_with_other_starting_weights_are_refused():
+    reference.save_model("one")
+    reference.save_model("other", dtype=torch.bfloat16)
+    message = the_error(from_folders("openmpi", "one", "other", status=2))
+    assert message.startswith("rank 1: ")
+    assert "model.from is" in message
+    assert not Path("out").exists()
+
+
+@pytest.mark.parametrize("mpi", MPIS)
+def test_starting_weights_may_lie_apart_and_be_gone_from_one_rank_on_resuming(mpi):
+    shutil.copytree(reference.save_model("one"), "copy")
+    train({"model.config": None}, "model.from=one", "output.dir=alone")
+    from_folders(mpi, "one", "copy", "train.stop_at=1")
+    shutil.rmtree("copy")
+    from_folders(mpi, "one", "copy")
+    assert results() == results("alone")
+
+
+@pytest.mark.parametrize("mpi", MPIS)
+@pytest.mark.parametrize("first", [[], ["--jsno"]], ids=["one rank", "all ranks"])
+def test_bad_usage_ends_all_ranks_with_one_message(mpi, first):
+    command = ["-n", 1, SANITIZED, "train", write_run()]
+    done = launch(mpi, *command, *first, ":", *command, "--jsno", status=2)
+    assert done.stderr.count("unknown option --jsno") == 1
+    assert ("rank 1: unknown" in done.stderr) == (not first)
+
+
 def test_ranks_that_do_not_share_the_output_folder_are_refused():
     Path("elsewhere").mkdir()
     run = Path(write_run({"data.train": str(Path("ids.npy").resolve())})).resolve()
@@ -132,3 +169,7 @@ def test_an_impossible_layout_is_refused_with_the_possible_ones(layout, fault):
 
 def test_a_layout_without_a_launcher_points_to_one():
     refused("train", write_run(), "parallel.pp=2", saying=["1 rank", "mpiexec -n"])
+
+
+def test_dp_is_explained_rather_than_taken_for_a_misspelling():
+    refused("train", write_run(), "parallel.dp=2", saying=["ranks divided by"])
