@@ -22,12 +22,6 @@ void exact_sum_add(exact_sum *sum, float term)
         sum->words[word] += sign * (int64_t)(digits & WORD_MASK);
 }
 
-void exact_sum_merge(exact_sum *sum, const exact_sum *other)
-{
-    for (int word = 0; word < EXACT_SUM_WORDS; word++) sum->words[word] += other->words[word];
-    sum->not_finite += other->not_finite;
-}
-
 double exact_sum_value(const exact_sum *sum)
 {
     if (sum->not_finite) return NAN;

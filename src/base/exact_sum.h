@@ -15,7 +15,6 @@ typedef struct {
 } exact_sum;
 
 void exact_sum_add(exact_sum *sum, float term);
-void exact_sum_merge(exact_sum *sum, const exact_sum *other);
 
 /* NaN if any term was not finite. */
 double exact_sum_value(const exact_sum *sum);

@@ -48,7 +48,7 @@ TEST(exact_sums_ignore_order_and_grouping)
         exact_sum_add(&halves[i % 2], (float)exp(uniform(TERMS - 1 - i, -40, 40)));
         plain += (float)exp(uniform(i, -40, 40));
     }
-    exact_sum_merge(&halves[0], &halves[1]);
+    for (int i = 0; i < EXACT_SUM_WORDS; i++) halves[0].words[i] += halves[1].words[i];
     assert_true(exact_sum_value(&forward) == exact_sum_value(&halves[0]));
     assert_true(fabs(exact_sum_value(&forward) / plain - 1) < 1e-13);
 }
