@@ -41,6 +41,9 @@ if(NOT MOIETY_ENGINE_ONLY)
   set_target_properties(moiety_cli PROPERTIES OUTPUT_NAME moiety)
   target_link_libraries(moiety_cli PRIVATE moiety_static PkgConfig::JANSSON m)
 
+  add_executable(checkpoint_timer EXCLUDE_FROM_ALL bench/checkpoint_timer.c)
+  target_link_libraries(checkpoint_timer PRIVATE moiety)
+
   install(TARGETS moiety_cli moiety)
   install(DIRECTORY include/moiety TYPE INCLUDE)
 endif()

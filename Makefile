@@ -2,7 +2,7 @@
 #   make            build/moiety and build/libmoiety.so; MPI=mpich or MPI=none rather than Open MPI
 #   make demo       train a small model and print a sample; DATA=FILE uses another text
 #   make test       every test; PYTHON=... names a Python that has torch and transformers
-#   make bench      bench-peer, beside transformers, and bench-ranks; BENCH=... passes arguments
+#   make bench      bench-peer, bench-ranks and bench-checkpoints; BENCH=... passes arguments
 #   make lint       formatters, linters and the type checker
 #   make install    into PREFIX
 #   make test-network    ranks in two network namespaces, over TCP; needs root
@@ -31,7 +31,7 @@ build = echo "Building in $(1)" >&2 && \
 	cmake --build $(1) --parallel $(JOBS) $(3)
 
 .PHONY: all packages demo test test-build test-c test-neon test-python test-network
-.PHONY: bench bench-peer bench-ranks lint install clean
+.PHONY: bench bench-peer bench-ranks bench-checkpoints lint install clean
 .NOTPARALLEL:
 
 all: packages
@@ -73,7 +73,7 @@ test-network: test-build
 	@$(NEED) iproute2
 	scripts/two-hosts.sh $(BUILD)/moiety
 
-bench: bench-peer $(if $(filter none,$(MPI)),,bench-ranks)
+bench: bench-peer $(if $(filter none,$(MPI)),,bench-ranks bench-checkpoints)
 
 bench-peer: all
 	@$(call build,$(BUILD),,--target fma_limit)
@@ -81,6 +81,10 @@ bench-peer: all
 
 bench-ranks: all
 	@$(PY) bench/ranks.py --build $(BUILD) $(BENCH)
+
+bench-checkpoints: all
+	@$(call build,$(BUILD),,--target checkpoint_timer)
+	@$(PY) bench/checkpoints.py --build $(BUILD) $(BENCH)
 
 lint: test-build
 	@$(NEED) git clang-format clang-tidy libomp-dev

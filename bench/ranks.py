@@ -52,12 +52,15 @@ def run_on(args: argparse.Namespace, workload: Workload, layout: Layout) -> Timi
     return time_moiety(workload, [*launcher, str(args.build / "moiety")], [f"parallel={parallel}"])
 
 
+def plan_for(moiety: Path, run: Path, layout: Layout) -> dict[str, float]:
+    plan = subprocess.check_output([moiety, "plan", run, f"--ranks={layout.ranks}", "--json"])
+    rows: list[dict[str, float]] = json.loads(plan)["layouts"]
+    return next(row for row in rows if layout.keys.items() <= row.items())
+
+
 def planned_mb(moiety: Path, workload: Workload, layout: Layout) -> float:
     with tempfile.TemporaryDirectory() as folder:
-        run = write_run(workload, Path(folder))
-        plan = subprocess.check_output([moiety, "plan", run, f"--ranks={layout.ranks}", "--json"])
-    (row,) = (row for row in json.loads(plan)["layouts"] if layout.keys.items() <= row.items())
-    return float(row["memory"]) / 2**20
+        return plan_for(moiety, write_run(workload, Path(folder)), layout)["memory"] / 2**20
 
 
 def compare_speed(args: argparse.Namespace, workloads: list[Workload]) -> None:

@@ -11,7 +11,8 @@ typedef struct {
     int (*run)(int argc, char **argv); /* argv[0] is the command's name */
 } command;
 
-extern const command train_command, eval_command, generate_command, plan_command;
+extern const command train_command, eval_command, generate_command, plan_command, inspect_command,
+    diff_command, convert_command;
 
 /* A list of arguments, with room for all that there are. */
 typedef struct {
@@ -45,6 +46,8 @@ int explain_usage(const command *c, int outcome, const moiety_error *problem);
 /* Each prints to stderr and returns the exit status. */
 int usage_error(const command *c, const char *format, ...) __attribute__((format(printf, 2, 3)));
 int report_failure(moiety_status status, const moiety_error *err);
+
+int exit_status_of(moiety_status failure);
 
 /* A string in which whatever is not UTF-8 has become U+FFFD. */
 json_t *json_text(const char *bytes, size_t size);

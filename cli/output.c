@@ -4,10 +4,15 @@
 #include <stdlib.h>
 #include <string.h>
 
+int exit_status_of(moiety_status failure)
+{
+    return failure == MOIETY_BAD_INPUT || failure == MOIETY_DAMAGED ? EXIT_BAD_INPUT : EXIT_FAILED;
+}
+
 int report_failure(moiety_status status, const moiety_error *err)
 {
     fprintf(stderr, "moiety: error: %s\n", err->message);
-    return status == MOIETY_BAD_INPUT ? EXIT_BAD_INPUT : EXIT_FAILED;
+    return exit_status_of(status);
 }
 
 /* How many bytes could belong to the character that starts here; `*whole` says if they finish it.

@@ -1,10 +1,10 @@
 /* moiety plan */
 #include "command.h"
+#include "sizes.h"
 
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
-#include <strings.h>
 
 static const char help[] =
     "usage: moiety plan RUN.yaml [key=value ...] --ranks N [--memory SIZE] [--json]\n"
@@ -52,26 +52,6 @@ static const struct {
                {"time", "time", RATIO, 7}};
 enum { COLUMNS = sizeof columns / sizeof *columns };
 
-static const char *const units[] = {"B", "kB", "MB", "GB", "TB", "PB"};
-enum { UNITS = sizeof units / sizeof *units };
-
-/* NaN unless it is a positive number with a unit such as G, GB or GiB, or with none. */
-static double read_size(const char *text)
-{
-    char *unit;
-    const double number = strtod(text, &unit);
-    if (unit == text || !(number > 0) || !isfinite(number)) return NAN;
-    unit += strspn(unit, " ");
-    if (!*unit || strcasecmp(unit, "B") == 0) return number;
-    for (int power = 1; power < UNITS; power++) {
-        if (strncasecmp(unit, units[power], 1) != 0) continue;
-        if (!unit[1] || strcasecmp(unit + 1, "B") == 0) return number * pow(1000, power);
-        if (strcasecmp(unit + 1, "i") == 0 || strcasecmp(unit + 1, "iB") == 0)
-            return number * pow(1024, power);
-    }
-    return NAN;
-}
-
 typedef struct {
     char text[32];
 } cell;
@@ -79,9 +59,7 @@ typedef struct {
 static cell show(column_kind kind, double value)
 {
     cell c;
-    int power = 0;
-    for (; kind == BYTES && value >= 999.5 && power + 1 < UNITS; power++) value /= 1000;
-    if (kind == BYTES) snprintf(c.text, sizeof c.text, "%.3g %s", value, units[power]);
+    if (kind == BYTES) snprintf(c.text, sizeof c.text, "%s", show_size(value).text);
     if (kind == COUNT) snprintf(c.text, sizeof c.text, "%.0f", value);
     if (kind == FLAG) snprintf(c.text, sizeof c.text, "%s", value != 0 ? "true" : "false");
     if (kind == FRACTION) snprintf(c.text, sizeof c.text, "%.0f%%", 100 * value);

@@ -1,20 +1,23 @@
 /* moiety train */
 #include "command.h"
 #include "progress.h"
+#include "signals.h"
 
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
 static const char help[] =
-    "usage: moiety train RUN.yaml [key=value ...] [--json]\n"
+    "usage: moiety train RUN.yaml [key=value ...] [--accept-changes] [--json]\n"
     "\n"
     "Trains the model that the run file describes. The same command again resumes from the newest\n"
     "checkpoint in output.dir. An override is a dotted key and a YAML value.\n"
     "Under mpiexec or srun the ranks share the work, and the result keeps the same bits.\n"
+    "SIGUSR1, SIGTERM or Ctrl-C saves after the step that is under way, and ends.\n"
     "\n"
     "options:\n"
-    "  --json    print the result as JSON\n"
+    "  --accept-changes    resume although settings or data that decide the result have changed\n"
+    "  --json              print the result as JSON\n"
     "\n"
     "a run file (docs/run-file.md has every key):\n"
     "  model:\n"
@@ -44,10 +47,13 @@ static void show_step(const moiety_trainer *trainer, progress_meter *meter)
 {
     const int64_t step = (int64_t)moiety_trainer_value(trainer, "step");
     const double valid = moiety_trainer_value(trainer, "valid_loss");
-    char valid_text[48] = "", details[160];
+    const double averaged = moiety_trainer_value(trainer, "ema_valid_loss");
+    char valid_text[48] = "", averaged_text[48] = "", details[200];
     if (!isnan(valid)) snprintf(valid_text, sizeof valid_text, "  valid_loss %.4f", valid);
-    snprintf(details, sizeof details, "loss %.4f%s  %.0f tokens/s",
-             moiety_trainer_value(trainer, "loss"), valid_text,
+    if (!isnan(averaged))
+        snprintf(averaged_text, sizeof averaged_text, "  ema_valid_loss %.4f", averaged);
+    snprintf(details, sizeof details, "loss %.4f%s%s  %.0f tokens/s",
+             moiety_trainer_value(trainer, "loss"), valid_text, averaged_text,
              moiety_trainer_value(trainer, "tokens_per_s"));
     const bool first_in_log = !meter->terminal && step == meter->first + 1;
     progress_update(meter, step, details, first_in_log || !isnan(valid) || step == meter->total);
@@ -57,12 +63,13 @@ static int print_result(const moiety_trainer *trainer, bool json)
 {
     const char *checkpoint = moiety_trainer_checkpoint(trainer);
     const json_int_t step = (json_int_t)moiety_trainer_value(trainer, "step");
-    json_t *result = json ? json_pack("{s:I, s:o}", "step", step, "checkpoint",
-                                      json_text(checkpoint, strlen(checkpoint)))
-                          : NULL;
+    json_t *result =
+        json ? json_pack("{s:I, s:o}", "step", step, "checkpoint",
+                         checkpoint ? json_text(checkpoint, strlen(checkpoint)) : json_null())
+             : NULL;
     if (!json) printf("step %lld", step);
     const bool skipped = moiety_trainer_value(trainer, "skipped") == 1;
-    static const char *const fields[] = {"loss", "valid_loss"};
+    static const char *const fields[] = {"loss", "valid_loss", "ema_valid_loss"};
     for (size_t i = 0; i < sizeof fields / sizeof *fields; i++) {
         const double value = moiety_trainer_value(trainer, fields[i]);
         if (isnan(value) && !(i == 0 && skipped)) continue;
@@ -71,14 +78,42 @@ static int print_result(const moiety_trainer *trainer, bool json)
         else
             printf("  %s %.4f", fields[i], value);
     }
+    if (json && !moiety_trainer_done(trainer))
+        json_object_set_new(result, "interrupted", json_true());
     if (json) return print_json(result);
-    printf("  checkpoint %s\n", checkpoint);
+    printf("  checkpoint %s\n", checkpoint ? checkpoint : "none");
     return EXIT_DONE;
 }
 
-/* Only one rank speaks. */
-static moiety_status take_steps(moiety_trainer *trainer, bool speaks, moiety_error *err)
+/* A signal on any one rank stops all of them. They hear of it as they would of a failure. */
+static moiety_status agree_on_signal(moiety_comm *world, bool *stops, moiety_error *news)
 {
+    const char *name = signal_received();
+    if (name) snprintf(news->message, sizeof news->message, "stopped by %s", name);
+    const moiety_status status =
+        moiety_comm_agree(world, name ? MOIETY_BAD_INPUT : MOIETY_OK, news);
+    *stops = status == MOIETY_BAD_INPUT;
+    return *stops ? MOIETY_OK : status;
+}
+
+/* Before the first step there is nothing worth a checkpoint, which would bind the folder to these
+ * settings. */
+static moiety_status stop_early(moiety_trainer *trainer, bool speaks, progress_meter *meter,
+                                moiety_error *err)
+{
+    const moiety_error news = *err;
+    const moiety_status status =
+        moiety_trainer_value(trainer, "step") > 0 ? moiety_trainer_save(trainer, err) : MOIETY_OK;
+    print_notes(trainer, speaks, meter);
+    if (speaks && !status)
+        fprintf(stderr, "moiety: %s; the same command goes on from here\n", news.message);
+    return status;
+}
+
+/* Only one rank speaks. */
+static moiety_status take_steps(moiety_trainer *trainer, moiety_comm *world, moiety_error *err)
+{
+    const bool speaks = moiety_comm_rank(world) == 0;
     progress_meter meter = progress_start("step", (int64_t)moiety_trainer_value(trainer, "step"),
                                           (int64_t)moiety_trainer_value(trainer, "last_step"));
     print_notes(trainer, speaks, &meter);
@@ -87,13 +122,16 @@ static moiety_status take_steps(moiety_trainer *trainer, bool speaks, moiety_err
                 moiety_trainer_value(trainer, "parameters"),
                 moiety_trainer_value(trainer, "active_parameters"));
     moiety_status status = MOIETY_OK;
+    bool stops = false;
     while (!status && !moiety_trainer_done(trainer)) {
+        status = agree_on_signal(world, &stops, err);
+        if (status || stops) break;
         status = moiety_trainer_step(trainer, err);
         print_notes(trainer, speaks, &meter);
         if (speaks && !status) show_step(trainer, &meter);
     }
     progress_clear(&meter);
-    return status;
+    return stops ? stop_early(trainer, speaks, &meter, err) : status;
 }
 
 /* A failure that the ranks agreed on is printed by the first. A lost rank ends them all. */
@@ -101,10 +139,10 @@ static int fail(moiety_comm *world, moiety_status status, const moiety_error *er
 {
     if (moiety_comm_rank(world) == 0 || status == MOIETY_RANK_LOST) report_failure(status, err);
     if (status == MOIETY_RANK_LOST) moiety_comm_abort(world, EXIT_FAILED);
-    return status == MOIETY_BAD_INPUT ? EXIT_BAD_INPUT : EXIT_FAILED;
+    return exit_status_of(status);
 }
 
-static int train_on(moiety_comm *world, const words *rest, bool json)
+static int train_on(moiety_comm *world, const words *rest, bool accepts, bool json)
 {
     const bool speaks = moiety_comm_rank(world) == 0;
     moiety_error err;
@@ -113,9 +151,10 @@ static int train_on(moiety_comm *world, const words *rest, bool json)
     moiety_status status =
         moiety_run_load(&run, rest->items[0], rest->items + 1, rest->count - 1, &err);
     status = moiety_comm_agree(world, status, &err);
+    if (!status && accepts) moiety_run_accept_changes(run);
     if (!status) status = moiety_trainer_open(&trainer, run, world, &err);
     int outcome = status ? fail(world, status, &err) : EXIT_DONE;
-    if (!status && (status = take_steps(trainer, speaks, &err))) {
+    if (!status && (status = take_steps(trainer, world, &err))) {
         fail(world, status, &err);
         outcome = EXIT_FAILED;
     }
@@ -138,14 +177,15 @@ static int agree_on_usage(moiety_comm *world, int outcome, moiety_error *problem
 
 static int run_on(moiety_comm *world, int argc, char **argv)
 {
-    bool json = false;
+    bool accepts = false, json = false;
     words rest = {0};
-    const option options[] = {{"--json", .flag = &json}, {0}};
+    const option options[] = {
+        {"--accept-changes", .flag = &accepts}, {"--json", .flag = &json}, {0}};
     moiety_error problem = {"name a run file"};
     int outcome = parse_arguments(argc, argv, options, &rest, &problem);
     if (outcome == GO_ON && rest.count == 0) outcome = EXIT_BAD_INPUT;
     outcome = agree_on_usage(world, outcome, &problem);
-    if (outcome == GO_ON && rest.items) outcome = train_on(world, &rest, json);
+    if (outcome == GO_ON && rest.items) outcome = train_on(world, &rest, accepts, json);
     free(rest.items);
     return outcome;
 }
@@ -154,8 +194,10 @@ static int run(int argc, char **argv)
 {
     moiety_error err;
     moiety_comm *world;
+    signals_watch();
     moiety_status status = moiety_comm_open(&world, &err);
     if (status) return report_failure(status, &err);
+    if (moiety_comm_rank(world) == 0) signals_acknowledge();
     const int outcome = run_on(world, argc, argv);
     fflush(stdout);
     status = moiety_comm_close(world, &err);

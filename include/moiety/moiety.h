@@ -1,4 +1,5 @@
-/* The public interface of libmoiety: train, load, evaluate and sample Mixture-of-Experts models.
+/* The public interface of libmoiety: train, load, copy, evaluate and sample Mixture-of-Experts
+ * models.
  *
  * The library never prints, exits or keeps global state. Objects are independent of each other
  * unless an entry says that one is borrowed; use each from one thread at a time. Every `_free`
@@ -29,12 +30,16 @@ typedef enum moiety_status {
     MOIETY_IO_FAILED, /* the system failed a read or a write */
     MOIETY_DIVERGED,  /* numbers stopped being finite */
     MOIETY_RANK_LOST, /* another rank does not answer: report it, and call moiety_comm_abort */
+    MOIETY_DAMAGED,   /* a checkpoint or a serialised model is not as it was written */
 } moiety_status;
 
 /* Filled by a call that fails, with the place, the cause and the mend. May be NULL. */
 typedef struct moiety_error {
     char message[2048];
 } moiety_error;
+
+/* Hears how much of a long call's work is done. */
+typedef void (*moiety_progress_callback)(void *user, int64_t done, int64_t total);
 
 /* The library's version, such as "0.1.0". */
 MOIETY_API const char *moiety_version(void);
@@ -82,9 +87,12 @@ MOIETY_API moiety_status moiety_run_load(moiety_run **out, const char *path,
                                          moiety_error *err);
 MOIETY_API void moiety_run_free(moiety_run *run);
 
+/* Lets the run resume a checkpoint that other settings or data made, as long as its tensors fit. */
+MOIETY_API void moiety_run_accept_changes(moiety_run *run);
+
 typedef struct moiety_trainer moiety_trainer;
 
-/* Opens a run, from the newest checkpoint in its output folder if there is one.
+/* Opens a run, from the newest whole checkpoint in its output folder if there is one.
  *
  * Collective. All input is checked before anything is written. `run` and `world` are borrowed and
  * must outlive the trainer. Free `*out` with moiety_trainer_free. */
@@ -97,6 +105,10 @@ MOIETY_API bool moiety_trainer_done(const moiety_trainer *trainer);
 /* Collective: takes one optimizer step, logs it, and validates and saves when they are due. After
  * a failure the newest checkpoint is whole, and the trainer may only be freed. */
 MOIETY_API moiety_status moiety_trainer_step(moiety_trainer *trainer, moiety_error *err);
+
+/* Collective: saves a checkpoint now, unless this step has one. After a failure the newest is whole
+ * and, unless a rank is lost, the trainer can go on. */
+MOIETY_API moiety_status moiety_trainer_save(moiety_trainer *trainer, moiety_error *err);
 
 /* A field of the latest line of metrics.jsonl, or one of "step", "last_step" (where this trainer
  * will stop), "parameters" and "active_parameters". NaN when there is no such value. */
@@ -137,7 +149,8 @@ MOIETY_API double moiety_plan_value(const moiety_plan *plan, size_t index, const
 typedef struct moiety_model moiety_model;
 
 /* Loads a Hugging Face folder, or the newest checkpoint of a run's output folder. `threads` is 0
- * for every available core. Free with moiety_model_free. */
+ * for every available core. A checkpoint's weights are held to their checksums. Free with
+ * moiety_model_free. */
 MOIETY_API moiety_status moiety_model_load(moiety_model **out, const char *folder, int threads,
                                            moiety_error *err);
 MOIETY_API void moiety_model_free(moiety_model *model);
@@ -153,8 +166,6 @@ typedef struct moiety_evaluation {
     int64_t tokens;  /* how many were predicted: all but the first */
     int64_t seq_len; /* the length that was used */
 } moiety_evaluation;
-
-typedef void (*moiety_progress_callback)(void *user, int64_t done, int64_t total);
 
 /* Measures the loss over all of the files that `data` names by path or glob, end to end, cut into
  * sequences of `seq_len`. With 0 that is the length the model was trained at or, when that is
@@ -181,6 +192,77 @@ MOIETY_API moiety_status moiety_model_generate(moiety_model *model, const char *
                                                const moiety_sampling *sampling,
                                                moiety_token_callback emit, void *user,
                                                moiety_error *err);
+
+/* ---- Copies ----
+ *
+ * A model is plain data: it has no tie to ranks, a trainer or a folder. Free each `*out` with
+ * moiety_model_free. */
+
+typedef enum moiety_contents {
+    MOIETY_WEIGHTS,
+    MOIETY_AVERAGE,               /* that optimizer.ema keeps, as a model's weights */
+    MOIETY_WEIGHTS_AND_OPTIMIZER, /* all that a checkpoint has, so that the run can go on from it */
+} moiety_contents;
+
+enum { MOIETY_ALL_RANKS = -1 };
+
+/* Collective: puts a whole model together from the trainer's shards, on the rank `recipient` or on
+ * MOIETY_ALL_RANKS. The others get NULL, receive nothing and need no memory. */
+MOIETY_API moiety_status moiety_trainer_collect(moiety_model **out, moiety_trainer *trainer,
+                                                moiety_contents what, int recipient,
+                                                moiety_error *err);
+
+/* Like moiety_trainer_open, with `model` in the place of model.from. One that has its optimizer is
+ * resumed as a checkpoint would be, unless the output folder has one.
+ *
+ * Collective. Every rank passes an equal model, which it may free as soon as this returns. */
+MOIETY_API moiety_status moiety_trainer_open_from(moiety_trainer **out, const moiety_run *run,
+                                                  const moiety_model *model, moiety_comm *world,
+                                                  moiety_error *err);
+
+MOIETY_API moiety_status moiety_model_copy(moiety_model **out, const moiety_model *model,
+                                           moiety_error *err);
+
+/* All that the model holds, as bytes for any machine and any later release. free() them. */
+MOIETY_API moiety_status moiety_model_serialise(const moiety_model *model, void **bytes,
+                                                size_t *size, moiety_error *err);
+MOIETY_API moiety_status moiety_model_deserialise(moiety_model **out, const void *bytes,
+                                                  size_t size, int threads, moiety_error *err);
+
+/* Writes the first `room` values of a tensor, and returns how many it has, or -1 if there is no
+ * such tensor. A weight goes by its saved name; "optimizer/exp_avg/", "optimizer/exp_avg_sq/",
+ * "optimizer/momentum_buffer/" or "ema/" before that names its state. */
+MOIETY_API int64_t moiety_model_tensor(const moiety_model *model, const char *name, float *values,
+                                       size_t room);
+
+/* ---- Folders ----
+ *
+ * These take a Hugging Face folder of any family, a checkpoint or a run's output folder, and the
+ * first two a single safetensors file as well. They need little memory, whatever its size.
+ * `report`, which may be NULL, hears how many bytes are done. `*json` is what the command of the
+ * same name prints with --json; free() it. Damage and differences are findings there, not failures.
+ */
+
+MOIETY_API moiety_status moiety_inspect(char **json, const char *path,
+                                        moiety_progress_callback report, void *user,
+                                        moiety_error *err);
+
+MOIETY_API moiety_status moiety_diff(char **json, const char *first, const char *second,
+                                     moiety_progress_callback report, void *user,
+                                     moiety_error *err);
+
+/* All zero changes nothing but the size of the files. */
+typedef struct moiety_conversion {
+    const char *dtype; /* of the weights and their average: "fp32", "bf16" or "fp16"; NULL: as is */
+    int64_t shard_bytes; /* the most in a file, unless one tensor is larger; 0: 1 GiB */
+    bool weights_only;   /* leave out the optimizer, the average and trainer.json */
+} moiety_conversion;
+
+/* `to` must be new or empty. It appears whole, or not at all. */
+MOIETY_API moiety_status moiety_convert(char **json, const char *from, const char *to,
+                                        const moiety_conversion *how,
+                                        moiety_progress_callback report, void *user,
+                                        moiety_error *err);
 
 #ifdef __cplusplus
 }

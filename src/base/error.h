@@ -17,6 +17,7 @@ void error_from_errno(moiety_error *err, const char *action, const char *path);
 /* Each writes the message and evaluates to the status. */
 #define FAIL(err, status, ...) (error_set(err, __VA_ARGS__), (moiety_status)(status))
 #define REFUSE(err, ...) FAIL(err, MOIETY_BAD_INPUT, __VA_ARGS__)
+#define DAMAGED(err, ...) FAIL(err, MOIETY_DAMAGED, __VA_ARGS__)
 #define FAIL_MEMORY(err) FAIL(err, MOIETY_NO_MEMORY, "out of memory")
 #define FAIL_IO(err, action, path)                                                                 \
     (error_from_errno(err, action, path), (moiety_status)MOIETY_IO_FAILED)

@@ -1,11 +1,14 @@
 /* Reading and writing files, with errors that name the path. */
 #include "base/file.h"
 
+#include "base/integer.h"
+
 #include <errno.h>
 #include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -28,6 +31,55 @@ bool path_is_folder(const char *path)
 {
     struct stat info;
     return stat(path, &info) == 0 && S_ISDIR(info.st_mode);
+}
+
+bool path_is_link(const char *path)
+{
+    struct stat info;
+    return lstat(path, &info) == 0 && S_ISLNK(info.st_mode);
+}
+
+bool path_is_missing(const char *path)
+{
+    struct stat info;
+    return stat(path, &info) != 0 && (errno == ENOENT || errno == ENOTDIR);
+}
+
+const char *path_name(const char *path)
+{
+    return strrchr(path, '/') ? strrchr(path, '/') + 1 : path;
+}
+
+file_path path_trimmed(const char *path)
+{
+    int length = (int)strlen(path);
+    while (length > 1 && path[length - 1] == '/') length--;
+    file_path trimmed;
+    snprintf(trimmed.text, sizeof trimmed.text, "%.*s", length, path);
+    return trimmed;
+}
+
+file_path path_parent(const char *path)
+{
+    file_path parent = path_trimmed(path);
+    char *slash = strrchr(parent.text, '/');
+    if (!slash) return (file_path){"."};
+    slash[slash == parent.text] = '\0';
+    return parent;
+}
+
+file_path path_unused(const char *path)
+{
+    file_path unused;
+    snprintf(unused.text, sizeof unused.text, "%s", path);
+    for (int number = 1; path_exists(unused.text); number++)
+        snprintf(unused.text, sizeof unused.text, "%s.%d", path, number);
+    return unused;
+}
+
+moiety_status path_move(const char *from, const char *to, moiety_error *err)
+{
+    return rename(from, to) == 0 ? MOIETY_OK : FAIL_IO(err, "rename", from);
 }
 
 static moiety_status open_to_read(const char *path, int flags, int *descriptor, moiety_error *err)
@@ -67,12 +119,27 @@ moiety_status input_open(input_file *file, const char *path, moiety_error *err)
     return status;
 }
 
+moiety_status input_from_memory(input_file *file, const char *name, const void *bytes, size_t size,
+                                moiety_error *err)
+{
+    *file = (input_file){strdup(name), -1, (int64_t)size, bytes};
+    return file->path ? MOIETY_OK : FAIL_MEMORY(err);
+}
+
+static ssize_t read_some(const input_file *file, int64_t offset, void *bytes, size_t size)
+{
+    if (file->descriptor >= 0) return pread(file->descriptor, bytes, size, offset);
+    const int64_t count = clamp_i64(file->size - offset, 0, (int64_t)size);
+    if (count) memcpy(bytes, file->memory + offset, (size_t)count);
+    return count;
+}
+
 moiety_status input_read(const input_file *file, int64_t offset, void *bytes, size_t size,
                          moiety_error *err)
 {
     for (size_t done = 0; done < size;) {
         const ssize_t got =
-            pread(file->descriptor, (char *)bytes + done, size - done, offset + (int64_t)done);
+            read_some(file, offset + (int64_t)done, (char *)bytes + done, size - done);
         if (got < 0 && errno == EINTR) continue;
         if (got < 0) return FAIL_IO(err, "read", file->path);
         if (got == 0)
@@ -85,7 +152,7 @@ moiety_status input_read(const input_file *file, int64_t offset, void *bytes, si
 
 void input_close(input_file *file)
 {
-    if (file->path) close(file->descriptor);
+    if (file->path && file->descriptor >= 0) close(file->descriptor);
     free(file->path);
     *file = (input_file){0};
 }
@@ -166,6 +233,11 @@ moiety_status output_write(output_file *file, const void *bytes, size_t size, mo
     return MOIETY_OK;
 }
 
+void output_hurry(const output_file *file)
+{
+    sync_file_range(file->descriptor, 0, 0, SYNC_FILE_RANGE_WRITE);
+}
+
 moiety_status output_sync(output_file *file, moiety_error *err)
 {
     return fsync(file->descriptor) == 0 ? MOIETY_OK : FAIL_IO(err, "sync", file->path);
@@ -187,4 +259,37 @@ moiety_status file_write_all(const char *path, const void *bytes, size_t size, m
     moiety_status status = output_create(&file, path, err);
     if (!status) status = output_write(&file, bytes, size, err);
     return output_close(&file, status, err);
+}
+
+moiety_status file_copy(const char *from, const char *to, moiety_error *err)
+{
+    char piece[1 << 15];
+    input_file source;
+    output_file copy = {0};
+    moiety_status status = input_open(&source, from, err);
+    if (!status) status = output_create(&copy, to, err);
+    for (int64_t done = 0; !status && done < source.size; done += (int64_t)sizeof piece) {
+        const size_t size = (size_t)min_i64(sizeof piece, source.size - done);
+        status = input_read(&source, done, piece, size, err);
+        if (!status) status = output_write(&copy, piece, size, err);
+    }
+    input_close(&source);
+    return output_close(&copy, status, err);
+}
+
+/* Some network file systems have no locks; running there unguarded beats not running. */
+moiety_status lock_take(file_lock *lock, const char *path, bool *busy, moiety_error *err)
+{
+    const int descriptor = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0666);
+    if (descriptor < 0) return FAIL_IO(err, "create", path);
+    *lock = (file_lock){true, descriptor};
+    *busy = flock(descriptor, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK;
+    if (*busy) lock_release(lock);
+    return MOIETY_OK;
+}
+
+void lock_release(file_lock *lock)
+{
+    if (lock->held) close(lock->descriptor);
+    *lock = (file_lock){0};
 }

@@ -13,16 +13,29 @@ file_path path_join(const char *folder, const char *name);
 
 bool path_exists(const char *path); /* a dangling link counts */
 bool path_is_folder(const char *path);
+bool path_is_link(const char *path);
+bool path_is_missing(const char *path); /* for certain, rather than forbidden or unreadable */
 
-/* An open regular file. All zero is a closed one. */
+const char *path_name(const char *path);  /* what follows the last slash */
+file_path path_trimmed(const char *path); /* without slashes at its end */
+file_path path_parent(const char *path);  /* by its text alone */
+
+/* `path`, or else the first of path.1, path.2 ... that is not taken. */
+file_path path_unused(const char *path);
+moiety_status path_move(const char *from, const char *to, moiety_error *err);
+
+/* An open regular file, or borrowed bytes that stand for one. All zero is a closed one. */
 typedef struct {
     char *path;
     int descriptor;
     int64_t size;
+    const char *memory;
 } input_file;
 
 /* A file that is missing, unreadable or a folder is bad input. */
 moiety_status input_open(input_file *file, const char *path, moiety_error *err);
+moiety_status input_from_memory(input_file *file, const char *name, const void *bytes, size_t size,
+                                moiety_error *err);
 moiety_status input_read(const input_file *file, int64_t offset, void *bytes, size_t size,
                          moiety_error *err);
 void input_close(input_file *file);
@@ -44,8 +57,23 @@ moiety_status output_continue(output_file *file, const char *path, int64_t size,
 moiety_status output_write(output_file *file, const void *bytes, size_t size, moiety_error *err);
 moiety_status output_sync(output_file *file, moiety_error *err);
 
+/* Sends what is written so far on its way to the disk, without waiting. Only a sync tells how that
+ * went. */
+void output_hurry(const output_file *file);
+
 /* Closes the file, syncing it first unless `status` is a failure. Returns the first failure. */
 moiety_status output_close(output_file *file, moiety_status status, moiety_error *err);
 
-/* Creates, writes and syncs a new file. */
+/* Each creates, writes and syncs a new file. */
 moiety_status file_write_all(const char *path, const void *bytes, size_t size, moiety_error *err);
+moiety_status file_copy(const char *from, const char *to, moiety_error *err);
+
+/* Ends with its process, however that ends. All zero is none. */
+typedef struct {
+    bool held;
+    int descriptor;
+} file_lock;
+
+/* Creates the file if need be. Where another has the lock, sets `*busy` rather than wait. */
+moiety_status lock_take(file_lock *lock, const char *path, bool *busy, moiety_error *err);
+void lock_release(file_lock *lock);

@@ -14,21 +14,25 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+static moiety_status make_one(const char *path, moiety_error *err)
+{
+    if (path_is_folder(path)) return MOIETY_OK;
+    if (mkdir(path, 0777) == 0) return folder_sync(path_join(path, "..").text, err);
+    const int cause = errno;
+    if (path_is_folder(path)) return MOIETY_OK; /* another process was quicker */
+    errno = cause;
+    return FAIL_IO(err, "make the folder", path);
+}
+
 moiety_status folder_make(const char *path, moiety_error *err)
 {
     file_path partial = path_join(path, "");
-    for (char *slash = strchr(partial.text + 1, '/'); slash; slash = strchr(slash + 1, '/')) {
+    moiety_status status = MOIETY_OK;
+    for (char *slash = partial.text; !status && (slash = strchr(slash + 1, '/')); *slash = '/') {
         *slash = '\0';
-        if (!path_is_folder(partial.text) && mkdir(partial.text, 0777) != 0) {
-            const int cause = errno;
-            if (!path_is_folder(partial.text)) { /* else another process was quicker */
-                errno = cause;
-                return FAIL_IO(err, "make the folder", partial.text);
-            }
-        }
-        *slash = '/';
+        status = make_one(partial.text, err);
     }
-    return MOIETY_OK;
+    return status;
 }
 
 moiety_status folder_list(const char *path, text_list *names, moiety_error *err)
@@ -46,6 +50,30 @@ moiety_status folder_list(const char *path, text_list *names, moiety_error *err)
     return status;
 }
 
+static bool is_real_folder(const char *path)
+{
+    return path_is_folder(path) && !path_is_link(path);
+}
+
+static moiety_status walk(const char *path, size_t root_length, text_list *files, moiety_error *err)
+{
+    text_list names = {0};
+    moiety_status status = folder_list(path, &names, err);
+    for (size_t i = 0; !status && i < names.count; i++) {
+        const file_path inner = path_join(path, names.items[i]);
+        status = is_real_folder(inner.text)
+                     ? walk(inner.text, root_length, files, err)
+                     : text_list_add(files, err, "%s", inner.text + root_length);
+    }
+    text_list_clear(&names);
+    return status;
+}
+
+moiety_status folder_walk(const char *path, text_list *files, moiety_error *err)
+{
+    return walk(path, strlen(path_join(path, "").text), files, err);
+}
+
 moiety_status folder_sync(const char *path, moiety_error *err)
 {
     const int descriptor = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
@@ -57,9 +85,21 @@ moiety_status folder_sync(const char *path, moiety_error *err)
     return status;
 }
 
-static int remove_entry(const char *path, const struct stat *info, int kind, struct FTW *walk)
+moiety_status folder_sync_tree(const char *path, moiety_error *err)
 {
-    (void)info, (void)kind, (void)walk;
+    text_list names = {0};
+    moiety_status status = folder_list(path, &names, err);
+    for (size_t i = 0; !status && i < names.count; i++) {
+        const file_path inner = path_join(path, names.items[i]);
+        if (is_real_folder(inner.text)) status = folder_sync_tree(inner.text, err);
+    }
+    text_list_clear(&names);
+    return status ? status : folder_sync(path, err);
+}
+
+static int remove_entry(const char *path, const struct stat *info, int kind, struct FTW *where)
+{
+    (void)info, (void)kind, (void)where;
     return remove(path);
 }
 

@@ -1,159 +1,117 @@
 /* Writing and loading one checkpoint folder. */
 #include "checkpoint/checkpoint.h"
 
-#include "base/checksum.h"
 #include "base/folder.h"
-#include "base/integer.h"
 #include "checkpoint/reader.h"
 #include "checkpoint/writer.h"
-#include "model/config.h"
 
-#include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 
-#define FILE_BYTES ((int64_t)1 << 30)
-
-static moiety_status write_record(const char *folder, const checkpoint_contents *contents,
-                                  json_t *checksums, moiety_error *err)
+json_t *state_config(const run_state *state)
 {
-    const progress at = contents->progress;
-    json_t *record = json_pack(
-        "{s:s, s:i, s:i, s:I, s:I, s:I, s:I, s:O, s:O}", "program", "moiety", "format_version",
-        CHECKPOINT_FORMAT, "numerics_version", NUMERICS_VERSION, "step", (json_int_t)at.step,
-        "data_position", (json_int_t)at.position, "updates",
-        (json_int_t)contents->optimizer->updates, "skipped_in_a_row",
-        (json_int_t)at.skipped_in_a_row, "settings", contents->settings, "checksums", checksums);
+    return config_for_saving(state->config, &state->parts[PART_WEIGHTS]->placement->catalog->spec);
+}
+
+moiety_status state_copy_config(model_config *to, const run_state *state, const char *source,
+                                moiety_error *err)
+{
+    json_t *config = state_config(state);
     const moiety_status status =
-        record ? json_write_file(record, path_join(folder, "trainer.json").text, err)
-               : FAIL_MEMORY(err);
-    json_decref(record);
+        config_add_copy(to, config, state->config->generation, source, err);
+    json_decref(config);
     return status;
 }
 
-static moiety_status write_small_files(const char *folder, const checkpoint_contents *contents,
-                                       json_t *checksums, moiety_error *err)
+static stored_tensor describe(const tensor_set *set, int64_t index, tensor_name *room)
 {
-    const file_path moments = path_join(folder, "optimizer");
-    moiety_status status =
-        json_write_file(contents->config, path_join(folder, "config.json").text, err);
-    if (!status && contents->generation)
-        status =
-            json_write_file(contents->generation, path_join(folder, GENERATION_CONFIG).text, err);
-    if (!status) status = tokenizer_write(contents->tokenizer, folder, err);
-    if (!status) status = write_record(folder, contents, checksums, err);
-    if (!status && path_exists(moments.text)) status = folder_sync(moments.text, err);
-    return status ? status : folder_sync(folder, err);
+    const catalog *c = ((const store *)set->source)->placement->catalog;
+    *room = catalog_name(c, index);
+    return stored_as(room->text, TYPE_F32, entry_shape(&c->entries[index]));
 }
 
-moiety_status checkpoint_write(const char *folder, const checkpoint_contents *contents,
-                               moiety_error *err)
+static moiety_status bring(const tensor_set *set, int64_t index, range bytes, int writer, void *to,
+                           moiety_error *err)
 {
-    const optimizer *o = contents->optimizer;
-    const mesh *m = &o->shards->net->placement.mesh;
-    const int moments = optimizer_moment_count(&o->settings);
-    tensor_set sets[1 + MAX_MOMENTS] = {{"model", &o->shards->values}};
-    for (int i = 0; i < moments; i++) {
-        sets[1 + i].from = &o->moments[i];
-        snprintf(sets[1 + i].stem, sizeof sets->stem, "optimizer/%s",
-                 optimizer_moment_name(&o->settings, i));
-    }
-    moiety_status status = MOIETY_OK;
-    if (m->rank == 0)
-        status = folder_make(moments ? path_join(folder, "optimizer").text : folder, err);
-    status = moiety_comm_agree(m->world, status, err);
-
-    json_t *checksums = json_object();
-    if (!status) status = write_tensors(folder, sets, 1 + moments, FILE_BYTES, checksums, err);
-    if (!status && m->rank == 0) status = write_small_files(folder, contents, checksums, err);
-    json_decref(checksums);
-    return status;
-}
-
-moiety_status checkpoint_read_record(checkpoint_record *record, const char *folder,
-                                     moiety_error *err)
-{
-    *record = (checkpoint_record){0};
-    const file_path path = path_join(folder, "trainer.json");
-    const moiety_status status = json_read_object(&record->all, path.text, err);
-    if (status) return status;
-    const char *program = json_string_value(json_object_get(record->all, "program"));
-    if (!program || strcmp(program, "moiety") != 0)
-        return REFUSE(err, "%s was not written by moiety", path.text);
-    const json_int_t format = json_integer_value(json_object_get(record->all, "format_version"));
-    if (format > CHECKPOINT_FORMAT)
-        return REFUSE(err, "%s is of format %lld, and this version reads up to %d; upgrade moiety",
-                      path.text, format, CHECKPOINT_FORMAT);
-
-    json_int_t numerics, step, position, updates, skipped;
-    json_error_t problem;
-    if (json_unpack_ex(record->all, &problem, 0, "{s:I, s:I, s:I, s:I, s:I, s:o, s:o}",
-                       "numerics_version", &numerics, "step", &step, "data_position", &position,
-                       "updates", &updates, "skipped_in_a_row", &skipped, "settings",
-                       &record->settings, "checksums", &record->checksums) != 0)
-        return REFUSE(err, "%s is damaged: %s; restore it from a copy", path.text, problem.text);
-    if (step < 0 || position < 0 || position > INT64_MAX / 2 || updates < 0 || updates > step ||
-        skipped < 0 || skipped > step)
-        return REFUSE(err, "%s is damaged: its counts are impossible; restore it from a copy",
-                      path.text);
-    record->progress = (progress){step, position, skipped};
-    record->updates = updates;
-    record->numerics = numerics;
+    (void)err;
+    const int64_t each = sizeof(float);
+    store_bring(set->source, index, (range){bytes.begin / each, bytes.count / each}, writer, to);
     return MOIETY_OK;
 }
 
-static moiety_status verify_file(const char *path, const char *expected, moiety_error *err)
+/* What makes a folder of weights one that transformers opens. */
+static moiety_status write_surroundings(const char *folder, const run_state *state,
+                                        moiety_error *err)
 {
-    enum { PIECE = 1 << 20 };
-    input_file file;
-    checksum *sum = checksum_new();
-    char *piece = malloc(PIECE);
-    moiety_status status = input_open(&file, path, err);
-    if (!status && (!sum || !piece)) status = FAIL_MEMORY(err);
-    for (int64_t done = 0; !status && done < file.size; done += PIECE) {
-        const size_t size = (size_t)min_i64(PIECE, file.size - done);
-        status = input_read(&file, done, piece, size, err);
-        if (!status) checksum_add(sum, piece, size);
+    json_t *config = state_config(state);
+    moiety_status status = config
+                               ? json_write_file(config, path_join(folder, "config.json").text, err)
+                               : FAIL_MEMORY(err);
+    json_decref(config);
+    if (!status && state->config->generation)
+        status = json_write_file(state->config->generation,
+                                 path_join(folder, GENERATION_CONFIG).text, err);
+    return status ? status : tokenizer_write(state->tokenizer, folder, err);
+}
+
+moiety_status checkpoint_write(const char *folder, const run_state *state, moiety_error *err)
+{
+    const placement *p = state->parts[PART_WEIGHTS]->placement;
+    tensor_set sets[PART_COUNT];
+    int count = 0;
+    for (state_part part = 0; part < PART_COUNT; part++) {
+        if (state->parts[part])
+            sets[count++] = (tensor_set){names_of(part).stem, p->catalog->count,
+                                         (void *)state->parts[part], describe, bring};
     }
-    if (!status && (!expected || strcmp(expected, checksum_text(checksum_value(sum)).text) != 0))
-        status = REFUSE(
-            err,
-            "%s is damaged: it does not match its checksum in trainer.json; restore it from a copy",
-            path);
-    free(piece);
-    checksum_free(sum);
-    input_close(&file);
+    json_t *manifest = json_object();
+    moiety_status status =
+        write_tensors(p->mesh.world, folder, sets, count, USUAL_FILE_BYTES, manifest, err);
+    for (state_part part = 0; !status && p->mesh.rank == 0 && part < PART_COUNT; part++) {
+        if (state->parts[part] && part_is_model(part))
+            status = write_surroundings(part_folder(folder, part).text, state, err);
+    }
+    if (!status && p->mesh.rank == 0) status = record_write(&state->record, manifest, folder, err);
+    json_decref(manifest);
+    return status || p->mesh.rank > 0 ? status : folder_sync_tree(folder, err);
+}
+
+static moiety_status compare_sums(const tensor_reader *r, const char *folder,
+                                  const json_t *manifest, moiety_comm *world, moiety_error *err)
+{
+    comm_sum(world, r->sums, r->files.count * sizeof *r->sums, "the check of a checkpoint's files");
+    const size_t skipped = strlen(path_join(folder, "").text);
+    moiety_status status = comm_status(world, err);
+    for (size_t i = 0; !status && i < r->files.count; i++)
+        status = manifest_compare(manifest, folder, r->files.items[i] + skipped, r->sums[i], err);
     return status;
 }
 
-static moiety_status load_store(const char *folder, const char *stem, const catalog *c,
-                                const store *into, moiety_error *err)
+/* Files that make no sense as this model's are most likely damaged. If they are not, the refusal
+ * stands. */
+static moiety_status explain_refusal(const char *folder, json_t *manifest, verification how,
+                                     moiety_comm *world, moiety_error *err)
 {
+    moiety_error damage;
+    const moiety_status status =
+        moiety_comm_agree(world, manifest_verify(manifest, folder, how, &damage), &damage);
+    return status ? FAIL(err, status, "%s", damage.message) : MOIETY_BAD_INPUT;
+}
+
+moiety_status checkpoint_load(const char *folder, const checkpoint_record *record, state_part part,
+                              const store *into, moiety_error *err)
+{
+    moiety_comm *world = into->placement->mesh.world;
+    const char *stem = names_of(part).stem;
     tensor_reader reader;
-    moiety_status status = reader_open(&reader, folder, stem, c, err);
+    moiety_status status = reader_open(&reader, folder, stem, into->placement->catalog, err);
+    if (!status) status = reader_start_sums(&reader, moiety_comm_rank(world) == 0, err);
     if (!status) status = reader_load(&reader, into, err);
+    status = moiety_comm_agree(world, status, err);
+    if (!status)
+        status = compare_sums(&reader, folder, record->manifest, world, err);
+    else if (status == MOIETY_BAD_INPUT)
+        status = explain_refusal(folder, record->manifest, (verification){stem, .world = world},
+                                 world, err);
     reader_close(&reader);
-    return status;
-}
-
-moiety_status checkpoint_load(const char *folder, const checkpoint_record *record, optimizer *into,
-                              moiety_error *err)
-{
-    moiety_status status = MOIETY_OK;
-    const char *name;
-    const json_t *expected;
-    const network *net = into->shards->net;
-    const mesh *ranks = &net->placement.mesh;
-    int number = 0;
-    json_object_foreach (record->checksums, name, expected) {
-        if (!status && number++ % moiety_comm_size(ranks->world) == ranks->rank)
-            status = verify_file(path_join(folder, name).text, json_string_value(expected), err);
-    }
-    const catalog *c = &net->catalog;
-    if (!status) status = load_store(folder, "model", c, &into->shards->values, err);
-    for (int m = 0; !status && m < optimizer_moment_count(&into->settings); m++)
-        status = load_store(path_join(folder, "optimizer").text,
-                            optimizer_moment_name(&into->settings, m), c, &into->moments[m], err);
-    into->updates = record->updates;
     return status;
 }

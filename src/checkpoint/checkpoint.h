@@ -1,48 +1,37 @@
-/* A checkpoint: a Hugging Face folder, with the optimizer's moments and trainer.json beside it. */
+/* A checkpoint: a Hugging Face folder, with the rest of a run's state beside the weights. */
 #pragma once
 
-#include "formats/json.h"
+#include "checkpoint/manifest.h"
+#include "checkpoint/parts.h"
+#include "checkpoint/record.h"
 #include "formats/tokenizer.h"
-#include "optim/optimizer.h"
+#include "model/config.h"
 
-enum {
-    CHECKPOINT_FORMAT = 1,
-    NUMERICS_VERSION = 1, /* raise it with any change to a rounding */
-};
-
-/* Where a run stands. With the tensors, this is all of its state. */
+/* A view of all that a checkpoint holds. */
 typedef struct {
-    int64_t step;
-    int64_t position;         /* sequences taken so far */
-    int64_t skipped_in_a_row; /* updates */
-} progress;
-
-typedef struct {
-    const optimizer *optimizer; /* and through it, the weights */
-    const json_t *config;
-    const json_t *generation; /* or NULL */
+    const model_config *config;
     const tokenizer *tokenizer;
-    json_t *settings; /* that decide the result */
-    progress progress;
-} checkpoint_contents;
+    const store *parts[PART_COUNT]; /* NULL for those that it lacks */
+    checkpoint_record record;       /* all zero for weights alone */
+} run_state;
+
+/* The config as it is saved, for json_decref. NULL without memory. */
+json_t *state_config(const run_state *state);
+
+/* Adds that, and the generation config, to `to`. */
+moiety_status state_copy_config(model_config *to, const run_state *state, const char *source,
+                                moiety_error *err);
 
 /* Collective: makes and fills a folder, and syncs all of it. Rank 0's status is the one that tells.
  */
-moiety_status checkpoint_write(const char *folder, const checkpoint_contents *contents,
-                               moiety_error *err);
+moiety_status checkpoint_write(const char *folder, const run_state *state, moiety_error *err);
 
-/* What trainer.json says. */
-typedef struct {
-    json_t *all; /* release with json_decref */
-    json_t *settings, *checksums;
-    progress progress;
-    int64_t updates, numerics;
-} checkpoint_record;
+static inline bool checkpoint_has(const checkpoint_record *record, state_part part)
+{
+    return manifest_bytes(record->manifest, names_of(part).stem) > 0;
+}
 
-moiety_status checkpoint_read_record(checkpoint_record *record, const char *folder,
-                                     moiety_error *err);
-
-/* Verifies this rank's part of the checksums, and loads its shards of the weights and the moments.
- */
-moiety_status checkpoint_load(const char *folder, const checkpoint_record *record, optimizer *into,
-                              moiety_error *err);
+/* Collective, with the same status on all ranks: fills the owned shards, and verifies the files'
+ * checksums on the way. */
+moiety_status checkpoint_load(const char *folder, const checkpoint_record *record, state_part part,
+                              const store *into, moiety_error *err);

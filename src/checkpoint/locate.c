@@ -2,6 +2,8 @@
  */
 #include "checkpoint/reader.h"
 
+#include "checkpoint/listing.h"
+
 #include <stdlib.h>
 #include <string.h>
 
@@ -9,52 +11,6 @@ shape entry_shape(const catalog_entry *entry)
 {
     return entry_is_gain(entry) ? (shape){1, {entry->cols}}
                                 : (shape){2, {entry->rows, entry->cols}};
-}
-
-static moiety_status list_shards(text_list *files, const char *folder, const char *index_path,
-                                 moiety_error *err)
-{
-    json_t *index, *file, *seen = json_object();
-    moiety_status status = json_read_object(&index, index_path, err);
-    json_t *map = json_object_get(index, "weight_map");
-    if (!status && json_object_size(map) == 0)
-        status = REFUSE(err, "%s has no weight_map; copy or download it again", index_path);
-    const char *tensor_key;
-    json_object_foreach (map, tensor_key, file) {
-        const char *name = json_string_value(file);
-        if (!status && (!name || strchr(name, '/')))
-            status = REFUSE(err, "%s puts %s in %s; it must name a file in the same folder",
-                            index_path, tensor_key, json_quote(file).text);
-        if (status || json_object_get(seen, name)) continue;
-        status = text_list_add(files, err, "%s", path_join(folder, name).text);
-        json_put(seen, name, json_true(), &status, err);
-    }
-    json_decref(seen);
-    json_decref(index);
-    return status;
-}
-
-static moiety_status list_files(text_list *files, const char *folder, const char *stem,
-                                moiety_error *err)
-{
-    char *single = text_format("%s.safetensors", path_join(folder, stem).text);
-    char *index = single ? text_format("%s.index.json", single) : NULL;
-    moiety_status status = MOIETY_OK;
-    if (!index)
-        status = FAIL_MEMORY(err);
-    else if (path_exists(single))
-        status = text_list_add(files, err, "%s", single);
-    else if (path_exists(index))
-        status = list_shards(files, folder, index, err);
-    else
-        status = REFUSE(err,
-                        "%s has neither %s.safetensors nor %s.safetensors.index.json; download "
-                        "them, or save the model "
-                        "with transformers' save_pretrained",
-                        folder, stem, stem);
-    free(single);
-    free(index);
-    return status;
 }
 
 typedef struct {
@@ -161,7 +117,7 @@ moiety_status reader_open(tensor_reader *r, const char *folder, const char *stem
     *r = (tensor_reader){.catalog = c, .sources = calloc((size_t)c->count, sizeof *r->sources)};
     search s = {r, json_object(), 0};
     moiety_status status = r->sources ? index_names(&s, err) : FAIL_MEMORY(err);
-    if (!status) status = list_files(&r->files, folder, stem, err);
+    if (!status) status = list_tensor_files(&r->files, folder, stem, err);
     for (; !status && s.file < r->files.count; s.file++) {
         input_file file;
         status = input_open(&file, r->files.items[s.file], err);
@@ -172,9 +128,25 @@ moiety_status reader_open(tensor_reader *r, const char *folder, const char *stem
     return status ? status : check_complete(r, folder, err);
 }
 
+moiety_status reader_open_store(tensor_reader *r, const store *whole, const catalog *c,
+                                moiety_error *err)
+{
+    *r = (tensor_reader){.catalog = c, .whole = whole};
+    const catalog *theirs = whole->placement->catalog;
+    for (int64_t i = 0; i < c->count; i++) {
+        if (theirs->count != c->count ||
+            strcmp(catalog_name(c, i).text, catalog_name(theirs, i).text) != 0 ||
+            !shape_equal(entry_shape(&c->entries[i]), entry_shape(&theirs->entries[i])))
+            return REFUSE(err, "the config gives the model other tensors than it has; leave its "
+                               "sizes as they are");
+    }
+    return MOIETY_OK;
+}
+
 void reader_close(tensor_reader *r)
 {
     text_list_clear(&r->files);
     free(r->sources);
+    free(r->sums);
     *r = (tensor_reader){0};
 }

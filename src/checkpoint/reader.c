@@ -2,11 +2,12 @@
 #include "checkpoint/reader.h"
 
 #include "base/checksum.h"
-#include "base/integer.h"
+#include "checkpoint/file_sum.h"
 
 #include <stdlib.h>
 
 enum { PIECE = 1 << 18 }; /* elements */
+enum { SPARE_HEAD = -1 };
 
 /* Keeps the last file open, since neighbouring tensors mostly share one. */
 typedef struct {
@@ -18,7 +19,7 @@ typedef struct {
 
 static moiety_status cursor_init(cursor *c, const tensor_reader *r, moiety_error *err)
 {
-    *c = (cursor){.reader = r, .piece = malloc(sizeof(float) * 2 * PIECE)};
+    *c = (cursor){.reader = r, .piece = malloc(sizeof(double) * PIECE + FILE_BLOCK)};
     return c->piece ? MOIETY_OK : FAIL_MEMORY(err);
 }
 
@@ -28,31 +29,47 @@ static void cursor_free(cursor *c)
     free(c->piece);
 }
 
-static moiety_status read_piece(cursor *c, const tensor_source *source, int64_t first,
-                                int64_t count, moiety_error *err)
+static moiety_status turn_to(cursor *c, size_t file, moiety_error *err)
 {
-    if (!c->file.path || c->file_number != source->file) {
-        input_close(&c->file);
-        c->file_number = source->file;
-        const moiety_status status =
-            input_open(&c->file, c->reader->files.items[source->file], err);
-        if (status) return status;
-    }
-    const int64_t offset = source->offset + first * (int64_t)number_size(source->type);
-    return safetensors_read(&c->file, offset, source->type, count, c->piece, err);
+    if (c->file.path && c->file_number == file) return MOIETY_OK;
+    input_close(&c->file);
+    c->file_number = file;
+    return input_open(&c->file, c->reader->files.items[file], err);
 }
 
-/* Each block has a checksum of its own, which also covers where it lies. */
-static moiety_status add_checksums(cursor *c, const tensor_source *source, int64_t index,
-                                   range part, uint64_t *total, moiety_error *err)
+/* Elements of a tensor of the catalog, or of SPARE_HEAD, as floats. */
+static moiety_status read_piece(cursor *c, int64_t index, range elements, bool summed,
+                                moiety_error *err)
 {
+    const tensor_reader *r = c->reader;
+    if (r->whole) {
+        store_bring(r->whole, index, elements, 0, c->piece);
+        return MOIETY_OK;
+    }
+    const tensor_source *source = index == SPARE_HEAD ? &r->spare_head : &r->sources[index];
+    const int64_t size = (int64_t)number_size(source->type);
+    const range bytes = {source->offset + elements.begin * size, elements.count * size};
+    moiety_status status = turn_to(c, source->file, err);
+    if (!status)
+        status = summed ? summed_read(&c->file, bytes, c->piece, &r->sums[source->file], err)
+                        : input_read(&c->file, bytes.begin, c->piece, (size_t)bytes.count, err);
+    if (!status) numbers_to_floats(c->piece, source->type, elements.count);
+    return status;
+}
+
+/* Each block has a checksum of its own, which also covers where it lies. The spare head counts as
+ * lying where the embedding does. */
+static moiety_status add_checksums(cursor *c, int64_t index, range part, uint64_t *total,
+                                   moiety_error *err)
+{
+    const uint64_t tensor_number = index == SPARE_HEAD ? 0 : (uint64_t)index;
     moiety_status status = MOIETY_OK;
     for (int64_t first = part.begin; !status && first < range_end(part); first += PIECE) {
         const int64_t count = min_i64(PIECE, range_end(part) - first);
-        status = read_piece(c, source, first, count, err);
+        status = read_piece(c, index, (range){first, count}, false, err);
         for (int64_t at = 0; !status && at < count; at += SUMS_BLOCK) {
             const size_t bytes = (size_t)min_i64(SUMS_BLOCK, count - at) * sizeof(float);
-            const uint64_t place = (uint64_t)index << 40 | (uint64_t)((first + at) / SUMS_BLOCK);
+            const uint64_t place = tensor_number << 40 | (uint64_t)((first + at) / SUMS_BLOCK);
             *total += checksum_of(c->piece + at, bytes, place);
         }
     }
@@ -64,13 +81,39 @@ static moiety_status check_spare_head(cursor *c, range part, moiety_error *err)
 {
     const tensor_reader *r = c->reader;
     uint64_t embedding = 0, head = 0;
-    moiety_status status = add_checksums(c, &r->sources[0], 0, part, &embedding, err);
-    if (!status) status = add_checksums(c, &r->spare_head, 0, part, &head, err);
+    moiety_status status = add_checksums(c, 0, part, &embedding, err);
+    if (!status) status = add_checksums(c, SPARE_HEAD, part, &head, err);
     if (status || embedding == head) return status;
     return REFUSE(err,
                   "%s: %s differs from the embedding, to which the config ties it; set "
                   "tie_word_embeddings to false",
                   r->files.items[r->spare_head.file], r->catalog->spec.family->names[ROLE_HEAD]);
+}
+
+/* A file's header is all before its first tensor. */
+static moiety_status sum_headers(tensor_reader *r, moiety_error *err)
+{
+    int64_t *ends = calloc(r->files.count, sizeof *ends);
+    if (!ends) return FAIL_MEMORY(err);
+    for (const tensor_source *s = r->sources; s < r->sources + r->catalog->count; s++)
+        ends[s->file] = ends[s->file] ? min_i64(ends[s->file], s->offset) : s->offset;
+    cursor c = {r};
+    moiety_status status = MOIETY_OK;
+    for (size_t file = 0; !status && file < r->files.count; file++) {
+        status = turn_to(&c, file, err);
+        if (!status)
+            status = summed_scan(&c.file, (range){0, ends[file]}, &r->sums[file], NULL, err);
+    }
+    cursor_free(&c);
+    free(ends);
+    return status;
+}
+
+moiety_status reader_start_sums(tensor_reader *r, bool headers, moiety_error *err)
+{
+    r->sums = calloc(r->files.count, sizeof *r->sums);
+    if (!r->sums) return FAIL_MEMORY(err);
+    return headers ? sum_headers(r, err) : MOIETY_OK;
 }
 
 moiety_status reader_load(const tensor_reader *r, const store *into, moiety_error *err)
@@ -82,9 +125,10 @@ moiety_status reader_load(const tensor_reader *r, const store *into, moiety_erro
         status = check_spare_head(&c, placement_part(into->placement, 0, OWNED), err);
     for (int64_t i = 0; !status && i < r->catalog->count; i++) {
         const slice part = store_slice(into, i, OWNED);
+        const bool summed = r->sums && !bucket_is_twin(bucket_with(into->placement, i));
         for (int64_t done = 0; !status && done < part.count; done += PIECE) {
             const int64_t count = min_i64(PIECE, part.count - done);
-            status = read_piece(&c, &r->sources[i], part.begin + done, count, err);
+            status = read_piece(&c, i, (range){part.begin + done, count}, summed, err);
             if (!status)
                 dev->memory->upload(dev, part.data + done, c.piece, (size_t)count * sizeof(float));
         }
@@ -101,8 +145,7 @@ moiety_status reader_fingerprint(const tensor_reader *r, const placement *p, uin
     *fingerprint = 0;
     for (int64_t i = 0; !status && i < r->catalog->count; i++) {
         if (!bucket_is_twin(bucket_with(p, i)))
-            status =
-                add_checksums(&c, &r->sources[i], i, placement_part(p, i, OWNED), fingerprint, err);
+            status = add_checksums(&c, i, placement_part(p, i, OWNED), fingerprint, err);
     }
     cursor_free(&c);
     return status;
@@ -118,7 +161,7 @@ moiety_status reader_sample(const tensor_reader *r, uint64_t *sample, moiety_err
     for (int64_t n = 0; !status && n < taken; n++) {
         const int64_t i = range_part(all, taken, n).begin;
         const range part = {0, min_i64(entry_size(&r->catalog->entries[i]), SUMS_BLOCK)};
-        status = add_checksums(&c, &r->sources[i], i, part, sample, err);
+        status = add_checksums(&c, i, part, sample, err);
     }
     cursor_free(&c);
     return status;

@@ -1,4 +1,5 @@
-/* Reading a model's tensors from a folder of safetensors files, in bounded memory. */
+/* Reading a model's tensors from a folder of safetensors files, or from a copy, in bounded memory.
+ */
 #pragma once
 
 #include "base/text.h"
@@ -18,13 +19,21 @@ typedef struct {
     text_list files;
     tensor_source *sources;   /* one for each entry */
     tensor_source spare_head; /* a head that a tied model's files carry as well */
+    const store *whole;       /* or, in place of all those, a store that has the whole model */
+    uint64_t *sums;           /* one for each file, or NULL */
 } tensor_reader;
 
 /* Finds every tensor of the catalog in `<stem>.safetensors`, or in the shards that its index names.
  * A tensor that is missing, misshapen or left over is bad input. Close it even after a failure. */
 moiety_status reader_open(tensor_reader *r, const char *folder, const char *stem, const catalog *c,
                           moiety_error *err);
+moiety_status reader_open_store(tensor_reader *r, const store *whole, const catalog *c,
+                                moiety_error *err);
 void reader_close(tensor_reader *r);
+
+/* Has reader_load add what it reads to the files' `sums`. If one rank takes the headers, then over
+ * all ranks they come to the checksums of files that hold nothing but the model's tensors. */
+moiety_status reader_start_sums(tensor_reader *r, bool headers, moiety_error *err);
 
 /* Reads the shards that this rank owns, and nothing else. */
 moiety_status reader_load(const tensor_reader *r, const store *into, moiety_error *err);

@@ -1,22 +1,40 @@
 /* A run's output folder: its checkpoints, the link to the newest, and the lock.
  *
- * A folder named step-N is always whole: it is written under another name, synced and renamed, and
- * renamed again before it is removed. Nothing is removed or replaced that this program did not
- * write. Rank 0 looks after the folder; the others only add tensor files to a checkpoint. */
+ * A checkpoint is whole for as long as it is named step-N: it is written under another name, synced
+ * and renamed, and renamed again before it is removed. Nothing is removed or replaced that this
+ * program did not write. Rank 0 looks after the folder; the others only add tensor files to a
+ * checkpoint. */
 #pragma once
 
 #include "base/file.h"
-#include "checkpoint/checkpoint.h"
+#include "base/text.h"
+#include "comm/comm.h"
 
+#define LATEST_NAME "latest"
 #define PARTIAL_NAME ".moiety-partial" /* a checkpoint on its way in or out */
+
+/* The path of step-N in `folder`, with a word and a hyphen before it for one that is set aside. */
+file_path step_folder(const char *folder, int64_t step);
+file_path step_folder_aside(const char *folder, const char *word, int64_t step);
+
+/* The step that `latest` names, or -1. */
+int64_t latest_step(const char *folder);
+
+typedef struct {
+    int64_t *steps; /* newest first; free it */
+    size_t count;
+} step_list;
+
+/* Of all that is named like a checkpoint, whatever it holds. */
+moiety_status list_steps(step_list *list, const char *folder, moiety_error *err);
 
 /* All zero is a closed one. */
 typedef struct {
     char *path;
     moiety_comm *world;
-    bool locked;
-    int lock;
-    int64_t newest; /* the step of the newest checkpoint, or -1 */
+    file_lock lock;
+    int64_t found;  /* the step of the newest checkpoint, whole or not, on opening; or -1 */
+    int64_t newest; /* of the newest that is not known to be damaged, or -1 */
 } run_folder;
 
 /* Collective: looks at the folder, which need not exist, and changes nothing. Refuses one in which
@@ -26,15 +44,17 @@ moiety_status run_folder_open(run_folder *f, const char *path, moiety_comm *worl
                               moiety_error *err);
 void run_folder_close(run_folder *f);
 
-/* For rank 0: makes the folder, marks it as a run's, and clears what an interrupted save left. */
-moiety_status run_folder_claim(run_folder *f, moiety_error *err);
+/* Collective: takes the newest checkpoint for damaged, and the one before it for the newest. It
+ * changes nothing yet. */
+moiety_status run_folder_pass_over(run_folder *f, moiety_error *err);
 
-file_path run_folder_checkpoint(const run_folder *f, int64_t step);
+/* For rank 0, before a run up to `last_step`: makes the folder, marks it as a run's, clears what an
+ * interrupted save left, and sets aside the checkpoints that were passed over, with notes. */
+moiety_status run_folder_claim(run_folder *f, int64_t last_step, text_list *notes,
+                               moiety_error *err);
 
-/* Collective: writes a checkpoint, moves `latest` to it, and only then removes all but the newest
- * `keep` (0: keeps all). */
-moiety_status run_folder_save(run_folder *f, const checkpoint_contents *contents, int64_t keep,
-                              moiety_error *err);
+/* For rank 0: makes `latest` name the newest checkpoint, durably. */
+moiety_status run_folder_point_latest(const run_folder *f, moiety_error *err);
 
-/* The folder that holds a model: `path` itself, or its `latest` if it is a run's output folder. */
-moiety_status find_model_folder(file_path *folder, const char *path, moiety_error *err);
+/* Refuses a path inside a checkpoint, since its run may remove that. */
+moiety_status refuse_inside_checkpoint(const char *path, moiety_error *err);

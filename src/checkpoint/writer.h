@@ -1,18 +1,33 @@
-/* Writing stores as safetensors files, in bounded memory. */
+/* Writing sets of tensors as safetensors files, in bounded memory. */
 #pragma once
 
-#include "formats/json.h"
-#include "model/store.h"
+#include "base/range.h"
+#include "comm/comm.h"
+#include "formats/safetensors.h"
+#include "model/catalog.h"
 
-typedef struct {
-    char stem[64]; /* may start with a subfolder that exists */
-    const store *from;
-} tensor_set;
+/* Of the files that a run saves. */
+#define USUAL_FILE_BYTES ((int64_t)1 << 30)
 
-/* Writes each set into `folder` as `<stem>.safetensors`, or as files of at most `file_bytes` with
- * an index. Which tensor lies in which file follows from the catalog alone. Adds each tensor file's
- * name and checksum to `checksums`.
+typedef struct tensor_set tensor_set;
+struct tensor_set {
+    const char *stem; /* may start with a subfolder */
+    int64_t count;
+    void *source;
+    /* The name may lie in `room`. */
+    stored_tensor (*describe)(const tensor_set *set, int64_t index, tensor_name *room);
+    /* Called on every rank. Those bytes of the tensor are to be at `to` on the rank `writer` after
+     * the next comm_complete. They are whole numbers, and at most WRITER_PIECE. */
+    moiety_status (*bring)(const tensor_set *set, int64_t index, range bytes, int writer, void *to,
+                           moiety_error *err);
+};
+
+enum { WRITER_PIECE = 2 << 20 };
+
+/* Writes each set into `folder`, which it makes, as `<stem>.safetensors`, or as files of at most
+ * `file_bytes` with an index. A larger tensor has a file to itself. Which tensor lies in which file
+ * follows from their names and sizes alone. Adds the tensor files to the manifest.
  *
- * Collective, with the same status on all ranks. */
-moiety_status write_tensors(const char *folder, const tensor_set *sets, int set_count,
-                            int64_t file_bytes, json_t *checksums, moiety_error *err);
+ * Collective, with the same status on all ranks. Syncs the files, but not the folders. */
+moiety_status write_tensors(moiety_comm *world, const char *folder, const tensor_set *sets,
+                            int set_count, int64_t file_bytes, json_t *manifest, moiety_error *err);

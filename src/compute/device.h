@@ -12,6 +12,7 @@ typedef struct {
     void (*download)(device *dev, void *host, const void *from, size_t bytes);
     void (*clear)(device *dev, void *memory, size_t bytes);
     void (*copy)(device *dev, tensor to, tensor from);
+    void (*swap)(device *dev, float *a, float *b, int64_t count);
 } memory_operations;
 
 struct device {

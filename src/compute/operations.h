@@ -150,4 +150,6 @@ typedef struct {
     /* Both leave the sums zero. */
     void (*adamw)(device *dev, update_range range, const adamw_rule *rule);
     void (*sgd)(device *dev, update_range range, const sgd_rule *rule);
+    /* average += share * (value - average) */
+    void (*average)(device *dev, float *average, const float *value, int64_t count, float share);
 } operations;

@@ -2,12 +2,30 @@
 #include "formats/json.h"
 
 #include "base/file.h"
+#include "base/text.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-enum { MAX_JSON_BYTES = 256 << 20 };
+moiety_status json_parse_object(json_t **out, const char *bytes, size_t size, const char *place,
+                                moiety_error *err)
+{
+    const size_t mark = size >= 3 && memcmp(bytes, "\xef\xbb\xbf", 3) == 0 ? 3 : 0;
+    json_error_t problem;
+    *out = json_loadb(bytes + mark, size - mark, JSON_REJECT_DUPLICATES, &problem);
+    if (json_is_object(*out)) return MOIETY_OK;
+    if (*out) {
+        json_decref(*out);
+        *out = NULL;
+        return REFUSE(err, "%s holds a list; it must hold an object, {...}", place);
+    }
+    if (json_error_code(&problem) == json_error_out_of_memory) return FAIL_MEMORY(err);
+    if (size >= 2 && (memcmp(bytes, "\xff\xfe", 2) == 0 || memcmp(bytes, "\xfe\xff", 2) == 0))
+        return REFUSE(err, "%s is in UTF-16; save it as UTF-8", place);
+    return REFUSE(err, "%s:%d: not valid JSON: %s; mend that line, or copy the file again", place,
+                  problem.line, problem.text);
+}
 
 moiety_status json_read_object(json_t **out, const char *path, moiety_error *err)
 {
@@ -15,22 +33,8 @@ moiety_status json_read_object(json_t **out, const char *path, moiety_error *err
     char *bytes;
     size_t size;
     moiety_status status = file_read_all(path, MAX_JSON_BYTES, &bytes, &size, err);
-    if (status) return status;
-    const size_t mark = strncmp(bytes, "\xef\xbb\xbf", 3) == 0 ? 3 : 0;
-    json_error_t problem;
-    json_t *value = json_loadb(bytes + mark, size - mark, JSON_REJECT_DUPLICATES, &problem);
-    if (!value && (strncmp(bytes, "\xff\xfe", 2) == 0 || strncmp(bytes, "\xfe\xff", 2) == 0))
-        status = REFUSE(err, "%s is in UTF-16; save it as UTF-8", path);
-    else if (!value)
-        status = REFUSE(err, "%s:%d: not valid JSON: %s; mend that line, or copy the file again",
-                        path, problem.line, problem.text);
-    else if (!json_is_object(value))
-        status = REFUSE(err, "%s holds a list; it must hold an object, {...}", path);
+    if (!status) status = json_parse_object(out, bytes, size, path, err);
     free(bytes);
-    if (status)
-        json_decref(value);
-    else
-        *out = value;
     return status;
 }
 
@@ -46,13 +50,19 @@ static char *dump_briefly(const json_t *value, size_t flags)
     return json_dumps(value, flags);
 }
 
+char *json_file_text(const json_t *value)
+{
+    char *body = dump_briefly(value, JSON_INDENT(2) | JSON_SORT_KEYS);
+    char *text = body ? text_format("%s\n", body) : NULL;
+    free(body);
+    return text;
+}
+
 moiety_status json_write_file(const json_t *value, const char *path, moiety_error *err)
 {
-    char *text = dump_briefly(value, JSON_INDENT(2) | JSON_SORT_KEYS);
+    char *text = json_file_text(value);
     if (!text) return FAIL_MEMORY(err);
-    const size_t length = strlen(text);
-    text[length] = '\n';
-    const moiety_status status = file_write_all(path, text, length + 1, err);
+    const moiety_status status = file_write_all(path, text, strlen(text), err);
     free(text);
     return status;
 }
@@ -78,5 +88,13 @@ void json_put(json_t *object, const char *key, json_t *value, moiety_status *sta
     if (*status)
         json_decref(value);
     else if (json_object_set_new(object, key, value) != 0)
+        *status = FAIL_MEMORY(err);
+}
+
+void json_append(json_t *array, json_t *value, moiety_status *status, moiety_error *err)
+{
+    if (*status)
+        json_decref(value);
+    else if (json_array_append_new(array, value) != 0)
         *status = FAIL_MEMORY(err);
 }

@@ -5,10 +5,16 @@
 
 #include <jansson.h>
 
-/* Reads a file that holds one object. Release `*out` with json_decref. */
-moiety_status json_read_object(json_t **out, const char *path, moiety_error *err);
+enum { MAX_JSON_BYTES = 256 << 20 };
 
-/* Creates a file, with sorted keys and numbers in few digits that read back exactly. */
+/* Reads a file that holds one object, or the bytes of one. Release `*out` with json_decref. */
+moiety_status json_read_object(json_t **out, const char *path, moiety_error *err);
+moiety_status json_parse_object(json_t **out, const char *bytes, size_t size, const char *place,
+                                moiety_error *err);
+
+/* With sorted keys, and numbers in few digits that read back exactly. The first makes the text, for
+ * the caller to free (NULL without memory), and the second creates a file of it. */
+char *json_file_text(const json_t *value);
 moiety_status json_write_file(const json_t *value, const char *path, moiety_error *err);
 
 /* One line, with numbers of ten digits, for the caller to free. NULL without memory. */
@@ -24,3 +30,6 @@ json_excerpt json_quote(const json_t *value);
  * than release it once `*status` is a failure. */
 void json_put(json_t *object, const char *key, json_t *value, moiety_status *status,
               moiety_error *err);
+
+/* Likewise, to the end of an array. */
+void json_append(json_t *array, json_t *value, moiety_status *status, moiety_error *err);

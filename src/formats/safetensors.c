@@ -3,33 +3,24 @@
 
 #include "base/integer.h"
 
-#include <math.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 enum { MAX_HEADER_BYTES = 100000000 }; /* the format's own limit */
-
-static const struct {
-    const char *name;
-    size_t size;
-} types[] = {[TYPE_F32] = {"F32", 4},
-             [TYPE_BF16] = {"BF16", 2},
-             [TYPE_F16] = {"F16", 2},
-             [TYPE_F64] = {"F64", 8},
-             [TYPE_OTHER] = {"", 0}};
-
-size_t number_size(number_type type)
-{
-    return types[type].size;
-}
 
 bool shape_equal(shape a, shape b)
 {
     return a.axes == b.axes && memcmp(a.length, b.length, (size_t)a.axes * sizeof *a.length) == 0;
 }
 
-static json_t *shape_to_json(shape s)
+double shape_elements(shape s)
+{
+    double count = 1;
+    for (int i = 0; i < s.axes; i++) count *= (double)s.length[i];
+    return count;
+}
+
+json_t *shape_to_json(shape s)
 {
     json_t *list = json_array();
     for (int i = 0; i < s.axes; i++) {
@@ -73,24 +64,20 @@ static moiety_status read_header(json_t **header, int64_t *data_start, const inp
     return status;
 }
 
-/* False if the entry is malformed. `bytes` is what the shape and the type add up to. */
-static bool parse_entry(stored_tensor *found, json_t *entry, json_int_t range[2], double *bytes)
+/* False if the entry is malformed. */
+static bool parse_entry(stored_tensor *found, json_t *entry, json_int_t range[2])
 {
     json_t *lengths;
     if (json_unpack(entry, "{s:s, s:o, s:[II!]}", "dtype", &found->type_name, "shape", &lengths,
                     "data_offsets", &range[0], &range[1]) != 0 ||
         !json_is_array(lengths) || json_array_size(lengths) > MAX_AXES)
         return false;
-    found->type = 0;
-    while (found->type < TYPE_OTHER && strcmp(found->type_name, types[found->type].name) != 0)
-        found->type++;
+    found->type = number_type_named(found->type_name);
     found->shape.axes = (int)json_array_size(lengths);
-    *bytes = (double)number_size(found->type);
     for (int i = 0; i < found->shape.axes; i++) {
         const json_t *length = json_array_get(lengths, (size_t)i);
         if (!json_is_integer(length) || json_integer_value(length) < 0) return false;
         found->shape.length[i] = json_integer_value(length);
-        *bytes *= (double)found->shape.length[i];
     }
     return range[0] >= 0 && range[1] >= range[0];
 }
@@ -99,9 +86,10 @@ static moiety_status check_entry(stored_tensor *found, json_t *entry, int64_t da
                                  const input_file *file, moiety_error *err)
 {
     json_int_t range[2];
-    double bytes;
-    if (!parse_entry(found, entry, range, &bytes) ||
-        (found->type != TYPE_OTHER && bytes != (double)(range[1] - range[0])))
+    if (!parse_entry(found, entry, range) ||
+        (found->type != TYPE_OTHER &&
+         shape_elements(found->shape) * (double)number_size(found->type) !=
+             (double)(range[1] - range[0])))
         return REFUSE(err,
                       "%s: the header's entry for %s is damaged; copy or download the file again",
                       file->path, found->name);
@@ -111,6 +99,7 @@ static moiety_status check_entry(stored_tensor *found, json_t *entry, int64_t da
                       "download it again",
                       file->path, (long long)file->size, found->name);
     found->offset = data_start + range[0];
+    found->bytes = range[1] - range[0];
     return MOIETY_OK;
 }
 
@@ -131,55 +120,23 @@ moiety_status safetensors_visit(const input_file *file, tensor_visitor visit, vo
     return status;
 }
 
-static float from_bits(uint32_t bits)
+stored_tensor stored_as(const char *name, number_type type, shape s)
 {
-    float value;
-    memcpy(&value, &bits, sizeof value);
-    return value;
+    return (stored_tensor){name, number_name(type), type, s,
+                           .bytes = (int64_t)shape_elements(s) * (int64_t)number_size(type)};
 }
 
-static float from_half(uint32_t half)
-{
-    const uint32_t exponent = half >> 10 & 0x1f, fraction = half & 0x3ff;
-    float magnitude = (float)fraction * 0x1p-24F;
-    if (exponent)
-        magnitude = from_bits((exponent == 0x1f ? 0xff : exponent + 112) << 23 | fraction << 13);
-    return half >> 15 ? -magnitude : magnitude;
-}
-
-moiety_status safetensors_read(const input_file *file, int64_t offset, number_type type,
-                               int64_t count, float *out, moiety_error *err)
-{
-    const moiety_status status =
-        input_read(file, offset, out, (size_t)count * number_size(type), err);
-    if (status || type == TYPE_F32) return status;
-    /* In place: narrowing goes forward and widening backward, so nothing unread is written over. */
-    const char *stored = (const char *)out;
-    for (int64_t i = 0; type == TYPE_F64 && i < count; i++) {
-        double wide;
-        memcpy(&wide, stored + 8 * i, sizeof wide);
-        out[i] = (float)wide;
-    }
-    for (int64_t i = count - 1; type != TYPE_F64 && i >= 0; i--) {
-        uint16_t half;
-        memcpy(&half, stored + 2 * i, sizeof half);
-        out[i] = type == TYPE_F16 ? from_half(half) : from_bits((uint32_t)half << 16);
-    }
-    return MOIETY_OK;
-}
-
-moiety_status safetensors_add(safetensors_header *header, const char *name, shape s,
+moiety_status safetensors_add(safetensors_header *header, const stored_tensor *next,
                               moiety_error *err)
 {
     if (!header->entries) header->entries = json_pack("{s:{s:s}}", "__metadata__", "format", "pt");
     const json_int_t begin = header->data_bytes;
-    json_int_t bytes = sizeof(float);
-    for (int i = 0; i < s.axes; i++) bytes *= s.length[i];
-    header->data_bytes += bytes;
+    header->data_bytes += next->bytes;
     moiety_status status = MOIETY_OK;
-    json_put(header->entries, name,
-             json_pack("{s:s, s:o, s:[II]}", "dtype", "F32", "shape", shape_to_json(s),
-                       "data_offsets", begin, begin + bytes),
+    json_put(header->entries, next->name,
+             json_pack("{s:s, s:o, s:[II]}", "dtype", next->type_name, "shape",
+                       shape_to_json(next->shape), "data_offsets", begin,
+                       (json_int_t)header->data_bytes),
              &status, err);
     return status;
 }

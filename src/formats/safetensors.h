@@ -3,6 +3,7 @@
 
 #include "base/file.h"
 #include "formats/json.h"
+#include "formats/numbers.h"
 
 enum { MAX_AXES = 8 };
 
@@ -12,18 +13,20 @@ typedef struct {
 } shape;
 
 bool shape_equal(shape a, shape b);
+double shape_elements(shape s);
+json_t *shape_to_json(shape s);   /* NULL without memory */
 json_excerpt shape_text(shape s); /* "[64, 32]" */
-
-typedef enum { TYPE_F32, TYPE_BF16, TYPE_F16, TYPE_F64, TYPE_OTHER } number_type;
-
-size_t number_size(number_type type); /* 0 for TYPE_OTHER */
 
 typedef struct {
     const char *name, *type_name;
     number_type type;
     shape shape;
     int64_t offset; /* of its first byte in the file */
+    int64_t bytes;
 } stored_tensor;
+
+/* One that has no place in a file yet. */
+stored_tensor stored_as(const char *name, number_type type, shape s);
 
 /* Checks the header against the file, and calls `visit` on each tensor until a call fails.
  * The names last only for the call. */
@@ -31,17 +34,13 @@ typedef moiety_status (*tensor_visitor)(void *user, const stored_tensor *found, 
 moiety_status safetensors_visit(const input_file *file, tensor_visitor visit, void *user,
                                 moiety_error *err);
 
-/* Reads `count` numbers from byte `offset` on, as floats. `out` has room for as many doubles. */
-moiety_status safetensors_read(const input_file *file, int64_t offset, number_type type,
-                               int64_t count, float *out, moiety_error *err);
-
-/* Collects the header of a file of fp32 tensors, which lie in the order they are added. */
+/* Collects the header of a file whose tensors lie in the order they are added. */
 typedef struct {
     json_t *entries;
     int64_t data_bytes;
 } safetensors_header;
 
-moiety_status safetensors_add(safetensors_header *header, const char *name, shape s,
+moiety_status safetensors_add(safetensors_header *header, const stored_tensor *next,
                               moiety_error *err);
 
 /* All that goes before the tensors' bytes. Free `*bytes`, and json_decref the entries. */

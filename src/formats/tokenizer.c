@@ -1,6 +1,7 @@
 /* Tokenizer files. To the tokenizers library, `bytes` is a byte-level BPE without merges. */
 #include "formats/tokenizer.h"
 
+#include "base/checksum.h"
 #include "base/file.h"
 #include "base/integer.h"
 #include "formats/json.h"
@@ -98,6 +99,39 @@ moiety_status tokenizer_read(tokenizer *t, const char *path, moiety_error *err)
     }
     return status || !t->file_count ? status
                                     : recognise(t, path_join(path, file_names[0]).text, err);
+}
+
+moiety_status tokenizer_add(tokenizer *t, const char *name, const void *bytes, size_t size,
+                            moiety_error *err)
+{
+    size_t known = 0;
+    while (known < COUNT_OF(file_names) && strcmp(name, file_names[known]) != 0) known++;
+    if (known == COUNT_OF(file_names) || t->file_count == MAX_TOKENIZER_FILES)
+        return REFUSE(err, "%s is not among a tokenizer's files", name);
+    char *copy = malloc(size + 1);
+    if (!copy) return FAIL_MEMORY(err);
+    t->files[t->file_count++] =
+        (tokenizer_file){file_names[known], memcpy(copy, bytes, size), size};
+    return MOIETY_OK;
+}
+
+moiety_status tokenizer_copy(tokenizer *to, const tokenizer *from, moiety_error *err)
+{
+    *to = (tokenizer){from->kind};
+    moiety_status status = MOIETY_OK;
+    for (const tokenizer_file *f = from->files; !status && f < from->files + from->file_count; f++)
+        status = tokenizer_add(to, f->name, f->bytes, f->size, err);
+    return status;
+}
+
+short_text tokenizer_fingerprint(const tokenizer *t)
+{
+    if (t->kind != TOKENIZER_OTHER)
+        return t->kind == TOKENIZER_BYTES ? (short_text){"bytes"} : (short_text){"none"};
+    const int deciding = t->files[0].name == file_names[0] ? 1 : t->file_count;
+    uint64_t sum = 0;
+    for (int i = 0; i < deciding; i++) sum = checksum_of(t->files[i].bytes, t->files[i].size, sum);
+    return checksum_text(sum);
 }
 
 static moiety_status write_and_release(json_t *value, const char *folder, const char *name,

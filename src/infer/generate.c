@@ -46,7 +46,7 @@ static moiety_status check_ids(const moiety_model *m, const int32_t *ids, size_t
         if (ids[i] < 0 || ids[i] >= moiety_model_vocab_size(m))
             return REFUSE(
                 err, "id %d at index %zu is outside the vocabulary of %s; use ids from 0 to %lld",
-                ids[i], i, m->folder.text, (long long)moiety_model_vocab_size(m) - 1);
+                ids[i], i, m->name.text, (long long)moiety_model_vocab_size(m) - 1);
     }
     return MOIETY_OK;
 }
@@ -109,7 +109,7 @@ static moiety_status continue_from(generation *g, const int32_t *prompt, int64_t
         if (id < 0)
             return FAIL(err, MOIETY_DIVERGED,
                         "the logits of %s are not finite; its weights hold NaN or huge values",
-                        g->model->folder.text);
+                        g->model->name.text);
         if (is_end(spec, id) || !emit_token(g, id)) break;
     }
     return MOIETY_OK;
@@ -120,11 +120,11 @@ moiety_status moiety_model_generate(moiety_model *m, const char *prompt,
                                     void *user, moiety_error *err)
 {
     const size_t length = strlen(prompt), vocab = (size_t)moiety_model_vocab_size(m);
-    if (m->tokenizer == TOKENIZER_OTHER)
+    if (m->tokenizer.kind == TOKENIZER_OTHER)
         return REFUSE(err,
                       "%s has a tokenizer other than `bytes`, which this version cannot apply; "
                       "generate with transformers",
-                      m->folder.text);
+                      m->name.text);
     if (length == 0) return REFUSE(err, "the prompt is empty; give at least one character");
     moiety_status status = sampling_check(sampling, err);
     if (status) return status;

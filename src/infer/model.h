@@ -1,20 +1,33 @@
-/* A trained model, loaded for measuring and generating. */
+/* A whole model in one process: for measuring and generating, and for carrying a run's state. */
 #pragma once
 
-#include "base/file.h"
-#include "formats/tokenizer.h"
-#include "model/config.h"
+#include "checkpoint/checkpoint.h"
 #include "model/runner.h"
 
 struct moiety_model {
-    file_path folder;
+    file_path name; /* for messages: its folder, if it has one */
     model_config config;
-    tokenizer_kind tokenizer;
-    int64_t trained_length; /* 0: unknown */
-    device *dev;
+    tokenizer tokenizer;
+    int64_t trained_length;   /* 0: unknown */
+    checkpoint_record record; /* all zero unless it has a run's state */
+    store parts[PART_COUNT];
+    int threads;
+    device *dev; /* the CPU */
     network net;
-    store weights;
 };
+
+/* A model is made in steps: this; its config, tokenizer and record; model_allocate; its tensors.
+ * model_finish ends them, whatever the status, and frees the model after a failure. */
+moiety_status model_begin(moiety_model **m, const char *name, int threads, moiety_error *err);
+moiety_status model_allocate(moiety_model *m, const bool has[PART_COUNT], moiety_error *err);
+moiety_status model_finish(moiety_model **m, moiety_status status);
+
+run_state model_state(const moiety_model *m);
+
+/* Collective over the state's ranks, with the same status on all: gives `recipient`, or
+ * MOIETY_ALL_RANKS, a whole copy. The others get NULL. */
+moiety_status model_collect(moiety_model **out, const run_state *from, int recipient,
+                            int64_t trained_length, int threads, moiety_error *err);
 
 /* Plans and allocates a runner, or refuses with `mend` if it is too big. Free it even then. */
 moiety_status model_open_runner(moiety_model *model, runner *r, runner_limits limits,

@@ -21,14 +21,13 @@ static moiety_status put(model_config *config, const char *key, json_t *value, c
     return status;
 }
 
-moiety_status config_add_file(model_config *config, const char *path, moiety_error *err)
+/* Takes over `values`, which may be NULL after a failed allocation. */
+static moiety_status add_values(model_config *config, json_t *values, const char *source,
+                                moiety_error *err)
 {
-    json_t *values, *value;
-    moiety_status status = json_read_object(&values, path, err);
-    if (status) return status;
     free(config->source);
-    config->source = text_format("%s: ", path);
-    if (!config->source) status = FAIL_MEMORY(err);
+    config->source = text_format("%s: ", source);
+    moiety_status status = values && config->source ? MOIETY_OK : FAIL_MEMORY(err);
     /* Where a file says it twice, transformers takes the old name, and the inner base. */
     const bool by_old_name = json_object_size(json_object_get(values, "rope_scaling")) > 0;
     if (by_old_name) json_object_del(values, "rope_parameters");
@@ -36,11 +35,26 @@ moiety_status config_add_file(model_config *config, const char *path, moiety_err
                         "rope_theta"))
         json_object_del(values, "rope_theta");
     const char *key;
+    json_t *value;
     json_object_foreach (values, key, value) {
         if (!status) status = put(config, key, value, config->source, err);
     }
     json_decref(values);
     return status;
+}
+
+moiety_status config_add_file(model_config *config, const char *path, moiety_error *err)
+{
+    json_t *values;
+    const moiety_status status = json_read_object(&values, path, err);
+    return status ? status : add_values(config, values, path, err);
+}
+
+moiety_status config_add_copy(model_config *config, const json_t *values, const json_t *generation,
+                              const char *source, moiety_error *err)
+{
+    if (generation && !(config->generation = json_deep_copy(generation))) return FAIL_MEMORY(err);
+    return add_values(config, json_deep_copy(values), source, err);
 }
 
 moiety_status config_add_folder(model_config *config, const char *folder, moiety_error *err)

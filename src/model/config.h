@@ -20,6 +20,8 @@ typedef struct {
  * carried along; a typed key that is unknown is taken for a mistake. */
 moiety_status config_add_file(model_config *config, const char *path, moiety_error *err);
 moiety_status config_add_folder(model_config *config, const char *folder, moiety_error *err);
+moiety_status config_add_copy(model_config *config, const json_t *values, const json_t *generation,
+                              const char *source, moiety_error *err);
 moiety_status config_set(model_config *config, const char *key, json_t *value, const char *place,
                          moiety_error *err);
 

@@ -37,6 +37,59 @@ void store_spread(const store *s)
     }
 }
 
+void store_copy(const store *to, const store *from, extent part)
+{
+    const placement *p = to->placement;
+    device *dev = to->block.dev;
+    for (const bucket *b = p->buckets; b < p->buckets + p->bucket_count; b++) {
+        if (b->held)
+            dev->memory->copy(dev, tensor_at(store_bucket(to, b, part), 1, b->parts[part].count),
+                              tensor_at(store_bucket(from, b, part), 1, b->parts[part].count));
+    }
+}
+
+void store_swap(const store *a, const store *b, extent part)
+{
+    const placement *p = a->placement;
+    device *dev = a->block.dev;
+    for (const bucket *each = p->buckets; each < p->buckets + p->bucket_count; each++) {
+        if (each->held)
+            dev->memory->swap(dev, store_bucket(a, each, part), store_bucket(b, each, part),
+                              each->parts[part].count);
+    }
+}
+
+/* The rank that supplies the first of some elements. Cuts them down to those that it does. */
+static int supplier(const store *s, int64_t index, int recipient, range *elements)
+{
+    const bucket *b = bucket_with(s->placement, index);
+    if (s->kept == WHOLE && group_index(b->savers, recipient) >= 0) return recipient;
+    const int64_t first = s->placement->places[index].at + elements->begin;
+    const int owner = shard_with(b->size, b->savers, first);
+    elements->count =
+        min_i64(elements->count, range_end(shard_of(b->size, b->savers, owner)) - first);
+    return group_rank(b->savers, owner);
+}
+
+void store_bring(const store *s, int64_t index, range elements, int recipient, float *to)
+{
+    const mesh *m = &s->placement->mesh;
+    device *dev = s->block.dev;
+    const slice mine = store_slice(s, index, s->kept);
+    for (int64_t done = 0; done < elements.count;) {
+        range next = {elements.begin + done, elements.count - done};
+        const int source = supplier(s, index, recipient, &next);
+        const size_t bytes = (size_t)next.count * sizeof *to;
+        if (source == m->rank && recipient == m->rank)
+            dev->memory->download(dev, to + done, mine.data + (next.begin - mine.begin), bytes);
+        else if (source == m->rank)
+            comm_send(m->world, recipient, mine.data + (next.begin - mine.begin), bytes);
+        else if (recipient == m->rank)
+            comm_receive(m->world, source, to + done, bytes);
+        done += next.count;
+    }
+}
+
 static void fill_with_ones(device *dev, slice part)
 {
     float ones[SUMS_BLOCK];

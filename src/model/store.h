@@ -1,5 +1,5 @@
-/* One float for each element that a rank keeps of a model: its weights, or one moment of its
- * optimizer. A store is filled shard by shard, each by its owner, and then spread. */
+/* One float for each element that a rank keeps of a model: its weights, their average, or one
+ * moment of its optimizer. A store is filled shard by shard, each by its owner, and then spread. */
 #pragma once
 
 #include "model/placement.h"
@@ -28,6 +28,14 @@ float *store_bucket(const store *s, const bucket *b, extent part);
 
 /* Collective: if the store keeps whole buckets, fills in the shards that other ranks own. */
 void store_spread(const store *s);
+
+/* Over this rank's `part` of every bucket, for two stores of one placement. */
+void store_copy(const store *to, const store *from, extent part);
+void store_swap(const store *a, const store *b, extent part);
+
+/* Lists this rank's messages for bringing some elements of a tensor to host memory on rank
+ * `recipient`, each from one rank that has it. They are there after the next comm_complete. */
+void store_bring(const store *s, int64_t index, range elements, int recipient, float *to);
 
 /* Fills the owned shards with a random start as transformers makes it: normal matrices and gains of
  * one. Each element depends on the seed, the tensor's name and its own index, and on nothing else.

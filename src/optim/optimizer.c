@@ -1,4 +1,4 @@
-/* AdamW and SGD, with clipping, over integer gradient sums. */
+/* AdamW and SGD, with clipping, over integer gradient sums; and the average of the weights. */
 #include "optim/optimizer.h"
 
 #include "base/pinned_math.h"
@@ -6,20 +6,23 @@
 #include <math.h>
 #include <stdlib.h>
 
-int optimizer_moment_count(const optimizer_settings *settings)
+static bool keeps(const optimizer_settings *settings, state_part part)
 {
-    return settings->kind == OPTIMIZER_ADAMW ? 2 : settings->momentum != 0;
+    if (part == PART_AVERAGE) return settings->ema != 0;
+    if (settings->kind == OPTIMIZER_ADAMW) return part == PART_EXP_AVG || part == PART_EXP_AVG_SQ;
+    return part == PART_MOMENTUM_BUFFER && settings->momentum != 0;
 }
 
-const char *optimizer_moment_name(const optimizer_settings *settings, int moment)
+int optimizer_floats(const optimizer_settings *settings)
 {
-    if (settings->kind == OPTIMIZER_SGD) return "momentum_buffer";
-    return moment == 0 ? "exp_avg" : "exp_avg_sq";
+    int count = 0;
+    for (state_part part = 0; part < PART_COUNT; part++) count += keeps(settings, part);
+    return count;
 }
 
 int optimizer_bytes_per_parameter(const optimizer_settings *settings)
 {
-    return (int)sizeof(int64_t) + (int)sizeof(float) * (1 + optimizer_moment_count(settings));
+    return (int)sizeof(int64_t) + (int)sizeof(float) * (1 + optimizer_floats(settings));
 }
 
 moiety_status optimizer_init(optimizer *o, const optimizer_settings *settings, shards *s,
@@ -27,17 +30,38 @@ moiety_status optimizer_init(optimizer *o, const optimizer_settings *settings, s
 {
     *o = (optimizer){*settings, s, calloc((size_t)s->net->catalog.count, sizeof(sum_bound))};
     moiety_status status = o->host_bounds ? MOIETY_OK : FAIL_MEMORY(err);
-    for (int m = 0; !status && m < optimizer_moment_count(settings); m++)
-        status = store_allocate(&o->moments[m], s->sums.dev, &s->net->placement,
-                                zero_moments(s->zero), err);
+    for (state_part part = 0; !status && part < PART_COUNT; part++) {
+        if (keeps(settings, part))
+            status = store_allocate(&o->kept[part], s->sums.dev, &s->net->placement,
+                                    zero_moments(s->zero), err);
+    }
     return status;
 }
 
 void optimizer_free(optimizer *o)
 {
     free(o->host_bounds);
-    for (int m = 0; m < MAX_MOMENTS; m++) store_free(&o->moments[m]);
+    for (state_part part = 0; part < PART_COUNT; part++) store_free(&o->kept[part]);
     *o = (optimizer){0};
+}
+
+const store *optimizer_part(const optimizer *o, state_part part)
+{
+    if (part == PART_WEIGHTS) return &o->shards->values;
+    return keeps(&o->settings, part) ? &o->kept[part] : NULL;
+}
+
+void optimizer_start_average(const optimizer *o)
+{
+    if (keeps(&o->settings, PART_AVERAGE))
+        store_copy(&o->kept[PART_AVERAGE], &o->shards->values, OWNED);
+}
+
+void optimizer_swap_average(const optimizer *o)
+{
+    const store *average = &o->kept[PART_AVERAGE];
+    store_swap(&o->shards->values, average, average->kept);
+    if (average->kept == OWNED) store_spread(&o->shards->values);
 }
 
 /* Also starts the bounds afresh. */
@@ -70,17 +94,22 @@ static double gradient_norm(const shards *s)
     return sqrt(exact_sum_value(&squares));
 }
 
+/* What this rank updates of a tensor; NULL for a part that is not kept. */
+static float *updated(const optimizer *o, state_part part, int64_t index)
+{
+    const store *s = optimizer_part(o, part);
+    return s ? store_slice(s, index, zero_moments(o->shards->zero)).data : NULL;
+}
+
 static update_range range_of(const optimizer *o, int64_t index)
 {
     const shards *s = o->shards;
     const placement *p = &s->net->placement;
-    const extent part = zero_moments(s->zero);
-    const slice value = store_slice(&s->values, index, part);
+    const slice value = store_slice(&s->values, index, zero_moments(s->zero));
     if (value.count == 0) return (update_range){0};
-    float *moments[MAX_MOMENTS] = {0};
-    for (int m = 0; m < optimizer_moment_count(&o->settings); m++)
-        moments[m] = store_slice(&o->moments[m], index, part).data;
-    return (update_range){value.data, moments[0], moments[1],
+    const bool adam = o->settings.kind == OPTIMIZER_ADAMW;
+    return (update_range){value.data, updated(o, adam ? PART_EXP_AVG : PART_MOMENTUM_BUFFER, index),
+                          updated(o, PART_EXP_AVG_SQ, index),
                           shards_sums(s, bucket_with(p, index), p->places[index].at + value.begin),
                           value.count};
 }
@@ -112,6 +141,9 @@ static void apply(const optimizer *o, double lr, double grad_scale)
             dev->ops->adamw(dev, elements, &adamw);
         else
             dev->ops->sgd(dev, elements, &sgd);
+        float *average = updated(o, PART_AVERAGE, i);
+        if (average)
+            dev->ops->average(dev, average, elements.value, elements.count, (float)(1 - s->ema));
     }
 }
 

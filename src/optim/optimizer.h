@@ -1,4 +1,5 @@
-/* AdamW and SGD by PyTorch's formulas, with clipping, over integer gradient sums. */
+/* AdamW and SGD by PyTorch's formulas, with clipping, over integer gradient sums; and the average
+ * of the weights. */
 #pragma once
 
 #include "optim/shards.h"
@@ -11,30 +12,47 @@ typedef struct {
     double momentum;
     double weight_decay; /* not on norm gains */
     double clip;         /* of the whole gradient's 2-norm; 0: none */
+    double ema;          /* the average's decay; 0: there is no average */
 } optimizer_settings;
 
-enum { MAX_MOMENTS = 2 };
+/* What a run can have for each parameter. Moments go by PyTorch's names. */
+typedef enum {
+    PART_WEIGHTS,
+    PART_EXP_AVG,
+    PART_EXP_AVG_SQ,
+    PART_MOMENTUM_BUFFER,
+    PART_AVERAGE,
+    PART_COUNT
+} state_part;
 
 typedef struct {
     optimizer_settings settings;
     shards *shards;
     sum_bound *host_bounds;
-    store moments[MAX_MOMENTS];
-    int64_t updates; /* steps that were not skipped */
+    store kept[PART_COUNT]; /* all but the weights, which are the shards' */
+    int64_t updates;        /* that the moments have taken in */
 } optimizer;
 
-int optimizer_moment_count(const optimizer_settings *settings);
+/* How many floats it keeps for each parameter: the moments, and the average. */
+int optimizer_floats(const optimizer_settings *settings);
 
-/* As PyTorch names it. */
-const char *optimizer_moment_name(const optimizer_settings *settings, int moment);
-
-/* For the weights, their sums and their moments. */
+/* Those, the weights and their sums. */
 int optimizer_bytes_per_parameter(const optimizer_settings *settings);
 
 /* Free it even after a failure. */
 moiety_status optimizer_init(optimizer *o, const optimizer_settings *settings, shards *s,
                              moiety_error *err);
 void optimizer_free(optimizer *o);
+
+/* NULL if its settings have no use for that part. */
+const store *optimizer_part(const optimizer *o, state_part part);
+
+/* If there is an average, sets its owned shards to the weights'. */
+void optimizer_start_average(const optimizer *o);
+
+/* Collective: the weights and their average change places, so that running the latter needs no
+ * memory. */
+void optimizer_swap_average(const optimizer *o);
 
 typedef struct {
     double grad_norm; /* before clipping; NaN when skipped */

@@ -3,6 +3,8 @@
 
 #include "base/checksum.h"
 
+#include <string.h>
+
 #define START "model.from"
 
 static json_t *model_identity(const model_spec *s)
@@ -46,6 +48,8 @@ moiety_status identity_make(json_t **out, const moiety_run *run, const run_input
     moiety_status status = *out ? run_settings(run, *out, err) : FAIL_MEMORY(err);
     json_put(*out, "router.balance_weight", json_real(in->balance_weight), &status, err);
     json_put(*out, "data.train", data_identity(&in->train), &status, err);
+    json_put(*out, "data.tokenizer", json_string(tokenizer_fingerprint(&in->tokenizer).text),
+             &status, err);
     return status;
 }
 
@@ -64,26 +68,59 @@ json_t *identity_for_ranks(json_t *identity, const run_inputs *in)
     return NULL;
 }
 
-moiety_status identity_check(json_t *identity, json_t *saved, const char *checkpoint,
-                             moiety_error *err)
+moiety_status identity_take_start(json_t *identity, const json_t *saved, moiety_error *err)
 {
-    moiety_status status = MOIETY_OK;
-    if (!json_object_get(identity, START) && json_object_get(saved, START))
-        json_put(identity, START, json_incref(json_object_get(saved, START)), &status, err);
-    if (status) return status;
+    const char *start = json_string_value(json_object_get(saved, START));
+    return start ? identity_set_start(identity, start, err) : MOIETY_OK;
+}
 
-    const char *key;
-    const json_t *now;
-    json_object_foreach (identity, key, now) {
-        const json_t *then = json_object_get(saved, key);
-        if (json_equal(now, then)) continue;
-        if (!status)
-            status = REFUSE(err,
-                            "%s is from a run with other settings; choose another output.dir, or "
-                            "put these back to resume:",
-                            checkpoint);
-        error_append(err, "\n  %s was %s and is now %s", key, json_quote(then).text,
-                     json_quote(now).text);
+static bool shapes_tensors(const char *key)
+{
+    static const char *const keys[] = {
+        "model.model_type",         "model.vocab_size",          "model.hidden_size",
+        "model.num_hidden_layers",  "model.num_attention_heads", "model.num_key_value_heads",
+        "model.head_dim",           "model.num_local_experts",   "model.intermediate_size",
+        "model.tie_word_embeddings"};
+    for (size_t i = 0; i < COUNT_OF(keys); i++) {
+        if (strcmp(key, keys[i]) == 0) return true;
     }
+    return false;
+}
+
+static moiety_status list_changes(json_t *identity, json_t *saved, text_list *changes,
+                                  bool *reshapes, moiety_error *err)
+{
+    json_t *either = json_copy(identity);
+    moiety_status status =
+        json_object_update_missing(either, saved) == 0 ? MOIETY_OK : FAIL_MEMORY(err);
+    for (void *at = json_object_iter(either); at && !status;
+         at = json_object_iter_next(either, at)) {
+        const char *key = json_object_iter_key(at);
+        const json_t *then = json_object_get(saved, key), *now = json_object_get(identity, key);
+        if (json_equal(now, then)) continue;
+        *reshapes = *reshapes || shapes_tensors(key);
+        status = text_list_add(changes, err, "%s was %s and is now %s", key, json_quote(then).text,
+                               json_quote(now).text);
+    }
+    json_decref(either);
     return status;
+}
+
+moiety_status identity_check(json_t *identity, json_t *saved, const char *source, bool accepts,
+                             text_list *changes, moiety_error *err)
+{
+    moiety_status status =
+        json_object_get(identity, START) ? MOIETY_OK : identity_take_start(identity, saved, err);
+    bool reshapes = false;
+    if (!status) status = list_changes(identity, saved, changes, &reshapes, err);
+    if (status || changes->count == 0 || (accepts && !reshapes)) return status;
+    error_set(err, "%s is from a run with other settings; ", source);
+    if (reshapes)
+        error_append(
+            err, "its tensors do not fit these, so put them back, or choose another output.dir:");
+    else
+        error_append(err, "put them back, choose another output.dir, or go on under the new ones "
+                          "with --accept-changes:");
+    for (size_t i = 0; i < changes->count; i++) error_append(err, "\n  %s", changes->items[i]);
+    return MOIETY_BAD_INPUT;
 }

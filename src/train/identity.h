@@ -1,5 +1,5 @@
 /* A run's identity: everything that decides its result, and nothing that does not. It is saved as
- * the `settings` of trainer.json, and a run only resumes with the same. */
+ * the `settings` of trainer.json, and a run resumes with no other unless it is told to. */
 #pragma once
 
 #include "train/inputs.h"
@@ -10,11 +10,13 @@ moiety_status identity_make(json_t **out, const moiety_run *run, const run_input
 
 /* `start` is their fingerprint, or "random". Leave this out when they are gone. */
 moiety_status identity_set_start(json_t *identity, const char *start, moiety_error *err);
+moiety_status identity_take_start(json_t *identity, const json_t *saved, moiety_error *err);
 
 /* A copy with the validation data too, which may change between runs but not between ranks. NULL
  * without memory. */
 json_t *identity_for_ranks(json_t *identity, const run_inputs *in);
 
-/* Refuses, listing the differences. Takes over from `saved` what `identity` could not know. */
-moiety_status identity_check(json_t *identity, json_t *saved, const char *checkpoint,
-                             moiety_error *err);
+/* Lists the differences from a saved identity in `changes`, and refuses them unless it `accepts`
+ * them and the tensors still fit. Takes over from `saved` what `identity` could not know. */
+moiety_status identity_check(json_t *identity, json_t *saved, const char *source, bool accepts,
+                             text_list *changes, moiety_error *err);

@@ -1,7 +1,7 @@
 /* Reading and checking what a run's settings point at. */
 #include "train/inputs.h"
 
-#include "checkpoint/run_folder.h"
+#include "checkpoint/model_folder.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -9,6 +9,12 @@
 static moiety_status find_start(run_inputs *in, const moiety_run *run, const char *checkpoint,
                                 text_list *notes, moiety_error *err)
 {
+    in->has_start = in->copy;
+    if (in->copy) return MOIETY_OK;
+    if (!run->model.from && !run->model.config_path && json_object_size(run->model.config) == 0)
+        return REFUSE(
+            err, "%s: there is no model; give model.from, a Hugging Face folder, or model.config",
+            run->path);
     if (!run->model.from) return MOIETY_OK;
     in->has_start = !checkpoint || path_exists(run->model.from);
     if (!in->has_start &&
@@ -23,6 +29,7 @@ static moiety_status find_start(run_inputs *in, const moiety_run *run, const cha
 static moiety_status read_tokenizer(run_inputs *in, const moiety_run *run, moiety_error *err)
 {
     const char *named = run->data.tokenizer;
+    if (!named && in->copy) return tokenizer_copy(&in->tokenizer, &in->copy->tokenizer, err);
     if (!named)
         return run->model.from ? tokenizer_read(&in->tokenizer, in->start.text, err) : MOIETY_OK;
     if (strcmp(named, "bytes") == 0) {
@@ -53,11 +60,18 @@ static moiety_status add_inline_key(run_inputs *in, const moiety_run *run, const
     return status;
 }
 
+static moiety_status take_starting_config(run_inputs *in, const moiety_run *run, moiety_error *err)
+{
+    if (!in->copy)
+        return run->model.from ? config_add_folder(&in->config, in->start.text, err) : MOIETY_OK;
+    const run_state state = model_state(in->copy);
+    return state_copy_config(&in->config, &state, in->copy->name.text, err);
+}
+
 /* The starting model's keys, then those of the config file, then the inline ones. */
 static moiety_status gather_config(run_inputs *in, const moiety_run *run, moiety_error *err)
 {
-    moiety_status status = MOIETY_OK;
-    if (run->model.from) status = config_add_folder(&in->config, in->start.text, err);
+    moiety_status status = take_starting_config(in, run, err);
     const char *path = run->model.config_path, *key;
     if (!status && path)
         status = run_blame(
@@ -76,7 +90,7 @@ static moiety_status gather_config(run_inputs *in, const moiety_run *run, moiety
 static moiety_status suit_config_to_bytes(run_inputs *in, const moiety_run *run, text_list *notes,
                                           moiety_error *err)
 {
-    if (run->model.from || in->tokenizer.kind == TOKENIZER_OTHER) return MOIETY_OK;
+    if (run->model.from || in->copy || in->tokenizer.kind == TOKENIZER_OTHER) return MOIETY_OK;
     moiety_status status = MOIETY_OK;
     if (!json_object_get(in->config.values, "vocab_size")) {
         json_t *size = json_integer(BYTE_IDS);

@@ -3,13 +3,14 @@
 
 #include "base/file.h"
 #include "data/order.h"
-#include "model/config.h"
+#include "infer/model.h"
 #include "train/run.h"
 
 /* Holds pointers to itself: do not copy it. All zero is an empty one. */
 typedef struct {
-    bool has_start;  /* there is a folder of starting weights to be read */
-    file_path start; /* that folder or, once it is gone, the checkpoint that stands in for it */
+    const moiety_model *copy; /* that takes the place of model.from, or NULL; set by the caller */
+    bool has_start;           /* there are starting weights to be read */
+    file_path start; /* their folder or, once it is gone, the checkpoint that stands in for it */
     model_config config;
     model_spec spec;
     double balance_weight;

@@ -65,7 +65,8 @@ optimizer_settings optimizer_settings_of(const moiety_run *run)
                                 run->optimizer.eps,
                                 run->optimizer.momentum,
                                 run->optimizer.weight_decay,
-                                run->optimizer.clip};
+                                run->optimizer.clip,
+                                run->optimizer.ema};
 }
 
 moiety_status layout_prepare(const layout *l, const moiety_run *run, const network *net, runner *r,
@@ -85,7 +86,7 @@ moiety_status layout_prepare(const layout *l, const moiety_run *run, const netwo
     const optimizer_settings settings = optimizer_settings_of(run);
     const shards_size state = shards_measure(net, l->zero);
     const double moment = (double)net->placement.size[zero_moments(l->zero)] * sizeof(float);
-    *needs = (footprint){state.weights, state.gradients, optimizer_moment_count(&settings) * moment,
+    *needs = (footprint){state.weights, state.gradients, optimizer_floats(&settings) * moment,
                          (double)r->even_bytes, (double)(r->worst_bytes - r->even_bytes)};
     return MOIETY_OK;
 }

@@ -32,18 +32,11 @@ static moiety_status length_up_to(const char *path, int64_t step, int64_t *lengt
 
 static moiety_status set_aside(const char *path, text_list *notes, moiety_error *err)
 {
-    char *aside = NULL;
-    for (int number = 1; !aside || path_exists(aside); number++) {
-        free(aside);
-        if (!(aside = text_format("%s.%d", path, number))) return FAIL_MEMORY(err);
-    }
-    const moiety_status status =
-        rename(path, aside) == 0
-            ? text_list_add(notes, err,
-                            "the log that was here belongs to no checkpoint; it is now %s", aside)
-            : FAIL_IO(err, "rename", path);
-    free(aside);
-    return status;
+    const file_path aside = path_unused(path);
+    const moiety_status status = path_move(path, aside.text, err);
+    if (status) return status;
+    return text_list_add(notes, err, "the log that was here belongs to no checkpoint; it is now %s",
+                         aside.text);
 }
 
 moiety_status metrics_open(output_file *log, const char *folder, int64_t step, text_list *notes,

@@ -5,8 +5,9 @@
 #include "base/text.h"
 #include "formats/json.h"
 
-/* Opens the log of a run that stands at `step`, dropping any later lines, which the run is about to
- * write again. A log from before the first checkpoint is set aside instead, with a note. */
+/* Opens the log of a run whose checkpoint is at `step` (-1: none), dropping any later lines, which
+ * the run is about to write again. A log from before the first checkpoint is set aside instead,
+ * with a note. */
 moiety_status metrics_open(output_file *log, const char *folder, int64_t step, text_list *notes,
                            moiety_error *err);
 

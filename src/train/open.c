@@ -4,17 +4,25 @@
  * phase, no collective follows anything that can fail alone. */
 #include "base/checksum.h"
 #include "base/pinned_math.h"
+#include "checkpoint/model_folder.h"
 #include "train/identity.h"
 #include "train/metrics.h"
 #include "train/resources.h"
+#include "train/resume.h"
 #include "train/unanimity.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 
+static const checkpoint_record *record_of_copy(const moiety_trainer *t)
+{
+    const moiety_model *copy = t->inputs.copy;
+    return copy && copy->record.settings ? &copy->record : NULL;
+}
+
 static bool resumes(const moiety_trainer *t)
 {
-    return t->folder.newest >= 0;
+    return trainer_has_checkpoint(t) || record_of_copy(t);
 }
 
 static moiety_status compare_runs(moiety_trainer *t, moiety_error *err)
@@ -25,7 +33,6 @@ static moiety_status compare_runs(moiety_trainer *t, moiety_error *err)
 static moiety_status look_at_folder(moiety_trainer *t, moiety_error *err)
 {
     const moiety_status status = run_folder_open(&t->folder, t->run->output.dir, t->world, err);
-    if (!status && resumes(t)) t->checkpoint = run_folder_checkpoint(&t->folder, t->folder.newest);
     return status == MOIETY_RANK_LOST ? status : run_blame(t->run, "output.dir", status, err);
 }
 
@@ -41,8 +48,7 @@ static moiety_status note_schedule(moiety_trainer *t, moiety_error *err)
 
 static moiety_status read_model(moiety_trainer *t, moiety_error *err)
 {
-    return inputs_read_model(&t->inputs, t->run, resumes(t) ? t->checkpoint.text : NULL, &t->notes,
-                             err);
+    return inputs_read_model(&t->inputs, t->run, moiety_trainer_checkpoint(t), &t->notes, err);
 }
 
 static moiety_status read_data(moiety_trainer *t, moiety_error *err)
@@ -59,10 +65,12 @@ static moiety_status open_start(moiety_trainer *t, moiety_error *err)
     int64_t lacking = t->run->model.from && !in->has_start;
     comm_sum(t->world, &lacking, sizeof lacking, "the search for the starting weights");
     if (lacking) in->has_start = false;
-    if (!t->run->model.from) return identity_set_start(t->identity, "random", err);
+    if (!t->run->model.from && !in->copy) return identity_set_start(t->identity, "random", err);
     if (!in->has_start) return MOIETY_OK;
     uint64_t sample = 0;
-    moiety_status status = reader_open(&t->start, in->start.text, "model", &t->net.catalog, err);
+    moiety_status status =
+        in->copy ? reader_open_store(&t->start, in->copy->parts, &t->net.catalog, err)
+                 : reader_open(&t->start, in->start.text, "model", &t->net.catalog, err);
     if (!status) status = reader_sample(&t->start, &sample, err);
     char text[64];
     snprintf(text, sizeof text, "weights with checksum %s", checksum_text(sample).text);
@@ -77,6 +85,8 @@ static moiety_status compare_inputs(moiety_trainer *t, moiety_error *err)
 
 static moiety_status identify_start(moiety_trainer *t, moiety_error *err)
 {
+    if (record_of_copy(t))
+        return identity_take_start(t->identity, record_of_copy(t)->settings, err);
     if (!t->inputs.has_start) return MOIETY_OK;
     uint64_t fingerprint = 0;
     const moiety_status status =
@@ -85,72 +95,52 @@ static moiety_status identify_start(moiety_trainer *t, moiety_error *err)
     return status ? status : identity_set_start(t->identity, checksum_text(fingerprint).text, err);
 }
 
+static moiety_status verify_start(const moiety_trainer *t, moiety_error *err)
+{
+    if (!t->inputs.has_start || t->inputs.copy) return MOIETY_OK;
+    model_origin origin;
+    origin_find(&origin, t->inputs.start.text,
+                NULL); /* weights outlive a record that cannot be read */
+    const moiety_status status = origin_verify(&origin, (verification){.world = t->world}, err);
+    record_free(&origin.record);
+    return run_blame(t->run, "model.from", status, err);
+}
+
 static moiety_status begin(moiety_trainer *t, moiety_error *err)
 {
-    const moiety_status status = resources_allocate(t, err);
-    if (status) return status;
-    if (t->inputs.has_start) return reader_load(&t->start, &t->shards.values, err);
-    store_randomise(&t->shards.values, (uint64_t)t->run->train.seed);
-    return MOIETY_OK;
-}
-
-static moiety_status note_resumption(moiety_trainer *t, const checkpoint_record *record,
-                                     moiety_error *err)
-{
-    const char *path = t->checkpoint.text;
-    if (t->at.step >= t->run->train.steps)
-        return text_list_add(
-            &t->notes, err, "the run is already finished, at %s; raise train.steps to go on", path);
-    if (t->at.step >= t->last_step)
-        return text_list_add(
-            &t->notes, err,
-            "the run has already reached train.stop_at, at %s; set train.stop_at=0 to go on", path);
-    const char *caveat =
-        record->numerics == NUMERICS_VERSION ? "" : ", saved by a version that rounds differently";
-    return text_list_add(&t->notes, err, "resuming from %s%s", path, caveat);
-}
-
-static moiety_status if_damaged(const moiety_trainer *t, moiety_status status, moiety_error *err)
-{
-    if (status == MOIETY_BAD_INPUT)
-        error_append(err, "; or move %s away, to go on from the checkpoint before it",
-                     t->checkpoint.text);
-    return status;
-}
-
-static moiety_status resume(moiety_trainer *t, moiety_error *err)
-{
-    const char *path = t->checkpoint.text;
-    checkpoint_record record;
-    moiety_status status = if_damaged(t, checkpoint_read_record(&record, path, err), err);
-    if (!status) status = identity_check(t->identity, record.settings, path, err);
+    moiety_status status = verify_start(t, err);
     if (!status) status = resources_allocate(t, err);
-    if (!status) status = if_damaged(t, checkpoint_load(path, &record, &t->optimizer, err), err);
-    t->at = record.progress;
-    status = moiety_comm_agree(t->world, status, err);
-    if (!status) status = note_resumption(t, &record, err);
-    json_decref(record.all);
+    if (status) return status;
+    if (t->inputs.has_start)
+        status = reader_load(&t->start, &t->shards.values, err);
+    else
+        store_randomise(&t->shards.values, (uint64_t)t->run->train.seed);
+    optimizer_start_average(&t->optimizer);
     return status;
 }
 
 static moiety_status fill_shards(moiety_trainer *t, moiety_error *err)
 {
-    const moiety_status status = resumes(t) ? resume(t, err) : begin(t, err);
+    const moiety_status status = resumes(t) ? resume_load(t, err) : begin(t, err);
     reader_close(&t->start);
+    record_free(&t->saved);
     return status;
 }
 
+/* New moments are zero everywhere as it is. */
 static moiety_status spread_shards(moiety_trainer *t, moiety_error *err)
 {
-    store_spread(&t->shards.values);
-    for (int m = 0; resumes(t) && m < optimizer_moment_count(&t->optimizer.settings); m++)
-        store_spread(&t->optimizer.moments[m]);
+    for (state_part part = 0; part < PART_COUNT; part++) {
+        const store *s = optimizer_part(&t->optimizer, part);
+        if (s && (resumes(t) || part_is_model(part))) store_spread(s);
+    }
     return comm_status(t->world, err);
 }
 
 static moiety_status claim_folder(moiety_trainer *t, moiety_error *err)
 {
-    moiety_status status = trainer_leads(t) ? run_folder_claim(&t->folder, err) : MOIETY_OK;
+    moiety_status status =
+        trainer_leads(t) ? run_folder_claim(&t->folder, t->last_step, &t->notes, err) : MOIETY_OK;
     status = moiety_comm_agree(t->world, status, err);
     if (!status && t->folder.newest < t->last_step)
         status = require_same_folder(t->world, t->folder.path, PARTIAL_NAME, err);
@@ -164,25 +154,22 @@ static moiety_status claim_folder(moiety_trainer *t, moiety_error *err)
 static moiety_status open_log(moiety_trainer *t, moiety_error *err)
 {
     if (!trainer_leads(t) || t->folder.newest >= t->last_step) return MOIETY_OK;
-    return metrics_open(&t->log, t->folder.path, t->at.step, &t->notes, err);
+    return metrics_open(&t->log, t->folder.path, t->folder.newest, &t->notes, err);
 }
 
 static moiety_status save_start(moiety_trainer *t, moiety_error *err)
 {
-    return t->last_step == 0 && !resumes(t) ? trainer_save(t, err) : MOIETY_OK;
+    return moiety_trainer_done(t) ? moiety_trainer_save(t, err) : MOIETY_OK;
 }
 
 static moiety_status open_run(moiety_trainer *t, moiety_error *err)
 {
     typedef moiety_status phase(moiety_trainer *, moiety_error *);
-    static phase *const phases[] = {compare_runs,   resources_open_device,
-                                    look_at_folder, read_model,
-                                    resources_plan, note_schedule,
-                                    read_data,      open_start,
-                                    compare_inputs, identify_start,
-                                    fill_shards,    spread_shards,
-                                    claim_folder,   open_log,
-                                    save_start};
+    static phase *const phases[] = {
+        compare_runs,  resources_open_device, look_at_folder, resume_choose,
+        read_model,    resources_plan,        note_schedule,  read_data,
+        open_start,    compare_inputs,        identify_start, fill_shards,
+        spread_shards, claim_folder,          open_log,       save_start};
     moiety_status status = MOIETY_OK;
     for (size_t i = 0; !status && i < COUNT_OF(phases); i++)
         status = moiety_comm_agree(t->world, phases[i](t, err), err);
@@ -192,8 +179,8 @@ static moiety_status open_run(moiety_trainer *t, moiety_error *err)
     return status;
 }
 
-moiety_status moiety_trainer_open(moiety_trainer **out, const moiety_run *run, moiety_comm *world,
-                                  moiety_error *err)
+static moiety_status open_trainer(moiety_trainer **out, const moiety_run *run,
+                                  const moiety_model *copy, moiety_comm *world, moiety_error *err)
 {
     *out = NULL;
     moiety_error unread;
@@ -203,11 +190,13 @@ moiety_status moiety_trainer_open(moiety_trainer **out, const moiety_run *run, m
     moiety_status status = moiety_comm_agree(world, t ? MOIETY_OK : FAIL_MEMORY(err), err);
     if (t && !status) {
         t->run = run;
+        t->inputs.copy = copy;
         t->world = world;
         t->last_step =
             run->train.stop_at ? min_i64(run->train.stop_at, run->train.steps) : run->train.steps;
         const fenv_t callers = float_mode_pin();
         status = open_run(t, err);
+        t->inputs.copy = NULL;
         float_mode_restore(&callers);
     }
     if (status)
@@ -217,12 +206,32 @@ moiety_status moiety_trainer_open(moiety_trainer **out, const moiety_run *run, m
     return status;
 }
 
+moiety_status moiety_trainer_open(moiety_trainer **out, const moiety_run *run, moiety_comm *world,
+                                  moiety_error *err)
+{
+    return open_trainer(out, run, NULL, world, err);
+}
+
+moiety_status moiety_trainer_open_from(moiety_trainer **out, const moiety_run *run,
+                                       const moiety_model *model, moiety_comm *world,
+                                       moiety_error *err)
+{
+    *out = NULL;
+    moiety_error unread;
+    if (!err) err = &unread; /* another rank may want the message */
+    moiety_status status =
+        model ? MOIETY_OK : REFUSE(err, "there is no model to start from; give every rank a copy");
+    status = moiety_comm_agree(world, status, err);
+    return status ? status : open_trainer(out, run, model, world, err);
+}
+
 void moiety_trainer_free(moiety_trainer *t)
 {
     if (!t) return;
     output_close(&t->log, MOIETY_OK, NULL);
     run_folder_close(&t->folder);
     reader_close(&t->start);
+    record_free(&t->saved);
     runner_free(&t->runner);
     optimizer_free(&t->optimizer);
     shards_free(&t->shards);

@@ -224,10 +224,6 @@ static moiety_status read_override(moiety_run *run, const char *override, moiety
 /* What no single key shows. */
 static moiety_status check_together(moiety_run *run, moiety_error *err)
 {
-    if (!run->model.from && !run->model.config_path && json_object_size(run->model.config) == 0)
-        return REFUSE(
-            err, "%s: there is no model; give model.from, a Hugging Face folder, or model.config",
-            run->path);
     for (size_t i = 0; run_key_at(i); i++) {
         const run_key *key = run_key_at(i);
         if (key->example && !run_gives(run, key->name))
@@ -265,6 +261,11 @@ moiety_status moiety_run_load(moiety_run **out, const char *path, const char *co
     else
         *out = run;
     return status;
+}
+
+void moiety_run_accept_changes(moiety_run *run)
+{
+    run->accepts_changes = true;
 }
 
 void moiety_run_free(moiety_run *run)

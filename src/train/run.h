@@ -9,6 +9,7 @@ enum { AUTO = 0 };
 struct moiety_run {
     char *path;
     json_t *places; /* of each key that was given: "run.yaml:12" or "override" */
+    bool accepts_changes;
     struct {
         char *from;
         char *config_path;

@@ -56,12 +56,12 @@ static const run_key keys[] = {
     {KEY(optimizer.schedule, KEY_CHOICE), .choices = "constant, linear, cosine, wsd", DECIDES},
     {KEY(optimizer.warmup, KEY_INTEGER), 0, MANY, DECIDES},
     {KEY(optimizer.min_lr, KEY_NUMBER), 0, 1e30, DECIDES},
-    {KEY(optimizer.ema, KEY_NUMBER), 0, 0},
+    {KEY(optimizer.ema, KEY_NUMBER), 0, BELOW_ONE, DECIDES},
 
     {KEY(router.balance, KEY_CHOICE), .choices = "layer, pooled, none", DECIDES},
     {KEY(router.balance_weight, KEY_NUMBER), 0, 1e30, DECIDES},
-    {KEY(router.z_weight, KEY_NUMBER), 0, 0},
-    {KEY(router.capacity_factor, KEY_NUMBER), 0, 0},
+    {KEY(router.z_weight, KEY_NUMBER), 0, 0, DECIDES},
+    {KEY(router.capacity_factor, KEY_NUMBER), 0, 0, DECIDES},
 
     {KEY(parallel.ep, KEY_OR_AUTO), 1, MAX_RANKS},
     {KEY(parallel.pp, KEY_INTEGER), 1, MAX_RANKS},

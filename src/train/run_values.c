@@ -216,6 +216,7 @@ json_t *run_shared_settings(const moiety_run *run)
         if (!key->per_rank)
             json_put(settings, key->name, value_as_json(key, field_of(run, key)), &status, NULL);
     }
+    json_put(settings, "--accept-changes", json_boolean(run->accepts_changes), &status, NULL);
     if (!status) return settings;
     json_decref(settings);
     return NULL;

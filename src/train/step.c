@@ -17,6 +17,21 @@ static bool is_due(int64_t step, int64_t every, int64_t last)
     return step == last || (every > 0 && step % every == 0);
 }
 
+static json_t *valid_loss(moiety_trainer *t)
+{
+    return metrics_number(pipeline_mean_loss(&t->runner, &t->inputs.valid_order, NULL, NULL));
+}
+
+/* Collective, whatever `*status` is. */
+static void validate(moiety_trainer *t, moiety_status *status, moiety_error *err)
+{
+    json_put(t->latest_line, "valid_loss", valid_loss(t), status, err);
+    if (!optimizer_part(&t->optimizer, PART_AVERAGE)) return;
+    optimizer_swap_average(&t->optimizer);
+    json_put(t->latest_line, "ema_valid_loss", valid_loss(t), status, err);
+    optimizer_swap_average(&t->optimizer);
+}
+
 /* Takes the step and describes it in `latest_line`. */
 static moiety_status advance(moiety_trainer *t, int64_t *spoiled, moiety_error *err)
 {
@@ -48,9 +63,7 @@ static moiety_status advance(moiety_trainer *t, int64_t *spoiled, moiety_error *
     json_put(line, "tokens_per_s", metrics_number((double)tokens / seconds), &status, err);
     if (update.spoiled >= 0) json_put(line, "skipped", json_true(), &status, err);
     if (t->inputs.valid_order.count && is_due(step, run->train.eval_every, run->train.steps))
-        json_put(line, "valid_loss",
-                 metrics_number(pipeline_mean_loss(&t->runner, &t->inputs.valid_order, NULL, NULL)),
-                 &status, err);
+        validate(t, &status, err);
     return status ? status : comm_status(t->world, err);
 }
 
@@ -70,24 +83,6 @@ static moiety_status report_skip(moiety_trainer *t, int64_t spoiled, moiety_erro
                 (long long)t->at.step, (long long)t->at.skipped_in_a_row, name.text, SUM_RANGE);
 }
 
-moiety_status trainer_save(moiety_trainer *t, moiety_error *err)
-{
-    json_t *config = config_for_saving(&t->inputs.config, &t->inputs.spec);
-    const checkpoint_contents contents = {
-        &t->optimizer,        config,      t->inputs.config.generation,
-        &t->inputs.tokenizer, t->identity, t->at};
-    /* The log goes first, so that no checkpoint is ahead of it. */
-    moiety_status status = config ? MOIETY_OK : FAIL_MEMORY(err);
-    if (!status && trainer_leads(t)) status = output_sync(&t->log, err);
-    status = moiety_comm_agree(t->world, status, err);
-    /* Weights whose gradient is spoiled must not push sound ones out. */
-    const int64_t keep = t->at.skipped_in_a_row ? 0 : t->run->output.keep;
-    if (!status) status = run_folder_save(&t->folder, &contents, keep, err);
-    if (t->folder.newest >= 0) t->checkpoint = run_folder_checkpoint(&t->folder, t->folder.newest);
-    json_decref(config);
-    return status;
-}
-
 moiety_status moiety_trainer_step(moiety_trainer *t, moiety_error *err)
 {
     if (moiety_trainer_done(t))
@@ -99,9 +94,9 @@ moiety_status moiety_trainer_step(moiety_trainer *t, moiety_error *err)
     moiety_status status = advance(t, &spoiled, err);
     if (!status && trainer_leads(t)) status = metrics_write(&t->log, t->latest_line, err);
     if (!status && spoiled >= 0) status = report_skip(t, spoiled, err);
-    status = moiety_comm_agree(t->world, status, err);
+    status = trainer_explain_failure(t, moiety_comm_agree(t->world, status, err), err);
     if (!status && is_due(t->at.step, t->run->output.save_every, t->last_step))
-        status = trainer_save(t, err);
+        status = moiety_trainer_save(t, err);
     float_mode_restore(&callers);
     return status;
 }
@@ -124,7 +119,7 @@ double moiety_trainer_value(const moiety_trainer *t, const char *name)
 
 const char *moiety_trainer_checkpoint(const moiety_trainer *t)
 {
-    return t->folder.newest >= 0 ? t->checkpoint.text : NULL;
+    return trainer_has_checkpoint(t) ? t->checkpoint.text : NULL;
 }
 
 const char *moiety_trainer_next_note(moiety_trainer *t)

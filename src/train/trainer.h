@@ -11,7 +11,8 @@ struct moiety_trainer {
     const moiety_run *run;
     run_inputs inputs;
     json_t *identity;
-    tensor_reader start; /* only while opening */
+    tensor_reader start;     /* only while opening */
+    checkpoint_record saved; /* likewise: that of `checkpoint` */
 
     moiety_comm *world;
     host_share host;
@@ -40,5 +41,11 @@ static inline bool trainer_leads(const moiety_trainer *t)
     return moiety_comm_rank(t->world) == 0;
 }
 
-/* Collective, with the same status on all ranks. */
-moiety_status trainer_save(moiety_trainer *t, moiety_error *err);
+static inline bool trainer_has_checkpoint(const moiety_trainer *t)
+{
+    return t->folder.newest >= 0;
+}
+
+/* Adds to the message of a failed write how the run goes on. Returns `status`. */
+moiety_status trainer_explain_failure(const moiety_trainer *t, moiety_status status,
+                                      moiety_error *err);

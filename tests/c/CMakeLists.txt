@@ -24,3 +24,11 @@ add_executable(test_ranks test_ranks.c)
 set_target_properties(test_ranks PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 target_include_directories(test_ranks PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(test_ranks PRIVATE moiety_static PkgConfig::CMOCKA)
+
+# These too, and the example as a user's program would be built, against the shared library.
+add_executable(test_copies test_copies.c)
+target_link_libraries(test_copies PRIVATE moiety PkgConfig::CMOCKA)
+add_executable(example_copies ${PROJECT_SOURCE_DIR}/examples/copies.c)
+target_link_libraries(example_copies PRIVATE moiety)
+
+add_library(faults MODULE faults.c)

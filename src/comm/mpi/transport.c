@@ -38,6 +38,12 @@ static void doze(void)
     nanosleep(&(struct timespec){0, 200000}, NULL);
 }
 
+/* Through signals too, since the command lives on after the launcher's SIGTERM. */
+static void pause_for(double length)
+{
+    for (const double started = seconds(); seconds() - started < length;) doze();
+}
+
 static bool succeeded(int code, moiety_error *why)
 {
     if (code == MPI_SUCCESS) return true;
@@ -93,7 +99,8 @@ static void call_roll(const mpi_transport *t, double timeout, moiety_error *why)
              "%s for %g seconds; look for a frozen process or a broken link, or raise "
              "parallel.timeout if the work is just slow",
              who, timeout);
-    if (!reports) nanosleep(&(struct timespec){10, 0}, NULL);
+    /* With none silent, this may be the frozen rank itself, woken by the launcher to be ended. */
+    pause_for(!reports ? 10 : silent == 0 ? 3 : 0);
 }
 
 /* Polls eagerly while things move and for a moment after, and then lets the core rest. */
@@ -187,7 +194,7 @@ static void abort_job(transport *base, int exit_status)
 {
     (void)base;
     /* A launcher that is told to end the job may drop output that it has not passed on yet. */
-    nanosleep(&(struct timespec){0, 200000000}, NULL);
+    pause_for(0.2);
     MPI_Abort(MPI_COMM_WORLD, exit_status);
 }
 

@@ -101,7 +101,18 @@ static void copy(device *dev, tensor to, tensor from)
         move(dev, tensor_row(to, row), tensor_row(from, row), (size_t)to.cols * sizeof(float));
 }
 
-static const memory_operations cpu_memory = {allocate, release, available, move, move, clear, copy};
+static void swap(device *dev, float *a, float *b, int64_t count)
+{
+    (void)dev;
+    for (int64_t i = 0; i < count; i++) {
+        const float first = a[i];
+        a[i] = b[i];
+        b[i] = first;
+    }
+}
+
+static const memory_operations cpu_memory = {allocate, release, available, move,
+                                             move,     clear,   copy,      swap};
 
 static void cpu_close(device *dev)
 {

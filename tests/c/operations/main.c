@@ -29,7 +29,7 @@ static const test tests[] = {
     {"add_sums", test_add_sums, 1},
     {"shift_indices", test_shift_indices, 1},
     {"sum_squares", test_sum_squares, 1},
-    {"adamw, sgd", test_optimizers, 2},
+    {"adamw, sgd, average", test_optimizers, 3},
     {"training a whole model", test_training, 0},
 };
 

@@ -130,6 +130,15 @@ static void check_sgd(trial *t, int64_t count, double deviation, float momentum)
     expect_cleared(t, r);
 }
 
+static void check_average(trial *t, int64_t count)
+{
+    const tensor average = normal(t, 1, count, 1), value = normal(t, 1, count, 1);
+    double *want = doubles(t, count);
+    for (int64_t i = 0; i < count; i++) want[i] = 0.875 * average.data[i] + 0.125 * value.data[i];
+    RUN(t, average, average.data, value.data, count, 0.125F);
+    expect_close(t, "average", average, want, 3e-7);
+}
+
 /* These sums lie just past a tie between floats, which a detour through double would miss. */
 static void check_rounded_once(trial *t)
 {
@@ -152,6 +161,7 @@ void test_optimizers(trial *t)
         check_adamw(t, cases[c].count, cases[c].deviation);
         check_sgd(t, cases[c].count, cases[c].deviation, 0);
         check_sgd(t, cases[c].count, cases[c].deviation, 0.9F);
+        check_average(t, cases[c].count);
     }
     check_rounded_once(t);
 }

@@ -44,3 +44,4 @@ void ISA(add_sums)(device *dev, int64_t *to, const int64_t *from, int64_t count)
 void ISA(sum_squares)(device *dev, exact_sum *total, const int64_t *sums, int64_t count);
 void ISA(adamw)(device *dev, update_range range, const adamw_rule *rule);
 void ISA(sgd)(device *dev, update_range range, const sgd_rule *rule);
+void ISA(average)(device *dev, float *average, const float *value, int64_t count, float share);

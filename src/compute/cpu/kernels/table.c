@@ -25,4 +25,5 @@ const operations ISA(cpu_operations) = {
     .sum_squares = ISA(sum_squares),
     .adamw = ISA(adamw),
     .sgd = ISA(sgd),
+    .average = ISA(average),
 };

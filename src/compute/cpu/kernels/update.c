@@ -141,3 +141,26 @@ void ISA(sgd)(device *dev, update_range range, const sgd_rule *rule)
 {
     team_run(dev, sgd_range, &(update_job){range, rule}, range.count, GRAIN);
 }
+
+typedef struct {
+    float *average;
+    const float *value;
+    float share;
+} average_job;
+
+static void average_range(const void *job, int64_t begin, int64_t end, void *scratch)
+{
+    (void)scratch;
+    const average_job j = *(const average_job *)job;
+    for (int64_t i = begin; i < end; i += LANES) {
+        const int64_t left = end - i;
+        const vec old = vec_load_n(j.average + i, left);
+        const vec gap = vec_sub(vec_load_n(j.value + i, left), old);
+        vec_store_n(j.average + i, vec_fma(gap, vec_splat(j.share), old), left);
+    }
+}
+
+void ISA(average)(device *dev, float *average, const float *value, int64_t count, float share)
+{
+    team_run(dev, average_range, &(average_job){average, value, share}, count, GRAIN);
+}

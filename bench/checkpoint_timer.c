@@ -1,0 +1,70 @@
+/* One rank's part in timing a save or a load, for bench/checkpoints.py.
+ *
+ *     checkpoint_timer RUN.yaml [key=value ...]
+ *
+ * A new run takes a step and is saved; one that has a checkpoint is only opened. Each rank prints
+ * the seconds that this took, and its resident megabytes before and at the peak. */
+#include <moiety/moiety.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+
+static moiety_error err;
+
+static void check(moiety_status status)
+{
+    if (status == MOIETY_OK) return;
+    fprintf(stderr, "%s\n", err.message);
+    exit(EXIT_FAILURE);
+}
+
+static double seconds(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
+}
+
+static double megabytes(const char *field)
+{
+    char line[256] = "";
+    FILE *status = fopen("/proc/self/status", "r");
+    while (status && fgets(line, sizeof line, status) && strncmp(line, field, strlen(field)) != 0)
+        continue;
+    if (status) fclose(status);
+    return strtod(line + strlen(field), NULL) * 1024 / 1e6;
+}
+
+typedef struct {
+    double seconds, megabytes;
+} mark;
+
+static mark start(moiety_comm *world)
+{
+    FILE *peak = fopen("/proc/self/clear_refs", "w"); /* 5 forgets the peak so far */
+    if (!peak || fputs("5", peak) < 0 || fclose(peak) != 0) abort();
+    check(moiety_comm_agree(world, MOIETY_OK, &err));
+    return (mark){seconds(), megabytes("VmRSS:")};
+}
+
+int main(int argc, char **argv)
+{
+    moiety_comm *world;
+    moiety_run *run;
+    moiety_trainer *trainer;
+    check(moiety_comm_open(&world, &err));
+    check(moiety_run_load(&run, argv[1], (const char *const *)argv + 2, (size_t)argc - 2, &err));
+    mark before = start(world);
+    check(moiety_trainer_open(&trainer, run, world, &err));
+    if (!moiety_trainer_checkpoint(trainer)) {
+        check(moiety_trainer_step(trainer, &err));
+        before = start(world);
+        check(moiety_trainer_save(trainer, &err));
+    }
+    printf("%f %f %f\n", seconds() - before.seconds, before.megabytes, megabytes("VmHWM:"));
+    moiety_trainer_free(trainer);
+    moiety_run_free(run);
+    check(moiety_comm_close(world, &err));
+    return EXIT_SUCCESS;
+}

@@ -1,0 +1,76 @@
+/* moiety convert */
+#include "findings.h"
+#include "sizes.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+static const char help[] =
+    "usage: moiety convert IN OUT [--dtype TYPE] [--shard-size SIZE] [--weights-only] [--json]\n"
+    "\n"
+    "Writes a model or a checkpoint to the new folder OUT. IN is a Hugging Face folder, a\n"
+    "checkpoint or a run's output.dir. A checkpoint stays one that resumes, unless --weights-only\n"
+    "is given.\n"
+    "\n"
+    "options:\n"
+    "  --dtype TYPE         of the weights and their average: bf16, fp16 or fp32 (default: as is)\n"
+    "  --shard-size SIZE    the most in one file, such as 5GB or 200MiB (default: 1GiB)\n"
+    "  --weights-only       leave out the optimizer's moments, the average and trainer.json\n"
+    "  --json               print the result as JSON\n"
+    "\n"
+    "examples:\n"
+    "  moiety convert runs/first models/first --dtype bf16 --weights-only\n"
+    "  moiety convert runs/first/latest/ema models/averaged --dtype fp16 --shard-size 5GB\n";
+
+static int convert(const char *const *paths, const moiety_conversion *how, bool json)
+{
+    moiety_error err;
+    char *text;
+    json_t *made;
+    progress_meter meter = progress_start("MB", 0, 0);
+    const moiety_status status =
+        moiety_convert(&text, paths[0], paths[1], how, show_megabytes, &meter, &err);
+    const int outcome = take_findings(&made, status, text, &err, &meter, json);
+    if (outcome != GO_ON) return outcome;
+    const json_t *parts = json_object_get(made, "parts");
+    if (how->dtype && json_array_size(parts) > 1)
+        fputs("moiety: the trainer's state is kept, with the moments in their own type; "
+              "--weights-only leaves it out\n",
+              stderr);
+    if (!json) {
+        printf("%s: %s of ", text_at(made, "path"),
+               show_size((double)count_at(made, "bytes")).text);
+        print_words(parts);
+        putchar('\n');
+    }
+    json_decref(made);
+    return EXIT_DONE;
+}
+
+static int run(int argc, char **argv)
+{
+    bool json = false;
+    const char *size = NULL;
+    words paths = {0};
+    moiety_conversion how = {0};
+    const option options[] = {{"--dtype", .text = &how.dtype},
+                              {"--shard-size", .text = &size},
+                              {"--weights-only", .flag = &how.weights_only},
+                              {"--json", .flag = &json},
+                              {0}};
+    int outcome = read_arguments(&convert_command, argc, argv, options, &paths);
+    const double bytes = size ? read_size(size) : 0;
+    if (outcome == GO_ON && isnan(bytes))
+        outcome = usage_error(&convert_command,
+                              "--shard-size is '%s'; use a size such as 5GB or 200MiB", size);
+    how.shard_bytes = (int64_t)fmin(ceil(bytes), 0x1p62);
+    if (outcome == GO_ON)
+        outcome = paths.count == 2 ? convert(paths.items, &how, json)
+                                   : usage_error(&convert_command,
+                                                 "name the folder to read, and a new one to write");
+    free(paths.items);
+    return outcome;
+}
+
+const command convert_command = {
+    "convert", "change a model's type or shard size, or drop trainer state", help, run};

@@ -1,0 +1,32 @@
+/* Progress and results of the commands that read folders. */
+#include "findings.h"
+
+#include <stdlib.h>
+
+void show_megabytes(void *meter, int64_t done, int64_t total)
+{
+    enum { MEGABYTE = 1000000 };
+    progress_meter *m = meter;
+    m->total = total / MEGABYTE;
+    if (done < MEGABYTE || progress_seconds(m) < 0.5) return;
+    char details[32];
+    snprintf(details, sizeof details, "%.0f MB/s", (double)done / MEGABYTE / progress_seconds(m));
+    progress_update(m, done / MEGABYTE, details, false);
+}
+
+int take_findings(json_t **findings, moiety_status status, char *text, const moiety_error *err,
+                  progress_meter *meter, bool json)
+{
+    progress_clear(meter);
+    if (status) return report_failure(status, err);
+    if (json) puts(text);
+    *findings = json_loads(text, 0, NULL);
+    free(text);
+    return *findings ? GO_ON : report_failure(MOIETY_NO_MEMORY, &(moiety_error){"out of memory"});
+}
+
+void print_words(const json_t *array)
+{
+    for (size_t i = 0; i < json_array_size(array); i++)
+        printf("%s%s", i ? ", " : "", json_string_value(json_array_get(array, i)));
+}

@@ -1,0 +1,36 @@
+/* Reading and showing sizes in bytes. */
+#include "sizes.h"
+
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+static const char *const units[] = {"B", "kB", "MB", "GB", "TB", "PB"};
+enum { UNITS = sizeof units / sizeof *units };
+
+double read_size(const char *text)
+{
+    char *unit;
+    const double number = strtod(text, &unit);
+    if (unit == text || !(number > 0) || !isfinite(number)) return NAN;
+    unit += strspn(unit, " ");
+    if (!*unit || strcasecmp(unit, "B") == 0) return number;
+    for (int power = 1; power < UNITS; power++) {
+        if (strncasecmp(unit, units[power], 1) != 0) continue;
+        if (!unit[1] || strcasecmp(unit + 1, "B") == 0) return number * pow(1000, power);
+        if (strcasecmp(unit + 1, "i") == 0 || strcasecmp(unit + 1, "iB") == 0)
+            return number * pow(1024, power);
+    }
+    return NAN;
+}
+
+size_text show_size(double bytes)
+{
+    int power = 0;
+    for (; bytes >= 999.5 && power + 1 < UNITS; power++) bytes /= 1000;
+    size_text out;
+    snprintf(out.text, sizeof out.text, "%.3g %s", bytes, units[power]);
+    return out;
+}

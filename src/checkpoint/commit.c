@@ -1,0 +1,97 @@
+/* Committing a checkpoint, and pruning the older ones. */
+#include "checkpoint/commit.h"
+
+#include "base/folder.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+static bool is_listed(const checkpoint_record *record, const char *name)
+{
+    return json_object_get(record->manifest, name) || strcmp(name, RECORD_NAME) == 0;
+}
+
+static moiety_status remove_listed(const char *folder, const checkpoint_record *record,
+                                   const text_list *files, moiety_error *err)
+{
+    for (size_t i = 0; i < files->count; i++) {
+        const file_path path = path_join(folder, files->items[i]);
+        if (is_listed(record, files->items[i]) && remove(path.text) != 0)
+            return FAIL_IO(err, "remove", path.text);
+    }
+    for (state_part part = 0; part < PART_COUNT; part++)
+        rmdir(part_folder(folder, part).text); /* which leaves one that is not empty */
+    return MOIETY_OK;
+}
+
+/* Whatever someone has added to a checkpoint outlives it. */
+static moiety_status remove_checkpoint(const run_folder *f, int64_t step,
+                                       const checkpoint_record *record, text_list *notes,
+                                       moiety_error *err)
+{
+    const file_path path = step_folder(f->path, step);
+    text_list files = {0};
+    moiety_status status = folder_walk(path.text, &files, err);
+    bool all_ours = true;
+    for (size_t i = 0; i < files.count; i++)
+        all_ours = all_ours && is_listed(record, files.items[i]);
+
+    const file_path away =
+        all_ours ? path_join(f->path, PARTIAL_NAME) : step_folder_aside(f->path, "pruned", step);
+    if (!status) status = path_move(path.text, away.text, err);
+    if (!status) status = folder_sync(f->path, err);
+    if (!status)
+        status = all_ours ? folder_remove(away.text, err)
+                          : remove_listed(away.text, record, &files, err);
+    text_list_clear(&files);
+    if (status || all_ours) return status;
+    return text_list_add(notes, err, "%s is pruned; the files that were added to it are now in %s",
+                         path.text, away.text);
+}
+
+/* Only a folder with a sound record is known to be this program's, and no link is. */
+static moiety_status prune(const run_folder *f, int64_t keep, text_list *notes, moiety_error *err)
+{
+    step_list list;
+    moiety_status status = list_steps(&list, f->path, err);
+    int64_t kept = 1;
+    for (size_t i = 0; !status && i < list.count; i++) {
+        const file_path path = step_folder(f->path, list.steps[i]);
+        if (list.steps[i] >= f->newest || path_is_link(path.text)) continue;
+        checkpoint_record record;
+        if (record_read(&record, path.text, NULL) == MOIETY_OK &&
+            record.progress.step == list.steps[i] && ++kept > keep)
+            status = remove_checkpoint(f, list.steps[i], &record, notes, err);
+        record_free(&record);
+    }
+    free(list.steps);
+    return status;
+}
+
+static moiety_status announce(const run_folder *f, int64_t keep, text_list *notes,
+                              moiety_error *err)
+{
+    moiety_status status = folder_sync(f->path, err);
+    if (!status) status = run_folder_point_latest(f, err);
+    return status || keep == 0 ? status : prune(f, keep, notes, err);
+}
+
+moiety_status commit_checkpoint(run_folder *f, const run_state *state, int64_t keep,
+                                text_list *notes, moiety_error *err)
+{
+    const bool leads = moiety_comm_rank(f->world) == 0;
+    const int64_t step = state->record.progress.step;
+    const file_path partial = path_join(f->path, PARTIAL_NAME);
+    moiety_status status = checkpoint_write(partial.text, state, err);
+    if (!status && leads) status = path_move(partial.text, step_folder(f->path, step).text, err);
+    status = moiety_comm_agree(f->world, status, err);
+    if (status) {
+        if (leads) folder_remove(partial.text, NULL);
+        error_prefix(err, "step %lld was not saved", (long long)step);
+        return status;
+    }
+    f->newest = step;
+    return moiety_comm_agree(f->world, leads ? announce(f, keep, notes, err) : MOIETY_OK, err);
+}

@@ -1,0 +1,176 @@
+/* Finding a set's files, and listing their tensors. */
+#include "checkpoint/listing.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+static file_path with_ending(const char *folder, const char *stem, const char *ending)
+{
+    char name[128];
+    snprintf(name, sizeof name, "%s%s", stem, ending);
+    return path_join(folder, name);
+}
+
+static file_path single_file(const char *folder, const char *stem)
+{
+    return with_ending(folder, stem, ".safetensors");
+}
+
+static file_path index_file(const char *folder, const char *stem)
+{
+    return with_ending(folder, stem, ".safetensors.index.json");
+}
+
+bool has_tensor_files(const char *folder, const char *stem)
+{
+    return path_exists(single_file(folder, stem).text) ||
+           path_exists(index_file(folder, stem).text);
+}
+
+static moiety_status list_shards(text_list *files, const char *index_path, moiety_error *err)
+{
+    json_t *index, *file, *seen = json_object();
+    moiety_status status = json_read_object(&index, index_path, err);
+    json_t *map = json_object_get(index, "weight_map");
+    if (!status && json_object_size(map) == 0)
+        status = REFUSE(err, "%s has no weight_map; copy or download it again", index_path);
+    const int folder_length = (int)(path_name(index_path) - index_path);
+    const size_t first = files->count;
+    const char *tensor_key;
+    json_object_foreach (map, tensor_key, file) {
+        const char *name = json_string_value(file);
+        if (!status && (!name || strchr(name, '/')))
+            status = REFUSE(err, "%s puts %s in %s; it must name a file in the same folder",
+                            index_path, tensor_key, json_quote(file).text);
+        if (status || json_object_get(seen, name)) continue;
+        status = text_list_add(files, err, "%.*s%s", folder_length, index_path, name);
+        json_put(seen, name, json_true(), &status, err);
+    }
+    text_list_sort(files, first);
+    json_decref(seen);
+    json_decref(index);
+    return status;
+}
+
+moiety_status list_tensor_files(text_list *files, const char *folder, const char *stem,
+                                moiety_error *err)
+{
+    const file_path single = single_file(folder, stem), index = index_file(folder, stem);
+    if (path_exists(single.text)) return text_list_add(files, err, "%s", single.text);
+    if (path_exists(index.text)) return list_shards(files, index.text, err);
+    return REFUSE(err,
+                  "%s has neither %s.safetensors nor %s.safetensors.index.json; download them, or "
+                  "save the model with transformers' save_pretrained",
+                  folder, stem, stem);
+}
+
+static moiety_status add_tensor(void *user, const stored_tensor *found, moiety_error *err)
+{
+    listing *l = user;
+    /* The capacity is the next power of two, so it runs out when the count is one. */
+    if ((l->count & (l->count - 1)) == 0) {
+        listed_tensor *grown =
+            realloc(l->tensors, (size_t)max_i64(2 * l->count, 1) * sizeof *grown);
+        if (!grown) return FAIL_MEMORY(err);
+        l->tensors = grown;
+    }
+    moiety_status status = text_list_add(&l->words, err, "%s", found->name);
+    if (!status) status = text_list_add(&l->words, err, "%s", found->type_name);
+    if (status) return status;
+    listed_tensor *t = &l->tensors[l->count++];
+    *t = (listed_tensor){*found, l->open_file};
+    t->stored.name = l->words.items[l->words.count - 2];
+    t->stored.type_name = l->words.items[l->words.count - 1];
+    return MOIETY_OK;
+}
+
+static int by_place(const void *first, const void *second)
+{
+    const listed_tensor *a = first, *b = second;
+    if (a->file != b->file) return a->file < b->file ? -1 : 1;
+    if (a->stored.offset != b->stored.offset) return a->stored.offset < b->stored.offset ? -1 : 1;
+    return strcmp(a->stored.name, b->stored.name);
+}
+
+static moiety_status index_names(listing *l, moiety_error *err)
+{
+    if (l->count) qsort(l->tensors, (size_t)l->count, sizeof *l->tensors, by_place);
+    l->index_of = json_object();
+    moiety_status status = MOIETY_OK;
+    for (int64_t i = 0; !status && i < l->count; i++) {
+        const listed_tensor *t = &l->tensors[i], *earlier = listing_find(l, t->stored.name);
+        if (earlier)
+            return REFUSE(err, "%s holds %s, which %s holds already; keep one",
+                          l->files.items[t->file], t->stored.name, l->files.items[earlier->file]);
+        json_put(l->index_of, t->stored.name, json_integer(i), &status, err);
+    }
+    return status;
+}
+
+/* The last file stays open, since neighbouring tensors mostly share one. */
+static moiety_status turn_to(listing *l, size_t file, moiety_error *err)
+{
+    if (l->open.path && l->open_file == file) return MOIETY_OK;
+    input_close(&l->open);
+    l->open_file = file;
+    return input_open(&l->open, l->files.items[file], err);
+}
+
+static moiety_status read_headers(listing *l, moiety_error *err)
+{
+    moiety_status status = MOIETY_OK;
+    for (size_t file = 0; !status && file < l->files.count; file++) {
+        status = turn_to(l, file, err);
+        if (!status) status = safetensors_visit(&l->open, add_tensor, l, err);
+    }
+    return status ? status : index_names(l, err);
+}
+
+moiety_status listing_open(listing *l, const char *path, const char *stem, moiety_error *err)
+{
+    *l = (listing){0};
+    const moiety_status status = stem ? list_tensor_files(&l->files, path, stem, err)
+                                      : text_list_add(&l->files, err, "%s", path);
+    return status ? status : read_headers(l, err);
+}
+
+moiety_status listing_from_memory(listing *l, const char *name, const void *bytes, size_t size,
+                                  moiety_error *err)
+{
+    *l = (listing){0};
+    moiety_status status = text_list_add(&l->files, err, "%s", name);
+    if (!status) status = input_from_memory(&l->open, name, bytes, size, err);
+    return status ? status : read_headers(l, err);
+}
+
+void listing_free(listing *l)
+{
+    text_list_clear(&l->files);
+    text_list_clear(&l->words);
+    free(l->tensors);
+    json_decref(l->index_of);
+    input_close(&l->open);
+    *l = (listing){0};
+}
+
+const listed_tensor *listing_find(const listing *l, const char *name)
+{
+    const json_t *index = json_object_get(l->index_of, name);
+    return index ? &l->tensors[json_integer_value(index)] : NULL;
+}
+
+int64_t listing_bytes(const listing *l)
+{
+    int64_t bytes = 0;
+    for (int64_t i = 0; i < l->count; i++) bytes += l->tensors[i].stored.bytes;
+    return bytes;
+}
+
+moiety_status listing_read(listing *l, const listed_tensor *t, range bytes, void *to,
+                           moiety_error *err)
+{
+    const moiety_status status = turn_to(l, t->file, err);
+    if (status) return status;
+    return input_read(&l->open, t->stored.offset + bytes.begin, to, (size_t)bytes.count, err);
+}

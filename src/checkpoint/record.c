@@ -1,0 +1,119 @@
+/* trainer.json. It holds a checksum of its own text, taken with zeros in that checksum's place. */
+#include "checkpoint/record.h"
+
+#include "base/checksum.h"
+#include "checkpoint/manifest.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#define BLANK_SUM "0000000000000000"
+enum { SUM_DIGITS = sizeof BLANK_SUM - 1 };
+
+json_t *record_to_json(const checkpoint_record *r)
+{
+    return json_pack(
+        "{s:s, s:i, s:I, s:I, s:I, s:I, s:I, s:I, s:o}", "program", "moiety", "format_version",
+        CHECKPOINT_FORMAT, "numerics_version", (json_int_t)r->numerics, "step",
+        (json_int_t)r->progress.step, "steps", (json_int_t)r->steps, "data_position",
+        (json_int_t)r->progress.position, "updates", (json_int_t)r->updates, "skipped_in_a_row",
+        (json_int_t)r->progress.skipped_in_a_row, "settings", json_deep_copy(r->settings));
+}
+
+moiety_status record_from_json(checkpoint_record *record, json_t *value, const char *place,
+                               moiety_error *err)
+{
+    *record = (checkpoint_record){0};
+    const char *program = json_string_value(json_object_get(value, "program"));
+    if (!program || strcmp(program, "moiety") != 0)
+        return DAMAGED(err, "%s is damaged, or was not written by moiety", place);
+    const json_int_t format = json_integer_value(json_object_get(value, "format_version"));
+    if (format > CHECKPOINT_FORMAT)
+        return REFUSE(err, "%s is of format %lld, and this version reads up to %d; upgrade moiety",
+                      place, format, CHECKPOINT_FORMAT);
+
+    json_int_t numerics, step, steps, position, updates, skipped;
+    json_t *settings;
+    json_error_t problem;
+    if (json_unpack_ex(value, &problem, 0, "{s:I, s:I, s:I, s:I, s:I, s:I, s:o}",
+                       "numerics_version", &numerics, "step", &step, "steps", &steps,
+                       "data_position", &position, "updates", &updates, "skipped_in_a_row",
+                       &skipped, "settings", &settings) != 0)
+        return DAMAGED(err, "%s is damaged: %s", place, problem.text);
+    if (format < 1 || step < 0 || position < 0 || position > INT64_MAX / 2 || updates < 0 ||
+        updates > step || skipped < 0 || skipped > step || !json_is_object(settings))
+        return DAMAGED(err, "%s is damaged: its values are impossible", place);
+    *record = (checkpoint_record){
+        {step, position, skipped}, steps, updates, numerics, json_incref(settings)};
+    return MOIETY_OK;
+}
+
+static bool matches_own_sum(char *text, size_t size, const char *sum)
+{
+    char *digits = sum && strlen(sum) == SUM_DIGITS ? strstr(text, sum) : NULL;
+    if (!digits) return false;
+    memset(digits, '0', SUM_DIGITS);
+    return strcmp(sum, checksum_text(file_sum_of(text, size)).text) == 0;
+}
+
+static bool stays_inside(json_t *manifest)
+{
+    const char *name;
+    const json_t *entry;
+    json_object_foreach (manifest, name, entry) {
+        if (name[0] == '/' || name[0] == '.' || strstr(name, "/.")) return false;
+    }
+    return json_object_size(manifest) > 0;
+}
+
+moiety_status record_read(checkpoint_record *record, const char *folder, moiety_error *err)
+{
+    *record = (checkpoint_record){0};
+    const file_path path = path_join(folder, RECORD_NAME);
+    if (path_is_missing(path.text))
+        return DAMAGED(err, "%s is missing, so the checkpoint is damaged", path.text);
+    char *text;
+    size_t size;
+    json_t *value = NULL;
+    moiety_status status = file_read_all(path.text, MAX_JSON_BYTES, &text, &size, err);
+    if (!status &&
+        (status = json_parse_object(&value, text, size, path.text, err)) == MOIETY_BAD_INPUT)
+        status = DAMAGED(err, "%s is damaged: it is not a JSON object", path.text);
+    if (!status) status = record_from_json(record, value, path.text, err);
+    if (!status &&
+        !matches_own_sum(text, size, json_string_value(json_object_get(value, "checksum"))))
+        status = DAMAGED(err, "%s is damaged: it does not match its own checksum", path.text);
+    if (!status && !stays_inside(json_object_get(value, "files")))
+        status = DAMAGED(err, "%s is damaged: its list of files is impossible", path.text);
+    if (!status) record->manifest = json_incref(json_object_get(value, "files"));
+    json_decref(value);
+    free(text);
+    return status;
+}
+
+void record_free(checkpoint_record *record)
+{
+    json_decref(record->settings);
+    json_decref(record->manifest);
+    *record = (checkpoint_record){0};
+}
+
+moiety_status record_write(const checkpoint_record *record, json_t *manifest, const char *folder,
+                           moiety_error *err)
+{
+    json_t *value = record_to_json(record);
+    moiety_status status = manifest_complete(manifest, folder, err);
+    json_put(value, "files", json_incref(manifest), &status, err);
+    json_put(value, "checksum", json_string(BLANK_SUM), &status, err);
+    char *text = status ? NULL : json_file_text(value);
+    json_decref(value);
+    if (!text) return status ? status : FAIL_MEMORY(err);
+
+    /* Its key sorts first, so these are the first such digits. */
+    const size_t size = strlen(text);
+    const short_text sum = checksum_text(file_sum_of(text, size));
+    memcpy(strstr(text, BLANK_SUM), sum.text, SUM_DIGITS);
+    status = file_write_all(path_join(folder, RECORD_NAME).text, text, size, err);
+    free(text);
+    return status;
+}

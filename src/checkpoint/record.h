@@ -1,0 +1,43 @@
+/* A checkpoint's record, trainer.json. docs/checkpoint-format.md specifies it. */
+#pragma once
+
+#include "formats/json.h"
+
+#define RECORD_NAME "trainer.json"
+
+enum {
+    CHECKPOINT_FORMAT = 1,
+    NUMERICS_VERSION = 1, /* raise it with any change to a rounding */
+};
+
+/* Where a run stands. */
+typedef struct {
+    int64_t step;
+    int64_t position;         /* sequences taken so far */
+    int64_t skipped_in_a_row; /* updates */
+} progress;
+
+/* With the tensors, this is all of a run's state. All zero is none. */
+typedef struct {
+    progress progress;
+    int64_t steps;   /* that the schedule spans */
+    int64_t updates; /* the optimizer's count */
+    int64_t numerics;
+    json_t *settings; /* that decide the result */
+    json_t *manifest; /* NULL for a state that is in no folder */
+} checkpoint_record;
+
+/* All but the manifest, in values of its own. NULL without memory. */
+json_t *record_to_json(const checkpoint_record *record);
+
+/* These two fill a record that is to be freed, even after a failure. One that is missing or
+ * malformed is MOIETY_DAMAGED, with no mend; one of a later format is bad input. */
+moiety_status record_from_json(checkpoint_record *record, json_t *value, const char *place,
+                               moiety_error *err);
+moiety_status record_read(checkpoint_record *record, const char *folder, moiety_error *err);
+void record_free(checkpoint_record *record);
+
+/* The last step in writing a checkpoint: completes the manifest from the folder, and writes the
+ * record with it. */
+moiety_status record_write(const checkpoint_record *record, json_t *manifest, const char *folder,
+                           moiety_error *err);

@@ -1,0 +1,79 @@
+/* Copying a model, out of one process or out of the shards of many. */
+#include "infer/model.h"
+
+#include "base/pinned_math.h"
+
+#include <string.h>
+
+static moiety_status make_room(moiety_model *m, const run_state *from, moiety_error *err)
+{
+    moiety_status status = state_copy_config(&m->config, from, m->name.text, err);
+    if (!status) status = tokenizer_copy(&m->tokenizer, from->tokenizer, err);
+    m->record = from->record;
+    m->record.settings = json_deep_copy(from->record.settings);
+    if (from->record.settings && !m->record.settings) return FAIL_MEMORY(err);
+
+    bool has[PART_COUNT];
+    for (state_part part = 0; part < PART_COUNT; part++) has[part] = from->parts[part];
+    return status ? status : model_allocate(m, has, err);
+}
+
+/* `into` is NULL on a rank that only gives. */
+static void gather(const store *into, const store *from, range recipients)
+{
+    const catalog *c = from->placement->catalog;
+    for (int64_t i = 0; i < c->count; i++) {
+        float *to = into ? store_slice(into, i, WHOLE).data : NULL;
+        for (int64_t rank = recipients.begin; rank < range_end(recipients); rank++)
+            store_bring(from, i, (range){0, entry_size(&c->entries[i])}, (int)rank, to);
+        comm_complete(from->placement->mesh.world, "the collecting of a model");
+    }
+}
+
+moiety_status model_collect(moiety_model **out, const run_state *from, int recipient,
+                            int64_t trained_length, int threads, moiety_error *err)
+{
+    moiety_comm *world = from->parts[PART_WEIGHTS]->placement->mesh.world;
+    const bool to_all = recipient == MOIETY_ALL_RANKS;
+    const fenv_t callers = float_mode_pin();
+    *out = NULL;
+    moiety_status status = MOIETY_OK;
+    if (to_all || recipient == moiety_comm_rank(world))
+        status = model_begin(out, "the copied model", threads, err);
+    if (!status && *out) {
+        (*out)->trained_length = trained_length;
+        status = make_room(*out, from, err);
+    }
+    float_mode_restore(&callers);
+    status = moiety_comm_agree(world, status, err);
+    for (state_part part = 0; !status && part < PART_COUNT; part++) {
+        if (from->parts[part])
+            gather(*out ? &(*out)->parts[part] : NULL, from->parts[part],
+                   to_all ? (range){0, moiety_comm_size(world)} : (range){recipient, 1});
+    }
+    return model_finish(out, status ? status : comm_status(world, err));
+}
+
+moiety_status moiety_model_copy(moiety_model **out, const moiety_model *m, moiety_error *err)
+{
+    const run_state state = model_state(m);
+    return model_collect(out, &state, 0, m->trained_length, m->threads, err);
+}
+
+int64_t moiety_model_tensor(const moiety_model *m, const char *name, float *values, size_t room)
+{
+    const catalog *c = &m->net.catalog;
+    for (state_part part = 0; part < PART_COUNT; part++) {
+        const size_t skipped = strlen(names_of(part).prefix);
+        if (!m->parts[part].placement || strncmp(name, names_of(part).prefix, skipped) != 0)
+            continue;
+        for (int64_t i = 0; i < c->count; i++) {
+            if (strcmp(name + skipped, catalog_name(c, i).text) != 0) continue;
+            const int64_t count = entry_size(&c->entries[i]);
+            const range wanted = {0, room < (size_t)count ? (int64_t)room : count};
+            store_bring(&m->parts[part], i, wanted, 0, values);
+            return count;
+        }
+    }
+    return -1;
+}

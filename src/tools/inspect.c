@@ -1,0 +1,176 @@
+/* Describing a model or a checkpoint, and verifying its checksums. */
+#include "tools/subject.h"
+
+#include "base/pinned_math.h"
+#include "checkpoint/reader.h"
+#include "checkpoint/run_folder.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+typedef struct {
+    subject subject;
+    model_origin origin;
+    json_t *out, *damage;
+    moiety_status status;
+    moiety_error *err;
+} inspection;
+
+static void put(inspection *in, const char *key, json_t *value)
+{
+    json_put(in->out, key, value, &in->status, in->err);
+}
+
+/* Damage is a finding, and any other failure ends the inspection. */
+static void take(inspection *in, moiety_status status, const moiety_error *problem)
+{
+    if (status == MOIETY_DAMAGED)
+        json_append(in->damage, json_any_text(problem->message), &in->status, in->err);
+    else if (status && !in->status)
+        in->status = FAIL(in->err, status, "%s", problem->message);
+}
+
+static void verify_files(inspection *in, tally work)
+{
+    json_t *manifest = in->origin.record.manifest;
+    const char *stem = in->origin.part == PART_AVERAGE ? names_of(PART_AVERAGE).stem : NULL;
+    work.total = manifest_bytes(manifest, stem);
+    json_int_t checked = 0;
+    for (void *at = json_object_iter(manifest); at && !in->status;
+         at = json_object_iter_next(manifest, at)) {
+        const char *name = json_object_iter_key(at);
+        if (!name_has_stem(name, stem)) continue;
+        moiety_error problem;
+        take(in,
+             manifest_verify_file(manifest, in->origin.folder.text, name,
+                                  (verification){.progress = &work}, &problem),
+             &problem);
+        checked++;
+    }
+    put(in, "checked_files", json_integer(checked));
+}
+
+static json_t *describe_part(const listing *l, state_part part, moiety_status *status,
+                             moiety_error *err)
+{
+    json_t *types = json_object();
+    double elements = 0;
+    for (int64_t i = 0; i < l->count; i++) {
+        const stored_tensor *t = &l->tensors[i].stored;
+        const json_int_t so_far = json_integer_value(json_object_get(types, t->type_name));
+        json_put(types, t->type_name, json_integer(so_far + 1), status, err);
+        elements += shape_elements(t->shape);
+    }
+    return json_pack("{s:s, s:I, s:I, s:I, s:I, s:o}", "name", names_of(part).name, "tensors",
+                     (json_int_t)l->count, "elements", (json_int_t)fmin(elements, 0x1p62), "bytes",
+                     (json_int_t)listing_bytes(l), "files", (json_int_t)l->files.count, "types",
+                     types);
+}
+
+/* In a damaged checkpoint, the parts that can still be listed. */
+static void describe_parts(inspection *in)
+{
+    json_t *parts = json_array();
+    for (state_part part = 0; !in->status && part < PART_COUNT; part++) {
+        if (!in->subject.has[part]) continue;
+        listing l;
+        const moiety_status status = subject_list(&l, &in->subject, part, in->err);
+        if (!status)
+            json_append(parts, describe_part(&l, part, &in->status, in->err), &in->status, in->err);
+        if (status && (status != MOIETY_BAD_INPUT || json_array_size(in->damage) == 0))
+            in->status = status;
+        listing_free(&l);
+    }
+    put(in, "parts", parts);
+}
+
+static moiety_status check_tensors(const char *folder, const model_spec *spec, moiety_error *err)
+{
+    catalog c;
+    tensor_reader reader = {0};
+    moiety_status status = catalog_init(&c, spec, err);
+    if (!status) status = reader_open(&reader, folder, "model", &c, err);
+    reader_close(&reader);
+    catalog_free(&c);
+    return status;
+}
+
+/* A model that this program cannot run is still described, with the reason. */
+static void describe_model(inspection *in)
+{
+    const char *folder = in->subject.path.text;
+    model_config config = {0};
+    model_spec spec;
+    moiety_error problem;
+    moiety_status status = config_add_folder(&config, folder, &problem);
+    json_t *type = json_object_get(config.values, "model_type");
+    if (json_is_string(type)) put(in, "model_type", json_incref(type));
+    if (!status) status = config_describe(&config, &spec, NULL, &problem);
+    if (!status) {
+        const struct {
+            const char *key;
+            double value;
+        } sizes[] = {{"layers", (double)spec.layers},
+                     {"width", (double)spec.width},
+                     {"experts", (double)spec.moe.experts},
+                     {"experts_per_token", (double)spec.moe.top_k},
+                     {"vocab_size", (double)spec.vocab},
+                     {"parameters", count_parameters(&spec, false)},
+                     {"active_parameters", count_parameters(&spec, true)}};
+        for (size_t i = 0; i < COUNT_OF(sizes); i++)
+            put(in, sizes[i].key, json_integer((json_int_t)fmin(sizes[i].value, 0x1p62)));
+        status = check_tensors(folder, &spec, &problem);
+    }
+    if (status == MOIETY_BAD_INPUT)
+        put(in, "unusable", json_any_text(problem.message));
+    else
+        take(in, status, &problem);
+    config_free(&config);
+}
+
+static void list_checkpoints(inspection *in, const char *run)
+{
+    step_list list = {0};
+    json_t *names = json_array();
+    if (!in->status) in->status = list_steps(&list, run, in->err);
+    for (size_t i = list.count; i > 0; i--)
+        json_append(names, json_string(path_name(step_folder(run, list.steps[i - 1]).text)),
+                    &in->status, in->err);
+    put(in, "checkpoints", names);
+    free(list.steps);
+}
+
+static void inspect_folder(inspection *in, const char *named, tally work)
+{
+    moiety_error problem;
+    const moiety_status status = origin_find(&in->origin, in->subject.path.text, &problem);
+    const bool has_record = in->origin.record.manifest;
+    const char *kind = in->origin.part == PART_AVERAGE ? "average" : "checkpoint";
+    put(in, "kind", json_string(has_record || status ? kind : "model"));
+    take(in, status, &problem);
+    describe_model(in);
+    if (has_record) {
+        put(in, "trainer", record_to_json(&in->origin.record));
+        verify_files(in, work);
+    }
+    if (latest_step(named) >= 0) list_checkpoints(in, named);
+}
+
+moiety_status moiety_inspect(char **json, const char *path, moiety_progress_callback report,
+                             void *user, moiety_error *err)
+{
+    const fenv_t callers = float_mode_pin();
+    inspection in = {.out = json_object(), .damage = json_array(), .err = err};
+    in.status = subject_find(&in.subject, path, err);
+    put(&in, "path", json_any_text(in.subject.path.text));
+    if (in.subject.is_file)
+        put(&in, "kind", json_string("file"));
+    else if (!in.status)
+        inspect_folder(&in, path, (tally){report, user});
+    describe_parts(&in);
+    put(&in, "damage", in.damage);
+    record_free(&in.origin.record);
+    const moiety_status status = hand_over(json, in.out, in.status, err);
+    float_mode_restore(&callers);
+    return status;
+}

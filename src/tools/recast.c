@@ -1,0 +1,77 @@
+/* Reading tensors for the writer, in another type. */
+#include "tools/recast.h"
+
+#include <stdlib.h>
+
+static stored_tensor as_written(const recast *r, const listed_tensor *t)
+{
+    const stored_tensor *from = &t->stored;
+    if (r->type == TYPE_OTHER || from->type == TYPE_OTHER) return *from;
+    return stored_as(from->name, r->type, from->shape);
+}
+
+static stored_tensor describe(const tensor_set *set, int64_t index, tensor_name *room)
+{
+    (void)room;
+    const recast *r = set->source;
+    return as_written(r, r->order[index]);
+}
+
+static moiety_status bring(const tensor_set *set, int64_t index, range bytes, int writer, void *to,
+                           moiety_error *err)
+{
+    (void)writer;
+    recast *r = set->source;
+    const listed_tensor *t = r->order[index];
+    if (as_written(r, t).type == t->stored.type) {
+        tally_add(r->progress, bytes.count);
+        return listing_read(&r->from, t, bytes, to, err);
+    }
+    const int64_t size = (int64_t)number_size(r->type),
+                  stored_size = (int64_t)number_size(t->stored.type);
+    const int64_t count = bytes.count / size;
+    const range stored = {bytes.begin / size * stored_size, count * stored_size};
+    const moiety_status status = listing_read(&r->from, t, stored, r->piece, err);
+    if (status) return status;
+    tally_add(r->progress, stored.count);
+    numbers_to_floats(r->piece, t->stored.type, count);
+    const int64_t fitted = numbers_from_floats(to, r->type, r->piece, count);
+    if (fitted == count) return MOIETY_OK;
+    return REFUSE(err, "%s: %s holds %g, which is too large for %s; convert to %s instead",
+                  r->from.files.items[t->file], t->stored.name, (double)((float *)r->piece)[fitted],
+                  number_torch_name(r->type), r->type == TYPE_F16 ? "bf16" : "fp32");
+}
+
+/* The power of two, up to 8, that its numbers want to be aligned to. */
+static int alignment_of(stored_tensor t)
+{
+    const double size = t.bytes ? (double)t.bytes / shape_elements(t.shape) : 1;
+    return size >= 8 ? 8 : size >= 4 ? 4 : size >= 2 ? 2 : 1;
+}
+
+/* Wider numbers go first, so that all are aligned. */
+moiety_status recast_as_set(recast *r, const char *stem, tensor_set *set, moiety_error *err)
+{
+    const listing *l = &r->from;
+    if (l->count == 0)
+        return REFUSE(err, "%s holds no tensors; is it the right file?", l->files.items[0]);
+    r->order = calloc((size_t)l->count, sizeof(const listed_tensor *));
+    r->piece = malloc(WRITER_PIECE / sizeof(uint16_t) * sizeof(double));
+    if (!r->order || !r->piece) return FAIL_MEMORY(err);
+    int64_t placed = 0;
+    for (int alignment = 8; alignment > 0; alignment /= 2) {
+        for (int64_t i = 0; i < l->count; i++) {
+            if (alignment_of(as_written(r, &l->tensors[i])) == alignment)
+                r->order[placed++] = &l->tensors[i];
+        }
+    }
+    *set = (tensor_set){stem, l->count, r, describe, bring};
+    return MOIETY_OK;
+}
+
+void recast_free(recast *r)
+{
+    listing_free(&r->from);
+    free(r->order);
+    free(r->piece);
+}

@@ -1,0 +1,19 @@
+/* Listed tensors as a set for the writer, with their floating-point numbers in another type. */
+#pragma once
+
+#include "base/tally.h"
+#include "checkpoint/listing.h"
+#include "checkpoint/writer.h"
+
+/* All zero is none. */
+typedef struct {
+    listing from;
+    number_type type; /* TYPE_OTHER: each keeps its own */
+    tally *progress;
+    const listed_tensor **order;
+    void *piece;
+} recast;
+
+/* Once the first three fields are filled. Free it even after a failure. */
+moiety_status recast_as_set(recast *r, const char *stem, tensor_set *set, moiety_error *err);
+void recast_free(recast *r);

@@ -1,0 +1,42 @@
+/* Finding what a tool works on, and handing back its findings. */
+#include "tools/subject.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+moiety_status subject_find(subject *s, const char *path, moiety_error *err)
+{
+    *s = (subject){.is_file = path_exists(path) && !path_is_folder(path), .has = {true}};
+    snprintf(s->path.text, sizeof s->path.text, "%s", path);
+    if (s->is_file) return MOIETY_OK;
+    const moiety_status status = find_folder(&s->path, path, err);
+    for (state_part part = PART_WEIGHTS + 1; part < PART_COUNT; part++)
+        s->has[part] = has_tensor_files(s->path.text, names_of(part).stem);
+    return status;
+}
+
+moiety_status subject_list(listing *l, const subject *s, state_part part, moiety_error *err)
+{
+    return listing_open(l, s->path.text, s->is_file ? NULL : names_of(part).stem, err);
+}
+
+json_t *json_any_text(const char *text)
+{
+    json_t *value = json_string(text);
+    char *plain = value ? NULL : strdup(text);
+    if (!plain) return value;
+    for (char *at = plain; *at; at++) {
+        if ((unsigned char)*at > 0x7f) *at = '?';
+    }
+    value = json_string(plain);
+    free(plain);
+    return value;
+}
+
+moiety_status hand_over(char **json, json_t *findings, moiety_status status, moiety_error *err)
+{
+    *json = status ? NULL : json_line(findings);
+    json_decref(findings);
+    return status || *json ? status : FAIL_MEMORY(err);
+}

@@ -1,0 +1,142 @@
+/* Going on from where a run stood. */
+#include "train/resume.h"
+
+#include "optim/schedule.h"
+#include "train/identity.h"
+#include "train/resources.h"
+
+static moiety_status skim(moiety_trainer *t, moiety_error *err)
+{
+    t->checkpoint = step_folder(t->folder.path, t->folder.newest);
+    const char *path = t->checkpoint.text;
+    record_free(&t->saved);
+    const moiety_status status = record_read(&t->saved, path, err);
+    if (status) return status;
+    if (t->saved.progress.step != t->folder.newest)
+        return DAMAGED(err, "%s is damaged or misnamed: it holds step %lld", path,
+                       (long long)t->saved.progress.step);
+    return manifest_verify(t->saved.manifest, path,
+                           (verification){.skims = true, .world = t->world}, err);
+}
+
+/* `err` says what is wrong with the newest. */
+static moiety_status pass_over(moiety_trainer *t, moiety_error *err)
+{
+    moiety_status status =
+        moiety_comm_agree(t->world, text_list_add(&t->notes, err, "%s", err->message), err);
+    if (!status) status = run_folder_pass_over(&t->folder, err);
+    if (status || t->folder.newest >= 0) return status;
+    return DAMAGED(err,
+                   "no checkpoint in %s is whole, and nothing was changed; restore one from a copy "
+                   "or, to start afresh, choose another output.dir",
+                   t->folder.path);
+}
+
+moiety_status resume_choose(moiety_trainer *t, moiety_error *err)
+{
+    moiety_status status = MOIETY_OK;
+    while (!status && t->folder.newest >= 0) {
+        status = moiety_comm_agree(t->world, skim(t, err), err);
+        if (status != MOIETY_DAMAGED) break;
+        status = pass_over(t, err);
+    }
+    return status;
+}
+
+static const char *source_name(const moiety_trainer *t)
+{
+    return trainer_has_checkpoint(t) ? t->checkpoint.text : t->inputs.copy->name.text;
+}
+
+static const checkpoint_record *source_record(const moiety_trainer *t)
+{
+    return trainer_has_checkpoint(t) ? &t->saved : &t->inputs.copy->record;
+}
+
+static bool source_has(const moiety_trainer *t, state_part part)
+{
+    if (trainer_has_checkpoint(t)) return part == PART_WEIGHTS || checkpoint_has(&t->saved, part);
+    return t->inputs.copy->parts[part].placement;
+}
+
+static moiety_status load_part(moiety_trainer *t, state_part part, const store *into,
+                               moiety_error *err)
+{
+    if (trainer_has_checkpoint(t))
+        return checkpoint_load(t->checkpoint.text, &t->saved, part, into, err);
+    tensor_reader reader;
+    moiety_status status =
+        reader_open_store(&reader, &t->inputs.copy->parts[part], &t->net.catalog, err);
+    if (!status) status = reader_load(&reader, into, err);
+    reader_close(&reader);
+    return moiety_comm_agree(t->world, status, err);
+}
+
+/* A part that is lacking was turned on by an accepted change, and starts as it would in a new run.
+ */
+static moiety_status load_state(moiety_trainer *t, moiety_error *err)
+{
+    const checkpoint_record *record = source_record(t);
+    t->at = record->progress;
+    t->optimizer.updates = record->updates;
+    moiety_status status = MOIETY_OK;
+    for (state_part part = 0; !status && part < PART_COUNT; part++) {
+        const store *into = optimizer_part(&t->optimizer, part);
+        if (!into) continue;
+        if (source_has(t, part))
+            status = load_part(t, part, into, err);
+        else if (part == PART_AVERAGE)
+            optimizer_start_average(&t->optimizer);
+        else
+            t->optimizer.updates = 0;
+    }
+    return status;
+}
+
+static moiety_status note_resumption(moiety_trainer *t, const text_list *changes, moiety_error *err)
+{
+    const char *name = source_name(t);
+    const checkpoint_record *record = source_record(t);
+    const long long steps = t->run->train.steps;
+    if (t->at.step >= steps)
+        return text_list_add(
+            &t->notes, err, "the run is already finished, at %s; raise train.steps to go on", name);
+    if (t->at.step >= t->last_step)
+        return text_list_add(
+            &t->notes, err,
+            "the run has already reached train.stop_at, at %s; set train.stop_at=0 to go on", name);
+
+    const char *caveat =
+        record->numerics == NUMERICS_VERSION ? "" : ", saved by a version that rounds differently";
+    moiety_status status = text_list_add(&t->notes, err, "resuming from %s%s", name, caveat);
+    for (size_t i = 0; !status && i < changes->count; i++)
+        status = text_list_add(&t->notes, err, "accepted: %s", changes->items[i]);
+    if (status || record->steps == steps || t->run->optimizer.schedule == SCHEDULE_CONSTANT)
+        return status;
+    return text_list_add(&t->notes, err,
+                         "train.steps was %lld and is now %lld; from here the rate follows the "
+                         "schedule of %lld steps",
+                         (long long)record->steps, steps, steps);
+}
+
+static moiety_status attempt(moiety_trainer *t, moiety_error *err)
+{
+    text_list changes = {0};
+    moiety_status status = identity_check(t->identity, source_record(t)->settings, source_name(t),
+                                          t->run->accepts_changes, &changes, err);
+    status = moiety_comm_agree(t->world, status, err);
+    if (!status) status = load_state(t, err);
+    if (!status) status = moiety_comm_agree(t->world, note_resumption(t, &changes, err), err);
+    text_list_clear(&changes);
+    return status;
+}
+
+moiety_status resume_load(moiety_trainer *t, moiety_error *err)
+{
+    moiety_status status = moiety_comm_agree(t->world, resources_allocate(t, err), err);
+    while (!status && (status = attempt(t, err)) == MOIETY_DAMAGED) {
+        status = pass_over(t, err);
+        if (!status) status = resume_choose(t, err);
+    }
+    return status;
+}

@@ -1,0 +1,13 @@
+/* Going on from where a run stood: from its newest whole checkpoint, or from a copy of its state.
+ * All of it is collective, and changes nothing in the output folder. */
+#pragma once
+
+#include "train/trainer.h"
+
+/* Reads the record of the newest checkpoint that is whole as far as can be told without reading
+ * tensors. Refuses if there are checkpoints and all are damaged. */
+moiety_status resume_choose(moiety_trainer *t, moiety_error *err);
+
+/* Takes the planned memory, and fills the owned shards from that checkpoint, from an older one if
+ * it proves damaged, or from the copy if there are none. */
+moiety_status resume_load(moiety_trainer *t, moiety_error *err);

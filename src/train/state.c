@@ -1,0 +1,79 @@
+/* A run's state on its way out: into a checkpoint, or into a copy. */
+#include "base/pinned_math.h"
+#include "checkpoint/commit.h"
+#include "train/trainer.h"
+
+static run_state state_of(const moiety_trainer *t)
+{
+    run_state state = {&t->inputs.config, &t->inputs.tokenizer,
+                       .record = {t->at, t->run->train.steps, t->optimizer.updates,
+                                  NUMERICS_VERSION, t->identity}};
+    for (state_part part = 0; part < PART_COUNT; part++)
+        state.parts[part] = optimizer_part(&t->optimizer, part);
+    return state;
+}
+
+moiety_status moiety_trainer_save(moiety_trainer *t, moiety_error *err)
+{
+    if (t->folder.newest == t->at.step) return MOIETY_OK;
+    moiety_error unread;
+    if (!err) err = &unread; /* another rank may want the message */
+    const fenv_t callers = float_mode_pin();
+    /* The log goes first, so that no checkpoint is ahead of it. */
+    moiety_status status = trainer_leads(t) ? output_sync(&t->log, err) : MOIETY_OK;
+    status = moiety_comm_agree(t->world, status, err);
+    /* Weights whose gradient is spoiled must not push sound ones out. */
+    const int64_t keep = t->at.skipped_in_a_row ? 0 : t->run->output.keep;
+    const run_state state = state_of(t);
+    if (!status) status = commit_checkpoint(&t->folder, &state, keep, &t->notes, err);
+    if (trainer_has_checkpoint(t)) t->checkpoint = step_folder(t->folder.path, t->folder.newest);
+    float_mode_restore(&callers);
+    return trainer_explain_failure(t, status, err);
+}
+
+moiety_status trainer_explain_failure(const moiety_trainer *t, moiety_status status,
+                                      moiety_error *err)
+{
+    if (status != MOIETY_IO_FAILED) return status;
+    if (trainer_has_checkpoint(t))
+        error_append(err, "; mend that, and the same command goes on from %s", t->checkpoint.text);
+    else
+        error_append(err, "; mend that, or choose another output.dir");
+    return status;
+}
+
+static moiety_status check_request(const moiety_trainer *t, moiety_contents what, int recipient,
+                                   moiety_error *err)
+{
+    const int ranks = moiety_comm_size(t->world);
+    int64_t sums[] = {what, recipient};
+    comm_sum(t->world, sums, sizeof sums, "the start of collecting a model");
+    if (sums[0] != (int64_t)what * ranks || sums[1] != (int64_t)recipient * ranks)
+        return REFUSE(
+            err, "the ranks differ in what is to be collected, or where; pass the same on all");
+    if (recipient != MOIETY_ALL_RANKS && (recipient < 0 || recipient >= ranks))
+        return REFUSE(err, "there is no rank %d to collect on; use 0 to %d, or MOIETY_ALL_RANKS",
+                      recipient, ranks - 1);
+    if (what != MOIETY_WEIGHTS && what != MOIETY_AVERAGE && what != MOIETY_WEIGHTS_AND_OPTIMIZER)
+        return REFUSE(err, "%d is nothing that can be collected; use a moiety_contents", (int)what);
+    if (what == MOIETY_AVERAGE && !optimizer_part(&t->optimizer, PART_AVERAGE))
+        return REFUSE(err, "the run has no average to collect; set optimizer.ema");
+    return MOIETY_OK;
+}
+
+moiety_status moiety_trainer_collect(moiety_model **out, moiety_trainer *t, moiety_contents what,
+                                     int recipient, moiety_error *err)
+{
+    *out = NULL;
+    moiety_error unread;
+    if (!err) err = &unread; /* another rank may want the message */
+    const moiety_status status =
+        moiety_comm_agree(t->world, check_request(t, what, recipient, err), err);
+    if (status) return status;
+    run_state state = state_of(t);
+    if (what != MOIETY_WEIGHTS_AND_OPTIMIZER)
+        state = (run_state){state.config,
+                            state.tokenizer,
+                            {state.parts[what == MOIETY_AVERAGE ? PART_AVERAGE : PART_WEIGHTS]}};
+    return model_collect(out, &state, recipient, t->run->data.seq_len, t->threads, err);
+}
