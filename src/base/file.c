@@ -235,7 +235,7 @@ moiety_status output_write(output_file *file, const void *bytes, size_t size, mo
 
 void output_hurry(const output_file *file)
 {
-    sync_file_range(file->descriptor, 0, 0, SYNC_FILE_RANGE_WRITE);
+    posix_fadvise(file->descriptor, 0, 0, POSIX_FADV_DONTNEED);
 }
 
 moiety_status output_sync(output_file *file, moiety_error *err)
@@ -251,6 +251,11 @@ moiety_status output_close(output_file *file, moiety_status status, moiety_error
     free(file->path);
     *file = (output_file){0};
     return status;
+}
+
+void output_abandon(output_file *file)
+{
+    output_close(file, MOIETY_IO_FAILED, NULL);
 }
 
 moiety_status file_write_all(const char *path, const void *bytes, size_t size, moiety_error *err)

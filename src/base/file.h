@@ -57,12 +57,13 @@ moiety_status output_continue(output_file *file, const char *path, int64_t size,
 moiety_status output_write(output_file *file, const void *bytes, size_t size, moiety_error *err);
 moiety_status output_sync(output_file *file, moiety_error *err);
 
-/* Sends what is written so far on its way to the disk, without waiting. Only a sync tells how that
- * went. */
+/* Sends what is written so far on its way to the disk, without waiting, and frees the cache of what
+ * has arrived. So a large file takes little memory. Only a sync tells how it went. */
 void output_hurry(const output_file *file);
 
 /* Closes the file, syncing it first unless `status` is a failure. Returns the first failure. */
 moiety_status output_close(output_file *file, moiety_status status, moiety_error *err);
+void output_abandon(output_file *file); /* closes it as it is */
 
 /* Each creates, writes and syncs a new file. */
 moiety_status file_write_all(const char *path, const void *bytes, size_t size, moiety_error *err);

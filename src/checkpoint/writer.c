@@ -2,7 +2,8 @@
  *
  * File i is written by rank i % ranks, and as many files as there are ranks are under way at once.
  * In each turn, every writer collects the next piece of its file, and writes it. A writer that has
- * failed goes on receiving, so that nobody waits for it. */
+ * failed goes on receiving, so that nobody waits for it. Files are synced many waves at a time, so
+ * that the disk works on the last while the next are collected. */
 #include "checkpoint/writer.h"
 
 #include "base/folder.h"
@@ -12,7 +13,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { WIDEST_NUMBER = 8, TURNS_BEFORE_HURRY = 8 };
+enum { WIDEST_NUMBER = 8, TURNS_BEFORE_HURRY = 8, WAVES_BEFORE_SYNC = 32 };
 
 typedef struct {
     const tensor_set *set;
@@ -139,14 +140,13 @@ static moiety_status start_file(const writing *w, const tensor_file *f, output_f
 }
 
 /* Rank i writes file `wave.begin + i`. */
-static moiety_status write_wave(writing *w, range wave, moiety_error *err)
+static moiety_status write_wave(writing *w, range wave, output_file *out, moiety_error *err)
 {
     const int rank = moiety_comm_rank(w->world);
     tensor_file *files = &w->files[wave.begin];
-    output_file out = {0};
     running_sum sum = {0};
     moiety_status status =
-        rank < wave.count ? start_file(w, &files[rank], &out, &sum, err) : MOIETY_OK;
+        rank < wave.count ? start_file(w, &files[rank], out, &sum, err) : MOIETY_OK;
 
     bool more = true;
     for (int64_t turn = 1; more && !comm_lost(w->world) && (w->world || !status); turn++) {
@@ -160,11 +160,23 @@ static moiety_status write_wave(writing *w, range wave, moiety_error *err)
         comm_complete(w->world, "the gathering of a checkpoint's files");
         if (status || bytes == 0) continue;
         running_sum_add(&sum, w->piece, bytes);
-        status = output_write(&out, w->piece, bytes, err);
-        if (!status && turn % TURNS_BEFORE_HURRY == 0) output_hurry(&out);
+        status = output_write(out, w->piece, bytes, err);
+        if (!status && turn % TURNS_BEFORE_HURRY == 0) output_hurry(out);
     }
     if (rank < wave.count) w->facts[wave.begin + rank] = running_sum_facts(&sum);
-    return moiety_comm_agree(w->world, output_close(&out, status, err), err);
+    return moiety_comm_agree(w->world, status, err);
+}
+
+static moiety_status write_and_sync(writing *w, range files, moiety_error *err)
+{
+    const int ranks = moiety_comm_size(w->world);
+    output_file open[WAVES_BEFORE_SYNC] = {0};
+    moiety_status status = MOIETY_OK;
+    for (int64_t i = 0; !status && i * ranks < files.count; i++)
+        status = write_wave(w, range_overlap(files, (range){files.begin + i * ranks, ranks}),
+                            &open[i], err);
+    for (int i = 0; i < WAVES_BEFORE_SYNC; i++) status = output_close(&open[i], status, err);
+    return moiety_comm_agree(w->world, status, err);
 }
 
 /* `files` are all of one set's. */
@@ -193,10 +205,10 @@ static moiety_status write_index(const writing *w, const tensor_file *files, moi
 
 static moiety_status write_all(writing *w, json_t *manifest, moiety_error *err)
 {
-    const int ranks = moiety_comm_size(w->world);
+    const int64_t at_once = (int64_t)moiety_comm_size(w->world) * WAVES_BEFORE_SYNC;
     moiety_status status = MOIETY_OK;
-    for (int64_t first = 0; !status && first < w->file_count; first += ranks)
-        status = write_wave(w, (range){first, min_i64(ranks, w->file_count - first)}, err);
+    for (int64_t first = 0; !status && first < w->file_count; first += at_once)
+        status = write_and_sync(w, (range){first, min_i64(at_once, w->file_count - first)}, err);
     if (status) return status;
 
     comm_sum(w->world, w->facts, (size_t)w->file_count * sizeof *w->facts,

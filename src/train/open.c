@@ -228,7 +228,7 @@ moiety_status moiety_trainer_open_from(moiety_trainer **out, const moiety_run *r
 void moiety_trainer_free(moiety_trainer *t)
 {
     if (!t) return;
-    output_close(&t->log, MOIETY_OK, NULL);
+    output_abandon(&t->log); /* each save has synced the lines that count */
     run_folder_close(&t->folder);
     reader_close(&t->start);
     record_free(&t->saved);

@@ -4,11 +4,11 @@ import os
 import shutil
 import subprocess
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
-from support import BUILD, SANITIZED, SANITIZERS, write_run
+from support import BUILD, RELEASE, SANITIZED, SANITIZERS, checkpoints, results, train, write_run
 
 TIMEOUT = 120
 MPIS = ["openmpi", "mpich"]
@@ -24,6 +24,8 @@ ENVIRONMENT = {
     "UCX_TLS": "self,sm",
 }
 
+ENDLESS = {"train.steps": 10**6, "optimizer.schedule": "constant", "output.save_every": 5}
+
 # Goes before a command, so that each rank leaves its process id in pid.RANK.
 RECORD_PID = ["sh", "-c", 'echo $$ >pid.${OMPI_COMM_WORLD_RANK:-$PMI_RANK}; exec "$@"', "rank"]
 
@@ -37,10 +39,10 @@ def mpiexec(mpi):
 
 @contextmanager
 def started(mpi, *arguments, env=None):
-    """The running launcher. On the way out it is told to end its ranks, if any are left."""
+    """The running launcher or, with no MPI, the bare command. On the way out it is told to end."""
     inherited = {k: v for k, v in os.environ.items() if k != "OMP_NUM_THREADS"}
     with subprocess.Popen(
-        [*mpiexec(mpi), *map(str, arguments)],
+        [*(mpiexec(mpi) if mpi else []), *map(str, arguments)],
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
@@ -88,3 +90,21 @@ def wait_until(condition):
 
 def pid_of(rank):
     return int(Path(f"pid.{rank}").read_text())
+
+
+def is_running(pid):
+    with suppress(FileNotFoundError, ProcessLookupError):
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] not in "ZX"
+    return False
+
+
+def logged_steps(folder="out"):
+    log = Path(folder, "metrics.jsonl")
+    return log.read_bytes().count(b"\n") if log.exists() else 0
+
+
+def assert_resumes_unharmed(settings=ENDLESS):
+    steps = int(checkpoints()[-1][5:]) + 2
+    train(settings, f"train.steps={steps}", program=RELEASE)
+    train(settings, f"train.steps={steps}", "output.dir=unbroken", program=RELEASE)
+    assert results() == results("unbroken")

@@ -17,6 +17,7 @@ SHARED = ROOT.parent / "shared"
 RELEASE = BUILD / "moiety"
 SANITIZED = BUILD / "sanitized" / "moiety"
 SANITIZERS = {"ASAN_OPTIONS": "exitcode=99", "UBSAN_OPTIONS": "exitcode=99"}
+FAULTS = BUILD / "tests" / "c" / "libfaults.so"  # tests/c/faults.c says how to use it
 
 # No size is a multiple of a vector, or of another size.
 ODD_MODEL = {
@@ -114,3 +115,24 @@ def tensors(folder="out/latest", stem="model"):
 
 def instruction_sets():
     return moiety("--version").stdout.split("instruction sets:")[1].split()
+
+
+def checkpoints(folder="out"):
+    return sorted(path.name for path in Path(folder).glob("step-*"))
+
+
+def record(folder="out/latest"):
+    return json.loads(Path(folder, "trainer.json").read_text())
+
+
+def flip(path, at):
+    data = bytearray(Path(path).read_bytes())
+    data[at] ^= 1
+    Path(path).write_bytes(data)
+
+
+def assert_same_tensors(got, want):
+    assert got.keys() == want.keys()
+    for name, value in want.items():
+        assert got[name].dtype == value.dtype, name
+        assert got[name].equal(value), name

@@ -10,7 +10,9 @@ import pytest
 from support import SANITIZED, moiety, refused, train, write_run
 
 
-@pytest.mark.parametrize("command", [[], ["train"], ["eval"], ["generate"]])
+@pytest.mark.parametrize(
+    "command", [[], ["train"], ["eval"], ["generate"], ["inspect"], ["diff"], ["convert"]]
+)
 def test_help_has_examples(command):
     assert re.search(r"examples:\n  moiety \w+", moiety(*command, "--help").stdout)
 
@@ -34,6 +36,12 @@ def test_version():
         ("generate model", "--prompt"),
         ("generate model --prompt a --temperature hot", "hot"),
         ("generate model --prompt a --json=no", "takes no value"),
+        ("inspect", "name one folder"),
+        ("inspect absent", "there is no folder absent"),
+        ("diff one", "name two"),
+        ("convert one", "a new one to write"),
+        ("convert one other --dtype int8", "use fp32, bf16 or fp16"),
+        ("convert one other --shard-size big", "--shard-size is 'big'"),
     ],
 )
 def test_bad_usage(arguments, message):

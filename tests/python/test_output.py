@@ -3,18 +3,23 @@
 import fcntl
 import json
 import os
-import resource
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 import reference
-from support import digests, metrics, moiety, random_ids, refused, results, train, write_run
-
-
-def checkpoints(folder="out"):
-    return sorted(path.name for path in Path(folder).glob("step-*"))
+from support import (
+    checkpoints,
+    digests,
+    metrics,
+    moiety,
+    random_ids,
+    refused,
+    results,
+    train,
+    write_run,
+)
 
 
 def test_the_folder_after_a_run():
@@ -135,16 +140,28 @@ def test_an_output_folder_that_cannot_be_made():
     refused("train", "run.yaml", "output.dir=ids.npy/out", saying=["output.dir", "ids.npy"])
 
 
-def test_a_save_that_fails_keeps_the_last_checkpoint():
-    def limit_file_size():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
-
-    train({}, "output.dir=unbroken")
+def test_what_was_added_to_a_checkpoint_outlives_it():
     train({}, "train.stop_at=1")
-    before = digests("out/latest/")
-    done = train({}, "output.keep=1", status=1, preexec_fn=limit_file_size)
-    assert "model.safetensors: File too large" in done.stderr
-    assert checkpoints() == ["step-000001"]
-    assert digests("out/latest/") == before
-    moiety("train", "run.yaml")
-    assert results() == results("unbroken")
+    Path("out/latest/optimizer/notes.txt").write_text("precious")
+    assert "out/pruned-step-000001" in train({}, "output.keep=1").stderr
+    assert checkpoints() == ["step-000003"]
+    assert list(digests("out/pruned-step-000001")) == ["optimizer/notes.txt"]
+
+
+def test_a_checkpoint_that_was_moved_and_linked_resumes_and_stays():
+    train({}, "train.stop_at=1")
+    Path("out/step-000001").rename("archive")
+    Path("out/step-000001").symlink_to("../archive")
+    before = digests("archive")
+    assert "resuming" in train({}, "output.keep=1").stderr
+    assert checkpoints() == ["step-000001", "step-000003"]
+    assert digests("archive") == before
+
+
+def test_a_strangers_folder_is_refused_only_where_the_run_could_save():
+    train({}, "train.stop_at=1")
+    Path("out/step-000009").mkdir()
+    Path("out/step-000009/mine.txt").write_text("precious")
+    train({}, "output.keep=1")
+    assert checkpoints() == ["step-000003", "step-000009"]
+    refused("train", "run.yaml", "train.steps=9", saying=["out/step-000009 is in the way"])

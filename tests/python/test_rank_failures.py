@@ -4,7 +4,7 @@ import os
 import resource
 import shutil
 import signal
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -12,9 +12,12 @@ import pytest
 import reference
 import torch
 from launch import (
+    ENDLESS,
     MPIS,
     RECORD_PID,
+    assert_resumes_unharmed,
     finish,
+    is_running,
     launch,
     pid_of,
     started,
@@ -23,14 +26,6 @@ from launch import (
     wait_until,
 )
 from support import RELEASE, SANITIZED, random_ids, refused, results, train, write_run
-
-ENDLESS = {"train.steps": 10**6, "optimizer.schedule": "constant", "output.save_every": 5}
-
-
-def is_running(pid):
-    with suppress(FileNotFoundError, ProcessLookupError):
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] not in "ZX"
-    return False
 
 
 @contextmanager
@@ -41,13 +36,6 @@ def training(mpi, ranks, *overrides):
         wait_until(lambda: Path("out/latest").exists() or job.poll() is not None)
         yield job
     wait_until(lambda: not any(is_running(pid_of(rank)) for rank in range(ranks)))
-
-
-def assert_resumes_unharmed():
-    steps = int(max(Path("out").glob("step-*")).name[5:]) + 2
-    train(ENDLESS, f"train.steps={steps}", program=RELEASE)
-    train(ENDLESS, f"train.steps={steps}", "output.dir=unbroken", program=RELEASE)
-    assert results() == results("unbroken")
 
 
 @pytest.mark.parametrize("mpi", MPIS)

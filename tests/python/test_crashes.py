@@ -1,0 +1,199 @@
+"""Whatever goes wrong in a save, and whenever, the run keeps a whole checkpoint and its bits."""
+
+import os
+import random
+import resource
+import shutil
+import signal
+import time
+from pathlib import Path
+
+import pytest
+from launch import (
+    ENDLESS,
+    MPIS,
+    RECORD_PID,
+    assert_resumes_unharmed,
+    finish,
+    is_running,
+    launch,
+    logged_steps,
+    pid_of,
+    started,
+    the_error,
+    wait_until,
+)
+from support import (
+    FAULTS,
+    ODD_MODEL,
+    RELEASE,
+    SANITIZED,
+    checkpoints,
+    digests,
+    moiety,
+    refused,
+    results,
+    train,
+    write_run,
+)
+
+SETTINGS = {
+    "model.config": {**ODD_MODEL, "vocab_size": 256},
+    "train.steps": 2,
+    "optimizer.ema": 0.9,
+    "output.save_every": 1,
+    "output.keep": 1,
+}
+WATCHED = {"LD_PRELOAD": str(FAULTS), "FAULT_UNDER": "out/"}
+
+
+def back_to(folder):
+    shutil.rmtree("out", ignore_errors=True)
+    if folder:
+        shutil.copytree(folder, "out", symlinks=True)
+
+
+def calls_in(log):
+    return [line.split() for line in Path(log).read_text().splitlines()]
+
+
+def prepare():
+    """Leaves the run after its first step in `first`, and after its last in `unbroken`."""
+    train(SETTINGS, "output.dir=first", "train.stop_at=1", program=RELEASE)
+    train(SETTINGS, "output.dir=unbroken", program=RELEASE)
+    return {
+        name: digests(f"{run}/{name}") for run in ("first", "unbroken") for name in checkpoints(run)
+    }
+
+
+def assert_whole_and_resumes(whole, had_checkpoint=True):
+    """Whole means the very bytes of a run to which nothing happened."""
+    for name in checkpoints():
+        assert digests(f"out/{name}") == whole[name]
+    if had_checkpoint or Path("out/latest").is_symlink():
+        assert os.readlink("out/latest") in checkpoints()
+    assert "damaged" not in moiety("train", "run.yaml", program=RELEASE).stderr
+    assert results() == results("unbroken")
+    assert not list(Path("out").glob(".moiety-partial*"))
+
+
+def test_a_save_writes_syncs_renames_moves_latest_and_only_then_prunes():
+    prepare()
+    back_to("first")
+    moiety(
+        "train",
+        "run.yaml",
+        program=RELEASE,
+        env={**WATCHED, "FAULT_UNDER": "out", "FAULT_LOG": "log"},
+    )
+    calls = [call for call in calls_in("log") if call[1].split("/")[0] == "out"]
+    partial = "out/.moiety-partial"
+    commit = calls.index(["rename", partial, "out/step-000002"])
+    files = [f"{partial}/{name}" for name in digests("out/step-000002")]
+    for path in [*files, "out/metrics.jsonl"]:
+        assert [call for call, on, *_ in calls[:commit] if on == path][-2:] == ["write", "sync"]
+    last_write = max(i for i, call in enumerate(calls) if call[0] == "write")
+    for folder in (partial, f"{partial}/optimizer", f"{partial}/ema"):
+        assert ["sync", folder] in calls[last_write:commit]
+    assert calls[commit + 1 : commit + 7] == [
+        ["sync", "out"],
+        ["link", "out/.moiety-latest", "step-000002"],
+        ["rename", "out/.moiety-latest", "out/latest"],
+        ["sync", "out"],
+        ["rename", "out/step-000001", partial],
+        ["sync", "out"],
+    ]
+    assert {call[0] for call in calls[commit + 7 :]} == {"remove"}
+
+
+@pytest.mark.parametrize("kills", [False, True], ids=["fails", "is killed"])
+@pytest.mark.parametrize("start", [None, "first"], ids=["first save", "later save"])
+def test_each_call_of_a_save_in_turn(start, kills):
+    whole = prepare()
+    command = ["train", "run.yaml", f"train.stop_at={2 if start else 1}"]
+    watched = {
+        **WATCHED,
+        "FAULT_UNDER": str(Path("out").resolve()),
+        **({"FAULT_KILLS": "1"} if kills else {}),
+    }
+    command.append(f"output.dir={watched['FAULT_UNDER']}")
+    back_to(start)
+    moiety(*command, program=RELEASE, env={**watched, "FAULT_LOG": "log"})
+    calls = calls_in("log")
+    assert {"write", "sync", "rename", "link", "mkdir"} <= {call[0] for call in calls}
+    for number, call in enumerate(calls, 1):
+        back_to(start)
+        cannot_start = call[:2] == ["mkdir", watched["FAULT_UNDER"]]
+        status = -signal.SIGKILL if kills else 2 if cannot_start else 1
+        done = moiety(
+            *command, program=RELEASE, env={**watched, "FAULT_AT": str(number)}, status=status
+        )
+        assert kills or "No space left on device" in the_error(done)
+        assert kills or watched["FAULT_UNDER"] in the_error(done)
+        assert_whole_and_resumes(whole, had_checkpoint=bool(start))
+
+
+@pytest.mark.parametrize(("mpi", "faulty"), [("openmpi", 2), ("mpich", 1)])
+def test_each_call_of_another_ranks_in_turn(mpi, faulty):
+    whole = prepare()
+
+    def run(*variables, **options):
+        back_to("first")
+        watched = ["env", *(f"{name}={value}" for name, value in WATCHED.items()), *variables]
+        ranks = [
+            [":", "-n", 1, *(watched if rank == faulty else []), RELEASE, "train", "run.yaml"]
+            for rank in range(3)
+        ]
+        return launch(mpi, *[word for rank in ranks for word in rank][1:], **options)
+
+    run("FAULT_LOG=log")
+    assert [call[0] for call in calls_in("log")] == ["write", "write", "sync"]
+    for number, call in enumerate(calls_in("log"), 1):
+        message = the_error(run(f"FAULT_AT={number}", status=1))
+        assert f"rank {faulty}: cannot {call[0]} {call[1]}: No space left" in message
+        assert_whole_and_resumes(whole)
+
+
+def test_a_file_size_limit_is_an_error_and_no_signal():
+    def limit_file_size():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
+
+    whole = prepare()
+    back_to("first")
+    done = moiety("train", "run.yaml", status=1, preexec_fn=limit_file_size)
+    assert "model.safetensors: File too large" in done.stderr
+    assert_whole_and_resumes(whole)
+
+
+@pytest.mark.parametrize(
+    ("mpi", "ranks", "kills"), [(None, 1, 30), ("openmpi", 4, 5), ("mpich", 3, 8)]
+)
+def test_sigkill_at_random_moments(mpi, ranks, kills):
+    """A save at every step takes most of the time, so most kills fall in one."""
+    draw = random.Random(ranks)
+    settings = {**SETTINGS, **ENDLESS, "output.save_every": 1}
+    train(settings, "train.stop_at=1")
+    for _ in range(kills):
+        command = [RELEASE, "train", "run.yaml", f"parallel.zero={draw.randrange(4)}"]
+        enough = logged_steps() + draw.randint(1 if mpi else 0, 3)
+        with started(mpi, *(["-n", ranks, *RECORD_PID] if mpi else []), *command) as job:
+            wait_until(lambda enough=enough: logged_steps() >= enough or job.poll() is not None)
+            time.sleep(draw.uniform(0, 0.03))
+            pids = [pid_of(rank) for rank in range(ranks)] if mpi else [job.pid]
+            os.kill(draw.choice(pids), signal.SIGKILL)
+            assert "moiety: error: run.yaml" not in finish(job, status=None).stderr
+        wait_until(lambda pids=pids: not any(map(is_running, pids)))
+        for folder in ["latest", *checkpoints()]:
+            assert "all match" in moiety("inspect", f"out/{folder}", program=RELEASE).stdout
+    assert not list(Path("out").glob("damaged-*"))
+    assert_resumes_unharmed({**settings, "output.save_every": 0})
+
+
+@pytest.mark.parametrize("mpi", [None, *MPIS])
+def test_a_second_job_is_refused_and_the_first_goes_on(mpi):
+    with started(mpi, *(["-n", 2] if mpi else []), SANITIZED, "train", write_run(ENDLESS)) as job:
+        wait_until(logged_steps)
+        refused("train", "run.yaml", saying=["another job is training in out"])
+        job.send_signal(signal.SIGUSR1)
+        finish(job)
+    assert_resumes_unharmed()

@@ -1,0 +1,147 @@
+"""A damaged checkpoint is named, set aside and passed over, and never taken for a whole one."""
+
+import json
+import os
+import random
+import shutil
+from pathlib import Path
+
+import pytest
+from launch import MPIS, the_error, train_on
+from support import (
+    ODD_MODEL,
+    RELEASE,
+    checkpoints,
+    digests,
+    flip,
+    moiety,
+    record,
+    refused,
+    results,
+    train,
+)
+
+SETTINGS = {
+    "model.config": {**ODD_MODEL, "vocab_size": 256, "tie_word_embeddings": True},
+    "train.steps": 4,
+    "optimizer.ema": 0.9,
+    "output.save_every": 1,
+}
+NEWEST = Path("out/step-000003")
+FILES = [
+    "model.safetensors",
+    "optimizer/exp_avg_sq.safetensors",
+    "ema/model.safetensors",
+    "config.json",
+    "tokenizer.json",
+    "trainer.json",
+]
+HARMS = {
+    "removed": Path.unlink,
+    "emptied": lambda path: path.write_bytes(b""),
+    "cut": lambda path: os.truncate(path, path.stat().st_size - 1),
+    "lengthened": lambda path: path.write_bytes(path.read_bytes() + b" "),
+    "early bit": lambda path: flip(path, 47),
+    "late bit": lambda path: flip(path, -8),
+}
+
+
+@pytest.fixture
+def stopped():
+    train(SETTINGS, "output.dir=unbroken", program=RELEASE)
+    train(SETTINGS, "train.stop_at=3", program=RELEASE)
+
+
+pytestmark = pytest.mark.usefixtures("stopped")
+
+
+@pytest.mark.parametrize("harm", HARMS)
+@pytest.mark.parametrize("name", FILES)
+def test_the_run_goes_on_from_the_one_before(name, harm):
+    HARMS[harm](NEWEST / name)
+    damaged = digests(NEWEST)
+    said = train(SETTINGS).stderr
+    assert f"{NEWEST / name} is " in said
+    assert "resuming from out/step-000002" in said
+    assert "set aside as out/damaged-step-000003" in said
+    assert digests("out/damaged-step-000003") == damaged
+    assert results() == results("unbroken")
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_ranks_that_each_read_a_slice_find_any_flipped_bit(seed):
+    draw = random.Random(seed)
+    path = NEWEST / FILES[seed % 3]
+    flip(path, draw.randrange(2000 if seed < 2 else path.stat().st_size))
+    ranks, pp = draw.choice([(2, 1), (3, 1), (4, 2), (6, 2)])
+    layout = f"parallel={{pp: {pp}, zero: {seed % 4}}}"
+    said = train_on(ranks, SETTINGS, layout, mpi=MPIS[seed % 2]).stderr
+    assert said.count(f"{path} is damaged") == 1
+    assert results() == results("unbroken")
+
+
+def test_an_edited_record_is_damage():
+    path = NEWEST / "trainer.json"
+    path.write_text(path.read_text().replace('"data_position": 15', '"data_position": 16'))
+    assert "does not match its own checksum" in train(SETTINGS).stderr
+    assert results() == results("unbroken")
+
+
+def test_two_are_passed_over_and_a_name_is_never_reused():
+    for _ in range(2):
+        flip(NEWEST / FILES[0], -1)
+        flip(Path("out/step-000002") / FILES[1], -1)
+        assert "resuming from out/step-000001" in train(SETTINGS, "train.stop_at=3").stderr
+    train(SETTINGS, "output.keep=1")
+    assert len(list(Path("out").glob("damaged-*"))) == 4
+    assert results() == results("unbroken")
+
+
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_with_none_whole_nothing_starts_and_nothing_changes(ranks):
+    for name, file in zip(checkpoints(), ["trainer.json", FILES[1], FILES[0]], strict=True):
+        flip(Path("out", name, file), -3)
+    before = digests("out")
+    for _ in range(2):
+        message = the_error(train_on(ranks, SETTINGS, status=2))
+        assert "no checkpoint in out is whole" in message
+        assert all(f"out/{name}/" in message for name in checkpoints())
+        assert digests("out") == before
+
+
+def test_checkpoints_that_are_gone_are_not_passed_over_in_silence():
+    shutil.rmtree(NEWEST)
+    assert f"{NEWEST}, which was the newest checkpoint, is gone" in train(SETTINGS).stderr
+    assert results() == results("unbroken")
+    for name in checkpoints():
+        shutil.rmtree(f"out/{name}")
+    refused("train", "run.yaml", saying=["out/latest", "is gone", "start afresh"])
+
+
+def test_a_checkpoint_under_another_steps_name_is_set_aside():
+    shutil.copytree("out/step-000001", "out/step-000004")
+    assert "it holds step 1" in train(SETTINGS).stderr
+    assert results() == results("unbroken")
+
+
+def test_a_later_format_is_no_damage():
+    (NEWEST / "trainer.json").write_text(json.dumps({**record(), "format_version": 2}))
+    before = digests("out")
+    refused("train", "run.yaml", saying=["format 2", "upgrade"])
+    assert digests("out") == before
+
+
+@pytest.mark.parametrize("folder", ["out/latest", "out/latest/ema"])
+def test_damaged_weights_are_not_used_for_anything_else(folder):
+    flip(f"{folder}/model.safetensors", -1)
+    uses = [
+        ["eval", folder, "--data=ids.npy"],
+        ["generate", folder, "--prompt=a"],
+        ["convert", folder, "copy", "--weights-only"],
+        ["train", "run.yaml", f"model.from={folder}", "output.dir=tuned"],
+    ]
+    for use in uses:
+        refused(*use, saying=["model.safetensors is damaged", f"remove {NEWEST}/trainer.json"])
+    (NEWEST / "trainer.json").unlink()
+    for use in uses:
+        moiety(*use)

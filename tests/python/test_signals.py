@@ -1,0 +1,103 @@
+"""A signal saves the run at the next step boundary, and ends it."""
+
+import json
+import os
+import signal
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+from launch import (
+    ENDLESS,
+    MPIS,
+    RECORD_PID,
+    assert_resumes_unharmed,
+    finish,
+    logged_steps,
+    pid_of,
+    started,
+    wait_until,
+)
+from support import RELEASE, SANITIZED, checkpoints, metrics, random_ids, write_run
+
+UNSAVED = {**ENDLESS, "output.save_every": 0}
+SIGNALS = {signal.SIGUSR1: "SIGUSR1", signal.SIGTERM: "SIGTERM", signal.SIGINT: "Ctrl-C"}
+
+
+def assert_saved_where_it_stopped():
+    assert checkpoints() == [f"step-{metrics()[-1]['step']:06d}"]
+    assert_resumes_unharmed(UNSAVED)
+
+
+@pytest.mark.parametrize("number", SIGNALS)
+def test_one_process(number):
+    with started(None, SANITIZED, "train", write_run(UNSAVED), "--json") as job:
+        wait_until(logged_steps)
+        job.send_signal(number)
+        done = finish(job)
+    assert f"stopped by {SIGNALS[number]}" in done.stderr
+    result = json.loads(done.stdout)
+    assert (result["interrupted"], result["step"]) == (True, len(metrics()))
+    assert_saved_where_it_stopped()
+
+
+@pytest.mark.parametrize("number", SIGNALS)
+@pytest.mark.parametrize("mpi", MPIS)
+def test_a_signal_to_one_rank_stops_all(mpi, number):
+    command = [*RECORD_PID, RELEASE, "train", write_run(UNSAVED), "parallel={ep: 2, pp: 2}"]
+    with started(mpi, "-n", 4, *command) as job:
+        wait_until(logged_steps)
+        os.kill(pid_of(3), number)
+        assert finish(job).stderr.count(f"rank 3: stopped by {SIGNALS[number]}") == 1
+    assert_saved_where_it_stopped()
+
+
+@pytest.mark.parametrize("number", SIGNALS)
+@pytest.mark.parametrize("mpi", MPIS)
+def test_a_signal_to_the_launcher(mpi, number):
+    grace = {"OMPI_MCA_odls_base_sigkill_timeout": "3"}
+    with started(mpi, "-n", 3, RELEASE, "train", write_run(UNSAVED), env=grace) as job:
+        wait_until(logged_steps)
+        job.send_signal(number)
+        job.communicate(timeout=60)
+    assert_saved_where_it_stopped()
+
+
+def test_a_closed_pipe_does_not_end_the_save():
+    """Ctrl-C reaches every process of `moiety train ... | tee log`."""
+    with started(None, RELEASE, "train", write_run(UNSAVED)) as job:
+        wait_until(logged_steps)
+        job.stderr.close()
+        job.send_signal(signal.SIGINT)
+        assert job.wait(60) == 0
+    assert_saved_where_it_stopped()
+
+
+def test_a_second_ctrl_c_ends_at_once():
+    np.save("ids.npy", random_ids(10_000))
+    with started(None, RELEASE, "train", write_run({"train.global_batch": 10**8})) as job:
+        wait_until(Path("out/metrics.jsonl").exists)
+        time.sleep(0.2)
+        job.send_signal(signal.SIGINT)
+        while "Ctrl-C again" not in (line := job.stderr.readline()):
+            assert line
+        time.sleep(0.1)
+        job.send_signal(signal.SIGINT)
+        assert job.wait(60) == -signal.SIGINT
+    assert not checkpoints()
+
+
+def test_before_the_first_step_nothing_is_saved():
+    text = Path(write_run()).read_text()
+    os.mkfifo("slow.yaml")
+    with started(None, SANITIZED, "train", "slow.yaml", "--json") as job:
+        with Path("slow.yaml").open("w") as pipe:
+            job.send_signal(signal.SIGTERM)
+            pipe.write(text)
+        assert json.loads(finish(job).stdout) == {
+            "step": 0,
+            "checkpoint": None,
+            "interrupted": True,
+        }
+    assert not checkpoints()
