@@ -10,7 +10,7 @@ void manifest_put(json_t *manifest, const char *name, file_facts facts, moiety_s
                   moiety_error *err)
 {
     json_put(manifest, name,
-             json_pack("{s:I, s:s}", "bytes", (json_int_t)facts.bytes, "checksum",
+             json_pack("{s:I, s:s}", "bytes", (json_int_t)facts.bytes, "sum",
                        checksum_text(facts.sum).text),
              status, err);
 }
@@ -66,8 +66,7 @@ int64_t manifest_bytes(json_t *manifest, const char *stem)
 moiety_status manifest_compare(const json_t *manifest, const char *folder, const char *name,
                                uint64_t sum, moiety_error *err)
 {
-    const char *listed =
-        json_string_value(json_object_get(json_object_get(manifest, name), "checksum"));
+    const char *listed = json_string_value(json_object_get(json_object_get(manifest, name), "sum"));
     if (listed && strcmp(listed, checksum_text(sum).text) == 0) return MOIETY_OK;
     return DAMAGED(err, "%s is damaged: it %s in trainer.json", path_join(folder, name).text,
                    listed ? "does not match its checksum" : "has no checksum");

@@ -7,6 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#define OWN_SUM "own_checksum"
 #define BLANK_SUM "0000000000000000"
 enum { SUM_DIGITS = sizeof BLANK_SUM - 1 };
 
@@ -80,12 +81,11 @@ moiety_status record_read(checkpoint_record *record, const char *folder, moiety_
         (status = json_parse_object(&value, text, size, path.text, err)) == MOIETY_BAD_INPUT)
         status = DAMAGED(err, "%s is damaged: it is not a JSON object", path.text);
     if (!status) status = record_from_json(record, value, path.text, err);
-    if (!status &&
-        !matches_own_sum(text, size, json_string_value(json_object_get(value, "checksum"))))
+    if (!status && !matches_own_sum(text, size, json_string_value(json_object_get(value, OWN_SUM))))
         status = DAMAGED(err, "%s is damaged: it does not match its own checksum", path.text);
-    if (!status && !stays_inside(json_object_get(value, "files")))
+    if (!status && !stays_inside(json_object_get(value, "checksums")))
         status = DAMAGED(err, "%s is damaged: its list of files is impossible", path.text);
-    if (!status) record->manifest = json_incref(json_object_get(value, "files"));
+    if (!status) record->manifest = json_incref(json_object_get(value, "checksums"));
     json_decref(value);
     free(text);
     return status;
@@ -103,16 +103,15 @@ moiety_status record_write(const checkpoint_record *record, json_t *manifest, co
 {
     json_t *value = record_to_json(record);
     moiety_status status = manifest_complete(manifest, folder, err);
-    json_put(value, "files", json_incref(manifest), &status, err);
-    json_put(value, "checksum", json_string(BLANK_SUM), &status, err);
+    json_put(value, "checksums", json_incref(manifest), &status, err);
+    json_put(value, OWN_SUM, json_string(BLANK_SUM), &status, err);
     char *text = status ? NULL : json_file_text(value);
     json_decref(value);
     if (!text) return status ? status : FAIL_MEMORY(err);
 
-    /* Its key sorts first, so these are the first such digits. */
     const size_t size = strlen(text);
     const short_text sum = checksum_text(file_sum_of(text, size));
-    memcpy(strstr(text, BLANK_SUM), sum.text, SUM_DIGITS);
+    memcpy(strstr(strstr(text, "\n  \"" OWN_SUM "\""), BLANK_SUM), sum.text, SUM_DIGITS);
     status = file_write_all(path_join(folder, RECORD_NAME).text, text, size, err);
     free(text);
     return status;

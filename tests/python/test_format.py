@@ -27,7 +27,7 @@ def checksum(data):
 
 
 def seal(folder, **changes):
-    text = json.dumps({**record(folder), **changes, "checksum": "0" * 16})
+    text = json.dumps({**record(folder), **changes, "own_checksum": "0" * 16})
     Path(folder, "trainer.json").write_text(text.replace("0" * 16, checksum(text.encode()), 1))
 
 
@@ -36,9 +36,9 @@ def test_the_record_is_as_specified():
     folder, saved = Path("out/latest/"), record()
     contents = {name: (folder / name).read_bytes() for name in digests(folder)}
     own = contents.pop("trainer.json")
-    assert saved["checksum"] == checksum(own.replace(saved["checksum"].encode(), b"0" * 16, 1))
-    assert saved["files"] == {
-        k: {"bytes": len(v), "checksum": checksum(v)} for k, v in contents.items()
+    assert saved["own_checksum"] == checksum(own.replace(saved["own_checksum"].encode(), b"0" * 16, 1))
+    assert saved["checksums"] == {
+        k: {"bytes": len(v), "sum": checksum(v)} for k, v in contents.items()
     }
     specification = (ROOT / "docs" / "checkpoint-format.md").read_text()
     assert [key for key in saved if f"| `{key}` |" not in specification] == []
@@ -52,7 +52,7 @@ def test_another_numerics_version_resumes_and_says_so():
 
 def test_a_record_cannot_point_outside_its_folder():
     train()
-    seal("out/latest", files={"../../ids.npy": {"bytes": 0, "checksum": ""}})
+    seal("out/latest", checksums={"../../ids.npy": {"bytes": 0, "sum": ""}})
     assert "list of files is impossible" in moiety("inspect", "out", status=1).stdout
 
 

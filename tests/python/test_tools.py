@@ -72,6 +72,8 @@ def test_inspect_names_all_the_damage_and_changes_nothing():
     assert digests("out") == before
     Path("out/step-000002/trainer.json").write_text("{")
     assert "trainer.json is damaged" in report("inspect", "out/step-000002", status=1)["damage"][0]
+    Path("out/step-000002/trainer.json").unlink()
+    assert "trainer.json is missing" in report("inspect", "out/step-000002", status=1)["damage"][0]
 
 
 def test_inspecting_what_moiety_did_not_write():
