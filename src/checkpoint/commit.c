@@ -8,17 +8,20 @@
 #include <string.h>
 #include <unistd.h>
 
-static bool is_listed(const checkpoint_record *record, const char *name)
+/* As it was written, as far as can be told without reading tensors. */
+static bool is_ours(const char *folder, const checkpoint_record *record, const char *name)
 {
-    return json_object_get(record->manifest, name) || strcmp(name, RECORD_NAME) == 0;
+    if (!json_object_get(record->manifest, name)) return strcmp(name, RECORD_NAME) == 0;
+    return !manifest_verify_file(record->manifest, folder, name, (verification){.skims = true},
+                                 NULL);
 }
 
-static moiety_status remove_listed(const char *folder, const checkpoint_record *record,
-                                   const text_list *files, moiety_error *err)
+static moiety_status remove_ours(const char *folder, const checkpoint_record *record,
+                                 const text_list *files, moiety_error *err)
 {
     for (size_t i = 0; i < files->count; i++) {
         const file_path path = path_join(folder, files->items[i]);
-        if (is_listed(record, files->items[i]) && remove(path.text) != 0)
+        if (is_ours(folder, record, files->items[i]) && remove(path.text) != 0)
             return FAIL_IO(err, "remove", path.text);
     }
     for (state_part part = 0; part < PART_COUNT; part++)
@@ -26,7 +29,7 @@ static moiety_status remove_listed(const char *folder, const checkpoint_record *
     return MOIETY_OK;
 }
 
-/* Whatever someone has added to a checkpoint outlives it. */
+/* Whatever someone has added to a checkpoint, or changed in it, outlives it. */
 static moiety_status remove_checkpoint(const run_folder *f, int64_t step,
                                        const checkpoint_record *record, text_list *notes,
                                        moiety_error *err)
@@ -36,18 +39,19 @@ static moiety_status remove_checkpoint(const run_folder *f, int64_t step,
     moiety_status status = folder_walk(path.text, &files, err);
     bool all_ours = true;
     for (size_t i = 0; i < files.count; i++)
-        all_ours = all_ours && is_listed(record, files.items[i]);
+        all_ours = all_ours && is_ours(path.text, record, files.items[i]);
 
     const file_path away =
         all_ours ? path_join(f->path, PARTIAL_NAME) : step_folder_aside(f->path, "pruned", step);
     if (!status) status = path_move(path.text, away.text, err);
     if (!status) status = folder_sync(f->path, err);
     if (!status)
-        status = all_ours ? folder_remove(away.text, err)
-                          : remove_listed(away.text, record, &files, err);
+        status =
+            all_ours ? folder_remove(away.text, err) : remove_ours(away.text, record, &files, err);
     text_list_clear(&files);
     if (status || all_ours) return status;
-    return text_list_add(notes, err, "%s is pruned; the files that were added to it are now in %s",
+    return text_list_add(notes, err,
+                         "%s is pruned; the files that were added or changed are now in %s",
                          path.text, away.text);
 }
 

@@ -72,15 +72,26 @@ moiety_status manifest_compare(const json_t *manifest, const char *folder, const
                    listed ? "does not match its checksum" : "has no checksum");
 }
 
+/* Readers, transformers too, take a single file in preference to an index. */
+static moiety_status check_not_hidden(file_path path, moiety_error *err)
+{
+    if (!text_ends_with(path.text, ".safetensors.index.json")) return MOIETY_OK;
+    path.text[strlen(path.text) - strlen(".index.json")] = '\0';
+    if (!path_exists(path.text)) return MOIETY_OK;
+    return DAMAGED(err, "%s is not the checkpoint's own, and hides the shards that are", path.text);
+}
+
 moiety_status manifest_verify_file(const json_t *manifest, const char *folder, const char *name,
                                    verification how, moiety_error *err)
 {
     const file_path path = path_join(folder, name);
     if (path_is_missing(path.text) || path_is_folder(path.text))
         return DAMAGED(err, "%s is missing, so the checkpoint is damaged", path.text);
+    moiety_status status = check_not_hidden(path, err);
+    if (status) return status;
     const long long expected = listed_bytes(json_object_get(manifest, name));
     input_file file;
-    moiety_status status = input_open(&file, path.text, err);
+    status = input_open(&file, path.text, err);
     if (!status && file.size != expected)
         status =
             DAMAGED(err, "%s is damaged: it is %s, with %lld bytes where trainer.json lists %lld",

@@ -4,6 +4,7 @@
 #include "checkpoint/listing.h"
 #include "checkpoint/run_folder.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 static bool is_named(const char *path, const char *name)
@@ -20,6 +21,18 @@ static file_path past_latest(const char *path)
     return step >= 0 ? step_folder(parent.text, step) : path_trimmed(path);
 }
 
+static moiety_status refuse_run_without_latest(const char *path, moiety_error *err)
+{
+    step_list list;
+    moiety_status status = MOIETY_OK;
+    if (list_steps(&list, path, NULL) == MOIETY_OK && list.count)
+        status =
+            REFUSE(err, "%s is missing, or names a checkpoint that is gone; name one, such as %s",
+                   path_join(path, LATEST_NAME).text, step_folder(path, list.steps[0]).text);
+    free(list.steps);
+    return status;
+}
+
 moiety_status find_folder(file_path *folder, const char *path, moiety_error *err)
 {
     if (!path_exists(path))
@@ -31,9 +44,10 @@ moiety_status find_folder(file_path *folder, const char *path, moiety_error *err
                       "%s is not a folder; name the folder that holds config.json and the weights",
                       path);
     const file_path latest = path_join(path, LATEST_NAME);
-    const bool is_run = !has_tensor_files(path, "model") && path_is_folder(latest.text);
+    const bool is_model = has_tensor_files(path, "model"),
+               is_run = !is_model && path_is_folder(latest.text);
     *folder = past_latest(is_run ? latest.text : path_trimmed(path).text);
-    return MOIETY_OK;
+    return is_model || is_run ? MOIETY_OK : refuse_run_without_latest(path, err);
 }
 
 moiety_status find_model_folder(file_path *folder, const char *path, moiety_error *err)
@@ -46,12 +60,21 @@ moiety_status find_model_folder(file_path *folder, const char *path, moiety_erro
                   folder->text);
 }
 
+static bool has_record(const char *folder)
+{
+    return path_exists(path_join(folder, RECORD_NAME).text);
+}
+
 moiety_status origin_find(model_origin *o, const char *folder, moiety_error *err)
 {
     *o = (model_origin){path_trimmed(folder), PART_WEIGHTS};
-    if (is_named(folder, AVERAGE_FOLDER) && !path_exists(path_join(folder, RECORD_NAME).text))
-        *o = (model_origin){path_parent(folder), PART_AVERAGE};
-    if (!path_exists(path_join(o->folder.text, RECORD_NAME).text)) return MOIETY_OK;
+    file_path real;
+    if (!has_record(folder) && realpath(folder, real.text) && is_named(real.text, AVERAGE_FOLDER))
+        *o = (model_origin){path_parent(is_named(folder, AVERAGE_FOLDER) ? folder : real.text),
+                            PART_AVERAGE};
+    /* Moments without a record are a checkpoint that has lost it. */
+    if (!has_record(o->folder.text) && !path_exists(part_folder(folder, PART_EXP_AVG).text))
+        return MOIETY_OK;
     const moiety_status status = record_read(&o->record, o->folder.text, err);
     if (status) record_free(&o->record);
     return status;
@@ -62,7 +85,7 @@ moiety_status origin_verify(const model_origin *o, verification how, moiety_erro
     how.stem = names_of(o->part).stem;
     const moiety_status status = manifest_verify(o->record.manifest, o->folder.text, how, err);
     if (status == MOIETY_DAMAGED)
-        error_append(err, "; restore it from a copy or, if you changed it on purpose, remove %s",
-                     path_join(o->folder.text, RECORD_NAME).text);
+        error_append(err, "; restore it or, if you changed it on purpose, use a copy of the folder "
+                          "without " RECORD_NAME);
     return status;
 }

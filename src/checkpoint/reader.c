@@ -5,9 +5,13 @@
 #include "checkpoint/file_sum.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 enum { PIECE = 1 << 18 }; /* elements */
 enum { SPARE_HEAD = -1 };
+
+enum { FINGERPRINT_BLOCK = 1024 }; /* elements; part of the format */
+_Static_assert(SUMS_BLOCK % FINGERPRINT_BLOCK == 0, "shards must be cut between those blocks");
 
 /* Keeps the last file open, since neighbouring tensors mostly share one. */
 typedef struct {
@@ -57,20 +61,21 @@ static moiety_status read_piece(cursor *c, int64_t index, range elements, bool s
     return status;
 }
 
-/* Each block has a checksum of its own, which also covers where it lies. The spare head counts as
- * lying where the embedding does. */
+/* As docs/checkpoint-format.md defines a fingerprint. The spare head goes by the embedding's name.
+ */
 static moiety_status add_checksums(cursor *c, int64_t index, range part, uint64_t *total,
                                    moiety_error *err)
 {
-    const uint64_t tensor_number = index == SPARE_HEAD ? 0 : (uint64_t)index;
+    const tensor_name name = catalog_name(c->reader->catalog, index == SPARE_HEAD ? 0 : index);
+    const uint64_t seed = checksum_of(name.text, strlen(name.text), 0);
     moiety_status status = MOIETY_OK;
     for (int64_t first = part.begin; !status && first < range_end(part); first += PIECE) {
         const int64_t count = min_i64(PIECE, range_end(part) - first);
         status = read_piece(c, index, (range){first, count}, false, err);
-        for (int64_t at = 0; !status && at < count; at += SUMS_BLOCK) {
-            const size_t bytes = (size_t)min_i64(SUMS_BLOCK, count - at) * sizeof(float);
-            const uint64_t place = tensor_number << 40 | (uint64_t)((first + at) / SUMS_BLOCK);
-            *total += checksum_of(c->piece + at, bytes, place);
+        for (int64_t at = 0; !status && at < count; at += FINGERPRINT_BLOCK) {
+            const size_t bytes = (size_t)min_i64(FINGERPRINT_BLOCK, count - at) * sizeof(float);
+            *total += checksum_of(c->piece + at, bytes,
+                                  seed + (uint64_t)((first + at) / FINGERPRINT_BLOCK));
         }
     }
     return status;
@@ -160,7 +165,7 @@ moiety_status reader_sample(const tensor_reader *r, uint64_t *sample, moiety_err
     *sample = 0;
     for (int64_t n = 0; !status && n < taken; n++) {
         const int64_t i = range_part(all, taken, n).begin;
-        const range part = {0, min_i64(entry_size(&r->catalog->entries[i]), SUMS_BLOCK)};
+        const range part = {0, min_i64(entry_size(&r->catalog->entries[i]), FINGERPRINT_BLOCK)};
         status = add_checksums(&c, i, part, sample, err);
     }
     cursor_free(&c);

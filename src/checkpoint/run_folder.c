@@ -80,8 +80,9 @@ static bool has_our_record(const char *path)
 static bool is_checkpoint(const run_folder *f, int64_t step)
 {
     const file_path path = step_folder(f->path, step);
-    return path_exists(path_join(path.text, RECORD_NAME).text) ||
-           has_tensor_files(path.text, "model") || step == latest_step(f->path);
+    if (path_exists(path_join(path.text, RECORD_NAME).text)) return true;
+    const int64_t latest = latest_step(f->path);
+    return step == latest || (step < latest && has_tensor_files(path.text, "model"));
 }
 
 static int64_t newest_before(const run_folder *f, step_list list, int64_t step)
@@ -191,7 +192,9 @@ moiety_status run_folder_open(run_folder *f, const char *path, moiety_comm *worl
     *f = (run_folder){strdup(path), world, .found = -1};
     moiety_status status = f->path ? MOIETY_OK : FAIL_MEMORY(err);
     if (!status && moiety_comm_rank(world) == 0) status = look(f, err);
-    return share_newest(f, f->found, status, err);
+    status = share_newest(f, f->found, status, err);
+    f->found = f->newest;
+    return status;
 }
 
 void run_folder_close(run_folder *f)
@@ -223,8 +226,9 @@ moiety_status run_folder_point_latest(const run_folder *f, moiety_error *err)
 }
 
 /* Another job may have come and gone since the folder was opened without a lock. */
-static moiety_status mark(run_folder *f, moiety_error *err)
+moiety_status run_folder_claim(run_folder *f, moiety_error *err)
 {
+    if (f->lock.held) return MOIETY_OK;
     const int64_t seen = f->found;
     moiety_status status = folder_make(f->path, err);
     if (!status) status = take_lock(f, err);
@@ -264,12 +268,10 @@ static moiety_status clear_the_way(const run_folder *f, step_list list, int64_t 
     return status;
 }
 
-moiety_status run_folder_claim(run_folder *f, int64_t last_step, text_list *notes,
-                               moiety_error *err)
+moiety_status run_folder_tidy(run_folder *f, int64_t last_step, text_list *notes, moiety_error *err)
 {
-    step_list list = {0};
-    moiety_status status = f->lock.held ? MOIETY_OK : mark(f, err);
-    if (!status) status = list_steps(&list, f->path, err);
+    step_list list;
+    moiety_status status = list_steps(&list, f->path, err);
     if (!status) status = clear_the_way(f, list, last_step, notes, err);
     free(list.steps);
     return status ? status : folder_remove(path_join(f->path, PARTIAL_NAME).text, err);

@@ -48,10 +48,13 @@ void run_folder_close(run_folder *f);
  * changes nothing yet. */
 moiety_status run_folder_pass_over(run_folder *f, moiety_error *err);
 
-/* For rank 0, before a run up to `last_step`: makes the folder, marks it as a run's, clears what an
- * interrupted save left, and sets aside the checkpoints that were passed over, with notes. */
-moiety_status run_folder_claim(run_folder *f, int64_t last_step, text_list *notes,
-                               moiety_error *err);
+/* For rank 0: makes the folder, and marks it as a run's. */
+moiety_status run_folder_claim(run_folder *f, moiety_error *err);
+
+/* For rank 0 after that, before a run up to `last_step`: sets aside the checkpoints that were
+ * passed over, with notes, and clears what an interrupted save left. */
+moiety_status run_folder_tidy(run_folder *f, int64_t last_step, text_list *notes,
+                              moiety_error *err);
 
 /* For rank 0: makes `latest` name the newest checkpoint, durably. */
 moiety_status run_folder_point_latest(const run_folder *f, moiety_error *err);

@@ -58,6 +58,7 @@ static moiety_status open_source(conversion *c, const char *path, bool weights_o
     status = MOIETY_OK;
     for (state_part part = 0; !status && part < PART_COUNT; part++) {
         c->from.has[part] = c->from.has[part] && (part == PART_WEIGHTS || !weights_only);
+        if (c->keeps_record) c->from.has[part] = checkpoint_has(&c->origin.record, part);
         if (!c->from.has[part]) continue;
         recast *r = &c->parts[part];
         *r = (recast){.type = part_is_model(part) ? c->type : TYPE_OTHER, .progress = &c->progress};
@@ -107,34 +108,45 @@ static bool goes_along(const char *name)
     return name[0] != '.' && strcmp(name, RECORD_NAME) != 0;
 }
 
-static moiety_status copy_surroundings(const conversion *c, const char *from, const char *to,
-                                       moiety_error *err)
+/* Either the files that the record lists, or the others. */
+static moiety_status copy_surroundings(const conversion *c, state_part part, const char *to,
+                                       bool listed, moiety_error *err)
 {
+    const file_path from = part_folder(c->from.path.text, part), into = part_folder(to, part);
     text_list names = {0};
-    moiety_status status = folder_list(from, &names, err);
+    moiety_status status = folder_list(from.text, &names, err);
     for (size_t i = 0; !status && i < names.count; i++) {
-        const file_path source = path_join(from, names.items[i]),
-                        copy = path_join(to, names.items[i]);
-        if (c->type != TYPE_OTHER && strcmp(names.items[i], "config.json") == 0)
+        const char *name = names.items[i];
+        const file_path inner = path_join(AVERAGE_FOLDER, name);
+        const char *key = part == PART_AVERAGE ? inner.text : name;
+        if (listed != (json_object_get(c->origin.record.manifest, key) != NULL)) continue;
+        const file_path source = path_join(from.text, name), copy = path_join(into.text, name);
+        if (c->type != TYPE_OTHER && strcmp(name, "config.json") == 0)
             status = write_config(c, source.text, copy.text, err);
-        else if (goes_along(names.items[i]) && !path_is_folder(source.text))
+        else if (goes_along(name) && !path_is_folder(source.text))
             status = file_copy(source.text, copy.text, err);
     }
     text_list_clear(&names);
     return status;
 }
 
+static moiety_status copy_files(const conversion *c, const char *to, bool listed, moiety_error *err)
+{
+    const moiety_status status = copy_surroundings(c, PART_WEIGHTS, to, listed, err);
+    return status || !c->from.has[PART_AVERAGE]
+               ? status
+               : copy_surroundings(c, PART_AVERAGE, to, listed, err);
+}
+
+/* Files that someone added come after the record, so that they stay theirs and are never pruned. */
 static moiety_status fill(conversion *c, const char *folder, moiety_error *err)
 {
     moiety_status status =
         write_tensors(NULL, folder, c->sets, c->set_count, c->file_bytes, c->manifest, err);
-    for (state_part part = 0; !status && part < PART_COUNT; part++) {
-        if (c->from.has[part] && part_is_model(part))
-            status = copy_surroundings(c, part_folder(c->from.path.text, part).text,
-                                       part_folder(folder, part).text, err);
-    }
+    if (!status) status = copy_files(c, folder, true, err);
     if (!status && c->keeps_record)
         status = record_write(&c->origin.record, c->manifest, folder, err);
+    if (!status) status = copy_files(c, folder, false, err);
     return status ? status : folder_sync_tree(folder, err);
 }
 

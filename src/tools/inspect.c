@@ -143,12 +143,7 @@ static void list_checkpoints(inspection *in, const char *run)
 static void inspect_folder(inspection *in, const char *named, tally work)
 {
     moiety_error problem;
-    const char *folder = in->subject.path.text;
-    moiety_status status = origin_find(&in->origin, folder, &problem);
-    /* Moments without a record are a checkpoint that has lost it. */
-    if (!status && !in->origin.record.manifest &&
-        path_exists(part_folder(folder, PART_EXP_AVG).text))
-        status = record_read(&in->origin.record, folder, &problem);
+    const moiety_status status = origin_find(&in->origin, in->subject.path.text, &problem);
     const bool has_record = in->origin.record.manifest;
     const char *kind = in->origin.part == PART_AVERAGE ? "average" : "checkpoint";
     put(in, "kind", json_string(has_record || status ? kind : "model"));

@@ -1,29 +1,41 @@
 /* Reading and checking what a run's settings point at. */
 #include "train/inputs.h"
 
+#include "checkpoint/listing.h"
 #include "checkpoint/model_folder.h"
 
 #include <stdlib.h>
 #include <string.h>
 
+static bool weights_are_there(const char *path)
+{
+    file_path folder;
+    text_list files = {0};
+    bool there = !find_model_folder(&folder, path, NULL) &&
+                 !list_tensor_files(&files, folder.text, "model", NULL);
+    for (size_t i = 0; there && i < files.count; i++) there = !path_is_missing(files.items[i]);
+    text_list_clear(&files);
+    return there;
+}
+
 static moiety_status find_start(run_inputs *in, const moiety_run *run, const char *checkpoint,
                                 text_list *notes, moiety_error *err)
 {
-    in->has_start = in->copy;
-    if (in->copy) return MOIETY_OK;
-    if (!run->model.from && !run->model.config_path && json_object_size(run->model.config) == 0)
+    const char *from = run->model.from;
+    in->has_start = in->copy || (from && (!checkpoint || weights_are_there(from)));
+    in->starts_random =
+        !in->copy && !from && (run->model.config_path || json_object_size(run->model.config));
+    if (in->copy || in->starts_random) return MOIETY_OK;
+    if (!from && !checkpoint)
         return REFUSE(
             err, "%s: there is no model; give model.from, a Hugging Face folder, or model.config",
             run->path);
-    if (!run->model.from) return MOIETY_OK;
-    in->has_start = !checkpoint || path_exists(run->model.from);
-    if (!in->has_start &&
-        text_list_add(notes, err, "there is no %s, but resuming does not need the starting weights",
-                      run->model.from))
+    if (from && !in->has_start &&
+        text_list_add(notes, err,
+                      "the starting weights in %s are gone, but resuming does not need them", from))
         return MOIETY_NO_MEMORY;
-    return run_blame(
-        run, "model.from",
-        find_model_folder(&in->start, in->has_start ? run->model.from : checkpoint, err), err);
+    return run_blame(run, "model.from",
+                     find_model_folder(&in->start, in->has_start ? from : checkpoint, err), err);
 }
 
 static moiety_status read_tokenizer(run_inputs *in, const moiety_run *run, moiety_error *err)
@@ -31,7 +43,7 @@ static moiety_status read_tokenizer(run_inputs *in, const moiety_run *run, moiet
     const char *named = run->data.tokenizer;
     if (!named && in->copy) return tokenizer_copy(&in->tokenizer, &in->copy->tokenizer, err);
     if (!named)
-        return run->model.from ? tokenizer_read(&in->tokenizer, in->start.text, err) : MOIETY_OK;
+        return in->starts_random ? MOIETY_OK : tokenizer_read(&in->tokenizer, in->start.text, err);
     if (strcmp(named, "bytes") == 0) {
         in->tokenizer.kind = TOKENIZER_BYTES;
         return MOIETY_OK;
@@ -60,10 +72,10 @@ static moiety_status add_inline_key(run_inputs *in, const moiety_run *run, const
     return status;
 }
 
-static moiety_status take_starting_config(run_inputs *in, const moiety_run *run, moiety_error *err)
+static moiety_status take_starting_config(run_inputs *in, moiety_error *err)
 {
     if (!in->copy)
-        return run->model.from ? config_add_folder(&in->config, in->start.text, err) : MOIETY_OK;
+        return in->starts_random ? MOIETY_OK : config_add_folder(&in->config, in->start.text, err);
     const run_state state = model_state(in->copy);
     return state_copy_config(&in->config, &state, in->copy->name.text, err);
 }
@@ -71,7 +83,7 @@ static moiety_status take_starting_config(run_inputs *in, const moiety_run *run,
 /* The starting model's keys, then those of the config file, then the inline ones. */
 static moiety_status gather_config(run_inputs *in, const moiety_run *run, moiety_error *err)
 {
-    moiety_status status = take_starting_config(in, run, err);
+    moiety_status status = take_starting_config(in, err);
     const char *path = run->model.config_path, *key;
     if (!status && path)
         status = run_blame(
@@ -90,7 +102,7 @@ static moiety_status gather_config(run_inputs *in, const moiety_run *run, moiety
 static moiety_status suit_config_to_bytes(run_inputs *in, const moiety_run *run, text_list *notes,
                                           moiety_error *err)
 {
-    if (run->model.from || in->copy || in->tokenizer.kind == TOKENIZER_OTHER) return MOIETY_OK;
+    if (!in->starts_random || in->tokenizer.kind == TOKENIZER_OTHER) return MOIETY_OK;
     moiety_status status = MOIETY_OK;
     if (!json_object_get(in->config.values, "vocab_size")) {
         json_t *size = json_integer(BYTE_IDS);

@@ -9,7 +9,8 @@
 /* Holds pointers to itself: do not copy it. All zero is an empty one. */
 typedef struct {
     const moiety_model *copy; /* that takes the place of model.from, or NULL; set by the caller */
-    bool has_start;           /* there are starting weights to be read */
+    bool starts_random;
+    bool has_start;  /* there are starting weights to be read */
     file_path start; /* their folder or, once it is gone, the checkpoint that stands in for it */
     model_config config;
     model_spec spec;

@@ -62,10 +62,10 @@ static moiety_status read_data(moiety_trainer *t, moiety_error *err)
 static moiety_status open_start(moiety_trainer *t, moiety_error *err)
 {
     run_inputs *in = &t->inputs;
-    int64_t lacking = t->run->model.from && !in->has_start;
+    int64_t lacking = !in->starts_random && !in->has_start;
     comm_sum(t->world, &lacking, sizeof lacking, "the search for the starting weights");
     if (lacking) in->has_start = false;
-    if (!t->run->model.from && !in->copy) return identity_set_start(t->identity, "random", err);
+    if (in->starts_random) return identity_set_start(t->identity, "random", err);
     if (!in->has_start) return MOIETY_OK;
     uint64_t sample = 0;
     moiety_status status =
@@ -137,13 +137,21 @@ static moiety_status spread_shards(moiety_trainer *t, moiety_error *err)
     return comm_status(t->world, err);
 }
 
+/* False for a run that is over and has nothing to set aside. */
+static bool will_write(const moiety_trainer *t)
+{
+    return t->folder.newest < t->last_step || t->folder.newest != t->folder.found;
+}
+
 static moiety_status claim_folder(moiety_trainer *t, moiety_error *err)
 {
-    moiety_status status =
-        trainer_leads(t) ? run_folder_claim(&t->folder, t->last_step, &t->notes, err) : MOIETY_OK;
+    moiety_status status = trainer_leads(t) ? run_folder_claim(&t->folder, err) : MOIETY_OK;
     status = moiety_comm_agree(t->world, status, err);
-    if (!status && t->folder.newest < t->last_step)
+    if (!status && will_write(t))
         status = require_same_folder(t->world, t->folder.path, PARTIAL_NAME, err);
+    if (!status && trainer_leads(t))
+        status = run_folder_tidy(&t->folder, t->last_step, &t->notes, err);
+    status = moiety_comm_agree(t->world, status, err);
     if (status == MOIETY_IO_FAILED) {
         error_append(err, "; choose a folder that can be written");
         status = MOIETY_BAD_INPUT;
@@ -153,7 +161,7 @@ static moiety_status claim_folder(moiety_trainer *t, moiety_error *err)
 
 static moiety_status open_log(moiety_trainer *t, moiety_error *err)
 {
-    if (!trainer_leads(t) || t->folder.newest >= t->last_step) return MOIETY_OK;
+    if (!trainer_leads(t) || !will_write(t)) return MOIETY_OK;
     return metrics_open(&t->log, t->folder.path, t->folder.newest, &t->notes, err);
 }
 

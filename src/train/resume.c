@@ -4,19 +4,24 @@
 #include "optim/schedule.h"
 #include "train/identity.h"
 #include "train/resources.h"
+#include "train/unanimity.h"
 
+/* Only rank 0 judges: what another rank cannot read may just be out of its sight. */
 static moiety_status skim(moiety_trainer *t, moiety_error *err)
 {
     t->checkpoint = step_folder(t->folder.path, t->folder.newest);
     const char *path = t->checkpoint.text;
     record_free(&t->saved);
-    const moiety_status status = record_read(&t->saved, path, err);
-    if (status) return status;
-    if (t->saved.progress.step != t->folder.newest)
-        return DAMAGED(err, "%s is damaged or misnamed: it holds step %lld", path,
-                       (long long)t->saved.progress.step);
-    return manifest_verify(t->saved.manifest, path,
-                           (verification){.skims = true, .world = t->world}, err);
+    const moiety_status read = record_read(&t->saved, path, err);
+    moiety_status status = trainer_leads(t) ? read : MOIETY_OK;
+    if (!status && trainer_leads(t) && t->saved.progress.step != t->folder.newest)
+        status = DAMAGED(err, "%s is damaged or misnamed: it holds step %lld", path,
+                         (long long)t->saved.progress.step);
+    if (!status && trainer_leads(t))
+        status = manifest_verify(t->saved.manifest, path, (verification){.skims = true}, err);
+    status = moiety_comm_agree(t->world, status, err);
+    if (!status && read == MOIETY_DAMAGED) status = refuse_other_folder(t->folder.path, err);
+    return moiety_comm_agree(t->world, status ? status : read, err);
 }
 
 /* `err` says what is wrong with the newest. */
@@ -36,7 +41,7 @@ moiety_status resume_choose(moiety_trainer *t, moiety_error *err)
 {
     moiety_status status = MOIETY_OK;
     while (!status && t->folder.newest >= 0) {
-        status = moiety_comm_agree(t->world, skim(t, err), err);
+        status = skim(t, err);
         if (status != MOIETY_DAMAGED) break;
         status = pass_over(t, err);
     }
@@ -93,6 +98,17 @@ static moiety_status load_state(moiety_trainer *t, moiety_error *err)
     return status;
 }
 
+static const char *caveat(const moiety_trainer *t)
+{
+    if (source_record(t)->numerics != NUMERICS_VERSION)
+        return ", saved by a version that rounds differently";
+    if (!trainer_has_checkpoint(t)) return "";
+    if ((double)manifest_bytes(t->saved.manifest, names_of(PART_WEIGHTS).stem) <
+        count_parameters(&t->inputs.spec, false) * sizeof(float))
+        return ", whose weights were rounded to a narrower type";
+    return t->inputs.copy ? ", and not from the copied model" : "";
+}
+
 static moiety_status note_resumption(moiety_trainer *t, const text_list *changes, moiety_error *err)
 {
     const char *name = source_name(t);
@@ -106,9 +122,7 @@ static moiety_status note_resumption(moiety_trainer *t, const text_list *changes
             &t->notes, err,
             "the run has already reached train.stop_at, at %s; set train.stop_at=0 to go on", name);
 
-    const char *caveat =
-        record->numerics == NUMERICS_VERSION ? "" : ", saved by a version that rounds differently";
-    moiety_status status = text_list_add(&t->notes, err, "resuming from %s%s", name, caveat);
+    moiety_status status = text_list_add(&t->notes, err, "resuming from %s%s", name, caveat(t));
     for (size_t i = 0; !status && i < changes->count; i++)
         status = text_list_add(&t->notes, err, "accepted: %s", changes->items[i]);
     if (status || record->steps == steps || t->run->optimizer.schedule == SCHEDULE_CONSTANT)

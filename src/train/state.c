@@ -15,9 +15,11 @@ static run_state state_of(const moiety_trainer *t)
 
 moiety_status moiety_trainer_save(moiety_trainer *t, moiety_error *err)
 {
-    if (t->folder.newest == t->at.step) return MOIETY_OK;
     moiety_error unread;
-    if (!err) err = &unread; /* another rank may want the message */
+    if (!err) err = &unread;            /* another rank may want the message */
+    if (t->folder.newest == t->at.step) /* though a save may have failed just short of the link */
+        return moiety_comm_agree(
+            t->world, trainer_leads(t) ? run_folder_point_latest(&t->folder, err) : MOIETY_OK, err);
     const fenv_t callers = float_mode_pin();
     /* The log goes first, so that no checkpoint is ahead of it. */
     moiety_status status = trainer_leads(t) ? output_sync(&t->log, err) : MOIETY_OK;

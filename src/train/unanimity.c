@@ -40,6 +40,14 @@ moiety_status require_same_settings(moiety_comm *world, json_t *settings, moiety
     return status;
 }
 
+moiety_status refuse_other_folder(const char *folder, moiety_error *err)
+{
+    return REFUSE(err,
+                  "%s is not the folder that rank 0 writes in; choose one on a file system "
+                  "that all ranks share, and start them in the same working directory",
+                  folder);
+}
+
 moiety_status require_same_folder(moiety_comm *world, const char *folder, const char *spare,
                                   moiety_error *err)
 {
@@ -52,11 +60,7 @@ moiety_status require_same_folder(moiety_comm *world, const char *folder, const 
     const file_path sign = path_join(parent.text, checksum_text(token).text);
     moiety_status status =
         moiety_comm_agree(world, leads ? folder_make(sign.text, err) : MOIETY_OK, err);
-    if (!status && !path_exists(sign.text))
-        status = REFUSE(err,
-                        "%s is not the folder that rank 0 writes in; choose one on a file system "
-                        "that all ranks share, and start them in the same working directory",
-                        folder);
+    if (!status && !path_exists(sign.text)) status = refuse_other_folder(folder, err);
     status = moiety_comm_agree(world, status, err);
     if (leads) folder_remove(parent.text, NULL);
     return status;

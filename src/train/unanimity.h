@@ -12,3 +12,4 @@ moiety_status require_same_settings(moiety_comm *world, json_t *settings, moiety
  * subfolder named `spare`. */
 moiety_status require_same_folder(moiety_comm *world, const char *folder, const char *spare,
                                   moiety_error *err);
+moiety_status refuse_other_folder(const char *folder, moiety_error *err);

@@ -8,6 +8,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 static char folder[] = "moiety-api-XXXXXX";
@@ -110,6 +111,23 @@ TEST(the_callers_rounding_mode_changes_nothing_and_is_kept)
     assert_true(nearest == upward);
 }
 
+TEST(a_save_that_failed_can_be_tried_again)
+{
+    moiety_run *run;
+    moiety_trainer *trainer;
+    assert_int_equal(
+        moiety_run_load(&run, "run.yaml", &(const char *){"output.dir=again"}, 1, NULL), MOIETY_OK);
+    assert_int_equal(moiety_trainer_open(&trainer, run, NULL, NULL), MOIETY_OK);
+    assert_int_equal(moiety_trainer_step(trainer, NULL), MOIETY_OK);
+    assert_int_equal(mkdir("again/latest", 0777), 0);
+    assert_int_equal(moiety_trainer_save(trainer, NULL), MOIETY_IO_FAILED);
+    assert_int_equal(rmdir("again/latest"), 0);
+    assert_int_equal(moiety_trainer_save(trainer, NULL), MOIETY_OK);
+    assert_int_equal(access("again/latest/trainer.json", R_OK), 0);
+    moiety_trainer_free(trainer);
+    moiety_run_free(run);
+}
+
 TEST(a_failure_leaves_null)
 {
     moiety_error err;
@@ -126,6 +144,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_trained_model_loads_measures_and_generates),
         cmocka_unit_test(the_callers_rounding_mode_changes_nothing_and_is_kept),
+        cmocka_unit_test(a_save_that_failed_can_be_tried_again),
         cmocka_unit_test(a_failure_leaves_null),
     };
     return cmocka_run_group_tests(tests, enter_folder, leave_folder);

@@ -7,13 +7,14 @@ import shutil
 from pathlib import Path
 
 import pytest
-from launch import MPIS, the_error, train_on
+from launch import MPIS, launch, the_error, train_on
 from support import (
     ODD_MODEL,
     RELEASE,
     checkpoints,
     digests,
     flip,
+    metrics,
     moiety,
     record,
     refused,
@@ -141,7 +142,47 @@ def test_damaged_weights_are_not_used_for_anything_else(folder):
         ["train", "run.yaml", f"model.from={folder}", "output.dir=tuned"],
     ]
     for use in uses:
-        refused(*use, saying=["model.safetensors is damaged", f"remove {NEWEST}/trainer.json"])
+        refused(*use, saying=["model.safetensors is damaged", "without trainer.json"])
     (NEWEST / "trainer.json").unlink()
     for use in uses:
         moiety(*use)
+
+
+def test_a_stray_file_that_hides_the_shards_is_damage_to_every_command():
+    moiety("convert", "out", "sharded", "--shard-size=50kB")
+    shutil.copy("out/step-000001/model.safetensors", "sharded")
+    assert "hides the shards" in moiety("inspect", "sharded", status=1).stdout
+    refused("eval", "sharded", "--data=ids.npy", saying=["sharded/model.safetensors is not"])
+    refused("convert", "sharded", "copy", saying=["hides the shards"])
+
+
+def test_the_log_is_cut_back_even_if_the_run_then_has_nothing_to_do():
+    flip(NEWEST / FILES[0], -1)
+    train(SETTINGS, "train.stop_at=2")
+    assert len(metrics()) == 2
+
+
+@pytest.mark.parametrize("sees_a_copy", [False, True])
+def test_a_rank_that_looks_elsewhere_condemns_no_checkpoint(sees_a_copy):
+    Path("elsewhere").mkdir()
+    if sees_a_copy:
+        shutil.copytree("out", "elsewhere/out", symlinks=True)
+        flip("elsewhere" / NEWEST / FILES[0], -1)
+    before = digests("out")
+    command = [
+        "-n",
+        1,
+        RELEASE,
+        "train",
+        Path("run.yaml").resolve(),
+        f"data.train={Path('ids.npy').resolve()}",
+    ]
+    done = launch("openmpi", *command, ":", "-wdir", "elsewhere", *command, status=2)
+    assert "not the folder that rank 0 writes in" in the_error(done)
+    assert digests("out") == before
+
+
+def test_other_commands_say_when_latest_is_lost():
+    NEWEST.rename("best")
+    for command in (["inspect", "out"], ["eval", "out", "--data=ids.npy"]):
+        refused(*command, saying=["out/latest is missing", "out/step-000002"])

@@ -7,7 +7,9 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
+import reference
 import torch
 from launch import launch
 from support import BUILD, ROOT, SANITIZED, digests, metrics, moiety, record, tensors, train
@@ -15,15 +17,19 @@ from support import BUILD, ROOT, SANITIZED, digests, metrics, moiety, record, te
 STORED = sorted((ROOT / "tests" / "formats").iterdir())
 
 
-def checksum(data):
+def xxh3(data, seed=0):
+    function = ctypes.CDLL("libxxhash.so.0").XXH3_64bits_withSeed
+    function.restype = ctypes.c_uint64
+    return function(data, ctypes.c_size_t(len(data)), ctypes.c_uint64(seed))
+
+
+def block_sum(data, seed=0):
     """As docs/checkpoint-format.md defines it."""
-    xxh3 = ctypes.CDLL("libxxhash.so.0").XXH3_64bits_withSeed
-    xxh3.argtypes, xxh3.restype = (
-        [ctypes.c_char_p, ctypes.c_size_t, ctypes.c_uint64],
-        ctypes.c_uint64,
-    )
-    blocks = [data[at : at + 4096] for at in range(0, len(data), 4096)]
-    return f"{sum(xxh3(block, len(block), n) for n, block in enumerate(blocks)) % 2**64:016x}"
+    return sum(xxh3(data[at : at + 4096], seed + at // 4096) for at in range(0, len(data), 4096))
+
+
+def checksum(data):
+    return f"{block_sum(data) % 2**64:016x}"
 
 
 def seal(folder, **changes):
@@ -36,12 +42,30 @@ def test_the_record_is_as_specified():
     folder, saved = Path("out/latest/"), record()
     contents = {name: (folder / name).read_bytes() for name in digests(folder)}
     own = contents.pop("trainer.json")
-    assert saved["own_checksum"] == checksum(own.replace(saved["own_checksum"].encode(), b"0" * 16, 1))
+    assert saved["own_checksum"] == checksum(
+        own.replace(saved["own_checksum"].encode(), b"0" * 16, 1)
+    )
     assert saved["checksums"] == {
         k: {"bytes": len(v), "sum": checksum(v)} for k, v in contents.items()
     }
     specification = (ROOT / "docs" / "checkpoint-format.md").read_text()
     assert [key for key in saved if f"| `{key}` |" not in specification] == []
+
+
+def test_the_fingerprints_are_as_specified():
+    reference.save_model(dtype=torch.bfloat16)
+    words = json.dumps({"model": {"vocab": {"a": 0}}}).encode()
+    Path("start/tokenizer.json").write_bytes(words)
+    train({"model.config": None, "model.from": "start"})
+    weights = sum(
+        block_sum(value.float().numpy().tobytes(), xxh3(name.encode()))
+        for name, value in tensors("start").items()
+    )
+    ids = xxh3(np.load("ids.npy").astype("<i4").tobytes())
+    settings = record()["settings"]
+    assert settings["model.from"] == f"{weights % 2**64:016x}"
+    assert settings["data.train"] == f"2000 tokens, checksum {ids:016x}"
+    assert settings["data.tokenizer"] == f"{xxh3(words):016x}"
 
 
 def test_another_numerics_version_resumes_and_says_so():
@@ -56,15 +80,18 @@ def test_a_record_cannot_point_outside_its_folder():
     assert "list of files is impossible" in moiety("inspect", "out", status=1).stdout
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize(("ranks", "step"), [(1, 2), (2, 1)])
 @pytest.mark.parametrize("stored", STORED, ids=lambda path: path.name)
-def test_a_stored_run_resumes(stored, ranks):
+def test_a_stored_run_resumes(stored, ranks, step):
+    """The first step's checkpoint is in shards."""
     shutil.copytree(stored, ".", dirs_exist_ok=True)
-    then = record("out/step-000002")
-    assert "all match" in moiety("inspect", "out/step-000002").stdout
+    if step == 1:
+        shutil.rmtree("out/step-000002")
+    then = record(f"out/step-00000{step}")
+    assert "all match" in moiety("inspect", f"out/step-00000{step}").stdout
     command = [SANITIZED, "train", "run.yaml"]
     done = launch("openmpi", "-n", ranks, *command) if ranks > 1 else launch(None, *command)
-    assert "resuming from out/step-000002" in done.stderr
+    assert f"resuming from out/step-00000{step}" in done.stderr
 
     ending = json.loads(Path("ending.json").read_text())
     for line, want in zip(metrics(), ending["metrics"], strict=True):

@@ -77,6 +77,8 @@ def test_a_run_resumes_from_its_own_starting_weights_only():
     train(settings, "train.stop_at=1")
     reference.save_model(dtype=reference.torch.bfloat16)
     refused("train", "run.yaml", saying=["model.from was"])
+    Path("start/model.safetensors").unlink()
+    assert "are gone" in train(settings, "train.stop_at=2").stderr
     shutil.rmtree("start")
     train(settings)
     assert results() == results("unbroken")
@@ -140,12 +142,20 @@ def test_an_output_folder_that_cannot_be_made():
     refused("train", "run.yaml", "output.dir=ids.npy/out", saying=["output.dir", "ids.npy"])
 
 
-def test_what_was_added_to_a_checkpoint_outlives_it():
-    train({}, "train.stop_at=1")
-    Path("out/latest/optimizer/notes.txt").write_text("precious")
+def test_what_was_added_to_a_checkpoint_or_edited_outlives_it():
+    train({}, "train.stop_at=1", "output.dir=first")
+    Path("first/latest/notes.txt").write_text("precious")
+    moiety("convert", "first", "out/step-000001")
+    train({}, "train.stop_at=2")
+    Path("out/step-000001/optimizer/more.txt").write_text("precious")
+    Path("out/step-000001/config.json").write_text("{}")
     assert "out/pruned-step-000001" in train({}, "output.keep=1").stderr
     assert checkpoints() == ["step-000003"]
-    assert list(digests("out/pruned-step-000001")) == ["optimizer/notes.txt"]
+    assert list(digests("out/pruned-step-000001")) == [
+        "config.json",
+        "notes.txt",
+        "optimizer/more.txt",
+    ]
 
 
 def test_a_checkpoint_that_was_moved_and_linked_resumes_and_stays():
@@ -160,8 +170,7 @@ def test_a_checkpoint_that_was_moved_and_linked_resumes_and_stays():
 
 def test_a_strangers_folder_is_refused_only_where_the_run_could_save():
     train({}, "train.stop_at=1")
-    Path("out/step-000009").mkdir()
-    Path("out/step-000009/mine.txt").write_text("precious")
+    reference.save_model("out/step-000009")
     train({}, "output.keep=1")
     assert checkpoints() == ["step-000003", "step-000009"]
     refused("train", "run.yaml", "train.steps=9", saying=["out/step-000009 is in the way"])

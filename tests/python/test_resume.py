@@ -163,3 +163,10 @@ def test_state_that_an_accepted_change_turns_on_starts_as_in_a_new_run():
     for stem in ("model", "optimizer/exp_avg", "optimizer/exp_avg_sq", "ema/model"):
         assert_same_tensors(tensors(stem=stem), tensors("new/latest", stem))
     reference.load_model("out/latest/ema")
+
+
+def test_a_run_file_without_a_model_takes_the_checkpoints():
+    train({}, "output.dir=unbroken")
+    train({}, "train.stop_at=1")
+    train({"model.config": None})
+    assert results() == results("unbroken")

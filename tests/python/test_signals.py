@@ -56,11 +56,12 @@ def test_a_signal_to_one_rank_stops_all(mpi, number):
 @pytest.mark.parametrize("number", SIGNALS)
 @pytest.mark.parametrize("mpi", MPIS)
 def test_a_signal_to_the_launcher(mpi, number):
+    """Open MPI answers all but SIGUSR1 by killing the ranks, which a busy machine must outrun."""
     grace = {"OMPI_MCA_odls_base_sigkill_timeout": "3"}
     with started(mpi, "-n", 3, RELEASE, "train", write_run(UNSAVED), env=grace) as job:
         wait_until(logged_steps)
         job.send_signal(number)
-        job.communicate(timeout=60)
+        finish(job, status=0 if mpi == "mpich" or number == signal.SIGUSR1 else None)
     assert_saved_where_it_stopped()
 
 

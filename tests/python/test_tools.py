@@ -205,7 +205,7 @@ def test_narrower_weights_keep_their_moments_and_resume():
     assert "--weights-only" in moiety("convert", "first", "out/step-000002", "--dtype=bf16").stderr
     types = [list(part["types"]) for part in report("inspect", "out/step-000002")["parts"]]
     assert types == [["BF16"], ["F32"], ["F32"], ["BF16"]]
-    assert "resuming" in train_on(3, AVERAGED).stderr
+    assert "rounded to a narrower type" in train_on(3, AVERAGED).stderr
     assert report("inspect", "out")["trainer"]["step"] == 3
 
 
