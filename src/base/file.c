@@ -119,6 +119,13 @@ moiety_status input_open(input_file *file, const char *path, moiety_error *err)
     return status;
 }
 
+moiety_status input_turn_to(input_file *file, const char *path, moiety_error *err)
+{
+    if (file->path && strcmp(file->path, path) == 0) return MOIETY_OK;
+    input_close(file);
+    return input_open(file, path, err);
+}
+
 moiety_status input_from_memory(input_file *file, const char *name, const void *bytes, size_t size,
                                 moiety_error *err)
 {

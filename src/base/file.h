@@ -34,6 +34,8 @@ typedef struct {
 
 /* A file that is missing, unreadable or a folder is bad input. */
 moiety_status input_open(input_file *file, const char *path, moiety_error *err);
+/* Makes `file` the one at `path`, unless it is already. Neighbouring tensors mostly share one. */
+moiety_status input_turn_to(input_file *file, const char *path, moiety_error *err);
 moiety_status input_from_memory(input_file *file, const char *name, const void *bytes, size_t size,
                                 moiety_error *err);
 moiety_status input_read(const input_file *file, int64_t offset, void *bytes, size_t size,

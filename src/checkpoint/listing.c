@@ -79,7 +79,7 @@ static moiety_status add_tensor(void *user, const stored_tensor *found, moiety_e
     if (!status) status = text_list_add(&l->words, err, "%s", found->type_name);
     if (status) return status;
     listed_tensor *t = &l->tensors[l->count++];
-    *t = (listed_tensor){*found, l->open_file};
+    *t = (listed_tensor){*found, l->files_read};
     t->stored.name = l->words.items[l->words.count - 2];
     t->stored.type_name = l->words.items[l->words.count - 1];
     return MOIETY_OK;
@@ -108,20 +108,11 @@ static moiety_status index_names(listing *l, moiety_error *err)
     return status;
 }
 
-/* The last file stays open, since neighbouring tensors mostly share one. */
-static moiety_status turn_to(listing *l, size_t file, moiety_error *err)
-{
-    if (l->open.path && l->open_file == file) return MOIETY_OK;
-    input_close(&l->open);
-    l->open_file = file;
-    return input_open(&l->open, l->files.items[file], err);
-}
-
 static moiety_status read_headers(listing *l, moiety_error *err)
 {
     moiety_status status = MOIETY_OK;
-    for (size_t file = 0; !status && file < l->files.count; file++) {
-        status = turn_to(l, file, err);
+    for (; !status && l->files_read < l->files.count; l->files_read++) {
+        status = input_turn_to(&l->open, l->files.items[l->files_read], err);
         if (!status) status = safetensors_visit(&l->open, add_tensor, l, err);
     }
     return status ? status : index_names(l, err);
@@ -170,7 +161,7 @@ int64_t listing_bytes(const listing *l)
 moiety_status listing_read(listing *l, const listed_tensor *t, range bytes, void *to,
                            moiety_error *err)
 {
-    const moiety_status status = turn_to(l, t->file, err);
+    const moiety_status status = input_turn_to(&l->open, l->files.items[t->file], err);
     if (status) return status;
     return input_read(&l->open, t->stored.offset + bytes.begin, to, (size_t)bytes.count, err);
 }

@@ -23,7 +23,7 @@ typedef struct {
     int64_t count;
     json_t *index_of; /* by name */
     input_file open;
-    size_t open_file;
+    size_t files_read; /* for their headers */
 } listing;
 
 /* With no stem, `path` is a single file. */

@@ -13,11 +13,9 @@ enum { SPARE_HEAD = -1 };
 enum { FINGERPRINT_BLOCK = 1024 }; /* elements; part of the format */
 _Static_assert(SUMS_BLOCK % FINGERPRINT_BLOCK == 0, "shards must be cut between those blocks");
 
-/* Keeps the last file open, since neighbouring tensors mostly share one. */
 typedef struct {
     const tensor_reader *reader;
     input_file file;
-    size_t file_number;
     float *piece;
 } cursor;
 
@@ -33,14 +31,6 @@ static void cursor_free(cursor *c)
     free(c->piece);
 }
 
-static moiety_status turn_to(cursor *c, size_t file, moiety_error *err)
-{
-    if (c->file.path && c->file_number == file) return MOIETY_OK;
-    input_close(&c->file);
-    c->file_number = file;
-    return input_open(&c->file, c->reader->files.items[file], err);
-}
-
 /* Elements of a tensor of the catalog, or of SPARE_HEAD, as floats. */
 static moiety_status read_piece(cursor *c, int64_t index, range elements, bool summed,
                                 moiety_error *err)
@@ -53,7 +43,7 @@ static moiety_status read_piece(cursor *c, int64_t index, range elements, bool s
     const tensor_source *source = index == SPARE_HEAD ? &r->spare_head : &r->sources[index];
     const int64_t size = (int64_t)number_size(source->type);
     const range bytes = {source->offset + elements.begin * size, elements.count * size};
-    moiety_status status = turn_to(c, source->file, err);
+    moiety_status status = input_turn_to(&c->file, r->files.items[source->file], err);
     if (!status)
         status = summed ? summed_read(&c->file, bytes, c->piece, &r->sums[source->file], err)
                         : input_read(&c->file, bytes.begin, c->piece, (size_t)bytes.count, err);
@@ -102,14 +92,13 @@ static moiety_status sum_headers(tensor_reader *r, moiety_error *err)
     if (!ends) return FAIL_MEMORY(err);
     for (const tensor_source *s = r->sources; s < r->sources + r->catalog->count; s++)
         ends[s->file] = ends[s->file] ? min_i64(ends[s->file], s->offset) : s->offset;
-    cursor c = {r};
+    input_file open = {0};
     moiety_status status = MOIETY_OK;
     for (size_t file = 0; !status && file < r->files.count; file++) {
-        status = turn_to(&c, file, err);
-        if (!status)
-            status = summed_scan(&c.file, (range){0, ends[file]}, &r->sums[file], NULL, err);
+        status = input_turn_to(&open, r->files.items[file], err);
+        if (!status) status = summed_scan(&open, (range){0, ends[file]}, &r->sums[file], NULL, err);
     }
-    cursor_free(&c);
+    input_close(&open);
     free(ends);
     return status;
 }

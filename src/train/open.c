@@ -99,8 +99,8 @@ static moiety_status verify_start(const moiety_trainer *t, moiety_error *err)
 {
     if (!t->inputs.has_start || t->inputs.copy) return MOIETY_OK;
     model_origin origin;
-    origin_find(&origin, t->inputs.start.text,
-                NULL); /* weights outlive a record that cannot be read */
+    /* Weights outlive a record that cannot be read. */
+    origin_find(&origin, t->inputs.start.text, NULL);
     const moiety_status status = origin_verify(&origin, (verification){.world = t->world}, err);
     record_free(&origin.record);
     return run_blame(t->run, "model.from", status, err);
@@ -167,7 +167,8 @@ static moiety_status open_log(moiety_trainer *t, moiety_error *err)
 
 static moiety_status save_start(moiety_trainer *t, moiety_error *err)
 {
-    return moiety_trainer_done(t) ? moiety_trainer_save(t, err) : MOIETY_OK;
+    return moiety_trainer_done(t) && !trainer_has_checkpoint(t) ? moiety_trainer_save(t, err)
+                                                                : MOIETY_OK;
 }
 
 static moiety_status open_run(moiety_trainer *t, moiety_error *err)

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import reference
-from launch import MPIS, train_on
+from launch import MPIS, launch, train_on
 from support import (
     ODD_MODEL,
     RELEASE,
@@ -170,3 +170,13 @@ def test_a_run_file_without_a_model_takes_the_checkpoints():
     train({}, "train.stop_at=1")
     train({"model.config": None})
     assert results() == results("unbroken")
+
+
+def test_a_rank_reads_its_own_slices_and_no_more():
+    settings = {"model.config": {**ODD_MODEL, "hidden_size": 512, "intermediate_size": 512}}
+    train(settings, program=RELEASE)
+    size = sum(path.stat().st_size for path in Path("out/latest/").rglob("*.safetensors"))
+    counted = ["sh", "-c", '"$@" && cat /proc/$$/io >io.$OMPI_COMM_WORLD_RANK', "rank"]
+    launch("openmpi", "-n", 4, *counted, RELEASE, "train", "run.yaml", "parallel={ep: 1, zero: 0}")
+    shares = [int(Path(f"io.{rank}").read_text().split()[1]) / size for rank in range(4)]
+    assert shares == pytest.approx([0.25] * 4, abs=0.02)
