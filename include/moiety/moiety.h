@@ -235,6 +235,17 @@ MOIETY_API moiety_status moiety_model_deserialise(moiety_model **out, const void
 MOIETY_API int64_t moiety_model_tensor(const moiety_model *model, const char *name, float *values,
                                        size_t room);
 
+/* ---- Text ---- */
+
+/* Writes the token ids of the files that `data` names by path or glob to a .npy file, which appears
+ * whole or not at all. `tokenizer` is "bytes", a tokenizer.json or its folder. `threads` is 0 for
+ * every available core. `report`, which may be NULL, hears how many bytes of the files are done.
+ * `*json` is what `moiety tokenize` prints with --json; free() it. */
+MOIETY_API moiety_status moiety_tokenize(char **json, const char *tokenizer,
+                                         const char *const *data, size_t data_count, const char *to,
+                                         int threads, moiety_progress_callback report, void *user,
+                                         moiety_error *err);
+
 /* ---- Folders ----
  *
  * These take a Hugging Face folder of any family, a checkpoint or a run's output folder, and the
