@@ -3,17 +3,17 @@
 
 #include "base/file.h"
 #include "base/text.h"
+#include "formats/encoding.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-moiety_status json_parse_object(json_t **out, const char *bytes, size_t size, const char *place,
-                                moiety_error *err)
+moiety_status json_parse_utf8(json_t **out, const byte_buffer *text, size_t flags,
+                              const char *place, moiety_error *err)
 {
-    const size_t mark = size >= 3 && memcmp(bytes, "\xef\xbb\xbf", 3) == 0 ? 3 : 0;
     json_error_t problem;
-    *out = json_loadb(bytes + mark, size - mark, JSON_REJECT_DUPLICATES, &problem);
+    *out = json_loadb(text->bytes, text->size, flags | JSON_REJECT_DUPLICATES, &problem);
     if (json_is_object(*out)) return MOIETY_OK;
     if (*out) {
         json_decref(*out);
@@ -21,10 +21,19 @@ moiety_status json_parse_object(json_t **out, const char *bytes, size_t size, co
         return REFUSE(err, "%s holds a list; it must hold an object, {...}", place);
     }
     if (json_error_code(&problem) == json_error_out_of_memory) return FAIL_MEMORY(err);
-    if (size >= 2 && (memcmp(bytes, "\xff\xfe", 2) == 0 || memcmp(bytes, "\xfe\xff", 2) == 0))
-        return REFUSE(err, "%s is in UTF-16; save it as UTF-8", place);
     return REFUSE(err, "%s:%d: not valid JSON: %s; mend that line, or copy the file again", place,
                   problem.line, problem.text);
+}
+
+moiety_status json_parse_object(json_t **out, const char *bytes, size_t size, const char *place,
+                                moiety_error *err)
+{
+    *out = NULL;
+    byte_buffer text = {0};
+    moiety_status status = transcode_all(&text, bytes, size, place, err);
+    if (!status) status = json_parse_utf8(out, &text, 0, place, err);
+    buffer_free(&text);
+    return status;
 }
 
 moiety_status json_read_object(json_t **out, const char *path, moiety_error *err)

@@ -1,16 +1,21 @@
 /* JSON files, through Jansson. */
 #pragma once
 
-#include "base/error.h"
+#include "base/buffer.h"
 
 #include <jansson.h>
 
 enum { MAX_JSON_BYTES = 256 << 20 };
 
-/* Reads a file that holds one object, or the bytes of one. Release `*out` with json_decref. */
+/* Reads a file that holds one object, or the bytes of one, in UTF-8 or UTF-16. Release `*out` with
+ * json_decref. */
 moiety_status json_read_object(json_t **out, const char *path, moiety_error *err);
 moiety_status json_parse_object(json_t **out, const char *bytes, size_t size, const char *place,
                                 moiety_error *err);
+
+/* The same for text that is already plain UTF-8, with more of Jansson's flags. */
+moiety_status json_parse_utf8(json_t **out, const byte_buffer *text, size_t flags,
+                              const char *place, moiety_error *err);
 
 /* With sorted keys, and numbers in few digits that read back exactly. The first makes the text, for
  * the caller to free (NULL without memory), and the second creates a file of it. */

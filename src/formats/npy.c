@@ -1,6 +1,7 @@
 /* NumPy's .npy files: a magic word, a length, a Python dictionary, and the data. */
 #include "formats/npy.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -100,6 +101,19 @@ moiety_status npy_read_layout(integer_layout *layout, const input_file *file, mo
             "%s goes on after the %lld ids that its header promises; save all the ids as one array",
             file->path, (long long)layout->count);
     return MOIETY_OK;
+}
+
+npy_header npy_header_for(int64_t count, int size)
+{
+    enum { START = NPY_MAGIC_SIZE + 4, LENGTH = sizeof(npy_header) - START };
+    npy_header header = {NPY_MAGIC "\1"};
+    header.bytes[START - 2] = LENGTH;
+    const int used = snprintf(header.bytes + START, LENGTH,
+                              "{'descr': '%cu%d', 'fortran_order': False, 'shape': (%lld,), }",
+                              size == 1 ? '|' : '<', size, (long long)count);
+    memset(header.bytes + START + used, ' ', (size_t)(LENGTH - used));
+    header.bytes[sizeof header - 1] = '\n';
+    return header;
 }
 
 /* `size` is a constant wherever this is called, which makes each copy a plain load. */

@@ -4,12 +4,15 @@
 #include "base/checksum.h"
 #include "base/file.h"
 #include "base/integer.h"
+#include "formats/encoding.h"
 #include "formats/json.h"
 
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 
-/* The first two each define a tokenizer; the others only go with one. */
+/* The first two each define a tokenizer; the others only go with one, and the next two name
+ * its end token. */
 static const char *const file_names[MAX_TOKENIZER_FILES] = {"tokenizer.json",
                                                             "tokenizer.model",
                                                             "tokenizer_config.json",
@@ -19,19 +22,13 @@ static const char *const file_names[MAX_TOKENIZER_FILES] = {"tokenizer.json",
                                                             "merges.txt",
                                                             "chat_template.jinja"};
 
-/* A byte-level vocabulary spells a visible Latin-1 byte as itself, and the others as the
- * characters from U+0100 on. */
 static json_t *byte_vocabulary(void)
 {
     json_t *vocabulary = json_object();
-    int next_stand_in = 0x100;
     for (int byte = 0; byte < BYTE_IDS; byte++) {
-        const bool visible = (byte > ' ' && byte < 0x7f) || (byte > 0xa0 && byte != 0xad);
-        const int code = visible ? byte : next_stand_in++;
-        const char one[] = {(char)code, 0},
-                   two[] = {(char)(0xc0 | code >> 6), (char)(0x80 | (code & 0x3f)), 0};
-        if (json_object_set_new(vocabulary, code < 0x80 ? one : two, json_integer(byte)) == 0)
-            continue;
+        char key[5] = "";
+        utf8_encode(byte_spelling((unsigned char)byte), key);
+        if (json_object_set_new(vocabulary, key, json_integer(byte)) == 0) continue;
         json_decref(vocabulary);
         return NULL;
     }
@@ -52,13 +49,65 @@ static json_t *byte_tokenizer(void)
                      "merges");
 }
 
+/* Copies the string whose opening quote is at `at`, and returns its end. */
+static const char *copy_string(byte_buffer *out, const char *at, const char *end)
+{
+    const char *close = at + 1, *next;
+    while (close < end && *close != '"') close += *close == '\\' && close + 1 < end ? 2 : 1;
+    close += close < end;
+    for (next = close; next < end && (unsigned char)*next <= ' ';) next++;
+    const bool is_key = next < end && *next == ':';
+    while (at < close) {
+        const bool zero = is_key && close - at >= 6 && memcmp(at, "\\u0000", 6) == 0;
+        const size_t size = zero ? 6 : *at == '\\' && at + 1 < close ? 2 : 1;
+        buffer_add(out, zero ? ZERO_IN_KEY : at, zero ? strlen(ZERO_IN_KEY) : size);
+        at += size;
+    }
+    return close;
+}
+
+static void disguise_zeros(byte_buffer *text)
+{
+    if (!memmem(text->bytes, text->size, "\\u0000", 6)) return;
+    byte_buffer out = {0};
+    for (const char *at = text->bytes, *end = at + text->size; at < end;) {
+        if (*at == '"')
+            at = copy_string(&out, at, end);
+        else
+            buffer_add(&out, at++, 1);
+    }
+    buffer_free(text);
+    *text = out;
+}
+
+moiety_status tokenizer_parse(json_t **out, const tokenizer_file *file, const char *place,
+                              moiety_error *err)
+{
+    *out = NULL;
+    byte_buffer text = {0};
+    moiety_status status = transcode_all(&text, file->bytes, file->size, place, err);
+    if (!status) disguise_zeros(&text);
+    if (!status) status = buffer_status(&text, err);
+    if (!status) status = json_parse_utf8(out, &text, JSON_ALLOW_NUL, place, err);
+    buffer_free(&text);
+    return status;
+}
+
+const tokenizer_file *tokenizer_find(const tokenizer *t, const char *name)
+{
+    for (int i = 0; i < t->file_count; i++) {
+        if (strcmp(t->files[i].name, name) == 0) return &t->files[i];
+    }
+    return NULL;
+}
+
 /* Looks only at what decides the ids, since the library adds keys when it saves a file again. */
 static moiety_status recognise(tokenizer *t, const char *path, moiety_error *err)
 {
     t->kind = TOKENIZER_OTHER;
     if (t->files[0].name != file_names[0]) return MOIETY_OK;
     json_t *found, *ours = byte_tokenizer();
-    moiety_status status = ours ? json_read_object(&found, path, err) : FAIL_MEMORY(err);
+    moiety_status status = ours ? tokenizer_parse(&found, t->files, path, err) : FAIL_MEMORY(err);
     if (!status) {
         const json_t *model = json_object_get(found, "model");
         const bool same = json_equal(json_object_get(model, "vocab"),
@@ -85,18 +134,29 @@ static moiety_status read_file(tokenizer *t, const char *name, const char *path,
     return file_read_all(path, LARGEST_FILE, &t->files[i].bytes, &t->files[i].size, err);
 }
 
+/* Adds those of the files from `first` to `last` in file_names that the folder has. */
+static moiety_status read_files(tokenizer *t, const char *folder, int first, int last,
+                                moiety_error *err)
+{
+    moiety_status status = MOIETY_OK;
+    for (int i = first; !status && i <= last; i++) {
+        const file_path file = path_join(folder, file_names[i]);
+        if (path_exists(file.text)) status = read_file(t, file_names[i], file.text, err);
+    }
+    return status;
+}
+
 moiety_status tokenizer_read(tokenizer *t, const char *path, moiety_error *err)
 {
     *t = (tokenizer){0};
     moiety_status status = MOIETY_OK;
     if (!path_is_folder(path)) {
         status = read_file(t, file_names[0], path, err);
+        if (!status && strcasecmp(path_name(path), file_names[0]) == 0)
+            status = read_files(t, path_parent(path).text, 2, 3, err);
         return status ? status : recognise(t, path, err);
     }
-    for (size_t i = 0; !status && i < COUNT_OF(file_names); i++) {
-        const file_path file = path_join(path, file_names[i]);
-        if (path_exists(file.text)) status = read_file(t, file_names[i], file.text, err);
-    }
+    status = read_files(t, path, 0, MAX_TOKENIZER_FILES - 1, err);
     return status || !t->file_count ? status
                                     : recognise(t, path_join(path, file_names[0]).text, err);
 }
@@ -143,6 +203,21 @@ static moiety_status write_and_release(json_t *value, const char *folder, const 
     return status;
 }
 
+/* transformers reads only UTF-8 without a mark. What is not text goes as it is. */
+static moiety_status write_file(const tokenizer_file *file, const char *folder, moiety_error *err)
+{
+    byte_buffer text = {0};
+    const bool clean = file->name != file_names[1] &&
+                       transcode_all(&text, file->bytes, file->size, file->name, NULL) == MOIETY_OK;
+    moiety_status status = buffer_status(&text, err);
+    if (!status)
+        status =
+            file_write_all(path_join(folder, file->name).text, clean ? text.bytes : file->bytes,
+                           clean ? text.size : file->size, err);
+    buffer_free(&text);
+    return status;
+}
+
 moiety_status tokenizer_write(const tokenizer *t, const char *folder, moiety_error *err)
 {
     if (t->kind == TOKENIZER_NONE) return MOIETY_OK;
@@ -150,8 +225,7 @@ moiety_status tokenizer_write(const tokenizer *t, const char *folder, moiety_err
     if (t->kind == TOKENIZER_BYTES)
         status = write_and_release(byte_tokenizer(), folder, file_names[0], err);
     for (int i = 0; !status && t->kind == TOKENIZER_OTHER && i < t->file_count; i++)
-        status = file_write_all(path_join(folder, t->files[i].name).text, t->files[i].bytes,
-                                t->files[i].size, err);
+        status = write_file(&t->files[i], folder, err);
 
     /* Without this, transformers takes the model family's tokenizer class and its special tokens.
      */

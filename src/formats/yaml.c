@@ -1,6 +1,8 @@
 /* YAML documents, through libyaml, and what their plain scalars mean. */
 #include "formats/yaml.h"
 
+#include "formats/encoding.h"
+
 #include <errno.h>
 #include <locale.h>
 #include <math.h>
@@ -24,8 +26,8 @@ static moiety_status parse_failure(const yaml_parser_t *parser, const char *text
     return MOIETY_BAD_INPUT;
 }
 
-moiety_status yaml_parse(yaml_document_t *document, const char *text, size_t size, const char *name,
-                         moiety_error *err)
+static moiety_status parse_utf8(yaml_document_t *document, const char *text, size_t size,
+                                const char *name, moiety_error *err)
 {
     yaml_parser_t parser;
     if (!yaml_parser_initialize(&parser)) return FAIL_MEMORY(err);
@@ -47,6 +49,16 @@ moiety_status yaml_parse(yaml_document_t *document, const char *text, size_t siz
         yaml_document_delete(&next);
     }
     yaml_parser_delete(&parser);
+    return status;
+}
+
+moiety_status yaml_parse(yaml_document_t *document, const char *text, size_t size, const char *name,
+                         moiety_error *err)
+{
+    byte_buffer clean = {0};
+    moiety_status status = transcode_all(&clean, text, size, name, err);
+    if (!status) status = parse_utf8(document, clean.bytes, clean.size, name, err);
+    buffer_free(&clean);
     return status;
 }
 

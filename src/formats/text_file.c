@@ -1,0 +1,120 @@
+/* Reading a file of text or of JSON Lines: what kind it is, and how its lines end. */
+#include "formats/text_file.h"
+
+#include "base/integer.h"
+#include "base/text.h"
+#include "formats/npy.h"
+
+enum { PIECE = 64 << 10, JUDGED = 1 << 20 };
+
+/* Kinds of file whose bytes a user would not mean as text. */
+static const char *const unread_kinds[] = {".bz2",     ".xz",    ".zip", ".tar",         ".tgz",
+                                           ".parquet", ".arrow", ".npz", ".safetensors", ".pt"};
+
+static moiety_status refuse_ids(const char *path, moiety_error *err)
+{
+    return REFUSE(err, "%s holds token ids rather than text; train on it as it is, uncompressed",
+                  path);
+}
+
+moiety_status text_file_open(text_file *f, const char *path, bool raw, moiety_error *err)
+{
+    *f = (text_file){0};
+    moiety_status status = unpacker_open(&f->source, path, err);
+    if (status) return status;
+    const file_path name = unpacked_name(path);
+    for (size_t i = 0; i < COUNT_OF(unread_kinds); i++) {
+        if (text_ends_with(name.text, unread_kinds[i]))
+            return REFUSE(
+                err,
+                "%s: this version does not read %s files; give plain text, JSON Lines, or "
+                "token ids in a .npy file",
+                path, unread_kinds[i]);
+    }
+    if (text_ends_with(name.text, ".npy") || text_ends_with(name.text, ".bin"))
+        return refuse_ids(path, err);
+    f->records = text_ends_with(name.text, ".jsonl") || text_ends_with(name.text, ".ndjson") ||
+                 text_ends_with(name.text, ".json");
+    f->raw = raw && !f->records;
+    f->returns = f->records ? CR_DROPPED : CR_UNDECIDED;
+    f->transcoder.place = f->source.file.path;
+    return MOIETY_OK;
+}
+
+static moiety_status read_bytes(text_file *f, byte_buffer *out, moiety_error *err)
+{
+    const bool first = f->source.offset == 0;
+    const size_t start = out->size;
+    const moiety_status status = unpacker_read(&f->source, PIECE, out, err);
+    if (!status && first && out->size - start >= NPY_MAGIC_SIZE &&
+        memcmp(out->bytes + start, NPY_MAGIC, NPY_MAGIC_SIZE) == 0)
+        return refuse_ids(f->source.file.path, err);
+    return status;
+}
+
+static moiety_status decode_more(text_file *f, moiety_error *err)
+{
+    size_t used = 0;
+    moiety_status status = read_bytes(f, &f->undecoded, err);
+    if (!status)
+        status = transcode_piece(&f->transcoder, f->undecoded.bytes, f->undecoded.size,
+                                 f->source.ended, &f->decoded, &used, err);
+    buffer_drop(&f->undecoded, used);
+    return status;
+}
+
+static carriage_returns judge_line_ends(const char *text, size_t size)
+{
+    carriage_returns verdict = CR_KEPT;
+    for (size_t at = 0; at < size && at < JUDGED; at++) {
+        if (text[at] != '\n') continue;
+        if (at == 0 || text[at - 1] != '\r') return CR_KEPT;
+        verdict = CR_DROPPED;
+    }
+    return verdict;
+}
+
+/* A CR at the very end waits for what follows it. In records, where no string can hold a CR, one
+ * that stands alone ends a line too. */
+static size_t add_without_returns(const text_file *f, byte_buffer *out)
+{
+    const char *text = f->decoded.bytes, *end = text + f->decoded.size, *at = text;
+    for (const char *found; (found = memchr(at, '\r', (size_t)(end - at))); at = found + 1) {
+        buffer_add(out, at, (size_t)(found - at));
+        if (found + 1 == end && !f->source.ended) return (size_t)(found - text);
+        if (found + 1 == end || found[1] != '\n') buffer_add(out, f->records ? "\n" : "\r", 1);
+    }
+    buffer_add(out, at, (size_t)(end - at));
+    return f->decoded.size;
+}
+
+static moiety_status read_clean(text_file *f, byte_buffer *out, moiety_error *err)
+{
+    moiety_status status = decode_more(f, err);
+    while (!status && f->returns == CR_UNDECIDED && !f->source.ended && f->decoded.size < JUDGED)
+        status = decode_more(f, err);
+    if (status) return status;
+    if (f->returns == CR_UNDECIDED) f->returns = judge_line_ends(f->decoded.bytes, f->decoded.size);
+    if (f->returns == CR_DROPPED) {
+        buffer_drop(&f->decoded, add_without_returns(f, out));
+    } else {
+        buffer_add(out, f->decoded.bytes, f->decoded.size);
+        f->decoded.size = 0;
+    }
+    return buffer_status(out, err);
+}
+
+moiety_status text_file_read(text_file *f, byte_buffer *out, moiety_error *err)
+{
+    const moiety_status status = (f->raw ? read_bytes : read_clean)(f, out, err);
+    f->ended = f->source.ended;
+    return status;
+}
+
+void text_file_close(text_file *f)
+{
+    unpacker_close(&f->source);
+    buffer_free(&f->undecoded);
+    buffer_free(&f->decoded);
+    *f = (text_file){0};
+}

@@ -1,0 +1,63 @@
+/* UTF-8: stepping through it, writing it and checking it. */
+#pragma once
+
+#include "base/buffer.h"
+
+#define REPLACEMENT_CHARACTER "\xef\xbf\xbd"
+#define BYTE_ORDER_MARK "\xef\xbb\xbf"
+
+static inline bool utf8_continues(char byte)
+{
+    return (byte & 0xc0) == 0x80;
+}
+
+/* These two take valid text. Each gives a character and steps over it, forwards or backwards. */
+static inline int32_t utf8_next(const char **at)
+{
+    const unsigned char lead = (unsigned char)*(*at)++;
+    if (lead < 0x80) return lead;
+    int more = 1 + (lead >= 0xe0) + (lead >= 0xf0);
+    int32_t code = lead & (0x3f >> more);
+    while (more--) code = code << 6 | (*(*at)++ & 0x3f);
+    return code;
+}
+
+static inline int32_t utf8_previous(const char **at)
+{
+    do --*at;
+    while (utf8_continues(**at));
+    const char *start = *at;
+    return utf8_next(&start);
+}
+
+static inline int32_t utf8_at(const char *at)
+{
+    return utf8_next(&at);
+}
+
+static inline int32_t utf8_before(const char *at)
+{
+    return utf8_previous(&at);
+}
+
+/* Writes up to four bytes, and returns how many. */
+size_t utf8_encode(int32_t code, char *bytes);
+void utf8_add(byte_buffer *out, int32_t code);
+
+/* How many bytes from the start are whole, valid characters. */
+size_t utf8_valid_size(const char *text, size_t size);
+
+/* Adds any bytes, with U+FFFD for each longest stretch that only starts a character. */
+void utf8_add_lossy(byte_buffer *out, const char *bytes, size_t size);
+
+static inline bool is_surrogate(int32_t unit)
+{
+    return unit >= 0xd800 && unit < 0xe000;
+}
+
+/* The character that two UTF-16 surrogates stand for, or -1 if they are no pair. */
+static inline int32_t surrogates_join(int32_t high, int32_t low)
+{
+    if (high >> 10 != 0x36 || low >> 10 != 0x37) return -1;
+    return 0x10000 + ((high & 0x3ff) << 10 | (low & 0x3ff));
+}
