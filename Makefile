@@ -2,7 +2,7 @@
 #   make            build/moiety and build/libmoiety.so; MPI=mpich or MPI=none rather than Open MPI
 #   make demo       train a small model and print a sample; DATA=FILE uses another text
 #   make test       every test; PYTHON=... names a Python that has torch and transformers
-#   make bench      bench-peer, bench-ranks and bench-checkpoints; BENCH=... passes arguments
+#   make bench      bench-peer, -tokenize, -ranks and -checkpoints; BENCH=... passes arguments
 #   make lint       formatters, linters and the type checker
 #   make install    into PREFIX
 #   make test-network    ranks in two network namespaces, over TCP; needs root
@@ -31,7 +31,7 @@ build = echo "Building in $(1)" >&2 && \
 	cmake --build $(1) --parallel $(JOBS) $(3)
 
 .PHONY: all packages demo test test-build test-c test-neon test-python test-network
-.PHONY: bench bench-peer bench-ranks bench-checkpoints lint install clean
+.PHONY: bench bench-peer bench-tokenize bench-ranks bench-checkpoints lint install clean
 .NOTPARALLEL:
 
 all: packages
@@ -39,7 +39,7 @@ all: packages
 
 packages:
 	@$(NEED) gcc libc6-dev cmake pkg-config libyaml-dev libjansson-dev libxxhash-dev librandom123-dev \
-		$($(MPI)_packages)
+		libpcre2-dev libutf8proc-dev zlib1g-dev libzstd-dev $($(MPI)_packages)
 
 demo: all
 	@scripts/demo.sh $(BUILD)/moiety
@@ -47,7 +47,7 @@ demo: all
 test: test-c test-neon test-python
 
 test-build: packages
-	@$(NEED) libcmocka-dev $(if $(filter none,$(MPI)),,$(openmpi_packages) $(mpich_packages))
+	@$(NEED) libcmocka-dev zstd $(if $(filter none,$(MPI)),,$(openmpi_packages) $(mpich_packages))
 	@$(call build,$(BUILD),-DMOIETY_TESTS=ON)
 	@$(call build,$(BUILD)/sanitized,-DMOIETY_TESTS=ON -DMOIETY_SANITIZE=ON)
 
@@ -73,11 +73,14 @@ test-network: test-build
 	@$(NEED) iproute2
 	scripts/two-hosts.sh $(BUILD)/moiety
 
-bench: bench-peer $(if $(filter none,$(MPI)),,bench-ranks bench-checkpoints)
+bench: bench-peer bench-tokenize $(if $(filter none,$(MPI)),,bench-ranks bench-checkpoints)
 
 bench-peer: all
 	@$(call build,$(BUILD),,--target fma_limit)
 	@$(PY) bench/steps.py --build $(BUILD) $(BENCH)
+
+bench-tokenize: all
+	@$(PY) bench/tokenize_speed.py --build $(BUILD) $(BENCH)
 
 bench-ranks: all
 	@$(PY) bench/ranks.py --build $(BUILD) $(BENCH)

@@ -11,8 +11,8 @@ typedef struct {
     int (*run)(int argc, char **argv); /* argv[0] is the command's name */
 } command;
 
-extern const command train_command, eval_command, generate_command, plan_command, inspect_command,
-    diff_command, convert_command;
+extern const command train_command, eval_command, generate_command, plan_command, tokenize_command,
+    inspect_command, diff_command, convert_command;
 
 /* A list of arguments, with room for all that there are. */
 typedef struct {

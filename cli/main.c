@@ -4,9 +4,9 @@
 #include <signal.h>
 #include <string.h>
 
-static const command *const commands[] = {
-    &train_command,   &eval_command, &generate_command, &plan_command,
-    &inspect_command, &diff_command, &convert_command,  NULL};
+static const command *const commands[] = {&train_command, &eval_command,     &generate_command,
+                                          &plan_command,  &tokenize_command, &inspect_command,
+                                          &diff_command,  &convert_command,  NULL};
 
 static void print_help(FILE *to)
 {
@@ -29,6 +29,7 @@ static void print_help(FILE *to)
           "  mpiexec -n 4 moiety train run.yaml parallel.ep=2\n"
           "  moiety eval runs/first --data heldout.txt\n"
           "  moiety generate runs/first --prompt 'Once upon a time' --temperature 0.8\n"
+          "  moiety tokenize --tokenizer models/mixtral corpus.jsonl -o corpus.npy\n"
           "  moiety convert runs/first models/first --dtype bf16 --weights-only\n"
           "\n"
           "exit status: 0 done, 1 failed while running, 2 bad usage or input\n",

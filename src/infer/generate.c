@@ -3,6 +3,8 @@
 #include "base/pinned_math.h"
 #include "infer/model.h"
 #include "model/sample.h"
+#include "tokenizer/decoder.h"
+#include "tokenizer/rules.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -74,17 +76,21 @@ typedef struct {
     runner runner;
     float *logits;
     candidate *candidates;
+    text_encoder *encoder;
+    text_decoder *decoder;
+    bool stopped; /* by the callback */
 } generation;
 
-/* An id past the bytes has no text of its own, and shows as U+FFFD. */
-static bool emit_token(generation *g, int32_t id)
+/* With all the text that has not been handed over, or with none. */
+static moiety_status emit_token(generation *g, int32_t id, bool with_text, moiety_error *err)
 {
-    const char byte = (char)id;
+    text_span text = {""};
+    const moiety_status status = with_text ? decoder_take(g->decoder, &text, err) : MOIETY_OK;
+    if (status) return status;
     float_mode_restore(&g->callers);
-    const bool more =
-        id < BYTE_IDS ? g->emit(g->user, id, &byte, 1) : g->emit(g->user, id, "\xef\xbf\xbd", 3);
+    g->stopped = !g->emit(g->user, id, text.bytes, text.size);
     g->callers = float_mode_pin();
-    return more;
+    return MOIETY_OK;
 }
 
 static bool is_end(const model_spec *spec, int32_t id)
@@ -95,37 +101,57 @@ static bool is_end(const model_spec *spec, int32_t id)
     return false;
 }
 
+/* A token whose text depends on the next is held back until that is known. If there is none, it
+ * brings what is left of the text. */
 static moiety_status continue_from(generation *g, const int32_t *prompt, int64_t length,
                                    moiety_error *err)
 {
     const model_spec *spec = &g->model->net.catalog.spec;
+    moiety_status status = MOIETY_OK;
     int32_t id = 0;
-    for (int64_t i = 0; i < g->sampling->max_tokens; i++) {
+    bool held = false;
+    for (int64_t i = 0; !status && !g->stopped && i < g->sampling->max_tokens; i++) {
         if (i == 0)
             feed(&g->runner, 0, prompt, length, false, g->logits);
         else
             feed(&g->runner, length + i - 1, &id, 1, false, g->logits);
-        id = sample_token(g->sampling, (uint64_t)i, g->logits, spec->vocab, g->candidates);
-        if (id < 0)
+        const int32_t next =
+            sample_token(g->sampling, (uint64_t)i, g->logits, spec->vocab, g->candidates);
+        if (next < 0)
             return FAIL(err, MOIETY_DIVERGED,
                         "the logits of %s are not finite; its weights hold NaN or huge values",
                         g->model->name.text);
-        if (is_end(spec, id) || !emit_token(g, id)) break;
+        if (is_end(spec, next)) break;
+        if (held) status = emit_token(g, id, false, err);
+        id = next;
+        if (!status) status = decoder_add(g->decoder, id, &held, err);
+        if (!status && !held && !g->stopped) status = emit_token(g, id, true, err);
     }
-    return MOIETY_OK;
+    return !status && held && !g->stopped ? emit_token(g, id, true, err) : status;
+}
+
+static moiety_status open_text(generation *g, const char *prompt, byte_buffer *ids,
+                               moiety_error *err)
+{
+    const moiety_model *m = g->model;
+    moiety_status status = encoder_open(&g->encoder, &m->tokenizer, NO_ID, err);
+    if (status) error_prefix(err, "%s", m->name.text);
+    if (!status) status = encode_prompt(g->encoder, prompt, ids, err);
+    if (status) return status;
+    const int32_t *first = (const int32_t *)ids->bytes;
+    const size_t count = ids->size / sizeof *first;
+    if (count == 0)
+        return REFUSE(err, *prompt ? "the tokenizer leaves nothing of the prompt; give another"
+                                   : "the prompt is empty; give at least one character");
+    if ((status = check_ids(m, first, count, err))) error_prefix(err, "the prompt");
+    return status ? status : decoder_open(&g->decoder, g->encoder->codec, first, count, err);
 }
 
 moiety_status moiety_model_generate(moiety_model *m, const char *prompt,
                                     const moiety_sampling *sampling, moiety_token_callback emit,
                                     void *user, moiety_error *err)
 {
-    const size_t length = strlen(prompt), vocab = (size_t)moiety_model_vocab_size(m);
-    if (m->tokenizer.kind == TOKENIZER_OTHER)
-        return REFUSE(err,
-                      "%s has a tokenizer other than `bytes`, which this version cannot apply; "
-                      "generate with transformers",
-                      m->name.text);
-    if (length == 0) return REFUSE(err, "the prompt is empty; give at least one character");
+    const size_t vocab = (size_t)moiety_model_vocab_size(m);
     moiety_status status = sampling_check(sampling, err);
     if (status) return status;
 
@@ -136,18 +162,19 @@ moiety_status moiety_model_generate(moiety_model *m, const char *prompt,
                     float_mode_pin(),
                     .logits = malloc(vocab * sizeof(float)),
                     .candidates = malloc(vocab * sizeof(candidate))};
-    int32_t *ids = malloc(length * sizeof *ids);
-    if (!ids || !g.logits || !g.candidates) status = FAIL_MEMORY(err);
-    for (size_t i = 0; !status && i < length; i++) ids[i] = (unsigned char)prompt[i];
-    if (!status && (status = check_ids(m, ids, length, err))) error_prefix(err, "the prompt");
+    byte_buffer ids = {0};
+    status = g.logits && g.candidates ? open_text(&g, prompt, &ids, err) : FAIL_MEMORY(err);
+    const int64_t length = (int64_t)(ids.size / sizeof(int32_t));
     if (!status)
-        status = open_cached(
-            m, &g.runner, (int64_t)length + min_i64(sampling->max_tokens, MAX_POSITIONS), 1, err);
-    if (!status) status = continue_from(&g, ids, (int64_t)length, err);
+        status = open_cached(m, &g.runner, length + min_i64(sampling->max_tokens, MAX_POSITIONS), 1,
+                             err);
+    if (!status) status = continue_from(&g, (const int32_t *)ids.bytes, length, err);
     runner_free(&g.runner);
+    decoder_free(g.decoder);
+    encoder_free(g.encoder);
     free(g.logits);
     free(g.candidates);
-    free(ids);
+    buffer_free(&ids);
     float_mode_restore(&g.callers);
     return status;
 }

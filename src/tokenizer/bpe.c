@@ -1,0 +1,202 @@
+/* Merging a word's symbols: always the pair of lowest rank, and of those the leftmost. */
+#include "tokenizer/bpe.h"
+
+#include "base/checksum.h"
+#include "formats/utf8.h"
+
+#include <stdlib.h>
+
+enum { WORD_BYTES = 30, WORD_IDS = 8, REMEMBERED_WORDS = 1 << 16 };
+
+typedef struct remembered_word {
+    uint8_t size, count;
+    char text[WORD_BYTES];
+    int32_t ids[WORD_IDS];
+} remembered_word;
+
+/* In a list, linked by index. One that has been merged into its left neighbour has no id. */
+typedef struct {
+    int32_t id, before, after;
+} symbol;
+
+void add_byte_spellings(byte_buffer *out, const char *bytes, size_t size)
+{
+    for (size_t i = 0; i < size; i++) utf8_add(out, byte_spelling((unsigned char)bytes[i]));
+}
+
+static void add_symbol(byte_buffer *symbols, int32_t id)
+{
+    const int32_t index = (int32_t)(symbols->size / sizeof(symbol));
+    if (id != NO_ID) buffer_add(symbols, &(symbol){id, index - 1, index + 1}, sizeof(symbol));
+}
+
+static bool add_fallback(const bpe_model *m, byte_buffer *symbols, const char *start,
+                         const char *end)
+{
+    for (const char *at = start; at < end; at++) {
+        if (m->fallback[(unsigned char)*at] == NO_ID) return false;
+    }
+    for (; start < end; start++) add_symbol(symbols, m->fallback[(unsigned char)*start]);
+    return true;
+}
+
+/* As in the library, an unknown token waits for the next known character, and so lets the bytes of
+ * a fallback overtake it. */
+static void make_symbols(const bpe_model *m, byte_buffer *symbols, text_span word)
+{
+    int32_t waiting = NO_ID;
+    symbols->size = 0;
+    for (const char *at = word.bytes, *end = at + word.size; at < end;) {
+        const char *start = at;
+        utf8_next(&at);
+        const int32_t id = vocabulary_id(&m->tokens, start, (size_t)(at - start));
+        if (id == NO_ID && add_fallback(m, symbols, start, at)) continue;
+        if (id != NO_ID || !m->fuse_unknown) add_symbol(symbols, waiting);
+        add_symbol(symbols, id);
+        waiting = id == NO_ID ? m->unknown : NO_ID;
+    }
+    add_symbol(symbols, waiting);
+}
+
+/* A binary heap of merges, each its rank above the index of its left symbol. */
+typedef struct {
+    uint64_t *items;
+    size_t count;
+} merge_queue;
+
+static void queue_push(merge_queue *q, uint64_t item)
+{
+    size_t i = q->count++;
+    for (; i && q->items[(i - 1) / 2] > item; i = (i - 1) / 2) q->items[i] = q->items[(i - 1) / 2];
+    q->items[i] = item;
+}
+
+static uint64_t queue_pop(merge_queue *q)
+{
+    const uint64_t least = q->items[0], moved = q->items[--q->count];
+    size_t i = 0;
+    for (size_t child; (child = 2 * i + 1) < q->count; i = child) {
+        child += child + 1 < q->count && q->items[child + 1] < q->items[child];
+        if (moved <= q->items[child]) break;
+        q->items[i] = q->items[child];
+    }
+    q->items[i] = moved;
+    return least;
+}
+
+static const number_pair *merge_at(const bpe_model *m, const symbol *symbols, int32_t count,
+                                   int32_t left)
+{
+    if (left < 0 || symbols[left].id == NO_ID || symbols[left].after == count) return NULL;
+    return pair_map_find(&m->merges, symbols[left].id, symbols[symbols[left].after].id);
+}
+
+static void offer(merge_queue *q, const number_pair *merge, int32_t left)
+{
+    if (merge) queue_push(q, (uint64_t)merge->first << 32 | (uint32_t)left);
+}
+
+static void merge_all(const bpe_model *m, symbol *symbols, int32_t count, merge_queue *q)
+{
+    for (int32_t i = 0; i < count; i++) offer(q, merge_at(m, symbols, count, i), i);
+    while (q->count) {
+        const uint64_t item = queue_pop(q);
+        const int32_t at = (int32_t)(item & INT32_MAX);
+        const number_pair *merge = merge_at(m, symbols, count, at);
+        if (!merge || (uint64_t)merge->first != item >> 32)
+            continue; /* one of the two has changed */
+        symbol *left = &symbols[at], *right = &symbols[left->after];
+        left->id = merge->second;
+        left->after = right->after;
+        right->id = NO_ID;
+        if (left->after < count) symbols[left->after].before = at;
+        offer(q, merge_at(m, symbols, count, left->before), left->before);
+        offer(q, merge_at(m, symbols, count, at), at);
+    }
+}
+
+static void encode_afresh(const bpe_model *m, bpe_memory *memory, text_span word, byte_buffer *ids)
+{
+    if (m->spells_bytes) {
+        memory->spelled.size = 0;
+        add_byte_spellings(&memory->spelled, word.bytes, word.size);
+        word = (text_span){memory->spelled.bytes, memory->spelled.size};
+        ids->failed |= memory->spelled.failed;
+        if (ids->failed) return;
+    }
+    const int32_t whole =
+        m->ignore_merges ? vocabulary_id(&m->tokens, word.bytes, word.size) : NO_ID;
+    if (whole != NO_ID) {
+        add_id(ids, whole);
+        return;
+    }
+    make_symbols(m, &memory->symbols, word);
+    symbol *symbols = (symbol *)memory->symbols.bytes;
+    const size_t count = memory->symbols.size / sizeof *symbols;
+
+    /* Each merge takes one item from the queue, and adds at most two. */
+    ids->failed |= memory->symbols.failed || count > INT32_MAX ||
+                   !buffer_reserve(&memory->queue, 2 * count * sizeof(uint64_t));
+    if (ids->failed) return;
+    merge_all(m, symbols, (int32_t)count, &(merge_queue){(uint64_t *)memory->queue.bytes});
+    for (int32_t i = 0; i < (int32_t)count; i = symbols[i].after) add_id(ids, symbols[i].id);
+}
+
+static void encode_word(const bpe_model *m, bpe_memory *memory, text_span word, byte_buffer *ids)
+{
+    remembered_word *known =
+        memory->words && word.size <= WORD_BYTES
+            ? &memory->words[checksum_of(word.bytes, word.size, 0) % REMEMBERED_WORDS]
+            : NULL;
+    if (known && known->size == word.size && memcmp(known->text, word.bytes, word.size) == 0) {
+        for (int i = 0; i < known->count; i++) add_id(ids, known->ids[i]);
+        return;
+    }
+    const size_t start = ids->size;
+    encode_afresh(m, memory, word, ids);
+    const size_t count = (ids->size - start) / sizeof(int32_t);
+    if (!known || count == 0 || count > WORD_IDS || ids->failed) return;
+    *known = (remembered_word){(uint8_t)word.size, (uint8_t)count};
+    memcpy(known->text, word.bytes, word.size);
+    memcpy(known->ids, ids->bytes + start, ids->size - start);
+}
+
+static bool is_token(const bpe_model *m, int32_t code)
+{
+    char text[4];
+    return vocabulary_id(&m->tokens, text, utf8_encode(code, text)) != NO_ID;
+}
+
+/* A token that spans the cut was made by a merge whose halves meet there. */
+bool bpe_keeps_apart(const bpe_model *m, int32_t a, int32_t b)
+{
+    return !m->ignore_merges && !pair_map_find(&m->joints, a, b) &&
+           (m->fallback_is_inert || (is_token(m, a) && is_token(m, b)));
+}
+
+/* Without a pre-tokeniser a word is a whole text. Its parts are few enough to remember. */
+void bpe_encode(const bpe_model *m, bpe_memory *memory, const char *word, size_t size,
+                byte_buffer *ids)
+{
+    if (!memory->words) memory->words = calloc(REMEMBERED_WORDS, sizeof *memory->words);
+    const char *start = word, *end = word + size;
+    if (size > WORD_BYTES && !m->spells_bytes) {
+        const char *at = word;
+        for (int32_t a = utf8_next(&at), b; at < end; a = b) {
+            const char *cut = at;
+            b = utf8_next(&at);
+            if (!bpe_keeps_apart(m, a, b)) continue;
+            encode_word(m, memory, (text_span){start, (size_t)(cut - start)}, ids);
+            start = cut;
+        }
+    }
+    encode_word(m, memory, (text_span){start, (size_t)(end - start)}, ids);
+}
+
+void bpe_memory_free(bpe_memory *memory)
+{
+    free(memory->words);
+    buffer_free(&memory->spelled);
+    buffer_free(&memory->symbols);
+    buffer_free(&memory->queue);
+}

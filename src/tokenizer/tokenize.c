@@ -1,0 +1,202 @@
+/* Writing the ids of files to a .npy file. */
+#include "base/folder.h"
+#include "base/machine.h"
+#include "compute/device.h"
+#include "formats/json.h"
+#include "formats/npy.h"
+#include "formats/utf8.h"
+#include "tokenizer/encoder.h"
+
+#include <fcntl.h>
+#include <stdio.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+typedef struct {
+    text_encoder *encoder;
+    text_list paths;
+    const char *path; /* the one being read */
+    int threads;
+    moiety_progress_callback report;
+    void *user;
+    int64_t bytes, bytes_before, done; /* in all files, in those before this one, and read */
+    output_file out;
+    byte_buffer stored; /* ids that wait to be written */
+    size_t id_size;
+    int64_t count;
+} tokenizing;
+
+/* The first eos_token_id of a config.json with the tokenizer, if there is one. */
+static moiety_status read_fallback_end(int64_t *end, const char *name, moiety_error *err)
+{
+    const file_path path =
+        path_join(path_is_folder(name) ? name : path_parent(name).text, "config.json");
+    json_t *config = NULL;
+    const moiety_status status =
+        path_exists(path.text) ? json_read_object(&config, path.text, err) : MOIETY_OK;
+    const json_t *id = json_object_get(config, "eos_token_id");
+    if (json_is_array(id)) id = json_array_get(id, 0);
+    if (json_is_integer(id)) *end = json_integer_value(id);
+    json_decref(config);
+    return status;
+}
+
+static moiety_status open_encoder(text_encoder **out, const char *name, moiety_error *err)
+{
+    tokenizer t = {TOKENIZER_BYTES};
+    int64_t end = -1;
+    if (strcmp(name, "bytes") == 0) return encoder_open(out, &t, end, err);
+    t.kind = TOKENIZER_NONE;
+    moiety_status status = path_exists(name) ? tokenizer_read(&t, name, err) : MOIETY_OK;
+    if (!status && t.kind == TOKENIZER_NONE)
+        status =
+            REFUSE(err, "no tokenizer is at %s; name a tokenizer.json, its folder, or bytes", name);
+    if (!status) status = read_fallback_end(&end, name, err);
+    if (!status && (status = encoder_open(out, &t, end, err))) error_prefix(err, "%s", name);
+    tokenizer_free(&t);
+    return status;
+}
+
+static bool is_same_file(const struct stat *one, const char *path)
+{
+    struct stat other;
+    return stat(path, &other) == 0 && one->st_dev == other.st_dev && one->st_ino == other.st_ino;
+}
+
+static moiety_status check_paths(tokenizing *t, const char *to, const char *partial,
+                                 moiety_error *err)
+{
+    struct stat info;
+    for (size_t i = 0; i < t->paths.count; i++) {
+        const char *path = t->paths.items[i];
+        input_file file;
+        const moiety_status status = input_open(&file, path, err);
+        t->bytes += file.size;
+        input_close(&file);
+        if (status) return status;
+        if (stat(path, &info) == 0 && (is_same_file(&info, to) || is_same_file(&info, partial)))
+            return REFUSE(err, "writing %s would replace the input %s; name another output", to,
+                          path);
+    }
+    if (stat(to, &info) == 0 && !S_ISREG(info.st_mode))
+        return REFUSE(err, "%s is a folder or a device; name a .npy file to write", to);
+    if (!text_ends_with(to, ".npy"))
+        return REFUSE(err, "the output %s will be a NumPy file; end its name with .npy", to);
+    return MOIETY_OK;
+}
+
+static moiety_status write_stored(tokenizing *t, moiety_error *err)
+{
+    const size_t size = t->stored.size;
+    t->stored.size = 0;
+    return output_write(&t->out, t->stored.bytes, size, err);
+}
+
+static moiety_status take_ids(void *user, const encoded_ids *ids, moiety_error *err)
+{
+    enum { WRITE_BYTES = 1 << 20 };
+    tokenizing *t = user;
+    if (ids->is_record)
+        return REFUSE(err,
+                      "%s:%lld: this record has a prompt, which a .npy file cannot mark; give the "
+                      "file itself to data.train",
+                      t->path, (long long)ids->line);
+
+    /* Little-endian: each id overwrites the upper zeros of the one before. */
+    const size_t count = (size_t)ids->count, size = t->id_size;
+    if (!buffer_reserve(&t->stored, count * size + sizeof(int32_t))) return FAIL_MEMORY(err);
+    char *to = t->stored.bytes + t->stored.size;
+    for (size_t i = 0; i < count; i++) memcpy(to + i * size, &ids->ids[i], sizeof(int32_t));
+    t->stored.size += count * size;
+    t->count += ids->count;
+    return t->stored.size < WRITE_BYTES ? MOIETY_OK : write_stored(t, err);
+}
+
+static void report_bytes(void *user, int64_t done, int64_t total)
+{
+    tokenizing *t = user;
+    (void)total;
+    t->done = t->bytes_before + done;
+    if (t->report) t->report(t->user, t->done, t->bytes);
+}
+
+static moiety_status write_header(tokenizing *t, moiety_error *err)
+{
+    const npy_header header = npy_header_for(t->count, (int)t->id_size);
+    if (fcntl(t->out.descriptor, F_SETFL, 0) != 0 || lseek(t->out.descriptor, 0, SEEK_SET) != 0)
+        return FAIL_IO(err, "rewind", t->out.path);
+    return output_write(&t->out, &header, sizeof header, err);
+}
+
+static moiety_status write_ids(tokenizing *t, const char *path, moiety_error *err)
+{
+    const int64_t ids = encoder_id_count(t->encoder);
+    t->id_size = ids <= 1 << 8 ? 1 : ids <= 1 << 16 ? 2 : 4;
+    moiety_status status = output_continue(&t->out, path, 0, err);
+    if (!status) status = write_header(t, err);
+    for (size_t i = 0; !status && i < t->paths.count; i++) {
+        t->path = t->paths.items[i];
+        t->bytes_before = t->done;
+        status = encoder_stream(t->encoder, t->path, t->threads,
+                                &(id_receiver){take_ids, report_bytes, t}, err);
+    }
+    if (!status) status = write_stored(t, err);
+    if (!status) status = write_header(t, err);
+    return output_close(&t->out, status, err);
+}
+
+/* The next attempt takes over the partial file of one that was killed. */
+static moiety_status write_whole(tokenizing *t, const char *to, moiety_error *err)
+{
+    char name[NAME_MAX + 1];
+    snprintf(name, sizeof name, ".partial-%s", path_name(to));
+    const file_path folder = path_parent(to), partial = path_join(folder.text, name);
+    file_lock lock = {0};
+    bool busy = false;
+    moiety_status status = check_paths(t, to, partial.text, err);
+    if (!status) status = folder_make(folder.text, err);
+    if (!status) status = lock_take(&lock, partial.text, &busy, err);
+    if (busy) status = REFUSE(err, "%s is being written already; wait, or name another file", to);
+    if (status) return status;
+    status = write_ids(t, partial.text, err);
+    if (!status) status = path_move(partial.text, to, err);
+    if (status) unlink(partial.text);
+    lock_release(&lock);
+    return status ? status : folder_sync(folder.text, err);
+}
+
+static char *describe(const tokenizing *t, const char *to)
+{
+    byte_buffer path = {0};
+    utf8_add_lossy(&path, to, strlen(to));
+    json_t *summary =
+        json_pack("{s:s%, s:I, s:o, s:I, s:I, s:I}", "path", path.bytes, path.size, "tokens",
+                  (json_int_t)t->count, "dtype", json_sprintf("uint%zu", 8 * t->id_size),
+                  "vocab_size", (json_int_t)encoder_id_count(t->encoder), "files",
+                  (json_int_t)t->paths.count, "bytes", (json_int_t)t->bytes);
+    char *line = json_line(summary);
+    json_decref(summary);
+    buffer_free(&path);
+    return line;
+}
+
+moiety_status moiety_tokenize(char **json, const char *tokenizer_name, const char *const *data,
+                              size_t data_count, const char *to, int threads,
+                              moiety_progress_callback report, void *user, moiety_error *err)
+{
+    *json = NULL;
+    if (threads < 0 || threads > MAX_THREADS)
+        return REFUSE(err, "%d threads were asked for; use 1 to %d", threads, MAX_THREADS);
+    if (data_count == 0) return REFUSE(err, "there is no text; name a file");
+    tokenizing t = {.threads = threads ? threads : cpu_default_threads(machine_cores()),
+                    .report = report,
+                    .user = user};
+    moiety_status status = open_encoder(&t.encoder, tokenizer_name, err);
+    for (size_t i = 0; !status && i < data_count; i++) status = glob_expand(data[i], &t.paths, err);
+    if (!status) status = write_whole(&t, to, err);
+    if (!status && !(*json = describe(&t, to))) status = FAIL_MEMORY(err);
+    buffer_free(&t.stored);
+    text_list_clear(&t.paths);
+    encoder_free(t.encoder);
+    return status;
+}

@@ -1,0 +1,189 @@
+"""Awkward text, and tokenizers trained on it in the pipelines of well-known models."""
+
+import json
+import random
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import pytest
+from huggingface_hub import hf_hub_download
+from support import moiety
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, processors, trainers
+from tokenizers import normalizers as norm
+from tokenizers import pre_tokenizers as pre
+
+SENTENCES = """The quick brown fox didn't jump; it's HERE, they'll say. I'M sure we'Ve 1234567 more
+Où est le cafe\u0301 déjà vu, Straße İstanbul ǅungla Ångström ﬁnal x\u0323\u0307y\u0307\u0323 ½ x²
+Съешь ещё этих мягких булок. ΟΔΟΣ και λόγος. مرحبا بالعالم ١٢٣ שלום עולם
+東京は日本の首都です。 カタカナ、漢字。 你好世界 안녕하세요 \u1112\u1161\u11ab สวัสดีครับ नमस्ते दुनिया १२३
+😀 👩\u200d👩\u200d👧 🇩🇪 ❤\ufe0f \U0001fae9 \U00011f04\U00010d50 \U0002ebf0 \ua7cb ▁ ▁▁x
+def f(x): return x**2+0x1F # {"a":[1,2.5e-3]} a/b//c <div> </s> <s> snake_case camelCaseHTTP
+<|endoftext|> <|im_start|>user <mask> <0x0A> |||EMAIL||| ... --- $9.99 50% \x00 \x1b[0m \ufffd"""
+WORDS = SENTENCES.split()
+GAPS = [*" " * 30, *["\n", "\n\n", "", "\t", "  ", " \n ", "\r\n", "\r", " " * 7, "\n" + " " * 31]]
+GAPS += [*"\xa0\u3000\u2028\x85\x0b\x0c\x1f\u180e\u200b\ufeff"]
+
+
+def awkward_text(words, seed=0):
+    """Starts with a letter and a bare newline, so that nothing in it is cleaned away."""
+    draw = random.Random(seed)
+    return "A\n" + "".join(draw.choice(WORDS) + draw.choice(GAPS) for _ in range(words))
+
+
+ENDINGS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
+SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+SIGNS = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|" + SPACES
+LEAD, UPPER = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+TEKKEN = rf"{LEAD}{UPPER}*{LOWER}+|{LEAD}{UPPER}+{LOWER}*|"
+TEKKEN += r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|" + SPACES
+DEEPSEEK_3 = [
+    r"\p{N}{1,3}",
+    "[一-龥\u3040-ゟ\u30a0-ヿ]+",
+    r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+|"""
+    r" ?[\p{P}\p{S}]+[\r\n]*|" + SPACES,
+]
+DEEPSEEK_2 = [
+    "[\r\n]",
+    "\\s?[A-Za-zµÀ-ÖØ-öø-ƺ\u0391-ΡΣ-ϵϷ-ҁ\U00010400-\U0001044f]+",
+    "\\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-。]+",
+    r"\s+$",
+    "[一-龥ࠀ-一가-\ud7ff]+",
+]
+
+
+def byte_level(*steps, regex=False, prefix=False):
+    splits = [pre.Split(Regex(s), "isolated") if isinstance(s, str) else s for s in steps]
+    return {
+        "pre_tokenizer": pre.Sequence([*splits, pre.ByteLevel(prefix, use_regex=regex)]),
+        "decoder": decoders.ByteLevel(),
+    }
+
+
+def template(single):
+    return processors.TemplateProcessing(single, special_tokens=[("<s>", 1), ("</s>", 2)])
+
+
+PIECES = {
+    "byte_fallback": True,
+    "fuse_unk": True,
+    "unk_token": "<unk>",
+    "post_processor": template("<s> $A"),
+    "decoder": decoders.Sequence(
+        [
+            decoders.Replace("▁", " "),
+            decoders.ByteFallback(),
+            decoders.Fuse(),
+            decoders.Strip(" ", 1, 0),
+        ]
+    ),
+}
+LLAMA_3 = byte_level(ENDINGS + r"\p{N}{1,3}" + SIGNS)
+PIPELINES = {
+    "gpt2": {**byte_level(regex=True), "post_processor": processors.ByteLevel()},
+    "roberta": {
+        **byte_level(regex=True, prefix=True),
+        "post_processor": processors.RobertaProcessing(("</s>", 2), ("<s>", 1)),
+        "added": [AddedToken("<mask>", lstrip=True)],
+    },
+    "smollm2 and granite": byte_level(pre.Digits(individual_digits=True), regex=True),
+    "olmoe": {
+        **byte_level(regex=True),
+        "normalizer": norm.NFC(),
+        "added": [AddedToken(" " * count, normalized=True) for count in range(24, 1, -1)],
+    },
+    "llama3": {
+        **LLAMA_3,
+        "ignore_merges": True,
+        "post_processor": processors.Sequence([processors.ByteLevel(), template("<s> $A")]),
+    },
+    "glm4": {**LLAMA_3, "ignore_merges": True, "post_processor": template("</s> <s> $A")},
+    "qwen": {**byte_level(ENDINGS + r"\p{N}" + SIGNS), "normalizer": norm.NFC()},
+    "tekken": {**byte_level(TEKKEN), "ignore_merges": True},
+    "deepseek2": byte_level(*DEEPSEEK_2, pre.Digits(individual_digits=True)),
+    "deepseek3": {**byte_level(*DEEPSEEK_3), "normalizer": norm.Sequence([])},
+    "llama2": {
+        **PIECES,
+        "normalizer": norm.Sequence([norm.Prepend("▁"), norm.Replace(" ", "▁")]),
+        "added": [AddedToken("<mask>", normalized=True)],
+    },
+    "mistral": {**PIECES, "pre_tokenizer": pre.Metaspace(prepend_scheme="first", split=False)},
+    "metaspace": {
+        "unk_token": "<unk>",
+        "normalizer": norm.Sequence([norm.NFKC(), norm.Replace(Regex(" {2,}"), " ")]),
+        "pre_tokenizer": pre.Metaspace(),
+        "decoder": decoders.Metaspace(),
+        "post_processor": template("$A </s>"),
+    },
+    "words": {
+        "unk_token": "<unk>",
+        "fuse_unk": True,
+        "normalizer": norm.Sequence(
+            [norm.NFD(), norm.Lowercase(), norm.StripAccents(), norm.Strip()]
+        ),
+        "pre_tokenizer": pre.Sequence([pre.Whitespace(), pre.Digits(), pre.Punctuation()]),
+        "added": [AddedToken("Fox", single_word=True), AddedToken("<div>", rstrip=True)],
+    },
+}
+
+
+def train_tokenizer(parts):
+    """Without a pre-tokeniser, merges span words. Some characters are left unknown."""
+    options = {k: parts[k] for k in ("unk_token", "fuse_unk", "ignore_merges") if k in parts}
+    made = Tokenizer(models.BPE(**options))
+    for name in ("normalizer", "pre_tokenizer", "post_processor", "decoder"):
+        if name in parts:
+            setattr(made, name, parts[name])
+    bytewise = isinstance(parts.get("decoder"), decoders.ByteLevel)
+    trainer = trainers.BpeTrainer(
+        vocab_size=900,
+        special_tokens=["<unk>", "<s>", "</s>", "<|im_start|>"],
+        initial_alphabet=pre.ByteLevel.alphabet() if bytewise else [],
+        show_progress=False,
+    )
+    lessons = awkward_text(3000, seed=99).replace("😀", "").replace("東", "").replace("<0x", "")
+    made.train_from_iterator(lessons.split("\x0c"), trainer)
+    saved = json.loads(made.to_str())
+    if parts.get("byte_fallback"):
+        vocab = saved["model"]["vocab"]
+        vocab.update({f"<0x{byte:02X}>": len(vocab) + byte for byte in range(256)})
+        saved["model"]["byte_fallback"] = True
+    made = Tokenizer.from_str(json.dumps(saved))
+    made.add_tokens(parts.get("added", []))
+    return made.to_str()
+
+
+@cache
+def tokenizer_json(name):
+    """Of a pipeline above, or of a model on the hub."""
+    if name in PIPELINES:
+        return train_tokenizer(PIPELINES[name])
+    problem = None
+    for cached in (True, False):
+        try:
+            path = hf_hub_download(name, "tokenizer.json", local_files_only=cached)
+            return Path(path).read_text()
+        except OSError as error:
+            problem = error
+    return pytest.skip(f"{name} cannot be downloaded: {problem}")
+
+
+def save_tokenizer(name, folder="words", **changes):
+    """Returns the library's reading of what it saved. `changes` replace keys of the file."""
+    Path(folder).mkdir(exist_ok=True)
+    Path(folder, "tokenizer.json").write_text(
+        json.dumps({**json.loads(tokenizer_json(name)), **changes})
+    )
+    return Tokenizer.from_file(f"{folder}/tokenizer.json")
+
+
+def tokenize(*arguments, tokenizer="words", **options):
+    moiety("tokenize", "--tokenizer", tokenizer, *arguments, "-o", "ids.npy", **options)
+    return np.load("ids.npy").tolist()
+
+
+def write_records(records, path="data.jsonl"):
+    lines = (json.dumps(record, ensure_ascii=i % 2 == 0) for i, record in enumerate(records))
+    Path(path).write_bytes("".join(line + "\n" for line in lines).encode())
+    return path
