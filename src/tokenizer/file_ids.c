@@ -64,8 +64,9 @@ static text_cut find_cut(const file_stream *s, const char *text, size_t size, si
 
 static moiety_status check_uncut(const file_stream *s, moiety_error *err)
 {
-    if (s->file.records && s->pending.size > CHUNK_BYTES &&
-        json_line_check_start(s->pending.bytes, CHUNK_BYTES, err)) {
+    const bool long_line = s->file.records && s->pending.size > CHUNK_BYTES &&
+                           !memchr(s->pending.bytes, '\n', CHUNK_BYTES);
+    if (long_line && json_line_check_start(s->pending.bytes, CHUNK_BYTES, err)) {
         error_prefix(err, "%s:%lld", s->path, (long long)s->line);
         return MOIETY_BAD_INPUT;
     }

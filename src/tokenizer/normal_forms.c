@@ -138,16 +138,27 @@ void add_in_form(byte_buffer *out, const char *text, size_t size, normal_form fo
     }
 }
 
-/* It stays itself whatever comes before it. */
-static bool is_settled(int32_t code, normal_form form)
+/* Its form does not depend on what comes before it, as that of a mark or a Hangul vowel does. */
+static bool starts_afresh(int32_t code, normal_form form)
 {
     int32_t codes[LONGEST_DECOMPOSITION];
-    const bool jamo = code >= 0x1100 && code < 0x1200;
-    return !is_mark(code) && !jamo && decompose(code, form, codes) == 1 && codes[0] == code;
+    decompose(code, form, codes);
+    return utf8proc_category_string(codes[0])[0] != 'M' && (codes[0] < 0x1160 || codes[0] > 0x11ff);
 }
 
-/* No mark that follows composes with it. */
-static bool takes_no_mark(int32_t code)
+/* The last character of a character's form, or -1 without memory. */
+static int32_t last_in_form(int32_t code, normal_form form)
+{
+    char bytes[4];
+    byte_buffer text = {0};
+    add_in_form(&text, bytes, utf8_encode(code, bytes), form);
+    const int32_t last = text.failed ? -1 : utf8_before(text.bytes + text.size);
+    buffer_free(&text);
+    return last;
+}
+
+/* It is itself in every form, and composes with nothing on either side. */
+static bool is_inert(int32_t code)
 {
     return code < '<' || code == '?' || code == 0x2581 || code == 0x3001 || code == 0x3002 ||
            (code >= 0x4e00 && code < 0xa000);
@@ -156,10 +167,10 @@ static bool takes_no_mark(int32_t code)
 bool form_keeps_apart(normal_form form, int32_t *a, int32_t *b)
 {
     if (form == FORM_UNACCENTED) return !is_mark(*a) && !is_mark(*b);
-    if (form != FORM_LOWERCASE)
-        return is_settled(*a, form) && is_settled(*b, form) && takes_no_mark(*b);
-    if (*a == DOTTED_CAPITAL_I) return false;
-    *a = to_lower(*a);
-    *b = to_lower(*b);
-    return true;
+    if (form == FORM_LOWERCASE)
+        *b = to_lower(*b);
+    else if (!starts_afresh(*a, form) || !is_inert(*b))
+        return false;
+    *a = last_in_form(*a, form);
+    return *a >= 0;
 }

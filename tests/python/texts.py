@@ -16,7 +16,8 @@ from tokenizers import pre_tokenizers as pre
 SENTENCES = """The quick brown fox didn't jump; it's HERE, they'll say. I'M sure we'Ve 1234567 more
 Où est le cafe\u0301 déjà vu, Straße İstanbul ǅungla Ångström ﬁnal x\u0323\u0307y\u0307\u0323 ½ x²
 Съешь ещё этих мягких булок. ΟΔΟΣ και λόγος. مرحبا بالعالم ١٢٣ שלום עולם
-東京は日本の首都です。 カタカナ、漢字。 你好世界 안녕하세요 \u1112\u1161\u11ab สวัสดีครับ नमस्ते दुनिया १२३
+東京は日本の首都です。 カタカナ、漢字。 你好世界 안녕하세요 \u1112\u1161\u11ab
+สวัสดีครับ नमस्ते दुनिया १२३
 😀 👩\u200d👩\u200d👧 🇩🇪 ❤\ufe0f \U0001fae9 \U00011f04\U00010d50 \U0002ebf0 \ua7cb ▁ ▁▁x
 def f(x): return x**2+0x1F # {"a":[1,2.5e-3]} a/b//c <div> </s> <s> snake_case camelCaseHTTP
 <|endoftext|> <|im_start|>user <mask> <0x0A> |||EMAIL||| ... --- $9.99 50% \x00 \x1b[0m \ufffd"""

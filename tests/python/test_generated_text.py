@@ -1,0 +1,66 @@
+"""generate with a real tokenizer."""
+
+import json
+from pathlib import Path
+
+import pytest
+import reference
+import torch
+from support import moiety, refused
+from texts import save_tokenizer
+from transformers import AutoTokenizer
+
+
+def save_both(name, **changes):
+    """The model has a few more ids than the tokenizer, as real ones do."""
+    library = save_tokenizer(name, "start", **changes)
+    reference.save_model(vocab_size=library.get_vocab_size() + 9, eos_token_id=None)
+    return library
+
+
+def generate(prompt, *arguments):
+    done = moiety("generate", "start", "--prompt", prompt, *arguments, "--threads=1", "--json")
+    return json.loads(done.stdout)
+
+
+@pytest.mark.parametrize("name", ["llama3", "mistral"])
+def test_greedy_text_matches_transformers(name):
+    save_both(name)
+    config = {"tokenizer_class": "TokenizersBackend", "add_bos_token": False, "bos_token": "<s>"}
+    Path("start/tokenizer_config.json").write_text(json.dumps(config))
+    tokenizer, prompt = AutoTokenizer.from_pretrained("start"), "Où est 😀 the fox"
+    ids = tokenizer(prompt).input_ids
+    model = reference.load_model("start")
+    whole = model.generate(torch.tensor([ids]), max_new_tokens=60, do_sample=False)[0].tolist()
+    got = generate(prompt, "--max-tokens", 60)
+    assert got["ids"] == whole[len(ids) :]
+    assert prompt + got["text"] == tokenizer.decode(whole[1:])
+    streamed = moiety("generate", "start", "--prompt", prompt, "--max-tokens=60", text=False)
+    assert streamed.stdout.decode() == prompt + got["text"] + "\n"
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama2", "metaspace", "words"])
+def test_any_ids_read_as_in_the_library(name):
+    library = save_both(name)
+    got = generate("the fox", "--max-tokens", 600, "--temperature", 99)
+    ids = library.encode("the fox", add_special_tokens=False).ids + got["ids"]
+    assert "the fox" + got["text"] == library.decode(ids, skip_special_tokens=False)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama2"])
+def test_ending_inside_a_character(name):
+    library = save_both(name)
+    sampling = ["--temperature", 99, "--max-tokens"]
+    ids = generate("a", *sampling, 99)["ids"]
+    cut = next(n for n in range(1, 99) if library.decode(ids[:n]).endswith("\ufffd"))
+    by_count = generate("a", *sampling, cut)
+    assert by_count["ids"] == ids[:cut]
+    assert by_count["text"].endswith("\ufffd")
+    Path("start/generation_config.json").write_text(json.dumps({"eos_token_id": ids[cut]}))
+    assert generate("a", *sampling, 99) == by_count
+
+
+def test_refusals():
+    save_both("gpt2", decoder={"type": "WordPiece", "prefix": "##", "cleanup": True})
+    refused("generate", "start", "--prompt", "a", saying=["WordPiece", "with transformers"])
+    refused("generate", "start", "--prompt", "caf\udce9", saying=["UTF-8"])

@@ -1,0 +1,183 @@
+"""Text and JSON Lines as people save them, the end token, and the tokenize command."""
+
+import gzip
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+import reference
+from support import moiety, refused, train
+from texts import awkward_text, save_tokenizer, tokenize, write_records
+from transformers import AutoTokenizer
+
+TEXT = awkward_text(300).replace("\r", "")
+
+
+def zstd(data):
+    return subprocess.run(["zstd", "-q"], input=data, capture_output=True, check=True).stdout
+
+
+def in_two(pack):
+    return lambda text: pack(text.encode()[:1001]) + pack(b"") + pack(text.encode()[1001:])
+
+
+SAVED = {
+    "mark": lambda text: text.encode("utf-8-sig"),
+    "CRLF": lambda text: text.replace("\n", "\r\n").encode(),
+    "UTF-16 and CRLF": lambda text: ("\ufeff" + text.replace("\n", "\r\n")).encode("utf-16-le"),
+    "UTF-16 BE": lambda text: ("\ufeff" + text).encode("utf-16-be"),
+    "UTF-16 without a mark": lambda text: text.encode("utf-16-le"),
+    "gzip members": in_two(gzip.compress),
+    "zstd frames": in_two(zstd),
+    "packed UTF-16": lambda text: gzip.compress(text.encode("utf-16")),
+}
+
+
+def refuses(path, content, *saying, tokenizer="words"):
+    Path(path).write_bytes(content)
+    refused("tokenize", "--tokenizer", tokenizer, path, "-o", "no.npy", saying=saying)
+    assert not list(Path().glob("*no.npy"))
+
+
+@pytest.mark.parametrize("way", SAVED)
+def test_files_give_the_clean_ones_ids(way):
+    """Both are long enough that characters and CRLFs straddle the pieces that are read."""
+    library = save_tokenizer("gpt2")
+    text = TEXT * 20 + "😀\n" * 70_000
+    Path("à b.TXT").write_bytes(SAVED[way](text))
+    assert tokenize("à b.TXT") == library.encode(text).ids
+
+    lines = (json.dumps({"text": TEXT}, ensure_ascii=False) + "\n \n\n") * 40 + '{"text": "a"}'
+    name = "a.JSONL.GZ" if "gzip" in way else "a.ndjson.zst" if "zstd" in way else "a.json"
+    Path(name).write_bytes(SAVED[way](lines))
+    assert bytes(tokenize(name, tokenizer="bytes")).decode() == (TEXT + "\n") * 40 + "a\n"
+
+
+def test_mixed_line_ends_stay():
+    library = save_tokenizer("gpt2")
+    for text in ("a\r\nb\nc\r\n", "a\rb\r", "a\r\n" * 50_000 + "\n", ""):
+        Path("text.txt").write_bytes(text.encode())
+        assert tokenize("text.txt") == library.encode(text).ids
+
+
+def test_under_bytes_a_text_stays_its_bytes():
+    data = b"\xef\xbb\xbfa\r\n\xff\x00" * 20_000
+    for content in (data, gzip.compress(data) + b"\0\0", zstd(data)):
+        Path("text.txt").write_bytes(content)
+        assert bytes(tokenize("text.txt", tokenizer="bytes")) == data
+
+
+@pytest.mark.parametrize("pack", [gzip.compress, zstd])
+def test_damaged_archives(pack):
+    whole = pack(TEXT.encode())
+    for size in (2, 99, len(whole) - 1):
+        refuses("a.txt.gz", whole[:size], "a.txt.gz", "truncated", tokenizer="bytes")
+    flipped = whole[:-6] + bytes([whole[-6] ^ 1]) + whole[-5:]
+    for content in (flipped, whole + b"more of something else"):
+        refuses("a.txt", content, "a.txt", "corrupt", tokenizer="bytes")
+
+
+def test_what_is_not_text():
+    save_tokenizer("gpt2")
+    refuses("a.txt", b"one\n" * 50_000 + b"caf\xe9 noir\n", "a.txt:50001:", "0xe9", "UTF-8")
+    refuses("a.txt", b"one\n\xf0\x9f", "a.txt:2:", "UTF-8")
+    refuses("a.txt", "a\nb\ud83dcd".encode("utf-16", "surrogatepass"), "a.txt:2:", "UTF-16")
+    refuses("a.txt", "text".encode("utf-32"), "UTF-32")
+    refuses("a.txt", b"\x93NUMPY\x01", "token ids", tokenizer="bytes")
+    for name in ("a.PARQUET", "a.xz", "a.tar.gz"):
+        refuses(name, b"some bytes", name, "does not read", tokenizer="bytes")
+
+
+def test_a_long_record_after_a_blank_line():
+    Path("a.jsonl").write_text("\n" + json.dumps({"text": TEXT * 99}))
+    assert bytes(tokenize("a.jsonl", tokenizer="bytes")).decode() == TEXT * 99 + "\n"
+    refuses("a.json", json.dumps([TEXT] * 99).encode(), "a.json:1:", "array", tokenizer="bytes")
+
+
+def test_other_keys_may_hold_anything():
+    others = r'"n": 1e999, "id": 123456789012345678901234567890, "x": [NaN, {"text": "\ud83d"}]'
+    Path("a.jsonl").write_text(
+        rf'{{{others}, "text": "a\u0000\/\ud83d\ude00", "prompt": null}}' + "\r"
+        '\ufeff{"prompt": "unused", "text": ""}'
+    )
+    assert bytes(tokenize("a.jsonl", tokenizer="bytes")).decode() == "a\0/😀\n\n"
+
+
+@pytest.mark.parametrize(
+    ("line", "saying"),
+    [
+        ('{"content": "a", "id": 1}', ['"content", "id"', '"text"']),
+        ('{"prompt": "a"}', ['keys "prompt"', '"completion"']),
+        ('{"text": ["a"]}', ["not a string"]),
+        ('{"text": "a", "prompt": "b", "completion": "c"}', ["line 1", "one kind"]),
+        ('{"text": "a", "text": "b"}', ["twice"]),
+        (r'{"text": "\ud83d"}', ["half a character"]),
+        ('{"text": "a"} {"text": "b"}', ["column 15"]),
+        ('{"text": "a', ["closing quote", "one line"]),
+        ("{'text': 'a'}", ["double quotes"]),
+        ('[{"text": "a"}]', ["JSON array", "jq"]),
+        ("plain words", ["not a JSON object"]),
+    ],
+)
+def test_the_first_bad_record_is_named(line, saying):
+    good = '{"text": "a"}\n\n' * 5000
+    content = f"{good}{line}\n{good}{{}}\n".encode()
+    refuses("a.jsonl", content, "a.jsonl:10001:", *saying, tokenizer="bytes")
+
+
+def test_where_the_end_token_comes_from():
+    library = save_tokenizer("gpt2")
+    write_records([{"text": ""}])
+    assert tokenize("data.jsonl") == [library.token_to_id("</s>")]
+    for name, content, want in [
+        ("config.json", {"eos_token_id": [77, 78]}, 77),
+        ("special_tokens_map.json", {"eos_token": {"content": "<s>"}}, 1),
+        ("tokenizer_config.json", {"eos_token": None}, 1),
+        ("tokenizer_config.json", {"eos_token": "<|im_start|>"}, 3),
+    ]:
+        Path("words", name).write_text(json.dumps(content), "utf-16")
+        assert tokenize("data.jsonl") == [want]
+        assert tokenize("data.jsonl", tokenizer="words/tokenizer.json") == [want]
+
+    Path("words/tokenizer_config.json").write_text('{"eos_token": "<gone>"}')
+    refuses("a.jsonl", b'{"text": "a"}', "a.jsonl:1:", "<gone>")
+    save_tokenizer("gpt2", "endless", added_tokens=[])
+    refuses("a.jsonl", b'{"text": "a"}', "end token", "eos_token", tokenizer="endless")
+
+
+@pytest.mark.parametrize("way", ["mark", "UTF-16 and CRLF", "UTF-16 without a mark"])
+def test_a_models_files_may_be_saved_so_too(way):
+    library = save_tokenizer("gpt2", reference.save_model())
+    Path("start/tokenizer_config.json").write_text('{"tokenizer_class": "TokenizersBackend"}')
+    for path in Path("start").glob("*.json"):
+        path.write_bytes(SAVED[way](path.read_text()))
+    Path("a.txt").write_text(TEXT)
+    assert tokenize("a.txt", tokenizer="start") == library.encode(TEXT).ids
+    os.remove("ids.npy")
+    train({"model.config": None, "model.from": "start", "train.steps": 1})
+    assert AutoTokenizer.from_pretrained("out/latest")(TEXT).input_ids == library.encode(TEXT).ids
+
+
+def test_the_command():
+    Path("b.txt").write_text("bb")
+    Path("a.txt").write_text("a")
+    command = ["tokenize", "--tokenizer", "bytes"]
+    assert tokenize("b.txt", "*.txt", tokenizer="bytes") == list(b"bbabb")
+    summary = json.loads(moiety(*command, "*.txt", "-o", "new/ids.npy", "--json").stdout)
+    assert summary == {
+        "path": "new/ids.npy",
+        **{"tokens": 3, "dtype": "uint8", "vocab_size": 256, "files": 2, "bytes": 3},
+    }
+
+    before = Path("ids.npy").read_bytes()
+    write_records([{"prompt": "a", "completion": "b"}])
+    refused(*command, "a.txt", "data.jsonl", "-o", "ids.npy", saying=["jsonl:1:", "data.train"])
+    assert Path("ids.npy").read_bytes() == before
+    os.link("a.txt", "same.npy")
+    refused(*command, "a.txt", "-o", "same.npy", saying=["replace the input a.txt"])
+    refused(*command, "a.txt", "-o", "ids.bin", saying=[".npy"])
+    refused(*command, "a.txt", "-o", "new", saying=["folder"])
+    refused(*command, "absent.txt", "-o", "ids.npy", saying=["absent.txt"])
+    refused(*command, "a.txt", saying=["-o OUT.npy"])

@@ -1,0 +1,231 @@
+"""tokenizer.json: ids against the tokenizers library's, and what is refused."""
+
+import json
+import resource
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import RELEASE, refused
+from texts import (
+    GAPS,
+    PIPELINES,
+    WORDS,
+    awkward_text,
+    save_tokenizer,
+    tokenize,
+    tokenizer_json,
+    write_records,
+)
+from tokenizers import Regex, Tokenizer, models
+from tokenizers import normalizers as norm
+from tokenizers import pre_tokenizers as pre
+
+HUB = ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct", "FacebookAI/roberta-base"]
+SHORT = ["", *WORDS, *(gap + word + gap for gap in dict.fromkeys(GAPS) for word in ("<mask>", "a"))]
+
+
+def assert_records_match(library, texts, end="</s>", **options):
+    want, end = [], library.token_to_id(end)
+    closed = library.encode("").ids[-1:] == [end]
+    for encoding in library.encode_batch_fast(texts):
+        want += encoding.ids + [end] * (not closed)
+    assert tokenize(write_records({"text": text} for text in texts), **options) == want
+
+
+def save_with(**parts):
+    """Every byte is a token and every word starts with a space, so the ids show each boundary."""
+    library = Tokenizer(models.BPE({c: i for i, c in enumerate(pre.ByteLevel.alphabet())}, []))
+    library.normalizer = parts.get("normalizer")
+    library.pre_tokenizer = pre.Sequence(
+        [*parts.get("splits", []), pre.ByteLevel(add_prefix_space=True, use_regex=False)]
+    )
+    library.add_special_tokens(["</s>"])
+    Path("words").mkdir(exist_ok=True)
+    library.save("words/tokenizer.json")
+    return library
+
+
+@pytest.mark.parametrize("name", [*PIPELINES, *HUB])
+def test_ids_equal_the_librarys(name):
+    """The long text is cut several times."""
+    library = save_tokenizer(name)
+    text = awkward_text(15_000)
+    Path("long.txt").write_bytes(text.encode())
+    assert tokenize("long.txt", "--threads", 3) == library.encode(text).ids
+    end = "<|endoftext|>" if library.token_to_id("</s>") is None else "</s>"
+    assert_records_match(library, SHORT + [awkward_text(9, seed)[2:] for seed in range(99)], end)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "olmoe", "llama2", "mistral", "roberta", "words"])
+def test_a_cut_may_be_sought_anywhere(name):
+    """In each file another byte of the tail lies where the search for the first cut starts."""
+    library = save_tokenizer(name)
+    tail = "I'll  go\n\n <mask> e\u0301 1234<s> ▁x Fox<div>  😀"
+    texts = ["a fox " * 6000] * len(tail.encode())
+    texts = [text[: 2**15 - shift] + tail for shift, text in enumerate(texts)]
+    for number, text in enumerate(texts):
+        Path(f"{number:02}.txt").write_bytes(text.encode())
+    want = [i for encoding in library.encode_batch_fast(texts) for i in encoding.ids]
+    assert tokenize("*.txt", program=RELEASE) == want
+
+
+@pytest.mark.parametrize("invert", [False, True])
+@pytest.mark.parametrize(
+    "behavior", ["removed", "isolated", "merged_with_previous", "merged_with_next", "contiguous"]
+)
+def test_each_way_to_split(behavior, invert):
+    library = save_with(splits=[pre.Split(Regex(r"[\n.e]|\d+"), behavior, invert)])
+    text = awkward_text(9000)
+    Path("text.txt").write_bytes(text.encode())
+    assert tokenize("text.txt") == library.encode(text).ids
+
+
+@pytest.mark.parametrize("split", [False, True])
+@pytest.mark.parametrize("scheme", ["always", "first", "never"])
+def test_each_metaspace(scheme, split):
+    metaspace = pre.Metaspace(prepend_scheme=scheme, split=split)
+    library = save_with(normalizer=norm.NFKC(), splits=[pre.Digits(), metaspace])
+    assert_records_match(library, [*SHORT, "a</s>b c", "</s>a", "½ a", "1a  b"])
+
+
+def test_where_oniguruma_differs_from_pcre2():
+    patterns = [r"\d{1,2}+", "se{1}?", "xe{,2}", r"[a[x-z]]+", r"\w$", r"^\S", r"\u00e9|[\W]"]
+    for pattern in patterns:
+        library = save_with(normalizer=norm.Replace(Regex(pattern), "#"))
+        assert_records_match(library, [awkward_text(400)])
+
+
+CHARACTER_RULES = {
+    **{name: {"normalizer": getattr(norm, name)()} for name in ("NFC", "NFKD", "StripAccents")},
+    "Lowercase": {"normalizer": norm.Lowercase()},
+    "classes": {
+        "normalizer": norm.Sequence(
+            [
+                norm.Replace(Regex(rf"\p{{{name}}}|\s"), chr(number))
+                for number, name in enumerate(["Lu", "L", "Mn", "M", "N", "P", "S"])
+            ]
+        )
+    },
+    "Digits and Punctuation": {"splits": [pre.Digits(True), pre.Punctuation()]},
+    "Whitespace": {"splits": [pre.Whitespace()]},
+}
+
+
+@pytest.mark.parametrize("name", CHARACTER_RULES)
+def test_characters_of_every_unicode_version(name):
+    codes = [*range(0x3400), *range(0xA000, 0xAC80), *range(0xF900, 0x20000), 0x2EBF0, 0x31350]
+    texts = [
+        "".join(f"가{chr(code)}\u0334" for code in codes[start : start + 99])
+        for start in range(0, len(codes), 99)
+    ]
+    assert_records_match(save_with(**CHARACTER_RULES[name]), texts, program=RELEASE)
+
+
+def test_older_spellings_and_ids_that_the_library_corrects():
+    saved = json.loads(tokenizer_json("gpt2"))
+    model = {"vocab": saved["model"]["vocab"], "merges": map(" ".join, saved["model"]["merges"])}
+    wrong_id = {**saved["added_tokens"][0], "content": "fox d", "id": 5000}
+    library = save_tokenizer(
+        "gpt2",
+        model={**model, "merges": list(model["merges"])},
+        added_tokens=[*saved["added_tokens"], wrong_id],
+    )
+    assert_records_match(library, ["a fox didn't", awkward_text(300)])
+
+
+def test_truncation_and_padding_are_not_applied():
+    library = save_tokenizer("gpt2")
+    text = awkward_text(50)
+    want = library.encode(text).ids
+    library.enable_truncation(5)
+    library.enable_padding(length=999)
+    library.save("words/tokenizer.json")
+    Path("text.txt").write_bytes(text.encode())
+    assert tokenize("text.txt") == want
+
+
+@pytest.mark.parametrize("name", ["tekken", "qwen", "deepseek2", "llama2"])
+def test_huge_words_take_no_quadratic_time(name):
+    def text(size):
+        return "".join(run * size + "1" for run in ["e", "H", " ", "\n ", "\u0301\u0323", "."])
+
+    library = save_tokenizer(name)
+    Path("text.txt").write_bytes(text(900).encode())
+    assert tokenize("text.txt") == library.encode(text(900)).ids
+    Path("text.txt").write_bytes(text(400_000).encode())
+    tokenize("text.txt", "--threads=1", program=RELEASE, preexec_fn=limit(resource.RLIMIT_CPU, 9))
+
+
+def limit(what, most):
+    return lambda: resource.setrlimit(what, (most, most))
+
+
+@pytest.mark.parametrize("name", ["qwen", "llama2", "mistral"])
+def test_one_long_line_needs_little_memory(name):
+    library = save_tokenizer(name)
+    sentence = " The quick brown fox didn't jump;"
+    Path("line.txt").write_text("A" + sentence * 1_000_000)
+    arguments = ["line.txt", "--threads=1"]
+    ids = tokenize(*arguments, program=RELEASE, preexec_fn=limit(resource.RLIMIT_DATA, 24 << 20))
+    few, more = (library.encode("A" + sentence * count).ids for count in (8, 16))
+    assert len(ids) == len(few) + (len(more) - len(few)) * (1_000_000 - 8) // 8
+    assert ids[-20:] == more[-20:]
+
+
+def test_the_type_is_the_smallest_that_fits():
+    Path("text.txt").write_text("ab")
+    assert tokenize("text.txt", tokenizer="bytes") == [97, 98]
+    assert np.load("ids.npy").dtype == np.uint8
+    for highest, dtype in [(65535, np.uint16), (65536, np.uint32)]:
+        model = {"vocab": {"a": 1, "b": highest}, "merges": []}
+        Path("t.json").write_text(json.dumps({"model": model}))
+        assert tokenize("text.txt", tokenizer="t.json") == [1, highest]
+        assert np.load("ids.npy").dtype == dtype
+
+
+def split_by(pattern):
+    split = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated"}
+    return {"pre_tokenizer": split}
+
+
+BPE = {"type": "BPE", "vocab": {"a": 0}, "merges": []}
+UNSUPPORTED = {
+    "Unigram": {"model": {"type": "Unigram", "vocab": [["a", 0.0]]}},
+    "WordPiece": {"model": {"type": "WordPiece", "vocab": {"a": 0}}},
+    "dropout": {"model": {**BPE, "dropout": 0.1}},
+    "end_of_word_suffix": {"model": {**BPE, "end_of_word_suffix": "</w>"}},
+    "novelty": {"pre_tokenizer": {"type": "Whitespace", "novelty": True}},
+    "Precompiled": {"normalizer": {"type": "Sequence", "normalizers": [{"type": "Precompiled"}]}},
+    "UnicodeScripts": {"pre_tokenizer": {"type": "UnicodeScripts"}},
+    "Novel": {"post_processor": {"type": "Novel"}},
+    "general category": split_by(r"\p{Han}+"),
+    "&&": split_by(r"[\p{L}&&a]"),
+    "no characters": split_by("a*"),
+    "back reference": split_by(r"(a)\1"),
+}
+
+
+@pytest.mark.parametrize("name", UNSUPPORTED)
+def test_what_would_change_ids_is_refused_by_name(name):
+    Path("t.json").write_text(json.dumps({"model": BPE, **UNSUPPORTED[name]}))
+    Path("a.txt").write_text("a")
+    saying = ["t.json", name, "ids in a .npy file"]
+    refused("tokenize", "--tokenizer=t.json", "a.txt", "-o", "ids.npy", saying=saying)
+
+
+def test_tokenizers_that_are_absent_or_broken():
+    Path("a.txt").write_text("a")
+    command = ["tokenize", "--tokenizer=words", "a.txt", "-o", "ids.npy"]
+    refused(*command, saying=["no tokenizer is at words"])
+    Path("words").mkdir()
+    Path("words/tokenizer.model").write_bytes(b"\n\x0e")
+    refused(*command, saying=["tokenizer.model", "no tokenizer.json", ".npy"])
+    for model, message in [
+        ({**BPE, "merges": ["a b"]}, 'merge "a b"'),
+        ({**BPE, "vocab": {"a": -1}}, 'id of "a"'),
+        ({**BPE, "unk_token": "?"}, "unk_token"),
+        ({**BPE, "fuse_unk": "yes"}, "fuse_unk"),
+    ]:
+        Path("words/tokenizer.json").write_text(json.dumps({"model": model}))
+        refused(*command, saying=[message])
