@@ -12,7 +12,7 @@ static const char *const field_names[FIELDS] = {"text", "prompt", "completion"};
 typedef struct {
     const char *at, *end;
     const char *expected;     /* what should have come at `at`, once something else did */
-    text_span values[FIELDS]; /* as written; null counts as absent */
+    text_span values[FIELDS]; /* as written */
     const char *repeated;
     byte_buffer *keys; /* if not NULL, lists the record's keys */
 } scanner;
@@ -96,7 +96,7 @@ static void note_member(scanner *s, text_span key, text_span value)
         if (key.size != strlen(name) + 2 || memcmp(key.bytes + 1, name, key.size - 2) != 0)
             continue;
         if (s->values[field].bytes) s->repeated = name;
-        if (*value.bytes != 'n') s->values[field] = value;
+        s->values[field] = value;
     }
 }
 

@@ -6,12 +6,12 @@
 
 #include <stdlib.h>
 
-enum { WORD_BYTES = 30, WORD_IDS = 8, REMEMBERED_WORDS = 1 << 16 };
+enum { SHORT_WORD = 30, LONGEST_REMEMBERED = 512, WORD_SLOTS = 1 << 17, WORD_STORE = 4 << 20 };
 
-typedef struct remembered_word {
-    uint8_t size, count;
-    char text[WORD_BYTES];
-    int32_t ids[WORD_IDS];
+/* Its ids are followed by its text, and by padding. */
+typedef struct {
+    uint16_t size, count;
+    int32_t ids[];
 } remembered_word;
 
 /* In a list, linked by index. One that has been merged into its left neighbour has no id. */
@@ -142,23 +142,40 @@ static void encode_afresh(const bpe_model *m, bpe_memory *memory, text_span word
     for (int32_t i = 0; i < (int32_t)count; i = symbols[i].after) add_id(ids, symbols[i].id);
 }
 
+/* When the store is full, all is forgotten. */
+static void remember(bpe_memory *memory, uint32_t *slot, text_span word, text_span ids)
+{
+    byte_buffer *store = &memory->words;
+    const size_t size = sizeof(remembered_word) + ids.size + (word.size + 3) / 4 * 4;
+    if (store->size + size > WORD_STORE) {
+        memset(memory->slots, 0, WORD_SLOTS * sizeof *memory->slots);
+        store->size = 0;
+    }
+    if (!buffer_reserve(store, size)) return;
+    remembered_word *known = (remembered_word *)(store->bytes + store->size);
+    *known = (remembered_word){(uint16_t)word.size, (uint16_t)(ids.size / sizeof(int32_t))};
+    memcpy(known->ids, ids.bytes, ids.size);
+    memcpy(known->ids + known->count, word.bytes, word.size);
+    *slot = (uint32_t)store->size + 1;
+    store->size += size;
+}
+
 static void encode_word(const bpe_model *m, bpe_memory *memory, text_span word, byte_buffer *ids)
 {
-    remembered_word *known =
-        memory->words && word.size <= WORD_BYTES
-            ? &memory->words[checksum_of(word.bytes, word.size, 0) % REMEMBERED_WORDS]
-            : NULL;
-    if (known && known->size == word.size && memcmp(known->text, word.bytes, word.size) == 0) {
+    uint32_t *slot = memory->slots && word.size <= LONGEST_REMEMBERED
+                         ? &memory->slots[checksum_of(word.bytes, word.size, 0) % WORD_SLOTS]
+                         : NULL;
+    const remembered_word *known =
+        slot && *slot ? (const remembered_word *)(memory->words.bytes + *slot - 1) : NULL;
+    if (known && known->size == word.size &&
+        memcmp(known->ids + known->count, word.bytes, word.size) == 0) {
         for (int i = 0; i < known->count; i++) add_id(ids, known->ids[i]);
         return;
     }
     const size_t start = ids->size;
     encode_afresh(m, memory, word, ids);
-    const size_t count = (ids->size - start) / sizeof(int32_t);
-    if (!known || count == 0 || count > WORD_IDS || ids->failed) return;
-    *known = (remembered_word){(uint8_t)word.size, (uint8_t)count};
-    memcpy(known->text, word.bytes, word.size);
-    memcpy(known->ids, ids->bytes + start, ids->size - start);
+    if (slot && ids->size > start && !ids->failed)
+        remember(memory, slot, word, (text_span){ids->bytes + start, ids->size - start});
 }
 
 static bool is_token(const bpe_model *m, int32_t code)
@@ -178,9 +195,9 @@ bool bpe_keeps_apart(const bpe_model *m, int32_t a, int32_t b)
 void bpe_encode(const bpe_model *m, bpe_memory *memory, const char *word, size_t size,
                 byte_buffer *ids)
 {
-    if (!memory->words) memory->words = calloc(REMEMBERED_WORDS, sizeof *memory->words);
+    if (!memory->slots) memory->slots = calloc(WORD_SLOTS, sizeof *memory->slots);
     const char *start = word, *end = word + size;
-    if (size > WORD_BYTES && !m->spells_bytes) {
+    if (size > SHORT_WORD && !m->spells_bytes) {
         const char *at = word;
         for (int32_t a = utf8_next(&at), b; at < end; a = b) {
             const char *cut = at;
@@ -195,7 +212,8 @@ void bpe_encode(const bpe_model *m, bpe_memory *memory, const char *word, size_t
 
 void bpe_memory_free(bpe_memory *memory)
 {
-    free(memory->words);
+    free(memory->slots);
+    buffer_free(&memory->words);
     buffer_free(&memory->spelled);
     buffer_free(&memory->symbols);
     buffer_free(&memory->queue);

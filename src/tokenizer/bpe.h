@@ -24,8 +24,8 @@ void bpe_free(bpe_model *m);
 
 /* One thread's memory, with the ids of recent words. All zero is a new one, for one model. */
 typedef struct {
-    struct remembered_word *words;
-    byte_buffer spelled, symbols, queue;
+    uint32_t *slots; /* by a word's hash: one more than its offset in `words`, or 0 */
+    byte_buffer words, spelled, symbols, queue;
 } bpe_memory;
 void bpe_memory_free(bpe_memory *memory);
 

@@ -152,7 +152,7 @@ static int32_t last_in_form(int32_t code, normal_form form)
     char bytes[4];
     byte_buffer text = {0};
     add_in_form(&text, bytes, utf8_encode(code, bytes), form);
-    const int32_t last = text.failed ? -1 : utf8_before(text.bytes + text.size);
+    const int32_t last = text.failed || !text.size ? -1 : utf8_before(text.bytes + text.size);
     buffer_free(&text);
     return last;
 }

@@ -52,7 +52,9 @@ static moiety_status open_encoder(text_encoder **out, const char *name, moiety_e
         status =
             REFUSE(err, "no tokenizer is at %s; name a tokenizer.json, its folder, or bytes", name);
     if (!status) status = read_fallback_end(&end, name, err);
-    if (!status && (status = encoder_open(out, &t, end, err))) error_prefix(err, "%s", name);
+    if (!status && (status = encoder_open(out, &t, end, err)))
+        error_prefix(err, "%s",
+                     strcmp(path_name(name), "tokenizer.json") ? name : path_parent(name).text);
     tokenizer_free(&t);
     return status;
 }

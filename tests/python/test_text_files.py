@@ -110,7 +110,7 @@ def test_other_keys_may_hold_anything():
     [
         ('{"content": "a", "id": 1}', ['"content", "id"', '"text"']),
         ('{"prompt": "a"}', ['keys "prompt"', '"completion"']),
-        ('{"text": ["a"]}', ["not a string"]),
+        ('{"text": null}', ["not a string"]),
         ('{"text": "a", "prompt": "b", "completion": "c"}', ["line 1", "one kind"]),
         ('{"text": "a", "text": "b"}', ["twice"]),
         (r'{"text": "\ud83d"}', ["half a character"]),
