@@ -28,10 +28,13 @@ static moiety_status compile(pcre2_code **out, const char *text, moiety_error *e
     pcre2_compile_context *context = pcre2_compile_context_create(NULL);
     if (!context) return FAIL_MEMORY(err);
     pcre2_set_newline(context, PCRE2_NEWLINE_LF);
+    /* The shortcuts of PCRE2 10.42's machine code can backtrack into an atomic group. */
+    const uint32_t shortcuts =
+        strstr(text, "(?>") || strstr(text, "){") ? PCRE2_NO_START_OPTIMIZE : 0;
     int problem;
     PCRE2_SIZE offset;
-    *out = pcre2_compile((PCRE2_SPTR)text, PCRE2_ZERO_TERMINATED, PCRE2_UTF | PCRE2_MULTILINE,
-                         &problem, &offset, context);
+    *out = pcre2_compile((PCRE2_SPTR)text, PCRE2_ZERO_TERMINATED,
+                         PCRE2_UTF | PCRE2_MULTILINE | shortcuts, &problem, &offset, context);
     pcre2_compile_context_free(context);
     if (*out) return MOIETY_OK;
     PCRE2_UCHAR message[128];

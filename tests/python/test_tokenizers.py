@@ -91,7 +91,7 @@ def test_each_metaspace(scheme, split):
 
 def test_where_oniguruma_differs_from_pcre2():
     patterns = [r"\d{1,2}+", "se{1}?", "xe{,2}", r"[a[x-z]]+", r"\w$", r"^\S", r"\u00e9|[\W]"]
-    for pattern in patterns:
+    for pattern in [*patterns, r"(?>\W{1,3}\s*)\p{P}"]:
         library = save_with(normalizer=norm.Replace(Regex(pattern), "#"))
         assert_records_match(library, [awkward_text(400)])
 
