@@ -6,15 +6,15 @@
 #include <stdlib.h>
 
 static const char help[] =
-    "usage: moiety eval MODEL --data FILE [--seq-len N] [--threads N] [--json]\n"
+    "usage: moiety eval MODEL --data FILE [--seq-len N] [--dtype TYPE] [--threads N] [--json]\n"
     "\n"
-    "Prints a model's mean loss and perplexity over the whole of the data. MODEL is a Hugging "
-    "Face\n"
-    "folder, or a run's output.dir.\n"
+    "Prints a model's mean loss and perplexity over the whole of the data. MODEL is a\n"
+    "Hugging Face folder, a name in the local hub cache, or a run's output.dir.\n"
     "\n"
     "options:\n"
-    "  --data FILE    text or .npy token ids; a quoted glob, or several --data, join files\n"
+    "  --data FILE    text, JSON Lines or token ids; a quoted glob, or several --data, join files\n"
     "  --seq-len N    tokens in a sequence (default: as trained, or else at most 1024)\n"
+    "  --dtype TYPE   of the ids in a .bin file, such as uint16\n"
     "  --threads N    (default: every core)\n"
     "  --json         print the result as JSON\n"
     "\n"
@@ -24,6 +24,7 @@ static const char help[] =
 
 typedef struct {
     words models, data;
+    const char *dtype;
     int64_t seq_len, threads;
     bool json;
 } request;
@@ -45,12 +46,17 @@ static int evaluate(const request *r)
     moiety_status status = moiety_model_load(&model, r->models.items[0], (int)r->threads, &err);
     progress_meter meter = progress_start("token", 0, 0);
     if (!status)
-        status = moiety_model_evaluate(model, r->data.items, r->data.count, r->seq_len,
+        status = moiety_model_evaluate(model, r->data.items, r->data.count, r->dtype, r->seq_len,
                                        show_progress, &meter, &result, &err);
     progress_clear(&meter);
     moiety_model_free(model);
     if (status) return report_failure(status, &err);
 
+    if (result.cut)
+        fprintf(stderr,
+                "moiety: %lld examples are longer than %lld tokens, and lost their end; --seq-len "
+                "raises that\n",
+                (long long)result.cut, (long long)result.seq_len);
     const double perplexity = exp(result.loss);
     if (r->json)
         return print_json(json_pack("{s:f, s:o, s:I, s:I}", "loss", result.loss, "perplexity",
@@ -67,6 +73,7 @@ static int run(int argc, char **argv)
     request r = {0};
     const option options[] = {{"--data", .list = &r.data},
                               {"--seq-len", .integer = &r.seq_len, .least = 1, .most = 1 << 24},
+                              {"--dtype", .text = &r.dtype},
                               {"--threads", .integer = &r.threads, .least = 1, .most = 1024},
                               {"--json", .flag = &r.json},
                               {0}};

@@ -43,7 +43,11 @@ static void print_heading(const json_t *found)
 
 static void print_model(const json_t *found)
 {
-    if (json_object_get(found, "parameters"))
+    if (json_object_get(found, "parameters") && count_at(found, "experts") == 0)
+        printf("%s: %lld dense layers of width %lld, %lld ids\n%lld parameters\n",
+               text_at(found, "model_type"), count_at(found, "layers"), count_at(found, "width"),
+               count_at(found, "vocab_size"), count_at(found, "parameters"));
+    else if (json_object_get(found, "parameters"))
         printf("%s: %lld layers of width %lld, %lld of %lld experts for each token, %lld ids\n"
                "%lld parameters, %lld of them for each token\n",
                text_at(found, "model_type"), count_at(found, "layers"), count_at(found, "width"),

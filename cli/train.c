@@ -1,6 +1,5 @@
 /* moiety train */
-#include "command.h"
-#include "progress.h"
+#include "findings.h"
 #include "signals.h"
 
 #include <math.h>
@@ -152,7 +151,10 @@ static int train_on(moiety_comm *world, const words *rest, bool accepts, bool js
         moiety_run_load(&run, rest->items[0], rest->items + 1, rest->count - 1, &err);
     status = moiety_comm_agree(world, status, &err);
     if (!status && accepts) moiety_run_accept_changes(run);
+    progress_meter meter = progress_start("tokenized MB", 0, 0);
+    if (!status) moiety_run_watch_tokenizing(run, show_megabytes, &meter);
     if (!status) status = moiety_trainer_open(&trainer, run, world, &err);
+    progress_clear(&meter);
     int outcome = status ? fail(world, status, &err) : EXIT_DONE;
     if (!status && (status = take_steps(trainer, world, &err))) {
         fail(world, status, &err);

@@ -41,7 +41,7 @@ static void use_bytes(const void *bytes, size_t size, const char *run_file, cons
     moiety_model_free(model);
 
     moiety_evaluation result;
-    check(moiety_model_evaluate(copy, &data, 1, 0, NULL, NULL, &result, &err));
+    check(moiety_model_evaluate(copy, &data, 1, NULL, 0, NULL, NULL, &result, &err));
     printf("halfway, the copy measures loss %.9f\n", result.loss);
 
     moiety_run *run;

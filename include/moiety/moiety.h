@@ -90,12 +90,17 @@ MOIETY_API void moiety_run_free(moiety_run *run);
 /* Lets the run resume a checkpoint that other settings or data made, as long as its tensors fit. */
 MOIETY_API void moiety_run_accept_changes(moiety_run *run);
 
+/* Has `report` hear how many bytes of the data are done, if opening a trainer has to tokenize it.
+ */
+MOIETY_API void moiety_run_watch_tokenizing(moiety_run *run, moiety_progress_callback report,
+                                            void *user);
+
 typedef struct moiety_trainer moiety_trainer;
 
 /* Opens a run, from the newest whole checkpoint in its output folder if there is one.
  *
- * Collective. All input is checked before anything is written. `run` and `world` are borrowed and
- * must outlive the trainer. Free `*out` with moiety_trainer_free. */
+ * Collective. All input is checked before anything but the cache of token ids is written. `run` and
+ * `world` are borrowed and must outlive the trainer. Free `*out` with moiety_trainer_free. */
 MOIETY_API moiety_status moiety_trainer_open(moiety_trainer **out, const moiety_run *run,
                                              moiety_comm *world, moiety_error *err);
 
@@ -148,9 +153,9 @@ MOIETY_API double moiety_plan_value(const moiety_plan *plan, size_t index, const
 
 typedef struct moiety_model moiety_model;
 
-/* Loads a Hugging Face folder, or the newest checkpoint of a run's output folder. `threads` is 0
- * for every available core. A checkpoint's weights are held to their checksums. Free with
- * moiety_model_free. */
+/* Loads a Hugging Face folder, a model in the local hub cache by its name, or the newest checkpoint
+ * of a run's output folder. `threads` is 0 for every available core. A checkpoint's weights are
+ * held to their checksums. Free with moiety_model_free. */
 MOIETY_API moiety_status moiety_model_load(moiety_model **out, const char *folder, int threads,
                                            moiety_error *err);
 MOIETY_API void moiety_model_free(moiety_model *model);
@@ -163,17 +168,20 @@ MOIETY_API moiety_status moiety_model_logits(moiety_model *model, const int32_t 
 
 typedef struct moiety_evaluation {
     double loss;     /* mean cross-entropy in nats */
-    int64_t tokens;  /* how many were predicted: all but the first */
+    int64_t tokens;  /* how many were predicted */
     int64_t seq_len; /* the length that was used */
+    int64_t cut;     /* prompts with their completions that were longer, and lost their end */
 } moiety_evaluation;
 
 /* Measures the loss over all of the files that `data` names by path or glob, end to end, cut into
  * sequences of `seq_len`. With 0 that is the length the model was trained at or, when that is
- * unknown, at most 1024. `report`, which may be NULL, hears how many tokens are done. */
+ * unknown, at most 1024. `dtype`, such as "uint16", is that of the ids in .bin files, and may be
+ * NULL if there are none. `report`, which may be NULL, hears how many tokens are done. */
 MOIETY_API moiety_status moiety_model_evaluate(moiety_model *model, const char *const *data,
-                                               size_t data_count, int64_t seq_len,
-                                               moiety_progress_callback report, void *user,
-                                               moiety_evaluation *result, moiety_error *err);
+                                               size_t data_count, const char *dtype,
+                                               int64_t seq_len, moiety_progress_callback report,
+                                               void *user, moiety_evaluation *result,
+                                               moiety_error *err);
 
 typedef struct moiety_sampling {
     int64_t max_tokens; /* at most this many new tokens */
@@ -267,6 +275,10 @@ typedef struct moiety_conversion {
     const char *dtype; /* of the weights and their average: "fp32", "bf16" or "fp16"; NULL: as is */
     int64_t shard_bytes; /* the most in a file, unless one tensor is larger; 0: 1 GiB */
     bool weights_only;   /* leave out the optimizer, the average and trainer.json */
+    /* With experts, a dense Llama or Mistral becomes a Mixtral with the same outputs. Each expert
+     * is a copy of its layer's MLP, and the routers are drawn from the seed. */
+    int64_t experts, top_k;
+    uint64_t seed;
 } moiety_conversion;
 
 /* `to` must be new or empty. It appears whole, or not at all. */

@@ -21,12 +21,29 @@ static philox4x64_ctr_t draw(random_key key, uint64_t a, uint64_t b, uint64_t c)
                       ((philox4x64_key_t){{key.seed, key.purpose}}));
 }
 
+random_key random_key_at(random_key key, uint64_t a, uint64_t b)
+{
+    const philox4x64_ctr_t words = draw(key, a, b, UINT64_MAX);
+    return (random_key){words.v[0], words.v[1]};
+}
+
 double random_uniform(random_key key, uint64_t index)
 {
     return (double)(draw(key, index, 0, 0).v[0] >> 11) * 0x1p-53;
 }
 
-enum { NORMALS_PER_DRAW = 8 };
+enum { UNIFORMS_PER_DRAW = 8, NORMALS_PER_DRAW = 8 };
+
+void random_uniforms(random_key key, uint64_t first, int64_t count, float *out)
+{
+    philox4x64_ctr_t words = {{0}};
+    for (int64_t i = 0; i < count; i++) {
+        const uint64_t at = first + (uint64_t)i, half = at % UNIFORMS_PER_DRAW;
+        if (i == 0 || half == 0) words = draw(key, at / UNIFORMS_PER_DRAW, 0, 0);
+        const uint32_t bits = (uint32_t)(words.v[half / 2] >> half % 2 * 32);
+        out[i] = (float)(bits >> 8 | 1) * 0x1p-24F;
+    }
+}
 
 /* Box and Muller's transform: each 64-bit word gives a radius and an angle, and so two normals. */
 static void draw_normals(random_key key, uint64_t index, double out[NORMALS_PER_DRAW])

@@ -12,8 +12,14 @@ typedef struct {
 /* Keys with different purposes, such as tensor names, give unrelated sequences. */
 random_key random_key_for(uint64_t seed, const char *purpose);
 
+/* One of a key's offspring, whose sequences are unrelated to its own and to each other's. */
+random_key random_key_at(random_key key, uint64_t a, uint64_t b);
+
 /* Uniform in [0, 1). */
 double random_uniform(random_key key, uint64_t index);
+
+/* Elements `first` to `first + count` of a uniform sequence in (0, 1). */
+void random_uniforms(random_key key, uint64_t first, int64_t count, float *out);
 
 /* Elements `first` to `first + count` of a normal sequence with mean 0. */
 void random_normals(random_key key, uint64_t first, int64_t count, double deviation, float *out);

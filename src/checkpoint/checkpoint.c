@@ -5,6 +5,7 @@
 #include "checkpoint/reader.h"
 #include "checkpoint/writer.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 json_t *state_config(const run_state *state)
@@ -22,20 +23,59 @@ moiety_status state_copy_config(model_config *to, const run_state *state, const 
     return status;
 }
 
+/* A store as a set for the writer. */
+typedef struct {
+    const store *store;
+    int64_t *firsts; /* the first entry of each saved tensor */
+} saved_store;
+
 static stored_tensor describe(const tensor_set *set, int64_t index, tensor_name *room)
 {
-    const catalog *c = ((const store *)set->source)->placement->catalog;
-    *room = catalog_name(c, index);
-    return stored_as(room->text, TYPE_F32, entry_shape(&c->entries[index]));
+    const saved_store *s = set->source;
+    const catalog *c = s->store->placement->catalog;
+    *room = catalog_name(c, s->firsts[index]);
+    return stored_as(room->text, TYPE_F32, saved_shape(c, s->firsts[index]));
 }
 
 static moiety_status bring(const tensor_set *set, int64_t index, range bytes, int writer, void *to,
                            moiety_error *err)
 {
     (void)err;
+    const saved_store *s = set->source;
     const int64_t each = sizeof(float);
-    store_bring(set->source, index, (range){bytes.begin / each, bytes.count / each}, writer, to);
+    store_bring(s->store, s->firsts[index], (range){bytes.begin / each, bytes.count / each}, writer,
+                to);
     return MOIETY_OK;
+}
+
+static tensor_set set_of(saved_store *s, state_part part)
+{
+    tensor_set set = {names_of(part).stem, 0, s, describe, bring};
+    const catalog *c = s->store->placement->catalog;
+    for (int64_t i = 0; i < c->count; i = range_end(catalog_saved(c, i))) {
+        if (store_has(s->store, i)) s->firsts[set.count++] = i;
+    }
+    return set;
+}
+
+static moiety_status write_parts(const char *folder, const run_state *state, json_t *manifest,
+                                 moiety_error *err)
+{
+    const placement *p = state->parts[PART_WEIGHTS]->placement;
+    int64_t *firsts = malloc((size_t)(PART_COUNT * p->catalog->count) * sizeof *firsts);
+    saved_store stores[PART_COUNT];
+    tensor_set sets[PART_COUNT];
+    int count = 0;
+    for (state_part part = 0; firsts && part < PART_COUNT; part++) {
+        stores[part] = (saved_store){state->parts[part], firsts + part * p->catalog->count};
+        if (state->parts[part]) sets[count++] = set_of(&stores[part], part);
+    }
+    moiety_status status =
+        moiety_comm_agree(p->mesh.world, firsts ? MOIETY_OK : FAIL_MEMORY(err), err);
+    if (!status)
+        status = write_tensors(p->mesh.world, folder, sets, count, USUAL_FILE_BYTES, manifest, err);
+    free(firsts);
+    return status;
 }
 
 /* What makes a folder of weights one that transformers opens. */
@@ -56,16 +96,8 @@ static moiety_status write_surroundings(const char *folder, const run_state *sta
 moiety_status checkpoint_write(const char *folder, const run_state *state, moiety_error *err)
 {
     const placement *p = state->parts[PART_WEIGHTS]->placement;
-    tensor_set sets[PART_COUNT];
-    int count = 0;
-    for (state_part part = 0; part < PART_COUNT; part++) {
-        if (state->parts[part])
-            sets[count++] = (tensor_set){names_of(part).stem, p->catalog->count,
-                                         (void *)state->parts[part], describe, bring};
-    }
     json_t *manifest = json_object();
-    moiety_status status =
-        write_tensors(p->mesh.world, folder, sets, count, USUAL_FILE_BYTES, manifest, err);
+    moiety_status status = write_parts(folder, state, manifest, err);
     for (state_part part = 0; !status && p->mesh.rank == 0 && part < PART_COUNT; part++) {
         if (state->parts[part] && part_is_model(part))
             status = write_surroundings(part_folder(folder, part).text, state, err);
@@ -103,7 +135,7 @@ moiety_status checkpoint_load(const char *folder, const checkpoint_record *recor
     moiety_comm *world = into->placement->mesh.world;
     const char *stem = names_of(part).stem;
     tensor_reader reader;
-    moiety_status status = reader_open(&reader, folder, stem, into->placement->catalog, err);
+    moiety_status status = reader_open(&reader, folder, part, into->placement->catalog, err);
     if (!status) status = reader_start_sums(&reader, moiety_comm_rank(world) == 0, err);
     if (!status) status = reader_load(&reader, into, err);
     status = moiety_comm_agree(world, status, err);

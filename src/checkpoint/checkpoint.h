@@ -4,8 +4,8 @@
 #include "checkpoint/manifest.h"
 #include "checkpoint/parts.h"
 #include "checkpoint/record.h"
+#include "config/config.h"
 #include "formats/tokenizer.h"
-#include "model/config.h"
 
 /* A view of all that a checkpoint holds. */
 typedef struct {

@@ -1,6 +1,7 @@
 /* Finding a set's files, and listing their tensors. */
 #include "checkpoint/listing.h"
 
+#include "base/hub.h"
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -59,10 +60,12 @@ moiety_status list_tensor_files(text_list *files, const char *folder, const char
     const file_path single = single_file(folder, stem), index = index_file(folder, stem);
     if (path_exists(single.text)) return text_list_add(files, err, "%s", single.text);
     if (path_exists(index.text)) return list_shards(files, index.text, err);
-    return REFUSE(err,
-                  "%s has neither %s.safetensors nor %s.safetensors.index.json; download them, or "
-                  "save the model with transformers' save_pretrained",
-                  folder, stem, stem);
+    error_set(err,
+              "%s has neither %s.safetensors nor %s.safetensors.index.json; download them, or "
+              "save the model with transformers' save_pretrained",
+              folder, stem, stem);
+    hub_append_mend(path_join(folder, "").text, err);
+    return MOIETY_BAD_INPUT;
 }
 
 static moiety_status add_tensor(void *user, const stored_tensor *found, moiety_error *err)

@@ -7,30 +7,63 @@
 #include <stdlib.h>
 #include <string.h>
 
-shape entry_shape(const catalog_entry *entry)
+static shape shape_as(const catalog *c, int64_t index, bool stacked)
 {
-    return entry_is_gain(entry) ? (shape){1, {entry->cols}}
-                                : (shape){2, {entry->rows, entry->cols}};
+    const catalog_entry *entry = &c->entries[index];
+    if (kind_of(entry) != KIND_MATRIX) return (shape){1, {entry->cols}};
+    if (!stacked || entry->expert < 0) return (shape){2, {entry->rows, entry->cols}};
+    const int64_t experts = c->spec.moe.experts, parts = catalog_stack(c, index).count / experts;
+    return (shape){3, {experts, parts * entry->rows, entry->cols}};
+}
+
+shape saved_shape(const catalog *c, int64_t index)
+{
+    return shape_as(c, index, c->spec.family->saves_stacked);
 }
 
 typedef struct {
     tensor_reader *reader;
     json_t *entry_of; /* by name; a stacked name gives the first entry in it */
     size_t file;
+    tensor_name draft_mark, past_last; /* the start of the names in a layer after the last */
+    bool has_draft_mark;
+    moiety_error draft; /* the refusal of such a name, which stands unless the mark is found */
 } search;
+
+static bool is_wanted(const tensor_reader *r, int64_t index)
+{
+    return !r->learners_only || entry_learns(&r->catalog->entries[index]);
+}
 
 static moiety_status index_names(search *s, moiety_error *err)
 {
     const catalog *c = s->reader->catalog;
+    const family *f = c->spec.family;
     moiety_status status = MOIETY_OK;
     for (int64_t i = c->count - 1; !status && i >= 0; i--) {
-        const char *stacked = c->spec.family->stacked_names[c->entries[i].role];
+        const char *stacked = family_stacked_name(f, c->entries[i].role);
+        if (!is_wanted(s->reader, i)) continue;
         json_put(s->entry_of, catalog_name(c, i).text, json_integer(i), &status, err);
         if (stacked)
             json_put(s->entry_of, entry_name_from(stacked, &c->entries[i]).text, json_integer(i),
                      &status, err);
     }
+    const catalog_entry after = {.layer = (int32_t)c->spec.layers};
+    if (f->draft_mark) s->draft_mark = entry_name_from(f->draft_mark, &after);
+    s->past_last = entry_name_from("model.layers.#.", &after);
     return status;
+}
+
+static moiety_status record_stranger(search *s, const char *name, moiety_error *err)
+{
+    const bool may_be_draft =
+        *s->draft_mark.text && strncmp(name, s->past_last.text, strlen(s->past_last.text)) == 0;
+    s->has_draft_mark |= strcmp(name, s->draft_mark.text) == 0;
+    error_set(may_be_draft ? &s->draft : err,
+              "%s holds %s, for which the model has no place; use the config that belongs "
+              "to these weights",
+              s->reader->files.items[s->file], name);
+    return may_be_draft ? MOIETY_OK : MOIETY_BAD_INPUT;
 }
 
 static moiety_status check_tensor(const char *path, const stored_tensor *found, shape wanted,
@@ -49,34 +82,27 @@ static moiety_status check_tensor(const char *path, const stored_tensor *found, 
 
 static moiety_status record(void *user, const stored_tensor *found, moiety_error *err)
 {
-    const search *s = user;
+    search *s = user;
     tensor_reader *r = s->reader;
     const catalog *c = r->catalog;
     const char *path = r->files.items[s->file];
     const tensor_source source = {true, s->file, found->type, found->offset};
     if (text_ends_with(found->name, "rotary_emb.inv_freq"))
         return MOIETY_OK; /* a table, not a weight */
-    if (c->spec.tied && strcmp(found->name, c->spec.family->names[ROLE_HEAD]) == 0) {
+    if (c->spec.tied && strcmp(found->name, family_name(c->spec.family, ROLE_HEAD)) == 0) {
         r->spare_head = source;
-        return check_tensor(path, found, entry_shape(&c->entries[0]), err);
+        return check_tensor(path, found, saved_shape(c, 0), err);
     }
     const json_t *known = json_object_get(s->entry_of, found->name);
-    if (!known)
-        return REFUSE(err,
-                      "%s holds %s, for which the model has no place; use the config that belongs "
-                      "to these weights",
-                      path, found->name);
+    if (!known) return record_stranger(s, found->name, err);
 
     /* A stacked tensor is the catalog's neighbouring entries, end to end. */
     const int64_t first = json_integer_value(known);
     const catalog_entry *entry = &c->entries[first];
     const bool stacked =
-        entry->expert >= 0 && strcmp(found->name, catalog_name(c, first).text) != 0;
-    const int64_t parts = entry->role == ROLE_EXPERT_GATE ? 2 : 1, experts = c->spec.moe.experts;
-    const shape wanted =
-        stacked ? (shape){3, {experts, parts * entry->rows, entry->cols}} : entry_shape(entry);
-    const moiety_status status = check_tensor(path, found, wanted, err);
-    for (int64_t i = 0; !status && i < (stacked ? parts * experts : 1); i++) {
+        c->spec.family->saves_stacked || strcmp(found->name, catalog_name(c, first).text) != 0;
+    const moiety_status status = check_tensor(path, found, shape_as(c, first, stacked), err);
+    for (int64_t i = 0; !status && i < (stacked ? catalog_stack(c, first).count : 1); i++) {
         if (r->sources[first + i].found)
             return REFUSE(err, "%s holds %s, which %s holds already; keep one", path,
                           catalog_name(c, first + i).text,
@@ -96,7 +122,8 @@ static moiety_status check_complete(tensor_reader *r, const char *folder, moiety
     }
     int64_t first = -1, missing = 0;
     for (int64_t i = 0; i < r->catalog->count; i++) {
-        if (!r->sources[i].found && missing++ == 0) first = i;
+        if (catalog_saved(r->catalog, i).begin != i) continue;
+        if (!r->sources[i].found && is_wanted(r, i) && missing++ == 0) first = i;
     }
     if (!missing) return MOIETY_OK;
     error_set(err, "%s lacks the tensor %s", r->files.count == 1 ? r->files.items[0] : folder,
@@ -111,13 +138,14 @@ static moiety_status check_complete(tensor_reader *r, const char *folder, moiety
     return MOIETY_BAD_INPUT;
 }
 
-moiety_status reader_open(tensor_reader *r, const char *folder, const char *stem, const catalog *c,
+moiety_status reader_open(tensor_reader *r, const char *folder, state_part part, const catalog *c,
                           moiety_error *err)
 {
-    *r = (tensor_reader){.catalog = c, .sources = calloc((size_t)c->count, sizeof *r->sources)};
+    *r = (tensor_reader){c, !part_is_model(part),
+                         .sources = calloc((size_t)c->count, sizeof *r->sources)};
     search s = {r, json_object(), 0};
     moiety_status status = r->sources ? index_names(&s, err) : FAIL_MEMORY(err);
-    if (!status) status = list_tensor_files(&r->files, folder, stem, err);
+    if (!status) status = list_tensor_files(&r->files, folder, names_of(part).stem, err);
     for (; !status && s.file < r->files.count; s.file++) {
         input_file file;
         status = input_open(&file, r->files.items[s.file], err);
@@ -125,6 +153,8 @@ moiety_status reader_open(tensor_reader *r, const char *folder, const char *stem
         input_close(&file);
     }
     json_decref(s.entry_of);
+    if (!status && *s.draft.message && !s.has_draft_mark)
+        status = REFUSE(err, "%s", s.draft.message);
     return status ? status : check_complete(r, folder, err);
 }
 
@@ -136,7 +166,7 @@ moiety_status reader_open_store(tensor_reader *r, const store *whole, const cata
     for (int64_t i = 0; i < c->count; i++) {
         if (theirs->count != c->count ||
             strcmp(catalog_name(c, i).text, catalog_name(theirs, i).text) != 0 ||
-            !shape_equal(entry_shape(&c->entries[i]), entry_shape(&theirs->entries[i])))
+            !shape_equal(saved_shape(c, i), saved_shape(theirs, i)))
             return REFUSE(err, "the config gives the model other tensors than it has; leave its "
                                "sizes as they are");
     }

@@ -1,6 +1,7 @@
 /* Finding the folder that a path means, and the checkpoint behind it. */
 #include "checkpoint/model_folder.h"
 
+#include "base/hub.h"
 #include "checkpoint/listing.h"
 #include "checkpoint/run_folder.h"
 
@@ -33,12 +34,17 @@ static moiety_status refuse_run_without_latest(const char *path, moiety_error *e
     return status;
 }
 
-moiety_status find_folder(file_path *folder, const char *path, moiety_error *err)
+moiety_status find_folder(file_path *folder, const char *named, moiety_error *err)
 {
-    if (!path_exists(path))
-        return REFUSE(
-            err, "there is no folder %s; name a Hugging Face model folder or a run's output.dir",
-            path);
+    const file_path resolved = hub_resolve(named);
+    const char *path = resolved.text;
+    if (!path_exists(path)) {
+        error_set(err,
+                  "there is no folder %s; name a Hugging Face model folder or a run's output.dir",
+                  path);
+        hub_append_mend(path, err);
+        return MOIETY_BAD_INPUT;
+    }
     if (!path_is_folder(path))
         return REFUSE(err,
                       "%s is not a folder; name the folder that holds config.json and the weights",
@@ -54,10 +60,12 @@ moiety_status find_model_folder(file_path *folder, const char *path, moiety_erro
 {
     const moiety_status status = find_folder(folder, path, err);
     if (status || path_exists(path_join(folder->text, "config.json").text)) return status;
-    return REFUSE(err,
-                  "%s has no config.json; name a Hugging Face model folder, or a run's output.dir "
-                  "once it has a checkpoint",
-                  folder->text);
+    error_set(err,
+              "%s has no config.json; name a Hugging Face model folder, or a run's output.dir "
+              "once it has a checkpoint",
+              folder->text);
+    hub_append_mend(path_join(folder->text, "").text, err);
+    return MOIETY_BAD_INPUT;
 }
 
 static bool has_record(const char *folder)

@@ -3,9 +3,10 @@
 
 #include "checkpoint/checkpoint.h"
 
-/* `path` itself, or the newest checkpoint if it is a run's output folder. A `latest` in it is
- * followed once and for all, since a running job moves that link. */
-moiety_status find_folder(file_path *folder, const char *path, moiety_error *err);
+/* The folder that is `named`, by its path or as a model in the hub's cache, or the newest
+ * checkpoint if it is a run's output folder. A `latest` in it is followed once and for all, since a
+ * running job moves that link. */
+moiety_status find_folder(file_path *folder, const char *named, moiety_error *err);
 
 /* Likewise, and refuses one without a config.json. */
 moiety_status find_model_folder(file_path *folder, const char *path, moiety_error *err);

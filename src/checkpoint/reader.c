@@ -7,32 +7,25 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { PIECE = 1 << 18 }; /* elements */
 enum { SPARE_HEAD = -1 };
 
 enum { FINGERPRINT_BLOCK = 1024 }; /* elements; part of the format */
 _Static_assert(SUMS_BLOCK % FINGERPRINT_BLOCK == 0, "shards must be cut between those blocks");
 
-typedef struct {
-    const tensor_reader *reader;
-    input_file file;
-    float *piece;
-} cursor;
-
-static moiety_status cursor_init(cursor *c, const tensor_reader *r, moiety_error *err)
+moiety_status cursor_init(tensor_cursor *c, const tensor_reader *r, moiety_error *err)
 {
-    *c = (cursor){.reader = r, .piece = malloc(sizeof(double) * PIECE + FILE_BLOCK)};
+    *c = (tensor_cursor){.reader = r, .piece = malloc(sizeof(double) * CURSOR_PIECE + FILE_BLOCK)};
     return c->piece ? MOIETY_OK : FAIL_MEMORY(err);
 }
 
-static void cursor_free(cursor *c)
+void cursor_free(tensor_cursor *c)
 {
     input_close(&c->file);
     free(c->piece);
 }
 
 /* Elements of a tensor of the catalog, or of SPARE_HEAD, as floats. */
-static moiety_status read_piece(cursor *c, int64_t index, range elements, bool summed,
+static moiety_status read_piece(tensor_cursor *c, int64_t index, range elements, bool summed,
                                 moiety_error *err)
 {
     const tensor_reader *r = c->reader;
@@ -51,16 +44,25 @@ static moiety_status read_piece(cursor *c, int64_t index, range elements, bool s
     return status;
 }
 
+moiety_status cursor_read(tensor_cursor *c, int64_t index, range elements, moiety_error *err)
+{
+    return read_piece(c, index, elements, false, err);
+}
+
 /* As docs/checkpoint-format.md defines a fingerprint. The spare head goes by the embedding's name.
  */
-static moiety_status add_checksums(cursor *c, int64_t index, range part, uint64_t *total,
+static moiety_status add_checksums(tensor_cursor *c, int64_t index, range part, uint64_t *total,
                                    moiety_error *err)
 {
-    const tensor_name name = catalog_name(c->reader->catalog, index == SPARE_HEAD ? 0 : index);
-    const uint64_t seed = checksum_of(name.text, strlen(name.text), 0);
+    const catalog *all = c->reader->catalog;
+    const int64_t entry = index == SPARE_HEAD ? 0 : index;
+    const tensor_name name = catalog_name(all, entry);
+    const int64_t blocks_before = (entry - catalog_saved(all, entry).begin) *
+                                  ceil_div(entry_size(&all->entries[entry]), FINGERPRINT_BLOCK);
+    const uint64_t seed = checksum_of(name.text, strlen(name.text), 0) + (uint64_t)blocks_before;
     moiety_status status = MOIETY_OK;
-    for (int64_t first = part.begin; !status && first < range_end(part); first += PIECE) {
-        const int64_t count = min_i64(PIECE, range_end(part) - first);
+    for (int64_t first = part.begin; !status && first < range_end(part); first += CURSOR_PIECE) {
+        const int64_t count = min_i64(CURSOR_PIECE, range_end(part) - first);
         status = read_piece(c, index, (range){first, count}, false, err);
         for (int64_t at = 0; !status && at < count; at += FINGERPRINT_BLOCK) {
             const size_t bytes = (size_t)min_i64(FINGERPRINT_BLOCK, count - at) * sizeof(float);
@@ -72,9 +74,10 @@ static moiety_status add_checksums(cursor *c, int64_t index, range part, uint64_
 }
 
 /* transformers unties a head that differs from the embedding, whatever the config says. */
-static moiety_status check_spare_head(cursor *c, range part, moiety_error *err)
+moiety_status cursor_check_head(tensor_cursor *c, range part, moiety_error *err)
 {
     const tensor_reader *r = c->reader;
+    if (!r->spare_head.found) return MOIETY_OK;
     uint64_t embedding = 0, head = 0;
     moiety_status status = add_checksums(c, 0, part, &embedding, err);
     if (!status) status = add_checksums(c, SPARE_HEAD, part, &head, err);
@@ -82,7 +85,8 @@ static moiety_status check_spare_head(cursor *c, range part, moiety_error *err)
     return REFUSE(err,
                   "%s: %s differs from the embedding, to which the config ties it; set "
                   "tie_word_embeddings to false",
-                  r->files.items[r->spare_head.file], r->catalog->spec.family->names[ROLE_HEAD]);
+                  r->files.items[r->spare_head.file],
+                  family_name(r->catalog->spec.family, ROLE_HEAD));
 }
 
 /* A file's header is all before its first tensor. */
@@ -90,8 +94,9 @@ static moiety_status sum_headers(tensor_reader *r, moiety_error *err)
 {
     int64_t *ends = calloc(r->files.count, sizeof *ends);
     if (!ends) return FAIL_MEMORY(err);
-    for (const tensor_source *s = r->sources; s < r->sources + r->catalog->count; s++)
-        ends[s->file] = ends[s->file] ? min_i64(ends[s->file], s->offset) : s->offset;
+    for (const tensor_source *s = r->sources; s < r->sources + r->catalog->count; s++) {
+        if (s->found) ends[s->file] = ends[s->file] ? min_i64(ends[s->file], s->offset) : s->offset;
+    }
     input_file open = {0};
     moiety_status status = MOIETY_OK;
     for (size_t file = 0; !status && file < r->files.count; file++) {
@@ -113,18 +118,20 @@ moiety_status reader_start_sums(tensor_reader *r, bool headers, moiety_error *er
 moiety_status reader_load(const tensor_reader *r, const store *into, moiety_error *err)
 {
     device *dev = into->block.dev;
-    cursor c;
+    tensor_cursor c;
     moiety_status status = cursor_init(&c, r, err);
-    if (!status && r->spare_head.found)
-        status = check_spare_head(&c, placement_part(into->placement, 0, OWNED), err);
+    if (!status) status = cursor_check_head(&c, placement_part(into->placement, 0, OWNED), err);
     for (int64_t i = 0; !status && i < r->catalog->count; i++) {
-        const slice part = store_slice(into, i, OWNED);
-        const bool summed = r->sums && !bucket_is_twin(bucket_with(into->placement, i));
-        for (int64_t done = 0; !status && done < part.count; done += PIECE) {
-            const int64_t count = min_i64(PIECE, part.count - done);
+        const range part = placement_part(into->placement, i, OWNED);
+        float *to = store_slice(into, i, OWNED).data;
+        const bool summed =
+            r->sums && r->sources[i].found && !bucket_is_twin(bucket_with(into->placement, i));
+        if (!to && !summed) continue;
+        for (int64_t done = 0; !status && done < part.count; done += CURSOR_PIECE) {
+            const int64_t count = min_i64(CURSOR_PIECE, part.count - done);
             status = read_piece(&c, i, (range){part.begin + done, count}, summed, err);
-            if (!status)
-                dev->memory->upload(dev, part.data + done, c.piece, (size_t)count * sizeof(float));
+            if (!status && to)
+                dev->memory->upload(dev, to + done, c.piece, (size_t)count * sizeof(float));
         }
     }
     cursor_free(&c);
@@ -134,7 +141,7 @@ moiety_status reader_load(const tensor_reader *r, const store *into, moiety_erro
 moiety_status reader_fingerprint(const tensor_reader *r, const placement *p, uint64_t *fingerprint,
                                  moiety_error *err)
 {
-    cursor c;
+    tensor_cursor c;
     moiety_status status = cursor_init(&c, r, err);
     *fingerprint = 0;
     for (int64_t i = 0; !status && i < r->catalog->count; i++) {
@@ -149,7 +156,7 @@ moiety_status reader_sample(const tensor_reader *r, uint64_t *sample, moiety_err
 {
     enum { MOST_TENSORS = 256 };
     const int64_t all = r->catalog->count, taken = min_i64(all, MOST_TENSORS);
-    cursor c;
+    tensor_cursor c;
     moiety_status status = cursor_init(&c, r, err);
     *sample = 0;
     for (int64_t n = 0; !status && n < taken; n++) {

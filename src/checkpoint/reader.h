@@ -3,8 +3,8 @@
 #pragma once
 
 #include "base/text.h"
+#include "checkpoint/parts.h"
 #include "formats/safetensors.h"
-#include "model/store.h"
 
 typedef struct {
     bool found;
@@ -16,6 +16,7 @@ typedef struct {
 /* All zero is a closed one. */
 typedef struct {
     const catalog *catalog;
+    bool learners_only; /* the files have nothing for the other tensors */
     text_list files;
     tensor_source *sources;   /* one for each entry */
     tensor_source spare_head; /* a head that a tied model's files carry as well */
@@ -23,9 +24,9 @@ typedef struct {
     uint64_t *sums;           /* one for each file, or NULL */
 } tensor_reader;
 
-/* Finds every tensor of the catalog in `<stem>.safetensors`, or in the shards that its index names.
+/* Finds the catalog's tensors in a part's safetensors file, or in the shards that its index names.
  * A tensor that is missing, misshapen or left over is bad input. Close it even after a failure. */
-moiety_status reader_open(tensor_reader *r, const char *folder, const char *stem, const catalog *c,
+moiety_status reader_open(tensor_reader *r, const char *folder, state_part part, const catalog *c,
                           moiety_error *err);
 moiety_status reader_open_store(tensor_reader *r, const store *whole, const catalog *c,
                                 moiety_error *err);
@@ -47,5 +48,22 @@ moiety_status reader_fingerprint(const tensor_reader *r, const placement *p, uin
  * model from another, and so little that every rank can read it. */
 moiety_status reader_sample(const tensor_reader *r, uint64_t *sample, moiety_error *err);
 
-/* A vector has one axis. */
-shape entry_shape(const catalog_entry *entry);
+/* Reads elements of one entry of the catalog as floats, in any order. */
+typedef struct {
+    const tensor_reader *reader;
+    input_file file;
+    float *piece; /* what was read last */
+} tensor_cursor;
+
+enum { CURSOR_PIECE = 1 << 18 }; /* the most elements at a time */
+
+/* Free it even after a failure. */
+moiety_status cursor_init(tensor_cursor *c, const tensor_reader *r, moiety_error *err);
+moiety_status cursor_read(tensor_cursor *c, int64_t index, range elements, moiety_error *err);
+void cursor_free(tensor_cursor *c);
+
+/* Refuses a spare head that differs from the embedding within those elements. */
+moiety_status cursor_check_head(tensor_cursor *c, range elements, moiety_error *err);
+
+/* Of the saved tensor that has an entry. A vector has one axis. */
+shape saved_shape(const catalog *c, int64_t index);

@@ -98,6 +98,17 @@ void record_free(checkpoint_record *record)
     *record = (checkpoint_record){0};
 }
 
+moiety_status record_freeze(const checkpoint_record *record, text_list *globs, moiety_error *err)
+{
+    const json_t *list = json_object_get(record->settings, FREEZE_KEY);
+    moiety_status status = MOIETY_OK;
+    for (size_t i = 0; !status && i < json_array_size(list); i++) {
+        const char *glob = json_string_value(json_array_get(list, i));
+        if (glob) status = text_list_add(globs, err, "%s", glob);
+    }
+    return status;
+}
+
 moiety_status record_write(const checkpoint_record *record, json_t *manifest, const char *folder,
                            moiety_error *err)
 {

@@ -1,6 +1,7 @@
 /* A checkpoint's record, trainer.json. docs/checkpoint-format.md specifies it. */
 #pragma once
 
+#include "base/text.h"
 #include "formats/json.h"
 
 #define RECORD_NAME "trainer.json"
@@ -36,6 +37,11 @@ moiety_status record_from_json(checkpoint_record *record, json_t *value, const c
                                moiety_error *err);
 moiety_status record_read(checkpoint_record *record, const char *folder, moiety_error *err);
 void record_free(checkpoint_record *record);
+
+#define FREEZE_KEY "model.freeze"
+
+/* Adds the globs of the tensors that its run froze, and so has no moments for. */
+moiety_status record_freeze(const checkpoint_record *record, text_list *globs, moiety_error *err);
 
 /* The last step in writing a checkpoint: completes the manifest from the folder, and writes the
  * record with it. */

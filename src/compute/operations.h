@@ -21,12 +21,20 @@ typedef struct {
     const weight *weights; /* host, [count][parts] */
     int parts;
     int count;
-    const row_span *spans; /* host, [count]; NULL for a single matrix that takes every row */
+    const row_span *spans;  /* host, [count]; NULL for a single matrix that takes every row */
+    const weight *biases;   /* host, [count][parts], each one row; or NULL */
+    const float *bias_gate; /* what each row's bias is multiplied by; NULL: 1 */
 } matrices;
 
 static inline matrices one_matrix(const weight *weights, int parts)
 {
-    return (matrices){weights, parts, 1, 0};
+    return (matrices){weights, parts, 1};
+}
+
+static inline matrices with_biases(matrices w, const weight *biases)
+{
+    w.biases = biases;
+    return w;
 }
 
 /* Lets the gradient of a single weight be summed over several calls, with the bits of one call. */
@@ -38,7 +46,7 @@ typedef struct {
 
 #define WHOLE_SHARE ((gradient_carry){0})
 
-enum { MAX_HEAD_DIM = 2048 };
+enum { MAX_HEAD_DIM = 2048, MAX_EXPERTS = 65536 };
 
 /* Causal attention within each of several sequences that lie one after another. */
 typedef struct {
@@ -50,19 +58,65 @@ typedef struct {
     tensor q, k, v;        /* [T, heads * head_dim], [past + T, kv_heads * head_dim] twice */
     tensor out;            /* like q */
     tensor stats;          /* [T, 2 * heads]: what backward needs to rebuild the probabilities */
+    float scale;           /* of the scores */
 } attention_problem;
 
-/* T tokens, each sent to the best k of E experts. The R = T * k assignments are rows, sorted by
- * expert and then by token. */
+/* How a token's logits become its choice of experts, and their gates. */
 typedef struct {
-    tensor probs;    /* [T,E] */
-    tensor gates;    /* [T,k], summing to one */
+    bool sigmoid;   /* of each logit is its score; otherwise their softmax is */
+    bool normalise; /* the chosen scores are divided by their sum */
+    float scale;    /* and then multiplied by this, which is not zero */
+    /* With several groups, which are runs of two or more experts, the choice is within the
+     * `top_groups` whose best two add up to most. */
+    int64_t groups, top_groups;
+} scoring;
+
+/* Each expert has a count of its rows, of the choices that it got before any was dropped, and of
+ * the first choices among those. */
+enum { COUNT_ROWS, COUNT_CHOSEN, COUNT_FIRST, COUNT_KINDS };
+
+enum { NO_ROW = -1 };
+
+/* T tokens, each of which chooses the best k of E experts. The R <= T * k choices that are admitted
+ * are rows, sorted by expert and then by token. The first three fields are given. */
+typedef struct {
+    scoring scoring;
+    tensor logits;     /* [T,E] */
+    const float *bias; /* [E]: added to the scores for choosing, and for nothing else; or NULL */
+
+    tensor probs;    /* [T,E]: the scores over their sum */
+    tensor gates;    /* [T,k] */
     int32_t *choice; /* [T,k] experts, best first; ties go to the lower index */
-    int32_t *place;  /* [T,k] the row of each assignment */
+    int32_t *place;  /* [T,k] the row of each choice, or NO_ROW */
     int32_t *token;  /* [R] the token of each row */
     float *row_gate; /* [R] */
-    int32_t *counts; /* [E] rows of each expert */
+    int32_t *counts; /* [COUNT_KINDS][E] */
 } routing;
+
+/* All first choices queue for their experts before any second one, and so on. */
+typedef struct {
+    int64_t capacity; /* an expert admits this many */
+    /* Room for [T]. With it tokens queue by their largest probability, and without it in order. */
+    int64_t *order;
+} admission;
+
+typedef enum {
+    ACTIVATION_SWIGLU, /* silu(a) * b, of a row [a, b] */
+    ACTIVATION_RELU,
+    ACTIVATION_GELU,
+} activation;
+
+/* A row draws by its sequence's number and its place in it, and so alike in any batch. */
+typedef struct {
+    random_key key;
+    int64_t first;                      /* added to each `sequence` */
+    const int32_t *sequence, *position; /* of each row */
+} row_keys;
+
+typedef enum {
+    DISTURB_NOISE,  /* x + size * a standard normal */
+    DISTURB_JITTER, /* x * a uniform from 1 - size to 1 + size */
+} disturbance;
 
 /* A run of one weight's elements with their state. `first` and `second` are Adam's moments; SGD
  * keeps its momentum, if it has any, in `first`. */
@@ -91,50 +145,68 @@ enum {
 };
 
 typedef struct {
-    /* y = x W^T + add, where `add` may be none. */
+    /* y = x W^T + bias + add, where `add` may be none. */
     void (*linear)(device *dev, tensor y, picked_rows x, matrices w, tensor add);
     /* dx = dy W */
     void (*linear_backward)(device *dev, tensor dx, picked_rows dy, matrices w);
     /* Adds dy^T x over each matrix's rows, as one share, to its weights' sinks. */
     void (*linear_gradient)(device *dev, matrices w, picked_rows dy, picked_rows x,
                             gradient_carry carry);
+    /* Likewise for the biases, which it must have. */
+    void (*bias_gradient)(device *dev, matrices w, picked_rows dy);
 
     void (*embed)(device *dev, tensor y, tensor table, const int32_t *ids);
     /* Id `skip` gets no gradient. `work` holds table rows + dy rows integers. */
     void (*embed_gradient)(device *dev, const weight *table, tensor dy, const int32_t *ids,
                            int32_t skip, int32_t *work);
 
-    /* y = x * scale * gain, with scale[row] = 1 / sqrt(mean(x^2) + eps) kept for backward. */
+    /* y = x * scale * gain, with scale = 1 / sqrt(mean(x^2) + eps) kept for backward. A row that is
+     * several times as wide as the gain is that many heads, each with a scale of its own. */
     void (*rms_norm)(device *dev, tensor y, float *scale, tensor x, tensor gain, float eps);
     /* dx includes `add`, which may be none. `gain_parts` gets a row per NORM_BLOCK_ROWS rows. */
     void (*rms_norm_backward)(device *dev, tensor dx, tensor gain_parts, tensor dy, tensor x,
                               const float *scale, tensor gain, tensor add);
     /* Adds the sum of the rows, as one share, to the sink. */
     void (*sum_rows)(device *dev, sink out, tensor x);
+    /* y = x * factor + add, where `add` may be none. In place if y is either. */
+    void (*scale)(device *dev, tensor y, tensor x, float factor, tensor add);
+    /* May be in place. */
+    void (*disturb)(device *dev, disturbance kind, tensor y, tensor x, float size, row_keys keys);
 
-    /* In place, turns each head of x by its row's position. A row of `angles` holds head_dim / 2
-     * cosines, then as many sines. Backward is the same turn in reverse. */
-    void (*rotate)(device *dev, tensor x, tensor angles, const int32_t *positions, bool reverse);
+    /* In place, turns each head of x by its row's position. A row of `angles` holds cosines,
+     * then as many sines, and a head's elements past those stay. Backward is the turn in reverse.
+     */
+    void (*rotate)(device *dev, tensor x, int64_t head_dim, tensor angles, const int32_t *positions,
+                   bool reverse);
     void (*attention)(device *dev, const attention_problem *p);
     void (*attention_backward)(device *dev, const attention_problem *p, tensor dout, tensor dq,
                                tensor dk, tensor dv);
 
-    /* Fills all of `r` from logits [T,E]. */
-    void (*route)(device *dev, const routing *r, tensor logits);
+    /* Fills the results in `r`. */
+    void (*route)(device *dev, const routing *r, admission limit);
     /* `pressure` [E] is the gradient that every token's probabilities get from a balance loss. */
     void (*route_backward)(device *dev, tensor dlogits, const routing *r, const float *drow_gate,
                            const float *pressure);
-    /* y[t] = rows[place[t][0]] + ... + rows[place[t][k-1]] + add[t], where `add` may be none. */
+    /* Gives each row's logsumexp(logits)^2, and adds `scale` times its gradient to `dlogits`.
+     * Either may be left out. */
+    void (*z_loss)(device *dev, float *losses, tensor dlogits, tensor logits, float scale);
+    /* Scales each row to the length min(exp(*log_length), 100), or with NULL to 1. */
+    void (*direction)(device *dev, tensor y, tensor x, const float *log_length);
+    /* With a `log_length`, `dlog_length` gets each row's part of its gradient. */
+    void (*direction_backward)(device *dev, tensor dx, float *dlog_length, tensor dy, tensor x,
+                               const float *log_length);
+    /* y[t] = rows[place[t][0]] + ... + rows[place[t][k-1]] + add[t], where `add` may be none and
+     * NO_ROW adds zero. */
     void (*combine)(device *dev, tensor y, tensor rows, const int32_t *place, int64_t k,
                     tensor add);
     /* to[i] = from[i] + by */
     void (*shift_indices)(device *dev, int32_t *to, const int32_t *from, int64_t count, int32_t by);
 
-    /* With pre = [a, b]: hidden = silu(a) * b * gate[row]. */
-    void (*swiglu)(device *dev, tensor hidden, tensor pre, const float *gate);
+    /* hidden = activation(pre) * gate[row]. `gate` may be NULL for 1, and `dgate` with it. */
+    void (*activate)(device *dev, activation kind, tensor hidden, tensor pre, const float *gate);
     /* In place, `hidden` comes as its gradient and leaves as the forward value. */
-    void (*swiglu_backward)(device *dev, tensor dpre, float *dgate, tensor hidden, tensor pre,
-                            const float *gate);
+    void (*activate_backward)(device *dev, activation kind, tensor dpre, float *dgate,
+                              tensor hidden, tensor pre, const float *gate);
 
     /* Gives each row's loss and, in place, turns logits into `scale` times their gradient. */
     void (*cross_entropy)(device *dev, float *losses, tensor logits, const int32_t *targets,

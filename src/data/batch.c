@@ -5,11 +5,14 @@
 
 moiety_status batch_init(batch *b, int64_t sequences, int64_t tokens, moiety_error *err)
 {
-    *b = (batch){.starts = calloc((size_t)(sequences + 1 + 3 * tokens), sizeof(int32_t))};
+    *b = (batch){.starts = calloc((size_t)(sequences + 1 + 6 * tokens), sizeof(int32_t))};
     if (!b->starts) return FAIL_MEMORY(err);
     b->ids = b->starts + sequences + 1;
-    b->targets = b->ids + tokens;
-    b->positions = b->targets + tokens;
+    b->positions = b->ids + tokens;
+    b->sequence_of = b->positions + tokens;
+    b->targets = b->sequence_of + tokens;
+    b->scored_rows = b->targets + tokens;
+    b->scored_places = b->scored_rows + tokens;
     return MOIETY_OK;
 }
 
@@ -21,15 +24,28 @@ void batch_free(batch *b)
 
 void batch_clear(batch *b, int64_t past)
 {
-    b->sequences = b->tokens = 0;
+    b->sequences = b->tokens = b->scored = 0;
     b->past = past;
 }
 
-int64_t batch_add(batch *b, int64_t length)
+int32_t *batch_add(batch *b, int64_t length)
 {
     const int64_t row = b->tokens;
-    for (int64_t i = 0; i < length; i++) b->positions[row + i] = (int32_t)(b->past + i);
+    for (int64_t i = 0; i < length; i++) {
+        b->positions[row + i] = (int32_t)(b->past + i);
+        b->sequence_of[row + i] = (int32_t)b->sequences;
+        b->scored_places[row + i] = -1;
+    }
     b->tokens += length;
     b->starts[++b->sequences] = (int32_t)b->tokens;
-    return row;
+    return b->ids + row;
+}
+
+int32_t *batch_score(batch *b, int64_t count)
+{
+    for (int64_t row = b->tokens - count; row < b->tokens; row++) {
+        b->scored_places[row] = (int32_t)b->scored;
+        b->scored_rows[b->scored++] = (int32_t)row;
+    }
+    return b->targets + b->scored - count;
 }

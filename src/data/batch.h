@@ -5,9 +5,14 @@
 
 typedef struct {
     int64_t sequences, tokens;
+    int64_t first;   /* the number of its first sequence in the data order */
     int64_t past;    /* tokens before the first, when one sequence goes on from a cache */
     int32_t *starts; /* [sequences + 1] */
-    int32_t *ids, *targets, *positions; /* [tokens] */
+    int32_t *ids, *positions, *sequence_of; /* [tokens] */
+
+    int64_t scored;                 /* how many of the tokens have a target */
+    int32_t *targets, *scored_rows; /* [scored] */
+    int32_t *scored_places;         /* [tokens]: each one's place among those, or -1 */
 } batch;
 
 /* An empty batch with room for this many. Free it even after a failure. */
@@ -16,5 +21,8 @@ void batch_free(batch *b);
 
 void batch_clear(batch *b, int64_t past);
 
-/* Adds a sequence, and returns the row at which the caller puts its ids and targets. */
-int64_t batch_add(batch *b, int64_t length);
+/* Adds a sequence, and returns where the caller puts its ids. */
+int32_t *batch_add(batch *b, int64_t length);
+
+/* Gives the last `count` tokens a target, and returns where the caller puts those. */
+int32_t *batch_score(batch *b, int64_t count);

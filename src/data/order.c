@@ -1,34 +1,66 @@
-/* Cutting a stream into sequences, and the order in which they are taken. */
+/* Cutting a corpus into sequences, and the order in which they are taken. */
 #include "data/order.h"
 
-#include "base/integer.h"
-
-sequence_order order_for_training(const token_stream *stream, int64_t length, bool shuffle,
-                                  uint64_t seed)
+sequence_order order_of(const corpus *c, int64_t length, bool tail)
 {
-    return (sequence_order){stream, length, max_i64(stream->length - 1, 0) / length, shuffle,
-                            random_key_for(seed, "data order")};
+    const int64_t inputs = max_i64(c->stream.length - 1, 0);
+    const int64_t packed = tail ? ceil_div(inputs, length) : inputs / length;
+    return (sequence_order){c, length, packed, packed + c->example_count};
 }
 
-sequence_order order_for_measuring(const token_stream *stream, int64_t length)
+sequence_order order_shuffled(sequence_order order, uint64_t seed)
 {
-    return (sequence_order){.stream = stream,
-                            .length = length,
-                            .count = ceil_div(max_i64(stream->length - 1, 0), length)};
+    order.shuffle = true;
+    order.key = random_key_for(seed, "data order");
+    return order;
 }
 
-void order_fill(const sequence_order *order, int64_t position, int64_t count, batch *b)
+typedef struct {
+    const token_stream *ids;
+    range inputs;
+    int64_t targets; /* the last ones have one */
+    bool cut;
+} sequence;
+
+static sequence sequence_at(const sequence_order *order, int64_t position)
+{
+    const corpus *c = order->corpus;
+    int64_t number = position % order->count;
+    if (order->shuffle)
+        number = (int64_t)random_permute(order->key, (uint64_t)(position / order->count),
+                                         (uint64_t)number, (uint64_t)order->count);
+    if (number < order->packed) {
+        const int64_t first = number * order->length;
+        const int64_t length = min_i64(order->length, c->stream.length - 1 - first);
+        return (sequence){&c->stream, {first, length}, length};
+    }
+    const example e = c->examples[number - order->packed];
+    const int64_t length = clamp_i64(e.ids.count - 1, 0, order->length);
+    return (sequence){&c->example_ids,
+                      {e.ids.begin, length},
+                      clamp_i64(length + 1 - e.prompt, 0, length),
+                      e.ids.count - 1 > length};
+}
+
+void order_fill(const sequence_order *order, range positions, batch *b)
 {
     batch_clear(b, 0);
-    for (int64_t at = position; at < position + count; at++) {
-        uint64_t sequence = (uint64_t)(at % order->count);
-        if (order->shuffle)
-            sequence = random_permute(order->key, (uint64_t)(at / order->count), sequence,
-                                      (uint64_t)order->count);
-        const int64_t first = (int64_t)sequence * order->length;
-        const int64_t length = min_i64(order->length, order->stream->length - 1 - first);
-        const int64_t row = batch_add(b, length);
-        stream_read(order->stream, first, length, b->ids + row);
-        stream_read(order->stream, first + 1, length, b->targets + row);
+    b->first = positions.begin;
+    for (int64_t at = positions.begin; at < range_end(positions); at++) {
+        const sequence s = sequence_at(order, at);
+        stream_read(s.ids, s.inputs.begin, s.inputs.count, batch_add(b, s.inputs.count));
+        stream_read(s.ids, range_end(s.inputs) + 1 - s.targets, s.targets,
+                    batch_score(b, s.targets));
     }
+}
+
+order_counts order_size(const sequence_order *order, range positions)
+{
+    order_counts size = {0};
+    for (int64_t at = positions.begin; at < range_end(positions); at++) {
+        const sequence s = sequence_at(order, at);
+        size = (order_counts){size.tokens + s.inputs.count, size.targets + s.targets,
+                              size.cut + s.cut, max_i64(size.longest, s.inputs.count)};
+    }
+    return size;
 }

@@ -1,27 +1,36 @@
-/* Cutting a stream into sequences, and the order in which they are taken.
+/* Cutting a corpus into sequences, and the order in which they are taken.
  *
- * Sequence i has the inputs from i * length on, and the targets one further. The order is endless,
- * epoch after epoch, so that where a run stands in its data is one integer. */
+ * Sequence i of the stream has the inputs from i * length on, and the targets one further. After
+ * those, each example is a sequence. The order is endless, epoch after epoch, so that where a run
+ * stands in its data is one integer. */
 #pragma once
 
 #include "base/random.h"
+#include "base/range.h"
 #include "data/batch.h"
-#include "data/stream.h"
+#include "data/corpus.h"
 
 typedef struct {
-    const token_stream *stream;
-    int64_t length; /* of a sequence */
-    int64_t count;  /* of sequences in an epoch */
+    const corpus *corpus;
+    int64_t length; /* of the longest sequence */
+    int64_t packed; /* sequences that are cut from the stream */
+    int64_t count;  /* all of an epoch */
     bool shuffle;
     random_key key;
 } sequence_order;
 
-/* For training: whole sequences only. */
-sequence_order order_for_training(const token_stream *stream, int64_t length, bool shuffle,
-                                  uint64_t seed);
+/* In turn. With `tail` the stream's last sequence may be short, so that every id but the first is a
+ * target; otherwise it is left out. */
+sequence_order order_of(const corpus *c, int64_t length, bool tail);
+sequence_order order_shuffled(sequence_order order, uint64_t seed);
 
-/* For measuring: in turn, with a shorter last one, so that every id but the first is a target. */
-sequence_order order_for_measuring(const token_stream *stream, int64_t length);
+/* Fills the batch with the sequences at those positions in the order. */
+void order_fill(const sequence_order *order, range positions, batch *b);
 
-/* Fills the batch with `count` sequences from `position` in the order on. */
-void order_fill(const sequence_order *order, int64_t position, int64_t count, batch *b);
+typedef struct {
+    int64_t tokens, targets;
+    int64_t cut; /* examples that are longer than a sequence, and lose their end */
+    int64_t longest;
+} order_counts;
+
+order_counts order_size(const sequence_order *order, range positions);

@@ -1,9 +1,8 @@
 /* A stream of token ids: one or more files end to end, mapped rather than loaded. */
 #pragma once
 
-#include "base/text.h"
+#include "base/checksum.h"
 #include "formats/npy.h"
-#include "formats/tokenizer.h"
 
 typedef struct {
     unsigned char *mapped;
@@ -17,14 +16,19 @@ typedef struct {
     stream_file *files;
     size_t file_count;
     int64_t length;
-    bool has_text;
-    uint64_t fingerprint; /* of the ids alone, however they are stored and split */
+    checksum *sum; /* of the ids alone, however they are stored and split */
 } token_stream;
 
-/* Opens every file that the paths or globs name, and reads each once to check its ids against the
- * vocabulary. Text becomes its bytes, unless the model has another tokenizer. */
-moiety_status stream_open(token_stream *stream, const text_list *patterns, int64_t vocab_size,
-                          tokenizer_kind kind, moiety_error *err);
+/* The first id that is outside the vocabulary. */
+typedef struct {
+    int64_t index, id; /* the index is -1 if there is none */
+} stray_id;
+
+/* Reads a file's ids once, and adds them unless one is a stray. */
+moiety_status stream_add(token_stream *stream, const input_file *file, integer_layout layout,
+                         int64_t vocab_size, stray_id *stray, moiety_error *err);
 void stream_close(token_stream *stream);
+
+uint64_t stream_fingerprint(const token_stream *stream);
 
 void stream_read(const token_stream *stream, int64_t first, int64_t count, int32_t *ids);

@@ -23,6 +23,7 @@ static void gather(const store *into, const store *from, range recipients)
 {
     const catalog *c = from->placement->catalog;
     for (int64_t i = 0; i < c->count; i++) {
+        if (!store_has(from, i)) continue;
         float *to = into ? store_slice(into, i, WHOLE).data : NULL;
         for (int64_t rank = recipients.begin; rank < range_end(recipients); rank++)
             store_bring(from, i, (range){0, entry_size(&c->entries[i])}, (int)rank, to);
@@ -68,8 +69,10 @@ int64_t moiety_model_tensor(const moiety_model *m, const char *name, float *valu
         if (!m->parts[part].placement || strncmp(name, names_of(part).prefix, skipped) != 0)
             continue;
         for (int64_t i = 0; i < c->count; i++) {
-            if (strcmp(name + skipped, catalog_name(c, i).text) != 0) continue;
-            const int64_t count = entry_size(&c->entries[i]);
+            if (!store_has(&m->parts[part], i) ||
+                strcmp(name + skipped, catalog_name(c, i).text) != 0)
+                continue;
+            const int64_t count = saved_size(c, i);
             const range wanted = {0, room < (size_t)count ? (int64_t)room : count};
             store_bring(&m->parts[part], i, wanted, 0, values);
             return count;

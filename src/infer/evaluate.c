@@ -2,7 +2,9 @@
 #include "infer/model.h"
 
 #include "base/integer.h"
+#include "base/machine.h"
 #include "base/pinned_math.h"
+#include "data/files.h"
 #include "model/pipeline.h"
 
 #include <math.h>
@@ -16,19 +18,17 @@ static int64_t default_length(const moiety_model *m)
     return positions > 0 ? min_i64(positions, LONGEST_DEFAULT) : LONGEST_DEFAULT;
 }
 
-static moiety_status measure(moiety_model *m, const token_stream *stream,
-                             moiety_progress_callback report, void *user, moiety_evaluation *result,
+static moiety_status measure(moiety_model *m, const sequence_order *order, int64_t longest,
+                             moiety_progress_callback report, void *user, double *loss,
                              moiety_error *err)
 {
     enum { BATCH_TOKENS = 2048 };
-    const int64_t length = min_i64(result->seq_len, result->tokens);
-    const sequence_order order = order_for_measuring(stream, length);
-    const runner_limits limits = {.sequences = clamp_i64(BATCH_TOKENS / length, 1, order.count),
-                                  .length = length};
+    const runner_limits limits = {.sequences = clamp_i64(BATCH_TOKENS / longest, 1, order->count),
+                                  .length = longest};
     runner r;
     moiety_status status = model_open_runner(m, &r, limits, "use shorter sequences", err);
-    if (!status) result->loss = pipeline_mean_loss(&r, &order, report, user);
-    if (!status && !isfinite(result->loss))
+    if (!status) *loss = pipeline_mean_loss(&r, order, report, user);
+    if (!status && !isfinite(*loss))
         status =
             FAIL(err, MOIETY_DIVERGED,
                  "the loss of %s is not finite; its weights hold NaN or huge values", m->name.text);
@@ -36,24 +36,43 @@ static moiety_status measure(moiety_model *m, const token_stream *stream,
     return status;
 }
 
+static moiety_status refuse_empty(const corpus *c, const char *path, moiety_error *err)
+{
+    if (c->example_count == 0)
+        return REFUSE(err, "too little data: %s holds %lld tokens, and a loss needs 2; give more",
+                      path, (long long)c->stream.length);
+    return REFUSE(err,
+                  "%s has nothing to predict; give completions that are not empty, and "
+                  "sequences that are longer than the prompts",
+                  path);
+}
+
 moiety_status moiety_model_evaluate(moiety_model *m, const char *const *data, size_t data_count,
-                                    int64_t seq_len, moiety_progress_callback report, void *user,
+                                    const char *dtype, int64_t seq_len,
+                                    moiety_progress_callback report, void *user,
                                     moiety_evaluation *result, moiety_error *err)
 {
+    const model_spec *spec = &m->net.catalog.spec;
+    const data_rules rules = {
+        &m->tokenizer,
+        spec->vocab,
+        first_end_id(spec),
+        dtype ? raw_type_named(dtype) : 0,
+        "--dtype uint16",
+        .threads = m->threads ? m->threads : cpu_default_threads(machine_cores())};
     if (seq_len < 0)
         return REFUSE(err, "the sequence length is %lld; use 1 or more", (long long)seq_len);
     if (data_count == 0) return REFUSE(err, "there is no data; name a file");
+    if (rules.raw_type < 0) return REFUSE(err, "the type is '%s'; use one of " RAW_TYPES, dtype);
     const fenv_t callers = float_mode_pin();
-    token_stream stream;
-    const text_list patterns = {(char **)data, data_count};
-    moiety_status status =
-        stream_open(&stream, &patterns, moiety_model_vocab_size(m), m->tokenizer.kind, err);
-    if (!status && stream.length < 2)
-        status = REFUSE(err, "too little data: %s holds %lld tokens, and a loss needs 2; give more",
-                        data[0], (long long)stream.length);
-    *result = (moiety_evaluation){NAN, stream.length - 1, seq_len ? seq_len : default_length(m)};
-    if (!status) status = measure(m, &stream, report, user, result, err);
-    stream_close(&stream);
+    corpus c;
+    moiety_status status = corpus_open(&c, &(text_list){(char **)data, data_count}, &rules, err);
+    const sequence_order order = order_of(&c, seq_len ? seq_len : default_length(m), true);
+    const order_counts size = order_size(&order, (range){0, status ? 0 : order.count});
+    *result = (moiety_evaluation){NAN, size.targets, order.length, size.cut};
+    if (!status && size.targets == 0) status = refuse_empty(&c, data[0], err);
+    if (!status) status = measure(m, &order, size.longest, report, user, &result->loss, err);
+    corpus_close(&c);
     float_mode_restore(&callers);
     return status;
 }

@@ -31,10 +31,14 @@ moiety_status model_allocate(moiety_model *m, const bool has[PART_COUNT], moiety
                       "%s is too big for memory: it takes %s in fp32, and %s is available; "
                       "free some, or use a larger machine",
                       m->name.text, text_bytes(bytes).text, text_bytes(available).text);
-    status = network_init(&m->net, &spec, ALONE, err);
+    text_list freeze = {0};
+    status = record_freeze(&m->record, &freeze, err);
+    if (!status) status = network_init(&m->net, &spec, &freeze, ALONE, err);
+    text_list_clear(&freeze);
     for (state_part part = 0; !status && part < PART_COUNT; part++) {
         if (has[part])
-            status = store_allocate(&m->parts[part], m->dev, &m->net.placement, WHOLE, err);
+            status = store_allocate(&m->parts[part], m->dev, &m->net.placement, WHOLE,
+                                    !part_is_model(part), err);
     }
     if (!status) network_bind(&m->net, &m->parts[PART_WEIGHTS]);
     return status;
@@ -66,7 +70,7 @@ static moiety_status read_folder(moiety_model *m, moiety_error *err)
     moiety_status status = config_add_folder(&m->config, folder, err);
     if (!status) status = model_allocate(m, (bool[PART_COUNT]){[PART_WEIGHTS] = true}, err);
     if (!status) status = tokenizer_read(&m->tokenizer, folder, err);
-    if (!status) status = reader_open(&reader, folder, "model", &m->net.catalog, err);
+    if (!status) status = reader_open(&reader, folder, PART_WEIGHTS, &m->net.catalog, err);
     if (!status) status = origin_verify(&origin, (verification){0}, err);
     if (!status) status = reader_load(&reader, &m->parts[PART_WEIGHTS], err);
     reader_close(&reader);

@@ -77,10 +77,11 @@ static void pack(packer *p, const moiety_model *m, const char *description)
 {
     const catalog *c = &m->net.catalog;
     for (state_part part = 0; part < PART_COUNT; part++) {
-        for (int64_t i = 0; m->parts[part].placement && i < c->count; i++) {
-            float *to = place(
-                p, stored_as(name_in(c, part, i).text, TYPE_F32, entry_shape(&c->entries[i])));
-            if (to) store_bring(&m->parts[part], i, (range){0, entry_size(&c->entries[i])}, 0, to);
+        for (int64_t i = 0; m->parts[part].placement && i < c->count;
+             i = range_end(catalog_saved(c, i))) {
+            if (!store_has(&m->parts[part], i)) continue;
+            float *to = place(p, stored_as(name_in(c, part, i).text, TYPE_F32, saved_shape(c, i)));
+            if (to) store_bring(&m->parts[part], i, (range){0, saved_size(c, i)}, 0, to);
         }
     }
     for (int i = 0; m->tokenizer.kind == TOKENIZER_OTHER && i < m->tokenizer.file_count; i++) {
@@ -162,13 +163,15 @@ static moiety_status unpack_part(const moiety_model *m, const listing *l, state_
 {
     const catalog *c = &m->net.catalog;
     for (int64_t i = 0; i < c->count; i++) {
+        if (!store_has(&m->parts[part], i)) continue;
         const long_name name = name_in(c, part, i);
         const listed_tensor *t = listing_find(l, name.text);
-        if (!t || t->stored.type != TYPE_F32 ||
-            !shape_equal(t->stored.shape, entry_shape(&c->entries[i])))
+        if (!t || t->stored.type != TYPE_F32 || !shape_equal(t->stored.shape, saved_shape(c, i)))
             return refuse_lacking(name.text, err);
+        const int64_t bytes = entry_size(&c->entries[i]) * (int64_t)sizeof(float);
+        const int64_t offset = t->stored.offset + (i - catalog_saved(c, i).begin) * bytes;
         m->dev->memory->upload(m->dev, store_slice(&m->parts[part], i, WHOLE).data,
-                               l->open.memory + t->stored.offset, (size_t)t->stored.bytes);
+                               l->open.memory + offset, (size_t)bytes);
     }
     return MOIETY_OK;
 }

@@ -1,16 +1,18 @@
 /* Grouped-query causal self-attention with rotary positions. */
 #pragma once
 
-#include "layers/context.h"
+#include "layers/norm.h"
 
 typedef struct {
     int64_t heads, kv_heads, head_dim;
     int64_t window; /* 0: none */
+    float scale;    /* of the scores */
 } attention_spec;
 
 typedef struct {
-    const weight *qkv; /* [3] */
-    const weight *out;
+    matrices qkv, out;   /* of three parts, and of one */
+    const weight *norms; /* [2]: the gains of queries and of keys, before they turn; or NULL */
+    float norm_eps;
 } attention_params;
 
 /* How a micro-batch's rows form sequences. */
@@ -22,7 +24,8 @@ typedef struct {
 } sequences;
 
 typedef struct {
-    tensor x, qkv;
+    tensor x;
+    norm_saved norms[2];
     attention_problem problem;
 } attention_saved;
 
@@ -38,5 +41,5 @@ void attention_forward(const context *cx, const attention_spec *spec, const atte
                        const sequences *s, tensor cache, tensor x, tensor skip, tensor y,
                        attention_saved *saved);
 
-void attention_backward(const context *cx, const attention_params *p, const sequences *s,
-                        const attention_saved *saved, tensor dy, tensor dx);
+void attention_backward(const context *cx, const attention_spec *spec, const attention_params *p,
+                        const sequences *s, const attention_saved *saved, tensor dy, tensor dx);

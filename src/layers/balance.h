@@ -1,19 +1,23 @@
-/* Losses that push a router to use its experts evenly. All are E * sum_e f_e * P_e, where P_e is an
- * expert's mean probability and f_e, which has no gradient, comes from counts of assignments. */
+/* Pushing a router to use its experts evenly. Each loss is E * sum_e f_e * P_e, where P_e is an
+ * expert's mean probability and f_e, which has no gradient, comes from counts of choices, dropped
+ * or not. */
 #pragma once
 
 #include "layers/router.h"
 
 typedef enum {
-    BALANCE_LAYER,  /* each layer by itself, then the mean: 1 when balanced */
+    BALANCE_LAYER,        /* each layer by itself, then the mean: 1 when balanced */
+    BALANCE_FIRST_CHOICE, /* likewise, counting only each token's best expert */
     BALANCE_POOLED, /* transformers' loss, over all layers' tokens at once: top_k when balanced */
+    BALANCE_BIAS,   /* no loss: the selection biases are nudged instead */
     BALANCE_NONE,
 } balance_kind;
 
 /* One micro-batch's balance loss. */
 typedef struct {
     balance_kind kind;
-    int64_t layers, experts, top_k, tokens;
+    int64_t layers; /* that have a router */
+    int64_t experts, top_k, tokens;
     const int64_t *pooled_counts; /* [experts], summed over all layers */
     double weight;                /* of the loss in the objective */
 } balance;

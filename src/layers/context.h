@@ -7,6 +7,7 @@
 #pragma once
 
 #include "base/arena.h"
+#include "base/integer.h"
 #include "comm/mesh.h"
 #include "compute/device.h"
 
@@ -15,10 +16,28 @@ typedef struct {
     arena *keep, *work;
     const mesh *mesh;
     bool plans_for_worst; /* with no device: this rank's experts get all rows, not an even share */
+    row_keys random;      /* with a key of this block's own */
 } context;
+
+/* The places in a block that draw random numbers. Their values are part of the numerics. */
+typedef enum { SITE_JITTER, SITE_NOISE } random_site;
+
+static inline row_keys keys_for(const context *cx, random_site site)
+{
+    row_keys keys = cx->random;
+    keys.key = random_key_at(keys.key, site, 0);
+    return keys;
+}
 
 #define COMPUTE(cx, op, ...) ((cx)->dev ? (cx)->dev->ops->op((cx)->dev, __VA_ARGS__) : (void)0)
 #define MOVE(cx, op, ...) ((cx)->dev ? (cx)->dev->memory->op((cx)->dev, __VA_ARGS__) : (void)0)
+
+/* Adds one share to the sinks of a product's weights and biases. */
+static inline void add_gradients(const context *cx, matrices w, picked_rows dy, picked_rows x)
+{
+    COMPUTE(cx, linear_gradient, w, dy, x, WHOLE_SHARE);
+    if (w.biases) COMPUTE(cx, bias_gradient, w, dy);
+}
 
 static inline float *take_floats(arena *a, int64_t count)
 {

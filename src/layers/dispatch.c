@@ -61,6 +61,7 @@ static void lay_out(dispatch *d, const int32_t *counts)
 {
     int32_t row = 0;
     for (int64_t e = 0; e < d->experts; row += counts[e++]) d->home[e] = (row_span){row, counts[e]};
+    d->home_rows = row;
 
     row = 0;
     for (int64_t e = 0; e < d->held.count; e++) {
@@ -121,12 +122,12 @@ static const int32_t *exchange_index(const context *cx, const dispatch *d)
 void dispatch_begin(const context *cx, dispatch *d, const routing *r, const int32_t *counts)
 {
     const int64_t tokens = r->gates.rows, top_k = r->gates.cols;
-    d->home_rows = tokens * top_k;
     d->home_token = r->token;
     if (cx->dev) {
         exchange_counts(cx->mesh, d, counts, (int32_t)tokens);
         lay_out(d, counts);
     } else {
+        d->home_rows = tokens * top_k;
         d->team_tokens = tokens * d->team.size;
         d->away_rows = cx->plans_for_worst
                            ? most_rows_away(cx->mesh, d->experts, top_k, tokens)

@@ -1,29 +1,41 @@
-/* SwiGLU experts. R rows sorted by expert, D model width, F hidden width. */
+/* Experts. R rows sorted by expert, D model width, F hidden width. */
 #include "layers/experts.h"
 
 static matrices up_of(const experts_params *p, const row_span *spans)
 {
-    return (matrices){p->up, 2, p->count, spans};
+    return (matrices){p->up, p->activation == ACTIVATION_SWIGLU ? 2 : 1, p->count, spans,
+                      p->up_bias};
 }
 
-static matrices down_of(const experts_params *p, const row_span *spans)
+/* The gate is in the hidden values already, and has yet to reach the bias. */
+static matrices down_of(const experts_params *p, const row_span *spans, const float *gate)
 {
-    return (matrices){p->down, 1, p->count, spans};
+    return (matrices){p->down, 1, p->count, spans, p->down_bias, gate};
 }
 
-void experts_forward(const context *cx, const experts_params *p, expert_rows rows, tensor y,
-                     experts_saved *saved)
+void experts_forward(const context *cx, const experts_params *p, expert_rows rows, tensor skip,
+                     tensor y, experts_saved *saved)
 {
     const int64_t width = p->down->value.cols;
-    *saved = (experts_saved){rows, take_tensor(cx->keep, rows.count, 2 * width)};
-    COMPUTE(cx, linear, saved->pre, rows.x, up_of(p, rows.spans), NO_TENSOR); /* [R,2F] */
+    const matrices up = up_of(p, rows.spans), down = down_of(p, rows.spans, rows.gate);
+    *saved = (experts_saved){rows, take_tensor(cx->keep, rows.count, up.parts * width)};
+    COMPUTE(cx, linear, saved->pre, rows.x, up, NO_TENSOR); /* [R,2F] or [R,F] */
     if (!y.data) return;
 
     const size_t mark = cx->work->used;
     const tensor hidden = take_tensor(cx->work, rows.count, width);
-    COMPUTE(cx, swiglu, hidden, saved->pre, rows.gate);                          /* [R,F]  */
-    COMPUTE(cx, linear, y, all_rows(hidden), down_of(p, rows.spans), NO_TENSOR); /* [R,D]  */
+    COMPUTE(cx, activate, p->activation, hidden, saved->pre, rows.gate); /* [R,F] */
+    COMPUTE(cx, linear, y, all_rows(hidden), down, skip);                /* [R,D] */
     cx->work->used = mark;
+}
+
+/* dgate += dy . bias, for which a bias serves as a matrix with one output. */
+static void gate_through_bias(const context *cx, const experts_params *p, expert_rows rows,
+                              picked_rows dy, tensor dgate)
+{
+    const tensor along = take_tensor(cx->work, rows.count, 1);
+    COMPUTE(cx, linear, along, dy, (matrices){p->down_bias, 1, p->count, rows.spans}, NO_TENSOR);
+    COMPUTE(cx, scale, dgate, along, 1, dgate);
 }
 
 void experts_backward(const context *cx, const experts_params *p, const experts_saved *saved,
@@ -31,15 +43,16 @@ void experts_backward(const context *cx, const experts_params *p, const experts_
 {
     const expert_rows rows = saved->rows;
     const size_t mark = cx->work->used;
-    const tensor hidden = take_tensor(cx->work, rows.count, saved->pre.cols / 2);
+    const tensor hidden = take_tensor(cx->work, rows.count, p->down->value.cols);
     const tensor dpre = take_tensor(cx->work, rows.count, saved->pre.cols);
 
-    COMPUTE(cx, linear_backward, hidden, dy, down_of(p, rows.spans));
-    COMPUTE(cx, swiglu_backward, dpre, dgate, hidden, saved->pre, rows.gate);
+    COMPUTE(cx, linear_backward, hidden, dy, down_of(p, rows.spans, rows.gate));
+    COMPUTE(cx, activate_backward, p->activation, dpre, dgate, hidden, saved->pre, rows.gate);
+    if (dgate && p->down_bias) gate_through_bias(cx, p, rows, dy, tensor_at(dgate, rows.count, 1));
     for (int64_t source = 0; source < rows.sources; source++) {
-        const row_span *spans = rows.segments + source * p->count;
-        COMPUTE(cx, linear_gradient, down_of(p, spans), dy, all_rows(hidden), WHOLE_SHARE);
-        COMPUTE(cx, linear_gradient, up_of(p, spans), all_rows(dpre), rows.x, WHOLE_SHARE);
+        const row_span *spans = rows.segments ? rows.segments + source * p->count : NULL;
+        add_gradients(cx, down_of(p, spans, rows.gate), dy, all_rows(hidden));
+        add_gradients(cx, up_of(p, spans), all_rows(dpre), rows.x);
     }
     COMPUTE(cx, linear_backward, dx, all_rows(dpre), up_of(p, rows.spans));
     cx->work->used = mark;

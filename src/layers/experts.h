@@ -1,20 +1,22 @@
-/* SwiGLU experts, applied to rows that are sorted by expert. */
+/* Experts of two products each, applied to rows that are sorted by expert. */
 #pragma once
 
 #include "layers/context.h"
 
 typedef struct {
     int count;
-    const weight *up;   /* [count][2]: the half that goes through SiLU, then the other */
+    activation activation;
+    const weight *up;   /* [count], or for SwiGLU [count][2]: what goes through SiLU comes first */
     const weight *down; /* [count] */
+    const weight *up_bias, *down_bias; /* likewise, or NULL */
 } experts_params;
 
 /* The rows that the experts take. */
 typedef struct {
     int64_t count;
     picked_rows x;
-    const float *gate;     /* what each row's result is multiplied by */
-    const row_span *spans; /* host: each expert's rows */
+    const float *gate;     /* what each row's result is multiplied by; NULL: 1 */
+    const row_span *spans; /* host: each expert's rows; NULL if one takes them all */
     /* Host, [sources][experts]: those of each micro-batch, which make a share of their own. */
     int sources;
     const row_span *segments;
@@ -25,9 +27,10 @@ typedef struct {
     tensor pre;
 } experts_saved;
 
-/* With no `y`, only what the backward pass needs is computed. */
-void experts_forward(const context *cx, const experts_params *p, expert_rows rows, tensor y,
-                     experts_saved *saved);
+/* y = experts(x) + skip, where `skip` may be none. With no `y`, it only fills `saved`. */
+void experts_forward(const context *cx, const experts_params *p, expert_rows rows, tensor skip,
+                     tensor y, experts_saved *saved);
 
+/* `dgate` is NULL if the rows have no gates. */
 void experts_backward(const context *cx, const experts_params *p, const experts_saved *saved,
                       picked_rows dy, tensor dx, float *dgate);

@@ -1,36 +1,38 @@
 /* The output head and its cross-entropy. C tokens in a chunk, V ids, D model width. */
 #include "layers/loss.h"
 
-#include "base/integer.h"
-
 /* A chunk's size changes no bit. Each chunk goes through the whole head three times, so it should
  * not be small; its logits should not be large. */
 enum { CHUNK_LOGITS = 16 << 20, FEWEST_TOKENS = 128, MOST_TOKENS = 1024 };
 
-void loss_forward(const context *cx, const weight *head, tensor x, const int32_t *targets,
-                  float scale, float *losses, tensor dx)
+void loss_forward(const context *cx, const weight *head, bool learns, scored_rows rows, float scale,
+                  float *losses, tensor dx)
 {
     const int64_t vocab = head->value.rows;
     const int64_t chunk = clamp_i64(CHUNK_LOGITS / vocab, FEWEST_TOKENS, MOST_TOKENS);
     const size_t mark = cx->work->used;
-    const tensor room = take_tensor(cx->work, min_i64(chunk, x.rows), vocab);
+    const tensor room = take_tensor(cx->work, min_i64(chunk, rows.count), vocab);
     gradient_carry carry = WHOLE_SHARE;
-    if (dx.data && x.rows > chunk) carry.partial = take_tensor(cx->work, vocab, x.cols);
+    if (dx.data && learns && rows.count > chunk)
+        carry.partial = take_tensor(cx->work, vocab, dx.cols);
 
-    const int64_t chunks = ceil_div(x.rows, chunk);
+    const int64_t chunks = ceil_div(rows.count, chunk);
     for (int64_t i = 0; i < chunks; i++) {
-        const int64_t first = x.rows * i / chunks, count = x.rows * (i + 1) / chunks - first;
-        const picked_rows inputs = all_rows(tensor_rows(x, first, count));
+        const int64_t first = rows.count * i / chunks,
+                      count = rows.count * (i + 1) / chunks - first;
+        const picked_rows inputs = rows.x.index ? (picked_rows){rows.x.from, rows.x.index + first}
+                                                : all_rows(tensor_rows(rows.x.from, first, count));
         const tensor logits = tensor_rows(room, 0, count);
         COMPUTE(cx, linear, logits, inputs, one_matrix(head, 1), NO_TENSOR); /* [C,V] */
-        COMPUTE(cx, cross_entropy, losses + first, logits, targets + first, scale);
+        COMPUTE(cx, cross_entropy, losses + first, logits, rows.targets + first, scale);
         if (!dx.data) continue;
 
         carry.resume = i > 0;
         carry.hold = i + 1 < chunks;
         COMPUTE(cx, linear_backward, tensor_rows(dx, first, count), all_rows(logits),
                 one_matrix(head, 1));
-        COMPUTE(cx, linear_gradient, one_matrix(head, 1), all_rows(logits), inputs, carry);
+        if (learns)
+            COMPUTE(cx, linear_gradient, one_matrix(head, 1), all_rows(logits), inputs, carry);
     }
     cx->work->used = mark;
 }

@@ -8,9 +8,11 @@ moiety_status moe_saved_init(moe_saved *saved, const moe_spec *spec, const mesh 
                              moiety_error *err)
 {
     const size_t experts = (size_t)spec->experts;
-    *saved = (moe_saved){.load = {calloc(experts, sizeof(int32_t)), calloc(experts, sizeof(float))},
-                         .pressure = calloc(experts, sizeof(float))};
-    if (!saved->load.counts || !saved->load.prob_sums || !saved->pressure) return FAIL_MEMORY(err);
+    *saved = (moe_saved){
+        .load = {calloc(COUNT_KINDS * experts, sizeof(int32_t)), calloc(experts, sizeof(float))},
+        .pressure = {calloc(experts, sizeof(float))}};
+    if (!saved->load.counts || !saved->load.prob_sums || !saved->pressure.probs)
+        return FAIL_MEMORY(err);
     return dispatch_init(&saved->dispatch, m, spec->experts, err);
 }
 
@@ -18,24 +20,37 @@ void moe_saved_free(moe_saved *saved)
 {
     free(saved->load.counts);
     free(saved->load.prob_sums);
-    free(saved->pressure);
+    free(saved->pressure.probs);
     dispatch_free(&saved->dispatch);
+}
+
+/* It draws the same factors each time, and so is its own backward pass. */
+static void jitter(const context *cx, const moe_spec *spec, tensor y, tensor x)
+{
+    COMPUTE(cx, disturb, DISTURB_JITTER, y, x, (float)spec->training.jitter,
+            keys_for(cx, SITE_JITTER));
 }
 
 void moe_forward(const context *cx, const moe_spec *spec, const moe_params *p, tensor x,
                  tensor skip, tensor y, moe_saved *saved)
 {
-    router_forward(cx, p->router, spec->top_k, x, saved->load, &saved->router);
+    if (spec->training.jitter != 0) {
+        const tensor steady = x;
+        x = take_tensor(cx->keep, x.rows, x.cols);
+        jitter(cx, spec, x, steady);
+    }
+    router_forward(cx, &p->router, spec->top_k, spec->scoring, &spec->training, x, &saved->load,
+                   &saved->router);
     const routing *r = &saved->router.routing;
     dispatch *d = &saved->dispatch;
-    dispatch_begin(cx, d, r, saved->load.counts);
+    dispatch_begin(cx, d, r, saved->load.counts + COUNT_ROWS * spec->experts);
     expert_rows rows = {d->away_rows, .spans = d->away, d->team.size, d->segments};
     rows.x = dispatch_tokens(cx, d, x, cx->keep);
     rows.gate = dispatch_rows(cx, d, tensor_at(r->row_gate, d->home_rows, 1), cx->keep).data;
 
     const size_t mark = cx->work->used;
     const tensor results = y.data ? take_tensor(cx->work, rows.count, y.cols) : NO_TENSOR;
-    experts_forward(cx, &p->experts, rows, results, &saved->experts);
+    experts_forward(cx, &p->experts, rows, NO_TENSOR, results, &saved->experts);
     if (y.data) {
         const tensor returned = dispatch_back(cx, d, results);
         COMPUTE(cx, combine, y, returned, r->place, spec->top_k, skip);
@@ -59,7 +74,8 @@ void moe_backward(const context *cx, const moe_spec *spec, const moe_params *p,
     dgates = dispatch_back(cx, d, dgates);
 
     const tensor through_router = take_tensor(cx->work, dx.rows, dx.cols);
-    router_backward(cx, p->router, &saved->router, dgates.data, saved->pressure, through_router);
+    router_backward(cx, &p->router, &saved->router, dgates.data, saved->pressure, through_router);
     COMPUTE(cx, combine, dx, drows, r->place, spec->top_k, through_router);
+    if (spec->training.jitter != 0) jitter(cx, spec, dx, dx);
     cx->work->used = mark;
 }

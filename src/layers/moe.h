@@ -8,17 +8,19 @@
 typedef struct {
     int64_t experts, top_k;
     int64_t hidden; /* an expert's inner width */
+    scoring scoring;
+    router_training training;
 } moe_spec;
 
 typedef struct {
-    const weight *router;
+    router_params router;
     experts_params experts; /* those on this rank */
 } moe_params;
 
 /* Has host memory of its own, so that a pass allocates nothing; it serves any number of passes. */
 typedef struct {
     expert_load load;
-    float *pressure; /* [experts]: for the caller to fill before the backward pass */
+    router_pressure pressure; /* for the caller to fill before the backward pass */
     dispatch dispatch;
     router_saved router;
     experts_saved experts;

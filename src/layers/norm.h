@@ -1,4 +1,4 @@
-/* RMSNorm. */
+/* RMSNorm, over whole rows or, with a narrower gain, over each of their heads. */
 #pragma once
 
 #include "layers/context.h"

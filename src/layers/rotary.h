@@ -3,5 +3,27 @@
 
 #include "compute/device.h"
 
-/* Fills `angles` [positions, head_dim], on the device, for the `rotate` operation. */
-void rotary_fill(device *dev, tensor angles, double theta);
+typedef enum {
+    ROPE_DEFAULT,
+    ROPE_LINEAR, /* every pair turns `factor` times more slowly */
+    ROPE_LLAMA3, /* only those that turn slowly anyway do */
+} rope_kind;
+
+typedef struct {
+    double theta;
+    int64_t width; /* how many of a head's elements turn; an odd count takes one more */
+    rope_kind kind;
+    double factor;
+    /* Over `original_length` positions, a pair with fewer turns than the first is slowed fully, and
+     * one with more than the second not at all. */
+    double few_turns, many_turns;
+    int64_t original_length;
+} rope_spec;
+
+static inline int64_t rotary_cols(const rope_spec *spec)
+{
+    return spec->width + spec->width % 2;
+}
+
+/* Fills `angles` [positions, rotary_cols], on the device, for the `rotate` operation. */
+void rotary_fill(device *dev, tensor angles, const rope_spec *spec);

@@ -1,49 +1,102 @@
-/* The dropless top-k router. T tokens, E experts. */
+/* The router. T tokens, E experts. */
 #include "layers/router.h"
 
-static void report_load(const context *cx, const routing *r, expert_load load)
+#include <math.h>
+
+static matrices product_of(const router_params *p)
 {
-    const size_t experts = (size_t)r->probs.cols;
-    float *sums = take_floats(cx->work, r->probs.cols);
-    MOVE(cx, clear, sums, experts * sizeof *sums);
-    COMPUTE(cx, sum_rows, (sink){.plain = sums}, r->probs);
-    MOVE(cx, download, load.prob_sums, sums, experts * sizeof *sums);
-    MOVE(cx, download, load.counts, r->counts, experts * sizeof *r->counts);
+    return with_biases(one_matrix(p->matrix, 1), p->bias);
 }
 
-void router_forward(const context *cx, const weight *w, int64_t top_k, tensor x, expert_load load,
+static tensor logits_of(const context *cx, const router_params *p, tensor x, router_saved *saved)
+{
+    const tensor product = take_tensor(cx->keep, x.rows, p->matrix->value.rows);
+    COMPUTE(cx, linear, product, all_rows(x), product_of(p), NO_TENSOR);
+    if (!p->cosine.anchors) return product;
+    const tensor logits = take_tensor(cx->keep, x.rows, p->cosine.anchors->value.rows);
+    cosine_forward(cx, &p->cosine, product, logits, &saved->cosine);
+    return logits;
+}
+
+static admission admission_of(const context *cx, const router_training *training, const routing *r)
+{
+    const int64_t tokens = r->logits.rows, even = ceil_div(tokens, r->logits.cols);
+    if (training->capacity_factor == 0) return (admission){tokens};
+    const double each = floor(fabs(training->capacity_factor) * (double)even);
+    return (admission){
+        r->gates.cols * (int64_t)fmin(each, (double)tokens),
+        training->by_priority ? arena_take(cx->work, (size_t)tokens * sizeof(int64_t)) : NULL};
+}
+
+static void download_sums(const context *cx, float *host, tensor x)
+{
+    float *sums = take_floats(cx->work, x.cols);
+    MOVE(cx, clear, sums, (size_t)x.cols * sizeof *sums);
+    COMPUTE(cx, sum_rows, (sink){.plain = sums}, x);
+    MOVE(cx, download, host, sums, (size_t)x.cols * sizeof *sums);
+}
+
+static void report_load(const context *cx, const routing *r, bool measures_z, expert_load *load)
+{
+    download_sums(cx, load->prob_sums, r->probs);
+    MOVE(cx, download, load->counts, r->counts,
+         (size_t)(COUNT_KINDS * r->probs.cols) * sizeof *r->counts);
+    load->z_sum = 0;
+    if (!measures_z) return;
+    const tensor losses = take_tensor(cx->work, r->logits.rows, 1);
+    COMPUTE(cx, z_loss, losses.data, NO_TENSOR, r->logits, 0);
+    download_sums(cx, &load->z_sum, losses);
+}
+
+void router_forward(const context *cx, const router_params *p, int64_t top_k, scoring rule,
+                    const router_training *training, tensor x, expert_load *load,
                     router_saved *saved)
 {
-    const int64_t tokens = x.rows, experts = w->value.rows, rows = tokens * top_k;
     routing *r = &saved->routing;
     saved->x = x;
+    r->scoring = rule;
+    r->logits = logits_of(cx, p, x, saved); /* [T,E] */
+    r->bias = p->selection_bias ? p->selection_bias->value.data : NULL;
+
+    const int64_t tokens = x.rows, experts = r->logits.cols, rows = tokens * top_k;
     r->probs = take_tensor(cx->keep, tokens, experts);
     r->gates = take_tensor(cx->keep, tokens, top_k);
     r->choice = take_integers(cx->keep, rows);
     r->place = take_integers(cx->keep, rows);
     r->token = take_integers(cx->keep, rows);
     r->row_gate = take_floats(cx->keep, rows);
-    r->counts = take_integers(cx->keep, experts);
+    r->counts = take_integers(cx->keep, COUNT_KINDS * experts);
 
     const size_t mark = cx->work->used;
-    const tensor logits = take_tensor(cx->work, tokens, experts);
-    COMPUTE(cx, linear, logits, all_rows(x), one_matrix(w, 1), NO_TENSOR); /* [T,E] */
-    COMPUTE(cx, route, r, logits);
-    report_load(cx, r, load);
+    const admission limit = admission_of(cx, training, r);
+    if (training->noise != 0)
+        COMPUTE(cx, disturb, DISTURB_NOISE, r->logits, r->logits,
+                (float)(training->noise / (double)experts), keys_for(cx, SITE_NOISE));
+    COMPUTE(cx, route, r, limit);
+    if (load) report_load(cx, r, training->measures_z, load);
     cx->work->used = mark;
 }
 
-void router_backward(const context *cx, const weight *w, const router_saved *saved,
-                     const float *drow_gate, const float *pressure, tensor dx)
+void router_backward(const context *cx, const router_params *p, const router_saved *saved,
+                     const float *drow_gate, router_pressure pressure, tensor dx)
 {
-    const size_t mark = cx->work->used;
-    const tensor dlogits = take_tensor(cx->work, dx.rows, w->value.rows);
+    const routing *r = &saved->routing;
+    const size_t mark = cx->work->used, bytes = (size_t)r->logits.cols * sizeof(float);
+    const tensor dlogits = take_tensor(cx->work, dx.rows, r->logits.cols);
     float *dprobs = take_floats(cx->work, dlogits.cols);
-    MOVE(cx, upload, dprobs, pressure, (size_t)dlogits.cols * sizeof *pressure);
+    if (pressure.probs)
+        MOVE(cx, upload, dprobs, pressure.probs, bytes);
+    else
+        MOVE(cx, clear, dprobs, bytes);
+    COMPUTE(cx, route_backward, dlogits, r, drow_gate, dprobs);
+    if (pressure.z != 0) COMPUTE(cx, z_loss, NULL, dlogits, r->logits, pressure.z);
 
-    COMPUTE(cx, route_backward, dlogits, &saved->routing, drow_gate, dprobs);
-    COMPUTE(cx, linear_gradient, one_matrix(w, 1), all_rows(dlogits), all_rows(saved->x),
-            WHOLE_SHARE);
-    COMPUTE(cx, linear_backward, dx, all_rows(dlogits), one_matrix(w, 1));
+    tensor dproduct = dlogits;
+    if (p->cosine.anchors) {
+        dproduct = take_tensor(cx->work, dx.rows, p->matrix->value.rows);
+        cosine_backward(cx, &p->cosine, &saved->cosine, dlogits, dproduct);
+    }
+    add_gradients(cx, product_of(p), all_rows(dproduct), all_rows(saved->x));
+    COMPUTE(cx, linear_backward, dx, all_rows(dproduct), product_of(p));
     cx->work->used = mark;
 }

@@ -1,22 +1,48 @@
-/* The dropless top-k router: a softmax over all experts, renormalised over the chosen ones. */
+/* The router: which experts each token goes to, and with what weight. */
 #pragma once
 
-#include "layers/context.h"
+#include "layers/cosine.h"
 
-/* How one micro-batch loaded a layer's experts. The caller provides the host arrays, [experts]. */
 typedef struct {
-    int32_t *counts;  /* assignments */
-    float *prob_sums; /* probability, summed over the tokens */
+    const weight *matrix;         /* [E,D]; for a cosine gate [P,D], which projects the tokens */
+    const weight *bias;           /* of that product, or NULL */
+    const weight *selection_bias; /* [E], which has no gradient; or NULL */
+    cosine_params cosine;         /* all NULL for a linear gate */
+} router_params;
+
+/* What a router does only in training. All zero is none of it. */
+typedef struct {
+    /* An expert admits k * floor(|factor| * ceil(T / E)) choices, as in Tutel. 0: all. */
+    double capacity_factor;
+    bool by_priority; /* the surest tokens queue first */
+    double noise;     /* its deviation on the logits is this over E */
+    double jitter;    /* the layer's input is multiplied by 1 - jitter to 1 + jitter */
+    bool measures_z;
+} router_training;
+
+/* How one micro-batch loaded a layer's experts. The caller provides the host arrays. */
+typedef struct {
+    int32_t *counts;  /* [COUNT_KINDS][experts] */
+    float *prob_sums; /* [experts]: probability, summed over the tokens */
+    float z_sum;      /* logsumexp(logits)^2, likewise, if it is measured */
 } expert_load;
+
+/* The gradient of the router's losses. */
+typedef struct {
+    float *probs; /* host, [experts]: of every token's probabilities; NULL: zero */
+    float z;      /* of `z_sum` */
+} router_pressure;
 
 typedef struct {
     tensor x;
+    cosine_saved cosine;
     routing routing;
 } router_saved;
 
-void router_forward(const context *cx, const weight *w, int64_t top_k, tensor x, expert_load load,
+/* `load` may be NULL. */
+void router_forward(const context *cx, const router_params *p, int64_t top_k, scoring rule,
+                    const router_training *training, tensor x, expert_load *load,
                     router_saved *saved);
 
-/* `pressure`, on the host, is the balance loss's gradient for every token's probabilities. */
-void router_backward(const context *cx, const weight *w, const router_saved *saved,
-                     const float *drow_gate, const float *pressure, tensor dx);
+void router_backward(const context *cx, const router_params *p, const router_saved *saved,
+                     const float *drow_gate, router_pressure pressure, tensor dx);

@@ -1,29 +1,37 @@
 /* The list of a model's tensors. It follows from the description alone, and its order is the order
- * of the tensors in saved files. */
+ * of the tensors in saved files. Each expert's matrices are entries of their own, also in a family
+ * that saves them stacked. */
 #pragma once
 
+#include "base/text.h"
 #include "model/spec.h"
 
 typedef struct {
     tensor_role role;
     int32_t layer, expert; /* -1 where it has none */
-    int64_t rows, cols;    /* a vector is one row */
+    bool frozen;
+    int64_t rows, cols; /* a vector is one row */
 } catalog_entry;
 
 typedef struct {
     model_spec spec;
     catalog_entry *entries;
     int64_t count;
-    int64_t block_size; /* entries in each block */
+    int64_t *block_starts;          /* [layers + 1] */
+    int64_t role_at[2][ROLE_COUNT]; /* from the start of a dense and of a routed block, or -1 */
 } catalog;
 
 /* Free it even after a failure. */
 moiety_status catalog_init(catalog *c, const model_spec *spec, moiety_error *err);
 void catalog_free(catalog *c);
 
-/* The index of a tensor. Pass 0 for a layer or an expert that the role does not have. A tied head
- * is the embedding. Query, key and value are neighbours; so are each expert's gate and up, expert
- * after expert, and then all the downs. */
+/* Freezes the tensors whose saved names match. Refuses a glob that matches none, and globs that
+ * leave nothing to learn. */
+moiety_status catalog_freeze(catalog *c, const text_list *globs, moiety_error *err);
+
+/* The index of a tensor, or -1 if there is none. Pass 0 for a layer or an expert that the role does
+ * not have. A tied head is the embedding. Roles that follow each other are neighbours, except that
+ * each expert's gate and up are, expert after expert, and then come all the downs. */
 int64_t catalog_index(const catalog *c, tensor_role role, int64_t layer, int64_t expert);
 
 static inline int64_t entry_size(const catalog_entry *entry)
@@ -31,10 +39,30 @@ static inline int64_t entry_size(const catalog_entry *entry)
     return entry->rows * entry->cols;
 }
 
-static inline bool entry_is_gain(const catalog_entry *entry)
+typedef enum { KIND_MATRIX, KIND_GAIN, KIND_BIAS } entry_kind;
+entry_kind kind_of(const catalog_entry *entry);
+
+/* From a gradient. Only such a tensor has gradient sums, moments and an average of its own. */
+static inline bool entry_learns(const catalog_entry *entry)
 {
-    return entry->role == ROLE_ATTENTION_NORM || entry->role == ROLE_MOE_NORM ||
-           entry->role == ROLE_FINAL_NORM;
+    return !entry->frozen && entry->role != ROLE_SELECTION_BIAS;
+}
+
+/* The first that learns. Nothing before its block needs a backward pass. */
+const catalog_entry *catalog_first_learner(const catalog *c);
+
+/* The entries that make up the tensor in which this one lies, when the experts are stacked. */
+range catalog_stack(const catalog *c, int64_t index);
+
+/* Likewise, as the family saves them. They are all of one size. */
+static inline range catalog_saved(const catalog *c, int64_t index)
+{
+    return c->spec.family->saves_stacked ? catalog_stack(c, index) : (range){index, 1};
+}
+
+static inline int64_t saved_size(const catalog *c, int64_t index)
+{
+    return catalog_saved(c, index).count * entry_size(&c->entries[index]);
 }
 
 typedef struct {
@@ -43,7 +71,7 @@ typedef struct {
 
 /* Fills one of the family's patterns. */
 tensor_name entry_name_from(const char *pattern, const catalog_entry *entry);
-tensor_name catalog_name(const catalog *c, int64_t index);
+tensor_name catalog_name(const catalog *c, int64_t index); /* of the saved tensor */
 
 /* Without building the list. With `active`, only the experts that one token uses count. */
 double count_parameters(const model_spec *spec, bool active);

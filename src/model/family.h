@@ -1,35 +1,78 @@
 /* Model families: what transformers calls each one and its tensors. A family is a row of data. */
 #pragma once
 
+#include <stdbool.h>
 #include <stddef.h>
 
-/* What a tensor is for. Those of one block lie in this order. */
+/* What a tensor is for. Those that a model has lie in this order, block after block. */
 typedef enum {
     ROLE_EMBEDDING,
     ROLE_ATTENTION_NORM,
     ROLE_QUERY,
     ROLE_KEY,
     ROLE_VALUE,
+    ROLE_QUERY_BIAS,
+    ROLE_KEY_BIAS,
+    ROLE_VALUE_BIAS,
+    ROLE_QUERY_NORM,
+    ROLE_KEY_NORM,
     ROLE_ATTENTION_OUT,
-    ROLE_MOE_NORM,
+    ROLE_ATTENTION_OUT_BIAS,
+    ROLE_MLP_NORM,
+    /* A dense block has these, */
+    ROLE_MLP_GATE,
+    ROLE_MLP_UP,
+    ROLE_MLP_DOWN,
+    ROLE_MLP_GATE_BIAS,
+    ROLE_MLP_UP_BIAS,
+    ROLE_MLP_DOWN_BIAS,
+    /* and a routed one these. */
+    ROLE_SHARED_GATE,
+    ROLE_SHARED_UP,
+    ROLE_SHARED_DOWN,
+    ROLE_SHARED_ROUTER,
     ROLE_ROUTER,
+    ROLE_SELECTION_BIAS,
     ROLE_EXPERT_GATE,
     ROLE_EXPERT_UP,
     ROLE_EXPERT_DOWN,
+
     ROLE_FINAL_NORM,
     ROLE_HEAD,
     ROLE_COUNT,
 } tensor_role;
 
+typedef enum { QK_NORM_NONE, QK_NORM_EACH_HEAD, QK_NORM_ALL_HEADS } qk_norm_kind;
+
+/* Most of a family's mathematics follows from which keys its config has. */
 typedef struct {
     const char *model_type, *architecture;
-    /* In a name, the first # stands for the layer and the second for the expert. */
-    const char *names[ROLE_COUNT];
-    /* Where they differ, the names in a transformers 5 state_dict, which stacks the experts. */
-    const char *stacked_names[ROLE_COUNT];
-    /* JSON: every key of the family's config, with the value that transformers assumes. */
+    /* JSON: the keys of its config beyond those of every family, and any that differ from those,
+     * with the values that transformers assumes. */
     const char *defaults;
+    const char *count_key; /* that has the number of experts; NULL for a dense family */
+
+    qk_norm_kind qk_norm; /* unless use_qk_norm turns it off */
+    bool plain_out;       /* attention_bias does not reach the attention's last product */
+    bool sigmoid;         /* scores, with a selection bias */
+    bool even_heads;      /* transformers wants hidden_size to be a multiple of the heads */
+    bool saves_stacked;   /* its own names hold all of a layer's experts */
+    /* A tensor that marks a layer after the last as one for drafting tokens, which is not used. */
+    const char *draft_mark;
+
+    /* Where they are not the usual ones. */
+    const char *names[ROLE_COUNT], *stacked_names[ROLE_COUNT];
 } family;
 
-/* NULL past the last. */
+/* NULL past the last, or for an unknown type. */
 const family *family_at(size_t index);
+const family *family_named(const char *model_type);
+
+/* In a name, the first # stands for the layer and the second for the expert. The first function
+ * gives the saved name. The second gives that in a transformers 5 state_dict, which stacks the
+ * experts, or NULL where it is the same. */
+const char *family_name(const family *f, tensor_role role);
+const char *family_stacked_name(const family *f, tensor_role role);
+
+/* JSON: the keys that every family has. */
+extern const char family_common_defaults[];

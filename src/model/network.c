@@ -3,12 +3,16 @@
 
 #include <stdlib.h>
 
-moiety_status network_init(network *net, const model_spec *spec, mesh m, moiety_error *err)
+moiety_status network_init(network *net, const model_spec *spec, const text_list *freeze, mesh m,
+                           moiety_error *err)
 {
     *net = (network){0};
     moiety_status status = catalog_init(&net->catalog, spec, err);
+    if (!status && freeze) status = catalog_freeze(&net->catalog, freeze, err);
     if (!status) status = placement_init(&net->placement, &net->catalog, m, err);
     if (status) return status;
+    const catalog_entry *first = catalog_first_learner(&net->catalog);
+    net->first_learning_layer = first->role >= ROLE_FINAL_NORM ? spec->layers : first->layer;
     net->weights = calloc((size_t)net->catalog.count, sizeof *net->weights);
     if (!net->weights) return FAIL_MEMORY(err);
     for (int64_t i = 0; i < net->catalog.count; i++)

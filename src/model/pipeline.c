@@ -1,6 +1,8 @@
 /* Micro-batches through the lanes and the stages. */
 #include "model/pipeline.h"
 
+#include <string.h>
+
 int64_t pipeline_rounds(const mesh *m, int64_t count, int64_t micro_batch)
 {
     return ceil_div(ceil_div(count, micro_batch), mesh_lanes(m));
@@ -16,7 +18,7 @@ static void fill(const runner *r, pass *p, const sequence_order *order, range al
     const mesh *m = p->cx.mesh;
     const int64_t number = round * mesh_lanes(m) + mesh_lane(m), each = r->limits.sequences;
     const range mine = range_overlap(all, (range){all.begin + number * each, each});
-    order_fill(order, mine.begin, mine.count, &p->batch);
+    order_fill(order, mine, &p->batch);
 }
 
 /* Lists the messages between this stage and the one `away` from it, if there is such a stage. */
@@ -50,6 +52,9 @@ loss_totals pipeline_train(runner *r, const sequence_order *order, range step,
     const mesh *m = r->passes->cx.mesh;
     const int64_t rounds = pipeline_rounds(m, step.count, r->limits.sequences);
     const int64_t experts = r->stack.net->catalog.spec.moe.experts;
+    const size_t load_bytes =
+        (size_t)(r->stack.net->catalog.spec.layers * experts) * sizeof *r->stack.loads;
+    memset(r->stack.loads, 0, load_bytes);
     loss_totals totals = {0};
     for (int64_t started = 0, finished = 0; finished < rounds && !comm_lost(m->world);) {
         if (started < rounds && started - finished < r->limits.in_flight) {
@@ -68,6 +73,8 @@ loss_totals pipeline_train(runner *r, const sequence_order *order, range step,
         }
     }
     comm_complete(m->world, what);
+    if (experts)
+        comm_sum(m->world, r->stack.loads, load_bytes, "the all-reduce of the experts' loads");
     return over_all_ranks(m, totals);
 }
 
@@ -79,6 +86,7 @@ double pipeline_mean_loss(runner *r, const sequence_order *order, moiety_progres
     const mesh *m = p->cx.mesh;
     const int64_t rounds = pipeline_rounds(m, order->count, r->limits.sequences);
     loss_totals totals = {0};
+    const int64_t targets = order_size(order, (range){0, order->count}).targets;
     int64_t done = 0;
     for (int64_t round = 0; round < rounds && !comm_lost(m->world); round++) {
         fill(r, p, order, (range){0, order->count}, round);
@@ -87,9 +95,9 @@ double pipeline_mean_loss(runner *r, const sequence_order *order, moiety_progres
         stack_measure(&r->stack, p, &totals);
         post(p, true, 1, p->y, NULL, 0);
         comm_complete(m->world, what);
-        done += p->batch.tokens;
-        if (report) report(user, done, order->stream->length - 1);
+        done += p->batch.scored;
+        if (report) report(user, done, targets);
     }
     totals = over_all_ranks(m, totals);
-    return exact_sum_value(&totals.cross_entropy) / (double)(order->stream->length - 1);
+    return exact_sum_value(&totals.cross_entropy) / (double)targets;
 }

@@ -15,7 +15,7 @@ int64_t pipeline_rounds(const mesh *m, int64_t count, int64_t micro_batch);
 int64_t pipeline_in_flight(const mesh *m, int64_t rounds);
 
 /* Forward and backward over the order's sequences in `step`, one backward pass for each forward
- * pass once the pipeline is full (1F1B). */
+ * pass once the pipeline is full (1F1B). Leaves all ranks' counts in the stack's `loads`. */
 loss_totals pipeline_train(runner *r, const sequence_order *order, range step,
                            const objective *goal);
 

@@ -3,9 +3,9 @@
 
 #include <stdlib.h>
 
-/* Buckets are numbered: the embedding; for each block its dense weights and then each part of its
- * experts; the final norm; the head. Returns the entry's, and says which ranks save it. */
-static int64_t bucket_for(const placement *p, const catalog_entry *entry, group *savers)
+/* Pairs of buckets are numbered: the embedding; for each block its dense weights and then each part
+ * of its experts; the final norm; the head. Returns the entry's, and says which ranks save it. */
+static int64_t pair_for(const placement *p, const catalog_entry *entry, group *savers)
 {
     const model_spec *spec = &p->catalog->spec;
     const mesh *m = &p->mesh;
@@ -28,11 +28,13 @@ static void fill_buckets(placement *p)
     const catalog *c = p->catalog;
     for (int64_t i = 0; i < c->count; i++) {
         group savers;
-        p->places[i].bucket = bucket_for(p, &c->entries[i], &savers);
+        p->places[i].bucket =
+            2 * pair_for(p, &c->entries[i], &savers) + !entry_learns(&c->entries[i]);
         bucket *b = &p->buckets[p->places[i].bucket];
         p->places[i].at = b->size;
         b->size += round_up(entry_size(&c->entries[i]), SUMS_BLOCK);
         b->holders = b->savers = savers;
+        b->learns = entry_learns(&c->entries[i]);
         b->first = -1;
     }
     for (int64_t i = c->count - 1; i >= 0; i--) {
@@ -42,28 +44,35 @@ static void fill_buckets(placement *p)
     }
 }
 
-moiety_status placement_init(placement *p, const catalog *c, mesh m, moiety_error *err)
+static void hold_buckets(placement *p, bool learners)
 {
-    *p = (placement){c, m, range_part(c->spec.layers, m.pp, mesh_stage(&m)),
-                     .bucket_count = c->spec.layers * (1 + m.ep) + (c->spec.tied ? 2 : 3)};
-    p->buckets = calloc((size_t)p->bucket_count, sizeof *p->buckets);
-    p->places = calloc((size_t)c->count, sizeof *p->places);
-    if (!p->buckets || !p->places) return FAIL_MEMORY(err);
-    fill_buckets(p);
-    if (c->spec.tied && mesh_is_last_stage(&m))
-        p->buckets[0].holders = mesh_dense_holders(&m, m.pp - 1);
-
     for (bucket *b = p->buckets; b < p->buckets + p->bucket_count; b++) {
-        const int index = group_index(b->holders, m.rank);
-        b->held = index >= 0;
-        if (!b->held) continue;
+        const int index =
+            b->size && b->learns == learners ? group_index(b->holders, p->mesh.rank) : -1;
+        if (index < 0) continue;
+        b->held = true;
         b->parts[OWNED] = shard_of(b->size, b->holders, index);
         b->parts[WHOLE] = (range){0, b->size};
         for (extent e = OWNED; e <= WHOLE; e++) {
             b->start[e] = p->size[e];
             p->size[e] += b->parts[e].count;
+            if (learners) p->learning[e] = p->size[e];
         }
     }
+}
+
+moiety_status placement_init(placement *p, const catalog *c, mesh m, moiety_error *err)
+{
+    *p = (placement){c, m, range_part(c->spec.layers, m.pp, mesh_stage(&m)),
+                     .bucket_count = 2 * (c->spec.layers * (1 + m.ep) + 3)};
+    p->buckets = calloc((size_t)p->bucket_count, sizeof *p->buckets);
+    p->places = calloc((size_t)c->count, sizeof *p->places);
+    if (!p->buckets || !p->places) return FAIL_MEMORY(err);
+    fill_buckets(p);
+    if (c->spec.tied && mesh_is_last_stage(&m))
+        p->buckets[p->places[0].bucket].holders = mesh_dense_holders(&m, m.pp - 1);
+    hold_buckets(p, true);
+    hold_buckets(p, false);
     return MOIETY_OK;
 }
 

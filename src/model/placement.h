@@ -1,9 +1,9 @@
 /* Which rank has which part of a model. It follows from the catalog and the mesh alone.
  *
- * Tensors that the same ranks use at the same moment form a *bucket*: the embedding, a block's
- * dense weights, one rank's experts of a block, the final norm, the head. In a bucket they lie end
- * to end, each padded to whole blocks. The ranks that use it *hold* it, and each of them *owns* one
- * shard.
+ * The same ranks use these at the same moment: the embedding, a block's dense weights, one rank's
+ * experts of a block, the final norm, the head. Each has a pair of *buckets*, for the tensors that
+ * learn and for the others, of which either may be empty. In a bucket they lie end to end, each
+ * padded to whole blocks. The ranks that use it *hold* it, and each of them *owns* one shard.
  *
  * A tied embedding is held by the first stage and, as a *twin* with shards cut alike, by the last.
  */
@@ -17,12 +17,13 @@ typedef enum { OWNED, WHOLE } extent;
 
 typedef struct {
     int64_t size;
-    int64_t first;    /* its first tensor */
-    group savers;     /* the holders whose copy is saved and counted */
-    group holders;    /* the same, except for a twin */
-    bool held;        /* by this rank */
+    int64_t first; /* its first tensor */
+    group savers;  /* the holders whose copy is saved and counted */
+    group holders; /* the same, except for a twin */
+    bool held;     /* by this rank; an empty one is not */
+    bool learns;
     range parts[2];   /* by extent: this rank's elements of the bucket */
-    int64_t start[2]; /* by extent: where those lie among all of this rank's */
+    int64_t start[2]; /* by extent: where those lie among all of this rank's, learners first */
 } bucket;
 
 typedef struct {
@@ -39,6 +40,7 @@ typedef struct {
     int64_t bucket_count;
     tensor_place *places; /* one for each entry of the catalog */
     int64_t size[2];      /* by extent: this rank's elements */
+    int64_t learning[2];  /* and those of them that learn */
 } placement;
 
 /* Free it even after a failure. */
@@ -48,6 +50,12 @@ void placement_free(placement *p);
 static inline const bucket *bucket_with(const placement *p, int64_t index)
 {
     return &p->buckets[p->places[index].bucket];
+}
+
+/* The first of the pair that has a tensor. */
+static inline const bucket *bucket_pair_with(const placement *p, int64_t index)
+{
+    return &p->buckets[p->places[index].bucket / 2 * 2];
 }
 
 static inline bool bucket_is_twin(const bucket *b)

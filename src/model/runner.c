@@ -1,15 +1,13 @@
 /* A stack with the memory to run it. */
 #include "model/runner.h"
 
-#include "layers/rotary.h"
-
 #include <stdlib.h>
 
 static void take_tables(runner *r)
 {
     const model_spec *spec = &r->stack.net->catalog.spec;
     const int64_t positions = r->limits.cached ? r->limits.cached : r->limits.length;
-    r->stack.angles = take_tensor(&r->tables, positions, spec->attention.head_dim);
+    r->stack.angles = take_tensor(&r->tables, positions, rotary_cols(&spec->rope));
     if (r->limits.cached)
         r->stack.caches = take_tensor(&r->tables, spec->layers * positions,
                                       attention_cache_cols(&spec->attention));
@@ -30,7 +28,7 @@ static size_t rehearse(runner *r, bool worst)
 {
     pass *p = r->passes;
     p->cx.plans_for_worst = worst;
-    p->batch.tokens = p->x.rows;
+    p->batch.tokens = p->batch.scored = p->x.rows;
     const objective goal = {.step_tokens = p->batch.tokens};
     loss_totals unused = {0};
     if (r->limits.trains) {
@@ -48,8 +46,8 @@ static size_t rehearse(runner *r, bool worst)
 static moiety_status check_rows(const network *net, runner_limits limits, moiety_error *err)
 {
     const moe_spec *moe = &net->catalog.spec.moe;
-    const int64_t for_a_token =
-        max_i64(moe->top_k, most_rows_away(&net->placement.mesh, moe->experts, moe->top_k, 1));
+    const int64_t for_a_token = max_i64(
+        max_i64(moe->top_k, 1), most_rows_away(&net->placement.mesh, moe->experts, moe->top_k, 1));
     if ((double)limits.sequences * (double)limits.length * (double)for_a_token <= INT32_MAX)
         return MOIETY_OK;
     return REFUSE(err,
@@ -69,7 +67,10 @@ moiety_status runner_plan(runner *r, const network *net, runner_limits limits, m
 {
     limits.in_flight = max_i64(limits.in_flight, 1);
     *r = (runner){limits,
-                  {.net = net, .replay = limits.recompute ? &r->replay : NULL},
+                  {.net = net,
+                   .replay = limits.recompute ? &r->replay : NULL,
+                   .training = limits.routing,
+                   .key = random_key_for(limits.seed, "blocks")},
                   calloc((size_t)limits.in_flight, sizeof *r->passes)};
     moiety_status status = r->passes ? check_rows(net, limits, err) : FAIL_MEMORY(err);
     if (!status) status = open_pass(r, r->passes, err);
@@ -88,6 +89,9 @@ static arena carve(arena *whole, size_t bytes)
 
 moiety_status runner_allocate(runner *r, device *dev, moiety_error *err)
 {
+    const model_spec *spec = &r->stack.net->catalog.spec;
+    r->stack.loads = calloc((size_t)(spec->layers * spec->moe.experts) + 1, sizeof(int64_t));
+    if (!r->stack.loads) return FAIL_MEMORY(err);
     moiety_status status = device_block_allocate(&r->memory, dev, r->worst_bytes, err);
     for (int64_t i = 1; !status && i < r->limits.in_flight; i++)
         status = open_pass(r, &r->passes[i], err);
@@ -103,7 +107,7 @@ moiety_status runner_allocate(runner *r, device *dev, moiety_error *err)
         take_ends(r, p);
     }
     take_tables(r);
-    rotary_fill(dev, r->stack.angles, r->stack.net->catalog.spec.rope_theta);
+    rotary_fill(dev, r->stack.angles, &spec->rope);
     return MOIETY_OK;
 }
 
@@ -111,6 +115,7 @@ void runner_free(runner *r)
 {
     for (int64_t i = 0; r->passes && i < r->limits.in_flight; i++) pass_free(&r->passes[i]);
     free(r->passes);
+    free(r->stack.loads);
     device_block_free(&r->memory);
     *r = (runner){0};
 }

@@ -10,6 +10,8 @@ typedef struct {
     int64_t logit_rows;        /* the most that stack_logits is asked for */
     int64_t in_flight; /* batches between their forward and backward passes; 0 counts as 1 */
     bool recompute;
+    router_training routing;
+    uint64_t seed;
 } runner_limits;
 
 /* Holds pointers to itself: do not copy it. */

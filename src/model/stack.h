@@ -8,15 +8,16 @@
 
 /* What a micro-batch adds to its step's objective. */
 typedef struct {
-    int64_t step_tokens; /* of all the step's micro-batches */
+    int64_t step_tokens, step_targets; /* of all the step's micro-batches */
     balance_kind balance;
-    double balance_weight;
+    double balance_weight, z_weight;
 } objective;
 
 /* Sums that micro-batches add to, in any order and on any rank. */
 typedef struct {
     exact_sum cross_entropy; /* over tokens */
-    exact_sum balance;       /* each micro-batch's loss times its share of the step's tokens */
+    exact_sum balance, z;    /* each micro-batch's loss times its share of the step's tokens */
+    int64_t dropped;         /* choices that found their expert full */
 } loss_totals;
 
 /* A micro-batch on its way. Its memory serves one micro-batch after another. */
@@ -36,7 +37,7 @@ typedef struct {
     block_saved *blocks; /* of this stage */
     float *losses;       /* [tokens] */
     sequences sequences;
-    const int32_t *ids;
+    const int32_t *ids, *sequence_of; /* of each row, on the device */
 } pass;
 
 /* With room for `count` sequences and `tokens` in all. Free it even after a failure. */
@@ -46,8 +47,8 @@ void pass_free(pass *p);
 
 typedef enum { VALUES = 1, SINKS = 2, VALUES_AND_SINKS = VALUES | SINKS } loan;
 
-/* Supplies weights and sinks that are not always there. A tensor's index stands for its bucket, and
- * the stack has at most a block's two buckets, or the head's two, on loan at once. */
+/* Supplies weights and sinks that are not always there. A tensor's index stands for its pair of
+ * buckets, and the stack has at most a block's two pairs, or the head's two, on loan at once. */
 typedef struct lender lender;
 struct lender {
     void (*lend)(lender *self, const int64_t *tensors, int count, loan what);
@@ -60,6 +61,9 @@ typedef struct {
     arena *replay;  /* if set, a block's activations live here, and are made again for backward */
     tensor angles;
     tensor caches; /* for each layer in turn, as many rows as `angles` has; or none */
+    router_training training;
+    random_key key;
+    int64_t *loads; /* host, [layers][experts]: training adds each expert's choices here */
 } stack;
 
 /* Each of these takes the pass's batch, and is collective over the stage, also if that is empty. */

@@ -2,10 +2,11 @@
 #include "model/store.h"
 
 moiety_status store_allocate(store *s, device *dev, const placement *p, extent kept,
-                             moiety_error *err)
+                             bool learners_only, moiety_error *err)
 {
-    *s = (store){.placement = p, .kept = kept};
-    return device_block_allocate(&s->block, dev, (size_t)p->size[kept] * sizeof(float), err);
+    *s = (store){.placement = p, .kept = kept, .learners_only = learners_only};
+    const int64_t size = learners_only ? p->learning[kept] : p->size[kept];
+    return device_block_allocate(&s->block, dev, (size_t)size * sizeof(float), err);
 }
 
 void store_free(store *s)
@@ -21,17 +22,17 @@ float *store_bucket(const store *s, const bucket *b, extent part)
 slice store_slice(const store *s, int64_t index, extent part)
 {
     const range mine = placement_part(s->placement, index, part);
-    if (mine.count == 0) return (slice){0};
-    const int64_t offset = bucket_offset(bucket_with(s->placement, index), s->kept,
-                                         s->placement->places[index].at + mine.begin);
+    const bucket *b = bucket_with(s->placement, index);
+    if (mine.count == 0 || (s->learners_only && !b->learns)) return (slice){0};
+    const int64_t offset = bucket_offset(b, s->kept, s->placement->places[index].at + mine.begin);
     return (slice){(float *)s->block.memory + offset, mine.begin, mine.count};
 }
 
-void store_spread(const store *s)
+void store_spread(const store *s, bool learners_only)
 {
     const placement *p = s->placement;
     for (const bucket *b = p->buckets; b < p->buckets + p->bucket_count; b++) {
-        if (b->held && s->kept == WHOLE)
+        if (b->held && s->kept == WHOLE && (b->learns || !learners_only))
             all_gather(&p->mesh, b->holders, store_bucket(s, b, WHOLE), store_bucket(s, b, OWNED),
                        b->size, sizeof(float), "the all-gather of weights");
     }
@@ -42,7 +43,7 @@ void store_copy(const store *to, const store *from, extent part)
     const placement *p = to->placement;
     device *dev = to->block.dev;
     for (const bucket *b = p->buckets; b < p->buckets + p->bucket_count; b++) {
-        if (b->held)
+        if (b->held && b->learns)
             dev->memory->copy(dev, tensor_at(store_bucket(to, b, part), 1, b->parts[part].count),
                               tensor_at(store_bucket(from, b, part), 1, b->parts[part].count));
     }
@@ -53,7 +54,7 @@ void store_swap(const store *a, const store *b, extent part)
     const placement *p = a->placement;
     device *dev = a->block.dev;
     for (const bucket *each = p->buckets; each < p->buckets + p->bucket_count; each++) {
-        if (each->held)
+        if (each->held && each->learns)
             dev->memory->swap(dev, store_bucket(a, each, part), store_bucket(b, each, part),
                               each->parts[part].count);
     }
@@ -75,10 +76,13 @@ void store_bring(const store *s, int64_t index, range elements, int recipient, f
 {
     const mesh *m = &s->placement->mesh;
     device *dev = s->block.dev;
-    const slice mine = store_slice(s, index, s->kept);
+    const int64_t size = entry_size(&s->placement->catalog->entries[index]);
+    if (s->rest && !bucket_with(s->placement, index)->learns) s = s->rest;
     for (int64_t done = 0; done < elements.count;) {
-        range next = {elements.begin + done, elements.count - done};
-        const int source = supplier(s, index, recipient, &next);
+        const int64_t at = elements.begin + done, entry = index + at / size;
+        const slice mine = store_slice(s, entry, s->kept);
+        range next = {at % size, min_i64(elements.count - done, size - at % size)};
+        const int source = supplier(s, entry, recipient, &next);
         const size_t bytes = (size_t)next.count * sizeof *to;
         if (source == m->rank && recipient == m->rank)
             dev->memory->download(dev, to + done, mine.data + (next.begin - mine.begin), bytes);
@@ -114,12 +118,12 @@ void store_randomise(const store *s, uint64_t seed)
         const catalog_entry *entry = &c->entries[i];
         const slice part = store_slice(s, i, OWNED);
         if (part.count == 0) continue;
-        if (entry_is_gain(entry))
-            fill_with_ones(dev, part);
-        else
+        const int64_t before = (i - catalog_saved(c, i).begin) * entry_size(entry);
+        if (kind_of(entry) == KIND_GAIN) fill_with_ones(dev, part);
+        if (kind_of(entry) == KIND_MATRIX)
             dev->ops->fill_normal(dev, part.data, part.count,
-                                  random_key_for(seed, catalog_name(c, i).text), part.begin,
-                                  c->spec.init_deviation);
+                                  random_key_for(seed, catalog_name(c, i).text),
+                                  before + part.begin, c->spec.init_deviation);
         if (entry->role == ROLE_EMBEDDING && c->spec.pad_id >= 0)
             clear_row(dev, part, c->spec.pad_id, entry->cols);
     }

@@ -33,8 +33,9 @@ moiety_status optimizer_init(optimizer *o, const optimizer_settings *settings, s
     for (state_part part = 0; !status && part < PART_COUNT; part++) {
         if (keeps(settings, part))
             status = store_allocate(&o->kept[part], s->sums.dev, &s->net->placement,
-                                    zero_moments(s->zero), err);
+                                    zero_moments(s->zero), true, err);
     }
+    o->kept[PART_AVERAGE].rest = &s->values;
     return status;
 }
 
@@ -61,7 +62,7 @@ void optimizer_swap_average(const optimizer *o)
 {
     const store *average = &o->kept[PART_AVERAGE];
     store_swap(&o->shards->values, average, average->kept);
-    if (average->kept == OWNED) store_spread(&o->shards->values);
+    if (average->kept == OWNED) store_spread(&o->shards->values, true);
 }
 
 /* Also starts the bounds afresh. */
@@ -87,7 +88,7 @@ static double gradient_norm(const shards *s)
     exact_sum squares = {0};
     for (const bucket *b = p->buckets; b < p->buckets + p->bucket_count; b++) {
         const range owned = b->parts[OWNED];
-        if (b->held && !bucket_is_twin(b))
+        if (b->held && b->learns && !bucket_is_twin(b))
             dev->ops->sum_squares(dev, &squares, shards_sums(s, b, owned.begin), owned.count);
     }
     comm_sum(p->mesh.world, &squares, sizeof squares, "the all-reduce of the gradient's norm");
@@ -106,7 +107,7 @@ static update_range range_of(const optimizer *o, int64_t index)
     const shards *s = o->shards;
     const placement *p = &s->net->placement;
     const slice value = store_slice(&s->values, index, zero_moments(s->zero));
-    if (value.count == 0) return (update_range){0};
+    if (value.count == 0 || !bucket_with(p, index)->learns) return (update_range){0};
     const bool adam = o->settings.kind == OPTIMIZER_ADAMW;
     return (update_range){value.data, updated(o, adam ? PART_EXP_AVG : PART_MOMENTUM_BUFFER, index),
                           updated(o, PART_EXP_AVG_SQ, index),
@@ -134,7 +135,7 @@ static void apply(const optimizer *o, double lr, double grad_scale)
     for (int64_t i = 0; i < c->count; i++) {
         const update_range elements = range_of(o, i);
         if (elements.count == 0) continue;
-        const double decay = entry_is_gain(&c->entries[i]) ? 0 : s->weight_decay;
+        const double decay = kind_of(&c->entries[i]) == KIND_MATRIX ? s->weight_decay : 0;
         adamw.keep = (float)(1 - lr * decay);
         sgd.weight_decay = (float)decay;
         if (s->kind == OPTIMIZER_ADAMW)

@@ -10,7 +10,7 @@ typedef struct {
     optimizer_kind kind;
     double betas[2], eps;
     double momentum;
-    double weight_decay; /* not on norm gains */
+    double weight_decay; /* not on norm gains and biases */
     double clip;         /* of the whole gradient's 2-norm; 0: none */
     double ema;          /* the average's decay; 0: there is no average */
 } optimizer_settings;
@@ -33,7 +33,7 @@ typedef struct {
     int64_t updates;        /* that the moments have taken in */
 } optimizer;
 
-/* How many floats it keeps for each parameter: the moments, and the average. */
+/* How many floats it keeps for each parameter that learns: the moments, and the average. */
 int optimizer_floats(const optimizer_settings *settings);
 
 /* Those, the weights and their sums. */

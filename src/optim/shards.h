@@ -6,7 +6,8 @@
  *       2     owned     owned   whole     a bucket's sums go to their owners after each use
  *       3     owned     owned   owned     and its weights are gathered before each use
  *
- * Sums are integers, so it cannot matter when or where they are added. */
+ * Only the tensors that learn have moments and sums. Sums are integers, so it cannot matter when or
+ * where they are added. */
 #pragma once
 
 #include "model/stack.h"
@@ -33,7 +34,7 @@ typedef struct {
 
 shards_size shards_measure(const network *net, int zero);
 
-enum { MOST_ON_LOAN = 2 };
+enum { MOST_ON_LOAN = 4 };
 
 /* Holds pointers to itself: do not copy it. */
 typedef struct {

@@ -1,6 +1,8 @@
-/* Writing a model or a checkpoint anew: in another type, in other files, or as weights alone. */
+/* Writing a model or a checkpoint anew: in another type, in other files, as weights alone, or
+ * upcycled. */
 #include "tools/recast.h"
 #include "tools/subject.h"
+#include "tools/upcycle.h"
 
 #include "base/folder.h"
 #include "base/pinned_math.h"
@@ -18,6 +20,7 @@ typedef struct {
     int64_t file_bytes;
     tally progress;
     recast parts[PART_COUNT];
+    upcycling upcycled; /* in the place of those */
     tensor_set sets[PART_COUNT];
     int set_count;
     json_t *manifest;
@@ -42,9 +45,10 @@ static moiety_status read_request(conversion *c, const moiety_conversion *how, m
     return MOIETY_OK;
 }
 
-static moiety_status open_source(conversion *c, const char *path, bool weights_only,
+static moiety_status open_source(conversion *c, const char *path, const moiety_conversion *how,
                                  moiety_error *err)
 {
+    const bool upcycles = how->experts || how->top_k, weights_only = how->weights_only || upcycles;
     file_path folder;
     moiety_status status = find_model_folder(&folder, path, err);
     if (!status) status = subject_find(&c->from, folder.text, err);
@@ -59,13 +63,17 @@ static moiety_status open_source(conversion *c, const char *path, bool weights_o
     for (state_part part = 0; !status && part < PART_COUNT; part++) {
         c->from.has[part] = c->from.has[part] && (part == PART_WEIGHTS || !weights_only);
         if (c->keeps_record) c->from.has[part] = checkpoint_has(&c->origin.record, part);
-        if (!c->from.has[part]) continue;
+        if (!c->from.has[part] || upcycles) continue;
         recast *r = &c->parts[part];
         *r = (recast){.type = part_is_model(part) ? c->type : TYPE_OTHER, .progress = &c->progress};
         status = subject_list(&r->from, &c->from, part, err);
         if (!status) status = recast_as_set(r, names_of(part).stem, &c->sets[c->set_count++], err);
         c->progress.total += listing_bytes(&r->from);
     }
+    if (status || !upcycles) return status;
+    status = upcycling_open(&c->upcycled, folder.text, how, c->type, &c->progress,
+                            &c->sets[c->set_count++], err);
+    c->type = c->upcycled.type;
     return status;
 }
 
@@ -87,8 +95,8 @@ static moiety_status verify_source(conversion *c, moiety_error *err)
 static moiety_status write_config(const conversion *c, const char *from, const char *to,
                                   moiety_error *err)
 {
-    json_t *config;
-    moiety_status status = json_read_object(&config, from, err);
+    json_t *config = json_incref(c->upcycled.config);
+    moiety_status status = config ? MOIETY_OK : json_read_object(&config, from, err);
     json_put(config, "dtype", json_string(number_torch_name(c->type)), &status, err);
     json_put(config, "torch_dtype", json_string(number_torch_name(c->type)), &status, err);
     if (!status) status = json_write_file(config, to, err);
@@ -209,12 +217,13 @@ moiety_status moiety_convert(char **json, const char *from, const char *to,
     const file_path target = path_trimmed(to);
     conversion c = {.progress = {report, user}, .manifest = json_object()};
     moiety_status status = read_request(&c, how, err);
-    if (!status) status = open_source(&c, from, how->weights_only, err);
+    if (!status) status = open_source(&c, from, how, err);
     if (!status) status = check_target(target.text, err);
     if (!status) status = verify_source(&c, err);
     if (!status) status = write_whole(&c, target.text, err);
     json_t *out = describe(&c, target.text, &status, err);
     for (state_part part = 0; part < PART_COUNT; part++) recast_free(&c.parts[part]);
+    upcycling_free(&c.upcycled);
     record_free(&c.origin.record);
     json_decref(c.manifest);
     status = hand_over(json, out, status, err);

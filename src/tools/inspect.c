@@ -89,7 +89,7 @@ static moiety_status check_tensors(const char *folder, const model_spec *spec, m
     catalog c;
     tensor_reader reader = {0};
     moiety_status status = catalog_init(&c, spec, err);
-    if (!status) status = reader_open(&reader, folder, "model", &c, err);
+    if (!status) status = reader_open(&reader, folder, PART_WEIGHTS, &c, err);
     reader_close(&reader);
     catalog_free(&c);
     return status;

@@ -3,6 +3,16 @@
 
 #include <stdlib.h>
 
+moiety_status narrow(void *to, number_type type, const float *values, int64_t count,
+                     const char *name, moiety_error *err)
+{
+    const int64_t fitted = numbers_from_floats(to, type, values, count);
+    if (fitted == count) return MOIETY_OK;
+    return REFUSE(err, "%s holds %g, which is too large for %s; convert to %s instead", name,
+                  (double)values[fitted], number_torch_name(type),
+                  type == TYPE_F16 ? "bf16" : "fp32");
+}
+
 static stored_tensor as_written(const recast *r, const listed_tensor *t)
 {
     const stored_tensor *from = &t->stored;
@@ -35,11 +45,9 @@ static moiety_status bring(const tensor_set *set, int64_t index, range bytes, in
     if (status) return status;
     tally_add(r->progress, stored.count);
     numbers_to_floats(r->piece, t->stored.type, count);
-    const int64_t fitted = numbers_from_floats(to, r->type, r->piece, count);
-    if (fitted == count) return MOIETY_OK;
-    return REFUSE(err, "%s: %s holds %g, which is too large for %s; convert to %s instead",
-                  r->from.files.items[t->file], t->stored.name, (double)((float *)r->piece)[fitted],
-                  number_torch_name(r->type), r->type == TYPE_F16 ? "bf16" : "fp32");
+    const moiety_status narrowed = narrow(to, r->type, r->piece, count, t->stored.name, err);
+    if (narrowed) error_prefix(err, "%s", r->from.files.items[t->file]);
+    return narrowed;
 }
 
 /* The power of two, up to 8, that its numbers want to be aligned to. */

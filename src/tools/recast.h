@@ -17,3 +17,7 @@ typedef struct {
 /* Once the first three fields are filled. Free it even after a failure. */
 moiety_status recast_as_set(recast *r, const char *stem, tensor_set *set, moiety_error *err);
 void recast_free(recast *r);
+
+/* Stores values of the tensor `name` in a type, and refuses one that is too large for it. */
+moiety_status narrow(void *to, number_type type, const float *values, int64_t count,
+                     const char *name, moiety_error *err);

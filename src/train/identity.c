@@ -1,52 +1,126 @@
 /* A run's identity. */
 #include "train/identity.h"
 
-#include "base/checksum.h"
+#include "train/layout.h"
 
+#include <math.h>
 #include <string.h>
 
 #define START "model.from"
 
-static json_t *model_identity(const model_spec *s)
+/* One of a model's settings. It is left out where it has its usual value, as in the records from
+ * before it existed. */
+typedef struct {
+    const char *key;
+    double value, usual;
+    enum { INTEGER, REAL, FLAG } type;
+    bool shapes; /* the tensors */
+} model_setting;
+
+#define ALWAYS NAN
+enum { MODEL_SETTINGS = 33 };
+
+static void list_model(model_setting *out, const model_spec *s)
 {
-    const struct {
-        const char *key;
-        int64_t value;
-    } sizes[] = {{"model.vocab_size", s->vocab},
-                 {"model.hidden_size", s->width},
-                 {"model.num_hidden_layers", s->layers},
-                 {"model.num_attention_heads", s->attention.heads},
-                 {"model.num_key_value_heads", s->attention.kv_heads},
-                 {"model.head_dim", s->attention.head_dim},
-                 {"model.sliding_window", s->attention.window},
-                 {"model.num_local_experts", s->moe.experts},
-                 {"model.num_experts_per_tok", s->moe.top_k},
-                 {"model.intermediate_size", s->moe.hidden},
-                 {"model.pad_token_id", s->pad_id}};
-    json_t *out = json_pack("{s:s, s:f, s:f, s:f, s:b}", "model.model_type", s->family->model_type,
-                            "model.rms_norm_eps", s->norm_eps, "model.rope_theta", s->rope_theta,
-                            "model.initializer_range", s->init_deviation,
-                            "model.tie_word_embeddings", s->tied);
-    moiety_status status = MOIETY_OK;
-    for (size_t i = 0; i < sizeof sizes / sizeof *sizes; i++)
-        json_put(out, sizes[i].key, json_integer(sizes[i].value), &status, NULL);
-    if (!status) return out;
-    json_decref(out);
-    return NULL;
+    const attention_spec *a = &s->attention;
+    const scoring rule = s->moe.experts ? s->moe.scoring : (scoring){false, true, 1, 1, 1};
+    const model_setting all[] = {
+        {"model.vocab_size", (double)s->vocab, ALWAYS, INTEGER, true},
+        {"model.hidden_size", (double)s->width, ALWAYS, INTEGER, true},
+        {"model.num_hidden_layers", (double)s->layers, ALWAYS, INTEGER, true},
+        {"model.num_attention_heads", (double)a->heads, ALWAYS, INTEGER, true},
+        {"model.num_key_value_heads", (double)a->kv_heads, ALWAYS, INTEGER, true},
+        {"model.head_dim", (double)a->head_dim, ALWAYS, INTEGER, true},
+        {"model.num_local_experts", (double)s->moe.experts, ALWAYS, INTEGER, true},
+        {"model.intermediate_size", (double)(s->mlp_hidden ? s->mlp_hidden : s->moe.hidden), ALWAYS,
+         INTEGER, true},
+        {"model.moe_intermediate_size", s->mlp_hidden ? (double)s->moe.hidden : 0, 0, INTEGER,
+         true},
+        {"model.shared_expert_intermediate_size", (double)s->shared_hidden, 0, INTEGER, true},
+        {"model.tie_word_embeddings", s->tied, ALWAYS, FLAG, true},
+        {"model.qkv_bias", s->qkv_bias, 0, FLAG, true},
+        {"model.mlp_bias", s->mlp_bias, 0, FLAG, true},
+        {"model.use_qk_norm", s->qk_norm != QK_NORM_NONE, 0, FLAG, true},
+        {"model.sliding_window", (double)a->window, ALWAYS},
+        {"model.num_experts_per_tok", (double)s->moe.top_k, ALWAYS},
+        {"model.pad_token_id", (double)s->pad_id, ALWAYS},
+        {"model.rms_norm_eps", s->norm_eps, ALWAYS, REAL},
+        {"model.initializer_range", s->init_deviation, ALWAYS, REAL},
+        {"model.rope_theta", s->rope.theta, ALWAYS, REAL},
+        {"model.rope.factor", s->rope.factor, 0, REAL},
+        {"model.rope.low_freq_factor", s->rope.few_turns, 0, REAL},
+        {"model.rope.high_freq_factor", s->rope.many_turns, 0, REAL},
+        {"model.rope.original_max_position_embeddings", (double)s->rope.original_length, 0},
+        {"model.partial_rotary_factor", (double)s->rope.width / (double)a->head_dim, 1, REAL},
+        {"model.attention_multiplier", a->scale, 1 / sqrtf((float)a->head_dim), REAL},
+        {"model.embedding_multiplier", s->embedding_scale, 1, REAL},
+        {"model.residual_multiplier", s->branch_scale, 1, REAL},
+        {"model.logits_scaling", 1 / s->logit_scale, 1, REAL},
+        {"model.norm_topk_prob", rule.normalise, 1, FLAG},
+        {"model.routed_scaling_factor", rule.scale, 1, REAL},
+        {"model.n_group", (double)rule.groups, 1},
+        {"model.topk_group", (double)rule.top_groups, 1},
+    };
+    _Static_assert(COUNT_OF(all) == MODEL_SETTINGS, "the count is that of the list");
+    memcpy(out, all, sizeof all);
 }
 
-static json_t *data_identity(const token_stream *stream)
+#define DENSE_LAYERS "model.mlp_only_layers"
+
+static void put_layers(json_t *out, const char *key, const model_spec *s, int trait,
+                       moiety_status *status, moiety_error *err)
 {
-    return json_sprintf("%lld tokens, checksum %s", (long long)stream->length,
-                        checksum_text(stream->fingerprint).text);
+    json_t *layers = json_array();
+    for (int64_t layer = 0; layer < s->layers; layer++) {
+        if (s->traits[layer] & trait) json_append(layers, json_integer(layer), status, err);
+    }
+    if (json_array_size(layers)) json_put(out, key, json_incref(layers), status, err);
+    json_decref(layers);
+}
+
+static moiety_status put_model(json_t *out, const model_spec *s, moiety_error *err)
+{
+    model_setting all[MODEL_SETTINGS];
+    list_model(all, s);
+    moiety_status status = MOIETY_OK;
+    json_put(out, "model.model_type", json_string(s->family->model_type), &status, err);
+    for (const model_setting *m = all; m < all + MODEL_SETTINGS; m++) {
+        if (m->value == m->usual) continue;
+        json_put(out, m->key,
+                 m->type == REAL   ? json_real(m->value)
+                 : m->type == FLAG ? json_boolean(m->value != 0)
+                                   : json_integer((json_int_t)m->value),
+                 &status, err);
+    }
+    if (s->moe.experts) put_layers(out, DENSE_LAYERS, s, LAYER_DENSE, &status, err);
+    if (s->attention.window)
+        put_layers(out, "model.full_attention_layers", s, LAYER_NO_WINDOW, &status, err);
+    return status;
+}
+
+static json_t *data_identity(const corpus *c)
+{
+    const long long tokens = c->stream.length;
+    const short_text sum = checksum_text(stream_fingerprint(&c->stream));
+    if (c->example_count == 0) return json_sprintf("%lld tokens, checksum %s", tokens, sum.text);
+    const uint64_t of_examples =
+        checksum_of(c->examples, (size_t)c->example_count * sizeof *c->examples,
+                    stream_fingerprint(&c->example_ids));
+    return json_sprintf("%lld tokens, checksum %s; %lld examples, checksum %s", tokens, sum.text,
+                        (long long)c->example_count, checksum_text(of_examples).text);
 }
 
 moiety_status identity_make(json_t **out, const moiety_run *run, const run_inputs *in,
                             moiety_error *err)
 {
-    *out = model_identity(&in->spec);
-    moiety_status status = *out ? run_settings(run, *out, err) : FAIL_MEMORY(err);
+    *out = json_object();
+    moiety_status status = put_model(*out, &in->spec, err);
+    if (!status) status = run_settings(run, *out, err);
     json_put(*out, "router.balance_weight", json_real(in->balance_weight), &status, err);
+    json_put(*out, "router.jitter", json_real(router_training_of(run, &in->spec).jitter), &status,
+             err);
+    /* Their number may be raised, as that of the steps may. */
+    if (run->train.epochs) json_put(*out, "train.epochs", json_string("set"), &status, err);
     json_put(*out, "data.train", data_identity(&in->train), &status, err);
     json_put(*out, "data.tokenizer", json_string(tokenizer_fingerprint(&in->tokenizer).text),
              &status, err);
@@ -76,15 +150,12 @@ moiety_status identity_take_start(json_t *identity, const json_t *saved, moiety_
 
 static bool shapes_tensors(const char *key)
 {
-    static const char *const keys[] = {
-        "model.model_type",         "model.vocab_size",          "model.hidden_size",
-        "model.num_hidden_layers",  "model.num_attention_heads", "model.num_key_value_heads",
-        "model.head_dim",           "model.num_local_experts",   "model.intermediate_size",
-        "model.tie_word_embeddings"};
-    for (size_t i = 0; i < COUNT_OF(keys); i++) {
-        if (strcmp(key, keys[i]) == 0) return true;
+    model_setting all[MODEL_SETTINGS];
+    list_model(all, &(model_spec){0});
+    for (const model_setting *m = all; m < all + MODEL_SETTINGS; m++) {
+        if (strcmp(key, m->key) == 0) return m->shapes;
     }
-    return false;
+    return strcmp(key, "model.model_type") == 0 || strcmp(key, DENSE_LAYERS) == 0;
 }
 
 static moiety_status list_changes(json_t *identity, json_t *saved, text_list *changes,
@@ -112,7 +183,11 @@ moiety_status identity_check(json_t *identity, json_t *saved, const char *source
     moiety_status status =
         json_object_get(identity, START) ? MOIETY_OK : identity_take_start(identity, saved, err);
     bool reshapes = false;
-    if (!status) status = list_changes(identity, saved, changes, &reshapes, err);
+    json_t *complete = json_object();
+    if (!status) status = run_default_settings(complete, err);
+    if (!status && json_object_update(complete, saved) != 0) status = FAIL_MEMORY(err);
+    if (!status) status = list_changes(identity, complete, changes, &reshapes, err);
+    json_decref(complete);
     if (status || changes->count == 0 || (accepts && !reshapes)) return status;
     error_set(err, "%s is from a run with other settings; ", source);
     if (reshapes)

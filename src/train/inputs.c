@@ -1,8 +1,11 @@
 /* Reading and checking what a run's settings point at. */
 #include "train/inputs.h"
 
+#include "base/hub.h"
 #include "checkpoint/listing.h"
 #include "checkpoint/model_folder.h"
+#include "data/files.h"
+#include "tokenizer/rules.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -48,13 +51,16 @@ static moiety_status read_tokenizer(run_inputs *in, const moiety_run *run, moiet
         in->tokenizer.kind = TOKENIZER_BYTES;
         return MOIETY_OK;
     }
+    const file_path path = hub_resolve(named);
     moiety_status status =
-        path_exists(named) ? tokenizer_read(&in->tokenizer, named, err) : MOIETY_OK;
-    if (!status && in->tokenizer.kind == TOKENIZER_NONE)
+        path_exists(path.text) ? tokenizer_read(&in->tokenizer, path.text, err) : MOIETY_OK;
+    if (!status && in->tokenizer.kind == TOKENIZER_NONE) {
         status = REFUSE(
             err,
             "there is no tokenizer at %s; use bytes, or the path of a tokenizer.json or its folder",
-            named);
+            path.text);
+        hub_append_mend(path.text, err);
+    }
     return run_blame(run, "data.tokenizer", status, err);
 }
 
@@ -98,26 +104,35 @@ static moiety_status gather_config(run_inputs *in, const moiety_run *run, moiety
     return status;
 }
 
-/* transformers' defaults are for Mixtral's own tokenizer: 32000 ids, of which 2 ends a text. */
-static moiety_status suit_config_to_bytes(run_inputs *in, const moiety_run *run, text_list *notes,
-                                          moiety_error *err)
+/* Takes over `value`. */
+static moiety_status add_if_left_out(run_inputs *in, const moiety_run *run, const char *key,
+                                     json_t *value, moiety_error *err)
 {
-    if (!in->starts_random || in->tokenizer.kind == TOKENIZER_OTHER) return MOIETY_OK;
-    moiety_status status = MOIETY_OK;
-    if (!json_object_get(in->config.values, "vocab_size")) {
-        json_t *size = json_integer(BYTE_IDS);
-        status = add_inline_key(in, run, "vocab_size", size, err);
-        json_decref(size);
-        if (!status)
-            status = text_list_add(
-                notes, err, "the model's config leaves out vocab_size; taking 256, for bytes");
-    }
-    static const char *const special[] = {"bos_token_id", "eos_token_id"};
-    for (size_t i = 0; !status && i < 2; i++) {
-        if (!json_object_get(in->config.values, special[i]))
-            status = add_inline_key(in, run, special[i], json_null(), err);
-    }
+    const bool given = json_object_get(in->config.values, key);
+    const moiety_status status = given ? MOIETY_OK : add_inline_key(in, run, key, value, err);
+    json_decref(value);
     return status;
+}
+
+/* transformers' defaults are for each family's own tokenizer. They stand beside one that this
+ * program cannot read. */
+static moiety_status suit_config_to_tokenizer(run_inputs *in, const moiety_run *run,
+                                              text_list *notes, moiety_error *err)
+{
+    text_encoder *e = NULL;
+    moiety_status status = in->starts_random ? encoder_open(&e, &in->tokenizer, -1, err) : MOIETY_OK;
+    if (!e) return status == MOIETY_BAD_INPUT ? MOIETY_OK : status;
+    const long long ids = encoder_id_count(e), end = e->end;
+    const bool is_bytes = in->tokenizer.kind != TOKENIZER_OTHER;
+    encoder_free(e);
+    if (!json_object_get(in->config.values, "vocab_size"))
+        status = text_list_add(notes, err, "the model's config leaves out vocab_size; taking %lld, for %s",
+                               ids, is_bytes ? "bytes" : "the tokenizer");
+    if (!status) status = add_if_left_out(in, run, "vocab_size", json_integer(ids), err);
+    if (!status)
+        status = add_if_left_out(in, run, "eos_token_id", is_bytes || end < 0 ? json_null() : json_integer(end), err);
+    if (!status) status = add_if_left_out(in, run, "bos_token_id", json_null(), err);
+    return status ? status : add_if_left_out(in, run, "pad_token_id", json_null(), err);
 }
 
 moiety_status inputs_read_model(run_inputs *in, const moiety_run *run, const char *checkpoint,
@@ -126,7 +141,7 @@ moiety_status inputs_read_model(run_inputs *in, const moiety_run *run, const cha
     moiety_status status = find_start(in, run, checkpoint, notes, err);
     if (!status) status = read_tokenizer(in, run, err);
     if (!status) status = gather_config(in, run, err);
-    if (!status) status = suit_config_to_bytes(in, run, notes, err);
+    if (!status) status = suit_config_to_tokenizer(in, run, notes, err);
     if (!status) status = config_describe(&in->config, &in->spec, notes, err);
     const json_t *models = json_object_get(in->config.values, "router_aux_loss_coef");
     in->balance_weight = models && !run_gives(run, "router.balance_weight")
@@ -135,60 +150,10 @@ moiety_status inputs_read_model(run_inputs *in, const moiety_run *run, const cha
     return status;
 }
 
-static moiety_status open_data(token_stream *stream, const run_inputs *in, const text_list *paths,
-                               int64_t needed, const char *mend, moiety_error *err)
-{
-    const moiety_status status =
-        stream_open(stream, paths, in->spec.vocab, in->tokenizer.kind, err);
-    if (status || stream->length >= needed) return status;
-    return REFUSE(err, "too little data: %s%s holds %lld tokens, and one sequence needs %lld; %s",
-                  paths->items[0], paths->count > 1 ? " with the other files" : "",
-                  (long long)stream->length, (long long)needed, mend);
-}
-
-/* Ids that come without a tokenizer are only taken for bytes if there are 256 of them. */
-static moiety_status assume_bytes(run_inputs *in, text_list *notes, moiety_error *err)
-{
-    const bool fits = in->spec.vocab == BYTE_IDS;
-    if (in->tokenizer.kind != TOKENIZER_NONE || !(fits || in->train.has_text)) return MOIETY_OK;
-    in->tokenizer.kind = TOKENIZER_BYTES;
-    if (fits) return MOIETY_OK;
-    return text_list_add(notes, err,
-                         "the model has %lld ids and no tokenizer; reading the text as bytes, "
-                         "unless data.tokenizer names one",
-                         (long long)in->spec.vocab);
-}
-
-moiety_status inputs_read_data(run_inputs *in, const moiety_run *run, text_list *notes,
-                               moiety_error *err)
-{
-    const int64_t length = run->data.seq_len;
-    moiety_status status = run_blame(run, "data.train",
-                                     open_data(&in->train, in, &run->data.train, length + 1,
-                                               "give more data, or lower data.seq_len", err),
-                                     err);
-    if (!status && run->data.valid.count)
-        status = run_blame(run, "data.valid",
-                           open_data(&in->valid, in, &run->data.valid, 2,
-                                     "give more data, or leave data.valid out", err),
-                           err);
-    if (status) return status;
-    in->train_order =
-        order_for_training(&in->train, length, run->data.shuffle, (uint64_t)run->train.seed);
-    in->valid_order = order_for_measuring(&in->valid, length);
-
-    status = assume_bytes(in, notes, err);
-    if (status || in->train_order.count >= run->train.global_batch) return status;
-    return text_list_add(notes, err,
-                         "data.train holds only %lld sequences, fewer than train.global_batch, so "
-                         "every step repeats some",
-                         (long long)in->train_order.count);
-}
-
 void inputs_free(run_inputs *in)
 {
     config_free(&in->config);
     tokenizer_free(&in->tokenizer);
-    stream_close(&in->train);
-    stream_close(&in->valid);
+    corpus_close(&in->train);
+    corpus_close(&in->valid);
 }

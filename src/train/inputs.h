@@ -16,13 +16,11 @@ typedef struct {
     model_spec spec;
     double balance_weight;
     tokenizer tokenizer;
-    token_stream train, valid;
+    corpus train, valid;
     sequence_order train_order, valid_order;
 } run_inputs;
 
 /* `checkpoint` is the folder that the run resumes from, or NULL. Free `in` even after a failure. */
 moiety_status inputs_read_model(run_inputs *in, const moiety_run *run, const char *checkpoint,
                                 text_list *notes, moiety_error *err);
-moiety_status inputs_read_data(run_inputs *in, const moiety_run *run, text_list *notes,
-                               moiety_error *err);
 void inputs_free(run_inputs *in);

@@ -2,10 +2,11 @@
 #include "train/layout.h"
 
 #include "model/pipeline.h"
+#include "optim/nudge.h"
 
 bool mesh_is_possible(const model_spec *spec, int ranks, int64_t ep, int64_t pp)
 {
-    return ep <= spec->moe.experts && pp <= spec->layers && ranks % (ep * pp) == 0;
+    return ep <= max_i64(spec->moe.experts, 1) && pp <= spec->layers && ranks % (ep * pp) == 0;
 }
 
 static void append_possible(const model_spec *spec, int ranks, moiety_error *err)
@@ -13,7 +14,7 @@ static void append_possible(const model_spec *spec, int ranks, moiety_error *err
     error_append(err, "; with %d rank%s, use one of:", ranks, ranks == 1 ? "" : "s");
     for (int pp = 1; pp <= min_i64(ranks, spec->layers); pp++) {
         int listed = 0;
-        for (int ep = 1; ep <= min_i64(ranks, spec->moe.experts); ep++) {
+        for (int ep = 1; ep <= ranks; ep++) {
             if (!mesh_is_possible(spec, ranks, ep, pp)) continue;
             if (listed++ == 0) error_append(err, "\n  pp=%d with", pp);
             error_append(err, "%s ep=%d", listed > 1 ? "," : "", ep);
@@ -48,7 +49,7 @@ moiety_status layout_choose(layout *out, const moiety_run *run, const model_spec
 {
     const int ranks = moiety_comm_size(world);
     const int64_t pp = run->parallel.pp;
-    int64_t ep = run->parallel.ep;
+    int64_t ep = spec->moe.experts ? run->parallel.ep : 1; /* no experts: nothing to share */
     if (!mesh_is_possible(spec, ranks, max_i64(ep, 1), pp))
         return refuse_mesh(run, spec, ranks, err);
     if (ep == AUTO) ep = common_divisor(common_divisor(ranks / pp, neighbours), spec->moe.experts);
@@ -56,6 +57,36 @@ moiety_status layout_choose(layout *out, const moiety_run *run, const model_spec
                     (int)run->parallel.zero,
                     run->parallel.recompute};
     return MOIETY_OK;
+}
+
+static moiety_status check_router(const moiety_run *run, const catalog *c, moiety_error *err)
+{
+    const char *type = c->spec.family->model_type;
+    if (run->router.gate == GATE_COSINE)
+        return REFUSE(err,
+                      "%s: router.gate is cosine, but a %s checkpoint has no place for that gate's "
+                      "projection and temperature; use linear",
+                      run_place(run, "router.gate"), type);
+    if (run->router.balance != BALANCE_BIAS || has_bias_to_nudge(c)) return MOIETY_OK;
+    error_set(err, "%s: router.balance is bias, but ", run_place(run, "router.balance"));
+    if (c->spec.family->sigmoid)
+        error_append(err, "the model has no selection bias that is not frozen; match fewer tensors "
+                          "in model.freeze, or use layer");
+    else
+        error_append(err,
+                     "a %s checkpoint has no place for a selection bias; use layer, or the "
+                     "model_type glm4_moe",
+                     type);
+    return MOIETY_BAD_INPUT;
+}
+
+moiety_status layout_network(network *net, const moiety_run *run, const model_spec *spec, mesh m,
+                             moiety_error *err)
+{
+    const moiety_status status = network_init(net, spec, &run->model.freeze, m, err);
+    if (status == MOIETY_BAD_INPUT && net->catalog.entries)
+        return run_blame(run, "model.freeze", status, err);
+    return status ? status : check_router(run, &net->catalog, err);
 }
 
 optimizer_settings optimizer_settings_of(const moiety_run *run)
@@ -69,6 +100,14 @@ optimizer_settings optimizer_settings_of(const moiety_run *run)
                                 run->optimizer.ema};
 }
 
+router_training router_training_of(const moiety_run *run, const model_spec *spec)
+{
+    return (router_training){run->router.capacity_factor,
+                             run->router.drop_order == DROP_BY_PRIORITY, run->router.noise,
+                             run_gives(run, "router.jitter") ? run->router.jitter : spec->jitter,
+                             run->router.z_weight != 0};
+}
+
 moiety_status layout_prepare(const layout *l, const moiety_run *run, const network *net, runner *r,
                              footprint *needs, moiety_error *err)
 {
@@ -78,14 +117,16 @@ moiety_status layout_prepare(const layout *l, const moiety_run *run, const netwo
                                   .sequences = run->train.micro_batch,
                                   .length = run->data.seq_len,
                                   .in_flight = pipeline_in_flight(&l->mesh, rounds),
-                                  .recompute = l->recompute};
+                                  .recompute = l->recompute,
+                                  .routing = router_training_of(run, &net->catalog.spec),
+                                  .seed = (uint64_t)run->train.seed};
     const moiety_status status =
         run_blame(run, "train.micro_batch", runner_plan(r, net, limits, err), err);
     if (status) return status;
 
     const optimizer_settings settings = optimizer_settings_of(run);
     const shards_size state = shards_measure(net, l->zero);
-    const double moment = (double)net->placement.size[zero_moments(l->zero)] * sizeof(float);
+    const double moment = (double)net->placement.learning[zero_moments(l->zero)] * sizeof(float);
     *needs = (footprint){state.weights, state.gradients, optimizer_floats(&settings) * moment,
                          (double)r->even_bytes, (double)(r->worst_bytes - r->even_bytes)};
     return MOIETY_OK;

@@ -20,6 +20,10 @@ bool mesh_is_possible(const model_spec *spec, int ranks, int64_t ep, int64_t pp)
 moiety_status layout_choose(layout *out, const moiety_run *run, const model_spec *spec,
                             moiety_comm *world, int neighbours, moiety_error *err);
 
+/* The network of one rank, with the run's tensors frozen. Free it even after a failure. */
+moiety_status layout_network(network *net, const moiety_run *run, const model_spec *spec, mesh m,
+                             moiety_error *err);
+
 /* In bytes, for one rank. */
 typedef struct {
     double weights, gradients, optimizer;
@@ -37,3 +41,4 @@ moiety_status layout_prepare(const layout *l, const moiety_run *run, const netwo
                              footprint *needs, moiety_error *err);
 
 optimizer_settings optimizer_settings_of(const moiety_run *run);
+router_training router_training_of(const moiety_run *run, const model_spec *spec);

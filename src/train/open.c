@@ -5,6 +5,7 @@
 #include "base/checksum.h"
 #include "base/pinned_math.h"
 #include "checkpoint/model_folder.h"
+#include "train/data.h"
 #include "train/identity.h"
 #include "train/metrics.h"
 #include "train/resources.h"
@@ -36,9 +37,18 @@ static moiety_status look_at_folder(moiety_trainer *t, moiety_error *err)
     return status == MOIETY_RANK_LOST ? status : run_blame(t->run, "output.dir", status, err);
 }
 
-static moiety_status note_schedule(moiety_trainer *t, moiety_error *err)
+static moiety_status count_steps(moiety_trainer *t, moiety_error *err)
 {
-    const long long warmup = t->run->optimizer.warmup, steps = t->run->train.steps;
+    const moiety_run *run = t->run;
+    const int64_t each = ceil_div(t->inputs.train_order.count, run->train.global_batch);
+    if ((double)each * (double)run->train.epochs > MAX_STEPS)
+        return REFUSE(err,
+                      "%s: train.epochs is %lld, of %lld steps each; use at most %d steps in all",
+                      run_place(run, "train.epochs"), (long long)run->train.epochs, (long long)each,
+                      MAX_STEPS);
+    t->steps = run->train.epochs ? run->train.epochs * each : run->train.steps;
+    t->last_step = run->train.stop_at ? min_i64(run->train.stop_at, t->steps) : t->steps;
+    const long long warmup = run->optimizer.warmup, steps = t->steps;
     if (warmup <= steps || steps == 0) return MOIETY_OK;
     return text_list_add(&t->notes, err,
                          "optimizer.warmup is %lld, more than the %lld steps, so the rate never "
@@ -51,9 +61,15 @@ static moiety_status read_model(moiety_trainer *t, moiety_error *err)
     return inputs_read_model(&t->inputs, t->run, moiety_trainer_checkpoint(t), &t->notes, err);
 }
 
+static moiety_status tokenize_data(moiety_trainer *t, moiety_error *err)
+{
+    const int threads = t->run->parallel.threads == AUTO ? 0 : t->threads;
+    return data_prepare(&t->inputs, t->run, t->world, threads, &t->notes, err);
+}
+
 static moiety_status read_data(moiety_trainer *t, moiety_error *err)
 {
-    const moiety_status status = inputs_read_data(&t->inputs, t->run, &t->notes, err);
+    const moiety_status status = data_open(&t->inputs, t->run, &t->notes, err);
     return status ? status : identity_make(&t->identity, t->run, &t->inputs, err);
 }
 
@@ -70,7 +86,7 @@ static moiety_status open_start(moiety_trainer *t, moiety_error *err)
     uint64_t sample = 0;
     moiety_status status =
         in->copy ? reader_open_store(&t->start, in->copy->parts, &t->net.catalog, err)
-                 : reader_open(&t->start, in->start.text, "model", &t->net.catalog, err);
+                 : reader_open(&t->start, in->start.text, PART_WEIGHTS, &t->net.catalog, err);
     if (!status) status = reader_sample(&t->start, &sample, err);
     char text[64];
     snprintf(text, sizeof text, "weights with checksum %s", checksum_text(sample).text);
@@ -132,7 +148,7 @@ static moiety_status spread_shards(moiety_trainer *t, moiety_error *err)
 {
     for (state_part part = 0; part < PART_COUNT; part++) {
         const store *s = optimizer_part(&t->optimizer, part);
-        if (s && (resumes(t) || part_is_model(part))) store_spread(s);
+        if (s && (resumes(t) || part_is_model(part))) store_spread(s, s->learners_only);
     }
     return comm_status(t->world, err);
 }
@@ -174,11 +190,15 @@ static moiety_status save_start(moiety_trainer *t, moiety_error *err)
 static moiety_status open_run(moiety_trainer *t, moiety_error *err)
 {
     typedef moiety_status phase(moiety_trainer *, moiety_error *);
-    static phase *const phases[] = {
-        compare_runs,  resources_open_device, look_at_folder, resume_choose,
-        read_model,    resources_plan,        note_schedule,  read_data,
-        open_start,    compare_inputs,        identify_start, fill_shards,
-        spread_shards, claim_folder,          open_log,       save_start};
+    static phase *const phases[] = {compare_runs,   resources_open_device,
+                                    look_at_folder, resume_choose,
+                                    read_model,     resources_plan,
+                                    tokenize_data,  read_data,
+                                    count_steps,    open_start,
+                                    compare_inputs, identify_start,
+                                    fill_shards,    spread_shards,
+                                    claim_folder,   open_log,
+                                    save_start};
     moiety_status status = MOIETY_OK;
     for (size_t i = 0; !status && i < COUNT_OF(phases); i++)
         status = moiety_comm_agree(t->world, phases[i](t, err), err);
@@ -201,8 +221,6 @@ static moiety_status open_trainer(moiety_trainer **out, const moiety_run *run,
         t->run = run;
         t->inputs.copy = copy;
         t->world = world;
-        t->last_step =
-            run->train.stop_at ? min_i64(run->train.stop_at, run->train.steps) : run->train.steps;
         const fenv_t callers = float_mode_pin();
         status = open_run(t, err);
         t->inputs.copy = NULL;

@@ -39,6 +39,7 @@ static double bucket_traffic(const layout *l, const bucket *b, double rounds, do
     const double owned =
         (double)shard_of(b->size, b->holders, last ? b->holders.size - 1 : 0).count;
     const double spread = owned * (b->holders.size - 1), others = (double)b->size - owned;
+    if (!b->learns) return l->zero == 3 ? rounds * gathers * spread * sizeof(float) : 0;
     const double sums = (l->zero >= 2 ? rounds * reductions : 1) * others * sizeof(int64_t);
     if (l->zero == 0) return sums + spread * sizeof(int64_t);
     return sums + (l->zero == 3 ? rounds * gathers : 1) * spread * sizeof(float);
@@ -52,12 +53,13 @@ static double state_traffic(const layout *l, const network *net, double rounds, 
     const bool tied = net->catalog.spec.tied;
     double bytes = 0;
     for (const bucket *b = p->buckets; b < p->buckets + p->bucket_count; b++) {
+        if (!b->held) continue;
         const catalog_entry *first = &net->catalog.entries[b->first];
         const bool doubles = tied && first->role == ROLE_EMBEDDING;
         const double uses = doubles && p->mesh.pp == 1 ? 2 : 1;
-        if (!b->held) continue;
         bytes += bucket_traffic(l, b, rounds, first->layer >= 0 ? 2 : uses, uses, last);
-        if (doubles && p->mesh.pp > 1) bytes += (double)b->parts[OWNED].count * sizeof(int64_t);
+        if (doubles && b->learns && p->mesh.pp > 1)
+            bytes += (double)b->parts[OWNED].count * sizeof(int64_t);
     }
     return bytes;
 }
@@ -74,7 +76,7 @@ static double tokens_of(const moiety_run *run, const mesh *m, int lanes)
 static double share_of_experts(const network *net)
 {
     const int64_t experts = net->catalog.spec.moe.experts;
-    return (double)experts_held(&net->placement.mesh, experts).count / (double)experts;
+    return (double)experts_held(&net->placement.mesh, experts).count / (double)max_i64(experts, 1);
 }
 
 static double activation_traffic(const layout *l, const moiety_run *run, const network *net)
@@ -90,7 +92,7 @@ static double activation_traffic(const layout *l, const moiety_run *run, const n
     /* Beside the rows go their gates and, for tokens that are sent once, their index. */
     const double floats =
         ((forwards + 1) * out + 2 * back) * width + forwards * (1 + once) * leaving + back;
-    const double layers = (double)net->placement.layers.count;
+    const double layers = (double)routed_among(spec, net->placement.layers);
     const int neighbours = !mesh_is_first_stage(m) + !mesh_is_last_stage(m);
     return (layers * floats + neighbours * mine * width) * sizeof(float);
 }
@@ -106,7 +108,12 @@ static double multiply_adds(const layout *l, const moiety_run *run, const networ
                          (2 * width * (double)(a->heads + a->kv_heads) + (double)(a->heads * keys));
     const double rows = tokens_of(run, &l->mesh, l->mesh.ep) * share_of_experts(net);
     const double experts = 3 * width * (double)(s->moe.hidden * s->moe.top_k);
-    const double blocks = (double)net->placement.layers.count * (tokens * dense + rows * experts);
+    const int64_t layers = net->placement.layers.count,
+                  routed = routed_among(s, net->placement.layers);
+    const double mlps =
+        3 * width * (double)(routed * s->shared_hidden + (layers - routed) * s->mlp_hidden);
+    const double blocks =
+        tokens * ((double)layers * dense + mlps) + (double)routed * rows * experts;
     const double head = mesh_is_last_stage(&l->mesh) ? tokens * width * (double)s->vocab : 0;
     return (l->recompute ? 4 : 3) * blocks + 3 * head;
 }
@@ -157,7 +164,7 @@ static moiety_status add_mesh(moiety_plan *plan, const moiety_run *run, const mo
         if (stage > 1 && stage < m.pp - 1) continue;
         network net;
         m.rank = mesh_in_stage(&m, stage);
-        status = network_init(&net, spec, m, err);
+        status = layout_network(&net, run, spec, m, err);
         for (int way = 0; !status && way < WAYS; way++)
             status = add_rank(&ways[way], run, &net, err);
         network_free(&net);
@@ -191,7 +198,7 @@ static moiety_status fill(moiety_plan *plan, const moiety_run *run, int ranks, m
     moiety_status status = inputs_read_model(&inputs, run, NULL, &plan->notes, err);
     const model_spec *spec = &inputs.spec;
     for (int pp = 1; !status && pp <= min_i64(ranks, spec->layers); pp++) {
-        for (int ep = 1; !status && ep <= min_i64(ranks, spec->moe.experts); ep++) {
+        for (int ep = 1; !status && ep <= ranks; ep++) {
             if (mesh_is_possible(spec, ranks, ep, pp))
                 status = add_mesh(plan, run, spec, (mesh){NULL, 0, ranks / (ep * pp), ep, pp}, err);
         }

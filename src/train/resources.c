@@ -56,7 +56,7 @@ static moiety_status refuse_model(const moiety_trainer *t, budget b, moiety_erro
     if (b.ranks > 1) error_append(err, " for the %d ranks on this machine", b.ranks);
     error_append(err,
                  ", and %s is available; use a smaller hidden_size or intermediate_size, fewer "
-                 "layers or experts, or a layout that `moiety plan` finds room in",
+                 "layers or experts, model.freeze, or a layout that `moiety plan` finds room in",
                  text_bytes(b.available).text);
     return run_blame(t->run, t->run->model.from ? "model.from" : "model.config", MOIETY_BAD_INPUT,
                      err);
@@ -80,13 +80,15 @@ static moiety_status plan_this_rank(moiety_trainer *t, budget *b, moiety_error *
 {
     const optimizer_settings settings = optimizer_settings_of(t->run);
     const model_spec *spec = &t->inputs.spec;
-    const double state = count_parameters(spec, false) * optimizer_bytes_per_parameter(&settings);
+    const int each =
+        t->run->model.freeze.count ? (int)sizeof(float) : optimizer_bytes_per_parameter(&settings);
+    const double state = count_parameters(spec, false) * each;
     *b = (budget){1, state / moiety_comm_size(t->world),
                   .available = t->dev->memory->available(t->dev)};
     footprint needs;
     moiety_status status = layout_choose(&t->layout, t->run, spec, t->world, t->host.block, err);
     if (!status) status = check_fit(t, *b, err);
-    if (!status) status = network_init(&t->net, spec, t->layout.mesh, err);
+    if (!status) status = layout_network(&t->net, t->run, spec, t->layout.mesh, err);
     if (!status) status = layout_prepare(&t->layout, t->run, &t->net, &t->runner, &needs, err);
     if (status) return status;
     *b = (budget){1, footprint_state(needs), needs.activations, needs.routing, b->available};

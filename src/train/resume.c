@@ -64,6 +64,14 @@ static bool source_has(const moiety_trainer *t, state_part part)
     return t->inputs.copy->parts[part].placement;
 }
 
+/* Moments are kept only for the tensors that learn, and all share one count. */
+static bool moments_fit(const moiety_trainer *t)
+{
+    const json_t *then = json_object_get(source_record(t)->settings, FREEZE_KEY);
+    return then ? json_equal(then, json_object_get(t->identity, FREEZE_KEY))
+                : t->run->model.freeze.count == 0;
+}
+
 static moiety_status load_part(moiety_trainer *t, state_part part, const store *into,
                                moiety_error *err)
 {
@@ -88,7 +96,7 @@ static moiety_status load_state(moiety_trainer *t, moiety_error *err)
     for (state_part part = 0; !status && part < PART_COUNT; part++) {
         const store *into = optimizer_part(&t->optimizer, part);
         if (!into) continue;
-        if (source_has(t, part))
+        if (source_has(t, part) && (part_is_model(part) || moments_fit(t)))
             status = load_part(t, part, into, err);
         else if (part == PART_AVERAGE)
             optimizer_start_average(&t->optimizer);
@@ -113,10 +121,11 @@ static moiety_status note_resumption(moiety_trainer *t, const text_list *changes
 {
     const char *name = source_name(t);
     const checkpoint_record *record = source_record(t);
-    const long long steps = t->run->train.steps;
+    const long long steps = t->steps;
     if (t->at.step >= steps)
-        return text_list_add(
-            &t->notes, err, "the run is already finished, at %s; raise train.steps to go on", name);
+        return text_list_add(&t->notes, err,
+                             "the run is already finished, at %s; raise %s to go on", name,
+                             length_key(t->run));
     if (t->at.step >= t->last_step)
         return text_list_add(
             &t->notes, err,

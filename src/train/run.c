@@ -11,6 +11,7 @@
 #include <string.h>
 
 #define CONFIG "model.config"
+#define OVERRIDE "override"
 enum { MAX_RUN_FILE = 16 << 20 };
 
 bool run_gives(const moiety_run *run, const char *key)
@@ -130,7 +131,7 @@ static moiety_status apply_mapping(const source *s, const char *section,
 
 static moiety_status apply(const source *s, const char *name, size_t line, const yaml_node_t *value)
 {
-    char *place = s->file ? text_format("%s:%zu", s->file, line) : strdup("override");
+    char *place = s->file ? text_format("%s:%zu", s->file, line) : strdup(OVERRIDE);
     moiety_status status = place ? MOIETY_OK : FAIL_MEMORY(s->err);
     const json_t *earlier = json_object_get(s->seen, name);
     if (earlier)
@@ -221,6 +222,24 @@ static moiety_status read_override(moiety_run *run, const char *override, moiety
     return status;
 }
 
+/* An override of either takes the place of the file's other. */
+static moiety_status check_length(moiety_run *run, moiety_error *err)
+{
+    static const char *const keys[] = {"train.steps", "train.epochs"};
+    if (!run_gives(run, keys[0]) && !run_gives(run, keys[1]))
+        return REFUSE(err,
+                      "%s: train.steps is missing; add it, such as `steps: 1000`, or `epochs: 1`",
+                      run->path);
+    if (!run_gives(run, keys[0]) || !run_gives(run, keys[1])) return MOIETY_OK;
+    const bool steps_win = strcmp(run_place(run, keys[0]), OVERRIDE) == 0;
+    if (steps_win == (strcmp(run_place(run, keys[1]), OVERRIDE) == 0))
+        return REFUSE(err, "%s: train.epochs and train.steps both give the run's length; keep one",
+                      run_place(run, keys[1]));
+    run_key_reset(run, find_key(keys[steps_win]));
+    json_object_del(run->places, keys[steps_win]);
+    return MOIETY_OK;
+}
+
 /* What no single key shows. */
 static moiety_status check_together(moiety_run *run, moiety_error *err)
 {
@@ -238,7 +257,7 @@ static moiety_status check_together(moiety_run *run, moiety_error *err)
                       run_place(run, "optimizer.momentum"));
     if (run->train.micro_batch == 0 || run->train.micro_batch > run->train.global_batch)
         run->train.micro_batch = run->train.global_batch;
-    return MOIETY_OK;
+    return check_length(run, err);
 }
 
 moiety_status moiety_run_load(moiety_run **out, const char *path, const char *const *overrides,
@@ -266,6 +285,12 @@ moiety_status moiety_run_load(moiety_run **out, const char *path, const char *co
 void moiety_run_accept_changes(moiety_run *run)
 {
     run->accepts_changes = true;
+}
+
+void moiety_run_watch_tokenizing(moiety_run *run, moiety_progress_callback report, void *user)
+{
+    run->report = report;
+    run->user = user;
 }
 
 void moiety_run_free(moiety_run *run)

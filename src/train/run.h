@@ -4,12 +4,16 @@
 #include "base/text.h"
 #include "formats/json.h"
 
-enum { AUTO = 0 };
+enum { AUTO = 0, MAX_STEPS = 1000000000 };
+enum { GATE_LINEAR, GATE_COSINE };
+enum { DROP_BY_TOKEN, DROP_BY_PRIORITY };
 
 struct moiety_run {
     char *path;
     json_t *places; /* of each key that was given: "run.yaml:12" or "override" */
     bool accepts_changes;
+    moiety_progress_callback report; /* of tokenizing */
+    void *user;
     struct {
         char *from;
         char *config_path;
@@ -18,12 +22,13 @@ struct moiety_run {
     } model;
     struct {
         text_list train, valid;
-        char *tokenizer;
+        char *tokenizer, *cache;
+        int dtype;
         int64_t seq_len;
         bool shuffle;
     } data;
     struct {
-        int64_t steps, global_batch, micro_batch, seed, eval_every, stop_at;
+        int64_t steps, epochs, global_batch, micro_batch, seed, eval_every, stop_at;
         int device, precision;
         bool exact;
     } train;
@@ -33,8 +38,8 @@ struct moiety_run {
         int64_t warmup;
     } optimizer;
     struct {
-        int balance;
-        double balance_weight, z_weight, capacity_factor;
+        int gate, balance, drop_order;
+        double balance_weight, bias_rate, z_weight, capacity_factor, noise, jitter;
     } router;
     struct {
         int64_t ep, pp, zero, threads;
@@ -49,6 +54,11 @@ struct moiety_run {
 
 bool run_gives(const moiety_run *run, const char *key);
 
+static inline const char *length_key(const moiety_run *run)
+{
+    return run->train.epochs ? "train.epochs" : "train.steps";
+}
+
 /* Where a key was given or, if it was not, the run file's path. */
 const char *run_place(const moiety_run *run, const char *key);
 
@@ -58,6 +68,9 @@ moiety_status run_blame(const moiety_run *run, const char *key, moiety_status st
 
 /* Adds the keys that decide a run's result to `settings`, under their dotted names. */
 moiety_status run_settings(const moiety_run *run, json_t *settings, moiety_error *err);
+
+/* Likewise with their defaults, which a record from before a key existed implies. */
+moiety_status run_default_settings(json_t *settings, moiety_error *err);
 
 /* The keys that all ranks must share, likewise, in a new object. NULL without memory. */
 json_t *run_shared_settings(const moiety_run *run);

@@ -4,6 +4,7 @@
 #include "base/integer.h"
 #include "comm/mesh.h"
 #include "compute/device.h"
+#include "data/files.h"
 #include "optim/schedule.h"
 
 const moiety_run run_defaults = {
@@ -14,7 +15,7 @@ const moiety_run run_defaults = {
                   .weight_decay = 0.1,
                   .clip = 1,
                   .schedule = SCHEDULE_COSINE},
-    .router = {.balance_weight = 0.01},
+    .router = {.balance_weight = 0.01, .bias_rate = 0.001},
     .parallel = {.ep = AUTO, .pp = 1, .zero = 1, .threads = AUTO, .timeout = 600},
     .output = {.save_every = 500, .keep = 3},
 };
@@ -28,15 +29,18 @@ const moiety_run run_defaults = {
 /* Choices are in the order of their enumerations. */
 static const run_key keys[] = {
     {KEY(model.from, KEY_PATH), PER_RANK},
-    {KEY(model.freeze, KEY_PATHS), .most = 0},
+    {KEY(model.freeze, KEY_PATHS), 0, MANY, DECIDES},
 
     {KEY(data.train, KEY_PATHS), 1, MANY, .example = "corpus/*.txt", PER_RANK},
     {KEY(data.valid, KEY_PATHS), 0, MANY, PER_RANK},
     {KEY(data.tokenizer, KEY_PATH), PER_RANK},
+    {KEY(data.dtype, KEY_CHOICE), .choices = RAW_TYPES},
+    {KEY(data.cache, KEY_PATH), PER_RANK},
     {KEY(data.seq_len, KEY_INTEGER), 1, 1 << 24, .example = "256", DECIDES},
     {KEY(data.shuffle, KEY_FLAG), 0, 1, DECIDES},
 
-    {KEY(train.steps, KEY_INTEGER), 0, MANY, .example = "1000"},
+    {KEY(train.steps, KEY_INTEGER), 0, MAX_STEPS},
+    {KEY(train.epochs, KEY_INTEGER), 1, MANY},
     {KEY(train.global_batch, KEY_INTEGER), 1, MANY, .example = "16", DECIDES},
     {KEY(train.micro_batch, KEY_INTEGER), 1, MANY, DECIDES},
     {KEY(train.seed, KEY_INTEGER), 0, 0x1p63, DECIDES},
@@ -58,10 +62,16 @@ static const run_key keys[] = {
     {KEY(optimizer.min_lr, KEY_NUMBER), 0, 1e30, DECIDES},
     {KEY(optimizer.ema, KEY_NUMBER), 0, BELOW_ONE, DECIDES},
 
-    {KEY(router.balance, KEY_CHOICE), .choices = "layer, pooled, none", DECIDES},
+    {KEY(router.gate, KEY_CHOICE), .choices = "linear, cosine", DECIDES},
+    {KEY(router.balance, KEY_CHOICE), .choices = "layer, first_choice, pooled, bias, none",
+     DECIDES},
     {KEY(router.balance_weight, KEY_NUMBER), 0, 1e30, DECIDES},
-    {KEY(router.z_weight, KEY_NUMBER), 0, 0, DECIDES},
-    {KEY(router.capacity_factor, KEY_NUMBER), 0, 0, DECIDES},
+    {KEY(router.bias_rate, KEY_NUMBER), 0, 1e30, DECIDES},
+    {KEY(router.z_weight, KEY_NUMBER), 0, 1e30, DECIDES},
+    {KEY(router.capacity_factor, KEY_NUMBER), -MANY, MANY, DECIDES},
+    {KEY(router.drop_order, KEY_CHOICE), .choices = "token, priority", DECIDES},
+    {KEY(router.noise, KEY_NUMBER), 0, 1e30, DECIDES},
+    {KEY(router.jitter, KEY_NUMBER), 0, 1, DECIDES},
 
     {KEY(parallel.ep, KEY_OR_AUTO), 1, MAX_RANKS},
     {KEY(parallel.pp, KEY_INTEGER), 1, MAX_RANKS},

@@ -113,14 +113,11 @@ static void append_mend(const run_key *key, moiety_error *err)
     else if (key->kind == KEY_PATH)
         error_append(err, "give one path");
     else if (key->kind == KEY_PATHS)
-        error_append(err, key->most > 0 ? "give a path, a glob, or a list of them"
-                                        : "this version supports only []");
+        error_append(err, "give a path, a glob, or a list of them");
     else if (key->kind == KEY_FLAG && key->least == key->most)
         error_append(err, "this version supports only %s", key->most > 0 ? "true" : "false");
     else if (key->kind == KEY_FLAG)
         error_append(err, "use true or false");
-    else if (key->least == key->most)
-        error_append(err, "this version supports only %s%g", or_auto, key->least);
     else if (key->kind == KEY_PAIR)
         error_append(err, "give two numbers from 0 to below 1, such as [0.9, 0.95]");
     else if (key->kind == KEY_NUMBER)
@@ -205,6 +202,11 @@ moiety_status run_settings(const moiety_run *run, json_t *settings, moiety_error
             json_put(settings, key->name, value_as_json(key, field_of(run, key)), &status, err);
     }
     return status;
+}
+
+moiety_status run_default_settings(json_t *settings, moiety_error *err)
+{
+    return run_settings(&run_defaults, settings, err);
 }
 
 json_t *run_shared_settings(const moiety_run *run)

@@ -3,6 +3,7 @@
 #include "base/machine.h"
 #include "base/pinned_math.h"
 #include "model/pipeline.h"
+#include "optim/nudge.h"
 #include "optim/schedule.h"
 #include "train/metrics.h"
 #include "train/trainer.h"
@@ -32,38 +33,73 @@ static void validate(moiety_trainer *t, moiety_status *status, moiety_error *err
     optimizer_swap_average(&t->optimizer);
 }
 
+/* By epochs, a step does not reach into the next one. */
+static range next_sequences(const moiety_trainer *t)
+{
+    const int64_t all = t->inputs.train_order.count, most = t->run->train.global_batch;
+    return (range){t->at.position,
+                   t->run->train.epochs ? min_i64(most, all - t->at.position % all) : most};
+}
+
+static void log_routers(const moiety_trainer *t, const loss_totals *totals, moiety_status *status,
+                        moiety_error *err)
+{
+    const model_spec *spec = &t->inputs.spec;
+    if (spec->moe.experts == 0) return;
+    if (t->run->router.z_weight != 0)
+        json_put(t->latest_line, "z_loss", metrics_number(exact_sum_value(&totals->z)), status,
+                 err);
+    json_put(t->latest_line, "dropped", json_integer(totals->dropped), status, err);
+    json_t *layers = json_array();
+    for (int64_t layer = 0; layer < spec->layers; layer++) {
+        if (!layer_is_routed(spec, layer)) continue;
+        const int64_t *loads = t->runner.stack.loads + layer * spec->moe.experts;
+        json_t *counts = json_array();
+        for (int64_t e = 0; e < spec->moe.experts; e++)
+            json_append(counts, json_integer(loads[e]), status, err);
+        json_append(layers, counts, status, err);
+    }
+    json_put(t->latest_line, "expert_load", layers, status, err);
+}
+
 /* Takes the step and describes it in `latest_line`. */
 static moiety_status advance(moiety_trainer *t, int64_t *spoiled, moiety_error *err)
 {
     const moiety_run *run = t->run;
     const schedule rates = {(schedule_kind)run->optimizer.schedule, run->optimizer.lr,
-                            run->optimizer.min_lr, run->optimizer.warmup, run->train.steps};
-    const int64_t step = t->at.step + 1, tokens = run->train.global_batch * run->data.seq_len;
+                            run->optimizer.min_lr, run->optimizer.warmup, t->steps};
+    const int64_t step = t->at.step + 1;
     const double started = machine_seconds(), lr = schedule_rate(&rates, step);
-    const objective goal = {tokens, (balance_kind)run->router.balance, t->inputs.balance_weight};
-    const loss_totals totals =
-        pipeline_train(&t->runner, &t->inputs.train_order,
-                       (range){t->at.position, run->train.global_batch}, &goal);
+    const range taken = next_sequences(t);
+    const order_counts size = order_size(&t->inputs.train_order, taken);
+    const objective goal = {size.tokens, size.targets, (balance_kind)run->router.balance,
+                            t->inputs.balance_weight, run->router.z_weight};
+    const loss_totals totals = pipeline_train(&t->runner, &t->inputs.train_order, taken, &goal);
     if (comm_lost(t->world)) return comm_status(t->world, err);
     const update_result update = optimizer_update(&t->optimizer, lr);
+    if (update.spoiled < 0 && goal.balance == BALANCE_BIAS)
+        nudge_selection_biases(&t->shards.values, t->runner.stack.loads, run->router.bias_rate);
     const double seconds = machine_seconds() - started;
     *spoiled = update.spoiled;
-    t->at = (progress){step, t->at.position + run->train.global_batch,
-                       update.spoiled >= 0 ? t->at.skipped_in_a_row + 1 : 0};
+    t->at =
+        (progress){step, range_end(taken), update.spoiled >= 0 ? t->at.skipped_in_a_row + 1 : 0};
 
     json_decref(t->latest_line);
     json_t *line = t->latest_line = json_object();
+    const double loss = exact_sum_value(&totals.cross_entropy) / (double)max_i64(size.targets, 1);
     moiety_status status = MOIETY_OK;
     json_put(line, "step", json_integer(step), &status, err);
-    json_put(line, "loss", metrics_number(exact_sum_value(&totals.cross_entropy) / (double)tokens),
-             &status, err);
+    json_put(line, "loss", metrics_number(loss), &status, err);
     json_put(line, "balance_loss", metrics_number(exact_sum_value(&totals.balance)), &status, err);
     json_put(line, "grad_norm", metrics_number(update.grad_norm), &status, err);
     json_put(line, "lr", metrics_number(lr), &status, err);
-    json_put(line, "tokens_per_s", metrics_number((double)tokens / seconds), &status, err);
+    json_put(line, "tokens", json_integer(size.tokens), &status, err);
+    json_put(line, "targets", json_integer(size.targets), &status, err);
+    json_put(line, "tokens_per_s", metrics_number((double)size.tokens / seconds), &status, err);
     if (update.spoiled >= 0) json_put(line, "skipped", json_true(), &status, err);
-    if (t->inputs.valid_order.count && is_due(step, run->train.eval_every, run->train.steps))
+    if (t->inputs.valid_order.count && is_due(step, run->train.eval_every, t->steps))
         validate(t, &status, err);
+    log_routers(t, &totals, &status, err);
     return status ? status : comm_status(t->world, err);
 }
 
@@ -86,7 +122,8 @@ static moiety_status report_skip(moiety_trainer *t, int64_t spoiled, moiety_erro
 moiety_status moiety_trainer_step(moiety_trainer *t, moiety_error *err)
 {
     if (moiety_trainer_done(t))
-        return REFUSE(err, "the run has reached its last step; raise train.steps to go on");
+        return REFUSE(err, "the run has reached its last step; raise %s to go on",
+                      length_key(t->run));
     moiety_error unread;
     if (!err) err = &unread; /* another rank may want the message */
     const fenv_t callers = float_mode_pin();

@@ -25,6 +25,7 @@ struct moiety_trainer {
     optimizer optimizer;
     runner runner;
     progress at;
+    int64_t steps; /* that the schedule spans */
     int64_t last_step;
 
     run_folder folder;

@@ -82,7 +82,7 @@ TEST(a_trained_model_loads_measures_and_generates)
 
     moiety_evaluation result;
     const char *data = "text.txt";
-    assert_int_equal(moiety_model_evaluate(model, &data, 1, 0, NULL, NULL, &result, NULL),
+    assert_int_equal(moiety_model_evaluate(model, &data, 1, NULL, 0, NULL, NULL, &result, NULL),
                      MOIETY_OK);
     assert_true(result.loss < 0.2 && result.tokens == 1399 && result.seq_len == 16);
 

@@ -1,24 +1,28 @@
-"""The outside reference: transformers' Mixtral and PyTorch's optimizers, in float64."""
+"""The outside reference: transformers' models and PyTorch's optimizers, in float64."""
 
+import copy
 import ctypes
+from contextlib import contextmanager
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from support import BUILD, ODD_MODEL
-from transformers import MixtralConfig, MixtralForCausalLM
+from support import BUILD, FAMILIES
+from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
 
-def save_model(folder="start", dtype=torch.float32, save=None, **changes):
+def save_model(folder="start", dtype=torch.float32, save=None, family="mixtral", **changes):
     """Weights large enough, and gains uneven enough, that no part of the model is negligible."""
-    keys = {**ODD_MODEL, "initializer_range": 0.15, **changes}
-    del keys["model_type"]
+    keys = {**FAMILIES[family], "initializer_range": 0.15, **changes}
     torch.manual_seed(0)
-    model = MixtralForCausalLM(MixtralConfig(**keys))
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**copy.deepcopy(keys)))
     with torch.no_grad():
-        for parameter in model.parameters():
-            if parameter.ndim == 1:
-                parameter.uniform_(0.5, 1.5)
+        for name, tensor in model.state_dict().items():
+            if name.endswith("bias"):
+                tensor.normal_(0, 0.1)
+            elif tensor.ndim == 1:
+                tensor.uniform_(0.5, 1.5)
         # A padding row of zeros would tie every expert, and PyTorch breaks ties as it pleases.
         model.model.embed_tokens.weight.normal_(0, keys["initializer_range"])
     model.to(dtype).save_pretrained(folder, **(save or {}))
@@ -26,7 +30,7 @@ def save_model(folder="start", dtype=torch.float32, save=None, **changes):
 
 
 def load_model(folder):
-    model, report = MixtralForCausalLM.from_pretrained(
+    model, report = AutoModelForCausalLM.from_pretrained(
         folder, dtype=torch.float64, experts_implementation="eager", output_loading_info=True
     )
     assert not any(report.values()), report
@@ -40,34 +44,59 @@ def sequences(ids, length, numbers):
     return torch.from_numpy(np.stack(rows).astype(np.int64))
 
 
-def layer_balance(router_logits, top_k):
-    losses = []
-    for logits in router_logits:
-        experts = logits.shape[-1]
-        chosen = logits.topk(top_k).indices.flatten()
-        share = torch.bincount(chosen, minlength=experts) / len(chosen)
-        losses.append(experts * (share * logits.softmax(-1).mean(0)).sum())
-    return torch.stack(losses).mean()
+@contextmanager
+def routers_watched(model):
+    """Collects each router's logits and choices."""
+    seen = []
+    hooks = [
+        module.register_forward_hook(lambda _, __, out: seen.append((out[0], out[2])))
+        for module in routers_of(model)
+    ]
+    yield seen
+    for hook in hooks:
+        hook.remove()
 
 
-def accumulate(model, batch, micro_batch, balance="layer", weight=0.01):
-    """Adds one step's gradients. Returns its cross-entropy and balance loss."""
-    totals = np.zeros(2)
+def routers_of(model):
+    return [module for module in model.modules() if type(module).__name__.endswith("Router")]
+
+
+def layer_balance(model, logits, chosen):
+    scores = logits.sigmoid() if model.config.model_type == "glm4_moe" else logits.exp()
+    experts = logits.shape[-1]
+    share = torch.bincount(chosen.flatten(), minlength=experts) / chosen.numel()
+    return experts * (share * (scores / scores.sum(-1, keepdim=True)).mean(0)).sum()
+
+
+def router_losses(model, seen, balance):
+    """The balance loss and the z loss of one micro-batch."""
+    if not seen:
+        return torch.zeros(2)
+    z = torch.stack([logits.logsumexp(-1).square().mean() for logits, _ in seen]).mean()
+    if balance == "pooled":
+        top_k = model.config.num_experts_per_tok
+        pooled = load_balancing_loss_func(tuple(x for x, _ in seen), seen[0][0].shape[-1], top_k)
+        return torch.stack([pooled.to(z.dtype), z])
+    counted = 1 if balance == "first_choice" else None
+    each = [layer_balance(model, logits, chosen[:, :counted]) for logits, chosen in seen]
+    return torch.stack([torch.stack(each).mean() * (balance not in ("none", "bias")), z])
+
+
+def accumulate(model, batch, micro_batch, balance="layer", weight=0.01, z_weight=0):
+    """Adds one step's gradients. Returns its cross-entropy, balance loss and z loss."""
+    totals = np.zeros(3)
     for rows in batch.split(micro_batch):
-        out = model(input_ids=rows[:, :-1], output_router_logits=True)
-        loss = F.cross_entropy(out.logits.flatten(0, 1), rows[:, 1:].flatten())
-        extra = {
-            "layer": layer_balance(out.router_logits, model.config.num_experts_per_tok),
-            "pooled": out.aux_loss,
-            "none": torch.zeros(()),
-        }[balance]
+        with routers_watched(model) as seen:
+            logits = model(input_ids=rows[:, :-1]).logits
+        loss = F.cross_entropy(logits.flatten(0, 1), rows[:, 1:].flatten())
+        extra, z = router_losses(model, seen, balance)
         share = len(rows) / len(batch)
-        (share * (loss + weight * extra)).backward()
-        totals += [share * loss.item(), share * extra.item()]
+        (share * (loss + weight * extra + z_weight * z)).backward()
+        totals += [share * loss.item(), share * extra.item(), share * z.item()]
     for parameter in model.parameters():
         if parameter.grad is None:
             parameter.grad = torch.zeros_like(parameter)
-    return totals
+    return totals if z_weight else totals[:2]
 
 
 def parameter_groups(model, weight_decay):
@@ -77,20 +106,37 @@ def parameter_groups(model, weight_decay):
     ]
 
 
-def by_saved_name(named):
-    """Splits transformers' stacked experts into the tensors of a saved Mixtral."""
+PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
+GRANITE_NAMES = {
+    "experts.gate_up_proj": "input_linear.weight",
+    "experts.down_proj": "output_linear.weight",
+    "router.weight": "router.layer.weight",
+}
+
+
+def by_saved_name(named, family="mixtral"):
+    """Gives the tensors of transformers' model the names and shapes that its family saves."""
+    gate, up, down = ("w1", "w3", "w2") if family == "mixtral" else PROJECTIONS
     out = {}
     for name, value in named:
-        name = name.replace(".mlp.", ".block_sparse_moe.")
+        if family == "mixtral":
+            name = name.replace(".mlp.", ".block_sparse_moe.")
+        for theirs, saved in GRANITE_NAMES.items() if family == "granitemoe" else ():
+            name = name.replace(theirs, saved)
         stem, _, last = name.rpartition(".")
         if last == "gate_up_proj":
             for e, both in enumerate(value):
-                out[f"{stem}.{e}.w1.weight"], out[f"{stem}.{e}.w3.weight"] = both.chunk(2)
+                out[f"{stem}.{e}.{gate}.weight"], out[f"{stem}.{e}.{up}.weight"] = both.chunk(2)
         elif last == "down_proj":
-            out.update({f"{stem}.{e}.w2.weight": down for e, down in enumerate(value)})
+            out.update({f"{stem}.{e}.{down}.weight": each for e, each in enumerate(value)})
         else:
             out[name] = value
     return {name: value.detach() for name, value in out.items()}
+
+
+def gradients_of(model):
+    named = ((name, p.grad) for name, p in model.named_parameters())
+    return by_saved_name(named, model.config.model_type)
 
 
 def assert_each_close(got, want, tolerance):

@@ -33,6 +33,52 @@ ODD_MODEL = {
     "num_experts_per_tok": 2,
 }
 
+SIZES = {k: v for k, v in ODD_MODEL.items() if k not in ("num_local_experts", "num_experts_per_tok")}
+FINE = {**SIZES, "num_hidden_layers": 3, "moe_intermediate_size": 13, "num_experts_per_tok": 2}
+
+# A small model of each family, with all that sets the family apart turned on.
+FAMILIES = {
+    name: {**keys, "model_type": name}
+    for name, keys in {
+        "mixtral": ODD_MODEL,
+        "qwen2_moe": {
+            **FINE,
+            "num_experts": 5,
+            "shared_expert_intermediate_size": 21,
+            "mlp_only_layers": [1],
+        },
+        "qwen3_moe": {**FINE, "num_experts": 5, "norm_topk_prob": True},
+        "olmoe": {
+            **SIZES,
+            "hidden_size": 60,
+            "num_experts": 5,
+            "num_experts_per_tok": 3,
+            "eos_token_id": None,
+        },
+        "granitemoe": {
+            **ODD_MODEL,
+            "embedding_multiplier": 3.0,
+            "attention_multiplier": 0.2,
+            "residual_multiplier": 0.6,
+            "logits_scaling": 1.5,
+            "tie_word_embeddings": True,
+        },
+        "glm4_moe": {
+            **FINE,
+            "n_routed_experts": 9,
+            "num_experts_per_tok": 3,
+            "n_group": 3,
+            "topk_group": 2,
+            "n_shared_experts": 2,
+            "routed_scaling_factor": 2.5,
+            "attention_bias": True,
+            "use_qk_norm": True,
+        },
+        "llama": {**SIZES, "hidden_size": 42},
+        "mistral": {**SIZES, "sliding_window": 9},
+    }.items()
+}
+
 
 def moiety(*arguments, status=0, program=SANITIZED, env=None, text=True, **options):
     done = subprocess.run(
@@ -59,6 +105,19 @@ def refused(*arguments, saying, **options):
 
 def random_ids(count, vocab=256, seed=0):
     return np.random.default_rng(seed).integers(vocab, size=count)
+
+
+def write_records(path, records):
+    Path(path).write_text("".join(json.dumps(record) + "\n" for record in records))
+    return path
+
+
+def write_examples(path, count):
+    """Prompts and completions of 0 to 13 letters each."""
+    draw = np.random.default_rng(1)
+    words = ["".join(map(chr, draw.integers(97, 123, draw.integers(14)))) for _ in range(2 * count)]
+    pairs = zip(words[::2], words[1::2], strict=True)
+    return write_records(path, [{"prompt": a, "completion": b} for a, b in pairs])
 
 
 def write_run(settings=None, path="run.yaml"):

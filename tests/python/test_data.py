@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import ODD_MODEL, RELEASE, metrics, random_ids, refused, results, train, write_run
+from support import ODD_MODEL, RELEASE, metrics, moiety, random_ids, refused, results, train, write_run
 
 
 @pytest.mark.parametrize("dtype", ["u1", "i2", "u2", ">u2", "i4", ">i4", "u4", "u8"])
@@ -81,11 +81,31 @@ def test_a_truncated_array_is_refused(size):
     refused("train", "run.yaml", saying=["data.valid", "cut.npy", "truncated"])
 
 
-def test_what_is_not_plain_text_is_refused():
-    Path("records.JSONL").write_text('{"text": "hello"}\n' * 50)
+@pytest.mark.parametrize("dtype", ["uint8", "uint16", "int32", "int64"])
+def test_raw_ids_of_a_stated_type(dtype):
+    train()
+    np.load("ids.npy").astype(dtype).tofile("ids.BIN")
+    train({"data.train": "ids.BIN", "data.dtype": dtype, "output.dir": "raw"})
+    assert results("raw") == results()
+    raw = moiety("eval", "out", "--data", "ids.BIN", "--dtype", dtype)
+    assert raw.stdout == moiety("eval", "out", "--data", "ids.npy").stdout
+
+
+def test_raw_ids_of_no_type_or_the_wrong_one_are_refused():
+    train()
+    random_ids(1001).astype("uint16").tofile("ids.bin")
+    write_run({"data.train": "ids.bin", "output.dir": "raw"})
+    refused("train", "run.yaml", saying=["ids.bin", "data.dtype"])
+    refused("train", "run.yaml", "data.dtype=int32", saying=["ids.bin", "2002 bytes"])
+    refused("eval", "out", "--data", "ids.bin", saying=["ids.bin", "--dtype"])
+    refused("eval", "out", "--data", "ids.bin", "--dtype", "float", saying=["float", "uint16"])
+
+
+def test_what_is_no_file_of_data_is_refused():
+    Path("table.PARQUET").write_text("PAR1" * 50)
     Path("folder").mkdir()
     os.mkfifo("pipe")
-    refused("train", write_run(), "data.train=records.JSONL", saying=["records.JSONL", ".jsonl"])
+    refused("train", write_run(), "data.train=table.PARQUET", saying=["table.PARQUET", "JSON Lines"])
     refused("train", "run.yaml", "data.train=folder", saying=["folder", "name a file"])
     refused("train", "run.yaml", "data.train=pipe", saying=["pipe"])
     refused("train", "run.yaml", "data.train=*.text", saying=["no file matches *.text"])

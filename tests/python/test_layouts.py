@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import reference
 from launch import MPIS, launch, train_on
-from support import BUILD, ODD_MODEL, RELEASE, SANITIZED, metrics, random_ids, results, train
+from support import BUILD, FAMILIES, ODD_MODEL, RELEASE, SANITIZED, metrics, random_ids, results, train, write_examples
 
 DRAWS = 24
 
@@ -61,6 +61,44 @@ def test_drawn_layouts_save_and_log_what_one_process_does(mpi, seed):
     program = SANITIZED if seed % 3 == 0 else RELEASE
     train_on(ranks, settings, f"parallel={json.dumps(layout)}", mpi=mpi, program=program)
     assert results() == results("alone"), layout
+
+
+ROUTERS = [
+    {"router.capacity_factor": 0.8, "router.z_weight": 0.01, "router.balance": "first_choice"},
+    {"router.noise": 1, "router.jitter": 0.1, "router.balance": "pooled"},
+    {"router.capacity_factor": 1, "router.drop_order": "priority", "router.noise": 0.5},
+]
+FROZEN = [[], ["*embed*", "*.layers.0.*", "*norm*"], ["*.1.*", "*k_proj*"]]
+
+
+@pytest.mark.parametrize("turn", range(3))
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_with_every_router_and_kind_of_data(family, turn):
+    """Each run also stops halfway, and goes on with another layout."""
+    number = list(FAMILIES).index(family)
+    write_examples("examples.jsonl", 11)
+    settings = {
+        "model.config": FAMILIES[family],
+        "model.freeze": FROZEN[(number + turn) % 3],
+        "data.train": ["ids.npy", "examples.jsonl"],
+        "data.valid": "examples.jsonl",
+        "train.steps": None,
+        "train.epochs": 2,
+        "train.global_batch": 9,
+        "optimizer.ema": 0.5,
+        **ROUTERS[turn],
+        **({"router.balance": "bias"} if family == "glm4_moe" and turn else {}),
+    }
+    np.save("ids.npy", random_ids(100))
+    train(settings, "output.dir=alone", program=SANITIZED if turn == 0 else RELEASE)
+    legs = [(4, {"ep": 2, "pp": 2}), (3, {"ep": 3}), (4, {"ep": 2}), (2, {"pp": 2})]
+    for leg, stop in enumerate([3, 0]):
+        ranks, layout = legs[(number + turn + leg) % 4]
+        layout = {**layout, "zero": (number + 2 * turn + 3 * leg) % 4, "recompute": leg == turn % 2}
+        overrides = [f"parallel={json.dumps(layout)}", f"train.stop_at={stop}"]
+        train_on(ranks, settings, *overrides, mpi=MPIS[leg], program=RELEASE)
+    assert len(metrics()) == 4
+    assert results() == results("alone")
 
 
 @pytest.mark.parametrize("zero", range(4))

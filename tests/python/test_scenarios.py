@@ -82,7 +82,7 @@ def first_step_reference(micro_batch, balance="layer", weight=0.01):
     model = reference.load_model("start")
     rows = reference.sequences(np.load("ids.npy"), LENGTH, range(8))
     losses = reference.accumulate(model, rows, micro_batch, balance, weight)
-    return losses, reference.by_saved_name((name, p.grad) for name, p in model.named_parameters())
+    return losses, reference.gradients_of(model)
 
 
 def test_a_rank_whose_experts_get_no_token_does_not_hang():

@@ -96,6 +96,7 @@ void test_attention(trial *t)
                       k_cols = c->kv_heads * c->head_dim;
         attention_problem p = {c->heads,  c->kv_heads,           c->head_dim,
                                c->window, c->lengths[2] ? 3 : 1, starts};
+        p.scale = 1 / sqrtf((float)c->head_dim);
         p.q = normal(t, rows, q_cols, c->deviation);
         p.k = normal(t, rows, k_cols, c->deviation);
         p.v = normal(t, rows, k_cols, 1);

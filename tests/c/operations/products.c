@@ -158,3 +158,42 @@ void test_linear_gradient(trial *t)
     }
     test_carry(t);
 }
+
+static void check_biases(trial *t, const product_case *c, bool gated)
+{
+    problem p = make_problem(t, c);
+    const tensor y = blank(t, p.rows, p.outputs), unbiased = blank(t, p.rows, p.outputs);
+    RUN(t, linear, unbiased, p.x, p.w, NO_TENSOR);
+    weight *biases = room(t, (int64_t)c->count * p.w.parts, sizeof *biases);
+    for (int i = 0; i < c->count * p.w.parts; i++) {
+        const int64_t cols = c->parts[i % p.w.parts];
+        biases[i] = (weight){normal(t, 1, cols, 5), fixed_sink(t, cols)};
+    }
+    p.w.biases = biases;
+    p.w.bias_gate = gated ? normal(t, 1, p.rows, 1).data : NULL;
+    RUN(t, linear, y, p.x, p.w, NO_TENSOR);
+    RUN(t, bias_gradient, p.w, p.dy);
+
+    double *want = doubles(t, p.rows * p.outputs);
+    for (int64_t i = 0, first = 0, at = 0; i < (int64_t)c->count * p.w.parts; i++) {
+        const int64_t cols = biases[i].value.cols, rows = c->rows[i / p.w.parts];
+        double *want_grad = doubles(t, cols);
+        for (int64_t n = 0; n < rows * cols; n++) {
+            const int64_t row = first + n / cols, col = n % cols;
+            const double gate = gated ? p.w.bias_gate[row] : 1;
+            want[row * p.outputs + at + col] =
+                AT(unbiased, row, at + col) + gate * biases[i].value.data[col];
+            want_grad[col] += gate * element(p.dy, row, at + col);
+        }
+        expect_close(t, "bias gradient", sink_values(t, biases[i].grad, 1, cols), want_grad,
+                     TOLERANCE);
+        at = (at + cols) % p.outputs;
+        if (at == 0) first += rows;
+    }
+    expect_close(t, "y", y, want, TOLERANCE);
+}
+
+void test_biases(trial *t)
+{
+    for (size_t i = 0; i < 2 * COUNT_OF(cases); i++) check_biases(t, &cases[i / 2], i % 2);
+}

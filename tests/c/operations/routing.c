@@ -6,133 +6,187 @@
 typedef struct {
     const char *label;
     int64_t tokens, experts, k;
-    bool ties;
+    scoring rule;
+    int64_t capacity; /* 0: no limit */
+    bool ties, biased, by_priority;
 } route_case;
 
+#define USUAL                                                                                      \
+    {                                                                                              \
+        false, true, 1                                                                             \
+    }
+
 static const route_case cases[] = {
-    {"two of eight", 40, 8, 2},     {"one of five", 9, 5, 1}, {"all of three", 9, 3, 3},
-    {"a single expert", 4, 1, 1},   {"no tokens", 0, 4, 2},   {"many experts", 300, 67, 8},
-    {"many ties", 50, 19, 4, true},
+    {"two of eight", 40, 8, 2, USUAL},
+    {"one of five", 9, 5, 1, USUAL},
+    {"all of three", 9, 3, 3, USUAL},
+    {"a single expert", 4, 1, 1, USUAL},
+    {"no tokens", 0, 4, 2, USUAL, 1, .by_priority = true},
+    {"many experts", 300, 67, 8, USUAL},
+    {"many ties", 50, 19, 4, USUAL, .ties = true},
+    {"gates as they are", 30, 7, 2, {false, false, 2.5F}},
+    {"a biased softmax", 30, 7, 3, {false, true, 0.5F}, .biased = true},
+    {"sigmoids", 30, 21, 3, {true, true, 2.5F}},
+    {"a single sigmoid", 30, 1, 1, {true, false, 1}},
+    {"groups", 60, 20, 5, {true, true, 1, 5, 2}, .biased = true},
+    {"groups that leave no choice", 20, 6, 2, {true, false, 1, 3, 1}, .biased = true},
+    {"drops in token order", 50, 5, 2, USUAL, 14},
+    {"drops by priority", 50, 5, 3, {false, false, 1}, 17, .by_priority = true},
 };
 
-static routing make_routing(trial *t, const route_case *c)
+static double score_of(const route_case *c, const double *z, int64_t e)
 {
-    const int64_t rows = c->tokens * c->k;
-    return (routing){blank(t, c->tokens, c->experts), blank(t, c->tokens, c->k),
-                     room(t, rows, sizeof(int32_t)),  room(t, rows, sizeof(int32_t)),
-                     room(t, rows, sizeof(int32_t)),  room(t, rows, sizeof(float)),
-                     indices(t, c->experts, 9)};
+    double all = 0;
+    for (int64_t other = 0; other < c->experts; other++) all += exp(z[other]);
+    return c->rule.sigmoid ? 1 / (1 + exp(-z[e])) : exp(z[e]) / all;
+}
+
+static void refer(const route_case *c, const double *z, const int32_t *choice, double *probs,
+                  double *gates)
+{
+    double all = 0, chosen = 0;
+    for (int64_t e = 0; e < c->experts; e++) all += probs[e] = score_of(c, z, e);
+    for (int64_t slot = 0; slot < c->k; slot++) chosen += probs[choice[slot]];
+    for (int64_t slot = 0; slot < c->k; slot++)
+        gates[slot] = c->rule.scale * probs[choice[slot]] / (c->rule.normalise ? chosen : 1);
+    for (int64_t e = 0; e < c->experts; e++) probs[e] /= all;
+}
+
+static int64_t rank_of(const double *values, int64_t count, int64_t i)
+{
+    int64_t better = 0;
+    for (int64_t other = 0; other < count; other++)
+        better += values[other] > values[i] || (values[other] == values[i] && other < i);
+    return better;
+}
+
+static void check_choice(trial *t, const routing *r, const route_case *c, const double *z,
+                         const int32_t *choice)
+{
+    const int64_t groups = max_i64(c->rule.groups, 1), size = c->experts / groups;
+    double *merit = doubles(t, c->experts), *best_two = doubles(t, groups);
+    for (int64_t e = 0; e < c->experts; e++)
+        merit[e] = score_of(c, z, e) + (r->bias ? r->bias[e] : 0);
+    for (int64_t e = 0; e < c->experts; e++) {
+        if (rank_of(merit + e / size * size, size, e % size) < 2) best_two[e / size] += merit[e];
+    }
+    for (int64_t e = 0; groups > 1 && e < c->experts; e++) {
+        if (rank_of(best_two, groups, e / size) >= c->rule.top_groups) merit[e] = -INFINITY;
+    }
+    for (int64_t slot = 0; slot < c->k; slot++)
+        expect(t, "not the best experts in order",
+               rank_of(merit, c->experts, choice[slot]) == slot);
+}
+
+/* A choice is admitted if fewer than the capacity are ahead of it at the same expert. */
+static void check_admission(trial *t, const routing *r, const route_case *c)
+{
+    double *priority = doubles(t, c->tokens);
+    for (int64_t i = 0; c->by_priority && i < c->tokens * c->experts; i++)
+        priority[i / c->experts] =
+            fmax(priority[i / c->experts], AT(r->probs, i / c->experts, i % c->experts));
+    int64_t dropped = 0;
+    for (int64_t i = 0; i < c->tokens * c->k; i++) {
+        int64_t ahead = 0;
+        for (int64_t j = 0; c->capacity && j < c->tokens * c->k; j++) {
+            const bool sooner =
+                rank_of(priority, c->tokens, j / c->k) < rank_of(priority, c->tokens, i / c->k);
+            ahead += r->choice[j] == r->choice[i] &&
+                     (j % c->k < i % c->k || (j % c->k == i % c->k && sooner));
+        }
+        expect(t, "the wrong choices are dropped",
+               (r->place[i] == NO_ROW) == (c->capacity && ahead >= c->capacity));
+        dropped += r->place[i] == NO_ROW;
+    }
+    expect(t, "the case drops nothing", dropped > 0 || !c->capacity || !c->tokens);
 }
 
 /* Rows must run through the experts in order, and through each one's tokens in order. */
 static void check_rows(trial *t, const routing *r, const route_case *c)
 {
-    int32_t row = 0;
+    int32_t row = 0, choices = 0;
     for (int32_t e = 0; e < c->experts; e++) {
-        const int32_t first = row;
+        int32_t counts[COUNT_KINDS] = {0};
         for (int64_t i = 0; i < c->tokens * c->k; i++) {
             if (r->choice[i] != e) continue;
+            counts[COUNT_CHOSEN]++;
+            counts[COUNT_FIRST] += i % c->k == 0;
+            if (r->place[i] == NO_ROW) continue;
+            counts[COUNT_ROWS]++;
             expect(t, "a row is out of order", r->place[i] == row && r->token[row] == i / c->k);
             expect_same_bits(t, "a row has another's gate", tensor_at(&r->row_gate[row++], 1, 1),
                              tensor_at(&AT(r->gates, i / c->k, i % c->k), 1, 1));
         }
-        expect(t, "a count is wrong", r->counts[e] == row - first);
+        for (int kind = 0; kind < COUNT_KINDS; kind++)
+            expect(t, "a count is wrong", r->counts[kind * c->experts + e] == counts[kind]);
+        choices += counts[COUNT_CHOSEN];
     }
-    expect(t, "a choice is no expert", row == c->tokens * c->k);
+    expect(t, "a choice is no expert", choices == c->tokens * c->k);
 }
 
-static int64_t rank_of(const float *logits, int64_t experts, int64_t e)
-{
-    int64_t better = 0;
-    for (int64_t other = 0; other < experts; other++)
-        better += logits[other] > logits[e] || (logits[other] == logits[e] && other < e);
-    return better;
-}
-
-/* What the backward pass differentiates: pressure . probs + dgate . gates, for one token. */
-static double token_objective(const double *logits, const route_case *c, const int32_t *choice,
-                              const float *pressure, const double *dgate)
-{
-    double all = 0, pressed = 0, chosen = 0, gated = 0;
-    for (int64_t e = 0; e < c->experts; e++) {
-        all += exp(logits[e]);
-        pressed += exp(logits[e]) * pressure[e];
-    }
-    for (int64_t slot = 0; slot < c->k; slot++) {
-        chosen += exp(logits[choice[slot]]);
-        gated += exp(logits[choice[slot]]) * dgate[slot];
-    }
-    return pressed / all + gated / chosen;
-}
-
-static void check_backward(trial *t, const routing *r, const route_case *c, tensor logits)
+/* The backward pass differentiates pressure . probs + dgate . gates. */
+static void check_numbers(trial *t, const routing *r, const route_case *c)
 {
     const double step = 1e-5;
-    const float *pressure = normal(t, 1, c->experts, 1).data,
-                *drow_gate = normal(t, 1, c->tokens * c->k, 1).data;
-    double *want = doubles(t, c->tokens * c->experts), *z = doubles(t, c->experts),
-           *dgate = doubles(t, c->k);
+    const int64_t n = c->experts, k = c->k;
+    const float *pressure = normal(t, 1, n, 1).data, *drow = normal(t, 1, c->tokens * k, 1).data;
+    double *probs = doubles(t, c->tokens * n), *gates = doubles(t, c->tokens * k),
+           *want = doubles(t, c->tokens * n), *z = doubles(t, n);
     for (int64_t token = 0; token < c->tokens; token++) {
-        for (int64_t e = 0; e < c->experts; e++) z[e] = AT(logits, token, e);
-        for (int64_t slot = 0; slot < c->k; slot++)
-            dgate[slot] = drow_gate[r->place[token * c->k + slot]];
-        for (int64_t e = 0; c->experts > 1 && e < c->experts; e++) {
-            for (int sign = -1; sign <= 1; sign += 2) {
-                z[e] = AT(logits, token, e) + sign * step;
-                want[token * c->experts + e] +=
-                    sign * token_objective(z, c, r->choice + token * c->k, pressure, dgate) /
-                    (2 * step);
-            }
-            z[e] = AT(logits, token, e);
+        const int32_t *choice = r->choice + token * k, *place = r->place + token * k;
+        double *p = probs + token * n, *g = gates + token * k;
+        for (int64_t e = 0; e < n; e++) z[e] = AT(r->logits, token, e);
+        for (int64_t turn = 0; turn < 2 * n; turn++) {
+            const double by = turn % 2 ? step : -step;
+            double objective = 0;
+            z[turn / 2] += by;
+            refer(c, z, choice, p, g);
+            z[turn / 2] = AT(r->logits, token, turn / 2);
+            for (int64_t e = 0; e < n; e++) objective += p[e] * pressure[e];
+            for (int64_t slot = 0; slot < k; slot++)
+                objective += place[slot] == NO_ROW ? 0 : g[slot] * drow[place[slot]];
+            want[token * n + turn / 2] += objective / (2 * by);
         }
+        refer(c, z, choice, p, g);
+        check_choice(t, r, c, z, choice);
     }
-    const tensor dlogits = blank(t, c->tokens, c->experts);
-    RUN(t, route_backward, dlogits, r, drow_gate, pressure);
-    expect_close(t, "dlogits", dlogits, want, TOLERANCE);
-}
-
-static void check_forward(trial *t, const routing *r, const route_case *c, tensor logits)
-{
-    double *probs = doubles(t, c->tokens * c->experts), *gates = doubles(t, c->tokens * c->k);
-    for (int64_t token = 0; token < c->tokens; token++) {
-        const float *z = tensor_row(logits, token);
-        double all = 0, chosen = 0;
-        for (int64_t e = 0; e < c->experts; e++) {
-            all += exp((double)z[e]);
-            if (rank_of(z, c->experts, e) < c->k) chosen += exp((double)z[e]);
-        }
-        for (int64_t e = 0; e < c->experts; e++) {
-            const int64_t slot = rank_of(z, c->experts, e);
-            probs[token * c->experts + e] = exp((double)z[e]) / all;
-            if (slot >= c->k) continue;
-            gates[token * c->k + slot] = exp((double)z[e]) / chosen;
-            expect(t, "not the best experts in order", r->choice[token * c->k + slot] == e);
-        }
-    }
+    const tensor dlogits = blank(t, c->tokens, n);
+    RUN(t, route_backward, dlogits, r, drow, pressure);
     expect_close(t, "probs", r->probs, probs, TOLERANCE);
     expect_close(t, "gates", r->gates, gates, TOLERANCE);
+    expect_close(t, "dlogits", dlogits, want, TOLERANCE);
 }
 
 void test_route(trial *t)
 {
     for (const route_case *c = cases; c < cases + COUNT_OF(cases); c++) {
         start_case(t, c->label);
+        const int64_t rows = c->tokens * c->k;
         const tensor logits = normal(t, c->tokens, c->experts, 2);
         for (int64_t i = 0; c->ties && i < c->tokens * c->experts; i++)
             AT(logits, i / c->experts, i % c->experts) =
                 roundf(AT(logits, i / c->experts, i % c->experts) / 2);
-        const routing r = make_routing(t, c);
-        RUN(t, route, &r, logits);
-        check_forward(t, &r, c, logits);
+        routing r = {c->rule, logits, c->biased ? normal(t, 1, c->experts, 0.2).data : NULL};
+        r.probs = blank(t, c->tokens, c->experts);
+        r.gates = blank(t, c->tokens, c->k);
+        r.choice = room(t, rows, sizeof(int32_t));
+        r.place = room(t, rows, sizeof(int32_t));
+        r.token = room(t, rows, sizeof(int32_t));
+        r.row_gate = room(t, rows, sizeof(float));
+        r.counts = indices(t, COUNT_KINDS * c->experts, 9);
+        const admission limit = {c->capacity ? c->capacity : c->tokens,
+                                 c->by_priority ? room(t, c->tokens, sizeof(int64_t)) : NULL};
+        RUN(t, route, &r, limit);
+        check_numbers(t, &r, c);
+        check_admission(t, &r, c);
         check_rows(t, &r, c);
-        check_backward(t, &r, c, logits);
 
         /* Scores that are not finite must still give each token k different experts. */
         for (int64_t i = 0; i < c->tokens * c->experts; i += 2)
             AT(logits, i / c->experts, i % c->experts) = i % 3 ? NAN : INFINITY;
-        RUN(t, route, &r, logits);
+        RUN(t, route, &r, limit);
         check_rows(t, &r, c);
-        for (int64_t i = 0; i < c->tokens * c->k; i++) {
+        for (int64_t i = 0; i < rows; i++) {
             for (int64_t j = i / c->k * c->k; j < i; j++)
                 expect(t, "an expert is chosen twice", r.choice[i] != r.choice[j]);
         }

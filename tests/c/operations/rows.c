@@ -2,6 +2,7 @@
 #include "trial.h"
 
 #define TOLERANCE 1e-6
+#define EPS 1e-5F
 
 typedef struct {
     const char *label;
@@ -42,39 +43,46 @@ void test_embedding(trial *t)
     }
 }
 
+/* Adds to the wanted values for the head that starts at `col`. */
+static void refer_norm(double *const want[3], const tensor given[4], int64_t row, int64_t col)
+{
+    const tensor gain = given[1], add = given[3];
+    const float *x = tensor_row(given[0], row) + col, *dy = tensor_row(given[2], row) + col;
+    const int64_t n = gain.cols, at = row * given[0].cols + col;
+    double squares = 0, along = 0;
+    for (int64_t i = 0; i < n; i++) {
+        squares += (double)x[i] * x[i];
+        along += (double)dy[i] * gain.data[i] * x[i];
+    }
+    const double s = 1 / sqrt(squares / (double)n + EPS);
+    for (int64_t i = 0; i < n; i++) {
+        want[0][at + i] = x[i] * s * gain.data[i];
+        want[1][at + i] = s * dy[i] * gain.data[i] - s * s * s * along * x[i] / (double)n +
+                          (add.data ? AT(add, row, col + i) : 0);
+        want[2][row / NORM_BLOCK_ROWS * n + i] += s * dy[i] * x[i];
+    }
+}
+
 void test_norm(trial *t)
 {
-    const float eps = 1e-5F;
     EACH_CASE (t, c) {
-        const int64_t n = c->cols, blocks = ceil_div(c->rows, NORM_BLOCK_ROWS);
-        const tensor x = normal(t, c->rows, n, c->deviation), gain = normal(t, 1, n, 1),
+        const int64_t heads = c->rows % 3 ? 1 : 3, n = c->cols * heads;
+        const int64_t blocks = ceil_div(c->rows, NORM_BLOCK_ROWS);
+        const tensor x = normal(t, c->rows, n, c->deviation), gain = normal(t, 1, c->cols, 1),
                      dy = normal(t, c->rows, n, 1);
         const tensor add = c->rows % 2 ? normal(t, c->rows, n, 1) : NO_TENSOR;
-        double *want_y = doubles(t, c->rows * n), *want_dx = doubles(t, c->rows * n),
-               *want_parts = doubles(t, blocks * n);
-        for (int64_t row = 0; row < c->rows; row++) {
-            double squares = 0, along = 0;
-            for (int64_t i = 0; i < n; i++) {
-                squares += (double)AT(x, row, i) * AT(x, row, i);
-                along += (double)AT(dy, row, i) * gain.data[i] * AT(x, row, i);
-            }
-            const double s = 1 / sqrt(squares / (double)n + eps);
-            for (int64_t i = 0; i < n; i++) {
-                want_y[row * n + i] = AT(x, row, i) * s * gain.data[i];
-                want_dx[row * n + i] = s * AT(dy, row, i) * gain.data[i] -
-                                       s * s * s * along * AT(x, row, i) / (double)n +
-                                       (add.data ? AT(add, row, i) : 0);
-                want_parts[row / NORM_BLOCK_ROWS * n + i] += s * AT(dy, row, i) * AT(x, row, i);
-            }
-        }
+        double *const want[] = {doubles(t, c->rows * n), doubles(t, c->rows * n),
+                                doubles(t, blocks * c->cols)};
+        for (int64_t i = 0; i < c->rows * heads; i++)
+            refer_norm(want, (tensor[]){x, gain, dy, add}, i / heads, i % heads * c->cols);
         const tensor y = blank(t, c->rows, n), dx = blank(t, c->rows, n),
-                     parts = blank(t, blocks, n);
-        float *scale = room(t, c->rows, sizeof *scale);
-        RUN(t, rms_norm, y, scale, x, gain, eps);
+                     parts = blank(t, blocks, c->cols);
+        float *scale = room(t, c->rows * heads, sizeof *scale);
+        RUN(t, rms_norm, y, scale, x, gain, EPS);
         RUN(t, rms_norm_backward, dx, parts, dy, x, scale, gain, add);
-        expect_close(t, "y", y, want_y, TOLERANCE);
-        expect_close(t, "dx", dx, want_dx, TOLERANCE);
-        expect_close(t, "gain parts", parts, want_parts, TOLERANCE);
+        expect_close(t, "y", y, want[0], TOLERANCE);
+        expect_close(t, "dx", dx, want[1], TOLERANCE);
+        expect_close(t, "gain parts", parts, want[2], TOLERANCE);
     }
 }
 
@@ -82,21 +90,22 @@ void test_rotate(trial *t)
 {
     enum { HEADS = 3, POSITIONS = 9 };
     EACH_CASE (t, c) {
-        const int64_t half = min_i64(c->cols, 64), cols = half * 2 * HEADS;
+        const int64_t half = min_i64(c->cols, 64), head = 2 * half + c->rows % 4,
+                      cols = head * HEADS;
         const tensor angles = normal(t, POSITIONS, 2 * half, 1),
                      x = normal(t, c->rows, cols, c->deviation);
         const int32_t *positions = indices(t, c->rows, POSITIONS);
         for (int sign = -1; sign <= 1; sign += 2) {
             double *want = doubles(t, c->rows * cols);
             for (int64_t i = 0; i < c->rows * cols; i++) {
-                const int64_t row = i / cols, col = i % cols;
-                const double cosine = AT(angles, positions[row], col % half),
-                             sine = AT(angles, positions[row], half + col % half);
-                const double partner =
-                    col % (2 * half) < half ? -AT(x, row, col + half) : AT(x, row, col - half);
-                want[i] = AT(x, row, col) * cosine + sign * partner * sine;
+                const int64_t row = i / cols, col = i % cols, at = col % head;
+                const double cosine = AT(angles, positions[row], at % half),
+                             sine = AT(angles, positions[row], half + at % half);
+                const double partner = at < half ? -AT(x, row, col + half) : AT(x, row, col - half);
+                want[i] = at < 2 * half ? AT(x, row, col) * cosine + sign * partner * sine
+                                        : AT(x, row, col);
             }
-            RUN(t, rotate, x, angles, positions, sign < 0);
+            RUN(t, rotate, x, head, angles, positions, sign < 0);
             expect_close(t, "x", x, want, TOLERANCE);
         }
     }
@@ -109,45 +118,74 @@ void test_combine(trial *t)
         const tensor rows = normal(t, c->rows * k, c->cols, c->deviation),
                      y = blank(t, c->rows, c->cols);
         const tensor add = c->rows % 2 ? normal(t, c->rows, c->cols, 1) : NO_TENSOR;
-        const int32_t *place = indices(t, rows.rows, rows.rows);
+        int32_t *place = indices(t, rows.rows, rows.rows);
+        for (int64_t i = 0; i < rows.rows; i += 5) place[i] = NO_ROW;
         double *want = doubles(t, c->rows * c->cols);
         for (int64_t i = 0; i < c->rows * c->cols; i++) {
             want[i] = add.data ? AT(add, i / c->cols, i % c->cols) : 0;
-            for (int64_t slot = 0; slot < k; slot++)
-                want[i] += AT(rows, place[i / c->cols * k + slot], i % c->cols);
+            for (const int32_t *row = place + i / c->cols * k, *end = row + k; row < end; row++)
+                want[i] += *row == NO_ROW ? 0 : AT(rows, *row, i % c->cols);
         }
         RUN(t, combine, y, rows, place, k, add);
         expect_close(t, "y", y, want, TOLERANCE);
     }
 }
 
-void test_swiglu(trial *t)
+static double curve_at(activation kind, double a, double *slope)
+{
+    const double s = kind == ACTIVATION_GELU   ? erfc(-a / sqrt(2)) / 2
+                     : kind == ACTIVATION_RELU ? a > 0
+                                               : 1 / (1 + exp(-a));
+    *slope = s + a * (kind == ACTIVATION_GELU ? exp(-a * a / 2) / sqrt(2 * M_PI) : s * (1 - s));
+    return a * s;
+}
+
+static void check_activation(trial *t, const rows_case *c, activation kind, bool gated)
+{
+    const int64_t n = c->cols, wide = kind == ACTIVATION_SWIGLU ? 2 * n : n;
+    const tensor pre = normal(t, c->rows, wide, c->deviation), dhidden = normal(t, c->rows, n, 1);
+    const float *gate = gated ? normal(t, 1, c->rows, 1).data : NULL;
+    double *want = doubles(t, c->rows * n), *want_dpre = doubles(t, c->rows * wide),
+           *want_dgate = doubles(t, c->rows), slope;
+    for (int64_t at = 0; at < c->rows * n; at++) {
+        const int64_t row = at / n, i = at % n;
+        const double a = curve_at(kind, AT(pre, row, i), &slope), d = AT(dhidden, row, i);
+        const double b = wide > n ? AT(pre, row, n + i) : 1, g = gated ? gate[row] : 1;
+        want[at] = a * b * g;
+        want_dpre[row * wide + i] = d * g * b * slope;
+        if (wide > n) want_dpre[row * wide + n + i] = d * g * a;
+        want_dgate[row] += d * a * b;
+    }
+    const tensor hidden = blank(t, c->rows, n), dpre = blank(t, c->rows, wide);
+    const tensor dgate = gated ? blank(t, 1, c->rows) : NO_TENSOR;
+    RUN(t, activate, kind, hidden, pre, gate);
+    RUN(t, activate_backward, kind, dpre, dgate.data, dhidden, pre, gate);
+    expect_close(t, "hidden", hidden, want, TOLERANCE);
+    expect_same_bits(t, "backward rebuilds other hidden values", dhidden, hidden);
+    expect_close(t, "dpre", dpre, want_dpre, TOLERANCE);
+    expect_close(t, "dgate", dgate, want_dgate, TOLERANCE);
+}
+
+void test_activate(trial *t)
 {
     EACH_CASE (t, c) {
-        const int64_t n = c->cols;
-        const tensor pre = normal(t, c->rows, 2 * n, c->deviation),
-                     dhidden = normal(t, c->rows, n, 1);
-        const float *gate = normal(t, 1, c->rows, 1).data;
-        double *want = doubles(t, c->rows * n), *want_dpre = doubles(t, c->rows * 2 * n),
-               *want_dgate = doubles(t, c->rows);
-        for (int64_t row = 0; row < c->rows; row++) {
-            for (int64_t i = 0; i < n; i++) {
-                const double a = AT(pre, row, i), b = AT(pre, row, n + i), d = AT(dhidden, row, i),
-                             s = 1 / (1 + exp(-a));
-                want[row * n + i] = a * s * b * gate[row];
-                want_dpre[row * 2 * n + i] = d * gate[row] * b * (s + a * s * (1 - s));
-                want_dpre[row * 2 * n + n + i] = d * gate[row] * a * s;
-                want_dgate[row] += d * a * s * b;
-            }
-        }
-        const tensor hidden = blank(t, c->rows, n), dpre = blank(t, c->rows, 2 * n),
-                     dgate = blank(t, 1, c->rows);
-        RUN(t, swiglu, hidden, pre, gate);
-        RUN(t, swiglu_backward, dpre, dgate.data, dhidden, pre, gate);
-        expect_close(t, "hidden", hidden, want, TOLERANCE);
-        expect_same_bits(t, "backward rebuilds other hidden values", dhidden, hidden);
-        expect_close(t, "dpre", dpre, want_dpre, TOLERANCE);
-        expect_close(t, "dgate", dgate, want_dgate, TOLERANCE);
+        for (activation kind = ACTIVATION_SWIGLU; kind <= ACTIVATION_GELU; kind++)
+            check_activation(t, c, kind, c->rows != 3);
+    }
+}
+
+void test_scale(trial *t)
+{
+    EACH_CASE (t, c) {
+        const tensor x = normal(t, c->rows, c->cols, c->deviation);
+        const tensor add = c->rows % 2 ? normal(t, c->rows, c->cols, 1) : NO_TENSOR;
+        double *want = doubles(t, c->rows * c->cols);
+        for (int64_t i = 0; i < c->rows * c->cols; i++)
+            want[i] = 0.3 * AT(x, i / c->cols, i % c->cols) +
+                      (add.data ? AT(add, i / c->cols, i % c->cols) : 0);
+        const tensor y = add.data ? add : x;
+        RUN(t, scale, y, x, 0.3F, add);
+        expect_close(t, "y", y, want, TOLERANCE);
     }
 }
 

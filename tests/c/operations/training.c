@@ -14,12 +14,13 @@ static void train(trial *t, runner *r, optimizer *o)
     unsigned char *text = room(t, STREAM, 1);
     for (int i = 0; i < STREAM; i++) text[i] = (unsigned char)(i * i % 23);
     stream_file file = {text, STREAM, {.count = STREAM, .size = 1}};
-    const token_stream stream = {&file, 1, STREAM};
-    const sequence_order order = order_for_training(&stream, LENGTH, true, 3);
+    const corpus data = {{&file, 1, STREAM}};
+    const sequence_order order = order_shuffled(order_of(&data, LENGTH, false), 3);
+    const int64_t tokens = (int64_t)SEQUENCES * LENGTH;
 
     double losses[STEPS];
     for (int64_t step = 0; step < STEPS; step++) {
-        const objective goal = {(int64_t)SEQUENCES * LENGTH, BALANCE_LAYER, 0.01};
+        const objective goal = {tokens, tokens, BALANCE_LAYER, 0.01, 0.001};
         const loss_totals totals =
             pipeline_train(r, &order, (range){step * SEQUENCES, SEQUENCES}, &goal);
         const update_result update = optimizer_update(
@@ -31,27 +32,18 @@ static void train(trial *t, runner *r, optimizer *o)
     expect(t, "the loss does not fall", losses[STEPS - 1] < losses[0] - 0.5);
 }
 
-void test_training(trial *t)
+static void train_family(trial *t, const model_spec *spec, router_training training)
 {
-    start_case(t, "a tiny Mixtral");
-    const model_spec spec = {.family = family_at(0),
-                             .vocab = 29,
-                             .width = 22,
-                             .layers = 2,
-                             .attention = {4, 2, 6, 0},
-                             .moe = {5, 2, 19},
-                             .norm_eps = 1e-5,
-                             .rope_theta = 1e4,
-                             .pad_id = -1,
-                             .init_deviation = 0.02};
+    start_case(t, spec->family->model_type);
     const optimizer_settings settings = {OPTIMIZER_ADAMW, {0.9, 0.95}, 1e-8, 0, 0.1, 1};
     network net;
     shards weights;
     optimizer o;
     runner r;
-    if (network_init(&net, &spec, ALONE, NULL) || shards_init(&weights, t->dev, &net, 1, NULL) ||
+    if (network_init(&net, spec, NULL, ALONE, NULL) ||
+        shards_init(&weights, t->dev, &net, 1, NULL) ||
         optimizer_init(&o, &settings, &weights, NULL) ||
-        runner_plan(&r, &net, (runner_limits){true, SEQUENCES, LENGTH}, NULL) ||
+        runner_plan(&r, &net, (runner_limits){true, SEQUENCES, LENGTH, .routing = training}, NULL) ||
         runner_allocate(&r, t->dev, NULL))
         abort();
     store_randomise(&weights.values, 5);
@@ -61,4 +53,31 @@ void test_training(trial *t)
     optimizer_free(&o);
     shards_free(&weights);
     network_free(&net);
+}
+
+void test_training(trial *t)
+{
+    model_spec spec = {.family = family_named("mixtral"),
+                       .vocab = 29,
+                       .width = 22,
+                       .layers = 2,
+                       .attention = {4, 2, 6, 0, 0.4F},
+                       .rope = {1e4, 6},
+                       .moe = {6, 2, 19, {.normalise = true, 1}},
+                       .norm_eps = 1e-5,
+                       .embedding_scale = 1,
+                       .branch_scale = 1,
+                       .logit_scale = 1,
+                       .pad_id = -1,
+                       .init_deviation = 0.02};
+    train_family(t, &spec, (router_training){0});
+
+    spec.family = family_named("glm4_moe");
+    spec.rope = (rope_spec){100, 4, ROPE_LLAMA3, 8, 1, 4, 40};
+    spec.qk_norm = QK_NORM_EACH_HEAD;
+    spec.qkv_bias = spec.shared_gated = true;
+    spec.moe.scoring = (scoring){true, true, 1.5F, 3, 2};
+    spec.shared_hidden = spec.mlp_hidden = 9;
+    spec.traits[0] = LAYER_DENSE;
+    train_family(t, &spec, (router_training){1, true, 0.5, 0.1, true});
 }

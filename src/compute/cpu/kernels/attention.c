@@ -40,7 +40,7 @@ static void attend(const attention_problem *p, const query_block *q, float *scra
     const tensor gathered = {take_block(&scratch, p), p->head_dim, q->lanes, BLOCK};
     float *score_room = take_block(&scratch, p), *key_room = take_block(&scratch, p);
     for (int64_t d = 0; d < p->head_dim; d++)
-        row_scale(tensor_row(queries, d), tensor_row(queries, d), score_scale(p), q->lanes);
+        row_scale(tensor_row(queries, d), tensor_row(queries, d), p->scale, q->lanes);
     memset(gathered.data, 0, (size_t)p->head_dim * BLOCK * sizeof(float));
     running_softmax state = {0};
     for (int i = 0; i < BLOCK; i++) state.largest[i] = -FLT_MAX;

@@ -68,7 +68,7 @@ static void visit(const backward_job *j, const query_block *q, wanted want, floa
 
     _Static_assert(MOST_PIECES >= 7, "the pieces below fit in a thread's scratch");
     const tensor queries = ISA(block_copy)(take_block(&scratch, p), block_of(p, q, p->q));
-    scale_rows(queries, score_scale(p));
+    scale_rows(queries, p->scale);
     const tensor dout = ISA(block_copy)(take_block(&scratch, p), block_of(p, q, j->dout));
     const tensor queries_across = ISA(block_transpose)(take_block(&scratch, p), queries);
     const tensor dout_across = ISA(block_transpose)(take_block(&scratch, p), dout);
@@ -98,7 +98,7 @@ static void visit(const backward_job *j, const query_block *q, wanted want, floa
         if (want.queries) ISA(block_multiply)(dq_across, keys, true, grads, key > from, NO_TENSOR);
     }
     if (want.queries) {
-        scale_rows(dq_across, score_scale(p));
+        scale_rows(dq_across, p->scale);
         ISA(block_put_back)(block_of(p, q, j->dq), dq_across);
     }
 }

@@ -26,11 +26,6 @@ query_block ISA(query_block_at)(const attention_problem *p, int64_t sequence, in
 /* The blocks of the longest sequence. */
 int64_t ISA(most_blocks)(const attention_problem *p);
 
-static inline float score_scale(const attention_problem *p)
-{
-    return 1 / sqrtf((float)p->head_dim);
-}
-
 /* The rows and columns of t, shaped like the queries, that belong to a block. */
 static inline tensor block_of(const attention_problem *p, const query_block *q, tensor t)
 {

@@ -10,6 +10,7 @@ void ISA(linear)(device *dev, tensor y, picked_rows x, matrices w, tensor add);
 void ISA(linear_backward)(device *dev, tensor dx, picked_rows dy, matrices w);
 void ISA(linear_gradient)(device *dev, matrices w, picked_rows dy, picked_rows x,
                           gradient_carry carry);
+void ISA(bias_gradient)(device *dev, matrices w, picked_rows dy);
 
 void ISA(embed)(device *dev, tensor y, tensor table, const int32_t *ids);
 void ISA(embed_gradient)(device *dev, const weight *table, tensor dy, const int32_t *ids,
@@ -19,21 +20,28 @@ void ISA(rms_norm)(device *dev, tensor y, float *scale, tensor x, tensor gain, f
 void ISA(rms_norm_backward)(device *dev, tensor dx, tensor gain_parts, tensor dy, tensor x,
                             const float *scale, tensor gain, tensor add);
 void ISA(sum_rows)(device *dev, sink out, tensor x);
+void ISA(scale)(device *dev, tensor y, tensor x, float factor, tensor add);
+void ISA(disturb)(device *dev, disturbance kind, tensor y, tensor x, float size, row_keys keys);
 
-void ISA(rotate)(device *dev, tensor x, tensor angles, const int32_t *positions, bool reverse);
+void ISA(rotate)(device *dev, tensor x, int64_t head_dim, tensor angles, const int32_t *positions,
+                 bool reverse);
 void ISA(attention)(device *dev, const attention_problem *p);
 void ISA(attention_backward)(device *dev, const attention_problem *p, tensor dout, tensor dq,
                              tensor dk, tensor dv);
 
-void ISA(route)(device *dev, const routing *r, tensor logits);
+void ISA(route)(device *dev, const routing *r, admission limit);
 void ISA(route_backward)(device *dev, tensor dlogits, const routing *r, const float *drow_gate,
                          const float *pressure);
+void ISA(z_loss)(device *dev, float *losses, tensor dlogits, tensor logits, float scale);
+void ISA(direction)(device *dev, tensor y, tensor x, const float *log_length);
+void ISA(direction_backward)(device *dev, tensor dx, float *dlog_length, tensor dy, tensor x,
+                             const float *log_length);
 void ISA(combine)(device *dev, tensor y, tensor rows, const int32_t *place, int64_t k, tensor add);
-
 void ISA(shift_indices)(device *dev, int32_t *to, const int32_t *from, int64_t count, int32_t by);
-void ISA(swiglu)(device *dev, tensor hidden, tensor pre, const float *gate);
-void ISA(swiglu_backward)(device *dev, tensor dpre, float *dgate, tensor hidden, tensor pre,
-                          const float *gate);
+
+void ISA(activate)(device *dev, activation kind, tensor hidden, tensor pre, const float *gate);
+void ISA(activate_backward)(device *dev, activation kind, tensor dpre, float *dgate, tensor hidden,
+                            tensor pre, const float *gate);
 
 void ISA(cross_entropy)(device *dev, float *losses, tensor logits, const int32_t *targets,
                         float scale);

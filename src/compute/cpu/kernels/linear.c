@@ -1,6 +1,7 @@
 /* Grouped products of rows with weights: x W^T going forward and dy W going back.
  *
  * A task packs a block of one matrix and runs that matrix's rows past it, read where they lie. */
+#include "base/range.h"
 #include "compute/cpu/kernels/blocking.h"
 #include "compute/cpu/kernels/kernels.h"
 #include "compute/cpu/kernels/pack.h"
@@ -85,12 +86,26 @@ static void fetch_weights(fetch_list *soon, const weight_block *next, int64_t ro
         fetch_soon(soon, next->rows[i] + next->at, next->length * (int64_t)sizeof(float));
 }
 
+static void add_biases(const product *p, const task *t, int64_t row)
+{
+    const weight *bias = p->w.biases + (t->parts - p->w.weights);
+    for (int64_t first = 0; first < t->col + t->cols; first += bias++->value.cols) {
+        const range cols =
+            range_overlap((range){first, bias->value.cols}, (range){t->col, t->cols});
+        if (cols.count == 0) continue;
+        float *out = tensor_row(p->out, row) + cols.begin;
+        row_add_scaled(out, bias->value.data + (cols.begin - first),
+                       p->w.bias_gate ? p->w.bias_gate[row] : 1, out, cols.count);
+    }
+}
+
 /* Continues the task's chains over a block of inputs from `k` on. */
 static void multiply_block(const product *p, const task *t, const float *packed, int64_t k,
                            const weight_block *following)
 {
     const int64_t depth = min_i64(p->block_depth, p->depth - k);
-    const bool adds = p->add.data && k + depth == p->depth;
+    const bool ends = k + depth == p->depth, adds = ends && p->add.data;
+    const bool biased = ends && p->forward && p->w.biases;
     const int64_t end = t->row + t->rows, row_bytes = t->cols * (int64_t)sizeof(float);
     fetch_list soon;
     strip s = {.cols = t->cols,
@@ -117,6 +132,7 @@ static void multiply_block(const product *p, const task *t, const float *packed,
         s.ahead_count = soon.count;
         ISA(strip_multiply)(&s);
 
+        for (int i = 0; biased && i < s.rows; i++) add_biases(p, t, row + i);
         for (int i = 0; adds && i < s.rows; i++) {
             float *out = s.c + i * s.c_stride;
             row_add(out, out, tensor_row(p->add, row + i) + t->col, t->cols);

@@ -3,33 +3,38 @@
 #include "compute/cpu/kernels/row.h"
 
 typedef struct {
-    tensor y, x;
+    tensor y, x, gain;
     float *scale;
-    const float *gain;
     float eps;
 } forward_job;
+
+static float forward_head(float *y, const float *x, tensor gain, float eps)
+{
+    const int64_t width = gain.cols;
+    const float scale = 1 / sqrtf(row_dot(x, x, width) / (float)width + eps);
+    for (int64_t i = 0; i < width; i += LANES) {
+        const int64_t left = width - i;
+        const vec unit = vec_mul(vec_load_n(x + i, left), vec_splat(scale));
+        vec_store_n(y + i, vec_mul(unit, vec_load_n(gain.data + i, left)), left);
+    }
+    return scale;
+}
 
 static void forward_rows(const void *job, int64_t begin, int64_t end, void *scratch)
 {
     (void)scratch;
     const forward_job j = *(const forward_job *)job;
-    const int64_t width = j.x.cols;
+    float *scale = j.scale + begin * (j.x.cols / j.gain.cols);
     for (int64_t row = begin; row < end; row++) {
-        const float *x = tensor_row(j.x, row);
-        float *y = tensor_row(j.y, row);
-        j.scale[row] = 1 / sqrtf(row_dot(x, x, width) / (float)width + j.eps);
-        const vec scale = vec_splat(j.scale[row]);
-        for (int64_t i = 0; i < width; i += LANES) {
-            const int64_t left = width - i;
-            const vec unit = vec_mul(vec_load_n(x + i, left), scale);
-            vec_store_n(y + i, vec_mul(unit, vec_load_n(j.gain + i, left)), left);
-        }
+        for (int64_t col = 0; col < j.x.cols; col += j.gain.cols)
+            *scale++ =
+                forward_head(tensor_row(j.y, row) + col, tensor_row(j.x, row) + col, j.gain, j.eps);
     }
 }
 
 void ISA(rms_norm)(device *dev, tensor y, float *scale, tensor x, tensor gain, float eps)
 {
-    const forward_job job = {y, x, scale, gain.data, eps};
+    const forward_job job = {y, x, gain, scale, eps};
     team_run(dev, forward_rows, &job, x.rows, row_grain(x.cols));
 }
 
@@ -39,13 +44,13 @@ typedef struct {
 } backward_job;
 
 /* With unit = x * scale and g = dy * gain: dx = scale * (g - unit * mean(g * unit)). */
-static void backward_row(const backward_job *j, int64_t row, float *dgain)
+static void backward_head(const backward_job *j, int64_t row, int64_t col, float *dgain)
 {
-    const int64_t width = j->x.cols;
-    const float *x = tensor_row(j->x, row), *dy = tensor_row(j->dy, row), *gain = j->gain;
-    const float *add = j->add.data ? tensor_row(j->add, row) : NULL;
-    float *dx = tensor_row(j->dx, row);
-    const vec scale = vec_splat(j->scale[row]);
+    const int64_t width = j->gain_parts.cols;
+    const float *x = tensor_row(j->x, row) + col, *dy = tensor_row(j->dy, row) + col;
+    const float *add = j->add.data ? tensor_row(j->add, row) + col : NULL, *gain = j->gain;
+    float *dx = tensor_row(j->dx, row) + col;
+    const vec scale = vec_splat(j->scale[(row * j->x.cols + col) / width]);
 
     vec along = vec_zero();
     for (int64_t i = 0; i < width; i += LANES) {
@@ -69,8 +74,11 @@ static void backward_block(const void *job, int64_t begin, int64_t end, void *sc
     (void)scratch;
     const backward_job *j = job;
     float *dgain = tensor_row(j->gain_parts, begin / NORM_BLOCK_ROWS);
-    memset(dgain, 0, (size_t)j->x.cols * sizeof *dgain);
-    for (int64_t row = begin; row < end; row++) backward_row(j, row, dgain);
+    memset(dgain, 0, (size_t)j->gain_parts.cols * sizeof *dgain);
+    for (int64_t row = begin; row < end; row++) {
+        for (int64_t col = 0; col < j->x.cols; col += j->gain_parts.cols)
+            backward_head(j, row, col, dgain);
+    }
 }
 
 void ISA(rms_norm_backward)(device *dev, tensor dx, tensor gain_parts, tensor dy, tensor x,

@@ -1,8 +1,9 @@
-/* Rotary positions: element i of a head turns with element i + head_dim / 2. */
+/* Rotary positions: element i of a head turns with the one that is half the angles further. */
 #include "compute/cpu/kernels/kernels.h"
 
 typedef struct {
     tensor x, angles;
+    int64_t head_dim;
     const int32_t *positions;
     float direction;
 } rotate_job;
@@ -18,7 +19,7 @@ static void rotate_rows(const void *job, int64_t begin, int64_t end, void *scrat
             const int64_t left = half - i;
             const vec cosine = vec_load_n(angle + i, left);
             const vec sine = vec_mul(vec_load_n(angle + half + i, left), vec_splat(j.direction));
-            for (int64_t head = 0; head < j.x.cols; head += 2 * half) {
+            for (int64_t head = 0; head < j.x.cols; head += j.head_dim) {
                 float *x = tensor_row(j.x, row) + head + i;
                 const vec a = vec_load_n(x, left), b = vec_load_n(x + half, left);
                 vec_store_n(x, vec_sub(vec_mul(a, cosine), vec_mul(b, sine)), left);
@@ -28,8 +29,9 @@ static void rotate_rows(const void *job, int64_t begin, int64_t end, void *scrat
     }
 }
 
-void ISA(rotate)(device *dev, tensor x, tensor angles, const int32_t *positions, bool reverse)
+void ISA(rotate)(device *dev, tensor x, int64_t head_dim, tensor angles, const int32_t *positions,
+                 bool reverse)
 {
-    const rotate_job job = {x, angles, positions, reverse ? -1.0F : 1.0F};
+    const rotate_job job = {x, angles, head_dim, positions, reverse ? -1.0F : 1.0F};
     team_run(dev, rotate_rows, &job, x.rows, row_grain(x.cols));
 }

@@ -11,7 +11,7 @@ static inline float row_dot(const float *a, const float *b, int64_t count)
     return vec_sum(sum);
 }
 
-/* `out` may be `x`, here and below. */
+/* `out` may be an input, here and below. */
 static inline void row_scale(float *out, const float *x, float factor, int64_t count)
 {
     for (int64_t i = 0; i < count; i += LANES)
@@ -23,6 +23,18 @@ static inline void row_add(float *out, const float *x, const float *y, int64_t c
     for (int64_t i = 0; i < count; i += LANES) {
         const int64_t left = count - i;
         vec_store_n(out + i, vec_add(vec_load_n(x + i, left), vec_load_n(y + i, left)), left);
+    }
+}
+
+/* out = x * factor + y */
+static inline void row_add_scaled(float *out, const float *x, float factor, const float *y,
+                                  int64_t count)
+{
+    for (int64_t i = 0; i < count; i += LANES) {
+        const int64_t left = count - i;
+        const vec sum =
+            vec_fma(vec_load_n(x + i, left), vec_splat(factor), vec_load_n(y + i, left));
+        vec_store_n(out + i, sum, left);
     }
 }
 

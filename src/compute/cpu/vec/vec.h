@@ -108,3 +108,10 @@ VEC_INLINE vec vec_exp(vec x)
     const vec value = vec_mul(series, vec_low_bits_as_exponent(shifted));
     return vec_if_less(x, vec_splat(EXP_FLOOR), vec_zero(), value);
 }
+
+/* Below EXP_FLOOR it stays at 2e-22 rather than going on into denormals. */
+VEC_INLINE vec vec_sigmoid(vec x)
+{
+    const vec one = vec_splat(1), negated = vec_sub(vec_zero(), vec_max(vec_splat(EXP_FLOOR), x));
+    return vec_div(one, vec_add(one, vec_exp(negated)));
+}

@@ -1,21 +1,32 @@
-/* Gathering a config's keys from files and settings, and writing them back. */
-#include "model/config.h"
+/* Gathering a config's keys from files and settings. */
+#include "config/config.h"
 
 #include "base/file.h"
 
 #include <stdlib.h>
 #include <string.h>
 
+const char *const expert_count_keys[] = {"num_experts", "num_local_experts", "n_routed_experts",
+                                         NULL};
+
+/* transformers 5 keeps these inside rope_parameters, whose old name is rope_scaling. */
+static const char *const moved_keys[] = {"rope_theta", "partial_rotary_factor"};
+
 static moiety_status put(model_config *config, const char *key, json_t *value, const char *place,
                          moiety_error *err)
 {
     if (!config->values) config->values = json_object();
     if (!config->places) config->places = json_object();
-    /* transformers 5 keeps the base inside rope_parameters, whose old name is rope_scaling. */
     moiety_status status = MOIETY_OK;
     const bool is_rope = strcmp(key, "rope_parameters") == 0 || strcmp(key, "rope_scaling") == 0;
-    json_t *theta = is_rope ? json_object_get(value, "rope_theta") : NULL;
-    if (theta) status = put(config, "rope_theta", theta, place, err);
+    for (size_t i = 0; !status && is_rope && i < COUNT_OF(moved_keys); i++) {
+        json_t *inner = json_object_get(value, moved_keys[i]);
+        if (inner) status = put(config, moved_keys[i], inner, place, err);
+    }
+    if (is_rope) {
+        json_object_del(config->values, "rope_parameters");
+        json_object_del(config->values, "rope_scaling");
+    }
     json_put(config->values, key, json_incref(value), &status, err);
     json_put(config->places, key, json_string_nocheck(place), &status, err);
     return status;
@@ -28,12 +39,15 @@ static moiety_status add_values(model_config *config, json_t *values, const char
     free(config->source);
     config->source = text_format("%s: ", source);
     moiety_status status = values && config->source ? MOIETY_OK : FAIL_MEMORY(err);
-    /* Where a file says it twice, transformers takes the old name, and the inner base. */
-    const bool by_old_name = json_object_size(json_object_get(values, "rope_scaling")) > 0;
-    if (by_old_name) json_object_del(values, "rope_parameters");
-    if (json_object_get(json_object_get(values, by_old_name ? "rope_scaling" : "rope_parameters"),
-                        "rope_theta"))
-        json_object_del(values, "rope_theta");
+    /* Where a file says it twice, transformers takes the old name, and the inner values. */
+    const json_t *old = json_object_get(values, "rope_scaling");
+    const bool by_old_name =
+        json_is_object(old) ? json_object_size(old) > 0 : old && !json_is_null(old);
+    json_object_del(values, by_old_name ? "rope_parameters" : "rope_scaling");
+    const json_t *rope = by_old_name ? old : json_object_get(values, "rope_parameters");
+    for (size_t i = 0; i < COUNT_OF(moved_keys); i++) {
+        if (json_object_get(rope, moved_keys[i])) json_object_del(values, moved_keys[i]);
+    }
     const char *key;
     json_t *value;
     json_object_foreach (values, key, value) {
@@ -76,34 +90,14 @@ moiety_status config_set(model_config *config, const char *key, json_t *value, c
     return status;
 }
 
-json_t *config_for_saving(const model_config *config, const model_spec *spec)
+json_t *config_defaults(const family *f)
 {
-    json_t *out = json_loads(spec->family->defaults, 0, NULL);
-    /* Left out, it stays left out, so that training on from here takes the same default again. */
-    json_object_del(out, "router_aux_loss_coef");
-    json_t *ours = json_pack(
-        "{s:[s], s:s, s:s, s:I, s:I, s:I, s:f, s:{s:s, s:f}, s:f, s:f, s:f, s:f}", "architectures",
-        spec->family->architecture, "dtype", "float32", "torch_dtype", "float32",
-        "num_key_value_heads", (json_int_t)spec->attention.kv_heads, "head_dim",
-        (json_int_t)spec->attention.head_dim, "num_local_experts", (json_int_t)spec->moe.experts,
-        "rope_theta", spec->rope_theta, "rope_parameters", "rope_type", "default", "rope_theta",
-        spec->rope_theta, "rms_norm_eps", spec->norm_eps, "initializer_range", spec->init_deviation,
-        "attention_dropout", 0.0, "router_jitter_noise", 0.0);
-    bool whole = json_object_update(out, config->values) == 0 && json_object_update(out, ours) == 0;
-    json_decref(ours);
-
-    /* transformers 5 checks types, and 0 is not a float to it. */
-    const json_t *coefficient = json_object_get(out, "router_aux_loss_coef");
-    if (coefficient)
-        whole &= json_object_set_new(out, "router_aux_loss_coef",
-                                     json_real(json_number_value(coefficient))) == 0;
-    static const char *const outdated[] = {"_name_or_path",       "transformers_version",
-                                           "num_experts",         "rope_scaling",
-                                           "attn_implementation", "experts_implementation"};
-    for (size_t i = 0; i < sizeof outdated / sizeof *outdated; i++)
-        json_object_del(out, outdated[i]);
-    if (whole) return out;
-    json_decref(out);
+    json_t *all = json_loads(family_common_defaults, 0, NULL);
+    json_t *own = json_loads(f->defaults, 0, NULL);
+    const bool merged = json_object_update(all, own) == 0;
+    json_decref(own);
+    if (merged) return all;
+    json_decref(all);
     return NULL;
 }
 

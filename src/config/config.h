@@ -34,4 +34,16 @@ moiety_status config_describe(const model_config *config, model_spec *spec, text
  */
 json_t *config_for_saving(const model_config *config, const model_spec *spec);
 
+/* Every key of the family's config, with the value that transformers assumes. NULL without memory.
+ */
+json_t *config_defaults(const family *f);
+
+/* The names that the number of experts goes by, up to a NULL. */
+extern const char *const expert_count_keys[];
+
+static inline const char *rope_type_name(rope_kind kind)
+{
+    return kind == ROPE_LLAMA3 ? "llama3" : kind == ROPE_LINEAR ? "linear" : "default";
+}
+
 void config_free(model_config *config);

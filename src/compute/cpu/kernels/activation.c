@@ -1,0 +1,100 @@
+/* The experts' activations, with the router's gate folded in.
+ *
+ * Gating the hidden values rather than the expert's output is the same mathematics, and means that
+ * backward needs only `pre`: neither the hidden values nor the outputs are kept. */
+#include "compute/cpu/kernels/kernels.h"
+
+typedef struct {
+    vec value, slope;
+} curve;
+
+/* With t = 1 / (1 + 0.375 |x|), the normal distribution's tail beyond |x| is t * exp(p(t) - x^2/2).
+ * The polynomial is a least-squares fit over 0 <= |x| <= 10, good to 2e-7. */
+VEC_INLINE curve gelu(vec x)
+{
+    static const float fit[] = {-0.947661817F, 2.11425447F,  -2.23891902F, 1.00881493F,
+                                -0.327263176F, 0.436744064F, 0.991191745F, -1.89933896F};
+    const vec one = vec_splat(1), size = vec_max(x, vec_sub(vec_zero(), x));
+    const vec t = vec_div(one, vec_fma(size, vec_splat(0.375F), one));
+    vec p = vec_splat(0.169030383F);
+    UNROLLED
+    for (int i = 0; i < 8; i++) p = vec_fma(p, t, vec_splat(fit[i]));
+    const vec bell = vec_exp(vec_mul(vec_mul(x, x), vec_splat(-0.5F)));
+    const vec tail = vec_mul(vec_mul(t, vec_exp(p)), bell);
+    const vec below = vec_if_less(x, vec_zero(), tail, vec_sub(one, tail));
+    return (curve){vec_mul(x, below), vec_fma(vec_mul(x, bell), vec_splat(0.39894228F), below)};
+}
+
+VEC_INLINE curve curve_at(activation kind, vec x)
+{
+    const vec zero = vec_zero(), one = vec_splat(1);
+    if (kind == ACTIVATION_RELU) return (curve){vec_max(zero, x), vec_if_less(zero, x, one, zero)};
+    if (kind == ACTIVATION_GELU) return gelu(x);
+    const vec s = vec_sigmoid(x), silu = vec_mul(x, s);
+    return (curve){silu, vec_fma(silu, vec_sub(one, s), s)};
+}
+
+typedef struct {
+    activation kind;
+    tensor hidden, pre, dpre;
+    const float *gate;
+    float *dgate;
+} activation_job;
+
+static void forward_rows(const void *job, int64_t begin, int64_t end, void *scratch)
+{
+    (void)scratch;
+    const activation_job j = *(const activation_job *)job;
+    const int64_t width = j.hidden.cols;
+    for (int64_t row = begin; row < end; row++) {
+        const float *pre = tensor_row(j.pre, row);
+        float *hidden = tensor_row(j.hidden, row);
+        const vec gate = vec_splat(j.gate ? j.gate[row] : 1);
+        for (int64_t i = 0; i < width; i += LANES) {
+            const int64_t left = width - i;
+            vec value = curve_at(j.kind, vec_load_n(pre + i, left)).value;
+            if (j.kind == ACTIVATION_SWIGLU)
+                value = vec_mul(value, vec_load_n(pre + width + i, left));
+            vec_store_n(hidden + i, vec_mul(value, gate), left);
+        }
+    }
+}
+
+void ISA(activate)(device *dev, activation kind, tensor hidden, tensor pre, const float *gate)
+{
+    const activation_job job = {kind, hidden, pre, .gate = gate};
+    team_run(dev, forward_rows, &job, hidden.rows, row_grain(hidden.cols));
+}
+
+static void backward_rows(const void *job, int64_t begin, int64_t end, void *scratch)
+{
+    (void)scratch;
+    const activation_job j = *(const activation_job *)job;
+    const int64_t width = j.hidden.cols;
+    const bool paired = j.kind == ACTIVATION_SWIGLU;
+    for (int64_t row = begin; row < end; row++) {
+        const float *pre = tensor_row(j.pre, row);
+        float *hidden = tensor_row(j.hidden, row), *dpre = tensor_row(j.dpre, row);
+        const vec gate = vec_splat(j.gate ? j.gate[row] : 1);
+        vec dgate = vec_zero();
+        for (int64_t i = 0; i < width; i += LANES) {
+            const int64_t left = width - i;
+            const curve a = curve_at(j.kind, vec_load_n(pre + i, left));
+            const vec b = paired ? vec_load_n(pre + width + i, left) : vec_splat(1);
+            const vec ungated = vec_mul(a.value, b);
+            const vec dhidden = vec_load_n(hidden + i, left), d = vec_mul(dhidden, gate);
+            dgate = vec_fma(dhidden, ungated, dgate);
+            vec_store_n(dpre + i, vec_mul(vec_mul(d, b), a.slope), left);
+            if (paired) vec_store_n(dpre + width + i, vec_mul(d, a.value), left);
+            vec_store_n(hidden + i, vec_mul(ungated, gate), left);
+        }
+        if (j.dgate) j.dgate[row] = vec_sum(dgate);
+    }
+}
+
+void ISA(activate_backward)(device *dev, activation kind, tensor dpre, float *dgate, tensor hidden,
+                            tensor pre, const float *gate)
+{
+    const activation_job job = {kind, hidden, pre, dpre, gate, dgate};
+    team_run(dev, backward_rows, &job, hidden.rows, row_grain(hidden.cols));
+}

@@ -1,0 +1,44 @@
+/* The gradient of a grouped product's biases: dy, summed over a matrix's rows in their order. */
+#include "compute/cpu/kernels/blocking.h"
+#include "compute/cpu/kernels/kernels.h"
+#include "compute/cpu/kernels/pack.h"
+#include "compute/cpu/kernels/row.h"
+#include "compute/cpu/kernels/share.h"
+
+enum { PIECE = 256 }; /* columns that a task sums */
+
+typedef struct {
+    matrices w;
+    picked_rows dy;
+    int part;
+    int64_t dy_col, pieces; /* where the part starts, and its tasks for each matrix */
+} bias_job;
+
+static void sum_pieces(const void *job, int64_t begin, int64_t end, void *scratch)
+{
+    const bias_job *j = job;
+    float *sum = scratch;
+    for (int64_t task = begin; task < end; task++) {
+        const int64_t matrix = task / j->pieces, col = task % j->pieces * PIECE;
+        const weight *bias = &j->w.biases[matrix * j->w.parts + j->part];
+        const row_span span = span_of(j->w, matrix, j->dy.from.rows);
+        const int64_t cols = min_i64(PIECE, bias->value.cols - col);
+        if (!sink_wanted(bias->grad)) continue;
+        memset(sum, 0, (size_t)cols * sizeof *sum);
+        for (int64_t row = span.begin; row < span.begin + span.count; row++)
+            row_add_scaled(sum, picked_row(j->dy, row) + j->dy_col + col,
+                           j->w.bias_gate ? j->w.bias_gate[row] : 1, sum, cols);
+        ISA(share_report)(bias->grad, ISA(share_add)(bias->grad, col, sum, cols, vec_zero()));
+    }
+}
+
+void ISA(bias_gradient)(device *dev, matrices w, picked_rows dy)
+{
+    if (w.count == 0) return;
+    for (bias_job job = {w, dy}; job.part < w.parts; job.part++) {
+        job.pieces = ceil_div(w.biases[job.part].value.cols, PIECE);
+        team_run(dev, sum_pieces, &job, w.count * job.pieces, 1);
+        job.dy_col += w.biases[job.part].value.cols;
+    }
+    for (int i = 0; i < w.count * w.parts; i++) ISA(share_close)(w.biases[i].grad);
+}

@@ -1,0 +1,64 @@
+/* Scaling and adding rows, and disturbing them at random. */
+#include "compute/cpu/kernels/kernels.h"
+#include "compute/cpu/kernels/row.h"
+
+typedef struct {
+    tensor y, x, add;
+    float factor;
+} scale_job;
+
+static void scale_rows(const void *job, int64_t begin, int64_t end, void *scratch)
+{
+    (void)scratch;
+    const scale_job *j = job;
+    for (int64_t row = begin; row < end; row++) {
+        float *y = tensor_row(j->y, row);
+        if (j->add.data)
+            row_add_scaled(y, tensor_row(j->x, row), j->factor, tensor_row(j->add, row), j->y.cols);
+        else
+            row_scale(y, tensor_row(j->x, row), j->factor, j->y.cols);
+    }
+}
+
+void ISA(scale)(device *dev, tensor y, tensor x, float factor, tensor add)
+{
+    team_run(dev, scale_rows, &(scale_job){y, x, add, factor}, y.rows, row_grain(y.cols));
+}
+
+typedef struct {
+    disturbance kind;
+    tensor y, x;
+    float size;
+    row_keys keys;
+} disturb_job;
+
+static void disturb_rows(const void *job, int64_t begin, int64_t end, void *scratch)
+{
+    enum { PIECE = 4096 };
+    const disturb_job *j = job;
+    float *drawn = scratch;
+    for (int64_t row = begin; row < end; row++) {
+        const random_key key =
+            random_key_at(j->keys.key, (uint64_t)(j->keys.first + j->keys.sequence[row]),
+                          (uint64_t)j->keys.position[row]);
+        for (int64_t col = 0; col < j->y.cols; col += PIECE) {
+            const int64_t count = min_i64(PIECE, j->y.cols - col);
+            const float *x = tensor_row(j->x, row) + col;
+            float *y = tensor_row(j->y, row) + col;
+            if (j->kind == DISTURB_NOISE) {
+                random_normals(key, (uint64_t)col, count, j->size, drawn);
+                row_add(y, x, drawn, count);
+            } else {
+                random_uniforms(key, (uint64_t)col, count, drawn);
+                for (int64_t i = 0; i < count; i++)
+                    y[i] = x[i] * (1 + j->size * (2 * drawn[i] - 1));
+            }
+        }
+    }
+}
+
+void ISA(disturb)(device *dev, disturbance kind, tensor y, tensor x, float size, row_keys keys)
+{
+    const disturb_job job = {kind, y, x, size, keys};
+    team_run(dev, disturb_rows, &job, y.rows, row_grain(16 * y.cols));
+}

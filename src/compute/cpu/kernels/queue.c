@@ -1,0 +1,105 @@
+/* Queueing the router's choices, sorting those that are admitted into rows, and adding the rows'
+ * results back up. */
+#include "compute/cpu/kernels/queue.h"
+
+#include "compute/cpu/kernels/kernels.h"
+#include "compute/cpu/kernels/row.h"
+
+#include <stdlib.h>
+
+static int ascending(const void *a, const void *b)
+{
+    const int64_t first = *(const int64_t *)a, second = *(const int64_t *)b;
+    return (first > second) - (first < second);
+}
+
+/* Probabilities are in the order of their bits. Each entry has its token in its lower half. */
+static void sort_by_priority(int64_t *order, tensor probs)
+{
+    for (int64_t t = 0; t < probs.rows; t++) {
+        const float largest = fmaxf(row_largest(tensor_row(probs, t), probs.cols), 0);
+        int32_t bits;
+        memcpy(&bits, &largest, sizeof bits);
+        order[t] = (int64_t)(INT32_MAX - (bits & INT32_MAX)) << 32 | t;
+    }
+    qsort(order, (size_t)probs.rows, sizeof *order, ascending);
+}
+
+/* Counts, and leaves NO_ROW as the place of each choice that finds its expert full. */
+static void admit(const routing *r, admission limit)
+{
+    const int64_t tokens = r->probs.rows, experts = r->probs.cols, k = r->gates.cols;
+    int32_t *chosen = r->counts + COUNT_CHOSEN * experts;
+    memset(r->counts, 0, (size_t)(COUNT_KINDS * experts) * sizeof *r->counts);
+    if (limit.order) sort_by_priority(limit.order, r->probs);
+    for (int64_t slot = 0; slot < k; slot++) {
+        for (int64_t i = 0; i < tokens; i++) {
+            const int64_t at = (limit.order ? limit.order[i] & INT32_MAX : i) * k + slot;
+            r->place[at] = chosen[r->choice[at]]++ < limit.capacity ? 0 : NO_ROW;
+        }
+        if (slot == 0)
+            memcpy(r->counts + COUNT_FIRST * experts, chosen, (size_t)experts * sizeof *chosen);
+    }
+}
+
+/* A counting sort, in which the counts of rows first serve as the cursors. */
+void ISA(form_rows)(const routing *r, admission limit)
+{
+    admit(r, limit);
+    const int64_t experts = r->probs.cols, k = r->gates.cols;
+    const int32_t *chosen = r->counts + COUNT_CHOSEN * experts;
+    int32_t *rows = r->counts + COUNT_ROWS * experts;
+    for (int64_t e = 1; e < experts; e++)
+        rows[e] = rows[e - 1] + (int32_t)min_i64(chosen[e - 1], limit.capacity);
+    for (int64_t t = 0; t < r->probs.rows; t++) {
+        for (int64_t slot = 0; slot < k; slot++) {
+            if (r->place[t * k + slot] == NO_ROW) continue;
+            const int32_t row = rows[r->choice[t * k + slot]]++;
+            r->place[t * k + slot] = row;
+            r->token[row] = (int32_t)t;
+            r->row_gate[row] = tensor_row(r->gates, t)[slot];
+        }
+    }
+    for (int64_t e = experts - 1; e > 0; e--) rows[e] -= rows[e - 1];
+}
+
+typedef struct {
+    tensor y, rows, add;
+    const int32_t *place;
+    int64_t k;
+} combine_job;
+
+VEC_INLINE vec load_row(tensor rows, int32_t place, int64_t col)
+{
+    return place == NO_ROW ? vec_zero()
+                           : vec_load_n(tensor_row(rows, place) + col, rows.cols - col);
+}
+
+static void combine_tokens(const void *job, int64_t begin, int64_t end, void *scratch)
+{
+    (void)scratch;
+    const combine_job j = *(const combine_job *)job;
+    for (int64_t t = begin; t < end; t++) {
+        const int32_t *place = j.place + t * j.k;
+        for (int64_t i = 0; i < j.y.cols; i += LANES) {
+            const int64_t left = j.y.cols - i;
+            vec sum = load_row(j.rows, place[0], i);
+            for (int64_t slot = 1; slot < j.k; slot++)
+                sum = vec_add(sum, load_row(j.rows, place[slot], i));
+            if (j.add.data) sum = vec_add(sum, vec_load_n(tensor_row(j.add, t) + i, left));
+            vec_store_n(tensor_row(j.y, t) + i, sum, left);
+        }
+    }
+}
+
+void ISA(combine)(device *dev, tensor y, tensor rows, const int32_t *place, int64_t k, tensor add)
+{
+    const combine_job job = {y, rows, add, place, k};
+    team_run(dev, combine_tokens, &job, y.rows, row_grain(y.cols));
+}
+
+void ISA(shift_indices)(device *dev, int32_t *to, const int32_t *from, int64_t count, int32_t by)
+{
+    (void)dev;
+    for (int64_t i = 0; i < count; i++) to[i] = from[i] + by;
+}

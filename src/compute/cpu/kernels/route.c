@@ -1,0 +1,192 @@
+/* Scoring the experts and choosing among them, and the gradient of that. */
+#include "base/pinned_math.h"
+#include "compute/cpu/kernels/kernels.h"
+#include "compute/cpu/kernels/queue.h"
+#include "compute/cpu/kernels/row.h"
+
+/* The k largest, best first. Only a strictly larger score displaces an earlier one, so ties go to
+ * the lower index and NaNs still leave k different experts. */
+static void choose(int32_t *choice, int64_t k, const float *score, int64_t experts)
+{
+    for (int64_t e = 0; e < experts; e++) {
+        int64_t slot = min_i64(e, k);
+        for (; slot > 0 && score[e] > score[choice[slot - 1]]; slot--) {
+            if (slot < k) choice[slot] = choice[slot - 1];
+        }
+        if (slot < k) choice[slot] = (int32_t)e;
+    }
+}
+
+typedef struct {
+    float merit[MAX_EXPERTS], group_merit[MAX_EXPERTS / 2];
+    int32_t best[MAX_EXPERTS / 2];
+    bool open[MAX_EXPERTS / 2];
+} workspace;
+_Static_assert(sizeof(workspace) <= SCRATCH_BYTES, "a thread's scratch holds the workspace");
+
+static void close_poor_groups(workspace *w, const scoring *rule, int64_t experts)
+{
+    const int64_t size = experts / rule->groups;
+    for (int64_t g = 0; g < rule->groups; g++) {
+        const float *merit = w->merit + g * size;
+        int32_t two[2] = {0};
+        choose(two, 2, merit, size);
+        w->group_merit[g] = merit[two[0]] + merit[two[1]];
+        w->open[g] = false;
+    }
+    choose(w->best, rule->top_groups, w->group_merit, rule->groups);
+    for (int64_t i = 0; i < rule->top_groups; i++) w->open[w->best[i]] = true;
+    for (int64_t e = 0; e < experts; e++) {
+        if (!w->open[e / size]) w->merit[e] = -INFINITY;
+    }
+}
+
+/* Returns their sum. */
+static float row_sigmoid(float *out, const float *x, int64_t count)
+{
+    vec sum = vec_zero();
+    for (int64_t i = 0; i < count; i += LANES) {
+        const int64_t left = count - i;
+        const vec value = vec_first(vec_sigmoid(vec_load_n(x + i, left)), left, 0);
+        vec_store_n(out + i, value, left);
+        sum = vec_add(sum, value);
+    }
+    return vec_sum(sum);
+}
+
+static void route_token(const routing *r, int64_t t, workspace *w)
+{
+    const scoring *rule = &r->scoring;
+    const int64_t experts = r->logits.cols, k = r->gates.cols;
+    const float *logits = tensor_row(r->logits, t), *merit = logits;
+    float *scores = tensor_row(r->probs, t), *gates = tensor_row(r->gates, t);
+    int32_t *choice = r->choice + t * k;
+
+    /* A softmax's scores are these divided by `all`. */
+    const float all = rule->sigmoid
+                          ? row_sigmoid(scores, logits, experts)
+                          : row_exp(scores, logits, row_largest(logits, experts), experts);
+    const float unit = rule->sigmoid ? 1 : all;
+    if (r->bias || rule->groups > 1) {
+        for (int64_t e = 0; e < experts; e++)
+            w->merit[e] = scores[e] / unit + (r->bias ? r->bias[e] : 0);
+        if (rule->groups > 1) close_poor_groups(w, rule, experts);
+        merit = w->merit;
+    }
+    choose(choice, k, merit, experts);
+
+    float chosen = 0;
+    for (int64_t slot = 0; slot < k; slot++) chosen += scores[choice[slot]];
+    const float whole = rule->normalise ? chosen + 1e-20F : unit;
+    for (int64_t slot = 0; slot < k; slot++)
+        gates[slot] = scores[choice[slot]] / whole * rule->scale;
+    row_scale(scores, scores, 1 / all, experts);
+}
+
+static void route_tokens(const void *job, int64_t begin, int64_t end, void *scratch)
+{
+    for (int64_t t = begin; t < end; t++) route_token(job, t, scratch);
+}
+
+typedef struct {
+    const routing *r;
+    admission limit;
+} queue_job;
+
+/* A job of one item, so that it too runs in the pinned floating-point mode. */
+static void queue_tokens(const void *job, int64_t begin, int64_t end, void *scratch)
+{
+    (void)begin, (void)end, (void)scratch;
+    const queue_job *j = job;
+    ISA(form_rows)(j->r, j->limit);
+}
+
+void ISA(route)(device *dev, const routing *r, admission limit)
+{
+    team_run(dev, route_tokens, r, r->logits.rows, row_grain(8 * r->logits.cols));
+    team_run(dev, queue_tokens, &(queue_job){r, limit}, 1, 1);
+}
+
+typedef struct {
+    tensor dlogits;
+    const routing *r;
+    const float *drow_gate, *pressure;
+} backward_job;
+
+/* First with respect to the scores' logarithms, of which the probabilities are a softmax, and so
+ * are normalised gates, over the chosen ones. A softmax p gives p * (g - p . g). */
+static void route_token_backward(const backward_job *j, int64_t t)
+{
+    const routing *r = j->r;
+    const int64_t experts = j->dlogits.cols, k = r->gates.cols;
+    const float *probs = tensor_row(r->probs, t), *gates = tensor_row(r->gates, t);
+    const int32_t *choice = r->choice + t * k, *place = r->place + t * k;
+    float *dlogits = tensor_row(j->dlogits, t);
+
+    float along = 0;
+    for (int64_t slot = 0; slot < k; slot++) {
+        if (place[slot] != NO_ROW) along += gates[slot] * j->drow_gate[place[slot]];
+    }
+    const bool gates_are_probs = !r->scoring.normalise && !r->scoring.sigmoid;
+    const vec mean =
+        vec_splat(row_dot(probs, j->pressure, experts) + (gates_are_probs ? along : 0));
+    for (int64_t e = 0; e < experts; e += LANES) {
+        const int64_t left = experts - e;
+        const vec above = vec_sub(vec_load_n(j->pressure + e, left), mean);
+        vec_store_n(dlogits + e, vec_mul(vec_load_n(probs + e, left), above), left);
+    }
+    along = r->scoring.normalise ? along / r->scoring.scale : 0;
+    for (int64_t slot = 0; slot < k; slot++) {
+        const float dgate = place[slot] == NO_ROW ? 0 : j->drow_gate[place[slot]];
+        dlogits[choice[slot]] += gates[slot] * (dgate - along);
+    }
+
+    /* The slope of log sigmoid(z) is sigmoid(-z). */
+    for (int64_t e = 0; r->scoring.sigmoid && e < experts; e += LANES) {
+        const int64_t left = experts - e;
+        const vec negated = vec_sub(vec_zero(), vec_load_n(tensor_row(r->logits, t) + e, left));
+        vec_store_n(dlogits + e, vec_mul(vec_load_n(dlogits + e, left), vec_sigmoid(negated)),
+                    left);
+    }
+}
+
+static void route_tokens_backward(const void *job, int64_t begin, int64_t end, void *scratch)
+{
+    (void)scratch;
+    for (int64_t t = begin; t < end; t++) route_token_backward(job, t);
+}
+
+void ISA(route_backward)(device *dev, tensor dlogits, const routing *r, const float *drow_gate,
+                         const float *pressure)
+{
+    const backward_job job = {dlogits, r, drow_gate, pressure};
+    team_run(dev, route_tokens_backward, &job, dlogits.rows, row_grain(4 * dlogits.cols));
+}
+
+typedef struct {
+    float *losses;
+    tensor dlogits, logits;
+    float scale;
+} z_job;
+
+static void z_rows(const void *job, int64_t begin, int64_t end, void *scratch)
+{
+    const z_job *j = job;
+    const int64_t experts = j->logits.cols;
+    float *powers = scratch;
+    for (int64_t t = begin; t < end; t++) {
+        const float *logits = tensor_row(j->logits, t), largest = row_largest(logits, experts);
+        const float sum = row_exp(powers, logits, largest, experts);
+        const double z = pinned_log(sum) + largest;
+        if (j->losses) j->losses[t] = (float)(z * z);
+        if (j->dlogits.data)
+            row_add_scaled(tensor_row(j->dlogits, t), powers, (float)(2 * z * j->scale / sum),
+                           tensor_row(j->dlogits, t), experts);
+    }
+}
+
+void ISA(z_loss)(device *dev, float *losses, tensor dlogits, tensor logits, float scale)
+{
+    const z_job job = {losses, dlogits, logits, scale};
+    team_run(dev, z_rows, &job, logits.rows, row_grain(8 * logits.cols));
+}

@@ -1,0 +1,162 @@
+/* The keys of a config that describe attention: its heads, windows and rotary positions. */
+#include "config/keys.h"
+
+#include <math.h>
+#include <string.h>
+
+enum { MAX_HEADS = 4096 };
+
+static void read_heads(key_reader *r, model_spec *spec)
+{
+    attention_spec *a = &spec->attention;
+    a->heads = key_size(r, "num_attention_heads", MAX_HEADS);
+    a->kv_heads = key_integer_or(r, key_noted(r, "num_key_value_heads"), 1, MAX_HEADS, a->heads);
+    REQUIRE(r, a->heads % a->kv_heads == 0, "num_key_value_heads",
+            ", which does not divide num_attention_heads, %lld; use a divisor, such as 1 or %lld",
+            (long long)a->heads, (long long)a->heads);
+    REQUIRE(r, !spec->family->even_heads || spec->width % a->heads == 0, "num_attention_heads",
+            ", and in transformers' %s it must divide hidden_size, %lld; use a divisor",
+            spec->family->model_type, (long long)spec->width);
+
+    a->head_dim = key_integer_or(r, "head_dim", 2, MAX_HEAD_DIM, spec->width / a->heads);
+    const bool usable = a->head_dim >= 2 && a->head_dim <= MAX_HEAD_DIM && a->head_dim % 2 == 0;
+    if (json_is_null(key_value(r, "head_dim")))
+        REQUIRE(
+            r, usable, "num_attention_heads",
+            ", so a head has %lld of hidden_size's %lld elements, but rotary positions turn pairs; "
+            "set head_dim to an even number up to %d",
+            (long long)a->head_dim, (long long)spec->width, MAX_HEAD_DIM);
+    REQUIRE(r, usable, "head_dim",
+            ", but rotary positions turn pairs of elements; use an even number");
+    REQUIRE(r, spec->qk_norm != QK_NORM_ALL_HEADS || a->heads * a->head_dim == spec->width,
+            "head_dim", ", but the heads of %s must fill hidden_size exactly; leave it out",
+            spec->family->model_type);
+    a->scale = (float)key_number_or(r, "attention_multiplier", 0, 1 / sqrtf((float)a->head_dim));
+}
+
+/* Without a list, every other one of the first layers has the window. */
+static void read_layer_types(key_reader *r, model_spec *spec)
+{
+    const json_t *types = key_given(r, "layer_types");
+    const int64_t first = key_integer(r, "max_window_layers", 0, INT32_MAX);
+    for (int64_t layer = 0; layer < spec->layers; layer++) {
+        const json_t *type = json_array_get(types, (size_t)layer);
+        const bool slides =
+            is_unset(types) ? layer % 2 == 0 && layer < first : is_text(type, "sliding_attention");
+        if (!slides) spec->traits[layer] |= LAYER_NO_WINDOW;
+        if (is_unset(types)) continue;
+        REQUIRE(r,
+                json_array_size(types) == (size_t)spec->layers &&
+                    (slides || is_text(type, "full_attention")),
+                "layer_types",
+                "; give full_attention or sliding_attention for each of the %lld layers, or null",
+                (long long)spec->layers);
+        REQUIRE(r, !slides || spec->attention.window, "layer_types",
+                ", but there is no window; set use_sliding_window and sliding_window");
+    }
+}
+
+static void read_windows(key_reader *r, model_spec *spec)
+{
+    if (key_flag_or(r, "use_sliding_window", true))
+        spec->attention.window = key_integer_or(r, "sliding_window", 1, INT32_MAX, 0);
+    if (family_has(r, "layer_types")) {
+        read_layer_types(r, spec);
+        return;
+    }
+    const char *computed = spec->attention.window ? "sliding_attention" : "full_attention";
+    const json_t *types = key_given(r, "layer_types");
+    for (size_t i = 0; i < json_array_size(types); i++)
+        REQUIRE(r, is_text(json_array_get(types, i), computed), "layer_types",
+                ", but every layer of this %s has %s; remove it", spec->family->model_type,
+                computed);
+}
+
+/* One of the numbers in the rope's settings, which are under `key`. */
+static double rope_number(key_reader *r, const char *key, const char *name, double above)
+{
+    const json_t *value = json_object_get(key_given(r, key), name);
+    const bool sound = json_number_value(value) > above && json_number_value(value) <= INT32_MAX;
+    REQUIRE(r, sound, key, "; give its %s as a number above %g", name, above);
+    return sound ? json_number_value(value) : above + 1;
+}
+
+static void read_llama3(key_reader *r, const char *key, rope_spec *rope)
+{
+    static const char original[] = "original_max_position_embeddings";
+    rope->few_turns = rope_number(r, key, "low_freq_factor", 0);
+    rope->many_turns = rope_number(r, key, "high_freq_factor", rope->few_turns);
+    if (key_given(r, original) || !json_object_get(key_given(r, key), original))
+        rope->original_length = key_integer(
+            r, key_given(r, original) ? original : "max_position_embeddings", 1, INT32_MAX);
+    else
+        rope->original_length = (int64_t)ceil(rope_number(r, key, original, 0));
+}
+
+static void check_rope_keys(key_reader *r, const char *key, rope_kind kind)
+{
+    static const struct {
+        const char *name;
+        rope_kind from;
+    } known[] = {{"rope_type"},
+                 {"type"},
+                 {"rope_theta"},
+                 {"partial_rotary_factor"},
+                 {"factor", ROPE_LINEAR},
+                 {"low_freq_factor", ROPE_LLAMA3},
+                 {"high_freq_factor", ROPE_LLAMA3},
+                 {"original_max_position_embeddings", ROPE_LLAMA3}};
+    const char *name;
+    const json_t *value;
+    json_object_foreach (key_given(r, key), name, value) {
+        size_t i = 0;
+        while (i < COUNT_OF(known) && strcmp(name, known[i].name) != 0) i++;
+        REQUIRE(r, json_is_null(value) || (i < COUNT_OF(known) && known[i].from <= kind), key,
+                ", but the rope_type %s has no %s; remove it, or name the type that it is for",
+                rope_type_name(kind), name);
+    }
+}
+
+static void read_rope(key_reader *r, model_spec *spec)
+{
+    rope_spec *rope = &spec->rope;
+    const char *key = key_given(r, "rope_scaling") ? "rope_scaling" : "rope_parameters";
+    const json_t *settings = key_given(r, key), *type = json_object_get(settings, "rope_type");
+    if (!type) type = json_object_get(settings, "type");
+    REQUIRE(r, is_unset(settings) || json_is_object(settings), key, "; use {...}, or null");
+    for (rope_kind kind = ROPE_LINEAR; kind <= ROPE_LLAMA3; kind++) {
+        if (is_text(type, rope_type_name(kind))) rope->kind = kind;
+    }
+    REQUIRE(r, !type || is_text(type, rope_type_name(rope->kind)), key,
+            "; this version computes the rope_type default, linear or llama3, and not %s",
+            json_quote(type).text);
+    check_rope_keys(r, key, rope->kind);
+    rope->theta = key_number(r, "rope_theta", 1);
+    if (rope->kind != ROPE_DEFAULT) rope->factor = rope_number(r, key, "factor", 0);
+    if (rope->kind == ROPE_LLAMA3) read_llama3(r, key, rope);
+
+    static const char partial[] = "partial_rotary_factor";
+    const double part = is_unset(key_value(r, partial)) ? 1 : key_number(r, partial, 0);
+    REQUIRE(r, part == 1 || family_has(r, partial), partial,
+            ", but %s turns whole heads; remove it", spec->family->model_type);
+    rope->width = (int64_t)((double)spec->attention.head_dim * fmin(part, 1));
+    REQUIRE(r, part <= 1 && rope->width > 0, partial,
+            "; use up to 1, and enough for one of a head's elements");
+}
+
+void describe_attention(key_reader *r, model_spec *spec)
+{
+    if (key_flag_or(r, "use_qk_norm", true)) spec->qk_norm = spec->family->qk_norm;
+    const bool biased = key_flag_or(r, "attention_bias", false);
+    spec->qkv_bias = key_flag_or(r, "qkv_bias", biased);
+    spec->out_bias = biased && !spec->family->plain_out;
+    read_heads(r, spec);
+    read_windows(r, spec);
+    read_rope(r, spec);
+    REQUIRE(r, key_number(r, "attention_dropout", 0) == 0, "attention_dropout",
+            ", which this version does not compute; set it to 0");
+    REQUIRE(r, !family_has(r, "clip_qkv") || is_unset(key_value(r, "clip_qkv")), "clip_qkv",
+            ", which this version does not compute; set it to null");
+    REQUIRE(r, !json_is_false(key_given(r, "is_causal")), "is_causal",
+            ", but these models predict the next token; remove it");
+}

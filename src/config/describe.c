@@ -1,0 +1,150 @@
+/* From a config's keys to a model's description, refusing whatever would not be computed as
+ * transformers computes it. */
+#include "config/keys.h"
+
+/* Keys that transformers writes for any model, or that only have another key's meaning. */
+static const char *const general_keys[] = {"model_type",
+                                           "architectures",
+                                           "dtype",
+                                           "torch_dtype",
+                                           "transformers_version",
+                                           "_name_or_path",
+                                           "use_cache",
+                                           "output_router_logits",
+                                           "output_hidden_states",
+                                           "output_attentions",
+                                           "return_dict",
+                                           "is_encoder_decoder",
+                                           "chunk_size_feed_forward",
+                                           "id2label",
+                                           "label2id",
+                                           "problem_type",
+                                           "attn_implementation",
+                                           "experts_implementation",
+                                           "rope_parameters",
+                                           "rope_scaling",
+                                           "partial_rotary_factor",
+                                           "pretraining_tp",
+                                           "num_nextn_predict_layers",
+                                           "num_mtp_layers"};
+
+static const family *find_family(key_reader *r)
+{
+    const family *found = family_named(json_string_value(key_given(r, "model_type")));
+    if (found) return found;
+    REQUIRE(r, false, "model_type", "; this version knows");
+    for (size_t i = 0; family_at(i); i++)
+        error_append(r->err, "%s %s", i ? "," : "", family_at(i)->model_type);
+    return NULL;
+}
+
+static void check_typed_keys(key_reader *r, const family *f)
+{
+    const char *key, *known;
+    json_t *unused;
+    json_object_foreach (r->config->typed, key, unused) {
+        nearest_word nearest = {.typed = key};
+        json_object_foreach (r->defaults, known, unused) nearest_offer(&nearest, known);
+        for (size_t i = 0; i < COUNT_OF(general_keys); i++)
+            nearest_offer(&nearest, general_keys[i]);
+        for (size_t i = 0; f->count_key && expert_count_keys[i]; i++)
+            nearest_offer(&nearest, expert_count_keys[i]);
+        if (r->status || (nearest.best && nearest.distance == 0)) continue;
+        r->status =
+            REFUSE(r->err, "%s%s is not a key of this model's config; ", key_place(r, key), key);
+        if (nearest.best)
+            error_append(r->err, "did you mean %s?", nearest.best);
+        else
+            error_append(r->err, "remove it");
+    }
+}
+
+/* These mean nothing here, but transformers would not open a saved config that has them wrong. */
+static void check_carried_keys(key_reader *r)
+{
+    static const char *const flags[] = {
+        "use_cache",         "output_router_logits", "output_hidden_states",
+        "output_attentions", "return_dict",          "is_encoder_decoder"};
+    for (size_t i = 0; i < COUNT_OF(flags); i++) {
+        const json_t *value = key_given(r, flags[i]);
+        REQUIRE(r, is_unset(value) || json_is_boolean(value), flags[i], "; use true or false");
+    }
+    static const char *const maps[] = {"id2label", "label2id"};
+    for (size_t i = 0; i < COUNT_OF(maps); i++) {
+        const json_t *value = key_given(r, maps[i]);
+        REQUIRE(r, is_unset(value) || json_is_object(value), maps[i], "; use {...}, or remove it");
+    }
+}
+
+static void refuse_unsupported(key_reader *r)
+{
+    REQUIRE(r, is_unset(key_given(r, "quantization_config")), "quantization_config",
+            "; use the model's unquantized weights");
+    REQUIRE(r, json_object_size(key_given(r, "per_layer_config")) == 0, "per_layer_config",
+            ", which this version does not compute; use a model whose layers share their sizes");
+}
+
+static bool read_end_ids(const json_t *ends, model_spec *spec)
+{
+    const size_t count = json_is_array(ends) ? json_array_size(ends) : !json_is_null(ends);
+    for (spec->end_count = 0; (size_t)spec->end_count < count; spec->end_count++) {
+        const json_t *id =
+            json_is_array(ends) ? json_array_get(ends, (size_t)spec->end_count) : ends;
+        if (!json_is_integer(id) || count > MAX_END_IDS) return false;
+        spec->end_ids[spec->end_count] = json_integer_value(id);
+    }
+    return true;
+}
+
+static void read_special_ids(key_reader *r, model_spec *spec)
+{
+    /* As in PyTorch, a negative one counts from the end. */
+    spec->pad_id = -1;
+    if (!json_is_null(key_value(r, "pad_token_id")))
+        spec->pad_id =
+            (key_integer(r, "pad_token_id", -spec->vocab, spec->vocab - 1) + spec->vocab) %
+            spec->vocab;
+    key_integer_or(r, "bos_token_id", INT32_MIN, INT32_MAX, 0);
+
+    REQUIRE(r, read_end_ids(key_value(r, "eos_token_id"), spec), "eos_token_id",
+            "; use null, an id, or a list of up to %d", MAX_END_IDS);
+    const json_t *ends = json_object_get(r->config->generation, "eos_token_id");
+    if (!r->status && ends && !read_end_ids(ends, spec))
+        r->status =
+            REFUSE(r->err,
+                   GENERATION_CONFIG ": eos_token_id is %s; use null, an id, or a list of up to %d",
+                   json_quote(ends).text, MAX_END_IDS);
+}
+
+static void read_model(key_reader *r, model_spec *spec)
+{
+    spec->vocab = key_size(r, "vocab_size", MAX_SIZE);
+    spec->width = key_size(r, "hidden_size", MAX_SIZE);
+    spec->layers = key_size(r, "num_hidden_layers", MAX_LAYERS);
+    describe_attention(r, spec);
+    describe_feed_forward(r, spec);
+    spec->norm_eps = key_number(r, "rms_norm_eps", 0);
+    spec->embedding_scale = key_number_or(r, "embedding_multiplier", 0, 1);
+    spec->branch_scale = key_number_or(r, "residual_multiplier", 0, 1);
+    spec->logit_scale = 1 / key_number_or(r, "logits_scaling", 1e-30, 1);
+    spec->init_deviation = key_number(r, "initializer_range", 0);
+    key_integer(r, "max_position_embeddings", 1, INT32_MAX);
+    spec->tied = key_flag_or(r, "tie_word_embeddings", false);
+    read_special_ids(r, spec);
+}
+
+moiety_status config_describe(const model_config *config, model_spec *spec, text_list *notes,
+                              moiety_error *err)
+{
+    key_reader r = {.config = config, .notes = notes, .err = err};
+    *spec = (model_spec){.family = find_family(&r)};
+    if (!spec->family) return r.status;
+    r.defaults = config_defaults(spec->family);
+    if (!r.defaults) return FAIL_MEMORY(err);
+    check_typed_keys(&r, spec->family);
+    check_carried_keys(&r);
+    refuse_unsupported(&r);
+    read_model(&r, spec);
+    json_decref(r.defaults);
+    return r.status;
+}

@@ -1,0 +1,91 @@
+/* Reading a config's keys. */
+#include "config/keys.h"
+
+#include <string.h>
+
+json_t *key_given(const key_reader *r, const char *key)
+{
+    return json_object_get(r->config->values, key);
+}
+
+json_t *key_value(const key_reader *r, const char *key)
+{
+    return key_given(r, key) ? key_given(r, key) : json_object_get(r->defaults, key);
+}
+
+bool family_has(const key_reader *r, const char *key)
+{
+    return json_object_get(r->defaults, key) != NULL;
+}
+
+const char *key_place(const key_reader *r, const char *key)
+{
+    const char *place = json_string_value(json_object_get(r->config->places, key));
+    return place ? place : r->config->source ? r->config->source : "";
+}
+
+bool key_complain(key_reader *r, const char *key)
+{
+    if (r->status) return false;
+    const bool assumed = !key_given(r, key) && key_value(r, key);
+    r->status =
+        REFUSE(r->err, "%s%s is %s%s", key_place(r, key), key, json_quote(key_value(r, key)).text,
+               assumed ? " (transformers' default)" : "");
+    return true;
+}
+
+const char *key_noted(key_reader *r, const char *key)
+{
+    if (!r->status && r->notes && !key_given(r, key) && !is_unset(key_value(r, key)))
+        r->status = text_list_add(
+            r->notes, r->err, "the model's config leaves out %s; taking transformers' default, %s",
+            key, json_quote(key_value(r, key)).text);
+    return key;
+}
+
+int64_t key_integer(key_reader *r, const char *key, int64_t least, int64_t most)
+{
+    const json_t *value = key_value(r, key);
+    const int64_t number = json_integer_value(value);
+    REQUIRE(r, json_is_integer(value) && number >= least && number <= most, key,
+            "; use a whole number from %lld to %lld", (long long)least, (long long)most);
+    return clamp_i64(number, least, most);
+}
+
+int64_t key_size(key_reader *r, const char *key, int64_t most)
+{
+    return key_integer(r, key_noted(r, key), 1, most);
+}
+
+double key_number(key_reader *r, const char *key, double least)
+{
+    const json_t *value = key_value(r, key);
+    const double number = json_number_value(value);
+    const bool sound = json_is_number(value) && number >= least && number <= 1e30;
+    REQUIRE(r, sound, key, "; use a number from %g to 1e30", least);
+    return sound ? number : least;
+}
+
+int64_t key_integer_or(key_reader *r, const char *key, int64_t least, int64_t most,
+                       int64_t otherwise)
+{
+    if (!family_has(r, key) || is_unset(key_value(r, key))) return otherwise;
+    return key_integer(r, key, least, most);
+}
+
+double key_number_or(key_reader *r, const char *key, double least, double otherwise)
+{
+    return family_has(r, key) ? key_number(r, key, least) : otherwise;
+}
+
+bool key_flag_or(key_reader *r, const char *key, bool otherwise)
+{
+    if (!family_has(r, key)) return otherwise;
+    REQUIRE(r, json_is_boolean(key_value(r, key)), key, "; use true or false");
+    return json_is_true(key_value(r, key));
+}
+
+bool is_text(const json_t *value, const char *text)
+{
+    return json_is_string(value) && strcmp(json_string_value(value), text) == 0;
+}

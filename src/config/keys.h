@@ -1,0 +1,57 @@
+/* Reading a config's keys, with transformers' defaults and with messages that name their place.
+ *
+ * The first failure sticks, so that a description can be read without a check on every line. After
+ * it the readers return values in range, so that later arithmetic is safe. */
+#pragma once
+
+#include "config/config.h"
+
+enum { MAX_SIZE = 1 << 24 };
+
+typedef struct {
+    const model_config *config;
+    json_t *defaults;
+    text_list *notes;
+    moiety_status status;
+    moiety_error *err;
+} key_reader;
+
+/* NULL if the config leaves it out. */
+json_t *key_given(const key_reader *r, const char *key);
+json_t *key_value(const key_reader *r, const char *key); /* or else its default */
+
+/* transformers ignores a key that the family does not have. */
+bool family_has(const key_reader *r, const char *key);
+
+const char *key_place(const key_reader *r, const char *key);
+
+/* Starts the message "<place><key> is <value>" and says whether to go on with it. */
+bool key_complain(key_reader *r, const char *key);
+
+#define REQUIRE(r, holds, key, ...)                                                                \
+    (!(holds) && key_complain(r, key) ? error_append((r)->err, __VA_ARGS__) : (void)0)
+
+/* Returns the key, and remarks on it if it is left out. */
+const char *key_noted(key_reader *r, const char *key);
+
+int64_t key_integer(key_reader *r, const char *key, int64_t least, int64_t most);
+int64_t key_size(key_reader *r, const char *key, int64_t most); /* from 1, and noted */
+double key_number(key_reader *r, const char *key, double least);
+
+/* These give `otherwise` for a key that the family does not have, and the first for null too. */
+int64_t key_integer_or(key_reader *r, const char *key, int64_t least, int64_t most,
+                       int64_t otherwise);
+double key_number_or(key_reader *r, const char *key, double least, double otherwise);
+bool key_flag_or(key_reader *r, const char *key, bool otherwise);
+
+bool is_text(const json_t *value, const char *text);
+
+/* Left out, or null. */
+static inline bool is_unset(const json_t *value)
+{
+    return !value || json_is_null(value);
+}
+
+/* The parts of a description, once its family and its sizes are there. */
+void describe_attention(key_reader *r, model_spec *spec);
+void describe_feed_forward(key_reader *r, model_spec *spec);

@@ -1,0 +1,171 @@
+/* A cached file holds the ids, then the examples, and then a summary. */
+#include "data/cache.h"
+
+#include "base/buffer.h"
+#include "base/folder.h"
+#include "base/machine.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+enum { CACHE_FORMAT = 1, PIECE = 1 << 20 };
+
+typedef struct {
+    int64_t ids, id_size, examples;
+    uint64_t sum; /* of all that comes before it */
+} summary;
+
+static moiety_status sum_of_file(uint64_t *value, const input_file *file, int64_t size,
+                                 tally *progress, moiety_error *err)
+{
+    checksum *sum = checksum_new();
+    char *piece = malloc(PIECE);
+    moiety_status status = sum && piece ? MOIETY_OK : FAIL_MEMORY(err);
+    for (int64_t at = 0; !status && at < size; at += PIECE) {
+        const size_t count = (size_t)min_i64(PIECE, size - at);
+        status = input_read(file, at, piece, count, err);
+        if (!status) checksum_add(sum, piece, count);
+        tally_add(progress, 0);
+    }
+    if (!status) *value = checksum_value(sum);
+    checksum_free(sum);
+    free(piece);
+    return status;
+}
+
+static bool open_if_sound(cached_ids *out, const char *path, tally *progress)
+{
+    summary s;
+    uint64_t sum = 0;
+    const input_file *file = &out->file;
+    if (input_open(&out->file, path, NULL) || file->size < (int64_t)sizeof s ||
+        input_read(file, file->size - (int64_t)sizeof s, &s, sizeof s, NULL) ||
+        sum_of_file(&sum, file, file->size - (int64_t)sizeof sum, progress, NULL) || sum != s.sum) {
+        input_close(&out->file);
+        return false;
+    }
+    out->ids = (integer_layout){.count = s.ids, .size = (int)s.id_size};
+    out->examples = s.examples;
+    return true;
+}
+
+typedef struct {
+    output_file file;
+    checksum *sum;
+    summary summary;
+    byte_buffer pending, examples;
+    tally *progress;
+    int64_t reported;
+} cache_writer;
+
+static moiety_status flush(cache_writer *w, byte_buffer *bytes, moiety_error *err)
+{
+    moiety_status status = buffer_status(bytes, err);
+    if (status || bytes->size == 0) return status;
+    checksum_add(w->sum, bytes->bytes, bytes->size);
+    status = output_write(&w->file, bytes->bytes, bytes->size, err);
+    bytes->size = 0;
+    return status;
+}
+
+static moiety_status take_ids(void *user, const encoded_ids *ids, moiety_error *err)
+{
+    cache_writer *w = user;
+    const example next = {{w->summary.ids, ids->count}, ids->prompt_count};
+    if (ids->is_record) buffer_add(&w->examples, &next, sizeof next);
+    w->summary.examples += ids->is_record;
+    w->summary.ids += ids->count;
+    for (int64_t i = 0; i < ids->count; i++)
+        buffer_add(&w->pending, &ids->ids[i], (size_t)w->summary.id_size);
+    return w->pending.size < PIECE ? MOIETY_OK : flush(w, &w->pending, err);
+}
+
+static void report_bytes(void *user, int64_t done, int64_t total)
+{
+    (void)total;
+    cache_writer *w = user;
+    tally_add(w->progress, done - w->reported);
+    w->reported = done;
+}
+
+static moiety_status write_ids(const token_cache *cache, const char *source, const char *to,
+                               moiety_error *err)
+{
+    cache_writer w = {.sum = checksum_new(),
+                      .summary.id_size = encoder_id_count(cache->encoder) <= 1 << 16 ? 2 : 4,
+                      .progress = cache->progress};
+    moiety_status status = w.sum ? output_continue(&w.file, to, 0, err) : FAIL_MEMORY(err);
+    if (!status)
+        status = encoder_stream(cache->encoder, source, cache->threads,
+                                &(id_receiver){take_ids, report_bytes, &w}, err);
+    buffer_add(&w.examples, &w.summary, offsetof(summary, sum));
+    if (!status) status = flush(&w, &w.pending, err);
+    if (!status) status = flush(&w, &w.examples, err);
+    if (!status) w.summary.sum = checksum_value(w.sum);
+    if (!status) status = output_write(&w.file, &w.summary.sum, sizeof w.summary.sum, err);
+    status = output_close(&w.file, status, err);
+    buffer_free(&w.pending);
+    buffer_free(&w.examples);
+    checksum_free(w.sum);
+    return status;
+}
+
+/* What killed jobs left of the same file. A live job that loses its own finds ours instead. */
+static void remove_partial(const char *folder, const char *key)
+{
+    text_list names = {0};
+    folder_list(folder, &names, NULL);
+    for (size_t i = 0; i < names.count; i++) {
+        if (strncmp(names.items[i], key, strlen(key)) == 0 &&
+            text_ends_with(names.items[i], ".partial"))
+            unlink(path_join(folder, names.items[i]).text);
+    }
+    text_list_clear(&names);
+}
+
+static moiety_status make(const token_cache *cache, const char *source, const char *key,
+                          const char *path, moiety_error *err)
+{
+    char name[96];
+    snprintf(name, sizeof name, "%s-%s.partial", key,
+             checksum_text(machine_identity() + (uint64_t)getpid()).text);
+    const file_path partial = path_join(cache->folder, name);
+    moiety_status status = folder_make(cache->folder, err);
+    if (!status) status = write_ids(cache, source, partial.text, err);
+    if (!status && path_exists(partial.text)) status = path_move(partial.text, path, err);
+    if (status)
+        unlink(partial.text);
+    else
+        remove_partial(cache->folder, key);
+    return status;
+}
+
+moiety_status cache_open(cached_ids *out, const token_cache *cache, const input_file *source,
+                         moiety_error *err)
+{
+    *out = (cached_ids){0};
+    uint64_t facts[] = {CACHE_FORMAT, encoder_fingerprint(cache->encoder), 0};
+    moiety_status status = sum_of_file(&facts[2], source, source->size, cache->progress, err);
+    if (status) return status;
+    const char *ending = strchr(path_name(source->path), '.'); /* which tells its kind */
+    const short_text key = checksum_text(
+        checksum_of(facts, sizeof facts, ending ? checksum_of(ending, strlen(ending), 0) : 0));
+    char name[sizeof key.text + 8];
+    snprintf(name, sizeof name, "%s.ids", key.text);
+    const file_path path = path_join(cache->folder, name);
+    if (open_if_sound(out, path.text, cache->progress)) {
+        if (cache->progress) cache->progress->total -= source->size;
+        return MOIETY_OK;
+    }
+    out->is_new = true;
+    status = make(cache, source->path, key.text, path.text, err);
+    if (status || open_if_sound(out, path.text, cache->progress)) return status;
+    return FAIL(err, MOIETY_IO_FAILED, "%s does not read back as it was written", path.text);
+}
+
+moiety_status cache_read_examples(const cached_ids *cached, example *examples, moiety_error *err)
+{
+    return input_read(&cached->file, cached->ids.count * cached->ids.size, examples,
+                      (size_t)cached->examples * sizeof *examples, err);
+}

@@ -1,0 +1,19 @@
+/* All that some data files hold: a stream of ids to be cut anywhere, and examples that are each a
+ * prompt with its completion. */
+#pragma once
+
+#include "base/range.h"
+#include "data/stream.h"
+
+typedef struct {
+    range ids;      /* among all examples' */
+    int64_t prompt; /* how many of them are the prompt's */
+} example;
+
+/* All zero is an empty one. */
+typedef struct {
+    token_stream stream, example_ids;
+    example *examples;
+    int64_t example_count;
+    bool has_text; /* some ids are not as a file gave them */
+} corpus;

@@ -1,0 +1,188 @@
+/* From data files to a corpus. */
+#include "data/files.h"
+
+#include "base/folder.h"
+#include "data/cache.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+
+int raw_type_named(const char *name)
+{
+    static const char *const names[] = {"none", "uint8", "uint16", "uint32", "uint64",
+                                        "int8", "int16", "int32",  "int64"};
+    for (size_t i = 0; i < COUNT_OF(names); i++) {
+        if (strcmp(name, names[i]) == 0) return (int)i;
+    }
+    return -1;
+}
+
+typedef struct {
+    corpus *corpus;
+    const data_rules *rules;
+    token_cache cache; /* its encoder is opened for the first file that needs one */
+    file_path temporary;
+    int64_t tokenized_files, tokenized_ids;
+} opening;
+
+static moiety_status find_raw_layout(integer_layout *layout, const input_file *file,
+                                     const data_rules *rules, moiety_error *err)
+{
+    if (rules->raw_type == 0)
+        return REFUSE(err, "%s is raw ids, and does not tell their type; state it, as in %s",
+                      file->path, rules->raw_type_mend);
+    const int size = 1 << (rules->raw_type - 1) % 4;
+    *layout = (integer_layout){0, file->size / size, size, rules->raw_type > 4};
+    if (file->size % size == 0) return MOIETY_OK;
+    return REFUSE(err,
+                  "%s has %lld bytes, which are no whole number of ids of %d; state its true "
+                  "type, or copy it again",
+                  file->path, (long long)file->size, size);
+}
+
+static moiety_status add_ids(const opening *o, const input_file *file, bool raw, moiety_error *err)
+{
+    integer_layout layout = {0};
+    stray_id stray = {-1};
+    const long long vocab = o->rules->vocab;
+    moiety_status status =
+        raw ? find_raw_layout(&layout, file, o->rules, err) : npy_read_layout(&layout, file, err);
+    if (!status && o->corpus)
+        status = stream_add(&o->corpus->stream, file, layout, vocab, &stray, err);
+    if (status || stray.index < 0) return status;
+    error_set(err, layout.is_signed ? "%s: id %lld" : "%s: id %llu", file->path,
+              (long long)stray.id);
+    error_append(err,
+                 " at index %lld is outside the vocabulary, 0 to %lld; %stokenize with this "
+                 "model's tokenizer, or raise vocab_size",
+                 (long long)stray.index, vocab - 1, raw ? "state the file's true type, " : "");
+    return MOIETY_BAD_INPUT;
+}
+
+static moiety_status add_text(const opening *o, token_stream *stream, const char *source,
+                              const input_file *file, integer_layout layout, moiety_error *err)
+{
+    stray_id stray;
+    const long long vocab = o->rules->vocab;
+    const moiety_status status = stream_add(stream, file, layout, vocab, &stray, err);
+    o->corpus->has_text |= layout.count > 0;
+    if (status || stray.index < 0) return status;
+    if (layout.size == 1)
+        return REFUSE(err,
+                      "%s: byte %lld at offset %lld is outside the vocabulary of %lld; text "
+                      "needs a vocab_size of 256",
+                      source, (long long)stray.id, (long long)stray.index, vocab);
+    return REFUSE(err,
+                  "%s has the token id %lld, of the tokenizer's %lld, and the model's "
+                  "vocabulary is %lld; use the model's own tokenizer, or raise vocab_size",
+                  source, (long long)stray.id, (long long)encoder_id_count(o->cache.encoder),
+                  vocab);
+}
+
+static moiety_status add_examples(corpus *c, const cached_ids *cached, moiety_error *err)
+{
+    example *all =
+        realloc(c->examples, (size_t)(c->example_count + cached->examples) * sizeof *all);
+    if (!all) return FAIL_MEMORY(err);
+    c->examples = all;
+    const moiety_status status = cache_read_examples(cached, all + c->example_count, err);
+    for (int64_t i = 0; !status && i < cached->examples; i++)
+        all[c->example_count++].ids.begin += c->example_ids.length;
+    return status;
+}
+
+static moiety_status make_temporary_cache(opening *o, moiety_error *err)
+{
+    const char *place = getenv("TMPDIR");
+    o->temporary = path_join(place && *place ? place : "/tmp", "moiety-XXXXXX");
+    o->cache.folder = mkdtemp(o->temporary.text);
+    if (o->cache.folder) return MOIETY_OK;
+    error_from_errno(err, "make", o->temporary.text);
+    error_append(err, "; set TMPDIR to a folder that can be written");
+    return MOIETY_IO_FAILED;
+}
+
+static moiety_status add_cached(opening *o, const input_file *file, moiety_error *err)
+{
+    corpus *c = o->corpus;
+    cached_ids cached = {0};
+    moiety_status status = o->cache.folder ? MOIETY_OK : make_temporary_cache(o, err);
+    if (!status) status = cache_open(&cached, &o->cache, file, err);
+    o->tokenized_files += cached.is_new;
+    o->tokenized_ids += cached.is_new ? cached.ids.count : 0;
+    if (!status && c && cached.examples) status = add_examples(c, &cached, err);
+    if (!status && c)
+        status = add_text(o, cached.examples ? &c->example_ids : &c->stream, file->path,
+                          &cached.file, cached.ids, err);
+    input_close(&cached.file);
+    return status;
+}
+
+static bool holds_ids(const char *path)
+{
+    return text_ends_with(path, ".npy") || text_ends_with(path, ".bin");
+}
+
+static moiety_status add_file(opening *o, const input_file *file, moiety_error *err)
+{
+    const data_rules *rules = o->rules;
+    char magic[NPY_MAGIC_SIZE] = {0};
+    moiety_status status =
+        input_read(file, 0, magic, (size_t)min_i64(file->size, sizeof magic), err);
+    const bool is_npy = memcmp(magic, NPY_MAGIC, sizeof magic) == 0;
+    if (status) return status;
+    if (is_npy || holds_ids(file->path))
+        return add_ids(o, file, !is_npy && text_ends_with(file->path, ".bin"), err);
+
+    if (!o->cache.encoder)
+        status = encoder_open(&o->cache.encoder, rules->tokenizer, rules->end_id, err);
+    if (status) {
+        error_prefix(err, "%s needs the tokenizer", file->path);
+        return status;
+    }
+    if (!encoder_is_verbatim(o->cache.encoder, file->path)) return add_cached(o, file, err);
+    if (rules->progress) rules->progress->total -= file->size;
+    return o->corpus ? add_text(o, &o->corpus->stream, file->path, file,
+                                (integer_layout){.count = file->size, .size = 1}, err)
+                     : MOIETY_OK;
+}
+
+moiety_status corpus_open(corpus *c, const text_list *patterns, const data_rules *rules,
+                          moiety_error *err)
+{
+    opening o = {c, rules, {rules->cache, NULL, rules->threads, rules->progress}};
+    if (c) *c = (corpus){0};
+    text_list paths = {0};
+    moiety_status status = MOIETY_OK;
+    for (size_t i = 0; !status && i < patterns->count; i++)
+        status = glob_expand(patterns->items[i], &paths, err);
+    for (size_t i = 0; rules->progress && i < paths.count; i++) {
+        struct stat facts;
+        if (!holds_ids(paths.items[i]) && stat(paths.items[i], &facts) == 0)
+            rules->progress->total += facts.st_size;
+    }
+    for (size_t i = 0; !status && i < paths.count; i++) {
+        input_file file;
+        status = input_open(&file, paths.items[i], err);
+        if (!status) status = add_file(&o, &file, err);
+        input_close(&file);
+    }
+    if (!status && rules->notes && o.tokenized_files)
+        status =
+            text_list_add(rules->notes, err, "tokenized %s%s into %lld ids, which are kept in %s",
+                          patterns->items[0], patterns->count > 1 ? " and the other files" : "",
+                          (long long)o.tokenized_ids, rules->cache);
+    if (!rules->cache && o.cache.folder) folder_remove(o.cache.folder, NULL);
+    encoder_free(o.cache.encoder);
+    text_list_clear(&paths);
+    return status;
+}
+
+void corpus_close(corpus *c)
+{
+    stream_close(&c->stream);
+    stream_close(&c->example_ids);
+    free(c->examples);
+    *c = (corpus){0};
+}

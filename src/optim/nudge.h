@@ -1,0 +1,12 @@
+/* Balancing without a loss: each expert's selection bias moves against its load. */
+#pragma once
+
+#include "model/store.h"
+
+/* Adds `rate` to the bias of each expert that had fewer choices than its layer's mean, and takes it
+ * from each that had more. `loads` [layers][experts] are those of a whole step. Every rank changes
+ * what it keeps, with no message. Frozen biases stay. */
+void nudge_selection_biases(const store *weights, const int64_t *loads, double rate);
+
+/* Whether that would move anything. */
+bool has_bias_to_nudge(const catalog *c);

@@ -1,0 +1,142 @@
+/* Upcycling. */
+#include "tools/upcycle.h"
+
+#include "config/config.h"
+#include "tools/recast.h"
+
+#include <string.h>
+
+/* Small enough that all experts start out nearly as likely, whatever the model's own range is. */
+#define ROUTER_DEVIATION 0.02
+
+static moiety_status check_request(const moiety_conversion *how, moiety_error *err)
+{
+    if (how->experts < 1 || how->experts > MAX_EXPERTS)
+        return REFUSE(err, "the number of experts is %lld; use 1 to %d", (long long)how->experts,
+                      MAX_EXPERTS);
+    if (how->top_k < 1 || how->top_k > how->experts)
+        return REFUSE(err, "top-k is %lld, and there are %lld experts; use 1 to %lld",
+                      (long long)how->top_k, (long long)how->experts, (long long)how->experts);
+    return MOIETY_OK;
+}
+
+static moiety_status check_source(const model_spec *spec, const char *folder, moiety_error *err)
+{
+    if (spec->family->count_key)
+        return REFUSE(err,
+                      "%s is a %s, which is a family with experts; upcycle a llama or a mistral",
+                      folder, spec->family->model_type);
+    if (!spec->qkv_bias && !spec->mlp_bias) return MOIETY_OK;
+    return REFUSE(err,
+                  "%s has %s, and a mixtral has no place for those biases, so its outputs would "
+                  "differ; upcycle a model without them",
+                  folder, spec->qkv_bias ? "attention_bias" : "mlp_bias");
+}
+
+/* Every key is spelled out first, since the two families have different defaults. */
+static moiety_status describe_routed(upcycling *u, const model_config *dense,
+                                     const moiety_conversion *how, model_spec *spec,
+                                     moiety_error *err)
+{
+    static const char *const dropped[] = {
+        "attention_bias",      "mlp_bias",    "pretraining_tp",  "is_llama_config", "auto_map",
+        "router_jitter_noise", "num_experts", "n_routed_experts"};
+    const int64_t window = u->dense.spec.attention.window;
+    json_t *values = config_for_saving(dense, &u->dense.spec);
+    for (size_t i = 0; i < COUNT_OF(dropped); i++) json_object_del(values, dropped[i]);
+    moiety_status status = MOIETY_OK;
+    json_put(values, "model_type", json_string("mixtral"), &status, err);
+    json_put(values, "num_local_experts", json_integer(how->experts), &status, err);
+    json_put(values, "num_experts_per_tok", json_integer(how->top_k), &status, err);
+    json_put(values, "sliding_window", window ? json_integer(window) : json_null(), &status, err);
+    model_config routed = {0};
+    if (!status) status = config_add_copy(&routed, values, NULL, "the upcycled model", err);
+    if (!status) status = config_describe(&routed, spec, NULL, err);
+    if (!status && !(u->config = config_for_saving(&routed, spec))) status = FAIL_MEMORY(err);
+    config_free(&routed);
+    json_decref(values);
+    return status;
+}
+
+static number_type common_type(const tensor_reader *r)
+{
+    const number_type first = r->sources[0].type;
+    for (int64_t i = 0; i < r->catalog->count; i++) {
+        if (r->sources[i].type != first) return TYPE_F32;
+    }
+    return first == TYPE_F64 ? TYPE_F32 : first;
+}
+
+static stored_tensor describe(const tensor_set *set, int64_t index, tensor_name *room)
+{
+    const upcycling *u = set->source;
+    *room = catalog_name(&u->routed, index);
+    return stored_as(room->text, u->type, saved_shape(&u->routed, index));
+}
+
+/* Into the cursor's piece. */
+static moiety_status read_elements(upcycling *u, int64_t index, range elements, moiety_error *err)
+{
+    const catalog_entry *entry = &u->routed.entries[index];
+    if (entry->role == ROLE_ROUTER) {
+        random_normals(random_key_for(u->seed, catalog_name(&u->routed, index).text),
+                       (uint64_t)elements.begin, elements.count, ROUTER_DEVIATION, u->cursor.piece);
+        return MOIETY_OK;
+    }
+    const tensor_role role =
+        entry->expert < 0 ? entry->role : ROLE_MLP_GATE + (entry->role - ROLE_EXPERT_GATE);
+    return cursor_read(&u->cursor, catalog_index(&u->dense, role, entry->layer, 0), elements, err);
+}
+
+static moiety_status bring(const tensor_set *set, int64_t index, range bytes, int writer, void *to,
+                           moiety_error *err)
+{
+    (void)writer;
+    upcycling *u = set->source;
+    const int64_t size = (int64_t)number_size(u->type), count = bytes.count / size;
+    moiety_status status = MOIETY_OK;
+    for (int64_t done = 0; !status && done < count; done += CURSOR_PIECE) {
+        const range elements = {bytes.begin / size + done, min_i64(CURSOR_PIECE, count - done)};
+        status = read_elements(u, index, elements, err);
+        if (!status)
+            status = narrow((char *)to + done * size, u->type, u->cursor.piece, elements.count,
+                            catalog_name(&u->routed, index).text, err);
+    }
+    tally_add(u->progress, bytes.count);
+    return status;
+}
+
+moiety_status upcycling_open(upcycling *u, const char *folder, const moiety_conversion *how,
+                             number_type type, tally *progress, tensor_set *set, moiety_error *err)
+{
+    *u = (upcycling){.seed = how->seed, .progress = progress};
+    model_config config = {0};
+    model_spec spec;
+    moiety_status status = check_request(how, err);
+    if (!status) status = config_add_folder(&config, folder, err);
+    if (!status) status = config_describe(&config, &spec, NULL, err);
+    if (!status) status = check_source(&spec, folder, err);
+    if (!status) status = catalog_init(&u->dense, &spec, err);
+    if (!status) status = describe_routed(u, &config, how, &spec, err);
+    if (!status) status = catalog_init(&u->routed, &spec, err);
+    config_free(&config);
+    if (!status) status = reader_open(&u->reader, folder, PART_WEIGHTS, &u->dense, err);
+    if (!status) status = cursor_init(&u->cursor, &u->reader, err);
+    if (!status)
+        status = cursor_check_head(&u->cursor, (range){0, entry_size(u->dense.entries)}, err);
+    if (status) return status;
+
+    u->type = type == TYPE_OTHER ? common_type(&u->reader) : type;
+    progress->total += (int64_t)count_parameters(&spec, false) * (int64_t)number_size(u->type);
+    *set = (tensor_set){names_of(PART_WEIGHTS).stem, u->routed.count, u, describe, bring};
+    return MOIETY_OK;
+}
+
+void upcycling_free(upcycling *u)
+{
+    cursor_free(&u->cursor);
+    reader_close(&u->reader);
+    catalog_free(&u->dense);
+    catalog_free(&u->routed);
+    json_decref(u->config);
+}

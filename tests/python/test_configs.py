@@ -1,0 +1,163 @@
+"""The forms in which transformers 4 and 5 write each family, and the hub's cache."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import reference
+import torch
+from safetensors.torch import save_file
+from support import FAMILIES, moiety, random_ids, refused, tensors, train, write_run
+from test_families import LLAMA3_ROPE
+
+IDS = random_ids(100)
+START = {"model.config": None, "model.from": "start", "train.steps": 0}
+
+
+def config_of(folder):
+    return json.loads(Path(folder, "config.json").read_text())
+
+
+def rewrite(folder="start", without=(), **changes):
+    config = {key: value for key, value in config_of(folder).items() if key not in without}
+    Path(folder, "config.json").write_text(json.dumps({**config, **changes}))
+
+
+@pytest.mark.parametrize("family", [name for name in FAMILIES if "moe" in name])
+def test_either_name_for_the_count_with_separate_or_stacked_experts(family):
+    reference.save_model(family=family)
+    reference.save_model("stacked", family=family, save={"save_original_format": False})
+    assert tensors("stacked").keys() != tensors("start").keys()
+    want = reference.our_logits("start", IDS)
+    names = ["num_experts", "num_local_experts", "n_routed_experts"]
+    count = 9 if family == "glm4_moe" else 5
+    for folder in ("start", "stacked"):
+        for name in names[:2]:
+            rewrite(folder, names, **{name: count})
+            assert reference.our_logits(folder, IDS).equal(want)
+
+    train({**START, "model.from": "stacked"})
+    assert tensors().keys() == tensors("start").keys()
+    assert {name: config_of("out/latest").get(name) for name in names} == {
+        name: count if name in FAMILIES[family] else None for name in names
+    }
+    rewrite(num_experts=count, num_local_experts=count + 1)
+    refused("train", write_run(START), "output.dir=no", saying=[*names[:2], "keep one"])
+
+
+@pytest.mark.parametrize("rope", [LLAMA3_ROPE, {"rope_type": "linear", "factor": 2.0}])
+def test_rope_is_read_in_the_old_form_and_written_in_both(rope):
+    rope = {"rope_theta": 500.0, **rope}
+    reference.save_model(family="llama", rope_parameters=rope)
+    want = reference.our_logits("start", IDS)
+    scaling = {key: value for key, value in rope.items() if key != "rope_theta"}
+    old = {key.replace("rope_type", "type"): value for key, value in scaling.items()}
+    rewrite(without=["rope_parameters"], rope_theta=int(rope["rope_theta"]), rope_scaling=old)
+    assert reference.our_logits("start", IDS).equal(want)
+
+    train(START)
+    saved = config_of("out/latest")
+    assert (saved["rope_parameters"], saved["rope_scaling"]) == (rope, scaling)
+    assert saved["rope_theta"] == rope["rope_theta"]
+    theirs = reference.load_model("out/latest")(input_ids=torch.from_numpy(IDS)[None]).logits[0]
+    assert (theirs - want).abs().max() < 1e-4
+
+    train(START, "model.config.rope_parameters={rope_type: default}", "output.dir=plain")
+    assert "rope_scaling" not in config_of("plain/latest")
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_keys_that_are_left_out_mean_what_they_do_in_transformers(family):
+    sizes = {"vocab_size": 50280, "hidden_size": 192, "num_hidden_layers": 2}
+    sizes |= {key: 4 for key in FAMILIES[family] if "intermediate_size" in key}
+    Path("config.json").write_text(json.dumps({"model_type": family, **sizes}))
+    Path("tokenizer.json").write_text(json.dumps({"model": {"vocab": {"a": 0}}}))
+    train({"model.config": "config.json", "data.tokenizer": "tokenizer.json", "train.steps": 0})
+    theirs = reference.AutoConfig.from_pretrained("config.json").to_dict()
+    ours = reference.AutoConfig.from_pretrained("out/latest").to_dict()
+    ignored = {"_name_or_path", "architectures", "dtype", "head_dim"}
+    assert {k: ours[k] for k in theirs.keys() - ignored} == {
+        k: theirs[k] for k in theirs.keys() - ignored
+    }
+
+
+UNSUPPORTED = [
+    ("llama", {"rope_scaling": {"rope_type": "yarn", "factor": 4.0}}, "yarn"),
+    ("llama", {"rope_scaling": {"type": "dynamic", "factor": 4.0}}, "dynamic"),
+    ("llama", {"rope_parameters": {"rope_type": "linear"}}, "factor"),
+    ("llama", {"rope_parameters": {"factor": 4.0}}, "has no factor"),
+    ("llama", {"rope_parameters": {**LLAMA3_ROPE, "high_freq_factor": 1.0}}, "high_freq_factor"),
+    ("llama", {"partial_rotary_factor": 0.5}, "whole heads"),
+    ("llama", {"hidden_act": "gelu"}, "silu"),
+    ("llama", {"is_causal": False}, "next token"),
+    ("llama", {"num_attention_heads": 4}, "must divide hidden_size"),
+    ("mistral", {"layer_types": ["sliding_attention", "full_attention"]}, "every layer"),
+    ("olmoe", {"clip_qkv": 8.0}, "null"),
+    ("olmoe", {"head_dim": 12}, "fill hidden_size"),
+    ("qwen2_moe", {"layer_types": ["full_attention"]}, "3 layers"),
+    ("qwen2_moe", {"mlp_only_layers": "1"}, "list"),
+    ("qwen3_moe", {"attention_dropout": 0.1}, "set it to 0"),
+    ("qwen3_moe", {"quantization_config": {"quant_method": "fp8"}}, "unquantized"),
+    ("glm4_moe", {"n_group": 2}, "equal groups"),
+    ("glm4_moe", {"num_experts_per_tok": 7}, "1 to 6"),
+    ("granitemoe", {"logits_scaling": 0}, "number"),
+]
+
+
+@pytest.mark.parametrize(("family", "change", "mend"), UNSUPPORTED)
+def test_what_is_not_computed_is_refused_by_name(family, change, mend):
+    Path("config.json").write_text(json.dumps({**FAMILIES[family], **change}))
+    write_run({"model.config": "config.json"})
+    refused("train", "run.yaml", saying=["config.json", *change, mend])
+
+
+def test_a_layer_for_drafting_is_left_out_but_no_other_layer_is():
+    reference.save_model(family="glm4_moe")
+    whole = tensors("start")
+    rewrite(num_hidden_layers=2)
+    refused("train", write_run(START), saying=["model.layers.2.", "no place"])
+    save_file({**whole, "model.layers.2.eh_proj.weight": torch.ones(2)}, "start/model.safetensors")
+    train(START)
+    assert tensors().keys() == {name for name in whole if "layers.2." not in name}
+
+
+def test_a_change_of_a_familys_own_setting_is_noticed_on_resuming():
+    train({"model.config": FAMILIES["qwen2_moe"]}, "train.stop_at=1")
+    change = "model.config.norm_topk_prob=true"
+    refused("train", "run.yaml", change, saying=["norm_topk_prob", "--accept-changes"])
+    change = "model.config.mlp_only_layers=[2]"
+    refused("train", "run.yaml", change, "--accept-changes", saying=["do not fit"])
+
+
+def cache_model(cache, name):
+    """As huggingface_hub lays it out, with links to files that are named by their content."""
+    model = Path(cache, "models--" + name.replace("/", "--"))
+    snapshot = model / "snapshots" / "0123abcd"
+    for folder in (snapshot, model / "blobs", model / "refs"):
+        folder.mkdir(parents=True)
+    (model / "refs" / "main").write_text(snapshot.name)
+    for number, path in enumerate(Path("start").iterdir()):
+        shutil.copy(path, model / "blobs" / str(number))
+        (snapshot / path.name).symlink_to(f"../../blobs/{number}")
+    return snapshot
+
+
+@pytest.mark.parametrize(
+    ("variable", "cache"),
+    [("HF_HUB_CACHE", "x"), ("HF_HOME", "x/hub"), ("HOME", "x/.cache/huggingface/hub")],
+)
+def test_a_name_is_looked_up_in_the_hubs_cache(variable, cache):
+    reference.save_model(family="llama", save={"max_shard_size": "40KB"})
+    snapshot = cache_model(cache, "owner/tiny-1.0")
+    others = ["HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_HOME", "XDG_CACHE_HOME"]
+    env = {**dict.fromkeys(others, ""), variable: str(Path("x").resolve())}
+    train({**START, "model.from": "owner/tiny-1.0"}, env=env)
+    moiety("diff", "owner/tiny-1.0", "out", env=env)
+    moiety("convert", "owner/tiny-1.0", "copy", env=env)
+    assert not any(path.is_symlink() for path in Path("copy").iterdir())
+
+    data = ["--data", "ids.npy"]
+    refused("eval", "owner/other", *data, env=env, saying=[cache, "`hf download owner/other`"])
+    (snapshot / "model.safetensors.index.json").unlink()
+    refused("eval", "owner/tiny-1.0", *data, env=env, saying=["`hf download owner/tiny-1.0`"])

@@ -1,0 +1,169 @@
+"""Each family's mathematics, against transformers in float64."""
+
+import json
+
+import numpy as np
+import pytest
+import reference
+import torch
+from support import FAMILIES, metrics, moiety, random_ids, tensors, train
+
+# Of five pairs, one keeps its speed, one is in between and three are slowed.
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 1000.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+SHAPES = {
+    "odd": {},
+    "tied": {"tie_word_embeddings": True},
+    "window": {"sliding_window": 7},
+    "long window": {"sliding_window": 70, "rope_parameters": {"rope_theta": 500.0}},
+    "one key head": {"num_key_value_heads": 1, "num_attention_heads": 3, "head_dim": 34},
+    "default head_dim": {"head_dim": None, "num_key_value_heads": 6},
+    "top 1": {"num_experts_per_tok": 1},
+    "all experts": {"num_local_experts": 3, "num_experts_per_tok": 3},
+    "idle experts": {"num_local_experts": 203, "num_experts_per_tok": 3, "intermediate_size": 5},
+    "padding id": {"pad_token_id": 3, "vocab_size": 11, "rms_norm_eps": 0.01},
+    "linear rope": {"rope_parameters": {"rope_type": "linear", "factor": 3.0, "rope_theta": 100.0}},
+    **{family: {"family": family} for family in FAMILIES if family != "mixtral"},
+    "qwen2 with windows": {
+        "family": "qwen2_moe",
+        "use_sliding_window": True,
+        "sliding_window": 6,
+        "max_window_layers": 2,
+        "norm_topk_prob": True,
+        "qkv_bias": False,
+    },
+    "qwen2 without experts": {"family": "qwen2_moe", "num_experts": 0},
+    "qwen3 with dense layers": {
+        "family": "qwen3_moe",
+        "decoder_sparse_step": 2,
+        "attention_bias": True,
+        "norm_topk_prob": False,
+        "use_sliding_window": True,
+        "sliding_window": 6,
+    },
+    "olmoe with biases": {"family": "olmoe", "attention_bias": True, "norm_topk_prob": True},
+    "granite with biases": {
+        "family": "granitemoe",
+        "attention_bias": True,
+        "tie_word_embeddings": False,
+    },
+    "plain glm": {
+        "family": "glm4_moe",
+        "n_group": 1,
+        "topk_group": 1,
+        "norm_topk_prob": False,
+        "use_qk_norm": False,
+        "attention_bias": False,
+        "first_k_dense_replace": 0,
+        "partial_rotary_factor": 0.8,
+    },
+    "llama with biases": {"family": "llama", "attention_bias": True, "mlp_bias": True},
+    "llama 3": {"family": "llama", "rope_parameters": LLAMA3_ROPE, "tie_word_embeddings": True},
+}
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_logits(shape):
+    model = reference.load_model(reference.save_model(**SHAPES[shape]))
+    ids = random_ids(301, model.config.vocab_size)
+    want = model(input_ids=torch.from_numpy(ids)[None]).logits[0]
+    assert want.std() > 0.3
+    assert (reference.our_logits("start", ids) - want).abs().max() < 1e-4
+
+
+def check_gradients(changes, balance, length=83, batch=5, micro_batch=2):
+    """After one step of SGD, its momentum is the gradient itself."""
+    model = reference.load_model(reference.save_model(**changes))
+    ids = random_ids(batch * length + 1, model.config.vocab_size)
+    np.save("ids.npy", ids)
+    rows = reference.sequences(ids, length, range(batch))
+    loss, balance_loss = reference.accumulate(model, rows, micro_batch, balance, 0.5)
+    want = reference.gradients_of(model)
+
+    train(
+        {"model.config": None, "model.from": "start", "data.seq_len": length},
+        "data.shuffle=false",
+        f"train={{steps: 1, global_batch: {batch}, micro_batch: {micro_batch}}}",
+        "optimizer={name: sgd, lr: 1, momentum: 0.5, clip: 0, weight_decay: 0}",
+        f"router={{balance: {balance}, balance_weight: 0.5}}",
+    )
+    gradients = tensors(stem="optimizer/momentum_buffer")
+    reference.assert_each_close(gradients, want, 1e-4)
+    start, end = tensors("start"), tensors()
+    assert all(torch.equal(end[name], start[name] - gradients[name]) for name in want)
+    assert start.keys() == end.keys()
+
+    (line,) = metrics()
+    norm = torch.cat([gradient.flatten() for gradient in want.values()]).norm().item()
+    assert line["loss"] == pytest.approx(loss, abs=1e-5)
+    assert line["balance_loss"] == pytest.approx(balance_loss, abs=1e-5)
+    assert line["grad_norm"] == pytest.approx(norm, rel=1e-5)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_gradients(shape):
+    check_gradients(SHAPES[shape], "layer")
+
+
+@pytest.mark.parametrize("balance", ["first_choice", "pooled", "none"])
+@pytest.mark.parametrize("family", ["mixtral", "qwen2_moe"])
+def test_gradients_with_other_balance_losses(family, balance):
+    check_gradients({"family": family}, balance)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_transformers_opens_what_a_random_start_learns(family):
+    train({"model.config": {**FAMILIES[family], "initializer_range": 0.15}})
+    model = reference.load_model("out/latest")
+    ids = random_ids(40)
+    want = model(input_ids=torch.from_numpy(ids)[None]).logits[0]
+    assert (reference.our_logits("out", ids) - want).abs().max() < 1e-4
+    described = json.loads(moiety("inspect", "out", "--json").stdout)
+    assert described["parameters"] == model.num_parameters()
+
+
+def test_a_random_start_is_as_transformers_makes_it():
+    train({"model.config": FAMILIES["glm4_moe"], "train.steps": 0})
+    for name, value in tensors().items():
+        if value.ndim == 1:
+            assert (value == (not name.endswith("bias"))).all(), name
+        else:
+            assert 0.016 < value.std() < 0.024, name
+
+    train({"model.config": FAMILIES["granitemoe"], "train.steps": 0, "output.dir": "granite"})
+    stacked = tensors("granite/latest")["model.layers.0.block_sparse_moe.input_linear.weight"]
+    assert len(stacked.flatten(0, 1).unique(dim=0)) == 5 * 2 * 27
+
+
+def test_biases_and_gains_do_not_decay():
+    reference.save_model(family="llama", attention_bias=True, mlp_bias=True)
+    settings = {"model.config": None, "model.from": "start", "train.steps": 1}
+    train(settings)
+    train(settings, "optimizer.weight_decay=0", "output.dir=undecayed")
+    undecayed = tensors("undecayed/latest")
+    for name, value in tensors().items():
+        assert value.equal(undecayed[name]) == (value.ndim == 1), name
+
+
+def test_gradients_when_the_loss_takes_several_chunks():
+    check_gradients({"vocab_size": 40009, "tie_word_embeddings": True}, "layer", 215, 4, 4)
+
+
+def test_gradients_of_single_tokens():
+    check_gradients({"num_hidden_layers": 1, "num_experts_per_tok": 3}, "layer", 2, 3, 1)
+
+
+def test_the_models_own_balance_weight_is_the_default():
+    reference.save_model(router_aux_loss_coef=0.25)
+    settings = {"model.config": None, "model.from": "start"}
+    train(settings)
+    train(settings, "output.dir=same", "router.balance_weight=0.25")
+    train(settings, "output.dir=other", "router.balance_weight=0.01")
+    norms = [metrics(folder)[0]["grad_norm"] for folder in ("out", "same", "other")]
+    assert norms[0] == norms[1] != norms[2]

@@ -1,0 +1,218 @@
+"""Training on JSON Lines: packed texts, prompts with completions, epochs, and the cache of ids."""
+
+import gzip
+import json
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+import reference
+import torch
+import torch.nn.functional as F
+from launch import the_error, train_on
+from support import (
+    ODD_MODEL,
+    RELEASE,
+    flip,
+    metrics,
+    moiety,
+    random_ids,
+    record,
+    refused,
+    results,
+    tensors,
+    train,
+    write_examples,
+    write_records,
+    write_run,
+)
+from test_scenarios import MODEL, RUN, SGD, assert_equal_on, gradients, router
+from tokenizers import Tokenizer, models, pre_tokenizers, processors, trainers
+
+TEXTS = [f"Number {n} is {'even' if n % 2 == 0 else 'odd'}, naïvely. " * (n % 4) for n in range(40)]
+EXAMPLES = {**RUN, **SGD, "data.train": "examples.jsonl"}
+BY_EPOCHS = {"train.steps": None, "train.epochs": 1}
+
+
+def save_tokenizer(folder="words"):
+    """It puts <s> before a text, and its end token is </s>."""
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    trainer = trainers.BpeTrainer(special_tokens=["<s>", "</s>"], vocab_size=60, show_progress=False)
+    tokenizer.train_from_iterator(TEXTS, trainer)
+    tokenizer.post_processor = processors.TemplateProcessing("<s> $A", None, [("<s>", 0)])
+    Path(folder).mkdir(exist_ok=True)
+    tokenizer.save(f"{folder}/tokenizer.json")
+    Path(folder, "tokenizer_config.json").write_text('{"eos_token": "</s>"}')
+    return tokenizer
+
+
+def refer(examples):
+    """The loss and gradients of transformers, for pairs of lists of ids."""
+    model = reference.load_model("start")
+    total = torch.zeros((), dtype=torch.float64)
+    for prompt, completion in examples:
+        ids = torch.tensor([*prompt, *completion])
+        logits = model(input_ids=ids[None]).logits[0, len(prompt) - 1 : -1]
+        total = total + F.cross_entropy(logits, ids[len(prompt) :], reduction="sum")
+    loss = total / sum(len(completion) for _, completion in examples)
+    loss.backward()
+    return loss.item(), reference.gradients_of(model)
+
+
+def write_pairs(pairs):
+    write_records("examples.jsonl", [{"prompt": a, "completion": b} for a, b in pairs])
+
+
+@pytest.mark.parametrize("empty", [[], [("no answer", "")], [("", ""), ("x", "")]])
+def test_the_loss_is_the_sum_over_all_targets_however_they_are_split(empty):
+    reference.save_model(**MODEL)
+    pairs = [("a question", "ok"), ("q", "fourteen bytes"), *empty]
+    write_pairs(pairs)
+    loss, want = refer([(list(a.encode()), list(b.encode())) for a, b in pairs[:2]])
+    settings = {**EXAMPLES, "train.global_batch": len(pairs), "router.balance": "none"}
+    train(settings, f"train.micro_batch={len(pairs)}", "output.dir=together")
+    assert_equal_on([(2, {"ep": 1}), (2, {"ep": 2})], {**settings, "train.micro_batch": 1})
+    for folder in ("together", "out"):
+        (line,) = metrics(folder)
+        assert (line["targets"], line["loss"]) == (16, pytest.approx(loss, abs=1e-5))
+        reference.assert_each_close(gradients(folder), want, 1e-4)
+
+
+def test_a_step_with_no_target_at_all_is_ordinary():
+    write_pairs([("no answer", ""), ("", ""), ("one", "two")])
+    train({"data.train": "examples.jsonl", "train.global_batch": 1, "data.shuffle": False})
+    assert [line["targets"] for line in metrics()] == [0, 0, 3]
+    assert [line["loss"] for line in metrics()[:2]] == [0, 0]
+    assert not any("skipped" in line for line in metrics())
+
+
+def test_padding_counts_nowhere():
+    write_pairs([("abcd", "efghijk")])
+    for length, pad in [(16, 0), (64, 7)]:
+        reference.save_model(**MODEL, pad_token_id=pad)
+        train(EXAMPLES, f"data.seq_len={length}", "train.global_batch=1", f"output.dir=to-{length}")
+    (short,), (long,) = metrics("to-16"), metrics("to-64")
+    assert [sum(layer) for layer in long["expert_load"]] == [20, 20]
+    assert short["balance_loss"] == long["balance_loss"]
+    assert gradients("to-16")[router(0)].equal(gradients("to-64")[router(0)])
+    with reference.routers_watched(model := reference.load_model("start")) as seen:
+        model(input_ids=torch.tensor([list(b"abcdefghij")]))
+    want = reference.router_losses(model, seen, "layer")[0].item()
+    assert long["balance_loss"] == pytest.approx(want, rel=1e-5)
+
+
+def test_a_completion_is_followed_by_the_end_token_and_cut_at_the_length():
+    reference.save_model(**MODEL)
+    tokenizer = save_tokenizer("start")
+    pairs = [("Number 3 is", " odd"), ("Number 12 is", TEXTS[3])]
+    write_pairs(pairs)
+    ids = [(tokenizer.encode(a).ids, [*tokenizer.encode(b).ids[1:], 1]) for a, b in pairs]
+    loss, want = refer([(prompt, rest[: 17 - len(prompt)]) for prompt, rest in ids])
+    done = train({**EXAMPLES, "train.global_batch": 2, "router.balance": "none"})
+    assert "1 of the 2 examples in data.train are longer" in done.stderr
+    reference.assert_each_close(gradients(), want, 1e-4)
+
+    done = moiety("eval", "start", "--data", "examples.jsonl", "--seq-len", 16, "--json")
+    assert "1 examples are longer" in done.stderr
+    assert json.loads(done.stdout)["loss"] == pytest.approx(loss, abs=1e-5)
+    refused("train", "run.yaml", "data.seq_len=2", saying=["nothing to predict", "data.seq_len"])
+
+
+def test_texts_are_packed_with_the_end_token_and_a_random_start_suits_its_tokenizer():
+    tokenizer = save_tokenizer()
+    lines = "".join(json.dumps({"text": text}) + "\n" for text in TEXTS)
+    Path("Texts é.JSONL.GZ").write_bytes(gzip.compress(lines.encode()))
+    np.save("ids.npy", [i for text in TEXTS for i in [*tokenizer.encode(text).ids, 1]])
+    model = {key: value for key, value in ODD_MODEL.items() if key != "vocab_size"}
+    settings = {"model.config": model, "data.tokenizer": "words"}
+    train(settings, "output.dir=from-ids")
+    train({**settings, "data.train": "Texts é.JSONL.GZ"})
+    assert results() == results("from-ids")
+    config = reference.load_model("out/latest").config
+    assert (config.vocab_size, config.eos_token_id) == (tokenizer.get_vocab_size(), 1)
+
+    small = ["model.config.vocab_size=20", "output.dir=small"]
+    refused("train", "run.yaml", *small, saying=["Texts é", "vocabulary is 20", "vocab_size"])
+
+
+def test_an_epoch_uses_every_record_once():
+    """Record i is the only one with its letter, so plain SGD moves that embedding once an epoch."""
+    write_pairs([(chr(65 + i), "z") for i in range(11)])
+    reference.save_model(**MODEL)
+    settings = {**EXAMPLES, **BY_EPOCHS, "optimizer.momentum": 0, "optimizer.lr": 0.1}
+    settings |= {"data.shuffle": True, "output.save_every": 1, "output.keep": 0}
+    train(settings, "train={epochs: 2, global_batch: 4}")
+    folders = ["start", *(f"out/step-00000{step}" for step in range(1, 7))]
+    tables = torch.stack([tensors(folder)["model.embed_tokens.weight"] for folder in folders])
+    taken = [moved.any(1).nonzero().flatten().tolist() for moved in tables.diff(dim=0) != 0]
+    assert [len(step) for step in taken] == [line["targets"] for line in metrics()] == [4, 4, 3] * 2
+    for epoch in (taken[:3], taken[3:]):
+        assert sorted(i for step in epoch for i in step) == list(range(65, 76))
+    assert taken[:3] != taken[3:]
+
+    again = ["train", "run.yaml", "train={epochs: 2, global_batch: 4}"]
+    assert "raise train.epochs" in moiety(*again).stderr
+    moiety(*again, "train.epochs=3")
+    assert (record()["step"], record()["data_position"]) == (9, 33)
+    refused("train", "run.yaml", "train={steps: 12, global_batch: 4}", saying=["train.epochs was"])
+    refused(*again, "train.steps=12", saying=["train.epochs and train.steps", "keep one"])
+
+
+@pytest.mark.parametrize("tail", [0, 5])
+def test_a_short_last_batch_leaves_a_rank_empty(tail):
+    reference.save_model(**MODEL)
+    np.save("ids.npy", random_ids(9 * 16 + 1 + tail))
+    settings = {**RUN, **BY_EPOCHS, "router.capacity_factor": 1.25, "train.micro_batch": 4}
+    assert_equal_on([(2, {"ep": 2})], settings)
+    assert [line["tokens"] for line in metrics()] == [128, 16 + tail]
+
+
+def cached(folder="out/tokens"):
+    return {path.name: path.stat().st_mtime_ns for path in Path(folder).iterdir()}
+
+
+def test_ranks_tokenize_once_and_again_only_what_has_changed():
+    save_tokenizer()
+    Path("a.txt").write_text("".join(TEXTS))
+    write_examples("examples.jsonl", 9)
+    settings = {"data.train": ["a.txt", "examples.jsonl"], "data.tokenizer": "words"}
+    assert train_on(3, settings, "train.stop_at=1").stderr.count("tokenized") == 1
+    first = cached()
+    assert len(first) == 2
+    assert "tokenized" not in train_on(2, settings, "train.stop_at=2").stderr
+    assert cached() == first
+
+    flip(Path("out/tokens", min(first)), 3)
+    assert "tokenized" in train(settings).stderr
+    assert "tokenized" not in train(settings, "data.cache=out/tokens", "output.dir=other").stderr
+    assert results() == results("other")
+
+    times = os.stat("a.txt")
+    Path("a.txt").write_text("".join(TEXTS).replace("3", "4"))
+    os.utime("a.txt", ns=(times.st_atime_ns, times.st_mtime_ns))
+    refused("train", "run.yaml", "train.steps=4", saying=["data.train was"])
+
+
+def test_ranks_wait_past_their_time_out_while_tokenizing_gets_on():
+    save_tokenizer()
+    member = gzip.compress(("".join(TEXTS) * 500).encode())
+    Path("long.txt.gz").write_bytes(member * 150)
+    Path("bad.jsonl").write_text('{"text": "a"}\n{"txt": "b"}\n')
+    settings = {"data.train": ["long.txt.gz", "bad.jsonl"], "data.tokenizer": "words"}
+    done = train_on(2, settings, "parallel={timeout: 2, threads: 1}", status=2, program=RELEASE)
+    assert "bad.jsonl:2" in the_error(done)
+
+
+def test_a_bad_record_leaves_nothing_behind(tmp_path):
+    Path("bad.jsonl").write_text('{"text": "a"}\n\n{"text": 3}\n')
+    refused("train", write_run({"data.train": "bad.jsonl"}), saying=["data.train", "bad.jsonl:3"])
+    assert not Path("out").exists()
+
+    reference.save_model()
+    Path("scratch").mkdir()
+    env = {"TMPDIR": str(tmp_path / "scratch")}
+    refused("eval", "start", "--data", "bad.jsonl", env=env, saying=["bad.jsonl:3"])
+    moiety("eval", "start", "--data", write_examples("good.jsonl", 5), env=env)
+    assert not list(Path("scratch").iterdir())

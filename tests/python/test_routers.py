@@ -1,0 +1,174 @@
+"""What a router does in training: drops, noise, jitter, the z loss, the selection bias, its log."""
+
+import ctypes
+
+import numpy as np
+import pytest
+import reference
+import torch
+from launch import train_on
+from support import (
+    FAMILIES,
+    metrics,
+    random_ids,
+    refused,
+    results,
+    tensors,
+    train,
+    write_run,
+)
+from test_scenarios import LENGTH, RUN, SGD, gradients
+from test_tutel import admitted
+
+BIAS = "model.layers.{}.mlp.gate.e_score_correction_bias"
+
+
+def compare(model, settings, micro_batch=8, balance="layer", z_weight=0):
+    """One step of ours and of transformers' model, whatever has been hooked into that."""
+    np.save("ids.npy", random_ids(2000))
+    rows = reference.sequences(np.load("ids.npy"), LENGTH, range(8))
+    losses = reference.accumulate(model, rows, micro_batch, balance, 0.01, z_weight)
+    train({**RUN, **SGD, "train.micro_batch": micro_batch, "router.balance": balance, **settings})
+    reference.assert_each_close(gradients(), reference.gradients_of(model), 1e-4)
+    (line,) = metrics()
+    logged = [line[key] for key in ("loss", "balance_loss", "z_loss")[: len(losses)]]
+    assert logged == pytest.approx(losses, rel=1e-5)
+    return line
+
+
+@pytest.mark.parametrize("family", ["mixtral", "glm4_moe"])
+def test_the_z_loss(family):
+    model = reference.load_model(reference.save_model(family=family))
+    compare(model, {"router.z_weight": 0.3}, 3, z_weight=0.3)
+
+
+@pytest.mark.parametrize(("factor", "order"), [(1, "token"), (0.6, "priority"), (0.01, "token")])
+def test_drops_belong_to_a_micro_batch(factor, order):
+    model = reference.load_model(reference.save_model(family="qwen2_moe"))
+    dropped = []
+
+    def drop(_, __, out):
+        logits, gates, choice = out
+        kept = admitted(logits.softmax(1), choice, factor, order == "priority")
+        dropped.append((~kept).sum().item())
+        return logits, gates * kept, choice
+
+    for router in reference.routers_of(model):
+        router.register_forward_hook(drop)
+    line = compare(model, {"router.capacity_factor": factor, "router.drop_order": order}, 3)
+    assert line["dropped"] == sum(dropped) > 0
+    assert [sum(layer) for layer in line["expert_load"]] == [2 * 8 * LENGTH] * 2
+
+
+def philox(key, *counter):
+    """NumPy's steps its counter before it draws."""
+    number = sum(int(word) << 64 * i for i, word in enumerate(counter))
+    key = np.array(key, np.uint64)
+    return np.random.Philox(key=key, counter=(number - 1) % 2**256).random_raw(4)
+
+
+def drawn_words(layer, site, count):
+    """For each token of the first step, as docs/numerics.md describes them."""
+    xxh64 = ctypes.CDLL("libxxhash.so.0").XXH64
+    xxh64.restype = ctypes.c_uint64
+    key = [0, xxh64(b"blocks", ctypes.c_size_t(6), ctypes.c_uint64(0))]
+    for number in (layer, site):
+        key = philox(key, number, 0, 2**64 - 1)[:2]
+    keys = [philox(key, *divmod(token, LENGTH), 2**64 - 1)[:2] for token in range(8 * LENGTH)]
+    words = np.array([[philox(key, i) for i in range(-(-count // 8))] for key in keys])
+    return words.reshape(len(keys), -1).view(np.uint32).astype(np.float64)
+
+
+def test_jitter_multiplies_the_layers_input_as_in_transformers():
+    model = reference.load_model(reference.save_model(router_jitter_noise=0.3))
+    for number, layer in enumerate(model.model.layers):
+        uniform = torch.from_numpy(drawn_words(number, 0, 38)[:, :38] / 2**32)
+        factors = (0.7 + 0.6 * uniform).view(8, LENGTH, 38)
+        layer.mlp.register_forward_pre_hook(lambda _, inputs, by=factors: inputs[0] * by)
+    compare(model, {})
+
+
+def test_noise_is_added_to_the_logits_as_in_tutel():
+    model = reference.load_model(reference.save_model())
+
+    def disturb(noise):
+        def hook(_, __, out):
+            logits = out[0] + 2 / 5 * noise
+            gates, choice = logits.softmax(1).topk(2)
+            return logits, gates / gates.sum(1, keepdim=True), choice
+
+        return hook
+
+    for number, router in enumerate(reference.routers_of(model)):
+        words = drawn_words(number, 1, 5)
+        radius = np.sqrt(-2 * np.log((words[:, 1::2] + 0.5) / 2**32))
+        turned = radius * np.exp(2j * np.pi * words[:, ::2] / 2**32)
+        normals = np.ascontiguousarray(turned).view(np.float64)[:, :5]
+        router.register_forward_hook(disturb(torch.from_numpy(normals)))
+    compare(model, {"router.noise": 2})
+
+
+def test_validation_neither_drops_nor_draws_and_each_step_draws_anew():
+    reference.save_model(router_jitter_noise=0.3)
+    np.save("ids.npy", random_ids(8 * LENGTH + 1))
+    still = {**RUN, "optimizer.lr": 0, "train.steps": 2, "data.valid": "ids.npy"}
+    train(still, "router={capacity_factor: 0.5, noise: 3}")
+    train(still, "router.jitter=0", "output.dir=plain")
+    rough, plain = metrics(), metrics("plain")
+    assert rough[1]["valid_loss"] == plain[1]["valid_loss"] == plain[0]["loss"]
+    assert len({rough[0]["loss"], rough[1]["loss"], plain[0]["loss"]}) == 3
+
+
+def test_the_logged_load_is_transformers_choice_and_the_bias_moves_against_it():
+    model = reference.load_model(reference.save_model(family="glm4_moe"))
+    with reference.routers_watched(model) as seen:
+        line = compare(model, {"router.bias_rate": 0.25}, balance="bias")
+    loads = [choice.flatten().bincount(minlength=9) for _, choice in seen]
+    assert line["expert_load"] == [load.tolist() for load in loads]
+    assert line["dropped"] == 0
+    for layer, load in enumerate(loads, 1):
+        moved = tensors("start")[BIAS.format(layer)] + 0.25 * (load.sum() - 9 * load).sign()
+        assert tensors()[BIAS.format(layer)].equal(moved)
+
+
+def test_the_bias_evens_out_a_lopsided_router():
+    reference.save_model(family="glm4_moe")
+    train({**RUN, "train.steps": 40, "optimizer.lr": 0}, "router={balance: bias, bias_rate: 0.01}")
+    spread = [np.std(line["expert_load"]) for line in metrics()]
+    assert np.mean(spread[-5:]) < 0.5 * spread[0]
+
+
+@pytest.mark.parametrize("balance", ["layer", "bias"])
+def test_recomputation_counts_nothing_twice(balance):
+    reference.save_model(family="glm4_moe", num_experts_per_tok=2)
+    settings = {**RUN, **SGD, "router.balance": balance, "train.micro_batch": 4}
+    train(settings)
+    train(settings, "parallel.recompute=true", "output.dir=again")
+    assert results("again") == results()
+    assert [sum(layer) for layer in metrics()[0]["expert_load"]] == [256, 256]
+    assert tensors()[BIAS.format(1)].equal(tensors("start")[BIAS.format(1)]) == (balance != "bias")
+
+
+def test_a_restart_in_the_warm_up_keeps_the_biases():
+    settings = {"model.config": FAMILIES["glm4_moe"], "router.balance": "bias"}
+    settings |= {"train.steps": 20, "optimizer.warmup": 15, "optimizer.ema": 0.9}
+    train(settings, "output.dir=straight")
+    train_on(2, settings, "parallel.ep=2", "train.stop_at=10")
+    train_on(2, settings, "parallel.ep=2")
+    assert results() == results("straight")
+    assert tensors()[BIAS.format(2)].any()
+    assert tensors()[BIAS.format(2)].equal(tensors(stem="ema/model")[BIAS.format(2)])
+
+
+def test_a_skipped_update_leaves_the_biases():
+    settings = {"model.config": FAMILIES["glm4_moe"], "router.balance": "bias", "train.steps": 3}
+    train({**settings, **SGD, "optimizer.lr": 1e30, "output.save_every": 1})
+    assert metrics()[2]["skipped"]
+    assert tensors()[BIAS.format(1)].equal(tensors("out/step-000002")[BIAS.format(1)])
+
+
+def test_what_a_checkpoint_has_no_place_for_is_refused():
+    refused("train", write_run(), "router.balance=bias", saying=["bias", "mixtral", "no place"])
+    refused("train", "run.yaml", "router.gate=cosine", saying=["cosine", "mixtral", "no place"])
+    write_run({"model.config": FAMILIES["glm4_moe"], "model.freeze": ["*.gate.*"]})
+    refused("train", "run.yaml", "router.balance=bias", saying=["model.freeze"])
