@@ -120,17 +120,20 @@ static moiety_status suit_config_to_tokenizer(run_inputs *in, const moiety_run *
                                               text_list *notes, moiety_error *err)
 {
     text_encoder *e = NULL;
-    moiety_status status = in->starts_random ? encoder_open(&e, &in->tokenizer, -1, err) : MOIETY_OK;
+    moiety_status status =
+        in->starts_random ? encoder_open(&e, &in->tokenizer, -1, err) : MOIETY_OK;
     if (!e) return status == MOIETY_BAD_INPUT ? MOIETY_OK : status;
     const long long ids = encoder_id_count(e), end = e->end;
     const bool is_bytes = in->tokenizer.kind != TOKENIZER_OTHER;
     encoder_free(e);
     if (!json_object_get(in->config.values, "vocab_size"))
-        status = text_list_add(notes, err, "the model's config leaves out vocab_size; taking %lld, for %s",
-                               ids, is_bytes ? "bytes" : "the tokenizer");
+        status = text_list_add(notes, err,
+                               "the model's config leaves out vocab_size; taking %lld, for %s", ids,
+                               is_bytes ? "bytes" : "the tokenizer");
     if (!status) status = add_if_left_out(in, run, "vocab_size", json_integer(ids), err);
     if (!status)
-        status = add_if_left_out(in, run, "eos_token_id", is_bytes || end < 0 ? json_null() : json_integer(end), err);
+        status = add_if_left_out(in, run, "eos_token_id",
+                                 is_bytes || end < 0 ? json_null() : json_integer(end), err);
     if (!status) status = add_if_left_out(in, run, "bos_token_id", json_null(), err);
     return status ? status : add_if_left_out(in, run, "pad_token_id", json_null(), err);
 }

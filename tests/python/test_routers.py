@@ -7,6 +7,7 @@ import pytest
 import reference
 import torch
 from launch import train_on
+from safetensors.torch import save_file
 from support import (
     FAMILIES,
     metrics,
@@ -132,10 +133,13 @@ def test_the_logged_load_is_transformers_choice_and_the_bias_moves_against_it():
 
 
 def test_the_bias_evens_out_a_lopsided_router():
-    reference.save_model(family="glm4_moe")
-    train({**RUN, "train.steps": 40, "optimizer.lr": 0}, "router={balance: bias, bias_rate: 0.01}")
-    spread = [np.std(line["expert_load"]) for line in metrics()]
-    assert np.mean(spread[-5:]) < 0.5 * spread[0]
+    weights = tensors(reference.save_model(family="glm4_moe"))
+    weights[BIAS.format(1)][:3] = 0.6
+    save_file(weights, "start/model.safetensors")
+    train({**RUN, "train.steps": 60, "optimizer.lr": 0}, "router={balance: bias, bias_rate: 0.01}")
+    favoured = [sum(line["expert_load"][0][:3]) / (3 * 8 * LENGTH) for line in metrics()]
+    assert favoured[0] > 0.75
+    assert np.mean(favoured[-10:]) == pytest.approx(1 / 3, abs=0.05)
 
 
 @pytest.mark.parametrize("balance", ["layer", "bias"])

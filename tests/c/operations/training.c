@@ -43,7 +43,8 @@ static void train_family(trial *t, const model_spec *spec, router_training train
     if (network_init(&net, spec, NULL, ALONE, NULL) ||
         shards_init(&weights, t->dev, &net, 1, NULL) ||
         optimizer_init(&o, &settings, &weights, NULL) ||
-        runner_plan(&r, &net, (runner_limits){true, SEQUENCES, LENGTH, .routing = training}, NULL) ||
+        runner_plan(&r, &net, (runner_limits){true, SEQUENCES, LENGTH, .routing = training},
+                    NULL) ||
         runner_allocate(&r, t->dev, NULL))
         abort();
     store_randomise(&weights.values, 5);

@@ -5,7 +5,10 @@
 #include "compute/cpu/kernels/row.h"
 #include "compute/cpu/kernels/share.h"
 
-enum { PIECE = 256 }; /* columns that a task sums */
+enum {
+    PIECE = 256,   /* columns that a task sums */
+    RUN_ROWS = 64, /* are summed by themselves first, which rounds less than one long chain */
+};
 
 typedef struct {
     matrices w;
@@ -17,17 +20,21 @@ typedef struct {
 static void sum_pieces(const void *job, int64_t begin, int64_t end, void *scratch)
 {
     const bias_job *j = job;
-    float *sum = scratch;
+    float *sum = scratch, *run = sum + PIECE;
     for (int64_t task = begin; task < end; task++) {
         const int64_t matrix = task / j->pieces, col = task % j->pieces * PIECE;
         const weight *bias = &j->w.biases[matrix * j->w.parts + j->part];
         const row_span span = span_of(j->w, matrix, j->dy.from.rows);
         const int64_t cols = min_i64(PIECE, bias->value.cols - col);
         if (!sink_wanted(bias->grad)) continue;
-        memset(sum, 0, (size_t)cols * sizeof *sum);
-        for (int64_t row = span.begin; row < span.begin + span.count; row++)
-            row_add_scaled(sum, picked_row(j->dy, row) + j->dy_col + col,
-                           j->w.bias_gate ? j->w.bias_gate[row] : 1, sum, cols);
+        memset(sum, 0, sizeof(float[2][PIECE]));
+        for (int64_t i = 1, row = span.begin; i <= span.count; i++, row++) {
+            row_add_scaled(run, picked_row(j->dy, row) + j->dy_col + col,
+                           j->w.bias_gate ? j->w.bias_gate[row] : 1, run, cols);
+            if (i % RUN_ROWS && i < span.count) continue;
+            row_add(sum, sum, run, cols);
+            memset(run, 0, (size_t)cols * sizeof *run);
+        }
         ISA(share_report)(bias->grad, ISA(share_add)(bias->grad, col, sum, cols, vec_zero()));
     }
 }
