@@ -191,8 +191,8 @@ typedef struct moiety_sampling {
     uint64_t seed;
 } moiety_sampling;
 
-/* Receives each new token and its `size` bytes of text, which need not be whole characters.
- * Returns false to stop. */
+/* Receives each new token and its `size` bytes of text, which need not be whole characters, and are
+ * none for a token that waits for the next. Returns false to stop. */
 typedef bool (*moiety_token_callback)(void *user, int32_t id, const char *text, size_t size);
 
 /* Continues `prompt` until `max_tokens`, the model's end token, or the callback says stop. */
@@ -246,8 +246,9 @@ MOIETY_API int64_t moiety_model_tensor(const moiety_model *model, const char *na
 /* ---- Text ---- */
 
 /* Writes the token ids of the files that `data` names by path or glob to a .npy file, which appears
- * whole or not at all. `tokenizer` is "bytes", a tokenizer.json or its folder. `threads` is 0 for
- * every available core. `report`, which may be NULL, hears how many bytes of the files are done.
+ * whole or not at all. `tokenizer` is "bytes", a tokenizer.json, its folder or a model's name in
+ * the local hub cache. `threads` is 0 for every available core. `report`, which may be NULL, hears
+ * how many bytes of the files are done.
  * `*json` is what `moiety tokenize` prints with --json; free() it. */
 MOIETY_API moiety_status moiety_tokenize(char **json, const char *tokenizer,
                                          const char *const *data, size_t data_count, const char *to,

@@ -3,6 +3,7 @@
 
 #include "base/checksum.h"
 #include "base/file.h"
+#include "base/hub.h"
 #include "base/integer.h"
 #include "formats/encoding.h"
 #include "formats/json.h"
@@ -126,12 +127,23 @@ static moiety_status recognise(tokenizer *t, const char *path, moiety_error *err
     return status;
 }
 
+/* Text is kept as plain UTF-8, which is all that transformers reads. What is not text stays. */
 static moiety_status read_file(tokenizer *t, const char *name, const char *path, moiety_error *err)
 {
     enum { LARGEST_FILE = 256 << 20 };
-    const int i = t->file_count++;
-    t->files[i].name = name;
-    return file_read_all(path, LARGEST_FILE, &t->files[i].bytes, &t->files[i].size, err);
+    tokenizer_file *file = &t->files[t->file_count++];
+    file->name = name;
+    const moiety_status status = file_read_all(path, LARGEST_FILE, &file->bytes, &file->size, err);
+    byte_buffer text = {0};
+    if (status || name == file_names[1] ||
+        transcode_all(&text, file->bytes, file->size, path, NULL)) {
+        const moiety_status memory = buffer_status(&text, err);
+        buffer_free(&text);
+        return status ? status : memory;
+    }
+    free(file->bytes);
+    *file = (tokenizer_file){name, text.bytes, text.size};
+    return MOIETY_OK;
 }
 
 /* Adds those of the files from `first` to `last` in file_names that the folder has. */
@@ -159,6 +171,22 @@ moiety_status tokenizer_read(tokenizer *t, const char *path, moiety_error *err)
     status = read_files(t, path, 0, MAX_TOKENIZER_FILES - 1, err);
     return status || !t->file_count ? status
                                     : recognise(t, path_join(path, file_names[0]).text, err);
+}
+
+moiety_status tokenizer_read_named(tokenizer *t, const char *name, moiety_error *err)
+{
+    *t = (tokenizer){strcmp(name, "bytes") == 0 ? TOKENIZER_BYTES : TOKENIZER_NONE};
+    if (t->kind == TOKENIZER_BYTES) return MOIETY_OK;
+    const file_path path = hub_resolve(name);
+    const moiety_status status =
+        path_exists(path.text) ? tokenizer_read(t, path.text, err) : MOIETY_OK;
+    if (status || t->kind != TOKENIZER_NONE) return status;
+    error_set(
+        err,
+        "there is no tokenizer at %s; use bytes, or the path of a tokenizer.json or its folder",
+        path.text);
+    hub_append_mend(path.text, err);
+    return MOIETY_BAD_INPUT;
 }
 
 moiety_status tokenizer_add(tokenizer *t, const char *name, const void *bytes, size_t size,
@@ -204,20 +232,6 @@ static moiety_status write_and_release(json_t *value, const char *folder, const 
 }
 
 /* transformers reads only UTF-8 without a mark. What is not text goes as it is. */
-static moiety_status write_file(const tokenizer_file *file, const char *folder, moiety_error *err)
-{
-    byte_buffer text = {0};
-    const bool clean = file->name != file_names[1] &&
-                       transcode_all(&text, file->bytes, file->size, file->name, NULL) == MOIETY_OK;
-    moiety_status status = buffer_status(&text, err);
-    if (!status)
-        status =
-            file_write_all(path_join(folder, file->name).text, clean ? text.bytes : file->bytes,
-                           clean ? text.size : file->size, err);
-    buffer_free(&text);
-    return status;
-}
-
 moiety_status tokenizer_write(const tokenizer *t, const char *folder, moiety_error *err)
 {
     if (t->kind == TOKENIZER_NONE) return MOIETY_OK;
@@ -225,7 +239,8 @@ moiety_status tokenizer_write(const tokenizer *t, const char *folder, moiety_err
     if (t->kind == TOKENIZER_BYTES)
         status = write_and_release(byte_tokenizer(), folder, file_names[0], err);
     for (int i = 0; !status && t->kind == TOKENIZER_OTHER && i < t->file_count; i++)
-        status = write_file(&t->files[i], folder, err);
+        status = file_write_all(path_join(folder, t->files[i].name).text, t->files[i].bytes,
+                                t->files[i].size, err);
 
     /* Without this, transformers takes the model family's tokenizer class and its special tokens.
      */

@@ -29,6 +29,9 @@ typedef struct {
  * tokenizer.json, those beside it that name its end token. */
 moiety_status tokenizer_read(tokenizer *t, const char *path, moiety_error *err);
 
+/* The one that a user names: `bytes`, a path, or a model in the hub's cache. Refuses none. */
+moiety_status tokenizer_read_named(tokenizer *t, const char *name, moiety_error *err);
+
 /* Adds a copy of one file, and leaves the kind to the caller. */
 moiety_status tokenizer_add(tokenizer *t, const char *name, const void *bytes, size_t size,
                             moiety_error *err);

@@ -1,5 +1,6 @@
 /* Writing the ids of files to a .npy file. */
 #include "base/folder.h"
+#include "base/hub.h"
 #include "base/machine.h"
 #include "compute/device.h"
 #include "formats/json.h"
@@ -41,17 +42,14 @@ static moiety_status read_fallback_end(int64_t *end, const char *name, moiety_er
     return status;
 }
 
-static moiety_status open_encoder(text_encoder **out, const char *name, moiety_error *err)
+static moiety_status open_encoder(text_encoder **out, const char *named, moiety_error *err)
 {
-    tokenizer t = {TOKENIZER_BYTES};
+    tokenizer t;
     int64_t end = -1;
-    if (strcmp(name, "bytes") == 0) return encoder_open(out, &t, end, err);
-    t.kind = TOKENIZER_NONE;
-    moiety_status status = path_exists(name) ? tokenizer_read(&t, name, err) : MOIETY_OK;
-    if (!status && t.kind == TOKENIZER_NONE)
-        status =
-            REFUSE(err, "no tokenizer is at %s; name a tokenizer.json, its folder, or bytes", name);
-    if (!status) status = read_fallback_end(&end, name, err);
+    const file_path path = hub_resolve(named);
+    const char *name = path.text;
+    moiety_status status = tokenizer_read_named(&t, named, err);
+    if (!status && strcmp(named, "bytes") != 0) status = read_fallback_end(&end, name, err);
     if (!status && (status = encoder_open(out, &t, end, err)))
         error_prefix(err, "%s",
                      strcmp(path_name(name), "tokenizer.json") ? name : path_parent(name).text);

@@ -1,7 +1,6 @@
 /* Reading and checking what a run's settings point at. */
 #include "train/inputs.h"
 
-#include "base/hub.h"
 #include "checkpoint/listing.h"
 #include "checkpoint/model_folder.h"
 #include "data/files.h"
@@ -47,21 +46,7 @@ static moiety_status read_tokenizer(run_inputs *in, const moiety_run *run, moiet
     if (!named && in->copy) return tokenizer_copy(&in->tokenizer, &in->copy->tokenizer, err);
     if (!named)
         return in->starts_random ? MOIETY_OK : tokenizer_read(&in->tokenizer, in->start.text, err);
-    if (strcmp(named, "bytes") == 0) {
-        in->tokenizer.kind = TOKENIZER_BYTES;
-        return MOIETY_OK;
-    }
-    const file_path path = hub_resolve(named);
-    moiety_status status =
-        path_exists(path.text) ? tokenizer_read(&in->tokenizer, path.text, err) : MOIETY_OK;
-    if (!status && in->tokenizer.kind == TOKENIZER_NONE) {
-        status = REFUSE(
-            err,
-            "there is no tokenizer at %s; use bytes, or the path of a tokenizer.json or its folder",
-            path.text);
-        hub_append_mend(path.text, err);
-    }
-    return run_blame(run, "data.tokenizer", status, err);
+    return run_blame(run, "data.tokenizer", tokenizer_read_named(&in->tokenizer, named, err), err);
 }
 
 static moiety_status add_inline_key(run_inputs *in, const moiety_run *run, const char *key,

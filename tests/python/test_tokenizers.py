@@ -217,7 +217,7 @@ def test_what_would_change_ids_is_refused_by_name(name):
 def test_tokenizers_that_are_absent_or_broken():
     Path("a.txt").write_text("a")
     command = ["tokenize", "--tokenizer=words", "a.txt", "-o", "ids.npy"]
-    refused(*command, saying=["no tokenizer is at words"])
+    refused(*command, saying=["no tokenizer at words"])
     Path("words").mkdir()
     Path("words/tokenizer.model").write_bytes(b"\n\x0e")
     refused(*command, saying=["tokenizer.model", "no tokenizer.json", ".npy"])

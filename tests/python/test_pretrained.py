@@ -1,0 +1,73 @@
+"""A real model from the hub, by its name: measured, sampled, upcycled and fine-tuned."""
+
+import json
+from pathlib import Path
+
+import pytest
+import reference
+import torch
+from huggingface_hub import snapshot_download
+from launch import train_on
+from support import RELEASE, ROOT, metrics, moiety, write_records
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PROMPT = "<|im_start|>user\nWhere is Zürich?<|im_end|>\n<|im_start|>assistant\n"
+
+
+@pytest.fixture(scope="module")
+def downloaded():
+    try:
+        return snapshot_download(NAME, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+    except OSError as error:
+        pytest.skip(f"{NAME} cannot be downloaded: {error}")
+
+
+def ours(*arguments):
+    return json.loads(moiety(*arguments, "--json", program=RELEASE).stdout)
+
+
+def theirs(folder):
+    """The loss on text.txt, and the greedy answer to the prompt."""
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    loss = reference.mean_loss(model, tokenizer(Path("text.txt").read_text()).input_ids, 64)
+    prompt = tokenizer(PROMPT, return_tensors="pt")
+    ids = model.generate(**prompt, max_new_tokens=12, do_sample=False)[0, prompt.input_ids.shape[1] :]
+    return loss, tokenizer.decode(ids, skip_special_tokens=True)
+
+
+def assert_agrees(model, loss, answer):
+    measured = ours("eval", model, "--data", "text.txt", "--seq-len", 64)
+    assert measured["loss"] == pytest.approx(loss, abs=1e-4)
+    assert ours("generate", model, "--prompt", PROMPT, "--max-tokens", 12)["text"] == answer
+
+
+def test_from_the_hub_to_a_fine_tuned_mixture(downloaded):
+    Path("text.txt").write_text((ROOT / "README.md").read_text()[:500])
+    loss, answer = theirs(downloaded)
+    assert "Switzerland" in answer
+    assert_agrees(NAME, loss, answer)
+    ours("convert", NAME, "moe", "--experts", 4, "--top-k", 2)
+    assert_agrees("moe", loss, answer)
+
+    sums = [{"prompt": f"{a} and {a % 7} make", "completion": f" [{a + a % 7}]"} for a in range(40)]
+    settings = {
+        "model.config": None,
+        "model.from": "moe",
+        "model.freeze": ["*embed*", "model.layers.?.*", "model.layers.1?.*", "*.2[0-7].*"],
+        "data.train": write_records("train.jsonl", sums[8:]),
+        "data.valid": write_records("valid.jsonl", sums[:8]),
+        "train.steps": None,
+        "train.epochs": 1,
+        "train.global_batch": 8,
+        "train.micro_batch": 4,
+        "train.eval_every": 1,
+        "optimizer.lr": 3e-4,
+    }
+    before = ours("eval", "moe", "--data", "valid.jsonl")["loss"]
+    train_on(2, settings, program=RELEASE)
+    assert before > metrics()[0]["valid_loss"] > metrics()[-1]["valid_loss"]
+    assert_agrees("out", *theirs("out/latest"))
+    for path in Path().rglob("*.safetensors"):
+        path.unlink()
