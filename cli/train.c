@@ -141,6 +141,24 @@ static int fail(moiety_comm *world, moiety_status status, const moiety_error *er
     return exit_status_of(status);
 }
 
+typedef struct {
+    moiety_comm *world;
+    progress_meter meter;
+} tokenizing;
+
+/* It can take hours, and there is nothing to save yet, so a signal ends it at once. */
+static void watch_tokenizing(void *user, int64_t done, int64_t total)
+{
+    tokenizing *t = user;
+    show_megabytes(&t->meter, done, total);
+    if (!signal_received()) return;
+    progress_clear(&t->meter);
+    fprintf(stderr, "moiety: stopped by %s while tokenizing; the files that are done stay cached\n",
+            signal_received());
+    moiety_comm_abort(t->world, EXIT_FAILED);
+    _Exit(EXIT_FAILED);
+}
+
 static int train_on(moiety_comm *world, const words *rest, bool accepts, bool json)
 {
     const bool speaks = moiety_comm_rank(world) == 0;
@@ -151,10 +169,10 @@ static int train_on(moiety_comm *world, const words *rest, bool accepts, bool js
         moiety_run_load(&run, rest->items[0], rest->items + 1, rest->count - 1, &err);
     status = moiety_comm_agree(world, status, &err);
     if (!status && accepts) moiety_run_accept_changes(run);
-    progress_meter meter = progress_start("tokenized MB", 0, 0);
-    if (!status) moiety_run_watch_tokenizing(run, show_megabytes, &meter);
+    tokenizing watched = {world, progress_start("tokenized MB", 0, 0)};
+    if (!status) moiety_run_watch_tokenizing(run, watch_tokenizing, &watched);
     if (!status) status = moiety_trainer_open(&trainer, run, world, &err);
-    progress_clear(&meter);
+    progress_clear(&watched.meter);
     int outcome = status ? fail(world, status, &err) : EXIT_DONE;
     if (!status && (status = take_steps(trainer, world, &err))) {
         fail(world, status, &err);

@@ -105,7 +105,7 @@ static void check_rope_keys(key_reader *r, const char *key, rope_kind kind)
                  {"factor", ROPE_LINEAR},
                  {"low_freq_factor", ROPE_LLAMA3},
                  {"high_freq_factor", ROPE_LLAMA3},
-                 {"original_max_position_embeddings", ROPE_LLAMA3}};
+                 {"original_max_position_embeddings"}};
     const char *name;
     const json_t *value;
     json_object_foreach (key_given(r, key), name, value) {
@@ -153,8 +153,8 @@ void describe_attention(key_reader *r, model_spec *spec)
     read_heads(r, spec);
     read_windows(r, spec);
     read_rope(r, spec);
-    REQUIRE(r, key_number(r, "attention_dropout", 0) == 0, "attention_dropout",
-            ", which this version does not compute; set it to 0");
+    if (!is_unset(key_value(r, "attention_dropout")))
+        spec->attention_dropout = key_number(r, "attention_dropout", 0);
     REQUIRE(r, !family_has(r, "clip_qkv") || is_unset(key_value(r, "clip_qkv")), "clip_qkv",
             ", which this version does not compute; set it to null");
     REQUIRE(r, !json_is_false(key_given(r, "is_causal")), "is_causal",

@@ -90,6 +90,12 @@ moiety_status config_set(model_config *config, const char *key, json_t *value, c
     return status;
 }
 
+const char *config_place(const model_config *config, const char *key)
+{
+    const char *place = json_string_value(json_object_get(config->places, key));
+    return place ? place : config->source ? config->source : "";
+}
+
 json_t *config_defaults(const family *f)
 {
     json_t *all = json_loads(family_common_defaults, 0, NULL);

@@ -50,8 +50,8 @@ static void check_typed_keys(key_reader *r, const family *f)
         for (size_t i = 0; f->count_key && expert_count_keys[i]; i++)
             nearest_offer(&nearest, expert_count_keys[i]);
         if (r->status || (nearest.best && nearest.distance == 0)) continue;
-        r->status =
-            REFUSE(r->err, "%s%s is not a key of this model's config; ", key_place(r, key), key);
+        r->status = REFUSE(r->err, "%s%s is not a key of this model's config; ",
+                           config_place(r->config, key), key);
         if (nearest.best)
             error_append(r->err, "did you mean %s?", nearest.best);
         else

@@ -18,19 +18,13 @@ bool family_has(const key_reader *r, const char *key)
     return json_object_get(r->defaults, key) != NULL;
 }
 
-const char *key_place(const key_reader *r, const char *key)
-{
-    const char *place = json_string_value(json_object_get(r->config->places, key));
-    return place ? place : r->config->source ? r->config->source : "";
-}
-
 bool key_complain(key_reader *r, const char *key)
 {
     if (r->status) return false;
     const bool assumed = !key_given(r, key) && key_value(r, key);
     r->status =
-        REFUSE(r->err, "%s%s is %s%s", key_place(r, key), key, json_quote(key_value(r, key)).text,
-               assumed ? " (transformers' default)" : "");
+        REFUSE(r->err, "%s%s is %s%s", config_place(r->config, key), key,
+               json_quote(key_value(r, key)).text, assumed ? " (transformers' default)" : "");
     return true;
 }
 

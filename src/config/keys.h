@@ -23,8 +23,6 @@ json_t *key_value(const key_reader *r, const char *key); /* or else its default 
 /* transformers ignores a key that the family does not have. */
 bool family_has(const key_reader *r, const char *key);
 
-const char *key_place(const key_reader *r, const char *key);
-
 /* Starts the message "<place><key> is <value>" and says whether to go on with it. */
 bool key_complain(key_reader *r, const char *key);
 

@@ -34,6 +34,12 @@ static moiety_status sum_of_file(uint64_t *value, const input_file *file, int64_
     return status;
 }
 
+static void take_summary(cached_ids *out, const summary *s)
+{
+    out->ids = (integer_layout){.count = s->ids, .size = (int)s->id_size};
+    out->examples = s->examples;
+}
+
 static bool open_if_sound(cached_ids *out, const char *path, tally *progress)
 {
     summary s;
@@ -45,8 +51,7 @@ static bool open_if_sound(cached_ids *out, const char *path, tally *progress)
         input_close(&out->file);
         return false;
     }
-    out->ids = (integer_layout){.count = s.ids, .size = (int)s.id_size};
-    out->examples = s.examples;
+    take_summary(out, &s);
     return true;
 }
 
@@ -89,13 +94,14 @@ static void report_bytes(void *user, int64_t done, int64_t total)
     w->reported = done;
 }
 
-static moiety_status write_ids(const token_cache *cache, const char *source, const char *to,
-                               moiety_error *err)
+/* Closes `to`, and describes what it holds in `out`. */
+static moiety_status write_ids(cached_ids *out, const token_cache *cache, const char *source,
+                               output_file to, moiety_error *err)
 {
-    cache_writer w = {.sum = checksum_new(),
+    cache_writer w = {to, .sum = checksum_new(),
                       .summary.id_size = encoder_id_count(cache->encoder) <= 1 << 16 ? 2 : 4,
                       .progress = cache->progress};
-    moiety_status status = w.sum ? output_continue(&w.file, to, 0, err) : FAIL_MEMORY(err);
+    moiety_status status = w.sum ? MOIETY_OK : FAIL_MEMORY(err);
     if (!status)
         status = encoder_stream(cache->encoder, source, cache->threads,
                                 &(id_receiver){take_ids, report_bytes, &w}, err);
@@ -104,6 +110,9 @@ static moiety_status write_ids(const token_cache *cache, const char *source, con
     if (!status) status = flush(&w, &w.examples, err);
     if (!status) w.summary.sum = checksum_value(w.sum);
     if (!status) status = output_write(&w.file, &w.summary.sum, sizeof w.summary.sum, err);
+    out->file.size = lseek(to.descriptor, 0, SEEK_CUR);
+    take_summary(out, &w.summary);
+    out->is_new = true;
     status = output_close(&w.file, status, err);
     buffer_free(&w.pending);
     buffer_free(&w.examples);
@@ -111,7 +120,7 @@ static moiety_status write_ids(const token_cache *cache, const char *source, con
     return status;
 }
 
-/* What killed jobs left of the same file. A live job that loses its own finds ours instead. */
+/* What killed jobs left of the same file. A live job that loses its own still has it open. */
 static void remove_partial(const char *folder, const char *key)
 {
     text_list names = {0};
@@ -124,15 +133,41 @@ static void remove_partial(const char *folder, const char *key)
     text_list_clear(&names);
 }
 
-static moiety_status make(const token_cache *cache, const char *source, const char *key,
+/* The file is opened for reading at once, so that nothing depends on its name lasting. */
+static moiety_status make(cached_ids *out, const token_cache *cache, const char *source,
                           const char *path, moiety_error *err)
+{
+    output_file to = {0};
+    moiety_status status = output_continue(&to, path, 0, err);
+    if (!status) status = input_open(&out->file, path, err);
+    if (!cache->folder) unlink(path);
+    if (!status) return write_ids(out, cache, source, to, err);
+    output_abandon(&to);
+    return status;
+}
+
+static moiety_status make_unnamed(cached_ids *out, const token_cache *cache, const char *source,
+                                  moiety_error *err)
+{
+    const char *place = getenv("TMPDIR");
+    file_path path = path_join(place && *place ? place : "/tmp", "moiety-XXXXXX");
+    const int descriptor = mkstemp(path.text);
+    if (descriptor >= 0) close(descriptor);
+    const moiety_status status =
+        descriptor < 0 ? FAIL_IO(err, "make", path.text) : make(out, cache, source, path.text, err);
+    if (status == MOIETY_IO_FAILED) error_append(err, "; TMPDIR names another folder for the ids");
+    return status;
+}
+
+static moiety_status make_named(cached_ids *out, const token_cache *cache, const char *source,
+                                const char *key, const char *path, moiety_error *err)
 {
     char name[96];
     snprintf(name, sizeof name, "%s-%s.partial", key,
              checksum_text(machine_identity() + (uint64_t)getpid()).text);
     const file_path partial = path_join(cache->folder, name);
     moiety_status status = folder_make(cache->folder, err);
-    if (!status) status = write_ids(cache, source, partial.text, err);
+    if (!status) status = make(out, cache, source, partial.text, err);
     if (!status && path_exists(partial.text)) status = path_move(partial.text, path, err);
     if (status)
         unlink(partial.text);
@@ -145,6 +180,7 @@ moiety_status cache_open(cached_ids *out, const token_cache *cache, const input_
                          moiety_error *err)
 {
     *out = (cached_ids){0};
+    if (!cache->folder) return make_unnamed(out, cache, source->path, err);
     uint64_t facts[] = {CACHE_FORMAT, encoder_fingerprint(cache->encoder), 0};
     moiety_status status = sum_of_file(&facts[2], source, source->size, cache->progress, err);
     if (status) return status;
@@ -154,14 +190,10 @@ moiety_status cache_open(cached_ids *out, const token_cache *cache, const input_
     char name[sizeof key.text + 8];
     snprintf(name, sizeof name, "%s.ids", key.text);
     const file_path path = path_join(cache->folder, name);
-    if (open_if_sound(out, path.text, cache->progress)) {
-        if (cache->progress) cache->progress->total -= source->size;
-        return MOIETY_OK;
-    }
-    out->is_new = true;
-    status = make(cache, source->path, key.text, path.text, err);
-    if (status || open_if_sound(out, path.text, cache->progress)) return status;
-    return FAIL(err, MOIETY_IO_FAILED, "%s does not read back as it was written", path.text);
+    if (!open_if_sound(out, path.text, cache->progress))
+        return make_named(out, cache, source->path, key.text, path.text, err);
+    if (cache->progress) cache->progress->total -= source->size;
+    return MOIETY_OK;
 }
 
 moiety_status cache_read_examples(const cached_ids *cached, example *examples, moiety_error *err)

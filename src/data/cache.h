@@ -8,7 +8,7 @@
 #include "tokenizer/encoder.h"
 
 typedef struct {
-    const char *folder;
+    const char *folder; /* NULL: the ids go to a file without a name, in TMPDIR */
     text_encoder *encoder;
     int threads;
     tally *progress; /* in bytes of the sources; it also hears, with no advance, of other work */

@@ -1,8 +1,8 @@
 /* From data files to a corpus. */
 #include "data/files.h"
 
-#include "base/folder.h"
 #include "data/cache.h"
+#include "formats/text_file.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -22,7 +22,6 @@ typedef struct {
     corpus *corpus;
     const data_rules *rules;
     token_cache cache; /* its encoder is opened for the first file that needs one */
-    file_path temporary;
     int64_t tokenized_files, tokenized_ids;
 } opening;
 
@@ -92,23 +91,11 @@ static moiety_status add_examples(corpus *c, const cached_ids *cached, moiety_er
     return status;
 }
 
-static moiety_status make_temporary_cache(opening *o, moiety_error *err)
-{
-    const char *place = getenv("TMPDIR");
-    o->temporary = path_join(place && *place ? place : "/tmp", "moiety-XXXXXX");
-    o->cache.folder = mkdtemp(o->temporary.text);
-    if (o->cache.folder) return MOIETY_OK;
-    error_from_errno(err, "make", o->temporary.text);
-    error_append(err, "; set TMPDIR to a folder that can be written");
-    return MOIETY_IO_FAILED;
-}
-
 static moiety_status add_cached(opening *o, const input_file *file, moiety_error *err)
 {
     corpus *c = o->corpus;
-    cached_ids cached = {0};
-    moiety_status status = o->cache.folder ? MOIETY_OK : make_temporary_cache(o, err);
-    if (!status) status = cache_open(&cached, &o->cache, file, err);
+    cached_ids cached;
+    moiety_status status = cache_open(&cached, &o->cache, file, err);
     o->tokenized_files += cached.is_new;
     o->tokenized_ids += cached.is_new ? cached.ids.count : 0;
     if (!status && c && cached.examples) status = add_examples(c, &cached, err);
@@ -156,7 +143,7 @@ moiety_status corpus_open(corpus *c, const text_list *patterns, const data_rules
     text_list paths = {0};
     moiety_status status = MOIETY_OK;
     for (size_t i = 0; !status && i < patterns->count; i++)
-        status = glob_expand(patterns->items[i], &paths, err);
+        status = data_paths_expand(patterns->items[i], &paths, err);
     for (size_t i = 0; rules->progress && i < paths.count; i++) {
         struct stat facts;
         if (!holds_ids(paths.items[i]) && stat(paths.items[i], &facts) == 0)
@@ -173,7 +160,6 @@ moiety_status corpus_open(corpus *c, const text_list *patterns, const data_rules
             text_list_add(rules->notes, err, "tokenized %s%s into %lld ids, which are kept in %s",
                           patterns->items[0], patterns->count > 1 ? " and the other files" : "",
                           (long long)o.tokenized_ids, rules->cache);
-    if (!rules->cache && o.cache.folder) folder_remove(o.cache.folder, NULL);
     encoder_free(o.cache.encoder);
     text_list_clear(&paths);
     return status;

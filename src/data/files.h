@@ -16,7 +16,7 @@ typedef struct {
     int64_t end_id; /* the model's, for a tokenizer that names none; or -1 */
     int raw_type;
     const char *raw_type_mend; /* how a user states it */
-    const char *cache;         /* a folder; NULL: one that is gone once the corpus is open */
+    const char *cache;         /* a folder; NULL: none */
     int threads;
     tally *progress;  /* in bytes that are tokenized; or NULL */
     text_list *notes; /* hears what was tokenized; or NULL */

@@ -1,8 +1,8 @@
 /* Reading a file of text or of JSON Lines: what kind it is, and how its lines end. */
 #include "formats/text_file.h"
 
+#include "base/folder.h"
 #include "base/integer.h"
-#include "base/text.h"
 #include "formats/npy.h"
 
 enum { PIECE = 64 << 10, JUDGED = 1 << 20 };
@@ -15,6 +15,29 @@ static moiety_status refuse_ids(const char *path, moiety_error *err)
 {
     return REFUSE(err, "%s holds token ids rather than text; train on it as it is, uncompressed",
                   path);
+}
+
+static bool is_json_lines(const char *name)
+{
+    return text_ends_with(name, ".jsonl") || text_ends_with(name, ".ndjson");
+}
+
+moiety_status data_paths_expand(const char *pattern, text_list *paths, moiety_error *err)
+{
+    if (!path_is_folder(pattern)) return glob_expand(pattern, paths, err);
+    const size_t before = paths->count;
+    text_list names = {0};
+    moiety_status status = folder_list(pattern, &names, err);
+    for (size_t i = 0; !status && i < names.count; i++) {
+        if (names.items[i][0] != '.' && is_json_lines(unpacked_name(names.items[i]).text))
+            status = text_list_add(paths, err, "%s",
+                                   path_join(path_trimmed(pattern).text, names.items[i]).text);
+    }
+    text_list_clear(&names);
+    if (status || paths->count > before) return status;
+    return REFUSE(err,
+                  "%s is a folder with no .jsonl files; name a file in it, or a glob such as '%s'",
+                  pattern, path_join(path_trimmed(pattern).text, "*.txt").text);
 }
 
 moiety_status text_file_open(text_file *f, const char *path, bool raw, moiety_error *err)
@@ -33,8 +56,7 @@ moiety_status text_file_open(text_file *f, const char *path, bool raw, moiety_er
     }
     if (text_ends_with(name.text, ".npy") || text_ends_with(name.text, ".bin"))
         return refuse_ids(path, err);
-    f->records = text_ends_with(name.text, ".jsonl") || text_ends_with(name.text, ".ndjson") ||
-                 text_ends_with(name.text, ".json");
+    f->records = is_json_lines(name.text) || text_ends_with(name.text, ".json");
     f->raw = raw && !f->records;
     f->returns = f->records ? CR_DROPPED : CR_UNDECIDED;
     f->transcoder.place = f->source.file.path;

@@ -1,6 +1,7 @@
 /* Reading a file of text or of JSON Lines, as people save them, piece by piece. */
 #pragma once
 
+#include "base/text.h"
 #include "formats/encoding.h"
 #include "formats/unpack.h"
 
@@ -16,6 +17,9 @@ typedef struct {
     carriage_returns returns;
     byte_buffer undecoded, decoded;
 } text_file;
+
+/* Adds the files that a path or a glob names. A folder stands for the JSON Lines files in it. */
+moiety_status data_paths_expand(const char *pattern, text_list *paths, moiety_error *err);
 
 /* Refuses kinds of file that are not text. `raw` applies to text alone: records are always cleaned.
  * Close it even after a failure. */

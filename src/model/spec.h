@@ -19,6 +19,7 @@ typedef struct {
     rope_spec rope;
     qk_norm_kind qk_norm;
     bool qkv_bias, out_bias;
+    double attention_dropout; /* that the config asks for in training */
 
     moe_spec moe;          /* all zero if every layer is dense */
     int64_t shared_hidden; /* of the expert that takes every token beside the routed ones, or 0 */

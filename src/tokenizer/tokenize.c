@@ -5,6 +5,7 @@
 #include "compute/device.h"
 #include "formats/json.h"
 #include "formats/npy.h"
+#include "formats/text_file.h"
 #include "formats/utf8.h"
 #include "tokenizer/encoder.h"
 
@@ -192,7 +193,8 @@ moiety_status moiety_tokenize(char **json, const char *tokenizer_name, const cha
                     .report = report,
                     .user = user};
     moiety_status status = open_encoder(&t.encoder, tokenizer_name, err);
-    for (size_t i = 0; !status && i < data_count; i++) status = glob_expand(data[i], &t.paths, err);
+    for (size_t i = 0; !status && i < data_count; i++)
+        status = data_paths_expand(data[i], &t.paths, err);
     if (!status) status = write_whole(&t, to, err);
     if (!status && !(*json = describe(&t, to))) status = FAIL_MEMORY(err);
     buffer_free(&t.stored);

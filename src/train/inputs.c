@@ -1,6 +1,7 @@
 /* Reading and checking what a run's settings point at. */
 #include "train/inputs.h"
 
+#include "base/hub.h"
 #include "checkpoint/listing.h"
 #include "checkpoint/model_folder.h"
 #include "data/files.h"
@@ -71,17 +72,23 @@ static moiety_status take_starting_config(run_inputs *in, moiety_error *err)
     return state_copy_config(&in->config, &state, in->copy->name.text, err);
 }
 
+static moiety_status add_config_file(run_inputs *in, const char *named, moiety_error *err)
+{
+    file_path path = hub_resolve(named);
+    if (path_is_folder(path.text)) path = path_join(path.text, "config.json");
+    const moiety_status status = config_add_file(&in->config, path.text, err);
+    if (!path_exists(path.text) && !text_ends_with(named, ".json")) hub_append_mend(path.text, err);
+    return status;
+}
+
 /* The starting model's keys, then those of the config file, then the inline ones. */
 static moiety_status gather_config(run_inputs *in, const moiety_run *run, moiety_error *err)
 {
     moiety_status status = take_starting_config(in, err);
-    const char *path = run->model.config_path, *key;
-    if (!status && path)
-        status = run_blame(
-            run, "model.config",
-            config_add_file(&in->config,
-                            path_is_folder(path) ? path_join(path, "config.json").text : path, err),
-            err);
+    if (!status && run->model.config_path)
+        status =
+            run_blame(run, "model.config", add_config_file(in, run->model.config_path, err), err);
+    const char *key;
     json_t *value;
     json_object_foreach (run->model.config, key, value) {
         if (!status) status = add_inline_key(in, run, key, value, err);
@@ -131,6 +138,11 @@ moiety_status inputs_read_model(run_inputs *in, const moiety_run *run, const cha
     if (!status) status = gather_config(in, run, err);
     if (!status) status = suit_config_to_tokenizer(in, run, notes, err);
     if (!status) status = config_describe(&in->config, &in->spec, notes, err);
+    if (!status && in->spec.attention_dropout != 0)
+        status = REFUSE(err,
+                        "%sattention_dropout is %g, which this version does not train with; "
+                        "set model.config.attention_dropout=0",
+                        config_place(&in->config, "attention_dropout"), in->spec.attention_dropout);
     const json_t *models = json_object_get(in->config.values, "router_aux_loss_coef");
     in->balance_weight = models && !run_gives(run, "router.balance_weight")
                              ? json_number_value(models)

@@ -46,8 +46,7 @@ static moiety_status count_steps(moiety_trainer *t, moiety_error *err)
                       "%s: train.epochs is %lld, of %lld steps each; use at most %d steps in all",
                       run_place(run, "train.epochs"), (long long)run->train.epochs, (long long)each,
                       MAX_STEPS);
-    t->steps = run->train.epochs ? run->train.epochs * each : run->train.steps;
-    t->last_step = run->train.stop_at ? min_i64(run->train.stop_at, t->steps) : t->steps;
+    trainer_count_steps(t);
     const long long warmup = run->optimizer.warmup, steps = t->steps;
     if (warmup <= steps || steps == 0) return MOIETY_OK;
     return text_list_add(&t->notes, err,

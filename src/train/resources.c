@@ -41,6 +41,17 @@ static moiety_status note_layout(moiety_trainer *t, moiety_error *err)
     return status;
 }
 
+static moiety_status note_frozen(moiety_trainer *t, moiety_error *err)
+{
+    const catalog *c = &t->net.catalog;
+    int64_t frozen = 0;
+    for (const catalog_entry *entry = c->entries; entry < c->entries + c->count; entry++)
+        frozen += entry->frozen && entry->role != ROLE_SELECTION_BIAS ? entry_size(entry) : 0;
+    if (frozen == 0) return MOIETY_OK;
+    return text_list_add(&t->notes, err, "model.freeze holds %lld of the parameters still",
+                         (long long)frozen);
+}
+
 /* What some ranks need together, and what they have. */
 typedef struct {
     int ranks;
@@ -90,6 +101,7 @@ static moiety_status plan_this_rank(moiety_trainer *t, budget *b, moiety_error *
     if (!status) status = check_fit(t, *b, err);
     if (!status) status = layout_network(&t->net, t->run, spec, t->layout.mesh, err);
     if (!status) status = layout_prepare(&t->layout, t->run, &t->net, &t->runner, &needs, err);
+    if (!status) status = note_frozen(t, err);
     if (status) return status;
     *b = (budget){1, footprint_state(needs), needs.activations, needs.routing, b->available};
     return check_fit(t, *b, err);

@@ -91,6 +91,7 @@ static moiety_status load_state(moiety_trainer *t, moiety_error *err)
 {
     const checkpoint_record *record = source_record(t);
     t->at = record->progress;
+    trainer_count_steps(t);
     t->optimizer.updates = record->updates;
     moiety_status status = MOIETY_OK;
     for (state_part part = 0; !status && part < PART_COUNT; part++) {
@@ -134,11 +135,15 @@ static moiety_status note_resumption(moiety_trainer *t, const text_list *changes
     moiety_status status = text_list_add(&t->notes, err, "resuming from %s%s", name, caveat(t));
     for (size_t i = 0; !status && i < changes->count; i++)
         status = text_list_add(&t->notes, err, "accepted: %s", changes->items[i]);
+    if (!status && !moments_fit(t))
+        status = text_list_add(
+            &t->notes, err, "with another model.freeze, the optimizer's moments start from zero");
     if (status || record->steps == steps || t->run->optimizer.schedule == SCHEDULE_CONSTANT)
         return status;
     return text_list_add(&t->notes, err,
-                         "train.steps was %lld and is now %lld; from here the rate follows the "
+                         "%s was %lld and is now %lld; from here the rate follows the "
                          "schedule of %lld steps",
+                         t->run->train.epochs ? "the count of steps" : "train.steps",
                          (long long)record->steps, steps, steps);
 }
 

@@ -257,6 +257,7 @@ static moiety_status check_together(moiety_run *run, moiety_error *err)
                       run_place(run, "optimizer.momentum"));
     if (run->train.micro_batch == 0 || run->train.micro_batch > run->train.global_batch)
         run->train.micro_batch = run->train.global_batch;
+    text_list_sort(&run->model.freeze, 0); /* their order is no change to a run */
     return check_length(run, err);
 }
 

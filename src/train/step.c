@@ -41,6 +41,18 @@ static range next_sequences(const moiety_trainer *t)
                    t->run->train.epochs ? min_i64(most, all - t->at.position % all) : most};
 }
 
+/* The batch may have been another until now, so epochs are counted on from the position. */
+void trainer_count_steps(moiety_trainer *t)
+{
+    const moiety_run *run = t->run;
+    const int64_t all = t->inputs.train_order.count, most = run->train.global_batch;
+    const int64_t left = max_i64(run->train.epochs * all - t->at.position, 0);
+    t->steps = run->train.epochs
+                   ? t->at.step + ceil_div(left % all, most) + left / all * ceil_div(all, most)
+                   : run->train.steps;
+    t->last_step = run->train.stop_at ? min_i64(run->train.stop_at, t->steps) : t->steps;
+}
+
 static void log_routers(const moiety_trainer *t, const loss_totals *totals, moiety_status *status,
                         moiety_error *err)
 {

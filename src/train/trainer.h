@@ -47,6 +47,9 @@ static inline bool trainer_has_checkpoint(const moiety_trainer *t)
     return t->folder.newest >= 0;
 }
 
+/* Sets `steps` and `last_step`, from where the run stands. */
+void trainer_count_steps(moiety_trainer *t);
+
 /* Adds to the message of a failed write how the run goes on. Returns `status`. */
 moiety_status trainer_explain_failure(const moiety_trainer *t, moiety_status status,
                                       moiety_error *err);

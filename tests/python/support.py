@@ -33,7 +33,9 @@ ODD_MODEL = {
     "num_experts_per_tok": 2,
 }
 
-SIZES = {k: v for k, v in ODD_MODEL.items() if k not in ("num_local_experts", "num_experts_per_tok")}
+SIZES = {
+    k: v for k, v in ODD_MODEL.items() if k not in ("num_local_experts", "num_experts_per_tok")
+}
 FINE = {**SIZES, "num_hidden_layers": 3, "moe_intermediate_size": 13, "num_experts_per_tok": 2}
 
 # A small model of each family, with all that sets the family apart turned on.

@@ -11,7 +11,8 @@ from support import SANITIZED, moiety, refused, train, write_run
 
 
 @pytest.mark.parametrize(
-    "command", [[], ["train"], ["eval"], ["generate"], ["tokenize"], ["inspect"], ["diff"], ["convert"]]
+    "command",
+    [[], ["train"], ["eval"], ["generate"], ["tokenize"], ["inspect"], ["diff"], ["convert"]],
 )
 def test_help_has_examples(command):
     assert re.search(r"examples:\n  moiety \w+", moiety(*command, "--help").stdout)

@@ -97,7 +97,6 @@ UNSUPPORTED = [
     ("olmoe", {"head_dim": 12}, "fill hidden_size"),
     ("qwen2_moe", {"layer_types": ["full_attention"]}, "3 layers"),
     ("qwen2_moe", {"mlp_only_layers": "1"}, "list"),
-    ("qwen3_moe", {"attention_dropout": 0.1}, "set it to 0"),
     ("qwen3_moe", {"quantization_config": {"quant_method": "fp8"}}, "unquantized"),
     ("glm4_moe", {"n_group": 2}, "equal groups"),
     ("glm4_moe", {"num_experts_per_tok": 7}, "1 to 6"),
@@ -110,6 +109,16 @@ def test_what_is_not_computed_is_refused_by_name(family, change, mend):
     Path("config.json").write_text(json.dumps({**FAMILIES[family], **change}))
     write_run({"model.config": "config.json"})
     refused("train", "run.yaml", saying=["config.json", *change, mend])
+
+
+def test_dropout_is_refused_only_where_it_would_act():
+    reference.save_model(family="granitemoe")
+    want = reference.our_logits("start", IDS)
+    rewrite(attention_dropout=0.1)
+    assert reference.our_logits("start", IDS).equal(want)
+    mend = "model.config.attention_dropout=0"
+    refused("train", write_run(START), saying=["start/config.json", mend])
+    train(START, mend)
 
 
 def test_a_layer_for_drafting_is_left_out_but_no_other_layer_is():
@@ -153,6 +162,9 @@ def test_a_name_is_looked_up_in_the_hubs_cache(variable, cache):
     others = ["HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_HOME", "XDG_CACHE_HOME"]
     env = {**dict.fromkeys(others, ""), variable: str(Path("x").resolve())}
     train({**START, "model.from": "owner/tiny-1.0"}, env=env)
+    by_name = {"model.config": "owner/tiny-1.0", "train.steps": 0, "output.dir": "random"}
+    train(by_name, env=env)
+    assert tensors("random/latest").keys() == tensors("start").keys()
     moiety("diff", "owner/tiny-1.0", "out", env=env)
     moiety("convert", "owner/tiny-1.0", "copy", env=env)
     assert not any(path.is_symlink() for path in Path("copy").iterdir())

@@ -7,7 +7,17 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import ODD_MODEL, RELEASE, metrics, moiety, random_ids, refused, results, train, write_run
+from support import (
+    ODD_MODEL,
+    RELEASE,
+    metrics,
+    moiety,
+    random_ids,
+    refused,
+    results,
+    train,
+    write_run,
+)
 
 
 @pytest.mark.parametrize("dtype", ["u1", "i2", "u2", ">u2", "i4", ">i4", "u4", "u8"])
@@ -105,7 +115,9 @@ def test_what_is_no_file_of_data_is_refused():
     Path("table.PARQUET").write_text("PAR1" * 50)
     Path("folder").mkdir()
     os.mkfifo("pipe")
-    refused("train", write_run(), "data.train=table.PARQUET", saying=["table.PARQUET", "JSON Lines"])
+    refused(
+        "train", write_run(), "data.train=table.PARQUET", saying=["table.PARQUET", "JSON Lines"]
+    )
     refused("train", "run.yaml", "data.train=folder", saying=["folder", "name a file"])
     refused("train", "run.yaml", "data.train=pipe", saying=["pipe"])
     refused("train", "run.yaml", "data.train=*.text", saying=["no file matches *.text"])

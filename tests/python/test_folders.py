@@ -140,7 +140,7 @@ def test_the_bytes_tokenizer_works_in_transformers():
 
 def test_another_tokenizer_is_carried_along_but_never_taken_for_bytes():
     reference.save_model()
-    Path("start/tokenizer.json").write_text('{"model": {"type": "BPE", "vocab": {"a": 0}}}')
+    Path("start/tokenizer.json").write_text('{"model": {"type": "WordLevel", "vocab": {"a": 0}}}')
     Path("start/tokenizer_config.json").write_text('{"bos_token": "a"}')
     Path("text.txt").write_text("some text " * 50)
     train(COPY)

@@ -70,7 +70,9 @@ def test_globs_that_match_nothing_or_everything_are_refused():
 
 
 def test_thawing_is_a_change_that_starts_the_moments_afresh():
-    train({"model.freeze": ["*experts*"], "optimizer.ema": 0.5}, "train.stop_at=2")
+    train({"model.freeze": ["*experts*", "*embed*"], "optimizer.ema": 0.5}, "train.stop_at=1")
+    moiety("train", "run.yaml", "model.freeze=['*embed*', '*experts*']", "train.stop_at=2")
+    assert record()["updates"] == 2
     refused("train", "run.yaml", "model.freeze=[]", saying=["model.freeze was", "accept-changes"])
     moiety("train", "run.yaml", "model.freeze=*norm*", "--accept-changes")
     assert (record()["step"], record()["updates"]) == (3, 1)

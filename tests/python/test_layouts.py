@@ -10,7 +10,18 @@ import numpy as np
 import pytest
 import reference
 from launch import MPIS, launch, train_on
-from support import BUILD, FAMILIES, ODD_MODEL, RELEASE, SANITIZED, metrics, random_ids, results, train, write_examples
+from support import (
+    BUILD,
+    FAMILIES,
+    ODD_MODEL,
+    RELEASE,
+    SANITIZED,
+    metrics,
+    random_ids,
+    results,
+    train,
+    write_examples,
+)
 
 DRAWS = 24
 

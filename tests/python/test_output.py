@@ -31,6 +31,7 @@ def test_the_folder_after_a_run():
 
     lines = metrics()
     fields = {"step", "loss", "balance_loss", "grad_norm", "lr", "tokens_per_s"}
+    fields |= {"tokens", "targets", "dropped", "expert_load"}
     assert all(line.keys() - {"valid_loss"} == fields for line in lines)
     assert [line["step"] for line in lines if "valid_loss" in line] == [3, 6, 7]
     want = reference.mean_loss(reference.load_model("out/latest"), np.load("valid.npy"), 19)

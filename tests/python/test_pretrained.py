@@ -33,7 +33,9 @@ def theirs(folder):
     tokenizer = AutoTokenizer.from_pretrained(folder)
     loss = reference.mean_loss(model, tokenizer(Path("text.txt").read_text()).input_ids, 64)
     prompt = tokenizer(PROMPT, return_tensors="pt")
-    ids = model.generate(**prompt, max_new_tokens=12, do_sample=False)[0, prompt.input_ids.shape[1] :]
+    ids = model.generate(**prompt, max_new_tokens=12, do_sample=False)[
+        0, prompt.input_ids.shape[1] :
+    ]
     return loss, tokenizer.decode(ids, skip_special_tokens=True)
 
 
@@ -46,7 +48,7 @@ def assert_agrees(model, loss, answer):
 def test_from_the_hub_to_a_fine_tuned_mixture(downloaded):
     Path("text.txt").write_text((ROOT / "README.md").read_text()[:500])
     loss, answer = theirs(downloaded)
-    assert "Switzerland" in answer
+    assert answer.startswith("Zürich is")
     assert_agrees(NAME, loss, answer)
     ours("convert", NAME, "moe", "--experts", 4, "--top-k", 2)
     assert_agrees("moe", loss, answer)

@@ -10,10 +10,11 @@ import pytest
 import reference
 import torch
 import torch.nn.functional as F
-from launch import the_error, train_on
+from launch import finish, started, the_error, train_on, wait_until
 from support import (
     ODD_MODEL,
     RELEASE,
+    SANITIZED,
     flip,
     metrics,
     moiety,
@@ -39,7 +40,9 @@ def save_tokenizer(folder="words"):
     """It puts <s> before a text, and its end token is </s>."""
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    trainer = trainers.BpeTrainer(special_tokens=["<s>", "</s>"], vocab_size=60, show_progress=False)
+    trainer = trainers.BpeTrainer(
+        special_tokens=["<s>", "</s>"], vocab_size=60, show_progress=False
+    )
     tokenizer.train_from_iterator(TEXTS, trainer)
     tokenizer.post_processor = processors.TemplateProcessing("<s> $A", None, [("<s>", 0)])
     Path(folder).mkdir(exist_ok=True)
@@ -160,6 +163,26 @@ def test_an_epoch_uses_every_record_once():
     refused(*again, "train.steps=12", saying=["train.epochs and train.steps", "keep one"])
 
 
+@pytest.mark.parametrize(("first", "then", "steps"), [(2, 8, 4), (4, 2, 8)])
+def test_an_epoch_stays_one_when_the_batch_changes(first, then, steps):
+    settings = {**BY_EPOCHS, "data.train": write_examples("examples.jsonl", 20)}
+    train(settings, f"train.global_batch={first}", "train.stop_at=2")
+    train(settings, f"train.global_batch={then}", "--accept-changes")
+    assert (record()["step"], record()["data_position"]) == (steps, 20)
+
+
+def test_a_folder_stands_for_its_json_lines():
+    Path("data").mkdir()
+    lines = Path(write_examples("all.jsonl", 20)).read_text().splitlines(keepends=True)
+    Path("data/a.JSONL").write_text("".join(lines[:7]))
+    Path("data/b.jsonl.gz").write_bytes(gzip.compress("".join(lines[7:]).encode()))
+    Path("data/README.md").write_text("Not data. " * 20)
+    Path("data/._a.jsonl").write_bytes(b"\0\5")
+    train({"data.train": "data/"})
+    train({"data.train": "all.jsonl", "output.dir": "whole"})
+    assert results() == results("whole")
+
+
 @pytest.mark.parametrize("tail", [0, 5])
 def test_a_short_last_batch_leaves_a_rank_empty(tail):
     reference.save_model(**MODEL)
@@ -189,16 +212,33 @@ def test_ranks_tokenize_once_and_again_only_what_has_changed():
     assert "tokenized" not in train(settings, "data.cache=out/tokens", "output.dir=other").stderr
     assert results() == results("other")
 
+    Path("words/tokenizer_config.json").write_text('{"eos_token": "<s>"}')
+    refused("train", "run.yaml", "train.steps=4", saying=["data.train was"])
+    save_tokenizer()
     times = os.stat("a.txt")
     Path("a.txt").write_text("".join(TEXTS).replace("3", "4"))
     os.utime("a.txt", ns=(times.st_atime_ns, times.st_mtime_ns))
     refused("train", "run.yaml", "train.steps=4", saying=["data.train was"])
 
 
-def test_ranks_wait_past_their_time_out_while_tokenizing_gets_on():
+def write_long_text():
+    """130 MB, which take some seconds."""
     save_tokenizer()
-    member = gzip.compress(("".join(TEXTS) * 500).encode())
-    Path("long.txt.gz").write_bytes(member * 150)
+    Path("long.txt.gz").write_bytes(gzip.compress(("".join(TEXTS) * 500).encode()) * 150)
+
+
+def test_a_signal_ends_tokenizing_at_once():
+    write_long_text()
+    run = write_run({"data.train": "long.txt.gz", "data.tokenizer": "words"})
+    with started(None, SANITIZED, "train", run) as job:
+        wait_until(lambda: any(Path().glob("out/tokens/*.partial")))
+        job.terminate()
+        assert "SIGTERM while tokenizing" in finish(job, 1).stderr
+    assert not any(Path().glob("out/tokens/*.ids"))
+
+
+def test_ranks_wait_past_their_time_out_while_tokenizing_gets_on():
+    write_long_text()
     Path("bad.jsonl").write_text('{"text": "a"}\n{"txt": "b"}\n')
     settings = {"data.train": ["long.txt.gz", "bad.jsonl"], "data.tokenizer": "words"}
     done = train_on(2, settings, "parallel={timeout: 2, threads: 1}", status=2, program=RELEASE)

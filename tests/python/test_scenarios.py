@@ -137,13 +137,14 @@ def test_gradients_do_not_grow_with_the_number_of_ranks():
 
 
 def test_the_router_learns_through_gates_that_travel():
-    reference.save_model(**{**MODEL, "num_local_experts": 8})
+    """They are not renormalised in this family."""
+    reference.save_model(family="olmoe", num_experts=8, num_experts_per_tok=2)
     assert_equal_on([(2, {"ep": 2})], {**RUN, **SGD, "router.balance": "none"})
     ids = np.load("ids.npy")[: 8 * LENGTH + 1]
     model = reference.load_model("start")
     # Only the last layer's choices cannot be flipped by the nudge to an earlier one.
     weight = model.model.layers[1].mlp.gate.weight.data
-    gradient = gradients("layout-0")[router(1)].double()
+    gradient = gradients("layout-0")["model.layers.1.mlp.gate.weight"].double()
     assert gradient.norm() > 1e-3
     nudge, losses = 1e-4, []
     for sign in (1, -2):

@@ -91,7 +91,7 @@ def admitted(probs, choice, factor, by_priority):
     order = probs.max(1).values.argsort(descending=True) if by_priority else torch.arange(tokens)
     queue = F.one_hot(choice[order].T.flatten(), probs.shape[1])
     ahead = (queue.cumsum(0) * queue).sum(1) - 1
-    return (ahead.view(top_k, tokens).T < capacity)[order.argsort()] | (factor == 0)
+    return (capacity > ahead.view(top_k, tokens).T)[order.argsort()] | (factor == 0)
 
 
 def by_the_rules(settings, w):
@@ -103,7 +103,9 @@ def by_the_rules(settings, w):
     gates, choice = probs.topk(settings["k"])
     if settings["k"] > 1:
         gates = gates / gates.sum(1, keepdim=True)
-    kept = admitted(probs, choice, settings["capacity_factor"], settings["batch_prioritized_routing"])
+    kept = admitted(
+        probs, choice, settings["capacity_factor"], settings["batch_prioritized_routing"]
+    )
     activation = ACTIVATIONS[settings["activation"]][1]
     hidden = activation(torch.einsum("td,ehd->teh", w["x"], w["up"]) + w["up_bias"])
     results = torch.einsum("teh,edh->ted", hidden, w["down"]) + w["down_bias"]
