@@ -62,8 +62,8 @@ moiety_status cursor_init(tensor_cursor *c, const tensor_reader *r, moiety_error
 moiety_status cursor_read(tensor_cursor *c, int64_t index, range elements, moiety_error *err);
 void cursor_free(tensor_cursor *c);
 
-/* Refuses a spare head that differs from the embedding within those elements. */
-moiety_status cursor_check_head(tensor_cursor *c, range elements, moiety_error *err);
+/* Refuses a spare head that differs from the embedding in that part of it. */
+moiety_status cursor_check_head(tensor_cursor *c, range part, moiety_error *err);
 
 /* Of the saved tensor that has an entry. A vector has one axis. */
 shape saved_shape(const catalog *c, int64_t index);

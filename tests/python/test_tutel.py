@@ -1,4 +1,4 @@
-"""The MoE layer by itself (tests/c/moe_layer.c), against Tutel's results and its rules in float64."""
+"""The MoE layer by itself (tests/c/moe_layer.c), against Tutel's results and its rules."""
 
 import ctypes
 import json
@@ -38,7 +38,7 @@ class LayerCase(ctypes.Structure):
 
 
 def run_layer(settings, given, dy, balance_weight):
-    """Returns y, the gradients of (y * dy).sum() + balance_weight * loss, the loss and the drops."""
+    """Gives y, the gradients of (y * dy).sum() + balance_weight * loss, the loss and the drops."""
     values = {name: value.float().contiguous() for name, value in given.items()}
     grads = {name: torch.zeros_like(value) for name, value in values.items()}
     y, dy = torch.empty_like(values["x"]), dy.float()

@@ -36,8 +36,8 @@ static void close_poor_groups(workspace *w, const scoring *rule, int64_t experts
     }
     choose(w->best, rule->top_groups, w->group_merit, rule->groups);
     for (int64_t i = 0; i < rule->top_groups; i++) w->open[w->best[i]] = true;
-    for (int64_t e = 0; e < experts; e++) {
-        if (!w->open[e / size]) w->merit[e] = -INFINITY;
+    for (int64_t g = 0; g < rule->groups; g++) {
+        for (int64_t i = 0; !w->open[g] && i < size; i++) w->merit[g * size + i] = -INFINITY;
     }
 }
 
