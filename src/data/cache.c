@@ -7,7 +7,10 @@
 
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/stat.h>
 #include <unistd.h>
+
+#define PARTIAL ".partial"
 
 enum { CACHE_FORMAT = 1, PIECE = 1 << 20 };
 
@@ -113,24 +116,11 @@ static moiety_status write_ids(cached_ids *out, const token_cache *cache, const 
     out->file.size = lseek(to.descriptor, 0, SEEK_CUR);
     take_summary(out, &w.summary);
     out->is_new = true;
-    status = output_close(&w.file, status, err);
+    output_abandon(&w.file); /* unsynced: its checksum tells if a crash has cut it short */
     buffer_free(&w.pending);
     buffer_free(&w.examples);
     checksum_free(w.sum);
     return status;
-}
-
-/* What killed jobs left of the same file. A live job that loses its own still has it open. */
-static void remove_partial(const char *folder, const char *key)
-{
-    text_list names = {0};
-    folder_list(folder, &names, NULL);
-    for (size_t i = 0; i < names.count; i++) {
-        if (strncmp(names.items[i], key, strlen(key)) == 0 &&
-            text_ends_with(names.items[i], ".partial"))
-            unlink(path_join(folder, names.items[i]).text);
-    }
-    text_list_clear(&names);
 }
 
 /* The file is opened for reading at once, so that nothing depends on its name lasting. */
@@ -159,20 +149,28 @@ static moiety_status make_unnamed(cached_ids *out, const token_cache *cache, con
     return status;
 }
 
+static bool is_unchanged(const char *path, const struct stat *before)
+{
+    struct stat now;
+    return stat(path, &now) == 0 && now.st_ino == before->st_ino &&
+           now.st_size == before->st_size && now.st_mtim.tv_sec == before->st_mtim.tv_sec &&
+           now.st_mtim.tv_nsec == before->st_mtim.tv_nsec;
+}
+
 static moiety_status make_named(cached_ids *out, const token_cache *cache, const char *source,
-                                const char *key, const char *path, moiety_error *err)
+                                const struct stat *before, const char *path, moiety_error *err)
 {
     char name[96];
-    snprintf(name, sizeof name, "%s-%s.partial", key,
+    snprintf(name, sizeof name, "%.32s-%s" PARTIAL, path_name(path),
              checksum_text(machine_identity() + (uint64_t)getpid()).text);
     const file_path partial = path_join(cache->folder, name);
     moiety_status status = folder_make(cache->folder, err);
     if (!status) status = make(out, cache, source, partial.text, err);
+    if (!status && !is_unchanged(source, before))
+        status =
+            REFUSE(err, "%s changed while it was read; start again once it is complete", source);
     if (!status && path_exists(partial.text)) status = path_move(partial.text, path, err);
-    if (status)
-        unlink(partial.text);
-    else
-        remove_partial(cache->folder, key);
+    if (status) unlink(partial.text);
     return status;
 }
 
@@ -181,6 +179,8 @@ moiety_status cache_open(cached_ids *out, const token_cache *cache, const input_
 {
     *out = (cached_ids){0};
     if (!cache->folder) return make_unnamed(out, cache, source->path, err);
+    struct stat before;
+    if (fstat(source->descriptor, &before) != 0) return FAIL_IO(err, "read", source->path);
     uint64_t facts[] = {CACHE_FORMAT, encoder_fingerprint(cache->encoder), 0};
     moiety_status status = sum_of_file(&facts[2], source, source->size, cache->progress, err);
     if (status) return status;
@@ -191,9 +191,24 @@ moiety_status cache_open(cached_ids *out, const token_cache *cache, const input_
     snprintf(name, sizeof name, "%s.ids", key.text);
     const file_path path = path_join(cache->folder, name);
     if (!open_if_sound(out, path.text, cache->progress))
-        return make_named(out, cache, source->path, key.text, path.text, err);
+        return make_named(out, cache, source->path, &before, path.text, err);
     if (cache->progress) cache->progress->total -= source->size;
     return MOIETY_OK;
+}
+
+/* A live job that loses its file this way still has it open. */
+void cache_sweep(const char *folder)
+{
+    text_list names = {0};
+    folder_list(folder, &names, NULL);
+    for (size_t i = 1; i < names.count; i++) {
+        const char *whole = names.items[i - 1];
+        while (i < names.count && text_ends_with(whole, ".ids") &&
+               text_ends_with(names.items[i], PARTIAL) &&
+               strncmp(names.items[i], whole, strlen(whole)) == 0)
+            unlink(path_join(folder, names.items[i++]).text);
+    }
+    text_list_clear(&names);
 }
 
 moiety_status cache_read_examples(const cached_ids *cached, example *examples, moiety_error *err)

@@ -29,3 +29,6 @@ moiety_status cache_open(cached_ids *out, const token_cache *cache, const input_
 
 /* With places that count from the file's first id. */
 moiety_status cache_read_examples(const cached_ids *cached, example *examples, moiety_error *err);
+
+/* Removes what killed jobs left of files that are whole by now. */
+void cache_sweep(const char *folder);

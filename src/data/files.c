@@ -111,17 +111,30 @@ static bool holds_ids(const char *path)
     return text_ends_with(path, ".npy") || text_ends_with(path, ".bin");
 }
 
+static moiety_status note_misnamed(const data_rules *rules, const char *path, const char *start,
+                                   moiety_error *err)
+{
+    const bool like_record =
+        *start == '{' && (strstr(start, "\"text\"") || strstr(start, "\"prompt\""));
+    if (!rules->notes || !like_record || holds_records(path)) return MOIETY_OK;
+    return text_list_add(rules->notes, err,
+                         "%s starts like JSON Lines, but is read as plain text "
+                         "unless its name ends in .jsonl",
+                         path);
+}
+
 static moiety_status add_file(opening *o, const input_file *file, moiety_error *err)
 {
     const data_rules *rules = o->rules;
-    char magic[NPY_MAGIC_SIZE] = {0};
+    char start[16] = {0};
     moiety_status status =
-        input_read(file, 0, magic, (size_t)min_i64(file->size, sizeof magic), err);
-    const bool is_npy = memcmp(magic, NPY_MAGIC, sizeof magic) == 0;
+        input_read(file, 0, start, (size_t)min_i64(file->size, sizeof start - 1), err);
+    const bool is_npy = memcmp(start, NPY_MAGIC, NPY_MAGIC_SIZE) == 0;
     if (status) return status;
     if (is_npy || holds_ids(file->path))
         return add_ids(o, file, !is_npy && text_ends_with(file->path, ".bin"), err);
 
+    if ((status = note_misnamed(rules, file->path, start, err))) return status;
     if (!o->cache.encoder)
         status = encoder_open(&o->cache.encoder, rules->tokenizer, rules->end_id, err);
     if (status) {
@@ -160,6 +173,7 @@ moiety_status corpus_open(corpus *c, const text_list *patterns, const data_rules
             text_list_add(rules->notes, err, "tokenized %s%s into %lld ids, which are kept in %s",
                           patterns->items[0], patterns->count > 1 ? " and the other files" : "",
                           (long long)o.tokenized_ids, rules->cache);
+    if (rules->cache && o.tokenized_files) cache_sweep(rules->cache);
     encoder_free(o.cache.encoder);
     text_list_clear(&paths);
     return status;

@@ -22,6 +22,12 @@ static bool is_json_lines(const char *name)
     return text_ends_with(name, ".jsonl") || text_ends_with(name, ".ndjson");
 }
 
+bool holds_records(const char *path)
+{
+    const file_path name = unpacked_name(path);
+    return is_json_lines(name.text) || text_ends_with(name.text, ".json");
+}
+
 moiety_status data_paths_expand(const char *pattern, text_list *paths, moiety_error *err)
 {
     if (!path_is_folder(pattern)) return glob_expand(pattern, paths, err);
@@ -56,7 +62,7 @@ moiety_status text_file_open(text_file *f, const char *path, bool raw, moiety_er
     }
     if (text_ends_with(name.text, ".npy") || text_ends_with(name.text, ".bin"))
         return refuse_ids(path, err);
-    f->records = is_json_lines(name.text) || text_ends_with(name.text, ".json");
+    f->records = holds_records(path);
     f->raw = raw && !f->records;
     f->returns = f->records ? CR_DROPPED : CR_UNDECIDED;
     f->transcoder.place = f->source.file.path;

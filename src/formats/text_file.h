@@ -18,6 +18,8 @@ typedef struct {
     byte_buffer undecoded, decoded;
 } text_file;
 
+bool holds_records(const char *path); /* by its name */
+
 /* Adds the files that a path or a glob names. A folder stands for the JSON Lines files in it. */
 moiety_status data_paths_expand(const char *pattern, text_list *paths, moiety_error *err);
 

@@ -18,14 +18,20 @@ static tensor logits_of(const context *cx, const router_params *p, tensor x, rou
     return logits;
 }
 
+int64_t router_capacity(double factor, int64_t tokens, int64_t experts, int64_t top_k)
+{
+    if (factor == 0) return tokens;
+    const double each = floor(fabs(factor) * (double)ceil_div(tokens, experts));
+    return top_k * (int64_t)fmin(each, (double)tokens);
+}
+
 static admission admission_of(const context *cx, const router_training *training, const routing *r)
 {
-    const int64_t tokens = r->logits.rows, even = ceil_div(tokens, r->logits.cols);
-    if (training->capacity_factor == 0) return (admission){tokens};
-    const double each = floor(fabs(training->capacity_factor) * (double)even);
+    const int64_t tokens = r->logits.rows;
+    const bool sorts = training->by_priority && training->capacity_factor != 0;
     return (admission){
-        r->gates.cols * (int64_t)fmin(each, (double)tokens),
-        training->by_priority ? arena_take(cx->work, (size_t)tokens * sizeof(int64_t)) : NULL};
+        router_capacity(training->capacity_factor, tokens, r->logits.cols, r->gates.cols),
+        sorts ? arena_take(cx->work, (size_t)tokens * sizeof(int64_t)) : NULL};
 }
 
 static void download_sums(const context *cx, float *host, tensor x)

@@ -12,13 +12,15 @@ typedef struct {
 
 /* What a router does only in training. All zero is none of it. */
 typedef struct {
-    /* An expert admits k * floor(|factor| * ceil(T / E)) choices, as in Tutel. 0: all. */
-    double capacity_factor;
-    bool by_priority; /* the surest tokens queue first */
-    double noise;     /* its deviation on the logits is this over E */
-    double jitter;    /* the layer's input is multiplied by 1 - jitter to 1 + jitter */
+    double capacity_factor; /* 0: no choice is dropped */
+    bool by_priority;       /* the surest tokens queue first */
+    double noise;           /* its deviation on the logits is this over E */
+    double jitter;          /* the layer's input is multiplied by 1 - jitter to 1 + jitter */
     bool measures_z;
 } router_training;
+
+/* How many choices an expert admits: k * floor(|factor| * ceil(T / E)), as in Tutel. */
+int64_t router_capacity(double factor, int64_t tokens, int64_t experts, int64_t top_k);
 
 /* How one micro-batch loaded a layer's experts. The caller provides the host arrays. */
 typedef struct {

@@ -6,6 +6,7 @@
 #include "formats/text_file.h"
 #include "tokenizer/parts.h"
 
+#include <limits.h>
 #include <stdlib.h>
 
 /* Raise it with any change that gives some file other ids, so that cached ones are made again. */
@@ -41,8 +42,13 @@ static moiety_status find_end(text_encoder *e, const tokenizer *t, moiety_error 
     moiety_status status = read_named_end(e, t, "tokenizer_config.json", &named, err);
     if (!status && !named) status = read_named_end(e, t, "special_tokens_map.json", &named, err);
     if (status || named) return status;
+    /* A model's id that is an ordinary token here is most likely another tokenizer's. */
+    const int32_t models = e->end;
+    const text_span text = models == NO_ID ? (text_span){0} : codec_text(e->codec, models);
+    e->end = text.bytes ? vocabulary_id(&e->codec->added, text.bytes, text.size) : NO_ID;
     for (size_t i = 0; e->end == NO_ID && i < COUNT_OF(well_known_ends); i++)
         e->end = vocabulary_id(&e->codec->specials, well_known_ends[i], strlen(well_known_ends[i]));
+    if (e->end == NO_ID) e->end = models;
     error_set(&e->no_end, "the tokenizer names none; put a tokenizer_config.json with "
                           "{\"eos_token\": \"...\"} beside its tokenizer.json");
     return MOIETY_OK;
@@ -152,7 +158,10 @@ size_t encode_record(const text_encoder *e, workbench *w, const line_record *r, 
     const size_t start = ids->size;
     encode_part(e, w, whole_text(r->prompt.bytes, r->prompt.size), true, false, ids);
     const size_t prompt_count = (ids->size - start) / sizeof(int32_t);
-    encode_part(e, w, whole_text(r->completion.bytes, r->completion.size), false, false, ids);
+    /* It goes on from the prompt, so no stage puts a space before it. */
+    text_piece completion = whole_text(r->completion.bytes, r->completion.size);
+    if (r->prompt.size) completion.depth = INT_MAX;
+    encode_part(e, w, completion, false, false, ids);
     if (e->codec) add_id(ids, e->end);
     return prompt_count;
 }

@@ -50,6 +50,22 @@ static moiety_status read_tokenizer(run_inputs *in, const moiety_run *run, moiet
     return run_blame(run, "data.tokenizer", tokenizer_read_named(&in->tokenizer, named, err), err);
 }
 
+static moiety_status note_other_tokenizer(const run_inputs *in, const moiety_run *run,
+                                          text_list *notes, moiety_error *err)
+{
+    if (!run->data.tokenizer || !in->has_start || in->copy) return MOIETY_OK;
+    tokenizer own;
+    const bool differs =
+        tokenizer_read(&own, in->start.text, NULL) == MOIETY_OK && own.kind != TOKENIZER_NONE &&
+        strcmp(tokenizer_fingerprint(&own).text, tokenizer_fingerprint(&in->tokenizer).text) != 0;
+    tokenizer_free(&own);
+    if (!differs) return MOIETY_OK;
+    return text_list_add(notes, err,
+                         "data.tokenizer is not the tokenizer of %s, whose weights may "
+                         "know other ids; leave it out to use that one",
+                         run->model.from);
+}
+
 static moiety_status add_inline_key(run_inputs *in, const moiety_run *run, const char *key,
                                     json_t *value, moiety_error *err)
 {
@@ -135,6 +151,7 @@ moiety_status inputs_read_model(run_inputs *in, const moiety_run *run, const cha
 {
     moiety_status status = find_start(in, run, checkpoint, notes, err);
     if (!status) status = read_tokenizer(in, run, err);
+    if (!status) status = note_other_tokenizer(in, run, notes, err);
     if (!status) status = gather_config(in, run, err);
     if (!status) status = suit_config_to_tokenizer(in, run, notes, err);
     if (!status) status = config_describe(&in->config, &in->spec, notes, err);

@@ -72,21 +72,25 @@ static moiety_status read_data(moiety_trainer *t, moiety_error *err)
     return status ? status : identity_make(&t->identity, t->run, &t->inputs, err);
 }
 
-/* Until identify_start, a sample stands for the starting weights, for the ranks to compare. A run
- * that resumes does without them unless every rank has them. */
+/* A run that resumes does without the starting weights unless every rank has them. */
 static moiety_status open_start(moiety_trainer *t, moiety_error *err)
 {
     run_inputs *in = &t->inputs;
     int64_t lacking = !in->starts_random && !in->has_start;
     comm_sum(t->world, &lacking, sizeof lacking, "the search for the starting weights");
     if (lacking) in->has_start = false;
-    if (in->starts_random) return identity_set_start(t->identity, "random", err);
     if (!in->has_start) return MOIETY_OK;
+    return in->copy ? reader_open_store(&t->start, in->copy->parts, &t->net.catalog, err)
+                    : reader_open(&t->start, in->start.text, PART_WEIGHTS, &t->net.catalog, err);
+}
+
+/* Until identify_start, a sample stands for them, for the ranks to compare. */
+static moiety_status sample_start(moiety_trainer *t, moiety_error *err)
+{
+    if (t->inputs.starts_random) return identity_set_start(t->identity, "random", err);
+    if (!t->inputs.has_start) return MOIETY_OK;
     uint64_t sample = 0;
-    moiety_status status =
-        in->copy ? reader_open_store(&t->start, in->copy->parts, &t->net.catalog, err)
-                 : reader_open(&t->start, in->start.text, PART_WEIGHTS, &t->net.catalog, err);
-    if (!status) status = reader_sample(&t->start, &sample, err);
+    const moiety_status status = reader_sample(&t->start, &sample, err);
     char text[64];
     snprintf(text, sizeof text, "weights with checksum %s", checksum_text(sample).text);
     return status ? status : identity_set_start(t->identity, text, err);
@@ -192,12 +196,12 @@ static moiety_status open_run(moiety_trainer *t, moiety_error *err)
     static phase *const phases[] = {compare_runs,   resources_open_device,
                                     look_at_folder, resume_choose,
                                     read_model,     resources_plan,
-                                    tokenize_data,  read_data,
-                                    count_steps,    open_start,
-                                    compare_inputs, identify_start,
-                                    fill_shards,    spread_shards,
-                                    claim_folder,   open_log,
-                                    save_start};
+                                    open_start,     tokenize_data,
+                                    read_data,      count_steps,
+                                    sample_start,   compare_inputs,
+                                    identify_start, fill_shards,
+                                    spread_shards,  claim_folder,
+                                    open_log,       save_start};
     moiety_status status = MOIETY_OK;
     for (size_t i = 0; !status && i < COUNT_OF(phases); i++)
         status = moiety_comm_agree(t->world, phases[i](t, err), err);

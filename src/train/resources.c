@@ -52,6 +52,19 @@ static moiety_status note_frozen(moiety_trainer *t, moiety_error *err)
                          (long long)frozen);
 }
 
+static moiety_status note_capacity(moiety_trainer *t, moiety_error *err)
+{
+    const moe_spec *moe = &t->inputs.spec.moe;
+    const double factor = t->run->router.capacity_factor;
+    const int64_t tokens = t->run->train.micro_batch * t->run->data.seq_len;
+    if (!moe->experts || router_capacity(factor, tokens, moe->experts, moe->top_k) > 0)
+        return MOIETY_OK;
+    return text_list_add(&t->notes, err,
+                         "router.capacity_factor is %g, which leaves an expert no "
+                         "room at all in a micro-batch of %lld tokens",
+                         factor, (long long)tokens);
+}
+
 /* What some ranks need together, and what they have. */
 typedef struct {
     int ranks;
@@ -102,6 +115,7 @@ static moiety_status plan_this_rank(moiety_trainer *t, budget *b, moiety_error *
     if (!status) status = layout_network(&t->net, t->run, spec, t->layout.mesh, err);
     if (!status) status = layout_prepare(&t->layout, t->run, &t->net, &t->runner, &needs, err);
     if (!status) status = note_frozen(t, err);
+    if (!status) status = note_capacity(t, err);
     if (status) return status;
     *b = (budget){1, footprint_state(needs), needs.activations, needs.routing, b->available};
     return check_fit(t, *b, err);

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import reference
+import texts
 import torch
 import torch.nn.functional as F
 from launch import finish, started, the_error, train_on, wait_until
@@ -123,6 +124,32 @@ def test_a_completion_is_followed_by_the_end_token_and_cut_at_the_length():
     refused("train", "run.yaml", "data.seq_len=2", saying=["nothing to predict", "data.seq_len"])
 
 
+@pytest.mark.parametrize("pipeline", ["llama2", "mistral"])
+def test_no_space_comes_between_a_prompt_and_its_completion(pipeline):
+    tokenizer = texts.save_tokenizer(pipeline)
+    write_pairs([("Quick 😀", " brown fox")])  # no merge reaches across that character
+    ids, prompt = (tokenizer.encode(text).ids for text in ("Quick 😀 brown fox", "Quick 😀"))
+    assert ids[: len(prompt)] == prompt
+    reference.save_model(vocab_size=tokenizer.get_vocab_size())
+    Path("words/tokenizer_config.json").write_text(
+        json.dumps({"eos_token": tokenizer.id_to_token(0)})
+    )
+    train({**EXAMPLES, "train.global_batch": 1, "data.tokenizer": "words", "data.seq_len": 40})
+    loss, _ = refer([(prompt, [*ids[len(prompt) :], 0])])
+    assert metrics()[0]["loss"] == pytest.approx(loss, abs=1e-5)
+
+
+def test_what_looks_like_a_mistake_gets_a_remark():
+    reference.save_model()
+    save_tokenizer("start")
+    write_records("records.txt", [{"text": text} for text in TEXTS])
+    settings = {"data.train": "records.txt", "data.tokenizer": "bytes"}
+    remarks = train({**RUN, **settings, "router.capacity_factor": 0.001}).stderr
+    assert "records.txt starts like JSON Lines" in remarks
+    assert "not the tokenizer of start" in remarks
+    assert "no room at all" in remarks
+
+
 def test_texts_are_packed_with_the_end_token_and_a_random_start_suits_its_tokenizer():
     tokenizer = save_tokenizer()
     lines = "".join(json.dumps({"text": text}) + "\n" for text in TEXTS)
@@ -235,6 +262,18 @@ def test_a_signal_ends_tokenizing_at_once():
         job.terminate()
         assert "SIGTERM while tokenizing" in finish(job, 1).stderr
     assert not any(Path().glob("out/tokens/*.ids"))
+    moiety("train", run, program=RELEASE)
+    assert [path.suffix for path in Path("out/tokens").iterdir()] == [".ids"]
+
+
+def test_a_file_that_changes_while_it_is_read_is_not_cached():
+    write_long_text()
+    run = write_run({"data.train": "long.txt.gz", "data.tokenizer": "words"})
+    with started(None, RELEASE, "train", run) as job:
+        wait_until(lambda: any(Path().glob("out/tokens/*.partial")))
+        Path("long.txt.gz").touch()
+        assert "changed while it was read" in finish(job, 2).stderr
+    assert not Path("out").exists()
 
 
 def test_ranks_wait_past_their_time_out_while_tokenizing_gets_on():
