@@ -132,7 +132,8 @@ def test_where_the_end_token_comes_from():
     write_records([{"text": ""}])
     assert tokenize("data.jsonl") == [library.token_to_id("</s>")]
     for name, content, want in [
-        ("config.json", {"eos_token_id": [77, 78]}, 77),
+        ("config.json", {"eos_token_id": [77, 78]}, 2),  # an ordinary token: another tokenizer's id
+        ("config.json", {"eos_token_id": [3, 78]}, 3),
         ("special_tokens_map.json", {"eos_token": {"content": "<s>"}}, 1),
         ("tokenizer_config.json", {"eos_token": None}, 1),
         ("tokenizer_config.json", {"eos_token": "<|im_start|>"}, 3),
