@@ -14,6 +14,11 @@ typedef struct {
 extern const command train_command, eval_command, generate_command, plan_command, tokenize_command,
     inspect_command, diff_command, convert_command;
 
+/* Runs a whole command line, and returns the exit status. With a `world`, `train` runs on that and
+ * closes it; without, it looks for a launcher. */
+int run_command_line(int argc, char **argv, moiety_comm *world);
+int train_in(moiety_comm *world, int argc, char **argv);
+
 /* A list of arguments, with room for all that there are. */
 typedef struct {
     const char **items;

@@ -210,18 +210,24 @@ static int run_on(moiety_comm *world, int argc, char **argv)
     return outcome;
 }
 
+int train_in(moiety_comm *world, int argc, char **argv)
+{
+    moiety_error err;
+    signals_watch();
+    if (moiety_comm_rank(world) == 0) signals_acknowledge();
+    const int outcome = run_on(world, argc, argv);
+    fflush(stdout);
+    const moiety_status status = moiety_comm_close(world, &err);
+    return status ? fail(world, status, &err) : outcome;
+}
+
 static int run(int argc, char **argv)
 {
     moiety_error err;
     moiety_comm *world;
-    signals_watch();
-    moiety_status status = moiety_comm_open(&world, &err);
-    if (status) return report_failure(status, &err);
-    if (moiety_comm_rank(world) == 0) signals_acknowledge();
-    const int outcome = run_on(world, argc, argv);
-    fflush(stdout);
-    status = moiety_comm_close(world, &err);
-    return status ? fail(world, status, &err) : outcome;
+    signals_watch(); /* MPI can take seconds to start */
+    const moiety_status status = moiety_comm_open(&world, &err);
+    return status ? report_failure(status, &err) : train_in(world, argc, argv);
 }
 
 const command train_command = {"train", "train a model, or resume training", help, run};

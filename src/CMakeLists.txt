@@ -32,9 +32,15 @@ set(libraries OpenMP::OpenMP_C m)
 
 if(NOT MOIETY_ENGINE_ONLY)
   find_package(PkgConfig REQUIRED)
-  pkg_check_modules(JANSSON REQUIRED IMPORTED_TARGET GLOBAL jansson)
-  pkg_check_modules(YAML REQUIRED IMPORTED_TARGET GLOBAL yaml-0.1)
-  pkg_check_modules(TEXT REQUIRED IMPORTED_TARGET GLOBAL libpcre2-8 libutf8proc zlib libzstd)
+  pkg_check_modules(JANSSON IMPORTED_TARGET GLOBAL jansson)
+  pkg_check_modules(YAML IMPORTED_TARGET GLOBAL yaml-0.1)
+  pkg_check_modules(TEXT IMPORTED_TARGET GLOBAL libpcre2-8 libutf8proc zlib libzstd)
+  find_path(XXHASH_HEADERS xxhash.h)
+  find_path(RANDOM123_HEADERS Random123/philox.h)
+  if(NOT (JANSSON_FOUND AND YAML_FOUND AND TEXT_FOUND AND XXHASH_HEADERS AND RANDOM123_HEADERS))
+    message(FATAL_ERROR "moiety needs the development files of Jansson, libyaml, PCRE2, utf8proc, "
+            "zlib, zstd, xxHash and Random123. On Debian or Ubuntu, `make packages` installs them.")
+  endif()
   list(APPEND libraries PkgConfig::JANSSON PkgConfig::YAML PkgConfig::TEXT ${CMAKE_DL_LIBS})
   add_subdirectory(comm/mpi)
 

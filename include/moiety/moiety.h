@@ -221,7 +221,7 @@ MOIETY_API moiety_status moiety_trainer_collect(moiety_model **out, moiety_train
                                                 moiety_error *err);
 
 /* Like moiety_trainer_open, with `model` in the place of model.from. One that has its optimizer is
- * resumed as a checkpoint would be, unless the output folder has one.
+ * resumed as a checkpoint would be, unless the output folder has one that is as far on.
  *
  * Collective. Every rank passes an equal model, which it may free as soon as this returns. */
 MOIETY_API moiety_status moiety_trainer_open_from(moiety_trainer **out, const moiety_run *run,

@@ -15,6 +15,14 @@ moiety_status comm_new(moiety_comm **out, transport *t, moiety_error *err)
     return MOIETY_OK;
 }
 
+void comm_free(moiety_comm *world)
+{
+    if (!world) return;
+    world->transport->close(world->transport);
+    free(world->posted);
+    free(world);
+}
+
 int moiety_comm_rank(const moiety_comm *world)
 {
     return world ? world->transport->rank : 0;
@@ -167,8 +175,6 @@ moiety_status moiety_comm_close(moiety_comm *world, moiety_error *err)
     int64_t nothing = 0;
     comm_sum(world, &nothing, sizeof nothing, "the meeting at the end");
     if (world->lost) return comm_status(world, err);
-    world->transport->close(world->transport);
-    free(world->posted);
-    free(world);
+    comm_free(world);
     return MOIETY_OK;
 }

@@ -20,6 +20,9 @@ struct moiety_comm {
 /* Takes over the transport, unless it fails. */
 moiety_status comm_new(moiety_comm **out, transport *t, moiety_error *err);
 
+/* Closes the transport, which may wait for the other ranks with no deadline. */
+void comm_free(moiety_comm *world);
+
 /* Messages are only listed by these, and move in comm_complete. An empty one is no message. */
 void comm_send(moiety_comm *world, int to, const void *data, size_t bytes);
 void comm_receive(moiety_comm *world, int from, void *data, size_t bytes);

@@ -12,10 +12,13 @@
 
 typedef struct {
     const char *name, *library, *package;
+    const char *runtimes[3]; /* what the MPI's own library may be called, up to a NULL */
 } mpi_kind;
 
-static const mpi_kind open_mpi = {"Open MPI", "libmoiety_openmpi.so", "libopenmpi-dev"};
-static const mpi_kind mpich = {"MPICH", "libmoiety_mpich.so", "libmpich-dev"};
+static const mpi_kind open_mpi = {
+    "Open MPI", "libmoiety_openmpi.so", "libopenmpi-dev", {"libmpi.so.40"}};
+static const mpi_kind mpich = {
+    "MPICH", "libmoiety_mpich.so", "libmpich-dev", {"libmpich.so.12", "libmpi.so.12"}};
 
 typedef struct {
     const char *sign;  /* a variable that it sets */
@@ -44,12 +47,25 @@ static file_path own_folder(void)
 {
     file_path path = {{0}};
     Dl_info info;
-    const bool in_library =
-        dladdr(launchers, &info) && info.dli_fname && strstr(info.dli_fname, "libmoiety.so");
+    const bool in_library = dladdr(launchers, &info) && info.dli_fname &&
+                            strstr(info.dli_fname, "libmoiety") && strstr(info.dli_fname, ".so");
     if (!realpath(in_library ? info.dli_fname : "/proc/self/exe", path.text))
         return (file_path){"/"};
     *strrchr(path.text, '/') = '\0';
     return path;
+}
+
+/* Global, for MPI's own plug-ins; and never closed, since MPI leaves handlers behind. The libraries
+ * in a wheel are linked with no MPI, and open only after the one that this machine has. */
+static void *open_library(const mpi_kind *mpi, const char *path)
+{
+    const int how = RTLD_NOW | RTLD_GLOBAL;
+    void *library = dlopen(path, how);
+    for (const char *const *runtime = mpi->runtimes; !library && *runtime; runtime++) {
+        dlopen(*runtime, how);
+        library = dlopen(path, how);
+    }
+    return library;
 }
 
 static moiety_status load(const mpi_kind *mpi, transport **out, moiety_error *err)
@@ -59,19 +75,19 @@ static moiety_status load(const mpi_kind *mpi, transport **out, moiety_error *er
     if (!path_exists(path.text))
         path = path_join(path_join(folder.text, MOIETY_LIBDIR_FROM_BINDIR).text, mpi->library);
     if (!path_exists(path.text))
-        return REFUSE(err,
-                      "this job was started by a launcher for %s, and moiety was built without "
-                      "that MPI: there is no %s in %s; install %s and run make again, or use the "
-                      "mpiexec of the MPI that it was built with",
-                      mpi->name, mpi->library, folder.text, mpi->package);
+        return REFUSE(
+            err,
+            "this job was started by a launcher for %s, and moiety was built without "
+            "that MPI: there is no %s in %s; install %s and build moiety again, or use the "
+            "mpiexec of the MPI that it was built with",
+            mpi->name, mpi->library, folder.text, mpi->package);
 
-    /* Global, for MPI's own plug-ins; and never closed, since MPI leaves handlers behind. */
-    void *library = dlopen(path.text, RTLD_NOW | RTLD_GLOBAL);
+    void *library = open_library(mpi, path.text);
     transport_opener *opener = NULL;
     if (library) *(void **)&opener = dlsym(library, TRANSPORT_OPENER);
     if (!opener)
-        return REFUSE(err, "cannot use %s: %s; install %s, or run make again", path.text, dlerror(),
-                      mpi->name);
+        return REFUSE(err, "cannot use %s: %s; install %s, or build moiety again", path.text,
+                      dlerror(), mpi->name);
     moiety_error why;
     *out = opener(&why);
     return *out ? MOIETY_OK : REFUSE(err, "cannot start %s: %s", mpi->name, why.message);

@@ -104,6 +104,13 @@ typedef enum {
     ACTIVATION_SWIGLU, /* silu(a) * b, of a row [a, b] */
     ACTIVATION_RELU,
     ACTIVATION_GELU,
+    ACTIVATION_GELU_TANH,
+    ACTIVATION_SILU,
+    ACTIVATION_LEAKY_RELU, /* with a slope of 0.01 below zero */
+    ACTIVATION_SQUARED_RELU,
+    ACTIVATION_STAR_RELU, /* 0.8944 * relu(a)^2 - 0.4472 */
+    ACTIVATION_SMELU,     /* (a + 2)^2 / 8 from -2 to 2, and a ReLU outside */
+    ACTIVATION_COUNT,
 } activation;
 
 /* A row draws by its sequence's number and its place in it, and so alike in any batch. */

@@ -22,6 +22,9 @@ typedef struct {
     double weight;                /* of the loss in the objective */
 } balance;
 
+/* What a layer's term of the loss, unweighted, grows by with a token's probability of an expert. */
+double balance_slope(const balance *b, const int32_t *counts, int64_t expert);
+
 /* Returns one layer's term of the loss, unweighted, and writes the weighted gradient that each of
  * its tokens' probabilities gets to `pressure` [experts]. */
 double balance_layer(const balance *b, expert_load load, float *pressure);

@@ -119,10 +119,9 @@ static const int32_t *exchange_index(const context *cx, const dispatch *d)
     return away;
 }
 
-void dispatch_begin(const context *cx, dispatch *d, const routing *r, const int32_t *counts)
+void dispatch_count(const context *cx, dispatch *d, const routing *r, const int32_t *counts)
 {
     const int64_t tokens = r->gates.rows, top_k = r->gates.cols;
-    d->home_token = r->token;
     if (cx->dev) {
         exchange_counts(cx->mesh, d, counts, (int32_t)tokens);
         lay_out(d, counts);
@@ -133,7 +132,28 @@ void dispatch_begin(const context *cx, dispatch *d, const routing *r, const int3
                            ? most_rows_away(cx->mesh, d->experts, top_k, tokens)
                            : d->home_rows * d->team.size / d->experts * d->held.count;
     }
-    d->away_token = sends_each_token_once(d->team.size, top_k) ? exchange_index(cx, d) : NULL;
+}
+
+void dispatch_record(const dispatch *d, int32_t *record)
+{
+    for (int peer = 0; peer < d->team.size; peer++) record[peer] = d->tokens[peer].count;
+    memcpy(record + d->team.size, d->arriving,
+           (size_t)(d->team.size * d->held.count) * sizeof *record);
+}
+
+void dispatch_recall(dispatch *d, const int32_t *counts, const int32_t *record)
+{
+    for (int peer = 0; peer < d->team.size; peer++) d->tokens[peer].count = record[peer];
+    memcpy(d->arriving, record + d->team.size,
+           (size_t)(d->team.size * d->held.count) * sizeof *record);
+    lay_out(d, counts);
+}
+
+void dispatch_index(const context *cx, dispatch *d, const routing *r)
+{
+    d->home_token = r->token;
+    d->away_token =
+        sends_each_token_once(d->team.size, r->gates.cols) ? exchange_index(cx, d) : NULL;
 }
 
 tensor dispatch_rows(const context *cx, const dispatch *d, tensor home, arena *into)

@@ -41,10 +41,17 @@ int64_t most_rows_away(const mesh *m, int64_t experts, int64_t top_k, int64_t to
 moiety_status dispatch_init(dispatch *d, const mesh *m, int64_t experts, moiety_error *err);
 void dispatch_free(dispatch *d);
 
+/* What dispatch_count learned from the team, as ep * (1 + held) integers; and back. */
+void dispatch_record(const dispatch *d, int32_t *record);
+void dispatch_recall(dispatch *d, const int32_t *counts, const int32_t *record);
+
 /* All of these are collective over the team, also on a rank that has no rows. */
 
 /* Learns what will arrive, from each rank's routing and its `counts` of rows for each expert. */
-void dispatch_begin(const context *cx, dispatch *d, const routing *r, const int32_t *counts);
+void dispatch_count(const context *cx, dispatch *d, const routing *r, const int32_t *counts);
+
+/* And then which token each row is of. */
+void dispatch_index(const context *cx, dispatch *d, const routing *r);
 
 /* From home to away, into memory taken from `into`: given for each row, or for each token. */
 tensor dispatch_rows(const context *cx, const dispatch *d, tensor home, arena *into);

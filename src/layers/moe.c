@@ -31,8 +31,8 @@ static void jitter(const context *cx, const moe_spec *spec, tensor y, tensor x)
             keys_for(cx, SITE_JITTER));
 }
 
-void moe_forward(const context *cx, const moe_spec *spec, const moe_params *p, tensor x,
-                 tensor skip, tensor y, moe_saved *saved)
+void moe_route(const context *cx, const moe_spec *spec, const moe_params *p, tensor x,
+               moe_saved *saved)
 {
     if (spec->training.jitter != 0) {
         const tensor steady = x;
@@ -41,11 +41,18 @@ void moe_forward(const context *cx, const moe_spec *spec, const moe_params *p, t
     }
     router_forward(cx, &p->router, spec->top_k, spec->scoring, &spec->training, x, &saved->load,
                    &saved->router);
+    dispatch_count(cx, &saved->dispatch, &saved->router.routing,
+                   saved->load.counts + COUNT_ROWS * spec->experts);
+}
+
+void moe_apply(const context *cx, const moe_spec *spec, const moe_params *p, tensor skip, tensor y,
+               moe_saved *saved)
+{
     const routing *r = &saved->router.routing;
     dispatch *d = &saved->dispatch;
-    dispatch_begin(cx, d, r, saved->load.counts + COUNT_ROWS * spec->experts);
+    dispatch_index(cx, d, r);
     expert_rows rows = {d->away_rows, .spans = d->away, d->team.size, d->segments};
-    rows.x = dispatch_tokens(cx, d, x, cx->keep);
+    rows.x = dispatch_tokens(cx, d, saved->router.x, cx->keep);
     rows.gate = dispatch_rows(cx, d, tensor_at(r->row_gate, d->home_rows, 1), cx->keep).data;
 
     const size_t mark = cx->work->used;
@@ -56,6 +63,13 @@ void moe_forward(const context *cx, const moe_spec *spec, const moe_params *p, t
         COMPUTE(cx, combine, y, returned, r->place, spec->top_k, skip);
     }
     cx->work->used = mark;
+}
+
+void moe_forward(const context *cx, const moe_spec *spec, const moe_params *p, tensor x,
+                 tensor skip, tensor y, moe_saved *saved)
+{
+    moe_route(cx, spec, p, x, saved);
+    moe_apply(cx, spec, p, skip, y, saved);
 }
 
 void moe_backward(const context *cx, const moe_spec *spec, const moe_params *p,

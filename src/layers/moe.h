@@ -36,5 +36,11 @@ void moe_saved_free(moe_saved *saved);
 void moe_forward(const context *cx, const moe_spec *spec, const moe_params *p, tensor x,
                  tensor skip, tensor y, moe_saved *saved);
 
+/* Its two halves. How much memory the second needs is known only after the first. */
+void moe_route(const context *cx, const moe_spec *spec, const moe_params *p, tensor x,
+               moe_saved *saved);
+void moe_apply(const context *cx, const moe_spec *spec, const moe_params *p, tensor skip, tensor y,
+               moe_saved *saved);
+
 void moe_backward(const context *cx, const moe_spec *spec, const moe_params *p,
                   const moe_saved *saved, tensor dy, tensor dx);

@@ -8,7 +8,7 @@ static int64_t bias_of(const catalog *c, int64_t layer)
     return index >= 0 && !c->entries[index].frozen ? index : -1;
 }
 
-static void nudge(device *dev, slice bias, const int64_t *loads, int64_t experts, float rate)
+void nudge_bias(device *dev, slice bias, const int64_t *loads, int64_t experts, float rate)
 {
     int64_t total = 0;
     for (int64_t e = 0; e < experts; e++) total += loads[e];
@@ -30,8 +30,8 @@ void nudge_selection_biases(const store *weights, const int64_t *loads, double r
     const int64_t experts = c->spec.moe.experts;
     for (int64_t layer = 0; layer < c->spec.layers; layer++) {
         if (bias_of(c, layer) >= 0)
-            nudge(weights->block.dev, store_slice(weights, bias_of(c, layer), weights->kept),
-                  loads + layer * experts, experts, (float)rate);
+            nudge_bias(weights->block.dev, store_slice(weights, bias_of(c, layer), weights->kept),
+                       loads + layer * experts, experts, (float)rate);
     }
 }
 

@@ -8,5 +8,8 @@
  * what it keeps, with no message. Frozen biases stay. */
 void nudge_selection_biases(const store *weights, const int64_t *loads, double rate);
 
+/* The same for a slice of one layer's. */
+void nudge_bias(device *dev, slice bias, const int64_t *loads, int64_t experts, float rate);
+
 /* Whether that would move anything. */
 bool has_bias_to_nudge(const catalog *c);

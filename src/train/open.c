@@ -15,12 +15,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-static const checkpoint_record *record_of_copy(const moiety_trainer *t)
-{
-    const moiety_model *copy = t->inputs.copy;
-    return copy && copy->record.settings ? &copy->record : NULL;
-}
-
 static bool resumes(const moiety_trainer *t)
 {
     return trainer_has_checkpoint(t) || record_of_copy(t);
@@ -181,13 +175,13 @@ static moiety_status claim_folder(moiety_trainer *t, moiety_error *err)
 static moiety_status open_log(moiety_trainer *t, moiety_error *err)
 {
     if (!trainer_leads(t) || !will_write(t)) return MOIETY_OK;
-    return metrics_open(&t->log, t->folder.path, t->folder.newest, &t->notes, err);
+    return metrics_open(&t->log, t->folder.path, resumes(t) ? t->at.step : -1, &t->notes, err);
 }
 
 static moiety_status save_start(moiety_trainer *t, moiety_error *err)
 {
-    return moiety_trainer_done(t) && !trainer_has_checkpoint(t) ? moiety_trainer_save(t, err)
-                                                                : MOIETY_OK;
+    return moiety_trainer_done(t) && t->folder.newest < t->at.step ? moiety_trainer_save(t, err)
+                                                                   : MOIETY_OK;
 }
 
 static moiety_status open_run(moiety_trainer *t, moiety_error *err)

@@ -48,19 +48,25 @@ moiety_status resume_choose(moiety_trainer *t, moiety_error *err)
     return status;
 }
 
+/* Otherwise the source is a copy, which is further on than any checkpoint. */
+static bool from_checkpoint(const moiety_trainer *t)
+{
+    return t->folder.newest >= (record_of_copy(t) ? record_of_copy(t)->progress.step : 0);
+}
+
 static const char *source_name(const moiety_trainer *t)
 {
-    return trainer_has_checkpoint(t) ? t->checkpoint.text : t->inputs.copy->name.text;
+    return from_checkpoint(t) ? t->checkpoint.text : t->inputs.copy->name.text;
 }
 
 static const checkpoint_record *source_record(const moiety_trainer *t)
 {
-    return trainer_has_checkpoint(t) ? &t->saved : &t->inputs.copy->record;
+    return from_checkpoint(t) ? &t->saved : &t->inputs.copy->record;
 }
 
 static bool source_has(const moiety_trainer *t, state_part part)
 {
-    if (trainer_has_checkpoint(t)) return part == PART_WEIGHTS || checkpoint_has(&t->saved, part);
+    if (from_checkpoint(t)) return part == PART_WEIGHTS || checkpoint_has(&t->saved, part);
     return t->inputs.copy->parts[part].placement;
 }
 
@@ -75,8 +81,7 @@ static bool moments_fit(const moiety_trainer *t)
 static moiety_status load_part(moiety_trainer *t, state_part part, const store *into,
                                moiety_error *err)
 {
-    if (trainer_has_checkpoint(t))
-        return checkpoint_load(t->checkpoint.text, &t->saved, part, into, err);
+    if (from_checkpoint(t)) return checkpoint_load(t->checkpoint.text, &t->saved, part, into, err);
     tensor_reader reader;
     moiety_status status =
         reader_open_store(&reader, &t->inputs.copy->parts[part], &t->net.catalog, err);
@@ -111,7 +116,7 @@ static const char *caveat(const moiety_trainer *t)
 {
     if (source_record(t)->numerics != NUMERICS_VERSION)
         return ", saved by a version that rounds differently";
-    if (!trainer_has_checkpoint(t)) return "";
+    if (!from_checkpoint(t)) return "";
     if ((double)manifest_bytes(t->saved.manifest, names_of(PART_WEIGHTS).stem) <
         count_parameters(&t->inputs.spec, false) * sizeof(float))
         return ", whose weights were rounded to a narrower type";
@@ -152,6 +157,10 @@ static moiety_status attempt(moiety_trainer *t, moiety_error *err)
     text_list changes = {0};
     moiety_status status = identity_check(t->identity, source_record(t)->settings, source_name(t),
                                           t->run->accepts_changes, &changes, err);
+    /* The folder's checkpoints will make way for this run's, so they must not be another's. */
+    if (!status && trainer_has_checkpoint(t) && !from_checkpoint(t) && !t->run->accepts_changes)
+        status = identity_check(t->identity, t->saved.settings, t->checkpoint.text, false, &changes,
+                                err);
     status = moiety_comm_agree(t->world, status, err);
     if (!status) status = load_state(t, err);
     if (!status) status = moiety_comm_agree(t->world, note_resumption(t, &changes, err), err);

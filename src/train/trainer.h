@@ -47,6 +47,13 @@ static inline bool trainer_has_checkpoint(const moiety_trainer *t)
     return t->folder.newest >= 0;
 }
 
+/* While opening: that of the copied model, if it has a run's state. */
+static inline const checkpoint_record *record_of_copy(const moiety_trainer *t)
+{
+    const moiety_model *copy = t->inputs.copy;
+    return copy && copy->record.settings ? &copy->record : NULL;
+}
+
 /* Sets `steps` and `last_step`, from where the run stands. */
 void trainer_count_steps(moiety_trainer *t);
 

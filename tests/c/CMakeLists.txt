@@ -32,7 +32,3 @@ add_executable(example_copies ${PROJECT_SOURCE_DIR}/examples/copies.c)
 target_link_libraries(example_copies PRIVATE moiety)
 
 add_library(faults MODULE faults.c)
-
-add_library(moe_layer MODULE moe_layer.c)
-target_include_directories(moe_layer PRIVATE ${PROJECT_SOURCE_DIR}/src)
-target_link_libraries(moe_layer PRIVATE moiety_static)

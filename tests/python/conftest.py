@@ -1,9 +1,20 @@
 import os
+import sys
+from pathlib import Path
 
 import pytest
 
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-pytest.register_assert_rewrite("support", "reference", "launch")
+pytest.register_assert_rewrite("support", "reference", "launch", "plain_moe")
+
+# The package as the build lays it out, here and in the processes that tests start.
+HERE = Path(__file__).resolve().parent
+PACKAGE = HERE.parents[1] / os.environ.get("MOIETY_BUILD", "build") / "python"
+sys.path.insert(0, str(PACKAGE))
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [str(PACKAGE), str(HERE), os.environ.get("PYTHONPATH")])
+)
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 
 
 @pytest.fixture(autouse=True)

@@ -131,13 +131,28 @@ void test_combine(trial *t)
     }
 }
 
+static double curve_value(activation kind, double a)
+{
+    const double above = fmax(a, 0);
+    const double values[ACTIVATION_COUNT] = {
+        [ACTIVATION_SWIGLU] = a / (1 + exp(-a)),
+        [ACTIVATION_RELU] = above,
+        [ACTIVATION_GELU] = a * erfc(-a / sqrt(2)) / 2,
+        [ACTIVATION_GELU_TANH] = a * (1 + tanh(sqrt(2 / M_PI) * (a + 0.044715 * a * a * a))) / 2,
+        [ACTIVATION_SILU] = a / (1 + exp(-a)),
+        [ACTIVATION_LEAKY_RELU] = fmax(a, 0.01 * a),
+        [ACTIVATION_SQUARED_RELU] = above * above,
+        [ACTIVATION_STAR_RELU] = 0.8944 * above * above - 0.4472,
+        [ACTIVATION_SMELU] = fabs(a) < 2 ? (a + 2) * (a + 2) / 8 : above};
+    return values[kind];
+}
+
+/* The step is a part of `a`, and so never crosses the kink at zero. */
 static double curve_at(activation kind, double a, double *slope)
 {
-    const double s = kind == ACTIVATION_GELU   ? erfc(-a / sqrt(2)) / 2
-                     : kind == ACTIVATION_RELU ? a > 0
-                                               : 1 / (1 + exp(-a));
-    *slope = s + a * (kind == ACTIVATION_GELU ? exp(-a * a / 2) / sqrt(2 * M_PI) : s * (1 - s));
-    return a * s;
+    const double step = 1e-6 * a;
+    *slope = (curve_value(kind, a + step) - curve_value(kind, a - step)) / (2 * step);
+    return curve_value(kind, a);
 }
 
 static void check_activation(trial *t, const rows_case *c, activation kind, bool gated)
@@ -169,7 +184,7 @@ static void check_activation(trial *t, const rows_case *c, activation kind, bool
 void test_activate(trial *t)
 {
     EACH_CASE (t, c) {
-        for (activation kind = ACTIVATION_SWIGLU; kind <= ACTIVATION_GELU; kind++)
+        for (activation kind = ACTIVATION_SWIGLU; kind < ACTIVATION_COUNT; kind++)
             check_activation(t, c, kind, c->rows != 3);
     }
 }

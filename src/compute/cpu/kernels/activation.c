@@ -25,13 +25,47 @@ VEC_INLINE curve gelu(vec x)
     return (curve){vec_mul(x, below), vec_fma(vec_mul(x, bell), vec_splat(0.39894228F), below)};
 }
 
+/* (1 + tanh(u)) / 2 is sigmoid(2u), where u = sqrt(2 / pi) * (x + 0.044715 x^3). */
+VEC_INLINE curve gelu_tanh(vec x)
+{
+    const vec one = vec_splat(1), linear = vec_splat(1.59576912F), square = vec_mul(x, x);
+    const vec s = vec_sigmoid(vec_mul(x, vec_fma(square, vec_splat(0.0713548163F), linear)));
+    const vec value = vec_mul(x, s), rise = vec_fma(square, vec_splat(0.214064449F), linear);
+    return (curve){value, vec_fma(vec_mul(value, vec_sub(one, s)), rise, s)};
+}
+
+VEC_INLINE curve silu(vec x)
+{
+    const vec s = vec_sigmoid(x), value = vec_mul(x, s);
+    return (curve){value, vec_fma(value, vec_sub(vec_splat(1), s), s)};
+}
+
+VEC_INLINE curve squared_relu(vec x, float scale, float shift)
+{
+    const vec above = vec_max(vec_zero(), x), scaled = vec_mul(above, vec_splat(scale));
+    return (curve){vec_fma(scaled, above, vec_splat(shift)), vec_add(scaled, scaled)};
+}
+
+VEC_INLINE curve smelu(vec x)
+{
+    const vec two = vec_splat(2);
+    const curve bend = squared_relu(vec_add(x, two), 0.125F, 0);
+    return (curve){vec_if_less(x, two, bend.value, x),
+                   vec_if_less(x, two, bend.slope, vec_splat(1))};
+}
+
 VEC_INLINE curve curve_at(activation kind, vec x)
 {
     const vec zero = vec_zero(), one = vec_splat(1);
-    if (kind == ACTIVATION_RELU) return (curve){vec_max(zero, x), vec_if_less(zero, x, one, zero)};
+    if (kind == ACTIVATION_SWIGLU || kind == ACTIVATION_SILU) return silu(x);
     if (kind == ACTIVATION_GELU) return gelu(x);
-    const vec s = vec_sigmoid(x), silu = vec_mul(x, s);
-    return (curve){silu, vec_fma(silu, vec_sub(one, s), s)};
+    if (kind == ACTIVATION_RELU) return (curve){vec_max(zero, x), vec_if_less(zero, x, one, zero)};
+    if (kind == ACTIVATION_GELU_TANH) return gelu_tanh(x);
+    if (kind == ACTIVATION_SQUARED_RELU) return squared_relu(x, 1, 0);
+    if (kind == ACTIVATION_STAR_RELU) return squared_relu(x, 0.8944F, -0.4472F);
+    if (kind == ACTIVATION_SMELU) return smelu(x);
+    const vec leaky_slope = vec_if_less(zero, x, one, vec_splat(0.01F));
+    return (curve){vec_mul(x, leaky_slope), leaky_slope};
 }
 
 typedef struct {

@@ -1,0 +1,77 @@
+"""Times the PyTorch layer's forward and backward pass beside transformers' Mixtral block."""
+
+import argparse
+import statistics
+import time
+from pathlib import Path
+
+import torch
+from peer import keep_freed_memory
+from steps import EXPERT_PATHS, describe_machine
+from torch import nn
+from transformers import MixtralConfig
+from transformers.models.mixtral.modeling_mixtral import MixtralSparseMoeBlock
+from workload import Workload, load_workloads
+
+import moiety.torch as mt
+
+
+def make_layers(workload: Workload) -> dict[str, nn.Module]:
+    """All with the same weights, and so the same routing."""
+    keys = ("hidden_size", "intermediate_size", "num_local_experts", "num_experts_per_tok")
+    dim, hidden, experts, top_k = (workload.config[key] for key in keys)
+    layers: dict[str, nn.Module] = {"moiety": mt.MoE(dim, hidden, experts, top_k)}
+    for path in EXPERT_PATHS:
+        config = MixtralConfig(**workload.config, experts_implementation=path)
+        layers[path] = MixtralSparseMoeBlock(config)
+        layers[path].load_state_dict(layers["moiety"].state_dict())
+    return layers
+
+
+def time_pass(layer: nn.Module, x: torch.Tensor, dy: torch.Tensor) -> float:
+    layer.zero_grad()
+    x.grad = None
+    started = time.perf_counter()
+    layer(x).backward(dy)
+    return time.perf_counter() - started
+
+
+def table_row(workload: Workload, turns: int) -> str:
+    torch.manual_seed(0)
+    layers = make_layers(workload)
+    shape = workload.micro_batch, workload.seq_len, workload.config["hidden_size"]
+    x, dy = torch.randn(shape, requires_grad=True), torch.randn(shape)
+    gradients = []
+    for layer in layers.values():
+        time_pass(layer, x, dy)
+        gradients.append(x.grad)
+        torch.testing.assert_close(gradients[-1], gradients[0], atol=1e-4, rtol=1e-4)
+    times = [[time_pass(layer, x, dy) for layer in layers.values()] for _ in range(turns)]
+    median = dict(zip(layers, map(statistics.median, zip(*times, strict=True)), strict=True))
+    cells = [f"{1000 * seconds:.0f}" for seconds in median.values()]
+    ratio = min(median[path] for path in EXPERT_PATHS) / median["moiety"]
+    return f"| {workload.name} | {' | '.join(cells)} | {ratio:.2f} |"
+
+
+def main() -> None:
+    workloads = load_workloads()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="WORKLOAD", help=", ".join(workloads))
+    parser.add_argument("--build", type=Path, default=Path("build"))
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--repeats", type=int, default=3, help="of five passes each")
+    args = parser.parse_args()
+    if unknown := set(args.names) - set(workloads):
+        parser.error(f"no workload {unknown.pop()}; there are {', '.join(workloads)}")
+
+    keep_freed_memory()
+    torch.set_num_threads(args.threads)
+    print(f"{describe_machine(args.build / 'moiety', args.threads)}\n")
+    print(f"| layer of | mt.MoE, ms | {' | '.join(EXPERT_PATHS)} | ratio to the faster |")
+    print("|---|---|---|---|---|")
+    for name in args.names or workloads:
+        print(table_row(workloads[name], 5 * args.repeats), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,234 @@
+"""The command's trainer, a step at a time."""
+
+import ctypes
+import itertools
+import logging
+import os
+import tempfile
+import threading
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from ctypes import byref, c_void_p
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from moiety._native import (
+    WEIGHTS_AND_OPTIMIZER,
+    Error,
+    PathName,
+    call,
+    check,
+    library,
+    make,
+    take_json,
+)
+from moiety._world import World
+
+_log = logging.getLogger("moiety")
+
+
+@dataclass(frozen=True)
+class _Snapshot:
+    """All that a copy needs. `model` is a serialised model with its optimizer."""
+
+    path: str
+    text: bytes
+    overrides: tuple[str, ...]
+    accept_changes: bool
+    step: int = 0
+    done: bool = False
+    model: bytes | None = None
+
+
+def _quoted(text: str) -> str:
+    return "'" + text.replace("'", "''") + "'"
+
+
+def _load_run(path: str, overrides: Sequence[str], world: World) -> c_void_p:
+    words = (ctypes.c_char_p * len(overrides))(*map(os.fsencode, overrides))
+    run, error = c_void_p(), Error()
+    status = library.moiety_run_load(byref(run), os.fsencode(path), words, len(words), byref(error))
+    status = library.moiety_comm_agree(world.handle, status, byref(error))
+    if status:
+        library.moiety_run_free(run)
+    check(status, error)
+    return run
+
+
+def _load_copys_run(snapshot: _Snapshot, world: World) -> tuple[c_void_p, tuple[str, ...]]:
+    """With the first output folder that the copy would take from no other run."""
+    with tempfile.TemporaryDirectory() as scratch:
+        path = Path(scratch, Path(snapshot.path).name)
+        path.write_bytes(snapshot.text)
+        overrides, first = snapshot.overrides, None
+        for number in itertools.count(1):
+            run, free = _load_run(str(path), overrides, world), ctypes.c_bool()
+            first = first or os.fsdecode(library.moiety_py_output_dir(run)).rstrip("/")
+            try:
+                ask = library.moiety_py_folder_is_free
+                call(ask, byref(free), run, snapshot.step, world.handle)
+            finally:
+                if not free:
+                    library.moiety_run_free(run)
+            if free:
+                break
+            overrides = (*snapshot.overrides, f"output.dir={_quoted(f'{first}-copy-{number}')}")
+    if overrides != snapshot.overrides and world.rank == 0:
+        _log.warning("%s is in use or further on, so this copy has %s", first, overrides[-1])
+    return run, overrides
+
+
+def _release(trainer: c_void_p, run: c_void_p, _world: World) -> None:
+    library.moiety_trainer_free(trainer)
+    library.moiety_run_free(run)
+
+
+class Trainer:
+    """A training run, as `moiety train RUN.yaml key=value ...` would open or resume it.
+
+    Under torchrun or mpiexec, or once torch.distributed is initialised, all ranks share the run and
+    must make the same calls. Remarks go to the logger "moiety".
+
+    A copy or a pickle has the run's whole state, and goes on with the same bits on any ranks.
+    """
+
+    _snapshot: _Snapshot
+
+    def __init__(self, run: PathName, *overrides: str, accept_changes: bool = False) -> None:
+        self._begin(_Snapshot(os.fspath(run), b"", overrides, accept_changes))
+        self._world = World()
+        with self._world.in_use():
+            self._open(_load_run(os.fspath(run), overrides, self._world), None)
+        self._snapshot = replace(self._snapshot, text=Path(run).read_bytes())
+
+    def _begin(self, snapshot: _Snapshot) -> None:
+        self._snapshot = snapshot
+        self._handle = c_void_p()
+        self._lock = threading.RLock()
+        self._unusable = ""
+
+    def _open(self, run: c_void_p, model: c_void_p | None) -> None:
+        if self._snapshot.accept_changes:
+            library.moiety_run_accept_changes(run)
+        try:
+            if model:
+                opener = library.moiety_trainer_open_from
+                self._handle = make(opener, run, model, self._world.handle)
+            else:
+                self._handle = make(library.moiety_trainer_open, run, self._world.handle)
+        finally:
+            self._release = weakref.finalize(self, _release, self._handle, run, self._world)
+        self._note_progress()
+
+    def _open_copy(self, serialised: bytes) -> None:
+        self._world = World()
+        with self._world.in_use():
+            model = make(library.moiety_model_deserialise, serialised, len(serialised), 1)
+            try:
+                run, overrides = _load_copys_run(self._snapshot, self._world)
+                self._open(run, model)
+            finally:
+                library.moiety_model_free(model)
+        self._snapshot = replace(self._snapshot, overrides=overrides)
+
+    def _note_progress(self) -> None:
+        while note := library.moiety_trainer_next_note(self._handle):
+            if self._world.rank == 0:
+                _log.warning("%s", note.decode(errors="replace"))
+        step = int(library.moiety_trainer_value(self._handle, b"step"))
+        done = library.moiety_trainer_done(self._handle)
+        self._snapshot = replace(self._snapshot, step=step, done=done, model=None)
+
+    @contextmanager
+    def _opened(self) -> Iterator[c_void_p]:
+        """A copy opens its run only when it is first used."""
+        with self._lock:
+            if self._unusable:
+                raise RuntimeError(f"this trainer {self._unusable}; make a new one, which resumes")
+            if not self._handle and self._snapshot.model:
+                self._open_copy(self._snapshot.model)
+            with self._world.in_use():
+                yield self._handle
+
+    @property
+    def steps(self) -> int:
+        """How many the run has taken."""
+        return self._snapshot.step
+
+    @property
+    def done(self) -> bool:
+        """True once the last step is taken and saved."""
+        return self._snapshot.done
+
+    def step(self) -> dict[str, Any]:
+        """Takes a step, validating and saving when due. Returns its line of metrics.jsonl."""
+        if self.done:
+            raise ValueError("the run has reached its last step; raise train.steps to go on")
+        with self._opened() as trainer:
+            try:
+                call(library.moiety_trainer_step, trainer)
+            except BaseException:
+                self.close()
+                self._unusable = "failed or was interrupted within a step"
+                raise
+            self._note_progress()
+            line = library.moiety_py_metrics(trainer)
+            if not line:
+                raise MemoryError
+            return dict(take_json(line))
+
+    def save(self) -> Path:
+        """Saves a checkpoint, unless this step has one. Returns its folder."""
+        with self._opened() as trainer:
+            call(library.moiety_trainer_save, trainer)
+            return Path(os.fsdecode(library.moiety_trainer_checkpoint(trainer)))
+
+    def consolidate(self, recipient_rank: int = 0) -> None:
+        """Lets one rank, or with -1 all, copy and pickle the trainer until its next step."""
+        with self._opened() as trainer:
+            collect = library.moiety_trainer_collect
+            model = make(collect, trainer, WEIGHTS_AND_OPTIMIZER, recipient_rank)
+            if not model:
+                return
+            data, size = c_void_p(), ctypes.c_size_t()
+            try:
+                call(library.moiety_model_serialise, model, byref(data), byref(size))
+            finally:
+                library.moiety_model_free(model)
+            try:
+                serialised = (ctypes.c_char * size.value).from_address(data.value or 0).raw
+            finally:
+                library.moiety_py_free(data)
+            self._snapshot = replace(self._snapshot, model=serialised)
+
+    def close(self) -> None:
+        """Frees the run's memory and its output folder, without saving."""
+        with self._lock:
+            self._unusable = "is closed"
+            if self._handle:
+                self._release()
+                self._handle = c_void_p()
+
+    def __enter__(self) -> "Trainer":
+        return self
+
+    def __exit__(self, *failure: object) -> None:
+        self.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        with self._lock:
+            if self._snapshot.model:
+                return vars(self._snapshot)
+            if self._world.size > 1:
+                raise RuntimeError(
+                    f"the run's state is spread over {self._world.size} ranks; call "
+                    f"trainer.consolidate({self._world.rank}) on all of them first"
+                )
+            self.consolidate()
+            whole, self._snapshot = self._snapshot, replace(self._snapshot, model=None)
+            return vars(whole)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._begin(_Snapshot(**state))

@@ -1,0 +1,178 @@
+"""Saving and loading a model with its optimizer, on any number of ranks.
+
+model*.safetensors           whole tensors; config.json too for a model of transformers
+optimizer/state*.safetensors whole tensors, named PARAMETER/KEY
+state.pt                     all that is small; it opens with weights_only
+moiety.json                  the format's version, and each of those files' CRC-32
+"""
+
+import copy
+import io
+import pickle
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from moiety._native import PathName
+from moiety.torch._atomic import last_whole, replacing
+from moiety.torch._checks import some_of
+from moiety.torch._mesh import ranks_of
+from moiety.torch._model_files import is_weight, model_items, read_model
+from moiety.torch._names import is_from_transformers
+from moiety.torch._optimizer_files import install, optimizer_items, read_optimizer
+from moiety.torch._placement import Survey
+from moiety.torch._ranks import STAGING, Ranks
+from moiety.torch._tensor_files import (
+    Item,
+    TensorFiles,
+    checksum,
+    read_json,
+    write_json,
+    write_tensors,
+)
+from moiety.torch._whole import own_state
+
+FORMAT = 1
+RECORD, SMALL, OPTIMIZER = "moiety.json", "state.pt", "optimizer"
+_OUR_NAMES = ("model*.safetensors", "model.safetensors.index.json", RECORD, SMALL, OPTIMIZER)
+
+
+def _unwrapped(model: nn.Module) -> nn.Module:
+    """torch.compile puts a word before every name."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(
+            f"the model is a {type(model).__name__}; pass the folder, and then a module"
+        )
+    return model._modules.get("_orig_mod") or model
+
+
+def _others_files(folder: Path) -> list[Path]:
+    """Such as a tokenizer's. They stay."""
+    ours = {path for pattern in _OUR_NAMES for path in folder.glob(pattern)}
+    if ours and not (folder / RECORD).exists():
+        raise FileExistsError(
+            f"{min(ours)} was not written by moiety.torch.save, and would be lost; choose another "
+            "folder"
+        )
+    return [path for path in folder.iterdir() if path not in ours]
+
+
+def _serialised(small: dict[str, Any]) -> bytes:
+    """Now is the time to learn that it will not open."""
+    stream = io.BytesIO()
+    try:
+        torch.save(small, stream)
+        torch.load(io.BytesIO(stream.getvalue()), STAGING, weights_only=True)
+    except (pickle.PickleError, AttributeError, TypeError) as problem:
+        raise TypeError(
+            "`extra`, the optimizer's options and the modules' extra state must be plain data: "
+            "numbers, strings and tensors, in lists, tuples and dicts"
+        ) from problem
+    return stream.getvalue()
+
+
+def _write_config(model: Any, folder: Path) -> None:
+    config = copy.deepcopy(model.config)
+    config.architectures, config.dtype = [type(model).__name__], model.dtype
+    config.save_pretrained(folder)
+    if generation := getattr(model, "generation_config", None):
+        generation.to_json_file(folder / "generation_config.json")
+
+
+def save(
+    folder: PathName, model: nn.Module, optimizer: Optimizer | None = None, *, extra: Any = None
+) -> None:
+    """Writes whole tensors, which any number of ranks can load. Collective.
+
+    An earlier save in the folder is replaced at once or not at all, and other files there stay.
+    transformers opens the folder of a model that is its own. `extra` is any plain data, such as the
+    step and a scheduler's state dict; rank 0's is saved.
+    """
+    model = _unwrapped(model)
+    survey = Survey(model)
+    ranks = ranks_of(survey.mesh)
+    with ranks.together():
+        weights = model_items(model, survey, ranks)
+        moments: list[Item] = []
+        options = None
+        if optimizer is not None:
+            moments, options = optimizer_items(model, optimizer, survey, ranks)
+        modules = {k: v for k, v in own_state(model).items() if not is_weight(k, v)}
+        small = _serialised({"modules": modules, "optimizer": options, "extra": extra})
+    contents = [f"{item.name} of {item.size} bytes" for item in (*weights, *moments)]
+    ranks.require_same(contents, "what they save")
+
+    with replacing(folder, ranks, _others_files) as new:
+        checksums = write_tensors(new, "model", weights, ranks)
+        if options:
+            with ranks.together():
+                (new / OPTIMIZER).mkdir(exist_ok=True)
+            written = write_tensors(new / OPTIMIZER, "state", moments, ranks)
+            checksums |= {f"{OPTIMIZER}/{name}": crc for name, crc in written.items()}
+        with ranks.together():
+            if ranks.rank == 0:
+                (new / SMALL).write_bytes(small)
+                checksums[SMALL] = checksum(new / SMALL)
+                write_json(new / RECORD, {"format": FORMAT, "crc32": checksums})
+                if is_from_transformers(model):
+                    _write_config(model, new)
+
+
+def _verify(folder: Path, with_optimizer: bool, ranks: Ranks) -> None:
+    """The ranks share the files out."""
+    record = read_json(folder / RECORD)
+    if record.get("format") != FORMAT or not isinstance(record.get("crc32"), dict):
+        raise ValueError(
+            f"{folder / RECORD} has format {record.get('format')!r}, and this release reads "
+            f"{FORMAT}; use the release that saved it, or a later one"
+        )
+    names = [name for name in record["crc32"] if with_optimizer or "/" not in name]
+    for name in names[ranks.rank :: ranks.size]:
+        if not (folder / name).is_file():
+            raise FileNotFoundError(f"{folder / name} is missing; restore it from a copy")
+        if checksum(folder / name) != record["crc32"][name]:
+            raise ValueError(f"{folder / name} is not as it was saved; restore it from a copy")
+
+
+def load(folder: PathName, model: nn.Module, optimizer: Optimizer | None = None) -> Any:
+    """Gives this rank its part of what `save` wrote, and returns the `extra`. Collective.
+
+    If anything is wrong, all ranks raise and nothing is changed. Without an optimizer, it also
+    takes a folder that transformers or the command saved.
+    """
+    model = _unwrapped(model)
+    ranks, path = ranks_of(Survey(model).mesh), last_whole(folder)
+    is_ours = (path / RECORD).exists()
+    with ranks.together():
+        if not path.is_dir():
+            raise FileNotFoundError(f"there is no folder {folder}; name one that was saved")
+        if is_ours:
+            _verify(path, optimizer is not None, ranks)
+    with ranks.together():
+        small = torch.load(path / SMALL, STAGING, weights_only=True) if is_ours else {}
+        state, unused = read_model(model, TensorFiles(path, "model"), ranks.rank)
+        unused += [name for name in small.get("modules", ()) if name not in state]
+        if unused:
+            raise ValueError(
+                f"{path} has {some_of(unused)}, which the model lacks; build the one that was saved"
+            )
+        state.update(small.get("modules", {}))
+        if optimizer is not None:
+            if not small.get("optimizer"):
+                raise ValueError(
+                    f"{path} has no optimizer that moiety.torch.save wrote; load the model alone"
+                )
+            files = TensorFiles(path / OPTIMIZER, "state")
+            moments = read_optimizer(model, optimizer, files, small["optimizer"], ranks)
+        on_meta = any(parameter.is_meta for parameter in model.parameters())
+        if on_meta and optimizer is not None:
+            raise ValueError(
+                "the model is on the meta device; call to_empty, then make the optimizer"
+            )
+    model.load_state_dict(state, assign=on_meta)
+    if optimizer is not None:
+        install(optimizer, moments)
+    return small.get("extra")

@@ -1,0 +1,227 @@
+"""The C engine's MoE layer under autograd. It works in PyTorch's memory, on its threads.
+
+All that backward needs is in saved tensors, which checkpointing may drop and offloading may move.
+"""
+
+import ctypes
+import threading
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from moiety import _native
+from moiety._native import APPLY, BACKWARD, COUNT_KINDS, ROUTE, Block, MoECall, Pair, library
+from moiety.torch._link import Link
+from moiety.torch._ranks import Ranks
+
+FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
+HOST = torch.device("cpu")
+
+_NOWHERE = 64  # the address of an empty tensor: to C, null means that there is none
+
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def uncompiled(function: Function) -> Function:
+    """torch.compile ends a graph before it, and starts another after it."""
+    return cast(Function, torch.compiler.disable(function))
+
+
+class _Device:
+    def __init__(self, threads: int) -> None:
+        self.threads = threads
+        self.handle = _native.make(library.moiety_py_device_open, threads)
+        weakref.finalize(self, library.moiety_py_device_close, self.handle).atexit = False
+
+
+_this_thread = threading.local()
+
+
+def device_handle() -> ctypes.c_void_p:
+    """A device has scratch memory, so each thread has its own."""
+    device: _Device | None = getattr(_this_thread, "device", None)
+    if device is None or device.threads != torch.get_num_threads():
+        device = _this_thread.device = _Device(torch.get_num_threads())
+    return device.handle
+
+
+def check_tensor(name: str, tensor: Tensor, shape: tuple[int, ...] | None = None) -> None:
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise TypeError(f"{name} is a sparse or nested tensor; use an ordinary one")
+    if tensor.is_meta:
+        raise RuntimeError(
+            f"{name} is on the meta device, and has no values; for a model, call "
+            "to_empty(device='cpu'), and then load it or call reset_parameters()"
+        )
+    if tensor.device.type != "cpu":
+        raise RuntimeError(f"{name} is on {tensor.device}; the layer computes on the CPU")
+    if tensor.dtype not in FLOAT_TYPES:
+        raise TypeError(
+            f"{name} is {tensor.dtype}; the layer computes in float32, and takes that, bfloat16 "
+            "or float16"
+        )
+    if shape is not None and tuple(tensor.shape) != shape:
+        raise ValueError(f"{name} has the shape {tuple(tensor.shape)}, where {shape} is needed")
+
+
+def floats(name: str, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """The tensor itself where C can read it, and otherwise a copy."""
+    check_tensor(name, tensor, shape)
+    if not tensor.numel():
+        return empty(*shape)
+    last = sum((size - 1) * step for size, step in zip(shape, tensor.stride(), strict=True))
+    needed = (tensor.storage_offset() + last + 1) * tensor.element_size()
+    is_wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    if is_wrapper or not tensor.data_ptr() or tensor.untyped_storage().nbytes() < needed:
+        raise TypeError(
+            f"{name}, a {type(tensor).__name__}, has no memory of its own; use an ordinary tensor"
+        )
+    return tensor.detach().resolve_neg().to(torch.float32).contiguous()
+
+
+def empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device=HOST)
+
+
+def _address(tensor: Tensor | None) -> int | None:
+    return None if tensor is None else tensor.data_ptr() or _NOWHERE
+
+
+@dataclass
+class Fate:
+    """What becomes of a forward pass. It has no tie to the graph, which can therefore hold it."""
+
+    differentiated: bool = False
+    owed: Tensor | None = None  # a gradient of the sums that came by another way
+
+
+@dataclass(frozen=True)
+class Plan:
+    settings: dict[str, float]  # fields of the call
+    weights: dict[str, tuple[str, tuple[int, ...]]]  # for each field, its name and shape
+    selection_bias: Tensor | None
+    held: int  # experts on this rank
+    ranks: Ranks
+    fate: Fate
+
+
+class _Pass:
+    """A call, and the tensors that it points into."""
+
+    def __init__(self, plan: Plan, x: Tensor, weights: tuple[Tensor, ...]) -> None:
+        self.link = Link(plan.ranks if plan.settings["ep"] > 1 else Ranks())
+        self.call = MoECall(**plan.settings, dev=device_handle(), world=self.link.handle)
+        self.shape = self.call.tokens, self.call.width
+        self._alive: list[Tensor | None] = []
+        self.point("x", floats("the input", x, self.shape))
+        for (field, (name, shape)), weight in zip(plan.weights.items(), weights, strict=True):
+            self.point(field, floats(name, weight, shape))
+        random = self.call.noise or self.call.jitter
+        places = empty(2, self.call.tokens if random else 0, dtype=torch.int32).zero_()
+        torch.arange(places.shape[1], out=places[1], device=HOST)
+        self.call.places = self.keep(places)
+
+    def keep(self, tensor: Tensor | None) -> int | None:
+        self._alive.append(tensor)
+        return _address(tensor)
+
+    def point(self, field: str, value: Tensor | None) -> None:
+        setattr(self.call, field, Pair(self.keep(value)))
+
+    def point_gradient(self, field: str, gradient: Tensor) -> Tensor:
+        getattr(self.call, field).grad = self.keep(gradient)
+        return gradient
+
+    def _enter(self, stage: int, measures: bool) -> None:
+        with self.link.in_use():
+            _native.call(library.moiety_py_moe, ctypes.byref(self.call), stage, measures)
+
+    def measure(self, stage: int) -> None:
+        self._enter(stage, True)
+
+    def lend(self, field: str, memory: Tensor | None = None) -> Tensor:
+        """Gives a block the memory that was measured for it: this, or new."""
+        size = getattr(self.call, field).bytes
+        memory = empty(size, dtype=torch.uint8) if memory is None else intact(memory, torch.uint8)
+        if memory.nbytes != size:
+            raise RuntimeError(_ALTERED)
+        setattr(self.call, field, Block(self.keep(memory), size))
+        return memory
+
+    def run(self, stage: int) -> None:
+        self.lend("work")
+        self._enter(stage, False)
+        self._alive.pop()
+
+
+_ALTERED = (
+    "what the MoE layer saved for backward has come back altered; saved-tensor hooks must restore "
+    "integer tensors exactly"
+)
+
+
+def intact(saved: Tensor, dtype: torch.dtype) -> Tensor:
+    if saved.dtype != dtype or saved.device.type != "cpu":
+        raise RuntimeError(_ALTERED)
+    return saved.contiguous()
+
+
+class MoEFunction(torch.autograd.Function):
+    """Gives y; the sums over the tokens of each expert's probability and of the z loss; and the
+    counts, [COUNT_KINDS, experts]."""
+
+    @staticmethod
+    def forward(ctx: Any, plan: Plan, x: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
+        work = _Pass(plan, x, weights)
+        experts = work.call.experts
+        if plan.selection_bias is not None:
+            bias = floats("the selection bias", plan.selection_bias, (experts,))
+            work.point("selection_bias", bias)
+        y, sums = empty(*work.shape), empty(experts + 1)
+        counts = empty(COUNT_KINDS * experts + work.call.ep * (1 + plan.held), dtype=torch.int32)
+        work.point("y", y)
+        work.point("sums", sums)
+        work.call.counts = work.keep(counts)
+        kept = []
+        for stage, block in ((ROUTE, "routed"), (APPLY, "applied")):
+            work.measure(stage)
+            kept.append(work.lend(block))
+            work.run(stage)
+
+        ctx.plan = plan
+        ctx.save_for_backward(counts, *kept, x, *weights)
+        reported = counts[: COUNT_KINDS * experts].view(COUNT_KINDS, experts).clone()
+        ctx.mark_non_differentiable(reported)
+        return y.to(x.dtype), sums, reported
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor, dsums: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        plan: Plan = ctx.plan
+        counts, routed, applied, x, *weights = ctx.saved_tensors
+        work = _Pass(plan, x, tuple(weights))
+        work.call.counts = work.keep(intact(counts, torch.int32))
+        work.point("y", empty(0))
+        work.point_gradient("y", floats("the output's gradient", dy, work.shape))
+        if plan.fate.owed is not None:
+            dsums = dsums + plan.fate.owed
+        work.point_gradient("sums", floats("the losses' gradient", dsums, (work.call.experts + 1,)))
+        dx = work.point_gradient("x", empty(*work.shape))
+        gradients = [
+            work.point_gradient(field, empty(*shape).zero_()) if wanted else None
+            for (field, (_, shape)), wanted in zip(
+                plan.weights.items(), ctx.needs_input_grad[2:], strict=True
+            )
+        ]
+        work.measure(BACKWARD)
+        work.lend("routed", routed)
+        work.lend("applied", applied)
+        work.run(BACKWARD)
+        plan.fate.differentiated = True
+        return None, dx, *gradients

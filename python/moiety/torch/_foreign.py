@@ -1,0 +1,235 @@
+"""One MoE layer from the checkpoints of Tutel, FastMoE and ColossalAI, under our names."""
+
+import re
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from itertools import groupby
+
+import torch
+from torch import Tensor
+
+from moiety.torch._checks import some_of
+from moiety.torch._rank_files import RankState, Source, open_ranks
+
+State = dict[str, Tensor]
+
+
+def _router(ranks: Sequence[RankState], key: str) -> Tensor:
+    """Some libraries write it on the first rank only."""
+    first = ranks[0].need(key)
+    for rank in ranks[1:]:
+        theirs = rank.get(key)
+        if theirs is not None and not theirs.equal(first):
+            raise ValueError(
+                f"{rank.prefix}{key} differs between {ranks[0].name} and {rank.name}; pass the "
+                "files of one checkpoint"
+            )
+    return first
+
+
+def _anywhere(ranks: Sequence[RankState], key: str) -> bool:
+    return any(rank.get(key) is not None for rank in ranks)
+
+
+def _miscounted(ranks: Sequence[RankState], experts: int, found: str) -> ValueError:
+    return ValueError(
+        f"the router in {ranks[0].name} has {experts} experts, but {found}; pass the file of every "
+        "rank in one expert-parallel group, and no other"
+    )
+
+
+def _stacked(ranks: Sequence[RankState], parts: list[Tensor], experts: int) -> Tensor:
+    if len({part.shape[1:] for part in parts}) > 1:
+        raise ValueError(
+            f"the experts of {some_of([r.name for r in ranks])} differ in their shapes"
+        )
+    count = sum(len(part) for part in parts)
+    if count != experts:
+        raise _miscounted(ranks, experts, f"the {len(ranks)} given hold {count}")
+    return torch.cat(parts)
+
+
+def _tutel_router(ranks: Sequence[RankState]) -> State:
+    if any(key.startswith(f"{ranks[0].prefix}gates.1.") for key in ranks[0].tensors):
+        warnings.warn("the layer has several gates, of which the first is taken", stacklevel=4)
+    if not _anywhere(ranks, "gates.0.sim_matrix"):
+        return {"gate.weight": _router(ranks, "gates.0.wg.weight")}
+    return {
+        "gate.weight": _router(ranks, "gates.0.cosine_projector.weight"),
+        "gate.bias": _router(ranks, "gates.0.cosine_projector.bias"),
+        "gate.anchors": _router(ranks, "gates.0.sim_matrix").T,
+        "gate.temperature": _router(ranks, "gates.0.temperature"),
+    }
+
+
+def _tutel(ranks: Sequence[RankState]) -> State:
+    """Only the order of the elements can be trusted. With more ranks than experts, each has a
+    slice of one, and the last slice may be padded."""
+    state = _tutel_router(ranks)
+    experts, dim = (
+        len(state.get("gate.anchors", state["gate.weight"])),
+        state["gate.weight"].shape[1],
+    )
+    if experts % len(ranks) and len(ranks) % experts:
+        raise _miscounted(ranks, experts, f"there are {len(ranks)} files")
+    slices = max(len(ranks) // experts, 1)
+
+    def joined(key: str, *shape: int) -> Tensor:
+        """[experts, *shape], where -1 is the hidden width."""
+        parts = [rank.need(f"experts.{key}") for rank in ranks]
+        if parts[0].ndim == 3 and len(parts[0]) * len(ranks) != experts * slices:
+            raise _miscounted(ranks, experts, f"the files hold {len(parts[0]) * len(ranks)}")
+        sizes = {part.numel() for part in parts}
+        each, over = divmod(parts[0].numel() * len(ranks), experts)
+        used = each if shape == (-1,) else dim if shape == (dim,) else each - each % dim
+        if len(sizes) > 1 or over or not 0 <= each - used < slices or not used:
+            raise _miscounted(ranks, experts, f"{key} does not come to that many of width {dim}")
+        flat = torch.cat([part.reshape(-1) for part in parts]).view(experts, each)
+        return flat[:, :used].reshape(experts, *shape)
+
+    if any(_anywhere(ranks, f"experts.W_fc{n}") for n in (1, 2, 3)):
+        gate_up = torch.cat([joined("W_fc1", dim, -1), joined("W_fc2", dim, -1)], 2)
+        down = joined("W_fc3", -1, dim)
+        return {**state, "experts.gate_up_proj": gate_up.mT, "experts.down_proj": down.mT}
+    old = _anywhere(ranks, "experts.0.fc1_weight")
+    weight, bias = (
+        ("0.fc{}_weight", "0.fc{}_bias") if old else ("batched_fc{}_w", "batched_fc{}_bias")
+    )
+    state["experts.up_proj"] = joined(weight.format(1), -1, dim)
+    state["experts.down_proj"] = joined(weight.format(2), -1, dim).mT
+    for name, key, size in (("up", bias.format(1), -1), ("down", bias.format(2), dim)):
+        if _anywhere(ranks, f"experts.{key}"):
+            state[f"experts.{name}_proj_bias"] = joined(key, size)
+    return state
+
+
+def _fastmoe_tensors(rank: RankState, key: str) -> list[Tensor]:
+    """In the fused form, or in that with a module for each expert."""
+    pattern = re.compile(re.escape(rank.prefix) + r"experts\.(\d+)\.")
+    numbers = [int(found[1]) for name in rank.tensors if (found := pattern.match(name))]
+    if not numbers:
+        return [rank.need(f"experts.{key}")]
+    return [rank.need(f"experts.{number}.{key}") for number in range(max(numbers) + 1)]
+
+
+def _fastmoe(ranks: Sequence[RankState]) -> State:
+    if _anywhere(ranks, "gate.w_gate"):
+        warnings.warn("the gate's learned noise, w_noise, is left out", stacklevel=3)
+        state = {"gate.weight": _router(ranks, "gate.w_gate").T}
+    else:
+        state = {"gate.weight": _router(ranks, "gate.gate.weight")}
+    if _anywhere(ranks, "gate.gate.bias"):
+        state["gate.bias"] = _router(ranks, "gate.gate.bias")
+
+    # Under Megatron's tensor parallelism, each group has a part of the hidden units.
+    groups = [list(group) for _, group in groupby(ranks, lambda rank: rank.tensor_parallel_rank)]
+    for ours, theirs, hidden_axis in (
+        ("up_proj", "htoh4.weight", 1),
+        ("down_proj", "h4toh.weight", 2),
+        ("up_proj_bias", "htoh4.bias", 1),
+        ("down_proj_bias", "h4toh.bias", None),
+    ):
+        keys = (key for rank in ranks for key in rank.tensors if key.startswith(rank.prefix))
+        if "bias" in ours and not any(key.endswith(theirs) for key in keys):
+            continue
+        parts = [
+            _stacked(
+                group,
+                [tensor for rank in group for tensor in _fastmoe_tensors(rank, theirs)],
+                len(state["gate.weight"]),
+            )
+            for group in groups
+        ]
+        whole = torch.cat(parts, hidden_axis) if hidden_axis else torch.stack(parts).sum(0)
+        state[f"experts.{ours}"] = whole
+    return state
+
+
+def colossal(ranks: Sequence[RankState]) -> State:
+    router = _router(ranks, "gate_weight")
+
+    def joined(key: str, hidden_axis: int) -> Tensor:
+        """[experts, out, in]. Under tensor parallelism each rank has a part of every expert."""
+        parts = [rank.need(f"experts.{key}") for rank in ranks]
+        if any(len(part) != len(router) for part in parts):
+            return _stacked(ranks, parts, len(router)).mT
+        repeated = all(part.equal(parts[0]) for part in parts[1:])
+        return (parts[0] if repeated else torch.cat(parts, hidden_axis)).mT
+
+    state = {"gate.weight": router, "experts.down_proj": joined("wo", 1)}
+    if _anywhere(ranks, "experts.wi"):
+        return {**state, "experts.up_proj": joined("wi", 2)}
+    gate, up = joined("wi_gate", 2), joined("wi_up", 2)
+    if gate.shape != up.shape:
+        raise ValueError(
+            f"{ranks[0].prefix}experts.wi_gate is wider than wi_up, as in OpenMoE, whose experts "
+            "multiply three terms; moiety has no such expert"
+        )
+    return {**state, "experts.gate_up_proj": torch.cat([gate, up], 1)}
+
+
+# What follows a layer's prefix in the keys of its experts.
+_LIBRARIES: dict[str, Callable[[Sequence[RankState]], State]] = {
+    r"batched_fc[12]_\w+|W_fc[123]|0\.fc[12]_\w+": _tutel,
+    r"(\d+\.)?(htoh4|h4toh)\.\w+": _fastmoe,
+    r"wi|wi_gate|wi_up|wo": colossal,
+}
+
+
+def layers_in(ranks: Sequence[RankState]) -> dict[str, Callable[[Sequence[RankState]], State]]:
+    """By prefix, the function that reads each."""
+    return {
+        found[1]: reader
+        for rank in ranks
+        for key in rank.tensors
+        for pattern, reader in _LIBRARIES.items()
+        if (found := re.fullmatch(rf"((?:.*\.)?)experts\.(?:{pattern})", key))
+    }
+
+
+def _choose_layer(prefixes: Sequence[str], prefix: str, where: str) -> str:
+    """A wrapper or a nested dictionary may have put more before the prefix."""
+    prefix += "." if prefix and not prefix.endswith(".") else ""
+    fitting = [known for known in prefixes if f".{known}".endswith(f".{prefix}")]
+    if prefix in prefixes or len(fitting) == 1:
+        return prefix if prefix in prefixes else fitting[0]
+    if not prefixes:
+        raise ValueError(
+            f"{where} has no experts of Tutel, FastMoE or ColossalAI; pass their files"
+        )
+    known = some_of([repr(known) for known in fitting or prefixes])
+    raise ValueError(f"prefix is {prefix!r}, which is not one layer of {where}; use one of {known}")
+
+
+def _require_one_size(state: State, where: str) -> None:
+    experts, dim, hidden = state["experts.down_proj"].shape
+    wanted = {
+        "experts.up_proj": (experts, hidden, dim),
+        "experts.gate_up_proj": (experts, 2 * hidden, dim),
+        "experts.up_proj_bias": (experts, hidden),
+        "experts.down_proj_bias": (experts, dim),
+        "gate.weight": (len(state["gate.weight"]), dim),
+    }
+    for name in (name for name in wanted if name in state and state[name].shape != wanted[name]):
+        raise ValueError(
+            f"{name} comes to {tuple(state[name].shape)} in {where}, and not {wanted[name]}; a "
+            "rank is missing, or the experts' output is not as wide as their input"
+        )
+
+
+def import_checkpoint(rank_files: Source | Iterable[Source], prefix: str = "") -> dict[str, Tensor]:
+    """A full state dict for an MoE, from what each rank of Tutel, FastMoE or ColossalAI saved.
+
+    `rank_files` are paths, a glob, a Tutel pattern with {rank} and {size}, or state dicts in rank
+    order. `prefix` is the layer's path in their keys, and may be left out if there is one layer.
+    The files do not say top_k, the activation or the capacity: give the MoE those yourself.
+    """
+    ranks = open_ranks(rank_files)
+    if not ranks:
+        raise ValueError("only a .master file was given; add each rank's")
+    layers = layers_in(ranks)
+    chosen = _choose_layer(list(layers), prefix, ranks[0].name)
+    state = layers[chosen]([replace(rank, prefix=chosen) for rank in ranks])
+    _require_one_size(state, some_of([rank.name for rank in ranks]))
+    return {name: t.clone(memory_format=torch.contiguous_format) for name, t in state.items()}

@@ -1,0 +1,86 @@
+"""Gradients that are those of one process: their averaging, and their norm."""
+
+import math
+from collections.abc import Iterable
+from itertools import chain
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from moiety.torch._mesh import Mesh, checked_mesh, ranks_of
+from moiety.torch._placement import Survey
+from moiety.torch._ranks import STAGING
+from moiety.torch._sync import ATTRIBUTE, Synchroniser
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def parallelize(model: Model, mesh: Mesh | None) -> Model:
+    """Makes the model's gradients those of the mean of the ranks' losses. Collective.
+
+    It returns the same model, which now also has `no_sync()`. Every rank takes the first replica's
+    parameters and buffers.
+    """
+    mesh = checked_mesh(mesh)
+    survey = Survey(model)
+    if mesh is None and survey.mesh and survey.mesh.size > 1:
+        raise ValueError(f"mesh is None, but the model is on {survey.mesh!r}; pass that")
+    own = vars(model).get(ATTRIBUTE)
+    if any(other is not own for other in survey.synchronisers):
+        raise ValueError("a part of the model is parallelized already; do it once, for the whole")
+    ranks = ranks_of(mesh)
+    tensors = dict(chain(model.named_parameters(), model.named_buffers()))
+    ranks.require_same([survey.describe(*item) for item in tensors.items()], "their models")
+    if ranks.size > 1:
+        for tensor in tensors.values():
+            if not tensor.is_meta:
+                ranks.broadcast_(tensor, survey.placement(tensor).ep)
+    if own:
+        own.leave(model)
+    Synchroniser(model, mesh)
+    return model
+
+
+@torch.no_grad()
+def clip_grad_norm_(
+    model: nn.Module | Iterable[Tensor] | Tensor, max_norm: float, norm_type: float = 2
+) -> Tensor:
+    """Scales the gradients down to `max_norm`, and returns the norm that they had. Collective.
+
+    That is the whole model's norm, in which each expert and each other weight counts once.
+    """
+    if not float(max_norm) >= 0 or not float(norm_type) > 0:
+        raise ValueError(f"max_norm is {max_norm} and norm_type {norm_type}; use positive numbers")
+    survey = Survey([model] if isinstance(model, Tensor) else model)
+    ranks = ranks_of(survey.mesh)
+    gradients = {p: p.grad for p in survey.parameters if p.grad is not None and p.numel()}
+    order = float(norm_type)
+
+    # Each rank measures a share of the tensors that it has in common with others.
+    norms = [torch.zeros((), dtype=torch.float64, device=STAGING)]
+    for index, parameter in enumerate(survey.parameters):
+        replicas = ranks.replicas(survey.placement(parameter).ep)
+        if parameter in gradients and replicas[index % len(replicas)] == ranks.rank:
+            norms.append(_norm(gradients[parameter], order))
+    by_rank = torch.zeros(ranks.size, dtype=torch.float64, device=STAGING)
+    by_rank[ranks.rank] = torch.linalg.vector_norm(torch.stack(norms), order)
+    total: Tensor = torch.linalg.vector_norm(ranks.sum_(by_rank), order)
+
+    factor = float(max_norm) / (float(total) + 1e-6)
+    if factor < 1 or math.isnan(total):
+        for gradient in gradients.values():
+            gradient.mul_(factor)
+    return total.float()
+
+
+def _norm(gradient: Tensor, order: float) -> Tensor:
+    """In float64, which pieces keep in the cache: a long float32 sum depends on where it is cut."""
+    values = gradient.coalesce().values() if gradient.is_sparse else gradient
+    dtype = torch.promote_types(values.dtype, torch.float64)
+    pieces = [
+        torch.linalg.vector_norm(piece, order, dtype=dtype)
+        for piece in values.reshape(-1).split(1 << 16)
+    ]
+    norm: Tensor = torch.linalg.vector_norm(torch.stack(pieces), order)
+    return norm.to(STAGING)

@@ -1,0 +1,113 @@
+"""What a layer's router has done since its losses were last read. No copy or pickle has any of it.
+
+Reentrant checkpointing runs a forward pass with no graph, and again with one during backward. The
+first pass's sums are then a leaf. Their gradient arrives before the replay, which is known by
+having the very same sums, and takes the gradient over.
+"""
+
+import enum
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.utils.module_tracker import ModuleTracker
+
+from moiety._native import COUNT_CHOSEN
+from moiety.torch._engine import Fate
+
+_tracker = ModuleTracker()
+_Debts = dict[tuple[int, ...], list[Tensor]]  # gradients of sums, by their fingerprint
+
+
+def _will_be_replayed() -> bool:
+    """Forward-mode gradients are off within an autograd.Function, and not under no_grad."""
+    return not (
+        torch.is_grad_enabled()
+        or torch.is_inference_mode_enabled()
+        or torch._C._is_fwd_grad_enabled()
+    )
+
+
+class Standing(enum.IntEnum):
+    """Only training passes pile up, and only those of the highest standing are read."""
+
+    NO_GRADIENT = 0
+    EVALUATION = 1
+    TRAINING = 2
+
+
+@dataclass
+class Entry:
+    sums: Tensor
+    counts: Tensor
+    tokens: int
+    top_k: int
+    fate: Fate
+    standing: Standing = Standing.NO_GRADIENT
+    awaits_replay: bool = False
+    read_for: set[str] = field(default_factory=set)
+
+    def fingerprint(self) -> tuple[int, ...]:
+        return (*self.sums.detach().view(torch.int32).tolist(), *self.counts.flatten().tolist())
+
+
+def _owe(owed: _Debts, key: tuple[int, ...], fate: Fate, gradient: Tensor) -> None:
+    if fate.differentiated:
+        raise RuntimeError(
+            "under reentrant checkpointing, a router loss cannot go backward after the layer has; "
+            "add it to the task's loss, or pass use_reentrant=False"
+        )
+    owed.setdefault(key, []).append(gradient)
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self._entries: list[Entry] = []
+        self._owed: _Debts = {}
+        self.latest: Tensor | None = None  # the counts
+        self.loads: Tensor | None = None  # choices in training since the biases were updated
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Ledger, ()
+
+    def add(self, entry: Entry, training: bool) -> None:
+        if _tracker.is_bw:
+            self._settle(entry)
+            return
+        self._owed.clear()
+        entry.awaits_replay = _will_be_replayed()
+        if entry.awaits_replay or entry.sums.requires_grad:
+            entry.standing = Standing.TRAINING if training else Standing.EVALUATION
+        self._entries = [
+            earlier
+            for earlier in self._entries
+            if earlier.standing == Standing.TRAINING
+            and not (earlier.read_for or earlier.fate.differentiated)
+        ]
+        self._entries.append(entry)
+        self.latest = entry.counts
+        if training and (entry.awaits_replay or torch.is_grad_enabled()):
+            chosen = entry.counts[COUNT_CHOSEN].long()
+            self.loads = chosen if self.loads is None else self.loads + chosen
+
+    def _settle(self, replay: Entry) -> None:
+        if not replay.sums.requires_grad:
+            return
+        key = replay.fingerprint()
+        if self._owed.get(key):
+            replay.fate.owed = self._owed[key].pop(0)
+        for entry in self._entries:
+            if entry.awaits_replay and entry.fingerprint() == key:
+                entry.fate.differentiated = True
+
+    def take(self, loss: str) -> list[Entry]:
+        """The passes that this loss has not been read for."""
+        best = max((entry.standing for entry in self._entries), default=0)
+        taken = [e for e in self._entries if e.standing == best and loss not in e.read_for]
+        for entry in taken:
+            if entry.awaits_replay and not entry.sums.requires_grad:
+                owe = partial(_owe, self._owed, entry.fingerprint(), entry.fate)
+                entry.sums.requires_grad_().register_hook(owe)
+            entry.read_for.add(loss)
+        return taken

@@ -1,0 +1,107 @@
+"""Keeping a model's routers balanced: by losses, or by selection biases."""
+
+from collections.abc import Iterator
+from itertools import zip_longest
+
+import torch
+from torch import Tensor, nn
+
+from moiety._native import BALANCE_KINDS, COUNT_CHOSEN, library
+from moiety.torch._checks import one_of, real_number
+from moiety.torch._engine import HOST, device_handle, empty, floats, uncompiled
+from moiety.torch._layer import MoE
+from moiety.torch._ledger import Entry
+from moiety.torch._mesh import ranks_of
+from moiety.torch._placement import Survey
+
+
+def _layers(model: nn.Module) -> Iterator[MoE]:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"the model is a {type(model).__name__}; pass a torch.nn.Module")
+    return (module for module in model.modules() if isinstance(module, MoE))
+
+
+def _take(model: nn.Module, loss: str) -> list[list[Entry]]:
+    """The passes of each layer that has any."""
+    return [taken for layer in _layers(model) if (taken := layer._ledger.take(loss))]
+
+
+def _mean(terms: list[Tensor], layers: int) -> Tensor:
+    return torch.stack(terms).sum() / layers if terms else empty().zero_()
+
+
+def _slopes(kind: str, entries: list[Entry]) -> Tensor:
+    """Of the loss of all these passes' tokens together, by each expert's probability."""
+    experts = entries[0].counts.shape[1]
+    if any(entry.counts.shape[1] != experts for entry in entries):
+        raise ValueError("the layers differ in their number of experts; use kind='layer'")
+    pooled = torch.stack([entry.counts[COUNT_CHOSEN] for entry in entries]).sum(0)
+    slopes = empty(experts)
+    library.moiety_py_balance(
+        slopes.data_ptr(),
+        BALANCE_KINDS.index(kind),
+        experts,
+        entries[0].top_k,
+        sum(entry.tokens for entry in entries),
+        entries[0].counts.data_ptr(),
+        pooled.data_ptr(),
+    )
+    return slopes
+
+
+@uncompiled
+def balance_loss(model: nn.Module, kind: str = "layer") -> Tensor:
+    """The balance loss of this rank's tokens, summed over the passes since it was last read.
+
+    "layer" is the mean over the layers of E * sum(f * P), where f is each expert's share of the
+    choices and P its mean probability: 1 when balanced. "first_choice" counts only each token's
+    best expert. "pooled" takes all layers' tokens together, as transformers does, and is top_k
+    when balanced.
+    """
+    one_of("kind", kind, BALANCE_KINDS)
+    layers = _take(model, "balance")
+    if kind == "pooled":
+        pools = [[entry for entry in turn if entry] for turn in zip_longest(*layers)]
+    else:
+        pools = [[entry] for entries in layers for entry in entries]
+    terms = [
+        (torch.stack([entry.sums[:-1] for entry in pool]) * _slopes(kind, pool)).sum()
+        for pool in pools
+    ]
+    return _mean(terms, 1 if kind == "pooled" else len(layers))
+
+
+@uncompiled
+def z_loss(model: nn.Module) -> Tensor:
+    """The mean over layers and tokens of logsumexp(logits)^2. It piles up as balance_loss does."""
+    layers = _take(model, "z")
+    terms = [entry.sums[-1] / max(entry.tokens, 1) for entries in layers for entry in entries]
+    return _mean(terms, len(layers))
+
+
+@torch.no_grad()
+def update_selection_biases(model: nn.Module, rate: float = 1e-3) -> None:
+    """Balances without a loss. Collective; call it once a step.
+
+    An expert's bias rises by `rate` if all ranks together have chosen it less often than the mean
+    since the last call, and falls if more often.
+    """
+    rate = real_number("rate", rate, least=0)
+    biases = {
+        layer: bias for layer in _layers(model) if (bias := layer._selection_bias()) is not None
+    }
+    if not biases:
+        raise ValueError("no layer has a selection bias; make them with selection_bias=True")
+    sizes = [layer.num_experts for layer in biases]
+    loads = torch.zeros(sum(sizes), dtype=torch.int64, device=HOST)
+    for layer, load in zip(biases, loads.split(sizes), strict=True):
+        if layer._ledger.loads is not None:
+            load.copy_(layer._ledger.loads)
+        layer._ledger.loads = None
+    ranks_of(Survey(model).mesh).sum_(loads)
+    for bias, load in zip(biases.values(), loads.split(sizes), strict=True):
+        values = floats("the selection bias", bias, (len(load),))
+        library.moiety_py_nudge(
+            device_handle(), values.data_ptr(), load.data_ptr(), len(load), rate
+        )
+        bias.copy_(values)

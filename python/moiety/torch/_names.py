@@ -1,0 +1,57 @@
+"""The names that a transformers model's tensors are saved under, from the C library's table."""
+
+import math
+import re
+import sys
+from dataclasses import dataclass
+
+from torch import nn
+
+from moiety._native import library
+
+ROUTER, EXPERT_GATE, EXPERT_UP, EXPERT_DOWN = range(4)
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A saved tensor, and which elements of the model's it holds."""
+
+    name: str
+    shape: tuple[int, ...]
+    span: range
+
+
+def family_name(model_type: str, which: int, in_memory: bool) -> str | None:
+    """# stands for the layer, and then the expert. None for a family that is not known."""
+    name: bytes | None = library.moiety_py_tensor_name(model_type.encode(), which, in_memory)
+    return name.decode() if name else None
+
+
+def is_from_transformers(model: nn.Module) -> bool:
+    modeling = sys.modules.get("transformers.modeling_utils")
+    return modeling is not None and isinstance(model, modeling.PreTrainedModel)
+
+
+class SavedNames:
+    def __init__(self, model_type: str = "") -> None:
+        self._saved: dict[str, list[str]] = {}
+        for which in (ROUTER, EXPERT_GATE, EXPERT_UP, EXPERT_DOWN):
+            memory, saved = (family_name(model_type, which, form) for form in (True, False))
+            if memory and saved and saved not in self._saved.setdefault(memory, []):
+                self._saved[memory].append(saved)
+
+    @classmethod
+    def of(cls, model: nn.Module) -> "SavedNames":
+        return cls(getattr(model.config, "model_type", "") if is_from_transformers(model) else "")
+
+    def pieces(self, name: str, shape: tuple[int, ...]) -> list[Piece]:
+        """Of the state dict's tensor with this name and whole shape."""
+        whole, layer = range(math.prod(shape)), re.search(r"\d+", name)
+        forms = self._saved.get(name.replace(layer[0], "#", 1), []) if layer else []
+        forms = [form.replace("#", layer[0], 1) for form in forms] if layer else []
+        if not forms or "#" not in forms[0]:
+            return [Piece(forms[0] if forms else name, shape, whole)]
+        each = (shape[1] // len(forms), *shape[2:])
+        names = [form.replace("#", str(expert)) for expert in range(shape[0]) for form in forms]
+        size = math.prod(each)
+        return [Piece(name, each, whole[i * size :][:size]) for i, name in enumerate(names)]

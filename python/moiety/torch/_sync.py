@@ -1,0 +1,166 @@
+"""Averaging a model's gradients over the ranks, once a backward pass is over.
+
+An expert's gradient arrives summed over the `ep` ranks whose tokens it took, and is divided by that
+as it arrives. What then remains, for experts and all else, is a mean over replicas. That leaves
+alone what is equal on them already, so gradients may accumulate over any number of passes.
+"""
+
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle, unserializable_hook
+
+from moiety.torch._engine import uncompiled
+from moiety.torch._mesh import Mesh, ranks_of
+from moiety.torch._ranks import STAGING, Ranks, buckets, staged
+from moiety.torch._weights import Experts
+
+ATTRIBUTE = "_moiety_synchroniser"
+
+live_synchronisers: "weakref.WeakSet[Synchroniser]" = weakref.WeakSet()
+
+
+def _tensors_in(value: object) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _tensors_in(item)
+
+
+def _average(gradients: list[Tensor], ranks: Ranks, ep: int) -> None:
+    for bucket in buckets(gradients, lambda gradient: gradient):
+        parts = [staged(gradient).view(-1) for gradient in bucket]
+        flat = torch.cat(parts) if len(parts) > 1 else parts[0]
+        flat = flat.to(torch.promote_types(flat.dtype, torch.float32))
+        ranks.sum_(flat, ep).div_(ranks.size // ep)
+        for gradient, mean in zip(bucket, flat.split([len(p) for p in parts]), strict=True):
+            gradient.copy_(mean.view(gradient.shape))
+
+
+class Synchroniser:
+    """Lies in the model and is copied with it. Hooks on tensors are not, so a copy sets its own."""
+
+    def __init__(self, model: nn.Module, mesh: Mesh | None) -> None:
+        self.__setstate__({"mesh": mesh, "parameters": [], "eps": [], "handles": []})
+        self._follow(model)
+        self.handles = [
+            model.register_forward_pre_hook(self._before_forward),
+            model.register_forward_hook(self._after_forward),
+        ]
+        vars(model).update({ATTRIBUTE: self, "no_sync": self.no_sync})
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: vars(self)[name] for name in ("mesh", "parameters", "eps", "handles")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.mesh: Mesh | None = state["mesh"]
+        self.handles = state["handles"]
+        self._hooks: list[RemovableHandle] = []
+        self._paused = self._accumulated = False
+        self._queued: Callable[[], object] = lambda: None
+        self._watch(state["parameters"], state["eps"])
+        live_synchronisers.add(self)
+
+    def leave(self, model: nn.Module) -> None:
+        self._watch([], [])
+        for handle in self.handles:
+            handle.remove()
+        del vars(model)[ATTRIBUTE], vars(model)["no_sync"]
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Backward passes in here leave their gradients for the next one outside to average."""
+        before, self._paused = self._paused, True
+        try:
+            yield
+        finally:
+            self._paused = before
+
+    def _follow(self, model: nn.Module) -> None:
+        """Parameters can be replaced, by to_empty or by loading with assign=True."""
+        parameters = list(model.parameters())
+        if list(map(id, parameters)) == list(map(id, self.parameters)):
+            return
+        eps = {
+            id(parameter): module.ep
+            for module in model.modules()
+            if isinstance(module, Experts)
+            for parameter in module.sharded_parameters()
+        }
+        self._watch(parameters, [eps.get(id(parameter), 1) for parameter in parameters])
+
+    def _watch(self, parameters: list[nn.Parameter], eps: list[int]) -> None:
+        for hook in self._hooks:
+            hook.remove()
+        self.parameters, self.eps, self._hooks = parameters, eps, []
+        me = weakref.ref(self)
+
+        def divide(ep: int, gradient: Tensor) -> Tensor:
+            return gradient / ep if me() else gradient
+
+        def accumulated(_: Tensor) -> None:
+            if sync := me():
+                sync._accumulated = True
+                sync._queue()
+
+        for parameter, ep in zip(parameters, eps, strict=True):
+            can_learn = parameter.is_floating_point() or parameter.is_complex()
+            if not can_learn or parameter.is_inference():
+                continue
+            learns = parameter.requires_grad  # a frozen one may be thawed, but takes no hook
+            parameter.requires_grad_(True)
+            self._hooks.append(parameter.register_post_accumulate_grad_hook(accumulated))
+            if ep > 1:
+                self._hooks.append(
+                    parameter.register_hook(unserializable_hook(partial(divide, ep)))
+                )
+            parameter.requires_grad_(learns)
+
+    @uncompiled
+    def _before_forward(self, model: nn.Module, _: object) -> None:
+        self._follow(model)
+
+    @uncompiled
+    def _after_forward(self, model: nn.Module, _: object, output: object) -> None:
+        """Queued from here, the averaging comes after the whole backward pass. From a parameter, it
+        would come after each of the inner ones that reentrant checkpointing makes."""
+        for tensor in _tensors_in(output):
+            if tensor.grad_fn is not None:
+                tensor.grad_fn.register_prehook(lambda _: self._queue())
+
+    def _queue(self) -> None:
+        # Only autograd holds the callback, and drops it even if the pass fails.
+        if self._queued() is None:
+            callback = partial(self._finish)
+            self._queued = weakref.ref(callback)
+            torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+    @torch.no_grad()
+    def _finish(self) -> None:
+        accumulated, self._accumulated, self._queued = self._accumulated, False, lambda: None
+        if self._paused or not accumulated:
+            return
+        ranks = ranks_of(self.mesh)
+        if ranks.size == 1:
+            return
+        present = [parameter.grad is not None for parameter in self.parameters]
+        anywhere = ranks.sum_(torch.tensor(present, dtype=torch.int32, device=STAGING)).tolist()
+        by_ep = defaultdict(list)
+        for parameter, ep, used in zip(self.parameters, self.eps, anywhere, strict=True):
+            if not used:
+                continue
+            gradient = parameter.grad
+            parameter.grad = (
+                torch.zeros_like(parameter) if gradient is None else gradient.to_dense()
+            )
+            by_ep[ep].append(parameter.grad)
+        for ep, gradients in by_ep.items():
+            if ranks.size > ep:
+                _average(gradients, ranks, ep)

@@ -1,0 +1,203 @@
+"""The modules that hold a layer's weights, under the names that transformers gives them."""
+
+import math
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from moiety.torch._mesh import Mesh
+
+SHARD_KEY = "shard"  # in a shard's state dict: its first expert, its end, and the number of all
+
+# So that a bare parameter can be traced to its layer.
+live_experts: "weakref.WeakSet[Experts]" = weakref.WeakSet()
+
+
+def part_of(total: int, parts: int, index: int) -> range:
+    """The first parts take one more, as in the C engine."""
+    each, over = divmod(total, parts)
+    start = index * each + min(index, over)
+    return range(start, start + each + (index < over))
+
+
+def _generators() -> Callable[[int], torch.Generator]:
+    """Numbered generators, for the price of one number from PyTorch's."""
+    seed = int(torch.randint(2**62, (), device="cpu"))
+    return lambda number: torch.Generator().manual_seed(seed + number)
+
+
+def _fill(tensor: Tensor, inputs: int, generator: torch.Generator) -> None:
+    """As nn.Linear does, with the same values on any device."""
+    values = torch.empty(tensor.shape, dtype=torch.float32, device="cpu")
+    tensor.copy_(values.uniform_(-(inputs**-0.5), inputs**-0.5, generator=generator))
+
+
+class Router(nn.Module):
+    """With `cosine_dim`, the weight projects the tokens, to be compared with the anchors."""
+
+    e_score_correction_bias: Tensor | None
+
+    def __init__(
+        self,
+        dim: int,
+        experts: int,
+        bias: bool,
+        selection_bias: bool,
+        cosine_dim: int | None,
+        **where: Any,
+    ) -> None:
+        super().__init__()
+
+        def parameter(*shape: int) -> nn.Parameter:
+            return nn.Parameter(torch.empty(shape, **where))
+
+        self.weight = parameter(cosine_dim or experts, dim)
+        self.bias = parameter(cosine_dim or experts) if bias else None
+        self.anchors = parameter(experts, cosine_dim) if cosine_dim else None
+        self.temperature = parameter(1) if cosine_dim else None
+        steady = torch.empty(experts, dtype=torch.float32, device=self.weight.device)
+        self.register_buffer("e_score_correction_bias", steady if selection_bias else None)
+        self.reset_parameters()
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        if self.weight.is_meta:
+            return
+        generator = _generators()(0)
+        _fill(self.weight, self.weight.shape[1], generator)
+        if self.anchors is not None and self.temperature is not None:
+            drawn = torch.empty(self.anchors.shape, dtype=torch.float32, device="cpu")
+            self.anchors.copy_(drawn.normal_(0, 0.01, generator=generator))
+            self.temperature.fill_(math.log(2))
+        for bias in (self.bias, self.e_score_correction_bias):
+            if bias is not None:
+                bias.zero_()
+
+
+class Experts(nn.Module):
+    """This rank's experts, stacked along the first axis. Each weight is [out, in].
+
+    SwiGLU's first weight has the rows that go through SiLU, and then the others.
+    """
+
+    def __init__(
+        self,
+        dim: int,
+        hidden: int,
+        total: int,
+        gated: bool,
+        bias: bool,
+        mesh: Mesh | None,
+        **where: Any,
+    ) -> None:
+        super().__init__()
+        self.total, self.mesh = total, mesh
+        self.place = mesh.rank % mesh.ep if mesh and mesh.ep > 1 else 0
+        self.up_name = "gate_up_proj" if gated else "up_proj"
+        self.shapes: dict[str, tuple[int, ...]] = {
+            self.up_name: (2 * hidden if gated else hidden, dim),
+            "down_proj": (dim, hidden),
+        }
+        if bias:
+            self.shapes |= {f"{name}_bias": shape[:1] for name, shape in self.shapes.items()}
+        for name, shape in self.shapes.items():
+            setattr(self, name, nn.Parameter(torch.empty(len(self.held), *shape, **where)))
+        live_experts.add(self)
+        self.reset_parameters()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        live_experts.add(self)
+
+    @property
+    def ep(self) -> int:
+        return self.mesh.ep if self.mesh else 1
+
+    @property
+    def held(self) -> range:
+        return part_of(self.total, self.ep, self.place)
+
+    def sharded_parameters(self) -> list[nn.Parameter]:
+        rows = (len(self.held),)
+        return [p for p in self.parameters() if self.ep > 1 and p.shape[:1] == rows]
+
+    def check_place(self, rank: int) -> None:
+        if rank % self.ep != self.place:
+            raise RuntimeError(
+                f"rank {rank} has been given the experts of rank {self.place} of {self.mesh!r}; to "
+                "move a model between ranks, use moiety.torch.full_state_dict or unshard"
+            )
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        if self.get_parameter("down_proj").is_meta:
+            return
+        generator_of = _generators()
+        for index, expert in enumerate(self.held):
+            generator = generator_of(expert)
+            for name in self.shapes:
+                inputs = self.shapes[name.removesuffix("_bias")][1]
+                _fill(getattr(self, name)[index], inputs, generator)
+
+    def extra_repr(self) -> str:
+        return f"{self.held.start}:{self.held.stop} of {self.total}"
+
+    def mark(self) -> Tensor:
+        return torch.tensor([self.held.start, self.held.stop, self.total], device="cpu")
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self.ep > 1:
+            destination[prefix + SHARD_KEY] = self.mark()
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        state = dict(state_dict)
+        mark = state.pop(prefix + SHARD_KEY, None)
+        held = self.held
+        mine = f"this rank holds {held.start}:{held.stop} of {self.total}"
+        mend = "load what moiety.torch.full_state_dict gives, or use moiety.torch.save and load"
+        if mark is not None and mark.tolist() != self.mark().tolist():
+            theirs = "{}:{} of {}".format(*mark.tolist())
+            error_msgs.append(f"{prefix}* is a shard with experts {theirs}, but {mine}; {mend}")
+            return
+        for key in () if mark is not None else (prefix + name for name in self.shapes):
+            value = state.get(key)
+            if not isinstance(value, Tensor) or not value.ndim:
+                continue
+            if len(value) != self.total:
+                error_msgs.append(f"{key} has {len(value)} experts, and not {self.total}; {mend}")
+                return
+            state[key] = value[held.start : held.stop]
+            if local_metadata.get("assign_to_params_buffers") and self.ep > 1:
+                state[key] = state[key].clone()  # or the others' experts would stay in memory
+        super()._load_from_state_dict(
+            state, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+        )
+
+
+def _refuse_plain_data_parallel(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    """Runs as a wrapper takes its model, which is before it has broadcast anything."""
+    wrappers = {"DistributedDataParallel", "FullyShardedDataParallel"}
+    wrapper = next((k.__name__ for k in type(parent).__mro__ if k.__name__ in wrappers), None)
+    for path, module in child.named_modules() if wrapper and child is not None else ():
+        if isinstance(module, Experts) and module.ep > 1:
+            raise RuntimeError(
+                f"{wrapper} takes every parameter to be the same on all ranks, but each has its "
+                f"own experts in {path}, which it would overwrite; use "
+                "moiety.torch.parallelize(model, mesh) in its place"
+            )
+
+
+nn.modules.module.register_module_module_registration_hook(_refuse_plain_data_parallel)

@@ -1,0 +1,101 @@
+/* What the Python package calls besides the public interface. It is private: _native.py mirrors it,
+ * and the two change together. Python checks every size and pointer before it gets here. */
+#pragma once
+
+#include "base/error.h"
+#include "comm/transport.h"
+#include "compute/device.h"
+
+/* ---- Ranks ---- */
+
+/* Each returns false if it failed, and has then kept the reason on its own side. */
+typedef bool py_exchange(const message *messages, size_t count, double timeout, moiety_error *why);
+typedef bool py_sum(int64_t *words, size_t count, double timeout, moiety_error *why);
+
+/* A world whose messages the caller carries. A rank's messages to itself never reach `exchange`.
+ * End it with moiety_comm_close, which is collective, or moiety_py_comm_free, which is not. */
+MOIETY_API moiety_status moiety_py_comm(moiety_comm **out, int rank, int size, double timeout,
+                                        py_exchange *exchange, py_sum *sum, moiety_error *err);
+MOIETY_API void moiety_py_comm_free(moiety_comm *world);
+
+/* ---- The MoE layer ---- */
+
+MOIETY_API moiety_status moiety_py_device_open(device **out, int threads, moiety_error *err);
+MOIETY_API void moiety_py_device_close(device *dev);
+
+/* Values and their gradient. A weight that is left out has neither; a frozen one has no gradient.
+ */
+typedef struct {
+    float *value, *grad;
+} py_pair;
+
+typedef struct {
+    void *memory;
+    size_t bytes;
+} py_block;
+
+typedef enum { STAGE_ROUTE, STAGE_APPLY, STAGE_BACKWARD } py_stage;
+
+/* One pass through a layer. Between its stages, all that it has lies in the caller's memory, which
+ * may move or be computed again. */
+typedef struct {
+    int64_t width, hidden, experts, top_k, router_rows, activation;
+    int64_t sigmoid, normalise, groups, top_groups, by_priority;
+    double scale, capacity_factor, noise, jitter;
+    uint64_t seed;
+    int64_t rank, ranks, ep, tokens;
+    device *dev;
+    moiety_comm *world;
+
+    py_pair x, y; /* the gradient of y is given, and that of x is written */
+    py_pair router, router_bias, selection_bias, anchors, temperature;
+    py_pair up, up_bias, down, down_bias; /* this rank's experts, stacked */
+    const int32_t *places; /* [2][tokens] for noise and jitter: zeros, and the tokens' numbers */
+
+    /* On the host. */
+    int32_t *counts; /* [COUNT_KINDS][experts], and then the dispatch's record */
+    py_pair sums;    /* over the tokens: each expert's probability, and then the z loss */
+
+    py_block routed, applied; /* what the first two stages keep */
+    py_block work;
+} py_moe;
+
+/* With `measures` it only sets the `bytes` of `work`, and of the block that the stage keeps. */
+MOIETY_API moiety_status moiety_py_moe(py_moe *call, py_stage stage, bool measures,
+                                       moiety_error *err);
+
+/* A balance loss is the sum of `slopes` times the probabilities' sums. `counts` is as above. */
+MOIETY_API void moiety_py_balance(float *slopes, int kind, int64_t experts, int64_t top_k,
+                                  int64_t tokens, const int32_t *counts,
+                                  const int64_t *pooled_counts);
+
+MOIETY_API void moiety_py_nudge(device *dev, float *bias, const int64_t *loads, int64_t experts,
+                                double rate);
+
+/* ---- Folders ---- */
+
+enum { PY_PATH_BYTES = 4096 };
+
+/* The folder of a model that is named by its path, its run's output folder or its hub name. */
+MOIETY_API moiety_status moiety_py_find_model(char *folder, const char *named, moiety_error *err);
+
+/* A family's name for its router (0) or an expert's gate, up or down weight (1 to 3), as it saves
+ * it or as a state_dict has it. # stands for the layer and the expert. NULL for an unknown family.
+ */
+MOIETY_API const char *moiety_py_tensor_name(const char *model_type, int which, bool in_memory);
+
+/* ---- Training ---- */
+
+MOIETY_API int moiety_py_main(int argc, char **argv, moiety_comm *world);
+
+MOIETY_API const char *moiety_py_output_dir(const moiety_run *run);
+
+/* Collective: whether no job is using the run's folder, and none has saved past `step` there. */
+MOIETY_API moiety_status moiety_py_folder_is_free(bool *is_free, const moiety_run *run,
+                                                  int64_t step, moiety_comm *world,
+                                                  moiety_error *err);
+
+/* The latest line of metrics.jsonl, or NULL. Give it, and all else that is to be freed, to
+ * moiety_py_free. */
+MOIETY_API char *moiety_py_metrics(const moiety_trainer *trainer);
+MOIETY_API void moiety_py_free(void *memory);

@@ -1,0 +1,152 @@
+"""A Mixture of Experts in plain PyTorch and float64, which runs every expert on every token."""
+
+import math
+
+import moiety.torch as mt
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+ACTIVATIONS = {
+    "swiglu": lambda x: F.silu(x.chunk(2, -1)[0]) * x.chunk(2, -1)[1],
+    "gelu": F.gelu,
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "relu": F.relu,
+    "silu": F.silu,
+    "leaky_relu": F.leaky_relu,
+    "squared_relu": lambda x: F.relu(x) ** 2,
+    "star_relu": lambda x: 0.8944 * F.relu(x) ** 2 - 0.4472,
+    "smelu": lambda x: torch.where(x.abs() < 2, (x + 2) ** 2 / 8, F.relu(x)),
+}
+
+
+def admitted(probs, choice, factor, by_priority):
+    """Tutel's rule."""
+    tokens, top_k = choice.shape
+    capacity = top_k * math.floor(abs(factor) * math.ceil(tokens / probs.shape[1]))
+    order = probs.max(1).values.argsort(descending=True) if by_priority else torch.arange(tokens)
+    queue = F.one_hot(choice[order].T.flatten(), probs.shape[1])
+    ahead = (queue.cumsum(0) * queue).sum(1) - 1
+    return (capacity > ahead.view(top_k, tokens).T)[order.argsort()] | (factor == 0)
+
+
+def choose(moe, merit):
+    if moe.groups > 1:
+        grouped = merit.unflatten(1, (moe.groups, -1))
+        best = grouped.topk(2).values.sum(2).topk(moe.top_groups).indices
+        closed = torch.ones(grouped.shape[:2], dtype=torch.bool).scatter(1, best, False)
+        merit = grouped.masked_fill(closed[..., None], -math.inf).flatten(1)
+    return merit.topk(moe.top_k).indices
+
+
+def plain_moe(moe, w, x):
+    """With the settings of `moe` and the state dict `w`. Gives y and what the router did."""
+    rows = x.reshape(-1, moe.dim)
+    logits = F.linear(rows, w["gate.weight"], w.get("gate.bias"))
+    if "gate.anchors" in w:
+        length = w["gate.temperature"].clamp(max=math.log(100)).exp()
+        logits = length * F.normalize(logits) @ F.normalize(w["gate.anchors"]).T
+    scores = logits.sigmoid() if moe.scores == "sigmoid" else logits.softmax(1)
+    probs = scores / scores.sum(1, keepdim=True)
+    choice = choose(moe, scores + w.get("gate.e_score_correction_bias", 0))
+    gates = scores.gather(1, choice)
+    gates = moe.scale * (gates / gates.sum(1, keepdim=True) if moe.normalize else gates)
+    factor = moe.capacity_factor if moe.training else 0
+    kept = admitted(probs, choice, factor, moe.drop_order == "priority")
+
+    up = "experts.gate_up_proj" if moe.activation == "swiglu" else "experts.up_proj"
+    pre = torch.einsum("td,ehd->teh", rows, w[up]) + w.get(f"{up}_bias", 0)
+    results = torch.einsum("teh,edh->ted", ACTIVATIONS[moe.activation](pre), w["experts.down_proj"])
+    results = results + w.get("experts.down_proj_bias", 0)
+    y = (torch.zeros_like(probs).scatter(1, choice, gates * kept)[..., None] * results).sum(1)
+
+    experts, tokens = probs.shape[1], max(len(rows), 1)
+    chosen, mean = F.one_hot(choice, experts).double(), probs.sum(0) / tokens
+    return y.view(x.shape), {
+        "layer": experts * (chosen.mean(1).sum(0) / tokens * mean).sum(),
+        "first_choice": experts * (chosen[:, 0].sum(0) / tokens * mean).sum(),
+        "z": logits.logsumexp(1).square().sum() / tokens,
+        "load": chosen.sum((0, 1)).long(),
+        "probs": probs,
+        "dropped": int((~kept).sum()),
+    }
+
+
+def doubles(state):
+    return {name: value.detach().double().requires_grad_() for name, value in state.items()}
+
+
+def gradients(model):
+    return {name: p.grad for name, p in model.named_parameters()}
+
+
+def close(got, want, tolerance=1e-5):
+    """Of tensors, or nested ones: each within a part of its largest wanted value."""
+    if isinstance(want, dict):
+        assert got.keys() == want.keys(), (list(got), list(want))
+        for name, value in want.items():
+            try:
+                close(got[name], value, tolerance)
+            except AssertionError as problem:
+                raise AssertionError(f"{name}: {problem}") from None
+    elif isinstance(want, torch.Tensor):
+        assert got.shape == want.shape, (got.shape, want.shape)
+        if want.numel():
+            error, size = (got.double() - want.double()).abs().max(), want.double().abs().max()
+            assert error <= tolerance * size, f"off by {error.item():.3g} of {size.item():.3g}"
+    else:
+        assert got == want, (got, want)
+
+
+def same(got, want):
+    close(got, want, 0)
+
+
+class Net(nn.Module):
+    """Two layers between dense ones."""
+
+    def __init__(self, mesh=None, experts=5, seed=0, **options):
+        super().__init__()
+        torch.manual_seed(seed)
+        self.front = nn.Linear(7, 7)
+        self.layers = nn.ModuleList(
+            mt.MoE(7, 11, experts, **{"top_k": 2, "mesh": mesh, **options}) for _ in range(2)
+        )
+        self.gain = nn.Parameter(torch.tensor(1.5))
+        self.head = nn.Linear(7, 3)
+        self.run = None  # such as a checkpoint function
+
+    def forward(self, x):
+        x = self.front(x)
+        for layer in self.layers:
+            x = x + (self.run(layer, x) if self.run else layer(x))
+        return self.gain * self.head(x)
+
+    def plainly(self, w, x):
+        """Gives the loss that `loss_of` does."""
+        x, balance = F.linear(x.double(), w["front.weight"], w["front.bias"]), 0
+        for i, layer in enumerate(self.layers):
+            prefix = f"layers.{i}."
+            own = {k.removeprefix(prefix): v for k, v in w.items() if k.startswith(prefix)}
+            y, router = plain_moe(layer, own, x)
+            x, balance = x + y, balance + router["layer"] / len(self.layers)
+        y = w["gain"] * F.linear(x, w["head.weight"], w["head.bias"])
+        return y.square().sum() / 10 + 0.3 * balance
+
+
+def loss_of(model, x):
+    return model(x).square().sum() / 10 + 0.3 * mt.balance_loss(model)
+
+
+def batch(step, rank, tokens=9):
+    return torch.randn(tokens, 7, generator=torch.Generator().manual_seed(100 * step + rank))
+
+
+def train(model, optimizer, steps, ranks, mesh=None):
+    """The same `ranks` batches for each step, whether over a mesh or in one process."""
+    for step in steps:
+        mine = range(mesh.rank, ranks, mesh.size) if mesh else range(ranks)
+        optimizer.zero_grad()
+        for rank in mine:
+            (loss_of(model, batch(step, rank)) / len(mine)).backward()
+        optimizer.step()

@@ -1,0 +1,175 @@
+"""The C trainer from Python: under torchrun, and as moiety.Trainer."""
+
+import copy
+import os
+import pickle
+import signal
+import sys
+from pathlib import Path
+
+import moiety
+import pytest
+import torch.distributed as dist
+from launch import (
+    ENDLESS,
+    assert_resumes_unharmed,
+    finish,
+    launch,
+    logged_steps,
+    started,
+    the_error,
+    train_on,
+    wait_until,
+)
+from support import RELEASE, checkpoints, metrics, results, train, write_run
+from torch_ranks import on_ranks, torchrun
+
+RUN = {"train.steps": 6, "train.global_batch": 7, "data.valid": "ids.npy", "optimizer.ema": 0.9}
+
+
+def unbroken(settings=RUN):
+    train(settings, "output.dir=unbroken", program=RELEASE)
+    return results("unbroken")
+
+
+def test_a_run_begun_under_torchrun_ends_under_mpiexec():
+    want = unbroken()
+    layout = ["parallel.ep=2", "parallel.pp=2", "train.stop_at=3"]
+    done = launch(None, *torchrun(4), "-m", "moiety", "train", "run.yaml", *layout)
+    assert done.stdout.count("step 3") == 1
+    assert "4 ranks" in done.stderr
+    train_on(3, RUN)
+    assert results() == want
+
+
+def command_on_a_rank(*words):
+    from moiety.__main__ import main
+
+    size, log = dist.get_world_size(), f"stderr{dist.get_rank()}"
+    os.environ.update(RANK="", WORLD_SIZE=str(size), MASTER_ADDR="", MASTER_PORT="")
+    moiety._world._is_helper_process = lambda: False
+    os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), 2)
+    sys.argv[1:] = words
+    return main(), Path(log).read_text()
+
+
+@pytest.mark.parametrize(
+    ("ranks", "layout"),
+    [(3, "ep=3 zero=3"), (4, "ep=1 pp=2 zero=2 recompute=true"), (2, "ep=1 zero=0")],
+)
+def test_layouts_over_torch_distributed(ranks, layout):
+    want = unbroken()
+    words = ["train", "run.yaml", *(f"parallel.{each}" for each in layout.split())]
+    for stop in (2, 0):
+        ends = on_ranks(ranks, command_on_a_rank, *words, f"train.stop_at={stop}")
+        assert [status for status, _ in ends] == [0] * ranks, ends
+    assert results() == want
+
+
+def test_bad_input_is_reported_once():
+    ends = on_ranks(2, command_on_a_rank, "train", write_run(), "parallel.pp=3")
+    assert [status for status, _ in ends] == [2, 2]
+    assert ["moiety: error:" in said for _, said in ends] == [True, False]
+
+
+def test_torchruns_sigterm_saves():
+    with started(None, *torchrun(2), "-m", "moiety", "train", write_run(ENDLESS)) as job:
+        wait_until(lambda: logged_steps() > 1)
+        job.send_signal(signal.SIGTERM)
+        assert "stopped by SIGTERM" in finish(job, None).stderr
+    assert checkpoints()[-1] == f"step-{logged_steps():06}"
+    assert_resumes_unharmed()
+
+
+def test_the_other_commands_and_their_exit_status():
+    python = [sys.executable, "-m", "moiety"]
+    assert f"moiety {moiety.__version__}\n" in launch(None, *python, "--version").stdout
+    assert "gone" in the_error(launch(None, *python, "inspect", "gone", status=2))
+    assert "python -m moiety import" in launch(None, RELEASE, "import", "a", status=2).stderr
+
+
+def finish_run(trainer):
+    with trainer:
+        while not trainer.done:
+            trainer.step()
+
+
+def test_steps_from_python(caplog):
+    want = unbroken()
+    with moiety.Trainer("run.yaml") as trainer:
+        assert [trainer.step(), trainer.step()] == metrics()
+        assert trainer.save() == Path("out/step-000002")
+    with pytest.raises(RuntimeError, match="closed"):
+        trainer.step()
+    with pytest.raises(ValueError, match=r"optimizer\.lr"):
+        moiety.Trainer("run.yaml", "optimizer.lr=1")
+    trainer = moiety.Trainer(Path("run.yaml"))
+    assert trainer.steps == 2
+    assert "resuming from out/step-000002" in caplog.text
+    finish_run(trainer)
+    assert results() == want
+    with pytest.raises(ValueError, match="last step"):
+        trainer.step()
+    with pytest.raises(ValueError, match="did you mean"):
+        moiety.Trainer("run.yaml", "train.stepz=1")
+
+
+@pytest.mark.parametrize("steps", [0, 1, 3])
+def test_a_pickle_goes_on_where_it_was_made(steps):
+    want = unbroken()
+    with moiety.Trainer("run.yaml", "output.save_every=2") as trainer:
+        for _ in range(steps):
+            trainer.step()
+        stored = pickle.dumps(trainer)
+    Path("run.yaml").unlink()
+    trainer = copy.deepcopy(pickle.loads(stored))
+    assert trainer.steps == steps
+    finish_run(trainer)
+    assert results() == want
+
+
+def test_a_copy_leaves_the_first_runs_folder_alone(caplog):
+    files, log = unbroken()
+    trainer = moiety.Trainer("run.yaml")
+    trainer.step()
+    beside, behind = copy.deepcopy(trainer), copy.deepcopy(trainer)
+    finish_run(beside)
+    finish_run(trainer)
+    finish_run(behind)
+    assert results() == (files, log)
+    assert results("out-copy-1") == results("out-copy-2") == (files, log[1:])
+    assert "out-copy-2" in caplog.text
+
+
+def test_a_copy_that_is_ahead_does_not_take_another_runs_folder():
+    with moiety.Trainer(write_run()) as trainer:
+        trainer.step(), trainer.step()
+        twin = copy.deepcopy(trainer)
+    train(None, "train.steps=1", "train.seed=5", program=RELEASE)
+    before = results()
+    with pytest.raises(ValueError, match=r"train\.seed"):
+        twin.step()
+    assert results() == before
+
+
+def step_on_ranks(stored):
+    trainer = pickle.loads(stored) if stored else moiety.Trainer("run.yaml")
+    trainer.step(), trainer.step()
+    with pytest.raises(RuntimeError, match=r"trainer.consolidate\(\d\)"):
+        pickle.dumps(trainer)
+    trainer.consolidate(1)
+    return pickle.dumps(trainer) if dist.get_rank() == 1 else None
+
+
+def test_a_trainer_moves_between_jobs():
+    want = unbroken()
+    stored = on_ranks(3, step_on_ranks, on_ranks(2, step_on_ranks, None)[1])[1]
+    finish_run(pickle.loads(stored))
+    assert results() == want
+
+
+def test_a_trainer_under_mpiexec():
+    want = unbroken()
+    script = "import moiety\nt = moiety.Trainer('run.yaml')\nwhile not t.done: t.step()"
+    assert "2 ranks" in launch("mpich", "-n", 2, sys.executable, "-c", script).stderr
+    assert results() == want

@@ -1,0 +1,148 @@
+"""Models copy, pickle and average at any moment, and state dicts move between meshes."""
+
+import copy
+import io
+import pickle
+
+import moiety.torch as mt
+import pytest
+import torch
+import torch.distributed as dist
+from plain_moe import Net, batch, close, gradients, loss_of, same, train
+from torch.optim.swa_utils import AveragedModel
+from torch_ranks import on_ranks
+
+
+def through_torch_save(thing):
+    stream = io.BytesIO()
+    torch.save(thing, stream)
+    return torch.load(io.BytesIO(stream.getvalue()), weights_only=False)
+
+
+WAYS = [copy.deepcopy, lambda thing: pickle.loads(pickle.dumps(thing)), through_torch_save]
+
+
+def copy_at_each_moment(ep):
+    mesh = mt.Mesh(ep)
+    model, x = mt.parallelize(Net(mesh), mesh), batch(0, mesh.rank)
+    copies = [way(model) for way in WAYS]
+    task = model(x).square().sum() / 10
+    copies += [way(model) for way in WAYS]
+    (task + 0.3 * mt.balance_loss(model)).backward()
+    copies += [way(model) for way in WAYS]
+    want = copy.deepcopy(gradients(model))
+    for twin in copies:
+        assert mt.balance_loss(twin) == 0
+        twin.zero_grad()
+        loss_of(twin, x).backward()
+        same(gradients(twin), want)
+        with twin.no_sync():
+            assert not model._moiety_synchroniser._paused
+    same(gradients(model), want)
+
+
+def test_copies_in_one_process():
+    copy_at_each_moment(1)
+
+
+def test_copies_on_a_mesh():
+    on_ranks(4, copy_at_each_moment, 2)
+
+
+def average(ep):
+    mesh = mt.Mesh(ep)
+    model = mt.parallelize(Net(mesh), mesh)
+    optimizer, averaged = torch.optim.SGD(model.parameters(), 0.1), AveragedModel(model)
+    for step in range(3):
+        train(model, optimizer, [step], 4, mesh)
+        averaged.update_parameters(model)
+    return mt.full_state_dict(averaged), averaged(batch(9, 0))
+
+
+def test_a_weight_average():
+    want, y = average(1)
+    assert want["n_averaged"] == 3
+    for state, theirs in on_ranks(4, average, 2):
+        close(state, want)
+        close(theirs, y)
+
+
+def run_in_child(_, whole, shard, x):
+    with pytest.raises(RuntimeError, match=r"Mesh\(ep=2, size=2\).*unshard"):
+        shard(x)
+    assert not dist.is_initialized()
+    loss_of(whole, x).backward()
+    torch.save(gradients(whole), "child.pt")
+
+
+def spawn_from_a_rank():
+    mesh = mt.Mesh(2)
+    model, x = mt.parallelize(Net(mesh), mesh), batch(0, 0)
+    loss_of(model, x).backward()
+    model(x)
+    whole = mt.unshard(model)
+    assert whole.layers[0].mesh is None
+    assert not hasattr(whole, "no_sync")
+    assert len(model.layers[0].experts.down_proj) == 3 - mesh.rank
+    if mesh.rank == 0:
+        torch.multiprocessing.spawn(run_in_child, (whole, model, x))
+
+
+def test_an_unsharded_model_works_in_a_spawned_process():
+    on_ranks(2, spawn_from_a_rank)
+    model = Net()
+    loss_of(model, batch(0, 0)).backward()
+    same(torch.load("child.pt"), gradients(model))
+
+
+def pickled_shard():
+    return pickle.dumps(Net(mt.Mesh(2)))
+
+
+def use_shards(pickles):
+    rank, x = dist.get_rank(), batch(0, 0)
+    mine = pickle.loads(pickles[rank])
+    with pytest.raises(RuntimeError, match=r"first make moiety.torch.Mesh\(ep=2\)"):
+        mine(x)
+    mt.Mesh(2)
+    with pytest.raises(RuntimeError, match=f"rank {rank} has been given the experts of rank"):
+        pickle.loads(pickles[1 - rank])(x)
+    return mine(x)
+
+
+def test_a_shard_finds_the_groups_of_a_later_job():
+    for y in on_ranks(2, use_shards, on_ranks(2, pickled_shard)):
+        same(y, Net()(batch(0, 0)))
+
+
+def load_state_dicts(ep):
+    mesh, whole = mt.Mesh(ep), Net(experts=6, seed=1, bias=True).state_dict()
+    model = Net(mesh, 6, bias=True)
+    model.load_state_dict(whole)
+    same(mt.full_state_dict(model), whole)
+    with torch.device("meta"):
+        empty = Net(mesh, 6, bias=True)
+    empty.load_state_dict(whole, assign=True)
+    weight = empty.layers[0].experts.down_proj
+    assert weight.untyped_storage().nbytes() == weight.nbytes
+
+    shards = [None] * mesh.size
+    dist.all_gather_object(shards, {k: v.clone() for k, v in model.state_dict().items()})
+    twin = Net(mesh, 6, bias=True)
+    twin.load_state_dict(shards[mesh.rank])
+    same(twin.state_dict(), model.state_dict())
+    theirs = shards[(mesh.rank + 1) % mesh.size]
+    for receiver in (twin, Net(None, 6, bias=True)):
+        with pytest.raises(RuntimeError, match=r"layers.0.experts.\* is a shard.*full_state_dict"):
+            receiver.load_state_dict(theirs, strict=False)
+    with pytest.raises(RuntimeError, match=f"has {6 // ep} experts, and not 6"):
+        twin.load_state_dict({k: v for k, v in theirs.items() if not k.endswith("shard")})
+    same(twin.state_dict(), model.state_dict())
+    del whole["layers.1.experts.down_proj"]
+    with pytest.raises(RuntimeError, match=r"Missing.*layers.1.experts.down_proj"):
+        twin.load_state_dict(whole)
+
+
+@pytest.mark.parametrize(("size", "ep"), [(4, 2), (3, 3)])
+def test_a_full_state_dict_loads_anywhere_and_a_shard_only_at_home(size, ep):
+    on_ranks(size, load_state_dicts, ep)

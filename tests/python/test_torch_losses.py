@@ -1,0 +1,108 @@
+"""Router losses: their kinds, how they pile up, and balancing by biases."""
+
+import gc
+import weakref
+from functools import partial
+
+import moiety.torch as mt
+import pytest
+import torch
+from plain_moe import Net, batch, close, doubles, plain_moe, same
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from torch_ranks import on_ranks
+from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
+
+
+def read_after(moe, x):
+    moe(x)
+    return mt.balance_loss(moe)
+
+
+@pytest.mark.parametrize("kind", ["layer", "first_choice", "pooled"])
+def test_each_kind(kind):
+    layers, x = Net().layers, batch(0, 0, 40)
+    weights = [doubles(layer.state_dict()) for layer in layers]
+    for layer in layers:
+        layer(x)
+    loss = mt.balance_loss(layers, kind)
+    loss.backward()
+    if kind == "pooled":
+        want = load_balancing_loss_func(tuple(x.double() @ w["gate.weight"].T for w in weights), 5)
+    else:
+        want = sum(plain_moe(layers[0], w, x.double())[1][kind] for w in weights) / 2
+    want.backward()
+    close(loss, want)
+    for layer, w in zip(layers, weights, strict=True):
+        close(layer.gate.weight.grad, w["gate.weight"].grad)
+
+
+def test_losses_pile_up_until_they_are_read():
+    moe = Net().layers[0]
+    each = [read_after(moe, batch(0, rank)) for rank in range(3)]
+    for rank in range(3):
+        moe(batch(0, rank))
+    close(mt.balance_loss(moe), sum(each))
+    assert mt.z_loss(moe) > 0
+    assert mt.balance_loss(moe) == mt.z_loss(moe) == mt.balance_loss(nn.Linear(1, 1)) == 0
+
+
+def test_other_passes_stay_out_of_a_training_step():
+    moe = Net().layers[0]
+    want = read_after(moe, batch(0, 0))
+    moe(batch(1, 0)).sum().backward()  # a step whose loss nobody read
+    moe.eval()(batch(2, 0))
+    moe.train()(batch(0, 0))
+    with torch.no_grad():
+        moe(batch(3, 0))
+    loss = mt.balance_loss(moe)
+    loss.backward()
+    same(loss, want)
+
+
+@pytest.mark.parametrize("use", ["backward", "read", "eval", "no_grad"])
+def test_no_graph_is_held_for_long(use):
+    moe, inputs = Net().layers[0].train(use != "eval"), []
+    for step in range(5):
+        x = batch(step, 0).requires_grad_()
+        inputs.append(weakref.ref(x))
+        with torch.set_grad_enabled(use != "no_grad"):
+            y = moe(x)
+        if use == "backward":
+            y.sum().backward()
+        if use == "read":
+            mt.balance_loss(moe)
+    gc.collect()
+    assert [x() for x in inputs[:-1]] == [None] * 4
+    assert len(moe._ledger._entries) == 1
+
+
+def test_a_loss_that_comes_too_late_for_reentrant_checkpointing_says_so():
+    model = Net()
+    model.run = partial(checkpoint, use_reentrant=True)
+    task, balance = model(batch(0, 0)).sum(), mt.balance_loss(model)
+    task.backward()
+    with pytest.raises(RuntimeError, match="use_reentrant=False"):
+        balance.backward()
+
+
+def nudge(ep):
+    mesh = mt.Mesh(ep) if ep else None
+    model, loads = Net(mesh, selection_bias=True), 0
+    for rank in [mesh.rank] if mesh else range(4):
+        model(batch(0, rank))
+        loads += model.layers[1].load
+    model.eval()(batch(1, 0))
+    mt.update_selection_biases(model, 0.25)
+    mt.update_selection_biases(model, 0.25)  # with no pass since, nothing moves
+    return model.layers[1].gate.e_score_correction_bias, loads
+
+
+def test_biases_move_against_all_ranks_loads():
+    bias, loads = nudge(None)
+    same(bias, 0.25 * (loads.float().mean() - loads).sign())
+    assert bias.any()
+    for theirs, _ in on_ranks(4, nudge, 2):
+        same(theirs, bias)
+    with pytest.raises(ValueError, match="selection_bias=True"):
+        mt.update_selection_biases(Net())

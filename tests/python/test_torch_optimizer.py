@@ -1,0 +1,209 @@
+"""ShardedOptimizer, against PyTorch's own optimizers in one process."""
+
+import copy
+import pickle
+from unittest import mock
+
+import moiety.torch as mt
+import pytest
+import torch
+import torch.distributed as dist
+from plain_moe import Net, close, same, train
+from torch import nn, optim
+from torch.utils._pytree import tree_map
+from torch_ranks import on_ranks
+
+KINDS = {
+    "sgd": (optim.SGD, {"lr": 0.1, "momentum": 0.9, "nesterov": True}),
+    "adamw": (optim.AdamW, {"lr": 0.01, "amsgrad": True}),
+    "fused": (optim.Adam, {"lr": 0.01, "fused": True}),
+    "foreach": (optim.RMSprop, {"lr": 0.01, "centered": True, "foreach": True}),
+    "adagrad": (optim.Adagrad, {"lr": 0.1, "initial_accumulator_value": 0.5}),
+    "nadam": (optim.NAdam, {"lr": 0.01}),
+}
+
+
+def groups_of(model):
+    model.front.bias.requires_grad_(False)
+    model.head.weight.data = model.head.weight.data.T.contiguous().T
+    rest = [p for p in model.parameters() if p.ndim > 1]
+    small = [p for p in model.parameters() if p.ndim <= 1]
+    return [{"params": rest, "weight_decay": 0.1}, {"params": small, "lr": 0.002}]
+
+
+def feed(model, step):
+    """Gradients that are the same bits on any mesh, so that the steps can be."""
+    drawn = copy.deepcopy(model)
+    drawn.load_state_dict(Net(seed=step + 1).state_dict())
+    for parameter, gradient in zip(model.parameters(), drawn.parameters(), strict=True):
+        if parameter.requires_grad:
+            parameter.grad = torch.empty_like(parameter).copy_(gradient.detach())
+
+
+def follow_a_schedule(kind, mesh):
+    model = mt.parallelize(Net(mesh), mesh)
+    make, options = KINDS[kind]
+    first, second = groups_of(model)
+    optimizer = mt.ShardedOptimizer([first], make, **options) if mesh else make([first], **options)
+    optimizer.add_param_group(second)
+    schedule = optim.lr_scheduler.CosineAnnealingLR(optimizer, 5)
+    for step in range(3):
+        feed(model, step)
+        optimizer.step()
+        schedule.step()
+    if mesh:
+        optimizer.consolidate_state_dict(-1)
+    return {"model": mt.full_state_dict(model), **optimizer.state_dict()}
+
+
+def follow_each(ep):
+    return {kind: follow_a_schedule(kind, mt.Mesh(ep)) for kind in KINDS}
+
+
+@pytest.mark.parametrize(("size", "ep"), [(4, 2), (3, 3), (3, 1), (1, 1)])
+def test_steps_and_state_are_pytorchs(size, ep):
+    want = {kind: follow_a_schedule(kind, None) for kind in KINDS}
+    for found in on_ranks(size, follow_each, ep):
+        close(found, want, 1e-6)
+
+
+def trained(ep, state=None):
+    mesh = mt.Mesh(ep)
+    model = mt.parallelize(Net(mesh), mesh)
+    optimizer = mt.ShardedOptimizer(model, optim.SGD, lr=0.05, momentum=0.9)
+    if state:
+        model.load_state_dict(state["model"])
+        untouched = copy.deepcopy(state)
+        optimizer.load_state_dict(state)
+    train(model, optimizer, range(2, 4) if state else range(2), 12, mesh)
+    if state:
+        same(state, untouched)
+    return mesh, model, optimizer
+
+
+def train_a_leg(ep, state):
+    _mesh, model, optimizer = trained(ep, state)
+    held = sum(each["momentum_buffer"].numel() for each in optimizer.state.values())
+    optimizer.consolidate_state_dict(-1)
+    return {"model": mt.full_state_dict(model), **optimizer.state_dict()}, held
+
+
+def test_training_resumes_on_other_ranks_and_the_state_is_spread():
+    model = Net()
+    optimizer = optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
+    train(model, optimizer, range(4), 12)
+    first = on_ranks(4, train_a_leg, 2, None)
+    total = sum(p.numel() for p in model.parameters())
+    assert sum(held for _, held in first) == total + 3  # every rank has the lone number
+    want = {"model": model.state_dict(), **optimizer.state_dict()}
+    close(on_ranks(3, train_a_leg, 3, first[0][0])[0][0], want)
+    close(train_a_leg(1, first[0][0])[0], want)
+    optimizer.load_state_dict(first[0][0])
+
+
+def consolidate():
+    mesh, _model, optimizer = trained(2)
+    with pytest.raises(RuntimeError, match="has not been consolidated"):
+        optimizer.state_dict()
+    with mock.patch.object(dist, "isend", wraps=dist.isend) as sends:
+        optimizer.consolidate_state_dict(2)
+    assert {call.args[1] for call in sends.call_args_list} == (set() if mesh.rank == 2 else {2})
+    if mesh.rank == 2:
+        optimizer.state_dict()["state"][1].clear()
+        assert optimizer.state_dict()["state"][1]
+    else:
+        with pytest.raises(RuntimeError, match="consolidated on rank 2, not on this one"):
+            optimizer.state_dict()
+
+    with mock.patch("moiety.torch._ranks.Ranks._explained", side_effect=AssertionError):
+        optimizer.consolidate_state_dict(2)
+    optimizer.consolidate_state_dict(-1)
+    state = optimizer.state_dict()
+    for change in (optimizer.step, lambda: optimizer.load_state_dict(state)):
+        optimizer.consolidate_state_dict(-1)
+        change()
+        with pytest.raises(RuntimeError, match="since it last changed"):
+            optimizer.state_dict()
+
+    with pytest.raises(ValueError, match="use -1 to 3"):
+        optimizer.consolidate_state_dict(4)
+    with pytest.raises(ValueError, match="rank 0 has recipient_rank=0 where rank 1 has"):
+        optimizer.consolidate_state_dict(mesh.rank)
+    with pytest.raises(ValueError, match="not the whole parameter's"):
+        optimizer.load_state_dict(optim.Optimizer.state_dict(optimizer))
+    with pytest.raises(ValueError, match="groups of"):
+        optimizer.load_state_dict({**state, "param_groups": []})
+
+
+def test_consolidation():
+    on_ranks(4, consolidate)
+
+
+class Elsewhere(torch.Tensor):
+    """Stands for a tensor on an accelerator: it has values, which only a copy gets at."""
+
+    def __new__(cls, values):
+        return cls._make_wrapper_subclass(cls, values.shape, dtype=values.dtype, device="meta")
+
+    def __init__(self, values):
+        self.inner = values
+
+    @classmethod
+    def __torch_dispatch__(cls, function, _, arguments, options):
+        assert function.namespace == "aten", "the communicator was given a tensor of this device"
+        result = function(
+            *tree_map(lambda t: t.inner if type(t) is cls else t, arguments), **options
+        )
+        leaves = options.get("device") or function is torch.ops.aten.copy_.default
+        return result if leaves else cls(result)
+
+
+def consolidate_from_elsewhere():
+    _, model, optimizer = trained(2)
+    optimizer.consolidate_state_dict(-1)
+    want = optimizer.state_dict()
+    optimizer.load_state_dict(want)
+    model.to("meta")
+    for state in optimizer.state.values():
+        state["momentum_buffer"] = Elsewhere(state["momentum_buffer"])
+    optimizer.consolidate_state_dict(-1)
+    same(optimizer.state_dict(), want)
+
+
+def test_consolidation_stages_state_that_lies_on_another_device():
+    on_ranks(4, consolidate_from_elsewhere)
+
+
+def copy_with_the_model():
+    mesh, model, optimizer = trained(2)
+    optim.lr_scheduler.StepLR(optimizer, 1)
+    pairs = [copy.deepcopy((model, optimizer)), pickle.loads(pickle.dumps((model, optimizer)))]
+    for twin, twins_optimizer in [(model, optimizer), *pairs]:
+        train(twin, twins_optimizer, [5], 4, mesh)
+        same(twin.state_dict(), model.state_dict())
+
+
+def test_an_optimizer_is_copied_with_its_model():
+    on_ranks(4, copy_with_the_model)
+
+
+class Factored(optim.SGD):
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            self.state[parameter]["summary"] = torch.zeros(1000)
+
+
+def misuse():
+    mesh = mt.Mesh()
+    with pytest.warns(UserWarning, match="not parallelized"):
+        mt.ShardedOptimizer(Net(mesh), optim.SGD).step()
+    optimizer = mt.ShardedOptimizer(mt.parallelize(nn.Linear(3, 3), mesh), Factored)
+    assert optimizer.step(lambda: 7) == 7
+    with pytest.raises(ValueError, match="summary is not one value for each element"):
+        optimizer.consolidate_state_dict()
+
+
+def test_misuse_is_explained():
+    on_ranks(2, misuse)
+    with pytest.raises(ValueError, match="LBFGS does not treat each element by itself"):
+        mt.ShardedOptimizer(Net(), optim.LBFGS)

@@ -1,0 +1,122 @@
+"""mt.from_pretrained, against transformers in float64."""
+
+import copy
+import json
+import pickle
+from pathlib import Path
+from unittest import mock
+
+import moiety.torch as mt
+import pytest
+import torch
+from moiety.torch._tensor_files import TensorFiles
+from plain_moe import close, gradients, same
+from reference import load_model, save_model
+from safetensors.torch import save_file
+from support import FAMILIES, assert_same_tensors, moiety, random_ids, tensors, train
+from torch_ranks import on_ranks
+
+IDS = torch.from_numpy(random_ids(4 * 13)).view(4, 13)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_is_transformers_model_and_saves_as_it_does(family):
+    ours, theirs = mt.from_pretrained(save_model(family=family)), load_model("start")
+    assert type(ours) is type(theirs)
+    assert any(isinstance(m, mt.MoE) for m in ours.modules()) == (
+        family not in ("llama", "mistral")
+    )
+    same(ours.state_dict(), theirs.state_dict())
+    results = [model(IDS, labels=IDS) for model in (ours, theirs)]
+    for result in results:
+        result.loss.backward()
+    close(results[0].logits, results[1].logits, 1e-4)
+    close(gradients(ours), gradients(theirs), 1e-4)
+    for twin in (copy.deepcopy(ours), pickle.loads(pickle.dumps(ours))):
+        same(twin(IDS).logits, results[0].logits)
+
+    mt.save("saved", ours)
+    assert_same_tensors(tensors("saved"), tensors("start"))
+    same(load_model("saved").state_dict(), theirs.state_dict())
+    assert "unusable" not in json.loads(moiety("inspect", "saved", "--json").stdout)
+
+
+def test_transformers_own_features():
+    ours, theirs = mt.from_pretrained(save_model(), router_aux_loss_coef=1.0), load_model("start")
+    theirs.router_aux_loss_coef = 1.0
+    options = {"max_new_tokens": 6, "do_sample": False}
+    assert ours.generate(IDS, **options).equal(theirs.generate(IDS, **options))
+    ours.save_pretrained("plainly")
+    assert_same_tensors(tensors("plainly"), tensors("start"))
+
+    ours.gradient_checkpointing_enable()
+    mask = (torch.arange(13) < torch.tensor([[13], [4], [9], [13]])).long()
+    for model in (ours, theirs):
+        model.train()(IDS, mask, labels=IDS, output_router_logits=True).loss.backward()
+    close(gradients(ours), gradients(theirs), 1e-4)
+
+
+def test_other_forms_of_folder():
+    want = mt.from_pretrained(save_model()).state_dict()
+    save_model("stacked", save={"save_original_format": False, "max_shard_size": "20KB"})
+    same(mt.from_pretrained("stacked", attn_implementation="eager").state_dict(), want)
+    narrow = mt.from_pretrained("start", dtype=torch.bfloat16)
+    assert narrow(IDS).logits.dtype == torch.bfloat16
+    same(narrow.state_dict(), {name: value.bfloat16() for name, value in want.items()})
+    train({"model.config": None, "model.from": "start", "train.steps": 0})
+    same(mt.from_pretrained("out").state_dict(), want)
+
+
+def tune(ep):
+    mesh = mt.Mesh(ep)
+    with mock.patch.object(
+        TensorFiles, "read", autospec=True, side_effect=TensorFiles.read
+    ) as read:
+        model = mt.parallelize(mt.from_pretrained("start", mesh), mesh)
+    names = [call.args[1].split(".") for call in read.call_args_list]
+    with pytest.raises(RuntimeError, match=r"moiety\.torch\.save"):
+        model.save_pretrained("wrong")
+    optimizer = mt.ShardedOptimizer(model, torch.optim.SGD, lr=0.5, momentum=0.9)
+    model(IDS[mesh.rank, None], labels=IDS[mesh.rank, None]).loss.backward()
+    optimizer.step()
+    mt.save("tuned", model, optimizer)
+    fresh = mt.from_pretrained("start", mesh)
+    mt.load("tuned", fresh)
+    same(fresh.state_dict(), model.state_dict())
+    whole = mt.unshard(model)
+    if mesh.rank == 0:
+        whole.save_pretrained("whole")
+    return sorted({int(name[5]) for name in names if "experts" in name})
+
+
+def test_tuning_on_four_ranks():
+    theirs = load_model(save_model(family="qwen2_moe", tie_word_embeddings=True))
+    assert on_ranks(4, tune, 2) == [[0, 1, 2], [3, 4]] * 2
+    theirs(IDS, labels=IDS).loss.backward()
+    torch.optim.SGD(theirs.parameters(), lr=0.5).step()
+    close(load_model("tuned").state_dict(), theirs.state_dict())
+    assert_same_tensors(tensors("whole"), tensors("tuned"))
+
+
+def test_what_cannot_be_loaded_is_named():
+    with pytest.raises(ValueError, match="hf download nobody/nothing"):
+        mt.from_pretrained("nobody/nothing")
+    save_model()
+    with pytest.raises(TypeError, match="device_map is no key"):
+        mt.from_pretrained("start", device_map="auto")
+    with pytest.raises(ValueError, match="hidden_act is 'gelu'"):
+        mt.from_pretrained("start", hidden_act="gelu")
+    with pytest.warns(UserWarning, match="does not use model.layers.1"):
+        mt.from_pretrained("start", num_hidden_layers=1)
+    with pytest.raises(ValueError, match="one tensor in the model, but differ"):
+        mt.from_pretrained("start", tie_word_embeddings=True)
+    stored, lost = tensors("start"), "model.layers.1.block_sparse_moe.experts.4.w3.weight"
+    save_file({k: v.clone() for k, v in stored.items() if k != lost}, "start/model.safetensors")
+    with pytest.raises(ValueError, match=f"lacks {lost}"):
+        mt.from_pretrained("start")
+    Path("start/model.safetensors").rename("start/pytorch_model.bin")
+    with pytest.raises(FileNotFoundError, match="python -m moiety import"):
+        mt.from_pretrained("start")
+    Path("start/config.json").write_text('{"model_type": "gpt2"}')
+    with pytest.raises(ValueError, match="model_type is 'gpt2'"):
+        mt.from_pretrained("start")

@@ -1,0 +1,237 @@
+"""The layer and its gradients on several ranks, against one process and float64."""
+
+import copy
+import time
+from functools import partial
+from unittest import mock
+
+import moiety.torch as mt
+import pytest
+import torch
+import torch.distributed as dist
+from plain_moe import Net, batch, close, doubles, gradients, loss_of, same
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
+from torch_ranks import leave_now, on_ranks
+
+# The last has a rank with no expert.
+MESHES = [(4, 2, 5), (3, 3, 5), (3, 1, 4), (4, 4, 8), (4, 4, 3)]
+TOKENS = (9, 0, 23, 1)
+VARIANTS = {
+    "plain": {},
+    "idle": {"router_bias": True},
+    "top-1": {"top_k": 1, "normalize": False, "activation": "gelu", "bias": True},
+    "capacity": {"top_k": 3, "capacity_factor": 0.6, "drop_order": "priority", "cosine_dim": 4},
+}
+
+
+def build(variant, mesh, experts):
+    model = Net(mesh, experts, **VARIANTS[variant])
+    if variant == "idle":
+        for layer in model.layers:
+            layer.gate.bias.data[2:] = -50
+    return model
+
+
+def one_step(ep, experts):
+    mesh, found = mt.Mesh(ep), {}
+    for variant in VARIANTS:
+        model = mt.parallelize(build(variant, mesh, experts), mesh)
+        before = copy.deepcopy(mt.full_state_dict(model))
+        loss_of(model, batch(0, mesh.rank, TOKENS[mesh.rank])).backward()
+        assert all(gradient is not None for gradient in gradients(model).values())
+        torch.optim.SGD(model.parameters(), lr=1).step()
+        found[variant] = before, mt.full_state_dict(model), whole_gradients(model)
+    return found
+
+
+@pytest.mark.parametrize(("size", "ep", "experts"), MESHES)
+def test_one_sgd_step_is_one_processs(size, ep, experts):
+    results = on_ranks(size, one_step, ep, experts)
+    inputs = [batch(0, rank, TOKENS[rank]) for rank in range(size)]
+    for variant in VARIANTS:
+        model = build(variant, None, experts)
+        w = doubles(model.state_dict())
+        (sum(model.plainly(w, x) for x in inputs) / size).backward()
+        (sum(loss_of(model, x) for x in inputs) / size).backward()
+        before, after, found = results[0][variant]
+        same(before, model.state_dict())
+        torch.optim.SGD(model.parameters(), lr=1).step()
+        close(after, model.state_dict())
+        close(found, {name: value.grad for name, value in w.items()})
+        for other in results[1:]:
+            same(other[variant][1], after)
+        if variant == "idle":
+            same(after["layers.0.experts.down_proj"][2:], before["layers.0.experts.down_proj"][2:])
+
+
+def whole_gradients(model):
+    twin = copy.deepcopy(model)
+    for mine, theirs in zip(twin.parameters(), model.parameters(), strict=True):
+        mine.data = theirs.grad
+    return mt.full_state_dict(twin)
+
+
+def accumulate(way):
+    mesh = mt.Mesh(2)
+    model = mt.parallelize(Net(mesh), mesh)
+    if way in ("checkpoint", "reentrant"):
+        model.run = partial(checkpoint, use_reentrant=way == "reentrant")
+    if way == "copy":
+        model = copy.deepcopy(model)
+    inputs = [batch(step, mesh.rank, TOKENS[mesh.rank]) for step in range(2)]
+    averaged = mock.patch("moiety.torch._sync._average", wraps=mt._sync._average)
+    with averaged as calls:
+        if way == "each":
+            loss_of(model, inputs[0]).backward()
+        elif way != "together":
+            with model.no_sync():
+                loss_of(model, inputs[0]).backward()
+            assert calls.call_count == 0
+        sum(loss_of(model, x) for x in inputs[way != "together" :]).backward()
+        assert calls.call_count == (4 if way == "each" else 2), calls.call_count
+    return whole_gradients(model)
+
+
+def accumulate_in_each_way():
+    ways = ("each", "together", "no_sync", "checkpoint", "reentrant", "copy")
+    return {way: accumulate(way) for way in ways}
+
+
+def test_accumulation_and_checkpointing():
+    model = Net()
+    for step in range(2):
+        for rank in range(4):
+            (loss_of(model, batch(step, rank, TOKENS[rank])) / 4).backward()
+    for found in on_ranks(4, accumulate_in_each_way):
+        close(found, dict.fromkeys(found, gradients(model)))
+
+
+class Branching(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.always, self.sometimes, self.never, self.thawed = (nn.Linear(1, 1) for _ in range(4))
+        self.table = nn.Embedding(4, 1, sparse=True)
+        self.register_buffer("flags", torch.rand(3) < 0.5)
+        self.thawed.requires_grad_(False)
+
+    def forward(self, rank):
+        x = torch.full((1,), rank + 1.0)
+        y = self.always(x) + self.thawed(x) + self.table(torch.tensor(rank))
+        return {"y": y + self.sometimes(x) if rank == 1 else y}
+
+
+def branch():
+    mesh = mt.Mesh()
+    torch.manual_seed(mesh.rank)
+    plain = Branching()
+    keys = list(plain.state_dict())
+    model = mt.parallelize(plain, mesh)
+    assert list(model.state_dict()) == keys
+    model.thawed.requires_grad_(True)
+    model(mesh.rank)["y"].backward()
+    return model.state_dict(), gradients(model)
+
+
+def test_ranks_start_alike_and_may_use_different_parameters():
+    torch.manual_seed(0)
+    start = Branching().state_dict()
+    for state, found in on_ranks(2, branch):
+        same(state, start)
+        weights = [found[f"{name}.weight"] for name in ("always", "sometimes", "never", "thawed")]
+        assert weights == [1.5, 1, None, 1.5]
+        assert found["table.weight"].flatten().tolist() == [0.5, 0.5, 0, 0]
+
+
+def clip():
+    mesh = mt.Mesh(2)
+    moe = mt.parallelize(mt.MoE(1, 1, 2, activation="relu", mesh=mesh), mesh)
+    for parameter in moe.parameters():
+        parameter.grad = torch.zeros_like(parameter)
+    moe.gate.weight.grad[0] = 12
+    moe.experts.up_proj.grad[0] = 3 + mesh.rank % 2
+    norms = [mt.clip_grad_norm_(moe, 99, order).item() for order in (1, float("inf"))]
+    norms.append(mt.clip_grad_norm_(moe.parameters(), 1).item())
+    return norms, moe.gate.weight.grad[0].item(), moe.experts.up_proj.grad.item()
+
+
+def test_the_norm_is_the_whole_models():
+    for rank, (norms, shared, own) in enumerate(on_ranks(4, clip)):
+        assert norms == [19, 12, 13]
+        assert (shared, own) == pytest.approx((12 / 13, (3 + rank % 2) / 13))
+
+
+def test_clipping_in_one_process_is_pytorchs():
+    ours, theirs = Net(), Net()
+    for model in (ours, theirs):
+        loss_of(model, batch(0, 0)).backward()
+    close(mt.clip_grad_norm_(ours, 0.1), nn.utils.clip_grad_norm_(theirs.parameters(), 0.1))
+    close(gradients(ours), gradients(theirs))
+
+
+def outputs():
+    mesh = mt.Mesh(3)
+    x = batch(0, mesh.rank, TOKENS[mesh.rank])
+    noisy = Net(mesh, jitter=0.5).layers[0]
+    with torch.inference_mode():
+        return Net(mesh).layers[0](x), noisy(batch(0, 0))
+
+
+def test_a_tokens_output_has_one_processs_bits_and_a_ranks_noise_is_its_own():
+    found = on_ranks(3, outputs)
+    for rank, (y, _) in enumerate(found):
+        same(y, Net().layers[0](batch(0, rank, TOKENS[rank])))
+    assert not found[0][1].equal(found[1][1])
+
+
+def misuse():
+    rank = dist.get_rank()
+    with pytest.raises(ValueError, match="does not divide 2 ranks; use 1, 2"):
+        mt.Mesh(3)
+    with pytest.raises(ValueError, match=r"ep=\[1, 2\]"):
+        mt.Mesh(rank + 1)
+    mesh = mt.Mesh(2)
+    model = Net(mesh, 4)
+    before = copy.deepcopy(model.state_dict())
+    for wrapped in (model, model.layers[0], mt.parallelize(Net(mesh), mesh)):
+        with pytest.raises(RuntimeError, match=r"DistributedDataParallel.*overwrite.*parallelize"):
+            DistributedDataParallel(wrapped)
+    same(model.state_dict(), before)
+    with pytest.raises(ValueError, match=r"rank 0 has weight \(1, 1\).*rank 1 has weight \(2, 1\)"):
+        mt.parallelize(nn.Linear(1, rank + 1), mesh)
+    with pytest.raises(ValueError, match="mesh is None"):
+        mt.parallelize(model, None)
+    with pytest.raises(ValueError, match="parallelized already"):
+        mt.parallelize(nn.Sequential(mt.parallelize(model, mesh)), mesh)
+
+    # Twice is once, and where every rank has every expert, PyTorch's own wrapper is right too.
+    for twin in (mt.parallelize(model, mesh), DistributedDataParallel(Net(experts=4))):
+        loss_of(twin, batch(0, rank)).backward()
+    close(whole_gradients(model), gradients(twin.module))
+
+
+def test_misuse_is_explained():
+    on_ranks(2, misuse)
+    with pytest.raises(ValueError, match="alone; use 1, or start it with torchrun"):
+        mt.Mesh(2)
+
+
+def lose_a_rank(how):
+    mesh = mt.Mesh(2)
+    model = Net(mesh)
+    mesh._timeout = 1  # only now, since ranks can be slow to start
+    if mesh.rank == 1:
+        return leave_now() if how == "ends" else time.sleep(3)
+    with pytest.raises(RuntimeError) as caught:
+        model(batch(0, 0))
+    return str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("how", "saying"), [("ends", "rank 1 has ended"), ("stalls", "rank 1 has not answered for 1 s")]
+)
+def test_a_lost_rank_is_an_exception(how, saying):
+    message = on_ranks(2, lose_a_rank, how)[0]
+    assert "all-to-all" in message
+    assert saying in message
