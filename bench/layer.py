@@ -5,6 +5,7 @@ import statistics
 import time
 from pathlib import Path
 
+import moiety.torch as mt
 import torch
 from peer import keep_freed_memory
 from steps import EXPERT_PATHS, describe_machine
@@ -12,8 +13,6 @@ from torch import nn
 from transformers import MixtralConfig
 from transformers.models.mixtral.modeling_mixtral import MixtralSparseMoeBlock
 from workload import Workload, load_workloads
-
-import moiety.torch as mt
 
 
 def make_layers(workload: Workload) -> dict[str, nn.Module]:

@@ -3,12 +3,21 @@
 import argparse
 import json
 import os
-import shutil
 from pathlib import Path
 
 import moiety.torch as mt
 import pytest
 import torch
+from foreign import (
+    colossal,
+    colossal_tensor_parallel,
+    fastmoe,
+    fastmoe_per_expert,
+    old_tutel,
+    tutel,
+    write_colossal_mixtral,
+    write_ranks,
+)
 from moiety.torch import _import_command
 from plain_moe import close, same
 from reference import load_model, save_model
@@ -47,62 +56,6 @@ def layer(experts=12, **options):
     return mt.MoE(5, 6, experts, **{"activation": "relu", "bias": True, **options}).state_dict()
 
 
-def tutel(w, ranks, rank):
-    experts = len(w["gate.weight"])
-    slices = max(ranks // experts, 1)
-    padded = torch.nn.functional.pad(w["experts.down_proj_bias"], (0, -5 % slices))
-    whole = {"fc1_w": w["experts.up_proj"], "fc2_w": w["experts.down_proj"].mT}
-    whole |= {"fc1_bias": w["experts.up_proj_bias"], "fc2_bias": padded}
-    mine = {
-        k: v.unflatten(1, (slices, -1)).flatten(0, 1).chunk(ranks)[rank] for k, v in whole.items()
-    }
-    state = {f"experts.batched_{k}": v for k, v in mine.items()}
-    return {**state, "gates.0.wg.weight": w["gate.weight"]}
-
-
-def old_tutel(w, ranks, rank):
-    state = {k: v.squeeze(0) for k, v in tutel(w, ranks, rank).items()}
-    return {k.replace("batched_", "0.").replace("_w", "_weight"): v for k, v in state.items()}
-
-
-def fastmoe(w, ranks, rank):
-    names = {"htoh4.weight": "up_proj", "h4toh.weight": "down_proj"}
-    names |= {"htoh4.bias": "up_proj_bias", "h4toh.bias": "down_proj_bias"}
-    state = {f"experts.{k}": w[f"experts.{v}"].chunk(ranks)[rank] for k, v in names.items()}
-    return {**state, "gate.gate.weight": w["gate.weight"]}
-
-
-def fastmoe_per_expert(w, ranks, rank):
-    state = fastmoe(w, ranks, rank)
-    return {"gate.gate.weight": state.pop("gate.gate.weight")} | {
-        key.replace("experts.", f"experts.{j}."): one
-        for key, value in state.items()
-        for j, one in enumerate(value.split(1))
-    }
-
-
-def colossal(w, ranks, rank, split=(0, 0, 0)):
-    gate, up = w["experts.gate_up_proj"].mT.chunk(2, 2)
-    whole = {"wi_gate": gate, "wi_up": up, "wo": w["experts.down_proj"].mT}
-    state = {
-        f"experts.{key}": value.chunk(ranks, axis)[rank]
-        for (key, value), axis in zip(whole.items(), split, strict=True)
-    }
-    return {**state, "gate_weight": w["gate.weight"]} if rank == 0 else state
-
-
-def colossal_tensor_parallel(w, ranks, rank):
-    return colossal(w, ranks, rank, (2, 2, 1))
-
-
-def write(library, w, ranks, name="{rank}.pt", prefix="ffn."):
-    paths = [name.format(rank=rank, size=ranks) for rank in range(ranks)]
-    for rank, path in enumerate(paths):
-        state = {prefix + key: value.clone() for key, value in library(w, ranks, rank).items()}
-        torch.save({"epoch": 3, "model": {**state, "norm.weight": torch.ones(5)}}, path)
-    return paths
-
-
 GATED = {"activation": "swiglu", "bias": False}
 
 
@@ -123,7 +76,7 @@ GATED = {"activation": "swiglu", "bias": False}
 )
 def test_each_layout_and_each_missing_tensor(library, options, ranks):
     w = layer(**options)
-    paths = write(library, w, ranks, prefix="module.ffn.")
+    paths = write_ranks(library, w, ranks, prefix="module.ffn.")
     for files, prefix in ((paths, "ffn."), (sorted(paths, reverse=True), "ffn"), ("*.pt", "")):
         same(mt.import_checkpoint(files, prefix), w)
 
@@ -136,7 +89,7 @@ def test_each_layout_and_each_missing_tensor(library, options, ranks):
 
 def test_swin_moe_keeps_the_dense_part_apart():
     w = layer()
-    for path in write(tutel, w, 2, "a.pth.rank{rank}"):
+    for path in write_ranks(tutel, w, 2, "a.pth.rank{rank}"):
         state = torch.load(path)["model"]
         torch.save(
             {"model": {"ffn.gates.0.wg.weight": state.pop("ffn.gates.0.wg.weight")}}, "a.master"
@@ -171,7 +124,7 @@ def test_wrong_files_are_explained():
             mt.import_checkpoint(files, prefix)
 
     w = layer()
-    paths = write(tutel, w, 4, "{rank}-of-{size}.ckpt")
+    paths = write_ranks(tutel, w, 4, "{rank}-of-{size}.ckpt")
     same(mt.import_checkpoint("{rank}-of-{size}.ckpt"), w)
     refused("one of 4 files, but 2", paths[:2])
     refused("12 experts, but the files hold 6", [torch.load(path) for path in paths[:2]])
@@ -181,7 +134,10 @@ def test_wrong_files_are_explained():
     refused("there is no file", ["0.pt"])
     refused("no files", [])
     refused("has no experts of", {"weight": torch.ones(1)})
-    refused("differs between", [write(fastmoe, w, 2)[0], write(fastmoe, layer(), 2, "b{rank}")[1]])
+    refused(
+        "differs between",
+        [write_ranks(fastmoe, w, 2)[0], write_ranks(fastmoe, layer(), 2, "b{rank}")[1]],
+    )
     refused("12 experts, but the 1 given hold 6", "0.pt")
     for size in (0, 5, 999):
         Path("cut.pt").write_bytes(Path("0.pt").read_bytes()[:size])
@@ -194,33 +150,6 @@ def test_wrong_files_are_explained():
 def run_import(capsys, *words, status=0):
     assert _import_command.run(list(words)) == status
     return capsys.readouterr()
-
-
-def write_colossal_mixtral(form):
-    """As each of its writers does, with 2 stages of 2 ranks where it has ranks."""
-    state = load_model(save_model(num_local_experts=4)).float().state_dict()
-    folder = Path("colossal/modeling")
-    folder.mkdir(parents=True)
-    shutil.copy("start/config.json", folder)
-    ranks, places = 1 if form == "gathered" else 2, {}
-    for stage in range(2):
-        prefix = f"model.layers.{stage}.mlp."
-        w = {k.removeprefix(prefix): v for k, v in state.items() if k.startswith(prefix)}
-        prefix = prefix.replace("mlp", "block_sparse_moe")
-        dense = {k: v for k, v in state.items() if ".mlp." not in k and (".1." in k) == stage}
-        for rank in range(ranks):
-            mine = {prefix + key: value for key, value in colossal(w, ranks, rank).items()}
-            if form == "named":
-                own = (f"{prefix}experts.{2 * rank}", f"{prefix}experts.{2 * rank + 1}")
-                own += () if rank else (f"{prefix}gate",)
-                mine = {k: v for k, v in tensors("start").items() if k.startswith(own)}
-            mine = {f"module.{k}": v.clone() for k, v in (mine if rank else mine | dense).items()}
-            name = f"pytorch_model-stage-{stage + 1:05}-{rank + 1:05}-shard-00001.bin"
-            name = name if ranks > 1 else f"pytorch_model-{stage + 1:05}.bin"
-            torch.save(mine, folder / name)
-            places = dict.fromkeys(mine, name) | places
-    (folder / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": places}))
-    return sorted(folder.glob("*.bin"))
 
 
 @pytest.mark.parametrize("form", ["gathered", "stacked", "named"])

@@ -1,0 +1,92 @@
+"""A layer's whole state dict `w`, laid out as each rank of another library would save it."""
+
+import json
+import shutil
+from pathlib import Path
+
+import torch
+from reference import load_model, save_model
+from support import tensors
+
+
+def tutel(w, ranks, rank):
+    experts = len(w["gate.weight"])
+    slices = max(ranks // experts, 1)
+    padded = torch.nn.functional.pad(w["experts.down_proj_bias"], (0, -5 % slices))
+    whole = {"fc1_w": w["experts.up_proj"], "fc2_w": w["experts.down_proj"].mT}
+    whole |= {"fc1_bias": w["experts.up_proj_bias"], "fc2_bias": padded}
+    mine = {
+        k: v.unflatten(1, (slices, -1)).flatten(0, 1).chunk(ranks)[rank] for k, v in whole.items()
+    }
+    state = {f"experts.batched_{k}": v for k, v in mine.items()}
+    return {**state, "gates.0.wg.weight": w["gate.weight"]}
+
+
+def old_tutel(w, ranks, rank):
+    state = {k: v.squeeze(0) for k, v in tutel(w, ranks, rank).items()}
+    return {k.replace("batched_", "0.").replace("_w", "_weight"): v for k, v in state.items()}
+
+
+def fastmoe(w, ranks, rank):
+    names = {"htoh4.weight": "up_proj", "h4toh.weight": "down_proj"}
+    names |= {"htoh4.bias": "up_proj_bias", "h4toh.bias": "down_proj_bias"}
+    state = {f"experts.{k}": w[f"experts.{v}"].chunk(ranks)[rank] for k, v in names.items()}
+    return {**state, "gate.gate.weight": w["gate.weight"]}
+
+
+def fastmoe_per_expert(w, ranks, rank):
+    state = fastmoe(w, ranks, rank)
+    return {"gate.gate.weight": state.pop("gate.gate.weight")} | {
+        key.replace("experts.", f"experts.{j}."): one
+        for key, value in state.items()
+        for j, one in enumerate(value.split(1))
+    }
+
+
+def colossal(w, ranks, rank, split=(0, 0, 0)):
+    gate, up = w["experts.gate_up_proj"].mT.chunk(2, 2)
+    whole = {"wi_gate": gate, "wi_up": up, "wo": w["experts.down_proj"].mT}
+    state = {
+        f"experts.{key}": value.chunk(ranks, axis)[rank]
+        for (key, value), axis in zip(whole.items(), split, strict=True)
+    }
+    return {**state, "gate_weight": w["gate.weight"]} if rank == 0 else state
+
+
+def colossal_tensor_parallel(w, ranks, rank):
+    return colossal(w, ranks, rank, (2, 2, 1))
+
+
+def write_ranks(library, w, ranks, name="{rank}.pt", prefix="ffn."):
+    paths = [name.format(rank=rank, size=ranks) for rank in range(ranks)]
+    for rank, path in enumerate(paths):
+        state = {prefix + key: value.clone() for key, value in library(w, ranks, rank).items()}
+        torch.save({"epoch": 3, "model": {**state, "norm.weight": torch.ones(5)}}, path)
+    return paths
+
+
+def write_colossal_mixtral(form):
+    """As each of its writers does, with 2 stages of 2 ranks where it has ranks."""
+    state = load_model(save_model(num_local_experts=4)).float().state_dict()
+    folder = Path("colossal/modeling")
+    folder.mkdir(parents=True)
+    shutil.copy("start/config.json", folder)
+    ranks, places = 1 if form == "gathered" else 2, {}
+    for stage in range(2):
+        prefix = f"model.layers.{stage}.mlp."
+        w = {k.removeprefix(prefix): v for k, v in state.items() if k.startswith(prefix)}
+        prefix = prefix.replace("mlp", "block_sparse_moe")
+        dense = {k: v for k, v in state.items() if ".mlp." not in k and (".1." in k) == stage}
+        for rank in range(ranks):
+            mine = {prefix + key: value for key, value in colossal(w, ranks, rank).items()}
+            if form == "named":
+                own = (f"{prefix}experts.{2 * rank}", f"{prefix}experts.{2 * rank + 1}")
+                own += () if rank else (f"{prefix}gate",)
+                mine = {k: v for k, v in tensors("start").items() if k.startswith(own)}
+            mine = {f"module.{k}": v.clone() for k, v in (mine if rank else mine | dense).items()}
+            name = f"pytorch_model-stage-{stage + 1:05}-{rank + 1:05}-shard-00001.bin"
+            name = name if ranks > 1 else f"pytorch_model-{stage + 1:05}.bin"
+            torch.save(mine, folder / name)
+            places = dict.fromkeys(mine, name) | places
+    (folder / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": places}))
+    return sorted(folder.glob("*.bin"))

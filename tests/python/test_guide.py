@@ -1,0 +1,61 @@
+"""Every example in docs/pytorch.md, in the page's order and as it stands there."""
+
+import inspect
+import re
+import shlex
+import shutil
+import sys
+from pathlib import Path
+
+import moiety
+import moiety.torch as mt
+from foreign import tutel, write_colossal_mixtral, write_ranks
+from launch import launch
+from reference import load_model, save_model
+from support import RELEASE, ROOT, results, tensors, train, write_run
+from torch_ranks import torchrun
+
+
+def run_line(line):
+    program, *words = shlex.split(line)
+    if program == "torchrun":
+        assert words[0] == "--nproc-per-node"
+        return launch(None, *torchrun(words[1]), *words[2:]).stdout
+    assert program == "python"
+    return launch(None, sys.executable, *words).stdout
+
+
+def test_the_guides_examples():
+    write_colossal_mixtral("stacked")
+    shutil.move("colossal", "checkpoints/epoch-0_step-500")
+    save_model("models/mixtral")
+    write_run({"train.steps": 5})
+    Path("tutel").mkdir()
+    theirs = mt.MoE(64, 128, 8, activation="relu", bias=True).state_dict()
+    write_ranks(tutel, theirs, 4, "tutel/{rank}-of-{size}.ckpt")
+
+    names, printed = {}, ""
+    page = (ROOT / "docs/pytorch.md").read_text()
+    for language, code in re.findall(r"^```(python|sh)\n(.*?)^```", page, re.M | re.S):
+        if language == "sh":
+            printed += "".join(map(run_line, code.splitlines()))
+        elif script := re.match(r"# (\w+\.py)\n", code):
+            Path(script[1]).write_text(code)
+        else:
+            exec(code, names)
+
+    losses = dict(re.findall(r"step (\d+): loss (\S+)", printed))
+    assert list(losses) == ["20", "40", "60"]
+    assert float(losses["60"]) < float(losses["20"]) / 2
+    assert not names["model"].lm_head.weight.equal(tensors("models/mixtral")["lm_head.weight"])
+    assert names["moe"].experts.down_proj.equal(theirs["experts.down_proj"])
+    load_model("models/imported")
+    train({"train.steps": 5}, "output.dir=unbroken", program=RELEASE)
+    assert results() == results("unbroken")
+
+
+def test_the_reference_has_every_public_name_and_argument():
+    page = (ROOT / "docs/python-reference.md").read_text()
+    documented = set(re.findall(r"\w+", " ".join(re.findall(r"`[^`]+`", page))))
+    for public in (moiety.Trainer, *(getattr(mt, name) for name in mt.__all__)):
+        assert {public.__name__, *inspect.signature(public).parameters} <= documented
