@@ -38,7 +38,7 @@ enum { ROUTER_WEIGHTS = 5, WEIGHTS_OF_AN_EXPERT = 6 };
 static moe_params params_of(const py_moe *c, int64_t held, weight *room)
 {
     const int64_t n = max_i64(held, 1), parts = c->activation == ACTIVATION_SWIGLU ? 2 : 1;
-    moe_params p = {.experts = {(int)held, (activation)c->activation}};
+    moe_params p = {.experts = {(int)held, (activation)c->activation, .fills_sinks = true}};
     p.router.matrix = cut(&room, c->router, 1, c->router_rows, c->width);
     p.router.bias = cut(&room, c->router_bias, 1, 1, c->router_rows);
     p.router.selection_bias = cut(&room, c->selection_bias, 1, 1, c->experts);

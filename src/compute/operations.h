@@ -39,9 +39,11 @@ static inline matrices with_biases(matrices w, const weight *biases)
 
 /* Lets the gradient of a single weight be summed over several calls, with the bits of one call. */
 typedef struct {
-    tensor partial; /* shaped like the weight; needed if either flag is set */
+    tensor partial; /* shaped like the weight; needed to resume or hold */
     bool resume;    /* go on from `partial` rather than from zero */
     bool hold;      /* leave the result in `partial` rather than add it to the sink */
+    /* Without those, for any weights: their sinks are plain and hold nothing yet, so write them. */
+    bool overwrite;
 } gradient_carry;
 
 #define WHOLE_SHARE ((gradient_carry){0})

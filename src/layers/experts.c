@@ -38,6 +38,13 @@ static void gate_through_bias(const context *cx, const experts_params *p, expert
     COMPUTE(cx, scale, dgate, along, 1, dgate);
 }
 
+static void weight_gradients(const context *cx, const experts_params *p, matrices w, picked_rows dy,
+                             picked_rows x)
+{
+    COMPUTE(cx, linear_gradient, w, dy, x, (gradient_carry){.overwrite = p->fills_sinks});
+    if (w.biases) COMPUTE(cx, bias_gradient, w, dy);
+}
+
 void experts_backward(const context *cx, const experts_params *p, const experts_saved *saved,
                       picked_rows dy, tensor dx, float *dgate)
 {
@@ -49,10 +56,11 @@ void experts_backward(const context *cx, const experts_params *p, const experts_
     COMPUTE(cx, linear_backward, hidden, dy, down_of(p, rows.spans, rows.gate));
     COMPUTE(cx, activate_backward, p->activation, dpre, dgate, hidden, saved->pre, rows.gate);
     if (dgate && p->down_bias) gate_through_bias(cx, p, rows, dy, tensor_at(dgate, rows.count, 1));
-    for (int64_t source = 0; source < rows.sources; source++) {
-        const row_span *spans = rows.segments ? rows.segments + source * p->count : NULL;
-        add_gradients(cx, down_of(p, spans, rows.gate), dy, all_rows(hidden));
-        add_gradients(cx, up_of(p, spans), all_rows(dpre), rows.x);
+    const int64_t shares = p->fills_sinks ? 1 : rows.sources;
+    for (int64_t share = 0; share < shares; share++) {
+        const row_span *spans = shares > 1 ? rows.segments + share * p->count : rows.spans;
+        weight_gradients(cx, p, down_of(p, spans, rows.gate), dy, all_rows(hidden));
+        weight_gradients(cx, p, up_of(p, spans), all_rows(dpre), rows.x);
     }
     COMPUTE(cx, linear_backward, dx, all_rows(dpre), up_of(p, rows.spans));
     cx->work->used = mark;

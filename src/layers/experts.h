@@ -9,6 +9,7 @@ typedef struct {
     const weight *up;   /* [count], or for SwiGLU [count][2]: what goes through SiLU comes first */
     const weight *down; /* [count] */
     const weight *up_bias, *down_bias; /* likewise, or NULL */
+    bool fills_sinks; /* those of `up` and `down` are plain and unwritten, and get only this pass */
 } experts_params;
 
 /* The rows that the experts take. */

@@ -89,6 +89,11 @@ def empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
     return torch.empty(shape, dtype=dtype, device=HOST)
 
 
+def _sink(field: str, shape: tuple[int, ...]) -> Tensor:
+    """The engine writes the experts' weight gradients, and adds to the others."""
+    return empty(*shape) if field in ("up", "down") else empty(*shape).zero_()
+
+
 def _address(tensor: Tensor | None) -> int | None:
     return None if tensor is None else tensor.data_ptr() or _NOWHERE
 
@@ -214,7 +219,7 @@ class MoEFunction(torch.autograd.Function):
         work.point_gradient("sums", floats("the losses' gradient", dsums, (work.call.experts + 1,)))
         dx = work.point_gradient("x", empty(*work.shape))
         gradients = [
-            work.point_gradient(field, empty(*shape).zero_()) if wanted else None
+            work.point_gradient(field, _sink(field, shape)) if wanted else None
             for (field, (_, shape)), wanted in zip(
                 plan.weights.items(), ctx.needs_input_grad[2:], strict=True
             )

@@ -148,6 +148,19 @@ static void test_carry(trial *t)
            in_pieces.grad.bound->total == p.w.weights->grad.bound->total);
 }
 
+static void check_overwriting(trial *t, const product_case *c)
+{
+    problem p = make_problem(t, c);
+    weight *weights = room(t, (int64_t)p.w.count * p.w.parts, sizeof *weights);
+    for (int i = 0; i < p.w.count * p.w.parts; i++) {
+        const tensor value = p.w.weights[i].value;
+        weights[i] = (weight){value, {.plain = normal(t, 1, value.rows * value.cols, 1).data}};
+    }
+    p.w.weights = weights;
+    RUN(t, linear_gradient, p.w, p.dy, p.x, (gradient_carry){.overwrite = true});
+    check_gradients(t, &p, 1);
+}
+
 void test_linear_gradient(trial *t)
 {
     for (const product_case *c = cases; c < cases + COUNT_OF(cases); c++) {
@@ -155,6 +168,7 @@ void test_linear_gradient(trial *t)
         RUN(t, linear_gradient, p.w, p.dy, p.x, WHOLE_SHARE);
         RUN(t, linear_gradient, p.w, p.dy, p.x, WHOLE_SHARE);
         check_gradients(t, &p, 2);
+        check_overwriting(t, c);
     }
     test_carry(t);
 }

@@ -68,15 +68,22 @@ static task find_task(const gradient *g, int64_t number, workspace *work)
     t.partial = tensor_at(work->partial, t.rows, t.cols);
     if (g->carry.resume || g->carry.hold)
         t.partial = tensor_cols(tensor_rows(g->carry.partial, t.row, t.rows), t.col, t.cols);
+    if (g->carry.overwrite && t.out.plain) {
+        const tensor whole = tensor_at(t.out.plain, w->value.rows, w->value.cols);
+        t.partial = tensor_cols(tensor_rows(whole, t.row, t.rows), t.col, t.cols);
+    }
     return t;
 }
 
 /* Each strip's columns lie together, so that they stay in the first-level cache while x passes. */
 static void pack_band(workspace *work, int64_t at, int64_t depth, int64_t cols)
 {
+    enum { ROWS_AHEAD = 8 };
     const int64_t whole = cols / TILE_ROWS, rest = cols % TILE_ROWS;
     for (int64_t k = 0; k < depth; k++) {
         const float *from = work->dy_rows[k] + at;
+        const float *later = work->dy_rows[min_i64(k + ROWS_AHEAD, depth - 1)] + at;
+        for (int64_t i = 0; i < BAND; i += LANES) __builtin_prefetch(later + i);
         for (int64_t s = 0; s < whole; s++, from += TILE_ROWS)
             memcpy(work->dy[s] + k * TILE_ROWS, from, TILE_ROWS * sizeof *from);
         for (int64_t i = 0; i < rest; i++) work->dy[whole][k * TILE_ROWS + i] = from[i];
@@ -131,7 +138,7 @@ static void run_task(const gradient *g, const task *t, workspace *work)
     int64_t done = 0;
     do {
         run r = {min_i64(step, t->span.count - done), done > 0 || g->carry.resume, false};
-        r.finish = done + r.depth == t->span.count && !g->carry.hold;
+        r.finish = done + r.depth == t->span.count && !g->carry.hold && !g->carry.overwrite;
         point_at_rows(work->x_rows, g->x, t->span.begin + done, r.depth);
         point_at_rows(work->dy_rows, g->dy, t->span.begin + done, r.depth);
         ISA(pack_rows)(work->x, PANEL, work->x_rows, t->col, r.depth, t->cols);
@@ -149,7 +156,7 @@ static void run_tasks(const void *job, int64_t begin, int64_t end, void *scratch
     const gradient *g = job;
     for (int64_t number = begin; number < end; number++) {
         const task t = find_task(g, number, scratch);
-        const bool has_work = t.span.count > 0 || g->carry.resume || g->carry.hold;
+        const bool has_work = t.span.count > 0 || g->carry.resume || g->carry.hold || g->carry.overwrite;
         if (has_work && sink_wanted(t.out)) run_task(g, &t, scratch);
     }
 }

@@ -3,6 +3,7 @@
 
 /* Steps of a tile between two entries of `ahead`: slow enough for memory to keep up. */
 enum { FETCH_PERIOD = 32 / TILE_VECS };
+enum { STEPS_AHEAD = 4 };
 
 typedef vec tile_sums[TILE_ROWS][TILE_VECS];
 
@@ -11,7 +12,11 @@ VEC_INLINE void tile_step(int rows, int vecs, tile_sums sum, const float *const 
 {
     vec column[TILE_VECS];
     UNROLLED
-    for (int64_t v = 0; v < vecs; v++) column[v] = vec_load(b + v * LANES);
+    for (int64_t v = 0; v < vecs; v++) {
+        column[v] = vec_load(b + v * LANES);
+        /* A wide tile takes B from the second-level cache faster than the processor fetches it. */
+        if (TILE_VECS > 1) __builtin_prefetch(b + v * LANES + STEPS_AHEAD * PANEL);
+    }
     UNROLLED
     for (int i = 0; i < rows; i++) {
         const vec factor = vec_splat(a[i][at]);
