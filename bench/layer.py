@@ -1,7 +1,6 @@
 """Times the PyTorch layer's forward and backward pass beside transformers' Mixtral block."""
 
 import argparse
-import statistics
 import time
 from pathlib import Path
 
@@ -46,9 +45,9 @@ def table_row(workload: Workload, turns: int) -> str:
         gradients.append(x.grad)
         torch.testing.assert_close(gradients[-1], gradients[0], atol=1e-4, rtol=1e-4)
     times = [[time_pass(layer, x, dy) for layer in layers.values()] for _ in range(turns)]
-    median = dict(zip(layers, map(statistics.median, zip(*times, strict=True)), strict=True))
-    cells = [f"{1000 * seconds:.0f}" for seconds in median.values()]
-    ratio = min(median[path] for path in EXPERT_PATHS) / median["moiety"]
+    best = dict(zip(layers, map(min, zip(*times, strict=True)), strict=True))
+    cells = [f"{1000 * seconds:.0f}" for seconds in best.values()]
+    ratio = min(best[path] for path in EXPERT_PATHS) / best["moiety"]
     return f"| {workload.name} | {' | '.join(cells)} | {ratio:.2f} |"
 
 
@@ -58,7 +57,7 @@ def main() -> None:
     parser.add_argument("names", nargs="*", metavar="WORKLOAD", help=", ".join(workloads))
     parser.add_argument("--build", type=Path, default=Path("build"))
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--repeats", type=int, default=3, help="of five passes each")
+    parser.add_argument("--repeats", type=int, default=3, help="of ten passes each")
     args = parser.parse_args()
     if unknown := set(args.names) - set(workloads):
         parser.error(f"no workload {unknown.pop()}; there are {', '.join(workloads)}")
@@ -69,7 +68,7 @@ def main() -> None:
     print(f"| layer of | mt.MoE, ms | {' | '.join(EXPERT_PATHS)} | ratio to the faster |")
     print("|---|---|---|---|---|")
     for name in args.names or workloads:
-        print(table_row(workloads[name], 5 * args.repeats), flush=True)
+        print(table_row(workloads[name], 10 * args.repeats), flush=True)
 
 
 if __name__ == "__main__":

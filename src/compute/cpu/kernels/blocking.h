@@ -20,11 +20,11 @@ static inline int64_t even_piece(int64_t total, int64_t most, int64_t multiple)
     return max_i64(round_up(ceil_div(total, pieces), multiple), multiple);
 }
 
-/* Columns of a packed block as large as the cache. The little that spills costs less than the extra
- * passes over the other factor that narrower blocks need. */
-static inline int64_t block_cols(const device *dev, int64_t cols, int64_t depth)
+/* Columns of a packed block that takes at most `bytes`. One as large as the cache spills a little,
+ * which costs less than the extra passes over the other factor that narrower blocks need. */
+static inline int64_t block_cols(int64_t bytes, int64_t cols, int64_t depth)
 {
-    const int64_t floats = min_i64(as_cpu(dev)->cache_bytes / 4, MAX_PACKED);
+    const int64_t floats = min_i64(bytes / 4, MAX_PACKED);
     const int64_t most = floats / depth / COLS_MULTIPLE * COLS_MULTIPLE;
     return even_piece(cols, clamp_i64(most, COLS_MULTIPLE, MAX_COLS), COLS_MULTIPLE);
 }

@@ -172,7 +172,9 @@ static void multiply(device *dev, product *p)
     if (rows == 0) return;
     p->depth = p->in.from.cols;
     p->block_depth = even_piece(p->depth, MAX_DEPTH, LANES);
-    const task_shape largest = {most, block_cols(dev, p->out.cols, p->block_depth)};
+    /* A wide tile stalls on what spills, so its block leaves room for the one being fetched. */
+    const int64_t cache = as_cpu(dev)->cache_bytes, bytes = TILE_VECS > 1 ? cache * 3 / 8 : cache;
+    const task_shape largest = {most, block_cols(bytes, p->out.cols, p->block_depth)};
     p->task = share_out(dev, largest, rows, p->out.cols);
     for (int m = 0; m < p->w.count; m++) tasks += tasks_of(p, span_of(p->w, m, p->out.rows));
     team_run_tapered(dev, run_tasks, p, tasks);

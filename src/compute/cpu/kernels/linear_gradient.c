@@ -84,8 +84,13 @@ static void pack_band(workspace *work, int64_t at, int64_t depth, int64_t cols)
         const float *from = work->dy_rows[k] + at;
         const float *later = work->dy_rows[min_i64(k + ROWS_AHEAD, depth - 1)] + at;
         for (int64_t i = 0; i < BAND; i += LANES) __builtin_prefetch(later + i);
-        for (int64_t s = 0; s < whole; s++, from += TILE_ROWS)
-            memcpy(work->dy[s] + k * TILE_ROWS, from, TILE_ROWS * sizeof *from);
+        /* Eight floats are one move, and the next row covers the two too many. */
+        for (int64_t s = 0; s + 1 < whole; s++, from += TILE_ROWS)
+            memcpy(work->dy[s] + k * TILE_ROWS, from, 8 * sizeof *from);
+        if (whole) {
+            memcpy(work->dy[whole - 1] + k * TILE_ROWS, from, TILE_ROWS * sizeof *from);
+            from += TILE_ROWS;
+        }
         for (int64_t i = 0; i < rest; i++) work->dy[whole][k * TILE_ROWS + i] = from[i];
     }
 }
@@ -173,7 +178,8 @@ void ISA(linear_gradient)(device *dev, matrices w, picked_rows dy, picked_rows x
     for (int part = 0; part < w.parts; part++)
         tallest = max_i64(tallest, w.weights[part].value.rows);
 
-    task_shape largest = {.cols = block_cols(dev, x.from.cols, min_i64(most, MAX_DEPTH))};
+    const int64_t depth = min_i64(most, MAX_DEPTH);
+    task_shape largest = {.cols = block_cols(as_cpu(dev)->cache_bytes, x.from.cols, depth)};
     largest.rows = even_piece(tallest, MAX_PARTIAL / largest.cols / BAND * BAND, TILE_ROWS);
     const int64_t rows = max_i64(busy, 1) * stacked_rows(w);
     gradient g = {w, dy, x, carry, share_out(dev, largest, rows, x.from.cols), 0};

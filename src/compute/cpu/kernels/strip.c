@@ -3,7 +3,7 @@
 
 /* Steps of a tile between two entries of `ahead`: slow enough for memory to keep up. */
 enum { FETCH_PERIOD = 32 / TILE_VECS };
-enum { STEPS_AHEAD = 4 };
+enum { STEPS_AHEAD = 8 };
 
 typedef vec tile_sums[TILE_ROWS][TILE_VECS];
 
