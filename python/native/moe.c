@@ -130,7 +130,9 @@ moiety_status moiety_py_moe(py_moe *c, py_stage stage, bool measures, moiety_err
     const int64_t held = experts_held(&p.mesh, c->experts).count;
     weight *room =
         malloc((size_t)(ROUTER_WEIGHTS + WEIGHTS_OF_AN_EXPERT * (held + 1)) * sizeof *room);
-    moiety_status status = moe_saved_init(&p.saved, &p.spec, &p.mesh, err);
+    moe_saved saved;
+    moiety_status status = moe_saved_init(&saved, &p.spec, &p.mesh, err);
+    p.saved = saved;
     if (!room) status = FAIL_MEMORY(err);
     if (!status) {
         p.params = params_of(c, held, room);

@@ -161,7 +161,8 @@ static void run_tasks(const void *job, int64_t begin, int64_t end, void *scratch
     const gradient *g = job;
     for (int64_t number = begin; number < end; number++) {
         const task t = find_task(g, number, scratch);
-        const bool has_work = t.span.count > 0 || g->carry.resume || g->carry.hold || g->carry.overwrite;
+        const bool has_work =
+            t.span.count > 0 || g->carry.resume || g->carry.hold || g->carry.overwrite;
         if (has_work && sink_wanted(t.out)) run_task(g, &t, scratch);
     }
 }

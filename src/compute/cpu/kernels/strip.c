@@ -15,7 +15,7 @@ VEC_INLINE void tile_step(int rows, int vecs, tile_sums sum, const float *const 
     for (int64_t v = 0; v < vecs; v++) {
         column[v] = vec_load(b + v * LANES);
         /* A wide tile takes B from the second-level cache faster than the processor fetches it. */
-        if (TILE_VECS > 1) __builtin_prefetch(b + v * LANES + STEPS_AHEAD * PANEL);
+        if (TILE_VECS > 1) __builtin_prefetch(b + (v + (int64_t)STEPS_AHEAD * TILE_VECS) * LANES);
     }
     UNROLLED
     for (int i = 0; i < rows; i++) {
