@@ -29,10 +29,8 @@ def _run_in_c(words: list[str], world: ctypes.c_void_p | None = None) -> int:
 
 def _train_under_torchrun(words: list[str]) -> int:
     _require_torch("training under torchrun")
-    import torch.distributed
-
     from moiety.torch._link import Link
-    from moiety.torch._mesh import Mesh, ranks_of
+    from moiety.torch._mesh import Mesh, leave_job, ranks_of
 
     try:
         link = Link(ranks_of(Mesh()))
@@ -40,7 +38,7 @@ def _train_under_torchrun(words: list[str]) -> int:
         print(f"moiety: error: cannot join torchrun's other ranks: {problem}", file=sys.stderr)
         return EXIT_FAILED
     status = _run_in_c(words, link.hand_over())
-    torch.distributed.destroy_process_group()
+    leave_job()
     return status
 
 

@@ -46,7 +46,7 @@ def _quoted(text: str) -> str:
     return "'" + text.replace("'", "''") + "'"
 
 
-def _load_run(path: str, overrides: Sequence[str], world: World) -> c_void_p:
+def _read_run(path: str, overrides: Sequence[str], world: World) -> c_void_p:
     words = (ctypes.c_char_p * len(overrides))(*map(os.fsencode, overrides))
     run, error = c_void_p(), Error()
     status = library.moiety_run_load(byref(run), os.fsencode(path), words, len(words), byref(error))
@@ -55,6 +55,14 @@ def _load_run(path: str, overrides: Sequence[str], world: World) -> c_void_p:
         library.moiety_run_free(run)
     check(status, error)
     return run
+
+
+def _load_run(path: str, overrides: Sequence[str], world: World) -> c_void_p:
+    """Its output folder stays where it is if the program changes its working directory."""
+    run = _read_run(path, overrides, world)
+    folder = Path(os.fsdecode(library.moiety_py_output_dir(run))).absolute()
+    library.moiety_run_free(run)
+    return _read_run(path, [*overrides, f"output.dir={_quoted(str(folder))}"], world)
 
 
 def _load_copys_run(snapshot: _Snapshot, world: World) -> tuple[c_void_p, tuple[str, ...]]:

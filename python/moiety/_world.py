@@ -10,6 +10,8 @@ from ctypes import c_void_p
 
 from moiety._native import library, make
 
+_CLAIM = "MOIETY_RANK_PID"
+
 
 def _is_helper_process() -> bool:
     """A rank's child inherits the launcher's variables, but is no rank."""
@@ -17,8 +19,15 @@ def _is_helper_process() -> bool:
 
 
 def started_by_torchrun() -> bool:
-    names = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
-    return all(name in os.environ for name in names) and not _is_helper_process()
+    """A launcher's ranks may be children too. So the first process that sees the variables claims
+    them, and its own children inherit that."""
+    if not all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")):
+        return False
+    me = str(os.getpid())
+    return os.environ.setdefault(_CLAIM, me) == me or not _is_helper_process()
+
+
+started_by_torchrun()
 
 
 def _uses_torch_distributed() -> bool:

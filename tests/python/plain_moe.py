@@ -89,6 +89,8 @@ def close(got, want, tolerance=1e-5):
                 close(got[name], value, tolerance)
             except AssertionError as problem:
                 raise AssertionError(f"{name}: {problem}") from None
+    elif isinstance(want, list):
+        close(dict(enumerate(got)), dict(enumerate(want)), tolerance)
     elif isinstance(want, torch.Tensor):
         assert got.shape == want.shape, (got.shape, want.shape)
         if want.numel():

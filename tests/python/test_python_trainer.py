@@ -47,7 +47,6 @@ def command_on_a_rank(*words):
 
     size, log = dist.get_world_size(), f"stderr{dist.get_rank()}"
     os.environ.update(RANK="", WORLD_SIZE=str(size), MASTER_ADDR="", MASTER_PORT="")
-    moiety._world._is_helper_process = lambda: False
     os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), 2)
     sys.argv[1:] = words
     return main(), Path(log).read_text()
@@ -98,7 +97,7 @@ def test_steps_from_python(caplog):
     want = unbroken()
     with moiety.Trainer("run.yaml") as trainer:
         assert [trainer.step(), trainer.step()] == metrics()
-        assert trainer.save() == Path("out/step-000002")
+        assert trainer.save() == Path("out/step-000002").absolute()
     with pytest.raises(RuntimeError, match="closed"):
         trainer.step()
     with pytest.raises(ValueError, match=r"optimizer\.lr"):
@@ -173,3 +172,19 @@ def test_a_trainer_under_mpiexec():
     script = "import moiety\nt = moiety.Trainer('run.yaml')\nwhile not t.done: t.step()"
     assert "2 ranks" in launch("mpich", "-n", 2, sys.executable, "-c", script).stderr
     assert results() == want
+
+
+def test_the_output_folder_does_not_follow_the_working_directory(monkeypatch):
+    with moiety.Trainer(write_run()) as trainer:
+        trainer.step()
+        Path("elsewhere").mkdir()
+        monkeypatch.chdir("elsewhere")
+        trainer.save()
+    assert (os.listdir(), checkpoints("../out")) == ([], ["step-000001"])
+
+
+def test_ranks_that_are_children_of_the_launcher():
+    Path("rank.py").write_text("import moiety\nmoiety.Trainer('run.yaml', 'parallel.pp=2').save()")
+    write_run()
+    launch(None, *torchrun(2), "--run-path", "rank.py")
+    assert checkpoints() == ["step-000000"]

@@ -11,6 +11,7 @@ from pathlib import Path
 from unittest import mock
 
 import moiety.torch as mt
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -255,3 +256,28 @@ def test_a_wrong_folder_is_explained_and_changes_nothing(spoil, saying):
         mt.load("out", model, optimizer)
     same(model.state_dict(), before)
     assert optimizer.param_groups[0]["lr"] == 7
+
+
+def test_a_second_save_loses_no_file_of_the_users():
+    model = mt.MoE(6, 5, 4)
+    optimizer = torch.optim.SGD(model.parameters())
+    mt.save("out", model, optimizer)
+    Path("out/model_ema.safetensors").write_text("mine")
+    mt.save("out", model, optimizer)
+    mt.load("out", model, optimizer)
+    assert Path("out/model_ema.safetensors").read_text() == "mine"
+    Path("out/optimizer/notes").touch()
+    with pytest.raises(FileExistsError, match="notes"):
+        mt.save("out", model)
+
+
+def test_numpys_numbers_and_compiled_parts():
+    model, plain = (torch.nn.Sequential(mt.MoE(6, 5, 4)) for _ in range(2))
+    model[0] = torch.compile(model[0])
+    saved, loaded = (torch.optim.SGD(m.parameters(), np.float64(0.5)) for m in (model, plain))
+    mt.save("out", model, saved, extra={"rates": [np.float32(2)]})
+    assert mt.load("out", plain, loaded) == {"rates": [2]}
+    mt.load("out", model, saved)
+    same(list(plain.parameters()), list(model.parameters()))
+    with pytest.raises(TypeError, match=r"extra\['a'\]\[1\] is a range"):
+        mt.save("out", model, extra={"a": [0, range(3)]})

@@ -183,3 +183,16 @@ def test_importing_bin_weights(capsys):
     assert Path("out/tokenizer_config.json").exists()
     Path("start/config.json").unlink()
     assert "no config.json" in run_import(capsys, "start", "other", status=2).err
+
+
+def test_wrong_ranks_and_a_lone_bias():
+    paths = write_ranks(tutel, layer(), 2) + write_ranks(tutel, layer(), 2, "1{rank}.pt")
+    with pytest.raises(ValueError, match="number 1 is missing"):
+        mt.import_checkpoint(paths[::2])
+    state = tutel(layer(), 2, 0)
+    with pytest.warns(UserWarning, match="given twice"):
+        mt.import_checkpoint([state, state])
+    state = tutel(layer(), 1, 0)
+    del state["experts.batched_fc2_bias"]
+    with pytest.raises(ValueError, match="only one of their two biases"):
+        mt.import_checkpoint(state)

@@ -290,7 +290,8 @@ def test_other_threads_run_while_the_engine_does():
     def watch():
         while not over.wait(1e-4):
             frame = sys._current_frames()[me]
-            seen.add((frame.f_code.co_name, frame.f_back.f_code.co_name))
+            if caller := frame.f_back:
+                seen.add((frame.f_code.co_name, caller.f_code.co_name))
 
     watcher = threading.Thread(target=watch)
     sys.setswitchinterval(1000)

@@ -106,3 +106,39 @@ def test_biases_move_against_all_ranks_loads():
         same(theirs, bias)
     with pytest.raises(ValueError, match="selection_bias=True"):
         mt.update_selection_biases(Net())
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_a_checkpointed_block_that_returns_its_own_loss(reentrant):
+    moe, x = mt.MoE(6, 5, 4), torch.randn(9, 6, requires_grad=True)
+
+    def block(x):
+        return moe(x), mt.balance_loss(moe) + mt.z_loss(moe)
+
+    found = []
+    for run in (block, lambda x: checkpoint(block, x, use_reentrant=reentrant)) * 2:
+        moe.zero_grad()
+        y, first = run(x)
+        y, second = run(y)
+        (y.sum() + first + 2 * second).backward()
+        found.append(moe.gate.weight.grad)
+    close(found, [found[0]] * 4)
+
+
+def test_a_loss_that_no_replay_takes_up_is_reported():
+    moe, x = mt.MoE(6, 5, 4), torch.randn(9, 6, requires_grad=True)
+    checkpoint(moe, x, use_reentrant=True)
+    mt.balance_loss(moe).backward()
+    with pytest.warns(UserWarning, match="gave no gradient"):
+        moe(x)
+
+
+def test_a_stray_pass_does_not_outlive_the_step():
+    moe, x = mt.MoE(6, 5, 4, top_k=4), torch.randn(9, 6)
+    optimizer = torch.optim.SGD(moe.parameters(), lr=0.1)
+    for _ in range(3):
+        y, balance = moe(x), mt.balance_loss(moe)
+        assert balance.item() == pytest.approx(1)
+        (y.sum() + balance).backward()
+        moe(x)
+        optimizer.step()

@@ -207,3 +207,18 @@ def test_misuse_is_explained():
     on_ranks(2, misuse)
     with pytest.raises(ValueError, match="LBFGS does not treat each element by itself"):
         mt.ShardedOptimizer(Net(), optim.LBFGS)
+
+
+def test_cleared_state_hooks_and_a_disguised_kind():
+    model = Net()
+    optimizer, seen = mt.ShardedOptimizer(model, optim=optim.Adam), []
+    for step in range(2):
+        optimizer.state.clear()
+        feed(model, step)
+        optimizer.step()
+    optimizer.register_load_state_dict_pre_hook(lambda _, state: seen.append(state["state"][0]))
+    optimizer.register_load_state_dict_post_hook(seen.append)
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert (seen[0]["step"], seen[1]) == (1, optimizer)
+    with pytest.raises(ValueError, match="Adafactor"):
+        mt.ShardedOptimizer(model, lambda groups: optim.Adafactor(groups))

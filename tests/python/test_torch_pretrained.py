@@ -120,3 +120,11 @@ def test_what_cannot_be_loaded_is_named():
     Path("start/config.json").write_text('{"model_type": "gpt2"}')
     with pytest.raises(ValueError, match="model_type is 'gpt2'"):
         mt.from_pretrained("start")
+
+
+def test_transformers_takes_the_weights_for_loaded():
+    model = mt.from_pretrained(save_model(), torch_dtype=torch.bfloat16)
+    before = copy.deepcopy(model.state_dict())
+    model.init_weights()
+    same(model.state_dict(), before)
+    assert model.dtype == torch.bfloat16

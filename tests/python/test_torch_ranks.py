@@ -235,3 +235,51 @@ def test_a_lost_rank_is_an_exception(how, saying):
     message = on_ranks(2, lose_a_rank, how)[0]
     assert "all-to-all" in message
     assert saying in message
+
+
+def gradients_after(change):
+    mesh = mt.Mesh(2)
+    layers = nn.ModuleList([nn.Linear(6, 6), mt.MoE(6, 5, 4, mesh=mesh)])
+    model = mt.parallelize(torch.compile(layers) if change == "copy" else layers, mesh)
+    torch.manual_seed(0)
+    state = nn.ModuleList([nn.Linear(6, 6), mt.MoE(6, 5, 4)]).state_dict()
+    torch.__future__.set_swap_module_params_on_conversion(change == "swap")
+    if change == "copy":
+        layers = copy.deepcopy(model)._orig_mod
+    if change in ("to_empty", "swap"):
+        layers.to("meta").to_empty(device="cpu")
+    for number, layer in enumerate(layers):
+        own = {k[2:]: v for k, v in state.items() if k.startswith(str(number))}
+        layer.load_state_dict(own, assign=change == "assign")
+    layers[1](layers[0](torch.randn(4, 5, 6)[mesh.rank])).sum().backward()
+    return whole_gradients(layers)
+
+
+def gradients_after_each_change():
+    return [gradients_after(each) for each in ("none", "copy", "assign", "to_empty", "swap")]
+
+
+def test_averaging_outlasts_replaced_parameters_in_a_model_entered_by_its_parts():
+    results = on_ranks(4, gradients_after_each_change)
+    for found in results:
+        same(found, [results[0][0]] * 5)
+
+
+class Headed(nn.Module):
+    def __init__(self, mesh):
+        super().__init__()
+        self.trunk, self.head = mt.MoE(6, 5, 4, mesh=mesh).requires_grad_(False), nn.Linear(6, 1)
+
+    def forward(self, x):
+        return self.head(self.trunk(x)) if len(x) else self.trunk(x)
+
+
+def reach_no_parameter():
+    mesh = mt.Mesh(2, timeout=20)
+    model = mt.parallelize(Headed(mesh), mesh)
+    model(torch.randn(3 * mesh.rank, 6, requires_grad=True)).sum().backward()
+    return model.head.bias.grad.item()
+
+
+def test_a_rank_whose_backward_reaches_no_parameter():
+    assert on_ranks(2, reach_no_parameter) == [1.5, 1.5]

@@ -1,5 +1,6 @@
 """Running a test's function on several ranks of torch.distributed, on loopback, with a time-out."""
 
+import faulthandler
 import multiprocessing
 import os
 import socket
@@ -21,6 +22,7 @@ processes.set_forkserver_preload(["plain_moe", "pytest", "transformers.modeling_
 
 
 def _be_a_rank(rank, size, scratch, function, arguments):
+    faulthandler.dump_traceback_later(TIMEOUT - 5, file=os.dup(2))  # where a hung rank is
     torch.set_num_threads(1)
     result = os.environ["RESULT_FILE"] = f"{scratch}/result{rank}"
     warnings.filterwarnings("error", module="test_|plain_moe|moiety")

@@ -9,11 +9,14 @@ moiety.json                  the format's version, and each of those files' CRC-
 import copy
 import io
 import pickle
+import re
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from moiety._native import PathName
@@ -21,7 +24,7 @@ from moiety.torch._atomic import last_whole, replacing
 from moiety.torch._checks import some_of
 from moiety.torch._mesh import ranks_of
 from moiety.torch._model_files import is_weight, model_items, read_model
-from moiety.torch._names import is_from_transformers
+from moiety.torch._names import is_from_transformers, plain_name, unwrapped
 from moiety.torch._optimizer_files import install, optimizer_items, read_optimizer
 from moiety.torch._placement import Survey
 from moiety.torch._ranks import STAGING, Ranks
@@ -37,41 +40,53 @@ from moiety.torch._whole import own_state
 
 FORMAT = 1
 RECORD, SMALL, OPTIMIZER = "moiety.json", "state.pt", "optimizer"
-_OUR_NAMES = ("model*.safetensors", "model.safetensors.index.json", RECORD, SMALL, OPTIMIZER)
-
-
-def _unwrapped(model: nn.Module) -> nn.Module:
-    """torch.compile puts a word before every name."""
-    if not isinstance(model, nn.Module):
-        raise TypeError(
-            f"the model is a {type(model).__name__}; pass the folder, and then a module"
-        )
-    return model._modules.get("_orig_mod") or model
+_OUR_FILES = re.compile(
+    r"(model|optimizer/state)((-\d{5}-of-\d{5})?\.safetensors|\.safetensors\.index\.json)"
+    r"|moiety\.json|state\.pt|optimizer"
+)
 
 
 def _others_files(folder: Path) -> list[Path]:
     """Such as a tokenizer's. They stay."""
-    ours = {path for pattern in _OUR_NAMES for path in folder.glob(pattern)}
-    if ours and not (folder / RECORD).exists():
+    paths = [*folder.iterdir(), *(folder / OPTIMIZER).glob("*")]
+    ours = {path for path in paths if _OUR_FILES.fullmatch(str(path.relative_to(folder)))}
+    lost = {path for path in paths if path.parent != folder} - ours
+    if lost := lost if (folder / RECORD).exists() else ours:
         raise FileExistsError(
-            f"{min(ours)} was not written by moiety.torch.save, and would be lost; choose another "
-            "folder"
+            f"{min(lost)} was not written by moiety.torch.save, and would be lost; move it, or "
+            "choose another folder"
         )
-    return [path for path in folder.iterdir() if path not in ours]
+    return [path for path in paths if path not in ours]
 
 
-def _serialised(small: dict[str, Any]) -> bytes:
-    """Now is the time to learn that it will not open."""
+def _pickled(value: Any) -> bytes:
     stream = io.BytesIO()
+    torch.save(value, stream)
+    return stream.getvalue()
+
+
+def _plain(value: Any, place: str) -> Any:
+    """With Python's numbers for NumPy's. Now is the time to learn that it will not open."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if type(value) in (list, tuple):
+        return type(value)(_plain(item, f"{place}[{i}]") for i, item in enumerate(value))
+    if type(value) in (dict, defaultdict):
+        return {
+            _plain(k, f"a key of {place}"): _plain(v, f"{place}[{k!r}]") for k, v in value.items()
+        }
+    if type(value) is Tensor:
+        return value
     try:
-        torch.save(small, stream)
-        torch.load(io.BytesIO(stream.getvalue()), STAGING, weights_only=True)
+        torch.load(io.BytesIO(_pickled(value)), STAGING, weights_only=True)
     except (pickle.PickleError, AttributeError, TypeError) as problem:
         raise TypeError(
-            "`extra`, the optimizer's options and the modules' extra state must be plain data: "
-            "numbers, strings and tensors, in lists, tuples and dicts"
+            f"{place} is a {type(value).__name__}; save only plain data: numbers, strings and "
+            "tensors, in lists, tuples and dicts"
         ) from problem
-    return stream.getvalue()
+    return value
 
 
 def _write_config(model: Any, folder: Path) -> None:
@@ -91,7 +106,7 @@ def save(
     transformers opens the folder of a model that is its own. `extra` is any plain data, such as the
     step and a scheduler's state dict; rank 0's is saved.
     """
-    model = _unwrapped(model)
+    model = unwrapped(model)
     survey = Survey(model)
     ranks = ranks_of(survey.mesh)
     with ranks.together():
@@ -100,8 +115,9 @@ def save(
         options = None
         if optimizer is not None:
             moments, options = optimizer_items(model, optimizer, survey, ranks)
-        modules = {k: v for k, v in own_state(model).items() if not is_weight(k, v)}
-        small = _serialised({"modules": modules, "optimizer": options, "extra": extra})
+        modules = {plain_name(k): v for k, v in own_state(model).items() if not is_weight(k, v)}
+        parts = {"modules": modules, "optimizer": options, "extra": extra}
+        small = _pickled({name: _plain(part, name) for name, part in parts.items()})
     contents = [f"{item.name} of {item.size} bytes" for item in (*weights, *moments)]
     ranks.require_same(contents, "what they save")
 
@@ -143,7 +159,7 @@ def load(folder: PathName, model: nn.Module, optimizer: Optimizer | None = None)
     If anything is wrong, all ranks raise and nothing is changed. Without an optimizer, it also
     takes a folder that transformers or the command saved.
     """
-    model = _unwrapped(model)
+    model = unwrapped(model)
     ranks, path = ranks_of(Survey(model).mesh), last_whole(folder)
     is_ours = (path / RECORD).exists()
     with ranks.together():
@@ -154,12 +170,13 @@ def load(folder: PathName, model: nn.Module, optimizer: Optimizer | None = None)
     with ranks.together():
         small = torch.load(path / SMALL, STAGING, weights_only=True) if is_ours else {}
         state, unused = read_model(model, TensorFiles(path, "model"), ranks.rank)
-        unused += [name for name in small.get("modules", ()) if name not in state]
+        keys = {plain_name(key): key for key in state}
+        unused += [name for name in small.get("modules", ()) if name not in keys]
         if unused:
             raise ValueError(
                 f"{path} has {some_of(unused)}, which the model lacks; build the one that was saved"
             )
-        state.update(small.get("modules", {}))
+        state.update({keys[name]: value for name, value in small.get("modules", {}).items()})
         if optimizer is not None:
             if not small.get("optimizer"):
                 raise ValueError(

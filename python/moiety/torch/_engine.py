@@ -200,7 +200,8 @@ class MoEFunction(torch.autograd.Function):
             work.run(stage)
 
         ctx.plan = plan
-        ctx.save_for_backward(counts, *kept, x, *weights)
+        # Detached, since in older PyTorch a parameter that checkpointing restores loses its hooks.
+        ctx.save_for_backward(counts, *kept, x, *(weight.detach() for weight in weights))
         reported = counts[: COUNT_KINDS * experts].view(COUNT_KINDS, experts).clone()
         ctx.mark_non_differentiable(reported)
         return y.to(x.dtype), sums, reported

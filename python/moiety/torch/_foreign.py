@@ -218,6 +218,17 @@ def _require_one_size(state: State, where: str) -> None:
         )
 
 
+def _require_all_experts(state: State, where: str) -> None:
+    if ("experts.up_proj_bias" in state) != ("experts.down_proj_bias" in state):
+        raise ValueError(
+            f"the experts in {where} have only one of their two biases; if they were trained so, "
+            "pass the state dicts with zeros for the other"
+        )
+    first, *others = state["experts.down_proj"]
+    if any(first.equal(other) for other in others):
+        warnings.warn(f"some experts in {where} are equal; is a rank given twice?", stacklevel=3)
+
+
 def import_checkpoint(rank_files: Source | Iterable[Source], prefix: str = "") -> dict[str, Tensor]:
     """A full state dict for an MoE, from what each rank of Tutel, FastMoE or ColossalAI saved.
 
@@ -231,5 +242,7 @@ def import_checkpoint(rank_files: Source | Iterable[Source], prefix: str = "") -
     layers = layers_in(ranks)
     chosen = _choose_layer(list(layers), prefix, ranks[0].name)
     state = layers[chosen]([replace(rank, prefix=chosen) for rank in ranks])
-    _require_one_size(state, some_of([rank.name for rank in ranks]))
+    where = some_of([rank.name for rank in ranks])
+    _require_one_size(state, where)
+    _require_all_experts(state, where)
     return {name: t.clone(memory_format=torch.contiguous_format) for name, t in state.items()}

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from moiety.torch._mesh import Mesh, checked_mesh, ranks_of
+from moiety.torch._names import unwrapped
 from moiety.torch._placement import Survey
 from moiety.torch._ranks import STAGING
 from moiety.torch._sync import ATTRIBUTE, Synchroniser
@@ -22,7 +23,7 @@ def parallelize(model: Model, mesh: Mesh | None) -> Model:
     It returns the same model, which now also has `no_sync()`. Every rank takes the first replica's
     parameters and buffers.
     """
-    mesh = checked_mesh(mesh)
+    mesh, given, model = checked_mesh(mesh), model, unwrapped(model)
     survey = Survey(model)
     if mesh is None and survey.mesh and survey.mesh.size > 1:
         raise ValueError(f"mesh is None, but the model is on {survey.mesh!r}; pass that")
@@ -39,7 +40,7 @@ def parallelize(model: Model, mesh: Mesh | None) -> Model:
     if own:
         own.leave(model)
     Synchroniser(model, mesh)
-    return model
+    return given
 
 
 @torch.no_grad()

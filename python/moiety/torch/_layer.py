@@ -12,6 +12,7 @@ from moiety.torch._checks import MAX_SIZE, one_of, real_number, whole_number
 from moiety.torch._engine import HOST, Fate, MoEFunction, Plan, check_tensor, uncompiled
 from moiety.torch._ledger import Entry, Ledger
 from moiety.torch._mesh import Mesh, checked_mesh, ranks_of
+from moiety.torch._sync import renew_hooks
 from moiety.torch._weights import Experts, Router
 
 
@@ -213,8 +214,14 @@ class MoE(nn.Module):
             )
         rows, weights = x.reshape(-1, self.dim), self._weights()
         plan = self._plan(len(rows), weights, settings)
-        y, sums, counts = MoEFunction.apply(plan, rows, *(w for _, _, w in weights.values()))
-        self._ledger.add(Entry(sums, counts, len(rows), self.top_k, plan.fate), self.training)
+        if self.experts.replaced:
+            self.experts.replaced = False
+            renew_hooks()
+        tensors = [tensor for _, _, tensor in weights.values()]
+        y, sums, counts = MoEFunction.apply(plan, rows, *tensors)
+        versions = tuple(t._version for t in tensors if not t.is_inference())
+        entry = Entry(sums, counts, len(rows), self.top_k, plan.fate, versions)
+        self._ledger.add(entry, self.training)
         return Tensor.view(y, x.shape)
 
     def extra_repr(self) -> str:

@@ -6,6 +6,7 @@ having the very same sums, and takes the gradient over.
 """
 
 import enum
+import warnings
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -44,6 +45,7 @@ class Entry:
     tokens: int
     top_k: int
     fate: Fate
+    versions: tuple[int, ...]  # of the weights; once they change, the pass cannot go backward
     standing: Standing = Standing.NO_GRADIENT
     awaits_replay: bool = False
     read_for: set[str] = field(default_factory=set)
@@ -64,6 +66,7 @@ def _owe(owed: _Debts, key: tuple[int, ...], fate: Fate, gradient: Tensor) -> No
 class Ledger:
     def __init__(self) -> None:
         self._entries: list[Entry] = []
+        self._replays: list[Entry] = []  # for a loss that a checkpointed function reads itself
         self._owed: _Debts = {}
         self.latest: Tensor | None = None  # the counts
         self.loads: Tensor | None = None  # choices in training since the biases were updated
@@ -75,7 +78,14 @@ class Ledger:
         if _tracker.is_bw:
             self._settle(entry)
             return
+        if any(self._owed.values()):
+            warnings.warn(
+                "a router loss went backward without its layer, so under reentrant checkpointing "
+                "it gave no gradient; add it to the task's loss, or pass use_reentrant=False",
+                stacklevel=2,
+            )
         self._owed.clear()
+        self._replays.clear()
         entry.awaits_replay = _will_be_replayed()
         if entry.awaits_replay or entry.sums.requires_grad:
             entry.standing = Standing.TRAINING if training else Standing.EVALUATION
@@ -83,6 +93,7 @@ class Ledger:
             earlier
             for earlier in self._entries
             if earlier.standing == Standing.TRAINING
+            and earlier.versions == entry.versions
             and not (earlier.read_for or earlier.fate.differentiated)
         ]
         self._entries.append(entry)
@@ -92,7 +103,8 @@ class Ledger:
             self.loads = chosen if self.loads is None else self.loads + chosen
 
     def _settle(self, replay: Entry) -> None:
-        if not replay.sums.requires_grad:
+        self._replays.append(replay)
+        if _will_be_replayed():  # one checkpoint within another
             return
         key = replay.fingerprint()
         if self._owed.get(key):
@@ -103,8 +115,9 @@ class Ledger:
 
     def take(self, loss: str) -> list[Entry]:
         """The passes that this loss has not been read for."""
-        best = max((entry.standing for entry in self._entries), default=0)
-        taken = [e for e in self._entries if e.standing == best and loss not in e.read_for]
+        entries = self._replays if _tracker.is_bw and self._replays else self._entries
+        best = max((entry.standing for entry in entries), default=0)
+        taken = [e for e in entries if e.standing == best and loss not in e.read_for]
         for entry in taken:
             if entry.awaits_replay and not entry.sums.requires_grad:
                 owe = partial(_owe, self._owed, entry.fingerprint(), entry.fate)

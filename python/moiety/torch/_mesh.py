@@ -5,6 +5,7 @@ rank = replica * ep + place among the ranks that share one copy of the experts
 
 import atexit
 import os
+import time
 import weakref
 from datetime import timedelta
 
@@ -35,8 +36,10 @@ def _make_groups(ep: int, timeout: float) -> None:
             _groups[os.getpid(), ep] = group
 
 
-def _leave_job() -> None:
+def leave_job() -> None:
     if dist.is_initialized():
+        # gloo's threads need the GIL to drop their last tensors, and PyTorch holds it to join them.
+        time.sleep(0.2)
         dist.destroy_process_group()
 
 
@@ -52,7 +55,7 @@ class Mesh:
         self._timeout = real_number("timeout", timeout, least=1e-3)
         if not dist.is_initialized() and started_by_torchrun():
             dist.init_process_group("gloo", timeout=timedelta(seconds=timeout))
-            atexit.register(_leave_job)
+            atexit.register(leave_job)
         self._size = dist.get_world_size() if dist.is_initialized() else 1
         if self._size > 1:
             _make_groups(1, timeout)

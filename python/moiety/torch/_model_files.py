@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from moiety.torch._checks import some_of
-from moiety.torch._names import Piece, SavedNames
+from moiety.torch._names import Piece, SavedNames, plain_name
 from moiety.torch._placement import Placement, Survey, bring, elements, overlap
 from moiety.torch._ranks import STAGING, Ranks
 from moiety.torch._tensor_files import Item, TensorFiles
@@ -45,7 +45,7 @@ def model_items(model: nn.Module, survey: Survey, ranks: Ranks) -> list[Item]:
     return [
         item_of(piece, tensor, survey.placement(tensor), ranks)
         for names, tensor in _weights(own_state(model))
-        for piece in naming.pieces(names[0], survey.placement(tensor).shape)
+        for piece in naming.pieces(plain_name(names[0]), survey.placement(tensor).shape)
     ]
 
 
@@ -71,7 +71,7 @@ def read_model(model: nn.Module, files: TensorFiles, rank: int) -> tuple[dict[st
         placement = survey.placement(tensor)
         forms = [
             (SavedNames() if name in files.names else naming).pieces(name, placement.shape)
-            for name in names
+            for name in map(plain_name, names)
         ]
         found = [form for form in forms if all(piece.name in files.names for piece in form)]
         if not found:

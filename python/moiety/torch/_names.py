@@ -1,15 +1,30 @@
-"""The names that a transformers model's tensors are saved under, from the C library's table."""
+"""The names that tensors are saved under. A transformers model's are in the C library's table."""
 
 import math
 import re
 import sys
 from dataclasses import dataclass
+from typing import TypeVar, cast
 
 from torch import nn
 
 from moiety._native import library
 
 ROUTER, EXPERT_GATE, EXPERT_UP, EXPERT_DOWN = range(4)
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def unwrapped(model: Model) -> Model:
+    """The model itself, where torch.compile has wrapped it."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"the model is a {type(model).__name__}; pass a torch.nn.Module")
+    return cast(Model, model._modules.get("_orig_mod", model))
+
+
+def plain_name(name: str) -> str:
+    """Without the words that compiling or checkpointing a part of the model puts in."""
+    return re.sub(r"\b(_orig_mod|_checkpoint_wrapped_module)\.", "", name)
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -17,6 +18,14 @@ from moiety.torch._placement import Placement, Survey, bring, elements
 from moiety.torch._ranks import STAGING, Ranks, buckets, staged
 
 _NOT_ELEMENTWISE = {"LBFGS", "Adafactor", "Muon", "SparseAdam"}
+
+
+def _refuse_whole_tensor_kinds(optim: object) -> None:
+    if refused := {kind.__name__ for kind in getattr(optim, "__mro__", ())} & _NOT_ELEMENTWISE:
+        raise ValueError(
+            f"{refused.pop()} does not treat each element by itself, so it cannot be sharded; "
+            "use an optimizer that does, such as AdamW or SGD"
+        )
 
 
 def options_of(group: dict[str, Any]) -> dict[str, Any]:
@@ -43,16 +52,11 @@ class ShardedOptimizer(Optimizer):
     def __init__(
         self,
         params: nn.Module | Iterable[Any],
-        optimizer: Callable[..., Optimizer],
+        optim: Callable[..., Optimizer],
         **defaults: Any,
     ) -> None:
-        names = {kind.__name__ for kind in getattr(optimizer, "__mro__", ())}
-        if refused := names & _NOT_ELEMENTWISE:
-            raise ValueError(
-                f"{refused.pop()} does not treat each element by itself, so it cannot be sharded; "
-                "use an optimizer that does, such as AdamW or SGD"
-            )
-        if not callable(optimizer):
+        _refuse_whole_tensor_kinds(optim)
+        if not callable(optim):
             raise TypeError("pass the optimizer's class, such as torch.optim.AdamW")
         self._placements: dict[Tensor, Placement] = {}
         self._shards: dict[Tensor, Tensor] = {}
@@ -60,16 +64,14 @@ class ShardedOptimizer(Optimizer):
         survey = Survey(parameters_of(self))
         self._mesh = survey.mesh
         self._checked = False
-        self._inner = optimizer(
-            [self._cut(group, survey) for group in self.param_groups], **defaults
-        )
+        self._inner = optim([self._cut(group, survey) for group in self.param_groups], **defaults)
+        _refuse_whole_tensor_kinds(type(self._inner))
         self.defaults = self._inner.defaults
         self._changed()
 
     def __getstate__(self) -> dict[str, Any]:
-        names = ("_placements", "_shards", "_mesh", "_checked", "_inner")
-        unconsolidated: dict[str, Any] = {"_whole": None, "_recipients": set()}
-        return {**super().__getstate__(), **{n: vars(self)[n] for n in names}, **unconsolidated}
+        names = ("_placements", "_shards", "_mesh", "_checked", "_inner", "_whole", "_recipients")
+        return {**super().__getstate__(), **{name: vars(self)[name] for name in names}}
 
     def _cut(self, group: dict[str, Any], survey: Survey) -> dict[str, Any]:
         """The inner optimizer's group. A shard has its elements only within a step."""
@@ -103,7 +105,10 @@ class ShardedOptimizer(Optimizer):
         self._whole: dict[int, dict[str, Any]] | None = None
         self._recipients: set[int] = set()
 
-    def _pass_options(self) -> None:
+    def _pass_changes(self) -> None:
+        """Gives the inner optimizer what a scheduler or the user has done to this one."""
+        own = {self._shards.get(parameter, parameter): s for parameter, s in self.state.items()}
+        self._inner.state = defaultdict(dict, own)
         for mine, inner in zip(self.param_groups, self._inner.param_groups, strict=False):
             inner.update(options_of(mine))
 
@@ -113,7 +118,7 @@ class ShardedOptimizer(Optimizer):
             return
         survey = Survey(self.param_groups[-1]["params"])
         self._mesh = self._mesh or survey.mesh
-        self._pass_options()
+        self._pass_changes()
         self._inner.add_param_group(self._cut(self.param_groups[-1], survey))
         self._changed()
 
@@ -122,10 +127,11 @@ class ShardedOptimizer(Optimizer):
         with torch.enable_grad():
             loss = closure() if closure else None
         ranks = ranks_of(self._mesh)
-        if not self._checked and ranks.size > 1 and not Survey(self._placements).synchronisers:
+        alone = not dist.is_initialized() or dist.get_world_size() == 1
+        if not self._checked and not alone and not Survey(self._placements).synchronisers:
             warnings.warn(
-                "the model is not parallelized, so its gradients are each rank's own; call "
-                "moiety.torch.parallelize(model, mesh)",
+                "the model is not parallelized, so the optimizer cannot share its work rightly; "
+                "call moiety.torch.parallelize(model, mesh) before making it",
                 stacklevel=2,
             )
         self._checked = True
@@ -136,7 +142,7 @@ class ShardedOptimizer(Optimizer):
             shard.data = self._own(parameter, parameter, ranks)
             if parameter.grad is not None:
                 shard.grad = self._own(parameter, parameter.grad.to_dense(), ranks)
-        self._pass_options()
+        self._pass_changes()
         try:
             self._inner.step()
             for ep in sorted({self._placements[parameter].ep for parameter in moving}):
@@ -217,6 +223,9 @@ class ShardedOptimizer(Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Keeps this rank's share of a whole state, which any optimizer of this kind gave."""
+        for before in self._optimizer_load_state_dict_pre_hooks.values():
+            state_dict = dict(state_dict)
+            state_dict = before(self, state_dict) or state_dict
         groups = state_dict["param_groups"]
         sizes = [[len(group["params"]) for group in side] for side in (groups, self.param_groups)]
         if sizes[0] != sizes[1]:
@@ -245,6 +254,8 @@ class ShardedOptimizer(Optimizer):
             for number, saved in state_dict["state"].items()
         }
         self._load_own({"state": state, "param_groups": groups})
+        for after in self._optimizer_load_state_dict_post_hooks.values():
+            after(self)
 
     def _load_own(self, state_dict: dict[str, Any]) -> None:
         """Of tensors that are this rank's shards already."""

@@ -7,7 +7,7 @@ from torch.optim import Optimizer
 
 from moiety.torch._checks import some_of
 from moiety.torch._model_files import item_of
-from moiety.torch._names import Piece
+from moiety.torch._names import Piece, plain_name
 from moiety.torch._optimizer import (
     ShardedOptimizer,
     is_per_element,
@@ -26,7 +26,7 @@ def _kind(optimizer: Optimizer) -> str:
 def _names(model: nn.Module, optimizer: Optimizer) -> list[str]:
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"the optimizer is a {type(optimizer).__name__}; pass a torch one")
-    known = {id(parameter): name for name, parameter in model.named_parameters()}
+    known = {id(parameter): plain_name(name) for name, parameter in model.named_parameters()}
     for parameter in parameters_of(optimizer):
         if id(parameter) not in known:
             raise ValueError(

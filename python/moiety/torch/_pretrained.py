@@ -96,6 +96,7 @@ def from_pretrained(
 
     if int(transformers.__version__.split(".")[0]) < 5:
         raise ImportError("from_pretrained needs transformers 5; run `pip install -U transformers`")
+    dtype = settings.pop("torch_dtype", dtype)  # its older name in transformers
     if not isinstance(dtype, torch.dtype):
         raise TypeError(f"dtype is {dtype!r}; use one such as torch.float32")
     mesh, folder = checked_mesh(mesh), find_model(name)
@@ -107,6 +108,8 @@ def from_pretrained(
 
     state, unused = read_model(model, TensorFiles(folder, "model"), mesh.rank if mesh else 0)
     model.load_state_dict(state, assign=True)
+    for part in (*model.modules(), *model.parameters(), *model.buffers()):
+        part._is_hf_initialized = True  # or post_init, of a model around this one, draws it anew
     if unused := [name for name in unused if not name.endswith("rotary_emb.inv_freq")]:
         warnings.warn(f"the model does not use {some_of(unused)} of {folder}", stacklevel=2)
     if (folder / "generation_config.json").exists():

@@ -7,6 +7,7 @@ import re
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -97,7 +98,16 @@ def _in_rank_order(names: list[str]) -> list[str]:
     varying = [i for i, column in enumerate(zip(*parts, strict=True)) if len(set(column)) > 1]
     if len(varying) != 1 or varying[0] % 2 == 0:
         return names
-    return sorted(names, key=lambda name: int(re.split(r"(\d+)", name)[varying[0]]))
+    numbered = sorted(
+        (int(part[varying[0]]), name) for part, name in zip(parts, names, strict=True)
+    )
+    for (number, name), (following, _) in pairwise(numbered):
+        if following != number + 1:
+            raise ValueError(
+                f"number {number + 1} is missing after {name}; pass every rank's file. For an "
+                "expert group of ranks that are not neighbours, pass its state dicts"
+            )
+    return [name for _, name in numbered]
 
 
 def _require_all_ranks(names: list[str]) -> None:

@@ -26,6 +26,13 @@ ATTRIBUTE = "_moiety_synchroniser"
 live_synchronisers: "weakref.WeakSet[Synchroniser]" = weakref.WeakSet()
 
 
+def renew_hooks() -> None:
+    """For a model that is entered through its parts, so that its own forward hooks never run."""
+    for sync in list(live_synchronisers):
+        if (model := sync.model()) is not None:
+            sync.renew(model)
+
+
 def _tensors_in(value: object) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
         yield value
@@ -48,28 +55,35 @@ class Synchroniser:
     """Lies in the model and is copied with it. Hooks on tensors are not, so a copy sets its own."""
 
     def __init__(self, model: nn.Module, mesh: Mesh | None) -> None:
-        self.__setstate__({"mesh": mesh, "parameters": [], "eps": [], "handles": []})
-        self._follow(model)
+        self.__setstate__(
+            {"model": model, "mesh": mesh, "parameters": [], "eps": [], "handles": []}
+        )
+        self.renew(model)
         self.handles = [
             model.register_forward_pre_hook(self._before_forward),
             model.register_forward_hook(self._after_forward),
+            model.register_load_state_dict_post_hook(self.renew),
         ]
         vars(model).update({ATTRIBUTE: self, "no_sync": self.no_sync})
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: vars(self)[name] for name in ("mesh", "parameters", "eps", "handles")}
+        names = ("mesh", "parameters", "eps", "handles")
+        return {"model": self.model(), **{name: vars(self)[name] for name in names}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        model = state["model"]  # None in a shallow copy that has outlived it
+        self.model: Callable[[], Any] = (lambda: None) if model is None else weakref.ref(model)
         self.mesh: Mesh | None = state["mesh"]
         self.handles = state["handles"]
         self._hooks: list[RemovableHandle] = []
-        self._paused = self._accumulated = False
+        self._paused = self._accumulates = False
         self._queued: Callable[[], object] = lambda: None
         self._watch(state["parameters"], state["eps"])
         live_synchronisers.add(self)
 
     def leave(self, model: nn.Module) -> None:
         self._watch([], [])
+        live_synchronisers.discard(self)
         for handle in self.handles:
             handle.remove()
         del vars(model)[ATTRIBUTE], vars(model)["no_sync"]
@@ -83,11 +97,9 @@ class Synchroniser:
         finally:
             self._paused = before
 
-    def _follow(self, model: nn.Module) -> None:
-        """Parameters can be replaced, by to_empty or by loading with assign=True."""
+    def renew(self, model: nn.Module, *_: object) -> None:
+        """Converting or loading a model can replace its parameters, or swap their contents."""
         parameters = list(model.parameters())
-        if list(map(id, parameters)) == list(map(id, self.parameters)):
-            return
         eps = {
             id(parameter): module.ep
             for module in model.modules()
@@ -107,7 +119,7 @@ class Synchroniser:
 
         def accumulated(_: Tensor) -> None:
             if sync := me():
-                sync._accumulated = True
+                sync._accumulates = True
                 sync._queue()
 
         for parameter, ep in zip(parameters, eps, strict=True):
@@ -121,11 +133,15 @@ class Synchroniser:
                 self._hooks.append(
                     parameter.register_hook(unserializable_hook(partial(divide, ep)))
                 )
+            for hooks in ("_post_accumulate_grad_hooks", "_backward_hooks"):
+                if (known := getattr(parameter, hooks)) is not None:
+                    setattr(parameter, hooks, known)  # or swapped contents would not call them
             parameter.requires_grad_(learns)
 
     @uncompiled
     def _before_forward(self, model: nn.Module, _: object) -> None:
-        self._follow(model)
+        if list(map(id, model.parameters())) != list(map(id, self.parameters)):
+            self.renew(model)
 
     @uncompiled
     def _after_forward(self, model: nn.Module, _: object, output: object) -> None:
@@ -136,6 +152,8 @@ class Synchroniser:
                 tensor.grad_fn.register_prehook(lambda _: self._queue())
 
     def _queue(self) -> None:
+        # True in a plain backward(), even if it reaches no parameter on this rank.
+        self._accumulates |= torch.autograd._is_checkpoint_valid()
         # Only autograd holds the callback, and drops it even if the pass fails.
         if self._queued() is None:
             callback = partial(self._finish)
@@ -144,8 +162,8 @@ class Synchroniser:
 
     @torch.no_grad()
     def _finish(self) -> None:
-        accumulated, self._accumulated, self._queued = self._accumulated, False, lambda: None
-        if self._paused or not accumulated:
+        accumulates, self._accumulates, self._queued = self._accumulates, False, lambda: None
+        if self._paused or not accumulates:
             return
         ranks = ranks_of(self.mesh)
         if ranks.size == 1:

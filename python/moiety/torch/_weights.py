@@ -83,6 +83,8 @@ class Experts(nn.Module):
     SwiGLU's first weight has the rows that go through SiLU, and then the others.
     """
 
+    replaced = False  # the model has been converted or loaded, which may have cost it its hooks
+
     def __init__(
         self,
         dim: int,
@@ -111,6 +113,11 @@ class Experts(nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         live_experts.add(self)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Experts":
+        self.replaced = True
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        return self
 
     @property
     def ep(self) -> int:
@@ -163,6 +170,7 @@ class Experts(nn.Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
+        self.replaced = True
         state = dict(state_dict)
         mark = state.pop(prefix + SHARD_KEY, None)
         held = self.held
