@@ -150,7 +150,7 @@ static double curve_value(activation kind, double a)
 /* The step is a part of `a`, and so never crosses the kink at zero. */
 static double curve_at(activation kind, double a, double *slope)
 {
-    const double step = 1e-6 * a;
+    const double step = fmin(fabs(a) / 2, 1e-5); /* it never crosses the corner at zero */
     *slope = (curve_value(kind, a + step) - curve_value(kind, a - step)) / (2 * step);
     return curve_value(kind, a);
 }
