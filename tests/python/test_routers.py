@@ -7,6 +7,7 @@ import pytest
 import reference
 import torch
 from launch import train_on
+from plain_moe import admitted
 from safetensors.torch import save_file
 from support import (
     FAMILIES,
@@ -19,7 +20,6 @@ from support import (
     write_run,
 )
 from test_scenarios import LENGTH, RUN, SGD, gradients
-from test_tutel import admitted
 
 BIAS = "model.layers.{}.mlp.gate.e_score_correction_bias"
 
