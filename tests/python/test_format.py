@@ -14,7 +14,7 @@ import torch
 from launch import launch
 from support import BUILD, ROOT, SANITIZED, digests, metrics, moiety, record, tensors, train
 
-STORED = sorted((ROOT / "tests" / "formats").iterdir())
+STORED = sorted((ROOT / "tests" / "formats").glob("[0-9]*"))
 
 
 def xxh3(data, seed=0):
