@@ -104,7 +104,7 @@ def test_steps_from_python(caplog):
         moiety.Trainer("run.yaml", "optimizer.lr=1")
     trainer = moiety.Trainer(Path("run.yaml"))
     assert trainer.steps == 2
-    assert "resuming from out/step-000002" in caplog.text
+    assert f"resuming from {Path('out/step-000002').absolute()}" in caplog.text
     finish_run(trainer)
     assert results() == want
     with pytest.raises(ValueError, match="last step"):
