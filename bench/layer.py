@@ -1,6 +1,7 @@
 """Times the PyTorch layer's forward and backward pass beside transformers' Mixtral block."""
 
 import argparse
+import statistics
 import time
 from pathlib import Path
 
@@ -48,7 +49,8 @@ def table_row(workload: Workload, turns: int) -> str:
     best = dict(zip(layers, map(min, zip(*times, strict=True)), strict=True))
     cells = [f"{1000 * seconds:.0f}" for seconds in best.values()]
     ratio = min(best[path] for path in EXPERT_PATHS) / best["moiety"]
-    return f"| {workload.name} | {' | '.join(cells)} | {ratio:.2f} |"
+    usual = statistics.median(min(theirs) / ours for ours, *theirs in times)
+    return f"| {workload.name} | {' | '.join(cells)} | {ratio:.2f} | {usual:.2f} |"
 
 
 def main() -> None:
@@ -65,8 +67,9 @@ def main() -> None:
     keep_freed_memory()
     torch.set_num_threads(args.threads)
     print(f"{describe_machine(args.build / 'moiety', args.threads)}\n")
-    print(f"| layer of | mt.MoE, ms | {' | '.join(EXPERT_PATHS)} | ratio to the faster |")
-    print("|---|---|---|---|---|")
+    paths = " | ".join(EXPERT_PATHS)
+    print(f"| layer of | mt.MoE, ms | {paths} | ratio to the faster | median of the turns' |")
+    print("|---|---|---|---|---|---|")
     for name in args.names or workloads:
         print(table_row(workloads[name], 10 * args.repeats), flush=True)
 
