@@ -43,17 +43,19 @@ static void print_heading(const json_t *found)
 
 static void print_model(const json_t *found)
 {
+    const bool classifies = json_object_get(found, "num_labels");
+    const long long outputs = count_at(found, classifies ? "num_labels" : "vocab_size");
+    const char *kind = classifies ? "classes" : "ids";
     if (json_object_get(found, "parameters") && count_at(found, "experts") == 0)
-        printf("%s: %lld dense layers of width %lld, %lld ids\n%lld parameters\n",
+        printf("%s: %lld dense layers of width %lld, %lld %s\n%lld parameters\n",
                text_at(found, "model_type"), count_at(found, "layers"), count_at(found, "width"),
-               count_at(found, "vocab_size"), count_at(found, "parameters"));
+               outputs, kind, count_at(found, "parameters"));
     else if (json_object_get(found, "parameters"))
-        printf("%s: %lld layers of width %lld, %lld of %lld experts for each token, %lld ids\n"
+        printf("%s: %lld layers of width %lld, %lld of %lld experts for each token, %lld %s\n"
                "%lld parameters, %lld of them for each token\n",
                text_at(found, "model_type"), count_at(found, "layers"), count_at(found, "width"),
-               count_at(found, "experts_per_token"), count_at(found, "experts"),
-               count_at(found, "vocab_size"), count_at(found, "parameters"),
-               count_at(found, "active_parameters"));
+               count_at(found, "experts_per_token"), count_at(found, "experts"), outputs, kind,
+               count_at(found, "parameters"), count_at(found, "active_parameters"));
     if (text_at(found, "unusable"))
         printf("moiety cannot run it: %s\n", text_at(found, "unusable"));
 }

@@ -42,17 +42,25 @@ static void print_notes(moiety_trainer *trainer, bool speaks, progress_meter *me
     }
 }
 
+/* Of the log, which are shown where it has them. */
+static const char *const fields[] = {"loss", "valid_loss", "ema_valid_loss", "valid_accuracy",
+                                     "ema_valid_accuracy"};
+enum { FIELDS = sizeof fields / sizeof *fields };
+
 static void show_step(const moiety_trainer *trainer, progress_meter *meter)
 {
     const int64_t step = (int64_t)moiety_trainer_value(trainer, "step");
     const double valid = moiety_trainer_value(trainer, "valid_loss");
-    const double averaged = moiety_trainer_value(trainer, "ema_valid_loss");
-    char valid_text[48] = "", averaged_text[48] = "", details[200];
-    if (!isnan(valid)) snprintf(valid_text, sizeof valid_text, "  valid_loss %.4f", valid);
-    if (!isnan(averaged))
-        snprintf(averaged_text, sizeof averaged_text, "  ema_valid_loss %.4f", averaged);
-    snprintf(details, sizeof details, "loss %.4f%s%s  %.0f tokens/s",
-             moiety_trainer_value(trainer, "loss"), valid_text, averaged_text,
+    char details[256];
+    size_t used = 0;
+    for (size_t i = 0; i < FIELDS; i++) {
+        const double value = moiety_trainer_value(trainer, fields[i]);
+        if (i == 0 || !isnan(value))
+            used += (size_t)snprintf(details + used, sizeof details - used, "%s %.4f  ", fields[i],
+                                     value);
+        if (used >= sizeof details) used = sizeof details - 1;
+    }
+    snprintf(details + used, sizeof details - used, "%.0f tokens/s",
              moiety_trainer_value(trainer, "tokens_per_s"));
     const bool first_in_log = !meter->terminal && step == meter->first + 1;
     progress_update(meter, step, details, first_in_log || !isnan(valid) || step == meter->total);
@@ -68,8 +76,7 @@ static int print_result(const moiety_trainer *trainer, bool json)
              : NULL;
     if (!json) printf("step %lld", step);
     const bool skipped = moiety_trainer_value(trainer, "skipped") == 1;
-    static const char *const fields[] = {"loss", "valid_loss", "ema_valid_loss"};
-    for (size_t i = 0; i < sizeof fields / sizeof *fields; i++) {
+    for (size_t i = 0; i < FIELDS; i++) {
         const double value = moiety_trainer_value(trainer, fields[i]);
         if (isnan(value) && !(i == 0 && skipped)) continue;
         if (json)

@@ -5,7 +5,7 @@ set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 file(GLOB engine_sources CONFIGURE_DEPENDS
      base/*.c compute/*.c compute/cpu/*.c comm/*.c formats/npy.c
      data/*.c layers/*.c model/*.c optim/*.c)
-list(FILTER engine_sources EXCLUDE REGEX "(comm/launcher|data/cache|data/files)\\.c$")
+list(FILTER engine_sources EXCLUDE REGEX "(comm/launcher|data/cache|data/files|data/image_files)\\.c$")
 add_library(engine OBJECT ${engine_sources})
 target_compile_definitions(engine PRIVATE MOIETY_VERSION="${PROJECT_VERSION}")
 target_link_libraries(engine PRIVATE OpenMP::OpenMP_C)

@@ -160,7 +160,9 @@ MOIETY_API moiety_status moiety_model_load(moiety_model **out, const char *folde
                                            moiety_error *err);
 MOIETY_API void moiety_model_free(moiety_model *model);
 
+/* A model reads either text or images, and has 0 for the other. */
 MOIETY_API int64_t moiety_model_vocab_size(const moiety_model *model);
+MOIETY_API int64_t moiety_model_classes(const moiety_model *model);
 
 /* Writes the next-token logits after each of `count` ids to `logits[count][vocab_size]`. */
 MOIETY_API moiety_status moiety_model_logits(moiety_model *model, const int32_t *ids, size_t count,
@@ -182,6 +184,22 @@ MOIETY_API moiety_status moiety_model_evaluate(moiety_model *model, const char *
                                                int64_t seq_len, moiety_progress_callback report,
                                                void *user, moiety_evaluation *result,
                                                moiety_error *err);
+
+typedef struct moiety_classification {
+    double loss;     /* mean cross-entropy in nats */
+    double accuracy; /* the share of the images whose label is the likeliest class */
+    int64_t images;
+} moiety_classification;
+
+/* Measures a classifier over all of the IDX or .npy files that `images` names by path or glob. Each
+ * has a file in `labels` or, if that is empty, one whose name has "labels" in the place of
+ * "images". `report`, which may be NULL, hears how many images are done. */
+MOIETY_API moiety_status moiety_model_evaluate_images(moiety_model *model,
+                                                      const char *const *images, size_t image_count,
+                                                      const char *const *labels, size_t label_count,
+                                                      moiety_progress_callback report, void *user,
+                                                      moiety_classification *result,
+                                                      moiety_error *err);
 
 typedef struct moiety_sampling {
     int64_t max_tokens; /* at most this many new tokens */

@@ -18,6 +18,7 @@ ACTIVATIONS = (
     *("leaky_relu", "squared_relu", "star_relu", "smelu"),
 )
 BALANCE_KINDS = ("layer", "first_choice", "pooled")
+NORM_PLACES = ("before", "after_sum", "after_branch")
 ROUTE, APPLY, BACKWARD = range(3)
 COUNT_ROWS, COUNT_CHOSEN, COUNT_FIRST, COUNT_KINDS = range(4)
 WEIGHTS_AND_OPTIMIZER = 2
@@ -48,17 +49,24 @@ def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
     return [(name, kind) for name in names.split()]
 
 
-class MoECall(ctypes.Structure):
+class LayerCall(ctypes.Structure):
     _fields_ = (
         *_fields(c_int64, "width hidden experts top_k router_rows activation"),
         *_fields(c_int64, "sigmoid normalise groups top_groups by_priority"),
         *_fields(c_double, "scale capacity_factor noise jitter"),
         ("seed", ctypes.c_uint64),
-        *_fields(c_int64, "rank ranks ep tokens"),
+        *_fields(c_int64, "first rank ranks ep tokens"),
         *_fields(c_void_p, "dev world"),
         *_fields(Pair, "x y router router_bias selection_bias anchors temperature"),
         *_fields(Pair, "up up_bias down down_bias"),
-        *_fields(c_void_p, "places counts"),
+        ("places", c_void_p),
+        *_fields(c_int64, "heads both_ways window rotary two_streams norm_place"),
+        *_fields(c_double, "skip_scale attention_dropout residual_dropout feed_dropout"),
+        *_fields(c_int64, "sequences real_count"),
+        *_fields(c_void_p, "starts real_rows real_places"),
+        *_fields(Pair, "attention_norm attention_norm_bias qkv qkv_bias out out_bias"),
+        *_fields(Pair, "mlp_norm mlp_norm_bias final_norm final_norm_bias"),
+        ("counts", c_void_p),
         ("sums", Pair),
         *_fields(Block, "routed applied work"),
     )
@@ -97,9 +105,10 @@ _SIGNATURES: dict[str, list[Any]] = {
     "py_comm_free": [None, _P],
     "py_device_open": [c_int, _P, c_int, _P],
     "py_device_close": [None, _P],
-    "py_moe": [c_int, _P, c_int, c_bool, _P],
+    "py_layer": [c_int, _P, c_int, c_bool, _P],
     "py_balance": [None, _P, c_int, c_int64, c_int64, c_int64, _P, _P],
     "py_nudge": [None, _P, _P, _P, c_int64, c_double],
+    "py_describe_stack": [c_int, _P, c_char_p, c_char_p, _P],
     "py_find_model": [c_int, _P, c_char_p, _P],
     "py_tensor_name": [c_char_p, c_char_p, c_int, c_bool],
     "py_main": [c_int, c_int, _P, _P],

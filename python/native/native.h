@@ -18,7 +18,7 @@ MOIETY_API moiety_status moiety_py_comm(moiety_comm **out, int rank, int size, d
                                         py_exchange *exchange, py_sum *sum, moiety_error *err);
 MOIETY_API void moiety_py_comm_free(moiety_comm *world);
 
-/* ---- The MoE layer ---- */
+/* ---- The MoE layer, and an encoder's block ---- */
 
 MOIETY_API moiety_status moiety_py_device_open(device **out, int threads, moiety_error *err);
 MOIETY_API void moiety_py_device_close(device *dev);
@@ -43,6 +43,7 @@ typedef struct {
     int64_t sigmoid, normalise, groups, top_groups, by_priority;
     double scale, capacity_factor, noise, jitter;
     uint64_t seed;
+    int64_t first; /* the number by which the first sequence draws */
     int64_t rank, ranks, ep, tokens;
     device *dev;
     moiety_comm *world;
@@ -50,7 +51,16 @@ typedef struct {
     py_pair x, y; /* the gradient of y is given, and that of x is written */
     py_pair router, router_bias, selection_bias, anchors, temperature;
     py_pair up, up_bias, down, down_bias; /* this rank's experts, stacked */
-    const int32_t *places; /* [2][tokens] for noise and jitter: zeros, and the tokens' numbers */
+    const int32_t *places; /* [2][tokens]: each one's sequence and position, if anything draws */
+
+    /* With `heads`, a whole block lies around the layer. With no experts, `up` and `down` are then
+     * one MLP's. */
+    int64_t heads, both_ways, window, rotary, two_streams, norm_place;
+    double skip_scale, attention_dropout, residual_dropout, feed_dropout;
+    int64_t sequences, real_count;
+    const int32_t *starts, *real_rows, *real_places; /* as in `sequences`; all are of one length */
+    py_pair attention_norm, attention_norm_bias, qkv, qkv_bias, out, out_bias;
+    py_pair mlp_norm, mlp_norm_bias, final_norm, final_norm_bias;
 
     /* On the host. */
     int32_t *counts; /* [COUNT_KINDS][experts], and then the dispatch's record */
@@ -58,11 +68,11 @@ typedef struct {
 
     py_block routed, applied; /* what the first two stages keep */
     py_block work;
-} py_moe;
+} py_layer;
 
 /* With `measures` it only sets the `bytes` of `work`, and of the block that the stage keeps. */
-MOIETY_API moiety_status moiety_py_moe(py_moe *call, py_stage stage, bool measures,
-                                       moiety_error *err);
+MOIETY_API moiety_status moiety_py_layer(py_layer *call, py_stage stage, bool measures,
+                                         moiety_error *err);
 
 /* A balance loss is the sum of `slopes` times the probabilities' sums. `counts` is as above. */
 MOIETY_API void moiety_py_balance(float *slopes, int kind, int64_t experts, int64_t top_k,
@@ -71,6 +81,11 @@ MOIETY_API void moiety_py_balance(float *slopes, int kind, int64_t experts, int6
 
 MOIETY_API void moiety_py_nudge(device *dev, float *bias, const int64_t *loads, int64_t experts,
                                 double rate);
+
+/* Checks the stacks, or a classifier's config, in the file at `path` or else in the JSON `text`.
+ * Gives {"encoders": [...], "notes": [...]} and, for a classifier, its "image". */
+MOIETY_API moiety_status moiety_py_describe_stack(char **json, const char *path, const char *text,
+                                                  moiety_error *err);
 
 /* ---- Folders ---- */
 

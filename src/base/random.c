@@ -1,6 +1,7 @@
 /* Counted randomness from Philox 4x64. */
 #include "base/random.h"
 
+#include "base/integer.h"
 #include "base/pinned_math.h"
 
 #include <Random123/philox.h>
@@ -42,6 +43,26 @@ void random_uniforms(random_key key, uint64_t first, int64_t count, float *out)
         if (i == 0 || half == 0) words = draw(key, at / UNIFORMS_PER_DRAW, 0, 0);
         const uint32_t bits = (uint32_t)(words.v[half / 2] >> half % 2 * 32);
         out[i] = (float)(bits >> 8 | 1) * 0x1p-24F;
+    }
+}
+
+void random_factors(random_key key, uint64_t first, int64_t count, float rate, float *out)
+{
+    enum { PER_DRAW = 16, DRAWS = 16 };
+    const int32_t below = (int32_t)lrintf(rate * 0x1p16F);
+    const float kept = rate < 1 ? 1 / (1 - rate) : 0;
+    uint16_t numbers[DRAWS * PER_DRAW];
+    for (int64_t done = 0; done < count;) {
+        const uint64_t at = first + (uint64_t)done;
+        const int64_t skipped = (int64_t)(at % PER_DRAW);
+        const int64_t now = min_i64(count - done, (int64_t)COUNT_OF(numbers) - skipped);
+        for (int64_t i = 0; i < skipped + now; i += PER_DRAW) {
+            const philox4x64_ctr_t words = draw(key, (at + (uint64_t)i) / PER_DRAW, 0, 0);
+            memcpy(numbers + i, &words, sizeof words);
+        }
+        for (int64_t i = 0; i < now; i++)
+            out[done + i] = (float)(numbers[skipped + i] >= below) * kept;
+        done += now;
     }
 }
 

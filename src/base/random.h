@@ -21,6 +21,10 @@ double random_uniform(random_key key, uint64_t index);
 /* Elements `first` to `first + count` of a uniform sequence in (0, 1). */
 void random_uniforms(random_key key, uint64_t first, int64_t count, float *out);
 
+/* Likewise of a sequence of dropout's factors: 0 with the chance `rate`, to the nearest 2^-16, and
+ * otherwise 1 / (1 - rate). */
+void random_factors(random_key key, uint64_t first, int64_t count, float rate, float *out);
+
 /* Elements `first` to `first + count` of a normal sequence with mean 0. */
 void random_normals(random_key key, uint64_t first, int64_t count, double deviation, float *out);
 

@@ -10,9 +10,14 @@
 static shape shape_as(const catalog *c, int64_t index, bool stacked)
 {
     const catalog_entry *entry = &c->entries[index];
-    if (kind_of(entry) != KIND_MATRIX) return (shape){1, {entry->cols}};
-    if (!stacked || entry->expert < 0) return (shape){2, {entry->rows, entry->cols}};
+    const image_form *image = &c->spec.image;
+    const bool is_vector = kind_of(entry) != KIND_MATRIX;
+    if (entry->role == ROLE_EMBEDDING && is_classifier(&c->spec))
+        return (shape){4, {entry->rows, image->channels, image->kernel, image->kernel}};
+    if (!stacked || entry->expert < 0)
+        return is_vector ? (shape){1, {entry->cols}} : (shape){2, {entry->rows, entry->cols}};
     const int64_t experts = c->spec.moe.experts, parts = catalog_stack(c, index).count / experts;
+    if (is_vector) return (shape){2, {experts, entry->cols}};
     return (shape){3, {experts, parts * entry->rows, entry->cols}};
 }
 
@@ -129,7 +134,8 @@ static moiety_status check_complete(tensor_reader *r, const char *folder, moiety
     error_set(err, "%s lacks the tensor %s", r->files.count == 1 ? r->files.items[0] : folder,
               catalog_name(r->catalog, first).text);
     if (missing > 1) error_append(err, " and %lld more", (long long)missing - 1);
-    if (missing == 1 && r->catalog->entries[first].role == ROLE_HEAD)
+    if (missing == 1 && r->catalog->entries[first].role == ROLE_HEAD &&
+        !is_classifier(&r->catalog->spec))
         error_append(
             err, "; if the head is the embedding, set tie_word_embeddings to true in the config");
     else

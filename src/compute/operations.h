@@ -50,7 +50,17 @@ typedef struct {
 
 enum { MAX_HEAD_DIM = 2048, MAX_EXPERTS = 65536 };
 
-/* Causal attention within each of several sequences that lie one after another. */
+/* A row draws by its sequence's number and its place in it, and so alike in any batch. */
+typedef struct {
+    random_key key;
+    int64_t first;                      /* added to each `sequence` */
+    const int32_t *sequence, *position; /* of each row */
+    const random_key *made;             /* or else each row's own key, from `choice_keys` */
+} row_keys;
+
+enum { NO_ROW = -1 };
+
+/* Attention within each of several sequences that lie one after another. */
 typedef struct {
     int64_t heads, kv_heads, head_dim;
     int64_t window; /* a query sees itself and window - 1 keys before it; 0: all */
@@ -61,6 +71,12 @@ typedef struct {
     tensor out;            /* like q */
     tensor stats;          /* [T, 2 * heads]: what backward needs to rebuild the probabilities */
     float scale;           /* of the scores */
+    bool both_ways;        /* a query also sees as many keys after it; otherwise none */
+    /* [T]: no query sees a key that has NO_ROW here, and one that sees none gives zeros. NULL: no
+     * key is padding. */
+    const int32_t *present;
+    float dropout; /* of the probabilities */
+    row_keys keys; /* of the queries, for that */
 } attention_problem;
 
 /* How a token's logits become its choice of experts, and their gates. */
@@ -76,8 +92,6 @@ typedef struct {
 /* Each expert has a count of its rows, of the choices that it got before any was dropped, and of
  * the first choices among those. */
 enum { COUNT_ROWS, COUNT_CHOSEN, COUNT_FIRST, COUNT_KINDS };
-
-enum { NO_ROW = -1 };
 
 /* T tokens, each of which chooses the best k of E experts. The R <= T * k choices that are admitted
  * are rows, sorted by expert and then by token. The first three fields are given. */
@@ -115,16 +129,10 @@ typedef enum {
     ACTIVATION_COUNT,
 } activation;
 
-/* A row draws by its sequence's number and its place in it, and so alike in any batch. */
-typedef struct {
-    random_key key;
-    int64_t first;                      /* added to each `sequence` */
-    const int32_t *sequence, *position; /* of each row */
-} row_keys;
-
 typedef enum {
     DISTURB_NOISE,  /* x + size * a standard normal */
     DISTURB_JITTER, /* x * a uniform from 1 - size to 1 + size */
+    DISTURB_DROP,   /* 0 with the chance `size`, and otherwise x / (1 - size) */
 } disturbance;
 
 /* A run of one weight's elements with their state. `first` and `second` are Adam's moments; SGD
@@ -149,7 +157,7 @@ typedef struct {
 } sgd_rule;
 
 enum {
-    NORM_BLOCK_ROWS = 64, /* rows whose gain gradients rms_norm_backward sums together */
+    NORM_BLOCK_ROWS = 64, /* rows whose gain gradients a norm's backward pass sums together */
     SUMS_BLOCK = 1024,    /* elements whose squares sum_squares rounds together */
 };
 
@@ -172,15 +180,25 @@ typedef struct {
     /* y = x * scale * gain, with scale = 1 / sqrt(mean(x^2) + eps) kept for backward. A row that is
      * several times as wide as the gain is that many heads, each with a scale of its own. */
     void (*rms_norm)(device *dev, tensor y, float *scale, tensor x, tensor gain, float eps);
-    /* dx includes `add`, which may be none. `gain_parts` gets a row per NORM_BLOCK_ROWS rows. */
+    /* dx includes `add`, which may be none, or dx itself. `gain_parts` gets a row per
+     * NORM_BLOCK_ROWS rows. */
     void (*rms_norm_backward)(device *dev, tensor dx, tensor gain_parts, tensor dy, tensor x,
                               const float *scale, tensor gain, tensor add);
+    /* y = (x - mean) * scale * gain + bias, with scale = 1 / sqrt(variance + eps). Each row's mean
+     * and scale are kept in `stats`. */
+    void (*layer_norm)(device *dev, tensor y, float *stats, tensor x, tensor gain, tensor bias,
+                       float eps);
+    /* As for rms_norm. A row of `parts` has the gain's gradient, and then the bias's. */
+    void (*layer_norm_backward)(device *dev, tensor dx, tensor parts, tensor dy, tensor x,
+                                const float *stats, tensor gain, tensor add);
     /* Adds the sum of the rows, as one share, to the sink. */
     void (*sum_rows)(device *dev, sink out, tensor x);
     /* y = x * factor + add, where `add` may be none. In place if y is either. */
     void (*scale)(device *dev, tensor y, tensor x, float factor, tensor add);
     /* May be in place. */
     void (*disturb)(device *dev, disturbance kind, tensor y, tensor x, float size, row_keys keys);
+    /* Gives each of a routing's rows a key of its own, from that of its token. */
+    void (*choice_keys)(device *dev, random_key *made, const routing *r, row_keys keys);
 
     /* In place, turns each head of x by its row's position. A row of `angles` holds cosines,
      * then as many sines, and a head's elements past those stay. Backward is the turn in reverse.
@@ -217,9 +235,10 @@ typedef struct {
     void (*activate_backward)(device *dev, activation kind, tensor dpre, float *dgate,
                               tensor hidden, tensor pre, const float *gate);
 
-    /* Gives each row's loss and, in place, turns logits into `scale` times their gradient. */
-    void (*cross_entropy)(device *dev, float *losses, tensor logits, const int32_t *targets,
-                          float scale);
+    /* Gives each row's loss and, in place, turns logits into `scale` times their gradient. `hits`,
+     * unless NULL, gets 1 where the target's is the first of the largest logits, and else 0. */
+    void (*cross_entropy)(device *dev, float *losses, int32_t *hits, tensor logits,
+                          const int32_t *targets, float scale);
 
     /* Elements `first` onward of the key's normal sequence. */
     void (*fill_normal)(device *dev, float *out, int64_t count, random_key key, int64_t first,

@@ -153,8 +153,7 @@ void describe_attention(key_reader *r, model_spec *spec)
     read_heads(r, spec);
     read_windows(r, spec);
     read_rope(r, spec);
-    if (!is_unset(key_value(r, "attention_dropout")))
-        spec->attention_dropout = key_number(r, "attention_dropout", 0);
+    spec->attention.dropout = key_rate(r, "attention_dropout");
     REQUIRE(r, !family_has(r, "clip_qkv") || is_unset(key_value(r, "clip_qkv")), "clip_qkv",
             ", which this version does not compute; set it to null");
     REQUIRE(r, !json_is_false(key_given(r, "is_causal")), "is_causal",

@@ -28,6 +28,8 @@ moiety_status config_set(model_config *config, const char *key, json_t *value, c
 /* Where a key was given, to go before its name in a message. */
 const char *config_place(const model_config *config, const char *key);
 
+bool config_is_classifier(const model_config *config);
+
 /* Checks the config and describes its model. Keys that are left out mean what they do in
  * transformers; where that decides a size, a remark is added to `notes`, which may be NULL. */
 moiety_status config_describe(const model_config *config, model_spec *spec, text_list *notes,

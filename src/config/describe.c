@@ -49,13 +49,7 @@ static void check_typed_keys(key_reader *r, const family *f)
             nearest_offer(&nearest, general_keys[i]);
         for (size_t i = 0; f->count_key && expert_count_keys[i]; i++)
             nearest_offer(&nearest, expert_count_keys[i]);
-        if (r->status || (nearest.best && nearest.distance == 0)) continue;
-        r->status = REFUSE(r->err, "%s%s is not a key of this model's config; ",
-                           config_place(r->config, key), key);
-        if (nearest.best)
-            error_append(r->err, "did you mean %s?", nearest.best);
-        else
-            error_append(r->err, "remove it");
+        refuse_unless_known(r, nearest);
     }
 }
 
@@ -133,10 +127,19 @@ static void read_model(key_reader *r, model_spec *spec)
     read_special_ids(r, spec);
 }
 
+bool config_is_classifier(const model_config *config)
+{
+    return is_text(json_object_get(config->values, "model_type"), classifier_family.model_type);
+}
+
 moiety_status config_describe(const model_config *config, model_spec *spec, text_list *notes,
                               moiety_error *err)
 {
     key_reader r = {.config = config, .notes = notes, .err = err};
+    if (config_is_classifier(config)) {
+        describe_classifier(&r, spec);
+        return r.status;
+    }
     *spec = (model_spec){.family = find_family(&r)};
     if (!spec->family) return r.status;
     r.defaults = config_defaults(spec->family);

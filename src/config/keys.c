@@ -28,6 +28,17 @@ bool key_complain(key_reader *r, const char *key)
     return true;
 }
 
+void refuse_unless_known(key_reader *r, nearest_word nearest)
+{
+    if (r->status || (nearest.best && nearest.distance == 0)) return;
+    r->status = REFUSE(r->err, "%s%s is not a key of this model's config; ",
+                       config_place(r->config, nearest.typed), nearest.typed);
+    if (nearest.best)
+        error_append(r->err, "did you mean %s?", nearest.best);
+    else
+        error_append(r->err, "remove it");
+}
+
 const char *key_noted(key_reader *r, const char *key)
 {
     if (!r->status && r->notes && !key_given(r, key) && !is_unset(key_value(r, key)))
@@ -58,6 +69,15 @@ double key_number(key_reader *r, const char *key, double least)
     const bool sound = json_is_number(value) && number >= least && number <= 1e30;
     REQUIRE(r, sound, key, "; use a number from %g to 1e30", least);
     return sound ? number : least;
+}
+
+float key_rate(key_reader *r, const char *key)
+{
+    const json_t *value = key_value(r, key);
+    const double rate = json_number_value(value);
+    const bool sound = is_unset(value) || (json_is_number(value) && rate >= 0 && rate <= 1);
+    REQUIRE(r, sound, key, "; use a number from 0 to 1");
+    return sound ? (float)rate : 0;
 }
 
 int64_t key_integer_or(key_reader *r, const char *key, int64_t least, int64_t most,

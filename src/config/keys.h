@@ -29,12 +29,17 @@ bool key_complain(key_reader *r, const char *key);
 #define REQUIRE(r, holds, key, ...)                                                                \
     (!(holds) && key_complain(r, key) ? error_append((r)->err, __VA_ARGS__) : (void)0)
 
+/* For a typed key, once every known one has been offered. */
+void refuse_unless_known(key_reader *r, nearest_word nearest);
+
 /* Returns the key, and remarks on it if it is left out. */
 const char *key_noted(key_reader *r, const char *key);
 
 int64_t key_integer(key_reader *r, const char *key, int64_t least, int64_t most);
 int64_t key_size(key_reader *r, const char *key, int64_t most); /* from 1, and noted */
 double key_number(key_reader *r, const char *key, double least);
+
+float key_rate(key_reader *r, const char *key); /* of dropout; 0 if it is unset */
 
 /* These give `otherwise` for a key that the family does not have, and the first for null too. */
 int64_t key_integer_or(key_reader *r, const char *key, int64_t least, int64_t most,
@@ -49,6 +54,9 @@ static inline bool is_unset(const json_t *value)
 {
     return !value || json_is_null(value);
 }
+
+/* A whole description, for a config of the classifiers' family. */
+void describe_classifier(key_reader *r, model_spec *spec);
 
 /* The parts of a description, once its family and its sizes are there. */
 void describe_attention(key_reader *r, model_spec *spec);

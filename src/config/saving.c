@@ -1,5 +1,5 @@
 /* Writing a config back, in a form that transformers 4 and 5 both read. */
-#include "config/config.h"
+#include "config/encoders.h"
 
 /* Version 4 reads rope_theta and rope_scaling, and version 5 rope_parameters. */
 static void put_rope(json_t *out, const rope_spec *rope, moiety_status *status)
@@ -46,8 +46,22 @@ static void put_floats(json_t *out, json_t *defaults, moiety_status *status)
     }
 }
 
+/* Keys are saved in sorted order, which would shuffle stacks that have names. */
+static json_t *classifier_for_saving(const model_config *config)
+{
+    json_t *out = json_copy(config->values);
+    moiety_status status = MOIETY_OK;
+    json_put(out, "stack", encoders_listed(json_object_get(out, "stack")), &status, NULL);
+    json_put(out, "dtype", json_string("float32"), &status, NULL);
+    json_put(out, "torch_dtype", json_string("float32"), &status, NULL);
+    if (!status) return out;
+    json_decref(out);
+    return NULL;
+}
+
 json_t *config_for_saving(const model_config *config, const model_spec *spec)
 {
+    if (is_classifier(spec)) return classifier_for_saving(config);
     json_t *defaults = config_defaults(spec->family), *out = json_copy(defaults);
     /* Left out, it stays left out, so that training on from here takes the same default again. */
     json_object_del(out, "router_aux_loss_coef");

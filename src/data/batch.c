@@ -3,10 +3,12 @@
 
 #include <stdlib.h>
 
-moiety_status batch_init(batch *b, int64_t sequences, int64_t tokens, moiety_error *err)
+moiety_status batch_init(batch *b, int64_t sequences, int64_t tokens, int64_t pixels,
+                         moiety_error *err)
 {
     *b = (batch){.starts = calloc((size_t)(sequences + 1 + 6 * tokens), sizeof(int32_t))};
-    if (!b->starts) return FAIL_MEMORY(err);
+    if (pixels) b->patches = calloc((size_t)tokens, (size_t)pixels * sizeof(float));
+    if (!b->starts || (pixels && !b->patches)) return FAIL_MEMORY(err);
     b->ids = b->starts + sequences + 1;
     b->positions = b->ids + tokens;
     b->sequence_of = b->positions + tokens;
@@ -19,6 +21,7 @@ moiety_status batch_init(batch *b, int64_t sequences, int64_t tokens, moiety_err
 void batch_free(batch *b)
 {
     free(b->starts);
+    free(b->patches);
     *b = (batch){0};
 }
 

@@ -1,8 +1,9 @@
 /* All that some data files hold: a stream of ids to be cut anywhere, and examples that are each a
- * prompt with its completion. */
+ * prompt with its completion; or else images. */
 #pragma once
 
 #include "base/range.h"
+#include "data/images.h"
 #include "data/stream.h"
 
 typedef struct {
@@ -16,4 +17,5 @@ typedef struct {
     example *examples;
     int64_t example_count;
     bool has_text; /* some ids are not as a file gave them */
+    image_set images;
 } corpus;

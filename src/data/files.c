@@ -2,6 +2,7 @@
 #include "data/files.h"
 
 #include "data/cache.h"
+#include "data/image_files.h"
 #include "formats/text_file.h"
 
 #include <stdlib.h>
@@ -184,5 +185,6 @@ void corpus_close(corpus *c)
     stream_close(&c->stream);
     stream_close(&c->example_ids);
     free(c->examples);
+    images_close(&c->images);
     *c = (corpus){0};
 }

@@ -5,7 +5,7 @@ sequence_order order_of(const corpus *c, int64_t length, bool tail)
 {
     const int64_t inputs = max_i64(c->stream.length - 1, 0);
     const int64_t packed = tail ? ceil_div(inputs, length) : inputs / length;
-    return (sequence_order){c, length, packed, packed + c->example_count};
+    return (sequence_order){c, length, packed, packed + c->example_count + c->images.count};
 }
 
 sequence_order order_shuffled(sequence_order order, uint64_t seed)
@@ -22,13 +22,18 @@ typedef struct {
     bool cut;
 } sequence;
 
+static int64_t place_at(const sequence_order *order, int64_t position)
+{
+    if (!order->shuffle) return position % order->count;
+    return (int64_t)random_permute(order->key, (uint64_t)(position / order->count),
+                                   (uint64_t)(position % order->count), (uint64_t)order->count);
+}
+
 static sequence sequence_at(const sequence_order *order, int64_t position)
 {
     const corpus *c = order->corpus;
-    int64_t number = position % order->count;
-    if (order->shuffle)
-        number = (int64_t)random_permute(order->key, (uint64_t)(position / order->count),
-                                         (uint64_t)number, (uint64_t)order->count);
+    if (c->images.count) return (sequence){NULL, {0, order->length}, 1};
+    const int64_t number = place_at(order, position);
     if (number < order->packed) {
         const int64_t first = number * order->length;
         const int64_t length = min_i64(order->length, c->stream.length - 1 - first);
@@ -42,11 +47,25 @@ static sequence sequence_at(const sequence_order *order, int64_t position)
                       e.ids.count - 1 > length};
 }
 
+static void add_image(const sequence_order *order, int64_t position, batch *b)
+{
+    const image_set *images = &order->corpus->images;
+    const int64_t number = place_at(order, position), row = b->tokens;
+    int32_t *ids = batch_add(b, order->length);
+    for (int64_t i = 0; i < order->length; i++) ids[i] = (int32_t)(row + i);
+    *batch_score(b, 1) = images->labels[number];
+    if (b->patches) images_cut(images, number, b->patches + row * patch_size(&images->form));
+}
+
 void order_fill(const sequence_order *order, range positions, batch *b)
 {
     batch_clear(b, 0);
     b->first = positions.begin;
     for (int64_t at = positions.begin; at < range_end(positions); at++) {
+        if (order->corpus->images.count) {
+            add_image(order, at, b);
+            continue;
+        }
         const sequence s = sequence_at(order, at);
         stream_read(s.ids, s.inputs.begin, s.inputs.count, batch_add(b, s.inputs.count));
         stream_read(s.ids, range_end(s.inputs) + 1 - s.targets, s.targets,

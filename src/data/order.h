@@ -1,8 +1,8 @@
 /* Cutting a corpus into sequences, and the order in which they are taken.
  *
  * Sequence i of the stream has the inputs from i * length on, and the targets one further. After
- * those, each example is a sequence. The order is endless, epoch after epoch, so that where a run
- * stands in its data is one integer. */
+ * those, each example is a sequence, and so is each image. The order is endless, epoch after epoch,
+ * so that where a run stands in its data is one integer. */
 #pragma once
 
 #include "base/random.h"

@@ -107,3 +107,13 @@ void json_append(json_t *array, json_t *value, moiety_status *status, moiety_err
     else if (json_array_append_new(array, value) != 0)
         *status = FAIL_MEMORY(err);
 }
+
+json_t *json_floats(const float *values, int64_t count)
+{
+    json_t *list = json_array();
+    moiety_status status = MOIETY_OK;
+    for (int64_t i = 0; i < count; i++) json_append(list, json_real(values[i]), &status, NULL);
+    if (!status) return list;
+    json_decref(list);
+    return NULL;
+}

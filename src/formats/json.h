@@ -38,3 +38,5 @@ void json_put(json_t *object, const char *key, json_t *value, moiety_status *sta
 
 /* Likewise, to the end of an array. */
 void json_append(json_t *array, json_t *value, moiety_status *status, moiety_error *err);
+
+json_t *json_floats(const float *values, int64_t count); /* NULL without memory */

@@ -17,42 +17,29 @@ static const char *value_of(const char *header, const char *key)
     return at ? at + 1 + strspn(at + 1, " ") : NULL;
 }
 
-static moiety_status parse_type(integer_layout *layout, const char *type, const char *path,
-                                moiety_error *err)
+static void parse_type(npy_array *a, const char *type)
 {
-    const bool integer = strlen(type) >= 5 && strchr("<>|=", type[1]) && strchr("iu", type[2]) &&
-                         strchr("1248", type[3]) && type[4] == type[0];
-    if (!integer)
-        return REFUSE(err,
-                      "%s holds values of type %.*s, but token ids are integers; save them with "
-                      "array.astype('int32')",
-                      path, (int)strcspn(type, ",}"), type);
-    layout->big_endian = type[1] == '>';
-    layout->is_signed = type[2] == 'i';
-    layout->size = type[3] - '0';
-    return MOIETY_OK;
+    snprintf(a->type, sizeof a->type, "%.*s", (int)strcspn(type, ",}"), type);
+    if (strlen(type) < 5 || !strchr("<>|=", type[1]) || !strchr("iuf", type[2]) ||
+        !strchr(type[2] == 'f' ? "48" : "1248", type[3]) || type[4] != type[0])
+        return;
+    a->is_real = type[2] == 'f';
+    a->layout.big_endian = type[1] == '>';
+    a->layout.is_signed = type[2] == 'i';
+    a->layout.size = type[3] - '0';
 }
 
-/* Axes of length one are harmless. Any others would hide where one sequence ends. */
-static moiety_status parse_shape(integer_layout *layout, const char *shape, const char *path,
-                                 moiety_error *err)
+static bool parse_shape(npy_array *a, const char *shape)
 {
-    layout->count = 1;
+    snprintf(a->shape, sizeof a->shape, "%.*s)", (int)strcspn(shape, ")"), shape);
     for (const char *at = shape + 1; *(at += strspn(at, " ,L")) != ')';) {
         char *end;
         const int64_t length = strtoll(at, &end, 10);
-        if (end == at || length < 0)
-            return REFUSE(
-                err, "%s has a damaged shape in its header; save it again with numpy.save", path);
-        if (length != 1 && layout->count != 1)
-            return REFUSE(err,
-                          "%s has shape %.*s), but token ids are one stream; save them with "
-                          "array.reshape(-1)",
-                          path, (int)strcspn(shape, ")"), shape);
-        if (length != 1) layout->count = length;
+        if (end == at || length < 0 || a->axes == NPY_AXES) return false;
+        a->length[a->axes++] = length;
         at = end;
     }
-    return MOIETY_OK;
+    return true;
 }
 
 static moiety_status read_header(char header[MAX_HEADER + 1], int64_t *end, const input_file *file,
@@ -68,26 +55,54 @@ static moiety_status read_header(char header[MAX_HEADER + 1], int64_t *end, cons
     const size_t length_size = start[6] == 1 ? 2 : 4;
     memcpy(&length, start + 8, length_size);
     if (length > MAX_HEADER)
-        return REFUSE(err,
-                      "%s has a header of %u bytes, too long for a list of ids; save it again with "
-                      "numpy.save",
-                      file->path, length);
+        return REFUSE(
+            err,
+            "%s has a header of %u bytes, too long for an array of numbers; save it again with "
+            "numpy.save",
+            file->path, length);
     header[length] = '\0';
     *end = 8 + (int64_t)length_size + length;
     return input_read(file, *end - length, header, length, err);
 }
 
-moiety_status npy_read_layout(integer_layout *layout, const input_file *file, moiety_error *err)
+moiety_status npy_read_array(npy_array *a, const input_file *file, moiety_error *err)
 {
+    *a = (npy_array){0};
     char header[MAX_HEADER + 1];
-    moiety_status status = read_header(header, &layout->offset, file, err);
+    const moiety_status status = read_header(header, &a->layout.offset, file, err);
     if (status) return status;
     const char *type = value_of(header, "descr"), *shape = value_of(header, "shape");
+    const char *order = value_of(header, "fortran_order");
     if (!type || !shape || *shape != '(')
         return REFUSE(err, "%s has a damaged header; save it again with numpy.save", file->path);
-    status = parse_type(layout, type, file->path, err);
-    if (!status) status = parse_shape(layout, shape, file->path, err);
+    a->column_major = order && *order == 'T';
+    parse_type(a, type);
+    if (parse_shape(a, shape)) return MOIETY_OK;
+    return REFUSE(err, "%s has a damaged shape in its header; save it again with numpy.save",
+                  file->path);
+}
+
+moiety_status npy_read_layout(integer_layout *layout, const input_file *file, moiety_error *err)
+{
+    npy_array a;
+    const moiety_status status = npy_read_array(&a, file, err);
     if (status) return status;
+    if (!a.layout.size || a.is_real)
+        return REFUSE(err,
+                      "%s holds values of type %s, but token ids are integers; save them with "
+                      "array.astype('int32')",
+                      file->path, a.type);
+    *layout = a.layout;
+    layout->count = 1;
+    /* Axes of length one are harmless. Any others would hide where one sequence ends. */
+    for (int axis = 0; axis < a.axes; axis++) {
+        if (a.length[axis] != 1 && layout->count != 1)
+            return REFUSE(err,
+                          "%s has shape %s, but token ids are one stream; save them with "
+                          "array.reshape(-1)",
+                          file->path, a.shape);
+        if (a.length[axis] != 1) layout->count = a.length[axis];
+    }
 
     const int64_t stored = (file->size - layout->offset) / layout->size;
     if (stored < layout->count)

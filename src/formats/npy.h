@@ -1,4 +1,4 @@
-/* NumPy's .npy files that hold one list of integers. */
+/* NumPy's .npy files: any array's header, and those that hold one list of integers. */
 #pragma once
 
 #include "base/file.h"
@@ -13,7 +13,19 @@ typedef struct {
 enum { NPY_MAGIC_SIZE = 6 };
 #define NPY_MAGIC "\x93NUMPY"
 
-/* Reads and checks the header, and that the file is as long as it says. */
+enum { NPY_AXES = 64 };
+
+typedef struct {
+    integer_layout layout; /* with no count; its size is 0 for a type that is not read */
+    bool is_real, column_major;
+    char type[32], shape[96]; /* as the header has them */
+    int axes;
+    int64_t length[NPY_AXES];
+} npy_array;
+
+moiety_status npy_read_array(npy_array *a, const input_file *file, moiety_error *err);
+
+/* For a list of ids: reads and checks the header, and that the file is as long as it says. */
 moiety_status npy_read_layout(integer_layout *layout, const input_file *file, moiety_error *err);
 
 /* The header of a list of `count` unsigned integers of `size` bytes. Its length is fixed, so that

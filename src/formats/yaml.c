@@ -1,6 +1,7 @@
 /* YAML documents, through libyaml, and what their plain scalars mean. */
 #include "formats/yaml.h"
 
+#include "base/file.h"
 #include "formats/encoding.h"
 
 #include <errno.h>
@@ -171,6 +172,24 @@ static moiety_status convert_items(conversion *c, const yaml_node_t *node, int d
     return status;
 }
 
+/* What `<<: *anchor` brings gives way to the mapping's own keys, and to earlier anchors'. */
+static moiety_status merge_anchors(json_t *object, moiety_error *err)
+{
+    json_t *merged = json_incref(json_object_get(object, "<<"));
+    json_object_del(object, "<<");
+    const size_t count = json_is_array(merged) ? json_array_size(merged) : merged != NULL;
+    moiety_status status = MOIETY_OK;
+    for (size_t i = 0; !status && i < count; i++) {
+        json_t *other = json_is_array(merged) ? json_array_get(merged, i) : merged;
+        if (!json_is_object(other))
+            status = REFUSE(err, "<< is %s; give it a mapping's alias", json_quote(other).text);
+        else if (json_object_update_missing(object, other) != 0)
+            status = FAIL_MEMORY(err);
+    }
+    json_decref(merged);
+    return status;
+}
+
 static moiety_status convert_pairs(conversion *c, const yaml_node_t *node, int depth,
                                    json_t *object)
 {
@@ -184,7 +203,7 @@ static moiety_status convert_pairs(conversion *c, const yaml_node_t *node, int d
         status = convert(c, yaml_document_get_node(c->document, pair->value), depth, &value);
         json_put(object, key, value, &status, c->err);
     }
-    return status;
+    return status ? status : merge_anchors(object, c->err);
 }
 
 static moiety_status convert(conversion *c, const yaml_node_t *node, int depth, json_t **out)
@@ -212,4 +231,21 @@ moiety_status yaml_to_json(json_t **out, yaml_document_t *document, const yaml_n
                            moiety_error *err)
 {
     return convert(&(conversion){document, 0, err}, node, 0, out);
+}
+
+moiety_status yaml_read_json(json_t **out, const char *path, moiety_error *err)
+{
+    enum { MAX_BYTES = 16 << 20 };
+    *out = NULL;
+    char *text;
+    size_t size;
+    yaml_document_t document;
+    moiety_status status = file_read_all(path, MAX_BYTES, &text, &size, err);
+    if (!status) status = yaml_parse(&document, text, size, path, err);
+    free(text);
+    if (status) return status;
+    status = yaml_to_json(out, &document, yaml_document_get_root_node(&document), err);
+    if (status) error_prefix(err, "%s", path);
+    yaml_document_delete(&document);
+    return status;
 }

@@ -1,10 +1,11 @@
-/* Measuring a model's loss. */
+/* Measuring a model's loss, and a classifier's accuracy. */
 #include "infer/model.h"
 
 #include "base/integer.h"
 #include "base/machine.h"
 #include "base/pinned_math.h"
 #include "data/files.h"
+#include "data/image_files.h"
 #include "model/pipeline.h"
 
 #include <math.h>
@@ -19,7 +20,7 @@ static int64_t default_length(const moiety_model *m)
 }
 
 static moiety_status measure(moiety_model *m, const sequence_order *order, int64_t longest,
-                             moiety_progress_callback report, void *user, double *loss,
+                             moiety_progress_callback report, void *user, measurement *found,
                              moiety_error *err)
 {
     enum { BATCH_TOKENS = 2048 };
@@ -27,8 +28,8 @@ static moiety_status measure(moiety_model *m, const sequence_order *order, int64
                                   .length = longest};
     runner r;
     moiety_status status = model_open_runner(m, &r, limits, "use shorter sequences", err);
-    if (!status) *loss = pipeline_mean_loss(&r, order, report, user);
-    if (!status && !isfinite(*loss))
+    if (!status) *found = pipeline_measure(&r, order, report, user);
+    if (!status && !isfinite(found->loss))
         status =
             FAIL(err, MOIETY_DIVERGED,
                  "the loss of %s is not finite; its weights hold NaN or huge values", m->name.text);
@@ -60,6 +61,7 @@ moiety_status moiety_model_evaluate(moiety_model *m, const char *const *data, si
         dtype ? raw_type_named(dtype) : 0,
         "--dtype uint16",
         .threads = m->threads ? m->threads : cpu_default_threads(machine_cores())};
+    if (is_classifier(spec)) return model_require_text(m, err);
     if (seq_len < 0)
         return REFUSE(err, "the sequence length is %lld; use 1 or more", (long long)seq_len);
     if (data_count == 0) return REFUSE(err, "there is no data; name a file");
@@ -71,7 +73,35 @@ moiety_status moiety_model_evaluate(moiety_model *m, const char *const *data, si
     const order_counts size = order_size(&order, (range){0, status ? 0 : order.count});
     *result = (moiety_evaluation){NAN, size.targets, order.length, size.cut};
     if (!status && size.targets == 0) status = refuse_empty(&c, data[0], err);
-    if (!status) status = measure(m, &order, size.longest, report, user, &result->loss, err);
+    measurement found = {NAN};
+    if (!status) status = measure(m, &order, size.longest, report, user, &found, err);
+    result->loss = found.loss;
+    corpus_close(&c);
+    float_mode_restore(&callers);
+    return status;
+}
+
+moiety_status moiety_model_evaluate_images(moiety_model *m, const char *const *images,
+                                           size_t image_count, const char *const *labels,
+                                           size_t label_count, moiety_progress_callback report,
+                                           void *user, moiety_classification *result,
+                                           moiety_error *err)
+{
+    const model_spec *spec = &m->net.catalog.spec;
+    if (!is_classifier(spec))
+        return REFUSE(err,
+                      "%s is a language model, and knows no images or labels; evaluate it on text",
+                      m->name.text);
+    if (image_count == 0) return REFUSE(err, "there is no data; name a file");
+    const fenv_t callers = float_mode_pin();
+    const image_sources from = {&(text_list){(char **)images, image_count},
+                                &(text_list){(char **)labels, label_count}, "--labels labels.npy"};
+    corpus c = {0};
+    moiety_status status = images_open(&c.images, from, &spec->image, spec->vocab, err);
+    const sequence_order order = order_of(&c, image_tokens(&spec->image), true);
+    measurement found = {NAN, NAN};
+    if (!status) status = measure(m, &order, order.length, report, user, &found, err);
+    *result = (moiety_classification){found.loss, found.accuracy, order.count};
     corpus_close(&c);
     float_mode_restore(&callers);
     return status;

@@ -56,7 +56,8 @@ static moiety_status check_ids(const moiety_model *m, const int32_t *ids, size_t
 moiety_status moiety_model_logits(moiety_model *m, const int32_t *ids, size_t count, float *logits,
                                   moiety_error *err)
 {
-    moiety_status status = check_ids(m, ids, count, err);
+    moiety_status status = model_require_text(m, err);
+    if (!status) status = check_ids(m, ids, count, err);
     if (status || count == 0) return status;
     const fenv_t callers = float_mode_pin();
     runner r;
@@ -152,7 +153,8 @@ moiety_status moiety_model_generate(moiety_model *m, const char *prompt,
                                     void *user, moiety_error *err)
 {
     const size_t vocab = (size_t)moiety_model_vocab_size(m);
-    moiety_status status = sampling_check(sampling, err);
+    moiety_status status = model_require_text(m, err);
+    if (!status) status = sampling_check(sampling, err);
     if (status) return status;
 
     generation g = {m,

@@ -105,7 +105,19 @@ void moiety_model_free(moiety_model *m)
 
 int64_t moiety_model_vocab_size(const moiety_model *m)
 {
-    return m->net.catalog.spec.vocab;
+    return is_classifier(&m->net.catalog.spec) ? 0 : m->net.catalog.spec.vocab;
+}
+
+int64_t moiety_model_classes(const moiety_model *m)
+{
+    return is_classifier(&m->net.catalog.spec) ? m->net.catalog.spec.vocab : 0;
+}
+
+moiety_status model_require_text(const moiety_model *m, moiety_error *err)
+{
+    if (!moiety_model_classes(m)) return MOIETY_OK;
+    return REFUSE(err, "%s classifies images, and knows no text; evaluate it on images",
+                  m->name.text);
 }
 
 moiety_status model_open_runner(moiety_model *m, runner *r, runner_limits limits, const char *mend,

@@ -24,6 +24,9 @@ moiety_status model_finish(moiety_model **m, moiety_status status);
 
 run_state model_state(const moiety_model *m);
 
+/* Refuses a classifier. */
+moiety_status model_require_text(const moiety_model *m, moiety_error *err);
+
 /* Collective over the state's ranks, with the same status on all: gives `recipient`, or
  * MOIETY_ALL_RANKS, a whole copy. The others get NULL. */
 moiety_status model_collect(moiety_model **out, const run_state *from, int recipient,

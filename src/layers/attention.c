@@ -1,4 +1,4 @@
-/* Grouped-query causal self-attention with rotary positions.
+/* Grouped-query self-attention.
  * T tokens, Q = heads * head_dim, K = kv_heads * head_dim, D model width. */
 #include "layers/attention.h"
 
@@ -8,6 +8,11 @@ static tensor part_of(const attention_spec *spec, tensor t, int part)
     const int64_t q_cols = spec->heads * spec->head_dim;
     return part == 0 ? tensor_cols(t, 0, q_cols)
                      : tensor_cols(t, q_cols, spec->kv_heads * spec->head_dim);
+}
+
+static norm_params norm_of(const attention_params *p, int part)
+{
+    return (norm_params){&p->norms[part], .eps = p->norm_eps};
 }
 
 void attention_forward(const context *cx, const attention_spec *spec, const attention_params *p,
@@ -21,9 +26,9 @@ void attention_forward(const context *cx, const attention_spec *spec, const atte
     const tensor qk = p->norms ? take_tensor(cx->keep, tokens, q_cols + k_cols)
                                : tensor_cols(qkv, 0, q_cols + k_cols);
     for (int i = 0; p->norms && i < 2; i++)
-        norm_forward(cx, p->norm_eps, &p->norms[i], part_of(spec, qkv, i), part_of(spec, qk, i),
+        norm_forward(cx, norm_of(p, i), part_of(spec, qkv, i), part_of(spec, qk, i),
                      &saved->norms[i]);
-    COMPUTE(cx, rotate, qk, spec->head_dim, s->angles, s->positions, false);
+    if (s->angles.cols) COMPUTE(cx, rotate, qk, spec->head_dim, s->angles, s->positions, false);
 
     tensor kv[] = {part_of(spec, qk, 1), tensor_cols(qkv, q_cols + k_cols, k_cols)};
     for (int64_t i = 0; cache.data && i < 2; i++) {
@@ -34,10 +39,23 @@ void attention_forward(const context *cx, const attention_spec *spec, const atte
     const tensor out = take_tensor(cx->keep, tokens, q_cols);
     const tensor stats = take_tensor(cx->keep, tokens, 2 * spec->heads);
     saved->x = x;
-    saved->problem = (attention_problem){
-        spec->heads, spec->kv_heads, spec->head_dim,       spec->window, s->count,
-        s->starts,   s->past,        part_of(spec, qk, 0), kv[0],        kv[1],
-        out,         stats,          spec->scale};
+    saved->problem = (attention_problem){spec->heads,
+                                         spec->kv_heads,
+                                         spec->head_dim,
+                                         spec->window,
+                                         s->count,
+                                         s->starts,
+                                         s->past,
+                                         part_of(spec, qk, 0),
+                                         kv[0],
+                                         kv[1],
+                                         out,
+                                         stats,
+                                         spec->scale,
+                                         spec->both_ways,
+                                         s->real_places,
+                                         spec->dropout,
+                                         keys_for(cx, SITE_PROBABILITIES)};
     COMPUTE(cx, attention, &saved->problem);             /* [T,Q] */
     COMPUTE(cx, linear, y, all_rows(out), p->out, skip); /* [T,D] */
 }
@@ -53,15 +71,15 @@ void attention_backward(const context *cx, const attention_spec *spec, const att
     const tensor dqk = p->norms ? take_tensor(cx->work, dy.rows, q_cols + k_cols)
                                 : tensor_cols(dqkv, 0, q_cols + k_cols);
 
-    add_gradients(cx, p->out, all_rows(dy), all_rows(problem->out));
+    put_gradients(cx, p->out, all_rows(dy), all_rows(problem->out), p->fills_sinks);
     COMPUTE(cx, linear_backward, dout, all_rows(dy), p->out);
     COMPUTE(cx, attention_backward, problem, dout, part_of(spec, dqk, 0), part_of(spec, dqk, 1),
             tensor_cols(dqkv, q_cols + k_cols, k_cols));
-    COMPUTE(cx, rotate, dqk, spec->head_dim, s->angles, s->positions, true);
+    if (s->angles.cols) COMPUTE(cx, rotate, dqk, spec->head_dim, s->angles, s->positions, true);
     for (int i = 0; p->norms && i < 2; i++)
-        norm_backward(cx, &p->norms[i], &saved->norms[i], part_of(spec, dqk, i), NO_TENSOR,
+        norm_backward(cx, norm_of(p, i), &saved->norms[i], part_of(spec, dqk, i), NO_TENSOR,
                       part_of(spec, dqkv, i));
-    add_gradients(cx, p->qkv, all_rows(dqkv), all_rows(saved->x));
+    put_gradients(cx, p->qkv, all_rows(dqkv), all_rows(saved->x), p->fills_sinks);
     COMPUTE(cx, linear_backward, dx, all_rows(dqkv), p->qkv);
     cx->work->used = mark;
 }

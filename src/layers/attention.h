@@ -1,4 +1,4 @@
-/* Grouped-query causal self-attention with rotary positions. */
+/* Grouped-query self-attention, causal or not, with or without rotary positions. */
 #pragma once
 
 #include "layers/norm.h"
@@ -7,12 +7,15 @@ typedef struct {
     int64_t heads, kv_heads, head_dim;
     int64_t window; /* 0: none */
     float scale;    /* of the scores */
+    bool both_ways;
+    float dropout; /* of the probabilities */
 } attention_spec;
 
 typedef struct {
-    matrices qkv, out;   /* of three parts, and of one */
+    matrices qkv, out;   /* the first gives queries, keys and values, in that order */
     const weight *norms; /* [2]: the gains of queries and of keys, before they turn; or NULL */
     float norm_eps;
+    bool fills_sinks; /* as for put_gradients */
 } attention_params;
 
 /* How a micro-batch's rows form sequences. */
@@ -20,7 +23,12 @@ typedef struct {
     int64_t count, past;
     const int32_t *starts;    /* host, [count + 1] */
     const int32_t *positions; /* of each row */
-    tensor angles;            /* from rotary_fill */
+    tensor angles;            /* from rotary_fill; with no columns, nothing turns */
+
+    /* Unless NULL, some rows are padding. These are the others, and each row's place among those or
+     * NO_ROW. */
+    const int32_t *real_rows, *real_places;
+    int64_t real_count;
 } sequences;
 
 typedef struct {

@@ -20,7 +20,14 @@ typedef struct {
 } context;
 
 /* The places in a block that draw random numbers. Their values are part of the numerics. */
-typedef enum { SITE_JITTER, SITE_NOISE } random_site;
+typedef enum {
+    SITE_JITTER,
+    SITE_NOISE,
+    SITE_PROBABILITIES,
+    SITE_AFTER_ATTENTION,
+    SITE_HIDDEN,
+    SITE_AFTER_FEED,
+} random_site;
 
 static inline row_keys keys_for(const context *cx, random_site site)
 {
@@ -32,11 +39,24 @@ static inline row_keys keys_for(const context *cx, random_site site)
 #define COMPUTE(cx, op, ...) ((cx)->dev ? (cx)->dev->ops->op((cx)->dev, __VA_ARGS__) : (void)0)
 #define MOVE(cx, op, ...) ((cx)->dev ? (cx)->dev->memory->op((cx)->dev, __VA_ARGS__) : (void)0)
 
-/* Adds one share to the sinks of a product's weights and biases. */
+/* Adds one share to the sinks of a product's weights and biases. With `fills`, those of the weights
+ * are plain and unwritten, and get only this share. */
+static inline void put_gradients(const context *cx, matrices w, picked_rows dy, picked_rows x,
+                                 bool fills)
+{
+    COMPUTE(cx, linear_gradient, w, dy, x, (gradient_carry){.overwrite = fills});
+    if (w.biases) COMPUTE(cx, bias_gradient, w, dy);
+}
+
 static inline void add_gradients(const context *cx, matrices w, picked_rows dy, picked_rows x)
 {
-    COMPUTE(cx, linear_gradient, w, dy, x, WHOLE_SHARE);
-    if (w.biases) COMPUTE(cx, bias_gradient, w, dy);
+    put_gradients(cx, w, dy, x, false);
+}
+
+/* In place. It draws the same factors each time, and so is its own backward pass. */
+static inline void drop_out(const context *cx, tensor x, float rate, row_keys keys)
+{
+    if (rate != 0) COMPUTE(cx, disturb, DISTURB_DROP, x, x, rate, keys);
 }
 
 static inline float *take_floats(arena *a, int64_t count)

@@ -25,7 +25,8 @@ void experts_forward(const context *cx, const experts_params *p, expert_rows row
     const size_t mark = cx->work->used;
     const tensor hidden = take_tensor(cx->work, rows.count, width);
     COMPUTE(cx, activate, p->activation, hidden, saved->pre, rows.gate); /* [R,F] */
-    COMPUTE(cx, linear, y, all_rows(hidden), down, skip);                /* [R,D] */
+    drop_out(cx, hidden, p->dropout, rows.keys);
+    COMPUTE(cx, linear, y, all_rows(hidden), down, skip); /* [R,D] */
     cx->work->used = mark;
 }
 
@@ -38,13 +39,6 @@ static void gate_through_bias(const context *cx, const experts_params *p, expert
     COMPUTE(cx, scale, dgate, along, 1, dgate);
 }
 
-static void weight_gradients(const context *cx, const experts_params *p, matrices w, picked_rows dy,
-                             picked_rows x)
-{
-    COMPUTE(cx, linear_gradient, w, dy, x, (gradient_carry){.overwrite = p->fills_sinks});
-    if (w.biases) COMPUTE(cx, bias_gradient, w, dy);
-}
-
 void experts_backward(const context *cx, const experts_params *p, const experts_saved *saved,
                       picked_rows dy, tensor dx, float *dgate)
 {
@@ -54,13 +48,15 @@ void experts_backward(const context *cx, const experts_params *p, const experts_
     const tensor dpre = take_tensor(cx->work, rows.count, saved->pre.cols);
 
     COMPUTE(cx, linear_backward, hidden, dy, down_of(p, rows.spans, rows.gate));
+    drop_out(cx, hidden, p->dropout, rows.keys);
     COMPUTE(cx, activate_backward, p->activation, dpre, dgate, hidden, saved->pre, rows.gate);
+    drop_out(cx, hidden, p->dropout, rows.keys); /* now the forward value */
     if (dgate && p->down_bias) gate_through_bias(cx, p, rows, dy, tensor_at(dgate, rows.count, 1));
     const int64_t shares = p->fills_sinks ? 1 : rows.sources;
     for (int64_t share = 0; share < shares; share++) {
         const row_span *spans = shares > 1 ? rows.segments + share * p->count : rows.spans;
-        weight_gradients(cx, p, down_of(p, spans, rows.gate), dy, all_rows(hidden));
-        weight_gradients(cx, p, up_of(p, spans), all_rows(dpre), rows.x);
+        put_gradients(cx, down_of(p, spans, rows.gate), dy, all_rows(hidden), p->fills_sinks);
+        put_gradients(cx, up_of(p, spans), all_rows(dpre), rows.x, p->fills_sinks);
     }
     COMPUTE(cx, linear_backward, dx, all_rows(dpre), up_of(p, rows.spans));
     cx->work->used = mark;

@@ -9,7 +9,8 @@ typedef struct {
     const weight *up;   /* [count], or for SwiGLU [count][2]: what goes through SiLU comes first */
     const weight *down; /* [count] */
     const weight *up_bias, *down_bias; /* likewise, or NULL */
-    bool fills_sinks; /* those of `up` and `down` are plain and unwritten, and get only this pass */
+    bool fills_sinks;                  /* as for put_gradients */
+    float dropout;                     /* of the hidden values */
 } experts_params;
 
 /* The rows that the experts take. */
@@ -21,6 +22,7 @@ typedef struct {
     /* Host, [sources][experts]: those of each micro-batch, which make a share of their own. */
     int sources;
     const row_span *segments;
+    row_keys keys; /* for dropout */
 } expert_rows;
 
 typedef struct {

@@ -5,10 +5,10 @@
  * not be small; its logits should not be large. */
 enum { CHUNK_LOGITS = 16 << 20, FEWEST_TOKENS = 128, MOST_TOKENS = 1024 };
 
-void loss_forward(const context *cx, const weight *head, bool learns, scored_rows rows, float scale,
-                  float *losses, tensor dx)
+void loss_forward(const context *cx, matrices head, bool learns, scored_rows rows, float scale,
+                  row_scores scores, tensor dx)
 {
-    const int64_t vocab = head->value.rows;
+    const int64_t vocab = head.weights->value.rows;
     const int64_t chunk = clamp_i64(CHUNK_LOGITS / vocab, FEWEST_TOKENS, MOST_TOKENS);
     const size_t mark = cx->work->used;
     const tensor room = take_tensor(cx->work, min_i64(chunk, rows.count), vocab);
@@ -23,16 +23,16 @@ void loss_forward(const context *cx, const weight *head, bool learns, scored_row
         const picked_rows inputs = rows.x.index ? (picked_rows){rows.x.from, rows.x.index + first}
                                                 : all_rows(tensor_rows(rows.x.from, first, count));
         const tensor logits = tensor_rows(room, 0, count);
-        COMPUTE(cx, linear, logits, inputs, one_matrix(head, 1), NO_TENSOR); /* [C,V] */
-        COMPUTE(cx, cross_entropy, losses + first, logits, rows.targets + first, scale);
+        COMPUTE(cx, linear, logits, inputs, head, NO_TENSOR); /* [C,V] */
+        COMPUTE(cx, cross_entropy, scores.losses + first, scores.hits ? scores.hits + first : NULL,
+                logits, rows.targets + first, scale);
         if (!dx.data) continue;
 
         carry.resume = i > 0;
         carry.hold = i + 1 < chunks;
-        COMPUTE(cx, linear_backward, tensor_rows(dx, first, count), all_rows(logits),
-                one_matrix(head, 1));
-        if (learns)
-            COMPUTE(cx, linear_gradient, one_matrix(head, 1), all_rows(logits), inputs, carry);
+        COMPUTE(cx, linear_backward, tensor_rows(dx, first, count), all_rows(logits), head);
+        if (learns) COMPUTE(cx, linear_gradient, head, all_rows(logits), inputs, carry);
+        if (head.biases) COMPUTE(cx, bias_gradient, head, all_rows(logits));
     }
     cx->work->used = mark;
 }

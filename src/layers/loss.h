@@ -11,7 +11,14 @@ typedef struct {
     const int32_t *targets;
 } scored_rows;
 
-/* Writes each one's loss. Unless `dx` is none, also sends `scale` times the gradient of their sum
- * to `dx` and, if it `learns`, to the head's sink. */
-void loss_forward(const context *cx, const weight *head, bool learns, scored_rows rows, float scale,
-                  float *losses, tensor dx);
+/* For each of those rows. */
+typedef struct {
+    float *losses;
+    int32_t *hits; /* whether the target is the likeliest; or NULL */
+} row_scores;
+
+/* Writes the scores. Unless `dx` is none, also sends `scale` times the gradient of the losses' sum
+ * to `dx`, to the sink of the head's bias if it has one and, if it `learns`, to that of its matrix.
+ */
+void loss_forward(const context *cx, matrices head, bool learns, scored_rows rows, float scale,
+                  row_scores scores, tensor dx);

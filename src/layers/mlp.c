@@ -4,7 +4,7 @@
 void mlp_forward(const context *cx, const mlp_params *p, tensor x, tensor skip, tensor y,
                  mlp_saved *saved)
 {
-    expert_rows rows = {x.rows, all_rows(x), .sources = 1};
+    expert_rows rows = {x.rows, all_rows(x), .sources = 1, .keys = keys_for(cx, SITE_HIDDEN)};
     if (p->gate.matrix) {
         router_forward(cx, &p->gate, 1, (scoring){.sigmoid = true, .scale = 1},
                        &(router_training){0}, x, NULL, &saved->gate);

@@ -45,6 +45,14 @@ void moe_route(const context *cx, const moe_spec *spec, const moe_params *p, ten
                    saved->load.counts + COUNT_ROWS * spec->experts);
 }
 
+/* A row's key travels with it, as the bits of a few floats. */
+static row_keys dispatch_keys(const context *cx, const dispatch *d, const routing *r)
+{
+    const tensor home = take_tensor(cx->keep, d->home_rows, sizeof(random_key) / sizeof(float));
+    COMPUTE(cx, choice_keys, (void *)home.data, r, keys_for(cx, SITE_HIDDEN));
+    return (row_keys){.made = (void *)dispatch_rows(cx, d, home, cx->keep).data};
+}
+
 void moe_apply(const context *cx, const moe_spec *spec, const moe_params *p, tensor skip, tensor y,
                moe_saved *saved)
 {
@@ -54,6 +62,7 @@ void moe_apply(const context *cx, const moe_spec *spec, const moe_params *p, ten
     expert_rows rows = {d->away_rows, .spans = d->away, d->team.size, d->segments};
     rows.x = dispatch_tokens(cx, d, saved->router.x, cx->keep);
     rows.gate = dispatch_rows(cx, d, tensor_at(r->row_gate, d->home_rows, 1), cx->keep).data;
+    if (p->experts.dropout != 0) rows.keys = dispatch_keys(cx, d, r);
 
     const size_t mark = cx->work->used;
     const tensor results = y.data ? take_tensor(cx->work, rows.count, y.cols) : NO_TENSOR;

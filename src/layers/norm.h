@@ -1,16 +1,21 @@
-/* RMSNorm, over whole rows or, with a narrower gain, over each of their heads. */
+/* LayerNorm, and RMSNorm over whole rows or, with a narrower gain, over each of their heads. */
 #pragma once
 
 #include "layers/context.h"
 
 typedef struct {
+    const weight *gain;
+    const weight *bias; /* NULL for RMSNorm */
+    float eps;
+} norm_params;
+
+typedef struct {
     tensor x;
-    float *scale;
+    float *stats;
 } norm_saved;
 
-void norm_forward(const context *cx, float eps, const weight *gain, tensor x, tensor y,
-                  norm_saved *saved);
+void norm_forward(const context *cx, norm_params p, tensor x, tensor y, norm_saved *saved);
 
-/* dx includes `skip`, the gradient that came round the residual branch, which may be none. */
-void norm_backward(const context *cx, const weight *gain, const norm_saved *saved, tensor dy,
+/* dx includes `skip`, the gradient that came round the residual branch: none, or even dx itself. */
+void norm_backward(const context *cx, norm_params p, const norm_saved *saved, tensor dy,
                    tensor skip, tensor dx);

@@ -1,6 +1,7 @@
-/* The table of angles behind rotary positions. */
+/* The tables of angles behind rotary and sine positions. */
 #include "layers/rotary.h"
 
+#include "base/integer.h"
 #include "base/pinned_math.h"
 
 static float slowed(float frequency, const rope_spec *spec)
@@ -36,5 +37,26 @@ void rotary_fill(device *dev, tensor angles, const rope_spec *spec)
         }
         dev->memory->upload(dev, tensor_row(angles, position), row,
                             (size_t)angles.cols * sizeof *row);
+    }
+}
+
+void sine_fill(device *dev, tensor table)
+{
+    enum { PIECE = 1024 };
+    float frequency[PIECE / 2], piece[PIECE];
+    for (int64_t col = 0; col < table.cols; col += PIECE) {
+        const int64_t count = min_i64(PIECE, table.cols - col);
+        for (int64_t i = 0; i < count; i += 2)
+            frequency[i / 2] = (float)pinned_pow(1e4, -(double)(col + i) / (double)table.cols);
+        for (int64_t position = 0; position < table.rows; position++) {
+            for (int64_t i = 0; i < count; i += 2) {
+                double sine, cosine;
+                pinned_sincos((float)position * frequency[i / 2], &sine, &cosine);
+                piece[i] = (float)sine;
+                piece[i + 1] = (float)cosine;
+            }
+            dev->memory->upload(dev, tensor_row(table, position) + col, piece,
+                                (size_t)count * sizeof *piece);
+        }
     }
 }

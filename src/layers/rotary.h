@@ -1,4 +1,4 @@
-/* The table of angles behind rotary positions. */
+/* The tables of angles behind rotary and sine positions. */
 #pragma once
 
 #include "compute/device.h"
@@ -25,5 +25,15 @@ static inline int64_t rotary_cols(const rope_spec *spec)
     return spec->width + spec->width % 2;
 }
 
+/* That of an encoder, which turns whole heads. */
+static inline rope_spec plain_rope(int64_t head_dim)
+{
+    return (rope_spec){1e4, head_dim};
+}
+
 /* Fills `angles` [positions, rotary_cols], on the device, for the `rotate` operation. */
 void rotary_fill(device *dev, tensor angles, const rope_spec *spec);
+
+/* Fills `table` [positions, width] with what is added to the tokens: a sine and a cosine in turn.
+ */
+void sine_fill(device *dev, tensor table);

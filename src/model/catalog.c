@@ -2,143 +2,185 @@
 #include "model/catalog.h"
 
 #include <fnmatch.h>
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 
 enum { MAX_TENSORS = 1 << 22 };
 
-static bool is_expert(tensor_role role)
-{
-    return role >= ROLE_EXPERT_GATE && role <= ROLE_EXPERT_DOWN;
-}
+/* Each gives an entry with no elements if there is no such tensor. */
 
-static bool is_in_block(tensor_role role)
+static catalog_entry end_entry(const model_spec *s, tensor_role role)
 {
-    return role > ROLE_EMBEDDING && role < ROLE_FINAL_NORM;
-}
-
-/* It has no elements if the model, or that kind of block, has no such tensor. */
-static catalog_entry entry_for(const model_spec *s, tensor_role role, bool routed)
-{
-    const int64_t width = s->width, head = s->attention.head_dim;
-    const int64_t queries = s->attention.heads * head, keys = s->attention.kv_heads * head;
-    const int64_t normed = s->qk_norm != QK_NORM_NONE, whole = s->qk_norm == QK_NORM_ALL_HEADS;
-    const int64_t dense = routed ? 0 : s->mlp_hidden, shared = routed ? s->shared_hidden : 0;
-    const int64_t experts = routed ? s->moe.experts : 0, hidden = routed ? s->moe.hidden : 0;
+    const bool images = is_classifier(s);
+    const int64_t width = s->width, learned = s->encoders.at->positions.kind == POSITIONS_LEARNED;
     const int64_t shapes[ROLE_COUNT][2] = {
-        [ROLE_EMBEDDING] = {s->vocab, width},
+        [ROLE_EMBEDDING] = {images ? width : s->vocab, images ? patch_size(&s->image) : width},
+        [ROLE_EMBEDDING_BIAS] = {images, width},
+        [ROLE_CLASS_TOKEN] = {s->image.class_token, width},
+        [ROLE_POSITIONS] = {learned ? image_tokens(&s->image) : 0, width},
+        [ROLE_FINAL_NORM] = {1, width},
+        [ROLE_FINAL_NORM_BIAS] = {images, width},
+        [ROLE_HEAD] = {s->tied ? 0 : s->vocab, width},
+        [ROLE_HEAD_BIAS] = {images, s->vocab},
+    };
+    return (catalog_entry){role, -1, -1, false, shapes[role][0], shapes[role][1]};
+}
+
+static catalog_entry block_entry(const model_spec *s, const layer_spec *l, tensor_role role)
+{
+    const int64_t width = l->width, head = l->attention.head_dim;
+    const int64_t queries = l->attention.heads * head, all_keys = l->attention.kv_heads * head;
+    const int64_t keys = l->joined_qkv ? 0 : all_keys, first = queries + 2 * (all_keys - keys);
+    const int64_t normed = l->qk_norm != QK_NORM_NONE, whole = l->qk_norm == QK_NORM_ALL_HEADS;
+    const int64_t dense = l->mlp_hidden, shared = l->shared_hidden, ups = up_parts(l) - 1;
+    const int64_t experts = l->moe.experts, hidden = l->moe.hidden;
+    const int64_t shapes[ROLE_COUNT][2] = {
         [ROLE_ATTENTION_NORM] = {1, width},
-        [ROLE_QUERY] = {queries, width},
+        [ROLE_ATTENTION_NORM_BIAS] = {l->layer_norm, width},
+        [ROLE_QUERY] = {first, width},
         [ROLE_KEY] = {keys, width},
         [ROLE_VALUE] = {keys, width},
-        [ROLE_QUERY_BIAS] = {s->qkv_bias, queries},
-        [ROLE_KEY_BIAS] = {s->qkv_bias, keys},
-        [ROLE_VALUE_BIAS] = {s->qkv_bias, keys},
+        [ROLE_QUERY_BIAS] = {l->qkv_bias, first},
+        [ROLE_KEY_BIAS] = {l->qkv_bias, keys},
+        [ROLE_VALUE_BIAS] = {l->qkv_bias, keys},
         [ROLE_QUERY_NORM] = {normed, whole ? queries : head},
         [ROLE_KEY_NORM] = {normed, whole ? keys : head},
         [ROLE_ATTENTION_OUT] = {width, queries},
-        [ROLE_ATTENTION_OUT_BIAS] = {s->out_bias, width},
+        [ROLE_ATTENTION_OUT_BIAS] = {l->out_bias, width},
         [ROLE_MLP_NORM] = {1, width},
+        [ROLE_MLP_NORM_BIAS] = {l->layer_norm, width},
+        [ROLE_CLOSING_NORM] = {l->closing_norm, width},
+        [ROLE_CLOSING_NORM_BIAS] = {l->closing_norm, width},
         [ROLE_MLP_GATE] = {dense, width},
-        [ROLE_MLP_UP] = {dense, width},
+        [ROLE_MLP_UP] = {ups * dense, width},
         [ROLE_MLP_DOWN] = {width, dense},
-        [ROLE_MLP_GATE_BIAS] = {s->mlp_bias, dense},
-        [ROLE_MLP_UP_BIAS] = {s->mlp_bias, dense},
-        [ROLE_MLP_DOWN_BIAS] = {s->mlp_bias && dense, width},
+        [ROLE_MLP_GATE_BIAS] = {l->mlp_bias, dense},
+        [ROLE_MLP_UP_BIAS] = {l->mlp_bias, ups * dense},
+        [ROLE_MLP_DOWN_BIAS] = {l->mlp_bias && dense, width},
         [ROLE_SHARED_GATE] = {shared, width},
         [ROLE_SHARED_UP] = {shared, width},
         [ROLE_SHARED_DOWN] = {width, shared},
-        [ROLE_SHARED_ROUTER] = {s->shared_gated && shared, width},
+        [ROLE_SHARED_ROUTER] = {l->shared_gated && shared, width},
         [ROLE_ROUTER] = {experts, width},
         [ROLE_SELECTION_BIAS] = {s->family->sigmoid, experts},
         [ROLE_EXPERT_GATE] = {hidden, width},
-        [ROLE_EXPERT_UP] = {hidden, width},
+        [ROLE_EXPERT_UP] = {ups * hidden, width},
         [ROLE_EXPERT_DOWN] = {width, hidden},
-        [ROLE_FINAL_NORM] = {1, width},
-        [ROLE_HEAD] = {s->tied ? 0 : s->vocab, width},
+        [ROLE_EXPERT_GATE_BIAS] = {l->mlp_bias, hidden},
+        [ROLE_EXPERT_DOWN_BIAS] = {l->mlp_bias && hidden, width},
     };
     return (catalog_entry){role, -1, -1, false, shapes[role][0], shapes[role][1]};
 }
 
 entry_kind kind_of(const catalog_entry *entry)
 {
-    static const entry_kind kinds[ROLE_COUNT] = {
-        [ROLE_ATTENTION_NORM] = KIND_GAIN,     [ROLE_QUERY_NORM] = KIND_GAIN,
-        [ROLE_KEY_NORM] = KIND_GAIN,           [ROLE_MLP_NORM] = KIND_GAIN,
-        [ROLE_FINAL_NORM] = KIND_GAIN,         [ROLE_QUERY_BIAS] = KIND_BIAS,
-        [ROLE_KEY_BIAS] = KIND_BIAS,           [ROLE_VALUE_BIAS] = KIND_BIAS,
-        [ROLE_ATTENTION_OUT_BIAS] = KIND_BIAS, [ROLE_MLP_GATE_BIAS] = KIND_BIAS,
-        [ROLE_MLP_UP_BIAS] = KIND_BIAS,        [ROLE_MLP_DOWN_BIAS] = KIND_BIAS,
-        [ROLE_SELECTION_BIAS] = KIND_BIAS};
-    return kinds[entry->role];
+    switch (entry->role) {
+    case ROLE_ATTENTION_NORM:
+    case ROLE_QUERY_NORM:
+    case ROLE_KEY_NORM:
+    case ROLE_MLP_NORM:
+    case ROLE_CLOSING_NORM:
+    case ROLE_FINAL_NORM: return KIND_GAIN;
+    case ROLE_EMBEDDING_BIAS:
+    case ROLE_CLASS_TOKEN:
+    case ROLE_ATTENTION_NORM_BIAS:
+    case ROLE_QUERY_BIAS:
+    case ROLE_KEY_BIAS:
+    case ROLE_VALUE_BIAS:
+    case ROLE_ATTENTION_OUT_BIAS:
+    case ROLE_MLP_NORM_BIAS:
+    case ROLE_CLOSING_NORM_BIAS:
+    case ROLE_MLP_GATE_BIAS:
+    case ROLE_MLP_UP_BIAS:
+    case ROLE_MLP_DOWN_BIAS:
+    case ROLE_SELECTION_BIAS:
+    case ROLE_EXPERT_GATE_BIAS:
+    case ROLE_EXPERT_DOWN_BIAS:
+    case ROLE_FINAL_NORM_BIAS:
+    case ROLE_HEAD_BIAS: return KIND_BIAS;
+    default: return KIND_MATRIX;
+    }
+}
+
+/* How far apart two experts' entries of a role lie. */
+static int64_t expert_stride(const catalog *c, tensor_role role, int64_t layer)
+{
+    const bool takes_turns = role == ROLE_EXPERT_GATE || role == ROLE_EXPERT_UP;
+    return takes_turns && c->role_at[layer][ROLE_EXPERT_UP] >= 0 ? 2 : 1;
 }
 
 int64_t catalog_index(const catalog *c, tensor_role role, int64_t layer, int64_t expert)
 {
-    if (role == ROLE_EMBEDDING || (role == ROLE_HEAD && c->spec.tied)) return 0;
-    if (!is_in_block(role)) return c->block_starts[c->spec.layers] + (role == ROLE_HEAD);
-    const int64_t at = c->role_at[layer_is_routed(&c->spec, layer)][role];
-    return at < 0 ? -1 : c->block_starts[layer] + at + expert * (role == ROLE_EXPERT_DOWN ? 1 : 2);
+    if (role == ROLE_HEAD && c->spec.tied) return 0;
+    const int64_t at = c->role_at[is_in_block(role) ? layer : c->spec.layers][role];
+    return at < 0 || !is_of_experts(role) ? at : at + expert * expert_stride(c, role, layer);
 }
 
-/* Returns the count of its entries. */
-static int64_t lay_out_block(int64_t *role_at, const model_spec *spec, bool routed)
+static catalog_entry entry_at(const model_spec *spec, tensor_role role, int64_t layer)
 {
-    int64_t count = 0;
-    for (tensor_role role = ROLE_ATTENTION_NORM; is_in_block(role); role++) {
-        const catalog_entry entry = entry_for(spec, role, routed);
-        role_at[role] = entry_size(&entry) ? count++ : -1;
-    }
-    if (!routed || spec->moe.experts == 0) return count;
-    role_at[ROLE_EXPERT_DOWN] = role_at[ROLE_EXPERT_GATE] + 2 * spec->moe.experts;
-    return role_at[ROLE_EXPERT_DOWN] + spec->moe.experts;
+    if (!is_in_block(role)) return end_entry(spec, role);
+    const layer_spec l = layer_at(spec, layer);
+    catalog_entry entry = block_entry(spec, &l, role);
+    entry.layer = (int32_t)layer;
+    return entry;
 }
 
-static void add_role(catalog *c, tensor_role role, int32_t layer)
+static int64_t copies_of(const model_spec *spec, tensor_role role)
 {
-    catalog_entry entry = entry_for(&c->spec, role, layer >= 0 && layer_is_routed(&c->spec, layer));
-    const int64_t copies = is_expert(role) ? c->spec.moe.experts : 1;
-    entry.layer = layer;
-    for (int32_t expert = 0; entry_size(&entry) && expert < copies; expert++) {
-        if (is_expert(role)) entry.expert = expert;
-        c->entries[catalog_index(c, role, layer, expert)] = entry;
+    return is_of_experts(role) ? spec->moe.experts : 1;
+}
+
+/* Numbers the roles from `first` up to `end`, or with entries to fill, fills those. */
+static void lay_out_roles(catalog *c, tensor_role first, tensor_role end, int64_t layer)
+{
+    for (tensor_role role = first; role < end; role++) {
+        catalog_entry entry = entry_at(&c->spec, role, layer);
+        const int64_t copies = entry_size(&entry) ? copies_of(&c->spec, role) : 0;
+        for (int32_t expert = 0; c->entries && expert < copies; expert++) {
+            if (is_of_experts(role)) entry.expert = expert;
+            c->entries[catalog_index(c, role, layer, expert)] = entry;
+        }
+        if (c->entries) continue;
+        const int64_t at = role == ROLE_EXPERT_UP ? c->count - copies + 1 : c->count;
+        c->role_at[layer][role] = copies ? (int32_t)min_i64(at, MAX_TENSORS) : -1;
+        c->count += copies;
     }
+}
+
+static void lay_out(catalog *c)
+{
+    lay_out_roles(c, ROLE_EMBEDDING, ROLE_ATTENTION_NORM, c->spec.layers);
+    for (int64_t layer = 0; layer < c->spec.layers; layer++)
+        lay_out_roles(c, ROLE_ATTENTION_NORM, ROLE_FINAL_NORM, layer);
+    lay_out_roles(c, ROLE_FINAL_NORM, ROLE_COUNT, c->spec.layers);
 }
 
 moiety_status catalog_init(catalog *c, const model_spec *spec, moiety_error *err)
 {
-    *c = (catalog){*spec, .block_starts = calloc((size_t)spec->layers + 1, sizeof(int64_t))};
-    if (!c->block_starts) return FAIL_MEMORY(err);
-    const int64_t sizes[] = {lay_out_block(c->role_at[0], spec, false),
-                             lay_out_block(c->role_at[1], spec, true)};
-    c->block_starts[0] = 1;
-    for (int64_t layer = 0; layer < spec->layers; layer++)
-        c->block_starts[layer + 1] = c->block_starts[layer] + sizes[layer_is_routed(spec, layer)];
-    c->count = c->block_starts[spec->layers] + (spec->tied ? 1 : 2);
+    *c = (catalog){*spec, .role_at = calloc((size_t)spec->layers + 1, sizeof *c->role_at)};
+    if (!c->role_at) return FAIL_MEMORY(err);
+    lay_out(c);
     if (c->count > MAX_TENSORS)
-        return REFUSE(
-            err, "the model has %lld tensors, and the limit is %d; lower num_hidden_layers or %s",
-            (long long)c->count, MAX_TENSORS, spec->family->count_key);
-    c->entries = malloc((size_t)c->count * sizeof *c->entries);
+        return REFUSE(err, "the model has %lld tensors, and the limit is %d; lower %s or %s",
+                      (long long)c->count, MAX_TENSORS,
+                      is_classifier(spec) ? "num_layers" : "num_hidden_layers",
+                      spec->family->count_key);
+    c->entries = malloc((size_t)(c->count + 1) * sizeof *c->entries);
     if (!c->entries) return FAIL_MEMORY(err);
-    for (tensor_role role = 0; role < ROLE_COUNT; role++) {
-        if (!is_in_block(role)) add_role(c, role, -1);
-        for (int32_t layer = 0; is_in_block(role) && layer < spec->layers; layer++)
-            add_role(c, role, layer);
-    }
+    lay_out(c);
     return MOIETY_OK;
 }
 
 void catalog_free(catalog *c)
 {
     free(c->entries);
-    free(c->block_starts);
+    free(c->role_at);
     *c = (catalog){0};
 }
 
 static moiety_status refuse_glob(const catalog *c, const char *glob, moiety_error *err)
 {
-    const int64_t last = c->spec.layers - 1;
     error_set(err, "'%s' matches no tensor; ", glob);
     if (c->spec.tied && fnmatch(glob, family_name(c->spec.family, ROLE_HEAD), 0) == 0)
         error_append(err, "the head is tied to the embedding, so name %s", catalog_name(c, 0).text);
@@ -146,7 +188,7 @@ static moiety_status refuse_glob(const catalog *c, const char *glob, moiety_erro
         error_append(err, "a glob must match the whole of a name, such as %s, %s or %s",
                      catalog_name(c, 0).text,
                      catalog_name(c, catalog_index(c, ROLE_QUERY, 0, 0)).text,
-                     catalog_name(c, c->block_starts[last + 1] - 1).text);
+                     catalog_name(c, catalog_index(c, ROLE_FINAL_NORM, 0, 0) - 1).text);
     return MOIETY_BAD_INPUT;
 }
 
@@ -176,9 +218,9 @@ range catalog_stack(const catalog *c, int64_t index)
 {
     const catalog_entry *entry = &c->entries[index];
     if (entry->expert < 0) return (range){index, 1};
-    const bool down = entry->role == ROLE_EXPERT_DOWN;
-    return (range){catalog_index(c, down ? ROLE_EXPERT_DOWN : ROLE_EXPERT_GATE, entry->layer, 0),
-                   (down ? 1 : 2) * c->spec.moe.experts};
+    const tensor_role role = entry->role == ROLE_EXPERT_UP ? ROLE_EXPERT_GATE : entry->role;
+    return (range){catalog_index(c, role, entry->layer, 0),
+                   expert_stride(c, role, entry->layer) * c->spec.moe.experts};
 }
 
 tensor_name entry_name_from(const char *pattern, const catalog_entry *entry)
@@ -202,17 +244,27 @@ tensor_name catalog_name(const catalog *c, int64_t index)
     return entry_name_from(family_name(c->spec.family, entry->role), entry);
 }
 
+/* A classifier's are those of xFormers' draws, some of which are uniform. */
+double start_deviation(const catalog *c, const catalog_entry *entry)
+{
+    if (!is_classifier(&c->spec) || entry->role == ROLE_POSITIONS) return c->spec.init_deviation;
+    const double inputs = (double)entry->cols;
+    const double gain = entry->layer < 0 ? 0 : encoder_with(&c->spec, entry->layer)->start_gain;
+    if (entry->role == ROLE_QUERY) return sqrt(0.5 / inputs);
+    if (gain == 0 || entry->role == ROLE_ROUTER) return sqrt(1 / (3 * inputs));
+    return gain * sqrt(2 / (inputs + (double)entry->rows));
+}
+
 double count_parameters(const model_spec *spec, bool active)
 {
-    const int64_t routed = routed_layers(spec), blocks[] = {spec->layers - routed, routed};
     double total = 0;
     for (tensor_role role = 0; role < ROLE_COUNT; role++) {
-        for (int kind = 0; kind <= is_in_block(role) && role != ROLE_SELECTION_BIAS; kind++) {
-            const catalog_entry entry = entry_for(spec, role, kind);
-            double count = (double)entry_size(&entry);
-            if (is_in_block(role)) count *= (double)blocks[kind];
-            if (is_expert(role)) count *= (double)(active ? spec->moe.top_k : spec->moe.experts);
-            total += count;
+        const int64_t copies =
+            active && is_of_experts(role) ? spec->moe.top_k : copies_of(spec, role);
+        const int64_t layers = is_in_block(role) ? spec->layers : 1;
+        for (int64_t layer = 0; role != ROLE_SELECTION_BIAS && layer < layers; layer++) {
+            const catalog_entry entry = entry_at(spec, role, layer);
+            total += (double)entry.rows * (double)entry.cols * (double)copies;
         }
     }
     return total;

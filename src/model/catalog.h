@@ -17,8 +17,8 @@ typedef struct {
     model_spec spec;
     catalog_entry *entries;
     int64_t count;
-    int64_t *block_starts;          /* [layers + 1] */
-    int64_t role_at[2][ROLE_COUNT]; /* from the start of a dense and of a routed block, or -1 */
+    /* For each layer, and then for what is in none: the first entry that has each role, or -1. */
+    int32_t (*role_at)[ROLE_COUNT];
 } catalog;
 
 /* Free it even after a failure. */
@@ -31,12 +31,28 @@ moiety_status catalog_freeze(catalog *c, const text_list *globs, moiety_error *e
 
 /* The index of a tensor, or -1 if there is none. Pass 0 for a layer or an expert that the role does
  * not have. A tied head is the embedding. Roles that follow each other are neighbours, except that
- * each expert's gate and up are, expert after expert, and then come all the downs. */
+ * each of the experts' roles has all experts in a run, and that gates and ups take turns in one. */
 int64_t catalog_index(const catalog *c, tensor_role role, int64_t layer, int64_t expert);
 
 static inline int64_t entry_size(const catalog_entry *entry)
 {
     return entry->rows * entry->cols;
+}
+
+/* Which stage has a tensor that is in no block: the first, or else the last. */
+static inline bool is_in_front(tensor_role role)
+{
+    return role < ROLE_ATTENTION_NORM;
+}
+
+static inline bool is_in_block(tensor_role role)
+{
+    return role >= ROLE_ATTENTION_NORM && role < ROLE_FINAL_NORM;
+}
+
+static inline bool is_of_experts(tensor_role role)
+{
+    return role >= ROLE_EXPERT_GATE && role < ROLE_FINAL_NORM;
 }
 
 typedef enum { KIND_MATRIX, KIND_GAIN, KIND_BIAS } entry_kind;
@@ -72,6 +88,9 @@ typedef struct {
 /* Fills one of the family's patterns. */
 tensor_name entry_name_from(const char *pattern, const catalog_entry *entry);
 tensor_name catalog_name(const catalog *c, int64_t index); /* of the saved tensor */
+
+/* Of a matrix's normal starting values. */
+double start_deviation(const catalog *c, const catalog_entry *entry);
 
 /* Without building the list. With `active`, only the experts that one token uses count. */
 double count_parameters(const model_spec *spec, bool active);

@@ -134,6 +134,39 @@ static const family families[] = {
 };
 /* clang-format on */
 
+/* As in the state dict of moiety.torch.Stack. */
+const family classifier_family = {
+    "moiety_stack", .count_key = "number_of_experts", .saves_stacked = true,
+    .names = {
+        [ROLE_EMBEDDING] = "layers.0.patches.weight",
+        [ROLE_EMBEDDING_BIAS] = "layers.0.patches.bias",
+        [ROLE_CLASS_TOKEN] = "layers.0.positions.class_token",
+        [ROLE_POSITIONS] = "layers.0.positions.weight",
+        [ROLE_ATTENTION_NORM] = "layers.#.attention_norm.weight",
+        [ROLE_ATTENTION_NORM_BIAS] = "layers.#.attention_norm.bias",
+        [ROLE_QUERY] = "layers.#.attention.qkv.weight",
+        [ROLE_QUERY_BIAS] = "layers.#.attention.qkv.bias",
+        [ROLE_ATTENTION_OUT] = "layers.#.attention.out.weight",
+        [ROLE_ATTENTION_OUT_BIAS] = "layers.#.attention.out.bias",
+        [ROLE_MLP_NORM] = "layers.#.mlp_norm.weight",
+        [ROLE_MLP_NORM_BIAS] = "layers.#.mlp_norm.bias",
+        [ROLE_CLOSING_NORM] = "layers.#.final_norm.weight",
+        [ROLE_CLOSING_NORM_BIAS] = "layers.#.final_norm.bias",
+        [ROLE_MLP_GATE] = "layers.#.mlp.up.weight",
+        [ROLE_MLP_DOWN] = "layers.#.mlp.down.weight",
+        [ROLE_MLP_GATE_BIAS] = "layers.#.mlp.up.bias",
+        [ROLE_MLP_DOWN_BIAS] = "layers.#.mlp.down.bias",
+        [ROLE_ROUTER] = "layers.#.mlp.gate.weight",
+        [ROLE_EXPERT_GATE] = "layers.#.mlp.experts.up_proj",
+        [ROLE_EXPERT_DOWN] = "layers.#.mlp.experts.down_proj",
+        [ROLE_EXPERT_GATE_BIAS] = "layers.#.mlp.experts.up_proj_bias",
+        [ROLE_EXPERT_DOWN_BIAS] = "layers.#.mlp.experts.down_proj_bias",
+        [ROLE_FINAL_NORM] = "norm.weight",
+        [ROLE_FINAL_NORM_BIAS] = "norm.bias",
+        [ROLE_HEAD] = "head.weight",
+        [ROLE_HEAD_BIAS] = "head.bias",
+    }};
+
 const family *family_at(size_t index)
 {
     return index < COUNT_OF(families) ? &families[index] : NULL;
@@ -154,5 +187,6 @@ const char *family_name(const family *f, tensor_role role)
 
 const char *family_stacked_name(const family *f, tensor_role role)
 {
+    if (f == &classifier_family) return NULL;
     return f->stacked_names[role] ? f->stacked_names[role] : usual_stacked_names[role];
 }

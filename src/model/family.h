@@ -6,8 +6,13 @@
 
 /* What a tensor is for. Those that a model has lie in this order, block after block. */
 typedef enum {
-    ROLE_EMBEDDING,
+    ROLE_EMBEDDING, /* of tokens, or of an image's patches */
+    ROLE_EMBEDDING_BIAS,
+    ROLE_CLASS_TOKEN,
+    ROLE_POSITIONS,
+
     ROLE_ATTENTION_NORM,
+    ROLE_ATTENTION_NORM_BIAS,
     ROLE_QUERY,
     ROLE_KEY,
     ROLE_VALUE,
@@ -19,7 +24,11 @@ typedef enum {
     ROLE_ATTENTION_OUT,
     ROLE_ATTENTION_OUT_BIAS,
     ROLE_MLP_NORM,
-    /* A dense block has these, */
+    ROLE_MLP_NORM_BIAS,
+    ROLE_CLOSING_NORM,
+    ROLE_CLOSING_NORM_BIAS,
+    /* A "gate" is what goes through the activation, and only SwiGLU has an "up" beside it.
+     * A dense block has these, */
     ROLE_MLP_GATE,
     ROLE_MLP_UP,
     ROLE_MLP_DOWN,
@@ -36,9 +45,13 @@ typedef enum {
     ROLE_EXPERT_GATE,
     ROLE_EXPERT_UP,
     ROLE_EXPERT_DOWN,
+    ROLE_EXPERT_GATE_BIAS,
+    ROLE_EXPERT_DOWN_BIAS,
 
     ROLE_FINAL_NORM,
+    ROLE_FINAL_NORM_BIAS,
     ROLE_HEAD,
+    ROLE_HEAD_BIAS,
     ROLE_COUNT,
 } tensor_role;
 
@@ -67,6 +80,9 @@ typedef struct {
 /* NULL past the last, or for an unknown type. */
 const family *family_at(size_t index);
 const family *family_named(const char *model_type);
+
+/* Classifiers of images, which transformers does not know. It is not among the others. */
+extern const family classifier_family;
 
 /* In a name, the first # stands for the layer and the second for the expert. The first function
  * gives the saved name. The second gives that in a transformers 5 state_dict, which stacks the

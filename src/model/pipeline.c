@@ -78,8 +78,8 @@ loss_totals pipeline_train(runner *r, const sequence_order *order, range step,
     return over_all_ranks(m, totals);
 }
 
-double pipeline_mean_loss(runner *r, const sequence_order *order, moiety_progress_callback report,
-                          void *user)
+measurement pipeline_measure(runner *r, const sequence_order *order,
+                             moiety_progress_callback report, void *user)
 {
     static const char what[] = "the exchange between pipeline stages, in validation";
     pass *p = r->passes;
@@ -99,5 +99,6 @@ double pipeline_mean_loss(runner *r, const sequence_order *order, moiety_progres
         if (report) report(user, done, targets);
     }
     totals = over_all_ranks(m, totals);
-    return exact_sum_value(&totals.cross_entropy) / (double)targets;
+    return (measurement){exact_sum_value(&totals.cross_entropy) / (double)targets,
+                         (double)totals.hits / (double)targets};
 }

@@ -19,7 +19,12 @@ int64_t pipeline_in_flight(const mesh *m, int64_t rounds);
 loss_totals pipeline_train(runner *r, const sequence_order *order, range step,
                            const objective *goal);
 
-/* The mean cross-entropy over one epoch of the order. Batch sizes do not affect it. `report`, which
- * may be NULL, hears of this rank's tokens. */
-double pipeline_mean_loss(runner *r, const sequence_order *order, moiety_progress_callback report,
-                          void *user);
+typedef struct {
+    double loss;     /* the mean cross-entropy */
+    double accuracy; /* of a classifier */
+} measurement;
+
+/* Over one epoch of the order. Batch sizes do not affect it. `report`, which may be NULL, hears of
+ * this rank's targets. */
+measurement pipeline_measure(runner *r, const sequence_order *order,
+                             moiety_progress_callback report, void *user);

@@ -10,9 +10,9 @@ static int64_t pair_for(const placement *p, const catalog_entry *entry, group *s
     const model_spec *spec = &p->catalog->spec;
     const mesh *m = &p->mesh;
     if (entry->layer < 0) {
-        *savers = mesh_dense_holders(m, entry->role == ROLE_EMBEDDING ? 0 : m->pp - 1);
-        if (entry->role == ROLE_EMBEDDING) return 0;
-        return 1 + spec->layers * (1 + m->ep) + (entry->role == ROLE_HEAD);
+        *savers = mesh_dense_holders(m, is_in_front(entry->role) ? 0 : m->pp - 1);
+        if (is_in_front(entry->role)) return 0;
+        return 1 + spec->layers * (1 + m->ep) + (entry->role >= ROLE_HEAD);
     }
     const int stage = (int)range_part_with(spec->layers, m->pp, entry->layer);
     const int64_t dense = 1 + (int64_t)entry->layer * (1 + m->ep);

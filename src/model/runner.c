@@ -7,16 +7,32 @@ static void take_tables(runner *r)
 {
     const model_spec *spec = &r->stack.net->catalog.spec;
     const int64_t positions = r->limits.cached ? r->limits.cached : r->limits.length;
-    r->stack.angles = take_tensor(&r->tables, positions, rotary_cols(&spec->rope));
+    r->stack.angles =
+        take_tensor(&r->tables, positions, range_end(angle_cols(spec, spec->layers - 1)));
+    if (spec->encoders.at->positions.kind == POSITIONS_SINE)
+        r->stack.sines = take_tensor(&r->tables, positions, spec->width);
     if (r->limits.cached)
         r->stack.caches = take_tensor(&r->tables, spec->layers * positions,
                                       attention_cache_cols(&spec->attention));
 }
 
+static void fill_tables(const stack *s, device *dev)
+{
+    const model_spec *spec = &s->net->catalog.spec;
+    if (s->sines.rows) sine_fill(dev, s->sines);
+    if (!is_classifier(spec)) rotary_fill(dev, s->angles, &spec->rope);
+    for (int64_t i = 0, layer = 0; i < spec->encoders.count;
+         layer += spec->encoders.at[i++].layers) {
+        const range cols = angle_cols(spec, layer);
+        const rope_spec rope = plain_rope(cols.count);
+        rotary_fill(dev, tensor_cols(s->angles, cols.begin, cols.count), &rope);
+    }
+}
+
 static void take_ends(runner *r, pass *p)
 {
     const int64_t tokens = r->limits.sequences * r->limits.length;
-    const int64_t width = r->stack.net->catalog.spec.width;
+    const int64_t width = stream_cols(&r->stack.net->catalog.spec);
     p->cx.work = &r->work;
     p->x = take_tensor(&p->keep, tokens, width);
     if (r->limits.trains) p->d = take_tensor(&p->keep, tokens, width);
@@ -28,7 +44,9 @@ static size_t rehearse(runner *r, bool worst)
 {
     pass *p = r->passes;
     p->cx.plans_for_worst = worst;
-    p->batch.tokens = p->batch.scored = p->x.rows;
+    p->batch.sequences = r->limits.sequences;
+    p->batch.tokens = p->x.rows;
+    p->batch.scored = is_classifier(&r->stack.net->catalog.spec) ? p->batch.sequences : p->x.rows;
     const objective goal = {.step_tokens = p->batch.tokens};
     loss_totals unused = {0};
     if (r->limits.trains) {
@@ -107,7 +125,7 @@ moiety_status runner_allocate(runner *r, device *dev, moiety_error *err)
         take_ends(r, p);
     }
     take_tables(r);
-    rotary_fill(dev, r->stack.angles, &spec->rope);
+    fill_tables(&r->stack, dev);
     return MOIETY_OK;
 }
 

@@ -1,10 +1,11 @@
-/* One micro-batch through this rank's stage of the model: the embedding if it is the first, its
+/* One micro-batch through this rank's stage of the model: the front if it is the first, its
  * blocks, and the head if it is the last. Alone, that is the whole model. */
 #pragma once
 
 #include "data/batch.h"
 #include "layers/balance.h"
 #include "model/block.h"
+#include "model/network.h"
 
 /* What a micro-batch adds to its step's objective. */
 typedef struct {
@@ -18,6 +19,7 @@ typedef struct {
     exact_sum cross_entropy; /* over tokens */
     exact_sum balance, z;    /* each micro-batch's loss times its share of the step's tokens */
     int64_t dropped;         /* choices that found their expert full */
+    int64_t hits;            /* images whose class is the likeliest */
 } loss_totals;
 
 /* A micro-batch on its way. Its memory serves one micro-batch after another. */
@@ -36,8 +38,10 @@ typedef struct {
     int64_t layers;
     block_saved *blocks; /* of this stage */
     float *losses;       /* [tokens] */
+    int32_t *hits;       /* [sequences] */
     sequences sequences;
     const int32_t *ids, *sequence_of; /* of each row, on the device */
+    tensor patches;                   /* likewise, in the place of ids */
 } pass;
 
 /* With room for `count` sequences and `tokens` in all. Free it even after a failure. */
@@ -59,8 +63,9 @@ typedef struct {
     const network *net;
     lender *lender; /* or NULL */
     arena *replay;  /* if set, a block's activations live here, and are made again for backward */
-    tensor angles;
-    tensor caches; /* for each layer in turn, as many rows as `angles` has; or none */
+    tensor angles;  /* as angle_cols lays them out */
+    tensor sines;   /* for sine positions, or none */
+    tensor caches;  /* for each layer in turn, as many rows as `angles` has; or none */
     router_training training;
     random_key key;
     int64_t *loads; /* host, [layers][experts]: training adds each expert's choices here */

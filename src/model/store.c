@@ -1,6 +1,8 @@
 /* One float for each element that a rank keeps of a model. */
 #include "model/store.h"
 
+#include <math.h>
+
 moiety_status store_allocate(store *s, device *dev, const placement *p, extent kept,
                              bool learners_only, moiety_error *err)
 {
@@ -110,6 +112,17 @@ static void clear_row(device *dev, slice part, int64_t row, int64_t cols)
     if (from < to) dev->memory->clear(dev, part.data + from, (size_t)(to - from) * sizeof(float));
 }
 
+/* DeepNorm starts the last third of a joined matrix, which gives the values, at its own gain. */
+static void shrink_values(device *dev, const catalog *c, const catalog_entry *entry, slice part)
+{
+    const double gain = encoder_with(&c->spec, entry->layer)->start_gain;
+    const int64_t third = entry_size(entry) / 3;
+    const range mine = range_overlap((range){part.begin, part.count}, (range){2 * third, third});
+    if (gain == 0 || mine.count == 0) return;
+    const tensor values = tensor_at(part.data + (mine.begin - part.begin), 1, mine.count);
+    dev->ops->scale(dev, values, values, (float)(gain * sqrt(2)), NO_TENSOR);
+}
+
 void store_randomise(const store *s, uint64_t seed)
 {
     const catalog *c = s->placement->catalog;
@@ -123,7 +136,9 @@ void store_randomise(const store *s, uint64_t seed)
         if (kind_of(entry) == KIND_MATRIX)
             dev->ops->fill_normal(dev, part.data, part.count,
                                   random_key_for(seed, catalog_name(c, i).text),
-                                  before + part.begin, c->spec.init_deviation);
+                                  before + part.begin, start_deviation(c, entry));
+        if (entry->role == ROLE_QUERY && is_classifier(&c->spec))
+            shrink_values(dev, c, entry, part);
         if (entry->role == ROLE_EMBEDDING && c->spec.pad_id >= 0)
             clear_row(dev, part, c->spec.pad_id, entry->cols);
     }

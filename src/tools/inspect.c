@@ -114,7 +114,7 @@ static void describe_model(inspection *in)
                      {"width", (double)spec.width},
                      {"experts", (double)spec.moe.experts},
                      {"experts_per_token", (double)spec.moe.top_k},
-                     {"vocab_size", (double)spec.vocab},
+                     {is_classifier(&spec) ? "num_labels" : "vocab_size", (double)spec.vocab},
                      {"parameters", count_parameters(&spec, false)},
                      {"active_parameters", count_parameters(&spec, true)}};
         for (size_t i = 0; i < COUNT_OF(sizes); i++)

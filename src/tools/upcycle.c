@@ -22,6 +22,8 @@ static moiety_status check_request(const moiety_conversion *how, moiety_error *e
 
 static moiety_status check_source(const model_spec *spec, const char *folder, moiety_error *err)
 {
+    if (is_classifier(spec))
+        return REFUSE(err, "%s classifies images; upcycle a llama or a mistral", folder);
     if (spec->family->count_key)
         return REFUSE(err,
                       "%s is a %s, which is a family with experts; upcycle a llama or a mistral",

@@ -3,6 +3,7 @@
 
 #include "base/machine.h"
 #include "data/files.h"
+#include "train/vision.h"
 
 #include <math.h>
 #include <unistd.h>
@@ -60,6 +61,7 @@ static void report_progress(void *user, int64_t done, int64_t total)
 moiety_status data_prepare(const run_inputs *in, const moiety_run *run, moiety_comm *world,
                            int threads, text_list *notes, moiety_error *err)
 {
+    if (is_classifier(&in->spec)) return MOIETY_OK;
     if (moiety_comm_rank(world) > 0) {
         while (is_busy(world, false)) continue;
         return MOIETY_OK;
@@ -116,7 +118,8 @@ static moiety_status assume_bytes(run_inputs *in, text_list *notes, moiety_error
                          (long long)in->spec.vocab);
 }
 
-moiety_status data_open(run_inputs *in, const moiety_run *run, text_list *notes, moiety_error *err)
+static moiety_status open_text(run_inputs *in, const moiety_run *run, text_list *notes,
+                               moiety_error *err)
 {
     const file_path cache = cache_of(run);
     const data_rules rules = rules_of(in, run, cache.text);
@@ -129,12 +132,17 @@ moiety_status data_open(run_inputs *in, const moiety_run *run, text_list *notes,
     if (status) return run_blame(run, "data.train", status, err);
     if (run->data.valid.count)
         status = check_order(&in->valid_order, &run->data.valid, "data.valid", true, notes, err);
-    if (status) return run_blame(run, "data.valid", status, err);
+    return status ? run_blame(run, "data.valid", status, err) : assume_bytes(in, notes, err);
+}
+
+moiety_status data_open(run_inputs *in, const moiety_run *run, text_list *notes, moiety_error *err)
+{
+    const moiety_status status =
+        is_classifier(&in->spec) ? vision_open_data(in, run, err) : open_text(in, run, notes, err);
+    if (status) return status;
     if (run->data.shuffle)
         in->train_order = order_shuffled(in->train_order, (uint64_t)run->train.seed);
-
-    status = assume_bytes(in, notes, err);
-    if (status || by_epochs || in->train_order.count >= run->train.global_batch) return status;
+    if (run->train.epochs || in->train_order.count >= run->train.global_batch) return MOIETY_OK;
     return text_list_add(notes, err,
                          "data.train holds only %lld sequences, fewer than train.global_batch, so "
                          "every step repeats some",

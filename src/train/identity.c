@@ -1,9 +1,11 @@
 /* A run's identity. */
 #include "train/identity.h"
 
+#include "config/encoders.h"
 #include "train/layout.h"
 
 #include <math.h>
+#include <stdio.h>
 #include <string.h>
 
 #define START "model.from"
@@ -18,7 +20,7 @@ typedef struct {
 } model_setting;
 
 #define ALWAYS NAN
-enum { MODEL_SETTINGS = 33 };
+enum { MODEL_SETTINGS = 34 };
 
 static void list_model(model_setting *out, const model_spec *s)
 {
@@ -53,6 +55,7 @@ static void list_model(model_setting *out, const model_spec *s)
         {"model.rope.original_max_position_embeddings", (double)s->rope.original_length, 0},
         {"model.partial_rotary_factor", (double)s->rope.width / (double)a->head_dim, 1, REAL},
         {"model.attention_multiplier", a->scale, 1 / sqrtf((float)a->head_dim), REAL},
+        {"model.attention_dropout", a->dropout, 0, REAL},
         {"model.embedding_multiplier", s->embedding_scale, 1, REAL},
         {"model.residual_multiplier", s->branch_scale, 1, REAL},
         {"model.logits_scaling", 1 / s->logit_scale, 1, REAL},
@@ -78,8 +81,36 @@ static void put_layers(json_t *out, const char *key, const model_spec *s, int tr
     json_decref(layers);
 }
 
+#define STACK "model.stack."
+#define CLASSES "model.num_labels"
+
+static moiety_status put_classifier(json_t *out, const model_spec *s, moiety_error *err)
+{
+    const image_form *form = &s->image;
+    moiety_status status = MOIETY_OK;
+    json_put(out, "model.model_type", json_string(s->family->model_type), &status, err);
+    json_put(out, CLASSES, json_integer(s->vocab), &status, err);
+    json_put(out, "model.image_size",
+             json_pack("[II]", (json_int_t)form->height, (json_int_t)form->width), &status, err);
+    json_put(out, "model.image_mean", json_floats(form->mean, form->channels), &status, err);
+    json_put(out, "model.image_std", json_floats(form->deviation, form->channels), &status, err);
+    for (int i = 0; !status && i < s->encoders.count; i++) {
+        json_t *settings = encoder_to_json(&s->encoders.at[i]), *value;
+        if (!settings) return FAIL_MEMORY(err);
+        const char *key;
+        json_object_foreach (settings, key, value) {
+            char name[64];
+            snprintf(name, sizeof name, STACK "%d.%s", i, key);
+            json_put(out, name, json_incref(value), &status, err);
+        }
+        json_decref(settings);
+    }
+    return status;
+}
+
 static moiety_status put_model(json_t *out, const model_spec *s, moiety_error *err)
 {
+    if (is_classifier(s)) return put_classifier(out, s, err);
     model_setting all[MODEL_SETTINGS];
     list_model(all, s);
     moiety_status status = MOIETY_OK;
@@ -100,6 +131,9 @@ static moiety_status put_model(json_t *out, const model_spec *s, moiety_error *e
 
 static json_t *data_identity(const corpus *c)
 {
+    if (c->images.count)
+        return json_sprintf("%lld images, checksum %s", (long long)c->images.count,
+                            checksum_text(c->images.fingerprint).text);
     const long long tokens = c->stream.length;
     const short_text sum = checksum_text(stream_fingerprint(&c->stream));
     if (c->example_count == 0) return json_sprintf("%lld tokens, checksum %s", tokens, sum.text);
@@ -150,12 +184,14 @@ moiety_status identity_take_start(json_t *identity, const json_t *saved, moiety_
 
 static bool shapes_tensors(const char *key)
 {
+    if (strncmp(key, STACK, strlen(STACK)) == 0) return encoder_key_shapes(strrchr(key, '.') + 1);
     model_setting all[MODEL_SETTINGS];
     list_model(all, &(model_spec){0});
     for (const model_setting *m = all; m < all + MODEL_SETTINGS; m++) {
         if (strcmp(key, m->key) == 0) return m->shapes;
     }
-    return strcmp(key, "model.model_type") == 0 || strcmp(key, DENSE_LAYERS) == 0;
+    return strcmp(key, "model.model_type") == 0 || strcmp(key, DENSE_LAYERS) == 0 ||
+           strcmp(key, CLASSES) == 0;
 }
 
 static moiety_status list_changes(json_t *identity, json_t *saved, text_list *changes,

@@ -6,6 +6,7 @@
 #include "checkpoint/model_folder.h"
 #include "data/files.h"
 #include "tokenizer/rules.h"
+#include "train/vision.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -26,13 +27,15 @@ static moiety_status find_start(run_inputs *in, const moiety_run *run, const cha
 {
     const char *from = run->model.from;
     in->has_start = in->copy || (from && (!checkpoint || weights_are_there(from)));
-    in->starts_random =
-        !in->copy && !from && (run->model.config_path || json_object_size(run->model.config));
+    const bool described =
+        run->model.config_path || json_object_size(run->model.config) || run_gives_stack(run);
+    in->starts_random = !in->copy && !from && described;
     if (in->copy || in->starts_random) return MOIETY_OK;
     if (!from && !checkpoint)
-        return REFUSE(
-            err, "%s: there is no model; give model.from, a Hugging Face folder, or model.config",
-            run->path);
+        return REFUSE(err,
+                      "%s: there is no model; give model.from, a Hugging Face folder, or "
+                      "model.config, or model.stack",
+                      run->path);
     if (from && !in->has_start &&
         text_list_add(notes, err,
                       "the starting weights in %s are gone, but resuming does not need them", from))
@@ -146,6 +149,28 @@ static moiety_status suit_config_to_tokenizer(run_inputs *in, const moiety_run *
     return status ? status : add_if_left_out(in, run, "pad_token_id", json_null(), err);
 }
 
+/* Some are for text alone, and some for images. */
+static moiety_status check_data_keys(const model_spec *spec, const moiety_run *run,
+                                     moiety_error *err)
+{
+    static const char *const keys[2][2] = {{"data.train_labels", "data.valid_labels"},
+                                           {"data.tokenizer", "data.dtype"}};
+    const bool images = is_classifier(spec);
+    for (size_t i = 0; i < COUNT_OF(keys[images]); i++) {
+        const char *key = keys[images][i];
+        if (run_gives(run, key))
+            return REFUSE(err, "%s: %s is set, but this model reads %s; leave it out",
+                          run_place(run, key), key, images ? "images" : "text");
+    }
+    if (!images && !run->data.seq_len)
+        return REFUSE(err, "%s: data.seq_len is missing; add it, such as `seq_len: 256`",
+                      run->path);
+    if (!images || !run->data.seq_len) return MOIETY_OK;
+    return REFUSE(err,
+                  "%s: data.seq_len is set, but an image always makes %lld tokens; leave it out",
+                  run_place(run, "data.seq_len"), (long long)image_tokens(&spec->image));
+}
+
 moiety_status inputs_read_model(run_inputs *in, const moiety_run *run, const char *checkpoint,
                                 text_list *notes, moiety_error *err)
 {
@@ -153,13 +178,11 @@ moiety_status inputs_read_model(run_inputs *in, const moiety_run *run, const cha
     if (!status) status = read_tokenizer(in, run, err);
     if (!status) status = note_other_tokenizer(in, run, notes, err);
     if (!status) status = gather_config(in, run, err);
-    if (!status) status = suit_config_to_tokenizer(in, run, notes, err);
+    if (!status) status = vision_complete_config(in, run, notes, err);
+    if (!status && !config_is_classifier(&in->config))
+        status = suit_config_to_tokenizer(in, run, notes, err);
     if (!status) status = config_describe(&in->config, &in->spec, notes, err);
-    if (!status && in->spec.attention_dropout != 0)
-        status = REFUSE(err,
-                        "%sattention_dropout is %g, which this version does not train with; "
-                        "set model.config.attention_dropout=0",
-                        config_place(&in->config, "attention_dropout"), in->spec.attention_dropout);
+    if (!status) status = check_data_keys(&in->spec, run, err);
     const json_t *models = json_object_get(in->config.values, "router_aux_loss_coef");
     in->balance_weight = models && !run_gives(run, "router.balance_weight")
                              ? json_number_value(models)

@@ -55,7 +55,7 @@ moiety_status layout_choose(layout *out, const moiety_run *run, const model_spec
     if (ep == AUTO) ep = common_divisor(common_divisor(ranks / pp, neighbours), spec->moe.experts);
     *out = (layout){{world, moiety_comm_rank(world), (int)(ranks / (ep * pp)), (int)ep, (int)pp},
                     (int)run->parallel.zero,
-                    run->parallel.recompute};
+                    run->parallel.recompute || must_recompute(spec)};
     return MOIETY_OK;
 }
 
@@ -115,7 +115,7 @@ moiety_status layout_prepare(const layout *l, const moiety_run *run, const netwo
         pipeline_rounds(&l->mesh, run->train.global_batch, run->train.micro_batch);
     const runner_limits limits = {.trains = true,
                                   .sequences = run->train.micro_batch,
-                                  .length = run->data.seq_len,
+                                  .length = sequence_length(run, &net->catalog.spec),
                                   .in_flight = pipeline_in_flight(&l->mesh, rounds),
                                   .recompute = l->recompute,
                                   .routing = router_training_of(run, &net->catalog.spec),

@@ -5,6 +5,18 @@
 #include "optim/optimizer.h"
 #include "train/run.h"
 
+/* The most tokens in a sequence. */
+static inline int64_t sequence_length(const moiety_run *run, const model_spec *spec)
+{
+    return is_classifier(spec) ? image_tokens(&spec->image) : run->data.seq_len;
+}
+
+/* A reversible model always does. */
+static inline bool must_recompute(const model_spec *spec)
+{
+    return stream_cols(spec) > spec->width;
+}
+
 typedef struct {
     mesh mesh;
     int zero;

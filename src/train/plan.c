@@ -65,12 +65,13 @@ static double state_traffic(const layout *l, const network *net, double rounds, 
 }
 
 /* The tokens that the first `lanes` lanes get in a step. */
-static double tokens_of(const moiety_run *run, const mesh *m, int lanes)
+static double tokens_of(const moiety_run *run, const network *net, int lanes)
 {
+    const mesh *m = &net->placement.mesh;
     const int64_t round = run->train.micro_batch * mesh_lanes(m), all = run->train.global_batch;
     const int64_t theirs = run->train.micro_batch * lanes;
     const int64_t count = all / round * theirs + min_i64(all % round, theirs);
-    return (double)count * (double)run->data.seq_len;
+    return (double)count * (double)sequence_length(run, &net->catalog.spec);
 }
 
 static double share_of_experts(const network *net)
@@ -83,7 +84,7 @@ static double activation_traffic(const layout *l, const moiety_run *run, const n
 {
     const model_spec *spec = &net->catalog.spec;
     const mesh *m = &l->mesh;
-    const double mine = tokens_of(run, m, 1), team = tokens_of(run, m, m->ep);
+    const double mine = tokens_of(run, net, 1), team = tokens_of(run, net, m->ep);
     const double top_k = (double)spec->moe.top_k, width = (double)spec->width;
     const double leaving = top_k * mine * (1 - share_of_experts(net));
     const double back = top_k * (team - mine) * share_of_experts(net);
@@ -94,27 +95,31 @@ static double activation_traffic(const layout *l, const moiety_run *run, const n
         ((forwards + 1) * out + 2 * back) * width + forwards * (1 + once) * leaving + back;
     const double layers = (double)routed_among(spec, net->placement.layers);
     const int neighbours = !mesh_is_first_stage(m) + !mesh_is_last_stage(m);
-    return (layers * floats + neighbours * mine * width) * sizeof(float);
+    return (layers * floats + neighbours * mine * (double)stream_cols(spec)) * sizeof(float);
 }
 
 static double multiply_adds(const layout *l, const moiety_run *run, const network *net)
 {
     const model_spec *s = &net->catalog.spec;
-    const attention_spec *a = &s->attention;
-    const int64_t length = run->data.seq_len;
-    const int64_t keys = a->window ? min_i64(2 * a->window, length) : length;
-    const double width = (double)s->width, tokens = tokens_of(run, &l->mesh, 1);
-    const double dense = (double)a->head_dim *
-                         (2 * width * (double)(a->heads + a->kv_heads) + (double)(a->heads * keys));
-    const double rows = tokens_of(run, &l->mesh, l->mesh.ep) * share_of_experts(net);
-    const double experts = 3 * width * (double)(s->moe.hidden * s->moe.top_k);
-    const int64_t layers = net->placement.layers.count,
-                  routed = routed_among(s, net->placement.layers);
-    const double mlps =
-        3 * width * (double)(routed * s->shared_hidden + (layers - routed) * s->mlp_hidden);
-    const double blocks =
-        tokens * ((double)layers * dense + mlps) + (double)routed * rows * experts;
-    const double head = mesh_is_last_stage(&l->mesh) ? tokens * width * (double)s->vocab : 0;
+    const int64_t length = sequence_length(run, s);
+    const double width = (double)s->width, tokens = tokens_of(run, net, 1);
+    const double rows = tokens_of(run, net, l->mesh.ep) * share_of_experts(net);
+    double blocks = 0;
+    for (int64_t i = net->placement.layers.begin; i < range_end(net->placement.layers); i++) {
+        const layer_spec layer = layer_at(s, i);
+        const attention_spec *a = &layer.attention;
+        const int64_t keys =
+            (1 + a->both_ways) * (a->window ? min_i64(2 * a->window, length) : length);
+        const double attention =
+            (double)a->head_dim *
+            (2 * width * (double)(a->heads + a->kv_heads) + (double)(a->heads * keys));
+        const double for_a_unit = (1 + up_parts(&layer)) * width;
+        blocks +=
+            tokens * (attention + for_a_unit * (double)(layer.shared_hidden + layer.mlp_hidden)) +
+            rows * for_a_unit * (double)(layer.moe.hidden * layer.moe.top_k);
+    }
+    const double scored = is_classifier(s) ? tokens / (double)length : tokens;
+    const double head = mesh_is_last_stage(&l->mesh) ? scored * width * (double)s->vocab : 0;
     return (l->recompute ? 4 : 3) * blocks + 3 * head;
 }
 
@@ -149,15 +154,16 @@ static moiety_status add_rank(estimate *e, const moiety_run *run, const network 
 static moiety_status add_mesh(moiety_plan *plan, const moiety_run *run, const model_spec *spec,
                               mesh m, moiety_error *err)
 {
-    enum { ZERO_STAGES = 4, WAYS = 2 * ZERO_STAGES };
-    estimate *grown = realloc(plan->layouts, (plan->count + WAYS) * sizeof *grown);
+    enum { ZERO_STAGES = 4 };
+    const int count = (must_recompute(spec) ? 1 : 2) * ZERO_STAGES;
+    estimate *grown = realloc(plan->layouts, (plan->count + (size_t)count) * sizeof *grown);
     if (!grown) return FAIL_MEMORY(err);
     plan->layouts = grown;
     estimate *ways = grown + plan->count;
-    plan->count += WAYS;
+    plan->count += (size_t)count;
     const double other = PROGRAM_BYTES + (mesh_lanes(&m) * m.pp > 1 ? MPI_BYTES : 0);
-    for (int way = 0; way < WAYS; way++)
-        ways[way] = (estimate){{m, way % ZERO_STAGES, way >= ZERO_STAGES}, .other = other};
+    for (int way = 0; way < count; way++)
+        ways[way] = (estimate){{m, way % ZERO_STAGES, way >= count - ZERO_STAGES}, .other = other};
 
     moiety_status status = MOIETY_OK;
     for (int stage = 0; !status && stage < m.pp; stage++) {
@@ -165,7 +171,7 @@ static moiety_status add_mesh(moiety_plan *plan, const moiety_run *run, const mo
         network net;
         m.rank = mesh_in_stage(&m, stage);
         status = layout_network(&net, run, spec, m, err);
-        for (int way = 0; !status && way < WAYS; way++)
+        for (int way = 0; !status && way < count; way++)
             status = add_rank(&ways[way], run, &net, err);
         network_free(&net);
     }

@@ -56,7 +56,7 @@ static moiety_status note_capacity(moiety_trainer *t, moiety_error *err)
 {
     const moe_spec *moe = &t->inputs.spec.moe;
     const double factor = t->run->router.capacity_factor;
-    const int64_t tokens = t->run->train.micro_batch * t->run->data.seq_len;
+    const int64_t tokens = t->run->train.micro_batch * sequence_length(t->run, &t->inputs.spec);
     if (!moe->experts || router_capacity(factor, tokens, moe->experts, moe->top_k) > 0)
         return MOIETY_OK;
     return text_list_add(&t->notes, err,

@@ -11,6 +11,7 @@
 #include <string.h>
 
 #define CONFIG "model.config"
+#define STACK "model.stack"
 #define OVERRIDE "override"
 enum { MAX_RUN_FILE = 16 << 20 };
 
@@ -69,7 +70,7 @@ static const char *last_part(const char *name)
 /* A key that exists in another section is a likelier intention than a similar spelling. */
 static moiety_status refuse_unknown(const char *name, moiety_error *err)
 {
-    static const char *const others[] = {CONFIG,      "model",  "data",     "train",
+    static const char *const others[] = {CONFIG,      STACK,    "model",    "data",  "train",
                                          "optimizer", "router", "parallel", "output"};
     if (strcmp(name, "parallel.dp") == 0)
         return REFUSE(err, "parallel.dp is not a key: it is the ranks divided by parallel.ep and "
@@ -113,11 +114,46 @@ static moiety_status start_config(const source *s, const yaml_node_t *node)
     return s->run->model.config_path ? MOIETY_OK : FAIL_MEMORY(s->err);
 }
 
+static moiety_status edit_stack(const source *s, const char *key, const yaml_node_t *node)
+{
+    json_t *value;
+    moiety_status status = yaml_to_json(&value, s->document, node, s->err);
+    if (status) error_prefix(s->err, STACK ".%s", key);
+    if (!s->run->model.stack_edits) s->run->model.stack_edits = json_object();
+    json_object_del(s->run->model.stack_edits, key); /* so that it comes last */
+    json_put(s->run->model.stack_edits, key, value, &status, s->err);
+    return status;
+}
+
+static void forget_stack(moiety_run *run)
+{
+    free(run->model.stack_path);
+    json_decref(run->model.stack);
+    json_decref(run->model.stack_edits);
+    run->model.stack_path = NULL;
+    run->model.stack = run->model.stack_edits = NULL;
+}
+
+static moiety_status set_stack(const source *s, const yaml_node_t *node)
+{
+    forget_stack(s->run);
+    if (yaml_is_null(node)) return MOIETY_OK;
+    if (yaml_text(node)) {
+        s->run->model.stack_path = expand_home(yaml_text(node));
+        return s->run->model.stack_path ? MOIETY_OK : FAIL_MEMORY(s->err);
+    }
+    const moiety_status status = yaml_to_json(&s->run->model.stack, s->document, node, s->err);
+    if (status) error_prefix(s->err, STACK);
+    return status;
+}
+
 static moiety_status assign(const source *s, const char *name, const yaml_node_t *value)
 {
     if (find_key(name)) return run_key_assign(s->run, find_key(name), s->document, value, s->err);
     if (is_inside(name, CONFIG)) return set_config_key(s, name + sizeof CONFIG, value);
     if (strcmp(name, CONFIG) == 0) return start_config(s, value);
+    if (is_inside(name, STACK)) return edit_stack(s, name + sizeof STACK, value);
+    if (strcmp(name, STACK) == 0) return set_stack(s, value);
     if (!first_in_section(name)) return refuse_unknown(name, s->err);
     if (yaml_is_null(value) || value->type == YAML_MAPPING_NODE) return MOIETY_OK;
     return REFUSE(s->err,
@@ -144,7 +180,9 @@ static moiety_status apply(const source *s, const char *name, size_t line, const
     if (status && place) error_prefix(s->err, "%s", place);
     free(place);
 
-    const bool has_keys = value && value->type == YAML_MAPPING_NODE && !is_inside(name, CONFIG);
+    const bool is_whole =
+        is_inside(name, CONFIG) || is_inside(name, STACK) || strcmp(name, STACK) == 0;
+    const bool has_keys = value && value->type == YAML_MAPPING_NODE && !is_whole;
     return !status && has_keys ? apply_mapping(s, name, value) : status;
 }
 
@@ -300,6 +338,7 @@ void moiety_run_free(moiety_run *run)
     for (size_t i = 0; run_key_at(i); i++) run_key_reset(run, run_key_at(i));
     free(run->model.config_path);
     json_decref(run->model.config);
+    forget_stack(run);
     json_decref(run->places);
     free(run->path);
     free(run);

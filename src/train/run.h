@@ -18,10 +18,13 @@ struct moiety_run {
         char *from;
         char *config_path;
         json_t *config; /* inline keys, or NULL */
+        char *stack_path;
+        json_t *stack;       /* inline, or NULL */
+        json_t *stack_edits; /* dotted keys within it, or NULL */
         text_list freeze;
     } model;
     struct {
-        text_list train, valid;
+        text_list train, valid, train_labels, valid_labels;
         char *tokenizer, *cache;
         int dtype;
         int64_t seq_len;

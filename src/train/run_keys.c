@@ -33,10 +33,12 @@ static const run_key keys[] = {
 
     {KEY(data.train, KEY_PATHS), 1, MANY, .example = "corpus/*.txt", PER_RANK},
     {KEY(data.valid, KEY_PATHS), 0, MANY, PER_RANK},
+    {KEY(data.train_labels, KEY_PATHS), 0, MANY, PER_RANK},
+    {KEY(data.valid_labels, KEY_PATHS), 0, MANY, PER_RANK},
     {KEY(data.tokenizer, KEY_PATH), PER_RANK},
     {KEY(data.dtype, KEY_CHOICE), .choices = RAW_TYPES},
     {KEY(data.cache, KEY_PATH), PER_RANK},
-    {KEY(data.seq_len, KEY_INTEGER), 1, 1 << 24, .example = "256", DECIDES},
+    {KEY(data.seq_len, KEY_INTEGER), 1, 1 << 24, DECIDES},
     {KEY(data.shuffle, KEY_FLAG), 0, 1, DECIDES},
 
     {KEY(train.steps, KEY_INTEGER), 0, MAX_STEPS},

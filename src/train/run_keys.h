@@ -26,7 +26,8 @@ typedef struct {
     bool per_rank; /* it may differ between ranks; for a path, only the content must be the same */
 } run_key;
 
-/* NULL past the last. model.config is not among them: its keys are the model's. */
+/* NULL past the last. model.config and model.stack are not among them: their keys are the model's.
+ */
 const run_key *run_key_at(size_t index);
 
 extern const moiety_run run_defaults;

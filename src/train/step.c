@@ -18,18 +18,22 @@ static bool is_due(int64_t step, int64_t every, int64_t last)
     return step == last || (every > 0 && step % every == 0);
 }
 
-static json_t *valid_loss(moiety_trainer *t)
+static void validate_as(moiety_trainer *t, const char *loss, const char *accuracy,
+                        moiety_status *status, moiety_error *err)
 {
-    return metrics_number(pipeline_mean_loss(&t->runner, &t->inputs.valid_order, NULL, NULL));
+    const measurement found = pipeline_measure(&t->runner, &t->inputs.valid_order, NULL, NULL);
+    json_put(t->latest_line, loss, metrics_number(found.loss), status, err);
+    if (is_classifier(&t->inputs.spec))
+        json_put(t->latest_line, accuracy, metrics_number(found.accuracy), status, err);
 }
 
 /* Collective, whatever `*status` is. */
 static void validate(moiety_trainer *t, moiety_status *status, moiety_error *err)
 {
-    json_put(t->latest_line, "valid_loss", valid_loss(t), status, err);
+    validate_as(t, "valid_loss", "valid_accuracy", status, err);
     if (!optimizer_part(&t->optimizer, PART_AVERAGE)) return;
     optimizer_swap_average(&t->optimizer);
-    json_put(t->latest_line, "ema_valid_loss", valid_loss(t), status, err);
+    validate_as(t, "ema_valid_loss", "ema_valid_accuracy", status, err);
     optimizer_swap_average(&t->optimizer);
 }
 
@@ -102,6 +106,9 @@ static moiety_status advance(moiety_trainer *t, int64_t *spoiled, moiety_error *
     moiety_status status = MOIETY_OK;
     json_put(line, "step", json_integer(step), &status, err);
     json_put(line, "loss", metrics_number(loss), &status, err);
+    if (is_classifier(&t->inputs.spec))
+        json_put(line, "accuracy", metrics_number((double)totals.hits / (double)size.targets),
+                 &status, err);
     json_put(line, "balance_loss", metrics_number(exact_sum_value(&totals.balance)), &status, err);
     json_put(line, "grad_norm", metrics_number(update.grad_norm), &status, err);
     json_put(line, "lr", metrics_number(lr), &status, err);

@@ -1,4 +1,4 @@
-"""moiety's Mixture-of-Experts layer in a PyTorch model, on one process or many."""
+"""moiety's Mixture-of-Experts layer and encoders in a PyTorch model, on one process or many."""
 
 try:
     import torch as _torch  # noqa: F401
@@ -15,12 +15,14 @@ from moiety.torch._losses import balance_loss, update_selection_biases, z_loss
 from moiety.torch._mesh import Mesh
 from moiety.torch._optimizer import ShardedOptimizer
 from moiety.torch._pretrained import from_pretrained
+from moiety.torch._stack import Stack
 from moiety.torch._whole import full_state_dict, unshard
 
 __all__ = [
     "Mesh",
     "MoE",
     "ShardedOptimizer",
+    "Stack",
     "balance_loss",
     "clip_grad_norm_",
     "from_pretrained",

@@ -1,4 +1,4 @@
-"""The C engine's MoE layer under autograd. It works in PyTorch's memory, on its threads.
+"""The C engine's MoE layer and block under autograd. They work in PyTorch's memory, on its threads.
 
 All that backward needs is in saved tensors, which checkpointing may drop and offloading may move.
 """
@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from moiety import _native
-from moiety._native import APPLY, BACKWARD, COUNT_KINDS, ROUTE, Block, MoECall, Pair, library
+from moiety._native import APPLY, BACKWARD, COUNT_KINDS, ROUTE, Block, LayerCall, Pair, library
 from moiety.torch._link import Link
 from moiety.torch._ranks import Ranks
 
@@ -90,8 +90,8 @@ def empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
 
 
 def _sink(field: str, shape: tuple[int, ...]) -> Tensor:
-    """The engine writes the experts' weight gradients, and adds to the others."""
-    return empty(*shape) if field in ("up", "down") else empty(*shape).zero_()
+    """The engine writes the large products' weight gradients, and adds to the others."""
+    return empty(*shape) if field in ("up", "down", "qkv", "out") else empty(*shape).zero_()
 
 
 def _address(tensor: Tensor | None) -> int | None:
@@ -106,14 +106,48 @@ class Fate:
     owed: Tensor | None = None  # a gradient of the sums that came by another way
 
 
+Weights = dict[str, tuple[str, tuple[int, ...], Tensor]]  # by field: a name, a shape, the tensor
+
+
+@dataclass(frozen=True)
+class Request:
+    """Fields of a call, by their kind."""
+
+    settings: dict[str, float]
+    weights: Weights
+    indices: dict[str, Tensor]  # of int32
+
+    def within(self, outer: "Request") -> "Request":
+        return Request(
+            self.settings | outer.settings,
+            self.weights | outer.weights,
+            self.indices | outer.indices,
+        )
+
+
 @dataclass(frozen=True)
 class Plan:
-    settings: dict[str, float]  # fields of the call
-    weights: dict[str, tuple[str, tuple[int, ...]]]  # for each field, its name and shape
+    settings: dict[str, float]
+    weights: dict[str, tuple[str, tuple[int, ...]]]
+    indices: dict[str, Tensor]
     selection_bias: Tensor | None
     held: int  # experts on this rank
     ranks: Ranks
     fate: Fate
+
+
+def places_of(sequences: int, length: int) -> Tensor:
+    """[2, tokens]: each one's sequence and position."""
+    axes = (torch.arange(size, dtype=torch.int32, device=HOST) for size in (sequences, length))
+    return torch.stack(torch.meshgrid(*axes, indexing="ij")).flatten(1)
+
+
+def world_rank() -> int:
+    return torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
+
+
+def draw_seed() -> int:
+    return int(torch.randint(2**62, (), device=HOST))
 
 
 class _Pass:
@@ -121,16 +155,14 @@ class _Pass:
 
     def __init__(self, plan: Plan, x: Tensor, weights: tuple[Tensor, ...]) -> None:
         self.link = Link(plan.ranks if plan.settings["ep"] > 1 else Ranks())
-        self.call = MoECall(**plan.settings, dev=device_handle(), world=self.link.handle)
-        self.shape = self.call.tokens, self.call.width
+        self.call = LayerCall(**plan.settings, dev=device_handle(), world=self.link.handle)
+        self.shape = self.call.tokens, self.call.width * (1 + self.call.two_streams)
         self._alive: list[Tensor | None] = []
         self.point("x", floats("the input", x, self.shape))
         for (field, (name, shape)), weight in zip(plan.weights.items(), weights, strict=True):
             self.point(field, floats(name, weight, shape))
-        random = self.call.noise or self.call.jitter
-        places = empty(2, self.call.tokens if random else 0, dtype=torch.int32).zero_()
-        torch.arange(places.shape[1], out=places[1], device=HOST)
-        self.call.places = self.keep(places)
+        for field, indices in plan.indices.items():
+            setattr(self.call, field, self.keep(indices))
 
     def keep(self, tensor: Tensor | None) -> int | None:
         self._alive.append(tensor)
@@ -145,7 +177,7 @@ class _Pass:
 
     def _enter(self, stage: int, measures: bool) -> None:
         with self.link.in_use():
-            _native.call(library.moiety_py_moe, ctypes.byref(self.call), stage, measures)
+            _native.call(library.moiety_py_layer, ctypes.byref(self.call), stage, measures)
 
     def measure(self, stage: int) -> None:
         self._enter(stage, True)
@@ -166,8 +198,8 @@ class _Pass:
 
 
 _ALTERED = (
-    "what the MoE layer saved for backward has come back altered; saved-tensor hooks must restore "
-    "integer tensors exactly"
+    "what a layer of moiety saved for backward has come back altered; saved-tensor hooks must "
+    "restore integer tensors exactly"
 )
 
 
@@ -177,7 +209,7 @@ def intact(saved: Tensor, dtype: torch.dtype) -> Tensor:
     return saved.contiguous()
 
 
-class MoEFunction(torch.autograd.Function):
+class LayerFunction(torch.autograd.Function):
     """Gives y; the sums over the tokens of each expert's probability and of the z loss; and the
     counts, [COUNT_KINDS, experts]."""
 
@@ -231,3 +263,21 @@ class MoEFunction(torch.autograd.Function):
         work.run(BACKWARD)
         plan.fate.differentiated = True
         return None, dx, *gradients
+
+
+def run_layer(
+    request: Request,
+    rows: Tensor,
+    ranks: Ranks,
+    fate: Fate,
+    held: int = 0,
+    selection_bias: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    place = {"rank": ranks.rank, "ranks": ranks.size, "ep": 1, "tokens": len(rows)}
+    shapes = {field: (name, shape) for field, (name, shape, _) in request.weights.items()}
+    plan = Plan(
+        place | request.settings, shapes, request.indices, selection_bias, held, ranks, fate
+    )
+    tensors = (tensor for _, _, tensor in request.weights.values())
+    y, sums, counts = LayerFunction.apply(plan, rows, *tensors)
+    return y, sums, counts

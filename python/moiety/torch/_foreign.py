@@ -1,4 +1,4 @@
-"""One MoE layer from the checkpoints of Tutel, FastMoE and ColossalAI, under our names."""
+"""Others' checkpoints under our names: here, an MoE layer of Tutel, FastMoE or ColossalAI."""
 
 import re
 import warnings
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from moiety.torch._checks import some_of
 from moiety.torch._rank_files import RankState, Source, open_ranks
+from moiety.torch._xformers import import_stack, stacks_in
 
 State = dict[str, Tensor]
 
@@ -196,7 +197,8 @@ def _choose_layer(prefixes: Sequence[str], prefix: str, where: str) -> str:
         return prefix if prefix in prefixes else fitting[0]
     if not prefixes:
         raise ValueError(
-            f"{where} has no experts of Tutel, FastMoE or ColossalAI; pass their files"
+            f"{where} has no experts of Tutel, FastMoE or ColossalAI, and no encoder of xFormers; "
+            "pass their files"
         )
     known = some_of([repr(known) for known in fitting or prefixes])
     raise ValueError(f"prefix is {prefix!r}, which is not one layer of {where}; use one of {known}")
@@ -230,7 +232,8 @@ def _require_all_experts(state: State, where: str) -> None:
 
 
 def import_checkpoint(rank_files: Source | Iterable[Source], prefix: str = "") -> dict[str, Tensor]:
-    """A full state dict for an MoE, from what each rank of Tutel, FastMoE or ColossalAI saved.
+    """A full state dict for an MoE, from what each rank of Tutel, FastMoE or ColossalAI saved;
+    or for a Stack, from that of a model of xFormers' factory.
 
     `rank_files` are paths, a glob, a Tutel pattern with {rank} and {size}, or state dicts in rank
     order. `prefix` is the layer's path in their keys, and may be left out if there is one layer.
@@ -240,8 +243,13 @@ def import_checkpoint(rank_files: Source | Iterable[Source], prefix: str = "") -
     if not ranks:
         raise ValueError("only a .master file was given; add each rank's")
     layers = layers_in(ranks)
-    chosen = _choose_layer(list(layers), prefix, ranks[0].name)
-    state = layers[chosen]([replace(rank, prefix=chosen) for rank in ranks])
+    chosen = _choose_layer(
+        [*layers, *sorted(stacks_in(ranks) - set(layers))], prefix, ranks[0].name
+    )
+    ranks = [replace(rank, prefix=chosen) for rank in ranks]
+    if chosen not in layers:
+        return import_stack(ranks)
+    state = layers[chosen](ranks)
     where = some_of([rank.name for rank in ranks])
     _require_one_size(state, where)
     _require_all_experts(state, where)

@@ -2,14 +2,24 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from moiety._native import ACTIVATIONS, COUNT_CHOSEN, COUNT_ROWS, MAX_EXPERTS
 from moiety.torch._checks import MAX_SIZE, one_of, real_number, whole_number
-from moiety.torch._engine import HOST, Fate, MoEFunction, Plan, check_tensor, uncompiled
+from moiety.torch._engine import (
+    HOST,
+    Fate,
+    Request,
+    Weights,
+    check_tensor,
+    draw_seed,
+    places_of,
+    run_layer,
+    uncompiled,
+    world_rank,
+)
 from moiety.torch._ledger import Entry, Ledger
 from moiety.torch._mesh import Mesh, checked_mesh, ranks_of
 from moiety.torch._sync import renew_hooks
@@ -154,7 +164,7 @@ class MoE(nn.Module):
             **(in_training if self.training else {}),
         }
 
-    def _weights(self) -> dict[str, tuple[str, tuple[int, ...], Tensor]]:
+    def _weights(self) -> Weights:
         """For each of the engine's fields that the layer fills: a name, a shape and the tensor."""
         experts, held = self.experts, len(self.experts.held)
         if experts.total != self.num_experts:
@@ -182,29 +192,32 @@ class MoE(nn.Module):
                 raise TypeError(f"{owner}.{name} is {tensor!r}, where a tensor is needed")
         return found
 
-    def _plan(self, tokens: int, weights: dict[str, Any], settings: dict[str, float]) -> Plan:
-        if tokens * settings["top_k"] > MAX_SIZE:
-            raise ValueError(f"{tokens} tokens are too many for one call; split the batch")
-        ep = self.experts.ep
+    def _run(self, rows: Tensor, block: Request | None = None) -> Tensor:
+        """With a block, the engine computes all of that, around this layer."""
+        settings, ep = self._settings(), self.experts.ep
+        if len(rows) * settings["top_k"] > MAX_SIZE:
+            raise ValueError(f"{len(rows)} tokens are too many for one call; split the batch")
         random = bool(settings.get("noise") or settings.get("jitter"))
         ranks = ranks_of(self.mesh if ep > 1 else None)
         self.experts.check_place(ranks.rank)
         # Ranks that were seeded alike still draw their own noise.
-        rank = torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
-        seed = int(torch.randint(2**62, (), device=HOST)) + rank if random else 0
-        place = {"rank": ranks.rank, "ranks": ranks.size, "ep": ep}
-        return Plan(
-            {**settings, **place, "tokens": tokens, "seed": seed},
-            {field: (name, shape) for field, (name, shape, _) in weights.items()},
-            self._selection_bias(),
-            len(self.experts.held),
-            ranks,
-            Fate(),
-        )
+        settings |= {"ep": ep, "seed": draw_seed() + world_rank() if random else 0}
+        places = places_of(1, len(rows) if random else 0)
+        request = Request(settings, self._weights(), {"places": places})
+        request = request.within(block) if block else request
+        if self.experts.replaced:
+            self.experts.replaced = False
+            renew_hooks()
+        fate, held = Fate(), len(self.experts.held)
+        y, sums, counts = run_layer(request, rows, ranks, fate, held, self._selection_bias())
+        versions = tuple(t._version for _, _, t in request.weights.values() if not t.is_inference())
+        routed = len(request.indices.get("real_rows", rows))
+        self._ledger.add(Entry(sums, counts, routed, self.top_k, fate, versions), self.training)
+        return y
 
     @uncompiled
     def forward(self, x: Tensor) -> Tensor:
-        settings = self._settings()
+        self._settings()
         if not isinstance(x, Tensor):
             raise TypeError(f"the input is a {type(x).__name__}; pass a tensor")
         check_tensor("the input", x)
@@ -212,17 +225,7 @@ class MoE(nn.Module):
             raise ValueError(
                 f"the input has the shape {tuple(x.shape)}; its last axis must be dim, {self.dim}"
             )
-        rows, weights = x.reshape(-1, self.dim), self._weights()
-        plan = self._plan(len(rows), weights, settings)
-        if self.experts.replaced:
-            self.experts.replaced = False
-            renew_hooks()
-        tensors = [tensor for _, _, tensor in weights.values()]
-        y, sums, counts = MoEFunction.apply(plan, rows, *tensors)
-        versions = tuple(t._version for t in tensors if not t.is_inference())
-        entry = Entry(sums, counts, len(rows), self.top_k, plan.fate, versions)
-        self._ledger.add(entry, self.training)
-        return Tensor.view(y, x.shape)
+        return Tensor.view(self._run(x.reshape(-1, self.dim)), x.shape)
 
     def extra_repr(self) -> str:
         shown = {"dim": self.dim, "hidden": self.hidden, "experts": self.num_experts}

@@ -13,6 +13,7 @@ from moiety.torch._layer import MoE
 from moiety.torch._mesh import Mesh, checked_mesh
 from moiety.torch._model_files import read_model
 from moiety.torch._names import ROUTER, family_name
+from moiety.torch._stack import Stack
 from moiety.torch._tensor_files import TensorFiles, read_json
 from moiety.torch._whole import refuse_save_pretrained
 
@@ -84,36 +85,60 @@ def _replace_blocks(model: Any, mesh: Mesh | None) -> None:
         setattr(layer, block_name, SparseBlock(block, router_name, config, mesh))
 
 
-def from_pretrained(
-    name: PathName, mesh: Mesh | None = None, *, dtype: torch.dtype = torch.float32, **settings: Any
-) -> Any:
-    """transformers' causal language model, in evaluation mode, whose MoE blocks are ours.
+def _fill(model: Any, folder: Path, mesh: Mesh | None) -> None:
+    """From the meta device."""
+    state, unused = read_model(model, TensorFiles(folder, "model"), mesh.rank if mesh else 0)
+    model.load_state_dict(state, assign=True)
+    if unused := [name for name in unused if not name.endswith("rotary_emb.inv_freq")]:
+        warnings.warn(f"the model does not use {some_of(unused)} of {folder}", stacklevel=4)
 
-    `name` is a Hugging Face folder, a run's output folder, or a model in the local hub cache. Of
-    the experts, only this rank's are read. `settings` replace keys of the config.
-    """
+
+def _classifier(folder: Path, mesh: Mesh | None, dtype: torch.dtype, config: dict[str, Any]) -> Any:
+    with torch.device("meta"):
+        model = Stack.from_config(config, mesh).to(dtype)
+    _fill(model, folder, mesh)
+    return model
+
+
+def _language_model(
+    folder: Path, mesh: Mesh | None, dtype: torch.dtype, settings: dict[str, Any]
+) -> Any:
     import transformers
 
     if int(transformers.__version__.split(".")[0]) < 5:
         raise ImportError("from_pretrained needs transformers 5; run `pip install -U transformers`")
-    dtype = settings.pop("torch_dtype", dtype)  # its older name in transformers
-    if not isinstance(dtype, torch.dtype):
-        raise TypeError(f"dtype is {dtype!r}; use one such as torch.float32")
-    mesh, folder = checked_mesh(mesh), find_model(name)
     config = _read_config(transformers, folder, settings)
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
     _replace_blocks(model, mesh)
     model.model.rotary_emb = type(model.model.rotary_emb)(config)  # its table is not saved
 
-    state, unused = read_model(model, TensorFiles(folder, "model"), mesh.rank if mesh else 0)
-    model.load_state_dict(state, assign=True)
+    _fill(model, folder, mesh)
     for part in (*model.modules(), *model.parameters(), *model.buffers()):
         part._is_hf_initialized = True  # or post_init, of a model around this one, draws it anew
-    if unused := [name for name in unused if not name.endswith("rotary_emb.inv_freq")]:
-        warnings.warn(f"the model does not use {some_of(unused)} of {folder}", stacklevel=2)
     if (folder / "generation_config.json").exists():
         model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
     if mesh and mesh.ep > 1:
         model.save_pretrained = refuse_save_pretrained
-    return model.eval()
+    return model
+
+
+def from_pretrained(
+    name: PathName, mesh: Mesh | None = None, *, dtype: torch.dtype = torch.float32, **settings: Any
+) -> Any:
+    """transformers' causal language model, in evaluation mode, whose MoE blocks are ours; or the
+    Stack of a classifier that the command saved.
+
+    `name` is a Hugging Face folder, a run's output folder, or a model in the local hub cache. Of
+    the experts, only this rank's are read. `settings` replace keys of the config.
+    """
+    dtype = settings.pop("torch_dtype", dtype)  # its older name in transformers
+    if not isinstance(dtype, torch.dtype):
+        raise TypeError(f"dtype is {dtype!r}; use one such as torch.float32")
+    mesh, folder = checked_mesh(mesh), find_model(name)
+    stored = read_json(folder / "config.json")
+    if stored.get("model_type") != "moiety_stack":
+        return _language_model(folder, mesh, dtype, settings).eval()
+    if refused := [key for key in settings if key not in stored]:
+        raise TypeError(f"{some_of(refused)} is no key of the model's config; leave it out")
+    return _classifier(folder, mesh, dtype, stored | settings).eval()

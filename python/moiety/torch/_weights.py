@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from moiety.torch._engine import draw_seed
 from moiety.torch._mesh import Mesh
 
 SHARD_KEY = "shard"  # in a shard's state dict: its first expert, its end, and the number of all
@@ -25,7 +26,7 @@ def part_of(total: int, parts: int, index: int) -> range:
 
 def _generators() -> Callable[[int], torch.Generator]:
     """Numbered generators, for the price of one number from PyTorch's."""
-    seed = int(torch.randint(2**62, (), device="cpu"))
+    seed = draw_seed()
     return lambda number: torch.Generator().manual_seed(seed + number)
 
 

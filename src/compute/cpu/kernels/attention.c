@@ -1,4 +1,4 @@
-/* Causal attention, a block of keys at a time, with the softmax kept up to date as they come. */
+/* Attention, a block of keys at a time, with the softmax kept up to date as they come. */
 #include "compute/cpu/kernels/attention_block.h"
 #include "compute/cpu/kernels/row.h"
 
@@ -33,6 +33,17 @@ static void absorb(running_softmax *state, tensor scores, tensor gathered)
     }
 }
 
+/* After the softmax has summed them. */
+static void drop(const attention_problem *p, const query_block *q, int64_t key, tensor scores)
+{
+    _Alignas(64) float room[BLOCK * BLOCK];
+    const tensor factors = ISA(block_factors)(room, p, q, key, scores.rows);
+    for (int64_t row = 0; row < scores.rows; row++) {
+        float *at = tensor_row(scores, row);
+        row_multiply(at, at, tensor_row(factors, row), scores.cols);
+    }
+}
+
 static void attend(const attention_problem *p, const query_block *q, float *scratch)
 {
     _Static_assert(MOST_PIECES >= 4, "the pieces below fit in a thread's scratch");
@@ -51,6 +62,7 @@ static void attend(const attention_problem *p, const query_block *q, float *scra
         ISA(block_multiply)(scores, keys, false, queries, false, keys_of(p, q, key, p->v));
         ISA(block_mask)(p, q, key, scores);
         absorb(&state, scores, gathered);
+        if (p->dropout != 0) drop(p, q, key, scores);
         const tensor values = ISA(block_copy)(key_room, keys_of(p, q, key, p->v));
         ISA(block_multiply)(gathered, values, true, scores, true, keys_of(p, q, key + BLOCK, p->k));
     }
@@ -60,7 +72,7 @@ static void attend(const attention_problem *p, const query_block *q, float *scra
     for (int64_t i = 0; i < q->count; i++) {
         float *stats = tensor_row(p->stats, q->row + i) + 2 * q->head;
         stats[0] = state.largest[i];
-        stats[1] = 1 / state.sum[i];
+        stats[1] = state.sum[i] == 0 ? 0 : 1 / state.sum[i];
         row_scale(tensor_row(out, i), tensor_row(out, i), stats[1], p->head_dim);
     }
 }
@@ -70,7 +82,7 @@ typedef struct {
     int64_t blocks;
 } attention_job;
 
-/* Late blocks see the most keys, so they go first. */
+/* Late blocks see the most keys, if any do, so they go first. */
 static void run_tasks(const void *job, int64_t begin, int64_t end, void *scratch)
 {
     const attention_job *j = job;

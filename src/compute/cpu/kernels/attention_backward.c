@@ -38,8 +38,9 @@ static void gather_facts(query_facts *facts, const backward_job *j, const query_
     }
 }
 
-/* In place: scores become probabilities, and the probabilities' gradients become the scores'. */
-static void softmax_backward(const query_facts *facts, tensor scores, tensor grads)
+/* In place: scores become probabilities, and the probabilities' gradients become the scores'. Both
+ * probabilities are those after dropout's `factors`, which may be none. */
+static void softmax_backward(const query_facts *facts, tensor scores, tensor grads, tensor factors)
 {
     for (int64_t i = 0; i < scores.cols; i += LANES) {
         const vec largest = vec_load(facts->largest + i), along = vec_load(facts->along + i);
@@ -48,8 +49,9 @@ static void softmax_backward(const query_facts *facts, tensor scores, tensor gra
             float *score = tensor_row(scores, key) + i, *grad = tensor_row(grads, key) + i;
             const vec probability =
                 vec_mul(vec_exp(vec_sub(vec_load(score), largest)), inverse_sum);
-            vec_store(score, probability);
-            vec_store(grad, vec_mul(probability, vec_sub(vec_load(grad), along)));
+            const vec factor = factors.data ? vec_load(tensor_row(factors, key) + i) : vec_splat(1);
+            vec_store(score, vec_mul(probability, factor));
+            vec_store(grad, vec_mul(probability, vec_sub(vec_mul(vec_load(grad), factor), along)));
         }
     }
 }
@@ -74,7 +76,8 @@ static void visit(const backward_job *j, const query_block *q, wanted want, floa
     const tensor dout_across = ISA(block_transpose)(take_block(&scratch, p), dout);
     const tensor dq_across = {take_block(&scratch, p), p->head_dim, q->lanes, BLOCK};
     float *key_room = take_block(&scratch, p), *value_room = take_block(&scratch, p);
-    _Alignas(64) float score_room[BLOCK * BLOCK], grad_room[BLOCK * BLOCK];
+    _Alignas(64) float score_room[BLOCK * BLOCK], grad_room[BLOCK * BLOCK],
+        factor_room[BLOCK * BLOCK];
     query_facts facts;
     gather_facts(&facts, j, q);
 
@@ -90,7 +93,9 @@ static void visit(const backward_job *j, const query_block *q, wanted want, floa
         ISA(block_multiply)(scores, keys, false, queries_across, false, next_keys);
         ISA(block_multiply)(grads, values, false, dout_across, false, dv);
         ISA(block_mask)(p, q, key, scores);
-        softmax_backward(&facts, scores, grads);
+        softmax_backward(&facts, scores, grads,
+                         p->dropout != 0 ? ISA(block_factors)(factor_room, p, q, key, keys.rows)
+                                         : NO_TENSOR);
         if (want.keys) {
             ISA(block_multiply)(dv, scores, false, dout, true, dk);
             ISA(block_multiply)(dk, grads, false, queries, true, next_values);
@@ -115,8 +120,9 @@ static void visit_all(const backward_job *j, int64_t pair, wanted want, float *s
         memset(tensor_row(j->dv, start + key) + kv_head * p->head_dim, 0, head_bytes);
     }
     const int64_t group = p->heads / p->kv_heads;
+    const int64_t first_block = p->both_ways ? 0 : want.key_from / BLOCK;
     for (int64_t head = kv_head * group; head < (kv_head + 1) * group; head++) {
-        for (int64_t block = want.key_from / BLOCK; block * BLOCK < length; block++) {
+        for (int64_t block = first_block; block * BLOCK < length; block++) {
             const query_block q = ISA(query_block_at)(p, sequence, head, block);
             visit(j, &q, want, scratch);
         }

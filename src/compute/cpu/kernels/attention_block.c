@@ -1,6 +1,7 @@
 /* Blocks of queries and keys, and their scores. */
 #include "compute/cpu/kernels/attention_block.h"
 
+#include "compute/cpu/kernels/keys.h"
 #include "compute/cpu/kernels/pack.h"
 #include "compute/cpu/kernels/strip.h"
 
@@ -16,6 +17,10 @@ query_block ISA(query_block_at)(const attention_problem *p, int64_t sequence, in
     q.lanes = round_up(q.count, LANES);
     q.key_from = p->window ? max_i64(0, q.position - p->window + 1) / BLOCK * BLOCK : 0;
     q.key_to = q.position + q.count;
+    if (p->both_ways) {
+        const int64_t length = p->starts[sequence + 1] - p->starts[sequence];
+        q.key_to = p->window ? min_i64(q.key_to + p->window - 1, length) : length;
+    }
     return q;
 }
 
@@ -92,8 +97,10 @@ void ISA(block_mask)(const attention_problem *p, const query_block *q, int64_t k
     const vec hidden = vec_splat(-INFINITY);
     for (int64_t row = 0; row < scores.rows; row++) {
         /* The queries of this block that see the key are from `first` up to `end`. */
-        const int64_t first = key + row - q->position;
-        const int64_t end = p->window ? min_i64(first + p->window, BLOCK) : BLOCK;
+        const int64_t own = key + row - q->position;
+        const int64_t first = !p->both_ways ? own : p->window ? own - p->window + 1 : 0;
+        const bool padding = p->present && p->present[q->key_row + key + row] == NO_ROW;
+        const int64_t end = padding ? 0 : p->window ? min_i64(own + p->window, BLOCK) : BLOCK;
         if (first <= 0 && end >= q->lanes) continue;
         for (int64_t i = 0; i < q->lanes; i += LANES) {
             float *at = tensor_row(scores, row) + i;
@@ -103,4 +110,15 @@ void ISA(block_mask)(const attention_problem *p, const query_block *q, int64_t k
             vec_store(at, s);
         }
     }
+}
+
+tensor ISA(block_factors)(float *room, const attention_problem *p, const query_block *q,
+                          int64_t key, int64_t keys)
+{
+    _Alignas(64) float drawn[BLOCK * BLOCK];
+    const uint64_t first = (uint64_t)q->head << 32 | (uint64_t)key;
+    for (int64_t i = 0; i < q->count; i++)
+        random_factors(key_of_row(&p->keys, q->row + i), first, keys, p->dropout,
+                       drawn + i * BLOCK);
+    return ISA(block_transpose)(room, (tensor){drawn, q->count, keys, BLOCK});
 }

@@ -56,6 +56,11 @@ void ISA(block_multiply)(tensor c, tensor a, bool transposed, tensor b, bool res
 /* Sets the scores that a query must not see to -infinity. */
 void ISA(block_mask)(const attention_problem *p, const query_block *q, int64_t key, tensor scores);
 
+/* Dropout's factors for those scores, in `room`, which holds a square of BLOCK. A factor is drawn
+ * by its query's row, its head and its key's position. */
+tensor ISA(block_factors)(float *room, const attention_problem *p, const query_block *q,
+                          int64_t key, int64_t keys);
+
 /* Hands out a thread's scratch in pieces that each hold one block of one head. */
 static inline float *take_block(float **scratch, const attention_problem *p)
 {

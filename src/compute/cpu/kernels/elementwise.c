@@ -1,5 +1,6 @@
 /* Scaling and adding rows, and disturbing them at random. */
 #include "compute/cpu/kernels/kernels.h"
+#include "compute/cpu/kernels/keys.h"
 #include "compute/cpu/kernels/row.h"
 
 typedef struct {
@@ -38,9 +39,7 @@ static void disturb_rows(const void *job, int64_t begin, int64_t end, void *scra
     const disturb_job *j = job;
     float *drawn = scratch;
     for (int64_t row = begin; row < end; row++) {
-        const random_key key =
-            random_key_at(j->keys.key, (uint64_t)(j->keys.first + j->keys.sequence[row]),
-                          (uint64_t)j->keys.position[row]);
+        const random_key key = key_of_row(&j->keys, row);
         for (int64_t col = 0; col < j->y.cols; col += PIECE) {
             const int64_t count = min_i64(PIECE, j->y.cols - col);
             const float *x = tensor_row(j->x, row) + col;
@@ -48,6 +47,9 @@ static void disturb_rows(const void *job, int64_t begin, int64_t end, void *scra
             if (j->kind == DISTURB_NOISE) {
                 random_normals(key, (uint64_t)col, count, j->size, drawn);
                 row_add(y, x, drawn, count);
+            } else if (j->kind == DISTURB_DROP) {
+                random_factors(key, (uint64_t)col, count, j->size, drawn);
+                row_multiply(y, x, drawn, count);
             } else {
                 random_uniforms(key, (uint64_t)col, count, drawn);
                 for (int64_t i = 0; i < count; i++)
@@ -61,4 +63,29 @@ void ISA(disturb)(device *dev, disturbance kind, tensor y, tensor x, float size,
 {
     const disturb_job job = {kind, y, x, size, keys};
     team_run(dev, disturb_rows, &job, y.rows, row_grain(16 * y.cols));
+}
+
+typedef struct {
+    random_key *made;
+    const routing *r;
+    row_keys keys;
+} choice_job;
+
+static void key_choices(const void *job, int64_t begin, int64_t end, void *scratch)
+{
+    (void)scratch;
+    const choice_job *j = job;
+    const int64_t k = j->r->gates.cols;
+    for (int64_t t = begin; t < end; t++) {
+        const random_key key = key_of_row(&j->keys, t);
+        for (int64_t slot = 0; slot < k; slot++) {
+            const int32_t row = j->r->place[t * k + slot];
+            if (row != NO_ROW) j->made[row] = random_key_at(key, (uint64_t)slot, 0);
+        }
+    }
+}
+
+void ISA(choice_keys)(device *dev, random_key *made, const routing *r, row_keys keys)
+{
+    team_run(dev, key_choices, &(choice_job){made, r, keys}, r->gates.rows, 512);
 }

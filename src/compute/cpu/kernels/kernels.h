@@ -19,9 +19,14 @@ void ISA(embed_gradient)(device *dev, const weight *table, tensor dy, const int3
 void ISA(rms_norm)(device *dev, tensor y, float *scale, tensor x, tensor gain, float eps);
 void ISA(rms_norm_backward)(device *dev, tensor dx, tensor gain_parts, tensor dy, tensor x,
                             const float *scale, tensor gain, tensor add);
+void ISA(layer_norm)(device *dev, tensor y, float *stats, tensor x, tensor gain, tensor bias,
+                     float eps);
+void ISA(layer_norm_backward)(device *dev, tensor dx, tensor parts, tensor dy, tensor x,
+                              const float *stats, tensor gain, tensor add);
 void ISA(sum_rows)(device *dev, sink out, tensor x);
 void ISA(scale)(device *dev, tensor y, tensor x, float factor, tensor add);
 void ISA(disturb)(device *dev, disturbance kind, tensor y, tensor x, float size, row_keys keys);
+void ISA(choice_keys)(device *dev, random_key *made, const routing *r, row_keys keys);
 
 void ISA(rotate)(device *dev, tensor x, int64_t head_dim, tensor angles, const int32_t *positions,
                  bool reverse);
@@ -43,8 +48,8 @@ void ISA(activate)(device *dev, activation kind, tensor hidden, tensor pre, cons
 void ISA(activate_backward)(device *dev, activation kind, tensor dpre, float *dgate, tensor hidden,
                             tensor pre, const float *gate);
 
-void ISA(cross_entropy)(device *dev, float *losses, tensor logits, const int32_t *targets,
-                        float scale);
+void ISA(cross_entropy)(device *dev, float *losses, int32_t *hits, tensor logits,
+                        const int32_t *targets, float scale);
 
 void ISA(fill_normal)(device *dev, float *out, int64_t count, random_key key, int64_t first,
                       double deviation);

@@ -5,10 +5,18 @@
 
 typedef struct {
     float *losses;
+    int32_t *hits;
     tensor logits;
     const int32_t *targets;
     float scale;
 } loss_job;
+
+static int64_t first_with(const float *row, int64_t count, float value)
+{
+    int64_t at = 0;
+    while (at < count && row[at] != value) at++;
+    return at;
+}
 
 static void loss_rows(const void *job, int64_t begin, int64_t end, void *scratch)
 {
@@ -17,6 +25,7 @@ static void loss_rows(const void *job, int64_t begin, int64_t end, void *scratch
     for (int64_t t = begin; t < end; t++) {
         float *row = tensor_row(j->logits, t);
         const float largest = row_largest(row, j->logits.cols), wanted = row[j->targets[t]];
+        if (j->hits) j->hits[t] = first_with(row, j->logits.cols, largest) == j->targets[t];
         const float sum = row_exp(row, row, largest, j->logits.cols);
         j->losses[t] = (float)(pinned_log(sum) + ((double)largest - wanted));
         const float hit = row[j->targets[t]] / sum;
@@ -25,9 +34,9 @@ static void loss_rows(const void *job, int64_t begin, int64_t end, void *scratch
     }
 }
 
-void ISA(cross_entropy)(device *dev, float *losses, tensor logits, const int32_t *targets,
-                        float scale)
+void ISA(cross_entropy)(device *dev, float *losses, int32_t *hits, tensor logits,
+                        const int32_t *targets, float scale)
 {
-    const loss_job job = {losses, logits, targets, scale};
+    const loss_job job = {losses, hits, logits, targets, scale};
     team_run(dev, loss_rows, &job, logits.rows, row_grain(logits.cols));
 }

@@ -26,6 +26,14 @@ static inline void row_add(float *out, const float *x, const float *y, int64_t c
     }
 }
 
+static inline void row_multiply(float *out, const float *x, const float *y, int64_t count)
+{
+    for (int64_t i = 0; i < count; i += LANES) {
+        const int64_t left = count - i;
+        vec_store_n(out + i, vec_mul(vec_load_n(x + i, left), vec_load_n(y + i, left)), left);
+    }
+}
+
 /* out = x * factor + y */
 static inline void row_add_scaled(float *out, const float *x, float factor, const float *y,
                                   int64_t count)

@@ -1,0 +1,186 @@
+"""One layer of a stack. Its modules only hold weights: the engine computes the whole block."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from moiety._native import ACTIVATIONS, NORM_PLACES
+from moiety.torch._checks import MAX_SIZE
+from moiety.torch._description import Encoder
+from moiety.torch._engine import (
+    HOST,
+    Fate,
+    Request,
+    Weights,
+    check_tensor,
+    draw_seed,
+    places_of,
+    run_layer,
+    uncompiled,
+    world_rank,
+)
+from moiety.torch._front import Patches, Positions
+from moiety.torch._layer import MoE
+from moiety.torch._mesh import Mesh
+from moiety.torch._ranks import Ranks
+
+
+def _pair(**products: nn.Linear) -> nn.ModuleDict:
+    return nn.ModuleDict(products)
+
+
+def _indices(sequences: int, length: int, mask: Tensor | None) -> dict[str, Tensor]:
+    starts = torch.arange(sequences + 1, dtype=torch.int32, device=HOST) * length
+    indices = {"places": places_of(sequences, length), "starts": starts}
+    if mask is None:
+        return indices
+    if mask.shape != (sequences, length):
+        raise ValueError(
+            f"the mask is for {tuple(mask.shape)} tokens, and there are {(sequences, length)}; "
+            "give it one value for each"
+        )
+    real = mask.to(HOST, torch.bool).flatten()
+    places = torch.where(real, real.cumsum(0) - 1, -1)
+    return indices | {"real_rows": real.nonzero().flatten().int(), "real_places": places.int()}
+
+
+class Block(nn.Module):
+    """Takes and gives [batch, sequence, dim]; if it is reversible, two streams side by side.
+
+    The first of a stack also holds that stack's `patches` and `positions`, for the Stack to apply.
+    """
+
+    def __init__(self, encoder: Encoder, first: bool, mesh: Mesh | None) -> None:
+        super().__init__()
+        e = self._encoder = encoder
+        dim, bias = e.dim_model, e.feedforward_bias
+        patches = e.in_channels, dim, e.kernel_size, e.stride, e.padding
+        self.patches = Patches(*patches) if first and e.kernel_size else None
+        self.positions = Positions(e) if first and e.positions != "none" else None
+        self.attention_norm = nn.LayerNorm(dim)
+        self.attention = _pair(
+            qkv=nn.Linear(dim, 3 * dim, e.attention_bias), out=nn.Linear(dim, dim, e.attention_bias)
+        )
+        self.mlp_norm = nn.LayerNorm(dim)
+        self.mlp: nn.Module
+        if e.number_of_experts:
+            sizes = dim, e.hidden, e.number_of_experts, e.top_k
+            self.mlp = MoE(*sizes, e.activation, bias, normalize=e.top_k > 1, mesh=mesh)
+        else:
+            self.mlp = _pair(up=nn.Linear(dim, e.hidden, bias), down=nn.Linear(e.hidden, dim, bias))
+        self.final_norm = nn.LayerNorm(dim) if e.final_norm else None
+        self._start_as_xformers()
+
+    @torch.no_grad()
+    def _start_as_xformers(self) -> None:
+        """Where that differs from PyTorch's own start, which the weights have now."""
+        parts = self.get_parameter("attention.qkv.weight").chunk(3)
+        for part in parts:
+            nn.init.xavier_uniform_(part, gain=math.sqrt(0.5))
+        for product in self.attention.values():
+            if isinstance(product.bias, Tensor):
+                product.bias.zero_()
+        if not (gain := self._encoder.start_gain):
+            return
+        for weight in (parts[2], self.get_parameter("attention.out.weight")):
+            nn.init.xavier_normal_(weight, gain)
+        for name, weight in self.mlp.named_parameters():
+            if name in ("up.weight", "down.weight"):
+                nn.init.xavier_normal_(weight, gain)
+            elif name in ("experts.up_proj", "experts.down_proj"):  # scaled, to suit any mesh
+                outputs, inputs = weight.shape[1:]
+                weight.mul_(gain * math.sqrt(6 * inputs / (inputs + outputs)))
+
+    def reset_parameters(self) -> None:
+        for child in self.children():
+            for module in child.values() if isinstance(child, nn.ModuleDict) else (child,):
+                module.reset_parameters()  # type: ignore[operator]
+        self._start_as_xformers()
+
+    def _weights(self) -> Weights:
+        dim, hidden = self._encoder.dim_model, self._encoder.hidden
+        shapes: dict[str, tuple[int, ...]] = {
+            "attention_norm": (dim,),
+            "attention.qkv": (3 * dim, dim),
+            "attention.out": (dim, dim),
+            "mlp_norm": (dim,),
+        }
+        if self.final_norm is not None:
+            shapes["final_norm"] = (dim,)
+        if not isinstance(self.mlp, MoE):
+            shapes |= {"mlp.up": (hidden, dim), "mlp.down": (dim, hidden)}
+        found = {}
+        for name, shape in shapes.items():
+            module, kind = self.get_submodule(name), nn.Linear if shape[1:] else nn.LayerNorm
+            if not isinstance(module, kind) or type(module).forward is not kind.forward:
+                raise TypeError(
+                    f"{name} is a {type(module).__name__}, but a block only reads the weights of "
+                    f"a {kind.__name__} there, and calls nothing; put one back"
+                )
+            field = name.rpartition(".")[2]
+            found[field] = f"{name}.weight", shape, module.weight
+            if module.bias is not None:
+                found[f"{field}_bias"] = f"{name}.bias", shape[:1], module.bias
+            if kind is nn.LayerNorm and (module.bias is None or module.eps != 1e-5):
+                raise ValueError(f"{name} is {module}; a block's norms have a bias, and eps=1e-05")
+        return found
+
+    def _settings(self, sequences: int) -> dict[str, float]:
+        e = self._encoder
+        settings: dict[str, float] = {
+            "heads": e.num_heads,
+            "both_ways": not e.causal,
+            "window": e.window,
+            "rotary": e.rotary,
+            "two_streams": e.reversible,
+            "norm_place": NORM_PLACES.index(e.norm_place),
+            "skip_scale": e.skip_scale,
+            "sequences": sequences,
+        }
+        rates = {
+            "attention_dropout": e.attention_dropout,
+            "residual_dropout": e.residual_dropout,
+            "feed_dropout": e.feedforward_dropout,
+        }
+        if not self.training or not any(rates.values()):
+            return settings
+        # Ranks with equal batches draw what one process would for those batches end to end.
+        return settings | rates | {"seed": draw_seed(), "first": world_rank() * sequences}
+
+    def _compute(self, x: Tensor, indices: dict[str, Tensor]) -> Tensor:
+        e, rows = self._encoder, x.reshape(-1, x.shape[2])
+        settings = self._settings(len(x)) | {"real_count": len(indices.get("real_rows", ()))}
+        request = Request(settings, self._weights(), indices)
+        if not isinstance(self.mlp, MoE):
+            kind = ACTIVATIONS.index(e.activation)
+            mlp = Request({"width": e.dim_model, "hidden": e.hidden, "activation": kind}, {}, {})
+            return Tensor.view(run_layer(mlp.within(request), rows, Ranks(), Fate())[0], x.shape)
+        if self.mlp.dim != e.dim_model:
+            raise ValueError(f"mlp has dim={self.mlp.dim}; use the block's, {e.dim_model}")
+        return Tensor.view(self.mlp._run(rows, request), x.shape)
+
+    @uncompiled
+    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+        check_tensor("the input", x)
+        e = self._encoder
+        if x.ndim != 3 or x.shape[2] != e.dim_model * (1 + e.reversible):
+            raise ValueError(
+                f"the input has the shape {tuple(x.shape)}; pass [batch, sequence, "
+                f"{e.dim_model * (1 + e.reversible)}]"
+            )
+        if len(x) * x.shape[1] > MAX_SIZE:
+            raise ValueError(f"{len(x) * x.shape[1]} tokens are too many; split the batch")
+        indices = _indices(len(x), x.shape[1], mask)
+        if not e.reversible or not torch.is_grad_enabled():
+            return self._compute(x, indices)
+        y: Tensor = checkpoint(self._compute, x, indices, use_reentrant=False)
+        return y
+
+    def extra_repr(self) -> str:
+        e = self._encoder
+        return (
+            f"heads={e.num_heads}, causal={e.causal}, rotary={e.rotary}, norm={e.norm_place!r}, "
+            f"activation={e.activation!r}, reversible={e.reversible}"
+        )

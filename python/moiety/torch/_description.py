@@ -1,0 +1,93 @@
+"""A stack's config, as the C library reads it."""
+
+import json
+import numbers
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any
+
+from moiety import _native
+from moiety._native import PathName, library
+
+Config = PathName | Mapping[str, Any] | Sequence[Mapping[str, Any]]
+
+
+@dataclass(frozen=True)
+class Encoder:
+    """A stack of like layers. It mirrors encoder_to_json."""
+
+    num_layers: int
+    dim_model: int
+    reversible: bool
+    norm_place: str
+    final_norm: bool
+    skip_scale: float
+    start_gain: float  # DeepNorm's, or 0
+
+    num_heads: int
+    causal: bool
+    window: int  # a token and those that it sees on one side; 0: all
+    rotary: bool
+    attention_bias: bool
+    attention_dropout: float
+    residual_dropout: float
+
+    activation: str
+    hidden: int
+    feedforward_bias: bool
+    feedforward_dropout: float
+    number_of_experts: int  # 0: an MLP
+    top_k: int
+
+    positions: str
+    seq_len: int
+    add_class_token: bool
+    vocab_size: int
+    position_dropout: float
+
+    in_channels: int
+    kernel_size: int  # 0: no patch embedding
+    stride: int
+    padding: int
+
+
+@dataclass(frozen=True)
+class Images:
+    """What a classifier reads and tells apart."""
+
+    classes: int
+    shape: list[int]
+    mean: list[float]
+    std: list[float]
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, Sequence) and not isinstance(value, bytes):
+        return list(value)
+    if isinstance(value, Enum):
+        return value.value
+    if isinstance(value, numbers.Real):
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
+    return f"<{type(value).__name__}>"  # for the reader to refuse, under its key's name
+
+
+def describe(config: Config) -> tuple[list[Encoder], Images | None]:
+    path = text = None
+    if isinstance(config, str | os.PathLike):
+        if not os.path.exists(config):
+            raise FileNotFoundError(f"there is no file {config}; name a YAML file, or pass a dict")
+        path = os.fsencode(config)
+    elif isinstance(config, Mapping | Sequence):
+        text = json.dumps(config, default=_plain, allow_nan=False).encode()
+    else:
+        raise TypeError(f"the config is a {type(config).__name__}; pass a path, a dict or a list")
+    found = _native.take_json(_native.make(library.moiety_py_describe_stack, path, text))
+    for note in found["notes"]:
+        warnings.warn(note, stacklevel=4)
+    images = Images(**found["image"]) if "image" in found else None
+    return [Encoder(**keys) for keys in found["encoders"]], images

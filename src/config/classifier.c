@@ -1,0 +1,142 @@
+/* From a classifier's config, which has its encoders under `stack`, to its description. */
+#include "config/encoders.h"
+#include "config/keys.h"
+
+#include <string.h>
+
+static void check_typed_keys(key_reader *r)
+{
+    static const char *const known[] = {"model_type", "stack",      "image_size", "num_channels",
+                                        "num_labels", "patch_size", "image_mean", "image_std",
+                                        "id2label",   "label2id"};
+    const char *key;
+    const json_t *unused;
+    json_object_foreach (r->config->typed, key, unused) {
+        nearest_word nearest = {.typed = key};
+        for (size_t i = 0; i < COUNT_OF(known); i++) nearest_offer(&nearest, known[i]);
+        refuse_unless_known(r, nearest);
+    }
+}
+
+static void read_image_size(key_reader *r, image_form *form)
+{
+    enum { MAX_SIDE = 1 << 15 };
+    const json_t *size = key_given(r, "image_size");
+    int64_t *sides[] = {&form->height, &form->width};
+    for (size_t i = 0; i < COUNT_OF(sides); i++) {
+        const int64_t side =
+            json_integer_value(json_array_size(size) == 2 ? json_array_get(size, i) : size);
+        REQUIRE(r, side >= 1 && side <= MAX_SIDE, "image_size",
+                "; use a whole number from 1 to %d, or [height, width]", MAX_SIDE);
+        *sides[i] = clamp_i64(side, 1, MAX_SIDE);
+    }
+}
+
+static void read_for_channels(key_reader *r, const char *key, int64_t channels, double least,
+                              float usual, float *out)
+{
+    const json_t *given = key_given(r, key);
+    for (int64_t i = 0; i < channels; i++) {
+        const bool each = json_array_size(given) == (size_t)channels;
+        const json_t *value = each ? json_array_get(given, (size_t)i) : given;
+        const double number = is_unset(given) ? usual : json_number_value(value);
+        const bool sound =
+            (is_unset(given) || json_is_number(value)) && number >= least && number <= 1e30;
+        REQUIRE(r, sound, key, "; use a number from %g to 1e30, or a list of %lld", least,
+                (long long)channels);
+        out[i] = sound ? (float)number : usual;
+    }
+}
+
+/* A stack that has no patch embedding gets a plain one. */
+static void read_patches(key_reader *r, encoder_spec *first, image_form *form)
+{
+    patch_spec *p = &first->patches;
+    const bool plain = !is_unset(key_given(r, "patch_size"));
+    REQUIRE(r, plain != (p->kernel > 0), "patch_size",
+            "; give either that, such as model.config.patch_size=4, or the first stack's "
+            "patch_embedding_config");
+    if (!p->kernel) {
+        const int64_t side = key_integer(r, "patch_size", 1, MAX_PATCH_SIDE);
+        *p = (patch_spec){form->channels, side, side};
+    }
+    REQUIRE(r, p->channels == form->channels, "num_channels",
+            ", but the patch embedding's in_channels is %lld; make them equal",
+            (long long)p->channels);
+    form->kernel = p->kernel;
+    form->stride = p->stride;
+    form->padding = p->padding;
+    form->class_token = first->positions.class_token;
+    REQUIRE(r, min_i64(form->height, form->width) + 2 * p->padding >= p->kernel, "image_size",
+            ", smaller than a patch of %lld; use smaller patches", (long long)p->kernel);
+    REQUIRE(r, image_tokens(form) <= MAX_SIZE, "image_size",
+            ", which makes more than %d patches; use larger ones", MAX_SIZE);
+}
+
+/* Starts the message about a key of an encoder, and says whether to go on with it. */
+static bool complain_of(key_reader *r, const model_spec *spec, int encoder, const char *key)
+{
+    if (r->status) return false;
+    r->status = REFUSE(r->err, "%sstack.", config_place(r->config, "stack"));
+    if (spec->encoders.count > 1) error_append(r->err, "%d.", encoder);
+    error_append(r->err, "%s ", key);
+    return true;
+}
+
+static void check_front(key_reader *r, const model_spec *spec)
+{
+    const position_spec *p = &spec->encoders.at->positions;
+    const long long patches = image_tokens(&spec->image) - p->class_token;
+    if (p->kind == POSITIONS_VOCAB && complain_of(r, spec, 0, "position_encoding_config.name"))
+        error_append(r->err, "is vocab, for token ids, but the command gives a stack images; use "
+                             "learnable or sine, or moiety.torch.Stack");
+    if (p->length && p->length != patches &&
+        complain_of(r, spec, 0, "position_encoding_config.seq_len"))
+        error_append(r->err, "is %lld, but an image has %lld patches; use that",
+                     (long long)p->length, patches);
+    for (int i = 1; i < spec->encoders.count; i++) {
+        const encoder_spec *e = &spec->encoders.at[i];
+        const char *key = e->patches.kernel ? "patch_embedding_config" : "position_encoding_config";
+        if ((e->patches.kernel || e->positions.kind) && complain_of(r, spec, i, key))
+            error_append(r->err, "is set, but in the command only the first stack can have one; "
+                                 "remove it, or use moiety.torch.Stack");
+    }
+}
+
+static void gather_layers(key_reader *r, model_spec *spec)
+{
+    for (int i = 0; i < spec->encoders.count; i++) {
+        const encoder_spec *e = &spec->encoders.at[i];
+        const moe_spec *moe = &e->layer.moe;
+        memset(spec->traits + spec->layers, moe->experts ? 0 : LAYER_DENSE, (size_t)e->layers);
+        spec->layers += e->layers;
+        if (!spec->moe.experts) spec->moe = *moe;
+        const bool alike = moe->experts == spec->moe.experts && moe->top_k == spec->moe.top_k;
+        if (moe->experts && !alike && complain_of(r, spec, i, "feedforward_config"))
+            error_append(r->err, "has another number_of_experts or gate than an earlier stack; "
+                                 "make them equal, or use moiety.torch.Stack");
+    }
+}
+
+void describe_classifier(key_reader *r, model_spec *spec)
+{
+    *spec = (model_spec){&classifier_family, .embedding_scale = 1, .branch_scale = 1,
+                         .logit_scale = 1,   .pad_id = -1,         .init_deviation = 0.02};
+    check_typed_keys(r);
+    if (!r->status)
+        r->status = encoders_describe(&spec->encoders, key_given(r, "stack"),
+                                      config_place(r->config, "stack"), r->notes, r->err);
+    if (r->status) return;
+    encoder_spec *first = spec->encoders.at;
+    image_form *form = &spec->image;
+    spec->width = first->layer.width;
+    spec->norm_eps = first->layer.norm_eps;
+    spec->vocab = key_integer(r, "num_labels", 1, MAX_SIZE);
+    form->channels = key_integer(r, "num_channels", 1, MAX_CHANNELS);
+    read_image_size(r, form);
+    read_for_channels(r, "image_mean", form->channels, -1e30, 0, form->mean);
+    read_for_channels(r, "image_std", form->channels, 1e-30, 1, form->deviation);
+    read_patches(r, first, form);
+    check_front(r, spec);
+    gather_layers(r, spec);
+}

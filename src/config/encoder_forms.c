@@ -1,0 +1,147 @@
+/* The forms in which encoders are written: as the factory nests them, and flat. */
+#include "config/encoders.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+const char *const activation_names[ACTIVATION_COUNT] = {"swiglu",       "relu",      "gelu",
+                                                        "gelu_tanh",    "silu",      "leaky_relu",
+                                                        "squared_relu", "star_relu", "smelu"};
+
+static bool names_stacks(json_t *object)
+{
+    const char *key;
+    const json_t *value;
+    json_object_foreach (object, key, value) {
+        if (!json_is_object(value) || text_ends_with(key, "_config")) return false;
+    }
+    return json_object_size(object) > 0;
+}
+
+json_t *encoders_listed(const json_t *stacks)
+{
+    json_t *inner = json_object_get(stacks, "stack_configs");
+    if (!inner) inner = (json_t *)stacks;
+    if (json_is_array(inner)) return json_copy(inner);
+    if (!names_stacks(inner)) return json_pack("[O?]", inner);
+    json_t *list = json_array(), *value;
+    moiety_status status = MOIETY_OK;
+    const char *name;
+    json_object_foreach (inner, name, value) json_append(list, json_incref(value), &status, NULL);
+    if (!status) return list;
+    json_decref(list);
+    return NULL;
+}
+
+static moiety_status set_deep(json_t *object, const char *key, json_t *value, moiety_error *err)
+{
+    const size_t length = strcspn(key, ".");
+    if (!json_is_object(object))
+        return REFUSE(err, "there is no mapping for %s to lie in; give the whole of it, as {...}",
+                      key);
+    if (!key[length])
+        return json_object_set_new(object, key, json_deep_copy(value)) ? FAIL_MEMORY(err)
+                                                                       : MOIETY_OK;
+    const json_t *inner = json_object_getn(object, key, length);
+    if ((!inner || json_is_null(inner)) && json_object_setn_new(object, key, length, json_object()))
+        return FAIL_MEMORY(err);
+    return set_deep(json_object_getn(object, key, length), key + length + 1, value, err);
+}
+
+moiety_status encoders_edit(json_t **stacks, const char *key, json_t *value, moiety_error *err)
+{
+    json_t *shared = encoders_listed(*stacks);
+    json_decref(*stacks);
+    *stacks = json_deep_copy(shared);
+    json_decref(shared);
+    if (!*stacks) return FAIL_MEMORY(err);
+    const size_t count = json_array_size(*stacks), digits = strspn(key, "0123456789");
+    if (digits && key[digits] == '.') {
+        const size_t number = strtoull(key, NULL, 10);
+        if (number < count)
+            return set_deep(json_array_get(*stacks, number), key + digits + 1, value, err);
+        return REFUSE(err, "there is no stack %zu among the %zu; count them from 0", number, count);
+    }
+    moiety_status status = MOIETY_OK;
+    for (size_t i = 0; !status && i < count; i++)
+        status = set_deep(json_array_get(*stacks, i), key, value, err);
+    return status;
+}
+
+typedef struct {
+    const char *key;
+    double value;
+    enum { INTEGER, REAL, FLAG, WORD } type;
+    bool shapes;
+    const char *word;
+} setting;
+
+enum { SETTINGS = 29 };
+
+static void list_settings(setting *out, const encoder_spec *e)
+{
+    static const char *const places[] = {"before", "after_sum", "after_branch"};
+    static const char *const kinds[] = {"none", "sine", "learnable", "vocab"};
+    const layer_spec *l = &e->layer;
+    const setting all[] = {
+        {"num_layers", (double)e->layers, INTEGER, true},
+        {"dim_model", (double)l->width, INTEGER, true},
+        {"reversible", l->two_streams, FLAG},
+        {"norm_place", .type = WORD, .word = places[l->norm_place]},
+        {"final_norm", l->closing_norm, FLAG, true},
+        {"skip_scale", l->skip_scale, REAL},
+        {"start_gain", e->start_gain, REAL},
+        {"num_heads", (double)l->attention.heads},
+        {"causal", !l->attention.both_ways, FLAG},
+        {"window", (double)l->attention.window},
+        {"rotary", l->rotary_cols > 0, FLAG},
+        {"attention_bias", l->qkv_bias, FLAG, true},
+        {"attention_dropout", l->attention.dropout, REAL},
+        {"residual_dropout", l->residual_dropout, REAL},
+        {"activation", .type = WORD, .word = activation_names[l->activation]},
+        {"hidden", (double)(l->mlp_hidden + l->moe.hidden), INTEGER, true},
+        {"feedforward_bias", l->mlp_bias, FLAG, true},
+        {"feedforward_dropout", l->feed_dropout, REAL},
+        {"number_of_experts", (double)l->moe.experts, INTEGER, true},
+        {"top_k", (double)l->moe.top_k},
+        {"positions", 0, WORD, true, kinds[e->positions.kind]},
+        {"seq_len", (double)e->positions.length, INTEGER, true},
+        {"add_class_token", e->positions.class_token, FLAG, true},
+        {"vocab_size", (double)e->positions.vocab, INTEGER, true},
+        {"position_dropout", e->positions.dropout, REAL},
+        {"in_channels", (double)e->patches.channels, INTEGER, true},
+        {"kernel_size", (double)e->patches.kernel, INTEGER, true},
+        {"stride", (double)e->patches.stride},
+        {"padding", (double)e->patches.padding},
+    };
+    _Static_assert(COUNT_OF(all) == SETTINGS, "the count is that of the list");
+    memcpy(out, all, sizeof all);
+}
+
+json_t *encoder_to_json(const encoder_spec *e)
+{
+    setting all[SETTINGS];
+    list_settings(all, e);
+    json_t *out = json_object();
+    moiety_status status = MOIETY_OK;
+    for (const setting *s = all; s < all + SETTINGS; s++)
+        json_put(out, s->key,
+                 s->type == WORD   ? json_string(s->word)
+                 : s->type == REAL ? json_real(s->value)
+                 : s->type == FLAG ? json_boolean(s->value != 0)
+                                   : json_integer((json_int_t)s->value),
+                 &status, NULL);
+    if (!status) return out;
+    json_decref(out);
+    return NULL;
+}
+
+bool encoder_key_shapes(const char *key)
+{
+    setting all[SETTINGS];
+    list_settings(all, &(encoder_spec){0});
+    for (const setting *s = all; s < all + SETTINGS; s++) {
+        if (strcmp(key, s->key) == 0) return s->shapes;
+    }
+    return false;
+}

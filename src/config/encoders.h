@@ -1,0 +1,26 @@
+/* The encoder stacks of xFormers' model factory: one, a list, a mapping of named ones, or any of
+ * those under `stack_configs`. */
+#pragma once
+
+#include "config/config.h"
+
+/* Checks and describes them. `place`, such as "vit.yaml: ", goes before "stack." in a message.
+ * `notes` may be NULL. */
+moiety_status encoders_describe(encoder_list *out, const json_t *stacks, const char *place,
+                                text_list *notes, moiety_error *err);
+
+/* A new list that shares them, whatever form they have. NULL without memory. */
+json_t *encoders_listed(const json_t *stacks);
+
+/* Replaces `*stacks` with one in which a dotted key has this value: in the stack that its first
+ * part numbers, or else in all. */
+moiety_status encoders_edit(json_t **stacks, const char *key, json_t *value, moiety_error *err);
+
+/* All that an encoder's mathematics depends on, as a flat object. NULL without memory. */
+json_t *encoder_to_json(const encoder_spec *e);
+
+/* Whether the shapes of its tensors depend on that key of that object. */
+bool encoder_key_shapes(const char *key);
+
+/* Indexed by `activation`. */
+extern const char *const activation_names[ACTIVATION_COUNT];

@@ -1,0 +1,57 @@
+/* Images with their labels, and cutting one into the patches that a model reads. */
+#pragma once
+
+#include "base/range.h"
+#include "formats/array.h"
+
+enum { MAX_CHANNELS = 64 };
+
+/* How a model sees an image. All zero for one that sees none. */
+typedef struct {
+    int64_t channels, height, width;
+    int64_t kernel, stride, padding; /* of the patches */
+    bool class_token;                /* a row before them, with no patch behind it */
+    /* A byte is divided by 255. Then any pixel becomes (pixel - mean) / deviation. */
+    float mean[MAX_CHANNELS], deviation[MAX_CHANNELS];
+} image_form;
+
+static inline int64_t patch_size(const image_form *form)
+{
+    return form->channels * form->kernel * form->kernel;
+}
+
+/* Along a side of this length. */
+static inline int64_t patches_along(const image_form *form, int64_t length)
+{
+    return (length + 2 * form->padding - form->kernel) / form->stride + 1;
+}
+
+static inline int64_t image_tokens(const image_form *form)
+{
+    return patches_along(form, form->height) * patches_along(form, form->width) + form->class_token;
+}
+
+typedef struct {
+    stored_array array;
+    bool channels_last;
+    int64_t first; /* its first image's number in the set */
+} image_file;
+
+/* All zero is an empty one. */
+typedef struct {
+    image_form form;
+    image_file *files;
+    size_t file_count;
+    int64_t count;
+    int32_t *labels;
+    uint64_t fingerprint; /* of the pixels and labels, however they are stored and split */
+} image_set;
+
+/* Writes some columns of one row of pixels, in which bytes have been divided. Rows are counted
+ * through the file, as if it were [images][channels][height][width]. */
+void image_read(const image_file *file, const image_form *form, int64_t row, range cols,
+                float *out);
+
+/* Writes [image_tokens][patch_size], in which a patch is [channels][kernel][kernel]. What lies
+ * outside the image is zero, as is the class token's row. */
+void images_cut(const image_set *set, int64_t number, float *patches);

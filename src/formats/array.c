@@ -1,0 +1,119 @@
+/* Arrays in IDX files, which have two zeros, a type, a count of axes and then big-endian lengths
+ * and values; and in .npy files. */
+#include "formats/array.h"
+
+#include "base/integer.h"
+#include "formats/unpack.h"
+
+#include <stdlib.h>
+#include <sys/mman.h>
+
+enum { HEADER_ROOM = 8192 };
+
+static moiety_status refuse_axes(const char *path, moiety_error *err)
+{
+    return REFUSE(err, "%s has more than %d axes; save images as [count, channels, height, width]",
+                  path, MAX_ARRAY_AXES);
+}
+
+static moiety_status read_idx_header(stored_array *a, const byte_buffer *start, const char *path,
+                                     moiety_error *err)
+{
+    static const int sizes[] = {
+        [0x08] = 1, [0x09] = 1, [0x0b] = 2, [0x0c] = 4, [0x0d] = 4, [0x0e] = 8};
+    const unsigned char *bytes = (const unsigned char *)start->bytes;
+    if (start->size < 4 || bytes[0] || bytes[1] || bytes[2] >= COUNT_OF(sizes) || !sizes[bytes[2]])
+        return REFUSE(err, "%s is neither an IDX file nor a .npy array; give one of those", path);
+    if (bytes[3] > MAX_ARRAY_AXES) return refuse_axes(path, err);
+    a->axes = bytes[3];
+    a->is_real = bytes[2] >= 0x0d;
+    a->layout = (integer_layout){4 + 4 * a->axes, 0, sizes[bytes[2]], bytes[2] != 0x08, true};
+    if ((int64_t)start->size < a->layout.offset)
+        return REFUSE(err, "%s is truncated within its header; copy it again", path);
+    integers_decode(a->length, bytes + 4, a->axes,
+                    &(integer_layout){.size = 4, .big_endian = true});
+    return MOIETY_OK;
+}
+
+static moiety_status read_npy_header(stored_array *a, const byte_buffer *start, const char *path,
+                                     moiety_error *err)
+{
+    input_file file;
+    npy_array found = {0};
+    moiety_status status = input_from_memory(&file, path, start->bytes, start->size, err);
+    if (!status) status = npy_read_array(&found, &file, err);
+    input_close(&file);
+    if (status) return status;
+    if (found.axes > MAX_ARRAY_AXES) return refuse_axes(path, err);
+    if (!found.layout.size)
+        return REFUSE(err, "%s holds values of type %s; save them as uint8, float32 or int64", path,
+                      found.type);
+    if (found.column_major && found.axes > 1)
+        return REFUSE(err, "%s is in Fortran order; save numpy.ascontiguousarray of it", path);
+    a->axes = found.axes;
+    a->is_real = found.is_real;
+    a->layout = found.layout;
+    memcpy(a->length, found.length, sizeof a->length);
+    return MOIETY_OK;
+}
+
+static moiety_status count_values(stored_array *a, const char *path, moiety_error *err)
+{
+    double values = 1;
+    for (int axis = 0; axis < a->axes; axis++) values *= (double)a->length[axis];
+    if (values > 0x1p52)
+        return REFUSE(err, "%s has a damaged header, with %g values; copy it again", path, values);
+    a->layout.count = (int64_t)values;
+    return MOIETY_OK;
+}
+
+static moiety_status read_data(stored_array *a, unpacker *u, moiety_error *err)
+{
+    enum { PIECE = 16 << 20 };
+    const int64_t promised = a->layout.count * a->layout.size, end = a->layout.offset + promised;
+    const bool plain = u->packing == PACKING_NONE;
+    moiety_status status = MOIETY_OK;
+    while (!status && !plain && !u->ended && (int64_t)a->unpacked.size <= end)
+        status = unpacker_read(u, PIECE, &a->unpacked, err);
+    if (status) return status;
+    const int64_t size = plain ? u->file.size : (int64_t)a->unpacked.size;
+    if (size < end)
+        return REFUSE(err,
+                      "%s is truncated: its header promises %lld bytes of values and it holds "
+                      "%lld; copy or save it again",
+                      u->file.path, (long long)promised, (long long)(size - a->layout.offset));
+    if (size > end)
+        return REFUSE(err, "%s goes on after the values that its header promises; save one array",
+                      u->file.path);
+    if (plain) {
+        void *mapped = mmap(NULL, (size_t)size, PROT_READ, MAP_SHARED, u->file.descriptor, 0);
+        if (mapped == MAP_FAILED) return FAIL_IO(err, "map", u->file.path);
+        a->mapped = mapped;
+        a->mapped_bytes = (size_t)size;
+    }
+    a->data = (const unsigned char *)(plain ? a->mapped : a->unpacked.bytes) + a->layout.offset;
+    return MOIETY_OK;
+}
+
+moiety_status array_open(stored_array *a, const char *path, bool with_data, moiety_error *err)
+{
+    *a = (stored_array){0};
+    unpacker u;
+    const byte_buffer *start = &a->unpacked;
+    moiety_status status = unpacker_open(&u, path, err);
+    if (!status) status = unpacker_read(&u, HEADER_ROOM, &a->unpacked, err);
+    const bool is_npy =
+        start->size >= NPY_MAGIC_SIZE && memcmp(start->bytes, NPY_MAGIC, NPY_MAGIC_SIZE) == 0;
+    if (!status) status = (is_npy ? read_npy_header : read_idx_header)(a, start, path, err);
+    if (!status) status = count_values(a, path, err);
+    if (!status && with_data) status = read_data(a, &u, err);
+    unpacker_close(&u);
+    return status;
+}
+
+void array_close(stored_array *a)
+{
+    if (a->mapped) munmap(a->mapped, a->mapped_bytes);
+    buffer_free(&a->unpacked);
+    *a = (stored_array){0};
+}

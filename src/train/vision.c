@@ -1,0 +1,127 @@
+/* What only a classifier's run has. */
+#include "train/vision.h"
+
+#include "config/encoders.h"
+#include "data/image_files.h"
+#include "formats/yaml.h"
+
+#include <stdlib.h>
+
+static image_sources training_sources(const moiety_run *run)
+{
+    return (image_sources){&run->data.train, &run->data.train_labels,
+                           "data.train_labels=labels.npy"};
+}
+
+/* Takes over `value` and `place`, which may be NULL after a failed allocation. */
+static moiety_status set_key(run_inputs *in, const char *key, json_t *value, char *place,
+                             moiety_error *err)
+{
+    const moiety_status status =
+        value && place ? config_set(&in->config, key, value, place, err) : FAIL_MEMORY(err);
+    json_decref(value);
+    free(place);
+    return status;
+}
+
+static moiety_status take_stack(run_inputs *in, const moiety_run *run, moiety_error *err)
+{
+    const char *path = run->model.stack_path, *place = run_place(run, "model.stack");
+    const json_t *type = json_object_get(in->config.values, "model_type");
+    if (type && !config_is_classifier(&in->config))
+        return REFUSE(err, "%s: model.stack is for a classifier, but %smodel_type is %s; keep one",
+                      place, config_place(&in->config, "model_type"), json_quote(type).text);
+    json_t *stacks = json_deep_copy(run->model.stack);
+    moiety_status status = path ? yaml_read_json(&stacks, path, err) : MOIETY_OK;
+    if (status) return run_blame(run, "model.stack", status, err);
+    /* The first key says where those that are missing belong. */
+    status = set_key(in, "model_type", json_string(classifier_family.model_type),
+                     text_format("%s: model.config.", run_place(run, "model.config")), err);
+    if (!status)
+        return set_key(in, "stack", stacks,
+                       path ? text_format("%s: ", path) : text_format("%s: model.", place), err);
+    json_decref(stacks);
+    return status;
+}
+
+static moiety_status edit_stack(run_inputs *in, const moiety_run *run, moiety_error *err)
+{
+    json_t *stacks = json_incref(json_object_get(in->config.values, "stack")), *value;
+    moiety_status status = MOIETY_OK;
+    const char *key;
+    json_object_foreach (run->model.stack_edits, key, value) {
+        status = stacks && config_is_classifier(&in->config)
+                     ? encoders_edit(&stacks, key, value, err)
+                     : REFUSE(err, "the model has no stack; give one, as model.stack");
+        if (!status) continue;
+        error_prefix(err, "model.stack.%s", key);
+        json_decref(stacks);
+        return status;
+    }
+    const char *place = config_place(&in->config, "stack");
+    return set_key(in, "stack", stacks, text_format("with its overrides, %s", place), err);
+}
+
+static bool lacks(const run_inputs *in, const char *key)
+{
+    const json_t *value = json_object_get(in->config.values, key);
+    return !value || json_is_null(value);
+}
+
+/* Takes over `value`. */
+static moiety_status take_from_data(run_inputs *in, const moiety_run *run, const char *key,
+                                    json_t *value, text_list *notes, moiety_error *err)
+{
+    moiety_status status = MOIETY_OK;
+    if (lacks(in, key))
+        status = text_list_add(notes, err,
+                               "the model's config leaves out %s; taking %s, from data.train", key,
+                               json_quote(value).text);
+    if (!status && lacks(in, key))
+        return set_key(in, key, value,
+                       text_format("%s: data.train: ", run_place(run, "data.train")), err);
+    json_decref(value);
+    return status;
+}
+
+static moiety_status suit_config_to_data(run_inputs *in, const moiety_run *run, text_list *notes,
+                                         moiety_error *err)
+{
+    image_form form = {0};
+    int64_t classes = 0;
+    moiety_status status = MOIETY_OK;
+    if (lacks(in, "image_size") || lacks(in, "num_channels"))
+        status = images_find_sizes(&form, training_sources(run), err);
+    if (!status && lacks(in, "num_labels"))
+        status = images_find_classes(&classes, training_sources(run), err);
+    if (status) return run_blame(run, "data.train", status, err);
+    json_t *size = json_pack("[II]", (json_int_t)form.height, (json_int_t)form.width);
+    status = take_from_data(in, run, "image_size", size, notes, err);
+    if (!status)
+        status = take_from_data(in, run, "num_channels", json_integer(form.channels), notes, err);
+    return status ? status
+                  : take_from_data(in, run, "num_labels", json_integer(classes), notes, err);
+}
+
+moiety_status vision_complete_config(run_inputs *in, const moiety_run *run, text_list *notes,
+                                     moiety_error *err)
+{
+    moiety_status status = run_gives_stack(run) ? take_stack(in, run, err) : MOIETY_OK;
+    if (!status && run->model.stack_edits) status = edit_stack(in, run, err);
+    if (status || !in->starts_random || !config_is_classifier(&in->config)) return status;
+    return suit_config_to_data(in, run, notes, err);
+}
+
+moiety_status vision_open_data(run_inputs *in, const moiety_run *run, moiety_error *err)
+{
+    const model_spec *spec = &in->spec;
+    const image_sources valid = {&run->data.valid, &run->data.valid_labels,
+                                 "data.valid_labels=labels.npy"};
+    moiety_status status =
+        images_open(&in->train.images, training_sources(run), &spec->image, spec->vocab, err);
+    if (status) return run_blame(run, "data.train", status, err);
+    status = images_open(&in->valid.images, valid, &spec->image, spec->vocab, err);
+    in->train_order = order_of(&in->train, image_tokens(&spec->image), true);
+    in->valid_order = order_of(&in->valid, image_tokens(&spec->image), true);
+    return run_blame(run, "data.valid", status, err);
+}
