@@ -47,7 +47,8 @@ demo: all
 test: test-c test-neon test-python
 
 test-build: packages
-	@$(NEED) libcmocka-dev zstd $(if $(filter none,$(MPI)),,$(openmpi_packages) $(mpich_packages))
+	@$(NEED) libcmocka-dev zstd dataset-fashion-mnist \
+		$(if $(filter none,$(MPI)),,$(openmpi_packages) $(mpich_packages))
 	@$(call build,$(BUILD),-DMOIETY_TESTS=ON)
 	@$(call build,$(BUILD)/sanitized,-DMOIETY_TESTS=ON -DMOIETY_SANITIZE=ON)
 

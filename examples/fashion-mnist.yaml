@@ -29,7 +29,7 @@ data:
   train: /usr/share/datasets/fashion-mnist/train-images-idx3-ubyte.gz
   valid: /usr/share/datasets/fashion-mnist/t10k-images-idx3-ubyte.gz
 train:
-  epochs: 8
+  epochs: 6
   global_batch: 128
   micro_batch: 64
   eval_every: 469

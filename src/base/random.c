@@ -1,7 +1,6 @@
 /* Counted randomness from Philox 4x64. */
 #include "base/random.h"
 
-#include "base/integer.h"
 #include "base/pinned_math.h"
 
 #include <Random123/philox.h>
@@ -16,7 +15,8 @@ random_key random_key_for(uint64_t seed, const char *purpose)
     return (random_key){seed, XXH64(purpose, strlen(purpose), 0)};
 }
 
-static philox4x64_ctr_t draw(random_key key, uint64_t a, uint64_t b, uint64_t c)
+static inline __attribute__((always_inline)) philox4x64_ctr_t draw(random_key key, uint64_t a,
+                                                                   uint64_t b, uint64_t c)
 {
     return philox4x64(((philox4x64_ctr_t){{a, b, c, 0}}),
                       ((philox4x64_key_t){{key.seed, key.purpose}}));
@@ -48,21 +48,13 @@ void random_uniforms(random_key key, uint64_t first, int64_t count, float *out)
 
 void random_factors(random_key key, uint64_t first, int64_t count, float rate, float *out)
 {
-    enum { PER_DRAW = 16, DRAWS = 16 };
     const int32_t below = (int32_t)lrintf(rate * 0x1p16F);
     const float kept = rate < 1 ? 1 / (1 - rate) : 0;
-    uint16_t numbers[DRAWS * PER_DRAW];
-    for (int64_t done = 0; done < count;) {
-        const uint64_t at = first + (uint64_t)done;
-        const int64_t skipped = (int64_t)(at % PER_DRAW);
-        const int64_t now = min_i64(count - done, (int64_t)COUNT_OF(numbers) - skipped);
-        for (int64_t i = 0; i < skipped + now; i += PER_DRAW) {
-            const philox4x64_ctr_t words = draw(key, (at + (uint64_t)i) / PER_DRAW, 0, 0);
-            memcpy(numbers + i, &words, sizeof words);
-        }
-        for (int64_t i = 0; i < now; i++)
-            out[done + i] = (float)(numbers[skipped + i] >= below) * kept;
-        done += now;
+    for (int64_t done = 0; done < count; done += FACTORS_PER_DRAW) {
+        const philox4x64_ctr_t words = draw(key, (first + (uint64_t)done) / FACTORS_PER_DRAW, 0, 0);
+        uint16_t numbers[FACTORS_PER_DRAW];
+        memcpy(numbers, &words, sizeof numbers);
+        for (int i = 0; i < FACTORS_PER_DRAW; i++) out[done + i] = numbers[i] < below ? 0 : kept;
     }
 }
 

@@ -21,8 +21,11 @@ double random_uniform(random_key key, uint64_t index);
 /* Elements `first` to `first + count` of a uniform sequence in (0, 1). */
 void random_uniforms(random_key key, uint64_t first, int64_t count, float *out);
 
+enum { FACTORS_PER_DRAW = 16 };
+
 /* Likewise of a sequence of dropout's factors: 0 with the chance `rate`, to the nearest 2^-16, and
- * otherwise 1 / (1 - rate). */
+ * otherwise 1 / (1 - rate). They come in whole draws: `first` starts one, and `out` must have room
+ * for all of the last. */
 void random_factors(random_key key, uint64_t first, int64_t count, float rate, float *out);
 
 /* Elements `first` to `first + count` of a normal sequence with mean 0. */

@@ -111,14 +111,17 @@ def test_what_is_not_computed_is_refused_by_name(family, change, mend):
     refused("train", "run.yaml", saying=["config.json", *change, mend])
 
 
-def test_dropout_is_refused_only_where_it_would_act():
+def test_dropout_acts_only_in_training():
     reference.save_model(family="granitemoe")
     want = reference.our_logits("start", IDS)
     rewrite(attention_dropout=0.1)
     assert reference.our_logits("start", IDS).equal(want)
-    mend = "model.config.attention_dropout=0"
-    refused("train", write_run(START), saying=["start/config.json", mend])
-    train(START, mend)
+    still = {**START, "optimizer.lr": 0, "data.valid": "ids.npy", "train.steps": 1}
+    train(still)
+    train(still, "model.config.attention_dropout=0", "output.dir=without")
+    (dropped,), (whole,) = metrics(), metrics("without")
+    assert dropped["valid_loss"] == whole["valid_loss"]
+    assert dropped["loss"] != whole["loss"]
 
 
 def test_a_layer_for_drafting_is_left_out_but_no_other_layer_is():

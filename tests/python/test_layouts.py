@@ -89,7 +89,7 @@ def test_every_family_with_every_router_and_kind_of_data(family, turn):
     number = list(FAMILIES).index(family)
     write_examples("examples.jsonl", 11)
     settings = {
-        "model.config": FAMILIES[family],
+        "model.config": {**FAMILIES[family], "attention_dropout": 0.1 * turn},
         "model.freeze": FROZEN[(number + turn) % 3],
         "data.train": ["ids.npy", "examples.jsonl"],
         "data.valid": "examples.jsonl",

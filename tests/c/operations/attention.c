@@ -8,6 +8,9 @@ typedef struct {
     int64_t heads, kv_heads, head_dim, window;
     int32_t lengths[4];
     double deviation;
+    bool both_ways;
+    int padding; /* every such row is padding; 0: none */
+    float dropout;
 } attention_case;
 
 static const attention_case cases[] = {
@@ -22,6 +25,14 @@ static const attention_case cases[] = {
     {"a window longer than the sequence", 1, 1, 4, INT32_MAX, {65}, 1},
     {"several tasks of keys", 2, 1, 4, 0, {290}, 1},
     {"sharp scores", 2, 2, 8, 0, {130}, 4},
+    {"both ways", 2, 1, 10, 0, {70, 1, 133}, 1, true},
+    {"both ways, several tasks of keys", 1, 1, 4, 0, {290}, 1, true},
+    {"a short window both ways", 2, 2, 6, 3, {140}, 1, true},
+    {"a window across blocks both ways", 1, 1, 6, 70, {300}, 1, true},
+    {"padding", 2, 2, 6, 0, {70, 1, 33}, 1, true, 7},
+    {"padding that leaves a query no key", 1, 1, 6, 0, {70}, 1, false, 3},
+    {"dropout", 4, 2, 10, 0, {70, 1, 33}, 1, false, 0, 0.3F},
+    {"dropout with all else", 1, 1, 6, 90, {290}, 1, true, 5, 0.5F},
 };
 
 typedef struct {
@@ -35,22 +46,39 @@ static double dot(const float *a, const float *b, int64_t count)
     return sum;
 }
 
-static void refer(const reference *r, const attention_problem *p, tensor dout, int64_t start,
+static double factor_at(const attention_problem *p, int64_t row, int64_t head, int64_t key)
+{
+    if (p->dropout == 0) return 1;
+    float drawn[FACTORS_PER_DRAW];
+    const int64_t within = key % FACTORS_PER_DRAW;
+    random_factors(p->keys.made[row], (uint64_t)((head << 32) + key - within), 1, p->dropout,
+                   drawn);
+    return drawn[within];
+}
+
+static void refer(const reference *r, const attention_problem *p, tensor dout, const int32_t *ends,
                   int64_t row, int64_t head)
 {
     const int64_t n = p->head_dim, col = head * n, kv_col = head / (p->heads / p->kv_heads) * n;
-    const int64_t first = p->window ? max_i64(start, row - p->window + 1) : start;
+    const int64_t start = ends[0], reach = p->window ? p->window - 1 : INT32_MAX;
+    const int64_t first = max_i64(start, row - reach);
+    const int64_t last = p->both_ways ? min_i64(ends[1] - 1, row + reach) : row;
     const float *q = tensor_row(p->q, row) + col, *d = tensor_row(dout, row) + col;
     const double scale = 1 / sqrt((double)n);
     double sum = 0, mean = 0;
-    for (int64_t key = first; key <= row; key++)
-        sum += r->probs[key] = exp(scale * dot(q, tensor_row(p->k, key) + kv_col, n));
-    for (int64_t key = first; key <= row; key++)
-        mean += r->probs[key] / sum * dot(d, tensor_row(p->v, key) + kv_col, n);
-    for (int64_t key = first; key <= row; key++) {
+    for (int64_t key = first; key <= last; key++) {
+        const bool seen = !p->present || p->present[key] != NO_ROW;
+        sum += r->probs[key] = seen ? exp(scale * dot(q, tensor_row(p->k, key) + kv_col, n)) : 0;
+    }
+    if (sum == 0) return;
+    for (int64_t key = first; key <= last; key++)
+        mean += r->probs[key] / sum * factor_at(p, row, head, key - start) *
+                dot(d, tensor_row(p->v, key) + kv_col, n);
+    for (int64_t key = first; key <= last; key++) {
         const float *k = tensor_row(p->k, key) + kv_col, *v = tensor_row(p->v, key) + kv_col;
-        const double probability = r->probs[key] / sum,
-                     dscore = scale * probability * (dot(d, v, n) - mean);
+        const double factor = factor_at(p, row, head, key - start);
+        const double probability = factor * r->probs[key] / sum,
+                     dscore = scale * r->probs[key] / sum * (factor * dot(d, v, n) - mean);
         for (int64_t i = 0; i < n; i++) {
             r->out[row * p->q.cols + col + i] += probability * v[i];
             r->dq[row * p->q.cols + col + i] += dscore * k[i];
@@ -86,6 +114,20 @@ static void check_gradient(trial *t, const attention_case *c, const char *what, 
     expect_close(t, what, got, want, TOLERANCE * c->deviation);
 }
 
+static void add_options(trial *t, const attention_case *c, attention_problem *p, int64_t rows)
+{
+    int32_t *present = room(t, rows, sizeof *present);
+    random_key *keys = room(t, rows, sizeof *keys);
+    for (int64_t row = 0; row < rows; row++) {
+        if (c->padding && row % c->padding == 0) present[row] = NO_ROW;
+        keys[row] = (random_key){1, (uint64_t)row};
+    }
+    p->both_ways = c->both_ways;
+    p->present = c->padding ? present : NULL;
+    p->dropout = c->dropout;
+    p->keys.made = keys;
+}
+
 void test_attention(trial *t)
 {
     for (const attention_case *c = cases; c < cases + COUNT_OF(cases); c++) {
@@ -97,6 +139,7 @@ void test_attention(trial *t)
         attention_problem p = {c->heads,  c->kv_heads,           c->head_dim,
                                c->window, c->lengths[2] ? 3 : 1, starts};
         p.scale = 1 / sqrtf((float)c->head_dim);
+        add_options(t, c, &p, rows);
         p.q = normal(t, rows, q_cols, c->deviation);
         p.k = normal(t, rows, k_cols, c->deviation);
         p.v = normal(t, rows, k_cols, 1);
@@ -109,7 +152,7 @@ void test_attention(trial *t)
                              doubles(t, rows)};
         for (int64_t s = 0; s < p.sequences; s++) {
             for (int64_t i = starts[s] * c->heads; i < starts[s + 1] * c->heads; i++)
-                refer(&r, &p, dout, starts[s], i / c->heads, i % c->heads);
+                refer(&r, &p, dout, starts + s, i / c->heads, i % c->heads);
         }
         const tensor dq = blank(t, rows, q_cols), dk = blank(t, rows, k_cols),
                      dv = blank(t, rows, k_cols);
@@ -119,6 +162,6 @@ void test_attention(trial *t)
         check_gradient(t, c, "dq", dq, r.dq);
         check_gradient(t, c, "dk", dk, r.dk);
         expect_close(t, "dv", dv, r.dv, TOLERANCE);
-        check_cached(t, p);
+        if (!c->both_ways && c->dropout == 0) check_cached(t, p);
     }
 }

@@ -86,6 +86,54 @@ void test_norm(trial *t)
     }
 }
 
+/* Adds to the wanted values for a row: y, dx, and the parts. */
+static void refer_layer_norm(double *const want[3], const tensor given[5], int64_t row)
+{
+    const float *x = tensor_row(given[0], row), *dy = tensor_row(given[1], row);
+    const float *gain = given[2].data, *bias = given[3].data;
+    const int64_t n = given[0].cols;
+    double mean = 0, variance = 0, level = 0, along = 0;
+    for (int64_t i = 0; i < n; i++) mean += x[i] / (double)n;
+    for (int64_t i = 0; i < n; i++) variance += (x[i] - mean) * (x[i] - mean) / (double)n;
+    const double s = 1 / sqrt(variance + EPS);
+    for (int64_t i = 0; i < n; i++) {
+        level += (double)dy[i] * gain[i] / (double)n;
+        along += (double)dy[i] * gain[i] * (x[i] - mean) * s / (double)n;
+    }
+    double *part = want[2] + row / NORM_BLOCK_ROWS * 2 * n;
+    for (int64_t i = 0; i < n; i++) {
+        const double unit = (x[i] - mean) * s;
+        want[0][row * n + i] = unit * gain[i] + bias[i];
+        want[1][row * n + i] = s * ((double)dy[i] * gain[i] - level - unit * along) +
+                               (given[4].data ? AT(given[4], row, i) : 0);
+        part[i] += dy[i] * unit;
+        part[n + i] += dy[i];
+    }
+}
+
+void test_layer_norm(trial *t)
+{
+    EACH_CASE (t, c) {
+        const int64_t n = c->cols, blocks = ceil_div(c->rows, NORM_BLOCK_ROWS);
+        const tensor x = normal(t, c->rows, n, c->deviation), dy = normal(t, c->rows, n, 1);
+        const tensor gain = normal(t, 1, n, 1), bias = normal(t, 1, n, 1);
+        const tensor add = c->rows % 2 ? normal(t, c->rows, n, 1) : NO_TENSOR;
+        for (int64_t i = 0; i < c->rows * n; i++) AT(x, i / n, i % n) += (float)c->deviation;
+        double *const want[] = {doubles(t, c->rows * n), doubles(t, c->rows * n),
+                                doubles(t, blocks * 2 * n)};
+        for (int64_t row = 0; row < c->rows; row++)
+            refer_layer_norm(want, (tensor[]){x, dy, gain, bias, add}, row);
+        const tensor y = blank(t, c->rows, n), parts = blank(t, blocks, 2 * n);
+        const tensor dx = add.data ? add : blank(t, c->rows, n);
+        float *stats = room(t, 2 * c->rows, sizeof *stats);
+        RUN(t, layer_norm, y, stats, x, gain, bias, EPS);
+        RUN(t, layer_norm_backward, dx, parts, dy, x, stats, gain, add);
+        expect_close(t, "y", y, want[0], TOLERANCE);
+        expect_close(t, "dx", dx, want[1], TOLERANCE);
+        expect_close(t, "parts", parts, want[2], TOLERANCE);
+    }
+}
+
 void test_rotate(trial *t)
 {
     enum { HEADS = 3, POSITIONS = 9 };
@@ -220,7 +268,15 @@ void test_cross_entropy(trial *t)
                     scale * (exp((double)AT(logits, row, i)) / sum - (i == targets[row]));
             want_losses[row] = n > 1 ? log(sum) - AT(logits, row, targets[row]) : 0;
         }
-        RUN(t, cross_entropy, losses.data, logits, targets, scale);
+        const tensor before = copy_of(t, logits);
+        int32_t *hits = room(t, c->rows, sizeof *hits);
+        RUN(t, cross_entropy, losses.data, hits, logits, targets, scale);
+        for (int64_t row = 0; row < c->rows; row++) {
+            int64_t best = 0;
+            for (int64_t i = 0; i < n; i++)
+                best = AT(before, row, i) > AT(before, row, best) ? i : best;
+            expect(t, "a hit is wrong", hits[row] == (best == targets[row]));
+        }
         expect_close(t, "losses", losses, want_losses, TOLERANCE);
         expect_close(t, "gradient", logits, want, TOLERANCE);
     }

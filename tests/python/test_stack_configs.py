@@ -1,0 +1,180 @@
+"""Reading the configs and the state dicts of xFormers' factory."""
+
+import json
+from pathlib import Path
+
+import moiety.torch as mt
+import pytest
+import torch
+from plain_stack import EXPERTS, encoder
+from support import assert_same_tensors
+
+PATCHES = {"in_channels": 3, "kernel_size": 2, "stride": 2}
+SINE = {"name": "sine"}
+
+REFUSED = [
+    (encoder(attention={"casual": True}), "attention.casual is not a key.*did you mean causal"),
+    (encoder(attention={"name": "nystrom", "num_landmarks": 4}), '"nystrom".*local'),
+    (encoder(attention={"window_size": 3}), "window_size is not a key"),
+    (encoder(attention={"name": "local", "window_size": 4}), "window_size is 4.*odd"),
+    (encoder(attention={"dropout": 1.5}), "attention.dropout is 1.5.*0 to 1"),
+    (encoder(attention={"causal": "yes please"}), "causal.*true or false"),
+    (encoder(block_type="decoder", multi_head_config_cross={}), 'block_type is "decoder"'),
+    (encoder(num_layer=2), "did you mean num_layers"),
+    (encoder(dim=None), "dim_model is null"),
+    (encoder(layers=0), "num_layers is 0"),
+    (encoder(heads={"num_heads": 4}), "num_heads is 4.*divides"),
+    (encoder(heads={"num_heads": 2, "use_rotary_embeddings": True}), "in pairs"),
+    (encoder(heads={"dim_key": 9}), "dim_key is 9"),
+    (encoder(heads={"out_proj": torch.nn.Identity()}), "out_proj is not a key"),
+    (encoder(multi_head_config=None), "multi_head_config is null"),
+    (encoder(feed={"name": "Conv2DFeedforward"}), "Conv2DFeedforward"),
+    (encoder(feed={"activation": "tanh"}), '"tanh".*smelu'),
+    (encoder(feed={**EXPERTS, "gate": "round_robin"}), "round_robin.*top_2"),
+    (encoder(feed={**EXPERTS, "number_of_experts": 1}), "top_1"),
+    (encoder(residual_norm_style="post"), "keep one"),
+    (encoder(normalization="skip"), '"skip"'),
+    (encoder(simplicial_embeddings={"L": 2}), "simplicial_embeddings"),
+    (encoder("deepnorm", reversible=True), "does not go with deepnorm"),
+    (encoder(position_encoding_config={"name": "learnable"}), "seq_len is not set"),
+    (encoder(patch_embedding_config={**PATCHES, "out_channels": 4}), "out_channels is 4"),
+    ([encoder(), encoder(reversible=True)], r"stack\.1\.reversible"),
+    ([encoder("deepnorm"), encoder()], "deepnorm in all"),
+    ([encoder(), encoder(dim=9)], "the stack before gives 18"),
+    ([encoder(), encoder(patch_embedding_config=PATCHES)], "in_channels"),
+    ([encoder(reversible=True, position_encoding_config=SINE)] * 2, "the first alone"),
+    ({"stack_configs": [encoder()], "tied": True}, "tied is not a key"),
+    ({"model_type": "llama"}, "llama"),
+    ([], "list of 1 to"),
+    ([3], "encoder's keys"),
+]
+
+
+@pytest.mark.parametrize(("config", "saying"), REFUSED)
+def test_what_is_not_computed_is_refused_by_name(config, saying):
+    with pytest.raises(ValueError, match=saying):
+        mt.Stack.from_config(config)
+
+
+def output(config):
+    torch.manual_seed(0)
+    return mt.Stack.from_config(config)(torch.randn(2, 5, 18))
+
+
+def test_every_form_of_a_config():
+    first, second = encoder(), encoder("post", layers=3)
+    want = output([first, second])
+    newer = {**encoder(None), "residual_norm_style": "pre", "normalization": "layernorm"}
+    by_default = encoder(None, layers=3, feed={"name": "FusedMLP"}, use_triton=False)
+    Path("anchors.yaml").write_text(
+        f"- &first {json.dumps(first)}\n- layer_norm_style: post\n  <<: *first\n  num_layers: 3\n"
+    )
+    for config in (
+        {"z": first, "a": second},
+        {"stack_configs": {"z": first, "a": second}, "tie_embedding_weights": False},
+        (newer, by_default),
+        "anchors.yaml",
+    ):
+        assert output(config).equal(want)
+    assert not output([second, first]).equal(want)
+    with pytest.warns(UserWarning, match="weight_init has no effect"):
+        output({"stack_configs": first, "weight_init": "timm"})
+
+
+def test_a_message_names_the_file():
+    Path("typo.yaml").write_text(json.dumps(encoder(attention={"casual": True})))
+    with pytest.raises(
+        ValueError, match=r"typo\.yaml: stack\.multi_head_config\.attention\.casual"
+    ):
+        mt.Stack.from_config("typo.yaml")
+    with pytest.raises(FileNotFoundError):
+        mt.Stack.from_config("gone.yaml")
+
+
+THEIR_NAMES = {
+    "layers.": "model.encoders.",
+    "attention_norm": "wrap_att.layer.norm",
+    "mlp_norm": "wrap_ff.layer.norm",
+    "attention.qkv.": "mha.in_proj_container.in_proj_",
+    "attention.out": "mha.proj",
+    "mlp.up": "feedforward.mlp.0",
+    "mlp.down": "feedforward.mlp.3",
+    "mlp.gate": "feedforward.moe.gate.wg",
+    "patches": "patch_emb.1",
+    "positions.class_token": "pose_encoding.class_token",
+    "positions.words": "pose_encoding.word_embeddings.weight",
+}
+
+
+def as_xformers(state, held=range(5)):
+    theirs = {"head.weight": torch.ones(3)}
+    for name, value in state.items():
+        for ours, other in THEIR_NAMES.items():
+            name = name.replace(ours, other)
+        layer, _, kind = name.partition("mlp.experts.")
+        for local, expert in enumerate(held if kind else ()):
+            module = f"{3 * ('down' in kind)}.{'bias' if 'bias' in kind else 'weight'}"
+            theirs[f"{layer}feedforward.moe.experts.{local}.mlp.{module}"] = value[expert]
+        if name.endswith("positions.weight") and "layers.0.positions.words" in state:
+            theirs[name.replace("positions", "pose_encoding.position_embeddings")] = value
+        elif name.endswith("positions.weight"):
+            theirs[name.replace("positions.weight", "pose_encoding.pos_emb")] = value[None]
+        elif not kind:
+            theirs[name] = value
+    return theirs
+
+
+@pytest.mark.parametrize(
+    "front",
+    [
+        {"position_encoding_config": {"name": "vocab", "seq_len": 4, "vocab_size": 7}},
+        {
+            "position_encoding_config": {
+                "name": "learnable",
+                "seq_len": 4,
+                "add_class_token": True,
+            },
+            "patch_embedding_config": PATCHES,
+        },
+    ],
+)
+def test_importing_fronts_and_the_experts_of_two_ranks(front):
+    configs = [encoder(**front), encoder(feed={**EXPERTS, "number_of_experts": 4})]
+    state = mt.Stack.from_config(configs).state_dict()
+    ranks = [as_xformers(state, held) for held in (range(2), range(2, 4))]
+    assert_same_tensors(mt.import_checkpoint(ranks), state)
+    with pytest.raises(ValueError, match=r"2 experts.*has 4"):
+        mt.import_checkpoint(ranks[0], "model")
+
+
+def test_importing_separate_projections_and_fused_mlps():
+    state = mt.Stack.from_config(encoder()).state_dict()
+    theirs = {}
+    for name, value in as_xformers(state).items():
+        if "in_proj_container" in name:
+            for letter, part in zip("qkv", value.chunk(3), strict=True):
+                theirs[
+                    name.replace(".in_proj_w", f".{letter}_proj.w").replace(
+                        ".in_proj_b", f".{letter}_proj.b"
+                    )
+                ] = part
+        elif name.endswith("0.feedforward.mlp.3.bias"):
+            theirs[name] = theirs[name.replace("mlp.3", "mlp.2")] = value / 2
+        elif not name.endswith("1.feedforward.mlp.0.bias"):
+            theirs[name.replace("mlp.3", "mlp.2")] = value
+    state["layers.1.mlp.up.bias"].zero_()
+    assert_same_tensors(mt.import_checkpoint(theirs), state)
+
+
+@pytest.mark.parametrize(
+    ("key", "saying"),
+    [
+        ("decoders.0.mha.proj.weight", "decoders.*no place"),
+        ("encoders.0.mha.attention.E.weight", r"attention\.E.*no place"),
+        ("encoders.0.wrap_att.layer.sublayer.proj.bias", "two different values"),
+    ],
+)
+def test_importing_loses_nothing_silently(key, saying):
+    theirs = as_xformers(mt.Stack.from_config(encoder()).state_dict())
+    with pytest.raises(ValueError, match=saying):
+        mt.import_checkpoint({**theirs, f"model.{key}": torch.ones(18)})
