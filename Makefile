@@ -2,7 +2,7 @@
 #   make            build/moiety and build/libmoiety.so; MPI=mpich or MPI=none rather than Open MPI
 #   make demo       train a small model and print a sample; DATA=FILE uses another text
 #   make test       every test; PYTHON=... names a Python that has torch and transformers
-#   make bench      bench-peer, -layer, -tokenize, -ranks and -checkpoints; BENCH=... adds arguments
+#   make bench      bench-peer, -layer, -vit, -tokenize, -ranks and -checkpoints; BENCH= adds arguments
 #   make lint       formatters, linters and the type checker
 #   make install    into PREFIX
 #   make test-network    ranks in two network namespaces, over TCP; needs root
@@ -31,7 +31,8 @@ build = echo "Building in $(1)" >&2 && \
 	cmake --build $(1) --parallel $(JOBS) $(3)
 
 .PHONY: all packages demo test test-build test-c test-neon test-python test-network
-.PHONY: bench bench-peer bench-layer bench-tokenize bench-ranks bench-checkpoints lint install clean
+.PHONY: bench bench-peer bench-layer bench-vit bench-tokenize bench-ranks bench-checkpoints
+.PHONY: lint install clean
 .NOTPARALLEL:
 
 all: packages
@@ -74,7 +75,8 @@ test-network: test-build
 	@$(NEED) iproute2
 	scripts/two-hosts.sh $(BUILD)/moiety
 
-bench: bench-peer bench-layer bench-tokenize $(if $(filter none,$(MPI)),,bench-ranks bench-checkpoints)
+bench: bench-peer bench-layer bench-vit bench-tokenize \
+	$(if $(filter none,$(MPI)),,bench-ranks bench-checkpoints)
 
 bench-peer: all
 	@$(call build,$(BUILD),,--target fma_limit)
@@ -82,6 +84,9 @@ bench-peer: all
 
 bench-layer: all
 	@PYTHONPATH=$(BUILD)/python $(PY) bench/layer.py --build $(BUILD) $(BENCH)
+
+bench-vit: all
+	@PYTHONPATH=$(BUILD)/python $(PY) bench/vit.py --build $(BUILD) $(BENCH)
 
 bench-tokenize: all
 	@$(PY) bench/tokenize_speed.py --build $(BUILD) $(BENCH)

@@ -90,3 +90,36 @@ def write_colossal_mixtral(form):
             places = dict.fromkeys(mine, name) | places
     (folder / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": places}))
     return sorted(folder.glob("*.bin"))
+
+
+XFORMERS_NAMES = {
+    "layers.": "model.encoders.",
+    "attention_norm": "wrap_att.layer.norm",
+    "mlp_norm": "wrap_ff.layer.norm",
+    "attention.qkv.": "mha.in_proj_container.in_proj_",
+    "attention.out": "mha.proj",
+    "mlp.up": "feedforward.mlp.0",
+    "mlp.down": "feedforward.mlp.3",
+    "mlp.gate": "feedforward.moe.gate.wg",
+    "patches": "patch_emb.1",
+    "positions.class_token": "pose_encoding.class_token",
+    "positions.words": "pose_encoding.word_embeddings.weight",
+}
+
+
+def as_xformers(state, held=range(5)):
+    theirs = {"head.weight": torch.ones(3)}
+    for name, value in state.items():
+        for ours, other in XFORMERS_NAMES.items():
+            name = name.replace(ours, other)
+        layer, _, kind = name.partition("mlp.experts.")
+        for local, expert in enumerate(held if kind else ()):
+            module = f"{3 * ('down' in kind)}.{'bias' if 'bias' in kind else 'weight'}"
+            theirs[f"{layer}feedforward.moe.experts.{local}.mlp.{module}"] = value[expert]
+        if name.endswith("positions.weight") and "layers.0.positions.words" in state:
+            theirs[name.replace("positions", "pose_encoding.position_embeddings")] = value
+        elif name.endswith("positions.weight"):
+            theirs[name.replace("positions.weight", "pose_encoding.pos_emb")] = value[None]
+        elif not kind:
+            theirs[name] = value
+    return theirs

@@ -8,7 +8,7 @@ import pytest
 import reference
 import torch
 from safetensors.torch import save_file
-from support import FAMILIES, moiety, random_ids, refused, tensors, train, write_run
+from support import FAMILIES, metrics, moiety, random_ids, refused, tensors, train, write_run
 from test_families import LLAMA3_ROPE
 
 IDS = random_ids(100)

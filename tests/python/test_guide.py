@@ -1,6 +1,7 @@
-"""Every example in docs/pytorch.md, in the page's order and as it stands there."""
+"""The examples in docs/pytorch.md and docs/stacks.md, in order and as they stand there."""
 
 import inspect
+import json
 import re
 import shlex
 import shutil
@@ -9,10 +10,13 @@ from pathlib import Path
 
 import moiety
 import moiety.torch as mt
-from foreign import tutel, write_colossal_mixtral, write_ranks
+import numpy as np
+import torch
+from foreign import as_xformers, tutel, write_colossal_mixtral, write_ranks
 from launch import launch
+from plain_stack import encoder
 from reference import load_model, save_model
-from support import RELEASE, ROOT, results, tensors, train, write_run
+from support import RELEASE, ROOT, assert_same_tensors, results, tensors, train, write_run
 from torch_ranks import torchrun
 
 
@@ -52,6 +56,23 @@ def test_the_guides_examples():
     load_model("models/imported")
     train({"train.steps": 5}, "output.dir=unbroken", program=RELEASE)
     assert results() == results("unbroken")
+
+
+def test_the_examples_of_stacks():
+    np.save("images.npy", np.zeros((4, 28, 28), np.uint8))
+    np.save("labels.npy", np.arange(4))
+    short = ["data={train: images.npy, valid: null}", "train.steps=1"]
+    launch(None, RELEASE, "train", ROOT / "examples/fashion-mnist.yaml", *short)
+    Path("encoder.yaml").write_text(json.dumps(encoder()))
+    theirs = mt.Stack.from_config(encoder()).state_dict()
+    torch.save(as_xformers(theirs), "xformers.pt")
+    names = {}
+    for code in re.findall(
+        r"^```python\n(.*?)^```", (ROOT / "docs/stacks.md").read_text(), re.M | re.S
+    ):
+        exec(code, names)
+    assert (names["y"].shape, names["logits"].shape) == ((8, 16, 64), (5, 10))
+    assert_same_tensors(names["stack"].state_dict(), theirs)
 
 
 def test_the_reference_has_every_public_name_and_argument():

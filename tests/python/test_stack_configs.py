@@ -6,6 +6,7 @@ from pathlib import Path
 import moiety.torch as mt
 import pytest
 import torch
+from foreign import as_xformers
 from plain_stack import EXPERTS, encoder
 from support import assert_same_tensors
 
@@ -89,39 +90,6 @@ def test_a_message_names_the_file():
         mt.Stack.from_config("typo.yaml")
     with pytest.raises(FileNotFoundError):
         mt.Stack.from_config("gone.yaml")
-
-
-THEIR_NAMES = {
-    "layers.": "model.encoders.",
-    "attention_norm": "wrap_att.layer.norm",
-    "mlp_norm": "wrap_ff.layer.norm",
-    "attention.qkv.": "mha.in_proj_container.in_proj_",
-    "attention.out": "mha.proj",
-    "mlp.up": "feedforward.mlp.0",
-    "mlp.down": "feedforward.mlp.3",
-    "mlp.gate": "feedforward.moe.gate.wg",
-    "patches": "patch_emb.1",
-    "positions.class_token": "pose_encoding.class_token",
-    "positions.words": "pose_encoding.word_embeddings.weight",
-}
-
-
-def as_xformers(state, held=range(5)):
-    theirs = {"head.weight": torch.ones(3)}
-    for name, value in state.items():
-        for ours, other in THEIR_NAMES.items():
-            name = name.replace(ours, other)
-        layer, _, kind = name.partition("mlp.experts.")
-        for local, expert in enumerate(held if kind else ()):
-            module = f"{3 * ('down' in kind)}.{'bias' if 'bias' in kind else 'weight'}"
-            theirs[f"{layer}feedforward.moe.experts.{local}.mlp.{module}"] = value[expert]
-        if name.endswith("positions.weight") and "layers.0.positions.words" in state:
-            theirs[name.replace("positions", "pose_encoding.position_embeddings")] = value
-        elif name.endswith("positions.weight"):
-            theirs[name.replace("positions.weight", "pose_encoding.pos_emb")] = value[None]
-        elif not kind:
-            theirs[name] = value
-    return theirs
 
 
 @pytest.mark.parametrize(
