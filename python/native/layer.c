@@ -149,7 +149,7 @@ static void route(pass *p)
     } else {
         moe_route(&cx, &p->params.spec.moe, &p->params.moe, rows_at(c, c->x.value), &p->saved.moe);
     }
-    if (cx.dev && c->experts) hand_over_load(p);
+    if (cx.dev && p->saved.moe.load.counts) hand_over_load(p);
 }
 
 static moiety_status apply(pass *p, moiety_error *err)
@@ -174,7 +174,7 @@ static moiety_status apply(pass *p, moiety_error *err)
 static void go_backward(pass *p)
 {
     const py_layer *c = p->call;
-    if (c->experts) {
+    if (p->saved.moe.pressure.probs) {
         memcpy(p->saved.moe.pressure.probs, c->sums.grad, (size_t)c->experts * sizeof(float));
         p->saved.moe.pressure.z = c->sums.grad[c->experts];
     }
@@ -251,4 +251,12 @@ void moiety_py_balance(float *slopes, int kind, int64_t experts, int64_t top_k, 
 void moiety_py_nudge(device *dev, float *bias, const int64_t *loads, int64_t experts, double rate)
 {
     nudge_bias(dev, (slice){.data = bias, .count = experts}, loads, experts, (float)rate);
+}
+
+void moiety_py_drop(device *dev, float *x, int64_t tokens, int64_t width, double rate,
+                    uint64_t seed, int64_t first, const int32_t *places)
+{
+    if (tokens == 0) return;
+    const context cx = {dev, .random = {{seed}, first, places, places + tokens}};
+    drop_out(&cx, tensor_at(x, tokens, width), (float)rate, keys_for(&cx, SITE_POSITIONS));
 }

@@ -82,8 +82,13 @@ MOIETY_API void moiety_py_balance(float *slopes, int kind, int64_t experts, int6
 MOIETY_API void moiety_py_nudge(device *dev, float *bias, const int64_t *loads, int64_t experts,
                                 double rate);
 
+/* Dropout in place, by a seed, a first sequence and places as in py_layer. */
+MOIETY_API void moiety_py_drop(device *dev, float *x, int64_t tokens, int64_t width, double rate,
+                               uint64_t seed, int64_t first, const int32_t *places);
+
 /* Checks the stacks, or a classifier's config, in the file at `path` or else in the JSON `text`.
- * Gives {"encoders": [...], "notes": [...]} and, for a classifier, its "image". */
+ * Gives {"encoders": [...], "notes": [...]} and, for a classifier, its "image", which has the
+ * "config" to save. */
 MOIETY_API moiety_status moiety_py_describe_stack(char **json, const char *path, const char *text,
                                                   moiety_error *err);
 

@@ -7,12 +7,14 @@
 
 #include <stdlib.h>
 
-static json_t *image_to_json(const model_spec *spec)
+static json_t *image_to_json(const model_spec *spec, const json_t *given)
 {
     const image_form *form = &spec->image;
-    return json_pack("{s:I, s:[III], s:o, s:o}", "classes", (json_int_t)spec->vocab, "shape",
-                     (json_int_t)form->channels, (json_int_t)form->height, (json_int_t)form->width,
-                     "mean", json_floats(form->mean, form->channels), "std",
+    return json_pack("{s:o, s:I, s:[III], s:o, s:o}", "config",
+                     config_for_saving(&(model_config){(json_t *)given}, spec), "classes",
+                     (json_int_t)spec->vocab, "shape", (json_int_t)form->channels,
+                     (json_int_t)form->height, (json_int_t)form->width, "mean",
+                     json_floats(form->mean, form->channels), "std",
                      json_floats(form->deviation, form->channels));
 }
 
@@ -38,8 +40,8 @@ static moiety_status describe(model_spec *spec, const json_t *given, const char 
     return status;
 }
 
-static moiety_status report(char **json, const model_spec *spec, const text_list *notes,
-                            moiety_error *err)
+static moiety_status report(char **json, const model_spec *spec, const json_t *given,
+                            const text_list *notes, moiety_error *err)
 {
     json_t *out = json_pack("{s:[], s:[]}", "encoders", "notes");
     moiety_status status = MOIETY_OK;
@@ -49,7 +51,7 @@ static moiety_status report(char **json, const model_spec *spec, const text_list
     for (size_t i = 0; i < notes->count; i++)
         json_append(json_object_get(out, "notes"), json_string_nocheck(notes->items[i]), &status,
                     err);
-    if (spec->family) json_put(out, "image", image_to_json(spec), &status, err);
+    if (spec->family) json_put(out, "image", image_to_json(spec, given), &status, err);
     if (!status && !(*json = json_file_text(out))) status = FAIL_MEMORY(err);
     json_decref(out);
     return status;
@@ -68,7 +70,7 @@ moiety_status moiety_py_describe_stack(char **json, const char *path, const char
     model_spec spec = {0};
     text_list notes = {0};
     if (!status) status = describe(&spec, given, path, &notes, err);
-    if (!status) status = report(json, &spec, &notes, err);
+    if (!status) status = report(json, &spec, given, &notes, err);
     text_list_clear(&notes);
     json_decref(given);
     float_mode_restore(&callers);

@@ -73,6 +73,24 @@ static void read_patches(key_reader *r, encoder_spec *first, image_form *form)
             ", which makes more than %d patches; use larger ones", MAX_SIZE);
 }
 
+/* Of a side of this length. */
+static int64_t pixels_unseen(const image_form *form, int64_t length)
+{
+    const int64_t reach = (patches_along(form, length) - 1) * form->stride + form->kernel;
+    return max_i64(length + form->padding - reach, 0);
+}
+
+static void note_unseen_pixels(key_reader *r, const image_form *form)
+{
+    const long long rows = pixels_unseen(form, form->height),
+                    cols = pixels_unseen(form, form->width);
+    if (!r->status && r->notes && rows + cols)
+        r->status = text_list_add(r->notes, r->err,
+                                  "the patches do not fill an image, so the model never sees its "
+                                  "last %lld rows and %lld columns",
+                                  rows, cols);
+}
+
 /* Starts the message about a key of an encoder, and says whether to go on with it. */
 static bool complain_of(key_reader *r, const model_spec *spec, int encoder, const char *key)
 {
@@ -92,8 +110,10 @@ static void check_front(key_reader *r, const model_spec *spec)
                              "learnable or sine, or moiety.torch.Stack");
     if (p->length && p->length != patches &&
         complain_of(r, spec, 0, "position_encoding_config.seq_len"))
-        error_append(r->err, "is %lld, but an image has %lld patches; use that",
-                     (long long)p->length, patches);
+        error_append(r->err,
+                     "is %lld, but an image_size of %lld x %lld makes %lld patches; use that",
+                     (long long)p->length, (long long)spec->image.height,
+                     (long long)spec->image.width, patches);
     for (int i = 1; i < spec->encoders.count; i++) {
         const encoder_spec *e = &spec->encoders.at[i];
         const char *key = e->patches.kernel ? "patch_embedding_config" : "position_encoding_config";
@@ -137,6 +157,7 @@ void describe_classifier(key_reader *r, model_spec *spec)
     read_for_channels(r, "image_mean", form->channels, -1e30, 0, form->mean);
     read_for_channels(r, "image_std", form->channels, 1e-30, 1, form->deviation);
     read_patches(r, first, form);
+    note_unseen_pixels(r, form);
     check_front(r, spec);
     gather_layers(r, spec);
 }

@@ -1,6 +1,7 @@
 /* The forms in which encoders are written: as the factory nests them, and flat. */
 #include "config/encoders.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -13,14 +14,20 @@ static bool names_stacks(json_t *object)
     const char *key;
     const json_t *value;
     json_object_foreach (object, key, value) {
-        if (!json_is_object(value) || text_ends_with(key, "_config")) return false;
+        if (!json_is_object(value)) return false;
     }
-    return json_object_size(object) > 0;
+    return json_object_size(object) > 0 && !json_object_get(object, "multi_head_config");
+}
+
+const json_t *encoders_unwrapped(const json_t *stacks)
+{
+    const json_t *only = json_object_iter_value(json_object_iter((json_t *)stacks));
+    return json_object_size(stacks) == 1 && json_object_get(only, "stack_configs") ? only : stacks;
 }
 
 json_t *encoders_listed(const json_t *stacks)
 {
-    json_t *inner = json_object_get(stacks, "stack_configs");
+    json_t *inner = json_object_get(encoders_unwrapped(stacks), "stack_configs");
     if (!inner) inner = (json_t *)stacks;
     if (json_is_array(inner)) return json_copy(inner);
     if (!names_stacks(inner)) return json_pack("[O?]", inner);
@@ -56,11 +63,15 @@ moiety_status encoders_edit(json_t **stacks, const char *key, json_t *value, moi
     json_decref(shared);
     if (!*stacks) return FAIL_MEMORY(err);
     const size_t count = json_array_size(*stacks), digits = strspn(key, "0123456789");
-    if (digits && key[digits] == '.') {
+    if (digits && (key[digits] == '.' || !key[digits])) {
         const size_t number = strtoull(key, NULL, 10);
-        if (number < count)
+        if (number >= count)
+            return REFUSE(err, "there is no stack %zu among the %zu; count them from 0", number,
+                          count);
+        if (key[digits])
             return set_deep(json_array_get(*stacks, number), key + digits + 1, value, err);
-        return REFUSE(err, "there is no stack %zu among the %zu; count them from 0", number, count);
+        return json_array_set_new(*stacks, number, json_deep_copy(value)) ? FAIL_MEMORY(err)
+                                                                          : MOIETY_OK;
     }
     moiety_status status = MOIETY_OK;
     for (size_t i = 0; !status && i < count; i++)
@@ -77,6 +88,13 @@ typedef struct {
 } setting;
 
 enum { SETTINGS = 29 };
+
+/* The rate as it was typed, which gives the same float again. */
+static double typed(float rate)
+{
+    const double rounded = rint(rate * 1e6) / 1e6;
+    return (float)rounded == rate ? rounded : rate;
+}
 
 static void list_settings(setting *out, const encoder_spec *e)
 {
@@ -96,19 +114,19 @@ static void list_settings(setting *out, const encoder_spec *e)
         {"window", (double)l->attention.window},
         {"rotary", l->rotary_cols > 0, FLAG},
         {"attention_bias", l->qkv_bias, FLAG, true},
-        {"attention_dropout", l->attention.dropout, REAL},
-        {"residual_dropout", l->residual_dropout, REAL},
+        {"attention_dropout", typed(l->attention.dropout), REAL},
+        {"residual_dropout", typed(l->residual_dropout), REAL},
         {"activation", .type = WORD, .word = activation_names[l->activation]},
         {"hidden", (double)(l->mlp_hidden + l->moe.hidden), INTEGER, true},
         {"feedforward_bias", l->mlp_bias, FLAG, true},
-        {"feedforward_dropout", l->feed_dropout, REAL},
+        {"feedforward_dropout", typed(l->feed_dropout), REAL},
         {"number_of_experts", (double)l->moe.experts, INTEGER, true},
         {"top_k", (double)l->moe.top_k},
         {"positions", 0, WORD, true, kinds[e->positions.kind]},
         {"seq_len", (double)e->positions.length, INTEGER, true},
         {"add_class_token", e->positions.class_token, FLAG, true},
         {"vocab_size", (double)e->positions.vocab, INTEGER, true},
-        {"position_dropout", e->positions.dropout, REAL},
+        {"position_dropout", typed(e->positions.dropout), REAL},
         {"in_channels", (double)e->patches.channels, INTEGER, true},
         {"kernel_size", (double)e->patches.kernel, INTEGER, true},
         {"stride", (double)e->patches.stride},

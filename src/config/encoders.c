@@ -64,8 +64,8 @@ static void allow_only(key_reader *r, const char *const *known)
         for (size_t i = 0; known[i]; i++) nearest_offer(&nearest, known[i]);
         if (r->status || (nearest.best && strcmp(nearest.best, key) == 0)) continue;
         r->status = REFUSE(r->err, "%s%s is not a key there; ", r->config->source, key);
-        if (nearest.best) error_append(r->err, "did you mean %s? ", nearest.best);
-        error_append(r->err, "%sse ", nearest.best ? "U" : "u");
+        if (nearest.best) error_append(r->err, "did you mean %s? If not, ", nearest.best);
+        error_append(r->err, "remove it, or use ");
         append_words(known, r->err);
     }
 }
@@ -106,9 +106,12 @@ static void read_attention(key_reader *r, attention_spec *a)
     section s;
     enter(r, &s, "attention");
     const bool local = word_or(r, "name", WORDS("scaled_dot_product", "local"), -1) == 1;
-    allow_only(
-        r, local ? WORDS("name", "dropout", "causal", "seq_len", "window_size", "force_sparsity")
-                 : WORDS("name", "dropout", "causal", "seq_len", "to_seq_len"));
+    /* num_rules is of another attention, but xFormers' own example has it beside these. */
+#define OF_BOTH "name", "dropout", "causal", "seq_len", "dim_model", "num_heads", "num_rules"
+    allow_only(r, local ? WORDS(OF_BOTH, "window_size", "force_sparsity")
+                        : WORDS(OF_BOTH, "to_seq_len"));
+    require_width(r, "dim_model", a->heads * a->head_dim);
+    integer_or(r, "num_heads", a->heads, a->heads, 0);
     a->dropout = key_rate(r, "dropout");
     a->both_ways = !flag_or(r, "causal", false);
     integer_or(r, "seq_len", 1, INT32_MAX, 0);
@@ -286,7 +289,7 @@ static void check_against_previous(key_reader *r, const encoder_spec *e)
 /* Beside `stack_configs`. Only a decoder could share the embedding. */
 static void read_outer_keys(key_reader *r)
 {
-    allow_only(r, WORDS("stack_configs", "tie_embedding_weights", "weight_init"));
+    allow_only(r, WORDS("stack_configs", "tie_embedding_weights", "weight_init", "_target_"));
     flag_or(r, "tie_embedding_weights", false);
     word_or(r, "weight_init", WORDS("vit", "timm", "moco", "small"), 0);
     if (!r->status && r->notes && has(r, "weight_init"))
@@ -329,7 +332,7 @@ moiety_status encoders_describe(encoder_list *out, const json_t *stacks, const c
                           "1 to %d encoders",
                           place, json_quote(stacks).text, MAX_ENCODERS);
     section s;
-    enter_values(&r, &s, (json_t *)stacks, "stack");
+    enter_values(&r, &s, (json_t *)encoders_unwrapped(stacks), "stack");
     if (key_given(&r, "stack_configs")) read_outer_keys(&r);
     read_list(&r, out, list);
     json_decref(list);

@@ -9,6 +9,9 @@
 moiety_status encoders_describe(encoder_list *out, const json_t *stacks, const char *place,
                                 text_list *notes, moiety_error *err);
 
+/* What lies under the one key around `stack_configs` in a file for Hydra, or else `stacks`. */
+const json_t *encoders_unwrapped(const json_t *stacks);
+
 /* A new list that shares them, whatever form they have. NULL without memory. */
 json_t *encoders_listed(const json_t *stacks);
 

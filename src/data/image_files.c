@@ -9,6 +9,7 @@
 #include <stdlib.h>
 
 enum { PIECE = 2048 }; /* values decoded at a time */
+enum { MOST_CLASSES = 1 << 24 };
 
 static moiety_status expand(text_list *paths, const text_list *patterns, moiety_error *err)
 {
@@ -28,6 +29,8 @@ static moiety_status add_labels_beside(text_list *labels, const char *images, co
     char *axes = strstr(name, "idx3") ? strstr(name, "idx3") : strstr(name, "idx4");
     for (size_t i = 0; word && i < strlen("labels"); i++) word[i] = "labels"[i];
     if (axes) axes[3] = '1';
+    if (!word && strstr(name, "labels"))
+        return REFUSE(err, "%s is named like a file of labels; name only the images", images);
     if (word && path_exists(path.text)) return text_list_add(labels, err, "%s", path.text);
     error_set(err, "%s has no labels", images);
     if (word) error_append(err, ", since there is no %s", path.text);
@@ -94,11 +97,12 @@ static moiety_status fit_sizes(image_file *file, const image_form *form, const c
     }
     file->channels_last = looks_channels_last(&file->array);
     read_sizes(&found, file);
-    return REFUSE(err,
-                  "%s has images of %lld x %lld with num_channels %lld, and the model's are %lld x "
-                  "%lld with %lld; resize them, or use a model of their image_size",
-                  path, (long long)found.height, (long long)found.width, (long long)found.channels,
-                  (long long)form->height, (long long)form->width, (long long)form->channels);
+    return REFUSE(
+        err,
+        "%s has images of %lld x %lld with num_channels %lld, and the model's are %lld x "
+        "%lld with %lld; resize them, or use a model of their image_size and num_channels",
+        path, (long long)found.height, (long long)found.width, (long long)found.channels,
+        (long long)form->height, (long long)form->width, (long long)form->channels);
 }
 
 static moiety_status check_pixels(const image_file *file, const image_form *form, checksum *sum,
@@ -228,8 +232,15 @@ moiety_status images_find_classes(int64_t *classes, image_sources from, moiety_e
     for (size_t i = 0; !status && i < labels.count; i++) {
         stored_array a;
         status = open_labels(&a, labels.items[i], err);
-        for (int64_t at = 0; !status && at < a.layout.count; at++)
-            *classes = max_i64(*classes, min_i64(label_at(&a, at), INT32_MAX) + 1);
+        for (int64_t at = 0; !status && at < a.layout.count; at++) {
+            const int64_t label = label_at(&a, at);
+            if (label < MOST_CLASSES)
+                *classes = max_i64(*classes, label + 1);
+            else
+                status = REFUSE(
+                    err, "%s: label %lld at index %lld is too large; number the classes from 0",
+                    labels.items[i], (long long)label, (long long)at);
+        }
         array_close(&a);
     }
     text_list_clear(&images);

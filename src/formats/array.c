@@ -46,8 +46,9 @@ static moiety_status read_npy_header(stored_array *a, const byte_buffer *start, 
     if (status) return status;
     if (found.axes > MAX_ARRAY_AXES) return refuse_axes(path, err);
     if (!found.layout.size)
-        return REFUSE(err, "%s holds values of type %s; save them as uint8, float32 or int64", path,
-                      found.type);
+        return REFUSE(
+            err, "%s holds values of type %s; save images as uint8 or float32, and labels as int64",
+            path, found.type);
     if (found.column_major && found.axes > 1)
         return REFUSE(err, "%s is in Fortran order; save numpy.ascontiguousarray of it", path);
     a->axes = found.axes;

@@ -27,6 +27,7 @@ typedef enum {
     SITE_AFTER_ATTENTION,
     SITE_HIDDEN,
     SITE_AFTER_FEED,
+    SITE_POSITIONS, /* before the block */
 } random_site;
 
 static inline row_keys keys_for(const context *cx, random_site site)

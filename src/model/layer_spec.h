@@ -59,7 +59,7 @@ typedef struct {
     int64_t length; /* of a learned table, without the class token */
     bool class_token;
     int64_t vocab; /* this and the next only for POSITIONS_VOCAB */
-    double dropout;
+    float dropout;
 } position_spec;
 
 /* A convolution. All zero is none. */

@@ -73,10 +73,8 @@ static moiety_status check_router(const moiety_run *run, const catalog *c, moiet
         error_append(err, "the model has no selection bias that is not frozen; match fewer tensors "
                           "in model.freeze, or use layer");
     else
-        error_append(err,
-                     "a %s checkpoint has no place for a selection bias; use layer, or the "
-                     "model_type glm4_moe",
-                     type);
+        error_append(err, "a %s checkpoint has no place for a selection bias; use layer%s", type,
+                     is_classifier(&c->spec) ? "" : ", or the model_type glm4_moe");
     return MOIETY_BAD_INPUT;
 }
 

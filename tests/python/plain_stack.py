@@ -15,7 +15,7 @@ ACTIVATIONS = {
     "smelu": lambda x: torch.where(x.abs() <= 2, (x + 2) ** 2 / 8, x.relu()),
 }
 EXPERTS = {"name": "MixtureOfExperts", "number_of_experts": 5, "gate": "top_2"}
-PROBABILITIES, AFTER_ATTENTION, HIDDEN, AFTER_FEED = range(2, 6)
+PROBABILITIES, AFTER_ATTENTION, HIDDEN, AFTER_FEED, POSITIONS = range(2, 7)
 
 
 def encoder(style="pre", dim=18, layers=2, heads=None, attention=None, feed=None, **more):
@@ -35,6 +35,9 @@ def encoder(style="pre", dim=18, layers=2, heads=None, attention=None, feed=None
 def with_dropout(config):
     heads, feed = config["multi_head_config"], config["feedforward_config"]
     attention = {**heads["attention"], "dropout": 0.2}
+    positions = config.get("position_encoding_config", {})
+    if positions.get("name") == "vocab":
+        config = {**config, "position_encoding_config": {**positions, "dropout": 0.4}}
     return {
         **config,
         "multi_head_config": {**heads, "residual_dropout": 0.1, "attention": attention},
@@ -129,7 +132,7 @@ def feed_forward(config, w, x, mask, seed, losses):
     return y * real[..., None] * factors(seed, AFTER_FEED, y.shape, rate)
 
 
-def front(config, w, x, mask):
+def front(config, w, x, mask, seeds):
     if patches := config.get("patch_embedding_config"):
         if x.ndim == 3:
             x = x.mT.unflatten(2, (math.isqrt(x.shape[1]), -1))
@@ -147,6 +150,8 @@ def front(config, w, x, mask):
         mask = None if mask is None else torch.cat([torch.ones(len(x), 1).bool(), mask], 1)
     if positions.get("name") in ("vocab", "learnable"):
         x = x + w["positions.weight"][: x.shape[1]]
+    if positions.get("dropout") and seeds:
+        x = x * factors(next(seeds), POSITIONS, x.shape, positions["dropout"])
     return x, mask
 
 
@@ -169,15 +174,15 @@ def block(config, w, x, mask, seed, losses):
 
 
 def plain_stack(configs, weights, x, mask=None, seeds=None):
-    """The output and the balance loss. With a seed for each layer, dropout is on."""
+    """The output and the balance loss. With an iterator over seeds, dropout is on."""
     layers = [(config, i) for config in configs for i in range(config["num_layers"])]
     reversible, losses = configs[0].get("reversible"), []
     for number, (config, within) in enumerate(layers):
         w = {name.removeprefix(f"layers.{number}."): value for name, value in weights.items()}
         if within == 0:
-            x, mask = front(config, w, x, mask)
+            x, mask = front(config, w, x, mask, seeds)
         x = (x, x) if reversible and number == 0 else x
-        x = block(config, w, x, mask, seeds[number] if seeds else None, losses)
+        x = block(config, w, x, mask, next(seeds) if seeds else None, losses)
     return (x[0] + x[1]) / 2 if reversible else x, sum(losses) / max(len(losses), 1)
 
 

@@ -24,6 +24,8 @@ from support import (
     write_run,
 )
 
+pytestmark = pytest.mark.filterwarnings("ignore:the patches do not fill")
+
 COUNT, CLASSES = 23, 7
 MEAN, STD = [0.4, 0.6], 0.3
 PATCHES = {
@@ -206,7 +208,9 @@ def test_a_stack_with_no_front_gets_plain_patches():
     np.save("grey-labels.npy", LABELS)
     Path("stack.yaml").write_text(json.dumps({"z": encoder(), "a": encoder("post")}))
     run = run_of("stack.yaml", model_config={"patch_size": 4}, data_train="grey-images.npy")
-    assert "image_size; taking [9, 13]" in train(run).stderr
+    notes = train(run).stderr
+    assert "image_size; taking [9, 13]" in notes
+    assert "last 1 rows and 1 columns" in notes
     config = json.loads(Path("out/latest/config.json").read_text())
     assert config["stack"] == [encoder(), encoder("post")]
     assert (config["num_channels"], config["num_labels"]) == (1, CLASSES)
@@ -247,6 +251,14 @@ def test_the_other_commands():
     )
 
 
+def test_a_classifier_goes_through_pytorch_and_back():
+    train(run_of(), f"model.stack.1={json.dumps(encoder('post'))}", program=RELEASE)
+    mt.save("saved", mt.from_pretrained("out"))
+    assert len(mt.from_pretrained("saved").layers) == 4
+    first, second = (moiety("eval", name, "--data", "images.npy") for name in ("out", "saved"))
+    assert first.stdout == second.stdout
+
+
 def test_a_changed_run_does_not_resume_unasked():
     run = run_of()
     train(run, "train.stop_at=1", program=RELEASE)
@@ -271,6 +283,7 @@ WRONG = {
     "data.train=unnamed.npy": ["has no labels", "data.train_labels"],
     "data.valid=unnamed.npy": ["data.valid", "data.valid_labels"],
     "data.train_labels=short.npy": ["23 images", "22 labels"],
+    "data.train_labels=huge.npy": ["huge.npy", "index 1"],
     "data.train_labels=images.npy": ["not a list of whole numbers"],
     "data.train_labels=[labels.npy, labels.npy]": ["one for each"],
     "data={train: wide.npy, train_labels: labels.npy}": ["wide.npy", "uint8"],
@@ -301,6 +314,7 @@ def test_bad_input_is_explained(override):
     arrays = {
         "unnamed": PIXELS,
         "short": LABELS[1:],
+        "huge": LABELS << 40,
         "wide": PIXELS.astype(np.int64),
         "nan": spoiled,
         "fortran": np.asfortranarray(PIXELS),

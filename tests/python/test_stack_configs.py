@@ -23,6 +23,7 @@ REFUSED = [
     (encoder(block_type="decoder", multi_head_config_cross={}), 'block_type is "decoder"'),
     (encoder(num_layer=2), "did you mean num_layers"),
     (encoder(dim=None), "dim_model is null"),
+    (encoder(feed={"dropout": float("nan")}), 'dropout is "NaN"'),
     (encoder(layers=0), "num_layers is 0"),
     (encoder(heads={"num_heads": 4}), "num_heads is 4.*divides"),
     (encoder(heads={"num_heads": 2, "use_rotary_embeddings": True}), "in pairs"),
@@ -73,6 +74,9 @@ def test_every_form_of_a_config():
     for config in (
         {"z": first, "a": second},
         {"stack_configs": {"z": first, "a": second}, "tie_embedding_weights": False},
+        {"xformer": {"_target_": "xFormerConfig", "stack_configs": [first, second]}},
+        {"first_config": first, "second_config": second},
+        [encoder(attention={"num_rules": 3, "num_heads": 3, "dim_model": 18}), second],
         (newer, by_default),
         "anchors.yaml",
     ):
@@ -88,6 +92,8 @@ def test_a_message_names_the_file():
         ValueError, match=r"typo\.yaml: stack\.multi_head_config\.attention\.casual"
     ):
         mt.Stack.from_config("typo.yaml")
+    with pytest.raises(TypeError, match="from_config"):
+        mt.Stack(encoder())
     with pytest.raises(FileNotFoundError):
         mt.Stack.from_config("gone.yaml")
 

@@ -265,7 +265,7 @@ def test_any_thread_count_gives_the_same_bits():
 
 
 def test_tensors_pass_without_copies(monkeypatch):
-    seen, real = {}, library.moiety_py_moe
+    seen, real = {}, library.moiety_py_layer
 
     def spy(call, *rest):
         fields = call._obj
@@ -273,7 +273,7 @@ def test_tensors_pass_without_copies(monkeypatch):
         seen.setdefault("y", fields.y.value)
         return real(call, *rest)
 
-    monkeypatch.setattr(library, "moiety_py_moe", spy)
+    monkeypatch.setattr(library, "moiety_py_layer", spy)
     moe, x = layer(), torch.randn(2, 5, 19)
     y = moe(x)
     y.sum().backward()

@@ -84,7 +84,7 @@ def compare(configs, x, mask=None):
     weights = in_float64(stack.state_dict())
     theirs = x.detach().double().requires_grad_() if x.requires_grad else x
     torch.manual_seed(2)
-    seeds = [int(torch.randint(2**62, ())) for _ in stack.layers]
+    seeds = iter([int(torch.randint(2**62, ())) for _ in range(len(stack.layers) + 1)])
     want, balance = plain_stack(configs, weights, theirs, mask, seeds)
     dy = torch.randn(want.shape)
     ((want * dy).sum() + balance).backward()
@@ -214,7 +214,7 @@ def test_a_reversible_stack_keeps_only_its_layers_inputs():
         stack = mt.Stack.from_config(encoder(**keys))
         with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.nbytes), id):
             stack(torch.randn(4, 50, 18))
-        return sum(sizes)
+        return sum(sizes) - sum(parameter.nbytes for parameter in stack.parameters())
 
     assert kept_bytes(reversible=True) <= 2 * (4 * 50 * 2 * 18) * 4 < kept_bytes() / 3
 
@@ -275,13 +275,13 @@ def one_step(name, ep):
     x = x.chunk(4)[mesh.rank] if mesh else x
     before = copy.deepcopy(mt.full_state_dict(model))
     torch.manual_seed(4)
-    (model(x) * x).mean().backward()
+    model(x).sin().mean().backward()
     torch.optim.SGD(model.parameters(), 10).step()
     after = mt.unshard(pickle.loads(pickle.dumps(model))).state_dict()
     return {key: after[key] - value for key, value in before.items()}
 
 
-@pytest.mark.parametrize("name", ["experts", "reversible, two"])
+@pytest.mark.parametrize("name", ["experts", "reversible, two", "vocab"])
 def test_four_ranks_drop_and_step_as_one_process_does(name):
     want = one_step(name, None)
     for got in on_ranks(4, one_step, name, 2):
@@ -300,6 +300,8 @@ def test_four_ranks_drop_and_step_as_one_process_does(name):
         ("pre", torch.zeros(1, 9, 18), torch.full((1, 9), -torch.inf), "False for padding"),
         ("vocab", torch.tensor([[11]]), None, "vocab_size"),
         ("vocab", torch.zeros(1, 3), None, "token ids"),
+        ("reversible", torch.zeros(9, 18), None, "batch, sequence, 18"),
+        ("hierarchy", torch.zeros(1, 2, 1, 9), None, "kernel_size"),
         ("class token", torch.zeros(1, 10, 18), None, "seq_len"),
         ("hierarchy", torch.zeros(1, 3, 9, 9), None, "batch, 2, height, width"),
         ("hierarchy", torch.zeros(1, 2, 9, 9), torch.ones(1, 9), "new patches"),
@@ -308,6 +310,43 @@ def test_four_ranks_drop_and_step_as_one_process_does(name):
 def test_a_wrong_input_is_explained(name, x, mask, saying):
     with pytest.raises((TypeError, ValueError), match=saying):
         made(CONFIGS[name])(x, mask)
+
+
+def test_padding_may_hold_anything():
+    stack, x = made(CONFIGS["experts"]), input_for("experts")
+    mask = (torch.arange(9) < 6).expand(3, 9)
+    y = stack(x.where(mask[..., None], torch.nan), mask)[:, :6]
+    y.sum().backward()
+    assert y.equal(stack(x, mask)[:, :6])
+    assert all(parameter.grad.isfinite().all() for parameter in stack.parameters())
+
+
+def test_a_replay_is_of_the_pass_as_it_was():
+    configs = [with_dropout(config) for config in CONFIGS["reversible, two"]]
+    stack, other, x = made(configs), mt.Stack.from_config(configs), input_for("pre")
+    torch.manual_seed(5)
+    want = torch.autograd.grad(stack(x).square().sum(), list(stack.parameters()))
+    torch.manual_seed(5)
+    y = torch.func.functional_call(other, dict(stack.named_parameters()), x)
+    other.eval()
+    got = torch.autograd.grad(y.square().sum(), list(stack.parameters()))
+    assert all(map(torch.equal, got, want))
+
+    y = stack(x)
+    with torch.no_grad():
+        stack.layers[0].attention.out.weight.mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace"):
+        y.sum().backward()
+
+
+def test_a_weight_may_be_parametrized_but_not_made_by_a_hook():
+    stack, x = made(CONFIGS["reversible"]), input_for("pre")
+    up = torch.nn.utils.parametrizations.spectral_norm(stack.layers[0].mlp.up)
+    stack(x).square().sum().backward()
+    assert up.parametrizations.weight.original.grad.any()
+    torch.nn.utils.spectral_norm(stack.layers[1].mlp.up)
+    with pytest.raises(TypeError, match="parametrize"):
+        stack(x)
 
 
 def test_a_module_that_would_not_be_called_is_refused():

@@ -39,7 +39,7 @@ def _indices(sequences: int, length: int, mask: Tensor | None) -> dict[str, Tens
     if mask.shape != (sequences, length):
         raise ValueError(
             f"the mask is for {tuple(mask.shape)} tokens, and there are {(sequences, length)}; "
-            "give it one value for each"
+            "give it one value for each, except a class token, which both of those count"
         )
     real = mask.to(HOST, torch.bool).flatten()
     places = torch.where(real, real.cumsum(0) - 1, -1)
@@ -119,6 +119,11 @@ class Block(nn.Module):
                     f"{name} is a {type(module).__name__}, but a block only reads the weights of "
                     f"a {kind.__name__} there, and calls nothing; put one back"
                 )
+            if module._forward_pre_hooks and not isinstance(module.weight, nn.Parameter):
+                raise TypeError(
+                    f"a hook makes the weight of {name}, but a block calls nothing there; use "
+                    "torch.nn.utils.parametrize or parametrizations"
+                )
             field = name.rpartition(".")[2]
             found[field] = f"{name}.weight", shape, module.weight
             if module.bias is not None:
@@ -149,17 +154,17 @@ class Block(nn.Module):
         # Ranks with equal batches draw what one process would for those batches end to end.
         return settings | rates | {"seed": draw_seed(), "first": world_rank() * sequences}
 
-    def _compute(self, x: Tensor, indices: dict[str, Tensor]) -> Tensor:
-        e, rows = self._encoder, x.reshape(-1, x.shape[2])
-        settings = self._settings(len(x)) | {"real_count": len(indices.get("real_rows", ()))}
-        request = Request(settings, self._weights(), indices)
+    def _request(self, sequences: int, length: int, mask: Tensor | None) -> Request:
+        e, indices = self._encoder, _indices(sequences, length, mask)
         if not isinstance(self.mlp, MoE):
             kind = ACTIVATIONS.index(e.activation)
-            mlp = Request({"width": e.dim_model, "hidden": e.hidden, "activation": kind}, {}, {})
-            return Tensor.view(run_layer(mlp.within(request), rows, Ranks(), Fate())[0], x.shape)
-        if self.mlp.dim != e.dim_model:
+            inner = Request({"width": e.dim_model, "hidden": e.hidden, "activation": kind}, {}, {})
+        elif self.mlp.dim != e.dim_model:
             raise ValueError(f"mlp has dim={self.mlp.dim}; use the block's, {e.dim_model}")
-        return Tensor.view(self.mlp._run(rows, request), x.shape)
+        else:
+            inner = self.mlp._request(sequences * length)
+        settings = self._settings(sequences) | {"real_count": len(indices.get("real_rows", ()))}
+        return inner.within(Request(settings, self._weights(), indices))
 
     @uncompiled
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
@@ -172,11 +177,18 @@ class Block(nn.Module):
             )
         if len(x) * x.shape[1] > MAX_SIZE:
             raise ValueError(f"{len(x) * x.shape[1]} tokens are too many; split the batch")
-        indices = _indices(len(x), x.shape[1], mask)
-        if not e.reversible or not torch.is_grad_enabled():
-            return self._compute(x, indices)
-        y: Tensor = checkpoint(self._compute, x, indices, use_reentrant=False)
-        return y
+        request, mlp = self._request(len(x), x.shape[1], mask), self.mlp
+
+        def compute(rows: Tensor, *weights: Tensor) -> Tensor:
+            """A replay has the same request, and autograd sees to it that the weights are too."""
+            if isinstance(mlp, MoE):
+                return mlp._run(request, rows)
+            return run_layer(request, rows, Ranks(), Fate())[0]
+
+        inputs = x.reshape(-1, x.shape[2]), *(tensor for _, _, tensor in request.weights.values())
+        replays = e.reversible and torch.is_grad_enabled()
+        y = checkpoint(compute, *inputs, use_reentrant=False) if replays else compute(*inputs)
+        return Tensor.view(y, x.shape)
 
     def extra_repr(self) -> str:
         e = self._encoder

@@ -1,6 +1,6 @@
 """Saving and loading a model with its optimizer, on any number of ranks.
 
-model*.safetensors           whole tensors; config.json too for a model of transformers
+model*.safetensors           whole tensors; config.json too for a classifier or transformers' model
 optimizer/state*.safetensors whole tensors, named PARAMETER/KEY
 state.pt                     all that is small; it opens with weights_only
 moiety.json                  the format's version, and each of those files' CRC-32
@@ -28,6 +28,7 @@ from moiety.torch._names import is_from_transformers, plain_name, unwrapped
 from moiety.torch._optimizer_files import install, optimizer_items, read_optimizer
 from moiety.torch._placement import Survey
 from moiety.torch._ranks import STAGING, Ranks
+from moiety.torch._stack import Classifier
 from moiety.torch._tensor_files import (
     Item,
     TensorFiles,
@@ -135,6 +136,8 @@ def save(
                 write_json(new / RECORD, {"format": FORMAT, "crc32": checksums})
                 if is_from_transformers(model):
                     _write_config(model, new)
+                elif isinstance(model, Classifier):
+                    write_json(new / "config.json", model._images.config)
 
 
 def _verify(folder: Path, with_optimizer: bool, ranks: Ranks) -> None:

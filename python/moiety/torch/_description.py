@@ -3,6 +3,7 @@
 import json
 import numbers
 import os
+import re
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -62,6 +63,7 @@ class Images:
     shape: list[int]
     mean: list[float]
     std: list[float]
+    config: dict[str, Any]  # as it is saved
 
 
 def _plain(value: object) -> object:
@@ -83,7 +85,8 @@ def describe(config: Config) -> tuple[list[Encoder], Images | None]:
             raise FileNotFoundError(f"there is no file {config}; name a YAML file, or pass a dict")
         path = os.fsencode(config)
     elif isinstance(config, Mapping | Sequence):
-        text = json.dumps(config, default=_plain, allow_nan=False).encode()
+        dumped = json.dumps(config, default=_plain)
+        text = re.sub(r"(?<=[ \[])(NaN|-?Infinity)(?=[,\]}])", r'"\1"', dumped).encode()
     else:
         raise TypeError(f"the config is a {type(config).__name__}; pass a path, a dict or a list")
     found = _native.take_json(_native.make(library.moiety_py_describe_stack, path, text))

@@ -281,3 +281,21 @@ def run_layer(
     tensors = (tensor for _, _, tensor in request.weights.values())
     y, sums, counts = LayerFunction.apply(plan, rows, *tensors)
     return y, sums, counts
+
+
+@uncompiled
+def dropout_factors(sequences: int, length: int, width: int, rate: float) -> Tensor:
+    """Drawn as a block draws its own."""
+    factors, places = empty(sequences, length, width).fill_(1), places_of(sequences, length)
+    first, seed = world_rank() * sequences, draw_seed()
+    library.moiety_py_drop(
+        device_handle(),
+        factors.data_ptr(),
+        sequences * length,
+        width,
+        rate,
+        seed,
+        first,
+        places.data_ptr(),
+    )
+    return factors

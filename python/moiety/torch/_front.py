@@ -1,4 +1,4 @@
-"""What comes before a stack's first layer: patches, and positions. They are PyTorch's own work."""
+"""What comes before a stack's first layer: patches, and positions. PyTorch computes them."""
 
 import math
 
@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from moiety.torch._description import Encoder
+from moiety.torch._engine import dropout_factors
 
 
 class Patches(nn.Conv2d):
@@ -22,6 +23,8 @@ class Patches(nn.Conv2d):
                 f"[batch, {self.in_channels}, height, width] or [batch, a square number, "
                 f"{self.in_channels}]"
             )
+        if min(x.shape[2:]) + 2 * int(self.padding[0]) < self.kernel_size[0]:
+            raise ValueError(f"the shape {given} is smaller than a patch; lower kernel_size")
         return super().forward(x).flatten(2).mT
 
 
@@ -70,15 +73,13 @@ class Positions(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if self.words is not None:
             x = self._look_up(x, self.words)
-        if x.ndim == 2:  # one number for each token
-            x = x[..., None].expand(-1, -1, self.dim)
-        if x.ndim != 3 or x.shape[2] != self.dim:
+        if x.ndim != 3 or x.shape[2] != self.dim or not x.is_floating_point():
             raise ValueError(
-                f"the input has the shape {tuple(x.shape)}; pass [batch, sequence, {self.dim}]"
+                f"the input is {x.dtype} in the shape {tuple(x.shape)}; pass floats, as [batch, "
+                f"sequence, {self.dim}], or use vocab positions for token ids"
             )
         if self.weight is None:
-            dtype = x.dtype if x.is_floating_point() else torch.float32
-            return x + _sines(x.shape[1], self.dim).to(x.device, dtype)
+            return x + _sines(x.shape[1], self.dim).to(x)
         most = len(self.weight) - (self.class_token is not None)
         if x.shape[1] > most:
             raise ValueError(
@@ -87,7 +88,10 @@ class Positions(nn.Module):
             )
         if self.class_token is not None:
             x = torch.cat([self.class_token.expand(len(x), 1, -1), x], 1)
-        return nn.functional.dropout(x + self.weight[: x.shape[1]], self.dropout, self.training)
+        x = x + self.weight[: x.shape[1]]
+        if not self.training or not self.dropout:
+            return x
+        return x * dropout_factors(len(x), x.shape[1], self.dim, self.dropout).to(x)
 
     def extra_repr(self) -> str:
         return self.kind

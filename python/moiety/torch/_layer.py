@@ -192,19 +192,19 @@ class MoE(nn.Module):
                 raise TypeError(f"{owner}.{name} is {tensor!r}, where a tensor is needed")
         return found
 
-    def _run(self, rows: Tensor, block: Request | None = None) -> Tensor:
-        """With a block, the engine computes all of that, around this layer."""
-        settings, ep = self._settings(), self.experts.ep
-        if len(rows) * settings["top_k"] > MAX_SIZE:
-            raise ValueError(f"{len(rows)} tokens are too many for one call; split the batch")
+    def _request(self, tokens: int) -> Request:
+        settings = self._settings()
+        if tokens * settings["top_k"] > MAX_SIZE:
+            raise ValueError(f"{tokens} tokens are too many for one call; split the batch")
         random = bool(settings.get("noise") or settings.get("jitter"))
-        ranks = ranks_of(self.mesh if ep > 1 else None)
-        self.experts.check_place(ranks.rank)
         # Ranks that were seeded alike still draw their own noise.
-        settings |= {"ep": ep, "seed": draw_seed() + world_rank() if random else 0}
-        places = places_of(1, len(rows) if random else 0)
-        request = Request(settings, self._weights(), {"places": places})
-        request = request.within(block) if block else request
+        settings |= {"ep": self.experts.ep, "seed": draw_seed() + world_rank() if random else 0}
+        return Request(settings, self._weights(), {"places": places_of(1, tokens if random else 0)})
+
+    def _run(self, request: Request, rows: Tensor) -> Tensor:
+        """The request is this layer's, or that within a block's."""
+        ranks = ranks_of(self.mesh if self.experts.ep > 1 else None)
+        self.experts.check_place(ranks.rank)
         if self.experts.replaced:
             self.experts.replaced = False
             renew_hooks()
@@ -225,7 +225,8 @@ class MoE(nn.Module):
             raise ValueError(
                 f"the input has the shape {tuple(x.shape)}; its last axis must be dim, {self.dim}"
             )
-        return Tensor.view(self._run(x.reshape(-1, self.dim)), x.shape)
+        rows = x.reshape(-1, self.dim)
+        return Tensor.view(self._run(self._request(len(rows)), rows), x.shape)
 
     def extra_repr(self) -> str:
         shown = {"dim": self.dim, "hidden": self.hidden, "experts": self.num_experts}

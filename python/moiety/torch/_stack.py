@@ -1,12 +1,13 @@
 """A transformer encoder from the config of xFormers' factory."""
 
+from collections.abc import Iterable
 from typing import cast
 
 import torch
 from torch import Tensor, nn
 
 from moiety.torch._block import Block
-from moiety.torch._description import Config, Encoder, Images, describe
+from moiety.torch._description import Config, Images, describe
 from moiety.torch._mesh import Mesh, checked_mesh
 
 
@@ -36,9 +37,12 @@ def _through_front(layer: Block, x: Tensor, mask: Tensor | None) -> tuple[Tensor
 class Stack(nn.Module):
     """The layers of one or more encoder stacks, in `layers`. Make one with `from_config`."""
 
-    def __init__(self) -> None:
+    def __init__(self, layers: Iterable[Block]) -> None:
         super().__init__()
-        self.layers = nn.ModuleList()
+        blocks = list(layers) if isinstance(layers, Iterable) else []
+        if not blocks or not all(isinstance(block, Block) for block in blocks):
+            raise TypeError("a Stack is made of blocks; for a config, call Stack.from_config")
+        self.layers = nn.ModuleList(blocks)
 
     @staticmethod
     def from_config(config: Config, mesh: Mesh | None = None) -> "Stack":
@@ -49,9 +53,8 @@ class Stack(nn.Module):
         """
         mesh = checked_mesh(mesh)
         encoders, images = describe(config)
-        stack = Classifier(encoders[0], images) if images else Stack()
-        stack.layers.extend(Block(e, i == 0, mesh) for e in encoders for i in range(e.num_layers))
-        return stack
+        layers = [Block(e, i == 0, mesh) for e in encoders for i in range(e.num_layers)]
+        return Classifier(layers, images) if images else Stack(layers)
 
     def reset_parameters(self) -> None:
         for layer in self.layers:
@@ -72,6 +75,8 @@ class Stack(nn.Module):
             if number and mask is not None and layer.patches is not None:
                 raise ValueError(f"layer {number} makes new patches, so pass no mask")
             x, mask = _through_front(layer, x, mask)
+            if number == 0 and mask is not None and x.shape[:-1] == mask.shape:
+                x = x.where(mask[..., None] | x.isfinite(), 0)  # a weight of 0 does not hide NaN
             if reversible and number == 0:
                 if x.shape[2:] != (dim := layer._encoder.dim_model,):
                     raise ValueError(
@@ -85,8 +90,9 @@ class Stack(nn.Module):
 class Classifier(Stack):
     """What the command trains. It gives the logits of [batch, channels, height, width]."""
 
-    def __init__(self, first: Encoder, images: Images) -> None:
-        super().__init__()
+    def __init__(self, layers: list[Block], images: Images) -> None:
+        super().__init__(layers)
+        first = layers[0]._encoder
         self._images, self._by_token = images, first.add_class_token
         self.norm = nn.LayerNorm(first.dim_model)
         self.head = nn.Linear(first.dim_model, images.classes)
