@@ -33,9 +33,9 @@ def run_measured(command: list[str]) -> tuple[str, float]:
         return output.read(), usage.ru_maxrss / 1024
 
 
-def summarise(step_tokens: int, step_seconds: list[float], peak_mb: float) -> Timing:
+def summarise(workload: Workload, step_seconds: list[float], peak_mb: float) -> Timing:
     """The first step warms up and does not count."""
-    return Timing(step_tokens / statistics.median(step_seconds[1:]), peak_mb)
+    return Timing(workload.step_tokens / statistics.median(step_seconds[1:]), peak_mb)
 
 
 def time_peer(workload: Workload, expert_path: str, threads: int) -> Timing:
@@ -43,7 +43,7 @@ def time_peer(workload: Workload, expert_path: str, threads: int) -> Timing:
     output, peak_mb = run_measured(
         [sys.executable, script, workload.name, expert_path, str(threads)]
     )
-    return summarise(workload.step_tokens, json.loads(output), peak_mb)
+    return summarise(workload, json.loads(output), peak_mb)
 
 
 def write_run(workload: Workload, folder: Path) -> Path:
@@ -67,17 +67,13 @@ def write_run(workload: Workload, folder: Path) -> Path:
     return folder / "run.yaml"
 
 
-def time_run(step_tokens: int, command: list[str], output: Path) -> Timing:
-    _, peak_mb = run_measured(command)
-    lines = (output / "metrics.jsonl").read_text().splitlines()
-    seconds = [step_tokens / json.loads(line)["tokens_per_s"] for line in lines]
-    return summarise(step_tokens, seconds, peak_mb)
-
-
 def time_moiety(workload: Workload, command: list[str], overrides: list[str]) -> Timing:
-    with tempfile.TemporaryDirectory() as folder:
-        train = [*command, "train", str(write_run(workload, Path(folder))), *overrides]
-        return time_run(workload.step_tokens, train, Path(folder, "out"))
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        _, peak_mb = run_measured([*command, "train", str(write_run(workload, folder)), *overrides])
+        lines = (folder / "out" / "metrics.jsonl").read_text().splitlines()
+    seconds = [workload.step_tokens / json.loads(line)["tokens_per_s"] for line in lines]
+    return summarise(workload, seconds, peak_mb)
 
 
 def best_of_turns(

@@ -1,49 +1,71 @@
-"""Times whole training steps of ViT-B: the command's, mt.Stack's, and plain PyTorch's."""
+"""Times whole training steps of ViT-B: the command's trainer, mt.Stack, and plain PyTorch."""
 
 import argparse
 import json
-import sys
+import statistics
 import tempfile
+import time
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 
+import moiety
+import moiety.torch as mt
 import numpy as np
-from contenders import Timing, best_of_turns, run_measured, summarise, time_run
+import torch
+from peer import keep_freed_memory
+from plain_vit import CLASSES, CONFIG, SIDE, plain_copy
 from steps import describe_machine
-from vit_model import BATCH, CLASSES, CONFIG, SIDE, STEP_TOKENS, STEPS
+from torch import Tensor, nn
+
+BATCH, RATE, PEER = 8, 1e-5, "plain PyTorch"
+Step = Callable[[], object]
 
 
-def write_run(folder: Path) -> Path:
-    draw, count = np.random.default_rng(0), STEPS * BATCH
-    np.save(folder / "images.npy", draw.random((count, 3, SIDE, SIDE), np.float32))
-    np.save(folder / "labels.npy", draw.integers(CLASSES, size=count))
+def write_run(folder: Path, images: Tensor, labels: Tensor, threads: int) -> Path:
+    np.save(folder / "images.npy", images.numpy())
+    np.save(folder / "labels.npy", labels.numpy())
     run = {
         "model": {"config": CONFIG},
         "data": {"train": str(folder / "images.npy")},
-        "train": {"steps": STEPS, "global_batch": BATCH},
-        "optimizer": {"lr": 1e-5, "schedule": "constant"},
-        "output": {"dir": str(folder / "out")},
+        "train": {"steps": 10**6, "global_batch": BATCH},
+        "optimizer": {"lr": RATE, "schedule": "constant"},
+        "parallel": {"threads": threads},
+        "output": {"dir": str(folder / "out"), "save_every": 0},
     }
     (folder / "run.yaml").write_text(json.dumps(run))
     return folder / "run.yaml"
 
 
-def time_command(moiety: Path, threads: int) -> Timing:
-    with tempfile.TemporaryDirectory() as folder:
-        command = [
-            str(moiety),
-            "train",
-            str(write_run(Path(folder))),
-            f"parallel.threads={threads}",
-        ]
-        return time_run(STEP_TOKENS, command, Path(folder, "out"))
+def step_of(model: nn.Module, images: Tensor, labels: Tensor) -> Step:
+    optimizer = torch.optim.AdamW(model.train().parameters(), lr=RATE, fused=True)
+
+    def step() -> None:
+        torch.autograd.backward(nn.functional.cross_entropy(model(images), labels))
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
 
 
-def time_pytorch(kind: str, threads: int) -> Timing:
-    script = str(Path(__file__).with_name("vit_peer.py"))
-    output, peak_mb = run_measured([sys.executable, script, kind, str(threads)])
-    return summarise(STEP_TOKENS, json.loads(output), peak_mb)
+def seconds_of(step: Step) -> float:
+    started = time.perf_counter()
+    step()
+    return time.perf_counter() - started
+
+
+def print_table(steps: dict[str, Step], turns: int) -> None:
+    """They take turns step by step, so that a slow spell of the machine falls on all of them."""
+    timed = [{name: seconds_of(step) for name, step in steps.items()} for _ in range(1 + turns)][1:]
+    best = {name: min(turn[name] for turn in timed) for name in steps}
+    print("| ViT-B | best step, s | ratio | median of the turns' | their range |")
+    print("|---|---|---|---|---|")
+    for name, seconds in best.items():
+        ratios = [turn[PEER] / turn[name] for turn in timed]
+        print(
+            f"| {name} | {seconds:.2f} | {best[PEER] / seconds:.2f} | "
+            f"{statistics.median(ratios):.2f} | {min(ratios):.2f} to {max(ratios):.2f} |"
+        )
 
 
 def main() -> None:
@@ -53,22 +75,25 @@ def main() -> None:
     )
     parser.add_argument("--build", type=Path, default=Path("build"))
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=3, help="of three turns each")
     args = parser.parse_args()
 
-    contenders: dict[str, Callable[[], Timing]] = {
-        "moiety train": partial(time_command, args.build / "moiety", args.threads),
-        "mt.Stack": partial(time_pytorch, "stack", args.threads),
-        "plain PyTorch": partial(time_pytorch, "plain", args.threads),
-    }
-    best = best_of_turns("ViT-B", contenders, args.repeats)
-    print(f"{describe_machine(args.build / 'moiety', args.threads)}\n")
-    print("| ViT-B | seconds a step | ratio | peak MB |")
-    print("|---|---|---|---|")
-    for name, timing in best.items():
-        ratio = timing.tokens_per_s / best["plain PyTorch"].tokens_per_s
-        seconds = STEP_TOKENS / timing.tokens_per_s
-        print(f"| {name} | {seconds:.2f} | {ratio:.2f} | {timing.peak_mb:,.0f} |")
+    keep_freed_memory()
+    torch.set_num_threads(args.threads)
+    torch.manual_seed(0)
+    print(f"{describe_machine(args.build / 'moiety', args.threads)}\n", flush=True)
+    images, labels = torch.rand(BATCH, 3, SIDE, SIDE), torch.randint(CLASSES, (BATCH,))
+    stack = mt.Stack.from_config(CONFIG)
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        moiety.Trainer(write_run(Path(folder), images, labels, args.threads)) as trainer,
+    ):
+        steps = {
+            "moiety train": trainer.step,
+            "mt.Stack": step_of(stack, images, labels),
+            PEER: step_of(plain_copy(stack), images, labels),
+        }
+        print_table(steps, 3 * args.repeats)
 
 
 if __name__ == "__main__":

@@ -1,19 +1,38 @@
-"""Times training steps of ViT-B under PyTorch, and prints each one's seconds.
+"""ViT-B/16 with rotary positions and dropout after attention: as a config, and in plain PyTorch."""
 
-usage: vit_peer.py plain|stack THREADS
-"""
-
-import json
-import sys
-import time
 from typing import cast
 
-import moiety.torch as mt
 import torch
-from peer import keep_freed_memory
 from torch import Tensor, nn
 from torch.nn import functional
-from vit_model import BATCH, CLASSES, CONFIG, DROPOUT, HEADS, LAYERS, PATCH, SIDE, STEPS, WIDTH
+
+LAYERS, WIDTH, HEADS, DROPOUT = 12, 768, 12, 0.1
+SIDE, PATCH, CLASSES = 224, 16, 1000
+
+CONFIG = {
+    "model_type": "moiety_stack",
+    "image_size": SIDE,
+    "num_channels": 3,
+    "patch_size": PATCH,
+    "num_labels": CLASSES,
+    "stack": {
+        "num_layers": LAYERS,
+        "dim_model": WIDTH,
+        "residual_norm_style": "pre",
+        "position_encoding_config": {
+            "name": "learnable",
+            "seq_len": (SIDE // PATCH) ** 2,
+            "add_class_token": True,
+        },
+        "multi_head_config": {
+            "num_heads": HEADS,
+            "residual_dropout": DROPOUT,
+            "use_rotary_embeddings": True,
+            "attention": {"name": "scaled_dot_product"},
+        },
+        "feedforward_config": {"name": "MLP", "activation": "gelu", "hidden_layer_multiplier": 4},
+    },
+}
 
 
 class PlainBlock(nn.Module):
@@ -77,26 +96,3 @@ def plain_copy(stack: nn.Module) -> nn.Module:
     with torch.no_grad():
         torch.testing.assert_close(plain.eval()(image), stack.eval()(image), atol=1e-4, rtol=1e-4)
     return plain
-
-
-def time_steps(kind: str) -> list[float]:
-    torch.manual_seed(0)
-    model: nn.Module = mt.Stack.from_config(CONFIG)
-    model = (plain_copy(model) if kind == "plain" else model).train()
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
-    seconds = []
-    for _ in range(STEPS):
-        images, labels = torch.rand(BATCH, 3, SIDE, SIDE), torch.randint(CLASSES, (BATCH,))
-        started = time.perf_counter()
-        functional.cross_entropy(model(images), labels).backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        seconds.append(time.perf_counter() - started)
-    return seconds
-
-
-if __name__ == "__main__":
-    keep_freed_memory()
-    torch.set_num_threads(int(sys.argv[2]))
-    print(json.dumps(time_steps(sys.argv[1])))
