@@ -27,10 +27,6 @@ from moiety.torch._mesh import Mesh
 from moiety.torch._ranks import Ranks
 
 
-def _pair(**products: nn.Linear) -> nn.ModuleDict:
-    return nn.ModuleDict(products)
-
-
 def _indices(sequences: int, length: int, mask: Tensor | None) -> dict[str, Tensor]:
     starts = torch.arange(sequences + 1, dtype=torch.int32, device=HOST) * length
     indices = {"places": places_of(sequences, length), "starts": starts}
@@ -60,16 +56,16 @@ class Block(nn.Module):
         self.patches = Patches(*patches) if first and e.kernel_size else None
         self.positions = Positions(e) if first and e.positions != "none" else None
         self.attention_norm = nn.LayerNorm(dim)
-        self.attention = _pair(
-            qkv=nn.Linear(dim, 3 * dim, e.attention_bias), out=nn.Linear(dim, dim, e.attention_bias)
-        )
+        qkv, out = (nn.Linear(dim, width, e.attention_bias) for width in (3 * dim, dim))
+        self.attention = nn.ModuleDict({"qkv": qkv, "out": out})
         self.mlp_norm = nn.LayerNorm(dim)
         self.mlp: nn.Module
         if e.number_of_experts:
             sizes = dim, e.hidden, e.number_of_experts, e.top_k
             self.mlp = MoE(*sizes, e.activation, bias, normalize=e.top_k > 1, mesh=mesh)
         else:
-            self.mlp = _pair(up=nn.Linear(dim, e.hidden, bias), down=nn.Linear(e.hidden, dim, bias))
+            up, down = nn.Linear(dim, e.hidden, bias), nn.Linear(e.hidden, dim, bias)
+            self.mlp = nn.ModuleDict({"up": up, "down": down})
         self.final_norm = nn.LayerNorm(dim) if e.final_norm else None
         self._start_as_xformers()
 

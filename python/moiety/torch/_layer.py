@@ -217,7 +217,6 @@ class MoE(nn.Module):
 
     @uncompiled
     def forward(self, x: Tensor) -> Tensor:
-        self._settings()
         if not isinstance(x, Tensor):
             raise TypeError(f"the input is a {type(x).__name__}; pass a tensor")
         check_tensor("the input", x)
