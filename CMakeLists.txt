@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.18)
 project(moiety VERSION 0.1.0 LANGUAGES C)
 
 option(MOIETY_MPI "Build for each MPI that is installed" ON)
+option(MOIETY_CUDA "Build for NVIDIA GPUs, if nvcc is installed" ON)
 option(MOIETY_TESTS "Build the C tests" OFF)
 option(MOIETY_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
 option(MOIETY_WERROR "Treat warnings as errors" OFF)
@@ -17,14 +18,19 @@ set(CMAKE_C_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
-# The same bits everywhere rest on the first two flags. They come after the user's, and so win.
-add_compile_options(-fno-fast-math -ffp-contract=off -fno-math-errno)
-add_compile_options(-Wall -Wextra -Wshadow -Wconversion -Wstrict-prototypes -Wmissing-prototypes
-                    -Wno-missing-field-initializers)
-add_compile_definitions(_GNU_SOURCE _FILE_OFFSET_BITS=64)
-if(MOIETY_WERROR)
-  add_compile_options(-Werror)
+if(MOIETY_CUDA AND NOT MOIETY_ENGINE_ONLY AND NOT MOIETY_SANITIZE)
+  include(scripts/cuda.cmake)
 endif()
+
+# The same bits everywhere rest on the first two flags. They come after the user's, and so win.
+set(host_flags -fno-fast-math -ffp-contract=off -fno-math-errno
+               -Wall -Wextra -Wshadow -Wconversion -Wno-missing-field-initializers)
+if(MOIETY_WERROR)
+  list(APPEND host_flags -Werror)
+endif()
+add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:${host_flags}>"
+                    "$<$<COMPILE_LANGUAGE:C>:-Wstrict-prototypes;-Wmissing-prototypes>")
+add_compile_definitions(_GNU_SOURCE _FILE_OFFSET_BITS=64)
 if(MOIETY_SANITIZE)
   add_compile_options(-O1 -fsanitize=address,undefined -fno-sanitize-recover=all)
   add_link_options(-fsanitize=address,undefined)
@@ -60,4 +66,7 @@ target_link_libraries(fma_limit PRIVATE OpenMP::OpenMP_C)
 if(MOIETY_TESTS)
   enable_testing()
   add_subdirectory(tests/c)
+  if(WITH_CUDA)
+    add_subdirectory(tests/cuda)
+  endif()
 endif()

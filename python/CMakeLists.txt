@@ -10,7 +10,7 @@ set_target_properties(moiety_python PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJEC
 
 if(SKBUILD)
   add_custom_target(wheel_libraries)
-  foreach(library moiety_python moiety_openmpi moiety_mpich)
+  foreach(library moiety_python moiety_openmpi moiety_mpich moiety_cuda moiety_nccl)
     if(TARGET ${library})
       add_dependencies(wheel_libraries ${library})
     endif()

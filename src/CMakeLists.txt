@@ -5,7 +5,8 @@ set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 file(GLOB engine_sources CONFIGURE_DEPENDS
      base/*.c compute/*.c compute/cpu/*.c comm/*.c formats/npy.c
      data/*.c layers/*.c model/*.c optim/*.c)
-list(FILTER engine_sources EXCLUDE REGEX "(comm/launcher|data/cache|data/files|data/image_files)\\.c$")
+list(FILTER engine_sources EXCLUDE REGEX 
+     "(base/module|compute/gpu|comm/direct|comm/launcher|data/cache|data/files|data/image_files)\\.c$")
 add_library(engine OBJECT ${engine_sources})
 target_compile_definitions(engine PRIVATE MOIETY_VERSION="${PROJECT_VERSION}")
 target_link_libraries(engine PRIVATE OpenMP::OpenMP_C)
@@ -43,6 +44,12 @@ if(NOT MOIETY_ENGINE_ONLY)
   endif()
   list(APPEND libraries PkgConfig::JANSSON PkgConfig::YAML PkgConfig::TEXT ${CMAKE_DL_LIBS})
   add_subdirectory(comm/mpi)
+  if(WITH_CUDA)
+    add_subdirectory(compute/cuda)
+    add_subdirectory(comm/nccl)
+  else()
+    file(REMOVE ${PROJECT_BINARY_DIR}/libmoiety_cuda.so ${PROJECT_BINARY_DIR}/libmoiety_nccl.so)
+  endif()
 
   file(GLOB other_sources CONFIGURE_DEPENDS */*.c)
   list(REMOVE_ITEM other_sources ${engine_sources})

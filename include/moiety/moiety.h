@@ -25,12 +25,13 @@ extern "C" {
 
 typedef enum moiety_status {
     MOIETY_OK = 0,
-    MOIETY_BAD_INPUT, /* a setting or a file is wrong, or the model cannot fit in memory */
-    MOIETY_NO_MEMORY, /* an allocation failed */
-    MOIETY_IO_FAILED, /* the system failed a read or a write */
-    MOIETY_DIVERGED,  /* numbers stopped being finite */
-    MOIETY_RANK_LOST, /* another rank does not answer: report it, and call moiety_comm_abort */
-    MOIETY_DAMAGED,   /* a checkpoint or a serialised model is not as it was written */
+    MOIETY_BAD_INPUT,     /* a setting or a file is wrong, or the model cannot fit in memory */
+    MOIETY_NO_MEMORY,     /* an allocation failed */
+    MOIETY_IO_FAILED,     /* the system failed a read or a write */
+    MOIETY_DIVERGED,      /* numbers stopped being finite */
+    MOIETY_RANK_LOST,     /* another rank does not answer: report it, and call moiety_comm_abort */
+    MOIETY_DAMAGED,       /* a checkpoint or a serialised model is not as it was written */
+    MOIETY_DEVICE_FAILED, /* a GPU or its driver did */
 } moiety_status;
 
 /* Filled by a call that fails, with the place, the cause and the mend. May be NULL. */

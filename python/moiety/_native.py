@@ -26,7 +26,10 @@ MAX_EXPERTS = 65536
 PATH_BYTES = 4096
 
 # For each moiety_status, from 1 on.
-_EXCEPTIONS = (ValueError, MemoryError, OSError, FloatingPointError, RuntimeError, ValueError)
+_EXCEPTIONS = (
+    *(ValueError, MemoryError, OSError, FloatingPointError),
+    *(RuntimeError, ValueError, RuntimeError),
+)
 
 
 class Error(ctypes.Structure):
@@ -45,6 +48,11 @@ class Block(ctypes.Structure):
     _fields_ = (("memory", c_void_p), ("bytes", c_size_t))
 
 
+Exchange = ctypes.CFUNCTYPE(c_bool, POINTER(Message), c_size_t, c_double, POINTER(Error))
+Sum = ctypes.CFUNCTYPE(c_bool, c_void_p, c_size_t, c_double, POINTER(Error))
+Lender = ctypes.CFUNCTYPE(c_void_p, c_size_t)
+
+
 def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
     return [(name, kind) for name in names.split()]
 
@@ -55,8 +63,9 @@ class LayerCall(ctypes.Structure):
         *_fields(c_int64, "sigmoid normalise groups top_groups by_priority"),
         *_fields(c_double, "scale capacity_factor noise jitter"),
         ("seed", ctypes.c_uint64),
-        *_fields(c_int64, "first rank ranks ep tokens"),
+        *_fields(c_int64, "first rank ranks ep tokens gpu bf16"),
         *_fields(c_void_p, "dev world"),
+        ("direct", Exchange),
         *_fields(Pair, "x y router router_bias selection_bias anchors temperature"),
         *_fields(Pair, "up up_bias down down_bias"),
         ("places", c_void_p),
@@ -71,9 +80,6 @@ class LayerCall(ctypes.Structure):
         *_fields(Block, "routed applied work"),
     )
 
-
-Exchange = ctypes.CFUNCTYPE(c_bool, POINTER(Message), c_size_t, c_double, POINTER(Error))
-Sum = ctypes.CFUNCTYPE(c_bool, c_void_p, c_size_t, c_double, POINTER(Error))
 
 _P = c_void_p
 # The result, and then the arguments.
@@ -103,7 +109,10 @@ _SIGNATURES: dict[str, list[Any]] = {
     "inspect": [c_int, _P, c_char_p, _P, _P, _P],
     "py_comm": [c_int, _P, c_int, c_int, c_double, Exchange, Sum, _P],
     "py_comm_free": [None, _P],
-    "py_device_open": [c_int, _P, c_int, _P],
+    "py_cpu_open": [c_int, _P, c_int, _P],
+    "py_gpu_open": [c_int, _P, c_int, _P],
+    "py_gpu_enter": [None, _P, _P, Lender, c_bool],
+    "py_gpu_leave": [c_int, _P, _P],
     "py_device_close": [None, _P],
     "py_layer": [c_int, _P, c_int, c_bool, _P],
     "py_balance": [None, _P, c_int, c_int64, c_int64, c_int64, _P, _P],

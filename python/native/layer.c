@@ -14,16 +14,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-moiety_status moiety_py_device_open(device **out, int threads, moiety_error *err)
-{
-    return cpu_open(out, (int)min_i64(threads, MAX_THREADS), NULL, err);
-}
-
-void moiety_py_device_close(device *dev)
-{
-    device_close(dev);
-}
-
 /* Cuts a pair into `count` weights, taken from `*room`. NULL for a pair that is left out. */
 static const weight *cut(weight **room, py_pair p, int64_t count, int64_t rows, int64_t cols)
 {
@@ -113,9 +103,12 @@ static context context_for(pass *p, py_stage stage)
 {
     const py_layer *c = p->call;
     const bool now = stage == p->stage;
-    return (context){now ? p->dev : NULL, stage == STAGE_ROUTE ? &p->routed : &p->applied,
-                     now ? &p->work : &p->unused, &p->mesh,
-                     .random = {{c->seed}, c->first, c->places, c->places + c->tokens}};
+    return (context){now ? p->dev : NULL,
+                     stage == STAGE_ROUTE ? &p->routed : &p->applied,
+                     now ? &p->work : &p->unused,
+                     &p->mesh,
+                     .random = {{c->seed}, c->first, c->places, c->places + c->tokens},
+                     .mode = {c->gpu, c->bf16, .inexact = true}};
 }
 
 static void hand_over_load(const pass *p)
@@ -201,6 +194,17 @@ static arena arena_over(py_block block, bool measures)
     return measures ? (arena){0} : (arena){block.memory, block.bytes};
 }
 
+typedef struct {
+    transport base;
+    py_exchange *exchange;
+} direct_link;
+
+static bool exchange_directly(transport *t, const message *messages, size_t count, double timeout,
+                              moiety_error *why)
+{
+    return ((direct_link *)t)->exchange(messages, count, timeout, why);
+}
+
 moiety_status moiety_py_layer(py_layer *c, py_stage stage, bool measures, moiety_error *err)
 {
     const fenv_t callers = float_mode_pin();
@@ -209,13 +213,16 @@ moiety_status moiety_py_layer(py_layer *c, py_stage stage, bool measures, moiety
                           c->hidden,
                           {c->sigmoid, c->normalise, (float)c->scale, c->groups, c->top_groups},
                           {c->capacity_factor, c->by_priority, c->noise, c->jitter, true}};
-    pass p = {c,
-              stage,
-              measures ? NULL : c->dev,
-              {c->world, (int)c->rank, (int)(c->ranks / c->ep), (int)c->ep, 1},
-              .routed = arena_over(c->routed, measures),
-              .applied = arena_over(c->applied, measures),
-              .work = arena_over(c->work, measures)};
+    direct_link link = {{.exchange = exchange_directly}, c->direct};
+    const carrier tensors = {c->dev, c->direct ? &link.base : NULL};
+    pass p = {
+        c,
+        stage,
+        measures ? NULL : c->dev,
+        {c->world, (int)c->rank, (int)(c->ranks / c->ep), (int)c->ep, 1, c->gpu ? &tensors : NULL},
+        .routed = arena_over(c->routed, measures),
+        .applied = arena_over(c->applied, measures),
+        .work = arena_over(c->work, measures)};
     const int64_t held = experts_held(&p.mesh, c->experts).count;
     const size_t weights =
         BLOCK_WEIGHTS + ROUTER_WEIGHTS + WEIGHTS_OF_AN_EXPERT * ((size_t)held + 1);

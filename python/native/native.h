@@ -4,7 +4,7 @@
 
 #include "base/error.h"
 #include "comm/transport.h"
-#include "compute/device.h"
+#include "compute/gpu.h"
 
 /* ---- Ranks ---- */
 
@@ -18,10 +18,17 @@ MOIETY_API moiety_status moiety_py_comm(moiety_comm **out, int rank, int size, d
                                         py_exchange *exchange, py_sum *sum, moiety_error *err);
 MOIETY_API void moiety_py_comm_free(moiety_comm *world);
 
-/* ---- The MoE layer, and an encoder's block ---- */
+/* ---- Devices ---- */
 
-MOIETY_API moiety_status moiety_py_device_open(device **out, int threads, moiety_error *err);
+MOIETY_API moiety_status moiety_py_cpu_open(device **out, int threads, moiety_error *err);
+MOIETY_API moiety_status moiety_py_gpu_open(device **out, int index, moiety_error *err);
 MOIETY_API void moiety_py_device_close(device *dev);
+
+/* These go around each use of a GPU, as in gpu_device. */
+MOIETY_API void moiety_py_gpu_enter(gpu_device *gpu, void *stream, scratch_lender *lend, bool bf16);
+MOIETY_API moiety_status moiety_py_gpu_leave(gpu_device *gpu, moiety_error *err);
+
+/* ---- The MoE layer, and an encoder's block ---- */
 
 /* Values and their gradient. A weight that is left out has neither; a frozen one has no gradient.
  */
@@ -44,9 +51,10 @@ typedef struct {
     double scale, capacity_factor, noise, jitter;
     uint64_t seed;
     int64_t first; /* the number by which the first sequence draws */
-    int64_t rank, ranks, ep, tokens;
+    int64_t rank, ranks, ep, tokens, gpu, bf16;
     device *dev;
     moiety_comm *world;
+    py_exchange *direct; /* as in a carrier, and also for a rank's messages to itself; or NULL */
 
     py_pair x, y; /* the gradient of y is given, and that of x is written */
     py_pair router, router_bias, selection_bias, anchors, temperature;

@@ -4,9 +4,12 @@
  * of it and 47 of headroom, so sums merge by adding their words, also between ranks. */
 #pragma once
 
-#include <stdint.h>
+#include "base/anywhere.h"
 
-enum { EXACT_SUM_WORDS = 18 };
+#include <stdint.h>
+#include <string.h>
+
+enum { EXACT_SUM_WORDS = 18, EXACT_WORD_BITS = 16, EXACT_WORD_MASK = (1 << EXACT_WORD_BITS) - 1 };
 
 /* All zero is zero. */
 typedef struct {
@@ -14,7 +17,22 @@ typedef struct {
     int64_t not_finite; /* how many terms were infinite or NaN */
 } exact_sum;
 
-void exact_sum_add(exact_sum *sum, float term);
+ANYWHERE void exact_sum_add(exact_sum *sum, float term)
+{
+    uint32_t bits;
+    memcpy(&bits, &term, sizeof bits);
+    const uint32_t exponent = bits >> 23 & 0xff, fraction = bits & 0x7fffff;
+    if (exponent == 0xff) {
+        sum->not_finite++;
+        return;
+    }
+    const uint32_t shift = exponent ? exponent - 1 : 0;
+    uint64_t digits = (uint64_t)(exponent ? fraction | 0x800000 : fraction)
+                      << shift % EXACT_WORD_BITS;
+    const int64_t sign = bits >> 31 ? -1 : 1;
+    for (uint32_t word = shift / EXACT_WORD_BITS; digits; word++, digits >>= EXACT_WORD_BITS)
+        sum->words[word] += sign * (int64_t)(digits & EXACT_WORD_MASK);
+}
 
 /* NaN if any term was not finite. */
 double exact_sum_value(const exact_sum *sum);

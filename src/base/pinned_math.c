@@ -1,16 +1,6 @@
 /* Elementary functions by range reduction and Taylor series. */
 #include "base/pinned_math.h"
 
-#include <math.h>
-#include <stdint.h>
-
-/* Constants in pieces whose low bits are zero, so that a whole multiple of a piece is exact. */
-#define LN2_HIGH 0x1.62e42feep-1
-#define LN2_LOW 0x1.a39ef35793c76p-33
-#define HALF_PI_HIGH 0x1.921fb5p+0
-#define HALF_PI_MIDDLE 0x1.110b46p-26
-#define HALF_PI_LOW 0x1.1a62633145c07p-54
-
 double pinned_exp(double x)
 {
     if (isnan(x)) return x;
@@ -19,49 +9,12 @@ double pinned_exp(double x)
     const double twos = floor(x / LN2_HIGH + 0.5);
     const double rest = (x - twos * LN2_HIGH) - twos * LN2_LOW;
     double series = 1;
-#pragma GCC unroll 16
+    UNROLL_SERIES
     for (int n = 14; n >= 1; n--) series = 1 + rest * (1.0 / n) * series;
     return ldexp(series, (int)twos);
-}
-
-double pinned_log(double x)
-{
-    if (!(x > 0)) return x == 0 ? -INFINITY : NAN;
-    if (isinf(x)) return x;
-    int twos;
-    double mantissa = frexp(x, &twos);
-    if (mantissa < 0.7071) {
-        mantissa *= 2;
-        twos--;
-    }
-    /* log m = 2 atanh z */
-    const double z = (mantissa - 1) / (mantissa + 1), z2 = z * z;
-    double series = 0;
-#pragma GCC unroll 16
-    for (int n = 21; n >= 1; n -= 2) series = 1.0 / n + z2 * series;
-    return twos * LN2_HIGH + (twos * LN2_LOW + 2 * z * series);
 }
 
 double pinned_pow(double base, double exponent)
 {
     return exponent == 0 ? 1 : pinned_exp(exponent * pinned_log(base));
-}
-
-void pinned_sincos(double angle, double *sine, double *cosine)
-{
-    const double quarters = floor(angle * (2 / PINNED_PI) + 0.5);
-    const double rest =
-        ((angle - quarters * HALF_PI_HIGH) - quarters * HALF_PI_MIDDLE) - quarters * HALF_PI_LOW;
-    const double square = rest * rest;
-    double s = 1, c = 1;
-#pragma GCC unroll 16
-    for (int n = 16; n >= 2; n -= 2) {
-        s = 1 - square * (1.0 / (n * (n + 1))) * s;
-        c = 1 - square * (1.0 / (n * (n - 1))) * c;
-    }
-    s *= rest;
-    const double turn[4] = {s, c, -s, -c};
-    const uint64_t quadrant = (uint64_t)(int64_t)quarters;
-    *sine = turn[quadrant % 4];
-    *cosine = turn[(quadrant + 1) % 4];
 }

@@ -98,6 +98,7 @@ moiety_status checkpoint_write(const char *folder, const run_state *state, moiet
     const placement *p = state->parts[PART_WEIGHTS]->placement;
     json_t *manifest = json_object();
     moiety_status status = write_parts(folder, state, manifest, err);
+    if (!status) status = mesh_agree_on_devices(&p->mesh, err);
     for (state_part part = 0; !status && p->mesh.rank == 0 && part < PART_COUNT; part++) {
         if (state->parts[part] && part_is_model(part))
             status = write_surroundings(part_folder(folder, part).text, state, err);

@@ -23,59 +23,59 @@ void all_gather(const mesh *m, group g, void *whole, const void *mine, int64_t s
         const range shard = shard_of(size, g, peer);
         char *place = (char *)whole + (size_t)shard.begin * element_bytes;
         if (peer == me && place == mine) continue;
-        comm_receive(m->world, group_rank(g, peer), place, (size_t)shard.count * element_bytes);
-        comm_send(m->world, group_rank(g, peer), mine, my_bytes);
+        mesh_receive(m, group_rank(g, peer), place, (size_t)shard.count * element_bytes);
+        mesh_send(m, group_rank(g, peer), mine, my_bytes);
     }
     comm_complete(m->world, what);
 }
 
-size_t staging_bytes(const mesh *m)
+size_t staging_bytes(const mesh *m, bool gpu)
 {
-    enum { USUAL = 4 << 20, LEAST_FOR_A_PEER = 64 << 10 };
+    enum { USUAL = 4 << 20, ON_A_GPU = 64 << 20, LEAST_FOR_A_PEER = 64 << 10 };
     if (mesh_lanes(m) * m->pp == 1) return 0;
-    return (size_t)max_i64(USUAL, (int64_t)mesh_lanes(m) * LEAST_FOR_A_PEER);
+    return (size_t)max_i64(gpu ? ON_A_GPU : USUAL, (int64_t)mesh_lanes(m) * LEAST_FOR_A_PEER);
 }
 
-static size_t sum_bytes(range r)
-{
-    return (size_t)r.count * sizeof(int64_t);
-}
-
-void reduce_scatter(const mesh *m, group g, const int64_t *whole, int64_t *mine, int64_t size,
+void reduce_scatter(const mesh *m, group g, gradient_sums whole, gradient_sums mine, int64_t size,
                     const device_block *staging)
 {
     device *dev = staging->dev;
     const int me = group_index(g, m->rank);
     const range own = shard_of(size, g, me);
-    if (mine != whole + own.begin) dev->ops->add_sums(dev, mine, whole + own.begin, own.count);
+    const gradient_sums in_place = sums_from(whole, own.begin);
+    if (mine.data != in_place.data) dev->ops->add_sums(dev, mine, in_place, own.count);
     if (g.size == 1) return;
 
-    int64_t *arrived = staging->memory;
-    const int64_t piece = (int64_t)(staging->bytes / sizeof *arrived) / (g.size - 1);
+    const gradient_sums arrived = {staging->memory, whole.plain};
+    const int64_t piece = (int64_t)(staging->bytes / sum_size(whole.plain)) / (g.size - 1);
     for (int64_t done = 0; done < shard_of(size, g, 0).count; done += piece) {
         const range wanted = range_overlap(own, (range){own.begin + done, piece});
         for (int step = 1; step < g.size; step++) {
             const int peer = (me + step) % g.size, rank = group_rank(g, peer);
             const range shard = shard_of(size, g, peer);
             const range theirs = range_overlap(shard, (range){shard.begin + done, piece});
-            comm_receive(m->world, rank, arrived + (step - 1) * piece, sum_bytes(wanted));
-            comm_send(m->world, rank, whole + theirs.begin, sum_bytes(theirs));
+            mesh_receive(m, rank, sums_from(arrived, (step - 1) * piece).data,
+                         sums_bytes(whole, wanted.count));
+            mesh_send(m, rank, sums_from(whole, theirs.begin).data,
+                      sums_bytes(whole, theirs.count));
         }
         comm_complete(m->world, "the reduce-scatter of gradients");
         for (int step = 1; step < g.size; step++)
-            dev->ops->add_sums(dev, mine + done, arrived + (step - 1) * piece, wanted.count);
+            dev->ops->add_sums(dev, sums_from(mine, done), sums_from(arrived, (step - 1) * piece),
+                               wanted.count);
     }
 }
 
-void sum_with_peer(const mesh *m, int peer, int64_t *sums, int64_t count,
+void sum_with_peer(const mesh *m, int peer, gradient_sums sums, int64_t count,
                    const device_block *staging)
 {
-    const int64_t piece = (int64_t)(staging->bytes / sizeof *sums);
+    const gradient_sums arrived = {staging->memory, sums.plain};
+    const int64_t piece = (int64_t)(staging->bytes / sum_size(sums.plain));
     for (int64_t done = 0; done < count; done += piece) {
-        const range part = {done, min_i64(piece, count - done)};
-        comm_receive(m->world, peer, staging->memory, sum_bytes(part));
-        comm_send(m->world, peer, sums + done, sum_bytes(part));
+        const int64_t part = min_i64(piece, count - done);
+        mesh_receive(m, peer, arrived.data, sums_bytes(sums, part));
+        mesh_send(m, peer, sums_from(sums, done).data, sums_bytes(sums, part));
         comm_complete(m->world, "the exchange of the tied embedding's gradient");
-        staging->dev->ops->add_sums(staging->dev, sums + done, staging->memory, part.count);
+        staging->dev->ops->add_sums(staging->dev, sums_from(sums, done), arrived, part);
     }
 }

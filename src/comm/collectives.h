@@ -19,13 +19,13 @@ void all_gather(const mesh *m, group g, void *whole, const void *mine, int64_t s
                 size_t element_bytes, const char *what);
 
 /* Room that the sums below receive into, so that their memory does not grow with the array. */
-size_t staging_bytes(const mesh *m);
+size_t staging_bytes(const mesh *m, bool gpu);
 
 /* Adds what all ranks have in `whole` for this rank's shard to `mine`, which may lie in its place
  * and then holds this rank's own part already. */
-void reduce_scatter(const mesh *m, group g, const int64_t *whole, int64_t *mine, int64_t size,
+void reduce_scatter(const mesh *m, group g, gradient_sums whole, gradient_sums mine, int64_t size,
                     const device_block *staging);
 
 /* Two ranks add each other's sums to their own. */
-void sum_with_peer(const mesh *m, int peer, int64_t *sums, int64_t count,
+void sum_with_peer(const mesh *m, int peer, gradient_sums sums, int64_t count,
                    const device_block *staging);

@@ -20,6 +20,8 @@ void comm_free(moiety_comm *world)
     if (!world) return;
     world->transport->close(world->transport);
     free(world->posted);
+    free(world->handed);
+    free(world->staging);
     free(world);
 }
 
@@ -33,53 +35,17 @@ int moiety_comm_size(const moiety_comm *world)
     return world ? world->transport->size : 1;
 }
 
-static void lose(moiety_comm *world, const char *what)
+void comm_lose(moiety_comm *world, const char *what)
 {
     world->lost = true;
     error_prefix(&world->cause, "rank %d, in %s", moiety_comm_rank(world), what);
-}
-
-static void post(moiety_comm *world, message m)
-{
-    if (m.bytes == 0 || world->lost) return;
-    if (world->posted_count == world->posted_room) {
-        const size_t room = 2 * world->posted_room + 64;
-        message *grown = realloc(world->posted, room * sizeof *grown);
-        if (!grown) {
-            error_set(&world->cause, "out of memory");
-            lose(world, "listing its messages");
-            return;
-        }
-        world->posted = grown;
-        world->posted_room = room;
-    }
-    world->posted[world->posted_count++] = m;
-}
-
-void comm_send(moiety_comm *world, int to, const void *data, size_t bytes)
-{
-    post(world, (message){to, false, (void *)data, bytes});
-}
-
-void comm_receive(moiety_comm *world, int from, void *data, size_t bytes)
-{
-    post(world, (message){from, true, data, bytes});
-}
-
-void comm_complete(moiety_comm *world, const char *what)
-{
-    if (!world || world->lost || world->posted_count == 0) return;
-    transport *t = world->transport;
-    if (!t->exchange(t, world->posted, world->posted_count, world->timeout, &world->cause))
-        lose(world, what);
-    world->posted_count = 0;
 }
 
 void comm_sum(moiety_comm *world, void *words, size_t bytes, const char *what)
 {
     if (!world || world->lost) return;
     transport *t = world->transport;
-    if (!t->sum(t, words, bytes / WORD, world->timeout, &world->cause)) lose(world, what);
+    if (!t->sum(t, words, bytes / WORD, world->timeout, &world->cause)) comm_lose(world, what);
 }
 
 moiety_status comm_status(const moiety_comm *world, moiety_error *err)

@@ -7,12 +7,26 @@
 
 #include "base/error.h"
 #include "comm/transport.h"
+#include "compute/device.h"
+
+/* How tensors travel whose memory is not the host's. NULL stands for a device whose memory is. */
+typedef struct {
+    device *dev;
+    /* Moves them between devices in the order of the device's calls, and need not wait for that.
+     * With no messages it tells whether all is well. NULL: they pass through the hosts. */
+    transport *direct;
+} carrier;
+
+typedef struct parcel parcel;
 
 struct moiety_comm {
     transport *transport;
     double timeout; /* seconds */
-    message *posted;
+    parcel *posted;
+    message *handed; /* room for those that a transport is handed */
     size_t posted_count, posted_room;
+    char *staging; /* for tensors that pass through the host */
+    size_t staging_bytes;
     bool lost;
     moiety_error cause;
 };
@@ -27,6 +41,10 @@ void comm_free(moiety_comm *world);
 void comm_send(moiety_comm *world, int to, const void *data, size_t bytes);
 void comm_receive(moiety_comm *world, int from, void *data, size_t bytes);
 
+/* Likewise for a device's memory. A message that goes `by_host` may have the host's memory at its
+ * other end. */
+void comm_post(moiety_comm *world, const carrier *on, bool by_host, message m);
+
 /* Waits for all that were listed. `what` names the collective in a failure's message. */
 void comm_complete(moiety_comm *world, const char *what);
 
@@ -39,6 +57,12 @@ static inline bool comm_lost(const moiety_comm *world)
 }
 
 moiety_status comm_status(const moiety_comm *world, moiety_error *err);
+
+/* Loses the job, for the reason that is in its `cause`. */
+void comm_lose(moiety_comm *world, const char *what);
+
+/* Waits for this rank's device, and tells whether it, its messages and the job are well. */
+moiety_status carrier_finish(const carrier *on, moiety_comm *world, moiety_error *err);
 
 /* Gives every rank the `bytes` of int64s that each passed, in rank order. All ranks get the same
  * status. Free `*all` either way. */

@@ -23,6 +23,7 @@ moiety_status host_survey(moiety_comm *world, host_share *share, moiety_error *e
     for (int rank = 0; !status && rank < size; rank++) {
         const bool neighbour = rank != moiety_comm_rank(world) && all[rank].machine == mine.machine;
         share->ranks += neighbour;
+        share->place += neighbour && rank < moiety_comm_rank(world);
         on_same_cores += neighbour && all[rank].value == mine.value;
         if (rank > 0 && all[rank].machine != all[rank - 1].machine)
             share->block = (int)common_divisor(share->block, rank);

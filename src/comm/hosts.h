@@ -5,6 +5,7 @@
 
 typedef struct {
     int ranks; /* on this machine */
+    int place; /* of this rank among those */
     int cores; /* this rank's share of those that it may run on; at least 1 */
     int block; /* the most such that each run of so many ranks, from rank 0 on, is on one machine */
 } host_share;

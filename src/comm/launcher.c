@@ -1,14 +1,13 @@
 /* Joining the job that a launcher started. The launcher is recognised by its environment variables,
  * and the library built for its MPI is loaded: with any other, each process would believe that it
  * is a job of one. Without a launcher, MPI is never touched. */
-#include "base/file.h"
 #include "base/integer.h"
+#include "base/module.h"
 #include "comm/binding.h"
 #include "comm/comm.h"
 
 #include <dlfcn.h>
 #include <stdlib.h>
-#include <string.h>
 
 typedef struct {
     const char *name, *library, *package;
@@ -42,19 +41,6 @@ static long number_in_environment(const char *name)
     return text ? strtol(text, NULL, 10) : 0;
 }
 
-/* The folder of the library or the program that this code is part of. */
-static file_path own_folder(void)
-{
-    file_path path = {{0}};
-    Dl_info info;
-    const bool in_library = dladdr(launchers, &info) && info.dli_fname &&
-                            strstr(info.dli_fname, "libmoiety") && strstr(info.dli_fname, ".so");
-    if (!realpath(in_library ? info.dli_fname : "/proc/self/exe", path.text))
-        return (file_path){"/"};
-    *strrchr(path.text, '/') = '\0';
-    return path;
-}
-
 /* Global, for MPI's own plug-ins; and never closed, since MPI leaves handlers behind. The libraries
  * in a wheel are linked with no MPI, and open only after the one that this machine has. */
 static void *open_library(const mpi_kind *mpi, const char *path)
@@ -70,17 +56,14 @@ static void *open_library(const mpi_kind *mpi, const char *path)
 
 static moiety_status load(const mpi_kind *mpi, transport **out, moiety_error *err)
 {
-    const file_path folder = own_folder();
-    file_path path = path_join(folder.text, mpi->library);
-    if (!path_exists(path.text))
-        path = path_join(path_join(folder.text, MOIETY_LIBDIR_FROM_BINDIR).text, mpi->library);
+    const file_path path = module_path(mpi->library);
     if (!path_exists(path.text))
         return REFUSE(
             err,
             "this job was started by a launcher for %s, and moiety was built without "
             "that MPI: there is no %s in %s; install %s and build moiety again, or use the "
             "mpiexec of the MPI that it was built with",
-            mpi->name, mpi->library, folder.text, mpi->package);
+            mpi->name, mpi->library, module_folder().text, mpi->package);
 
     void *library = open_library(mpi, path.text);
     transport_opener *opener = NULL;

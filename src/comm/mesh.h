@@ -29,11 +29,36 @@ typedef struct {
     moiety_comm *world;
     int rank;
     int dp, ep, pp;
+    const carrier *tensors;
 } mesh;
 
 enum { MAX_RANKS = 1 << 20 };
 
 #define ALONE ((mesh){NULL, 0, 1, 1, 1})
+
+/* These list messages that lie on the device. */
+static inline void mesh_send(const mesh *m, int to, const void *data, size_t bytes)
+{
+    comm_post(m->world, m->tensors, false, (message){to, false, (void *)data, bytes});
+}
+
+static inline void mesh_receive(const mesh *m, int from, void *data, size_t bytes)
+{
+    comm_post(m->world, m->tensors, false, (message){from, true, data, bytes});
+}
+
+/* For a peer that takes it with comm_receive. */
+static inline void mesh_send_to_host(const mesh *m, int to, const void *data, size_t bytes)
+{
+    comm_post(m->world, m->tensors, true, (message){to, false, (void *)data, bytes});
+}
+
+/* Collective: whether what has come from the ranks' devices so far is sound. */
+static inline moiety_status mesh_agree_on_devices(const mesh *m, moiety_error *err)
+{
+    if (!m->tensors) return comm_status(m->world, err);
+    return moiety_comm_agree(m->world, carrier_finish(m->tensors, m->world, err), err);
+}
 
 /* A lane is one rank of each stage, through which a micro-batch travels. */
 static inline int mesh_lanes(const mesh *m)

@@ -3,11 +3,17 @@
 
 #include "base/text.h"
 
+moiety_status device_status(const device *dev, moiety_error *err)
+{
+    return dev->fault ? FAIL(err, dev->fault, "%s", dev->cause.message) : MOIETY_OK;
+}
+
 moiety_status device_block_allocate(device_block *block, device *dev, size_t bytes,
                                     moiety_error *err)
 {
     *block = (device_block){dev, dev->memory->allocate(dev, bytes), bytes};
     if (block->memory) return MOIETY_OK;
+    if (dev->fault) return device_status(dev, err);
     return FAIL(err, MOIETY_NO_MEMORY,
                 "out of memory: could not allocate %s; free some, or use a smaller model or batch",
                 text_bytes((double)bytes).text);

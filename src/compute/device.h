@@ -9,17 +9,35 @@ typedef struct {
     void (*release)(device *dev, void *memory, size_t bytes);
     double (*available)(device *dev); /* bytes */
     void (*upload)(device *dev, void *to, const void *host, size_t bytes);
+    /* Waits for all earlier calls, even for no bytes. */
     void (*download)(device *dev, void *host, const void *from, size_t bytes);
+    /* Does not wait. The bytes are there after the next `download` or `settle`. */
+    void (*fetch)(device *dev, void *host, const void *from, size_t bytes);
+    void (*settle)(device *dev);
     void (*clear)(device *dev, void *memory, size_t bytes);
     void (*copy)(device *dev, tensor to, tensor from);
     void (*swap)(device *dev, float *a, float *b, int64_t count);
 } memory_operations;
 
+/* Once a call has failed, the later ones do nothing, and downloads give zeros. So the arithmetic
+ * need not check each call, as long as the status is read before a result is kept. */
 struct device {
     const operations *ops;
     const memory_operations *memory;
     void (*close)(device *dev);
+    moiety_status fault;
+    moiety_error cause;
 };
+
+/* What the layers adapt to, also when they plan with no device. All zero is the exact CPU. */
+typedef struct {
+    bool gpu;
+    bool bf16;    /* the products' inputs are rounded to it */
+    bool inexact; /* the rows of several micro-batches may be taken together */
+} compute_mode;
+
+/* Of the calls that have been waited for. */
+moiety_status device_status(const device *dev, moiety_error *err);
 
 /* The CPU, on `threads` threads (0: all that this process may use) and the named instruction set
  * (NULL: the one in MOIETY_ISA, or else the fastest). Neither changes a bit of any result. */

@@ -1,8 +1,10 @@
 /* The arithmetic that a device provides. This table is all that the layers know of a device.
  *
  * Every operation promises that a row's result depends on no other row that shares the call, and
- * that sums run in an order fixed by the shapes alone. Pointers are to device memory unless marked
- * "host". Outputs overlap no input unless marked "in place". Any count of rows may be zero. */
+ * that sums run in an order fixed by the shapes alone. On a GPU the products fall short of the
+ * first promise: there a result also depends on how many rows its segment has. Pointers are to
+ * device memory unless marked "host". Outputs overlap no input unless marked "in place". Any count
+ * of rows may be zero. */
 #pragma once
 
 #include "base/exact_sum.h"
@@ -24,7 +26,18 @@ typedef struct {
     const row_span *spans;  /* host, [count]; NULL for a single matrix that takes every row */
     const weight *biases;   /* host, [count][parts], each one row; or NULL */
     const float *bias_gate; /* what each row's bias is multiplied by; NULL: 1 */
+    /* Host, [sources][count]: each span cut into parts, whose results must be those of a call that
+     * has only that part; or NULL. Not for gradients. */
+    const row_span *segments;
+    int sources;
 } matrices;
+
+enum { MOST_PARTS = 3 };
+
+static inline row_span span_of(matrices w, int64_t matrix, int64_t rows)
+{
+    return w.spans ? w.spans[matrix] : (row_span){0, (int32_t)rows};
+}
 
 static inline matrices one_matrix(const weight *weights, int parts)
 {
@@ -37,7 +50,8 @@ static inline matrices with_biases(matrices w, const weight *biases)
     return w;
 }
 
-/* Lets the gradient of a single weight be summed over several calls, with the bits of one call. */
+/* Lets the gradient of a single weight be summed over several calls, on a CPU with the bits of one
+ * call. */
 typedef struct {
     tensor partial; /* shaped like the weight; needed to resume or hold */
     bool resume;    /* go on from `partial` rather than from zero */
@@ -80,7 +94,7 @@ typedef struct {
 } attention_problem;
 
 /* How a token's logits become its choice of experts, and their gates. */
-typedef struct {
+typedef struct scoring {
     bool sigmoid;   /* of each logit is its score; otherwise their softmax is */
     bool normalise; /* the chosen scores are divided by their sum */
     float scale;    /* and then multiplied by this, which is not zero */
@@ -96,7 +110,7 @@ enum { COUNT_ROWS, COUNT_CHOSEN, COUNT_FIRST, COUNT_KINDS };
 /* T tokens, each of which chooses the best k of E experts. The R <= T * k choices that are admitted
  * are rows, sorted by expert and then by token. The first three fields are given. */
 typedef struct {
-    scoring scoring;
+    struct scoring scoring;
     tensor logits;     /* [T,E] */
     const float *bias; /* [E]: added to the scores for choosing, and for nothing else; or NULL */
 
@@ -139,7 +153,7 @@ typedef enum {
  * keeps its momentum, if it has any, in `first`. */
 typedef struct {
     float *value, *first, *second;
-    int64_t *sums;
+    gradient_sums sums;
     int64_t count;
 } update_range;
 
@@ -155,6 +169,10 @@ typedef struct {
 typedef struct {
     float grad_scale, lr, weight_decay, momentum;
 } sgd_rule;
+
+/* For `direction`. */
+#define SHORTEST_LENGTH 1e-12F
+#define LARGEST_LOG_LENGTH 4.60517019F /* ln 100 */
 
 enum {
     NORM_BLOCK_ROWS = 64, /* rows whose gain gradients a norm's backward pass sums together */
@@ -244,9 +262,9 @@ typedef struct {
     void (*fill_normal)(device *dev, float *out, int64_t count, random_key key, int64_t first,
                         double deviation);
     /* to += from, for gradient sums. Those of a spoiled gradient may wrap round. */
-    void (*add_sums)(device *dev, int64_t *to, const int64_t *from, int64_t count);
-    /* Adds the squares of gradient sums, from the start of a block on, to the host's `total`. */
-    void (*sum_squares)(device *dev, exact_sum *total, const int64_t *sums, int64_t count);
+    void (*add_sums)(device *dev, gradient_sums to, gradient_sums from, int64_t count);
+    /* Adds the squares of gradient sums, from the start of a block on, to `total`. */
+    void (*sum_squares)(device *dev, exact_sum *total, gradient_sums sums, int64_t count);
     /* Both leave the sums zero. */
     void (*adamw)(device *dev, update_range range, const adamw_rule *rule);
     void (*sgd)(device *dev, update_range range, const sgd_rule *rule);

@@ -4,33 +4,40 @@
  */
 #pragma once
 
+#include "base/integer.h"
+
 #include <stdbool.h>
+#include <stddef.h>
 #include <stdint.h>
 
 /* A row-major fp32 matrix whose rows lie `stride` floats apart. All zero stands for "none". */
 typedef struct {
     float *data;
     int64_t rows, cols, stride;
+    /* It holds bf16, two to a float. Only a device whose products are in bf16 gets such a tensor,
+     * and only in products, activations, `disturb`, `cross_entropy` and `copy`. */
+    bool narrow;
 } tensor;
 
 #define NO_TENSOR ((tensor){0})
 
-static inline tensor tensor_at(float *data, int64_t rows, int64_t cols)
+ANYWHERE tensor tensor_at(float *data, int64_t rows, int64_t cols)
 {
     return (tensor){data, rows, cols, cols};
 }
 
-static inline float *tensor_row(tensor t, int64_t row)
+ANYWHERE float *tensor_row(tensor t, int64_t row)
 {
     return t.data + row * t.stride;
 }
 
-static inline tensor tensor_rows(tensor t, int64_t first, int64_t count)
+ANYWHERE tensor tensor_rows(tensor t, int64_t first, int64_t count)
 {
-    return (tensor){tensor_row(t, first), count, t.cols, t.stride};
+    return (tensor){tensor_row(t, first), count, t.cols, t.stride, t.narrow};
 }
 
-static inline tensor tensor_cols(tensor t, int64_t first, int64_t count)
+/* Not of a narrow one. */
+ANYWHERE tensor tensor_cols(tensor t, int64_t first, int64_t count)
 {
     return (tensor){t.data + first, t.rows, count, t.stride};
 }
@@ -41,7 +48,7 @@ typedef struct {
     const int32_t *index;
 } picked_rows;
 
-static inline picked_rows all_rows(tensor t)
+ANYWHERE picked_rows all_rows(tensor t)
 {
     return (picked_rows){t, 0};
 }
@@ -61,6 +68,23 @@ typedef struct {
 #define BOUND_UNIT 0x1p-20F
 #define BOUND_LIMIT ((int64_t)1 << 31)
 
+/* Ends a share, whose largest magnitude has its bits in `peak`. It works in integers, because the
+ * calling thread's floating-point mode may not be ours. */
+ANYWHERE void bound_close(sum_bound *bound)
+{
+    if (!bound->peak) return;
+    const int64_t exponent = bound->peak >> 23;
+    const int64_t mantissa = (bound->peak & 0x7fffff) | 0x800000;
+    const int64_t shift = exponent - 127 - 23 + 20; /* peak = mantissa * 2^shift BOUND_UNITs */
+    if (shift >= 8)
+        bound->total += BOUND_LIMIT;
+    else if (shift >= 0)
+        bound->total += mantissa << shift;
+    else
+        bound->total += ceil_div(mantissa, (int64_t)1 << min_i64(-shift, 32));
+    bound->peak = 0;
+}
+
 /* Where one share of a weight's gradient is added, laid out like the weight with no gaps: to
  * integer `sums` with their `bound`, or to `plain` floats. All NULL: nobody wants it. */
 typedef struct {
@@ -69,9 +93,30 @@ typedef struct {
     float *plain;
 } sink;
 
-static inline bool sink_wanted(sink s)
+ANYWHERE bool sink_wanted(sink s)
 {
     return s.sums || s.plain;
+}
+
+/* A run of gradient sums: integers or, where the result need not be exact, floats. */
+typedef struct {
+    void *data;
+    bool plain;
+} gradient_sums;
+
+ANYWHERE size_t sum_size(bool plain)
+{
+    return plain ? sizeof(float) : sizeof(int64_t);
+}
+
+ANYWHERE size_t sums_bytes(gradient_sums sums, int64_t count)
+{
+    return (size_t)count * sum_size(sums.plain);
+}
+
+ANYWHERE gradient_sums sums_from(gradient_sums sums, int64_t first)
+{
+    return (gradient_sums){(char *)sums.data + sums_bytes(sums, first), sums.plain};
 }
 
 typedef struct {

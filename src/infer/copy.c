@@ -34,7 +34,8 @@ static void gather(const store *into, const store *from, range recipients)
 moiety_status model_collect(moiety_model **out, const run_state *from, int recipient,
                             int64_t trained_length, int threads, moiety_error *err)
 {
-    moiety_comm *world = from->parts[PART_WEIGHTS]->placement->mesh.world;
+    const mesh *m = &from->parts[PART_WEIGHTS]->placement->mesh;
+    moiety_comm *world = m->world;
     const bool to_all = recipient == MOIETY_ALL_RANKS;
     const fenv_t callers = float_mode_pin();
     *out = NULL;
@@ -52,7 +53,7 @@ moiety_status model_collect(moiety_model **out, const run_state *from, int recip
             gather(*out ? &(*out)->parts[part] : NULL, from->parts[part],
                    to_all ? (range){0, moiety_comm_size(world)} : (range){recipient, 1});
     }
-    return model_finish(out, status ? status : comm_status(world, err));
+    return model_finish(out, status ? status : mesh_agree_on_devices(m, err));
 }
 
 moiety_status moiety_model_copy(moiety_model **out, const moiety_model *m, moiety_error *err)

@@ -17,6 +17,7 @@ typedef struct {
     const mesh *mesh;
     bool plans_for_worst; /* with no device: this rank's experts get all rows, not an even share */
     row_keys random;      /* with a key of this block's own */
+    compute_mode mode;
 } context;
 
 /* The places in a block that draw random numbers. Their values are part of the numerics. */
@@ -73,6 +74,14 @@ static inline int32_t *take_integers(arena *a, int64_t count)
 static inline tensor take_tensor(arena *a, int64_t rows, int64_t cols)
 {
     return tensor_at(take_floats(a, rows * cols), rows, cols);
+}
+
+/* For a large tensor that only passes between products and activations. It may be narrow. */
+static inline tensor take_between_products(const context *cx, arena *a, int64_t rows, int64_t cols)
+{
+    if (!cx->mode.bf16) return take_tensor(a, rows, cols);
+    const int64_t stride = round_up(cols, 8) / 2; /* tensor cores want rows 16 bytes apart */
+    return (tensor){take_floats(a, rows * stride), rows, cols, stride, true};
 }
 
 static inline int32_t *upload_integers(const context *cx, arena *a, const int32_t *host,

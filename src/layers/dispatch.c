@@ -79,13 +79,13 @@ static void lay_out(dispatch *d, const int32_t *counts)
         d->tokens[peer].begin = (int32_t)d->team_tokens;
 }
 
-static void post(moiety_comm *world, bool sends, int rank, tensor t, row_span span)
+static void post(const mesh *m, bool sends, int rank, tensor t, row_span span)
 {
     const size_t bytes = (size_t)(span.count * t.cols) * sizeof(float);
     if (sends)
-        comm_send(world, rank, tensor_row(t, span.begin), bytes);
+        mesh_send(m, rank, tensor_row(t, span.begin), bytes);
     else
-        comm_receive(world, rank, tensor_row(t, span.begin), bytes);
+        mesh_receive(m, rank, tensor_row(t, span.begin), bytes);
 }
 
 static void all_to_all(const context *cx, const dispatch *d, tensor home, tensor away, bool out)
@@ -97,9 +97,9 @@ static void all_to_all(const context *cx, const dispatch *d, tensor home, tensor
         const int rank = group_rank(d->team, peer);
         const range theirs = range_part(d->experts, d->team.size, peer);
         for (int64_t e = theirs.begin; e < range_end(theirs); e++)
-            post(world, out, rank, home, d->home[e]);
+            post(cx->mesh, out, rank, home, d->home[e]);
         for (int64_t e = 0; e < d->held.count; e++)
-            post(world, !out, rank, away, d->segments[peer * d->held.count + e]);
+            post(cx->mesh, !out, rank, away, d->segments[peer * d->held.count + e]);
     }
     comm_complete(world, out ? "the all-to-all to the experts" : "the all-to-all from the experts");
 }
@@ -170,8 +170,8 @@ static tensor gather_tokens(const context *cx, const dispatch *d, tensor x, aren
     if (!cx->dev) return all;
     for (int step = 0; step < d->team.size; step++) {
         const int peer = (group_index(d->team, cx->mesh->rank) + step) % d->team.size;
-        post(cx->mesh->world, true, group_rank(d->team, peer), x, (row_span){0, (int32_t)x.rows});
-        post(cx->mesh->world, false, group_rank(d->team, peer), all, d->tokens[peer]);
+        post(cx->mesh, true, group_rank(d->team, peer), x, (row_span){0, (int32_t)x.rows});
+        post(cx->mesh, false, group_rank(d->team, peer), all, d->tokens[peer]);
     }
     comm_complete(cx->mesh->world, "the all-gather of tokens for the experts");
     return all;

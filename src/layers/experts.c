@@ -1,29 +1,52 @@
 /* Experts. R rows sorted by expert, D model width, F hidden width. */
 #include "layers/experts.h"
 
-static matrices up_of(const experts_params *p, const row_span *spans)
+/* The rows' layout, with the micro-batches kept apart wherever the result is to be exact. */
+static matrices over_rows(const context *cx, const experts_params *p, expert_rows rows)
 {
-    return (matrices){p->up, p->activation == ACTIVATION_SWIGLU ? 2 : 1, p->count, spans,
-                      p->up_bias};
+    const bool apart = rows.sources > 1 && !cx->mode.inexact;
+    return (matrices){.parts = 1,
+                      .count = p->count,
+                      .spans = rows.spans,
+                      .segments = apart ? rows.segments : NULL,
+                      .sources = apart ? rows.sources : 1};
+}
+
+static matrices of_source(matrices all, int source)
+{
+    if (all.segments) all.spans = all.segments + (int64_t)source * all.count;
+    all.segments = NULL;
+    return all;
+}
+
+static matrices up_of(const experts_params *p, matrices w)
+{
+    w.weights = p->up;
+    w.parts = p->activation == ACTIVATION_SWIGLU ? 2 : 1;
+    return with_biases(w, p->up_bias);
 }
 
 /* The gate is in the hidden values already, and has yet to reach the bias. */
-static matrices down_of(const experts_params *p, const row_span *spans, const float *gate)
+static matrices down_of(const experts_params *p, matrices w, const float *gate)
 {
-    return (matrices){p->down, 1, p->count, spans, p->down_bias, gate};
+    w.weights = p->down;
+    w.bias_gate = gate;
+    return with_biases(w, p->down_bias);
 }
 
 void experts_forward(const context *cx, const experts_params *p, expert_rows rows, tensor skip,
                      tensor y, experts_saved *saved)
 {
     const int64_t width = p->down->value.cols;
-    const matrices up = up_of(p, rows.spans), down = down_of(p, rows.spans, rows.gate);
-    *saved = (experts_saved){rows, take_tensor(cx->keep, rows.count, up.parts * width)};
+    const matrices all = over_rows(cx, p, rows);
+    const matrices up = up_of(p, all), down = down_of(p, all, rows.gate);
+    *saved =
+        (experts_saved){rows, take_between_products(cx, cx->keep, rows.count, up.parts * width)};
     COMPUTE(cx, linear, saved->pre, rows.x, up, NO_TENSOR); /* [R,2F] or [R,F] */
     if (!y.data) return;
 
     const size_t mark = cx->work->used;
-    const tensor hidden = take_tensor(cx->work, rows.count, width);
+    const tensor hidden = take_between_products(cx, cx->work, rows.count, width);
     COMPUTE(cx, activate, p->activation, hidden, saved->pre, rows.gate); /* [R,F] */
     drop_out(cx, hidden, p->dropout, rows.keys);
     COMPUTE(cx, linear, y, all_rows(hidden), down, skip); /* [R,D] */
@@ -35,7 +58,9 @@ static void gate_through_bias(const context *cx, const experts_params *p, expert
                               picked_rows dy, tensor dgate)
 {
     const tensor along = take_tensor(cx->work, rows.count, 1);
-    COMPUTE(cx, linear, along, dy, (matrices){p->down_bias, 1, p->count, rows.spans}, NO_TENSOR);
+    matrices biases = over_rows(cx, p, rows);
+    biases.weights = p->down_bias;
+    COMPUTE(cx, linear, along, dy, biases, NO_TENSOR);
     COMPUTE(cx, scale, dgate, along, 1, dgate);
 }
 
@@ -43,21 +68,21 @@ void experts_backward(const context *cx, const experts_params *p, const experts_
                       picked_rows dy, tensor dx, float *dgate)
 {
     const expert_rows rows = saved->rows;
+    const matrices all = over_rows(cx, p, rows);
     const size_t mark = cx->work->used;
-    const tensor hidden = take_tensor(cx->work, rows.count, p->down->value.cols);
-    const tensor dpre = take_tensor(cx->work, rows.count, saved->pre.cols);
+    const tensor hidden = take_between_products(cx, cx->work, rows.count, p->down->value.cols);
+    const tensor dpre = take_between_products(cx, cx->work, rows.count, saved->pre.cols);
 
-    COMPUTE(cx, linear_backward, hidden, dy, down_of(p, rows.spans, rows.gate));
+    COMPUTE(cx, linear_backward, hidden, dy, down_of(p, all, rows.gate));
     drop_out(cx, hidden, p->dropout, rows.keys);
     COMPUTE(cx, activate_backward, p->activation, dpre, dgate, hidden, saved->pre, rows.gate);
     drop_out(cx, hidden, p->dropout, rows.keys); /* now the forward value */
     if (dgate && p->down_bias) gate_through_bias(cx, p, rows, dy, tensor_at(dgate, rows.count, 1));
-    const int64_t shares = p->fills_sinks ? 1 : rows.sources;
-    for (int64_t share = 0; share < shares; share++) {
-        const row_span *spans = shares > 1 ? rows.segments + share * p->count : rows.spans;
-        put_gradients(cx, down_of(p, spans, rows.gate), dy, all_rows(hidden), p->fills_sinks);
-        put_gradients(cx, up_of(p, spans), all_rows(dpre), rows.x, p->fills_sinks);
+    for (int source = 0; source < all.sources; source++) {
+        const matrices share = of_source(all, source);
+        put_gradients(cx, down_of(p, share, rows.gate), dy, all_rows(hidden), p->fills_sinks);
+        put_gradients(cx, up_of(p, share), all_rows(dpre), rows.x, p->fills_sinks);
     }
-    COMPUTE(cx, linear_backward, dx, all_rows(dpre), up_of(p, rows.spans));
+    COMPUTE(cx, linear_backward, dx, all_rows(dpre), up_of(p, all));
     cx->work->used = mark;
 }

@@ -9,7 +9,7 @@ typedef struct {
     const weight *up;   /* [count], or for SwiGLU [count][2]: what goes through SiLU comes first */
     const weight *down; /* [count] */
     const weight *up_bias, *down_bias; /* likewise, or NULL */
-    bool fills_sinks;                  /* as for put_gradients */
+    bool fills_sinks;                  /* as for put_gradients; only if the mode is inexact */
     float dropout;                     /* of the hidden values */
 } experts_params;
 

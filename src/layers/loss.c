@@ -1,17 +1,23 @@
 /* The output head and its cross-entropy. C tokens in a chunk, V ids, D model width. */
 #include "layers/loss.h"
 
-/* A chunk's size changes no bit. Each chunk goes through the whole head three times, so it should
- * not be small; its logits should not be large. */
-enum { CHUNK_LOGITS = 16 << 20, FEWEST_TOKENS = 128, MOST_TOKENS = 1024 };
+/* Each chunk goes through the whole head three times, so it should not be small; its logits should
+ * not be large. On a CPU its size changes no bit. On a GPU it does, and so follows from the model.
+ */
+static int64_t chunk_tokens(const context *cx, int64_t vocab)
+{
+    enum { LOGITS = 16 << 20, FEWEST_TOKENS = 128, MOST_TOKENS = 1024, TIMES_ON_A_GPU = 16 };
+    const int64_t times = cx->mode.gpu ? TIMES_ON_A_GPU : 1;
+    return clamp_i64(times * LOGITS / vocab, FEWEST_TOKENS, times * MOST_TOKENS);
+}
 
 void loss_forward(const context *cx, matrices head, bool learns, scored_rows rows, float scale,
                   row_scores scores, tensor dx)
 {
     const int64_t vocab = head.weights->value.rows;
-    const int64_t chunk = clamp_i64(CHUNK_LOGITS / vocab, FEWEST_TOKENS, MOST_TOKENS);
+    const int64_t chunk = chunk_tokens(cx, vocab);
     const size_t mark = cx->work->used;
-    const tensor room = take_tensor(cx->work, min_i64(chunk, rows.count), vocab);
+    const tensor room = take_between_products(cx, cx->work, min_i64(chunk, rows.count), vocab);
     gradient_carry carry = WHOLE_SHARE;
     if (dx.data && learns && rows.count > chunk)
         carry.partial = take_tensor(cx->work, vocab, dx.cols);

@@ -23,7 +23,7 @@ static float slowed(float frequency, const rope_spec *spec)
 void rotary_fill(device *dev, tensor angles, const rope_spec *spec)
 {
     const int64_t half = angles.cols / 2;
-    float frequency[MAX_HEAD_DIM / 2], row[MAX_HEAD_DIM];
+    float frequency[MAX_HEAD_DIM / 2], piece[4 * MAX_HEAD_DIM], *row = piece;
     for (int64_t i = 0; i < half; i++) {
         const float power = (float)(2 * i) / (float)spec->width;
         frequency[i] = slowed(1 / (float)pinned_pow((float)spec->theta, power), spec);
@@ -35,8 +35,13 @@ void rotary_fill(device *dev, tensor angles, const rope_spec *spec)
             row[i] = (float)cosine;
             row[half + i] = (float)sine;
         }
-        dev->memory->upload(dev, tensor_row(angles, position), row,
-                            (size_t)angles.cols * sizeof *row);
+        row += angles.cols;
+        const int64_t filled = row - piece;
+        const bool has_room = angles.stride == angles.cols && filled <= (int64_t)3 * MAX_HEAD_DIM;
+        if (has_room && position + 1 < angles.rows) continue;
+        dev->memory->upload(dev, tensor_row(angles, position) + angles.cols - filled, piece,
+                            (size_t)filled * sizeof *piece);
+        row = piece;
     }
 }
 

@@ -34,24 +34,26 @@ static admission admission_of(const context *cx, const router_training *training
         sorts ? arena_take(cx->work, (size_t)tokens * sizeof(int64_t)) : NULL};
 }
 
-static void download_sums(const context *cx, float *host, tensor x)
+static void fetch_sums(const context *cx, float *host, tensor x)
 {
     float *sums = take_floats(cx->work, x.cols);
     MOVE(cx, clear, sums, (size_t)x.cols * sizeof *sums);
     COMPUTE(cx, sum_rows, (sink){.plain = sums}, x);
-    MOVE(cx, download, host, sums, (size_t)x.cols * sizeof *sums);
+    MOVE(cx, fetch, host, sums, (size_t)x.cols * sizeof *sums);
 }
 
+/* The one place in a pass where the host waits for the device. */
 static void report_load(const context *cx, const routing *r, bool measures_z, expert_load *load)
 {
-    download_sums(cx, load->prob_sums, r->probs);
+    fetch_sums(cx, load->prob_sums, r->probs);
+    load->z_sum = 0;
+    if (measures_z) {
+        const tensor losses = take_tensor(cx->work, r->logits.rows, 1);
+        COMPUTE(cx, z_loss, losses.data, NO_TENSOR, r->logits, 0);
+        fetch_sums(cx, &load->z_sum, losses);
+    }
     MOVE(cx, download, load->counts, r->counts,
          (size_t)(COUNT_KINDS * r->probs.cols) * sizeof *r->counts);
-    load->z_sum = 0;
-    if (!measures_z) return;
-    const tensor losses = take_tensor(cx->work, r->logits.rows, 1);
-    COMPUTE(cx, z_loss, losses.data, NO_TENSOR, r->logits, 0);
-    download_sums(cx, &load->z_sum, losses);
 }
 
 void router_forward(const context *cx, const router_params *p, int64_t top_k, scoring rule,

@@ -23,6 +23,16 @@ static tensor final_norm(const stack *s, const pass *p, tensor x, norm_saved *sa
     return y;
 }
 
+void stack_count_losses(pass *p, loss_totals *totals)
+{
+    if (p->uncounted) p->cx.dev->memory->settle(p->cx.dev);
+    for (int64_t t = 0; t < p->uncounted; t++) {
+        exact_sum_add(&totals->cross_entropy, p->losses[t]);
+        if (p->hits) totals->hits += p->hits[t];
+    }
+    p->uncounted = 0;
+}
+
 /* x has a row for each of the batch's targets. */
 static void score(const stack *s, pass *p, picked_rows x, float scale, tensor dx,
                   loss_totals *totals)
@@ -32,16 +42,14 @@ static void score(const stack *s, pass *p, picked_rows x, float scale, tensor dx
     const matrices head = head_matrix(s);
     const scored_rows rows = {count, x, upload_integers(cx, cx->work, p->batch.targets, count)};
     row_scores scores = {take_floats(cx->work, count)};
-    if (is_classifier(&s->net->catalog.spec)) scores.hits = take_integers(cx->work, count);
+    if (p->hits) scores.hits = take_integers(cx->work, count);
     const bool learns = entry_learns(&s->net->catalog.entries[head.weights - s->net->weights]);
     loss_forward(cx, head, learns, rows, scale, scores, dx);
 
-    MOVE(cx, download, p->losses, scores.losses, (size_t)count * sizeof *p->losses);
-    if (scores.hits) MOVE(cx, download, p->hits, scores.hits, (size_t)count * sizeof *p->hits);
-    for (int64_t t = 0; cx->dev && t < count; t++) {
-        exact_sum_add(&totals->cross_entropy, p->losses[t]);
-        if (scores.hits) totals->hits += p->hits[t];
-    }
+    stack_count_losses(p, totals);
+    MOVE(cx, fetch, p->losses, scores.losses, (size_t)count * sizeof *p->losses);
+    if (scores.hits) MOVE(cx, fetch, p->hits, scores.hits, (size_t)count * sizeof *p->hits);
+    p->uncounted = cx->dev ? count : 0;
 }
 
 /* Only the tokens that have a target go through the head. */

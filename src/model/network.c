@@ -36,11 +36,13 @@ void network_bind_values(network *net, const bucket *b, float *values)
         net->weights[i].value.data = values ? values + places[i].at : NULL;
 }
 
-void network_bind_sums(network *net, const bucket *b, int64_t *sums, sum_bound *bounds)
+void network_bind_sums(network *net, const bucket *b, gradient_sums sums, sum_bound *bounds)
 {
     const tensor_place *places = net->placement.places;
-    for (int64_t i = b->first; i >= 0; i = places[i].next)
-        net->weights[i].grad = sums ? (sink){sums + places[i].at, bounds + i} : (sink){0};
+    for (int64_t i = b->first; i >= 0; i = places[i].next) {
+        void *at = sums.data ? sums_from(sums, places[i].at).data : NULL;
+        net->weights[i].grad = at && !sums.plain ? (sink){at, bounds + i} : (sink){.plain = at};
+    }
 }
 
 void network_bind(network *net, const store *values)

@@ -23,7 +23,7 @@ void network_free(network *net);
 void network_bind_values(network *net, const bucket *b, float *values);
 
 /* Likewise for their sinks. `bounds` has one for each entry of the catalog. */
-void network_bind_sums(network *net, const bucket *b, int64_t *sums, sum_bound *bounds);
+void network_bind_sums(network *net, const bucket *b, gradient_sums sums, sum_bound *bounds);
 
 /* Binds the values of every bucket that the store has all of. */
 void network_bind(network *net, const store *values);

@@ -29,17 +29,18 @@ static void post(const pass *p, bool sends, int away, tensor t, int64_t *counts,
     if (stage < 0 || stage >= m->pp) return;
     const size_t bytes = (size_t)(p->batch.tokens * t.cols) * sizeof(float);
     if (sends) {
-        comm_send(m->world, rank, t.data, bytes);
+        mesh_send(m, rank, t.data, bytes);
         comm_send(m->world, rank, counts, (size_t)experts * sizeof *counts);
     } else {
-        comm_receive(m->world, rank, t.data, bytes);
+        mesh_receive(m, rank, t.data, bytes);
         comm_receive(m->world, rank, counts, (size_t)experts * sizeof *counts);
     }
 }
 
-static loss_totals over_all_ranks(const mesh *m, loss_totals totals)
+static loss_totals over_all_ranks(runner *r, loss_totals totals)
 {
-    comm_sum(m->world, &totals, sizeof totals, "the all-reduce of losses");
+    for (int64_t i = 0; i < r->limits.in_flight; i++) stack_count_losses(&r->passes[i], &totals);
+    comm_sum(r->passes->cx.mesh->world, &totals, sizeof totals, "the all-reduce of losses");
     return totals;
 }
 
@@ -75,7 +76,7 @@ loss_totals pipeline_train(runner *r, const sequence_order *order, range step,
     comm_complete(m->world, what);
     if (experts)
         comm_sum(m->world, r->stack.loads, load_bytes, "the all-reduce of the experts' loads");
-    return over_all_ranks(m, totals);
+    return over_all_ranks(r, totals);
 }
 
 measurement pipeline_measure(runner *r, const sequence_order *order,
@@ -98,7 +99,7 @@ measurement pipeline_measure(runner *r, const sequence_order *order,
         done += p->batch.scored;
         if (report) report(user, done, targets);
     }
-    totals = over_all_ranks(m, totals);
+    totals = over_all_ranks(r, totals);
     return (measurement){exact_sum_value(&totals.cross_entropy) / (double)targets,
                          (double)totals.hits / (double)targets};
 }

@@ -34,6 +34,7 @@ static void take_ends(runner *r, pass *p)
     const int64_t tokens = r->limits.sequences * r->limits.length;
     const int64_t width = stream_cols(&r->stack.net->catalog.spec);
     p->cx.work = &r->work;
+    p->cx.mode = r->limits.mode;
     p->x = take_tensor(&p->keep, tokens, width);
     if (r->limits.trains) p->d = take_tensor(&p->keep, tokens, width);
     p->keep_floor = p->keep.used;

@@ -12,6 +12,7 @@ typedef struct {
     bool recompute;
     router_training routing;
     uint64_t seed;
+    compute_mode mode;
 } runner_limits;
 
 /* Holds pointers to itself: do not copy it. */

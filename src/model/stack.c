@@ -17,8 +17,9 @@ moiety_status pass_init(pass *p, const network *net, int64_t count, int64_t toke
                 .counts = calloc((size_t)moe->experts + 1, sizeof *p->counts),
                 .blocks = calloc((size_t)layers, sizeof *p->blocks),
                 .losses = calloc((size_t)tokens, sizeof *p->losses),
-                .hits = calloc((size_t)count, sizeof *p->hits)};
-    if (!p->counts_so_far || !p->counts || !p->blocks || !p->losses || !p->hits)
+                .hits = is_classifier(spec) ? calloc((size_t)count, sizeof *p->hits) : NULL};
+    if (!p->counts_so_far || !p->counts || !p->blocks || !p->losses ||
+        (is_classifier(spec) && !p->hits))
         return FAIL_MEMORY(err);
     const int64_t pixels = mesh_is_first_stage(p->cx.mesh) ? patch_size(&spec->image) : 0;
     moiety_status status = batch_init(&p->batch, count, tokens, pixels, err);

@@ -38,7 +38,8 @@ typedef struct {
     int64_t layers;
     block_saved *blocks; /* of this stage */
     float *losses;       /* [tokens] */
-    int32_t *hits;       /* [sequences] */
+    int32_t *hits;       /* [sequences], for a classifier */
+    int64_t uncounted;   /* of those, that are on their way from the device */
     sequences sequences;
     const int32_t *ids, *sequence_of; /* of each row, on the device */
     tensor patches;                   /* likewise, in the place of ids */
@@ -81,6 +82,9 @@ void stack_backward(const stack *s, pass *p, const objective *goal, loss_totals 
 
 /* Forward with no backward pass to follow. It may overwrite x. */
 void stack_measure(const stack *s, pass *p, loss_totals *totals);
+
+/* A pass's losses reach `totals` in its next use, or in this. */
+void stack_count_losses(pass *p, loss_totals *totals);
 
 /* For a model on one rank: writes the logits of the batch's last `rows` tokens to the host. */
 void stack_logits(const stack *s, pass *p, int64_t rows, float *logits);

@@ -89,7 +89,7 @@ void store_bring(const store *s, int64_t index, range elements, int recipient, f
         if (source == m->rank && recipient == m->rank)
             dev->memory->download(dev, to + done, mine.data + (next.begin - mine.begin), bytes);
         else if (source == m->rank)
-            comm_send(m->world, recipient, mine.data + (next.begin - mine.begin), bytes);
+            mesh_send_to_host(m, recipient, mine.data + (next.begin - mine.begin), bytes);
         else if (recipient == m->rank)
             comm_receive(m->world, source, to + done, bytes);
         done += next.count;

@@ -1,4 +1,4 @@
-/* AdamW and SGD, with clipping, over integer gradient sums; and the average of the weights. */
+/* AdamW and SGD, with clipping, over gradient sums; and the average of the weights. */
 #include "optim/optimizer.h"
 
 #include "base/pinned_math.h"
@@ -20,9 +20,9 @@ int optimizer_floats(const optimizer_settings *settings)
     return count;
 }
 
-int optimizer_bytes_per_parameter(const optimizer_settings *settings)
+int optimizer_bytes_per_parameter(const optimizer_settings *settings, compute_mode mode)
 {
-    return (int)sizeof(int64_t) + (int)sizeof(float) * (1 + optimizer_floats(settings));
+    return (int)sum_size(mode.inexact) + (int)sizeof(float) * (1 + optimizer_floats(settings));
 }
 
 moiety_status optimizer_init(optimizer *o, const optimizer_settings *settings, shards *s,
@@ -30,6 +30,7 @@ moiety_status optimizer_init(optimizer *o, const optimizer_settings *settings, s
 {
     *o = (optimizer){*settings, s, calloc((size_t)s->net->catalog.count, sizeof(sum_bound))};
     moiety_status status = o->host_bounds ? MOIETY_OK : FAIL_MEMORY(err);
+    if (!status) status = device_block_allocate(&o->squares, s->sums.dev, sizeof(exact_sum), err);
     for (state_part part = 0; !status && part < PART_COUNT; part++) {
         if (keeps(settings, part))
             status = store_allocate(&o->kept[part], s->sums.dev, &s->net->placement,
@@ -42,6 +43,7 @@ moiety_status optimizer_init(optimizer *o, const optimizer_settings *settings, s
 void optimizer_free(optimizer *o)
 {
     free(o->host_bounds);
+    device_block_free(&o->squares);
     for (state_part part = 0; part < PART_COUNT; part++) store_free(&o->kept[part]);
     *o = (optimizer){0};
 }
@@ -65,14 +67,38 @@ void optimizer_swap_average(const optimizer *o)
     if (average->kept == OWNED) store_spread(&o->shards->values, true);
 }
 
-/* Also starts the bounds afresh. */
-static int64_t first_spoiled(optimizer *o)
+/* Of the squares that were added since the last call. */
+static exact_sum take_squares(const optimizer *o)
+{
+    exact_sum squares;
+    device *dev = o->squares.dev;
+    dev->memory->download(dev, &squares, o->squares.memory, sizeof squares);
+    dev->memory->clear(dev, o->squares.memory, sizeof squares);
+    return squares;
+}
+
+/* Each element counts once, on the rank that owns it. */
+static double gradient_norm(const optimizer *o)
+{
+    const shards *s = o->shards;
+    const placement *p = &s->net->placement;
+    device *dev = s->sums.dev;
+    for (const bucket *b = p->buckets; b < p->buckets + p->bucket_count; b++) {
+        const range owned = b->parts[OWNED];
+        if (b->held && b->learns && !bucket_is_twin(b))
+            dev->ops->sum_squares(dev, o->squares.memory, shards_sums(s, b, owned.begin),
+                                  owned.count);
+    }
+    exact_sum squares = take_squares(o);
+    comm_sum(p->mesh.world, &squares, sizeof squares, "the all-reduce of the gradient's norm");
+    return sqrt(exact_sum_value(&squares));
+}
+
+/* By all ranks' `host_bounds`; -1 if there is none. */
+static int64_t first_past_its_bound(const optimizer *o)
 {
     const network *net = o->shards->net;
-    const device_block *bounds = &o->shards->bounds;
-    bounds->dev->memory->download(bounds->dev, o->host_bounds, bounds->memory, bounds->bytes);
-    bounds->dev->memory->clear(bounds->dev, bounds->memory, bounds->bytes);
-    comm_sum(net->placement.mesh.world, o->host_bounds, bounds->bytes,
+    comm_sum(net->placement.mesh.world, o->host_bounds, o->shards->bounds.bytes,
              "the all-reduce of the gradients' bounds");
     for (int64_t i = 0; i < net->catalog.count; i++) {
         if (o->host_bounds[i].total >= BOUND_LIMIT) return i;
@@ -80,19 +106,30 @@ static int64_t first_spoiled(optimizer *o)
     return -1;
 }
 
-/* Each element counts once, on the rank that owns it. */
-static double gradient_norm(const shards *s)
+/* Of integer sums. Also starts the bounds afresh. */
+static int64_t first_spoiled(const optimizer *o)
 {
+    const device_block *bounds = &o->shards->bounds;
+    bounds->dev->memory->download(bounds->dev, o->host_bounds, bounds->memory, bounds->bytes);
+    bounds->dev->memory->clear(bounds->dev, bounds->memory, bounds->bytes);
+    return first_past_its_bound(o);
+}
+
+/* Of plain sums, which have no bounds, once their norm has turned out not to be finite. */
+static int64_t first_not_finite(const optimizer *o)
+{
+    const shards *s = o->shards;
     const placement *p = &s->net->placement;
     device *dev = s->sums.dev;
-    exact_sum squares = {0};
-    for (const bucket *b = p->buckets; b < p->buckets + p->bucket_count; b++) {
-        const range owned = b->parts[OWNED];
-        if (b->held && b->learns && !bucket_is_twin(b))
-            dev->ops->sum_squares(dev, &squares, shards_sums(s, b, owned.begin), owned.count);
+    for (int64_t i = 0; i < s->net->catalog.count; i++) {
+        const range part = placement_part(p, i, OWNED);
+        const bucket *b = bucket_with(p, i);
+        if (part.count && b->learns)
+            dev->ops->sum_squares(dev, o->squares.memory,
+                                  shards_sums(s, b, p->places[i].at + part.begin), part.count);
+        o->host_bounds[i] = (sum_bound){take_squares(o).not_finite ? BOUND_LIMIT : 0};
     }
-    comm_sum(p->mesh.world, &squares, sizeof squares, "the all-reduce of the gradient's norm");
-    return sqrt(exact_sum_value(&squares));
+    return max_i64(first_past_its_bound(o), 0);
 }
 
 /* What this rank updates of a tensor; NULL for a part that is not kept. */
@@ -148,16 +185,20 @@ static void apply(const optimizer *o, double lr, double grad_scale)
     }
 }
 
+static update_result skip(const shards *s, int64_t spoiled)
+{
+    s->sums.dev->memory->clear(s->sums.dev, s->sums.memory, s->sums.bytes);
+    return (update_result){NAN, spoiled};
+}
+
 update_result optimizer_update(optimizer *o, double lr)
 {
     shards *s = o->shards;
-    const int64_t spoiled = first_spoiled(o);
-    if (spoiled >= 0) {
-        s->sums.dev->memory->clear(s->sums.dev, s->sums.memory, s->sums.bytes);
-        return (update_result){NAN, spoiled};
-    }
+    const int64_t spoiled = s->plain ? -1 : first_spoiled(o);
+    if (spoiled >= 0) return skip(s, spoiled);
     shards_reduce(s);
-    const double norm = gradient_norm(s), clip = o->settings.clip;
+    const double norm = gradient_norm(o), clip = o->settings.clip;
+    if (isnan(norm)) return skip(s, first_not_finite(o));
     o->updates++;
     apply(o, lr, clip > 0 ? fmin(1, clip / (norm + 1e-6)) : 1);
     shards_publish(s);

@@ -1,4 +1,4 @@
-/* AdamW and SGD by PyTorch's formulas, with clipping, over integer gradient sums; and the average
+/* AdamW and SGD by PyTorch's formulas, with clipping, over gradient sums; and the average
  * of the weights. */
 #pragma once
 
@@ -29,6 +29,7 @@ typedef struct {
     optimizer_settings settings;
     shards *shards;
     sum_bound *host_bounds;
+    device_block squares;
     store kept[PART_COUNT]; /* all but the weights, which are the shards' */
     int64_t updates;        /* that the moments have taken in */
 } optimizer;
@@ -37,7 +38,7 @@ typedef struct {
 int optimizer_floats(const optimizer_settings *settings);
 
 /* Those, the weights and their sums. */
-int optimizer_bytes_per_parameter(const optimizer_settings *settings);
+int optimizer_bytes_per_parameter(const optimizer_settings *settings, compute_mode mode);
 
 /* Free it even after a failure. */
 moiety_status optimizer_init(optimizer *o, const optimizer_settings *settings, shards *s,

@@ -34,28 +34,30 @@ static int64_t largest_loan(const network *net, int zero, loan what)
     return most;
 }
 
-shards_size shards_measure(const network *net, int zero)
+shards_size shards_measure(const network *net, int zero, compute_mode mode)
 {
     const placement *p = &net->placement;
     const int64_t values = p->size[zero_weights(zero)] + largest_loan(net, zero, VALUES);
     const int64_t sums = p->learning[zero_sums(zero)] + largest_loan(net, zero, SINKS);
     return (shards_size){(double)values * sizeof(float),
-                         (double)sums * sizeof(int64_t) + (double)staging_bytes(&p->mesh)};
+                         (double)sums * (double)sum_size(mode.inexact) +
+                             (double)staging_bytes(&p->mesh, mode.gpu)};
 }
 
-int64_t *shards_sums(const shards *s, const bucket *b, int64_t element)
+gradient_sums shards_sums(const shards *s, const bucket *b, int64_t element)
 {
-    return (int64_t *)s->sums.memory + bucket_offset(b, zero_sums(s->zero), element);
+    return sums_from((gradient_sums){s->sums.memory, s->plain},
+                     bucket_offset(b, zero_sums(s->zero), element));
 }
 
-static int64_t *owned_sums(const shards *s, const bucket *b)
+static gradient_sums owned_sums(const shards *s, const bucket *b)
 {
     return shards_sums(s, b, b->parts[OWNED].begin);
 }
 
-static void clear_sums(const shards *s, int64_t *sums, int64_t count)
+static void clear_sums(const shards *s, gradient_sums sums, int64_t count)
 {
-    s->sums.dev->memory->clear(s->sums.dev, sums, (size_t)count * sizeof *sums);
+    s->sums.dev->memory->clear(s->sums.dev, sums.data, sums_bytes(sums, count));
 }
 
 static void lend(lender *self, const int64_t *tensors, int count, loan what)
@@ -64,7 +66,7 @@ static void lend(lender *self, const int64_t *tensors, int count, loan what)
     const placement *p = &s->net->placement;
     s->sinks_on_loan = what & SINKS && zero_sums(s->zero) == OWNED;
     float *values = s->lent_values.memory;
-    int64_t *sums = s->lent_sums.memory;
+    gradient_sums sums = {s->lent_sums.memory, s->plain};
     for (int i = 0; i < 2 * count; i++) {
         const bucket *b = bucket_pair_with(p, tensors[i / 2]) + i % 2;
         if (!is_shared(b)) continue;
@@ -76,7 +78,7 @@ static void lend(lender *self, const int64_t *tensors, int count, loan what)
         }
         if (s->sinks_on_loan && b->learns) {
             network_bind_sums(s->net, b, sums, s->bounds.memory);
-            sums += b->size;
+            sums = sums_from(sums, b->size);
         }
         s->on_loan[s->loans++] = b;
     }
@@ -85,32 +87,33 @@ static void lend(lender *self, const int64_t *tensors, int count, loan what)
 static void take_back(lender *self)
 {
     shards *s = (shards *)self;
-    int64_t *sums = s->lent_sums.memory;
+    gradient_sums sums = {s->lent_sums.memory, s->plain};
     for (int i = 0; i < s->loans; i++) {
         const bucket *b = s->on_loan[i];
         if (s->values.kept == OWNED) network_bind_values(s->net, b, NULL);
         if (!s->sinks_on_loan || !b->learns) continue;
         reduce_scatter(&s->net->placement.mesh, b->holders, sums, owned_sums(s, b), b->size,
                        &s->staging);
-        network_bind_sums(s->net, b, NULL, NULL);
+        network_bind_sums(s->net, b, (gradient_sums){0}, NULL);
         clear_sums(s, sums, b->size);
-        sums += b->size;
+        sums = sums_from(sums, b->size);
     }
     s->loans = 0;
 }
 
-moiety_status shards_init(shards *s, device *dev, network *net, int zero, moiety_error *err)
+moiety_status shards_init(shards *s, device *dev, network *net, int zero, compute_mode mode,
+                          moiety_error *err)
 {
     const placement *p = &net->placement;
-    *s = (shards){{lend, take_back}, net, zero};
+    *s = (shards){{lend, take_back}, net, zero, mode.inexact};
     const struct {
         device_block *block;
         size_t bytes;
-    } blocks[] = {{&s->sums, (size_t)p->learning[zero_sums(zero)] * sizeof(int64_t)},
+    } blocks[] = {{&s->sums, (size_t)p->learning[zero_sums(zero)] * sum_size(s->plain)},
                   {&s->bounds, (size_t)net->catalog.count * sizeof(sum_bound)},
                   {&s->lent_values, (size_t)largest_loan(net, zero, VALUES) * sizeof(float)},
-                  {&s->lent_sums, (size_t)largest_loan(net, zero, SINKS) * sizeof(int64_t)},
-                  {&s->staging, staging_bytes(&p->mesh)}};
+                  {&s->lent_sums, (size_t)largest_loan(net, zero, SINKS) * sum_size(s->plain)},
+                  {&s->staging, staging_bytes(&p->mesh, mode.gpu)}};
     moiety_status status = store_allocate(&s->values, dev, p, zero_weights(zero), false, err);
     for (size_t i = 0; !status && i < COUNT_OF(blocks); i++)
         status = device_block_allocate(blocks[i].block, dev, blocks[i].bytes, err);
@@ -149,8 +152,8 @@ void shards_reduce(shards *s)
                       embedding->parts[OWNED].count, &s->staging);
     for (const bucket *b = p->buckets; b < p->buckets + p->bucket_count; b++) {
         if (is_shared(b) && b->learns && zero_moments(s->zero) == WHOLE)
-            all_gather(m, b->holders, shards_sums(s, b, 0), owned_sums(s, b), b->size,
-                       sizeof(int64_t), "the all-gather of gradients");
+            all_gather(m, b->holders, shards_sums(s, b, 0).data, owned_sums(s, b).data, b->size,
+                       sum_size(s->plain), "the all-gather of gradients");
     }
 }
 

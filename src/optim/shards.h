@@ -6,8 +6,8 @@
  *       2     owned     owned   whole     a bucket's sums go to their owners after each use
  *       3     owned     owned   owned     and its weights are gathered before each use
  *
- * Only the tensors that learn have moments and sums. Sums are integers, so it cannot matter when or
- * where they are added. */
+ * Only the tensors that learn have moments and sums. Unless the mode is inexact, sums are integers,
+ * so it cannot matter when or where they are added. */
 #pragma once
 
 #include "model/stack.h"
@@ -32,7 +32,7 @@ typedef struct {
     double weights, gradients;
 } shards_size;
 
-shards_size shards_measure(const network *net, int zero);
+shards_size shards_measure(const network *net, int zero, compute_mode mode);
 
 enum { MOST_ON_LOAN = 4 };
 
@@ -41,6 +41,7 @@ typedef struct {
     lender lender; /* for the stack */
     network *net;
     int zero;
+    bool plain; /* the sums are floats */
     store values;
     device_block sums, bounds;
     device_block lent_values, lent_sums, staging;
@@ -50,11 +51,12 @@ typedef struct {
 } shards;
 
 /* Gives the network's weights their memory and their sinks. Free it even after a failure. */
-moiety_status shards_init(shards *s, device *dev, network *net, int zero, moiety_error *err);
+moiety_status shards_init(shards *s, device *dev, network *net, int zero, compute_mode mode,
+                          moiety_error *err);
 void shards_free(shards *s);
 
 /* The sums of a bucket's elements from `element` on. */
-int64_t *shards_sums(const shards *s, const bucket *b, int64_t element);
+gradient_sums shards_sums(const shards *s, const bucket *b, int64_t element);
 
 /* Collective: after a step's last backward pass, completes the sums of all that this rank updates.
  */

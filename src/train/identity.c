@@ -194,8 +194,14 @@ static bool shapes_tensors(const char *key)
            strcmp(key, CLASSES) == 0;
 }
 
+/* A run moves between a CPU and a GPU with no more than a note. */
+static bool is_of_the_device(const char *key)
+{
+    return strcmp(key, "train.device") == 0 || strcmp(key, "train.precision") == 0;
+}
+
 static moiety_status list_changes(json_t *identity, json_t *saved, text_list *changes,
-                                  bool *reshapes, moiety_error *err)
+                                  bool *matters, bool *reshapes, moiety_error *err)
 {
     json_t *either = json_copy(identity);
     moiety_status status =
@@ -205,6 +211,7 @@ static moiety_status list_changes(json_t *identity, json_t *saved, text_list *ch
         const char *key = json_object_iter_key(at);
         const json_t *then = json_object_get(saved, key), *now = json_object_get(identity, key);
         if (json_equal(now, then)) continue;
+        *matters = *matters || !is_of_the_device(key);
         *reshapes = *reshapes || shapes_tensors(key);
         status = text_list_add(changes, err, "%s was %s and is now %s", key, json_quote(then).text,
                                json_quote(now).text);
@@ -218,13 +225,13 @@ moiety_status identity_check(json_t *identity, json_t *saved, const char *source
 {
     moiety_status status =
         json_object_get(identity, START) ? MOIETY_OK : identity_take_start(identity, saved, err);
-    bool reshapes = false;
+    bool matters = false, reshapes = false;
     json_t *complete = json_object();
     if (!status) status = run_default_settings(complete, err);
     if (!status && json_object_update(complete, saved) != 0) status = FAIL_MEMORY(err);
-    if (!status) status = list_changes(identity, complete, changes, &reshapes, err);
+    if (!status) status = list_changes(identity, complete, changes, &matters, &reshapes, err);
     json_decref(complete);
-    if (status || changes->count == 0 || (accepts && !reshapes)) return status;
+    if (status || !matters || (accepts && !reshapes)) return status;
     error_set(err, "%s is from a run with other settings; ", source);
     if (reshapes)
         error_append(

@@ -117,13 +117,14 @@ moiety_status layout_prepare(const layout *l, const moiety_run *run, const netwo
                                   .in_flight = pipeline_in_flight(&l->mesh, rounds),
                                   .recompute = l->recompute,
                                   .routing = router_training_of(run, &net->catalog.spec),
-                                  .seed = (uint64_t)run->train.seed};
+                                  .seed = (uint64_t)run->train.seed,
+                                  .mode = mode_of(run)};
     const moiety_status status =
         run_blame(run, "train.micro_batch", runner_plan(r, net, limits, err), err);
     if (status) return status;
 
     const optimizer_settings settings = optimizer_settings_of(run);
-    const shards_size state = shards_measure(net, l->zero);
+    const shards_size state = shards_measure(net, l->zero, limits.mode);
     const double moment = (double)net->placement.learning[zero_moments(l->zero)] * sizeof(float);
     *needs = (footprint){state.weights, state.gradients, optimizer_floats(&settings) * moment,
                          (double)r->even_bytes, (double)(r->worst_bytes - r->even_bytes)};

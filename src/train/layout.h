@@ -11,6 +11,12 @@ static inline int64_t sequence_length(const moiety_run *run, const model_spec *s
     return is_classifier(spec) ? image_tokens(&spec->image) : run->data.seq_len;
 }
 
+static inline compute_mode mode_of(const moiety_run *run)
+{
+    return (compute_mode){run->train.device == DEVICE_CUDA, run->train.precision == PRECISION_BF16,
+                          !run->train.exact};
+}
+
 /* A reversible model always does. */
 static inline bool must_recompute(const model_spec *spec)
 {

@@ -147,7 +147,7 @@ static moiety_status spread_shards(moiety_trainer *t, moiety_error *err)
         const store *s = optimizer_part(&t->optimizer, part);
         if (s && (resumes(t) || part_is_model(part))) store_spread(s, s->learners_only);
     }
-    return comm_status(t->world, err);
+    return carrier_finish(t->layout.mesh.tensors, t->world, err);
 }
 
 /* False for a run that is over and has nothing to set aside. */
@@ -256,6 +256,7 @@ void moiety_trainer_free(moiety_trainer *t)
     run_folder_close(&t->folder);
     reader_close(&t->start);
     record_free(&t->saved);
+    if (t->tensors.direct) t->tensors.direct->close(t->tensors.direct);
     runner_free(&t->runner);
     optimizer_free(&t->optimizer);
     shards_free(&t->shards);

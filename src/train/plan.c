@@ -34,20 +34,21 @@ struct moiety_plan {
 };
 
 static double bucket_traffic(const layout *l, const bucket *b, double rounds, double gathers,
-                             double reductions, bool last)
+                             double reductions, double each_sum, bool last)
 {
     const double owned =
         (double)shard_of(b->size, b->holders, last ? b->holders.size - 1 : 0).count;
     const double spread = owned * (b->holders.size - 1), others = (double)b->size - owned;
     if (!b->learns) return l->zero == 3 ? rounds * gathers * spread * sizeof(float) : 0;
-    const double sums = (l->zero >= 2 ? rounds * reductions : 1) * others * sizeof(int64_t);
-    if (l->zero == 0) return sums + spread * sizeof(int64_t);
+    const double sums = (l->zero >= 2 ? rounds * reductions : 1) * others * each_sum;
+    if (l->zero == 0) return sums + spread * each_sum;
     return sums + (l->zero == 3 ? rounds * gathers : 1) * spread * sizeof(float);
 }
 
 /* Of the rank with the largest shards or, if `last`, the smallest: that one has more sums to send.
  */
-static double state_traffic(const layout *l, const network *net, double rounds, bool last)
+static double state_traffic(const layout *l, const network *net, double rounds, double each_sum,
+                            bool last)
 {
     const placement *p = &net->placement;
     const bool tied = net->catalog.spec.tied;
@@ -57,9 +58,9 @@ static double state_traffic(const layout *l, const network *net, double rounds, 
         const catalog_entry *first = &net->catalog.entries[b->first];
         const bool doubles = tied && first->role == ROLE_EMBEDDING;
         const double uses = doubles && p->mesh.pp == 1 ? 2 : 1;
-        bytes += bucket_traffic(l, b, rounds, first->layer >= 0 ? 2 : uses, uses, last);
+        bytes += bucket_traffic(l, b, rounds, first->layer >= 0 ? 2 : uses, uses, each_sum, last);
         if (doubles && b->learns && p->mesh.pp > 1)
-            bytes += (double)b->parts[OWNED].count * sizeof(int64_t);
+            bytes += (double)b->parts[OWNED].count * each_sum;
     }
     return bytes;
 }
@@ -137,9 +138,10 @@ static moiety_status add_rank(estimate *e, const moiety_run *run, const network 
     const double rounds =
         (double)pipeline_rounds(&l.mesh, run->train.global_batch, run->train.micro_batch);
     const double memory = footprint_state(needs) + needs.activations + e->other;
-    const double sent =
-        fmax(state_traffic(&l, net, rounds, false), state_traffic(&l, net, rounds, true)) +
-        activation_traffic(&l, run, net);
+    const double each_sum = (double)sum_size(mode_of(run).inexact);
+    const double sent = fmax(state_traffic(&l, net, rounds, each_sum, false),
+                             state_traffic(&l, net, rounds, each_sum, true)) +
+                        activation_traffic(&l, run, net);
     if (memory > e->memory) e->needs = needs;
     e->memory = fmax(e->memory, memory);
     e->worst_memory = fmax(e->worst_memory, memory + needs.routing);

@@ -1,8 +1,46 @@
 /* Fitting a run to its ranks, cores and memory. */
 #include "train/resources.h"
 
+#include "base/checksum.h"
 #include "base/machine.h"
+#include "comm/direct.h"
 #include "model/pipeline.h"
+
+#include <stdlib.h>
+
+static moiety_status note_unlike_gpus(moiety_trainer *t, const gpu_device *gpu, moiety_error *err)
+{
+    const uint64_t mine = checksum_of(gpu->description, strlen(gpu->description), 0);
+    uint64_t *all;
+    moiety_status status = comm_gather(t->world, &mine, sizeof mine, (void **)&all, err);
+    int other = 0;
+    while (!status && other < moiety_comm_size(t->world) && all[other] == mine) other++;
+    free(all);
+    if (status || other == moiety_comm_size(t->world) || !t->run->train.exact) return status;
+    return text_list_add(&t->notes, err,
+                         "rank %d has another model of GPU or version of cuBLAS, so the last bits "
+                         "of the result will depend on the layout",
+                         other);
+}
+
+/* Each rank of a machine takes the next GPU that it sees. */
+static moiety_status open_gpu(moiety_trainer *t, moiety_error *err)
+{
+    gpu_device *gpu;
+    moiety_status status = gpu_open(&gpu, t->host.place, mode_of(t->run).bf16, err);
+    if (gpu) t->dev = t->tensors.dev = &gpu->base;
+    if (!status) status = text_list_add(&t->notes, err, "on %s", gpu->description);
+    status = moiety_comm_agree(t->world, run_blame(t->run, "train.device", status, err), err);
+    if (status || !t->world) return status;
+
+    status = direct_open(&t->tensors.direct, t->world, gpu, err);
+    if (status) return status;
+    const moiety_error way = t->tensors.direct ? (moiety_error){"by NCCL"} : *err;
+    status = text_list_add(&t->notes, err, "tensors travel %s%s",
+                           t->tensors.direct ? "" : "through the hosts, because ", way.message);
+    status = moiety_comm_agree(t->world, status, err);
+    return status ? status : note_unlike_gpus(t, gpu, err);
+}
 
 moiety_status resources_open_device(moiety_trainer *t, moiety_error *err)
 {
@@ -10,6 +48,7 @@ moiety_status resources_open_device(moiety_trainer *t, moiety_error *err)
     if (status) return status;
     t->threads = (int)t->run->parallel.threads;
     if (t->threads == AUTO) t->threads = cpu_default_threads(t->host.cores);
+    if (mode_of(t->run).gpu) return open_gpu(t, err);
     status = cpu_open(&t->dev, t->threads, NULL, err);
     if (status || !t->world || t->threads <= t->host.cores) return status;
     return text_list_add(&t->notes, err,
@@ -72,10 +111,15 @@ typedef struct {
     double available;
 } budget;
 
+static const char *memory_name(const moiety_trainer *t)
+{
+    return t->tensors.dev ? "the GPU's memory" : "memory";
+}
+
 static moiety_status refuse_model(const moiety_trainer *t, budget b, moiety_error *err)
 {
-    error_set(err, "the model is too big for memory: training its %.0f parameters takes %s",
-              count_parameters(&t->inputs.spec, false), text_bytes(b.state).text);
+    error_set(err, "the model is too big for %s: training its %.0f parameters takes %s",
+              memory_name(t), count_parameters(&t->inputs.spec, false), text_bytes(b.state).text);
     if (t->world && b.ranks == 1) error_append(err, " or more on one rank");
     if (b.ranks > 1) error_append(err, " for the %d ranks on this machine", b.ranks);
     error_append(err,
@@ -91,10 +135,10 @@ static moiety_status check_fit(const moiety_trainer *t, budget b, moiety_error *
     if (b.state > b.available) return refuse_model(t, b, err);
     if (b.state + b.activations <= b.available) return MOIETY_OK;
     error_set(err,
-              "the run is too big for memory: micro-batches take %s beside the model's %s, and %s "
+              "the run is too big for %s: micro-batches take %s beside the model's %s, and %s "
               "is available; lower train.micro_batch or data.seq_len, set parallel.recompute, or "
               "use a smaller model",
-              text_bytes(b.activations).text, text_bytes(b.state).text,
+              memory_name(t), text_bytes(b.activations).text, text_bytes(b.state).text,
               text_bytes(b.available).text);
     return run_blame(t->run, "train.micro_batch", MOIETY_BAD_INPUT, err);
 }
@@ -104,13 +148,15 @@ static moiety_status plan_this_rank(moiety_trainer *t, budget *b, moiety_error *
 {
     const optimizer_settings settings = optimizer_settings_of(t->run);
     const model_spec *spec = &t->inputs.spec;
-    const int each =
-        t->run->model.freeze.count ? (int)sizeof(float) : optimizer_bytes_per_parameter(&settings);
+    const int each = t->run->model.freeze.count
+                         ? (int)sizeof(float)
+                         : optimizer_bytes_per_parameter(&settings, mode_of(t->run));
     const double state = count_parameters(spec, false) * each;
     *b = (budget){1, state / moiety_comm_size(t->world),
                   .available = t->dev->memory->available(t->dev)};
     footprint needs;
     moiety_status status = layout_choose(&t->layout, t->run, spec, t->world, t->host.block, err);
+    if (t->tensors.dev) t->layout.mesh.tensors = &t->tensors;
     if (!status) status = check_fit(t, *b, err);
     if (!status) status = layout_network(&t->net, t->run, spec, t->layout.mesh, err);
     if (!status) status = layout_prepare(&t->layout, t->run, &t->net, &t->runner, &needs, err);
@@ -118,15 +164,18 @@ static moiety_status plan_this_rank(moiety_trainer *t, budget *b, moiety_error *
     if (!status) status = note_capacity(t, err);
     if (status) return status;
     *b = (budget){1, footprint_state(needs), needs.activations, needs.routing, b->available};
+    if (t->tensors.dev) b->activations += b->routing;
     return check_fit(t, *b, err);
 }
 
-/* Room for the worst routing is reserved, but costs nothing until it is used: so it only warns. */
+/* Room for the worst routing is reserved. On a CPU that costs nothing until it is used, so it only
+ * warns. */
 moiety_status resources_plan(moiety_trainer *t, moiety_error *err)
 {
     budget b;
     moiety_status status = moiety_comm_agree(t->world, plan_this_rank(t, &b, err), err);
     if (status || !t->world) return status;
+    if (t->tensors.dev) return note_layout(t, err);
 
     b.ranks = t->host.ranks;
     b.available = machine_shared_memory();
@@ -146,7 +195,8 @@ moiety_status resources_plan(moiety_trainer *t, moiety_error *err)
 moiety_status resources_allocate(moiety_trainer *t, moiety_error *err)
 {
     const optimizer_settings settings = optimizer_settings_of(t->run);
-    moiety_status status = shards_init(&t->shards, t->dev, &t->net, t->layout.zero, err);
+    moiety_status status =
+        shards_init(&t->shards, t->dev, &t->net, t->layout.zero, mode_of(t->run), err);
     if (!status) status = optimizer_init(&t->optimizer, &settings, &t->shards, err);
     if (!status) status = runner_allocate(&t->runner, t->dev, err);
     t->runner.stack.lender = &t->shards.lender;

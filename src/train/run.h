@@ -8,6 +8,9 @@ enum { AUTO = 0, MAX_STEPS = 1000000000 };
 enum { GATE_LINEAR, GATE_COSINE };
 enum { DROP_BY_TOKEN, DROP_BY_PRIORITY };
 
+enum { DEVICE_CPU, DEVICE_CUDA };
+enum { PRECISION_FP32, PRECISION_BF16 };
+
 struct moiety_run {
     char *path;
     json_t *places; /* of each key that was given: "run.yaml:12" or "override" */

@@ -46,9 +46,9 @@ static const run_key keys[] = {
     {KEY(train.global_batch, KEY_INTEGER), 1, MANY, .example = "16", DECIDES},
     {KEY(train.micro_batch, KEY_INTEGER), 1, MANY, DECIDES},
     {KEY(train.seed, KEY_INTEGER), 0, 0x1p63, DECIDES},
-    {KEY(train.device, KEY_CHOICE), .choices = "cpu", DECIDES},
-    {KEY(train.precision, KEY_CHOICE), .choices = "fp32", DECIDES},
-    {KEY(train.exact, KEY_FLAG), 1, 1, DECIDES},
+    {KEY(train.device, KEY_CHOICE), .choices = "cpu, cuda", DECIDES},
+    {KEY(train.precision, KEY_CHOICE), .choices = "fp32, bf16", DECIDES},
+    {KEY(train.exact, KEY_FLAG), 0, 1, DECIDES},
     {KEY(train.eval_every, KEY_INTEGER), 0, MANY},
     {KEY(train.stop_at, KEY_INTEGER), 0, MANY},
 

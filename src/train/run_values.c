@@ -107,15 +107,11 @@ static void append_mend(const run_key *key, moiety_error *err)
 {
     const char *or_auto = key->kind == KEY_OR_AUTO ? "auto or " : "";
     if (key->kind == KEY_CHOICE)
-        error_append(err,
-                     strchr(key->choices, ',') ? "use one of %s" : "this version supports only %s",
-                     key->choices);
+        error_append(err, "use one of %s", key->choices);
     else if (key->kind == KEY_PATH)
         error_append(err, "give one path");
     else if (key->kind == KEY_PATHS)
         error_append(err, "give a path, a glob, or a list of them");
-    else if (key->kind == KEY_FLAG && key->least == key->most)
-        error_append(err, "this version supports only %s", key->most > 0 ? "true" : "false");
     else if (key->kind == KEY_FLAG)
         error_append(err, "use true or false");
     else if (key->kind == KEY_PAIR)

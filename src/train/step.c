@@ -95,6 +95,8 @@ static moiety_status advance(moiety_trainer *t, int64_t *spoiled, moiety_error *
     const update_result update = optimizer_update(&t->optimizer, lr);
     if (update.spoiled < 0 && goal.balance == BALANCE_BIAS)
         nudge_selection_biases(&t->shards.values, t->runner.stack.loads, run->router.bias_rate);
+    moiety_status status = mesh_agree_on_devices(&t->layout.mesh, err);
+    if (status) return status;
     const double seconds = machine_seconds() - started;
     *spoiled = update.spoiled;
     t->at =
@@ -103,7 +105,6 @@ static moiety_status advance(moiety_trainer *t, int64_t *spoiled, moiety_error *
     json_decref(t->latest_line);
     json_t *line = t->latest_line = json_object();
     const double loss = exact_sum_value(&totals.cross_entropy) / (double)max_i64(size.targets, 1);
-    moiety_status status = MOIETY_OK;
     json_put(line, "step", json_integer(step), &status, err);
     json_put(line, "loss", metrics_number(loss), &status, err);
     if (is_classifier(&t->inputs.spec))
@@ -118,24 +119,28 @@ static moiety_status advance(moiety_trainer *t, int64_t *spoiled, moiety_error *
     if (update.spoiled >= 0) json_put(line, "skipped", json_true(), &status, err);
     if (t->inputs.valid_order.count && is_due(step, run->train.eval_every, t->steps))
         validate(t, &status, err);
+    moiety_error fault;
+    const moiety_status sound = mesh_agree_on_devices(&t->layout.mesh, &fault);
+    if (sound) return FAIL(err, sound, "%s", fault.message);
     log_routers(t, &totals, &status, err);
-    return status ? status : comm_status(t->world, err);
+    return status;
 }
 
 static moiety_status report_skip(moiety_trainer *t, int64_t spoiled, moiety_error *err)
 {
     const tensor_name name = catalog_name(&t->net.catalog, spoiled);
+    const char *too_large = t->run->train.exact ? "exceeds 2048" : "its square is not";
     if (t->at.skipped_in_a_row < MOST_SKIPS_IN_A_ROW)
         return text_list_add(
             &t->notes, err,
-            "step %lld: update skipped, because the gradient of %s is not finite or exceeds %g",
-            (long long)t->at.step, name.text, SUM_RANGE);
+            "step %lld: update skipped, because the gradient of %s is not finite or %s",
+            (long long)t->at.step, name.text, too_large);
     return FAIL(err, MOIETY_DIVERGED,
                 "step %lld: training has diverged: %lld updates in a row were skipped, the last "
                 "because the gradient of %s "
-                "is not finite or exceeds %g; lower optimizer.lr, add optimizer.warmup, or check "
+                "is not finite or %s; lower optimizer.lr, add optimizer.warmup, or check "
                 "the starting weights",
-                (long long)t->at.step, (long long)t->at.skipped_in_a_row, name.text, SUM_RANGE);
+                (long long)t->at.step, (long long)t->at.skipped_in_a_row, name.text, too_large);
 }
 
 moiety_status moiety_trainer_step(moiety_trainer *t, moiety_error *err)

@@ -20,6 +20,7 @@ struct moiety_trainer {
     layout layout;
 
     device *dev;
+    carrier tensors; /* all zero on a CPU */
     network net;
     shards shards;
     optimizer optimizer;

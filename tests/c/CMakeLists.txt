@@ -1,7 +1,9 @@
-file(GLOB operation_tests CONFIGURE_DEPENDS operations/*.c)
-add_executable(test_operations ${operation_tests})
-target_include_directories(test_operations PRIVATE ${PROJECT_SOURCE_DIR}/src)
-target_link_libraries(test_operations PRIVATE moiety_static)
+file(GLOB operation_sources CONFIGURE_DEPENDS operations/*.c)
+list(FILTER operation_sources EXCLUDE REGEX "/main\\.c$")
+add_library(operation_tests OBJECT ${operation_sources})
+target_include_directories(operation_tests PUBLIC ${PROJECT_SOURCE_DIR}/src)
+add_executable(test_operations operations/main.c)
+target_link_libraries(test_operations PRIVATE operation_tests moiety_static)
 add_test(NAME operations COMMAND test_operations)
 
 if(MOIETY_ENGINE_ONLY)

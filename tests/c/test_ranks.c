@@ -55,7 +55,7 @@ static void check_clipping(int zero)
     optimizer o;
     assert_int_equal(network_init(&net, &spec, NULL, (mesh){world, rank, 1, 2, 1}, NULL),
                      MOIETY_OK);
-    assert_int_equal(shards_init(&s, dev, &net, zero, NULL), MOIETY_OK);
+    assert_int_equal(shards_init(&s, dev, &net, zero, (compute_mode){0}, NULL), MOIETY_OK);
     assert_int_equal(optimizer_init(&o, &sgd, &s, NULL), MOIETY_OK);
     const weight *dense = network_weight(&net, ROLE_QUERY, 0, 0);
     const weight *expert = network_weight(&net, ROLE_EXPERT_DOWN, 0, rank);

@@ -9,8 +9,8 @@ from torch.utils.checkpoint import checkpoint
 from moiety._native import ACTIVATIONS, NORM_PLACES
 from moiety.torch._checks import MAX_SIZE
 from moiety.torch._description import Encoder
+from moiety.torch._devices import HOST
 from moiety.torch._engine import (
-    HOST,
     Fate,
     Request,
     Weights,

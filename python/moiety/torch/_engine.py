@@ -4,8 +4,6 @@ All that backward needs is in saved tensors, which checkpointing may drop and of
 """
 
 import ctypes
-import threading
-import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
@@ -16,11 +14,11 @@ from torch.autograd.function import once_differentiable
 
 from moiety import _native
 from moiety._native import APPLY, BACKWARD, COUNT_KINDS, ROUTE, Block, LayerCall, Pair, library
+from moiety.torch._devices import HOST, engine_on, multiplies_in_bf16
 from moiety.torch._link import Link
 from moiety.torch._ranks import Ranks
 
 FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
-HOST = torch.device("cpu")
 
 _NOWHERE = 64  # the address of an empty tensor: to C, null means that there is none
 
@@ -33,24 +31,6 @@ def uncompiled(function: Function) -> Function:
     return cast(Function, torch.compiler.disable(function))
 
 
-class _Device:
-    def __init__(self, threads: int) -> None:
-        self.threads = threads
-        self.handle = _native.make(library.moiety_py_device_open, threads)
-        weakref.finalize(self, library.moiety_py_device_close, self.handle).atexit = False
-
-
-_this_thread = threading.local()
-
-
-def device_handle() -> ctypes.c_void_p:
-    """A device has scratch memory, so each thread has its own."""
-    device: _Device | None = getattr(_this_thread, "device", None)
-    if device is None or device.threads != torch.get_num_threads():
-        device = _this_thread.device = _Device(torch.get_num_threads())
-    return device.handle
-
-
 def check_tensor(name: str, tensor: Tensor, shape: tuple[int, ...] | None = None) -> None:
     if tensor.layout != torch.strided or tensor.is_nested:
         raise TypeError(f"{name} is a sparse or nested tensor; use an ordinary one")
@@ -59,8 +39,8 @@ def check_tensor(name: str, tensor: Tensor, shape: tuple[int, ...] | None = None
             f"{name} is on the meta device, and has no values; for a model, call "
             "to_empty(device='cpu'), and then load it or call reset_parameters()"
         )
-    if tensor.device.type != "cpu":
-        raise RuntimeError(f"{name} is on {tensor.device}; the layer computes on the CPU")
+    if tensor.device.type not in ("cpu", "cuda"):
+        raise RuntimeError(f"{name} is on {tensor.device}; the layer computes on cpu or cuda")
     if tensor.dtype not in FLOAT_TYPES:
         raise TypeError(
             f"{name} is {tensor.dtype}; the layer computes in float32, and takes that, bfloat16 "
@@ -70,11 +50,15 @@ def check_tensor(name: str, tensor: Tensor, shape: tuple[int, ...] | None = None
         raise ValueError(f"{name} has the shape {tuple(tensor.shape)}, where {shape} is needed")
 
 
-def floats(name: str, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+def floats(name: str, tensor: Tensor, shape: tuple[int, ...], device: torch.device) -> Tensor:
     """The tensor itself where C can read it, and otherwise a copy."""
     check_tensor(name, tensor, shape)
+    if tensor.device != device:
+        raise RuntimeError(
+            f"{name} is on {tensor.device}, and the input on {device}; move one with .to()"
+        )
     if not tensor.numel():
-        return empty(*shape)
+        return empty(*shape, device=device)
     last = sum((size - 1) * step for size, step in zip(shape, tensor.stride(), strict=True))
     needed = (tensor.storage_offset() + last + 1) * tensor.element_size()
     is_wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
@@ -85,13 +69,14 @@ def floats(name: str, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
     return tensor.detach().resolve_neg().to(torch.float32).contiguous()
 
 
-def empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-    return torch.empty(shape, dtype=dtype, device=HOST)
+def empty(*shape: int, dtype: torch.dtype = torch.float32, device: torch.device = HOST) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device=device)
 
 
-def _sink(field: str, shape: tuple[int, ...]) -> Tensor:
+def _sink(field: str, shape: tuple[int, ...], device: torch.device) -> Tensor:
     """The engine writes the large products' weight gradients, and adds to the others."""
-    return empty(*shape) if field in ("up", "down", "qkv", "out") else empty(*shape).zero_()
+    room = empty(*shape, device=device)
+    return room if field in ("up", "down", "qkv", "out") else room.zero_()
 
 
 def _address(tensor: Tensor | None) -> int | None:
@@ -115,7 +100,7 @@ class Request:
 
     settings: dict[str, float]
     weights: Weights
-    indices: dict[str, Tensor]  # of int32
+    indices: dict[str, Tensor]  # of int32, on the host
 
     def within(self, outer: "Request") -> "Request":
         return Request(
@@ -154,15 +139,20 @@ class _Pass:
     """A call, and the tensors that it points into."""
 
     def __init__(self, plan: Plan, x: Tensor, weights: tuple[Tensor, ...]) -> None:
-        self.link = Link(plan.ranks if plan.settings["ep"] > 1 else Ranks())
-        self.call = LayerCall(**plan.settings, dev=device_handle(), world=self.link.handle)
+        self.device = x.device
+        self.call = LayerCall(**plan.settings, gpu=x.is_cuda)
+        self.link = Link(plan.ranks if self.call.ep > 1 else Ranks())
+        self.call.world = self.link.handle
+        if x.is_cuda and self.call.ep > 1:
+            self.call.direct = self.link.between_gpus(x.device, plan.ranks.team(self.call.ep))
         self.shape = self.call.tokens, self.call.width * (1 + self.call.two_streams)
         self._alive: list[Tensor | None] = []
-        self.point("x", floats("the input", x, self.shape))
+        self.point("x", floats("the input", x, self.shape, x.device))
         for (field, (name, shape)), weight in zip(plan.weights.items(), weights, strict=True):
-            self.point(field, floats(name, weight, shape))
+            self.point(field, floats(name, weight, shape, x.device))
         for field, indices in plan.indices.items():
-            setattr(self.call, field, self.keep(indices))
+            where = HOST if field == "starts" else x.device
+            setattr(self.call, field, self.keep(indices.to(where, non_blocking=True)))
 
     def keep(self, tensor: Tensor | None) -> int | None:
         self._alive.append(tensor)
@@ -175,17 +165,15 @@ class _Pass:
         getattr(self.call, field).grad = self.keep(gradient)
         return gradient
 
-    def _enter(self, stage: int, measures: bool) -> None:
-        with self.link.in_use():
-            _native.call(library.moiety_py_layer, ctypes.byref(self.call), stage, measures)
-
     def measure(self, stage: int) -> None:
-        self._enter(stage, True)
+        _native.call(library.moiety_py_layer, ctypes.byref(self.call), stage, True)
 
     def lend(self, field: str, memory: Tensor | None = None) -> Tensor:
         """Gives a block the memory that was measured for it: this, or new."""
         size = getattr(self.call, field).bytes
-        memory = empty(size, dtype=torch.uint8) if memory is None else intact(memory, torch.uint8)
+        if memory is None:
+            memory = empty(size, dtype=torch.uint8, device=self.device)
+        memory = intact(memory, torch.uint8, self.device)
         if memory.nbytes != size:
             raise RuntimeError(_ALTERED)
         setattr(self.call, field, Block(self.keep(memory), size))
@@ -193,7 +181,8 @@ class _Pass:
 
     def run(self, stage: int) -> None:
         self.lend("work")
-        self._enter(stage, False)
+        with self.link.in_use(), engine_on(self.device, self.call.bf16) as self.call.dev:
+            _native.call(library.moiety_py_layer, ctypes.byref(self.call), stage, False)
         self._alive.pop()
 
 
@@ -203,24 +192,24 @@ _ALTERED = (
 )
 
 
-def intact(saved: Tensor, dtype: torch.dtype) -> Tensor:
-    if saved.dtype != dtype or saved.device.type != "cpu":
+def intact(saved: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
+    if saved.dtype != dtype or saved.device != device:
         raise RuntimeError(_ALTERED)
     return saved.contiguous()
 
 
 class LayerFunction(torch.autograd.Function):
     """Gives y; the sums over the tokens of each expert's probability and of the z loss; and the
-    counts, [COUNT_KINDS, experts]."""
+    counts, [COUNT_KINDS, experts]. The last two are on the host."""
 
     @staticmethod
     def forward(ctx: Any, plan: Plan, x: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
         work = _Pass(plan, x, weights)
         experts = work.call.experts
         if plan.selection_bias is not None:
-            bias = floats("the selection bias", plan.selection_bias, (experts,))
+            bias = floats("the selection bias", plan.selection_bias, (experts,), x.device)
             work.point("selection_bias", bias)
-        y, sums = empty(*work.shape), empty(experts + 1)
+        y, sums = empty(*work.shape, device=x.device), empty(experts + 1)
         counts = empty(COUNT_KINDS * experts + work.call.ep * (1 + plan.held), dtype=torch.int32)
         work.point("y", y)
         work.point("sums", sums)
@@ -244,15 +233,16 @@ class LayerFunction(torch.autograd.Function):
         plan: Plan = ctx.plan
         counts, routed, applied, x, *weights = ctx.saved_tensors
         work = _Pass(plan, x, tuple(weights))
-        work.call.counts = work.keep(intact(counts, torch.int32))
+        work.call.counts = work.keep(intact(counts, torch.int32, HOST))
         work.point("y", empty(0))
-        work.point_gradient("y", floats("the output's gradient", dy, work.shape))
+        work.point_gradient("y", floats("the output's gradient", dy, work.shape, x.device))
         if plan.fate.owed is not None:
             dsums = dsums + plan.fate.owed
-        work.point_gradient("sums", floats("the losses' gradient", dsums, (work.call.experts + 1,)))
-        dx = work.point_gradient("x", empty(*work.shape))
+        dsums = floats("the losses' gradient", dsums, (work.call.experts + 1,), HOST)
+        work.point_gradient("sums", dsums)
+        dx = work.point_gradient("x", empty(*work.shape, device=x.device))
         gradients = [
-            work.point_gradient(field, _sink(field, shape)) if wanted else None
+            work.point_gradient(field, _sink(field, shape, x.device)) if wanted else None
             for (field, (_, shape)), wanted in zip(
                 plan.weights.items(), ctx.needs_input_grad[2:], strict=True
             )
@@ -274,6 +264,7 @@ def run_layer(
     selection_bias: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     place = {"rank": ranks.rank, "ranks": ranks.size, "ep": 1, "tokens": len(rows)}
+    place["bf16"] = multiplies_in_bf16(rows)
     shapes = {field: (name, shape) for field, (name, shape, _) in request.weights.items()}
     plan = Plan(
         place | request.settings, shapes, request.indices, selection_bias, held, ranks, fate
@@ -284,18 +275,15 @@ def run_layer(
 
 
 @uncompiled
-def dropout_factors(sequences: int, length: int, width: int, rate: float) -> Tensor:
-    """Drawn as a block draws its own."""
-    factors, places = empty(sequences, length, width).fill_(1), places_of(sequences, length)
-    first, seed = world_rank() * sequences, draw_seed()
-    library.moiety_py_drop(
-        device_handle(),
-        factors.data_ptr(),
-        sequences * length,
-        width,
-        rate,
-        seed,
-        first,
-        places.data_ptr(),
-    )
-    return factors
+def dropout_factors(x: Tensor, rate: float) -> Tensor:
+    """For [sequences, length, width], drawn as a block draws its own."""
+    check_tensor("the input", x)
+    sequences, length, width = x.shape
+    factors = empty(*x.shape, device=x.device).fill_(1)
+    places = places_of(sequences, length).to(x.device, non_blocking=True)
+    first, seed, tokens = world_rank() * sequences, draw_seed(), sequences * length
+    with engine_on(x.device) as handle:
+        library.moiety_py_drop(
+            handle, factors.data_ptr(), tokens, width, rate, seed, first, places.data_ptr()
+        )
+    return factors.to(x.dtype)

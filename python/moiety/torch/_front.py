@@ -91,7 +91,7 @@ class Positions(nn.Module):
         x = x + self.weight[: x.shape[1]]
         if not self.training or not self.dropout:
             return x
-        return x * dropout_factors(len(x), x.shape[1], self.dim, self.dropout).to(x)
+        return x * dropout_factors(x, self.dropout)
 
     def extra_repr(self) -> str:
         return self.kind

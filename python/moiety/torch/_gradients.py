@@ -79,9 +79,10 @@ def _norm(gradient: Tensor, order: float) -> Tensor:
     """In float64, which pieces keep in the cache: a long float32 sum depends on where it is cut."""
     values = gradient.coalesce().values() if gradient.is_sparse else gradient
     dtype = torch.promote_types(values.dtype, torch.float64)
+    flat = values.reshape(-1)
     pieces = [
         torch.linalg.vector_norm(piece, order, dtype=dtype)
-        for piece in values.reshape(-1).split(1 << 16)
+        for piece in flat.split(1 << 16 if flat.is_cpu else 1 << 24)
     ]
     norm: Tensor = torch.linalg.vector_norm(torch.stack(pieces), order)
     return norm.to(STAGING)

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from moiety._native import ACTIVATIONS, COUNT_CHOSEN, COUNT_ROWS, MAX_EXPERTS
 from moiety.torch._checks import MAX_SIZE, one_of, real_number, whole_number
+from moiety.torch._devices import HOST
 from moiety.torch._engine import (
-    HOST,
     Fate,
     Request,
     Weights,
@@ -212,7 +212,8 @@ class MoE(nn.Module):
         y, sums, counts = run_layer(request, rows, ranks, fate, held, self._selection_bias())
         versions = tuple(t._version for _, _, t in request.weights.values() if not t.is_inference())
         routed = len(request.indices.get("real_rows", rows))
-        self._ledger.add(Entry(sums, counts, routed, self.top_k, fate, versions), self.training)
+        entry = Entry(sums, counts, routed, self.top_k, fate, versions, rows.device)
+        self._ledger.add(entry, self.training)
         return y
 
     @uncompiled

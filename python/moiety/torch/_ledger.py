@@ -46,6 +46,7 @@ class Entry:
     top_k: int
     fate: Fate
     versions: tuple[int, ...]  # of the weights; once they change, the pass cannot go backward
+    device: torch.device  # of the pass; its sums and counts are on the host
     standing: Standing = Standing.NO_GRADIENT
     awaits_replay: bool = False
     read_for: set[str] = field(default_factory=set)

@@ -6,30 +6,47 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 
 from moiety._native import Exchange, Sum, library, make
+from moiety.torch._nccl import nearest
 from moiety.torch._ranks import Ranks
 
 
-def _tensor_at(address: int, size: int) -> torch.Tensor:
-    return torch.frombuffer((ctypes.c_char * size).from_address(address), dtype=torch.uint8)
+def _tensor_at(address: int, size: int, device: torch.device) -> torch.Tensor:
+    if device.type == "cpu":
+        return torch.frombuffer((ctypes.c_char * size).from_address(address), dtype=torch.uint8)
+    array = {"shape": (size,), "typestr": "|u1", "data": (address, False), "version": 2}
+    return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=array), device=device)
 
 
 def _exchange(ranks: Ranks, messages: Any, count: int) -> None:
     sends, receives = lists = list[tuple[int, torch.Tensor]](), list[tuple[int, torch.Tensor]]()
     for message in messages[:count]:
         if message.rank != ranks.rank:
-            lists[message.incoming].append((message.rank, _tensor_at(message.data, message.bytes)))
+            tensor = _tensor_at(message.data, message.bytes, ranks.staging)
+            lists[message.incoming].append((message.rank, tensor))
     ranks.exchange(sends, receives)
+
+
+def _exchange_directly(ranks: Ranks, messages: Any, count: int) -> None:
+    own = [m for m in messages[:count] if m.rank == ranks.rank]
+    sent, received = (
+        [_tensor_at(m.data, m.bytes, ranks.staging) for m in own if m.incoming == incoming]
+        for incoming in (False, True)
+    )
+    for room, tensor in zip(received, sent, strict=True):
+        room.copy_(tensor)
+    _exchange(ranks, messages, count)
 
 
 def _sum(ranks: Ranks, address: int, count: int) -> None:
     # Of a copy, so that nothing is left to write into C's memory after a failure.
     if count:
-        words = _tensor_at(address, 8 * count).view(torch.int64)
+        words = _tensor_at(address, 8 * count, ranks.staging).view(torch.int64)
         words.copy_(ranks.sum_(words.clone()))
 
 
@@ -54,6 +71,7 @@ class Link:
     """A moiety_comm over these ranks. Its `handle` is null for a process that is alone."""
 
     def __init__(self, ranks: Ranks) -> None:
+        self._ranks = ranks
         self._failures: list[BaseException] = []
         self.handle = ctypes.c_void_p()
         if ranks.size > 1:
@@ -63,6 +81,13 @@ class Link:
                 library.moiety_py_comm, ranks.rank, ranks.size, ranks.timeout, *self._callbacks
             )
             self._release = weakref.finalize(self, library.moiety_py_comm_free, self.handle)
+
+    def between_gpus(self, device: torch.device, members: range) -> Any:
+        """An Exchange of tensors on the device, which is null if they must pass the hosts."""
+        ranks = nearest(self._ranks, device, members)
+        if ranks is self._ranks:
+            return Exchange()
+        return Exchange(_guarded(_exchange_directly, ranks, self._failures))
 
     def hand_over(self) -> ctypes.c_void_p:
         """To C code that closes it. The link must outlive that code."""

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from moiety._native import BALANCE_KINDS, COUNT_CHOSEN, library
 from moiety.torch._checks import one_of, real_number
-from moiety.torch._engine import HOST, device_handle, empty, floats, uncompiled
+from moiety.torch._devices import HOST, cpu_handle
+from moiety.torch._engine import empty, floats, uncompiled
 from moiety.torch._layer import MoE
 from moiety.torch._ledger import Entry
 from moiety.torch._mesh import ranks_of
@@ -26,8 +27,11 @@ def _take(model: nn.Module, loss: str) -> list[list[Entry]]:
     return [taken for layer in _layers(model) if (taken := layer._ledger.take(loss))]
 
 
-def _mean(terms: list[Tensor], layers: int) -> Tensor:
-    return torch.stack(terms).sum() / layers if terms else empty().zero_()
+def _mean(terms: list[Tensor], count: int, layers: list[list[Entry]]) -> Tensor:
+    """On the last layer's device, where the task's loss is likely to be."""
+    if not terms:
+        return empty().zero_()
+    return (torch.stack(terms).sum() / count).to(layers[-1][0].device, non_blocking=True)
 
 
 def _slopes(kind: str, entries: list[Entry]) -> Tensor:
@@ -68,7 +72,7 @@ def balance_loss(model: nn.Module, kind: str = "layer") -> Tensor:
         (torch.stack([entry.sums[:-1] for entry in pool]) * _slopes(kind, pool)).sum()
         for pool in pools
     ]
-    return _mean(terms, 1 if kind == "pooled" else len(layers))
+    return _mean(terms, 1 if kind == "pooled" else len(layers), layers)
 
 
 @uncompiled
@@ -76,7 +80,7 @@ def z_loss(model: nn.Module) -> Tensor:
     """The mean over layers and tokens of logsumexp(logits)^2. It piles up as balance_loss does."""
     layers = _take(model, "z")
     terms = [entry.sums[-1] / max(entry.tokens, 1) for entries in layers for entry in entries]
-    return _mean(terms, len(layers))
+    return _mean(terms, len(layers), layers)
 
 
 @torch.no_grad()
@@ -100,8 +104,6 @@ def update_selection_biases(model: nn.Module, rate: float = 1e-3) -> None:
         layer._ledger.loads = None
     ranks_of(Survey(model).mesh).sum_(loads)
     for bias, load in zip(biases.values(), loads.split(sizes), strict=True):
-        values = floats("the selection bias", bias, (len(load),))
-        library.moiety_py_nudge(
-            device_handle(), values.data_ptr(), load.data_ptr(), len(load), rate
-        )
+        values = floats("the selection bias", bias, (len(load),), bias.device).to(HOST)
+        library.moiety_py_nudge(cpu_handle(), values.data_ptr(), load.data_ptr(), len(load), rate)
         bias.copy_(values)

@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from moiety._world import started_by_torchrun
 from moiety.torch._checks import real_number, whole_number
+from moiety.torch._nccl import make_nccl_groups
 from moiety.torch._ranks import Ranks
 
 # By process and ep, this rank's replicas; those for ep=1 are all ranks. torch.distributed owns the
@@ -71,6 +72,8 @@ class Mesh:
             )
         if 1 < ep < self._size:
             _make_groups(ep, timeout)
+        if self._size > 1:
+            make_nccl_groups(self._ranks(), ep)
 
     @property
     def size(self) -> int:

@@ -14,8 +14,9 @@ from torch.optim import Optimizer
 
 from moiety.torch._checks import whole_number
 from moiety.torch._mesh import ranks_of
+from moiety.torch._nccl import nearest
 from moiety.torch._placement import Placement, Survey, bring, elements
-from moiety.torch._ranks import STAGING, Ranks, buckets, staged
+from moiety.torch._ranks import Ranks, buckets, staged
 
 _NOT_ELEMENTWISE = {"LBFGS", "Adafactor", "Muon", "SparseAdam"}
 
@@ -160,13 +161,14 @@ class ShardedOptimizer(Optimizer):
             rank: [self._own(p, flat, ranks, rank) for p, flat in zip(bucket, flats, strict=True)]
             for rank in ranks.replicas(ep)
         }
-        mine = torch.cat([staged(self._shards[parameter]) for parameter in bucket])
+        way = nearest(ranks, bucket[0].device, ranks.replicas(ep))
+        mine = torch.cat([staged(self._shards[parameter], way.staging) for parameter in bucket])
         news = {
-            rank: torch.empty(sum(map(len, room)), dtype=mine.dtype, device=STAGING)
+            rank: mine.new_empty(sum(map(len, room)))
             for rank, room in rooms.items()
             if rank != ranks.rank
         }
-        ranks.exchange([(rank, mine) for rank in news], list(news.items()))
+        way.exchange([(rank, mine) for rank in news], list(news.items()))
         for rank, values in {**news, ranks.rank: mine}.items():
             sizes = [len(room) for room in rooms[rank]]
             for room, new in zip(rooms[rank], values.split(sizes), strict=True):

@@ -24,8 +24,8 @@ _SHARED_KINDS = (FileNotFoundError, FileExistsError, OSError, MemoryError, TypeE
 T = TypeVar("T")
 
 
-def staged(tensor: Tensor) -> Tensor:
-    return tensor.detach().to(STAGING).contiguous()
+def staged(tensor: Tensor, device: torch.device = STAGING) -> Tensor:
+    return tensor.detach().to(device).contiguous()
 
 
 def buckets(items: Iterable[T], tensor_of: Callable[[T], Tensor]) -> Iterator[list[T]]:
@@ -50,9 +50,15 @@ class Ranks:
     size: int = 1
     timeout: float = 0
     group: Callable[[int], Any] = lambda ep: None
+    staging: torch.device = STAGING
 
     def replicas(self, ep: int) -> range:
         return range(self.rank % ep, self.size, ep)
+
+    def team(self, ep: int) -> range:
+        """The neighbours that hold one copy of the experts between them."""
+        first = self.rank - self.rank % ep
+        return range(first, first + ep)
 
     @contextmanager
     def _explained(self, peer: int | None = None) -> Iterator[None]:

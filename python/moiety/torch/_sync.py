@@ -18,6 +18,7 @@ from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from moiety.torch._engine import uncompiled
 from moiety.torch._mesh import Mesh, ranks_of
+from moiety.torch._nccl import nearest
 from moiety.torch._ranks import STAGING, Ranks, buckets, staged
 from moiety.torch._weights import Experts
 
@@ -43,10 +44,11 @@ def _tensors_in(value: object) -> Iterator[Tensor]:
 
 def _average(gradients: list[Tensor], ranks: Ranks, ep: int) -> None:
     for bucket in buckets(gradients, lambda gradient: gradient):
-        parts = [staged(gradient).view(-1) for gradient in bucket]
+        way = nearest(ranks, bucket[0].device, ranks.replicas(ep))
+        parts = [staged(gradient, way.staging).view(-1) for gradient in bucket]
         flat = torch.cat(parts) if len(parts) > 1 else parts[0]
         flat = flat.to(torch.promote_types(flat.dtype, torch.float32))
-        ranks.sum_(flat, ep).div_(ranks.size // ep)
+        way.sum_(flat, ep).div_(ranks.size // ep)
         for gradient, mean in zip(bucket, flat.split([len(p) for p in parts]), strict=True):
             gradient.copy_(mean.view(gradient.shape))
 

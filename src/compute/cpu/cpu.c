@@ -89,6 +89,11 @@ static void move(device *dev, void *to, const void *from, size_t bytes)
     if (bytes) memcpy(to, from, bytes);
 }
 
+static void settle(device *dev)
+{
+    (void)dev;
+}
+
 static void clear(device *dev, void *memory, size_t bytes)
 {
     (void)dev;
@@ -111,8 +116,8 @@ static void swap(device *dev, float *a, float *b, int64_t count)
     }
 }
 
-static const memory_operations cpu_memory = {allocate, release, available, move,
-                                             move,     clear,   copy,      swap};
+static const memory_operations cpu_memory = {allocate, release, available, move, move,
+                                             move,     settle,  clear,     copy, swap};
 
 static void cpu_close(device *dev)
 {

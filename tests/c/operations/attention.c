@@ -1,7 +1,8 @@
 /* Tests of attention, against a softmax over whole rows. */
 #include "trial.h"
 
-#define TOLERANCE 5e-6
+/* Tensor cores take the probabilities, and their gradients, rounded to the 8 bits of a bf16. */
+#define TOLERANCE (t->mode.bf16 ? 0x1p-7 : 5e-6)
 
 typedef struct {
     const char *label;
@@ -19,6 +20,9 @@ static const attention_case cases[] = {
     {"grouped heads, uneven sequences", 6, 2, 10, 0, {70, 1, 33}, 1},
     {"an empty sequence", 1, 1, 2, 0, {5, 0, 4}, 1},
     {"a head wider than a block", 2, 1, 70, 0, {67}, 1},
+    {"heads of 64", 4, 2, 64, 0, {200}, 1},
+    {"heads of 128", 2, 1, 128, 0, {130, 64, 3}, 1},
+    {"a head wider than that", 1, 1, 150, 0, {70}, 1},
     {"a window of one", 2, 1, 6, 1, {66}, 1},
     {"a short window", 2, 1, 6, 7, {140}, 1},
     {"a window across blocks", 1, 1, 18, 100, {300}, 1},

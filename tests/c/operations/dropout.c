@@ -43,6 +43,12 @@ static void check_rate(trial *t, float rate)
     expect(t, "columns are alike",
            is_likely(with_next_column, ROWS * COLS / 2, (double)rate * rate));
 
+    float factors[COLS + FACTORS_PER_DRAW];
+    random_factors(random_key_at(keys.key, (uint64_t)keys.first, 0), 0, COLS, rate, factors);
+    bool alike = true;
+    for (int i = 0; i < COLS; i++) alike &= y.data[i] == x.data[i] * factors[i];
+    expect(t, "the host draws otherwise", alike);
+
     /* The third sequence, as the first of another batch. */
     const tensor again = copy_of(t, tensor_rows(x, 20, 10));
     keys.first += 2;

@@ -25,9 +25,11 @@ void test_z_loss(trial *t)
     expect_close(t, "dlogits", dlogits, want, TOLERANCE);
 }
 
-static void check_direction(trial *t, const char *label, const float *log_length)
+static void check_direction(trial *t, const char *label, const float *given)
 {
     start_case(t, label);
+    const float *log_length =
+        given ? memcpy(room(t, 1, sizeof *given), given, sizeof *given) : NULL;
     const tensor x = normal(t, ROWS, COLS, 3), dy = normal(t, ROWS, COLS, 1);
     const double length = log_length ? fmin(exp((double)*log_length), 100) : 1;
     double *want = doubles(t, (int64_t)ROWS * COLS), *want_dx = doubles(t, (int64_t)ROWS * COLS),
@@ -85,13 +87,27 @@ static void check_spread(trial *t, tensor y, double deviation, double reach)
     expect(t, "rows draw alike", fabs(products / count) < 0.015);
 }
 
+/* Every device draws what the host does. */
+static void check_draws(trial *t, disturbance kind, tensor y, random_key key)
+{
+    const tensor want = blank(t, 1, y.cols);
+    if (kind == DISTURB_NOISE)
+        random_normals(key, 0, y.cols, 0.25, want.data);
+    else
+        random_uniforms(key, 0, y.cols, want.data);
+    for (float *x = want.data; x < want.data + y.cols; x++)
+        *x = kind == DISTURB_NOISE ? 2 + *x : 2 * (1 + 0.25F * (2 * *x - 1));
+    expect_same_bits(t, "the host draws otherwise", y, want);
+}
+
 void test_disturb(trial *t)
 {
     enum { WIDE = 5003, LENGTH = 5 };
     for (disturbance kind = DISTURB_NOISE; kind <= DISTURB_JITTER; kind++) {
         start_case(t, kind == DISTURB_NOISE ? "noise" : "jitter");
         const tensor x = blank(t, ROWS, WIDE), y = blank(t, ROWS, WIDE);
-        int32_t sequence[ROWS], position[ROWS];
+        int32_t *sequence = room(t, ROWS, sizeof *sequence);
+        int32_t *position = room(t, ROWS, sizeof *position);
         for (int32_t row = 0; row < ROWS; row++) {
             sequence[row] = row / LENGTH;
             position[row] = row % LENGTH;
@@ -101,6 +117,8 @@ void test_disturb(trial *t)
         RUN(t, disturb, kind, y, x, 0.25F, (row_keys){key, 100, sequence, position});
         check_spread(t, y, kind == DISTURB_NOISE ? 0.25 : 0.5 / sqrt(3),
                      kind == DISTURB_NOISE ? 2 : 0.5);
+
+        check_draws(t, kind, tensor_rows(y, 0, 1), random_key_at(key, 100, 0));
 
         const tensor alone = tensor_rows(x, 0, LENGTH);
         RUN(t, disturb, kind, alone, alone, 0.25F, (row_keys){key, 102, sequence, position});

@@ -98,13 +98,47 @@ void test_linear(trial *t)
         expect_close(t, "y", y, want_y, TOLERANCE);
         expect_close(t, "dx", dx, want_dx, TOLERANCE);
 
-        if (c->count > 1) continue;
+        if (c->count > 1 || t->mode.gpu) continue;
         const int64_t last = p.rows - 1;
         const tensor alone = blank(t, 1, p.outputs);
         RUN(t, linear, alone, all_rows(tensor_rows(p.x.from, last, 1)), p.w,
             c->adds ? tensor_rows(add, last, 1) : add);
         expect_same_bits(t, "a row depends on its neighbours", alone, tensor_rows(y, last, 1));
     }
+}
+
+/* Each source's rows must come out as they do where that source has the expert to itself. */
+void test_segments(trial *t)
+{
+    enum { EXPERTS = 11, SOURCES = 3, OUTPUTS = 44, INPUTS = 70, MOST_ROWS = 40 };
+    start_case(t, "three sources");
+    const int32_t *counts = indices(t, (int64_t)SOURCES * EXPERTS, MOST_ROWS);
+    weight weights[EXPERTS];
+    row_span spans[EXPERTS], segments[SOURCES][EXPERTS];
+    int32_t rows = 0;
+    for (int e = 0; e < EXPERTS; e++) {
+        weights[e] = (weight){normal(t, OUTPUTS, INPUTS, 1)};
+        spans[e].begin = rows;
+        for (int s = 0; s < SOURCES; rows += segments[s++][e].count)
+            segments[s][e] = (row_span){rows, (s + e) % 5 ? counts[s * EXPERTS + e] : 0};
+        spans[e].count = rows - spans[e].begin;
+    }
+    const matrices all = {weights, 1, EXPERTS, spans, .segments = *segments, SOURCES};
+    const tensor x = normal(t, rows, INPUTS, 1), dy = normal(t, rows, OUTPUTS, 1);
+    const tensor y = blank(t, rows, OUTPUTS), dx = blank(t, rows, INPUTS);
+    const tensor y_apart = blank(t, rows, OUTPUTS), dx_apart = blank(t, rows, INPUTS);
+    RUN(t, linear, y, all_rows(x), all, NO_TENSOR);
+    RUN(t, linear_backward, dx, all_rows(dy), all);
+    for (int i = 0; i < SOURCES * EXPERTS; i++) {
+        const row_span s = segments[i / EXPERTS][i % EXPERTS];
+        const matrices one = one_matrix(&weights[i % EXPERTS], 1);
+        RUN(t, linear, tensor_rows(y_apart, s.begin, s.count),
+            all_rows(tensor_rows(x, s.begin, s.count)), one, NO_TENSOR);
+        RUN(t, linear_backward, tensor_rows(dx_apart, s.begin, s.count),
+            all_rows(tensor_rows(dy, s.begin, s.count)), one);
+    }
+    expect_same_bits(t, "other sources change y", y, y_apart);
+    expect_same_bits(t, "other sources change dx", dx, dx_apart);
 }
 
 static void check_gradients(trial *t, const problem *p, double shares)
@@ -130,7 +164,7 @@ static void check_gradients(trial *t, const problem *p, double shares)
 static void test_carry(trial *t)
 {
     const product_case c = {"summed over three calls", 1, {700}, {50}, 70};
-    const problem p = make_problem(t, &c);
+    problem p = make_problem(t, &c);
     RUN(t, linear_gradient, p.w, p.dy, p.x, WHOLE_SHARE);
     const weight in_pieces = {p.w.weights->value, fixed_sink(t, (int64_t)50 * 70)};
     const tensor partial = blank(t, 50, 70);
@@ -141,6 +175,11 @@ static void test_carry(trial *t)
             all_rows(tensor_rows(p.dy.from, cuts[i], count)),
             all_rows(tensor_rows(p.x.from, cuts[i], count)),
             (gradient_carry){partial, i > 0, i < 2});
+    }
+    if (t->mode.gpu) { /* where they do change its last bits */
+        p.w.weights = &in_pieces;
+        check_gradients(t, &p, 1);
+        return;
     }
     expect_same_bits(t, "pieces change the sum", sink_values(t, in_pieces.grad, 50, 70),
                      sink_values(t, p.w.weights->grad, 50, 70));

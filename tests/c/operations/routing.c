@@ -23,6 +23,7 @@ static const route_case cases[] = {
     {"a single expert", 4, 1, 1, USUAL},
     {"no tokens", 0, 4, 2, USUAL, 1, .by_priority = true},
     {"many experts", 300, 67, 8, USUAL},
+    {"many tokens", 4200, 3, 2, USUAL},
     {"many ties", 50, 19, 4, USUAL, .ties = true},
     {"gates as they are", 30, 7, 2, {false, false, 2.5F}},
     {"a biased softmax", 30, 7, 3, {false, true, 0.5F}, .biased = true},

@@ -41,15 +41,19 @@ static void train_family(trial *t, const model_spec *spec, router_training train
     optimizer o;
     runner r;
     if (network_init(&net, spec, NULL, ALONE, NULL) ||
-        shards_init(&weights, t->dev, &net, 1, NULL) ||
+        shards_init(&weights, t->dev, &net, 1, t->mode, NULL) ||
         optimizer_init(&o, &settings, &weights, NULL) ||
-        runner_plan(&r, &net, (runner_limits){true, SEQUENCES, LENGTH, .routing = training},
+        runner_plan(&r, &net,
+                    (runner_limits){true, SEQUENCES, LENGTH, .routing = training, .mode = t->mode},
                     NULL) ||
         runner_allocate(&r, t->dev, NULL))
         abort();
     store_randomise(&weights.values, 5);
     train(t, &r, &o);
-    checksum_add(t->digest, weights.values.block.memory, weights.values.block.bytes);
+    const device_block *values = &weights.values.block;
+    void *copy = room(t, 1, values->bytes);
+    t->dev->memory->download(t->dev, copy, values->memory, values->bytes);
+    checksum_add(t->digest, copy, values->bytes);
     runner_free(&r);
     optimizer_free(&o);
     shards_free(&weights);

@@ -7,6 +7,7 @@
 struct allocation {
     allocation *next;
     void *memory;
+    void (*give_back)(void *memory);
     tensor view; /* if it is one */
 };
 
@@ -17,6 +18,11 @@ void expect(trial *t, const char *what, bool holds)
     if (holds) return;
     printf("  %s: %s\n", t->label, what);
     t->failures++;
+}
+
+void wait_for_device(trial *t)
+{
+    t->dev->memory->download(t->dev, NULL, NULL, 0);
 }
 
 void start_case(trial *t, const char *label)
@@ -30,30 +36,38 @@ void start_case(trial *t, const char *label)
         }
         expect(t, "wrote between the rows of a tensor", untouched);
         t->allocations = a->next;
-        free(a->memory);
+        a->give_back(a->memory);
         free(a);
     }
     t->label = label;
 }
 
-void *room(trial *t, int64_t count, size_t size)
+static void *take(trial *t, size_t bytes, bool for_device)
 {
+    const bool special = for_device && t->take;
     allocation *a = calloc(1, sizeof *a);
-    if (!a || !(a->memory = calloc(count ? (size_t)count * size : 1, 1))) abort();
+    if (!a || !(a->memory = special ? t->take(bytes) : calloc(bytes, 1))) abort();
+    a->give_back = special ? t->give_back : free;
     a->next = t->allocations;
     t->allocations = a;
     return a->memory;
 }
 
+void *room(trial *t, int64_t count, size_t size)
+{
+    return take(t, count ? (size_t)count * size : 1, true);
+}
+
 double *doubles(trial *t, int64_t count)
 {
-    return room(t, count, sizeof(double));
+    return take(t, count ? (size_t)count * sizeof(double) : 1, false);
 }
 
 tensor blank(trial *t, int64_t rows, int64_t cols)
 {
-    const int64_t size = rows ? rows * (cols + GAP) - GAP : 0;
-    const tensor x = {room(t, size, sizeof(float)), rows, cols, cols + GAP};
+    const int64_t stride = t->aligns_rows ? round_up(cols + 1, 4) : cols + GAP;
+    const int64_t size = rows ? (rows - 1) * stride + cols : 0;
+    const tensor x = {room(t, size, sizeof(float)), rows, cols, stride};
     for (int64_t i = 0; i < size; i++) x.data[i] = NAN;
     t->allocations->view = x;
     return x;
@@ -65,13 +79,24 @@ tensor normal(trial *t, int64_t rows, int64_t cols, double deviation)
     const random_key key = random_key_for(t->draws++, "test input");
     for (int64_t row = 0; row < rows; row++)
         random_normals(key, (uint64_t)(row * cols), cols, deviation, tensor_row(x, row));
+    if (t->mode.bf16) round_to_bf16(x);
     return x;
+}
+
+void round_to_bf16(tensor x)
+{
+    for (int64_t i = 0; i < x.rows * x.cols; i++) {
+        float *value = &AT(x, i / x.cols, i % x.cols);
+        int exponent;
+        const float digits = frexpf(*value, &exponent);
+        *value = ldexpf(rintf(0x1p8F * digits), exponent - 8);
+    }
 }
 
 tensor copy_of(trial *t, tensor x)
 {
     const tensor copy = blank(t, x.rows, x.cols);
-    t->dev->memory->copy(t->dev, copy, x);
+    MOVE_NOW(t, copy, copy, x);
     return copy;
 }
 

@@ -15,6 +15,11 @@ typedef struct allocation allocation;
 
 typedef struct {
     device *dev;
+    compute_mode mode;
+    void *(*take)(size_t bytes); /* zeroed memory that the device reaches; NULL: calloc's */
+    void (*give_back)(void *memory);
+    bool aligns_rows; /* to 16 bytes */
+
     const char *label; /* of the current case */
     checksum *digest;
     uint64_t draws;
@@ -22,20 +27,26 @@ typedef struct {
     allocation *allocations;
 } trial;
 
-#define RUN(t, op, ...) (t)->dev->ops->op((t)->dev, __VA_ARGS__)
+/* Both wait for the result. */
+#define RUN(t, op, ...) ((t)->dev->ops->op((t)->dev, __VA_ARGS__), wait_for_device(t))
+#define MOVE_NOW(t, op, ...) ((t)->dev->memory->op((t)->dev, __VA_ARGS__), wait_for_device(t))
 #define AT(x, row, col) (tensor_row(x, row)[col])
+
+void wait_for_device(trial *t);
 
 /* Frees the last case's memory, after checking that the gaps between rows are untouched. */
 void start_case(trial *t, const char *label);
 
 /* Zeroed, and exactly this large, so that AddressSanitizer sees any access past the end. */
 void *room(trial *t, int64_t count, size_t size);
-double *doubles(trial *t, int64_t count);
+double *doubles(trial *t, int64_t count); /* for the host alone */
 
-/* Tensors with gaps between their rows. A blank one holds NaN. */
+/* Tensors with gaps between their rows. A blank one holds NaN. Where products round their inputs to
+ * bf16, a normal one is rounded already, so that the tolerances stay as they are. */
 tensor blank(trial *t, int64_t rows, int64_t cols);
 tensor normal(trial *t, int64_t rows, int64_t cols, double deviation);
 tensor copy_of(trial *t, tensor x);
+void round_to_bf16(tensor x);
 int32_t *indices(trial *t, int64_t count, int64_t below);
 
 /* A sink with integer sums, and those as floats. */
@@ -49,6 +60,7 @@ void expect(trial *t, const char *what, bool holds);
 
 void test_linear(trial *t);
 void test_linear_gradient(trial *t);
+void test_segments(trial *t);
 void test_embedding(trial *t);
 void test_norm(trial *t);
 void test_layer_norm(trial *t);
@@ -71,4 +83,5 @@ void test_add_sums(trial *t);
 void test_shift_indices(trial *t);
 void test_sum_squares(trial *t);
 void test_optimizers(trial *t);
+void test_memory(trial *t);
 void test_training(trial *t);

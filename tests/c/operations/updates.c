@@ -20,6 +20,8 @@ void test_fill_normal(trial *t)
     RUN(t, fill_normal, x.data, count, key, 0, 0.5);
     RUN(t, fill_normal, part.data, part.cols, key, 20005, 0.5);
     expect_same_bits(t, "a slice differs from the whole", part, tensor_cols(x, 20005, part.cols));
+    random_normals(key, 20005, part.cols, 0.5, part.data);
+    expect_same_bits(t, "the host draws otherwise", part, tensor_cols(x, 20005, part.cols));
     checksum_add(t->digest, x.data, (size_t)count * sizeof(float));
 
     /* Each statistic within five standard errors of a normal distribution's. */
@@ -37,69 +39,86 @@ void test_fill_normal(trial *t)
     expect(t, "neighbours are related", fabs(correlation) < error);
 }
 
-/* Sums with bits beyond a float's, as adding several shares leaves them. */
-static int64_t *random_sums(trial *t, int64_t count, double deviation)
+/* Integers have bits beyond a float's, as adding several shares leaves them. */
+static gradient_sums random_sums(trial *t, int64_t count, double deviation, bool plain)
 {
     const tensor coarse = normal(t, 1, count, deviation),
                  fine = normal(t, 1, count, deviation * 1e-6);
+    if (plain) return (gradient_sums){coarse.data, true};
     int64_t *sums = room(t, count, sizeof *sums);
     for (int64_t i = 0; i < count; i++)
         sums[i] = llrint(coarse.data[i] * 0x1p52) + llrint(fine.data[i] * 0x1p52);
-    return sums;
+    return (gradient_sums){sums};
 }
 
+static double value_of(gradient_sums sums, int64_t i)
+{
+    return sums.plain ? ((float *)sums.data)[i] : (double)((int64_t *)sums.data)[i] * 0x1p-52;
+}
+
+static bool is_sum(gradient_sums sum, gradient_sums a, gradient_sums b, int64_t i)
+{
+    if (sum.plain) return ((float *)sum.data)[i] == ((float *)a.data)[i] + ((float *)b.data)[i];
+    return ((int64_t *)sum.data)[i] == ((int64_t *)a.data)[i] + ((int64_t *)b.data)[i];
+}
+
+/* Each case is run with integer sums, and then with plain ones. */
 void test_add_sums(trial *t)
 {
-    for (size_t c = 0; c < COUNT_OF(cases); c++) {
-        start_case(t, cases[c].label);
-        const int64_t count = cases[c].count;
-        const int64_t *a = random_sums(t, count, cases[c].deviation);
-        const int64_t *b = random_sums(t, count, cases[c].deviation);
-        int64_t *sums = room(t, count, sizeof *sums);
+    for (size_t c = 0; c < 2 * COUNT_OF(cases); c++) {
+        start_case(t, cases[c / 2].label);
+        const int64_t count = cases[c / 2].count;
+        const gradient_sums a = random_sums(t, count, cases[c / 2].deviation, c % 2);
+        const gradient_sums b = random_sums(t, count, cases[c / 2].deviation, c % 2);
+        const gradient_sums sums = {room(t, count, sum_size(a.plain)), a.plain};
         RUN(t, add_sums, sums, a, count);
         RUN(t, add_sums, sums, b, count);
         bool exact = true;
-        for (int64_t i = 0; i < count; i++) exact &= sums[i] == a[i] + b[i];
+        for (int64_t i = 0; i < count; i++) exact &= is_sum(sums, a, b, i);
         expect(t, "not the sum", exact);
     }
 }
 
 void test_sum_squares(trial *t)
 {
-    for (size_t c = 0; c < COUNT_OF(cases); c++) {
-        start_case(t, cases[c].label);
-        const int64_t count = cases[c].count, cut = count / 2 / SUMS_BLOCK * SUMS_BLOCK;
-        const int64_t *sums = random_sums(t, count, cases[c].deviation);
+    for (size_t c = 0; c < 2 * COUNT_OF(cases); c++) {
+        start_case(t, cases[c / 2].label);
+        const int64_t count = cases[c / 2].count, cut = count / 2 / SUMS_BLOCK * SUMS_BLOCK;
+        const gradient_sums sums = random_sums(t, count, cases[c / 2].deviation, c % 2);
         double want = 0;
-        for (int64_t i = 0; i < count; i++) want += pow((double)sums[i] * 0x1p-52, 2);
-        exact_sum whole = {0}, pieces = {0};
-        RUN(t, sum_squares, &whole, sums, count);
-        RUN(t, sum_squares, &pieces, sums + cut, count - cut);
-        RUN(t, sum_squares, &pieces, sums, cut);
-        checksum_add(t->digest, &whole, sizeof whole);
-        expect(t, "not the sum of squares", fabs(exact_sum_value(&whole) - want) <= 3e-7 * want);
-        expect(t, "cutting at a block changes the sum", memcmp(&whole, &pieces, sizeof whole) == 0);
+        for (int64_t i = 0; i < count; i++) want += pow(value_of(sums, i), 2);
+        exact_sum *whole = room(t, 1, sizeof *whole), *pieces = room(t, 1, sizeof *pieces);
+        RUN(t, sum_squares, whole, sums, count);
+        RUN(t, sum_squares, pieces, sums_from(sums, cut), count - cut);
+        RUN(t, sum_squares, pieces, sums, cut);
+        checksum_add(t->digest, whole, sizeof *whole);
+        expect(t, "not the sum of squares", fabs(exact_sum_value(whole) - want) <= 3e-7 * want);
+        expect(t, "cutting at a block changes the sum", memcmp(whole, pieces, sizeof *whole) == 0);
+        if (!sums.plain || count == 0) continue;
+        ((float *)sums.data)[count - 1] = INFINITY;
+        RUN(t, sum_squares, whole, sums, count);
+        expect(t, "infinity goes unnoticed", isnan(exact_sum_value(whole)));
     }
 }
 
 static void expect_cleared(trial *t, update_range r)
 {
     bool cleared = true;
-    for (int64_t i = 0; i < r.count; i++) cleared &= r.sums[i] == 0;
+    for (int64_t i = 0; i < r.count; i++) cleared &= value_of(r.sums, i) == 0;
     expect(t, "the sums are not cleared", cleared);
 }
 
-static void check_adamw(trial *t, int64_t count, double deviation)
+static void check_adamw(trial *t, int64_t count, double deviation, bool plain)
 {
     const adamw_rule rule = {0.5F, 0.99F, 0.875F, 0.75F, 0.125F, 0.25F, 0.3F, 1.5F, 1e-8F};
     const tensor value = normal(t, 1, count, 1), first = normal(t, 1, count, deviation),
                  second = normal(t, 1, count, deviation);
-    const update_range r = {value.data, first.data, second.data, random_sums(t, count, deviation),
-                            count};
+    const update_range r = {value.data, first.data, second.data,
+                            random_sums(t, count, deviation, plain), count};
     double *want = doubles(t, count), *want_first = doubles(t, count),
            *want_second = doubles(t, count);
     for (int64_t i = 0; i < count; i++) {
-        const double g = 0.5 * (double)r.sums[i] * 0x1p-52;
+        const double g = 0.5 * value_of(r.sums, i);
         r.second[i] = r.second[i] * r.second[i] + r.first[i] * r.first[i];
         want_first[i] = 0.875 * r.first[i] + 0.125 * g;
         want_second[i] = 0.75 * r.second[i] + 0.25 * g * g;
@@ -113,15 +132,15 @@ static void check_adamw(trial *t, int64_t count, double deviation)
     expect_cleared(t, r);
 }
 
-static void check_sgd(trial *t, int64_t count, double deviation, float momentum)
+static void check_sgd(trial *t, int64_t count, double deviation, bool plain, float momentum)
 {
     const tensor value = normal(t, 1, count, deviation), buffer = normal(t, 1, count, deviation);
     const update_range r = {value.data, momentum != 0 ? buffer.data : NULL, NULL,
-                            random_sums(t, count, deviation), count};
+                            random_sums(t, count, deviation, plain), count};
     double *want = doubles(t, count), *want_buffer = doubles(t, count);
     for (int64_t i = 0; i < count; i++) {
-        want_buffer[i] = (double)momentum * buffer.data[i] + 0.5 * (double)r.sums[i] * 0x1p-52 +
-                         0.125 * r.value[i];
+        want_buffer[i] =
+            (double)momentum * buffer.data[i] + 0.5 * value_of(r.sums, i) + 0.125 * r.value[i];
         want[i] = r.value[i] - 0.75 * want_buffer[i];
     }
     RUN(t, sgd, r, &(sgd_rule){0.5F, 0.75F, 0.125F, momentum});
@@ -150,18 +169,20 @@ static void check_rounded_once(trial *t)
         sums[i] = ((int64_t)1 << (46 + i)) + ((int64_t)1 << (22 + i)) + 1;
         want[i] = -ldexp(1 + 0x1p-23, i - 6);
     }
-    RUN(t, sgd, (update_range){value.data, NULL, NULL, sums, 17}, &(sgd_rule){1, 1, 0, 0});
+    RUN(t, sgd, (update_range){value.data, NULL, NULL, {sums}, 17}, &(sgd_rule){1, 1, 0, 0});
     expect_close(t, "value", value, want, 0);
 }
 
 void test_optimizers(trial *t)
 {
-    for (size_t c = 0; c < COUNT_OF(cases); c++) {
-        start_case(t, cases[c].label);
-        check_adamw(t, cases[c].count, cases[c].deviation);
-        check_sgd(t, cases[c].count, cases[c].deviation, 0);
-        check_sgd(t, cases[c].count, cases[c].deviation, 0.9F);
-        check_average(t, cases[c].count);
+    for (size_t c = 0; c < 2 * COUNT_OF(cases); c++) {
+        const int64_t count = cases[c / 2].count;
+        const double deviation = cases[c / 2].deviation;
+        start_case(t, cases[c / 2].label);
+        check_adamw(t, count, deviation, c % 2);
+        check_sgd(t, count, deviation, c % 2, 0);
+        check_sgd(t, count, deviation, c % 2, 0.9F);
+        check_average(t, count);
     }
     check_rounded_once(t);
 }

@@ -54,11 +54,6 @@ static inline task_shape share_out(const device *dev, task_shape task, int64_t r
     return task;
 }
 
-static inline row_span span_of(matrices w, int64_t matrix, int64_t all)
-{
-    return w.spans ? w.spans[matrix] : (row_span){0, (int32_t)all};
-}
-
 static inline int64_t stacked_rows(matrices w)
 {
     int64_t rows = 0;

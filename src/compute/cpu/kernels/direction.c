@@ -3,9 +3,6 @@
 #include "compute/cpu/kernels/kernels.h"
 #include "compute/cpu/kernels/row.h"
 
-#define SHORTEST 1e-12F
-#define LARGEST_LOG_LENGTH 4.60517019F /* ln 100 */
-
 typedef struct {
     tensor out, x, dy;
     const float *log_length;
@@ -22,7 +19,7 @@ static float length_wanted(const direction_job *j)
 static float length_of(tensor x, int64_t row)
 {
     const float length = sqrtf(row_dot(tensor_row(x, row), tensor_row(x, row), x.cols));
-    return length < SHORTEST ? SHORTEST : length;
+    return length < SHORTEST_LENGTH ? SHORTEST_LENGTH : length;
 }
 
 static void forward_rows(const void *job, int64_t begin, int64_t end, void *scratch)
@@ -51,7 +48,7 @@ static void backward_rows(const void *job, int64_t begin, int64_t end, void *scr
         const float *x = tensor_row(j->x, row), *dy = tensor_row(j->dy, row);
         const float length = length_of(j->x, row), along = row_dot(x, dy, j->x.cols) / length;
         float *dx = tensor_row(j->out, row);
-        row_add_scaled(dx, x, length > SHORTEST ? -along / length : 0, dy, j->x.cols);
+        row_add_scaled(dx, x, length > SHORTEST_LENGTH ? -along / length : 0, dy, j->x.cols);
         row_scale(dx, dx, wanted / length, j->x.cols);
         if (j->log_length)
             j->dlog_length[row] = *j->log_length > LARGEST_LOG_LENGTH ? 0 : wanted * along;

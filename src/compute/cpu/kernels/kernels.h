@@ -53,8 +53,8 @@ void ISA(cross_entropy)(device *dev, float *losses, int32_t *hits, tensor logits
 
 void ISA(fill_normal)(device *dev, float *out, int64_t count, random_key key, int64_t first,
                       double deviation);
-void ISA(add_sums)(device *dev, int64_t *to, const int64_t *from, int64_t count);
-void ISA(sum_squares)(device *dev, exact_sum *total, const int64_t *sums, int64_t count);
+void ISA(add_sums)(device *dev, gradient_sums to, gradient_sums from, int64_t count);
+void ISA(sum_squares)(device *dev, exact_sum *total, gradient_sums sums, int64_t count);
 void ISA(adamw)(device *dev, update_range range, const adamw_rule *rule);
 void ISA(sgd)(device *dev, update_range range, const sgd_rule *rule);
 void ISA(average)(device *dev, float *average, const float *value, int64_t count, float share);

@@ -37,20 +37,9 @@ void ISA(share_report)(sink out, vec peak)
     }
 }
 
-/* In integers, because the calling thread's floating-point mode is not ours. */
 void ISA(share_close)(sink out)
 {
-    if (!out.sums || !out.bound->peak) return;
-    const int64_t exponent = out.bound->peak >> 23;
-    const int64_t mantissa = (out.bound->peak & 0x7fffff) | 0x800000;
-    const int64_t shift = exponent - 127 - 23 + 20; /* peak = mantissa * 2^shift BOUND_UNITs */
-    if (shift >= 8)
-        out.bound->total += BOUND_LIMIT;
-    else if (shift >= 0)
-        out.bound->total += mantissa << shift;
-    else
-        out.bound->total += ceil_div(mantissa, (int64_t)1 << min_i64(-shift, 32));
-    out.bound->peak = 0;
+    if (out.sums) bound_close(out.bound);
 }
 
 typedef struct {

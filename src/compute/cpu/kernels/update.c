@@ -1,6 +1,7 @@
 /* What touches weights outside a forward or backward pass: starting values, norms and optimizers.
  */
 #include "compute/cpu/kernels/kernels.h"
+#include "compute/cpu/kernels/row.h"
 
 enum { GRAIN = 16 * SUMS_BLOCK };
 
@@ -25,24 +26,31 @@ void ISA(fill_normal)(device *dev, float *out, int64_t count, random_key key, in
 }
 
 typedef struct {
-    uint64_t *to;
-    const uint64_t *from;
+    gradient_sums to, from;
 } add_job;
 
 static void add_range(const void *job, int64_t begin, int64_t end, void *scratch)
 {
     (void)scratch;
-    const add_job j = *(const add_job *)job;
-    for (int64_t i = begin; i < end; i++) j.to[i] += j.from[i];
+    const add_job *j = job;
+    void *to = sums_from(j->to, begin).data;
+    const void *from = sums_from(j->from, begin).data;
+    if (j->to.plain) {
+        row_add(to, to, from, end - begin);
+        return;
+    }
+    for (int64_t i = 0; i < end - begin; i++) ((uint64_t *)to)[i] += ((const uint64_t *)from)[i];
 }
 
-void ISA(add_sums)(device *dev, int64_t *to, const int64_t *from, int64_t count)
+void ISA(add_sums)(device *dev, gradient_sums to, gradient_sums from, int64_t count)
 {
-    team_run(dev, add_range, &(add_job){(uint64_t *)to, (const uint64_t *)from}, count, GRAIN);
+    team_run(dev, add_range, &(add_job){to, from}, count, GRAIN);
 }
 
-VEC_INLINE vec load_gradient(const int64_t *sums, int64_t left)
+VEC_INLINE vec load_gradient(gradient_sums all, int64_t at, int64_t left)
 {
+    if (all.plain) return vec_load_n((const float *)all.data + at, left);
+    const int64_t *sums = (const int64_t *)all.data + at;
     if (__builtin_expect(left >= LANES, 1)) return vec_from_fixed(sums);
     int64_t padded[LANES];
     for (int i = 0; i < LANES; i++) padded[i] = i < left ? sums[i] : 0;
@@ -51,7 +59,7 @@ VEC_INLINE vec load_gradient(const int64_t *sums, int64_t left)
 
 typedef struct {
     exact_sum *total;
-    const int64_t *sums;
+    gradient_sums sums;
 } squares_job;
 
 static void square_blocks(const void *job, int64_t begin, int64_t end, void *scratch)
@@ -63,18 +71,19 @@ static void square_blocks(const void *job, int64_t begin, int64_t end, void *scr
         const int64_t block_end = min_i64(block + SUMS_BLOCK, end);
         vec sum = vec_zero();
         for (int64_t i = block; i < block_end; i += LANES) {
-            const vec g = load_gradient(j->sums + i, block_end - i);
+            const vec g = load_gradient(j->sums, i, block_end - i);
             sum = vec_fma(g, g, sum);
         }
         exact_sum_add(&mine, vec_sum(sum));
     }
-    /* Squares of int64s are finite, so only the words need adding. */
+    if (mine.not_finite)
+        __atomic_fetch_add(&j->total->not_finite, mine.not_finite, __ATOMIC_RELAXED);
     for (int i = 0; i < EXACT_SUM_WORDS; i++) {
         if (mine.words[i]) __atomic_fetch_add(&j->total->words[i], mine.words[i], __ATOMIC_RELAXED);
     }
 }
 
-void ISA(sum_squares)(device *dev, exact_sum *total, const int64_t *sums, int64_t count)
+void ISA(sum_squares)(device *dev, exact_sum *total, gradient_sums sums, int64_t count)
 {
     team_run(dev, square_blocks, &(squares_job){total, sums}, count, GRAIN);
 }
@@ -97,7 +106,7 @@ static void adamw_range(const void *job, int64_t begin, int64_t end, void *scrat
     const adamw_rule rule = *(const adamw_rule *)((const update_job *)job)->rule;
     for (int64_t i = begin; i < end; i += LANES) {
         const int64_t left = end - i;
-        const vec g = vec_mul(load_gradient(r.sums + i, left), vec_splat(rule.grad_scale));
+        const vec g = vec_mul(load_gradient(r.sums, i, left), vec_splat(rule.grad_scale));
         vec first = vec_mul(vec_load_n(r.first + i, left), vec_splat(rule.beta1));
         vec second = vec_mul(vec_load_n(r.second + i, left), vec_splat(rule.beta2));
         first = flush_tiny(vec_fma(g, vec_splat(rule.one_minus_beta1), first));
@@ -110,7 +119,7 @@ static void adamw_range(const void *job, int64_t begin, int64_t end, void *scrat
         vec_store_n(r.first + i, first, left);
         vec_store_n(r.second + i, second, left);
     }
-    memset(r.sums + begin, 0, (size_t)(end - begin) * sizeof *r.sums);
+    memset(sums_from(r.sums, begin).data, 0, sums_bytes(r.sums, end - begin));
 }
 
 void ISA(adamw)(device *dev, update_range range, const adamw_rule *rule)
@@ -126,7 +135,7 @@ static void sgd_range(const void *job, int64_t begin, int64_t end, void *scratch
     for (int64_t i = begin; i < end; i += LANES) {
         const int64_t left = end - i;
         const vec value = vec_load_n(r.value + i, left);
-        vec g = vec_mul(load_gradient(r.sums + i, left), vec_splat(rule.grad_scale));
+        vec g = vec_mul(load_gradient(r.sums, i, left), vec_splat(rule.grad_scale));
         g = vec_fma(value, vec_splat(rule.weight_decay), g);
         if (r.first) {
             g = flush_tiny(vec_fma(vec_load_n(r.first + i, left), vec_splat(rule.momentum), g));
@@ -134,7 +143,7 @@ static void sgd_range(const void *job, int64_t begin, int64_t end, void *scratch
         }
         vec_store_n(r.value + i, vec_fma(g, vec_splat(-rule.lr), value), left);
     }
-    memset(r.sums + begin, 0, (size_t)(end - begin) * sizeof *r.sums);
+    memset(sums_from(r.sums, begin).data, 0, sums_bytes(r.sums, end - begin));
 }
 
 void ISA(sgd)(device *dev, update_range range, const sgd_rule *rule)

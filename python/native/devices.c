@@ -1,0 +1,31 @@
+/* The devices that the PyTorch package computes on. */
+#include "native.h"
+
+moiety_status moiety_py_cpu_open(device **out, int threads, moiety_error *err)
+{
+    return cpu_open(out, (int)min_i64(threads, MAX_THREADS), NULL, err);
+}
+
+moiety_status moiety_py_gpu_open(device **out, int index, moiety_error *err)
+{
+    gpu_device *gpu;
+    const moiety_status status = gpu_open(&gpu, index, false, err);
+    *out = gpu ? &gpu->base : NULL;
+    return status;
+}
+
+void moiety_py_device_close(device *dev)
+{
+    device_close(dev);
+}
+
+void moiety_py_gpu_enter(gpu_device *gpu, void *stream, scratch_lender *lend, bool bf16)
+{
+    gpu->enter(gpu, stream, lend, bf16);
+}
+
+moiety_status moiety_py_gpu_leave(gpu_device *gpu, moiety_error *err)
+{
+    gpu->leave(gpu);
+    return device_status(&gpu->base, err);
+}

@@ -1,0 +1,33 @@
+# Turns CUDA on if there is a toolkit that is new enough, and then sets WITH_CUDA.
+find_package(CUDAToolkit 12 QUIET)
+if(NOT CUDAToolkit_FOUND OR NOT TARGET CUDA::cublasLt OR NOT TARGET CUDA::cudart_static)
+  return()
+endif()
+if(NOT CMAKE_CUDA_COMPILER)
+  set(CMAKE_CUDA_COMPILER ${CUDAToolkit_NVCC_EXECUTABLE})
+endif()
+if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+  set(CMAKE_CUDA_ARCHITECTURES 80-real 90) # later GPUs compile the latter's PTX
+endif()
+enable_language(CXX)
+enable_language(CUDA)
+set(WITH_CUDA ON)
+foreach(language CXX CUDA)
+  set(CMAKE_${language}_STANDARD 17)
+  set(CMAKE_${language}_VISIBILITY_PRESET hidden)
+endforeach()
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -g1")
+set(CMAKE_CUDA_FLAGS_RELEASE "-O2")
+
+# A wheel's libraries look for NVIDIA's in the wheels that PyTorch brings, and then on the machine.
+function(install_gpu_library target)
+  set_target_properties(${target} PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+  if(SKBUILD)
+    set(wheels $ORIGIN/../nvidia)
+    set_target_properties(${target} PROPERTIES INSTALL_RPATH
+      "${wheels}/cu${CUDAToolkit_VERSION_MAJOR}/lib;${wheels}/cublas/lib;${wheels}/nccl/lib")
+    install(TARGETS ${target} DESTINATION moiety COMPONENT python)
+  else()
+    install(TARGETS ${target} DESTINATION ${CMAKE_INSTALL_LIBDIR})
+  endif()
+endfunction()

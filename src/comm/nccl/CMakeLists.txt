@@ -1,0 +1,13 @@
+# The transport between GPUs, in a library of its own, so that one GPU needs no NCCL.
+find_path(NCCL_HEADERS nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS} ENV NCCL_HOME PATH_SUFFIXES include)
+find_library(NCCL_LIBRARY nccl HINTS ${CUDAToolkit_LIBRARY_DIR} ENV NCCL_HOME PATH_SUFFIXES lib)
+if(NOT NCCL_HEADERS OR NOT NCCL_LIBRARY)
+  file(REMOVE ${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/libmoiety_nccl.so)
+  return()
+endif()
+find_package(Threads REQUIRED)
+add_library(moiety_nccl MODULE transport.c)
+target_include_directories(moiety_nccl SYSTEM PRIVATE ${NCCL_HEADERS})
+target_link_libraries(moiety_nccl PRIVATE ${NCCL_LIBRARY} CUDA::cudart_static Threads::Threads)
+target_link_options(moiety_nccl PRIVATE LINKER:--no-undefined LINKER:--exclude-libs,ALL)
+install_gpu_library(moiety_nccl)

@@ -1,0 +1,30 @@
+/* How rows draw their random numbers: the same ones as on the CPU. */
+#pragma once
+
+#include "compute/cuda/runs.cuh"
+
+#include "base/draws.h"
+
+namespace on_gpu
+{
+
+__device__ __forceinline__ random_key key_of_row(const row_keys &keys, int64_t row)
+{
+    if (keys.made) return keys.made[row];
+    return draw_key(keys.key, static_cast<uint64_t>(keys.first + keys.sequence[row]),
+                    static_cast<uint64_t>(keys.position[row]));
+}
+
+/* A bit for each of the FACTORS_PER_DRAW elements from `first` on: whether dropout keeps it. */
+__device__ __forceinline__ uint32_t kept_bits(random_key key, uint64_t first, float rate)
+{
+    const drawn_words words = draw(key, first / FACTORS_PER_DRAW, 0, 0);
+    const int32_t below = dropped_below(rate);
+    uint32_t bits = 0;
+    UNROLLED
+    for (int i = 0; i < FACTORS_PER_DRAW; i++)
+        bits |= uint32_t{static_cast<uint16_t>(words.v[i / 4] >> i % 4 * 16) >= below} << i;
+    return bits;
+}
+
+} // namespace on_gpu

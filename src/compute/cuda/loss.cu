@@ -1,0 +1,78 @@
+/* Softmax cross-entropy and its gradient. A block takes a row, which stays in the cache between its
+ * three visits. */
+#include "compute/cuda/warps.cuh"
+
+namespace on_gpu
+{
+
+constexpr int MOST_THREADS = 512;
+
+struct loss_job {
+    float *losses;
+    int32_t *hits;
+    tensor logits;
+    const int32_t *targets;
+    float scale;
+};
+
+/* Past the row's end it is minus infinity. */
+__device__ __forceinline__ static run<8> logits_at(const tensor &logits, int64_t col)
+{
+    const run<8> z = load<8>(logits, blockIdx.x, col);
+    if (col + 8 <= logits.cols) return z;
+    return run_of<8>([&](int i) { return col + i < logits.cols ? z.at[i] : -INFINITY; });
+}
+
+__device__ static bool is_beaten(const tensor &logits, int64_t target, float wanted, float largest)
+{
+    int beaten = wanted != largest;
+    for (int64_t col = 8 * int64_t{threadIdx.x}; col < target; col += 8 * int64_t{blockDim.x}) {
+        const run<8> z = logits_at(logits, col);
+        UNROLLED
+        for (int i = 0; i < 8; i++) beaten |= col + i < target && z.at[i] == largest;
+    }
+    return over_block<by_largest>(beaten);
+}
+
+__global__ static void __launch_bounds__(MOST_THREADS) loss_rows(const loss_job job)
+{
+    const int64_t row = blockIdx.x, cols = job.logits.cols, target = job.targets[row];
+    const int64_t first = 8 * int64_t{threadIdx.x}, step = 8 * int64_t{blockDim.x};
+    const float wanted = load<4>(job.logits, row, target, target + 1).at[0];
+    float largest = -INFINITY, sum = 0;
+    for (int64_t col = first; col < cols; col += step) {
+        const run<8> z = logits_at(job.logits, col);
+        UNROLLED
+        for (float each : z.at) largest = fmaxf(largest, each);
+    }
+    largest = over_block<by_largest>(largest);
+    const bool hit = job.hits && !is_beaten(job.logits, target, wanted, largest);
+    for (int64_t col = first; col < cols; col += step) {
+        const run<8> z = logits_at(job.logits, col);
+        UNROLLED
+        for (float each : z.at) sum += expf(each - largest);
+    }
+    sum = over_block<by_sum>(sum);
+
+    const float factor = job.scale / sum;
+    const float of_target = (expf(wanted - largest) / sum - 1) * job.scale;
+    for (int64_t col = first; col < cols; col += step) {
+        const run<8> z = logits_at(job.logits, col);
+        store(job.logits, row, col, run_of<8>([&](int i) {
+                  return col + i == target ? of_target : expf(z.at[i] - largest) * factor;
+              }));
+    }
+    if (threadIdx.x > 0) return;
+    job.losses[row] = logf(sum) + (largest - wanted);
+    if (job.hits) job.hits[row] = hit;
+}
+
+void cross_entropy(device *dev, float *losses, int32_t *hits, tensor logits, const int32_t *targets,
+                   float scale)
+{
+    const int64_t threads = min_i64(round_up(ceil_div(logits.cols, 32), WARP), MOST_THREADS);
+    launch(as_cuda(dev), loss_rows, {logits.rows, static_cast<int>(threads)},
+           loss_job{losses, hits, logits, targets, scale});
+}
+
+} // namespace on_gpu

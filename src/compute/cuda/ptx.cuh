@@ -1,0 +1,84 @@
+/* The instructions that CUDA C++ has no name for. The emulation in tests/ has this header's twin.
+ */
+#pragma once
+
+#include <cstdint>
+
+#define UNROLLED _Pragma("unroll")
+#define NOT_UNROLLED _Pragma("unroll 1")
+
+namespace on_gpu
+{
+
+/* Two floats rounded to the nearest bf16, the first in the lower half. */
+__device__ __forceinline__ uint32_t pack_bf16(float first, float second)
+{
+    uint32_t both;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(second), "f"(first));
+    return both;
+}
+
+/* Within two units in the last place. What would be a denormal is zero. */
+__device__ __forceinline__ float two_to_the(float x)
+{
+    float y;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+    return y;
+}
+
+/* The block's shared memory, as much as its launch asked for. */
+__device__ __forceinline__ char *shared_memory()
+{
+    extern __shared__ __align__(128) char memory[];
+    return memory;
+}
+
+__device__ __forceinline__ uint32_t shared_address(const void *pointer)
+{
+    return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+/* Starts a copy of 8 or 16 aligned bytes into shared memory. */
+template <int BYTES> __device__ __forceinline__ void start_copy(uint32_t to, const void *from)
+{
+    const size_t global = __cvta_generic_to_global(from);
+    if constexpr (BYTES == 16)
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(global));
+    else
+        asm volatile("cp.async.ca.shared.global [%0], [%1], 8;" ::"r"(to), "l"(global));
+}
+
+/* Those that this thread has started. */
+__device__ __forceinline__ void finish_copies()
+{
+    asm volatile("cp.async.wait_all;" ::: "memory");
+}
+
+/* Four 8 x 8 matrices of bf16. Lane i gives the address of row i % 8 of matrix i / 8, and gets of
+ * each matrix, or of its transpose, the two elements from 2 * (i % 4) on in row i / 4. */
+template <bool TRANSPOSED>
+__device__ __forceinline__ void load_matrices(uint32_t (&m)[4], uint32_t address)
+{
+    if constexpr (TRANSPOSED)
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+                     : "r"(address));
+    else
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+                     : "r"(address));
+}
+
+/* c[16,8] += a[16,16] b[16,8], by a warp. In terms of those 8 x 8 matrices, a is the upper left,
+ * lower left, upper right and lower right; b is the transposes of its upper and lower halves; and c
+ * is the upper and then the lower half. */
+__device__ __forceinline__ void multiply_matrices(float (&c)[4], const uint32_t (&a)[4],
+                                                  uint32_t b_upper, uint32_t b_lower)
+{
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, "
+        "{%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b_upper), "r"(b_lower));
+}
+
+} // namespace on_gpu

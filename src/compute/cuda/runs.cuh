@@ -1,0 +1,191 @@
+/* Runs of 4 or 8 neighbouring elements, which a thread loads and stores at once.
+ *
+ * Which thread has which elements never depends on their addresses: alignment only decides how fast
+ * they move, and so changes no bit. */
+#pragma once
+
+#include "compute/cuda/device.cuh"
+#include "compute/cuda/ptx.cuh"
+
+namespace on_gpu
+{
+
+template <int N> struct run {
+    float at[N];
+};
+
+__host__ __device__ __forceinline__ bool is_aligned(const void *address, size_t bytes)
+{
+    return reinterpret_cast<uintptr_t>(address) % bytes == 0;
+}
+
+/* As it moves in one instruction. */
+template <class T, int COUNT> struct alignas(COUNT * sizeof(T)) packet {
+    T at[COUNT];
+};
+
+/* Up to N of the `left` elements that remain; the others read as zero. */
+template <int N> __device__ __forceinline__ run<N> load(const float *from, int64_t left)
+{
+    run<N> r;
+    if (left >= N && is_aligned(from, 16)) {
+        UNROLLED
+        for (int i = 0; i < N; i += 4) {
+            const auto four = *reinterpret_cast<const packet<float, 4> *>(from + i);
+            UNROLLED
+            for (int j = 0; j < 4; j++) r.at[i + j] = four.at[j];
+        }
+    } else {
+        UNROLLED
+        for (int i = 0; i < N; i++) r.at[i] = i < left ? from[i] : 0;
+    }
+    return r;
+}
+
+template <int N> __device__ __forceinline__ void store(float *to, int64_t left, const run<N> &r)
+{
+    if (left >= N && is_aligned(to, 16)) {
+        UNROLLED
+        for (int i = 0; i < N; i += 4)
+            *reinterpret_cast<packet<float, 4> *>(to + i) = {
+                {r.at[i], r.at[i + 1], r.at[i + 2], r.at[i + 3]}};
+    } else {
+        UNROLLED
+        for (int i = 0; i < N; i++) {
+            if (i < left) to[i] = r.at[i];
+        }
+    }
+}
+
+template <int N> __device__ __forceinline__ run<N> load(const uint16_t *from, int64_t left)
+{
+    run<N> r;
+    if (left >= N && is_aligned(from, N * sizeof *from)) {
+        const auto pairs = *reinterpret_cast<const packet<uint32_t, N / 2> *>(from);
+        UNROLLED
+        for (int i = 0; i < N; i++)
+            r.at[i] =
+                __uint_as_float(i % 2 ? pairs.at[i / 2] & 0xffff0000U : pairs.at[i / 2] << 16);
+    } else {
+        UNROLLED
+        for (int i = 0; i < N; i++)
+            r.at[i] = i < left ? __uint_as_float(uint32_t{from[i]} << 16) : 0;
+    }
+    return r;
+}
+
+template <int N> __device__ __forceinline__ void store(uint16_t *to, int64_t left, const run<N> &r)
+{
+    packet<uint32_t, N / 2> pairs;
+    UNROLLED
+    for (int i = 0; i < N; i += 2) pairs.at[i / 2] = pack_bf16(r.at[i], r.at[i + 1]);
+    if (left >= N && is_aligned(to, N * sizeof *to)) {
+        *reinterpret_cast<packet<uint32_t, N / 2> *>(to) = pairs;
+    } else {
+        UNROLLED
+        for (int i = 0; i < N; i++) {
+            if (i < left) to[i] = static_cast<uint16_t>(pairs.at[i / 2] >> i % 2 * 16);
+        }
+    }
+}
+
+__device__ __forceinline__ uint16_t *narrow_row(const tensor &t, int64_t row)
+{
+    return reinterpret_cast<uint16_t *>(tensor_row(t, row));
+}
+
+/* Of a tensor that may be narrow, from column `col` and before column `end`. */
+template <int N>
+__device__ __forceinline__ run<N> load(const tensor &t, int64_t row, int64_t col, int64_t end)
+{
+    return t.narrow ? load<N>(narrow_row(t, row) + col, end - col)
+                    : load<N>(tensor_row(t, row) + col, end - col);
+}
+
+template <int N>
+__device__ __forceinline__ void store(const tensor &t, int64_t row, int64_t col, int64_t end,
+                                      const run<N> &r)
+{
+    if (t.narrow)
+        store(narrow_row(t, row) + col, end - col, r);
+    else
+        store(tensor_row(t, row) + col, end - col, r);
+}
+
+template <int N> __device__ __forceinline__ run<N> load(const tensor &t, int64_t row, int64_t col)
+{
+    return load<N>(t, row, col, t.cols);
+}
+
+template <int N>
+__device__ __forceinline__ void store(const tensor &t, int64_t row, int64_t col, const run<N> &r)
+{
+    store(t, row, col, t.cols, r);
+}
+
+/* The run of what `element(i)` gives. */
+template <int N, class Element> __device__ __forceinline__ run<N> run_of(const Element &element)
+{
+    run<N> r;
+    UNROLLED
+    for (int i = 0; i < N; i++) r.at[i] = element(i);
+    return r;
+}
+
+template <int N> __device__ __forceinline__ run<N> operator+(const run<N> &a, const run<N> &b)
+{
+    return run_of<N>([&](int i) { return a.at[i] + b.at[i]; });
+}
+
+__device__ __forceinline__ int64_t picked(const picked_rows &rows, int64_t row)
+{
+    return rows.index ? rows.index[row] : row;
+}
+
+__device__ __forceinline__ int64_t thread_in_grid()
+{
+    return int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
+}
+
+struct cell {
+    int64_t row, col;
+};
+
+/* The start of the index-th run of a matrix. A GPU divides 32 bits much faster than 64. */
+template <int N> __device__ __forceinline__ cell run_at(int64_t index, int64_t cols)
+{
+    const int64_t each = (cols + N - 1) / N;
+    const int64_t row = (index | each) >> 32
+                            ? index / each
+                            : static_cast<uint32_t>(index) / static_cast<uint32_t>(each);
+    return {row, (index - row * each) * N};
+}
+
+template <class Visit> struct runs_job {
+    int64_t rows, cols;
+    Visit visit;
+};
+
+template <int N, class Visit>
+__global__ void __launch_bounds__(BLOCK_THREADS) visit_runs(const runs_job<Visit> job)
+{
+    const cell at = run_at<N>(thread_in_grid(), job.cols);
+    if (at.row < job.rows) job.visit(at.row, at.col);
+}
+
+/* Has a thread call `visit(row, col)` for each run of N columns of a matrix. */
+template <int N, class Visit>
+void each_run_on(cuda_device *g, cudaStream_t stream, int64_t rows, int64_t cols,
+                 const Visit &visit)
+{
+    launch_on(g, stream, visit_runs<N, Visit>, {ceil_div(rows * ceil_div(cols, N), BLOCK_THREADS)},
+              runs_job<Visit>{rows, cols, visit});
+}
+
+template <int N, class Visit>
+void each_run(device *dev, int64_t rows, int64_t cols, const Visit &visit)
+{
+    each_run_on<N>(as_cuda(dev), main_stream(as_cuda(dev)), rows, cols, visit);
+}
+
+} // namespace on_gpu

@@ -1,0 +1,54 @@
+/* The list of the operation tests. */
+#include "suite.h"
+
+#include <stdio.h>
+
+const test tests[] = {
+    {"linear, linear_backward", test_linear, 2, true},
+    {"linear_gradient", test_linear_gradient, 1, true},
+    {"biases in linear, bias_gradient", test_biases, 1, true},
+    {"segments in linear and linear_backward", test_segments, 0, true},
+    {"embed, embed_gradient", test_embedding, 2},
+    {"rms_norm, rms_norm_backward", test_norm, 2},
+    {"layer_norm, layer_norm_backward", test_layer_norm, 2},
+    {"sum_rows", test_sum_rows, 1},
+    {"scale", test_scale, 1},
+    {"disturb", test_disturb, 1},
+    {"dropout in disturb", test_dropout, 0},
+    {"choice_keys", test_choice_keys, 1},
+    {"rotate", test_rotate, 1},
+    {"attention, attention_backward", test_attention, 2, true},
+    {"route, route_backward", test_route, 2},
+    {"z_loss", test_z_loss, 1},
+    {"direction, direction_backward", test_direction, 2},
+    {"combine", test_combine, 1},
+    {"activate, activate_backward", test_activate, 2},
+    {"cross_entropy", test_cross_entropy, 1},
+    {"fill_normal", test_fill_normal, 1},
+    {"add_sums", test_add_sums, 1},
+    {"shift_indices", test_shift_indices, 1},
+    {"sum_squares", test_sum_squares, 1},
+    {"adamw, sgd, average", test_optimizers, 3},
+    {"moving memory", test_memory, 0},
+    {"training a whole model", test_training, 0, true},
+};
+
+const size_t test_count = COUNT_OF(tests);
+
+bool run_test(const test *which, trial t, uint64_t *digest)
+{
+    t.digest = checksum_new();
+    which->run(&t);
+    expect(&t, t.dev->cause.message, !t.dev->fault);
+    start_case(&t, NULL);
+    *digest = checksum_value(t.digest);
+    checksum_free(t.digest);
+    return t.failures == 0;
+}
+
+bool report_test(const test *which, bool passed, uint64_t digest)
+{
+    printf("%s %s %s\n", passed ? "ok    " : "FAILED", checksum_text(digest).text, which->name);
+    fflush(stdout);
+    return passed;
+}

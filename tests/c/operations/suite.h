@@ -1,0 +1,20 @@
+/* The list of the operation tests, which every device runs. */
+#pragma once
+
+#include "trial.h"
+
+typedef struct {
+    const char *name;
+    void (*run)(trial *t);
+    size_t operations; /* how many of the table's it covers */
+    bool multiplies;   /* and so depends on the precision */
+} test;
+
+extern const test tests[];
+extern const size_t test_count;
+
+/* `t` has only its settings. */
+bool run_test(const test *which, trial t, uint64_t *digest);
+
+/* Prints a line, and returns `passed`. */
+bool report_test(const test *which, bool passed, uint64_t digest);

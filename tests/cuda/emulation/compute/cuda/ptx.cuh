@@ -1,0 +1,87 @@
+/* The twin of the header of this name, from what NVIDIA's PTX manual says of each instruction. */
+#pragma once
+
+#include "bf16.hpp"
+#include "threads.hpp"
+
+#define UNROLLED
+#define NOT_UNROLLED
+
+namespace on_gpu
+{
+
+inline uint32_t pack_bf16(float first, float second)
+{
+    return emulation::narrow(first) | uint32_t{emulation::narrow(second)} << 16;
+}
+
+inline float two_to_the(float x)
+{
+    return x < -126 ? 0 : exp2f(x);
+}
+
+inline char *shared_memory()
+{
+    return emulation::place.shared;
+}
+
+inline uint32_t shared_address(const void *pointer)
+{
+    return static_cast<uint32_t>(static_cast<const char *>(pointer) - shared_memory());
+}
+
+inline char *shared_at(uint32_t address, uint32_t bytes)
+{
+    if (address % bytes || size_t{address} + bytes > emulation::place.shared_bytes)
+        emulation::misuse("an address in shared memory is not aligned, or past its end");
+    return shared_memory() + address;
+}
+
+template <int BYTES> void start_copy(uint32_t to, const void *from)
+{
+    emulation::defer_copy(shared_at(to, BYTES), from, BYTES);
+}
+
+inline void finish_copies()
+{
+    emulation::make_copies();
+}
+
+struct matrix_row {
+    uint16_t at[8];
+};
+
+template <bool TRANSPOSED> void load_matrices(uint32_t (&m)[4], uint32_t address)
+{
+    const auto rows =
+        emulation::meet_warp(*reinterpret_cast<const matrix_row *>(shared_at(address, 16)));
+    const int row = emulation::lane() / 4, col = emulation::lane() % 4 * 2;
+    for (int i = 0; i < 4; i++) {
+        const auto at = [&](int c) {
+            return TRANSPOSED ? rows[8 * i + c].at[row] : rows[8 * i + row].at[c];
+        };
+        m[i] = at(col) | uint32_t{at(col + 1)} << 16;
+    }
+}
+
+inline void multiply_matrices(float (&c)[4], const uint32_t (&a)[4], uint32_t b_upper,
+                              uint32_t b_lower)
+{
+    struct operands {
+        uint32_t a[4], b[2];
+    };
+    const auto all = emulation::meet_warp(operands{{a[0], a[1], a[2], a[3]}, {b_upper, b_lower}});
+    for (int holder = 0; holder < 4; holder++) {
+        const operands of_rows = all[emulation::lane() / 4 * 4 + holder];
+        for (int i = 0; i < 4; i++) {
+            const operands of_col = all[(emulation::lane() % 4 * 2 + i % 2) * 4 + holder];
+            for (int side = 0; side < 2; side++) {
+                const uint32_t x = of_rows.a[2 * side + i / 2], y = of_col.b[side];
+                c[i] += emulation::widen(x) * emulation::widen(y) +
+                        emulation::widen(x >> 16) * emulation::widen(y >> 16);
+            }
+        }
+    }
+}
+
+} // namespace on_gpu

@@ -1,0 +1,169 @@
+/* Running a grid: its blocks in turn, their warps in turn, and their lanes in turn. Every other
+ * grid goes backwards, so that a missing barrier shows whichever thread has to be first. */
+#undef _FORTIFY_SOURCE /* which refuses a jump to another stack */
+#include "threads.hpp"
+
+#include <csetjmp>
+#include <cstdio>
+#include <cstdlib>
+#include <memory>
+#include <ucontext.h>
+#include <vector>
+
+namespace emulation
+{
+
+thread_place place;
+
+void misuse(const char *what)
+{
+    fprintf(stderr, "emulated CUDA: %s\n", what);
+    abort();
+}
+
+enum class stop { WARP, BLOCK, END };
+
+struct pending_copy {
+    void *to;
+    const void *from;
+    size_t bytes;
+};
+
+/* swapcontext makes a system call, so it only starts a fiber. */
+struct fiber {
+    static constexpr size_t STACK_BYTES = 64 << 10;
+    std::unique_ptr<char[]> stack;
+    jmp_buf position;
+    stop at;
+    std::vector<pending_copy> copies;
+};
+
+constexpr unsigned MOST_THREADS = 1024;
+static fiber fibers[MOST_THREADS];
+static jmp_buf scheduler;
+static const std::function<void()> *running;
+static offering offered[2][LANES];
+static unsigned meetings; /* of the current warp */
+
+__attribute__((noinline)) static void jump(jmp_buf from, jmp_buf to)
+{
+    if (!_setjmp(from)) _longjmp(to, 1);
+}
+
+static void pause_at(stop where)
+{
+    fiber &me = fibers[place.thread.x];
+    me.at = where;
+    jump(me.position, scheduler);
+}
+
+static void serve()
+{
+    for (;;) {
+        (*running)();
+        pause_at(stop::END);
+    }
+}
+
+static void start(fiber &f)
+{
+    static ucontext_t context;
+    f.stack.reset(new char[fiber::STACK_BYTES]);
+    getcontext(&context);
+    context.uc_stack = {f.stack.get(), 0, fiber::STACK_BYTES};
+    makecontext(&context, serve, 0);
+    if (!_setjmp(scheduler)) setcontext(&context);
+}
+
+static stop resume(unsigned thread)
+{
+    fiber &f = fibers[thread];
+    if (f.at == stop::END) return f.at;
+    place.thread = {thread, 0, 0};
+    if (f.stack)
+        jump(scheduler, f.position);
+    else
+        start(f);
+    return f.at;
+}
+
+void meet_block()
+{
+    pause_at(stop::BLOCK);
+}
+
+const offering *exchange(const void *mine, size_t bytes)
+{
+    offering *all = offered[meetings % 2];
+    memcpy(all[lane()].bytes, mine, bytes);
+    pause_at(stop::WARP);
+    return all;
+}
+
+void defer_copy(void *to, const void *from, size_t bytes)
+{
+    if ((reinterpret_cast<uintptr_t>(to) | reinterpret_cast<uintptr_t>(from)) % bytes)
+        misuse("an asynchronous copy is not aligned");
+    memset(to, 0xff, bytes); /* it may land at any moment */
+    fibers[place.thread.x].copies.push_back({to, from, bytes});
+}
+
+void make_copies()
+{
+    std::vector<pending_copy> &copies = fibers[place.thread.x].copies;
+    for (const pending_copy &c : copies) memcpy(c.to, c.from, c.bytes);
+    copies.clear();
+}
+
+static unsigned in_turn(unsigned i, unsigned count, bool backwards)
+{
+    return backwards ? count - 1 - i : i;
+}
+
+/* Until each of its lanes is at a barrier, or has ended. Returns whether any is at a barrier. */
+static bool run_warp(unsigned warp, bool backwards)
+{
+    for (;; meetings++) {
+        int counts[3] = {};
+        for (unsigned i = 0; i < LANES; i++)
+            counts[static_cast<int>(resume(warp * LANES + in_turn(i, LANES, backwards)))]++;
+        const int meeting = counts[static_cast<int>(stop::WARP)];
+        if (meeting == 0) return counts[static_cast<int>(stop::BLOCK)] > 0;
+        if (meeting < LANES) misuse("only some lanes of a warp came to a shuffle");
+    }
+}
+
+static void run_block(bool backwards)
+{
+    const unsigned warps = place.block_size.x / LANES;
+    for (unsigned thread = 0; thread < place.block_size.x; thread++) {
+        fibers[thread].at = stop::BLOCK;
+        fibers[thread].copies.clear();
+    }
+    memset(place.shared, 0xff, place.shared_bytes);
+    for (bool waiting = true; waiting;) {
+        waiting = false;
+        for (unsigned i = 0; i < warps; i++)
+            waiting |= run_warp(in_turn(i, warps, backwards), backwards);
+    }
+}
+
+void run_grid(const cudaLaunchConfig_t &config, const std::function<void()> &kernel)
+{
+    alignas(128) static char shared[MOST_SHARED_BYTES];
+    static bool backwards;
+    backwards = !backwards;
+    const dim3 size = config.blockDim, grid = config.gridDim;
+    if (size.x % LANES || size.x > MOST_THREADS || size.y * size.z * grid.z != 1)
+        misuse("a block must be a row of up to 32 whole warps");
+    place = {{}, {}, size, grid, shared, config.dynamicSmemBytes};
+    running = &kernel;
+    for (unsigned y = 0; y < grid.y; y++) {
+        for (unsigned x = 0; x < grid.x; x++) {
+            place.block = {in_turn(x, grid.x, backwards), y, 0};
+            run_block(backwards);
+        }
+    }
+}
+
+} // namespace emulation

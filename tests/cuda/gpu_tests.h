@@ -1,0 +1,8 @@
+/* The tests that only a GPU has. */
+#pragma once
+
+#include "compute/gpu.h"
+#include "trial.h"
+
+void test_narrow(trial *t);
+void test_one_rank(trial *t);

@@ -1,0 +1,64 @@
+/* Runs the operation tests on the first GPU, with rows that are aligned and rows that are not.
+ * Their tensors lie in pinned memory, which both the GPU and the checks can reach; the training
+ * test's lie on the GPU. A second run must give the same bits.
+ *
+ * usage: test_gpu_operations fp32|bf16|nccl [PART OF A TEST'S NAME] */
+#include "gpu_tests.h"
+#include "suite.h"
+
+#include <cuda_runtime_api.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+static void *take_pinned(size_t bytes)
+{
+    void *memory;
+    return cudaMallocHost(&memory, bytes) == cudaSuccess ? memset(memory, 0, bytes) : NULL;
+}
+
+static void free_pinned(void *memory)
+{
+    cudaFreeHost(memory);
+}
+
+static bool run_thrice(const test *which, gpu_device *gpu, bool bf16)
+{
+    trial t = {&gpu->base, {.gpu = true, .bf16 = bf16}, take_pinned, free_pinned};
+    uint64_t ragged, aligned, again;
+    bool passed = run_test(which, t, &ragged);
+    t.aligns_rows = true;
+    passed = passed && run_test(which, t, &aligned) && run_test(which, t, &again);
+    if (passed && again != aligned) puts("  a second run gives other bits");
+    return report_test(which, passed && again == aligned, ragged);
+}
+
+int main(int argc, char **argv)
+{
+    static const test narrow = {"narrow tensors", test_narrow, .multiplies = true};
+    const char *kind = argc > 1 ? argv[1] : "", *part = argc > 2 ? argv[2] : "";
+    const bool bf16 = strcmp(kind, "bf16") == 0, nccl = strcmp(kind, "nccl") == 0;
+    moiety_error err = {"usage: test_gpu_operations fp32|bf16|nccl [PART OF A TEST'S NAME]"};
+    gpu_device *gpu;
+    if (!(bf16 || nccl || strcmp(kind, "fp32") == 0) || gpu_open(&gpu, 0, bf16, &err)) {
+        puts(err.message);
+        return EXIT_FAILURE;
+    }
+    printf("%s on %s\n", kind, gpu->description);
+    int passed = 0, run = 0;
+    if (nccl) {
+        const test one_rank = {"one rank of NCCL", test_one_rank};
+        uint64_t digest;
+        const bool well = run_test(&one_rank, (trial){&gpu->base}, &digest);
+        passed = report_test(&one_rank, well, digest);
+        run = 1;
+    }
+    for (size_t i = 0; !nccl && i < test_count + bf16; i++) {
+        const test *which = i < test_count ? &tests[i] : &narrow;
+        if ((bf16 && !which->multiplies) || !strstr(which->name, part)) continue;
+        passed += run_thrice(which, gpu, bf16);
+        run++;
+    }
+    device_close(&gpu->base);
+    printf("%d passed, %d failed\n", passed, run - passed);
+    return run && passed == run ? EXIT_SUCCESS : EXIT_FAILURE;
+}

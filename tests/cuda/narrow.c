@@ -1,0 +1,116 @@
+/* Tests of narrow tensors. An operation on them must give what it gives on ordinary ones of the
+ * same values, which the other tests check, rounded to bf16. */
+#include "gpu_tests.h"
+
+/* Half a unit in bf16's last place, and a little for another order of a sum. */
+#define ROUNDING (0x1p-8 + 1e-5)
+
+static tensor narrow_like(trial *t, tensor x)
+{
+    tensor narrow = blank(t, x.rows, ceil_div(x.cols, 2));
+    narrow.cols = x.cols;
+    narrow.narrow = true;
+    return narrow;
+}
+
+static tensor narrowed(trial *t, tensor x)
+{
+    const tensor narrow = narrow_like(t, x);
+    MOVE_NOW(t, copy, narrow, x);
+    return narrow;
+}
+
+static void expect_near(trial *t, const char *what, tensor got, tensor want, double tolerance)
+{
+    double *wanted = doubles(t, want.rows * want.cols);
+    for (int64_t i = 0; i < want.rows * want.cols; i++)
+        wanted[i] = AT(want, i / want.cols, i % want.cols);
+    expect_close(t, what, copy_of(t, got), wanted, tolerance);
+}
+
+static void expect_rounded(trial *t, const char *what, tensor narrow, tensor wide)
+{
+    const tensor want = copy_of(t, wide);
+    round_to_bf16(want);
+    expect_near(t, what, narrow, want, 0);
+}
+
+static void check_products(trial *t, int64_t rows, int64_t width, bool biased)
+{
+    enum { INPUTS = 40 };
+    weight w[2][2], b[2][2];
+    for (int i = 0; i < 4; i++) {
+        w[i / 2][i % 2] = (weight){i < 2 ? normal(t, width, INPUTS, 1) : w[0][i % 2].value,
+                                   fixed_sink(t, width * INPUTS)};
+        b[i / 2][i % 2] =
+            (weight){i < 2 ? normal(t, 1, width, 1) : b[0][i % 2].value, fixed_sink(t, width)};
+    }
+    const tensor x = normal(t, rows, INPUTS, 1), dy = normal(t, rows, 2 * width, 1);
+    const tensor y[] = {blank(t, rows, 2 * width), narrow_like(t, dy)};
+    const tensor dx[] = {blank(t, rows, INPUTS), narrow_like(t, x)};
+    for (int narrow = 0; narrow < 2; narrow++) {
+        const matrices m = with_biases(one_matrix(w[narrow], 2), biased ? b[narrow] : NULL);
+        const picked_rows in = all_rows(narrow ? narrowed(t, x) : x),
+                          d = all_rows(narrow ? narrowed(t, dy) : dy);
+        RUN(t, linear, y[narrow], in, m, NO_TENSOR);
+        RUN(t, linear_backward, dx[narrow], d, m);
+        RUN(t, linear_gradient, m, d, in, WHOLE_SHARE);
+        if (biased) RUN(t, bias_gradient, m, d);
+    }
+    expect_near(t, "y", y[1], y[0], ROUNDING);
+    expect_near(t, "dx", dx[1], dx[0], ROUNDING);
+    expect_near(t, "dw", sink_values(t, w[1][1].grad, width, INPUTS),
+                sink_values(t, w[0][1].grad, width, INPUTS), 1e-6);
+    expect_near(t, "db", sink_values(t, b[1][1].grad, 1, width),
+                sink_values(t, b[0][1].grad, 1, width), 0);
+}
+
+static void check_activation(trial *t, int64_t rows, int64_t width, activation kind)
+{
+    const tensor pre = normal(t, rows, (kind == ACTIVATION_SWIGLU ? 2 : 1) * width, 2);
+    const tensor d = normal(t, rows, width, 1), hidden = blank(t, rows, width),
+                 dpre = blank(t, rows, pre.cols);
+    const tensor narrow_pre = narrowed(t, pre), narrow_d = narrowed(t, d);
+    const tensor narrow_hidden = narrow_like(t, hidden), narrow_dpre = narrow_like(t, pre);
+    const tensor gates = normal(t, 1, rows, 1), dgates = blank(t, 2, rows);
+    RUN(t, activate, kind, hidden, pre, gates.data);
+    RUN(t, activate, kind, narrow_hidden, narrow_pre, gates.data);
+    RUN(t, activate_backward, kind, dpre, dgates.data, d, pre, gates.data);
+    RUN(t, activate_backward, kind, narrow_dpre, tensor_row(dgates, 1), narrow_d, narrow_pre,
+        gates.data);
+    expect_rounded(t, "hidden", narrow_hidden, hidden);
+    expect_rounded(t, "hidden again", narrow_d, hidden);
+    expect_rounded(t, "dpre", narrow_dpre, dpre);
+    expect_same_bits(t, "dgate", tensor_rows(dgates, 0, 1), tensor_rows(dgates, 1, 1));
+}
+
+static void check_dropout_and_loss(trial *t, int64_t rows, int64_t width)
+{
+    const tensor x = normal(t, rows, width, 3), logits = copy_of(t, x), losses = blank(t, 2, rows);
+    const tensor narrow_x = narrowed(t, x), narrow_logits = narrowed(t, x);
+    const row_keys keys = {{1, 2}, 0, indices(t, rows, 100), indices(t, rows, 100)};
+    const int32_t *targets = indices(t, rows, width);
+    RUN(t, disturb, DISTURB_DROP, x, x, 0.3F, keys);
+    RUN(t, disturb, DISTURB_DROP, narrow_x, narrow_x, 0.3F, keys);
+    RUN(t, cross_entropy, losses.data, NULL, logits, targets, 0.3F);
+    RUN(t, cross_entropy, tensor_row(losses, 1), NULL, narrow_logits, targets, 0.3F);
+    expect_rounded(t, "dropout", narrow_x, x);
+    expect_rounded(t, "dlogits", narrow_logits, logits);
+    expect_same_bits(t, "losses", tensor_rows(losses, 0, 1), tensor_rows(losses, 1, 1));
+}
+
+void test_narrow(trial *t)
+{
+    static const struct {
+        const char *label;
+        int64_t rows, width;
+    } cases[] = {{"whole runs", 9, 64}, {"an odd width", 5, 27}, {"wide", 3, 1100}};
+    for (size_t c = 0; c < COUNT_OF(cases); c++) {
+        start_case(t, cases[c].label);
+        check_products(t, cases[c].rows, cases[c].width, false);
+        check_products(t, cases[c].rows, cases[c].width, true);
+        check_activation(t, cases[c].rows, cases[c].width, ACTIVATION_SWIGLU);
+        check_activation(t, cases[c].rows, cases[c].width, ACTIVATION_GELU);
+        check_dropout_and_loss(t, cases[c].rows, cases[c].width);
+    }
+}
