@@ -3,6 +3,8 @@
 #   make demo       train a small model and print a sample; DATA=FILE uses another text
 #   make test       every test; PYTHON=... names a Python that has torch and transformers
 #   make bench      bench-peer, -layer, -vit, -tokenize, -ranks and -checkpoints; BENCH= adds arguments
+#   make gpu-check  tests and a benchmark on a real GPU; PARTS= picks some; docs/gpu.md has more
+#   make gpu-kit    packs their programs into gpu-kit.tar.gz, for a machine that cannot build them
 #   make lint       formatters, linters and the type checker
 #   make install    into PREFIX
 #   make test-network    ranks in two network namespaces, over TCP; needs root
@@ -32,7 +34,7 @@ build = echo "Building in $(1)" >&2 && \
 
 .PHONY: all packages demo test test-build test-c test-neon test-python test-network
 .PHONY: bench bench-peer bench-layer bench-vit bench-tokenize bench-ranks bench-checkpoints
-.PHONY: lint install clean
+.PHONY: gpu-kit gpu-check lint install clean
 .NOTPARALLEL:
 
 all: packages
@@ -97,6 +99,15 @@ bench-ranks: all
 bench-checkpoints: all
 	@$(call build,$(BUILD),,--target checkpoint_timer)
 	@$(PY) bench/checkpoints.py --build $(BUILD) $(BENCH)
+
+gpu-kit: packages
+	@$(NEED) libcmocka-dev $(mpich_packages)
+	@$(call build,$(BUILD),-DMOIETY_TESTS=ON)
+	@scripts/gpu-kit.sh $(BUILD) gpu-kit.tar.gz
+
+# A kit that was carried here is taken as it is. Beside a build, it is packed afresh.
+gpu-check: $(if $(and $(wildcard gpu-kit.tar.gz),$(if $(wildcard $(BUILD)),,carried)),,gpu-kit)
+	@$(or $(PYTHON),python3) scripts/gpu_check.py gpu-kit.tar.gz $(PARTS)
 
 lint: test-build
 	@$(NEED) git clang-format clang-tidy libomp-dev

@@ -49,7 +49,7 @@ def time_peer(workload: Workload, expert_path: str, threads: int) -> Timing:
 def write_run(workload: Workload, folder: Path) -> Path:
     """The peer's step as a run file: random ids, clipping, AdamW. The balance loss is extra."""
     steps = 1 + workload.timed_steps
-    count = steps * workload.step_tokens + 1
+    count = max(steps, 8) * workload.step_tokens + 1
     ids = np.random.default_rng(0).integers(workload.config["vocab_size"], size=count)
     np.save(folder / "ids.npy", ids)
     run = {

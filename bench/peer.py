@@ -7,6 +7,7 @@ import ctypes
 import json
 import sys
 import time
+from collections.abc import Callable
 
 import torch
 from transformers import MixtralConfig, MixtralForCausalLM
@@ -20,7 +21,10 @@ def keep_freed_memory() -> None:
     mallopt(-1, -1)  # M_TRIM_THRESHOLD: and never shrink it
 
 
-def time_steps(workload: Workload, expert_path: str) -> list[float]:
+def peer_step(
+    workload: Workload, expert_path: str, device: str = "cpu", dtype: torch.dtype = torch.float32
+) -> Callable[[], None]:
+    """On a GPU it multiplies in bf16, whatever the weights' type."""
     torch.manual_seed(0)
     config = MixtralConfig(
         **workload.config,
@@ -28,18 +32,29 @@ def time_steps(workload: Workload, expert_path: str) -> list[float]:
         attn_implementation="sdpa",
         use_cache=False,
     )
-    model = MixtralForCausalLM(config).train()
+    with torch.device(device):
+        model = MixtralForCausalLM(config).to(dtype).train()
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
-    seconds = []
-    for _ in range(1 + workload.timed_steps):
-        batch = torch.randint(config.vocab_size, (workload.global_batch, workload.seq_len))
-        started = time.perf_counter()
+
+    def step() -> None:
+        shape = workload.global_batch, workload.seq_len
+        batch = torch.randint(config.vocab_size, shape, device=device)
         for ids in torch.split(batch, workload.micro_batch):
-            loss = model(input_ids=ids, labels=ids).loss
+            with torch.autocast(device, torch.bfloat16, enabled=device == "cuda"):
+                loss = model(input_ids=ids, labels=ids).loss
             (loss * (len(ids) / len(batch))).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
+
+    return step
+
+
+def time_steps(workload: Workload, expert_path: str) -> list[float]:
+    step, seconds = peer_step(workload, expert_path), []
+    for _ in range(1 + workload.timed_steps):
+        started = time.perf_counter()
+        step()
         seconds.append(time.perf_counter() - started)
     return seconds
 

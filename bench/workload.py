@@ -37,8 +37,8 @@ class Workload:
         return max(3, round(3e11 / (self.flops_per_token * self.step_tokens)))
 
 
-def load_workloads() -> dict[str, Workload]:
-    table = json.loads(Path(__file__).with_name("workloads.json").read_text())
+def load_workloads(file: str = "workloads.json") -> dict[str, Workload]:
+    table = json.loads(Path(__file__).with_name(file).read_text())
     workloads = {}
     for name, config in table.items():
         batch = {key: config.pop(key) for key in ("seq_len", "micro_batch", "global_batch")}

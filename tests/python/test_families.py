@@ -77,23 +77,32 @@ def test_logits(shape):
     assert (reference.our_logits("start", ids) - want).abs().max() < 1e-4
 
 
-def check_gradients(changes, balance, length=83, batch=5, micro_batch=2):
-    """After one step of SGD, its momentum is the gradient itself."""
-    model = reference.load_model(reference.save_model(**changes))
+def their_step(model, balance, length=83, batch=5, micro_batch=2):
     ids = random_ids(batch * length + 1, model.config.vocab_size)
     np.save("ids.npy", ids)
     rows = reference.sequences(ids, length, range(batch))
-    loss, balance_loss = reference.accumulate(model, rows, micro_batch, balance, 0.5)
-    want = reference.gradients_of(model)
+    losses = reference.accumulate(model, rows, micro_batch, balance, 0.5)
+    return reference.gradients_of(model), *losses
 
+
+def our_step(balance, length=83, batch=5, micro_batch=2, overrides=(), **options):
+    """After one step of SGD, its momentum is the gradient itself."""
     train(
         {"model.config": None, "model.from": "start", "data.seq_len": length},
         "data.shuffle=false",
         f"train={{steps: 1, global_batch: {batch}, micro_batch: {micro_batch}}}",
         "optimizer={name: sgd, lr: 1, momentum: 0.5, clip: 0, weight_decay: 0}",
         f"router={{balance: {balance}, balance_weight: 0.5}}",
+        *overrides,
+        **options,
     )
-    gradients = tensors(stem="optimizer/momentum_buffer")
+    return tensors(stem="optimizer/momentum_buffer")
+
+
+def check_gradients(changes, balance, length=83, batch=5, micro_batch=2, **options):
+    model = reference.load_model(reference.save_model(**changes))
+    want, loss, balance_loss = their_step(model, balance, length, batch, micro_batch)
+    gradients = our_step(balance, length, batch, micro_batch, **options)
     reference.assert_each_close(gradients, want, 1e-4)
     start, end = tensors("start"), tensors()
     assert all(torch.equal(end[name], start[name] - gradients[name]) for name in want)
@@ -109,6 +118,11 @@ def check_gradients(changes, balance, length=83, batch=5, micro_batch=2):
 @pytest.mark.parametrize("shape", SHAPES)
 def test_gradients(shape):
     check_gradients(SHAPES[shape], "layer")
+
+
+@pytest.mark.parametrize("shape", ["tied", "idle experts", "olmoe with biases", "glm4_moe"])
+def test_gradients_with_float_sums(shape):
+    check_gradients(SHAPES[shape], "layer", overrides=["train.exact=false"])
 
 
 @pytest.mark.parametrize("balance", ["first_choice", "pooled", "none"])

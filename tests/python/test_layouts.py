@@ -19,6 +19,7 @@ from support import (
     metrics,
     random_ids,
     results,
+    tensors,
     train,
     write_examples,
 )
@@ -120,6 +121,18 @@ def test_all_three_axes_at_once_with_nothing_dividing_evenly(zero):
     layout = f"parallel={{ep: 2, pp: 2, zero: {zero}, recompute: {zero % 2 == 1}}}"
     train_on(8, settings, layout, mpi=MPIS[zero // 2], program=RELEASE)
     assert results() == results("alone")
+
+
+@pytest.mark.parametrize("zero", range(4))
+def test_with_float_sums_layouts_agree_up_to_rounding(zero):
+    model = {**ODD_MODEL, "tie_word_embeddings": True, "initializer_range": 0.15}
+    settings = {"model.config": model, "train.global_batch": 13, "optimizer.name": "sgd"}
+    settings |= {"optimizer.momentum": 0.5, "optimizer.clip": 0.1}
+    train(settings, "output.dir=exact", program=RELEASE)
+    layout = f"parallel={{ep: 2, pp: {1 + zero % 2}, zero: {zero}}}"
+    train_on(4, settings, layout, "train.exact=false", mpi=MPIS[zero // 2])
+    got, want = (tensors(f"{run}/latest", "optimizer/momentum_buffer") for run in ("out", "exact"))
+    reference.assert_each_close(got, want, 1e-5)
 
 
 def test_buckets_larger_than_the_room_for_receiving_them():

@@ -298,13 +298,13 @@ def test_other_threads_run_while_the_engine_does():
     try:
         watcher.start()
         for _ in range(1000):
-            if ("call", "_enter") not in seen:
+            if ("call", "run") not in seen:
                 moe(x)
     finally:
         over.set()
         sys.setswitchinterval(interval)
         watcher.join()
-    assert ("call", "_enter") in seen
+    assert ("call", "run") in seen
 
 
 def test_values_that_are_not_finite_stay_in_their_rows():

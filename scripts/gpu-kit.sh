@@ -1,0 +1,25 @@
+#!/usr/bin/env bash
+# Packs what `make gpu-check` runs, for a machine that has a GPU and PyTorch but nothing to build
+# with. It has MPICH and every library but the C library's and NVIDIA's.
+#
+# usage: gpu-kit.sh BUILD_FOLDER ARCHIVE
+set -euo pipefail
+build=$1 archive=$2
+if [[ ! -e $build/libmoiety_cuda.so ]]; then
+    echo "CUDA was not built; put the nvcc of CUDA 12 or later on PATH, and run make clean" >&2
+    exit 1
+fi
+
+kit=$(mktemp -d)
+trap 'rm -r "$kit"' EXIT
+mkdir -p "$kit"/{bin,lib,python}
+cp "$build"/{moiety,test_gpu_operations} "$build"/libmoiety_{python,cuda,nccl,mpich}.so "$kit"
+cp -rL "$build/python/moiety" "$kit/python"
+ln -sf ../../libmoiety_python.so "$kit/python/moiety"
+cp -L "$(command -v mpiexec.mpich)" "$(command -v hydra_pmi_proxy)" "$kit/bin"
+ldd "$kit"/{moiety,*.so,bin/*} | awk '$2 == "=>" { print $3 }' | sort -u |
+    grep -Ev '/lib(c|m|dl|rt|pthread|resolv|gcc_s|stdc\+\+|cublasLt|nccl)\.so' |
+    xargs cp -L -t "$kit/lib"
+tar -C "$kit" --exclude __pycache__ -c . | gzip >"$archive.part"
+mv "$archive.part" "$archive"
+du -h "$archive" >&2

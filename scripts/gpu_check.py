@@ -1,0 +1,133 @@
+"""Runs all that only a real GPU can prove, from the archive that `make gpu-kit` packs.
+
+It needs no network and no compiler: only a Python with torch, transformers and pytest.
+"""
+
+import argparse
+import importlib.util
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+TIMEOUT = 400
+
+Command = Sequence[str | Path]
+
+
+def use_kit(kit: Path) -> None:
+    """NVIDIA's libraries are those that came with PyTorch, or else the machine's."""
+    wheels = importlib.util.find_spec("nvidia")
+    places = wheels.submodule_search_locations if wheels else None
+    nvidia = [lib for place in places or () for lib in sorted(Path(place).glob("*/lib"))]
+    for name, folders in {
+        "PATH": [kit / "bin"],
+        "LD_LIBRARY_PATH": [kit / "lib", *nvidia],
+        "PYTHONPATH": [kit / "python"],
+    }.items():
+        os.environ[name] = os.pathsep.join(filter(None, [*map(str, folders), os.getenv(name)]))
+    os.environ.update(MOIETY_BUILD=str(kit), MOIETY_GPU_CHECK="1", PYTHONUNBUFFERED="1")
+
+
+def passes(command: Command) -> bool:
+    done = subprocess.run(
+        ["timeout", str(TIMEOUT), *command],
+        cwd=ROOT,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
+    )
+    lines = [line for line in done.stdout.splitlines() if not line.startswith("ok ")]
+    print("\n".join(lines), flush=True)
+    return done.returncode == 0
+
+
+def all_pass(commands: Sequence[Command]) -> bool:
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        return all(list(pool.map(passes, commands)))
+
+
+def operations(kit: Path) -> bool:
+    return all_pass([[kit / "test_gpu_operations", kind] for kind in ("fp32", "bf16", "nccl")])
+
+
+def tests(_: Path) -> bool:
+    workers = ["-n", str(min(8, len(os.sched_getaffinity(0))))]
+    options = ["-q", "--tb=short", "-p", "no:cacheprovider"]
+    options += workers if importlib.util.find_spec("xdist") else []
+    files = [f"tests/python/test_gpu_{name}.py" for name in ("training", "torch")]
+    return passes(["env", "OMP_NUM_THREADS=2", sys.executable, "-m", "pytest", *options, *files])
+
+
+def sanitizer(kit: Path) -> bool:
+    program = shutil.which("compute-sanitizer") or shutil.which(
+        "compute-sanitizer", path=f"{os.getenv('CUDA_HOME', '/usr/local/cuda')}/bin"
+    )
+    if not program:
+        print("compute-sanitizer was not found; put CUDA's bin folder on PATH")
+        return False
+    ours = ["--kernel-name", "kns=on_gpu"]
+    tools = {"memcheck": [], "racecheck": ours, "synccheck": ours}
+    return all_pass(
+        [
+            [
+                program,
+                "--tool",
+                tool,
+                *more,
+                "--error-exitcode=1",
+                kit / "test_gpu_operations",
+                kind,
+            ]
+            for tool, more in tools.items()
+            for kind in ("fp32", "bf16")
+        ]
+    )
+
+
+def benchmark(_: Path) -> bool:
+    return passes([sys.executable, "bench/gpu.py"])
+
+
+PARTS: dict[str, Callable[[Path], bool]] = {
+    part.__name__: part for part in (operations, tests, sanitizer, benchmark)
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("archive", type=Path)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
+    args = parser.parse_args()
+    if unknown := set(args.parts) - set(PARTS):
+        parser.error(f"no part {unknown.pop()}; there are {', '.join(PARTS)}")
+    for package in ("torch", "transformers", "pytest"):
+        if not importlib.util.find_spec(package):
+            parser.error(f"{sys.executable} has no {package}; install it, or name another PYTHON")
+
+    verdicts = {}
+    with tempfile.TemporaryDirectory() as scratch:
+        kit = Path(scratch)
+        subprocess.run(["tar", "-C", kit, "-xzf", args.archive], check=True)
+        use_kit(kit)
+        if not passes([kit / "test_gpu_operations", "fp32", "shift_indices"]):
+            sys.exit("the check needs a GPU that works")
+        for name in args.parts or PARTS:
+            print(f"\n==== {name}", flush=True)
+            started = time.monotonic()
+            verdicts[name] = PARTS[name](kit), time.monotonic() - started
+    print()
+    for name, (passed, seconds) in verdicts.items():
+        print(f"{name:12}{'passed' if passed else 'FAILED':8}{seconds:4.0f} s")
+    sys.exit(not all(passed for passed, _ in verdicts.values()))
+
+
+if __name__ == "__main__":
+    main()

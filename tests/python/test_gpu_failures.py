@@ -1,0 +1,89 @@
+"""A GPU that is missing, full or broken, and a network that fails. All are emulated."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+from gpu import needs_emulation, train_alone, train_on_gpus
+from launch import the_error
+from support import ODD_MODEL, RELEASE, checkpoints, results, train
+
+pytestmark = needs_emulation
+
+SMALL = {"data.seq_len": 5, "train.global_batch": 4, "output.save_every": 1}
+
+
+@pytest.mark.parametrize(("gpus", "saying"), [(-1, "no NVIDIA driver"), (0, "no GPU is in sight")])
+def test_with_no_gpu_nothing_falls_back_to_the_cpu(gpus, saying):
+    env = {"EMULATED_GPUS": str(gpus)}
+    for done in (train_alone(env=env, status=2), train_on_gpus(2, "hosts", env=env, status=2)):
+        assert saying in the_error(done)
+        assert "train.device" in the_error(done)
+    assert not checkpoints()
+
+
+def test_the_real_library_says_why_it_has_no_gpu():
+    done = train(
+        {"train.device": "cuda"}, program=RELEASE, env={"CUDA_VISIBLE_DEVICES": ""}, status=2
+    )
+    assert "no NVIDIA driver" in done.stderr or "no GPU is in sight" in done.stderr
+
+
+def test_only_a_run_on_a_gpu_needs_the_library():
+    program = Path(shutil.copy(RELEASE, "moiety")).resolve()
+    assert "built without CUDA" in train({"train.device": "cuda"}, program=program, status=2).stderr
+    assert "libmoiety_cuda" not in train(program=RELEASE, env={"LD_DEBUG": "files"}).stderr
+
+
+@pytest.mark.parametrize(
+    ("room", "status", "saying"),
+    [(10**5, 2, "too big for the GPU's memory"), (10**7, 1, "GPU 0 is out of memory")],
+)
+def test_too_little_memory(room, status, saying):
+    assert saying in the_error(train_alone(env={"EMULATED_BYTES": str(room)}, status=status))
+    assert not checkpoints()
+
+
+@pytest.mark.parametrize(
+    "fault", ["KERNEL=1", "KERNEL=300", "KERNEL=700", "COPY=1", "COPY=40", "COPY=200", "COPY=300"]
+)
+def test_what_a_broken_gpu_gives_is_never_kept(fault):
+    name, number = f"EMULATED_{fault}".split("=")
+    train_alone(SMALL, "output.dir=unbroken")
+    assert "GPU 0 failed" in the_error(train_alone(SMALL, env={name: number}, status=1))
+    train_alone(SMALL)
+    assert results() == results("unbroken")
+
+
+@pytest.mark.parametrize(
+    ("way", "fault", "saying"),
+    [
+        ("hosts", {"EMULATED_KERNEL": "300"}, "GPU 0 failed"),
+        ("NCCL", {"EMULATED_KERNEL": "300"}, "failed"),
+        ("NCCL", {"EMULATED_NETWORK": "1"}, "the emulated network failed"),
+        ("NCCL", {"EMULATED_NETWORK": "25"}, "the emulated network failed"),
+        ("NCCL", {"EMULATED_STALL": "25"}, "NCCL has waited 3 seconds"),
+    ],
+)
+def test_ranks_end_together_with_the_cause_and_resume_unharmed(way, fault, saying):
+    layout = "parallel={ep: 2, timeout: 3}"
+    train_alone(SMALL, "output.dir=unbroken")
+    assert saying in train_on_gpus(2, way, SMALL, layout, env=fault, status=1).stderr
+    train_on_gpus(2, way, SMALL, "parallel.ep=2")
+    assert results() == results("unbroken")
+
+
+def waits(layers, micro_batches):
+    """Of the host, in one more step."""
+    settings = {"model.config": {**ODD_MODEL, "num_hidden_layers": layers}, "data.seq_len": 3}
+    settings["train.global_batch"] = 2 * micro_batches
+    counts = []
+    for steps in (1, 2):
+        shutil.rmtree("out", ignore_errors=True)
+        train_alone(settings, f"train.steps={steps}", env={"EMULATED_REPORT": "waits"})
+        counts.append(int(Path("waits").read_text()))
+    return counts[1] - counts[0]
+
+
+def test_within_a_step_the_host_waits_only_for_the_routing_counts():
+    assert waits(3, 4) - 3 * 4 == waits(1, 1) - 1 <= 6

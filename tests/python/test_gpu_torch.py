@@ -1,0 +1,205 @@
+"""The PyTorch package on a real GPU. PyTorch's CUDA tensors cannot be emulated."""
+
+import copy
+import os
+import pickle
+from unittest import mock
+
+import moiety
+import moiety.torch as mt
+import pytest
+import reference
+import torch
+import torch.distributed as dist
+from gpu import AS_IF_APART, needs_real_gpu, train_alone
+from plain_moe import Net, batch, close, doubles, gradients, loss_of, plain_moe, same
+from plain_stack import assert_near, with_dropout
+from support import random_ids, results, write_run
+from test_torch_layer import OPTIONS, layer
+from test_torch_stack import CONFIGS, input_for, made
+from torch.utils.checkpoint import checkpoint
+from torch_ranks import on_ranks
+
+pytestmark = needs_real_gpu
+
+
+def on_host(tensors):
+    return {name: tensor.detach().cpu() for name, tensor in tensors.items()}
+
+
+def through(moe, x, dy):
+    moe.zero_grad()
+    x = x.detach().requires_grad_()
+    y = moe(x)
+    ((y * dy).sum() + 3 * mt.balance_loss(moe) + 0.5 * mt.z_loss(moe)).backward()
+    return {"y": y, "x": x.grad, **gradients(moe)}
+
+
+def in_float64(moe, x, dy):
+    w = doubles(on_host({**moe.state_dict(), "x": x}))
+    y, router = plain_moe(moe, w, w["x"])
+    ((y * dy.cpu()).sum() + 3 * router["layer"] + 0.5 * router["z"]).backward()
+    return {"y": y, **{name: w[name].grad for name in ("x", *gradients(moe))}}
+
+
+@pytest.mark.parametrize("tokens", [67, 0])
+@pytest.mark.parametrize("options", OPTIONS, ids=str)
+def test_outputs_losses_and_gradients(options, tokens):
+    moe, (x, dy) = layer(**options).cuda(), torch.randn(2, tokens, 19).cuda()
+    found = through(moe, x, dy)
+    assert all(tensor.is_cuda for tensor in found.values())
+    close(on_host(found), in_float64(moe, x, dy))
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_bf16(autocast):
+    moe, (x, dy) = layer(top_k=6, bias=True).cuda(), torch.randn(2, 67, 19).cuda()
+    if not autocast:
+        moe, x = moe.bfloat16(), x.bfloat16()
+    with torch.autocast("cuda", torch.bfloat16, autocast):
+        found = on_host(through(moe, x, dy))
+    assert found["y"].dtype == x.dtype
+    want = in_float64(moe, x, dy)
+    close(found, want, 2e-2)
+    with pytest.raises(AssertionError):
+        close(found, want, 1e-4)
+
+
+def test_it_runs_on_the_current_stream():
+    """The input is not there until that stream has slept, and is gone soon after."""
+    moe, (x, dy) = layer().cuda(), torch.randn(2, 67, 19).cuda()
+    want, late = on_host(through(moe, x, dy)), torch.zeros_like(x)
+    for stream in (torch.cuda.Stream(), torch.cuda.Stream()):
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(10**8)
+            found = through(moe, late.copy_(x), dy)
+            late.zero_()
+            same(on_host(found), want)
+
+
+def test_its_memory_is_pytorchs_and_running_out_does_no_harm():
+    moe, x = mt.MoE(256, 512, 4, device="cuda"), torch.randn(64, 256, device="cuda")
+    with torch.no_grad():
+        want = moe(x)
+        before = torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        moe(x)
+        assert torch.cuda.memory_allocated() == before
+        assert torch.cuda.max_memory_allocated() > before + (32 << 20)  # cuBLAS's workspace
+
+        torch.cuda.empty_cache()
+        limit = torch.cuda.memory_reserved() + (8 << 20)
+        torch.cuda.set_per_process_memory_fraction(limit / torch.cuda.mem_get_info()[1])
+        try:
+            with pytest.raises(torch.OutOfMemoryError):
+                moe(x)
+        finally:
+            torch.cuda.set_per_process_memory_fraction(1.0)
+        same(moe(x), want)
+
+
+def test_tensors_on_two_devices_are_refused():
+    with pytest.raises(RuntimeError, match=r"gate.weight is on cpu, and the input on cuda"):
+        layer()(torch.randn(2, 19).cuda())
+    with pytest.raises(RuntimeError, match=r"gate.weight is on cuda:0, and the input on cpu"):
+        layer().cuda()(torch.randn(2, 19))
+
+
+@pytest.mark.parametrize("way", ["copy", "pickle", "reentrant", "checkpoint", "offload"])
+def test_copies_checkpointing_and_offloading_change_nothing(way):
+    model, x = Net(bias=True).cuda(), batch(0, 0).cuda()
+    loss_of(model, x).backward()
+    twin = pickle.loads(pickle.dumps(model)) if way == "pickle" else copy.deepcopy(model)
+    twin.zero_grad()
+    if way in ("reentrant", "checkpoint"):
+        twin.run = lambda moe, rows: checkpoint(moe, rows, use_reentrant=way == "reentrant")
+    with torch.autograd.graph.save_on_cpu() if way == "offload" else torch.enable_grad():
+        loss = loss_of(twin, x)
+    assert mt.z_loss(twin).is_cuda
+    loss.backward()
+    same(gradients(twin), gradients(model))
+
+
+def test_selection_biases_move_as_on_the_cpu():
+    twins = [layer(selection_bias=True, noise=0.5, jitter=0.1).to(d) for d in ("cpu", "cuda")]
+    for moe in twins:
+        torch.manual_seed(5)
+        moe(torch.randn(67, 19).to(moe.gate.weight.device))
+        mt.update_selection_biases(moe, 0.1)
+    same(on_host(twins[1].state_dict()), on_host(twins[0].state_dict()))
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_a_stack_with_dropout_is_the_cpus(name, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    found = []
+    for device in ("cpu", "cuda"):
+        stack = made([with_dropout(config) for config in CONFIGS[name]]).to(device)
+        x = input_for(name).to(device)
+        mask = None if name == "hierarchy" else (torch.rand(x.shape[:2]) < 0.8).to(device)
+        y = stack(x, mask)
+        ((y * torch.randn(y.shape).to(device)).sum() + mt.balance_loss(stack)).backward()
+        found.append(on_host({"y": y, **gradients(stack)}))
+    for key, want in found[0].items():
+        assert_near(found[1][key], want.double(), name=key)
+
+
+@pytest.mark.parametrize("family", ["mixtral", "glm4_moe"])
+def test_a_pretrained_model_is_transformers(family):
+    theirs = reference.load_model(reference.save_model(family=family))
+    ours, ids = mt.from_pretrained("start").cuda(), torch.from_numpy(random_ids(50))[None]
+    theirs(input_ids=ids, labels=ids).loss.backward()
+    ours(input_ids=ids.cuda(), labels=ids.cuda()).loss.backward()
+    close(on_host(gradients(ours)), gradients(theirs), 1e-4)
+
+
+def two_steps(model, optimizer, ranks):
+    device = next(model.parameters()).device
+    for step in range(2):
+        optimizer.zero_grad()
+        for rank in ranks:
+            x = batch(step, rank, (9, 0, 23, 1)[rank]).to(device)
+            (loss_of(model, x) / len(ranks)).backward()
+        mt.clip_grad_norm_(model, 0.5)
+        optimizer.step()
+
+
+def as_a_rank(way):
+    if way == "NCCL":
+        os.environ.update(AS_IF_APART, NCCL_HOSTID=f"host{dist.get_rank()}")
+    mesh = mt.Mesh(ep=2, timeout=60)
+    model = mt.parallelize(Net(mesh).cuda(), mesh)
+    optimizer = mt.ShardedOptimizer(model, torch.optim.SGD, lr=0.5, momentum=0.5)
+    with mock.patch.object(dist, "batch_isend_irecv", wraps=dist.batch_isend_irecv) as direct:
+        two_steps(model, optimizer, [mesh.rank])
+    assert direct.called == (way == "NCCL")
+    mt.save("saved", model, optimizer)
+    if mesh.rank == 0:
+        model.cpu()
+    optimizer.consolidate_state_dict(-1)
+    return on_host(mt.full_state_dict(model)), optimizer.state_dict()["state"]
+
+
+@pytest.mark.parametrize("way", ["hosts", "NCCL"])
+def test_four_ranks_train_as_one_process_does_on_the_cpu(way):
+    model = Net()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.5, momentum=0.5)
+    two_steps(model, optimizer, range(4))
+    for weights, state in on_ranks(4, as_a_rank, way):
+        close(weights, model.state_dict())
+        close(state, optimizer.state_dict()["state"], 1e-4)
+    loaded = Net(seed=1).cuda()
+    mt.load("saved", loaded)
+    close(on_host(loaded.state_dict()), model.state_dict())
+
+
+def test_a_trainer_on_a_gpu_pickles_and_goes_on_with_the_same_bits():
+    train_alone(None, "output.dir=alone")
+    with moiety.Trainer(write_run(), "train.device=cuda") as trainer:
+        trainer.step()
+        pickled = pickle.dumps(trainer)
+    with pickle.loads(pickled) as trainer:
+        while not trainer.done:
+            trainer.step()
+    assert results() == results("alone")

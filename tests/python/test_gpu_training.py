@@ -1,0 +1,176 @@
+"""The command on a GPU: against transformers, across layouts, and to and from the CPU."""
+
+import json
+
+import pytest
+import reference
+import torch
+from gpu import IS_REAL, PROGRAM, needs_cuda, train_alone, train_on_gpus
+from plain_stack import with_dropout
+from support import (
+    FAMILIES,
+    ODD_MODEL,
+    RELEASE,
+    assert_same_tensors,
+    metrics,
+    results,
+    tensors,
+    train,
+    write_examples,
+)
+from test_classifiers import STACKS, run_of
+from test_families import SHAPES, check_gradients, our_step, their_step
+
+pytestmark = needs_cuda
+
+CUDA = "train.device=cuda"
+MOMENTUM = "optimizer/momentum_buffer"
+SGD = {"optimizer.name": "sgd", "optimizer.momentum": 0.5, "optimizer.lr": 0.05}
+LIVELY = {**ODD_MODEL, "initializer_range": 0.15}
+FEW_SHAPES = ["tied", "long window", "idle experts", "qwen2_moe", "olmoe with biases", "glm4_moe"]
+
+
+@pytest.mark.parametrize("shape", SHAPES if IS_REAL else FEW_SHAPES)
+def test_gradients_match_transformers(shape):
+    overrides = [CUDA, f"train.exact={shape != 'qwen2_moe'}"]
+    check_gradients(SHAPES[shape], "layer", batch=3, overrides=overrides, program=PROGRAM)
+
+
+@pytest.mark.parametrize("exact", [True, False])
+@pytest.mark.parametrize("head_dim", [10, 128])
+def test_bf16_is_no_further_from_float64_than_transformers_under_autocast(head_dim, exact):
+    """Every token takes every expert, so that no rounding changes a choice."""
+    reference.save_model(**SHAPES["all experts"], head_dim=head_dim, num_attention_heads=4)
+    want, loss, _ = their_step(reference.load_model("start"), "layer", batch=3)
+    with torch.autocast("cpu", torch.bfloat16):
+        theirs, _, _ = their_step(reference.load_model("start").float(), "layer", batch=3)
+    overrides = [CUDA, "train.precision=bf16", f"train.exact={exact}"]
+    ours = our_step("layer", batch=3, overrides=overrides, program=PROGRAM)
+    for name, value in want.items():
+        error, their_error = ((side[name] - value).norm() for side in (ours, theirs))
+        assert 1e-4 * value.norm() < error < 1.25 * their_error, name
+    assert metrics()[0]["loss"] == pytest.approx(loss, rel=1e-3)
+
+
+def all_options():
+    write_examples("examples.jsonl", 11)
+    return {
+        "model.config": {
+            **FAMILIES["glm4_moe"],
+            "attention_dropout": 0.1,
+            "initializer_range": 0.15,
+        },
+        "data.train": ["ids.npy", "examples.jsonl"],
+        "data.valid": "examples.jsonl",
+        "optimizer.ema": 0.5,
+        "router.balance": "bias",
+        "router.capacity_factor": 0.8,
+        "router.drop_order": "priority",
+        "router.noise": 0.5,
+        "router.jitter": 0.1,
+        "router.z_weight": 0.01,
+    }
+
+
+RUNS = {
+    "mixtral": lambda: {
+        "model.config": {**LIVELY, "tie_word_embeddings": True},
+        "router.balance": "pooled",
+    },
+    "all options": all_options,
+    "images": lambda: run_of(
+        [with_dropout(config) for config in STACKS["reversible"]], data_valid="images.npy"
+    ),
+}
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_it_draws_and_learns_what_the_cpu_does(name):
+    settings = {**RUNS[name](), **SGD, "train.steps": 2}
+    train(settings, "output.dir=cpu", program=RELEASE)
+    assert "moiety: on " in train_alone(settings).stderr
+    reference.assert_each_close(tensors(stem=MOMENTUM), tensors("cpu/latest", MOMENTUM), 1e-4)
+    for got, want in zip(results()[1], results("cpu")[1], strict=True):
+        assert got.keys() == want.keys()
+        for key in (key for key in want if isinstance(want[key], float)):
+            assert got[key] == pytest.approx(want[key], rel=1e-4), key
+
+
+LAYOUTS = [
+    (2, {"ep": 2, "zero": 2}),
+    (4, {"ep": 2, "pp": 2, "zero": 1, "recompute": True}),
+    (4, {"ep": 2, "zero": 3}),
+    (2, {"pp": 2, "zero": 0}),
+    (4, {"ep": 4, "zero": 0}),
+]
+
+
+@pytest.mark.parametrize("way", ["hosts", "NCCL"])
+@pytest.mark.parametrize(
+    ("name", "precision"),
+    [("mixtral", "fp32"), ("mixtral", "bf16"), ("all options", "bf16"), ("images", "fp32")],
+)
+def test_1_2_and_4_ranks_give_the_same_bits(name, precision, way):
+    """The run stops after each step, and goes on with another layout."""
+    settings = {**RUNS[name](), "train.precision": precision, "train.global_batch": 7}
+    train_alone(settings, "output.dir=alone")
+    first = 2 * list(RUNS).index(name) + (precision == "bf16") + (way == "NCCL")
+    for leg, stop in enumerate([1, 2, 0]):
+        ranks, layout = LAYOUTS[(first + leg) % len(LAYOUTS)]
+        train_on_gpus(
+            ranks, way, settings, f"parallel={json.dumps(layout)}", f"train.stop_at={stop}"
+        )
+    assert results() == results("alone")
+
+
+@pytest.mark.skipif(not IS_REAL, reason="too large for the emulation")
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_the_same_bits_at_sizes_where_cublas_has_a_choice(precision):
+    sizes = {"hidden_size": 512, "intermediate_size": 1024, "head_dim": 64, "vocab_size": 8192}
+    settings = {"model.config": {**ODD_MODEL, **sizes}, "train.precision": precision}
+    settings |= {"data.seq_len": 600, "train.global_batch": 8}
+    train_alone(settings, "output.dir=alone")
+    for ranks, layout in LAYOUTS[:3]:
+        folder = f"output.dir=zero{layout['zero']}"
+        train_on_gpus(ranks, "hosts", settings, f"parallel={json.dumps(layout)}", folder)
+        assert results(f"zero{layout['zero']}") == results("alone")
+
+
+@pytest.mark.parametrize("way", ["hosts", "NCCL"])
+def test_with_float_sums_layouts_agree_up_to_rounding(way):
+    settings = {"model.config": LIVELY, **SGD, "train.steps": 2}
+    train_alone(settings, "output.dir=exact")
+    train_on_gpus(4, way, settings, "parallel={ep: 2, zero: 2}", "train.exact=false")
+    reference.assert_each_close(tensors(stem=MOMENTUM), tensors("exact/latest", MOMENTUM), 1e-5)
+
+
+def test_a_checkpoint_moves_between_the_cpu_and_a_gpu():
+    settings = {"model.config": LIVELY, "optimizer.ema": 0.5, "optimizer.eps": 1e-3}
+    train(settings, "output.dir=cpu", program=RELEASE)
+    train(settings, "train.stop_at=1", program=RELEASE)
+    assert "train.device" in train_alone(settings, "train.stop_at=2").stderr
+    train(settings, program=RELEASE)
+    assert [line["step"] for line in metrics()] == [1, 2, 3]
+    for stem in ("model", "ema/model", "optimizer/exp_avg", "optimizer/exp_avg_sq"):
+        reference.assert_each_close(tensors(stem=stem), tensors("cpu/latest", stem), 1e-4)
+    reference.load_model("out/step-000002")
+
+
+def test_a_random_start_has_the_cpus_bits():
+    train({"train.steps": 0}, "output.dir=cpu", program=RELEASE)
+    train_alone({"train.steps": 0})
+    assert_same_tensors(tensors(), tensors("cpu/latest"))
+
+
+def test_a_gradient_that_is_not_finite_skips_the_update():
+    reference.save_model(family="granitemoe", logits_scaling=1e-30)
+    settings = {"model.config": None, "model.from": "start", "train.steps": 1}
+    for exact in ("true", "false"):
+        done = train_alone(settings, f"train.exact={exact}", f"output.dir=exact-{exact}")
+        assert "update skipped" in done.stderr
+        assert_same_tensors(tensors(f"exact-{exact}/latest"), tensors("start"))
+
+
+def test_a_model_that_is_too_large_is_refused_at_once():
+    model = {**ODD_MODEL, "hidden_size": 8192, "intermediate_size": 65536, "num_hidden_layers": 40}
+    assert "too big for the GPU's memory" in train_alone({"model.config": model}, status=2).stderr
