@@ -7,8 +7,15 @@ files() {
     git ls-files -z --cached --others --exclude-standard -- "$@"
 }
 
-files '*.c' '*.h' | xargs -0 clang-format --dry-run --Werror
-files '*.c' | xargs -0 -n 4 -P "$(nproc)" clang-tidy -p "$1" --quiet 2>&1 |
+# Without nvcc, the build has no commands for the sources that need CUDA's headers.
+compiled=('*.c' '*.cu' '*.cpp')
+if [[ ! -e $1/libmoiety_nccl.so ]]; then
+    echo "CUDA or NCCL was not built, so clang-tidy leaves their sources out" >&2
+    compiled+=(':!src/compute/cuda' ':!src/comm/nccl' ':!tests/cuda')
+fi
+
+files '*.c' '*.h' '*.cu' '*.cuh' '*.cpp' '*.hpp' | xargs -0 clang-format --dry-run --Werror
+files "${compiled[@]}" | xargs -0 -n 4 -P "$(nproc)" clang-tidy -p "$1" --quiet 2>&1 |
     { grep -v 'warnings\? generated' || true; }
 "$python" -m ruff format --check --quiet .
 "$python" -m ruff check --quiet .

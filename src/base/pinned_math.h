@@ -24,7 +24,7 @@ double pinned_pow(double base, double exponent); /* base >= 0 */
 
 ANYWHERE double pinned_log(double x)
 {
-    if (!(x > 0)) return x == 0 ? -INFINITY : NAN;
+    if (!(x > 0)) return x == 0 ? -HUGE_VAL : (double)NAN;
     if (isinf(x)) return x;
     int twos;
     double mantissa = frexp(x, &twos);

@@ -59,11 +59,11 @@ __global__ void __launch_bounds__(2 * OWN) for_keys(const __grid_constant__ atte
     const key_walk w(job);
     if (w.own_count() <= 0) return;
     const int sharing = job.heads / job.kv_heads, last_head = (w.head + 1) * sharing - 1;
-    query_facts *room = reinterpret_cast<query_facts *>(shared_memory() + key_walk::FACTS_AT);
+    auto *room = reinterpret_cast<query_facts(*)[TILE]>(shared_memory() + key_walk::FACTS_AT);
     const auto bring = [&](int head, int query, int turn) {
         const auto i = static_cast<int>(threadIdx.x);
         if (i < TILE)
-            start_copy<8>(shared_address(room + turn % 2 * TILE + i), facts_of(w, head, query + i));
+            start_copy<8>(shared_address(room[turn % 2] + i), facts_of(w, head, query + i));
         return w.bring_others(job.q, job.dout, head, query, turn);
     };
     const auto keys = w.bring_own(job.k, 0), values = w.bring_own(job.v, 1);
@@ -80,7 +80,7 @@ __global__ void __launch_bounds__(2 * OWN) for_keys(const __grid_constant__ atte
         w.draw_dropout(this_head, other);
         if (!w.warp_sees(other)) continue;
 
-        const query_facts *facts = room + turn % 2 * TILE;
+        const query_facts *facts = room[turn % 2];
         fragment<TILE> p = w.scores(keys, queries, other);
         p.each([&](float &score, int, int i) { score = two_to_the(score - facts[i].at[0]); });
         fragment<TILE> d = Cores::dots(values, douts, job.head_dim);
@@ -98,7 +98,7 @@ __global__ void __launch_bounds__(2 * OWN) for_keys(const __grid_constant__ atte
 
 template <class Cores, int OWN> static void start(cuda_device *g, const attention_job &job)
 {
-    const cudaStream_t aside = g->side_streams[0];
+    cudaStream_t aside = g->side_streams[0];
     order_streams(g, main_stream(g), aside);
     launch(g, for_keys<Cores, OWN>, walk<Cores, OWN, true>::grid_for(job, 2), job);
     launch_on(g, aside, for_queries<Cores, OWN>, walk<Cores, OWN, false>::grid_for(job, 2), job);

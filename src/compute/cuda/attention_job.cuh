@@ -37,7 +37,7 @@ template <class Cores, int OWN, bool KEYS> struct walk {
 
     /* Shared memory holds two pairs of tiles, the dropout, two tiles' facts, and the own rows. */
     static constexpr int KEPT_AT = 4 * TILE_BYTES, FACTS_AT = KEPT_AT + 2 * DRAWS;
-    static constexpr int OWN_AT = FACTS_AT + 2 * TILE * sizeof(query_facts);
+    static constexpr int OWN_AT = FACTS_AT + 2 * sizeof(query_facts[TILE]);
     static_assert(OWN_AT % 128 == 0);
 
     const attention_job &job;

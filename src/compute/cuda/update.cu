@@ -23,7 +23,8 @@ __device__ __forceinline__ static run<4> load_gradient(gradient_sums sums, int64
             [&](int i) { return i < left ? static_cast<float>(units[i]) * SUM_UNIT : 0; });
     const auto *pairs = static_cast<const packet<int64_t, 2> *>(sums.data);
     const packet<int64_t, 2> both[] = {pairs[0], pairs[1]};
-    return run_of<4>([&](int i) { return static_cast<float>(both[i / 2].at[i % 2]) * SUM_UNIT; });
+    const int64_t four[] = {both[0].at[0], both[0].at[1], both[1].at[0], both[1].at[1]};
+    return run_of<4>([&](int i) { return static_cast<float>(four[i]) * SUM_UNIT; });
 }
 
 /* And leaves the sums zero. */
