@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable
 
 import torch
+from torch.nn.utils.parametrize import register_parametrization
 from transformers import MixtralConfig, MixtralForCausalLM
 from workload import Workload, load_workloads
 
@@ -19,6 +20,18 @@ def keep_freed_memory() -> None:
     mallopt = ctypes.CDLL(None).mallopt
     mallopt(-4, 0)  # M_MMAP_MAX: take every block from the heap
     mallopt(-1, -1)  # M_TRIM_THRESHOLD: and never shrink it
+
+
+class InBf16(torch.nn.Module):
+    def forward(self, weight: torch.Tensor) -> torch.Tensor:
+        return weight.bfloat16()
+
+
+def cast_experts_for_each_pass(model: torch.nn.Module) -> None:
+    """Autocast does that for the eager path, but would leave grouped_mm in fp32."""
+    for experts in [module for module in model.modules() if hasattr(module, "gate_up_proj")]:
+        for name in ("gate_up_proj", "down_proj"):
+            register_parametrization(experts, name, InBf16(), unsafe=True)
 
 
 def peer_step(
@@ -34,6 +47,8 @@ def peer_step(
     )
     with torch.device(device):
         model = MixtralForCausalLM(config).to(dtype).train()
+    if device == "cuda" and expert_path == "grouped_mm" and dtype == torch.float32:
+        cast_experts_for_each_pass(model)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
 
     def step() -> None:

@@ -5,8 +5,9 @@
 # usage: gpu-kit.sh BUILD_FOLDER ARCHIVE
 set -euo pipefail
 build=$1 archive=$2
-if [[ ! -e $build/libmoiety_cuda.so ]]; then
-    echo "CUDA was not built; put the nvcc of CUDA 12 or later on PATH, and run make clean" >&2
+if [[ ! -e $build/libmoiety_nccl.so ]]; then
+    echo "CUDA or NCCL was not built; put the nvcc of CUDA 12 or later on PATH, install" \
+        "libnccl-dev, and run make clean" >&2
     exit 1
 fi
 

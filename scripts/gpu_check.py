@@ -16,7 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-TIMEOUT = 400
+TIMEOUT = 240
 
 Command = Sequence[str | Path]
 
@@ -36,17 +36,22 @@ def use_kit(kit: Path) -> None:
 
 
 def passes(command: Command) -> bool:
-    done = subprocess.run(
-        ["timeout", str(TIMEOUT), *command],
+    """An interrupt, unlike a kill, lets pytest report what it has."""
+    limited = ["timeout", "--signal=INT", "--kill-after=10", str(TIMEOUT), *command]
+    with subprocess.Popen(
+        limited,
         cwd=ROOT,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
         errors="replace",
-    )
-    lines = [line for line in done.stdout.splitlines() if not line.startswith("ok ")]
-    print("\n".join(lines), flush=True)
-    return done.returncode == 0
+    ) as process:
+        for line in process.stdout or ():
+            if not line.startswith("ok "):
+                print(line, end="", flush=True)
+    if process.returncode:
+        print(f"status {process.returncode} from {' '.join(map(str, command))}", flush=True)
+    return process.returncode == 0
 
 
 def all_pass(commands: Sequence[Command]) -> bool:
@@ -59,11 +64,16 @@ def operations(kit: Path) -> bool:
 
 
 def tests(_: Path) -> bool:
-    workers = ["-n", str(min(8, len(os.sched_getaffinity(0))))]
-    options = ["-q", "--tb=short", "-p", "no:cacheprovider"]
-    options += workers if importlib.util.find_spec("xdist") else []
+    """Ranks that wait in NCCL keep the card busy, so few of those tests run at once."""
     files = [f"tests/python/test_gpu_{name}.py" for name in ("training", "torch")]
-    return passes(["env", "OMP_NUM_THREADS=2", sys.executable, "-m", "pytest", *options, *files])
+    pytest = ["env", "OMP_NUM_THREADS=2", sys.executable, "-m", "pytest", *files]
+    pytest += ["-q", "--tb=short", "-p", "no:cacheprovider"]
+    cores = len(os.sched_getaffinity(0)) if importlib.util.find_spec("xdist") else 1
+    verdicts = [
+        passes([*pytest, "-k", chosen, *(["-n", str(min(most, cores))] if cores > 1 else [])])
+        for chosen, most in (("not NCCL", 8), ("NCCL", 3))
+    ]
+    return all(verdicts)
 
 
 def sanitizer(kit: Path) -> bool:

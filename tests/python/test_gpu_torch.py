@@ -3,6 +3,7 @@
 import copy
 import os
 import pickle
+from pathlib import Path
 from unittest import mock
 
 import moiety
@@ -167,7 +168,11 @@ def two_steps(model, optimizer, ranks):
 
 def as_a_rank(way):
     if way == "NCCL":
-        os.environ.update(AS_IF_APART, NCCL_HOSTID=f"host{dist.get_rank()}")
+        os.environ.update(AS_IF_APART, NCCL_HOSTID=f"host{dist.get_rank()}", LOCAL_RANK="0")
+        rank, store = dist.get_rank(), Path("store").resolve().as_uri()
+        dist.barrier()
+        dist.destroy_process_group()
+        dist.init_process_group("nccl", store, rank=rank, world_size=4)
     mesh = mt.Mesh(ep=2, timeout=60)
     model = mt.parallelize(Net(mesh).cuda(), mesh)
     optimizer = mt.ShardedOptimizer(model, torch.optim.SGD, lr=0.5, momentum=0.5)

@@ -64,6 +64,7 @@ def clip_grad_norm_(
         replicas = ranks.replicas(survey.placement(parameter).ep)
         if parameter in gradients and replicas[index % len(replicas)] == ranks.rank:
             norms.append(_norm(gradients[parameter], order))
+    norms = [norm.to(norms[-1].device) for norm in norms]  # so that the host waits only once
     by_rank = torch.zeros(ranks.size, dtype=torch.float64, device=STAGING)
     by_rank[ranks.rank] = torch.linalg.vector_norm(torch.stack(norms), order)
     total: Tensor = torch.linalg.vector_norm(ranks.sum_(by_rank), order)
@@ -85,4 +86,4 @@ def _norm(gradient: Tensor, order: float) -> Tensor:
         for piece in flat.split(1 << 16 if flat.is_cpu else 1 << 24)
     ]
     norm: Tensor = torch.linalg.vector_norm(torch.stack(pieces), order)
-    return norm.to(STAGING)
+    return norm

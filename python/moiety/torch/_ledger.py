@@ -1,12 +1,13 @@
 """What a layer's router has done since its losses were last read. No copy or pickle has any of it.
 
 Reentrant checkpointing runs a forward pass with no graph, and again with one during backward. The
-first pass's sums are then a leaf. Their gradient arrives before the replay, which is known by
+first pass's sums are then a leaf. Their gradient is noted before the replay, which is known by
 having the very same sums, and takes the gradient over.
 """
 
 import enum
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -18,7 +19,7 @@ from moiety._native import COUNT_CHOSEN
 from moiety.torch._engine import Fate
 
 _tracker = ModuleTracker()
-_Debts = dict[tuple[int, ...], list[Tensor]]  # gradients of sums, by their fingerprint
+_Debts = dict[tuple[int, ...], list[Fate]]  # passes that are owed a gradient, by their fingerprint
 
 
 def _will_be_replayed() -> bool:
@@ -49,6 +50,7 @@ class Entry:
     device: torch.device  # of the pass; its sums and counts are on the host
     standing: Standing = Standing.NO_GRADIENT
     awaits_replay: bool = False
+    owe: Callable[[Tensor], None] | None = None  # takes its sums' gradient, if it awaits one
     read_for: set[str] = field(default_factory=set)
 
     def fingerprint(self) -> tuple[int, ...]:
@@ -61,7 +63,12 @@ def _owe(owed: _Debts, key: tuple[int, ...], fate: Fate, gradient: Tensor) -> No
             "under reentrant checkpointing, a router loss cannot go backward after the layer has; "
             "add it to the task's loss, or pass use_reentrant=False"
         )
-    owed.setdefault(key, []).append(gradient)
+    debts = owed.setdefault(key, [])
+    if fate.owed is not None and any(other is fate for other in debts):
+        fate.owed = fate.owed + gradient
+    else:
+        fate.owed = gradient
+        debts.append(fate)
 
 
 class Ledger:
@@ -109,7 +116,7 @@ class Ledger:
             return
         key = replay.fingerprint()
         if self._owed.get(key):
-            replay.fate.owed = self._owed[key].pop(0)
+            replay.fate.owed = self._owed[key].pop(0).owed
         for entry in self._entries:
             if entry.awaits_replay and entry.fingerprint() == key:
                 entry.fate.differentiated = True
@@ -121,7 +128,7 @@ class Ledger:
         taken = [e for e in entries if e.standing == best and loss not in e.read_for]
         for entry in taken:
             if entry.awaits_replay and not entry.sums.requires_grad:
-                owe = partial(_owe, self._owed, entry.fingerprint(), entry.fate)
-                entry.sums.requires_grad_().register_hook(owe)
+                entry.owe = partial(_owe, self._owed, entry.fingerprint(), entry.fate)
+                entry.sums.requires_grad_()
             entry.read_for.add(loss)
         return taken

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator
 from itertools import zip_longest
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
 
 from moiety._native import BALANCE_KINDS, COUNT_CHOSEN, library
 from moiety.torch._checks import one_of, real_number
@@ -27,11 +29,36 @@ def _take(model: nn.Module, loss: str) -> list[list[Entry]]:
     return [taken for layer in _layers(model) if (taken := layer._ledger.take(loss))]
 
 
-def _mean(terms: list[Tensor], count: int, layers: list[list[Entry]]) -> Tensor:
-    """On the last layer's device, where the task's loss is likely to be."""
-    if not terms:
-        return empty().zero_()
-    return (torch.stack(terms).sum() / count).to(layers[-1][0].device, non_blocking=True)
+_Term = tuple[Entry, Tensor]  # a pass, and what its sums of probabilities or of the z loss weigh
+
+
+class _Loss(torch.autograd.Function):
+    """The sums lie on the host, and the loss where the layers do. As one step between the two, it
+    goes backward on the layers' thread and before them; a GPU has a thread of its own."""
+
+    @staticmethod
+    def forward(ctx: Any, terms: list[_Term], part: slice, *sums: Tensor) -> Tensor:
+        ctx.terms = [(entry.owe, weights) for entry, weights in terms]
+        ctx.part, ctx.sizes = part, [len(each) for each in sums]
+        products = [each[part] * weights for each, (_, weights) in zip(sums, terms, strict=True)]
+        return torch.cat(products).sum().to(terms[-1][0].device, non_blocking=True)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dloss: Tensor) -> tuple[Tensor | None, ...]:
+        dloss, gradients = dloss.to(HOST), []
+        for (owe, weights), size in zip(ctx.terms, ctx.sizes, strict=True):
+            gradient = empty(size).zero_()
+            gradient[ctx.part] = dloss * weights
+            if owe:
+                owe(gradient)
+            gradients.append(None if owe else gradient)
+        return None, None, *gradients
+
+
+def _loss(terms: list[_Term], part: slice) -> Tensor:
+    sums = (entry.sums for entry, _ in terms)
+    return _Loss.apply(terms, part, *sums) if terms else empty().zero_()
 
 
 def _slopes(kind: str, entries: list[Entry]) -> Tensor:
@@ -68,19 +95,20 @@ def balance_loss(model: nn.Module, kind: str = "layer") -> Tensor:
         pools = [[entry for entry in turn if entry] for turn in zip_longest(*layers)]
     else:
         pools = [[entry] for entries in layers for entry in entries]
-    terms = [
-        (torch.stack([entry.sums[:-1] for entry in pool]) * _slopes(kind, pool)).sum()
-        for pool in pools
-    ]
-    return _mean(terms, 1 if kind == "pooled" else len(layers), layers)
+    terms = []
+    for pool in pools:
+        slopes = _slopes(kind, pool) / (1 if kind == "pooled" else len(layers))
+        terms += [(entry, slopes) for entry in pool]
+    return _loss(terms, slice(-1))
 
 
 @uncompiled
 def z_loss(model: nn.Module) -> Tensor:
     """The mean over layers and tokens of logsumexp(logits)^2. It piles up as balance_loss does."""
     layers = _take(model, "z")
-    terms = [entry.sums[-1] / max(entry.tokens, 1) for entries in layers for entry in entries]
-    return _mean(terms, len(layers), layers)
+    passes = (entry for entries in layers for entry in entries)
+    terms = [(entry, empty(1).fill_(1 / max(entry.tokens, 1) / len(layers))) for entry in passes]
+    return _loss(terms, slice(-1, None))
 
 
 @torch.no_grad()

@@ -1,9 +1,9 @@
 """Training's messages between GPUs, by PyTorch's NCCL. They are queued, and no host waits for them.
 
-All else goes by gloo, and so do these where ranks share a GPU, which NCCL refuses.
+All else goes by gloo. So do these unless the job's default group has NCCL, which is the program's
+word that each rank has a GPU of its own: merely making a group of NCCL's can fail otherwise.
 """
 
-import hashlib
 import os
 import weakref
 from collections.abc import Sequence
@@ -14,19 +14,20 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from moiety.torch._ranks import STAGING, Ranks, staged
+from moiety.torch._ranks import Ranks, staged
 
-# By process and members. A group starts NCCL only when it is first used.
+# By process and members.
 _groups: weakref.WeakValueDictionary[tuple[int, range], dist.ProcessGroup] = (
     weakref.WeakValueDictionary()
 )
-_usable: weakref.WeakKeyDictionary[dist.ProcessGroup, bool] = weakref.WeakKeyDictionary()
+_started: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()
+# By the job's group of gloo's. It also has those that this rank is no member of.
 _made: weakref.WeakKeyDictionary[dist.ProcessGroup, set[range]] = weakref.WeakKeyDictionary()
 
 
 def make_nccl_groups(ranks: Ranks, ep: int) -> None:
-    """Collective: for all ranks, each team and each set of replicas, if every rank sees a GPU."""
-    if not all(ranks.gather(dist.is_nccl_available() and torch.cuda.device_count() > 0)):
+    """Collective: for all ranks, each team and each set of replicas."""
+    if "nccl" not in dist.get_backend_config():
         return
     teams = [range(first, first + ep) for first in range(0, ranks.size, ep)]
     replicas = [range(place, ranks.size, ep) for place in range(ep)]
@@ -62,23 +63,15 @@ class GpuRanks(Ranks):
         return tensor
 
 
-def _gpus_differ(ranks: Ranks, device: torch.device, members: range) -> bool:
-    """NCCL_HOSTID can tell NCCL that two ranks on one GPU are on different hosts."""
-    name = f"{torch.cuda.get_device_properties(device).uuid} {os.environ.get('NCCL_HOSTID')}"
-    digest = torch.tensor(list(hashlib.sha256(name.encode()).digest()), device=STAGING)
-    others = [(rank, digest.clone()) for rank in members if rank != ranks.rank]
-    ranks.exchange([(rank, digest) for rank, _ in others], others)
-    return len(torch.stack([digest, *(d for _, d in others)]).unique(dim=0)) == len(members)
-
-
 def nearest(ranks: Ranks, device: torch.device, members: range) -> Ranks:
     """The way between the members for tensors on this device. Collective among them."""
     group = _groups.get((os.getpid(), members)) if device.type == "cuda" else None
     if group is None:
         return ranks
     direct = GpuRanks(ranks.rank, ranks.size, ranks.timeout, lambda _: group, device)
-    if group not in _usable:
-        _usable[group] = _gpus_differ(ranks, device, members)
-        if _usable[group]:  # all members must be in its first call, and an exchange may lack some
-            direct.sum_(torch.zeros(1, device=device))
-    return direct if _usable[group] else ranks
+    if (
+        group not in _started
+    ):  # all members must be in its first call, and an exchange may lack some
+        direct.sum_(torch.zeros(1, device=device))
+        _started.add(group)
+    return direct
