@@ -1,4 +1,5 @@
 /* moiety train */
+#include "breakdown.h"
 #include "findings.h"
 #include "signals.h"
 
@@ -7,7 +8,7 @@
 #include <string.h>
 
 static const char help[] =
-    "usage: moiety train RUN.yaml [key=value ...] [--accept-changes] [--json]\n"
+    "usage: moiety train RUN.yaml [key=value ...] [--accept-changes] [--profile] [--json]\n"
     "\n"
     "Trains the model that the run file describes. The same command again resumes from the newest\n"
     "checkpoint in output.dir. An override is a dotted key and a YAML value.\n"
@@ -16,6 +17,7 @@ static const char help[] =
     "\n"
     "options:\n"
     "  --accept-changes    resume although settings or data that decide the result have changed\n"
+    "  --profile           print where a step's time goes, at the end\n"
     "  --json              print the result as JSON\n"
     "\n"
     "a run file (docs/run-file.md has every key):\n"
@@ -33,6 +35,10 @@ static const char help[] =
     "  moiety train run.yaml optimizer.lr=1e-3 output.dir=runs/slower\n"
     "  moiety train run.yaml model.from=runs/first data.train=more.txt output.dir=runs/tuned\n"
     "  mpiexec -n 8 moiety train run.yaml parallel.ep=2 parallel.pp=2\n";
+
+typedef struct {
+    bool accepts, profiles, json;
+} choices;
 
 static void print_notes(moiety_trainer *trainer, bool speaks, progress_meter *meter)
 {
@@ -66,8 +72,9 @@ static void show_step(const moiety_trainer *trainer, progress_meter *meter)
     progress_update(meter, step, details, first_in_log || !isnan(valid) || step == meter->total);
 }
 
-static int print_result(const moiety_trainer *trainer, bool json)
+static int print_result(const moiety_trainer *trainer, choices chosen, int64_t profiled)
 {
+    const bool json = chosen.json;
     const char *checkpoint = moiety_trainer_checkpoint(trainer);
     const json_int_t step = (json_int_t)moiety_trainer_value(trainer, "step");
     json_t *result =
@@ -86,8 +93,12 @@ static int print_result(const moiety_trainer *trainer, bool json)
     }
     if (json && !moiety_trainer_done(trainer))
         json_object_set_new(result, "interrupted", json_true());
+    json_t *parts = chosen.profiles ? breakdown_of(trainer, profiled) : NULL;
+    if (json && parts) json_object_set_new(result, "profile", parts);
     if (json) return print_json(result);
     printf("  checkpoint %s\n", checkpoint ? checkpoint : "none");
+    if (parts) print_breakdown(parts, profiled);
+    json_decref(parts);
     return EXIT_DONE;
 }
 
@@ -116,8 +127,10 @@ static moiety_status stop_early(moiety_trainer *trainer, bool speaks, progress_m
     return status;
 }
 
-/* Only one rank speaks. */
-static moiety_status take_steps(moiety_trainer *trainer, moiety_comm *world, moiety_error *err)
+/* Only one rank speaks. `*profiled` counts the steps in the profile, unless it is NULL. The first
+ * step is slow, since it touches all memory for the first time, and counts only if it is alone. */
+static moiety_status take_steps(moiety_trainer *trainer, moiety_comm *world, int64_t *profiled,
+                                moiety_error *err)
 {
     const bool speaks = moiety_comm_rank(world) == 0;
     progress_meter meter = progress_start("step", (int64_t)moiety_trainer_value(trainer, "step"),
@@ -129,9 +142,11 @@ static moiety_status take_steps(moiety_trainer *trainer, moiety_comm *world, moi
                 moiety_trainer_value(trainer, "active_parameters"));
     moiety_status status = MOIETY_OK;
     bool stops = false;
-    while (!status && !moiety_trainer_done(trainer)) {
+    for (int64_t taken = 0; !status && !moiety_trainer_done(trainer); taken++) {
         status = agree_on_signal(world, &stops, err);
         if (status || stops) break;
+        if (profiled && taken < 2) moiety_trainer_start_profile(trainer);
+        if (profiled) *profiled = taken ? taken : 1;
         status = moiety_trainer_step(trainer, err);
         print_notes(trainer, speaks, &meter);
         if (speaks && !status) show_step(trainer, &meter);
@@ -166,7 +181,7 @@ static void watch_tokenizing(void *user, int64_t done, int64_t total)
     _Exit(EXIT_FAILED);
 }
 
-static int train_on(moiety_comm *world, const words *rest, bool accepts, bool json)
+static int train_on(moiety_comm *world, const words *rest, choices chosen)
 {
     const bool speaks = moiety_comm_rank(world) == 0;
     moiety_error err;
@@ -175,17 +190,19 @@ static int train_on(moiety_comm *world, const words *rest, bool accepts, bool js
     moiety_status status =
         moiety_run_load(&run, rest->items[0], rest->items + 1, rest->count - 1, &err);
     status = moiety_comm_agree(world, status, &err);
-    if (!status && accepts) moiety_run_accept_changes(run);
+    if (!status && chosen.accepts) moiety_run_accept_changes(run);
     tokenizing watched = {world, progress_start("tokenized MB", 0, 0)};
     if (!status) moiety_run_watch_tokenizing(run, watch_tokenizing, &watched);
     if (!status) status = moiety_trainer_open(&trainer, run, world, &err);
     progress_clear(&watched.meter);
     int outcome = status ? fail(world, status, &err) : EXIT_DONE;
-    if (!status && (status = take_steps(trainer, world, &err))) {
+    int64_t profiled = 0;
+    if (!status &&
+        (status = take_steps(trainer, world, chosen.profiles ? &profiled : NULL, &err))) {
         fail(world, status, &err);
         outcome = EXIT_FAILED;
     }
-    if (!status && speaks) outcome = print_result(trainer, json);
+    if (!status && speaks) outcome = print_result(trainer, chosen, profiled);
     moiety_trainer_free(trainer);
     moiety_run_free(run);
     return outcome;
@@ -204,15 +221,17 @@ static int agree_on_usage(moiety_comm *world, int outcome, moiety_error *problem
 
 static int run_on(moiety_comm *world, int argc, char **argv)
 {
-    bool accepts = false, json = false;
+    choices chosen = {0};
     words rest = {0};
-    const option options[] = {
-        {"--accept-changes", .flag = &accepts}, {"--json", .flag = &json}, {0}};
+    const option options[] = {{"--accept-changes", .flag = &chosen.accepts},
+                              {"--profile", .flag = &chosen.profiles},
+                              {"--json", .flag = &chosen.json},
+                              {0}};
     moiety_error problem = {"name a run file"};
     int outcome = parse_arguments(argc, argv, options, &rest, &problem);
     if (outcome == GO_ON && rest.count == 0) outcome = EXIT_BAD_INPUT;
     outcome = agree_on_usage(world, outcome, &problem);
-    if (outcome == GO_ON && rest.items) outcome = train_on(world, &rest, accepts, json);
+    if (outcome == GO_ON && rest.items) outcome = train_on(world, &rest, chosen);
     free(rest.items);
     return outcome;
 }

@@ -120,6 +120,16 @@ MOIETY_API moiety_status moiety_trainer_save(moiety_trainer *trainer, moiety_err
  * will stop), "parameters" and "active_parameters". NaN when there is no such value. */
 MOIETY_API double moiety_trainer_value(const moiety_trainer *trainer, const char *name);
 
+/* Counts, from zero, where this rank's time goes in the steps from now on. On a GPU that slows
+ * them.
+ */
+MOIETY_API void moiety_trainer_start_profile(moiety_trainer *trainer);
+
+/* The name of the index-th part of a step, with its seconds so far; NULL past the last. The parts
+ * are for people to read, and can differ in another version. */
+MOIETY_API const char *moiety_trainer_profile(const moiety_trainer *trainer, size_t index,
+                                              double *seconds);
+
 /* The folder of the newest checkpoint, or NULL before the first. Valid until the next step. */
 MOIETY_API const char *moiety_trainer_checkpoint(const moiety_trainer *trainer);
 

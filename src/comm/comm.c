@@ -1,6 +1,8 @@
 /* The ranks of a job. */
 #include "comm/comm.h"
 
+#include "base/machine.h"
+
 #include <stdlib.h>
 #include <string.h>
 
@@ -45,7 +47,9 @@ void comm_sum(moiety_comm *world, void *words, size_t bytes, const char *what)
 {
     if (!world || world->lost) return;
     transport *t = world->transport;
+    const double started = machine_seconds();
     if (!t->sum(t, words, bytes / WORD, world->timeout, &world->cause)) comm_lose(world, what);
+    world->waited += machine_seconds() - started;
 }
 
 moiety_status comm_status(const moiety_comm *world, moiety_error *err)

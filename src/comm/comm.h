@@ -22,6 +22,7 @@ typedef struct parcel parcel;
 struct moiety_comm {
     transport *transport;
     double timeout; /* seconds */
+    double waited;  /* seconds spent on messages and sums */
     parcel *posted;
     message *handed; /* room for those that a transport is handed */
     size_t posted_count, posted_room;

@@ -2,6 +2,8 @@
  * through the host. */
 #include "comm/comm.h"
 
+#include "base/machine.h"
+
 #include <stdlib.h>
 
 struct parcel {
@@ -101,8 +103,10 @@ static bool move_by_host(moiety_comm *world)
 void comm_complete(moiety_comm *world, const char *what)
 {
     if (!world || world->lost) return;
+    const double started = machine_seconds();
     if (!start_direct(world) || !move_by_host(world)) comm_lose(world, what);
     world->posted_count = 0;
+    world->waited += machine_seconds() - started;
 }
 
 moiety_status carrier_finish(const carrier *on, moiety_comm *world, moiety_error *err)

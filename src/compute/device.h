@@ -19,6 +19,8 @@ typedef struct {
     void (*swap)(device *dev, float *a, float *b, int64_t count);
 } memory_operations;
 
+typedef struct profile profile;
+
 /* Once a call has failed, the later ones do nothing, and downloads give zeros. So the arithmetic
  * need not check each call, as long as the status is read before a result is kept. */
 struct device {
@@ -27,6 +29,7 @@ struct device {
     void (*close)(device *dev);
     moiety_status fault;
     moiety_error cause;
+    profile *profile; /* or NULL */
 };
 
 /* What the layers adapt to, also when they plan with no device. All zero is the exact CPU. */

@@ -22,12 +22,14 @@ void attention_forward(const context *cx, const attention_spec *spec, const atte
     const int64_t tokens = x.rows;
     const int64_t q_cols = spec->heads * spec->head_dim, k_cols = spec->kv_heads * spec->head_dim;
     const tensor qkv = take_tensor(cx->keep, tokens, q_cols + 2 * k_cols);
+    spend_on(cx->dev, ON_PROJECTIONS);
     COMPUTE(cx, linear, qkv, all_rows(x), p->qkv, NO_TENSOR); /* [T,Q+2K] */
     const tensor qk = p->norms ? take_tensor(cx->keep, tokens, q_cols + k_cols)
                                : tensor_cols(qkv, 0, q_cols + k_cols);
     for (int i = 0; p->norms && i < 2; i++)
         norm_forward(cx, norm_of(p, i), part_of(spec, qkv, i), part_of(spec, qk, i),
                      &saved->norms[i]);
+    spend_on(cx->dev, ON_ATTENTION);
     if (s->angles.cols) COMPUTE(cx, rotate, qk, spec->head_dim, s->angles, s->positions, false);
 
     tensor kv[] = {part_of(spec, qk, 1), tensor_cols(qkv, q_cols + k_cols, k_cols)};
@@ -56,7 +58,8 @@ void attention_forward(const context *cx, const attention_spec *spec, const atte
                                          s->real_places,
                                          spec->dropout,
                                          keys_for(cx, SITE_PROBABILITIES)};
-    COMPUTE(cx, attention, &saved->problem);             /* [T,Q] */
+    COMPUTE(cx, attention, &saved->problem); /* [T,Q] */
+    spend_on(cx->dev, ON_PROJECTIONS);
     COMPUTE(cx, linear, y, all_rows(out), p->out, skip); /* [T,D] */
 }
 
@@ -71,14 +74,17 @@ void attention_backward(const context *cx, const attention_spec *spec, const att
     const tensor dqk = p->norms ? take_tensor(cx->work, dy.rows, q_cols + k_cols)
                                 : tensor_cols(dqkv, 0, q_cols + k_cols);
 
+    spend_on(cx->dev, ON_PROJECTIONS);
     put_gradients(cx, p->out, all_rows(dy), all_rows(problem->out), p->fills_sinks);
     COMPUTE(cx, linear_backward, dout, all_rows(dy), p->out);
+    spend_on(cx->dev, ON_ATTENTION);
     COMPUTE(cx, attention_backward, problem, dout, part_of(spec, dqk, 0), part_of(spec, dqk, 1),
             tensor_cols(dqkv, q_cols + k_cols, k_cols));
     if (s->angles.cols) COMPUTE(cx, rotate, dqk, spec->head_dim, s->angles, s->positions, true);
     for (int i = 0; p->norms && i < 2; i++)
         norm_backward(cx, norm_of(p, i), &saved->norms[i], part_of(spec, dqk, i), NO_TENSOR,
                       part_of(spec, dqkv, i));
+    spend_on(cx->dev, ON_PROJECTIONS);
     put_gradients(cx, p->qkv, all_rows(dqkv), all_rows(saved->x), p->fills_sinks);
     COMPUTE(cx, linear_backward, dx, all_rows(dqkv), p->qkv);
     cx->work->used = mark;

@@ -9,7 +9,7 @@
 #include "base/arena.h"
 #include "base/integer.h"
 #include "comm/mesh.h"
-#include "compute/device.h"
+#include "compute/profile.h"
 
 typedef struct {
     device *dev;

@@ -42,13 +42,16 @@ void experts_forward(const context *cx, const experts_params *p, expert_rows row
     const matrices up = up_of(p, all), down = down_of(p, all, rows.gate);
     *saved =
         (experts_saved){rows, take_between_products(cx, cx->keep, rows.count, up.parts * width)};
+    spend_on(cx->dev, ON_EXPERTS_FORWARD);
     COMPUTE(cx, linear, saved->pre, rows.x, up, NO_TENSOR); /* [R,2F] or [R,F] */
     if (!y.data) return;
 
     const size_t mark = cx->work->used;
     const tensor hidden = take_between_products(cx, cx->work, rows.count, width);
+    spend_on(cx->dev, ON_ACTIVATION);
     COMPUTE(cx, activate, p->activation, hidden, saved->pre, rows.gate); /* [R,F] */
     drop_out(cx, hidden, p->dropout, rows.keys);
+    spend_on(cx->dev, ON_EXPERTS_FORWARD);
     COMPUTE(cx, linear, y, all_rows(hidden), down, skip); /* [R,D] */
     cx->work->used = mark;
 }
@@ -73,16 +76,20 @@ void experts_backward(const context *cx, const experts_params *p, const experts_
     const tensor hidden = take_between_products(cx, cx->work, rows.count, p->down->value.cols);
     const tensor dpre = take_between_products(cx, cx->work, rows.count, saved->pre.cols);
 
+    spend_on(cx->dev, ON_EXPERTS_BACKWARD);
     COMPUTE(cx, linear_backward, hidden, dy, down_of(p, all, rows.gate));
     drop_out(cx, hidden, p->dropout, rows.keys);
+    spend_on(cx->dev, ON_ACTIVATION);
     COMPUTE(cx, activate_backward, p->activation, dpre, dgate, hidden, saved->pre, rows.gate);
     drop_out(cx, hidden, p->dropout, rows.keys); /* now the forward value */
     if (dgate && p->down_bias) gate_through_bias(cx, p, rows, dy, tensor_at(dgate, rows.count, 1));
+    spend_on(cx->dev, ON_EXPERTS_GRADIENTS);
     for (int source = 0; source < all.sources; source++) {
         const matrices share = of_source(all, source);
         put_gradients(cx, down_of(p, share, rows.gate), dy, all_rows(hidden), p->fills_sinks);
         put_gradients(cx, up_of(p, share), all_rows(dpre), rows.x, p->fills_sinks);
     }
+    spend_on(cx->dev, ON_EXPERTS_BACKWARD);
     COMPUTE(cx, linear_backward, dx, all_rows(dpre), up_of(p, all));
     cx->work->used = mark;
 }

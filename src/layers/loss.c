@@ -29,13 +29,16 @@ void loss_forward(const context *cx, matrices head, bool learns, scored_rows row
         const picked_rows inputs = rows.x.index ? (picked_rows){rows.x.from, rows.x.index + first}
                                                 : all_rows(tensor_rows(rows.x.from, first, count));
         const tensor logits = tensor_rows(room, 0, count);
+        spend_on(cx->dev, ON_HEAD);
         COMPUTE(cx, linear, logits, inputs, head, NO_TENSOR); /* [C,V] */
+        spend_on(cx->dev, ON_LOSS);
         COMPUTE(cx, cross_entropy, scores.losses + first, scores.hits ? scores.hits + first : NULL,
                 logits, rows.targets + first, scale);
         if (!dx.data) continue;
 
         carry.resume = i > 0;
         carry.hold = i + 1 < chunks;
+        spend_on(cx->dev, ON_HEAD);
         COMPUTE(cx, linear_backward, tensor_rows(dx, first, count), all_rows(logits), head);
         if (learns) COMPUTE(cx, linear_gradient, head, all_rows(logits), inputs, carry);
         if (head.biases) COMPUTE(cx, bias_gradient, head, all_rows(logits));

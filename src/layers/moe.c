@@ -58,6 +58,7 @@ void moe_apply(const context *cx, const moe_spec *spec, const moe_params *p, ten
 {
     const routing *r = &saved->router.routing;
     dispatch *d = &saved->dispatch;
+    spend_on(cx->dev, ON_ROUTING);
     dispatch_index(cx, d, r);
     expert_rows rows = {d->away_rows, .spans = d->away, d->team.size, d->segments};
     rows.x = dispatch_tokens(cx, d, saved->router.x, cx->keep);
@@ -68,6 +69,7 @@ void moe_apply(const context *cx, const moe_spec *spec, const moe_params *p, ten
     const tensor results = y.data ? take_tensor(cx->work, rows.count, y.cols) : NO_TENSOR;
     experts_forward(cx, &p->experts, rows, NO_TENSOR, results, &saved->experts);
     if (y.data) {
+        spend_on(cx->dev, ON_ROUTING);
         const tensor returned = dispatch_back(cx, d, results);
         COMPUTE(cx, combine, y, returned, r->place, spec->top_k, skip);
     }
@@ -90,6 +92,7 @@ void moe_backward(const context *cx, const moe_spec *spec, const moe_params *p,
     tensor drows = take_tensor(cx->work, d->away_rows, dx.cols);
     tensor dgates = take_tensor(cx->work, d->away_rows, 1);
     const size_t before_results = cx->work->used;
+    spend_on(cx->dev, ON_ROUTING);
     const picked_rows dresults = dispatch_tokens(cx, d, dy, cx->work);
     experts_backward(cx, &p->experts, &saved->experts, dresults, drows, dgates.data);
     cx->work->used = before_results;

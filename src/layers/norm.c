@@ -3,6 +3,7 @@
 
 void norm_forward(const context *cx, norm_params p, tensor x, tensor y, norm_saved *saved)
 {
+    spend_on(cx->dev, ON_NORMS);
     const tensor gain = p.gain->value;
     *saved = (norm_saved){x, take_floats(cx->keep, x.rows * (p.bias ? 2 : x.cols / gain.cols))};
     if (p.bias)
@@ -14,6 +15,7 @@ void norm_forward(const context *cx, norm_params p, tensor x, tensor y, norm_sav
 void norm_backward(const context *cx, norm_params p, const norm_saved *saved, tensor dy,
                    tensor skip, tensor dx)
 {
+    spend_on(cx->dev, ON_NORMS);
     const size_t mark = cx->work->used;
     const tensor gain = p.gain->value;
     const tensor parts =

@@ -61,6 +61,7 @@ void router_forward(const context *cx, const router_params *p, int64_t top_k, sc
                     router_saved *saved)
 {
     routing *r = &saved->routing;
+    spend_on(cx->dev, ON_ROUTING);
     saved->x = x;
     r->scoring = rule;
     r->logits = logits_of(cx, p, x, saved); /* [T,E] */
@@ -92,6 +93,7 @@ void router_backward(const context *cx, const router_params *p, const router_sav
     const size_t mark = cx->work->used, bytes = (size_t)r->logits.cols * sizeof(float);
     const tensor dlogits = take_tensor(cx->work, dx.rows, r->logits.cols);
     float *dprobs = take_floats(cx->work, dlogits.cols);
+    spend_on(cx->dev, ON_ROUTING);
     if (pressure.probs)
         MOVE(cx, upload, dprobs, pressure.probs, bytes);
     else

@@ -50,6 +50,7 @@ void front_forward(const stack *s, pass *p)
     const weight *table = end_weight(s, ROLE_EMBEDDING);
     const tensor x = tensor_cols(p->x, 0, spec->width);
     const size_t mark = cx->work->used;
+    spend_on(cx->dev, ON_EMBEDDING);
     borrow(s, table, table, VALUES);
     if (is_classifier(spec)) {
         patches_forward(s, p, x);
@@ -70,6 +71,7 @@ void front_backward(const stack *s, const pass *p)
     const weight *table = end_weight(s, ROLE_EMBEDDING);
     const tensor d = tensor_cols(p->d, 0, spec->width);
     const size_t mark = cx->work->used;
+    spend_on(cx->dev, ON_EMBEDDING);
     if (p->d.cols > d.cols) COMPUTE(cx, scale, d, tensor_cols(p->d, d.cols, d.cols), 1, d);
     scale_in_place(cx, d, spec->embedding_scale);
     borrow(s, table, table, SINKS);

@@ -60,6 +60,7 @@ loss_totals pipeline_train(runner *r, const sequence_order *order, range step,
     for (int64_t started = 0, finished = 0; finished < rounds && !comm_lost(m->world);) {
         if (started < rounds && started - finished < r->limits.in_flight) {
             pass *p = &r->passes[started % r->limits.in_flight];
+            spend_on(p->cx.dev, ON_THE_REST);
             fill(r, p, order, step, started++);
             post(p, false, -1, p->x, p->counts_so_far, experts);
             comm_complete(m->world, what);

@@ -196,9 +196,12 @@ update_result optimizer_update(optimizer *o, double lr)
     shards *s = o->shards;
     const int64_t spoiled = s->plain ? -1 : first_spoiled(o);
     if (spoiled >= 0) return skip(s, spoiled);
+    spend_on(s->sums.dev, ON_SHARDS);
     shards_reduce(s);
+    spend_on(s->sums.dev, ON_GRADIENT_NORM);
     const double norm = gradient_norm(o), clip = o->settings.clip;
     if (isnan(norm)) return skip(s, first_not_finite(o));
+    spend_on(s->sums.dev, ON_UPDATE);
     o->updates++;
     apply(o, lr, clip > 0 ? fmin(1, clip / (norm + 1e-6)) : 1);
     shards_publish(s);

@@ -92,6 +92,7 @@ static void take_back(lender *self)
         const bucket *b = s->on_loan[i];
         if (s->values.kept == OWNED) network_bind_values(s->net, b, NULL);
         if (!s->sinks_on_loan || !b->learns) continue;
+        spend_on(s->sums.dev, ON_SHARDS);
         reduce_scatter(&s->net->placement.mesh, b->holders, sums, owned_sums(s, b), b->size,
                        &s->staging);
         network_bind_sums(s->net, b, (gradient_sums){0}, NULL);

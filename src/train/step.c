@@ -30,11 +30,14 @@ static void validate_as(moiety_trainer *t, const char *loss, const char *accurac
 /* Collective, whatever `*status` is. */
 static void validate(moiety_trainer *t, moiety_status *status, moiety_error *err)
 {
+    spend_on(t->dev, ON_VALIDATION);
     validate_as(t, "valid_loss", "valid_accuracy", status, err);
-    if (!optimizer_part(&t->optimizer, PART_AVERAGE)) return;
-    optimizer_swap_average(&t->optimizer);
-    validate_as(t, "ema_valid_loss", "ema_valid_accuracy", status, err);
-    optimizer_swap_average(&t->optimizer);
+    if (optimizer_part(&t->optimizer, PART_AVERAGE)) {
+        optimizer_swap_average(&t->optimizer);
+        validate_as(t, "ema_valid_loss", "ema_valid_accuracy", status, err);
+        optimizer_swap_average(&t->optimizer);
+    }
+    spend_on(t->dev, ON_THE_REST);
 }
 
 /* By epochs, a step does not reach into the next one. */
@@ -93,6 +96,7 @@ static moiety_status advance(moiety_trainer *t, int64_t *spoiled, moiety_error *
     const loss_totals totals = pipeline_train(&t->runner, &t->inputs.train_order, taken, &goal);
     if (comm_lost(t->world)) return comm_status(t->world, err);
     const update_result update = optimizer_update(&t->optimizer, lr);
+    spend_on(t->dev, ON_THE_REST);
     if (update.spoiled < 0 && goal.balance == BALANCE_BIAS)
         nudge_selection_biases(&t->shards.values, t->runner.stack.loads, run->router.bias_rate);
     moiety_status status = mesh_agree_on_devices(&t->layout.mesh, err);
@@ -151,13 +155,16 @@ moiety_status moiety_trainer_step(moiety_trainer *t, moiety_error *err)
     moiety_error unread;
     if (!err) err = &unread; /* another rank may want the message */
     const fenv_t callers = float_mode_pin();
+    profile_resume(&t->profile);
     int64_t spoiled = -1;
     moiety_status status = advance(t, &spoiled, err);
     if (!status && trainer_leads(t)) status = metrics_write(&t->log, t->latest_line, err);
     if (!status && spoiled >= 0) status = report_skip(t, spoiled, err);
     status = trainer_explain_failure(t, moiety_comm_agree(t->world, status, err), err);
+    spend_on(t->dev, ON_SAVING);
     if (!status && is_due(t->at.step, t->run->output.save_every, t->last_step))
         status = moiety_trainer_save(t, err);
+    spend_on(t->dev, ON_THE_REST);
     float_mode_restore(&callers);
     return status;
 }
@@ -176,6 +183,19 @@ double moiety_trainer_value(const moiety_trainer *t, const char *name)
     const json_t *value = json_object_get(t->latest_line, name);
     if (json_is_true(value)) return 1;
     return json_is_number(value) ? json_number_value(value) : NAN;
+}
+
+void moiety_trainer_start_profile(moiety_trainer *t)
+{
+    t->profile = (profile){.current = ON_THE_REST, .waited = t->world ? &t->world->waited : NULL};
+    t->dev->profile = &t->profile;
+}
+
+const char *moiety_trainer_profile(const moiety_trainer *t, size_t index, double *seconds)
+{
+    if (index >= ACTIVITY_COUNT) return NULL;
+    *seconds = t->profile.seconds[index];
+    return activity_name((activity)index);
 }
 
 const char *moiety_trainer_checkpoint(const moiety_trainer *t)

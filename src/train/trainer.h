@@ -28,6 +28,7 @@ struct moiety_trainer {
     progress at;
     int64_t steps; /* that the schedule spans */
     int64_t last_step;
+    profile profile;
 
     run_folder folder;
     file_path checkpoint;

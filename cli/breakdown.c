@@ -1,0 +1,36 @@
+/* What `train --profile` prints. */
+#include "breakdown.h"
+
+json_t *breakdown_of(const moiety_trainer *trainer, int64_t steps)
+{
+    json_t *parts = json_object();
+    const char *name;
+    double seconds;
+    for (size_t i = 0; (name = moiety_trainer_profile(trainer, i, &seconds)); i++) {
+        if (seconds > 0) json_object_set_new(parts, name, json_real(seconds / (double)steps));
+    }
+    return parts;
+}
+
+static void print_row(const char *name, double seconds, double total)
+{
+    printf("%-32s %10.2f %6.1f%%\n", name, 1e3 * seconds, 100 * seconds / total);
+}
+
+void print_breakdown(json_t *parts, int64_t steps)
+{
+    if (steps == 0) {
+        puts("no step was taken, so there is no profile");
+        return;
+    }
+    const char *name;
+    const json_t *seconds;
+    double total = 0;
+    json_object_foreach (parts, name, seconds) total += json_real_value(seconds);
+    char heading[48];
+    snprintf(heading, sizeof heading, "mean of %lld step%s", (long long)steps,
+             steps > 1 ? "s" : "");
+    printf("\n%-32s %10s %7s\n", heading, "ms", "share");
+    json_object_foreach (parts, name, seconds) print_row(name, json_real_value(seconds), total);
+    print_row("all", total, total);
+}

@@ -1,0 +1,9 @@
+/* What `train --profile` prints: where a step's time goes. */
+#pragma once
+
+#include "command.h"
+
+/* Each part's seconds in the mean of `steps` steps, without the parts that took none. */
+json_t *breakdown_of(const moiety_trainer *trainer, int64_t steps);
+
+void print_breakdown(json_t *parts, int64_t steps);
