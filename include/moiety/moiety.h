@@ -109,11 +109,14 @@ MOIETY_API moiety_status moiety_trainer_open(moiety_trainer **out, const moiety_
 MOIETY_API bool moiety_trainer_done(const moiety_trainer *trainer);
 
 /* Collective: takes one optimizer step, logs it, and validates and saves when they are due. After
- * a failure the newest checkpoint is whole, and the trainer may only be freed. */
+ * a failure the newest checkpoint is whole, and the trainer may only be freed.
+ *
+ * Unless it is the last step's, a save may go on in a thread after this returns. A later step or
+ * moiety_trainer_save reports its failure, and moiety_trainer_free waits for it. */
 MOIETY_API moiety_status moiety_trainer_step(moiety_trainer *trainer, moiety_error *err);
 
-/* Collective: saves a checkpoint now, unless this step has one. After a failure the newest is whole
- * and, unless a rank is lost, the trainer can go on. */
+/* Collective: saves a checkpoint now, unless this step has one, and waits until it is whole. After
+ * a failure the newest is whole and, unless a rank is lost, the trainer can go on. */
 MOIETY_API moiety_status moiety_trainer_save(moiety_trainer *trainer, moiety_error *err);
 
 /* A field of the latest line of metrics.jsonl, or one of "step", "last_step" (where this trainer
@@ -130,7 +133,8 @@ MOIETY_API void moiety_trainer_start_profile(moiety_trainer *trainer);
 MOIETY_API const char *moiety_trainer_profile(const moiety_trainer *trainer, size_t index,
                                               double *seconds);
 
-/* The folder of the newest checkpoint, or NULL before the first. Valid until the next step. */
+/* The folder of the newest checkpoint, or NULL before the first. Valid until the next step. A save
+ * that is still going on does not count yet, and may prune this one. */
 MOIETY_API const char *moiety_trainer_checkpoint(const moiety_trainer *trainer);
 
 /* The oldest remark for the user that has not been read yet, such as a default that was taken or

@@ -58,8 +58,8 @@ static tensor_set set_of(saved_store *s, state_part part)
     return set;
 }
 
-static moiety_status write_parts(const char *folder, const run_state *state, json_t *manifest,
-                                 moiety_error *err)
+moiety_status checkpoint_write_tensors(const char *folder, const run_state *state, json_t *manifest,
+                                       snapshot *later, moiety_error *err)
 {
     const placement *p = state->parts[PART_WEIGHTS]->placement;
     int64_t *firsts = malloc((size_t)(PART_COUNT * p->catalog->count) * sizeof *firsts);
@@ -73,9 +73,10 @@ static moiety_status write_parts(const char *folder, const run_state *state, jso
     moiety_status status =
         moiety_comm_agree(p->mesh.world, firsts ? MOIETY_OK : FAIL_MEMORY(err), err);
     if (!status)
-        status = write_tensors(p->mesh.world, folder, sets, count, USUAL_FILE_BYTES, manifest, err);
+        status = write_tensors(p->mesh.world, folder, sets, count, USUAL_FILE_BYTES, manifest,
+                               later, err);
     free(firsts);
-    return status;
+    return status ? status : mesh_agree_on_devices(&p->mesh, err);
 }
 
 /* What makes a folder of weights one that transformers opens. */
@@ -93,19 +94,16 @@ static moiety_status write_surroundings(const char *folder, const run_state *sta
     return status ? status : tokenizer_write(state->tokenizer, folder, err);
 }
 
-moiety_status checkpoint_write(const char *folder, const run_state *state, moiety_error *err)
+moiety_status checkpoint_complete(const char *folder, const run_state *state, json_t *manifest,
+                                  moiety_error *err)
 {
-    const placement *p = state->parts[PART_WEIGHTS]->placement;
-    json_t *manifest = json_object();
-    moiety_status status = write_parts(folder, state, manifest, err);
-    if (!status) status = mesh_agree_on_devices(&p->mesh, err);
-    for (state_part part = 0; !status && p->mesh.rank == 0 && part < PART_COUNT; part++) {
+    moiety_status status = MOIETY_OK;
+    for (state_part part = 0; !status && part < PART_COUNT; part++) {
         if (state->parts[part] && part_is_model(part))
             status = write_surroundings(part_folder(folder, part).text, state, err);
     }
-    if (!status && p->mesh.rank == 0) status = record_write(&state->record, manifest, folder, err);
-    json_decref(manifest);
-    return status || p->mesh.rank > 0 ? status : folder_sync_tree(folder, err);
+    if (!status) status = record_write(&state->record, manifest, folder, err);
+    return status ? status : folder_sync_tree(folder, err);
 }
 
 static moiety_status compare_sums(const tensor_reader *r, const char *folder,

@@ -4,6 +4,7 @@
 #include "checkpoint/manifest.h"
 #include "checkpoint/parts.h"
 #include "checkpoint/record.h"
+#include "checkpoint/snapshot.h"
 #include "config/config.h"
 #include "formats/tokenizer.h"
 
@@ -22,9 +23,13 @@ json_t *state_config(const run_state *state);
 moiety_status state_copy_config(model_config *to, const run_state *state, const char *source,
                                 moiety_error *err);
 
-/* Collective: makes and fills a folder, and syncs all of it. Rank 0's status is the one that tells.
- */
-moiety_status checkpoint_write(const char *folder, const run_state *state, moiety_error *err);
+/* Collective, with the same status on all ranks: the tensor files, as by write_tensors. */
+moiety_status checkpoint_write_tensors(const char *folder, const run_state *state, json_t *manifest,
+                                       snapshot *later, moiety_error *err);
+
+/* For rank 0, once those are synced: adds the rest and syncs the folders. It reads no tensor. */
+moiety_status checkpoint_complete(const char *folder, const run_state *state, json_t *manifest,
+                                  moiety_error *err);
 
 static inline bool checkpoint_has(const checkpoint_record *record, state_part part)
 {

@@ -1,101 +1,186 @@
-/* Committing a checkpoint, and pruning the older ones. */
+/* Committing a checkpoint, at once or from a thread on each rank.
+ *
+ * The threads exchange no message. Rank 0's goes on once it sees all the files under their names,
+ * so a checkpoint need not wait for the step after it. The ranks hear how it went when they settle.
+ */
 #include "checkpoint/commit.h"
 
 #include "base/folder.h"
+#include "base/machine.h"
+#include "checkpoint/prune.h"
 
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-#include <unistd.h>
+#include <signal.h>
+#include <time.h>
 
-/* As it was written, as far as can be told without reading tensors. */
-static bool is_ours(const char *folder, const checkpoint_record *record, const char *name)
+enum { WRITING, WRITTEN, OVER };
+enum { NO_NEWS, ALL_WRITTEN, CALLED_OFF, LEFT_ALONE };
+
+static moiety_comm *world_of(const commit *c)
 {
-    if (!json_object_get(record->manifest, name)) return strcmp(name, RECORD_NAME) == 0;
-    return !manifest_verify_file(record->manifest, folder, name, (verification){.skims = true},
-                                 NULL);
+    return c->request.folder->world;
 }
 
-static moiety_status remove_ours(const char *folder, const checkpoint_record *record,
-                                 const text_list *files, moiety_error *err)
+static bool leads(const commit *c)
 {
-    for (size_t i = 0; i < files->count; i++) {
-        const file_path path = path_join(folder, files->items[i]);
-        if (is_ours(folder, record, files->items[i]) && remove(path.text) != 0)
-            return FAIL_IO(err, "remove", path.text);
+    return moiety_comm_rank(world_of(c)) == 0;
+}
+
+static int64_t step_of(const commit *c)
+{
+    return c->request.state.record.progress.step;
+}
+
+static file_path partial_folder(const commit *c)
+{
+    return path_join(c->request.folder->path, PARTIAL_NAME);
+}
+
+static void doze(int milliseconds)
+{
+    nanosleep(&(struct timespec){0, milliseconds * 1000000L}, NULL);
+}
+
+static moiety_status complete_and_rename(const commit *c, moiety_error *err)
+{
+    const file_path partial = partial_folder(c),
+                    final = step_folder(c->request.folder->path, step_of(c));
+    moiety_status status = output_sync(c->request.log, err);
+    if (!status) status = checkpoint_complete(partial.text, &c->request.state, c->manifest, err);
+    return status ? status : path_move(partial.text, final.text, err);
+}
+
+static moiety_status announce(commit *c, moiety_error *err)
+{
+    const run_folder f = {c->request.folder->path, .newest = step_of(c)};
+    moiety_status status = folder_sync(f.path, err);
+    if (!status) status = run_folder_point_latest(&f, err);
+    return status || c->request.keep == 0 ? status
+                                          : prune_checkpoints(&f, c->request.keep, &c->notes, err);
+}
+
+/* On rank 0, once all the tensor files are synced. */
+static void publish(commit *c)
+{
+    c->renamed.status = complete_and_rename(c, &c->renamed.cause);
+    if (!c->renamed.status) c->announced.status = announce(c, &c->announced.cause);
+}
+
+static void write_own(commit *c)
+{
+    if (c->files.taken)
+        c->written.status = snapshot_write(&c->files, partial_folder(c).text, &c->written.cause);
+    c->stage = WRITTEN;
+}
+
+/* Until it is left alone, the ranks' messages tell of one that has failed or frozen. */
+static bool others_arrive(const commit *c)
+{
+    double last_in_company = machine_seconds();
+    for (int pause = 1;; pause = (int)min_i64(2 * (int64_t)pause, 100)) {
+        const int signal = c->signal;
+        if (signal == ALL_WRITTEN || snapshot_others_written(&c->files, partial_folder(c).text))
+            return true;
+        if (signal == NO_NEWS) last_in_company = machine_seconds();
+        if (signal == CALLED_OFF || machine_seconds() - last_in_company > world_of(c)->timeout)
+            return false;
+        doze(pause);
     }
-    for (state_part part = 0; part < PART_COUNT; part++)
-        rmdir(part_folder(folder, part).text); /* which leaves one that is not empty */
-    return MOIETY_OK;
 }
 
-/* Whatever someone has added to a checkpoint, or changed in it, outlives it. */
-static moiety_status remove_checkpoint(const run_folder *f, int64_t step,
-                                       const checkpoint_record *record, text_list *notes,
-                                       moiety_error *err)
+static void *save_behind(void *self)
 {
-    const file_path path = step_folder(f->path, step);
-    text_list files = {0};
-    moiety_status status = folder_walk(path.text, &files, err);
-    bool all_ours = true;
-    for (size_t i = 0; i < files.count; i++)
-        all_ours = all_ours && is_ours(path.text, record, files.items[i]);
-
-    const file_path away =
-        all_ours ? path_join(f->path, PARTIAL_NAME) : step_folder_aside(f->path, "pruned", step);
-    if (!status) status = path_move(path.text, away.text, err);
-    if (!status) status = folder_sync(f->path, err);
-    if (!status)
-        status =
-            all_ours ? folder_remove(away.text, err) : remove_ours(away.text, record, &files, err);
-    text_list_clear(&files);
-    if (status || all_ours) return status;
-    return text_list_add(notes, err,
-                         "%s is pruned; the files that were added or changed are now in %s",
-                         path.text, away.text);
+    commit *c = self;
+    write_own(c);
+    if (leads(c) && !c->written.status && others_arrive(c)) publish(c);
+    c->stage = OVER;
+    return NULL;
 }
 
-/* Only a folder with a sound record is known to be this program's, and no link is. */
-static moiety_status prune(const run_folder *f, int64_t keep, text_list *notes, moiety_error *err)
+/* Signals are for the program's own threads. */
+static bool start_thread(commit *c)
 {
-    step_list list;
-    moiety_status status = list_steps(&list, f->path, err);
-    int64_t kept = 1;
-    for (size_t i = 0; !status && i < list.count; i++) {
-        const file_path path = step_folder(f->path, list.steps[i]);
-        if (list.steps[i] >= f->newest || path_is_link(path.text)) continue;
-        checkpoint_record record;
-        if (record_read(&record, path.text, NULL) == MOIETY_OK &&
-            record.progress.step == list.steps[i] && ++kept > keep)
-            status = remove_checkpoint(f, list.steps[i], &record, notes, err);
-        record_free(&record);
-    }
-    free(list.steps);
+    sigset_t all, before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    const bool started = pthread_create(&c->thread, NULL, save_behind, c) == 0;
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    return started;
+}
+
+static void end_thread(commit *c, int signal)
+{
+    c->signal = signal;
+    if (c->has_thread) pthread_join(c->thread, NULL);
+    c->has_thread = false;
+}
+
+void commit_close(commit *c)
+{
+    if (!c->under_way) return;
+    end_thread(c, comm_lost(world_of(c)) ? CALLED_OFF : LEFT_ALONE);
+    snapshot_free(&c->files);
+    json_decref(c->manifest);
+    text_list_clear(&c->notes);
+    *c = (commit){0};
+}
+
+static moiety_status give_up(commit *c, moiety_status status, moiety_error *err)
+{
+    if (leads(c)) folder_remove(partial_folder(c).text, NULL);
+    error_prefix(err, "step %lld was not saved", (long long)step_of(c));
+    commit_close(c);
     return status;
 }
 
-static moiety_status announce(const run_folder *f, int64_t keep, text_list *notes,
-                              moiety_error *err)
+moiety_status commit_start(commit *c, const save_request *request, bool behind, moiety_error *err)
 {
-    moiety_status status = folder_sync(f->path, err);
-    if (!status) status = run_folder_point_latest(f, err);
-    return status || keep == 0 ? status : prune(f, keep, notes, err);
+    *c = (commit){true, false, *request, json_object()};
+    const file_path partial = partial_folder(c);
+    /* What an earlier failure left must not pass for this save's. */
+    moiety_status status = moiety_comm_agree(
+        world_of(c), leads(c) ? folder_remove(partial.text, err) : MOIETY_OK, err);
+    if (!status)
+        status = checkpoint_write_tensors(partial.text, &request->state, c->manifest,
+                                          behind ? &c->files : NULL, err);
+    if (status) return give_up(c, status, err);
+
+    c->has_thread = c->files.taken && start_thread(c);
+    if (!c->has_thread) write_own(c);
+    return MOIETY_OK;
 }
 
-moiety_status commit_checkpoint(run_folder *f, const run_state *state, int64_t keep,
-                                text_list *notes, moiety_error *err)
+static moiety_status agree_on(const commit *c, const outcome *mine, moiety_error *err)
 {
-    const bool leads = moiety_comm_rank(f->world) == 0;
-    const int64_t step = state->record.progress.step;
-    const file_path partial = path_join(f->path, PARTIAL_NAME);
-    moiety_status status = checkpoint_write(partial.text, state, err);
-    if (!status && leads) status = path_move(partial.text, step_folder(f->path, step).text, err);
-    status = moiety_comm_agree(f->world, status, err);
-    if (status) {
-        if (leads) folder_remove(partial.text, NULL);
-        error_prefix(err, "step %lld was not saved", (long long)step);
-        return status;
-    }
-    f->newest = step;
-    return moiety_comm_agree(f->world, leads ? announce(f, keep, notes, err) : MOIETY_OK, err);
+    if (mine->status) *err = mine->cause;
+    return moiety_comm_agree(world_of(c), mine->status, err);
+}
+
+static bool is_still_going(const commit *c)
+{
+    const int stage = c->stage;
+    int64_t counts[] = {c->has_thread && stage != OVER, stage != WRITING && c->written.status};
+    comm_sum(world_of(c), counts, sizeof counts, "the check of a save that is under way");
+    return counts[0] && !counts[1];
+}
+
+moiety_status commit_settle(commit *c, bool waits, text_list *notes, moiety_error *err)
+{
+    if (!c->under_way) return MOIETY_OK;
+    if (comm_lost(world_of(c)) || (!waits && is_still_going(c)))
+        return comm_status(world_of(c), err);
+
+    while (c->stage == WRITING) doze(1);
+    const bool behind = c->has_thread;
+    moiety_status status = agree_on(c, &c->written, err);
+    end_thread(c, status ? CALLED_OFF : ALL_WRITTEN);
+    if (!status && !behind && leads(c)) publish(c);
+    if (!status) status = agree_on(c, &c->renamed, err);
+    if (status) return give_up(c, status, err);
+
+    c->request.folder->newest = step_of(c);
+    for (size_t i = 0; !c->announced.status && i < c->notes.count; i++)
+        c->announced.status = text_list_add(notes, &c->announced.cause, "%s", c->notes.items[i]);
+    status = agree_on(c, &c->announced, err);
+    commit_close(c);
+    return status;
 }

@@ -1,10 +1,47 @@
-/* Adding a checkpoint to a run's folder, so that a failure or a kill at any moment loses none. */
+/* Adding a checkpoint to a run's folder, so that a failure or a kill at any moment loses none.
+ *
+ * The files are written and synced, the folder is renamed, `latest` moves to it, and only then are
+ * older ones removed. All of that can go on behind the training, from a snapshot. */
 #pragma once
 
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/run_folder.h"
 
-/* Collective: writes and syncs a checkpoint, renames it, moves `latest` to it, and only then
- * removes all but the newest `keep` (0: keeps all). Rank 0 may get notes. */
-moiety_status commit_checkpoint(run_folder *f, const run_state *state, int64_t keep,
-                                text_list *notes, moiety_error *err);
+#include <pthread.h>
+
+/* What it points to must stay until the save is settled; only the tensors' values may change. */
+typedef struct {
+    run_folder *folder;
+    run_state state;
+    output_file *log; /* is synced first, so that no checkpoint is ahead of it */
+    int64_t keep;     /* 0: all */
+} save_request;
+
+typedef struct {
+    moiety_status status;
+    moiety_error cause;
+} outcome;
+
+/* A save on its way. All zero is none. */
+typedef struct {
+    bool under_way, has_thread;
+    save_request request;
+    json_t *manifest;
+    snapshot files;
+    pthread_t thread;
+    _Atomic int stage;  /* how far the thread is */
+    _Atomic int signal; /* what it has been told */
+    outcome written, renamed, announced;
+    text_list notes;
+} commit;
+
+/* Collective, with none under way. With `behind` and enough memory it only takes a snapshot, and
+ * the rest goes on by itself. Otherwise it writes the tensors, and the rest is done in settling. */
+moiety_status commit_start(commit *c, const save_request *request, bool behind, moiety_error *err);
+
+/* Collective: ends the save that is under way, if there is one, and makes it the folder's newest.
+ * Unless it `waits`, it does so only if the save is over or has failed. Rank 0 may get notes. */
+moiety_status commit_settle(commit *c, bool waits, text_list *notes, moiety_error *err);
+
+/* Lets this rank's part of a save come to its end, with no message and no report. */
+void commit_close(commit *c);

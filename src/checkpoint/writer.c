@@ -13,7 +13,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { WIDEST_NUMBER = 8, TURNS_BEFORE_HURRY = 8, WAVES_BEFORE_SYNC = 32 };
+enum { WIDEST_NUMBER = 8, HEADER_WORDS = 64, TURNS_BEFORE_HURRY = 8, WAVES_BEFORE_SYNC = 32 };
 
 typedef struct {
     const tensor_set *set;
@@ -31,6 +31,7 @@ typedef struct {
     int64_t file_count;
     file_facts *facts;
     char *piece;
+    snapshot *held; /* where the files go instead of the disk, or NULL */
 } writing;
 
 static int64_t bytes_of(const tensor_set *set, int64_t index)
@@ -39,16 +40,20 @@ static int64_t bytes_of(const tensor_set *set, int64_t index)
     return index < set->count ? set->describe(set, index, &room).bytes : 0;
 }
 
-/* The header counts too, by more than it can need. */
+/* In a file, with more than the header can need for it. */
+static int64_t room_for(const tensor_set *set, int64_t index)
+{
+    enum { DIGITS = 20 };
+    tensor_name room;
+    const stored_tensor t = set->describe(set, index, &room);
+    return t.bytes + (int64_t)strlen(t.name) + HEADER_WORDS + (int64_t)DIGITS * (t.shape.axes + 2);
+}
+
 static range tensors_from(const tensor_set *set, int64_t first, int64_t file_bytes)
 {
-    enum { WORDS = 64, DIGITS = 20 };
-    int64_t end = first, size = WORDS;
+    int64_t end = first, size = HEADER_WORDS;
     for (; end < set->count; end++) {
-        tensor_name room;
-        const stored_tensor next = set->describe(set, end, &room);
-        size += next.bytes + (int64_t)strlen(next.name) + WORDS +
-                (int64_t)DIGITS * (next.shape.axes + 2);
+        size += room_for(set, end);
         if (size > file_bytes && end > first) break;
     }
     return (range){first, end - first};
@@ -81,8 +86,7 @@ static moiety_status add_files(writing *w, const tensor_set *set, int64_t file_b
                      count);
         first = range_end(f->tensors);
     }
-    if (moiety_comm_rank(w->world) > 0) return MOIETY_OK;
-    return folder_make(path_parent(path_join(w->folder, set->stem).text).text, err);
+    return MOIETY_OK;
 }
 
 static moiety_status prepare(writing *w, const tensor_set *sets, int set_count, int64_t file_bytes,
@@ -95,6 +99,35 @@ static moiety_status prepare(writing *w, const tensor_set *sets, int set_count, 
     return status || (w->facts && w->piece) ? status : FAIL_MEMORY(err);
 }
 
+static moiety_status reserve(writing *w, snapshot *later, moiety_error *err)
+{
+    const int rank = moiety_comm_rank(w->world), ranks = moiety_comm_size(w->world);
+    int64_t files = 0, bytes = 0;
+    for (int64_t i = rank; i < w->file_count; i += ranks, files++) {
+        const tensor_file *f = &w->files[i];
+        bytes += HEADER_WORDS;
+        for (int64_t t = f->tensors.begin; t < range_end(f->tensors); t++)
+            bytes += room_for(f->set, t);
+    }
+    const moiety_status status = snapshot_reserve(later, w->world, files, bytes, err);
+    if (later->taken) w->held = later;
+    return status;
+}
+
+/* On rank 0. */
+static moiety_status make_way(const writing *w, moiety_error *err)
+{
+    moiety_status status = MOIETY_OK;
+    for (int64_t i = 0; !status && i < w->file_count; i++) {
+        const tensor_file *f = &w->files[i];
+        if (w->held && i % moiety_comm_size(w->world))
+            status = text_list_add(&w->held->others, err, "%s", f->name);
+        if (!w->held && f->number == 1)
+            status = folder_make(path_parent(path_join(w->folder, f->name).text).text, err);
+    }
+    return status;
+}
+
 static bool is_collected(const tensor_file *f)
 {
     return f->next == range_end(f->tensors);
@@ -102,7 +135,7 @@ static bool is_collected(const tensor_file *f)
 
 /* Lists this rank's part in moving a file's next piece to its writer. Returns the piece's length.
  */
-static size_t collect_piece(const writing *w, tensor_file *f, int writer, moiety_status *status,
+static size_t collect_piece(tensor_file *f, int writer, char *to, moiety_status *status,
                             moiety_error *err)
 {
     int64_t filled = 0;
@@ -110,7 +143,7 @@ static size_t collect_piece(const writing *w, tensor_file *f, int writer, moiety
         const int64_t room = (WRITER_PIECE - filled) / WIDEST_NUMBER * WIDEST_NUMBER;
         const range bytes = {f->left.begin, min_i64(f->left.count, room)};
         const moiety_status brought =
-            f->set->bring(f->set, f->next, bytes, writer, w->piece + filled, *status ? NULL : err);
+            f->set->bring(f->set, f->next, bytes, writer, to + filled, *status ? NULL : err);
         if (!*status) *status = brought;
         filled += bytes.count;
         f->left = (range){range_end(bytes), f->left.count - bytes.count};
@@ -119,11 +152,22 @@ static size_t collect_piece(const writing *w, tensor_file *f, int writer, moiety
     return (size_t)filled;
 }
 
+static moiety_status put(const writing *w, output_file *out, running_sum *sum, const char *bytes,
+                         size_t size, moiety_error *err)
+{
+    running_sum_add(sum, bytes, size);
+    if (!w->held) return output_write(out, bytes, size, err);
+    if (bytes != snapshot_end(w->held)) memcpy(snapshot_end(w->held), bytes, size);
+    snapshot_grow(w->held, size);
+    return MOIETY_OK;
+}
+
 static moiety_status start_file(const writing *w, const tensor_file *f, output_file *out,
                                 running_sum *sum, moiety_error *err)
 {
     safetensors_header header = {0};
-    moiety_status status = output_create(out, path_join(w->folder, f->name).text, err);
+    moiety_status status = w->held ? snapshot_start_file(w->held, f->name, err)
+                                   : output_create(out, path_join(w->folder, f->name).text, err);
     for (int64_t i = f->tensors.begin; !status && i < range_end(f->tensors); i++) {
         tensor_name room;
         const stored_tensor next = f->set->describe(f->set, i, &room);
@@ -132,8 +176,7 @@ static moiety_status start_file(const writing *w, const tensor_file *f, output_f
     char *bytes = NULL;
     size_t size = 0;
     if (!status) status = safetensors_encode(&header, &bytes, &size, err);
-    if (!status) status = output_write(out, bytes, size, err);
-    if (!status) running_sum_add(sum, bytes, size);
+    if (!status && bytes) status = put(w, out, sum, bytes, size, err);
     free(bytes);
     json_decref(header.entries);
     return status;
@@ -151,17 +194,18 @@ static moiety_status write_wave(writing *w, range wave, output_file *out, moiety
     bool more = true;
     for (int64_t turn = 1; more && !comm_lost(w->world) && (w->world || !status); turn++) {
         size_t bytes = 0;
+        char *piece = w->held && rank < wave.count && !status ? snapshot_end(w->held) : w->piece;
         more = false;
         for (int writer = 0; writer < wave.count; writer++) {
-            const size_t length = collect_piece(w, &files[writer], writer, &status, err);
+            const size_t length = collect_piece(&files[writer], writer,
+                                                writer == rank ? piece : w->piece, &status, err);
             if (writer == rank) bytes = length;
             more = more || !is_collected(&files[writer]);
         }
         comm_complete(w->world, "the gathering of a checkpoint's files");
         if (status || bytes == 0) continue;
-        running_sum_add(&sum, w->piece, bytes);
-        status = output_write(out, w->piece, bytes, err);
-        if (!status && turn % TURNS_BEFORE_HURRY == 0) output_hurry(out);
+        status = put(w, out, &sum, piece, bytes, err);
+        if (!status && !w->held && turn % TURNS_BEFORE_HURRY == 0) output_hurry(out);
     }
     if (rank < wave.count) w->facts[wave.begin + rank] = running_sum_facts(&sum);
     return moiety_comm_agree(w->world, status, err);
@@ -196,9 +240,13 @@ static moiety_status write_index(const writing *w, const tensor_file *files, moi
     }
     json_t *index =
         json_pack("{s:{s:I}, s:o}", "metadata", "total_size", bytes, "weight_map", weight_map);
-    char *path = text_format("%s.safetensors.index.json", path_join(w->folder, set->stem).text);
-    if (!status) status = index && path ? json_write_file(index, path, err) : FAIL_MEMORY(err);
-    free(path);
+    char name[sizeof files->name];
+    snprintf(name, sizeof name, "%s.safetensors.index.json", set->stem);
+    if (w->held)
+        json_put(w->held->indexes, name, json_incref(index), &status, err);
+    else if (!status)
+        status =
+            index ? json_write_file(index, path_join(w->folder, name).text, err) : FAIL_MEMORY(err);
     json_decref(index);
     return status;
 }
@@ -206,7 +254,8 @@ static moiety_status write_index(const writing *w, const tensor_file *files, moi
 static moiety_status write_all(writing *w, json_t *manifest, moiety_error *err)
 {
     const int64_t at_once = (int64_t)moiety_comm_size(w->world) * WAVES_BEFORE_SYNC;
-    moiety_status status = MOIETY_OK;
+    moiety_status status = moiety_comm_agree(
+        w->world, moiety_comm_rank(w->world) == 0 ? make_way(w, err) : MOIETY_OK, err);
     for (int64_t first = 0; !status && first < w->file_count; first += at_once)
         status = write_and_sync(w, (range){first, min_i64(at_once, w->file_count - first)}, err);
     if (status) return status;
@@ -223,11 +272,13 @@ static moiety_status write_all(writing *w, json_t *manifest, moiety_error *err)
 }
 
 moiety_status write_tensors(moiety_comm *world, const char *folder, const tensor_set *sets,
-                            int set_count, int64_t file_bytes, json_t *manifest, moiety_error *err)
+                            int set_count, int64_t file_bytes, json_t *manifest, snapshot *later,
+                            moiety_error *err)
 {
     writing w = {world, folder};
     const moiety_status prepared = prepare(&w, sets, set_count, file_bytes, err);
     moiety_status status = moiety_comm_agree(world, prepared, err);
+    if (!status && !prepared && later) status = reserve(&w, later, err);
     if (!status && !prepared) status = write_all(&w, manifest, err);
     free(w.files);
     free(w.facts);

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/range.h"
-#include "comm/comm.h"
+#include "checkpoint/snapshot.h"
 #include "formats/safetensors.h"
 #include "model/catalog.h"
 
@@ -28,6 +28,8 @@ enum { WRITER_PIECE = 2 << 20 };
  * `file_bytes` with an index. A larger tensor has a file to itself. Which tensor lies in which file
  * follows from their names and sizes alone. Adds the tensor files to the manifest.
  *
- * Collective, with the same status on all ranks. Syncs the files, but not the folders. */
+ * Collective, with the same status on all ranks. Syncs the files, but not the folders. With
+ * `later`, and if memory allows, it touches no file and leaves them all in that snapshot. */
 moiety_status write_tensors(moiety_comm *world, const char *folder, const tensor_set *sets,
-                            int set_count, int64_t file_bytes, json_t *manifest, moiety_error *err);
+                            int set_count, int64_t file_bytes, json_t *manifest, snapshot *later,
+                            moiety_error *err);

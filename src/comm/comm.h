@@ -26,7 +26,8 @@ struct moiety_comm {
     parcel *posted;
     message *handed; /* room for those that a transport is handed */
     size_t posted_count, posted_room;
-    char *staging; /* for tensors that pass through the host */
+    bool has_started; /* messages that are not complete */
+    char *staging;    /* for tensors that pass through the host */
     size_t staging_bytes;
     bool lost;
     moiety_error cause;
@@ -48,6 +49,19 @@ void comm_post(moiety_comm *world, const carrier *on, bool by_host, message m);
 
 /* Waits for all that were listed. `what` names the collective in a failure's message. */
 void comm_complete(moiety_comm *world, const char *what);
+
+/* Whether messages can move while this rank computes. */
+static inline bool comm_overlaps(const moiety_comm *world, const carrier *on)
+{
+    return world && world->transport->start && !on;
+}
+
+/* Only if they can: sets those that were listed going, and gives a ticket. Their memory is in use
+ * until comm_complete. */
+size_t comm_start(moiety_comm *world, const char *what);
+
+/* Waits for the incoming messages that were started up to that ticket. */
+void comm_await(moiety_comm *world, size_t ticket, const char *what);
 
 /* Adds up `bytes` of int64s on the host over all ranks, in place. */
 void comm_sum(moiety_comm *world, void *words, size_t bytes, const char *what);

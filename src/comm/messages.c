@@ -89,7 +89,9 @@ static bool move_by_host(moiety_comm *world)
             p->on->dev->memory->download(p->on->dev, m->data, p->message.data, m->bytes);
     }
     transport *t = world->transport;
-    if (count && !t->exchange(t, world->handed, count, world->timeout, &world->cause)) return false;
+    const bool any = count || world->has_started;
+    world->has_started = false;
+    if (any && !t->exchange(t, world->handed, count, world->timeout, &world->cause)) return false;
 
     const message *m = world->handed;
     for (const parcel *p = world->posted; p < end; m += !p++->direct) {
@@ -106,6 +108,30 @@ void comm_complete(moiety_comm *world, const char *what)
     const double started = machine_seconds();
     if (!start_direct(world) || !move_by_host(world)) comm_lose(world, what);
     world->posted_count = 0;
+    world->waited += machine_seconds() - started;
+}
+
+size_t comm_start(moiety_comm *world, const char *what)
+{
+    size_t ticket = 0;
+    if (world->lost) return ticket;
+    const double started = machine_seconds();
+    transport *t = world->transport;
+    for (size_t i = 0; i < world->posted_count; i++) world->handed[i] = world->posted[i].message;
+    if (!t->start(t, world->handed, world->posted_count, &ticket, &world->cause))
+        comm_lose(world, what);
+    world->posted_count = 0;
+    world->has_started = true;
+    world->waited += machine_seconds() - started;
+    return ticket;
+}
+
+void comm_await(moiety_comm *world, size_t ticket, const char *what)
+{
+    if (world->lost) return;
+    const double started = machine_seconds();
+    transport *t = world->transport;
+    if (!t->await(t, ticket, world->timeout, &world->cause)) comm_lose(world, what);
     world->waited += machine_seconds() - started;
 }
 

@@ -19,15 +19,22 @@ typedef struct transport transport;
  * arrived or left; `abort` is then all that remains to be called. */
 struct transport {
     int rank, size;
-    /* Sends and receives all the messages at once. A send may wait for its receive. */
+    /* Sends and receives all the messages at once, and ends those that were started. A send may
+     * wait for its receive. */
     bool (*exchange)(transport *t, const message *messages, size_t count, double timeout,
                      moiety_error *why);
     /* Adds up host integers over all ranks, in place, wrapping round on overflow. */
     bool (*sum)(transport *t, int64_t *words, size_t count, double timeout, moiety_error *why);
     void (*abort)(transport *t, int exit_status); /* ends every rank's process */
     void (*close)(transport *t);                  /* collective */
+
+    /* Both or neither. `start` sets messages going that the next `exchange` ends. `await` waits
+     * only for the incoming ones that had been started when it gave out that ticket. */
+    bool (*start)(transport *t, const message *messages, size_t count, size_t *ticket,
+                  moiety_error *why);
+    bool (*await)(transport *t, size_t ticket, double timeout, moiety_error *why);
 };
 
 /* What the library for one MPI exports. NULL after a failure. The name changes with this table. */
 typedef transport *transport_opener(moiety_error *why);
-#define TRANSPORT_OPENER "moiety_mpi_open_v1"
+#define TRANSPORT_OPENER "moiety_mpi_open_v2"

@@ -88,20 +88,36 @@ static void post(const mesh *m, bool sends, int rank, tensor t, row_span span)
         mesh_receive(m, rank, tensor_row(t, span.begin), bytes);
 }
 
-static void all_to_all(const context *cx, const dispatch *d, tensor home, tensor away, bool out)
+void dispatch_post_rows(const mesh *m, const dispatch *d, tensor home, tensor away, bool out,
+                        int turn, int turns)
+{
+    const range mine = range_part(d->held.count, turns, turn);
+    for (int step = 0; step < d->team.size; step++) {
+        const int peer = (group_index(d->team, m->rank) + step) % d->team.size;
+        const int rank = group_rank(d->team, peer);
+        const range held = range_part(d->experts, d->team.size, peer);
+        const range theirs = range_part(held.count, turns, turn);
+        for (int64_t e = theirs.begin; e < range_end(theirs); e++)
+            post(m, out, rank, home, d->home[held.begin + e]);
+        for (int64_t e = mine.begin; e < range_end(mine); e++)
+            post(m, !out, rank, away, d->segments[peer * d->held.count + e]);
+    }
+}
+
+void dispatch_post_tokens(const mesh *m, const dispatch *d, tensor mine, tensor all)
+{
+    for (int step = 0; step < d->team.size; step++) {
+        const int peer = (group_index(d->team, m->rank) + step) % d->team.size;
+        post(m, true, group_rank(d->team, peer), mine, (row_span){0, (int32_t)mine.rows});
+        post(m, false, group_rank(d->team, peer), all, d->tokens[peer]);
+    }
+}
+
+static void all_to_all(const context *cx, const dispatch *d, tensor home, tensor away)
 {
     if (!cx->dev) return;
-    moiety_comm *world = cx->mesh->world;
-    for (int step = 0; step < d->team.size; step++) {
-        const int peer = (group_index(d->team, cx->mesh->rank) + step) % d->team.size;
-        const int rank = group_rank(d->team, peer);
-        const range theirs = range_part(d->experts, d->team.size, peer);
-        for (int64_t e = theirs.begin; e < range_end(theirs); e++)
-            post(cx->mesh, out, rank, home, d->home[e]);
-        for (int64_t e = 0; e < d->held.count; e++)
-            post(cx->mesh, !out, rank, away, d->segments[peer * d->held.count + e]);
-    }
-    comm_complete(world, out ? "the all-to-all to the experts" : "the all-to-all from the experts");
+    dispatch_post_rows(cx->mesh, d, home, away, true, 0, 1);
+    comm_complete(cx->mesh->world, TO_THE_EXPERTS);
 }
 
 /* Each row's place among the team's tokens travels as a row of its own. */
@@ -113,7 +129,7 @@ static const int32_t *exchange_index(const context *cx, const dispatch *d)
     const int32_t first = d->tokens[group_index(d->team, cx->mesh->rank)].begin;
     COMPUTE(cx, shift_indices, home, d->home_token, d->home_rows, first);
     all_to_all(cx, d, tensor_at((float *)home, d->home_rows, 1),
-               tensor_at((float *)away, d->away_rows, 1), true);
+               tensor_at((float *)away, d->away_rows, 1));
     if (comm_lost(cx->mesh->world)) MOVE(cx, clear, away, (size_t)d->away_rows * sizeof *away);
     cx->work->used = mark;
     return away;
@@ -160,40 +176,6 @@ tensor dispatch_rows(const context *cx, const dispatch *d, tensor home, arena *i
 {
     if (d->team.size == 1) return home;
     const tensor away = take_tensor(into, d->away_rows, home.cols);
-    all_to_all(cx, d, home, away, true);
+    all_to_all(cx, d, home, away);
     return away;
-}
-
-static tensor gather_tokens(const context *cx, const dispatch *d, tensor x, arena *into)
-{
-    const tensor all = take_tensor(into, d->team_tokens, x.cols);
-    if (!cx->dev) return all;
-    for (int step = 0; step < d->team.size; step++) {
-        const int peer = (group_index(d->team, cx->mesh->rank) + step) % d->team.size;
-        post(cx->mesh, true, group_rank(d->team, peer), x, (row_span){0, (int32_t)x.rows});
-        post(cx->mesh, false, group_rank(d->team, peer), all, d->tokens[peer]);
-    }
-    comm_complete(cx->mesh->world, "the all-gather of tokens for the experts");
-    return all;
-}
-
-picked_rows dispatch_tokens(const context *cx, const dispatch *d, tensor x, arena *into)
-{
-    if (d->team.size == 1) return (picked_rows){x, d->home_token};
-    if (d->away_token) return (picked_rows){gather_tokens(cx, d, x, into), d->away_token};
-    const tensor away = take_tensor(into, d->away_rows, x.cols);
-    const size_t mark = cx->work->used;
-    const tensor sorted = take_tensor(cx->work, d->home_rows, x.cols);
-    COMPUTE(cx, combine, sorted, x, d->home_token, 1, NO_TENSOR);
-    all_to_all(cx, d, sorted, away, true);
-    cx->work->used = mark;
-    return all_rows(away);
-}
-
-tensor dispatch_back(const context *cx, const dispatch *d, tensor away)
-{
-    if (d->team.size == 1) return away;
-    const tensor home = take_tensor(cx->work, d->home_rows, away.cols);
-    all_to_all(cx, d, home, away, false);
-    return home;
 }

@@ -11,6 +11,9 @@
 #include "base/range.h"
 #include "layers/context.h"
 
+#define TO_THE_EXPERTS "the all-to-all to the experts"
+#define FROM_THE_EXPERTS "the all-to-all from the experts"
+
 /* Where one micro-batch's rows go, and which come here. Its arrays are on the host. */
 typedef struct {
     group team;
@@ -53,9 +56,10 @@ void dispatch_count(const context *cx, dispatch *d, const routing *r, const int3
 /* And then which token each row is of. */
 void dispatch_index(const context *cx, dispatch *d, const routing *r);
 
-/* From home to away, into memory taken from `into`: given for each row, or for each token. */
+/* From home to away, into memory taken from `into`. */
 tensor dispatch_rows(const context *cx, const dispatch *d, tensor home, arena *into);
-picked_rows dispatch_tokens(const context *cx, const dispatch *d, tensor x, arena *into);
 
-/* From away to home, into memory taken from `work`. */
-tensor dispatch_back(const context *cx, const dispatch *d, tensor away);
+/* These only list messages: those of one turn's rows, out or back; and of all the team's tokens. */
+void dispatch_post_rows(const mesh *m, const dispatch *d, tensor home, tensor away, bool out,
+                        int turn, int turns);
+void dispatch_post_tokens(const mesh *m, const dispatch *d, tensor mine, tensor all);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "layers/context.h"
+#include "layers/pacer.h"
 
 typedef struct {
     int count;
@@ -30,10 +31,11 @@ typedef struct {
     tensor pre;
 } experts_saved;
 
-/* y = experts(x) + skip, where `skip` may be none. With no `y`, it only fills `saved`. */
+/* y = experts(x) + skip, where `skip` and `pace` may be none. With no `y`, it only fills `saved`.
+ */
 void experts_forward(const context *cx, const experts_params *p, expert_rows rows, tensor skip,
-                     tensor y, experts_saved *saved);
+                     tensor y, pacer *pace, experts_saved *saved);
 
-/* `dgate` is NULL if the rows have no gates. */
+/* `dgate` is NULL if the rows have no gates. A turn is done before its weights' gradients. */
 void experts_backward(const context *cx, const experts_params *p, const experts_saved *saved,
-                      picked_rows dy, tensor dx, float *dgate);
+                      picked_rows dy, tensor dx, float *dgate, pacer *pace);

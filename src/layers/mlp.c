@@ -10,7 +10,7 @@ void mlp_forward(const context *cx, const mlp_params *p, tensor x, tensor skip, 
                        &(router_training){0}, x, NULL, &saved->gate);
         rows.gate = saved->gate.routing.row_gate;
     }
-    experts_forward(cx, &p->expert, rows, skip, y, &saved->expert);
+    experts_forward(cx, &p->expert, rows, skip, y, NULL, &saved->expert);
 }
 
 void mlp_backward(const context *cx, const mlp_params *p, const mlp_saved *saved, tensor dy,
@@ -18,7 +18,7 @@ void mlp_backward(const context *cx, const mlp_params *p, const mlp_saved *saved
 {
     const size_t mark = cx->work->used;
     float *dgate = p->gate.matrix ? take_floats(cx->work, dy.rows) : NULL;
-    experts_backward(cx, &p->expert, &saved->expert, all_rows(dy), dx, dgate);
+    experts_backward(cx, &p->expert, &saved->expert, all_rows(dy), dx, dgate, NULL);
     if (p->gate.matrix) {
         const tensor through_gate = take_tensor(cx->work, dx.rows, dx.cols);
         router_backward(cx, &p->gate, &saved->gate, dgate, (router_pressure){0}, through_gate);

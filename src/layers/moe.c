@@ -2,6 +2,8 @@
  */
 #include "layers/moe.h"
 
+#include "layers/shuttle.h"
+
 #include <stdlib.h>
 
 moiety_status moe_saved_init(moe_saved *saved, const moe_spec *spec, const mesh *m,
@@ -61,18 +63,18 @@ void moe_apply(const context *cx, const moe_spec *spec, const moe_params *p, ten
     spend_on(cx->dev, ON_ROUTING);
     dispatch_index(cx, d, r);
     expert_rows rows = {d->away_rows, .spans = d->away, d->team.size, d->segments};
-    rows.x = dispatch_tokens(cx, d, saved->router.x, cx->keep);
     rows.gate = dispatch_rows(cx, d, tensor_at(r->row_gate, d->home_rows, 1), cx->keep).data;
     if (p->experts.dropout != 0) rows.keys = dispatch_keys(cx, d, r);
 
     const size_t mark = cx->work->used;
+    shuttle trip;
+    rows.x = shuttle_open(&trip, cx, d, saved->router.x, cx->keep);
     const tensor results = y.data ? take_tensor(cx->work, rows.count, y.cols) : NO_TENSOR;
-    experts_forward(cx, &p->experts, rows, NO_TENSOR, results, &saved->experts);
-    if (y.data) {
-        spend_on(cx->dev, ON_ROUTING);
-        const tensor returned = dispatch_back(cx, d, results);
-        COMPUTE(cx, combine, y, returned, r->place, spec->top_k, skip);
-    }
+    const tensor returned = y.data ? shuttle_expect(&trip, results) : NO_TENSOR;
+    experts_forward(cx, &p->experts, rows, NO_TENSOR, results, &trip.pace, &saved->experts);
+    shuttle_close(&trip);
+    spend_on(cx->dev, ON_ROUTING);
+    if (y.data) COMPUTE(cx, combine, y, returned, r->place, spec->top_k, skip);
     cx->work->used = mark;
 }
 
@@ -89,15 +91,16 @@ void moe_backward(const context *cx, const moe_spec *spec, const moe_params *p,
     const routing *r = &saved->router.routing;
     const dispatch *d = &saved->dispatch;
     const size_t mark = cx->work->used;
-    tensor drows = take_tensor(cx->work, d->away_rows, dx.cols);
-    tensor dgates = take_tensor(cx->work, d->away_rows, 1);
-    const size_t before_results = cx->work->used;
     spend_on(cx->dev, ON_ROUTING);
-    const picked_rows dresults = dispatch_tokens(cx, d, dy, cx->work);
-    experts_backward(cx, &p->experts, &saved->experts, dresults, drows, dgates.data);
-    cx->work->used = before_results;
-    drows = dispatch_back(cx, d, drows);
-    dgates = dispatch_back(cx, d, dgates);
+    shuttle trip;
+    const picked_rows dresults = shuttle_open(&trip, cx, d, dy, cx->work);
+    const tensor away_drows = take_tensor(cx->work, d->away_rows, dx.cols);
+    const tensor away_dgates = take_tensor(cx->work, d->away_rows, 1);
+    const tensor drows = shuttle_expect(&trip, away_drows),
+                 dgates = shuttle_expect(&trip, away_dgates);
+    experts_backward(cx, &p->experts, &saved->experts, dresults, away_drows, away_dgates.data,
+                     &trip.pace);
+    shuttle_close(&trip);
 
     const tensor through_router = take_tensor(cx->work, dx.rows, dx.cols);
     router_backward(cx, &p->router, &saved->router, dgates.data, saved->pressure, through_router);

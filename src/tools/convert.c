@@ -150,7 +150,7 @@ static moiety_status copy_files(const conversion *c, const char *to, bool listed
 static moiety_status fill(conversion *c, const char *folder, moiety_error *err)
 {
     moiety_status status =
-        write_tensors(NULL, folder, c->sets, c->set_count, c->file_bytes, c->manifest, err);
+        write_tensors(NULL, folder, c->sets, c->set_count, c->file_bytes, c->manifest, NULL, err);
     if (!status) status = copy_files(c, folder, true, err);
     if (!status && c->keeps_record)
         status = record_write(&c->origin.record, c->manifest, folder, err);

@@ -1,6 +1,5 @@
 /* A run's state on its way out: into a checkpoint, or into a copy. */
 #include "base/pinned_math.h"
-#include "checkpoint/commit.h"
 #include "train/trainer.h"
 
 static run_state state_of(const moiety_trainer *t)
@@ -13,22 +12,48 @@ static run_state state_of(const moiety_trainer *t)
     return state;
 }
 
-moiety_status moiety_trainer_save(moiety_trainer *t, moiety_error *err)
+moiety_status trainer_settle_save(moiety_trainer *t, bool waits, moiety_error *err)
 {
-    moiety_error unread;
-    if (!err) err = &unread;            /* another rank may want the message */
+    const moiety_status status = commit_settle(&t->saving, waits, &t->notes, err);
+    if (trainer_has_checkpoint(t)) t->checkpoint = step_folder(t->folder.path, t->folder.newest);
+    return status;
+}
+
+static moiety_status note_waiting(moiety_trainer *t, moiety_error *err)
+{
+    if (t->has_waited_for_a_save) return MOIETY_OK;
+    t->has_waited_for_a_save = true;
+    const moiety_status status =
+        text_list_add(&t->notes, err,
+                      "training waits while step %lld is saved, because a snapshot would take more "
+                      "than half of the free memory",
+                      (long long)t->at.step);
+    return moiety_comm_agree(t->world, status, err);
+}
+
+moiety_status trainer_save(moiety_trainer *t, bool behind, moiety_error *err)
+{
+    moiety_status status = trainer_settle_save(t, true, err);
+    if (status) return status;
     if (t->folder.newest == t->at.step) /* though a save may have failed just short of the link */
         return moiety_comm_agree(
             t->world, trainer_leads(t) ? run_folder_point_latest(&t->folder, err) : MOIETY_OK, err);
-    const fenv_t callers = float_mode_pin();
-    /* The log goes first, so that no checkpoint is ahead of it. */
-    moiety_status status = trainer_leads(t) ? output_sync(&t->log, err) : MOIETY_OK;
-    status = moiety_comm_agree(t->world, status, err);
+
     /* Weights whose gradient is spoiled must not push sound ones out. */
-    const int64_t keep = t->at.skipped_in_a_row ? 0 : t->run->output.keep;
-    const run_state state = state_of(t);
-    if (!status) status = commit_checkpoint(&t->folder, &state, keep, &t->notes, err);
-    if (trainer_has_checkpoint(t)) t->checkpoint = step_folder(t->folder.path, t->folder.newest);
+    const save_request request = {&t->folder, state_of(t), &t->log,
+                                  t->at.skipped_in_a_row ? 0 : t->run->output.keep};
+    status = commit_start(&t->saving, &request, behind, err);
+    if (status || t->saving.files.taken) return status;
+    status = trainer_settle_save(t, true, err);
+    return status || !behind ? status : note_waiting(t, err);
+}
+
+moiety_status moiety_trainer_save(moiety_trainer *t, moiety_error *err)
+{
+    moiety_error unread;
+    if (!err) err = &unread; /* another rank may want the message */
+    const fenv_t callers = float_mode_pin();
+    const moiety_status status = trainer_save(t, false, err);
     float_mode_restore(&callers);
     return trainer_explain_failure(t, status, err);
 }

@@ -147,6 +147,14 @@ static moiety_status report_skip(moiety_trainer *t, int64_t spoiled, moiety_erro
                 (long long)t->at.step, (long long)t->at.skipped_in_a_row, name.text, too_large);
 }
 
+/* After the last step there is nothing to go on with meanwhile. */
+static moiety_status save_if_due(moiety_trainer *t, moiety_error *err)
+{
+    if (!is_due(t->at.step, t->run->output.save_every, t->last_step))
+        return trainer_settle_save(t, false, err);
+    return trainer_save(t, t->run->output.async_save && !moiety_trainer_done(t), err);
+}
+
 moiety_status moiety_trainer_step(moiety_trainer *t, moiety_error *err)
 {
     if (moiety_trainer_done(t))
@@ -160,13 +168,15 @@ moiety_status moiety_trainer_step(moiety_trainer *t, moiety_error *err)
     moiety_status status = advance(t, &spoiled, err);
     if (!status && trainer_leads(t)) status = metrics_write(&t->log, t->latest_line, err);
     if (!status && spoiled >= 0) status = report_skip(t, spoiled, err);
-    status = trainer_explain_failure(t, moiety_comm_agree(t->world, status, err), err);
+    status = moiety_comm_agree(t->world, status, err);
     spend_on(t->dev, ON_SAVING);
-    if (!status && is_due(t->at.step, t->run->output.save_every, t->last_step))
-        status = moiety_trainer_save(t, err);
+    if (status)
+        trainer_settle_save(t, true, &(moiety_error){0}); /* the first failure is the one to tell */
+    else
+        status = save_if_due(t, err);
     spend_on(t->dev, ON_THE_REST);
     float_mode_restore(&callers);
-    return status;
+    return trainer_explain_failure(t, status, err);
 }
 
 bool moiety_trainer_done(const moiety_trainer *t)

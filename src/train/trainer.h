@@ -1,8 +1,8 @@
 /* The trainer: all that one rank of a run holds between its steps. */
 #pragma once
 
+#include "checkpoint/commit.h"
 #include "checkpoint/reader.h"
-#include "checkpoint/run_folder.h"
 #include "comm/hosts.h"
 #include "train/inputs.h"
 #include "train/layout.h"
@@ -32,6 +32,8 @@ struct moiety_trainer {
 
     run_folder folder;
     file_path checkpoint;
+    commit saving;
+    bool has_waited_for_a_save;
     output_file log;
     json_t *latest_line;
     text_list notes;
@@ -58,6 +60,10 @@ static inline const checkpoint_record *record_of_copy(const moiety_trainer *t)
 
 /* Sets `steps` and `last_step`, from where the run stands. */
 void trainer_count_steps(moiety_trainer *t);
+
+/* Both are collective; see commit_start and commit_settle. */
+moiety_status trainer_save(moiety_trainer *t, bool behind, moiety_error *err);
+moiety_status trainer_settle_save(moiety_trainer *t, bool waits, moiety_error *err);
 
 /* Adds to the message of a failed write how the run goes on. Returns `status`. */
 moiety_status trainer_explain_failure(const moiety_trainer *t, moiety_status status,

@@ -19,11 +19,16 @@ enum { TAG_DATA, TAG_ROLL_CALL, TAG_UNUSED };
 enum { PIECE_BYTES = 16 << 20 };
 
 typedef struct {
+    MPI_Request *at;
+    size_t done, count, room;
+} request_list;
+
+typedef struct {
     transport base;
     MPI_Comm comm;
     bool owns_mpi; /* the program had not initialised it */
-    MPI_Request *requests;
-    size_t room;
+    request_list receives, sends;
+    MPI_Request summing;
 } mpi_transport;
 
 static double seconds(void)
@@ -55,6 +60,13 @@ static bool succeeded(int code, moiety_error *why)
     return false;
 }
 
+/* MPI moves messages on only within its calls, and MPICH not during a probe that succeeds. */
+static void nudge(const mpi_transport *t)
+{
+    int found;
+    MPI_Iprobe(MPI_ANY_SOURCE, TAG_UNUSED, t->comm, &found, MPI_STATUS_IGNORE);
+}
+
 static bool has_called(const mpi_transport *t, int rank)
 {
     int found = 0;
@@ -74,10 +86,7 @@ static void call_roll(const mpi_transport *t, double timeout, moiety_error *why)
         if (MPI_Isend(NULL, 0, MPI_BYTE, rank, TAG_ROLL_CALL, t->comm, &request) == MPI_SUCCESS)
             MPI_Request_free(&request);
     }
-    /* MPICH takes in no messages during a probe that succeeds. */
-    int found;
-    for (const double started = seconds(); seconds() - started < 1; doze())
-        MPI_Iprobe(MPI_ANY_SOURCE, TAG_UNUSED, t->comm, &found, MPI_STATUS_IGNORE);
+    for (const double started = seconds(); seconds() - started < 1; doze()) nudge(t);
 
     int silent = 0, first_silent = 0;
     bool reports = true;
@@ -104,19 +113,20 @@ static void call_roll(const mpi_transport *t, double timeout, moiety_error *why)
 }
 
 /* Polls eagerly while things move and for a moment after, and then lets the core rest. */
-static bool wait_for(mpi_transport *t, int count, double timeout, moiety_error *why)
+static bool wait_for(mpi_transport *t, request_list *list, size_t count, double timeout,
+                     moiety_error *why)
 {
     double idle = 0, before = seconds();
-    for (int done = 0; done < count;) {
+    while (list->done < count) {
         int finished;
-        if (!succeeded(MPI_Test(&t->requests[done], &finished, MPI_STATUS_IGNORE), why))
+        if (!succeeded(MPI_Test(&list->at[list->done], &finished, MPI_STATUS_IGNORE), why))
             return false;
         /* A long gap means that this process was stopped, most likely with all the others. */
         const double now = seconds(), gap = now - before;
         before = now;
         idle = finished ? 0 : idle + (gap < 1 ? gap : 1);
         if (finished) {
-            done++;
+            list->done++;
         } else if (idle < 1e-3) {
             sched_yield();
         } else if (idle < timeout && !has_called(t, MPI_ANY_SOURCE)) {
@@ -129,14 +139,16 @@ static bool wait_for(mpi_transport *t, int count, double timeout, moiety_error *
     return true;
 }
 
-static bool make_room(mpi_transport *t, size_t requests, moiety_error *why)
+static bool make_room(request_list *list, moiety_error *why)
 {
-    if (requests <= t->room) return true;
-    free(t->requests);
-    t->requests = malloc(2 * requests * sizeof(MPI_Request));
-    t->room = t->requests ? 2 * requests : 0;
-    if (!t->requests) snprintf(why->message, sizeof why->message, "out of memory");
-    return t->requests != NULL;
+    if (list->count < list->room) return true;
+    const size_t room = 2 * list->room + 64;
+    MPI_Request *grown = realloc(list->at, room * sizeof(MPI_Request));
+    if (grown)
+        *list = (request_list){grown, list->done, list->count, room};
+    else
+        snprintf(why->message, sizeof why->message, "out of memory");
+    return grown != NULL;
 }
 
 static int piece_at(size_t bytes, size_t at)
@@ -144,48 +156,66 @@ static int piece_at(size_t bytes, size_t at)
     return bytes - at < PIECE_BYTES ? (int)(bytes - at) : PIECE_BYTES;
 }
 
-static int post(mpi_transport *t, const message *m, int *posted)
+static bool post(mpi_transport *t, const message *m, moiety_error *why)
 {
-    int code = MPI_SUCCESS;
-    for (size_t at = 0; code == MPI_SUCCESS && at < m->bytes; at += PIECE_BYTES) {
+    request_list *list = m->incoming ? &t->receives : &t->sends;
+    for (size_t at = 0; at < m->bytes; at += PIECE_BYTES) {
+        if (!make_room(list, why)) return false;
         char *data = (char *)m->data + at;
         const int bytes = piece_at(m->bytes, at);
-        MPI_Request *request = &t->requests[(*posted)++];
-        code = m->incoming ? MPI_Irecv(data, bytes, MPI_BYTE, m->rank, TAG_DATA, t->comm, request)
-                           : MPI_Issend(data, bytes, MPI_BYTE, m->rank, TAG_DATA, t->comm, request);
+        MPI_Request *request = &list->at[list->count++];
+        const int code =
+            m->incoming ? MPI_Irecv(data, bytes, MPI_BYTE, m->rank, TAG_DATA, t->comm, request)
+                        : MPI_Issend(data, bytes, MPI_BYTE, m->rank, TAG_DATA, t->comm, request);
+        if (!succeeded(code, why)) return false;
     }
-    return code;
+    return true;
+}
+
+/* Receives go first, so that what arrives has a place. */
+static bool start(transport *base, const message *messages, size_t count, size_t *ticket,
+                  moiety_error *why)
+{
+    mpi_transport *t = (mpi_transport *)base;
+    for (int incoming = 1; incoming >= 0; incoming--) {
+        for (size_t i = 0; i < count; i++) {
+            if (messages[i].incoming == incoming && !post(t, &messages[i], why)) return false;
+        }
+    }
+    *ticket = t->receives.count;
+    nudge(t);
+    return true;
+}
+
+static bool await(transport *base, size_t ticket, double timeout, moiety_error *why)
+{
+    mpi_transport *t = (mpi_transport *)base;
+    nudge(t);
+    return wait_for(t, &t->receives, ticket, timeout, why);
 }
 
 static bool exchange(transport *base, const message *messages, size_t count, double timeout,
                      moiety_error *why)
 {
     mpi_transport *t = (mpi_transport *)base;
-    size_t pieces = 0;
-    for (size_t i = 0; i < count; i++) pieces += messages[i].bytes / PIECE_BYTES + 1;
-    if (!make_room(t, pieces, why)) return false;
-
-    /* Receives go first, so that what arrives has a place. */
-    int posted = 0;
-    for (int incoming = 1; incoming >= 0; incoming--) {
-        for (size_t i = 0; i < count; i++) {
-            if (messages[i].incoming == incoming && !succeeded(post(t, &messages[i], &posted), why))
-                return false;
-        }
-    }
-    return wait_for(t, posted, timeout, why);
+    size_t ticket;
+    const bool well = start(base, messages, count, &ticket, why) &&
+                      wait_for(t, &t->receives, ticket, timeout, why) &&
+                      wait_for(t, &t->sends, t->sends.count, timeout, why);
+    t->receives.done = t->receives.count = t->sends.done = t->sends.count = 0;
+    return well;
 }
 
 static bool sum(transport *base, int64_t *words, size_t count, double timeout, moiety_error *why)
 {
     mpi_transport *t = (mpi_transport *)base;
     const size_t bytes = count * sizeof *words;
-    bool well = make_room(t, 1, why);
+    bool well = true;
     for (size_t at = 0; well && at < bytes; at += PIECE_BYTES) {
         const int code = MPI_Iallreduce(MPI_IN_PLACE, (char *)words + at,
                                         piece_at(bytes, at) / (int)sizeof *words, MPI_UINT64_T,
-                                        MPI_SUM, t->comm, t->requests);
-        well = succeeded(code, why) && wait_for(t, 1, timeout, why);
+                                        MPI_SUM, t->comm, &t->summing);
+        well = succeeded(code, why) && wait_for(t, &(request_list){&t->summing}, 1, timeout, why);
     }
     return well;
 }
@@ -205,13 +235,14 @@ static void close_transport(transport *base)
         MPI_Finalize();
     else
         MPI_Comm_free(&t->comm);
-    free(t->requests);
+    free(t->receives.at);
+    free(t->sends.at);
     free(t);
 }
 
-MOIETY_API transport_opener moiety_mpi_open_v1;
+MOIETY_API transport_opener moiety_mpi_open_v2;
 
-transport *moiety_mpi_open_v1(moiety_error *why)
+transport *moiety_mpi_open_v2(moiety_error *why)
 {
     mpi_transport *t = malloc(sizeof *t);
     if (!t) {
@@ -220,8 +251,9 @@ transport *moiety_mpi_open_v1(moiety_error *why)
     }
     int initialised = 0, provided;
     MPI_Initialized(&initialised);
-    *t = (mpi_transport){
-        {0, 1, exchange, sum, abort_job, close_transport}, MPI_COMM_WORLD, !initialised};
+    *t = (mpi_transport){{0, 1, exchange, sum, abort_job, close_transport, start, await},
+                         MPI_COMM_WORLD,
+                         !initialised};
     const int code = initialised ? MPI_Comm_dup(MPI_COMM_WORLD, &t->comm)
                                  : MPI_Init_thread(NULL, NULL, MPI_THREAD_FUNNELED, &provided);
     if (!succeeded(code, why)) {

@@ -1,0 +1,77 @@
+/* Removing a run's older checkpoints. */
+#include "checkpoint/prune.h"
+
+#include "base/folder.h"
+#include "checkpoint/checkpoint.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+/* As it was written, as far as can be told without reading tensors. */
+static bool is_ours(const char *folder, const checkpoint_record *record, const char *name)
+{
+    if (!json_object_get(record->manifest, name)) return strcmp(name, RECORD_NAME) == 0;
+    return !manifest_verify_file(record->manifest, folder, name, (verification){.skims = true},
+                                 NULL);
+}
+
+static moiety_status remove_ours(const char *folder, const checkpoint_record *record,
+                                 const text_list *files, moiety_error *err)
+{
+    for (size_t i = 0; i < files->count; i++) {
+        const file_path path = path_join(folder, files->items[i]);
+        if (is_ours(folder, record, files->items[i]) && remove(path.text) != 0)
+            return FAIL_IO(err, "remove", path.text);
+    }
+    for (state_part part = 0; part < PART_COUNT; part++)
+        rmdir(part_folder(folder, part).text); /* which leaves one that is not empty */
+    return MOIETY_OK;
+}
+
+/* Whatever someone has added to a checkpoint, or changed in it, outlives it. */
+static moiety_status remove_checkpoint(const run_folder *f, int64_t step,
+                                       const checkpoint_record *record, text_list *notes,
+                                       moiety_error *err)
+{
+    const file_path path = step_folder(f->path, step);
+    text_list files = {0};
+    moiety_status status = folder_walk(path.text, &files, err);
+    bool all_ours = true;
+    for (size_t i = 0; i < files.count; i++)
+        all_ours = all_ours && is_ours(path.text, record, files.items[i]);
+
+    const file_path away =
+        all_ours ? path_join(f->path, PARTIAL_NAME) : step_folder_aside(f->path, "pruned", step);
+    if (!status) status = path_move(path.text, away.text, err);
+    if (!status) status = folder_sync(f->path, err);
+    if (!status)
+        status =
+            all_ours ? folder_remove(away.text, err) : remove_ours(away.text, record, &files, err);
+    text_list_clear(&files);
+    if (status || all_ours) return status;
+    return text_list_add(notes, err,
+                         "%s is pruned; the files that were added or changed are now in %s",
+                         path.text, away.text);
+}
+
+/* Only a folder with a sound record is known to be this program's, and no link is. */
+moiety_status prune_checkpoints(const run_folder *f, int64_t keep, text_list *notes,
+                                moiety_error *err)
+{
+    step_list list;
+    moiety_status status = list_steps(&list, f->path, err);
+    int64_t kept = 1;
+    for (size_t i = 0; !status && i < list.count; i++) {
+        const file_path path = step_folder(f->path, list.steps[i]);
+        if (list.steps[i] >= f->newest || path_is_link(path.text)) continue;
+        checkpoint_record record;
+        if (record_read(&record, path.text, NULL) == MOIETY_OK &&
+            record.progress.step == list.steps[i] && ++kept > keep)
+            status = remove_checkpoint(f, list.steps[i], &record, notes, err);
+        record_free(&record);
+    }
+    free(list.steps);
+    return status;
+}
