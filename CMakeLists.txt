@@ -51,17 +51,21 @@ if(NOT MOIETY_ENGINE_ONLY)
   target_link_libraries(moiety_cli PRIVATE commands)
   add_subdirectory(python)
 
-  add_executable(checkpoint_timer EXCLUDE_FROM_ALL bench/checkpoint_timer.c)
-  target_link_libraries(checkpoint_timer PRIVATE moiety)
+  foreach(timer checkpoint_timer generate_timer)
+    add_executable(${timer} EXCLUDE_FROM_ALL bench/${timer}.c)
+    target_link_libraries(${timer} PRIVATE moiety)
+  endforeach()
 
   install(TARGETS moiety_cli moiety)
   install(DIRECTORY include/moiety TYPE INCLUDE)
 endif()
 
-# For `make bench`. Unlike the library, it is built for this very processor, and may fuse freely.
-add_executable(fma_limit EXCLUDE_FROM_ALL bench/fma_limit.c)
-target_compile_options(fma_limit PRIVATE -march=native -ffp-contract=fast)
-target_link_libraries(fma_limit PRIVATE OpenMP::OpenMP_C)
+# For `make bench`. Unlike the library, they are built for this very processor, and may fuse freely.
+foreach(limit fma_limit read_limit)
+  add_executable(${limit} EXCLUDE_FROM_ALL bench/${limit}.c)
+  target_compile_options(${limit} PRIVATE -march=native -ffp-contract=fast)
+  target_link_libraries(${limit} PRIVATE OpenMP::OpenMP_C)
+endforeach()
 
 if(MOIETY_TESTS)
   enable_testing()

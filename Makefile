@@ -2,7 +2,8 @@
 #   make            build/moiety and build/libmoiety.so; MPI=mpich or MPI=none rather than Open MPI
 #   make demo       train a small model and print a sample; DATA=FILE uses another text
 #   make test       every test; PYTHON=... names a Python that has torch and transformers
-#   make bench      bench-peer, -layer, -vit, -tokenize, -ranks and -checkpoints; BENCH= adds arguments
+#   make bench      bench-peer, -scaling, -generate, -layer, -vit, -tokenize, -ranks and
+#                   -checkpoints; BENCH= adds arguments
 #   make gpu-check  tests and a benchmark on a real GPU; PARTS= picks some; docs/gpu.md has more
 #   make gpu-kit    packs their programs into gpu-kit.tar.gz, for a machine that cannot build them
 #   make lint       formatters, linters and the type checker
@@ -33,7 +34,8 @@ build = echo "Building in $(1)" >&2 && \
 	cmake --build $(1) --parallel $(JOBS) $(3)
 
 .PHONY: all packages demo test test-build test-c test-neon test-python test-network
-.PHONY: bench bench-peer bench-layer bench-vit bench-tokenize bench-ranks bench-checkpoints
+.PHONY: bench bench-peer bench-scaling bench-generate bench-layer bench-vit bench-tokenize
+.PHONY: bench-ranks bench-checkpoints
 .PHONY: gpu-kit gpu-check lint install clean
 .NOTPARALLEL:
 
@@ -77,12 +79,19 @@ test-network: test-build
 	@$(NEED) iproute2
 	scripts/two-hosts.sh $(BUILD)/moiety
 
-bench: bench-peer bench-layer bench-vit bench-tokenize \
+bench: bench-peer bench-scaling bench-generate bench-layer bench-vit bench-tokenize \
 	$(if $(filter none,$(MPI)),,bench-ranks bench-checkpoints)
 
 bench-peer: all
 	@$(call build,$(BUILD),,--target fma_limit)
 	@$(PY) bench/steps.py --build $(BUILD) $(BENCH)
+
+bench-scaling: all
+	@$(PY) bench/scaling.py --build $(BUILD) $(BENCH)
+
+bench-generate: all
+	@$(call build,$(BUILD),,--target read_limit generate_timer)
+	@$(PY) bench/generate.py --build $(BUILD) $(BENCH)
 
 bench-layer: all
 	@PYTHONPATH=$(BUILD)/python $(PY) bench/layer.py --build $(BUILD) $(BENCH)

@@ -2,29 +2,12 @@
  *
  *     checkpoint_timer RUN.yaml [key=value ...]
  *
- * A new run takes a step and is saved; one that has a checkpoint is only opened. Each rank prints
- * the seconds that this took, and its resident megabytes before and at the peak. */
-#include <moiety/moiety.h>
-#include <stdio.h>
-#include <stdlib.h>
+ * A new run takes a step and is saved; with output.save_every=2 it takes a second, and only the
+ * wait after that counts. One that has a checkpoint is only opened. Each rank prints the seconds
+ * that this took, and its resident megabytes before and at the peak. */
+#include "timer.h"
+
 #include <string.h>
-#include <time.h>
-
-static moiety_error err;
-
-static void check(moiety_status status)
-{
-    if (status == MOIETY_OK) return;
-    fprintf(stderr, "%s\n", err.message);
-    exit(EXIT_FAILURE);
-}
-
-static double seconds(void)
-{
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
-}
 
 static double megabytes(const char *field)
 {
@@ -60,7 +43,13 @@ int main(int argc, char **argv)
     if (!moiety_trainer_checkpoint(trainer)) {
         check(moiety_trainer_step(trainer, &err));
         before = start(world);
-        check(moiety_trainer_save(trainer, &err));
+        if (strcmp(argv[argc - 1], "output.save_every=2") == 0) {
+            check(moiety_trainer_step(trainer, &err));
+            before.seconds += moiety_trainer_value(trainer, "tokens") /
+                              moiety_trainer_value(trainer, "tokens_per_s");
+        } else {
+            check(moiety_trainer_save(trainer, &err));
+        }
     }
     printf("%f %f %f\n", seconds() - before.seconds, before.megabytes, megabytes("VmHWM:"));
     moiety_trainer_free(trainer);

@@ -59,11 +59,13 @@ def rows_of(output: str) -> list[list[float]]:
     return [[float(word) for word in line.split()] for line in output.splitlines()]
 
 
-def ours(args: argparse.Namespace, run: Path, layout: Layout, loaded_mb: float) -> Measure:
+def ours(
+    args: argparse.Namespace, run: Path, layout: Layout, loaded_mb: float, *more: str
+) -> Measure:
     """`loaded_mb` is the state that a rank is about to load, and does not have before."""
     timer = [args.mpiexec, "-n", str(layout.ranks), args.build / "checkpoint_timer"]
     parallel = json.dumps({**layout.keys, "threads": 1})
-    rows = rows_of(subprocess.check_output([*timer, run, f"parallel={parallel}"], text=True))
+    rows = rows_of(subprocess.check_output([*timer, run, f"parallel={parallel}", *more], text=True))
     return Measure(max(r[0] for r in rows), max(r[2] - r[1] for r in rows) - loaded_mb)
 
 
@@ -98,7 +100,9 @@ def take_turn(args: argparse.Namespace, run: Path, state_mb: float) -> dict[str,
     """Saves start from memory, and so does the copy that they are held to; loads from the disk."""
     folder = run.parent
     checkpoint, theirs = folder / "out" / "step-000001", folder / "peer"
-    turn = {"moiety save": ours(args, run, SAVING, 0)}
+    turn = {"behind save": ours(args, run, SAVING, 0, "output.save_every=2")}
+    remove(folder / "out")
+    turn["moiety save"] = ours(args, run, SAVING, 0)
     turn["copy save"] = copy(checkpoint, folder / "copy", warm=True)
     turn["copy load"] = copy(checkpoint, folder / "copy", warm=False)
     set_cache(checkpoint, warm=False)
@@ -117,10 +121,17 @@ def take_turn(args: argparse.Namespace, run: Path, state_mb: float) -> dict[str,
 
 
 def print_table(turns: list[dict[str, Measure]]) -> None:
-    names = {"moiety": "moiety", "peer": "torch.distributed.checkpoint", "copy": "`cp` and `sync`"}
+    names = {
+        "behind": "moiety, until training goes on",
+        "moiety": "moiety",
+        "peer": "torch.distributed.checkpoint",
+        "copy": "`cp` and `sync`",
+    }
     print("| | seconds | times the copy | most MB beyond a rank's state |\n|---|---|---|---|")
     for action in ("save", "load"):
         for who, name in names.items():
+            if f"{who} {action}" not in turns[0]:
+                continue
             measures = [turn[f"{who} {action}"] for turn in turns]
             seconds = statistics.median(m.seconds for m in measures)
             copying = statistics.median(turn[f"copy {action}"].seconds for turn in turns)

@@ -67,6 +67,13 @@ def write_run(workload: Workload, folder: Path) -> Path:
     return folder / "run.yaml"
 
 
+def write_model(moiety: Path, workload: Workload, folder: Path) -> Path:
+    """Random weights, with no end token."""
+    overrides = ["train.steps=0", "optimizer.name=sgd", "model.config.eos_token_id=null"]
+    run_measured([str(moiety), "train", str(write_run(workload, folder)), *overrides])
+    return folder / "out" / "latest"
+
+
 def time_moiety(workload: Workload, command: list[str], overrides: list[str]) -> Timing:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)

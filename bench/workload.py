@@ -1,7 +1,7 @@
 """The benchmark's workloads: a Mixtral's sizes and a batch."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 
@@ -18,23 +18,29 @@ class Workload:
         return self.global_batch * self.seq_len
 
     @property
-    def flops_per_token(self) -> int:
-        """Forward and backward products only, with attention counted on its causal half."""
+    def active_weights(self) -> int:
+        """Of the matrices that one token is multiplied by."""
         c = self.config
         width = c["hidden_size"]
         key_width = width // c["num_attention_heads"] * c["num_key_value_heads"]
         projections = 2 * width * (width + key_width)
-        attention = width * self.seq_len
         router = width * c["num_local_experts"]
         experts = 3 * width * c["intermediate_size"] * c["num_experts_per_tok"]
-        block = projections + attention + router + experts
-        multiply_adds = c["num_hidden_layers"] * block + width * c["vocab_size"]
-        return 3 * 2 * multiply_adds
+        return c["num_hidden_layers"] * (projections + router + experts) + width * c["vocab_size"]
+
+    @property
+    def flops_per_token(self) -> int:
+        """Forward and backward products only, with attention counted on its causal half."""
+        attention = self.config["num_hidden_layers"] * self.config["hidden_size"] * self.seq_len
+        return 3 * 2 * (self.active_weights + attention)
 
     @property
     def timed_steps(self) -> int:
         """At least three, and more of the short ones, which are noisier."""
         return max(3, round(3e11 / (self.flops_per_token * self.step_tokens)))
+
+    def with_sizes(self, **sizes: int) -> "Workload":
+        return replace(self, config=self.config | sizes)
 
 
 def load_workloads(file: str = "workloads.json") -> dict[str, Workload]:

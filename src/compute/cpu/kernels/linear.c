@@ -3,6 +3,7 @@
  * A task packs a block of one matrix and runs that matrix's rows past it, read where they lie. */
 #include "base/range.h"
 #include "compute/cpu/kernels/blocking.h"
+#include "compute/cpu/kernels/few_rows.h"
 #include "compute/cpu/kernels/kernels.h"
 #include "compute/cpu/kernels/pack.h"
 #include "compute/cpu/kernels/row.h"
@@ -23,6 +24,7 @@ typedef struct {
 
 static int64_t tasks_of(const product *p, row_span span)
 {
+    if (span.count == 0) return 0;
     return ceil_div(span.count, p->task.rows) * ceil_div(p->out.cols, p->task.cols);
 }
 
@@ -99,13 +101,21 @@ static void add_biases(const product *p, const task *t, int64_t row)
     }
 }
 
+static void finish_rows(const product *p, const task *t, int64_t first, int64_t count)
+{
+    for (int64_t row = first; row < first + count; row++) {
+        float *out = tensor_row(p->out, row) + t->col;
+        if (p->forward && p->w.biases) add_biases(p, t, row);
+        if (p->add.data) row_add(out, out, tensor_row(p->add, row) + t->col, t->cols);
+    }
+}
+
 /* Continues the task's chains over a block of inputs from `k` on. */
 static void multiply_block(const product *p, const task *t, const float *packed, int64_t k,
                            const weight_block *following)
 {
     const int64_t depth = min_i64(p->block_depth, p->depth - k);
     const bool ends = k + depth == p->depth, adds = ends && p->add.data;
-    const bool biased = ends && p->forward && p->w.biases;
     const int64_t end = t->row + t->rows, row_bytes = t->cols * (int64_t)sizeof(float);
     fetch_list soon;
     strip s = {.cols = t->cols,
@@ -131,12 +141,7 @@ static void multiply_block(const product *p, const task *t, const float *packed,
         fetch_weights(&soon, following, t->rows, end - row, s.rows);
         s.ahead_count = soon.count;
         ISA(strip_multiply)(&s);
-
-        for (int i = 0; biased && i < s.rows; i++) add_biases(p, t, row + i);
-        for (int i = 0; adds && i < s.rows; i++) {
-            float *out = s.c + i * s.c_stride;
-            row_add(out, out, tensor_row(p->add, row + i) + t->col, t->cols);
-        }
+        if (ends) finish_rows(p, t, row, s.rows);
     }
 }
 
@@ -162,6 +167,20 @@ static void run_tasks(const void *job, int64_t begin, int64_t end, void *scratch
     }
 }
 
+static void run_thin_tasks(const void *job, int64_t begin, int64_t end, void *scratch)
+{
+    const product *p = job;
+    const float *in[FEW_ROWS], **weights = scratch;
+    for (int64_t number = begin; number < end; number++) {
+        const task t = find_task(p, number);
+        point_at_rows(in, p->in, t.row, t.rows);
+        point_at_weights(weights, t.parts, t.col, t.cols);
+        ISA(multiply_few_rows)
+        (tensor_cols(tensor_rows(p->out, t.row, t.rows), t.col, t.cols), in, weights, p->depth);
+        finish_rows(p, &t, t.row, t.rows);
+    }
+}
+
 static void multiply(device *dev, product *p)
 {
     int64_t rows = 0, most = 0, tasks = 0;
@@ -175,9 +194,10 @@ static void multiply(device *dev, product *p)
     /* A wide tile stalls on what spills, so its block leaves room for the one being fetched. */
     const int64_t cache = as_cpu(dev)->cache_bytes, bytes = TILE_VECS > 1 ? cache * 3 / 8 : cache;
     const task_shape largest = {most, block_cols(bytes, p->out.cols, p->block_depth)};
-    p->task = share_out(dev, largest, rows, p->out.cols);
+    const bool thin = p->forward && most <= FEW_ROWS;
+    p->task = thin ? (task_shape){most, COLS_MULTIPLE} : share_out(dev, largest, rows, p->out.cols);
     for (int m = 0; m < p->w.count; m++) tasks += tasks_of(p, span_of(p->w, m, p->out.rows));
-    team_run_tapered(dev, run_tasks, p, tasks);
+    team_run_tapered(dev, thin ? run_thin_tasks : run_tasks, p, tasks);
 }
 
 void ISA(linear)(device *dev, tensor y, picked_rows x, matrices w, tensor add)

@@ -121,6 +121,8 @@ static vec multiply_band(const gradient *g, const task *t, run r, workspace *wor
         soon.count = 0;
         for (int i = 0; r.finish && t->out.sums && i < s.rows; i++)
             fetch_soon(&soon, t->out.sums + at + i * width, t->cols * (int64_t)sizeof(int64_t));
+        for (int i = 0; r.finish && t->out.plain && i < s.rows; i++)
+            fetch_soon(&soon, t->out.plain + at + i * width, t->cols * (int64_t)sizeof(float));
         for (int64_t i = row + s.rows; !brief && i < min_i64(row + s.rows + TILE_ROWS, t->rows);
              i++)
             fetch_soon(&soon, tensor_row(t->partial, i), t->cols * (int64_t)sizeof(float));

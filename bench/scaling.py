@@ -1,0 +1,97 @@
+"""What a step's cost depends on: exactness, uneven routing, the experts' count and the length."""
+
+import argparse
+import tempfile
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from contenders import Timing, best_of_turns, time_moiety, write_model
+from safetensors.numpy import load_file, save_file
+from workload import Workload, load_workloads
+
+Contenders = dict[str, Callable[[], Timing]]
+
+
+def contender(args: argparse.Namespace, workload: Workload, *more: str) -> Callable[[], Timing]:
+    overrides = [f"parallel.threads={args.threads}", *more]
+    return partial(time_moiety, workload, [str(args.build / "moiety")], overrides)
+
+
+def compare(args: argparse.Namespace, label: str, contenders: Contenders) -> None:
+    """Each beside the first."""
+    best = best_of_turns(label, contenders, args.repeats)
+    first = next(iter(best.values()))
+    for name, timing in best.items():
+        cost = first.tokens_per_s / timing.tokens_per_s
+        cells = f"{timing.tokens_per_s:,.0f} | {cost:.2f} | {timing.peak_mb:,.0f}"
+        print(f"| {label} | {name} | {cells} |", flush=True)
+
+
+def exactness(args: argparse.Namespace, workloads: dict[str, Workload]) -> None:
+    for name, workload in workloads.items():
+        inexact = contender(args, workload, "train.exact=false")
+        compare(args, name, {"`exact: false`": inexact, "exact": contender(args, workload)})
+
+
+def tie_routers(model: Path, to: Path) -> Path:
+    """With equal scores, every token takes the first experts."""
+    tensors = load_file(model / "model.safetensors")
+    routers = {name: 0 * value for name, value in tensors.items() if name.endswith(".gate.weight")}
+    to.mkdir()
+    save_file(tensors | routers, to / "model.safetensors")
+    (to / "config.json").write_bytes((model / "config.json").read_bytes())
+    return to
+
+
+def skew(args: argparse.Namespace, workloads: dict[str, Workload]) -> None:
+    frozen = "model.freeze=['*.gate.weight']"
+    for name in ("coarse", "fine"):
+        with tempfile.TemporaryDirectory() as folder:
+            even = write_model(args.build / "moiety", workloads[name], Path(folder))
+            models = {
+                "balanced": even,
+                "on the same experts": tie_routers(even, Path(folder, "tied")),
+            }
+            contenders = {
+                kind: contender(args, workloads[name], f"model.from={model}", frozen)
+                for kind, model in models.items()
+            }
+            compare(args, name, contenders)
+
+
+def experts(args: argparse.Namespace, workloads: dict[str, Workload]) -> None:
+    """As many parameters are active in each."""
+    sized = {n: workloads["fine"].with_sizes(num_local_experts=n) for n in (8, 64, 256)}
+    compare(args, "fine", {f"{n} experts": contender(args, w) for n, w in sized.items()})
+
+
+def length(args: argparse.Namespace, workloads: dict[str, Workload]) -> None:
+    """Memory is what counts here, so there is one turn of two steps."""
+    for tokens in (2048, 10240, 20480):
+        workload = replace(workloads["long"], seq_len=tokens, global_batch=1)
+        timing = contender(args, workload, "train.steps=2")()
+        cells = f"{timing.tokens_per_s:,.0f} | | {timing.peak_mb:,.0f}"
+        print(f"| long | one sequence of {tokens:,} | {cells} |", flush=True)
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (exactness, skew, experts, length)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="PART", help=", ".join(parts))
+    parser.add_argument("--build", type=Path, default=Path("build"))
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--repeats", type=int, default=3)
+    args = parser.parse_args()
+    if unknown := set(args.names) - set(parts):
+        parser.error(f"no part {unknown.pop()}; there are {', '.join(parts)}")
+    print(
+        "| workload | with | tokens/s | time, beside the first | peak MB |\n|---|---|---|---|---|"
+    )
+    for name in args.names or parts:
+        parts[name](args, load_workloads())
+
+
+if __name__ == "__main__":
+    main()
