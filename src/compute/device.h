@@ -29,7 +29,7 @@ struct device {
     void (*close)(device *dev);
     moiety_status fault;
     moiety_error cause;
-    profile *profile; /* or NULL */
+    struct profile *profile; /* or NULL */
 };
 
 /* What the layers adapt to, also when they plan with no device. All zero is the exact CPU. */

@@ -1,6 +1,13 @@
 /* The register tile of a product, compiled for every height and width up to the full one. */
 #include "compute/cpu/kernels/strip.h"
 
+/* The assembly's steps are arguments, which only inlining makes constants. */
+#if defined(ISA_AVX2) && defined(__OPTIMIZE__)
+#include "compute/cpu/kernels/attention_block.h"
+#include "compute/cpu/kernels/strip_avx2.h"
+#define HAS_FULL_TILES
+#endif
+
 /* Steps of a tile between two entries of `ahead`: slow enough for memory to keep up. */
 enum { FETCH_PERIOD = 32 / TILE_VECS };
 enum { STEPS_AHEAD = 8 };
@@ -103,11 +110,35 @@ static void ragged_tile(int64_t cols, const strip *s, const float *b, float *c, 
     }
 }
 
+/* Takes the strip's whole panels if there is assembly for its form: that of a product, of a
+ * weight's gradient, or of attention's scores. Returns how many columns are done. */
+static int64_t assembled_tiles(const strip *s, int *fetched)
+{
+    *fetched = 0;
+#ifdef HAS_FULL_TILES
+    if (s->rows < TILE_ROWS) return 0;
+    if (s->a_step == 1 && s->b_step == PANEL)
+        *fetched = full_tiles(s, 1, PANEL);
+    else if (s->a_step == TILE_ROWS && s->b_step == PANEL)
+        *fetched = full_tiles(s, TILE_ROWS, PANEL);
+    else if (s->a_step == 1 && s->b_step == BLOCK)
+        *fetched = full_tiles(s, 1, BLOCK);
+    else if (s->a_step == BLOCK && s->b_step == BLOCK)
+        *fetched = full_tiles(s, BLOCK, BLOCK);
+    else
+        return 0;
+    return s->cols / PANEL * PANEL;
+#else
+    (void)s;
+    return 0;
+#endif
+}
+
 void ISA(strip_multiply)(const strip *s)
 {
-    const float *b = s->b;
-    int fetched = 0;
-    for (int64_t j = 0; j < s->cols; j += PANEL, b += s->b_panel) {
+    int fetched;
+    for (int64_t j = assembled_tiles(s, &fetched); j < s->cols; j += PANEL) {
+        const float *b = s->b + j / PANEL * s->b_panel;
         const int64_t cols = s->cols - j < PANEL ? s->cols - j : PANEL;
         if (cols % LANES)
             ragged_tile(cols, s, b, s->c + j, fetched);

@@ -14,7 +14,7 @@ enum {
 typedef struct {
     int rows;
     int64_t cols, depth;
-    /* A(i,k) = a[i][k * a_step]. */
+    /* A(i,k) = a[i][k * a_step]. With a step other than 1, a[i] is a[0] + i. */
     const float *a[TILE_ROWS];
     int64_t a_step;
     /* B(k,j) = b[j / PANEL * b_panel + k * b_step + j % PANEL], readable to a multiple of LANES. */
