@@ -196,7 +196,7 @@ update_result optimizer_update(optimizer *o, double lr)
     shards *s = o->shards;
     const int64_t spoiled = s->plain ? -1 : first_spoiled(o);
     if (spoiled >= 0) return skip(s, spoiled);
-    spend_on(s->sums.dev, ON_SHARDS);
+    if (s->net->placement.mesh.world) spend_on(s->sums.dev, ON_SHARDS);
     shards_reduce(s);
     spend_on(s->sums.dev, ON_GRADIENT_NORM);
     const double norm = gradient_norm(o), clip = o->settings.clip;

@@ -135,6 +135,24 @@ def test_with_float_sums_layouts_agree_up_to_rounding(zero):
     reference.assert_each_close(got, want, 1e-5)
 
 
+@pytest.mark.parametrize("mpi", MPIS)
+@pytest.mark.parametrize("top_k", [1, 3], ids=["rows travel", "tokens travel"])
+def test_experts_in_unequal_turns_some_of_them_idle(top_k, mpi):
+    model = {**ODD_MODEL, "num_local_experts": 19, "num_experts_per_tok": top_k}
+    settings = {"model.config": model, "data.seq_len": 3}
+    train(settings, "output.dir=alone", program=RELEASE)
+    train_on(2, settings, f"parallel={{ep: 2, recompute: {mpi == 'mpich'}}}", mpi=mpi)
+    assert results() == results("alone")
+
+
+def test_with_float_sums_a_layout_repeats_its_bits_across_a_resume():
+    layout = ["parallel={ep: 2, zero: 2}", "train.exact=false"]
+    train_on(4, None, *layout, "output.dir=unbroken", program=RELEASE)
+    for stop in (1, 0):
+        train_on(4, None, *layout, f"train.stop_at={stop}", program=RELEASE)
+    assert results() == results("unbroken")
+
+
 def test_buckets_larger_than_the_room_for_receiving_them():
     model = {**ODD_MODEL, "vocab_size": 40009, "hidden_size": 64, "tie_word_embeddings": True}
     train({"model.config": model}, "output.dir=alone", program=RELEASE)

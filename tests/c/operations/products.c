@@ -18,6 +18,7 @@ static const product_case cases[] = {
     {"nothing routed here", 3, {0, 0, 0}, {64}, 32},
     {"no size divides tiles", 3, {1, 7, 13}, {67, 67}, 17, .picked = true, .adds = true},
     {"every low strip", 3, {2, 3, 4}, {45}, 20, .plain = true},
+    {"few rows, deep and wide", 3, {1, 4, 0}, {40, 100}, 530, .picked = true, .adds = true},
     {"one of everything", 1, {1}, {1}, 1},
     {"three unequal parts", 1, {23}, {40, 10, 10}, 33, .adds = true},
     {"deeper than a block", 1, {11}, {19}, 1100, .adds = true},

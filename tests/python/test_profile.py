@@ -1,0 +1,53 @@
+"""`train --profile` accounts for all of a step, and changes nothing."""
+
+import json
+
+import pytest
+from launch import train_on
+from support import RELEASE, metrics, results, train
+
+OF_ANY_STEP = {
+    "embedding",
+    "norms",
+    "attention: projections",
+    "attention: scores",
+    "routing and combining",
+    "experts: forward",
+    "experts: backward",
+    "experts: weight gradients",
+    "experts: activation",
+    "head: products",
+    "head: cross-entropy",
+    "gradient norm",
+    "optimizer",
+    "data, log and the rest",
+    "saving",
+}
+
+
+def test_the_parts_cover_the_steps_after_the_first():
+    settings = {"train.steps": 4, "data.valid": "ids.npy"}
+    parts = json.loads(train(settings, "--profile", "--json").stdout)["profile"]
+    assert set(parts) == OF_ANY_STEP | {"validation"}
+    logged = sum(line["tokens"] / line["tokens_per_s"] for line in metrics()[1:]) / 3
+    outside = ("saving", "validation", "data, log and the rest")
+    within = sum(seconds for name, seconds in parts.items() if name not in outside)
+    assert within <= logged <= within + parts["data, log and the rest"]
+    train(settings, "output.dir=plain", program=RELEASE)
+    assert results() == results("plain")
+
+
+@pytest.mark.parametrize(("steps", "heading"), [(1, "mean of 1 step "), (3, "mean of 2 steps")])
+def test_the_table_is_printed_once_and_adds_up(steps, heading):
+    _, _, first, *rows, last = train_on(2, {"train.steps": steps}, "--profile").stdout.splitlines()
+    assert first.startswith(heading)
+    shares = {row.rsplit(None, 2)[0]: float(row.split()[-1][:-1]) for row in rows}
+    assert set(shares) == OF_ANY_STEP | {"messages and waiting", "adding up the ranks' gradients"}
+    assert sum(shares.values()) == pytest.approx(100, abs=0.05 * len(shares))
+    assert last.split()[::2] == ["all", "100.0%"]
+
+
+def test_a_finished_run_has_no_profile():
+    train(program=RELEASE)
+    assert "no step was taken" in train(None, "--profile").stdout
+    assert json.loads(train(None, "--profile", "--json").stdout)["profile"] == {}

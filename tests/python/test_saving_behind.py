@@ -1,0 +1,146 @@
+"""A save goes on behind the training, and keeps every promise of one that does not."""
+
+import json
+import os
+import resource
+import signal
+from pathlib import Path
+
+import moiety as package
+import pytest
+from launch import ENDLESS, finish, launch, logged_steps, started, the_error, wait_until
+from support import (
+    FAULTS,
+    ODD_MODEL,
+    RELEASE,
+    SANITIZED,
+    checkpoints,
+    digests,
+    moiety,
+    results,
+    train,
+    write_run,
+)
+from test_crashes import (
+    SETTINGS,
+    WATCHED,
+    assert_whole_and_resumes,
+    back_to,
+    calls_in,
+    prepare,
+)
+
+RARELY = {**ENDLESS, "output.save_every": 50, "output.keep": 0, "optimizer.ema": 0.9}
+
+
+def on_three_ranks(special, variables, *overrides):
+    words = ["env", *(f"{name}={value}" for name, value in variables.items())]
+    ranks = [
+        [
+            ":",
+            "-n",
+            1,
+            *(words if rank == special else []),
+            RELEASE,
+            "train",
+            "run.yaml",
+            *overrides,
+        ]
+        for rank in range(3)
+    ]
+    return [word for rank in ranks for word in rank][1:]
+
+
+@pytest.mark.parametrize(("mpi", "slow"), [(None, 0), ("openmpi", 2), ("mpich", 1)])
+def test_training_goes_on_while_the_disk_stands_still(mpi, slow):
+    train(RARELY, "output.dir=waited", "train.stop_at=50", program=RELEASE)
+    Path("held").touch()
+    variables = {"LD_PRELOAD": str(FAULTS), "FAULT_UNDER": ".part", "FAULT_HOLDS": "held"}
+    command = on_three_ranks(slow, variables) if mpi else [RELEASE, "train", "run.yaml"]
+    with started(mpi, *command, env=None if mpi else variables) as job:
+        wait_until(lambda: logged_steps() == 100)  # where the next save has to wait for this one
+        assert checkpoints() == []
+        Path("held").unlink()
+        wait_until(lambda: logged_steps() > 100)
+        job.send_signal(signal.SIGUSR1)
+        finish(job)
+    assert digests("out/step-000050") == digests("waited/step-000050")
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 5])
+def test_each_checkpoint_has_the_bytes_of_one_that_was_waited_for(ranks):
+    settings = {**SETTINGS, "train.steps": 4, "output.keep": 0}
+    train(settings, "output.dir=waited", "output.async_save=false", program=RELEASE)
+    launcher = ("openmpi", "-n", ranks) if ranks > 1 else (None,)
+    launch(*launcher, SANITIZED, "train", "run.yaml", "parallel.zero=3")
+    assert len(checkpoints()) == 4
+    for name in checkpoints():
+        assert digests(f"out/{name}") == digests(f"waited/{name}")
+
+
+def test_everything_is_synced_before_the_folder_gets_its_name():
+    prepare()
+    moiety("train", "run.yaml", program=RELEASE, env={**WATCHED, "FAULT_LOG": "log"})
+    calls, partial = calls_in("log"), "out/.moiety-partial"
+    calls = calls[: calls.index(["rename", partial, "out/step-000001"])]
+    for name in digests("out/step-000002"):
+        tensors = name.endswith(".safetensors")
+        path = f"{partial}/{name}" + ".part" * tensors
+        done = [call for call, on, *_ in calls if on == path]
+        assert done[-2 - tensors :] == ["write", "sync"] + ["rename"] * tensors
+    log = [call for call, on, *_ in calls if on == "out/metrics.jsonl"]
+    assert "sync" in log[1:]
+    last = max(i for i, call in enumerate(calls) if call[0] != "sync" and partial in call[1])
+    for folder in (partial, f"{partial}/optimizer", f"{partial}/ema"):
+        assert ["sync", folder] in calls[last:]
+
+
+@pytest.mark.parametrize("kills", [False, True], ids=["fails", "is killed"])
+def test_each_call_in_turn(kills):
+    """The first step is saved behind the second."""
+    whole = prepare()
+    watched = {**WATCHED, "FAULT_UNDER": "partial", **({"FAULT_KILLS": "1"} if kills else {})}
+    moiety("train", "run.yaml", program=RELEASE, env={**watched, "FAULT_LOG": "log"})
+    count = 1 + [call[-1] for call in calls_in("log")].index("out/step-000001")
+    assert count > 20
+    for number in range(1, count + 1):
+        back_to(None)
+        failing = {**watched, "FAULT_AT": str(number)}
+        status = -signal.SIGKILL if kills else 1
+        done = moiety("train", "run.yaml", program=RELEASE, env=failing, status=status)
+        assert kills or "step 1 was not saved" in the_error(done)
+        assert kills or not Path("out/.moiety-partial").exists()
+        assert checkpoints() == []
+        assert_whole_and_resumes(whole, had_checkpoint=False)
+
+
+@pytest.mark.parametrize("number", range(1, 4), ids=["write", "sync", "rename"])
+def test_another_ranks_failure_ends_the_run_before_the_next_save(number):
+    write_run({**RARELY, "output.save_every": 1000, "train.global_batch": 2, "data.seq_len": 2})
+    variables = {"LD_PRELOAD": FAULTS, "FAULT_UNDER": ".part", "FAULT_AT": number}
+    message = the_error(launch("openmpi", *on_three_ranks(2, variables), status=1))
+    assert "step 1000 was not saved: rank 2: cannot" in message
+    assert 1000 < logged_steps() < 2000
+    assert sorted(os.listdir("out")) == [".moiety-lock", "metrics.jsonl"]
+
+
+def test_closing_a_trainer_lets_its_save_finish():
+    train(RARELY, "output.dir=waited", "train.stop_at=1", program=RELEASE)
+    with package.Trainer("run.yaml", "output.save_every=1") as trainer:
+        trainer.step()
+    assert results() == results("waited")
+
+
+def test_with_too_little_memory_training_waits_and_says_so():
+    """The run's state takes 400 MB, and a snapshot of it 240."""
+
+    def limit_memory():
+        resource.setrlimit(resource.RLIMIT_DATA, (750_000_000, 750_000_000))
+
+    model = {**ODD_MODEL, "hidden_size": 100, "vocab_size": 100_000}
+    settings = {"model.config": model, "output.save_every": 1, "parallel.threads": 1}
+    tight = train(settings, "--json", program=RELEASE, preexec_fn=limit_memory)
+    assert tight.stderr.count("training waits while step") == 1
+    assert json.loads(tight.stdout)["step"] == 3
+    assert "training waits" not in train(settings, "output.dir=roomy", program=RELEASE).stderr
+    assert digests("out/step-000002") == digests("roomy/step-000002")
