@@ -1,6 +1,8 @@
 /* What `train --profile` prints. */
 #include "breakdown.h"
 
+#include <string.h>
+
 json_t *breakdown_of(const moiety_trainer *trainer, int64_t steps)
 {
     json_t *parts = json_object();
@@ -10,6 +12,12 @@ json_t *breakdown_of(const moiety_trainer *trainer, int64_t steps)
         if (seconds > 0) json_object_set_new(parts, name, json_real(seconds / (double)steps));
     }
     return parts;
+}
+
+/* The last step always has these, so in a short run they would swamp the shares. */
+static bool is_occasional(const char *name)
+{
+    return strcmp(name, "saving") == 0 || strcmp(name, "validation") == 0;
 }
 
 static void print_row(const char *name, double seconds, double total)
@@ -26,11 +34,20 @@ void print_breakdown(json_t *parts, int64_t steps)
     const char *name;
     const json_t *seconds;
     double total = 0;
-    json_object_foreach (parts, name, seconds) total += json_real_value(seconds);
+    json_object_foreach (parts, name, seconds) {
+        if (!is_occasional(name)) total += json_real_value(seconds);
+    }
     char heading[48];
     snprintf(heading, sizeof heading, "mean of %lld step%s", (long long)steps,
              steps > 1 ? "s" : "");
     printf("\n%-32s %10s %7s\n", heading, "ms", "share");
-    json_object_foreach (parts, name, seconds) print_row(name, json_real_value(seconds), total);
+    json_object_foreach (parts, name, seconds) {
+        if (!is_occasional(name)) print_row(name, json_real_value(seconds), total);
+    }
     print_row("all", total, total);
+    json_object_foreach (parts, name, seconds) {
+        if (is_occasional(name))
+            printf("besides, %s took %.2f s in all\n", name,
+                   json_real_value(seconds) * (double)steps);
+    }
 }

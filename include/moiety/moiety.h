@@ -112,8 +112,12 @@ MOIETY_API bool moiety_trainer_done(const moiety_trainer *trainer);
  * a failure the newest checkpoint is whole, and the trainer may only be freed.
  *
  * Unless it is the last step's, a save may go on in a thread after this returns. A later step or
- * moiety_trainer_save reports its failure, and moiety_trainer_free waits for it. */
+ * moiety_trainer_wait reports its failure. */
 MOIETY_API moiety_status moiety_trainer_step(moiety_trainer *trainer, moiety_error *err);
+
+/* Collective: waits until a save that is going on is whole, or reports its failure, after which the
+ * trainer is as after one of moiety_trainer_save. moiety_trainer_free waits too, but in silence. */
+MOIETY_API moiety_status moiety_trainer_wait(moiety_trainer *trainer, moiety_error *err);
 
 /* Collective: saves a checkpoint now, unless this step has one, and waits until it is whole. After
  * a failure the newest is whole and, unless a rank is lost, the trainer can go on. */
@@ -123,9 +127,7 @@ MOIETY_API moiety_status moiety_trainer_save(moiety_trainer *trainer, moiety_err
  * will stop), "parameters" and "active_parameters". NaN when there is no such value. */
 MOIETY_API double moiety_trainer_value(const moiety_trainer *trainer, const char *name);
 
-/* Counts, from zero, where this rank's time goes in the steps from now on. On a GPU that slows
- * them.
- */
+/* Counts, from zero, where this rank's time goes in the steps from now on. That slows a GPU. */
 MOIETY_API void moiety_trainer_start_profile(moiety_trainer *trainer);
 
 /* The name of the index-th part of a step, with its seconds so far; NULL past the last. The parts

@@ -97,6 +97,7 @@ _SIGNATURES: dict[str, list[Any]] = {
     "trainer_open_from": [c_int, _P, _P, _P, _P, _P],
     "trainer_done": [c_bool, _P],
     "trainer_step": [c_int, _P, _P],
+    "trainer_wait": [c_int, _P, _P],
     "trainer_save": [c_int, _P, _P],
     "trainer_value": [c_double, _P, c_char_p],
     "trainer_checkpoint": [c_char_p, _P],
@@ -124,6 +125,8 @@ _SIGNATURES: dict[str, list[Any]] = {
     "py_main": [c_int, c_int, _P, _P],
     "py_output_dir": [c_char_p, _P],
     "py_folder_is_free": [c_int, _P, _P, c_int64, _P, _P],
+    "py_is_saving": [c_bool, _P],
+    "py_leave_save": [c_int, _P, _P],
     "py_metrics": [_P, _P],
     "py_free": [None, _P],
 }

@@ -1,5 +1,6 @@
 """The command's trainer, a step at a time."""
 
+import atexit
 import ctypes
 import itertools
 import logging
@@ -89,6 +90,10 @@ def _load_copys_run(snapshot: _Snapshot, world: World) -> tuple[c_void_p, tuple[
 
 
 def _release(trainer: c_void_p, run: c_void_p, _world: World) -> None:
+    try:
+        call(library.moiety_py_leave_save, trainer)
+    except (OSError, MemoryError) as failure:
+        _log.error("%s", failure)
     library.moiety_trainer_free(trainer)
     library.moiety_run_free(run)
 
@@ -128,6 +133,8 @@ class Trainer:
                 self._handle = make(library.moiety_trainer_open, run, self._world.handle)
         finally:
             self._release = weakref.finalize(self, _release, self._handle, run, self._world)
+            # Hooks run last to first, and weakref's own may be older than the one that ends MPI.
+            atexit.register(self._release)
         self._note_progress()
 
     def _open_copy(self, serialised: bytes) -> None:
@@ -141,10 +148,13 @@ class Trainer:
                 library.moiety_model_free(model)
         self._snapshot = replace(self._snapshot, overrides=overrides)
 
-    def _note_progress(self) -> None:
+    def _log_notes(self) -> None:
         while note := library.moiety_trainer_next_note(self._handle):
             if self._world.rank == 0:
                 _log.warning("%s", note.decode(errors="replace"))
+
+    def _note_progress(self) -> None:
+        self._log_notes()
         step = int(library.moiety_trainer_value(self._handle, b"step"))
         done = library.moiety_trainer_done(self._handle)
         self._snapshot = replace(self._snapshot, step=step, done=done, model=None)
@@ -171,14 +181,17 @@ class Trainer:
         return self._snapshot.done
 
     def step(self) -> dict[str, Any]:
-        """Takes a step, validating and saving when due. Returns its line of metrics.jsonl."""
+        """Takes a step, validating and saving when due. Returns its line of metrics.jsonl.
+
+        The save may still be going on: call `save()` before reading the output folder.
+        """
         if self.done:
             raise ValueError("the run has reached its last step; raise train.steps to go on")
         with self._opened() as trainer:
             try:
                 call(library.moiety_trainer_step, trainer)
             except BaseException:
-                self.close()
+                self._free()
                 self._unusable = "failed or was interrupted within a step"
                 raise
             self._note_progress()
@@ -190,7 +203,10 @@ class Trainer:
     def save(self) -> Path:
         """Saves a checkpoint, unless this step has one. Returns its folder."""
         with self._opened() as trainer:
-            call(library.moiety_trainer_save, trainer)
+            try:
+                call(library.moiety_trainer_save, trainer)
+            finally:
+                self._log_notes()
             return Path(os.fsdecode(library.moiety_trainer_checkpoint(trainer)))
 
     def consolidate(self, recipient_rank: int = 0) -> None:
@@ -212,18 +228,33 @@ class Trainer:
             self._snapshot = replace(self._snapshot, model=serialised)
 
     def close(self) -> None:
-        """Frees the run's memory and its output folder, without saving."""
+        """Waits for a save that is going on, and raises its failure. Then frees the run's memory
+        and its output folder, without saving anew."""
+        with self._lock:
+            try:
+                if self._handle and library.moiety_py_is_saving(self._handle):
+                    with self._opened() as trainer:
+                        call(library.moiety_trainer_wait, trainer)
+            finally:
+                self._free()
+
+    def _free(self) -> None:
+        """Sends no message, so a rank can do it alone."""
         with self._lock:
             self._unusable = "is closed"
             if self._handle:
                 self._release()
+                atexit.unregister(self._release)
                 self._handle = c_void_p()
 
     def __enter__(self) -> "Trainer":
         return self
 
-    def __exit__(self, *failure: object) -> None:
-        self.close()
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind:
+            self._free()
+        else:
+            self.close()
 
     def __getstate__(self) -> dict[str, Any]:
         with self._lock:

@@ -123,6 +123,12 @@ MOIETY_API moiety_status moiety_py_folder_is_free(bool *is_free, const moiety_ru
                                                   int64_t step, moiety_comm *world,
                                                   moiety_error *err);
 
+/* Whether moiety_trainer_wait would have anything to do; alike on all ranks. */
+MOIETY_API bool moiety_py_is_saving(const moiety_trainer *trainer);
+
+/* moiety_trainer_wait for a rank that goes alone: it sends no message, and knows only its part. */
+MOIETY_API moiety_status moiety_py_leave_save(moiety_trainer *trainer, moiety_error *err);
+
 /* The latest line of metrics.jsonl, or NULL. Give it, and all else that is to be freed, to
  * moiety_py_free. */
 MOIETY_API char *moiety_py_metrics(const moiety_trainer *trainer);

@@ -46,6 +46,16 @@ moiety_status moiety_py_folder_is_free(bool *is_free, const moiety_run *run, int
     return status == MOIETY_BAD_INPUT ? MOIETY_OK : status;
 }
 
+bool moiety_py_is_saving(const moiety_trainer *trainer)
+{
+    return trainer->saving.under_way;
+}
+
+moiety_status moiety_py_leave_save(moiety_trainer *trainer, moiety_error *err)
+{
+    return trainer ? commit_leave(&trainer->saving, err) : MOIETY_OK;
+}
+
 char *moiety_py_metrics(const moiety_trainer *trainer)
 {
     return trainer->latest_line ? json_line(trainer->latest_line) : NULL;

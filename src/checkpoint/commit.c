@@ -65,24 +65,32 @@ static void publish(commit *c)
     if (!c->renamed.status) c->announced.status = announce(c, &c->announced.cause);
 }
 
+/* A rank that could not write leaves this empty file, if it can. */
+static file_path failure_mark(const commit *c)
+{
+    return path_join(partial_folder(c).text, "failed");
+}
+
 static void write_own(commit *c)
 {
     if (c->files.taken)
         c->written.status = snapshot_write(&c->files, partial_folder(c).text, &c->written.cause);
+    if (c->written.status && !leads(c)) file_write_all(failure_mark(c).text, "", 0, NULL);
     c->stage = WRITTEN;
 }
 
 /* Until it is left alone, the ranks' messages tell of one that has failed or frozen. */
-static bool others_arrive(const commit *c)
+static moiety_status await_others(const commit *c, moiety_error *err)
 {
     double last_in_company = machine_seconds();
     for (int pause = 1;; pause = (int)min_i64(2 * (int64_t)pause, 100)) {
         const int signal = c->signal;
         if (signal == ALL_WRITTEN || snapshot_others_written(&c->files, partial_folder(c).text))
-            return true;
+            return MOIETY_OK;
         if (signal == NO_NEWS) last_in_company = machine_seconds();
-        if (signal == CALLED_OFF || machine_seconds() - last_in_company > world_of(c)->timeout)
-            return false;
+        if (signal == CALLED_OFF || machine_seconds() - last_in_company > world_of(c)->timeout ||
+            path_exists(failure_mark(c).text))
+            return FAIL(err, MOIETY_IO_FAILED, "another rank has not written its files");
         doze(pause);
     }
 }
@@ -91,7 +99,10 @@ static void *save_behind(void *self)
 {
     commit *c = self;
     write_own(c);
-    if (leads(c) && !c->written.status && others_arrive(c)) publish(c);
+    if (leads(c) && !c->written.status) {
+        c->renamed.status = await_others(c, &c->renamed.cause);
+        if (!c->renamed.status) publish(c);
+    }
     c->stage = OVER;
     return NULL;
 }
@@ -124,12 +135,32 @@ void commit_close(commit *c)
     *c = (commit){0};
 }
 
-static moiety_status give_up(commit *c, moiety_status status, moiety_error *err)
+static moiety_status close_unsaved(commit *c, moiety_status status, moiety_error *err)
 {
-    if (leads(c)) folder_remove(partial_folder(c).text, NULL);
     error_prefix(err, "step %lld was not saved", (long long)step_of(c));
     commit_close(c);
     return status;
+}
+
+moiety_status commit_leave(commit *c, moiety_error *err)
+{
+    if (!c->under_way) return MOIETY_OK;
+    end_thread(c, comm_lost(world_of(c)) ? CALLED_OFF : LEFT_ALONE);
+    const outcome *mine = c->written.status ? &c->written : &c->renamed;
+    if (mine->status) {
+        *err = mine->cause;
+        return close_unsaved(c, mine->status, err);
+    }
+    const moiety_status status = c->announced.status;
+    if (status) *err = c->announced.cause;
+    commit_close(c);
+    return status;
+}
+
+static moiety_status give_up(commit *c, moiety_status status, moiety_error *err)
+{
+    if (leads(c)) folder_remove(partial_folder(c).text, NULL);
+    return close_unsaved(c, status, err);
 }
 
 moiety_status commit_start(commit *c, const save_request *request, bool behind, moiety_error *err)
@@ -163,12 +194,30 @@ static bool is_still_going(const commit *c)
     return counts[0] && !counts[1];
 }
 
+/* The ranks keep in touch while any writes, so that only a disk that stands still counts against
+ * the time-out. */
+static void follow_writers(const commit *c)
+{
+    int64_t seen = -1;
+    double moved = 0;
+    for (int pause = 1;; pause = (int)min_i64(2 * (int64_t)pause, 20)) {
+        const bool stuck = seen >= 0 && machine_seconds() - moved > world_of(c)->timeout;
+        int64_t counts[] = {c->stage == WRITING, stuck, c->files.written};
+        comm_sum(world_of(c), counts, sizeof counts, "the wait for a save");
+        if (comm_lost(world_of(c)) || !counts[0] || counts[1]) return;
+        if (counts[2] != seen) moved = machine_seconds();
+        seen = counts[2];
+        doze(pause);
+    }
+}
+
 moiety_status commit_settle(commit *c, bool waits, text_list *notes, moiety_error *err)
 {
     if (!c->under_way) return MOIETY_OK;
     if (comm_lost(world_of(c)) || (!waits && is_still_going(c)))
         return comm_status(world_of(c), err);
 
+    if (c->files.taken && world_of(c)) follow_writers(c);
     while (c->stage == WRITING) doze(1);
     const bool behind = c->has_thread;
     moiety_status status = agree_on(c, &c->written, err);

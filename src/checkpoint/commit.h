@@ -43,5 +43,9 @@ moiety_status commit_start(commit *c, const save_request *request, bool behind, 
  * Unless it `waits`, it does so only if the save is over or has failed. Rank 0 may get notes. */
 moiety_status commit_settle(commit *c, bool waits, text_list *notes, moiety_error *err);
 
-/* Lets this rank's part of a save come to its end, with no message and no report. */
+/* Lets this rank's part of a save come to its end, with no message, and tells how that part went.
+ */
+moiety_status commit_leave(commit *c, moiety_error *err);
+
+/* The same with no report. */
 void commit_close(commit *c);

@@ -57,13 +57,13 @@ void snapshot_grow(snapshot *s, size_t bytes)
     s->used += bytes;
 }
 
-static moiety_status write_pieces(const snapshot *s, range place, output_file *out,
-                                  moiety_error *err)
+static moiety_status write_pieces(snapshot *s, range place, output_file *out, moiety_error *err)
 {
     moiety_status status = MOIETY_OK;
     for (int64_t at = place.begin / PIECE * PIECE; !status && at < range_end(place); at += PIECE) {
         const range piece = range_overlap(place, (range){at, PIECE});
         status = output_write(out, s->memory + piece.begin, (size_t)piece.count, err);
+        s->written += piece.count;
         if (range_end(piece) < at + PIECE) continue;
         output_hurry(out);
         madvise(s->memory + at, PIECE, MADV_DONTNEED);
@@ -71,7 +71,7 @@ static moiety_status write_pieces(const snapshot *s, range place, output_file *o
     return status;
 }
 
-static moiety_status write_file(const snapshot *s, range place, const char *path, moiety_error *err)
+static moiety_status write_file(snapshot *s, range place, const char *path, moiety_error *err)
 {
     output_file out = {0};
     char *unsynced = text_format("%s.part", path);
@@ -84,7 +84,7 @@ static moiety_status write_file(const snapshot *s, range place, const char *path
     return status;
 }
 
-moiety_status snapshot_write(const snapshot *s, const char *folder, moiety_error *err)
+moiety_status snapshot_write(snapshot *s, const char *folder, moiety_error *err)
 {
     moiety_status status = MOIETY_OK;
     for (size_t i = 0; !status && i < s->names.count; i++)

@@ -14,8 +14,9 @@ typedef struct {
     size_t room, used;
     text_list names; /* of this rank's files, which lie end to end */
     range *places;
-    text_list others; /* on rank 0: the names of the other ranks' */
-    json_t *indexes;  /* on rank 0: by their names */
+    text_list others;        /* on rank 0: the names of the other ranks' */
+    json_t *indexes;         /* on rank 0: by their names */
+    _Atomic int64_t written; /* bytes so far */
 } snapshot;
 
 /* Collective, with the same status on all ranks: makes room for this rank's files. It leaves
@@ -36,7 +37,7 @@ void snapshot_grow(snapshot *s, size_t bytes);
 
 /* Writes and syncs this rank's files, and gives their memory back on the way. A tensor file gets
  * its name only once it is synced. */
-moiety_status snapshot_write(const snapshot *s, const char *folder, moiety_error *err);
+moiety_status snapshot_write(snapshot *s, const char *folder, moiety_error *err);
 
 /* Tells rank 0, by their names, whether the other ranks have synced all of theirs. */
 bool snapshot_others_written(const snapshot *s, const char *folder);

@@ -37,11 +37,12 @@ void profile_resume(profile *p)
 void profile_turn_to(device *dev, activity next)
 {
     profile *p = dev->profile;
-    if ((p->current == ON_VALIDATION || p->current == ON_SAVING) && next != ON_THE_REST) return;
+    const bool whole = p->current == ON_VALIDATION || p->current == ON_SAVING;
+    if (whole && next != ON_THE_REST) return;
     dev->memory->download(dev, NULL, NULL, 0);
     const double since = p->since, waited_before = p->waited_before;
     profile_resume(p);
-    const double waited = p->waited_before - waited_before;
+    const double waited = whole ? 0 : p->waited_before - waited_before;
     p->seconds[ON_WAITING] += waited;
     p->seconds[p->current] += p->since - since - waited;
     p->current = next;

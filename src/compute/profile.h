@@ -20,7 +20,7 @@ typedef enum {
     ON_GRADIENT_NORM,
     ON_UPDATE,
     ON_WAITING,
-    ON_VALIDATION, /* these two include all that is done within them, but for waiting */
+    ON_VALIDATION, /* these two include all that is done within them */
     ON_SAVING,
     ON_THE_REST,
     ACTIVITY_COUNT,

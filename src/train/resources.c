@@ -29,9 +29,9 @@ static moiety_status open_gpu(moiety_trainer *t, moiety_error *err)
     gpu_device *gpu;
     moiety_status status = gpu_open(&gpu, t->host.place, mode_of(t->run).bf16, err);
     if (gpu) t->dev = t->tensors.dev = &gpu->base;
-    if (!status) status = text_list_add(&t->notes, err, "on %s", gpu->description);
+    if (gpu && !status) status = text_list_add(&t->notes, err, "on %s", gpu->description);
     status = moiety_comm_agree(t->world, run_blame(t->run, "train.device", status, err), err);
-    if (status || !t->world) return status;
+    if (status || !gpu || !t->world) return status;
 
     status = direct_open(&t->tensors.direct, t->world, gpu, err);
     if (status) return status;

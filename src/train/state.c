@@ -31,9 +31,17 @@ static moiety_status note_waiting(moiety_trainer *t, moiety_error *err)
     return moiety_comm_agree(t->world, status, err);
 }
 
+/* A save that is waited for may be the run's last, so an earlier one's failure does not stop it. */
+static moiety_status note_earlier_failure(moiety_trainer *t, moiety_error *err)
+{
+    const moiety_error earlier = *err;
+    return moiety_comm_agree(t->world, text_list_add(&t->notes, err, "%s", earlier.message), err);
+}
+
 moiety_status trainer_save(moiety_trainer *t, bool behind, moiety_error *err)
 {
     moiety_status status = trainer_settle_save(t, true, err);
+    if (status == MOIETY_IO_FAILED && !behind) status = note_earlier_failure(t, err);
     if (status) return status;
     if (t->folder.newest == t->at.step) /* though a save may have failed just short of the link */
         return moiety_comm_agree(
@@ -56,6 +64,13 @@ moiety_status moiety_trainer_save(moiety_trainer *t, moiety_error *err)
     const moiety_status status = trainer_save(t, false, err);
     float_mode_restore(&callers);
     return trainer_explain_failure(t, status, err);
+}
+
+moiety_status moiety_trainer_wait(moiety_trainer *t, moiety_error *err)
+{
+    moiety_error unread;
+    if (!err) err = &unread; /* another rank may want the message */
+    return trainer_explain_failure(t, trainer_settle_save(t, true, err), err);
 }
 
 moiety_status trainer_explain_failure(const moiety_trainer *t, moiety_status status,

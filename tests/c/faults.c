@@ -5,6 +5,7 @@
  *     FAULT_LOG     a file that gets a line for each call
  *     FAULT_AT      the number of the call that goes wrong, from 1
  *     FAULT_KILLS   if set, it ends the process with SIGKILL; or else it finds the disk full
+ *     FAULT_SLOW    if set, each write takes a second
  *     FAULT_HOLDS   a file: for as long as it exists, each call waits
  *
  * A write that goes wrong gets half of its bytes through. */
@@ -36,6 +37,7 @@ static bool goes_wrong(const char *call, const char *path, const char *other)
     if (!under || !strstr(path, under)) return false;
     const char *holds = getenv("FAULT_HOLDS");
     while (holds && access(holds, F_OK) == 0) usleep(5000);
+    if (getenv("FAULT_SLOW") && strcmp(call, "write") == 0) sleep(1);
     FILE *file = log ? fopen(log, "a") : NULL;
     if (file) {
         fprintf(file, "%s %s %s\n", call, strstr(path, under), other);

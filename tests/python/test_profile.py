@@ -21,14 +21,13 @@ OF_ANY_STEP = {
     "gradient norm",
     "optimizer",
     "data, log and the rest",
-    "saving",
 }
 
 
 def test_the_parts_cover_the_steps_after_the_first():
     settings = {"train.steps": 4, "data.valid": "ids.npy"}
     parts = json.loads(train(settings, "--profile", "--json").stdout)["profile"]
-    assert set(parts) == OF_ANY_STEP | {"validation"}
+    assert set(parts) == OF_ANY_STEP | {"validation", "saving"}
     logged = sum(line["tokens"] / line["tokens_per_s"] for line in metrics()[1:]) / 3
     outside = ("saving", "validation", "data, log and the rest")
     within = sum(seconds for name, seconds in parts.items() if name not in outside)
@@ -39,7 +38,9 @@ def test_the_parts_cover_the_steps_after_the_first():
 
 @pytest.mark.parametrize(("steps", "heading"), [(1, "mean of 1 step "), (3, "mean of 2 steps")])
 def test_the_table_is_printed_once_and_adds_up(steps, heading):
-    _, _, first, *rows, last = train_on(2, {"train.steps": steps}, "--profile").stdout.splitlines()
+    done = train_on(2, {"train.steps": steps}, "--profile")
+    _, _, first, *rows, last, besides = done.stdout.splitlines()
+    assert besides.startswith("besides, saving took")
     assert first.startswith(heading)
     shares = {row.rsplit(None, 2)[0]: float(row.split()[-1][:-1]) for row in rows}
     assert set(shares) == OF_ANY_STEP | {"messages and waiting", "adding up the ranks' gradients"}

@@ -4,6 +4,7 @@ import json
 import os
 import resource
 import signal
+import sys
 from pathlib import Path
 
 import moiety as package
@@ -97,7 +98,7 @@ def test_everything_is_synced_before_the_folder_gets_its_name():
 
 @pytest.mark.parametrize("kills", [False, True], ids=["fails", "is killed"])
 def test_each_call_in_turn(kills):
-    """The first step is saved behind the second."""
+    """The first step is saved behind the second, which is the last and is saved regardless."""
     whole = prepare()
     watched = {**WATCHED, "FAULT_UNDER": "partial", **({"FAULT_KILLS": "1"} if kills else {})}
     moiety("train", "run.yaml", program=RELEASE, env={**watched, "FAULT_LOG": "log"})
@@ -106,12 +107,12 @@ def test_each_call_in_turn(kills):
     for number in range(1, count + 1):
         back_to(None)
         failing = {**watched, "FAULT_AT": str(number)}
-        status = -signal.SIGKILL if kills else 1
+        status = -signal.SIGKILL if kills else 0
         done = moiety("train", "run.yaml", program=RELEASE, env=failing, status=status)
-        assert kills or "step 1 was not saved" in the_error(done)
+        assert kills or "step 1 was not saved" in done.stderr
         assert kills or not Path("out/.moiety-partial").exists()
-        assert checkpoints() == []
-        assert_whole_and_resumes(whole, had_checkpoint=False)
+        assert checkpoints() == ([] if kills else ["step-000002"])
+        assert_whole_and_resumes(whole, had_checkpoint=not kills)
 
 
 @pytest.mark.parametrize("number", range(1, 4), ids=["write", "sync", "rename"])
@@ -129,6 +130,44 @@ def test_closing_a_trainer_lets_its_save_finish():
     with package.Trainer("run.yaml", "output.save_every=1") as trainer:
         trainer.step()
     assert results() == results("waited")
+
+
+def one_step_in_python(ending, variables, **options):
+    """On two ranks, of which the second gets the variables. Making a temporary folder puts
+    weakref's exit hook before all others, as importing torch does."""
+    write_run({**RARELY, "output.save_every": 1})
+    script = "import moiety, tempfile; tempfile.TemporaryDirectory().cleanup(); "
+    rank = [sys.executable, "-c", f"{script}t = moiety.Trainer('run.yaml'); t.step(); {ending}"]
+    words = [f"{name}={value}" for name, value in variables.items()]
+    return launch("openmpi", "-n", 1, *rank, ":", "-n", 1, "env", *words, *rank, **options)
+
+
+def test_a_trainer_that_is_never_closed_still_saves():
+    held = {"LD_PRELOAD": FAULTS, "FAULT_UNDER": ".part", "FAULT_HOLDS": "held"}
+    Path("held").touch()
+    lets_go = "import os, threading; w = threading.Timer(1, os.remove, ['held']); w.daemon = True; "
+    one_step_in_python(f"{lets_go}'FAULT_HOLDS' in os.environ and w.start()", held)
+    assert checkpoints() == ["step-000001"]
+
+
+@pytest.mark.parametrize(("ending", "status"), [("t.close()", 1), ("del t", 0), ("", 0)])
+def test_a_failure_after_the_last_call_is_told_at_once(ending, status):
+    failing = {"LD_PRELOAD": FAULTS, "FAULT_UNDER": ".part", "FAULT_AT": 1}
+    told = one_step_in_python(ending, failing, status=status).stderr
+    assert "step 1 was not saved" in told
+    assert "No space left" in told
+    assert checkpoints() == []
+
+
+def test_a_slow_disk_is_no_lost_rank():
+    """Rank 1's files take longer than the time-out."""
+    settings = {**SETTINGS, "model.config": {**ODD_MODEL, "hidden_size": 100, "vocab_size": 60_000}}
+    write_run({**settings, "parallel.timeout": 3})
+    slow = ["env", f"LD_PRELOAD={FAULTS}", "FAULT_UNDER=.part", "FAULT_SLOW=1", "FAULT_LOG=log"]
+    command = [RELEASE, "train", "run.yaml", "output.keep=0"]
+    launch("openmpi", "-n", 1, *command, ":", "-n", 1, *slow, *command)
+    assert [call for call, *_ in calls_in("log")].count("write") > 4
+    assert checkpoints() == ["step-000001", "step-000002"]
 
 
 def test_with_too_little_memory_training_waits_and_says_so():
