@@ -103,8 +103,10 @@ static moiety_status reserve(writing *w, snapshot *later, moiety_error *err)
 {
     const int rank = moiety_comm_rank(w->world), ranks = moiety_comm_size(w->world);
     int64_t files = 0, bytes = 0;
-    for (int64_t i = rank; i < w->file_count; i += ranks, files++) {
+    for (int64_t i = 0; i < w->file_count; i++) {
+        if (i % ranks != rank) continue;
         const tensor_file *f = &w->files[i];
+        files++;
         bytes += HEADER_WORDS;
         for (int64_t t = f->tensors.begin; t < range_end(f->tensors); t++)
             bytes += room_for(f->set, t);

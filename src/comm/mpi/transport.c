@@ -206,6 +206,7 @@ static bool exchange(transport *base, const message *messages, size_t count, dou
     return well;
 }
 
+/* NOLINTBEGIN(clang-analyzer-optin.mpi.MPI-Checker): it takes only MPI_Wait for a wait */
 static bool sum(transport *base, int64_t *words, size_t count, double timeout, moiety_error *why)
 {
     mpi_transport *t = (mpi_transport *)base;
@@ -219,6 +220,7 @@ static bool sum(transport *base, int64_t *words, size_t count, double timeout, m
     }
     return well;
 }
+/* NOLINTEND(clang-analyzer-optin.mpi.MPI-Checker) */
 
 static void abort_job(transport *base, int exit_status)
 {
