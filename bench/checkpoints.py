@@ -25,6 +25,7 @@ SIZES = {"hidden_size": 1024, "intermediate_size": 3584}
 class Measure:
     seconds: float
     extra_mb: float = 0  # on the rank with most, beyond its state
+    first_seconds: float = 0  # of the first snapshot
 
 
 def files_in(folder: Path) -> list[Path]:
@@ -66,7 +67,8 @@ def ours(
     timer = [args.mpiexec, "-n", str(layout.ranks), args.build / "checkpoint_timer"]
     parallel = json.dumps({**layout.keys, "threads": 1})
     rows = rows_of(subprocess.check_output([*timer, run, f"parallel={parallel}", *more], text=True))
-    return Measure(max(r[0] for r in rows), max(r[2] - r[1] for r in rows) - loaded_mb)
+    extra = max(r[2] - r[1] for r in rows) - loaded_mb
+    return Measure(max(r[0] for r in rows), extra, max(r[3] for r in rows))
 
 
 def peer(action: str, folder: Path, shapes: Path, ranks: int) -> Measure:
@@ -100,7 +102,8 @@ def take_turn(args: argparse.Namespace, run: Path, state_mb: float) -> dict[str,
     """Saves start from memory, and so does the copy that they are held to; loads from the disk."""
     folder = run.parent
     checkpoint, theirs = folder / "out" / "step-000001", folder / "peer"
-    turn = {"behind save": ours(args, run, SAVING, 0, "output.save_every=2")}
+    later = ours(args, run, SAVING, 0, "train.steps=5", "output.keep=1", "output.save_every=2")
+    turn = {"first save": replace(later, seconds=later.first_seconds), "later save": later}
     remove(folder / "out")
     turn["moiety save"] = ours(args, run, SAVING, 0)
     turn["copy save"] = copy(checkpoint, folder / "copy", warm=True)
@@ -122,7 +125,8 @@ def take_turn(args: argparse.Namespace, run: Path, state_mb: float) -> dict[str,
 
 def print_table(turns: list[dict[str, Measure]]) -> None:
     names = {
-        "behind": "moiety, until training goes on",
+        "first": "moiety's first snapshot",
+        "later": "a later one",
         "moiety": "moiety",
         "peer": "torch.distributed.checkpoint",
         "copy": "`cp` and `sync`",

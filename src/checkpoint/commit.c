@@ -125,14 +125,20 @@ static void end_thread(commit *c, int signal)
     c->has_thread = false;
 }
 
-void commit_close(commit *c)
+static void commit_close(commit *c)
 {
     if (!c->under_way) return;
     end_thread(c, comm_lost(world_of(c)) ? CALLED_OFF : LEFT_ALONE);
-    snapshot_free(&c->files);
+    snapshot_empty(&c->files);
     json_decref(c->manifest);
     text_list_clear(&c->notes);
-    *c = (commit){0};
+    *c = (commit){.files = c->files};
+}
+
+void commit_free(commit *c)
+{
+    commit_close(c);
+    snapshot_free(&c->files);
 }
 
 static moiety_status close_unsaved(commit *c, moiety_status status, moiety_error *err)
@@ -165,7 +171,8 @@ static moiety_status give_up(commit *c, moiety_status status, moiety_error *err)
 
 moiety_status commit_start(commit *c, const save_request *request, bool behind, moiety_error *err)
 {
-    *c = (commit){true, false, *request, json_object()};
+    if (!behind) snapshot_free(&c->files);
+    *c = (commit){true, false, *request, json_object(), c->files};
     const file_path partial = partial_folder(c);
     /* What an earlier failure left must not pass for this save's. */
     moiety_status status = moiety_comm_agree(

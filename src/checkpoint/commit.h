@@ -47,5 +47,5 @@ moiety_status commit_settle(commit *c, bool waits, text_list *notes, moiety_erro
  */
 moiety_status commit_leave(commit *c, moiety_error *err);
 
-/* The same with no report. */
-void commit_close(commit *c);
+/* The same with no report, and frees the memory that is kept between snapshots. */
+void commit_free(commit *c);

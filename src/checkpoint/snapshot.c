@@ -11,37 +11,51 @@
 
 enum { PIECE = 16 << 20 };
 
-static bool map(snapshot *s, int64_t files, int64_t bytes)
+static bool map(snapshot *s, size_t room)
 {
-    const size_t room = (size_t)max_i64(bytes, 1);
+    snapshot_free(s);
     void *memory = mmap(NULL, room, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (memory == MAP_FAILED) return false;
     madvise(memory, room, MADV_HUGEPAGE);
-    *s = (snapshot){true, memory, room, .places = calloc((size_t)files + 1, sizeof *s->places),
-                    .indexes = json_object()};
+    *s = (snapshot){.memory = memory, .room = room};
+    return true;
+}
+
+static bool take(snapshot *s, int64_t files, size_t room)
+{
+    if (s->room < room && (2 * (double)room > machine_free_memory() || !map(s, room))) return false;
+    s->taken = true;
+    s->places = calloc((size_t)files + 1, sizeof *s->places);
+    s->indexes = json_object();
     return s->places && s->indexes;
 }
 
 moiety_status snapshot_reserve(snapshot *s, moiety_comm *world, int64_t files, int64_t bytes,
                                moiety_error *err)
 {
-    double on_host = (double)bytes;
-    const moiety_status status = world ? host_total(world, &on_host, err) : MOIETY_OK;
+    const size_t room = (size_t)max_i64(bytes, 1);
+    double new_on_host = s->room < room ? (double)room : 0;
+    const moiety_status status = world ? host_total(world, &new_on_host, err) : MOIETY_OK;
     if (status) return status;
-    int64_t lacking = 2 * on_host > machine_shared_memory() ||
-                      2 * (double)bytes > machine_free_memory() || !map(s, files, bytes);
+    int64_t lacking = 2 * new_on_host > machine_shared_memory() || !take(s, files, room);
     comm_sum(world, &lacking, sizeof lacking, "the check of the room for a snapshot");
     if (lacking) snapshot_free(s);
     return comm_status(world, err);
 }
 
-void snapshot_free(snapshot *s)
+void snapshot_empty(snapshot *s)
 {
-    if (s->memory) munmap(s->memory, s->room);
     text_list_clear(&s->names);
     free(s->places);
     text_list_clear(&s->others);
     json_decref(s->indexes);
+    *s = (snapshot){.memory = s->memory, .room = s->room};
+}
+
+void snapshot_free(snapshot *s)
+{
+    snapshot_empty(s);
+    if (s->memory) munmap(s->memory, s->room);
     *s = (snapshot){0};
 }
 
@@ -60,13 +74,11 @@ void snapshot_grow(snapshot *s, size_t bytes)
 static moiety_status write_pieces(snapshot *s, range place, output_file *out, moiety_error *err)
 {
     moiety_status status = MOIETY_OK;
-    for (int64_t at = place.begin / PIECE * PIECE; !status && at < range_end(place); at += PIECE) {
+    for (int64_t at = place.begin; !status && at < range_end(place); at += PIECE) {
         const range piece = range_overlap(place, (range){at, PIECE});
         status = output_write(out, s->memory + piece.begin, (size_t)piece.count, err);
         s->written += piece.count;
-        if (range_end(piece) < at + PIECE) continue;
-        output_hurry(out);
-        madvise(s->memory + at, PIECE, MADV_DONTNEED);
+        if (piece.count == PIECE) output_hurry(out);
     }
     return status;
 }

@@ -23,6 +23,10 @@ typedef struct {
  * `taken` false if any machine would have to give more than half of its free memory. */
 moiety_status snapshot_reserve(snapshot *s, moiety_comm *world, int64_t files, int64_t bytes,
                                moiety_error *err);
+
+/* Forgets the files, and keeps their memory for the next ones: in a virtual machine, touching fresh
+ * memory can take longer than writing to the disk. */
+void snapshot_empty(snapshot *s);
 void snapshot_free(snapshot *s);
 
 moiety_status snapshot_start_file(snapshot *s, const char *name, moiety_error *err);
@@ -35,8 +39,7 @@ static inline char *snapshot_end(const snapshot *s)
 
 void snapshot_grow(snapshot *s, size_t bytes);
 
-/* Writes and syncs this rank's files, and gives their memory back on the way. A tensor file gets
- * its name only once it is synced. */
+/* Writes and syncs this rank's files. A tensor file gets its name only once it is synced. */
 moiety_status snapshot_write(snapshot *s, const char *folder, moiety_error *err);
 
 /* Tells rank 0, by their names, whether the other ranks have synced all of theirs. */

@@ -252,7 +252,7 @@ moiety_status moiety_trainer_open_from(moiety_trainer **out, const moiety_run *r
 void moiety_trainer_free(moiety_trainer *t)
 {
     if (!t) return;
-    commit_close(&t->saving);
+    commit_free(&t->saving);
     output_abandon(&t->log); /* each save has synced the lines that count */
     run_folder_close(&t->folder);
     reader_close(&t->start);

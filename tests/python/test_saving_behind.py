@@ -183,3 +183,14 @@ def test_with_too_little_memory_training_waits_and_says_so():
     assert json.loads(tight.stdout)["step"] == 3
     assert "training waits" not in train(settings, "output.dir=roomy", program=RELEASE).stderr
     assert digests("out/step-000002") == digests("roomy/step-000002")
+
+
+def test_the_last_snapshots_memory_does_not_stand_in_the_way_of_the_next():
+    """There is room for twice a snapshot of 240 MB, but not beside another."""
+
+    def limit_memory():
+        resource.setrlimit(resource.RLIMIT_DATA, (1_050_000_000, 1_050_000_000))
+
+    model = {**ODD_MODEL, "hidden_size": 100, "vocab_size": 100_000}
+    settings = {"model.config": model, "output.save_every": 1, "parallel.threads": 1}
+    assert "training waits" not in train(settings, program=RELEASE, preexec_fn=limit_memory).stderr
