@@ -1,6 +1,7 @@
 """Times greedy generation beside the memory's bandwidth, and beside transformers."""
 
 import argparse
+import statistics
 import subprocess
 import tempfile
 import time
@@ -16,14 +17,10 @@ TOKENS = 128
 WIDER = {"hidden_size": 1024, "num_attention_heads": 16, "num_key_value_heads": 4}
 
 
-@torch.no_grad()
 def peer_rate(model: MixtralForCausalLM) -> float:
-    """A bare loop over its cache, without the extras of `generate`."""
-    output = model(torch.tensor([list(b"The")]))
     started = time.perf_counter()
-    for _ in range(TOKENS - 1):
-        output = model(output.logits[:, -1:].argmax(-1), past_key_values=output.past_key_values)
-    return (TOKENS - 1) / (time.perf_counter() - started)
+    model.generate(torch.tensor([[ord("T")]]), max_new_tokens=TOKENS, min_new_tokens=TOKENS)
+    return TOKENS / (time.perf_counter() - started)
 
 
 def table_row(args: argparse.Namespace, workload: Workload) -> str:
@@ -42,21 +39,22 @@ def table_row(args: argparse.Namespace, workload: Workload) -> str:
     limit, ours, peer = map(max, zip(*turns, strict=True))
     gigabytes = 4 * workload.active_weights / 1e9
     cells = f"{1e3 * gigabytes:.0f} | {ours:.1f} | {peer:.1f} | {ours / peer:.2f} | {limit:.1f}"
-    return f"| {workload.name} | {cells} | {ours * gigabytes / limit:.0%} |"
+    shares = [rate * gigabytes / bandwidth for bandwidth, rate, _ in turns]
+    typical = f"{statistics.median(shares):.0%} | {min(shares):.0%} to {max(shares):.0%}"
+    return f"| {workload.name} | {cells} | {ours * gigabytes / limit:.0%} | {typical} |"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--build", type=Path, default=Path("build"))
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=9)
     args = parser.parse_args()
     torch.set_num_threads(args.threads)
     workloads = load_workloads()
-    print(
-        "| twice as wide as | MB a token | tokens/s | transformers | ratio | GB/s | share of it |"
-    )
-    print("|---|---|---|---|---|---|---|")
+    speeds = "MB a token | tokens/s | transformers | ratio | GB/s"
+    print(f"| twice as wide as | {speeds} | share of it | median of the turns' | their range |")
+    print("|---" * 9 + "|")
     for name in ("coarse", "fine"):
         hidden = 2 * workloads[name].config["intermediate_size"]
         print(table_row(args, workloads[name].with_sizes(**WIDER, intermediate_size=hidden)))
