@@ -16,6 +16,20 @@ VEC_INLINE void add_square(int rows, vec *sums, const float *const *in, int64_t 
     }
 }
 
+/* Rows a page apart share one set of the cache, so each line is read only once. */
+VEC_INLINE void turn_square(float *square, const float *const *weights, int64_t at)
+{
+    _Alignas(64) float copy[LANES * LANES];
+    const float *rows[LANES];
+    UNROLLED
+    for (int64_t i = 0; i < LANES; i++) {
+        vec_store(copy + i * LANES, vec_load(weights[i] + at));
+        rows[i] = copy + i * LANES;
+    }
+    __asm__("" : "+m"(copy)); /* or the compiler undoes the copy */
+    vec_transpose(square, LANES, rows, 0);
+}
+
 /* Up to LANES columns. The weights that follow them are fetched in the order of their addresses. */
 VEC_INLINE void multiply_columns(int rows, tensor out, const float *const *in,
                                  const float *const *weights, int64_t depth)
@@ -31,7 +45,7 @@ VEC_INLINE void multiply_columns(int rows, tensor out, const float *const *in,
         for (int64_t i = 0; i < LANES; i++)
             __builtin_prefetch(
                 (const void *)(following + (uintptr_t)((k + i) * LANES) * sizeof(float)), 0, 2);
-        vec_transpose(square, LANES, weights, k);
+        turn_square(square, weights, k);
         add_square(rows, sums, in, k, square, LANES);
     }
     for (; k < depth; k += LANES) {
