@@ -22,6 +22,7 @@ class Timing:
 
 def run_measured(command: list[str]) -> tuple[str, float]:
     """Returns the output, and the peak resident memory of the largest process in MB."""
+    Path("/proc/self/clear_refs").write_text("5")  # or a child starts from this process's peak
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
         process = subprocess.Popen(command, stdout=output, stderr=errors)
         _, status, usage = os.wait4(process.pid, 0)
