@@ -39,7 +39,7 @@ static const run_key keys[] = {
     {KEY(data.dtype, KEY_CHOICE), .choices = RAW_TYPES},
     {KEY(data.cache, KEY_PATH), PER_RANK},
     {KEY(data.seq_len, KEY_INTEGER), 1, 1 << 24, DECIDES},
-    {KEY(data.shuffle, KEY_FLAG), 0, 1, DECIDES},
+    {KEY(data.shuffle, KEY_FLAG), DECIDES},
 
     {KEY(train.steps, KEY_INTEGER), 0, MAX_STEPS},
     {KEY(train.epochs, KEY_INTEGER), 1, MANY},
@@ -48,7 +48,7 @@ static const run_key keys[] = {
     {KEY(train.seed, KEY_INTEGER), 0, 0x1p63, DECIDES},
     {KEY(train.device, KEY_CHOICE), .choices = "cpu, cuda", DECIDES},
     {KEY(train.precision, KEY_CHOICE), .choices = "fp32, bf16", DECIDES},
-    {KEY(train.exact, KEY_FLAG), 0, 1, DECIDES},
+    {KEY(train.exact, KEY_FLAG), DECIDES},
     {KEY(train.eval_every, KEY_INTEGER), 0, MANY},
     {KEY(train.stop_at, KEY_INTEGER), 0, MANY},
 
@@ -79,7 +79,7 @@ static const run_key keys[] = {
     {KEY(parallel.pp, KEY_INTEGER), 1, MAX_RANKS},
     {KEY(parallel.zero, KEY_INTEGER), 0, 3},
     {KEY(parallel.threads, KEY_OR_AUTO), 1, MAX_THREADS, PER_RANK},
-    {KEY(parallel.recompute, KEY_FLAG), 0, 1},
+    {KEY(parallel.recompute, KEY_FLAG)},
     {KEY(parallel.timeout, KEY_NUMBER), 0.001, MANY},
 
     {KEY(output.dir, KEY_PATH), .example = "runs/first"},

@@ -93,7 +93,7 @@ static bool read_value(void *field, const run_key *key, yaml_document_t *documen
     case KEY_PAIR:
         return item_count(node) == 2 && read_number(key, item_at(document, node, 0), field) &&
                read_number(key, item_at(document, node, 1), (double *)field + 1);
-    case KEY_FLAG: return yaml_to_bool(node, field) && in_range(key, *(bool *)field);
+    case KEY_FLAG: return yaml_to_bool(node, field);
     case KEY_CHOICE: return read_choice(key, yaml_text(node), field);
     case KEY_PATH: return is_path(node);
     case KEY_PATHS:

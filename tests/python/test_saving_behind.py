@@ -73,7 +73,7 @@ def test_each_checkpoint_has_the_bytes_of_one_that_was_waited_for(ranks):
     settings = {**SETTINGS, "train.steps": 4, "output.keep": 0}
     train(settings, "output.dir=waited", "output.async_save=false", program=RELEASE)
     launcher = ("openmpi", "-n", ranks) if ranks > 1 else (None,)
-    launch(*launcher, SANITIZED, "train", "run.yaml", "parallel.zero=3")
+    launch(*launcher, SANITIZED, "train", "run.yaml", "parallel.zero=3", "output.async_save=true")
     assert len(checkpoints()) == 4
     for name in checkpoints():
         assert digests(f"out/{name}") == digests(f"waited/{name}")
