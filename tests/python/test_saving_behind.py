@@ -170,27 +170,28 @@ def test_a_slow_disk_is_no_lost_rank():
     assert checkpoints() == ["step-000001", "step-000002"]
 
 
-def test_with_too_little_memory_training_waits_and_says_so():
-    """The run's state takes 400 MB, and a snapshot of it 240."""
+LARGE = {  # the run's state takes 400 MB, and a snapshot of it 240
+    "model.config": {**ODD_MODEL, "hidden_size": 100, "vocab_size": 100_000},
+    "output.save_every": 1,
+    "parallel.threads": 1,
+}
 
+
+def train_within(megabytes, *words):
     def limit_memory():
-        resource.setrlimit(resource.RLIMIT_DATA, (750_000_000, 750_000_000))
+        resource.setrlimit(resource.RLIMIT_DATA, (megabytes * 10**6,) * 2)
 
-    model = {**ODD_MODEL, "hidden_size": 100, "vocab_size": 100_000}
-    settings = {"model.config": model, "output.save_every": 1, "parallel.threads": 1}
-    tight = train(settings, "--json", program=RELEASE, preexec_fn=limit_memory)
+    return train(LARGE, *words, program=RELEASE, preexec_fn=limit_memory)
+
+
+def test_with_too_little_memory_training_waits_and_says_so():
+    tight = train_within(750, "--json")
     assert tight.stderr.count("training waits while step") == 1
     assert json.loads(tight.stdout)["step"] == 3
-    assert "training waits" not in train(settings, "output.dir=roomy", program=RELEASE).stderr
+    assert "training waits" not in train(LARGE, "output.dir=roomy", program=RELEASE).stderr
     assert digests("out/step-000002") == digests("roomy/step-000002")
 
 
 def test_the_last_snapshots_memory_does_not_stand_in_the_way_of_the_next():
-    """There is room for twice a snapshot of 240 MB, but not beside another."""
-
-    def limit_memory():
-        resource.setrlimit(resource.RLIMIT_DATA, (1_050_000_000, 1_050_000_000))
-
-    model = {**ODD_MODEL, "hidden_size": 100, "vocab_size": 100_000}
-    settings = {"model.config": model, "output.save_every": 1, "parallel.threads": 1}
-    assert "training waits" not in train(settings, program=RELEASE, preexec_fn=limit_memory).stderr
+    """There is room for twice a snapshot, but not beside another."""
+    assert "training waits" not in train_within(1050).stderr
