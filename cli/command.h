@@ -12,7 +12,7 @@ typedef struct {
 } command;
 
 extern const command train_command, eval_command, generate_command, plan_command, tokenize_command,
-    inspect_command, diff_command, convert_command;
+    inspect_command, diff_command, convert_command, report_command;
 
 /* Runs a whole command line, and returns the exit status. With a `world`, `train` runs on that and
  * closes it; without, it looks for a launcher. */

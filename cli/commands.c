@@ -19,9 +19,17 @@ static int import_elsewhere(int argc, char **argv)
     return asks ? EXIT_DONE : EXIT_BAD_INPUT;
 }
 
-static const command *const commands[] = {
-    &train_command,   &eval_command, &generate_command, &plan_command,   &tokenize_command,
-    &inspect_command, &diff_command, &convert_command,  &import_command, NULL};
+static const command *const commands[] = {&train_command,
+                                          &eval_command,
+                                          &generate_command,
+                                          &plan_command,
+                                          &tokenize_command,
+                                          &inspect_command,
+                                          &diff_command,
+                                          &convert_command,
+                                          &report_command,
+                                          &import_command,
+                                          NULL};
 
 static void print_help(FILE *to)
 {
@@ -42,6 +50,7 @@ static void print_help(FILE *to)
           "examples:\n"
           "  moiety train run.yaml train.steps=200\n"
           "  mpiexec -n 4 moiety train run.yaml parallel.ep=2\n"
+          "  moiety report runs/first\n"
           "  moiety eval runs/first --data heldout.txt\n"
           "  moiety generate runs/first --prompt 'Once upon a time' --temperature 0.8\n"
           "  moiety tokenize --tokenizer models/mixtral corpus.jsonl -o corpus.npy\n"

@@ -59,6 +59,7 @@ if(NOT MOIETY_ENGINE_ONLY)
   file(RELATIVE_PATH libdir ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
   target_compile_definitions(others PRIVATE MOIETY_LIBDIR_FROM_BINDIR="${libdir}")
   list(APPEND objects $<TARGET_OBJECTS:others>)
+  include(log/page.cmake)
 
   add_library(moiety SHARED ${objects})
   target_link_libraries(moiety PRIVATE ${libraries})

@@ -290,6 +290,16 @@ MOIETY_API moiety_status moiety_tokenize(char **json, const char *tokenizer,
                                          int threads, moiety_progress_callback report, void *user,
                                          moiety_error *err);
 
+/* ---- Reports ---- */
+
+/* Writes one HTML page of plots to `to`, which appears whole or not at all, and replaces only an
+ * earlier page. Each of `runs` is an output folder or its metrics.jsonl, and may be in use.
+ * `report`, which may be NULL, hears how many bytes of the logs are done.
+ * `*json` is what `moiety report` prints with --json; free() it. */
+MOIETY_API moiety_status moiety_report(char **json, const char *const *runs, size_t run_count,
+                                       const char *to, moiety_progress_callback report, void *user,
+                                       moiety_error *err);
+
 /* ---- Folders ----
  *
  * These take a Hugging Face folder of any family, a checkpoint or a run's output folder, and the

@@ -139,7 +139,7 @@ static moiety_status survey(run_folder *f, moiety_error *err)
     f->found = newest_before(f, list, INT64_MAX);
     free(list.steps);
 
-    const file_path log = path_join(f->path, "metrics.jsonl");
+    const file_path log = path_join(f->path, METRICS_NAME);
     if (!status && !ours && path_exists(log.text)) status = refuse_stranger(log.text, err);
     return status ? status : check_latest(f, ours, err);
 }

@@ -11,6 +11,7 @@
 #include "comm/comm.h"
 
 #define LATEST_NAME "latest"
+#define METRICS_NAME "metrics.jsonl"
 #define PARTIAL_NAME ".moiety-partial" /* a checkpoint on its way in or out */
 
 /* The path of step-N in `folder`, with a word and a hyphen before it for one that is set aside. */

@@ -7,7 +7,6 @@
 #include "checkpoint/model_folder.h"
 #include "train/data.h"
 #include "train/identity.h"
-#include "train/metrics.h"
 #include "train/resources.h"
 #include "train/resume.h"
 #include "train/unanimity.h"
@@ -175,7 +174,10 @@ static moiety_status claim_folder(moiety_trainer *t, moiety_error *err)
 static moiety_status open_log(moiety_trainer *t, moiety_error *err)
 {
     if (!trainer_leads(t) || !will_write(t)) return MOIETY_OK;
-    return metrics_open(&t->log, t->folder.path, resumes(t) ? t->at.step : -1, &t->notes, err);
+    const model_spec *spec = &t->inputs.spec;
+    const journal_request request = {t->folder.path, resumes(t) ? t->at.step : -1, spec->layers,
+                                     spec->moe.experts, t->run->output.tensorboard};
+    return journal_open(&t->journal, request, &t->notes, err);
 }
 
 static moiety_status save_start(moiety_trainer *t, moiety_error *err)
@@ -253,7 +255,7 @@ void moiety_trainer_free(moiety_trainer *t)
 {
     if (!t) return;
     commit_free(&t->saving);
-    output_abandon(&t->log); /* each save has synced the lines that count */
+    journal_close(&t->journal);
     run_folder_close(&t->folder);
     reader_close(&t->start);
     record_free(&t->saved);

@@ -55,7 +55,7 @@ struct moiety_run {
     struct {
         char *dir;
         int64_t save_every, keep;
-        bool async_save;
+        bool async_save, tensorboard;
     } output;
 };
 

@@ -48,7 +48,7 @@ moiety_status trainer_save(moiety_trainer *t, bool behind, moiety_error *err)
             t->world, trainer_leads(t) ? run_folder_point_latest(&t->folder, err) : MOIETY_OK, err);
 
     /* Weights whose gradient is spoiled must not push sound ones out. */
-    const save_request request = {&t->folder, state_of(t), &t->log,
+    const save_request request = {&t->folder, state_of(t), &t->journal.metrics,
                                   t->at.skipped_in_a_row ? 0 : t->run->output.keep};
     status = commit_start(&t->saving, &request, behind, err);
     if (status || t->saving.files.taken) return status;

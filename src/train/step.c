@@ -5,7 +5,6 @@
 #include "model/pipeline.h"
 #include "optim/nudge.h"
 #include "optim/schedule.h"
-#include "train/metrics.h"
 #include "train/trainer.h"
 
 #include <math.h>
@@ -78,7 +77,7 @@ static void log_routers(const moiety_trainer *t, const loss_totals *totals, moie
             json_append(counts, json_integer(loads[e]), status, err);
         json_append(layers, counts, status, err);
     }
-    json_put(t->latest_line, "expert_load", layers, status, err);
+    json_put(t->latest_line, LOADS_FIELD, layers, status, err);
 }
 
 /* Takes the step and describes it in `latest_line`. */
@@ -166,7 +165,9 @@ moiety_status moiety_trainer_step(moiety_trainer *t, moiety_error *err)
     profile_resume(&t->profile);
     int64_t spoiled = -1;
     moiety_status status = advance(t, &spoiled, err);
-    if (!status && trainer_leads(t)) status = metrics_write(&t->log, t->latest_line, err);
+    if (!status && trainer_leads(t))
+        status = journal_write(&t->journal, t->latest_line, t->runner.stack.loads,
+                               moiety_trainer_done(t), &t->notes, err);
     if (!status && spoiled >= 0) status = report_skip(t, spoiled, err);
     status = moiety_comm_agree(t->world, status, err);
     spend_on(t->dev, ON_SAVING);

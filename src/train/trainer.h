@@ -4,6 +4,7 @@
 #include "checkpoint/commit.h"
 #include "checkpoint/reader.h"
 #include "comm/hosts.h"
+#include "log/journal.h"
 #include "train/inputs.h"
 #include "train/layout.h"
 
@@ -34,7 +35,7 @@ struct moiety_trainer {
     file_path checkpoint;
     commit saving;
     bool has_waited_for_a_save;
-    output_file log;
+    journal journal;
     json_t *latest_line;
     text_list notes;
     size_t notes_read;

@@ -88,7 +88,7 @@ def test_the_only_checkpoint_outlives_a_save_that_fails_on_one_rank(mpi):
     done = launch(mpi, "-n", 1, *command, ":", "-n", 1, "env", *full, *command, status=1)
     for piece in ("rank 1", "out/", "exp_avg.safetensors", "No space left", "out/step-000001"):
         assert piece in the_error(done)
-    left = {path.name for path in Path("out").iterdir()}
+    left = {path.name for path in Path("out").iterdir() if "tfevents" not in path.name}
     assert left == {".moiety-lock", "latest", "metrics.jsonl", "step-000001"}
     assert digests("out/latest/") == first
     reference.load_model("out/latest")

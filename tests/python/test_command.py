@@ -12,10 +12,10 @@ from support import SANITIZED, moiety, refused, train, write_run
 
 @pytest.mark.parametrize(
     "command",
-    [[], ["train"], ["eval"], ["generate"], ["tokenize"], ["inspect"], ["diff"], ["convert"]],
+    ["", "train", "eval", "generate", "plan", "tokenize", "inspect", "diff", "convert", "report"],
 )
 def test_help_has_examples(command):
-    assert re.search(r"examples:\n  moiety \w+", moiety(*command, "--help").stdout)
+    assert re.search(r"examples:\n  moiety \w+", moiety(*command.split(), "--help").stdout)
 
 
 def test_version():

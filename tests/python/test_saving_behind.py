@@ -122,7 +122,10 @@ def test_another_ranks_failure_ends_the_run_before_the_next_save(number):
     message = the_error(launch("openmpi", *on_three_ranks(2, variables), status=1))
     assert "step 1000 was not saved: rank 2: cannot" in message
     assert 1000 < logged_steps() < 2000
-    assert sorted(os.listdir("out")) == [".moiety-lock", "metrics.jsonl"]
+    assert sorted(name for name in os.listdir("out") if "tfevents" not in name) == [
+        ".moiety-lock",
+        "metrics.jsonl",
+    ]
 
 
 def test_closing_a_trainer_lets_its_save_finish():

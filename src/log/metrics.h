@@ -1,9 +1,11 @@
 /* metrics.jsonl: a line for each step, and no step twice. */
 #pragma once
 
-#include "base/file.h"
-#include "base/text.h"
+#include "checkpoint/run_folder.h"
 #include "formats/json.h"
+#include "formats/json_scan.h"
+
+#define LOADS_FIELD "expert_load"
 
 /* Opens the log of a run whose checkpoint is at `step` (-1: none), dropping any later lines, which
  * the run is about to write again. A log from before the first checkpoint is set aside instead,
@@ -15,3 +17,10 @@ moiety_status metrics_write(output_file *log, const json_t *line, moiety_error *
 
 /* JSON has no NaN or infinity, so those become null. */
 json_t *metrics_number(double value);
+
+/* Hears a line, without its end, and the offset of the next one. */
+typedef moiety_status line_receiver(void *user, json_scanner line, int64_t next, moiety_error *err);
+
+/* Goes through the whole lines that the file had when it was opened. A run may be adding more. */
+moiety_status metrics_read(const input_file *log, line_receiver *receive, void *user,
+                           moiety_error *err);

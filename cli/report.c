@@ -1,0 +1,67 @@
+/* moiety report */
+#include "findings.h"
+
+#include <stdlib.h>
+
+static const char help[] =
+    "usage: moiety report DIR... [-o FILE] [--json]\n"
+    "\n"
+    "Plots runs on one HTML page that needs no other file and no network: losses, learning rate,\n"
+    "gradient norm, speed, drops, and each expert's load over time. Several runs overlay.\n"
+    "A DIR is a run's output.dir, or its metrics.jsonl. The run may still be going on.\n"
+    "\n"
+    "options:\n"
+    "  -o, --output FILE    the page to write (default: report.html)\n"
+    "  --json               print the result as JSON\n"
+    "\n"
+    "examples:\n"
+    "  moiety report runs/first\n"
+    "  moiety report runs/* -o all.html\n";
+
+static void print_warnings(const json_t *run)
+{
+    const long long bad = count_at(run, "bad_lines");
+    const size_t dead = json_array_size(json_object_get(run, "dead_experts"));
+    if (bad)
+        fprintf(stderr,
+                "moiety: %s: passed over %lld of the log's lines, from line %lld on, that are "
+                "damaged or out of order\n",
+                text_at(run, "path"), bad, count_at(run, "first_bad_line"));
+    if (dead)
+        fprintf(stderr, "moiety: warning: %s has %zu dead expert%s\n", text_at(run, "path"), dead,
+                dead == 1 ? "" : "s");
+}
+
+static int plot(const words *runs, const char *output, bool json)
+{
+    moiety_error err;
+    char *text;
+    json_t *made;
+    progress_meter meter = progress_start("MB", 0, 0);
+    const moiety_status status =
+        moiety_report(&text, runs->items, runs->count, output, show_megabytes, &meter, &err);
+    const int outcome = take_findings(&made, status, text, &err, &meter, json);
+    if (outcome != GO_ON) return outcome;
+    for (size_t i = 0; i < runs->count; i++)
+        print_warnings(json_array_get(json_object_get(made, "runs"), i));
+    if (!json) puts(output);
+    json_decref(made);
+    return EXIT_DONE;
+}
+
+static int run(int argc, char **argv)
+{
+    bool json = false;
+    const char *output = "report.html";
+    words runs = {0};
+    const option options[] = {
+        {"-o", .text = &output}, {"--output", .text = &output}, {"--json", .flag = &json}, {0}};
+    int outcome = read_arguments(&report_command, argc, argv, options, &runs);
+    if (outcome == GO_ON)
+        outcome = runs.count ? plot(&runs, output, json)
+                             : usage_error(&report_command, "name a run's output folder");
+    free(runs.items);
+    return outcome;
+}
+
+const command report_command = {"report", "plot runs on one HTML page", help, run};

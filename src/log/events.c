@@ -1,0 +1,166 @@
+/* TensorBoard's event files.
+ *
+ * A record is its length (8 bytes), a checksum of that, an Event as a protocol buffer, and a
+ * checksum of that. Every Event of ours begins with its time and its step. */
+#include "log/events.h"
+
+#include "base/folder.h"
+#include "base/integer.h"
+
+#include <math.h>
+#include <stdio.h>
+#include <time.h>
+#include <unistd.h>
+
+/* The time stands between them, since readers take the files in the order of their names. */
+#define PREFIX "events.out.tfevents."
+#define SUFFIX ".moiety"
+
+/* A field's key is its number times 8 plus its kind: 0 an integer, 1 a double, 2 bytes, 5 a float.
+ */
+enum { EVENT_TIME = 9, EVENT_STEP = 16, EVENT_VERSION = 26, EVENT_SUMMARY = 42 };
+enum { EVENT_SESSION_LOG = 58, LOG_STATUS = 8, STATUS_START = 1 };
+enum { SUMMARY_VALUE = 10, VALUE_TAG = 10, VALUE_NUMBER = 21 };
+
+enum { HEADER = 12, FOOTER = 4, STEP_AT = HEADER + 10, LONGEST_INTEGER = 10 };
+
+/* CRC-32C, rotated and shifted as the format asks. */
+static uint32_t record_checksum(const char *bytes, size_t size)
+{
+    uint32_t crc = UINT32_MAX;
+    for (size_t i = 0; i < size; i++) {
+        crc ^= (unsigned char)bytes[i];
+        for (int bit = 0; bit < 8; bit++) crc = crc >> 1 ^ (crc & 1) * 0x82f63b78U;
+    }
+    return (~crc >> 15 | ~crc << 17) + 0xa282ead8U;
+}
+
+/* Seven bits to a byte, the lowest first. */
+static void add_integer(byte_buffer *b, uint64_t value)
+{
+    for (; value >= 128; value >>= 7) buffer_add(b, &(uint8_t){(uint8_t)(value | 128)}, 1);
+    buffer_add(b, &(uint8_t){(uint8_t)value}, 1);
+}
+
+static void add_bytes(byte_buffer *b, unsigned key, const void *bytes, size_t size)
+{
+    add_integer(b, key);
+    add_integer(b, size);
+    buffer_add(b, bytes, size);
+}
+
+static void add_record(byte_buffer *b, int64_t step, unsigned key, const void *bytes, size_t size)
+{
+    struct timespec now;
+    timespec_get(&now, TIME_UTC);
+    const size_t start = b->size;
+    buffer_add(b, (char[HEADER]){0}, HEADER);
+    add_integer(b, EVENT_TIME);
+    buffer_add(b, &(double){(double)now.tv_sec + (double)now.tv_nsec / 1e9}, sizeof(double));
+    add_integer(b, EVENT_STEP);
+    add_integer(b, (uint64_t)step);
+    add_bytes(b, key, bytes, size);
+    if (b->failed) return;
+    char *record = b->bytes + start;
+    const uint64_t length = b->size - start - HEADER;
+    memcpy(record, &length, sizeof length);
+    memcpy(record + sizeof length, &(uint32_t){record_checksum(record, sizeof length)}, FOOTER);
+    buffer_add(b, &(uint32_t){record_checksum(record + HEADER, length)}, FOOTER);
+}
+
+static moiety_status write_records(output_file *events, byte_buffer *records, moiety_error *err)
+{
+    const moiety_status status = records->failed
+                                     ? FAIL_MEMORY(err)
+                                     : output_write(events, records->bytes, records->size, err);
+    buffer_free(records);
+    return status;
+}
+
+moiety_status events_open(output_file *events, const char *folder, int64_t step, moiety_error *err)
+{
+    static const char version[] = "brain.Event:2", start[] = {LOG_STATUS, STATUS_START};
+    struct timespec now;
+    timespec_get(&now, TIME_UTC);
+    char name[96];
+    snprintf(name, sizeof name, PREFIX "%lld.%06ld" SUFFIX, (long long)now.tv_sec,
+             now.tv_nsec / 1000);
+    const moiety_status status = output_create(events, path_join(folder, name).text, err);
+    if (status) return status;
+    byte_buffer records = {0};
+    add_record(&records, 0, EVENT_VERSION, version, strlen(version));
+    add_record(&records, step + 1, EVENT_SESSION_LOG, start, sizeof start);
+    return write_records(events, &records, err);
+}
+
+moiety_status events_write(output_file *events, const json_t *line, moiety_error *err)
+{
+    byte_buffer summary = {0}, record = {0};
+    const char *name;
+    json_t *value;
+    json_object_foreach ((json_t *)line, name, value) {
+        if (json_is_array(value) || strcmp(name, "step") == 0) continue;
+        const float number = json_is_null(value)   ? NAN
+                             : json_is_true(value) ? 1
+                                                   : (float)json_number_value(value);
+        add_integer(&summary, SUMMARY_VALUE);
+        add_integer(&summary, 2 + strlen(name) + 1 + sizeof number); /* names are short */
+        add_bytes(&summary, VALUE_TAG, name, strlen(name));
+        add_integer(&summary, VALUE_NUMBER);
+        buffer_add(&summary, &number, sizeof number);
+    }
+    record.failed = summary.failed;
+    add_record(&record, json_integer_value(json_object_get(line, "step")), EVENT_SUMMARY,
+               summary.bytes, summary.size);
+    buffer_free(&summary);
+    return write_records(events, &record, err);
+}
+
+/* The size of the record that starts with these bytes, or 0 if it is torn or later than `step`. */
+static int64_t size_if_kept(const char *record, int64_t left, int64_t step)
+{
+    uint64_t length, its_step = 0;
+    uint32_t checksum;
+    memcpy(&length, record, sizeof length);
+    memcpy(&checksum, record + sizeof length, sizeof checksum);
+    if (checksum != record_checksum(record, sizeof length)) return 0;
+    if (length > (uint64_t)max_i64(left - HEADER - FOOTER, 0)) return 0;
+    for (int i = 0; i < LONGEST_INTEGER; i++) {
+        its_step |= (uint64_t)(record[STEP_AT + i] & 127) << 7 * i;
+        if (!(record[STEP_AT + i] & 128)) break;
+    }
+    return its_step > (uint64_t)step ? 0 : HEADER + (int64_t)length + FOOTER;
+}
+
+/* A file that is left with no more than its version is removed. */
+static moiety_status cut_file(const char *path, int64_t step, moiety_error *err)
+{
+    input_file file;
+    moiety_status status = input_open(&file, path, err);
+    int64_t length = 0, records = 0;
+    for (int64_t size = 1; !status && size && length < file.size; length += size) {
+        char start[STEP_AT + LONGEST_INTEGER] = {0};
+        const int64_t left = file.size - length;
+        status = input_read(&file, length, start, (size_t)min_i64(sizeof start, left), err);
+        size = size_if_kept(start, left, step);
+        records += size > 0;
+    }
+    if (!status && records <= 1 && unlink(path) != 0) status = FAIL_IO(err, "remove", path);
+    if (!status && records > 1 && length < file.size && truncate(path, length) != 0)
+        status = FAIL_IO(err, "cut back", path);
+    input_close(&file);
+    return status;
+}
+
+moiety_status events_cut_back(const char *folder, int64_t step, moiety_error *err)
+{
+    text_list names = {0};
+    moiety_status status = folder_list(folder, &names, err);
+    for (size_t i = 0; !status && i < names.count; i++) {
+        const char *name = names.items[i];
+        if (strncmp(name, PREFIX, strlen(PREFIX)) == 0 && text_ends_with(name, SUFFIX))
+            status = cut_file(path_join(folder, name).text, step, err);
+    }
+    text_list_clear(&names);
+    return status;
+}

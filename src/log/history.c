@@ -1,0 +1,196 @@
+/* A run's whole log in bounded memory. */
+#include "log/history.h"
+
+#include "log/metrics.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+enum { BINS = 1024, FEWEST_FRAMES = 8, MOST_FRAMES = 256 };
+enum { CELLS_IN_FRAMES = 1 << 19, MOST_CELLS_IN_A_FRAME = 1 << 18 };
+
+static curve_bin merged(curve_bin a, curve_bin b)
+{
+    if (a.count == 0 || b.count == 0) return a.count == 0 ? b : a;
+    return (curve_bin){a.count + b.count, a.steps + b.steps, a.sum + b.sum,
+                       a.least < b.least ? a.least : b.least, a.most > b.most ? a.most : b.most};
+}
+
+static void widen_bins(history *h)
+{
+    for (int64_t i = 0; i < BINS / 2; i++) {
+        for (curve c = 0; c < CURVE_COUNT; c++)
+            h->bins[i][c] = merged(h->bins[2 * i][c], h->bins[2 * i + 1][c]);
+    }
+    memset(h->bins + BINS / 2, 0, BINS / 2 * sizeof *h->bins);
+    h->bin_width *= 2;
+}
+
+static void add_values(history *h, const log_entry *entry)
+{
+    while (entry->step - h->first_step >= BINS * h->bin_width) widen_bins(h);
+    curve_bin *bins = h->bins[(entry->step - h->first_step) / h->bin_width];
+    for (curve c = 0; c < CURVE_COUNT; c++) {
+        const double value = entry->values[c];
+        if (!(fabs(value) < 1e100)) continue; /* so that sums stay finite */
+        h->latest[c] = value;
+        bins[c] = merged(bins[c], (curve_bin){1, (double)entry->step, value, value, value});
+    }
+}
+
+static int64_t frame_cells(const history *h)
+{
+    return h->vigil.layers * h->vigil.experts;
+}
+
+static moiety_status start_frames(history *h, const log_entry *entry, moiety_error *err)
+{
+    const int64_t cells = entry->layers * entry->experts;
+    h->frame_width = 1;
+    h->frame_room = 2 * (clamp_i64(CELLS_IN_FRAMES / cells, FEWEST_FRAMES, MOST_FRAMES) / 2);
+    h->frames = calloc((size_t)(h->frame_room * cells), sizeof *h->frames);
+    if (!h->frames) return FAIL_MEMORY(err);
+    return vigil_start(&h->vigil, entry->layers, entry->experts, err);
+}
+
+static void widen_frames(history *h)
+{
+    const int64_t cells = frame_cells(h), half = h->frame_room / 2;
+    for (int64_t f = 0; f < half; f++) {
+        const int64_t *pair = h->frames + 2 * f * cells;
+        for (int64_t i = 0; i < cells; i++) h->frames[f * cells + i] = pair[i] + pair[cells + i];
+    }
+    memset(h->frames + half * cells, 0, (size_t)(half * cells) * sizeof *h->frames);
+    h->frame_width *= 2;
+}
+
+static void add_loads(history *h, log_entry *entry)
+{
+    while (entry->step - h->first_step >= h->frame_room * h->frame_width) widen_frames(h);
+    const int64_t cells = frame_cells(h), *loads = entry_loads(entry);
+    int64_t *frame = h->frames + (entry->step - h->first_step) / h->frame_width * cells;
+    for (int64_t i = 0; i < cells; i++) frame[i] += loads[i];
+    if (vigil_add(&h->vigil, entry->step, loads)) entry->values[CURVE_DEAD] = (double)h->vigil.dead;
+}
+
+static moiety_status add_entry(history *h, log_entry *entry, moiety_error *err)
+{
+    if (history_steps(h) == 1) h->first_step = entry->step;
+    h->last_step = entry->step;
+    if (!h->frames && entry->layers && entry->layers * entry->experts <= MOST_CELLS_IN_A_FRAME) {
+        const moiety_status status = start_frames(h, entry, err);
+        if (status) return status;
+    }
+    if (h->frames && entry->layers == h->vigil.layers && entry->experts == h->vigil.experts)
+        add_loads(h, entry);
+    add_values(h, entry);
+    return MOIETY_OK;
+}
+
+typedef struct {
+    history *history;
+    log_entry entry;
+    int64_t line_number, offset;
+    tally *bytes;
+} reading;
+
+static moiety_status take_line(void *user, json_scanner line, int64_t next, moiety_error *err)
+{
+    enum { BYTES_TO_A_REPORT = 1 << 20 };
+    reading *r = user;
+    history *h = r->history;
+    r->line_number++;
+    if (next - r->offset >= BYTES_TO_A_REPORT) {
+        tally_add(r->bytes, next - r->offset);
+        r->offset = next;
+    }
+    if (line.at == line.end) return MOIETY_OK;
+    h->lines++;
+    if (entry_read(&r->entry, line) && (history_steps(h) == 1 || r->entry.step > h->last_step))
+        return add_entry(h, &r->entry, err);
+    if (h->bad_lines++ == 0) h->first_bad_line = r->line_number;
+    return buffer_status(&r->entry.loads, err);
+}
+
+moiety_status history_read(history *h, const input_file *log, tally *bytes, moiety_error *err)
+{
+    *h = (history){.bin_width = 1, .bins = calloc(BINS, sizeof *h->bins)};
+    if (!h->bins) return FAIL_MEMORY(err);
+    for (curve c = 0; c < CURVE_COUNT; c++) h->latest[c] = NAN;
+    reading r = {h, .bytes = bytes};
+    const moiety_status status = metrics_read(log, take_line, &r, err);
+    if (!status) tally_add(bytes, log->size - r.offset);
+    buffer_free(&r.entry.loads);
+    return status;
+}
+
+void history_free(history *h)
+{
+    free(h->bins);
+    free(h->frames);
+    vigil_free(&h->vigil);
+    *h = (history){0};
+}
+
+curve_bin history_total(const history *h, curve c)
+{
+    curve_bin total = {0};
+    for (int64_t i = 0; i < BINS; i++) total = merged(total, h->bins[i][c]);
+    return total;
+}
+
+void history_put_curves(const history *h, json_t *object, moiety_status *status, moiety_error *err)
+{
+    static const char *const names[] = {"step", "mean", "least", "most"};
+    for (curve c = 0; c < CURVE_COUNT; c++) {
+        if (history_total(h, c).count == 0) continue;
+        json_t *lists = json_object();
+        for (size_t kind = 0; kind < COUNT_OF(names); kind++) {
+            json_t *list = json_array();
+            for (int64_t i = 0; i < BINS; i++) {
+                const curve_bin b = h->bins[i][c];
+                if (b.count == 0) continue;
+                const double values[] = {b.steps / b.count, b.sum / b.count, b.least, b.most};
+                json_append(list, kind ? json_real(values[kind]) : json_integer(llround(values[0])),
+                            status, err);
+            }
+            json_put(lists, names[kind], list, status, err);
+        }
+        json_put(object, curve_name(c), lists, status, err);
+    }
+}
+
+/* NULL without memory. A layer that had no choice counts as even. */
+static json_t *shares_of(const int64_t *loads, int64_t experts)
+{
+    double total = 0;
+    for (int64_t e = 0; e < experts; e++) total += (double)loads[e];
+    json_t *list = json_array();
+    moiety_status status = MOIETY_OK;
+    for (int64_t e = 0; e < experts; e++) {
+        const double share = total > 0 ? 100 * (double)loads[e] * (double)experts / total : 100;
+        json_append(list, json_integer((json_int_t)share), &status, NULL);
+    }
+    if (!status) return list;
+    json_decref(list);
+    return NULL;
+}
+
+void history_add_frames(const history *h, json_t *list, moiety_status *status, moiety_error *err)
+{
+    const int64_t experts = h->vigil.experts;
+    for (int64_t f = 0; f < h->frame_room; f++) {
+        const int64_t from = h->first_step + f * h->frame_width;
+        if (from > h->last_step) break;
+        json_t *frame = json_object(), *layers = json_array();
+        for (int64_t layer = 0; layer < h->vigil.layers; layer++)
+            json_append(layers,
+                        shares_of(h->frames + f * frame_cells(h) + layer * experts, experts),
+                        status, err);
+        json_put(frame, "from", json_integer(from), status, err);
+        json_put(frame, "to", json_integer(min_i64(from + h->frame_width - 1, h->last_step)),
+                 status, err);
+        json_put(frame, "shares", layers, status, err);
+        json_append(list, frame, status, err);
+    }
+}

@@ -1,0 +1,62 @@
+/* All that rank 0 does with a step's figures. */
+#include "log/journal.h"
+
+#include "log/events.h"
+
+enum { LONGEST_PAUSE = 5000 };
+
+moiety_status journal_open(journal *j, journal_request request, text_list *notes, moiety_error *err)
+{
+    *j = (journal){.pause = SPELL_STEPS};
+    const int64_t step = max_i64(request.step, 0);
+    moiety_status status = vigil_start(&j->vigil, request.layers, request.experts, err);
+    if (!status) status = metrics_open(&j->metrics, request.folder, request.step, notes, err);
+    if (!status) status = events_cut_back(request.folder, step, err);
+    if (!status && request.tensorboard) status = events_open(&j->events, request.folder, step, err);
+    return status;
+}
+
+/* Each save has synced the lines that count. */
+void journal_close(journal *j)
+{
+    output_abandon(&j->metrics);
+    output_abandon(&j->events);
+    vigil_free(&j->vigil);
+}
+
+static moiety_status tell_of_dead(const vigil *v, int64_t step, text_list *notes, moiety_error *err)
+{
+    if (v->dead == 0)
+        return text_list_add(notes, err, "step %lld: every expert gets tokens again",
+                             (long long)step);
+    byte_buffer names = {0};
+    vigil_name_dead(v, &names);
+    const moiety_status status =
+        names.failed
+            ? FAIL_MEMORY(err)
+            : text_list_add(notes, err,
+                            "warning: step %lld: %lld of %lld experts %s dead, with under 1%% of "
+                            "an even share in steps %lld to %lld (%s); if that lasts, see to "
+                            "router.balance and its weight, or lower optimizer.lr",
+                            (long long)step, (long long)v->dead, (long long)v->dead + v->living,
+                            v->dead == 1 ? "is" : "are", (long long)v->judged.begin,
+                            (long long)range_end(v->judged) - 1, names.bytes);
+    buffer_free(&names);
+    return status;
+}
+
+moiety_status journal_write(journal *j, const json_t *line, const int64_t *loads, bool is_last,
+                            text_list *notes, moiety_error *err)
+{
+    moiety_status status = metrics_write(&j->metrics, line, err);
+    if (!status && j->events.path) status = events_write(&j->events, line, err);
+    if (status) return status;
+
+    const int64_t step = json_integer_value(json_object_get(line, "step"));
+    vigil_add(&j->vigil, step, loads);
+    if (j->vigil.dead == j->dead_told || (step < j->quiet_until && !is_last)) return MOIETY_OK;
+    j->dead_told = j->vigil.dead;
+    j->pause = min_i64(2 * j->pause, LONGEST_PAUSE);
+    j->quiet_until = step + j->pause;
+    return tell_of_dead(&j->vigil, step, notes, err);
+}

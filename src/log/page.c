@@ -1,0 +1,72 @@
+/* The report's page. */
+#include "log/page.h"
+
+#include "base/file.h"
+#include "base/folder.h"
+#include "base/integer.h"
+#include "page_parts.h" /* which page.cmake makes */
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#define OPENING "<!doctype html>\n<!-- moiety report -->\n"
+
+moiety_status page_check_path(const char *path, moiety_error *err)
+{
+    if (!*path || path_is_folder(path) || !*path_name(path))
+        return REFUSE(err, "'%s' is no file's name; give one such as report.html", path);
+    if (path_is_missing(path)) return MOIETY_OK;
+    char start[sizeof OPENING - 1];
+    input_file old;
+    const bool is_ours = !input_open(&old, path, NULL) &&
+                         (old.size == 0 || (!input_read(&old, 0, start, sizeof start, NULL) &&
+                                            memcmp(start, OPENING, sizeof start) == 0));
+    input_close(&old);
+    if (is_ours) return MOIETY_OK;
+    return REFUSE(err, "%s is in the way, and is not a report; move it, or name another file",
+                  path);
+}
+
+/* Without a "<", no name can end the element that holds it. */
+static void add_data(byte_buffer *page, const json_t *runs)
+{
+    char *text = json_dumps(runs, JSON_COMPACT | JSON_REAL_PRECISION(7));
+    page->failed |= !text;
+    for (const char *at = text; at && *at;) {
+        const size_t plain = strcspn(at, "<");
+        buffer_add(page, at, plain);
+        if (at[plain]) buffer_format(page, "\\u003c");
+        at += plain + (at[plain] != 0);
+    }
+    free(text);
+}
+
+static moiety_status replace_file(const char *path, const byte_buffer *page, moiety_error *err)
+{
+    char name[64];
+    snprintf(name, sizeof name, ".partial-report-%ld", (long)getpid());
+    const file_path folder = path_parent(path),
+                    partial = path_unused(path_join(folder.text, name).text);
+    moiety_status status = folder_make(folder.text, err);
+    if (!status) status = file_write_all(partial.text, page->bytes, page->size, err);
+    if (!status) status = path_move(partial.text, path, err);
+    if (!status) return MOIETY_OK;
+    unlink(partial.text);
+    error_prefix(err, "%s", path);
+    return status;
+}
+
+moiety_status page_write(const json_t *runs, const char *path, moiety_error *err)
+{
+    byte_buffer page = {0};
+    buffer_format(&page, OPENING "%s<style>\n%s</style>\n", (const char *)page_html,
+                  (const char *)style_css);
+    buffer_format(&page, "<script id=\"runs\" type=\"application/json\">");
+    add_data(&page, runs);
+    buffer_format(&page, "</script>\n<script>\n%s%s%s%s</script>\n", (const char *)elements_js,
+                  (const char *)plots_js, (const char *)loads_js, (const char *)main_js);
+    const moiety_status status = page.failed ? FAIL_MEMORY(err) : replace_file(path, &page, err);
+    buffer_free(&page);
+    return status;
+}

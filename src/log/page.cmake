@@ -1,0 +1,13 @@
+# Makes each file of page/ a C string in page_parts.h: page_html, style_css and so on.
+file(GLOB parts CONFIGURE_DEPENDS ${CMAKE_CURRENT_LIST_DIR}/page/*)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${parts})
+set(header "")
+foreach(part IN LISTS parts)
+  get_filename_component(name ${part} NAME)
+  string(MAKE_C_IDENTIFIER ${name} name)
+  file(READ ${part} bytes HEX)
+  string(REGEX REPLACE "(..)" "0x\\1," bytes ${bytes})
+  string(APPEND header "static const unsigned char ${name}[] = {${bytes}0};\n")
+endforeach()
+file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/generated/page_parts.h CONTENT "${header}")
+target_include_directories(others PRIVATE ${PROJECT_BINARY_DIR}/generated)

@@ -1,0 +1,128 @@
+/* moiety_report: from runs' folders to one page. */
+#include "checkpoint/record.h"
+#include "checkpoint/run_folder.h"
+#include "log/history.h"
+#include "log/metrics.h"
+#include "log/page.h"
+#include "tools/subject.h"
+
+#include <math.h>
+
+static moiety_status open_log(input_file *log, const char *run, moiety_error *err)
+{
+    *log = (input_file){0};
+    if (!path_is_folder(run)) return input_open(log, run, err);
+    const file_path path = path_join(run, METRICS_NAME);
+    if (!path_is_missing(path.text)) return input_open(log, path.text, err);
+    const bool is_checkpoint = path_exists(path_join(run, RECORD_NAME).text);
+    return REFUSE(err, "%s has no " METRICS_NAME "; name %s", run,
+                  is_checkpoint ? "the run's folder, in which this checkpoint lies"
+                                : "the output.dir of a run that has started");
+}
+
+static json_t *dead_experts(const vigil *v, moiety_status *status, moiety_error *err)
+{
+    json_t *list = json_array();
+    for (int64_t i = 0; i < v->layers * v->experts; i++) {
+        if (v->is_dead[i])
+            json_append(
+                list, json_pack("[II]", (json_int_t)(i / v->experts), (json_int_t)(i % v->experts)),
+                status, err);
+    }
+    return list;
+}
+
+/* What --json gives of a run. The page has that and more. */
+static json_t *summary_of(const history *h, const char *run, moiety_status *status,
+                          moiety_error *err)
+{
+    json_t *summary = json_object();
+    json_put(summary, "path", json_any_text(run), status, err);
+    json_put(summary, "step", json_integer(h->last_step), status, err);
+    json_put(summary, "loss", metrics_number(h->latest[CURVE_LOSS]), status, err);
+    json_put(summary, "valid_loss", metrics_number(h->latest[CURVE_VALID_LOSS]), status, err);
+    json_put(summary, "dead_experts", dead_experts(&h->vigil, status, err), status, err);
+    json_put(summary, "bad_lines", json_integer(h->bad_lines), status, err);
+    json_put(summary, "first_bad_line",
+             h->bad_lines ? json_integer(h->first_bad_line) : json_null(), status, err);
+    return summary;
+}
+
+/* The plots do without them if there is no checkpoint yet, or none that can be read. */
+static void put_settings(json_t *view, const char *run, moiety_status *status, moiety_error *err)
+{
+    checkpoint_record record;
+    const moiety_status found = record_read(&record, path_join(run, LATEST_NAME).text, NULL);
+    if (found == MOIETY_NO_MEMORY && !*status) *status = FAIL_MEMORY(err);
+    if (!found) json_put(view, "settings", json_incref(record.settings), status, err);
+    record_free(&record);
+}
+
+static json_t *view_of(const history *h, const char *run, moiety_status *status, moiety_error *err)
+{
+    json_t *view = summary_of(h, run, status, err);
+    const curve_bin speed = history_total(h, CURVE_TOKENS_PER_S);
+    json_put(view, "tokens", json_real(history_total(h, CURVE_TOKENS).sum), status, err);
+    json_put(view, "tokens_per_s", metrics_number(speed.sum / speed.count), status, err);
+    json_put(view, "skipped", json_real(history_total(h, CURVE_SKIPPED).sum), status, err);
+    json_put(view, "judged_from", json_integer(h->vigil.judged.begin), status, err);
+    json_put(view, "judged_to", json_integer(range_end(h->vigil.judged) - 1), status, err);
+    put_settings(view, run, status, err);
+    json_t *curves = json_object(), *frames = json_array();
+    history_put_curves(h, curves, status, err);
+    history_add_frames(h, frames, status, err);
+    json_put(view, "curves", curves, status, err);
+    json_put(view, "frames", frames, status, err);
+    return view;
+}
+
+static moiety_status add_run(json_t *summaries, json_t *views, const char *run, tally *bytes,
+                             moiety_error *err)
+{
+    input_file log;
+    history h = {0};
+    moiety_status status = open_log(&log, run, err);
+    if (!status) status = history_read(&h, &log, bytes, err);
+    if (!status && h.lines && history_steps(&h) == 0)
+        status = REFUSE(err, "%s has no line with a step; name a run's folder or its " METRICS_NAME,
+                        log.path);
+    if (!status) {
+        json_append(summaries, summary_of(&h, run, &status, err), &status, err);
+        json_append(views, view_of(&h, run, &status, err), &status, err);
+    }
+    history_free(&h);
+    input_close(&log);
+    return status;
+}
+
+/* So a misspelt name is refused before any log is read. */
+static moiety_status measure_logs(const char *const *runs, size_t count, int64_t *bytes,
+                                  moiety_error *err)
+{
+    for (size_t i = 0; i < count; i++) {
+        input_file log;
+        const moiety_status status = open_log(&log, runs[i], err);
+        if (status) return status;
+        *bytes += log.size;
+        input_close(&log);
+    }
+    return MOIETY_OK;
+}
+
+moiety_status moiety_report(char **json, const char *const *runs, size_t run_count, const char *to,
+                            moiety_progress_callback report, void *user, moiety_error *err)
+{
+    *json = NULL;
+    if (run_count == 0) return REFUSE(err, "there is no run; name an output folder");
+    tally bytes = {report, user};
+    json_t *result = json_object(), *summaries = json_array(), *views = json_array();
+    moiety_status status = page_check_path(to, err);
+    if (!status) status = measure_logs(runs, run_count, &bytes.total, err);
+    for (size_t i = 0; !status && i < run_count; i++)
+        status = add_run(summaries, views, path_trimmed(runs[i]).text, &bytes, err);
+    if (!status) status = page_write(views, to, err);
+    json_put(result, "path", json_any_text(to), &status, err);
+    json_put(result, "runs", summaries, &status, err);
+    json_decref(views);
+    return hand_over(json, result, status, err);
+}

@@ -1,0 +1,29 @@
+/* Watching for dead experts: those that get less than a hundredth of an even share of their
+ * layer's choices, over a spell that is long enough to rule out chance. */
+#pragma once
+
+#include "base/buffer.h"
+#include "base/range.h"
+
+enum { SPELL_STEPS = 20, SPELL_CHOICES = 200 /* the least even share */, DEAD_BELOW = 100 };
+
+/* All zero is one that watches nothing. */
+typedef struct {
+    int64_t layers, experts;
+    int64_t *sums; /* [layers][experts], over `spell` */
+    range spell;   /* the steps since the last verdict */
+    bool *is_dead; /* [layers][experts]; this and what follows is of the last verdict */
+    range judged;  /* its steps */
+    int64_t living, dead;
+} vigil;
+
+/* Free it even after a failure. */
+moiety_status vigil_start(vigil *v, int64_t layers, int64_t experts, moiety_error *err);
+void vigil_free(vigil *v);
+
+/* Takes a step's choices [layers][experts], which are all zero in a layer that has no experts.
+ * Returns true if they ended a spell. */
+bool vigil_add(vigil *v, int64_t step, const int64_t *loads);
+
+/* Adds words such as "layer 0: 1, 4; layer 2: 7" for the first few. */
+void vigil_name_dead(const vigil *v, byte_buffer *text);

@@ -1,0 +1,222 @@
+"""`moiety report`: its page as headless Chromium shows it, and the logs that it has to take."""
+
+import json
+import os
+import shutil
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+from playwright.sync_api import sync_playwright
+from support import RELEASE, metrics, moiety, refused, train, write_run
+
+BLACK, RED = [0, 0, 0], [203, 24, 29]
+EVEN = [[50] * 4] * 2
+COLLAPSED = [[50] * 4, [0, 0, 200, 0]]
+
+
+@pytest.fixture(scope="module")
+def browser():
+    program = shutil.which("chromium") or shutil.which("google-chrome")
+    if not program:
+        pytest.skip("there is no chromium")
+    with sync_playwright() as driver:
+        offline = ["--host-resolver-rules=MAP * ~NOTFOUND"]
+        yield driver.chromium.launch(executable_path=program, args=offline)
+
+
+@pytest.fixture
+def show(browser):
+    """Makes the page and opens it. It may fetch nothing, and may raise no error."""
+    page, complaints = browser.new_page(viewport={"width": 1300, "height": 1600}), []
+    page.on("pageerror", lambda error: complaints.append(error))
+    page.on("console", lambda said: said.type != "error" or complaints.append(said.text))
+    page.on("request", lambda r: r.is_navigation_request() or complaints.append(r.url))
+
+    def opened(*runs, **options):
+        moiety("report", *runs, **options)
+        page.goto(Path("report.html").resolve().as_uri())
+        assert not page.evaluate("/NaN|undefined|Infinity/.test(byId('plots').innerHTML)")
+        return page
+
+    yield opened
+    page.close()
+    assert not complaints
+
+
+def write_log(folder, lines):
+    Path(folder).mkdir(parents=True)
+    Path(folder, "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    return folder
+
+
+def summary(*runs):
+    return json.loads(moiety("report", *runs, "--json").stdout)["runs"]
+
+
+def plot(page, title):
+    return page.get_by_role("img", name=f"{title} by step")
+
+
+def values_drawn(picture, selector="polyline"):
+    """Reads a line's heights off the axis, as a person would."""
+    ticks = picture.locator("text[text-anchor=end]").evaluate_all(
+        "all => all.map(t => [Number(t.textContent), t.getAttribute('y') - 4])"
+    )
+    (low, bottom), (high, top) = ticks[0], ticks[-1]
+    points = picture.locator(selector).first.get_attribute("points").split()
+    return [low + (bottom - float(p.split(",")[1])) / (bottom - top) * (high - low) for p in points]
+
+
+def pixels(page, name):
+    """Rows of colours."""
+    width, data = page.get_by_role("img", name=name).evaluate(
+        "c => [c.width, [...c.getContext('2d').getImageData(0, 0, c.width, c.height).data]]"
+    )
+    colours = [data[at : at + 3] for at in range(0, len(data), 4)]
+    return [colours[at : at + width] for at in range(0, len(colours), width)]
+
+
+def test_two_runs_overlay(show):
+    settings = {"train.steps": 6, "data.valid": "ids.npy", "train.eval_every": 3}
+    train({**settings, "router.capacity_factor": 1, "output.dir": "a"})
+    train({**settings, "optimizer.lr": 0.01, "output.dir": "b"})
+    page, log = show("a", "b/"), metrics("a")
+
+    for title, want in {
+        "Training loss": [line["loss"] for line in log],
+        "Validation loss": [line["valid_loss"] for line in log[2::3]],
+        "Learning rate": [line["lr"] for line in log],
+        "Gradient norm": [line["grad_norm"] for line in log],
+        "Dropped": [100 * line["dropped"] / sum(map(sum, line["expert_load"])) for line in log],
+    }.items():
+        assert values_drawn(plot(page, title)) == pytest.approx(want, abs=2e-3 * max(want)), title
+    assert plot(page, "Throughput").locator("polyline").count() == 2
+    assert page.locator("#settings tr > td:first-child").all_text_contents() == [
+        "optimizer.lr",
+        "router.capacity_factor",
+    ]
+
+    plot(page, "Training loss").hover(position={"x": 1, "y": 50})
+    assert f"{log[0]['loss']:.5g} at step 1, a" in page.locator("#tip").text_content()
+    page.get_by_label("Logarithmic").check()
+    page.get_by_label("From step").fill("4")
+    assert len(values_drawn(plot(page, "Learning rate"))) == 3
+    page.get_by_label("a", exact=True).uncheck()
+    assert plot(page, "Training loss").locator("polyline").count() == 1
+    assert page.locator("section:visible").count() == 1
+
+
+def test_a_collapse_is_plain_to_see(show):
+    lines = [{"step": s, "expert_load": EVEN if s <= 60 else COLLAPSED} for s in range(1, 101)]
+    page = show(write_log("run", lines))
+    assert "3 dead experts in layer 1" in page.locator(".warning").text_content()
+    assert pixels(page, "layer 1: load by expert") == [[BLACK, BLACK, RED, BLACK]]
+    pale = pixels(page, "layer 0: load by expert")[0][0]
+    assert min(pale) > 220
+    assert pixels(page, "layer 1: each expert's load over time") == [
+        [pale] * 60 + [end] * 40 for end in (BLACK, BLACK, RED, BLACK)
+    ]
+    page.get_by_label("steps shown").fill("59")
+    assert pixels(page, "layer 1: load by expert") == [[pale] * 4]
+    assert summary("run")[0]["dead_experts"] == [[1, 0], [1, 1], [1, 3]]
+
+
+def test_names_stay_text(show):
+    name = "</script><script>alert(1)</script><!--<img src=x onerror=alert(2)>'\"&amp;\\\u2028"
+    train({"model.freeze": ["lm_head[.<img>]weight"]})
+    Path(name).parent.mkdir(parents=True)
+    os.rename("out", name)
+    shutil.copytree(name, os.fsdecode(b"not-utf8-\xff"), symlinks=True)
+    page = show(name, os.fsdecode(b"not-utf8-\xff"))
+    assert page.locator("#summary label").all_text_contents()[0] == name
+    assert page.locator("script").count() == 2
+    assert page.locator("img").count() == 0
+    assert "lm_head[.<img>]weight" in show(name).locator("#settings").text_content()
+    assert page.locator("img").count() == 0
+
+
+def test_a_long_run_keeps_its_spikes_in_a_small_page(show):
+    Path("run").mkdir()
+    line = '{"step": %d, "loss": %g, "expert_load": [[1, 3], [2, 2]]}\n'
+    with open("run/metrics.jsonl", "w") as log:
+        log.writelines(line % (s, {777_777: 9, 5: 1}.get(s, 2)) for s in range(1, 1_000_001))
+    picture = plot(show("run", program=RELEASE), "Training loss")
+    band = values_drawn(picture, "polygon")
+    assert (min(band), max(band)) == pytest.approx((1, 9), abs=0.01)
+    assert max(values_drawn(picture)) == pytest.approx(2, abs=0.02)
+    assert Path("report.html").stat().st_size < 300_000
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        [],
+        [{"step": 1, "loss": 0}],
+        [{"step": 1, "loss": None, "grad_norm": float("nan"), "skipped": True}],
+        [{"step": 7, "loss": -1e99, "lr": 1e-300}, {"step": 2**31 - 1, "loss": 1e308, "lr": 0}],
+        [{"step": 1, "loss": "text", "new": {"a": [1]}, "expert_load": [[0]]}],
+        [{"step": 1, "expert_load": EVEN}, {"step": 2, "expert_load": [[1]]}, {"step": 3}],
+    ],
+    ids=["no step yet", "one step", "diverged", "extremes", "other values", "other shapes"],
+)
+def test_odd_logs_are_drawn(show, lines):
+    page = show(write_log("run", lines))
+    page.get_by_label("Logarithmic").check()
+    assert "NaN" not in page.locator("#plots").inner_html()
+    assert (
+        page.locator("#summary td").nth(1).text_content()
+        == f"{max([0, *(line['step'] for line in lines)]):,}"
+    )
+
+
+def test_numbers_are_read_as_written():
+    texts = ["0.000123456789", "-1.5E+3", "12345678901234567890123", "2.5e-7", "0", "1e0"]
+    for i, text in enumerate(texts):
+        Path(f"{i}.jsonl").write_text(f'{{ "loss" : {text} , "step": 1 }}\r\n')
+    found = [run["loss"] for run in summary(*(f"{i}.jsonl" for i in range(len(texts))))]
+    assert found == pytest.approx([float(text) for text in texts], rel=1e-9, abs=0)
+
+
+def test_bad_lines_are_passed_over_and_a_torn_one_is_not_bad():
+    good = '{"step": %d, "loss": 1}\n'
+    bad = ["\0\0\0\n", good % 1, '{"step": 9, "expert_load": [[1], [1, 2]]}\n', '{"loss": 1}\n']
+    Path("log").write_text("".join([good % 1, "\n", *bad, good % 2, '{"step": 3, "lo']))
+    assert "passed over 4 of the log's lines, from line 3 on" in moiety("report", "log").stderr
+    assert summary("log")[0]["step"] == 2
+
+
+def test_a_live_run():
+    run = write_run({"train.steps": 10**6, "output.save_every": 20, "output.keep": 1})
+    with subprocess.Popen([RELEASE, "train", run, "parallel.threads=1"]) as training:
+        try:
+            steps, deadline = set(), time.monotonic() + 60
+            while len(steps) < 5 and time.monotonic() < deadline:
+                if Path("out/latest").exists():
+                    (found,) = summary("out")
+                    assert found["bad_lines"] == 0
+                    steps.add(found["step"])
+        finally:
+            training.terminate()
+    assert (len(steps), training.returncode) == (5, 0)
+
+
+def test_refusals_lose_nothing():
+    train()
+    moiety("report", "out", "-o", "pages/a.html")
+    page = Path("pages/a.html").read_bytes()
+    Path("notes.txt").write_text("mine\n")
+    for arguments, saying in [
+        ([], "name a run's output folder"),
+        (["out", "missing"], "cannot open missing"),
+        (["pages"], "pages has no metrics.jsonl"),
+        (["out/latest"], "name the run's folder"),
+        (["notes.txt"], "has no line with a step"),
+        (["out", "-o", "notes.txt"], "notes.txt is in the way"),
+        (["out", "-o", "pages"], "is no file's name"),
+    ]:
+        refused("report", "-o", "pages/a.html", *arguments, saying=[saying])
+    assert (Path("notes.txt").read_text(), os.listdir("pages")) == ("mine\n", ["a.html"])
+    assert moiety("report", "out", "-o", "pages/a.html").stdout == "pages/a.html\n"
+    assert Path("pages/a.html").read_bytes() == page

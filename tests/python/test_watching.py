@@ -1,0 +1,112 @@
+"""What a run tells as it goes: TensorBoard's scalars, by its own reader, and dead experts."""
+
+import re
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from launch import train_on
+from support import FAMILIES, metrics, train
+
+WATCHED = {"train.steps": 6, "data.valid": "ids.npy", "train.eval_every": 2, "output.save_every": 2}
+
+
+@pytest.fixture
+def board():
+    module = "tensorboard.backend.event_processing.event_accumulator"
+    return pytest.importorskip(module).EventAccumulator
+
+
+def event_files():
+    return sorted(Path("out").glob("*tfevents*"))
+
+
+def assert_shows_the_log(board):
+    board.Reload()
+    want = {}
+    for line in metrics():
+        for name in line.keys() - {"step", "expert_load"}:
+            value = np.nan if line[name] is None else line[name]
+            want.setdefault(name, []).append((line["step"], value))
+    assert set(board.Tags()["scalars"]) == want.keys()
+    for name, points in want.items():
+        got = [(event.step, event.value) for event in board.Scalars(name)]
+        np.testing.assert_allclose(got, points, rtol=1e-7, err_msg=name)
+
+
+def test_scalars_are_the_logs(board):
+    train(
+        {
+            **WATCHED,
+            "train.steps": 130,
+            "optimizer.ema": 0.5,
+            "router.z_weight": 0.01,
+            "train.eval_every": 65,
+            "output.save_every": 0,
+        }
+    )
+    assert_shows_the_log(board("out"))
+
+
+def test_a_diverged_run_shows_its_skips(board):
+    train({"optimizer.lr": 1e30, "train.steps": 20}, status=1)
+    assert metrics()[-1]["skipped"]
+    assert_shows_the_log(board("out"))
+
+
+@pytest.mark.parametrize("torn", [0, 1, 150])
+def test_resuming_shows_no_step_twice(board, torn):
+    train(WATCHED, "train.stop_at=3", "output.keep=0")
+    train(WATCHED, "output.keep=0")
+    live = board("out")
+    assert_shows_the_log(live)
+    for step in (3, 4, 6):
+        shutil.rmtree(f"out/step-{step:06}")
+    first = event_files()[0]
+    first.write_bytes(first.read_bytes()[: first.stat().st_size - torn])
+    Path("out/events.out.tfevents.0.theirs").touch()
+
+    train(WATCHED, "optimizer.lr=0.1", "--accept-changes")
+    assert_shows_the_log(live)
+    assert_shows_the_log(board("out", purge_orphaned_data=False))
+    assert len(event_files()) == 3
+
+
+def test_they_can_be_turned_off():
+    train({"output.tensorboard": False})
+    assert not event_files()
+
+
+def warnings(stderr):
+    """The step and the experts of each."""
+    found = re.findall(r"warning: step (\d+): (\d+) of \d+ experts .* dead.*\((.*)\)", stderr)
+    return [(int(step), int(count), names) for step, count, names in found]
+
+
+def test_dead_experts_are_named_once_by_their_layer():
+    """With one token id and no learning, each layer's first choices stand."""
+    np.save("ids.npy", np.full(2000, 7))
+    run = {"model.config": FAMILIES["qwen2_moe"], "optimizer.lr": 0, "train.steps": 100}
+    alone = train(run).stderr
+    idle = [[e for e, n in enumerate(layer) if n == 0] for layer in metrics()[0]["expert_load"]]
+    names = "; ".join(
+        f"layer {layer}: {', '.join(map(str, experts))}"
+        for layer, experts in zip((0, 2), idle, strict=True)
+    )
+    assert warnings(alone) == [(20, 6, names)]
+    shared = train_on(2, {**run, "output.dir": "two", "train.steps": 20}, "parallel.pp=2")
+    assert warnings(shared.stderr) == warnings(alone)
+
+
+def test_few_tokens_are_no_cause_for_a_warning():
+    run = {"train.steps": 40, "train.global_batch": 1, "data.seq_len": 1}
+    assert not warnings(train(run).stderr)
+    assert not warnings(train({"train.steps": 40, "output.dir": "healthy"}).stderr)
+
+
+def test_a_recovery_is_told():
+    np.save("ids.npy", np.concatenate([np.full(20 * 5 * 19, 7), np.arange(8000) % 256]))
+    said = train({"optimizer.lr": 0, "train.steps": 70, "data.shuffle": False}).stderr
+    assert len(warnings(said)) == 1
+    assert "step 60: every expert gets tokens again" in said
