@@ -13,8 +13,9 @@ import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from arguments import parser_for
 from contenders import write_run
-from ranks import ON_THIS_MACHINE, Layout, plan_for
+from layouts import ON_THIS_MACHINE, Layout, plan_for
 from workload import load_workloads
 
 SAVING, LOADING = Layout(4, ep=2, zero=3), Layout(3, zero=3)
@@ -144,9 +145,7 @@ def print_table(turns: list[dict[str, Measure]]) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--build", type=Path, default=Path("build"))
-    parser.add_argument("--repeats", type=int, default=3)
+    parser = parser_for(__doc__)
     parser.add_argument("--mpiexec", default="mpiexec")
     parser.add_argument("--folder", type=Path, help="on the disk to measure (default: the build's)")
     args = parser.parse_args()

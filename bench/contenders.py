@@ -13,6 +13,8 @@ from pathlib import Path
 import numpy as np
 from workload import Workload
 
+EXPERT_PATHS = ("eager", "grouped_mm")  # of transformers
+
 
 @dataclass(frozen=True)
 class Timing:
@@ -21,7 +23,7 @@ class Timing:
 
 
 def run_measured(command: list[str]) -> tuple[str, float]:
-    """Returns the output, and the peak resident memory of the largest process in MB."""
+    """Returns the output, and the peak resident memory of the largest process in MiB."""
     Path("/proc/self/clear_refs").write_text("5")  # or a child starts from this process's peak
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
         process = subprocess.Popen(command, stdout=output, stderr=errors)

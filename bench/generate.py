@@ -8,8 +8,9 @@ import time
 from pathlib import Path
 
 import torch
+from arguments import parser_for
 from contenders import write_model
-from steps import measure_limit
+from machine import measure_limit
 from transformers import MixtralForCausalLM
 from workload import Workload, load_workloads
 
@@ -45,11 +46,7 @@ def table_row(args: argparse.Namespace, workload: Workload) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--build", type=Path, default=Path("build"))
-    parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--repeats", type=int, default=9)
-    args = parser.parse_args()
+    args = parser_for(__doc__, threads=2, repeats=9).parse_args()
     torch.set_num_threads(args.threads)
     workloads = load_workloads()
     speeds = "MB a token | tokens/s | transformers | ratio | GB/s"

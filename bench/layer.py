@@ -1,14 +1,14 @@
 """Times the PyTorch layer's forward and backward pass beside transformers' Mixtral block."""
 
-import argparse
 import statistics
 import time
-from pathlib import Path
 
 import moiety.torch as mt
 import torch
+from arguments import parser_for
+from contenders import EXPERT_PATHS
+from machine import describe_machine
 from peer import keep_freed_memory
-from steps import EXPERT_PATHS, describe_machine
 from torch import nn
 from transformers import MixtralConfig
 from transformers.models.mixtral.modeling_mixtral import MixtralSparseMoeBlock
@@ -55,14 +55,7 @@ def table_row(workload: Workload, turns: int) -> str:
 
 def main() -> None:
     workloads = load_workloads()
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="WORKLOAD", help=", ".join(workloads))
-    parser.add_argument("--build", type=Path, default=Path("build"))
-    parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--repeats", type=int, default=3, help="of ten passes each")
-    args = parser.parse_args()
-    if unknown := set(args.names) - set(workloads):
-        parser.error(f"no workload {unknown.pop()}; there are {', '.join(workloads)}")
+    args = parser_for(__doc__, workloads, threads=2).parse_args()
 
     keep_freed_memory()
     torch.set_num_threads(args.threads)

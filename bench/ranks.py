@@ -3,39 +3,16 @@
 import argparse
 import json
 import os
-import subprocess
 import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from arguments import parser_for
 from contenders import Timing, best_of_turns, time_moiety, write_run
+from layouts import ON_THIS_MACHINE, Layout, plan_for
 from workload import Workload, load_workloads
-
-ON_THIS_MACHINE = {
-    "OMPI_ALLOW_RUN_AS_ROOT": "1",
-    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
-    "OMPI_MCA_rmaps_base_oversubscribe": "1",
-    "OMPI_MCA_pml": "ob1",
-    "OMPI_MCA_btl": "self,vader",
-    "OMPI_MCA_oob_tcp_if_include": "lo",
-    "UCX_TLS": "self,sm",
-}
-
-
-@dataclass(frozen=True)
-class Layout:
-    ranks: int = 1
-    ep: int = 1
-    pp: int = 1
-    zero: int = 1
-    recompute: bool = False
-
-    @property
-    def keys(self) -> dict[str, int]:
-        return {"ep": self.ep, "pp": self.pp, "zero": self.zero, "recompute": self.recompute}
-
 
 MEMORY_LAYOUTS = [
     Layout(),
@@ -50,12 +27,6 @@ def run_on(args: argparse.Namespace, workload: Workload, layout: Layout) -> Timi
     launcher = [args.mpiexec, "-n", str(layout.ranks)] if layout.ranks > 1 else []
     parallel = json.dumps({**layout.keys, "threads": max(1, 2 // layout.ranks)})
     return time_moiety(workload, [*launcher, str(args.build / "moiety")], [f"parallel={parallel}"])
-
-
-def plan_for(moiety: Path, run: Path, layout: Layout) -> dict[str, float]:
-    plan = subprocess.check_output([moiety, "plan", run, f"--ranks={layout.ranks}", "--json"])
-    rows: list[dict[str, float]] = json.loads(plan)["layouts"]
-    return next(row for row in rows if layout.keys.items() <= row.items())
 
 
 def planned_mb(moiety: Path, workload: Workload, layout: Layout) -> float:
@@ -77,7 +48,7 @@ def compare_speed(args: argparse.Namespace, workloads: list[Workload]) -> None:
 
 
 def compare_memory(args: argparse.Namespace, workload: Workload) -> None:
-    print("\n| ranks | layout | peak MB of a rank | of one process's | `plan`, MB | its error |")
+    print("\n| ranks | layout | peak MiB of a rank | of one process's | `plan`, MiB | its error |")
     print("|---|---|---|---|---|---|")
     peaks = [run_on(args, workload, layout).peak_mb for layout in MEMORY_LAYOUTS]
     for layout, peak in zip(MEMORY_LAYOUTS, peaks, strict=True):
@@ -90,9 +61,7 @@ def compare_memory(args: argparse.Namespace, workload: Workload) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--build", type=Path, default=Path("build"))
-    parser.add_argument("--repeats", type=int, default=3)
+    parser = parser_for(__doc__)
     parser.add_argument("--mpiexec", default="mpiexec")
     args = parser.parse_args()
     os.environ.update(ON_THIS_MACHINE)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from arguments import parser_for
 from contenders import Timing, best_of_turns, time_moiety, write_model
 from safetensors.numpy import load_file, save_file
 from workload import Workload, load_workloads
@@ -78,16 +79,9 @@ def length(args: argparse.Namespace, workloads: dict[str, Workload]) -> None:
 
 def main() -> None:
     parts = {part.__name__: part for part in (exactness, skew, experts, length)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="PART", help=", ".join(parts))
-    parser.add_argument("--build", type=Path, default=Path("build"))
-    parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--repeats", type=int, default=3)
-    args = parser.parse_args()
-    if unknown := set(args.names) - set(parts):
-        parser.error(f"no part {unknown.pop()}; there are {', '.join(parts)}")
+    args = parser_for(__doc__, parts, threads=2).parse_args()
     print(
-        "| workload | with | tokens/s | time, beside the first | peak MB |\n|---|---|---|---|---|"
+        "| workload | with | tokens/s | time, beside the first | peak MiB |\n|---|---|---|---|---|"
     )
     for name in args.names or parts:
         parts[name](args, load_workloads())

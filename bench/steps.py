@@ -1,35 +1,12 @@
 """Times whole training steps beside transformers and the machine's multiply-add limit."""
 
-import argparse
-import os
-import platform
-import subprocess
 from collections.abc import Callable
 from functools import partial
-from importlib.metadata import version
-from pathlib import Path
 
-from contenders import Timing, best_of_turns, time_moiety, time_peer
+from arguments import parser_for
+from contenders import EXPERT_PATHS, Timing, best_of_turns, time_moiety, time_peer
+from machine import describe_machine, measure_limit
 from workload import Workload, load_workloads
-
-EXPERT_PATHS = ("eager", "grouped_mm")
-
-
-def measure_limit(program: Path, threads: int) -> float:
-    environment = {**os.environ, "OMP_NUM_THREADS": str(threads)}
-    return float(subprocess.check_output([program], env=environment))
-
-
-def describe_machine(moiety: Path, threads: int) -> str:
-    names = [
-        line for line in Path("/proc/cpuinfo").read_text().splitlines() if "model name" in line
-    ]
-    processor = names[0].split(":")[1].strip() if names else platform.machine()
-    fastest = subprocess.check_output([moiety, "--version"], text=True).split(":")[1].split()[0]
-    return (
-        f"{processor}, {threads} threads, {os.environ.get('MOIETY_ISA') or fastest}; "
-        f"torch {version('torch')}, transformers {version('transformers')}"
-    )
 
 
 def table_row(workload: Workload, best: dict[str, Timing], limit: float) -> str:
@@ -49,14 +26,7 @@ def table_row(workload: Workload, best: dict[str, Timing], limit: float) -> str:
 
 def main() -> None:
     workloads = load_workloads()
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="WORKLOAD", help=", ".join(workloads))
-    parser.add_argument("--build", type=Path, default=Path("build"))
-    parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--repeats", type=int, default=3)
-    args = parser.parse_args()
-    if unknown := set(args.names) - set(workloads):
-        parser.error(f"no workload {unknown.pop()}; there are {', '.join(workloads)}")
+    args = parser_for(__doc__, workloads, threads=2).parse_args()
 
     moiety = args.build / "moiety"
     limit, results = 0.0, []
@@ -70,7 +40,7 @@ def main() -> None:
         results.append((workload, best_of_turns(workload.name, contenders, args.repeats)))
 
     print(f"{describe_machine(moiety, args.threads)}; limit {limit:.0f} GFLOP/s\n")
-    print("| workload | moiety, tokens/s | transformers | ratio | share of the limit | peak MB |")
+    print("| workload | moiety, tokens/s | transformers | ratio | share of the limit | peak MiB |")
     print("|---|---|---|---|---|---|")
     for workload, best in results:
         print(table_row(workload, best, limit))

@@ -16,6 +16,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+from arguments import parser_for
 from contenders import Timing, best_of_turns, run_measured
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
@@ -97,10 +98,7 @@ def compare(args: argparse.Namespace, folder: Path, kind: str, documents: list[s
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--build", type=Path, default=Path("build"))
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
+    parser = parser_for(__doc__, threads=len(os.sched_getaffinity(0)))
     parser.add_argument("--megabytes", type=float, default=20)
     args = parser.parse_args()
     os.environ.update(RAYON_NUM_THREADS=str(args.threads), TOKENIZERS_PARALLELISM="true")

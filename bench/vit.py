@@ -1,6 +1,5 @@
 """Times whole training steps of ViT-B: the command's trainer, mt.Stack, and plain PyTorch."""
 
-import argparse
 import json
 import statistics
 import tempfile
@@ -12,9 +11,10 @@ import moiety
 import moiety.torch as mt
 import numpy as np
 import torch
+from arguments import parser_for
+from machine import describe_machine
 from peer import keep_freed_memory
 from plain_vit import CLASSES, CONFIG, SIDE, plain_copy
-from steps import describe_machine
 from torch import Tensor, nn
 
 BATCH, RATE, PEER = 8, 1e-5, "plain PyTorch"
@@ -69,14 +69,7 @@ def print_table(steps: dict[str, Step], turns: int) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "names", nargs="*", help="the other benchmarks' workloads, which it ignores"
-    )
-    parser.add_argument("--build", type=Path, default=Path("build"))
-    parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--repeats", type=int, default=3, help="of three turns each")
-    args = parser.parse_args()
+    args = parser_for(__doc__, threads=2).parse_args()
 
     keep_freed_memory()
     torch.set_num_threads(args.threads)

@@ -101,7 +101,7 @@ int explain_usage(const command *c, int outcome, const moiety_error *problem)
 {
     if (outcome == EXIT_DONE) fputs(c->help, stdout);
     if (outcome == EXIT_BAD_INPUT) usage_error(c, "%s", problem->message);
-    if (outcome == EXIT_FAILED) report_failure(MOIETY_NO_MEMORY, &(moiety_error){"out of memory"});
+    if (outcome == EXIT_FAILED) report_no_memory();
     return outcome;
 }
 

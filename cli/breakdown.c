@@ -9,7 +9,7 @@ json_t *breakdown_of(const moiety_trainer *trainer, int64_t steps)
     const char *name;
     double seconds;
     for (size_t i = 0; (name = moiety_trainer_profile(trainer, i, &seconds)); i++) {
-        if (seconds > 0) json_object_set_new(parts, name, json_real(seconds / (double)steps));
+        if (seconds > 0) set_or_drop(&parts, name, json_real(seconds / (double)steps));
     }
     return parts;
 }

@@ -51,11 +51,16 @@ int explain_usage(const command *c, int outcome, const moiety_error *problem);
 /* Each prints to stderr and returns the exit status. */
 int usage_error(const command *c, const char *format, ...) __attribute__((format(printf, 2, 3)));
 int report_failure(moiety_status status, const moiety_error *err);
+int report_no_memory(void);
 
 int exit_status_of(moiety_status failure);
 
 /* A string in which whatever is not UTF-8 has become U+FFFD. */
 json_t *json_text(const char *bytes, size_t size);
+
+/* Sets a key, taking over `value`. Without memory for that, it releases `*object` and leaves NULL.
+ */
+void set_or_drop(json_t **object, const char *key, json_t *value);
 
 /* Prints one line and releases the value. Returns the exit status. */
 int print_json(json_t *value);

@@ -84,10 +84,10 @@ static int evaluate_text(moiety_model *model, const request *r)
                 (long long)result.cut, (long long)result.seq_len);
     const double perplexity = exp(result.loss);
     if (r->json)
-        return print_json(json_pack("{s:f, s:o, s:I, s:I}", "loss", result.loss, "perplexity",
+        return print_json(json_pack("{s:f, s:o, s:I, s:I, s:I}", "loss", result.loss, "perplexity",
                                     isfinite(perplexity) ? json_real(perplexity) : json_null(),
                                     "tokens", (json_int_t)result.tokens, "seq_len",
-                                    (json_int_t)result.seq_len));
+                                    (json_int_t)result.seq_len, "cut", (json_int_t)result.cut));
     printf("loss %.6f  perplexity %.4f  tokens %lld  seq_len %lld\n", result.loss, perplexity,
            (long long)result.tokens, (long long)result.seq_len);
     return EXIT_DONE;

@@ -22,7 +22,7 @@ int take_findings(json_t **findings, moiety_status status, char *text, const moi
     if (json) puts(text);
     *findings = json_loads(text, 0, NULL);
     free(text);
-    return *findings ? GO_ON : report_failure(MOIETY_NO_MEMORY, &(moiety_error){"out of memory"});
+    return *findings ? GO_ON : report_no_memory();
 }
 
 void print_words(const json_t *array)

@@ -37,7 +37,8 @@ typedef struct {
 typedef struct {
     const char *prompt;
     FILE *text;
-    json_t *ids;
+    json_t *ids; /* or NULL */
+    bool failed;
 } transcript;
 
 static bool take_token(void *user, int32_t id, const char *text, size_t size)
@@ -45,8 +46,9 @@ static bool take_token(void *user, int32_t id, const char *text, size_t size)
     transcript *t = user;
     fputs(t->prompt, t->text);
     t->prompt = "";
-    if (t->ids) json_array_append_new(t->ids, json_integer(id));
-    return fwrite(text, 1, size, t->text) == size && fflush(t->text) == 0;
+    t->failed = (t->ids && json_array_append_new(t->ids, json_integer(id)) != 0) ||
+                fwrite(text, 1, size, t->text) != size || fflush(t->text) != 0;
+    return !t->failed;
 }
 
 static int stream_text(moiety_model *model, const request *r)
@@ -69,7 +71,7 @@ static int collect_json(moiety_model *model, const request *r)
     moiety_status status = t.text && t.ids ? moiety_model_generate(model, r->prompt, &r->sampling,
                                                                    take_token, &t, &err)
                                            : MOIETY_NO_MEMORY;
-    if (t.text && fclose(t.text) != 0 && !status) status = MOIETY_NO_MEMORY;
+    if (t.text && (fclose(t.text) != 0 || t.failed || !text) && !status) status = MOIETY_NO_MEMORY;
     const int outcome = status ? report_failure(status, &err)
                                : print_json(json_pack("{s:o, s:o, s:O}", "prompt",
                                                       json_text(r->prompt, strlen(r->prompt)),

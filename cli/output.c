@@ -15,6 +15,11 @@ int report_failure(moiety_status status, const moiety_error *err)
     return exit_status_of(status);
 }
 
+int report_no_memory(void)
+{
+    return report_failure(MOIETY_NO_MEMORY, &(moiety_error){"out of memory"});
+}
+
 /* How many bytes could belong to the character that starts here; `*whole` says if they finish it.
  */
 static size_t character_length(const unsigned char *at, size_t left, bool *whole)
@@ -55,11 +60,19 @@ json_t *json_text(const char *bytes, size_t size)
     return text;
 }
 
+void set_or_drop(json_t **object, const char *key, json_t *value)
+{
+    if (json_object_set_new(*object, key, value) == 0) return;
+    json_decref(*object);
+    *object = NULL;
+}
+
 int print_json(json_t *value)
 {
-    if (!value) return report_failure(MOIETY_NO_MEMORY, &(moiety_error){"out of memory"});
-    json_dumpf(value, stdout, JSON_REAL_PRECISION(10));
-    putchar('\n');
+    char *line = json_dumps(value, JSON_REAL_PRECISION(10));
     json_decref(value);
+    if (!line) return report_no_memory();
+    puts(line);
+    free(line);
     return EXIT_DONE;
 }

@@ -4,7 +4,6 @@
 
 #include <math.h>
 #include <stdlib.h>
-#include <string.h>
 
 static const char help[] =
     "usage: moiety plan RUN.yaml [key=value ...] --ranks N [--memory SIZE] [--json]\n"

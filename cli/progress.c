@@ -55,6 +55,7 @@ static void draw_bar(double fraction, const char *text)
 
 void progress_update(progress_meter *meter, int64_t done, const char *details, bool stays)
 {
+    if (done <= meter->first) return;
     const bool first_bar = meter->terminal && !meter->bar_shown;
     if (!stays && !first_bar &&
         now() - meter->last_shown < (meter->terminal ? BAR_PERIOD : LOG_PERIOD))

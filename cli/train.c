@@ -87,16 +87,16 @@ static int print_result(const moiety_trainer *trainer, choices chosen, int64_t p
         const double value = moiety_trainer_value(trainer, fields[i]);
         if (isnan(value) && !(i == 0 && skipped)) continue;
         if (json)
-            json_object_set_new(result, fields[i], isnan(value) ? json_null() : json_real(value));
+            set_or_drop(&result, fields[i], isnan(value) ? json_null() : json_real(value));
         else
             printf("  %s %.4f", fields[i], value);
     }
-    if (json && !moiety_trainer_done(trainer))
-        json_object_set_new(result, "interrupted", json_true());
+    if (json && !moiety_trainer_done(trainer)) set_or_drop(&result, "interrupted", json_true());
     json_t *parts = chosen.profiles ? breakdown_of(trainer, profiled) : NULL;
-    if (json && parts) json_object_set_new(result, "profile", parts);
+    if (json && chosen.profiles) set_or_drop(&result, "profile", parts);
     if (json) return print_json(result);
     printf("  checkpoint %s\n", checkpoint ? checkpoint : "none");
+    if (chosen.profiles && !parts) return report_no_memory();
     if (parts) print_breakdown(parts, profiled);
     json_decref(parts);
     return EXIT_DONE;

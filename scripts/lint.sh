@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Checks formatting, lints and types, with warnings as errors. Takes a configured build folder.
+# Checks the include order, formatting, lints and types, with warnings as errors. Takes a configured build folder.
 set -euo pipefail
 python=$(dirname "$0")/python.sh
 
@@ -14,6 +14,7 @@ if [[ ! -e $1/libmoiety_nccl.so ]]; then
     compiled+=(':!src/compute/cuda' ':!src/comm/nccl' ':!tests/cuda')
 fi
 
+"$python" scripts/include_order.py
 files '*.c' '*.h' '*.cu' '*.cuh' '*.cpp' '*.hpp' | xargs -0 clang-format --dry-run --Werror
 files "${compiled[@]}" | xargs -0 -n 4 -P "$(nproc)" clang-tidy -p "$1" --quiet 2>&1 |
     { grep -v 'warnings\? generated' || true; }

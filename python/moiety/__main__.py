@@ -48,7 +48,7 @@ def main() -> int:
         words = ["import", "--help"]
     if words[:1] == ["import"]:
         _require_torch("`moiety import`")
-        from moiety.torch._import_command import run
+        from moiety.torch._importing.command import run
 
         return run(words[1:])
     if words[:1] == ["train"] and started_by_torchrun() and os.environ["WORLD_SIZE"] != "1":

@@ -5,6 +5,7 @@ import ctypes
 import itertools
 import logging
 import os
+import re
 import tempfile
 import threading
 import weakref
@@ -28,10 +29,11 @@ from moiety._native import (
 from moiety._world import World
 
 _log = logging.getLogger("moiety")
+_SCRATCH = "moiety-copy-"  # a folder in which a copy's run file lies while it is read
 
 
 @dataclass(frozen=True)
-class _Snapshot:
+class _RunState:
     """All that a copy needs. `model` is a serialised model with its optimizer."""
 
     path: str
@@ -66,25 +68,25 @@ def _load_run(path: str, overrides: Sequence[str], world: World) -> c_void_p:
     return _read_run(path, [*overrides, f"output.dir={_quoted(str(folder))}"], world)
 
 
-def _load_copys_run(snapshot: _Snapshot, world: World) -> tuple[c_void_p, tuple[str, ...]]:
+def _load_copys_run(state: _RunState, world: World) -> tuple[c_void_p, tuple[str, ...]]:
     """With the first output folder that the copy would take from no other run."""
-    with tempfile.TemporaryDirectory() as scratch:
-        path = Path(scratch, Path(snapshot.path).name)
-        path.write_bytes(snapshot.text)
-        overrides, first = snapshot.overrides, None
+    with tempfile.TemporaryDirectory(prefix=_SCRATCH) as scratch:
+        path = Path(scratch, Path(state.path).name)
+        path.write_bytes(state.text)
+        overrides, first = state.overrides, None
         for number in itertools.count(1):
             run, free = _load_run(str(path), overrides, world), ctypes.c_bool()
             first = first or os.fsdecode(library.moiety_py_output_dir(run)).rstrip("/")
             try:
                 ask = library.moiety_py_folder_is_free
-                call(ask, byref(free), run, snapshot.step, world.handle)
+                call(ask, byref(free), run, state.step, world.handle)
             finally:
                 if not free:
                     library.moiety_run_free(run)
             if free:
                 break
-            overrides = (*snapshot.overrides, f"output.dir={_quoted(f'{first}-copy-{number}')}")
-    if overrides != snapshot.overrides and world.rank == 0:
+            overrides = (*state.overrides, f"output.dir={_quoted(f'{first}-copy-{number}')}")
+    if overrides != state.overrides and world.rank == 0:
         _log.warning("%s is in use or further on, so this copy has %s", first, overrides[-1])
     return run, overrides
 
@@ -107,23 +109,24 @@ class Trainer:
     A copy or a pickle has the run's whole state, and goes on with the same bits on any ranks.
     """
 
-    _snapshot: _Snapshot
+    _state: _RunState
 
     def __init__(self, run: PathName, *overrides: str, accept_changes: bool = False) -> None:
-        self._begin(_Snapshot(os.fspath(run), b"", overrides, accept_changes))
+        self._begin(_RunState(os.fspath(run), b"", overrides, accept_changes))
         self._world = World()
         with self._world.in_use():
-            self._open(_load_run(os.fspath(run), overrides, self._world), None)
-        self._snapshot = replace(self._snapshot, text=Path(run).read_bytes())
+            loaded = _load_run(os.fspath(run), overrides, self._world)
+            self._state = replace(self._state, text=Path(run).read_bytes())
+            self._open(loaded, None)
 
-    def _begin(self, snapshot: _Snapshot) -> None:
-        self._snapshot = snapshot
+    def _begin(self, state: _RunState) -> None:
+        self._state = state
         self._handle = c_void_p()
         self._lock = threading.RLock()
         self._unusable = ""
 
     def _open(self, run: c_void_p, model: c_void_p | None) -> None:
-        if self._snapshot.accept_changes:
+        if self._state.accept_changes:
             library.moiety_run_accept_changes(run)
         try:
             if model:
@@ -132,9 +135,9 @@ class Trainer:
             else:
                 self._handle = make(library.moiety_trainer_open, run, self._world.handle)
         finally:
-            self._release = weakref.finalize(self, _release, self._handle, run, self._world)
+            self._finalizer = weakref.finalize(self, _release, self._handle, run, self._world)
             # Hooks run last to first, and weakref's own may be older than the one that ends MPI.
-            atexit.register(self._release)
+            atexit.register(self._finalizer)
         self._note_progress()
 
     def _open_copy(self, serialised: bytes) -> None:
@@ -142,11 +145,15 @@ class Trainer:
         with self._world.in_use():
             model = make(library.moiety_model_deserialise, serialised, len(serialised), 1)
             try:
-                run, overrides = _load_copys_run(self._snapshot, self._world)
+                run, overrides = _load_copys_run(self._state, self._world)
                 self._open(run, model)
+            except ValueError as refusal:
+                scratch_file = rf"[^ ]*/{_SCRATCH}[^/]*/{re.escape(Path(self._state.path).name)}"
+                message = re.sub(scratch_file, lambda _: self._state.path, str(refusal))
+                raise ValueError(message) from None
             finally:
                 library.moiety_model_free(model)
-        self._snapshot = replace(self._snapshot, overrides=overrides)
+        self._state = replace(self._state, overrides=overrides)
 
     def _log_notes(self) -> None:
         while note := library.moiety_trainer_next_note(self._handle):
@@ -157,7 +164,7 @@ class Trainer:
         self._log_notes()
         step = int(library.moiety_trainer_value(self._handle, b"step"))
         done = library.moiety_trainer_done(self._handle)
-        self._snapshot = replace(self._snapshot, step=step, done=done, model=None)
+        self._state = replace(self._state, step=step, done=done, model=None)
 
     @contextmanager
     def _opened(self) -> Iterator[c_void_p]:
@@ -165,20 +172,20 @@ class Trainer:
         with self._lock:
             if self._unusable:
                 raise RuntimeError(f"this trainer {self._unusable}; make a new one, which resumes")
-            if not self._handle and self._snapshot.model:
-                self._open_copy(self._snapshot.model)
+            if not self._handle and self._state.model:
+                self._open_copy(self._state.model)
             with self._world.in_use():
                 yield self._handle
 
     @property
-    def steps(self) -> int:
+    def steps_taken(self) -> int:
         """How many the run has taken."""
-        return self._snapshot.step
+        return self._state.step
 
     @property
     def done(self) -> bool:
         """True once the last step is taken and saved."""
-        return self._snapshot.done
+        return self._state.done
 
     def step(self) -> dict[str, Any]:
         """Takes a step, validating and saving when due. Returns its line of metrics.jsonl.
@@ -225,7 +232,7 @@ class Trainer:
                 serialised = (ctypes.c_char * size.value).from_address(data.value or 0).raw
             finally:
                 library.moiety_py_free(data)
-            self._snapshot = replace(self._snapshot, model=serialised)
+            self._state = replace(self._state, model=serialised)
 
     def close(self) -> None:
         """Waits for a save that is going on, and raises its failure. Then frees the run's memory
@@ -243,8 +250,8 @@ class Trainer:
         with self._lock:
             self._unusable = "is closed"
             if self._handle:
-                self._release()
-                atexit.unregister(self._release)
+                self._finalizer()
+                atexit.unregister(self._finalizer)
                 self._handle = c_void_p()
 
     def __enter__(self) -> "Trainer":
@@ -258,16 +265,16 @@ class Trainer:
 
     def __getstate__(self) -> dict[str, Any]:
         with self._lock:
-            if self._snapshot.model:
-                return vars(self._snapshot)
+            if self._state.model:
+                return vars(self._state)
             if self._world.size > 1:
                 raise RuntimeError(
                     f"the run's state is spread over {self._world.size} ranks; call "
                     f"trainer.consolidate({self._world.rank}) on all of them first"
                 )
             self.consolidate()
-            whole, self._snapshot = self._snapshot, replace(self._snapshot, model=None)
+            whole, self._state = self._state, replace(self._state, model=None)
             return vars(whole)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._begin(_Snapshot(**state))
+        self._begin(_RunState(**state))

@@ -126,10 +126,3 @@ double machine_free_memory(void)
     if (getrlimit(RLIMIT_DATA, &limit) == 0) bytes = fmin(bytes, left_under(limit, "VmData:"));
     return fmax(bytes, 0);
 }
-
-double machine_seconds(void)
-{
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
-}

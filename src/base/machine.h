@@ -2,6 +2,7 @@
 #pragma once
 
 #include <stdint.h>
+#include <time.h>
 
 int machine_allowed_cores(void); /* that it may be scheduled on */
 double machine_core_quota(void); /* cores' worth of time for its container; infinite if no limit */
@@ -18,4 +19,9 @@ double machine_free_memory(void);
 double machine_shared_memory(void);
 
 /* Seconds on a clock that only goes forward. */
-double machine_seconds(void);
+static inline double machine_seconds(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
+}

@@ -5,8 +5,8 @@
 #pragma once
 
 #include "base/anywhere.h"
+#include "base/float_mode.h"
 
-#include <fenv.h>
 #include <math.h>
 #include <stdint.h>
 
@@ -58,19 +58,4 @@ ANYWHERE void pinned_sincos(double angle, double *sine, double *cosine)
     const uint64_t quadrant = (uint64_t)(int64_t)quarters;
     *sine = turn[quadrant % 4];
     *cosine = turn[(quadrant + 1) % 4];
-}
-
-/* Sets this thread to round to nearest, with denormals and no traps. Returns the caller's mode,
- * to be put back with float_mode_restore. */
-static inline fenv_t float_mode_pin(void)
-{
-    fenv_t callers;
-    fegetenv(&callers);
-    fesetenv(FE_DFL_ENV);
-    return callers;
-}
-
-static inline void float_mode_restore(const fenv_t *callers)
-{
-    fesetenv(callers);
 }

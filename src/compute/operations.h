@@ -11,6 +11,8 @@
 #include "base/random.h"
 #include "compute/tensor.h"
 
+#include <assert.h>
+
 typedef struct device device;
 
 typedef struct {
@@ -130,6 +132,7 @@ typedef struct {
     int64_t *order;
 } admission;
 
+/* Python's ACTIVATIONS names these in the same order. */
 typedef enum {
     ACTIVATION_SWIGLU, /* silu(a) * b, of a row [a, b] */
     ACTIVATION_RELU,
@@ -169,6 +172,9 @@ typedef struct {
 typedef struct {
     float grad_scale, lr, weight_decay, momentum;
 } sgd_rule;
+
+/* A smaller moment becomes zero, on every device alike. */
+#define TINY_MOMENT 0x1p-120F
 
 /* For `direction`. */
 #define SHORTEST_LENGTH 1e-12F
@@ -271,3 +277,21 @@ typedef struct {
     /* average += share * (value - average) */
     void (*average)(device *dev, float *average, const float *value, int64_t count, float share);
 } operations;
+
+/* In the table's order. Each device declares its functions and fills its table from this. */
+// clang-format off
+#define EACH_OPERATION(DO) \
+    DO(linear) DO(linear_backward) DO(linear_gradient) DO(bias_gradient) DO(embed) \
+    DO(embed_gradient) DO(rms_norm) DO(rms_norm_backward) DO(layer_norm) DO(layer_norm_backward) \
+    DO(sum_rows) DO(scale) DO(disturb) DO(choice_keys) DO(rotate) DO(attention) \
+    DO(attention_backward) DO(route) DO(route_backward) DO(z_loss) DO(direction) \
+    DO(direction_backward) DO(combine) DO(shift_indices) DO(activate) DO(activate_backward) \
+    DO(cross_entropy) DO(fill_normal) DO(add_sums) DO(sum_squares) DO(adamw) DO(sgd) DO(average)
+// clang-format on
+
+#define ONE_BYTE(entry) char entry;
+typedef struct {
+    EACH_OPERATION(ONE_BYTE)
+} listed_operations;
+static_assert(sizeof(listed_operations) == sizeof(operations) / sizeof(void (*)(void)),
+              "a new operation goes into EACH_OPERATION too");

@@ -15,7 +15,7 @@ typedef struct {
     float *data;
     int64_t rows, cols, stride;
     /* It holds bf16, two to a float. Only a device whose products are in bf16 gets such a tensor,
-     * and only in products, activations, `disturb`, `cross_entropy` and `copy`. */
+     * and only in products and their biases, activations, `disturb`, `cross_entropy` and `copy`. */
     bool narrow;
 } tensor;
 
@@ -65,7 +65,7 @@ typedef struct {
     int64_t peak; /* the device's own, while a share is being added; zero otherwise */
 } sum_bound;
 
-#define BOUND_UNIT 0x1p-20F
+enum { BOUND_BITS = 20 };
 #define BOUND_LIMIT ((int64_t)1 << 31)
 
 /* Ends a share, whose largest magnitude has its bits in `peak`. It works in integers, because the
@@ -75,7 +75,7 @@ ANYWHERE void bound_close(sum_bound *bound)
     if (!bound->peak) return;
     const int64_t exponent = bound->peak >> 23;
     const int64_t mantissa = (bound->peak & 0x7fffff) | 0x800000;
-    const int64_t shift = exponent - 127 - 23 + 20; /* peak = mantissa * 2^shift BOUND_UNITs */
+    const int64_t shift = exponent - 127 - 23 + BOUND_BITS; /* peak = mantissa * 2^shift units */
     if (shift >= 8)
         bound->total += BOUND_LIMIT;
     else if (shift >= 0)

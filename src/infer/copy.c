@@ -10,6 +10,7 @@ static moiety_status make_room(moiety_model *m, const run_state *from, moiety_er
     moiety_status status = state_copy_config(&m->config, from, m->name.text, err);
     if (!status) status = tokenizer_copy(&m->tokenizer, from->tokenizer, err);
     m->record = from->record;
+    m->record.manifest = NULL;
     m->record.settings = json_deep_copy(from->record.settings);
     if (from->record.settings && !m->record.settings) return FAIL_MEMORY(err);
 

@@ -65,7 +65,10 @@ moiety_status moiety_model_evaluate(moiety_model *m, const char *const *data, si
     if (seq_len < 0)
         return REFUSE(err, "the sequence length is %lld; use 1 or more", (long long)seq_len);
     if (data_count == 0) return REFUSE(err, "there is no data; name a file");
-    if (rules.raw_type < 0) return REFUSE(err, "the type is '%s'; use one of " RAW_TYPES, dtype);
+    if (rules.raw_type < 0)
+        return REFUSE(err,
+                      "the type of the ids in .bin files is given as '%s'; use one of " RAW_TYPES,
+                      dtype);
     const fenv_t callers = float_mode_pin();
     corpus c;
     moiety_status status = corpus_open(&c, &(text_list){(char **)data, data_count}, &rules, err);

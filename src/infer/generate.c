@@ -2,7 +2,7 @@
 #include "base/integer.h"
 #include "base/pinned_math.h"
 #include "infer/model.h"
-#include "model/sample.h"
+#include "infer/sample.h"
 #include "tokenizer/decoder.h"
 #include "tokenizer/rules.h"
 

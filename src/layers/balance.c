@@ -3,11 +3,15 @@
 
 static double fraction(const balance *b, const int32_t *counts, int64_t expert)
 {
-    if (b->kind == BALANCE_LAYER)
+    switch (b->kind) {
+    case BALANCE_LAYER:
         return counts[COUNT_CHOSEN * b->experts + expert] / (double)(b->tokens * b->top_k);
-    if (b->kind == BALANCE_FIRST_CHOICE)
-        return counts[COUNT_FIRST * b->experts + expert] / (double)b->tokens;
-    return (double)b->pooled_counts[expert] / (double)(b->tokens * b->layers);
+    case BALANCE_FIRST_CHOICE: return counts[COUNT_FIRST * b->experts + expert] / (double)b->tokens;
+    case BALANCE_POOLED: return (double)b->pooled_counts[expert] / (double)(b->tokens * b->layers);
+    case BALANCE_BIAS:
+    case BALANCE_NONE: break;
+    }
+    return 0;
 }
 
 static bool acts(const balance *b)

@@ -5,6 +5,7 @@
 
 #include "layers/router.h"
 
+/* The choices of router.balance and Python's BALANCE_KINDS name these in the same order. */
 typedef enum {
     BALANCE_LAYER,        /* each layer by itself, then the mean: 1 when balanced */
     BALANCE_FIRST_CHOICE, /* likewise, counting only each token's best expert */

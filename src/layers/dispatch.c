@@ -20,7 +20,7 @@ moiety_status dispatch_init(dispatch *d, const mesh *m, int64_t experts, moiety_
     *d = (dispatch){mesh_expert_team(m), experts, experts_held(m, experts)};
     const size_t segments = (size_t)(m->ep * d->held.count);
     d->home = calloc((size_t)(experts + d->held.count + m->ep) + segments, sizeof *d->home);
-    d->arriving = calloc(segments, sizeof *d->arriving);
+    d->arriving = calloc(segments + 1, sizeof *d->arriving);
     if (!d->home || !d->arriving) return FAIL_MEMORY(err);
     d->away = d->home + experts;
     d->segments = d->away + d->held.count;

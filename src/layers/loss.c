@@ -2,8 +2,8 @@
 #include "layers/loss.h"
 
 /* Each chunk goes through the whole head three times, so it should not be small; its logits should
- * not be large. On a CPU its size changes no bit. On a GPU it does, and so follows from the model.
- */
+ * not be large. On a CPU its size changes no bit, unless the head has a bias. On a GPU it does, and
+ * so follows from the model. */
 static int64_t chunk_tokens(const context *cx, int64_t vocab)
 {
     enum { LOGITS = 16 << 20, FEWEST_TOKENS = 128, MOST_TOKENS = 1024, TIMES_ON_A_GPU = 16 };

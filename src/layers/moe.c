@@ -78,13 +78,6 @@ void moe_apply(const context *cx, const moe_spec *spec, const moe_params *p, ten
     cx->work->used = mark;
 }
 
-void moe_forward(const context *cx, const moe_spec *spec, const moe_params *p, tensor x,
-                 tensor skip, tensor y, moe_saved *saved)
-{
-    moe_route(cx, spec, p, x, saved);
-    moe_apply(cx, spec, p, skip, y, saved);
-}
-
 void moe_backward(const context *cx, const moe_spec *spec, const moe_params *p,
                   const moe_saved *saved, tensor dy, tensor dx)
 {

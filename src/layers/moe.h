@@ -31,12 +31,9 @@ moiety_status moe_saved_init(moe_saved *saved, const moe_spec *spec, const mesh 
                              moiety_error *err);
 void moe_saved_free(moe_saved *saved);
 
-/* y = moe(x) + skip, where `skip` may be none. With no `y`, it only fills `saved`. Both passes are
- * collective over the ranks that share the experts. */
-void moe_forward(const context *cx, const moe_spec *spec, const moe_params *p, tensor x,
-                 tensor skip, tensor y, moe_saved *saved);
-
-/* Its two halves. How much memory the second needs is known only after the first. */
+/* y = moe(x) + skip, in two halves: how much memory the second needs is known only after the first.
+ * `skip` may be none. With no `y`, they only fill `saved`. Both passes are collective over the
+ * ranks that share the experts. */
 void moe_route(const context *cx, const moe_spec *spec, const moe_params *p, tensor x,
                moe_saved *saved);
 void moe_apply(const context *cx, const moe_spec *spec, const moe_params *p, tensor skip, tensor y,

@@ -42,7 +42,7 @@ static void fetch_sums(const context *cx, float *host, tensor x)
     MOVE(cx, fetch, host, sums, (size_t)x.cols * sizeof *sums);
 }
 
-/* The one place in a pass where the host waits for the device. */
+/* The one place in a layer where the host has to wait for the device. */
 static void report_load(const context *cx, const routing *r, bool measures_z, expert_load *load)
 {
     fetch_sums(cx, load->prob_sums, r->probs);

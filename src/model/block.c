@@ -50,7 +50,8 @@ static tensor stream_of(const block_params *p, tensor t, int which)
     return t.data && p->spec.two_streams ? tensor_cols(t, which * p->spec.width, p->spec.width) : t;
 }
 
-/* Padding is not routed, so that it takes no capacity and counts in no loss. */
+/* Padding is not routed, so that it takes no capacity and counts in no loss. The rows that are left
+ * draw their noise and dropout by their new places, and so not alike in every batch. */
 static tensor without_padding(const context *cx, const sequences *s, tensor t, arena *into)
 {
     if (!s->real_rows) return t;

@@ -88,7 +88,7 @@ moiety_status runner_plan(runner *r, const network *net, runner_limits limits, m
     *r = (runner){limits,
                   {.net = net,
                    .replay = limits.recompute ? &r->replay : NULL,
-                   .training = limits.routing,
+                   .training = limits.training,
                    .key = random_key_for(limits.seed, "blocks")},
                   calloc((size_t)limits.in_flight, sizeof *r->passes)};
     moiety_status status = r->passes ? check_rows(net, limits, err) : FAIL_MEMORY(err);

@@ -10,7 +10,7 @@ typedef struct {
     int64_t logit_rows;        /* the most that stack_logits is asked for */
     int64_t in_flight; /* batches between their forward and backward passes; 0 counts as 1 */
     bool recompute;
-    router_training routing;
+    router_training training;
     uint64_t seed;
     compute_mode mode;
 } runner_limits;

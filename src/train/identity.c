@@ -2,7 +2,7 @@
 #include "train/identity.h"
 
 #include "config/encoders.h"
-#include "train/layout.h"
+#include "train/settings.h"
 
 #include <math.h>
 #include <stdio.h>

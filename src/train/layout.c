@@ -87,23 +87,14 @@ moiety_status layout_network(network *net, const moiety_run *run, const model_sp
     return status ? status : check_router(run, &net->catalog, err);
 }
 
-optimizer_settings optimizer_settings_of(const moiety_run *run)
+/* On a GPU, a weight's gradient lies whole in scratch memory on its way to the exact sums. */
+static double gradient_scratch(const catalog *c, compute_mode mode)
 {
-    return (optimizer_settings){(optimizer_kind)run->optimizer.name,
-                                {run->optimizer.betas[0], run->optimizer.betas[1]},
-                                run->optimizer.eps,
-                                run->optimizer.momentum,
-                                run->optimizer.weight_decay,
-                                run->optimizer.clip,
-                                run->optimizer.ema};
-}
-
-router_training router_training_of(const moiety_run *run, const model_spec *spec)
-{
-    return (router_training){run->router.capacity_factor,
-                             run->router.drop_order == DROP_BY_PRIORITY, run->router.noise,
-                             run_gives(run, "router.jitter") ? run->router.jitter : spec->jitter,
-                             run->router.z_weight != 0};
+    int64_t largest = 0;
+    for (int64_t i = 0; mode.gpu && !mode.inexact && i < c->count; i++) {
+        if (!c->entries[i].frozen) largest = max_i64(largest, entry_size(&c->entries[i]));
+    }
+    return (double)largest * sizeof(float) * 9 / 8;
 }
 
 moiety_status layout_prepare(const layout *l, const moiety_run *run, const network *net, runner *r,
@@ -116,7 +107,7 @@ moiety_status layout_prepare(const layout *l, const moiety_run *run, const netwo
                                   .length = sequence_length(run, &net->catalog.spec),
                                   .in_flight = pipeline_in_flight(&l->mesh, rounds),
                                   .recompute = l->recompute,
-                                  .routing = router_training_of(run, &net->catalog.spec),
+                                  .training = router_training_of(run, &net->catalog.spec),
                                   .seed = (uint64_t)run->train.seed,
                                   .mode = mode_of(run)};
     const moiety_status status =
@@ -127,6 +118,7 @@ moiety_status layout_prepare(const layout *l, const moiety_run *run, const netwo
     const shards_size state = shards_measure(net, l->zero, limits.mode);
     const double moment = (double)net->placement.learning[zero_moments(l->zero)] * sizeof(float);
     *needs = (footprint){state.weights, state.gradients, optimizer_floats(&settings) * moment,
-                         (double)r->even_bytes, (double)(r->worst_bytes - r->even_bytes)};
+                         (double)r->even_bytes + gradient_scratch(&net->catalog, limits.mode),
+                         (double)(r->worst_bytes - r->even_bytes)};
     return MOIETY_OK;
 }

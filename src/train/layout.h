@@ -1,21 +1,7 @@
 /* A layout: the mesh and the ways of saving memory. Choosing one, and what it needs on a rank. */
 #pragma once
 
-#include "model/runner.h"
-#include "optim/optimizer.h"
-#include "train/run.h"
-
-/* The most tokens in a sequence. */
-static inline int64_t sequence_length(const moiety_run *run, const model_spec *spec)
-{
-    return is_classifier(spec) ? image_tokens(&spec->image) : run->data.seq_len;
-}
-
-static inline compute_mode mode_of(const moiety_run *run)
-{
-    return (compute_mode){run->train.device == DEVICE_CUDA, run->train.precision == PRECISION_BF16,
-                          !run->train.exact};
-}
+#include "train/settings.h"
 
 /* A reversible model always does. */
 static inline bool must_recompute(const model_spec *spec)
@@ -57,6 +43,3 @@ static inline double footprint_state(footprint f)
 /* Plans the work of the network's rank, and allocates no tensor. Free `r` even after a failure. */
 moiety_status layout_prepare(const layout *l, const moiety_run *run, const network *net, runner *r,
                              footprint *needs, moiety_error *err);
-
-optimizer_settings optimizer_settings_of(const moiety_run *run);
-router_training router_training_of(const moiety_run *run, const model_spec *spec);

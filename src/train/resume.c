@@ -90,6 +90,13 @@ static moiety_status load_part(moiety_trainer *t, state_part part, const store *
     return moiety_comm_agree(t->world, status, err);
 }
 
+/* A damaged checkpoint may have been loaded into it already. */
+static void forget_moment(moiety_trainer *t, const store *moment)
+{
+    t->dev->memory->clear(t->dev, moment->block.memory, moment->block.bytes);
+    t->optimizer.updates = 0;
+}
+
 /* A part that is lacking was turned on by an accepted change, and starts as it would in a new run.
  */
 static moiety_status load_state(moiety_trainer *t, moiety_error *err)
@@ -107,7 +114,7 @@ static moiety_status load_state(moiety_trainer *t, moiety_error *err)
         else if (part == PART_AVERAGE)
             optimizer_start_average(&t->optimizer);
         else
-            t->optimizer.updates = 0;
+            forget_moment(t, into);
     }
     return status;
 }

@@ -7,9 +7,6 @@
 #include "optim/schedule.h"
 #include "train/trainer.h"
 
-#include <math.h>
-#include <string.h>
-
 enum { MOST_SKIPS_IN_A_ROW = 5 };
 
 static bool is_due(int64_t step, int64_t every, int64_t last)
@@ -45,18 +42,6 @@ static range next_sequences(const moiety_trainer *t)
     const int64_t all = t->inputs.train_order.count, most = t->run->train.global_batch;
     return (range){t->at.position,
                    t->run->train.epochs ? min_i64(most, all - t->at.position % all) : most};
-}
-
-/* The batch may have been another until now, so epochs are counted on from the position. */
-void trainer_count_steps(moiety_trainer *t)
-{
-    const moiety_run *run = t->run;
-    const int64_t all = t->inputs.train_order.count, most = run->train.global_batch;
-    const int64_t left = max_i64(run->train.epochs * all - t->at.position, 0);
-    t->steps = run->train.epochs
-                   ? t->at.step + ceil_div(left % all, most) + left / all * ceil_div(all, most)
-                   : run->train.steps;
-    t->last_step = run->train.stop_at ? min_i64(run->train.stop_at, t->steps) : t->steps;
 }
 
 static void log_routers(const moiety_trainer *t, const loss_totals *totals, moiety_status *status,
@@ -178,46 +163,4 @@ moiety_status moiety_trainer_step(moiety_trainer *t, moiety_error *err)
     spend_on(t->dev, ON_THE_REST);
     float_mode_restore(&callers);
     return trainer_explain_failure(t, status, err);
-}
-
-bool moiety_trainer_done(const moiety_trainer *t)
-{
-    return t->at.step >= t->last_step;
-}
-
-double moiety_trainer_value(const moiety_trainer *t, const char *name)
-{
-    if (strcmp(name, "step") == 0) return (double)t->at.step;
-    if (strcmp(name, "last_step") == 0) return (double)t->last_step;
-    if (strcmp(name, "parameters") == 0) return count_parameters(&t->inputs.spec, false);
-    if (strcmp(name, "active_parameters") == 0) return count_parameters(&t->inputs.spec, true);
-    const json_t *value = json_object_get(t->latest_line, name);
-    if (json_is_true(value)) return 1;
-    return json_is_number(value) ? json_number_value(value) : NAN;
-}
-
-void moiety_trainer_start_profile(moiety_trainer *t)
-{
-    t->profile = (profile){.current = ON_THE_REST, .waited = t->world ? &t->world->waited : NULL};
-    t->dev->profile = &t->profile;
-}
-
-const char *moiety_trainer_profile(const moiety_trainer *t, size_t index, double *seconds)
-{
-    if (index >= ACTIVITY_COUNT) return NULL;
-    *seconds = t->profile.seconds[index];
-    return activity_name((activity)index);
-}
-
-const char *moiety_trainer_checkpoint(const moiety_trainer *t)
-{
-    return trainer_has_checkpoint(t) ? t->checkpoint.text : NULL;
-}
-
-const char *moiety_trainer_next_note(moiety_trainer *t)
-{
-    if (t->notes_read < t->notes.count) return t->notes.items[t->notes_read++];
-    text_list_clear(&t->notes);
-    t->notes_read = 0;
-    return NULL;
 }

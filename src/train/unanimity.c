@@ -9,20 +9,27 @@
 
 #include <stdlib.h>
 
-static moiety_status compare(json_t *mine, const json_t *first, moiety_error *err)
+/* A setting that has its usual value may be missing on either side. */
+static moiety_status compare(json_t *mine, json_t *first, moiety_error *err)
 {
+    json_t *either = json_copy(mine);
+    if (json_object_update_missing(either, first) != 0) {
+        json_decref(either);
+        return FAIL_MEMORY(err);
+    }
     moiety_status status = MOIETY_OK;
     const char *key;
     const json_t *value;
-    json_object_foreach (mine, key, value) {
-        const json_t *theirs = json_object_get(first, key);
-        if (json_equal(value, theirs)) continue;
+    json_object_foreach (either, key, value) {
+        const json_t *own = json_object_get(mine, key), *theirs = json_object_get(first, key);
+        if (json_equal(own, theirs)) continue;
         if (!status)
             status = REFUSE(err, "its run differs from rank 0's; give all ranks the same run file, "
                                  "overrides and data:");
-        error_append(err, "\n  %s is %s here and %s on rank 0", key, json_quote(value).text,
+        error_append(err, "\n  %s is %s here and %s on rank 0", key, json_quote(own).text,
                      json_quote(theirs).text);
     }
+    json_decref(either);
     return status;
 }
 

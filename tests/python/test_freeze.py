@@ -1,6 +1,7 @@
 """model.freeze: tensors that stay as they are, and cost no gradient and no optimizer state."""
 
 import json
+import shutil
 from fnmatch import fnmatchcase
 
 import numpy as np
@@ -9,6 +10,7 @@ import reference
 from support import (
     FAMILIES,
     assert_same_tensors,
+    flip,
     metrics,
     moiety,
     record,
@@ -91,3 +93,14 @@ def test_copies_have_what_checkpoints_have(family):
         assert_same_tensors(part, tensors("out/step-000002", stem))
     train(settings, "output.dir=unbroken")
     assert results("continued")[0] == results("unbroken")[0]
+
+
+def test_a_damaged_checkpoints_moments_are_not_kept():
+    train({"model.freeze": ["*experts*"]}, "train.stop_at=1")
+    shutil.copytree("out", "undamaged", symlinks=True)
+    thawed = ["train", "run.yaml", "model.freeze=[]", "--accept-changes"]
+    moiety(*thawed, "train.stop_at=2")
+    flip("out/step-000002/optimizer/exp_avg_sq.safetensors", -1)
+    moiety(*thawed)
+    moiety(*thawed, "output.dir=undamaged")
+    assert results() == results("undamaged")

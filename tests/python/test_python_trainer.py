@@ -103,7 +103,7 @@ def test_steps_from_python(caplog):
     with pytest.raises(ValueError, match=r"optimizer\.lr"):
         moiety.Trainer("run.yaml", "optimizer.lr=1")
     trainer = moiety.Trainer(Path("run.yaml"))
-    assert trainer.steps == 2
+    assert trainer.steps_taken == 2
     assert f"resuming from {Path('out/step-000002').absolute()}" in caplog.text
     finish_run(trainer)
     assert results() == want
@@ -122,7 +122,7 @@ def test_a_pickle_goes_on_where_it_was_made(steps):
         stored = pickle.dumps(trainer)
     Path("run.yaml").unlink()
     trainer = copy.deepcopy(pickle.loads(stored))
-    assert trainer.steps == steps
+    assert trainer.steps_taken == steps
     finish_run(trainer)
     assert results() == want
 
@@ -188,3 +188,11 @@ def test_ranks_that_are_children_of_the_launcher():
     write_run()
     launch(None, *torchrun(2), "--run-path", "rank.py")
     assert checkpoints() == ["step-000000"]
+
+
+def test_a_copys_refusal_names_the_run_file():
+    with moiety.Trainer(write_run()) as trainer:
+        twin = copy.deepcopy(trainer)
+    os.remove("ids.npy")
+    with pytest.raises(ValueError, match=r"^run\.yaml:4: data\.train: cannot open ids\.npy"):
+        twin.step()

@@ -90,6 +90,13 @@ def test_a_rank_with_other_input_is_refused_at_the_start(override):
     assert not Path("out").exists()
 
 
+def test_a_setting_that_rank_0_alone_has_is_refused():
+    command = [SANITIZED, "train", write_run()]
+    first = [*command, "model.config.attention_dropout=0.5"]
+    done = launch("mpich", "-n", 1, *first, ":", "-n", 1, *command, status=2)
+    assert "attention_dropout is not set here and 0.5 on rank 0" in the_error(done)
+
+
 def test_ranks_may_keep_the_same_data_in_different_places():
     train({}, "output.dir=alone")
     np.save("copy.npy", np.load("ids.npy"))

@@ -18,7 +18,7 @@ from foreign import (
     write_colossal_mixtral,
     write_ranks,
 )
-from moiety.torch import _import_command
+from moiety.torch._importing import command
 from plain_moe import close, same
 from reference import load_model, save_model
 from safetensors.torch import load_file
@@ -148,7 +148,7 @@ def test_wrong_files_are_explained():
 
 
 def run_import(capsys, *words, status=0):
-    assert _import_command.run(list(words)) == status
+    assert command.run(list(words)) == status
     return capsys.readouterr()
 
 

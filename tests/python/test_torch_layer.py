@@ -48,7 +48,7 @@ def check(moe, x):
     close({"y": y, **losses}, {"y": want, **{name: router[name] for name in losses}})
     got = {"x": x.grad, **{name: g for name, g in gradients(moe).items() if g is not None}}
     close(got, {name: w[name].grad for name in got})
-    assert moe.load.equal(router["load"])
+    assert moe.expert_load.equal(router["load"])
     assert moe.dropped == router["dropped"]
 
 
@@ -127,7 +127,7 @@ def test_noise_and_jitter_have_their_sizes_and_follow_the_seed():
     moe.load_state_dict({k: torch.ones_like(v) for k, v in moe.state_dict().items()})
     moe.gate.bias.data[0] += 0.5 * 2**0.5  # one deviation of the difference of two noises
     moe(x)
-    assert moe.load[0].item() / len(x) == pytest.approx(0.8413, abs=0.01)
+    assert moe.expert_load[0].item() / len(x) == pytest.approx(0.8413, abs=0.01)
 
     moe.noise, moe.jitter = 0, 0.25
     torch.manual_seed(3)

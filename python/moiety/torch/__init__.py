@@ -8,8 +8,8 @@ except ModuleNotFoundError as _problem:
     ) from _problem
 
 from moiety.torch._checkpoint import load, save
-from moiety.torch._foreign import import_checkpoint
 from moiety.torch._gradients import clip_grad_norm_, parallelize
+from moiety.torch._importing.layers import import_checkpoint
 from moiety.torch._layer import MoE
 from moiety.torch._losses import balance_loss, update_selection_biases, z_loss
 from moiety.torch._mesh import Mesh

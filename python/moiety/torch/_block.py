@@ -10,21 +10,18 @@ from moiety._native import ACTIVATIONS, NORM_PLACES
 from moiety.torch._checks import MAX_SIZE
 from moiety.torch._description import Encoder
 from moiety.torch._devices import HOST
-from moiety.torch._engine import (
-    Fate,
-    Request,
-    Weights,
-    check_tensor,
-    draw_seed,
-    places_of,
-    run_layer,
-    uncompiled,
-    world_rank,
-)
+from moiety.torch._engine import Fate, Request, Weights, run_layer
 from moiety.torch._front import Patches, Positions
 from moiety.torch._layer import MoE
 from moiety.torch._mesh import Mesh
 from moiety.torch._ranks import Ranks
+from moiety.torch._tensors import (
+    check_tensor,
+    draw_seed,
+    places_of,
+    uncompiled,
+    world_rank,
+)
 
 
 def _indices(sequences: int, length: int, mask: Tensor | None) -> dict[str, Tensor]:

@@ -66,7 +66,7 @@ class Images:
     config: dict[str, Any]  # as it is saved
 
 
-def _plain(value: object) -> object:
+def _for_json(value: object) -> object:
     if isinstance(value, Mapping):
         return dict(value)
     if isinstance(value, Sequence) and not isinstance(value, bytes):
@@ -85,7 +85,7 @@ def describe(config: Config) -> tuple[list[Encoder], Images | None]:
             raise FileNotFoundError(f"there is no file {config}; name a YAML file, or pass a dict")
         path = os.fsencode(config)
     elif isinstance(config, Mapping | Sequence):
-        dumped = json.dumps(config, default=_plain)
+        dumped = json.dumps(config, default=_for_json)
         text = re.sub(r"(?<=[ \[])(NaN|-?Infinity)(?=[,\]}])", r'"\1"', dumped).encode()
     else:
         raise TypeError(f"the config is a {type(config).__name__}; pass a path, a dict or a list")

@@ -4,9 +4,8 @@ All that backward needs is in saved tensors, which checkpointing may drop and of
 """
 
 import ctypes
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,60 +16,17 @@ from moiety._native import APPLY, BACKWARD, COUNT_KINDS, ROUTE, Block, LayerCall
 from moiety.torch._devices import HOST, engine_on, multiplies_in_bf16
 from moiety.torch._link import Link
 from moiety.torch._ranks import Ranks
-
-FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
+from moiety.torch._tensors import (
+    check_tensor,
+    draw_seed,
+    empty,
+    floats,
+    places_of,
+    uncompiled,
+    world_rank,
+)
 
 _NOWHERE = 64  # the address of an empty tensor: to C, null means that there is none
-
-
-Function = TypeVar("Function", bound=Callable[..., Any])
-
-
-def uncompiled(function: Function) -> Function:
-    """torch.compile ends a graph before it, and starts another after it."""
-    return cast(Function, torch.compiler.disable(function))
-
-
-def check_tensor(name: str, tensor: Tensor, shape: tuple[int, ...] | None = None) -> None:
-    if tensor.layout != torch.strided or tensor.is_nested:
-        raise TypeError(f"{name} is a sparse or nested tensor; use an ordinary one")
-    if tensor.is_meta:
-        raise RuntimeError(
-            f"{name} is on the meta device, and has no values; for a model, call "
-            "to_empty(device='cpu'), and then load it or call reset_parameters()"
-        )
-    if tensor.device.type not in ("cpu", "cuda"):
-        raise RuntimeError(f"{name} is on {tensor.device}; the layer computes on cpu or cuda")
-    if tensor.dtype not in FLOAT_TYPES:
-        raise TypeError(
-            f"{name} is {tensor.dtype}; the layer computes in float32, and takes that, bfloat16 "
-            "or float16"
-        )
-    if shape is not None and tuple(tensor.shape) != shape:
-        raise ValueError(f"{name} has the shape {tuple(tensor.shape)}, where {shape} is needed")
-
-
-def floats(name: str, tensor: Tensor, shape: tuple[int, ...], device: torch.device) -> Tensor:
-    """The tensor itself where C can read it, and otherwise a copy."""
-    check_tensor(name, tensor, shape)
-    if tensor.device != device:
-        raise RuntimeError(
-            f"{name} is on {tensor.device}, and the input on {device}; move one with .to()"
-        )
-    if not tensor.numel():
-        return empty(*shape, device=device)
-    last = sum((size - 1) * step for size, step in zip(shape, tensor.stride(), strict=True))
-    needed = (tensor.storage_offset() + last + 1) * tensor.element_size()
-    is_wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
-    if is_wrapper or not tensor.data_ptr() or tensor.untyped_storage().nbytes() < needed:
-        raise TypeError(
-            f"{name}, a {type(tensor).__name__}, has no memory of its own; use an ordinary tensor"
-        )
-    return tensor.detach().resolve_neg().to(torch.float32).contiguous()
-
-
-def empty(*shape: int, dtype: torch.dtype = torch.float32, device: torch.device = HOST) -> Tensor:
-    return torch.empty(shape, dtype=dtype, device=device)
 
 
 def _sink(field: str, shape: tuple[int, ...], device: torch.device) -> Tensor:
@@ -111,7 +67,9 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Plan:
+class Recipe:
+    """All that a call has but the tensors which autograd follows."""
+
     settings: dict[str, float]
     weights: dict[str, tuple[str, tuple[int, ...]]]
     indices: dict[str, Tensor]
@@ -121,36 +79,22 @@ class Plan:
     fate: Fate
 
 
-def places_of(sequences: int, length: int) -> Tensor:
-    """[2, tokens]: each one's sequence and position."""
-    axes = (torch.arange(size, dtype=torch.int32, device=HOST) for size in (sequences, length))
-    return torch.stack(torch.meshgrid(*axes, indexing="ij")).flatten(1)
-
-
-def world_rank() -> int:
-    return torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
-
-
-def draw_seed() -> int:
-    return int(torch.randint(2**62, (), device=HOST))
-
-
 class _Pass:
     """A call, and the tensors that it points into."""
 
-    def __init__(self, plan: Plan, x: Tensor, weights: tuple[Tensor, ...]) -> None:
+    def __init__(self, recipe: Recipe, x: Tensor, weights: tuple[Tensor, ...]) -> None:
         self.device = x.device
-        self.call = LayerCall(**plan.settings, gpu=x.is_cuda)
-        self.link = Link(plan.ranks if self.call.ep > 1 else Ranks())
+        self.call = LayerCall(**recipe.settings, gpu=x.is_cuda)
+        self.link = Link(recipe.ranks if self.call.ep > 1 else Ranks())
         self.call.world = self.link.handle
         if x.is_cuda and self.call.ep > 1:
-            self.call.direct = self.link.between_gpus(x.device, plan.ranks.team(self.call.ep))
+            self.call.direct = self.link.between_gpus(x.device, recipe.ranks.team(self.call.ep))
         self.shape = self.call.tokens, self.call.width * (1 + self.call.two_streams)
         self._alive: list[Tensor | None] = []
         self.point("x", floats("the input", x, self.shape, x.device))
-        for (field, (name, shape)), weight in zip(plan.weights.items(), weights, strict=True):
+        for (field, (name, shape)), weight in zip(recipe.weights.items(), weights, strict=True):
             self.point(field, floats(name, weight, shape, x.device))
-        for field, indices in plan.indices.items():
+        for field, indices in recipe.indices.items():
             where = HOST if field == "starts" else x.device
             setattr(self.call, field, self.keep(indices.to(where, non_blocking=True)))
 
@@ -203,14 +147,14 @@ class LayerFunction(torch.autograd.Function):
     counts, [COUNT_KINDS, experts]. The last two are on the host."""
 
     @staticmethod
-    def forward(ctx: Any, plan: Plan, x: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
-        work = _Pass(plan, x, weights)
+    def forward(ctx: Any, recipe: Recipe, x: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
+        work = _Pass(recipe, x, weights)
         experts = work.call.experts
-        if plan.selection_bias is not None:
-            bias = floats("the selection bias", plan.selection_bias, (experts,), x.device)
+        if recipe.selection_bias is not None:
+            bias = floats("the selection bias", recipe.selection_bias, (experts,), x.device)
             work.point("selection_bias", bias)
         y, sums = empty(*work.shape, device=x.device), empty(experts + 1)
-        counts = empty(COUNT_KINDS * experts + work.call.ep * (1 + plan.held), dtype=torch.int32)
+        counts = empty(COUNT_KINDS * experts + work.call.ep * (1 + recipe.held), dtype=torch.int32)
         work.point("y", y)
         work.point("sums", sums)
         work.call.counts = work.keep(counts)
@@ -220,7 +164,7 @@ class LayerFunction(torch.autograd.Function):
             kept.append(work.lend(block))
             work.run(stage)
 
-        ctx.plan = plan
+        ctx.recipe = recipe
         # Detached, since in older PyTorch a parameter that checkpointing restores loses its hooks.
         ctx.save_for_backward(counts, *kept, x, *(weight.detach() for weight in weights))
         reported = counts[: COUNT_KINDS * experts].view(COUNT_KINDS, experts).clone()
@@ -230,28 +174,28 @@ class LayerFunction(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dy: Tensor, dsums: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        plan: Plan = ctx.plan
+        recipe: Recipe = ctx.recipe
         counts, routed, applied, x, *weights = ctx.saved_tensors
-        work = _Pass(plan, x, tuple(weights))
+        work = _Pass(recipe, x, tuple(weights))
         work.call.counts = work.keep(intact(counts, torch.int32, HOST))
         work.point("y", empty(0))
         work.point_gradient("y", floats("the output's gradient", dy, work.shape, x.device))
-        if plan.fate.owed is not None:
-            dsums = dsums + plan.fate.owed
+        if recipe.fate.owed is not None:
+            dsums = dsums + recipe.fate.owed
         dsums = floats("the losses' gradient", dsums, (work.call.experts + 1,), HOST)
         work.point_gradient("sums", dsums)
         dx = work.point_gradient("x", empty(*work.shape, device=x.device))
         gradients = [
             work.point_gradient(field, _sink(field, shape, x.device)) if wanted else None
             for (field, (_, shape)), wanted in zip(
-                plan.weights.items(), ctx.needs_input_grad[2:], strict=True
+                recipe.weights.items(), ctx.needs_input_grad[2:], strict=True
             )
         ]
         work.measure(BACKWARD)
         work.lend("routed", routed)
         work.lend("applied", applied)
         work.run(BACKWARD)
-        plan.fate.differentiated = True
+        recipe.fate.differentiated = True
         return None, dx, *gradients
 
 
@@ -266,11 +210,11 @@ def run_layer(
     place = {"rank": ranks.rank, "ranks": ranks.size, "ep": 1, "tokens": len(rows)}
     place["bf16"] = multiplies_in_bf16(rows)
     shapes = {field: (name, shape) for field, (name, shape, _) in request.weights.items()}
-    plan = Plan(
+    recipe = Recipe(
         place | request.settings, shapes, request.indices, selection_bias, held, ranks, fate
     )
     tensors = (tensor for _, _, tensor in request.weights.values())
-    y, sums, counts = LayerFunction.apply(plan, rows, *tensors)
+    y, sums, counts = LayerFunction.apply(recipe, rows, *tensors)
     return y, sums, counts
 
 

@@ -3,18 +3,15 @@
 import math
 from collections.abc import Iterable
 from itertools import chain
-from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from moiety.torch._mesh import Mesh, checked_mesh, ranks_of
-from moiety.torch._names import unwrapped
+from moiety.torch._names import Model, unwrapped
 from moiety.torch._placement import Survey
 from moiety.torch._ranks import STAGING
 from moiety.torch._sync import ATTRIBUTE, Synchroniser
-
-Model = TypeVar("Model", bound=nn.Module)
 
 
 def parallelize(model: Model, mesh: Mesh | None) -> Model:

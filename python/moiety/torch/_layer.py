@@ -9,20 +9,18 @@ from torch import Tensor, nn
 from moiety._native import ACTIVATIONS, COUNT_CHOSEN, COUNT_ROWS, MAX_EXPERTS
 from moiety.torch._checks import MAX_SIZE, one_of, real_number, whole_number
 from moiety.torch._devices import HOST
-from moiety.torch._engine import (
-    Fate,
-    Request,
-    Weights,
-    check_tensor,
-    draw_seed,
-    places_of,
-    run_layer,
-    uncompiled,
-    world_rank,
-)
+from moiety.torch._engine import Fate, Request, Weights, run_layer
 from moiety.torch._ledger import Entry, Ledger
 from moiety.torch._mesh import Mesh, checked_mesh, ranks_of
 from moiety.torch._sync import renew_hooks
+from moiety.torch._tensors import (
+    check_tensor,
+    draw_seed,
+    places_of,
+    require_tensor,
+    uncompiled,
+    world_rank,
+)
 from moiety.torch._weights import Experts, Router
 
 
@@ -98,7 +96,7 @@ class MoE(nn.Module):
         return self.experts.mesh
 
     @property
-    def load(self) -> Tensor:
+    def expert_load(self) -> Tensor:
         """How often this rank's tokens chose each expert in the latest pass, dropped or not."""
         if self._ledger.latest is None:
             return torch.zeros(self.num_experts, dtype=torch.int64, device=HOST)
@@ -218,8 +216,7 @@ class MoE(nn.Module):
 
     @uncompiled
     def forward(self, x: Tensor) -> Tensor:
-        if not isinstance(x, Tensor):
-            raise TypeError(f"the input is a {type(x).__name__}; pass a tensor")
+        require_tensor("the input", x)
         check_tensor("the input", x)
         if x.shape[-1:] != (self.dim,):
             raise ValueError(

@@ -11,17 +11,20 @@ from torch.autograd.function import once_differentiable
 from moiety._native import BALANCE_KINDS, COUNT_CHOSEN, library
 from moiety.torch._checks import one_of, real_number
 from moiety.torch._devices import HOST, cpu_handle
-from moiety.torch._engine import empty, floats, uncompiled
 from moiety.torch._layer import MoE
 from moiety.torch._ledger import Entry
 from moiety.torch._mesh import ranks_of
+from moiety.torch._names import unwrapped
 from moiety.torch._placement import Survey
+from moiety.torch._tensors import (
+    empty,
+    floats,
+    uncompiled,
+)
 
 
 def _layers(model: nn.Module) -> Iterator[MoE]:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"the model is a {type(model).__name__}; pass a torch.nn.Module")
-    return (module for module in model.modules() if isinstance(module, MoE))
+    return (module for module in unwrapped(model).modules() if isinstance(module, MoE))
 
 
 def _take(model: nn.Module, loss: str) -> list[list[Entry]]:

@@ -36,7 +36,7 @@ class Piece:
     span: range
 
 
-def family_name(model_type: str, which: int, in_memory: bool) -> str | None:
+def tensor_name(model_type: str, which: int, in_memory: bool) -> str | None:
     """# stands for the layer, and then the expert. None for a family that is not known."""
     name: bytes | None = library.moiety_py_tensor_name(model_type.encode(), which, in_memory)
     return name.decode() if name else None
@@ -51,7 +51,7 @@ class SavedNames:
     def __init__(self, model_type: str = "") -> None:
         self._saved: dict[str, list[str]] = {}
         for which in (ROUTER, EXPERT_GATE, EXPERT_UP, EXPERT_DOWN):
-            memory, saved = (family_name(model_type, which, form) for form in (True, False))
+            memory, saved = (tensor_name(model_type, which, form) for form in (True, False))
             if memory and saved and saved not in self._saved.setdefault(memory, []):
                 self._saved[memory].append(saved)
 

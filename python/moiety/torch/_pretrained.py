@@ -12,7 +12,7 @@ from moiety.torch._checks import some_of
 from moiety.torch._layer import MoE
 from moiety.torch._mesh import Mesh, checked_mesh
 from moiety.torch._model_files import read_model
-from moiety.torch._names import ROUTER, family_name
+from moiety.torch._names import ROUTER, tensor_name
 from moiety.torch._stack import Stack
 from moiety.torch._tensor_files import TensorFiles, read_json
 from moiety.torch._whole import refuse_save_pretrained
@@ -57,7 +57,7 @@ class SparseBlock(MoE):
 
 def _read_config(transformers: Any, folder: Path, settings: dict[str, Any]) -> Any:
     stored = read_json(folder / "config.json")
-    if not family_name(str(stored.get("model_type")), ROUTER, True):
+    if not tensor_name(str(stored.get("model_type")), ROUTER, True):
         raise ValueError(
             f"{folder / 'config.json'}: model_type is {stored.get('model_type')!r}, which is none "
             "of moiety's families; put moiety.torch.MoE into that model yourself"
@@ -74,7 +74,7 @@ def _read_config(transformers: Any, folder: Path, settings: dict[str, Any]) -> A
 
 def _replace_blocks(model: Any, mesh: Mesh | None) -> None:
     config = model.config
-    pattern = family_name(config.model_type, ROUTER, True) or ""
+    pattern = tensor_name(config.model_type, ROUTER, True) or ""
     *_, block_name, router_name, _ = pattern.split(".")
     for layer in model.model.layers:
         block = getattr(layer, block_name)

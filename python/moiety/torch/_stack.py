@@ -9,13 +9,15 @@ from torch import Tensor, nn
 from moiety.torch._block import Block
 from moiety.torch._description import Config, Images, describe
 from moiety.torch._mesh import Mesh, checked_mesh
+from moiety.torch._tensors import (
+    require_tensor,
+)
 
 
 def _checked_mask(mask: object) -> Tensor | None:
     if mask is None:
         return None
-    if not isinstance(mask, Tensor):
-        raise TypeError(f"the mask is a {type(mask).__name__}; pass a tensor")
+    require_tensor("the mask", mask)
     if mask.ndim != 2 or not ((mask == 0) | (mask == 1)).all():
         raise ValueError(
             f"the mask has the shape {tuple(mask.shape)}, or values other than 0 and 1; pass "
@@ -66,8 +68,7 @@ class Stack(nn.Module):
         `x` is like that too, or token ids for vocab positions, or images for a patch embedding.
         `mask` is [batch, sequence], and False for padding, which no token attends to.
         """
-        if not isinstance(x, Tensor):
-            raise TypeError(f"the input is a {type(x).__name__}; pass a tensor")
+        require_tensor("the input", x)
         mask = _checked_mask(mask)
         layers = cast(list[Block], list(self.layers))
         reversible = bool(layers) and layers[0]._encoder.reversible
@@ -103,8 +104,7 @@ class Classifier(Stack):
         self.head.reset_parameters()
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
-        if not isinstance(x, Tensor):
-            raise TypeError(f"the input is a {type(x).__name__}; pass a tensor")
+        require_tensor("the input", x)
         images = x[:, None] if x.ndim == 3 else x
         is_bytes = x.dtype == torch.uint8
         if list(images.shape[1:]) != self._images.shape or not (is_bytes or x.is_floating_point()):

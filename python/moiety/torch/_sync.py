@@ -16,10 +16,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
-from moiety.torch._engine import uncompiled
 from moiety.torch._mesh import Mesh, ranks_of
 from moiety.torch._nccl import nearest
 from moiety.torch._ranks import STAGING, Ranks, buckets, staged
+from moiety.torch._tensors import (
+    uncompiled,
+)
 from moiety.torch._weights import Experts
 
 ATTRIBUTE = "_moiety_synchroniser"
@@ -58,7 +60,7 @@ class Synchroniser:
 
     def __init__(self, model: nn.Module, mesh: Mesh | None) -> None:
         self.__setstate__(
-            {"model": model, "mesh": mesh, "parameters": [], "eps": [], "handles": []}
+            {"model": model, "mesh": mesh, "parameters": [], "ep_sizes": [], "handles": []}
         )
         self.renew(model)
         self.handles = [
@@ -69,7 +71,7 @@ class Synchroniser:
         vars(model).update({ATTRIBUTE: self, "no_sync": self.no_sync})
 
     def __getstate__(self) -> dict[str, Any]:
-        names = ("mesh", "parameters", "eps", "handles")
+        names = ("mesh", "parameters", "ep_sizes", "handles")
         return {"model": self.model(), **{name: vars(self)[name] for name in names}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -80,7 +82,7 @@ class Synchroniser:
         self._hooks: list[RemovableHandle] = []
         self._paused = self._accumulates = False
         self._queued: Callable[[], object] = lambda: None
-        self._watch(state["parameters"], state["eps"])
+        self._watch(state["parameters"], state["ep_sizes"])
         live_synchronisers.add(self)
 
     def leave(self, model: nn.Module) -> None:
@@ -102,18 +104,18 @@ class Synchroniser:
     def renew(self, model: nn.Module, *_: object) -> None:
         """Converting or loading a model can replace its parameters, or swap their contents."""
         parameters = list(model.parameters())
-        eps = {
+        ep_sizes = {
             id(parameter): module.ep
             for module in model.modules()
             if isinstance(module, Experts)
             for parameter in module.sharded_parameters()
         }
-        self._watch(parameters, [eps.get(id(parameter), 1) for parameter in parameters])
+        self._watch(parameters, [ep_sizes.get(id(parameter), 1) for parameter in parameters])
 
-    def _watch(self, parameters: list[nn.Parameter], eps: list[int]) -> None:
+    def _watch(self, parameters: list[nn.Parameter], ep_sizes: list[int]) -> None:
         for hook in self._hooks:
             hook.remove()
-        self.parameters, self.eps, self._hooks = parameters, eps, []
+        self.parameters, self.ep_sizes, self._hooks = parameters, ep_sizes, []
         me = weakref.ref(self)
 
         def divide(ep: int, gradient: Tensor) -> Tensor:
@@ -124,7 +126,7 @@ class Synchroniser:
                 sync._accumulates = True
                 sync._queue()
 
-        for parameter, ep in zip(parameters, eps, strict=True):
+        for parameter, ep in zip(parameters, ep_sizes, strict=True):
             can_learn = parameter.is_floating_point() or parameter.is_complex()
             if not can_learn or parameter.is_inference():
                 continue
@@ -173,7 +175,7 @@ class Synchroniser:
         present = [parameter.grad is not None for parameter in self.parameters]
         anywhere = ranks.sum_(torch.tensor(present, dtype=torch.int32, device=STAGING)).tolist()
         by_ep = defaultdict(list)
-        for parameter, ep, used in zip(self.parameters, self.eps, anywhere, strict=True):
+        for parameter, ep, used in zip(self.parameters, self.ep_sizes, anywhere, strict=True):
             if not used:
                 continue
             gradient = parameter.grad

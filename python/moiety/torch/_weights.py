@@ -8,8 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from moiety.torch._engine import draw_seed
 from moiety.torch._mesh import Mesh
+from moiety.torch._tensors import (
+    draw_seed,
+)
 
 SHARD_KEY = "shard"  # in a shard's state dict: its first expert, its end, and the number of all
 

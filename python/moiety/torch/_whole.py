@@ -1,16 +1,15 @@
 """A whole model from the ranks' parts."""
 
 import copy
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import Tensor, nn
 
 from moiety.torch._mesh import ranks_of
+from moiety.torch._names import Model
 from moiety.torch._placement import Survey, bring
 from moiety.torch._sync import ATTRIBUTE
 from moiety.torch._weights import SHARD_KEY, Experts
-
-Model = TypeVar("Model", bound=nn.Module)
 
 
 def shard_marks(model: nn.Module) -> dict[str, Tensor]:

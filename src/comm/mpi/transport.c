@@ -1,11 +1,13 @@
 /* The transport over MPI. It is built into a small library for each MPI that is installed, since
- * their binary interfaces differ, and uses nothing else of moiety's.
+ * their binary interfaces differ, and links to nothing else of moiety's.
  *
  * No call that waits for another rank blocks: some MPIs spin in those, which starves other ranks on
  * the same cores, and none has a deadline. Every send is synchronous, so that an order of messages
  * that could deadlock does so in the smallest test, and not only once they outgrow MPI's buffers.
  */
 #include "comm/transport.h"
+
+#include "base/machine.h"
 
 #include <mpi.h>
 #include <sched.h>
@@ -31,13 +33,6 @@ typedef struct {
     MPI_Request summing;
 } mpi_transport;
 
-static double seconds(void)
-{
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
-}
-
 static void doze(void)
 {
     nanosleep(&(struct timespec){0, 200000}, NULL);
@@ -46,7 +41,7 @@ static void doze(void)
 /* Through signals too, since the command lives on after the launcher's SIGTERM. */
 static void pause_for(double length)
 {
-    for (const double started = seconds(); seconds() - started < length;) doze();
+    for (const double started = machine_seconds(); machine_seconds() - started < length;) doze();
 }
 
 static bool succeeded(int code, moiety_error *why)
@@ -86,7 +81,8 @@ static void call_roll(const mpi_transport *t, double timeout, moiety_error *why)
         if (MPI_Isend(NULL, 0, MPI_BYTE, rank, TAG_ROLL_CALL, t->comm, &request) == MPI_SUCCESS)
             MPI_Request_free(&request);
     }
-    for (const double started = seconds(); seconds() - started < 1; doze()) nudge(t);
+    for (const double started = machine_seconds(); machine_seconds() - started < 1; doze())
+        nudge(t);
 
     int silent = 0, first_silent = 0;
     bool reports = true;
@@ -116,13 +112,13 @@ static void call_roll(const mpi_transport *t, double timeout, moiety_error *why)
 static bool wait_for(mpi_transport *t, request_list *list, size_t count, double timeout,
                      moiety_error *why)
 {
-    double idle = 0, before = seconds();
+    double idle = 0, before = machine_seconds();
     while (list->done < count) {
         int finished;
         if (!succeeded(MPI_Test(&list->at[list->done], &finished, MPI_STATUS_IGNORE), why))
             return false;
         /* A long gap means that this process was stopped, most likely with all the others. */
-        const double now = seconds(), gap = now - before;
+        const double now = machine_seconds(), gap = now - before;
         before = now;
         idle = finished ? 0 : idle + (gap < 1 ? gap : 1);
         if (finished) {

@@ -5,6 +5,7 @@
  * watches for NCCL's errors and for the deadline, and aborts the communicator, which ends its
  * kernels. That is safe only if the communicator is nonblocking and no other thread is in a call on
  * it: every call is made under the lock. */
+#include "base/machine.h"
 #include "comm/direct.h"
 
 #include <cuda_runtime_api.h>
@@ -32,13 +33,6 @@ typedef struct {
     int64_t queued, ended;
     double timeout, idle, last_look;
 } nccl_transport;
-
-static double seconds(void)
-{
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
-}
 
 static void give_up(nccl_transport *t)
 {
@@ -79,7 +73,7 @@ static bool look(nccl_transport *t)
         !nccl_is_well(t, state))
         return false;
     /* A long gap means that this process was stopped, most likely with all the others. */
-    const double now = seconds(), gap = now - t->last_look;
+    const double now = machine_seconds(), gap = now - t->last_look;
     t->last_look = now;
     t->idle += gap < 1 ? gap : 1;
     for (; t->ended < t->queued; t->ended++, t->idle = 0) {
@@ -176,8 +170,8 @@ static bool greet_all(nccl_transport *t, moiety_error *why)
     for (size_t i = 0; words && all && i < count; i++)
         all[i] = (message){(int)(i / 2), i % 2, words + i, sizeof *words};
     bool well = words && all && exchange(&t->base, all, count, t->timeout, why);
-    dev->memory->release(dev, words, bytes);
     well = well && exchange(&t->base, NULL, 0, t->timeout, why);
+    dev->memory->release(dev, words, bytes);
     free(all);
     return well;
 }
@@ -212,7 +206,7 @@ static transport *join(const meeting_place *place, int rank, int size, const gpu
                           .lock = PTHREAD_MUTEX_INITIALIZER,
                           .cause = *why,
                           .timeout = timeout,
-                          .last_look = seconds()};
+                          .last_look = machine_seconds()};
     const bool started = start(t, place);
     if (started && greet_all(t, why)) return &t->base;
     if (!started) *why = t->cause;

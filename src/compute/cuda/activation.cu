@@ -46,6 +46,8 @@ __device__ static curve squared_relu(float x, float factor, float shift)
     return {fmaf(factor * above, above, shift), 2 * factor * above};
 }
 
+static_assert(ACTIVATION_COUNT == 9, "a new activation needs a curve here");
+
 __device__ __forceinline__ static curve ungated(activation kind, float x)
 {
     switch (kind) {

@@ -157,7 +157,7 @@ template <class Cores, int OWN, bool KEYS> struct walk {
             const uint64_t first =
                 static_cast<uint64_t>(query_head) << 32 | static_cast<uint64_t>(key);
             kept()[i] = static_cast<uint16_t>(
-                kept_bits(key_of_row(job.keys, start + query), first, job.dropout));
+                kept_bits(key_of_row(&job.keys, start + query), first, job.dropout));
         }
         __syncthreads();
     }

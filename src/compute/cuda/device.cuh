@@ -1,6 +1,7 @@
 /* The GPU as the host sees it: its streams, its failures, its scratch memory, and launching.
  *
- * Everything is queued on one stream, and the host waits only in a download. No kernel adds floats
+ * Everything is queued on one stream, and the host waits only for results, and for scratch
+ * memory to grow. No kernel adds floats
  * atomically, and the order of each sum follows from the shapes alone. */
 #pragma once
 
@@ -141,16 +142,6 @@ DECLARE(memory_operations, clear);
 DECLARE(memory_operations, copy);
 DECLARE(memory_operations, swap);
 
-/* In the table's order. */
-// clang-format off
-#define EACH_OPERATION(DO) \
-    DO(linear) DO(linear_backward) DO(linear_gradient) DO(bias_gradient) DO(embed) \
-    DO(embed_gradient) DO(rms_norm) DO(rms_norm_backward) DO(layer_norm) DO(layer_norm_backward) \
-    DO(sum_rows) DO(scale) DO(disturb) DO(choice_keys) DO(rotate) DO(attention) \
-    DO(attention_backward) DO(route) DO(route_backward) DO(z_loss) DO(direction) \
-    DO(direction_backward) DO(combine) DO(shift_indices) DO(activate) DO(activate_backward) \
-    DO(cross_entropy) DO(fill_normal) DO(add_sums) DO(sum_squares) DO(adamw) DO(sgd) DO(average)
-// clang-format on
 #define DECLARE_OPERATION(entry) DECLARE(operations, entry);
 EACH_OPERATION(DECLARE_OPERATION)
 

@@ -1,19 +1,12 @@
-/* How rows draw their random numbers: the same ones as on the CPU. */
+/* Which elements dropout keeps: the same ones as on the CPU. */
 #pragma once
 
 #include "compute/cuda/runs.cuh"
 
-#include "base/draws.h"
+#include "compute/keys.h"
 
 namespace on_gpu
 {
-
-__device__ __forceinline__ random_key key_of_row(const row_keys &keys, int64_t row)
-{
-    if (keys.made) return keys.made[row];
-    return draw_key(keys.key, static_cast<uint64_t>(keys.first + keys.sequence[row]),
-                    static_cast<uint64_t>(keys.position[row]));
-}
 
 /* A bit for each of the FACTORS_PER_DRAW elements from `first` on: whether dropout keeps it. */
 __device__ __forceinline__ uint32_t kept_bits(random_key key, uint64_t first, float rate)

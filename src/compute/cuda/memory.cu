@@ -42,6 +42,8 @@ void *scratch(cuda_device *g, size_t bytes)
         g->scratch = g->lend(g->scratch_bytes);
         if (!g->scratch) fail_for_memory(g, bytes);
     } else {
+        /* Freeing would wait too, but could hold up the thread that watches NCCL's deadline. */
+        check(g, cudaStreamSynchronize(main_stream(g)), "do its work");
         release(&g->gpu.base, g->scratch, g->scratch_bytes);
         g->scratch_bytes = bytes + bytes / 8;
         g->scratch = allocate(&g->gpu.base, g->scratch_bytes);

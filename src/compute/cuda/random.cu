@@ -24,14 +24,14 @@ __device__ static run<8> normals(random_key key, int64_t first, double deviation
 static void add_noise(device *dev, tensor y, tensor x, float size, row_keys keys)
 {
     each_run<8>(dev, y.rows, y.cols, [=] __device__(int64_t row, int64_t col) {
-        store(y, row, col, load<8>(x, row, col) + normals(key_of_row(keys, row), col, size));
+        store(y, row, col, load<8>(x, row, col) + normals(key_of_row(&keys, row), col, size));
     });
 }
 
 static void jitter(device *dev, tensor y, tensor x, float size, row_keys keys)
 {
     each_run<8>(dev, y.rows, y.cols, [=] __device__(int64_t row, int64_t col) {
-        const drawn_words words = draw(key_of_row(keys, row), static_cast<uint64_t>(col / 8), 0, 0);
+        const drawn_words words = draw(key_of_row(&keys, row), static_cast<uint64_t>(col / 8), 0, 0);
         const run<8> a = load<8>(x, row, col);
         store(y, row, col, run_of<8>([&](int i) {
                   return a.at[i] * (1 + size * (2 * drawn_uniform(&words, i) - 1));
@@ -43,7 +43,7 @@ static void drop(device *dev, tensor y, tensor x, float rate, row_keys keys)
 {
     const float factor = kept_factor(rate);
     each_run<16>(dev, y.rows, y.cols, [=] __device__(int64_t row, int64_t first) {
-        uint32_t bits = kept_bits(key_of_row(keys, row), static_cast<uint64_t>(first), rate);
+        uint32_t bits = kept_bits(key_of_row(&keys, row), static_cast<uint64_t>(first), rate);
         for (int64_t col = first; col < min_i64(first + 16, y.cols); col += 8, bits >>= 8) {
             const run<8> a = load<8>(x, row, col);
             store(y, row, col,
@@ -66,7 +66,7 @@ void choice_keys(device *dev, random_key *made, const routing *r, row_keys keys)
     each_run<1>(dev, r->gates.rows, k, [=] __device__(int64_t token, int64_t slot) {
         const int32_t row = place[token * k + slot];
         if (row != NO_ROW)
-            made[row] = draw_key(key_of_row(keys, token), static_cast<uint64_t>(slot), 0);
+            made[row] = draw_key(key_of_row(&keys, token), static_cast<uint64_t>(slot), 0);
     });
 }
 

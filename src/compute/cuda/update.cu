@@ -80,7 +80,7 @@ void sum_squares(device *dev, exact_sum *total, gradient_sums sums, int64_t coun
 /* As on the CPU, to which the moments may move, and which takes denormals slowly. */
 __device__ __forceinline__ static float flush_tiny(float moment)
 {
-    return fabsf(moment) < 0x1p-120F ? 0 : moment;
+    return fabsf(moment) < TINY_MOMENT ? 0 : moment;
 }
 
 void adamw(device *dev, update_range r, const adamw_rule *given)

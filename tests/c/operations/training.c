@@ -44,7 +44,7 @@ static void train_family(trial *t, const model_spec *spec, router_training train
         shards_init(&weights, t->dev, &net, 1, t->mode, NULL) ||
         optimizer_init(&o, &settings, &weights, NULL) ||
         runner_plan(&r, &net,
-                    (runner_limits){true, SEQUENCES, LENGTH, .routing = training, .mode = t->mode},
+                    (runner_limits){true, SEQUENCES, LENGTH, .training = training, .mode = t->mode},
                     NULL) ||
         runner_allocate(&r, t->dev, NULL))
         abort();

@@ -123,7 +123,7 @@ tensor sink_values(trial *t, sink s, int64_t rows, int64_t cols)
     bool bounded = true;
     for (int64_t i = 0; i < rows * cols; i++) {
         x.data[i] = (float)s.sums[i] * SUM_UNIT;
-        bounded &= fabs((double)s.sums[i] * SUM_UNIT) <= (double)s.bound->total * BOUND_UNIT;
+        bounded &= fabs((double)s.sums[i] * SUM_UNIT) <= ldexp((double)s.bound->total, -BOUND_BITS);
     }
     expect(t, "a sum is above its bound", bounded && s.bound->peak == 0);
     return x;

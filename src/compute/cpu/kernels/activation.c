@@ -54,6 +54,8 @@ VEC_INLINE curve smelu(vec x)
                    vec_if_less(x, two, bend.slope, vec_splat(1))};
 }
 
+static_assert(ACTIVATION_COUNT == 9, "a new activation needs a curve here");
+
 VEC_INLINE curve curve_at(activation kind, vec x)
 {
     const vec zero = vec_zero(), one = vec_splat(1);

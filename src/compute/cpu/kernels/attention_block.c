@@ -1,9 +1,9 @@
 /* Blocks of queries and keys, and their scores. */
 #include "compute/cpu/kernels/attention_block.h"
 
-#include "compute/cpu/kernels/keys.h"
 #include "compute/cpu/kernels/pack.h"
 #include "compute/cpu/kernels/strip.h"
+#include "compute/keys.h"
 
 query_block ISA(query_block_at)(const attention_problem *p, int64_t sequence, int64_t head,
                                 int64_t block)

@@ -1,5 +1,4 @@
 /* The gradient of a grouped product's biases: dy, summed over a matrix's rows in their order. */
-#include "compute/cpu/kernels/blocking.h"
 #include "compute/cpu/kernels/kernels.h"
 #include "compute/cpu/kernels/pack.h"
 #include "compute/cpu/kernels/row.h"

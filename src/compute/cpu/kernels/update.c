@@ -91,7 +91,7 @@ void ISA(sum_squares)(device *dev, exact_sum *total, gradient_sums sums, int64_t
 /* The moment of a weight that gets no gradient would decay into denormals and stay there. */
 VEC_INLINE vec flush_tiny(vec moment)
 {
-    return vec_if_less(vec_peak(vec_zero(), moment), vec_splat(0x1p-120F), vec_zero(), moment);
+    return vec_if_less(vec_peak(vec_zero(), moment), vec_splat(TINY_MOMENT), vec_zero(), moment);
 }
 
 typedef struct {

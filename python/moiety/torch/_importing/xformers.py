@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from moiety.torch._rank_files import RankState
+from moiety.torch._importing.rank_files import RankState
 
 State = dict[str, Tensor]
 

@@ -1,5 +1,5 @@
 /* Choosing the next token from its logits. */
-#include "model/sample.h"
+#include "infer/sample.h"
 
 #include "base/pinned_math.h"
 #include "base/random.h"
@@ -55,7 +55,8 @@ int32_t sample_token(const moiety_sampling *s, uint64_t index, const float *logi
     for (int32_t id = 0; id < vocab; id++)
         room[id] =
             (candidate){pinned_exp(((double)logits[id] - logits[best]) / s->temperature), id};
-    const bool by_count = s->top_k > 0 && s->top_k<vocab, by_weight = s->top_p> 0 && s->top_p < 1;
+    const bool by_count = s->top_k > 0 && s->top_k < vocab;
+    const bool by_weight = s->top_p > 0 && s->top_p < 1;
     if (by_count || by_weight) qsort(room, (size_t)vocab, sizeof *room, likeliest_first);
     int64_t count = by_count ? s->top_k : vocab;
     if (by_weight) count = count_to_pass(room, count, s->top_p * total_weight(room, count));

@@ -10,10 +10,8 @@ import torch
 from torch import Tensor
 
 from moiety.torch._checks import some_of
-from moiety.torch._rank_files import RankState, Source, open_ranks
-from moiety.torch._xformers import import_stack, stacks_in
-
-State = dict[str, Tensor]
+from moiety.torch._importing.rank_files import RankState, Source, open_ranks
+from moiety.torch._importing.xformers import State, import_stack, stacks_in
 
 
 def _router(ranks: Sequence[RankState], key: str) -> Tensor:

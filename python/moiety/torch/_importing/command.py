@@ -15,10 +15,10 @@ from torch import Tensor
 
 from moiety._native import library, make, take_json
 from moiety.torch._atomic import replacing
-from moiety.torch._foreign import colossal, layers_in
+from moiety.torch._importing.layers import colossal, layers_in
+from moiety.torch._importing.rank_files import COLOSSAL_NAME, RankState, open_ranks
 from moiety.torch._names import SavedNames
 from moiety.torch._placement import elements
-from moiety.torch._rank_files import COLOSSAL_NAME, RankState, open_ranks
 from moiety.torch._ranks import Ranks
 from moiety.torch._tensor_files import Item, indexed_files, read_json, write_tensors
 

@@ -1,0 +1,23 @@
+"""The arguments that the benchmarks share."""
+
+import argparse
+from collections.abc import Collection
+from pathlib import Path
+
+
+def parser_for(
+    description: str | None, names: Collection[str] = (), threads: int = 0, repeats: int = 3
+) -> argparse.ArgumentParser:
+    """With `names`, some of those can be chosen. With `threads`, their number can."""
+    parser = argparse.ArgumentParser(description=description)
+
+    def known(name: str) -> str:
+        return name if name in names else parser.error(f"no {name}; there are {', '.join(names)}")
+
+    if names:
+        parser.add_argument("names", nargs="*", type=known, metavar="NAME", help=", ".join(names))
+    if threads:
+        parser.add_argument("--threads", type=int, default=threads)
+    parser.add_argument("--build", type=Path, default=Path("build"))
+    parser.add_argument("--repeats", type=int, default=repeats)
+    return parser

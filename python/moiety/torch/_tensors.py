@@ -1,0 +1,79 @@
+"""Checking tensors, and making those that the C engine reads."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+from moiety.torch._devices import HOST
+
+FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def uncompiled(function: Function) -> Function:
+    """torch.compile ends a graph before it, and starts another after it."""
+    return cast(Function, torch.compiler.disable(function))
+
+
+def require_tensor(name: str, value: object) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} is a {type(value).__name__}; pass a tensor")
+
+
+def check_tensor(name: str, tensor: Tensor, shape: tuple[int, ...] | None = None) -> None:
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise TypeError(f"{name} is a sparse or nested tensor; use an ordinary one")
+    if tensor.is_meta:
+        raise RuntimeError(
+            f"{name} is on the meta device, and has no values; for a model, call "
+            "to_empty(device='cpu'), and then load it or call reset_parameters()"
+        )
+    if tensor.device.type not in ("cpu", "cuda"):
+        raise RuntimeError(f"{name} is on {tensor.device}; the layer computes on cpu or cuda")
+    if tensor.dtype not in FLOAT_TYPES:
+        raise TypeError(
+            f"{name} is {tensor.dtype}; the layer computes in float32, and takes that, bfloat16 "
+            "or float16"
+        )
+    if shape is not None and tuple(tensor.shape) != shape:
+        raise ValueError(f"{name} has the shape {tuple(tensor.shape)}, where {shape} is needed")
+
+
+def floats(name: str, tensor: Tensor, shape: tuple[int, ...], device: torch.device) -> Tensor:
+    """The tensor itself where C can read it, and otherwise a copy."""
+    check_tensor(name, tensor, shape)
+    if tensor.device != device:
+        raise RuntimeError(
+            f"{name} is on {tensor.device}, and the input on {device}; move one with .to()"
+        )
+    if not tensor.numel():
+        return empty(*shape, device=device)
+    last = sum((size - 1) * step for size, step in zip(shape, tensor.stride(), strict=True))
+    needed = (tensor.storage_offset() + last + 1) * tensor.element_size()
+    is_wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    if is_wrapper or not tensor.data_ptr() or tensor.untyped_storage().nbytes() < needed:
+        raise TypeError(
+            f"{name}, a {type(tensor).__name__}, has no memory of its own; use an ordinary tensor"
+        )
+    return tensor.detach().resolve_neg().to(torch.float32).contiguous()
+
+
+def empty(*shape: int, dtype: torch.dtype = torch.float32, device: torch.device = HOST) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device=device)
+
+
+def places_of(sequences: int, length: int) -> Tensor:
+    """[2, tokens]: each one's sequence and position."""
+    axes = (torch.arange(size, dtype=torch.int32, device=HOST) for size in (sequences, length))
+    return torch.stack(torch.meshgrid(*axes, indexing="ij")).flatten(1)
+
+
+def world_rank() -> int:
+    return torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
+
+
+def draw_seed() -> int:
+    return int(torch.randint(2**62, (), device=HOST))

@@ -1,0 +1,55 @@
+"""Holds the C sources to the order of the folders in docs/architecture.md.
+
+A folder includes only from those above it. The command uses only the public interface, and a
+folder within a folder, such as a device's, is private to the one that holds it.
+"""
+
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+SOURCES = {".c", ".h", ".cu", ".cuh"}
+PUBLIC = "include/moiety"
+
+
+def listed_folders(root: Path) -> list[str]:
+    table = (root / "docs/architecture.md").read_text().split("## Folders")[1].split("\n## ")[0]
+    return re.findall(r"^\| `(\S+)` \|", table, re.MULTILINE)
+
+
+def included(root: Path, source: Path) -> Iterator[tuple[int, Path]]:
+    """The project's own files, by their line and their path from the root."""
+    for number, line in enumerate(source.read_text().splitlines(), 1):
+        if match := re.match(r'\s*#\s*include\s*["<](.+?)[">]', line):
+            places = (source.parent, root / "src", root / "include", root)
+            found = [place / match[1] for place in places if (place / match[1]).is_file()]
+            if found:
+                yield number, found[0].resolve().relative_to(root)
+
+
+def fault(folders: list[str], source: Path, header: Path) -> str | None:
+    own, other = (next((f for f in folders if p.is_relative_to(f)), None) for p in (source, header))
+    if own is None or other is None:
+        return "add its folder to the table in docs/architecture.md"
+    if own == other:
+        return None
+    if folders.index(other) > folders.index(own):
+        return f"{other} comes after {own}; move what is needed up, or pass it in"
+    if own == "cli" and other != PUBLIC:
+        return "the command uses only the public interface"
+    return f"that is private to {other}" if header.parent != Path(other) else None
+
+
+def faults(root: Path) -> Iterator[str]:
+    folders = listed_folders(root)
+    for top in sorted({folder.split("/")[0] for folder in folders}):
+        for source in sorted(path for path in (root / top).rglob("*") if path.suffix in SOURCES):
+            name = source.relative_to(root)
+            for line, header in included(root, source):
+                if why := fault(folders, name, header):
+                    yield f"{name}:{line}: includes {header}: {why}"
+
+
+if __name__ == "__main__":
+    sys.exit("\n".join(faults(Path(__file__).resolve().parents[1])) or None)

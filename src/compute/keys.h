@@ -1,0 +1,12 @@
+/* The key by which a row draws its random numbers. */
+#pragma once
+
+#include "base/draws.h"
+#include "compute/operations.h"
+
+ANYWHERE random_key key_of_row(const row_keys *keys, int64_t row)
+{
+    if (keys->made) return keys->made[row];
+    return draw_key(keys->key, (uint64_t)(keys->first + keys->sequence[row]),
+                    (uint64_t)keys->position[row]);
+}

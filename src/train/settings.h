@@ -1,0 +1,21 @@
+/* A run file's keys, as the settings that the engine takes. */
+#pragma once
+
+#include "model/runner.h"
+#include "optim/optimizer.h"
+#include "train/run.h"
+
+/* The most tokens in a sequence. */
+static inline int64_t sequence_length(const moiety_run *run, const model_spec *spec)
+{
+    return is_classifier(spec) ? image_tokens(&spec->image) : run->data.seq_len;
+}
+
+static inline compute_mode mode_of(const moiety_run *run)
+{
+    return (compute_mode){run->train.device != DEVICE_CPU, run->train.precision == PRECISION_BF16,
+                          !run->train.exact};
+}
+
+optimizer_settings optimizer_settings_of(const moiety_run *run);
+router_training router_training_of(const moiety_run *run, const model_spec *spec);
