@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-pytest.register_assert_rewrite("support", "reference", "launch", "plain_moe", "plain_stack")
+pytest.register_assert_rewrite("compare", "gpu", "launch", "reference", "support", "torch_ranks")
 
 # The package as the build lays it out, here and in the processes that tests start.
 HERE = Path(__file__).resolve().parent

@@ -2,10 +2,8 @@
 
 import math
 
-import moiety.torch as mt
 import torch
 import torch.nn.functional as F
-from torch import nn
 
 ACTIVATIONS = {
     "swiglu": lambda x: F.silu(x.chunk(2, -1)[0]) * x.chunk(2, -1)[1],
@@ -70,85 +68,3 @@ def plain_moe(moe, w, x):
         "probs": probs,
         "dropped": int((~kept).sum()),
     }
-
-
-def doubles(state):
-    return {name: value.detach().double().requires_grad_() for name, value in state.items()}
-
-
-def gradients(model):
-    return {name: p.grad for name, p in model.named_parameters()}
-
-
-def close(got, want, tolerance=1e-5):
-    """Of tensors, or nested ones: each within a part of its largest wanted value."""
-    if isinstance(want, dict):
-        assert got.keys() == want.keys(), (list(got), list(want))
-        for name, value in want.items():
-            try:
-                close(got[name], value, tolerance)
-            except AssertionError as problem:
-                raise AssertionError(f"{name}: {problem}") from None
-    elif isinstance(want, list):
-        close(dict(enumerate(got)), dict(enumerate(want)), tolerance)
-    elif isinstance(want, torch.Tensor):
-        assert got.shape == want.shape, (got.shape, want.shape)
-        if want.numel():
-            error, size = (got.double() - want.double()).abs().max(), want.double().abs().max()
-            assert error <= tolerance * size, f"off by {error.item():.3g} of {size.item():.3g}"
-    else:
-        assert got == want, (got, want)
-
-
-def same(got, want):
-    close(got, want, 0)
-
-
-class Net(nn.Module):
-    """Two layers between dense ones."""
-
-    def __init__(self, mesh=None, experts=5, seed=0, **options):
-        super().__init__()
-        torch.manual_seed(seed)
-        self.front = nn.Linear(7, 7)
-        self.layers = nn.ModuleList(
-            mt.MoE(7, 11, experts, **{"top_k": 2, "mesh": mesh, **options}) for _ in range(2)
-        )
-        self.gain = nn.Parameter(torch.tensor(1.5))
-        self.head = nn.Linear(7, 3)
-        self.run = None  # such as a checkpoint function
-
-    def forward(self, x):
-        x = self.front(x)
-        for layer in self.layers:
-            x = x + (self.run(layer, x) if self.run else layer(x))
-        return self.gain * self.head(x)
-
-    def plainly(self, w, x):
-        """Gives the loss that `loss_of` does."""
-        x, balance = F.linear(x.double(), w["front.weight"], w["front.bias"]), 0
-        for i, layer in enumerate(self.layers):
-            prefix = f"layers.{i}."
-            own = {k.removeprefix(prefix): v for k, v in w.items() if k.startswith(prefix)}
-            y, router = plain_moe(layer, own, x)
-            x, balance = x + y, balance + router["layer"] / len(self.layers)
-        y = w["gain"] * F.linear(x, w["head.weight"], w["head.bias"])
-        return y.square().sum() / 10 + 0.3 * balance
-
-
-def loss_of(model, x):
-    return model(x).square().sum() / 10 + 0.3 * mt.balance_loss(model)
-
-
-def batch(step, rank, tokens=9):
-    return torch.randn(tokens, 7, generator=torch.Generator().manual_seed(100 * step + rank))
-
-
-def train(model, optimizer, steps, ranks, mesh=None):
-    """The same `ranks` batches for each step, whether over a mesh or in one process."""
-    for step in steps:
-        mine = range(mesh.rank, ranks, mesh.size) if mesh else range(ranks)
-        optimizer.zero_grad()
-        for rank in mine:
-            (loss_of(model, batch(step, rank)) / len(mine)).backward()
-        optimizer.step()

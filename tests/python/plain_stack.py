@@ -4,16 +4,9 @@ import math
 
 import numpy as np
 import torch
+from plain_moe import ACTIVATIONS
 from torch.nn import functional
 
-ACTIVATIONS = {
-    "relu": functional.relu,
-    "gelu": functional.gelu,
-    "leaky_relu": functional.leaky_relu,
-    "squared_relu": lambda x: x.relu() ** 2,
-    "star_relu": lambda x: 0.8944 * x.relu() ** 2 - 0.4472,
-    "smelu": lambda x: torch.where(x.abs() <= 2, (x + 2) ** 2 / 8, x.relu()),
-}
 EXPERTS = {"name": "MixtureOfExperts", "number_of_experts": 5, "gate": "top_2"}
 PROBABILITIES, AFTER_ATTENTION, HIDDEN, AFTER_FEED, POSITIONS = range(2, 7)
 
@@ -191,13 +184,3 @@ def plain_classifier(configs, weights, pixels):
     y = norm(weights, "norm", y)
     by_token = "layers.0.positions.class_token" in weights
     return linear(weights, "head", y[:, 0] if by_token else y.mean(1)), balance
-
-
-def in_float64(state):
-    return {name: value.detach().double().requires_grad_() for name, value in state.items()}
-
-
-def assert_near(got, want, tolerance=1e-4, name=""):
-    """Relative to the largest wanted value."""
-    assert got.shape == want.shape, name
-    assert (got - want).abs().max() <= tolerance * want.abs().max(), name

@@ -139,12 +139,6 @@ def gradients_of(model):
     return by_saved_name(named, model.config.model_type)
 
 
-def assert_each_close(got, want, tolerance):
-    assert got.keys() == want.keys()
-    for name, value in want.items():
-        assert (got[name] - value).abs().max() <= tolerance * value.abs().max(), name
-
-
 def mean_loss(model, ids, length):
     ids = torch.from_numpy(np.asarray(ids).astype(np.int64))
     total = 0.0

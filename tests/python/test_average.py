@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 import reference
+from compare import close
 from launch import train_on
 from support import (
     assert_same_tensors,
@@ -42,7 +43,7 @@ def test_it_starts_as_the_weights_and_follows_pytorchs():
     for folder in ["start", *(f"out/{name}" for name in checkpoints())]:
         average.update_parameters(reference.load_model(folder))
     want = reference.by_saved_name(average.module.named_parameters())
-    reference.assert_each_close(tensors("out/latest/ema"), want, 1e-6)
+    close(tensors("out/latest/ema"), want, 1e-6)
 
     loss = metrics()[-1]["ema_valid_loss"]
     saved = reference.load_model("out/latest/ema")

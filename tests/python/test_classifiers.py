@@ -9,8 +9,9 @@ import moiety.torch as mt
 import numpy as np
 import pytest
 import torch
+from compare import close, doubles
 from launch import MPIS, train_on
-from plain_stack import EXPERTS, assert_near, encoder, in_float64, plain_classifier, with_dropout
+from plain_stack import EXPERTS, encoder, plain_classifier, with_dropout
 from support import (
     RELEASE,
     ROOT,
@@ -92,7 +93,7 @@ def test_an_sgd_step_and_the_accuracy_match_float64(name):
     train(run, sgd, "train.steps=2", "output.dir=start")  # so that no bias is zero
     run = {**run, "model.from": "start", "model.stack": None, "data.valid": "images.npy"}
     train(run, sgd, "train.steps=1", "optimizer.lr=2")
-    weights, labels = in_float64(tensors("start/latest")), torch.from_numpy(LABELS)
+    weights, labels = doubles(tensors("start/latest")), torch.from_numpy(LABELS)
     loss = hits = 0
     for batch in (slice(0, 2), slice(2, 4), slice(4, 5)):
         logits, balance = plain_classifier(STACKS[name], weights, normalised(PIXELS[batch]))
@@ -100,9 +101,9 @@ def test_an_sgd_step_and_the_accuracy_match_float64(name):
         (part + 0.5 * balance * len(logits) / 5).backward()
         loss, hits = loss + part.item(), hits + (logits.argmax(1) == labels[batch]).sum().item()
     for key, value in tensors().items():
-        assert_near((weights[key] - value) / 2, weights[key].grad, name=key)
+        close({key: (weights[key] - value) / 2}, {key: weights[key].grad}, 1e-4)
 
-    logits, _ = plain_classifier(STACKS[name], in_float64(tensors()), normalised(PIXELS))
+    logits, _ = plain_classifier(STACKS[name], doubles(tensors()), normalised(PIXELS))
     valid_loss = torch.nn.functional.cross_entropy(logits, labels).item()
     accuracy = (logits.argmax(1) == labels).double().mean().item()
     (line,) = metrics()
@@ -112,7 +113,7 @@ def test_an_sgd_step_and_the_accuracy_match_float64(name):
     assert found == pytest.approx(
         {"loss": valid_loss, "accuracy": accuracy, "images": COUNT}, rel=1e-5
     )
-    assert_near(mt.from_pretrained("out")(torch.from_numpy(PIXELS)), logits)
+    close(mt.from_pretrained("out")(torch.from_numpy(PIXELS)), logits, 1e-4)
 
 
 LEGS = [

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import reference
 import torch
+from compare import close
 from support import FAMILIES, metrics, moiety, random_ids, tensors, train
 
 # Of five pairs, one keeps its speed, one is in between and three are slowed.
@@ -103,7 +104,7 @@ def check_gradients(changes, balance, length=83, batch=5, micro_batch=2, **optio
     model = reference.load_model(reference.save_model(**changes))
     want, loss, balance_loss = their_step(model, balance, length, batch, micro_batch)
     gradients = our_step(balance, length, batch, micro_batch, **options)
-    reference.assert_each_close(gradients, want, 1e-4)
+    close(gradients, want, 1e-4)
     start, end = tensors("start"), tensors()
     assert all(torch.equal(end[name], start[name] - gradients[name]) for name in want)
     assert start.keys() == end.keys()

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import reference
 import torch
+from compare import close
 from safetensors.torch import load_file, save_file
 from support import (
     ODD_MODEL,
@@ -42,7 +43,7 @@ def test_starting_weights_are_read_exactly(dtype, shard):
     assert Path("start/model.safetensors.index.json").exists() == (shard == "30KB")
     train(COPY)
     start = {name: value.float() for name, value in tensors("start").items()}
-    reference.assert_each_close(tensors(), start, 0)
+    close(tensors(), start, 0)
     assert AutoModelForCausalLM.from_pretrained("out/latest").dtype == torch.float32
 
 
@@ -61,7 +62,7 @@ def test_stacked_experts():
     save_file(model.state_dict(), "start/model.safetensors")
     assert any(name.endswith("gate_up_proj") for name in tensors("start"))
     train(COPY)
-    reference.assert_each_close(tensors(), want, 0)
+    close(tensors(), want, 0)
 
 
 @pytest.mark.parametrize("tied", [False, True])

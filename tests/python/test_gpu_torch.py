@@ -12,14 +12,16 @@ import pytest
 import reference
 import torch
 import torch.distributed as dist
+from compare import close, doubles, gradients, same
 from gpu import AS_IF_APART, needs_real_gpu, train_alone
-from plain_moe import Net, batch, close, doubles, gradients, loss_of, plain_moe, same
-from plain_stack import assert_near, with_dropout
+from plain_moe import plain_moe
+from plain_stack import with_dropout
 from support import random_ids, results, write_run
 from test_torch_layer import OPTIONS, layer
 from test_torch_stack import CONFIGS, input_for, made
 from torch.utils.checkpoint import checkpoint
 from torch_ranks import on_ranks
+from toy_net import Net, batch, loss_of
 
 pytestmark = needs_real_gpu
 
@@ -143,7 +145,7 @@ def test_a_stack_with_dropout_is_the_cpus(name, monkeypatch):
         ((y * torch.randn(y.shape).to(device)).sum() + mt.balance_loss(stack)).backward()
         found.append(on_host({"y": y, **gradients(stack)}))
     for key, want in found[0].items():
-        assert_near(found[1][key], want.double(), name=key)
+        close({key: found[1][key]}, {key: want.double()}, 1e-4)
 
 
 @pytest.mark.parametrize("family", ["mixtral", "glm4_moe"])

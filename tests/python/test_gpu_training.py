@@ -5,6 +5,7 @@ import json
 import pytest
 import reference
 import torch
+from compare import close
 from gpu import IS_REAL, PROGRAM, needs_cuda, train_alone, train_on_gpus
 from plain_stack import with_dropout
 from support import (
@@ -89,7 +90,7 @@ def test_it_draws_and_learns_what_the_cpu_does(name):
     settings = {**RUNS[name](), **SGD, "train.steps": 2}
     train(settings, "output.dir=cpu", program=RELEASE)
     assert "moiety: on " in train_alone(settings).stderr
-    reference.assert_each_close(tensors(stem=MOMENTUM), tensors("cpu/latest", MOMENTUM), 1e-4)
+    close(tensors(stem=MOMENTUM), tensors("cpu/latest", MOMENTUM), 1e-4)
     for got, want in zip(results()[1], results("cpu")[1], strict=True):
         assert got.keys() == want.keys()
         for key in (key for key in want if isinstance(want[key], float)):
@@ -141,7 +142,7 @@ def test_with_float_sums_layouts_agree_up_to_rounding(way):
     settings = {"model.config": LIVELY, **SGD, "train.steps": 2}
     train_alone(settings, "output.dir=exact")
     train_on_gpus(4, way, settings, "parallel={ep: 2, zero: 2}", "train.exact=false")
-    reference.assert_each_close(tensors(stem=MOMENTUM), tensors("exact/latest", MOMENTUM), 1e-5)
+    close(tensors(stem=MOMENTUM), tensors("exact/latest", MOMENTUM), 1e-5)
 
 
 def test_a_checkpoint_moves_between_the_cpu_and_a_gpu():
@@ -152,7 +153,7 @@ def test_a_checkpoint_moves_between_the_cpu_and_a_gpu():
     train(settings, program=RELEASE)
     assert [line["step"] for line in metrics()] == [1, 2, 3]
     for stem in ("model", "ema/model", "optimizer/exp_avg", "optimizer/exp_avg_sq"):
-        reference.assert_each_close(tensors(stem=stem), tensors("cpu/latest", stem), 1e-4)
+        close(tensors(stem=stem), tensors("cpu/latest", stem), 1e-4)
     reference.load_model("out/step-000002")
 
 

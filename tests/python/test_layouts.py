@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import reference
+from compare import close
 from launch import MPIS, launch, train_on
 from support import (
     BUILD,
@@ -132,7 +133,7 @@ def test_with_float_sums_layouts_agree_up_to_rounding(zero):
     layout = f"parallel={{ep: 2, pp: {1 + zero % 2}, zero: {zero}}}"
     train_on(4, settings, layout, "train.exact=false", mpi=MPIS[zero // 2])
     got, want = (tensors(f"{run}/latest", "optimizer/momentum_buffer") for run in ("out", "exact"))
-    reference.assert_each_close(got, want, 1e-5)
+    close(got, want, 1e-5)
 
 
 @pytest.mark.parametrize("mpi", MPIS)

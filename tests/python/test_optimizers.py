@@ -5,6 +5,7 @@ import pytest
 import reference
 import torch
 import transformers
+from compare import close
 from safetensors.torch import load_file, save_file
 from support import digests, metrics, random_ids, tensors, train
 
@@ -41,7 +42,7 @@ def test_adamw():
     for moment in ("exp_avg", "exp_avg_sq"):
         named = ((name, optimizer.state[p][moment]) for name, p in model.named_parameters())
         want = reference.by_saved_name(named)
-        reference.assert_each_close(tensors(stem=f"optimizer/{moment}"), want, 1e-3)
+        close(tensors(stem=f"optimizer/{moment}"), want, 1e-3)
 
 
 @pytest.mark.parametrize(("momentum", "clip"), [(0, 0), (0.9, 0.5)])
@@ -51,7 +52,7 @@ def test_sgd(momentum, clip):
         clip,
         f"optimizer={{name: sgd, lr: 0.1, momentum: {momentum}}}",
     )
-    reference.assert_each_close(tensors(), reference.by_saved_name(model.named_parameters()), 1e-5)
+    close(tensors(), reference.by_saved_name(model.named_parameters()), 1e-5)
 
 
 SCHEDULES = {

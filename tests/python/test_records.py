@@ -11,6 +11,7 @@ import reference
 import texts
 import torch
 import torch.nn.functional as F
+from compare import close
 from launch import finish, started, the_error, train_on, wait_until
 from support import (
     ODD_MODEL,
@@ -81,7 +82,7 @@ def test_the_loss_is_the_sum_over_all_targets_however_they_are_split(empty):
     for folder in ("together", "out"):
         (line,) = metrics(folder)
         assert (line["targets"], line["loss"]) == (16, pytest.approx(loss, abs=1e-5))
-        reference.assert_each_close(gradients(folder), want, 1e-4)
+        close(gradients(folder), want, 1e-4)
 
 
 def test_a_step_with_no_target_at_all_is_ordinary():
@@ -116,7 +117,7 @@ def test_a_completion_is_followed_by_the_end_token_and_cut_at_the_length():
     loss, want = refer([(prompt, rest[: 17 - len(prompt)]) for prompt, rest in ids])
     done = train({**EXAMPLES, "train.global_batch": 2, "router.balance": "none"})
     assert "1 of the 2 examples in data.train are longer" in done.stderr
-    reference.assert_each_close(gradients(), want, 1e-4)
+    close(gradients(), want, 1e-4)
 
     done = moiety("eval", "start", "--data", "examples.jsonl", "--seq-len", 16, "--json")
     assert "1 examples are longer" in done.stderr

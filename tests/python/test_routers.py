@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import reference
 import torch
+from compare import close
 from launch import train_on
 from plain_moe import admitted
 from safetensors.torch import save_file
@@ -30,7 +31,7 @@ def compare(model, settings, micro_batch=8, balance="layer", z_weight=0):
     rows = reference.sequences(np.load("ids.npy"), LENGTH, range(8))
     losses = reference.accumulate(model, rows, micro_batch, balance, 0.01, z_weight)
     train({**RUN, **SGD, "train.micro_batch": micro_batch, "router.balance": balance, **settings})
-    reference.assert_each_close(gradients(), reference.gradients_of(model), 1e-4)
+    close(gradients(), reference.gradients_of(model), 1e-4)
     (line,) = metrics()
     logged = [line[key] for key in ("loss", "balance_loss", "z_loss")[: len(losses)]]
     assert logged == pytest.approx(losses, rel=1e-5)

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import reference
 import torch
+from compare import close
 from launch import train_on
 from safetensors.torch import save_file
 from support import RELEASE, digests, metrics, random_ids, results, tensors, train
@@ -133,7 +134,7 @@ def test_gradients_do_not_grow_with_the_number_of_ranks():
     assert_equal_on(layouts, {**RUN, **SGD, "optimizer.momentum": 0})
     start, end = tensors("start"), tensors("layout-2/latest")
     changes = {name: start[name].double() - end[name] for name in start}
-    reference.assert_each_close(changes, first_step_reference(2)[1], 1e-4)
+    close(changes, first_step_reference(2)[1], 1e-4)
 
 
 def test_the_router_learns_through_gates_that_travel():
@@ -169,7 +170,7 @@ def test_the_balance_loss_is_not_multiplied_by_the_micro_batches():
         settings = {**RUN, **SGD, "router.balance_weight": 0.1, "train.micro_batch": micro_batch}
         train_on(2, settings, "parallel.pp=2", f"output.dir={folder}")
         assert metrics(folder)[0]["balance_loss"] == pytest.approx(want, abs=1e-5)
-        reference.assert_each_close(gradients(folder), want_gradients, 1e-4)
+        close(gradients(folder), want_gradients, 1e-4)
 
 
 @pytest.mark.parametrize("balance", ["layer", "pooled"])
@@ -179,7 +180,7 @@ def test_the_balance_loss_of_early_stages_is_not_lost(balance):
     assert_equal_on([(2, {"pp": 2}), (4, {"pp": 4})], settings)
     (_, want), want_gradients = first_step_reference(2, balance, 1)
     assert metrics("layout-1")[0]["balance_loss"] == pytest.approx(want, abs=1e-5)
-    reference.assert_each_close(gradients("layout-1"), want_gradients, 1e-4)
+    close(gradients("layout-1"), want_gradients, 1e-4)
 
 
 def test_experts_start_different_from_each_other_and_alike_on_every_layout():

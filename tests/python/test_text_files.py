@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 import reference
-from support import moiety, refused, train
-from texts import awkward_text, save_tokenizer, tokenize, write_records
+from support import moiety, refused, train, write_records
+from texts import awkward_text, save_tokenizer, tokenize
 from transformers import AutoTokenizer
 
 TEXT = awkward_text(300).replace("\r", "")
@@ -129,7 +129,7 @@ def test_the_first_bad_record_is_named(line, saying):
 
 def test_where_the_end_token_comes_from():
     library = save_tokenizer("gpt2")
-    write_records([{"text": ""}])
+    write_records("data.jsonl", [{"text": ""}])
     assert tokenize("data.jsonl") == [library.token_to_id("</s>")]
     for name, content, want in [
         ("config.json", {"eos_token_id": [77, 78]}, 2),  # an ordinary token: another tokenizer's id
@@ -173,7 +173,7 @@ def test_the_command():
     }
 
     before = Path("ids.npy").read_bytes()
-    write_records([{"prompt": "a", "completion": "b"}])
+    write_records("data.jsonl", [{"prompt": "a", "completion": "b"}])
     refused(*command, "a.txt", "data.jsonl", "-o", "ids.npy", saying=["jsonl:1:", "data.train"])
     assert Path("ids.npy").read_bytes() == before
     os.link("a.txt", "same.npy")

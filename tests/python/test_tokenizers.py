@@ -6,17 +6,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import RELEASE, refused
-from texts import (
-    GAPS,
-    PIPELINES,
-    WORDS,
-    awkward_text,
-    save_tokenizer,
-    tokenize,
-    tokenizer_json,
-    write_records,
-)
+from support import RELEASE, refused, write_records
+from texts import GAPS, PIPELINES, WORDS, awkward_text, save_tokenizer, tokenize, tokenizer_json
 from tokenizers import Regex, Tokenizer, models
 from tokenizers import normalizers as norm
 from tokenizers import pre_tokenizers as pre
@@ -30,7 +21,9 @@ def assert_records_match(library, texts, end="</s>", **options):
     closed = library.encode("").ids[-1:] == [end]
     for encoding in library.encode_batch_fast(texts):
         want += encoding.ids + [end] * (not closed)
-    assert tokenize(write_records({"text": text} for text in texts), **options) == want
+    assert (
+        tokenize(write_records("data.jsonl", ({"text": text} for text in texts)), **options) == want
+    )
 
 
 def save_with(**parts):

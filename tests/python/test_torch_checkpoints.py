@@ -15,11 +15,12 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from compare import close, same
 from moiety.torch import _atomic, _tensor_files
-from plain_moe import Net, close, same, train
 from support import ROOT, digests, flip
 from torch import nn, optim
 from torch_ranks import on_ranks, processes
+from toy_net import Net, train
 
 OPTIONS = {"lr": 0.05, "momentum": 0.9}
 

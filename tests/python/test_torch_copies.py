@@ -8,9 +8,10 @@ import moiety.torch as mt
 import pytest
 import torch
 import torch.distributed as dist
-from plain_moe import Net, batch, close, gradients, loss_of, same, train
+from compare import close, gradients, same
 from torch.optim.swa_utils import AveragedModel
 from torch_ranks import on_ranks
+from toy_net import Net, batch, loss_of, train
 
 
 def through_torch_save(thing):

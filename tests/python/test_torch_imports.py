@@ -8,6 +8,7 @@ from pathlib import Path
 import moiety.torch as mt
 import pytest
 import torch
+from compare import close, same
 from foreign import (
     colossal,
     colossal_tensor_parallel,
@@ -19,7 +20,6 @@ from foreign import (
     write_ranks,
 )
 from moiety.torch._importing import command
-from plain_moe import close, same
 from reference import load_model, save_model
 from safetensors.torch import load_file
 from support import SHARED, assert_same_tensors, digests, tensors

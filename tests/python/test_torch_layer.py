@@ -9,10 +9,12 @@ from functools import partial
 import moiety.torch as mt
 import pytest
 import torch
+from compare import close, doubles, gradients, same
 from moiety._native import library
-from plain_moe import ACTIVATIONS, Net, batch, close, doubles, gradients, loss_of, plain_moe, same
+from plain_moe import ACTIVATIONS, plain_moe
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from toy_net import Net, batch, loss_of
 
 OPTIONS = [
     *({"activation": name, "bias": index % 2 == 0} for index, name in enumerate(ACTIVATIONS)),

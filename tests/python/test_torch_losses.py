@@ -7,10 +7,12 @@ from functools import partial
 import moiety.torch as mt
 import pytest
 import torch
-from plain_moe import Net, batch, close, doubles, plain_moe, same
+from compare import close, doubles, same
+from plain_moe import plain_moe
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch_ranks import on_ranks
+from toy_net import Net, batch
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
 

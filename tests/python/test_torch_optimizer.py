@@ -8,10 +8,11 @@ import moiety.torch as mt
 import pytest
 import torch
 import torch.distributed as dist
-from plain_moe import Net, close, same, train
+from compare import close, same
 from torch import nn, optim
 from torch.utils._pytree import tree_map
 from torch_ranks import on_ranks
+from toy_net import Net, train
 
 KINDS = {
     "sgd": (optim.SGD, {"lr": 0.1, "momentum": 0.9, "nesterov": True}),

@@ -9,8 +9,8 @@ from unittest import mock
 import moiety.torch as mt
 import pytest
 import torch
+from compare import close, gradients, same
 from moiety.torch._tensor_files import TensorFiles
-from plain_moe import close, gradients, same
 from reference import load_model, save_model
 from safetensors.torch import save_file
 from support import FAMILIES, assert_same_tensors, moiety, random_ids, tensors, train

@@ -9,11 +9,12 @@ import moiety.torch as mt
 import pytest
 import torch
 import torch.distributed as dist
-from plain_moe import Net, batch, close, doubles, gradients, loss_of, same
+from compare import close, doubles, gradients, same
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 from torch_ranks import leave_now, on_ranks
+from toy_net import Net, batch, loss_of
 
 # The last has a rank with no expert.
 MESHES = [(4, 2, 5), (3, 3, 5), (3, 1, 4), (4, 4, 8), (4, 4, 3)]

@@ -8,15 +8,8 @@ import pickle
 import moiety.torch as mt
 import pytest
 import torch
-from plain_stack import (
-    ACTIVATIONS,
-    EXPERTS,
-    assert_near,
-    encoder,
-    in_float64,
-    plain_stack,
-    with_dropout,
-)
+from compare import close, doubles
+from plain_stack import ACTIVATIONS, EXPERTS, encoder, plain_stack, with_dropout
 from safetensors.torch import load_file
 from support import SHARED
 from torch_ranks import on_ranks
@@ -81,7 +74,7 @@ def input_for(name, batch=3):
 
 def compare(configs, x, mask=None):
     stack = made(configs)
-    weights = in_float64(stack.state_dict())
+    weights = doubles(stack.state_dict())
     theirs = x.detach().double().requires_grad_() if x.requires_grad else x
     torch.manual_seed(2)
     seeds = iter([int(torch.randint(2**62, ())) for _ in range(len(stack.layers) + 1)])
@@ -91,11 +84,11 @@ def compare(configs, x, mask=None):
     torch.manual_seed(2)
     got = stack(x, mask)
     ((got * dy).sum() + mt.balance_loss(stack)).backward()
-    assert_near(got, want)
+    close(got, want, 1e-4)
     if x.requires_grad:
-        assert_near(x.grad, theirs.grad)
+        close(x.grad, theirs.grad, 1e-4)
     for name, parameter in stack.named_parameters():
-        assert_near(parameter.grad, weights[name].grad, name=name)
+        close({name: parameter.grad}, {name: weights[name].grad}, 1e-4)
 
 
 @each_config
@@ -159,12 +152,12 @@ def test_xformers_own_results(case):
     x = theirs["x"].requires_grad_()
     y = stack(x)
     y.backward(theirs["dy"])
-    assert_near(y, theirs["y"])
-    assert_near(x.grad, theirs["grad.x"])
+    close(y, theirs["y"], 1e-4)
+    close(x.grad, theirs["grad.x"], 1e-4)
     gradients = mt.import_checkpoint(theirs, prefix="grad.")
     assert gradients.keys() == dict(stack.named_parameters()).keys()
     for name, parameter in stack.named_parameters():
-        assert_near(parameter.grad, gradients[name], name=name)
+        close({name: parameter.grad}, {name: gradients[name]}, 1e-4)
 
 
 def output_of(pickled, x):
@@ -286,7 +279,7 @@ def test_four_ranks_drop_and_step_as_one_process_does(name):
     want = one_step(name, None)
     for got in on_ranks(4, one_step, name, 2):
         for key, change in want.items():
-            assert_near(got[key], change, name=key)
+            close({key: got[key]}, {key: change}, 1e-4)
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import json
 
 import moiety.torch as mt
 import pytest
-from plain_moe import close, gradients
+from compare import close, gradients
 from safetensors.torch import load_file
 from support import SHARED
 

@@ -182,9 +182,3 @@ def save_tokenizer(name, folder="words", **changes):
 def tokenize(*arguments, tokenizer="words", **options):
     moiety("tokenize", "--tokenizer", tokenizer, *arguments, "-o", "ids.npy", **options)
     return np.load("ids.npy").tolist()
-
-
-def write_records(records, path="data.jsonl"):
-    lines = (json.dumps(record, ensure_ascii=i % 2 == 0) for i, record in enumerate(records))
-    Path(path).write_bytes("".join(line + "\n" for line in lines).encode())
-    return path

@@ -18,14 +18,14 @@ TIMEOUT = 120
 
 # The ranks are forks of a process that has done the slow imports, and has started no thread.
 processes = multiprocessing.get_context("forkserver")
-processes.set_forkserver_preload(["plain_moe", "pytest", "transformers.modeling_utils"])
+processes.set_forkserver_preload(["toy_net", "pytest", "transformers.modeling_utils"])
 
 
 def _be_a_rank(rank, size, scratch, function, arguments):
     faulthandler.dump_traceback_later(TIMEOUT - 5, file=os.dup(2))  # where a hung rank is
     torch.set_num_threads(1)
     result = os.environ["RESULT_FILE"] = f"{scratch}/result{rank}"
-    warnings.filterwarnings("error", module="test_|plain_moe|moiety")
+    warnings.filterwarnings("error", module="test_|toy_net|plain_moe|moiety")
     try:
         dist.init_process_group("gloo", f"file://{scratch}/store", rank=rank, world_size=size)
         torch.save(function(*arguments), result)
