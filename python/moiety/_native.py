@@ -6,6 +6,9 @@ This mirrors include/moiety/moiety.h and python/native/native.h.
 import ctypes
 import json
 import os
+import re
+import subprocess
+from contextlib import suppress
 from ctypes import POINTER, byref, c_bool, c_char_p, c_double, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any
@@ -132,14 +135,26 @@ _SIGNATURES: dict[str, list[Any]] = {
 }
 
 
+def _how_to_load(path: Path) -> str:
+    """The loader stops at the first library that is missing, and ldd lists them all."""
+    listing = ""
+    with suppress(OSError):
+        listing = subprocess.run(["ldd", path], capture_output=True, text=True).stdout
+    missing = re.findall(r"(\S+)\.so\.(\d+) => not found", listing)
+    if not missing:
+        return "build and install the package on this machine, with `pip install` of its source"
+    # Debian names a library's package after its file.
+    packages = [f"{name}{'-' * name[-1].isdigit()}{version}" for name, version in missing]
+    return f"on Debian or Ubuntu, run as root: apt-get install {' '.join(packages)}"
+
+
 def _load() -> ctypes.CDLL:
+    path = Path(__file__).with_name("libmoiety_python.so")
     try:
-        loaded = ctypes.CDLL(str(Path(__file__).with_name("libmoiety_python.so")))
+        loaded = ctypes.CDLL(str(path))
     except OSError as problem:
-        raise ImportError(
-            f"cannot load moiety's C library: {problem}; build and install the package on this "
-            "machine, with `pip install .` in its source folder"
-        ) from None
+        message = f"cannot load moiety's C library: {problem}; {_how_to_load(path)}"
+        raise ImportError(message) from None
     for name, (result, *arguments) in _SIGNATURES.items():
         function = getattr(loaded, f"moiety_{name}")
         function.restype, function.argtypes = result, arguments
