@@ -1,5 +1,13 @@
 cmake_minimum_required(VERSION 3.18)
-project(moiety VERSION 0.1.0 LANGUAGES C)
+project(moiety VERSION 0.1.0 LANGUAGES NONE
+        DESCRIPTION "Mixture-of-Experts training with the same bits on any parallel layout")
+
+include(packaging/missing.cmake)
+find_program(ANY_C_COMPILER NAMES cc gcc clang)
+if(NOT ANY_C_COMPILER AND NOT CMAKE_C_COMPILER AND NOT DEFINED ENV{CC})
+  stop_for_missing("a C compiler")
+endif()
+enable_language(C)
 
 option(MOIETY_MPI "Build for each MPI that is installed" ON)
 option(MOIETY_CUDA "Build for NVIDIA GPUs, if nvcc is installed" ON)
@@ -17,6 +25,7 @@ set(CMAKE_C_EXTENSIONS OFF)
 set(CMAKE_C_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON) # for an MPI, say, that is not in the system's folders
 
 if(MOIETY_CUDA AND NOT MOIETY_ENGINE_ONLY AND NOT MOIETY_SANITIZE)
   include(scripts/cuda.cmake)
@@ -38,6 +47,16 @@ endif()
 include_directories(include)
 
 include(GNUInstallDirs)
+
+# A module is loaded only when it is needed, from where src/base/module.c looks.
+function(install_module target)
+  if(SKBUILD)
+    install(TARGETS ${target} DESTINATION moiety COMPONENT python)
+  else()
+    install(TARGETS ${target} DESTINATION ${CMAKE_INSTALL_LIBDIR}/moiety)
+  endif()
+endfunction()
+
 find_package(OpenMP REQUIRED COMPONENTS C)
 add_subdirectory(src)
 
@@ -56,8 +75,9 @@ if(NOT MOIETY_ENGINE_ONLY)
     target_link_libraries(${timer} PRIVATE moiety)
   endforeach()
 
-  install(TARGETS moiety_cli moiety)
-  install(DIRECTORY include/moiety TYPE INCLUDE)
+  if(NOT SKBUILD)
+    add_subdirectory(packaging)
+  endif()
 endif()
 
 # For `make bench`. Unlike the library, they are built for this very processor, and may fuse freely.

@@ -7,10 +7,14 @@
 #   make gpu-check  tests and a benchmark on a real GPU; PARTS= picks some; docs/gpu.md has more
 #   make gpu-kit    packs their programs into gpu-kit.tar.gz, for a machine that cannot build them
 #   make lint       formatters, linters and the type checker
-#   make install    into PREFIX
+#   make install    into PREFIX, under DESTDIR; `make uninstall` takes it out again
+#   make deb        a Debian package, in dist/
+#   make dist       the Python package's sdist and wheel, in dist/
+#   make test-install    those, and the README's commands, in minimal Debian roots; needs root
 #   make test-network    ranks in two network namespaces, over TCP; needs root
 
 BUILD ?= build
+DIST ?= dist
 PREFIX ?= /usr/local
 JOBS ?= $(shell nproc)
 export PYTHON DATA
@@ -27,24 +31,28 @@ NEED := scripts/need-packages.sh
 PY := scripts/python.sh
 MAKEFLAGS += --no-print-directory
 
+AFTER_INSTALL = rm -f $(BUILD)/install_manifest.txt && \
+	if [ -z "$(DESTDIR)" ] && [ -w /etc/ld.so.cache ]; then /sbin/ldconfig; fi
+OPTIONS = -DMOIETY_MPI=$(if $(filter none,$(MPI)),OFF,ON) $(CMAKE_FLAGS)
+
 # $(call build,FOLDER,CMAKE OPTIONS,BUILD OPTIONS)
 build = echo "Building in $(1)" >&2 && \
 	cmake -S . -B $(1) -DCMAKE_RULE_MESSAGES=OFF -DCMAKE_TARGET_MESSAGES=OFF --no-warn-unused-cli \
-		-DMOIETY_MPI=$(if $(filter none,$(MPI)),OFF,ON) $(CMAKE_FLAGS) $(2) >/dev/null && \
+		$(OPTIONS) $(2) >/dev/null && \
 	cmake --build $(1) --parallel $(JOBS) $(3)
 
 .PHONY: all packages demo test test-build test-c test-neon test-python test-network
 .PHONY: bench bench-peer bench-scaling bench-generate bench-layer bench-vit bench-tokenize
 .PHONY: bench-ranks bench-checkpoints
-.PHONY: gpu-kit gpu-check lint install clean
+.PHONY: gpu-kit gpu-check lint install uninstall deb dist clean
+.PHONY: test-install test-packages test-readme test-tools
 .NOTPARALLEL:
 
 all: packages
 	@$(call build,$(BUILD))
 
 packages:
-	@$(NEED) gcc libc6-dev cmake pkg-config libyaml-dev libjansson-dev libxxhash-dev librandom123-dev \
-		libpcre2-dev libutf8proc-dev zlib1g-dev libzstd-dev $($(MPI)_packages)
+	@$(NEED) $(shell cat packaging/build-packages.txt) $($(MPI)_packages)
 
 demo: all
 	@scripts/demo.sh $(BUILD)/moiety
@@ -52,7 +60,7 @@ demo: all
 test: test-c test-neon test-python
 
 test-build: packages
-	@$(NEED) libcmocka-dev zstd dataset-fashion-mnist \
+	@$(NEED) g++ libcmocka-dev zstd dataset-fashion-mnist \
 		$(if $(filter none,$(MPI)),,$(openmpi_packages) $(mpich_packages))
 	@$(call build,$(BUILD),-DMOIETY_TESTS=ON)
 	@$(call build,$(BUILD)/sanitized,-DMOIETY_TESTS=ON -DMOIETY_SANITIZE=ON)
@@ -78,6 +86,18 @@ test-python: test-build
 test-network: test-build
 	@$(NEED) iproute2
 	scripts/two-hosts.sh $(BUILD)/moiety
+
+test-install: test-packages test-readme
+
+test-packages: DIST = $(BUILD)/dist
+test-packages: test-tools deb dist
+	MOIETY_BUILD=$(BUILD) MOIETY_DIST=$(DIST) $(PY) -m pytest tests/install $(PYTEST)
+
+test-readme: test-tools
+	tests/install/readme.sh $(BUILD)/root JOBS=$(JOBS) PYTEST="$(PYTEST)"
+
+test-tools:
+	@$(NEED) debootstrap git $(openmpi_packages) $(mpich_packages)
 
 bench: bench-peer bench-scaling bench-generate bench-layer bench-vit bench-tokenize \
 	$(if $(filter none,$(MPI)),,bench-ranks bench-checkpoints)
@@ -122,8 +142,22 @@ lint: test-build
 	@$(NEED) git clang-format clang-tidy libomp-dev
 	scripts/lint.sh $(BUILD)
 
-install: all
-	cmake --install $(BUILD) --prefix $(PREFIX)
+# After `make`, `sudo make install` leaves no file of root's in the build.
+install: $(if $(and $(SUDO_USER),$(wildcard $(BUILD)/moiety)),,all)
+	cmake --install $(BUILD) --prefix "$(PREFIX:~/%=$(HOME)/%)"
+	@$(AFTER_INSTALL)
+
+uninstall:
+	@packaging/uninstall.sh $(BUILD) "$(PREFIX:~/%=$(HOME)/%)"
+	@$(AFTER_INSTALL)
+
+deb: all
+	@$(NEED) dpkg-dev
+	cpack --config $(BUILD)/CPackConfig.cmake -B $(BUILD)/packaging/deb
+	@mkdir -p $(DIST) && mv -v $(BUILD)/packaging/deb/*.deb $(DIST)
+
+dist: packages
+	CMAKE_ARGS="$(OPTIONS)" CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) packaging/dist.sh $(BUILD) $(DIST)
 
 clean:
 	rm -rf $(BUILD)

@@ -15,7 +15,7 @@ if(SKBUILD)
       add_dependencies(wheel_libraries ${library})
     endif()
   endforeach()
-  install(TARGETS moiety_python DESTINATION moiety COMPONENT python)
+  install_module(moiety_python)
   return()
 endif()
 

@@ -21,13 +21,10 @@ set(CMAKE_CUDA_FLAGS_RELEASE "-O2")
 
 # A wheel's libraries look for NVIDIA's in the wheels that PyTorch brings, and then on the machine.
 function(install_gpu_library target)
-  set_target_properties(${target} PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
   if(SKBUILD)
     set(wheels $ORIGIN/../nvidia)
     set_target_properties(${target} PROPERTIES INSTALL_RPATH
       "${wheels}/cu${CUDAToolkit_VERSION_MAJOR}/lib;${wheels}/cublas/lib;${wheels}/nccl/lib")
-    install(TARGETS ${target} DESTINATION moiety COMPONENT python)
-  else()
-    install(TARGETS ${target} DESTINATION ${CMAKE_INSTALL_LIBDIR})
   endif()
+  install_module(${target})
 endfunction()

@@ -1,6 +1,23 @@
 include_directories(.)
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 
+if(NOT MOIETY_ENGINE_ONLY)
+  find_package(PkgConfig)
+  if(NOT PKG_CONFIG_FOUND)
+    stop_for_missing(pkg-config)
+  endif()
+  pkg_check_modules(JANSSON IMPORTED_TARGET GLOBAL jansson)
+  pkg_check_modules(YAML IMPORTED_TARGET GLOBAL yaml-0.1)
+  pkg_check_modules(TEXT IMPORTED_TARGET GLOBAL libpcre2-8 libutf8proc zlib libzstd)
+  find_path(XXHASH_HEADERS xxhash.h)
+  find_path(RANDOM123_HEADERS Random123/philox.h)
+  if(NOT (JANSSON_FOUND AND YAML_FOUND AND TEXT_FOUND AND XXHASH_HEADERS AND RANDOM123_HEADERS))
+    stop_for_missing(
+      "the headers of Jansson, libyaml, PCRE2, utf8proc, zlib, zstd, xxHash and Random123")
+  endif()
+  include_directories(SYSTEM ${XXHASH_HEADERS} ${RANDOM123_HEADERS})
+endif()
+
 # The engine: all that a training step computes. It needs only headers from other packages.
 file(GLOB engine_sources CONFIGURE_DEPENDS
      base/*.c compute/*.c compute/cpu/*.c comm/*.c formats/npy.c
@@ -32,16 +49,6 @@ endforeach()
 set(libraries OpenMP::OpenMP_C m)
 
 if(NOT MOIETY_ENGINE_ONLY)
-  find_package(PkgConfig REQUIRED)
-  pkg_check_modules(JANSSON IMPORTED_TARGET GLOBAL jansson)
-  pkg_check_modules(YAML IMPORTED_TARGET GLOBAL yaml-0.1)
-  pkg_check_modules(TEXT IMPORTED_TARGET GLOBAL libpcre2-8 libutf8proc zlib libzstd)
-  find_path(XXHASH_HEADERS xxhash.h)
-  find_path(RANDOM123_HEADERS Random123/philox.h)
-  if(NOT (JANSSON_FOUND AND YAML_FOUND AND TEXT_FOUND AND XXHASH_HEADERS AND RANDOM123_HEADERS))
-    message(FATAL_ERROR "moiety needs the development files of Jansson, libyaml, PCRE2, utf8proc, "
-            "zlib, zstd, xxHash and Random123. On Debian or Ubuntu, `make packages` installs them.")
-  endif()
   list(APPEND libraries PkgConfig::JANSSON PkgConfig::YAML PkgConfig::TEXT ${CMAKE_DL_LIBS})
   add_subdirectory(comm/mpi)
   if(WITH_CUDA)

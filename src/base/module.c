@@ -5,22 +5,35 @@
 #include <stdlib.h>
 #include <string.h>
 
-file_path module_folder(void)
+/* The file of the library that this code is part of; NULL if it is part of a program. */
+static const char *own_library(void)
 {
     static const char here = 0;
-    file_path path = {{0}};
     Dl_info info;
     const bool in_library = dladdr(&here, &info) && info.dli_fname &&
                             strstr(info.dli_fname, "libmoiety") && strstr(info.dli_fname, ".so");
-    if (!realpath(in_library ? info.dli_fname : "/proc/self/exe", path.text))
-        return (file_path){"/"};
+    return in_library ? info.dli_fname : NULL;
+}
+
+static file_path own_folder(void)
+{
+    const char *library = own_library();
+    file_path path = {{0}};
+    if (!realpath(library ? library : "/proc/self/exe", path.text)) return (file_path){"/"};
     *strrchr(path.text, '/') = '\0';
     return path;
 }
 
+file_path module_folder(void)
+{
+    const file_path own = own_folder();
+    const char *from_own = own_library() ? "moiety" : MOIETY_LIBDIR_FROM_BINDIR "/moiety";
+    const file_path installed = path_join(own.text, from_own);
+    return path_is_folder(installed.text) ? installed : own;
+}
+
 file_path module_path(const char *name)
 {
-    const file_path folder = module_folder(), beside = path_join(folder.text, name);
-    if (path_exists(beside.text)) return beside;
-    return path_join(path_join(folder.text, MOIETY_LIBDIR_FROM_BINDIR).text, name);
+    const file_path beside = path_join(own_folder().text, name);
+    return path_exists(beside.text) ? beside : path_join(module_folder().text, name);
 }

@@ -3,8 +3,10 @@
 
 #include "base/file.h"
 
-/* The folder of the library or the program that this code is part of. */
+/* Where they are installed, which is lib/moiety in any prefix. If there is no such folder, that of
+ * the library or the program that this code is part of. */
 file_path module_folder(void);
 
-/* In that folder, or where libraries are installed beside it. It may not exist. */
+/* Beside this library or program, as in a build or a wheel, or else in that folder. It may not
+ * exist. */
 file_path module_path(const char *name);

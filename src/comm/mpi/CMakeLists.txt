@@ -3,13 +3,10 @@
 function(add_mpi kind includes libraries)
   add_library(moiety_${kind} MODULE transport.c)
   target_include_directories(moiety_${kind} SYSTEM PRIVATE ${includes})
-  if(SKBUILD) # a wheel depends on no MPI: launcher.c opens the machine's
-    install(TARGETS moiety_${kind} DESTINATION moiety COMPONENT python)
-    return()
+  if(NOT SKBUILD) # a wheel depends on no MPI: launcher.c opens the machine's
+    target_link_libraries(moiety_${kind} PRIVATE ${libraries})
   endif()
-  target_link_libraries(moiety_${kind} PRIVATE ${libraries})
-  set_target_properties(moiety_${kind} PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
-  install(TARGETS moiety_${kind} DESTINATION ${CMAKE_INSTALL_LIBDIR})
+  install_module(moiety_${kind})
 endfunction()
 
 if(MOIETY_MPI)
