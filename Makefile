@@ -142,8 +142,8 @@ lint: test-build
 	@$(NEED) git clang-format clang-tidy libomp-dev
 	scripts/lint.sh $(BUILD)
 
-# After `make`, `sudo make install` leaves no file of root's in the build.
-install: $(if $(and $(SUDO_USER),$(wildcard $(BUILD)/moiety)),,all)
+# Another user's build is taken as it is, so that `sudo make install` leaves no file of root's there.
+install: $(shell [ -e $(BUILD)/moiety ] && [ ! -O $(BUILD) ] || echo all)
 	cmake --install $(BUILD) --prefix "$(PREFIX:~/%=$(HOME)/%)"
 	@$(AFTER_INSTALL)
 
