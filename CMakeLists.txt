@@ -3,8 +3,9 @@ project(moiety VERSION 0.1.0 LANGUAGES NONE
         DESCRIPTION "Mixture-of-Experts training with the same bits on any parallel layout")
 
 include(packaging/missing.cmake)
-find_program(ANY_C_COMPILER NAMES cc gcc clang)
-if(NOT ANY_C_COMPILER AND NOT CMAKE_C_COMPILER AND NOT DEFINED ENV{CC})
+string(REGEX MATCH "[^ ]+" named "$ENV{CC}") # pip names Python's compiler, installed or not
+find_program(ANY_C_COMPILER NAMES ${named} cc gcc clang)
+if(NOT ANY_C_COMPILER AND NOT CMAKE_C_COMPILER)
   stop_for_missing("a C compiler")
 endif()
 enable_language(C)
