@@ -2,13 +2,17 @@
 #include "base/file.h"
 
 #include "base/integer.h"
+#include "base/machine.h"
+#include "base/text.h"
 
 #include <errno.h>
 #include <fcntl.h>
+#include <poll.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/file.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -82,34 +86,45 @@ moiety_status path_move(const char *from, const char *to, moiety_error *err)
     return rename(from, to) == 0 ? MOIETY_OK : FAIL_IO(err, "rename", from);
 }
 
-static moiety_status open_to_read(const char *path, int flags, int *descriptor, moiety_error *err)
+/* Without blocking, which a pipe that has no writer would do for ever. */
+static moiety_status open_to_read(const char *path, int *descriptor, moiety_error *err)
 {
-    if (path_is_folder(path)) return REFUSE(err, "%s is a folder; name a file in it", path);
-    *descriptor = open(path, O_RDONLY | O_CLOEXEC | flags);
+    if (path_is_folder(path))
+        return REFUSE(err, "%s is a folder, where a file is needed; name a file in it", path);
+    *descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY);
     if (*descriptor >= 0) return MOIETY_OK;
-    const bool missing = errno == ENOENT;
+    const int cause = errno;
+    if (cause == ENAMETOOLONG)
+        return REFUSE(err, "cannot open %.200s...: the path is too long; check it", path);
     error_from_errno(err, "open", path);
-    if (missing && path_exists(path))
+    if (cause == ENOENT && path_exists(path))
         error_append(err, "; it is a link to a file that is gone");
-    else if (missing && path[0] != '/')
+    else if (cause == ENOENT && path[0] != '/')
         error_append(err, "; check the path, which is relative to the working directory");
-    else if (missing)
-        error_append(err, "; check the path");
+    else if (cause == ELOOP)
+        error_append(err, "; its links form a loop, so put the file itself there");
+    else
+        error_append(err, "; check the path%s", cause == EACCES ? " and its permissions" : "");
     return MOIETY_BAD_INPUT;
+}
+
+static moiety_status refuse_special(const char *path, moiety_error *err)
+{
+    return REFUSE(err, "%s is a pipe or a device; save its content to a file first", path);
 }
 
 moiety_status input_open(input_file *file, const char *path, moiety_error *err)
 {
     *file = (input_file){0};
     int descriptor;
-    moiety_status status = open_to_read(path, O_NONBLOCK, &descriptor, err);
+    moiety_status status = open_to_read(path, &descriptor, err);
     if (status) return status;
     struct stat info;
     char *copy = NULL;
     if (fstat(descriptor, &info) != 0)
         status = FAIL_IO(err, "examine", path);
     else if (!S_ISREG(info.st_mode))
-        status = REFUSE(err, "%s is a pipe or a device; save its content to a file first", path);
+        status = refuse_special(path, err);
     else if (!(copy = strdup(path)))
         status = FAIL_MEMORY(err);
     if (status)
@@ -164,38 +179,81 @@ void input_close(input_file *file)
     *file = (input_file){0};
 }
 
-static moiety_status read_to_end(int descriptor, const char *path, size_t limit, char **bytes,
-                                 size_t *size, moiety_error *err)
+moiety_status input_map(const input_file *file, void **bytes, moiety_error *err)
 {
-    size_t capacity = 0;
-    for (;;) {
+    void *mapped = mmap(NULL, (size_t)file->size, PROT_READ, MAP_SHARED, file->descriptor, 0);
+    *bytes = mapped == MAP_FAILED ? NULL : mapped;
+    if (*bytes) return MOIETY_OK;
+    if (errno != ENOMEM) return FAIL_IO(err, "map", file->path);
+    return REFUSE(err,
+                  "cannot map the %s of %s: this process has reached its limit of addresses or of "
+                  "mapped files; raise `ulimit -v` or vm.max_map_count, or join small files",
+                  text_bytes((double)file->size).text, file->path);
+}
+
+/* Asking what is free takes longer than a small file does. */
+moiety_status require_room(const char *what, double bytes, const char *mend, moiety_error *err)
+{
+    enum { SMALL = 8 << 20 };
+    const double available = bytes > SMALL ? machine_free_memory() : bytes;
+    if (bytes <= available) return MOIETY_OK;
+    return REFUSE(err, "%s is too big for memory: it takes %s, and %s is available; %s", what,
+                  text_bytes(bytes).text, text_bytes(available).text, mend);
+}
+
+static moiety_status check_size(const char *path, size_t size, size_t limit, moiety_error *err)
+{
+    if (size > limit)
+        return REFUSE(err, "%s is larger than the limit of %zu bytes; is it the right file?", path,
+                      limit);
+    /* Every reader makes a copy in UTF-8. */
+    return require_room(path, 2.5 * (double)size, RIGHT_FILE_OR_MEMORY, err);
+}
+
+/* `expected` is only a start: a pipe has no size, and a file of the kernel's a wrong one. */
+static moiety_status read_to_end(int descriptor, const char *path, size_t expected, size_t limit,
+                                 char **bytes, size_t *size, moiety_error *err)
+{
+    enum { SPARE = 4096 };
+    for (size_t capacity = 0;;) {
         if (*size + 1 >= capacity) {
-            capacity = capacity ? 2 * capacity : 4096;
+            const moiety_status status = check_size(path, capacity ? *size : expected, limit, err);
+            if (status) return status;
+            capacity = (capacity ? 2 * capacity : expected) + SPARE;
             char *grown = realloc(*bytes, capacity);
             if (!grown) return FAIL_MEMORY(err);
             *bytes = grown;
         }
         const ssize_t got = read(descriptor, *bytes + *size, capacity - *size - 1);
-        if (got < 0 && errno == EINTR) continue;
+        if (got < 0 && errno == EAGAIN) poll(&(struct pollfd){descriptor, POLLIN}, 1, -1);
+        if (got < 0 && (errno == EINTR || errno == EAGAIN)) continue;
         if (got < 0) return FAIL_IO(err, "read", path);
         *size += (size_t)got;
         (*bytes)[*size] = '\0';
+        if (*size > limit) return check_size(path, *size, limit, err);
         if (got == 0) return MOIETY_OK;
-        if (*size > limit)
-            return REFUSE(err, "%s is larger than the limit of %zu bytes; is it the right file?",
-                          path, limit);
     }
 }
 
-moiety_status file_read_all(const char *path, size_t limit, char **bytes, size_t *size,
-                            moiety_error *err)
+/* Of devices only an empty one will do, such as /dev/null. */
+static moiety_status read_whole(const char *path, size_t limit, int patience_ms, char **bytes,
+                                size_t *size, moiety_error *err)
 {
     *bytes = NULL;
     *size = 0;
     int descriptor;
-    moiety_status status = open_to_read(path, 0, &descriptor, err);
+    moiety_status status = open_to_read(path, &descriptor, err);
     if (status) return status;
-    status = read_to_end(descriptor, path, limit, bytes, size, err);
+    struct stat info = {0};
+    if (fstat(descriptor, &info) != 0) status = FAIL_IO(err, "examine", path);
+    const bool is_pipe = S_ISFIFO(info.st_mode);
+    if (!status && !is_pipe && !S_ISREG(info.st_mode) && read(descriptor, &(char){0}, 1) != 0)
+        status = refuse_special(path, err);
+    if (is_pipe) poll(&(struct pollfd){descriptor, POLLIN}, 1, patience_ms);
+    if (!status)
+        status = read_to_end(descriptor, path, (size_t)info.st_size, limit, bytes, size, err);
+    if (!status && is_pipe && *size == 0)
+        status = REFUSE(err, "%s is a pipe that nothing was written to; put a file there", path);
     close(descriptor);
     if (status) {
         free(*bytes);
@@ -204,11 +262,24 @@ moiety_status file_read_all(const char *path, size_t limit, char **bytes, size_t
     return status;
 }
 
+moiety_status file_read_all(const char *path, size_t limit, char **bytes, size_t *size,
+                            moiety_error *err)
+{
+    return read_whole(path, limit, 0, bytes, size, err);
+}
+
+moiety_status file_await_all(const char *path, size_t limit, char **bytes, size_t *size,
+                             moiety_error *err)
+{
+    enum { PATIENCE_MS = 3000 };
+    return read_whole(path, limit, PATIENCE_MS, bytes, size, err);
+}
+
 static moiety_status open_to_write(output_file *file, const char *path, int flags,
                                    moiety_error *err)
 {
     *file = (output_file){0};
-    const int descriptor = open(path, O_WRONLY | O_CREAT | O_CLOEXEC | flags, 0666);
+    const int descriptor = open(path, O_WRONLY | O_CREAT | O_CLOEXEC | O_NONBLOCK | flags, 0666);
     if (descriptor < 0) return FAIL_IO(err, "create", path);
     *file = (output_file){strdup(path), descriptor};
     if (file->path) return MOIETY_OK;

@@ -42,9 +42,20 @@ moiety_status input_read(const input_file *file, int64_t offset, void *bytes, si
                          moiety_error *err);
 void input_close(input_file *file);
 
-/* Reads a file or a pipe of at most `limit` bytes, and ends it with a zero. Free `*bytes`. */
+/* Maps a whole file that is not empty, for munmap. */
+moiety_status input_map(const input_file *file, void **bytes, moiety_error *err);
+
+/* Reads a file of at most `limit` bytes, or a pipe that has a writer, and ends it with a zero. Free
+ * `*bytes`. The second gives a pipe a few seconds to get its writer. */
 moiety_status file_read_all(const char *path, size_t limit, char **bytes, size_t *size,
                             moiety_error *err);
+moiety_status file_await_all(const char *path, size_t limit, char **bytes, size_t *size,
+                             moiety_error *err);
+
+/* For an allocation whose size a file decides. Refuses one that memory has no room for, with a
+ * message that starts with `what`. */
+moiety_status require_room(const char *what, double bytes, const char *mend, moiety_error *err);
+#define RIGHT_FILE_OR_MEMORY "check that it is the right file, or use more memory"
 
 /* A file being written. All zero is a closed one. */
 typedef struct {

@@ -55,15 +55,18 @@ static bool is_real_folder(const char *path)
     return path_is_folder(path) && !path_is_link(path);
 }
 
+/* Paths are kept off the stack, since folders can lie two thousand deep. */
 static moiety_status walk(const char *path, size_t root_length, text_list *files, moiety_error *err)
 {
     text_list names = {0};
     moiety_status status = folder_list(path, &names, err);
     for (size_t i = 0; !status && i < names.count; i++) {
-        const file_path inner = path_join(path, names.items[i]);
-        status = is_real_folder(inner.text)
-                     ? walk(inner.text, root_length, files, err)
-                     : text_list_add(files, err, "%s", inner.text + root_length);
+        char *inner =
+            text_format("%s%s%s", path, text_ends_with(path, "/") ? "" : "/", names.items[i]);
+        status = !inner                  ? FAIL_MEMORY(err)
+                 : is_real_folder(inner) ? walk(inner, root_length, files, err)
+                                         : text_list_add(files, err, "%s", inner + root_length);
+        free(inner);
     }
     text_list_clear(&names);
     return status;
@@ -119,10 +122,11 @@ moiety_status glob_expand(const char *pattern, text_list *paths, moiety_error *e
     const int outcome = glob(pattern, GLOB_NOSORT, NULL, &found);
     if (outcome == GLOB_NOSPACE) return FAIL_MEMORY(err);
     if (outcome != 0)
-        return REFUSE(err,
-                      "no file matches %s; check the pattern (relative paths start at the working "
-                      "directory)",
-                      pattern);
+        return REFUSE(
+            err,
+            "no file matches %.1000s; check the pattern (relative paths start at the working "
+            "directory)",
+            pattern);
     const size_t first = paths->count;
     moiety_status status = MOIETY_OK;
     for (size_t i = 0; !status && i < found.gl_pathc; i++)

@@ -65,6 +65,8 @@ void nearest_offer(nearest_word *nearest, const char *word)
 {
     const size_t typed = strlen(nearest->typed), length = strlen(word);
     if (typed > LONGEST_WORD || length > LONGEST_WORD) return;
+    const size_t least = typed > length ? typed - length : length - typed;
+    if (nearest->best && least >= nearest->distance) return;
     const size_t distance = edit_distance(nearest->typed, typed, word, length);
     const size_t longer = typed > length ? typed : length;
     if (distance * 3 > longer * 2) return;

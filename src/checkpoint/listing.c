@@ -29,10 +29,16 @@ bool has_tensor_files(const char *folder, const char *stem)
            path_exists(index_file(folder, stem).text);
 }
 
+/* The file may still be a link to anywhere, as all in the hub's cache are. */
+static bool is_file_name(const char *name)
+{
+    return name && !strchr(name, '/') && name[strspn(name, ".")] && strlen(name) <= NAME_MAX;
+}
+
 static moiety_status list_shards(text_list *files, const char *index_path, moiety_error *err)
 {
     json_t *index, *file, *seen = json_object();
-    moiety_status status = json_read_object(&index, index_path, err);
+    moiety_status status = json_read_object(&index, index_path, LONG_JSON, err);
     json_t *map = json_object_get(index, "weight_map");
     if (!status && json_object_size(map) == 0)
         status = REFUSE(err, "%s has no weight_map; copy or download it again", index_path);
@@ -41,8 +47,8 @@ static moiety_status list_shards(text_list *files, const char *index_path, moiet
     const char *tensor_key;
     json_object_foreach (map, tensor_key, file) {
         const char *name = json_string_value(file);
-        if (!status && (!name || strchr(name, '/')))
-            status = REFUSE(err, "%s puts %s in %s; it must name a file in the same folder",
+        if (!status && !is_file_name(name))
+            status = REFUSE(err, "%s puts %.200s in %s; it must name a file in the same folder",
                             index_path, tensor_key, json_quote(file).text);
         if (status || json_object_get(seen, name)) continue;
         status = text_list_add(files, err, "%.*s%s", folder_length, index_path, name);
@@ -71,8 +77,17 @@ moiety_status list_tensor_files(text_list *files, const char *folder, const char
 static moiety_status add_tensor(void *user, const stored_tensor *found, moiety_error *err)
 {
     listing *l = user;
+    const listed_tensor *earlier = listing_find(l, found->name);
+    if (earlier)
+        return REFUSE(err, "%s holds %s, which %s holds already; keep one",
+                      l->files.items[l->files_read], found->name, l->files.items[earlier->file]);
     /* The capacity is the next power of two, so it runs out when the count is one. */
     if ((l->count & (l->count - 1)) == 0) {
+        enum { BYTES_EACH = 512 }; /* with its words, and its place in the index */
+        const moiety_status room =
+            require_room(l->files.items[l->files_read], (double)l->count * BYTES_EACH,
+                         RIGHT_FILE_OR_MEMORY, err);
+        if (room) return room;
         listed_tensor *grown =
             realloc(l->tensors, (size_t)max_i64(2 * l->count, 1) * sizeof *grown);
         if (!grown) return FAIL_MEMORY(err);
@@ -80,6 +95,7 @@ static moiety_status add_tensor(void *user, const stored_tensor *found, moiety_e
     }
     moiety_status status = text_list_add(&l->words, err, "%s", found->name);
     if (!status) status = text_list_add(&l->words, err, "%s", found->type_name);
+    json_put(l->index_of, found->name, json_integer(l->count), &status, err);
     if (status) return status;
     listed_tensor *t = &l->tensors[l->count++];
     *t = (listed_tensor){*found, l->files_read};
@@ -96,29 +112,23 @@ static int by_place(const void *first, const void *second)
     return strcmp(a->stored.name, b->stored.name);
 }
 
-static moiety_status index_names(listing *l, moiety_error *err)
+static void sort_by_place(listing *l)
 {
     if (l->count) qsort(l->tensors, (size_t)l->count, sizeof *l->tensors, by_place);
-    l->index_of = json_object();
-    moiety_status status = MOIETY_OK;
-    for (int64_t i = 0; !status && i < l->count; i++) {
-        const listed_tensor *t = &l->tensors[i], *earlier = listing_find(l, t->stored.name);
-        if (earlier)
-            return REFUSE(err, "%s holds %s, which %s holds already; keep one",
-                          l->files.items[t->file], t->stored.name, l->files.items[earlier->file]);
-        json_put(l->index_of, t->stored.name, json_integer(i), &status, err);
-    }
-    return status;
+    for (int64_t i = 0; i < l->count; i++)
+        json_integer_set(json_object_get(l->index_of, l->tensors[i].stored.name), i);
 }
 
 static moiety_status read_headers(listing *l, moiety_error *err)
 {
-    moiety_status status = MOIETY_OK;
+    l->index_of = json_object();
+    moiety_status status = l->index_of ? MOIETY_OK : FAIL_MEMORY(err);
     for (; !status && l->files_read < l->files.count; l->files_read++) {
         status = input_turn_to(&l->open, l->files.items[l->files_read], err);
         if (!status) status = safetensors_visit(&l->open, add_tensor, l, err);
     }
-    return status ? status : index_names(l, err);
+    if (!status) sort_by_place(l);
+    return status;
 }
 
 moiety_status listing_open(listing *l, const char *path, const char *stem, moiety_error *err)

@@ -40,11 +40,14 @@ static bool is_wanted(const tensor_reader *r, int64_t index)
     return !r->learners_only || entry_learns(&r->catalog->entries[index]);
 }
 
-static moiety_status index_names(search *s, moiety_error *err)
+static moiety_status index_names(search *s, const char *folder, moiety_error *err)
 {
     const catalog *c = s->reader->catalog;
     const family *f = c->spec.family;
-    moiety_status status = MOIETY_OK;
+    enum { BYTES_EACH = 200 };
+    moiety_status status =
+        require_room(folder, (double)c->count * BYTES_EACH,
+                     "use the config that belongs to these weights, or more memory", err);
     for (int64_t i = c->count - 1; !status && i >= 0; i--) {
         const char *stacked = family_stacked_name(f, c->entries[i].role);
         if (!is_wanted(s->reader, i)) continue;
@@ -150,7 +153,7 @@ moiety_status reader_open(tensor_reader *r, const char *folder, state_part part,
     *r = (tensor_reader){c, !part_is_model(part),
                          .sources = calloc((size_t)c->count, sizeof *r->sources)};
     search s = {r, json_object(), 0};
-    moiety_status status = r->sources ? index_names(&s, err) : FAIL_MEMORY(err);
+    moiety_status status = r->sources ? index_names(&s, folder, err) : FAIL_MEMORY(err);
     if (!status) status = list_tensor_files(&r->files, folder, names_of(part).stem, err);
     for (; !status && s.file < r->files.count; s.file++) {
         input_file file;

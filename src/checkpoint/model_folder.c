@@ -39,9 +39,10 @@ moiety_status find_folder(file_path *folder, const char *named, moiety_error *er
     const file_path resolved = hub_resolve(named);
     const char *path = resolved.text;
     if (!path_exists(path)) {
-        error_set(err,
-                  "there is no folder %s; name a Hugging Face model folder or a run's output.dir",
-                  path);
+        error_set(
+            err,
+            "there is no folder %.1000s; name a Hugging Face model folder or a run's output.dir",
+            path);
         hub_append_mend(path, err);
         return MOIETY_BAD_INPUT;
     }

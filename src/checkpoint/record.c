@@ -62,9 +62,21 @@ static bool stays_inside(json_t *manifest)
     const char *name;
     const json_t *entry;
     json_object_foreach (manifest, name, entry) {
-        if (name[0] == '/' || name[0] == '.' || strstr(name, "/.")) return false;
+        if (name[0] == '/' || name[0] == '.' || strstr(name, "/.") || strstr(name, "//") ||
+            !*name || strlen(name) > NAME_MAX)
+            return false;
     }
     return json_object_size(manifest) > 0;
+}
+
+/* The limits are far above what any run writes, so a file past them is damaged. */
+static moiety_status parse_record(json_t **value, const char *text, size_t size, const char *path,
+                                  moiety_error *err)
+{
+    if (json_check_size(text, size, path, SHORT_JSON, err)) return MOIETY_DAMAGED;
+    const moiety_status status = json_parse_object(value, text, size, path, SHORT_JSON, err);
+    if (status != MOIETY_BAD_INPUT) return status;
+    return DAMAGED(err, "%s is damaged: it is not a JSON object", path);
 }
 
 moiety_status record_read(checkpoint_record *record, const char *folder, moiety_error *err)
@@ -76,15 +88,16 @@ moiety_status record_read(checkpoint_record *record, const char *folder, moiety_
     char *text;
     size_t size;
     json_t *value = NULL;
-    moiety_status status = file_read_all(path.text, MAX_JSON_BYTES, &text, &size, err);
-    if (!status &&
-        (status = json_parse_object(&value, text, size, path.text, err)) == MOIETY_BAD_INPUT)
-        status = DAMAGED(err, "%s is damaged: it is not a JSON object", path.text);
+    moiety_status status = file_read_all(path.text, SHORT_JSON.bytes, &text, &size, err);
+    if (!status) status = parse_record(&value, text, size, path.text, err);
     if (!status) status = record_from_json(record, value, path.text, err);
     if (!status && !matches_own_sum(text, size, json_string_value(json_object_get(value, OWN_SUM))))
         status = DAMAGED(err, "%s is damaged: it does not match its own checksum", path.text);
     if (!status && !stays_inside(json_object_get(value, "checksums")))
-        status = DAMAGED(err, "%s is damaged: its list of files is impossible", path.text);
+        status = DAMAGED(err,
+                         "%s is damaged: its list of files is impossible, being empty or leading "
+                         "out of the folder",
+                         path.text);
     if (!status) record->manifest = json_incref(json_object_get(value, "checksums"));
     json_decref(value);
     free(text);

@@ -8,6 +8,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #define LOCK_NAME ".moiety-lock"
@@ -140,7 +141,10 @@ static moiety_status survey(run_folder *f, moiety_error *err)
     free(list.steps);
 
     const file_path log = path_join(f->path, "metrics.jsonl");
-    if (!status && !ours && path_exists(log.text)) status = refuse_stranger(log.text, err);
+    struct stat facts;
+    const bool is_special = stat(log.text, &facts) == 0 && !S_ISREG(facts.st_mode);
+    if (!status && (!ours || is_special) && path_exists(log.text))
+        status = refuse_stranger(log.text, err);
     return status ? status : check_latest(f, ours, err);
 }
 

@@ -40,21 +40,29 @@ static int64_t bytes_of(const tensor_set *set, int64_t index)
     return index < set->count ? set->describe(set, index, &room).bytes : 0;
 }
 
-/* In a file, with more than the header can need for it. */
-static int64_t room_for(const tensor_set *set, int64_t index)
+/* More than the header can need for it. */
+static int64_t header_room(const stored_tensor *t)
 {
     enum { DIGITS = 20 };
+    return (int64_t)strlen(t->name) + HEADER_WORDS + (int64_t)DIGITS * (t->shape.axes + 2);
+}
+
+static int64_t room_for(const tensor_set *set, int64_t index)
+{
     tensor_name room;
     const stored_tensor t = set->describe(set, index, &room);
-    return t.bytes + (int64_t)strlen(t.name) + HEADER_WORDS + (int64_t)DIGITS * (t.shape.axes + 2);
+    return t.bytes + header_room(&t);
 }
 
 static range tensors_from(const tensor_set *set, int64_t first, int64_t file_bytes)
 {
-    int64_t end = first, size = HEADER_WORDS;
+    int64_t end = first, data = 0, header = HEADER_WORDS;
     for (; end < set->count; end++) {
-        size += room_for(set, end);
-        if (size > file_bytes && end > first) break;
+        tensor_name room;
+        const stored_tensor t = set->describe(set, end, &room);
+        data += t.bytes;
+        header += header_room(&t);
+        if ((header + data > file_bytes || header > MAX_HEADER_BYTES) && end > first) break;
     }
     return (range){first, end - first};
 }

@@ -112,7 +112,7 @@ static void check_rope_keys(key_reader *r, const char *key, rope_kind kind)
         size_t i = 0;
         while (i < COUNT_OF(known) && strcmp(name, known[i].name) != 0) i++;
         REQUIRE(r, json_is_null(value) || (i < COUNT_OF(known) && known[i].from <= kind), key,
-                ", but the rope_type %s has no %s; remove it, or name the type that it is for",
+                ", but the rope_type %s has no %.200s; remove it, or name the type that it is for",
                 rope_type_name(kind), name);
     }
 }

@@ -12,6 +12,7 @@ static void check_typed_keys(key_reader *r)
     const char *key;
     const json_t *unused;
     json_object_foreach (r->config->typed, key, unused) {
+        if (r->status) break;
         nearest_word nearest = {.typed = key};
         for (size_t i = 0; i < COUNT_OF(known); i++) nearest_offer(&nearest, known[i]);
         refuse_unless_known(r, nearest);

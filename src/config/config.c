@@ -60,7 +60,7 @@ static moiety_status add_values(model_config *config, json_t *values, const char
 moiety_status config_add_file(model_config *config, const char *path, moiety_error *err)
 {
     json_t *values;
-    const moiety_status status = json_read_object(&values, path, err);
+    const moiety_status status = json_read_object(&values, path, SHORT_JSON, err);
     return status ? status : add_values(config, values, path, err);
 }
 
@@ -77,7 +77,7 @@ moiety_status config_add_folder(model_config *config, const char *folder, moiety
     const moiety_status status =
         config_add_file(config, path_join(folder, "config.json").text, err);
     if (status || !path_exists(generation.text)) return status;
-    return json_read_object(&config->generation, generation.text, err);
+    return json_read_object(&config->generation, generation.text, SHORT_JSON, err);
 }
 
 moiety_status config_set(model_config *config, const char *key, json_t *value, const char *place,

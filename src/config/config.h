@@ -35,6 +35,10 @@ bool config_is_classifier(const model_config *config);
 moiety_status config_describe(const model_config *config, model_spec *spec, text_list *notes,
                               moiety_error *err);
 
+/* Whether that refuses it for its sizes, which no model has, rather than for what is not computed.
+ */
+bool config_is_past_limits(const model_config *config);
+
 /* The config of a saved model, in a form that transformers 4 and 5 both read. NULL without memory.
  */
 json_t *config_for_saving(const model_config *config, const model_spec *spec);

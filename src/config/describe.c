@@ -1,6 +1,10 @@
 /* From a config's keys to a model's description, refusing whatever would not be computed as
  * transformers computes it. */
 #include "config/keys.h"
+#include "model/catalog.h"
+
+enum { MAX_TENSORS = 1 << 20 };
+#define MAX_PARAMETERS 1e15 /* so that their bytes can be counted in 64 bits */
 
 /* Keys that transformers writes for any model, or that only have another key's meaning. */
 static const char *const general_keys[] = {"model_type",
@@ -43,6 +47,7 @@ static void check_typed_keys(key_reader *r, const family *f)
     const char *key, *known;
     json_t *unused;
     json_object_foreach (r->config->typed, key, unused) {
+        if (r->status) break;
         nearest_word nearest = {.typed = key};
         json_object_foreach (r->defaults, known, unused) nearest_offer(&nearest, known);
         for (size_t i = 0; i < COUNT_OF(general_keys); i++)
@@ -132,22 +137,60 @@ bool config_is_classifier(const model_config *config)
     return is_text(json_object_get(config->values, "model_type"), classifier_family.model_type);
 }
 
+static void describe_language_model(key_reader *r, model_spec *spec)
+{
+    *spec = (model_spec){.family = find_family(r)};
+    if (!spec->family) return;
+    r->defaults = config_defaults(spec->family);
+    if (!r->defaults) {
+        r->status = FAIL_MEMORY(r->err);
+        return;
+    }
+    check_typed_keys(r, spec->family);
+    check_carried_keys(r);
+    refuse_unsupported(r);
+    read_model(r, spec);
+    json_decref(r->defaults);
+}
+
+static void check_totals(key_reader *r, const model_spec *spec)
+{
+    const char *place =
+        config_place(r->config, is_classifier(spec) ? "stack" : "num_hidden_layers");
+    const char *layers =
+        is_classifier(spec) ? "stack has layers that make" : "num_hidden_layers makes";
+    const long long tensors = count_entries(spec);
+    const double parameters = count_parameters(spec, false);
+    if (tensors > MAX_TENSORS)
+        r->status = REFUSE(r->err,
+                           "%s%s %lld tensors with the experts', and the limit is %d; use fewer "
+                           "layers or experts",
+                           place, layers, tensors, MAX_TENSORS);
+    else if (parameters > MAX_PARAMETERS)
+        r->status = REFUSE(r->err,
+                           "%s%s %.3g parameters at these sizes, and the limit is %g; use smaller "
+                           "ones",
+                           place, layers, parameters, MAX_PARAMETERS);
+    r->past_limit = r->status;
+}
+
+static void describe(key_reader *r, model_spec *spec)
+{
+    (config_is_classifier(r->config) ? describe_classifier : describe_language_model)(r, spec);
+    if (!r->status) check_totals(r, spec);
+}
+
 moiety_status config_describe(const model_config *config, model_spec *spec, text_list *notes,
                               moiety_error *err)
 {
     key_reader r = {.config = config, .notes = notes, .err = err};
-    if (config_is_classifier(config)) {
-        describe_classifier(&r, spec);
-        return r.status;
-    }
-    *spec = (model_spec){.family = find_family(&r)};
-    if (!spec->family) return r.status;
-    r.defaults = config_defaults(spec->family);
-    if (!r.defaults) return FAIL_MEMORY(err);
-    check_typed_keys(&r, spec->family);
-    check_carried_keys(&r);
-    refuse_unsupported(&r);
-    read_model(&r, spec);
-    json_decref(r.defaults);
+    describe(&r, spec);
     return r.status;
+}
+
+bool config_is_past_limits(const model_config *config)
+{
+    key_reader r = {.config = config};
+    describe(&r, &(model_spec){0});
+    return r.past_limit;
 }

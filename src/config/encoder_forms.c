@@ -57,12 +57,13 @@ static moiety_status set_deep(json_t *object, const char *key, json_t *value, mo
 
 moiety_status encoders_edit(json_t **stacks, const char *key, json_t *value, moiety_error *err)
 {
-    json_t *shared = encoders_listed(*stacks);
+    json_t *list = encoders_listed(*stacks);
     json_decref(*stacks);
-    *stacks = json_deep_copy(shared);
-    json_decref(shared);
+    *stacks = list;
     if (!*stacks) return FAIL_MEMORY(err);
     const size_t count = json_array_size(*stacks), digits = strspn(key, "0123456789");
+    if (count > MAX_ENCODERS)
+        return REFUSE(err, "there are %zu stacks; give at most %d", count, MAX_ENCODERS);
     if (digits && (key[digits] == '.' || !key[digits])) {
         const size_t number = strtoull(key, NULL, 10);
         if (number >= count)

@@ -60,10 +60,11 @@ static void allow_only(key_reader *r, const char *const *known)
     const char *key;
     const json_t *unused;
     json_object_foreach (r->config->values, key, unused) {
+        if (r->status) break;
         nearest_word nearest = {.typed = key};
         for (size_t i = 0; known[i]; i++) nearest_offer(&nearest, known[i]);
-        if (r->status || (nearest.best && strcmp(nearest.best, key) == 0)) continue;
-        r->status = REFUSE(r->err, "%s%s is not a key there; ", r->config->source, key);
+        if (nearest.best && strcmp(nearest.best, key) == 0) continue;
+        r->status = REFUSE(r->err, "%s%.200s is not a key there; ", r->config->source, key);
         if (nearest.best) error_append(r->err, "did you mean %s? If not, ", nearest.best);
         error_append(r->err, "remove it, or use ");
         append_words(known, r->err);
@@ -83,18 +84,6 @@ static int word_or(key_reader *r, const char *key, const char *const *words, int
     return 0;
 }
 
-static int64_t integer_or(key_reader *r, const char *key, int64_t least, int64_t most,
-                          int64_t otherwise)
-{
-    return has(r, key) ? key_integer(r, key, least, most) : otherwise;
-}
-
-static bool flag_or(key_reader *r, const char *key, bool otherwise)
-{
-    REQUIRE(r, !has(r, key) || json_is_boolean(key_given(r, key)), key, "; use true or false");
-    return has(r, key) ? json_is_true(key_given(r, key)) : otherwise;
-}
-
 static void require_width(key_reader *r, const char *key, int64_t width)
 {
     REQUIRE(r, !has(r, key) || json_integer_value(key_given(r, key)) == width, key,
@@ -111,14 +100,14 @@ static void read_attention(key_reader *r, attention_spec *a)
     allow_only(r, local ? WORDS(OF_BOTH, "window_size", "force_sparsity")
                         : WORDS(OF_BOTH, "to_seq_len"));
     require_width(r, "dim_model", a->heads * a->head_dim);
-    integer_or(r, "num_heads", a->heads, a->heads, 0);
+    key_integer_or(r, "num_heads", a->heads, a->heads, 0);
     a->dropout = key_rate(r, "dropout");
-    a->both_ways = !flag_or(r, "causal", false);
-    integer_or(r, "seq_len", 1, INT32_MAX, 0);
-    integer_or(r, "to_seq_len", 1, INT32_MAX, 0);
-    flag_or(r, "force_sparsity", false);
+    a->both_ways = !key_flag_or(r, "causal", false);
+    key_integer_or(r, "seq_len", 1, INT32_MAX, 0);
+    key_integer_or(r, "to_seq_len", 1, INT32_MAX, 0);
+    key_flag_or(r, "force_sparsity", false);
     if (local) {
-        const int64_t size = integer_or(r, "window_size", 1, MAX_SIZE, 5);
+        const int64_t size = key_integer_or(r, "window_size", 1, MAX_SIZE, 5);
         REQUIRE(r, !a->both_ways || size % 2, "window_size",
                 "; unless it is causal, use an odd one: a token, and as many on either side");
         a->window = 1 + (a->both_ways ? size / 2 : size);
@@ -141,13 +130,13 @@ static void read_heads(key_reader *r, layer_spec *l)
             "; use one that divides dim_model, %lld, into heads of at most %d", (long long)l->width,
             MAX_HEAD_DIM);
     l->attention = (attention_spec){heads, heads, each, .scale = 1 / sqrtf((float)each)};
-    l->rotary_cols = flag_or(r, "use_rotary_embeddings", false) ? each : 0;
+    l->rotary_cols = key_flag_or(r, "use_rotary_embeddings", false) ? each : 0;
     REQUIRE(r, l->rotary_cols % 2 == 0, "use_rotary_embeddings",
             ", but a head has %lld elements, and they turn in pairs; change num_heads",
             (long long)each);
-    l->qkv_bias = l->out_bias = flag_or(r, "bias", true);
+    l->qkv_bias = l->out_bias = key_flag_or(r, "bias", true);
     l->residual_dropout = key_rate(r, "residual_dropout");
-    flag_or(r, "use_separate_proj_weight", false);
+    key_flag_or(r, "use_separate_proj_weight", false);
     read_attention(r, &l->attention);
     leave(r, &s);
 }
@@ -155,8 +144,8 @@ static void read_heads(key_reader *r, layer_spec *l)
 /* A single choice keeps its probability as its weight, or the router would learn nothing. */
 static void read_experts(key_reader *r, moe_spec *moe)
 {
-    moe->experts = key_integer(r, "number_of_experts", 1, MAX_EXPERTS);
-    integer_or(r, "number_of_local_experts", 1, moe->experts, 0);
+    moe->experts = key_limited(r, "number_of_experts", 1, MAX_EXPERTS);
+    key_integer_or(r, "number_of_local_experts", 1, moe->experts, 0);
     moe->top_k =
         1 + word_or(r, "gate",
                     WORDS("top_1", "top_2", "top_3", "top_4", "top_5", "top_6", "top_7", "top_8"),
@@ -180,10 +169,10 @@ static void read_feed_forward(key_reader *r, layer_spec *l)
     memcpy(ungated, activation_names + 1, sizeof ungated - sizeof *ungated);
     l->activation = (activation)(1 + word_or(r, "activation", ungated, -1));
     l->feed_dropout = key_rate(r, "dropout");
-    l->mlp_bias = flag_or(r, "bias", true);
+    l->mlp_bias = key_flag_or(r, "bias", true);
     const int64_t most = max_i64(MAX_SIZE / l->width, 1);
     *(routed ? &l->moe.hidden : &l->mlp_hidden) =
-        l->width * integer_or(r, "hidden_layer_multiplier", 1, most, 4);
+        l->width * key_integer_or(r, "hidden_layer_multiplier", 1, most, 4);
     if (routed) read_experts(r, &l->moe);
     leave(r, &s);
 }
@@ -199,11 +188,11 @@ static void read_positions(key_reader *r, int64_t width, position_spec *p)
                       : WORDS("name", "dim_model", "seq_len", "vocab_size", "dropout"));
     require_width(r, "dim_model", width);
     if (p->kind == POSITIONS_SINE)
-        integer_or(r, "seq_len", 1, INT32_MAX, 0);
+        key_integer_or(r, "seq_len", 1, INT32_MAX, 0);
     else
         p->length = key_integer(r, "seq_len", 1, MAX_SIZE);
     if (p->kind == POSITIONS_VOCAB) p->vocab = key_integer(r, "vocab_size", 1, MAX_SIZE);
-    p->class_token = flag_or(r, "add_class_token", false);
+    p->class_token = key_flag_or(r, "add_class_token", false);
     p->dropout = key_rate(r, "dropout");
     leave(r, &s);
 }
@@ -219,7 +208,7 @@ static void read_patches(key_reader *r, int64_t width, patch_spec *p)
     p->channels = key_integer(r, "in_channels", 1, MAX_SIZE);
     p->kernel = key_integer(r, "kernel_size", 1, MAX_PATCH_SIDE);
     p->stride = key_integer(r, "stride", 1, MAX_PATCH_SIDE);
-    p->padding = integer_or(r, "padding", 0, MAX_PATCH_SIDE, 0);
+    p->padding = key_integer_or(r, "padding", 0, MAX_PATCH_SIDE, 0);
     leave(r, &s);
 }
 
@@ -233,7 +222,7 @@ static void read_style(key_reader *r, encoder_spec *e)
             ", but its older name, layer_norm_style, is %s; keep one", styles[older]);
     word_or(r, "normalization", WORDS("layernorm"), 0);
     layer_spec *l = &e->layer;
-    l->two_streams = flag_or(r, "reversible", false);
+    l->two_streams = key_flag_or(r, "reversible", false);
     REQUIRE(r, !l->two_streams || style != DEEPNORM, "reversible",
             ", which does not go with deepnorm; use the style pre or post");
     l->norm_place = style == PRE     ? NORM_BEFORE
@@ -252,9 +241,10 @@ static void read_encoder(key_reader *r, encoder_spec *e)
     allow_only(r, KEYS_OF_A_STACK);
     REQUIRE(r, !has(r, "simplicial_embeddings"), "simplicial_embeddings",
             ", which this version does not compute; remove it");
-    flag_or(r, "use_triton", true);
-    const int64_t width = key_integer(r, "dim_model", 1, MAX_SIZE / 4);
-    *e = (encoder_spec){integer_or(r, "num_layers", 1, MAX_LAYERS, 1), encoder_layer(width)};
+    key_flag_or(r, "use_triton", true);
+    const int64_t width = key_limited(r, "dim_model", 1, MAX_SIZE / 4);
+    const int64_t layers = has(r, "num_layers") ? key_limited(r, "num_layers", 1, MAX_LAYERS) : 1;
+    *e = (encoder_spec){layers, encoder_layer(width)};
     read_style(r, e);
     read_heads(r, &e->layer);
     read_feed_forward(r, &e->layer);
@@ -290,7 +280,7 @@ static void check_against_previous(key_reader *r, const encoder_spec *e)
 static void read_outer_keys(key_reader *r)
 {
     allow_only(r, WORDS("stack_configs", "tie_embedding_weights", "weight_init", "_target_"));
-    flag_or(r, "tie_embedding_weights", false);
+    key_flag_or(r, "tie_embedding_weights", false);
     word_or(r, "weight_init", WORDS("vit", "timm", "moco", "small"), 0);
     if (!r->status && r->notes && has(r, "weight_init"))
         r->status = text_list_add(r->notes, r->err,

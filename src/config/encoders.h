@@ -15,8 +15,8 @@ const json_t *encoders_unwrapped(const json_t *stacks);
 /* A new list that shares them, whatever form they have. NULL without memory. */
 json_t *encoders_listed(const json_t *stacks);
 
-/* Replaces `*stacks` with one in which a dotted key has this value: in the stack that its first
- * part numbers, or else in all. */
+/* Gives a dotted key this value: in the stack that its first part numbers, or else in all.
+ * `*stacks` must share nothing, and is replaced with its list. */
 moiety_status encoders_edit(json_t **stacks, const char *key, json_t *value, moiety_error *err);
 
 /* All that an encoder's mathematics depends on, as a flat object. NULL without memory. */

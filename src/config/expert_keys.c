@@ -80,7 +80,7 @@ void describe_feed_forward(key_reader *r, model_spec *spec)
             "; this version computes only silu");
     const char *count = spec->family->count_key ? count_key(r, spec->family) : NULL;
     if (count)
-        spec->moe.experts = key_integer(r, key_noted(r, count),
+        spec->moe.experts = key_limited(r, key_noted(r, count),
                                         family_has(r, "mlp_only_layers") ? 0 : 1, MAX_EXPERTS);
     mark_dense_layers(r, spec);
     const int64_t routed = routed_layers(spec);

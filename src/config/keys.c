@@ -15,7 +15,7 @@ json_t *key_value(const key_reader *r, const char *key)
 
 bool family_has(const key_reader *r, const char *key)
 {
-    return json_object_get(r->defaults, key) != NULL;
+    return r->defaults ? json_object_get(r->defaults, key) != NULL : !is_unset(key_given(r, key));
 }
 
 bool key_complain(key_reader *r, const char *key)
@@ -31,7 +31,7 @@ bool key_complain(key_reader *r, const char *key)
 void refuse_unless_known(key_reader *r, nearest_word nearest)
 {
     if (r->status || (nearest.best && nearest.distance == 0)) return;
-    r->status = REFUSE(r->err, "%s%s is not a key of this model's config; ",
+    r->status = REFUSE(r->err, "%s%.200s is not a key of this model's config; ",
                        config_place(r->config, nearest.typed), nearest.typed);
     if (nearest.best)
         error_append(r->err, "did you mean %s?", nearest.best);
@@ -57,9 +57,15 @@ int64_t key_integer(key_reader *r, const char *key, int64_t least, int64_t most)
     return clamp_i64(number, least, most);
 }
 
+int64_t key_limited(key_reader *r, const char *key, int64_t least, int64_t limit)
+{
+    r->past_limit |= !r->status && json_number_value(key_value(r, key)) > (double)limit;
+    return key_integer(r, key, least, limit);
+}
+
 int64_t key_size(key_reader *r, const char *key, int64_t most)
 {
-    return key_integer(r, key_noted(r, key), 1, most);
+    return key_limited(r, key_noted(r, key), 1, most);
 }
 
 double key_number(key_reader *r, const char *key, double least)

@@ -10,17 +10,19 @@ enum { MAX_SIZE = 1 << 24 };
 
 typedef struct {
     const model_config *config;
-    json_t *defaults;
+    json_t *defaults; /* NULL for an encoder, which has no family */
     text_list *notes;
     moiety_status status;
     moiety_error *err;
+    bool past_limit; /* the failure is a size above its limit */
 } key_reader;
 
 /* NULL if the config leaves it out. */
 json_t *key_given(const key_reader *r, const char *key);
 json_t *key_value(const key_reader *r, const char *key); /* or else its default */
 
-/* transformers ignores a key that the family does not have. */
+/* transformers ignores a key that the family does not have. Without a family, it is whether the
+ * key is set. */
 bool family_has(const key_reader *r, const char *key);
 
 /* Starts the message "<place><key> is <value>" and says whether to go on with it. */
@@ -36,6 +38,7 @@ void refuse_unless_known(key_reader *r, nearest_word nearest);
 const char *key_noted(key_reader *r, const char *key);
 
 int64_t key_integer(key_reader *r, const char *key, int64_t least, int64_t most);
+int64_t key_limited(key_reader *r, const char *key, int64_t least, int64_t limit); /* a size */
 int64_t key_size(key_reader *r, const char *key, int64_t most); /* from 1, and noted */
 double key_number(key_reader *r, const char *key, double least);
 

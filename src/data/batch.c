@@ -1,12 +1,26 @@
 /* A micro-batch on the host. */
 #include "data/batch.h"
 
+#include "base/file.h"
+
 #include <stdlib.h>
+
+moiety_status batch_check_room(double tokens, int64_t pixels, moiety_error *err)
+{
+    enum { WORDS_EACH = 8 }; /* the batch's, and a pass's losses */
+    return require_room("the input of a micro-batch", tokens * (double)(WORDS_EACH + pixels) * 4,
+                        pixels ? "use fewer images at once, or fewer and smaller patches"
+                               : "use fewer or shorter sequences",
+                        err);
+}
 
 moiety_status batch_init(batch *b, int64_t sequences, int64_t tokens, int64_t pixels,
                          moiety_error *err)
 {
-    *b = (batch){.starts = calloc((size_t)(sequences + 1 + 6 * tokens), sizeof(int32_t))};
+    *b = (batch){0};
+    const moiety_status status = batch_check_room((double)tokens, pixels, err);
+    if (status) return status;
+    b->starts = calloc((size_t)(sequences + 1 + 6 * tokens), sizeof(int32_t));
     if (pixels) b->patches = calloc((size_t)tokens, (size_t)pixels * sizeof(float));
     if (!b->starts || (pixels && !b->patches)) return FAIL_MEMORY(err);
     b->ids = b->starts + sequences + 1;

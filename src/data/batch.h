@@ -18,6 +18,9 @@ typedef struct {
     int32_t *scored_places;         /* [tokens]: each one's place among those, or -1 */
 } batch;
 
+/* Refuses one that the host has no room for. */
+moiety_status batch_check_room(double tokens, int64_t pixels, moiety_error *err);
+
 /* An empty batch with room for this many, and `pixels` for each token. Free it even after a
  * failure. */
 moiety_status batch_init(batch *b, int64_t sequences, int64_t tokens, int64_t pixels,

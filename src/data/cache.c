@@ -43,6 +43,15 @@ static void take_summary(cached_ids *out, const summary *s)
     out->examples = s->examples;
 }
 
+/* A checksum shows only that the file is as someone wrote it. */
+static bool fills(const summary *s, int64_t size)
+{
+    return (s->id_size == 2 || s->id_size == 4) && s->ids >= 0 && s->ids < size &&
+           s->examples >= 0 && s->examples < size &&
+           s->ids * s->id_size + s->examples * (int64_t)sizeof(example) + (int64_t)sizeof *s ==
+               size;
+}
+
 static bool open_if_sound(cached_ids *out, const char *path, tally *progress)
 {
     summary s;
@@ -50,6 +59,7 @@ static bool open_if_sound(cached_ids *out, const char *path, tally *progress)
     const input_file *file = &out->file;
     if (input_open(&out->file, path, NULL) || file->size < (int64_t)sizeof s ||
         input_read(file, file->size - (int64_t)sizeof s, &s, sizeof s, NULL) ||
+        !fills(&s, file->size) ||
         sum_of_file(&sum, file, file->size - (int64_t)sizeof sum, progress, NULL) || sum != s.sum) {
         input_close(&out->file);
         return false;
@@ -213,6 +223,15 @@ void cache_sweep(const char *folder)
 
 moiety_status cache_read_examples(const cached_ids *cached, example *examples, moiety_error *err)
 {
-    return input_read(&cached->file, cached->ids.count * cached->ids.size, examples,
-                      (size_t)cached->examples * sizeof *examples, err);
+    const moiety_status status =
+        input_read(&cached->file, cached->ids.count * cached->ids.size, examples,
+                   (size_t)cached->examples * sizeof *examples, err);
+    int64_t end = 0;
+    for (const example *e = examples; !status && e < examples + cached->examples; e++) {
+        if (e->ids.begin != end || e->prompt < 0 || e->prompt > e->ids.count ||
+            e->ids.count > cached->ids.count - end)
+            return REFUSE(err, "%s is damaged; remove it, and it is made again", cached->file.path);
+        end += e->ids.count;
+    }
+    return status;
 }

@@ -1,6 +1,8 @@
 /* Cutting an image into patches. */
 #include "data/images.h"
 
+#include "data/places.h"
+
 void image_read(const image_file *file, const image_form *form, int64_t row, range cols, float *out)
 {
     int64_t first = row * form->width + cols.begin, step = 1;
@@ -15,16 +17,6 @@ void image_read(const image_file *file, const image_form *form, int64_t row, ran
         const int64_t at = first + i * step;
         out[i] = a->is_real ? (float)array_real(a, at) : (float)a->data[at] / 255;
     }
-}
-
-static const image_file *file_holding(const image_set *set, int64_t number)
-{
-    size_t low = 0, high = set->file_count;
-    while (high - low > 1) {
-        const size_t middle = (low + high) / 2;
-        *(set->files[middle].first <= number ? &low : &high) = middle;
-    }
-    return &set->files[low];
 }
 
 /* The patch whose corner is at `top` and `left`, which may lie outside the image. */
@@ -48,7 +40,8 @@ static void cut_patch(const image_file *file, const image_form *form, int64_t im
 void images_cut(const image_set *set, int64_t number, float *patches)
 {
     const image_form *form = &set->form;
-    const image_file *file = file_holding(set, number);
+    const image_file *file = set->files;
+    file += file_holding(&file->first, sizeof *file, set->file_count, number);
     const int64_t size = patch_size(form);
     memset(patches, 0, (size_t)(image_tokens(form) * size) * sizeof *patches);
     patches += form->class_token ? size : 0;

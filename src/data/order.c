@@ -4,7 +4,7 @@
 sequence_order order_of(const corpus *c, int64_t length, bool tail)
 {
     const int64_t inputs = max_i64(c->stream.length - 1, 0);
-    const int64_t packed = tail ? ceil_div(inputs, length) : inputs / length;
+    const int64_t packed = inputs / length + (tail && inputs % length);
     return (sequence_order){c, length, packed, packed + c->example_count + c->images.count};
 }
 

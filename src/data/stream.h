@@ -5,8 +5,8 @@
 #include "formats/npy.h"
 
 typedef struct {
-    unsigned char *mapped;
-    size_t mapped_bytes;
+    unsigned char *bytes;
+    size_t size;
     integer_layout layout;
     int64_t first; /* its first id's place in the stream */
 } stream_file;

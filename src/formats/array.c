@@ -63,19 +63,29 @@ static moiety_status count_values(stored_array *a, const char *path, moiety_erro
     double values = 1;
     for (int axis = 0; axis < a->axes; axis++) values *= (double)a->length[axis];
     if (values > 0x1p52)
-        return REFUSE(err, "%s has a damaged header, with %g values; copy it again", path, values);
+        return REFUSE(
+            err, "%s has a damaged header, with %g values, past the limit of 2^52; copy it again",
+            path, values);
     a->layout.count = (int64_t)values;
     return MOIETY_OK;
 }
 
-static moiety_status read_data(stored_array *a, unpacker *u, moiety_error *err)
+/* As far as one byte past the `end`. Memory grows with what is there, whatever the header says. */
+static moiety_status unpack_data(stored_array *a, unpacker *u, int64_t end, moiety_error *err)
 {
     enum { PIECE = 16 << 20 };
+    moiety_status status = require_room(u->file.path, 1.5 * (double)end,
+                                        "unless its header is damaged, unpack it first", err);
+    for (int64_t left; !status && !u->ended && (left = end + 1 - (int64_t)a->unpacked.size) > 0;)
+        status = unpacker_read(u, (size_t)min_i64(PIECE, left), &a->unpacked, err);
+    return status;
+}
+
+static moiety_status read_data(stored_array *a, unpacker *u, moiety_error *err)
+{
     const int64_t promised = a->layout.count * a->layout.size, end = a->layout.offset + promised;
     const bool plain = u->packing == PACKING_NONE;
-    moiety_status status = MOIETY_OK;
-    while (!status && !plain && !u->ended && (int64_t)a->unpacked.size <= end)
-        status = unpacker_read(u, PIECE, &a->unpacked, err);
+    moiety_status status = plain ? MOIETY_OK : unpack_data(a, u, end, err);
     if (status) return status;
     const int64_t size = plain ? u->file.size : (int64_t)a->unpacked.size;
     if (size < end)
@@ -87,9 +97,7 @@ static moiety_status read_data(stored_array *a, unpacker *u, moiety_error *err)
         return REFUSE(err, "%s goes on after the values that its header promises; save one array",
                       u->file.path);
     if (plain) {
-        void *mapped = mmap(NULL, (size_t)size, PROT_READ, MAP_SHARED, u->file.descriptor, 0);
-        if (mapped == MAP_FAILED) return FAIL_IO(err, "map", u->file.path);
-        a->mapped = mapped;
+        if ((status = input_map(&u->file, &a->mapped, err))) return status;
         a->mapped_bytes = (size_t)size;
     }
     a->data = (const unsigned char *)(plain ? a->mapped : a->unpacked.bytes) + a->layout.offset;

@@ -9,9 +9,56 @@
 #include <stdlib.h>
 #include <string.h>
 
-moiety_status json_parse_utf8(json_t **out, const byte_buffer *text, size_t flags,
-                              const char *place, moiety_error *err)
+typedef struct {
+    size_t values, containers, depth;
+} json_size;
+
+/* Exact for valid JSON, except that an empty container counts as holding one value. */
+static json_size measure(const char *text, size_t size, size_t most_values)
 {
+    json_size found = {1};
+    size_t depth = 0;
+    bool quoted = false;
+    for (size_t at = 0; at < size && found.values <= most_values; at++) {
+        const char c = text[at];
+        at += quoted && c == '\\';
+        quoted ^= c == '"';
+        if (quoted) continue;
+        const bool opens = c == '[' || c == '{';
+        found.values += opens || c == ',';
+        found.containers += opens;
+        depth -= depth && (c == ']' || c == '}');
+        depth += opens;
+        if (depth > found.depth) found.depth = depth;
+    }
+    return found;
+}
+
+moiety_status json_check_size(const char *text, size_t size, const char *place, json_limits limits,
+                              moiety_error *err)
+{
+    enum { VALUE_BYTES = 128, CONTAINER_BYTES = 128, COPIES = 3 }; /* that Jansson can take */
+    const json_size found = measure(text, size, limits.values);
+    if (size > limits.bytes)
+        return REFUSE(err, "%s is larger than the limit of %zu bytes; is it the right file?", place,
+                      limits.bytes);
+    if (found.depth > MAX_JSON_DEPTH)
+        return REFUSE(err, "%s nests deeper than the limit of %d levels; is it the right file?",
+                      place, MAX_JSON_DEPTH);
+    if (found.values > limits.values)
+        return REFUSE(err, "%s has more values than the limit of %zu; is it the right file?", place,
+                      limits.values);
+    const size_t tree =
+        found.values * VALUE_BYTES + found.containers * CONTAINER_BYTES + COPIES * size;
+    return require_room(place, (double)tree, RIGHT_FILE_OR_MEMORY, err);
+}
+
+moiety_status json_parse_utf8(json_t **out, const byte_buffer *text, size_t flags,
+                              const char *place, json_limits limits, moiety_error *err)
+{
+    *out = NULL;
+    const moiety_status status = json_check_size(text->bytes, text->size, place, limits, err);
+    if (status) return status;
     json_error_t problem;
     *out = json_loadb(text->bytes, text->size, flags | JSON_REJECT_DUPLICATES, &problem);
     if (json_is_object(*out)) return MOIETY_OK;
@@ -26,23 +73,24 @@ moiety_status json_parse_utf8(json_t **out, const byte_buffer *text, size_t flag
 }
 
 moiety_status json_parse_object(json_t **out, const char *bytes, size_t size, const char *place,
-                                moiety_error *err)
+                                json_limits limits, moiety_error *err)
 {
     *out = NULL;
     byte_buffer text = {0};
     moiety_status status = transcode_all(&text, bytes, size, place, err);
-    if (!status) status = json_parse_utf8(out, &text, 0, place, err);
+    if (!status) status = json_parse_utf8(out, &text, 0, place, limits, err);
     buffer_free(&text);
     return status;
 }
 
-moiety_status json_read_object(json_t **out, const char *path, moiety_error *err)
+moiety_status json_read_object(json_t **out, const char *path, json_limits limits,
+                               moiety_error *err)
 {
     *out = NULL;
     char *bytes;
     size_t size;
-    moiety_status status = file_read_all(path, MAX_JSON_BYTES, &bytes, &size, err);
-    if (!status) status = json_parse_object(out, bytes, size, path, err);
+    moiety_status status = file_read_all(path, limits.bytes, &bytes, &size, err);
+    if (!status) status = json_parse_object(out, bytes, size, path, limits, err);
     free(bytes);
     return status;
 }
@@ -76,17 +124,33 @@ moiety_status json_write_file(const json_t *value, const char *path, moiety_erro
     return status;
 }
 
+/* Ten digits can round the largest numbers up to one that does not read back. */
 char *json_line(const json_t *value)
 {
-    return json_dumps(value, (size_t)JSON_REAL_PRECISION(10));
+    char *text = json_dumps(value, (size_t)JSON_REAL_PRECISION(10));
+    if (!text || !strstr(text, "1.797693135e308")) return text;
+    free(text);
+    return json_dumps(value, 0);
+}
+
+/* Stops the dump once the excerpt is full. */
+static int add_to_excerpt(const char *piece, size_t size, void *excerpt)
+{
+    json_excerpt *out = excerpt;
+    const size_t length = strlen(out->text), room = sizeof out->text - 1 - length;
+    memcpy(out->text + length, piece, size < room ? size : room);
+    return size > room ? -1 : 0;
 }
 
 json_excerpt json_quote(const json_t *value)
 {
-    json_excerpt out;
-    char *text = value ? dump_briefly(value, JSON_ENCODE_ANY) : NULL;
-    const int length = snprintf(out.text, sizeof out.text, "%s", text ? text : "not set");
-    if (length >= (int)sizeof out.text) memcpy(out.text + sizeof out.text - 4, "...", 4);
+    if (!value) return (json_excerpt){"not set"};
+    json_excerpt out = {{0}};
+    bool cut = json_dump_callback(value, add_to_excerpt, &out,
+                                  JSON_ENCODE_ANY | JSON_REAL_PRECISION(15)) != 0;
+    char *text = cut ? NULL : dump_briefly(value, JSON_ENCODE_ANY);
+    if (text) cut = snprintf(out.text, sizeof out.text, "%s", text) >= (int)sizeof out.text;
+    if (cut) memcpy(out.text + sizeof out.text - 4, "...", 4);
     free(text);
     return out;
 }

@@ -5,17 +5,31 @@
 
 #include <jansson.h>
 
-enum { MAX_JSON_BYTES = 256 << 20 };
+enum { MAX_JSON_DEPTH = 64 };
+
+typedef struct {
+    size_t bytes, values;
+} json_limits;
+
+/* For a config and its like, and for a file that lists tensors or tokens. */
+#define SHORT_JSON ((json_limits){16 << 20, 1 << 19})
+#define LONG_JSON ((json_limits){256 << 20, 1 << 23})
 
 /* Reads a file that holds one object, or the bytes of one, in UTF-8 or UTF-16. Release `*out` with
  * json_decref. */
-moiety_status json_read_object(json_t **out, const char *path, moiety_error *err);
+moiety_status json_read_object(json_t **out, const char *path, json_limits limits,
+                               moiety_error *err);
 moiety_status json_parse_object(json_t **out, const char *bytes, size_t size, const char *place,
-                                moiety_error *err);
+                                json_limits limits, moiety_error *err);
 
 /* The same for text that is already plain UTF-8, with more of Jansson's flags. */
 moiety_status json_parse_utf8(json_t **out, const byte_buffer *text, size_t flags,
-                              const char *place, moiety_error *err);
+                              const char *place, json_limits limits, moiety_error *err);
+
+/* Refuses, without parsing it, a text that is past the limits or whose tree would not fit in
+ * memory. Those three do so themselves. */
+moiety_status json_check_size(const char *text, size_t size, const char *place, json_limits limits,
+                              moiety_error *err);
 
 /* With sorted keys, and numbers in few digits that read back exactly. The first makes the text, for
  * the caller to free (NULL without memory), and the second creates a file of it. */

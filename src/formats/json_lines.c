@@ -6,6 +6,7 @@
 
 #include <ctype.h>
 
+enum { SHOWN_KEYS = 400 }; /* bytes of them, in a message */
 enum { TEXT, PROMPT, COMPLETION, FIELDS };
 static const char *const field_names[FIELDS] = {"text", "prompt", "completion"};
 
@@ -89,8 +90,9 @@ static bool skip_string(scanner *s)
 
 static void note_member(scanner *s, text_span key, text_span value)
 {
-    if (s->keys)
-        buffer_format(s->keys, "%s%.*s", s->keys->size ? ", " : "", (int)key.size, key.bytes);
+    if (s->keys && s->keys->size < SHOWN_KEYS)
+        buffer_format(s->keys, "%s%.*s", s->keys->size ? ", " : "",
+                      key.size < SHOWN_KEYS ? (int)key.size : SHOWN_KEYS, key.bytes);
     for (int field = 0; field < FIELDS; field++) {
         const char *name = field_names[field];
         if (key.size != strlen(name) + 2 || memcmp(key.bytes + 1, name, key.size - 2) != 0)
@@ -131,7 +133,7 @@ static bool skip_items(scanner *s, int depth)
 static bool skip_value(scanner *s, int depth)
 {
     enum { DEEPEST = 200 };
-    if (depth > DEEPEST) return fail(s, "less nesting");
+    if (depth > DEEPEST) return fail(s, "less nesting than the limit of 200 levels");
     if (take_mark(s, "\"")) return skip_string(s);
     if (take(s, "{")) return skip_members(s, depth);
     if (take(s, "[")) return skip_items(s, depth);
@@ -218,7 +220,7 @@ static moiety_status refuse_keys(const char *line, size_t size, moiety_error *er
     scanner s = start_line(line, size);
     s.keys = &keys;
     skip_value(&s, 0);
-    error_set(err, "the record has %s%.400s", keys.size ? "the keys " : "no keys",
+    error_set(err, "the record has %s%.*s", keys.size ? "the keys " : "no keys", SHOWN_KEYS,
               keys.size ? keys.bytes : "");
     buffer_free(&keys);
     for (int field = 0; field < FIELDS; field++) {

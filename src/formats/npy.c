@@ -55,11 +55,11 @@ static moiety_status read_header(char header[MAX_HEADER + 1], int64_t *end, cons
     const size_t length_size = start[6] == 1 ? 2 : 4;
     memcpy(&length, start + 8, length_size);
     if (length > MAX_HEADER)
-        return REFUSE(
-            err,
-            "%s has a header of %u bytes, too long for an array of numbers; save it again with "
-            "numpy.save",
-            file->path, length);
+        return REFUSE(err,
+                      "%s has a header of %u bytes, too long for an array of numbers: the limit is "
+                      "%d; save it "
+                      "again with numpy.save",
+                      file->path, length, MAX_HEADER);
     header[length] = '\0';
     *end = 8 + (int64_t)length_size + length;
     return input_read(file, *end - length, header, length, err);

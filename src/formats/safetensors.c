@@ -1,12 +1,12 @@
 /* The safetensors format. */
 #include "formats/safetensors.h"
 
-#include "base/integer.h"
+#include "base/range.h"
 
 #include <stdlib.h>
 #include <string.h>
 
-enum { MAX_HEADER_BYTES = 100000000 }; /* the format's own limit */
+#define COPY_AGAIN "; copy or download the file again"
 
 bool shape_equal(shape a, shape b)
 {
@@ -49,14 +49,24 @@ static moiety_status read_header(json_t **header, int64_t *data_start, const inp
         return REFUSE(err, "%s is a Git LFS pointer, not the weights; run `git lfs pull`",
                       file->path);
     if (length > MAX_HEADER_BYTES)
-        return REFUSE(err, "%s does not start like a safetensors file; copy or download it again",
-                      file->path);
+        return REFUSE(err,
+                      "%s does not start like a safetensors file: its header would have %llu "
+                      "bytes, and the limit is %d" COPY_AGAIN,
+                      file->path, (unsigned long long)length, MAX_HEADER_BYTES);
+    if ((int64_t)(sizeof length + length) > file->size)
+        return REFUSE(err, "%s is truncated at byte %lld, within a header of %llu bytes" COPY_AGAIN,
+                      file->path, (long long)file->size, (unsigned long long)length);
+    if ((status = require_room(file->path, (double)length, RIGHT_FILE_OR_MEMORY, err)))
+        return status;
     char *text = malloc(length + 1);
     if (!text) return FAIL_MEMORY(err);
     status = input_read(file, sizeof length, text, length, err);
-    json_error_t problem;
+    if (!status) status = json_check_size(text, length, file->path, LONG_JSON, err);
+    json_error_t problem = {0};
     if (!status) *header = json_loadb(text, length, JSON_REJECT_DUPLICATES, &problem);
     free(text);
+    if (!status && !*header && json_error_code(&problem) == json_error_out_of_memory)
+        return FAIL_MEMORY(err);
     if (!status && !json_is_object(*header))
         status = REFUSE(err, "%s has a damaged header (%s); copy or download it again", file->path,
                         *header ? "not an object" : problem.text);
@@ -65,12 +75,12 @@ static moiety_status read_header(json_t **header, int64_t *data_start, const inp
 }
 
 /* False if the entry is malformed. */
-static bool parse_entry(stored_tensor *found, json_t *entry, json_int_t range[2])
+static bool parse_entry(stored_tensor *found, json_t *entry, json_int_t offsets[2])
 {
     json_t *lengths;
     if (json_unpack(entry, "{s:s, s:o, s:[II!]}", "dtype", &found->type_name, "shape", &lengths,
-                    "data_offsets", &range[0], &range[1]) != 0 ||
-        !json_is_array(lengths) || json_array_size(lengths) > MAX_AXES)
+                    "data_offsets", &offsets[0], &offsets[1]) != 0 ||
+        !json_is_array(lengths))
         return false;
     found->type = number_type_named(found->type_name);
     found->shape.axes = (int)json_array_size(lengths);
@@ -79,28 +89,75 @@ static bool parse_entry(stored_tensor *found, json_t *entry, json_int_t range[2]
         if (!json_is_integer(length) || json_integer_value(length) < 0) return false;
         found->shape.length[i] = json_integer_value(length);
     }
-    return range[0] >= 0 && range[1] >= range[0];
+    return offsets[0] >= 0 && offsets[1] >= offsets[0];
+}
+
+/* The first number in a type's name, as in BF16 or F8_E4M3; or 0. */
+static long bits_of(const char *type_name)
+{
+    enum { LONGEST = 16 };
+    if (strcmp(type_name, "BOOL") == 0) return 8;
+    if (strlen(type_name) > LONGEST) return 0;
+    return strtol(type_name + strcspn(type_name, "0123456789"), NULL, 10);
 }
 
 static moiety_status check_entry(stored_tensor *found, json_t *entry, int64_t data_start,
                                  const input_file *file, moiety_error *err)
 {
-    json_int_t range[2];
-    if (!parse_entry(found, entry, range) ||
-        (found->type != TYPE_OTHER &&
-         shape_elements(found->shape) * (double)number_size(found->type) !=
-             (double)(range[1] - range[0])))
+    if (strlen(found->name) > MAX_NAME_BYTES)
+        return REFUSE(err, "%s: the name %.60s... is longer than the limit of %d bytes; shorten it",
+                      file->path, found->name, MAX_NAME_BYTES);
+    if (json_array_size(json_object_get(entry, "shape")) > MAX_AXES)
+        return REFUSE(err, "%s: %s has more axes than the limit of %d; save it with fewer",
+                      file->path, found->name, MAX_AXES);
+    json_int_t offsets[2];
+    if (!parse_entry(found, entry, offsets) || !bits_of(found->type_name))
+        return REFUSE(err, "%s: the header's entry for %s is damaged" COPY_AGAIN, file->path,
+                      found->name);
+    const double bytes = shape_elements(found->shape) * (double)bits_of(found->type_name) / 8;
+    if (bytes != (double)(offsets[1] - offsets[0]))
         return REFUSE(err,
-                      "%s: the header's entry for %s is damaged; copy or download the file again",
-                      file->path, found->name);
-    if (range[1] > file->size - data_start)
+                      "%s: the header's entry for %s is damaged: %s of shape %s takes %.15g bytes, "
+                      "and its offsets span %lld" COPY_AGAIN,
+                      file->path, found->name, found->type_name, shape_text(found->shape).text,
+                      bytes, offsets[1] - offsets[0]);
+    if (offsets[1] > file->size - data_start)
         return REFUSE(err,
                       "%s is truncated: it ends at byte %lld, before the end of %s; copy or "
                       "download it again",
                       file->path, (long long)file->size, found->name);
-    found->offset = data_start + range[0];
-    found->bytes = range[1] - range[0];
+    found->offset = data_start + offsets[0];
+    found->bytes = offsets[1] - offsets[0];
     return MOIETY_OK;
+}
+
+typedef struct {
+    range bytes;
+    const char *name;
+} extent_in_file;
+
+static int by_offset(const void *first, const void *second)
+{
+    const range a = ((const extent_in_file *)first)->bytes,
+                b = ((const extent_in_file *)second)->bytes;
+    return a.begin != b.begin ? (a.begin > b.begin) - (a.begin < b.begin)
+                              : (a.count > b.count) - (a.count < b.count);
+}
+
+/* Tensors that shared their bytes could make a small file stand for any amount. */
+static moiety_status check_filled(extent_in_file *all, size_t count, int64_t data_start,
+                                  const input_file *file, moiety_error *err)
+{
+    qsort(all, count, sizeof *all, by_offset);
+    int64_t end = data_start;
+    for (size_t i = 0; i < count && all[i].bytes.begin <= end; end = range_end(all[i++].bytes)) {
+        if (all[i].bytes.begin < end)
+            return REFUSE(err, "%s is damaged: the bytes of %s overlap those of %s" COPY_AGAIN,
+                          file->path, all[i].name, all[i - 1].name);
+    }
+    if (end == file->size) return MOIETY_OK;
+    return REFUSE(err, "%s is damaged or too long: byte %lld belongs to no tensor" COPY_AGAIN,
+                  file->path, (long long)end);
 }
 
 moiety_status safetensors_visit(const input_file *file, tensor_visitor visit, void *user,
@@ -109,13 +166,20 @@ moiety_status safetensors_visit(const input_file *file, tensor_visitor visit, vo
     json_t *header = NULL, *entry;
     int64_t data_start = 0;
     moiety_status status = read_header(&header, &data_start, file, err);
+    json_object_del(header, "__metadata__");
+    extent_in_file *extents = status ? NULL : calloc(json_object_size(header) + 1, sizeof *extents);
+    if (!status && !extents) status = FAIL_MEMORY(err);
+    size_t count = 0;
     const char *name;
     json_object_foreach (header, name, entry) {
-        if (status || strcmp(name, "__metadata__") == 0) continue;
+        if (status) break;
         stored_tensor found = {.name = name};
         status = check_entry(&found, entry, data_start, file, err);
         if (!status) status = visit(user, &found, err);
+        extents[count++] = (extent_in_file){{found.offset, found.bytes}, name};
     }
+    if (!status) status = check_filled(extents, count, data_start, file, err);
+    free(extents);
     json_decref(header);
     return status;
 }

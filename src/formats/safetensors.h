@@ -5,7 +5,8 @@
 #include "formats/json.h"
 #include "formats/numbers.h"
 
-enum { MAX_AXES = 8 };
+enum { MAX_AXES = 8, MAX_NAME_BYTES = 512 };
+enum { MAX_HEADER_BYTES = 100000000 }; /* the format's own limit */
 
 typedef struct {
     int axes;
@@ -28,8 +29,9 @@ typedef struct {
 /* One that has no place in a file yet. */
 stored_tensor stored_as(const char *name, number_type type, shape s);
 
-/* Checks the header against the file, and calls `visit` on each tensor until a call fails.
- * The names last only for the call. */
+/* Checks the header against the file, and calls `visit` on each tensor until a call fails. The
+ * tensors must fill the rest of the file, each with bytes of its own. The names last only for the
+ * call. */
 typedef moiety_status (*tensor_visitor)(void *user, const stored_tensor *found, moiety_error *err);
 moiety_status safetensors_visit(const input_file *file, tensor_visitor visit, void *user,
                                 moiety_error *err);

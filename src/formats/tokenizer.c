@@ -89,7 +89,7 @@ moiety_status tokenizer_parse(json_t **out, const tokenizer_file *file, const ch
     moiety_status status = transcode_all(&text, file->bytes, file->size, place, err);
     if (!status) disguise_zeros(&text);
     if (!status) status = buffer_status(&text, err);
-    if (!status) status = json_parse_utf8(out, &text, JSON_ALLOW_NUL, place, err);
+    if (!status) status = json_parse_utf8(out, &text, JSON_ALLOW_NUL, place, LONG_JSON, err);
     buffer_free(&text);
     return status;
 }
@@ -130,10 +130,10 @@ static moiety_status recognise(tokenizer *t, const char *path, moiety_error *err
 /* Text is kept as plain UTF-8, which is all that transformers reads. What is not text stays. */
 static moiety_status read_file(tokenizer *t, const char *name, const char *path, moiety_error *err)
 {
-    enum { LARGEST_FILE = 256 << 20 };
     tokenizer_file *file = &t->files[t->file_count++];
     file->name = name;
-    const moiety_status status = file_read_all(path, LARGEST_FILE, &file->bytes, &file->size, err);
+    const moiety_status status =
+        file_read_all(path, LONG_JSON.bytes, &file->bytes, &file->size, err);
     byte_buffer text = {0};
     if (status || name == file_names[1] ||
         transcode_all(&text, file->bytes, file->size, path, NULL)) {
@@ -181,10 +181,10 @@ moiety_status tokenizer_read_named(tokenizer *t, const char *name, moiety_error 
     const moiety_status status =
         path_exists(path.text) ? tokenizer_read(t, path.text, err) : MOIETY_OK;
     if (status || t->kind != TOKENIZER_NONE) return status;
-    error_set(
-        err,
-        "there is no tokenizer at %s; use bytes, or the path of a tokenizer.json or its folder",
-        path.text);
+    error_set(err,
+              "there is no tokenizer at %.1000s; use bytes, or the path of a tokenizer.json or its "
+              "folder",
+              path.text);
     hub_append_mend(path.text, err);
     return MOIETY_BAD_INPUT;
 }
@@ -195,7 +195,7 @@ moiety_status tokenizer_add(tokenizer *t, const char *name, const void *bytes, s
     size_t known = 0;
     while (known < COUNT_OF(file_names) && strcmp(name, file_names[known]) != 0) known++;
     if (known == COUNT_OF(file_names) || t->file_count == MAX_TOKENIZER_FILES)
-        return REFUSE(err, "%s is not among a tokenizer's files", name);
+        return REFUSE(err, "%.200s is not among a tokenizer's files; leave it out", name);
     char *copy = malloc(size + 1);
     if (!copy) return FAIL_MEMORY(err);
     t->files[t->file_count++] =

@@ -2,6 +2,7 @@
 #include "formats/unpack.h"
 
 #include "base/integer.h"
+#include "base/machine.h"
 #include "base/text.h"
 
 #include <stdio.h>
@@ -11,6 +12,9 @@
 #include <zstd_errors.h>
 
 enum { PACKED_PIECE = 64 << 10 };
+
+/* A file may unpack to the first, and beyond that to the second times its size. */
+enum { FREELY_UNPACKED = 256 << 20, MAX_RATIO = 200 };
 
 file_path unpacked_name(const char *path)
 {
@@ -55,7 +59,7 @@ moiety_status unpacker_open(unpacker *u, const char *path, moiety_error *err)
 
 static moiety_status start_stream(unpacker *u, moiety_error *err)
 {
-    enum { GZIP_ONLY = 16 + MAX_WBITS };
+    enum { GZIP_ONLY = 16 + MAX_WBITS, USUAL_WINDOW_BITS = 23 };
     if (u->packing == PACKING_GZIP) {
         u->stream = calloc(1, sizeof(z_stream));
         return u->stream && inflateInit2(u->stream, GZIP_ONLY) == Z_OK ? MOIETY_OK
@@ -64,8 +68,12 @@ static moiety_status start_stream(unpacker *u, moiety_error *err)
     u->stream = ZSTD_createDCtx();
     if (!u->stream) return FAIL_MEMORY(err);
     /* Corpora are often packed with `zstd --long`, which the default limit refuses. */
-    ZSTD_DCtx_setParameter(u->stream, ZSTD_d_windowLogMax,
-                           ZSTD_dParam_getBounds(ZSTD_d_windowLogMax).upperBound);
+    const ZSTD_bounds bounds = ZSTD_dParam_getBounds(ZSTD_d_windowLogMax);
+    const double room = machine_free_memory() / 2;
+    u->window_bits = bounds.upperBound;
+    while (u->window_bits > USUAL_WINDOW_BITS && (double)((int64_t)1 << u->window_bits) > room)
+        u->window_bits--;
+    ZSTD_DCtx_setParameter(u->stream, ZSTD_d_windowLogMax, u->window_bits);
     return MOIETY_OK;
 }
 
@@ -112,7 +120,21 @@ static moiety_status step_zstd(unpacker *u, byte_buffer *out, size_t goal, moiet
     u->between_frames = outcome == 0;
     if (!ZSTD_isError(outcome)) return MOIETY_OK;
     if (ZSTD_getErrorCode(outcome) == ZSTD_error_memory_allocation) return FAIL_MEMORY(err);
+    if (ZSTD_getErrorCode(outcome) == ZSTD_error_frameParameter_windowTooLarge)
+        return REFUSE(err,
+                      "%s needs a larger window than the %s that is the limit here; unpack it, "
+                      "or pack it without --long",
+                      u->file.path, text_bytes((double)((int64_t)1 << u->window_bits)).text);
     return refuse_corrupt(u, ZSTD_getErrorName(outcome), err);
+}
+
+static moiety_status check_ratio(const unpacker *u, moiety_error *err)
+{
+    if (u->unpacked <= FREELY_UNPACKED + MAX_RATIO * u->offset) return MOIETY_OK;
+    return REFUSE(err,
+                  "%s unpacks to more than the limit of %d MiB and %d times its size; if it is the "
+                  "right file, unpack it first",
+                  u->file.path, FREELY_UNPACKED >> 20, MAX_RATIO);
 }
 
 static moiety_status read_packed(unpacker *u, size_t size, byte_buffer *out, moiety_error *err)
@@ -129,6 +151,8 @@ static moiety_status read_packed(unpacker *u, size_t size, byte_buffer *out, moi
         if (status || u->ended) break;
         const size_t before = out->size;
         status = (u->packing == PACKING_GZIP ? step_gzip : step_zstd)(u, out, goal, err);
+        u->unpacked += (int64_t)(out->size - before);
+        if (!status) status = check_ratio(u, err);
         if (!status && u->packed.size == 0 && out->size == before && !u->between_frames)
             status = refuse_truncated(u, err);
     }

@@ -16,6 +16,8 @@ typedef struct {
     byte_buffer packed; /* read, and unpacked as far as `packed_used` */
     size_t packed_used;
     bool between_frames;
+    int64_t unpacked; /* bytes so far */
+    int window_bits;  /* of the largest that zstd may take */
 } unpacker;
 
 /* Close it even after a failure. */

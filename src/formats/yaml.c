@@ -3,6 +3,7 @@
 
 #include "base/file.h"
 #include "formats/encoding.h"
+#include "formats/yaml_limits.h"
 
 #include <errno.h>
 #include <locale.h>
@@ -53,14 +54,45 @@ static moiety_status parse_utf8(yaml_document_t *document, const char *text, siz
     return status;
 }
 
-moiety_status yaml_parse(yaml_document_t *document, const char *text, size_t size, const char *name,
-                         moiety_error *err)
+static moiety_status load(yaml_document_t *document, const char *text, size_t size,
+                          const char *name, moiety_error *err)
 {
     byte_buffer clean = {0};
     moiety_status status = transcode_all(&clean, text, size, name, err);
+    if (!status) status = yaml_check_text(clean.bytes, clean.size, name, err);
     if (!status) status = parse_utf8(document, clean.bytes, clean.size, name, err);
     buffer_free(&clean);
     return status;
+}
+
+static moiety_status keep_if_bounded(yaml_document_t *document, const char *name, moiety_error *err)
+{
+    const moiety_status status = yaml_check_aliases(document, name, err);
+    if (status) yaml_document_delete(document);
+    return status;
+}
+
+moiety_status yaml_parse(yaml_document_t *document, const char *text, size_t size, const char *name,
+                         moiety_error *err)
+{
+    const moiety_status status = load(document, text, size, name, err);
+    return status ? status : keep_if_bounded(document, name, err);
+}
+
+moiety_status yaml_parse_typed(yaml_document_t *document, const char *text, const char *name,
+                               moiety_error *err)
+{
+    const moiety_status status = load(document, text, strlen(text), name, err);
+    if (!status) return keep_if_bounded(document, name, err);
+    if (status != MOIETY_BAD_INPUT || *text == '[' || *text == '{') return status;
+    if (utf8_valid_size(text, strlen(text)) < strlen(text)) return status;
+    if (!yaml_document_initialize(document, NULL, NULL, NULL, 1, 1)) return FAIL_MEMORY(err);
+    if (!yaml_document_add_scalar(document, NULL, (const yaml_char_t *)text, -1,
+                                  YAML_DOUBLE_QUOTED_SCALAR_STYLE)) {
+        yaml_document_delete(document);
+        return FAIL_MEMORY(err);
+    }
+    return keep_if_bounded(document, name, err);
 }
 
 const char *yaml_text(const yaml_node_t *node)
@@ -149,25 +181,15 @@ static json_t *scalar_to_json(const yaml_node_t *node)
     return json_string(yaml_text(node));
 }
 
-/* Aliases can make a short text stand for a huge or endless value. */
-enum { MAX_NESTING = 16, MAX_VALUES = 100000 };
-
-typedef struct {
-    yaml_document_t *document;
-    int values;
-    moiety_error *err;
-} conversion;
-
-static moiety_status convert(conversion *c, const yaml_node_t *node, int depth, json_t **out);
-
-static moiety_status convert_items(conversion *c, const yaml_node_t *node, int depth, json_t *list)
+static moiety_status convert_items(json_t *list, yaml_document_t *document, const yaml_node_t *node,
+                                   moiety_error *err)
 {
     moiety_status status = MOIETY_OK;
     const yaml_node_item_t *item = node->data.sequence.items.start;
     for (; !status && item < node->data.sequence.items.top; item++) {
         json_t *value;
-        status = convert(c, yaml_document_get_node(c->document, *item), depth, &value);
-        if (!status && json_array_append_new(list, value) != 0) status = FAIL_MEMORY(c->err);
+        status = yaml_to_json(&value, document, yaml_document_get_node(document, *item), err);
+        json_append(list, value, &status, err);
     }
     return status;
 }
@@ -190,36 +212,33 @@ static moiety_status merge_anchors(json_t *object, moiety_error *err)
     return status;
 }
 
-static moiety_status convert_pairs(conversion *c, const yaml_node_t *node, int depth,
-                                   json_t *object)
+static moiety_status convert_pairs(json_t *object, yaml_document_t *document,
+                                   const yaml_node_t *node, moiety_error *err)
 {
     moiety_status status = MOIETY_OK;
     const yaml_node_pair_t *pair = node->data.mapping.pairs.start;
     for (; !status && pair < node->data.mapping.pairs.top; pair++) {
-        const char *key = yaml_text(yaml_document_get_node(c->document, pair->key));
-        if (!key) return REFUSE(c->err, "a key is a list or a mapping; use a word");
-        if (json_object_get(object, key)) return REFUSE(c->err, "%s is given twice; keep one", key);
+        const char *key = yaml_text(yaml_document_get_node(document, pair->key));
+        if (!key) return REFUSE(err, "a key is a list or a mapping; use a word");
+        if (json_object_get(object, key))
+            return REFUSE(err, "%.200s is given twice; keep one", key);
         json_t *value;
-        status = convert(c, yaml_document_get_node(c->document, pair->value), depth, &value);
-        json_put(object, key, value, &status, c->err);
+        status = yaml_to_json(&value, document, yaml_document_get_node(document, pair->value), err);
+        json_put(object, key, value, &status, err);
     }
-    return status ? status : merge_anchors(object, c->err);
+    return status ? status : merge_anchors(object, err);
 }
 
-static moiety_status convert(conversion *c, const yaml_node_t *node, int depth, json_t **out)
+moiety_status yaml_to_json(json_t **out, yaml_document_t *document, const yaml_node_t *node,
+                           moiety_error *err)
 {
     *out = NULL;
-    if (depth > MAX_NESTING || ++c->values > MAX_VALUES)
-        return REFUSE(c->err,
-                      "the value nests more than %d deep or has more than %d parts; look for an "
-                      "alias that repeats",
-                      MAX_NESTING, MAX_VALUES);
     const bool scalar = !node || node->type == YAML_SCALAR_NODE;
     const bool list = !scalar && node->type == YAML_SEQUENCE_NODE;
     json_t *value = scalar ? scalar_to_json(node) : list ? json_array() : json_object();
-    moiety_status status = value ? MOIETY_OK : FAIL_MEMORY(c->err);
+    moiety_status status = value ? MOIETY_OK : FAIL_MEMORY(err);
     if (!status && !scalar)
-        status = (list ? convert_items : convert_pairs)(c, node, depth + 1, value);
+        status = (list ? convert_items : convert_pairs)(value, document, node, err);
     if (status)
         json_decref(value);
     else
@@ -227,20 +246,13 @@ static moiety_status convert(conversion *c, const yaml_node_t *node, int depth, 
     return status;
 }
 
-moiety_status yaml_to_json(json_t **out, yaml_document_t *document, const yaml_node_t *node,
-                           moiety_error *err)
-{
-    return convert(&(conversion){document, 0, err}, node, 0, out);
-}
-
 moiety_status yaml_read_json(json_t **out, const char *path, moiety_error *err)
 {
-    enum { MAX_BYTES = 16 << 20 };
     *out = NULL;
     char *text;
     size_t size;
     yaml_document_t document;
-    moiety_status status = file_read_all(path, MAX_BYTES, &text, &size, err);
+    moiety_status status = file_read_all(path, MAX_YAML_BYTES, &text, &size, err);
     if (!status) status = yaml_parse(&document, text, size, path, err);
     free(text);
     if (status) return status;

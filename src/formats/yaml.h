@@ -5,10 +5,18 @@
 
 #include <yaml.h>
 
+enum { MAX_YAML_BYTES = 16 << 20 };
+
 /* Parses exactly one document; `name` is for messages. On success, release it with
- * yaml_document_delete. Its root is NULL if it is empty. */
+ * yaml_document_delete. Its root is NULL if it is empty. It is within the limits on size and depth
+ * even with its aliases spelled out, so it can be walked without care. */
 moiety_status yaml_parse(yaml_document_t *document, const char *text, size_t size, const char *name,
                          moiety_error *err);
+
+/* Likewise for a value that was typed. One that is not YAML and opens no bracket, such as the glob
+ * *.txt, is taken as the text it is. */
+moiety_status yaml_parse_typed(yaml_document_t *document, const char *text, const char *name,
+                               moiety_error *err);
 
 static inline size_t yaml_line(const yaml_node_t *node)
 {

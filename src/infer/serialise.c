@@ -155,6 +155,7 @@ static moiety_status take_description(moiety_model *m, const listing *l, json_t 
     m->trained_length = length;
     moiety_status status = config_add_copy(&m->config, config, generation, NAME, err);
     if (!status && record) status = record_from_json(&m->record, record, NAME, err);
+    if (status == MOIETY_DAMAGED) error_append(err, "; pass bytes from moiety_model_serialise");
     return status ? status : unpack_tokenizer(&m->tokenizer, l, kind, err);
 }
 
@@ -185,15 +186,27 @@ static bool lists_part(const listing *l, state_part part)
     return false;
 }
 
+/* Before memory is set aside for a model that the bytes cannot hold. */
+static moiety_status check_holds_weights(const moiety_model *m, const listing *l, moiety_error *err)
+{
+    model_spec spec;
+    const moiety_status status = config_describe(&m->config, &spec, NULL, err);
+    if (status || count_parameters(&spec, false) * sizeof(float) <= (double)listing_bytes(l))
+        return status;
+    return refuse_lacking("weights", err);
+}
+
 static moiety_status unpack(moiety_model *m, const listing *l, moiety_error *err)
 {
     const listed_tensor *description = listing_find(l, DESCRIPTION);
     if (!description) return refuse_lacking(DESCRIPTION, err);
     json_t *all;
-    moiety_status status = json_parse_object(&all, l->open.memory + description->stored.offset,
-                                             (size_t)description->stored.bytes, NAME, err);
+    moiety_status status =
+        json_parse_object(&all, l->open.memory + description->stored.offset,
+                          (size_t)description->stored.bytes, NAME, LONG_JSON, err);
     if (!status) status = take_description(m, l, all, err);
     json_decref(all);
+    if (!status) status = check_holds_weights(m, l, err);
 
     bool has[PART_COUNT];
     for (state_part part = 0; part < PART_COUNT; part++) has[part] = lists_part(l, part);

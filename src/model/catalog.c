@@ -6,7 +6,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-enum { MAX_TENSORS = 1 << 22 };
+enum { MAX_GLOBS = 4096 };
 
 /* Each gives an entry with no elements if there is no such tensor. */
 
@@ -143,7 +143,7 @@ static void lay_out_roles(catalog *c, tensor_role first, tensor_role end, int64_
         }
         if (c->entries) continue;
         const int64_t at = role == ROLE_EXPERT_UP ? c->count - copies + 1 : c->count;
-        c->role_at[layer][role] = copies ? (int32_t)min_i64(at, MAX_TENSORS) : -1;
+        c->role_at[layer][role] = copies ? (int32_t)at : -1;
         c->count += copies;
     }
 }
@@ -161,11 +161,6 @@ moiety_status catalog_init(catalog *c, const model_spec *spec, moiety_error *err
     *c = (catalog){*spec, .role_at = calloc((size_t)spec->layers + 1, sizeof *c->role_at)};
     if (!c->role_at) return FAIL_MEMORY(err);
     lay_out(c);
-    if (c->count > MAX_TENSORS)
-        return REFUSE(err, "the model has %lld tensors, and the limit is %d; lower %s or %s",
-                      (long long)c->count, MAX_TENSORS,
-                      is_classifier(spec) ? "num_layers" : "num_hidden_layers",
-                      spec->family->count_key);
     c->entries = malloc((size_t)(c->count + 1) * sizeof *c->entries);
     if (!c->entries) return FAIL_MEMORY(err);
     lay_out(c);
@@ -181,7 +176,7 @@ void catalog_free(catalog *c)
 
 static moiety_status refuse_glob(const catalog *c, const char *glob, moiety_error *err)
 {
-    error_set(err, "'%s' matches no tensor; ", glob);
+    error_set(err, "'%.200s' matches no tensor; ", glob);
     if (c->spec.tied && fnmatch(glob, family_name(c->spec.family, ROLE_HEAD), 0) == 0)
         error_append(err, "the head is tied to the embedding, so name %s", catalog_name(c, 0).text);
     else
@@ -194,13 +189,20 @@ static moiety_status refuse_glob(const catalog *c, const char *glob, moiety_erro
 
 moiety_status catalog_freeze(catalog *c, const text_list *globs, moiety_error *err)
 {
-    for (size_t g = 0; g < globs->count; g++) {
-        bool matched = false;
-        for (int64_t i = 0; i < c->count; i++) {
-            if (fnmatch(globs->items[g], catalog_name(c, i).text, 0) == 0)
-                matched = c->entries[i].frozen = true;
+    if (globs->count > MAX_GLOBS)
+        return REFUSE(err, "there are %zu globs, and the limit is %d; match many tensors with *",
+                      globs->count, MAX_GLOBS);
+    bool matched[MAX_GLOBS] = {0};
+    for (int64_t i = 0; globs->count && i < c->count; i++) {
+        const tensor_name name = catalog_name(c, i);
+        for (size_t g = 0; g < globs->count; g++) {
+            if (!(matched[g] && c->entries[i].frozen) &&
+                fnmatch(globs->items[g], name.text, 0) == 0)
+                matched[g] = c->entries[i].frozen = true;
         }
-        if (!matched) return refuse_glob(c, globs->items[g], err);
+    }
+    for (size_t g = 0; g < globs->count; g++) {
+        if (!matched[g]) return refuse_glob(c, globs->items[g], err);
     }
     if (catalog_first_learner(c)) return MOIETY_OK;
     return REFUSE(err, "every weight is frozen, so there is nothing to train; match fewer");
@@ -253,6 +255,18 @@ double start_deviation(const catalog *c, const catalog_entry *entry)
     if (entry->role == ROLE_QUERY) return sqrt(0.5 / inputs);
     if (gain == 0 || entry->role == ROLE_ROUTER) return sqrt(1 / (3 * inputs));
     return gain * sqrt(2 / (inputs + (double)entry->rows));
+}
+
+int64_t count_entries(const model_spec *spec)
+{
+    int64_t count = 0;
+    for (tensor_role role = 0; role < ROLE_COUNT; role++) {
+        for (int64_t layer = 0; layer < (is_in_block(role) ? spec->layers : 1); layer++) {
+            const catalog_entry entry = entry_at(spec, role, layer);
+            count += entry_size(&entry) ? copies_of(spec, role) : 0;
+        }
+    }
+    return count;
 }
 
 double count_parameters(const model_spec *spec, bool active)

@@ -94,3 +94,4 @@ double start_deviation(const catalog *c, const catalog_entry *entry);
 
 /* Without building the list. With `active`, only the experts that one token uses count. */
 double count_parameters(const model_spec *spec, bool active);
+int64_t count_entries(const model_spec *spec);

@@ -35,7 +35,7 @@ static moiety_status read_fallback_end(int64_t *end, const char *name, moiety_er
         path_join(path_is_folder(name) ? name : path_parent(name).text, "config.json");
     json_t *config = NULL;
     const moiety_status status =
-        path_exists(path.text) ? json_read_object(&config, path.text, err) : MOIETY_OK;
+        path_exists(path.text) ? json_read_object(&config, path.text, SHORT_JSON, err) : MOIETY_OK;
     const json_t *id = json_object_get(config, "eos_token_id");
     if (json_is_array(id)) id = json_array_get(id, 0);
     if (json_is_integer(id)) *end = json_integer_value(id);

@@ -96,7 +96,7 @@ static moiety_status write_config(const conversion *c, const char *from, const c
                                   moiety_error *err)
 {
     json_t *config = json_incref(c->upcycled.config);
-    moiety_status status = config ? MOIETY_OK : json_read_object(&config, from, err);
+    moiety_status status = config ? MOIETY_OK : json_read_object(&config, from, SHORT_JSON, err);
     json_put(config, "dtype", json_string(number_torch_name(c->type)), &status, err);
     json_put(config, "torch_dtype", json_string(number_torch_name(c->type)), &status, err);
     if (!status) status = json_write_file(config, to, err);

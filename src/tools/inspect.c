@@ -12,6 +12,7 @@ typedef struct {
     subject subject;
     model_origin origin;
     json_t *out, *damage;
+    moiety_error bad_config; /* empty unless it is no config at all, or is past the limits */
     moiety_status status;
     moiety_error *err;
 } inspection;
@@ -103,6 +104,7 @@ static void describe_model(inspection *in)
     model_spec spec;
     moiety_error problem;
     moiety_status status = config_add_folder(&config, folder, &problem);
+    const bool unread = status && path_exists(path_join(folder, "config.json").text);
     json_t *type = json_object_get(config.values, "model_type");
     if (json_is_string(type)) put(in, "model_type", json_incref(type));
     if (!status) status = config_describe(&config, &spec, NULL, &problem);
@@ -121,6 +123,8 @@ static void describe_model(inspection *in)
             put(in, sizes[i].key, json_integer((json_int_t)fmin(sizes[i].value, 0x1p62)));
         status = check_tensors(folder, &spec, &problem);
     }
+    if (status == MOIETY_BAD_INPUT && (unread || config_is_past_limits(&config)))
+        in->bad_config = problem;
     if (status == MOIETY_BAD_INPUT)
         put(in, "unusable", json_any_text(problem.message));
     else
@@ -153,6 +157,8 @@ static void inspect_folder(inspection *in, const char *named, tally work)
         put(in, "trainer", record_to_json(&in->origin.record));
         verify_files(in, work);
     }
+    if (*in->bad_config.message && json_array_size(in->damage) == 0)
+        take(in, MOIETY_BAD_INPUT, &in->bad_config);
     if (latest_step(named) >= 0) list_checkpoints(in, named);
 }
 

@@ -6,6 +6,7 @@
 #include "checkpoint/model_folder.h"
 #include "data/files.h"
 #include "tokenizer/rules.h"
+#include "train/layout.h"
 #include "train/vision.h"
 
 #include <stdlib.h>
@@ -171,6 +172,15 @@ static moiety_status check_data_keys(const model_spec *spec, const moiety_run *r
                   run_place(run, "data.seq_len"), (long long)image_tokens(&spec->image));
 }
 
+/* Even a plan allocates this. More tokens than a micro-batch can have are refused as that. */
+static moiety_status check_batch(const model_spec *spec, const moiety_run *run, moiety_error *err)
+{
+    const double tokens = (double)run->train.micro_batch * (double)sequence_length(run, spec);
+    if (tokens > INT32_MAX) return MOIETY_OK;
+    return run_blame(run, "train.micro_batch",
+                     batch_check_room(tokens, patch_size(&spec->image), err), err);
+}
+
 moiety_status inputs_read_model(run_inputs *in, const moiety_run *run, const char *checkpoint,
                                 text_list *notes, moiety_error *err)
 {
@@ -183,6 +193,7 @@ moiety_status inputs_read_model(run_inputs *in, const moiety_run *run, const cha
         status = suit_config_to_tokenizer(in, run, notes, err);
     if (!status) status = config_describe(&in->config, &in->spec, notes, err);
     if (!status) status = check_data_keys(&in->spec, run, err);
+    if (!status) status = check_batch(&in->spec, run, err);
     const json_t *models = json_object_get(in->config.values, "router_aux_loss_coef");
     in->balance_weight = models && !run_gives(run, "router.balance_weight")
                              ? json_number_value(models)

@@ -206,7 +206,7 @@ static moiety_status fill(moiety_plan *plan, const moiety_run *run, int ranks, m
     moiety_status status = inputs_read_model(&inputs, run, NULL, &plan->notes, err);
     const model_spec *spec = &inputs.spec;
     for (int pp = 1; !status && pp <= min_i64(ranks, spec->layers); pp++) {
-        for (int ep = 1; !status && ep <= ranks; ep++) {
+        for (int ep = 1; !status && ranks % pp == 0 && ep <= ranks / pp; ep++) {
             if (mesh_is_possible(spec, ranks, ep, pp))
                 status = add_mesh(plan, run, spec, (mesh){NULL, 0, ranks / (ep * pp), ep, pp}, err);
         }

@@ -4,6 +4,7 @@
 #include "base/file.h"
 #include "base/integer.h"
 #include "base/pinned_math.h"
+#include "formats/utf8.h"
 #include "optim/optimizer.h"
 #include "train/run_keys.h"
 
@@ -13,7 +14,7 @@
 #define CONFIG "model.config"
 #define STACK "model.stack"
 #define OVERRIDE "override"
-enum { MAX_RUN_FILE = 16 << 20 };
+enum { MAX_KEY_BYTES = 200, MAX_EDIT_BYTES = 8 << 10 };
 
 bool run_gives(const moiety_run *run, const char *key)
 {
@@ -122,7 +123,13 @@ static moiety_status edit_stack(const source *s, const char *key, const yaml_nod
     if (!s->run->model.stack_edits) s->run->model.stack_edits = json_object();
     json_object_del(s->run->model.stack_edits, key); /* so that it comes last */
     json_put(s->run->model.stack_edits, key, value, &status, s->err);
-    return status;
+    /* Each is made in every stack. */
+    if (status || json_dumpb(s->run->model.stack_edits, NULL, 0, JSON_COMPACT) <= MAX_EDIT_BYTES)
+        return status;
+    return REFUSE(s->err,
+                  "the keys within " STACK " come to more than the limit of %d bytes; give the "
+                  "whole stack instead",
+                  MAX_EDIT_BYTES);
 }
 
 static void forget_stack(moiety_run *run)
@@ -149,6 +156,11 @@ static moiety_status set_stack(const source *s, const yaml_node_t *node)
 
 static moiety_status assign(const source *s, const char *name, const yaml_node_t *value)
 {
+    if (strlen(name) > MAX_KEY_BYTES)
+        return REFUSE(s->err, "the key %.60s... is longer than the limit of %d bytes; check it",
+                      name, MAX_KEY_BYTES);
+    if (utf8_valid_size(name, strlen(name)) < strlen(name))
+        return REFUSE(s->err, "the key %s is not valid UTF-8; type it again", name);
     if (find_key(name)) return run_key_assign(s->run, find_key(name), s->document, value, s->err);
     if (is_inside(name, CONFIG)) return set_config_key(s, name + sizeof CONFIG, value);
     if (strcmp(name, CONFIG) == 0) return start_config(s, value);
@@ -207,7 +219,7 @@ static moiety_status read_file(moiety_run *run, moiety_error *err)
     char *text;
     size_t size;
     yaml_document_t document;
-    moiety_status status = file_read_all(run->path, MAX_RUN_FILE, &text, &size, err);
+    moiety_status status = file_await_all(run->path, MAX_YAML_BYTES, &text, &size, err);
     if (!status) status = yaml_parse(&document, text, size, run->path, err);
     free(text);
     if (status) return status;
@@ -225,30 +237,18 @@ static moiety_status read_file(moiety_run *run, moiety_error *err)
     return status;
 }
 
-/* What is not YAML, such as the glob *.txt, is taken as the text it is. */
-static moiety_status parse_override(yaml_document_t *document, const char *text, moiety_error *err)
-{
-    const moiety_status status = yaml_parse(document, text, strlen(text), "its value", err);
-    if (status != MOIETY_BAD_INPUT || *text == '[' || *text == '{') return status;
-    if (!yaml_document_initialize(document, NULL, NULL, NULL, 1, 1)) return FAIL_MEMORY(err);
-    if (yaml_document_add_scalar(document, NULL, (const yaml_char_t *)text, -1,
-                                 YAML_DOUBLE_QUOTED_SCALAR_STYLE))
-        return MOIETY_OK;
-    yaml_document_delete(document);
-    return status;
-}
-
 static moiety_status read_override(moiety_run *run, const char *override, moiety_error *err)
 {
     const char *equals = strchr(override, '=');
     if (!equals || equals == override)
         return REFUSE(
-            err, "'%s' is not an override; write key=value without spaces, such as train.steps=100",
+            err,
+            "'%.200s' is not an override; write key=value without spaces, such as train.steps=100",
             override);
     yaml_document_t document;
-    moiety_status status = parse_override(&document, equals + 1, err);
+    moiety_status status = yaml_parse_typed(&document, equals + 1, "its value", err);
     if (status) {
-        error_prefix(err, "override %s", override);
+        error_prefix(err, "override %.200s", override);
         return status;
     }
     char *name = strndup(override, (size_t)(equals - override));

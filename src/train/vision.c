@@ -46,7 +46,7 @@ static moiety_status take_stack(run_inputs *in, const moiety_run *run, moiety_er
 
 static moiety_status edit_stack(run_inputs *in, const moiety_run *run, moiety_error *err)
 {
-    json_t *stacks = json_incref(json_object_get(in->config.values, "stack")), *value;
+    json_t *stacks = json_deep_copy(json_object_get(in->config.values, "stack")), *value;
     moiety_status status = MOIETY_OK;
     const char *key;
     json_object_foreach (run->model.stack_edits, key, value) {
