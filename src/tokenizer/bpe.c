@@ -2,11 +2,14 @@
 #include "tokenizer/bpe.h"
 
 #include "base/checksum.h"
+#include "base/file.h"
 #include "formats/utf8.h"
 
 #include <stdlib.h>
 
 enum { SHORT_WORD = 30, LONGEST_REMEMBERED = 512, WORD_SLOTS = 1 << 17, WORD_STORE = 4 << 20 };
+
+enum { LONGEST_WORD = 64 << 20, MEMORY_A_BYTE = 48 };
 
 /* Its ids are followed by its text, and by padding. */
 typedef struct {
@@ -135,8 +138,8 @@ static void encode_afresh(const bpe_model *m, bpe_memory *memory, text_span word
     const size_t count = memory->symbols.size / sizeof *symbols;
 
     /* Each merge takes one item from the queue, and adds at most two. */
-    ids->failed |= memory->symbols.failed || count > INT32_MAX ||
-                   !buffer_reserve(&memory->queue, 2 * count * sizeof(uint64_t));
+    ids->failed |=
+        memory->symbols.failed || !buffer_reserve(&memory->queue, 2 * count * sizeof(uint64_t));
     if (ids->failed) return;
     merge_all(m, symbols, (int32_t)count, &(merge_queue){(uint64_t *)memory->queue.bytes});
     for (int32_t i = 0; i < (int32_t)count; i = symbols[i].after) add_id(ids, symbols[i].id);
@@ -160,7 +163,17 @@ static void remember(bpe_memory *memory, uint32_t *slot, text_span word, text_sp
     store->size += size;
 }
 
-static void encode_word(const bpe_model *m, bpe_memory *memory, text_span word, byte_buffer *ids)
+static moiety_status check_length(size_t size, moiety_error *err)
+{
+#define BREAK_IT_UP "break it up with spaces or into records"
+    if (size > LONGEST_WORD)
+        return REFUSE(err, "a word is longer than the limit of %d MiB; " BREAK_IT_UP,
+                      LONGEST_WORD >> 20);
+    return require_room("a word", (double)size * MEMORY_A_BYTE, BREAK_IT_UP, err);
+}
+
+static moiety_status encode_word(const bpe_model *m, bpe_memory *memory, text_span word,
+                                 byte_buffer *ids, moiety_error *err)
 {
     uint32_t *slot = memory->slots && word.size <= LONGEST_REMEMBERED
                          ? &memory->slots[checksum_of(word.bytes, word.size, 0) % WORD_SLOTS]
@@ -170,12 +183,14 @@ static void encode_word(const bpe_model *m, bpe_memory *memory, text_span word, 
     if (known && known->size == word.size &&
         memcmp(known->ids + known->count, word.bytes, word.size) == 0) {
         for (int i = 0; i < known->count; i++) add_id(ids, known->ids[i]);
-        return;
+        return MOIETY_OK;
     }
+    if (!slot && check_length(word.size, err)) return MOIETY_BAD_INPUT;
     const size_t start = ids->size;
     encode_afresh(m, memory, word, ids);
     if (slot && ids->size > start && !ids->failed)
         remember(memory, slot, word, (text_span){ids->bytes + start, ids->size - start});
+    return MOIETY_OK;
 }
 
 static bool is_token(const bpe_model *m, int32_t code)
@@ -187,13 +202,13 @@ static bool is_token(const bpe_model *m, int32_t code)
 /* A token that spans the cut was made by a merge whose halves meet there. */
 bool bpe_keeps_apart(const bpe_model *m, int32_t a, int32_t b)
 {
-    return !m->ignore_merges && !pair_map_find(&m->joints, a, b) &&
+    return !m->ignore_merges && !m->shares_ids && !pair_map_find(&m->joints, a, b) &&
            (m->fallback_is_inert || (is_token(m, a) && is_token(m, b)));
 }
 
 /* Without a pre-tokeniser a word is a whole text. Its parts are few enough to remember. */
-void bpe_encode(const bpe_model *m, bpe_memory *memory, const char *word, size_t size,
-                byte_buffer *ids)
+moiety_status bpe_encode(const bpe_model *m, bpe_memory *memory, const char *word, size_t size,
+                         byte_buffer *ids, moiety_error *err)
 {
     if (!memory->slots) memory->slots = calloc(WORD_SLOTS, sizeof *memory->slots);
     const char *start = word, *end = word + size;
@@ -203,11 +218,12 @@ void bpe_encode(const bpe_model *m, bpe_memory *memory, const char *word, size_t
             const char *cut = at;
             b = utf8_next(&at);
             if (!bpe_keeps_apart(m, a, b)) continue;
-            encode_word(m, memory, (text_span){start, (size_t)(cut - start)}, ids);
+            if (encode_word(m, memory, (text_span){start, (size_t)(cut - start)}, ids, err))
+                return MOIETY_BAD_INPUT;
             start = cut;
         }
     }
-    encode_word(m, memory, (text_span){start, (size_t)(end - start)}, ids);
+    return encode_word(m, memory, (text_span){start, (size_t)(end - start)}, ids, err);
 }
 
 void bpe_memory_free(bpe_memory *memory)

@@ -13,6 +13,7 @@ typedef struct {
     int32_t unknown;            /* or NO_ID */
     int32_t fallback[BYTE_IDS]; /* of <0x00> to <0xFF>, or NO_ID */
     bool fallback_is_inert;     /* every byte has such a token, and none of them merges */
+    bool shares_ids;            /* two tokens have one id, and so merge wherever either would */
     bool fuse_unknown, ignore_merges;
     bool spells_bytes; /* each byte of a word stands for its byte_spelling */
 } bpe_model;
@@ -29,9 +30,9 @@ typedef struct {
 } bpe_memory;
 void bpe_memory_free(bpe_memory *memory);
 
-/* Adds int32_t ids. A lack of memory shows in `ids->failed`. */
-void bpe_encode(const bpe_model *m, bpe_memory *memory, const char *word, size_t size,
-                byte_buffer *ids);
+/* Adds int32_t ids, or refuses a word that is too long. A lack of memory shows in `ids->failed`. */
+moiety_status bpe_encode(const bpe_model *m, bpe_memory *memory, const char *word, size_t size,
+                         byte_buffer *ids, moiety_error *err);
 
 /* True if any word has the same ids when it is cut between these two of the model's characters. */
 bool bpe_keeps_apart(const bpe_model *m, int32_t a, int32_t b);

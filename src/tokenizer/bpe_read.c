@@ -11,7 +11,7 @@ static moiety_status check_model(const json_t *model, moiety_error *err)
 {
     const char *type = part_text(model, "type").bytes;
     if (type ? strcmp(type, "BPE") != 0 : !json_object_get(model, "merges"))
-        return REFUSE(err, "the type %s is not supported, only BPE" USE_NPY,
+        return REFUSE(err, "the type %.200s is not supported, only BPE" USE_NPY,
                       type ? type : "without merges");
     const moiety_status status = part_check_options(
         model,
@@ -28,7 +28,7 @@ static moiety_status check_model(const json_t *model, moiety_error *err)
     return MOIETY_OK;
 }
 
-static moiety_status read_tokens(vocabulary *tokens, json_t *vocab, moiety_error *err)
+static moiety_status read_tokens(bpe_model *m, json_t *vocab, moiety_error *err)
 {
     byte_buffer text = {0};
     moiety_status status = buffer_reserve(&text, 1) ? MOIETY_OK : FAIL_MEMORY(err);
@@ -43,13 +43,13 @@ static moiety_status read_tokens(vocabulary *tokens, json_t *vocab, moiety_error
         }
         buffer_add(&text, at, strlen(at));
         if (!json_is_integer(id) || (uint64_t)json_integer_value(id) >= MAX_IDS)
-            status = REFUSE(err, "the id of \"%s\" is %s; use one from 0 to %d", key,
+            status = REFUSE(err, "the id of \"%.200s\" is %s; use one from 0 to %d", key,
                             json_quote(id).text, MAX_IDS - 1);
         if (!status) status = buffer_status(&text, err);
-        if (!status)
-            status =
-                vocabulary_add(tokens, text.bytes, text.size, (int32_t)json_integer_value(id), err);
         if (status) break;
+        const int32_t number = (int32_t)json_integer_value(id);
+        m->shares_ids |= vocabulary_text(&m->tokens, number).bytes != NULL;
+        if ((status = vocabulary_add(&m->tokens, text.bytes, text.size, number, err))) break;
     }
     buffer_free(&text);
     return status;
@@ -76,7 +76,7 @@ static moiety_status read_unknown(bpe_model *m, const json_t *model, moiety_erro
         const size_t size = utf8_encode(byte_spelling((unsigned char)byte), text);
         needed = vocabulary_id(&m->tokens, text, size) == NO_ID;
     }
-    return needed ? REFUSE(err, "unk_token \"%s\" is not in the vocab; add it", name.bytes)
+    return needed ? REFUSE(err, "unk_token \"%.200s\" is not in the vocab; add it", name.bytes)
                   : MOIETY_OK;
 }
 
@@ -140,7 +140,7 @@ moiety_status bpe_read(bpe_model *m, const json_t *model, moiety_error *err)
     m->fuse_unknown = part_flag(model, "fuse_unk", false);
     m->ignore_merges = part_flag(model, "ignore_merges", false);
     moiety_status status = check_model(model, err);
-    if (!status) status = read_tokens(&m->tokens, json_object_get(model, "vocab"), err);
+    if (!status) status = read_tokens(m, json_object_get(model, "vocab"), err);
     if (!status) status = read_unknown(m, model, err);
     if (!status) status = read_merges(m, json_object_get(model, "merges"), err);
     if (status) error_prefix(err, "model");

@@ -6,6 +6,8 @@
 
 #include <stdlib.h>
 
+enum { LONGEST_ADDED = 1024, MAX_ADDED_BYTES = 4 << 20, MAX_TEMPLATE_IDS = 256 };
+
 int32_t codec_id(const text_codec *c, text_span token)
 {
     const int32_t id = vocabulary_id(&c->added, token.bytes, token.size);
@@ -59,11 +61,15 @@ static moiety_status place_added(added_reader *r, const json_t *token, moiety_er
     if (normalised) {
         r->text.size = 0;
         stages_run(&r->normalizers, NULL, r->bench, whole_text(text.bytes, text.size), &r->text);
-        if (r->text.failed) return FAIL_MEMORY(err);
+        const moiety_status status = workbench_status(r->bench, &r->text, err);
+        if (status) return status;
         if (r->text.size == 0)
-            return REFUSE(err, "the normalizer leaves nothing of \"%s\"" USE_NPY, text.bytes);
+            return REFUSE(err, "the normalizer leaves nothing of \"%.200s\"" USE_NPY, text.bytes);
         text = (text_span){r->text.bytes, r->text.size};
     }
+    if (text.size > LONGEST_ADDED || c->shown.texts.size + text.size > MAX_ADDED_BYTES)
+        return REFUSE(err, "they pass the limit of %d bytes each and %d in all" USE_NPY,
+                      LONGEST_ADDED, MAX_ADDED_BYTES);
     added_put(normalised ? &c->normalised : &c->raw, flags, text.bytes, text.size);
     return vocabulary_add(&c->shown, text.bytes, text.size, flags.id, err);
 }
@@ -93,6 +99,8 @@ static moiety_status add_template_id(text_codec *c, byte_buffer *ids, const json
 {
     if (!json_is_integer(id) || (uint64_t)json_integer_value(id) >= MAX_IDS)
         return REFUSE(err, "an id is %s; use one from 0 to %d", json_quote(id).text, MAX_IDS - 1);
+    if (ids->size == MAX_TEMPLATE_IDS * sizeof(int32_t))
+        return REFUSE(err, "it adds more than the limit of %d ids" USE_NPY, MAX_TEMPLATE_IDS);
     add_id(ids, (int32_t)json_integer_value(id));
     c->id_count = max_i64(c->id_count, json_integer_value(id) + 1);
     return buffer_status(ids, err);

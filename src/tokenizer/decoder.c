@@ -28,6 +28,7 @@ struct text_decoder {
     byte_buffer ids;
     size_t earlier;     /* how many of the ids have had their text taken */
     byte_buffer tokens; /* each is followed by a fence */
+    size_t most_bytes;  /* that those may grow to */
     byte_buffer next, bytes, before, text;
 };
 
@@ -43,7 +44,7 @@ static moiety_status add_step(text_decoder *d, decoding_step step, moiety_error 
         return MOIETY_OK;
     }
     pattern_free(step.pattern);
-    return REFUSE(err, "it has more than %d steps", MAX_STAGES);
+    return REFUSE(err, "more than %d steps are not supported" USE_NPY, MAX_STAGES);
 }
 
 static moiety_status read_plain(void *d, const json_t *part, moiety_error *err)
@@ -172,7 +173,7 @@ static void decode_token(text_decoder *d, const decoding_step *step, text_span t
     if (step->kind == STRIP) token = stripped(token, step);
     if (step->kind == JOIN && !first) buffer_add(&d->next, " ", 1);
     if (step->pattern)
-        add_replaced(&d->next, step->pattern, d->matcher,
+        add_replaced(&d->next, d->most_bytes, step->pattern, d->matcher,
                      first && step->prepended ? (text_span){0} : step->content,
                      (text_piece){token.bytes, token.size});
     else
@@ -183,7 +184,8 @@ static void decode_token(text_decoder *d, const decoding_step *step, text_span t
 static void run_step(text_decoder *d, const decoding_step *step)
 {
     d->next.size = d->bytes.size = 0;
-    for (size_t at = 0; at < d->tokens.size && !d->tokens.failed;) {
+    for (size_t at = 0;
+         at < d->tokens.size && !d->tokens.failed && d->next.size <= d->most_bytes;) {
         const char *start = d->tokens.bytes + at, *end = memchr(start, fence, d->tokens.size - at);
         decode_token(d, step, (text_span){start, (size_t)(end - start)}, at == 0);
         at += (size_t)(end - start) + 1;
@@ -195,7 +197,7 @@ static void run_step(text_decoder *d, const decoding_step *step)
     if (step->kind == FUSE || step->kind == BYTE_LEVEL) buffer_add(&d->next, &fence, 1);
     const byte_buffer done = d->tokens;
     d->tokens = d->next;
-    d->tokens.failed |= done.failed || d->bytes.failed || matcher_failed(d->matcher);
+    d->tokens.failed |= done.failed || d->bytes.failed;
     d->next = done;
 }
 
@@ -216,7 +218,13 @@ static moiety_status decode(text_decoder *d, size_t first, size_t end, byte_buff
         buffer_add(&d->tokens, token.bytes, token.size);
         if (token.bytes) buffer_add(&d->tokens, &fence, 1);
     }
-    for (int i = 0; i < d->step_count; i++) run_step(d, &d->steps[i]);
+    d->most_bytes = d->tokens.size + most_growth(d->tokens.size);
+    for (int i = 0; i < d->step_count; i++) {
+        run_step(d, &d->steps[i]);
+        if (d->tokens.size > d->most_bytes) return refuse_growth(err);
+    }
+    const moiety_status status = matcher_status(d->matcher, err);
+    if (status) return status;
     for (size_t i = 0; i < d->tokens.size; i++) {
         if (d->tokens.bytes[i] != fence) buffer_add(out, d->tokens.bytes + i, 1);
     }

@@ -7,7 +7,7 @@
 
 #include <ctype.h>
 
-enum { DEEPEST = 50, UNBOUNDED = 1 << 20, A_SET = -1 };
+enum { LONGEST = 16 << 10, MOST_REQUIRED = 1000, DEEPEST = 50, UNBOUNDED = 1 << 20, A_SET = -1 };
 
 typedef struct {
     translation *t;
@@ -202,7 +202,7 @@ static outline parse_group(parser *p)
     if (p->at == start && !accept(p, "?:") && comes(p, "?"))
         return reject(p, "a named group, or a flag other than (?i:)");
     if (++p->depth > DEEPEST) return reject(p, "groups that nest too deep");
-    buffer_format(p->out, "(%.*s", p->at > start ? (int)(p->at - start) : 2,
+    buffer_format(p->out, "(%.*s" CALLOUT, p->at > start ? (int)(p->at - start) : 2,
                   p->at > start ? start : "?:");
     outline inner = parse_choices(p);
     if (!accept(p, ")")) return reject(p, "an unclosed group");
@@ -271,7 +271,8 @@ static outline parse_repeats(parser *p)
         const bool possessive = !lazy && *at != '{' && accept(p, "+");
         if (again) wrap_in_group(p->out, start);
         buffer_format(p->out, most == UNBOUNDED ? "{%d," : "{%d,%d", fewest, most);
-        buffer_format(p->out, lazy ? "}?" : possessive ? "}+" : "}");
+        buffer_format(p->out, "}%s" CALLOUT, lazy ? "?" : possessive ? "+" : "");
+        if (fewest > MOST_REQUIRED) return reject(p, "a repeat of more than the limit of 1000");
         if (most > 1) link_atoms(p, item.last, item.first);
         if (fewest > 1 || most == 0) item.sure = 0;
         item.nullable |= fewest == 0;
@@ -309,6 +310,8 @@ moiety_status dialect_translate(translation *t, const char *pattern, size_t size
                                 moiety_error *err)
 {
     *t = (translation){0};
+    if (size > LONGEST)
+        return REFUSE(err, "more than the limit of %d bytes are not supported", LONGEST);
     parser p = {t, &t->text, pattern, pattern + size};
     t->whole = literal ? parse_literal(&p) : parse_choices(&p);
     if (p.at < p.end) reject(&p, "an unopened group");

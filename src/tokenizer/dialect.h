@@ -9,6 +9,10 @@
 enum { MAX_ATOMS = 64 };
 typedef uint64_t atom_set;
 
+/* The text has this at the start of each group and after each repeat. All backtracking passes one,
+ * so that its work can be counted. */
+#define CALLOUT "(?C)"
+
 typedef struct {
     atom_set first; /* may be tried on the first character */
     atom_set last;  /* may match the last character */

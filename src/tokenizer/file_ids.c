@@ -9,7 +9,7 @@
 #include <omp.h>
 #include <stdlib.h>
 
-enum { CHUNK_BYTES = 32 << 10, CHUNKS_PER_THREAD = 16, LARGEST_CHUNK = 1 << 30 };
+enum { CHUNK_BYTES = 32 << 10, CHUNKS_PER_THREAD = 16, LARGEST_CHUNK = 256 << 20 };
 
 typedef struct {
     line_kind kind;
@@ -70,11 +70,16 @@ static moiety_status check_uncut(const file_stream *s, moiety_error *err)
         error_prefix(err, "%s:%lld", s->path, (long long)s->line);
         return MOIETY_BAD_INPUT;
     }
-    if (s->pending.size <= LARGEST_CHUNK) return MOIETY_OK;
-    return REFUSE(err,
-                  "%s:%lld: more than %s from here on would have to be tokenized in one piece; "
-                  "split it into records of JSON Lines",
-                  s->path, (long long)s->line, text_bytes(LARGEST_CHUNK).text);
+    const char *mend = s->file.records ? "split it into several records, each on a line of its own"
+                                       : "split it into records of JSON Lines";
+    const char *what = s->file.records ? "this line" : "the text that is one piece from here on";
+    /* Its copy, its ids, and the room that each grows into. */
+    const moiety_status status = s->pending.size > LARGEST_CHUNK
+                                     ? REFUSE(err, "%s is longer than the limit of %d MiB; %s",
+                                              what, LARGEST_CHUNK >> 20, mend)
+                                     : require_room(what, 12 * (double)s->pending.size, mend, err);
+    if (status) error_prefix(err, "%s:%lld", s->path, (long long)s->line);
+    return status;
 }
 
 static moiety_status read_chunk(file_stream *s, chunk *c, moiety_error *err)
@@ -91,6 +96,9 @@ static moiety_status read_chunk(file_stream *s, chunk *c, moiety_error *err)
         if (!status) status = text_file_read(&s->file, &s->pending, err);
         if (status) return status;
     }
+    const bool searched = s->encoder->codec && !s->file.records;
+    if (searched && matcher_status(s->encoder->benches[0]->matcher, NULL) == MOIETY_NO_MEMORY)
+        return FAIL_MEMORY(err);
     c->last = cut.at == 0;
     buffer_add(&c->text, s->pending.bytes + s->taken,
                c->last ? s->pending.size - s->taken : cut.at);
@@ -141,13 +149,14 @@ static moiety_status encode_lines(const file_stream *s, workbench *w, chunk *c, 
         if (!status && record.kind == LINE_BLANK) continue;
         if (!status && s->encoder->end == NO_ID)
             status = REFUSE(err, "records need an end token, and %s", s->encoder->no_end.message);
+        const size_t before = c->ids.size;
+        record_entry entry = {record.kind, line};
+        if (!status) entry.prompt_count = encode_record(s->encoder, w, &record, &c->ids);
+        if (!status) status = workbench_status(w, &c->ids, err);
         if (status) {
             error_prefix(err, "%s:%lld", s->path, (long long)line);
             return status;
         }
-        const size_t before = c->ids.size;
-        record_entry entry = {record.kind, line};
-        entry.prompt_count = encode_record(s->encoder, w, &record, &c->ids);
         entry.count = (c->ids.size - before) / sizeof(int32_t);
         buffer_add(&c->records, &entry, sizeof entry);
     }
@@ -160,10 +169,14 @@ static void encode_chunk(const file_stream *s, workbench *w, chunk *c)
     text_piece piece = {c->text.bytes, c->text.size, .depth = c->depth};
     if (c->first && !s->file.raw) piece = whole_text(piece.text, piece.size);
     buffer_reserve(&c->ids, CHUNK_BYTES);
-    if (s->file.records)
+    workbench_renew(w);
+    if (s->file.records) {
         c->status = encode_lines(s, w, c, &c->error);
-    else
+    } else {
         encode_part(s->encoder, w, piece, c->first, c->last, &c->ids);
+        c->status = workbench_status(w, &c->ids, &c->error);
+        if (c->status) error_prefix(&c->error, "%s:%lld", s->path, (long long)c->line);
+    }
     if (!c->ids.failed && !c->records.failed) return;
     c->records.size = 0;
     c->status = FAIL_MEMORY(&c->error);

@@ -1,11 +1,16 @@
 /* A hash table from two numbers to two numbers. */
 #include "tokenizer/pair_map.h"
 
+#include "base/file.h"
+
 #include <stdlib.h>
 
 moiety_status pair_map_init(pair_map *map, size_t most_keys, moiety_error *err)
 {
     for (map->bits = 1; (size_t)1 << map->bits <= 2 * most_keys;) map->bits++;
+    const moiety_status status = require_room(
+        "its table", (double)(sizeof *map->slots << map->bits), RIGHT_FILE_OR_MEMORY, err);
+    if (status) return status;
     map->slots = calloc((size_t)1 << map->bits, sizeof *map->slots);
     return map->slots ? MOIETY_OK : FAIL_MEMORY(err);
 }

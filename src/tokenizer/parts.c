@@ -33,7 +33,7 @@ moiety_status part_check_options(const json_t *part, const char *options, moiety
     json_t *value;
     json_object_foreach ((json_t *)part, key, value) {
         if (!is_listed(options, key))
-            return REFUSE(err, "the option \"%s\" is not supported" USE_NPY, key);
+            return REFUSE(err, "the option \"%.200s\" is not supported" USE_NPY, key);
     }
     for (const char *at = options, *colon; (colon = strchr(at, ':')); at = colon + 2) {
         char name[40];
@@ -72,7 +72,7 @@ moiety_status part_read(const part_role *role, const json_t *part, void *into, m
         if (status) error_prefix(err, "%s %s", role->name, type);
         return status;
     }
-    return REFUSE(err, "the %s %s is not supported" USE_NPY, role->name,
+    return REFUSE(err, "the %s %.200s is not supported" USE_NPY, role->name,
                   type ? type : json_quote(part).text);
 }
 
@@ -97,7 +97,7 @@ moiety_status part_choice(int *out, const json_t *part, const char *key, const c
     for (*out = 0; choices[*out]; ++*out) {
         if (!value || strcmp(value, choices[*out]) == 0) return MOIETY_OK;
     }
-    return REFUSE(err, "the %s \"%s\" is not supported" USE_NPY, key, value);
+    return REFUSE(err, "the %s \"%.200s\" is not supported" USE_NPY, key, value);
 }
 
 moiety_status part_prepend_scheme(int *out, const json_t *part, moiety_error *err)
@@ -107,7 +107,7 @@ moiety_status part_prepend_scheme(int *out, const json_t *part, moiety_error *er
     const char *after = mark.bytes;
     if (mark.size) utf8_next(&after);
     if (!mark.size || after != mark.bytes + mark.size)
-        return REFUSE(err, "replacement is \"%s\"; make it one character", mark.bytes);
+        return REFUSE(err, "replacement is \"%.200s\"; make it one character", mark.bytes);
     const moiety_status status = part_choice(out, part, "prepend_scheme", schemes, err);
     if (!part_flag(part, "add_prefix_space", true)) *out = PREPEND_NEVER;
     return status;

@@ -12,7 +12,11 @@ void pattern_free(text_pattern *p);
 
 matcher *matcher_new(void); /* NULL without memory */
 void matcher_free(matcher *m);
-bool matcher_failed(const matcher *m); /* a search ran out of memory, and so found nothing */
+
+/* Searches together may take a fixed number of steps, and some more for each byte that they pass.
+ * Past that, or without memory, they find nothing, and the status says so until it is renewed. */
+moiety_status matcher_status(const matcher *m, moiety_error *err);
+void matcher_renew(matcher *m);
 
 typedef struct {
     size_t start, end;

@@ -175,6 +175,7 @@ moiety_status encode_prompt(text_encoder *e, const char *prompt, byte_buffer *id
     const moiety_status status = encoder_reserve_benches(e, 1, err);
     if (status) return status;
     const text_piece piece = e->codec ? whole_text(prompt, size) : (text_piece){prompt, size};
+    workbench_renew(e->benches[0]);
     encode_part(e, e->benches[0], piece, true, false, ids);
-    return buffer_status(ids, err);
+    return workbench_status(e->benches[0], ids, err);
 }

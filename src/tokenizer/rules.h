@@ -15,7 +15,7 @@ struct text_encoder {
 
 moiety_status encoder_reserve_benches(text_encoder *e, int count, moiety_error *err);
 
-/* These add int32_t ids. A lack of memory shows in `ids->failed`. */
+/* These add int32_t ids. For the first two, workbench_status tells how it went. */
 
 /* A part of a text, with the template's ids if it is the first or the last part. */
 void encode_part(const text_encoder *e, workbench *w, text_piece piece, bool first, bool last,

@@ -3,6 +3,8 @@
 
 #include <stdlib.h>
 
+enum { GROWTH_A_BYTE = 32, FREE_GROWTH = 256 };
+
 typedef struct {
     const stage_list *list;
     const bpe_model *model;
@@ -69,12 +71,25 @@ static void split(const journey *j, int index, text_piece piece)
     run_from(j, index + 1, part_of(piece, word, piece.size));
 }
 
+size_t most_growth(size_t size)
+{
+    return GROWTH_A_BYTE * size + FREE_GROWTH;
+}
+
+moiety_status refuse_growth(moiety_error *err)
+{
+    return REFUSE(err,
+                  "the steps of tokenizer.json add more than the limit of %d bytes for each of the "
+                  "text's; shorten what its Replace and Prepend steps put in",
+                  GROWTH_A_BYTE);
+}
+
 /* The library counts a replacement as coming from the last character that it replaces. */
-size_t add_replaced(byte_buffer *out, const text_pattern *pattern, matcher *m, text_span content,
-                    text_piece piece)
+size_t add_replaced(byte_buffer *out, size_t most, const text_pattern *pattern, matcher *m,
+                    text_span content, text_piece piece)
 {
     size_t head = 0;
-    for (size_t at = 0; at < piece.size;) {
+    for (size_t at = 0; at < piece.size && out->size <= most && !out->failed;) {
         const text_match found = pattern_find(pattern, m, piece.text, piece.size, at);
         const text_piece gap = part_of(piece, at, found.start);
         buffer_add(out, gap.text, gap.size);
@@ -99,6 +114,7 @@ static text_piece rewrite(const journey *j, int index, text_piece piece)
 {
     const text_stage *s = &j->list->stages[index];
     byte_buffer *out = &j->bench->rewritten[index];
+    const size_t most = piece.size + (size_t)j->bench->growth;
     size_t head;
     out->size = 0;
     if (s->kind == STAGE_PREFIX) {
@@ -106,7 +122,7 @@ static text_piece rewrite(const journey *j, int index, text_piece piece)
         buffer_add(out, piece.text, piece.size);
         head = piece.head ? piece.head + s->content.size : 0;
     } else if (s->kind == STAGE_REPLACE) {
-        head = add_replaced(out, s->pattern, j->bench->matcher, s->content, piece);
+        head = add_replaced(out, most, s->pattern, j->bench->matcher, s->content, piece);
     } else {
         add_converted(out, s, piece.text, piece.head);
         head = out->size;
@@ -114,6 +130,9 @@ static text_piece rewrite(const journey *j, int index, text_piece piece)
         add_converted(out, s, piece.text, piece.size);
     }
     j->out->failed |= out->failed;
+    if (out->size > most) j->bench->status = refuse_growth(&j->bench->refusal);
+    if (j->bench->status) return (text_piece){piece.text};
+    if (out->size > piece.size) j->bench->growth -= (int64_t)(out->size - piece.size);
     if (head > out->size) head = out->size;
     while (head < out->size && utf8_continues(out->bytes[head])) head++;
     return (text_piece){out->bytes, out->failed ? 0 : out->size, head, piece.depth};
@@ -136,6 +155,7 @@ static text_piece strip(const text_stage *s, text_piece piece, bool continues)
 
 static void run_from(const journey *j, int index, text_piece piece)
 {
+    if (j->bench->status) return;
     for (; piece.size && index < j->list->count; index++) {
         const text_stage *s = &j->list->stages[index];
         const bool continues = index < piece.depth;
@@ -149,7 +169,8 @@ static void run_from(const journey *j, int index, text_piece piece)
             piece = rewrite(j, index, piece);
     }
     if (piece.size && j->model)
-        bpe_encode(j->model, &j->bench->bpe, piece.text, piece.size, j->out);
+        j->bench->status = bpe_encode(j->model, &j->bench->bpe, piece.text, piece.size, j->out,
+                                      &j->bench->refusal);
     else
         buffer_add(j->out, piece.text, piece.size);
 }
@@ -157,8 +178,21 @@ static void run_from(const journey *j, int index, text_piece piece)
 void stages_run(const stage_list *list, const bpe_model *model, workbench *w, text_piece piece,
                 byte_buffer *out)
 {
+    w->growth = (int64_t)most_growth(piece.size);
     run_from(&(journey){list, model, w, out}, 0, piece);
-    out->failed |= matcher_failed(w->matcher);
+}
+
+moiety_status workbench_status(const workbench *w, const byte_buffer *out, moiety_error *err)
+{
+    const moiety_status status = matcher_status(w->matcher, err);
+    if (status) return status;
+    return w->status ? FAIL(err, w->status, "%s", w->refusal.message) : buffer_status(out, err);
+}
+
+void workbench_renew(workbench *w)
+{
+    w->status = MOIETY_OK;
+    matcher_renew(w->matcher);
 }
 
 workbench *workbench_new(void)

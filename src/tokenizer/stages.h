@@ -64,20 +64,30 @@ typedef struct {
     matcher *matcher;
     byte_buffer rewritten[MAX_STAGES];
     bpe_memory bpe;
+    int64_t growth; /* that the piece under way has left, in bytes */
+    moiety_status status;
+    moiety_error refusal;
 } workbench;
 
 workbench *workbench_new(void); /* NULL without memory */
 void workbench_free(workbench *w);
 
-/* Adds the ids of a piece to `out` or, without a model, the text of its words. A lack of memory
- * shows in `out->failed`. */
+/* A limit that was passed, or a lack of memory in `out` or in a search, since it was renewed. */
+moiety_status workbench_status(const workbench *w, const byte_buffer *out, moiety_error *err);
+void workbench_renew(workbench *w);
+
+/* Adds the ids of a piece to `out` or, without a model, the text of its words. */
 void stages_run(const stage_list *list, const bpe_model *model, workbench *w, text_piece piece,
                 byte_buffer *out);
 
-/* Adds a text with `content` in place of each match. Returns how many of the bytes that it added
- * come from the text's first `head`. */
-size_t add_replaced(byte_buffer *out, const text_pattern *pattern, matcher *m, text_span content,
-                    text_piece piece);
+/* How many bytes all of a tokenizer's steps together may add to a text of this size. */
+size_t most_growth(size_t size);
+moiety_status refuse_growth(moiety_error *err);
+
+/* Adds a text with `content` in place of each match, but stops once `out` has more than `most`
+ * bytes. Returns how many of the bytes that it added come from the text's first `head`. */
+size_t add_replaced(byte_buffer *out, size_t most, const text_pattern *pattern, matcher *m,
+                    text_span content, text_piece piece);
 
 /* A place where a text can be cut without changing its ids. */
 typedef struct {

@@ -4,7 +4,7 @@
 #include "base/buffer.h"
 #include "formats/json_lines.h"
 
-enum { NO_ID = -1, MAX_IDS = 1 << 24 };
+enum { NO_ID = -1, MAX_IDS = 1 << 22 };
 
 typedef struct {
     uint32_t offset, size;
