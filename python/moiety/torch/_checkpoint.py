@@ -34,6 +34,7 @@ from moiety.torch._tensor_files import (
     TensorFiles,
     checksum,
     read_json,
+    regular,
     write_json,
     write_tensors,
 )
@@ -148,6 +149,12 @@ def _verify(folder: Path, with_optimizer: bool, ranks: Ranks) -> None:
             f"{folder / RECORD} has format {record.get('format')!r}, and this release reads "
             f"{FORMAT}; use the release that saved it, or a later one"
         )
+    for name in record["crc32"]:
+        if not _OUR_FILES.fullmatch(name):
+            raise ValueError(
+                f"{folder / RECORD} lists {name!r}, which is not a file that is saved in its "
+                "folder; restore it from a copy"
+            )
     names = [name for name in record["crc32"] if with_optimizer or "/" not in name]
     for name in names[ranks.rank :: ranks.size]:
         if not (folder / name).is_file():
@@ -171,7 +178,7 @@ def load(folder: PathName, model: nn.Module, optimizer: Optimizer | None = None)
         if is_ours:
             _verify(path, optimizer is not None, ranks)
     with ranks.together():
-        small = torch.load(path / SMALL, STAGING, weights_only=True) if is_ours else {}
+        small = torch.load(regular(path / SMALL), STAGING, weights_only=True) if is_ours else {}
         state, unused = read_model(model, TensorFiles(path, "model"), ranks.rank)
         keys = {plain_name(key): key for key in state}
         unused += [name for name in small.get("modules", ()) if name not in keys]

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from moiety.torch._placement import elements
 from moiety.torch._ranks import Ranks
 
 FILE_BYTES = 1 << 30  # the most in a file, unless one tensor is larger
+JSON_BYTES = 256 << 20  # the most in an index, or any other JSON file
 
 
 @dataclass(frozen=True)
@@ -34,10 +36,21 @@ def checksum(path: Path) -> int:
     return crc
 
 
+def regular(path: Path) -> Path:
+    """Opening a pipe would wait for ever, and a device need not end."""
+    if path.exists() and not path.is_file():
+        raise ValueError(f"{path} is a folder, a pipe or a device; restore the file from a copy")
+    return path
+
+
 def read_json(path: Path) -> dict[str, Any]:
+    if regular(path).stat().st_size > JSON_BYTES:
+        raise ValueError(
+            f"{path} is larger than the limit of {JSON_BYTES} bytes; restore it from a copy"
+        )
     try:
         content = json.loads(path.read_bytes())
-    except ValueError as problem:
+    except (ValueError, RecursionError) as problem:
         raise ValueError(f"{path} is damaged: {problem}; restore it from a copy") from None
     if not isinstance(content, dict):
         raise ValueError(f"{path} is damaged: it is no JSON object; restore it from a copy")
@@ -55,7 +68,7 @@ def indexed_files(index: Path) -> list[Path]:
         raise ValueError(f"{index} is damaged: it has no weight_map; restore it from a copy")
     names = sorted(set(places.values()))
     for name in names:
-        if Path(name).name != name or not (index.parent / name).is_file():
+        if Path(name).name != name or not os.path.isfile(index.parent / name):
             raise FileNotFoundError(f"{index} names {name}, which is not beside it; restore that")
     return [index.parent / name for name in names]
 
@@ -128,9 +141,11 @@ class TensorFiles:
         self._files: dict[str, Any] = {}
         for path in [single] if single.exists() else indexed_files(index):
             try:
-                file = safe_open(path, "pt")
+                file = safe_open(regular(path), "pt")
             except SafetensorError as problem:
                 raise ValueError(f"{path} is damaged: {problem}; restore it from a copy") from None
+            if twice := self._files.keys() & file.keys():
+                raise ValueError(f"{path} holds {min(twice)}, as another shard does; keep one")
             self._files |= dict.fromkeys(file.keys(), file)
         self.names = self._files.keys()
 
