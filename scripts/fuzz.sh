@@ -1,0 +1,48 @@
+#!/usr/bin/env bash
+# Builds the fuzz targets in BUILD/fuzz and runs them: fuzz.sh BUILD [SECONDS [TARGET...]]
+#
+# With no SECONDS, or 0, each takes a fixed number of inputs from a fixed seed. With SECONDS, each
+# runs for that long, and goes on from the inputs that earlier such runs found.
+set -euo pipefail
+build=$(realpath -m "${1:?usage: fuzz.sh BUILD [SECONDS [TARGET...]]}")/fuzz
+seconds=${2:-0}
+cd "$(dirname "$0")/.."
+
+declare -A brief_runs=([run]=3000 [config]=3000 [safetensors]=3000 [record]=500
+    [npy]=8000 [idx]=8000 [tokenizer]=4000 [json_lines]=2000)
+targets=("${@:3}")
+((${#targets[@]})) || targets=(run config safetensors record npy idx tokenizer json_lines)
+for target in "${targets[@]}"; do
+    [[ -n ${brief_runs[$target]:-} ]] && continue
+    echo "There is no fuzz target $target; use one of: ${!brief_runs[*]}" >&2
+    exit 2
+done
+
+scripts/need-packages.sh clang libclang-rt-dev libomp-dev llvm python3
+echo "Building in $build" >&2
+cmake -S tests/fuzz -B "$build" -DCMAKE_C_COMPILER=clang -DCMAKE_RULE_MESSAGES=OFF \
+    -DCMAKE_TARGET_MESSAGES=OFF >/dev/null
+cmake --build "$build" --parallel "${JOBS:-$(nproc)}"
+rm -rf "$build/seeds"
+python3 tests/fuzz/seeds.py "$build/seeds"
+
+# Every input is written as files, and a step's checkpoint is synced.
+[[ -w /dev/shm ]] && export TMPDIR=/dev/shm
+for target in "${targets[@]}"; do
+    if [[ $seconds == 0 ]]; then
+        found=$build/brief length=(-seed=1 "-runs=${brief_runs[$target]}")
+        rm -rf "$found"
+    else
+        found=$build/found/$target length=("-max_total_time=$seconds")
+    fi
+    mkdir -p "$found"
+    log=$build/$target.log
+    if ! "$build/fuzz_$target" "${length[@]}" -max_len=4096 -len_control=100 -timeout=60 -malloc_limit_mb=4096 \
+        "-dict=$build/seeds/$target.dict" "-artifact_prefix=$build/$target-" \
+        "$found" "$build/seeds/$target" >"$log" 2>&1; then
+        tail -n 60 "$log" >&2
+        echo "To see it again, run $build/fuzz_$target on that input." >&2
+        exit 1
+    fi
+    awk -v name="$target" '/DONE/ {print name ": " substr($1, 2) " inputs reach " $4 " edges"}' "$log"
+done

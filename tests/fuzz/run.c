@@ -1,0 +1,22 @@
+/* A run file, its overrides and the files of a stack or a config, on to a step. */
+#include "uses.h"
+
+#include <stdlib.h>
+
+static void exercise(void)
+{
+    enum { MOST_OVERRIDES = 8 };
+    const char *overrides[MOST_OVERRIDES];
+    size_t count = 0, size;
+    char *lines = NULL, *rest = NULL;
+    file_read_all("overrides", 1 << 20, &lines, &size, NULL);
+    for (char *line = lines ? strtok_r(lines, "\n", &rest) : NULL; line && count < MOST_OVERRIDES;
+         line = strtok_r(NULL, "\n", &rest))
+        overrides[count++] = line;
+    put_data();
+    use_run("run.yaml", overrides, count);
+    free(lines);
+}
+
+const fuzz_target target = {NAMES("run.yaml", "overrides", "stack.yaml", "config.json"),
+                            .exercise = exercise};

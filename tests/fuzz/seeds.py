@@ -1,0 +1,287 @@
+"""Writes each fuzz target's first inputs, and its dictionary: seeds.py FOLDER.
+
+harness.h says how one input stands for several files. A length that is written as ## is filled in
+by the target, so that a header can grow.
+"""
+
+import gzip
+import json
+import math
+import re
+import struct
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+
+
+def as_bytes(content):
+    if isinstance(content, dict | list):
+        content = json.dumps(content, separators=(",", ":"), ensure_ascii=False)
+    return content.encode() if isinstance(content, str) else content
+
+
+def files(first, others):
+    headed = [f"\n==> {name} <==\n".encode() + as_bytes(part) for name, part in others.items()]
+    return b"".join([as_bytes(first), *headed])
+
+
+def packings(data):
+    """As it is, in two gzip members and in a Zstandard frame. The bytes stay in sight."""
+    members = [gzip.compress(part, 0, mtime=0) for part in (data[:5], data[5:])]
+    block = (len(data) << 3 | 1).to_bytes(3, "little")
+    return [data, b"\0".join(members), b"\x28\xb5\x2f\xfd\0\0" + block + data]
+
+
+LLAMA = {
+    "model_type": "llama",
+    "vocab_size": 4,
+    "hidden_size": 4,
+    "intermediate_size": 3,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+}
+EXPERTS = {**LLAMA, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 2}
+ENCODER = {
+    "dim_model": 4,
+    "multi_head_config": {"num_heads": 2, "attention": {"name": "local", "window_size": 3}},
+    "feedforward_config": {"name": "MLP", "activation": "gelu"},
+}
+STACK = """stack_configs:
+- &first
+  dim_model: 4
+  num_layers: 1
+  residual_norm_style: pre
+  multi_head_config: {num_heads: 2, attention: {name: scaled_dot_product, dropout: 0.1}}
+  feedforward_config: {name: MixtureOfExperts, number_of_experts: 2, activation: relu}
+- {<<: *first, num_layers: 2}
+"""
+SETTINGS = "train: {steps: 2, global_batch: 3}\noptimizer:\n  lr: 3e-4\noutput: {dir: out}\n"
+
+
+def run_seeds():
+    inline = "".join(f"    {key}: {value}\n" for key, value in LLAMA.items())
+    text = "data:\n  train: [text.txt, 't*.txt']\n  seq_len: 4\n" + SETTINGS
+    yield f"model:\n  freeze: ['*embed*']\n  config:\n{inline}{text}"
+    overrides = (
+        "optimizer={name: sgd, lr: 1, momentum: 0.5, ema: 0.5, schedule: wsd}\ntrain.epochs=1\n"
+        "router={capacity_factor: 1, noise: 0.1, balance: pooled}\nparallel.recompute=yes\n"
+        "model.config.head_dim=2\ndata.valid=*.txt\noptimizer.betas=[0.9, 0.9]"
+    )
+    config = {**EXPERTS, "model_type": "qwen3_moe"}
+    others = {"config.json": config, "overrides": overrides}
+    yield files("model: {config: config.json}\n" + text, others)
+    images = "model:\n  stack: stack.yaml\n  config: {patch_size: 2}\ndata: {train: images.npy}\n"
+    edits = "model.stack.0.position_encoding_config={name: sine}\nmodel.stack.reversible=true"
+    yield files(images + SETTINGS, {"stack.yaml": STACK, "overrides": edits})
+    yield (images.replace("stack.yaml", json.dumps({"a": ENCODER})) + SETTINGS).encode("utf-16")
+
+
+def config_seeds():
+    rope = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4}
+    yield files({**LLAMA, "rope_scaling": rope}, {"generation_config.json": {"eos_token_id": [1]}})
+    yield {**LLAMA, "model_type": "mistral", "sliding_window": 2, "pad_token_id": -1}
+    for family, keys in {
+        "mixtral": {"router_jitter_noise": 0.1, "rope_parameters": {"rope_theta": 10.0}},
+        "qwen2_moe": {
+            "shared_expert_intermediate_size": 2,
+            "mlp_only_layers": [1],
+            "use_sliding_window": True,
+            "layer_types": ["sliding_attention", "full_attention"],
+        },
+        "olmoe": {"pad_token_id": None},
+        "granitemoe": {"tie_word_embeddings": True, "logits_scaling": 2},
+        "glm4_moe": {"n_group": 2, "head_dim": 4, "partial_rotary_factor": 0.5},
+    }.items():
+        yield {**EXPERTS, "model_type": family, **keys}
+    front = {
+        "patch_embedding_config": {"in_channels": 1, "kernel_size": 2, "stride": 2, "padding": 0},
+        "position_encoding_config": {"name": "learnable", "seq_len": 4, "add_class_token": True},
+    }
+    sizes = {"image_size": [4, 4], "num_channels": 1, "num_labels": 2, "image_std": [0.5]}
+    yield {"model_type": "moiety_stack", "stack": [{**ENCODER, **front}, ENCODER], **sizes}
+
+
+def safetensors(tensors):
+    """Each is a type, a shape and bytes."""
+    header, data = {"__metadata__": {"format": "pt"}}, b""
+    for name, (kind, shape, content) in tensors.items():
+        offsets = [len(data), len(data) + len(content)]
+        header[name] = {"dtype": kind, "shape": shape, "data_offsets": offsets}
+        data += content
+    return b"########" + as_bytes(header) + b"\n" + data
+
+
+def floats(shapes, kind="F32"):
+    one = {"F32": b"\0\0\x80?", "BF16": b"\x80?", "F16": b"\0<", "F64": bytes(6) + b"\xf0?"}[kind]
+    return {name: (kind, shape, one * math.prod(shape)) for name, shape in shapes.items()}
+
+
+def safetensors_seeds():
+    def in_layer(shapes, ending=".weight"):
+        return {f"model.layers.0.{name}{ending}": shape for name, shape in shapes.items()}
+
+    dense = {"model.embed_tokens.weight": [2, 2], "model.norm.weight": [2]}
+    dense |= in_layer({"input_layernorm": [2], "post_attention_layernorm": [2]})
+    dense |= in_layer({f"self_attn.{part}_proj": [2, 2] for part in "qkvo"})
+    moe = {"gate": [1, 2], "experts.0.w1": [1, 2], "experts.0.w3": [1, 2], "experts.0.w2": [2, 1]}
+    apart = in_layer({f"block_sparse_moe.{name}": shape for name, shape in moe.items()})
+    moe = {"gate.weight": [1, 2], "experts.gate_up_proj": [1, 2, 2], "experts.down_proj": [1, 2, 1]}
+    stacked = in_layer({f"mlp.{name}": shape for name, shape in moe.items()}, "")
+    yield safetensors(floats(dense | apart | {"lm_head.weight": [2, 2]}))
+    shard = safetensors({"a": ("I8", [2], b"12"), **floats({"b": [], "c": [0, 3]}, "F64")})
+    yield files(shard, {"in/a.safetensors": shard})
+    index = {"weight_map": {"model.norm.weight": "a.safetensors", "other": "b.safetensors"}}
+    shards = {
+        "in/model.safetensors.index.json": index,
+        "in/a.safetensors": safetensors(floats(dense, "BF16")),
+        "in/b.safetensors": safetensors(floats(stacked, "F16")),
+    }
+    yield files("", shards)
+
+    config = {**dict.fromkeys([*LLAMA, "num_experts", "num_experts_per_tok"], 1), "vocab_size": 2}
+    config |= {"model_type": "mixtral", "hidden_size": 2, "tie_word_embeddings": True}
+    counts = ["format_version", "numerics_version", "step", "steps", "data_position", "updates"]
+    trainer = {**dict.fromkeys([*counts, "skipped_in_a_row"], 1), "program": "moiety"}
+    trainer["settings"] = {"model.freeze": ["*layers*", "*embed*"]}
+    described = {"config": config, "tokenizer": "files", "seq_len": 4, "trainer": trainer}
+    texts = {
+        "moiety/tokenizer/tokenizer.json": {"model": {"vocab": {"\1": 1}, "merges": []}},
+        "moiety/description": described,
+    }
+    tensors = floats(dense | apart | {"optimizer/exp_avg/model.norm.weight": [2]})
+    tensors |= {name: ("U8", [len(as_bytes(t))], as_bytes(t)) for name, t in texts.items()}
+    yield files("", {"serialised": safetensors(tensors)})
+
+
+def record_seeds():
+    run = ROOT / "tests/formats/1/out"
+    record = json.loads((run / "step-000002/trainer.json").read_text())
+    record["own_checksum"] = "0" * 16
+    yield from ({**record, "steps": steps} for steps in range(3, 12))
+    yield files(record, {"out/metrics.jsonl": (run / "metrics.jsonl").read_text()})
+
+
+def npy(kind, shape, values, start=b"\1\0##"):
+    code = {"u1": "B", "i2": "h", "u4": "I", "i8": "q", "f4": "f", "f8": "d"}[kind[1:]]
+    header = f"{{'descr': '{kind}', 'fortran_order': False, 'shape': {shape}, }}\n"
+    data = struct.pack(f"{kind[0].replace('|', '<')}{len(values)}{code}", *values)
+    return b"\x93NUMPY" + start + header.encode() + data
+
+
+def npy_seeds():
+    yield files(npy("<i2", (9,), range(9)), {"ids.bin": bytes(8)})
+    yield npy(">u4", (1, 3), range(3), b"\2\0####")
+    labels = {"labels.npy": npy("<i8", (2, 1), [1, 0])}
+    yield files(npy("<f4", (2, 1, 2, 2), range(8)), labels)
+    yield files(npy(">f8", (2, 2, 2, 1), range(8)), labels)
+    image = npy("|u1", (2, 2, 3), range(12))
+    image = image.replace(b"##", struct.pack("<H", len(image) - 22))
+    yield from (files(packed, labels) for packed in packings(image))
+
+
+def idx_seeds():
+    def idx(kind, shape, data):
+        return struct.pack(f">HBB{len(shape)}I", 0, kind, len(shape), *shape) + data
+
+    images, labels = idx(0x08, (2, 2, 3), bytes(range(12))), idx(0x08, (2,), b"\0\1")
+    for packed_images, packed_labels in zip(packings(images), packings(labels), strict=True):
+        yield files(packed_images, {"labels-idx1-ubyte": packed_labels})
+    reals = idx(0x0D, (1, 2, 2, 1), struct.pack(">4f", *range(4)))
+    yield files(reals, {"labels-idx1-ubyte": idx(0x0C, (1,), bytes(4))})
+
+
+def tokenizer_seeds():
+    def part(kind, **options):
+        return {"type": kind, **options}
+
+    def model(*more, **options):
+        vocab = {token: i for i, token in enumerate(["a", "b", "ab", *more])}
+        return part("BPE", vocab=vocab, merges=[["a", "b"]], **options)
+
+    def split(regex, behavior="Isolated"):
+        return part("Split", pattern={"Regex": regex}, behavior=behavior, invert=False)
+
+    flags = {"single_word": False, "lstrip": True, "rstrip": False, "normalized": False}
+    added = [{"id": 9, "content": "<s>", "special": True, **flags}, {"content": "Ab"}]
+    words = r"(?i:'s|'t)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\w]++|\s+(?!\S)|\s+"
+    spelled = part("ByteLevel", add_prefix_space=False, use_regex=False)
+    byte_level = {
+        "added_tokens": added,
+        "normalizer": part("NFC"),
+        "pre_tokenizer": part("Sequence", pretokenizers=[split(words), spelled]),
+        "post_processor": part("RobertaProcessing", cls=["a", 0], sep=["b", 1]),
+        "decoder": part("ByteLevel"),
+        "model": model("Ġ", "Ã", "©", "\0", ignore_merges=True),
+    }
+    yield files(byte_level, {"tokenizer_config.json": {"eos_token": {"content": "<s>"}}})
+    marks = [part("Prepend", prepend="▁"), part("Replace", pattern={"String": " "}, content="▁")]
+    steps = [part("Replace", pattern={"String": "▁"}, content=" "), part("ByteFallback")]
+    steps += [part("Fuse"), part("Strip", content=" ", start=1, stop=0)]
+    single = [{"SpecialToken": {"id": "s"}}, {"Sequence": {"id": "A"}}]
+    template = part("TemplateProcessing", single=single, special_tokens={"s": {"ids": [1]}})
+    yield {
+        "normalizer": part("Sequence", normalizers=marks),
+        "post_processor": template,
+        "decoder": part("Sequence", decoders=steps),
+        "model": model("▁", "<0xC3>", "<0xA9>", "?", unk_token="?", byte_fallback=True),
+    }
+    metaspace = part("Metaspace", replacement="▁", prepend_scheme="first")
+    forms = [part(form) for form in ("NFKD", "StripAccents", "Lowercase")]
+    forms.append(part("Strip", strip_left=True, strip_right=True))
+    splits = [part("Punctuation"), part("Digits", individual_digits=False), metaspace]
+    others = {
+        "added_tokens": added,
+        "normalizer": part("Sequence", normalizers=forms),
+        "pre_tokenizer": part("Sequence", pretokenizers=splits),
+        "decoder": metaspace,
+        "model": model("▁", "?", unk_token="?", fuse_unk=True),
+    }
+    yield files(others, {"text": " ab ﬁ İ 각 e\u0301\u0323, 12 ab<s> Ab"})
+    regex = r"(?<=a)b{1,2}?|(?>[a-c[\x41]]\d*)$|^\u0062|(a|ab)+"
+    yield files({"pre_tokenizer": split(regex, "MergedWithNext"), "model": model()}, {"text": "ab"})
+
+
+def json_lines_seeds():
+    texts = b'{"text": "ab \\u00e9\\ud83d\\ude00\\n", "n": [-1.5e3, NaN, {"a": null}]}\r\n\n'
+    prompts = b'\xef\xbb\xbf{"prompt": "a\\"", "completion": "b", "ok": true}\n'
+    yield from packings(texts)
+    yield prompts * 2
+    yield texts.decode().encode("utf-16")
+    yield files("", {"long.jsonl": prompts})
+    yield files("", {"long.txt": "ab é\r\n"})
+    yield files("", {"data.txt": "ab b\r\na\r".encode("utf-16-be")})
+
+
+# A target's dictionary has the short strings of the sources that it reaches.
+TARGETS = {
+    "run": (run_seeds, "train/run*.c config/*.c", "&a *a <<: --- !!str ~ 1e9 | > ? %YAML"),
+    "config": (config_seeds, "config/*.c model/family.c", "null 1e30 16777216 65536 4096 -1"),
+    "safetensors": (safetensors_seeds, "formats/[ns][ua]*.c infer/ser*.c checkpoint/parts.h", ".."),
+    "record": (record_seeds, "checkpoint/record.c checkpoint/parts.h train/identity.c", ".. null"),
+    "npy": (npy_seeds, "formats/npy.c", "True 0, 4294967296"),
+    "idx": (idx_seeds, "formats/unpack.c", ""),
+    "tokenizer": (tokenizer_seeds, "tokenizer/*.c", r"\\p{L} \\s \\u0000 (?: {2,} true null"),
+    "json_lines": (json_lines_seeds, "formats/json_lines.c", r"\\ud83d \\u0000"),
+}
+
+
+def dictionary(sources, more):
+    words = {*more.split(), "9223372036854775807", "2147483648"}
+    for pattern in sources.split():
+        for path in (ROOT / "src").glob(pattern):
+            words.update(re.findall(r'(?:"|KEY\(\w+\.)([\w./<>|?=!:]{2,40})[",]', path.read_text()))
+    return "".join(f'"{word}"\n' for word in sorted(words))
+
+
+def main(folder):
+    for name, (seeds, sources, more) in TARGETS.items():
+        (folder / name).mkdir(parents=True, exist_ok=True)
+        for number, seed in enumerate(seeds()):
+            (folder / name / str(number)).write_bytes(as_bytes(seed))
+        (folder / f"{name}.dict").write_text(dictionary(sources, more))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
