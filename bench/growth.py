@@ -87,7 +87,7 @@ def model_costs(program: Path, folder: Path, shard_size: str, **sizes: int) -> C
     np.save(folder / "ids.npy", np.random.default_rng(0).integers(256, size=10_000))
     costs = run_costs(folder, {"train": str(folder / "ids.npy")}, **sizes)
     saved, copy = folder / "out/latest", folder / "copy"
-    commands = {
+    commands: dict[str, list[object]] = {
         "plan": [folder / "run.yaml", "--ranks=4"],
         "inspect": [saved],
         "convert": [saved, copy, f"--shard-size={shard_size}"],

@@ -62,15 +62,18 @@ static moiety_status compile(pcre2_code **out, const char *text, uint32_t option
 
 static moiety_status compile_quick(text_pattern *p, moiety_error *err)
 {
-    const char *at = p->translation.text.bytes;
-    if (!p->native || !strstr(at, CALLOUT)) return MOIETY_OK;
-    byte_buffer text = {0};
-    for (const char *found; (found = strstr(at, CALLOUT)); at = found + strlen(CALLOUT))
-        buffer_add(&text, at, (size_t)(found - at));
-    buffer_add(&text, at, strlen(at) + 1);
-    moiety_status status = buffer_status(&text, err);
-    if (!status) status = compile(&p->quick, text.bytes, PCRE2_ANCHORED, err);
-    buffer_free(&text);
+    if (!p->native || !strstr(p->translation.text.bytes, CALLOUT)) return MOIETY_OK;
+    char *text = strdup(p->translation.text.bytes), *to = text;
+    if (!text) return FAIL_MEMORY(err);
+    for (const char *at = text; *at;) {
+        if (strncmp(at, CALLOUT, strlen(CALLOUT)) == 0)
+            at += strlen(CALLOUT);
+        else
+            *to++ = *at++;
+    }
+    *to = '\0';
+    const moiety_status status = compile(&p->quick, text, PCRE2_ANCHORED, err);
+    free(text);
     if (status || pcre2_jit_compile(p->quick, PCRE2_JIT_COMPLETE) == 0) return status;
     pcre2_code_free(p->quick);
     p->quick = NULL;
