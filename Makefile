@@ -2,8 +2,9 @@
 #   make            build/moiety and build/libmoiety.so; MPI=mpich or MPI=none rather than Open MPI
 #   make demo       train a small model and print a sample; DATA=FILE uses another text
 #   make test       every test; PYTHON=... names a Python that has torch and transformers
-#   make bench      bench-peer, -scaling, -generate, -layer, -vit, -tokenize, -ranks and
-#                   -checkpoints; BENCH= adds arguments
+#   make fuzz       the parsers under libFuzzer, briefly; FUZZ='600 run' gives seconds and targets
+#   make bench      bench-peer, -scaling, -generate, -layer, -vit, -tokenize, -report, -growth,
+#                   -ranks, -checkpoints and -endurance; to one of those, BENCH= adds arguments
 #   make gpu-check  tests and a benchmark on a real GPU; PARTS= picks some; docs/gpu.md has more
 #   make gpu-kit    packs their programs into gpu-kit.tar.gz, for a machine that cannot build them
 #   make lint       formatters, linters and the type checker
@@ -43,8 +44,8 @@ build = echo "Building in $(1)" >&2 && \
 
 .PHONY: all packages demo test test-build test-c test-neon test-python test-network
 .PHONY: bench bench-peer bench-scaling bench-generate bench-layer bench-vit bench-tokenize
-.PHONY: bench-ranks bench-checkpoints
-.PHONY: gpu-kit gpu-check lint install uninstall deb dist clean
+.PHONY: bench-report bench-growth bench-ranks bench-checkpoints bench-endurance
+.PHONY: fuzz gpu-kit gpu-check lint install uninstall deb dist clean
 .PHONY: test-install test-packages test-readme test-tools
 .NOTPARALLEL:
 
@@ -66,8 +67,8 @@ test-build: packages
 	@$(call build,$(BUILD)/sanitized,-DMOIETY_TESTS=ON -DMOIETY_SANITIZE=ON)
 
 test-c: test-build
-	cd $(BUILD) && ctest --output-on-failure --no-tests=error
-	cd $(BUILD)/sanitized && ctest --output-on-failure --no-tests=error
+	cd $(BUILD) && ctest --parallel $(JOBS) --output-on-failure --no-tests=error
+	cd $(BUILD)/sanitized && ctest --parallel $(JOBS) --output-on-failure --no-tests=error
 
 # On an Arm machine, test-c has run the NEON kernels already.
 test-neon: test-build
@@ -81,7 +82,11 @@ ifneq ($(shell uname -m),aarch64)
 endif
 
 test-python: test-build
-	MOIETY_BUILD=$(BUILD) $(PY) -m pytest $(PYTEST)
+	@if grep -qs '^ID=debian' /etc/os-release; then $(NEED) chromium; fi # Ubuntu's is a snap
+	MOIETY_BUILD=$(BUILD) $(PY) -m pytest --numprocesses $(JOBS) --maxprocesses 4 $(PYTEST)
+
+fuzz: packages
+	JOBS=$(JOBS) scripts/fuzz.sh $(BUILD) $(FUZZ)
 
 test-network: test-build
 	@$(NEED) iproute2
@@ -99,31 +104,22 @@ test-readme: test-tools
 test-tools:
 	@$(NEED) debootstrap git $(openmpi_packages) $(mpich_packages)
 
-bench: bench-peer bench-scaling bench-generate bench-layer bench-vit bench-tokenize \
-	$(if $(filter none,$(MPI)),,bench-ranks bench-checkpoints)
+bench: bench-peer bench-scaling bench-generate bench-layer bench-vit bench-tokenize bench-report \
+	bench-growth $(if $(filter none,$(MPI)),,bench-ranks bench-checkpoints bench-endurance)
 
 bench-peer: all
 	@$(call build,$(BUILD),,--target fma_limit)
 	@$(PY) bench/steps.py --build $(BUILD) $(BENCH)
 
-bench-scaling: all
-	@$(PY) bench/scaling.py --build $(BUILD) $(BENCH)
+bench-scaling bench-report bench-growth bench-layer bench-vit bench-ranks bench-endurance: all
+	@PYTHONPATH=$(BUILD)/python $(PY) bench/$(@:bench-%=%).py --build $(BUILD) $(BENCH)
 
 bench-generate: all
 	@$(call build,$(BUILD),,--target read_limit generate_timer)
 	@$(PY) bench/generate.py --build $(BUILD) $(BENCH)
 
-bench-layer: all
-	@PYTHONPATH=$(BUILD)/python $(PY) bench/layer.py --build $(BUILD) $(BENCH)
-
-bench-vit: all
-	@PYTHONPATH=$(BUILD)/python $(PY) bench/vit.py --build $(BUILD) $(BENCH)
-
 bench-tokenize: all
 	@$(PY) bench/tokenize_speed.py --build $(BUILD) $(BENCH)
-
-bench-ranks: all
-	@$(PY) bench/ranks.py --build $(BUILD) $(BENCH)
 
 bench-checkpoints: all
 	@$(call build,$(BUILD),,--target checkpoint_timer)

@@ -69,10 +69,9 @@ void set_or_drop(json_t **object, const char *key, json_t *value)
 
 int print_json(json_t *value)
 {
-    char *line = json_dumps(value, JSON_REAL_PRECISION(10));
+    const bool printed = json_dumpf(value, stdout, JSON_REAL_PRECISION(10)) == 0;
     json_decref(value);
-    if (!line) return report_no_memory();
-    puts(line);
-    free(line);
+    if (!printed && !ferror(stdout)) return report_no_memory();
+    putchar('\n');
     return EXIT_DONE;
 }

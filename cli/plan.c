@@ -86,13 +86,13 @@ static json_t *layout_as_json(const moiety_plan *plan, size_t index)
 static int print_as_json(const moiety_plan *plan, int64_t ranks, size_t best)
 {
     json_t *layouts = json_array();
-    for (size_t i = 0; layouts && i < moiety_plan_layouts(plan); i++) {
+    for (size_t i = 0; layouts && i < moiety_plan_layout_count(plan); i++) {
         if (json_array_append_new(layouts, layout_as_json(plan, i)) == 0) continue;
         json_decref(layouts);
         layouts = NULL;
     }
     json_t *recommended =
-        best < moiety_plan_layouts(plan) ? layout_as_json(plan, best) : json_null();
+        best < moiety_plan_layout_count(plan) ? layout_as_json(plan, best) : json_null();
     return print_json(json_pack("{s:I, s:o, s:o}", "ranks", (json_int_t)ranks, "recommended",
                                 recommended, "layouts", layouts));
 }
@@ -101,7 +101,7 @@ static void print_table(const moiety_plan *plan, size_t best)
 {
     for (size_t i = 0; i < COLUMNS; i++) printf("%*s", columns[i].width, columns[i].heading);
     putchar('\n');
-    for (size_t row = 0; row < moiety_plan_layouts(plan); row++) {
+    for (size_t row = 0; row < moiety_plan_layout_count(plan); row++) {
         for (size_t i = 0; i < COLUMNS; i++) {
             const cell c = show(columns[i].kind, moiety_plan_value(plan, row, columns[i].name));
             if (columns[i].width) printf(" %*s", columns[i].width - 1, c.text);
@@ -112,7 +112,7 @@ static void print_table(const moiety_plan *plan, size_t best)
 
 static void print_advice(const moiety_plan *plan, size_t best, double limit)
 {
-    if (best == moiety_plan_layouts(plan)) {
+    if (best == moiety_plan_layout_count(plan)) {
         double least = INFINITY;
         for (size_t i = 0; i < best; i++) least = fmin(least, moiety_plan_value(plan, i, "memory"));
         printf("\nNo layout fits in %s: the smallest needs %s. Use more ranks, or lower "

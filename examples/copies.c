@@ -36,7 +36,7 @@ static void use_bytes(const void *bytes, size_t size, const char *run_file, cons
                       const char *output)
 {
     moiety_model *model, *copy;
-    check(moiety_model_deserialise(&model, bytes, size, 0, &err));
+    check(moiety_model_deserialize(&model, bytes, size, 0, &err));
     check(moiety_model_copy(&copy, model, &err));
     moiety_model_free(model);
 
@@ -77,7 +77,7 @@ int main(int argc, char **argv)
 
     void *bytes;
     size_t size;
-    check(moiety_model_serialise(whole, &bytes, &size, &err));
+    check(moiety_model_serialize(whole, &bytes, &size, &err));
     moiety_model_free(whole);
     use_bytes(bytes, size, argv[1], argv[2], argv[3]);
     free(bytes);

@@ -9,9 +9,9 @@ seconds=${2:-0}
 cd "$(dirname "$0")/.."
 
 declare -A brief_runs=([run]=3000 [config]=3000 [safetensors]=3000 [record]=500
-    [npy]=8000 [idx]=8000 [tokenizer]=4000 [json_lines]=2000)
+    [npy]=8000 [idx]=8000 [tokenizer]=4000 [json_lines]=2000 [json]=10000 [log]=2000)
 targets=("${@:3}")
-((${#targets[@]})) || targets=(run config safetensors record npy idx tokenizer json_lines)
+((${#targets[@]})) || targets=(run config safetensors record npy idx tokenizer json_lines json log)
 for target in "${targets[@]}"; do
     [[ -n ${brief_runs[$target]:-} ]] && continue
     echo "There is no fuzz target $target; use one of: ${!brief_runs[*]}" >&2

@@ -3,7 +3,10 @@
  *
  * The library never prints, exits or keeps global state. Objects are independent of each other
  * unless an entry says that one is borrowed; use each from one thread at a time. Every `_free`
- * accepts NULL, and every `*out` is NULL after a failure. */
+ * accepts NULL, and every `*out` is NULL after a failure.
+ *
+ * No struct here will change its size. A later release may put fields in `reserved`, whose zero
+ * will mean what happens today; so start each struct that you pass from {0}. */
 #ifndef MOIETY_MOIETY_H
 #define MOIETY_MOIETY_H
 
@@ -23,15 +26,16 @@ extern "C" {
 
 /* ---- Errors ---- */
 
+/* A later release may add more. Any but 0 is a failure. */
 typedef enum moiety_status {
     MOIETY_OK = 0,
-    MOIETY_BAD_INPUT,     /* a setting or a file is wrong, or the model cannot fit in memory */
-    MOIETY_NO_MEMORY,     /* an allocation failed */
-    MOIETY_IO_FAILED,     /* the system failed a read or a write */
-    MOIETY_DIVERGED,      /* numbers stopped being finite */
-    MOIETY_RANK_LOST,     /* another rank does not answer: report it, and call moiety_comm_abort */
-    MOIETY_DAMAGED,       /* a checkpoint or a serialised model is not as it was written */
-    MOIETY_DEVICE_FAILED, /* a GPU or its driver did */
+    MOIETY_BAD_INPUT = 1, /* a setting or a file is wrong, or the model cannot fit in memory */
+    MOIETY_NO_MEMORY = 2, /* an allocation failed */
+    MOIETY_IO_FAILED = 3, /* the system failed a read or a write */
+    MOIETY_DIVERGED = 4,  /* numbers stopped being finite */
+    MOIETY_RANK_LOST = 5, /* another rank does not answer: report it, and call moiety_comm_abort */
+    MOIETY_DAMAGED = 6,   /* a checkpoint or a serialized model is not as it was written */
+    MOIETY_DEVICE_FAILED = 7, /* a GPU or its driver did */
 } moiety_status;
 
 /* Filled by a call that fails, with the place, the cause and the mend. May be NULL. */
@@ -160,9 +164,9 @@ MOIETY_API void moiety_plan_free(moiety_plan *plan);
 /* A remark for the user, such as a default that was taken; NULL past the last. */
 MOIETY_API const char *moiety_plan_note(const moiety_plan *plan, size_t index);
 
-MOIETY_API size_t moiety_plan_layouts(const moiety_plan *plan);
+MOIETY_API size_t moiety_plan_layout_count(const moiety_plan *plan);
 
-/* A field of one layout in the JSON of `moiety plan`, such as "ep", "memory" or "recommended".
+/* A field of one layout in the JSON of `moiety plan`, such as "ep" or "memory"; or "recommended".
  * True is 1. NaN when there is no such value. */
 MOIETY_API double moiety_plan_value(const moiety_plan *plan, size_t index, const char *name);
 
@@ -190,6 +194,7 @@ typedef struct moiety_evaluation {
     int64_t tokens;  /* how many were predicted */
     int64_t seq_len; /* the length that was used */
     int64_t cut;     /* prompts with their completions that were longer, and lost their end */
+    int64_t reserved[8];
 } moiety_evaluation;
 
 /* Measures the loss over all of the files that `data` names by path or glob, end to end, cut into
@@ -206,6 +211,7 @@ typedef struct moiety_classification {
     double loss;     /* mean cross-entropy in nats */
     double accuracy; /* the share of the images whose label is the likeliest class */
     int64_t images;
+    int64_t reserved[8];
 } moiety_classification;
 
 /* Measures a classifier over all of the IDX or .npy files that `images` names by path or glob. Each
@@ -224,6 +230,7 @@ typedef struct moiety_sampling {
     int64_t top_k;      /* draw among this many likeliest tokens; 0: all */
     double top_p;       /* and among the fewest that hold this much probability; 0 or 1: all */
     uint64_t seed;
+    int64_t reserved[8];
 } moiety_sampling;
 
 /* Receives each new token and its `size` bytes of text, which need not be whole characters, and are
@@ -242,9 +249,10 @@ MOIETY_API moiety_status moiety_model_generate(moiety_model *model, const char *
  * moiety_model_free. */
 
 typedef enum moiety_contents {
-    MOIETY_WEIGHTS,
-    MOIETY_AVERAGE,               /* that optimizer.ema keeps, as a model's weights */
-    MOIETY_WEIGHTS_AND_OPTIMIZER, /* all that a checkpoint has, so that the run can go on from it */
+    MOIETY_WEIGHTS = 0,
+    MOIETY_AVERAGE = 1, /* that optimizer.ema keeps, as a model's weights */
+    MOIETY_WEIGHTS_AND_OPTIMIZER =
+        2, /* all that a checkpoint has, so that the run can go on from it */
 } moiety_contents;
 
 enum { MOIETY_ALL_RANKS = -1 };
@@ -267,9 +275,9 @@ MOIETY_API moiety_status moiety_model_copy(moiety_model **out, const moiety_mode
                                            moiety_error *err);
 
 /* All that the model holds, as bytes for any machine and any later release. free() them. */
-MOIETY_API moiety_status moiety_model_serialise(const moiety_model *model, void **bytes,
+MOIETY_API moiety_status moiety_model_serialize(const moiety_model *model, void **bytes,
                                                 size_t *size, moiety_error *err);
-MOIETY_API moiety_status moiety_model_deserialise(moiety_model **out, const void *bytes,
+MOIETY_API moiety_status moiety_model_deserialize(moiety_model **out, const void *bytes,
                                                   size_t size, int threads, moiety_error *err);
 
 /* Writes the first `room` values of a tensor, and returns how many it has, or -1 if there is no
@@ -325,6 +333,7 @@ typedef struct moiety_conversion {
      * is a copy of its layer's MLP, and the routers are drawn from the seed. */
     int64_t experts, top_k;
     uint64_t seed;
+    int64_t reserved[8];
 } moiety_conversion;
 
 /* `to` must be new or empty. It appears whole, or not at all. */

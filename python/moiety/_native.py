@@ -47,7 +47,7 @@ class Pair(ctypes.Structure):
     _fields_ = (("value", c_void_p), ("grad", c_void_p))
 
 
-class Block(ctypes.Structure):
+class Memory(ctypes.Structure):
     _fields_ = (("memory", c_void_p), ("bytes", c_size_t))
 
 
@@ -80,7 +80,7 @@ class LayerCall(ctypes.Structure):
         *_fields(Pair, "mlp_norm mlp_norm_bias final_norm final_norm_bias"),
         ("counts", c_void_p),
         ("sums", Pair),
-        *_fields(Block, "routed applied work"),
+        *_fields(Memory, "routed applied work"),
     )
 
 
@@ -107,8 +107,8 @@ _SIGNATURES: dict[str, list[Any]] = {
     "trainer_next_note": [c_char_p, _P],
     "trainer_collect": [c_int, _P, _P, c_int, c_int, _P],
     "trainer_free": [None, _P],
-    "model_serialise": [c_int, _P, _P, _P, _P],
-    "model_deserialise": [c_int, _P, c_char_p, c_size_t, c_int, _P],
+    "model_serialize": [c_int, _P, _P, _P, _P],
+    "model_deserialize": [c_int, _P, c_char_p, c_size_t, c_int, _P],
     "model_free": [None, _P],
     "inspect": [c_int, _P, c_char_p, _P, _P, _P],
     "py_comm": [c_int, _P, c_int, c_int, c_double, Exchange, Sum, _P],

@@ -34,7 +34,7 @@ _SCRATCH = "moiety-copy-"  # a folder in which a copy's run file lies while it i
 
 @dataclass(frozen=True)
 class _RunState:
-    """All that a copy needs. `model` is a serialised model with its optimizer."""
+    """All that a copy needs. `model` is a serialized model with its optimizer."""
 
     path: str
     text: bytes
@@ -140,10 +140,10 @@ class Trainer:
             atexit.register(self._finalizer)
         self._note_progress()
 
-    def _open_copy(self, serialised: bytes) -> None:
+    def _open_copy(self, serialized: bytes) -> None:
         self._world = World()
         with self._world.in_use():
-            model = make(library.moiety_model_deserialise, serialised, len(serialised), 1)
+            model = make(library.moiety_model_deserialize, serialized, len(serialized), 1)
             try:
                 run, overrides = _load_copys_run(self._state, self._world)
                 self._open(run, model)
@@ -225,14 +225,14 @@ class Trainer:
                 return
             data, size = c_void_p(), ctypes.c_size_t()
             try:
-                call(library.moiety_model_serialise, model, byref(data), byref(size))
+                call(library.moiety_model_serialize, model, byref(data), byref(size))
             finally:
                 library.moiety_model_free(model)
             try:
-                serialised = (ctypes.c_char * size.value).from_address(data.value or 0).raw
+                serialized = (ctypes.c_char * size.value).from_address(data.value or 0).raw
             finally:
                 library.moiety_py_free(data)
-            self._state = replace(self._state, model=serialised)
+            self._state = replace(self._state, model=serialized)
 
     def close(self) -> None:
         """Waits for a save that is going on, and raises its failure. Then frees the run's memory

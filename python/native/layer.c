@@ -4,7 +4,7 @@
  * computes nothing and finds where their results now lie. */
 #include "native.h"
 
-#include "base/pinned_math.h"
+#include "base/float_mode.h"
 #include "layers/balance.h"
 #include "layers/rotary.h"
 #include "model/block.h"
@@ -189,7 +189,7 @@ static moiety_status go_through(pass *p, moiety_error *err)
     return status;
 }
 
-static arena arena_over(py_block block, bool measures)
+static arena arena_over(py_memory block, bool measures)
 {
     return measures ? (arena){0} : (arena){block.memory, block.bytes};
 }

@@ -39,7 +39,7 @@ typedef struct {
 typedef struct {
     void *memory;
     size_t bytes;
-} py_block;
+} py_memory;
 
 typedef enum { STAGE_ROUTE, STAGE_APPLY, STAGE_BACKWARD } py_stage;
 
@@ -74,8 +74,8 @@ typedef struct {
     int32_t *counts; /* [COUNT_KINDS][experts], and then the dispatch's record */
     py_pair sums;    /* over the tokens: each expert's probability, and then the z loss */
 
-    py_block routed, applied; /* what the first two stages keep */
-    py_block work;
+    py_memory routed, applied; /* what the first two stages keep */
+    py_memory work;
 } py_layer;
 
 /* With `measures` it only sets the `bytes` of `work`, and of the block that the stage keeps. */

@@ -21,8 +21,8 @@ const char *moiety_py_tensor_name(const char *model_type, int which, bool in_mem
                                         ROLE_EXPERT_DOWN};
     const family *f = family_named(model_type);
     if (!f) return NULL;
-    const char *stacked = family_stacked_name(f, roles[which]);
-    return in_memory && stacked ? stacked : family_name(f, roles[which]);
+    const char *stacked = role_stacked_name(f, roles[which]);
+    return in_memory && stacked ? stacked : role_name(f, roles[which]);
 }
 
 int moiety_py_main(int argc, char **argv, moiety_comm *world)

@@ -1,8 +1,9 @@
 /* Reading a stack's config for PyTorch, with the command's own reader. */
 #include "native.h"
 
-#include "base/pinned_math.h"
+#include "base/float_mode.h"
 #include "config/encoders.h"
+#include "config/settings.h"
 #include "formats/yaml.h"
 
 #include <stdlib.h>

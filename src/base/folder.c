@@ -41,7 +41,11 @@ moiety_status folder_list(const char *path, text_list *names, moiety_error *err)
     if (!folder) return FAIL_IO(err, "list", path);
     const size_t first = names->count;
     moiety_status status = MOIETY_OK;
-    for (const struct dirent *entry; !status && (entry = readdir(folder));) {
+    while (!status) {
+        errno = 0;
+        const struct dirent *entry = readdir(folder);
+        if (!entry && errno) status = FAIL_IO(err, "list", path);
+        if (!entry) break;
         if (strcmp(entry->d_name, ".") != 0 && strcmp(entry->d_name, "..") != 0)
             status = text_list_add(names, err, "%s", entry->d_name);
     }

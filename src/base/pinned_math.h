@@ -5,7 +5,6 @@
 #pragma once
 
 #include "base/anywhere.h"
-#include "base/float_mode.h"
 
 #include <math.h>
 #include <stdint.h>

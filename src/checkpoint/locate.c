@@ -49,7 +49,7 @@ static moiety_status index_names(search *s, const char *folder, moiety_error *er
         require_room(folder, (double)c->count * BYTES_EACH,
                      "use the config that belongs to these weights, or more memory", err);
     for (int64_t i = c->count - 1; !status && i >= 0; i--) {
-        const char *stacked = family_stacked_name(f, c->entries[i].role);
+        const char *stacked = role_stacked_name(f, c->entries[i].role);
         if (!is_wanted(s->reader, i)) continue;
         json_put(s->entry_of, catalog_name(c, i).text, json_integer(i), &status, err);
         if (stacked)
@@ -97,7 +97,7 @@ static moiety_status record(void *user, const stored_tensor *found, moiety_error
     const tensor_source source = {true, s->file, found->type, found->offset};
     if (text_ends_with(found->name, "rotary_emb.inv_freq"))
         return MOIETY_OK; /* a table, not a weight */
-    if (c->spec.tied && strcmp(found->name, family_name(c->spec.family, ROLE_HEAD)) == 0) {
+    if (c->spec.tied && strcmp(found->name, role_name(c->spec.family, ROLE_HEAD)) == 0) {
         r->spare_head = source;
         return check_tensor(path, found, saved_shape(c, 0), err);
     }

@@ -86,7 +86,7 @@ moiety_status cursor_check_head(tensor_cursor *c, range part, moiety_error *err)
                   "%s: %s differs from the embedding, to which the config ties it; set "
                   "tie_word_embeddings to false",
                   r->files.items[r->spare_head.file],
-                  family_name(r->catalog->spec.family, ROLE_HEAD));
+                  role_name(r->catalog->spec.family, ROLE_HEAD));
 }
 
 /* A file's header is all before its first tensor. */

@@ -16,11 +16,11 @@ typedef struct {
     int64_t step;
     int64_t position;         /* sequences taken so far */
     int64_t skipped_in_a_row; /* updates */
-} progress;
+} run_position;
 
 /* With the tensors, this is all of a run's state. All zero is none. */
 typedef struct {
-    progress progress;
+    run_position progress;
     int64_t steps;   /* that the schedule spans */
     int64_t updates; /* the optimizer's count */
     int64_t numerics;

@@ -98,8 +98,8 @@ const char *config_place(const model_config *config, const char *key)
 
 json_t *config_defaults(const family *f)
 {
-    json_t *all = json_loads(family_common_defaults, 0, NULL);
-    json_t *own = json_loads(f->defaults, 0, NULL);
+    json_t *all = json_load_own(family_common_defaults);
+    json_t *own = json_load_own(f->defaults);
     const bool merged = json_object_update(all, own) == 0;
     json_decref(own);
     if (merged) return all;

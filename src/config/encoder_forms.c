@@ -1,7 +1,6 @@
-/* The forms in which encoders are written: as the factory nests them, and flat. */
+/* The forms in which encoders are written: as the factory nests them. */
 #include "config/encoders.h"
 
-#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -78,89 +77,4 @@ moiety_status encoders_edit(json_t **stacks, const char *key, json_t *value, moi
     for (size_t i = 0; !status && i < count; i++)
         status = set_deep(json_array_get(*stacks, i), key, value, err);
     return status;
-}
-
-typedef struct {
-    const char *key;
-    double value;
-    enum { INTEGER, REAL, FLAG, WORD } type;
-    bool shapes;
-    const char *word;
-} setting;
-
-enum { SETTINGS = 29 };
-
-/* The rate as it was typed, which gives the same float again. */
-static double typed(float rate)
-{
-    const double rounded = rint(rate * 1e6) / 1e6;
-    return (float)rounded == rate ? rounded : rate;
-}
-
-static void list_settings(setting *out, const encoder_spec *e)
-{
-    static const char *const places[] = {"before", "after_sum", "after_branch"};
-    static const char *const kinds[] = {"none", "sine", "learnable", "vocab"};
-    const layer_spec *l = &e->layer;
-    const setting all[] = {
-        {"num_layers", (double)e->layers, INTEGER, true},
-        {"dim_model", (double)l->width, INTEGER, true},
-        {"reversible", l->two_streams, FLAG},
-        {"norm_place", .type = WORD, .word = places[l->norm_place]},
-        {"final_norm", l->closing_norm, FLAG, true},
-        {"skip_scale", l->skip_scale, REAL},
-        {"start_gain", e->start_gain, REAL},
-        {"num_heads", (double)l->attention.heads},
-        {"causal", !l->attention.both_ways, FLAG},
-        {"window", (double)l->attention.window},
-        {"rotary", l->rotary_cols > 0, FLAG},
-        {"attention_bias", l->qkv_bias, FLAG, true},
-        {"attention_dropout", typed(l->attention.dropout), REAL},
-        {"residual_dropout", typed(l->residual_dropout), REAL},
-        {"activation", .type = WORD, .word = activation_names[l->activation]},
-        {"hidden", (double)(l->mlp_hidden + l->moe.hidden), INTEGER, true},
-        {"feedforward_bias", l->mlp_bias, FLAG, true},
-        {"feedforward_dropout", typed(l->feed_dropout), REAL},
-        {"number_of_experts", (double)l->moe.experts, INTEGER, true},
-        {"top_k", (double)l->moe.top_k},
-        {"positions", 0, WORD, true, kinds[e->positions.kind]},
-        {"seq_len", (double)e->positions.length, INTEGER, true},
-        {"add_class_token", e->positions.class_token, FLAG, true},
-        {"vocab_size", (double)e->positions.vocab, INTEGER, true},
-        {"position_dropout", typed(e->positions.dropout), REAL},
-        {"in_channels", (double)e->patches.channels, INTEGER, true},
-        {"kernel_size", (double)e->patches.kernel, INTEGER, true},
-        {"stride", (double)e->patches.stride},
-        {"padding", (double)e->patches.padding},
-    };
-    _Static_assert(COUNT_OF(all) == SETTINGS, "the count is that of the list");
-    memcpy(out, all, sizeof all);
-}
-
-json_t *encoder_to_json(const encoder_spec *e)
-{
-    setting all[SETTINGS];
-    list_settings(all, e);
-    json_t *out = json_object();
-    moiety_status status = MOIETY_OK;
-    for (const setting *s = all; s < all + SETTINGS; s++)
-        json_put(out, s->key,
-                 s->type == WORD   ? json_string(s->word)
-                 : s->type == REAL ? json_real(s->value)
-                 : s->type == FLAG ? json_boolean(s->value != 0)
-                                   : json_integer((json_int_t)s->value),
-                 &status, NULL);
-    if (!status) return out;
-    json_decref(out);
-    return NULL;
-}
-
-bool encoder_key_shapes(const char *key)
-{
-    setting all[SETTINGS];
-    list_settings(all, &(encoder_spec){0});
-    for (const setting *s = all; s < all + SETTINGS; s++) {
-        if (strcmp(key, s->key) == 0) return s->shapes;
-    }
-    return false;
 }

@@ -19,11 +19,5 @@ json_t *encoders_listed(const json_t *stacks);
  * `*stacks` must share nothing, and is replaced with its list. */
 moiety_status encoders_edit(json_t **stacks, const char *key, json_t *value, moiety_error *err);
 
-/* All that an encoder's mathematics depends on, as a flat object. NULL without memory. */
-json_t *encoder_to_json(const encoder_spec *e);
-
-/* Whether the shapes of its tensors depend on that key of that object. */
-bool encoder_key_shapes(const char *key);
-
 /* Indexed by `activation`. */
 extern const char *const activation_names[ACTIVATION_COUNT];

@@ -4,6 +4,7 @@
 #include "base/file.h"
 #include "base/text.h"
 #include "formats/encoding.h"
+#include "formats/utf8.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -53,23 +54,22 @@ moiety_status json_check_size(const char *text, size_t size, const char *place, 
     return require_room(place, (double)tree, RIGHT_FILE_OR_MEMORY, err);
 }
 
-moiety_status json_parse_utf8(json_t **out, const byte_buffer *text, size_t flags,
+moiety_status json_parse_utf8(json_t **out, const byte_buffer *text, bool allows_zeros,
                               const char *place, json_limits limits, moiety_error *err)
 {
     *out = NULL;
-    const moiety_status status = json_check_size(text->bytes, text->size, place, limits, err);
+    moiety_status status = json_check_size(text->bytes, text->size, place, limits, err);
     if (status) return status;
-    json_error_t problem;
-    *out = json_loadb(text->bytes, text->size, flags | JSON_REJECT_DUPLICATES, &problem);
+    moiety_error why;
+    status = json_load_text(out, text->bytes, text->size, allows_zeros, &why);
+    if (status == MOIETY_NO_MEMORY) return FAIL_MEMORY(err);
+    if (status)
+        return REFUSE(err, "%s:%s; mend that line, or copy the file again", place, why.message);
     if (json_is_object(*out)) return MOIETY_OK;
-    if (*out) {
-        json_decref(*out);
-        *out = NULL;
-        return REFUSE(err, "%s holds a list; it must hold an object, {...}", place);
-    }
-    if (json_error_code(&problem) == json_error_out_of_memory) return FAIL_MEMORY(err);
-    return REFUSE(err, "%s:%d: not valid JSON: %s; mend that line, or copy the file again", place,
-                  problem.line, problem.text);
+    const char *what = json_is_array(*out) ? "a list" : "a single value";
+    json_decref(*out);
+    *out = NULL;
+    return REFUSE(err, "%s holds %s; it must hold an object, {...}", place, what);
 }
 
 moiety_status json_parse_object(json_t **out, const char *bytes, size_t size, const char *place,
@@ -78,7 +78,7 @@ moiety_status json_parse_object(json_t **out, const char *bytes, size_t size, co
     *out = NULL;
     byte_buffer text = {0};
     moiety_status status = transcode_all(&text, bytes, size, place, err);
-    if (!status) status = json_parse_utf8(out, &text, 0, place, limits, err);
+    if (!status) status = json_parse_utf8(out, &text, false, place, limits, err);
     buffer_free(&text);
     return status;
 }
@@ -95,16 +95,27 @@ moiety_status json_read_object(json_t **out, const char *path, json_limits limit
     return status;
 }
 
+char *json_text_of(const json_t *value, size_t flags)
+{
+    const size_t size = json_dumpb(value, NULL, 0, flags);
+    char *text = size ? calloc(size + 1, 1) : NULL;
+    if (text && json_dumpb(value, text, size, flags) == size) return text;
+    free(text);
+    return NULL;
+}
+
 /* Seventeen digits always read back, but turn 1e-5 into 1.0000000000000001e-5. */
 static char *dump_briefly(const json_t *value, size_t flags)
 {
-    char *text = json_dumps(value, flags | JSON_REAL_PRECISION(15));
-    json_t *again = text ? json_loads(text, JSON_DECODE_ANY, NULL) : NULL;
-    const bool same = again && json_equal(again, value);
+    char *text = json_text_of(value, flags | JSON_REAL_PRECISION(15));
+    if (!text) return NULL;
+    json_t *again;
+    const moiety_status status = json_load_text(&again, text, strlen(text), true, NULL);
+    const bool same = json_equal(again, value);
     json_decref(again);
     if (same) return text;
     free(text);
-    return json_dumps(value, flags);
+    return status == MOIETY_NO_MEMORY ? NULL : json_text_of(value, flags);
 }
 
 char *json_file_text(const json_t *value)
@@ -127,10 +138,10 @@ moiety_status json_write_file(const json_t *value, const char *path, moiety_erro
 /* Ten digits can round the largest numbers up to one that does not read back. */
 char *json_line(const json_t *value)
 {
-    char *text = json_dumps(value, (size_t)JSON_REAL_PRECISION(10));
+    char *text = json_text_of(value, (size_t)JSON_REAL_PRECISION(10));
     if (!text || !strstr(text, "1.797693135e308")) return text;
     free(text);
-    return json_dumps(value, 0);
+    return json_text_of(value, 0);
 }
 
 /* Stops the dump once the excerpt is full. */
@@ -170,6 +181,15 @@ void json_append(json_t *array, json_t *value, moiety_status *status, moiety_err
         json_decref(value);
     else if (json_array_append_new(array, value) != 0)
         *status = FAIL_MEMORY(err);
+}
+
+json_t *json_any_text(const char *text)
+{
+    byte_buffer clean = {0};
+    utf8_add_lossy(&clean, text, strlen(text));
+    json_t *value = clean.failed ? NULL : json_stringn(clean.size ? clean.bytes : "", clean.size);
+    buffer_free(&clean);
+    return value;
 }
 
 json_t *json_floats(const float *values, int64_t count)

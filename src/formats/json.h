@@ -2,8 +2,7 @@
 #pragma once
 
 #include "base/buffer.h"
-
-#include <jansson.h>
+#include "formats/json_load.h"
 
 enum { MAX_JSON_DEPTH = 64 };
 
@@ -22,14 +21,17 @@ moiety_status json_read_object(json_t **out, const char *path, json_limits limit
 moiety_status json_parse_object(json_t **out, const char *bytes, size_t size, const char *place,
                                 json_limits limits, moiety_error *err);
 
-/* The same for text that is already plain UTF-8, with more of Jansson's flags. */
-moiety_status json_parse_utf8(json_t **out, const byte_buffer *text, size_t flags,
+/* The same for text that is already plain UTF-8, and whose strings may be allowed U+0000. */
+moiety_status json_parse_utf8(json_t **out, const byte_buffer *text, bool allows_zeros,
                               const char *place, json_limits limits, moiety_error *err);
 
 /* Refuses, without parsing it, a text that is past the limits or whose tree would not fit in
  * memory. Those three do so themselves. */
 moiety_status json_check_size(const char *text, size_t size, const char *place, json_limits limits,
                               moiety_error *err);
+
+/* For the caller to free; NULL without memory, where json_dumps can give a text with a gap. */
+char *json_text_of(const json_t *value, size_t flags);
 
 /* With sorted keys, and numbers in few digits that read back exactly. The first makes the text, for
  * the caller to free (NULL without memory), and the second creates a file of it. */
@@ -52,5 +54,8 @@ void json_put(json_t *object, const char *key, json_t *value, moiety_status *sta
 
 /* Likewise, to the end of an array. */
 void json_append(json_t *array, json_t *value, moiety_status *status, moiety_error *err);
+
+/* A string in which whatever is not UTF-8 has become U+FFFD. NULL without memory. */
+json_t *json_any_text(const char *text);
 
 json_t *json_floats(const float *values, int64_t count); /* NULL without memory */

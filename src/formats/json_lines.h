@@ -2,11 +2,7 @@
 #pragma once
 
 #include "base/error.h"
-
-typedef struct {
-    const char *bytes;
-    size_t size;
-} text_span;
+#include "base/span.h"
 
 typedef enum { LINE_BLANK, LINE_TEXT, LINE_PROMPT } line_kind;
 

@@ -1,18 +1,15 @@
-/* Stepping through one line of JSON where it lies. */
+/* Stepping through JSON where it lies. */
 #include "formats/json_scan.h"
 
 #include "base/integer.h"
+#include "formats/utf8.h"
 
 #include <ctype.h>
 #include <math.h>
 
 enum { DEEPEST = 200 };
 
-static bool fail(json_scanner *s, const char *expected)
-{
-    s->expected = expected;
-    return false;
-}
+static const char escapes[] = "\"\\/bfnrt", escaped[] = "\"\\/\b\f\n\r\t";
 
 static bool skip_digits(json_scanner *s)
 {
@@ -25,34 +22,36 @@ static bool skip_number(json_scanner *s)
 {
     scan_word(s, "-");
     if (scan_word(s, "Infinity")) return true;
-    if (!skip_digits(s)) return fail(s, "a value");
-    if (scan_word(s, ".") && !skip_digits(s)) return fail(s, "a digit");
+    if (!skip_digits(s)) return scan_fail(s, "a value");
+    if (scan_word(s, ".") && !skip_digits(s)) return scan_fail(s, "a digit");
     if (!scan_word(s, "e") && !scan_word(s, "E")) return true;
     if (!scan_word(s, "+")) scan_word(s, "-");
-    return skip_digits(s) || fail(s, "a digit");
+    return skip_digits(s) || scan_fail(s, "a digit");
 }
 
 static bool skip_escape(json_scanner *s)
 {
-    if (s->at < s->end && *s->at && strchr("\"\\/bfnrt", *s->at)) return ++s->at;
-    if (!scan_word(s, "u")) return fail(s, "an escape such as \\\\, \\n or \\u00e9");
+    if (s->at < s->end && *s->at && strchr(escapes, *s->at)) return ++s->at;
+    if (!scan_word(s, "u")) return scan_fail(s, "an escape such as \\\\, \\n or \\u00e9");
     for (int i = 0; i < 4; i++, s->at++) {
         if (s->at == s->end || !isxdigit((unsigned char)*s->at))
-            return fail(s, "four hexadecimal digits");
+            return scan_fail(s, "four hexadecimal digits");
     }
     return true;
 }
 
-/* After its opening quote. */
-static bool skip_string(json_scanner *s)
+bool scan_string(json_scanner *s, text_span *written)
 {
+    const char *start = s->at;
     for (;;) {
         const char *at = s->at;
         while (at < s->end && *at != '"' && *at != '\\' && (unsigned char)*at >= ' ') at++;
         s->at = at;
+        *written = (text_span){start, (size_t)(at - start)};
         if (scan_word(s, "\"")) return true;
-        if (at == s->end) return fail(s, "a closing quote");
-        if (!scan_word(s, "\\")) return fail(s, "an escape such as \\t for this control character");
+        if (at == s->end) return scan_fail(s, "a closing quote");
+        if (!scan_word(s, "\\"))
+            return scan_fail(s, "an escape such as \\t for this control character");
         if (!skip_escape(s)) return false;
     }
 }
@@ -64,15 +63,14 @@ static bool take_members(json_scanner *s, int depth, member_reader *read, void *
 {
     if (scan_mark(s, "}")) return true;
     do {
-        if (!scan_mark(s, "\"")) return fail(s, "a key in double quotes");
-        const char *name = s->at;
-        if (!skip_string(s)) return false;
-        const text_span key = {name, (size_t)(s->at - name) - 1};
-        if (!scan_mark(s, ":")) return fail(s, "a colon");
+        if (!scan_mark(s, "\"")) return scan_fail(s, "a key in double quotes");
+        text_span key;
+        if (!scan_string(s, &key)) return false;
+        if (!scan_mark(s, ":")) return scan_fail(s, "a colon");
         scan_spaces(s);
         if (!(read ? read(user, s, key) : skip_value(s, depth + 1))) return false;
     } while (scan_mark(s, ","));
-    return scan_word(s, "}") || fail(s, "a comma or }");
+    return scan_word(s, "}") || scan_fail(s, "a comma or }");
 }
 
 static bool skip_items(json_scanner *s, int depth)
@@ -81,13 +79,13 @@ static bool skip_items(json_scanner *s, int depth)
     do {
         if (!skip_value(s, depth + 1)) return false;
     } while (scan_mark(s, ","));
-    return scan_word(s, "]") || fail(s, "a comma or ]");
+    return scan_word(s, "]") || scan_fail(s, "a comma or ]");
 }
 
 static bool skip_value(json_scanner *s, int depth)
 {
-    if (depth > DEEPEST) return fail(s, "less nesting");
-    if (scan_mark(s, "\"")) return skip_string(s);
+    if (depth > DEEPEST) return scan_fail(s, "less nesting than the limit of 200 levels");
+    if (scan_mark(s, "\"")) return scan_string(s, &(text_span){0});
     if (scan_word(s, "{")) return take_members(s, depth, NULL, NULL);
     if (scan_word(s, "[")) return skip_items(s, depth);
     return scan_word(s, "true") || scan_word(s, "false") || scan_word(s, "null") ||
@@ -99,12 +97,46 @@ bool scan_value(json_scanner *s)
     return skip_value(s, 1);
 }
 
+bool scan_members(json_scanner *s, member_reader *read, void *user)
+{
+    return take_members(s, 0, read, user);
+}
+
 bool scan_line(json_scanner *s, member_reader *read, void *user)
 {
-    if (!scan_mark(s, "{")) return fail(s, "an object");
+    if (!scan_mark(s, "{")) return scan_fail(s, "an object");
     if (!take_members(s, 0, read, user)) return false;
     scan_spaces(s);
-    return s->at == s->end || fail(s, "the end of the line");
+    return s->at == s->end || scan_fail(s, "the end of the line");
+}
+
+static int32_t read_unit(const char **at)
+{
+    int32_t unit = 0;
+    for (int i = 0; i < 4; i++, ++*at) unit = unit << 4 | ((**at & 15) + (**at > '9' ? 9 : 0));
+    return unit;
+}
+
+int32_t unescape_json(char *to, size_t *size, text_span written)
+{
+    const char *at = written.bytes, *end = at + written.size;
+    for (*size = 0;;) {
+        const char *escape = memchr(at, '\\', (size_t)(end - at));
+        const size_t plain = (size_t)((escape ? escape : end) - at);
+        memmove(to + *size, at, plain);
+        *size += plain;
+        if (!escape) return 0;
+        at = escape + 2;
+        const int32_t unit =
+            escape[1] == 'u' ? read_unit(&at) : escaped[strchr(escapes, escape[1]) - escapes];
+        int32_t code = is_surrogate(unit) ? -1 : unit;
+        if (code < 0 && at[0] == '\\' && at[1] == 'u') {
+            at += 2;
+            code = surrogates_join(unit, read_unit(&at));
+        }
+        if (code < 0) return unit;
+        *size += utf8_encode(code, to + *size);
+    }
 }
 
 /* Of a number that has been checked. */

@@ -1,24 +1,27 @@
-/* Stepping through one line of JSON where it lies. Values that are not wanted are checked and
+/* Stepping through JSON where it lies. Values that are not wanted are checked and
  * passed over, never converted. So they may hold what Python writes and Jansson refuses: NaN, huge
  * numbers, half characters. */
 #pragma once
 
-#include <stdbool.h>
-#include <string.h>
+#include "base/span.h"
 
-typedef struct {
-    const char *bytes;
-    size_t size;
-} text_span;
+#include <stdint.h>
 
 typedef struct {
     const char *at, *end;
     const char *expected; /* what should have come at `at`, once something else did */
 } json_scanner;
 
+static inline bool scan_fail(json_scanner *s, const char *expected)
+{
+    s->expected = expected;
+    return false;
+}
+
 static inline void scan_spaces(json_scanner *s)
 {
-    while (s->at < s->end && (*s->at == ' ' || *s->at == '\t')) s->at++;
+    while (s->at < s->end && (*s->at == ' ' || *s->at == '\t' || *s->at == '\n' || *s->at == '\r'))
+        s->at++;
 }
 
 /* These two step over what is given, if it comes next. A mark may have spaces before it. */
@@ -44,14 +47,17 @@ static inline bool scan_is_at_digit(const json_scanner *s)
 /* Has to step over the value of a key, which is given as written, without its quotes. */
 typedef bool member_reader(void *user, json_scanner *s, text_span key);
 
-static inline bool span_is(text_span span, const char *word)
-{
-    return span.size == strlen(word) && memcmp(span.bytes, word, span.size) == 0;
-}
-
 /* Each returns false if the JSON is not valid. The first takes an object that ends the line. */
 bool scan_line(json_scanner *s, member_reader *read, void *user);
 bool scan_value(json_scanner *s);
+
+/* These two go on after an opening brace, and an opening quote. */
+bool scan_members(json_scanner *s, member_reader *read, void *user);
+bool scan_string(json_scanner *s, text_span *written);
+
+/* Writes what a string that has been scanned stands for, which is no longer, and may go where that
+ * lies. Returns 0, or half a character that it came to. */
+int32_t unescape_json(char *to, size_t *size, text_span written);
 
 /* Steps over any value, and gives a number to 15 digits or so, whatever the locale. True is 1, and
  * all else NaN. */

@@ -62,14 +62,14 @@ static moiety_status read_header(json_t **header, int64_t *data_start, const inp
     if (!text) return FAIL_MEMORY(err);
     status = input_read(file, sizeof length, text, length, err);
     if (!status) status = json_check_size(text, length, file->path, LONG_JSON, err);
-    json_error_t problem = {0};
-    if (!status) *header = json_loadb(text, length, JSON_REJECT_DUPLICATES, &problem);
+    moiety_error why = {"1: not an object"};
+    const moiety_status loaded =
+        status ? status : json_load_text(header, text, length, false, &why);
     free(text);
-    if (!status && !*header && json_error_code(&problem) == json_error_out_of_memory)
-        return FAIL_MEMORY(err);
+    if (!status && loaded == MOIETY_NO_MEMORY) return FAIL_MEMORY(err);
     if (!status && !json_is_object(*header))
-        status = REFUSE(err, "%s has a damaged header (%s); copy or download it again", file->path,
-                        *header ? "not an object" : problem.text);
+        status = REFUSE(err, "%s has a damaged header (%s)" COPY_AGAIN, file->path,
+                        strchr(why.message, ' ') + 1);
     *data_start = (int64_t)(sizeof length + length);
     return status;
 }

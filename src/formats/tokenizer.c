@@ -89,7 +89,7 @@ moiety_status tokenizer_parse(json_t **out, const tokenizer_file *file, const ch
     moiety_status status = transcode_all(&text, file->bytes, file->size, place, err);
     if (!status) disguise_zeros(&text);
     if (!status) status = buffer_status(&text, err);
-    if (!status) status = json_parse_utf8(out, &text, JSON_ALLOW_NUL, place, LONG_JSON, err);
+    if (!status) status = json_parse_utf8(out, &text, true, place, LONG_JSON, err);
     buffer_free(&text);
     return status;
 }
@@ -100,6 +100,16 @@ const tokenizer_file *tokenizer_find(const tokenizer *t, const char *name)
         if (strcmp(t->files[i].name, name) == 0) return &t->files[i];
     }
     return NULL;
+}
+
+static bool adds_ids(const json_t *processor)
+{
+    const json_t *steps = json_object_get(processor, "processors");
+    for (size_t i = 0; i < json_array_size(steps); i++) {
+        if (adds_ids(json_array_get(steps, i))) return true;
+    }
+    return json_object_size(json_object_get(processor, "special_tokens")) > 0 ||
+           json_object_get(processor, "cls");
 }
 
 /* Looks only at what decides the ids, since the library adds keys when it saves a file again. */
@@ -117,7 +127,8 @@ static moiety_status recognise(tokenizer *t, const char *path, moiety_error *err
                                      json_object_get(ours, "pre_tokenizer")) &&
                           json_array_size(json_object_get(model, "merges")) == 0 &&
                           json_array_size(json_object_get(found, "added_tokens")) == 0 &&
-                          !json_is_object(json_object_get(found, "normalizer"));
+                          !json_is_object(json_object_get(found, "normalizer")) &&
+                          !adds_ids(json_object_get(found, "post_processor"));
         if (same) t->kind = TOKENIZER_BYTES;
         if (!json_object_get(model, "vocab"))
             status = REFUSE(err, "%s has no model.vocab; give a tokenizer.json", path);

@@ -15,7 +15,8 @@
 static moiety_status parse_failure(const yaml_parser_t *parser, const char *text, size_t size,
                                    const char *name, moiety_error *err)
 {
-    if (parser->error == YAML_MEMORY_ERROR) return FAIL_MEMORY(err);
+    /* libyaml leaves some failed allocations with no error at all. */
+    if (parser->error == YAML_MEMORY_ERROR || !parser->problem) return FAIL_MEMORY(err);
     size_t line = parser->problem_mark.line + 1;
     if (parser->error == YAML_READER_ERROR) {
         for (size_t i = 0; i < parser->problem_offset && i < size; i++) line += text[i] == '\n';

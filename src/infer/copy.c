@@ -1,7 +1,7 @@
 /* Copying a model, out of one process or out of the shards of many. */
 #include "infer/model.h"
 
-#include "base/pinned_math.h"
+#include "base/float_mode.h"
 
 #include <string.h>
 

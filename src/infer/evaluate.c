@@ -1,9 +1,9 @@
 /* Measuring a model's loss, and a classifier's accuracy. */
 #include "infer/model.h"
 
+#include "base/float_mode.h"
 #include "base/integer.h"
 #include "base/machine.h"
-#include "base/pinned_math.h"
 #include "data/files.h"
 #include "data/image_files.h"
 #include "model/pipeline.h"

@@ -1,10 +1,10 @@
 /* Running one sequence through a key-value cache: for its logits, or to continue it. */
+#include "base/float_mode.h"
 #include "base/integer.h"
-#include "base/pinned_math.h"
 #include "infer/model.h"
 #include "infer/sample.h"
 #include "tokenizer/decoder.h"
-#include "tokenizer/rules.h"
+#include "tokenizer/encoder.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -145,7 +145,8 @@ static moiety_status open_text(generation *g, const char *prompt, byte_buffer *i
         return REFUSE(err, *prompt ? "the tokenizer leaves nothing of the prompt; give another"
                                    : "the prompt is empty; give at least one character");
     if ((status = check_ids(m, first, count, err))) error_prefix(err, "the prompt");
-    return status ? status : decoder_open(&g->decoder, g->encoder->codec, first, count, err);
+    return status ? status
+                  : decoder_open(&g->decoder, encoder_codec(g->encoder), first, count, err);
 }
 
 moiety_status moiety_model_generate(moiety_model *m, const char *prompt,

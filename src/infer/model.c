@@ -1,7 +1,7 @@
 /* Making a model, and loading one from a folder. */
 #include "infer/model.h"
 
-#include "base/pinned_math.h"
+#include "base/float_mode.h"
 #include "checkpoint/model_folder.h"
 #include "checkpoint/reader.h"
 

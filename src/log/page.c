@@ -31,7 +31,7 @@ moiety_status page_check_path(const char *path, moiety_error *err)
 /* Without a "<", no name can end the element that holds it. */
 static void add_data(byte_buffer *page, const json_t *runs)
 {
-    char *text = json_dumps(runs, JSON_COMPACT | JSON_REAL_PRECISION(7));
+    char *text = json_text_of(runs, JSON_COMPACT | JSON_REAL_PRECISION(7));
     page->failed |= !text;
     for (const char *at = text; at && *at;) {
         const size_t plain = strcspn(at, "<");

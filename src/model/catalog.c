@@ -2,7 +2,6 @@
 #include "model/catalog.h"
 
 #include <fnmatch.h>
-#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -63,7 +62,7 @@ static catalog_entry block_entry(const model_spec *s, const layer_spec *l, tenso
         [ROLE_SHARED_DOWN] = {width, shared},
         [ROLE_SHARED_ROUTER] = {l->shared_gated && shared, width},
         [ROLE_ROUTER] = {experts, width},
-        [ROLE_SELECTION_BIAS] = {s->family->sigmoid, experts},
+        [ROLE_SELECTION_BIAS] = {s->family->selection_bias, experts},
         [ROLE_EXPERT_GATE] = {hidden, width},
         [ROLE_EXPERT_UP] = {ups * hidden, width},
         [ROLE_EXPERT_DOWN] = {width, hidden},
@@ -99,8 +98,27 @@ entry_kind kind_of(const catalog_entry *entry)
     case ROLE_EXPERT_DOWN_BIAS:
     case ROLE_FINAL_NORM_BIAS:
     case ROLE_HEAD_BIAS: return KIND_BIAS;
-    default: return KIND_MATRIX;
+    case ROLE_EMBEDDING:
+    case ROLE_POSITIONS:
+    case ROLE_QUERY:
+    case ROLE_KEY:
+    case ROLE_VALUE:
+    case ROLE_ATTENTION_OUT:
+    case ROLE_MLP_GATE:
+    case ROLE_MLP_UP:
+    case ROLE_MLP_DOWN:
+    case ROLE_SHARED_GATE:
+    case ROLE_SHARED_UP:
+    case ROLE_SHARED_DOWN:
+    case ROLE_SHARED_ROUTER:
+    case ROLE_ROUTER:
+    case ROLE_EXPERT_GATE:
+    case ROLE_EXPERT_UP:
+    case ROLE_EXPERT_DOWN:
+    case ROLE_HEAD:
+    case ROLE_COUNT: break;
     }
+    return KIND_MATRIX;
 }
 
 /* How far apart two experts' entries of a role lie. */
@@ -177,7 +195,7 @@ void catalog_free(catalog *c)
 static moiety_status refuse_glob(const catalog *c, const char *glob, moiety_error *err)
 {
     error_set(err, "'%.200s' matches no tensor; ", glob);
-    if (c->spec.tied && fnmatch(glob, family_name(c->spec.family, ROLE_HEAD), 0) == 0)
+    if (c->spec.tied && fnmatch(glob, role_name(c->spec.family, ROLE_HEAD), 0) == 0)
         error_append(err, "the head is tied to the embedding, so name %s", catalog_name(c, 0).text);
     else
         error_append(err, "a glob must match the whole of a name, such as %s, %s or %s",
@@ -243,18 +261,7 @@ tensor_name entry_name_from(const char *pattern, const catalog_entry *entry)
 tensor_name catalog_name(const catalog *c, int64_t index)
 {
     const catalog_entry *entry = &c->entries[index];
-    return entry_name_from(family_name(c->spec.family, entry->role), entry);
-}
-
-/* A classifier's are those of xFormers' draws, some of which are uniform. */
-double start_deviation(const catalog *c, const catalog_entry *entry)
-{
-    if (!is_classifier(&c->spec) || entry->role == ROLE_POSITIONS) return c->spec.init_deviation;
-    const double inputs = (double)entry->cols;
-    const double gain = entry->layer < 0 ? 0 : encoder_with(&c->spec, entry->layer)->start_gain;
-    if (entry->role == ROLE_QUERY) return sqrt(0.5 / inputs);
-    if (gain == 0 || entry->role == ROLE_ROUTER) return sqrt(1 / (3 * inputs));
-    return gain * sqrt(2 / (inputs + (double)entry->rows));
+    return entry_name_from(role_name(c->spec.family, entry->role), entry);
 }
 
 int64_t count_entries(const model_spec *spec)

@@ -89,9 +89,6 @@ typedef struct {
 tensor_name entry_name_from(const char *pattern, const catalog_entry *entry);
 tensor_name catalog_name(const catalog *c, int64_t index); /* of the saved tensor */
 
-/* Of a matrix's normal starting values. */
-double start_deviation(const catalog *c, const catalog_entry *entry);
-
 /* Without building the list. With `active`, only the experts that one token uses count. */
 double count_parameters(const model_spec *spec, bool active);
 int64_t count_entries(const model_spec *spec);

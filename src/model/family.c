@@ -117,7 +117,7 @@ static const family families[] = {
          "partial_rotary_factor": 0.5, "first_k_dense_replace": 1, "moe_intermediate_size": 1408,
          "n_shared_experts": 1, "n_routed_experts": 128, "num_experts_per_tok": 8, "n_group": 1,
          "topk_group": 1, "norm_topk_prob": true, "routed_scaling_factor": 1.0),
-     "n_routed_experts", QK_NORM_EACH_HEAD, .plain_out = true, .sigmoid = true,
+     "n_routed_experts", QK_NORM_EACH_HEAD, .plain_out = true, .sigmoid = true, .selection_bias = true,
      .draft_mark = IN_LAYER("eh_proj.weight"),
      .names = {[ROLE_SHARED_GATE] = IN_LAYER("mlp.shared_experts.gate_proj.weight"),
                [ROLE_SHARED_UP] = IN_LAYER("mlp.shared_experts.up_proj.weight"),
@@ -180,12 +180,12 @@ const family *family_named(const char *model_type)
     return NULL;
 }
 
-const char *family_name(const family *f, tensor_role role)
+const char *role_name(const family *f, tensor_role role)
 {
     return f->names[role] ? f->names[role] : usual_names[role];
 }
 
-const char *family_stacked_name(const family *f, tensor_role role)
+const char *role_stacked_name(const family *f, tensor_role role)
 {
     if (f == &classifier_family) return NULL;
     return f->stacked_names[role] ? f->stacked_names[role] : usual_stacked_names[role];

@@ -4,7 +4,13 @@
 #include <stdbool.h>
 #include <stddef.h>
 
-/* What a tensor is for. Those that a model has lie in this order, block after block. */
+/* What a tensor is for. Those that a model has lie in this order, block after block.
+ *
+ * The order has meaning. What comes before ROLE_ATTENTION_NORM is in front of the blocks, and what
+ * comes from ROLE_FINAL_NORM on is behind them. The block's roles from ROLE_EXPERT_GATE on are each
+ * expert's. Weights that one product stacks are neighbours: query, key and value, their biases,
+ * their two norms, and each gate with its up. Routed SwiGLU experts have no biases, and so no role
+ * for the up's. */
 typedef enum {
     ROLE_EMBEDDING, /* of tokens, or of an image's patches */
     ROLE_EMBEDDING_BIAS,
@@ -67,9 +73,10 @@ typedef struct {
 
     qk_norm_kind qk_norm; /* unless use_qk_norm turns it off */
     bool plain_out;       /* attention_bias does not reach the attention's last product */
-    bool sigmoid;         /* scores, with a selection bias */
-    bool even_heads;      /* transformers wants hidden_size to be a multiple of the heads */
-    bool saves_stacked;   /* its own names hold all of a layer's experts */
+    bool sigmoid;         /* scores */
+    bool selection_bias;
+    bool even_heads;    /* transformers wants hidden_size to be a multiple of the heads */
+    bool saves_stacked; /* its own names hold all of a layer's experts */
     /* A tensor that marks a layer after the last as one for drafting tokens, which is not used. */
     const char *draft_mark;
 
@@ -87,8 +94,8 @@ extern const family classifier_family;
 /* In a name, the first # stands for the layer and the second for the expert. The first function
  * gives the saved name. The second gives that in a transformers 5 state_dict, which stacks the
  * experts, or NULL where it is the same. */
-const char *family_name(const family *f, tensor_role role);
-const char *family_stacked_name(const family *f, tensor_role role);
+const char *role_name(const family *f, tensor_role role);
+const char *role_stacked_name(const family *f, tensor_role role);
 
 /* JSON: the keys that every family has. */
 extern const char family_common_defaults[];

@@ -1,4 +1,5 @@
-/* The description of a model: all that its mathematics depends on, as plain data. */
+/* The description of a model: all that its mathematics depends on, as plain data. A new field needs
+ * a row in config/settings.c. */
 #pragma once
 
 #include "data/images.h"

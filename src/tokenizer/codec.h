@@ -4,7 +4,7 @@
 
 #include "tokenizer/stages.h"
 
-typedef struct {
+typedef struct text_codec {
     json_t *file; /* less its model */
     stage_list stages;
     bpe_model model;

@@ -4,6 +4,7 @@
 #include "formats/tokenizer.h"
 
 typedef struct text_encoder text_encoder;
+typedef struct text_codec text_codec;
 
 /* TOKENIZER_NONE counts as `bytes`. `fallback_end` ends records if the tokenizer's files name no
  * end token; a negative one is none. Nothing is borrowed from `t`. Messages name a tokenizer's file
@@ -14,6 +15,16 @@ void encoder_free(text_encoder *e);
 
 /* Every id that it gives is below this. */
 int64_t encoder_id_count(const text_encoder *e);
+
+/* The id that ends a record, or a negative number. */
+int32_t encoder_end_id(const text_encoder *e);
+
+/* For a decoder. NULL under `bytes`. */
+const text_codec *encoder_codec(const text_encoder *e);
+
+/* Adds the int32_t ids of a prompt to continue, which need not be valid UTF-8 under `bytes`. */
+moiety_status encode_prompt(text_encoder *e, const char *prompt, byte_buffer *ids,
+                            moiety_error *err);
 
 /* Of all that decides the ids, besides a file's name and bytes. */
 uint64_t encoder_fingerprint(const text_encoder *e);

@@ -2,8 +2,8 @@
  * known. Any other type or option is refused, since it could change the ids. */
 #pragma once
 
+#include "base/span.h"
 #include "formats/json.h"
-#include "formats/json_lines.h"
 #include "tokenizer/pattern.h"
 
 /* The mend for all that is not supported. */

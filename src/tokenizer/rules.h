@@ -1,6 +1,7 @@
 /* The inside of an encoder: which ids a text, a prompt and a record get. */
 #pragma once
 
+#include "formats/json_lines.h"
 #include "tokenizer/codec.h"
 #include "tokenizer/encoder.h"
 
@@ -15,7 +16,7 @@ struct text_encoder {
 
 moiety_status encoder_reserve_benches(text_encoder *e, int count, moiety_error *err);
 
-/* These add int32_t ids. For the first two, workbench_status tells how it went. */
+/* These add int32_t ids. workbench_status tells how it went. */
 
 /* A part of a text, with the template's ids if it is the first or the last part. */
 void encode_part(const text_encoder *e, workbench *w, text_piece piece, bool first, bool last,
@@ -24,7 +25,3 @@ void encode_part(const text_encoder *e, workbench *w, text_piece piece, bool fir
 /* Returns how many of the ids are a prompt's. The encoder must have an end token. */
 size_t encode_record(const text_encoder *e, workbench *w, const line_record *record,
                      byte_buffer *ids);
-
-/* A prompt to continue, which need not be valid UTF-8 under `bytes`. */
-moiety_status encode_prompt(text_encoder *e, const char *prompt, byte_buffer *ids,
-                            moiety_error *err);

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/buffer.h"
-#include "formats/json_lines.h"
+#include "base/span.h"
 
 enum { NO_ID = -1, MAX_IDS = 1 << 22 };
 

@@ -4,8 +4,8 @@
 #include "tools/subject.h"
 #include "tools/upcycle.h"
 
+#include "base/float_mode.h"
 #include "base/folder.h"
-#include "base/pinned_math.h"
 #include "checkpoint/run_folder.h"
 
 #include <stdio.h>
@@ -216,7 +216,8 @@ moiety_status moiety_convert(char **json, const char *from, const char *to,
     const fenv_t callers = float_mode_pin();
     const file_path target = path_trimmed(to);
     conversion c = {.progress = {report, user}, .manifest = json_object()};
-    moiety_status status = read_request(&c, how, err);
+    moiety_status status = check_reserved(how->reserved, "moiety_conversion", err);
+    if (!status) status = read_request(&c, how, err);
     if (!status) status = open_source(&c, from, how, err);
     if (!status) status = check_target(target.text, err);
     if (!status) status = verify_source(&c, err);

@@ -1,7 +1,7 @@
 /* Comparing two models or checkpoints, tensor by tensor and a piece at a time. */
 #include "tools/subject.h"
 
-#include "base/pinned_math.h"
+#include "base/float_mode.h"
 
 #include <math.h>
 #include <stdlib.h>

@@ -1,7 +1,7 @@
 /* Describing a model or a checkpoint, and verifying its checksums. */
 #include "tools/subject.h"
 
-#include "base/pinned_math.h"
+#include "base/float_mode.h"
 #include "checkpoint/reader.h"
 #include "checkpoint/run_folder.h"
 

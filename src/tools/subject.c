@@ -2,8 +2,6 @@
 #include "tools/subject.h"
 
 #include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
 
 moiety_status subject_find(subject *s, const char *path, moiety_error *err)
 {
@@ -19,19 +17,6 @@ moiety_status subject_find(subject *s, const char *path, moiety_error *err)
 moiety_status subject_list(listing *l, const subject *s, state_part part, moiety_error *err)
 {
     return listing_open(l, s->path.text, s->is_file ? NULL : names_of(part).stem, err);
-}
-
-json_t *json_any_text(const char *text)
-{
-    json_t *value = json_string(text);
-    char *plain = value ? NULL : strdup(text);
-    if (!plain) return value;
-    for (char *at = plain; *at; at++) {
-        if ((unsigned char)*at > 0x7f) *at = '?';
-    }
-    value = json_string(plain);
-    free(plain);
-    return value;
 }
 
 moiety_status hand_over(char **json, json_t *findings, moiety_status status, moiety_error *err)

@@ -16,8 +16,5 @@ moiety_status subject_find(subject *s, const char *path, moiety_error *err);
 /* Free it even after a failure. */
 moiety_status subject_list(listing *l, const subject *s, state_part part, moiety_error *err);
 
-/* Text of any bytes: those past ASCII become '?' unless all are UTF-8. NULL without memory. */
-json_t *json_any_text(const char *text);
-
 /* Ends a public call: unless `status` is a failure, gives the findings as text. Releases them. */
 moiety_status hand_over(char **json, json_t *findings, moiety_status status, moiety_error *err);

@@ -5,7 +5,7 @@
 #include "checkpoint/listing.h"
 #include "checkpoint/model_folder.h"
 #include "data/files.h"
-#include "tokenizer/rules.h"
+#include "tokenizer/encoder.h"
 #include "train/layout.h"
 #include "train/vision.h"
 
@@ -135,7 +135,7 @@ static moiety_status suit_config_to_tokenizer(run_inputs *in, const moiety_run *
     moiety_status status =
         in->starts_random ? encoder_open(&e, &in->tokenizer, -1, err) : MOIETY_OK;
     if (!e) return status == MOIETY_BAD_INPUT ? MOIETY_OK : status;
-    const long long ids = encoder_id_count(e), end = e->end;
+    const long long ids = encoder_id_count(e), end = encoder_end_id(e);
     const bool is_bytes = in->tokenizer.kind != TOKENIZER_OTHER;
     encoder_free(e);
     if (!json_object_get(in->config.values, "vocab_size"))

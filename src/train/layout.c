@@ -62,14 +62,9 @@ moiety_status layout_choose(layout *out, const moiety_run *run, const model_spec
 static moiety_status check_router(const moiety_run *run, const catalog *c, moiety_error *err)
 {
     const char *type = c->spec.family->model_type;
-    if (run->router.gate == GATE_COSINE)
-        return REFUSE(err,
-                      "%s: router.gate is cosine, but a %s checkpoint has no place for that gate's "
-                      "projection and temperature; use linear",
-                      run_place(run, "router.gate"), type);
     if (run->router.balance != BALANCE_BIAS || has_bias_to_nudge(c)) return MOIETY_OK;
     error_set(err, "%s: router.balance is bias, but ", run_place(run, "router.balance"));
-    if (c->spec.family->sigmoid)
+    if (c->spec.family->selection_bias)
         error_append(err, "the model has no selection bias that is not frozen; match fewer tensors "
                           "in model.freeze, or use layer");
     else

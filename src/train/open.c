@@ -3,7 +3,7 @@
  * It goes in phases. One may fail on some ranks only, so the ranks agree after each; within a
  * phase, no collective follows anything that can fail alone. */
 #include "base/checksum.h"
-#include "base/pinned_math.h"
+#include "base/float_mode.h"
 #include "checkpoint/model_folder.h"
 #include "train/data.h"
 #include "train/identity.h"

@@ -1,7 +1,7 @@
 /* What a run would cost on each layout. Memory is measured by the trainer's own planning; traffic
  * and time are counted from the same placement, with all experts getting the same number of rows.
  */
-#include "base/pinned_math.h"
+#include "base/float_mode.h"
 #include "model/pipeline.h"
 #include "train/inputs.h"
 #include "train/layout.h"
@@ -249,7 +249,7 @@ const char *moiety_plan_note(const moiety_plan *plan, size_t index)
     return index < plan->notes.count ? plan->notes.items[index] : NULL;
 }
 
-size_t moiety_plan_layouts(const moiety_plan *plan)
+size_t moiety_plan_layout_count(const moiety_plan *plan)
 {
     return plan->count;
 }

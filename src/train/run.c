@@ -2,8 +2,8 @@
 #include "train/run.h"
 
 #include "base/file.h"
+#include "base/float_mode.h"
 #include "base/integer.h"
-#include "base/pinned_math.h"
 #include "formats/utf8.h"
 #include "optim/optimizer.h"
 #include "train/run_keys.h"

@@ -5,7 +5,6 @@
 #include "formats/json.h"
 
 enum { AUTO = 0, MAX_STEPS = 1000000000 };
-enum { GATE_LINEAR, GATE_COSINE };
 enum { DROP_BY_TOKEN, DROP_BY_PRIORITY };
 
 enum { DEVICE_CPU, DEVICE_CUDA };
@@ -44,7 +43,7 @@ struct moiety_run {
         int64_t warmup;
     } optimizer;
     struct {
-        int gate, balance, drop_order;
+        int balance, drop_order;
         double balance_weight, bias_rate, z_weight, capacity_factor, noise, jitter;
     } router;
     struct {

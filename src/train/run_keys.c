@@ -64,7 +64,6 @@ static const run_key keys[] = {
     {KEY(optimizer.min_lr, KEY_NUMBER), 0, 1e30, DECIDES},
     {KEY(optimizer.ema, KEY_NUMBER), 0, BELOW_ONE, DECIDES},
 
-    {KEY(router.gate, KEY_CHOICE), .choices = "linear, cosine", DECIDES},
     {KEY(router.balance, KEY_CHOICE), .choices = "layer, first_choice, pooled, bias, none",
      DECIDES},
     {KEY(router.balance_weight, KEY_NUMBER), 0, 1e30, DECIDES},

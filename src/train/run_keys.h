@@ -19,7 +19,7 @@ typedef struct {
     const char *name;
     key_kind kind;
     size_t offset;
-    double least, most;  /* of a number, of a flag as 0 or 1, or of the length of a list */
+    double least, most;  /* of a number, or of the length of a list */
     const char *choices; /* separated by a comma and a space */
     const char *example; /* only a key that must be given has one */
     bool decides_result;

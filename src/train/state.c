@@ -1,5 +1,5 @@
 /* A run's state on its way out: into a checkpoint, or into a copy. */
-#include "base/pinned_math.h"
+#include "base/float_mode.h"
 #include "train/trainer.h"
 
 static run_state state_of(const moiety_trainer *t)

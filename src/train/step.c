@@ -1,7 +1,7 @@
 /* One training step, and what follows it: the log, validation and saving. */
+#include "base/float_mode.h"
 #include "base/integer.h"
 #include "base/machine.h"
-#include "base/pinned_math.h"
 #include "model/pipeline.h"
 #include "optim/nudge.h"
 #include "optim/schedule.h"
@@ -87,8 +87,8 @@ static moiety_status advance(moiety_trainer *t, int64_t *spoiled, moiety_error *
     if (status) return status;
     const double seconds = machine_seconds() - started;
     *spoiled = update.spoiled;
-    t->at =
-        (progress){step, range_end(taken), update.spoiled >= 0 ? t->at.skipped_in_a_row + 1 : 0};
+    t->at = (run_position){step, range_end(taken),
+                           update.spoiled >= 0 ? t->at.skipped_in_a_row + 1 : 0};
 
     json_decref(t->latest_line);
     json_t *line = t->latest_line = json_object();

@@ -26,7 +26,7 @@ struct moiety_trainer {
     shards shards;
     optimizer optimizer;
     runner runner;
-    progress at;
+    run_position at;
     int64_t steps; /* that the schedule spans */
     int64_t last_step;
     profile profile;

@@ -35,10 +35,10 @@ static moiety_status compare(json_t *mine, json_t *first, moiety_error *err)
 
 moiety_status require_same_settings(moiety_comm *world, json_t *settings, moiety_error *err)
 {
-    char *text = json_dumps(settings, 0), *first_text = NULL;
+    char *text = json_text_of(settings, 0), *first_text = NULL;
     moiety_status status = moiety_comm_agree(world, text ? MOIETY_OK : FAIL_MEMORY(err), err);
     if (!status) status = comm_broadcast_text(world, text, &first_text, err);
-    json_t *first = status ? NULL : json_loads(first_text, 0, NULL);
+    json_t *first = status ? NULL : json_load_own(first_text);
     if (!status) status = first ? compare(settings, first, err) : FAIL_MEMORY(err);
     json_decref(first);
     json_decref(settings);

@@ -34,3 +34,11 @@ add_executable(example_copies ${PROJECT_SOURCE_DIR}/examples/copies.c)
 target_link_libraries(example_copies PRIVATE moiety)
 
 add_library(faults MODULE faults.c)
+
+if(MOIETY_SANITIZE)
+  add_executable(starve starve.c)
+else()
+  add_executable(starve EXCLUDE_FROM_ALL starve.c) # for clang-tidy
+endif()
+target_include_directories(starve PRIVATE ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/cli)
+target_link_libraries(starve PRIVATE commands)

@@ -1,4 +1,4 @@
-/* Tests of collecting, copying and serialising, on any number of ranks. The Python tests start it
+/* Tests of collecting, copying and serializing, on any number of ranks. The Python tests start it
  * in a folder that has run.yaml, and compare what it leaves there with the run's checkpoints. */
 #include "unit.h"
 
@@ -53,7 +53,7 @@ static void leave_bytes(const char *name, moiety_model *model)
     void *bytes;
     size_t size;
     char path[64];
-    succeed(moiety_model_serialise(model, &bytes, &size, &err));
+    succeed(moiety_model_serialize(model, &bytes, &size, &err));
     snprintf(path, sizeof path, "%s.%d", name, moiety_comm_rank(world));
     FILE *file = fopen(path, "w");
     assert_true(file && fwrite(bytes, 1, size, file) == size && fclose(file) == 0);
@@ -88,9 +88,9 @@ static moiety_model *through_bytes(moiety_model *model)
     void *bytes;
     size_t size;
     moiety_model *back, *copy;
-    succeed(moiety_model_serialise(model, &bytes, &size, &err));
+    succeed(moiety_model_serialize(model, &bytes, &size, &err));
     moiety_model_free(model);
-    succeed(moiety_model_deserialise(&back, bytes, size, 1, &err));
+    succeed(moiety_model_deserialize(&back, bytes, size, 1, &err));
     free(bytes);
     succeed(moiety_model_copy(&copy, back, &err));
     moiety_model_free(back);
@@ -130,11 +130,11 @@ TEST(damaged_bytes_are_refused)
     moiety_model *model = collect(MOIETY_WEIGHTS, MOIETY_ALL_RANKS), *back;
     void *bytes;
     size_t size;
-    succeed(moiety_model_serialise(model, &bytes, &size, &err));
+    succeed(moiety_model_serialize(model, &bytes, &size, &err));
     for (size_t at = 0; at < size; at += 1 + at / 2) {
-        assert_int_equal(moiety_model_deserialise(&back, bytes, at, 0, &err), MOIETY_DAMAGED);
+        assert_int_equal(moiety_model_deserialize(&back, bytes, at, 0, &err), MOIETY_DAMAGED);
         ((char *)bytes)[at] ^= 4;
-        assert_int_equal(moiety_model_deserialise(&back, bytes, size, 0, &err), MOIETY_DAMAGED);
+        assert_int_equal(moiety_model_deserialize(&back, bytes, size, 0, &err), MOIETY_DAMAGED);
         ((char *)bytes)[at] ^= 4;
         assert_null(back);
     }

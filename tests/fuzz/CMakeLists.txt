@@ -25,7 +25,7 @@ include_directories(../../include ../../src)
 link_libraries(moiety_static)
 
 add_library(harness OBJECT harness.c mutator.c uses.c)
-foreach(target config idx json_lines npy record run safetensors tokenizer)
+foreach(target config idx json json_lines log npy record run safetensors tokenizer)
   add_executable(fuzz_${target} ${target}.c)
   target_link_libraries(fuzz_${target} PRIVATE harness)
 endforeach()

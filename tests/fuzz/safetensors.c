@@ -1,4 +1,4 @@
-/* A safetensors file, shards with their index, and a serialised model: on to the tools, and to a
+/* A safetensors file, shards with their index, and a serialized model: on to the tools, and to a
  * model's logits. */
 #include "uses.h"
 
@@ -6,7 +6,7 @@
 
 #include <stdlib.h>
 
-#define SERIALISED "serialised"
+#define SERIALISED "serialized"
 
 static void complete(const char *name, byte_buffer *file)
 {
@@ -29,20 +29,20 @@ static void use_model(moiety_model *model)
     void *bytes;
     size_t size;
     moiety_model *again;
-    EXPECT(!moiety_model_serialise(model, &bytes, &size, &problem));
-    EXPECT(!moiety_model_deserialise(&again, bytes, size, 1, &problem));
+    EXPECT(!moiety_model_serialize(model, &bytes, &size, &problem));
+    EXPECT(!moiety_model_deserialize(&again, bytes, size, 1, &problem));
     moiety_model_free(again);
     moiety_model_free(model);
     free(bytes);
 }
 
-static void use_serialised(void)
+static void use_serialized(void)
 {
     char *bytes;
     size_t size;
     moiety_model *model;
     EXPECT(!file_read_all(SERIALISED, 1 << 20, &bytes, &size, &problem));
-    if (passes(moiety_model_deserialise(&model, bytes, size, 1, &problem))) use_model(model);
+    if (passes(moiety_model_deserialize(&model, bytes, size, 1, &problem))) use_model(model);
     free(bytes);
 }
 
@@ -65,7 +65,7 @@ static void use_folder(void)
 
 static void exercise(void)
 {
-    (path_exists(SERIALISED) ? use_serialised : use_folder)();
+    (path_exists(SERIALISED) ? use_serialized : use_folder)();
 }
 
 const fuzz_target target = {NAMES("in/model.safetensors", "in/model.safetensors.index.json",

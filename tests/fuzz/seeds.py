@@ -152,7 +152,7 @@ def safetensors_seeds():
     }
     tensors = floats(dense | apart | {"optimizer/exp_avg/model.norm.weight": [2]})
     tensors |= {name: ("U8", [len(as_bytes(t))], as_bytes(t)) for name, t in texts.items()}
-    yield files("", {"serialised": safetensors(tensors)})
+    yield files("", {"serialized": safetensors(tensors)})
 
 
 def record_seeds():
@@ -254,6 +254,19 @@ def json_lines_seeds():
     yield files("", {"data.txt": "ab b\r\na\r".encode("utf-16-be")})
 
 
+def json_seeds():
+    yield rb'{"a": [1, -0.5e-3, true, null, {}], "\u00e9\n": {"b": "\ud83d\ude00\u0000"}}'
+    yield '[\r\n\t"é", 9223372036854775807, 1E308, [[]]]\n'
+
+
+def log_seeds():
+    line = '{"step": %d, "loss": 1.5e0, "lr": null, "expert_load": [[900, 0], [3, 4000]]}\n'
+    yield "".join(line % step for step in (1, 2, 30, 5000))
+    # A record of 12 bytes, with the checksum of that length, and then the same for a later step.
+    record = bytes.fromhex("0c00000000000000 f4c8fe0a 09 0000000000000000 10") + b"%c\0\0\0\0\0"
+    yield files(line % 1, {"events.out.tfevents.1.moiety": b"".join(record % s for s in (0, 1, 3))})
+
+
 # A target's dictionary has the short strings of the sources that it reaches.
 TARGETS = {
     "run": (run_seeds, "train/run*.c config/*.c", "&a *a <<: --- !!str ~ 1e9 | > ? %YAML"),
@@ -263,7 +276,9 @@ TARGETS = {
     "npy": (npy_seeds, "formats/npy.c", "True 0, 4294967296"),
     "idx": (idx_seeds, "formats/unpack.c", ""),
     "tokenizer": (tokenizer_seeds, "tokenizer/*.c", r"\\p{L} \\s \\u0000 (?: {2,} true null"),
-    "json_lines": (json_lines_seeds, "formats/json_lines.c", r"\\ud83d \\u0000"),
+    "json": (json_seeds, "formats/json_load.c", r"\\ud83d \\u0000 1e999 NaN -0"),
+    "log": (log_seeds, "log/entry.c", "expert_load 1e300 NaN"),
+    "json_lines": (json_lines_seeds, "formats/json_[ls][ic]*.c", r"\\ud83d \\u0000"),
 }
 
 

@@ -1,4 +1,4 @@
-"""Collecting, copying and serialising from C: tests/c/test_copies.c and examples/copies.c."""
+"""Collecting, copying and serializing from C: tests/c/test_copies.c and examples/copies.c."""
 
 import json
 import re

@@ -174,6 +174,5 @@ def test_a_skipped_update_leaves_the_biases():
 
 def test_what_a_checkpoint_has_no_place_for_is_refused():
     refused("train", write_run(), "router.balance=bias", saying=["bias", "mixtral", "no place"])
-    refused("train", "run.yaml", "router.gate=cosine", saying=["cosine", "mixtral", "no place"])
     write_run({"model.config": FAMILIES["glm4_moe"], "model.freeze": ["*.gate.*"]})
     refused("train", "run.yaml", "router.balance=bias", saying=["model.freeze"])

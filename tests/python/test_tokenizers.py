@@ -2,13 +2,14 @@
 
 import json
 import resource
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
-from support import RELEASE, refused, write_records
+from support import ODD_MODEL, RELEASE, refused, train, write_records
 from texts import GAPS, PIPELINES, WORDS, awkward_text, save_tokenizer, tokenize, tokenizer_json
-from tokenizers import Regex, Tokenizer, models
+from tokenizers import Regex, Tokenizer, models, processors
 from tokenizers import normalizers as norm
 from tokenizers import pre_tokenizers as pre
 
@@ -222,3 +223,22 @@ def test_tokenizers_that_are_absent_or_broken():
     ]:
         Path("words/tokenizer.json").write_text(json.dumps({"model": model}))
         refused(*command, saying=[message])
+
+
+def test_a_template_over_the_bytes_is_applied():
+    train({"model.config": {**ODD_MODEL, "vocab_size": 256}, "train.steps": 0})
+    library = Tokenizer.from_file("out/latest/tokenizer.json")
+    library.post_processor = processors.TemplateProcessing("! $A", special_tokens=[("!", 33)])
+    library.save("templated.json")
+    Path("a.txt").write_text("abc")
+    assert tokenize("a.txt", tokenizer="templated.json") == library.encode("abc").ids != [*b"abc"]
+
+
+@pytest.mark.parametrize(("generation", "want"), [({"eos_token_id": 5}, 5), ({}, 2)])
+def test_records_end_as_they_do_in_training(generation, want):
+    """A Mixtral's default is 2."""
+    train({"model.config": {**ODD_MODEL, "vocab_size": 256}, "train.steps": 0})
+    shutil.copytree("out/latest/", "words")
+    Path("words/config.json").write_text(json.dumps(ODD_MODEL))
+    Path("words/generation_config.json").write_text(json.dumps(generation))
+    assert tokenize(write_records("a.jsonl", [{"text": "ab"}])) == [*b"ab", want]

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from moiety import _native
-from moiety._native import APPLY, BACKWARD, COUNT_KINDS, ROUTE, Block, LayerCall, Pair, library
+from moiety._native import APPLY, BACKWARD, COUNT_KINDS, ROUTE, LayerCall, Memory, Pair, library
 from moiety.torch._devices import HOST, engine_on, multiplies_in_bf16
 from moiety.torch._link import Link
 from moiety.torch._ranks import Ranks
@@ -113,14 +113,14 @@ class _Pass:
         _native.call(library.moiety_py_layer, ctypes.byref(self.call), stage, True)
 
     def lend(self, field: str, memory: Tensor | None = None) -> Tensor:
-        """Gives a block the memory that was measured for it: this, or new."""
+        """Gives a field the memory that was measured for it: this, or new."""
         size = getattr(self.call, field).bytes
         if memory is None:
             memory = empty(size, dtype=torch.uint8, device=self.device)
         memory = intact(memory, torch.uint8, self.device)
         if memory.nbytes != size:
             raise RuntimeError(_ALTERED)
-        setattr(self.call, field, Block(self.keep(memory), size))
+        setattr(self.call, field, Memory(self.keep(memory), size))
         return memory
 
     def run(self, stage: int) -> None:
@@ -159,9 +159,9 @@ class LayerFunction(torch.autograd.Function):
         work.point("sums", sums)
         work.call.counts = work.keep(counts)
         kept = []
-        for stage, block in ((ROUTE, "routed"), (APPLY, "applied")):
+        for stage, field in ((ROUTE, "routed"), (APPLY, "applied")):
             work.measure(stage)
-            kept.append(work.lend(block))
+            kept.append(work.lend(field))
             work.run(stage)
 
         ctx.recipe = recipe

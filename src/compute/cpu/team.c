@@ -1,8 +1,8 @@
 /* Dealing work to OpenMP threads. */
 #include "compute/cpu/team.h"
 
+#include "base/float_mode.h"
 #include "base/integer.h"
-#include "base/pinned_math.h"
 
 #include <omp.h>
 #include <stdatomic.h>

@@ -99,6 +99,16 @@ int64_t encoder_id_count(const text_encoder *e)
     return max_i64(e->codec ? e->codec->id_count : BYTE_IDS, (int64_t)e->end + 1);
 }
 
+int32_t encoder_end_id(const text_encoder *e)
+{
+    return e->end;
+}
+
+const text_codec *encoder_codec(const text_encoder *e)
+{
+    return e->codec;
+}
+
 uint64_t encoder_fingerprint(const text_encoder *e)
 {
     return e->fingerprint;

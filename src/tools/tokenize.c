@@ -3,10 +3,9 @@
 #include "base/hub.h"
 #include "base/machine.h"
 #include "compute/device.h"
-#include "formats/json.h"
+#include "config/config.h"
 #include "formats/npy.h"
 #include "formats/text_file.h"
-#include "formats/utf8.h"
 #include "tokenizer/encoder.h"
 
 #include <fcntl.h>
@@ -28,18 +27,22 @@ typedef struct {
     int64_t count;
 } tokenizing;
 
-/* The first eos_token_id of a config.json with the tokenizer, if there is one. */
+/* The end token that training would take from a model's config beside the tokenizer. Of a model
+ * that moiety does not know, it is the first eos_token_id that is written there. */
 static moiety_status read_fallback_end(int64_t *end, const char *name, moiety_error *err)
 {
-    const file_path path =
-        path_join(path_is_folder(name) ? name : path_parent(name).text, "config.json");
-    json_t *config = NULL;
-    const moiety_status status =
-        path_exists(path.text) ? json_read_object(&config, path.text, SHORT_JSON, err) : MOIETY_OK;
-    const json_t *id = json_object_get(config, "eos_token_id");
+    const file_path folder = path_is_folder(name) ? path_trimmed(name) : path_parent(name);
+    if (!path_exists(path_join(folder.text, "config.json").text)) return MOIETY_OK;
+    model_config config = {0};
+    model_spec spec;
+    moiety_status status = config_add_folder(&config, folder.text, err);
+    const moiety_status described = status ? status : config_describe(&config, &spec, NULL, NULL);
+    if (!status && described == MOIETY_NO_MEMORY) status = FAIL_MEMORY(err);
+    const json_t *id = json_object_get(config.generation, "eos_token_id");
+    if (!id) id = json_object_get(config.values, "eos_token_id");
     if (json_is_array(id)) id = json_array_get(id, 0);
-    if (json_is_integer(id)) *end = json_integer_value(id);
-    json_decref(config);
+    *end = !described ? first_end_id(&spec) : json_is_integer(id) ? json_integer_value(id) : -1;
+    config_free(&config);
     return status;
 }
 
@@ -168,16 +171,13 @@ static moiety_status write_whole(tokenizing *t, const char *to, moiety_error *er
 
 static char *describe(const tokenizing *t, const char *to)
 {
-    byte_buffer path = {0};
-    utf8_add_lossy(&path, to, strlen(to));
     json_t *summary =
-        json_pack("{s:s%, s:I, s:o, s:I, s:I, s:I}", "path", path.bytes, path.size, "tokens",
+        json_pack("{s:o, s:I, s:o, s:I, s:I, s:I}", "path", json_any_text(to), "tokens",
                   (json_int_t)t->count, "dtype", json_sprintf("uint%zu", 8 * t->id_size),
                   "vocab_size", (json_int_t)encoder_id_count(t->encoder), "files",
                   (json_int_t)t->paths.count, "bytes", (json_int_t)t->bytes);
     char *line = json_line(summary);
     json_decref(summary);
-    buffer_free(&path);
     return line;
 }
 

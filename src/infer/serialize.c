@@ -2,7 +2,7 @@
  * contents. */
 #include "infer/model.h"
 
-#include "base/pinned_math.h"
+#include "base/float_mode.h"
 #include "checkpoint/listing.h"
 #include "checkpoint/reader.h"
 
@@ -13,7 +13,7 @@
 #define DESCRIPTION "moiety/description"
 #define TOKENIZER_PREFIX "moiety/tokenizer/"
 #define CHECKSUM "moiety/checksum"
-#define NAME "the serialised model"
+#define NAME "the serialized model"
 
 static const char *const tokenizer_kinds[] = {
     [TOKENIZER_NONE] = "none", [TOKENIZER_BYTES] = "bytes", [TOKENIZER_OTHER] = "files"};
@@ -92,7 +92,7 @@ static void pack(packer *p, const moiety_model *m, const char *description)
     pack_bytes(p, CHECKSUM, &(uint64_t){0}, sizeof(uint64_t));
 }
 
-moiety_status moiety_model_serialise(const moiety_model *m, void **bytes, size_t *size,
+moiety_status moiety_model_serialize(const moiety_model *m, void **bytes, size_t *size,
                                      moiety_error *err)
 {
     *bytes = NULL;
@@ -124,7 +124,7 @@ moiety_status moiety_model_serialise(const moiety_model *m, void **bytes, size_t
 
 static moiety_status refuse_lacking(const char *what, moiety_error *err)
 {
-    return REFUSE(err, NAME " has no sound %s; pass bytes from moiety_model_serialise", what);
+    return REFUSE(err, NAME " has no sound %s; pass bytes from moiety_model_serialize", what);
 }
 
 static moiety_status unpack_tokenizer(tokenizer *t, const listing *l, const char *kind,
@@ -155,7 +155,7 @@ static moiety_status take_description(moiety_model *m, const listing *l, json_t 
     m->trained_length = length;
     moiety_status status = config_add_copy(&m->config, config, generation, NAME, err);
     if (!status && record) status = record_from_json(&m->record, record, NAME, err);
-    if (status == MOIETY_DAMAGED) error_append(err, "; pass bytes from moiety_model_serialise");
+    if (status == MOIETY_DAMAGED) error_append(err, "; pass bytes from moiety_model_serialize");
     return status ? status : unpack_tokenizer(&m->tokenizer, l, kind, err);
 }
 
@@ -217,7 +217,7 @@ static moiety_status unpack(moiety_model *m, const listing *l, moiety_error *err
     return status;
 }
 
-moiety_status moiety_model_deserialise(moiety_model **out, const void *bytes, size_t size,
+moiety_status moiety_model_deserialize(moiety_model **out, const void *bytes, size_t size,
                                        int threads, moiety_error *err)
 {
     *out = NULL;
@@ -226,7 +226,7 @@ moiety_status moiety_model_deserialise(moiety_model **out, const void *bytes, si
     if (size <= sizeof sum || sum != file_sum_of(bytes, size - sizeof sum))
         return DAMAGED(err,
                        "these %zu bytes do not match their checksum; pass all that "
-                       "moiety_model_serialise gave, unchanged",
+                       "moiety_model_serialize gave, unchanged",
                        size);
     const fenv_t callers = float_mode_pin();
     listing l;

@@ -1,0 +1,215 @@
+/* A model's description as flat settings. */
+#include "config/settings.h"
+
+#include "config/encoders.h"
+
+#include <math.h>
+#include <stdio.h>
+
+/* One of a model's settings. It is left out where it has its usual value, as in the records from
+ * before it existed. */
+typedef struct {
+    const char *key;
+    double value, usual;
+    enum { INTEGER, REAL, FLAG, WORD } type;
+    bool shapes; /* the tensors */
+    const char *word;
+} setting;
+
+#define ALWAYS NAN
+enum { MODEL_SETTINGS = 34 };
+
+static void list_model(setting *out, const model_spec *s)
+{
+    const attention_spec *a = &s->attention;
+    const scoring rule = s->moe.experts ? s->moe.scoring : (scoring){false, true, 1, 1, 1};
+    const setting all[] = {
+        {"model.vocab_size", (double)s->vocab, ALWAYS, INTEGER, true},
+        {"model.hidden_size", (double)s->width, ALWAYS, INTEGER, true},
+        {"model.num_hidden_layers", (double)s->layers, ALWAYS, INTEGER, true},
+        {"model.num_attention_heads", (double)a->heads, ALWAYS, INTEGER, true},
+        {"model.num_key_value_heads", (double)a->kv_heads, ALWAYS, INTEGER, true},
+        {"model.head_dim", (double)a->head_dim, ALWAYS, INTEGER, true},
+        {"model.num_local_experts", (double)s->moe.experts, ALWAYS, INTEGER, true},
+        {"model.intermediate_size", (double)(s->mlp_hidden ? s->mlp_hidden : s->moe.hidden), ALWAYS,
+         INTEGER, true},
+        {"model.moe_intermediate_size", s->mlp_hidden ? (double)s->moe.hidden : 0, 0, INTEGER,
+         true},
+        {"model.shared_expert_intermediate_size", (double)s->shared_hidden, 0, INTEGER, true},
+        {"model.tie_word_embeddings", s->tied, ALWAYS, FLAG, true},
+        {"model.qkv_bias", s->qkv_bias, 0, FLAG, true},
+        {"model.mlp_bias", s->mlp_bias, 0, FLAG, true},
+        {"model.use_qk_norm", s->qk_norm != QK_NORM_NONE, 0, FLAG, true},
+        {"model.sliding_window", (double)a->window, ALWAYS},
+        {"model.num_experts_per_tok", (double)s->moe.top_k, ALWAYS},
+        {"model.pad_token_id", (double)s->pad_id, ALWAYS},
+        {"model.rms_norm_eps", s->norm_eps, ALWAYS, REAL},
+        {"model.initializer_range", s->init_deviation, ALWAYS, REAL},
+        {"model.rope_theta", s->rope.theta, ALWAYS, REAL},
+        {"model.rope.factor", s->rope.factor, 0, REAL},
+        {"model.rope.low_freq_factor", s->rope.few_turns, 0, REAL},
+        {"model.rope.high_freq_factor", s->rope.many_turns, 0, REAL},
+        {"model.rope.original_max_position_embeddings", (double)s->rope.original_length, 0},
+        {"model.partial_rotary_factor", (double)s->rope.width / (double)a->head_dim, 1, REAL},
+        {"model.attention_multiplier", a->scale, 1 / sqrtf((float)a->head_dim), REAL},
+        {"model.attention_dropout", a->dropout, 0, REAL},
+        {"model.embedding_multiplier", s->embedding_scale, 1, REAL},
+        {"model.residual_multiplier", s->branch_scale, 1, REAL},
+        {"model.logits_scaling", 1 / s->logit_scale, 1, REAL},
+        {"model.norm_topk_prob", rule.normalise, 1, FLAG},
+        {"model.routed_scaling_factor", rule.scale, 1, REAL},
+        {"model.n_group", (double)rule.groups, 1},
+        {"model.topk_group", (double)rule.top_groups, 1},
+    };
+    _Static_assert(COUNT_OF(all) == MODEL_SETTINGS, "the count is that of the list");
+    memcpy(out, all, sizeof all);
+}
+
+enum { ENCODER_SETTINGS = 29 };
+
+/* The rate as it was typed, which gives the same float again. */
+static double typed(float rate)
+{
+    const double rounded = rint(rate * 1e6) / 1e6;
+    return (float)rounded == rate ? rounded : rate;
+}
+
+static void list_encoder(setting *out, const encoder_spec *e)
+{
+    static const char *const places[] = {"before", "after_sum", "after_branch"};
+    static const char *const kinds[] = {"none", "sine", "learnable", "vocab"};
+    const layer_spec *l = &e->layer;
+    const setting all[] = {
+        {"num_layers", (double)e->layers, ALWAYS, INTEGER, true},
+        {"dim_model", (double)l->width, ALWAYS, INTEGER, true},
+        {"reversible", l->two_streams, ALWAYS, FLAG},
+        {"norm_place", 0, ALWAYS, .type = WORD, .word = places[l->norm_place]},
+        {"final_norm", l->closing_norm, ALWAYS, FLAG, true},
+        {"skip_scale", l->skip_scale, ALWAYS, REAL},
+        {"start_gain", e->start_gain, ALWAYS, REAL},
+        {"num_heads", (double)l->attention.heads, ALWAYS},
+        {"causal", !l->attention.both_ways, ALWAYS, FLAG},
+        {"window", (double)l->attention.window, ALWAYS},
+        {"rotary", l->rotary_cols > 0, ALWAYS, FLAG},
+        {"attention_bias", l->qkv_bias, ALWAYS, FLAG, true},
+        {"attention_dropout", typed(l->attention.dropout), ALWAYS, REAL},
+        {"residual_dropout", typed(l->residual_dropout), ALWAYS, REAL},
+        {"activation", 0, ALWAYS, .type = WORD, .word = activation_names[l->activation]},
+        {"hidden", (double)(l->mlp_hidden + l->moe.hidden), ALWAYS, INTEGER, true},
+        {"feedforward_bias", l->mlp_bias, ALWAYS, FLAG, true},
+        {"feedforward_dropout", typed(l->feed_dropout), ALWAYS, REAL},
+        {"number_of_experts", (double)l->moe.experts, ALWAYS, INTEGER, true},
+        {"top_k", (double)l->moe.top_k, ALWAYS},
+        {"positions", 0, ALWAYS, WORD, true, kinds[e->positions.kind]},
+        {"seq_len", (double)e->positions.length, ALWAYS, INTEGER, true},
+        {"add_class_token", e->positions.class_token, ALWAYS, FLAG, true},
+        {"vocab_size", (double)e->positions.vocab, ALWAYS, INTEGER, true},
+        {"position_dropout", typed(e->positions.dropout), ALWAYS, REAL},
+        {"in_channels", (double)e->patches.channels, ALWAYS, INTEGER, true},
+        {"kernel_size", (double)e->patches.kernel, ALWAYS, INTEGER, true},
+        {"stride", (double)e->patches.stride, ALWAYS},
+        {"padding", (double)e->patches.padding, ALWAYS},
+    };
+    _Static_assert(COUNT_OF(all) == ENCODER_SETTINGS, "the count is that of the list");
+    memcpy(out, all, sizeof all);
+}
+
+static void put_settings(json_t *out, const setting *all, size_t count, moiety_status *status,
+                         moiety_error *err)
+{
+    for (const setting *s = all; s < all + count; s++) {
+        if (s->value == s->usual) continue;
+        json_put(out, s->key,
+                 s->type == WORD   ? json_string(s->word)
+                 : s->type == REAL ? json_real(s->value)
+                 : s->type == FLAG ? json_boolean(s->value != 0)
+                                   : json_integer((json_int_t)s->value),
+                 status, err);
+    }
+}
+
+json_t *encoder_to_json(const encoder_spec *e)
+{
+    setting all[ENCODER_SETTINGS];
+    list_encoder(all, e);
+    json_t *out = json_object();
+    moiety_status status = MOIETY_OK;
+    put_settings(out, all, ENCODER_SETTINGS, &status, NULL);
+    if (!status) return out;
+    json_decref(out);
+    return NULL;
+}
+
+#define DENSE_LAYERS "model.mlp_only_layers"
+
+static void put_layers(json_t *out, const char *key, const model_spec *s, int trait,
+                       moiety_status *status, moiety_error *err)
+{
+    json_t *layers = json_array();
+    if (!layers && !*status) *status = FAIL_MEMORY(err);
+    for (int64_t layer = 0; layer < s->layers; layer++) {
+        if (s->traits[layer] & trait) json_append(layers, json_integer(layer), status, err);
+    }
+    if (json_array_size(layers)) json_put(out, key, json_incref(layers), status, err);
+    json_decref(layers);
+}
+
+#define STACK "model.stack."
+#define CLASSES "model.num_labels"
+
+static moiety_status put_classifier(json_t *out, const model_spec *s, moiety_error *err)
+{
+    const image_form *form = &s->image;
+    moiety_status status = MOIETY_OK;
+    json_put(out, "model.model_type", json_string(s->family->model_type), &status, err);
+    json_put(out, CLASSES, json_integer(s->vocab), &status, err);
+    json_put(out, "model.image_size",
+             json_pack("[II]", (json_int_t)form->height, (json_int_t)form->width), &status, err);
+    json_put(out, "model.image_mean", json_floats(form->mean, form->channels), &status, err);
+    json_put(out, "model.image_std", json_floats(form->deviation, form->channels), &status, err);
+    for (int i = 0; !status && i < s->encoders.count; i++) {
+        json_t *settings = encoder_to_json(&s->encoders.at[i]), *value;
+        if (!settings) return FAIL_MEMORY(err);
+        const char *key;
+        json_object_foreach (settings, key, value) {
+            char name[64];
+            snprintf(name, sizeof name, STACK "%d.%s", i, key);
+            json_put(out, name, json_incref(value), &status, err);
+        }
+        json_decref(settings);
+    }
+    return status;
+}
+
+moiety_status model_settings(json_t *out, const model_spec *s, moiety_error *err)
+{
+    if (is_classifier(s)) return put_classifier(out, s, err);
+    setting all[MODEL_SETTINGS];
+    list_model(all, s);
+    moiety_status status = MOIETY_OK;
+    json_put(out, "model.model_type", json_string(s->family->model_type), &status, err);
+    put_settings(out, all, MODEL_SETTINGS, &status, err);
+    if (s->moe.experts) put_layers(out, DENSE_LAYERS, s, LAYER_DENSE, &status, err);
+    if (s->attention.window)
+        put_layers(out, "model.full_attention_layers", s, LAYER_NO_WINDOW, &status, err);
+    return status;
+}
+
+static bool shapes_by(const setting *all, size_t count, const char *key)
+{
+    for (const setting *s = all; s < all + count; s++) {
+        if (strcmp(key, s->key) == 0) return s->shapes;
+    }
+    return false;
+}
+
+bool setting_shapes_tensors(const char *key)
+{
+    setting of_encoder[ENCODER_SETTINGS], of_model[MODEL_SETTINGS];
+    list_encoder(of_encoder, &(encoder_spec){0});
+    list_model(of_model, &(model_spec){0});
+    if (strncmp(key, STACK, strlen(STACK)) == 0)
+        return shapes_by(of_encoder, ENCODER_SETTINGS, strrchr(key, '.') + 1);
+    return shapes_by(of_model, MODEL_SETTINGS, key) || strcmp(key, "model.model_type") == 0 ||
+           strcmp(key, DENSE_LAYERS) == 0 || strcmp(key, CLASSES) == 0;
+}

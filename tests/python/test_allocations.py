@@ -1,0 +1,160 @@
+"""Each allocation fails in turn. The command either does without it, and gives the same result, or
+says that memory ran out. It never crashes, hangs, leaks, blames its input or harms a checkpoint.
+
+`make test` takes every allocation of a first run and a part of the others'. STARVE_ALL=1 takes all.
+"""
+
+import os
+import shutil
+import subprocess
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import BUILD, RELEASE, SANITIZERS, digests, moiety, write_examples, write_run
+from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
+
+STARVE = BUILD / "sanitized" / "tests" / "c" / "starve"
+SAMPLE = 120
+MODEL = {
+    "model_type": "mixtral",
+    "vocab_size": 256,
+    "hidden_size": 4,
+    "intermediate_size": 2,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 1,
+    "num_key_value_heads": 1,
+    "num_local_experts": 2,
+}
+RUN = {
+    "model.config": MODEL,
+    "data.train": "a.txt",
+    "data.valid": "a.txt",
+    "data.seq_len": 4,
+    "train.steps": 2,
+    "parallel.threads": 1,
+    "output.dir": "work/out",
+    "output.save_every": 1,
+    "output.keep": 1,
+}
+TRAIN = "train run.yaml --json"
+SAVED = "work/out/latest"
+
+# The ranks, the one that is starved, whether a step is saved already, and the command.
+CASES = {
+    "a first run": (1, 0, False, f"{TRAIN} train.steps=1"),
+    "saving behind": (1, 0, False, f"{TRAIN} optimizer.ema=0.5"),
+    "resuming": (1, 0, True, TRAIN),
+    "the first of two ranks": (2, 0, True, f"{TRAIN} parallel.ep=2"),
+    "the second of two ranks": (2, 1, True, f"{TRAIN} parallel.ep=1 parallel.zero=3"),
+    "fine-tuning": (
+        1,
+        0,
+        True,
+        f"{TRAIN} model.from={SAVED} output.dir=work/new data.train=a.jsonl",
+    ),
+    "a classifier": (1, 0, False, "train images.yaml --json"),
+    "plan": (1, 0, False, "plan run.yaml --ranks 2 --json"),
+    "eval": (1, 0, True, f"eval {SAVED} --data a.jsonl --seq-len 30 --json"),
+    "generate": (1, 0, True, f"generate {SAVED} --prompt a --max-tokens 3 --json"),
+    "tokenize": (1, 0, False, "tokenize --tokenizer tokenizer.json a.txt -o work/a.npy --json"),
+    "inspect": (1, 0, True, f"inspect {SAVED} --json"),
+    "diff": (1, 0, True, f"diff {SAVED} {SAVED} --json"),
+    "convert": (1, 0, True, f"convert {SAVED} work/new --dtype bf16 --json"),
+    "report": (1, 0, True, "report work/out -o work/a.html --json"),
+}
+
+
+def write_inputs():
+    Path("a.txt").write_text("the cat sat on it\n")
+    write_examples("a.jsonl", 5)
+    write_run(RUN)
+    words = Tokenizer(models.BPE({"?": 0, "a": 1, "t": 2, "at": 3}, [("a", "t")], unk_token="?"))
+    words.normalizer = normalizers.NFC()
+    words.pre_tokenizer = pre_tokenizers.Split(Regex(r"\s+"), "isolated")
+    words.add_tokens(["on"])
+    words.save("tokenizer.json")
+    np.save("images.npy", np.arange(64, dtype=np.uint8).reshape(4, 4, 4))
+    np.save("labels.npy", np.arange(4))
+    stack = {
+        "dim_model": 4,
+        "patch_embedding_config": {"in_channels": 1, "kernel_size": 2, "stride": 2},
+        "multi_head_config": {"num_heads": 1, "attention": {"name": "scaled_dot_product"}},
+        "feedforward_config": {"name": "MLP", "activation": "gelu", "hidden_layer_multiplier": 1},
+    }
+    images = {"model.config": None, "model.stack": stack, "data.train": "images.npy"}
+    write_run({**RUN, **images, "data.valid": None, "data.seq_len": None}, "images.yaml")
+
+
+@contextmanager
+def starving(ranks, rank, command):
+    """Gives a function that runs the command afresh, and returns its statuses and allocations."""
+    with subprocess.Popen(
+        [STARVE, str(ranks), str(rank), *command.split()],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+        env={**os.environ, **SANITIZERS, "OMP_NUM_THREADS": "1"},
+    ) as server:
+
+        def run(failing):
+            shutil.rmtree("work", ignore_errors=True)
+            shutil.copytree("start", "work", symlinks=True)
+            print(failing, file=server.stdin, flush=True)
+            *statuses, count = map(int, server.stdout.readline().split())
+            return set(statuses), count
+
+        yield run
+
+
+def result():
+    """Less what holds times."""
+    timed = ("metrics.jsonl", "tfevents")
+    files = {
+        name: sum for name, sum in digests("work").items() if not any(t in name for t in timed)
+    }
+    return Path("stdout").read_text(), files
+
+
+def checkpoints_are_whole(want):
+    """Each is as it was, or as an unharmed run leaves it."""
+    names = [path.name for path in Path("work/out").glob("*step-*")]
+    kept = {**digests("start"), **want}
+    now = {name: sum for name, sum in digests("work").items() if name.startswith("out/step-")}
+    lost = Path("start/out").exists() and not Path(SAVED).exists()
+    return (
+        not lost
+        and all(name.startswith("step-") for name in names)
+        and all(kept.get(name, sum) == sum for name, sum in now.items())
+    )
+
+
+@pytest.mark.timeout(3600)
+@pytest.mark.parametrize("case", CASES)
+def test_failing_allocations(case):
+    ranks, rank, has_saved, command = CASES[case]
+    write_inputs()
+    Path("start").mkdir()
+    if has_saved:
+        moiety("train", "run.yaml", "train.stop_at=1", "output.dir=start/out", program=RELEASE)
+    wrong, failures = [], 0
+    with starving(ranks, rank, command) as run:
+        statuses, count = run(0)
+        assert statuses == {0}, Path("stderr").read_text()
+        want = result()
+        takes_all = case == "a first run" or os.environ.get("STARVE_ALL")
+        for failing in range(1, count + 1, 1 if takes_all else count // SAMPLE + 1):
+            statuses, _ = run(failing)
+            said = Path("stderr").read_text(errors="replace")
+            failures += statuses != {0}
+            if statuses == {0}:
+                sound = result() == want
+            else:
+                sound = statuses == {1} and "memory" in said and checkpoints_are_whole(want[1])
+            if not sound:
+                wrong.append(f"allocation {failing} of {count}: status {statuses}\n{said[-3000:]}")
+    print(f"{case}: {count} allocations, {failures} failures")
+    Path(os.environ.get("STARVE_LOG", "/dev/null") + case).write_text("\n=====\n".join(wrong))
+    assert not wrong, f"{len(wrong)} went wrong; STARVE_TRACE=1 shows where. The first: {wrong[0]}"
+    assert failures > min(count, SAMPLE) / 4
