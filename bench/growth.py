@@ -21,6 +21,7 @@ from pathlib import Path
 
 import moiety
 import numpy as np
+from arguments import parser_for
 from contenders import run_measured
 
 
@@ -173,14 +174,8 @@ def least(part: Callable[[Path, Path, int], Costs], args: argparse.Namespace, ti
 
 def main() -> None:
     parts = {part.__name__: part for part in (text, examples, files, experts, tensors)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="PART", help=", ".join(parts))
-    parser.add_argument("--build", type=Path, default=Path("build"))
-    parser.add_argument("--repeats", type=int, default=3)
-    args = parser.parse_args()
-    if unknown := set(args.names) - set(parts):
-        parser.error(f"no part {unknown.pop()}; there are {', '.join(parts)}")
-    print("| what grows, from | work | seconds | at 10x | ratio | peak MB | at 10x | ratio |")
+    args = parser_for(__doc__, parts).parse_args()
+    print("| what grows, from | work | seconds | at 10x | ratio | peak MiB | at 10x | ratio |")
     print("|---|---|---|---|---|---|---|---|")
     for name in args.names or parts:
         small, large = (least(parts[name], args, times) for times in (1, 10))

@@ -27,17 +27,20 @@ __attribute__((format(printf, 2, 3))) static int refuse(moiety_error *problem, c
     return EXIT_BAD_INPUT;
 }
 
-static int add_word(words *list, const char *word, int room)
+static int add_word(words *list, const char *word, int room, moiety_error *problem)
 {
     if (!list->items) list->items = calloc((size_t)room, sizeof *list->items);
-    if (!list->items) return EXIT_FAILED;
+    if (!list->items) {
+        *problem = (moiety_error){"out of memory"};
+        return EXIT_FAILED;
+    }
     list->items[list->count++] = word;
     return GO_ON;
 }
 
 static int read_value(const option *o, const char *text, int room, moiety_error *problem)
 {
-    if (o->list) return add_word(o->list, text, room);
+    if (o->list) return add_word(o->list, text, room, problem);
     if (o->text) {
         *o->text = text;
         return GO_ON;
@@ -77,7 +80,7 @@ int parse_arguments(int argc, char **argv, const option *options, words *rest,
         const char *argument = argv[i], *equals = strchr(argument, '=');
         const option *o = find_option(options, argument);
         if (only_words || argument[0] != '-') {
-            outcome = add_word(rest, argument, argc);
+            outcome = add_word(rest, argument, argc, problem);
         } else if (strcmp(argument, "--") == 0) {
             only_words = true;
         } else if (strcmp(argument, "--help") == 0 || strcmp(argument, "-h") == 0) {

@@ -211,10 +211,11 @@ static int train_on(moiety_comm *world, const words *rest, choices chosen)
 /* Ranks can be given different arguments, and one that left alone would hang the others. */
 static int agree_on_usage(moiety_comm *world, int outcome, moiety_error *problem)
 {
+    const moiety_status own = outcome == EXIT_FAILED ? MOIETY_NO_MEMORY : MOIETY_BAD_INPUT;
     const moiety_status status =
-        moiety_comm_agree(world, outcome == GO_ON ? MOIETY_OK : MOIETY_BAD_INPUT, problem);
+        moiety_comm_agree(world, outcome == GO_ON ? MOIETY_OK : own, problem);
     if (!status) return GO_ON;
-    if (status == MOIETY_RANK_LOST) return fail(world, status, problem);
+    if (status != MOIETY_BAD_INPUT) return fail(world, status, problem);
     if (outcome == GO_ON) outcome = EXIT_BAD_INPUT;
     return moiety_comm_rank(world) == 0 ? explain_usage(&train_command, outcome, problem) : outcome;
 }

@@ -40,10 +40,12 @@ void error_prefix(moiety_error *err, const char *format, ...)
     error_append(err, ": %s", rest.message);
 }
 
-void error_from_errno(moiety_error *err, const char *action, const char *path)
+bool error_from_errno(moiety_error *err, const char *action, const char *path)
 {
+    const bool lacks_memory = errno == ENOMEM;
     char text[128];
     error_set(err, "cannot %s %s: %s", action, path, strerror_r(errno, text, sizeof text));
+    return lacks_memory;
 }
 
 moiety_status check_reserved(const int64_t reserved[8], const char *type, moiety_error *err)

@@ -11,8 +11,8 @@ void error_set(moiety_error *err, const char *format, ...) PRINTF_LIKE(2);
 void error_append(moiety_error *err, const char *format, ...) PRINTF_LIKE(2);
 void error_prefix(moiety_error *err, const char *format, ...) PRINTF_LIKE(2);
 
-/* Writes "cannot <action> <path>: <errno's text>". */
-void error_from_errno(moiety_error *err, const char *action, const char *path);
+/* Writes "cannot <action> <path>: <errno's text>". Returns whether that is for lack of memory. */
+bool error_from_errno(moiety_error *err, const char *action, const char *path);
 
 /* Refuses a public struct whose `reserved` is not all zero. */
 moiety_status check_reserved(const int64_t reserved[8], const char *type, moiety_error *err);
@@ -23,4 +23,4 @@ moiety_status check_reserved(const int64_t reserved[8], const char *type, moiety
 #define DAMAGED(err, ...) FAIL(err, MOIETY_DAMAGED, __VA_ARGS__)
 #define FAIL_MEMORY(err) FAIL(err, MOIETY_NO_MEMORY, "out of memory")
 #define FAIL_IO(err, action, path)                                                                 \
-    (error_from_errno(err, action, path), (moiety_status)MOIETY_IO_FAILED)
+    (error_from_errno(err, action, path) ? MOIETY_NO_MEMORY : MOIETY_IO_FAILED)

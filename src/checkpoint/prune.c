@@ -67,8 +67,9 @@ moiety_status prune_checkpoints(const run_folder *f, int64_t keep, text_list *no
         const file_path path = step_folder(f->path, list.steps[i]);
         if (list.steps[i] >= f->newest || path_is_link(path.text)) continue;
         checkpoint_record record;
-        if (record_read(&record, path.text, NULL) == MOIETY_OK &&
-            record.progress.step == list.steps[i] && ++kept > keep)
+        const moiety_status read = record_read(&record, path.text, NULL);
+        if (read == MOIETY_NO_MEMORY) status = FAIL_MEMORY(err);
+        if (!read && record.progress.step == list.steps[i] && ++kept > keep)
             status = remove_checkpoint(f, list.steps[i], &record, notes, err);
         record_free(&record);
     }

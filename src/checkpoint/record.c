@@ -2,6 +2,7 @@
 #include "checkpoint/record.h"
 
 #include "base/checksum.h"
+#include "base/integer.h"
 #include "checkpoint/manifest.h"
 
 #include <stdlib.h>
@@ -33,14 +34,21 @@ moiety_status record_from_json(checkpoint_record *record, json_t *value, const c
         return REFUSE(err, "%s is of format %lld, and this version reads up to %d; upgrade moiety",
                       place, format, CHECKPOINT_FORMAT);
 
-    json_int_t numerics, step, steps, position, updates, skipped;
-    json_t *settings;
-    json_error_t problem;
-    if (json_unpack_ex(value, &problem, 0, "{s:I, s:I, s:I, s:I, s:I, s:I, s:o}",
-                       "numerics_version", &numerics, "step", &step, "steps", &steps,
-                       "data_position", &position, "updates", &updates, "skipped_in_a_row",
-                       &skipped, "settings", &settings) != 0)
-        return DAMAGED(err, "%s is damaged: %s", place, problem.text);
+    json_int_t numerics = 0, step = 0, steps = 0, position = 0, updates = 0, skipped = 0;
+    json_t *settings = json_object_get(value, "settings");
+    const struct {
+        const char *key;
+        json_int_t *into;
+    } counts[] = {
+        {"numerics_version", &numerics}, {"step", &step},       {"steps", &steps},
+        {"data_position", &position},    {"updates", &updates}, {"skipped_in_a_row", &skipped}};
+    for (size_t i = 0; i < COUNT_OF(counts); i++) {
+        const json_t *count = json_object_get(value, counts[i].key);
+        if (!json_is_integer(count))
+            return DAMAGED(err, "%s is damaged: it has no whole number for %s", place,
+                           counts[i].key);
+        *counts[i].into = json_integer_value(count);
+    }
     if (format < 1 || step < 0 || position < 0 || position > INT64_MAX / 2 || updates < 0 ||
         updates > step || skipped < 0 || skipped > step || !json_is_object(settings))
         return DAMAGED(err, "%s is damaged: its values are impossible", place);
@@ -69,12 +77,15 @@ static bool stays_inside(json_t *manifest)
     return json_object_size(manifest) > 0;
 }
 
-/* The limits are far above what any run writes, so a file past them is damaged. */
+/* The limits are far above what any run writes, so a file past them is damaged. One that only lacks
+ * memory is not. */
 static moiety_status parse_record(json_t **value, const char *text, size_t size, const char *path,
                                   moiety_error *err)
 {
-    if (json_check_size(text, size, path, SHORT_JSON, err)) return MOIETY_DAMAGED;
-    const moiety_status status = json_parse_object(value, text, size, path, SHORT_JSON, err);
+    if (json_check_limits(text, size, path, SHORT_JSON, err)) return MOIETY_DAMAGED;
+    moiety_status status = json_check_size(text, size, path, SHORT_JSON, err);
+    if (status) return status;
+    status = json_parse_object(value, text, size, path, SHORT_JSON, err);
     if (status != MOIETY_BAD_INPUT) return status;
     return DAMAGED(err, "%s is damaged: it is not a JSON object", path);
 }

@@ -28,7 +28,7 @@ json_t *encoders_listed(const json_t *stacks)
 {
     json_t *inner = json_object_get(encoders_unwrapped(stacks), "stack_configs");
     if (!inner) inner = (json_t *)stacks;
-    if (json_is_array(inner)) return json_copy(inner);
+    if (json_is_array(inner)) return json_shallow_copy(inner);
     if (!names_stacks(inner)) return json_pack("[O?]", inner);
     json_t *list = json_array(), *value;
     moiety_status status = MOIETY_OK;

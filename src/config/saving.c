@@ -15,7 +15,7 @@ static void put_rope(json_t *out, const rope_spec *rope, moiety_status *status)
     }
     json_object_del(out, "rope_scaling");
     if (rope->kind != ROPE_DEFAULT)
-        json_put(out, "rope_scaling", json_copy(settings), status, NULL);
+        json_put(out, "rope_scaling", json_shallow_copy(settings), status, NULL);
     json_put(out, "rope_theta", json_real(rope->theta), status, NULL);
     json_put(settings, "rope_theta", json_real(rope->theta), status, NULL);
     json_put(out, "rope_parameters", settings, status, NULL);
@@ -49,7 +49,7 @@ static void put_floats(json_t *out, json_t *defaults, moiety_status *status)
 /* Keys are saved in sorted order, which would shuffle stacks that have names. */
 static json_t *classifier_for_saving(const model_config *config)
 {
-    json_t *out = json_copy(config->values);
+    json_t *out = json_shallow_copy(config->values);
     moiety_status status = MOIETY_OK;
     json_put(out, "stack", encoders_listed(json_object_get(out, "stack")), &status, NULL);
     json_put(out, "dtype", json_string("float32"), &status, NULL);
@@ -62,7 +62,7 @@ static json_t *classifier_for_saving(const model_config *config)
 json_t *config_for_saving(const model_config *config, const model_spec *spec)
 {
     if (is_classifier(spec)) return classifier_for_saving(config);
-    json_t *defaults = config_defaults(spec->family), *out = json_copy(defaults);
+    json_t *defaults = config_defaults(spec->family), *out = json_shallow_copy(defaults);
     /* Left out, it stays left out, so that training on from here takes the same default again. */
     json_object_del(out, "router_aux_loss_coef");
     json_t *ours =

@@ -142,7 +142,10 @@ static moiety_status add_file(opening *o, const input_file *file, moiety_error *
         error_prefix(err, "%s needs the tokenizer", file->path);
         return status;
     }
-    if (!encoder_is_verbatim(o->cache.encoder, file->path)) return add_cached(o, file, err);
+    bool is_verbatim;
+    if (encoder_is_verbatim(&is_verbatim, o->cache.encoder, file->path, err))
+        return MOIETY_NO_MEMORY;
+    if (!is_verbatim) return add_cached(o, file, err);
     if (rules->progress) rules->progress->total -= file->size;
     return o->corpus ? add_text(o, &o->corpus->stream, file->path, file,
                                 (integer_layout){.count = file->size, .size = 1}, err)

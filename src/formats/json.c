@@ -35,11 +35,9 @@ static json_size measure(const char *text, size_t size, size_t most_values)
     return found;
 }
 
-moiety_status json_check_size(const char *text, size_t size, const char *place, json_limits limits,
-                              moiety_error *err)
+static moiety_status check_limits(json_size found, size_t size, const char *place,
+                                  json_limits limits, moiety_error *err)
 {
-    enum { VALUE_BYTES = 128, CONTAINER_BYTES = 128, COPIES = 3 }; /* that Jansson can take */
-    const json_size found = measure(text, size, limits.values);
     if (size > limits.bytes)
         return REFUSE(err, "%s is larger than the limit of %zu bytes; is it the right file?", place,
                       limits.bytes);
@@ -49,6 +47,22 @@ moiety_status json_check_size(const char *text, size_t size, const char *place, 
     if (found.values > limits.values)
         return REFUSE(err, "%s has more values than the limit of %zu; is it the right file?", place,
                       limits.values);
+    return MOIETY_OK;
+}
+
+moiety_status json_check_limits(const char *text, size_t size, const char *place,
+                                json_limits limits, moiety_error *err)
+{
+    return check_limits(measure(text, size, limits.values), size, place, limits, err);
+}
+
+moiety_status json_check_size(const char *text, size_t size, const char *place, json_limits limits,
+                              moiety_error *err)
+{
+    enum { VALUE_BYTES = 128, CONTAINER_BYTES = 128, COPIES = 3 }; /* that Jansson can take */
+    const json_size found = measure(text, size, limits.values);
+    const moiety_status status = check_limits(found, size, place, limits, err);
+    if (status) return status;
     const size_t tree =
         found.values * VALUE_BYTES + found.containers * CONTAINER_BYTES + COPIES * size;
     return require_room(place, (double)tree, RIGHT_FILE_OR_MEMORY, err);
@@ -181,6 +195,16 @@ void json_append(json_t *array, json_t *value, moiety_status *status, moiety_err
         json_decref(value);
     else if (json_array_append_new(array, value) != 0)
         *status = FAIL_MEMORY(err);
+}
+
+json_t *json_shallow_copy(json_t *value)
+{
+    json_t *copy = json_copy(value);
+    if (json_object_size(copy) == json_object_size(value) &&
+        json_array_size(copy) == json_array_size(value))
+        return copy;
+    json_decref(copy);
+    return NULL;
 }
 
 json_t *json_any_text(const char *text)

@@ -26,9 +26,11 @@ moiety_status json_parse_utf8(json_t **out, const byte_buffer *text, bool allows
                               const char *place, json_limits limits, moiety_error *err);
 
 /* Refuses, without parsing it, a text that is past the limits or whose tree would not fit in
- * memory. Those three do so themselves. */
+ * memory. Those three do so themselves. The second looks at the limits alone. */
 moiety_status json_check_size(const char *text, size_t size, const char *place, json_limits limits,
                               moiety_error *err);
+moiety_status json_check_limits(const char *text, size_t size, const char *place,
+                                json_limits limits, moiety_error *err);
 
 /* For the caller to free; NULL without memory, where json_dumps can give a text with a gap. */
 char *json_text_of(const json_t *value, size_t flags);
@@ -54,6 +56,9 @@ void json_put(json_t *object, const char *key, json_t *value, moiety_status *sta
 
 /* Likewise, to the end of an array. */
 void json_append(json_t *array, json_t *value, moiety_status *status, moiety_error *err);
+
+/* Of an object or a list. NULL without memory, where json_copy leaves values out. */
+json_t *json_shallow_copy(json_t *value);
 
 /* A string in which whatever is not UTF-8 has become U+FFFD. NULL without memory. */
 json_t *json_any_text(const char *text);

@@ -77,11 +77,14 @@ static moiety_status read_header(json_t **header, int64_t *data_start, const inp
 /* False if the entry is malformed. */
 static bool parse_entry(stored_tensor *found, json_t *entry, json_int_t offsets[2])
 {
-    json_t *lengths;
-    if (json_unpack(entry, "{s:s, s:o, s:[II!]}", "dtype", &found->type_name, "shape", &lengths,
-                    "data_offsets", &offsets[0], &offsets[1]) != 0 ||
-        !json_is_array(lengths))
-        return false;
+    const json_t *lengths = json_object_get(entry, "shape");
+    const json_t *span = json_object_get(entry, "data_offsets");
+    found->type_name = json_string_value(json_object_get(entry, "dtype"));
+    if (!found->type_name || !json_is_array(lengths) || json_array_size(span) != 2) return false;
+    for (size_t i = 0; i < 2; i++) {
+        if (!json_is_integer(json_array_get(span, i))) return false;
+        offsets[i] = json_integer_value(json_array_get(span, i));
+    }
     found->type = number_type_named(found->type_name);
     found->shape.axes = (int)json_array_size(lengths);
     for (int i = 0; i < found->shape.axes; i++) {

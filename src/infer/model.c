@@ -17,24 +17,33 @@ moiety_status model_begin(moiety_model **m, const char *name, int threads, moiet
     return cpu_open(&(*m)->dev, threads, NULL, err);
 }
 
-moiety_status model_allocate(moiety_model *m, const bool has[PART_COUNT], moiety_error *err)
+static moiety_status check_fit(const moiety_model *m, const bool has[PART_COUNT], double floats,
+                               moiety_error *err)
 {
-    model_spec spec;
-    moiety_status status = config_describe(&m->config, &spec, NULL, err);
-    if (status) return status;
     double bytes = 0;
     for (state_part part = 0; part < PART_COUNT; part++)
-        bytes += has[part] ? count_parameters(&spec, false) * sizeof(float) : 0;
+        bytes += has[part] ? floats * sizeof(float) : 0;
     const double available = m->dev->memory->available(m->dev);
     if (bytes > available)
         return REFUSE(err,
                       "%s is too big for memory: it takes %s in fp32, and %s is available; "
                       "free some, or use a larger machine",
                       m->name.text, text_bytes(bytes).text, text_bytes(available).text);
+    return MOIETY_OK;
+}
+
+moiety_status model_allocate(moiety_model *m, const bool has[PART_COUNT], moiety_error *err)
+{
+    model_spec spec;
+    moiety_status status = config_describe(&m->config, &spec, NULL, err);
+    if (status) return status;
+    if ((status = check_fit(m, has, count_parameters(&spec, false), err))) return status;
     text_list freeze = {0};
     status = record_freeze(&m->record, &freeze, err);
     if (!status) status = network_init(&m->net, &spec, &freeze, ALONE, err);
     text_list_clear(&freeze);
+    /* Again with the padding, which is most of a model of tiny tensors. */
+    if (!status) status = check_fit(m, has, (double)m->net.placement.size[WHOLE], err);
     for (state_part part = 0; !status && part < PART_COUNT; part++) {
         if (has[part])
             status = store_allocate(&m->parts[part], m->dev, &m->net.placement, WHOLE,
@@ -64,7 +73,8 @@ static moiety_status read_folder(moiety_model *m, moiety_error *err)
 {
     const char *folder = m->name.text;
     model_origin origin;
-    origin_find(&origin, folder, NULL); /* weights outlive a record that cannot be read */
+    /* Weights outlive a record that cannot be read. */
+    if (origin_find(&origin, folder, NULL) == MOIETY_NO_MEMORY) return FAIL_MEMORY(err);
     m->trained_length = json_integer_value(json_object_get(origin.record.settings, "data.seq_len"));
     tensor_reader reader = {0};
     moiety_status status = config_add_folder(&m->config, folder, err);

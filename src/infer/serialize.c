@@ -146,13 +146,12 @@ static moiety_status take_description(moiety_model *m, const listing *l, json_t 
 {
     if (json_integer_value(json_object_get(all, "format_version")) > CHECKPOINT_FORMAT)
         return REFUSE(err, NAME " is of a later format; upgrade moiety");
-    json_t *config, *generation = NULL, *record = NULL;
-    const char *kind;
-    json_int_t length;
-    if (json_unpack(all, "{s:o, s:s, s:I, s?o, s?o}", "config", &config, "tokenizer", &kind,
-                    "seq_len", &length, "generation_config", &generation, "trainer", &record) != 0)
-        return refuse_lacking(DESCRIPTION, err);
-    m->trained_length = length;
+    json_t *config = json_object_get(all, "config"), *record = json_object_get(all, "trainer");
+    const json_t *generation = json_object_get(all, "generation_config");
+    const json_t *length = json_object_get(all, "seq_len");
+    const char *kind = json_string_value(json_object_get(all, "tokenizer"));
+    if (!config || !kind || !json_is_integer(length)) return refuse_lacking(DESCRIPTION, err);
+    m->trained_length = json_integer_value(length);
     moiety_status status = config_add_copy(&m->config, config, generation, NAME, err);
     if (!status && record) status = record_from_json(&m->record, record, NAME, err);
     if (status == MOIETY_DAMAGED) error_append(err, "; pass bytes from moiety_model_serialize");

@@ -114,17 +114,21 @@ uint64_t encoder_fingerprint(const text_encoder *e)
     return e->fingerprint;
 }
 
-bool encoder_is_verbatim(const text_encoder *e, const char *path)
+moiety_status encoder_is_verbatim(bool *is, const text_encoder *e, const char *path,
+                                  moiety_error *err)
 {
-    if (e->codec) return false;
+    *is = false;
+    if (e->codec) return MOIETY_OK;
     text_file file;
     byte_buffer start = {0};
-    const bool verbatim = text_file_open(&file, path, true, NULL) == MOIETY_OK && file.raw &&
-                          file.source.packing == PACKING_NONE &&
-                          text_file_read(&file, &start, NULL) == MOIETY_OK;
+    moiety_status status = text_file_open(&file, path, true, NULL);
+    if (!status && file.raw && file.source.packing == PACKING_NONE) {
+        status = text_file_read(&file, &start, NULL);
+        *is = !status;
+    }
     buffer_free(&start);
     text_file_close(&file);
-    return verbatim;
+    return status == MOIETY_NO_MEMORY ? FAIL_MEMORY(err) : MOIETY_OK;
 }
 
 moiety_status encoder_reserve_benches(text_encoder *e, int count, moiety_error *err)

@@ -29,9 +29,10 @@ moiety_status encode_prompt(text_encoder *e, const char *prompt, byte_buffer *id
 /* Of all that decides the ids, besides a file's name and bytes. */
 uint64_t encoder_fingerprint(const text_encoder *e);
 
-/* True if the file's ids are its own bytes. False also if it cannot be read or is refused, which
+/* Whether the file's ids are its own bytes. False also if it cannot be read or is refused, which
  * encoder_stream then reports. */
-bool encoder_is_verbatim(const text_encoder *e, const char *path);
+moiety_status encoder_is_verbatim(bool *is, const text_encoder *e, const char *path,
+                                  moiety_error *err);
 
 /* A piece of a packed stream, or one whole prompt record. One file has only one of the two. */
 typedef struct {

@@ -49,7 +49,7 @@ moiety_status identity_set_start(json_t *identity, const char *start, moiety_err
 
 json_t *identity_for_ranks(json_t *identity, const run_inputs *in)
 {
-    json_t *copy = json_copy(identity);
+    json_t *copy = json_shallow_copy(identity);
     if (json_object_set_new(copy, "data.valid", data_identity(&in->valid)) == 0) return copy;
     json_decref(copy);
     return NULL;
@@ -70,7 +70,7 @@ static bool is_of_the_device(const char *key)
 static moiety_status list_changes(json_t *identity, json_t *saved, text_list *changes,
                                   bool *matters, bool *reshapes, moiety_error *err)
 {
-    json_t *either = json_copy(identity);
+    json_t *either = json_shallow_copy(identity);
     moiety_status status =
         json_object_update_missing(either, saved) == 0 ? MOIETY_OK : FAIL_MEMORY(err);
     for (void *at = json_object_iter(either); at && !status;

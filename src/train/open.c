@@ -112,7 +112,8 @@ static moiety_status verify_start(const moiety_trainer *t, moiety_error *err)
     if (!t->inputs.has_start || t->inputs.copy) return MOIETY_OK;
     model_origin origin;
     /* Weights outlive a record that cannot be read. */
-    origin_find(&origin, t->inputs.start.text, NULL);
+    if (origin_find(&origin, t->inputs.start.text, NULL) == MOIETY_NO_MEMORY)
+        return FAIL_MEMORY(err);
     const moiety_status status = origin_verify(&origin, (verification){.world = t->world}, err);
     record_free(&origin.record);
     return run_blame(t->run, "model.from", status, err);

@@ -12,7 +12,7 @@
 /* A setting that has its usual value may be missing on either side. */
 static moiety_status compare(json_t *mine, json_t *first, moiety_error *err)
 {
-    json_t *either = json_copy(mine);
+    json_t *either = json_shallow_copy(mine);
     if (json_object_update_missing(either, first) != 0) {
         json_decref(either);
         return FAIL_MEMORY(err);

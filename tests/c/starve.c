@@ -3,9 +3,10 @@
  * usage: starve RANKS STARVED_RANK ARGUMENTS...
  *
  * For each number on stdin it runs the command in a fork, in which the allocation of that number
- * fails (0: none). The output goes to the files `stdout` and `stderr`. It answers with the starved
- * rank's exit status, the other's, and how many allocations it asked for. A leak of memory, mapped
- * pages or a file descriptor gives the status LEAKED. Two ranks talk over sockets. */
+ * fails (0: none; with a minus, it also prints where). The output goes to the files `stdout` and
+ * `stderr`. It answers with the starved rank's exit status, the other's, and how many allocations
+ * it asked for. A leak of memory, mapped pages or a file descriptor gives the status LEAKED. Two
+ * ranks talk over sockets. */
 #include "command.h"
 
 #include "comm/comm.h"
@@ -44,8 +45,8 @@ static _Atomic long mappings;
 
 UNCHECKED static bool fails(void)
 {
-    if (!asked || ++*asked != failing) return false;
-    if (getenv("STARVE_TRACE")) __sanitizer_print_stack_trace();
+    if (!asked || ++*asked != labs(failing)) return false;
+    if (failing < 0) __sanitizer_print_stack_trace();
     errno = ENOMEM;
     return true;
 }

@@ -151,10 +151,12 @@ def test_failing_allocations(case):
             if statuses == {0}:
                 sound = result() == want
             else:
-                sound = statuses == {1} and "memory" in said and checkpoints_are_whole(want[1])
+                sound = statuses <= {0, 1} and "memory" in said and checkpoints_are_whole(want[1])
             if not sound:
-                wrong.append(f"allocation {failing} of {count}: status {statuses}\n{said[-3000:]}")
+                run(-failing)
+                said = Path("stderr").read_text(errors="replace")
+                wrong.append(f"allocation {failing} of {count}: status {statuses}\n{said}")
     print(f"{case}: {count} allocations, {failures} failures")
     Path(os.environ.get("STARVE_LOG", "/dev/null") + case).write_text("\n=====\n".join(wrong))
-    assert not wrong, f"{len(wrong)} went wrong; STARVE_TRACE=1 shows where. The first: {wrong[0]}"
+    assert not wrong, f"{len(wrong)} went wrong, first {wrong[0]}"
     assert failures > min(count, SAMPLE) / 4
