@@ -66,6 +66,8 @@ test-build: packages
 	@$(call build,$(BUILD),-DMOIETY_TESTS=ON)
 	@$(call build,$(BUILD)/sanitized,-DMOIETY_TESTS=ON -DMOIETY_SANITIZE=ON)
 
+test-c test-neon: export OMP_WAIT_POLICY = passive
+
 test-c: test-build
 	cd $(BUILD) && ctest --parallel $(JOBS) --output-on-failure --no-tests=error
 	cd $(BUILD)/sanitized && ctest --parallel $(JOBS) --output-on-failure --no-tests=error
@@ -83,7 +85,8 @@ endif
 
 test-python: test-build
 	@if grep -qs '^ID=debian' /etc/os-release; then $(NEED) chromium; fi # Ubuntu's is a snap
-	MOIETY_BUILD=$(BUILD) $(PY) -m pytest --numprocesses $(JOBS) --maxprocesses 4 $(PYTEST)
+	MOIETY_BUILD=$(BUILD) $(PY) -m pytest --numprocesses $(JOBS) --maxprocesses 4 \
+		--dist worksteal $(PYTEST)
 
 fuzz: packages
 	JOBS=$(JOBS) scripts/fuzz.sh $(BUILD) $(FUZZ)

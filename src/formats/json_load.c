@@ -77,7 +77,9 @@ static json_t *load_number(loader *l)
         scan_fail(s, "a number that does not start with 0");
     else if (whole ? errno != 0 : !isfinite(real))
         scan_fail(s, whole ? "a whole number below 2^63" : "a finite number");
-    return s->expected ? NULL : made(l, whole ? json_integer(integer) : json_real(real));
+    if (!s->expected) return made(l, whole ? json_integer(integer) : json_real(real));
+    s->at = start;
+    return NULL;
 }
 
 static bool load_member(void *user, json_scanner *s, text_span key)

@@ -132,7 +132,8 @@ static int64_t size_if_kept(const char *record, int64_t left, int64_t step)
     return its_step > (uint64_t)step ? 0 : HEADER + (int64_t)length + FOOTER;
 }
 
-/* A file that is left with no more than its version is removed. */
+/* A file that is left with only its version is removed, but not before the next start: a
+ * TensorBoard that is reading it would never go on to the next. */
 static moiety_status cut_file(const char *path, int64_t step, moiety_error *err)
 {
     input_file file;
@@ -145,9 +146,10 @@ static moiety_status cut_file(const char *path, int64_t step, moiety_error *err)
         size = size_if_kept(start, left, step);
         records += size > 0;
     }
-    if (!status && records <= 1 && unlink(path) != 0) status = FAIL_IO(err, "remove", path);
-    if (!status && records > 1 && length < file.size && truncate(path, length) != 0)
+    if (!status && length < file.size && truncate(path, length) != 0)
         status = FAIL_IO(err, "cut back", path);
+    if (!status && length == file.size && records <= 1 && unlink(path) != 0)
+        status = FAIL_IO(err, "remove", path);
     input_close(&file);
     return status;
 }

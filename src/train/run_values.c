@@ -1,5 +1,6 @@
 /* Each kind of value in a run file: reading it, explaining it, and recording it. */
 #include "base/checksum.h"
+#include "formats/utf8.h"
 #include "train/run_keys.h"
 
 #include <stdlib.h>
@@ -156,9 +157,10 @@ moiety_status run_key_assign(moiety_run *run, const run_key *key, yaml_document_
 /* JSON holds only UTF-8, and a path may be any bytes. */
 static json_t *path_as_json(const char *path)
 {
-    json_t *text = path ? json_string(path) : json_null();
-    return text || !path ? text
-                         : json_string(checksum_text(checksum_of(path, strlen(path), 0)).text);
+    if (!path) return json_null();
+    const size_t length = strlen(path);
+    if (utf8_valid_size(path, length) == length) return json_string(path);
+    return json_string(checksum_text(checksum_of(path, length, 0)).text);
 }
 
 static json_t *paths_as_json(const text_list *paths)

@@ -15,6 +15,9 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [str(PACKAGE), str(HERE), os.environ.get("PYTHONPATH")])
 )
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+os.environ["OMP_WAIT_POLICY"] = (
+    "passive"  # tests share the cores, and a thread that spins takes one
+)
 
 
 @pytest.fixture(autouse=True)

@@ -7,6 +7,7 @@ says that memory ran out. It never crashes, hangs, leaks, blames its input or ha
 import os
 import shutil
 import subprocess
+import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -64,6 +65,16 @@ CASES = {
     "convert": (1, 0, True, f"convert {SAVED} work/new --dtype bf16 --json"),
     "report": (1, 0, True, "report work/out -o work/a.html --json"),
 }
+
+
+@pytest.fixture(autouse=True)
+def in_memory(in_empty_folder, monkeypatch):
+    """Thousands of runs make and remove their files, several times as fast there."""
+    with tempfile.TemporaryDirectory(
+        dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else None
+    ) as folder:
+        monkeypatch.chdir(folder)
+        yield
 
 
 def write_inputs():
@@ -156,7 +167,6 @@ def test_failing_allocations(case):
                 run(-failing)
                 said = Path("stderr").read_text(errors="replace")
                 wrong.append(f"allocation {failing} of {count}: status {statuses}\n{said}")
-    print(f"{case}: {count} allocations, {failures} failures")
-    Path(os.environ.get("STARVE_LOG", "/dev/null") + case).write_text("\n=====\n".join(wrong))
+    print(f"{case}: {count} allocations, {failures} failures", *wrong[1:], sep="\n")
     assert not wrong, f"{len(wrong)} went wrong, first {wrong[0]}"
     assert failures > min(count, SAMPLE) / 4

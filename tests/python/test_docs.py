@@ -26,6 +26,6 @@ def test_links_paths_and_targets_exist(page):
     tops = "src|cli|python|tests|bench|scripts|examples|packaging|include"
     for path in re.findall(rf"`((?:{tops})/[\w./-]*)[` ]", page.read_text()):
         assert (ROOT / path).exists()
-    targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.M)
+    targets = " ".join(re.findall(r"^([\w -]+):", (ROOT / "Makefile").read_text(), re.M)).split()
     assert set(re.findall(r"(?:`|^|&& )make ([a-z][\w-]*)", page.read_text(), re.M)) <= set(targets)
     assert page.name == "README.md" or f"docs/{page.name}" in PAGES[0].read_text()

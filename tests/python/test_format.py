@@ -103,7 +103,7 @@ def test_a_stored_run_resumes(stored, ranks, step):
 @pytest.mark.parametrize("stored", STORED, ids=lambda path: path.name)
 def test_stored_bytes_become_a_model(stored):
     library, model = ctypes.CDLL(str(BUILD / "libmoiety.so")), ctypes.c_void_p()
-    data, message = (stored / "serialized.bin").read_bytes(), ctypes.create_string_buffer(2048)
+    data, message = (stored / "serialised.bin").read_bytes(), ctypes.create_string_buffer(2048)
     size = ctypes.c_size_t(len(data))
     assert library.moiety_model_deserialize(ctypes.byref(model), data, size, 1, message) == 0, (
         message.value

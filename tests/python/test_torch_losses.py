@@ -93,7 +93,7 @@ def nudge(ep):
     model, loads = Net(mesh, selection_bias=True), 0
     for rank in [mesh.rank] if mesh else range(4):
         model(batch(0, rank))
-        loads += model.layers[1].load
+        loads += model.layers[1].expert_load
     model.eval()(batch(1, 0))
     mt.update_selection_biases(model, 0.25)
     mt.update_selection_biases(model, 0.25)  # with no pass since, nothing moves

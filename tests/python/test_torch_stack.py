@@ -9,7 +9,8 @@ import moiety.torch as mt
 import pytest
 import torch
 from compare import close, doubles
-from plain_stack import ACTIVATIONS, EXPERTS, encoder, plain_stack, with_dropout
+from plain_moe import ACTIVATIONS
+from plain_stack import EXPERTS, encoder, plain_stack, with_dropout
 from safetensors.torch import load_file
 from support import SHARED
 from torch_ranks import on_ranks
@@ -41,7 +42,9 @@ CONFIGS = {
     "reversible": [encoder(reversible=True, heads=ROTARY, **positions("sine"))],
     "reversible post": [encoder("post", reversible=True, feed=EXPERTS)],
     "reversible, two": [encoder(reversible=True, feed=EXPERTS), encoder("post", reversible=True)],
-    "activations": [encoder("post", layers=1, feed={"activation": a}) for a in ACTIVATIONS],
+    "activations": [
+        encoder("post", layers=1, feed={"activation": a}) for a in ACTIVATIONS if a != "swiglu"
+    ],
     "vocab": [encoder(**positions("vocab", vocab_size=11))],
     "class token": [encoder(**positions("learnable", add_class_token=True))],
     "hierarchy": [

@@ -70,7 +70,7 @@ def test_resuming_shows_no_step_twice(board, torn):
     train(WATCHED, "optimizer.lr=0.1", "--accept-changes")
     assert_shows_the_log(live)
     assert_shows_the_log(board("out", purge_orphaned_data=False))
-    assert len(event_files()) == 3
+    assert Path("out/events.out.tfevents.0.theirs").exists()
 
 
 def test_they_can_be_turned_off():
