@@ -58,16 +58,22 @@ static moiety_status report(char **json, const model_spec *spec, const json_t *g
     return status;
 }
 
+static moiety_status load_dumped(json_t **given, const char *text, moiety_error *err)
+{
+    moiety_error why;
+    const moiety_status status = json_load_text(given, text, strlen(text), false, &why);
+    if (status == MOIETY_NO_MEMORY) return FAIL_MEMORY(err);
+    return status ? REFUSE(err, "the config:%s; mend that value", why.message) : MOIETY_OK;
+}
+
 moiety_status moiety_py_describe_stack(char **json, const char *path, const char *text,
                                        moiety_error *err)
 {
     *json = NULL;
     const fenv_t callers = float_mode_pin();
-    json_error_t problem;
-    json_t *given = path ? NULL : json_loads(text, JSON_DECODE_ANY, &problem);
-    moiety_status status = path ? yaml_read_json(&given, path, err) : MOIETY_OK;
-    if (!path && !given)
-        status = REFUSE(err, "the config has %s; use smaller numbers", problem.text);
+    json_t *given = NULL;
+    moiety_status status =
+        path ? yaml_read_json(&given, path, err) : load_dumped(&given, text, err);
     model_spec spec = {0};
     text_list notes = {0};
     if (!status) status = describe(&spec, given, path, &notes, err);

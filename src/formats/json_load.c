@@ -9,8 +9,6 @@
 #include <math.h>
 #include <stdlib.h>
 
-enum { DEEPEST = 200 };
-
 typedef struct {
     json_scanner scanner;
     bool allows_zeros, lacks_memory;
@@ -58,6 +56,15 @@ static json_t *load_string(loader *l)
     return made(l, value);
 }
 
+static json_t *load_not_finite(loader *l, const char *word)
+{
+    if (!scan_allows_depth(&l->scanner, l->depth + 1)) return NULL;
+    json_t *object = json_object();
+    if (has_memory(l, !json_object_set_new(object, "__float__", json_string(word)))) return object;
+    json_decref(object);
+    return NULL;
+}
+
 static json_t *load_number(loader *l)
 {
     json_scanner *s = &l->scanner;
@@ -69,14 +76,15 @@ static json_t *load_number(loader *l)
     text[size] = '\0';
     const char *digits = text + (*text == '-');
     const size_t count = strspn(digits, "0123456789");
-    const bool whole = !digits[count];
+    if (count == 0) return load_not_finite(l, text);
     errno = 0;
-    const json_int_t integer = whole ? strtoll(text, NULL, 10) : 0;
+    const json_int_t integer = strtoll(text, NULL, 10);
+    const bool whole = !digits[count] && errno == 0;
     const double real = whole ? 0 : strtod_l(text, NULL, l->plain);
     if (count > 1 && *digits == '0')
         scan_fail(s, "a number that does not start with 0");
-    else if (whole ? errno != 0 : !isfinite(real))
-        scan_fail(s, whole ? "a whole number below 2^63" : "a finite number");
+    else if (!isfinite(real))
+        scan_fail(s, "a number below 1e308");
     if (!s->expected) return made(l, whole ? json_integer(integer) : json_real(real));
     s->at = start;
     return NULL;
@@ -115,7 +123,7 @@ static json_t *load_container(loader *l, json_t *container)
 {
     if (!made(l, container)) return NULL;
     l->object = container;
-    bool well = ++l->depth <= DEEPEST || scan_fail(&l->scanner, "less nesting");
+    bool well = scan_allows_depth(&l->scanner, ++l->depth);
     well = well && (json_is_array(container) ? load_items(l, container)
                                              : scan_members(&l->scanner, load_member, l));
     l->depth--;

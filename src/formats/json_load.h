@@ -7,7 +7,10 @@
 #include <jansson.h>
 
 /* Takes any value, but no key twice, and U+0000 only in strings and with `allows_zeros`. Bad input
- * leaves the line's number and the cause in `err`, as in "3: not valid JSON: expected a colon". */
+ * leaves the line's number and the cause in `err`, as in "3: not valid JSON: expected a colon".
+ *
+ * Python writes numbers that Jansson cannot hold. A whole one past 64 bits becomes a real. NaN and
+ * the infinities become what transformers 5 writes for them, as in {"__float__": "-Infinity"}. */
 moiety_status json_load_text(json_t **out, const char *text, size_t size, bool allows_zeros,
                              moiety_error *err);
 

@@ -7,8 +7,6 @@
 #include <ctype.h>
 #include <math.h>
 
-enum { DEEPEST = 200 };
-
 static const char escapes[] = "\"\\/bfnrt", escaped[] = "\"\\/\b\f\n\r\t";
 
 static bool skip_digits(json_scanner *s)
@@ -84,7 +82,7 @@ static bool skip_items(json_scanner *s, int depth)
 
 static bool skip_value(json_scanner *s, int depth)
 {
-    if (depth > DEEPEST) return scan_fail(s, "less nesting than the limit of 200 levels");
+    if (!scan_allows_depth(s, depth)) return false;
     if (scan_mark(s, "\"")) return scan_string(s, &(text_span){0});
     if (scan_word(s, "{")) return take_members(s, depth, NULL, NULL);
     if (scan_word(s, "[")) return skip_items(s, depth);

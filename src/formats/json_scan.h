@@ -18,6 +18,11 @@ static inline bool scan_fail(json_scanner *s, const char *expected)
     return false;
 }
 
+static inline bool scan_allows_depth(json_scanner *s, int depth)
+{
+    return depth <= 200 || scan_fail(s, "less nesting than the limit of 200 levels");
+}
+
 static inline void scan_spaces(json_scanner *s)
 {
     while (s->at < s->end && (*s->at == ' ' || *s->at == '\t' || *s->at == '\n' || *s->at == '\r'))

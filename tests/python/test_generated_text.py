@@ -27,6 +27,7 @@ def generate(prompt, *arguments):
 def test_greedy_text_matches_transformers(name):
     save_both(name)
     config = {"tokenizer_class": "TokenizersBackend", "add_bos_token": False, "bos_token": "<s>"}
+    config["model_max_length"] = int(1e30)  # as transformers writes where there is none
     Path("start/tokenizer_config.json").write_text(json.dumps(config))
     tokenizer, prompt = AutoTokenizer.from_pretrained("start"), "Où est 😀 the fox"
     ids = tokenizer(prompt).input_ids

@@ -132,7 +132,7 @@ JSON_FILES = {
         "values": ('{"a": [' + "{}," * (1 << 19), "limit of 524288"),
         "layers": ({**CONFIG, "num_hidden_layers": 10**9}, "1 to 4096"),
         "experts": ({**CONFIG, "num_local_experts": 10**9}, "1 to 65536"),
-        "a width past 64 bits": ({**CONFIG, "hidden_size": 10**30}, "below 2^63"),
+        "a width past 64 bits": ({**CONFIG, "hidden_size": 10**30}, "1 to 16777216"),
         "tensors": (
             {**CONFIG, "num_hidden_layers": 4096, "num_local_experts": 65536},
             "limit is 1048576",

@@ -24,7 +24,7 @@ from support import (
     tensors,
     train,
 )
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 AVERAGED = {"optimizer.ema": 0.5, "output.save_every": 2}
@@ -185,6 +185,18 @@ def test_converted_weights_open_in_transformers_and_here(name):
     assert_same_tensors(reference.by_saved_name(model.named_parameters()), want)
     moiety("eval", "deep/er", "--data=ids.npy")
     assert report("diff", "out", "deep/er", status=int(name != "fp32"))["not_compared"][1] == []
+
+
+def test_a_config_may_hold_what_only_python_writes():
+    reference.save_model()
+    odd = {"bounds": [-float("inf"), float("inf")], "longest": int(1e30)}
+    config = Path("start/config.json")
+    config.write_text(json.dumps({**json.loads(config.read_text()), **odd, "no": float("nan")}))
+    assert "unusable" not in report("inspect", "start")
+    moiety("convert", "start", "narrow", "--dtype=bf16")
+    again = AutoConfig.from_pretrained("narrow")
+    assert {key: getattr(again, key) for key in odd} == odd
+    assert np.isnan(again.no)
 
 
 def test_a_checkpoint_in_other_shards_resumes_with_the_same_bits():
