@@ -42,8 +42,12 @@ static int plot(const words *runs, const char *output, bool json)
         moiety_report(&text, runs->items, runs->count, output, show_megabytes, &meter, &err);
     const int outcome = take_findings(&made, status, text, &err, &meter, json);
     if (outcome != GO_ON) return outcome;
-    for (size_t i = 0; i < runs->count; i++)
-        print_warnings(json_array_get(json_object_get(made, "runs"), i));
+    const json_t *left_out = json_object_get(made, "left_out");
+    const json_t *plotted = json_object_get(made, "runs");
+    for (size_t i = 0; i < json_array_size(left_out); i++)
+        fprintf(stderr, "moiety: left out: %s\n", json_string_value(json_array_get(left_out, i)));
+    for (size_t i = 0; i < json_array_size(plotted); i++)
+        print_warnings(json_array_get(plotted, i));
     if (!json) puts(output);
     json_decref(made);
     return EXIT_DONE;

@@ -76,6 +76,7 @@ static bool read_member(void *user, json_scanner *s, text_span key)
 {
     log_entry *entry = user;
     if (span_is(key, LOADS_FIELD)) return read_loads(entry, s);
+    if (span_is(key, LAYERS_FIELD)) entry->layer_numbers = *s;
     if (span_is(key, "step")) {
         double step;
         if (!scan_number(s, &step) || !(step >= 0 && step <= MOST_STEPS)) return false;
@@ -94,6 +95,17 @@ bool entry_read(log_entry *entry, json_scanner line)
     entry->step = -1;
     entry->layers = entry->experts = 0;
     entry->loads.size = 0;
+    entry->layer_numbers = (json_scanner){line.end, line.end};
     for (curve c = 0; c < CURVE_COUNT; c++) entry->values[c] = NAN;
     return scan_line(&line, read_member, entry) && entry->step >= 0 && !entry->loads.failed;
+}
+
+void entry_number_layers(const log_entry *entry, int64_t *numbers)
+{
+    json_scanner s = entry->layer_numbers;
+    bool given = true;
+    for (int64_t i = 0; given && i < entry->layers; i++)
+        given = scan_mark(&s, i ? "," : "[") && read_count(&s, &numbers[i]);
+    if (given && scan_mark(&s, "]")) return;
+    for (int64_t i = 0; i < entry->layers; i++) numbers[i] = i;
 }

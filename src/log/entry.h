@@ -34,10 +34,14 @@ typedef struct {
     double values[CURVE_COUNT]; /* NaN where there is none */
     int64_t layers, experts;    /* 0 if the line has no loads */
     byte_buffer loads;          /* int64_t [layers][experts] */
+    json_scanner layer_numbers; /* where the line has them, if it does */
 } log_entry;
 
 /* False if the line is not a step's, or if `loads` has failed. CURVE_DEAD is left to the caller. */
 bool entry_read(log_entry *entry, json_scanner line);
+
+/* Writes the model's number for each of the loads' layers. */
+void entry_number_layers(const log_entry *entry, int64_t *numbers);
 
 static inline const int64_t *entry_loads(const log_entry *entry)
 {

@@ -49,7 +49,9 @@ static moiety_status start_frames(history *h, const log_entry *entry, moiety_err
     h->frame_width = 1;
     h->frame_room = 2 * (clamp_i64(CELLS_IN_FRAMES / cells, FEWEST_FRAMES, MOST_FRAMES) / 2);
     h->frames = calloc((size_t)(h->frame_room * cells), sizeof *h->frames);
-    if (!h->frames) return FAIL_MEMORY(err);
+    h->layer_numbers = calloc((size_t)entry->layers, sizeof *h->layer_numbers);
+    if (!h->frames || !h->layer_numbers) return FAIL_MEMORY(err);
+    entry_number_layers(entry, h->layer_numbers);
     return vigil_start(&h->vigil, entry->layers, entry->experts, err);
 }
 
@@ -128,6 +130,7 @@ void history_free(history *h)
 {
     free(h->bins);
     free(h->frames);
+    free(h->layer_numbers);
     vigil_free(&h->vigil);
     *h = (history){0};
 }

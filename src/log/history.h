@@ -23,7 +23,8 @@ typedef struct {
 
     /* The loads have wider bins of their own, which are called frames. */
     int64_t frame_width, frame_room;
-    int64_t *frames; /* [frame_room][layers][experts] */
+    int64_t *frames;        /* [frame_room][layers][experts] */
+    int64_t *layer_numbers; /* [layers] */
     vigil vigil;
 } history;
 

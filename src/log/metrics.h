@@ -6,6 +6,7 @@
 #include "formats/json_scan.h"
 
 #define LOADS_FIELD "expert_load"
+#define LAYERS_FIELD "expert_layers" /* whose loads they are, if some layer has none */
 
 /* Opens the log of a run whose checkpoint is at `step` (-1: none), dropping any later lines, which
  * the run is about to write again. A log from before the first checkpoint is set aside instead,

@@ -20,14 +20,13 @@ static moiety_status open_log(input_file *log, const char *run, moiety_error *er
                                 : "the output.dir of a run that has started");
 }
 
-static json_t *dead_experts(const vigil *v, moiety_status *status, moiety_error *err)
+static json_t *dead_experts(const history *h, moiety_status *status, moiety_error *err)
 {
+    const vigil *v = &h->vigil;
     json_t *list = json_array();
     for (int64_t i = 0; i < v->layers * v->experts; i++) {
-        if (v->is_dead[i])
-            json_append(
-                list, json_pack("[II]", (json_int_t)(i / v->experts), (json_int_t)(i % v->experts)),
-                status, err);
+        const json_int_t layer = h->layer_numbers[i / v->experts], expert = i % v->experts;
+        if (v->is_dead[i]) json_append(list, json_pack("[II]", layer, expert), status, err);
     }
     return list;
 }
@@ -41,7 +40,7 @@ static json_t *summary_of(const history *h, const char *run, moiety_status *stat
     json_put(summary, "step", json_integer(h->last_step), status, err);
     json_put(summary, "loss", metrics_number(h->latest[CURVE_LOSS]), status, err);
     json_put(summary, "valid_loss", metrics_number(h->latest[CURVE_VALID_LOSS]), status, err);
-    json_put(summary, "dead_experts", dead_experts(&h->vigil, status, err), status, err);
+    json_put(summary, "dead_experts", dead_experts(h, status, err), status, err);
     json_put(summary, "bad_lines", json_integer(h->bad_lines), status, err);
     json_put(summary, "first_bad_line",
              h->bad_lines ? json_integer(h->first_bad_line) : json_null(), status, err);
@@ -68,7 +67,10 @@ static json_t *view_of(const history *h, const char *run, moiety_status *status,
     json_put(view, "judged_from", json_integer(h->vigil.judged.begin), status, err);
     json_put(view, "judged_to", json_integer(range_end(h->vigil.judged) - 1), status, err);
     put_settings(view, run, status, err);
-    json_t *curves = json_object(), *frames = json_array();
+    json_t *curves = json_object(), *frames = json_array(), *layers = json_array();
+    for (int64_t i = 0; i < h->vigil.layers; i++)
+        json_append(layers, json_integer(h->layer_numbers[i]), status, err);
+    json_put(view, "layers", layers, status, err);
     history_put_curves(h, curves, status, err);
     history_add_frames(h, frames, status, err);
     json_put(view, "curves", curves, status, err);
@@ -95,6 +97,12 @@ static moiety_status add_run(json_t *summaries, json_t *views, const char *run, 
     return status;
 }
 
+/* A pattern that is meant for runs also matches what lies beside them. */
+static bool can_do_without(const char *run, size_t count, moiety_status status)
+{
+    return count > 1 && status == MOIETY_BAD_INPUT && path_exists(run);
+}
+
 /* So a misspelt name is refused before any log is read. */
 static moiety_status measure_logs(const char *const *runs, size_t count, int64_t *bytes,
                                   moiety_error *err)
@@ -102,7 +110,7 @@ static moiety_status measure_logs(const char *const *runs, size_t count, int64_t
     for (size_t i = 0; i < count; i++) {
         input_file log;
         const moiety_status status = open_log(&log, runs[i], err);
-        if (status) return status;
+        if (status && !can_do_without(runs[i], count, status)) return status;
         *bytes += log.size;
         input_close(&log);
     }
@@ -116,13 +124,24 @@ moiety_status moiety_report(char **json, const char *const *runs, size_t run_cou
     if (run_count == 0) return REFUSE(err, "there is no run; name an output folder");
     tally bytes = {report, user};
     json_t *result = json_object(), *summaries = json_array(), *views = json_array();
+    json_t *left_out = json_array();
     moiety_status status = page_check_path(to, err);
     if (!status) status = measure_logs(runs, run_count, &bytes.total, err);
-    for (size_t i = 0; !status && i < run_count; i++)
-        status = add_run(summaries, views, path_trimmed(runs[i]).text, &bytes, err);
+    for (size_t i = 0; !status && i < run_count; i++) {
+        moiety_error why;
+        const moiety_status added =
+            add_run(summaries, views, path_trimmed(runs[i]).text, &bytes, &why);
+        if (can_do_without(runs[i], run_count - json_array_size(left_out), added)) {
+            json_append(left_out, json_any_text(why.message), &status, err);
+        } else if (added) {
+            error_set(err, "%s", why.message);
+            status = added;
+        }
+    }
     if (!status) status = page_write(views, to, err);
     json_put(result, "path", json_any_text(to), &status, err);
     json_put(result, "runs", summaries, &status, err);
+    json_put(result, "left_out", left_out, &status, err);
     json_decref(views);
     return hand_over(json, result, status, err);
 }

@@ -44,6 +44,15 @@ static range next_sequences(const moiety_trainer *t)
                    t->run->train.epochs ? min_i64(most, all - t->at.position % all) : most};
 }
 
+static json_t *layer_numbers(const model_spec *spec, moiety_status *status, moiety_error *err)
+{
+    json_t *numbers = json_array();
+    for (int64_t layer = 0; layer < spec->layers; layer++) {
+        if (layer_is_routed(spec, layer)) json_append(numbers, json_integer(layer), status, err);
+    }
+    return numbers;
+}
+
 static void log_routers(const moiety_trainer *t, const loss_totals *totals, moiety_status *status,
                         moiety_error *err)
 {
@@ -62,6 +71,8 @@ static void log_routers(const moiety_trainer *t, const loss_totals *totals, moie
             json_append(counts, json_integer(loads[e]), status, err);
         json_append(layers, counts, status, err);
     }
+    if (routed_layers(spec) < spec->layers)
+        json_put(t->latest_line, LAYERS_FIELD, layer_numbers(spec, status, err), status, err);
     json_put(t->latest_line, LOADS_FIELD, layers, status, err);
 }
 

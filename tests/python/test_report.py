@@ -7,9 +7,10 @@ import subprocess
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 from playwright.sync_api import sync_playwright
-from support import RELEASE, metrics, moiety, refused, train, write_run
+from support import FAMILIES, RELEASE, metrics, moiety, refused, train, write_run
 
 BLACK, RED = [0, 0, 0], [203, 24, 29]
 EVEN = [[50] * 4] * 2
@@ -123,6 +124,29 @@ def test_a_collapse_is_plain_to_see(show):
     assert summary("run")[0]["dead_experts"] == [[1, 0], [1, 1], [1, 3]]
 
 
+def test_layers_go_by_the_models_numbers(show):
+    np.save("ids.npy", np.full(2000, 7))
+    train({"model.config": FAMILIES["qwen2_moe"], "optimizer.lr": 0, "train.steps": 20})
+    page = show("out")
+    assert "dead experts in layers 0, 2," in page.locator(".warning").text_content()
+    assert page.locator(".rows span").all_text_contents() == ["layer 0", "layer 2"] * 2
+    page.get_by_role("img", name="layer 2: load by expert").hover()
+    assert "layer 2, expert" in page.locator("#tip").text_content()
+    assert {layer for layer, _ in summary("out")[0]["dead_experts"]} == {0, 2}
+
+
+def test_what_lies_beside_the_runs_is_left_out():
+    write_log("runs/b", [{"step": 1, "loss": 2}])
+    Path("runs/a.txt").write_text("the text\n")
+    Path("runs/c").mkdir()
+    done = moiety("report", "runs/a.txt", "runs/b", "runs/c", "--json")
+    made = json.loads(done.stdout)
+    assert [run["path"] for run in made["runs"]] == ["runs/b"]
+    assert [why.split()[0] for why in made["left_out"]] == ["runs/a.txt", "runs/c"]
+    assert "left out: runs/c has no metrics.jsonl" in done.stderr
+    refused("report", "runs/a.txt", "runs/c", saying=["runs/c has no metrics.jsonl"])
+
+
 def test_names_stay_text(show):
     name = "</script><script>alert(1)</script><!--<img src=x onerror=alert(2)>'\"&amp;\\\u2028"
     train({"model.freeze": ["lm_head[.<img>]weight"]})
@@ -156,7 +180,7 @@ def test_a_long_run_keeps_its_spikes_in_a_small_page(show):
         [{"step": 1, "loss": 0}],
         [{"step": 1, "loss": None, "grad_norm": float("nan"), "skipped": True}],
         [{"step": 7, "loss": -1e99, "lr": 1e-300}, {"step": 2**31 - 1, "loss": 1e308, "lr": 0}],
-        [{"step": 1, "loss": "text", "new": {"a": [1]}, "expert_load": [[0]]}],
+        [{"step": 1, "loss": "text", "expert_layers": {"a": [1]}, "expert_load": [[0]]}],
         [{"step": 1, "expert_load": EVEN}, {"step": 2, "expert_load": [[1]]}, {"step": 3}],
     ],
     ids=["no step yet", "one step", "diverged", "extremes", "other values", "other shapes"],

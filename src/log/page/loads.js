@@ -37,21 +37,21 @@ function cellAt(event) {
 
 const stepsOf = ({ from, to }) => (from === to ? `step ${whole(from)}` : `steps ${whole(from)} to ${whole(to)}`);
 
-function showCell(event, frame, layer, expert) {
+function showCell(event, run, frame, layer, expert) {
   const share = frame.shares[layer][expert];
   const load = share ? `${brief(share / 100)} of an even share` : "under 1% of an even share";
-  showTip(event, [[`layer ${layer}, expert ${expert}: ${load}`], [faint(stepsOf(frame))]]);
+  showTip(event, [[`layer ${run.layers[layer]}, expert ${expert}: ${load}`], [faint(stepsOf(frame))]]);
 }
 
 // A canvas for each layer, with a pixel for each cell.
 function layerRows(layers, width, height, shownHeight, what) {
-  const canvases = Array.from({ length: layers }, (_, layer) => {
+  const canvases = layers.map((layer) => {
     const label = { role: "img", "aria-label": `layer ${layer}: ${what}` };
     const canvas = element("canvas", { width, height, style: `height: ${shownHeight}px`, ...label });
     canvas.onpointerleave = hideTip;
     return canvas;
   });
-  const cells = canvases.flatMap((canvas, layer) => [element("span", {}, `layer ${layer}`), canvas]);
+  const cells = canvases.flatMap((canvas, i) => [element("span", {}, `layer ${layers[i]}`), canvas]);
   return { canvases, box: element("div", { class: "scrolls" }, element("div", { class: "rows" }, ...cells)) };
 }
 
@@ -61,8 +61,7 @@ function drawScale(fullest) {
   const marks = [[0, "under 1%"], [12.5, "1/8"], [50, "1/2"], [100, "even"], [200, "2"]];
   if (fullest > 2) marks.push([100 * fullest, `${fullest} or more`]);
   const keys = marks.flatMap(([share, text]) => [swatch(`rgb(${colourOf(share, fullest)})`), text]);
-  const remark = element("span", { style: "margin-left: 24px" }, "Layers without experts are not counted.");
-  return element("p", { class: "scale" }, "An expert's tokens, in even shares:", ...keys, remark);
+  return element("p", { class: "scale" }, "An expert's tokens, in even shares:", ...keys);
 }
 
 function drawLoads(run) {
@@ -70,8 +69,8 @@ function drawLoads(run) {
   const [layers, experts] = [frames[0].shares.length, frames[0].shares[0].length];
   const fullest = Math.max(2, Math.min(4, experts));
   const bandHeight = experts * Math.max(1, Math.floor(Math.max(24, Math.min(64, 320 / layers)) / experts));
-  const grid = layerRows(layers, experts, 1, Math.max(11, Math.min(bandHeight, 320 / layers)), "load by expert");
-  const bands = layerRows(layers, frames.length, experts, bandHeight, "each expert's load over time");
+  const grid = layerRows(run.layers, experts, 1, Math.max(11, Math.min(bandHeight, 320 / layers)), "load by expert");
+  const bands = layerRows(run.layers, frames.length, experts, bandHeight, "each expert's load over time");
 
   const last = frames.length - 1;
   const slider = element("input", { type: "range", min: 0, max: last, value: last, "aria-label": "steps shown" });
@@ -81,13 +80,13 @@ function drawLoads(run) {
     when.textContent = stepsOf(frame);
     grid.canvases.forEach((canvas, layer) => {
       paint(canvas, fullest, (expert) => frame.shares[layer][expert]);
-      canvas.onpointermove = (event) => showCell(event, frame, layer, cellAt(event).column);
+      canvas.onpointermove = (event) => showCell(event, run, frame, layer, cellAt(event).column);
     });
   };
   slider.oninput();
   bands.canvases.forEach((canvas, layer) => {
     paint(canvas, fullest, (index, expert) => frames[index].shares[layer][expert]);
-    canvas.onpointermove = (event) => showCell(event, frames[cellAt(event).column], layer, cellAt(event).row);
+    canvas.onpointermove = (event) => showCell(event, run, frames[cellAt(event).column], layer, cellAt(event).row);
     canvas.onclick = (event) => {
       slider.value = cellAt(event).column;
       slider.oninput();
