@@ -46,7 +46,7 @@ static void show_progress(void *user, int64_t done, int64_t total)
 
 static int evaluate_images(moiety_model *model, const request *r)
 {
-    if (moiety_model_classes(model) && (r->seq_len || r->dtype))
+    if (moiety_model_class_count(model) && (r->seq_len || r->dtype))
         return usage_error(&eval_command,
                            "%s is for text, and this model reads images; leave it out",
                            r->seq_len ? "--seq-len" : "--dtype");
@@ -100,7 +100,7 @@ static int evaluate(const request *r)
     const moiety_status status =
         moiety_model_load(&model, r->models.items[0], (int)r->threads, &err);
     if (status) return report_failure(status, &err);
-    const bool images = moiety_model_classes(model) || r->labels.count;
+    const bool images = moiety_model_class_count(model) || r->labels.count;
     const int outcome = images ? evaluate_images(model, r) : evaluate_text(model, r);
     moiety_model_free(model);
     return outcome;

@@ -16,7 +16,7 @@ configure_file(moiety.pc.in moiety.pc @ONLY)
 install(FILES ${CMAKE_CURRENT_BINARY_DIR}/moiety.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
 
 include(CMakePackageConfigHelpers)
-write_basic_package_version_file(moietyConfigVersion.cmake COMPATIBILITY SameMinorVersion)
+write_basic_package_version_file(moietyConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/moiety)
 install(EXPORT moiety NAMESPACE moiety:: FILE moietyConfig.cmake DESTINATION ${package_folder})
 install(FILES ${CMAKE_CURRENT_BINARY_DIR}/moietyConfigVersion.cmake DESTINATION ${package_folder})

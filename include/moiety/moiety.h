@@ -183,7 +183,7 @@ MOIETY_API void moiety_model_free(moiety_model *model);
 
 /* A model reads either text or images, and has 0 for the other. */
 MOIETY_API int64_t moiety_model_vocab_size(const moiety_model *model);
-MOIETY_API int64_t moiety_model_classes(const moiety_model *model);
+MOIETY_API int64_t moiety_model_class_count(const moiety_model *model);
 
 /* Writes the next-token logits after each of `count` ids to `logits[count][vocab_size]`. */
 MOIETY_API moiety_status moiety_model_logits(moiety_model *model, const int32_t *ids, size_t count,
@@ -302,6 +302,7 @@ MOIETY_API moiety_status moiety_tokenize(char **json, const char *tokenizer,
 
 /* Writes one HTML page of plots to `to`, which appears whole or not at all, and replaces only an
  * earlier page. Each of `runs` is an output folder or its metrics.jsonl, and may be in use.
+ * Other files and folders among them are left out, as long as one run remains.
  * `report`, which may be NULL, hears how many bytes of the logs are done.
  * `*json` is what `moiety report` prints with --json; free() it. */
 MOIETY_API moiety_status moiety_report(char **json, const char *const *runs, size_t run_count,

@@ -118,14 +118,14 @@ int64_t moiety_model_vocab_size(const moiety_model *m)
     return is_classifier(&m->net.catalog.spec) ? 0 : m->net.catalog.spec.vocab;
 }
 
-int64_t moiety_model_classes(const moiety_model *m)
+int64_t moiety_model_class_count(const moiety_model *m)
 {
     return is_classifier(&m->net.catalog.spec) ? m->net.catalog.spec.vocab : 0;
 }
 
 moiety_status model_require_text(const moiety_model *m, moiety_error *err)
 {
-    if (!moiety_model_classes(m)) return MOIETY_OK;
+    if (!moiety_model_class_count(m)) return MOIETY_OK;
     return REFUSE(err, "%s classifies images, and knows no text; evaluate it on images",
                   m->name.text);
 }

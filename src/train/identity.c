@@ -96,6 +96,7 @@ moiety_status identity_check(json_t *identity, json_t *saved, const char *source
     json_t *complete = json_object();
     if (!status) status = run_default_settings(complete, err);
     if (!status && json_object_update(complete, saved) != 0) status = FAIL_MEMORY(err);
+    json_object_del(complete, "router.gate"); /* some records have it, and it had one value */
     if (!status) status = list_changes(identity, complete, changes, &matters, &reshapes, err);
     json_decref(complete);
     if (status || !matters || (accepts && !reshapes)) return status;

@@ -74,6 +74,12 @@ def test_another_numerics_version_resumes_and_says_so():
     assert "rounds differently" in train().stderr
 
 
+def test_a_setting_that_had_one_value_is_no_change():
+    train({}, "train.stop_at=1")
+    seal("out/latest", settings={**record()["settings"], "router.gate": "linear"})
+    assert "resuming" in train().stderr
+
+
 def test_a_record_cannot_point_outside_its_folder():
     train()
     seal("out/latest", checksums={"../../ids.npy": {"bytes": 0, "sum": ""}})

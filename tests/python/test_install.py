@@ -68,12 +68,14 @@ def test_find_package_builds_a_program_that_trains_on_two_ranks(prefix, expected
     assert results() == expected
 
 
-def test_find_package_refuses_an_earlier_minor_version(prefix):
-    project = "cmake_minimum_required(VERSION 3.18)\nproject(old NONE)\n"
-    Path("CMakeLists.txt").write_text(project + "find_package(moiety 0.0 REQUIRED)")
+def test_find_package_takes_a_later_release_and_no_earlier_one(prefix):
+    project = "cmake_minimum_required(VERSION 3.18)\nproject(other C)\n"
     search = f"-Dmoiety_DIR={next(prefix.rglob('moietyConfig.cmake')).parent}"
+    Path("CMakeLists.txt").write_text(project + "find_package(moiety 0.0 REQUIRED)")
+    run("cmake", ".", search)
+    Path("CMakeLists.txt").write_text(project + "find_package(moiety 99 REQUIRED)")
     said = run("cmake", ".", search, status=1).stderr
-    assert 'compatible with requested version "0.0"' in " ".join(said.split())
+    assert 'compatible with requested version "99"' in " ".join(said.split())
 
 
 def test_uninstalling_leaves_only_what_is_not_moietys():

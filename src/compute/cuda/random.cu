@@ -31,7 +31,8 @@ static void add_noise(device *dev, tensor y, tensor x, float size, row_keys keys
 static void jitter(device *dev, tensor y, tensor x, float size, row_keys keys)
 {
     each_run<8>(dev, y.rows, y.cols, [=] __device__(int64_t row, int64_t col) {
-        const drawn_words words = draw(key_of_row(&keys, row), static_cast<uint64_t>(col / 8), 0, 0);
+        const drawn_words words =
+            draw(key_of_row(&keys, row), static_cast<uint64_t>(col / 8), 0, 0);
         const run<8> a = load<8>(x, row, col);
         store(y, row, col, run_of<8>([&](int i) {
                   return a.at[i] * (1 + size * (2 * drawn_uniform(&words, i) - 1));
