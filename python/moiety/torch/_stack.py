@@ -9,12 +9,10 @@ from torch import Tensor, nn
 from moiety.torch._block import Block
 from moiety.torch._description import Config, Images, describe
 from moiety.torch._mesh import Mesh, checked_mesh
-from moiety.torch._tensors import (
-    require_tensor,
-)
+from moiety.torch._tensors import require_tensor
 
 
-def _checked_mask(mask: object) -> Tensor | None:
+def _checked_mask(mask: Tensor | None) -> Tensor | None:
     if mask is None:
         return None
     require_tensor("the mask", mask)
