@@ -2,6 +2,7 @@
 #include "tokenizer/codec.h"
 
 #include "base/integer.h"
+#include "tokenizer/listed.h"
 #include "tokenizer/parts.h"
 
 #include <stdlib.h>
@@ -206,6 +207,7 @@ moiety_status codec_open(text_codec **out, const tokenizer *t, moiety_error *err
     text_codec *c = calloc(1, sizeof *c);
     if (!c) return FAIL_MEMORY(err);
     moiety_status status = tokenizer_parse(&c->file, file, file->name, err);
+    if (!status) status = add_listed_tokens(c->file, t, err);
     if (!status && (status = read_parts(c, err))) error_prefix(err, "%s", file->name);
     if (status) {
         codec_free(c);

@@ -57,9 +57,13 @@ static moiety_status find_end(text_encoder *e, const tokenizer *t, moiety_error 
 static uint64_t fingerprint_of(const text_encoder *e, const tokenizer *t)
 {
     const uint64_t facts[] = {RULES_VERSION, (uint64_t)e->end, e->codec ? unicode_versions() : 0};
-    const uint64_t sum = checksum_of(facts, sizeof facts, 0);
-    const tokenizer_file *file = e->codec ? tokenizer_find(t, "tokenizer.json") : NULL;
-    return file ? checksum_of(file->bytes, file->size, sum) : sum;
+    static const char *const deciding[] = {"tokenizer.json", "tokenizer_config.json"};
+    uint64_t sum = checksum_of(facts, sizeof facts, 0);
+    for (size_t i = 0; e->codec && i < COUNT_OF(deciding); i++) {
+        const tokenizer_file *file = tokenizer_find(t, deciding[i]);
+        if (file) sum = checksum_of(file->bytes, file->size, sum);
+    }
+    return sum;
 }
 
 moiety_status encoder_open(text_encoder **out, const tokenizer *t, int64_t fallback_end,

@@ -215,7 +215,8 @@ def tokenizer_seeds():
         "decoder": part("ByteLevel"),
         "model": model("Ġ", "Ã", "©", "\0", ignore_merges=True),
     }
-    yield files(byte_level, {"tokenizer_config.json": {"eos_token": {"content": "<s>"}}})
+    config = {"eos_token": {"content": "<s>"}, "added_tokens_decoder": {"12": {"content": "ba"}}}
+    yield files(byte_level, {"tokenizer_config.json": config})
     marks = [part("Prepend", prepend="▁"), part("Replace", pattern={"String": " "}, content="▁")]
     steps = [part("Replace", pattern={"String": "▁"}, content=" "), part("ByteFallback")]
     steps += [part("Fuse"), part("Strip", content=" ", start=1, stop=0)]

@@ -86,6 +86,7 @@ def write_inputs():
     words.pre_tokenizer = pre_tokenizers.Split(Regex(r"\s+"), "isolated")
     words.add_tokens(["on"])
     words.save("tokenizer.json")
+    Path("tokenizer_config.json").write_text('{"added_tokens_decoder": {"5": {"content": "it"}}}')
     np.save("images.npy", np.arange(64, dtype=np.uint8).reshape(4, 4, 4))
     np.save("labels.npy", np.arange(4))
     stack = {

@@ -7,7 +7,7 @@ import pytest
 import reference
 import torch
 from support import moiety, refused
-from texts import save_tokenizer
+from texts import save_tokenizer, tokenize
 from transformers import AutoTokenizer
 
 
@@ -21,6 +21,21 @@ def save_both(name, **changes):
 def generate(prompt, *arguments):
     done = moiety("generate", "start", "--prompt", prompt, *arguments, "--threads=1", "--json")
     return json.loads(done.stdout)
+
+
+def test_tokens_that_only_the_config_lists_are_added_as_in_transformers():
+    count = save_tokenizer("llama3").get_vocab_size()
+    listed = {
+        count + 1: {"content": "</think>", "lstrip": True, "special": True},
+        count: {"content": "<think>", "special": False},
+    }
+    config = {"tokenizer_class": "TokenizersBackend", "added_tokens_decoder": listed}
+    Path("words/tokenizer_config.json").write_text(json.dumps(config))
+    text = "a<think>b  </think></s>"
+    Path("a.txt").write_text(text)
+    ids = tokenize("a.txt")
+    assert ids == AutoTokenizer.from_pretrained("words")(text).input_ids
+    assert ids.index(count) < ids.index(count + 1)
 
 
 @pytest.mark.parametrize("name", ["llama3", "mistral"])
