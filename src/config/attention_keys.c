@@ -68,8 +68,9 @@ static void read_windows(key_reader *r, model_spec *spec)
     const json_t *types = key_given(r, "layer_types");
     for (size_t i = 0; i < json_array_size(types); i++)
         REQUIRE(r, is_text(json_array_get(types, i), computed), "layer_types",
-                ", but every layer of this %s has %s; remove it", spec->family->model_type,
-                computed);
+                ", but every layer of this %s has %s; remove it if that is meant, since this "
+                "version computes no mix here",
+                spec->family->model_type, computed);
 }
 
 /* One of the numbers in the rope's settings, which are under `key`. */

@@ -76,9 +76,12 @@ json_t *config_for_saving(const model_config *config, const model_spec *spec)
     put_floats(out, defaults, &status);
     put_rope(out, &spec->rope, &status);
     if (spec->family->count_key) put_expert_count(out, config, spec->family, &status);
-    static const char *const outdated[] = {"_name_or_path", "transformers_version",
+    static const char *const outdated[] = {"_name_or_path", "transformers_weights",
                                            "attn_implementation", "experts_implementation"};
     for (size_t i = 0; i < COUNT_OF(outdated); i++) json_object_del(out, outdated[i]);
+    /* Without this, transformers takes a Mistral's large tokenizer for a faulty one. */
+    if (!json_object_get(out, "transformers_version"))
+        json_put(out, "transformers_version", json_string("5.0.0"), &status, NULL);
     /* In a Mistral, transformers takes this key, whatever it says, for another family. */
     if (!json_object_get(defaults, "layer_types")) json_object_del(out, "layer_types");
     json_decref(ours);

@@ -16,8 +16,9 @@ static moiety_status open_log(input_file *log, const char *run, moiety_error *er
     if (!path_is_missing(path.text)) return input_open(log, path.text, err);
     const bool is_checkpoint = path_exists(path_join(run, RECORD_NAME).text);
     return REFUSE(err, "%s has no " METRICS_NAME "; name %s", run,
-                  is_checkpoint ? "the run's folder, in which this checkpoint lies"
-                                : "the output.dir of a run that has started");
+                  is_checkpoint
+                      ? "the run's folder, in which this checkpoint lies"
+                      : "the output.dir of a run that has started, or several, as in runs/*");
 }
 
 static json_t *dead_experts(const history *h, moiety_status *status, moiety_error *err)

@@ -96,6 +96,16 @@ def test_the_generation_config_is_carried_along_and_ends_generating():
     assert AutoModelForCausalLM.from_pretrained("out/latest").generation_config.top_k == 7
 
 
+def test_a_saved_config_keeps_its_version_and_names_no_other_weights():
+    reference.save_model()
+    edit_json("start/config.json", transformers_version="4.44.0", transformers_weights="old")
+    train(COPY)
+    train({"output.dir": "new"})
+    kept, new = (json.loads(Path(f, "latest/config.json").read_text()) for f in ("out", "new"))
+    assert (kept["transformers_version"], new["transformers_version"]) == ("4.44.0", "5.0.0")
+    assert "transformers_weights" not in kept
+
+
 def test_a_random_start_is_like_transformers():
     train(
         {"model.config": {**ODD_MODEL, "initializer_range": 0.1, "pad_token_id": 7}},
