@@ -11,8 +11,10 @@
 
 #include "comm/comm.h"
 
+#include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <pthread.h>
 #include <sanitizer/lsan_interface.h>
 #include <stdlib.h>
 #include <string.h>
@@ -38,14 +40,16 @@ char *scarce_strdup(const char *text) CALLED("strdup");
 void *scarce_mmap(void *at, size_t size, int use, int flags, int file, off_t from) CALLED("mmap64");
 int counted_munmap(void *at, size_t size) CALLED("munmap");
 int idle_fsync(int descriptor) CALLED("fsync");
+int spared_getattr(pthread_t thread, pthread_attr_t *out) CALLED("pthread_getattr_np");
 
 static _Atomic long *asked; /* shared with the parent; NULL while nothing is counted */
 static long failing;
 static _Atomic long mappings;
+static _Thread_local bool is_starting;
 
 UNCHECKED static bool fails(void)
 {
-    if (!asked || ++*asked != labs(failing)) return false;
+    if (!asked || is_starting || ++*asked != labs(failing)) return false;
     if (failing < 0) __sanitizer_print_stack_trace();
     errno = ENOMEM;
     return true;
@@ -89,6 +93,17 @@ int counted_munmap(void *at, size_t size)
 {
     mappings--;
     return (int)syscall(SYS_munmap, at, size);
+}
+
+/* AddressSanitizer asks this as a thread starts, and aborts if it fails. */
+UNCHECKED int spared_getattr(pthread_t thread, pthread_attr_t *out)
+{
+    int (*real)(pthread_t, pthread_attr_t *);
+    is_starting = true;
+    *(void **)&real = dlsym(RTLD_NEXT, "pthread_getattr_np");
+    const int failure = real(thread, out);
+    is_starting = false;
+    return failure;
 }
 
 int idle_fsync(int descriptor)
