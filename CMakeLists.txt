@@ -58,7 +58,10 @@ function(install_module target)
   endif()
 endfunction()
 
-find_package(OpenMP REQUIRED COMPONENTS C)
+find_package(OpenMP COMPONENTS C)
+if(NOT OpenMP_C_FOUND)
+  stop_for_missing("OpenMP, which gcc has and clang gets from libomp-dev")
+endif()
 add_subdirectory(src)
 
 if(NOT MOIETY_ENGINE_ONLY)

@@ -21,6 +21,10 @@ JOBS ?= $(shell nproc)
 export PYTHON DATA
 
 # Every MPI that is installed is built for. This one is installed if it is named, or if none is.
+# A build that was made with none stays so.
+ifneq ($(shell grep -s '^MOIETY_MPI:BOOL=OFF' $(BUILD)/CMakeCache.txt),)
+MPI ?= none
+endif
 MPI ?= $(if $(shell command -v mpicc),any,$(if $(shell command -v mpiexec.mpich),mpich,openmpi))
 ifeq ($(filter $(MPI),any openmpi mpich none),)
 $(error MPI is '$(MPI)'; use openmpi, mpich or none)

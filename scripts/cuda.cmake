@@ -1,11 +1,21 @@
-# Turns CUDA on if there is a toolkit that is new enough, and then sets WITH_CUDA.
+# Turns CUDA on if there is a toolkit that is new enough and works, and then sets WITH_CUDA.
 find_package(CUDAToolkit 12 QUIET)
 if(NOT CUDAToolkit_FOUND OR NOT TARGET CUDA::cublasLt OR NOT TARGET CUDA::cudart_static)
   return()
 endif()
-if(NOT CMAKE_CUDA_COMPILER)
-  set(CMAKE_CUDA_COMPILER ${CUDAToolkit_NVCC_EXECUTABLE})
+if(NOT DEFINED ENV{CUDACXX})
+  set(ENV{CUDACXX} ${CUDAToolkit_NVCC_EXECUTABLE})
 endif()
+include(CheckLanguage)
+foreach(language CXX CUDA)
+  check_language(${language})
+  if(NOT CMAKE_${language}_COMPILER)
+    unset(CMAKE_${language}_COMPILER CACHE) # so that the next build tries again
+    message(WARNING "${CUDAToolkit_NVCC_EXECUTABLE} cannot compile here, so this build is for CPUs "
+                    "alone. For GPUs, install a g++ that it accepts.")
+    return()
+  endif()
+endforeach()
 if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
   set(CMAKE_CUDA_ARCHITECTURES 80-real 90) # later GPUs compile the latter's PTX
 endif()

@@ -8,6 +8,7 @@ import json
 import os
 import re
 import subprocess
+import sys
 from contextlib import suppress
 from ctypes import POINTER, byref, c_bool, c_char_p, c_double, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
@@ -149,7 +150,9 @@ def _how_to_load(path: Path) -> str:
 
 
 def _load() -> ctypes.CDLL:
-    path = Path(__file__).with_name("libmoiety_python.so")
+    # An editable install keeps the library apart from the source.
+    paths = [Path(folder, "libmoiety_python.so") for folder in sys.modules["moiety"].__path__]
+    path = next((path for path in paths if path.exists()), paths[0])
     try:
         loaded = ctypes.CDLL(str(path))
     except OSError as problem:
