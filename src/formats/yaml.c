@@ -3,6 +3,7 @@
 
 #include "base/file.h"
 #include "formats/encoding.h"
+#include "formats/yaml_compose.h"
 #include "formats/yaml_limits.h"
 
 #include <errno.h>
@@ -37,9 +38,9 @@ static moiety_status parse_utf8(yaml_document_t *document, const char *text, siz
     yaml_parser_set_input_string(&parser, (const unsigned char *)text, size);
     moiety_status status = MOIETY_OK;
     yaml_document_t next;
-    if (!yaml_parser_load(&parser, document)) {
+    if (!yaml_compose(&parser, document)) {
         status = parse_failure(&parser, text, size, name, err);
-    } else if (!yaml_parser_load(&parser, &next)) {
+    } else if (!yaml_compose(&parser, &next)) {
         status = parse_failure(&parser, text, size, name, err);
         yaml_document_delete(document);
     } else {

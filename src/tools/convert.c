@@ -11,6 +11,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 typedef struct {
     subject from; /* with only the parts that are wanted */
@@ -180,11 +181,11 @@ static moiety_status write_whole(conversion *c, const char *to, moiety_error *er
     char name[NAME_MAX + 32];
     snprintf(name, sizeof name, PARTIAL_NAME "-%s", path_name(to));
     const file_path parent = path_parent(to), work = path_join(parent.text, name),
-                    made = path_join(work.text, "new");
+                    made = path_join(work.text, "new"), lock_path = path_join(work.text, "lock");
     file_lock lock = {0};
     bool busy = false;
     moiety_status status = folder_make(work.text, err);
-    if (!status) status = lock_take(&lock, path_join(work.text, "lock").text, &busy, err);
+    if (!status) status = lock_take(&lock, lock_path.text, &busy, err);
     if (busy)
         return REFUSE(err, "another conversion is writing %s; wait for it, or name another folder",
                       to);
@@ -192,7 +193,9 @@ static moiety_status write_whole(conversion *c, const char *to, moiety_error *er
     if (!status) status = fill(c, made.text, err);
     if (!status) status = path_move(made.text, to, err);
     if (!status) status = folder_sync(parent.text, err);
-    folder_remove(work.text, NULL);
+    /* Walking a folder takes memory, so a finished conversion does without. */
+    unlink(lock_path.text);
+    if (rmdir(work.text) != 0) folder_remove(work.text, NULL);
     lock_release(&lock);
     return status;
 }

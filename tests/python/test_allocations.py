@@ -162,6 +162,8 @@ def test_failing_allocations(case):
             failures += statuses != {0}
             if statuses == {0}:
                 sound = result() == want
+            elif "cannot map" in said:  # only a limit causes that, and the message names it
+                sound = statuses == {2} and checkpoints_are_whole(want[1])
             else:
                 sound = statuses <= {0, 1} and "memory" in said and checkpoints_are_whole(want[1])
             if not sound:

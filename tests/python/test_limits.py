@@ -73,6 +73,7 @@ YAML_VALUES = {
     "aliases of aliases": (LAUGHS, "limit of 250000"),
     "merges of merges": (MERGES, "limit of 250000"),
     "aliases of a long string": (f"[&a {'x' * 50000}{', *a' * 9000}]", "limit of 16777216 bytes"),
+    "an alias with no anchor": ("[&a 1, *b]", "no anchor"),
     "an alias in itself": ("&a {b: *a}", "limit of 32 levels"),
     "brackets": ("[" * 100000, "limit of 32 levels"),
     "anchors": (f"[{', '.join(f'&a{n} 1' for n in range(1001))}]", "limit of 1000"),
