@@ -1,11 +1,14 @@
 /* Runs every operation test on every instruction set that this machine runs, on 1, 2 and 3 threads.
  * Prints each test's digest, which is the same on all of those and on any other machine.
  *
- * usage: test_operations [INSTRUCTION_SET] */
+ * usage: test_operations [INSTRUCTION_SET | --digests]
+ *
+ * With --digests each test runs only once, with the fastest kernels. */
 #include "suite.h"
 
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 static bool run_once(const test *which, const char *isa, int threads, uint64_t *digest)
 {
@@ -25,6 +28,10 @@ static bool run_everywhere(const test *which, const char *only)
 {
     bool passed = true;
     uint64_t first = 0, digest = 0;
+    if (only && strcmp(only, "--digests") == 0) {
+        passed = run_once(which, moiety_instruction_set(0), 1, &digest);
+        return report_test(which, passed, digest);
+    }
     for (size_t i = 0; only ? i == 0 : moiety_instruction_set(i) != NULL; i++) {
         const char *isa = only ? only : moiety_instruction_set(i);
         for (int threads = 1; threads <= 3; threads++) {

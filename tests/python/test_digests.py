@@ -1,0 +1,25 @@
+"""No bit changes unless the numerics version rises. digest_cases.py says how to add a digest."""
+
+import json
+
+import pytest
+from digest_cases import RUNS, digest_file, operation_digests, run_digest
+from support import FAMILIES
+
+
+@pytest.fixture
+def stored():
+    return json.loads(digest_file().read_text())
+
+
+def test_every_operation_gives_the_stored_bits(stored):
+    assert operation_digests() == stored["operations"]
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_run_gives_the_stored_bits(stored, name):
+    assert run_digest(name) == stored["runs"][name]
+
+
+def test_every_family_and_every_stored_digest_has_a_run(stored):
+    assert FAMILIES.keys() <= RUNS.keys() == stored["runs"].keys()
