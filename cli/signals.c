@@ -5,12 +5,21 @@
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdbool.h>
+#include <string.h>
 #include <time.h>
 #include <unistd.h>
 
 /* `timeout` and other wrappers pass one Ctrl-C on twice, faster than any finger. */
 enum { ECHO_MILLISECONDS = 20 };
 
+static const struct {
+    int number;
+    const char *name;
+} watched[] = {{SIGUSR1, "SIGUSR1"}, {SIGINT, "Ctrl-C"},   {SIGTERM, "SIGTERM"},
+               {SIGHUP, "SIGHUP"},   {SIGUSR2, "SIGUSR2"}, {SIGXCPU, "SIGXCPU"}};
+enum { WATCHED = sizeof watched / sizeof *watched };
+
+static moiety_trainer *_Atomic running;
 static atomic_int received;
 static atomic_long first_interrupt; /* in milliseconds */
 static atomic_bool acknowledges;
@@ -28,25 +37,37 @@ static void end_if_repeated(void)
     raise(SIGINT);
 }
 
+static void say(const char *text)
+{
+    (void)!write(STDERR_FILENO, text, strlen(text));
+}
+
 static void note(int number)
 {
-    static const char plain[] = "\nmoiety: saving and ending at the next step boundary\n";
-    static const char hint[] = "moiety: Ctrl-C again ends at once, without saving\n";
     const int callers = errno;
     if (number == SIGINT) end_if_repeated();
     int none = 0;
-    if (atomic_compare_exchange_strong(&received, &none, number) && acknowledges &&
-        write(STDERR_FILENO, plain, sizeof plain - 1) > 0 && number == SIGINT)
-        (void)!write(STDERR_FILENO, hint, sizeof hint - 1);
+    const bool is_first = atomic_compare_exchange_strong(&received, &none, number);
+    moiety_trainer *trainer = running;
+    if (trainer && number != SIGUSR1) moiety_trainer_interrupt(trainer);
+    if (is_first && acknowledges) {
+        say(number == SIGUSR1 ? "\nmoiety: finishing this step, saving it and ending\n"
+                              : "\nmoiety: saving the last finished step and ending\n");
+        if (number == SIGINT) say("moiety: Ctrl-C again ends at once, without saving\n");
+    }
     errno = callers;
 }
 
 void signals_watch(void)
 {
     const struct sigaction action = {.sa_handler = note, .sa_flags = SA_RESTART};
-    sigaction(SIGUSR1, &action, NULL);
-    sigaction(SIGTERM, &action, NULL);
-    sigaction(SIGINT, &action, NULL);
+    struct sigaction on_hangup;
+    sigaction(SIGHUP, NULL, &on_hangup);
+    for (int i = 0; i < WATCHED; i++) {
+        /* Under nohup, the run is meant to outlive its terminal. */
+        if (watched[i].number != SIGHUP || on_hangup.sa_handler != SIG_IGN)
+            sigaction(watched[i].number, &action, NULL);
+    }
     /* Ctrl-C also ends the `tee` that reads stderr, and the next message must not end the save. */
     signal(SIGPIPE, SIG_IGN);
 }
@@ -56,9 +77,15 @@ void signals_acknowledge(void)
     acknowledges = true;
 }
 
+void signals_interrupt(moiety_trainer *trainer)
+{
+    running = trainer;
+}
+
 const char *signal_received(void)
 {
-    const int number = received;
-    if (number == 0) return NULL;
-    return number == SIGINT ? "Ctrl-C" : number == SIGTERM ? "SIGTERM" : "SIGUSR1";
+    for (int i = 0; i < WATCHED; i++) {
+        if (watched[i].number == received) return watched[i].name;
+    }
+    return NULL;
 }

@@ -1,10 +1,16 @@
-/* Signals that ask a training run to save and end. */
+/* The signals that stop a run. SIGUSR1 lets it finish its step. The others may be followed by a
+ * kill, and so interrupt the step. */
 #pragma once
 
-/* From now on SIGUSR1, SIGTERM and SIGINT are only noted, and a second SIGINT ends the process. */
+#include <moiety/moiety.h>
+
+/* From now on they are only noted. A second Ctrl-C still ends the process at once. */
 void signals_watch(void);
 
-/* Has the first of them acknowledged on stderr, since a step can be long. */
+/* Names the trainer that they interrupt, or with NULL none. */
+void signals_interrupt(moiety_trainer *trainer);
+
+/* Has this process tell the user when the first one comes. */
 void signals_acknowledge(void);
 
 /* The name of the first that came, or NULL. */

@@ -13,7 +13,8 @@ static const char help[] =
     "Trains the model that the run file describes. The same command again resumes from the newest\n"
     "checkpoint in output.dir. An override is a dotted key and a YAML value.\n"
     "Under mpiexec or srun the ranks share the work, and the result keeps the same bits.\n"
-    "SIGUSR1, SIGTERM or Ctrl-C saves after the step that is under way, and ends.\n"
+    "Ctrl-C, SIGTERM or SIGHUP saves the last finished step at once, and ends. SIGUSR1 first\n"
+    "finishes the step that is under way.\n"
     "\n"
     "options:\n"
     "  --accept-changes    resume although settings or data that decide the result have changed\n"
@@ -113,14 +114,16 @@ static moiety_status agree_on_signal(moiety_comm *world, bool *stops, moiety_err
     return *stops ? MOIETY_OK : status;
 }
 
-/* Before the first step there is nothing worth a checkpoint, which would bind the folder to these
- * settings. */
+/* Open MPI's mpiexec kills its ranks one second after it has signalled them. Before the first step
+ * there is nothing worth a checkpoint, which would bind the folder to these settings. */
 static moiety_status stop_early(moiety_trainer *trainer, bool speaks, progress_meter *meter,
                                 moiety_error *err)
 {
     const moiety_error news = *err;
-    const moiety_status status =
-        moiety_trainer_value(trainer, "step") > 0 ? moiety_trainer_save(trainer, err) : MOIETY_OK;
+    moiety_status status = MOIETY_OK;
+    if (moiety_trainer_value(trainer, "step") > 0)
+        status = getenv("OMPI_COMM_WORLD_SIZE") ? moiety_trainer_save_detached(trainer, err)
+                                                : moiety_trainer_save(trainer, err);
     print_notes(trainer, speaks, meter);
     if (speaks && !status)
         fprintf(stderr, "moiety: %s; the same command goes on from here\n", news.message);
@@ -137,11 +140,15 @@ static moiety_status take_steps(moiety_trainer *trainer, moiety_comm *world, int
                                           (int64_t)moiety_trainer_value(trainer, "last_step"));
     print_notes(trainer, speaks, &meter);
     if (speaks && !moiety_trainer_done(trainer))
-        fprintf(stderr, "moiety: training %.0f parameters, %.0f of them for each token\n",
+        fprintf(stderr,
+                "moiety: %.0f parameters, of which %.0f are trainable and %.0f are active for each "
+                "token\n",
                 moiety_trainer_value(trainer, "parameters"),
+                moiety_trainer_value(trainer, "trainable_parameters"),
                 moiety_trainer_value(trainer, "active_parameters"));
     moiety_status status = MOIETY_OK;
     bool stops = false;
+    signals_interrupt(trainer);
     for (int64_t taken = 0; !status && !moiety_trainer_done(trainer); taken++) {
         status = agree_on_signal(world, &stops, err);
         if (status || stops) break;
@@ -150,7 +157,9 @@ static moiety_status take_steps(moiety_trainer *trainer, moiety_comm *world, int
         status = moiety_trainer_step(trainer, err);
         print_notes(trainer, speaks, &meter);
         if (speaks && !status) show_step(trainer, &meter);
+        if (status == MOIETY_INTERRUPTED) status = MOIETY_OK; /* the next round hears by whom */
     }
+    signals_interrupt(NULL);
     progress_clear(&meter);
     return stops ? stop_early(trainer, speaks, &meter, err) : status;
 }

@@ -36,6 +36,7 @@ typedef enum moiety_status {
     MOIETY_RANK_LOST = 5, /* another rank does not answer: report it, and call moiety_comm_abort */
     MOIETY_DAMAGED = 6,   /* a checkpoint or a serialized model is not as it was written */
     MOIETY_DEVICE_FAILED = 7, /* a GPU or its driver did */
+    MOIETY_INTERRUPTED = 8,   /* by moiety_trainer_interrupt; the trainer is sound */
 } moiety_status;
 
 /* Filled by a call that fails, with the place, the cause and the mend. May be NULL. */
@@ -113,11 +114,19 @@ MOIETY_API moiety_status moiety_trainer_open(moiety_trainer **out, const moiety_
 MOIETY_API bool moiety_trainer_done(const moiety_trainer *trainer);
 
 /* Collective: takes one optimizer step, logs it, and validates and saves when they are due. After
- * a failure the newest checkpoint is whole, and the trainer may only be freed.
+ * a failure other than MOIETY_INTERRUPTED, the newest checkpoint is whole, and the trainer may only
+ * be freed. If a data file has changed, it saves the last finished step and fails.
  *
  * Unless it is the last step's, a save may go on in a thread after this returns. A later step or
  * moiety_trainer_wait reports its failure. */
 MOIETY_API moiety_status moiety_trainer_step(moiety_trainer *trainer, moiety_error *err);
+
+/* Has the moiety_trainer_step that is under way, or else the next, return MOIETY_INTERRUPTED on all
+ * ranks within moments. The trainer is then at its last finished step, and can be saved or go on.
+ * If that step's validation was interrupted, the next moiety_trainer_step does only that.
+ *
+ * One rank's call is enough. A signal handler or another thread may make it. */
+MOIETY_API void moiety_trainer_interrupt(moiety_trainer *trainer);
 
 /* Collective: waits until a save that is going on is whole, or reports its failure, after which the
  * trainer is as after one of moiety_trainer_save. moiety_trainer_free waits too, but in silence. */
@@ -127,8 +136,14 @@ MOIETY_API moiety_status moiety_trainer_wait(moiety_trainer *trainer, moiety_err
  * a failure the newest is whole and, unless a rank is lost, the trainer can go on. */
 MOIETY_API moiety_status moiety_trainer_save(moiety_trainer *trainer, moiety_error *err);
 
+/* Like moiety_trainer_save, for a job that is about to be killed. On CPUs each rank forks a process
+ * that does the saving, and that completes it even if the rank and its launcher are gone. A job
+ * that opens the folder meanwhile waits for that. */
+MOIETY_API moiety_status moiety_trainer_save_detached(moiety_trainer *trainer, moiety_error *err);
+
 /* A field of the latest line of metrics.jsonl, or one of "step", "last_step" (where this trainer
- * will stop), "parameters" and "active_parameters". NaN when there is no such value. */
+ * will stop), "parameters", "trainable_parameters" and "active_parameters". NaN when there is no
+ * such value. */
 MOIETY_API double moiety_trainer_value(const moiety_trainer *trainer, const char *name);
 
 /* Counts, from zero, where this rank's time goes in the steps from now on. That slows a GPU. */

@@ -53,7 +53,10 @@ bool moiety_py_is_saving(const moiety_trainer *trainer)
 
 moiety_status moiety_py_leave_save(moiety_trainer *trainer, moiety_error *err)
 {
-    return trainer ? commit_leave(&trainer->saving, err) : MOIETY_OK;
+    if (!trainer) return MOIETY_OK;
+    const moiety_status status = commit_leave(&trainer->saving, err);
+    if (status) held_folder_reword(&trainer->folder.place, err);
+    return status;
 }
 
 char *moiety_py_metrics(const moiety_trainer *trainer)

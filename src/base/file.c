@@ -109,9 +109,9 @@ void input_close(input_file *file)
     *file = (input_file){0};
 }
 
-moiety_status input_map(const input_file *file, void **bytes, moiety_error *err)
+moiety_status input_map(const input_file *file, int64_t size, void **bytes, moiety_error *err)
 {
-    void *mapped = mmap(NULL, (size_t)file->size, PROT_READ, MAP_SHARED, file->descriptor, 0);
+    void *mapped = mmap(NULL, (size_t)size, PROT_READ, MAP_SHARED, file->descriptor, 0);
     *bytes = mapped == MAP_FAILED ? NULL : mapped;
     if (*bytes) return MOIETY_OK;
     if (errno != ENOMEM) return FAIL_IO(err, "map", file->path);
@@ -225,9 +225,14 @@ moiety_status output_create(output_file *file, const char *path, moiety_error *e
 moiety_status output_continue(output_file *file, const char *path, int64_t size, moiety_error *err)
 {
     moiety_status status = open_to_write(file, path, O_APPEND, err);
-    if (!status && ftruncate(file->descriptor, size) != 0)
-        status = output_close(file, FAIL_IO(err, "cut back", path), err);
-    return status;
+    if (!status) status = output_cut(file, size, err);
+    return status ? output_close(file, status, err) : MOIETY_OK;
+}
+
+moiety_status output_cut(output_file *file, int64_t size, moiety_error *err)
+{
+    return ftruncate(file->descriptor, size) == 0 ? MOIETY_OK
+                                                  : FAIL_IO(err, "cut back", file->path);
 }
 
 moiety_status output_write(output_file *file, const void *bytes, size_t size, moiety_error *err)

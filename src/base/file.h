@@ -21,8 +21,8 @@ moiety_status input_read(const input_file *file, int64_t offset, void *bytes, si
                          moiety_error *err);
 void input_close(input_file *file);
 
-/* Maps a whole file that is not empty, for munmap. */
-moiety_status input_map(const input_file *file, void **bytes, moiety_error *err);
+/* Maps the first `size` bytes of a file, which are not none, for munmap. */
+moiety_status input_map(const input_file *file, int64_t size, void **bytes, moiety_error *err);
 
 /* Reads a file of at most `limit` bytes, or a pipe that has a writer, and ends it with a zero. Free
  * `*bytes`. The second gives a pipe a few seconds to get its writer. */
@@ -46,6 +46,7 @@ moiety_status output_create(output_file *file, const char *path, moiety_error *e
 
 /* Opens or creates a file, cuts it to `size` bytes and goes on from there. */
 moiety_status output_continue(output_file *file, const char *path, int64_t size, moiety_error *err);
+moiety_status output_cut(output_file *file, int64_t size, moiety_error *err); /* a continued one */
 moiety_status output_write(output_file *file, const void *bytes, size_t size, moiety_error *err);
 moiety_status output_sync(output_file *file, moiety_error *err);
 

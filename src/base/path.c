@@ -39,6 +39,13 @@ bool path_is_missing(const char *path)
     return stat(path, &info) != 0 && (errno == ENOENT || errno == ENOTDIR);
 }
 
+bool path_is_open_as(const char *path, int descriptor)
+{
+    struct stat named, open;
+    return stat(path, &named) == 0 && fstat(descriptor, &open) == 0 &&
+           named.st_dev == open.st_dev && named.st_ino == open.st_ino;
+}
+
 const char *path_name(const char *path)
 {
     return strrchr(path, '/') ? strrchr(path, '/') + 1 : path;

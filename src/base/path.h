@@ -15,6 +15,7 @@ bool path_exists(const char *path); /* a dangling link counts */
 bool path_is_folder(const char *path);
 bool path_is_link(const char *path);
 bool path_is_missing(const char *path); /* for certain, rather than forbidden or unreadable */
+bool path_is_open_as(const char *path, int descriptor);
 
 const char *path_name(const char *path);  /* what follows the last slash */
 file_path path_trimmed(const char *path); /* without slashes at its end */

@@ -32,7 +32,7 @@ static int64_t step_of(const commit *c)
 
 static file_path partial_folder(const commit *c)
 {
-    return path_join(c->request.folder->path, PARTIAL_NAME);
+    return path_join(run_folder_path(c->request.folder), PARTIAL_NAME);
 }
 
 static void doze(int milliseconds)
@@ -43,19 +43,20 @@ static void doze(int milliseconds)
 static moiety_status complete_and_rename(const commit *c, moiety_error *err)
 {
     const file_path partial = partial_folder(c),
-                    final = step_folder(c->request.folder->path, step_of(c));
-    moiety_status status = output_sync(c->request.log, err);
+                    final = step_folder(run_folder_path(c->request.folder), step_of(c));
+    moiety_status status = run_folder_check_owner(c->request.folder, err);
+    if (!status) status = output_sync(c->request.log, err);
     if (!status) status = checkpoint_complete(partial.text, &c->request.state, c->manifest, err);
     return status ? status : path_move(partial.text, final.text, err);
 }
 
 static moiety_status announce(commit *c, moiety_error *err)
 {
-    const run_folder f = {c->request.folder->path, .newest = step_of(c)};
-    moiety_status status = folder_sync(f.path, err);
-    if (!status) status = run_folder_point_latest(&f, err);
-    return status || c->request.keep == 0 ? status
-                                          : prune_checkpoints(&f, c->request.keep, &c->notes, err);
+    const run_folder *f = c->request.folder;
+    const checkpoints_to_keep keep = {step_of(c), c->request.best.step, c->request.keep};
+    moiety_status status = folder_sync(run_folder_path(f), err);
+    if (!status) status = run_folder_point_links(f, keep.newest, keep.best, err);
+    return status ? status : prune_checkpoints(run_folder_path(f), keep, &c->notes, err);
 }
 
 /* On rank 0, once all the tensor files are synced. */
@@ -165,7 +166,8 @@ moiety_status commit_leave(commit *c, moiety_error *err)
 
 static moiety_status give_up(commit *c, moiety_status status, moiety_error *err)
 {
-    if (leads(c)) folder_remove(partial_folder(c).text, NULL);
+    if (leads(c) && !run_folder_check_owner(c->request.folder, NULL))
+        folder_remove(partial_folder(c).text, NULL);
     return close_unsaved(c, status, err);
 }
 
@@ -174,9 +176,10 @@ moiety_status commit_start(commit *c, const save_request *request, bool behind, 
     if (!behind) snapshot_free(&c->files);
     *c = (commit){true, false, *request, json_object(), c->files};
     const file_path partial = partial_folder(c);
+    moiety_status status = leads(c) ? run_folder_check_owner(request->folder, err) : MOIETY_OK;
     /* What an earlier failure left must not pass for this save's. */
-    moiety_status status = moiety_comm_agree(
-        world_of(c), leads(c) ? folder_remove(partial.text, err) : MOIETY_OK, err);
+    if (!status && leads(c)) status = folder_remove(partial.text, err);
+    status = moiety_comm_agree(world_of(c), status, err);
     if (!status)
         status = checkpoint_write_tensors(partial.text, &request->state, c->manifest,
                                           behind ? &c->files : NULL, err);
@@ -234,6 +237,7 @@ moiety_status commit_settle(commit *c, bool waits, text_list *notes, moiety_erro
     if (status) return give_up(c, status, err);
 
     c->request.folder->newest = step_of(c);
+    c->request.folder->best = c->request.best;
     for (size_t i = 0; !c->announced.status && i < c->notes.count; i++)
         c->announced.status = text_list_add(notes, &c->announced.cause, "%s", c->notes.items[i]);
     status = agree_on(c, &c->announced, err);

@@ -24,18 +24,20 @@ static moiety_status remove_ours(const char *folder, const checkpoint_record *re
         const file_path path = path_join(folder, files->items[i]);
         if (is_ours(folder, record, files->items[i]) && remove(path.text) != 0)
             return FAIL_IO(err, "remove", path.text);
+        /* rmdir leaves a folder that is not empty. */
+        file_path above = path_parent(files->items[i]);
+        while (strcmp(above.text, ".") != 0 && rmdir(path_join(folder, above.text).text) == 0)
+            above = path_parent(above.text);
     }
-    for (state_part part = 0; part < PART_COUNT; part++)
-        rmdir(part_folder(folder, part).text); /* which leaves one that is not empty */
     return MOIETY_OK;
 }
 
 /* Whatever someone has added to a checkpoint, or changed in it, outlives it. */
-static moiety_status remove_checkpoint(const run_folder *f, int64_t step,
+static moiety_status remove_checkpoint(const char *run, int64_t step,
                                        const checkpoint_record *record, text_list *notes,
                                        moiety_error *err)
 {
-    const file_path path = step_folder(f->path, step);
+    const file_path path = step_folder(run, step);
     text_list files = {0};
     moiety_status status = folder_walk(path.text, &files, err);
     bool all_ours = true;
@@ -43,9 +45,9 @@ static moiety_status remove_checkpoint(const run_folder *f, int64_t step,
         all_ours = all_ours && is_ours(path.text, record, files.items[i]);
 
     const file_path away =
-        all_ours ? path_join(f->path, PARTIAL_NAME) : step_folder_aside(f->path, "pruned", step);
+        all_ours ? path_join(run, PARTIAL_NAME) : step_folder_aside(run, "pruned", step);
     if (!status) status = path_move(path.text, away.text, err);
-    if (!status) status = folder_sync(f->path, err);
+    if (!status) status = folder_sync(run, err);
     if (!status)
         status =
             all_ours ? folder_remove(away.text, err) : remove_ours(away.text, record, &files, err);
@@ -57,20 +59,22 @@ static moiety_status remove_checkpoint(const run_folder *f, int64_t step,
 }
 
 /* Only a folder with a sound record is known to be this program's, and no link is. */
-moiety_status prune_checkpoints(const run_folder *f, int64_t keep, text_list *notes,
+moiety_status prune_checkpoints(const char *run, checkpoints_to_keep keep, text_list *notes,
                                 moiety_error *err)
 {
+    if (keep.count == 0) return MOIETY_OK;
     step_list list;
-    moiety_status status = list_steps(&list, f->path, err);
+    moiety_status status = list_steps(&list, run, err);
     int64_t kept = 1;
     for (size_t i = 0; !status && i < list.count; i++) {
-        const file_path path = step_folder(f->path, list.steps[i]);
-        if (list.steps[i] >= f->newest || path_is_link(path.text)) continue;
+        const file_path path = step_folder(run, list.steps[i]);
+        if (list.steps[i] >= keep.newest || path_is_link(path.text)) continue;
         checkpoint_record record;
         const moiety_status read = record_read(&record, path.text, NULL);
         if (read == MOIETY_NO_MEMORY) status = FAIL_MEMORY(err);
-        if (!read && record.progress.step == list.steps[i] && ++kept > keep)
-            status = remove_checkpoint(f, list.steps[i], &record, notes, err);
+        if (!read && record.progress.step == list.steps[i] && ++kept > keep.count &&
+            list.steps[i] != keep.best)
+            status = remove_checkpoint(run, list.steps[i], &record, notes, err);
         record_free(&record);
     }
     free(list.steps);

@@ -138,31 +138,17 @@ moiety_status reader_load(const tensor_reader *r, const store *into, moiety_erro
     return status;
 }
 
-moiety_status reader_fingerprint(const tensor_reader *r, const placement *p, uint64_t *fingerprint,
-                                 moiety_error *err)
+moiety_status reader_fingerprint(const tensor_reader *r, int index, int parts,
+                                 uint64_t *fingerprint, moiety_error *err)
 {
     tensor_cursor c;
     moiety_status status = cursor_init(&c, r, err);
     *fingerprint = 0;
     for (int64_t i = 0; !status && i < r->catalog->count; i++) {
-        if (!bucket_is_twin(bucket_with(p, i)))
-            status = add_checksums(&c, i, placement_part(p, i, OWNED), fingerprint, err);
-    }
-    cursor_free(&c);
-    return status;
-}
-
-moiety_status reader_sample(const tensor_reader *r, uint64_t *sample, moiety_error *err)
-{
-    enum { MOST_TENSORS = 256 };
-    const int64_t all = r->catalog->count, taken = min_i64(all, MOST_TENSORS);
-    tensor_cursor c;
-    moiety_status status = cursor_init(&c, r, err);
-    *sample = 0;
-    for (int64_t n = 0; !status && n < taken; n++) {
-        const int64_t i = range_part(all, taken, n).begin;
-        const range part = {0, min_i64(entry_size(&r->catalog->entries[i]), FINGERPRINT_BLOCK)};
-        status = add_checksums(&c, i, part, sample, err);
+        const int64_t size = entry_size(&r->catalog->entries[i]);
+        const range blocks = range_part(ceil_div(size, FINGERPRINT_BLOCK), parts, index);
+        const range part = {blocks.begin * FINGERPRINT_BLOCK, blocks.count * FINGERPRINT_BLOCK};
+        status = add_checksums(&c, i, range_overlap(part, (range){0, size}), fingerprint, err);
     }
     cursor_free(&c);
     return status;

@@ -39,14 +39,10 @@ moiety_status reader_start_sums(tensor_reader *r, bool headers, moiety_error *er
 /* Reads the shards that this rank owns, and nothing else. */
 moiety_status reader_load(const tensor_reader *r, const store *into, moiety_error *err);
 
-/* A checksum of the owned shards' values as fp32. Those of all ranks add up to one number, whatever
- * the layout, and however the values are stored and split. */
-moiety_status reader_fingerprint(const tensor_reader *r, const placement *p, uint64_t *fingerprint,
-                                 moiety_error *err);
-
-/* A checksum of the beginnings of some tensors from all over the model. It is enough to tell one
- * model from another, and so little that every rank can read it. */
-moiety_status reader_sample(const tensor_reader *r, uint64_t *sample, moiety_error *err);
+/* A checksum of the values, as fp32, in part `index` of `parts` of every tensor. Those of all parts
+ * add up to one number, however many there are, and however the values are stored and split. */
+moiety_status reader_fingerprint(const tensor_reader *r, int index, int parts,
+                                 uint64_t *fingerprint, moiety_error *err);
 
 /* Reads elements of one entry of the catalog as floats, in any order. */
 typedef struct {

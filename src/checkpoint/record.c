@@ -14,12 +14,13 @@ enum { SUM_DIGITS = sizeof BLANK_SUM - 1 };
 
 json_t *record_to_json(const checkpoint_record *r)
 {
-    return json_pack(
-        "{s:s, s:i, s:I, s:I, s:I, s:I, s:I, s:I, s:o}", "program", "moiety", "format_version",
-        CHECKPOINT_FORMAT, "numerics_version", (json_int_t)r->numerics, "step",
-        (json_int_t)r->progress.step, "steps", (json_int_t)r->steps, "data_position",
-        (json_int_t)r->progress.position, "updates", (json_int_t)r->updates, "skipped_in_a_row",
-        (json_int_t)r->progress.skipped_in_a_row, "settings", json_deep_copy(r->settings));
+    return json_pack("{s:s, s:i, s:I, s:I, s:I, s:I, s:I, s:I, s:I, s:o}", "program", "moiety",
+                     "format_version", CHECKPOINT_FORMAT, "numerics_version",
+                     (json_int_t)r->numerics, "data_version", (json_int_t)r->data_version, "step",
+                     (json_int_t)r->progress.step, "steps", (json_int_t)r->steps, "data_position",
+                     (json_int_t)r->progress.position, "updates", (json_int_t)r->updates,
+                     "skipped_in_a_row", (json_int_t)r->progress.skipped_in_a_row, "settings",
+                     json_deep_copy(r->settings));
 }
 
 moiety_status record_from_json(checkpoint_record *record, json_t *value, const char *place,
@@ -54,6 +55,7 @@ moiety_status record_from_json(checkpoint_record *record, json_t *value, const c
         return DAMAGED(err, "%s is damaged: its values are impossible", place);
     *record = (checkpoint_record){
         {step, position, skipped}, steps, updates, numerics, json_incref(settings)};
+    record->data_version = max_i64(json_integer_value(json_object_get(value, "data_version")), 1);
     return MOIETY_OK;
 }
 

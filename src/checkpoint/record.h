@@ -9,6 +9,7 @@
 enum {
     CHECKPOINT_FORMAT = 1,
     NUMERICS_VERSION = 1, /* raise it with any change to a rounding */
+    DATA_VERSION = 2,     /* raise it when the same files can give other sequences */
 };
 
 /* Where a run stands. */
@@ -26,6 +27,7 @@ typedef struct {
     int64_t numerics;
     json_t *settings; /* that decide the result */
     json_t *manifest; /* NULL for a state that is in no folder */
+    int64_t data_version;
 } checkpoint_record;
 
 /* All but the manifest, in values of its own. NULL without memory. */

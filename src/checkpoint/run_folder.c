@@ -2,17 +2,20 @@
 #include "checkpoint/run_folder.h"
 
 #include "base/folder.h"
+#include "base/machine.h"
 #include "checkpoint/listing.h"
 #include "checkpoint/record.h"
 
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <time.h>
 #include <unistd.h>
 
 #define LOCK_NAME ".moiety-lock"
-#define LINK_NAME ".moiety-latest" /* the next `latest` */
+#define LINK_NAME ".moiety-latest" /* a link on its way to its name */
 #define ANOTHER_FOLDER "choose another output.dir"
 
 static short_text step_name(int64_t step)
@@ -41,11 +44,10 @@ file_path step_folder_aside(const char *folder, const char *word, int64_t step)
     return path_unused(path_join(folder, name).text);
 }
 
-int64_t latest_step(const char *folder)
+int64_t linked_step(const char *folder, const char *link)
 {
     short_text name = {{0}};
-    if (readlink(path_join(folder, LATEST_NAME).text, name.text, sizeof name.text - 1) < 0)
-        return -1;
+    if (readlink(path_join(folder, link).text, name.text, sizeof name.text - 1) < 0) return -1;
     return step_of(name.text);
 }
 
@@ -69,6 +71,11 @@ moiety_status list_steps(step_list *list, const char *folder, moiety_error *err)
     return status;
 }
 
+bool step_list_has(step_list list, int64_t step)
+{
+    return list.count && bsearch(&step, list.steps, list.count, sizeof step, newest_first);
+}
+
 static bool has_our_record(const char *path)
 {
     checkpoint_record record;
@@ -80,9 +87,9 @@ static bool has_our_record(const char *path)
 /* Whole or damaged, rather than something else under that name. */
 static bool is_checkpoint(const run_folder *f, int64_t step)
 {
-    const file_path path = step_folder(f->path, step);
+    const file_path path = step_folder(run_folder_path(f), step);
     if (path_exists(path_join(path.text, RECORD_NAME).text)) return true;
-    const int64_t latest = latest_step(f->path);
+    const int64_t latest = latest_step(run_folder_path(f));
     return step == latest || (step < latest && has_tensor_files(path.text, "model"));
 }
 
@@ -94,13 +101,29 @@ static int64_t newest_before(const run_folder *f, step_list list, int64_t step)
     return -1;
 }
 
+static bool is_finishing_save(const run_folder *f)
+{
+    return path_exists(path_join(run_folder_path(f), MESSAGES_NAME).text);
+}
+
+/* It waits for a job that has been stopped and is only saving, as long as the other ranks allow.
+ * That job releases its lock a moment after its last sign of saving. */
 static moiety_status take_lock(run_folder *f, moiety_error *err)
 {
-    bool busy = false;
-    const moiety_status status =
-        lock_take(&f->lock, path_join(f->path, LOCK_NAME).text, &busy, err);
-    if (!busy) return status;
-    return REFUSE(err, "another job is training in %s; wait for it, or " ANOTHER_FOLDER, f->path);
+    enum { PATIENCE = 300, LINGER = 10, PAUSE_NS = 50000000 };
+    const double started = machine_seconds(), most = f->world ? f->world->timeout / 2 : PATIENCE;
+    moiety_status status = held_folder_hold(&f->place, err);
+    for (double saving_at = -INFINITY; !status; nanosleep(&(struct timespec){0, PAUSE_NS}, NULL)) {
+        bool busy = false;
+        const double now = machine_seconds();
+        if (is_finishing_save(f)) saving_at = now;
+        status = lock_take(&f->lock, path_join(run_folder_path(f), LOCK_NAME).text, &busy, err);
+        if (!busy) break;
+        if (now - saving_at > LINGER || now - started > most)
+            return REFUSE(err, "another job is training in %s; wait for it, or " ANOTHER_FOLDER,
+                          f->place.name);
+    }
+    return status;
 }
 
 static moiety_status refuse_stranger(const char *path, moiety_error *err)
@@ -112,7 +135,7 @@ static moiety_status refuse_stranger(const char *path, moiety_error *err)
 
 static moiety_status check_latest(const run_folder *f, bool ours, moiety_error *err)
 {
-    const file_path latest = path_join(f->path, LATEST_NAME);
+    const file_path latest = path_join(run_folder_path(f), LATEST_NAME);
     if (!path_exists(latest.text)) return MOIETY_OK;
     if (!ours || !path_is_link(latest.text))
         return REFUSE(
@@ -131,16 +154,16 @@ static moiety_status check_latest(const run_folder *f, bool ours, moiety_error *
 static moiety_status survey(run_folder *f, moiety_error *err)
 {
     step_list list;
-    moiety_status status = list_steps(&list, f->path, err);
+    moiety_status status = list_steps(&list, run_folder_path(f), err);
     bool ours = f->lock.held;
     for (size_t i = 0; !ours && i < list.count; i++)
-        ours = has_our_record(step_folder(f->path, list.steps[i]).text);
+        ours = has_our_record(step_folder(run_folder_path(f), list.steps[i]).text);
     if (!ours && list.count)
-        status = refuse_stranger(step_folder(f->path, list.steps[0]).text, err);
+        status = refuse_stranger(step_folder(run_folder_path(f), list.steps[0]).text, err);
     f->found = newest_before(f, list, INT64_MAX);
     free(list.steps);
 
-    const file_path log = path_join(f->path, METRICS_NAME);
+    const file_path log = path_join(run_folder_path(f), METRICS_NAME);
     struct stat facts;
     const bool is_special = stat(log.text, &facts) == 0 && !S_ISREG(facts.st_mode);
     if (!status && (!ours || is_special) && path_exists(log.text))
@@ -169,7 +192,7 @@ moiety_status refuse_inside_checkpoint(const char *path, moiety_error *err)
 
 static moiety_status look(run_folder *f, moiety_error *err)
 {
-    const char *path = f->path;
+    const char *path = f->place.name;
     moiety_status status = refuse_inside_checkpoint(path, err);
     if (status || !path_exists(path)) return status;
     if (!path_is_folder(path))
@@ -185,6 +208,7 @@ static moiety_status look(run_folder *f, moiety_error *err)
 static moiety_status share_newest(run_folder *f, int64_t step, moiety_status status,
                                   moiety_error *err)
 {
+    if (status) held_folder_reword(&f->place, err);
     f->newest = moiety_comm_rank(f->world) == 0 ? step : 0;
     comm_sum(f->world, &f->newest, sizeof f->newest, "the broadcast of the newest checkpoint");
     return moiety_comm_agree(f->world, status, err);
@@ -193,8 +217,8 @@ static moiety_status share_newest(run_folder *f, int64_t step, moiety_status sta
 moiety_status run_folder_open(run_folder *f, const char *path, moiety_comm *world,
                               moiety_error *err)
 {
-    *f = (run_folder){strdup(path), world, .found = -1};
-    moiety_status status = f->path ? MOIETY_OK : FAIL_MEMORY(err);
+    *f = (run_folder){.world = world, .found = -1, .best = {-1, INFINITY}};
+    moiety_status status = held_folder_init(&f->place, path, err);
     if (!status && moiety_comm_rank(world) == 0) status = look(f, err);
     status = share_newest(f, f->found, status, err);
     f->found = f->newest;
@@ -204,7 +228,7 @@ moiety_status run_folder_open(run_folder *f, const char *path, moiety_comm *worl
 void run_folder_close(run_folder *f)
 {
     lock_release(&f->lock);
-    free(f->path);
+    held_folder_close(&f->place);
     *f = (run_folder){0};
 }
 
@@ -212,21 +236,58 @@ moiety_status run_folder_pass_over(run_folder *f, moiety_error *err)
 {
     step_list list = {0};
     const moiety_status status =
-        moiety_comm_rank(f->world) == 0 ? list_steps(&list, f->path, err) : MOIETY_OK;
+        moiety_comm_rank(f->world) == 0 ? list_steps(&list, run_folder_path(f), err) : MOIETY_OK;
     const int64_t older = newest_before(f, list, f->newest);
     free(list.steps);
     return share_newest(f, older, status, err);
 }
 
-moiety_status run_folder_point_latest(const run_folder *f, moiety_error *err)
+moiety_status run_folder_check_owner(const run_folder *f, moiety_error *err)
 {
-    if (latest_step(f->path) == f->newest) return MOIETY_OK;
-    const file_path link = path_join(f->path, LINK_NAME), latest = path_join(f->path, LATEST_NAME);
-    unlink(link.text);
-    if (symlink(step_name(f->newest).text, link.text) != 0)
-        return FAIL_IO(err, "make the link", latest.text);
-    const moiety_status status = path_move(link.text, latest.text, err);
-    return status ? status : folder_sync(f->path, err);
+    const file_path lock = path_join(run_folder_path(f), LOCK_NAME);
+    if (held_folder_is_deleted(&f->place))
+        return REFUSE(err, "%s was deleted while this job was training in it, so the job ends",
+                      f->place.name);
+    if (!path_exists(lock.text) || path_is_open_as(lock.text, f->lock.descriptor)) return MOIETY_OK;
+    return REFUSE(err,
+                  "this job's lock on %s was deleted and another job has taken the folder, so this "
+                  "one ends",
+                  run_folder_path(f));
+}
+
+static moiety_status point_link(const run_folder *f, const char *name, int64_t step,
+                                moiety_error *err)
+{
+    const char *folder = run_folder_path(f);
+    if (linked_step(folder, name) == step) return MOIETY_OK;
+    const file_path next = path_join(folder, LINK_NAME), link = path_join(folder, name);
+    unlink(next.text);
+    if (symlink(step_name(step).text, next.text) != 0)
+        return FAIL_IO(err, "make the link", link.text);
+    const moiety_status status = path_move(next.text, link.text, err);
+    return status ? status : folder_sync(folder, err);
+}
+
+bool run_folder_has_foreign_best(const run_folder *f)
+{
+    const char *folder = run_folder_path(f);
+    return path_exists(path_join(folder, BEST_NAME).text) && linked_step(folder, BEST_NAME) < 0;
+}
+
+moiety_status run_folder_point_links(const run_folder *f, int64_t newest, int64_t best,
+                                     moiety_error *err)
+{
+    const moiety_status status = point_link(f, LATEST_NAME, newest, err);
+    if (status || best < 0 || run_folder_has_foreign_best(f)) return status;
+    return point_link(f, BEST_NAME, best, err);
+}
+
+moiety_status run_folder_repair_best(const run_folder *f, moiety_error *err)
+{
+    if (f->best.step >= 0) return run_folder_point_links(f, f->newest, f->best.step, err);
+    const file_path link = path_join(run_folder_path(f), BEST_NAME);
+    if (linked_step(run_folder_path(f), BEST_NAME) < 0 || unlink(link.text) == 0) return MOIETY_OK;
+    return FAIL_IO(err, "remove", link.text);
 }
 
 /* Another job may have come and gone since the folder was opened without a lock. */
@@ -234,18 +295,19 @@ moiety_status run_folder_claim(run_folder *f, moiety_error *err)
 {
     if (f->lock.held) return MOIETY_OK;
     const int64_t seen = f->found;
-    moiety_status status = folder_make(f->path, err);
+    moiety_status status = folder_make(run_folder_path(f), err);
     if (!status) status = take_lock(f, err);
     if (!status) status = survey(f, err);
     if (status || f->found == seen) return status;
-    return REFUSE(err, "another job has just saved in %s; run the command again", f->path);
+    return REFUSE(err, "another job has just saved in %s; run the command again",
+                  run_folder_path(f));
 }
 
 static moiety_status set_aside(const run_folder *f, int64_t step, text_list *notes,
                                moiety_error *err)
 {
-    const file_path from = step_folder(f->path, step),
-                    to = step_folder_aside(f->path, "damaged", step);
+    const file_path from = step_folder(run_folder_path(f), step),
+                    to = step_folder_aside(run_folder_path(f), "damaged", step);
     const moiety_status status = path_move(from.text, to.text, err);
     return status ? status : text_list_add(notes, err, "%s is set aside as %s", from.text, to.text);
 }
@@ -259,14 +321,14 @@ static moiety_status clear_the_way(const run_folder *f, step_list list, int64_t 
         if (is_checkpoint(f, list.steps[i]))
             list.steps[damaged++] = list.steps[i];
         else if (list.steps[i] <= last_step)
-            return refuse_stranger(step_folder(f->path, list.steps[i]).text, err);
+            return refuse_stranger(step_folder(run_folder_path(f), list.steps[i]).text, err);
     }
     moiety_status status = MOIETY_OK;
-    const int64_t named = latest_step(f->path);
+    const int64_t named = latest_step(run_folder_path(f));
     if (named > f->found)
         status = text_list_add(notes, err, "%s, which was the newest checkpoint, is gone",
-                               step_folder(f->path, named).text);
-    if (!status && f->newest >= 0) status = run_folder_point_latest(f, err);
+                               step_folder(run_folder_path(f), named).text);
+    if (!status && f->newest >= 0) status = run_folder_point_links(f, f->newest, -1, err);
     for (size_t i = 0; !status && i < damaged; i++)
         status = set_aside(f, list.steps[i], notes, err);
     return status;
@@ -275,8 +337,9 @@ static moiety_status clear_the_way(const run_folder *f, step_list list, int64_t 
 moiety_status run_folder_tidy(run_folder *f, int64_t last_step, text_list *notes, moiety_error *err)
 {
     step_list list;
-    moiety_status status = list_steps(&list, f->path, err);
+    moiety_status status = list_steps(&list, run_folder_path(f), err);
     if (!status) status = clear_the_way(f, list, last_step, notes, err);
     free(list.steps);
-    return status ? status : folder_remove(path_join(f->path, PARTIAL_NAME).text, err);
+    if (!status) status = folder_remove(path_join(run_folder_path(f), MESSAGES_NAME).text, err);
+    return status ? status : folder_remove(path_join(run_folder_path(f), PARTIAL_NAME).text, err);
 }

@@ -30,7 +30,15 @@ struct device {
     moiety_status fault;
     moiety_error cause;
     struct profile *profile; /* or NULL */
+    /* NULL, or an atomic_bool. Once that is true, the results are not wanted, and an operation may
+     * leave its floats unwritten. It still writes every index and count. */
+    const void *cancelled;
 };
+
+static inline bool device_is_cancelled(const device *dev)
+{
+    return dev->cancelled && __atomic_load_n((const bool *)dev->cancelled, __ATOMIC_RELAXED);
+}
 
 /* What the layers adapt to, also when they plan with no device. All zero is the exact CPU. */
 typedef struct {

@@ -9,6 +9,7 @@
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <string.h>
 
 /* A row-major fp32 matrix whose rows lie `stride` floats apart. All zero stands for "none". */
 typedef struct {
@@ -53,20 +54,23 @@ ANYWHERE picked_rows all_rows(tensor t)
     return (picked_rows){t, 0};
 }
 
-/* Gradient sums count in units of 2^-52, which leaves int64 a range of +-2048. */
+/* Gradient sums count in units of 2^-52, which leaves int64 a range of +-2048. A larger gradient is
+ * scaled down by a power of two before it is rounded: see `sink`. */
 #define SUM_UNIT 0x1p-52F
 #define SUM_RANGE 2048.0F
 
-/* How large a weight's sums can have grown. Each share adds its largest magnitude to `total`, in
- * units of 2^-20 and rounded up; one that is not finite adds BOUND_LIMIT. The sums are valid while
- * the total is below that limit. Like the sums, totals add up in any order. */
+enum { BOUND_BITS = 20, BOUND_LEVELS = 5, BOUND_LEVEL_BITS = 29, BOUND_LIMIT_BITS = 31 };
+#define BOUND_LIMIT ((int64_t)1 << BOUND_LIMIT_BITS)
+
+/* How large a weight's gradient can have grown. Each share adds its largest magnitude, rounded up,
+ * to every total: the first counts in units of 2^-20, and each later one in units 2^29 times as
+ * large. A share adds at most BOUND_LIMIT, so a total is valid only below that. The first total is
+ * valid within SUM_RANGE, and the last up to 2^127; a share that is not finite leaves none valid.
+ * Like the sums, totals add up in any order. */
 typedef struct {
-    int64_t total;
+    int64_t totals[BOUND_LEVELS];
     int64_t peak; /* the device's own, while a share is being added; zero otherwise */
 } sum_bound;
-
-enum { BOUND_BITS = 20 };
-#define BOUND_LIMIT ((int64_t)1 << 31)
 
 /* Ends a share, whose largest magnitude has its bits in `peak`. It works in integers, because the
  * calling thread's floating-point mode may not be ours. */
@@ -75,13 +79,15 @@ ANYWHERE void bound_close(sum_bound *bound)
     if (!bound->peak) return;
     const int64_t exponent = bound->peak >> 23;
     const int64_t mantissa = (bound->peak & 0x7fffff) | 0x800000;
-    const int64_t shift = exponent - 127 - 23 + BOUND_BITS; /* peak = mantissa * 2^shift units */
-    if (shift >= 8)
-        bound->total += BOUND_LIMIT;
-    else if (shift >= 0)
-        bound->total += mantissa << shift;
-    else
-        bound->total += ceil_div(mantissa, (int64_t)1 << min_i64(-shift, 32));
+    int64_t shift = exponent - 127 - 23 + BOUND_BITS; /* peak = mantissa * 2^shift units */
+    for (int level = 0; level < BOUND_LEVELS; level++, shift -= BOUND_LEVEL_BITS) {
+        if (shift >= 8)
+            bound->totals[level] += BOUND_LIMIT;
+        else if (shift >= 0)
+            bound->totals[level] += mantissa << shift;
+        else
+            bound->totals[level] += ceil_div(mantissa, (int64_t)1 << min_i64(-shift, 32));
+    }
     bound->peak = 0;
 }
 
@@ -91,7 +97,18 @@ typedef struct {
     int64_t *sums;
     sum_bound *bound;
     float *plain;
+    /* The integers count in units of SUM_UNIT * 2^shift. The bound is of the unscaled gradient. */
+    int32_t shift;
 } sink;
+
+/* 2^-shift, for a shift from 0 to 126. */
+ANYWHERE float shift_factor(int32_t shift)
+{
+    const uint32_t bits = (uint32_t)(127 - shift) << 23;
+    float factor;
+    memcpy(&factor, &bits, sizeof factor);
+    return factor;
+}
 
 ANYWHERE bool sink_wanted(sink s)
 {

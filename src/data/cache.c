@@ -174,13 +174,16 @@ static moiety_status make_named(cached_ids *out, const token_cache *cache, const
     snprintf(name, sizeof name, "%.32s-%s" PARTIAL, path_name(path),
              checksum_text(machine_identity() + (uint64_t)getpid()).text);
     const file_path partial = path_join(cache->folder, name);
+    file_lock lock = {0}; /* tells cache_sweep that the file's writer is alive */
     moiety_status status = folder_make(cache->folder, err);
+    if (!status) status = lock_take(&lock, partial.text, &(bool){false}, err);
     if (!status) status = make(out, cache, source, partial.text, err);
     if (!status && !is_unchanged(source, before))
         status =
             REFUSE(err, "%s changed while it was read; start again once it is complete", source);
     if (!status && path_exists(partial.text)) status = path_move(partial.text, path, err);
     if (status) unlink(partial.text);
+    lock_release(&lock);
     return status;
 }
 
@@ -206,17 +209,25 @@ moiety_status cache_open(cached_ids *out, const token_cache *cache, const input_
     return MOIETY_OK;
 }
 
-/* A live job that loses its file this way still has it open. */
+static bool is_partial_name(const char *name)
+{
+    int length = 0;
+    sscanf(name, "%*16[0-9a-f].ids-%*16[0-9a-f]" PARTIAL "%n", &length);
+    return length > 0 && name[length] == '\0';
+}
+
+/* Where the file system has no locks, a live job can lose its file. It still has it open. */
 void cache_sweep(const char *folder)
 {
     text_list names = {0};
     folder_list(folder, &names, NULL);
-    for (size_t i = 1; i < names.count; i++) {
-        const char *whole = names.items[i - 1];
-        while (i < names.count && text_ends_with(whole, ".ids") &&
-               text_ends_with(names.items[i], PARTIAL) &&
-               strncmp(names.items[i], whole, strlen(whole)) == 0)
-            unlink(path_join(folder, names.items[i++]).text);
+    for (size_t i = 0; i < names.count; i++) {
+        if (!is_partial_name(names.items[i])) continue;
+        const file_path path = path_join(folder, names.items[i]);
+        file_lock lock = {0};
+        lock_take(&lock, path.text, &(bool){false}, NULL);
+        if (lock.held) unlink(path.text);
+        lock_release(&lock);
     }
     text_list_clear(&names);
 }

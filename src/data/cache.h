@@ -3,6 +3,7 @@
  * that does not match its own checksum is made again. */
 #pragma once
 
+#include "base/buffer.h"
 #include "base/tally.h"
 #include "data/corpus.h"
 #include "tokenizer/encoder.h"
@@ -30,5 +31,5 @@ moiety_status cache_open(cached_ids *out, const token_cache *cache, const input_
 /* With places that count from the file's first id. */
 moiety_status cache_read_examples(const cached_ids *cached, example *examples, moiety_error *err);
 
-/* Removes what killed jobs left of files that are whole by now. */
+/* Removes the unfinished files of jobs that were killed. */
 void cache_sweep(const char *folder);

@@ -19,3 +19,9 @@ typedef struct {
     bool has_text; /* some ids are not as a file gave them */
     image_set images;
 } corpus;
+
+static inline uint64_t examples_fingerprint(const corpus *c)
+{
+    return checksum_of(c->examples, (size_t)c->example_count * sizeof *c->examples,
+                       stream_fingerprint(&c->example_ids));
+}

@@ -2,6 +2,7 @@
 #include "data/files.h"
 
 #include "data/cache.h"
+#include "data/file_list.h"
 #include "data/image_files.h"
 #include "formats/text_file.h"
 
@@ -152,33 +153,39 @@ static moiety_status add_file(opening *o, const input_file *file, moiety_error *
                      : MOIETY_OK;
 }
 
-moiety_status corpus_open(corpus *c, const text_list *patterns, const data_rules *rules,
-                          moiety_error *err)
+moiety_status corpus_open_files(corpus *c, const text_list *paths, const data_rules *rules,
+                                moiety_error *err)
 {
     opening o = {c, rules, {rules->cache, NULL, rules->threads, rules->progress}};
     if (c) *c = (corpus){0};
-    text_list paths = {0};
     moiety_status status = MOIETY_OK;
-    for (size_t i = 0; !status && i < patterns->count; i++)
-        status = data_paths_expand(patterns->items[i], &paths, err);
-    for (size_t i = 0; rules->progress && i < paths.count; i++) {
+    for (size_t i = 0; rules->progress && i < paths->count; i++) {
         struct stat facts;
-        if (!holds_ids(paths.items[i]) && stat(paths.items[i], &facts) == 0)
+        if (!holds_ids(paths->items[i]) && stat(paths->items[i], &facts) == 0)
             rules->progress->total += facts.st_size;
     }
-    for (size_t i = 0; !status && i < paths.count; i++) {
+    for (size_t i = 0; !status && i < paths->count; i++) {
         input_file file;
-        status = input_open(&file, paths.items[i], err);
+        status = input_open(&file, paths->items[i], err);
         if (!status) status = add_file(&o, &file, err);
         input_close(&file);
     }
     if (!status && rules->notes && o.tokenized_files)
         status =
             text_list_add(rules->notes, err, "tokenized %s%s into %lld ids, which are kept in %s",
-                          patterns->items[0], patterns->count > 1 ? " and the other files" : "",
+                          paths->items[0], paths->count > 1 ? " and the other files" : "",
                           (long long)o.tokenized_ids, rules->cache);
-    if (rules->cache && o.tokenized_files) cache_sweep(rules->cache);
     encoder_free(o.cache.encoder);
+    return status;
+}
+
+moiety_status corpus_open(corpus *c, const text_list *patterns, const data_rules *rules,
+                          moiety_error *err)
+{
+    *c = (corpus){0};
+    text_list paths;
+    moiety_status status = data_files_list(&paths, patterns, data_paths_expand, err);
+    if (!status) status = corpus_open_files(c, &paths, rules, err);
     text_list_clear(&paths);
     return status;
 }

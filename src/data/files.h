@@ -22,8 +22,12 @@ typedef struct {
     text_list *notes; /* hears what was tokenized; or NULL */
 } data_rules;
 
-/* Opens every file that the paths or globs name, and checks its ids against the vocabulary. With no
- * `c`, it only fills the cache. Close `c` even after a failure. */
+/* Opens every file that the paths or globs name, and checks its ids against the vocabulary.
+ * Close `c` even after a failure. */
 moiety_status corpus_open(corpus *c, const text_list *patterns, const data_rules *rules,
                           moiety_error *err);
+
+/* The same for a list of files. With no `c`, it only fills the cache. */
+moiety_status corpus_open_files(corpus *c, const text_list *paths, const data_rules *rules,
+                                moiety_error *err);
 void corpus_close(corpus *c);

@@ -3,6 +3,7 @@
 
 #include "base/checksum.h"
 #include "base/folder.h"
+#include "data/file_list.h"
 
 #include <math.h>
 #include <stdio.h>
@@ -10,14 +11,6 @@
 
 enum { PIECE = 2048 }; /* values decoded at a time */
 enum { MOST_CLASSES = 1 << 24 };
-
-static moiety_status expand(text_list *paths, const text_list *patterns, moiety_error *err)
-{
-    moiety_status status = MOIETY_OK;
-    for (size_t i = 0; !status && i < patterns->count; i++)
-        status = glob_expand(patterns->items[i], paths, err);
-    return status;
-}
 
 /* As MNIST names them: train-images-idx3-ubyte goes with train-labels-idx1-ubyte. */
 static moiety_status add_labels_beside(text_list *labels, const char *images, const char *mend,
@@ -42,8 +35,8 @@ static moiety_status add_labels_beside(text_list *labels, const char *images, co
 static moiety_status pair_files(text_list *images, text_list *labels, image_sources from,
                                 moiety_error *err)
 {
-    moiety_status status = expand(images, from.images, err);
-    if (!status) status = expand(labels, from.labels, err);
+    moiety_status status = data_files_list(images, from.images, glob_expand, err);
+    if (!status) status = data_files_list(labels, from.labels, glob_expand, err);
     for (size_t i = 0; !status && !from.labels->count && i < images->count; i++)
         status = add_labels_beside(labels, images->items[i], from.labels_mend, err);
     if (status || images->count == labels->count) return status;
@@ -105,31 +98,51 @@ static moiety_status fit_sizes(image_file *file, const image_form *form, const c
         (long long)form->height, (long long)form->width, (long long)form->channels);
 }
 
-static moiety_status check_pixels(const image_file *file, const image_form *form, checksum *sum,
-                                  const char *path, moiety_error *err)
+/* Of the loaded image. Returns whether they are all finite. */
+static bool add_pixels(const image_set *set, const image_file *file, checksum *sum)
 {
-    const int64_t each = form->channels * form->height;
-    for (int64_t row = 0; row < file->array.length[0] * each; row++) {
+    const image_form *form = &set->form;
+    bool finite = true;
+    for (int64_t row = 0; row < form->channels * form->height; row++) {
         for (int64_t col = 0; col < form->width; col += PIECE) {
             float pixels[PIECE];
             const int64_t count = min_i64(PIECE, form->width - col);
-            image_read(file, form, row, (range){col, count}, pixels);
+            image_read(set, file, row, (range){col, count}, pixels);
             checksum_add(sum, pixels, (size_t)count * sizeof *pixels);
-            for (int64_t i = 0; file->array.is_real && i < count; i++) {
-                if (!isfinite(pixels[i]))
-                    return REFUSE(err, "%s: image %lld has a pixel that is not finite; replace it",
-                                  path, (long long)(row / each));
-            }
+            for (int64_t i = 0; file->array.is_real && i < count; i++)
+                finite = finite && isfinite(pixels[i]);
         }
     }
-    return MOIETY_OK;
+    return finite;
 }
 
-/* A column, [count, 1], will do. */
+static moiety_status check_pixels(image_set *set, const image_file *file, checksum *sum,
+                                  const char *path, moiety_error *err)
+{
+    const image_form *form = &set->form;
+    if (file->array.length[0] == 0) return MOIETY_OK;
+    if (!set->stored)
+        set->stored = calloc((size_t)(form->channels * form->height * form->width), sizeof(double));
+    if (!set->stored) return FAIL_MEMORY(err);
+    mapped_reader reader = {0};
+    int64_t index = 0;
+    for (; index < file->array.length[0]; index++) {
+        image_load(set, file, &reader, index);
+        if (!add_pixels(set, file, sum)) break;
+    }
+    const moiety_status status = mapped_reader_close(&reader, err);
+    if (status || index == file->array.length[0]) return status;
+    return REFUSE(err, "%s: image %lld has a pixel that is not finite; replace it", path,
+                  (long long)index);
+}
+
+/* A column, [count, 1], will do. It loads them into memory, for label_at. */
 static moiety_status open_labels(stored_array *a, const char *path, moiety_error *err)
 {
     const moiety_status status = array_open(a, path, true, err);
-    if (status || (!a->is_real && a->axes > 0 && a->layout.count == a->length[0])) return status;
+    if (status) return status;
+    if (!a->is_real && a->axes > 0 && a->layout.count == a->length[0])
+        return mapped_load(&a->values, err);
     return REFUSE(err,
                   "%s is not a list of whole numbers; save each image's class, from 0, as an "
                   "integer",
@@ -139,7 +152,8 @@ static moiety_status open_labels(stored_array *a, const char *path, moiety_error
 static int64_t label_at(const stored_array *a, int64_t index)
 {
     int64_t label;
-    integers_decode(&label, a->data + index * a->layout.size, 1, &a->layout);
+    const unsigned char *stored = a->values.memory + a->values.part.begin;
+    integers_decode(&label, stored + index * a->layout.size, 1, &a->layout);
     return label;
 }
 
@@ -178,7 +192,7 @@ static moiety_status add_pair(image_set *set, const char *path, const char *labe
                         (long long)labels.layout.count);
     if (!status) status = add_labels(set, &labels, classes, labels_path, err);
     array_close(&labels);
-    return status ? status : check_pixels(file, &set->form, sum, path, err);
+    return status ? status : check_pixels(set, file, sum, path, err);
 }
 
 moiety_status images_open(image_set *set, image_sources from, const image_form *form,
@@ -208,6 +222,7 @@ void images_close(image_set *set)
     for (size_t i = 0; i < set->file_count; i++) array_close(&set->files[i].array);
     free(set->files);
     free(set->labels);
+    free(set->stored);
     *set = (image_set){0};
 }
 
@@ -215,7 +230,7 @@ moiety_status images_find_sizes(image_form *form, image_sources from, moiety_err
 {
     text_list paths = {0};
     image_file file = {0};
-    moiety_status status = expand(&paths, from.images, err);
+    moiety_status status = data_files_list(&paths, from.images, glob_expand, err);
     if (!status) status = open_pixels(&file.array, paths.items[0], false, err);
     file.channels_last = looks_channels_last(&file.array);
     read_sizes(form, &file);

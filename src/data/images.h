@@ -44,14 +44,17 @@ typedef struct {
     size_t file_count;
     int64_t count;
     int32_t *labels;
-    uint64_t fingerprint; /* of the pixels and labels, however they are stored and split */
+    unsigned char *stored; /* room for one image, as any of the files stores it */
+    uint64_t fingerprint;  /* of the pixels and labels, however they are stored and split */
 } image_set;
 
-/* Writes some columns of one row of pixels, in which bytes have been divided. Rows are counted
- * through the file, as if it were [images][channels][height][width]. */
-void image_read(const image_file *file, const image_form *form, int64_t row, range cols,
-                float *out);
+/* Reads an image of the file into the set's `stored`. */
+void image_load(const image_set *set, const image_file *file, mapped_reader *reader, int64_t index);
+
+/* Writes some columns of one row of the loaded image, in which bytes have been divided. Rows are
+ * counted as if it were [channels][height][width]. */
+void image_read(const image_set *set, const image_file *file, int64_t row, range cols, float *out);
 
 /* Writes [image_tokens][patch_size], in which a patch is [channels][kernel][kernel]. What lies
  * outside the image is zero, as is the class token's row. */
-void images_cut(const image_set *set, int64_t number, float *patches);
+void images_cut(const image_set *set, mapped_reader *reader, int64_t number, float *patches);

@@ -1,6 +1,26 @@
 /* Cutting a corpus into sequences, and the order in which they are taken. */
 #include "data/order.h"
 
+static int64_t inputs_of(example e, int64_t length)
+{
+    return clamp_i64(e.ids.count - 1, 0, length);
+}
+
+static int64_t targets_of(example e, int64_t length)
+{
+    return clamp_i64(inputs_of(e, length) + 1 - e.prompt, 0, inputs_of(e, length));
+}
+
+int64_t drop_examples_without_target(corpus *c, int64_t length)
+{
+    const int64_t all = c->example_count;
+    c->example_count = 0;
+    for (int64_t i = 0; i < all; i++) {
+        if (targets_of(c->examples[i], length)) c->examples[c->example_count++] = c->examples[i];
+    }
+    return all - c->example_count;
+}
+
 sequence_order order_of(const corpus *c, int64_t length, bool tail)
 {
     const int64_t inputs = max_i64(c->stream.length - 1, 0);
@@ -40,37 +60,39 @@ static sequence sequence_at(const sequence_order *order, int64_t position)
         return (sequence){&c->stream, {first, length}, length};
     }
     const example e = c->examples[number - order->packed];
-    const int64_t length = clamp_i64(e.ids.count - 1, 0, order->length);
-    return (sequence){&c->example_ids,
-                      {e.ids.begin, length},
-                      clamp_i64(length + 1 - e.prompt, 0, length),
-                      e.ids.count - 1 > length};
+    const int64_t length = inputs_of(e, order->length);
+    return (sequence){
+        &c->example_ids, {e.ids.begin, length}, targets_of(e, length), e.ids.count - 1 > length};
 }
 
-static void add_image(const sequence_order *order, int64_t position, batch *b)
+static void add_image(const sequence_order *order, mapped_reader *reader, int64_t position,
+                      batch *b)
 {
     const image_set *images = &order->corpus->images;
     const int64_t number = place_at(order, position), row = b->tokens;
     int32_t *ids = batch_add(b, order->length);
     for (int64_t i = 0; i < order->length; i++) ids[i] = (int32_t)(row + i);
     *batch_score(b, 1) = images->labels[number];
-    if (b->patches) images_cut(images, number, b->patches + row * patch_size(&images->form));
+    if (b->patches)
+        images_cut(images, reader, number, b->patches + row * patch_size(&images->form));
 }
 
-void order_fill(const sequence_order *order, range positions, batch *b)
+moiety_status order_fill(const sequence_order *order, range positions, batch *b, moiety_error *err)
 {
+    mapped_reader reader = {0};
     batch_clear(b, 0);
     b->first = positions.begin;
     for (int64_t at = positions.begin; at < range_end(positions); at++) {
         if (order->corpus->images.count) {
-            add_image(order, at, b);
+            add_image(order, &reader, at, b);
             continue;
         }
         const sequence s = sequence_at(order, at);
-        stream_read(s.ids, s.inputs.begin, s.inputs.count, batch_add(b, s.inputs.count));
-        stream_read(s.ids, range_end(s.inputs) + 1 - s.targets, s.targets,
+        stream_read(s.ids, &reader, s.inputs.begin, s.inputs.count, batch_add(b, s.inputs.count));
+        stream_read(s.ids, &reader, range_end(s.inputs) + 1 - s.targets, s.targets,
                     batch_score(b, s.targets));
     }
+    return mapped_reader_close(&reader, err);
 }
 
 order_counts order_size(const sequence_order *order, range positions)

@@ -19,13 +19,18 @@ typedef struct {
     random_key key;
 } sequence_order;
 
+/* Removes the examples that have no target within a sequence of this length, and returns how many.
+ */
+int64_t drop_examples_without_target(corpus *c, int64_t length);
+
 /* In turn. With `tail` the stream's last sequence may be short, so that every id but the first is a
  * target; otherwise it is left out. */
 sequence_order order_of(const corpus *c, int64_t length, bool tail);
 sequence_order order_shuffled(sequence_order order, uint64_t seed);
 
-/* Fills the batch with the sequences at those positions in the order. */
-void order_fill(const sequence_order *order, range positions, batch *b);
+/* Fills the batch with the sequences at those positions in the order. If a file has changed, it
+ * fails, and leaves a batch of the right shape that has zeros for what could not be read. */
+moiety_status order_fill(const sequence_order *order, range positions, batch *b, moiety_error *err);
 
 typedef struct {
     int64_t tokens, targets;

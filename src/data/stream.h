@@ -2,11 +2,11 @@
 #pragma once
 
 #include "base/checksum.h"
+#include "base/mapped_file.h"
 #include "formats/npy.h"
 
 typedef struct {
-    unsigned char *bytes;
-    size_t size;
+    mapped_file ids;
     integer_layout layout;
     int64_t first; /* its first id's place in the stream */
 } stream_file;
@@ -31,4 +31,5 @@ void stream_close(token_stream *stream);
 
 uint64_t stream_fingerprint(const token_stream *stream);
 
-void stream_read(const token_stream *stream, int64_t first, int64_t count, int32_t *ids);
+void stream_read(const token_stream *stream, mapped_reader *reader, int64_t first, int64_t count,
+                 int32_t *ids);

@@ -6,7 +6,6 @@
 #include "formats/unpack.h"
 
 #include <stdlib.h>
-#include <sys/mman.h>
 
 enum { HEADER_ROOM = 8192 };
 
@@ -71,23 +70,25 @@ static moiety_status count_values(stored_array *a, const char *path, moiety_erro
 }
 
 /* As far as one byte past the `end`. Memory grows with what is there, whatever the header says. */
-static moiety_status unpack_data(stored_array *a, unpacker *u, int64_t end, moiety_error *err)
+static moiety_status unpack_data(byte_buffer *unpacked, unpacker *u, int64_t end, moiety_error *err)
 {
     enum { PIECE = 16 << 20 };
     moiety_status status = require_room(u->file.path, 1.5 * (double)end,
                                         "unless its header is damaged, unpack it first", err);
-    for (int64_t left; !status && !u->ended && (left = end + 1 - (int64_t)a->unpacked.size) > 0;)
-        status = unpacker_read(u, (size_t)min_i64(PIECE, left), &a->unpacked, err);
+    for (int64_t left; !status && !u->ended && (left = end + 1 - (int64_t)unpacked->size) > 0;)
+        status = unpacker_read(u, (size_t)min_i64(PIECE, left), unpacked, err);
     return status;
 }
 
-static moiety_status read_data(stored_array *a, unpacker *u, moiety_error *err)
+/* It takes over the memory of `unpacked`, if the values lie there. */
+static moiety_status read_data(stored_array *a, unpacker *u, byte_buffer *unpacked,
+                               moiety_error *err)
 {
     const int64_t promised = a->layout.count * a->layout.size, end = a->layout.offset + promised;
     const bool plain = u->packing == PACKING_NONE;
-    moiety_status status = plain ? MOIETY_OK : unpack_data(a, u, end, err);
+    moiety_status status = plain ? MOIETY_OK : unpack_data(unpacked, u, end, err);
     if (status) return status;
-    const int64_t size = plain ? u->file.size : (int64_t)a->unpacked.size;
+    const int64_t size = plain ? u->file.size : (int64_t)unpacked->size;
     if (size < end)
         return REFUSE(err,
                       "%s is truncated: its header promises %lld bytes of values and it holds "
@@ -96,11 +97,10 @@ static moiety_status read_data(stored_array *a, unpacker *u, moiety_error *err)
     if (size > end)
         return REFUSE(err, "%s goes on after the values that its header promises; save one array",
                       u->file.path);
-    if (plain) {
-        if ((status = input_map(&u->file, &a->mapped, err))) return status;
-        a->mapped_bytes = (size_t)size;
-    }
-    a->data = (const unsigned char *)(plain ? a->mapped : a->unpacked.bytes) + a->layout.offset;
+    const range part = {a->layout.offset, promised};
+    if (plain) return mapped_open(&a->values, &u->file, part, NULL, NULL, err);
+    a->values = (mapped_file){.memory = (unsigned char *)unpacked->bytes, .part = part};
+    *unpacked = (byte_buffer){0};
     return MOIETY_OK;
 }
 
@@ -108,21 +108,21 @@ moiety_status array_open(stored_array *a, const char *path, bool with_data, moie
 {
     *a = (stored_array){0};
     unpacker u;
-    const byte_buffer *start = &a->unpacked;
+    byte_buffer start = {0};
     moiety_status status = unpacker_open(&u, path, err);
-    if (!status) status = unpacker_read(&u, HEADER_ROOM, &a->unpacked, err);
+    if (!status) status = unpacker_read(&u, HEADER_ROOM, &start, err);
     const bool is_npy =
-        start->size >= NPY_MAGIC_SIZE && memcmp(start->bytes, NPY_MAGIC, NPY_MAGIC_SIZE) == 0;
-    if (!status) status = (is_npy ? read_npy_header : read_idx_header)(a, start, path, err);
+        start.size >= NPY_MAGIC_SIZE && memcmp(start.bytes, NPY_MAGIC, NPY_MAGIC_SIZE) == 0;
+    if (!status) status = (is_npy ? read_npy_header : read_idx_header)(a, &start, path, err);
     if (!status) status = count_values(a, path, err);
-    if (!status && with_data) status = read_data(a, &u, err);
+    if (!status && with_data) status = read_data(a, &u, &start, err);
+    buffer_free(&start);
     unpacker_close(&u);
     return status;
 }
 
 void array_close(stored_array *a)
 {
-    if (a->mapped) munmap(a->mapped, a->mapped_bytes);
-    buffer_free(&a->unpacked);
+    mapped_close(&a->values);
     *a = (stored_array){0};
 }

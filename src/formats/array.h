@@ -1,8 +1,10 @@
 /* Arrays of numbers in IDX or .npy files, plain or compressed. */
 #pragma once
 
-#include "base/buffer.h"
+#include "base/mapped_file.h"
 #include "formats/npy.h"
+
+#include <string.h>
 
 enum { MAX_ARRAY_AXES = 4 };
 
@@ -13,23 +15,20 @@ typedef struct {
     int64_t length[MAX_ARRAY_AXES];
     bool is_real;          /* floats of 4 or 8 bytes, rather than integers */
     integer_layout layout; /* either's */
-    const unsigned char *data;
-
-    void *mapped;
-    size_t mapped_bytes;
-    byte_buffer unpacked;
+    mapped_file values;
 } stored_array;
 
 /* Without `with_data` it reads the header alone. Close it even after a failure. */
 moiety_status array_open(stored_array *a, const char *path, bool with_data, moiety_error *err);
 void array_close(stored_array *a);
 
-static inline double array_real(const stored_array *a, int64_t index)
+/* Of values that have been read from the array. */
+static inline double array_real(const stored_array *a, const unsigned char *values, int64_t index)
 {
     uint64_t bits = 0;
     const int size = a->layout.size;
-    if (size == 4) memcpy(&bits, a->data + 4 * index, 4);
-    if (size == 8) memcpy(&bits, a->data + 8 * index, 8);
+    if (size == 4) memcpy(&bits, values + 4 * index, 4);
+    if (size == 8) memcpy(&bits, values + 8 * index, 8);
     if (a->layout.big_endian) bits = __builtin_bswap64(bits) >> (size == 4 ? 32 : 0);
     float narrow;
     double wide;

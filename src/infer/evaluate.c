@@ -29,6 +29,8 @@ static moiety_status measure(moiety_model *m, const sequence_order *order, int64
     runner r;
     moiety_status status = model_open_runner(m, &r, limits, "use shorter sequences", err);
     if (!status) *found = pipeline_measure(&r, order, report, user);
+    if (!status && r.data_status)
+        status = FAIL(err, r.data_status, "%s; run the command again", r.data_error.message);
     if (!status && !isfinite(found->loss))
         status =
             FAIL(err, MOIETY_DIVERGED,

@@ -60,3 +60,25 @@ moiety_status journal_write(journal *j, const json_t *line, const int64_t *loads
     j->quiet_until = step + j->pause;
     return tell_of_dead(&j->vigil, step, notes, err);
 }
+
+static moiety_status note_line_start(void *user, json_scanner line, int64_t next, moiety_error *err)
+{
+    (void)line, (void)err;
+    range *last = user;
+    *last = (range){range_end(*last), next - range_end(*last)};
+    return MOIETY_OK;
+}
+
+moiety_status journal_replace_last(journal *j, const json_t *line, const json_t *added,
+                                   moiety_error *err)
+{
+    input_file log;
+    range last = {0};
+    moiety_status status = input_open(&log, j->metrics.path, err);
+    if (!status) status = metrics_read(&log, note_line_start, &last, err);
+    input_close(&log);
+    if (!status) status = output_cut(&j->metrics, last.begin, err);
+    if (!status) status = metrics_write(&j->metrics, line, err);
+    if (!status) status = output_sync(&j->metrics, err);
+    return status || !j->events.path ? status : events_write(&j->events, added, err);
+}

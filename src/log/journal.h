@@ -28,3 +28,7 @@ void journal_close(journal *j);
 /* `loads` is [layers][experts]. */
 moiety_status journal_write(journal *j, const json_t *line, const int64_t *loads, bool is_last,
                             text_list *notes, moiety_error *err);
+
+/* Puts `line` in the place of the log's last. `added` has its step and the fields that are new. */
+moiety_status journal_replace_last(journal *j, const json_t *line, const json_t *added,
+                                   moiety_error *err);

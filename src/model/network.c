@@ -41,7 +41,9 @@ void network_bind_sums(network *net, const bucket *b, gradient_sums sums, sum_bo
     const tensor_place *places = net->placement.places;
     for (int64_t i = b->first; i >= 0; i = places[i].next) {
         void *at = sums.data ? sums_from(sums, places[i].at).data : NULL;
-        net->weights[i].grad = at && !sums.plain ? (sink){at, bounds + i} : (sink){.plain = at};
+        sink *grad = &net->weights[i].grad;
+        *grad = at && !sums.plain ? (sink){.sums = at, .bound = bounds + i, .shift = grad->shift}
+                                  : (sink){.plain = at, .shift = grad->shift};
     }
 }
 

@@ -22,7 +22,7 @@ void network_free(network *net);
 /* Points a bucket's weights at memory that has all of it, or with NULL at nothing. */
 void network_bind_values(network *net, const bucket *b, float *values);
 
-/* Likewise for their sinks. `bounds` has one for each entry of the catalog. */
+/* Likewise for their sinks, whose shifts stay. `bounds` has one for each entry of the catalog. */
 void network_bind_sums(network *net, const bucket *b, gradient_sums sums, sum_bound *bounds);
 
 /* Binds the values of every bucket that the store has all of. */

@@ -2,7 +2,8 @@
  *
  * Micro-batch i goes to lane i % lanes in round i / lanes. Every rank runs every round, with an
  * empty batch if none is left for it, so that it joins every collective. Both drivers are
- * collective, and return the totals of all ranks. */
+ * collective, and return the totals of all ranks. Those mean nothing if the runner `was_cancelled`.
+ */
 #pragma once
 
 #include "data/order.h"

@@ -87,6 +87,7 @@ moiety_status runner_plan(runner *r, const network *net, runner_limits limits, m
     limits.in_flight = max_i64(limits.in_flight, 1);
     *r = (runner){limits,
                   {.net = net,
+                   .cancel = &r->cancel,
                    .replay = limits.recompute ? &r->replay : NULL,
                    .training = limits.training,
                    .key = random_key_for(limits.seed, "blocks")},
@@ -136,5 +137,6 @@ void runner_free(runner *r)
     free(r->passes);
     free(r->stack.loads);
     device_block_free(&r->memory);
+    cancellation_free(&r->cancel);
     *r = (runner){0};
 }

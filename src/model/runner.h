@@ -24,6 +24,12 @@ typedef struct {
     size_t even_bytes;  /* what it touches when all experts get the same number of rows */
     size_t worst_bytes; /* and when this rank's get all they can; this much is allocated */
     device_block memory;
+    cancellation cancel;
+    /* How the last step or validation ended. Any rank's request cancels it, and so does a data file
+     * that any rank cannot read. */
+    bool was_cancelled;        /* the same on all ranks */
+    moiety_status data_status; /* of this rank */
+    moiety_error data_error;
 } runner;
 
 /* Measures what the limits need, by passes without a device. Free it even after a failure. */

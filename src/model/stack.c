@@ -66,7 +66,7 @@ static tensor enter(const stack *s, pass *p)
     p->sequences = (sequences){b->sequences, b->past, b->starts,
                                upload_integers(cx, cx->keep, b->positions, b->tokens)};
     p->sequence_of = upload_integers(cx, cx->keep, b->sequence_of, b->tokens);
-    if (mesh_is_first_stage(cx->mesh)) front_forward(s, p);
+    if (mesh_is_first_stage(cx->mesh) && !s->cancel->agreed) front_forward(s, p);
     return p->x;
 }
 
@@ -88,16 +88,23 @@ static context block_context(const stack *s, const pass *p, int64_t layer)
 }
 
 /* A pass that has lost a rank is of no use, and finishing it would only delay the report. */
-static bool is_lost(const pass *p)
+static bool is_abandoned(const stack *s, const pass *p)
 {
-    return comm_lost(p->cx.mesh->world);
+    return comm_lost(p->cx.mesh->world) || s->cancel->agreed;
+}
+
+/* Collective over the cancellation's peers, before each block. */
+static bool may_go_on(const stack *s, const pass *p)
+{
+    if (p->cx.dev) cancellation_poll(s->cancel, p->cx.mesh);
+    return !is_abandoned(s, p);
 }
 
 /* Unless a backward pass will come to it, each block's memory serves the next. */
 static tensor blocks_forward(const stack *s, pass *p, tensor x, bool trains)
 {
     tensor spare = trains ? NO_TENSOR : take_tensor(&p->keep, x.rows, x.cols);
-    for (int64_t i = 0; i < p->layers && !is_lost(p); i++) {
+    for (int64_t i = 0; i < p->layers && may_go_on(s, p); i++) {
         const int64_t layer = s->net->placement.layers.begin + i;
         const context cx = block_context(s, p, layer);
         const tensor y = trains ? take_tensor(&p->keep, x.rows, x.cols) : spare;
@@ -136,9 +143,9 @@ static void press_routers(const stack *s, pass *p, const objective *goal, loss_t
 
 static void blocks_backward(const stack *s, pass *p)
 {
-    for (int64_t i = p->layers - 1; i >= 0 && !is_lost(p); i--) {
+    for (int64_t i = p->layers - 1; i >= 0; i--) {
         const int64_t layer = s->net->placement.layers.begin + i;
-        if (layer < s->net->first_learning_layer) break;
+        if (layer < s->net->first_learning_layer || !may_go_on(s, p)) break;
         const context cx = block_context(s, p, layer);
         const block_params params = borrow_block(s, layer, true, VALUES_AND_SINKS);
         const sequences rows = sequences_for(s, p, layer);
@@ -171,7 +178,7 @@ static void count_choices(const stack *s, pass *p, loss_totals *totals)
 void stack_forward(const stack *s, pass *p, const objective *goal, loss_totals *totals)
 {
     p->y = blocks_forward(s, p, enter(s, p), true);
-    if (is_lost(p)) return;
+    if (is_abandoned(s, p)) return;
     count_choices(s, p, totals);
     if (mesh_is_last_stage(p->cx.mesh))
         head_forward(s, p, (float)(1 / (double)max_i64(goal->step_targets, 1)), p->d, totals);
@@ -179,15 +186,18 @@ void stack_forward(const stack *s, pass *p, const objective *goal, loss_totals *
 
 void stack_backward(const stack *s, pass *p, const objective *goal, loss_totals *totals)
 {
+    if (is_abandoned(s, p)) return;
     press_routers(s, p, goal, totals);
     blocks_backward(s, p);
+    if (is_abandoned(s, p)) return;
     if (mesh_is_first_stage(p->cx.mesh) && s->net->first_learning_layer < 0) front_backward(s, p);
 }
 
 void stack_measure(const stack *s, pass *p, loss_totals *totals)
 {
     p->y = blocks_forward(s, p, enter(s, p), false);
-    if (mesh_is_last_stage(p->cx.mesh)) head_forward(s, p, 0, NO_TENSOR, totals);
+    if (mesh_is_last_stage(p->cx.mesh) && !is_abandoned(s, p))
+        head_forward(s, p, 0, NO_TENSOR, totals);
 }
 
 void stack_logits(const stack *s, pass *p, int64_t rows, float *logits)

@@ -5,6 +5,7 @@
 #include "data/batch.h"
 #include "layers/balance.h"
 #include "model/block.h"
+#include "model/cancel.h"
 #include "model/network.h"
 
 /* What a micro-batch adds to its step's objective. */
@@ -63,16 +64,18 @@ struct lender {
 typedef struct {
     const network *net;
     lender *lender; /* or NULL */
-    arena *replay;  /* if set, a block's activations live here, and are made again for backward */
-    tensor angles;  /* as angle_cols lays them out */
-    tensor sines;   /* for sine positions, or none */
-    tensor caches;  /* for each layer in turn, as many rows as `angles` has; or none */
+    cancellation *cancel;
+    arena *replay; /* if set, a block's activations live here, and are made again for backward */
+    tensor angles; /* as angle_cols lays them out */
+    tensor sines;  /* for sine positions, or none */
+    tensor caches; /* for each layer in turn, as many rows as `angles` has; or none */
     router_training training;
     random_key key;
     int64_t *loads; /* host, [layers][experts]: training adds each expert's choices here */
 } stack;
 
-/* Each of these takes the pass's batch, and is collective over the stage, also if that is empty. */
+/* Each of these takes the pass's batch, and is collective over the stage, also if that is empty.
+ * Once the stack is cancelled, they compute nothing and leave values of no meaning. */
 
 /* From x to y. The last stage goes on to add up the cross-entropy, and back to d. */
 void stack_forward(const stack *s, pass *p, const objective *goal, loss_totals *totals);

@@ -3,8 +3,8 @@
 
 #include "base/pinned_math.h"
 
+#include <float.h>
 #include <math.h>
-#include <stdlib.h>
 
 static bool keeps(const optimizer_settings *settings, state_part part)
 {
@@ -28,9 +28,8 @@ int optimizer_bytes_per_parameter(const optimizer_settings *settings, compute_mo
 moiety_status optimizer_init(optimizer *o, const optimizer_settings *settings, shards *s,
                              moiety_error *err)
 {
-    *o = (optimizer){*settings, s, calloc((size_t)s->net->catalog.count, sizeof(sum_bound))};
-    moiety_status status = o->host_bounds ? MOIETY_OK : FAIL_MEMORY(err);
-    if (!status) status = device_block_allocate(&o->squares, s->sums.dev, sizeof(exact_sum), err);
+    *o = (optimizer){*settings, s};
+    moiety_status status = gradient_check_init(&o->gradients, s, err);
     for (state_part part = 0; !status && part < PART_COUNT; part++) {
         if (keeps(settings, part))
             status = store_allocate(&o->kept[part], s->sums.dev, &s->net->placement,
@@ -42,8 +41,7 @@ moiety_status optimizer_init(optimizer *o, const optimizer_settings *settings, s
 
 void optimizer_free(optimizer *o)
 {
-    free(o->host_bounds);
-    device_block_free(&o->squares);
+    gradient_check_free(&o->gradients);
     for (state_part part = 0; part < PART_COUNT; part++) store_free(&o->kept[part]);
     *o = (optimizer){0};
 }
@@ -65,71 +63,6 @@ void optimizer_swap_average(const optimizer *o)
     const store *average = &o->kept[PART_AVERAGE];
     store_swap(&o->shards->values, average, average->kept);
     if (average->kept == OWNED) store_spread(&o->shards->values, true);
-}
-
-/* Of the squares that were added since the last call. */
-static exact_sum take_squares(const optimizer *o)
-{
-    exact_sum squares;
-    device *dev = o->squares.dev;
-    dev->memory->download(dev, &squares, o->squares.memory, sizeof squares);
-    dev->memory->clear(dev, o->squares.memory, sizeof squares);
-    return squares;
-}
-
-/* Each element counts once, on the rank that owns it. */
-static double gradient_norm(const optimizer *o)
-{
-    const shards *s = o->shards;
-    const placement *p = &s->net->placement;
-    device *dev = s->sums.dev;
-    for (const bucket *b = p->buckets; b < p->buckets + p->bucket_count; b++) {
-        const range owned = b->parts[OWNED];
-        if (b->held && b->learns && !bucket_is_twin(b))
-            dev->ops->sum_squares(dev, o->squares.memory, shards_sums(s, b, owned.begin),
-                                  owned.count);
-    }
-    exact_sum squares = take_squares(o);
-    comm_sum(p->mesh.world, &squares, sizeof squares, "the all-reduce of the gradient's norm");
-    return sqrt(exact_sum_value(&squares));
-}
-
-/* By all ranks' `host_bounds`; -1 if there is none. */
-static int64_t first_past_its_bound(const optimizer *o)
-{
-    const network *net = o->shards->net;
-    comm_sum(net->placement.mesh.world, o->host_bounds, o->shards->bounds.bytes,
-             "the all-reduce of the gradients' bounds");
-    for (int64_t i = 0; i < net->catalog.count; i++) {
-        if (o->host_bounds[i].total >= BOUND_LIMIT) return i;
-    }
-    return -1;
-}
-
-/* Of integer sums. Also starts the bounds afresh. */
-static int64_t first_spoiled(const optimizer *o)
-{
-    const device_block *bounds = &o->shards->bounds;
-    bounds->dev->memory->download(bounds->dev, o->host_bounds, bounds->memory, bounds->bytes);
-    bounds->dev->memory->clear(bounds->dev, bounds->memory, bounds->bytes);
-    return first_past_its_bound(o);
-}
-
-/* Of plain sums, which have no bounds, once their norm has turned out not to be finite. */
-static int64_t first_not_finite(const optimizer *o)
-{
-    const shards *s = o->shards;
-    const placement *p = &s->net->placement;
-    device *dev = s->sums.dev;
-    for (int64_t i = 0; i < s->net->catalog.count; i++) {
-        const range part = placement_part(p, i, OWNED);
-        const bucket *b = bucket_with(p, i);
-        if (part.count && b->learns)
-            dev->ops->sum_squares(dev, o->squares.memory,
-                                  shards_sums(s, b, p->places[i].at + part.begin), part.count);
-        o->host_bounds[i] = (sum_bound){take_squares(o).not_finite ? BOUND_LIMIT : 0};
-    }
-    return max_i64(first_past_its_bound(o), 0);
 }
 
 /* What this rank updates of a tensor; NULL for a part that is not kept. */
@@ -158,21 +91,21 @@ static void apply(const optimizer *o, double lr, double grad_scale)
     const catalog *c = &o->shards->net->catalog;
     device *dev = o->shards->sums.dev;
     const double t = (double)o->updates;
-    adamw_rule adamw = {.grad_scale = (float)grad_scale,
-                        .beta1 = (float)s->betas[0],
+    adamw_rule adamw = {.beta1 = (float)s->betas[0],
                         .beta2 = (float)s->betas[1],
                         .one_minus_beta1 = (float)(1 - s->betas[0]),
                         .one_minus_beta2 = (float)(1 - s->betas[1]),
                         .step_size = (float)(lr / (1 - pinned_pow(s->betas[0], t))),
                         .second_root = (float)(1 / sqrt(1 - pinned_pow(s->betas[1], t))),
                         .eps = (float)s->eps};
-    sgd_rule sgd = {
-        .grad_scale = (float)grad_scale, .lr = (float)lr, .momentum = (float)s->momentum};
+    sgd_rule sgd = {.lr = (float)lr, .momentum = (float)s->momentum};
 
     for (int64_t i = 0; i < c->count; i++) {
         const update_range elements = range_of(o, i);
         if (elements.count == 0) continue;
         const double decay = kind_of(&c->entries[i]) == KIND_MATRIX ? s->weight_decay : 0;
+        const int32_t shift = o->shards->net->weights[i].grad.shift;
+        adamw.grad_scale = sgd.grad_scale = (float)ldexp(grad_scale, shift);
         adamw.keep = (float)(1 - lr * decay);
         sgd.weight_decay = (float)decay;
         if (s->kind == OPTIMIZER_ADAMW)
@@ -185,25 +118,30 @@ static void apply(const optimizer *o, double lr, double grad_scale)
     }
 }
 
-static update_result skip(const shards *s, int64_t spoiled)
+/* AdamW squares the gradient in fp32. */
+static double largest_norm(const optimizer_settings *settings)
 {
-    s->sums.dev->memory->clear(s->sums.dev, s->sums.memory, s->sums.bytes);
-    return (update_result){NAN, spoiled};
+    return settings->kind == OPTIMIZER_ADAMW ? 0x1p63 : FLT_MAX;
 }
 
 update_result optimizer_update(optimizer *o, double lr)
 {
-    shards *s = o->shards;
-    const int64_t spoiled = s->plain ? -1 : first_spoiled(o);
-    if (spoiled >= 0) return skip(s, spoiled);
-    if (s->net->placement.mesh.world) spend_on(s->sums.dev, ON_SHARDS);
-    shards_reduce(s);
-    spend_on(s->sums.dev, ON_GRADIENT_NORM);
-    const double norm = gradient_norm(o), clip = o->settings.clip;
-    if (isnan(norm)) return skip(s, first_not_finite(o));
-    spend_on(s->sums.dev, ON_UPDATE);
-    o->updates++;
-    apply(o, lr, clip > 0 ? fmin(1, clip / (norm + 1e-6)) : 1);
-    shards_publish(s);
-    return (update_result){norm, -1};
+    const gradient_result gradient = gradients_finish(&o->gradients);
+    update_result result = {UPDATE_DONE, gradient.norm, gradient.tensor};
+    const double clip = o->settings.clip;
+    const double scale = clip > 0 ? fmin(1, clip / (gradient.norm + 1e-6)) : 1;
+    if (gradient.state == GRADIENT_OVERFLOWED) {
+        result.outcome = UPDATE_NEEDS_REPEAT;
+    } else if (gradient.state == GRADIENT_NOT_FINITE ||
+               gradient.norm * scale > largest_norm(&o->settings)) {
+        result.outcome = gradient.tensor >= 0 ? UPDATE_NOT_FINITE : UPDATE_TOO_LARGE;
+        gradients_discard(&o->gradients);
+    } else {
+        spend_on(o->shards->sums.dev, ON_UPDATE);
+        o->updates++;
+        apply(o, lr, scale);
+        shards_publish(o->shards);
+        gradients_reset_shifts(&o->gradients);
+    }
+    return result;
 }

@@ -2,7 +2,7 @@
  * of the weights. */
 #pragma once
 
-#include "optim/shards.h"
+#include "optim/gradients.h"
 
 typedef enum { OPTIMIZER_ADAMW, OPTIMIZER_SGD } optimizer_kind;
 
@@ -28,8 +28,7 @@ typedef enum {
 typedef struct {
     optimizer_settings settings;
     shards *shards;
-    sum_bound *host_bounds;
-    device_block squares;
+    gradient_check gradients;
     store kept[PART_COUNT]; /* all but the weights, which are the shards' */
     int64_t updates;        /* that the moments have taken in */
 } optimizer;
@@ -55,11 +54,19 @@ void optimizer_start_average(const optimizer *o);
  * memory. */
 void optimizer_swap_average(const optimizer *o);
 
+typedef enum {
+    UPDATE_DONE,
+    UPDATE_NEEDS_REPEAT, /* compute the step's gradient again, and then call again */
+    UPDATE_NOT_FINITE,   /* skipped, because a gradient is not finite */
+    UPDATE_TOO_LARGE,    /* skipped, because the unclipped gradient would overflow the moments */
+} update_outcome;
+
 typedef struct {
-    double grad_norm; /* before clipping; NaN when skipped */
-    int64_t spoiled;  /* the first tensor whose gradient was not finite or too large, or -1 */
+    update_outcome outcome;
+    double grad_norm; /* before clipping; NaN if the gradient is not finite */
+    int64_t tensor;   /* the first whose gradient is not finite, or -1 */
 } update_result;
 
-/* Collective: updates the weights from all ranks' sums, unless a gradient is spoiled. Either way,
- * clears the sums. */
+/* Collective: updates the weights from all ranks' sums. Whatever the outcome, it clears the sums.
+ */
 update_result optimizer_update(optimizer *o, double lr);

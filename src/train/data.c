@@ -1,8 +1,11 @@
 /* A run's data. */
 #include "train/data.h"
 
+#include "base/folder.h"
 #include "base/machine.h"
+#include "data/cache.h"
 #include "data/files.h"
+#include "formats/text_file.h"
 #include "train/vision.h"
 
 #include <math.h>
@@ -20,19 +23,52 @@ static data_rules rules_of(const run_inputs *in, const moiety_run *run, const ch
                         .threads = 1};
 }
 
-static moiety_status open_both(corpus *train, corpus *valid, const moiety_run *run,
-                               const data_rules *rules, moiety_error *err)
+static const char *const side_keys[] = {[TRAIN_FILES] = "data.train", [VALID_FILES] = "data.valid"};
+
+/* Refuses a side that has no file left, and remarks on the files that it lost. */
+static moiety_status report_left_out(const data_split *files, int side, text_list *notes,
+                                     moiety_error *err)
 {
-    const char *key = "data.train";
-    moiety_status status = corpus_open(train, &run->data.train, rules, err);
+    const text_list *left_out = &files->left_out[side];
+    const char *other = side_keys[!side];
+    if (left_out->count == 0) return MOIETY_OK;
+    if (files->paths[side].count == 0)
+        return REFUSE(err,
+                      "every file that it matches, such as %s, is also in %s; give training and "
+                      "validation files of their own",
+                      left_out->items[0], other);
+    if (left_out->count == 1)
+        return text_list_add(notes, err, "%s is in %s, and so is left out of %s",
+                             left_out->items[0], other, side_keys[side]);
+    return text_list_add(notes, err, "%s and %zu more files are in %s, and so are left out of %s",
+                         left_out->items[0], left_out->count - 1, other, side_keys[side]);
+}
+
+moiety_status data_find_files(data_split *files, const run_inputs *in, const moiety_run *run,
+                              text_list *notes, moiety_error *err)
+{
+    moiety_status status =
+        data_files_split(files, &run->data.train, &run->data.valid,
+                         is_classifier(&in->spec) ? glob_expand : data_paths_expand, err);
+    if (status) return run_blame(run, side_keys[files->failed_side], status, err);
+    for (int side = TRAIN_FILES; !status && side <= VALID_FILES; side++)
+        status = run_blame(run, side_keys[side], report_left_out(files, side, notes, err), err);
+    return status;
+}
+
+static moiety_status open_both(corpus *train, corpus *valid, const data_split *files,
+                               const moiety_run *run, const data_rules *rules, moiety_error *err)
+{
+    int side = TRAIN_FILES;
+    moiety_status status = corpus_open_files(train, &files->paths[side], rules, err);
     if (!status) {
-        key = "data.valid";
-        status = corpus_open(valid, &run->data.valid, rules, err);
+        side = VALID_FILES;
+        status = corpus_open_files(valid, &files->paths[side], rules, err);
     }
     if (status == MOIETY_IO_FAILED)
         error_append(err, "; token ids are cached in %s, and data.cache names another folder",
                      rules->cache);
-    return run_blame(run, key, status, err);
+    return run_blame(run, side_keys[side], status, err);
 }
 
 typedef struct {
@@ -58,8 +94,8 @@ static void report_progress(void *user, int64_t done, int64_t total)
     p->last_word = machine_seconds();
 }
 
-moiety_status data_prepare(const run_inputs *in, const moiety_run *run, moiety_comm *world,
-                           int threads, text_list *notes, moiety_error *err)
+moiety_status data_prepare(const run_inputs *in, const data_split *files, const moiety_run *run,
+                           moiety_comm *world, int threads, text_list *notes, moiety_error *err)
 {
     if (is_classifier(&in->spec)) return MOIETY_OK;
     if (moiety_comm_rank(world) > 0) {
@@ -72,7 +108,8 @@ moiety_status data_prepare(const run_inputs *in, const moiety_run *run, moiety_c
     rules.threads = threads ? threads : cpu_default_threads(machine_cores());
     rules.progress = &(tally){report_progress, &(preparation){run, world, machine_seconds()}};
     rules.notes = notes;
-    const moiety_status status = open_both(NULL, NULL, run, &rules, err);
+    cache_sweep(cache.text);
+    const moiety_status status = open_both(NULL, NULL, files, run, &rules, err);
     /* These leave a folder that has anything in it. */
     if (status && !had_cache) rmdir(cache.text);
     if (status && !had_folder) rmdir(run->output.dir);
@@ -80,29 +117,52 @@ moiety_status data_prepare(const run_inputs *in, const moiety_run *run, moiety_c
     return status;
 }
 
-/* Refuses data that has nothing to predict, and remarks on examples that do not fit. */
+/* Refuses data that has nothing to predict. */
 static moiety_status check_order(const sequence_order *order, const text_list *paths,
-                                 const char *key, bool tail, text_list *notes, moiety_error *err)
+                                 int64_t dropped, bool tail, moiety_error *err)
 {
-    const corpus *c = order->corpus;
-    const order_counts size = order_size(order, (range){0, c->example_count ? order->count : 0});
     const char *others = paths->count > 1 ? " with the other files" : "";
-    if (order->count == 0)
+    if (order->count) return MOIETY_OK;
+    if (dropped)
         return REFUSE(err,
-                      "too little data: %s%s holds %lld tokens, and one sequence needs %lld; "
-                      "give more data%s",
-                      paths->items[0], others, (long long)c->stream.length,
-                      tail ? 2 : (long long)order->length + 1,
-                      tail ? "" : ", or lower data.seq_len");
-    if (c->example_count && size.targets == 0)
-        return REFUSE(err, "%s%s has nothing to predict; %s", paths->items[0], others,
-                      size.cut ? "raise data.seq_len, which the prompts alone fill"
-                               : "give completions that are not empty");
-    if (size.cut == 0) return MOIETY_OK;
+                      "%s%s has nothing to predict; raise data.seq_len if the prompts alone fill "
+                      "it, and give completions that are not empty",
+                      paths->items[0], others);
+    return REFUSE(err,
+                  "too little data: %s%s holds %lld tokens, and one sequence needs %lld; "
+                  "give more data%s",
+                  paths->items[0], others, (long long)order->corpus->stream.length,
+                  tail ? 2 : (long long)order->length + 1, tail ? "" : ", or lower data.seq_len");
+}
+
+static moiety_status note_long_examples(const sequence_order *order, const char *key,
+                                        long long dropped, text_list *notes, moiety_error *err)
+{
+    const long long kept = order->corpus->example_count;
+    const long long cut = order_size(order, (range){order->packed, kept}).cut;
+    moiety_status status = MOIETY_OK;
+    if (dropped)
+        status = text_list_add(notes, err,
+                               "%lld of the %lld examples in %s are left out, because they have no "
+                               "target: the prompt fills data.seq_len, or the completion is empty",
+                               dropped, dropped + kept, key);
+    if (status || cut == 0) return status;
     return text_list_add(notes, err,
                          "%lld of the %lld examples in %s are longer than data.seq_len, "
                          "and lose their end",
-                         (long long)size.cut, (long long)c->example_count, key);
+                         cut, dropped + kept, key);
+}
+
+static moiety_status make_order(sequence_order *order, corpus *c, const data_split *files, int side,
+                                const moiety_run *run, text_list *notes, moiety_error *err)
+{
+    const bool tail = side == VALID_FILES || run->train.epochs > 0;
+    const int64_t dropped = drop_examples_without_target(c, run->data.seq_len);
+    *order = order_of(c, run->data.seq_len, tail);
+    if (files->paths[side].count == 0) return MOIETY_OK;
+    moiety_status status = check_order(order, &files->paths[side], dropped, tail, err);
+    if (!status) status = note_long_examples(order, side_keys[side], dropped, notes, err);
+    return run_blame(run, side_keys[side], status, err);
 }
 
 /* Ids that come without a tokenizer are only taken for bytes if there are 256 of them. */
@@ -118,27 +178,24 @@ static moiety_status assume_bytes(run_inputs *in, text_list *notes, moiety_error
                          (long long)in->spec.vocab);
 }
 
-static moiety_status open_text(run_inputs *in, const moiety_run *run, text_list *notes,
-                               moiety_error *err)
+static moiety_status open_text(run_inputs *in, const data_split *files, const moiety_run *run,
+                               text_list *notes, moiety_error *err)
 {
     const file_path cache = cache_of(run);
     const data_rules rules = rules_of(in, run, cache.text);
-    moiety_status status = open_both(&in->train, &in->valid, run, &rules, err);
-    if (status) return status;
-    const bool by_epochs = run->train.epochs > 0;
-    in->train_order = order_of(&in->train, run->data.seq_len, by_epochs);
-    in->valid_order = order_of(&in->valid, run->data.seq_len, true);
-    status = check_order(&in->train_order, &run->data.train, "data.train", by_epochs, notes, err);
-    if (status) return run_blame(run, "data.train", status, err);
-    if (run->data.valid.count)
-        status = check_order(&in->valid_order, &run->data.valid, "data.valid", true, notes, err);
-    return status ? run_blame(run, "data.valid", status, err) : assume_bytes(in, notes, err);
+    moiety_status status = open_both(&in->train, &in->valid, files, run, &rules, err);
+    if (!status)
+        status = make_order(&in->train_order, &in->train, files, TRAIN_FILES, run, notes, err);
+    if (!status)
+        status = make_order(&in->valid_order, &in->valid, files, VALID_FILES, run, notes, err);
+    return status ? status : assume_bytes(in, notes, err);
 }
 
-moiety_status data_open(run_inputs *in, const moiety_run *run, text_list *notes, moiety_error *err)
+moiety_status data_open(run_inputs *in, const data_split *files, const moiety_run *run,
+                        text_list *notes, moiety_error *err)
 {
-    const moiety_status status =
-        is_classifier(&in->spec) ? vision_open_data(in, run, err) : open_text(in, run, notes, err);
+    const moiety_status status = is_classifier(&in->spec) ? vision_open_data(in, files, run, err)
+                                                          : open_text(in, files, run, notes, err);
     if (status) return status;
     if (run->data.shuffle)
         in->train_order = order_shuffled(in->train_order, (uint64_t)run->train.seed);

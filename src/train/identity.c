@@ -16,11 +16,8 @@ static json_t *data_identity(const corpus *c)
     const long long tokens = c->stream.length;
     const short_text sum = checksum_text(stream_fingerprint(&c->stream));
     if (c->example_count == 0) return json_sprintf("%lld tokens, checksum %s", tokens, sum.text);
-    const uint64_t of_examples =
-        checksum_of(c->examples, (size_t)c->example_count * sizeof *c->examples,
-                    stream_fingerprint(&c->example_ids));
     return json_sprintf("%lld tokens, checksum %s; %lld examples, checksum %s", tokens, sum.text,
-                        (long long)c->example_count, checksum_text(of_examples).text);
+                        (long long)c->example_count, checksum_text(examples_fingerprint(c)).text);
 }
 
 moiety_status identity_make(json_t **out, const moiety_run *run, const run_inputs *in,

@@ -4,14 +4,16 @@
  * phase, no collective follows anything that can fail alone. */
 #include "base/checksum.h"
 #include "base/float_mode.h"
+#include "base/machine.h"
 #include "checkpoint/model_folder.h"
 #include "train/data.h"
 #include "train/identity.h"
 #include "train/resources.h"
 #include "train/resume.h"
+#include "train/retention.h"
+#include "train/start.h"
 #include "train/unanimity.h"
 
-#include <stdio.h>
 #include <stdlib.h>
 
 static bool resumes(const moiety_trainer *t)
@@ -53,15 +55,21 @@ static moiety_status read_model(moiety_trainer *t, moiety_error *err)
     return inputs_read_model(&t->inputs, t->run, moiety_trainer_checkpoint(t), &t->notes, err);
 }
 
+static moiety_status find_data(moiety_trainer *t, moiety_error *err)
+{
+    return data_find_files(&t->files, &t->inputs, t->run, &t->notes, err);
+}
+
 static moiety_status tokenize_data(moiety_trainer *t, moiety_error *err)
 {
     const int threads = t->run->parallel.threads == AUTO ? 0 : t->threads;
-    return data_prepare(&t->inputs, t->run, t->world, threads, &t->notes, err);
+    return data_prepare(&t->inputs, &t->files, t->run, t->world, threads, &t->notes, err);
 }
 
 static moiety_status read_data(moiety_trainer *t, moiety_error *err)
 {
-    const moiety_status status = data_open(&t->inputs, t->run, &t->notes, err);
+    const moiety_status status = data_open(&t->inputs, &t->files, t->run, &t->notes, err);
+    data_split_clear(&t->files);
     return status ? status : identity_make(&t->identity, t->run, &t->inputs, err);
 }
 
@@ -69,7 +77,7 @@ static moiety_status read_data(moiety_trainer *t, moiety_error *err)
 static moiety_status open_start(moiety_trainer *t, moiety_error *err)
 {
     run_inputs *in = &t->inputs;
-    int64_t lacking = !in->starts_random && !in->has_start;
+    int64_t lacking = !in->has_start;
     comm_sum(t->world, &lacking, sizeof lacking, "the search for the starting weights");
     if (lacking) in->has_start = false;
     if (!in->has_start) return MOIETY_OK;
@@ -77,16 +85,13 @@ static moiety_status open_start(moiety_trainer *t, moiety_error *err)
                     : reader_open(&t->start, in->start.text, PART_WEIGHTS, &t->net.catalog, err);
 }
 
-/* Until identify_start, a sample stands for them, for the ranks to compare. */
-static moiety_status sample_start(moiety_trainer *t, moiety_error *err)
+static moiety_status identify_start(moiety_trainer *t, moiety_error *err)
 {
     if (t->inputs.starts_random) return identity_set_start(t->identity, "random", err);
     if (!t->inputs.has_start) return MOIETY_OK;
-    uint64_t sample = 0;
-    const moiety_status status = reader_sample(&t->start, &sample, err);
-    char text[64];
-    snprintf(text, sizeof text, "weights with checksum %s", checksum_text(sample).text);
-    return status ? status : identity_set_start(t->identity, text, err);
+    uint64_t fingerprint;
+    const moiety_status status = start_fingerprint(&fingerprint, &t->start, t->world, err);
+    return status ? status : identity_set_start(t->identity, checksum_text(fingerprint).text, err);
 }
 
 static moiety_status compare_inputs(moiety_trainer *t, moiety_error *err)
@@ -95,16 +100,11 @@ static moiety_status compare_inputs(moiety_trainer *t, moiety_error *err)
     return require_same_settings(t->world, identity_for_ranks(t->identity, &t->inputs), err);
 }
 
-static moiety_status identify_start(moiety_trainer *t, moiety_error *err)
+/* A copy that has a run's state goes by that run's starting weights, and not by its own. */
+static moiety_status inherit_start(moiety_trainer *t, moiety_error *err)
 {
-    if (record_of_copy(t))
-        return identity_take_start(t->identity, record_of_copy(t)->settings, err);
-    if (!t->inputs.has_start) return MOIETY_OK;
-    uint64_t fingerprint = 0;
-    const moiety_status status =
-        reader_fingerprint(&t->start, &t->net.placement, &fingerprint, err);
-    comm_sum(t->world, &fingerprint, sizeof fingerprint, "the fingerprint of the starting weights");
-    return status ? status : identity_set_start(t->identity, checksum_text(fingerprint).text, err);
+    return record_of_copy(t) ? identity_take_start(t->identity, record_of_copy(t)->settings, err)
+                             : MOIETY_OK;
 }
 
 static moiety_status verify_start(const moiety_trainer *t, moiety_error *err)
@@ -153,7 +153,8 @@ static moiety_status spread_shards(moiety_trainer *t, moiety_error *err)
 /* False for a run that is over and has nothing to set aside. */
 static bool will_write(const moiety_trainer *t)
 {
-    return t->folder.newest < t->last_step || t->folder.newest != t->folder.found;
+    return t->folder.newest < t->last_step || t->folder.newest != t->folder.found ||
+           t->validation_is_pending;
 }
 
 static moiety_status claim_folder(moiety_trainer *t, moiety_error *err)
@@ -161,9 +162,11 @@ static moiety_status claim_folder(moiety_trainer *t, moiety_error *err)
     moiety_status status = trainer_leads(t) ? run_folder_claim(&t->folder, err) : MOIETY_OK;
     status = moiety_comm_agree(t->world, status, err);
     if (!status && will_write(t))
-        status = require_same_folder(t->world, t->folder.path, PARTIAL_NAME, err);
+        status = require_same_folder(t->world, &t->folder.place, PARTIAL_NAME, err);
     if (!status && trainer_leads(t))
         status = run_folder_tidy(&t->folder, t->last_step, &t->notes, err);
+    if (!status && trainer_leads(t)) status = retention_resume(t, err);
+    if (!status && trainer_leads(t) && will_write(t)) status = retention_record(t, err);
     status = moiety_comm_agree(t->world, status, err);
     if (status == MOIETY_IO_FAILED) {
         error_append(err, "; choose a folder that can be written");
@@ -172,12 +175,21 @@ static moiety_status claim_folder(moiety_trainer *t, moiety_error *err)
     return status == MOIETY_RANK_LOST ? status : run_blame(t->run, "output.dir", status, err);
 }
 
+/* Only rank 0 has read the log, and so knows whether a validation is pending. */
+static moiety_status announce_resumption(moiety_trainer *t, moiety_error *err)
+{
+    int64_t is_pending = t->validation_is_pending;
+    comm_sum(t->world, &is_pending, sizeof is_pending, "the check for a pending validation");
+    t->validation_is_pending = is_pending;
+    return resumes(t) ? resume_note_end(t, err) : MOIETY_OK;
+}
+
 static moiety_status open_log(moiety_trainer *t, moiety_error *err)
 {
     if (!trainer_leads(t) || !will_write(t)) return MOIETY_OK;
     const model_spec *spec = &t->inputs.spec;
-    const journal_request request = {t->folder.path, resumes(t) ? t->at.step : -1, spec->layers,
-                                     spec->moe.experts, t->run->output.tensorboard};
+    const journal_request request = {run_folder_path(&t->folder), resumes(t) ? t->at.step : -1,
+                                     spec->layers, spec->moe.experts, t->run->output.tensorboard};
     return journal_open(&t->journal, request, &t->notes, err);
 }
 
@@ -193,11 +205,12 @@ static moiety_status open_run(moiety_trainer *t, moiety_error *err)
     static phase *const phases[] = {compare_runs,   resources_open_device,
                                     look_at_folder, resume_choose,
                                     read_model,     resources_plan,
-                                    open_start,     tokenize_data,
-                                    read_data,      count_steps,
-                                    sample_start,   compare_inputs,
-                                    identify_start, fill_shards,
-                                    spread_shards,  claim_folder,
+                                    open_start,     find_data,
+                                    tokenize_data,  read_data,
+                                    count_steps,    identify_start,
+                                    compare_inputs, inherit_start,
+                                    fill_shards,    spread_shards,
+                                    claim_folder,   announce_resumption,
                                     open_log,       save_start};
     moiety_status status = MOIETY_OK;
     for (size_t i = 0; !status && i < COUNT_OF(phases); i++)
@@ -205,6 +218,8 @@ static moiety_status open_run(moiety_trainer *t, moiety_error *err)
     /* A default that was taken can be the cause, and there is no trainer left to ask for notes. */
     for (size_t i = 0; status && i < t->notes.count; i++)
         error_append(err, "\n  note: %s", t->notes.items[i]);
+    if (status) held_folder_reword(&t->folder.place, err);
+    t->saved_at = machine_seconds();
     return status;
 }
 
@@ -266,6 +281,7 @@ void moiety_trainer_free(moiety_trainer *t)
     shards_free(&t->shards);
     network_free(&t->net);
     device_close(t->dev);
+    data_split_clear(&t->files);
     inputs_free(&t->inputs);
     json_decref(t->identity);
     json_decref(t->latest_line);

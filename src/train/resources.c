@@ -80,17 +80,6 @@ static moiety_status note_layout(moiety_trainer *t, moiety_error *err)
     return status;
 }
 
-static moiety_status note_frozen(moiety_trainer *t, moiety_error *err)
-{
-    const catalog *c = &t->net.catalog;
-    int64_t frozen = 0;
-    for (const catalog_entry *entry = c->entries; entry < c->entries + c->count; entry++)
-        frozen += entry->frozen && entry->role != ROLE_SELECTION_BIAS ? entry_size(entry) : 0;
-    if (frozen == 0) return MOIETY_OK;
-    return text_list_add(&t->notes, err, "model.freeze holds %lld of the parameters still",
-                         (long long)frozen);
-}
-
 static moiety_status note_capacity(moiety_trainer *t, moiety_error *err)
 {
     const moe_spec *moe = &t->inputs.spec.moe;
@@ -160,7 +149,6 @@ static moiety_status plan_this_rank(moiety_trainer *t, budget *b, moiety_error *
     if (!status) status = check_fit(t, *b, err);
     if (!status) status = layout_network(&t->net, t->run, spec, t->layout.mesh, err);
     if (!status) status = layout_prepare(&t->layout, t->run, &t->net, &t->runner, &needs, err);
-    if (!status) status = note_frozen(t, err);
     if (!status) status = note_capacity(t, err);
     if (status) return status;
     *b = (budget){1, footprint_state(needs), needs.activations, needs.routing, b->available};
@@ -200,5 +188,9 @@ moiety_status resources_allocate(moiety_trainer *t, moiety_error *err)
     if (!status) status = optimizer_init(&t->optimizer, &settings, &t->shards, err);
     if (!status) status = runner_allocate(&t->runner, t->dev, err);
     t->runner.stack.lender = &t->shards.lender;
-    return status;
+    /* Within a layer, ranks exchange tokens, and from ZeRO-2 on also gradients. */
+    const mesh *m = &t->layout.mesh;
+    const group peers = zero_sums(t->layout.zero) == OWNED ? mesh_dense_holders(m, mesh_stage(m))
+                                                           : mesh_expert_team(m);
+    return status ? status : cancellation_set_peers(&t->runner.cancel, peers, err);
 }

@@ -9,7 +9,7 @@
 /* Only rank 0 judges: what another rank cannot read may just be out of its sight. */
 static moiety_status skim(moiety_trainer *t, moiety_error *err)
 {
-    t->checkpoint = step_folder(t->folder.path, t->folder.newest);
+    trainer_name_checkpoint(t);
     const char *path = t->checkpoint.text;
     record_free(&t->saved);
     const moiety_status read = record_read(&t->saved, path, err);
@@ -20,7 +20,7 @@ static moiety_status skim(moiety_trainer *t, moiety_error *err)
     if (!status && trainer_leads(t))
         status = manifest_verify(t->saved.manifest, path, (verification){.skims = true}, err);
     status = moiety_comm_agree(t->world, status, err);
-    if (!status && read == MOIETY_DAMAGED) status = refuse_other_folder(t->folder.path, err);
+    if (!status && read == MOIETY_DAMAGED) status = refuse_other_folder(t->folder.place.name, err);
     return moiety_comm_agree(t->world, status ? status : read, err);
 }
 
@@ -34,7 +34,7 @@ static moiety_status pass_over(moiety_trainer *t, moiety_error *err)
     return DAMAGED(err,
                    "no checkpoint in %s is whole, and nothing was changed; restore one from a copy "
                    "or, to start afresh, choose another output.dir",
-                   t->folder.path);
+                   t->folder.place.name);
 }
 
 moiety_status resume_choose(moiety_trainer *t, moiety_error *err)
@@ -135,15 +135,7 @@ static moiety_status note_resumption(moiety_trainer *t, const text_list *changes
     const char *name = source_name(t);
     const checkpoint_record *record = source_record(t);
     const long long steps = t->steps;
-    if (t->at.step >= steps)
-        return text_list_add(&t->notes, err,
-                             "the run is already finished, at %s; raise %s to go on", name,
-                             length_key(t->run));
-    if (t->at.step >= t->last_step)
-        return text_list_add(
-            &t->notes, err,
-            "the run has already reached train.stop_at, at %s; set train.stop_at=0 to go on", name);
-
+    if (t->at.step >= t->last_step) return MOIETY_OK;
     moiety_status status = text_list_add(&t->notes, err, "resuming from %s%s", name, caveat(t));
     for (size_t i = 0; !status && i < changes->count; i++)
         status = text_list_add(&t->notes, err, "accepted: %s", changes->items[i]);
@@ -159,11 +151,46 @@ static moiety_status note_resumption(moiety_trainer *t, const text_list *changes
                          (long long)record->steps, steps, steps);
 }
 
+moiety_status resume_note_end(moiety_trainer *t, moiety_error *err)
+{
+    const char *name = source_name(t);
+    if (t->at.step < t->last_step) return MOIETY_OK;
+    if (t->validation_is_pending)
+        return text_list_add(&t->notes, err, "resuming from %s, which is still to be validated",
+                             name);
+    if (t->at.step >= t->steps)
+        return text_list_add(&t->notes, err,
+                             "the run is already finished, at %s; raise %s to go on", name,
+                             length_key(t->run));
+    return text_list_add(
+        &t->notes, err,
+        "the run has already reached train.stop_at, at %s; set train.stop_at=0 to go on", name);
+}
+
+/* The files may be the same, and the user needs to hear why their ids are not. */
+static moiety_status explain_other_data(const moiety_trainer *t, moiety_status status,
+                                        moiety_error *err)
+{
+    const checkpoint_record *record = source_record(t);
+    if (status != MOIETY_BAD_INPUT || record->data_version >= DATA_VERSION ||
+        json_equal(json_object_get(record->settings, "data.train"),
+                   json_object_get(t->identity, "data.train")))
+        return status;
+    error_append(err,
+                 "\nAn earlier version of moiety saved it, and the same files can now give other "
+                 "ids: begin and end tokens are no longer doubled, all of tokenizer_config.json "
+                 "counts, a file that several globs match counts once, and validation files and "
+                 "examples without a target are left out. If the files are unchanged, "
+                 "--accept-changes goes on from this step with the corrected data.");
+    return status;
+}
+
 static moiety_status attempt(moiety_trainer *t, moiety_error *err)
 {
     text_list changes = {0};
     moiety_status status = identity_check(t->identity, source_record(t)->settings, source_name(t),
                                           t->run->accepts_changes, &changes, err);
+    status = explain_other_data(t, status, err);
     /* The folder's checkpoints will make way for this run's, so they must not be another's. */
     if (!status && trainer_has_checkpoint(t) && !from_checkpoint(t) && !t->run->accepts_changes)
         status = identity_check(t->identity, t->saved.settings, t->checkpoint.text, false, &changes,

@@ -11,3 +11,6 @@ moiety_status resume_choose(moiety_trainer *t, moiety_error *err);
 /* Takes the planned memory, and fills the owned shards from that checkpoint, from an older one if
  * it proves damaged, or from the copy if there are none. */
 moiety_status resume_load(moiety_trainer *t, moiety_error *err);
+
+/* Leaves a note if the run has no step left to take. */
+moiety_status resume_note_end(moiety_trainer *t, moiety_error *err);

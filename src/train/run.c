@@ -21,6 +21,11 @@ bool run_gives(const moiety_run *run, const char *key)
     return json_object_get(run->places, key) != NULL;
 }
 
+bool run_overrides(const moiety_run *run, const char *key)
+{
+    return run_gives(run, key) && strcmp(run_place(run, key), OVERRIDE) == 0;
+}
+
 const char *run_place(const moiety_run *run, const char *key)
 {
     return run_gives(run, key) ? json_string_value(json_object_get(run->places, key)) : run->path;
@@ -269,8 +274,8 @@ static moiety_status check_length(moiety_run *run, moiety_error *err)
                       "%s: train.steps is missing; add it, such as `steps: 1000`, or `epochs: 1`",
                       run->path);
     if (!run_gives(run, keys[0]) || !run_gives(run, keys[1])) return MOIETY_OK;
-    const bool steps_win = strcmp(run_place(run, keys[0]), OVERRIDE) == 0;
-    if (steps_win == (strcmp(run_place(run, keys[1]), OVERRIDE) == 0))
+    const bool steps_win = run_overrides(run, keys[0]);
+    if (steps_win == run_overrides(run, keys[1]))
         return REFUSE(err, "%s: train.epochs and train.steps both give the run's length; keep one",
                       run_place(run, keys[1]));
     run_key_reset(run, find_key(keys[steps_win]));
@@ -300,6 +305,7 @@ static moiety_status check_together(moiety_run *run, moiety_error *err)
                       run_place(run, "train.precision"));
     if (run->train.micro_batch == 0 || run->train.micro_batch > run->train.global_batch)
         run->train.micro_batch = run->train.global_batch;
+    if (!run_gives(run, "train.eval_every")) run->train.eval_every = run->output.save_every;
     text_list_sort(&run->model.freeze, 0); /* their order is no change to a run */
     return check_length(run, err);
 }

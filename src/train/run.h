@@ -54,11 +54,13 @@ struct moiety_run {
     struct {
         char *dir;
         int64_t save_every, keep;
+        double save_minutes;
         bool async_save, tensorboard;
     } output;
 };
 
 bool run_gives(const moiety_run *run, const char *key);
+bool run_overrides(const moiety_run *run, const char *key); /* on the command line */
 
 static inline const char *length_key(const moiety_run *run)
 {

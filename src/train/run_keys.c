@@ -17,7 +17,8 @@ const moiety_run run_defaults = {
                   .schedule = SCHEDULE_COSINE},
     .router = {.balance_weight = 0.01, .bias_rate = 0.001},
     .parallel = {.ep = AUTO, .pp = 1, .zero = 1, .threads = AUTO, .timeout = 600},
-    .output = {.save_every = 500, .keep = 3, .async_save = true, .tensorboard = true},
+    .output =
+        {.save_every = 500, .save_minutes = 20, .keep = 3, .async_save = true, .tensorboard = true},
 };
 
 #define KEY(field, how) .name = #field, .kind = (how), .offset = offsetof(moiety_run, field)
@@ -83,6 +84,7 @@ static const run_key keys[] = {
 
     {KEY(output.dir, KEY_PATH), .example = "runs/first"},
     {KEY(output.save_every, KEY_INTEGER), 0, MANY},
+    {KEY(output.save_minutes, KEY_NUMBER), 0, MANY},
     {KEY(output.keep, KEY_INTEGER), 0, MANY},
     {KEY(output.async_save, KEY_FLAG)},
     {KEY(output.tensorboard, KEY_FLAG)},

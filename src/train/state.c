@@ -1,12 +1,13 @@
 /* A run's state on its way out: into a checkpoint, or into a copy. */
 #include "base/float_mode.h"
-#include "train/trainer.h"
+#include "base/machine.h"
+#include "train/validation.h"
 
 static run_state state_of(const moiety_trainer *t)
 {
-    run_state state = {
-        &t->inputs.config, &t->inputs.tokenizer,
-        .record = {t->at, t->steps, t->optimizer.updates, NUMERICS_VERSION, t->identity}};
+    run_state state = {&t->inputs.config, &t->inputs.tokenizer,
+                       .record = {t->at, t->steps, t->optimizer.updates, NUMERICS_VERSION,
+                                  t->identity, .data_version = DATA_VERSION}};
     for (state_part part = 0; part < PART_COUNT; part++)
         state.parts[part] = optimizer_part(&t->optimizer, part);
     return state;
@@ -15,7 +16,7 @@ static run_state state_of(const moiety_trainer *t)
 moiety_status trainer_settle_save(moiety_trainer *t, bool waits, moiety_error *err)
 {
     const moiety_status status = commit_settle(&t->saving, waits, &t->notes, err);
-    if (trainer_has_checkpoint(t)) t->checkpoint = step_folder(t->folder.path, t->folder.newest);
+    if (trainer_has_checkpoint(t)) trainer_name_checkpoint(t);
     return status;
 }
 
@@ -31,29 +32,62 @@ static moiety_status note_waiting(moiety_trainer *t, moiety_error *err)
     return moiety_comm_agree(t->world, status, err);
 }
 
-/* A save that is waited for may be the run's last, so an earlier one's failure does not stop it. */
-static moiety_status note_earlier_failure(moiety_trainer *t, moiety_error *err)
+moiety_status trainer_settle_before_last_save(moiety_trainer *t, moiety_error *err)
 {
+    const moiety_status status = trainer_settle_save(t, true, err);
+    if (status != MOIETY_IO_FAILED) return status;
     const moiety_error earlier = *err;
     return moiety_comm_agree(t->world, text_list_add(&t->notes, err, "%s", earlier.message), err);
 }
 
+/* For a step that has its checkpoint. A save may have failed just short of the links, or the step's
+ * validation may have come later. */
+static moiety_status point_links(moiety_trainer *t, moiety_error *err)
+{
+    run_folder *f = &t->folder;
+    f->best = validation_best(t);
+    const moiety_status status =
+        trainer_leads(t) ? run_folder_point_links(f, f->newest, f->best.step, err) : MOIETY_OK;
+    return moiety_comm_agree(t->world, status, err);
+}
+
 moiety_status trainer_save(moiety_trainer *t, bool behind, moiety_error *err)
 {
-    moiety_status status = trainer_settle_save(t, true, err);
-    if (status == MOIETY_IO_FAILED && !behind) status = note_earlier_failure(t, err);
+    moiety_status status =
+        behind ? trainer_settle_save(t, true, err) : trainer_settle_before_last_save(t, err);
     if (status) return status;
-    if (t->folder.newest == t->at.step) /* though a save may have failed just short of the link */
-        return moiety_comm_agree(
-            t->world, trainer_leads(t) ? run_folder_point_latest(&t->folder, err) : MOIETY_OK, err);
+    if (t->folder.newest == t->at.step) return point_links(t, err);
 
-    /* Weights whose gradient is spoiled must not push sound ones out. */
-    const save_request request = {&t->folder, state_of(t), &t->journal.metrics,
-                                  t->at.skipped_in_a_row ? 0 : t->run->output.keep};
+    /* Weights whose gradient is not finite must not push sound ones out. */
+    const save_request request = {.folder = &t->folder,
+                                  .state = state_of(t),
+                                  .log = &t->journal.metrics,
+                                  .keep = t->at.skipped_in_a_row ? 0 : t->retention.keep,
+                                  .best = validation_best(t)};
     status = commit_start(&t->saving, &request, behind, err);
-    if (status || t->saving.files.taken) return status;
-    status = trainer_settle_save(t, true, err);
-    return status || !behind ? status : note_waiting(t, err);
+    const bool goes_on = t->saving.files.taken;
+    if (!status && !goes_on) status = trainer_settle_save(t, true, err);
+    t->saved_at = machine_seconds();
+    return status || goes_on || !behind ? status : note_waiting(t, err);
+}
+
+/* Collective: rank 0's clock decides. */
+static bool is_time_to_save(const moiety_trainer *t)
+{
+    const double minutes = t->run->output.save_minutes;
+    if (minutes == 0) return false;
+    int64_t is_time = trainer_leads(t) && machine_seconds() - t->saved_at >= 60 * minutes;
+    comm_sum(t->world, &is_time, sizeof is_time, "the check of the time since the last save");
+    return is_time;
+}
+
+/* After the last step there is nothing to go on with meanwhile. */
+moiety_status trainer_save_if_due(moiety_trainer *t, moiety_error *err)
+{
+    const bool is_wanted = t->folder.newest == t->at.step ||
+                           is_due(t->at.step, t->run->output.save_every, t->last_step);
+    if (!is_wanted && !is_time_to_save(t)) return trainer_settle_save(t, false, err);
+    return trainer_save(t, t->run->output.async_save && !moiety_trainer_done(t), err);
 }
 
 moiety_status moiety_trainer_save(moiety_trainer *t, moiety_error *err)
@@ -76,11 +110,15 @@ moiety_status moiety_trainer_wait(moiety_trainer *t, moiety_error *err)
 moiety_status trainer_explain_failure(const moiety_trainer *t, moiety_status status,
                                       moiety_error *err)
 {
+    if (status) held_folder_reword(&t->folder.place, err);
     if (status != MOIETY_IO_FAILED) return status;
-    if (trainer_has_checkpoint(t))
-        error_append(err, "; mend that, and the same command goes on from %s", t->checkpoint.text);
+    if (held_folder_is_deleted(&t->folder.place))
+        error_append(err, "; %s was deleted while this job was training in it",
+                     t->folder.place.name);
+    else if (trainer_has_checkpoint(t))
+        error_append(err, "; fix that, and the same command goes on from %s", t->checkpoint.text);
     else
-        error_append(err, "; mend that, or choose another output.dir");
+        error_append(err, "; fix that, or choose another output.dir");
     return status;
 }
 

@@ -5,36 +5,9 @@
 #include "model/pipeline.h"
 #include "optim/nudge.h"
 #include "optim/schedule.h"
-#include "train/trainer.h"
+#include "train/validation.h"
 
 enum { MOST_SKIPS_IN_A_ROW = 5 };
-
-static bool is_due(int64_t step, int64_t every, int64_t last)
-{
-    return step == last || (every > 0 && step % every == 0);
-}
-
-static void validate_as(moiety_trainer *t, const char *loss, const char *accuracy,
-                        moiety_status *status, moiety_error *err)
-{
-    const measurement found = pipeline_measure(&t->runner, &t->inputs.valid_order, NULL, NULL);
-    json_put(t->latest_line, loss, metrics_number(found.loss), status, err);
-    if (is_classifier(&t->inputs.spec))
-        json_put(t->latest_line, accuracy, metrics_number(found.accuracy), status, err);
-}
-
-/* Collective, whatever `*status` is. */
-static void validate(moiety_trainer *t, moiety_status *status, moiety_error *err)
-{
-    spend_on(t->dev, ON_VALIDATION);
-    validate_as(t, "valid_loss", "valid_accuracy", status, err);
-    if (optimizer_part(&t->optimizer, PART_AVERAGE)) {
-        optimizer_swap_average(&t->optimizer);
-        validate_as(t, "ema_valid_loss", "ema_valid_accuracy", status, err);
-        optimizer_swap_average(&t->optimizer);
-    }
-    spend_on(t->dev, ON_THE_REST);
-}
 
 /* By epochs, a step does not reach into the next one. */
 static range next_sequences(const moiety_trainer *t)
@@ -76,78 +49,164 @@ static void log_routers(const moiety_trainer *t, const loss_totals *totals, moie
     json_put(t->latest_line, LOADS_FIELD, layers, status, err);
 }
 
-/* Takes the step and describes it in `latest_line`. */
-static moiety_status advance(moiety_trainer *t, int64_t *spoiled, moiety_error *err)
+/* What a step's line of the log tells. */
+typedef struct {
+    order_counts size;
+    loss_totals totals;
+    update_result update;
+    double lr, seconds;
+} step_result;
+
+/* Collective: takes the step, unless it fails or the runner is cancelled. A gradient that has left
+ * the range of its sums is computed again, from the same data and the same random numbers. */
+static moiety_status advance(moiety_trainer *t, step_result *result, moiety_error *err)
 {
     const moiety_run *run = t->run;
     const schedule rates = {(schedule_kind)run->optimizer.schedule, run->optimizer.lr,
                             run->optimizer.min_lr, run->optimizer.warmup, t->steps};
-    const int64_t step = t->at.step + 1;
-    const double started = machine_seconds(), lr = schedule_rate(&rates, step);
+    const double started = machine_seconds();
     const range taken = next_sequences(t);
-    const order_counts size = order_size(&t->inputs.train_order, taken);
-    const objective goal = {size.tokens, size.targets, (balance_kind)run->router.balance,
-                            t->inputs.balance_weight, run->router.z_weight};
-    const loss_totals totals = pipeline_train(&t->runner, &t->inputs.train_order, taken, &goal);
-    if (comm_lost(t->world)) return comm_status(t->world, err);
-    const update_result update = optimizer_update(&t->optimizer, lr);
-    spend_on(t->dev, ON_THE_REST);
-    if (update.spoiled < 0 && goal.balance == BALANCE_BIAS)
-        nudge_selection_biases(&t->shards.values, t->runner.stack.loads, run->router.bias_rate);
-    moiety_status status = mesh_agree_on_devices(&t->layout.mesh, err);
-    if (status) return status;
-    const double seconds = machine_seconds() - started;
-    *spoiled = update.spoiled;
-    t->at = (run_position){step, range_end(taken),
-                           update.spoiled >= 0 ? t->at.skipped_in_a_row + 1 : 0};
+    *result = (step_result){.size = order_size(&t->inputs.train_order, taken),
+                            .lr = schedule_rate(&rates, t->at.step + 1)};
+    const objective goal = {result->size.tokens, result->size.targets,
+                            (balance_kind)run->router.balance, t->inputs.balance_weight,
+                            run->router.z_weight};
+    do {
+        result->totals = pipeline_train(&t->runner, &t->inputs.train_order, taken, &goal);
+        if (comm_lost(t->world)) return comm_status(t->world, err);
+        if (t->runner.was_cancelled) return mesh_agree_on_devices(&t->layout.mesh, err);
+        result->update = optimizer_update(&t->optimizer, result->lr);
+    } while (result->update.outcome == UPDATE_NEEDS_REPEAT);
 
+    spend_on(t->dev, ON_THE_REST);
+    const bool updated = result->update.outcome == UPDATE_DONE;
+    if (updated && goal.balance == BALANCE_BIAS)
+        nudge_selection_biases(&t->shards.values, t->runner.stack.loads, run->router.bias_rate);
+    const moiety_status status = mesh_agree_on_devices(&t->layout.mesh, err);
+    if (status) return status;
+    result->seconds = machine_seconds() - started;
+    t->at =
+        (run_position){t->at.step + 1, range_end(taken), updated ? 0 : t->at.skipped_in_a_row + 1};
+    return MOIETY_OK;
+}
+
+/* Starts `latest_line` afresh. */
+static moiety_status describe(moiety_trainer *t, const step_result *r, moiety_error *err)
+{
+    moiety_status status = MOIETY_OK;
     json_decref(t->latest_line);
     json_t *line = t->latest_line = json_object();
-    const double loss = exact_sum_value(&totals.cross_entropy) / (double)max_i64(size.targets, 1);
-    json_put(line, "step", json_integer(step), &status, err);
-    json_put(line, "loss", metrics_number(loss), &status, err);
+    const double targets = (double)max_i64(r->size.targets, 1);
+    json_put(line, "step", json_integer(t->at.step), &status, err);
+    json_put(line, "loss", metrics_number(exact_sum_value(&r->totals.cross_entropy) / targets),
+             &status, err);
     if (is_classifier(&t->inputs.spec))
-        json_put(line, "accuracy", metrics_number((double)totals.hits / (double)size.targets),
-                 &status, err);
-    json_put(line, "balance_loss", metrics_number(exact_sum_value(&totals.balance)), &status, err);
-    json_put(line, "grad_norm", metrics_number(update.grad_norm), &status, err);
-    json_put(line, "lr", metrics_number(lr), &status, err);
-    json_put(line, "tokens", json_integer(size.tokens), &status, err);
-    json_put(line, "targets", json_integer(size.targets), &status, err);
-    json_put(line, "tokens_per_s", metrics_number((double)size.tokens / seconds), &status, err);
-    if (update.spoiled >= 0) json_put(line, "skipped", json_true(), &status, err);
-    if (t->inputs.valid_order.count && is_due(step, run->train.eval_every, t->steps))
-        validate(t, &status, err);
-    moiety_error fault;
-    const moiety_status sound = mesh_agree_on_devices(&t->layout.mesh, &fault);
-    if (sound) return FAIL(err, sound, "%s", fault.message);
-    log_routers(t, &totals, &status, err);
+        json_put(line, "accuracy", metrics_number((double)r->totals.hits / targets), &status, err);
+    json_put(line, "balance_loss", metrics_number(exact_sum_value(&r->totals.balance)), &status,
+             err);
+    json_put(line, "grad_norm", metrics_number(r->update.grad_norm), &status, err);
+    json_put(line, "lr", metrics_number(r->lr), &status, err);
+    json_put(line, "tokens", json_integer(r->size.tokens), &status, err);
+    json_put(line, "targets", json_integer(r->size.targets), &status, err);
+    json_put(line, "tokens_per_s", metrics_number((double)r->size.tokens / r->seconds), &status,
+             err);
+    if (r->update.outcome != UPDATE_DONE) json_put(line, "skipped", json_true(), &status, err);
     return status;
 }
 
-static moiety_status report_skip(moiety_trainer *t, int64_t spoiled, moiety_error *err)
+static moiety_status report_skip(moiety_trainer *t, update_result update, moiety_error *err)
 {
-    const tensor_name name = catalog_name(&t->net.catalog, spoiled);
-    const char *too_large = t->run->train.exact ? "exceeds 2048" : "its square is not";
+    moiety_error cause;
+    if (update.outcome == UPDATE_NOT_FINITE)
+        error_set(&cause, "the gradient of %s is not finite",
+                  catalog_name(&t->net.catalog, update.tensor).text);
+    else
+        error_set(&cause,
+                  "a gradient of norm %g, with optimizer.clip at %g, would make the optimizer's "
+                  "state infinite",
+                  update.grad_norm, t->run->optimizer.clip);
     if (t->at.skipped_in_a_row < MOST_SKIPS_IN_A_ROW)
-        return text_list_add(
-            &t->notes, err,
-            "step %lld: update skipped, because the gradient of %s is not finite or %s",
-            (long long)t->at.step, name.text, too_large);
+        return text_list_add(&t->notes, err, "step %lld: update skipped, because %s",
+                             (long long)t->at.step, cause.message);
     return FAIL(err, MOIETY_DIVERGED,
                 "step %lld: training has diverged: %lld updates in a row were skipped, the last "
-                "because the gradient of %s "
-                "is not finite or %s; lower optimizer.lr, add optimizer.warmup, or check "
-                "the starting weights",
-                (long long)t->at.step, (long long)t->at.skipped_in_a_row, name.text, too_large);
+                "because %s; lower optimizer.lr, add optimizer.warmup, or check the starting "
+                "weights",
+                (long long)t->at.step, (long long)t->at.skipped_in_a_row, cause.message);
 }
 
-/* After the last step there is nothing to go on with meanwhile. */
-static moiety_status save_if_due(moiety_trainer *t, moiety_error *err)
+/* Collective: a step, with its validation and its line of the log. */
+static moiety_status take_step(moiety_trainer *t, moiety_error *err)
 {
-    if (!is_due(t->at.step, t->run->output.save_every, t->last_step))
-        return trainer_settle_save(t, false, err);
-    return trainer_save(t, t->run->output.async_save && !moiety_trainer_done(t), err);
+    step_result result;
+    moiety_status status = advance(t, &result, err);
+    if (status || t->runner.was_cancelled) return status;
+    status = describe(t, &result, err);
+    if (validation_is_due(t)) status = validate(t, t->latest_line, status, err);
+    if (t->validation_is_pending)
+        json_put(t->latest_line, PENDING_FIELD, json_true(), &status, err);
+    log_routers(t, &result.totals, &status, err);
+    if (!status && trainer_leads(t))
+        status = journal_write(&t->journal, t->latest_line, t->runner.stack.loads,
+                               t->at.step >= t->last_step, &t->notes, err);
+    if (status || result.update.outcome == UPDATE_DONE) return status;
+    return report_skip(t, result.update, err);
+}
+
+/* Collective: does a pending validation, whose losses take the place of the mark in the log. */
+static moiety_status finish_validation(moiety_trainer *t, moiety_error *err)
+{
+    json_t *fields = json_pack("{s:I}", "step", (json_int_t)t->at.step), *line = json_object();
+    moiety_status status = validate(t, fields, fields && line ? MOIETY_OK : FAIL_MEMORY(err), err);
+    const char *key;
+    json_t *value;
+    json_object_foreach (t->latest_line, key, value) {
+        if (strcmp(key, PENDING_FIELD) != 0)
+            json_put(line, key, json_incref(value), &status, err);
+        else if (!status && json_object_update(line, fields) != 0)
+            status = FAIL_MEMORY(err);
+    }
+    /* In a run that has just resumed, only rank 0 has the line. */
+    if (!status && json_object_update_missing(line, fields) != 0) status = FAIL_MEMORY(err);
+    if (!status && !t->validation_is_pending) {
+        json_decref(t->latest_line);
+        t->latest_line = json_incref(line);
+        if (trainer_leads(t)) status = journal_replace_last(&t->journal, line, fields, err);
+    }
+    json_decref(fields);
+    json_decref(line);
+    return status;
+}
+
+/* For rank 0: a job whose folder is gone ends, and one whose folder has moved follows it. */
+static moiety_status check_folder(moiety_trainer *t, moiety_error *err)
+{
+    const held_folder *place = &t->folder.place;
+    const moiety_status status = run_folder_check_owner(&t->folder, err);
+    if (status || t->has_moved || path_is_open_as(place->name, place->descriptor)) return status;
+    t->has_moved = true;
+    return text_list_add(&t->notes, err, "%s has moved to %s, and the run goes on there",
+                         place->name, held_folder_place(place).text);
+}
+
+/* Collective, once the runner is cancelled. A data file that has changed ends the run, with a
+ * checkpoint of the last step that read only sound data. */
+static moiety_status stop(moiety_trainer *t, moiety_error *err)
+{
+    gradients_discard(&t->optimizer.gradients);
+    moiety_error cause = t->runner.data_error;
+    moiety_status status = moiety_comm_agree(t->world, t->runner.data_status, &cause);
+    if (status == MOIETY_RANK_LOST) return FAIL(err, status, "%s", cause.message);
+    if (!status)
+        return FAIL(err, MOIETY_INTERRUPTED, "interrupted after step %lld", (long long)t->at.step);
+    const moiety_status saved = t->at.step > 0 ? trainer_save(t, false, err) : MOIETY_OK;
+    if (!saved)
+        return FAIL(err, status,
+                    "%s; the run has stopped after step %lld, and needs that file as it was (or "
+                    "--accept-changes)",
+                    cause.message, (long long)t->at.step);
+    error_prefix(err, "%s", cause.message);
+    return saved;
 }
 
 moiety_status moiety_trainer_step(moiety_trainer *t, moiety_error *err)
@@ -159,18 +218,14 @@ moiety_status moiety_trainer_step(moiety_trainer *t, moiety_error *err)
     if (!err) err = &unread; /* another rank may want the message */
     const fenv_t callers = float_mode_pin();
     profile_resume(&t->profile);
-    int64_t spoiled = -1;
-    moiety_status status = advance(t, &spoiled, err);
-    if (!status && trainer_leads(t))
-        status = journal_write(&t->journal, t->latest_line, t->runner.stack.loads,
-                               moiety_trainer_done(t), &t->notes, err);
-    if (!status && spoiled >= 0) status = report_skip(t, spoiled, err);
+    moiety_status status = t->validation_is_pending ? finish_validation(t, err) : take_step(t, err);
+    if (!status && trainer_leads(t)) status = check_folder(t, err);
     status = moiety_comm_agree(t->world, status, err);
     spend_on(t->dev, ON_SAVING);
     if (status)
         trainer_settle_save(t, true, &(moiety_error){0}); /* the first failure is the one to tell */
     else
-        status = save_if_due(t, err);
+        status = t->runner.was_cancelled ? stop(t, err) : trainer_save_if_due(t, err);
     spend_on(t->dev, ON_THE_REST);
     float_mode_restore(&callers);
     return trainer_explain_failure(t, status, err);

@@ -18,7 +18,25 @@ void trainer_count_steps(moiety_trainer *t)
 
 bool moiety_trainer_done(const moiety_trainer *t)
 {
-    return t->at.step >= t->last_step;
+    return t->at.step >= t->last_step && !t->validation_is_pending;
+}
+
+void moiety_trainer_interrupt(moiety_trainer *t)
+{
+    t->runner.cancel.requested = true;
+}
+
+void trainer_name_checkpoint(moiety_trainer *t)
+{
+    t->checkpoint = step_folder(held_folder_place(&t->folder.place).text, t->folder.newest);
+}
+
+static double count_trainable(const catalog *c)
+{
+    double count = 0;
+    for (const catalog_entry *entry = c->entries; entry < c->entries + c->count; entry++)
+        count += entry_learns(entry) ? (double)entry_size(entry) : 0;
+    return count;
 }
 
 double moiety_trainer_value(const moiety_trainer *t, const char *name)
@@ -27,6 +45,7 @@ double moiety_trainer_value(const moiety_trainer *t, const char *name)
     if (strcmp(name, "last_step") == 0) return (double)t->last_step;
     if (strcmp(name, "parameters") == 0) return count_parameters(&t->inputs.spec, false);
     if (strcmp(name, "active_parameters") == 0) return count_parameters(&t->inputs.spec, true);
+    if (strcmp(name, "trainable_parameters") == 0) return count_trainable(&t->net.catalog);
     const json_t *value = json_object_get(t->latest_line, name);
     if (json_is_true(value)) return 1;
     return json_is_number(value) ? json_number_value(value) : NAN;
@@ -52,7 +71,11 @@ const char *moiety_trainer_checkpoint(const moiety_trainer *t)
 
 const char *moiety_trainer_next_note(moiety_trainer *t)
 {
-    if (t->notes_read < t->notes.count) return t->notes.items[t->notes_read++];
+    if (t->notes_read < t->notes.count) {
+        error_set(&t->reworded_note, "%s", t->notes.items[t->notes_read++]);
+        held_folder_reword(&t->folder.place, &t->reworded_note);
+        return t->reworded_note.message;
+    }
     text_list_clear(&t->notes);
     t->notes_read = 0;
     return NULL;

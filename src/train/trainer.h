@@ -4,15 +4,25 @@
 #include "checkpoint/commit.h"
 #include "checkpoint/reader.h"
 #include "comm/hosts.h"
+#include "data/file_list.h"
 #include "log/journal.h"
 #include "train/inputs.h"
 #include "train/layout.h"
+
+/* What one job of a run leaves for the next, outside the checkpoints. */
+typedef struct {
+    int64_t keep;             /* output.keep, as it is in force */
+    int64_t keep_is_override; /* it was given on the command line */
+    int64_t validation;       /* validation_identity */
+    int64_t validation_since; /* the first step whose loss can be compared with new ones */
+} retention_state;
 
 struct moiety_trainer {
     const moiety_run *run;
     run_inputs inputs;
     json_t *identity;
     tensor_reader start;     /* only while opening */
+    data_split files;        /* likewise */
     checkpoint_record saved; /* likewise: that of `checkpoint` */
 
     moiety_comm *world;
@@ -29,16 +39,20 @@ struct moiety_trainer {
     run_position at;
     int64_t steps; /* that the schedule spans */
     int64_t last_step;
+    bool validation_is_pending;
     profile profile;
 
     run_folder folder;
     file_path checkpoint;
     commit saving;
-    bool has_waited_for_a_save;
+    bool has_waited_for_a_save, has_moved;
+    double saved_at;           /* machine_seconds of the last save, or of the start */
+    retention_state retention; /* on rank 0 */
     journal journal;
     json_t *latest_line;
     text_list notes;
     size_t notes_read;
+    moiety_error reworded_note;
 };
 
 /* Rank 0 keeps the output folder and the log. */
@@ -59,6 +73,14 @@ static inline const checkpoint_record *record_of_copy(const moiety_trainer *t)
     return copy && copy->record.settings ? &copy->record : NULL;
 }
 
+static inline bool is_due(int64_t step, int64_t every, int64_t last)
+{
+    return step == last || (every > 0 && step % every == 0);
+}
+
+/* Sets `checkpoint`, from the folder's newest. */
+void trainer_name_checkpoint(moiety_trainer *t);
+
 /* Sets `steps` and `last_step`, from where the run stands. */
 void trainer_count_steps(moiety_trainer *t);
 
@@ -66,6 +88,14 @@ void trainer_count_steps(moiety_trainer *t);
 moiety_status trainer_save(moiety_trainer *t, bool behind, moiety_error *err);
 moiety_status trainer_settle_save(moiety_trainer *t, bool waits, moiety_error *err);
 
-/* Adds to the message of a failed write how the run goes on. Returns `status`. */
+/* Collective: waits for the save that is under way. The next may be the run's last, so a failed
+ * write does not stop it, and only leaves a note. */
+moiety_status trainer_settle_before_last_save(moiety_trainer *t, moiety_error *err);
+
+/* Collective, after each step: saves if the step or the time calls for it. */
+moiety_status trainer_save_if_due(moiety_trainer *t, moiety_error *err);
+
+/* Words a failure's paths for the user and, if it is a failed write, adds how the run goes on.
+ * Returns `status`. */
 moiety_status trainer_explain_failure(const moiety_trainer *t, moiety_status status,
                                       moiety_error *err);

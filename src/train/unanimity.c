@@ -55,7 +55,7 @@ moiety_status refuse_other_folder(const char *folder, moiety_error *err)
                   folder);
 }
 
-moiety_status require_same_folder(moiety_comm *world, const char *folder, const char *spare,
+moiety_status require_same_folder(moiety_comm *world, held_folder *folder, const char *spare,
                                   moiety_error *err)
 {
     if (!world) return MOIETY_OK;
@@ -63,12 +63,14 @@ moiety_status require_same_folder(moiety_comm *world, const char *folder, const 
     const double now = machine_seconds();
     uint64_t token = leads ? checksum_of(&now, sizeof now, machine_identity()) : 0;
     comm_sum(world, &token, sizeof token, "the check of the output folder");
-    const file_path parent = path_join(folder, spare);
-    const file_path sign = path_join(parent.text, checksum_text(token).text);
+    const file_path name = path_join(spare, checksum_text(token).text);
     moiety_status status =
-        moiety_comm_agree(world, leads ? folder_make(sign.text, err) : MOIETY_OK, err);
-    if (!status && !path_exists(sign.text)) status = refuse_other_folder(folder, err);
+        leads ? folder_make(path_join(held_folder_path(folder), name.text).text, err) : MOIETY_OK;
     status = moiety_comm_agree(world, status, err);
-    if (leads) folder_remove(parent.text, NULL);
+    if (!status && path_is_folder(folder->name)) status = held_folder_hold(folder, err);
+    if (!status && !path_exists(path_join(held_folder_path(folder), name.text).text))
+        status = refuse_other_folder(folder->name, err);
+    status = moiety_comm_agree(world, status, err);
+    if (leads) folder_remove(path_join(held_folder_path(folder), spare).text, NULL);
     return status;
 }

@@ -2,14 +2,16 @@
  * on some ranks only. */
 #pragma once
 
+#include "base/held_folder.h"
 #include "train/run.h"
 
 /* Refuses a rank whose `settings`, an object that this takes over, differ from rank 0's. NULL
  * stands for a failed allocation. */
 moiety_status require_same_settings(moiety_comm *world, json_t *settings, moiety_error *err);
 
-/* Refuses a rank for which `folder` is not the folder that rank 0 means by it. Uses, and removes, a
+/* Refuses a rank for which `folder` is not the folder that rank 0 means by it, and has the others
+ * hold it. Uses, and removes, a
  * subfolder named `spare`. */
-moiety_status require_same_folder(moiety_comm *world, const char *folder, const char *spare,
+moiety_status require_same_folder(moiety_comm *world, held_folder *folder, const char *spare,
                                   moiety_error *err);
 moiety_status refuse_other_folder(const char *folder, moiety_error *err);

@@ -1,16 +1,18 @@
 /* What only a classifier's run has. */
 #include "train/vision.h"
 
+#include "base/folder.h"
 #include "config/encoders.h"
 #include "data/image_files.h"
 #include "formats/yaml.h"
 
 #include <stdlib.h>
 
+#define NAME_TRAIN_LABELS "data.train_labels=labels.npy"
+
 static image_sources training_sources(const moiety_run *run)
 {
-    return (image_sources){&run->data.train, &run->data.train_labels,
-                           "data.train_labels=labels.npy"};
+    return (image_sources){&run->data.train, &run->data.train_labels, NAME_TRAIN_LABELS};
 }
 
 /* Takes over `value` and `place`, which may be NULL after a failed allocation. */
@@ -112,16 +114,28 @@ moiety_status vision_complete_config(run_inputs *in, const moiety_run *run, text
     return suit_config_to_data(in, run, notes, err);
 }
 
-moiety_status vision_open_data(run_inputs *in, const moiety_run *run, moiety_error *err)
+moiety_status vision_open_data(run_inputs *in, const data_split *files, const moiety_run *run,
+                               moiety_error *err)
 {
     const model_spec *spec = &in->spec;
-    const image_sources valid = {&run->data.valid, &run->data.valid_labels,
+    data_split labels;
+    moiety_status status = data_files_split(&labels, &run->data.train_labels,
+                                            &run->data.valid_labels, glob_expand, err);
+    const char *key = labels.failed_side == TRAIN_FILES ? "data.train_labels" : "data.valid_labels";
+    const image_sources train = {&files->paths[TRAIN_FILES], &labels.paths[TRAIN_FILES],
+                                 NAME_TRAIN_LABELS};
+    const image_sources valid = {&files->paths[VALID_FILES], &labels.paths[VALID_FILES],
                                  "data.valid_labels=labels.npy"};
-    moiety_status status =
-        images_open(&in->train.images, training_sources(run), &spec->image, spec->vocab, err);
-    if (status) return run_blame(run, "data.train", status, err);
-    status = images_open(&in->valid.images, valid, &spec->image, spec->vocab, err);
+    if (!status) {
+        key = "data.train";
+        status = images_open(&in->train.images, train, &spec->image, spec->vocab, err);
+    }
+    if (!status) {
+        key = "data.valid";
+        status = images_open(&in->valid.images, valid, &spec->image, spec->vocab, err);
+    }
+    data_split_clear(&labels);
     in->train_order = order_of(&in->train, image_tokens(&spec->image), true);
     in->valid_order = order_of(&in->valid, image_tokens(&spec->image), true);
-    return run_blame(run, "data.valid", status, err);
+    return run_blame(run, key, status, err);
 }

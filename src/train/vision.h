@@ -1,6 +1,7 @@
 /* What only a classifier's run has: model.stack, and images. */
 #pragma once
 
+#include "data/file_list.h"
 #include "train/inputs.h"
 
 static inline bool run_gives_stack(const moiety_run *run)
@@ -14,4 +15,5 @@ moiety_status vision_complete_config(run_inputs *in, const moiety_run *run, text
                                      moiety_error *err);
 
 /* Opens the images, and makes their orders, unshuffled. */
-moiety_status vision_open_data(run_inputs *in, const moiety_run *run, moiety_error *err);
+moiety_status vision_open_data(run_inputs *in, const data_split *files, const moiety_run *run,
+                               moiety_error *err);

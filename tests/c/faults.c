@@ -30,8 +30,24 @@ int faulty_symlink(const char *target, const char *path) STANDS_FOR("symlink");
 int faulty_mkdir(const char *path, mode_t mode) STANDS_FOR("mkdir");
 int faulty_remove(const char *path) STANDS_FOR("remove");
 
+/* The command reaches its output folder through a descriptor. */
+static const char *real_path(const char *path, char room[PATH_MAX])
+{
+    char link[64];
+    int length = 0;
+    sscanf(path, "/proc/self/./fd/%*d%n", &length);
+    snprintf(link, sizeof link, "%.*s", length, path);
+    const ssize_t size = length ? readlink(link, room, PATH_MAX - 1) : -1;
+    if (size < 0) return path;
+    snprintf(room + size, (size_t)(PATH_MAX - size), "%s", path + length);
+    return room;
+}
+
 static bool goes_wrong(const char *call, const char *path, const char *other)
 {
+    char room[PATH_MAX], other_room[PATH_MAX];
+    path = real_path(path, room);
+    other = real_path(other, other_room);
     static _Atomic long calls;
     const char *under = getenv("FAULT_UNDER"), *log = getenv("FAULT_LOG"), *at = getenv("FAULT_AT");
     if (!under || !strstr(path, under)) return false;

@@ -95,7 +95,7 @@ static void cut_sequences(const corpus *c, int64_t vocab)
     const sequence_order order = order_of(c, LENGTH, true);
     batch b;
     EXPECT(!batch_init(&b, SEQUENCES, (int64_t)SEQUENCES * LENGTH, 0, &problem));
-    if (order.count) order_fill(&order, (range){order.count - 1, SEQUENCES}, &b);
+    if (order.count) EXPECT(!order_fill(&order, (range){order.count - 1, SEQUENCES}, &b, &problem));
     for (int64_t i = 0; i < b.tokens; i++) EXPECT(b.ids[i] >= 0 && b.ids[i] < vocab);
     for (int64_t i = 0; i < b.scored; i++) EXPECT(b.targets[i] >= 0 && b.targets[i] < vocab);
     batch_free(&b);
@@ -123,8 +123,10 @@ static void cut_images(image_sources from, image_form form, int64_t classes)
     if (passes(images_open(&set, from, &form, classes, &problem))) {
         float *patches = calloc((size_t)image_tokens(&form), (size_t)patch_size(&form) * 4);
         EXPECT(patches);
-        images_cut(&set, 0, patches);
-        images_cut(&set, set.count - 1, patches);
+        mapped_reader reader = {0};
+        images_cut(&set, &reader, 0, patches);
+        images_cut(&set, &reader, set.count - 1, patches);
+        EXPECT(!mapped_reader_close(&reader, &problem));
         free(patches);
     }
     images_close(&set);

@@ -1,5 +1,6 @@
 """Starting ranks under either MPI, on shared memory and loopback, and always with a time-out."""
 
+import fcntl
 import os
 import shutil
 import subprocess
@@ -95,6 +96,14 @@ def pid_of(rank):
 def is_running(pid):
     with suppress(FileNotFoundError, ProcessLookupError):
         return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] not in "ZX"
+    return False
+
+
+def is_unlocked(folder="out"):
+    """No job is training or saving there."""
+    with Path(folder, ".moiety-lock").open() as lock, suppress(BlockingIOError):
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return True
     return False
 
 

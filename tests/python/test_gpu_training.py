@@ -163,8 +163,20 @@ def test_a_random_start_has_the_cpus_bits():
     assert_same_tensors(tensors(), tensors("cpu/latest"))
 
 
+def test_a_gradient_beyond_the_integers_range_is_the_cpus():
+    settings = {"train.steps": 1, "router.balance_weight": 1e24, "optimizer.name": "sgd"}
+    settings["optimizer.momentum"] = 0.5
+    train(settings, "output.dir=cpu", program=RELEASE)
+    for exact in ("true", "false"):
+        train_alone(settings, f"train.exact={exact}", f"output.dir={exact}")
+        got, want = (
+            tensors(f"{run}/latest", "optimizer/momentum_buffer") for run in (exact, "cpu")
+        )
+        close(got, want, 1e-4)
+
+
 def test_a_gradient_that_is_not_finite_skips_the_update():
-    reference.save_model(family="granitemoe", logits_scaling=1e-30)
+    reference.save_model(family="granitemoe", logits_scaling=1e-30, embedding_multiplier=1e30)
     settings = {"model.config": None, "model.from": "start", "train.steps": 1}
     for exact in ("true", "false"):
         done = train_alone(settings, f"train.exact={exact}", f"output.dir=exact-{exact}")

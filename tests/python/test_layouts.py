@@ -61,6 +61,10 @@ def draw_case(seed):
     settings["train.micro_batch"] = min(
         settings["train.micro_batch"], settings["train.global_batch"]
     )
+    if seed % 5 == 4:  # the gradient leaves the range of the integer sums
+        settings |= {"router.balance": "layer", "router.balance_weight": 1e9, "optimizer.clip": 0.1}
+    if seed % 7 == 3:  # every step is saved, by time
+        settings["output.save_minutes"] = 1e-9
     layout = {"ep": ep, "pp": pp, "zero": (seed + seed // 8) % 4, "recompute": seed // 4 % 3 == 1}
     return ranks, settings, layout
 

@@ -111,11 +111,3 @@ def test_a_run_that_has_diverged_stops():
     done = train(FROM_START, "train.steps=50", status=1)
     assert "diverged" in done.stderr
     assert len(metrics()) == 5
-
-
-def test_a_gradient_beyond_the_integers_range_is_skipped_not_wrapped():
-    reference.save_model()
-    done = train(FROM_START, "train.steps=1", "router.balance_weight=1e9")
-    assert "exceeds 2048" in done.stderr
-    start = tensors("start")
-    assert all(torch.equal(value, start[name]) for name, value in tensors().items())

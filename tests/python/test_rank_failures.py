@@ -25,7 +25,8 @@ from launch import (
     train_on,
     wait_until,
 )
-from support import RELEASE, SANITIZED, random_ids, refused, results, train, write_run
+from safetensors.torch import save_file
+from support import RELEASE, SANITIZED, random_ids, refused, results, tensors, train, write_run
 
 
 @contextmanager
@@ -118,6 +119,17 @@ def test_ranks_with_other_starting_weights_are_refused():
     assert message.startswith("rank 1: ")
     assert "model.from is" in message
     assert not Path("out").exists()
+
+
+@pytest.mark.parametrize("name", ["model.embed_tokens.weight", "lm_head.weight"])
+@pytest.mark.parametrize("place", [1500, -1])
+def test_one_other_number_in_a_ranks_starting_weights_is_refused(name, place):
+    """Wherever it lies: in that rank's shard or in another's."""
+    shutil.copytree(reference.save_model("one"), "other")
+    weights = tensors("one")
+    weights[name].view(-1)[place] += 1e-3
+    save_file(weights, "other/model.safetensors", {"format": "pt"})
+    assert "model.from is" in the_error(from_folders("mpich", "one", "other", status=2))
 
 
 @pytest.mark.parametrize("mpi", MPIS)

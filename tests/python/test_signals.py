@@ -1,4 +1,4 @@
-"""A signal saves the run at the next step boundary, and ends it."""
+"""A signal saves the run, and ends it."""
 
 import json
 import os
@@ -6,7 +6,6 @@ import signal
 import time
 from pathlib import Path
 
-import numpy as np
 import pytest
 from launch import (
     ENDLESS,
@@ -14,15 +13,17 @@ from launch import (
     RECORD_PID,
     assert_resumes_unharmed,
     finish,
+    is_unlocked,
     logged_steps,
     pid_of,
     started,
     wait_until,
 )
-from support import RELEASE, SANITIZED, checkpoints, metrics, random_ids, write_run
+from support import FAULTS, RELEASE, SANITIZED, checkpoints, metrics, write_run
 
 UNSAVED = {**ENDLESS, "output.save_every": 0}
 SIGNALS = {signal.SIGUSR1: "SIGUSR1", signal.SIGTERM: "SIGTERM", signal.SIGINT: "Ctrl-C"}
+URGENT = {signal.SIGHUP: "SIGHUP", signal.SIGUSR2: "SIGUSR2", signal.SIGXCPU: "SIGXCPU"}
 
 
 def assert_saved_where_it_stopped():
@@ -30,13 +31,13 @@ def assert_saved_where_it_stopped():
     assert_resumes_unharmed(UNSAVED)
 
 
-@pytest.mark.parametrize("number", SIGNALS)
+@pytest.mark.parametrize("number", SIGNALS | URGENT)
 def test_one_process(number):
     with started(None, SANITIZED, "train", write_run(UNSAVED), "--json") as job:
         wait_until(logged_steps)
         job.send_signal(number)
         done = finish(job)
-    assert f"stopped by {SIGNALS[number]}" in done.stderr
+    assert f"stopped by {(SIGNALS | URGENT)[number]}" in done.stderr
     result = json.loads(done.stdout)
     assert (result["interrupted"], result["step"]) == (True, len(metrics()))
     assert_saved_where_it_stopped()
@@ -56,12 +57,12 @@ def test_a_signal_to_one_rank_stops_all(mpi, number):
 @pytest.mark.parametrize("number", SIGNALS)
 @pytest.mark.parametrize("mpi", MPIS)
 def test_a_signal_to_the_launcher(mpi, number):
-    """Open MPI answers all but SIGUSR1 by killing the ranks, which a busy machine must outrun."""
-    grace = {"OMPI_MCA_odls_base_sigkill_timeout": "3"}
-    with started(mpi, "-n", 3, RELEASE, "train", write_run(UNSAVED), env=grace) as job:
+    """Open MPI answers all but SIGUSR1 by killing the ranks, whose save outlives them."""
+    with started(mpi, "-n", 3, RELEASE, "train", write_run(UNSAVED)) as job:
         wait_until(logged_steps)
         job.send_signal(number)
         finish(job, status=0 if mpi == "mpich" or number == signal.SIGUSR1 else None)
+    wait_until(is_unlocked)
     assert_saved_where_it_stopped()
 
 
@@ -75,11 +76,20 @@ def test_a_closed_pipe_does_not_end_the_save():
     assert_saved_where_it_stopped()
 
 
+def test_under_nohup_a_hangup_does_not_stop_the_run():
+    with started(None, "nohup", RELEASE, "train", write_run(UNSAVED)) as job:
+        wait_until(logged_steps)
+        job.send_signal(signal.SIGHUP)
+        later = logged_steps() + 20
+        wait_until(lambda: logged_steps() > later or job.poll() is not None)
+        assert job.poll() is None
+
+
 def test_a_second_ctrl_c_ends_at_once():
-    np.save("ids.npy", random_ids(10_000))
-    with started(None, RELEASE, "train", write_run({"train.global_batch": 10**8})) as job:
-        wait_until(Path("out/metrics.jsonl").exists)
-        time.sleep(0.2)
+    Path("hold").touch()
+    held = {"LD_PRELOAD": str(FAULTS), "FAULT_UNDER": ".moiety-partial", "FAULT_HOLDS": "hold"}
+    with started(None, RELEASE, "train", write_run(UNSAVED), env=held) as job:
+        wait_until(logged_steps)
         job.send_signal(signal.SIGINT)
         while "Ctrl-C again" not in (line := job.stderr.readline()):
             assert line

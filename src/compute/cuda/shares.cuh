@@ -30,15 +30,16 @@ __device__ __forceinline__ uint32_t add_to_sink(const sink &out, int64_t at, int
         return peak;
     }
     auto *sums = reinterpret_cast<unsigned long long *>(out.sums + at);
+    const run<4> y = run_of<4>([&](int i) { return x.at[i] * shift_factor(out.shift); });
     if (left >= 4 && is_aligned(sums, sizeof(two_sums))) {
         auto *pairs = reinterpret_cast<two_sums *>(sums);
         const two_sums a = pairs[0], b = pairs[1];
-        pairs[0] = {{a.at[0] + in_units(x.at[0]), a.at[1] + in_units(x.at[1])}};
-        pairs[1] = {{b.at[0] + in_units(x.at[2]), b.at[1] + in_units(x.at[3])}};
+        pairs[0] = {{a.at[0] + in_units(y.at[0]), a.at[1] + in_units(y.at[1])}};
+        pairs[1] = {{b.at[0] + in_units(y.at[2]), b.at[1] + in_units(y.at[3])}};
     } else {
         UNROLLED
         for (int i = 0; i < 4; i++) {
-            if (i < left) sums[i] += in_units(x.at[i]);
+            if (i < left) sums[i] += in_units(y.at[i]);
         }
     }
     UNROLLED

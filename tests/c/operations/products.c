@@ -185,7 +185,7 @@ static void test_carry(trial *t)
     expect_same_bits(t, "pieces change the sum", sink_values(t, in_pieces.grad, 50, 70),
                      sink_values(t, p.w.weights->grad, 50, 70));
     expect(t, "pieces change the bound",
-           in_pieces.grad.bound->total == p.w.weights->grad.bound->total);
+           in_pieces.grad.bound->totals[0] == p.w.weights->grad.bound->totals[0]);
 }
 
 static void check_overwriting(trial *t, const product_case *c)

@@ -298,7 +298,7 @@ static void test_rounding(trial *t)
         for (int j = 0; j < 19; j++)
             expect(t, "not the nearest unit", out.sums[j] == llrint(x.data[j] * 0x1p52));
         expect(t, "the bound is not the peak, rounded up",
-               out.bound->total == (int64_t)ceil(fmax(fabs((double)values[i]), 1e-9) * 0x1p20));
+               out.bound->totals[0] == (int64_t)ceil(fmax(fabs((double)values[i]), 1e-9) * 0x1p20));
     }
 }
 
@@ -311,7 +311,9 @@ static void test_bounds(trial *t)
         x.data[i % 2 ? 17 : 5] = spoilers[i / 2];
         const sink out = fixed_sink(t, 19);
         RUN(t, sum_rows, out, x);
-        expect(t, "goes unnoticed", out.bound->total >= BOUND_LIMIT);
+        expect(t, "goes unnoticed", out.bound->totals[0] >= BOUND_LIMIT);
+        expect(t, "the last total does not tell whether it is finite",
+               (out.bound->totals[BOUND_LEVELS - 1] < BOUND_LIMIT) == !!isfinite(spoilers[i / 2]));
     }
     const tensor x = normal(t, 1, 19, 1);
     const sink out = fixed_sink(t, 19);
@@ -319,7 +321,27 @@ static void test_bounds(trial *t)
     for (int shares = 1; shares <= 3; shares++) {
         RUN(t, sum_rows, out, x);
         expect(t, "only the third share of 700 is too much",
-               (out.bound->total >= BOUND_LIMIT) == (shares == 3));
+               (out.bound->totals[0] >= BOUND_LIMIT) == (shares == 3));
+    }
+}
+
+/* A share beyond the range keeps its place in a later total, and a shift brings it into range. */
+static void test_shifts(trial *t)
+{
+    for (int shift = 1; shift <= 115; shift += 19) {
+        start_case(t, "shifted sums");
+        const tensor x = normal(t, 1, 19, ldexp(1, shift - 20));
+        x.data[shift % 19] = ldexpf(-2047.5F, shift);
+        sink out = fixed_sink(t, 19);
+        out.shift = shift;
+        RUN(t, sum_rows, out, x);
+        for (int j = 0; j < 19; j++)
+            expect(t, "not the nearest unit", out.sums[j] == llrint(ldexp(x.data[j], 52 - shift)));
+        for (int level = 0; level < BOUND_LEVELS; level++) {
+            const double units = ldexp(2047.5, shift + BOUND_BITS - level * BOUND_LEVEL_BITS);
+            expect(t, "a total is not the peak, rounded up",
+                   out.bound->totals[level] == (int64_t)fmin(ceil(units), BOUND_LIMIT));
+        }
     }
 }
 
@@ -338,4 +360,5 @@ void test_sum_rows(trial *t)
     }
     test_rounding(t);
     test_bounds(t);
+    test_shifts(t);
 }

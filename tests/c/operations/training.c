@@ -13,7 +13,7 @@ static void train(trial *t, runner *r, optimizer *o)
 {
     unsigned char *text = room(t, STREAM, 1);
     for (int i = 0; i < STREAM; i++) text[i] = (unsigned char)(i * i % 23);
-    stream_file file = {text, STREAM, {.count = STREAM, .size = 1}};
+    stream_file file = {{text, {0, STREAM}}, {.count = STREAM, .size = 1}};
     const corpus data = {{&file, 1, STREAM}};
     const sequence_order order = order_shuffled(order_of(&data, LENGTH, false), 3);
     const int64_t tokens = (int64_t)SEQUENCES * LENGTH;

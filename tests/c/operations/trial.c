@@ -118,12 +118,14 @@ tensor sink_values(trial *t, sink s, int64_t rows, int64_t cols)
 {
     if (s.plain) return tensor_at(s.plain, rows, cols);
     checksum_add(t->digest, s.sums, (size_t)(rows * cols) * sizeof *s.sums);
-    checksum_add(t->digest, s.bound, sizeof *s.bound);
+    checksum_add(t->digest, s.bound->totals, sizeof *s.bound->totals);
+    checksum_add(t->digest, &s.bound->peak, sizeof s.bound->peak);
     const tensor x = tensor_at(room(t, rows * cols, sizeof(float)), rows, cols);
     bool bounded = true;
     for (int64_t i = 0; i < rows * cols; i++) {
         x.data[i] = (float)s.sums[i] * SUM_UNIT;
-        bounded &= fabs((double)s.sums[i] * SUM_UNIT) <= ldexp((double)s.bound->total, -BOUND_BITS);
+        bounded &=
+            fabs((double)s.sums[i] * SUM_UNIT) <= ldexp((double)s.bound->totals[0], -BOUND_BITS);
     }
     expect(t, "a sum is above its bound", bounded && s.bound->peak == 0);
     return x;

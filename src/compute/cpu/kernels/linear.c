@@ -15,6 +15,7 @@ typedef struct {
     bool forward;
     int64_t depth, block_depth;
     task_shape task;
+    const device *dev;
 } product;
 
 typedef struct {
@@ -151,7 +152,7 @@ static void run_tasks(const void *job, int64_t begin, int64_t end, void *scratch
     weight_block block;
     task next = find_task(p, begin);
     find_block(&block, p, &next, 0);
-    for (int64_t number = begin; number < end; number++) {
+    for (int64_t number = begin; number < end && !device_is_cancelled(p->dev); number++) {
         const task t = next;
         for (int64_t k = 0; k < p->depth; k += p->block_depth) {
             pack_weights(scratch, p, &block);
@@ -189,6 +190,7 @@ static void multiply(device *dev, product *p)
         most = max_i64(most, span_of(p->w, m, p->out.rows).count);
     }
     if (rows == 0) return;
+    p->dev = dev;
     p->depth = p->in.from.cols;
     p->block_depth = even_piece(p->depth, MAX_DEPTH, LANES);
     /* A wide tile stalls on what spills, so its block leaves room for the one being fetched. */

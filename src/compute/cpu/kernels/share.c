@@ -11,13 +11,14 @@ vec ISA(share_add)(sink out, int64_t at, const float *values, int64_t count, vec
         return peak;
     }
     int64_t *sums = out.sums + at, i = 0;
+    const float factor = shift_factor(out.shift);
     for (; i + LANES <= count; i += LANES) {
         const vec x = vec_load(values + i);
         peak = vec_peak(peak, x);
-        vec_add_fixed(sums + i, x);
+        vec_add_fixed(sums + i, vec_mul(x, vec_splat(factor)));
     }
     if (i < count) peak = vec_peak(peak, vec_load_n(values + i, count - i));
-    for (; i < count; i++) add_fixed(sums + i, values[i]);
+    for (; i < count; i++) add_fixed(sums + i, values[i] * factor);
     return peak;
 }
 

@@ -1,0 +1,68 @@
+/* A folder that is reached through its descriptor. */
+#include "base/held_folder.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+/* The dot tells it from a path that a shell has made for a pipe. */
+#define DESCRIPTORS "/proc/self/./fd/"
+
+moiety_status held_folder_init(held_folder *f, const char *name, moiety_error *err)
+{
+    *f = (held_folder){.name = strdup(name)};
+    return f->name ? MOIETY_OK : FAIL_MEMORY(err);
+}
+
+void held_folder_close(held_folder *f)
+{
+    if (f->is_held) close(f->descriptor);
+    free(f->name);
+    *f = (held_folder){0};
+}
+
+moiety_status held_folder_hold(held_folder *f, moiety_error *err)
+{
+    if (f->is_held) return MOIETY_OK;
+    f->descriptor = open(f->name, O_PATH | O_DIRECTORY | O_CLOEXEC);
+    if (f->descriptor < 0) return FAIL_IO(err, "open", f->name);
+    f->is_held = true;
+    snprintf(f->anchor, sizeof f->anchor, DESCRIPTORS "%d", f->descriptor);
+    if (path_is_folder(f->anchor)) return MOIETY_OK;
+    return REFUSE(err, "%s cannot be reached through /proc; mount /proc", f->name);
+}
+
+bool held_folder_is_deleted(const held_folder *f)
+{
+    struct stat facts;
+    if (!f->is_held) return false;
+    return fstat(f->descriptor, &facts) == 0 ? facts.st_nlink == 0 : errno == ESTALE;
+}
+
+file_path held_folder_place(const held_folder *f)
+{
+    file_path moved = {""};
+    if (!f->is_held || path_is_open_as(f->name, f->descriptor) || held_folder_is_deleted(f) ||
+        readlink(f->anchor, moved.text, PATH_MAX) < 0)
+        return path_trimmed(f->name);
+    return moved;
+}
+
+void held_folder_reword(const held_folder *f, moiety_error *message)
+{
+    if (!message || !f->name || !strstr(message->message, DESCRIPTORS)) return;
+    const moiety_error old = *message;
+    const file_path place = held_folder_place(f);
+    const char *rest = old.message;
+    message->message[0] = '\0';
+    for (const char *found; (found = strstr(rest, DESCRIPTORS));) {
+        error_append(message, "%.*s%s", (int)(found - rest), rest, place.text);
+        rest = found + strlen(DESCRIPTORS);
+        rest += strspn(rest, "0123456789");
+    }
+    error_append(message, "%s", rest);
+}

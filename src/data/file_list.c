@@ -1,0 +1,135 @@
+/* Listing data files, each as often as the user meant. */
+#include "data/file_list.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+
+typedef enum { KEPT, REPEATED, LEFT_OUT } verdict;
+
+typedef struct {
+    uint64_t device, inode; /* both zero for a path that leads nowhere */
+    size_t index;           /* among all the paths */
+    size_t pattern;
+    int side;
+    bool is_named;
+    verdict verdict;
+} found_file;
+
+typedef struct {
+    text_list paths;
+    found_file *files; /* one for each path */
+    size_t patterns;
+} search;
+
+static moiety_status add_pattern(search *s, const char *pattern, int side, pattern_expander *expand,
+                                 moiety_error *err)
+{
+    const size_t first = s->paths.count;
+    const moiety_status status = expand(pattern, &s->paths, err);
+    if (status) return status;
+    found_file *grown = realloc(s->files, (s->paths.count + 1) * sizeof *grown);
+    if (!grown) return FAIL_MEMORY(err);
+    s->files = grown;
+    for (size_t i = first; i < s->paths.count; i++) {
+        struct stat facts;
+        const bool exists = stat(s->paths.items[i], &facts) == 0;
+        grown[i] = (found_file){.device = exists ? facts.st_dev : 0,
+                                .inode = exists ? facts.st_ino : 0,
+                                .index = i,
+                                .pattern = s->patterns,
+                                .side = side,
+                                .is_named = strcmp(s->paths.items[i], pattern) == 0};
+    }
+    s->patterns++;
+    return MOIETY_OK;
+}
+
+static int compare(uint64_t a, uint64_t b)
+{
+    return (a > b) - (a < b);
+}
+
+static int by_index(const void *a, const void *b)
+{
+    return compare(((const found_file *)a)->index, ((const found_file *)b)->index);
+}
+
+static int by_inode(const void *a, const void *b)
+{
+    const found_file *first = a, *second = b;
+    if (first->device != second->device) return compare(first->device, second->device);
+    return first->inode != second->inode ? compare(first->inode, second->inode) : by_index(a, b);
+}
+
+/* These are all one file, in the user's order. Links to it that one glob matches all count, since
+ * that is how a folder gives a file more weight. */
+static void judge(found_file *same, size_t count)
+{
+    bool named[2] = {false, false};
+    const found_file *first[2] = {NULL, NULL};
+    for (const found_file *f = same; f < same + count; f++) {
+        named[f->side] |= f->is_named;
+        if (!first[f->side]) first[f->side] = f;
+    }
+    for (found_file *f = same; f < same + count; f++) {
+        if (f->is_named) continue;
+        if (named[f->side] || f->pattern != first[f->side]->pattern)
+            f->verdict = REPEATED;
+        else if (f->side == TRAIN_FILES ? first[VALID_FILES] != NULL : named[TRAIN_FILES])
+            f->verdict = LEFT_OUT;
+    }
+}
+
+static void judge_all(found_file *files, size_t count)
+{
+    qsort(files, count, sizeof *files, by_inode);
+    for (size_t begin = 0, end = 0; begin < count; begin = end) {
+        while (end < count && files[end].device == files[begin].device &&
+               files[end].inode == files[begin].inode)
+            end++;
+        if (files[begin].inode) judge(files + begin, end - begin);
+    }
+    qsort(files, count, sizeof *files, by_index);
+}
+
+moiety_status data_files_split(data_split *split, const text_list *train, const text_list *valid,
+                               pattern_expander *expand, moiety_error *err)
+{
+    *split = (data_split){0};
+    search s = {0};
+    moiety_status status = MOIETY_OK;
+    for (size_t i = 0; !status && i < train->count + valid->count; i++) {
+        const int side = split->failed_side = i < train->count ? TRAIN_FILES : VALID_FILES;
+        const char *pattern =
+            side == TRAIN_FILES ? train->items[i] : valid->items[i - train->count];
+        status = add_pattern(&s, pattern, side, expand, err);
+    }
+    if (!status && s.files) judge_all(s.files, s.paths.count);
+    for (size_t i = 0; !status && s.files && i < s.paths.count; i++) {
+        const found_file *f = &s.files[i];
+        text_list *lists = f->verdict == KEPT ? split->paths : split->left_out;
+        if (f->verdict != REPEATED)
+            status = text_list_add(&lists[f->side], err, "%s", s.paths.items[i]);
+    }
+    text_list_clear(&s.paths);
+    free(s.files);
+    return status;
+}
+
+void data_split_clear(data_split *split)
+{
+    for (int side = TRAIN_FILES; side <= VALID_FILES; side++) {
+        text_list_clear(&split->paths[side]);
+        text_list_clear(&split->left_out[side]);
+    }
+}
+
+moiety_status data_files_list(text_list *paths, const text_list *patterns, pattern_expander *expand,
+                              moiety_error *err)
+{
+    data_split split;
+    const moiety_status status = data_files_split(&split, patterns, &(text_list){0}, expand, err);
+    *paths = split.paths[TRAIN_FILES];
+    return status;
+}

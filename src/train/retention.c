@@ -1,0 +1,132 @@
+/* Carrying output.keep and the best checkpoint from one job of a run to the next. */
+#include "train/retention.h"
+
+#include "checkpoint/record.h"
+#include "train/validation.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#define KEEP_KEY "output.keep"
+
+/* A retention_state as it is stored. Its length is fixed, so that one write replaces it. */
+#define STATE_FORMAT "keep %20lld override %1lld validation %20lld since %20lld\n"
+enum { STATE_BYTES = 128 };
+
+static bool read_state(retention_state *state, const file_lock *lock)
+{
+    char text[STATE_BYTES] = "", *at = text;
+    if (pread(lock->descriptor, text, sizeof text - 1, 0) <= 0) return false;
+    int64_t *const fields[] = {&state->keep, &state->keep_is_override, &state->validation,
+                               &state->validation_since};
+    for (size_t i = 0; i < COUNT_OF(fields); i++) {
+        const char *number = at + strcspn(at, "0123456789");
+        *fields[i] = strtoll(number, &at, 10);
+        if (at == number) return false;
+    }
+    return true;
+}
+
+moiety_status retention_record(const moiety_trainer *t, moiety_error *err)
+{
+    const retention_state *state = &t->retention;
+    char text[STATE_BYTES];
+    const int size = snprintf(text, sizeof text, STATE_FORMAT, (long long)state->keep,
+                              (long long)state->keep_is_override, (long long)state->validation,
+                              (long long)state->validation_since);
+    const int descriptor = t->folder.lock.descriptor;
+    if (pwrite(descriptor, text, (size_t)size, 0) == size && fdatasync(descriptor) == 0)
+        return MOIETY_OK;
+    return FAIL_IO(err, "write in", t->folder.place.name);
+}
+
+static bool keeps_more(int64_t keep, int64_t than)
+{
+    return than != 0 && (keep == 0 || keep > than);
+}
+
+/* Only a value that is given as firmly as the earlier one may lower it: an override is easily
+ * forgotten, and then the run file's value or the default would delete checkpoints. */
+static moiety_status choose_keep(moiety_trainer *t, const retention_state *earlier,
+                                 moiety_error *err)
+{
+    retention_state *now = &t->retention;
+    const bool is_deliberate =
+        now->keep_is_override || (run_gives(t->run, KEEP_KEY) && !earlier->keep_is_override);
+    if (is_deliberate || !keeps_more(earlier->keep, now->keep)) return MOIETY_OK;
+    const long long given = now->keep;
+    now->keep = earlier->keep;
+    now->keep_is_override = earlier->keep_is_override;
+    if (moiety_trainer_done(t)) return MOIETY_OK;
+    return text_list_add(&t->notes, err,
+                         KEEP_KEY " stays %lld, so that no checkpoint that the run has kept is "
+                                  "deleted; to keep fewer, add the override " KEEP_KEY "=%lld",
+                         (long long)now->keep, given);
+}
+
+static moiety_status choose_validation(moiety_trainer *t, const retention_state *earlier,
+                                       moiety_error *err)
+{
+    retention_state *now = &t->retention;
+    const bool is_other =
+        now->validation && earlier->validation && now->validation != earlier->validation;
+    if (!now->validation) now->validation = earlier->validation;
+    now->validation_since = min_i64(earlier->validation_since, t->at.step + 1);
+    if (!is_other) return MOIETY_OK;
+    now->validation_since = t->at.step + 1;
+    if (moiety_trainer_done(t) || linked_step(run_folder_path(&t->folder), BEST_NAME) < 0)
+        return MOIETY_OK;
+    return text_list_add(&t->notes, err,
+                         "the validation data has changed, so its losses cannot be compared with "
+                         "the earlier ones, and " BEST_NAME " will move to a new checkpoint");
+}
+
+/* Leaves those that are whole as far as their names tell, up to the newest. */
+static void drop_non_checkpoints(step_list *list, const run_folder *f)
+{
+    size_t kept = 0;
+    for (size_t i = 0; i < list->count; i++) {
+        const file_path folder = step_folder(run_folder_path(f), list->steps[i]);
+        if (list->steps[i] <= f->newest && path_exists(path_join(folder.text, RECORD_NAME).text))
+            list->steps[kept++] = list->steps[i];
+    }
+    list->count = kept;
+}
+
+/* Where the folder has no state, more checkpoints than `keep` show that all were to be kept. */
+static moiety_status resume_from(moiety_trainer *t, step_list checkpoints, moiety_error *err)
+{
+    run_folder *f = &t->folder;
+    const int64_t linked = linked_step(run_folder_path(f), BEST_NAME);
+    retention_state earlier;
+    if (!read_state(&earlier, &f->lock)) {
+        const bool has_more = (int64_t)checkpoints.count > t->retention.keep + (linked >= 0);
+        earlier = (retention_state){has_more ? 0 : t->retention.keep, .keep_is_override = true};
+    }
+    moiety_status status = choose_keep(t, &earlier, err);
+    if (!status) status = choose_validation(t, &earlier, err);
+    if (!status) status = validation_read_log(t, checkpoints, err);
+    if (f->best.step < 0 && step_list_has(checkpoints, linked)) f->best.step = linked;
+    return status;
+}
+
+moiety_status retention_resume(moiety_trainer *t, moiety_error *err)
+{
+    run_folder *f = &t->folder;
+    t->retention = (retention_state){.keep = t->run->output.keep,
+                                     .keep_is_override = run_overrides(t->run, KEEP_KEY),
+                                     .validation = validation_identity(&t->inputs)};
+    moiety_status status = MOIETY_OK;
+    if (t->retention.validation && run_folder_has_foreign_best(f))
+        status = text_list_add(&t->notes, err,
+                               "%s is not this run's link and stays as it is; the best checkpoint "
+                               "is still never pruned",
+                               path_join(f->place.name, BEST_NAME).text);
+    step_list checkpoints = {0};
+    if (!status && f->newest >= 0) status = list_steps(&checkpoints, run_folder_path(f), err);
+    drop_non_checkpoints(&checkpoints, f);
+    if (!status && checkpoints.count) status = resume_from(t, checkpoints, err);
+    free(checkpoints.steps);
+    return status ? status : run_folder_repair_best(f, err);
+}

@@ -1,0 +1,133 @@
+/* Validation losses: measuring them, and reading them back from the log. */
+#include "train/validation.h"
+
+#include "base/checksum.h"
+#include "model/pipeline.h"
+
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#define LOSS_FIELD "valid_loss"
+
+bool validation_is_due(const moiety_trainer *t)
+{
+    return t->inputs.valid_order.count && is_due(t->at.step, t->run->train.eval_every, t->steps);
+}
+
+static measurement measure(moiety_trainer *t)
+{
+    return pipeline_measure(&t->runner, &t->inputs.valid_order, NULL, NULL);
+}
+
+static void put_measurement(const moiety_trainer *t, json_t *fields, bool of_ema, measurement found,
+                            moiety_status *status, moiety_error *err)
+{
+    json_put(fields, of_ema ? "ema_" LOSS_FIELD : LOSS_FIELD, metrics_number(found.loss), status,
+             err);
+    if (is_classifier(&t->inputs.spec))
+        json_put(fields, of_ema ? "ema_valid_accuracy" : "valid_accuracy",
+                 metrics_number(found.accuracy), status, err);
+}
+
+moiety_status validate(moiety_trainer *t, json_t *fields, moiety_status status, moiety_error *err)
+{
+    spend_on(t->dev, ON_VALIDATION);
+    const bool has_ema = optimizer_part(&t->optimizer, PART_AVERAGE);
+    measurement of_weights = measure(t), of_ema = {0};
+    if (has_ema && !t->runner.was_cancelled) {
+        optimizer_swap_average(&t->optimizer);
+        of_ema = measure(t);
+        optimizer_swap_average(&t->optimizer);
+    }
+    spend_on(t->dev, ON_THE_REST);
+    moiety_error fault;
+    const moiety_status sound = mesh_agree_on_devices(&t->layout.mesh, &fault);
+    if (sound) return FAIL(err, sound, "%s", fault.message);
+    t->validation_is_pending = t->runner.was_cancelled;
+    if (t->validation_is_pending) return status;
+    put_measurement(t, fields, false, of_weights, &status, err);
+    if (has_ema) put_measurement(t, fields, true, of_ema, &status, err);
+    return status;
+}
+
+int64_t validation_identity(const run_inputs *in)
+{
+    if (in->valid_order.count == 0) return 0;
+    const uint64_t facts[] = {stream_fingerprint(&in->valid.stream),
+                              examples_fingerprint(&in->valid), in->valid.images.fingerprint,
+                              (uint64_t)in->valid_order.length};
+    return (int64_t)(checksum_of(facts, sizeof facts, 0) >> 1 | 1);
+}
+
+/* To the digits of the log, so that a run that resumes chooses as an unbroken one does. */
+static double as_logged(double loss)
+{
+    char text[32];
+    snprintf(text, sizeof text, "%.9e", loss);
+    return strtod(text, NULL);
+}
+
+/* Of equal losses, the first wins. NaN never does. */
+static best_checkpoint better_of(best_checkpoint best, int64_t step, double loss)
+{
+    return as_logged(loss) < best.loss ? (best_checkpoint){step, as_logged(loss)} : best;
+}
+
+best_checkpoint validation_best(const moiety_trainer *t)
+{
+    const json_t *loss = json_object_get(t->latest_line, LOSS_FIELD);
+    if (!json_is_number(loss)) return t->folder.best;
+    return better_of(t->folder.best, t->at.step, json_number_value(loss));
+}
+
+typedef struct {
+    double step, loss, pending;
+} logged_validation;
+
+/* The experts' loads come last, and are most of a line. */
+static bool read_field(void *user, json_scanner *s, text_span key)
+{
+    logged_validation *line = user;
+    if (span_is(key, "step")) return scan_number(s, &line->step);
+    if (span_is(key, LOSS_FIELD)) return scan_number(s, &line->loss);
+    if (span_is(key, PENDING_FIELD)) return scan_number(s, &line->pending);
+    return !span_is(key, LOADS_FIELD) && scan_value(s);
+}
+
+typedef struct {
+    moiety_trainer *trainer;
+    step_list checkpoints;
+} log_search;
+
+static moiety_status read_line(void *user, json_scanner text, int64_t next, moiety_error *err)
+{
+    (void)next;
+    const log_search *search = user;
+    moiety_trainer *t = search->trainer;
+    logged_validation line = {NAN, NAN, 0};
+    scan_line(&(json_scanner){text.at, text.end}, read_field, &line);
+    if (!(line.step >= 0 && line.step <= MAX_STEPS)) return MOIETY_OK;
+    const int64_t step = (int64_t)line.step;
+    if (!step_list_has(search->checkpoints, step)) return MOIETY_OK;
+    if (step >= t->retention.validation_since)
+        t->folder.best = better_of(t->folder.best, step, line.loss);
+    if (step != t->at.step || line.pending != 1 || t->inputs.valid_order.count == 0)
+        return MOIETY_OK;
+    json_decref(t->latest_line);
+    const moiety_status status = json_parse_object(
+        &t->latest_line, text.at, (size_t)(text.end - text.at), METRICS_NAME, LONG_JSON, err);
+    t->validation_is_pending = !status;
+    return status == MOIETY_BAD_INPUT ? MOIETY_OK : status;
+}
+
+moiety_status validation_read_log(moiety_trainer *t, step_list checkpoints, moiety_error *err)
+{
+    const file_path path = path_join(run_folder_path(&t->folder), METRICS_NAME);
+    if (!path_exists(path.text)) return MOIETY_OK;
+    input_file log;
+    moiety_status status = input_open(&log, path.text, err);
+    if (!status) status = metrics_read(&log, read_line, &(log_search){t, checkpoints}, err);
+    input_close(&log);
+    return status;
+}

@@ -1,0 +1,225 @@
+"""Which files and examples a run trains on, and what it does when a file changes under it."""
+
+import fcntl
+import json
+import os
+import shutil
+import signal
+from pathlib import Path
+
+import numpy as np
+import pytest
+from digest_cases import RUNS, write_data
+from launch import ENDLESS, RECORD_PID, logged_steps, pid_of, started, wait_until
+from support import (
+    RELEASE,
+    SANITIZED,
+    checkpoints,
+    metrics,
+    moiety,
+    random_ids,
+    record,
+    refused,
+    results,
+    train,
+    write_records,
+    write_run,
+)
+
+
+@pytest.fixture
+def files():
+    for name in ("a", "b", "held"):
+        Path("set").mkdir(exist_ok=True)
+        write_records(f"set/{name}.jsonl", [{"text": f"{name} {n} " * 9} for n in range(4)])
+    os.symlink("set/held.jsonl", "link.jsonl")
+
+
+A, B, HELD = (f"set/{name}.jsonl" for name in ("a", "b", "held"))
+
+
+@pytest.mark.parametrize(
+    ("given", "meant"),
+    [
+        (("set/*.jsonl", HELD), ([A, B], [HELD])),
+        (("set", "./set/../link.jsonl"), ([A, B], [HELD])),
+        (("set/", "set/h*"), ([A, B], [HELD])),
+        (([A, B], "set"), ([A, B], [HELD])),
+        ((["set/[ab]*", "set/a*", "./set"], [HELD, "set/h*"]), ([A, B], [HELD])),
+        (([A, "set/[ab]*", A], HELD), ([A, B, A], [HELD])),
+    ],
+)
+@pytest.mark.usefixtures("files")
+def test_a_matched_file_counts_once_and_on_one_side(given, meant):
+    train({"data.train": given[0], "data.valid": given[1]})
+    for side, paths in zip(("train", "valid"), meant, strict=True):
+        Path(f"{side}.jsonl").write_text("".join(Path(path).read_text() for path in paths))
+    train({"data.train": "train.jsonl", "data.valid": "valid.jsonl", "output.dir": "meant"})
+    assert results() == results("meant")
+
+
+@pytest.mark.usefixtures("files")
+def test_the_user_hears_of_a_file_that_is_left_out():
+    done = train({"data.train": "set", "data.valid": HELD})
+    assert f"{HELD} is in data.valid, and so is left out of data.train" in done.stderr
+    run = write_run({"data.train": "set", "data.valid": "set/*", "output.dir": "none"})
+    refused("train", run, saying=["data.train", A, "is also in data.valid"])
+
+
+@pytest.mark.usefixtures("files")
+def test_eval_and_tokenize_count_a_matched_file_once():
+    train({"data.train": A})
+    twice = moiety("eval", "out", "--data", "set/[ab]*", "--data", "set/a*")
+    assert twice.stdout == moiety("eval", "out", "--data", A, "--data", B).stdout
+    moiety("tokenize", "--tokenizer", "bytes", "set/[ab]*", "set/a*", "-o", "twice.npy")
+    moiety("tokenize", "--tokenizer", "bytes", A, B, "-o", "once.npy")
+    assert np.load("twice.npy").tolist() == np.load("once.npy").tolist()
+
+
+@pytest.mark.parametrize("names_labels", [False, True])
+def test_validation_images_are_not_trained_on(names_labels):
+    write_data()
+    np.save("held-images.npy", np.load("images.npy")[:4])
+    np.save("held-labels.npy", np.load("labels.npy")[:4])
+    settings = {**RUNS["classifier"], "data.valid": "held-images.npy"}
+    train(settings, "output.dir=meant")
+    labels = {"data.train_labels": "*labels.npy", "data.valid_labels": "held-labels.npy"}
+    train({**settings, "data.train": "*images.npy", **(labels if names_labels else {})})
+    assert results() == results("meant")
+
+
+def test_examples_without_a_target_are_left_out():
+    """With 19 inputs, a prompt of 19 still leaves one target."""
+    useful = [{"prompt": "x" * n, "completion": "yes"} for n in (0, 5, 19)]
+    useless = [{"prompt": "x" * n, "completion": "yes"} for n in (20, 80)]
+    useless += [{"prompt": "abc", "completion": ""}]
+    mixed = [record for pair in zip(useless, useful, strict=True) for record in pair]
+    settings = {"train.steps": None, "train.epochs": 2, "train.global_batch": 1}
+    done = train({**settings, "data.train": write_records("mixed.jsonl", mixed)})
+    assert "3 of the 6 examples in data.train are left out" in done.stderr
+    assert "1 of the 6 examples in data.train are longer" in done.stderr
+    assert sorted(line["targets"] for line in metrics()) == [1, 1, 2, 2, 3, 3]
+    train({**settings, "data.train": write_records("useful.jsonl", useful), "output.dir": "meant"})
+    assert results()[0]["model.safetensors"] == results("meant")[0]["model.safetensors"]
+
+
+def test_the_leftovers_of_killed_jobs_leave_the_cache():
+    Path("cache").mkdir()
+    dead, alive = (Path(f"cache/{'a' * 16}.ids-{digit * 16}.partial") for digit in "01")
+    for path in (dead, alive, Path("cache/notes.partial")):
+        path.write_text("ids")
+    with alive.open() as held:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        train({"data.cache": "cache"})
+    assert sorted(os.listdir("cache")) == [alive.name, "notes.partial"]
+
+
+def overwrite_in_place(path):
+    """It keeps the file's size and times, and every id stays in the vocabulary."""
+    before = os.stat(path)
+    values = np.load(path, mmap_mode="r+")
+    values[:] = values[::-1].copy()
+    values.flush()
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def replace(path):
+    np.save("new.npy", np.load(path)[::-1])
+    os.rename("new.npy", path)
+
+
+def rewrite_the_same(path):
+    Path(path).write_bytes(Path(path).read_bytes())
+
+
+def truncate(path):
+    os.truncate(path, 200)
+
+
+def fill_with_strays(path):
+    np.save(path, np.load(path) + 10**9)
+
+
+def run_while_changing(change, path, settings, ranks=1):
+    """Stops every rank between two reads, changes the file, and lets the job run to its end."""
+    shutil.copy(path, "original.npy")
+    program = SANITIZED if ranks == 1 else RELEASE
+    with started("mpich", "-n", ranks, *RECORD_PID, program, "train", write_run(settings)) as job:
+        wait_until(lambda: logged_steps() >= 3)
+        for rank in range(ranks):
+            os.kill(pid_of(rank), signal.SIGSTOP)
+        change(path)
+        later = logged_steps() + 10
+        for rank in range(ranks):
+            os.kill(pid_of(rank), signal.SIGCONT)
+        wait_until(lambda: job.poll() is not None or logged_steps() > later)
+        if job.poll() is None:
+            os.kill(pid_of(0), signal.SIGUSR1)
+        stderr = job.communicate(timeout=60)[1]
+    shutil.copy("original.npy", path)
+    return job.returncode, stderr
+
+
+def assert_goes_on_as_if_undisturbed(settings):
+    assert checkpoints() == [f"step-{logged_steps():06}"]
+    steps = f"train.steps={record()['step'] + 2}"
+    train(settings, steps, program=RELEASE)
+    train(settings, steps, "output.dir=undisturbed", program=RELEASE)
+    assert results() == results("undisturbed")
+
+
+@pytest.fixture
+def large_files():
+    np.save("ids.npy", random_ids(30_000))
+    np.save("valid.npy", random_ids(4200, seed=1))
+    return {**ENDLESS, "output.save_every": 0}
+
+
+@pytest.mark.parametrize(
+    ("change", "ranks"),
+    [(overwrite_in_place, 1), (truncate, 1), (fill_with_strays, 1), (truncate, 4)],
+)
+def test_a_changed_file_ends_the_run_at_its_last_sound_step(large_files, change, ranks):
+    settings = {**large_files, "parallel.pp": min(ranks, 2)}
+    status, stderr = run_while_changing(change, "ids.npy", settings, ranks)
+    assert status == 1, stderr
+    assert "ids.npy was changed while it was in use" in stderr
+    assert_goes_on_as_if_undisturbed(large_files)
+
+
+@pytest.mark.parametrize("change", [replace, os.remove, os.utime, rewrite_the_same])
+def test_a_change_that_leaves_the_runs_bytes_does_not_disturb_it(large_files, change):
+    status, stderr = run_while_changing(change, "ids.npy", large_files)
+    assert status == 0, stderr
+    assert_goes_on_as_if_undisturbed(large_files)
+
+
+def test_a_changed_validation_file_gives_no_wrong_loss(large_files):
+    settings = {**large_files, "data.valid": "valid.npy", "train.eval_every": 2}
+    status, stderr = run_while_changing(overwrite_in_place, "valid.npy", settings)
+    assert status == 1, stderr
+    assert "valid.npy was changed" in stderr
+    assert_goes_on_as_if_undisturbed(settings)
+
+
+@pytest.mark.parametrize("change", [overwrite_in_place, truncate])
+def test_a_changed_file_of_images(change):
+    np.save("images.npy", random_ids(300 * 234).astype(np.uint8).reshape(300, 2, 9, 13))
+    np.save("labels.npy", np.arange(300) % 7)
+    settings = {**RUNS["classifier"], **ENDLESS, "output.save_every": 0, "data.valid": None}
+    status, stderr = run_while_changing(change, "images.npy", settings)
+    assert status == 1, stderr
+    assert "images.npy was changed" in stderr
+    assert_goes_on_as_if_undisturbed(settings)
+
+
+def test_a_run_of_the_first_release_hears_why_its_data_differs():
+    shutil.copytree(Path(__file__).parents[1] / "formats/1", ".", dirs_exist_ok=True, symlinks=True)
+    assert "data_version" not in json.loads(Path("out/step-000002/trainer.json").read_text())
+    Path("text.txt").write_text(Path("text.txt").read_text()[1:])
+    refused(
+        "train", "run.yaml", saying=["data.train was", "An earlier version", "--accept-changes"]
+    )
+    moiety("train", "run.yaml", "--accept-changes", "train.stop_at=3")
+    Path("text.txt").write_text(Path("text.txt").read_text()[1:])
+    assert "An earlier version" not in refused("train", "run.yaml", saying=["data.train"]).stderr

@@ -1,0 +1,164 @@
+"""A signal that a kill may follow drops the step under way, and saves the last finished one."""
+
+import json
+import os
+import signal
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+from launch import (
+    ENDLESS,
+    RECORD_PID,
+    assert_resumes_unharmed,
+    finish,
+    is_running,
+    is_unlocked,
+    logged_steps,
+    pid_of,
+    started,
+    train_on,
+    wait_until,
+)
+from support import (
+    FAULTS,
+    ODD_MODEL,
+    RELEASE,
+    SANITIZED,
+    checkpoints,
+    metrics,
+    random_ids,
+    results,
+    train,
+    write_run,
+)
+
+UNSAVED = {**ENDLESS, "output.save_every": 0}
+
+
+def with_an_endless_second_step():
+    """Step 1 is one example. Step 2 is as many as the test could never wait for."""
+    Path("one.jsonl").write_text(json.dumps({"prompt": "a", "completion": "b"}) + "\n")
+    model = {**ODD_MODEL, "hidden_size": 600, "intermediate_size": 3000, "num_hidden_layers": 3}
+    settings = {**UNSAVED, "model.config": model, "optimizer.name": "sgd", "data.seq_len": 300}
+    train(settings, "data.train=one.jsonl", "train.stop_at=1", program=RELEASE)
+    return [write_run(settings), "train.global_batch=100000", "--accept-changes"]
+
+
+def await_training(job):
+    while "are trainable" not in (line := job.stderr.readline()):
+        assert line
+    time.sleep(0.3)
+
+
+LAYOUTS = {
+    "one process": (1, "{}", 0),
+    "experts": (2, "{ep: 2}", 1),
+    "ZeRO-3 with recomputation": (3, "{ep: 1, zero: 3, recompute: true}", 2),
+    "a signal to the first stage": (4, "{ep: 2, pp: 2}", 1),
+    "a signal to the last stage": (6, "{ep: 1, pp: 3, zero: 2}", 5),
+}
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_a_step_is_dropped_on_every_layout(name):
+    ranks, layout, signalled = LAYOUTS[name]
+    command = [*RECORD_PID, RELEASE, "train", *with_an_endless_second_step(), f"parallel={layout}"]
+    before = results()
+    with started("mpich", "-n", ranks, *command) as job:
+        await_training(job)
+        os.kill(pid_of(signalled), signal.SIGTERM)
+        assert "stopped by SIGTERM" in finish(job).stderr
+    assert results() == before
+
+
+@pytest.mark.parametrize("ranks", [1, 4])
+def test_stops_at_any_moment_leave_no_trace(ranks):
+    """Most of the time goes to validation, so that some signals fall there and some in a step."""
+    np.save("valid.npy", random_ids(400, seed=1))
+    settings = {
+        **UNSAVED,
+        "data.valid": "valid.npy",
+        "train.eval_every": 1,
+        "optimizer.ema": 0.9,
+        "router.capacity_factor": 1,
+        "router.drop_order": "priority",
+    }
+    for turn in range(6):
+        layout = f"parallel={{pp: {min(ranks, 1 + turn % 2)}, zero: {turn % 4}}}"
+        command = [*RECORD_PID, SANITIZED if ranks == 1 else RELEASE, "train", write_run(settings)]
+        reached = logged_steps() + 2
+        with started("mpich", "-n", ranks, *command, layout) as job:
+            wait_until(lambda reached=reached: logged_steps() >= reached)
+            time.sleep(0.003 * turn)
+            os.kill(pid_of(turn % ranks), signal.SIGINT)
+            finish(job)
+        assert checkpoints()[-1] == f"step-{logged_steps():06}"
+    assert_resumes_unharmed(settings)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_an_interrupted_last_validation_is_done_by_the_next_job(ranks):
+    np.save("valid.npy", random_ids(10**7, seed=1).astype(np.uint8))
+    settings = {"data.valid": "valid.npy", "train.steps": 2, "output.save_every": 1}
+    command = ["train", write_run(settings), "train.eval_every=0", "--json"]
+    with started(None, RELEASE, *command) as job:
+        wait_until(Path("out/step-000001").exists)
+        time.sleep(1)
+        job.send_signal(signal.SIGTERM)
+        assert json.loads(finish(job).stdout)["interrupted"]
+    assert (checkpoints()[-1], metrics()[-1]["valid_pending"]) == ("step-000002", True)
+
+    np.save("valid.npy", random_ids(100, seed=1))
+    done = train_on(ranks, settings, "train.eval_every=0")
+    assert "step-000002, which is still to be validated" in done.stderr
+    train(settings, "train.eval_every=0", "output.dir=unbroken")
+    assert results() == results("unbroken")
+    assert os.readlink("out/best-valid") == "step-000002"
+    assert "already finished" in train(settings).stderr
+
+
+@pytest.mark.parametrize(
+    ("ranks", "number", "earlier_save"),
+    [(1, signal.SIGINT, False), (4, signal.SIGHUP, False), (2, signal.SIGINT, True)],
+)
+def test_a_save_that_is_slower_than_open_mpis_kill_is_completed(ranks, number, earlier_save):
+    """The disk stands still until the launcher and its ranks are gone."""
+    settings = {**ENDLESS, "output.save_every": 40 if earlier_save else 0, "optimizer.ema": 0.5}
+    held = [f"LD_PRELOAD={FAULTS}", "FAULT_UNDER=.safetensors", "FAULT_HOLDS=hold"]
+    command = [*RECORD_PID, "env", *held, RELEASE, "train", write_run(settings), "parallel.zero=3"]
+    Path("hold").touch()
+    try:
+        with started("openmpi", "-n", ranks, *command) as job:
+            wait_until(lambda: logged_steps() > 40)
+            job.send_signal(number)
+            job.wait(60)
+        wait_until(lambda: not any(is_running(pid_of(rank)) for rank in range(ranks)))
+        assert not checkpoints()
+        assert not is_unlocked()
+        with started(None, RELEASE, "train", "run.yaml", "train.stop_at=1") as next_job:
+            time.sleep(0.5)
+            Path("hold").unlink()
+            assert f"step-{logged_steps():06}" in finish(next_job).stdout
+    finally:
+        Path("hold").unlink(missing_ok=True)
+    assert not list(Path("out").glob(".moiety-[mp]*"))
+    assert_resumes_unharmed(settings)
+
+
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_a_run_is_also_saved_by_time(ranks):
+    np.save("valid.npy", random_ids(100, seed=1))
+    settings = {**UNSAVED, "output.save_minutes": 0.005, "data.valid": "valid.npy"}
+    with started("mpich", "-n", ranks, *RECORD_PID, RELEASE, "train", write_run(settings)) as job:
+        wait_until(lambda: len(checkpoints()) >= 2)
+        os.kill(pid_of(0), signal.SIGKILL)
+        finish(job, status=None)
+    assert not any("valid_loss" in line for line in metrics())
+    assert_resumes_unharmed(settings)
+
+
+def test_no_save_is_due_before_its_minutes_are_over():
+    train({"train.steps": 30, "output.save_minutes": 10, "output.keep": 0})
+    assert checkpoints() == ["step-000030"]
