@@ -56,7 +56,8 @@ static bool goes_wrong(const char *call, const char *path, const char *other)
     if (getenv("FAULT_SLOW") && strcmp(call, "write") == 0) sleep(1);
     FILE *file = log ? fopen(log, "a") : NULL;
     if (file) {
-        fprintf(file, "%s %s %s\n", call, strstr(path, under), other);
+        fprintf(file, "%s %s %s\n", call, strstr(path, under),
+                strstr(other, under) ? strstr(other, under) : other);
         fclose(file);
     }
     return at && ++calls == strtol(at, NULL, 10);

@@ -116,7 +116,7 @@ def test_steps_from_python(caplog):
 @pytest.mark.parametrize("steps", [0, 1, 3])
 def test_a_pickle_goes_on_where_it_was_made(steps):
     want = unbroken()
-    with moiety.Trainer("run.yaml", "output.save_every=2") as trainer:
+    with moiety.Trainer("run.yaml", "output.save_every=2", "train.eval_every=0") as trainer:
         for _ in range(steps):
             trainer.step()
         stored = pickle.dumps(trainer)
