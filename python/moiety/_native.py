@@ -123,6 +123,7 @@ _SIGNATURES: dict[str, list[Any]] = {
     "py_balance": [None, _P, c_int, c_int64, c_int64, c_int64, _P, _P],
     "py_nudge": [None, _P, _P, _P, c_int64, c_double],
     "py_drop": [None, _P, _P, c_int64, c_int64, c_double, ctypes.c_uint64, c_int64, _P],
+    "py_jitter": [None, _P, _P, c_int64, c_int64, c_double, ctypes.c_uint64, _P],
     "py_describe_stack": [c_int, _P, c_char_p, c_char_p, _P],
     "py_find_model": [c_int, _P, c_char_p, _P],
     "py_tensor_name": [c_char_p, c_char_p, c_int, c_bool],

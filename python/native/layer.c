@@ -267,3 +267,12 @@ void moiety_py_drop(device *dev, float *x, int64_t tokens, int64_t width, double
     const context cx = {dev, .random = {{seed}, first, places, places + tokens}};
     drop_out(&cx, tensor_at(x, tokens, width), (float)rate, keys_for(&cx, SITE_POSITIONS));
 }
+
+void moiety_py_jitter(device *dev, float *x, int64_t tokens, int64_t width, double amount,
+                      uint64_t seed, const int32_t *places)
+{
+    if (tokens == 0) return;
+    const context cx = {dev, .random = {{seed}, 0, places, places + tokens}};
+    const tensor rows = tensor_at(x, tokens, width);
+    COMPUTE(&cx, disturb, DISTURB_JITTER, rows, rows, (float)amount, keys_for(&cx, SITE_JITTER));
+}

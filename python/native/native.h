@@ -94,6 +94,10 @@ MOIETY_API void moiety_py_nudge(device *dev, float *bias, const int64_t *loads, 
 MOIETY_API void moiety_py_drop(device *dev, float *x, int64_t tokens, int64_t width, double rate,
                                uint64_t seed, int64_t first, const int32_t *places);
 
+/* Multiplies `x` in place by the factors that a layer with this seed and these places draws. */
+MOIETY_API void moiety_py_jitter(device *dev, float *x, int64_t tokens, int64_t width,
+                                 double amount, uint64_t seed, const int32_t *places);
+
 /* Checks the stacks, or a classifier's config, in the file at `path` or else in the JSON `text`.
  * Gives {"encoders": [...], "notes": [...]} and, for a classifier, its "image", which has the
  * "config" to save. */

@@ -9,7 +9,6 @@ import pytest
 import torch
 from compare import close, doubles, same
 from plain_moe import plain_moe
-from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch_ranks import on_ranks
 from toy_net import Net, batch
@@ -46,7 +45,7 @@ def test_losses_pile_up_until_they_are_read():
         moe(batch(0, rank))
     close(mt.balance_loss(moe), sum(each))
     assert mt.z_loss(moe) > 0
-    assert mt.balance_loss(moe) == mt.z_loss(moe) == mt.balance_loss(nn.Linear(1, 1)) == 0
+    assert mt.balance_loss(moe) == mt.z_loss(moe) == 0
 
 
 def test_other_passes_stay_out_of_a_training_step():
@@ -131,8 +130,18 @@ def test_a_loss_that_no_replay_takes_up_is_reported():
     moe, x = mt.MoE(6, 5, 4), torch.randn(9, 6, requires_grad=True)
     checkpoint(moe, x, use_reentrant=True)
     mt.balance_loss(moe).backward()
-    with pytest.warns(UserWarning, match="gave no gradient"):
+    with pytest.raises(NotImplementedError, match="gave no gradient"):
         moe(x)
+
+
+def test_a_backward_pass_that_fails_may_be_tried_again():
+    moe, x = mt.MoE(6, 5, 4), torch.randn(9, 6, requires_grad=True)
+    want = read_after(moe, x)
+    y = checkpoint(moe, x, use_reentrant=True)
+    y.register_hook(lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        (y.sum() + mt.balance_loss(moe)).backward()
+    same(read_after(moe, x), want)
 
 
 def test_a_stray_pass_does_not_outlive_the_step():

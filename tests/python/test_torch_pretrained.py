@@ -74,8 +74,9 @@ def tune(ep):
     ) as read:
         model = mt.parallelize(mt.from_pretrained("start", mesh), mesh)
     names = [call.args[1].split(".") for call in read.call_args_list]
-    with pytest.raises(RuntimeError, match=r"moiety\.torch\.save"):
-        model.save_pretrained("wrong")
+    for part in (model, model.model):
+        with pytest.raises(RuntimeError, match=r"moiety\.torch\.save"):
+            part.save_pretrained("wrong")
     optimizer = mt.ShardedOptimizer(model, torch.optim.SGD, lr=0.5, momentum=0.9)
     model(IDS[mesh.rank, None], labels=IDS[mesh.rank, None]).loss.backward()
     optimizer.step()
@@ -96,6 +97,17 @@ def test_tuning_on_four_ranks():
     torch.optim.SGD(theirs.parameters(), lr=0.5).step()
     close(load_model("tuned").state_dict(), theirs.state_dict())
     assert_same_tensors(tensors("whole"), tensors("tuned"))
+
+
+def generate_for_longer_on_one_rank():
+    mesh = mt.Mesh(2, timeout=30)
+    model = pickle.loads(pickle.dumps(copy.deepcopy(mt.from_pretrained("start", mesh))))
+    return model.generate(IDS[:1], max_new_tokens=2 + 3 * mesh.rank, do_sample=False)
+
+
+def test_ranks_generate_texts_of_different_lengths():
+    want = load_model(save_model()).generate(IDS[:1], max_new_tokens=5, do_sample=False)
+    same(on_ranks(2, generate_for_longer_on_one_rank), [want[:, :-3], want])
 
 
 def test_what_cannot_be_loaded_is_named():

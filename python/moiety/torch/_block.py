@@ -1,6 +1,7 @@
 """One layer of a stack. Its modules only hold weights: the engine computes the whole block."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +16,7 @@ from moiety.torch._front import Patches, Positions
 from moiety.torch._layer import MoE
 from moiety.torch._mesh import Mesh
 from moiety.torch._ranks import Ranks
+from moiety.torch._submodules import UnsupportedModule, refuse_hooks, require_kind
 from moiety.torch._tensors import (
     check_tensor,
     draw_seed,
@@ -106,14 +108,12 @@ class Block(nn.Module):
             shapes |= {"mlp.up": (hidden, dim), "mlp.down": (dim, hidden)}
         found = {}
         for name, shape in shapes.items():
-            module, kind = self.get_submodule(name), nn.Linear if shape[1:] else nn.LayerNorm
-            if not isinstance(module, kind) or type(module).forward is not kind.forward:
-                raise TypeError(
-                    f"{name} is a {type(module).__name__}, but a block only reads the weights of "
-                    f"a {kind.__name__} there, and calls nothing; put one back"
-                )
-            if module._forward_pre_hooks and not isinstance(module.weight, nn.Parameter):
-                raise TypeError(
+            module: Any = self.get_submodule(name)
+            kind = nn.Linear if shape[1:] else nn.LayerNorm
+            require_kind(name, module, [kind])
+            refuse_hooks(name, module)
+            if module._forward_pre_hooks:
+                raise UnsupportedModule(
                     f"a hook makes the weight of {name}, but a block calls nothing there; use "
                     "torch.nn.utils.parametrize or parametrizations"
                 )
@@ -149,6 +149,11 @@ class Block(nn.Module):
 
     def _request(self, sequences: int, length: int, mask: Tensor | None) -> Request:
         e, indices = self._encoder, _indices(sequences, length, mask)
+        mlp_kinds = [MoE, nn.ModuleDict] if e.number_of_experts else [nn.ModuleDict, MoE]
+        require_kind("attention", self.attention, [nn.ModuleDict])
+        require_kind("mlp", self.mlp, mlp_kinds)
+        refuse_hooks("attention", self.attention)
+        refuse_hooks("mlp", self.mlp)
         if not isinstance(self.mlp, MoE):
             kind = ACTIVATIONS.index(e.activation)
             inner = Request({"width": e.dim_model, "hidden": e.hidden, "activation": kind}, {}, {})

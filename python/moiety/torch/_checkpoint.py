@@ -6,11 +6,12 @@ state.pt                     all that is small; it opens with weights_only
 moiety.json                  the format's version, and each of those files' CRC-32
 """
 
-import copy
 import io
 import pickle
 import re
 from collections import defaultdict
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,16 +20,19 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from moiety._native import PathName
+from moiety._native import PathName, find_model
 from moiety.torch._atomic import last_whole, replacing
 from moiety.torch._checks import some_of
 from moiety.torch._mesh import ranks_of
 from moiety.torch._model_files import is_weight, model_items, read_model
-from moiety.torch._names import is_from_transformers, plain_name, unwrapped
+from moiety.torch._names import PRETRAINED, is_from_transformers, plain_name, unwrapped
 from moiety.torch._optimizer_files import install, optimizer_items, read_optimizer
 from moiety.torch._placement import Survey
 from moiety.torch._ranks import STAGING, Ranks
+from moiety.torch._replicas import drift_error, first_drifted
+from moiety.torch._saved_config import write_config
 from moiety.torch._stack import Classifier
+from moiety.torch._sync import refuse_fsdp
 from moiety.torch._tensor_files import (
     Item,
     TensorFiles,
@@ -37,6 +41,13 @@ from moiety.torch._tensor_files import (
     regular,
     write_json,
     write_tensors,
+)
+from moiety.torch._tokenizer_files import (
+    Files,
+    checksums_of,
+    files_to_save,
+    read_tokenizer_files,
+    write_files,
 )
 from moiety.torch._whole import own_state
 
@@ -48,8 +59,8 @@ _OUR_FILES = re.compile(
 )
 
 
-def _others_files(folder: Path) -> list[Path]:
-    """Such as a tokenizer's. They stay."""
+def _others_files(replaced: set[str], folder: Path) -> list[Path]:
+    """They stay, except the `replaced` entries, which the new folder has or no longer needs."""
     paths = [*folder.iterdir(), *(folder / OPTIMIZER).glob("*")]
     ours = {path for path in paths if _OUR_FILES.fullmatch(str(path.relative_to(folder)))}
     lost = {path for path in paths if path.parent != folder} - ours
@@ -58,7 +69,7 @@ def _others_files(folder: Path) -> list[Path]:
             f"{min(lost)} was not written by moiety.torch.save, and would be lost; move it, or "
             "choose another folder"
         )
-    return [path for path in paths if path not in ours]
+    return [path for path in paths if path not in ours and path.name not in replaced]
 
 
 def _pickled(value: Any) -> bytes:
@@ -91,12 +102,37 @@ def _plain(value: Any, place: str) -> Any:
     return value
 
 
-def _write_config(model: Any, folder: Path) -> None:
-    config = copy.deepcopy(model.config)
-    config.architectures, config.dtype = [type(model).__name__], model.dtype
-    config.save_pretrained(folder)
-    if generation := getattr(model, "generation_config", None):
-        generation.to_json_file(folder / "generation_config.json")
+def _require_no_drift(model: nn.Module, survey: Survey, ranks: Ranks) -> None:
+    """Other buffers than a selection bias may be each rank's own, as BatchNorm's are."""
+    biases = {n: b for n, b in model.named_buffers() if n.endswith("e_score_correction_bias")}
+    named = sorted({**dict(model.named_parameters()), **biases}.items())
+    replicated = [(tensor, survey.placement(tensor).ep) for _, tensor in named]
+    if (index := first_drifted(replicated, ranks, None)) is not None:
+        raise drift_error(named[index][0])
+
+
+def _carried_files(model: Any) -> Files:
+    """The tokenizer of the folder that a model of transformers was opened from."""
+    if not is_from_transformers(model):
+        return {}
+    if PRETRAINED in vars(model):
+        return dict(vars(model)[PRETRAINED])
+    with suppress(ValueError):  # it was made from a config, or its folder is gone
+        return read_tokenizer_files(find_model(model.name_or_path)) if model.name_or_path else {}
+    return {}
+
+
+def _write_tokenizer(carried: Files, old: Path, new: Path, replaced: set[str]) -> dict[str, int]:
+    """Returns the checksums of the model's own files, by which the next save knows them."""
+    if not carried:
+        return {}
+    present, copied_before = read_tokenizer_files(old), {}
+    with suppress(OSError, ValueError):
+        copied_before = read_json(old / RECORD).get("copied", {})
+    files = files_to_save(carried, present, copied_before)
+    write_files(new, files)
+    replaced.update(Path(name).parts[0] for name in present)
+    return checksums_of({name: files[name] for name in files if files[name] == carried.get(name)})
 
 
 def save(
@@ -110,6 +146,7 @@ def save(
     """
     model = unwrapped(model)
     survey = Survey(model)
+    refuse_fsdp(survey.parameters)
     ranks = ranks_of(survey.mesh)
     with ranks.together():
         weights = model_items(model, survey, ranks)
@@ -122,8 +159,10 @@ def save(
         small = _pickled({name: _plain(part, name) for name, part in parts.items()})
     contents = [f"{item.name} of {item.size} bytes" for item in (*weights, *moments)]
     ranks.require_same(contents, "what they save")
+    _require_no_drift(model, survey, ranks)
 
-    with replacing(folder, ranks, _others_files) as new:
+    replaced: set[str] = set()
+    with replacing(folder, ranks, partial(_others_files, replaced)) as new:
         checksums = write_tensors(new, "model", weights, ranks)
         if options:
             with ranks.together():
@@ -134,9 +173,13 @@ def save(
             if ranks.rank == 0:
                 (new / SMALL).write_bytes(small)
                 checksums[SMALL] = checksum(new / SMALL)
-                write_json(new / RECORD, {"format": FORMAT, "crc32": checksums})
+                record = {"format": FORMAT, "crc32": checksums}
+                if copied := _write_tokenizer(_carried_files(model), Path(folder), new, replaced):
+                    record["copied"] = copied
+                write_json(new / RECORD, record)
                 if is_from_transformers(model):
-                    _write_config(model, new)
+                    write_config(model, new)
+                    replaced.add("config.json")
                 elif isinstance(model, Classifier):
                     write_json(new / "config.json", model._images.config)
 
@@ -170,6 +213,7 @@ def load(folder: PathName, model: nn.Module, optimizer: Optimizer | None = None)
     takes a folder that transformers or the command saved.
     """
     model = unwrapped(model)
+    refuse_fsdp(model.parameters())
     ranks, path = ranks_of(Survey(model).mesh), last_whole(folder)
     is_ours = (path / RECORD).exists()
     with ranks.together():

@@ -45,6 +45,7 @@ class Fate:
 
     differentiated: bool = False
     owed: Tensor | None = None  # a gradient of the sums that came by another way
+    is_due: bool = False  # the backward pass that brought it has ended
 
 
 Weights = dict[str, tuple[str, tuple[int, ...], Tensor]]  # by field: a name, a shape, the tensor
@@ -231,3 +232,16 @@ def dropout_factors(x: Tensor, rate: float) -> Tensor:
             handle, factors.data_ptr(), tokens, width, rate, seed, first, places.data_ptr()
         )
     return factors.to(x.dtype)
+
+
+def jittered(rows: Tensor, settings: dict[str, float], places: Tensor) -> Tensor:
+    """The rows as the router gets them in a pass with these settings."""
+    if not (amount := settings.get("jitter")):
+        return rows
+    factors = empty(*rows.shape, device=rows.device).fill_(1)
+    places = places.to(rows.device, non_blocking=True)
+    with engine_on(rows.device) as handle:
+        library.moiety_py_jitter(
+            handle, factors.data_ptr(), *rows.shape, amount, settings["seed"], places.data_ptr()
+        )
+    return (rows * factors).to(rows.dtype)

@@ -11,7 +11,7 @@ from moiety.torch._mesh import Mesh, checked_mesh, ranks_of
 from moiety.torch._names import Model, unwrapped
 from moiety.torch._placement import Survey
 from moiety.torch._ranks import STAGING
-from moiety.torch._sync import ATTRIBUTE, Synchroniser
+from moiety.torch._sync import ATTRIBUTE, Synchroniser, refuse_fsdp
 
 
 def parallelize(model: Model, mesh: Mesh | None) -> Model:
@@ -22,6 +22,7 @@ def parallelize(model: Model, mesh: Mesh | None) -> Model:
     """
     mesh, given, model = checked_mesh(mesh), model, unwrapped(model)
     survey = Survey(model)
+    refuse_fsdp(survey.parameters)
     if mesh is None and survey.mesh and survey.mesh.size > 1:
         raise ValueError(f"mesh is None, but the model is on {survey.mesh!r}; pass that")
     own = vars(model).get(ATTRIBUTE)
@@ -51,6 +52,7 @@ def clip_grad_norm_(
     if not float(max_norm) >= 0 or not float(norm_type) > 0:
         raise ValueError(f"max_norm is {max_norm} and norm_type {norm_type}; use positive numbers")
     survey = Survey([model] if isinstance(model, Tensor) else model)
+    refuse_fsdp(survey.parameters)
     ranks = ranks_of(survey.mesh)
     gradients = {p: p.grad for p in survey.parameters if p.grad is not None and p.numel()}
     order = float(norm_type)

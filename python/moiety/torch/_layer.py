@@ -2,6 +2,8 @@
 
 import inspect
 from collections.abc import Callable
+from functools import partial
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -9,10 +11,12 @@ from torch import Tensor, nn
 from moiety._native import ACTIVATIONS, COUNT_CHOSEN, COUNT_ROWS, MAX_EXPERTS
 from moiety.torch._checks import MAX_SIZE, one_of, real_number, whole_number
 from moiety.torch._devices import HOST
-from moiety.torch._engine import Fate, Request, Weights, run_layer
+from moiety.torch._engine import Fate, Request, Weights, jittered, run_layer
 from moiety.torch._ledger import Entry, Ledger
 from moiety.torch._mesh import Mesh, checked_mesh, ranks_of
-from moiety.torch._sync import renew_hooks
+from moiety.torch._padding import real_rows
+from moiety.torch._submodules import experts_tensors, peft_chain, router_tensors
+from moiety.torch._sync import is_parallelized, renew_hooks, renew_stale_hooks
 from moiety.torch._tensors import (
     check_tensor,
     draw_seed,
@@ -21,6 +25,7 @@ from moiety.torch._tensors import (
     uncompiled,
     world_rank,
 )
+from moiety.torch._unparallelized import NOT_PARALLELIZED, note_mesh, parameters_behind
 from moiety.torch._weights import Experts, Router
 
 
@@ -50,6 +55,7 @@ class MoE(nn.Module):
     """
 
     _router_name = "gate"
+    _router_kinds: tuple[type[nn.Module], ...] = (Router, nn.Linear)
 
     def __init__(
         self,
@@ -93,7 +99,7 @@ class MoE(nn.Module):
 
     @property
     def mesh(self) -> Mesh | None:
-        return self.experts.mesh
+        return self._experts().mesh
 
     @property
     def expert_load(self) -> Tensor:
@@ -114,7 +120,10 @@ class MoE(nn.Module):
                 module.reset_parameters()  # type: ignore[operator]
 
     def _router(self) -> nn.Module:
-        return self.get_submodule(self._router_name)
+        return peft_chain(self.get_submodule(self._router_name))[-1]
+
+    def _experts(self) -> Experts:
+        return cast(Experts, peft_chain(self.experts)[-1])
 
     def _selection_bias(self) -> Tensor | None:
         return getattr(self._router(), "e_score_correction_bias", None)
@@ -162,14 +171,21 @@ class MoE(nn.Module):
             **(in_training if self.training else {}),
         }
 
-    def _weights(self) -> Weights:
+    def _weights(self, router_input: Callable[[], Tensor] | None) -> Weights:
         """For each of the engine's fields that the layer fills: a name, a shape and the tensor."""
-        experts, held = self.experts, len(self.experts.held)
+        router = self._router_name
+        tensors = {
+            "experts": experts_tensors(self.experts),
+            router: router_tensors(
+                router, self.get_submodule(router), self._router_kinds, self.dim, router_input
+            ),
+        }
+        experts = self._experts()
+        held = len(experts.held)
         if experts.total != self.num_experts:
             raise ValueError(f"num_experts is {self.num_experts}, but there are {experts.total}")
         rows = self.cosine_dim or self.num_experts
         up_rows = 2 * self.hidden if self.activation == "swiglu" else self.hidden
-        router = self._router_name
         wanted = {
             "router": (router, "weight", (rows, self.dim)),
             "router_bias": (router, "bias", (rows,)),
@@ -183,47 +199,86 @@ class MoE(nn.Module):
             wanted["temperature"] = router, "temperature", (1,)
         found = {}
         for field, (owner, name, shape) in wanted.items():
-            tensor = getattr(getattr(self, owner), name, None)
+            tensor = tensors[owner][name]
             if isinstance(tensor, Tensor):
                 found[field] = f"{owner}.{name}", shape, tensor
             elif not field.endswith("bias"):
                 raise TypeError(f"{owner}.{name} is {tensor!r}, where a tensor is needed")
         return found
 
-    def _request(self, tokens: int) -> Request:
+    def _request(self, tokens: int, rows: Tensor | None = None) -> Request:
+        """Within a block there are no `rows`: the engine computes them."""
         settings = self._settings()
         if tokens * settings["top_k"] > MAX_SIZE:
             raise ValueError(f"{tokens} tokens are too many for one call; split the batch")
         random = bool(settings.get("noise") or settings.get("jitter"))
         # Ranks that were seeded alike still draw their own noise.
-        settings |= {"ep": self.experts.ep, "seed": draw_seed() + world_rank() if random else 0}
-        return Request(settings, self._weights(), {"places": places_of(1, tokens if random else 0)})
+        settings["seed"] = draw_seed() + world_rank() if random else 0
+        places = places_of(1, tokens if random else 0)
+        weights = self._weights(None if rows is None else partial(jittered, rows, settings, places))
+        return Request(settings | {"ep": self._experts().ep}, weights, {"places": places})
+
+    def _versions(self, request: Request) -> tuple[int, ...]:
+        """Of the weights and, where those are computed, of the parameters that train."""
+        tensors = [tensor for _, _, tensor in request.weights.values()]
+        if not all(isinstance(tensor, nn.Parameter) for tensor in tensors):
+            tensors += [parameter for parameter in self.parameters() if parameter.requires_grad]
+        return tuple(tensor._version for tensor in tensors if not tensor.is_inference())
+
+    def _check_parallelized(self, mesh: Mesh, rows: Tensor, versions: tuple[int, ...]) -> None:
+        """An optimizer's step is checked as it begins. An update by hand shows only now."""
+        experts = self._experts()
+        if any(map(is_parallelized, experts.parameters())):
+            return
+        if mesh.ep > 1 and not experts.replaced and self._ledger.has_trained(versions):
+            raise ValueError(f"the sharded experts' layer has been updated, but {NOT_PARALLELIZED}")
+        note_mesh(self.parameters(), mesh)
+        if not any(parameter.requires_grad for parameter in experts.parameters()):
+            note_mesh(parameters_behind(rows), mesh)
+
+    def _compute(self, request: Request, rows: Tensor) -> tuple[Tensor, Entry]:
+        """The request is this layer's, or that within a block's."""
+        experts, versions = self._experts(), self._versions(request)
+        is_sharded = request.settings["ep"] > 1
+        ranks = ranks_of(experts.mesh if is_sharded else None)
+        if is_sharded:
+            experts.check_place(ranks.rank)
+        if experts.replaced:
+            renew_hooks()
+        if torch.is_grad_enabled():
+            renew_stale_hooks()
+        if experts.mesh and experts.mesh.size > 1 and request.settings["ep"] == experts.ep:
+            self._check_parallelized(experts.mesh, rows, versions)
+        experts.replaced = False
+        fate, held = Fate(), request.weights["up"][1][0]
+        y, sums, counts = run_layer(request, rows, ranks, fate, held, self._selection_bias())
+        routed = len(request.indices.get("real_rows", rows))
+        return y, Entry(sums, counts, routed, self.top_k, fate, versions, rows.device)
 
     def _run(self, request: Request, rows: Tensor) -> Tensor:
-        """The request is this layer's, or that within a block's."""
-        ranks = ranks_of(self.mesh if self.experts.ep > 1 else None)
-        self.experts.check_place(ranks.rank)
-        if self.experts.replaced:
-            self.experts.replaced = False
-            renew_hooks()
-        fate, held = Fate(), len(self.experts.held)
-        y, sums, counts = run_layer(request, rows, ranks, fate, held, self._selection_bias())
-        versions = tuple(t._version for _, _, t in request.weights.values() if not t.is_inference())
-        routed = len(request.indices.get("real_rows", rows))
-        entry = Entry(sums, counts, routed, self.top_k, fate, versions, rows.device)
+        y, entry = self._compute(request, rows)
         self._ledger.add(entry, self.training)
         return y
 
+    def _padded(self, rows: Tensor, real: Tensor) -> Tensor:
+        """The rows that are not listed in `real` skip the layer, and give zeros."""
+        kept = rows[real]
+        y = self._run(self._request(len(kept), kept), kept)
+        return y.new_zeros(rows.shape).index_copy(0, real, y)
+
     @uncompiled
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+        """`mask` is [...], and False for padding, which counts in no loss, load or capacity."""
         require_tensor("the input", x)
         check_tensor("the input", x)
         if x.shape[-1:] != (self.dim,):
             raise ValueError(
                 f"the input has the shape {tuple(x.shape)}; its last axis must be dim, {self.dim}"
             )
-        rows = x.reshape(-1, self.dim)
-        return Tensor.view(self._run(self._request(len(rows)), rows), x.shape)
+        rows, real = x.reshape(-1, self.dim), real_rows(mask, x)
+        if real is not None:
+            return Tensor.view(self._padded(rows, real), x.shape)
+        return Tensor.view(self._run(self._request(len(rows), rows), rows), x.shape)
 
     def extra_repr(self) -> str:
         shown = {"dim": self.dim, "hidden": self.hidden, "experts": self.num_experts}

@@ -6,7 +6,6 @@ having the very same sums, and takes the gradient over.
 """
 
 import enum
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -20,6 +19,10 @@ from moiety.torch._engine import Fate
 
 _tracker = ModuleTracker()
 _Debts = dict[tuple[int, ...], list[Fate]]  # passes that are owed a gradient, by their fingerprint
+
+
+def in_backward() -> bool:
+    return bool(_tracker.is_bw)
 
 
 def _will_be_replayed() -> bool:
@@ -69,6 +72,8 @@ def _owe(owed: _Debts, key: tuple[int, ...], fate: Fate, gradient: Tensor) -> No
     else:
         fate.owed = gradient
         debts.append(fate)
+    # Autograd drops this if the pass fails, as when memory runs out and the step is tried again.
+    torch.autograd.Variable._execution_engine.queue_callback(partial(setattr, fate, "is_due", True))
 
 
 class Ledger:
@@ -83,16 +88,16 @@ class Ledger:
         return Ledger, ()
 
     def add(self, entry: Entry, training: bool) -> None:
-        if _tracker.is_bw:
+        if in_backward():
             self._settle(entry)
             return
-        if any(self._owed.values()):
-            warnings.warn(
-                "a router loss went backward without its layer, so under reentrant checkpointing "
-                "it gave no gradient; add it to the task's loss, or pass use_reentrant=False",
-                stacklevel=2,
-            )
+        is_unpaid = any(fate.is_due for debts in self._owed.values() for fate in debts)
         self._owed.clear()
+        if is_unpaid:
+            raise NotImplementedError(
+                "a router loss went backward without its layer, so under reentrant checkpointing "
+                "it gave no gradient; add it to the task's loss, or pass use_reentrant=False"
+            )
         self._replays.clear()
         entry.awaits_replay = _will_be_replayed()
         if entry.awaits_replay or entry.sums.requires_grad:
@@ -110,6 +115,10 @@ class Ledger:
             chosen = entry.counts[COUNT_CHOSEN].long()
             self.loads = chosen if self.loads is None else self.loads + chosen
 
+    def has_trained(self, versions: tuple[int, ...]) -> bool:
+        """Whether a pass has gone backward, and the weights have changed to `versions` since."""
+        return any(e.fate.differentiated and e.versions != versions for e in self._entries)
+
     def _settle(self, replay: Entry) -> None:
         self._replays.append(replay)
         if _will_be_replayed():  # one checkpoint within another
@@ -123,7 +132,7 @@ class Ledger:
 
     def take(self, loss: str) -> list[Entry]:
         """The passes that this loss has not been read for."""
-        entries = self._replays if _tracker.is_bw and self._replays else self._entries
+        entries = self._replays if in_backward() and self._replays else self._entries
         best = max((entry.standing for entry in entries), default=0)
         taken = [e for e in entries if e.standing == best and loss not in e.read_for]
         for entry in taken:

@@ -9,12 +9,13 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from moiety._native import BALANCE_KINDS, COUNT_CHOSEN, library
+from moiety.torch._block import Block
 from moiety.torch._checks import one_of, real_number
 from moiety.torch._devices import HOST, cpu_handle
 from moiety.torch._layer import MoE
 from moiety.torch._ledger import Entry
 from moiety.torch._mesh import ranks_of
-from moiety.torch._names import unwrapped
+from moiety.torch._names import PRETRAINED, unwrapped
 from moiety.torch._placement import Survey
 from moiety.torch._tensors import (
     empty,
@@ -28,7 +29,13 @@ def _layers(model: nn.Module) -> Iterator[MoE]:
 
 
 def _take(model: nn.Module, loss: str) -> list[list[Entry]]:
-    """The passes of each layer that has any."""
+    """The passes of each layer that has any. A dense model of ours has none, and a loss of 0."""
+    modules = unwrapped(model).modules()
+    if not any(isinstance(m, MoE | Block) or PRETRAINED in vars(m) for m in modules):
+        raise ValueError(
+            f"the {type(model).__name__} has no moiety.torch.MoE layer, so its {loss} loss would "
+            "always be 0; build it with that layer, or open it with moiety.torch.from_pretrained"
+        )
     return [taken for layer in _layers(model) if (taken := layer._ledger.take(loss))]
 
 

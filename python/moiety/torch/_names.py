@@ -12,6 +12,9 @@ from moiety._native import library
 
 ROUTER, EXPERT_GATE, EXPERT_UP, EXPERT_DOWN = range(4)
 
+# An attribute of a language model that from_pretrained made. It holds the tokenizer's files.
+PRETRAINED = "_moiety_tokenizer_files"
+
 Model = TypeVar("Model", bound=nn.Module)
 
 

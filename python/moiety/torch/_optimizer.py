@@ -13,29 +13,27 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from moiety.torch._checks import whole_number
+from moiety.torch._elementwise import UNCHECKED, whole_tensor_kind, why_not_shardable
 from moiety.torch._mesh import ranks_of
 from moiety.torch._nccl import nearest
 from moiety.torch._placement import Placement, Survey, bring, elements
 from moiety.torch._ranks import Ranks, buckets, staged
+from moiety.torch._step_checks import check_step, parameters_of
 
-_NOT_ELEMENTWISE = {"LBFGS", "Adafactor", "Muon", "SparseAdam"}
+
+def _refuse(why: str) -> None:
+    raise ValueError(
+        f"{why}, so it cannot be sharded; use an elementwise optimizer, such as AdamW or SGD"
+    )
 
 
 def _refuse_whole_tensor_kinds(optim: object) -> None:
-    if refused := {kind.__name__ for kind in getattr(optim, "__mro__", ())} & _NOT_ELEMENTWISE:
-        raise ValueError(
-            f"{refused.pop()} does not treat each element by itself, so it cannot be sharded; "
-            "use an optimizer that does, such as AdamW or SGD"
-        )
+    if kind := whole_tensor_kind(optim):
+        _refuse(f"{kind} does not treat each element by itself")
 
 
 def options_of(group: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in group.items() if key not in ("params", "param_names")}
-
-
-def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    """In the order that numbers them in a state dict."""
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def is_per_element(value: object) -> bool:
@@ -49,6 +47,8 @@ class ShardedOptimizer(Optimizer):
     `params` is a model, its parameters, or parameter groups. `step` is collective. `param_groups`
     has the model's own parameters, so that schedulers work as ever.
     """
+
+    _moiety_unchecked = True  # see UNCHECKED: `step` calls check_step itself, after the closure
 
     def __init__(
         self,
@@ -67,12 +67,29 @@ class ShardedOptimizer(Optimizer):
         self._checked = False
         self._inner = optim([self._cut(group, survey) for group in self.param_groups], **defaults)
         _refuse_whole_tensor_kinds(type(self._inner))
+        self._try_on_stand_ins(optim, defaults)
         self.defaults = self._inner.defaults
         self._changed()
 
     def __getstate__(self) -> dict[str, Any]:
         names = ("_placements", "_shards", "_mesh", "_checked", "_inner", "_whole", "_recipients")
         return {**super().__getstate__(), **{name: vars(self)[name] for name in names}}
+
+    def _try_on_stand_ins(self, optim: Callable[..., Optimizer], defaults: dict[str, Any]) -> None:
+        """Through its constructor, which may treat matrices in another way than flat shards."""
+
+        def make(stand_ins: list[Tensor]) -> Optimizer:
+            each = iter(stand_ins)
+            groups = [
+                {**copy.deepcopy(options_of(g)), "params": [next(each) for _ in g["params"]]}
+                for g in self.param_groups
+            ]
+            return optim(groups, **copy.deepcopy(defaults))
+
+        parameters = parameters_of(self)
+        are_cut = [parameter in self._shards for parameter in parameters]
+        if why := why_not_shardable(self._inner, make, parameters, are_cut, by_expert=False):
+            _refuse(why)
 
     def _cut(self, group: dict[str, Any], survey: Survey) -> dict[str, Any]:
         """The inner optimizer's group. A shard has its elements only within a step."""
@@ -129,9 +146,9 @@ class ShardedOptimizer(Optimizer):
             loss = closure() if closure else None
         ranks = ranks_of(self._mesh)
         alone = not dist.is_initialized() or dist.get_world_size() == 1
-        if not self._checked and not alone and not Survey(self._placements).synchronisers:
+        if not check_step(self, self._inner, self._shards) and not self._checked and not alone:
             warnings.warn(
-                "the model is not parallelized, so the optimizer cannot share its work rightly; "
+                "the model is not parallelized, so each rank keeps the optimizer's whole state; "
                 "call moiety.torch.parallelize(model, mesh) before making it",
                 stacklevel=2,
             )
@@ -144,6 +161,7 @@ class ShardedOptimizer(Optimizer):
             if parameter.grad is not None:
                 shard.grad = self._own(parameter, parameter.grad.to_dense(), ranks)
         self._pass_changes()
+        setattr(self._inner, UNCHECKED, True)
         try:
             self._inner.step()
             for ep in sorted({self._placements[parameter].ep for parameter in moving}):

@@ -11,11 +11,11 @@ from moiety.torch._names import Piece, plain_name
 from moiety.torch._optimizer import (
     ShardedOptimizer,
     is_per_element,
-    parameters_of,
     require_elementwise,
 )
 from moiety.torch._placement import Placement, Survey
 from moiety.torch._ranks import Ranks
+from moiety.torch._step_checks import SHARD_OPTION, parameters_of
 from moiety.torch._tensor_files import Item, TensorFiles
 
 
@@ -63,6 +63,8 @@ def optimizer_items(
         if state:
             scalars[names[index]] = {k: v for k, v in state.items() if not is_per_element(v)}
     groups = [{**g, "params": [names[i] for i in g["params"]]} for g in own["param_groups"]]
+    for group in groups:
+        group.pop(SHARD_OPTION, None)
     return items, {"kind": _kind(optimizer), "param_groups": groups, "state": scalars}
 
 

@@ -1,58 +1,61 @@
 """transformers' own models, with our layer in the place of their MoE blocks."""
 
 import warnings
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from moiety._native import PathName, find_model
 from moiety.torch._checks import some_of
-from moiety.torch._layer import MoE
 from moiety.torch._mesh import Mesh, checked_mesh
 from moiety.torch._model_files import read_model
-from moiety.torch._names import ROUTER, tensor_name
+from moiety.torch._names import PRETRAINED, ROUTER, tensor_name
+from moiety.torch._padding import watch_attention
+from moiety.torch._saved_config import drop_prediction_layers
+from moiety.torch._sparse_block import SparseBlock
 from moiety.torch._stack import Stack
 from moiety.torch._tensor_files import TensorFiles, read_json
+from moiety.torch._tokenizer_files import read_tokenizer_files
+from moiety.torch._unparallelized import note_mesh
 from moiety.torch._whole import refuse_save_pretrained
 
+# Keywords of transformers that only concern downloading. Nothing is downloaded here.
+_DOWNLOAD_KEYWORDS = ("token", "proxies", "local_files_only")
+# Those that its configs take, although they have no attribute of that name.
+_IMPLEMENTATION_KEYWORDS = ("attn_implementation", "experts_implementation")
 
-class SparseBlock(MoE):
-    """It keeps the block's router, for its weights and hooks, and its shared expert."""
 
-    def __init__(self, block: Any, router_name: str, config: Any, mesh: Mesh | None) -> None:
-        router, down = getattr(block, router_name), block.experts.down_proj
-        experts, dim, hidden = down.shape
-        super().__init__(
-            dim,
-            hidden,
-            experts,
-            config.num_experts_per_tok,
-            normalize=getattr(router, "norm_topk_prob", True),
-            mesh=mesh,
-            jitter=getattr(block, "jitter_noise", 0),
-            scores="sigmoid" if hasattr(router, "e_score_correction_bias") else "softmax",
-            scale=getattr(router, "routed_scaling_factor", 1),
-            groups=getattr(router, "num_group", 1),
-            top_groups=getattr(router, "topk_group", 1),
-            device=down.device,
-            dtype=down.dtype,
+def _refuse_unknown(names: list[str]) -> None:
+    if names:
+        raise TypeError(f"{some_of(names)} is no key of the model's config; leave it out")
+
+
+def _in_hub_cache(name: str, revision: str | None, cache_dir: PathName | None, file: Path) -> Path:
+    """The snapshot that has this file."""
+    from huggingface_hub import try_to_load_from_cache
+
+    found = try_to_load_from_cache(name, str(file), str(cache_dir) if cache_dir else None, revision)
+    if not isinstance(found, str):
+        options = {"--revision": revision, "--cache-dir": cache_dir}
+        words = "".join(f" {option} {value}" for option, value in options.items() if value)
+        raise ValueError(
+            f"the hub cache has no {file} for revision {revision or 'main'} of {name}; run "
+            f"`hf download {name}{words}`"
         )
-        ours, self._router_name = self.experts, router_name
-        self._modules.clear()
-        for name, child in block.named_children():
-            self.add_module(name, ours if name == "experts" else child)
+    return Path(found).parents[len(file.parts) - 1]
 
-    def forward(self, x: Tensor) -> Tensor:
-        if self._router()._forward_hooks:  # by which output_router_logits collects them
-            self._router()(x.reshape(-1, self.dim))
-        y: Tensor = super().forward(x)
-        shared = self._modules.get("shared_expert") or self._modules.get("shared_experts")
-        if shared is None:
-            return y
-        gate = self._modules.get("shared_expert_gate")
-        return y.add(shared(x) if gate is None else gate(x).sigmoid() * shared(x))
+
+def _locate(name: PathName, revision: str | None, cache_dir: PathName | None, sub: str) -> Path:
+    if Path(name).exists() and revision not in (None, "main"):
+        raise ValueError(
+            f"revision is {revision!r}, but {name} is a folder, which has no revisions; name the "
+            "model as the hub does, or the folder that holds that revision"
+        )
+    if not Path(name).exists() and (revision not in (None, "main") or cache_dir or sub):
+        name = _in_hub_cache(str(name), revision, cache_dir, Path(sub, "config.json"))
+    return find_model(Path(name, sub) if sub else name)
 
 
 def _read_config(transformers: Any, folder: Path, settings: dict[str, Any]) -> Any:
@@ -62,13 +65,20 @@ def _read_config(transformers: Any, folder: Path, settings: dict[str, Any]) -> A
             f"{folder / 'config.json'}: model_type is {stored.get('model_type')!r}, which is none "
             "of moiety's families; put moiety.torch.MoE into that model yourself"
         )
-    if stored.get("quantization_config"):
-        raise ValueError(f"{folder} is quantized; use the model's floating-point weights")
-    config, unknown = transformers.AutoConfig.from_pretrained(
-        folder, return_unused_kwargs=True, **settings
+    if stored.get("quantization_config") or settings.get("quantization_config"):
+        raise ValueError(f"{folder} is, or would be, quantized; use floating-point weights")
+    if (folder / "adapter_config.json").exists():
+        raise NotImplementedError(
+            f"{folder} also holds a PEFT adapter, which would be left out; move it to a folder of "
+            "its own, and open that with peft.PeftModel.from_pretrained(model, folder)"
+        )
+    # transformers drops some keywords without listing them as unused.
+    plain = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    _refuse_unknown(
+        [k for k in settings if not (k in _IMPLEMENTATION_KEYWORDS or hasattr(plain, k))]
     )
-    if refused := [name for name in unknown if name in settings]:
-        raise TypeError(f"{some_of(refused)} is no key of the model's config; leave it out")
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False, **settings)
+    drop_prediction_layers(config)
     return config
 
 
@@ -83,6 +93,8 @@ def _replace_blocks(model: Any, mesh: Mesh | None) -> None:
         if config.hidden_act not in ("silu", "swish"):
             raise ValueError(f"hidden_act is {config.hidden_act!r}; gated experts need 'silu'")
         setattr(layer, block_name, SparseBlock(block, router_name, config, mesh))
+        watch_attention(layer)
+        layer.register_forward_pre_hook(watch_attention)
 
 
 def _fill(model: Any, folder: Path, mesh: Mesh | None) -> None:
@@ -118,27 +130,49 @@ def _language_model(
         part._is_hf_initialized = True  # or post_init, of a model around this one, draws it anew
     if (folder / "generation_config.json").exists():
         model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
+    vars(model)[PRETRAINED] = read_tokenizer_files(folder)
+    if mesh:
+        note_mesh(model.parameters(), mesh)
     if mesh and mesh.ep > 1:
-        model.save_pretrained = refuse_save_pretrained
+        model.save_pretrained = model.model.save_pretrained = refuse_save_pretrained
+        # A rank that has finished must still run its experts for the others.
+        model.generate = partial(type(model).generate, model, synced_gpus=True)
     return model
 
 
 def from_pretrained(
-    name: PathName, mesh: Mesh | None = None, *, dtype: torch.dtype = torch.float32, **settings: Any
+    name: PathName,
+    mesh: Mesh | None = None,
+    *,
+    dtype: torch.dtype = torch.float32,
+    revision: str | None = None,
+    cache_dir: PathName | None = None,
+    subfolder: str = "",
+    **settings: Any,
 ) -> Any:
     """transformers' causal language model, in evaluation mode, whose MoE blocks are ours; or the
     Stack of a classifier that the command saved.
 
     `name` is a Hugging Face folder, a run's output folder, or a model in the local hub cache. Of
-    the experts, only this rank's are read. `settings` replace keys of the config.
+    the experts, only this rank's are read. `revision`, `cache_dir` and `subfolder` are as in
+    transformers, but nothing is downloaded. `settings` replace keys of the config.
     """
+    if dtype != torch.float32 and settings.get("torch_dtype", dtype) != dtype:
+        raise ValueError("dtype and torch_dtype differ; pass dtype alone")
     dtype = settings.pop("torch_dtype", dtype)  # its older name in transformers
     if not isinstance(dtype, torch.dtype):
         raise TypeError(f"dtype is {dtype!r}; use one such as torch.float32")
-    mesh, folder = checked_mesh(mesh), find_model(name)
+    mesh, folder = checked_mesh(mesh), _locate(name, revision, cache_dir, subfolder or "")
     stored = read_json(folder / "config.json")
+    if settings.pop("force_download", False):
+        raise ValueError("force_download is set, but moiety downloads nothing; run `hf download`")
+    if settings.pop("trust_remote_code", False) and stored.get("auto_map"):
+        raise NotImplementedError(
+            f"trust_remote_code asks for the code that {folder} names, but moiety only uses "
+            "transformers' own model; leave it out to use that"
+        )
+    settings = {key: value for key, value in settings.items() if key not in _DOWNLOAD_KEYWORDS}
     if stored.get("model_type") != "moiety_stack":
         return _language_model(folder, mesh, dtype, settings).eval()
-    if refused := [key for key in settings if key not in stored]:
-        raise TypeError(f"{some_of(refused)} is no key of the model's config; leave it out")
+    _refuse_unknown([key for key in settings if key not in stored])
     return _classifier(folder, mesh, dtype, stored | settings).eval()

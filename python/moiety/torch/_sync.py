@@ -7,7 +7,7 @@ alone what is equal on them already, so gradients may accumulate over any number
 
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -19,9 +19,9 @@ from torch.utils.hooks import RemovableHandle, unserializable_hook
 from moiety.torch._mesh import Mesh, ranks_of
 from moiety.torch._nccl import nearest
 from moiety.torch._ranks import STAGING, Ranks, buckets, staged
-from moiety.torch._tensors import (
-    uncompiled,
-)
+from moiety.torch._replicas import drift_error, first_drifted, is_sharded_by_fsdp
+from moiety.torch._shard_gradients import spread_overflow
+from moiety.torch._tensors import uncompiled
 from moiety.torch._weights import Experts
 
 ATTRIBUTE = "_moiety_synchroniser"
@@ -34,6 +34,44 @@ def renew_hooks() -> None:
     for sync in list(live_synchronisers):
         if (model := sync.model()) is not None:
             sync.renew(model)
+
+
+def renew_stale_hooks() -> None:
+    """For one that has been given parameters, as by PEFT, whose wrapper also skips those hooks."""
+    for sync in list(live_synchronisers):
+        if sync.is_stale and (model := sync.model()) is not None:
+            sync.follow(model)
+
+
+def _mark_stale(*_: object) -> None:
+    for sync in list(live_synchronisers):
+        sync.is_stale = True
+
+
+nn.modules.module.register_module_module_registration_hook(_mark_stale)
+nn.modules.module.register_module_parameter_registration_hook(_mark_stale)
+
+
+def is_parallelized(parameter: Tensor) -> bool:
+    return any(id(parameter) in sync.ids for sync in list(live_synchronisers))
+
+
+def name_of(parameter: Tensor | None) -> str:
+    """For a message."""
+    for model in filter(lambda m: m is not None, [s.model() for s in live_synchronisers]):
+        for name, candidate in model.named_parameters():
+            if candidate is parameter:
+                return str(name)
+    return "a parameter" + ("" if parameter is None else f" of shape {tuple(parameter.shape)}")
+
+
+def refuse_fsdp(parameters: Iterable[Tensor]) -> None:
+    if any(map(is_sharded_by_fsdp, parameters)):
+        raise NotImplementedError(
+            "FSDP has sharded parameters of this model, and moiety.torch's parallelize, "
+            "clip_grad_norm_, save and load need them whole; leave FSDP out, or with ep=1 use "
+            "PyTorch's own functions in their place"
+        )
 
 
 def _tensors_in(value: object) -> Iterator[Tensor]:
@@ -80,7 +118,7 @@ class Synchroniser:
         self.mesh: Mesh | None = state["mesh"]
         self.handles = state["handles"]
         self._hooks: list[RemovableHandle] = []
-        self._paused = self._accumulates = False
+        self._paused = self._accumulates = self.is_stale = False
         self._queued: Callable[[], object] = lambda: None
         self._watch(state["parameters"], state["ep_sizes"])
         live_synchronisers.add(self)
@@ -104,6 +142,7 @@ class Synchroniser:
     def renew(self, model: nn.Module, *_: object) -> None:
         """Converting or loading a model can replace its parameters, or swap their contents."""
         parameters = list(model.parameters())
+        refuse_fsdp(parameters)
         ep_sizes = {
             id(parameter): module.ep
             for module in model.modules()
@@ -112,10 +151,17 @@ class Synchroniser:
         }
         self._watch(parameters, [ep_sizes.get(id(parameter), 1) for parameter in parameters])
 
+    def follow(self, model: nn.Module) -> None:
+        if set(map(id, model.parameters())) != self.ids:
+            self.renew(model)
+        self.is_stale = False
+
     def _watch(self, parameters: list[nn.Parameter], ep_sizes: list[int]) -> None:
         for hook in self._hooks:
             hook.remove()
         self.parameters, self.ep_sizes, self._hooks = parameters, ep_sizes, []
+        self.ids = set(map(id, parameters))
+        self._checks = 0
         me = weakref.ref(self)
 
         def divide(ep: int, gradient: Tensor) -> Tensor:
@@ -144,8 +190,7 @@ class Synchroniser:
 
     @uncompiled
     def _before_forward(self, model: nn.Module, _: object) -> None:
-        if list(map(id, model.parameters())) != list(map(id, self.parameters)):
-            self.renew(model)
+        self.follow(model)
 
     @uncompiled
     def _after_forward(self, model: nn.Module, _: object, output: object) -> None:
@@ -172,6 +217,7 @@ class Synchroniser:
         ranks = ranks_of(self.mesh)
         if ranks.size == 1:
             return
+        self._require_no_drift(ranks)
         present = [parameter.grad is not None for parameter in self.parameters]
         anywhere = ranks.sum_(torch.tensor(present, dtype=torch.int32, device=STAGING)).tolist()
         by_ep = defaultdict(list)
@@ -186,3 +232,12 @@ class Synchroniser:
         for ep, gradients in by_ep.items():
             if ranks.size > ep:
                 _average(gradients, ranks, ep)
+        spread_overflow(self.parameters, self.ep_sizes, ranks)
+
+    def _require_no_drift(self, ranks: Ranks) -> None:
+        """The first check of these parameters takes all their elements, and later ones a window."""
+        replicated = list(zip(self.parameters, self.ep_sizes, strict=True))
+        index = first_drifted(replicated, ranks, self._checks or None)
+        if index is not None:
+            raise drift_error(name_of(self.parameters[index] if index < len(replicated) else None))
+        self._checks += 1

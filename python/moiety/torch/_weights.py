@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from moiety.torch._mesh import Mesh
-from moiety.torch._tensors import (
-    draw_seed,
-)
+from moiety.torch._replicas import is_sharded_by_fsdp
+from moiety.torch._tensors import draw_seed
 
 SHARD_KEY = "shard"  # in a shard's state dict: its first expert, its end, and the number of all
 
@@ -79,6 +79,15 @@ class Router(nn.Module):
             if bias is not None:
                 bias.zero_()
 
+    def forward(self, x: Tensor) -> Tensor:
+        """The logits, without noise, for hooks to read. The engine computes its own."""
+        bias = None if self.bias is None else self.bias.float()
+        logits = functional.linear(x.float(), self.weight.float(), bias)
+        if self.anchors is None or self.temperature is None:
+            return logits
+        tokens, anchors = (functional.normalize(t.float(), dim=-1) for t in (logits, self.anchors))
+        return self.temperature.float().clamp(max=math.log(100)).exp() * tokens @ anchors.T
+
 
 class Experts(nn.Module):
     """This rank's experts, stacked along the first axis. Each weight is [out, in].
@@ -116,6 +125,17 @@ class Experts(nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         live_experts.add(self)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """fully_shard replaces each parameter, and goes through this method if a class has one."""
+        if isinstance(value, Tensor) and is_sharded_by_fsdp(value) and self.ep > 1:
+            raise _data_parallel_error("fully_shard")
+        super().__setattr__(name, value)
+
+    def forward(self, _: None = None) -> dict[str, Any]:
+        """Gives the weights, as the adapters and hooks around this call have made them."""
+        names = (name + end for name in (self.up_name, "down_proj") for end in ("", "_bias"))
+        return {name: getattr(self, name, None) for name in names}
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Experts":
         self.replaced = True
@@ -198,17 +218,24 @@ class Experts(nn.Module):
         )
 
 
+def _data_parallel_error(wrapper: str) -> NotImplementedError:
+    return NotImplementedError(
+        f"{wrapper} takes every parameter to be the same on all ranks, but each rank has its own "
+        "experts, which it would overwrite; use moiety.torch.parallelize(model, mesh) in its "
+        "place, or a mesh with ep=1"
+    )
+
+
 def _refuse_plain_data_parallel(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    """Runs as a wrapper takes its model, which is before it has broadcast anything."""
+    """Runs as a wrapper takes its model, which is before DDP has broadcast anything."""
     wrappers = {"DistributedDataParallel", "FullyShardedDataParallel"}
     wrapper = next((k.__name__ for k in type(parent).__mro__ if k.__name__ in wrappers), None)
-    for path, module in child.named_modules() if wrapper and child is not None else ():
-        if isinstance(module, Experts) and module.ep > 1:
-            raise RuntimeError(
-                f"{wrapper} takes every parameter to be the same on all ranks, but each has its "
-                f"own experts in {path}, which it would overwrite; use "
-                "moiety.torch.parallelize(model, mesh) in its place"
-            )
+    if wrapper and child is not None:
+        sharded = {id(p) for experts in list(live_experts) for p in experts.sharded_parameters()}
+        # FSDP has flattened the parameters by now, and `replicate` passes a list of them alone.
+        has_shards = any(isinstance(part, Experts) and part.ep > 1 for part in child.modules())
+        if has_shards or any(id(parameter) in sharded for parameter in child.parameters()):
+            raise _data_parallel_error(wrapper)
 
 
 nn.modules.module.register_module_module_registration_hook(_refuse_plain_data_parallel)

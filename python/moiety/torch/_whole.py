@@ -68,6 +68,7 @@ def unshard(model: Model) -> Model:
             vars(module)[ATTRIBUTE].leave(module)
         if vars(module).get("save_pretrained") is refuse_save_pretrained:
             del vars(module)["save_pretrained"]
+            vars(module).pop("generate", None)
     return whole
 
 

@@ -3,7 +3,6 @@
 import argparse
 import json
 import os
-import shutil
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
@@ -20,12 +19,11 @@ from moiety.torch._importing.rank_files import COLOSSAL_NAME, RankState, open_ra
 from moiety.torch._names import SavedNames
 from moiety.torch._placement import elements
 from moiety.torch._ranks import Ranks
-from moiety.torch._tensor_files import Item, indexed_files, read_json, write_tensors
+from moiety.torch._saved_config import PREDICTION_LAYERS
+from moiety.torch._tensor_files import Item, indexed_files, read_json, write_json, write_tensors
+from moiety.torch._tokenizer_files import read_tokenizer_files, write_files
 
-_COMPANIONS = (
-    *("config.json", "generation_config.json", "chat_template.*", "tokenizer*"),
-    *("special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt", "spiece.model"),
-)
+_CONFIGS = ("config.json", "generation_config.json")
 
 
 def _weight_files(folder: Path) -> list[Path]:
@@ -94,26 +92,35 @@ def _require_complete(new: Path, source: Path) -> None:
         raise ValueError(f"the files are not the whole model of their config.json: {problem}")
 
 
+def _drop_missing_prediction_layers(path: Path, items: list[Item]) -> None:
+    config = read_json(path)
+    first = f"model.layers.{config.get('num_hidden_layers')}."
+    if config.get(PREDICTION_LAYERS) and not any(item.name.startswith(first) for item in items):
+        counts = config.keys() & {PREDICTION_LAYERS, "num_mtp_layers"}
+        write_json(path, config | dict.fromkeys(counts, 0))
+
+
 def _convert(source: Path, target: Path) -> dict[str, object]:
+    if target.suffix.lower() == ".gguf":
+        raise ValueError(
+            f"{target} names a GGUF file, but import writes a folder of safetensors; name a "
+            "folder, and convert that with llama.cpp's convert_hf_to_gguf.py"
+        )
     if not source.is_dir():
         raise FileNotFoundError(f"there is no folder {source}; name the one that has the weights")
     folders = [source, source / "modeling"] if (source / "modeling").is_dir() else [source]
-    companions = {
-        path.name: path
-        for folder in folders
-        for pattern in _COMPANIONS
-        for path in folder.glob(pattern)
-        if path.is_file()
-    }
+    configs = {name: f / name for f in folders for name in _CONFIGS if (f / name).is_file()}
     files = _weight_files(folders[-1])
-    if "config.json" not in companions:
+    if "config.json" not in configs:
         raise FileNotFoundError(f"{folders[-1]} has no config.json; put the model's there")
-    read_json(companions["config.json"])
+    read_json(configs["config.json"])
     with replacing(target, Ranks(), _require_empty) as new:
         items = list(_items([_without_wrapper(rank) for rank in open_ranks(files)]))
         write_tensors(new, "model", items, Ranks())
-        for name, path in companions.items():
-            shutil.copyfile(path, new / name)
+        write_files(new, {name: path.read_bytes() for name, path in configs.items()})
+        for folder in folders:
+            write_files(new, read_tokenizer_files(folder))
+        _drop_missing_prediction_layers(new / "config.json", items)
         _require_complete(new, source)
     return {"path": str(target), "tensors": len(items), "bytes": sum(item.size for item in items)}
 
@@ -127,8 +134,10 @@ def run(words: list[str]) -> int:
     )
     parser.add_argument("source", metavar="IN", type=Path, help="has the weights and config.json")
     parser.add_argument("target", metavar="OUT", type=Path, help="a new or empty folder")
-    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+    parser.add_argument("--json", action="count", help="print the result as JSON")
     arguments = parser.parse_args(words)
+    if (arguments.json or 0) > 1:
+        parser.error("--json is given twice; give it once")
     try:
         made = _convert(arguments.source, arguments.target)
     except (ValueError, OSError) as problem:

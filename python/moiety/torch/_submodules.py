@@ -1,0 +1,174 @@
+"""Reading the weights of the submodules that the engine computes in the place of.
+
+The engine takes a router's and the experts' weights, and never runs their `forward`. Whatever only
+changes those weights is followed: parametrizations, pruning, weight_norm, and PEFT's
+target_parameters and modules_to_save. Whatever would change or watch anything else is refused.
+"""
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrizations, prune
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
+
+from moiety.torch._weights import Experts
+
+Tensors = dict[str, Any]  # by attribute; None where the module has none
+
+_ROUTER_TENSORS = ("weight", "bias", "anchors", "temperature")
+_WEIGHT_HOOKS = (prune.BasePruningMethod, WeightNorm, SpectralNorm)
+_per_expert: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()  # parametrizations that passed
+
+
+class UnsupportedModule(NotImplementedError, TypeError):
+    """A submodule is of a type, or has a hook, that the engine would ignore."""
+
+
+def peft_chain(module: Any) -> list[nn.Module]:
+    """The module and, if it is a wrapper of PEFT's, those that its forward calls in turn."""
+    kind = type(module).__name__ if type(module).__module__.startswith("peft.") else None
+    if kind == "ParamWrapper":
+        return [module, *peft_chain(module.base_layer)]
+    if kind == "ModulesToSaveWrapper":
+        names = [] if module.disable_adapters else module.active_adapters
+        copies = [module.modules_to_save[name] for name in names if name in module.modules_to_save]
+        return [module, *peft_chain(copies[0] if copies else module.original_module)]
+    return [module]
+
+
+def require_kind(name: str, module: nn.Module, kinds: Sequence[type[nn.Module]]) -> None:
+    """The module must compute what one of `kinds` does, since the engine does that for it."""
+    fits = any(isinstance(module, kind) and type(module).forward is kind.forward for kind in kinds)
+    if not fits or "forward" in vars(module):
+        raise UnsupportedModule(
+            f"{name} is a {type(module).__name__} of {type(module).__module__} with a forward of "
+            "its own, but moiety only reads the weights of a plain "
+            f"{kinds[0].__name__} there; put one back, and change its weights "
+            "with torch.nn.utils.parametrize or, in an MoE layer, with PEFT's target_parameters"
+        )
+
+
+def _has_forward_hooks(module: nn.Module) -> bool:
+    """Other than those that make its weights."""
+    before = module._forward_pre_hooks.values()
+    return bool(module._forward_hooks) or not all(isinstance(h, _WEIGHT_HOOKS) for h in before)
+
+
+def refuse_hooks(name: str, module: nn.Module, forward_hooks_run: bool = False) -> None:
+    backward = module._backward_hooks or module._backward_pre_hooks
+    if backward or (not forward_hooks_run and _has_forward_hooks(module)):
+        raise UnsupportedModule(
+            f"{name} has a {'backward' if backward else 'forward'} hook, which would never run: "
+            "moiety computes the whole layer from its weights; register the hook on the layer "
+            f"around {name}, or on a parameter"
+        )
+
+
+def _is_plain(chain: list[nn.Module]) -> bool:
+    return len(chain) == 1 and not (chain[0]._forward_hooks or chain[0]._forward_pre_hooks)
+
+
+def _parts(output: Any) -> list[Any]:
+    return list(output) if isinstance(output, tuple | list) else [output]
+
+
+def _is_untouched(tensor: Tensor, before: Tensor) -> bool:
+    if tensor._backward_hooks or tensor.retains_grad:  # they would see a part of the gradient
+        return False
+    return tensor.shape == before.shape and torch.allclose(tensor, before, 0, 0, equal_nan=True)
+
+
+def router_tensors(
+    name: str,
+    module: nn.Module,
+    kinds: Sequence[type[nn.Module]],
+    dim: int,
+    router_input: Callable[[], Tensor] | None,
+) -> Tensors:
+    """A router with forward hooks is also called on `router_input`, for the hooks to watch.
+
+    That is None where only the engine has the input, and such hooks are then refused.
+    """
+    chain = peft_chain(module)
+    router = chain[-1]
+    require_kind(name, router, kinds)
+    for part in chain:
+        refuse_hooks(name, part, forward_hooks_run=router_input is not None)
+
+    def read() -> Tensors:
+        return {key: getattr(router, key, None) for key in _ROUTER_TENSORS}
+
+    if _is_plain(chain):
+        return read()
+    if router_input is not None and any(map(_has_forward_hooks, chain)):
+        rows = router_input()
+    else:
+        rows = next(router.parameters()).new_zeros(1, dim)
+    given, seen = rows.clone(), []
+
+    def record(_: nn.Module, arguments: tuple[Any, ...], output: Any) -> None:
+        if arguments and arguments[0] is given:
+            seen.append((read(), _parts(output), [t.detach().clone() for t in _parts(output)]))
+
+    with router.register_forward_hook(record, prepend=True):
+        returned = _parts(module(given))
+    if len(seen) == 1:
+        tensors, made, values = seen[0]
+        is_same = list(map(id, returned)) == list(map(id, made))
+        if is_same and all(map(_is_untouched, (given, *made), (rows, *values))):
+            return tensors
+    raise UnsupportedModule(
+        f"a hook on {name} changes the router's input or output, or hooks its gradient, but moiety "
+        "routes from the weights alone; let the hook only read, and change the routing through "
+        "the weights, the selection bias or the layer's attributes"
+    )
+
+
+@torch.no_grad()
+def _treats_experts_apart(function: nn.Module, shape: tuple[int, ...]) -> bool:
+    """Whether a parametrization gives a rank's experts the values that they have among all."""
+    if isinstance(function, parametrizations._WeightNorm):
+        return function.dim == 0
+    if function.state_dict():
+        return False
+    if function not in _per_expert:
+        sample = torch.randn(3, *shape, generator=torch.Generator().manual_seed(0), device="cpu")
+        with torch.random.fork_rng([]):
+            if not torch.allclose(function(sample)[1:2], function(sample[1:2]), equal_nan=True):
+                return False
+        _per_expert.add(function)
+    return True
+
+
+def _refuse_over_shards(chain: list[nn.Module], experts: Experts) -> None:
+    """Each rank would apply it to its own experts, and its tensors would pass for replicas."""
+    what = None
+    if len(chain) > 1:
+        what = "a PEFT adapter"
+    elif experts._forward_pre_hooks:
+        what = "pruning or a weight hook"
+    for key, functions in getattr(experts, "parametrizations", {}).items():
+        if not all(_treats_experts_apart(function, experts.shapes[key]) for function in functions):
+            what = "a parametrization that has tensors of its own, or mixes experts,"
+    if what:
+        raise UnsupportedModule(
+            f"{what} cannot act on experts that are sharded over ep={experts.ep} ranks; use a mesh "
+            "with ep=1, or apply it to the router or attention alone"
+        )
+
+
+def experts_tensors(module: nn.Module) -> Tensors:
+    chain = peft_chain(module)
+    experts = chain[-1]
+    require_kind("experts", experts, [Experts])
+    assert isinstance(experts, Experts)
+    for part in chain:
+        refuse_hooks("experts", part)
+    if experts.ep > 1:
+        _refuse_over_shards(chain, experts)
+    tensors: Tensors = experts.forward() if _is_plain(chain) else module(None)
+    return tensors
