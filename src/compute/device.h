@@ -46,6 +46,10 @@ moiety_status device_status(const device *dev, moiety_error *err);
  * (NULL: the one in MOIETY_ISA, or else the fastest). Neither changes a bit of any result. */
 moiety_status cpu_open(device **out, int threads, const char *isa, moiety_error *err);
 
+/* For a CPU whose operations alternate with other OpenMP code, such as PyTorch's. That code's
+ * threads would still be spinning on the cores that the device's own need, so it uses those. */
+void cpu_use_openmp(device *dev);
+
 enum { MAX_THREADS = 1024 };
 
 /* For a process that has this many cores, unless OMP_NUM_THREADS says otherwise. */

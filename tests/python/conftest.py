@@ -1,3 +1,4 @@
+import importlib
 import os
 import sys
 from pathlib import Path
@@ -15,9 +16,12 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [str(PACKAGE), str(HERE), os.environ.get("PYTHONPATH")])
 )
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-os.environ["OMP_WAIT_POLICY"] = (
-    "passive"  # tests share the cores, and a thread that spins takes one
-)
+
+# Tests share the cores, so PyTorch's threads must not spin here. OpenMP reads the variable as it
+# loads, and the commands that tests start are left with the default.
+os.environ["OMP_WAIT_POLICY"] = "passive"
+importlib.import_module("torch")
+del os.environ["OMP_WAIT_POLICY"]
 
 
 @pytest.fixture(autouse=True)

@@ -121,6 +121,7 @@ static const memory_operations cpu_memory = {allocate, release, available, move,
 
 static void cpu_close(device *dev)
 {
+    thread_pool_close(as_cpu(dev)->pool);
     release(dev, as_cpu(dev)->scratch, (size_t)as_cpu(dev)->threads * SCRATCH_BYTES);
     free(dev);
 }
@@ -149,10 +150,15 @@ moiety_status cpu_open(device **out, int threads, const char *isa, moiety_error 
                         .threads = threads ? threads : cpu_default_threads(machine_cores()),
                         .cache_bytes = second_level_cache()};
     cpu->scratch = allocate(&cpu->base, (size_t)cpu->threads * SCRATCH_BYTES);
-    if (!cpu->scratch) {
-        free(cpu);
+    if (!cpu->scratch || thread_pool_open(&cpu->pool, cpu->threads, err)) {
+        cpu_close(&cpu->base);
         return FAIL_MEMORY(err);
     }
     *out = &cpu->base;
     return MOIETY_OK;
+}
+
+void cpu_use_openmp(device *dev)
+{
+    thread_pool_use_openmp(as_cpu(dev)->pool);
 }

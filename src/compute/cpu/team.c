@@ -1,13 +1,13 @@
-/* Dealing work to OpenMP threads. */
+/* Dealing work to the device's threads. */
 #include "compute/cpu/team.h"
 
 #include "base/float_mode.h"
 #include "base/integer.h"
 
-#include <omp.h>
 #include <stdatomic.h>
 
 typedef struct {
+    const cpu_device *cpu;
     team_work work;
     const void *job;
     int64_t count, grain;
@@ -15,8 +15,10 @@ typedef struct {
     _Atomic int64_t next;
 } queue;
 
-static void drain(queue *q, void *scratch)
+static void drain(void *argument, int thread)
 {
+    queue *q = argument;
+    void *scratch = q->cpu->scratch + (size_t)thread * SCRATCH_BYTES;
     const fenv_t callers = float_mode_pin();
     for (;;) {
         const int64_t left = q->count - atomic_load_explicit(&q->next, memory_order_relaxed);
@@ -28,23 +30,26 @@ static void drain(queue *q, void *scratch)
     float_mode_restore(&callers);
 }
 
-static void deal(const cpu_device *cpu, queue *q)
+static void deal(queue *q)
 {
-    if (cpu->threads == 1 || q->count <= q->grain) {
-        drain(q, cpu->scratch);
-        return;
-    }
-#pragma omp parallel num_threads(cpu->threads)
-    drain(q, cpu->scratch + (size_t)omp_get_thread_num() * SCRATCH_BYTES);
+    if (q->cpu->threads == 1 || q->count <= q->grain)
+        drain(q, 0);
+    else
+        thread_pool_run(q->cpu->pool, drain, q);
 }
 
 void team_run(device *dev, team_work work, const void *job, int64_t count, int64_t grain)
 {
-    deal(as_cpu(dev), &(queue){work, job, count, grain, 0, 0});
+    deal(&(queue){.cpu = as_cpu(dev), .work = work, .job = job, .count = count, .grain = grain});
 }
 
 void team_run_tapered(device *dev, team_work work, const void *job, int64_t count)
 {
     const int64_t threads = as_cpu(dev)->threads;
-    deal(as_cpu(dev), &(queue){work, job, count, 1, threads == 1 ? 1 : 3 * threads, 0});
+    deal(&(queue){.cpu = as_cpu(dev),
+                  .work = work,
+                  .job = job,
+                  .count = count,
+                  .grain = 1,
+                  .parts = threads == 1 ? 1 : 3 * threads});
 }

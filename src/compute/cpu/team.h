@@ -2,6 +2,7 @@
  */
 #pragma once
 
+#include "base/thread_pool.h"
 #include "compute/device.h"
 
 #include <stddef.h>
@@ -11,6 +12,7 @@ enum { SCRATCH_BYTES = 4 << 20 };
 typedef struct {
     device base;
     int threads;
+    thread_pool *pool;
     int64_t cache_bytes; /* one core's second level */
     char *scratch;       /* SCRATCH_BYTES for each thread */
 } cpu_device;
