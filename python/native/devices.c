@@ -3,7 +3,9 @@
 
 moiety_status moiety_py_cpu_open(device **out, int threads, moiety_error *err)
 {
-    return cpu_open(out, (int)min_i64(threads, MAX_THREADS), NULL, err);
+    const moiety_status status = cpu_open(out, (int)min_i64(threads, MAX_THREADS), NULL, err);
+    if (!status) cpu_use_openmp(*out);
+    return status;
 }
 
 moiety_status moiety_py_gpu_open(device **out, int index, moiety_error *err)
