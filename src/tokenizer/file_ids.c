@@ -3,10 +3,10 @@
  * The file is cut into chunks, at places that depend on nothing but its content. While the threads
  * encode one batch of chunks, the caller's thread first hands over the last batch and reads the
  * next. A failure travels with its chunk, so the first in the file is the one reported. */
+#include "base/thread_pool.h"
 #include "formats/text_file.h"
 #include "tokenizer/rules.h"
 
-#include <omp.h>
 #include <stdlib.h>
 
 enum { CHUNK_BYTES = 32 << 10, CHUNKS_PER_THREAD = 16, LARGEST_CHUNK = 256 << 20 };
@@ -218,24 +218,41 @@ static moiety_status hand_over_chunk(file_stream *s, const chunk *c, moiety_erro
     return status;
 }
 
+typedef struct {
+    file_stream *stream;
+    chunk_batch *now, *other;
+    int threads;
+    _Atomic int next; /* of the chunks in `now` */
+    moiety_status status;
+    moiety_error *err;
+} batch_task;
+
+static void encode_batch(void *argument, int thread)
+{
+    batch_task *t = argument;
+    file_stream *s = t->stream;
+    for (int i = 0; thread == 0 && !t->status && i < t->other->count; i++)
+        t->status = hand_over_chunk(s, &t->other->chunks[i], t->err);
+    if (thread == 0 && !t->status) read_batch(s, t->other, t->threads);
+    for (int i; (i = t->next++) < t->now->count;)
+        encode_chunk(s, s->encoder->benches[thread], &t->now->chunks[i]);
+}
+
 static moiety_status run_batches(file_stream *s, chunk_batch batches[2], int threads,
                                  moiety_error *err)
 {
-    moiety_status status = MOIETY_OK;
-    read_batch(s, &batches[0], threads);
+    thread_pool *pool;
+    moiety_status status = thread_pool_open(&pool, threads, err);
+    if (!status) read_batch(s, &batches[0], threads);
     for (int turn = 0; !status && batches[0].count + batches[1].count > 0; turn = !turn) {
-        chunk_batch *now = &batches[turn], *other = &batches[!turn];
-#pragma omp parallel num_threads(threads) if (now->count > 1)
-        {
-            const int thread = omp_get_thread_num();
-            for (int i = 0; thread == 0 && !status && i < other->count; i++)
-                status = hand_over_chunk(s, &other->chunks[i], err);
-            if (thread == 0 && !status) read_batch(s, other, threads);
-#pragma omp for schedule(dynamic) nowait
-            for (int i = 0; i < now->count; i++)
-                encode_chunk(s, s->encoder->benches[thread], &now->chunks[i]);
-        }
+        batch_task task = {s, &batches[turn], &batches[!turn], threads, .err = err};
+        if (task.now->count > 1)
+            thread_pool_run(pool, encode_batch, &task);
+        else
+            encode_batch(&task, 0);
+        status = task.status;
     }
+    thread_pool_close(pool);
     return status;
 }
 
