@@ -4,7 +4,7 @@
 #   make test       every test; PYTHON=... names a Python that has torch and transformers
 #   make fuzz       the parsers under libFuzzer, briefly; FUZZ='600 run' gives seconds and targets
 #   make bench      bench-peer, -scaling, -generate, -layer, -vit, -tokenize, -report, -growth,
-#                   -ranks, -checkpoints and -endurance; to one of those, BENCH= adds arguments
+#                   -sharing, -ranks, -checkpoints and -endurance; BENCH= adds arguments to one
 #   make gpu-check  tests and a benchmark on a real GPU; PARTS= picks some; docs/gpu.md has more
 #   make gpu-kit    packs their programs into gpu-kit.tar.gz, for a machine that cannot build them
 #   make lint       formatters, linters and the type checker
@@ -48,7 +48,7 @@ build = echo "Building in $(1)" >&2 && \
 
 .PHONY: all packages demo test test-build test-c test-neon test-python test-network
 .PHONY: bench bench-peer bench-scaling bench-generate bench-layer bench-vit bench-tokenize
-.PHONY: bench-report bench-growth bench-ranks bench-checkpoints bench-endurance
+.PHONY: bench-report bench-growth bench-sharing bench-ranks bench-checkpoints bench-endurance
 .PHONY: fuzz gpu-kit gpu-check lint install uninstall deb dist clean
 .PHONY: test-install test-packages test-readme test-tools
 .NOTPARALLEL:
@@ -69,8 +69,6 @@ test-build: packages
 		$(if $(filter none,$(MPI)),,$(openmpi_packages) $(mpich_packages))
 	@$(call build,$(BUILD),-DMOIETY_TESTS=ON)
 	@$(call build,$(BUILD)/sanitized,-DMOIETY_TESTS=ON -DMOIETY_SANITIZE=ON)
-
-test-c test-neon: export OMP_WAIT_POLICY = passive
 
 test-c: test-build
 	cd $(BUILD) && ctest --parallel $(JOBS) --output-on-failure --no-tests=error
@@ -112,7 +110,8 @@ test-tools:
 	@$(NEED) debootstrap git $(openmpi_packages) $(mpich_packages)
 
 bench: bench-peer bench-scaling bench-generate bench-layer bench-vit bench-tokenize bench-report \
-	bench-growth $(if $(filter none,$(MPI)),,bench-ranks bench-checkpoints bench-endurance)
+	bench-growth bench-sharing \
+	$(if $(filter none,$(MPI)),,bench-ranks bench-checkpoints bench-endurance)
 
 bench-peer: all
 	@$(call build,$(BUILD),,--target fma_limit)
@@ -124,6 +123,9 @@ bench-scaling bench-report bench-growth bench-layer bench-vit bench-ranks bench-
 bench-generate: all
 	@$(call build,$(BUILD),,--target read_limit generate_timer)
 	@$(PY) bench/generate.py --build $(BUILD) $(BENCH)
+
+bench-sharing: all
+	@$(PY) bench/sharing.py --build $(BUILD) $(BENCH)
 
 bench-tokenize: all
 	@$(PY) bench/tokenize_speed.py --build $(BUILD) $(BENCH)

@@ -17,6 +17,12 @@ target_include_directories(test_base PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(test_base PRIVATE moiety_static PkgConfig::CMOCKA)
 add_test(NAME base COMMAND test_base)
 
+add_executable(test_machine test_machine.c)
+target_include_directories(test_machine PRIVATE ${PROJECT_SOURCE_DIR}/src)
+target_link_libraries(test_machine PRIVATE moiety_static PkgConfig::CMOCKA)
+add_test(NAME machine COMMAND test_machine)
+set_tests_properties(machine PROPERTIES TIMEOUT 300)
+
 add_executable(test_api test_api.c)
 target_link_libraries(test_api PRIVATE moiety PkgConfig::CMOCKA m)
 add_test(NAME api COMMAND test_api)
