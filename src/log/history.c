@@ -1,6 +1,7 @@
 /* A run's whole log in bounded memory. */
 #include "log/history.h"
 
+#include "log/line_order.h"
 #include "log/metrics.h"
 
 #include <math.h>
@@ -75,54 +76,129 @@ static void add_loads(history *h, log_entry *entry)
     if (vigil_add(&h->vigil, entry->step, loads)) entry->values[CURVE_DEAD] = (double)h->vigil.dead;
 }
 
-static moiety_status add_entry(history *h, log_entry *entry, moiety_error *err)
+/* Of the loads on a line. */
+typedef struct {
+    int64_t layers, experts;
+} load_shape;
+
+static bool has_shape(const log_entry *entry, load_shape shape)
 {
-    if (history_steps(h) == 1) h->first_step = entry->step;
-    h->last_step = entry->step;
-    if (!h->frames && entry->layers && entry->layers * entry->experts <= MOST_CELLS_IN_A_FRAME) {
-        const moiety_status status = start_frames(h, entry, err);
-        if (status) return status;
-    }
-    if (h->frames && entry->layers == h->vigil.layers && entry->experts == h->vigil.experts)
-        add_loads(h, entry);
-    add_values(h, entry);
-    return MOIETY_OK;
+    return entry->layers == shape.layers && entry->experts == shape.experts;
 }
 
+/* A sound log is read once, and its lines are taken as they come. If that turns out wrong, a second
+ * pass collects the steps, and a third takes only the lines that belong. The loads that count have
+ * the shape of most lines', and it takes another pass if the first line's is not that. */
 typedef struct {
     history *history;
     log_entry entry;
     int64_t line_number, offset;
     tally *bytes;
+    bool is_out_of_order;
+    load_shape drawn;    /* of the loads that count; all zero for the first that come */
+    load_shape majority; /* by Boyer and Moore's vote */
+    int64_t votes;
+    byte_buffer steps; /* int32_t for each entry, or OUT_OF_ORDER; empty in the first pass */
+    size_t entries;
 } reading;
+
+static moiety_status add_entry(reading *r, moiety_error *err)
+{
+    history *h = r->history;
+    log_entry *entry = &r->entry;
+    if (history_steps(h) == 1) h->first_step = entry->step;
+    h->last_step = entry->step;
+    if (entry->layers && entry->layers * entry->experts <= MOST_CELLS_IN_A_FRAME) {
+        if (!r->drawn.layers) r->drawn = (load_shape){entry->layers, entry->experts};
+        if (r->votes == 0) r->majority = (load_shape){entry->layers, entry->experts};
+        r->votes += has_shape(entry, r->majority) ? 1 : -1;
+    }
+    if (entry->layers && has_shape(entry, r->drawn)) {
+        const moiety_status status = h->frames ? MOIETY_OK : start_frames(h, entry, err);
+        if (status) return status;
+        add_loads(h, entry);
+    }
+    add_values(h, entry);
+    return MOIETY_OK;
+}
+
+static void count_bad_line(reading *r)
+{
+    if (r->history->bad_lines++ == 0) r->history->first_bad_line = r->line_number;
+}
+
+static bool is_in_order(reading *r)
+{
+    const int32_t *steps = (const void *)r->steps.bytes;
+    const size_t at = r->entries++;
+    if (at < r->steps.size / sizeof *steps && steps[at] == OUT_OF_ORDER) return false;
+    if (history_steps(r->history) == 1 || r->entry.step > r->history->last_step) return true;
+    r->is_out_of_order = true;
+    return false;
+}
 
 static moiety_status take_line(void *user, json_scanner line, int64_t next, moiety_error *err)
 {
     enum { BYTES_TO_A_REPORT = 1 << 20 };
     reading *r = user;
-    history *h = r->history;
     r->line_number++;
     if (next - r->offset >= BYTES_TO_A_REPORT) {
         tally_add(r->bytes, next - r->offset);
         r->offset = next;
     }
     if (line.at == line.end) return MOIETY_OK;
-    h->lines++;
-    if (entry_read(&r->entry, line) && (history_steps(h) == 1 || r->entry.step > h->last_step))
-        return add_entry(h, &r->entry, err);
-    if (h->bad_lines++ == 0) h->first_bad_line = r->line_number;
-    return buffer_status(&r->entry.loads, err);
+    r->history->lines++;
+    if (!entry_read(&r->entry, line)) {
+        count_bad_line(r);
+        if (!entry_read(&r->entry, metrics_last_record(line)))
+            return buffer_status(&r->entry.loads, err);
+        r->history->lines++;
+    }
+    if (is_in_order(r)) return add_entry(r, err);
+    count_bad_line(r);
+    return MOIETY_OK;
+}
+
+static moiety_status collect_step(void *user, json_scanner line, int64_t next, moiety_error *err)
+{
+    (void)next;
+    reading *r = user;
+    if (entry_read(&r->entry, line) || entry_read(&r->entry, metrics_last_record(line)))
+        buffer_add(&r->steps, &(int32_t){(int32_t)r->entry.step}, sizeof(int32_t));
+    return r->steps.failed ? FAIL_MEMORY(err) : buffer_status(&r->entry.loads, err);
+}
+
+static moiety_status take_lines(reading *r, const input_file *log, moiety_error *err)
+{
+    history *h = r->history;
+    history_free(h);
+    *h = (history){.bin_width = 1, .bins = calloc(BINS, sizeof *h->bins)};
+    if (!h->bins) return FAIL_MEMORY(err);
+    for (curve c = 0; c < CURVE_COUNT; c++) h->latest[c] = NAN;
+    r->line_number = r->votes = 0;
+    r->entries = 0;
+    return metrics_read(log, take_line, r, err);
 }
 
 moiety_status history_read(history *h, const input_file *log, tally *bytes, moiety_error *err)
 {
-    *h = (history){.bin_width = 1, .bins = calloc(BINS, sizeof *h->bins)};
-    if (!h->bins) return FAIL_MEMORY(err);
-    for (curve c = 0; c < CURVE_COUNT; c++) h->latest[c] = NAN;
+    *h = (history){0};
     reading r = {h, .bytes = bytes};
-    const moiety_status status = metrics_read(log, take_line, &r, err);
+    moiety_status status = take_lines(&r, log, err);
+    if (!status && r.is_out_of_order) {
+        status = metrics_read(log, collect_step, &r, err);
+        if (!status)
+            status = mark_out_of_order((void *)r.steps.bytes, r.steps.size / sizeof(int32_t), err);
+        r.drawn = (load_shape){0};
+        if (!status) status = take_lines(&r, log, err);
+    }
+    if (!status && r.votes && memcmp(&r.drawn, &r.majority, sizeof r.drawn) != 0) {
+        r.drawn = r.majority;
+        status = take_lines(&r, log, err);
+    }
     if (!status) tally_add(bytes, log->size - r.offset);
     buffer_free(&r.entry.loads);
+    buffer_free(&r.steps);
     return status;
 }
 

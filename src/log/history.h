@@ -28,8 +28,8 @@ typedef struct {
     vigil vigil;
 } history;
 
-/* Lines that are no step's, or are out of order, are counted and passed over. Free it even after a
- * failure. */
+/* Lines that are no step's, or are out of order, are counted and passed over: as few as leave the
+ * others in order. Free it even after a failure. */
 moiety_status history_read(history *h, const input_file *log, tally *bytes, moiety_error *err);
 void history_free(history *h);
 

@@ -31,14 +31,32 @@ moiety_status metrics_read(const input_file *log, line_receiver *receive, void *
         }
         if (line > text.bytes) buffer_drop(&text, (size_t)(line - text.bytes));
     }
+    /* Our lines have no brace before their end, so this one lacks only its line end. */
+    if (!status && text.size && text.bytes[text.size - 1] == '}')
+        status = receive(user, (json_scanner){text.bytes, text.bytes + text.size}, log->size, err);
     buffer_free(&text);
     return status;
 }
 
+json_scanner metrics_last_record(json_scanner line)
+{
+    static const char start[] = "{\"step\":";
+    for (const char *at = line.at; at && at < line.end;) {
+        at = memmem(at + 1, (size_t)(line.end - at - 1), start, strlen(start));
+        if (at) line.at = at;
+    }
+    return line;
+}
+
+/* How surely a line is the one that was written last before the checkpoint. */
+typedef enum { NO_MATCH, EARLIER_STEP, SAME_STEP, SAME_STEP_IN_SEQUENCE } checkpoint_match;
+
+/* The log is kept up to the last of the lines that match best. So a bad line before that one costs
+ * no good line, and one after it does not keep steps that are about to be written again. */
 typedef struct {
-    int64_t last_step;
-    int64_t length; /* of the whole lines up to that one's */
-    bool is_past;
+    double last_step, previous_step;
+    checkpoint_match best;
+    int64_t length;
 } kept_lines;
 
 /* The rest of the line is of no interest. */
@@ -54,9 +72,16 @@ static moiety_status keep_line(void *user, json_scanner line, int64_t next, moie
     (void)err;
     kept_lines *kept = user;
     double step = 0;
+    line = metrics_last_record(line);
     scan_line(&line, find_step, &step);
-    kept->is_past |= step > 0 && step > (double)kept->last_step;
-    if (!kept->is_past && step > 0) kept->length = next;
+    checkpoint_match match = step > 0 && step <= kept->last_step ? EARLIER_STEP : NO_MATCH;
+    if (match && step == kept->last_step)
+        match = step == kept->previous_step + 1 ? SAME_STEP_IN_SEQUENCE : SAME_STEP;
+    if (match && match >= kept->best) {
+        kept->best = match;
+        kept->length = next;
+    }
+    kept->previous_step = step > 0 ? step : kept->previous_step + 1;
     return MOIETY_OK;
 }
 
@@ -74,12 +99,15 @@ moiety_status metrics_open(output_file *log, const char *folder, int64_t step, t
 {
     const file_path path = path_join(folder, METRICS_NAME);
     input_file old = {0};
-    kept_lines kept = {step};
+    kept_lines kept = {.last_step = (double)step};
     moiety_status status = path_exists(path.text) ? input_open(&old, path.text, err) : MOIETY_OK;
     if (!status) status = metrics_read(&old, keep_line, &kept, err);
     if (!status && kept.length == 0 && old.size > 0) status = set_aside(path.text, notes, err);
+    char last = '\n';
+    if (!status && kept.length) status = input_read(&old, kept.length - 1, &last, 1, err);
     input_close(&old);
-    return status ? status : output_continue(log, path.text, kept.length, err);
+    if (!status) status = output_continue(log, path.text, kept.length, err);
+    return status || last == '\n' ? status : output_write(log, "\n", 1, err);
 }
 
 moiety_status metrics_write(output_file *log, const json_t *line, moiety_error *err)

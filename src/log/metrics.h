@@ -22,6 +22,10 @@ json_t *metrics_number(double value);
 /* Hears a line, without its end, and the offset of the next one. */
 typedef moiety_status line_receiver(void *user, json_scanner line, int64_t next, moiety_error *err);
 
+/* A line that was torn and then written on has a whole record at its end. This is the part from the
+ * last start of a record on, or else all of the line. */
+json_scanner metrics_last_record(json_scanner line);
+
 /* Goes through the whole lines that the file had when it was opened. A run may be adding more. */
 moiety_status metrics_read(const input_file *log, line_receiver *receive, void *user,
                            moiety_error *err);

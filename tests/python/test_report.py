@@ -211,6 +211,46 @@ def test_bad_lines_are_passed_over_and_a_torn_one_is_not_bad():
     assert summary("log")[0]["step"] == 2
 
 
+@pytest.mark.parametrize(
+    ("steps", "bad_lines", "first_bad_line"),
+    [
+        ([1, 2, 999_999, 3, 4], 1, 3),
+        ([1, 2, 999_999, 4], 1, 3),
+        ([999_999, 1, 2, 3, 4], 1, 1),
+        ([900, 901, 902, 1, 2], 3, 1),
+        ([1, 2, 900, 901, 902, 3], 3, 3),
+        ([1, 2, 900, 901, 902, 6, 7], 3, 3),
+        ([1, 8, 2, 3, 700, 600, 4, 0, 5, 6, 7, 8, 9], 4, 2),
+        ([1, 2, 3, 4, 5, 3, 4, 5, 6], 3, 3),
+    ],
+)
+def test_a_step_out_of_order_hides_no_later_line(steps, bad_lines, first_bad_line):
+    (found,) = summary(write_log("run", [{"step": s, "loss": i} for i, s in enumerate(steps)]))
+    assert (found["step"], found["loss"]) == (steps[-1], len(steps) - 1)
+    assert (found["bad_lines"], found["first_bad_line"]) == (bad_lines, first_bad_line)
+
+
+def test_a_low_step_at_the_end_hides_no_earlier_line():
+    steps = [1, 2, 500, 501, 502, 50]
+    (found,) = summary(write_log("run", [{"step": s} for s in steps]))
+    assert (found["step"], found["bad_lines"]) == (502, 1)
+
+
+@pytest.mark.parametrize("first", [{"step": 1}, {"step": 999_999}])
+def test_a_bad_first_line_hides_no_loads(first):
+    lines = [{"step": s, "expert_load": COLLAPSED} for s in range(2, 30)]
+    (found,) = summary(write_log("run", [{**first, "expert_load": [[1]]}, *lines]))
+    assert found["dead_experts"] == [[1, 0], [1, 1], [1, 3]]
+
+
+@pytest.mark.parametrize("torn", ['{"step": 2, "lo', "\0\0\0"])
+@pytest.mark.parametrize("end", ["\n", ""])
+def test_a_line_written_onto_a_torn_one_counts(torn, end):
+    Path("log").write_text('{"step": 1, "loss": 1}\n' + torn + '{"step": 2, "loss": 7}' + end)
+    (found,) = summary("log")
+    assert (found["step"], found["loss"], found["bad_lines"]) == (2, 7, 1)
+
+
 def test_a_live_run():
     run = write_run({"train.steps": 10**6, "output.save_every": 20, "output.keep": 1})
     with subprocess.Popen([RELEASE, "train", run, "parallel.threads=1"]) as training:
@@ -240,7 +280,8 @@ def test_refusals_lose_nothing():
         (["out", "-o", "notes.txt"], "notes.txt is in the way"),
         (["out", "-o", "pages"], "is no file's name"),
     ]:
-        refused("report", "-o", "pages/a.html", *arguments, saying=[saying])
+        output = [] if "-o" in arguments else ["-o", "pages/a.html"]
+        refused("report", *output, *arguments, saying=[saying])
     assert (Path("notes.txt").read_text(), os.listdir("pages")) == ("mine\n", ["a.html"])
     assert moiety("report", "out", "-o", "pages/a.html").stdout == "pages/a.html\n"
     assert Path("pages/a.html").read_bytes() == page
