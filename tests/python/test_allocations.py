@@ -64,6 +64,7 @@ CASES = {
     "diff": (1, 0, True, f"diff {SAVED} {SAVED} --json"),
     "convert": (1, 0, True, f"convert {SAVED} work/new --dtype bf16 --json"),
     "report": (1, 0, True, "report work/out -o work/a.html --json"),
+    "a log out of order": (1, 0, False, "report odd.jsonl -o work/a.html --json"),
 }
 
 
@@ -80,6 +81,7 @@ def in_memory(in_empty_folder, monkeypatch):
 def write_inputs():
     Path("a.txt").write_text("the cat sat on it\n")
     write_examples("a.jsonl", 5)
+    Path("odd.jsonl").write_text('{"step": 9}\n{"step": 1}\n{"step": 2}\n')
     write_run(RUN)
     words = Tokenizer(models.BPE({"?": 0, "a": 1, "t": 2, "at": 3}, [("a", "t")], unk_token="?"))
     words.normalizer = normalizers.NFC()
