@@ -45,6 +45,7 @@ static moiety_status complete_and_rename(const commit *c, moiety_error *err)
     const file_path partial = partial_folder(c),
                     final = step_folder(c->request.folder->path, step_of(c));
     moiety_status status = output_sync(c->request.log, err);
+    if (!status && c->request.events->path) status = output_sync(c->request.events, err);
     if (!status) status = checkpoint_complete(partial.text, &c->request.state, c->manifest, err);
     return status ? status : path_move(partial.text, final.text, err);
 }

@@ -13,8 +13,9 @@
 typedef struct {
     run_folder *folder;
     run_state state;
-    output_file *log; /* is synced first, so that no checkpoint is ahead of it */
-    int64_t keep;     /* 0: all */
+    output_file *log;    /* is synced first, so that no checkpoint is ahead of it */
+    int64_t keep;        /* 0: all */
+    output_file *events; /* TensorBoard's, synced with the log if it is open */
 } save_request;
 
 typedef struct {

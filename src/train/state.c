@@ -49,7 +49,8 @@ moiety_status trainer_save(moiety_trainer *t, bool behind, moiety_error *err)
 
     /* Weights whose gradient is spoiled must not push sound ones out. */
     const save_request request = {&t->folder, state_of(t), &t->journal.metrics,
-                                  t->at.skipped_in_a_row ? 0 : t->run->output.keep};
+                                  t->at.skipped_in_a_row ? 0 : t->run->output.keep,
+                                  &t->journal.events};
     status = commit_start(&t->saving, &request, behind, err);
     if (status || t->saving.files.taken) return status;
     status = trainer_settle_save(t, true, err);
