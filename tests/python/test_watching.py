@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from launch import train_on
-from support import FAMILIES, metrics, train
+from support import FAMILIES, FAULTS, RELEASE, metrics, train
 
 WATCHED = {"train.steps": 6, "data.valid": "ids.npy", "train.eval_every": 2, "output.save_every": 2}
 
@@ -71,6 +71,39 @@ def test_resuming_shows_no_step_twice(board, torn):
     assert_shows_the_log(live)
     assert_shows_the_log(board("out", purge_orphaned_data=False))
     assert Path("out/events.out.tfevents.0.theirs").exists()
+
+
+@pytest.mark.parametrize(
+    ("edited", "kept"),
+    [
+        ("1 [999] 2 3 4 5 6", "1 [999] 2 3 4"),
+        ("[999] [5] 1 2 3 4 5", "[999] [5] 1 2 3 4"),
+        ("1 [4] 2 3 4 5 [2] 6 [4]", "1 [4] 2 3 4"),
+        ("1 [999] 2 3 5 6", "1 [999] 2 3"),
+        ("1 2 3 4", "1 2 3 4"),
+    ],
+)
+def test_resuming_keeps_the_good_lines_after_a_bad_one(edited, kept):
+    """A number stands for the run's own line, and one in brackets for a bad line with that step."""
+    train(WATCHED)
+    shutil.rmtree("out/step-000006")
+    log = Path("out/metrics.jsonl")
+    own = log.read_text().splitlines()
+
+    def lines(words):
+        return [f'{{"step": {w[1:-1]}}}' if "[" in w else own[int(w) - 1] for w in words.split()]
+
+    log.write_text("\n".join(lines(edited)))
+    train(WATCHED)
+    assert log.read_text().splitlines()[:-2] == lines(kept)
+    assert [line["step"] for line in metrics()[-2:]] == [5, 6]
+
+
+def test_events_are_on_the_disk_before_their_checkpoint():
+    faults = {"LD_PRELOAD": str(FAULTS), "FAULT_UNDER": "out/", "FAULT_LOG": "calls"}
+    train(program=RELEASE, env=faults)
+    before_rename = Path("calls").read_text().split("out/step-000003")[0]
+    assert re.findall(r"^(\w+) .*tfevents", before_rename, re.M)[-2:] == ["write", "sync"]
 
 
 def test_they_can_be_turned_off():
