@@ -92,6 +92,10 @@ MOIETY_API moiety_status moiety_run_load(moiety_run **out, const char *path,
                                          moiety_error *err);
 MOIETY_API void moiety_run_free(moiety_run *run);
 
+/* Says whether `name` is a key of a run file, is near one, or is what another trainer calls a
+ * setting. If so, `advice` tells the user what to write, as in "did you mean optimizer.lr?". */
+MOIETY_API bool moiety_run_suggest_key(const char *name, moiety_error *advice);
+
 /* Lets the run resume a checkpoint that other settings or data made, as long as its tensors fit. */
 MOIETY_API void moiety_run_accept_changes(moiety_run *run);
 
