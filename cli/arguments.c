@@ -68,7 +68,26 @@ static int refuse_option(const option *options, const char *argument, moiety_err
     char known[256] = "";
     for (; options->name; options++)
         snprintf(known + strlen(known), sizeof known - strlen(known), "%s, ", options->name);
+    const char *name = argument + strspn(argument, "-");
+    char key[128];
+    snprintf(key, sizeof key, "%.*s", (int)strcspn(name, "="), name);
+    moiety_error advice;
+    if (options->takes_overrides && moiety_run_suggest_key(key, &advice))
+        return refuse(problem,
+                      "unknown option %s; there are %s--help. A setting is written key=value; %s",
+                      argument, known, advice.message);
     return refuse(problem, "unknown option %s; there are %s--help", argument, known);
+}
+
+/* One bit for each variable, so that -o and --output share theirs. A list may repeat: it has none.
+ */
+static uint64_t option_bit(const option *options, const option *o)
+{
+    const option *first = options;
+    while (first->flag != o->flag || first->text != o->text || first->integer != o->integer ||
+           first->number != o->number)
+        first++;
+    return o->list ? 0 : (uint64_t)1 << (first - options);
 }
 
 int parse_arguments(int argc, char **argv, const option *options, words *rest,
@@ -76,6 +95,7 @@ int parse_arguments(int argc, char **argv, const option *options, words *rest,
 {
     int outcome = GO_ON;
     bool only_words = false;
+    uint64_t given = 0;
     for (int i = 1; outcome == GO_ON && i < argc; i++) {
         const char *argument = argv[i], *equals = strchr(argument, '=');
         const option *o = find_option(options, argument);
@@ -88,6 +108,8 @@ int parse_arguments(int argc, char **argv, const option *options, words *rest,
             outcome = EXIT_DONE;
         } else if (!o) {
             outcome = refuse_option(options, argument, problem);
+        } else if (given & option_bit(options, o)) {
+            outcome = refuse(problem, "%s is given twice; keep one", o->name);
         } else if (o->flag) {
             *o->flag = true;
             if (equals) outcome = refuse(problem, "%s takes no value", o->name);
@@ -96,6 +118,7 @@ int parse_arguments(int argc, char **argv, const option *options, words *rest,
         } else {
             outcome = refuse(problem, "%s needs a value", o->name);
         }
+        if (o && !only_words) given |= option_bit(options, o);
     }
     return outcome;
 }

@@ -33,14 +33,15 @@ typedef struct {
     words *list;
     int64_t *integer;
     double *number;
-    double least, most; /* of an integer or a number */
+    double least, most;   /* of an integer or a number */
+    bool takes_overrides; /* on the entry that ends the options: the command reads a run file */
 } option;
 
 enum { GO_ON = -1 };
 
 /* Reads `--name value` and `--name=value`, and adds the other arguments to `rest`. `options` ends
- * with a NULL name. Returns GO_ON, or the exit status once it has printed help or an error.
- * Free the `items` of every list either way. */
+ * with a NULL name. Only a list may be given twice. Returns GO_ON, or the exit status once it has
+ * printed help or an error. Free the `items` of every list either way. */
 int read_arguments(const command *c, int argc, char **argv, const option *options, words *rest);
 
 /* The two halves of read_arguments, for a command that has to choose which rank prints. */

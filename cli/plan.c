@@ -167,7 +167,7 @@ static int run(int argc, char **argv)
     const option options[] = {{"--ranks", .integer = &ranks, .least = 1, .most = 1 << 20},
                               {"--memory", .text = &memory},
                               {"--json", .flag = &json},
-                              {0}};
+                              {.takes_overrides = true}};
     int outcome = read_arguments(&plan_command, argc, argv, options, &rest);
     const double limit = memory ? read_size(memory) : 0;
     if (outcome == GO_ON && rest.count == 0)

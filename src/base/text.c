@@ -42,6 +42,17 @@ short_text text_bytes(double bytes)
 
 enum { LONGEST_WORD = 63 };
 
+char key_letter(char letter)
+{
+    if (letter >= 'A' && letter <= 'Z') return (char)(letter - 'A' + 'a');
+    return (char)(letter == '-' ? '_' : letter);
+}
+
+static bool alike(char a, char b)
+{
+    return key_letter(a) == key_letter(b);
+}
+
 /* Insertions, deletions, changes and swaps of neighbours that turn one word into the other. */
 static size_t edit_distance(const char *a, size_t a_length, const char *b, size_t b_length)
 {
@@ -51,14 +62,23 @@ static size_t edit_distance(const char *a, size_t a_length, const char *b, size_
             int64_t best = (int64_t)(i + j);
             if (i && j) {
                 best = min_i64(cost[i - 1][j], cost[i][j - 1]) + 1;
-                best = min_i64(best, cost[i - 1][j - 1] + (a[i - 1] != b[j - 1]));
+                best = min_i64(best, cost[i - 1][j - 1] + !alike(a[i - 1], b[j - 1]));
             }
-            if (i > 1 && j > 1 && a[i - 1] == b[j - 2] && a[i - 2] == b[j - 1])
+            if (i > 1 && j > 1 && alike(a[i - 1], b[j - 2]) && alike(a[i - 2], b[j - 1]))
                 best = min_i64(best, cost[i - 2][j - 2] + 1);
             cost[i][j] = (uint8_t)best;
         }
     }
     return cost[a_length][b_length];
+}
+
+/* A typing slip is one edit in a word of 3 letters or more, and two from 8 letters on. A word that
+ * lacks up to a third of another's end is near it too. */
+static bool is_near(const char *a, const char *b, size_t edits)
+{
+    const size_t shorter = strnlen(a, strlen(b)), longer = strlen(a) + strlen(b) - shorter;
+    if (edits <= (size_t)(longer >= 3) + (longer >= 8)) return true;
+    return strncmp(a, b, shorter) == 0 && 3 * edits <= longer;
 }
 
 void nearest_offer(nearest_word *nearest, const char *word)
@@ -67,9 +87,9 @@ void nearest_offer(nearest_word *nearest, const char *word)
     if (typed > LONGEST_WORD || length > LONGEST_WORD) return;
     const size_t least = typed > length ? typed - length : length - typed;
     if (nearest->best && least >= nearest->distance) return;
-    const size_t distance = edit_distance(nearest->typed, typed, word, length);
-    const size_t longer = typed > length ? typed : length;
-    if (distance * 3 > longer * 2) return;
+    const size_t edits = edit_distance(nearest->typed, typed, word, length);
+    const size_t distance = edits + (strcmp(nearest->typed, word) != 0);
+    if (!is_near(nearest->typed, word, edits)) return;
     if (nearest->best && distance >= nearest->distance) return;
     nearest->best = word;
     nearest->distance = distance;

@@ -15,11 +15,14 @@ typedef struct {
 } short_text;
 short_text text_bytes(double bytes);
 
+/* A letter as keys are compared for a suggestion: in lower case, and with _ for a hyphen. */
+char key_letter(char letter);
+
 /* Offer every valid word; `best` ends as the one nearest to `typed`, or NULL if none is near. */
 typedef struct {
     const char *typed;
     const char *best;
-    size_t distance;
+    size_t distance; /* 0 only for the very word */
 } nearest_word;
 void nearest_offer(nearest_word *nearest, const char *word);
 

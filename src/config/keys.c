@@ -1,6 +1,8 @@
 /* Reading a config's keys. */
 #include "config/keys.h"
 
+#include "config/foreign_keys.h"
+
 #include <string.h>
 
 json_t *key_given(const key_reader *r, const char *key)
@@ -33,9 +35,11 @@ void refuse_unless_known(key_reader *r, nearest_word nearest)
     if (r->status || (nearest.best && nearest.distance == 0)) return;
     r->status = REFUSE(r->err, "%s%.200s is not a key of this model's config; ",
                        config_place(r->config, nearest.typed), nearest.typed);
+    const char *renamed = foreign_config_key(nearest.typed);
+    if (renamed && json_object_get(r->defaults, renamed)) nearest.best = renamed;
     if (nearest.best)
         error_append(r->err, "did you mean %s?", nearest.best);
-    else
+    else if (renamed || !foreign_key_advise(nearest.typed, r->err))
         error_append(r->err, "remove it");
 }
 

@@ -4,6 +4,7 @@
 #include "base/file.h"
 #include "base/folder.h"
 #include "base/integer.h"
+#include "base/unexpanded.h"
 #include "page_parts.h" /* which page.cmake makes */
 
 #include <stdio.h>
@@ -16,7 +17,7 @@ moiety_status page_check_path(const char *path, moiety_error *err)
 {
     if (!*path || path_is_folder(path) || !*path_name(path))
         return REFUSE(err, "'%s' is no file's name; give one such as report.html", path);
-    if (path_is_missing(path)) return MOIETY_OK;
+    if (path_is_missing(path)) return refuse_unexpanded(path, err);
     char start[sizeof OPENING - 1];
     input_file old;
     const bool is_ours = !input_open(&old, path, NULL) &&

@@ -39,5 +39,11 @@ moiety_status run_key_assign(moiety_run *run, const run_key *key, yaml_document_
 /* Frees the key's value, and puts the default back. */
 void run_key_reset(moiety_run *run, const run_key *key);
 
+/* Refuses a key that is not in the table, and names the one that was meant, if any is likely. */
+moiety_status run_refuse_unknown(const char *name, moiety_error *err);
+
+/* Refuses a path that only a shell could expand. For after the overrides, which may replace it. */
+moiety_status run_check_paths(const moiety_run *run, moiety_error *err);
+
 /* A copy of a path, with ~/ spelled out. NULL without memory. */
 char *expand_home(const char *path);

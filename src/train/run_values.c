@@ -1,5 +1,6 @@
 /* Each kind of value in a run file: reading it, explaining it, and recording it. */
 #include "base/checksum.h"
+#include "base/unexpanded.h"
 #include "formats/utf8.h"
 #include "train/run_keys.h"
 
@@ -150,6 +151,28 @@ moiety_status run_key_assign(moiety_run *run, const run_key *key, yaml_document_
         char *path = expand_home(yaml_text(item_at(document, value, i)));
         status = path ? text_list_add(field, err, "%s", path) : FAIL_MEMORY(err);
         free(path);
+    }
+    return status;
+}
+
+static moiety_status check_path(const moiety_run *run, const char *key, const char *path,
+                                moiety_error *err)
+{
+    return path ? run_blame(run, key, refuse_unexpanded(path, err), err) : MOIETY_OK;
+}
+
+moiety_status run_check_paths(const moiety_run *run, moiety_error *err)
+{
+    moiety_status status = check_path(run, "model.config", run->model.config_path, err);
+    if (!status) status = check_path(run, "model.stack", run->model.stack_path, err);
+    for (size_t i = 0; !status && run_key_at(i); i++) {
+        const run_key *key = run_key_at(i);
+        const void *field = field_of(run, key);
+        if (key->kind == KEY_PATH) status = check_path(run, key->name, *(char *const *)field, err);
+        if (key->kind != KEY_PATHS || field == &run->model.freeze) continue;
+        const text_list *paths = field;
+        for (size_t item = 0; !status && item < paths->count; item++)
+            status = check_path(run, key->name, paths->items[item], err);
     }
     return status;
 }

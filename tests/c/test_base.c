@@ -77,14 +77,34 @@ TEST(rounds_send_an_index_everywhere_equally_often)
 
 TEST(the_nearest_word_is_near)
 {
-    nearest_word swapped = {.typed = "setps"}, far = {.typed = "xylophone"};
-    const char *const words[] = {"seed", "steps", "stop_at"};
-    for (size_t i = 0; i < 3; i++) {
-        nearest_offer(&swapped, words[i]);
-        nearest_offer(&far, words[i]);
+    const char *const words[] = {"seed",
+                                 "steps",
+                                 "stop_at",
+                                 "ep",
+                                 "num_local_experts",
+                                 "schedule",
+                                 "hidden_size",
+                                 "router_aux_loss_coef"};
+    const char *const cases[][2] = {{"setps", "steps"},
+                                    {"STOP-AT", "stop_at"},
+                                    {"EP", "ep"},
+                                    {"sheduler", "schedule"},
+                                    {"hiden_sise", "hidden_size"},
+                                    {"router_aux_loss", "router_aux_loss_coef"},
+                                    {"xylophone", "none"},
+                                    {"tp", "none"},
+                                    {"keep", "none"},
+                                    {"max_steps", "none"},
+                                    {"", "none"},
+                                    {"num_shared_experts", "none"},
+                                    {"hidden_act", "none"},
+                                    {"router", "none"}};
+    for (size_t c = 0; c < sizeof cases / sizeof *cases; c++) {
+        nearest_word nearest = {.typed = cases[c][0]};
+        for (size_t i = 0; i < sizeof words / sizeof *words; i++) nearest_offer(&nearest, words[i]);
+        assert_string_equal(nearest.best ? nearest.best : "none", cases[c][1]);
+        assert_true(!nearest.best || nearest.distance > 0);
     }
-    assert_string_equal(swapped.best, "steps");
-    assert_null(far.best);
 }
 
 int main(void)

@@ -30,6 +30,20 @@ def test_version():
         ("train", "name a run file"),
         ("train absent.yaml", "absent.yaml"),
         ("train run.yaml --steps 5", "unknown option --steps"),
+        ("train run.yaml --steps 5", "key=value; did you mean train.steps?"),
+        ("train run.yaml --optimizer.lr=1", "key=value; did you mean optimizer.lr?"),
+        ("train --learning_rate 1e-4 run.yaml", "key=value; did you mean optimizer.lr?"),
+        ("plan run.yaml --train-iters=5", "key=value; did you mean train.steps?"),
+        ("train run.yaml --xylophone", "--json, --help\n"),
+        ("eval model --learning_rate 1", "--json, --help\n"),
+        ("train run.yaml --json --json", "--json is given twice"),
+        ("plan run.yaml --ranks 2 --ranks=4", "--ranks is given twice"),
+        ("generate model --prompt a --prompt b", "--prompt is given twice"),
+        ("generate model --top-p 1 --seed 1 --top-p 1", "--top-p is given twice"),
+        ("report run -o a.html --output b.html", "--output is given twice"),
+        ("tokenize a --output a.npy -o b.npy", "-o is given twice"),
+        ("generate model --prompt --json --json --seed x", "--seed is 'x'"),
+        ("eval model --data a --data b --seq-len 0", "--seq-len is '0'"),
         ("eval model", "--data"),
         ("eval model --data", "needs a value"),
         ("eval model --data a.txt b.txt", "quote a glob"),
@@ -47,6 +61,20 @@ def test_version():
 )
 def test_bad_usage(arguments, message):
     refused(*arguments.split(), saying=[message])
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "report out --output=~/page.html",
+        "convert out $MODELS/new",
+        "tokenize --tokenizer bytes run.yaml -o ${DATA}/ids.npy",
+    ],
+)
+def test_nothing_is_written_under_a_name_that_no_shell_has_expanded(arguments):
+    train()
+    refused(*arguments.split(), saying=["which only a shell expands"])
+    assert sorted(os.listdir()) == ["ids.npy", "out", "run.yaml"]
 
 
 def test_an_unknown_instruction_set():

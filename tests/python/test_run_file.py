@@ -1,10 +1,11 @@
 """The run file and its overrides."""
 
+import os
 import re
 from pathlib import Path
 
 import pytest
-from support import ODD_MODEL, ROOT, metrics, moiety, refused, results, train, write_run
+from support import FAMILIES, ODD_MODEL, ROOT, metrics, moiety, refused, results, train, write_run
 
 BAD_OVERRIDES = {
     "train.setps=5": ["override", "train.setps", "did you mean train.steps"],
@@ -83,6 +84,88 @@ def test_a_mistake_in_the_file_names_its_line(edit):
     path = Path(write_run())
     path.write_text(path.read_text().replace(old, new))
     refused("train", path, saying=message)
+
+
+ADVICE = {
+    "learning_rate": "did you mean optimizer.lr?",
+    "optimizer.learning_rate": "did you mean optimizer.lr?",
+    "--learning-rate": "did you mean optimizer.lr?",
+    "model.config.learning_rate": "did you mean optimizer.lr?",
+    "optimizer.max_lr": "did you mean optimizer.lr?",
+    "train.max_steps": "did you mean train.steps?",
+    "training.steps": "did you mean train.steps?",
+    "train.gradient_accumulation_steps": "train.global_batch to that times the accumulation steps",
+    "per_device_train_batch_size": "did you mean train.micro_batch? Also set train.global_batch",
+    "train.warmup_ratio": "did you mean optimizer.warmup? It counts steps",
+    "train.save_steps": "did you mean output.save_every?",
+    "checkpoint.interval": "did you mean output.save_every?",
+    "train.dtype": "did you mean train.precision?",
+    "model.name": "did you mean model.from?",
+    "model.hidden_size": "did you mean model.config.hidden_size?",
+    "model.config.n_layers": "did you mean num_hidden_layers?",
+    "parallel.tp": "there is no tensor or context parallelism",
+    "parallel.dp": "the ranks divided by parallel.ep and parallel.pp",
+    "seed": "did you mean train.seed?",
+    "Train.Global-Batch": "did you mean train.global_batch?",
+    "model.confg": "did you mean model.config?",
+    "train.foo": "docs/run-file.md lists the keys",
+    "optimizer.nesterov": "docs/run-file.md lists the keys",
+    "router.type": "docs/run-file.md lists the keys",
+    "output.name": "docs/run-file.md lists the keys",
+    "model.config.num_shared_experts": "config; remove it",
+}
+
+
+@pytest.mark.parametrize("key", ADVICE)
+def test_an_unknown_key_gets_fitting_advice_or_none(key):
+    refused("train", write_run(), "--", f"{key}=1", saying=[ADVICE[key]])
+
+
+def test_a_foreign_key_in_the_file_names_its_line():
+    run = write_run({"train.num_train_epochs": 2})
+    refused("train", run, saying=["run.yaml:10", "did you mean train.epochs?"])
+
+
+def test_a_dense_model_is_not_sent_to_a_key_for_experts():
+    run = write_run({"model.config": {**FAMILIES["llama"], "num_experts": 4}})
+    refused("train", run, saying=["num_experts is not a key of this model's config; remove it"])
+
+
+def test_advice_names_only_keys_that_exist():
+    table = (ROOT / "src/config/foreign_keys.c").read_text()
+    advice = re.sub(r'\{("[^"]*"\s*)+,', "", table)
+    named = set(re.findall(r"\b(?:model|data|train|optimizer|router|parallel|output)\.\w+", advice))
+    assert len(named) > 30
+    assert named <= set(re.findall(r"`(\w+\.\w+)`", (ROOT / "docs/run-file.md").read_text()))
+
+
+@pytest.mark.parametrize(
+    ("key", "path", "part"),
+    [
+        ("output.dir", "$SCRATCH/run", "$SCRATCH"),
+        ("output.dir", "runs/job-${SLURM_JOB_ID}", "${SLURM_JOB_ID}"),
+        ("output.dir", "runs/$(date +%F)/a", "$(date +%F)"),
+        ("output.dir", "~somebody/run", "~somebody"),
+        ("data.cache", "$TMPDIR/ids", "$TMPDIR"),
+        ("data.train", ["ids.npy", "$DATA/*.txt"], "$DATA"),
+        ("model.from", "$MODELS/base", "$MODELS"),
+        ("model.config", "$MODELS/config.json", "$MODELS"),
+    ],
+)
+def test_a_path_that_no_shell_has_expanded_is_refused(key, path, part):
+    run = write_run({key: path})
+    refused("train", run, saying=["run.yaml:", key, f"has {part}, which only a shell expands"])
+    assert sorted(os.listdir()) == ["ids.npy", "run.yaml"]
+
+
+def test_other_dollars_and_tildes_are_part_of_the_name():
+    write_run()
+    Path("$real").mkdir()
+    Path("ids.npy").rename("$real/ids.npy")
+    train({"data.train": "$re*/*.npy", "output.dir": "$SCRATCH/run"}, "output.dir=$real/~a/5$")
+    assert len(metrics("$real/~a/5$")) == 3
+    train({"output.dir": "~/run"}, env={"HOME": "home"})
+    assert len(metrics("home/run")) == 3
 
 
 @pytest.mark.parametrize("content", [b"", b"just words", b"- a\n- list", b"\x00\xff\x01"])

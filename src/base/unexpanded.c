@@ -1,0 +1,49 @@
+/* Finding what a shell would have expanded in a path. */
+#include "base/unexpanded.h"
+
+#include "base/path.h"
+
+#include <glob.h>
+#include <stdio.h>
+#include <string.h>
+
+#define LETTERS "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz_"
+
+/* Of the shell's expression that starts at `at`, or 0 if none does. */
+static size_t expression_length(const char *path, const char *at)
+{
+    if (*at == '~' && at == path) return strcspn(at, "/");
+    if (*at != '$') return 0;
+    if (at[1] == '{' || at[1] == '(') {
+        const char *end = strchr(at, at[1] == '{' ? '}' : ')');
+        return end ? (size_t)(end - at) + 1 : strlen(at);
+    }
+    return strspn(at + 1, LETTERS) ? 1 + strspn(at + 1, LETTERS "0123456789") : 0;
+}
+
+/* 0 if something exists under the path up to the first slash from `at` on, or else glob's error. */
+static int find_up_to(const char *path, const char *at)
+{
+    file_path start;
+    snprintf(start.text, sizeof start.text, "%.*s", (int)(strchrnul(at, '/') - path), path);
+    if (path_exists(start.text)) return 0;
+    glob_t found = {0};
+    const int error = glob(start.text, GLOB_NOSORT, NULL, &found);
+    globfree(&found);
+    return error;
+}
+
+moiety_status refuse_unexpanded(const char *path, moiety_error *err)
+{
+    for (const char *at = path; *at; at++) {
+        const int length = (int)expression_length(path, at);
+        const int error = length ? find_up_to(path, at) : 0;
+        if (error == GLOB_NOSPACE) return FAIL_MEMORY(err);
+        if (error)
+            return REFUSE(err,
+                          "%.300s has %.*s, which only a shell expands; write the path out, or "
+                          "give it on the command line where the shell expands it",
+                          path, length < 100 ? length : 100, at);
+    }
+    return MOIETY_OK;
+}
