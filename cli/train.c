@@ -227,7 +227,7 @@ static int run_on(moiety_comm *world, int argc, char **argv)
     const option options[] = {{"--accept-changes", .flag = &chosen.accepts},
                               {"--profile", .flag = &chosen.profiles},
                               {"--json", .flag = &chosen.json},
-                              {0}};
+                              {.takes_overrides = true}};
     moiety_error problem = {"name a run file"};
     int outcome = parse_arguments(argc, argv, options, &rest, &problem);
     if (outcome == GO_ON && rest.count == 0) outcome = EXIT_BAD_INPUT;

@@ -3,7 +3,6 @@
 
 #include "base/file.h"
 #include "base/float_mode.h"
-#include "base/integer.h"
 #include "formats/utf8.h"
 #include "optim/optimizer.h"
 #include "train/run_keys.h"
@@ -66,27 +65,6 @@ static const run_key *first_in_section(const char *section)
 static const char *last_part(const char *name)
 {
     return strrchr(name, '.') ? strrchr(name, '.') + 1 : name;
-}
-
-/* A key that exists in another section is a likelier intention than a similar spelling. */
-static moiety_status refuse_unknown(const char *name, moiety_error *err)
-{
-    static const char *const others[] = {CONFIG,      STACK,    "model",    "data",  "train",
-                                         "optimizer", "router", "parallel", "output"};
-    if (strcmp(name, "parallel.dp") == 0)
-        return REFUSE(err, "parallel.dp is not a key: it is the ranks divided by parallel.ep and "
-                           "parallel.pp; leave it out");
-    nearest_word nearest = {.typed = name};
-    const char *moved = NULL;
-    for (size_t i = 0; i < COUNT_OF(others); i++) nearest_offer(&nearest, others[i]);
-    for (size_t i = 0; run_key_at(i); i++) {
-        nearest_offer(&nearest, run_key_at(i)->name);
-        if (strcmp(last_part(run_key_at(i)->name), last_part(name)) == 0)
-            moved = run_key_at(i)->name;
-    }
-    if (moved || nearest.best)
-        return REFUSE(err, "unknown key %s; did you mean %s?", name, moved ? moved : nearest.best);
-    return REFUSE(err, "unknown key %s; docs/run-file.md lists the keys", name);
 }
 
 static moiety_status set_config_key(const source *s, const char *key, const yaml_node_t *node)
@@ -166,7 +144,7 @@ static moiety_status assign(const source *s, const char *name, const yaml_node_t
     if (strcmp(name, CONFIG) == 0) return start_config(s, value);
     if (is_inside(name, STACK)) return edit_stack(s, name + sizeof STACK, value);
     if (strcmp(name, STACK) == 0) return set_stack(s, value);
-    if (!first_in_section(name)) return refuse_unknown(name, s->err);
+    if (!first_in_section(name)) return run_refuse_unknown(name, s->err);
     if (yaml_is_null(value) || value->type == YAML_MAPPING_NODE) return MOIETY_OK;
     return REFUSE(s->err,
                   "%s is a section; give it keys, indented and with a space after each colon, such "
@@ -318,6 +296,7 @@ moiety_status moiety_run_load(moiety_run **out, const char *path, const char *co
     for (size_t i = 0; !status && i < override_count; i++)
         status = read_override(run, overrides[i], err);
     if (!status) status = check_together(run, err);
+    if (!status) status = run_check_paths(run, err);
     float_mode_restore(&callers);
     if (status)
         moiety_run_free(run);
