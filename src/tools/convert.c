@@ -6,6 +6,7 @@
 
 #include "base/float_mode.h"
 #include "base/folder.h"
+#include "base/unexpanded.h"
 #include "checkpoint/run_folder.h"
 
 #include <stdio.h>
@@ -220,6 +221,7 @@ moiety_status moiety_convert(char **json, const char *from, const char *to,
     const file_path target = path_trimmed(to);
     conversion c = {.progress = {report, user}, .manifest = json_object()};
     moiety_status status = check_reserved(how->reserved, "moiety_conversion", err);
+    if (!status) status = refuse_unexpanded(to, err);
     if (!status) status = read_request(&c, how, err);
     if (!status) status = open_source(&c, from, how, err);
     if (!status) status = check_target(target.text, err);

@@ -2,6 +2,7 @@
 #include "base/folder.h"
 #include "base/hub.h"
 #include "base/machine.h"
+#include "base/unexpanded.h"
 #include "compute/device.h"
 #include "config/config.h"
 #include "formats/npy.h"
@@ -157,7 +158,8 @@ static moiety_status write_whole(tokenizing *t, const char *to, moiety_error *er
     const file_path folder = path_parent(to), partial = path_join(folder.text, name);
     file_lock lock = {0};
     bool busy = false;
-    moiety_status status = check_paths(t, to, partial.text, err);
+    moiety_status status = refuse_unexpanded(to, err);
+    if (!status) status = check_paths(t, to, partial.text, err);
     if (!status) status = folder_make(folder.text, err);
     if (!status) status = lock_take(&lock, partial.text, &busy, err);
     if (busy) status = REFUSE(err, "%s is being written already; wait, or name another file", to);
