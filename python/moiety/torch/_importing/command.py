@@ -129,6 +129,8 @@ def run(words: list[str]) -> int:
     parser.add_argument("target", metavar="OUT", type=Path, help="a new or empty folder")
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
     arguments = parser.parse_args(words)
+    if words.count("--json") > 1:
+        parser.error("--json is given twice; keep one")
     try:
         made = _convert(arguments.source, arguments.target)
     except (ValueError, OSError) as problem:
