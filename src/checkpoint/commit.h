@@ -14,6 +14,7 @@ typedef struct {
     run_folder *folder;
     run_state state;
     output_file *log;     /* is synced first, so that no checkpoint is ahead of it */
+    output_file *events;  /* TensorBoard's, synced with the log if it is open */
     int64_t keep;         /* 0: all */
     best_checkpoint best; /* once this one is there */
 } save_request;

@@ -62,6 +62,7 @@ moiety_status trainer_save(moiety_trainer *t, bool behind, moiety_error *err)
     const save_request request = {.folder = &t->folder,
                                   .state = state_of(t),
                                   .log = &t->journal.metrics,
+                                  .events = &t->journal.events,
                                   .keep = t->at.skipped_in_a_row ? 0 : t->retention.keep,
                                   .best = validation_best(t)};
     status = commit_start(&t->saving, &request, behind, err);
