@@ -5,6 +5,7 @@
 #include "base/unexpanded.h"
 #include "compute/device.h"
 #include "config/config.h"
+#include "data/file_list.h"
 #include "formats/npy.h"
 #include "formats/text_file.h"
 #include "tokenizer/encoder.h"
@@ -195,8 +196,8 @@ moiety_status moiety_tokenize(char **json, const char *tokenizer_name, const cha
                     .report = report,
                     .user = user};
     moiety_status status = open_encoder(&t.encoder, tokenizer_name, err);
-    for (size_t i = 0; !status && i < data_count; i++)
-        status = data_paths_expand(data[i], &t.paths, err);
+    const text_list patterns = {(char **)data, data_count};
+    if (!status) status = data_files_list(&t.paths, &patterns, data_paths_expand, err);
     if (!status) status = write_whole(&t, to, err);
     if (!status && !(*json = describe(&t, to))) status = FAIL_MEMORY(err);
     buffer_free(&t.stored);

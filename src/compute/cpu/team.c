@@ -12,6 +12,7 @@ typedef struct {
     const void *job;
     int64_t count, grain;
     int64_t parts; /* if not zero, a turn takes at least one such part of what is left */
+    bool must_finish;
     _Atomic int64_t next;
 } queue;
 
@@ -20,7 +21,7 @@ static void drain(void *argument, int thread)
     queue *q = argument;
     void *scratch = q->cpu->scratch + (size_t)thread * SCRATCH_BYTES;
     const fenv_t callers = float_mode_pin();
-    for (;;) {
+    while (q->must_finish || !device_is_cancelled(&q->cpu->base)) {
         const int64_t left = q->count - atomic_load_explicit(&q->next, memory_order_relaxed);
         const int64_t size = q->parts ? max_i64(left / q->parts, q->grain) : q->grain;
         const int64_t begin = atomic_fetch_add_explicit(&q->next, size, memory_order_relaxed);
@@ -41,6 +42,16 @@ static void deal(queue *q)
 void team_run(device *dev, team_work work, const void *job, int64_t count, int64_t grain)
 {
     deal(&(queue){.cpu = as_cpu(dev), .work = work, .job = job, .count = count, .grain = grain});
+}
+
+void team_run_to_end(device *dev, team_work work, const void *job, int64_t count, int64_t grain)
+{
+    deal(&(queue){.cpu = as_cpu(dev),
+                  .work = work,
+                  .job = job,
+                  .count = count,
+                  .grain = grain,
+                  .must_finish = true});
 }
 
 void team_run_tapered(device *dev, team_work work, const void *job, int64_t count)

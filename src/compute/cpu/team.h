@@ -25,11 +25,15 @@ static inline const cpu_device *as_cpu(const device *dev)
 /* Does items `begin` to `end` of a job. `scratch` is this thread's own. */
 typedef void (*team_work)(const void *job, int64_t begin, int64_t end, void *scratch);
 
-/* Deals items 0 .. count-1 to the threads, in order, `grain` at a time, and waits for all. */
+/* Deals items 0 .. count-1 to the threads, in order, `grain` at a time, and waits for all. Once
+ * the device is cancelled, it leaves the rest undone. */
 void team_run(device *dev, team_work work, const void *job, int64_t count, int64_t grain);
 
-/* The same in long runs at first, for work that looks ahead within a run, and short ones at the
- * end, so that the threads finish together. */
+/* The same for work that writes indices, and so is done even then. */
+void team_run_to_end(device *dev, team_work work, const void *job, int64_t count, int64_t grain);
+
+/* Like team_run, in long runs at first, for work that looks ahead within a run, and short ones at
+ * the end, so that the threads finish together. */
 void team_run_tapered(device *dev, team_work work, const void *job, int64_t count);
 
 /* A grain for rows of this many floats: enough work to be worth fetching. */

@@ -103,8 +103,8 @@ static void queue_tokens(const void *job, int64_t begin, int64_t end, void *scra
 
 void ISA(route)(device *dev, const routing *r, admission limit)
 {
-    team_run(dev, route_tokens, r, r->logits.rows, row_grain(8 * r->logits.cols));
-    team_run(dev, queue_tokens, &(queue_job){r, limit}, 1, 1);
+    team_run_to_end(dev, route_tokens, r, r->logits.rows, row_grain(8 * r->logits.cols));
+    team_run_to_end(dev, queue_tokens, &(queue_job){r, limit}, 1, 1);
 }
 
 typedef struct {
