@@ -109,21 +109,30 @@ static moiety_status agree_on_signal(moiety_comm *world, bool *stops, moiety_err
     const char *name = signal_received();
     if (name) snprintf(news->message, sizeof news->message, "stopped by %s", name);
     const moiety_status status =
-        moiety_comm_agree(world, name ? MOIETY_BAD_INPUT : MOIETY_OK, news);
-    *stops = status == MOIETY_BAD_INPUT;
+        moiety_comm_agree(world, name ? MOIETY_INTERRUPTED : MOIETY_OK, news);
+    *stops = status == MOIETY_INTERRUPTED;
     return *stops ? MOIETY_OK : status;
 }
 
-/* Open MPI's mpiexec kills its ranks one second after it has signalled them. Before the first step
- * there is nothing worth a checkpoint, which would bind the folder to these settings. */
-static moiety_status stop_early(moiety_trainer *trainer, bool speaks, progress_meter *meter,
+/* Open MPI's mpiexec kills its ranks one second after it has signalled them. */
+static moiety_status save_in_time(moiety_trainer *trainer, moiety_comm *world, moiety_error *err)
+{
+    const bool fears_kill = signal_is_urgent() && getenv("OMPI_COMM_WORLD_SIZE");
+    const moiety_status status =
+        moiety_comm_agree(world, fears_kill ? MOIETY_INTERRUPTED : MOIETY_OK, err);
+    if (status == MOIETY_INTERRUPTED) return moiety_trainer_save_detached(trainer, err);
+    return status ? status : moiety_trainer_save(trainer, err);
+}
+
+/* Before the first step there is nothing worth a checkpoint, which would bind the folder to these
+ * settings. */
+static moiety_status stop_early(moiety_trainer *trainer, moiety_comm *world, progress_meter *meter,
                                 moiety_error *err)
 {
+    const bool speaks = moiety_comm_rank(world) == 0;
     const moiety_error news = *err;
-    moiety_status status = MOIETY_OK;
-    if (moiety_trainer_value(trainer, "step") > 0)
-        status = getenv("OMPI_COMM_WORLD_SIZE") ? moiety_trainer_save_detached(trainer, err)
-                                                : moiety_trainer_save(trainer, err);
+    const moiety_status status =
+        moiety_trainer_value(trainer, "step") > 0 ? save_in_time(trainer, world, err) : MOIETY_OK;
     print_notes(trainer, speaks, meter);
     if (speaks && !status)
         fprintf(stderr, "moiety: %s; the same command goes on from here\n", news.message);
@@ -161,7 +170,7 @@ static moiety_status take_steps(moiety_trainer *trainer, moiety_comm *world, int
     }
     signals_interrupt(NULL);
     progress_clear(&meter);
-    return stops ? stop_early(trainer, speaks, &meter, err) : status;
+    return stops ? stop_early(trainer, world, &meter, err) : status;
 }
 
 /* A failure that the ranks agreed on is printed by the first. A lost rank ends them all. */

@@ -1,6 +1,7 @@
 /* Opening and claiming a run's output folder. */
 #include "checkpoint/run_folder.h"
 
+#include "base/checksum.h"
 #include "base/folder.h"
 #include "base/machine.h"
 #include "checkpoint/listing.h"
@@ -242,16 +243,36 @@ moiety_status run_folder_pass_over(run_folder *f, moiety_error *err)
     return share_newest(f, older, status, err);
 }
 
+moiety_status run_folder_sign(run_folder *f, moiety_error *err)
+{
+    const double facts[] = {machine_seconds(), getpid()};
+    f->signature = checksum_text(checksum_of(facts, sizeof facts, machine_identity()));
+    f->signature.text[SIGNATURE_BYTES - 1] = '\n';
+    if (pwrite(f->lock.descriptor, f->signature.text, SIGNATURE_BYTES, 0) == SIGNATURE_BYTES)
+        return MOIETY_OK;
+    return FAIL_IO(err, "write in", f->place.name);
+}
+
+static bool has_other_signature(const run_folder *f)
+{
+    char found[SIGNATURE_BYTES];
+    return f->signature.text[0] &&
+           pread(f->lock.descriptor, found, sizeof found, 0) == sizeof found &&
+           memcmp(found, f->signature.text, sizeof found) != 0;
+}
+
 moiety_status run_folder_check_owner(const run_folder *f, moiety_error *err)
 {
     const file_path lock = path_join(run_folder_path(f), LOCK_NAME);
     if (held_folder_is_deleted(&f->place))
         return REFUSE(err, "%s was deleted while this job was training in it, so the job ends",
                       f->place.name);
-    if (!path_exists(lock.text) || path_is_open_as(lock.text, f->lock.descriptor)) return MOIETY_OK;
+    const bool is_replaced =
+        path_exists(lock.text) && !path_is_open_as(lock.text, f->lock.descriptor);
+    if (!is_replaced && !has_other_signature(f)) return MOIETY_OK;
     return REFUSE(err,
-                  "this job's lock on %s was deleted and another job has taken the folder, so this "
-                  "one ends",
+                  "another job has taken the folder %s, so this one ends; its lock was deleted, or "
+                  "the file system has no locks",
                   run_folder_path(f));
 }
 

@@ -49,6 +49,7 @@ typedef struct {
     held_folder place;
     moiety_comm *world;
     file_lock lock;
+    short_text signature; /* of this job in the lock file, or empty */
     int64_t found;        /* the step of the newest checkpoint, whole or not, on opening; or -1 */
     int64_t newest;       /* of the newest that is not known to be damaged, or -1 */
     best_checkpoint best; /* only rank 0 knows it */
@@ -79,7 +80,14 @@ moiety_status run_folder_claim(run_folder *f, moiety_error *err);
 moiety_status run_folder_tidy(run_folder *f, int64_t last_step, text_list *notes,
                               moiety_error *err);
 
-/* For rank 0: fails if the folder has been deleted, or another job has put its own lock there. */
+/* The lock file starts with the signature of the job that last wrote in the folder. That tells a
+ * job of another on a file system that has no locks. */
+enum { SIGNATURE_BYTES = 17 };
+
+/* For rank 0 of a job that is going to write. */
+moiety_status run_folder_sign(run_folder *f, moiety_error *err);
+
+/* For rank 0: fails if the folder has been deleted, or another job has taken it. */
 moiety_status run_folder_check_owner(const run_folder *f, moiety_error *err);
 
 /* For rank 0: makes `latest` name the checkpoint of the step `newest`, and `best-valid` that of

@@ -157,16 +157,23 @@ static bool will_write(const moiety_trainer *t)
            t->validation_is_pending;
 }
 
+/* For rank 0. */
+static moiety_status take_over_folder(moiety_trainer *t, moiety_error *err)
+{
+    moiety_status status = run_folder_tidy(&t->folder, t->last_step, &t->notes, err);
+    if (!status) status = retention_resume(t, err);
+    if (status || !will_write(t)) return status;
+    status = run_folder_sign(&t->folder, err);
+    return status ? status : retention_record(t, err);
+}
+
 static moiety_status claim_folder(moiety_trainer *t, moiety_error *err)
 {
     moiety_status status = trainer_leads(t) ? run_folder_claim(&t->folder, err) : MOIETY_OK;
     status = moiety_comm_agree(t->world, status, err);
     if (!status && will_write(t))
         status = require_same_folder(t->world, &t->folder.place, PARTIAL_NAME, err);
-    if (!status && trainer_leads(t))
-        status = run_folder_tidy(&t->folder, t->last_step, &t->notes, err);
-    if (!status && trainer_leads(t)) status = retention_resume(t, err);
-    if (!status && trainer_leads(t) && will_write(t)) status = retention_record(t, err);
+    if (!status && trainer_leads(t)) status = take_over_folder(t, err);
     status = moiety_comm_agree(t->world, status, err);
     if (status == MOIETY_IO_FAILED) {
         error_append(err, "; choose a folder that can be written");

@@ -17,7 +17,7 @@ enum { STATE_BYTES = 128 };
 static bool read_state(retention_state *state, const file_lock *lock)
 {
     char text[STATE_BYTES] = "", *at = text;
-    if (pread(lock->descriptor, text, sizeof text - 1, 0) <= 0) return false;
+    if (pread(lock->descriptor, text, sizeof text - 1, SIGNATURE_BYTES) <= 0) return false;
     int64_t *const fields[] = {&state->keep, &state->keep_is_override, &state->validation,
                                &state->validation_since};
     for (size_t i = 0; i < COUNT_OF(fields); i++) {
@@ -36,7 +36,8 @@ moiety_status retention_record(const moiety_trainer *t, moiety_error *err)
                               (long long)state->keep_is_override, (long long)state->validation,
                               (long long)state->validation_since);
     const int descriptor = t->folder.lock.descriptor;
-    if (pwrite(descriptor, text, (size_t)size, 0) == size && fdatasync(descriptor) == 0)
+    if (pwrite(descriptor, text, (size_t)size, SIGNATURE_BYTES) == size &&
+        fdatasync(descriptor) == 0)
         return MOIETY_OK;
     return FAIL_IO(err, "write in", t->folder.place.name);
 }

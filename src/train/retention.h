@@ -1,7 +1,7 @@
 /* Which checkpoints a run keeps, when its earlier jobs had other settings.
  *
  * No checkpoint may depend on how a run saves and validates, so what a later job has to know of
- * that lies in the folder's lock file. */
+ * that lies in the folder's lock file, after the signature. */
 #pragma once
 
 #include "train/trainer.h"

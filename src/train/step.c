@@ -135,6 +135,17 @@ static moiety_status report_skip(moiety_trainer *t, update_result update, moiety
                 (long long)t->at.step, (long long)t->at.skipped_in_a_row, cause.message);
 }
 
+/* For rank 0: a job whose folder is gone ends, and one whose folder has moved follows it. */
+static moiety_status check_folder(moiety_trainer *t, moiety_error *err)
+{
+    const held_folder *place = &t->folder.place;
+    const moiety_status status = run_folder_check_owner(&t->folder, err);
+    if (status || t->has_moved || path_is_open_as(place->name, place->descriptor)) return status;
+    t->has_moved = true;
+    return text_list_add(&t->notes, err, "%s has moved to %s, and the run goes on there",
+                         place->name, held_folder_place(place).text);
+}
+
 /* Collective: a step, with its validation and its line of the log. */
 static moiety_status take_step(moiety_trainer *t, moiety_error *err)
 {
@@ -146,6 +157,7 @@ static moiety_status take_step(moiety_trainer *t, moiety_error *err)
     if (t->validation_is_pending)
         json_put(t->latest_line, PENDING_FIELD, json_true(), &status, err);
     log_routers(t, &result.totals, &status, err);
+    if (!status && trainer_leads(t)) status = check_folder(t, err);
     if (!status && trainer_leads(t))
         status = journal_write(&t->journal, t->latest_line, t->runner.stack.loads,
                                t->at.step >= t->last_step, &t->notes, err);
@@ -171,22 +183,13 @@ static moiety_status finish_validation(moiety_trainer *t, moiety_error *err)
     if (!status && !t->validation_is_pending) {
         json_decref(t->latest_line);
         t->latest_line = json_incref(line);
-        if (trainer_leads(t)) status = journal_replace_last(&t->journal, line, fields, err);
+        if (trainer_leads(t)) status = check_folder(t, err);
+        if (!status && trainer_leads(t))
+            status = journal_replace_last(&t->journal, line, fields, err);
     }
     json_decref(fields);
     json_decref(line);
     return status;
-}
-
-/* For rank 0: a job whose folder is gone ends, and one whose folder has moved follows it. */
-static moiety_status check_folder(moiety_trainer *t, moiety_error *err)
-{
-    const held_folder *place = &t->folder.place;
-    const moiety_status status = run_folder_check_owner(&t->folder, err);
-    if (status || t->has_moved || path_is_open_as(place->name, place->descriptor)) return status;
-    t->has_moved = true;
-    return text_list_add(&t->notes, err, "%s has moved to %s, and the run goes on there",
-                         place->name, held_folder_place(place).text);
 }
 
 /* Collective, once the runner is cancelled. A data file that has changed ends the run, with a
@@ -219,7 +222,6 @@ moiety_status moiety_trainer_step(moiety_trainer *t, moiety_error *err)
     const fenv_t callers = float_mode_pin();
     profile_resume(&t->profile);
     moiety_status status = t->validation_is_pending ? finish_validation(t, err) : take_step(t, err);
-    if (!status && trainer_leads(t)) status = check_folder(t, err);
     status = moiety_comm_agree(t->world, status, err);
     spend_on(t->dev, ON_SAVING);
     if (status)

@@ -7,6 +7,7 @@
  *     FAULT_KILLS   if set, it ends the process with SIGKILL; or else it finds the disk full
  *     FAULT_SLOW    if set, each write takes a second
  *     FAULT_HOLDS   a file: for as long as it exists, each call waits
+ *     FAULT_NO_LOCKS  if set, flock fails, as on some network file systems
  *
  * A write that goes wrong gets half of its bytes through. */
 #include <errno.h>
@@ -29,6 +30,7 @@ int faulty_rename(const char *from, const char *to) STANDS_FOR("rename");
 int faulty_symlink(const char *target, const char *path) STANDS_FOR("symlink");
 int faulty_mkdir(const char *path, mode_t mode) STANDS_FOR("mkdir");
 int faulty_remove(const char *path) STANDS_FOR("remove");
+int faulty_flock(int descriptor, int operation) STANDS_FOR("flock");
 
 /* The command reaches its output folder through a descriptor. */
 static const char *real_path(const char *path, char room[PATH_MAX])
@@ -108,4 +110,11 @@ int faulty_remove(const char *path)
 {
     if (goes_wrong("remove", path, "")) return fail();
     return unlink(path) == 0 ? 0 : rmdir(path);
+}
+
+int faulty_flock(int descriptor, int operation)
+{
+    if (!getenv("FAULT_NO_LOCKS")) return (int)syscall(SYS_flock, descriptor, operation);
+    errno = ENOSYS;
+    return -1;
 }

@@ -125,13 +125,14 @@ def test_an_interrupted_last_validation_is_done_by_the_next_job(ranks):
 )
 def test_a_save_that_is_slower_than_open_mpis_kill_is_completed(ranks, number, earlier_save):
     """The disk stands still until the launcher and its ranks are gone."""
-    settings = {**ENDLESS, "output.save_every": 40 if earlier_save else 0, "optimizer.ema": 0.5}
+    settings = {**UNSAVED, "output.save_minutes": 0.07 if earlier_save else 0, "optimizer.ema": 0.5}
     held = [f"LD_PRELOAD={FAULTS}", "FAULT_UNDER=.safetensors", "FAULT_HOLDS=hold"]
     command = [*RECORD_PID, "env", *held, RELEASE, "train", write_run(settings), "parallel.zero=3"]
     Path("hold").touch()
     try:
         with started("openmpi", "-n", ranks, *command) as job:
-            wait_until(lambda: logged_steps() > 40)
+            wait_until(logged_steps)
+            wait_until(lambda: not earlier_save or Path("out/.moiety-partial").exists())
             job.send_signal(number)
             job.wait(60)
         wait_until(lambda: not any(is_running(pid_of(rank)) for rank in range(ranks)))

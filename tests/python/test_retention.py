@@ -186,3 +186,17 @@ def test_a_job_whose_folder_is_emptied_gives_way_to_the_next():
         job.send_signal(signal.SIGCONT)
         assert "another job has taken the folder" in finish(job, status=1).stderr
     assert digests("out") == before
+
+
+def test_without_locks_the_earlier_of_two_jobs_gives_way():
+    lockless = {"LD_PRELOAD": str(FAULTS), "FAULT_NO_LOCKS": "1"}
+    train(ENDLESS, "train.steps=3")
+    with started(None, RELEASE, "train", "run.yaml", "output.save_every=0", env=lockless) as job:
+        wait_until(lambda: logged_steps() > 3)
+        job.send_signal(signal.SIGSTOP)
+        last = logged_steps() + 3
+        train(ENDLESS, f"train.steps={last}", program=RELEASE, env=lockless)
+        before = digests("out/latest/")
+        job.send_signal(signal.SIGCONT)
+        assert "another job has taken the folder" in finish(job, status=1).stderr
+    assert (digests("out/latest/"), steps_kept()[-1]) == (before, last)
