@@ -1,7 +1,8 @@
 # Short names for the usual jobs; CMake does the building. Each target installs what it needs.
 #   make            build/moiety and build/libmoiety.so; MPI=mpich or MPI=none rather than Open MPI
 #   make demo       train a small model and print a sample; DATA=FILE uses another text
-#   make test       every test; PYTHON=... names a Python that has torch and transformers
+#   make test       the tests; PYTHON=... names a Python that has torch and transformers
+#   make test-slow  a real pretrained MoE against transformers; it downloads 2.7 GB
 #   make fuzz       the parsers under libFuzzer, briefly; FUZZ='600 run' gives seconds and targets
 #   make bench      bench-peer, -scaling, -generate, -layer, -vit, -tokenize, -report, -growth,
 #                   -sharing, -ranks, -checkpoints and -endurance; BENCH= adds arguments to one
@@ -46,7 +47,7 @@ build = echo "Building in $(1)" >&2 && \
 		$(OPTIONS) $(2) >/dev/null && \
 	cmake --build $(1) --parallel $(JOBS) $(3)
 
-.PHONY: all packages demo test test-build test-c test-neon test-python test-network
+.PHONY: all packages demo test test-build test-c test-neon test-python test-slow test-network
 .PHONY: bench bench-peer bench-scaling bench-generate bench-layer bench-vit bench-tokenize
 .PHONY: bench-report bench-growth bench-sharing bench-ranks bench-checkpoints bench-endurance
 .PHONY: fuzz gpu-kit gpu-check lint install uninstall deb dist clean
@@ -88,7 +89,10 @@ endif
 test-python: test-build
 	@if grep -qs '^ID=debian' /etc/os-release; then $(NEED) chromium; fi # Ubuntu's is a snap
 	MOIETY_BUILD=$(BUILD) $(PY) -m pytest --numprocesses $(JOBS) --maxprocesses 4 \
-		--dist worksteal $(PYTEST)
+		--dist worksteal -m 'not slow' $(PYTEST)
+
+test-slow: test-build
+	MOIETY_BUILD=$(BUILD) $(PY) -m pytest -m slow $(PYTEST)
 
 fuzz: packages
 	JOBS=$(JOBS) scripts/fuzz.sh $(BUILD) $(FUZZ)

@@ -120,8 +120,11 @@ static moiety_status save_in_time(moiety_trainer *trainer, moiety_comm *world, m
     const bool fears_kill = signal_is_urgent() && getenv("OMPI_COMM_WORLD_SIZE");
     const moiety_status status =
         moiety_comm_agree(world, fears_kill ? MOIETY_INTERRUPTED : MOIETY_OK, err);
-    if (status == MOIETY_INTERRUPTED) return moiety_trainer_save_detached(trainer, err);
-    return status ? status : moiety_trainer_save(trainer, err);
+    if (status != MOIETY_INTERRUPTED) return status ? status : moiety_trainer_save(trainer, err);
+    if (moiety_comm_rank(world) == 0)
+        fputs("moiety: if mpiexec ends first, a save from CPUs goes on in the background\n",
+              stderr);
+    return moiety_trainer_save_detached(trainer, err);
 }
 
 /* Before the first step there is nothing worth a checkpoint, which would bind the folder to these
