@@ -181,6 +181,12 @@ MOIETY_API moiety_status moiety_model_load(moiety_model **out, const char *folde
                                            moiety_error *err);
 MOIETY_API void moiety_model_free(moiety_model *model);
 
+/* Replaces the model's tokenizer by `bytes`, a tokenizer.json, its folder or a name in the hub
+ * cache. A model that has none refuses text until then, unless its vocabulary is the 256 bytes. A
+ * failure leaves the model as it was. */
+MOIETY_API moiety_status moiety_model_set_tokenizer(moiety_model *model, const char *tokenizer,
+                                                    moiety_error *err);
+
 /* A model reads either text or images, and has 0 for the other. */
 MOIETY_API int64_t moiety_model_vocab_size(const moiety_model *model);
 MOIETY_API int64_t moiety_model_class_count(const moiety_model *model);
