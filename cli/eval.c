@@ -6,7 +6,8 @@
 #include <stdlib.h>
 
 static const char help[] =
-    "usage: moiety eval MODEL --data FILE [--seq-len N] [--dtype TYPE] [--threads N] [--json]\n"
+    "usage: moiety eval MODEL --data FILE [--seq-len N] [--dtype TYPE] [--tokenizer T]\n"
+    "                   [--threads N] [--json]\n"
     "       moiety eval MODEL --data IMAGES [--labels FILE] [--threads N] [--json]\n"
     "\n"
     "Prints a model's mean loss over the whole of the data, and its perplexity or, for a\n"
@@ -19,6 +20,8 @@ static const char help[] =
     "  --labels FILE  of the images (default: their file's name, with labels for images)\n"
     "  --seq-len N    tokens in a sequence (default: as trained, or else at most 1024)\n"
     "  --dtype TYPE   of the ids in a .bin file, such as uint16\n"
+    "  --tokenizer T  a tokenizer.json, its folder, a name in the hub cache, or bytes\n"
+    "                 (default: the model's)\n"
     "  --threads N    (default: every core)\n"
     "  --json         print the result as JSON\n"
     "\n"
@@ -29,7 +32,7 @@ static const char help[] =
 
 typedef struct {
     words models, data, labels;
-    const char *dtype;
+    const char *dtype, *tokenizer;
     int64_t seq_len, threads;
     bool json;
 } request;
@@ -97,11 +100,13 @@ static int evaluate(const request *r)
 {
     moiety_error err;
     moiety_model *model;
-    const moiety_status status =
-        moiety_model_load(&model, r->models.items[0], (int)r->threads, &err);
+    moiety_status status = moiety_model_load(&model, r->models.items[0], (int)r->threads, &err);
     if (status) return report_failure(status, &err);
+    if (r->tokenizer) status = moiety_model_set_tokenizer(model, r->tokenizer, &err);
     const bool images = moiety_model_class_count(model) || r->labels.count;
-    const int outcome = images ? evaluate_images(model, r) : evaluate_text(model, r);
+    const int outcome = status   ? report_failure(status, &err)
+                        : images ? evaluate_images(model, r)
+                                 : evaluate_text(model, r);
     moiety_model_free(model);
     return outcome;
 }
@@ -113,6 +118,7 @@ static int run(int argc, char **argv)
                               {"--labels", .list = &r.labels},
                               {"--seq-len", .integer = &r.seq_len, .least = 1, .most = 1 << 24},
                               {"--dtype", .text = &r.dtype},
+                              {"--tokenizer", .text = &r.tokenizer},
                               {"--threads", .integer = &r.threads, .least = 1, .most = 1024},
                               {"--json", .flag = &r.json},
                               {0}};

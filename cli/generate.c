@@ -19,6 +19,8 @@ static const char help[] =
     "  --top-k K          sample among the K likeliest tokens\n"
     "  --top-p P          sample among the fewest tokens that hold probability P\n"
     "  --seed N           of the sampling (default: 0)\n"
+    "  --tokenizer T      a tokenizer.json, its folder, a name in the hub cache, or bytes\n"
+    "                     (default: the model's)\n"
     "  --threads N        (default: every core)\n"
     "  --json             print the prompt, the new text and its ids as JSON, at the end\n"
     "\n"
@@ -27,7 +29,7 @@ static const char help[] =
     "  moiety generate runs/first --prompt 'The ' --temperature 0.8 --top-k 40 --seed 7\n";
 
 typedef struct {
-    const char *prompt;
+    const char *prompt, *tokenizer;
     moiety_sampling sampling;
     int64_t threads;
     bool json;
@@ -85,9 +87,12 @@ static int generate(const char *folder, const request *r)
 {
     moiety_error err;
     moiety_model *model;
-    const moiety_status status = moiety_model_load(&model, folder, (int)r->threads, &err);
+    moiety_status status = moiety_model_load(&model, folder, (int)r->threads, &err);
     if (status) return report_failure(status, &err);
-    const int outcome = r->json ? collect_json(model, r) : stream_text(model, r);
+    if (r->tokenizer) status = moiety_model_set_tokenizer(model, r->tokenizer, &err);
+    const int outcome = status    ? report_failure(status, &err)
+                        : r->json ? collect_json(model, r)
+                                  : stream_text(model, r);
     moiety_model_free(model);
     return outcome;
 }
@@ -104,6 +109,7 @@ static int run(int argc, char **argv)
                               {"--top-k", .integer = &s->top_k, .most = 1 << 24},
                               {"--top-p", .number = &s->top_p, .least = 1e-9, .most = 1},
                               {"--seed", .integer = &seed, .most = 0x1p63},
+                              {"--tokenizer", .text = &r.tokenizer},
                               {"--threads", .integer = &r.threads, .least = 1, .most = 1024},
                               {"--json", .flag = &r.json},
                               {0}};

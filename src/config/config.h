@@ -43,6 +43,14 @@ bool config_is_past_limits(const model_config *config);
  */
 json_t *config_for_saving(const model_config *config, const model_spec *spec);
 
+/* Makes the generation config stop at `end`, unless that is negative, and at a typed eos_token_id,
+ * as well as at the ids of `spec`. Makes a generation config if it needs one. */
+moiety_status config_stop_at(model_config *config, const model_spec *spec, int64_t end,
+                             moiety_error *err);
+
+/* Makes a config say that its model has no layers for predicting several tokens. */
+void config_drop_prediction_layers(json_t *values, moiety_status *status, moiety_error *err);
+
 /* Every key of the family's config, with the value that transformers assumes. NULL without memory.
  */
 json_t *config_defaults(const family *f);

@@ -59,6 +59,16 @@ static json_t *classifier_for_saving(const model_config *config)
     return NULL;
 }
 
+/* Left out of a GLM's config, the count is 1. */
+void config_drop_prediction_layers(json_t *values, moiety_status *status, moiety_error *err)
+{
+    const family *f = family_named(json_string_value(json_object_get(values, "model_type")));
+    const bool has_other_name = json_object_del(values, "num_mtp_layers") == 0;
+    if (has_other_name || json_object_get(values, "num_nextn_predict_layers") ||
+        (f && f->draft_mark))
+        json_put(values, "num_nextn_predict_layers", json_integer(0), status, err);
+}
+
 json_t *config_for_saving(const model_config *config, const model_spec *spec)
 {
     if (is_classifier(spec)) return classifier_for_saving(config);
@@ -76,8 +86,11 @@ json_t *config_for_saving(const model_config *config, const model_spec *spec)
     put_floats(out, defaults, &status);
     put_rope(out, &spec->rope, &status);
     if (spec->family->count_key) put_expert_count(out, config, spec->family, &status);
-    static const char *const outdated[] = {"_name_or_path", "transformers_weights",
-                                           "attn_implementation", "experts_implementation"};
+    config_drop_prediction_layers(out, &status, NULL);
+    /* These name files, code and kernels that are the starting model's. */
+    static const char *const outdated[] = {
+        "_name_or_path",    "transformers_weights", "auto_map",
+        "custom_pipelines", "attn_implementation",  "experts_implementation"};
     for (size_t i = 0; i < COUNT_OF(outdated); i++) json_object_del(out, outdated[i]);
     /* Without this, transformers takes a Mistral's large tokenizer for a faulty one. */
     if (!json_object_get(out, "transformers_version"))

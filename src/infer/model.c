@@ -4,6 +4,7 @@
 #include "base/float_mode.h"
 #include "checkpoint/model_folder.h"
 #include "checkpoint/reader.h"
+#include "tokenizer/saving.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -55,6 +56,9 @@ moiety_status model_allocate(moiety_model *m, const bool has[PART_COUNT], moiety
 
 moiety_status model_finish(moiety_model **m, moiety_status status)
 {
+    if (!status && *m)
+        tokenizer_require(&(*m)->tokenizer, (*m)->net.catalog.spec.vocab,
+                          "--tokenizer (in C, moiety_model_set_tokenizer)");
     if (!status) return MOIETY_OK;
     moiety_model_free(*m);
     *m = NULL;
@@ -99,6 +103,30 @@ moiety_status moiety_model_load(moiety_model **out, const char *folder, int thre
     if (!status) status = read_folder(*out, err);
     float_mode_restore(&callers);
     return model_finish(out, status);
+}
+
+/* A copy reads the tokenizer's files as if they lay beside the model's config. */
+static moiety_status fit_tokenizer(tokenizer *t, const moiety_model *m, moiety_error *err)
+{
+    const run_state state = model_state(m);
+    json_t *config = state_config(&state);
+    const moiety_status status = config ? tokenizer_move(t, config, err) : FAIL_MEMORY(err);
+    json_decref(config);
+    return status;
+}
+
+moiety_status moiety_model_set_tokenizer(moiety_model *m, const char *name, moiety_error *err)
+{
+    const fenv_t callers = float_mode_pin();
+    tokenizer named = {0};
+    moiety_status status = model_require_text(m, err);
+    if (!status) status = tokenizer_read_named(&named, name, err);
+    if (!status && named.file_count && (status = fit_tokenizer(&named, m, err)))
+        error_prefix(err, "%s", name);
+    tokenizer_free(status ? &named : &m->tokenizer);
+    if (!status) m->tokenizer = named;
+    float_mode_restore(&callers);
+    return status;
 }
 
 void moiety_model_free(moiety_model *m)

@@ -19,7 +19,7 @@ static const char *const tokenizer_kinds[] = {
     [TOKENIZER_NONE] = "none", [TOKENIZER_BYTES] = "bytes", [TOKENIZER_OTHER] = "files"};
 
 typedef struct {
-    char text[sizeof(tensor_name) + 32];
+    char text[sizeof(tensor_name) + LONGEST_TOKENIZER_NAME];
 } long_name;
 
 static long_name with_prefix(const char *prefix, const char *name)
@@ -84,7 +84,7 @@ static void pack(packer *p, const moiety_model *m, const char *description)
             if (to) store_bring(&m->parts[part], i, (range){0, saved_size(c, i)}, 0, to);
         }
     }
-    for (int i = 0; m->tokenizer.kind == TOKENIZER_OTHER && i < m->tokenizer.file_count; i++) {
+    for (int i = 0; i < m->tokenizer.file_count; i++) {
         const tokenizer_file *f = &m->tokenizer.files[i];
         pack_bytes(p, with_prefix(TOKENIZER_PREFIX, f->name).text, f->bytes, f->size);
     }
@@ -134,9 +134,12 @@ static moiety_status unpack_tokenizer(tokenizer *t, const listing *l, const char
     moiety_status status = MOIETY_OK;
     for (int64_t i = 0; !status && i < l->count; i++) {
         const stored_tensor *file = &l->tensors[i].stored;
-        if (strncmp(file->name, TOKENIZER_PREFIX, strlen(TOKENIZER_PREFIX)) == 0)
-            status = tokenizer_add(t, file->name + strlen(TOKENIZER_PREFIX),
-                                   l->open.memory + file->offset, (size_t)file->bytes, err);
+        if (strncmp(file->name, TOKENIZER_PREFIX, strlen(TOKENIZER_PREFIX)) != 0) continue;
+        const char *name = file->name + strlen(TOKENIZER_PREFIX);
+        status =
+            is_tokenizer_file(name)
+                ? tokenizer_put(t, name, l->open.memory + file->offset, (size_t)file->bytes, err)
+                : REFUSE(err, "%.200s is not among a tokenizer's files; leave it out", name);
     }
     return status;
 }
@@ -155,6 +158,7 @@ static moiety_status take_description(moiety_model *m, const listing *l, json_t 
     moiety_status status = config_add_copy(&m->config, config, generation, NAME, err);
     if (!status && record) status = record_from_json(&m->record, record, NAME, err);
     if (status == MOIETY_DAMAGED) error_append(err, "; pass bytes from moiety_model_serialize");
+    m->tokenizer.context = tokenizer_context_of(config);
     return status ? status : unpack_tokenizer(&m->tokenizer, l, kind, err);
 }
 

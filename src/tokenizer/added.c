@@ -71,8 +71,10 @@ const added_token *added_find(const added_set *set, const char *text, size_t siz
             set->starts[(unsigned char)*at] ? longest_at(set, at, end) : NULL;
         if (!token) continue;
         const char *after = at + token->size;
-        if (token->single_word && ((at > text && is_in_word(utf8_before(at))) ||
-                                   (after < end && is_in_word(utf8_at(after))))) {
+        const bool is_inside_word =
+            token->single_word && ((at > text && is_in_word(utf8_before(at))) ||
+                                   (after < end && is_in_word(utf8_at(after))));
+        if (is_inside_word || token->is_split) {
             at = after - 1;
             continue;
         }

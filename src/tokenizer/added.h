@@ -8,6 +8,7 @@
 typedef struct {
     int32_t id;
     bool single_word, strips_left, strips_right;
+    bool is_split;       /* found, and then left to the later stages as ordinary text */
     size_t offset, size; /* of its text; added_put sets them */
 } added_token;
 

@@ -2,7 +2,6 @@
 #include "tokenizer/codec.h"
 
 #include "base/integer.h"
-#include "tokenizer/listed.h"
 #include "tokenizer/parts.h"
 
 #include <stdlib.h>
@@ -38,10 +37,7 @@ static moiety_status number_added(text_codec *c, const json_t *list, moiety_erro
     moiety_status status = MOIETY_OK;
     for (size_t i = 0; !status && i < json_array_size(list); i++) {
         const json_t *token = json_array_get(list, i);
-        status = part_check_options(
-            token, "id:i content:S single_word:b lstrip:b rstrip:b normalized:b special:b", err);
         const text_span content = part_text(token, "content");
-        if (status || content.size == 0) continue;
         const int32_t known = codec_id(c, content), id = known == NO_ID ? next++ : known;
         status = vocabulary_add(&c->added, content.bytes, content.size, id, err);
         if (!status && part_flag(token, "special", false))
@@ -54,11 +50,14 @@ static moiety_status place_added(added_reader *r, const json_t *token, moiety_er
 {
     text_codec *c = r->codec;
     text_span text = part_text(token, "content");
-    const added_token flags = {codec_id(c, text), part_flag(token, "single_word", false),
-                               part_flag(token, "lstrip", false),
-                               part_flag(token, "rstrip", false)};
-    if (text.size == 0 || vocabulary_text(&c->shown, flags.id).bytes) return MOIETY_OK;
-    const bool normalised = part_flag(token, "normalized", !part_flag(token, "special", false));
+    const added_token flags = {.id = codec_id(c, text),
+                               .single_word = part_flag(token, "single_word", false),
+                               .strips_left = part_flag(token, "lstrip", false),
+                               .strips_right = part_flag(token, "rstrip", false),
+                               .is_split =
+                                   c->splits_specials && part_flag(token, "special", false)};
+    if (vocabulary_text(&c->shown, flags.id).bytes) return MOIETY_OK;
+    const bool normalised = part_flag(token, "normalized", false);
     if (normalised) {
         r->text.size = 0;
         stages_run(&r->normalizers, NULL, r->bench, whole_text(text.bytes, text.size), &r->text);
@@ -75,7 +74,7 @@ static moiety_status place_added(added_reader *r, const json_t *token, moiety_er
     return vocabulary_add(&c->shown, text.bytes, text.size, flags.id, err);
 }
 
-/* Of tokens with one content, the last counts. */
+/* Of tokens with one id, the last counts. */
 static moiety_status read_added(text_codec *c, int normalizer_count, moiety_error *err)
 {
     const json_t *list = json_object_get(c->file, "added_tokens");
@@ -195,21 +194,16 @@ static moiety_status read_parts(text_codec *c, moiety_error *err)
                      json_object_get(file, "post_processor"), c, err);
 }
 
-moiety_status codec_open(text_codec **out, const tokenizer *t, moiety_error *err)
+moiety_status codec_open(text_codec **out, json_t *file, bool splits_specials, moiety_error *err)
 {
     *out = NULL;
-    const tokenizer_file *file = tokenizer_find(t, "tokenizer.json");
-    if (!file)
-        return REFUSE(err,
-                      "the tokenizer has %s but no tokenizer.json; make one with transformers' "
-                      "save_pretrained, or give the ids in a .npy file",
-                      t->file_count ? t->files[0].name : "a name");
     text_codec *c = calloc(1, sizeof *c);
     if (!c) return FAIL_MEMORY(err);
-    moiety_status status = tokenizer_parse(&c->file, file, file->name, err);
-    if (!status) status = add_listed_tokens(c->file, t, err);
-    if (!status && (status = read_parts(c, err))) error_prefix(err, "%s", file->name);
+    c->file = json_incref(file);
+    c->splits_specials = splits_specials;
+    const moiety_status status = read_parts(c, err);
     if (status) {
+        error_prefix(err, TOKENIZER_JSON);
         codec_free(c);
         return status;
     }

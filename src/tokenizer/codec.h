@@ -13,10 +13,12 @@ typedef struct text_codec {
     vocabulary shown;           /* the text of each added id, for decoding */
     byte_buffer leading, trailing; /* the ids that the post-processor puts around a text */
     int64_t id_count;
+    bool splits_specials; /* special tokens in a text are ordinary text */
 } text_codec;
 
-/* `t` is of the kind TOKENIZER_OTHER. Free `*out` with codec_free. */
-moiety_status codec_open(text_codec **out, const tokenizer *t, moiety_error *err);
+/* Shares `file`, a tokenizer.json from setup_build, and removes its model. Free `*out` with
+ * codec_free. */
+moiety_status codec_open(text_codec **out, json_t *file, bool splits_specials, moiety_error *err);
 void codec_free(text_codec *c);
 
 int32_t codec_id(const text_codec *c, text_span token); /* or NO_ID */

@@ -1,14 +1,16 @@
 /* Turning files of text and of JSON Lines into token ids, by the rules of docs/tokenizers.md. */
 #pragma once
 
+#include "base/buffer.h"
 #include "formats/tokenizer.h"
 
 typedef struct text_encoder text_encoder;
 typedef struct text_codec text_codec;
 
-/* TOKENIZER_NONE counts as `bytes`. `fallback_end` ends records if the tokenizer's files name no
- * end token; a negative one is none. Nothing is borrowed from `t`. Messages name a tokenizer's file
- * but not its folder. Use an encoder from one thread at a time. */
+/* The ids are AutoTokenizer's. TOKENIZER_NONE counts as `bytes`, unless tokenizer_require forbids
+ * that. `fallback_end` ends records if the tokenizer's files name no end token; a negative one is
+ * none. Nothing is borrowed from `t`. Messages name a tokenizer's file but not its folder. Use an
+ * encoder from one thread at a time. */
 moiety_status encoder_open(text_encoder **out, const tokenizer *t, int64_t fallback_end,
                            moiety_error *err);
 void encoder_free(text_encoder *e);

@@ -5,6 +5,7 @@
  * next. A failure travels with its chunk, so the first in the file is the one reported. */
 #include "formats/text_file.h"
 #include "tokenizer/rules.h"
+#include "tokenizer/unicode.h"
 
 #include <omp.h>
 #include <stdlib.h>
@@ -58,8 +59,12 @@ static text_cut find_cut(const file_stream *s, const char *text, size_t size, si
         return (text_cut){newline ? (size_t)(newline - text) + 1 : 0};
     }
     const text_codec *c = s->encoder->codec;
-    return stages_find_cut(&c->stages, &c->model, s->encoder->benches[0]->matcher, text, size,
-                           from);
+    for (;;) {
+        const text_cut cut = stages_find_cut(&c->stages, &c->model, s->encoder->benches[0]->matcher,
+                                             text, size, from);
+        if (!ends_with_trailing_token(s->encoder, (text_span){text, cut.at})) return cut;
+        from = (size_t)(skip_white_space(text + cut.at, text + size) - text) + 1;
+    }
 }
 
 static moiety_status check_uncut(const file_stream *s, moiety_error *err)
@@ -148,7 +153,10 @@ static moiety_status encode_lines(const file_stream *s, workbench *w, chunk *c, 
         moiety_status status = json_line_read(&record, start, size, err);
         if (!status && record.kind == LINE_BLANK) continue;
         if (!status && s->encoder->end == NO_ID)
-            status = REFUSE(err, "records need an end token, and %s", s->encoder->no_end.message);
+            status = REFUSE(
+                err,
+                "records need an end token, and the tokenizer names none; put a "
+                "tokenizer_config.json with {\"eos_token\": \"...\"} beside its tokenizer.json");
         const size_t before = c->ids.size;
         record_entry entry = {record.kind, line};
         if (!status) entry.prompt_count = encode_record(s->encoder, w, &record, &c->ids);

@@ -1,9 +1,16 @@
-/* Added tokens that tokenizer_config.json lists and tokenizer.json lacks. transformers adds them.
- */
+/* The added tokens that transformers gives a tokenizer: those of tokenizer.json, those that the
+ * other files list, and the special tokens that they name. */
 #pragma once
 
-#include "formats/json.h"
-#include "formats/tokenizer.h"
+#include "tokenizer/setup.h"
 
-/* Appends them, in the order of their ids, to the `added_tokens` of the parsed tokenizer.json. */
-moiety_status add_listed_tokens(json_t *file, const tokenizer *t, moiety_error *err);
+/* Replaces the added_tokens of `file` by a list that has each token once, with its id and all its
+ * flags. */
+moiety_status complete_added_tokens(json_t *file, const tokenizer_setup *s, moiety_error *err);
+
+/* For an object whose keys are tokens' contents. A token without a content is never in it. */
+void put_by_content(json_t *object, json_t *token, moiety_status *status, moiety_error *err);
+json_t *find_by_content(const json_t *object, const json_t *token); /* or NULL */
+
+/* An id as a key of added_tokens_decoder. */
+short_text id_key(long long id);

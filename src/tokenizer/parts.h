@@ -51,6 +51,13 @@ static inline text_span json_span(const json_t *string)
     return (text_span){json_string_value(string), json_string_length(string)};
 }
 
+/* A token is a string, or an object with one under "content". NULL for anything else. */
+static inline json_t *token_content(const json_t *token)
+{
+    json_t *content = json_is_object(token) ? json_object_get(token, "content") : (json_t *)token;
+    return json_is_string(content) ? content : NULL;
+}
+
 static inline text_span part_text(const json_t *part, const char *key)
 {
     return json_span(json_object_get(part, key));

@@ -2,6 +2,7 @@
 #include "tools/upcycle.h"
 
 #include "config/config.h"
+#include "tokenizer/saving.h"
 #include "tools/recast.h"
 
 #include <string.h>
@@ -41,7 +42,7 @@ static moiety_status describe_routed(upcycling *u, const model_config *dense,
                                      moiety_error *err)
 {
     static const char *const dropped[] = {
-        "attention_bias",      "mlp_bias",    "pretraining_tp",  "is_llama_config", "auto_map",
+        "attention_bias",      "mlp_bias",    "pretraining_tp",  "is_llama_config",
         "router_jitter_noise", "num_experts", "n_routed_experts"};
     const int64_t window = u->dense.spec.attention.window;
     json_t *values = config_for_saving(dense, &u->dense.spec);
@@ -57,6 +58,18 @@ static moiety_status describe_routed(upcycling *u, const model_config *dense,
     if (!status && !(u->config = config_for_saving(&routed, spec))) status = FAIL_MEMORY(err);
     config_free(&routed);
     json_decref(values);
+    return status;
+}
+
+/* Files that cannot be read give no ids before or after, and are copied with the others. */
+static moiety_status move_tokenizer(upcycling *u, const char *folder, moiety_error *err)
+{
+    moiety_status status = tokenizer_read(&u->tokenizer, folder, err);
+    if (status) tokenizer_free(&u->tokenizer);
+    if (status) return status == MOIETY_BAD_INPUT ? MOIETY_OK : status;
+    status = tokenizer_move(&u->tokenizer, u->config, err);
+    if (status == MOIETY_BAD_INPUT)
+        error_prefix(err, "the tokenizer of %s could give a mixtral other ids", folder);
     return status;
 }
 
@@ -122,6 +135,7 @@ moiety_status upcycling_open(upcycling *u, const char *folder, const moiety_conv
     if (!status) status = describe_routed(u, &config, how, &spec, err);
     if (!status) status = catalog_init(&u->routed, &spec, err);
     config_free(&config);
+    if (!status) status = move_tokenizer(u, folder, err);
     if (!status) status = reader_open(&u->reader, folder, PART_WEIGHTS, &u->dense, err);
     if (!status) status = cursor_init(&u->cursor, &u->reader, err);
     if (!status)
@@ -140,5 +154,6 @@ void upcycling_free(upcycling *u)
     reader_close(&u->reader);
     catalog_free(&u->dense);
     catalog_free(&u->routed);
+    tokenizer_free(&u->tokenizer);
     json_decref(u->config);
 }

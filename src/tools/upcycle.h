@@ -6,13 +6,15 @@
 #include "checkpoint/reader.h"
 #include "checkpoint/writer.h"
 #include "formats/json.h"
+#include "formats/tokenizer.h"
 
 /* Holds pointers to itself: do not copy it. All zero is none. */
 typedef struct {
     catalog dense, routed;
     tensor_reader reader;
     tensor_cursor cursor;
-    json_t *config; /* of the new model */
+    tokenizer tokenizer; /* its files give the Mixtral the dense model's ids */
+    json_t *config;      /* of the new model */
     number_type type;
     uint64_t seed;
     tally *progress;

@@ -5,7 +5,7 @@
 #include "checkpoint/listing.h"
 #include "checkpoint/model_folder.h"
 #include "data/files.h"
-#include "tokenizer/encoder.h"
+#include "tokenizer/saving.h"
 #include "train/layout.h"
 #include "train/vision.h"
 
@@ -54,14 +54,21 @@ static moiety_status read_tokenizer(run_inputs *in, const moiety_run *run, moiet
     return run_blame(run, "data.tokenizer", tokenizer_read_named(&in->tokenizer, named, err), err);
 }
 
+static bool have_same_fingerprint(const tokenizer *a, const tokenizer *b)
+{
+    return strcmp(tokenizer_fingerprint(a).text, tokenizer_fingerprint(b).text) == 0;
+}
+
+/* The model's own may be the named one as it was saved. */
 static moiety_status note_other_tokenizer(const run_inputs *in, const moiety_run *run,
                                           text_list *notes, moiety_error *err)
 {
     if (!run->data.tokenizer || !in->has_start || in->copy) return MOIETY_OK;
     tokenizer own;
-    const bool differs =
-        tokenizer_read(&own, in->start.text, NULL) == MOIETY_OK && own.kind != TOKENIZER_NONE &&
-        strcmp(tokenizer_fingerprint(&own).text, tokenizer_fingerprint(&in->tokenizer).text) != 0;
+    const bool differs = tokenizer_read(&own, in->start.text, NULL) == MOIETY_OK &&
+                         own.kind != TOKENIZER_NONE &&
+                         !have_same_fingerprint(&own, &in->tokenizer) &&
+                         !have_same_fingerprint(&own, &in->saved_tokenizer);
     tokenizer_free(&own);
     if (!differs) return MOIETY_OK;
     return text_list_add(notes, err,
@@ -126,19 +133,35 @@ static moiety_status add_if_left_out(run_inputs *in, const moiety_run *run, cons
     return status;
 }
 
+/* A run that resumes keeps its vocabulary's size, though the tokenizer's files may have gained or
+ * lost an added token. */
+static moiety_status read_saved_vocab(long long *ids, const char *checkpoint, moiety_error *err)
+{
+    json_t *config;
+    const moiety_status status =
+        json_read_object(&config, path_join(checkpoint, "config.json").text, SHORT_JSON, NULL);
+    const json_t *saved = json_object_get(config, "vocab_size");
+    if (json_is_integer(saved)) *ids = json_integer_value(saved);
+    json_decref(config);
+    return status == MOIETY_NO_MEMORY ? FAIL_MEMORY(err) : MOIETY_OK;
+}
+
 /* transformers' defaults are for each family's own tokenizer. They stand beside one that this
  * program cannot read. */
 static moiety_status suit_config_to_tokenizer(run_inputs *in, const moiety_run *run,
-                                              text_list *notes, moiety_error *err)
+                                              const char *checkpoint, text_list *notes,
+                                              moiety_error *err)
 {
     text_encoder *e = NULL;
     moiety_status status =
         in->starts_random ? encoder_open(&e, &in->tokenizer, -1, err) : MOIETY_OK;
     if (!e) return status == MOIETY_BAD_INPUT ? MOIETY_OK : status;
-    const long long ids = encoder_id_count(e), end = encoder_end_id(e);
-    const bool is_bytes = in->tokenizer.kind != TOKENIZER_OTHER;
+    long long ids = encoder_id_count(e);
+    const long long end = encoder_end_id(e);
+    const bool is_bytes = !encoder_codec(e);
     encoder_free(e);
-    if (!json_object_get(in->config.values, "vocab_size"))
+    if (checkpoint && !is_bytes) status = read_saved_vocab(&ids, checkpoint, err);
+    if (!status && !json_object_get(in->config.values, "vocab_size"))
         status = text_list_add(notes, err,
                                "the model's config leaves out vocab_size; taking %lld, for %s", ids,
                                is_bytes ? "bytes" : "the tokenizer");
@@ -181,17 +204,27 @@ static moiety_status check_batch(const model_spec *spec, const moiety_run *run, 
                      batch_check_room(tokens, patch_size(&spec->image), err), err);
 }
 
+/* A copy of a run from a random start goes on as that run would. */
+static bool is_pretrained(const run_inputs *in)
+{
+    const json_t *start =
+        in->copy ? json_object_get(in->copy->record.settings, "model.from") : NULL;
+    return !in->starts_random &&
+           !(json_is_string(start) && !strcmp(json_string_value(start), "random"));
+}
+
 moiety_status inputs_read_model(run_inputs *in, const moiety_run *run, const char *checkpoint,
                                 text_list *notes, moiety_error *err)
 {
     moiety_status status = find_start(in, run, checkpoint, notes, err);
     if (!status) status = read_tokenizer(in, run, err);
-    if (!status) status = note_other_tokenizer(in, run, notes, err);
     if (!status) status = gather_config(in, run, err);
     if (!status) status = vision_complete_config(in, run, notes, err);
     if (!status && !config_is_classifier(&in->config))
-        status = suit_config_to_tokenizer(in, run, notes, err);
+        status = suit_config_to_tokenizer(in, run, checkpoint, notes, err);
     if (!status) status = config_describe(&in->config, &in->spec, notes, err);
+    if (!status && is_pretrained(in))
+        tokenizer_require(&in->tokenizer, in->spec.vocab, "data.tokenizer");
     if (!status) status = check_data_keys(&in->spec, run, err);
     if (!status) status = check_batch(&in->spec, run, err);
     const json_t *models = json_object_get(in->config.values, "router_aux_loss_coef");
@@ -201,8 +234,36 @@ moiety_status inputs_read_model(run_inputs *in, const moiety_run *run, const cha
     return status;
 }
 
+/* Ids that come without a tokenizer are only taken for bytes if there are 256 of them. */
+static moiety_status assume_bytes(run_inputs *in, text_list *notes, moiety_error *err)
+{
+    const bool fits = in->spec.vocab == BYTE_IDS;
+    if (in->tokenizer.kind != TOKENIZER_NONE || !(fits || in->train.has_text)) return MOIETY_OK;
+    in->tokenizer.kind = TOKENIZER_BYTES;
+    if (fits) return MOIETY_OK;
+    return text_list_add(notes, err,
+                         "the model has %lld ids and no tokenizer; reading the text as bytes, "
+                         "unless data.tokenizer names one",
+                         (long long)in->spec.vocab);
+}
+
+moiety_status inputs_prepare_saving(run_inputs *in, const moiety_run *run, text_list *notes,
+                                    moiety_error *err)
+{
+    json_t *config = config_for_saving(&in->config, &in->spec);
+    moiety_status status = config ? assume_bytes(in, notes, err) : FAIL_MEMORY(err);
+    int32_t end = -1;
+    if (!status)
+        status = tokenizer_for_saving(&in->saved_tokenizer, &end, &in->tokenizer, config,
+                                      first_end_id(&in->spec), err);
+    json_decref(config);
+    if (!status) status = config_stop_at(&in->config, &in->spec, end, err);
+    return status ? status : note_other_tokenizer(in, run, notes, err);
+}
+
 void inputs_free(run_inputs *in)
 {
+    tokenizer_free(&in->saved_tokenizer);
     config_free(&in->config);
     tokenizer_free(&in->tokenizer);
     corpus_close(&in->train);

@@ -15,7 +15,8 @@ typedef struct {
     model_config config;
     model_spec spec;
     double balance_weight;
-    tokenizer tokenizer;
+    tokenizer tokenizer;       /* as it was read */
+    tokenizer saved_tokenizer; /* as checkpoints and copies get it */
     corpus train, valid;
     sequence_order train_order, valid_order;
 } run_inputs;
@@ -23,4 +24,9 @@ typedef struct {
 /* `checkpoint` is the folder that the run resumes from, or NULL. Free `in` even after a failure. */
 moiety_status inputs_read_model(run_inputs *in, const moiety_run *run, const char *checkpoint,
                                 text_list *notes, moiety_error *err);
+
+/* Once the data is open: completes the tokenizer and the generation config that are saved. */
+moiety_status inputs_prepare_saving(run_inputs *in, const moiety_run *run, text_list *notes,
+                                    moiety_error *err);
+
 void inputs_free(run_inputs *in);

@@ -217,6 +217,14 @@ def tokenizer_seeds():
     }
     config = {"eos_token": {"content": "<s>"}, "added_tokens_decoder": {"12": {"content": "ba"}}}
     yield files(byte_level, {"tokenizer_config.json": config})
+    config = {"tokenizer_class": "GPT2Tokenizer", "split_special_tokens": True, "a_token": "a"}
+    beside = {
+        "tokenizer_config.json": config,
+        "special_tokens_map.json": {"extra_special_tokens": [{"content": "Ab", "lstrip": True}]},
+        "added_tokens.json": {"12": 13},
+        "config.json": {"model_type": "llama", "transformers_version": "4.0"},
+    }
+    yield files(byte_level, beside)
     marks = [part("Prepend", prepend="▁"), part("Replace", pattern={"String": " "}, content="▁")]
     steps = [part("Replace", pattern={"String": "▁"}, content=" "), part("ByteFallback")]
     steps += [part("Fuse"), part("Strip", content=" ", start=1, stop=0)]

@@ -4,6 +4,7 @@
 #include "formats/utf8.h"
 #include "tokenizer/decoder.h"
 #include "tokenizer/rules.h"
+#include "tokenizer/saving.h"
 
 #include <stdlib.h>
 
@@ -45,6 +46,24 @@ static void compare_with_cut(const text_encoder *e, const char *text, const byte
     buffer_free(&ids);
 }
 
+/* Beside a model of another type, the saved files must give the same ids. */
+static void compare_with_saved(const tokenizer *t, const char *prompt, const byte_buffer *want)
+{
+    json_t *config = json_pack("{s:s}", "model_type", "qwen3_moe");
+    tokenizer saved;
+    text_encoder *e = NULL;
+    byte_buffer ids = {0};
+    int32_t end;
+    EXPECT(!tokenizer_for_saving(&saved, &end, t, config, 1, &problem));
+    if (passes(encoder_open(&e, &saved, 1, &problem)) &&
+        passes(encode_prompt(e, prompt, &ids, &problem)))
+        EXPECT(ids.size == want->size && (!ids.size || !memcmp(ids.bytes, want->bytes, ids.size)));
+    buffer_free(&ids);
+    encoder_free(e);
+    tokenizer_free(&saved);
+    json_decref(config);
+}
+
 static void exercise(void)
 {
     char *text = NULL;
@@ -57,6 +76,7 @@ static void exercise(void)
     if (passes(tokenizer_read(&t, ".", &problem)) && passes(encoder_open(&e, &t, 1, &problem)) &&
         passes(encode_prompt(e, prompt, &ids, &problem))) {
         decode(e, &ids);
+        compare_with_saved(&t, prompt, &ids);
         if (e->codec) compare_with_cut(e, prompt, &ids);
     }
     buffer_free(&ids);
@@ -65,6 +85,7 @@ static void exercise(void)
     free(text);
 }
 
-const fuzz_target target = {
-    NAMES("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "text"),
-    .exercise = exercise};
+const fuzz_target target = {NAMES("tokenizer.json", "tokenizer_config.json",
+                                  "special_tokens_map.json", "text", "added_tokens.json",
+                                  "config.json"),
+                            .exercise = exercise};

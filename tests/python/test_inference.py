@@ -11,13 +11,15 @@ import reference
 import torch
 from support import RELEASE, metrics, moiety, random_ids, refused, train
 
+BYTES = "--tokenizer=bytes"
+
 
 def evaluate(*arguments):
     return json.loads(moiety("eval", *arguments, "--json").stdout)
 
 
 def generate(*arguments, **options):
-    return json.loads(moiety("generate", "start", *arguments, "--json", **options).stdout)
+    return json.loads(moiety("generate", "start", *arguments, BYTES, "--json", **options).stdout)
 
 
 @pytest.mark.parametrize("length", [1, 37, 500, 9999])
@@ -25,7 +27,7 @@ def test_eval_covers_the_whole_file(length):
     model = reference.load_model(reference.save_model())
     ids = random_ids(60 if length == 1 else 2501)
     Path("text.txt").write_bytes(ids.astype(np.uint8).tobytes())
-    result = evaluate("start", "--data", "text.txt", "--seq-len", length)
+    result = evaluate("start", "--data", "text.txt", "--seq-len", length, BYTES)
     assert result["loss"] == pytest.approx(reference.mean_loss(model, ids, length), abs=1e-5)
     assert result["perplexity"] == pytest.approx(math.exp(result["loss"]))
     assert result["tokens"] == len(ids) - 1
@@ -48,7 +50,7 @@ def test_greedy_generation_matches_transformers(changes, prompt):
 
     raw = b"".join(bytes([i]) if i < 256 else "\ufffd".encode() for i in want)
     assert got["text"] == raw.decode(errors="replace")
-    streamed = moiety("generate", "start", "--prompt", prompt, "--max-tokens=80", text=False)
+    streamed = moiety("generate", "start", "--prompt", prompt, "--max-tokens=80", BYTES, text=False)
     assert streamed.stdout == prompt.encode() + raw + b"\n"
 
 
@@ -96,8 +98,8 @@ def test_samples_have_the_right_distribution(arguments, want):
 def test_bad_input():
     reference.save_model(vocab_size=100)
     Path("one.txt").write_text("A")
-    refused("eval", "start", "--data", "one.txt", saying=["one.txt", "too little"])
+    refused("eval", "start", "--data", "one.txt", BYTES, saying=["one.txt", "too little"])
     refused("eval", "start", "--data", "absent.txt", saying=["absent.txt"])
     refused("eval", "start/config.json", "--data", "one.txt", saying=["not a folder"])
-    refused("generate", "start", "--prompt", "", saying=["empty"])
-    refused("generate", "start", "--prompt", "Az", saying=["prompt", "id 122"])
+    refused("generate", "start", "--prompt", "", BYTES, saying=["empty"])
+    refused("generate", "start", "--prompt", "Az", BYTES, saying=["prompt", "id 122"])

@@ -290,7 +290,7 @@ def test_a_bad_record_leaves_nothing_behind(tmp_path):
     refused("train", write_run({"data.train": "bad.jsonl"}), saying=["data.train", "bad.jsonl:3"])
     assert not Path("out").exists()
 
-    reference.save_model()
+    reference.save_model(vocab_size=256)
     Path("scratch").mkdir()
     env = {"TMPDIR": str(tmp_path / "scratch")}
     refused("eval", "start", "--data", "bad.jsonl", env=env, saying=["bad.jsonl:3"])

@@ -142,8 +142,10 @@ def test_where_the_end_token_comes_from():
         assert tokenize("data.jsonl") == [want]
         assert tokenize("data.jsonl", tokenizer="words/tokenizer.json") == [want]
 
-    Path("words/tokenizer_config.json").write_text('{"eos_token": "<gone>"}')
-    refuses("a.jsonl", b'{"text": "a"}', "a.jsonl:1:", "<gone>")
+    Path("words/special_tokens_map.json").unlink()
+    Path("words/config.json").unlink()
+    Path("words/tokenizer_config.json").write_text('{"eos_token": "<new>"}')
+    assert tokenize("data.jsonl") == [AutoTokenizer.from_pretrained("words").eos_token_id]
     save_tokenizer("gpt2", "endless", added_tokens=[])
     refuses("a.jsonl", b'{"text": "a"}', "end token", "eos_token", tokenizer="endless")
 

@@ -18,6 +18,8 @@ SHORT = ["", *WORDS, *(gap + word + gap for gap in dict.fromkeys(GAPS) for word 
 
 
 def assert_records_match(library, texts, end="</s>", **options):
+    """A text that has its own begin or end token gets a letter outside it."""
+    texts = ["a" * t.startswith("<s>") + t + "a" * t.rstrip().endswith(end) for t in texts]
     want, end = [], library.token_to_id(end)
     closed = library.encode("").ids[-1:] == [end]
     for encoding in library.encode_batch_fast(texts):

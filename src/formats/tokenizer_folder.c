@@ -1,0 +1,233 @@
+/* Finding and reading the tokenizer and template files of a folder. */
+#include "formats/tokenizer.h"
+
+#include "base/checksum.h"
+#include "base/file.h"
+#include "base/folder.h"
+#include "base/hub.h"
+#include "base/integer.h"
+#include "formats/byte_tokenizer.h"
+#include "formats/encoding.h"
+
+#include <fnmatch.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <strings.h>
+
+#define IDENTIFIER "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789_"
+
+/* A folder with one of these has a tokenizer. The checkpoint format fixes them and their order. */
+static const char *const fingerprinted[] = {
+    TOKENIZER_JSON,    "tokenizer.model", TOKENIZER_CONFIG, SPECIAL_TOKENS_MAP,
+    ADDED_TOKENS_JSON, "vocab.json",      "merges.txt",     "chat_template.jinja"};
+
+static const char *const other_patterns[] = {"tokenizer.*.json",    "tokenizer.model*",
+                                             "*tok*.model",         "*piece*.model",
+                                             "spm.model",           "*.spm",
+                                             "*.tiktoken",          "*tekken*.json",
+                                             "vocab.txt",           "*.jinja",
+                                             "chat_template.json",  "tokenization_*.py",
+                                             (TEMPLATE_FOLDER "/*")};
+
+static bool matches(const char *pattern, const char *name)
+{
+    return fnmatch(pattern, name, FNM_PATHNAME | FNM_PERIOD) == 0;
+}
+
+static bool matches_other_pattern(const char *name)
+{
+    for (size_t i = 0; i < COUNT_OF(other_patterns); i++) {
+        if (matches(other_patterns[i], name)) return true;
+    }
+    return false;
+}
+
+bool is_tokenizer_file(const char *name)
+{
+    const size_t size = strlen(name);
+    if (size > LONGEST_TOKENIZER_NAME || utf8_valid_size(name, size) < size) return false;
+    for (size_t i = 0; i < COUNT_OF(fingerprinted); i++) {
+        if (strcmp(name, fingerprinted[i]) == 0) return true;
+    }
+    return matches_other_pattern(name) || matches("*.py", name);
+}
+
+static bool holds_text(const char *name)
+{
+    return text_ends_with(name, ".json") || text_ends_with(name, ".txt") ||
+           text_ends_with(name, ".jinja");
+}
+
+/* Text is kept as plain UTF-8, which is all that transformers reads. What is not text stays. */
+static moiety_status read_file(tokenizer *t, const char *name, const char *path, moiety_error *err)
+{
+    char *bytes = NULL;
+    size_t size;
+    byte_buffer text = {0};
+    moiety_status status = file_read_all(path, LONG_JSON.bytes, &bytes, &size, err);
+    const bool is_text =
+        !status && holds_text(name) && !transcode_all(&text, bytes, size, path, NULL);
+    if (!status) status = buffer_status(&text, err);
+    if (!status)
+        status = is_text ? tokenizer_put(t, name, text.bytes, text.size, err)
+                         : tokenizer_put(t, name, bytes, size, err);
+    buffer_free(&text);
+    free(bytes);
+    return status;
+}
+
+static moiety_status read_if_there(tokenizer *t, const char *folder, const char *name,
+                                   moiety_error *err)
+{
+    const file_path path = path_join(folder, name);
+    if (tokenizer_find(t, name) || !path_exists(path.text)) return MOIETY_OK;
+    if (is_tokenizer_file(name)) return read_file(t, name, path.text, err);
+    return REFUSE(err, "%s cannot go into a checkpoint; give it a UTF-8 name of at most %d bytes",
+                  path.text, LONGEST_TOKENIZER_NAME);
+}
+
+/* `inner` is a subfolder's name with its slash, or empty. */
+static moiety_status read_matching(tokenizer *t, const char *folder, const char *inner,
+                                   moiety_error *err)
+{
+    const file_path listed = path_join(folder, inner);
+    if (!path_is_folder(listed.text)) return MOIETY_OK;
+    text_list names = {0};
+    moiety_status status = folder_list(listed.text, &names, err);
+    for (size_t i = 0; !status && i < names.count; i++) {
+        char name[2 * NAME_MAX];
+        snprintf(name, sizeof name, "%s%s", inner, names.items[i]);
+        if (matches_other_pattern(name) && !path_is_folder(path_join(folder, name).text))
+            status = read_if_there(t, folder, name, err);
+    }
+    text_list_clear(&names);
+    return status;
+}
+
+/* ---- Tokenizer code, which is copied and never run ---- */
+
+/* `module` starts with the module's name. */
+static moiety_status read_module(tokenizer *t, const char *folder, const char *module,
+                                 moiety_error *err)
+{
+    const size_t length = strspn(module, IDENTIFIER "-");
+    if (length == 0 || length > NAME_MAX) return MOIETY_OK;
+    char name[2 * NAME_MAX];
+    snprintf(name, sizeof name, "%.*s.py", (int)length, module);
+    return read_if_there(t, folder, name, err);
+}
+
+/* The list of files grows as this goes through it, so the imports of imports are found too. */
+static moiety_status read_imported_modules(tokenizer *t, const char *folder, moiety_error *err)
+{
+    static const char *const imports[] = {"from .", "from . import "};
+    moiety_status status = MOIETY_OK;
+    for (int i = 0; i < t->file_count; i++) {
+        for (size_t k = 0; k < COUNT_OF(imports) && text_ends_with(t->files[i].name, ".py"); k++) {
+            for (const char *at = t->files[i].bytes; !status && (at = strstr(at, imports[k])); at++)
+                status = read_module(t, folder, at + strlen(imports[k]), err);
+        }
+    }
+    return status;
+}
+
+/* auto_map has references such as "module.Class". A config that cannot be parsed is refused only
+ * once a text needs it. */
+static moiety_status read_code(tokenizer *t, const char *folder, moiety_error *err)
+{
+    const tokenizer_file *file = tokenizer_find(t, TOKENIZER_CONFIG);
+    json_t *config = NULL;
+    if (file && strstr(file->bytes, "auto_map") &&
+        tokenizer_parse(&config, file, file->name, NULL) == MOIETY_NO_MEMORY)
+        return FAIL_MEMORY(err);
+    const json_t *map = json_object_get(config, "auto_map"),
+                 *references = json_is_object(map) ? json_object_get(map, "AutoTokenizer") : map;
+    moiety_status status = MOIETY_OK;
+    for (size_t i = 0; !status && i < json_array_size(references); i++) {
+        const char *reference = json_string_value(json_array_get(references, i));
+        if (reference) status = read_module(t, folder, reference, err);
+    }
+    json_decref(config);
+    return status ? status : read_imported_modules(t, folder, err);
+}
+
+/* ---- The whole ---- */
+
+static moiety_status read_context(tokenizer *t, const char *folder, moiety_error *err)
+{
+    const file_path path = path_join(folder, "config.json");
+    if (!path_exists(path.text)) return MOIETY_OK;
+    json_t *config;
+    const moiety_status status = json_read_object(&config, path.text, SHORT_JSON, err);
+    t->context = tokenizer_context_of(config);
+    json_decref(config);
+    return status;
+}
+
+static moiety_status read_folder(tokenizer *t, const char *folder, moiety_error *err)
+{
+    moiety_status status = MOIETY_OK;
+    for (size_t i = 0; !status && i < COUNT_OF(fingerprinted); i++)
+        status = read_if_there(t, folder, fingerprinted[i], err);
+    if (t->file_count) t->kind = TOKENIZER_OTHER;
+    if (!status) status = read_matching(t, folder, "", err);
+    if (!status) status = read_matching(t, folder, TEMPLATE_FOLDER "/", err);
+    if (!status) status = read_code(t, folder, err);
+    return status || !t->file_count ? status : read_context(t, folder, err);
+}
+
+static moiety_status recognise(tokenizer *t, const char *path, moiety_error *err)
+{
+    const tokenizer_file *file = tokenizer_find(t, TOKENIZER_JSON);
+    if (!file) return MOIETY_OK;
+    json_t *found;
+    moiety_status status = tokenizer_parse(&found, file, path, err);
+    t->kind = is_byte_tokenizer(found) ? TOKENIZER_BYTES : TOKENIZER_OTHER;
+    if (!status && !json_object_get(json_object_get(found, "model"), "vocab"))
+        status = REFUSE(err, "%s has no model.vocab; give a tokenizer.json", path);
+    json_decref(found);
+    return status;
+}
+
+moiety_status tokenizer_read(tokenizer *t, const char *path, moiety_error *err)
+{
+    *t = (tokenizer){0};
+    if (path_is_folder(path)) {
+        const moiety_status status = read_folder(t, path, err);
+        return status ? status : recognise(t, path_join(path, TOKENIZER_JSON).text, err);
+    }
+    moiety_status status = read_file(t, TOKENIZER_JSON, path, err);
+    if (!status && strcasecmp(path_name(path), TOKENIZER_JSON) == 0)
+        status = read_folder(t, path_parent(path).text, err);
+    return status ? status : recognise(t, path, err);
+}
+
+moiety_status tokenizer_read_named(tokenizer *t, const char *name, moiety_error *err)
+{
+    *t = (tokenizer){strcmp(name, "bytes") == 0 ? TOKENIZER_BYTES : TOKENIZER_NONE};
+    if (t->kind == TOKENIZER_BYTES) return MOIETY_OK;
+    const file_path path = hub_resolve(name);
+    const moiety_status status =
+        path_exists(path.text) ? tokenizer_read(t, path.text, err) : MOIETY_OK;
+    t->context.ignores_class = strcasecmp(name, "allenai/dolma2-tokenizer") == 0;
+    if (status || t->kind != TOKENIZER_NONE) return status;
+    error_set(err,
+              "there is no tokenizer at %.1000s; use bytes, or the path of a tokenizer.json or its "
+              "folder",
+              path.text);
+    hub_append_mend(path.text, err);
+    return MOIETY_BAD_INPUT;
+}
+
+short_text tokenizer_fingerprint(const tokenizer *t)
+{
+    if (t->kind != TOKENIZER_OTHER)
+        return t->kind == TOKENIZER_BYTES ? (short_text){"bytes"} : (short_text){"none"};
+    const size_t deciding = tokenizer_find(t, TOKENIZER_JSON) ? 1 : COUNT_OF(fingerprinted);
+    uint64_t sum = 0;
+    for (size_t i = 0; i < deciding; i++) {
+        const tokenizer_file *file = tokenizer_find(t, fingerprinted[i]);
+        if (file) sum = checksum_of(file->bytes, file->size, sum);
+    }
+    return checksum_text(sum);
+}

@@ -1,0 +1,242 @@
+/* The pipelines that transformers' tokenizer classes build, and the choice among the classes. */
+#include "tokenizer/classes.h"
+
+#include "base/integer.h"
+#include "tokenizer/parts.h"
+
+/* Spares the quotes their backslashes. */
+#define JSON(...) "{" #__VA_ARGS__ "}"
+#define SPACE_MARK "\xe2\x96\x81"
+#define CONTRACTIONS "(?i:'s|'t|'re|'ve|'m|'ll|'d)|"
+#define SPACES "|\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+"
+
+/* ---- Pipelines ---- */
+
+static json_t *byte_level(const json_t *options, bool use_regex)
+{
+    return json_pack("{s:s, s:b, s:b, s:b}", "type", "ByteLevel", "add_prefix_space",
+                     part_flag(options, "add_prefix_space", false), "trim_offsets", 1, "use_regex",
+                     use_regex);
+}
+
+/* Takes over both parts. */
+static json_t *byte_pipeline(json_t *normalizer, json_t *pre_tokenizer)
+{
+    return json_pack("{s:o, s:o, s:o, s:{}}", "normalizer", normalizer, "pre_tokenizer",
+                     pre_tokenizer, "decoder", byte_level(NULL, true), "model");
+}
+
+static json_t *gpt2_pipeline(const json_t *options)
+{
+    return byte_pipeline(json_null(), byte_level(options, true));
+}
+
+static json_t *neox_pipeline(const json_t *options)
+{
+    return byte_pipeline(json_pack("{s:s}", "type", "NFC"), byte_level(options, true));
+}
+
+static json_t *qwen_pipeline(const json_t *options, const char *words)
+{
+    json_t *split = json_pack("{s:s, s:{s:s}, s:s, s:b}", "type", "Split", "pattern", "Regex",
+                              words, "behavior", "Isolated", "invert", 0);
+    return byte_pipeline(json_pack("{s:s}", "type", "NFC"),
+                         json_pack("{s:s, s:[oo]}", "type", "Sequence", "pretokenizers", split,
+                                   byte_level(options, false)));
+}
+
+static json_t *qwen2_pipeline(const json_t *options)
+{
+    return qwen_pipeline(
+        options,
+        CONTRACTIONS "[^\\r\\n\\p{L}\\p{N}]?\\p{L}+|\\p{N}| ?[^\\s\\p{L}\\p{N}]+[\\r\\n]*" SPACES);
+}
+
+static json_t *qwen3_5_pipeline(const json_t *options)
+{
+    return qwen_pipeline(options, CONTRACTIONS "[^\\r\\n\\p{L}\\p{N}]?[\\p{L}\\p{M}]+|\\p{N}|"
+                                               " ?[^\\s\\p{L}\\p{M}\\p{N}]+[\\r\\n]*" SPACES);
+}
+
+static json_t *replacement(const char *text, const char *by)
+{
+    return json_pack("{s:s, s:{s:s}, s:s}", "type", "Replace", "pattern", "String", text, "content",
+                     by);
+}
+
+static json_t *sentencepiece_decoder(bool strips_space)
+{
+    json_t *strip = strips_space ? json_pack("{s:s, s:s, s:i, s:i}", "type", "Strip", "content",
+                                             " ", "start", 1, "stop", 0)
+                                 : NULL;
+    if (strips_space && !strip) return NULL;
+    return json_pack("{s:s, s:[o{s:s}{s:s}o*]}", "type", "Sequence", "decoders",
+                     replacement(SPACE_MARK, " "), "type", "ByteFallback", "type", "Fuse", strip);
+}
+
+static json_t *llama_pipeline(const json_t *options)
+{
+    const bool prefixes = part_flag(options, "add_prefix_space", true);
+    const char *scheme = !prefixes                             ? "never"
+                         : part_flag(options, "legacy", false) ? "always"
+                                                               : "first";
+    return json_pack("{s:n, s:{s:s, s:s, s:s, s:b}, s:o, s:{s:b, s:b}}", "normalizer",
+                     "pre_tokenizer", "type", "Metaspace", "replacement", SPACE_MARK,
+                     "prepend_scheme", scheme, "split", 0, "decoder",
+                     sentencepiece_decoder(prefixes), "model", "fuse_unk", 1, "byte_fallback", 1);
+}
+
+/* The class also splits at spaces, of which its normalizer leaves none. */
+static json_t *gemma_pipeline(const json_t *options)
+{
+    json_t *unknown = token_content(json_object_get(options, "unk_token"));
+    return json_pack("{s:o, s:n, s:o, s:{s:b, s:b, s:O?}}", "normalizer",
+                     replacement(" ", SPACE_MARK), "pre_tokenizer", "decoder",
+                     sentencepiece_decoder(false), "model", "fuse_unk", 1, "byte_fallback", 1,
+                     "unk_token", unknown);
+}
+
+/* clang-format off */
+static const char qwen_defaults[] =
+    JSON("unk_token": "<|endoftext|>", "eos_token": "<|endoftext|>", "pad_token": "<|endoftext|>");
+
+static const tokenizer_class classes[] = {
+    {GENERIC_CLASS, "{}"},
+    {"LlamaTokenizer",
+     JSON("unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>", "padding_side": "left"),
+     llama_pipeline},
+    {"Qwen2Tokenizer", qwen_defaults, qwen2_pipeline, .resets_special_tokens = true},
+    {"Qwen3_5Tokenizer", qwen_defaults, qwen3_5_pipeline},
+    {"GPT2Tokenizer",
+     JSON("unk_token": "<|endoftext|>", "bos_token": "<|endoftext|>", "eos_token": "<|endoftext|>",
+          "pad_token": null),
+     gpt2_pipeline},
+    {"GPTNeoXTokenizer",
+     JSON("unk_token": "<|endoftext|>", "bos_token": "<|endoftext|>", "eos_token": "<|endoftext|>",
+          "pad_token": "<|padding|>"),
+     neox_pipeline, POST_PROCESSOR_DROPPED},
+    {"RobertaTokenizer",
+     JSON("unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>",
+          "cls_token": "<s>", "sep_token": "</s>", "mask_token": "<mask>"),
+     gpt2_pipeline, POST_PROCESSOR_CLS_AND_SEP},
+    {"GemmaTokenizer",
+     JSON("unk_token": "<unk>", "bos_token": "<bos>", "eos_token": "<eos>", "pad_token": "<pad>",
+          "mask_token": "<mask>", "padding_side": "left"),
+     gemma_pipeline},
+};
+/* clang-format on */
+
+/* ---- The choice ---- */
+
+/* The class that each model type is registered with. A type that is not here has none, as llama,
+ * or one for a vocabulary that is refused in any case. */
+static const struct {
+    const char *class, *types;
+    bool overrules; /* the class that the folder declares */
+} registered[] = {
+    {GENERIC_CLASS,
+     "arctic aria beam bigbird_pegasus canary chatlm cohere_asr ernie4_5 ernie4_5_moe EvollaModel "
+     "flex_olmo fuyu glm glm4 glm4_moe glm4_moe_lite glm4v glm4v_moe glm_image glmasr got_ocr2 "
+     "gpt_bigcode gradium_phonon_tts granite granitemoe granitemoehybrid granitemoeshared "
+     "h2ovl_chat hyperclovax hyperclovax_vlm internlm2 internlm3 iquestcoder jamba kimi_k25 "
+     "kimi_linear kosmos-2 llava llava_next mimo_v2_flash minicpm3 minicpm_ocr minicpmv "
+     "minicpmv4_6 minicpmv4_7 minimax_m2 ministral ministral3 mistral mistral3 mistral_large4 "
+     "mixtral modernbert modernbert-decoder molmo molmo2 nemo_speechlm nemotron nvfp4 "
+     "nystromformer olmo2 olmo3 olmo_hybrid omniasr opencua openvla paddleocr_vl pegasus_x "
+     "persimmon phi3 phi3_v phimoe pix2struct pixtral pocket_tts smolvlm stablelm step3_vl umt5 "
+     "vipllava voxtral voxtral_realtime xlm-roberta-xl",
+     true},
+    {"Qwen2Tokenizer", "qwen2", true},
+    {"Qwen3_5Tokenizer", "qwen3_5 qwen3_5_moe qwen3_5_moe_text qwen4_exp", true},
+    {"GPT2Tokenizer", "hyperclovax_vision_v2", true},
+    {"Siglip2Tokenizer", "siglip2", true},
+    {"Qwen2Tokenizer",
+     "audioflamingo3 colqwen2 cosmos3_omni dots3_note fun_asr_nano hunyuan_vl internvl lighton_ocr "
+     "llava_onevision1_5 moss_transcribe_diarize ovis2 qianfan_ocr qwen2_5_omni qwen2_5_vl "
+     "qwen2_audio qwen2_moe qwen2_vl qwen3 qwen3_asr qwen3_moe qwen3_next qwen3_omni_moe qwen3_vl "
+     "qwen3_vl_moe vibevoice"},
+    {"Qwen3_5Tokenizer", "qwen3_5_text qwen4 qwen4_moe qwen4_moe_text qwen4_text"},
+    {"GPT2Tokenizer", "blip-2 codegen dbrx emu3 gpt2 gpt_neo gptj instructblip instructblipvideo "
+                      "jais2 opt phi starcoder2"},
+    {"GPTNeoXTokenizer", "falcon_mamba gpt_neox mamba mamba2 mpt olmo olmoe rwkv xlstm"},
+    {"RobertaTokenizer", "bart bridgetower clap data2vec-text florence2 ibert led lilt longformer "
+                         "mra mvp roberta roberta-prelayernorm"},
+    {"GemmaTokenizer", "diffusion_gemma gemma gemma2 gemma3 gemma3_text gemma3n gemma3n_text "
+                       "recurrent_gemma shieldgemma2 t5gemma zaya"},
+    {"LlamaTokenizer", "idefics idefics2"},
+    {"CodeLlamaTokenizer", "code_llama"},
+    {"CohereTokenizer", "aya_vision cohere cohere2"},
+    {"BlenderbotTokenizer", "blenderbot"},
+    {"DebertaTokenizer", "deberta"},
+    {"LukeTokenizer", "luke"},
+    {"NllbTokenizer", "nllb nllb-moe"},
+    {"WhisperTokenizer", "whisper"},
+    {0},
+};
+
+static bool has_word(const char *words, const char *word, size_t length)
+{
+    for (const char *at = words; *at; at += strspn(at, " ")) {
+        const size_t size = strcspn(at, " ");
+        if (size == length && memcmp(at, word, size) == 0) return true;
+        at += size;
+    }
+    return false;
+}
+
+/* The last row if there is none. */
+static size_t registered_row(const tokenizer_context *context)
+{
+    const char *type = context->model_type;
+    size_t row = 0;
+    while (registered[row].class && !has_word(registered[row].types, type, strlen(type))) row++;
+    return row;
+}
+
+/* `names` have no "Fast" at their end, which changes nothing. */
+static bool is_among(const char *name, const char *names)
+{
+    const size_t length = strlen(name) - (text_ends_with(name, "Fast") ? strlen("Fast") : 0);
+    return has_word(names, name, length);
+}
+
+const tokenizer_class *class_named(const char *name)
+{
+    if (is_among(name, "PreTrainedTokenizer TokenizersBackend PythonBackend BloomTokenizer"))
+        return classes;
+    if (is_among(name, "BartTokenizer LEDTokenizer MvpTokenizer")) name = "RobertaTokenizer";
+    for (size_t i = 0; i < COUNT_OF(classes); i++) {
+        if (is_among(name, classes[i].name)) return &classes[i];
+    }
+    return NULL;
+}
+
+static bool names_code(const json_t *config)
+{
+    const json_t *map = json_object_get(config, "auto_map");
+    return json_is_array(json_is_object(map) ? json_object_get(map, "AutoTokenizer") : map);
+}
+
+bool class_needs_code(const json_t *config, const tokenizer_context *context)
+{
+    const char *declared = part_text(config, "tokenizer_class").bytes;
+    return names_code(config) && !registered[registered_row(context)].class &&
+           !(declared && class_named(declared));
+}
+
+const char *class_choose(const tokenizer *t, const json_t *config, const tokenizer_context *context)
+{
+    const char *declared = part_text(config, "tokenizer_class").bytes;
+    if (!declared || !*declared) declared = context->tokenizer_class;
+    const size_t row = registered_row(context);
+    if (!*declared) return registered[row].class ? registered[row].class : GENERIC_CLASS;
+
+    /* Unless it is told to trust the code, AutoTokenizer takes its own class of that name. */
+    if (names_code(config)) return class_named(declared) ? declared : GENERIC_CLASS;
+    if (context->ignores_class) return GENERIC_CLASS;
+    if (registered[row].overrules) return registered[row].class;
+    const tokenizer_file *file = tokenizer_find(t, TOKENIZER_JSON);
+    const bool is_mislabelled =
+        is_among(declared, "LlamaTokenizer") && file && strstr(file->bytes, "\"ByteLevel\"");
+    return is_mislabelled ? GENERIC_CLASS : declared;
+}

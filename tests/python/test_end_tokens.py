@@ -1,0 +1,243 @@
+"""Begin and end tokens: each once in the ids, and the end token in what is saved."""
+
+import ctypes
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import reference
+import torch
+from support import (
+    BUILD,
+    ODD_MODEL,
+    RELEASE,
+    metrics,
+    moiety,
+    record,
+    refused,
+    results,
+    train,
+    write_records,
+    write_run,
+)
+from test_records import refer
+from test_tokenizer_config import FROM_START, write_json
+from texts import save_tokenizer, template, tokenize
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+
+END, TURN = 2, 3
+
+
+def save_wrapping(single, folder="words"):
+    library = save_tokenizer("gpt2", folder)
+    library.post_processor = template(single)
+    library.save(f"{folder}/tokenizer.json")
+    return library
+
+
+def plain(library, text):
+    return library.encode(text, add_special_tokens=False).ids
+
+
+def generate(model, prompt, *arguments):
+    done = moiety("generate", model, "--prompt", prompt, "--max-tokens=12", *arguments, "--json")
+    return json.loads(done.stdout)
+
+
+@pytest.mark.parametrize(
+    ("single", "text", "as_file", "as_record"),
+    [
+        ("<s> $A", "<s>a", "<s>a", "<s>a</s>"),
+        ("<s> $A", "<s><s>a</s></s>", "<s><s>a</s></s>", "<s><s>a</s></s>"),
+        ("<s> $A", "a<s></s>b", "<s>a<s></s>b", "<s>a<s></s>b</s>"),
+        ("$A", "a</s>\n", "a</s>\n", "a</s>\n"),
+        ("<s> $A </s>", "<s>a</s> \n\n", "<s>a</s> \n\n", "<s>a</s> \n\n"),
+        ("<s> $A </s>", "a</s>\nb\n", "<s>a</s>\nb\n</s>", "<s>a</s>\nb\n</s>"),
+        ("</s> $A", "</s>", "</s>", "</s></s>"),
+        ("</s> <s> $A", "</s><s>a", "</s><s>a", "</s><s>a</s>"),
+        ("</s> <s> $A", "<s>a", "</s><s>a", "</s><s>a</s>"),
+        ("$A <s>", "a<s>", "a<s>", "a<s></s>"),
+    ],
+)
+def test_no_token_is_added_that_the_text_has(single, text, as_file, as_record):
+    library = save_wrapping(single)
+    Path("a.txt").write_text(text)
+    assert tokenize("a.txt") == plain(library, as_file)
+    records = write_records("a.jsonl", [{"text": text}] * 2)
+    assert tokenize(records) == plain(library, as_record) * 2
+
+
+def test_a_file_is_not_cut_after_its_end_token():
+    """In each file another byte of the tail lies where the search for the first cut starts."""
+    library = save_tokenizer("metaspace")
+    texts = [("a fox " * 6000)[: 2**15 - shift] + "a</s>\n \n \n" for shift in range(12)]
+    for number, text in enumerate(texts):
+        Path(f"{number:02}.txt").write_text(text)
+    assert tokenize("*.txt", program=RELEASE) == [i for t in texts for i in plain(library, t)]
+
+
+def test_under_bytes_only_the_models_end_token_is_not_doubled():
+    train({"data.tokenizer": "bytes"}, "train.steps=0", "model.config.eos_token_id=0")
+    records = write_records("a.jsonl", [{"text": text} for text in ("a\0", "b\n", "")])
+    assert bytes(tokenize(records, tokenizer="out/latest")) == b"a\0b\n\0\0"
+    assert bytes(tokenize(records, tokenizer="bytes")) == b"a\0\nb\n\n\n"
+
+
+@pytest.mark.parametrize(
+    ("prompt", "completion", "want"),
+    [
+        ("<s>Q", "yes</s>", ("<s>Q", "yes</s>")),
+        ("<s>Q</s>\n", "yes</s>\n", ("<s>Q</s>\n", "yes</s>\n")),
+        ("Q</s>", "", ("<s>Q</s>", "</s>")),
+        ("", "<s>yes", ("<s>", "yes</s>")),
+    ],
+)
+def test_an_example_has_each_token_once(prompt, completion, want):
+    library = save_wrapping("<s> $A", reference.save_model(vocab_size=900))
+    write_records("a.jsonl", [{"prompt": prompt, "completion": completion}])
+    train({**FROM_START, "data.train": "a.jsonl", "train.global_batch": 1, "train.steps": 1})
+    ids = [plain(library, text) for text in want]
+    assert metrics()[0]["targets"] == len(ids[1])
+    assert metrics()[0]["loss"] == pytest.approx(refer([ids])[0], abs=1e-5)
+
+
+def test_a_prompt_has_its_begin_token_once():
+    library = save_wrapping("<s> $A", reference.save_model(vocab_size=900, eos_token_id=None))
+    ids = torch.tensor([library.encode("the fox").ids])
+    want = reference.load_model("start").generate(ids, max_new_tokens=12, do_sample=False)
+    assert generate("start", "<s>the fox")["ids"] == want[0, ids.shape[1] :].tolist()
+
+
+def generated_by_a_serialized_copy(prompt):
+    """Of a trainer that opens run.yaml."""
+    library, message = ctypes.CDLL(str(BUILD / "libmoiety.so")), ctypes.create_string_buffer(2048)
+    run, trainer, copy, data, model = (ctypes.c_void_p() for _ in range(5))
+    size, at, pieces = ctypes.c_size_t(), ctypes.byref, []
+
+    def call(name, *arguments):
+        assert getattr(library, f"moiety_{name}")(*arguments, message) == 0, message.value
+
+    @ctypes.CFUNCTYPE(
+        ctypes.c_bool, ctypes.c_void_p, ctypes.c_int32, ctypes.c_void_p, ctypes.c_size_t
+    )
+    def take(_user, _id, text, length):
+        pieces.append(ctypes.string_at(text, length))
+        return True
+
+    call("run_load", at(run), b"run.yaml", None, ctypes.c_size_t(0))
+    call("trainer_open", at(trainer), run, None)
+    call("trainer_collect", at(copy), trainer, 0, 0)
+    call("model_serialize", copy, at(data), at(size))
+    call("model_deserialize", at(model), data, size, 1)
+    greedy = (ctypes.c_int64 * 32)(12)  # max_tokens comes first
+    call("model_generate", model, prompt.encode(), greedy, take, None)
+    for each in (model, copy):
+        library.moiety_model_free(each)
+    library.moiety_trainer_free(trainer)
+    library.moiety_run_free(run)
+    return b"".join(pieces).decode()
+
+
+@pytest.mark.parametrize("generation", [{"eos_token_id": END}, {"use_cache": True}, None])
+def test_a_tuned_model_stops_at_the_token_that_training_appends(generation):
+    save_tokenizer("gpt2", reference.save_model(vocab_size=900, pad_token_id=0))
+    write_json("start/tokenizer_config.json", {"eos_token": "<|im_start|>"})
+    Path("start/generation_config.json").unlink()
+    if generation:
+        write_json("start/generation_config.json", generation)
+    write_records("a.jsonl", [{"prompt": "Q", "completion": " yes"}])
+    settings = {**FROM_START, "data.train": "a.jsonl", "train.global_batch": 1, "train.steps": 60}
+    train({**settings, "optimizer.lr": 0.01, "optimizer.ema": 0.5}, program=RELEASE)
+    for folder in ("out/latest", "out/latest/ema"):
+        assert generate(folder, "Q")["text"] == " yes"
+        model = reference.load_model(folder)
+        tokenizer = AutoTokenizer.from_pretrained(folder)
+        ids = model.generate(**tokenizer("Q", return_tensors="pt"), max_new_tokens=12)
+        assert tokenizer.decode(ids[0]) == "Q yes<|im_start|>"
+        assert model.generation_config.eos_token_id == [END, TURN]
+        assert generation or model.generation_config.pad_token_id == 0
+    assert generated_by_a_serialized_copy("Q") == " yes"
+
+
+def test_a_typed_end_token_counts_beside_the_generation_config():
+    reference.save_model()
+    train(FROM_START, "train.steps=0", "model.config={eos_token_id: 7}")
+    assert GenerationConfig.from_pretrained("out/latest").eos_token_id == [END, 7]
+
+
+@pytest.mark.parametrize("family", ["mixtral", "olmoe"])
+@pytest.mark.parametrize("config", [None, {"model_max_length": 77}])
+def test_a_new_model_names_its_end_token(family, config):
+    library = save_tokenizer("gpt2")
+    if config:
+        write_json("words/tokenizer_config.json", config)
+    model = {**ODD_MODEL, "model_type": family, "hidden_size": 60, "vocab_size": 900}
+    train({"model.config": model, "data.tokenizer": "words"}, "train.steps=0")
+    saved = AutoTokenizer.from_pretrained("out/latest")
+    assert (saved.eos_token_id, len(saved)) == (END, library.get_vocab_size())
+    assert GenerationConfig.from_pretrained("out/latest").eos_token_id == END
+    assert not config or saved.model_max_length == 77
+
+
+def test_the_saved_end_token_is_that_of_training_where_two_files_differ():
+    save_tokenizer("gpt2", reference.save_model(vocab_size=900))
+    write_json("start/tokenizer_config.json", {"eos_token": "<|im_start|>"})
+    write_json("start/special_tokens_map.json", {"eos_token": "</s>"})
+    train(FROM_START, "train.steps=0")
+    assert tokenize(write_records("a.jsonl", [{"text": ""}]), tokenizer="start") == [TURN]
+    assert AutoTokenizer.from_pretrained("out/latest").eos_token_id == TURN
+
+
+@pytest.mark.parametrize(("given", "named"), [(None, 10), (0, 0), (33, 33), (200, 10), (257, 10)])
+def test_bytes_names_an_end_token_and_keeps_its_ids(given, named):
+    text = "a\n\n b!\0" + "".join(map(chr, range(400)))
+    model = {**ODD_MODEL, "eos_token_id": given}
+    train({"model.config": model, "data.tokenizer": "bytes"}, "train.steps=0")
+    saved = AutoTokenizer.from_pretrained("out/latest")
+    assert saved.decode(saved.encode(text), skip_special_tokens=True) == text
+    saved.save_pretrained("again")
+    for folder in ("out/latest", "again"):
+        saved = AutoTokenizer.from_pretrained(folder)
+        assert (saved.eos_token_id, saved.encode(saved.eos_token)) == (named, [named])
+        assert (len(saved), saved.encode(text)) == (256, list(text.encode()))
+    model = AutoModelForCausalLM.from_pretrained("out/latest")
+    assert model.generation_config.eos_token_id == given
+
+    Path("a.txt").write_bytes(b"\xff\r\n" * 9)  # only `bytes` takes this as it is
+    assert bytes(tokenize("a.txt", tokenizer="again")) == b"\xff\r\n" * 9
+    train({**FROM_START, "model.from": "out", "output.dir": "next"}, "train.steps=0")
+    assert record("next/latest")["settings"]["data.tokenizer"] == "bytes"
+
+
+def test_text_for_a_model_without_a_tokenizer_needs_one_named():
+    model = reference.load_model(reference.save_model(vocab_size=900, eos_token_id=None))
+    library, text = save_tokenizer("gpt2"), "The quick brown fox didn't jump. " * 9
+    Path("a.txt").write_text(text)
+    for key in ("data.train", "data.valid"):
+        refused(
+            "train", write_run({**FROM_START, key: "a.txt"}), saying=["a.txt", "data.tokenizer"]
+        )
+    refused("eval", "start", "--data", "a.txt", saying=["a.txt", "--tokenizer"])
+    refused("generate", "start", "--prompt", "a", saying=["start", "--tokenizer"])
+    refused("generate", "start", "--prompt", "a", "--tokenizer=gone", saying=["gone"])
+    assert not Path("out").exists()
+
+    for name, ids in [("words", library.encode(text).ids), ("bytes", list(text.encode()))]:
+        done = moiety(
+            "eval", "start", "--data=a.txt", "--seq-len=30", "--tokenizer", name, "--json"
+        )
+        want = reference.mean_loss(model, ids, 30)
+        assert json.loads(done.stdout)["loss"] == pytest.approx(want, abs=1e-5)
+        whole = model.generate(torch.tensor([ids]), max_new_tokens=12, do_sample=False)
+        assert generate("start", text, "--tokenizer", name)["ids"] == whole[0, len(ids) :].tolist()
+
+
+def test_a_model_that_was_trained_on_bytes_needs_none_named():
+    Path("a.txt").write_text("The quick brown fox didn't jump. " * 9)
+    np.save("bytes.npy", list(Path("a.txt").read_bytes()))
+    train({"data.train": "a.txt", "output.dir": "start"})
+    assert generate("start", "a") == generate("start", "a", "--tokenizer=bytes")
+    train({**FROM_START, "data.train": "a.txt"})
+    train({**FROM_START, "data.train": "bytes.npy", "output.dir": "from-ids"})
+    assert results() == results("from-ids")

@@ -1,0 +1,267 @@
+"""The files beside tokenizer.json: ids against AutoTokenizer's, before and after saving."""
+
+import json
+import random
+import shutil
+from pathlib import Path
+
+import pytest
+import reference
+from huggingface_hub import snapshot_download
+from support import FAMILIES, RELEASE, digests, moiety, record, refused, train, write_records
+from texts import PIPELINES, awkward_text, save_tokenizer, tokenize, tokenizer_json
+from transformers import AutoTokenizer
+
+TOKENS = ["<s>", "</s>", "<unk>", "<|im_start|>", "<|endoftext|>", "<mask>", "<pad>", "[PAD]"]
+TOKENS += ["<|padding|>", "<eos>", "<think>", "s>x", "Fox", "fox", "e"]
+TEXT = awkward_text(150).replace("\r", "") + "".join(f" {t} {t}x  1{t}" for t in TOKENS) + "."
+CLASSES = ["Llama", "Qwen2", "Qwen3_5", "GPT2", "GPTNeoX", "Roberta", "Gemma"]
+CLASSES = [f"{name}Tokenizer" for name in CLASSES]
+CLASSES += ["LlamaTokenizerFast", "PreTrainedTokenizerFast", "TokenizersBackend"]
+KEYS = ["bos_token", "eos_token", "unk_token", "pad_token", "mask_token", "sep_token"]
+KEYS += ["tool_token", "image_token"]
+FROM_START = {"model.config": None, "model.from": "start"}
+
+
+def write_json(path, value):
+    Path(path).write_text(json.dumps(value))
+
+
+def ours(folder, text=TEXT, **options):
+    Path("text.txt").write_bytes(text.encode())
+    return tokenize("text.txt", tokenizer=folder, **options)
+
+
+def theirs(folder, text=TEXT):
+    return AutoTokenizer.from_pretrained(folder)(text).input_ids
+
+
+def some(draw, items, most):
+    return draw.sample(items, draw.randint(0, most))
+
+
+def draw_token(draw, flags=("lstrip", "rstrip", "single_word", "normalized"), **more):
+    chosen = {flag: draw.random() < 0.5 for flag in some(draw, flags, len(flags))}
+    return {"content": draw.choice(TOKENS), **chosen, **more}
+
+
+def draw_config(draw):
+    def token():
+        return draw.choice([draw.choice(TOKENS), draw_token(draw, __type="AddedToken")])
+
+    flags = ("lstrip", "rstrip", "single_word", "normalized", "special")
+    choices = {
+        "split_special_tokens": True,
+        "add_prefix_space": draw.random() < 0.5,
+        "legacy": draw.random() < 0.5,
+        "add_bos_token": draw.random() < 0.5,
+        "add_eos_token": True,
+        "additional_special_tokens": [token(), token()],
+        "extra_special_tokens": draw.choice([[], {}, [token()], {"own_token": token()}]),
+        "added_tokens_decoder": {i: draw_token(draw, flags) for i in some(draw, range(2000), 5)},
+        "tokenizer_class": draw.choice(CLASSES),
+    }
+    config = {key: choices[key] for key in some(draw, list(choices), len(choices))}
+    config |= {key: token() for key in some(draw, KEYS, 4)}
+    return config | {key: None for key in some(draw, ["bos_token", "pad_token"], 1)}
+
+
+def draw_folder(seed, folder="words"):
+    """Any pipeline under any class, with any of the files beside it."""
+    draw = random.Random(seed)
+    shutil.rmtree(folder, ignore_errors=True)
+    library = save_tokenizer(draw.choice(list(PIPELINES)), folder)
+    if draw.random() < 0.2:
+        library.enable_padding(pad_token="[PAD]")
+        library.save(f"{folder}/tokenizer.json")
+    special_map = {k: draw.choice([draw.choice(TOKENS), draw_token(draw)]) for k in KEYS}
+    special_map["additional_special_tokens"] = some(draw, TOKENS, 2)
+    special_map["extra_special_tokens"] = draw.choice([[draw_token(draw)], {"a_token": "<think>"}])
+    files = {
+        "tokenizer_config.json": (0.9, draw_config(draw)),
+        "special_tokens_map.json": (0.4, dict(some(draw, list(special_map.items()), 4))),
+        "added_tokens.json": (0.3, {t: draw.randrange(2000) for t in some(draw, TOKENS, 3)}),
+        "config.json": (0.8, {"model_type": draw.choice([*FAMILIES, "gpt2", "qwen2", "roberta"])}),
+    }
+    for name, (share, value) in files.items():
+        if draw.random() < share:
+            write_json(Path(folder, name), value)
+    return draw
+
+
+@pytest.mark.parametrize("first", range(0, 150, 50))
+def test_drawn_folders_give_the_ids_of_autotokenizer(first):
+    for seed in range(first, first + 50):
+        draw_folder(seed)
+        assert ours("words") == theirs("words"), seed
+
+
+@pytest.mark.parametrize("first", range(0, 40, 20))
+def test_a_checkpoint_of_any_family_keeps_the_ids(first):
+    for seed in range(first, first + 20):
+        family = draw_folder(seed).choice(list(FAMILIES))
+        model = {**FAMILIES[family], "vocab_size": 1300}
+        shutil.rmtree("out", ignore_errors=True)
+        train({"model.config": model, "data.tokenizer": "words", "train.steps": 0})
+        assert theirs("out/latest") == ours("out/latest") == theirs("words"), seed
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "ibm-granite/granite-3.1-1b-a400m-instruct",
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "openai-community/gpt2",
+        "FacebookAI/roberta-base",
+    ],
+)
+def test_published_tokenizers(name):
+    try:
+        folder = snapshot_download(name, allow_patterns=["*.json"], ignore_patterns=["*/*"])
+    except OSError as error:
+        pytest.skip(f"{name} cannot be downloaded: {error}")
+    want = theirs(folder)
+    assert ours(name, program=RELEASE) == ours(f"{folder}/tokenizer.json", program=RELEASE) == want
+    for family in ("mixtral", "qwen3_moe"):
+        model = {**FAMILIES[family], "vocab_size": 50304}
+        settings = {"model.config": model, "data.tokenizer": name, "output.dir": family}
+        train(settings, "train.steps=0", program=RELEASE)
+        saved, source = (AutoTokenizer.from_pretrained(f) for f in (f"{family}/latest", folder))
+        assert saved(TEXT).input_ids == want
+        assert saved.special_tokens_map == source.special_tokens_map
+        assert saved.chat_template == source.chat_template
+
+
+@pytest.mark.parametrize("legacy", [False, True])
+def test_upcycling_keeps_the_ids_of_a_llamatokenizer(legacy):
+    """A Mixtral's tokenizer is always of the generic class."""
+    library = save_tokenizer("llama2", reference.save_model(family="llama"))
+    config = {"tokenizer_class": "LlamaTokenizer", "legacy": legacy, "chat_template": "{{ 1 }}"}
+    write_json("start/tokenizer_config.json", config)
+    moiety("convert", "start", "moe", "--experts", 2)
+    text = " " + TEXT
+    assert theirs("moe", text) == ours("moe", text) == theirs("start", text)
+    assert theirs("moe", text) != library.encode(text).ids
+    saved, source = (AutoTokenizer.from_pretrained(folder) for folder in ("moe", "start"))
+    assert (saved.eos_token, saved.chat_template) == ("</s>", "{{ 1 }}")
+    assert saved.decode(theirs("moe", text)) == source.decode(theirs("moe", text))
+
+    write_json("start/tokenizer_config.json", {"tokenizer_class": "CodeLlamaTokenizer"})
+    refused("convert", "start", "other", "--experts", 2, saying=["CodeLlamaTokenizer", "mixtral"])
+
+
+@pytest.mark.parametrize("pipeline", ["llama3", "mistral"])
+def test_fix_mistral_regex_counts_beside_an_old_mistral_alone(pipeline):
+    model = json.loads(tokenizer_json(pipeline))["model"]
+    model["vocab"] |= {f"<{i}>": len(model["vocab"]) + i for i in range(100_000)}
+    library = save_tokenizer(pipeline, reference.save_model(family="mistral"), model=model)
+    write_json("start/tokenizer_config.json", {"fix_mistral_regex": True})
+    assert ours("start", program=RELEASE) == theirs("start") == library.encode(TEXT).ids
+
+    config = json.loads(Path("start/config.json").read_text())
+    write_json("start/config.json", {**config, "transformers_version": "4.50.0"})
+    moiety("convert", "start", "moe", "--experts", 2, program=RELEASE)
+    assert ours("start", program=RELEASE) == theirs("start") == theirs("moe")
+    assert theirs("start") != library.encode(TEXT).ids
+
+
+@pytest.mark.parametrize(
+    ("config", "name"),
+    [
+        ({"tokenizer_class": "CodeLlamaTokenizerFast"}, "CodeLlamaTokenizerFast"),
+        ({"auto_map": {"AutoTokenizer": ["own.Tokenizer", None]}}, "auto_map"),
+        ({"fast_tokenizer_files": ["tokenizer.4.0.json"]}, "fast_tokenizer_files"),
+    ],
+)
+def test_what_cannot_be_applied_is_refused_by_name(config, name):
+    save_tokenizer("gpt2")
+    write_json("words/tokenizer_config.json", config)
+    Path("a.txt").write_text("a")
+    command = ["tokenize", "--tokenizer=words", "a.txt", "-o", "ids.npy"]
+    refused(*command, saying=["words", "tokenizer_config.json", name])
+
+
+def test_the_files_beside_the_bytes_tokenizer_count():
+    train({"data.tokenizer": "bytes", "train.steps": 0})
+    shutil.copytree("out/latest/", "words")
+    config = json.loads(Path("words/tokenizer_config.json").read_text())
+    write_json("words/tokenizer_config.json", {**config, "pad_token": "[PAD]"})
+    train({"data.tokenizer": "words", "train.steps": 0, "output.dir": "again"})
+    assert ours("words", "a[PAD]\n") == theirs("words", "a[PAD]\n") == [97, 256, 10]
+    assert theirs("again/latest", "a[PAD]\n") == [97, 256, 10]
+
+
+def test_cached_ids_follow_every_file_that_changes_them():
+    """The fingerprint of the tokenizer stays, so that only other ids stop a run from resuming."""
+    save_tokenizer("gpt2")
+    write_records("data.jsonl", [{"text": TEXT}])
+    settings = {"data.train": "data.jsonl", "data.tokenizer": "words", "data.cache": "cache"}
+    seen = []
+    for name, value in [
+        ("tokenizer_config.json", {"eos_token": "</s>"}),
+        ("special_tokens_map.json", {"pad_token": "[PAD]"}),
+        ("added_tokens.json", {"<think>": 1000}),
+        ("config.json", {"model_type": "qwen3_moe"}),
+    ]:
+        write_json(f"words/{name}", value)
+        train(settings, "model.config.vocab_size=999", "train.steps=0", f"output.dir=out-{name}")
+        seen.append(record(f"out-{name}/latest")["settings"])
+        assert seen[-1]["data.train"].startswith(f"{len(theirs('words')) + 1} tokens")
+    assert len({each["data.train"] for each in seen}) == len(seen)
+    assert len({each["data.tokenizer"] for each in seen}) == 1
+
+
+def test_a_run_keeps_its_vocabulary_when_its_tokenizer_gains_a_token():
+    count = save_tokenizer("gpt2").get_vocab_size()
+    model = {key: value for key, value in FAMILIES["mixtral"].items() if key != "vocab_size"}
+    settings = {"model.config": model, "data.tokenizer": "words"}
+    train(settings, "train.stop_at=1")
+    write_json("words/tokenizer_config.json", {"pad_token": "[PAD]"})
+    train(settings)
+    assert (record()["step"], record()["settings"]["model.vocab_size"]) == (3, count)
+
+
+CARRIED = {
+    "chat_template.jinja": b"{{ messages[0].content }}",
+    "chat_template.json": b'{"chat_template": "x"}',
+    "additional_chat_templates/tool use \xe9.jinja": b"tools",
+    "tekken.json": b"{}",
+    "qwen.tiktoken": b"IQ== 0\r\n",
+    "tiktoken.model": b"IQ== 0\n",
+    "tokenizer.model.v3": b"\n\0a\0b\0\xff",
+    "own.py": b"from .helper import split\n",
+    "helper.py": b"from . import tables\n",
+    "tables.py": b"",
+}
+
+
+@pytest.mark.parametrize("named", [None, "start/tokenizer.json"])
+def test_every_tokenizer_and_template_file_goes_along(named):
+    save_tokenizer("gpt2", reference.save_model(family="mistral"))
+    config = {"eos_token": "</s>", "auto_map": {"AutoTokenizer": [None, "own.Tokenizer"]}}
+    write_json("start/tokenizer_config.json", config)
+    Path("start/additional_chat_templates").mkdir()
+    for name, content in {**CARRIED, "train.py": b"", "README.md": b""}.items():
+        Path("start", name).write_bytes(content)
+    settings = {**FROM_START, "data.tokenizer": named, "optimizer.ema": 0.5}
+    train(settings, "output.save_every=1", "output.keep=1")
+    assert [path.name for path in Path("out").glob("*step-*")] == ["step-000003"]
+    moiety("convert", "out", "whole", "--dtype", "bf16")
+    moiety("convert", "out", "moe", "--experts", 2)
+
+    names = [*CARRIED, "tokenizer.json", "tokenizer_config.json"]
+    want = {name: digests("start")[name] for name in names}
+    for folder in ("out/latest/", "out/latest/ema", "whole", "whole/ema", "moe"):
+        assert want.items() <= digests(folder).items(), folder
+        assert not {"train.py", "README.md"} & digests(folder).keys()
+    assert want.keys() <= record("whole")["checksums"].keys()
+    templates = AutoTokenizer.from_pretrained("moe", trust_remote_code=False).chat_template
+    assert templates["tool use \xe9"] == "tools"
+
+
+def test_a_template_goes_along_with_the_bytes_tokenizer():
+    reference.save_model(vocab_size=256)
+    train(FROM_START, "train.steps=0", "output.dir=first")
+    Path("first/latest/chat_template.jinja").write_text("{{ 1 }}")
+    train(FROM_START, "train.steps=0", "model.from=first")
+    assert AutoTokenizer.from_pretrained("out/latest").chat_template == "{{ 1 }}"
