@@ -105,19 +105,6 @@ static moiety_status check_order(const sequence_order *order, const text_list *p
                          (long long)size.cut, (long long)c->example_count, key);
 }
 
-/* Ids that come without a tokenizer are only taken for bytes if there are 256 of them. */
-static moiety_status assume_bytes(run_inputs *in, text_list *notes, moiety_error *err)
-{
-    const bool fits = in->spec.vocab == BYTE_IDS;
-    if (in->tokenizer.kind != TOKENIZER_NONE || !(fits || in->train.has_text)) return MOIETY_OK;
-    in->tokenizer.kind = TOKENIZER_BYTES;
-    if (fits) return MOIETY_OK;
-    return text_list_add(notes, err,
-                         "the model has %lld ids and no tokenizer; reading the text as bytes, "
-                         "unless data.tokenizer names one",
-                         (long long)in->spec.vocab);
-}
-
 static moiety_status open_text(run_inputs *in, const moiety_run *run, text_list *notes,
                                moiety_error *err)
 {
@@ -132,7 +119,8 @@ static moiety_status open_text(run_inputs *in, const moiety_run *run, text_list 
     if (status) return run_blame(run, "data.train", status, err);
     if (run->data.valid.count)
         status = check_order(&in->valid_order, &run->data.valid, "data.valid", true, notes, err);
-    return status ? run_blame(run, "data.valid", status, err) : assume_bytes(in, notes, err);
+    return status ? run_blame(run, "data.valid", status, err)
+                  : inputs_prepare_saving(in, run, notes, err);
 }
 
 moiety_status data_open(run_inputs *in, const moiety_run *run, text_list *notes, moiety_error *err)

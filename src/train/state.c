@@ -5,7 +5,7 @@
 static run_state state_of(const moiety_trainer *t)
 {
     run_state state = {
-        &t->inputs.config, &t->inputs.tokenizer,
+        &t->inputs.config, &t->inputs.saved_tokenizer,
         .record = {t->at, t->steps, t->optimizer.updates, NUMERICS_VERSION, t->identity}};
     for (state_part part = 0; part < PART_COUNT; part++)
         state.parts[part] = optimizer_part(&t->optimizer, part);
