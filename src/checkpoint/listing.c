@@ -60,9 +60,30 @@ static moiety_status list_shards(text_list *files, const char *index_path, moiet
     return status;
 }
 
+/* Sets `*path` to the file that transformers_weights names in the folder's config.json, if that is
+ * there: transformers then loads no other. */
+static moiety_status find_named_weights(file_path *path, const char *folder, moiety_error *err)
+{
+    json_t *config;
+    const moiety_status status =
+        json_read_object(&config, path_join(folder, "config.json").text, SHORT_JSON, NULL);
+    const char *name = json_string_value(json_object_get(config, "transformers_weights"));
+    if (name && path_exists(path_join(folder, name).text) && is_file_name(name))
+        *path = path_join(folder, name);
+    json_decref(config);
+    return status == MOIETY_NO_MEMORY ? FAIL_MEMORY(err) : MOIETY_OK;
+}
+
 moiety_status list_tensor_files(text_list *files, const char *folder, const char *stem,
                                 moiety_error *err)
 {
+    file_path named = {""};
+    if (strcmp(stem, "model") == 0 && find_named_weights(&named, folder, err))
+        return MOIETY_NO_MEMORY;
+    if (text_ends_with(named.text, ".safetensors"))
+        return text_list_add(files, err, "%s", named.text);
+    if (text_ends_with(named.text, ".safetensors.index.json"))
+        return list_shards(files, named.text, err);
     const file_path single = single_file(folder, stem), index = index_file(folder, stem);
     if (path_exists(single.text)) return text_list_add(files, err, "%s", single.text);
     if (path_exists(index.text)) return list_shards(files, index.text, err);

@@ -7,7 +7,8 @@
 
 bool has_tensor_files(const char *folder, const char *stem);
 
-/* Adds the path of `<stem>.safetensors`, or else those of the shards that its index names. */
+/* Adds the path of `<stem>.safetensors`, or else those of the shards that its index names. A
+ * model's config.json may name another file or index, in transformers_weights. */
 moiety_status list_tensor_files(text_list *files, const char *folder, const char *stem,
                                 moiety_error *err);
 

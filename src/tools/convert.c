@@ -24,7 +24,7 @@ typedef struct {
     upcycling upcycled; /* in the place of those */
     tensor_set sets[PART_COUNT];
     int set_count;
-    json_t *manifest;
+    json_t *manifest, *new_config;
 } conversion;
 
 static moiety_status read_request(conversion *c, const moiety_conversion *how, moiety_error *err)
@@ -93,15 +93,50 @@ static moiety_status verify_source(conversion *c, moiety_error *err)
     return status;
 }
 
-static moiety_status write_config(const conversion *c, const char *from, const char *to,
-                                  moiety_error *err)
+/* Whether the weights have a layer after the last of the config's. */
+static bool has_prediction_layer(const listing *weights, const json_t *config)
 {
-    json_t *config = json_incref(c->upcycled.config);
-    moiety_status status = config ? MOIETY_OK : json_read_object(&config, from, SHORT_JSON, err);
+    char prefix[64];
+    snprintf(prefix, sizeof prefix, "model.layers.%lld.",
+             (long long)json_integer_value(json_object_get(config, "num_hidden_layers")));
+    for (int64_t i = 0; i < weights->count; i++) {
+        if (strncmp(weights->tensors[i].stored.name, prefix, strlen(prefix)) == 0) return true;
+    }
+    return false;
+}
+
+static moiety_status describe_new_weights(const conversion *c, json_t *config, const char *path,
+                                          moiety_error *err)
+{
+    moiety_status status = MOIETY_OK;
+    json_object_del(config, "transformers_weights");
+    if (family_named(json_string_value(json_object_get(config, "model_type"))) &&
+        !has_prediction_layer(&c->parts[PART_WEIGHTS].from, config))
+        config_drop_prediction_layers(config, &status, err);
+    if (status || c->type == TYPE_OTHER) return status;
+    if (json_is_object(json_object_get(config, "quantization_config")))
+        return REFUSE(err,
+                      "%s has a quantization_config, and another type would round its scales and "
+                      "leave its weights; leave the type out, or convert the unquantized model",
+                      path);
     json_put(config, "dtype", json_string(number_torch_name(c->type)), &status, err);
     json_put(config, "torch_dtype", json_string(number_torch_name(c->type)), &status, err);
-    if (!status) status = json_write_file(config, to, err);
+    return status;
+}
+
+/* Leaves `new_config` NULL if the old file still describes the weights. */
+static moiety_status make_config(conversion *c, moiety_error *err)
+{
+    const file_path path = path_join(c->from.path.text, "config.json");
+    json_t *old;
+    moiety_status status = json_read_object(&old, path.text, SHORT_JSON, err);
+    json_t *config =
+        status ? NULL : json_shallow_copy(c->upcycled.config ? c->upcycled.config : old);
+    if (!status)
+        status = config ? describe_new_weights(c, config, path.text, err) : FAIL_MEMORY(err);
+    if (!status && !json_equal(config, old)) c->new_config = json_incref(config);
     json_decref(config);
+    json_decref(old);
     return status;
 }
 
@@ -117,23 +152,46 @@ static bool goes_along(const char *name)
     return name[0] != '.' && strcmp(name, RECORD_NAME) != 0;
 }
 
+/* Adds the files of a folder, and of its folder of chat templates, by their paths from there. */
+static moiety_status list_surroundings(const char *folder, text_list *names, moiety_error *err)
+{
+    const file_path templates = path_join(folder, TEMPLATE_FOLDER);
+    text_list inner = {0};
+    moiety_status status = folder_list(folder, names, err);
+    if (!status && path_is_folder(templates.text))
+        status = folder_list(templates.text, &inner, err);
+    for (size_t i = 0; !status && i < inner.count; i++)
+        status = text_list_add(names, err, TEMPLATE_FOLDER "/%s", inner.items[i]);
+    text_list_clear(&inner);
+    return status;
+}
+
+static moiety_status copy_file(const conversion *c, const char *from, const char *into,
+                               const char *name, moiety_error *err)
+{
+    const file_path source = path_join(from, name), copy = path_join(into, name);
+    if (c->new_config && strcmp(name, "config.json") == 0)
+        return json_write_file(c->new_config, copy.text, err);
+    if (!goes_along(path_name(name)) || path_is_folder(source.text) ||
+        tokenizer_find(&c->upcycled.tokenizer, name))
+        return MOIETY_OK;
+    const moiety_status status = folder_make(path_parent(copy.text).text, err);
+    return status ? status : file_copy(source.text, copy.text, err);
+}
+
 /* Either the files that the record lists, or the others. */
 static moiety_status copy_surroundings(const conversion *c, state_part part, const char *to,
                                        bool listed, moiety_error *err)
 {
     const file_path from = part_folder(c->from.path.text, part), into = part_folder(to, part);
     text_list names = {0};
-    moiety_status status = folder_list(from.text, &names, err);
+    moiety_status status = list_surroundings(from.text, &names, err);
     for (size_t i = 0; !status && i < names.count; i++) {
         const char *name = names.items[i];
         const file_path inner = path_join(AVERAGE_FOLDER, name);
         const char *key = part == PART_AVERAGE ? inner.text : name;
-        if (listed != (json_object_get(c->origin.record.manifest, key) != NULL)) continue;
-        const file_path source = path_join(from.text, name), copy = path_join(into.text, name);
-        if (c->type != TYPE_OTHER && strcmp(name, "config.json") == 0)
-            status = write_config(c, source.text, copy.text, err);
-        else if (goes_along(name) && !path_is_folder(source.text))
-            status = file_copy(source.text, copy.text, err);
+        if (listed == (json_object_get(c->origin.record.manifest, key) != NULL))
+            status = copy_file(c, from.text, into.text, name, err);
     }
     text_list_clear(&names);
     return status;
@@ -152,6 +210,7 @@ static moiety_status fill(conversion *c, const char *folder, moiety_error *err)
 {
     moiety_status status =
         write_tensors(NULL, folder, c->sets, c->set_count, c->file_bytes, c->manifest, NULL, err);
+    if (!status) status = tokenizer_write(&c->upcycled.tokenizer, folder, err);
     if (!status) status = copy_files(c, folder, true, err);
     if (!status && c->keeps_record)
         status = record_write(&c->origin.record, c->manifest, folder, err);
@@ -161,6 +220,12 @@ static moiety_status fill(conversion *c, const char *folder, moiety_error *err)
 
 static moiety_status check_target(const char *to, moiety_error *err)
 {
+    if (text_ends_with(to, ".gguf"))
+        return REFUSE(
+            err,
+            "'%s' is named as a GGUF file, but convert writes a Hugging Face folder; name a "
+            "folder, and give that to llama.cpp's convert_hf_to_gguf.py",
+            to);
     const bool plain_name =
         *path_name(to) && strcmp(path_name(to), ".") != 0 && strcmp(path_name(to), "..") != 0;
     text_list names = {0};
@@ -224,12 +289,14 @@ moiety_status moiety_convert(char **json, const char *from, const char *to,
     if (!status) status = open_source(&c, from, how, err);
     if (!status) status = check_target(target.text, err);
     if (!status) status = verify_source(&c, err);
+    if (!status) status = make_config(&c, err);
     if (!status) status = write_whole(&c, target.text, err);
     json_t *out = describe(&c, target.text, &status, err);
     for (state_part part = 0; part < PART_COUNT; part++) recast_free(&c.parts[part]);
     upcycling_free(&c.upcycled);
     record_free(&c.origin.record);
     json_decref(c.manifest);
+    json_decref(c.new_config);
     status = hand_over(json, out, status, err);
     float_mode_restore(&callers);
     return status;

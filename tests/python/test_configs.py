@@ -76,7 +76,7 @@ def test_keys_that_are_left_out_mean_what_they_do_in_transformers(family):
     train({"model.config": "config.json", "data.tokenizer": "tokenizer.json", "train.steps": 0})
     theirs = reference.AutoConfig.from_pretrained("config.json").to_dict()
     ours = reference.AutoConfig.from_pretrained("out/latest").to_dict()
-    ignored = {"_name_or_path", "architectures", "dtype", "head_dim"}
+    ignored = {"_name_or_path", "architectures", "dtype", "head_dim", "num_nextn_predict_layers"}
     assert {k: ours[k] for k in theirs.keys() - ignored} == {
         k: theirs[k] for k in theirs.keys() - ignored
     }

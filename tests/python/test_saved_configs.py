@@ -1,0 +1,75 @@
+"""A saved config.json describes the tensors beside it."""
+
+import json
+from pathlib import Path
+
+import pytest
+import reference
+import torch
+from safetensors.torch import save_file
+from support import FAMILIES, assert_same_tensors, moiety, refused, tensors, train
+from test_configs import rewrite
+from test_tokenizer_config import FROM_START
+from transformers import AutoConfig
+
+
+def saved(folder):
+    return json.loads(Path(folder, "config.json").read_text())
+
+
+def prediction_layers(folder):
+    return AutoConfig.from_pretrained(folder).num_nextn_predict_layers
+
+
+@pytest.mark.parametrize("key", ["num_nextn_predict_layers", "num_mtp_layers", None])
+def test_glms_prediction_layer_is_counted_only_where_it_is_saved(key):
+    """Left out, transformers counts one."""
+    reference.save_model(family="glm4_moe")
+    rewrite(without=["num_nextn_predict_layers"], **({key: 1} if key else {}))
+    moiety("convert", "start", "without")
+    extra = {"model.layers.3.eh_proj.weight": torch.zeros(38, 76)}
+    save_file({**tensors("start"), **extra}, "start/model.safetensors")
+    moiety("convert", "start", "with", "--dtype", "bf16")
+    assert extra.keys() <= tensors("with").keys()
+    assert prediction_layers("with") == 1
+
+    train({**FROM_START, "train.steps": 0, "optimizer.ema": 0.5})
+    train({"model.config": FAMILIES["glm4_moe"], "train.steps": 0, "output.dir": "new"})
+    for folder in ("without", "out/latest", "out/latest/ema", "new/latest"):
+        assert not extra.keys() & tensors(folder).keys()
+        assert prediction_layers(folder) == 0
+
+
+def test_the_weights_that_a_config_names_are_read_and_not_named_again():
+    reference.save_model(family="llama")
+    want = {name: 2 * value for name, value in tensors("start").items()}
+    save_file(want, "start/tuned.safetensors", {"format": "pt"})
+    rewrite(transformers_weights="tuned.safetensors")
+    assert reference.load_model("start").lm_head.weight.float().equal(want["lm_head.weight"])
+    train({**FROM_START, "train.steps": 0})
+    moiety("convert", "start", "copy")
+    for folder in ("out/latest", "copy"):
+        assert_same_tensors(tensors(folder), want)
+        assert reference.load_model(folder).lm_head.weight.float().equal(want["lm_head.weight"])
+
+
+def test_a_saved_config_names_its_own_class_and_type_and_no_missing_code():
+    reference.save_model(family="llama", dtype=torch.bfloat16)
+    rewrite(auto_map={"AutoModelForCausalLM": "own.Model"}, architectures=["Model"])
+    train({**FROM_START, "train.steps": 0})
+    moiety("convert", "start", "moe", "--experts", 2, "--dtype", "fp16")
+    for folder, name, dtype in [("out/latest", "Llama", "float32"), ("moe", "Mixtral", "float16")]:
+        config = saved(folder)
+        assert config["architectures"] == [f"{name}ForCausalLM"]
+        assert config["dtype"] == config["torch_dtype"] == dtype
+        assert {value.dtype for value in tensors(folder).values()} == {getattr(torch, dtype)}
+        assert "auto_map" not in config
+
+
+def test_conversions_that_would_not_be_what_they_say_are_refused():
+    reference.save_model()
+    rewrite(quantization_config={"quant_method": "fp8"})
+    refused("convert", "start", "new", "--dtype", "bf16", saying=["quantization_config"])
+    for name in ("a.gguf", "A.GGUF/"):
+        refused("convert", "start", name, saying=["Hugging Face folder", "convert_hf_to_gguf.py"])
+    assert [path.name for path in Path().iterdir()] == ["start"]
