@@ -55,10 +55,17 @@ CASES = {
         True,
         f"{TRAIN} model.from={SAVED} output.dir=work/new data.train=a.jsonl",
     ),
+    "a tokenizer's class": (1, 0, False, f"{TRAIN} data.tokenizer=llama train.steps=0"),
     "a classifier": (1, 0, False, "train images.yaml --json"),
     "plan": (1, 0, False, "plan run.yaml --ranks 2 --json"),
     "eval": (1, 0, True, f"eval {SAVED} --data a.jsonl --seq-len 30 --json"),
     "generate": (1, 0, True, f"generate {SAVED} --prompt a --max-tokens 3 --json"),
+    "a named tokenizer": (
+        1,
+        0,
+        True,
+        f"generate {SAVED} --prompt a --max-tokens 1 --tokenizer llama",
+    ),
     "tokenize": (1, 0, False, "tokenize --tokenizer tokenizer.json a.txt -o work/a.npy --json"),
     "inspect": (1, 0, True, f"inspect {SAVED} --json"),
     "diff": (1, 0, True, f"diff {SAVED} {SAVED} --json"),
@@ -87,6 +94,15 @@ def write_inputs():
     words.add_tokens(["on"])
     words.save("tokenizer.json")
     Path("tokenizer_config.json").write_text('{"added_tokens_decoder": {"5": {"content": "it"}}}')
+    Path("llama/additional_chat_templates").mkdir(parents=True)
+    words.save("llama/tokenizer.json")
+    for name, text in {
+        "tokenizer_config.json": '{"tokenizer_class": "LlamaTokenizer", "tool_token": "<t>"}',
+        "special_tokens_map.json": '{"extra_special_tokens": [{"content": "cat"}]}',
+        "added_tokens.json": '{"it": 5}',
+        "additional_chat_templates/a.jinja": "a",
+    }.items():
+        Path("llama", name).write_text(text)
     np.save("images.npy", np.arange(64, dtype=np.uint8).reshape(4, 4, 4))
     np.save("labels.npy", np.arange(4))
     stack = {

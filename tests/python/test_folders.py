@@ -86,7 +86,9 @@ def test_the_rope_base_under_its_old_name(scaling):
 
 def test_the_generation_config_is_carried_along_and_ends_generating():
     def generated(folder):
-        done = moiety("generate", folder, "--prompt=a", "--max-tokens=8", "--json")
+        done = moiety(
+            "generate", folder, "--prompt=a", "--max-tokens=8", "--tokenizer=bytes", "--json"
+        )
         return json.loads(done.stdout)["ids"]
 
     free = generated(reference.save_model(eos_token_id=None))
