@@ -165,19 +165,6 @@ static moiety_status make_order(sequence_order *order, corpus *c, const data_spl
     return run_blame(run, side_keys[side], status, err);
 }
 
-/* Ids that come without a tokenizer are only taken for bytes if there are 256 of them. */
-static moiety_status assume_bytes(run_inputs *in, text_list *notes, moiety_error *err)
-{
-    const bool fits = in->spec.vocab == BYTE_IDS;
-    if (in->tokenizer.kind != TOKENIZER_NONE || !(fits || in->train.has_text)) return MOIETY_OK;
-    in->tokenizer.kind = TOKENIZER_BYTES;
-    if (fits) return MOIETY_OK;
-    return text_list_add(notes, err,
-                         "the model has %lld ids and no tokenizer; reading the text as bytes, "
-                         "unless data.tokenizer names one",
-                         (long long)in->spec.vocab);
-}
-
 static moiety_status open_text(run_inputs *in, const data_split *files, const moiety_run *run,
                                text_list *notes, moiety_error *err)
 {
@@ -188,7 +175,7 @@ static moiety_status open_text(run_inputs *in, const data_split *files, const mo
         status = make_order(&in->train_order, &in->train, files, TRAIN_FILES, run, notes, err);
     if (!status)
         status = make_order(&in->valid_order, &in->valid, files, VALID_FILES, run, notes, err);
-    return status ? status : assume_bytes(in, notes, err);
+    return status ? status : inputs_prepare_saving(in, run, notes, err);
 }
 
 moiety_status data_open(run_inputs *in, const data_split *files, const moiety_run *run,

@@ -5,7 +5,7 @@
 
 static run_state state_of(const moiety_trainer *t)
 {
-    run_state state = {&t->inputs.config, &t->inputs.tokenizer,
+    run_state state = {&t->inputs.config, &t->inputs.saved_tokenizer,
                        .record = {t->at, t->steps, t->optimizer.updates, NUMERICS_VERSION,
                                   t->identity, .data_version = DATA_VERSION}};
     for (state_part part = 0; part < PART_COUNT; part++)
