@@ -70,16 +70,19 @@ static moiety_status save_generic(tokenizer *out, const tokenizer_setup *s, json
 }
 
 /* Naming any other token as the eos_token could change its flags, or the ids of those after it. */
-static moiety_status is_special_in_file(bool *is, const tokenizer *t, const json_t *content,
-                                        moiety_error *err)
+static moiety_status is_special_in_files(bool *is, const tokenizer_setup *s, const json_t *content,
+                                         moiety_error *err)
 {
     json_t *file, *token;
     const moiety_status status =
-        tokenizer_parse(&file, tokenizer_find(t, TOKENIZER_JSON), TOKENIZER_JSON, err);
+        tokenizer_parse(&file, tokenizer_find(s->tokenizer, TOKENIZER_JSON), TOKENIZER_JSON, err);
     size_t i;
     *is = false;
     json_array_foreach (json_object_get(file, "added_tokens"), i, token)
         *is |= json_equal(token_content(token), content) && part_flag(token, "special", false);
+    const char *id;
+    json_object_foreach (json_object_get(s->config, "added_tokens_decoder"), id, token)
+        *is &= !json_equal(token_content(token), content) || part_flag(token, "special", false);
     json_decref(file);
     return status;
 }
@@ -94,7 +97,7 @@ static moiety_status make_generic(tokenizer *out, const tokenizer_setup *s, json
     bool keeps_file =
         s->class && !s->class->pipeline && !s->fixes_regex && !(end && has_older_files);
     moiety_status status =
-        keeps_file && end ? is_special_in_file(&keeps_file, s->tokenizer, end, err) : MOIETY_OK;
+        keeps_file && end ? is_special_in_files(&keeps_file, s, end, err) : MOIETY_OK;
     if (!status && !keeps_file) status = setup_build(&file, s, err);
     if (!status) status = save_generic(out, s, file, end, err);
     json_decref(file);

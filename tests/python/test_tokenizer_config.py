@@ -13,7 +13,7 @@ from texts import PIPELINES, awkward_text, save_tokenizer, tokenize, tokenizer_j
 from transformers import AutoTokenizer
 
 TOKENS = ["<s>", "</s>", "<unk>", "<|im_start|>", "<|endoftext|>", "<mask>", "<pad>", "[PAD]"]
-TOKENS += ["<|padding|>", "<eos>", "<think>", "s>x", "Fox", "fox", "e"]
+TOKENS += ["<|padding|>", "<eos>", "<think>", "s>x", "Fox", "quick", "e"]
 TEXT = awkward_text(150).replace("\r", "") + "".join(f" {t} {t}x  1{t}" for t in TOKENS) + "."
 CLASSES = ["Llama", "Qwen2", "Qwen3_5", "GPT2", "GPTNeoX", "Roberta", "Gemma"]
 CLASSES = [f"{name}Tokenizer" for name in CLASSES]
