@@ -176,12 +176,14 @@ static moiety_status explain_other_data(const moiety_trainer *t, moiety_status s
         json_equal(json_object_get(record->settings, "data.train"),
                    json_object_get(t->identity, "data.train")))
         return status;
-    error_append(err,
-                 "\nAn earlier version of moiety saved it, and the same files can now give other "
-                 "ids: begin and end tokens are no longer doubled, all of tokenizer_config.json "
-                 "counts, a file that several globs match counts once, and validation files and "
-                 "examples without a target are left out. If the files are unchanged, "
-                 "--accept-changes goes on from this step with the corrected data.");
+    error_append(
+        err, "\nAn earlier version of moiety saved it, and the same files can now give other "
+             "ids: begin and end tokens are no longer doubled, the tokenizer's class and all of "
+             "tokenizer_config.json count as in transformers, a file that several globs match "
+             "counts once, "
+             "and validation files and examples without a target are left out. If the files are "
+             "unchanged, "
+             "--accept-changes goes on from this step with the corrected data.");
     return status;
 }
 
