@@ -22,7 +22,7 @@ enum { WATCHED = sizeof watched / sizeof *watched };
 static moiety_trainer *_Atomic running;
 static atomic_int received;
 static atomic_long first_interrupt; /* in milliseconds */
-static atomic_bool acknowledges, is_urgent;
+static atomic_bool acknowledges;
 
 static void end_if_repeated(void)
 {
@@ -48,7 +48,6 @@ static void note(int number)
     if (number == SIGINT) end_if_repeated();
     int none = 0;
     const bool is_first = atomic_compare_exchange_strong(&received, &none, number);
-    if (number != SIGUSR1) is_urgent = true;
     moiety_trainer *trainer = running;
     if (trainer && number != SIGUSR1) moiety_trainer_interrupt(trainer);
     if (is_first && acknowledges) {
@@ -81,6 +80,7 @@ void signals_acknowledge(void)
 void signals_interrupt(moiety_trainer *trainer)
 {
     running = trainer;
+    if (trainer && received && received != SIGUSR1) moiety_trainer_interrupt(trainer);
 }
 
 const char *signal_received(void)
@@ -89,9 +89,4 @@ const char *signal_received(void)
         if (watched[i].number == received) return watched[i].name;
     }
     return NULL;
-}
-
-bool signal_is_urgent(void)
-{
-    return is_urgent;
 }

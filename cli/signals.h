@@ -15,6 +15,3 @@ void signals_acknowledge(void);
 
 /* The name of the first that came, or NULL. */
 const char *signal_received(void);
-
-/* Whether one has come that may be followed by a kill. */
-bool signal_is_urgent(void);

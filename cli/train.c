@@ -114,28 +114,23 @@ static moiety_status agree_on_signal(moiety_comm *world, bool *stops, moiety_err
     return *stops ? MOIETY_OK : status;
 }
 
-/* Open MPI's mpiexec kills its ranks one second after it has signalled them. */
-static moiety_status save_in_time(moiety_trainer *trainer, moiety_comm *world, moiety_error *err)
+/* Its mpiexec kills the ranks one second after it has signalled them. */
+static bool is_under_open_mpi(void)
 {
-    const bool fears_kill = signal_is_urgent() && getenv("OMPI_COMM_WORLD_SIZE");
-    const moiety_status status =
-        moiety_comm_agree(world, fears_kill ? MOIETY_INTERRUPTED : MOIETY_OK, err);
-    if (status != MOIETY_INTERRUPTED) return status ? status : moiety_trainer_save(trainer, err);
-    if (moiety_comm_rank(world) == 0)
-        fputs("moiety: if mpiexec ends first, a save from CPUs goes on in the background\n",
-              stderr);
-    return moiety_trainer_save_detached(trainer, err);
+    return getenv("OMPI_COMM_WORLD_SIZE") != NULL;
 }
 
 /* Before the first step there is nothing worth a checkpoint, which would bind the folder to these
  * settings. */
-static moiety_status stop_early(moiety_trainer *trainer, moiety_comm *world, progress_meter *meter,
+static moiety_status stop_early(moiety_trainer *trainer, bool speaks, progress_meter *meter,
                                 moiety_error *err)
 {
-    const bool speaks = moiety_comm_rank(world) == 0;
     const moiety_error news = *err;
-    const moiety_status status =
-        moiety_trainer_value(trainer, "step") > 0 ? save_in_time(trainer, world, err) : MOIETY_OK;
+    const bool saves = moiety_trainer_value(trainer, "step") > 0;
+    if (speaks && saves && is_under_open_mpi())
+        fputs("moiety: if mpiexec ends first, a save from CPUs goes on in the background\n",
+              stderr);
+    const moiety_status status = saves ? moiety_trainer_save(trainer, err) : MOIETY_OK;
     print_notes(trainer, speaks, meter);
     if (speaks && !status)
         fprintf(stderr, "moiety: %s; the same command goes on from here\n", news.message);
@@ -158,7 +153,8 @@ static moiety_status take_steps(moiety_trainer *trainer, moiety_comm *world, int
                 moiety_trainer_value(trainer, "parameters"),
                 moiety_trainer_value(trainer, "trainable_parameters"),
                 moiety_trainer_value(trainer, "active_parameters"));
-    moiety_status status = MOIETY_OK;
+    moiety_status status =
+        is_under_open_mpi() ? moiety_trainer_protect_saves(trainer, err) : MOIETY_OK;
     bool stops = false;
     signals_interrupt(trainer);
     for (int64_t taken = 0; !status && !moiety_trainer_done(trainer); taken++) {
@@ -171,9 +167,10 @@ static moiety_status take_steps(moiety_trainer *trainer, moiety_comm *world, int
         if (speaks && !status) show_step(trainer, &meter);
         if (status == MOIETY_INTERRUPTED) status = MOIETY_OK; /* the next round hears by whom */
     }
-    signals_interrupt(NULL);
     progress_clear(&meter);
-    return stops ? stop_early(trainer, world, &meter, err) : status;
+    if (stops) status = stop_early(trainer, speaks, &meter, err);
+    signals_interrupt(NULL);
+    return status;
 }
 
 /* A failure that the ranks agreed on is printed by the first. A lost rank ends them all. */

@@ -140,10 +140,10 @@ MOIETY_API moiety_status moiety_trainer_wait(moiety_trainer *trainer, moiety_err
  * a failure the newest is whole and, unless a rank is lost, the trainer can go on. */
 MOIETY_API moiety_status moiety_trainer_save(moiety_trainer *trainer, moiety_error *err);
 
-/* Like moiety_trainer_save, for a job that is about to be killed. On CPUs each rank forks a process
- * that does the saving, and that completes it even if the rank and its launcher are gone. A job
- * that opens the folder meanwhile waits for that. */
-MOIETY_API moiety_status moiety_trainer_save_detached(moiety_trainer *trainer, moiety_error *err);
+/* Collective, for a job whose launcher kills it soon after a signal. From now on, if all ranks are
+ * interrupted and then killed within a save, forked processes complete that save. A job that opens
+ * the folder meanwhile waits for them. On GPUs it has no effect. */
+MOIETY_API moiety_status moiety_trainer_protect_saves(moiety_trainer *trainer, moiety_error *err);
 
 /* A field of the latest line of metrics.jsonl, or one of "step", "last_step" (where this trainer
  * will stop), "parameters", "trainable_parameters" and "active_parameters". NaN when there is no

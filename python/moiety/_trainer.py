@@ -6,6 +6,7 @@ import itertools
 import logging
 import os
 import re
+import signal
 import tempfile
 import threading
 import weakref
@@ -100,6 +101,29 @@ def _release(trainer: c_void_p, run: c_void_p, _world: World) -> None:
     library.moiety_run_free(run)
 
 
+@contextmanager
+def _deferring_ctrl_c() -> Iterator[None]:
+    """Handles the first Ctrl-C only after the block, so that it cannot fall within a step."""
+    handler = signal.getsignal(signal.SIGINT)
+    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    deferred = False
+
+    def defer(*_: object) -> None:
+        nonlocal deferred
+        deferred = True
+        signal.signal(signal.SIGINT, handler)
+
+    signal.signal(signal.SIGINT, defer)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    if deferred:
+        handler(signal.SIGINT, None)
+
+
 class Trainer:
     """A training run, as `moiety train RUN.yaml key=value ...` would open or resume it.
 
@@ -191,10 +215,11 @@ class Trainer:
         """Takes a step, validating and saving when due. Returns its line of metrics.jsonl.
 
         The save may still be going on: call `save()` before reading the output folder.
+        Ctrl-C raises once the step is finished, and leaves the trainer sound.
         """
         if self.done:
             raise ValueError("the run has reached its last step; raise train.steps to go on")
-        with self._opened() as trainer:
+        with _deferring_ctrl_c(), self._opened() as trainer:
             try:
                 call(library.moiety_trainer_step, trainer)
             except BaseException:
@@ -258,10 +283,16 @@ class Trainer:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if kind:
-            self._free()
-        else:
+        if not kind:
             self.close()
+            return
+        try:
+            # Other ranks may be anywhere, so only a process that is alone can save.
+            is_sound = self._handle and self.steps_taken > 0 and self._world.size == 1
+            if issubclass(kind, KeyboardInterrupt) and is_sound:
+                self.save()
+        finally:
+            self._free()
 
     def __getstate__(self) -> dict[str, Any]:
         with self._lock:

@@ -18,7 +18,9 @@ static size_t expression_length(const char *path, const char *at)
         const char *end = strchr(at, at[1] == '{' ? '}' : ')');
         return end ? (size_t)(end - at) + 1 : strlen(at);
     }
-    return strspn(at + 1, LETTERS) ? 1 + strspn(at + 1, LETTERS "0123456789") : 0;
+    if (at[1] == '$') return 2;
+    const size_t name = strspn(at + 1, LETTERS "0123456789");
+    return name ? 1 + name : 0;
 }
 
 /* 0 if something exists under the path up to the first slash from `at` on, or else glob's error. */

@@ -7,7 +7,6 @@
 
 #include "base/folder.h"
 #include "base/machine.h"
-#include "checkpoint/prune.h"
 
 #include <signal.h>
 #include <time.h>
@@ -54,7 +53,9 @@ static moiety_status complete_and_rename(const commit *c, moiety_error *err)
 static moiety_status announce(commit *c, moiety_error *err)
 {
     const run_folder *f = c->request.folder;
-    const checkpoints_to_keep keep = {step_of(c), c->request.best.step, c->request.keep};
+    checkpoints_to_keep keep = c->request.keep;
+    keep.newest = step_of(c);
+    keep.best = c->request.best.step;
     moiety_status status = folder_sync(run_folder_path(f), err);
     if (!status) status = run_folder_point_links(f, keep.newest, keep.best, err);
     return status ? status : prune_checkpoints(run_folder_path(f), keep, &c->notes, err);

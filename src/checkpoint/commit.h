@@ -5,7 +5,7 @@
 #pragma once
 
 #include "checkpoint/checkpoint.h"
-#include "checkpoint/run_folder.h"
+#include "checkpoint/prune.h"
 
 #include <pthread.h>
 
@@ -13,10 +13,10 @@
 typedef struct {
     run_folder *folder;
     run_state state;
-    output_file *log;     /* is synced first, so that no checkpoint is ahead of it */
-    output_file *events;  /* TensorBoard's, synced with the log if it is open */
-    int64_t keep;         /* 0: all */
-    best_checkpoint best; /* once this one is there */
+    output_file *log;         /* is synced first, so that no checkpoint is ahead of it */
+    output_file *events;      /* TensorBoard's, synced with the log if it is open */
+    checkpoints_to_keep keep; /* whose `newest` and `best` are filled in later */
+    best_checkpoint best;     /* once this one is there */
 } save_request;
 
 typedef struct {

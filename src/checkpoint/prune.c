@@ -58,6 +58,12 @@ static moiety_status remove_checkpoint(const char *run, int64_t step,
                          path.text, away.text);
 }
 
+static bool is_spared(checkpoints_to_keep keep, int64_t step)
+{
+    return step == keep.best ||
+           (step > 0 && (step == keep.former_best || step <= keep.spared_until));
+}
+
 /* Only a folder with a sound record is known to be this program's, and no link is. */
 moiety_status prune_checkpoints(const char *run, checkpoints_to_keep keep, text_list *notes,
                                 moiety_error *err)
@@ -73,7 +79,7 @@ moiety_status prune_checkpoints(const char *run, checkpoints_to_keep keep, text_
         const moiety_status read = record_read(&record, path.text, NULL);
         if (read == MOIETY_NO_MEMORY) status = FAIL_MEMORY(err);
         if (!read && record.progress.step == list.steps[i] && ++kept > keep.count &&
-            list.steps[i] != keep.best)
+            !is_spared(keep, list.steps[i]))
             status = remove_checkpoint(run, list.steps[i], &record, notes, err);
         record_free(&record);
     }

@@ -16,6 +16,7 @@ static bool map(snapshot *s, size_t room)
     snapshot_free(s);
     void *memory = mmap(NULL, room, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (memory == MAP_FAILED) return false;
+    madvise(memory, room, MADV_DONTFORK); /* or filling it beside a forked child would copy it */
     madvise(memory, room, MADV_HUGEPAGE);
     *s = (snapshot){.memory = memory, .room = room};
     return true;

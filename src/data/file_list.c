@@ -12,7 +12,7 @@ typedef struct {
     size_t index;           /* among all the paths */
     size_t pattern;
     int side;
-    bool is_named;
+    bool is_named, is_shared;
     verdict verdict;
 } found_file;
 
@@ -73,6 +73,7 @@ static void judge(found_file *same, size_t count)
         if (!first[f->side]) first[f->side] = f;
     }
     for (found_file *f = same; f < same + count; f++) {
+        f->is_shared = named[TRAIN_FILES] && named[VALID_FILES];
         if (f->is_named) continue;
         if (named[f->side] || f->pattern != first[f->side]->pattern)
             f->verdict = REPEATED;
@@ -111,6 +112,8 @@ moiety_status data_files_split(data_split *split, const text_list *train, const 
         text_list *lists = f->verdict == KEPT ? split->paths : split->left_out;
         if (f->verdict != REPEATED)
             status = text_list_add(&lists[f->side], err, "%s", s.paths.items[i]);
+        if (!status && f->is_shared)
+            status = text_list_add(&split->shared, err, "%s", s.paths.items[i]);
     }
     text_list_clear(&s.paths);
     free(s.files);
@@ -123,6 +126,7 @@ void data_split_clear(data_split *split)
         text_list_clear(&split->paths[side]);
         text_list_clear(&split->left_out[side]);
     }
+    text_list_clear(&split->shared);
 }
 
 moiety_status data_files_list(text_list *paths, const text_list *patterns, pattern_expander *expand,

@@ -19,6 +19,7 @@ enum { TRAIN_FILES, VALID_FILES };
 typedef struct {
     text_list paths[2];
     text_list left_out[2]; /* because the other side has them */
+    text_list shared;      /* that both sides name outright */
     int failed_side;       /* whose pattern a failure is about */
 } data_split;
 

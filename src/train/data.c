@@ -33,10 +33,11 @@ static moiety_status report_left_out(const data_split *files, int side, text_lis
     const char *other = side_keys[!side];
     if (left_out->count == 0) return MOIETY_OK;
     if (files->paths[side].count == 0)
-        return REFUSE(err,
-                      "every file that it matches, such as %s, is also in %s; give training and "
-                      "validation files of their own",
-                      left_out->items[0], other);
+        return REFUSE(
+            err,
+            "every file that it matches, such as %s, is also in %s; give training and "
+            "validation files of their own or, to use one for both, name it outright in each",
+            left_out->items[0], other);
     if (left_out->count == 1)
         return text_list_add(notes, err, "%s is in %s, and so is left out of %s",
                              left_out->items[0], other, side_keys[side]);
@@ -53,7 +54,11 @@ moiety_status data_find_files(data_split *files, const run_inputs *in, const moi
     if (status) return run_blame(run, side_keys[files->failed_side], status, err);
     for (int side = TRAIN_FILES; !status && side <= VALID_FILES; side++)
         status = run_blame(run, side_keys[side], report_left_out(files, side, notes, err), err);
-    return status;
+    if (status || files->shared.count == 0) return status;
+    return text_list_add(notes, err,
+                         "%s is named in both data.train and data.valid, so valid_loss is not of "
+                         "held-out data",
+                         files->shared.items[0]);
 }
 
 static moiety_status open_both(corpus *train, corpus *valid, const data_split *files,

@@ -4,6 +4,7 @@
 #include "config/settings.h"
 #include "train/settings.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 #define START "model.from"
@@ -18,6 +19,19 @@ static json_t *data_identity(const corpus *c)
     if (c->example_count == 0) return json_sprintf("%lld tokens, checksum %s", tokens, sum.text);
     return json_sprintf("%lld tokens, checksum %s; %lld examples, checksum %s", tokens, sum.text,
                         (long long)c->example_count, checksum_text(examples_fingerprint(c)).text);
+}
+
+int64_t identity_epoch_sequences(const json_t *saved)
+{
+    const char *data = json_string_value(json_object_get(saved, "data.train"));
+    const int64_t length = json_integer_value(json_object_get(saved, "data.seq_len"));
+    if (!data) return 0;
+    const int64_t first = clamp_i64(strtoll(data, NULL, 10), 0, INT64_MAX / 4);
+    if (strstr(data, " images")) return first;
+    const char *rest = strchr(data, ';');
+    const int64_t examples = rest ? clamp_i64(strtoll(rest + 1, NULL, 10), 0, INT64_MAX / 4) : 0;
+    return length > 0 && length <= INT32_MAX ? ceil_div(max_i64(first - 1, 0), length) + examples
+                                             : 0;
 }
 
 moiety_status identity_make(json_t **out, const moiety_run *run, const run_inputs *in,

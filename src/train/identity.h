@@ -20,3 +20,6 @@ json_t *identity_for_ranks(json_t *identity, const run_inputs *in);
  * them and the tensors still fit. Takes over from `saved` what `identity` could not know. */
 moiety_status identity_check(json_t *identity, json_t *saved, const char *source, bool accepts,
                              text_list *changes, moiety_error *err);
+
+/* The sequences in an epoch of a run by epochs, from its saved settings; 0 if they do not tell. */
+int64_t identity_epoch_sequences(const json_t *saved);

@@ -11,6 +11,7 @@
 #include "train/resources.h"
 #include "train/resume.h"
 #include "train/retention.h"
+#include "train/standby.h"
 #include "train/start.h"
 #include "train/unanimity.h"
 
@@ -278,6 +279,7 @@ void moiety_trainer_free(moiety_trainer *t)
 {
     if (!t) return;
     commit_free(&t->saving);
+    standby_free(t);
     journal_close(&t->journal);
     run_folder_close(&t->folder);
     reader_close(&t->start);

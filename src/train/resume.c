@@ -97,12 +97,36 @@ static void forget_moment(moiety_trainer *t, const store *moment)
     t->optimizer.updates = 0;
 }
 
+static bool has_earlier_data_rules(const moiety_trainer *t)
+{
+    const checkpoint_record *record = source_record(t);
+    return record->data_version < DATA_VERSION &&
+           !json_equal(json_object_get(record->settings, "data.train"),
+                       json_object_get(t->identity, "data.train"));
+}
+
+/* When this version makes other sequences of the same files, a run by epochs stays as far through
+ * its epochs as it was, so that it is not cut short. */
+static void keep_place_in_epochs(moiety_trainer *t)
+{
+    const json_t *settings = source_record(t)->settings;
+    if (!t->run->train.epochs || !json_object_get(settings, "train.epochs") ||
+        !has_earlier_data_rules(t))
+        return;
+    const int64_t then = identity_epoch_sequences(settings), now = t->inputs.train_order.count;
+    if (then <= 0) return;
+    const double part = (double)(t->at.position % then) / (double)then;
+    const int64_t whole = min_i64(t->at.position / then, t->run->train.epochs);
+    t->at.position = whole * now + (int64_t)(part * (double)now);
+}
+
 /* A part that is lacking was turned on by an accepted change, and starts as it would in a new run.
  */
 static moiety_status load_state(moiety_trainer *t, moiety_error *err)
 {
     const checkpoint_record *record = source_record(t);
     t->at = record->progress;
+    keep_place_in_epochs(t);
     trainer_count_steps(t);
     t->optimizer.updates = record->updates;
     moiety_status status = MOIETY_OK;
@@ -171,11 +195,7 @@ moiety_status resume_note_end(moiety_trainer *t, moiety_error *err)
 static moiety_status explain_other_data(const moiety_trainer *t, moiety_status status,
                                         moiety_error *err)
 {
-    const checkpoint_record *record = source_record(t);
-    if (status != MOIETY_BAD_INPUT || record->data_version >= DATA_VERSION ||
-        json_equal(json_object_get(record->settings, "data.train"),
-                   json_object_get(t->identity, "data.train")))
-        return status;
+    if (status != MOIETY_BAD_INPUT || !has_earlier_data_rules(t)) return status;
     error_append(
         err, "\nAn earlier version of moiety saved it, and the same files can now give other "
              "ids: begin and end tokens are no longer doubled, the tokenizer's class and all of "

@@ -11,15 +11,17 @@
 #define KEEP_KEY "output.keep"
 
 /* A retention_state as it is stored. Its length is fixed, so that one write replaces it. */
-#define STATE_FORMAT "keep %20lld override %1lld validation %20lld since %20lld\n"
-enum { STATE_BYTES = 128 };
+#define STATE_FORMAT                                                                               \
+    "keep %20lld override %1lld validation %20lld since %20lld spared %20lld best %20lld\n"
+enum { STATE_BYTES = 192 };
 
 static bool read_state(retention_state *state, const file_lock *lock)
 {
     char text[STATE_BYTES] = "", *at = text;
     if (pread(lock->descriptor, text, sizeof text - 1, SIGNATURE_BYTES) <= 0) return false;
-    int64_t *const fields[] = {&state->keep, &state->keep_is_override, &state->validation,
-                               &state->validation_since};
+    int64_t *const fields[] = {&state->keep,         &state->keep_is_override,
+                               &state->validation,   &state->validation_since,
+                               &state->spared_until, &state->former_best};
     for (size_t i = 0; i < COUNT_OF(fields); i++) {
         const char *number = at + strcspn(at, "0123456789");
         *fields[i] = strtoll(number, &at, 10);
@@ -34,7 +36,8 @@ moiety_status retention_record(const moiety_trainer *t, moiety_error *err)
     char text[STATE_BYTES];
     const int size = snprintf(text, sizeof text, STATE_FORMAT, (long long)state->keep,
                               (long long)state->keep_is_override, (long long)state->validation,
-                              (long long)state->validation_since);
+                              (long long)state->validation_since, (long long)state->spared_until,
+                              (long long)state->former_best);
     const int descriptor = t->folder.lock.descriptor;
     if (pwrite(descriptor, text, (size_t)size, SIGNATURE_BYTES) == size &&
         fdatasync(descriptor) == 0)
@@ -66,21 +69,44 @@ static moiety_status choose_keep(moiety_trainer *t, const retention_state *earli
                          (long long)now->keep, given);
 }
 
-static moiety_status choose_validation(moiety_trainer *t, const retention_state *earlier,
-                                       moiety_error *err)
+static void choose_validation(moiety_trainer *t, const retention_state *earlier)
 {
     retention_state *now = &t->retention;
     const bool is_other =
         now->validation && earlier->validation && now->validation != earlier->validation;
     if (!now->validation) now->validation = earlier->validation;
-    now->validation_since = min_i64(earlier->validation_since, t->at.step + 1);
-    if (!is_other) return MOIETY_OK;
-    now->validation_since = t->at.step + 1;
-    if (moiety_trainer_done(t) || linked_step(run_folder_path(&t->folder), BEST_NAME) < 0)
+    now->validation_since =
+        min_i64(is_other ? INT64_MAX : earlier->validation_since, t->at.step + 1);
+}
+
+/* For a `best-valid` whose loss is of other data, or is no longer in the log. */
+static moiety_status spare_former_best(moiety_trainer *t, int64_t step, moiety_error *err)
+{
+    if (t->folder.best.step < 0) t->folder.best.step = step;
+    if (t->retention.former_best == step || moiety_trainer_done(t)) return MOIETY_OK;
+    t->retention.former_best = step;
+    return text_list_add(
+        &t->notes, err,
+        "%s was the best, but the validation data has changed or its loss is not in "
+        "the log; it stays, and " BEST_NAME " starts afresh",
+        step_folder(t->folder.place.name, step).text);
+}
+
+/* For a folder that does not say what it was to keep. A run that has pruned has lost its first
+ * checkpoint, and so its oldest lies further from step 0 than from the next. */
+static moiety_status spare_all_found(moiety_trainer *t, step_list found, moiety_error *err)
+{
+    const int64_t *oldest = &found.steps[found.count - 1];
+    const bool has_pruned = found.count > 1 && *oldest > oldest[-1] - *oldest;
+    if (t->retention.keep == 0 || t->retention.keep_is_override ||
+        (has_pruned && (int64_t)found.count <= t->retention.keep))
         return MOIETY_OK;
+    t->retention.spared_until = found.steps[0];
     return text_list_add(&t->notes, err,
-                         "the validation data has changed, so its losses cannot be compared with "
-                         "the earlier ones, and " BEST_NAME " will move to a new checkpoint");
+                         "%s does not say how many checkpoints it was to keep, so those up to step "
+                         "%lld stay; the override " KEEP_KEY "=%lld prunes them too",
+                         t->folder.place.name, (long long)found.steps[0],
+                         (long long)t->retention.keep);
 }
 
 /* Leaves those that are whole as far as their names tell, up to the newest. */
@@ -95,21 +121,28 @@ static void drop_non_checkpoints(step_list *list, const run_folder *f)
     list->count = kept;
 }
 
-/* Where the folder has no state, more checkpoints than `keep` show that all were to be kept. */
 static moiety_status resume_from(moiety_trainer *t, step_list checkpoints, moiety_error *err)
 {
     run_folder *f = &t->folder;
-    const int64_t linked = linked_step(run_folder_path(f), BEST_NAME);
-    retention_state earlier;
-    if (!read_state(&earlier, &f->lock)) {
-        const bool has_more = (int64_t)checkpoints.count > t->retention.keep + (linked >= 0);
-        earlier = (retention_state){has_more ? 0 : t->retention.keep, .keep_is_override = true};
+    retention_state earlier = {0}, *now = &t->retention;
+    moiety_status status = MOIETY_OK;
+    if (read_state(&earlier, &f->lock)) {
+        const bool lowers = now->keep_is_override && now->keep > 0;
+        now->spared_until = lowers ? 0 : earlier.spared_until;
+        now->former_best = earlier.former_best;
+        choose_validation(t, &earlier);
+        status = choose_keep(t, &earlier, err);
+    } else if (moiety_trainer_done(t)) {
+        return MOIETY_OK;
+    } else {
+        status = spare_all_found(t, checkpoints, err);
     }
-    moiety_status status = choose_keep(t, &earlier, err);
-    if (!status) status = choose_validation(t, &earlier, err);
-    if (!status) status = validation_read_log(t, checkpoints, err);
-    if (f->best.step < 0 && step_list_has(checkpoints, linked)) f->best.step = linked;
-    return status;
+    const int64_t linked = linked_step(run_folder_path(f), BEST_NAME);
+    bool is_comparable = false;
+    if (!status) status = validation_read_log(t, checkpoints, linked, &is_comparable, err);
+    if (!status && !is_comparable && step_list_has(checkpoints, linked))
+        status = spare_former_best(t, linked, err);
+    return status ? status : run_folder_repair_best(f, err);
 }
 
 moiety_status retention_resume(moiety_trainer *t, moiety_error *err)
@@ -128,6 +161,7 @@ moiety_status retention_resume(moiety_trainer *t, moiety_error *err)
     if (!status && f->newest >= 0) status = list_steps(&checkpoints, run_folder_path(f), err);
     drop_non_checkpoints(&checkpoints, f);
     if (!status && checkpoints.count) status = resume_from(t, checkpoints, err);
+    if (!status && !checkpoints.count) status = run_folder_repair_best(f, err);
     free(checkpoints.steps);
-    return status ? status : run_folder_repair_best(f, err);
+    return status;
 }

@@ -1,6 +1,7 @@
 /* A run's state on its way out: into a checkpoint, or into a copy. */
 #include "base/float_mode.h"
 #include "base/machine.h"
+#include "train/standby.h"
 #include "train/validation.h"
 
 static run_state state_of(const moiety_trainer *t)
@@ -32,7 +33,8 @@ static moiety_status note_waiting(moiety_trainer *t, moiety_error *err)
     return moiety_comm_agree(t->world, status, err);
 }
 
-moiety_status trainer_settle_before_last_save(moiety_trainer *t, moiety_error *err)
+/* A save that is waited for may be the run's last, so an earlier one's failure does not stop it. */
+static moiety_status settle_before_last_save(moiety_trainer *t, moiety_error *err)
 {
     const moiety_status status = trainer_settle_save(t, true, err);
     if (status != MOIETY_IO_FAILED) return status;
@@ -51,25 +53,36 @@ static moiety_status point_links(moiety_trainer *t, moiety_error *err)
     return moiety_comm_agree(t->world, status, err);
 }
 
-moiety_status trainer_save(moiety_trainer *t, bool behind, moiety_error *err)
+static moiety_status save(moiety_trainer *t, bool behind, moiety_error *err)
 {
     moiety_status status =
-        behind ? trainer_settle_save(t, true, err) : trainer_settle_before_last_save(t, err);
+        behind ? trainer_settle_save(t, true, err) : settle_before_last_save(t, err);
     if (status) return status;
     if (t->folder.newest == t->at.step) return point_links(t, err);
 
     /* Weights whose gradient is not finite must not push sound ones out. */
+    const checkpoints_to_keep keep = {.count = t->at.skipped_in_a_row ? 0 : t->retention.keep,
+                                      .spared_until = t->retention.spared_until,
+                                      .former_best = t->retention.former_best};
     const save_request request = {.folder = &t->folder,
                                   .state = state_of(t),
                                   .log = &t->journal.metrics,
                                   .events = &t->journal.events,
-                                  .keep = t->at.skipped_in_a_row ? 0 : t->retention.keep,
+                                  .keep = keep,
                                   .best = validation_best(t)};
     status = commit_start(&t->saving, &request, behind, err);
     const bool goes_on = t->saving.files.taken;
     if (!status && !goes_on) status = trainer_settle_save(t, true, err);
     t->saved_at = machine_seconds();
     return status || goes_on || !behind ? status : note_waiting(t, err);
+}
+
+moiety_status trainer_save(moiety_trainer *t, bool behind, moiety_error *err)
+{
+    const standby helper = standby_start(t);
+    const moiety_status status = save(t, behind, err);
+    standby_end(helper);
+    return status;
 }
 
 /* Collective: rank 0's clock decides. */

@@ -204,10 +204,8 @@ static moiety_status stop(moiety_trainer *t, moiety_error *err)
         return FAIL(err, MOIETY_INTERRUPTED, "interrupted after step %lld", (long long)t->at.step);
     const moiety_status saved = t->at.step > 0 ? trainer_save(t, false, err) : MOIETY_OK;
     if (!saved)
-        return FAIL(err, status,
-                    "%s; the run has stopped after step %lld, and needs that file as it was (or "
-                    "--accept-changes)",
-                    cause.message, (long long)t->at.step);
+        return FAIL(err, status, "%s, so the run has stopped after step %lld", cause.message,
+                    (long long)t->at.step);
     error_prefix(err, "%s", cause.message);
     return saved;
 }

@@ -24,6 +24,7 @@ bool moiety_trainer_done(const moiety_trainer *t)
 void moiety_trainer_interrupt(moiety_trainer *t)
 {
     t->runner.cancel.requested = true;
+    if (t->was_interrupted) *t->was_interrupted = true;
 }
 
 void trainer_name_checkpoint(moiety_trainer *t)

@@ -15,6 +15,8 @@ typedef struct {
     int64_t keep_is_override; /* it was given on the command line */
     int64_t validation;       /* validation_identity */
     int64_t validation_since; /* the first step whose loss can be compared with new ones */
+    int64_t spared_until;     /* the checkpoints up to this step are never pruned; 0: none */
+    int64_t former_best; /* nor is this one, whose loss cannot be compared with new ones; 0: none */
 } retention_state;
 
 struct moiety_trainer {
@@ -45,6 +47,7 @@ struct moiety_trainer {
     run_folder folder;
     file_path checkpoint;
     commit saving;
+    atomic_bool *was_interrupted; /* shared with a standby; NULL unless saves are protected */
     bool has_waited_for_a_save, has_moved;
     double saved_at;           /* machine_seconds of the last save, or of the start */
     retention_state retention; /* on rank 0 */
@@ -87,10 +90,6 @@ void trainer_count_steps(moiety_trainer *t);
 /* Both are collective; see commit_start and commit_settle. */
 moiety_status trainer_save(moiety_trainer *t, bool behind, moiety_error *err);
 moiety_status trainer_settle_save(moiety_trainer *t, bool waits, moiety_error *err);
-
-/* Collective: waits for the save that is under way. The next may be the run's last, so a failed
- * write does not stop it, and only leaves a note. */
-moiety_status trainer_settle_before_last_save(moiety_trainer *t, moiety_error *err);
 
 /* Collective, after each step: saves if the step or the time calls for it. */
 moiety_status trainer_save_if_due(moiety_trainer *t, moiety_error *err);

@@ -98,20 +98,24 @@ static bool read_field(void *user, json_scanner *s, text_span key)
 typedef struct {
     moiety_trainer *trainer;
     step_list checkpoints;
+    int64_t asked;
+    bool has_loss;
 } log_search;
 
 static moiety_status read_line(void *user, json_scanner text, int64_t next, moiety_error *err)
 {
     (void)next;
-    const log_search *search = user;
+    log_search *search = user;
     moiety_trainer *t = search->trainer;
     logged_validation line = {NAN, NAN, 0};
     scan_line(&(json_scanner){text.at, text.end}, read_field, &line);
     if (!(line.step >= 0 && line.step <= MAX_STEPS)) return MOIETY_OK;
     const int64_t step = (int64_t)line.step;
     if (!step_list_has(search->checkpoints, step)) return MOIETY_OK;
-    if (step >= t->retention.validation_since)
+    if (step >= t->retention.validation_since && !isnan(line.loss)) {
         t->folder.best = better_of(t->folder.best, step, line.loss);
+        search->has_loss |= step == search->asked;
+    }
     if (step != t->at.step || line.pending != 1 || t->inputs.valid_order.count == 0)
         return MOIETY_OK;
     json_decref(t->latest_line);
@@ -121,13 +125,16 @@ static moiety_status read_line(void *user, json_scanner text, int64_t next, moie
     return status == MOIETY_BAD_INPUT ? MOIETY_OK : status;
 }
 
-moiety_status validation_read_log(moiety_trainer *t, step_list checkpoints, moiety_error *err)
+moiety_status validation_read_log(moiety_trainer *t, step_list checkpoints, int64_t asked,
+                                  bool *has_loss, moiety_error *err)
 {
     const file_path path = path_join(run_folder_path(&t->folder), METRICS_NAME);
     if (!path_exists(path.text)) return MOIETY_OK;
+    log_search search = {t, checkpoints, asked};
     input_file log;
     moiety_status status = input_open(&log, path.text, err);
-    if (!status) status = metrics_read(&log, read_line, &(log_search){t, checkpoints}, err);
+    if (!status) status = metrics_read(&log, read_line, &search, err);
+    *has_loss = search.has_loss;
     input_close(&log);
     return status;
 }

@@ -22,5 +22,7 @@ int64_t validation_identity(const run_inputs *in);
 best_checkpoint validation_best(const moiety_trainer *t);
 
 /* For rank 0 of a run that resumes: finds the best of the checkpoints, and whether the newest's
- * validation is pending. That one's line becomes the trainer's latest. */
-moiety_status validation_read_log(moiety_trainer *t, step_list checkpoints, moiety_error *err);
+ * validation is pending. That one's line becomes the trainer's latest. `*has_loss` tells whether
+ * the step `asked` was among those compared. */
+moiety_status validation_read_log(moiety_trainer *t, step_list checkpoints, int64_t asked,
+                                  bool *has_loss, moiety_error *err);

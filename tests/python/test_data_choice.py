@@ -25,6 +25,7 @@ from support import (
     write_records,
     write_run,
 )
+from test_format import seal
 
 
 @pytest.fixture
@@ -223,3 +224,15 @@ def test_a_run_of_the_first_release_hears_why_its_data_differs():
     moiety("train", "run.yaml", "--accept-changes", "train.stop_at=3")
     Path("text.txt").write_text(Path("text.txt").read_text()[1:])
     assert "An earlier version" not in refused("train", "run.yaml", saying=["data.train"]).stderr
+
+
+def test_a_run_of_the_first_release_keeps_its_place_in_its_epochs():
+    """That release counted the ten examples without a target, and so had 20 in an epoch."""
+    useful = [{"prompt": "q", "completion": "a" * n} for n in range(1, 11)]
+    settings = {"data.train": "data.jsonl", "train.steps": None, "train.epochs": 2}
+    write_records("data.jsonl", useful * 2)
+    train({**settings, "train.global_batch": 2}, "train.stop_at=12")
+    seal("out/latest", data_version=1)
+    write_records("data.jsonl", useful + [{"prompt": "x" * 50, "completion": "a"}] * 10)
+    moiety("train", "run.yaml", "--accept-changes")
+    assert (record()["step"], record()["data_position"]) == (16, 20)

@@ -119,20 +119,29 @@ def test_an_interrupted_last_validation_is_done_by_the_next_job(ranks):
     assert "already finished" in train(settings).stderr
 
 
+SAVES = {
+    "none": {},
+    "in the background": {"output.save_minutes": 0.07},
+    "blocking": {"output.save_every": 7, "output.async_save": False},
+    "waiting for an earlier one": {"output.save_every": 1},
+}
+
+
 @pytest.mark.parametrize(
-    ("ranks", "number", "earlier_save"),
-    [(1, signal.SIGINT, False), (4, signal.SIGHUP, False), (2, signal.SIGINT, True)],
+    ("ranks", "number", "save"),
+    [(1, signal.SIGINT, "none"), (4, signal.SIGHUP, "none")]
+    + [(2, signal.SIGINT, save) for save in list(SAVES)[1:]],
 )
-def test_a_save_that_is_slower_than_open_mpis_kill_is_completed(ranks, number, earlier_save):
-    """The disk stands still until the launcher and its ranks are gone."""
-    settings = {**UNSAVED, "output.save_minutes": 0.07 if earlier_save else 0, "optimizer.ema": 0.5}
+def test_a_save_that_is_slower_than_open_mpis_kill_is_completed(ranks, number, save):
+    """The signal finds such a save under way. The disk stands still until the ranks are gone."""
+    settings = {**UNSAVED, "optimizer.ema": 0.5, **SAVES[save]}
     held = [f"LD_PRELOAD={FAULTS}", "FAULT_UNDER=.safetensors", "FAULT_HOLDS=hold"]
     command = [*RECORD_PID, "env", *held, RELEASE, "train", write_run(settings), "parallel.zero=3"]
     Path("hold").touch()
     try:
         with started("openmpi", "-n", ranks, *command) as job:
             wait_until(logged_steps)
-            wait_until(lambda: not earlier_save or Path("out/.moiety-partial").exists())
+            wait_until(lambda: save == "none" or Path("out/.moiety-partial").exists())
             job.send_signal(number)
             job.wait(60)
         wait_until(lambda: not any(is_running(pid_of(rank)) for rank in range(ranks)))

@@ -5,6 +5,8 @@ import os
 import pickle
 import signal
 import sys
+import threading
+from contextlib import suppress
 from pathlib import Path
 
 import moiety
@@ -196,3 +198,20 @@ def test_a_copys_refusal_names_the_run_file():
     os.remove("ids.npy")
     with pytest.raises(ValueError, match=r"^run\.yaml:4: data\.train: cannot open ids\.npy"):
         twin.step()
+
+
+@pytest.mark.parametrize("caught_inside", [True, False])
+def test_ctrl_c_leaves_the_finished_steps_to_be_saved(caught_inside):
+    def train_until_ctrl_c(trainer):
+        trainer.step()
+        threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
+        while True:
+            trainer.step()
+
+    settings = {**ENDLESS, "output.save_every": 0}
+    with suppress(KeyboardInterrupt), moiety.Trainer(write_run(settings)) as trainer:
+        with suppress(*[KeyboardInterrupt] * caught_inside):
+            train_until_ctrl_c(trainer)
+        trainer.save()
+    assert checkpoints() == [f"step-{logged_steps():06}"]
+    assert_resumes_unharmed(settings)

@@ -49,11 +49,21 @@ def test_only_a_deliberate_change_lowers_keep(first, second, kept):
     assert ("output.keep stays" in done.stderr) == (len(kept) > 3)
 
 
-def test_a_folder_that_does_not_say_what_it_keeps_shows_it():
-    train(OFTEN, "output.keep=0", "train.stop_at=6")
+@pytest.mark.parametrize(
+    ("keep", "stop", "overrides", "kept"),
+    [
+        (0, 6, [], [1, 2, 3, 4, 5, 6, 10, 11, 12]),
+        (0, 3, [], [1, 2, 3, 10, 11, 12]),
+        (3, 6, [], [10, 11, 12]),
+        (0, 6, ["output.keep=2"], [11, 12]),
+    ],
+)
+def test_a_folder_that_does_not_say_what_it_was_to_keep(keep, stop, overrides, kept):
+    train(OFTEN, f"output.keep={keep}", f"train.stop_at={stop}")
     Path("out/.moiety-lock").unlink()
-    train(OFTEN)
-    assert steps_kept() == list(range(1, 13))
+    train(OFTEN, "train.stop_at=8", *overrides)
+    train(OFTEN, *overrides)
+    assert steps_kept() == kept
 
 
 def overfitting():
@@ -110,6 +120,17 @@ def test_losses_on_other_validation_data_are_not_compared():
     train(settings)
     assert best_step(metrics()) <= 20
     assert linked_best() == best_step(metrics()[20:])
+    assert best_step(metrics()) in steps_kept()
+
+
+def test_the_best_checkpoint_outlives_its_log():
+    settings = overfitting()
+    train(settings, "train.stop_at=30")
+    best = linked_best()
+    Path("out/metrics.jsonl").unlink()
+    train(settings, "train.stop_at=32")
+    train(settings)
+    assert best in steps_kept()
 
 
 @pytest.mark.parametrize("name", ["best", "best-valid"])

@@ -146,6 +146,8 @@ def test_advice_names_only_keys_that_exist():
         ("output.dir", "runs/job-${SLURM_JOB_ID}", "${SLURM_JOB_ID}"),
         ("output.dir", "runs/$(date +%F)/a", "$(date +%F)"),
         ("output.dir", "~somebody/run", "~somebody"),
+        ("output.dir", "runs/$1", "$1"),
+        ("output.dir", "runs/job-$$", "$$"),
         ("data.cache", "$TMPDIR/ids", "$TMPDIR"),
         ("data.train", ["ids.npy", "$DATA/*.txt"], "$DATA"),
         ("model.from", "$MODELS/base", "$MODELS"),
