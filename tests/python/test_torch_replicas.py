@@ -50,6 +50,11 @@ def forget_to_parallelize():
             for optimizer in (learning, *plain_and_sharded(model)):
                 refused(model, optimizer, r"not parallelized.*parallelize\(model, mesh\)")
 
+    model = Net(mt.Mesh(1))
+    with pytest.raises(ValueError, match="not parallelized"):
+        sgd(model).step(lambda: loss_of(model, batch(0, rank)).backward())
+    same(model.state_dict(), Net(None).state_dict())
+
     model = Net(mesh)
     loss_of(model, batch(0, 0)).backward()
     with torch.no_grad():
@@ -257,6 +262,26 @@ def searched(mesh):
     return mt.full_state_dict(model)
 
 
+class NeedsClosure(optim.SGD):
+    def step(self, closure):
+        closure()
+        super().step()
+
+
+def accumulated_in_a_closure(mesh, kind):
+    """As in Lightning, the closure has the last backward pass."""
+    model = mt.parallelize(Net(mesh), mesh)
+    mine = [mesh.rank] if mesh else range(SIZE)
+
+    def backward(step):
+        (sum(loss_of(model, batch(step, rank)) for rank in mine) / len(mine)).backward()
+
+    with model.no_sync():
+        backward(0)
+    kind(model.parameters(), lr=0.1).step(closure=lambda: backward(1))
+    return mt.full_state_dict(model)
+
+
 def sgd(model, **options):
     return optim.SGD(model.parameters(), lr=0.1, **options)
 
@@ -284,6 +309,7 @@ def train_rightly(on_mesh):
         "by shape": trained(mesh, lambda m: DecayingMatrices(m.parameters())),
         "elementwise": trained(mesh, lambda m: mt.ShardedOptimizer(m, Softened)),
         "FSDP": [under_fsdp(replicas, version) for version in (1, 2)],
+        "closure": [accumulated_in_a_closure(mesh, kind) for kind in (optim.SGD, NeedsClosure)],
         "line search": searched(mesh),
     }
     model = Net(replicas)

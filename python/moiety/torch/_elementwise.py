@@ -5,6 +5,7 @@ second time, the elements that other ranks would hold have other values. This ra
 """
 
 import copy
+import inspect
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -81,10 +82,13 @@ def _after_steps(
         for group in optimizer.param_groups:
             if isinstance(group.get("lr"), float | int | Tensor) and group["lr"] < 0.01:
                 group["lr"] = 0.01  # it may be 0 at the start of a warm-up
+        closure = inspect.signature(optimizer.step).parameters.get("closure")
+        needs_closure = closure is not None and closure.default is closure.empty
+        keywords: dict[str, Any] = {"closure": lambda: torch.ones(())} if needs_closure else {}
         for step in range(_STEPS):
             for stand_in, pair in zip(stand_ins, pairs, strict=True):
                 stand_in.grad = draw(*pair, 0.01, 100**step)
-            optimizer.step()
+            optimizer.step(**keywords)
     return torch.cat([stand_in.detach().flatten().cpu() for stand_in in stand_ins])
 
 

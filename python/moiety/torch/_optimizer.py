@@ -18,7 +18,7 @@ from moiety.torch._mesh import ranks_of
 from moiety.torch._nccl import nearest
 from moiety.torch._placement import Placement, Survey, bring, elements
 from moiety.torch._ranks import Ranks, buckets, staged
-from moiety.torch._step_checks import check_step, parameters_of
+from moiety.torch._step_checks import check_optimizer, parameters_of
 
 
 def _refuse(why: str) -> None:
@@ -48,7 +48,7 @@ class ShardedOptimizer(Optimizer):
     has the model's own parameters, so that schedulers work as ever.
     """
 
-    _moiety_unchecked = True  # see UNCHECKED: `step` calls check_step itself, after the closure
+    _moiety_unchecked = True  # see UNCHECKED: `step` runs the checks itself
 
     def __init__(
         self,
@@ -146,7 +146,9 @@ class ShardedOptimizer(Optimizer):
             loss = closure() if closure else None
         ranks = ranks_of(self._mesh)
         alone = not dist.is_initialized() or dist.get_world_size() == 1
-        if not check_step(self, self._inner, self._shards) and not self._checked and not alone:
+        if check_gradients := check_optimizer(self, self._inner, self._shards):
+            check_gradients()
+        elif not self._checked and not alone:
             warnings.warn(
                 "the model is not parallelized, so each rank keeps the optimizer's whole state; "
                 "call moiety.torch.parallelize(model, mesh) before making it",

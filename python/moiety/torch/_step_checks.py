@@ -5,9 +5,8 @@ mesh, and raises before anything is changed.
 """
 
 import weakref
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -17,7 +16,7 @@ from torch.optim import LBFGS, Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from moiety.torch._elementwise import UNCHECKED, copier_of, why_not_shardable
-from moiety.torch._mesh import Mesh, ranks_of
+from moiety.torch._mesh import ranks_of
 from moiety.torch._placement import Survey
 from moiety.torch._ranks import STAGING, Ranks
 from moiety.torch._replicas import first_drifted, is_sharded_by_fsdp
@@ -110,11 +109,12 @@ def _require_own_state(optimizer: Optimizer, survey: Survey, ranks: Ranks) -> No
             group[SHARD_OPTION] = mine
 
 
-def check_step(
+def check_optimizer(
     optimizer: Optimizer, inner: Optimizer | None = None, shards: Collection[Tensor] = ()
-) -> Mesh | None:
-    """Collective if the optimizer's parameters are on a mesh of several ranks, which it returns.
+) -> Callable[[], Ranks] | None:
+    """Collective if the optimizer's parameters are on a mesh of several ranks.
 
+    It then returns the check of the gradients, which is to be called once they are complete.
     A ShardedOptimizer also passes the optimizer inside it, and the parameters that it cuts.
     """
     if not dist.is_initialized() or dist.get_world_size() == 1:
@@ -129,27 +129,40 @@ def check_step(
             raise ValueError(f"the experts are sharded, but {NOT_PARALLELIZED}")
     ranks, progress = ranks_of(mesh), _progress.setdefault(optimizer, _Progress())
     _require_shardable(inner or optimizer, shards, survey, ranks, progress)
-    _require_same_gradients(survey, ranks, progress.steps)
-    _require_same_scale(survey, ranks)
     if inner is None and progress.tried_with:
         _require_own_state(optimizer, survey, ranks)
-    progress.steps += 1
-    return mesh
 
+    def check_gradients() -> Ranks:
+        _require_same_gradients(survey, ranks, progress.steps)
+        _require_same_scale(survey, ranks)
+        progress.steps += 1
+        return ranks
 
-def _mean_loss(closure: Any, ranks: Ranks) -> Tensor:
-    loss = torch.as_tensor(closure()).detach()
-    return (ranks.sum_(loss.to(STAGING, torch.float64, copy=True)) / ranks.size).to(loss)
+    return check_gradients
 
 
 @uncompiled
 def _before_step(optimizer: Optimizer, arguments: Any, keywords: dict[str, Any]) -> Any:
-    mesh = None if getattr(optimizer, UNCHECKED, False) else check_step(optimizer)
-    if mesh is None or not isinstance(optimizer, LBFGS):
+    check_gradients = None if getattr(optimizer, UNCHECKED, False) else check_optimizer(optimizer)
+    if check_gradients is None:
         return None
-    # It searches by the loss, which must be the one that the averaged gradients belong to.
-    closure = keywords["closure"] if "closure" in keywords else arguments[1]
-    return (optimizer, partial(_mean_loss, closure, ranks_of(mesh))), {}
+    closure = arguments[1] if len(arguments) > 1 else keywords.get("closure")
+    if not callable(closure):
+        check_gradients()
+        return None
+
+    def checked_closure(*given: Any, **named: Any) -> Any:
+        loss = closure(*given, **named)
+        ranks = check_gradients()
+        if not isinstance(optimizer, LBFGS):
+            return loss
+        # Its line search needs the loss that the averaged gradients belong to.
+        loss = torch.as_tensor(loss).detach()
+        return (ranks.sum_(loss.to(STAGING, torch.float64, copy=True)) / ranks.size).to(loss)
+
+    if len(arguments) > 1:
+        return (optimizer, checked_closure, *arguments[2:]), keywords
+    return arguments, keywords | {"closure": checked_closure}
 
 
 register_optimizer_step_pre_hook(_before_step)
