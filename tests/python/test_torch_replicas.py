@@ -15,6 +15,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils import clip_grad_norm_
 from torch_ranks import on_ranks
 from toy_net import Net, batch, loss_of, train
 
@@ -37,6 +38,11 @@ def refused(model, optimizer, saying):
 
 def plain_and_sharded(model):
     return optim.SGD(model.parameters(), lr=0.1), mt.ShardedOptimizer(model, optim.SGD, lr=0.1)
+
+
+def clip_by_this_ranks_norm(parameters, limit):
+    norm = nn.utils.get_total_norm([p.grad for p in parameters])
+    nn.utils.clip_grads_with_norm_(parameters, limit, norm)
 
 
 def forget_to_parallelize():
@@ -71,7 +77,7 @@ def forget_to_parallelize():
 def drift():
     mesh = mt.Mesh(2)
     model = after_backward(mesh)
-    nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+    clip_by_this_ranks_norm(list(model.parameters()), 0.01)
     for optimizer in plain_and_sharded(model):
         refused(model, optimizer, r"gradients for gain.*moiety\.torch\.clip_grad_norm_")
     with model.no_sync():
@@ -144,7 +150,7 @@ def update_the_experts_alone():
         clip(experts, limit)
         return model, optim.SGD(experts, momentum=0.9)
 
-    refused(*clipped(nn.utils.clip_grad_norm_, 1e-3), r"different factors.*clip_grad_norm_")
+    refused(*clipped(clip_by_this_ranks_norm, 1e-3), r"different factors.*clip_grad_norm_")
     clipped(nn.utils.clip_grad_value_, 1e-4)[1].step()
     model, optimizer = clipped(mt.clip_grad_norm_, 1e-3)
     optimizer.step()
@@ -282,6 +288,22 @@ def accumulated_in_a_closure(mesh, kind):
     return mt.full_state_dict(model)
 
 
+def clipped_by_pytorch(mesh, experts=5):
+    """The first limit is barely under the whole norm, and so above that of any rank's gradients."""
+    model, outside = mt.parallelize(Net(mesh, experts), mesh), nn.Parameter(torch.ones(2))
+    mine = [mesh.rank] if mesh else range(SIZE)
+    (sum(loss_of(model, batch(0, rank)) for rank in mine) / len(mine)).backward()
+    outside.grad = torch.full((2,), 0.1)
+    whole = float(mt.clip_grad_norm_(model, torch.inf))
+    norms = [
+        clip_grad_norm_(model.parameters(), 0.9999 * whole),
+        clip_grad_norm_([outside, *model.parameters()], torch.inf, 1),
+        *(clip_grad_norm_(parameter, 0.01) for parameter in model.parameters()),
+    ]
+    sgd(model).step()
+    return norms, mt.full_state_dict(model)
+
+
 def sgd(model, **options):
     return optim.SGD(model.parameters(), lr=0.1, **options)
 
@@ -310,6 +332,7 @@ def train_rightly(on_mesh):
         "elementwise": trained(mesh, lambda m: mt.ShardedOptimizer(m, Softened)),
         "FSDP": [under_fsdp(replicas, version) for version in (1, 2)],
         "closure": [accumulated_in_a_closure(mesh, kind) for kind in (optim.SGD, NeedsClosure)],
+        "PyTorch's clipping": [clipped_by_pytorch(mesh, experts) for experts in (5, 2)],
         "line search": searched(mesh),
     }
     model = Net(replicas)

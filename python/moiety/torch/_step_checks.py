@@ -57,9 +57,9 @@ def _require_same_gradients(survey: Survey, ranks: Ranks, step: int) -> None:
         )
     raise ValueError(
         f"the ranks have different gradients for {name_of(parameter)}, so its replicas would drift "
-        "apart. Clip with moiety.torch.clip_grad_norm_, since PyTorch's sees only this rank's "
-        "experts; run the last backward pass outside no_sync(); and call parallelize after the "
-        "last parameter is added"
+        "apart. Clip with moiety.torch.clip_grad_norm_, since a norm of this rank's gradients "
+        "lacks the other ranks' experts; run the last backward pass outside no_sync(); and call "
+        "parallelize after the last parameter is added"
     )
 
 
@@ -68,7 +68,8 @@ def _require_same_scale(survey: Survey, ranks: Ranks) -> None:
     if shards and are_scaled_apart(shards, ranks):
         raise ValueError(
             "the ranks have scaled their experts' gradients by different factors. Clip with "
-            "moiety.torch.clip_grad_norm_, since PyTorch's sees only this rank's experts"
+            "moiety.torch.clip_grad_norm_, since a norm of this rank's gradients lacks the other "
+            "ranks' experts"
         )
 
 
