@@ -55,6 +55,9 @@ def forget_to_parallelize():
             learning = optim.SGD([p for p in model.parameters() if p.requires_grad])
             for optimizer in (learning, *plain_and_sharded(model)):
                 refused(model, optimizer, r"not parallelized.*parallelize\(model, mesh\)")
+        probe = nn.Sequential(mt.MoE(6, 5, 4, mesh=mesh).requires_grad_(False), nn.Linear(6, 1))
+        probe(torch.full((2, 6), 1.0 + rank)).sum().backward()
+        refused(probe, optim.SGD(probe[1].parameters()), "not parallelized")
 
     model = Net(mt.Mesh(1))
     with pytest.raises(ValueError, match="not parallelized"):

@@ -25,7 +25,12 @@ from moiety.torch._tensors import (
     uncompiled,
     world_rank,
 )
-from moiety.torch._unparallelized import NOT_PARALLELIZED, note_mesh, parameters_behind
+from moiety.torch._unparallelized import (
+    NOT_PARALLELIZED,
+    calling_modules,
+    note_mesh,
+    parameters_behind,
+)
 from moiety.torch._weights import Experts, Router
 
 
@@ -232,9 +237,9 @@ class MoE(nn.Module):
             return
         if mesh.ep > 1 and not experts.replaced and self._ledger.has_trained(versions):
             raise ValueError(f"the sharded experts' layer has been updated, but {NOT_PARALLELIZED}")
-        note_mesh(self.parameters(), mesh)
+        note_mesh([self], mesh)
         if not any(parameter.requires_grad for parameter in experts.parameters()):
-            note_mesh(parameters_behind(rows), mesh)
+            note_mesh([*calling_modules(), *parameters_behind(rows)], mesh)
 
     def _compute(self, request: Request, rows: Tensor) -> tuple[Tensor, Entry]:
         """The request is this layer's, or that within a block's."""

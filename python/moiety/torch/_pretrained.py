@@ -132,7 +132,7 @@ def _language_model(
         model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
     vars(model)[PRETRAINED] = read_tokenizer_files(folder)
     if mesh:
-        note_mesh(model.parameters(), mesh)
+        note_mesh([model], mesh)
     if mesh and mesh.ep > 1:
         model.save_pretrained = model.model.save_pretrained = refuse_save_pretrained
         # A rank that has finished must still run its experts for the others.

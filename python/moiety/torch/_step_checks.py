@@ -23,7 +23,7 @@ from moiety.torch._replicas import first_drifted, is_sharded_by_fsdp
 from moiety.torch._shard_gradients import are_scaled_apart
 from moiety.torch._sync import is_parallelized, name_of, renew_stale_hooks
 from moiety.torch._tensors import uncompiled
-from moiety.torch._unparallelized import NOT_PARALLELIZED, noted_meshes
+from moiety.torch._unparallelized import NOT_PARALLELIZED, noted_mesh
 
 # A key in a plain optimizer's groups, and so in its state dict: whose experts the state is of.
 SHARD_OPTION = "moiety_shard"
@@ -122,7 +122,7 @@ def check_optimizer(
         return None
     renew_stale_hooks()
     survey = Survey(parameters_of(optimizer))
-    mesh = survey.mesh or next(filter(None, map(noted_meshes.get, survey.parameters)), None)
+    mesh = survey.mesh or noted_mesh(survey.parameters)
     if mesh is None or mesh.size == 1:
         return None
     for p in survey.parameters:

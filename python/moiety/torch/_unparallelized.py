@@ -1,11 +1,12 @@
 """Parameters that belong with a mesh, although `parallelize` has not been told of them.
 
-An optimizer over them is checked like one over sharded experts. That finds adapters which train
-without `parallelize` around frozen experts, and leaves alone models that have no mesh.
+An optimizer over them is checked like one over sharded experts. That finds adapters and heads which
+train without `parallelize` around frozen experts, and leaves alone models that have no mesh.
 """
 
+import inspect
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
@@ -17,12 +18,30 @@ NOT_PARALLELIZED = (
     "moiety.torch.parallelize(model, mesh), on a module that holds all that trains"
 )
 
-noted_meshes: Any = WeakIdKeyDictionary()  # by parameter
+_meshes: Any = WeakIdKeyDictionary()  # by module or parameter
 
 
-def note_mesh(parameters: Iterable[Tensor], mesh: Mesh) -> None:
-    for parameter in parameters:
-        noted_meshes[parameter] = mesh
+def note_mesh(owners: Iterable[nn.Module | Tensor], mesh: Mesh) -> None:
+    """A module stands for all the parameters that it has or will have."""
+    for owner in owners:
+        _meshes[owner] = mesh
+
+
+def noted_mesh(parameters: Iterable[Tensor]) -> Mesh | None:
+    ids = set(map(id, parameters))
+    for owner, mesh in list(_meshes.items()):
+        if any(id(p) in ids for p in ([owner] if isinstance(owner, Tensor) else owner.parameters())):
+            return cast(Mesh, mesh)
+    return None
+
+
+def calling_modules() -> list[nn.Module]:
+    """Those whose forward pass is running. A module does not know its parents."""
+    modules, frame = [], inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if frame.f_code.co_name == "forward":
+            modules.append(frame.f_locals.get("self"))
+    return [module for module in modules if isinstance(module, nn.Module)]
 
 
 def parameters_behind(x: Tensor) -> list[Tensor]:
