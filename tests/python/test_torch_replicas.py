@@ -64,13 +64,13 @@ def forget_to_parallelize():
         sgd(model).step(lambda: loss_of(model, batch(0, rank)).backward())
     same(model.state_dict(), Net(None).state_dict())
 
-    model = Net(mesh)
-    loss_of(model, batch(0, 0)).backward()
-    with torch.no_grad():
+    for values_of in (torch.Tensor.detach, lambda parameter: parameter.data):
+        model = Net(mesh)
+        loss_of(model, batch(0, 0)).backward()
         for parameter in model.parameters():
-            parameter -= 0.1 * parameter.grad
-    with pytest.raises(ValueError, match="not parallelized"):
-        model(batch(1, 0))
+            values_of(parameter).sub_(0.1 * parameter.grad)
+        with pytest.raises(ValueError, match="not parallelized"):
+            model(batch(1, 0))
 
     both = nn.Sequential(mt.parallelize(Net(mesh), mesh), nn.Linear(3, 1))
     both(batch(0, rank)).sum().backward()

@@ -15,6 +15,7 @@ from moiety.torch._engine import Fate, Request, Weights, jittered, run_layer
 from moiety.torch._ledger import Entry, Ledger
 from moiety.torch._mesh import Mesh, checked_mesh, ranks_of
 from moiety.torch._padding import real_rows
+from moiety.torch._replicas import checksums
 from moiety.torch._submodules import experts_tensors, peft_chain, router_tensors
 from moiety.torch._sync import is_parallelized, renew_hooks, renew_stale_hooks
 from moiety.torch._tensors import (
@@ -230,11 +231,9 @@ class MoE(nn.Module):
             tensors += [parameter for parameter in self.parameters() if parameter.requires_grad]
         return tuple(tensor._version for tensor in tensors if not tensor.is_inference())
 
-    def _check_parallelized(self, mesh: Mesh, rows: Tensor, versions: tuple[int, ...]) -> None:
+    def _check_unparallelized(self, mesh: Mesh, rows: Tensor, versions: tuple[int, ...]) -> None:
         """An optimizer's step is checked as it begins. An update by hand shows only now."""
         experts = self._experts()
-        if any(map(is_parallelized, experts.parameters())):
-            return
         if mesh.ep > 1 and not experts.replaced and self._ledger.has_trained(versions):
             raise ValueError(f"the sharded experts' layer has been updated, but {NOT_PARALLELIZED}")
         note_mesh([self], mesh)
@@ -252,8 +251,11 @@ class MoE(nn.Module):
             renew_hooks()
         if torch.is_grad_enabled():
             renew_stale_hooks()
-        if experts.mesh and experts.mesh.size > 1 and request.settings["ep"] == experts.ep:
-            self._check_parallelized(experts.mesh, rows, versions)
+        is_on_mesh = experts.mesh and experts.mesh.size > 1 and request.settings["ep"] == experts.ep
+        if experts.mesh and is_on_mesh and not any(map(is_parallelized, experts.parameters())):
+            if is_sharded:  # an update through `.data` changes no version
+                versions += tuple(checksums([p for p in self.parameters() if p.requires_grad], 0))
+            self._check_unparallelized(experts.mesh, rows, versions)
         experts.replaced = False
         fate, held = Fate(), request.weights["up"][1][0]
         y, sums, counts = run_layer(request, rows, ranks, fate, held, self._selection_bias())

@@ -33,7 +33,8 @@ def _bytes(tensor: Tensor, check: int | None) -> Tensor:
     return flat.contiguous().view(torch.uint8)
 
 
-def _checksums(tensors: list[Tensor], check: int | None) -> list[int]:
+def checksums(tensors: list[Tensor], check: int | None) -> list[int]:
+    """Of each tensor's window for this check or, with None, of all its elements."""
     if check is None or not tensors:
         return [zlib.crc32(staged(_bytes(tensor, None)).numpy().data) for tensor in tensors]
     windows = [_bytes(tensor, check).to(tensors[-1].device) for tensor in tensors]
@@ -65,9 +66,9 @@ def first_drifted(tensors: Sequence[Replicated], ranks: Ranks, check: int | None
         for index, (tensor, ep) in enumerate(tensors)
         if tensor is not None and not tensor.is_meta and ranks.size > ep
     }
-    checksums = _checksums(list(held.values()), check)
+    crcs = checksums(list(held.values()), check)
     by_ep: dict[int, dict[int, tuple[str, int]]] = defaultdict(dict)
-    for (index, tensor), checksum in zip(held.items(), checksums, strict=True):
+    for (index, tensor), checksum in zip(held.items(), crcs, strict=True):
         by_ep[tensors[index][1]][index] = f"{tensor.dtype}{tuple(tensor.shape)}", checksum
 
     digests = ranks.gather({ep: zlib.crc32(repr(each).encode()) for ep, each in by_ep.items()})
