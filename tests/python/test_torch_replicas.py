@@ -304,7 +304,7 @@ def clipped_by_pytorch(mesh, experts=5):
         *(clip_grad_norm_(parameter, 0.01) for parameter in model.parameters()),
     ]
     sgd(model).step()
-    return norms, mt.full_state_dict(model)
+    return [norms, mt.full_state_dict(model)]
 
 
 def sgd(model, **options):

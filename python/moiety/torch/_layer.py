@@ -254,7 +254,7 @@ class MoE(nn.Module):
         is_on_mesh = experts.mesh and experts.mesh.size > 1 and request.settings["ep"] == experts.ep
         if experts.mesh and is_on_mesh and not any(map(is_parallelized, experts.parameters())):
             if is_sharded:  # an update through `.data` changes no version
-                versions += tuple(checksums([p for p in self.parameters() if p.requires_grad], 0))
+                versions += tuple(checksums([p for p in self.parameters() if not p.is_meta], 0))
             self._check_unparallelized(experts.mesh, rows, versions)
         experts.replaced = False
         fate, held = Fate(), request.weights["up"][1][0]

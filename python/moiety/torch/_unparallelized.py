@@ -30,7 +30,9 @@ def note_mesh(owners: Iterable[nn.Module | Tensor], mesh: Mesh) -> None:
 def noted_mesh(parameters: Iterable[Tensor]) -> Mesh | None:
     ids = set(map(id, parameters))
     for owner, mesh in list(_meshes.items()):
-        if any(id(p) in ids for p in ([owner] if isinstance(owner, Tensor) else owner.parameters())):
+        if any(
+            id(p) in ids for p in ([owner] if isinstance(owner, Tensor) else owner.parameters())
+        ):
             return cast(Mesh, mesh)
     return None
 
