@@ -1,6 +1,7 @@
 """Other libraries' checkpoints: their own files, and ones that are laid out here by their rules."""
 
 import argparse
+import copy
 import json
 import os
 from pathlib import Path
@@ -185,12 +186,34 @@ def test_importing_bin_weights(capsys):
     assert "no config.json" in run_import(capsys, "start", "other", status=2).err
 
 
+@pytest.mark.parametrize(
+    ("library", "experts", "ranks"), [(tutel, 12, 3), (tutel, 2, 6), (fastmoe, 4, 4)]
+)
+def test_a_repeated_rank_is_told_from_equal_experts(library, experts, ranks):
+    w = layer(experts)
+    with pytest.raises(ValueError, match="given twice"):
+        mt.import_checkpoint([copy.deepcopy(library(w, ranks, r)) for r in (0, *range(ranks - 1))])
+    for name in (name for name in w if "experts" in name):
+        w[name][1:] = w[name][0]
+    same(mt.import_checkpoint([copy.deepcopy(library(w, ranks, r)) for r in range(ranks)]), w)
+
+
+def test_one_of_several_gates_must_be_chosen():
+    w, second = layer(), torch.randn(12, 5)
+    states = [{**tutel(w, 2, rank), "gates.1.wg.weight": second} for rank in range(2)]
+    same(mt.import_checkpoint(states, gate=0), w)
+    same(mt.import_checkpoint(states, gate=1), {**w, "gate.weight": second})
+    for gate in (None, 2):
+        with pytest.raises(ValueError, match=r"the gates \[0, 1\]"):
+            mt.import_checkpoint(states, gate=gate)
+
+
 def test_wrong_ranks_and_a_lone_bias():
     paths = write_ranks(tutel, layer(), 2) + write_ranks(tutel, layer(), 2, "1{rank}.pt")
     with pytest.raises(ValueError, match="number 1 is missing"):
         mt.import_checkpoint(paths[::2])
     state = tutel(layer(), 2, 0)
-    with pytest.warns(UserWarning, match="given twice"):
+    with pytest.raises(ValueError, match="given twice"):
         mt.import_checkpoint([state, state])
     state = tutel(layer(), 1, 0)
     del state["experts.batched_fc2_bias"]

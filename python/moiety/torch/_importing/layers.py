@@ -4,7 +4,7 @@ import re
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from itertools import groupby
+from itertools import combinations, groupby
 
 import torch
 from torch import Tensor
@@ -50,8 +50,6 @@ def _stacked(ranks: Sequence[RankState], parts: list[Tensor], experts: int) -> T
 
 
 def _tutel_router(ranks: Sequence[RankState]) -> State:
-    if any(key.startswith(f"{ranks[0].prefix}gates.1.") for key in ranks[0].tensors):
-        warnings.warn("the layer has several gates, of which the first is taken", stacklevel=4)
     if not _anywhere(ranks, "gates.0.sim_matrix"):
         return {"gate.weight": _router(ranks, "gates.0.wg.weight")}
     return {
@@ -60,6 +58,27 @@ def _tutel_router(ranks: Sequence[RankState]) -> State:
         "gate.anchors": _router(ranks, "gates.0.sim_matrix").T,
         "gate.temperature": _router(ranks, "gates.0.temperature"),
     }
+
+
+def _with_one_gate(ranks: Sequence[RankState], gate: int | None) -> list[RankState]:
+    """Tutel's caller picks a gate for each pass. The chosen one takes the keys of the first."""
+    gates = f"{ranks[0].prefix}gates."
+    pattern = re.compile(re.escape(gates) + r"(\d+)\.(.*)")
+    found = [{m[0]: m for key in rank.tensors if (m := pattern.fullmatch(key))} for rank in ranks]
+    numbers = sorted({int(match[1]) for each in found for match in each.values()}) or [0]
+    if (len(numbers) > 1 and gate is None) or (gate or 0) not in numbers:
+        raise ValueError(
+            f"gate is {gate!r}, but the layer in {ranks[0].name} has the gates {numbers} and an "
+            "MoE has one; pass as gate the gate_index that the layer was called with"
+        )
+    chosen = []
+    for rank, matches in zip(ranks, found, strict=True):
+        tensors = {key: tensor for key, tensor in rank.tensors.items() if key not in matches}
+        for key, match in matches.items():
+            if int(match[1]) == (gate or 0):
+                tensors[f"{gates}0.{match[2]}"] = rank.tensors[key]
+        chosen.append(replace(rank, tensors=tensors))
+    return chosen
 
 
 def _tutel(ranks: Sequence[RankState]) -> State:
@@ -218,23 +237,47 @@ def _require_one_size(state: State, where: str) -> None:
         )
 
 
-def _require_all_experts(state: State, where: str) -> None:
+def _require_both_biases(state: State, where: str) -> None:
     if ("experts.up_proj_bias" in state) != ("experts.down_proj_bias" in state):
         raise ValueError(
             f"the experts in {where} have only one of their two biases; if they were trained so, "
             "pass the state dicts with zeros for the other"
         )
-    first, *others = state["experts.down_proj"]
-    if any(first.equal(other) for other in others):
-        warnings.warn(f"some experts in {where} are equal; is a rank given twice?", stacklevel=3)
 
 
-def import_checkpoint(rank_files: Source | Iterable[Source], prefix: str = "") -> dict[str, Tensor]:
+def _refuse_repeated_ranks(ranks: Sequence[RankState], state: State) -> None:
+    """A rank that is given twice stands in for a missing one, so all the shapes fit.
+
+    Ranks are rightly equal if each holds the whole layer, or if all the experts are equal, as
+    they are after upcycling.
+    """
+    down, prefix = state["experts.down_proj"], f"{ranks[0].prefix}experts."
+    held = [{k: t for k, t in r.tensors.items() if k.startswith(prefix) and t.ndim} for r in ranks]
+    whole = sum(tensor.numel() for name, tensor in state.items() if name.startswith("experts."))
+    if all(sum(tensor.numel() for tensor in each.values()) >= whole for each in held):
+        return
+    is_upcycled = all(expert.equal(down[0]) for expert in down[1:])
+    for (a, ours), (b, theirs) in combinations(zip(ranks, held, strict=True), 2):
+        if not ours or ours.keys() != theirs.keys():
+            continue
+        if all(
+            t.is_set_to(theirs[k]) if is_upcycled else t.equal(theirs[k]) for k, t in ours.items()
+        ):
+            raise ValueError(
+                f"{a.name} and {b.name} hold the same experts, so one rank is given twice; pass "
+                "the file of every rank in one expert-parallel group, and no other"
+            )
+
+
+def import_checkpoint(
+    rank_files: Source | Iterable[Source], prefix: str = "", *, gate: int | None = None
+) -> dict[str, Tensor]:
     """A full state dict for an MoE, from what each rank of Tutel, FastMoE or ColossalAI saved;
     or for a Stack, from that of a model of xFormers' factory.
 
     `rank_files` are paths, a glob, a Tutel pattern with {rank} and {size}, or state dicts in rank
     order. `prefix` is the layer's path in their keys, and may be left out if there is one layer.
+    `gate` is the gate_index of a Tutel layer that has several gates.
     The files do not say top_k, the activation or the capacity: give the MoE those yourself.
     """
     ranks = open_ranks(rank_files)
@@ -247,8 +290,9 @@ def import_checkpoint(rank_files: Source | Iterable[Source], prefix: str = "") -
     ranks = [replace(rank, prefix=chosen) for rank in ranks]
     if chosen not in layers:
         return import_stack(ranks)
-    state = layers[chosen](ranks)
+    state = layers[chosen](_with_one_gate(ranks, gate))
     where = some_of([rank.name for rank in ranks])
     _require_one_size(state, where)
-    _require_all_experts(state, where)
+    _require_both_biases(state, where)
+    _refuse_repeated_ranks(ranks, state)
     return {name: t.clone(memory_format=torch.contiguous_format) for name, t in state.items()}
