@@ -76,7 +76,8 @@ static moiety_status add_text(const opening *o, token_stream *stream, const char
                       source, (long long)stray.id, (long long)stray.index, vocab);
     return REFUSE(err,
                   "%s has the token id %lld, of the tokenizer's %lld, and the model's "
-                  "vocabulary is %lld; use the model's own tokenizer, or raise vocab_size",
+                  "vocabulary is %lld; use the model's own tokenizer, or raise vocab_size; if "
+                  "tokenizer_config.json adds that token, name a copy of the tokenizer without it",
                   source, (long long)stray.id, (long long)encoder_id_count(o->cache.encoder),
                   vocab);
 }

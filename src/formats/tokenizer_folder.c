@@ -21,13 +21,12 @@ static const char *const fingerprinted[] = {
     TOKENIZER_JSON,    "tokenizer.model", TOKENIZER_CONFIG, SPECIAL_TOKENS_MAP,
     ADDED_TOKENS_JSON, "vocab.json",      "merges.txt",     "chat_template.jinja"};
 
-static const char *const other_patterns[] = {"tokenizer.*.json",    "tokenizer.model*",
-                                             "*tok*.model",         "*piece*.model",
-                                             "spm.model",           "*.spm",
-                                             "*.tiktoken",          "*tekken*.json",
-                                             "vocab.txt",           "*.jinja",
-                                             "chat_template.json",  "tokenization_*.py",
-                                             (TEMPLATE_FOLDER "/*")};
+static const char *const other_patterns[] = {
+    "tokenizer.*.json",   "tokenizer.model*",  "*tok*.model",
+    "*piece*.model",      "sp*.model",         "*.spm",
+    "*.tiktoken",         "*tekken*.json",     "vocab.txt",
+    "vocab.bpe",          "bpe.codes",         "*.jinja",
+    "chat_template.json", "tokenization_*.py", (TEMPLATE_FOLDER "/*")};
 
 static bool matches(const char *pattern, const char *name)
 {
@@ -172,8 +171,7 @@ static moiety_status read_folder(tokenizer *t, const char *folder, moiety_error 
     if (t->file_count) t->kind = TOKENIZER_OTHER;
     if (!status) status = read_matching(t, folder, "", err);
     if (!status) status = read_matching(t, folder, TEMPLATE_FOLDER "/", err);
-    if (!status) status = read_code(t, folder, err);
-    return status || !t->file_count ? status : read_context(t, folder, err);
+    return status ? status : read_code(t, folder, err);
 }
 
 static moiety_status recognise(tokenizer *t, const char *path, moiety_error *err)
@@ -193,12 +191,16 @@ moiety_status tokenizer_read(tokenizer *t, const char *path, moiety_error *err)
 {
     *t = (tokenizer){0};
     if (path_is_folder(path)) {
-        const moiety_status status = read_folder(t, path, err);
+        moiety_status status = read_folder(t, path, err);
+        if (!status && t->file_count) status = read_context(t, path, err);
         return status ? status : recognise(t, path_join(path, TOKENIZER_JSON).text, err);
     }
     moiety_status status = read_file(t, TOKENIZER_JSON, path, err);
     if (!status && strcasecmp(path_name(path), TOKENIZER_JSON) == 0)
         status = read_folder(t, path_parent(path).text, err);
+    /* A config.json beside a bare tokenizer.json may be a new model's, or nothing to do with it. */
+    if (!status && tokenizer_find(t, TOKENIZER_CONFIG))
+        status = read_context(t, path_parent(path).text, err);
     return status ? status : recognise(t, path, err);
 }
 

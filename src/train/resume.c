@@ -207,11 +207,27 @@ static moiety_status explain_other_data(const moiety_trainer *t, moiety_status s
     return status;
 }
 
+/* Saving may rewrite a tokenizer's files, with the same ids. So a tokenizer that comes from the
+ * run's own state is the one that the run began with, whatever its fingerprint. */
+static moiety_status inherit_tokenizer(moiety_trainer *t, moiety_error *err)
+{
+    static const char key[] = "data.tokenizer";
+    const run_inputs *in = &t->inputs;
+    json_t *saved = json_object_get(source_record(t)->settings, key);
+    const bool is_own = record_of_copy(t) || (!in->has_start && !in->starts_random);
+    moiety_status status = MOIETY_OK;
+    if (saved && is_own && !t->run->data.tokenizer && in->tokenizer.kind == TOKENIZER_OTHER)
+        json_put(t->identity, key, json_incref(saved), &status, err);
+    return status;
+}
+
 static moiety_status attempt(moiety_trainer *t, moiety_error *err)
 {
     text_list changes = {0};
-    moiety_status status = identity_check(t->identity, source_record(t)->settings, source_name(t),
-                                          t->run->accepts_changes, &changes, err);
+    moiety_status status = inherit_tokenizer(t, err);
+    if (!status)
+        status = identity_check(t->identity, source_record(t)->settings, source_name(t),
+                                t->run->accepts_changes, &changes, err);
     status = explain_other_data(t, status, err);
     /* The folder's checkpoints will make way for this run's, so they must not be another's. */
     if (!status && trainer_has_checkpoint(t) && !from_checkpoint(t) && !t->run->accepts_changes)

@@ -265,3 +265,30 @@ def test_a_template_goes_along_with_the_bytes_tokenizer():
     Path("first/latest/chat_template.jinja").write_text("{{ 1 }}")
     train(FROM_START, "train.steps=0", "model.from=first")
     assert AutoTokenizer.from_pretrained("out/latest").chat_template == "{{ 1 }}"
+
+
+def test_a_config_beside_a_bare_tokenizer_that_is_named_does_not_change_it():
+    for pipeline in PIPELINES:
+        library = save_tokenizer(pipeline, "words")
+        Path("words/tokenizer_config.json").unlink(missing_ok=True)
+        write_json("words/config.json", FAMILIES["qwen3_moe"])
+        assert ours("words/tokenizer.json") == library.encode(TEXT).ids, pipeline
+
+
+def test_a_run_resumes_with_its_rewritten_tokenizer_once_its_start_is_gone():
+    reference.save_model(family="qwen3_moe", vocab_size=4000)
+    library = save_tokenizer(next(iter(PIPELINES)), "start")
+    library.add_special_tokens(["<|turn|>"])
+    library.save("start/tokenizer.json")
+    Path("start/tokenizer_config.json").unlink(missing_ok=True)
+    config = json.loads(Path("start/config.json").read_text())
+    write_json("start/config.json", {**config, "eos_token_id": library.token_to_id("<|turn|>")})
+    Path("text.txt").write_text("to be or not to be, " * 50)
+    settings = {"model.config": None, "model.from": "start", "data.train": "text.txt"}
+    train(settings, "output.dir=unbroken")
+    train(settings, "train.stop_at=1")
+    assert digests("out/latest/")["tokenizer.json"] != digests("start")["tokenizer.json"]
+    shutil.rmtree("start")
+    train(settings, "train.stop_at=2")
+    train(settings)
+    assert digests("out/latest/") == digests("unbroken/latest/")
