@@ -121,8 +121,9 @@ static moiety_status check_pixels(image_set *set, const image_file *file, checks
 {
     const image_form *form = &set->form;
     if (file->array.length[0] == 0) return MOIETY_OK;
+    enum { WIDEST_PIXEL = 8 };
     if (!set->stored)
-        set->stored = calloc((size_t)(form->channels * form->height * form->width), sizeof(double));
+        set->stored = calloc((size_t)(form->channels * form->height * form->width), WIDEST_PIXEL);
     if (!set->stored) return FAIL_MEMORY(err);
     mapped_reader reader = {0};
     int64_t index = 0;
