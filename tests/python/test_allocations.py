@@ -140,7 +140,7 @@ def starving(ranks, rank, command):
 
 def result():
     """Less what holds times."""
-    timed = ("metrics.jsonl", "tfevents")
+    timed = ("metrics.jsonl", "tfevents", ".moiety-lock")
     files = {
         name: sum for name, sum in digests("work").items() if not any(t in name for t in timed)
     }
