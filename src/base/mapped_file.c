@@ -48,22 +48,21 @@ moiety_status mapped_open(mapped_file *m, const input_file *file, range part, pi
                           void *user, moiety_error *err)
 {
     if (part.count <= SMALL) return load(m, file, part, visit, user, err);
-    const size_t blocks = (size_t)ceil_div(part.count, MAPPED_BLOCK);
-    *m = (mapped_file){.part = part,
-                       .checksums = malloc(blocks * sizeof *m->checksums),
-                       .path = strdup(file->path)};
-    if (!m->checksums || !m->path) return FAIL_MEMORY(err);
+    *m = (mapped_file){.part = part, .path = strdup(file->path)};
+    if (!m->path) return FAIL_MEMORY(err);
     void *memory;
     const moiety_status status = input_map(file, range_end(part), &memory, err);
     if (status) return status;
     m->memory = memory;
+    m->checksums = malloc((size_t)ceil_div(part.count, MAPPED_BLOCK) * sizeof *m->checksums);
+    if (!m->checksums) return FAIL_MEMORY(err);
     madvise(memory, (size_t)range_end(part), MADV_RANDOM);
     return first_pass(m, file, visit, user, err);
 }
 
 void mapped_close(mapped_file *m)
 {
-    if (!m->checksums)
+    if (!m->path)
         free(m->memory);
     else if (m->memory)
         munmap(m->memory, (size_t)range_end(m->part));

@@ -10,7 +10,8 @@
 
 enum { MAPPED_BLOCK = 16 << 10 };
 
-/* All zero is a closed one. With no `checksums`, `memory` is from malloc and cannot change. */
+/* All zero is a closed one. With no `path` and `checksums`, `memory` is from malloc and cannot
+ * change. */
 typedef struct {
     unsigned char *memory;
     range part; /* of the memory, in bytes */

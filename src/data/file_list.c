@@ -67,17 +67,19 @@ static int by_inode(const void *a, const void *b)
 static void judge(found_file *same, size_t count)
 {
     bool named[2] = {false, false};
-    const found_file *first[2] = {NULL, NULL};
+    const found_file *first_match[2] = {NULL, NULL};
     for (const found_file *f = same; f < same + count; f++) {
         named[f->side] |= f->is_named;
-        if (!first[f->side]) first[f->side] = f;
+        if (!f->is_named && !first_match[f->side]) first_match[f->side] = f;
     }
     for (found_file *f = same; f < same + count; f++) {
         f->is_shared = named[TRAIN_FILES] && named[VALID_FILES];
         if (f->is_named) continue;
-        if (named[f->side] || f->pattern != first[f->side]->pattern)
+        const bool is_the_others =
+            named[!f->side] || (f->side == TRAIN_FILES && first_match[VALID_FILES]);
+        if (f->pattern != first_match[f->side]->pattern)
             f->verdict = REPEATED;
-        else if (f->side == TRAIN_FILES ? first[VALID_FILES] != NULL : named[TRAIN_FILES])
+        else if (is_the_others && !named[f->side])
             f->verdict = LEFT_OUT;
     }
 }

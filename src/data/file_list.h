@@ -1,7 +1,7 @@
 /* Which files some paths, globs and folders come to.
  *
- * A file counts as often as it is named outright. One that is only matched, by any number of globs
- * or folders, counts once. Files are told apart by their inodes, however their paths are spelled.
+ * A file counts each time that it is named outright, and once for all the globs and folders that
+ * match it. Files are told apart by their inodes, however their paths are spelled.
  */
 #pragma once
 

@@ -45,6 +45,13 @@ static const char *real_path(const char *path, char room[PATH_MAX])
     return room;
 }
 
+static const char *from_here(const char *path)
+{
+    char here[PATH_MAX];
+    const size_t length = getcwd(here, sizeof here) ? strlen(here) : 0;
+    return length && strncmp(path, here, length) == 0 ? path + length + 1 : path;
+}
+
 static bool goes_wrong(const char *call, const char *path, const char *other)
 {
     char room[PATH_MAX], other_room[PATH_MAX];
@@ -58,8 +65,7 @@ static bool goes_wrong(const char *call, const char *path, const char *other)
     if (getenv("FAULT_SLOW") && strcmp(call, "write") == 0) sleep(1);
     FILE *file = log ? fopen(log, "a") : NULL;
     if (file) {
-        fprintf(file, "%s %s %s\n", call, strstr(path, under),
-                strstr(other, under) ? strstr(other, under) : other);
+        fprintf(file, "%s %s %s\n", call, strstr(path, under), from_here(other));
         fclose(file);
     }
     return at && ++calls == strtol(at, NULL, 10);

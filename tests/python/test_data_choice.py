@@ -46,8 +46,8 @@ A, B, HELD = (f"set/{name}.jsonl" for name in ("a", "b", "held"))
         (("set", "./set/../link.jsonl"), ([A, B], [HELD])),
         (("set/", "set/h*"), ([A, B], [HELD])),
         (([A, B], "set"), ([A, B], [HELD])),
-        ((["set/[ab]*", "set/a*", "./set"], [HELD, "set/h*"]), ([A, B], [HELD])),
-        (([A, "set/[ab]*", A], HELD), ([A, B, A], [HELD])),
+        ((["set/[ab]*", "set/a*", "./set"], ["set/he*", "set/h*"]), ([A, B], [HELD])),
+        (([A, "set/[ab]*", A], HELD), ([A, A, B, A], [HELD])),
     ],
 )
 @pytest.mark.usefixtures("files")

@@ -21,6 +21,7 @@ from support import (
 )
 from test_classifiers import STACKS, run_of
 from test_families import SHAPES, check_gradients, our_step, their_step
+from test_optimizers import poison
 
 pytestmark = needs_cuda
 
@@ -176,12 +177,16 @@ def test_a_gradient_beyond_the_integers_range_is_the_cpus():
 
 
 def test_a_gradient_that_is_not_finite_skips_the_update():
-    reference.save_model(family="granitemoe", logits_scaling=1e-30, embedding_multiplier=1e30)
+    poison(slice(0, 128))
     settings = {"model.config": None, "model.from": "start", "train.steps": 1}
     for exact in ("true", "false"):
         done = train_alone(settings, f"train.exact={exact}", f"output.dir=exact-{exact}")
         assert "update skipped" in done.stderr
-        assert_same_tensors(tensors(f"exact-{exact}/latest"), tensors("start"))
+        got, want = (
+            {k: v.nan_to_num() for k, v in tensors(f).items()}
+            for f in (f"exact-{exact}/latest", "start")
+        )
+        assert_same_tensors(got, want)
 
 
 def test_a_model_that_is_too_large_is_refused_at_once():

@@ -18,7 +18,7 @@ def test_ranks_share_the_cores_and_one_of_them_speaks(mpi):
     assert json.loads(done.stdout)["step"] == 3
     (note,) = (line for line in done.stderr.splitlines() if "2 ranks of" in line)
     assert 1 <= int(note.split()[4]) <= max(1, len(CORES) // 2)
-    assert done.stderr.count("moiety: training") == 1
+    assert done.stderr.count("are trainable") == 1
 
 
 def test_more_threads_than_cores_are_pointed_out():
