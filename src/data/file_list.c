@@ -67,17 +67,17 @@ static int by_inode(const void *a, const void *b)
 static void judge(found_file *same, size_t count)
 {
     bool named[2] = {false, false};
-    const found_file *first_match[2] = {NULL, NULL};
+    size_t first_match[2] = {SIZE_MAX, SIZE_MAX}; /* a pattern's number */
     for (const found_file *f = same; f < same + count; f++) {
         named[f->side] |= f->is_named;
-        if (!f->is_named && !first_match[f->side]) first_match[f->side] = f;
+        if (!f->is_named && first_match[f->side] == SIZE_MAX) first_match[f->side] = f->pattern;
     }
     for (found_file *f = same; f < same + count; f++) {
         f->is_shared = named[TRAIN_FILES] && named[VALID_FILES];
         if (f->is_named) continue;
         const bool is_the_others =
-            named[!f->side] || (f->side == TRAIN_FILES && first_match[VALID_FILES]);
-        if (f->pattern != first_match[f->side]->pattern)
+            named[!f->side] || (f->side == TRAIN_FILES && first_match[VALID_FILES] != SIZE_MAX);
+        if (f->pattern != first_match[f->side])
             f->verdict = REPEATED;
         else if (is_the_others && !named[f->side])
             f->verdict = LEFT_OUT;
