@@ -11,7 +11,7 @@ enum { PIECE = 2048 }; /* ids decoded at a time */
 typedef struct {
     const integer_layout *layout;
     int64_t vocab_size;
-    checksum *sum;
+    token_stream *stream;
     stray_id *stray;
 } id_check;
 
@@ -25,15 +25,17 @@ static moiety_status check_ids(void *user, const unsigned char *stored, range pi
     for (int64_t done = 0; done < all; done += PIECE) {
         const int64_t count = min_i64(PIECE, all - done);
         int64_t wide[PIECE];
-        int32_t ids[PIECE];
+        int32_t ids[PIECE], largest = c->stream->largest_id;
         integers_decode(wide, stored + done * c->layout->size, count, c->layout);
         for (int64_t i = count - 1; i >= 0; i--) {
             if ((uint64_t)wide[i] >= (uint64_t)c->vocab_size)
                 *c->stray = (stray_id){first + done + i, wide[i]};
             ids[i] = (int32_t)wide[i];
+            largest = ids[i] > largest ? ids[i] : largest;
         }
+        c->stream->largest_id = largest;
         if (c->stray->index >= 0) return MOIETY_BAD_INPUT;
-        checksum_add(c->sum, ids, (size_t)count * sizeof *ids);
+        checksum_add(c->stream->sum, ids, (size_t)count * sizeof *ids);
     }
     return MOIETY_OK;
 }
@@ -61,7 +63,7 @@ moiety_status stream_add(token_stream *stream, const input_file *file, integer_l
     stream_file held = {.layout = layout, .first = stream->length};
     moiety_status status =
         mapped_open(&held.ids, file, (range){layout.offset, layout.count * layout.size}, check_ids,
-                    &(id_check){&layout, vocab_size, stream->sum, stray}, err);
+                    &(id_check){&layout, vocab_size, stream, stray}, err);
     if (!status) status = append(stream, held, err);
     if (status) mapped_close(&held.ids);
     return stray->index >= 0 ? MOIETY_OK : status;

@@ -17,6 +17,7 @@ typedef struct {
     size_t file_count;
     int64_t length;
     checksum *sum; /* of the ids alone, however they are stored and split */
+    int32_t largest_id;
 } token_stream;
 
 /* The first id that is outside the vocabulary. */

@@ -234,11 +234,25 @@ moiety_status inputs_read_model(run_inputs *in, const moiety_run *run, const cha
     return status;
 }
 
+/* Training ids that go beyond the bytes are some tokenizer's, so a validation text that is read as
+ * bytes would give a loss of no meaning. */
+static moiety_status refuse_text_beside_ids(const run_inputs *in, const moiety_run *run,
+                                            moiety_error *err)
+{
+    if (!in->valid.has_text || in->train.stream.largest_id < BYTE_IDS) return MOIETY_OK;
+    return REFUSE(err,
+                  "%s: data.valid is text, but no tokenizer is named for the ids of data.train; "
+                  "name it with data.tokenizer, or give data.valid as ids too",
+                  run_place(run, "data.valid"));
+}
+
 /* Ids that come without a tokenizer are only taken for bytes if there are 256 of them. */
-static moiety_status assume_bytes(run_inputs *in, text_list *notes, moiety_error *err)
+static moiety_status assume_bytes(run_inputs *in, const moiety_run *run, text_list *notes,
+                                  moiety_error *err)
 {
     const bool fits = in->spec.vocab == BYTE_IDS;
-    if (in->tokenizer.kind != TOKENIZER_NONE || !(fits || in->train.has_text)) return MOIETY_OK;
+    if (in->tokenizer.kind != TOKENIZER_NONE) return MOIETY_OK;
+    if (!fits && !in->train.has_text) return refuse_text_beside_ids(in, run, err);
     in->tokenizer.kind = TOKENIZER_BYTES;
     if (fits) return MOIETY_OK;
     return text_list_add(notes, err,
@@ -251,7 +265,7 @@ moiety_status inputs_prepare_saving(run_inputs *in, const moiety_run *run, text_
                                     moiety_error *err)
 {
     json_t *config = config_for_saving(&in->config, &in->spec);
-    moiety_status status = config ? assume_bytes(in, notes, err) : FAIL_MEMORY(err);
+    moiety_status status = config ? assume_bytes(in, run, notes, err) : FAIL_MEMORY(err);
     int32_t end = -1;
     if (!status)
         status = tokenizer_for_saving(&in->saved_tokenizer, &end, &in->tokenizer, config,

@@ -236,3 +236,13 @@ def test_a_run_of_the_first_release_keeps_its_place_in_its_epochs():
     write_records("data.jsonl", useful + [{"prompt": "x" * 50, "completion": "a"}] * 10)
     moiety("train", "run.yaml", "--accept-changes")
     assert (record()["step"], record()["data_position"]) == (16, 20)
+
+
+def test_a_validation_text_is_not_read_as_bytes_beside_another_tokenizers_ids():
+    np.save("ids.npy", random_ids(2000, 259))
+    Path("valid.txt").write_text("to be or not to be")
+    run = write_run({"data.valid": "valid.txt"})
+    refused("train", run, saying=["data.valid is text", "data.tokenizer"])
+    np.save("ids.npy", random_ids(2000, 256))
+    moiety("train", run)
+    assert "valid_loss" in metrics()[-1]
