@@ -8,7 +8,7 @@
 #include <string.h>
 #include <sys/mman.h>
 
-enum { BYTES = 1 << 30, LINE = 64, LINES = BYTES / LINE, MOST_STREAMS = 8, TRIES = 5 };
+enum { BYTES = 1 << 30, LINE = 64, LINES = BYTES / LINE, MAX_STREAMS = 8, TRIES = 5 };
 typedef uint64_t line __attribute__((vector_size(LINE)));
 
 /* Volatile, so that the compiler cannot drop the result. */
@@ -33,7 +33,7 @@ int main(void)
     madvise(all, BYTES, MADV_HUGEPAGE);
     memset(all, 1, BYTES);
     double quickest = 1e9;
-    for (int64_t streams = 1; streams <= MOST_STREAMS; streams *= 2) {
+    for (int64_t streams = 1; streams <= MAX_STREAMS; streams *= 2) {
         for (int i = 0; i < TRIES; i++) {
             const double start = omp_get_wtime();
 #pragma omp parallel

@@ -21,9 +21,9 @@ endif()
 # The engine: all that a training step computes. It needs only headers from other packages.
 file(GLOB engine_sources CONFIGURE_DEPENDS
      base/*.c compute/*.c compute/cpu/*.c comm/*.c formats/npy.c
-     data/*.c layers/*.c model/*.c optim/*.c)
+     data/*.c layers/*.c model/*.c parallel/*.c optim/*.c)
 list(FILTER engine_sources EXCLUDE REGEX 
-     "(base/module|compute/gpu|comm/direct|comm/launcher|data/cache|data/files|data/image_files)\\.c$")
+     "(base/module|compute/gpu|comm/nccl_loader|comm/launcher|data/cache|data/files|data/image_files)\\.c$")
 add_library(engine OBJECT ${engine_sources})
 target_compile_definitions(engine PRIVATE MOIETY_VERSION="${PROJECT_VERSION}")
 target_link_libraries(engine PRIVATE OpenMP::OpenMP_C)

@@ -21,9 +21,9 @@ void moiety_py_device_close(device *dev)
     device_close(dev);
 }
 
-void moiety_py_gpu_enter(gpu_device *gpu, void *stream, scratch_lender *lend, bool bf16)
+void moiety_py_gpu_enter(gpu_device *gpu, void *stream, scratch_allocator *unshard, bool bf16)
 {
-    gpu->enter(gpu, stream, lend, bf16);
+    gpu->enter(gpu, stream, unshard, bf16);
 }
 
 moiety_status moiety_py_gpu_leave(gpu_device *gpu, moiety_error *err)

@@ -6,9 +6,9 @@
 
 #include "base/float_mode.h"
 #include "layers/balance.h"
-#include "layers/rotary.h"
+#include "layers/rope.h"
 #include "model/block.h"
-#include "optim/nudge.h"
+#include "optim/expert_bias.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -20,7 +20,7 @@ static const weight *cut(weight **room, py_pair p, int64_t count, int64_t rows, 
     const weight *first = *room;
     for (int64_t i = 0; p.value && i < count; i++)
         *(*room)++ = (weight){tensor_at(p.value + i * rows * cols, rows, cols),
-                              {.plain = p.grad ? p.grad + i * rows * cols : NULL}};
+                              {.fp32 = p.grad ? p.grad + i * rows * cols : NULL}};
     return p.value ? first : NULL;
 }
 
@@ -57,7 +57,7 @@ static block_params block_around(const py_layer *c, moe_spec moe, moe_params inn
                                    each,
                                    c->window,
                                    1 / sqrtf((float)each),
-                                   c->both_ways,
+                                   c->bidirectional,
                                    (float)c->attention_dropout};
     l.residual_dropout = (float)c->residual_dropout;
     l.feed_dropout = inner.experts.dropout = (float)c->feed_dropout;
@@ -133,8 +133,8 @@ static void route(pass *p)
     if (c->heads) {
         const rope_spec rope = plain_rope(c->rotary ? c->width / c->heads : 0);
         const tensor angles =
-            take_tensor(cx.keep, c->tokens / max_i64(c->sequences, 1), rope.width);
-        if (cx.dev && c->rotary) rotary_fill(cx.dev, angles, &rope);
+            alloc_tensor(cx.keep, c->tokens / max_i64(c->sequences, 1), rope.width);
+        if (cx.dev && c->rotary) rope_fill(cx.dev, angles, &rope);
         p->rows = (sequences){
             c->sequences, 0, c->starts, cx.random.position, angles, c->real_rows, c->real_places,
             c->real_count};
@@ -167,9 +167,9 @@ static moiety_status apply(pass *p, moiety_error *err)
 static void go_backward(pass *p)
 {
     const py_layer *c = p->call;
-    if (p->saved.moe.pressure.probs) {
-        memcpy(p->saved.moe.pressure.probs, c->sums.grad, (size_t)c->experts * sizeof(float));
-        p->saved.moe.pressure.z = c->sums.grad[c->experts];
+    if (p->saved.moe.aux_loss_grad.probs) {
+        memcpy(p->saved.moe.aux_loss_grad.probs, c->sums.grad, (size_t)c->experts * sizeof(float));
+        p->saved.moe.aux_loss_grad.z = c->sums.grad[c->experts];
     }
     const context cx = context_for(p, STAGE_BACKWARD);
     const tensor dy = rows_at(c, c->y.grad), dx = rows_at(c, c->x.grad);
@@ -214,7 +214,7 @@ moiety_status moiety_py_layer(py_layer *c, py_stage stage, bool measures, moiety
                           {c->sigmoid, c->normalise, (float)c->scale, c->groups, c->top_groups},
                           {c->capacity_factor, c->by_priority, c->noise, c->jitter, true}};
     direct_link link = {{.exchange = exchange_directly}, c->direct};
-    const carrier tensors = {c->dev, c->direct ? &link.base : NULL};
+    const device_transport tensors = {c->dev, c->direct ? &link.base : NULL};
     pass p = {
         c,
         stage,
@@ -257,7 +257,7 @@ void moiety_py_balance(float *slopes, int kind, int64_t experts, int64_t top_k, 
 
 void moiety_py_nudge(device *dev, float *bias, const int64_t *loads, int64_t experts, double rate)
 {
-    nudge_bias(dev, (slice){.data = bias, .count = experts}, loads, experts, (float)rate);
+    update_expert_bias(dev, (slice){.data = bias, .count = experts}, loads, experts, (float)rate);
 }
 
 void moiety_py_drop(device *dev, float *x, int64_t tokens, int64_t width, double rate,
@@ -265,7 +265,7 @@ void moiety_py_drop(device *dev, float *x, int64_t tokens, int64_t width, double
 {
     if (tokens == 0) return;
     const context cx = {dev, .random = {{seed}, first, places, places + tokens}};
-    drop_out(&cx, tensor_at(x, tokens, width), (float)rate, keys_for(&cx, SITE_POSITIONS));
+    drop_out(&cx, tensor_at(x, tokens, width), (float)rate, rng_for(&cx, SITE_POSITIONS));
 }
 
 void moiety_py_jitter(device *dev, float *x, int64_t tokens, int64_t width, double amount,
@@ -274,5 +274,5 @@ void moiety_py_jitter(device *dev, float *x, int64_t tokens, int64_t width, doub
     if (tokens == 0) return;
     const context cx = {dev, .random = {{seed}, 0, places, places + tokens}};
     const tensor rows = tensor_at(x, tokens, width);
-    COMPUTE(&cx, disturb, DISTURB_JITTER, rows, rows, (float)amount, keys_for(&cx, SITE_JITTER));
+    COMPUTE(&cx, apply_noise, NOISE_JITTER, rows, rows, (float)amount, rng_for(&cx, SITE_JITTER));
 }

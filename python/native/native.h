@@ -25,7 +25,8 @@ MOIETY_API moiety_status moiety_py_gpu_open(device **out, int index, moiety_erro
 MOIETY_API void moiety_py_device_close(device *dev);
 
 /* These go around each use of a GPU, as in gpu_device. */
-MOIETY_API void moiety_py_gpu_enter(gpu_device *gpu, void *stream, scratch_lender *lend, bool bf16);
+MOIETY_API void moiety_py_gpu_enter(gpu_device *gpu, void *stream, scratch_allocator *unshard,
+                                    bool bf16);
 MOIETY_API moiety_status moiety_py_gpu_leave(gpu_device *gpu, moiety_error *err);
 
 /* ---- The MoE layer, and an encoder's block ---- */
@@ -63,7 +64,7 @@ typedef struct {
 
     /* With `heads`, a whole block lies around the layer. With no experts, `up` and `down` are then
      * one MLP's. */
-    int64_t heads, both_ways, window, rotary, two_streams, norm_place;
+    int64_t heads, bidirectional, window, rotary, two_streams, norm_place;
     double skip_scale, attention_dropout, residual_dropout, feed_dropout;
     int64_t sequences, real_count;
     const int32_t *starts, *real_rows, *real_places; /* as in `sequences`; all are of one length */

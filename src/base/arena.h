@@ -17,7 +17,7 @@ typedef struct {
     size_t peak;
 } arena;
 
-static inline void *arena_take(arena *a, size_t bytes)
+static inline void *arena_alloc(arena *a, size_t bytes)
 {
     const size_t at = a->used;
     a->used += (bytes + ARENA_ALIGNMENT - 1) / ARENA_ALIGNMENT * ARENA_ALIGNMENT;

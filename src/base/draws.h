@@ -11,39 +11,39 @@ enum { UNIFORMS_PER_DRAW = 8, NORMALS_PER_DRAW = 8 };
 
 typedef philox4x64_ctr_t drawn_words;
 
-ANYWHERE __attribute__((always_inline)) drawn_words draw(random_key key, uint64_t a, uint64_t b,
-                                                         uint64_t c)
+HOST_DEVICE __attribute__((always_inline)) drawn_words draw(random_key key, uint64_t a, uint64_t b,
+                                                            uint64_t c)
 {
     const philox4x64_ctr_t counter = {{a, b, c, 0}};
     const philox4x64_key_t both = {{key.seed, key.purpose}};
     return philox4x64_R(10, counter, both);
 }
 
-ANYWHERE random_key draw_key(random_key key, uint64_t a, uint64_t b)
+HOST_DEVICE random_key draw_key(random_key key, uint64_t a, uint64_t b)
 {
     const drawn_words words = draw(key, a, b, UINT64_MAX);
     return (random_key){words.v[0], words.v[1]};
 }
 
-ANYWHERE float drawn_uniform(const drawn_words *words, int which)
+HOST_DEVICE float drawn_uniform(const drawn_words *words, int which)
 {
     const uint32_t bits = (uint32_t)(words->v[which / 2] >> which % 2 * 32);
     return (float)(bits >> 8 | 1) * 0x1p-24F;
 }
 
 /* Dropout takes a draw as FACTORS_PER_DRAW numbers of 16 bits, and drops those below this. */
-ANYWHERE int32_t dropped_below(float rate)
+HOST_DEVICE int32_t dropped_below(float rate)
 {
     return (int32_t)lrintf(rate * 0x1p16F);
 }
 
-ANYWHERE float kept_factor(float rate)
+HOST_DEVICE float kept_factor(float rate)
 {
     return rate < 1 ? 1 / (1 - rate) : 0;
 }
 
 /* Box and Muller's transform: each 64-bit word gives a radius and an angle, and so two normals. */
-ANYWHERE void drawn_normals(uint64_t word, double *first, double *second)
+HOST_DEVICE void drawn_normals(uint64_t word, double *first, double *second)
 {
     const double above_zero = ((double)(word >> 32) + 0.5) * 0x1p-32;
     const double turn = (double)(uint32_t)word * 0x1p-32;

@@ -4,7 +4,7 @@
  * of it and 47 of headroom, so sums merge by adding their words, also between ranks. */
 #pragma once
 
-#include "base/anywhere.h"
+#include "base/host_device.h"
 
 #include <stdint.h>
 #include <string.h>
@@ -17,7 +17,7 @@ typedef struct {
     int64_t not_finite; /* how many terms were infinite or NaN */
 } exact_sum;
 
-ANYWHERE void exact_sum_add(exact_sum *sum, float term)
+HOST_DEVICE void exact_sum_add(exact_sum *sum, float term)
 {
     uint32_t bits;
     memcpy(&bits, &term, sizeof bits);

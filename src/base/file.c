@@ -122,13 +122,13 @@ moiety_status input_map(const input_file *file, int64_t size, void **bytes, moie
 }
 
 /* Asking what is free takes longer than a small file does. */
-moiety_status require_room(const char *what, double bytes, const char *mend, moiety_error *err)
+moiety_status require_room(const char *what, double bytes, const char *fix, moiety_error *err)
 {
     enum { SMALL = 8 << 20 };
     const double available = bytes > SMALL ? machine_free_memory() : bytes;
     if (bytes <= available) return MOIETY_OK;
     return REFUSE(err, "%s is too big for memory: it takes %s, and %s is available; %s", what,
-                  text_bytes(bytes).text, text_bytes(available).text, mend);
+                  text_bytes(bytes).text, text_bytes(available).text, fix);
 }
 
 static moiety_status check_size(const char *path, size_t size, size_t limit, moiety_error *err)

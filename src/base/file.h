@@ -33,7 +33,7 @@ moiety_status file_await_all(const char *path, size_t limit, char **bytes, size_
 
 /* For an allocation whose size a file decides. Refuses one that memory has no room for, with a
  * message that starts with `what`. */
-moiety_status require_room(const char *what, double bytes, const char *mend, moiety_error *err);
+moiety_status require_room(const char *what, double bytes, const char *fix, moiety_error *err);
 #define RIGHT_FILE_OR_MEMORY "check that it is the right file, or use more memory"
 
 /* A file being written. All zero is a closed one. */

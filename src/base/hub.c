@@ -66,7 +66,7 @@ file_path hub_resolve(const char *path)
     return found;
 }
 
-void hub_append_mend(const char *path, moiety_error *err)
+void hub_append_fix(const char *path, moiety_error *err)
 {
     const char *entry = strstr(path, "/" MODELS);
     if (entry) {

@@ -9,4 +9,4 @@ file_path hub_resolve(const char *path);
 
 /* If a path that was not found could be a model's name, or lies in the cache, adds how to download
  * that model to the message. */
-void hub_append_mend(const char *path, moiety_error *err);
+void hub_append_fix(const char *path, moiety_error *err);

@@ -31,7 +31,7 @@ int machine_cores(void)
 }
 
 /* Containers on one machine have names of their own, but share the id of its boot. */
-uint64_t machine_identity(void)
+uint64_t machine_id(void)
 {
     char name[256] = "";
     FILE *file = fopen("/proc/sys/kernel/random/boot_id", "re");
@@ -40,7 +40,7 @@ uint64_t machine_identity(void)
     return checksum_of(name, strlen(name), 0);
 }
 
-uint64_t machine_cores_identity(void)
+uint64_t machine_cores_id(void)
 {
     cpu_set_t allowed = {0};
     sched_getaffinity(0, sizeof allowed, &allowed);

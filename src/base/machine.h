@@ -9,8 +9,8 @@ double machine_core_quota(void); /* cores' worth of time for its container; infi
 int machine_cores(void);         /* the lesser of the two */
 
 /* Equal in processes that run on the same machine, and that are allowed the same cores. */
-uint64_t machine_identity(void);
-uint64_t machine_cores_identity(void);
+uint64_t machine_id(void);
+uint64_t machine_cores_id(void);
 
 /* Bytes that can still be allocated and touched without swapping or being killed. */
 double machine_free_memory(void);

@@ -4,7 +4,7 @@
  * They use only operations that IEEE 754 defines exactly, and are good to about 1e-15. */
 #pragma once
 
-#include "base/anywhere.h"
+#include "base/host_device.h"
 
 #include <math.h>
 #include <stdint.h>
@@ -21,7 +21,7 @@
 double pinned_exp(double x);
 double pinned_pow(double base, double exponent); /* base >= 0 */
 
-ANYWHERE double pinned_log(double x)
+HOST_DEVICE double pinned_log(double x)
 {
     if (!(x > 0)) return x == 0 ? -HUGE_VAL : (double)NAN;
     if (isinf(x)) return x;
@@ -40,7 +40,7 @@ ANYWHERE double pinned_log(double x)
 }
 
 /* For |angle| below 2^26. */
-ANYWHERE void pinned_sincos(double angle, double *sine, double *cosine)
+HOST_DEVICE void pinned_sincos(double angle, double *sine, double *cosine)
 {
     const double quarters = floor(angle * (2 / PINNED_PI) + 0.5);
     const double rest =

@@ -10,7 +10,8 @@
 
 json_t *state_config(const run_state *state)
 {
-    return config_for_saving(state->config, &state->parts[PART_WEIGHTS]->placement->catalog->spec);
+    return config_for_saving(state->config,
+                             &state->parts[PART_WEIGHTS]->shard_plan->param_table->spec);
 }
 
 moiety_status state_copy_config(model_config *to, const run_state *state, const char *source,
@@ -25,16 +26,16 @@ moiety_status state_copy_config(model_config *to, const run_state *state, const 
 
 /* A store as a set for the writer. */
 typedef struct {
-    const store *store;
+    const flat_buffer *flat_buffer;
     int64_t *firsts; /* the first entry of each saved tensor */
 } saved_store;
 
 static stored_tensor describe(const tensor_set *set, int64_t index, tensor_name *room)
 {
     const saved_store *s = set->source;
-    const catalog *c = s->store->placement->catalog;
-    *room = catalog_name(c, s->firsts[index]);
-    return stored_as(room->text, TYPE_F32, saved_shape(c, s->firsts[index]));
+    const param_table *c = s->flat_buffer->shard_plan->param_table;
+    *room = param_saved_name(c, s->firsts[index]);
+    return stored_as(room->text, DTYPE_F32, saved_shape(c, s->firsts[index]));
 }
 
 static moiety_status bring(const tensor_set *set, int64_t index, range bytes, int writer, void *to,
@@ -43,17 +44,17 @@ static moiety_status bring(const tensor_set *set, int64_t index, range bytes, in
     (void)err;
     const saved_store *s = set->source;
     const int64_t each = sizeof(float);
-    store_bring(s->store, s->firsts[index], (range){bytes.begin / each, bytes.count / each}, writer,
-                to);
+    flat_buffer_gather_to(s->flat_buffer, s->firsts[index],
+                          (range){bytes.begin / each, bytes.count / each}, writer, to);
     return MOIETY_OK;
 }
 
 static tensor_set set_of(saved_store *s, state_part part)
 {
     tensor_set set = {names_of(part).stem, 0, s, describe, bring};
-    const catalog *c = s->store->placement->catalog;
-    for (int64_t i = 0; i < c->count; i = range_end(catalog_saved(c, i))) {
-        if (store_has(s->store, i)) s->firsts[set.count++] = i;
+    const param_table *c = s->flat_buffer->shard_plan->param_table;
+    for (int64_t i = 0; i < c->count; i = range_end(params_saved_with(c, i))) {
+        if (flat_buffer_has(s->flat_buffer, i)) s->firsts[set.count++] = i;
     }
     return set;
 }
@@ -61,13 +62,13 @@ static tensor_set set_of(saved_store *s, state_part part)
 moiety_status checkpoint_write_tensors(const char *folder, const run_state *state, json_t *manifest,
                                        snapshot *later, moiety_error *err)
 {
-    const placement *p = state->parts[PART_WEIGHTS]->placement;
-    int64_t *firsts = malloc((size_t)(PART_COUNT * p->catalog->count) * sizeof *firsts);
+    const shard_plan *p = state->parts[PART_WEIGHTS]->shard_plan;
+    int64_t *firsts = malloc((size_t)(PART_COUNT * p->param_table->count) * sizeof *firsts);
     saved_store stores[PART_COUNT];
     tensor_set sets[PART_COUNT];
     int count = 0;
     for (state_part part = 0; firsts && part < PART_COUNT; part++) {
-        stores[part] = (saved_store){state->parts[part], firsts + part * p->catalog->count};
+        stores[part] = (saved_store){state->parts[part], firsts + part * p->param_table->count};
         if (state->parts[part]) sets[count++] = set_of(&stores[part], part);
     }
     moiety_status status =
@@ -129,12 +130,12 @@ static moiety_status explain_refusal(const char *folder, json_t *manifest, verif
 }
 
 moiety_status checkpoint_load(const char *folder, const checkpoint_record *record, state_part part,
-                              const store *into, moiety_error *err)
+                              const flat_buffer *into, moiety_error *err)
 {
-    moiety_comm *world = into->placement->mesh.world;
+    moiety_comm *world = into->shard_plan->mesh.world;
     const char *stem = names_of(part).stem;
     tensor_reader reader;
-    moiety_status status = reader_open(&reader, folder, part, into->placement->catalog, err);
+    moiety_status status = reader_open(&reader, folder, part, into->shard_plan->param_table, err);
     if (!status) status = reader_start_sums(&reader, moiety_comm_rank(world) == 0, err);
     if (!status) status = reader_load(&reader, into, err);
     status = moiety_comm_agree(world, status, err);

@@ -12,8 +12,8 @@
 typedef struct {
     const model_config *config;
     const tokenizer *tokenizer;
-    const store *parts[PART_COUNT]; /* NULL for those that it lacks */
-    checkpoint_record record;       /* all zero for weights alone */
+    const flat_buffer *parts[PART_COUNT]; /* NULL for those that it lacks */
+    checkpoint_record record;             /* all zero for weights alone */
 } run_state;
 
 /* The config as it is saved, for json_decref. NULL without memory. */
@@ -39,4 +39,4 @@ static inline bool checkpoint_has(const checkpoint_record *record, state_part pa
 /* Collective, with the same status on all ranks: fills the owned shards, and verifies the files'
  * checksums on the way. */
 moiety_status checkpoint_load(const char *folder, const checkpoint_record *record, state_part part,
-                              const store *into, moiety_error *err);
+                              const flat_buffer *into, moiety_error *err);

@@ -173,9 +173,9 @@ static moiety_status give_up(commit *c, moiety_status status, moiety_error *err)
     return close_unsaved(c, status, err);
 }
 
-moiety_status commit_start(commit *c, const save_request *request, bool behind, moiety_error *err)
+moiety_status commit_start(commit *c, const save_request *request, bool is_async, moiety_error *err)
 {
-    if (!behind) snapshot_free(&c->files);
+    if (!is_async) snapshot_free(&c->files);
     *c = (commit){true, false, *request, json_object(), c->files};
     const file_path partial = partial_folder(c);
     moiety_status status = leads(c) ? run_folder_check_owner(request->folder, err) : MOIETY_OK;
@@ -184,7 +184,7 @@ moiety_status commit_start(commit *c, const save_request *request, bool behind, 
     status = moiety_comm_agree(world_of(c), status, err);
     if (!status)
         status = checkpoint_write_tensors(partial.text, &request->state, c->manifest,
-                                          behind ? &c->files : NULL, err);
+                                          is_async ? &c->files : NULL, err);
     if (status) return give_up(c, status, err);
 
     c->has_thread = c->files.taken && start_thread(c);
@@ -223,7 +223,7 @@ static void follow_writers(const commit *c)
     }
 }
 
-moiety_status commit_settle(commit *c, bool waits, text_list *notes, moiety_error *err)
+moiety_status commit_finish(commit *c, bool waits, text_list *notes, moiety_error *err)
 {
     if (!c->under_way) return MOIETY_OK;
     if (comm_lost(world_of(c)) || (!waits && is_still_going(c)))
@@ -231,10 +231,10 @@ moiety_status commit_settle(commit *c, bool waits, text_list *notes, moiety_erro
 
     if (c->files.taken && world_of(c)) follow_writers(c);
     while (c->stage == WRITING) doze(1);
-    const bool behind = c->has_thread;
+    const bool is_async = c->has_thread;
     moiety_status status = agree_on(c, &c->written, err);
     end_thread(c, status ? CALLED_OFF : ALL_WRITTEN);
-    if (!status && !behind && leads(c)) publish(c);
+    if (!status && !is_async && leads(c)) publish(c);
     if (!status) status = agree_on(c, &c->renamed, err);
     if (status) return give_up(c, status, err);
 

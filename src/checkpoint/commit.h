@@ -39,11 +39,12 @@ typedef struct {
 
 /* Collective, with none under way. With `behind` and enough memory it only takes a snapshot, and
  * the rest goes on by itself. Otherwise it writes the tensors, and the rest is done in settling. */
-moiety_status commit_start(commit *c, const save_request *request, bool behind, moiety_error *err);
+moiety_status commit_start(commit *c, const save_request *request, bool is_async,
+                           moiety_error *err);
 
 /* Collective: ends the save that is under way, if there is one, and makes it the folder's newest.
  * Unless it `waits`, it does so only if the save is over or has failed. Rank 0 may get notes. */
-moiety_status commit_settle(commit *c, bool waits, text_list *notes, moiety_error *err);
+moiety_status commit_finish(commit *c, bool waits, text_list *notes, moiety_error *err);
 
 /* Lets this rank's part of a save come to its end, with no message, and tells how that part went.
  */

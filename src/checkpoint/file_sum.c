@@ -34,8 +34,8 @@ moiety_status summed_read(const input_file *file, range bytes, void *to, uint64_
     return status;
 }
 
-moiety_status summed_scan(const input_file *file, range bytes, uint64_t *sum, tally *progress,
-                          moiety_error *err)
+moiety_status summed_scan(const input_file *file, range bytes, uint64_t *sum,
+                          progress_counter *progress, moiety_error *err)
 {
     enum { PIECE = 1 << 18 };
     char *piece = malloc(PIECE + FILE_BLOCK);
@@ -43,7 +43,7 @@ moiety_status summed_scan(const input_file *file, range bytes, uint64_t *sum, ta
     for (int64_t at = bytes.begin; !status && at < range_end(bytes); at += PIECE) {
         const range next = range_overlap(bytes, (range){at, PIECE});
         status = summed_read(file, next, piece, sum, err);
-        tally_add(progress, next.count);
+        progress_add(progress, next.count);
     }
     free(piece);
     return status;

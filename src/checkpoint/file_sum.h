@@ -5,8 +5,8 @@
 #pragma once
 
 #include "base/file.h"
+#include "base/progress.h"
 #include "base/range.h"
-#include "base/tally.h"
 
 enum { FILE_BLOCK = 4096 };
 
@@ -18,8 +18,8 @@ moiety_status summed_read(const input_file *file, range bytes, void *to, uint64_
                           moiety_error *err);
 
 /* Likewise for any number of bytes, keeping none. */
-moiety_status summed_scan(const input_file *file, range bytes, uint64_t *sum, tally *progress,
-                          moiety_error *err);
+moiety_status summed_scan(const input_file *file, range bytes, uint64_t *sum,
+                          progress_counter *progress, moiety_error *err);
 
 typedef struct {
     int64_t bytes;

@@ -91,7 +91,7 @@ moiety_status list_tensor_files(text_list *files, const char *folder, const char
               "%s has neither %s.safetensors nor %s.safetensors.index.json; download them, or "
               "save the model with transformers' save_pretrained",
               folder, stem, stem);
-    hub_append_mend(path_join(folder, "").text, err);
+    hub_append_fix(path_join(folder, "").text, err);
     return MOIETY_BAD_INPUT;
 }
 

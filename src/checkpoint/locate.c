@@ -7,21 +7,22 @@
 #include <stdlib.h>
 #include <string.h>
 
-static shape shape_as(const catalog *c, int64_t index, bool stacked)
+static shape shape_as(const param_table *c, int64_t index, bool stacked)
 {
-    const catalog_entry *entry = &c->entries[index];
+    const param_info *entry = &c->entries[index];
     const image_form *image = &c->spec.image;
     const bool is_vector = kind_of(entry) != KIND_MATRIX;
     if (entry->role == ROLE_EMBEDDING && is_classifier(&c->spec))
         return (shape){4, {entry->rows, image->channels, image->kernel, image->kernel}};
     if (!stacked || entry->expert < 0)
         return is_vector ? (shape){1, {entry->cols}} : (shape){2, {entry->rows, entry->cols}};
-    const int64_t experts = c->spec.moe.experts, parts = catalog_stack(c, index).count / experts;
+    const int64_t experts = c->spec.moe.experts,
+                  parts = params_stacked_with(c, index).count / experts;
     if (is_vector) return (shape){2, {experts, entry->cols}};
     return (shape){3, {experts, parts * entry->rows, entry->cols}};
 }
 
-shape saved_shape(const catalog *c, int64_t index)
+shape saved_shape(const param_table *c, int64_t index)
 {
     return shape_as(c, index, c->spec.family->saves_stacked);
 }
@@ -37,12 +38,12 @@ typedef struct {
 
 static bool is_wanted(const tensor_reader *r, int64_t index)
 {
-    return !r->learners_only || entry_learns(&r->catalog->entries[index]);
+    return !r->trainable_only || param_is_trainable(&r->param_table->entries[index]);
 }
 
 static moiety_status index_names(search *s, const char *folder, moiety_error *err)
 {
-    const catalog *c = s->reader->catalog;
+    const param_table *c = s->reader->param_table;
     const family *f = c->spec.family;
     enum { BYTES_EACH = 200 };
     moiety_status status =
@@ -51,14 +52,14 @@ static moiety_status index_names(search *s, const char *folder, moiety_error *er
     for (int64_t i = c->count - 1; !status && i >= 0; i--) {
         const char *stacked = role_stacked_name(f, c->entries[i].role);
         if (!is_wanted(s->reader, i)) continue;
-        json_put(s->entry_of, catalog_name(c, i).text, json_integer(i), &status, err);
+        json_put(s->entry_of, param_saved_name(c, i).text, json_integer(i), &status, err);
         if (stacked)
-            json_put(s->entry_of, entry_name_from(stacked, &c->entries[i]).text, json_integer(i),
+            json_put(s->entry_of, param_name_from(stacked, &c->entries[i]).text, json_integer(i),
                      &status, err);
     }
-    const catalog_entry after = {.layer = (int32_t)c->spec.layers};
-    if (f->draft_mark) s->draft_mark = entry_name_from(f->draft_mark, &after);
-    s->past_last = entry_name_from("model.layers.#.", &after);
+    const param_info after = {.layer = (int32_t)c->spec.layers};
+    if (f->draft_mark) s->draft_mark = param_name_from(f->draft_mark, &after);
+    s->past_last = param_name_from("model.layers.#.", &after);
     return status;
 }
 
@@ -77,7 +78,7 @@ static moiety_status record_stranger(search *s, const char *name, moiety_error *
 static moiety_status check_tensor(const char *path, const stored_tensor *found, shape wanted,
                                   moiety_error *err)
 {
-    if (found->type == TYPE_OTHER)
+    if (found->type == DTYPE_OTHER)
         return REFUSE(err, "%s: %s is of type %s; use weights in F32, BF16 or F16", path,
                       found->name, found->type_name);
     if (!shape_equal(found->shape, wanted))
@@ -92,7 +93,7 @@ static moiety_status record(void *user, const stored_tensor *found, moiety_error
 {
     search *s = user;
     tensor_reader *r = s->reader;
-    const catalog *c = r->catalog;
+    const param_table *c = r->param_table;
     const char *path = r->files.items[s->file];
     const tensor_source source = {true, s->file, found->type, found->offset};
     if (text_ends_with(found->name, "rotary_emb.inv_freq"))
@@ -106,17 +107,17 @@ static moiety_status record(void *user, const stored_tensor *found, moiety_error
 
     /* A stacked tensor is the catalog's neighbouring entries, end to end. */
     const int64_t first = json_integer_value(known);
-    const catalog_entry *entry = &c->entries[first];
+    const param_info *entry = &c->entries[first];
     const bool stacked =
-        c->spec.family->saves_stacked || strcmp(found->name, catalog_name(c, first).text) != 0;
+        c->spec.family->saves_stacked || strcmp(found->name, param_saved_name(c, first).text) != 0;
     const moiety_status status = check_tensor(path, found, shape_as(c, first, stacked), err);
-    for (int64_t i = 0; !status && i < (stacked ? catalog_stack(c, first).count : 1); i++) {
+    for (int64_t i = 0; !status && i < (stacked ? params_stacked_with(c, first).count : 1); i++) {
         if (r->sources[first + i].found)
             return REFUSE(err, "%s holds %s, which %s holds already; keep one", path,
-                          catalog_name(c, first + i).text,
+                          param_saved_name(c, first + i).text,
                           r->files.items[r->sources[first + i].file]);
         r->sources[first + i] = source;
-        r->sources[first + i].offset += i * entry_size(entry) * (int64_t)number_size(found->type);
+        r->sources[first + i].offset += i * param_size(entry) * (int64_t)dtype_size(found->type);
     }
     return status;
 }
@@ -129,16 +130,16 @@ static moiety_status check_complete(tensor_reader *r, const char *folder, moiety
         r->spare_head.found = false;
     }
     int64_t first = -1, missing = 0;
-    for (int64_t i = 0; i < r->catalog->count; i++) {
-        if (catalog_saved(r->catalog, i).begin != i) continue;
+    for (int64_t i = 0; i < r->param_table->count; i++) {
+        if (params_saved_with(r->param_table, i).begin != i) continue;
         if (!r->sources[i].found && is_wanted(r, i) && missing++ == 0) first = i;
     }
     if (!missing) return MOIETY_OK;
     error_set(err, "%s lacks the tensor %s", r->files.count == 1 ? r->files.items[0] : folder,
-              catalog_name(r->catalog, first).text);
+              param_saved_name(r->param_table, first).text);
     if (missing > 1) error_append(err, " and %lld more", (long long)missing - 1);
-    if (missing == 1 && r->catalog->entries[first].role == ROLE_HEAD &&
-        !is_classifier(&r->catalog->spec))
+    if (missing == 1 && r->param_table->entries[first].role == ROLE_HEAD &&
+        !is_classifier(&r->param_table->spec))
         error_append(
             err, "; if the head is the embedding, set tie_word_embeddings to true in the config");
     else
@@ -147,8 +148,8 @@ static moiety_status check_complete(tensor_reader *r, const char *folder, moiety
     return MOIETY_BAD_INPUT;
 }
 
-moiety_status reader_open(tensor_reader *r, const char *folder, state_part part, const catalog *c,
-                          moiety_error *err)
+moiety_status reader_open(tensor_reader *r, const char *folder, state_part part,
+                          const param_table *c, moiety_error *err)
 {
     *r = (tensor_reader){c, !part_is_model(part),
                          .sources = calloc((size_t)c->count, sizeof *r->sources)};
@@ -167,14 +168,14 @@ moiety_status reader_open(tensor_reader *r, const char *folder, state_part part,
     return status ? status : check_complete(r, folder, err);
 }
 
-moiety_status reader_open_store(tensor_reader *r, const store *whole, const catalog *c,
-                                moiety_error *err)
+moiety_status reader_open_buffer(tensor_reader *r, const flat_buffer *whole, const param_table *c,
+                                 moiety_error *err)
 {
-    *r = (tensor_reader){.catalog = c, .whole = whole};
-    const catalog *theirs = whole->placement->catalog;
+    *r = (tensor_reader){.param_table = c, .whole = whole};
+    const param_table *theirs = whole->shard_plan->param_table;
     for (int64_t i = 0; i < c->count; i++) {
         if (theirs->count != c->count ||
-            strcmp(catalog_name(c, i).text, catalog_name(theirs, i).text) != 0 ||
+            strcmp(param_saved_name(c, i).text, param_saved_name(theirs, i).text) != 0 ||
             !shape_equal(saved_shape(c, i), saved_shape(theirs, i)))
             return REFUSE(err, "the config gives the model other tensors than it has; leave its "
                                "sizes as they are");

@@ -25,7 +25,7 @@ typedef struct {
     const char *stem;         /* only its files; NULL: all */
     bool skims;               /* takes a tensor file's size as enough */
     const moiety_comm *world; /* whose ranks each take some of the files, and tell nobody */
-    tally *progress;
+    progress_counter *progress;
 } verification;
 
 moiety_status manifest_verify_file(const json_t *manifest, const char *folder, const char *name,

@@ -16,8 +16,8 @@ static bool is_named(const char *path, const char *name)
 static file_path past_latest(const char *path)
 {
     const file_path parent = path_parent(path);
-    if (is_named(path, AVERAGE_FOLDER) && is_named(parent.text, LATEST_NAME))
-        return path_join(past_latest(parent.text).text, AVERAGE_FOLDER);
+    if (is_named(path, EMA_FOLDER) && is_named(parent.text, LATEST_NAME))
+        return path_join(past_latest(parent.text).text, EMA_FOLDER);
     const int64_t step = is_named(path, LATEST_NAME) ? latest_step(parent.text) : -1;
     return step >= 0 ? step_folder(parent.text, step) : path_trimmed(path);
 }
@@ -43,7 +43,7 @@ moiety_status find_folder(file_path *folder, const char *named, moiety_error *er
             err,
             "there is no folder %.1000s; name a Hugging Face model folder or a run's output.dir",
             path);
-        hub_append_mend(path, err);
+        hub_append_fix(path, err);
         return MOIETY_BAD_INPUT;
     }
     if (!path_is_folder(path))
@@ -65,7 +65,7 @@ moiety_status find_model_folder(file_path *folder, const char *path, moiety_erro
               "%s has no config.json; name a Hugging Face model folder, or a run's output.dir "
               "once it has a checkpoint",
               folder->text);
-    hub_append_mend(path_join(folder->text, "").text, err);
+    hub_append_fix(path_join(folder->text, "").text, err);
     return MOIETY_BAD_INPUT;
 }
 
@@ -78,9 +78,9 @@ moiety_status origin_find(model_origin *o, const char *folder, moiety_error *err
 {
     *o = (model_origin){path_trimmed(folder), PART_WEIGHTS};
     file_path real;
-    if (!has_record(folder) && realpath(folder, real.text) && is_named(real.text, AVERAGE_FOLDER))
-        *o = (model_origin){path_parent(is_named(folder, AVERAGE_FOLDER) ? folder : real.text),
-                            PART_AVERAGE};
+    if (!has_record(folder) && realpath(folder, real.text) && is_named(real.text, EMA_FOLDER))
+        *o = (model_origin){path_parent(is_named(folder, EMA_FOLDER) ? folder : real.text),
+                            PART_EMA};
     /* Moments without a record are a checkpoint that has lost it. */
     if (!has_record(o->folder.text) && !path_exists(part_folder(folder, PART_EXP_AVG).text))
         return MOIETY_OK;

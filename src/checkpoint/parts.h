@@ -4,7 +4,7 @@
 #include "base/file.h"
 #include "optim/optimizer.h"
 
-#define AVERAGE_FOLDER "ema"
+#define EMA_FOLDER "ema"
 
 typedef struct {
     const char *name;   /* in reports */
@@ -20,14 +20,14 @@ static inline part_names names_of(state_part part)
         [PART_EXP_AVG_SQ] = {"exp_avg_sq", "optimizer/exp_avg_sq", "optimizer/exp_avg_sq/"},
         [PART_MOMENTUM_BUFFER] = {"momentum_buffer", "optimizer/momentum_buffer",
                                   "optimizer/momentum_buffer/"},
-        [PART_AVERAGE] = {"ema", AVERAGE_FOLDER "/model", AVERAGE_FOLDER "/"}};
+        [PART_EMA] = {"ema", EMA_FOLDER "/model", EMA_FOLDER "/"}};
     return names[part];
 }
 
 /* The weights and their average: the parts that are Hugging Face folders. */
 static inline bool part_is_model(state_part part)
 {
-    return part == PART_WEIGHTS || part == PART_AVERAGE;
+    return part == PART_WEIGHTS || part == PART_EMA;
 }
 
 static inline file_path part_folder(const char *checkpoint, state_part part)

@@ -30,17 +30,17 @@ static moiety_status read_piece(tensor_cursor *c, int64_t index, range elements,
 {
     const tensor_reader *r = c->reader;
     if (r->whole) {
-        store_bring(r->whole, index, elements, 0, c->piece);
+        flat_buffer_gather_to(r->whole, index, elements, 0, c->piece);
         return MOIETY_OK;
     }
     const tensor_source *source = index == SPARE_HEAD ? &r->spare_head : &r->sources[index];
-    const int64_t size = (int64_t)number_size(source->type);
+    const int64_t size = (int64_t)dtype_size(source->type);
     const range bytes = {source->offset + elements.begin * size, elements.count * size};
     moiety_status status = input_turn_to(&c->file, r->files.items[source->file], err);
     if (!status)
         status = summed ? summed_read(&c->file, bytes, c->piece, &r->sums[source->file], err)
                         : input_read(&c->file, bytes.begin, c->piece, (size_t)bytes.count, err);
-    if (!status) numbers_to_floats(c->piece, source->type, elements.count);
+    if (!status) dtype_to_floats(c->piece, source->type, elements.count);
     return status;
 }
 
@@ -54,11 +54,11 @@ moiety_status cursor_read(tensor_cursor *c, int64_t index, range elements, moiet
 static moiety_status add_checksums(tensor_cursor *c, int64_t index, range part, uint64_t *total,
                                    moiety_error *err)
 {
-    const catalog *all = c->reader->catalog;
+    const param_table *all = c->reader->param_table;
     const int64_t entry = index == SPARE_HEAD ? 0 : index;
-    const tensor_name name = catalog_name(all, entry);
-    const int64_t blocks_before = (entry - catalog_saved(all, entry).begin) *
-                                  ceil_div(entry_size(&all->entries[entry]), FINGERPRINT_BLOCK);
+    const tensor_name name = param_saved_name(all, entry);
+    const int64_t blocks_before = (entry - params_saved_with(all, entry).begin) *
+                                  ceil_div(param_size(&all->entries[entry]), FINGERPRINT_BLOCK);
     const uint64_t seed = checksum_of(name.text, strlen(name.text), 0) + (uint64_t)blocks_before;
     moiety_status status = MOIETY_OK;
     for (int64_t first = part.begin; !status && first < range_end(part); first += CURSOR_PIECE) {
@@ -86,7 +86,7 @@ moiety_status cursor_check_head(tensor_cursor *c, range part, moiety_error *err)
                   "%s: %s differs from the embedding, to which the config ties it; set "
                   "tie_word_embeddings to false",
                   r->files.items[r->spare_head.file],
-                  role_name(r->catalog->spec.family, ROLE_HEAD));
+                  role_name(r->param_table->spec.family, ROLE_HEAD));
 }
 
 /* A file's header is all before its first tensor. */
@@ -94,7 +94,7 @@ static moiety_status sum_headers(tensor_reader *r, moiety_error *err)
 {
     int64_t *ends = calloc(r->files.count, sizeof *ends);
     if (!ends) return FAIL_MEMORY(err);
-    for (const tensor_source *s = r->sources; s < r->sources + r->catalog->count; s++) {
+    for (const tensor_source *s = r->sources; s < r->sources + r->param_table->count; s++) {
         if (s->found) ends[s->file] = ends[s->file] ? min_i64(ends[s->file], s->offset) : s->offset;
     }
     input_file open = {0};
@@ -115,17 +115,17 @@ moiety_status reader_start_sums(tensor_reader *r, bool headers, moiety_error *er
     return headers ? sum_headers(r, err) : MOIETY_OK;
 }
 
-moiety_status reader_load(const tensor_reader *r, const store *into, moiety_error *err)
+moiety_status reader_load(const tensor_reader *r, const flat_buffer *into, moiety_error *err)
 {
     device *dev = into->block.dev;
     tensor_cursor c;
     moiety_status status = cursor_init(&c, r, err);
-    if (!status) status = cursor_check_head(&c, placement_part(into->placement, 0, OWNED), err);
-    for (int64_t i = 0; !status && i < r->catalog->count; i++) {
-        const range part = placement_part(into->placement, i, OWNED);
-        float *to = store_slice(into, i, OWNED).data;
-        const bool summed =
-            r->sums && r->sources[i].found && !bucket_is_twin(bucket_with(into->placement, i));
+    if (!status) status = cursor_check_head(&c, shard_plan_part(into->shard_plan, 0, OWNED), err);
+    for (int64_t i = 0; !status && i < r->param_table->count; i++) {
+        const range part = shard_plan_part(into->shard_plan, i, OWNED);
+        float *to = flat_buffer_slice(into, i, OWNED).data;
+        const bool summed = r->sums && r->sources[i].found &&
+                            !bucket_is_tied_replica(bucket_with(into->shard_plan, i));
         if (!to && !summed) continue;
         for (int64_t done = 0; !status && done < part.count; done += CURSOR_PIECE) {
             const int64_t count = min_i64(CURSOR_PIECE, part.count - done);
@@ -144,8 +144,8 @@ moiety_status reader_fingerprint(const tensor_reader *r, int index, int parts,
     tensor_cursor c;
     moiety_status status = cursor_init(&c, r, err);
     *fingerprint = 0;
-    for (int64_t i = 0; !status && i < r->catalog->count; i++) {
-        const int64_t size = entry_size(&r->catalog->entries[i]);
+    for (int64_t i = 0; !status && i < r->param_table->count; i++) {
+        const int64_t size = param_size(&r->param_table->entries[i]);
         const range blocks = range_part(ceil_div(size, FINGERPRINT_BLOCK), parts, index);
         const range part = {blocks.begin * FINGERPRINT_BLOCK, blocks.count * FINGERPRINT_BLOCK};
         status = add_checksums(&c, i, range_overlap(part, (range){0, size}), fingerprint, err);

@@ -9,27 +9,27 @@
 typedef struct {
     bool found;
     size_t file;
-    number_type type;
+    dtype type;
     int64_t offset;
 } tensor_source;
 
 /* All zero is a closed one. */
 typedef struct {
-    const catalog *catalog;
-    bool learners_only; /* the files have nothing for the other tensors */
+    const param_table *param_table;
+    bool trainable_only; /* the files have nothing for the other tensors */
     text_list files;
     tensor_source *sources;   /* one for each entry */
     tensor_source spare_head; /* a head that a tied model's files carry as well */
-    const store *whole;       /* or, in place of all those, a store that has the whole model */
+    const flat_buffer *whole; /* or, in place of all those, a store that has the whole model */
     uint64_t *sums;           /* one for each file, or NULL */
 } tensor_reader;
 
 /* Finds the catalog's tensors in a part's safetensors file, or in the shards that its index names.
  * A tensor that is missing, misshapen or left over is bad input. Close it even after a failure. */
-moiety_status reader_open(tensor_reader *r, const char *folder, state_part part, const catalog *c,
-                          moiety_error *err);
-moiety_status reader_open_store(tensor_reader *r, const store *whole, const catalog *c,
-                                moiety_error *err);
+moiety_status reader_open(tensor_reader *r, const char *folder, state_part part,
+                          const param_table *c, moiety_error *err);
+moiety_status reader_open_buffer(tensor_reader *r, const flat_buffer *whole, const param_table *c,
+                                 moiety_error *err);
 void reader_close(tensor_reader *r);
 
 /* Has reader_load add what it reads to the files' `sums`. If one rank takes the headers, then over
@@ -37,7 +37,7 @@ void reader_close(tensor_reader *r);
 moiety_status reader_start_sums(tensor_reader *r, bool headers, moiety_error *err);
 
 /* Reads the shards that this rank owns, and nothing else. */
-moiety_status reader_load(const tensor_reader *r, const store *into, moiety_error *err);
+moiety_status reader_load(const tensor_reader *r, const flat_buffer *into, moiety_error *err);
 
 /* A checksum of the values, as fp32, in part `index` of `parts` of every tensor. Those of all parts
  * add up to one number, however many there are, and however the values are stored and split. */
@@ -62,4 +62,4 @@ void cursor_free(tensor_cursor *c);
 moiety_status cursor_check_head(tensor_cursor *c, range part, moiety_error *err);
 
 /* Of the saved tensor that has an entry. A vector has one axis. */
-shape saved_shape(const catalog *c, int64_t index);
+shape saved_shape(const param_table *c, int64_t index);

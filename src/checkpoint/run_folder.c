@@ -233,7 +233,7 @@ void run_folder_close(run_folder *f)
     *f = (run_folder){0};
 }
 
-moiety_status run_folder_pass_over(run_folder *f, moiety_error *err)
+moiety_status run_folder_skip_newest(run_folder *f, moiety_error *err)
 {
     step_list list = {0};
     const moiety_status status =
@@ -246,7 +246,7 @@ moiety_status run_folder_pass_over(run_folder *f, moiety_error *err)
 moiety_status run_folder_sign(run_folder *f, moiety_error *err)
 {
     const double facts[] = {machine_seconds(), getpid()};
-    f->signature = checksum_text(checksum_of(facts, sizeof facts, machine_identity()));
+    f->signature = checksum_text(checksum_of(facts, sizeof facts, machine_id()));
     f->signature.text[SIGNATURE_BYTES - 1] = '\n';
     if (pwrite(f->lock.descriptor, f->signature.text, SIGNATURE_BYTES, 0) == SIGNATURE_BYTES)
         return MOIETY_OK;

@@ -70,7 +70,7 @@ void run_folder_close(run_folder *f);
 
 /* Collective: takes the newest checkpoint for damaged, and the one before it for the newest. It
  * changes nothing yet. */
-moiety_status run_folder_pass_over(run_folder *f, moiety_error *err);
+moiety_status run_folder_skip_newest(run_folder *f, moiety_error *err);
 
 /* For rank 0: makes the folder, and marks it as a run's. */
 moiety_status run_folder_claim(run_folder *f, moiety_error *err);

@@ -4,7 +4,7 @@
 #include "base/range.h"
 #include "checkpoint/snapshot.h"
 #include "formats/safetensors.h"
-#include "model/catalog.h"
+#include "model/param_table.h"
 
 /* Of the files that a run saves. */
 #define USUAL_FILE_BYTES ((int64_t)1 << 30)

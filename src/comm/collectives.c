@@ -31,51 +31,52 @@ void all_gather(const mesh *m, group g, void *whole, const void *mine, int64_t s
 
 size_t staging_bytes(const mesh *m, bool gpu)
 {
-    enum { USUAL = 4 << 20, ON_A_GPU = 64 << 20, LEAST_FOR_A_PEER = 64 << 10 };
-    if (mesh_lanes(m) * m->pp == 1) return 0;
-    return (size_t)max_i64(gpu ? ON_A_GPU : USUAL, (int64_t)mesh_lanes(m) * LEAST_FOR_A_PEER);
+    enum { USUAL = 4 << 20, SECTION_A_GPU = 64 << 20, LEAST_FOR_A_PEER = 64 << 10 };
+    if (mesh_dense_dp_size(m) * m->pp == 1) return 0;
+    return (size_t)max_i64(gpu ? SECTION_A_GPU : USUAL,
+                           (int64_t)mesh_dense_dp_size(m) * LEAST_FOR_A_PEER);
 }
 
-void reduce_scatter(const mesh *m, group g, gradient_sums whole, gradient_sums mine, int64_t size,
-                    const device_block *staging)
+void reduce_scatter(const mesh *m, group g, grad_buffer whole, grad_buffer mine, int64_t size,
+                    const device_buffer *staging)
 {
     device *dev = staging->dev;
     const int me = group_index(g, m->rank);
     const range own = shard_of(size, g, me);
-    const gradient_sums in_place = sums_from(whole, own.begin);
-    if (mine.data != in_place.data) dev->ops->add_sums(dev, mine, in_place, own.count);
+    const grad_buffer in_place = grad_buffer_from(whole, own.begin);
+    if (mine.data != in_place.data) dev->ops->add_grads(dev, mine, in_place, own.count);
     if (g.size == 1) return;
 
-    const gradient_sums arrived = {staging->memory, whole.plain};
-    const int64_t piece = (int64_t)(staging->bytes / sum_size(whole.plain)) / (g.size - 1);
+    const grad_buffer arrived = {staging->memory, whole.fp32};
+    const int64_t piece = (int64_t)(staging->bytes / grad_element_bytes(whole.fp32)) / (g.size - 1);
     for (int64_t done = 0; done < shard_of(size, g, 0).count; done += piece) {
         const range wanted = range_overlap(own, (range){own.begin + done, piece});
         for (int step = 1; step < g.size; step++) {
             const int peer = (me + step) % g.size, rank = group_rank(g, peer);
             const range shard = shard_of(size, g, peer);
             const range theirs = range_overlap(shard, (range){shard.begin + done, piece});
-            mesh_receive(m, rank, sums_from(arrived, (step - 1) * piece).data,
-                         sums_bytes(whole, wanted.count));
-            mesh_send(m, rank, sums_from(whole, theirs.begin).data,
-                      sums_bytes(whole, theirs.count));
+            mesh_receive(m, rank, grad_buffer_from(arrived, (step - 1) * piece).data,
+                         grad_buffer_bytes(whole, wanted.count));
+            mesh_send(m, rank, grad_buffer_from(whole, theirs.begin).data,
+                      grad_buffer_bytes(whole, theirs.count));
         }
         comm_complete(m->world, "the reduce-scatter of gradients");
         for (int step = 1; step < g.size; step++)
-            dev->ops->add_sums(dev, sums_from(mine, done), sums_from(arrived, (step - 1) * piece),
-                               wanted.count);
+            dev->ops->add_grads(dev, grad_buffer_from(mine, done),
+                                grad_buffer_from(arrived, (step - 1) * piece), wanted.count);
     }
 }
 
-void sum_with_peer(const mesh *m, int peer, gradient_sums sums, int64_t count,
-                   const device_block *staging)
+void sum_with_peer(const mesh *m, int peer, grad_buffer sums, int64_t count,
+                   const device_buffer *staging)
 {
-    const gradient_sums arrived = {staging->memory, sums.plain};
-    const int64_t piece = (int64_t)(staging->bytes / sum_size(sums.plain));
+    const grad_buffer arrived = {staging->memory, sums.fp32};
+    const int64_t piece = (int64_t)(staging->bytes / grad_element_bytes(sums.fp32));
     for (int64_t done = 0; done < count; done += piece) {
         const int64_t part = min_i64(piece, count - done);
-        mesh_receive(m, peer, arrived.data, sums_bytes(sums, part));
-        mesh_send(m, peer, sums_from(sums, done).data, sums_bytes(sums, part));
+        mesh_receive(m, peer, arrived.data, grad_buffer_bytes(sums, part));
+        mesh_send(m, peer, grad_buffer_from(sums, done).data, grad_buffer_bytes(sums, part));
         comm_complete(m->world, "the exchange of the tied embedding's gradient");
-        staging->dev->ops->add_sums(staging->dev, sums_from(sums, done), arrived, part);
+        staging->dev->ops->add_grads(staging->dev, grad_buffer_from(sums, done), arrived, part);
     }
 }

@@ -23,9 +23,9 @@ size_t staging_bytes(const mesh *m, bool gpu);
 
 /* Adds what all ranks have in `whole` for this rank's shard to `mine`, which may lie in its place
  * and then holds this rank's own part already. */
-void reduce_scatter(const mesh *m, group g, gradient_sums whole, gradient_sums mine, int64_t size,
-                    const device_block *staging);
+void reduce_scatter(const mesh *m, group g, grad_buffer whole, grad_buffer mine, int64_t size,
+                    const device_buffer *staging);
 
 /* Two ranks add each other's sums to their own. */
-void sum_with_peer(const mesh *m, int peer, gradient_sums sums, int64_t count,
-                   const device_block *staging);
+void sum_with_peer(const mesh *m, int peer, grad_buffer sums, int64_t count,
+                   const device_buffer *staging);

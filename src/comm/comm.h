@@ -15,15 +15,15 @@ typedef struct {
     /* Moves them between devices in the order of the device's calls, and need not wait for that.
      * With no messages it tells whether all is well. NULL: they pass through the hosts. */
     transport *direct;
-} carrier;
+} device_transport;
 
-typedef struct parcel parcel;
+typedef struct posted_message posted_message;
 
 struct moiety_comm {
     transport *transport;
     double timeout; /* seconds */
     double waited;  /* seconds spent on messages and sums */
-    parcel *posted;
+    posted_message *posted;
     message *handed; /* room for those that a transport is handed */
     size_t posted_count, posted_room;
     bool has_started; /* messages that are not complete */
@@ -45,13 +45,13 @@ void comm_receive(moiety_comm *world, int from, void *data, size_t bytes);
 
 /* Likewise for a device's memory. A message that goes `by_host` may have the host's memory at its
  * other end. */
-void comm_post(moiety_comm *world, const carrier *on, bool by_host, message m);
+void comm_post(moiety_comm *world, const device_transport *on, bool by_host, message m);
 
 /* Waits for all that were listed. `what` names the collective in a failure's message. */
 void comm_complete(moiety_comm *world, const char *what);
 
 /* Whether messages can move while this rank computes. */
-static inline bool comm_overlaps(const moiety_comm *world, const carrier *on)
+static inline bool comm_overlaps(const moiety_comm *world, const device_transport *on)
 {
     return world && world->transport->start && !on;
 }
@@ -77,7 +77,8 @@ moiety_status comm_status(const moiety_comm *world, moiety_error *err);
 void comm_lose(moiety_comm *world, const char *what);
 
 /* Waits for this rank's device, and tells whether it, its messages and the job are well. */
-moiety_status carrier_finish(const carrier *on, moiety_comm *world, moiety_error *err);
+moiety_status device_transport_finish(const device_transport *on, moiety_comm *world,
+                                      moiety_error *err);
 
 /* Gives every rank the `bytes` of int64s that each passed, in rank order. All ranks get the same
  * status. Free `*all` either way. */

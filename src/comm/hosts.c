@@ -14,7 +14,7 @@ typedef struct {
 
 moiety_status host_survey(moiety_comm *world, host_share *share, moiety_error *err)
 {
-    const entry mine = {machine_identity(), machine_cores_identity()};
+    const entry mine = {machine_id(), machine_cores_id()};
     entry *all;
     const moiety_status status = comm_gather(world, &mine, sizeof mine, (void **)&all, err);
     const int size = moiety_comm_size(world);
@@ -36,7 +36,7 @@ moiety_status host_survey(moiety_comm *world, host_share *share, moiety_error *e
 
 moiety_status host_total(moiety_comm *world, double *bytes, moiety_error *err)
 {
-    const entry mine = {machine_identity(), (uint64_t)fmin(*bytes, 0x1p63)};
+    const entry mine = {machine_id(), (uint64_t)fmin(*bytes, 0x1p63)};
     entry *all;
     const moiety_status status = comm_gather(world, &mine, sizeof mine, (void **)&all, err);
     *bytes = 0;

@@ -29,12 +29,12 @@ typedef struct {
     moiety_comm *world;
     int rank;
     int dp, ep, pp;
-    const carrier *tensors;
+    const device_transport *tensors;
 } mesh;
 
 enum { MAX_RANKS = 1 << 20 };
 
-#define ALONE ((mesh){NULL, 0, 1, 1, 1})
+#define SINGLE_RANK_MESH ((mesh){NULL, 0, 1, 1, 1})
 
 /* These list messages that lie on the device. */
 static inline void mesh_send(const mesh *m, int to, const void *data, size_t bytes)
@@ -57,23 +57,23 @@ static inline void mesh_send_to_host(const mesh *m, int to, const void *data, si
 static inline moiety_status mesh_agree_on_devices(const mesh *m, moiety_error *err)
 {
     if (!m->tensors) return comm_status(m->world, err);
-    return moiety_comm_agree(m->world, carrier_finish(m->tensors, m->world, err), err);
+    return moiety_comm_agree(m->world, device_transport_finish(m->tensors, m->world, err), err);
 }
 
 /* A lane is one rank of each stage, through which a micro-batch travels. */
-static inline int mesh_lanes(const mesh *m)
+static inline int mesh_dense_dp_size(const mesh *m)
 {
     return m->dp * m->ep;
 }
 
-static inline int mesh_lane(const mesh *m)
+static inline int mesh_dense_dp_rank(const mesh *m)
 {
-    return m->rank % mesh_lanes(m);
+    return m->rank % mesh_dense_dp_size(m);
 }
 
 static inline int mesh_stage(const mesh *m)
 {
-    return m->rank / mesh_lanes(m);
+    return m->rank / mesh_dense_dp_size(m);
 }
 
 static inline bool mesh_is_first_stage(const mesh *m)
@@ -87,25 +87,25 @@ static inline bool mesh_is_last_stage(const mesh *m)
 }
 
 /* The rank in this lane at another stage. */
-static inline int mesh_in_stage(const mesh *m, int stage)
+static inline int mesh_rank_at_stage(const mesh *m, int stage)
 {
-    return stage * mesh_lanes(m) + mesh_lane(m);
+    return stage * mesh_dense_dp_size(m) + mesh_dense_dp_rank(m);
 }
 
 /* The neighbours that hold one copy of the experts between them, this rank included. */
-static inline group mesh_expert_team(const mesh *m)
+static inline group mesh_ep_group(const mesh *m)
 {
     return (group){m->rank - m->rank % m->ep, 1, m->ep};
 }
 
 /* The ranks that have a stage's dense weights. */
-static inline group mesh_dense_holders(const mesh *m, int stage)
+static inline group mesh_dense_dp_group(const mesh *m, int stage)
 {
-    return (group){stage * mesh_lanes(m), 1, mesh_lanes(m)};
+    return (group){stage * mesh_dense_dp_size(m), 1, mesh_dense_dp_size(m)};
 }
 
 /* The ranks that have one of the `ep` parts of a stage's experts. */
-static inline group mesh_expert_holders(const mesh *m, int stage, int part)
+static inline group mesh_expert_dp_group(const mesh *m, int stage, int part)
 {
-    return (group){stage * mesh_lanes(m) + part, m->ep, m->dp};
+    return (group){stage * mesh_dense_dp_size(m) + part, m->ep, m->dp};
 }

@@ -6,9 +6,9 @@
 
 #include <stdlib.h>
 
-struct parcel {
+struct posted_message {
     message message;
-    const carrier *on; /* NULL: it lies on the host */
+    const device_transport *on; /* NULL: it lies on the host */
     bool direct;
 };
 
@@ -16,7 +16,7 @@ static bool make_room(moiety_comm *world)
 {
     if (world->posted_count < world->posted_room) return true;
     const size_t room = 2 * world->posted_room + 64;
-    parcel *posted = realloc(world->posted, room * sizeof *posted);
+    posted_message *posted = realloc(world->posted, room * sizeof *posted);
     if (posted) world->posted = posted;
     free(world->handed);
     world->handed = malloc(room * sizeof *world->handed);
@@ -24,11 +24,12 @@ static bool make_room(moiety_comm *world)
     return posted && world->handed;
 }
 
-void comm_post(moiety_comm *world, const carrier *on, bool by_host, message m)
+void comm_post(moiety_comm *world, const device_transport *on, bool by_host, message m)
 {
     if (m.bytes == 0 || world->lost) return;
     if (make_room(world)) {
-        world->posted[world->posted_count++] = (parcel){m, on, on && on->direct && !by_host};
+        world->posted[world->posted_count++] =
+            (posted_message){m, on, on && on->direct && !by_host};
         return;
     }
     error_set(&world->cause, "out of memory");
@@ -48,9 +49,9 @@ void comm_receive(moiety_comm *world, int from, void *data, size_t bytes)
 /* A device that has failed cannot take part, and the other ranks could only wait for it. */
 static bool start_direct(moiety_comm *world)
 {
-    const carrier *on = NULL;
+    const device_transport *on = NULL;
     size_t count = 0;
-    for (const parcel *p = world->posted; p < world->posted + world->posted_count; p++) {
+    for (const posted_message *p = world->posted; p < world->posted + world->posted_count; p++) {
         if (!p->direct) continue;
         on = p->on;
         world->handed[count++] = p->message;
@@ -63,7 +64,7 @@ static bool start_direct(moiety_comm *world)
 static bool make_staging(moiety_comm *world)
 {
     size_t bytes = 0;
-    for (const parcel *p = world->posted; p < world->posted + world->posted_count; p++)
+    for (const posted_message *p = world->posted; p < world->posted + world->posted_count; p++)
         bytes += p->on && !p->direct ? p->message.bytes : 0;
     if (bytes <= world->staging_bytes) return true;
     free(world->staging);
@@ -76,9 +77,9 @@ static bool make_staging(moiety_comm *world)
 static bool move_by_host(moiety_comm *world)
 {
     if (!make_staging(world)) return false;
-    const parcel *end = world->posted + world->posted_count;
+    const posted_message *end = world->posted + world->posted_count;
     size_t count = 0, staged = 0;
-    for (const parcel *p = world->posted; p < end; p++) {
+    for (const posted_message *p = world->posted; p < end; p++) {
         if (p->direct) continue;
         message *m = &world->handed[count++];
         *m = p->message;
@@ -94,7 +95,7 @@ static bool move_by_host(moiety_comm *world)
     if (any && !t->exchange(t, world->handed, count, world->timeout, &world->cause)) return false;
 
     const message *m = world->handed;
-    for (const parcel *p = world->posted; p < end; m += !p++->direct) {
+    for (const posted_message *p = world->posted; p < end; m += !p++->direct) {
         if (p->on && !p->direct && m->incoming)
             p->on->dev->memory->upload(p->on->dev, p->message.data, m->data, m->bytes);
     }
@@ -135,7 +136,8 @@ void comm_await(moiety_comm *world, size_t ticket, const char *what)
     world->waited += machine_seconds() - started;
 }
 
-moiety_status carrier_finish(const carrier *on, moiety_comm *world, moiety_error *err)
+moiety_status device_transport_finish(const device_transport *on, moiety_comm *world,
+                                      moiety_error *err)
 {
     if (!on || comm_lost(world)) return comm_status(world, err);
     on->dev->memory->download(on->dev, NULL, NULL, 0);

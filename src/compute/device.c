@@ -8,10 +8,10 @@ moiety_status device_status(const device *dev, moiety_error *err)
     return dev->fault ? FAIL(err, dev->fault, "%s", dev->cause.message) : MOIETY_OK;
 }
 
-moiety_status device_block_allocate(device_block *block, device *dev, size_t bytes,
-                                    moiety_error *err)
+moiety_status device_buffer_allocate(device_buffer *block, device *dev, size_t bytes,
+                                     moiety_error *err)
 {
-    *block = (device_block){dev, dev->memory->allocate(dev, bytes), bytes};
+    *block = (device_buffer){dev, dev->memory->allocate(dev, bytes), bytes};
     if (block->memory) return MOIETY_OK;
     if (dev->fault) return device_status(dev, err);
     return FAIL(err, MOIETY_NO_MEMORY,
@@ -19,8 +19,8 @@ moiety_status device_block_allocate(device_block *block, device *dev, size_t byt
                 text_bytes((double)bytes).text);
 }
 
-void device_block_free(device_block *block)
+void device_buffer_free(device_buffer *block)
 {
     if (block->memory) block->dev->memory->release(block->dev, block->memory, block->bytes);
-    *block = (device_block){0};
+    *block = (device_buffer){0};
 }

@@ -12,8 +12,8 @@ typedef struct {
     /* Waits for all earlier calls, even for no bytes. */
     void (*download)(device *dev, void *host, const void *from, size_t bytes);
     /* Does not wait. The bytes are there after the next `download` or `settle`. */
-    void (*fetch)(device *dev, void *host, const void *from, size_t bytes);
-    void (*settle)(device *dev);
+    void (*download_async)(device *dev, void *host, const void *from, size_t bytes);
+    void (*synchronize)(device *dev);
     void (*clear)(device *dev, void *memory, size_t bytes);
     void (*copy)(device *dev, tensor to, tensor from);
     void (*swap)(device *dev, float *a, float *b, int64_t count);
@@ -73,8 +73,8 @@ typedef struct {
     device *dev;
     void *memory;
     size_t bytes;
-} device_block;
+} device_buffer;
 
-moiety_status device_block_allocate(device_block *block, device *dev, size_t bytes,
-                                    moiety_error *err);
-void device_block_free(device_block *block);
+moiety_status device_buffer_allocate(device_buffer *block, device *dev, size_t bytes,
+                                     moiety_error *err);
+void device_buffer_free(device_buffer *block);

@@ -4,7 +4,7 @@
 #include "compute/device.h"
 
 /* Gives memory that lasts until the next call of it, or until `leave`. NULL if there is none. */
-typedef void *scratch_lender(size_t bytes);
+typedef void *scratch_allocator(size_t bytes);
 
 typedef struct gpu_device gpu_device;
 struct gpu_device {
@@ -16,7 +16,7 @@ struct gpu_device {
 
     /* Between these two it works on the caller's stream, and in the caller's memory. Entering also
      * forgets an earlier failure. */
-    void (*enter)(gpu_device *gpu, void *stream, scratch_lender *lend, bool bf16);
+    void (*enter)(gpu_device *gpu, void *stream, scratch_allocator *unshard, bool bf16);
     void (*leave)(gpu_device *gpu);
 };
 

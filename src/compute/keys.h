@@ -4,7 +4,7 @@
 #include "base/draws.h"
 #include "compute/operations.h"
 
-ANYWHERE random_key key_of_row(const row_keys *keys, int64_t row)
+HOST_DEVICE random_key key_of_row(const row_rng *keys, int64_t row)
 {
     if (keys->made) return keys->made[row];
     return draw_key(keys->key, (uint64_t)(keys->first + keys->sequence[row]),

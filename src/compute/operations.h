@@ -34,14 +34,14 @@ typedef struct {
     int sources;
 } matrices;
 
-enum { MOST_PARTS = 3 };
+enum { MAX_PARTS = 3 };
 
 static inline row_span span_of(matrices w, int64_t matrix, int64_t rows)
 {
     return w.spans ? w.spans[matrix] : (row_span){0, (int32_t)rows};
 }
 
-static inline matrices one_matrix(const weight *weights, int parts)
+static inline matrices single_matrix(const weight *weights, int parts)
 {
     return (matrices){weights, parts, 1};
 }
@@ -60,9 +60,9 @@ typedef struct {
     bool hold;      /* leave the result in `partial` rather than add it to the sink */
     /* Without those, for any weights: their sinks are plain and hold nothing yet, so write them. */
     bool overwrite;
-} gradient_carry;
+} grad_chunking;
 
-#define WHOLE_SHARE ((gradient_carry){0})
+#define WHOLE_GRADIENT ((grad_chunking){0})
 
 enum { MAX_HEAD_DIM = 2048, MAX_EXPERTS = 65536 };
 
@@ -71,8 +71,8 @@ typedef struct {
     random_key key;
     int64_t first;                      /* added to each `sequence` */
     const int32_t *sequence, *position; /* of each row */
-    const random_key *made;             /* or else each row's own key, from `choice_keys` */
-} row_keys;
+    const random_key *made;             /* or else each row's own key, from `choice_rng` */
+} row_rng;
 
 enum { NO_ROW = -1 };
 
@@ -87,12 +87,12 @@ typedef struct {
     tensor out;            /* like q */
     tensor stats;          /* [T, 2 * heads]: what backward needs to rebuild the probabilities */
     float scale;           /* of the scores */
-    bool both_ways;        /* a query also sees as many keys after it; otherwise none */
+    bool bidirectional;    /* a query also sees as many keys after it; otherwise none */
     /* [T]: no query sees a key that has NO_ROW here, and one that sees none gives zeros. NULL: no
      * key is padding. */
-    const int32_t *present;
+    const int32_t *key_padding_mask;
     float dropout; /* of the probabilities */
-    row_keys keys; /* of the queries, for that */
+    row_rng keys;  /* of the queries, for that */
 } attention_problem;
 
 /* How a token's logits become its choice of experts, and their gates. */
@@ -130,7 +130,7 @@ typedef struct {
     int64_t capacity; /* an expert admits this many */
     /* Room for [T]. With it tokens queue by their largest probability, and without it in order. */
     int64_t *order;
-} admission;
+} expert_capacity;
 
 /* Python's ACTIVATIONS names these in the same order. */
 typedef enum {
@@ -147,16 +147,16 @@ typedef enum {
 } activation;
 
 typedef enum {
-    DISTURB_NOISE,  /* x + size * a standard normal */
-    DISTURB_JITTER, /* x * a uniform from 1 - size to 1 + size */
-    DISTURB_DROP,   /* 0 with the chance `size`, and otherwise x / (1 - size) */
-} disturbance;
+    NOISE_GAUSSIAN, /* x + size * a standard normal */
+    NOISE_JITTER,   /* x * a uniform from 1 - size to 1 + size */
+    NOISE_DROPOUT,  /* 0 with the chance `size`, and otherwise x / (1 - size) */
+} noise_kind;
 
 /* A run of one weight's elements with their state. `first` and `second` are Adam's moments; SGD
  * keeps its momentum, if it has any, in `first`. */
 typedef struct {
     float *value, *first, *second;
-    gradient_sums sums;
+    grad_buffer sums;
     int64_t count;
 } update_range;
 
@@ -187,14 +187,14 @@ enum {
 
 typedef struct {
     /* y = x W^T + bias + add, where `add` may be none. */
-    void (*linear)(device *dev, tensor y, picked_rows x, matrices w, tensor add);
+    void (*linear)(device *dev, tensor y, indexed_rows x, matrices w, tensor add);
     /* dx = dy W */
-    void (*linear_backward)(device *dev, tensor dx, picked_rows dy, matrices w);
+    void (*linear_backward)(device *dev, tensor dx, indexed_rows dy, matrices w);
     /* Adds dy^T x over each matrix's rows, as one share, to its weights' sinks. */
-    void (*linear_gradient)(device *dev, matrices w, picked_rows dy, picked_rows x,
-                            gradient_carry carry);
+    void (*linear_gradient)(device *dev, matrices w, indexed_rows dy, indexed_rows x,
+                            grad_chunking carry);
     /* Likewise for the biases, which it must have. */
-    void (*bias_gradient)(device *dev, matrices w, picked_rows dy);
+    void (*bias_gradient)(device *dev, matrices w, indexed_rows dy);
 
     void (*embed)(device *dev, tensor y, tensor table, const int32_t *ids);
     /* Id `skip` gets no gradient. `work` holds table rows + dy rows integers. */
@@ -216,36 +216,36 @@ typedef struct {
     void (*layer_norm_backward)(device *dev, tensor dx, tensor parts, tensor dy, tensor x,
                                 const float *stats, tensor gain, tensor add);
     /* Adds the sum of the rows, as one share, to the sink. */
-    void (*sum_rows)(device *dev, sink out, tensor x);
+    void (*sum_rows)(device *dev, grad_accum out, tensor x);
     /* y = x * factor + add, where `add` may be none. In place if y is either. */
     void (*scale)(device *dev, tensor y, tensor x, float factor, tensor add);
     /* May be in place. */
-    void (*disturb)(device *dev, disturbance kind, tensor y, tensor x, float size, row_keys keys);
+    void (*apply_noise)(device *dev, noise_kind kind, tensor y, tensor x, float size, row_rng keys);
     /* Gives each of a routing's rows a key of its own, from that of its token. */
-    void (*choice_keys)(device *dev, random_key *made, const routing *r, row_keys keys);
+    void (*choice_rng)(device *dev, random_key *made, const routing *r, row_rng keys);
 
     /* In place, turns each head of x by its row's position. A row of `angles` holds cosines,
      * then as many sines, and a head's elements past those stay. Backward is the turn in reverse.
      */
-    void (*rotate)(device *dev, tensor x, int64_t head_dim, tensor angles, const int32_t *positions,
-                   bool reverse);
+    void (*apply_rope)(device *dev, tensor x, int64_t head_dim, tensor angles,
+                       const int32_t *positions, bool reverse);
     void (*attention)(device *dev, const attention_problem *p);
     void (*attention_backward)(device *dev, const attention_problem *p, tensor dout, tensor dq,
                                tensor dk, tensor dv);
 
     /* Fills the results in `r`. */
-    void (*route)(device *dev, const routing *r, admission limit);
+    void (*route)(device *dev, const routing *r, expert_capacity limit);
     /* `pressure` [E] is the gradient that every token's probabilities get from a balance loss. */
     void (*route_backward)(device *dev, tensor dlogits, const routing *r, const float *drow_gate,
-                           const float *pressure);
+                           const float *aux_loss_grad);
     /* Gives each row's logsumexp(logits)^2, and adds `scale` times its gradient to `dlogits`.
      * Either may be left out. */
     void (*z_loss)(device *dev, float *losses, tensor dlogits, tensor logits, float scale);
     /* Scales each row to the length min(exp(*log_length), 100), or with NULL to 1. */
-    void (*direction)(device *dev, tensor y, tensor x, const float *log_length);
+    void (*l2_normalize)(device *dev, tensor y, tensor x, const float *log_length);
     /* With a `log_length`, `dlog_length` gets each row's part of its gradient. */
-    void (*direction_backward)(device *dev, tensor dx, float *dlog_length, tensor dy, tensor x,
-                               const float *log_length);
+    void (*l2_normalize_backward)(device *dev, tensor dx, float *dlog_length, tensor dy, tensor x,
+                                  const float *log_length);
     /* y[t] = rows[place[t][0]] + ... + rows[place[t][k-1]] + add[t], where `add` may be none and
      * NO_ROW adds zero. */
     void (*combine)(device *dev, tensor y, tensor rows, const int32_t *place, int64_t k,
@@ -268,14 +268,14 @@ typedef struct {
     void (*fill_normal)(device *dev, float *out, int64_t count, random_key key, int64_t first,
                         double deviation);
     /* to += from, for gradient sums. Those of a spoiled gradient may wrap round. */
-    void (*add_sums)(device *dev, gradient_sums to, gradient_sums from, int64_t count);
+    void (*add_grads)(device *dev, grad_buffer to, grad_buffer from, int64_t count);
     /* Adds the squares of gradient sums, from the start of a block on, to `total`. */
-    void (*sum_squares)(device *dev, exact_sum *total, gradient_sums sums, int64_t count);
+    void (*sum_squares)(device *dev, exact_sum *total, grad_buffer sums, int64_t count);
     /* Both leave the sums zero. */
     void (*adamw)(device *dev, update_range range, const adamw_rule *rule);
     void (*sgd)(device *dev, update_range range, const sgd_rule *rule);
     /* average += share * (value - average) */
-    void (*average)(device *dev, float *average, const float *value, int64_t count, float share);
+    void (*ema_update)(device *dev, float *ema, const float *value, int64_t count, float share);
 } operations;
 
 /* In the table's order. Each device declares its functions and fills its table from this. */
@@ -283,10 +283,10 @@ typedef struct {
 #define EACH_OPERATION(DO) \
     DO(linear) DO(linear_backward) DO(linear_gradient) DO(bias_gradient) DO(embed) \
     DO(embed_gradient) DO(rms_norm) DO(rms_norm_backward) DO(layer_norm) DO(layer_norm_backward) \
-    DO(sum_rows) DO(scale) DO(disturb) DO(choice_keys) DO(rotate) DO(attention) \
-    DO(attention_backward) DO(route) DO(route_backward) DO(z_loss) DO(direction) \
-    DO(direction_backward) DO(combine) DO(shift_indices) DO(activate) DO(activate_backward) \
-    DO(cross_entropy) DO(fill_normal) DO(add_sums) DO(sum_squares) DO(adamw) DO(sgd) DO(average)
+    DO(sum_rows) DO(scale) DO(apply_noise) DO(choice_rng) DO(apply_rope) DO(attention) \
+    DO(attention_backward) DO(route) DO(route_backward) DO(z_loss) DO(l2_normalize) \
+    DO(l2_normalize_backward) DO(combine) DO(shift_indices) DO(activate) DO(activate_backward) \
+    DO(cross_entropy) DO(fill_normal) DO(add_grads) DO(sum_squares) DO(adamw) DO(sgd) DO(ema_update)
 // clang-format on
 
 #define ONE_BYTE(entry) char entry;

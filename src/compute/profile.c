@@ -3,27 +3,27 @@
 
 #include "base/machine.h"
 
-const char *activity_name(activity what)
+const char *section_name(section_id what)
 {
-    static const char *const names[ACTIVITY_COUNT] = {
-        [ON_EMBEDDING] = "embedding",
-        [ON_NORMS] = "norms",
-        [ON_PROJECTIONS] = "attention: projections",
-        [ON_ATTENTION] = "attention: scores",
-        [ON_ROUTING] = "routing and combining",
-        [ON_EXPERTS_FORWARD] = "experts: forward",
-        [ON_EXPERTS_BACKWARD] = "experts: backward",
-        [ON_EXPERTS_GRADIENTS] = "experts: weight gradients",
-        [ON_ACTIVATION] = "experts: activation",
-        [ON_HEAD] = "head: products",
-        [ON_LOSS] = "head: cross-entropy",
-        [ON_SHARDS] = "adding up the ranks' gradients",
-        [ON_GRADIENT_NORM] = "gradient norm",
-        [ON_UPDATE] = "optimizer",
-        [ON_WAITING] = "messages and waiting",
-        [ON_VALIDATION] = "validation",
-        [ON_SAVING] = "saving",
-        [ON_THE_REST] = "data, log and the rest",
+    static const char *const names[SECTION_COUNT] = {
+        [SECTION_EMBEDDING] = "embedding",
+        [SECTION_NORMS] = "norms",
+        [SECTION_PROJECTIONS] = "attention: projections",
+        [SECTION_ATTENTION] = "attention: scores",
+        [SECTION_ROUTING] = "routing and combining",
+        [SECTION_EXPERTS_FORWARD] = "experts: forward",
+        [SECTION_EXPERTS_BACKWARD] = "experts: backward",
+        [SECTION_EXPERTS_GRADIENTS] = "experts: weight gradients",
+        [SECTION_ACTIVATION] = "experts: activation",
+        [SECTION_HEAD] = "head: products",
+        [SECTION_LOSS] = "head: cross-entropy",
+        [SECTION_ZERO] = "adding up the ranks' gradients",
+        [SECTION_GRADIENT_NORM] = "gradient norm",
+        [SECTION_UPDATE] = "optimizer",
+        [SECTION_WAITING] = "messages and waiting",
+        [SECTION_VALIDATION] = "validation",
+        [SECTION_SAVING] = "saving",
+        [SECTION_OTHER] = "data, log and the rest",
     };
     return names[what];
 }
@@ -34,16 +34,16 @@ void profile_resume(profile *p)
     p->waited_before = p->waited ? *p->waited : 0;
 }
 
-void profile_turn_to(device *dev, activity next)
+void profile_switch(device *dev, section_id next)
 {
     profile *p = dev->profile;
-    const bool whole = p->current == ON_VALIDATION || p->current == ON_SAVING;
-    if (whole && next != ON_THE_REST) return;
+    const bool whole = p->current == SECTION_VALIDATION || p->current == SECTION_SAVING;
+    if (whole && next != SECTION_OTHER) return;
     dev->memory->download(dev, NULL, NULL, 0);
     const double since = p->since, waited_before = p->waited_before;
     profile_resume(p);
     const double waited = whole ? 0 : p->waited_before - waited_before;
-    p->seconds[ON_WAITING] += waited;
+    p->seconds[SECTION_WAITING] += waited;
     p->seconds[p->current] += p->since - since - waited;
     p->current = next;
 }

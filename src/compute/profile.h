@@ -5,32 +5,32 @@
 #include "compute/device.h"
 
 typedef enum {
-    ON_EMBEDDING,
-    ON_NORMS,
-    ON_PROJECTIONS,
-    ON_ATTENTION,
-    ON_ROUTING,
-    ON_EXPERTS_FORWARD,
-    ON_EXPERTS_BACKWARD,
-    ON_EXPERTS_GRADIENTS,
-    ON_ACTIVATION,
-    ON_HEAD,
-    ON_LOSS,
-    ON_SHARDS,
-    ON_GRADIENT_NORM,
-    ON_UPDATE,
-    ON_WAITING,
-    ON_VALIDATION, /* these two include all that is done within them */
-    ON_SAVING,
-    ON_THE_REST,
-    ACTIVITY_COUNT,
-} activity;
+    SECTION_EMBEDDING,
+    SECTION_NORMS,
+    SECTION_PROJECTIONS,
+    SECTION_ATTENTION,
+    SECTION_ROUTING,
+    SECTION_EXPERTS_FORWARD,
+    SECTION_EXPERTS_BACKWARD,
+    SECTION_EXPERTS_GRADIENTS,
+    SECTION_ACTIVATION,
+    SECTION_HEAD,
+    SECTION_LOSS,
+    SECTION_ZERO,
+    SECTION_GRADIENT_NORM,
+    SECTION_UPDATE,
+    SECTION_WAITING,
+    SECTION_VALIDATION, /* these two include all that is done within them */
+    SECTION_SAVING,
+    SECTION_OTHER,
+    SECTION_COUNT,
+} section_id;
 
-const char *activity_name(activity what);
+const char *section_name(section_id what);
 
 struct profile {
-    double seconds[ACTIVITY_COUNT];
-    activity current;
+    double seconds[SECTION_COUNT];
+    section_id current;
     double since;
     const double *waited; /* a count of the seconds spent on messages, or NULL */
     double waited_before;
@@ -40,10 +40,10 @@ struct profile {
 void profile_resume(profile *p);
 
 /* Waits for the device's work so far. */
-void profile_turn_to(device *dev, activity next);
+void profile_switch(device *dev, section_id next);
 
 /* Does nothing unless there is a device, and it has a profile. */
-static inline void spend_on(device *dev, activity next)
+static inline void profile_section(device *dev, section_id next)
 {
-    if (dev && dev->profile) profile_turn_to(dev, next);
+    if (dev && dev->profile) profile_switch(dev, next);
 }

@@ -22,23 +22,23 @@ typedef struct {
 
 #define NO_TENSOR ((tensor){0})
 
-ANYWHERE tensor tensor_at(float *data, int64_t rows, int64_t cols)
+HOST_DEVICE tensor tensor_at(float *data, int64_t rows, int64_t cols)
 {
     return (tensor){data, rows, cols, cols};
 }
 
-ANYWHERE float *tensor_row(tensor t, int64_t row)
+HOST_DEVICE float *tensor_row(tensor t, int64_t row)
 {
     return t.data + row * t.stride;
 }
 
-ANYWHERE tensor tensor_rows(tensor t, int64_t first, int64_t count)
+HOST_DEVICE tensor tensor_rows(tensor t, int64_t first, int64_t count)
 {
     return (tensor){tensor_row(t, first), count, t.cols, t.stride, t.narrow};
 }
 
 /* Not of a narrow one. */
-ANYWHERE tensor tensor_cols(tensor t, int64_t first, int64_t count)
+HOST_DEVICE tensor tensor_cols(tensor t, int64_t first, int64_t count)
 {
     return (tensor){t.data + first, t.rows, count, t.stride};
 }
@@ -47,17 +47,17 @@ ANYWHERE tensor tensor_cols(tensor t, int64_t first, int64_t count)
 typedef struct {
     tensor from;
     const int32_t *index;
-} picked_rows;
+} indexed_rows;
 
-ANYWHERE picked_rows all_rows(tensor t)
+HOST_DEVICE indexed_rows all_rows(tensor t)
 {
-    return (picked_rows){t, 0};
+    return (indexed_rows){t, 0};
 }
 
 /* Gradient sums count in units of 2^-52, which leaves int64 a range of +-2048. A larger gradient is
  * scaled down by a power of two before it is rounded: see `sink`. */
-#define SUM_UNIT 0x1p-52F
-#define SUM_RANGE 2048.0F
+#define GRAD_UNIT 0x1p-52F
+#define GRAD_RANGE 2048.0F
 
 enum { BOUND_BITS = 20, BOUND_LEVELS = 5, BOUND_LEVEL_BITS = 29, BOUND_LIMIT_BITS = 31 };
 #define BOUND_LIMIT ((int64_t)1 << BOUND_LIMIT_BITS)
@@ -65,16 +65,16 @@ enum { BOUND_BITS = 20, BOUND_LEVELS = 5, BOUND_LEVEL_BITS = 29, BOUND_LIMIT_BIT
 /* How large a weight's gradient can have grown. Each share adds its largest magnitude, rounded up,
  * to every total: the first counts in units of 2^-20, and each later one in units 2^29 times as
  * large. A share adds at most BOUND_LIMIT, so a total is valid only below that. The first total is
- * valid within SUM_RANGE, and the last up to 2^127; a share that is not finite leaves none valid.
+ * valid within GRAD_RANGE, and the last up to 2^127; a share that is not finite leaves none valid.
  * Like the sums, totals add up in any order. */
 typedef struct {
     int64_t totals[BOUND_LEVELS];
     int64_t peak; /* the device's own, while a share is being added; zero otherwise */
-} sum_bound;
+} grad_bound;
 
 /* Ends a share, whose largest magnitude has its bits in `peak`. It works in integers, because the
  * calling thread's floating-point mode may not be ours. */
-ANYWHERE void bound_close(sum_bound *bound)
+HOST_DEVICE void grad_bound_commit(grad_bound *bound)
 {
     if (!bound->peak) return;
     const int64_t exponent = bound->peak >> 23;
@@ -95,14 +95,14 @@ ANYWHERE void bound_close(sum_bound *bound)
  * integer `sums` with their `bound`, or to `plain` floats. All NULL: nobody wants it. */
 typedef struct {
     int64_t *sums;
-    sum_bound *bound;
-    float *plain;
-    /* The integers count in units of SUM_UNIT * 2^shift. The bound is of the unscaled gradient. */
+    grad_bound *bound;
+    float *fp32;
+    /* The integers count in units of GRAD_UNIT * 2^shift. The bound is of the unscaled gradient. */
     int32_t shift;
-} sink;
+} grad_accum;
 
 /* 2^-shift, for a shift from 0 to 126. */
-ANYWHERE float shift_factor(int32_t shift)
+HOST_DEVICE float shift_factor(int32_t shift)
 {
     const uint32_t bits = (uint32_t)(127 - shift) << 23;
     float factor;
@@ -110,33 +110,33 @@ ANYWHERE float shift_factor(int32_t shift)
     return factor;
 }
 
-ANYWHERE bool sink_wanted(sink s)
+HOST_DEVICE bool wants_grad(grad_accum s)
 {
-    return s.sums || s.plain;
+    return s.sums || s.fp32;
 }
 
 /* A run of gradient sums: integers or, where the result need not be exact, floats. */
 typedef struct {
     void *data;
-    bool plain;
-} gradient_sums;
+    bool fp32;
+} grad_buffer;
 
-ANYWHERE size_t sum_size(bool plain)
+HOST_DEVICE size_t grad_element_bytes(bool fp32)
 {
-    return plain ? sizeof(float) : sizeof(int64_t);
+    return fp32 ? sizeof(float) : sizeof(int64_t);
 }
 
-ANYWHERE size_t sums_bytes(gradient_sums sums, int64_t count)
+HOST_DEVICE size_t grad_buffer_bytes(grad_buffer sums, int64_t count)
 {
-    return (size_t)count * sum_size(sums.plain);
+    return (size_t)count * grad_element_bytes(sums.fp32);
 }
 
-ANYWHERE gradient_sums sums_from(gradient_sums sums, int64_t first)
+HOST_DEVICE grad_buffer grad_buffer_from(grad_buffer sums, int64_t first)
 {
-    return (gradient_sums){(char *)sums.data + sums_bytes(sums, first), sums.plain};
+    return (grad_buffer){(char *)sums.data + grad_buffer_bytes(sums, first), sums.fp32};
 }
 
 typedef struct {
     tensor value; /* [out, in] as in PyTorch; a vector is one row */
-    sink grad;
+    grad_accum grad;
 } weight;

@@ -1,7 +1,7 @@
 /* From a config's keys to a model's description, refusing whatever would not be computed as
  * transformers computes it. */
 #include "config/keys.h"
-#include "model/catalog.h"
+#include "model/param_table.h"
 
 enum { MAX_TENSORS = 1 << 20 };
 #define MAX_PARAMETERS 1e15 /* so that their bytes can be counted in 64 bits */
@@ -159,7 +159,7 @@ static void check_totals(key_reader *r, const model_spec *spec)
         config_place(r->config, is_classifier(spec) ? "stack" : "num_hidden_layers");
     const char *layers =
         is_classifier(spec) ? "stack has layers that make" : "num_hidden_layers makes";
-    const long long tensors = count_entries(spec);
+    const long long tensors = count_tensors(spec);
     const double parameters = count_parameters(spec, false);
     if (tensors > MAX_TENSORS)
         r->status = REFUSE(r->err,

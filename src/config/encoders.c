@@ -102,15 +102,15 @@ static void read_attention(key_reader *r, attention_spec *a)
     require_width(r, "dim_model", a->heads * a->head_dim);
     key_integer_or(r, "num_heads", a->heads, a->heads, 0);
     a->dropout = key_rate(r, "dropout");
-    a->both_ways = !key_flag_or(r, "causal", false);
+    a->bidirectional = !key_flag_or(r, "causal", false);
     key_integer_or(r, "seq_len", 1, INT32_MAX, 0);
     key_integer_or(r, "to_seq_len", 1, INT32_MAX, 0);
     key_flag_or(r, "force_sparsity", false);
     if (local) {
         const int64_t size = key_integer_or(r, "window_size", 1, MAX_SIZE, 5);
-        REQUIRE(r, !a->both_ways || size % 2, "window_size",
+        REQUIRE(r, !a->bidirectional || size % 2, "window_size",
                 "; unless it is causal, use an odd one: a token, and as many on either side");
-        a->window = 1 + (a->both_ways ? size / 2 : size);
+        a->window = 1 + (a->bidirectional ? size / 2 : size);
     }
     leave(r, &s);
 }
@@ -130,8 +130,8 @@ static void read_heads(key_reader *r, layer_spec *l)
             "; use one that divides dim_model, %lld, into heads of at most %d", (long long)l->width,
             MAX_HEAD_DIM);
     l->attention = (attention_spec){heads, heads, each, .scale = 1 / sqrtf((float)each)};
-    l->rotary_cols = key_flag_or(r, "use_rotary_embeddings", false) ? each : 0;
-    REQUIRE(r, l->rotary_cols % 2 == 0, "use_rotary_embeddings",
+    l->rope_cols = key_flag_or(r, "use_rotary_embeddings", false) ? each : 0;
+    REQUIRE(r, l->rope_cols % 2 == 0, "use_rotary_embeddings",
             ", but a head has %lld elements, and they turn in pairs; change num_heads",
             (long long)each);
     l->qkv_bias = l->out_bias = key_flag_or(r, "bias", true);

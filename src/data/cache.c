@@ -20,7 +20,7 @@ typedef struct {
 } summary;
 
 static moiety_status sum_of_file(uint64_t *value, const input_file *file, int64_t size,
-                                 tally *progress, moiety_error *err)
+                                 progress_counter *progress, moiety_error *err)
 {
     checksum *sum = checksum_new();
     char *piece = malloc(PIECE);
@@ -29,7 +29,7 @@ static moiety_status sum_of_file(uint64_t *value, const input_file *file, int64_
         const size_t count = (size_t)min_i64(PIECE, size - at);
         status = input_read(file, at, piece, count, err);
         if (!status) checksum_add(sum, piece, count);
-        tally_add(progress, 0);
+        progress_add(progress, 0);
     }
     if (!status) *value = checksum_value(sum);
     checksum_free(sum);
@@ -52,7 +52,7 @@ static bool fills(const summary *s, int64_t size)
                size;
 }
 
-static bool open_if_sound(cached_ids *out, const char *path, tally *progress)
+static bool open_if_sound(cached_ids *out, const char *path, progress_counter *progress)
 {
     summary s;
     uint64_t sum = 0;
@@ -73,7 +73,7 @@ typedef struct {
     checksum *sum;
     summary summary;
     byte_buffer pending, examples;
-    tally *progress;
+    progress_counter *progress;
     int64_t reported;
 } cache_writer;
 
@@ -103,7 +103,7 @@ static void report_bytes(void *user, int64_t done, int64_t total)
 {
     (void)total;
     cache_writer *w = user;
-    tally_add(w->progress, done - w->reported);
+    progress_add(w->progress, done - w->reported);
     w->reported = done;
 }
 
@@ -172,7 +172,7 @@ static moiety_status make_named(cached_ids *out, const token_cache *cache, const
 {
     char name[96];
     snprintf(name, sizeof name, "%.32s-%s" PARTIAL, path_name(path),
-             checksum_text(machine_identity() + (uint64_t)getpid()).text);
+             checksum_text(machine_id() + (uint64_t)getpid()).text);
     const file_path partial = path_join(cache->folder, name);
     file_lock lock = {0}; /* tells cache_sweep that the file's writer is alive */
     moiety_status status = folder_make(cache->folder, err);

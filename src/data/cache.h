@@ -4,7 +4,7 @@
 #pragma once
 
 #include "base/buffer.h"
-#include "base/tally.h"
+#include "base/progress.h"
 #include "data/corpus.h"
 #include "tokenizer/encoder.h"
 
@@ -12,7 +12,8 @@ typedef struct {
     const char *folder; /* NULL: the ids go to a file without a name, in TMPDIR */
     text_encoder *encoder;
     int threads;
-    tally *progress; /* in bytes of the sources; it also hears, with no advance, of other work */
+    progress_counter
+        *progress; /* in bytes of the sources; it also hears, with no advance, of other work */
 } token_cache;
 
 /* All zero is a closed one. */

@@ -2,7 +2,7 @@
  * `bytes` tokenizer; all else goes through the cache. */
 #pragma once
 
-#include "base/tally.h"
+#include "base/progress.h"
 #include "data/corpus.h"
 #include "formats/tokenizer.h"
 
@@ -18,8 +18,8 @@ typedef struct {
     const char *raw_type_mend; /* how a user states it */
     const char *cache;         /* a folder; NULL: none */
     int threads;
-    tally *progress;  /* in bytes that are tokenized; or NULL */
-    text_list *notes; /* hears what was tokenized; or NULL */
+    progress_counter *progress; /* in bytes that are tokenized; or NULL */
+    text_list *notes;           /* hears what was tokenized; or NULL */
 } data_rules;
 
 /* Opens every file that the paths or globs name, and checks its ids against the vocabulary.

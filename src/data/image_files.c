@@ -10,10 +10,10 @@
 #include <stdlib.h>
 
 enum { PIECE = 2048 }; /* values decoded at a time */
-enum { MOST_CLASSES = 1 << 24 };
+enum { MAX_CLASSES = 1 << 24 };
 
 /* As MNIST names them: train-images-idx3-ubyte goes with train-labels-idx1-ubyte. */
-static moiety_status add_labels_beside(text_list *labels, const char *images, const char *mend,
+static moiety_status add_labels_beside(text_list *labels, const char *images, const char *fix,
                                        moiety_error *err)
 {
     file_path path;
@@ -27,7 +27,7 @@ static moiety_status add_labels_beside(text_list *labels, const char *images, co
     if (word && path_exists(path.text)) return text_list_add(labels, err, "%s", path.text);
     error_set(err, "%s has no labels", images);
     if (word) error_append(err, ", since there is no %s", path.text);
-    error_append(err, "; name their file, as in %s", mend);
+    error_append(err, "; name their file, as in %s", fix);
     return MOIETY_BAD_INPUT;
 }
 
@@ -250,7 +250,7 @@ moiety_status images_find_classes(int64_t *classes, image_sources from, moiety_e
         status = open_labels(&a, labels.items[i], err);
         for (int64_t at = 0; !status && at < a.layout.count; at++) {
             const int64_t label = label_at(&a, at);
-            if (label < MOST_CLASSES)
+            if (label < MAX_CLASSES)
                 *classes = max_i64(*classes, label + 1);
             else
                 status = REFUSE(

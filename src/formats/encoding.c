@@ -15,8 +15,8 @@ int64_t count_newlines(const char *text, size_t size)
 /* In UTF-16 the upper bytes of most alphabets are control codes, and those of ASCII are zero. */
 static bool looks_like_utf16(const unsigned char *bytes, size_t size, size_t upper)
 {
-    enum { FEWEST_UNITS = 4, MOST_UNITS = 2048 };
-    const size_t units = size / 2 < MOST_UNITS ? size / 2 : MOST_UNITS;
+    enum { FEWEST_UNITS = 4, MAX_UNITS = 2048 };
+    const size_t units = size / 2 < MAX_UNITS ? size / 2 : MAX_UNITS;
     size_t controls = 0, upper_zeros = 0, lower_zeros = 0;
     for (size_t i = 0; i < units; i++) {
         controls += bytes[2 * i + upper] < ' ';

@@ -85,7 +85,7 @@ static bool parse_entry(stored_tensor *found, json_t *entry, json_int_t offsets[
         if (!json_is_integer(json_array_get(span, i))) return false;
         offsets[i] = json_integer_value(json_array_get(span, i));
     }
-    found->type = number_type_named(found->type_name);
+    found->type = dtype_named(found->type_name);
     found->shape.axes = (int)json_array_size(lengths);
     for (int i = 0; i < found->shape.axes; i++) {
         const json_t *length = json_array_get(lengths, (size_t)i);
@@ -187,10 +187,10 @@ moiety_status safetensors_visit(const input_file *file, tensor_visitor visit, vo
     return status;
 }
 
-stored_tensor stored_as(const char *name, number_type type, shape s)
+stored_tensor stored_as(const char *name, dtype type, shape s)
 {
-    return (stored_tensor){name, number_name(type), type, s,
-                           .bytes = (int64_t)shape_elements(s) * (int64_t)number_size(type)};
+    return (stored_tensor){name, dtype_name(type), type, s,
+                           .bytes = (int64_t)shape_elements(s) * (int64_t)dtype_size(type)};
 }
 
 moiety_status safetensors_add(safetensors_header *header, const stored_tensor *next,

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "base/file.h"
+#include "compute/dtype.h"
 #include "formats/json.h"
-#include "formats/numbers.h"
 
 enum { MAX_AXES = 8, MAX_NAME_BYTES = 512 };
 enum { MAX_HEADER_BYTES = 100000000 }; /* the format's own limit */
@@ -20,14 +20,14 @@ json_excerpt shape_text(shape s); /* "[64, 32]" */
 
 typedef struct {
     const char *name, *type_name;
-    number_type type;
+    dtype type;
     shape shape;
     int64_t offset; /* of its first byte in the file */
     int64_t bytes;
 } stored_tensor;
 
 /* One that has no place in a file yet. */
-stored_tensor stored_as(const char *name, number_type type, shape s);
+stored_tensor stored_as(const char *name, dtype type, shape s);
 
 /* Checks the header against the file, and calls `visit` on each tensor until a call fails. The
  * tensors must fill the rest of the file, each with bytes of its own. The names last only for the

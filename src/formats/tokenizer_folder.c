@@ -217,7 +217,7 @@ moiety_status tokenizer_read_named(tokenizer *t, const char *name, moiety_error 
               "there is no tokenizer at %.1000s; use bytes, or the path of a tokenizer.json or its "
               "folder",
               path.text);
-    hub_append_mend(path.text, err);
+    hub_append_fix(path.text, err);
     return MOIETY_BAD_INPUT;
 }
 

@@ -10,17 +10,17 @@ typedef struct {
     size_t bytes;
 } census;
 
-static moiety_status check_counts(const census *c, size_t line, const char *mend)
+static moiety_status check_counts(const census *c, size_t line, const char *fix)
 {
     if (c->depth > MAX_DEPTH)
         return REFUSE(c->err, "%s:%zu: the value nests deeper than the limit of %d levels; %s",
-                      c->name, line, MAX_DEPTH, mend);
+                      c->name, line, MAX_DEPTH, fix);
     if (c->values > MAX_VALUES)
         return REFUSE(c->err, "%s:%zu: there are more keys and values than the limit of %d; %s",
-                      c->name, line, MAX_VALUES, mend);
+                      c->name, line, MAX_VALUES, fix);
     if (c->bytes > MAX_YAML_BYTES)
         return REFUSE(c->err, "%s:%zu: the values have more than the limit of %d bytes; %s",
-                      c->name, line, MAX_YAML_BYTES, mend);
+                      c->name, line, MAX_YAML_BYTES, fix);
     return MOIETY_OK;
 }
 

@@ -20,22 +20,22 @@ static moiety_status make_room(moiety_model *m, const run_state *from, moiety_er
 }
 
 /* `into` is NULL on a rank that only gives. */
-static void gather(const store *into, const store *from, range recipients)
+static void gather(const flat_buffer *into, const flat_buffer *from, range recipients)
 {
-    const catalog *c = from->placement->catalog;
+    const param_table *c = from->shard_plan->param_table;
     for (int64_t i = 0; i < c->count; i++) {
-        if (!store_has(from, i)) continue;
-        float *to = into ? store_slice(into, i, WHOLE).data : NULL;
+        if (!flat_buffer_has(from, i)) continue;
+        float *to = into ? flat_buffer_slice(into, i, WHOLE).data : NULL;
         for (int64_t rank = recipients.begin; rank < range_end(recipients); rank++)
-            store_bring(from, i, (range){0, entry_size(&c->entries[i])}, (int)rank, to);
-        comm_complete(from->placement->mesh.world, "the collecting of a model");
+            flat_buffer_gather_to(from, i, (range){0, param_size(&c->entries[i])}, (int)rank, to);
+        comm_complete(from->shard_plan->mesh.world, "the collecting of a model");
     }
 }
 
 moiety_status model_collect(moiety_model **out, const run_state *from, int recipient,
                             int64_t trained_length, int threads, moiety_error *err)
 {
-    const mesh *m = &from->parts[PART_WEIGHTS]->placement->mesh;
+    const mesh *m = &from->parts[PART_WEIGHTS]->shard_plan->mesh;
     moiety_comm *world = m->world;
     const bool to_all = recipient == MOIETY_ALL_RANKS;
     const fenv_t callers = float_mode_pin();
@@ -65,18 +65,18 @@ moiety_status moiety_model_copy(moiety_model **out, const moiety_model *m, moiet
 
 int64_t moiety_model_tensor(const moiety_model *m, const char *name, float *values, size_t room)
 {
-    const catalog *c = &m->net.catalog;
+    const param_table *c = &m->net.param_table;
     for (state_part part = 0; part < PART_COUNT; part++) {
         const size_t skipped = strlen(names_of(part).prefix);
-        if (!m->parts[part].placement || strncmp(name, names_of(part).prefix, skipped) != 0)
+        if (!m->parts[part].shard_plan || strncmp(name, names_of(part).prefix, skipped) != 0)
             continue;
         for (int64_t i = 0; i < c->count; i++) {
-            if (!store_has(&m->parts[part], i) ||
-                strcmp(name + skipped, catalog_name(c, i).text) != 0)
+            if (!flat_buffer_has(&m->parts[part], i) ||
+                strcmp(name + skipped, param_saved_name(c, i).text) != 0)
                 continue;
             const int64_t count = saved_size(c, i);
             const range wanted = {0, room < (size_t)count ? (int64_t)room : count};
-            store_bring(&m->parts[part], i, wanted, 0, values);
+            flat_buffer_gather_to(&m->parts[part], i, wanted, 0, values);
             return count;
         }
     }

@@ -6,7 +6,7 @@
 #include "base/machine.h"
 #include "data/files.h"
 #include "data/image_files.h"
-#include "model/pipeline.h"
+#include "parallel/pipeline.h"
 
 #include <math.h>
 
@@ -20,7 +20,7 @@ static int64_t default_length(const moiety_model *m)
 }
 
 static moiety_status measure(moiety_model *m, const sequence_order *order, int64_t longest,
-                             moiety_progress_callback report, void *user, measurement *found,
+                             moiety_progress_callback report, void *user, eval_result *found,
                              moiety_error *err)
 {
     enum { BATCH_TOKENS = 2048 };
@@ -28,7 +28,7 @@ static moiety_status measure(moiety_model *m, const sequence_order *order, int64
                                   .length = longest};
     runner r;
     moiety_status status = model_open_runner(m, &r, limits, "use shorter sequences", err);
-    if (!status) *found = pipeline_measure(&r, order, report, user);
+    if (!status) *found = pipeline_evaluate(&r, order, report, user);
     if (!status && r.data_status)
         status = FAIL(err, r.data_status, "%s; run the command again", r.data_error.message);
     if (!status && !isfinite(found->loss))
@@ -55,7 +55,7 @@ moiety_status moiety_model_evaluate(moiety_model *m, const char *const *data, si
                                     moiety_progress_callback report, void *user,
                                     moiety_evaluation *result, moiety_error *err)
 {
-    const model_spec *spec = &m->net.catalog.spec;
+    const model_spec *spec = &m->net.param_table.spec;
     const data_rules rules = {
         &m->tokenizer,
         spec->vocab,
@@ -78,7 +78,7 @@ moiety_status moiety_model_evaluate(moiety_model *m, const char *const *data, si
     const order_counts size = order_size(&order, (range){0, status ? 0 : order.count});
     *result = (moiety_evaluation){NAN, size.targets, order.length, size.cut};
     if (!status && size.targets == 0) status = refuse_empty(&c, data[0], err);
-    measurement found = {NAN};
+    eval_result found = {NAN};
     if (!status) status = measure(m, &order, size.longest, report, user, &found, err);
     result->loss = found.loss;
     corpus_close(&c);
@@ -92,7 +92,7 @@ moiety_status moiety_model_evaluate_images(moiety_model *m, const char *const *i
                                            void *user, moiety_classification *result,
                                            moiety_error *err)
 {
-    const model_spec *spec = &m->net.catalog.spec;
+    const model_spec *spec = &m->net.param_table.spec;
     if (!is_classifier(spec))
         return REFUSE(err,
                       "%s is a language model, and knows no images or labels; evaluate it on text",
@@ -104,7 +104,7 @@ moiety_status moiety_model_evaluate_images(moiety_model *m, const char *const *i
     corpus c = {0};
     moiety_status status = images_open(&c.images, from, &spec->image, spec->vocab, err);
     const sequence_order order = order_of(&c, image_tokens(&spec->image), true);
-    measurement found = {NAN, NAN};
+    eval_result found = {NAN, NAN};
     if (!status) status = measure(m, &order, order.length, report, user, &found, err);
     *result = (moiety_classification){found.loss, found.accuracy, order.count};
     corpus_close(&c);

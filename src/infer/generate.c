@@ -30,7 +30,7 @@ static moiety_status open_cached(moiety_model *m, runner *r, int64_t positions, 
 static void feed(runner *r, int64_t past, const int32_t *ids, int64_t count, bool each,
                  float *logits)
 {
-    const int64_t vocab = r->stack.net->catalog.spec.vocab;
+    const int64_t vocab = r->stack.net->param_table.spec.vocab;
     for (int64_t done = 0; done < count; done += CHUNK) {
         const int64_t length = min_i64(CHUNK, count - done);
         batch_clear(&r->passes->batch, past + done);
@@ -107,7 +107,7 @@ static bool is_end(const model_spec *spec, int32_t id)
 static moiety_status continue_from(generation *g, const int32_t *prompt, int64_t length,
                                    moiety_error *err)
 {
-    const model_spec *spec = &g->model->net.catalog.spec;
+    const model_spec *spec = &g->model->net.param_table.spec;
     moiety_status status = MOIETY_OK;
     int32_t id = 0;
     bool held = false;

@@ -41,23 +41,23 @@ moiety_status model_allocate(moiety_model *m, const bool has[PART_COUNT], moiety
     if ((status = check_fit(m, has, count_parameters(&spec, false), err))) return status;
     text_list freeze = {0};
     status = record_freeze(&m->record, &freeze, err);
-    if (!status) status = network_init(&m->net, &spec, &freeze, ALONE, err);
+    if (!status) status = local_model_init(&m->net, &spec, &freeze, SINGLE_RANK_MESH, err);
     text_list_clear(&freeze);
     /* Again with the padding, which is most of a model of tiny tensors. */
-    if (!status) status = check_fit(m, has, (double)m->net.placement.size[WHOLE], err);
+    if (!status) status = check_fit(m, has, (double)m->net.shard_plan.size[WHOLE], err);
     for (state_part part = 0; !status && part < PART_COUNT; part++) {
         if (has[part])
-            status = store_allocate(&m->parts[part], m->dev, &m->net.placement, WHOLE,
-                                    !part_is_model(part), err);
+            status = flat_buffer_allocate(&m->parts[part], m->dev, &m->net.shard_plan, WHOLE,
+                                          !part_is_model(part), err);
     }
-    if (!status) network_bind(&m->net, &m->parts[PART_WEIGHTS]);
+    if (!status) local_model_bind(&m->net, &m->parts[PART_WEIGHTS]);
     return status;
 }
 
 moiety_status model_finish(moiety_model **m, moiety_status status)
 {
     if (!status && *m)
-        tokenizer_require(&(*m)->tokenizer, (*m)->net.catalog.spec.vocab,
+        tokenizer_require(&(*m)->tokenizer, (*m)->net.param_table.spec.vocab,
                           "--tokenizer (in C, moiety_model_set_tokenizer)");
     if (!status) return MOIETY_OK;
     moiety_model_free(*m);
@@ -69,7 +69,7 @@ run_state model_state(const moiety_model *m)
 {
     run_state state = {&m->config, &m->tokenizer, .record = m->record};
     for (state_part part = 0; part < PART_COUNT; part++)
-        state.parts[part] = m->parts[part].placement ? &m->parts[part] : NULL;
+        state.parts[part] = m->parts[part].shard_plan ? &m->parts[part] : NULL;
     return state;
 }
 
@@ -84,7 +84,7 @@ static moiety_status read_folder(moiety_model *m, moiety_error *err)
     moiety_status status = config_add_folder(&m->config, folder, err);
     if (!status) status = model_allocate(m, (bool[PART_COUNT]){[PART_WEIGHTS] = true}, err);
     if (!status) status = tokenizer_read(&m->tokenizer, folder, err);
-    if (!status) status = reader_open(&reader, folder, PART_WEIGHTS, &m->net.catalog, err);
+    if (!status) status = reader_open(&reader, folder, PART_WEIGHTS, &m->net.param_table, err);
     if (!status) status = origin_verify(&origin, (verification){0}, err);
     if (!status) status = reader_load(&reader, &m->parts[PART_WEIGHTS], err);
     reader_close(&reader);
@@ -132,8 +132,8 @@ moiety_status moiety_model_set_tokenizer(moiety_model *m, const char *name, moie
 void moiety_model_free(moiety_model *m)
 {
     if (!m) return;
-    for (state_part part = 0; part < PART_COUNT; part++) store_free(&m->parts[part]);
-    network_free(&m->net);
+    for (state_part part = 0; part < PART_COUNT; part++) flat_buffer_free(&m->parts[part]);
+    local_model_free(&m->net);
     device_close(m->dev);
     record_free(&m->record);
     tokenizer_free(&m->tokenizer);
@@ -143,12 +143,12 @@ void moiety_model_free(moiety_model *m)
 
 int64_t moiety_model_vocab_size(const moiety_model *m)
 {
-    return is_classifier(&m->net.catalog.spec) ? 0 : m->net.catalog.spec.vocab;
+    return is_classifier(&m->net.param_table.spec) ? 0 : m->net.param_table.spec.vocab;
 }
 
 int64_t moiety_model_class_count(const moiety_model *m)
 {
-    return is_classifier(&m->net.catalog.spec) ? m->net.catalog.spec.vocab : 0;
+    return is_classifier(&m->net.param_table.spec) ? m->net.param_table.spec.vocab : 0;
 }
 
 moiety_status model_require_text(const moiety_model *m, moiety_error *err)
@@ -158,7 +158,7 @@ moiety_status model_require_text(const moiety_model *m, moiety_error *err)
                   m->name.text);
 }
 
-moiety_status model_open_runner(moiety_model *m, runner *r, runner_limits limits, const char *mend,
+moiety_status model_open_runner(moiety_model *m, runner *r, runner_limits limits, const char *fix,
                                 moiety_error *err)
 {
     const moiety_status status = runner_plan(r, &m->net, limits, err);
@@ -167,6 +167,6 @@ moiety_status model_open_runner(moiety_model *m, runner *r, runner_limits limits
     if ((double)r->worst_bytes > available)
         return REFUSE(
             err, "too big for memory: this takes %s beside the weights, and %s is available; %s",
-            text_bytes((double)r->worst_bytes).text, text_bytes(available).text, mend);
+            text_bytes((double)r->worst_bytes).text, text_bytes(available).text, fix);
     return runner_allocate(r, m->dev, err);
 }

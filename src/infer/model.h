@@ -10,10 +10,10 @@ struct moiety_model {
     tokenizer tokenizer;
     int64_t trained_length;   /* 0: unknown */
     checkpoint_record record; /* all zero unless it has a run's state */
-    store parts[PART_COUNT];
+    flat_buffer parts[PART_COUNT];
     int threads;
     device *dev; /* the CPU */
-    network net;
+    local_model net;
 };
 
 /* A model is made in steps: this; its config, tokenizer and record; model_allocate; its tensors.
@@ -34,4 +34,4 @@ moiety_status model_collect(moiety_model **out, const run_state *from, int recip
 
 /* Plans and allocates a runner, or refuses with `mend` if it is too big. Free it even then. */
 moiety_status model_open_runner(moiety_model *model, runner *r, runner_limits limits,
-                                const char *mend, moiety_error *err);
+                                const char *fix, moiety_error *err);

@@ -29,9 +29,9 @@ static long_name with_prefix(const char *prefix, const char *name)
     return out;
 }
 
-static long_name name_in(const catalog *c, state_part part, int64_t index)
+static long_name name_in(const param_table *c, state_part part, int64_t index)
 {
-    return with_prefix(names_of(part).prefix, catalog_name(c, index).text);
+    return with_prefix(names_of(part).prefix, param_saved_name(c, index).text);
 }
 
 /* NULL without memory. */
@@ -69,19 +69,19 @@ static void *place(packer *p, stored_tensor next)
 static void pack_bytes(packer *p, const char *name, const void *bytes, size_t size)
 {
     void *to = place(
-        p, (stored_tensor){name, "U8", TYPE_OTHER, {1, {(int64_t)size}}, .bytes = (int64_t)size});
+        p, (stored_tensor){name, "U8", DTYPE_OTHER, {1, {(int64_t)size}}, .bytes = (int64_t)size});
     if (to) memcpy(to, bytes, size);
 }
 
 static void pack(packer *p, const moiety_model *m, const char *description)
 {
-    const catalog *c = &m->net.catalog;
+    const param_table *c = &m->net.param_table;
     for (state_part part = 0; part < PART_COUNT; part++) {
-        for (int64_t i = 0; m->parts[part].placement && i < c->count;
-             i = range_end(catalog_saved(c, i))) {
-            if (!store_has(&m->parts[part], i)) continue;
-            float *to = place(p, stored_as(name_in(c, part, i).text, TYPE_F32, saved_shape(c, i)));
-            if (to) store_bring(&m->parts[part], i, (range){0, saved_size(c, i)}, 0, to);
+        for (int64_t i = 0; m->parts[part].shard_plan && i < c->count;
+             i = range_end(params_saved_with(c, i))) {
+            if (!flat_buffer_has(&m->parts[part], i)) continue;
+            float *to = place(p, stored_as(name_in(c, part, i).text, DTYPE_F32, saved_shape(c, i)));
+            if (to) flat_buffer_gather_to(&m->parts[part], i, (range){0, saved_size(c, i)}, 0, to);
         }
     }
     for (int i = 0; i < m->tokenizer.file_count; i++) {
@@ -165,16 +165,16 @@ static moiety_status take_description(moiety_model *m, const listing *l, json_t 
 static moiety_status unpack_part(const moiety_model *m, const listing *l, state_part part,
                                  moiety_error *err)
 {
-    const catalog *c = &m->net.catalog;
+    const param_table *c = &m->net.param_table;
     for (int64_t i = 0; i < c->count; i++) {
-        if (!store_has(&m->parts[part], i)) continue;
+        if (!flat_buffer_has(&m->parts[part], i)) continue;
         const long_name name = name_in(c, part, i);
         const listed_tensor *t = listing_find(l, name.text);
-        if (!t || t->stored.type != TYPE_F32 || !shape_equal(t->stored.shape, saved_shape(c, i)))
+        if (!t || t->stored.type != DTYPE_F32 || !shape_equal(t->stored.shape, saved_shape(c, i)))
             return refuse_lacking(name.text, err);
-        const int64_t bytes = entry_size(&c->entries[i]) * (int64_t)sizeof(float);
-        const int64_t offset = t->stored.offset + (i - catalog_saved(c, i).begin) * bytes;
-        m->dev->memory->upload(m->dev, store_slice(&m->parts[part], i, WHOLE).data,
+        const int64_t bytes = param_size(&c->entries[i]) * (int64_t)sizeof(float);
+        const int64_t offset = t->stored.offset + (i - params_saved_with(c, i).begin) * bytes;
+        m->dev->memory->upload(m->dev, flat_buffer_slice(&m->parts[part], i, WHOLE).data,
                                l->open.memory + offset, (size_t)bytes);
     }
     return MOIETY_OK;

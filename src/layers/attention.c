@@ -21,16 +21,16 @@ void attention_forward(const context *cx, const attention_spec *spec, const atte
 {
     const int64_t tokens = x.rows;
     const int64_t q_cols = spec->heads * spec->head_dim, k_cols = spec->kv_heads * spec->head_dim;
-    const tensor qkv = take_tensor(cx->keep, tokens, q_cols + 2 * k_cols);
-    spend_on(cx->dev, ON_PROJECTIONS);
+    const tensor qkv = alloc_tensor(cx->keep, tokens, q_cols + 2 * k_cols);
+    profile_section(cx->dev, SECTION_PROJECTIONS);
     COMPUTE(cx, linear, qkv, all_rows(x), p->qkv, NO_TENSOR); /* [T,Q+2K] */
-    const tensor qk = p->norms ? take_tensor(cx->keep, tokens, q_cols + k_cols)
+    const tensor qk = p->norms ? alloc_tensor(cx->keep, tokens, q_cols + k_cols)
                                : tensor_cols(qkv, 0, q_cols + k_cols);
     for (int i = 0; p->norms && i < 2; i++)
         norm_forward(cx, norm_of(p, i), part_of(spec, qkv, i), part_of(spec, qk, i),
                      &saved->norms[i]);
-    spend_on(cx->dev, ON_ATTENTION);
-    if (s->angles.cols) COMPUTE(cx, rotate, qk, spec->head_dim, s->angles, s->positions, false);
+    profile_section(cx->dev, SECTION_ATTENTION);
+    if (s->angles.cols) COMPUTE(cx, apply_rope, qk, spec->head_dim, s->angles, s->positions, false);
 
     tensor kv[] = {part_of(spec, qk, 1), tensor_cols(qkv, q_cols + k_cols, k_cols)};
     for (int64_t i = 0; cache.data && i < 2; i++) {
@@ -38,8 +38,8 @@ void attention_forward(const context *cx, const attention_spec *spec, const atte
         MOVE(cx, copy, tensor_rows(all, s->past, tokens), kv[i]);
         kv[i] = all;
     }
-    const tensor out = take_tensor(cx->keep, tokens, q_cols);
-    const tensor stats = take_tensor(cx->keep, tokens, 2 * spec->heads);
+    const tensor out = alloc_tensor(cx->keep, tokens, q_cols);
+    const tensor stats = alloc_tensor(cx->keep, tokens, 2 * spec->heads);
     saved->x = x;
     saved->problem = (attention_problem){spec->heads,
                                          spec->kv_heads,
@@ -54,12 +54,12 @@ void attention_forward(const context *cx, const attention_spec *spec, const atte
                                          out,
                                          stats,
                                          spec->scale,
-                                         spec->both_ways,
+                                         spec->bidirectional,
                                          s->real_places,
                                          spec->dropout,
-                                         keys_for(cx, SITE_PROBABILITIES)};
+                                         rng_for(cx, SITE_PROBABILITIES)};
     COMPUTE(cx, attention, &saved->problem); /* [T,Q] */
-    spend_on(cx->dev, ON_PROJECTIONS);
+    profile_section(cx->dev, SECTION_PROJECTIONS);
     COMPUTE(cx, linear, y, all_rows(out), p->out, skip); /* [T,D] */
 }
 
@@ -69,22 +69,22 @@ void attention_backward(const context *cx, const attention_spec *spec, const att
     const size_t mark = cx->work->used;
     const attention_problem *problem = &saved->problem;
     const int64_t q_cols = problem->q.cols, k_cols = problem->k.cols;
-    const tensor dout = take_tensor(cx->work, dy.rows, q_cols);
-    const tensor dqkv = take_tensor(cx->work, dy.rows, q_cols + 2 * k_cols);
-    const tensor dqk = p->norms ? take_tensor(cx->work, dy.rows, q_cols + k_cols)
+    const tensor dout = alloc_tensor(cx->work, dy.rows, q_cols);
+    const tensor dqkv = alloc_tensor(cx->work, dy.rows, q_cols + 2 * k_cols);
+    const tensor dqk = p->norms ? alloc_tensor(cx->work, dy.rows, q_cols + k_cols)
                                 : tensor_cols(dqkv, 0, q_cols + k_cols);
 
-    spend_on(cx->dev, ON_PROJECTIONS);
+    profile_section(cx->dev, SECTION_PROJECTIONS);
     put_gradients(cx, p->out, all_rows(dy), all_rows(problem->out), p->fills_sinks);
     COMPUTE(cx, linear_backward, dout, all_rows(dy), p->out);
-    spend_on(cx->dev, ON_ATTENTION);
+    profile_section(cx->dev, SECTION_ATTENTION);
     COMPUTE(cx, attention_backward, problem, dout, part_of(spec, dqk, 0), part_of(spec, dqk, 1),
             tensor_cols(dqkv, q_cols + k_cols, k_cols));
-    if (s->angles.cols) COMPUTE(cx, rotate, dqk, spec->head_dim, s->angles, s->positions, true);
+    if (s->angles.cols) COMPUTE(cx, apply_rope, dqk, spec->head_dim, s->angles, s->positions, true);
     for (int i = 0; p->norms && i < 2; i++)
         norm_backward(cx, norm_of(p, i), &saved->norms[i], part_of(spec, dqk, i), NO_TENSOR,
                       part_of(spec, dqkv, i));
-    spend_on(cx->dev, ON_PROJECTIONS);
+    profile_section(cx->dev, SECTION_PROJECTIONS);
     put_gradients(cx, p->qkv, all_rows(dqkv), all_rows(saved->x), p->fills_sinks);
     COMPUTE(cx, linear_backward, dx, all_rows(dqkv), p->qkv);
     cx->work->used = mark;

@@ -7,7 +7,7 @@ typedef struct {
     int64_t heads, kv_heads, head_dim;
     int64_t window; /* 0: none */
     float scale;    /* of the scores */
-    bool both_ways;
+    bool bidirectional;
     float dropout; /* of the probabilities */
 } attention_spec;
 
@@ -23,7 +23,7 @@ typedef struct {
     int64_t count, past;
     const int32_t *starts;    /* host, [count + 1] */
     const int32_t *positions; /* of each row */
-    tensor angles;            /* from rotary_fill; with no columns, nothing turns */
+    tensor angles;            /* from rope_fill; with no columns, nothing turns */
 
     /* Unless NULL, some rows are padding. These are the others, and each row's place among those or
      * NO_ROW. */

@@ -25,12 +25,12 @@ double balance_slope(const balance *b, const int32_t *counts, int64_t expert)
     return (double)b->experts * fraction(b, counts, expert) / (double)(b->tokens * b->layers);
 }
 
-double balance_layer(const balance *b, expert_load load, float *pressure)
+double balance_layer(const balance *b, expert_load load, float *aux_loss_grad)
 {
     double loss = 0;
     for (int64_t e = 0; e < b->experts; e++) {
         const double slope = balance_slope(b, load.counts, e);
-        pressure[e] = (float)(b->weight * slope);
+        aux_loss_grad[e] = (float)(b->weight * slope);
         if (acts(b)) loss += slope * load.prob_sums[e];
     }
     return loss;

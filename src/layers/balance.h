@@ -28,4 +28,4 @@ double balance_slope(const balance *b, const int32_t *counts, int64_t expert);
 
 /* Returns one layer's term of the loss, unweighted, and writes the weighted gradient that each of
  * its tokens' probabilities gets to `pressure` [experts]. */
-double balance_layer(const balance *b, expert_load load, float *pressure);
+double balance_layer(const balance *b, expert_load load, float *aux_loss_grad);

@@ -16,7 +16,7 @@ typedef struct {
     arena *keep, *work;
     const mesh *mesh;
     bool plans_for_worst; /* with no device: this rank's experts get all rows, not an even share */
-    row_keys random;      /* with a key of this block's own */
+    row_rng random;       /* with a key of this block's own */
     compute_mode mode;
 } context;
 
@@ -31,9 +31,9 @@ typedef enum {
     SITE_POSITIONS, /* before the block */
 } random_site;
 
-static inline row_keys keys_for(const context *cx, random_site site)
+static inline row_rng rng_for(const context *cx, random_site site)
 {
-    row_keys keys = cx->random;
+    row_rng keys = cx->random;
     keys.key = random_key_at(keys.key, site, 0);
     return keys;
 }
@@ -43,51 +43,51 @@ static inline row_keys keys_for(const context *cx, random_site site)
 
 /* Adds one share to the sinks of a product's weights and biases. With `fills`, those of the weights
  * are plain and unwritten, and get only this share. */
-static inline void put_gradients(const context *cx, matrices w, picked_rows dy, picked_rows x,
+static inline void put_gradients(const context *cx, matrices w, indexed_rows dy, indexed_rows x,
                                  bool fills)
 {
-    COMPUTE(cx, linear_gradient, w, dy, x, (gradient_carry){.overwrite = fills});
+    COMPUTE(cx, linear_gradient, w, dy, x, (grad_chunking){.overwrite = fills});
     if (w.biases) COMPUTE(cx, bias_gradient, w, dy);
 }
 
-static inline void add_gradients(const context *cx, matrices w, picked_rows dy, picked_rows x)
+static inline void add_gradients(const context *cx, matrices w, indexed_rows dy, indexed_rows x)
 {
     put_gradients(cx, w, dy, x, false);
 }
 
 /* In place. It draws the same factors each time, and so is its own backward pass. */
-static inline void drop_out(const context *cx, tensor x, float rate, row_keys keys)
+static inline void drop_out(const context *cx, tensor x, float rate, row_rng keys)
 {
-    if (rate != 0) COMPUTE(cx, disturb, DISTURB_DROP, x, x, rate, keys);
+    if (rate != 0) COMPUTE(cx, apply_noise, NOISE_DROPOUT, x, x, rate, keys);
 }
 
-static inline float *take_floats(arena *a, int64_t count)
+static inline float *alloc_floats(arena *a, int64_t count)
 {
-    return arena_take(a, (size_t)count * sizeof(float));
+    return arena_alloc(a, (size_t)count * sizeof(float));
 }
 
-static inline int32_t *take_integers(arena *a, int64_t count)
+static inline int32_t *alloc_integers(arena *a, int64_t count)
 {
-    return arena_take(a, (size_t)count * sizeof(int32_t));
+    return arena_alloc(a, (size_t)count * sizeof(int32_t));
 }
 
-static inline tensor take_tensor(arena *a, int64_t rows, int64_t cols)
+static inline tensor alloc_tensor(arena *a, int64_t rows, int64_t cols)
 {
-    return tensor_at(take_floats(a, rows * cols), rows, cols);
+    return tensor_at(alloc_floats(a, rows * cols), rows, cols);
 }
 
 /* For a large tensor that only passes between products and activations. It may be narrow. */
-static inline tensor take_between_products(const context *cx, arena *a, int64_t rows, int64_t cols)
+static inline tensor alloc_gemm_activation(const context *cx, arena *a, int64_t rows, int64_t cols)
 {
-    if (!cx->mode.bf16) return take_tensor(a, rows, cols);
+    if (!cx->mode.bf16) return alloc_tensor(a, rows, cols);
     const int64_t stride = round_up(cols, 8) / 2; /* tensor cores want rows 16 bytes apart */
-    return (tensor){take_floats(a, rows * stride), rows, cols, stride, true};
+    return (tensor){alloc_floats(a, rows * stride), rows, cols, stride, true};
 }
 
 static inline int32_t *upload_integers(const context *cx, arena *a, const int32_t *host,
                                        int64_t count)
 {
-    int32_t *copy = take_integers(a, count);
+    int32_t *copy = alloc_integers(a, count);
     MOVE(cx, upload, copy, host, (size_t)count * sizeof *host);
     return copy;
 }

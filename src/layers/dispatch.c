@@ -7,7 +7,7 @@
 
 range experts_held(const mesh *m, int64_t experts)
 {
-    return range_part(experts, m->ep, group_index(mesh_expert_team(m), m->rank));
+    return range_part(experts, m->ep, group_index(mesh_ep_group(m), m->rank));
 }
 
 int64_t most_rows_away(const mesh *m, int64_t experts, int64_t top_k, int64_t tokens)
@@ -17,7 +17,7 @@ int64_t most_rows_away(const mesh *m, int64_t experts, int64_t top_k, int64_t to
 
 moiety_status dispatch_init(dispatch *d, const mesh *m, int64_t experts, moiety_error *err)
 {
-    *d = (dispatch){mesh_expert_team(m), experts, experts_held(m, experts)};
+    *d = (dispatch){mesh_ep_group(m), experts, experts_held(m, experts)};
     const size_t segments = (size_t)(m->ep * d->held.count);
     d->home = calloc((size_t)(experts + d->held.count + m->ep) + segments, sizeof *d->home);
     d->arriving = calloc(segments + 1, sizeof *d->arriving);
@@ -123,9 +123,9 @@ static void all_to_all(const context *cx, const dispatch *d, tensor home, tensor
 /* Each row's place among the team's tokens travels as a row of its own. */
 static const int32_t *exchange_index(const context *cx, const dispatch *d)
 {
-    int32_t *away = take_integers(cx->keep, d->away_rows);
+    int32_t *away = alloc_integers(cx->keep, d->away_rows);
     const size_t mark = cx->work->used;
-    int32_t *home = take_integers(cx->work, d->home_rows);
+    int32_t *home = alloc_integers(cx->work, d->home_rows);
     const int32_t first = d->tokens[group_index(d->team, cx->mesh->rank)].begin;
     COMPUTE(cx, shift_indices, home, d->home_token, d->home_rows, first);
     all_to_all(cx, d, tensor_at((float *)home, d->home_rows, 1),
@@ -175,7 +175,7 @@ void dispatch_index(const context *cx, dispatch *d, const routing *r)
 tensor dispatch_rows(const context *cx, const dispatch *d, tensor home, arena *into)
 {
     if (d->team.size == 1) return home;
-    const tensor away = take_tensor(into, d->away_rows, home.cols);
+    const tensor away = alloc_tensor(into, d->away_rows, home.cols);
     all_to_all(cx, d, home, away);
     return away;
 }

@@ -9,7 +9,7 @@ typedef struct {
     expert_rows all;
     bool apart; /* the micro-batches, so that the result is exact */
     range experts, rows;
-    row_keys keys;
+    row_rng keys;
 } turn;
 
 static turn take_turn(const context *cx, const experts_params *p, expert_rows rows, pacer *pace,
@@ -78,22 +78,22 @@ void experts_forward(const context *cx, const experts_params *p, expert_rows row
                      tensor y, pacer *pace, experts_saved *saved)
 {
     const int64_t width = p->down->value.cols;
-    const tensor pre = take_between_products(cx, cx->keep, rows.count, up_parts(p) * width);
+    const tensor pre = alloc_gemm_activation(cx, cx->keep, rows.count, up_parts(p) * width);
     const size_t mark = cx->work->used;
     const tensor hidden =
-        y.data ? take_between_products(cx, cx->work, rows.count, width) : NO_TENSOR;
+        y.data ? alloc_gemm_activation(cx, cx->work, rows.count, width) : NO_TENSOR;
     *saved = (experts_saved){rows, pre};
     for (int number = 0; number < (pace ? pace->turns : 1); number++) {
         const turn t = take_turn(cx, p, rows, pace, number);
-        spend_on(cx->dev, ON_EXPERTS_FORWARD);
+        profile_section(cx->dev, SECTION_EXPERTS_FORWARD);
         COMPUTE(cx, linear, pre, rows.x, up_of(&t, ALL_SOURCES), NO_TENSOR); /* [R,2F] or [R,F] */
         if (!y.data) continue;
 
-        spend_on(cx->dev, ON_ACTIVATION);
+        profile_section(cx->dev, SECTION_ACTIVATION);
         COMPUTE(cx, activate, p->activation, rows_of(&t, hidden), rows_of(&t, pre),
                 gates_of(&t)); /* [R,F] */
         drop_out(cx, rows_of(&t, hidden), p->dropout, t.keys);
-        spend_on(cx->dev, ON_EXPERTS_FORWARD);
+        profile_section(cx->dev, SECTION_EXPERTS_FORWARD);
         COMPUTE(cx, linear, y, all_rows(hidden), down_of(&t, ALL_SOURCES), skip); /* [R,D] */
         if (pace) pace->has_done(pace, number);
     }
@@ -101,10 +101,10 @@ void experts_forward(const context *cx, const experts_params *p, expert_rows row
 }
 
 /* dgate += dy . bias, for which a bias serves as a matrix with one output. */
-static void gate_through_bias(const context *cx, const turn *t, picked_rows dy, tensor dgate)
+static void gate_through_bias(const context *cx, const turn *t, indexed_rows dy, tensor dgate)
 {
     const size_t mark = cx->work->used;
-    const tensor along = take_tensor(cx->work, dgate.rows, 1);
+    const tensor along = alloc_tensor(cx->work, dgate.rows, 1);
     COMPUTE(cx, linear, along, dy, matrices_of(t, t->p->down_bias, NULL, 1, ALL_SOURCES),
             NO_TENSOR);
     COMPUTE(cx, scale, rows_of(t, dgate), rows_of(t, along), 1, rows_of(t, dgate));
@@ -112,28 +112,28 @@ static void gate_through_bias(const context *cx, const turn *t, picked_rows dy, 
 }
 
 void experts_backward(const context *cx, const experts_params *p, const experts_saved *saved,
-                      picked_rows dy, tensor dx, float *dgate, pacer *pace)
+                      indexed_rows dy, tensor dx, float *dgate, pacer *pace)
 {
     const expert_rows rows = saved->rows;
     const size_t mark = cx->work->used;
-    const tensor hidden = take_between_products(cx, cx->work, rows.count, p->down->value.cols);
-    const tensor dpre = take_between_products(cx, cx->work, rows.count, saved->pre.cols);
+    const tensor hidden = alloc_gemm_activation(cx, cx->work, rows.count, p->down->value.cols);
+    const tensor dpre = alloc_gemm_activation(cx, cx->work, rows.count, saved->pre.cols);
     for (int number = 0; number < (pace ? pace->turns : 1); number++) {
         const turn t = take_turn(cx, p, rows, pace, number);
-        spend_on(cx->dev, ON_EXPERTS_BACKWARD);
+        profile_section(cx->dev, SECTION_EXPERTS_BACKWARD);
         COMPUTE(cx, linear_backward, hidden, dy, down_of(&t, ALL_SOURCES));
-        spend_on(cx->dev, ON_ACTIVATION);
+        profile_section(cx->dev, SECTION_ACTIVATION);
         drop_out(cx, rows_of(&t, hidden), p->dropout, t.keys);
         COMPUTE(cx, activate_backward, p->activation, rows_of(&t, dpre),
                 dgate ? dgate + t.rows.begin : NULL, rows_of(&t, hidden), rows_of(&t, saved->pre),
                 gates_of(&t));
         drop_out(cx, rows_of(&t, hidden), p->dropout, t.keys); /* now the forward value */
-        spend_on(cx->dev, ON_EXPERTS_BACKWARD);
+        profile_section(cx->dev, SECTION_EXPERTS_BACKWARD);
         if (dgate && p->down_bias) gate_through_bias(cx, &t, dy, tensor_at(dgate, rows.count, 1));
         COMPUTE(cx, linear_backward, dx, all_rows(dpre), up_of(&t, ALL_SOURCES));
         if (pace) pace->has_done(pace, number);
 
-        spend_on(cx->dev, ON_EXPERTS_GRADIENTS);
+        profile_section(cx->dev, SECTION_EXPERTS_GRADIENTS);
         for (int source = 0; source < (t.apart ? rows.sources : 1); source++) {
             put_gradients(cx, down_of(&t, source), dy, all_rows(hidden), p->fills_sinks);
             put_gradients(cx, up_of(&t, source), all_rows(dpre), rows.x, p->fills_sinks);

@@ -17,13 +17,13 @@ typedef struct {
 /* The rows that the experts take. */
 typedef struct {
     int64_t count;
-    picked_rows x;
+    indexed_rows x;
     const float *gate;     /* what each row's result is multiplied by; NULL: 1 */
     const row_span *spans; /* host: each expert's rows; NULL if one takes them all */
     /* Host, [sources][experts]: those of each micro-batch, which make a share of their own. */
     int sources;
     const row_span *segments;
-    row_keys keys; /* for dropout */
+    row_rng keys; /* for dropout */
 } expert_rows;
 
 typedef struct {
@@ -38,4 +38,4 @@ void experts_forward(const context *cx, const experts_params *p, expert_rows row
 
 /* `dgate` is NULL if the rows have no gates. A turn is done before its weights' gradients. */
 void experts_backward(const context *cx, const experts_params *p, const experts_saved *saved,
-                      picked_rows dy, tensor dx, float *dgate, pacer *pace);
+                      indexed_rows dy, tensor dx, float *dgate, pacer *pace);

@@ -7,7 +7,7 @@
 /* The tokens that have a target. */
 typedef struct {
     int64_t count;
-    picked_rows x;
+    indexed_rows x;
     const int32_t *targets;
 } scored_rows;
 
@@ -20,5 +20,5 @@ typedef struct {
 /* Writes the scores. Unless `dx` is none, also sends `scale` times the gradient of the losses' sum
  * to `dx`, to the sink of the head's bias if it has one and, if it `learns`, to that of its matrix.
  */
-void loss_forward(const context *cx, matrices head, bool learns, scored_rows rows, float scale,
+void loss_forward(const context *cx, matrices head, bool trainable, scored_rows rows, float scale,
                   row_scores scores, tensor dx);

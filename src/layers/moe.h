@@ -20,7 +20,7 @@ typedef struct {
 /* Has host memory of its own, so that a pass allocates nothing; it serves any number of passes. */
 typedef struct {
     expert_load load;
-    router_pressure pressure; /* for the caller to fill before the backward pass */
+    router_loss_grad aux_loss_grad; /* for the caller to fill before the backward pass */
     dispatch dispatch;
     router_saved router;
     experts_saved experts;

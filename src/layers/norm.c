@@ -3,9 +3,9 @@
 
 void norm_forward(const context *cx, norm_params p, tensor x, tensor y, norm_saved *saved)
 {
-    spend_on(cx->dev, ON_NORMS);
+    profile_section(cx->dev, SECTION_NORMS);
     const tensor gain = p.gain->value;
-    *saved = (norm_saved){x, take_floats(cx->keep, x.rows * (p.bias ? 2 : x.cols / gain.cols))};
+    *saved = (norm_saved){x, alloc_floats(cx->keep, x.rows * (p.bias ? 2 : x.cols / gain.cols))};
     if (p.bias)
         COMPUTE(cx, layer_norm, y, saved->stats, x, gain, p.bias->value, p.eps);
     else
@@ -15,11 +15,11 @@ void norm_forward(const context *cx, norm_params p, tensor x, tensor y, norm_sav
 void norm_backward(const context *cx, norm_params p, const norm_saved *saved, tensor dy,
                    tensor skip, tensor dx)
 {
-    spend_on(cx->dev, ON_NORMS);
+    profile_section(cx->dev, SECTION_NORMS);
     const size_t mark = cx->work->used;
     const tensor gain = p.gain->value;
     const tensor parts =
-        take_tensor(cx->work, ceil_div(dy.rows, NORM_BLOCK_ROWS), (p.bias ? 2 : 1) * gain.cols);
+        alloc_tensor(cx->work, ceil_div(dy.rows, NORM_BLOCK_ROWS), (p.bias ? 2 : 1) * gain.cols);
     if (p.bias) {
         COMPUTE(cx, layer_norm_backward, dx, parts, dy, saved->x, saved->stats, gain, skip);
         COMPUTE(cx, sum_rows, p.bias->grad, tensor_cols(parts, gain.cols, gain.cols));

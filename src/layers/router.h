@@ -33,7 +33,7 @@ typedef struct {
 typedef struct {
     float *probs; /* host, [experts]: of every token's probabilities; NULL: zero */
     float z;      /* of `z_sum` */
-} router_pressure;
+} router_loss_grad;
 
 typedef struct {
     tensor x;
@@ -47,4 +47,4 @@ void router_forward(const context *cx, const router_params *p, int64_t top_k, sc
                     router_saved *saved);
 
 void router_backward(const context *cx, const router_params *p, const router_saved *saved,
-                     const float *drow_gate, router_pressure pressure, tensor dx);
+                     const float *drow_gate, router_loss_grad aux_loss_grad, tensor dx);

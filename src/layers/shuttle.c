@@ -20,24 +20,24 @@ static void has_done(pacer *self, int turn)
     if (s->overlaps) comm_start(m->world, FROM_THE_EXPERTS);
 }
 
-picked_rows shuttle_open(shuttle *s, const context *cx, const dispatch *d, tensor x, arena *into)
+indexed_rows shuttle_open(shuttle *s, const context *cx, const dispatch *d, tensor x, arena *into)
 {
     const mesh *m = cx->mesh;
     *s = (shuttle){{1, needs, has_done}, cx, d, cx->dev && d->team.size > 1};
-    if (d->team.size == 1) return (picked_rows){x, d->home_token};
+    if (d->team.size == 1) return (indexed_rows){x, d->home_token};
     s->overlaps = s->travels && comm_overlaps(m->world, m->tensors);
-    if (s->overlaps) s->pace.turns = (int)min_i64(MOST_TURNS, d->experts / d->team.size);
+    if (s->overlaps) s->pace.turns = (int)min_i64(MAX_TURNS, d->experts / d->team.size);
 
     const bool once = d->away_token;
-    const tensor away = take_tensor(into, once ? d->team_tokens : d->away_rows, x.cols);
-    const tensor sorted = once ? NO_TENSOR : take_tensor(cx->work, d->home_rows, x.cols);
+    const tensor away = alloc_tensor(into, once ? d->team_tokens : d->away_rows, x.cols);
+    const tensor sorted = once ? NO_TENSOR : alloc_tensor(cx->work, d->home_rows, x.cols);
     if (!once) COMPUTE(cx, combine, sorted, x, d->home_token, 1, NO_TENSOR);
     if (once && s->travels) dispatch_post_tokens(m, d, x, away);
     for (int turn = 0; s->travels && turn < s->pace.turns; turn++) {
         if (!once) dispatch_post_rows(m, d, sorted, away, true, turn, s->pace.turns);
         if (s->overlaps) s->tickets[turn] = comm_start(m->world, TO_THE_EXPERTS);
     }
-    return (picked_rows){away, d->away_token};
+    return (indexed_rows){away, d->away_token};
 }
 
 tensor shuttle_expect(shuttle *s, tensor away)
@@ -45,7 +45,7 @@ tensor shuttle_expect(shuttle *s, tensor away)
     if (s->d->team.size == 1) return away;
     s->results[s->result_count].away = away;
     return s->results[s->result_count++].home =
-               take_tensor(s->cx->work, s->d->home_rows, away.cols);
+               alloc_tensor(s->cx->work, s->d->home_rows, away.cols);
 }
 
 void shuttle_close(shuttle *s)

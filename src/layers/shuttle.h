@@ -9,7 +9,7 @@
 #include "layers/dispatch.h"
 #include "layers/pacer.h"
 
-enum { MOST_TURNS = 4, MOST_RESULTS = 2 };
+enum { MAX_TURNS = 4, MAX_RESULTS = 2 };
 
 /* Between opening and closing, which are collective, nothing else may send or receive, and no
  * memory that it took may be given back. */
@@ -18,15 +18,15 @@ typedef struct {
     const context *cx;
     const dispatch *d;
     bool travels, overlaps;
-    size_t tickets[MOST_TURNS];
+    size_t tickets[MAX_TURNS];
     struct {
         tensor home, away;
-    } results[MOST_RESULTS];
+    } results[MAX_RESULTS];
     int result_count;
 } shuttle;
 
 /* Sends x, which has a row for each token. The experts' rows come into memory taken from `into`. */
-picked_rows shuttle_open(shuttle *s, const context *cx, const dispatch *d, tensor x, arena *into);
+indexed_rows shuttle_open(shuttle *s, const context *cx, const dispatch *d, tensor x, arena *into);
 
 /* Gives the place at home where the rows that the experts put in `away` will be after closing. */
 tensor shuttle_expect(shuttle *s, tensor away);

@@ -7,7 +7,7 @@
 #include <math.h>
 
 /* Far past any run's. They keep sums of loads from overflowing. */
-enum { MOST_STEPS = INT32_MAX, MOST_CHOICES = INT32_MAX };
+enum { MAX_STEPS = INT32_MAX, MAX_CHOICES = INT32_MAX };
 
 const char *curve_name(curve c)
 {
@@ -37,9 +37,9 @@ static bool read_count(json_scanner *s, int64_t *count)
 {
     scan_spaces(s);
     if (!scan_is_at_digit(s)) return false;
-    for (*count = 0; scan_is_at_digit(s) && *count <= MOST_CHOICES; s->at++)
+    for (*count = 0; scan_is_at_digit(s) && *count <= MAX_CHOICES; s->at++)
         *count = *count * 10 + (*s->at - '0');
-    return *count <= MOST_CHOICES;
+    return *count <= MAX_CHOICES;
 }
 
 static bool read_layer(log_entry *entry, json_scanner *s)
@@ -59,7 +59,7 @@ static bool read_layer(log_entry *entry, json_scanner *s)
     double *choices = &entry->values[CURVE_CHOICES], *busiest = &entry->values[CURVE_BUSIEST];
     *choices = fmax(*choices, 0) + (double)total;
     if (total) *busiest = fmax(*busiest, (double)(most * experts) / (double)total);
-    return total <= MOST_CHOICES && scan_word(s, "]");
+    return total <= MAX_CHOICES && scan_word(s, "]");
 }
 
 static bool read_loads(log_entry *entry, json_scanner *s)
@@ -79,7 +79,7 @@ static bool read_member(void *user, json_scanner *s, text_span key)
     if (span_is(key, LAYERS_FIELD)) entry->layer_numbers = *s;
     if (span_is(key, "step")) {
         double step;
-        if (!scan_number(s, &step) || !(step >= 0 && step <= MOST_STEPS)) return false;
+        if (!scan_number(s, &step) || !(step >= 0 && step <= MAX_STEPS)) return false;
         entry->step = (int64_t)step;
         return true;
     }

@@ -7,8 +7,8 @@
 #include <math.h>
 #include <stdlib.h>
 
-enum { BINS = 1024, FEWEST_FRAMES = 8, MOST_FRAMES = 256 };
-enum { CELLS_IN_FRAMES = 1 << 19, MOST_CELLS_IN_A_FRAME = 1 << 18 };
+enum { BINS = 1024, FEWEST_FRAMES = 8, MAX_FRAMES = 256 };
+enum { CELLS_IN_FRAMES = 1 << 19, MAX_CELLS_IN_A_FRAME = 1 << 18 };
 
 static curve_bin merged(curve_bin a, curve_bin b)
 {
@@ -41,19 +41,19 @@ static void add_values(history *h, const log_entry *entry)
 
 static int64_t frame_cells(const history *h)
 {
-    return h->vigil.layers * h->vigil.experts;
+    return h->dead_expert_monitor.layers * h->dead_expert_monitor.experts;
 }
 
 static moiety_status start_frames(history *h, const log_entry *entry, moiety_error *err)
 {
     const int64_t cells = entry->layers * entry->experts;
     h->frame_width = 1;
-    h->frame_room = 2 * (clamp_i64(CELLS_IN_FRAMES / cells, FEWEST_FRAMES, MOST_FRAMES) / 2);
+    h->frame_room = 2 * (clamp_i64(CELLS_IN_FRAMES / cells, FEWEST_FRAMES, MAX_FRAMES) / 2);
     h->frames = calloc((size_t)(h->frame_room * cells), sizeof *h->frames);
     h->layer_numbers = calloc((size_t)entry->layers, sizeof *h->layer_numbers);
     if (!h->frames || !h->layer_numbers) return FAIL_MEMORY(err);
     entry_number_layers(entry, h->layer_numbers);
-    return vigil_start(&h->vigil, entry->layers, entry->experts, err);
+    return dead_expert_monitor_start(&h->dead_expert_monitor, entry->layers, entry->experts, err);
 }
 
 static void widen_frames(history *h)
@@ -73,7 +73,8 @@ static void add_loads(history *h, log_entry *entry)
     const int64_t cells = frame_cells(h), *loads = entry_loads(entry);
     int64_t *frame = h->frames + (entry->step - h->first_step) / h->frame_width * cells;
     for (int64_t i = 0; i < cells; i++) frame[i] += loads[i];
-    if (vigil_add(&h->vigil, entry->step, loads)) entry->values[CURVE_DEAD] = (double)h->vigil.dead;
+    if (dead_expert_monitor_add(&h->dead_expert_monitor, entry->step, loads))
+        entry->values[CURVE_DEAD] = (double)h->dead_expert_monitor.dead;
 }
 
 /* Of the loads on a line. */
@@ -93,7 +94,7 @@ typedef struct {
     history *history;
     log_entry entry;
     int64_t line_number, offset;
-    tally *bytes;
+    progress_counter *bytes;
     bool is_out_of_order;
     load_shape drawn;    /* of the loads that count; all zero for the first that come */
     load_shape majority; /* by Boyer and Moore's vote */
@@ -108,7 +109,7 @@ static moiety_status add_entry(reading *r, moiety_error *err)
     log_entry *entry = &r->entry;
     if (history_steps(h) == 1) h->first_step = entry->step;
     h->last_step = entry->step;
-    if (entry->layers && entry->layers * entry->experts <= MOST_CELLS_IN_A_FRAME) {
+    if (entry->layers && entry->layers * entry->experts <= MAX_CELLS_IN_A_FRAME) {
         if (!r->drawn.layers) r->drawn = (load_shape){entry->layers, entry->experts};
         if (r->votes == 0) r->majority = (load_shape){entry->layers, entry->experts};
         r->votes += has_shape(entry, r->majority) ? 1 : -1;
@@ -143,7 +144,7 @@ static moiety_status take_line(void *user, json_scanner line, int64_t next, moie
     reading *r = user;
     r->line_number++;
     if (next - r->offset >= BYTES_TO_A_REPORT) {
-        tally_add(r->bytes, next - r->offset);
+        progress_add(r->bytes, next - r->offset);
         r->offset = next;
     }
     if (line.at == line.end) return MOIETY_OK;
@@ -180,7 +181,8 @@ static moiety_status take_lines(reading *r, const input_file *log, moiety_error 
     return metrics_read(log, take_line, r, err);
 }
 
-moiety_status history_read(history *h, const input_file *log, tally *bytes, moiety_error *err)
+moiety_status history_read(history *h, const input_file *log, progress_counter *bytes,
+                           moiety_error *err)
 {
     *h = (history){0};
     reading r = {h, .bytes = bytes};
@@ -196,7 +198,7 @@ moiety_status history_read(history *h, const input_file *log, tally *bytes, moie
         r.drawn = r.majority;
         status = take_lines(&r, log, err);
     }
-    if (!status) tally_add(bytes, log->size - r.offset);
+    if (!status) progress_add(bytes, log->size - r.offset);
     buffer_free(&r.entry.loads);
     buffer_free(&r.steps);
     return status;
@@ -207,7 +209,7 @@ void history_free(history *h)
     free(h->bins);
     free(h->frames);
     free(h->layer_numbers);
-    vigil_free(&h->vigil);
+    dead_expert_monitor_free(&h->dead_expert_monitor);
     *h = (history){0};
 }
 
@@ -257,12 +259,12 @@ static json_t *shares_of(const int64_t *loads, int64_t experts)
 
 void history_add_frames(const history *h, json_t *list, moiety_status *status, moiety_error *err)
 {
-    const int64_t experts = h->vigil.experts;
+    const int64_t experts = h->dead_expert_monitor.experts;
     for (int64_t f = 0; f < h->frame_room; f++) {
         const int64_t from = h->first_step + f * h->frame_width;
         if (from > h->last_step) break;
         json_t *frame = json_object(), *layers = json_array();
-        for (int64_t layer = 0; layer < h->vigil.layers; layer++)
+        for (int64_t layer = 0; layer < h->dead_expert_monitor.layers; layer++)
             json_append(layers,
                         shares_of(h->frames + f * frame_cells(h) + layer * experts, experts),
                         status, err);

@@ -3,10 +3,10 @@
 #pragma once
 
 #include "base/file.h"
-#include "base/tally.h"
+#include "base/progress.h"
 #include "formats/json.h"
+#include "log/dead_experts.h"
 #include "log/entry.h"
-#include "log/vigil.h"
 
 typedef struct {
     double count, steps, sum, least, most; /* `steps` is the sum of their numbers */
@@ -25,12 +25,13 @@ typedef struct {
     int64_t frame_width, frame_room;
     int64_t *frames;        /* [frame_room][layers][experts] */
     int64_t *layer_numbers; /* [layers] */
-    vigil vigil;
+    dead_expert_monitor dead_expert_monitor;
 } history;
 
 /* Lines that are no step's, or are out of order, are counted and passed over: as few as leave the
  * others in order. Free it even after a failure. */
-moiety_status history_read(history *h, const input_file *log, tally *bytes, moiety_error *err);
+moiety_status history_read(history *h, const input_file *log, progress_counter *bytes,
+                           moiety_error *err);
 void history_free(history *h);
 
 static inline int64_t history_steps(const history *h)

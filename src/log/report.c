@@ -23,7 +23,7 @@ static moiety_status open_log(input_file *log, const char *run, moiety_error *er
 
 static json_t *dead_experts(const history *h, moiety_status *status, moiety_error *err)
 {
-    const vigil *v = &h->vigil;
+    const dead_expert_monitor *v = &h->dead_expert_monitor;
     json_t *list = json_array();
     for (int64_t i = 0; i < v->layers * v->experts; i++) {
         const json_int_t layer = h->layer_numbers[i / v->experts], expert = i % v->experts;
@@ -65,11 +65,12 @@ static json_t *view_of(const history *h, const char *run, moiety_status *status,
     json_put(view, "tokens", json_real(history_total(h, CURVE_TOKENS).sum), status, err);
     json_put(view, "tokens_per_s", metrics_number(speed.sum / speed.count), status, err);
     json_put(view, "skipped", json_real(history_total(h, CURVE_SKIPPED).sum), status, err);
-    json_put(view, "judged_from", json_integer(h->vigil.judged.begin), status, err);
-    json_put(view, "judged_to", json_integer(range_end(h->vigil.judged) - 1), status, err);
+    json_put(view, "judged_from", json_integer(h->dead_expert_monitor.judged.begin), status, err);
+    json_put(view, "judged_to", json_integer(range_end(h->dead_expert_monitor.judged) - 1), status,
+             err);
     put_settings(view, run, status, err);
     json_t *curves = json_object(), *frames = json_array(), *layers = json_array();
-    for (int64_t i = 0; i < h->vigil.layers; i++)
+    for (int64_t i = 0; i < h->dead_expert_monitor.layers; i++)
         json_append(layers, json_integer(h->layer_numbers[i]), status, err);
     json_put(view, "layers", layers, status, err);
     history_put_curves(h, curves, status, err);
@@ -79,8 +80,8 @@ static json_t *view_of(const history *h, const char *run, moiety_status *status,
     return view;
 }
 
-static moiety_status add_run(json_t *summaries, json_t *views, const char *run, tally *bytes,
-                             moiety_error *err)
+static moiety_status add_run(json_t *summaries, json_t *views, const char *run,
+                             progress_counter *bytes, moiety_error *err)
 {
     input_file log;
     history h = {0};
@@ -123,7 +124,7 @@ moiety_status moiety_report(char **json, const char *const *runs, size_t run_cou
 {
     *json = NULL;
     if (run_count == 0) return REFUSE(err, "there is no run; name an output folder");
-    tally bytes = {report, user};
+    progress_counter bytes = {report, user};
     json_t *result = json_object(), *summaries = json_array(), *views = json_array();
     json_t *left_out = json_array();
     moiety_status status = page_check_path(to, err);
@@ -144,5 +145,5 @@ moiety_status moiety_report(char **json, const char *const *runs, size_t run_cou
     json_put(result, "runs", summaries, &status, err);
     json_put(result, "left_out", left_out, &status, err);
     json_decref(views);
-    return hand_over(json, result, status, err);
+    return return_json(json, result, status, err);
 }

@@ -10,8 +10,8 @@ block_params block_params_of(const layer_spec *spec, const weight *const w[ROLE_
         {w[ROLE_ATTENTION_NORM], w[ROLE_ATTENTION_NORM_BIAS], eps},
         {w[ROLE_MLP_NORM], w[ROLE_MLP_NORM_BIAS], eps},
         {w[ROLE_CLOSING_NORM], w[ROLE_CLOSING_NORM_BIAS], eps},
-        {with_biases(one_matrix(w[ROLE_QUERY], spec->joined_qkv ? 1 : 3), w[ROLE_QUERY_BIAS]),
-         with_biases(one_matrix(w[ROLE_ATTENTION_OUT], 1), w[ROLE_ATTENTION_OUT_BIAS]),
+        {with_biases(single_matrix(w[ROLE_QUERY], spec->joined_qkv ? 1 : 3), w[ROLE_QUERY_BIAS]),
+         with_biases(single_matrix(w[ROLE_ATTENTION_OUT], 1), w[ROLE_ATTENTION_OUT_BIAS]),
          w[ROLE_QUERY_NORM], eps}};
     if (!spec->moe.experts) {
         p.mlp.expert = (experts_params){1,
@@ -36,12 +36,12 @@ block_params block_params_of(const layer_spec *spec, const weight *const w[ROLE_
 static branch attention_branch(const context *cx, const block_params *p)
 {
     return (branch){&p->spec, p->attention_norm, p->spec.residual_dropout,
-                    keys_for(cx, SITE_AFTER_ATTENTION)};
+                    rng_for(cx, SITE_AFTER_ATTENTION)};
 }
 
 static branch feed_branch(const context *cx, const block_params *p)
 {
-    return (branch){&p->spec, p->mlp_norm, p->spec.feed_dropout, keys_for(cx, SITE_AFTER_FEED)};
+    return (branch){&p->spec, p->mlp_norm, p->spec.feed_dropout, rng_for(cx, SITE_AFTER_FEED)};
 }
 
 /* With one stream, both are all of t. */
@@ -55,7 +55,7 @@ static tensor stream_of(const block_params *p, tensor t, int which)
 static tensor without_padding(const context *cx, const sequences *s, tensor t, arena *into)
 {
     if (!s->real_rows) return t;
-    const tensor real = take_tensor(into, s->real_count, t.cols);
+    const tensor real = alloc_tensor(into, s->real_count, t.cols);
     COMPUTE(cx, embed, real, t, s->real_rows);
     return real;
 }
@@ -63,7 +63,7 @@ static tensor without_padding(const context *cx, const sequences *s, tensor t, a
 /* Where the routed rows of t go first. */
 static tensor room_for_real(const context *cx, const sequences *s, tensor t)
 {
-    return s->real_rows && t.data ? take_tensor(cx->work, s->real_count, t.cols) : t;
+    return s->real_rows && t.data ? alloc_tensor(cx->work, s->real_count, t.cols) : t;
 }
 
 static void feed_forward(const context *cx, const block_params *p, const sequences *s, tensor skip,
@@ -72,7 +72,7 @@ static void feed_forward(const context *cx, const block_params *p, const sequenc
     const size_t mark = cx->work->used;
     const bool routed = p->spec.moe.experts;
     if (p->mlp.expert.count) {
-        const tensor sum = routed && y.data ? take_tensor(cx->work, y.rows, y.cols) : y;
+        const tensor sum = routed && y.data ? alloc_tensor(cx->work, y.rows, y.cols) : y;
         mlp_forward(cx, &p->mlp, saved->second.input, skip, sum, &saved->mlp);
         skip = sum;
     }
@@ -97,7 +97,7 @@ static void feed_backward(const context *cx, const block_params *p, const sequen
                  real);
     if (s->real_rows) COMPUTE(cx, combine, dx, real, s->real_places, 1, NO_TENSOR);
     if (p->mlp.expert.count) {
-        const tensor through_shared = take_tensor(cx->work, dx.rows, dx.cols);
+        const tensor through_shared = alloc_tensor(cx->work, dx.rows, dx.cols);
         mlp_backward(cx, &p->mlp, &saved->mlp, dy, through_shared);
         COMPUTE(cx, scale, dx, through_shared, 1, dx);
     }
@@ -109,7 +109,7 @@ void block_route(const context *cx, const block_params *p, const sequences *s, t
 {
     const branch first = attention_branch(cx, p), second = feed_branch(cx, p);
     saved->x = x;
-    saved->middle = take_tensor(cx->keep, x.rows, p->spec.width);
+    saved->middle = alloc_tensor(cx->keep, x.rows, p->spec.width);
     branch_open(cx, &first, stream_of(p, x, 1), stream_of(p, x, 0), &saved->first);
     const tensor result = branch_result(cx, &first, &saved->first, saved->middle);
     attention_forward(cx, &p->spec.attention, &p->attention, s, cache, saved->first.input,
@@ -131,9 +131,9 @@ void block_apply(const context *cx, const block_params *p, const sequences *s, t
     const size_t mark = cx->work->used;
     /* Even with no y, a norm at the end has to see its input. */
     const bool ends_in_norm = p->spec.closing_norm || p->spec.norm_place != NORM_BEFORE;
-    if (!y.data && ends_in_norm) y = take_tensor(cx->work, saved->x.rows, saved->x.cols);
-    const tensor end =
-        p->spec.closing_norm ? take_tensor(cx->keep, middle.rows, middle.cols) : stream_of(p, y, 1);
+    if (!y.data && ends_in_norm) y = alloc_tensor(cx->work, saved->x.rows, saved->x.cols);
+    const tensor end = p->spec.closing_norm ? alloc_tensor(cx->keep, middle.rows, middle.cols)
+                                            : stream_of(p, y, 1);
 
     const tensor result = branch_result(cx, &second, &saved->second, end);
     feed_forward(cx, p, s, branch_skip(&second, &saved->second), result, saved);
@@ -160,7 +160,7 @@ void block_backward(const context *cx, const block_params *p, const sequences *s
 {
     const branch first = attention_branch(cx, p), second = feed_branch(cx, p);
     const size_t mark = cx->work->used;
-    const tensor dinput = take_tensor(cx->work, d.rows, p->spec.width);
+    const tensor dinput = alloc_tensor(cx->work, d.rows, p->spec.width);
     const tensor d0 = stream_of(p, d, 0), d1 = stream_of(p, d, 1);
     if (p->spec.closing_norm) {
         norm_backward(cx, p->closing_norm, &saved->closing_norm, d, NO_TENSOR, dinput);

@@ -13,7 +13,7 @@ void branch_open(const context *cx, const branch *b, tensor x, tensor skip, bran
 {
     *saved = (branch_saved){x, skip};
     if (b->spec->norm_place != NORM_BEFORE) return;
-    saved->input = take_tensor(cx->keep, x.rows, x.cols);
+    saved->input = alloc_tensor(cx->keep, x.rows, x.cols);
     norm_forward(cx, b->norm, x, saved->input, &saved->norm);
 }
 
@@ -25,7 +25,7 @@ tensor branch_skip(const branch *b, const branch_saved *saved)
 tensor branch_result(const context *cx, const branch *b, const branch_saved *saved, tensor y)
 {
     if (b->spec->norm_place == NORM_BEFORE) return y;
-    return take_tensor(cx->keep, saved->skip.rows, saved->skip.cols);
+    return alloc_tensor(cx->keep, saved->skip.rows, saved->skip.cols);
 }
 
 void branch_close(const context *cx, const branch *b, tensor result, tensor y, branch_saved *saved)
@@ -48,7 +48,7 @@ tensor branch_close_backward(const context *cx, const branch *b, const branch_sa
 {
     const layer_spec *l = b->spec;
     if (is_plain(b) && l->norm_place == NORM_BEFORE && !l->two_streams) return d;
-    const tensor dresult = take_tensor(cx->work, d.rows, d.cols);
+    const tensor dresult = alloc_tensor(cx->work, d.rows, d.cols);
     if (l->norm_place == NORM_BEFORE)
         COMPUTE(cx, scale, dresult, d, l->branch_scale, NO_TENSOR);
     else

@@ -10,7 +10,7 @@ typedef struct {
     const layer_spec *spec;
     norm_params norm;
     float dropout;
-    row_keys keys;
+    row_rng keys;
 } branch;
 
 typedef struct {

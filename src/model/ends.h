@@ -19,19 +19,20 @@ void head_logits(const stack *s, const pass *p, tensor y, float *logits);
 
 static inline const weight *end_weight(const stack *s, tensor_role role)
 {
-    return network_weight(s->net, role, 0, 0);
+    return local_model_weight(s->net, role, 0, 0);
 }
 
 /* The weights that are used together with the two given, which may be the same one. */
-static inline void borrow(const stack *s, const weight *a, const weight *b, loan what)
+static inline void unshard_weights(const stack *s, const weight *a, const weight *b,
+                                   unshard_request what)
 {
     const int64_t tensors[] = {a - s->net->weights, b - s->net->weights};
-    if (s->lender) s->lender->lend(s->lender, tensors, a == b ? 1 : 2, what);
+    if (s->zero_hooks) s->zero_hooks->unshard(s->zero_hooks, tensors, a == b ? 1 : 2, what);
 }
 
-static inline void give_back(const stack *s)
+static inline void reshard_weights(const stack *s)
 {
-    if (s->lender) s->lender->take_back(s->lender);
+    if (s->zero_hooks) s->zero_hooks->reshard(s->zero_hooks);
 }
 
 static inline void scale_in_place(const context *cx, tensor t, double factor)

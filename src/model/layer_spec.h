@@ -24,7 +24,7 @@ typedef struct {
     float branch_scale, skip_scale; /* not 1 only with NORM_BEFORE, and NORM_AFTER_SUM */
 
     attention_spec attention;
-    int64_t rotary_cols; /* 0: nothing turns */
+    int64_t rope_cols; /* 0: nothing turns */
     qk_norm_kind qk_norm;
     bool joined_qkv; /* the queries' tensor has the keys' and the values' rows too */
     bool qkv_bias, out_bias;

@@ -5,38 +5,38 @@
 
 static void take_tables(runner *r)
 {
-    const model_spec *spec = &r->stack.net->catalog.spec;
+    const model_spec *spec = &r->stack.net->param_table.spec;
     const int64_t positions = r->limits.cached ? r->limits.cached : r->limits.length;
     r->stack.angles =
-        take_tensor(&r->tables, positions, range_end(angle_cols(spec, spec->layers - 1)));
+        alloc_tensor(&r->tables, positions, range_end(angle_cols(spec, spec->layers - 1)));
     if (spec->encoders.at->positions.kind == POSITIONS_SINE)
-        r->stack.sines = take_tensor(&r->tables, positions, spec->width);
+        r->stack.sines = alloc_tensor(&r->tables, positions, spec->width);
     if (r->limits.cached)
-        r->stack.caches = take_tensor(&r->tables, spec->layers * positions,
-                                      attention_cache_cols(&spec->attention));
+        r->stack.caches = alloc_tensor(&r->tables, spec->layers * positions,
+                                       attention_cache_cols(&spec->attention));
 }
 
 static void fill_tables(const stack *s, device *dev)
 {
-    const model_spec *spec = &s->net->catalog.spec;
+    const model_spec *spec = &s->net->param_table.spec;
     if (s->sines.rows) sine_fill(dev, s->sines);
-    if (!is_classifier(spec)) rotary_fill(dev, s->angles, &spec->rope);
+    if (!is_classifier(spec)) rope_fill(dev, s->angles, &spec->rope);
     for (int64_t i = 0, layer = 0; i < spec->encoders.count;
          layer += spec->encoders.at[i++].layers) {
         const range cols = angle_cols(spec, layer);
         const rope_spec rope = plain_rope(cols.count);
-        rotary_fill(dev, tensor_cols(s->angles, cols.begin, cols.count), &rope);
+        rope_fill(dev, tensor_cols(s->angles, cols.begin, cols.count), &rope);
     }
 }
 
 static void take_ends(runner *r, pass *p)
 {
     const int64_t tokens = r->limits.sequences * r->limits.length;
-    const int64_t width = stream_cols(&r->stack.net->catalog.spec);
+    const int64_t width = stream_cols(&r->stack.net->param_table.spec);
     p->cx.work = &r->work;
     p->cx.mode = r->limits.mode;
-    p->x = take_tensor(&p->keep, tokens, width);
-    if (r->limits.trains) p->d = take_tensor(&p->keep, tokens, width);
+    p->x = alloc_tensor(&p->keep, tokens, width);
+    if (r->limits.trains) p->d = alloc_tensor(&p->keep, tokens, width);
     p->keep_floor = p->keep.used;
 }
 
@@ -47,7 +47,8 @@ static size_t rehearse(runner *r, bool worst)
     p->cx.plans_for_worst = worst;
     p->batch.sequences = r->limits.sequences;
     p->batch.tokens = p->x.rows;
-    p->batch.scored = is_classifier(&r->stack.net->catalog.spec) ? p->batch.sequences : p->x.rows;
+    p->batch.scored =
+        is_classifier(&r->stack.net->param_table.spec) ? p->batch.sequences : p->x.rows;
     const objective goal = {.step_tokens = p->batch.tokens};
     loss_totals unused = {0};
     if (r->limits.trains) {
@@ -62,11 +63,11 @@ static size_t rehearse(runner *r, bool worst)
            (size_t)r->limits.in_flight * p->keep.peak;
 }
 
-static moiety_status check_rows(const network *net, runner_limits limits, moiety_error *err)
+static moiety_status check_rows(const local_model *net, runner_limits limits, moiety_error *err)
 {
-    const moe_spec *moe = &net->catalog.spec.moe;
+    const moe_spec *moe = &net->param_table.spec.moe;
     const int64_t for_a_token = max_i64(
-        max_i64(moe->top_k, 1), most_rows_away(&net->placement.mesh, moe->experts, moe->top_k, 1));
+        max_i64(moe->top_k, 1), most_rows_away(&net->shard_plan.mesh, moe->experts, moe->top_k, 1));
     if ((double)limits.sequences * (double)limits.length * (double)for_a_token <= INT32_MAX)
         return MOIETY_OK;
     return REFUSE(err,
@@ -82,7 +83,8 @@ static moiety_status open_pass(runner *r, pass *p, moiety_error *err)
                      err);
 }
 
-moiety_status runner_plan(runner *r, const network *net, runner_limits limits, moiety_error *err)
+moiety_status runner_plan(runner *r, const local_model *net, runner_limits limits,
+                          moiety_error *err)
 {
     limits.in_flight = max_i64(limits.in_flight, 1);
     *r = (runner){limits,
@@ -104,15 +106,15 @@ moiety_status runner_plan(runner *r, const network *net, runner_limits limits, m
 
 static arena carve(arena *whole, size_t bytes)
 {
-    return (arena){arena_take(whole, bytes), bytes, 0, bytes};
+    return (arena){arena_alloc(whole, bytes), bytes, 0, bytes};
 }
 
 moiety_status runner_allocate(runner *r, device *dev, moiety_error *err)
 {
-    const model_spec *spec = &r->stack.net->catalog.spec;
+    const model_spec *spec = &r->stack.net->param_table.spec;
     r->stack.loads = calloc((size_t)(spec->layers * spec->moe.experts) + 1, sizeof(int64_t));
     if (!r->stack.loads) return FAIL_MEMORY(err);
-    moiety_status status = device_block_allocate(&r->memory, dev, r->worst_bytes, err);
+    moiety_status status = device_buffer_allocate(&r->memory, dev, r->worst_bytes, err);
     for (int64_t i = 1; !status && i < r->limits.in_flight; i++)
         status = open_pass(r, &r->passes[i], err);
     if (status) return status;
@@ -136,7 +138,7 @@ void runner_free(runner *r)
     for (int64_t i = 0; r->passes && i < r->limits.in_flight; i++) pass_free(&r->passes[i]);
     free(r->passes);
     free(r->stack.loads);
-    device_block_free(&r->memory);
+    device_buffer_free(&r->memory);
     cancellation_free(&r->cancel);
     *r = (runner){0};
 }

@@ -23,7 +23,7 @@ typedef struct {
     arena tables, work, replay;
     size_t even_bytes;  /* what it touches when all experts get the same number of rows */
     size_t worst_bytes; /* and when this rank's get all they can; this much is allocated */
-    device_block memory;
+    device_buffer memory;
     cancellation cancel;
     /* How the last step or validation ended. Any rank's request cancels it, and so does a data file
      * that any rank cannot read. */
@@ -33,6 +33,7 @@ typedef struct {
 } runner;
 
 /* Measures what the limits need, by passes without a device. Free it even after a failure. */
-moiety_status runner_plan(runner *r, const network *net, runner_limits limits, moiety_error *err);
+moiety_status runner_plan(runner *r, const local_model *net, runner_limits limits,
+                          moiety_error *err);
 moiety_status runner_allocate(runner *r, device *dev, moiety_error *err);
 void runner_free(runner *r);

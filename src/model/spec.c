@@ -16,7 +16,7 @@ layer_spec layer_at(const model_spec *spec, int64_t layer)
                     .branch_scale = (float)spec->branch_scale,
                     .skip_scale = 1,
                     .attention = spec->attention,
-                    .rotary_cols = rotary_cols(&spec->rope),
+                    .rope_cols = rope_cols(&spec->rope),
                     .qk_norm = spec->qk_norm,
                     .qkv_bias = spec->qkv_bias,
                     .out_bias = spec->out_bias,
@@ -35,10 +35,9 @@ layer_spec layer_at(const model_spec *spec, int64_t layer)
 
 range angle_cols(const model_spec *spec, int64_t layer)
 {
-    if (!is_classifier(spec)) return (range){0, rotary_cols(&spec->rope)};
+    if (!is_classifier(spec)) return (range){0, rope_cols(&spec->rope)};
     const encoder_spec *own = encoder_with(spec, layer);
-    range cols = {0, own->layer.rotary_cols};
-    for (const encoder_spec *e = spec->encoders.at; e < own; e++)
-        cols.begin += e->layer.rotary_cols;
+    range cols = {0, own->layer.rope_cols};
+    for (const encoder_spec *e = spec->encoders.at; e < own; e++) cols.begin += e->layer.rope_cols;
     return cols;
 }

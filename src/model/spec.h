@@ -3,7 +3,7 @@
 #pragma once
 
 #include "data/images.h"
-#include "layers/rotary.h"
+#include "layers/rope.h"
 #include "model/layer_spec.h"
 
 enum { MAX_END_IDS = 16, MAX_LAYERS = 4096 };

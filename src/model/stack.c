@@ -6,13 +6,13 @@
 #include <stdlib.h>
 #include <string.h>
 
-moiety_status pass_init(pass *p, const network *net, int64_t count, int64_t tokens,
+moiety_status pass_init(pass *p, const local_model *net, int64_t count, int64_t tokens,
                         moiety_error *err)
 {
-    const model_spec *spec = &net->catalog.spec;
+    const model_spec *spec = &net->param_table.spec;
     const moe_spec *moe = &spec->moe;
-    const int64_t layers = net->placement.layers.count;
-    *p = (pass){.cx = {.mesh = &net->placement.mesh, .keep = &p->keep},
+    const int64_t layers = net->shard_plan.layers.count;
+    *p = (pass){.cx = {.mesh = &net->shard_plan.mesh, .keep = &p->keep},
                 .counts_so_far = calloc((size_t)moe->experts + 1, sizeof *p->counts_so_far),
                 .counts = calloc((size_t)moe->experts + 1, sizeof *p->counts),
                 .blocks = calloc((size_t)layers, sizeof *p->blocks),
@@ -24,7 +24,7 @@ moiety_status pass_init(pass *p, const network *net, int64_t count, int64_t toke
     const int64_t pixels = mesh_is_first_stage(p->cx.mesh) ? patch_size(&spec->image) : 0;
     moiety_status status = batch_init(&p->batch, count, tokens, pixels, err);
     for (; !status && p->layers < layers; p->layers++) {
-        if (layer_is_routed(spec, net->placement.layers.begin + p->layers))
+        if (layer_is_routed(spec, net->shard_plan.layers.begin + p->layers))
             status = moe_saved_init(&p->blocks[p->layers].moe, moe, p->cx.mesh, err);
     }
     return status;
@@ -42,17 +42,17 @@ void pass_free(pass *p)
     *p = (pass){0};
 }
 
-static block_params borrow_block(const stack *s, int64_t layer, bool trains, loan what)
+static block_params borrow_block(const stack *s, int64_t layer, bool trains, unshard_request what)
 {
-    layer_spec spec = layer_at(&s->net->catalog.spec, layer);
+    layer_spec spec = layer_at(&s->net->param_table.spec, layer);
     if (trains) spec.moe.training = s->training;
     if (!trains) spec = without_dropout(spec);
-    const range held = experts_held(&s->net->placement.mesh, spec.moe.experts);
+    const range held = experts_held(&s->net->shard_plan.mesh, spec.moe.experts);
     const weight *w[ROLE_COUNT] = {0};
     for (tensor_role role = ROLE_ATTENTION_NORM; is_in_block(role); role++)
-        w[role] = network_weight(s->net, role, layer, held.begin);
+        w[role] = local_model_weight(s->net, role, layer, held.begin);
     const weight *dense = w[ROLE_ATTENTION_NORM], *experts = w[ROLE_EXPERT_GATE];
-    borrow(s, dense, experts ? experts : dense, what);
+    unshard_weights(s, dense, experts ? experts : dense, what);
     return block_params_of(&spec, w, held.count);
 }
 
@@ -72,7 +72,7 @@ static tensor enter(const stack *s, pass *p)
 
 static sequences sequences_for(const stack *s, const pass *p, int64_t layer)
 {
-    const range cols = angle_cols(&s->net->catalog.spec, layer);
+    const range cols = angle_cols(&s->net->param_table.spec, layer);
     sequences rows = p->sequences;
     rows.angles = tensor_cols(s->angles, cols.begin, cols.count);
     return rows;
@@ -81,8 +81,8 @@ static sequences sequences_for(const stack *s, const pass *p, int64_t layer)
 static context block_context(const stack *s, const pass *p, int64_t layer)
 {
     context cx = p->cx;
-    cx.random = (row_keys){random_key_at(s->key, (uint64_t)layer, 0), p->batch.first,
-                           p->sequence_of, p->sequences.positions};
+    cx.random = (row_rng){random_key_at(s->key, (uint64_t)layer, 0), p->batch.first, p->sequence_of,
+                          p->sequences.positions};
     if (s->replay) cx.keep = s->replay;
     return cx;
 }
@@ -103,19 +103,19 @@ static bool may_go_on(const stack *s, const pass *p)
 /* Unless a backward pass will come to it, each block's memory serves the next. */
 static tensor blocks_forward(const stack *s, pass *p, tensor x, bool trains)
 {
-    tensor spare = trains ? NO_TENSOR : take_tensor(&p->keep, x.rows, x.cols);
+    tensor spare = trains ? NO_TENSOR : alloc_tensor(&p->keep, x.rows, x.cols);
     for (int64_t i = 0; i < p->layers && may_go_on(s, p); i++) {
-        const int64_t layer = s->net->placement.layers.begin + i;
+        const int64_t layer = s->net->shard_plan.layers.begin + i;
         const context cx = block_context(s, p, layer);
-        const tensor y = trains ? take_tensor(&p->keep, x.rows, x.cols) : spare;
+        const tensor y = trains ? alloc_tensor(&p->keep, x.rows, x.cols) : spare;
         const tensor cache =
             s->caches.data ? tensor_rows(s->caches, i * s->angles.rows, s->angles.rows) : NO_TENSOR;
         const block_params params = borrow_block(s, layer, trains, VALUES);
         const sequences rows = sequences_for(s, p, layer);
         const size_t mark = cx.keep->used;
         block_forward(&cx, &params, &rows, cache, x, y, &p->blocks[i]);
-        give_back(s);
-        if (!trains || s->replay || layer < s->net->first_learning_layer) cx.keep->used = mark;
+        reshard_weights(s);
+        if (!trains || s->replay || layer < s->net->first_trainable_layer) cx.keep->used = mark;
         spare = x;
         x = y;
     }
@@ -125,7 +125,7 @@ static tensor blocks_forward(const stack *s, pass *p, tensor x, bool trains)
 /* Adds up the routers' losses, and leaves their gradients for the backward pass. */
 static void press_routers(const stack *s, pass *p, const objective *goal, loss_totals *totals)
 {
-    const model_spec *spec = &s->net->catalog.spec;
+    const model_spec *spec = &s->net->param_table.spec;
     const double tokens = (double)max_i64(goal->step_tokens, 1), share = (double)p->d.rows / tokens;
     const balance b = {
         goal->balance, routed_layers(spec), spec->moe.experts,           spec->moe.top_k,
@@ -135,17 +135,17 @@ static void press_routers(const stack *s, pass *p, const objective *goal, loss_t
         if (!moe->load.counts) continue;
         const double z_share = 1 / (tokens * (double)b.layers);
         exact_sum_add(&totals->balance,
-                      (float)(share * balance_layer(&b, moe->load, moe->pressure.probs)));
+                      (float)(share * balance_layer(&b, moe->load, moe->aux_loss_grad.probs)));
         exact_sum_add(&totals->z, (float)(z_share * moe->load.z_sum));
-        moe->pressure.z = (float)(z_share * goal->z_weight);
+        moe->aux_loss_grad.z = (float)(z_share * goal->z_weight);
     }
 }
 
 static void blocks_backward(const stack *s, pass *p)
 {
     for (int64_t i = p->layers - 1; i >= 0; i--) {
-        const int64_t layer = s->net->placement.layers.begin + i;
-        if (layer < s->net->first_learning_layer || !may_go_on(s, p)) break;
+        const int64_t layer = s->net->shard_plan.layers.begin + i;
+        if (layer < s->net->first_trainable_layer || !may_go_on(s, p)) break;
         const context cx = block_context(s, p, layer);
         const block_params params = borrow_block(s, layer, true, VALUES_AND_SINKS);
         const sequences rows = sequences_for(s, p, layer);
@@ -153,18 +153,18 @@ static void blocks_backward(const stack *s, pass *p)
         if (s->replay) block_replay(&cx, &params, &rows, &p->blocks[i]);
         block_backward(&cx, &params, &rows, &p->blocks[i], p->d);
         cx.keep->used = mark;
-        give_back(s);
+        reshard_weights(s);
     }
 }
 
 static void count_choices(const stack *s, pass *p, loss_totals *totals)
 {
-    const int64_t experts = s->net->catalog.spec.moe.experts;
+    const int64_t experts = s->net->param_table.spec.moe.experts;
     const size_t bytes = (size_t)experts * sizeof *p->counts;
     if (mesh_is_first_stage(p->cx.mesh)) memset(p->counts_so_far, 0, bytes);
     for (int64_t i = 0; p->cx.dev && i < p->layers; i++) {
         const int32_t *counts = p->blocks[i].moe.load.counts;
-        int64_t *loads = s->loads + (s->net->placement.layers.begin + i) * experts;
+        int64_t *loads = s->loads + (s->net->shard_plan.layers.begin + i) * experts;
         for (int64_t e = 0; counts && e < experts; e++) {
             const int32_t chosen = counts[COUNT_CHOSEN * experts + e];
             p->counts_so_far[e] += chosen;
@@ -190,7 +190,7 @@ void stack_backward(const stack *s, pass *p, const objective *goal, loss_totals 
     press_routers(s, p, goal, totals);
     blocks_backward(s, p);
     if (is_abandoned(s, p)) return;
-    if (mesh_is_first_stage(p->cx.mesh) && s->net->first_learning_layer < 0) front_backward(s, p);
+    if (mesh_is_first_stage(p->cx.mesh) && s->net->first_trainable_layer < 0) front_backward(s, p);
 }
 
 void stack_measure(const stack *s, pass *p, loss_totals *totals)

@@ -6,7 +6,7 @@
 #include "layers/balance.h"
 #include "model/block.h"
 #include "model/cancel.h"
-#include "model/network.h"
+#include "parallel/local_model.h"
 
 /* What a micro-batch adds to its step's objective. */
 typedef struct {
@@ -47,23 +47,23 @@ typedef struct {
 } pass;
 
 /* With room for `count` sequences and `tokens` in all. Free it even after a failure. */
-moiety_status pass_init(pass *p, const network *net, int64_t count, int64_t tokens,
+moiety_status pass_init(pass *p, const local_model *net, int64_t count, int64_t tokens,
                         moiety_error *err);
 void pass_free(pass *p);
 
-typedef enum { VALUES = 1, SINKS = 2, VALUES_AND_SINKS = VALUES | SINKS } loan;
+typedef enum { VALUES = 1, SINKS = 2, VALUES_AND_SINKS = VALUES | SINKS } unshard_request;
 
 /* Supplies weights and sinks that are not always there. A tensor's index stands for its pair of
  * buckets, and the stack has at most a block's two pairs, or the head's two, on loan at once. */
-typedef struct lender lender;
-struct lender {
-    void (*lend)(lender *self, const int64_t *tensors, int count, loan what);
-    void (*take_back)(lender *self);
+typedef struct zero_hooks zero_hooks;
+struct zero_hooks {
+    void (*unshard)(zero_hooks *self, const int64_t *tensors, int count, unshard_request what);
+    void (*reshard)(zero_hooks *self);
 };
 
 typedef struct {
-    const network *net;
-    lender *lender; /* or NULL */
+    const local_model *net;
+    zero_hooks *zero_hooks; /* or NULL */
     cancellation *cancel;
     arena *replay; /* if set, a block's activations live here, and are made again for backward */
     tensor angles; /* as angle_cols lays them out */

@@ -5,18 +5,18 @@
  * follows from bounds that are the same on every layout, and lasts for that one step. */
 #pragma once
 
-#include "optim/shards.h"
+#include "parallel/zero.h"
 
 /* All zero is a freed one. */
 typedef struct {
-    shards *shards;
-    sum_bound *host_bounds; /* one for each tensor */
-    device_block squares;
+    zero_state *sharded;
+    grad_bound *host_bounds; /* one for each tensor */
+    device_buffer squares;
     bool shifted; /* some sink has a shift */
 } gradient_check;
 
 /* Free it even after a failure. */
-moiety_status gradient_check_init(gradient_check *g, shards *s, moiety_error *err);
+moiety_status gradient_check_init(gradient_check *g, zero_state *s, moiety_error *err);
 void gradient_check_free(gradient_check *g);
 
 typedef enum {

@@ -8,7 +8,7 @@
 
 static bool keeps(const optimizer_settings *settings, state_part part)
 {
-    if (part == PART_AVERAGE) return settings->ema != 0;
+    if (part == PART_EMA) return settings->ema != 0;
     if (settings->kind == OPTIMIZER_ADAMW) return part == PART_EXP_AVG || part == PART_EXP_AVG_SQ;
     return part == PART_MOMENTUM_BUFFER && settings->momentum != 0;
 }
@@ -22,74 +22,75 @@ int optimizer_floats(const optimizer_settings *settings)
 
 int optimizer_bytes_per_parameter(const optimizer_settings *settings, compute_mode mode)
 {
-    return (int)sum_size(mode.inexact) + (int)sizeof(float) * (1 + optimizer_floats(settings));
+    return (int)grad_element_bytes(mode.inexact) +
+           (int)sizeof(float) * (1 + optimizer_floats(settings));
 }
 
-moiety_status optimizer_init(optimizer *o, const optimizer_settings *settings, shards *s,
+moiety_status optimizer_init(optimizer *o, const optimizer_settings *settings, zero_state *s,
                              moiety_error *err)
 {
     *o = (optimizer){*settings, s};
     moiety_status status = gradient_check_init(&o->gradients, s, err);
     for (state_part part = 0; !status && part < PART_COUNT; part++) {
         if (keeps(settings, part))
-            status = store_allocate(&o->kept[part], s->sums.dev, &s->net->placement,
-                                    zero_moments(s->zero), true, err);
+            status = flat_buffer_allocate(&o->kept[part], s->sums.dev, &s->net->shard_plan,
+                                          zero_moment_extent(s->zero), true, err);
     }
-    o->kept[PART_AVERAGE].rest = &s->values;
+    o->kept[PART_EMA].rest = &s->values;
     return status;
 }
 
 void optimizer_free(optimizer *o)
 {
     gradient_check_free(&o->gradients);
-    for (state_part part = 0; part < PART_COUNT; part++) store_free(&o->kept[part]);
+    for (state_part part = 0; part < PART_COUNT; part++) flat_buffer_free(&o->kept[part]);
     *o = (optimizer){0};
 }
 
-const store *optimizer_part(const optimizer *o, state_part part)
+const flat_buffer *optimizer_part(const optimizer *o, state_part part)
 {
-    if (part == PART_WEIGHTS) return &o->shards->values;
+    if (part == PART_WEIGHTS) return &o->sharded->values;
     return keeps(&o->settings, part) ? &o->kept[part] : NULL;
 }
 
-void optimizer_start_average(const optimizer *o)
+void optimizer_init_ema(const optimizer *o)
 {
-    if (keeps(&o->settings, PART_AVERAGE))
-        store_copy(&o->kept[PART_AVERAGE], &o->shards->values, OWNED);
+    if (keeps(&o->settings, PART_EMA))
+        flat_buffer_copy(&o->kept[PART_EMA], &o->sharded->values, OWNED);
 }
 
-void optimizer_swap_average(const optimizer *o)
+void optimizer_swap_ema(const optimizer *o)
 {
-    const store *average = &o->kept[PART_AVERAGE];
-    store_swap(&o->shards->values, average, average->kept);
-    if (average->kept == OWNED) store_spread(&o->shards->values, true);
+    const flat_buffer *average = &o->kept[PART_EMA];
+    flat_buffer_swap(&o->sharded->values, average, average->kept);
+    if (average->kept == OWNED) flat_buffer_all_gather(&o->sharded->values, true);
 }
 
 /* What this rank updates of a tensor; NULL for a part that is not kept. */
 static float *updated(const optimizer *o, state_part part, int64_t index)
 {
-    const store *s = optimizer_part(o, part);
-    return s ? store_slice(s, index, zero_moments(o->shards->zero)).data : NULL;
+    const flat_buffer *s = optimizer_part(o, part);
+    return s ? flat_buffer_slice(s, index, zero_moment_extent(o->sharded->zero)).data : NULL;
 }
 
 static update_range range_of(const optimizer *o, int64_t index)
 {
-    const shards *s = o->shards;
-    const placement *p = &s->net->placement;
-    const slice value = store_slice(&s->values, index, zero_moments(s->zero));
-    if (value.count == 0 || !bucket_with(p, index)->learns) return (update_range){0};
+    const zero_state *s = o->sharded;
+    const shard_plan *p = &s->net->shard_plan;
+    const slice value = flat_buffer_slice(&s->values, index, zero_moment_extent(s->zero));
+    if (value.count == 0 || !bucket_with(p, index)->trainable) return (update_range){0};
     const bool adam = o->settings.kind == OPTIMIZER_ADAMW;
     return (update_range){value.data, updated(o, adam ? PART_EXP_AVG : PART_MOMENTUM_BUFFER, index),
                           updated(o, PART_EXP_AVG_SQ, index),
-                          shards_sums(s, bucket_with(p, index), p->places[index].at + value.begin),
+                          zero_grads(s, bucket_with(p, index), p->places[index].at + value.begin),
                           value.count};
 }
 
 static void apply(const optimizer *o, double lr, double grad_scale)
 {
     const optimizer_settings *s = &o->settings;
-    const catalog *c = &o->shards->net->catalog;
-    device *dev = o->shards->sums.dev;
+    const param_table *c = &o->sharded->net->param_table;
+    device *dev = o->sharded->sums.dev;
     const double t = (double)o->updates;
     adamw_rule adamw = {.beta1 = (float)s->betas[0],
                         .beta2 = (float)s->betas[1],
@@ -104,7 +105,7 @@ static void apply(const optimizer *o, double lr, double grad_scale)
         const update_range elements = range_of(o, i);
         if (elements.count == 0) continue;
         const double decay = kind_of(&c->entries[i]) == KIND_MATRIX ? s->weight_decay : 0;
-        const int32_t shift = o->shards->net->weights[i].grad.shift;
+        const int32_t shift = o->sharded->net->weights[i].grad.shift;
         adamw.grad_scale = sgd.grad_scale = (float)ldexp(grad_scale, shift);
         adamw.keep = (float)(1 - lr * decay);
         sgd.weight_decay = (float)decay;
@@ -112,9 +113,9 @@ static void apply(const optimizer *o, double lr, double grad_scale)
             dev->ops->adamw(dev, elements, &adamw);
         else
             dev->ops->sgd(dev, elements, &sgd);
-        float *average = updated(o, PART_AVERAGE, i);
+        float *average = updated(o, PART_EMA, i);
         if (average)
-            dev->ops->average(dev, average, elements.value, elements.count, (float)(1 - s->ema));
+            dev->ops->ema_update(dev, average, elements.value, elements.count, (float)(1 - s->ema));
     }
 }
 
@@ -137,10 +138,10 @@ update_result optimizer_update(optimizer *o, double lr)
         result.outcome = gradient.tensor >= 0 ? UPDATE_NOT_FINITE : UPDATE_TOO_LARGE;
         gradients_discard(&o->gradients);
     } else {
-        spend_on(o->shards->sums.dev, ON_UPDATE);
+        profile_section(o->sharded->sums.dev, SECTION_UPDATE);
         o->updates++;
         apply(o, lr, scale);
-        shards_publish(o->shards);
+        zero_gather_weights(o->sharded);
         gradients_reset_shifts(&o->gradients);
     }
     return result;

@@ -21,16 +21,16 @@ typedef enum {
     PART_EXP_AVG,
     PART_EXP_AVG_SQ,
     PART_MOMENTUM_BUFFER,
-    PART_AVERAGE,
+    PART_EMA,
     PART_COUNT
 } state_part;
 
 typedef struct {
     optimizer_settings settings;
-    shards *shards;
+    zero_state *sharded;
     gradient_check gradients;
-    store kept[PART_COUNT]; /* all but the weights, which are the shards' */
-    int64_t updates;        /* that the moments have taken in */
+    flat_buffer kept[PART_COUNT]; /* all but the weights, which are the shards' */
+    int64_t updates;              /* that the moments have taken in */
 } optimizer;
 
 /* How many floats it keeps for each parameter that learns: the moments, and the average. */
@@ -40,19 +40,19 @@ int optimizer_floats(const optimizer_settings *settings);
 int optimizer_bytes_per_parameter(const optimizer_settings *settings, compute_mode mode);
 
 /* Free it even after a failure. */
-moiety_status optimizer_init(optimizer *o, const optimizer_settings *settings, shards *s,
+moiety_status optimizer_init(optimizer *o, const optimizer_settings *settings, zero_state *s,
                              moiety_error *err);
 void optimizer_free(optimizer *o);
 
 /* NULL if its settings have no use for that part. */
-const store *optimizer_part(const optimizer *o, state_part part);
+const flat_buffer *optimizer_part(const optimizer *o, state_part part);
 
 /* If there is an average, sets its owned shards to the weights'. */
-void optimizer_start_average(const optimizer *o);
+void optimizer_init_ema(const optimizer *o);
 
 /* Collective: the weights and their average change places, so that running the latter needs no
  * memory. */
-void optimizer_swap_average(const optimizer *o);
+void optimizer_swap_ema(const optimizer *o);
 
 typedef enum {
     UPDATE_DONE,

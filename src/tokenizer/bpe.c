@@ -148,19 +148,19 @@ static void encode_afresh(const bpe_model *m, bpe_memory *memory, text_span word
 /* When the store is full, all is forgotten. */
 static void remember(bpe_memory *memory, uint32_t *slot, text_span word, text_span ids)
 {
-    byte_buffer *store = &memory->words;
+    byte_buffer *flat_buffer = &memory->words;
     const size_t size = sizeof(remembered_word) + ids.size + (word.size + 3) / 4 * 4;
-    if (store->size + size > WORD_STORE) {
+    if (flat_buffer->size + size > WORD_STORE) {
         memset(memory->slots, 0, WORD_SLOTS * sizeof *memory->slots);
-        store->size = 0;
+        flat_buffer->size = 0;
     }
-    if (!buffer_reserve(store, size)) return;
-    remembered_word *known = (remembered_word *)(store->bytes + store->size);
+    if (!buffer_reserve(flat_buffer, size)) return;
+    remembered_word *known = (remembered_word *)(flat_buffer->bytes + flat_buffer->size);
     *known = (remembered_word){(uint16_t)word.size, (uint16_t)(ids.size / sizeof(int32_t))};
     memcpy(known->ids, ids.bytes, ids.size);
     memcpy(known->ids + known->count, word.bytes, word.size);
-    *slot = (uint32_t)store->size + 1;
-    store->size += size;
+    *slot = (uint32_t)flat_buffer->size + 1;
+    flat_buffer->size += size;
 }
 
 static moiety_status check_length(size_t size, moiety_error *err)

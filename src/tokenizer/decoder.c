@@ -98,9 +98,9 @@ static moiety_status read_steps(text_decoder *d, moiety_error *err)
     if (!json_is_object(part)) return add_step(d, (decoding_step){JOIN}, err);
     const moiety_status status =
         part_read(&(part_role){"decoder", "decoders", decoders}, part, d, err);
-    char *mend = status && err ? strstr(err->message, USE_NPY) : NULL;
-    if (mend) *mend = '\0';
-    if (mend) error_append(err, "; generate with transformers");
+    char *fix = status && err ? strstr(err->message, USE_NPY) : NULL;
+    if (fix) *fix = '\0';
+    if (fix) error_append(err, "; generate with transformers");
     if (status) error_prefix(err, "tokenizer.json");
     return status;
 }

@@ -7,7 +7,7 @@
 
 #include <ctype.h>
 
-enum { LONGEST = 16 << 10, MOST_REQUIRED = 1000, DEEPEST = 50, UNBOUNDED = 1 << 20, A_SET = -1 };
+enum { LONGEST = 16 << 10, MAX_REQUIRED = 1000, DEEPEST = 50, UNBOUNDED = 1 << 20, A_SET = -1 };
 
 typedef struct {
     translation *t;
@@ -196,7 +196,7 @@ static outline parse_group(parser *p)
     const char *start = p->at;
     const bool outer_caseless = p->caseless;
     const bool ahead = accept(p, "?=") || accept(p, "?!");
-    const bool behind = !ahead && (accept(p, "?<=") || accept(p, "?<!"));
+    const bool is_async = !ahead && (accept(p, "?<=") || accept(p, "?<!"));
     const bool atomic = p->at == start && accept(p, "?>");
     p->caseless |= p->at == start && accept(p, "?i:");
     if (p->at == start && !accept(p, "?:") && comes(p, "?"))
@@ -209,9 +209,9 @@ static outline parse_group(parser *p)
     buffer_format(p->out, ")");
     p->depth--;
     p->caseless = outer_caseless;
-    p->t->opaque |= behind;
+    p->t->opaque |= is_async;
     inner.optional &= !atomic;
-    return ahead || behind ? (outline){inner.first, .nullable = true} : inner;
+    return ahead || is_async ? (outline){inner.first, .nullable = true} : inner;
 }
 
 /* An anchor at an end depends on the next character, whichever that is. */
@@ -272,7 +272,7 @@ static outline parse_repeats(parser *p)
         if (again) wrap_in_group(p->out, start);
         buffer_format(p->out, most == UNBOUNDED ? "{%d," : "{%d,%d", fewest, most);
         buffer_format(p->out, "}%s" CALLOUT, lazy ? "?" : possessive ? "+" : "");
-        if (fewest > MOST_REQUIRED) return reject(p, "a repeat of more than the limit of 1000");
+        if (fewest > MAX_REQUIRED) return reject(p, "a repeat of more than the limit of 1000");
         if (most > 1) link_atoms(p, item.last, item.first);
         if (fewest > 1 || most == 0) item.sure = 0;
         item.nullable |= fewest == 0;

@@ -75,14 +75,14 @@ static moiety_status check_uncut(const file_stream *s, moiety_error *err)
         error_prefix(err, "%s:%lld", s->path, (long long)s->line);
         return MOIETY_BAD_INPUT;
     }
-    const char *mend = s->file.records ? "split it into several records, each on a line of its own"
-                                       : "split it into records of JSON Lines";
+    const char *fix = s->file.records ? "split it into several records, each on a line of its own"
+                                      : "split it into records of JSON Lines";
     const char *what = s->file.records ? "this line" : "the text that is one piece from here on";
     /* Its copy, its ids, and the room that each grows into. */
     const moiety_status status = s->pending.size > LARGEST_CHUNK
                                      ? REFUSE(err, "%s is longer than the limit of %d MiB; %s",
-                                              what, LARGEST_CHUNK >> 20, mend)
-                                     : require_room(what, 12 * (double)s->pending.size, mend, err);
+                                              what, LARGEST_CHUNK >> 20, fix)
+                                     : require_room(what, 12 * (double)s->pending.size, fix, err);
     if (status) error_prefix(err, "%s:%lld", s->path, (long long)s->line);
     return status;
 }

@@ -18,9 +18,9 @@ typedef struct {
     subject from; /* with only the parts that are wanted */
     model_origin origin;
     bool keeps_record;
-    number_type type; /* TYPE_OTHER: as it is */
+    dtype type; /* DTYPE_OTHER: as it is */
     int64_t file_bytes;
-    tally progress;
+    progress_counter progress;
     recast parts[PART_COUNT];
     upcycling upcycled; /* in the place of those */
     tensor_set sets[PART_COUNT];
@@ -31,14 +31,14 @@ typedef struct {
 static moiety_status read_request(conversion *c, const moiety_conversion *how, moiety_error *err)
 {
     static const char *const short_names[] = {
-        [TYPE_F32] = "fp32", [TYPE_BF16] = "bf16", [TYPE_F16] = "fp16"};
-    c->type = TYPE_OTHER;
-    for (number_type type = 0; how->dtype && type < COUNT_OF(short_names); type++) {
+        [DTYPE_F32] = "fp32", [DTYPE_BF16] = "bf16", [DTYPE_F16] = "fp16"};
+    c->type = DTYPE_OTHER;
+    for (dtype type = 0; how->dtype && type < COUNT_OF(short_names); type++) {
         if (strcmp(how->dtype, short_names[type]) == 0 ||
-            strcmp(how->dtype, number_torch_name(type)) == 0)
+            strcmp(how->dtype, dtype_torch_name(type)) == 0)
             c->type = type;
     }
-    if (how->dtype && c->type == TYPE_OTHER)
+    if (how->dtype && c->type == DTYPE_OTHER)
         return REFUSE(err, "the type is '%s'; use fp32, bf16 or fp16", how->dtype);
     if (how->shard_bytes < 0)
         return REFUSE(err, "the shard size is %lld; use 1 or more bytes",
@@ -67,7 +67,8 @@ static moiety_status open_source(conversion *c, const char *path, const moiety_c
         if (c->keeps_record) c->from.has[part] = checkpoint_has(&c->origin.record, part);
         if (!c->from.has[part] || upcycles) continue;
         recast *r = &c->parts[part];
-        *r = (recast){.type = part_is_model(part) ? c->type : TYPE_OTHER, .progress = &c->progress};
+        *r =
+            (recast){.type = part_is_model(part) ? c->type : DTYPE_OTHER, .progress = &c->progress};
         status = subject_list(&r->from, &c->from, part, err);
         if (!status) status = recast_as_set(r, names_of(part).stem, &c->sets[c->set_count++], err);
         c->progress.total += listing_bytes(&r->from);
@@ -114,14 +115,14 @@ static moiety_status describe_new_weights(const conversion *c, json_t *config, c
     if (family_named(json_string_value(json_object_get(config, "model_type"))) &&
         !has_prediction_layer(&c->parts[PART_WEIGHTS].from, config))
         config_drop_prediction_layers(config, &status, err);
-    if (status || c->type == TYPE_OTHER) return status;
+    if (status || c->type == DTYPE_OTHER) return status;
     if (json_is_object(json_object_get(config, "quantization_config")))
         return REFUSE(err,
                       "%s has a quantization_config, and another type would round its scales and "
                       "leave its weights; leave the type out, or convert the unquantized model",
                       path);
-    json_put(config, "dtype", json_string(number_torch_name(c->type)), &status, err);
-    json_put(config, "torch_dtype", json_string(number_torch_name(c->type)), &status, err);
+    json_put(config, "dtype", json_string(dtype_torch_name(c->type)), &status, err);
+    json_put(config, "torch_dtype", json_string(dtype_torch_name(c->type)), &status, err);
     return status;
 }
 
@@ -189,8 +190,8 @@ static moiety_status copy_surroundings(const conversion *c, state_part part, con
     moiety_status status = list_surroundings(from.text, &names, err);
     for (size_t i = 0; !status && i < names.count; i++) {
         const char *name = names.items[i];
-        const file_path inner = path_join(AVERAGE_FOLDER, name);
-        const char *key = part == PART_AVERAGE ? inner.text : name;
+        const file_path inner = path_join(EMA_FOLDER, name);
+        const char *key = part == PART_EMA ? inner.text : name;
         if (listed == (json_object_get(c->origin.record.manifest, key) != NULL))
             status = copy_file(c, from.text, into.text, name, err);
     }
@@ -201,9 +202,8 @@ static moiety_status copy_surroundings(const conversion *c, state_part part, con
 static moiety_status copy_files(const conversion *c, const char *to, bool listed, moiety_error *err)
 {
     const moiety_status status = copy_surroundings(c, PART_WEIGHTS, to, listed, err);
-    return status || !c->from.has[PART_AVERAGE]
-               ? status
-               : copy_surroundings(c, PART_AVERAGE, to, listed, err);
+    return status || !c->from.has[PART_EMA] ? status
+                                            : copy_surroundings(c, PART_EMA, to, listed, err);
 }
 
 /* Files that someone added come after the record, so that they stay theirs and are never pruned. */
@@ -299,7 +299,7 @@ moiety_status moiety_convert(char **json, const char *from, const char *to,
     record_free(&c.origin.record);
     json_decref(c.manifest);
     json_decref(c.new_config);
-    status = hand_over(json, out, status, err);
+    status = return_json(json, out, status, err);
     float_mode_restore(&callers);
     return status;
 }

@@ -22,7 +22,7 @@ typedef struct {
     subject subjects[SIDES];
     listing parts[PART_COUNT][SIDES];
     char *pieces[SIDES];
-    tally progress;
+    progress_counter progress;
     int64_t compared, differing;
     difference first, worst;
 } comparison;
@@ -36,8 +36,8 @@ static bool same_number(double a, double b)
 static void compare_numbers(const comparison *c, difference *d, range elements)
 {
     for (int64_t i = 0; i < elements.count; i++) {
-        const double a = number_at(c->pieces[0], d->sides[0]->type, i);
-        const double b = number_at(c->pieces[1], d->sides[1]->type, i);
+        const double a = dtype_value_at(c->pieces[0], d->sides[0]->type, i);
+        const double b = dtype_value_at(c->pieces[1], d->sides[1]->type, i);
         if (same_number(a, b)) continue;
         const double gap = isnan(a - b) ? INFINITY : fabs(a - b);
         if (d->count++ == 0 || gap > d->largest)
@@ -51,11 +51,11 @@ static void compare_numbers(const comparison *c, difference *d, range elements)
 static moiety_status compare_values(comparison *c, difference *d, const listed_tensor *pair[SIDES],
                                     moiety_error *err)
 {
-    const bool floats = d->sides[0]->type != TYPE_OTHER,
+    const bool floats = d->sides[0]->type != DTYPE_OTHER,
                alike = d->sides[0]->type == d->sides[1]->type;
     int64_t size[SIDES];
     for (int side = 0; side < SIDES; side++)
-        size[side] = floats ? (int64_t)number_size(d->sides[side]->type) : 1;
+        size[side] = floats ? (int64_t)dtype_size(d->sides[side]->type) : 1;
     const int64_t count = d->sides[0]->bytes / size[0];
     for (int64_t done = 0; done < count; done += PIECE) {
         const range next = {done, min_i64(PIECE, count - done)};
@@ -65,7 +65,7 @@ static moiety_status compare_values(comparison *c, difference *d, const listed_t
                 listing_read(&c->parts[d->part][side], pair[side], bytes, c->pieces[side], err);
             if (status) return status;
         }
-        tally_add(&c->progress, next.count * size[0]);
+        progress_add(&c->progress, next.count * size[0]);
         if (alike && memcmp(c->pieces[0], c->pieces[1], (size_t)(next.count * size[0])) == 0)
             continue;
         if (floats)
@@ -80,7 +80,7 @@ static const char *mismatch(const stored_tensor *a, const stored_tensor *b)
 {
     if (!a || !b) return "missing";
     if (!shape_equal(a->shape, b->shape)) return "shape";
-    const bool floats = a->type != TYPE_OTHER && b->type != TYPE_OTHER;
+    const bool floats = a->type != DTYPE_OTHER && b->type != DTYPE_OTHER;
     return floats || (strcmp(a->type_name, b->type_name) == 0 && a->bytes == b->bytes) ? NULL
                                                                                        : "type";
 }
@@ -195,7 +195,7 @@ moiety_status moiety_diff(char **json, const char *first, const char *second,
         for (state_part part = 0; part < PART_COUNT; part++) listing_free(&c.parts[part][side]);
         free(c.pieces[side]);
     }
-    status = hand_over(json, out, status, err);
+    status = return_json(json, out, status, err);
     float_mode_restore(&callers);
     return status;
 }

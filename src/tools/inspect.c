@@ -31,10 +31,10 @@ static void take(inspection *in, moiety_status status, const moiety_error *probl
         in->status = FAIL(in->err, status, "%s", problem->message);
 }
 
-static void verify_files(inspection *in, tally work)
+static void verify_files(inspection *in, progress_counter work)
 {
     json_t *manifest = in->origin.record.manifest;
-    const char *stem = in->origin.part == PART_AVERAGE ? names_of(PART_AVERAGE).stem : NULL;
+    const char *stem = in->origin.part == PART_EMA ? names_of(PART_EMA).stem : NULL;
     work.total = manifest_bytes(manifest, stem);
     json_int_t checked = 0;
     for (void *at = json_object_iter(manifest); at && !in->status;
@@ -87,12 +87,12 @@ static void describe_parts(inspection *in)
 
 static moiety_status check_tensors(const char *folder, const model_spec *spec, moiety_error *err)
 {
-    catalog c;
+    param_table c;
     tensor_reader reader = {0};
-    moiety_status status = catalog_init(&c, spec, err);
+    moiety_status status = param_table_init(&c, spec, err);
     if (!status) status = reader_open(&reader, folder, PART_WEIGHTS, &c, err);
     reader_close(&reader);
-    catalog_free(&c);
+    param_table_free(&c);
     return status;
 }
 
@@ -144,12 +144,12 @@ static void list_checkpoints(inspection *in, const char *run)
     free(list.steps);
 }
 
-static void inspect_folder(inspection *in, const char *named, tally work)
+static void inspect_folder(inspection *in, const char *named, progress_counter work)
 {
     moiety_error problem;
     const moiety_status status = origin_find(&in->origin, in->subject.path.text, &problem);
     const bool has_record = in->origin.record.manifest;
-    const char *kind = in->origin.part == PART_AVERAGE ? "average" : "checkpoint";
+    const char *kind = in->origin.part == PART_EMA ? "average" : "checkpoint";
     put(in, "kind", json_string(has_record || status ? kind : "model"));
     take(in, status, &problem);
     describe_model(in);
@@ -172,11 +172,11 @@ moiety_status moiety_inspect(char **json, const char *path, moiety_progress_call
     if (in.subject.is_file)
         put(&in, "kind", json_string("file"));
     else if (!in.status)
-        inspect_folder(&in, path, (tally){report, user});
+        inspect_folder(&in, path, (progress_counter){report, user});
     describe_parts(&in);
     put(&in, "damage", in.damage);
     record_free(&in.origin.record);
-    const moiety_status status = hand_over(json, in.out, in.status, err);
+    const moiety_status status = return_json(json, in.out, in.status, err);
     float_mode_restore(&callers);
     return status;
 }

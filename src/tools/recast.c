@@ -3,20 +3,20 @@
 
 #include <stdlib.h>
 
-moiety_status narrow(void *to, number_type type, const float *values, int64_t count,
-                     const char *name, moiety_error *err)
+moiety_status narrow(void *to, dtype type, const float *values, int64_t count, const char *name,
+                     moiety_error *err)
 {
-    const int64_t fitted = numbers_from_floats(to, type, values, count);
+    const int64_t fitted = dtype_from_floats(to, type, values, count);
     if (fitted == count) return MOIETY_OK;
     return REFUSE(err, "%s holds %g, which is too large for %s; convert to %s instead", name,
-                  (double)values[fitted], number_torch_name(type),
-                  type == TYPE_F16 ? "bf16" : "fp32");
+                  (double)values[fitted], dtype_torch_name(type),
+                  type == DTYPE_F16 ? "bf16" : "fp32");
 }
 
 static stored_tensor as_written(const recast *r, const listed_tensor *t)
 {
     const stored_tensor *from = &t->stored;
-    if (r->type == TYPE_OTHER || from->type == TYPE_OTHER) return *from;
+    if (r->type == DTYPE_OTHER || from->type == DTYPE_OTHER) return *from;
     return stored_as(from->name, r->type, from->shape);
 }
 
@@ -34,17 +34,17 @@ static moiety_status bring(const tensor_set *set, int64_t index, range bytes, in
     recast *r = set->source;
     const listed_tensor *t = r->order[index];
     if (as_written(r, t).type == t->stored.type) {
-        tally_add(r->progress, bytes.count);
+        progress_add(r->progress, bytes.count);
         return listing_read(&r->from, t, bytes, to, err);
     }
-    const int64_t size = (int64_t)number_size(r->type),
-                  stored_size = (int64_t)number_size(t->stored.type);
+    const int64_t size = (int64_t)dtype_size(r->type),
+                  stored_size = (int64_t)dtype_size(t->stored.type);
     const int64_t count = bytes.count / size;
     const range stored = {bytes.begin / size * stored_size, count * stored_size};
     const moiety_status status = listing_read(&r->from, t, stored, r->piece, err);
     if (status) return status;
-    tally_add(r->progress, stored.count);
-    numbers_to_floats(r->piece, t->stored.type, count);
+    progress_add(r->progress, stored.count);
+    dtype_to_floats(r->piece, t->stored.type, count);
     const moiety_status narrowed = narrow(to, r->type, r->piece, count, t->stored.name, err);
     if (narrowed) error_prefix(err, "%s", r->from.files.items[t->file]);
     return narrowed;

@@ -1,15 +1,15 @@
 /* Listed tensors as a set for the writer, with their floating-point numbers in another type. */
 #pragma once
 
-#include "base/tally.h"
+#include "base/progress.h"
 #include "checkpoint/listing.h"
 #include "checkpoint/writer.h"
 
 /* All zero is none. */
 typedef struct {
     listing from;
-    number_type type; /* TYPE_OTHER: each keeps its own */
-    tally *progress;
+    dtype type; /* DTYPE_OTHER: each keeps its own */
+    progress_counter *progress;
     const listed_tensor **order;
     void *piece;
 } recast;
@@ -19,5 +19,5 @@ moiety_status recast_as_set(recast *r, const char *stem, tensor_set *set, moiety
 void recast_free(recast *r);
 
 /* Stores values of the tensor `name` in a type, and refuses one that is too large for it. */
-moiety_status narrow(void *to, number_type type, const float *values, int64_t count,
-                     const char *name, moiety_error *err);
+moiety_status narrow(void *to, dtype type, const float *values, int64_t count, const char *name,
+                     moiety_error *err);

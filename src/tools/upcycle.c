@@ -73,34 +73,35 @@ static moiety_status move_tokenizer(upcycling *u, const char *folder, moiety_err
     return status;
 }
 
-static number_type common_type(const tensor_reader *r)
+static dtype common_type(const tensor_reader *r)
 {
-    const number_type first = r->sources[0].type;
-    for (int64_t i = 0; i < r->catalog->count; i++) {
-        if (r->sources[i].type != first) return TYPE_F32;
+    const dtype first = r->sources[0].type;
+    for (int64_t i = 0; i < r->param_table->count; i++) {
+        if (r->sources[i].type != first) return DTYPE_F32;
     }
-    return first == TYPE_F64 ? TYPE_F32 : first;
+    return first == DTYPE_F64 ? DTYPE_F32 : first;
 }
 
 static stored_tensor describe(const tensor_set *set, int64_t index, tensor_name *room)
 {
     const upcycling *u = set->source;
-    *room = catalog_name(&u->routed, index);
+    *room = param_saved_name(&u->routed, index);
     return stored_as(room->text, u->type, saved_shape(&u->routed, index));
 }
 
 /* Into the cursor's piece. */
 static moiety_status read_elements(upcycling *u, int64_t index, range elements, moiety_error *err)
 {
-    const catalog_entry *entry = &u->routed.entries[index];
+    const param_info *entry = &u->routed.entries[index];
     if (entry->role == ROLE_ROUTER) {
-        random_normals(random_key_for(u->seed, catalog_name(&u->routed, index).text),
+        random_normals(random_key_for(u->seed, param_saved_name(&u->routed, index).text),
                        (uint64_t)elements.begin, elements.count, ROUTER_DEVIATION, u->cursor.piece);
         return MOIETY_OK;
     }
     const tensor_role role =
         entry->expert < 0 ? entry->role : ROLE_MLP_GATE + (entry->role - ROLE_EXPERT_GATE);
-    return cursor_read(&u->cursor, catalog_index(&u->dense, role, entry->layer, 0), elements, err);
+    return cursor_read(&u->cursor, param_table_index(&u->dense, role, entry->layer, 0), elements,
+                       err);
 }
 
 static moiety_status bring(const tensor_set *set, int64_t index, range bytes, int writer, void *to,
@@ -108,21 +109,22 @@ static moiety_status bring(const tensor_set *set, int64_t index, range bytes, in
 {
     (void)writer;
     upcycling *u = set->source;
-    const int64_t size = (int64_t)number_size(u->type), count = bytes.count / size;
+    const int64_t size = (int64_t)dtype_size(u->type), count = bytes.count / size;
     moiety_status status = MOIETY_OK;
     for (int64_t done = 0; !status && done < count; done += CURSOR_PIECE) {
         const range elements = {bytes.begin / size + done, min_i64(CURSOR_PIECE, count - done)};
         status = read_elements(u, index, elements, err);
         if (!status)
             status = narrow((char *)to + done * size, u->type, u->cursor.piece, elements.count,
-                            catalog_name(&u->routed, index).text, err);
+                            param_saved_name(&u->routed, index).text, err);
     }
-    tally_add(u->progress, bytes.count);
+    progress_add(u->progress, bytes.count);
     return status;
 }
 
 moiety_status upcycling_open(upcycling *u, const char *folder, const moiety_conversion *how,
-                             number_type type, tally *progress, tensor_set *set, moiety_error *err)
+                             dtype type, progress_counter *progress, tensor_set *set,
+                             moiety_error *err)
 {
     *u = (upcycling){.seed = how->seed, .progress = progress};
     model_config config = {0};
@@ -131,19 +133,19 @@ moiety_status upcycling_open(upcycling *u, const char *folder, const moiety_conv
     if (!status) status = config_add_folder(&config, folder, err);
     if (!status) status = config_describe(&config, &spec, NULL, err);
     if (!status) status = check_source(&spec, folder, err);
-    if (!status) status = catalog_init(&u->dense, &spec, err);
+    if (!status) status = param_table_init(&u->dense, &spec, err);
     if (!status) status = describe_routed(u, &config, how, &spec, err);
-    if (!status) status = catalog_init(&u->routed, &spec, err);
+    if (!status) status = param_table_init(&u->routed, &spec, err);
     config_free(&config);
     if (!status) status = move_tokenizer(u, folder, err);
     if (!status) status = reader_open(&u->reader, folder, PART_WEIGHTS, &u->dense, err);
     if (!status) status = cursor_init(&u->cursor, &u->reader, err);
     if (!status)
-        status = cursor_check_head(&u->cursor, (range){0, entry_size(u->dense.entries)}, err);
+        status = cursor_check_head(&u->cursor, (range){0, param_size(u->dense.entries)}, err);
     if (status) return status;
 
-    u->type = type == TYPE_OTHER ? common_type(&u->reader) : type;
-    progress->total += (int64_t)count_parameters(&spec, false) * (int64_t)number_size(u->type);
+    u->type = type == DTYPE_OTHER ? common_type(&u->reader) : type;
+    progress->total += (int64_t)count_parameters(&spec, false) * (int64_t)dtype_size(u->type);
     *set = (tensor_set){names_of(PART_WEIGHTS).stem, u->routed.count, u, describe, bring};
     return MOIETY_OK;
 }
@@ -152,8 +154,8 @@ void upcycling_free(upcycling *u)
 {
     cursor_free(&u->cursor);
     reader_close(&u->reader);
-    catalog_free(&u->dense);
-    catalog_free(&u->routed);
+    param_table_free(&u->dense);
+    param_table_free(&u->routed);
     tokenizer_free(&u->tokenizer);
     json_decref(u->config);
 }

@@ -51,9 +51,10 @@ moiety_status data_find_files(data_split *files, const run_inputs *in, const moi
     moiety_status status =
         data_files_split(files, &run->data.train, &run->data.valid,
                          is_classifier(&in->spec) ? glob_expand : data_paths_expand, err);
-    if (status) return run_blame(run, side_keys[files->failed_side], status, err);
+    if (status) return run_prefix_error(run, side_keys[files->failed_side], status, err);
     for (int side = TRAIN_FILES; !status && side <= VALID_FILES; side++)
-        status = run_blame(run, side_keys[side], report_left_out(files, side, notes, err), err);
+        status =
+            run_prefix_error(run, side_keys[side], report_left_out(files, side, notes, err), err);
     if (status || files->shared.count == 0) return status;
     return text_list_add(notes, err,
                          "%s is named in both data.train and data.valid, so valid_loss is not of "
@@ -73,7 +74,7 @@ static moiety_status open_both(corpus *train, corpus *valid, const data_split *f
     if (status == MOIETY_IO_FAILED)
         error_append(err, "; token ids are cached in %s, and data.cache names another folder",
                      rules->cache);
-    return run_blame(run, side_keys[side], status, err);
+    return run_prefix_error(run, side_keys[side], status, err);
 }
 
 typedef struct {
@@ -111,7 +112,8 @@ moiety_status data_prepare(const run_inputs *in, const data_split *files, const 
     const bool had_cache = path_exists(cache.text), had_folder = path_exists(run->output.dir);
     data_rules rules = rules_of(in, run, cache.text);
     rules.threads = threads ? threads : cpu_default_threads(machine_cores());
-    rules.progress = &(tally){report_progress, &(preparation){run, world, machine_seconds()}};
+    rules.progress =
+        &(progress_counter){report_progress, &(preparation){run, world, machine_seconds()}};
     rules.notes = notes;
     cache_sweep(cache.text);
     const moiety_status status = open_both(NULL, NULL, files, run, &rules, err);
@@ -167,7 +169,7 @@ static moiety_status make_order(sequence_order *order, corpus *c, const data_spl
     if (files->paths[side].count == 0) return MOIETY_OK;
     moiety_status status = check_order(order, &files->paths[side], dropped, tail, err);
     if (!status) status = note_long_examples(order, side_keys[side], dropped, notes, err);
-    return run_blame(run, side_keys[side], status, err);
+    return run_prefix_error(run, side_keys[side], status, err);
 }
 
 static moiety_status open_text(run_inputs *in, const data_split *files, const moiety_run *run,

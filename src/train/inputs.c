@@ -41,8 +41,9 @@ static moiety_status find_start(run_inputs *in, const moiety_run *run, const cha
         text_list_add(notes, err,
                       "the starting weights in %s are gone, but resuming does not need them", from))
         return MOIETY_NO_MEMORY;
-    return run_blame(run, "model.from",
-                     find_model_folder(&in->start, in->has_start ? from : checkpoint, err), err);
+    return run_prefix_error(run, "model.from",
+                            find_model_folder(&in->start, in->has_start ? from : checkpoint, err),
+                            err);
 }
 
 static moiety_status read_tokenizer(run_inputs *in, const moiety_run *run, moiety_error *err)
@@ -51,7 +52,8 @@ static moiety_status read_tokenizer(run_inputs *in, const moiety_run *run, moiet
     if (!named && in->copy) return tokenizer_copy(&in->tokenizer, &in->copy->tokenizer, err);
     if (!named)
         return in->starts_random ? MOIETY_OK : tokenizer_read(&in->tokenizer, in->start.text, err);
-    return run_blame(run, "data.tokenizer", tokenizer_read_named(&in->tokenizer, named, err), err);
+    return run_prefix_error(run, "data.tokenizer", tokenizer_read_named(&in->tokenizer, named, err),
+                            err);
 }
 
 static bool have_same_fingerprint(const tokenizer *a, const tokenizer *b)
@@ -104,7 +106,7 @@ static moiety_status add_config_file(run_inputs *in, const char *named, moiety_e
     file_path path = hub_resolve(named);
     if (path_is_folder(path.text)) path = path_join(path.text, "config.json");
     const moiety_status status = config_add_file(&in->config, path.text, err);
-    if (!path_exists(path.text) && !text_ends_with(named, ".json")) hub_append_mend(path.text, err);
+    if (!path_exists(path.text) && !text_ends_with(named, ".json")) hub_append_fix(path.text, err);
     return status;
 }
 
@@ -113,8 +115,8 @@ static moiety_status gather_config(run_inputs *in, const moiety_run *run, moiety
 {
     moiety_status status = take_starting_config(in, err);
     if (!status && run->model.config_path)
-        status =
-            run_blame(run, "model.config", add_config_file(in, run->model.config_path, err), err);
+        status = run_prefix_error(run, "model.config",
+                                  add_config_file(in, run->model.config_path, err), err);
     const char *key;
     json_t *value;
     json_object_foreach (run->model.config, key, value) {
@@ -200,8 +202,8 @@ static moiety_status check_batch(const model_spec *spec, const moiety_run *run, 
 {
     const double tokens = (double)run->train.micro_batch * (double)sequence_length(run, spec);
     if (tokens > INT32_MAX) return MOIETY_OK;
-    return run_blame(run, "train.micro_batch",
-                     batch_check_room(tokens, patch_size(&spec->image), err), err);
+    return run_prefix_error(run, "train.micro_batch",
+                            batch_check_room(tokens, patch_size(&spec->image), err), err);
 }
 
 /* A copy of a run from a random start goes on as that run would. */

@@ -1,8 +1,8 @@
 /* Choosing a layout, and what it needs on a rank. */
 #include "train/layout.h"
 
-#include "model/pipeline.h"
-#include "optim/nudge.h"
+#include "optim/expert_bias.h"
+#include "parallel/pipeline.h"
 
 bool mesh_is_possible(const model_spec *spec, int ranks, int64_t ep, int64_t pp)
 {
@@ -59,10 +59,10 @@ moiety_status layout_choose(layout *out, const moiety_run *run, const model_spec
     return MOIETY_OK;
 }
 
-static moiety_status check_router(const moiety_run *run, const catalog *c, moiety_error *err)
+static moiety_status check_router(const moiety_run *run, const param_table *c, moiety_error *err)
 {
     const char *type = c->spec.family->model_type;
-    if (run->router.balance != BALANCE_BIAS || has_bias_to_nudge(c)) return MOIETY_OK;
+    if (run->router.balance != BALANCE_BIAS || has_expert_bias_to_update(c)) return MOIETY_OK;
     error_set(err, "%s: router.balance is bias, but ", run_place(run, "router.balance"));
     if (c->spec.family->selection_bias)
         error_append(err, "the model has no selection bias that is not frozen; match fewer tensors "
@@ -73,47 +73,48 @@ static moiety_status check_router(const moiety_run *run, const catalog *c, moiet
     return MOIETY_BAD_INPUT;
 }
 
-moiety_status layout_network(network *net, const moiety_run *run, const model_spec *spec, mesh m,
-                             moiety_error *err)
+moiety_status layout_local_model(local_model *net, const moiety_run *run, const model_spec *spec,
+                                 mesh m, moiety_error *err)
 {
-    const moiety_status status = network_init(net, spec, &run->model.freeze, m, err);
-    if (status == MOIETY_BAD_INPUT && net->catalog.entries)
-        return run_blame(run, "model.freeze", status, err);
-    return status ? status : check_router(run, &net->catalog, err);
+    const moiety_status status = local_model_init(net, spec, &run->model.freeze, m, err);
+    if (status == MOIETY_BAD_INPUT && net->param_table.entries)
+        return run_prefix_error(run, "model.freeze", status, err);
+    return status ? status : check_router(run, &net->param_table, err);
 }
 
 /* On a GPU, a weight's gradient lies whole in scratch memory on its way to the exact sums. */
-static double gradient_scratch(const catalog *c, compute_mode mode)
+static double gradient_scratch(const param_table *c, compute_mode mode)
 {
     int64_t largest = 0;
     for (int64_t i = 0; mode.gpu && !mode.inexact && i < c->count; i++) {
-        if (!c->entries[i].frozen) largest = max_i64(largest, entry_size(&c->entries[i]));
+        if (!c->entries[i].frozen) largest = max_i64(largest, param_size(&c->entries[i]));
     }
     return (double)largest * sizeof(float) * 9 / 8;
 }
 
-moiety_status layout_prepare(const layout *l, const moiety_run *run, const network *net, runner *r,
-                             footprint *needs, moiety_error *err)
+moiety_status layout_prepare(const layout *l, const moiety_run *run, const local_model *net,
+                             runner *r, footprint *needs, moiety_error *err)
 {
     const int64_t rounds =
         pipeline_rounds(&l->mesh, run->train.global_batch, run->train.micro_batch);
     const runner_limits limits = {.trains = true,
                                   .sequences = run->train.micro_batch,
-                                  .length = sequence_length(run, &net->catalog.spec),
+                                  .length = sequence_length(run, &net->param_table.spec),
                                   .in_flight = pipeline_in_flight(&l->mesh, rounds),
                                   .recompute = l->recompute,
-                                  .training = router_training_of(run, &net->catalog.spec),
+                                  .training = router_training_of(run, &net->param_table.spec),
                                   .seed = (uint64_t)run->train.seed,
                                   .mode = mode_of(run)};
     const moiety_status status =
-        run_blame(run, "train.micro_batch", runner_plan(r, net, limits, err), err);
+        run_prefix_error(run, "train.micro_batch", runner_plan(r, net, limits, err), err);
     if (status) return status;
 
     const optimizer_settings settings = optimizer_settings_of(run);
-    const shards_size state = shards_measure(net, l->zero, limits.mode);
-    const double moment = (double)net->placement.learning[zero_moments(l->zero)] * sizeof(float);
+    const zero_bytes state = zero_memory(net, l->zero, limits.mode);
+    const double moment =
+        (double)net->shard_plan.trainable_size[zero_moment_extent(l->zero)] * sizeof(float);
     *needs = (footprint){state.weights, state.gradients, optimizer_floats(&settings) * moment,
-                         (double)r->even_bytes + gradient_scratch(&net->catalog, limits.mode),
+                         (double)r->even_bytes + gradient_scratch(&net->param_table, limits.mode),
                          (double)(r->worst_bytes - r->even_bytes)};
     return MOIETY_OK;
 }

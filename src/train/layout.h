@@ -25,8 +25,8 @@ moiety_status layout_choose(layout *out, const moiety_run *run, const model_spec
                             moiety_comm *world, int neighbours, moiety_error *err);
 
 /* The network of one rank, with the run's tensors frozen. Free it even after a failure. */
-moiety_status layout_network(network *net, const moiety_run *run, const model_spec *spec, mesh m,
-                             moiety_error *err);
+moiety_status layout_local_model(local_model *net, const moiety_run *run, const model_spec *spec,
+                                 mesh m, moiety_error *err);
 
 /* In bytes, for one rank. */
 typedef struct {
@@ -41,5 +41,5 @@ static inline double footprint_state(footprint f)
 }
 
 /* Plans the work of the network's rank, and allocates no tensor. Free `r` even after a failure. */
-moiety_status layout_prepare(const layout *l, const moiety_run *run, const network *net, runner *r,
-                             footprint *needs, moiety_error *err);
+moiety_status layout_prepare(const layout *l, const moiety_run *run, const local_model *net,
+                             runner *r, footprint *needs, moiety_error *err);

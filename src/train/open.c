@@ -6,14 +6,14 @@
 #include "base/float_mode.h"
 #include "base/machine.h"
 #include "checkpoint/model_folder.h"
+#include "train/config_fingerprint.h"
 #include "train/data.h"
-#include "train/identity.h"
+#include "train/rank_consistency.h"
 #include "train/resources.h"
 #include "train/resume.h"
 #include "train/retention.h"
 #include "train/standby.h"
 #include "train/start.h"
-#include "train/unanimity.h"
 
 #include <stdlib.h>
 
@@ -30,7 +30,8 @@ static moiety_status compare_runs(moiety_trainer *t, moiety_error *err)
 static moiety_status look_at_folder(moiety_trainer *t, moiety_error *err)
 {
     const moiety_status status = run_folder_open(&t->folder, t->run->output.dir, t->world, err);
-    return status == MOIETY_RANK_LOST ? status : run_blame(t->run, "output.dir", status, err);
+    return status == MOIETY_RANK_LOST ? status
+                                      : run_prefix_error(t->run, "output.dir", status, err);
 }
 
 static moiety_status count_steps(moiety_trainer *t, moiety_error *err)
@@ -71,7 +72,8 @@ static moiety_status read_data(moiety_trainer *t, moiety_error *err)
 {
     const moiety_status status = data_open(&t->inputs, &t->files, t->run, &t->notes, err);
     data_split_clear(&t->files);
-    return status ? status : identity_make(&t->identity, t->run, &t->inputs, err);
+    return status ? status
+                  : config_fingerprint_make(&t->config_fingerprint, t->run, &t->inputs, err);
 }
 
 /* A run that resumes does without the starting weights unless every rank has them. */
@@ -82,29 +84,35 @@ static moiety_status open_start(moiety_trainer *t, moiety_error *err)
     comm_sum(t->world, &lacking, sizeof lacking, "the search for the starting weights");
     if (lacking) in->has_start = false;
     if (!in->has_start) return MOIETY_OK;
-    return in->copy ? reader_open_store(&t->start, in->copy->parts, &t->net.catalog, err)
-                    : reader_open(&t->start, in->start.text, PART_WEIGHTS, &t->net.catalog, err);
+    return in->copy
+               ? reader_open_buffer(&t->start, in->copy->parts, &t->net.param_table, err)
+               : reader_open(&t->start, in->start.text, PART_WEIGHTS, &t->net.param_table, err);
 }
 
 static moiety_status identify_start(moiety_trainer *t, moiety_error *err)
 {
-    if (t->inputs.starts_random) return identity_set_start(t->identity, "random", err);
+    if (t->inputs.starts_random)
+        return config_fingerprint_set_start(t->config_fingerprint, "random", err);
     if (!t->inputs.has_start) return MOIETY_OK;
     uint64_t fingerprint;
     const moiety_status status = start_fingerprint(&fingerprint, &t->start, t->world, err);
-    return status ? status : identity_set_start(t->identity, checksum_text(fingerprint).text, err);
+    return status ? status
+                  : config_fingerprint_set_start(t->config_fingerprint,
+                                                 checksum_text(fingerprint).text, err);
 }
 
 static moiety_status compare_inputs(moiety_trainer *t, moiety_error *err)
 {
     if (!t->world) return MOIETY_OK;
-    return require_same_settings(t->world, identity_for_ranks(t->identity, &t->inputs), err);
+    return require_same_settings(
+        t->world, config_fingerprint_for_ranks(t->config_fingerprint, &t->inputs), err);
 }
 
 /* A copy that has a run's state goes by that run's starting weights, and not by its own. */
 static moiety_status inherit_start(moiety_trainer *t, moiety_error *err)
 {
-    return record_of_copy(t) ? identity_take_start(t->identity, record_of_copy(t)->settings, err)
+    return record_of_copy(t) ? config_fingerprint_take_start(t->config_fingerprint,
+                                                             record_of_copy(t)->settings, err)
                              : MOIETY_OK;
 }
 
@@ -117,7 +125,7 @@ static moiety_status verify_start(const moiety_trainer *t, moiety_error *err)
         return FAIL_MEMORY(err);
     const moiety_status status = origin_verify(&origin, (verification){.world = t->world}, err);
     record_free(&origin.record);
-    return run_blame(t->run, "model.from", status, err);
+    return run_prefix_error(t->run, "model.from", status, err);
 }
 
 static moiety_status begin(moiety_trainer *t, moiety_error *err)
@@ -126,10 +134,10 @@ static moiety_status begin(moiety_trainer *t, moiety_error *err)
     if (!status) status = resources_allocate(t, err);
     if (status) return status;
     if (t->inputs.has_start)
-        status = reader_load(&t->start, &t->shards.values, err);
+        status = reader_load(&t->start, &t->sharded.values, err);
     else
-        store_randomise(&t->shards.values, (uint64_t)t->run->train.seed);
-    optimizer_start_average(&t->optimizer);
+        flat_buffer_init_random(&t->sharded.values, (uint64_t)t->run->train.seed);
+    optimizer_init_ema(&t->optimizer);
     return status;
 }
 
@@ -145,10 +153,10 @@ static moiety_status fill_shards(moiety_trainer *t, moiety_error *err)
 static moiety_status spread_shards(moiety_trainer *t, moiety_error *err)
 {
     for (state_part part = 0; part < PART_COUNT; part++) {
-        const store *s = optimizer_part(&t->optimizer, part);
-        if (s && (resumes(t) || part_is_model(part))) store_spread(s, s->learners_only);
+        const flat_buffer *s = optimizer_part(&t->optimizer, part);
+        if (s && (resumes(t) || part_is_model(part))) flat_buffer_all_gather(s, s->trainable_only);
     }
-    return carrier_finish(t->layout.mesh.tensors, t->world, err);
+    return device_transport_finish(t->layout.mesh.tensors, t->world, err);
 }
 
 /* False for a run that is over and has nothing to set aside. */
@@ -170,17 +178,18 @@ static moiety_status take_over_folder(moiety_trainer *t, moiety_error *err)
 
 static moiety_status claim_folder(moiety_trainer *t, moiety_error *err)
 {
-    moiety_status status = trainer_leads(t) ? run_folder_claim(&t->folder, err) : MOIETY_OK;
+    moiety_status status = trainer_is_rank_zero(t) ? run_folder_claim(&t->folder, err) : MOIETY_OK;
     status = moiety_comm_agree(t->world, status, err);
     if (!status && will_write(t))
         status = require_same_folder(t->world, &t->folder.place, PARTIAL_NAME, err);
-    if (!status && trainer_leads(t)) status = take_over_folder(t, err);
+    if (!status && trainer_is_rank_zero(t)) status = take_over_folder(t, err);
     status = moiety_comm_agree(t->world, status, err);
     if (status == MOIETY_IO_FAILED) {
         error_append(err, "; choose a folder that can be written");
         status = MOIETY_BAD_INPUT;
     }
-    return status == MOIETY_RANK_LOST ? status : run_blame(t->run, "output.dir", status, err);
+    return status == MOIETY_RANK_LOST ? status
+                                      : run_prefix_error(t->run, "output.dir", status, err);
 }
 
 /* Only rank 0 has read the log, and so knows whether a validation is pending. */
@@ -194,11 +203,11 @@ static moiety_status announce_resumption(moiety_trainer *t, moiety_error *err)
 
 static moiety_status open_log(moiety_trainer *t, moiety_error *err)
 {
-    if (!trainer_leads(t) || !will_write(t)) return MOIETY_OK;
+    if (!trainer_is_rank_zero(t) || !will_write(t)) return MOIETY_OK;
     const model_spec *spec = &t->inputs.spec;
-    const journal_request request = {run_folder_path(&t->folder), resumes(t) ? t->at.step : -1,
-                                     spec->layers, spec->moe.experts, t->run->output.tensorboard};
-    return journal_open(&t->journal, request, &t->notes, err);
+    const logger_request request = {run_folder_path(&t->folder), resumes(t) ? t->at.step : -1,
+                                    spec->layers, spec->moe.experts, t->run->output.tensorboard};
+    return logger_open(&t->logger, request, &t->notes, err);
 }
 
 static moiety_status save_start(moiety_trainer *t, moiety_error *err)
@@ -280,19 +289,19 @@ void moiety_trainer_free(moiety_trainer *t)
     if (!t) return;
     commit_free(&t->saving);
     standby_free(t);
-    journal_close(&t->journal);
+    logger_close(&t->logger);
     run_folder_close(&t->folder);
     reader_close(&t->start);
     record_free(&t->saved);
     if (t->tensors.direct) t->tensors.direct->close(t->tensors.direct);
     runner_free(&t->runner);
     optimizer_free(&t->optimizer);
-    shards_free(&t->shards);
-    network_free(&t->net);
+    zero_free(&t->sharded);
+    local_model_free(&t->net);
     device_close(t->dev);
     data_split_clear(&t->files);
     inputs_free(&t->inputs);
-    json_decref(t->identity);
+    json_decref(t->config_fingerprint);
     json_decref(t->latest_line);
     text_list_clear(&t->notes);
     free(t);

@@ -2,7 +2,7 @@
  * and time are counted from the same placement, with all experts getting the same number of rows.
  */
 #include "base/float_mode.h"
-#include "model/pipeline.h"
+#include "parallel/pipeline.h"
 #include "train/inputs.h"
 #include "train/layout.h"
 
@@ -39,7 +39,7 @@ static double bucket_traffic(const layout *l, const bucket *b, double rounds, do
     const double owned =
         (double)shard_of(b->size, b->holders, last ? b->holders.size - 1 : 0).count;
     const double spread = owned * (b->holders.size - 1), others = (double)b->size - owned;
-    if (!b->learns) return l->zero == 3 ? rounds * gathers * spread * sizeof(float) : 0;
+    if (!b->trainable) return l->zero == 3 ? rounds * gathers * spread * sizeof(float) : 0;
     const double sums = (l->zero >= 2 ? rounds * reductions : 1) * others * each_sum;
     if (l->zero == 0) return sums + spread * each_sum;
     return sums + (l->zero == 3 ? rounds * gathers : 1) * spread * sizeof(float);
@@ -47,43 +47,44 @@ static double bucket_traffic(const layout *l, const bucket *b, double rounds, do
 
 /* Of the rank with the largest shards or, if `last`, the smallest: that one has more sums to send.
  */
-static double state_traffic(const layout *l, const network *net, double rounds, double each_sum,
+static double state_traffic(const layout *l, const local_model *net, double rounds, double each_sum,
                             bool last)
 {
-    const placement *p = &net->placement;
-    const bool tied = net->catalog.spec.tied;
+    const shard_plan *p = &net->shard_plan;
+    const bool tied = net->param_table.spec.tied;
     double bytes = 0;
     for (const bucket *b = p->buckets; b < p->buckets + p->bucket_count; b++) {
         if (!b->held) continue;
-        const catalog_entry *first = &net->catalog.entries[b->first];
+        const param_info *first = &net->param_table.entries[b->first];
         const bool doubles = tied && first->role == ROLE_EMBEDDING;
         const double uses = doubles && p->mesh.pp == 1 ? 2 : 1;
         bytes += bucket_traffic(l, b, rounds, first->layer >= 0 ? 2 : uses, uses, each_sum, last);
-        if (doubles && b->learns && p->mesh.pp > 1)
+        if (doubles && b->trainable && p->mesh.pp > 1)
             bytes += (double)b->parts[OWNED].count * each_sum;
     }
     return bytes;
 }
 
 /* The tokens that the first `lanes` lanes get in a step. */
-static double tokens_of(const moiety_run *run, const network *net, int lanes)
+static double tokens_of(const moiety_run *run, const local_model *net, int lanes)
 {
-    const mesh *m = &net->placement.mesh;
-    const int64_t round = run->train.micro_batch * mesh_lanes(m), all = run->train.global_batch;
+    const mesh *m = &net->shard_plan.mesh;
+    const int64_t round = run->train.micro_batch * mesh_dense_dp_size(m),
+                  all = run->train.global_batch;
     const int64_t theirs = run->train.micro_batch * lanes;
     const int64_t count = all / round * theirs + min_i64(all % round, theirs);
-    return (double)count * (double)sequence_length(run, &net->catalog.spec);
+    return (double)count * (double)sequence_length(run, &net->param_table.spec);
 }
 
-static double share_of_experts(const network *net)
+static double share_of_experts(const local_model *net)
 {
-    const int64_t experts = net->catalog.spec.moe.experts;
-    return (double)experts_held(&net->placement.mesh, experts).count / (double)max_i64(experts, 1);
+    const int64_t experts = net->param_table.spec.moe.experts;
+    return (double)experts_held(&net->shard_plan.mesh, experts).count / (double)max_i64(experts, 1);
 }
 
-static double activation_traffic(const layout *l, const moiety_run *run, const network *net)
+static double activation_traffic(const layout *l, const moiety_run *run, const local_model *net)
 {
-    const model_spec *spec = &net->catalog.spec;
+    const model_spec *spec = &net->param_table.spec;
     const mesh *m = &l->mesh;
     const double mine = tokens_of(run, net, 1), team = tokens_of(run, net, m->ep);
     const double top_k = (double)spec->moe.top_k, width = (double)spec->width;
@@ -94,23 +95,23 @@ static double activation_traffic(const layout *l, const moiety_run *run, const n
     /* Beside the rows go their gates and, for tokens that are sent once, their index. */
     const double floats =
         ((forwards + 1) * out + 2 * back) * width + forwards * (1 + once) * leaving + back;
-    const double layers = (double)routed_among(spec, net->placement.layers);
+    const double layers = (double)routed_among(spec, net->shard_plan.layers);
     const int neighbours = !mesh_is_first_stage(m) + !mesh_is_last_stage(m);
     return (layers * floats + neighbours * mine * (double)stream_cols(spec)) * sizeof(float);
 }
 
-static double multiply_adds(const layout *l, const moiety_run *run, const network *net)
+static double multiply_adds(const layout *l, const moiety_run *run, const local_model *net)
 {
-    const model_spec *s = &net->catalog.spec;
+    const model_spec *s = &net->param_table.spec;
     const int64_t length = sequence_length(run, s);
     const double width = (double)s->width, tokens = tokens_of(run, net, 1);
     const double rows = tokens_of(run, net, l->mesh.ep) * share_of_experts(net);
     double blocks = 0;
-    for (int64_t i = net->placement.layers.begin; i < range_end(net->placement.layers); i++) {
+    for (int64_t i = net->shard_plan.layers.begin; i < range_end(net->shard_plan.layers); i++) {
         const layer_spec layer = layer_at(s, i);
         const attention_spec *a = &layer.attention;
         const int64_t keys =
-            (1 + a->both_ways) * (a->window ? min_i64(2 * a->window, length) : length);
+            (1 + a->bidirectional) * (a->window ? min_i64(2 * a->window, length) : length);
         const double attention =
             (double)a->head_dim *
             (2 * width * (double)(a->heads + a->kv_heads) + (double)(a->heads * keys));
@@ -125,10 +126,10 @@ static double multiply_adds(const layout *l, const moiety_run *run, const networ
 }
 
 /* Raises the estimate to what the network's rank needs. */
-static moiety_status add_rank(estimate *e, const moiety_run *run, const network *net,
+static moiety_status add_rank(estimate *e, const moiety_run *run, const local_model *net,
                               moiety_error *err)
 {
-    const layout l = {net->placement.mesh, e->layout.zero, e->layout.recompute};
+    const layout l = {net->shard_plan.mesh, e->layout.zero, e->layout.recompute};
     runner r = {0};
     footprint needs;
     const moiety_status status = layout_prepare(&l, run, net, &r, &needs, err);
@@ -138,7 +139,7 @@ static moiety_status add_rank(estimate *e, const moiety_run *run, const network 
     const double rounds =
         (double)pipeline_rounds(&l.mesh, run->train.global_batch, run->train.micro_batch);
     const double memory = footprint_state(needs) + needs.activations + e->other;
-    const double each_sum = (double)sum_size(mode_of(run).inexact);
+    const double each_sum = (double)grad_element_bytes(mode_of(run).inexact);
     const double sent = fmax(state_traffic(&l, net, rounds, each_sum, false),
                              state_traffic(&l, net, rounds, each_sum, true)) +
                         activation_traffic(&l, run, net);
@@ -163,19 +164,19 @@ static moiety_status add_mesh(moiety_plan *plan, const moiety_run *run, const mo
     plan->layouts = grown;
     estimate *ways = grown + plan->count;
     plan->count += (size_t)count;
-    const double other = PROGRAM_BYTES + (mesh_lanes(&m) * m.pp > 1 ? MPI_BYTES : 0);
+    const double other = PROGRAM_BYTES + (mesh_dense_dp_size(&m) * m.pp > 1 ? MPI_BYTES : 0);
     for (int way = 0; way < count; way++)
         ways[way] = (estimate){{m, way % ZERO_STAGES, way >= count - ZERO_STAGES}, .other = other};
 
     moiety_status status = MOIETY_OK;
     for (int stage = 0; !status && stage < m.pp; stage++) {
         if (stage > 1 && stage < m.pp - 1) continue;
-        network net;
-        m.rank = mesh_in_stage(&m, stage);
-        status = layout_network(&net, run, spec, m, err);
+        local_model net;
+        m.rank = mesh_rank_at_stage(&m, stage);
+        status = layout_local_model(&net, run, spec, m, err);
         for (int way = 0; !status && way < count; way++)
             status = add_rank(&ways[way], run, &net, err);
-        network_free(&net);
+        local_model_free(&net);
     }
     return status;
 }

@@ -3,8 +3,8 @@
 
 #include "base/checksum.h"
 #include "base/machine.h"
-#include "comm/direct.h"
-#include "model/pipeline.h"
+#include "comm/nccl_loader.h"
+#include "parallel/pipeline.h"
 
 #include <stdlib.h>
 
@@ -30,10 +30,11 @@ static moiety_status open_gpu(moiety_trainer *t, moiety_error *err)
     moiety_status status = gpu_open(&gpu, t->host.place, mode_of(t->run).bf16, err);
     if (gpu) t->dev = t->tensors.dev = &gpu->base;
     if (gpu && !status) status = text_list_add(&t->notes, err, "on %s", gpu->description);
-    status = moiety_comm_agree(t->world, run_blame(t->run, "train.device", status, err), err);
+    status =
+        moiety_comm_agree(t->world, run_prefix_error(t->run, "train.device", status, err), err);
     if (status || !gpu || !t->world) return status;
 
-    status = direct_open(&t->tensors.direct, t->world, gpu, err);
+    status = nccl_open(&t->tensors.direct, t->world, gpu, err);
     if (status) return status;
     const moiety_error way = t->tensors.direct ? (moiety_error){"by NCCL"} : *err;
     status = text_list_add(&t->notes, err, "tensors travel %s%s",
@@ -69,14 +70,15 @@ static moiety_status note_layout(moiety_trainer *t, moiety_error *err)
                       t->layout.recompute ? ", recomputing" : "");
     const int64_t batches = ceil_div(run->train.global_batch, run->train.micro_batch);
     const int64_t places =
-        mesh_lanes(m) * pipeline_rounds(m, run->train.global_batch, run->train.micro_batch);
+        mesh_dense_dp_size(m) * pipeline_rounds(m, run->train.global_batch, run->train.micro_batch);
     if (!status && 4 * batches <= 3 * places)
-        status = text_list_add(
-            &t->notes, err,
-            "a step's %lld micro-batch%s cannot keep dp x ep = %d ranks busy; it "
-            "is faster if train.global_batch / train.micro_batch is a multiple "
-            "of %d",
-            (long long)batches, batches == 1 ? "" : "es", mesh_lanes(m), mesh_lanes(m));
+        status =
+            text_list_add(&t->notes, err,
+                          "a step's %lld micro-batch%s cannot keep dp x ep = %d ranks busy; it "
+                          "is faster if train.global_batch / train.micro_batch is a multiple "
+                          "of %d",
+                          (long long)batches, batches == 1 ? "" : "es", mesh_dense_dp_size(m),
+                          mesh_dense_dp_size(m));
     return status;
 }
 
@@ -115,8 +117,8 @@ static moiety_status refuse_model(const moiety_trainer *t, budget b, moiety_erro
                  ", and %s is available; use a smaller hidden_size or intermediate_size, fewer "
                  "layers or experts, model.freeze, or a layout that `moiety plan` finds room in",
                  text_bytes(b.available).text);
-    return run_blame(t->run, t->run->model.from ? "model.from" : "model.config", MOIETY_BAD_INPUT,
-                     err);
+    return run_prefix_error(t->run, t->run->model.from ? "model.from" : "model.config",
+                            MOIETY_BAD_INPUT, err);
 }
 
 static moiety_status check_fit(const moiety_trainer *t, budget b, moiety_error *err)
@@ -129,7 +131,7 @@ static moiety_status check_fit(const moiety_trainer *t, budget b, moiety_error *
               "use a smaller model",
               memory_name(t), text_bytes(b.activations).text, text_bytes(b.state).text,
               text_bytes(b.available).text);
-    return run_blame(t->run, "train.micro_batch", MOIETY_BAD_INPUT, err);
+    return run_prefix_error(t->run, "train.micro_batch", MOIETY_BAD_INPUT, err);
 }
 
 /* The least that any layout needs is checked first: a model far too big may not have a catalog. */
@@ -147,7 +149,7 @@ static moiety_status plan_this_rank(moiety_trainer *t, budget *b, moiety_error *
     moiety_status status = layout_choose(&t->layout, t->run, spec, t->world, t->host.block, err);
     if (t->tensors.dev) t->layout.mesh.tensors = &t->tensors;
     if (!status) status = check_fit(t, *b, err);
-    if (!status) status = layout_network(&t->net, t->run, spec, t->layout.mesh, err);
+    if (!status) status = layout_local_model(&t->net, t->run, spec, t->layout.mesh, err);
     if (!status) status = layout_prepare(&t->layout, t->run, &t->net, &t->runner, &needs, err);
     if (!status) status = note_capacity(t, err);
     if (status) return status;
@@ -184,13 +186,14 @@ moiety_status resources_allocate(moiety_trainer *t, moiety_error *err)
 {
     const optimizer_settings settings = optimizer_settings_of(t->run);
     moiety_status status =
-        shards_init(&t->shards, t->dev, &t->net, t->layout.zero, mode_of(t->run), err);
-    if (!status) status = optimizer_init(&t->optimizer, &settings, &t->shards, err);
+        zero_init(&t->sharded, t->dev, &t->net, t->layout.zero, mode_of(t->run), err);
+    if (!status) status = optimizer_init(&t->optimizer, &settings, &t->sharded, err);
     if (!status) status = runner_allocate(&t->runner, t->dev, err);
-    t->runner.stack.lender = &t->shards.lender;
+    t->runner.stack.zero_hooks = &t->sharded.zero_hooks;
     /* Within a layer, ranks exchange tokens, and from ZeRO-2 on also gradients. */
     const mesh *m = &t->layout.mesh;
-    const group peers = zero_sums(t->layout.zero) == OWNED ? mesh_dense_holders(m, mesh_stage(m))
-                                                           : mesh_expert_team(m);
+    const group peers = zero_grad_extent(t->layout.zero) == OWNED
+                            ? mesh_dense_dp_group(m, mesh_stage(m))
+                            : mesh_ep_group(m);
     return status ? status : cancellation_set_peers(&t->runner.cancel, peers, err);
 }

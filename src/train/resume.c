@@ -2,9 +2,9 @@
 #include "train/resume.h"
 
 #include "optim/schedule.h"
-#include "train/identity.h"
+#include "train/config_fingerprint.h"
+#include "train/rank_consistency.h"
 #include "train/resources.h"
-#include "train/unanimity.h"
 
 /* Only rank 0 judges: what another rank cannot read may just be out of its sight. */
 static moiety_status skim(moiety_trainer *t, moiety_error *err)
@@ -13,11 +13,11 @@ static moiety_status skim(moiety_trainer *t, moiety_error *err)
     const char *path = t->checkpoint.text;
     record_free(&t->saved);
     const moiety_status read = record_read(&t->saved, path, err);
-    moiety_status status = trainer_leads(t) ? read : MOIETY_OK;
-    if (!status && trainer_leads(t) && t->saved.progress.step != t->folder.newest)
+    moiety_status status = trainer_is_rank_zero(t) ? read : MOIETY_OK;
+    if (!status && trainer_is_rank_zero(t) && t->saved.progress.step != t->folder.newest)
         status = DAMAGED(err, "%s is damaged or misnamed: it holds step %lld", path,
                          (long long)t->saved.progress.step);
-    if (!status && trainer_leads(t))
+    if (!status && trainer_is_rank_zero(t))
         status = manifest_verify(t->saved.manifest, path, (verification){.skims = true}, err);
     status = moiety_comm_agree(t->world, status, err);
     if (!status && read == MOIETY_DAMAGED) status = refuse_other_folder(t->folder.place.name, err);
@@ -29,7 +29,7 @@ static moiety_status pass_over(moiety_trainer *t, moiety_error *err)
 {
     moiety_status status =
         moiety_comm_agree(t->world, text_list_add(&t->notes, err, "%s", err->message), err);
-    if (!status) status = run_folder_pass_over(&t->folder, err);
+    if (!status) status = run_folder_skip_newest(&t->folder, err);
     if (status || t->folder.newest >= 0) return status;
     return DAMAGED(err,
                    "no checkpoint in %s is whole, and nothing was changed; restore one from a copy "
@@ -67,31 +67,31 @@ static const checkpoint_record *source_record(const moiety_trainer *t)
 static bool source_has(const moiety_trainer *t, state_part part)
 {
     if (from_checkpoint(t)) return part == PART_WEIGHTS || checkpoint_has(&t->saved, part);
-    return t->inputs.copy->parts[part].placement;
+    return t->inputs.copy->parts[part].shard_plan;
 }
 
 /* Moments are kept only for the tensors that learn, and all share one count. */
 static bool moments_fit(const moiety_trainer *t)
 {
     const json_t *then = json_object_get(source_record(t)->settings, FREEZE_KEY);
-    return then ? json_equal(then, json_object_get(t->identity, FREEZE_KEY))
+    return then ? json_equal(then, json_object_get(t->config_fingerprint, FREEZE_KEY))
                 : t->run->model.freeze.count == 0;
 }
 
-static moiety_status load_part(moiety_trainer *t, state_part part, const store *into,
+static moiety_status load_part(moiety_trainer *t, state_part part, const flat_buffer *into,
                                moiety_error *err)
 {
     if (from_checkpoint(t)) return checkpoint_load(t->checkpoint.text, &t->saved, part, into, err);
     tensor_reader reader;
     moiety_status status =
-        reader_open_store(&reader, &t->inputs.copy->parts[part], &t->net.catalog, err);
+        reader_open_buffer(&reader, &t->inputs.copy->parts[part], &t->net.param_table, err);
     if (!status) status = reader_load(&reader, into, err);
     reader_close(&reader);
     return moiety_comm_agree(t->world, status, err);
 }
 
 /* A damaged checkpoint may have been loaded into it already. */
-static void forget_moment(moiety_trainer *t, const store *moment)
+static void forget_moment(moiety_trainer *t, const flat_buffer *moment)
 {
     t->dev->memory->clear(t->dev, moment->block.memory, moment->block.bytes);
     t->optimizer.updates = 0;
@@ -102,7 +102,7 @@ static bool has_earlier_data_rules(const moiety_trainer *t)
     const checkpoint_record *record = source_record(t);
     return record->data_version < DATA_VERSION &&
            !json_equal(json_object_get(record->settings, "data.train"),
-                       json_object_get(t->identity, "data.train"));
+                       json_object_get(t->config_fingerprint, "data.train"));
 }
 
 /* When this version makes other sequences of the same files, a run by epochs stays as far through
@@ -113,7 +113,8 @@ static void keep_place_in_epochs(moiety_trainer *t)
     if (!t->run->train.epochs || !json_object_get(settings, "train.epochs") ||
         !has_earlier_data_rules(t))
         return;
-    const int64_t then = identity_epoch_sequences(settings), now = t->inputs.train_order.count;
+    const int64_t then = config_fingerprint_epoch_sequences(settings),
+                  now = t->inputs.train_order.count;
     if (then <= 0) return;
     const double part = (double)(t->at.position % then) / (double)then;
     const int64_t whole = min_i64(t->at.position / then, t->run->train.epochs);
@@ -131,12 +132,12 @@ static moiety_status load_state(moiety_trainer *t, moiety_error *err)
     t->optimizer.updates = record->updates;
     moiety_status status = MOIETY_OK;
     for (state_part part = 0; !status && part < PART_COUNT; part++) {
-        const store *into = optimizer_part(&t->optimizer, part);
+        const flat_buffer *into = optimizer_part(&t->optimizer, part);
         if (!into) continue;
         if (source_has(t, part) && (part_is_model(part) || moments_fit(t)))
             status = load_part(t, part, into, err);
-        else if (part == PART_AVERAGE)
-            optimizer_start_average(&t->optimizer);
+        else if (part == PART_EMA)
+            optimizer_init_ema(&t->optimizer);
         else
             forget_moment(t, into);
     }
@@ -217,7 +218,7 @@ static moiety_status inherit_tokenizer(moiety_trainer *t, moiety_error *err)
     const bool is_own = record_of_copy(t) || (!in->has_start && !in->starts_random);
     moiety_status status = MOIETY_OK;
     if (saved && is_own && !t->run->data.tokenizer && in->tokenizer.kind == TOKENIZER_OTHER)
-        json_put(t->identity, key, json_incref(saved), &status, err);
+        json_put(t->config_fingerprint, key, json_incref(saved), &status, err);
     return status;
 }
 
@@ -226,13 +227,13 @@ static moiety_status attempt(moiety_trainer *t, moiety_error *err)
     text_list changes = {0};
     moiety_status status = inherit_tokenizer(t, err);
     if (!status)
-        status = identity_check(t->identity, source_record(t)->settings, source_name(t),
-                                t->run->accepts_changes, &changes, err);
+        status = config_fingerprint_check(t->config_fingerprint, source_record(t)->settings,
+                                          source_name(t), t->run->accepts_changes, &changes, err);
     status = explain_other_data(t, status, err);
     /* The folder's checkpoints will make way for this run's, so they must not be another's. */
     if (!status && trainer_has_checkpoint(t) && !from_checkpoint(t) && !t->run->accepts_changes)
-        status = identity_check(t->identity, t->saved.settings, t->checkpoint.text, false, &changes,
-                                err);
+        status = config_fingerprint_check(t->config_fingerprint, t->saved.settings,
+                                          t->checkpoint.text, false, &changes, err);
     status = moiety_comm_agree(t->world, status, err);
     if (!status) status = load_state(t, err);
     if (!status) status = moiety_comm_agree(t->world, note_resumption(t, &changes, err), err);

@@ -150,7 +150,7 @@ moiety_status retention_resume(moiety_trainer *t, moiety_error *err)
     run_folder *f = &t->folder;
     t->retention = (retention_state){.keep = t->run->output.keep,
                                      .keep_is_override = run_overrides(t->run, KEEP_KEY),
-                                     .validation = validation_identity(&t->inputs)};
+                                     .validation = validation_fingerprint(&t->inputs)};
     moiety_status status = MOIETY_OK;
     if (t->retention.validation && run_folder_has_foreign_best(f))
         status = text_list_add(&t->notes, err,

@@ -30,8 +30,8 @@ const char *run_place(const moiety_run *run, const char *key)
     return run_gives(run, key) ? json_string_value(json_object_get(run->places, key)) : run->path;
 }
 
-moiety_status run_blame(const moiety_run *run, const char *key, moiety_status status,
-                        moiety_error *err)
+moiety_status run_prefix_error(const moiety_run *run, const char *key, moiety_status status,
+                               moiety_error *err)
 {
     if (status) error_prefix(err, "%s: %s", run_place(run, key), key);
     return status;

@@ -71,8 +71,8 @@ static inline const char *length_key(const moiety_run *run)
 const char *run_place(const moiety_run *run, const char *key);
 
 /* If `status` is a failure, puts a key's place and name before the message. Returns `status`. */
-moiety_status run_blame(const moiety_run *run, const char *key, moiety_status status,
-                        moiety_error *err);
+moiety_status run_prefix_error(const moiety_run *run, const char *key, moiety_status status,
+                               moiety_error *err);
 
 /* Adds the keys that decide a run's result to `settings`, under their dotted names. */
 moiety_status run_settings(const moiety_run *run, json_t *settings, moiety_error *err);

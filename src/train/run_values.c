@@ -158,7 +158,7 @@ moiety_status run_key_assign(moiety_run *run, const run_key *key, yaml_document_
 static moiety_status check_path(const moiety_run *run, const char *key, const char *path,
                                 moiety_error *err)
 {
-    return path ? run_blame(run, key, refuse_unexpanded(path, err), err) : MOIETY_OK;
+    return path ? run_prefix_error(run, key, refuse_unexpanded(path, err), err) : MOIETY_OK;
 }
 
 moiety_status run_check_paths(const moiety_run *run, moiety_error *err)

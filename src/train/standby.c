@@ -40,7 +40,7 @@ void standby_free(moiety_trainer *t)
 static void adopt_checkpoint(moiety_trainer *t, int64_t step, best_checkpoint best)
 {
     const file_path path = step_folder(run_folder_path(&t->folder), step);
-    int64_t exists = trainer_leads(t) && path_exists(path_join(path.text, RECORD_NAME).text);
+    int64_t exists = trainer_is_rank_zero(t) && path_exists(path_join(path.text, RECORD_NAME).text);
     comm_sum(t->world, &exists, sizeof exists, "the check for a new checkpoint");
     if (!exists) return;
     t->folder.newest = step;
@@ -64,7 +64,7 @@ static bool meet_other_children(moiety_comm *world, const char *messages)
 /* The thread of an earlier save does not exist here, and what it had not committed is given up. */
 static void save_for_killed_rank(moiety_trainer *t)
 {
-    const bool leads = trainer_leads(t);
+    const bool leads = trainer_is_rank_zero(t);
     const file_path messages = path_join(run_folder_path(&t->folder), MESSAGES_NAME);
     if (!folder_make(messages.text, NULL) && meet_other_children(t->world, messages.text)) {
         const commit *earlier = &t->saving;
@@ -91,7 +91,7 @@ static _Noreturn void stand_by(moiety_trainer *t, int pipe)
 static void let_child_inherit(const moiety_trainer *t)
 {
     for (state_part part = 0; part < PART_COUNT; part++) {
-        const store *s = optimizer_part(&t->optimizer, part);
+        const flat_buffer *s = optimizer_part(&t->optimizer, part);
         if (s) madvise(s->block.memory, s->block.bytes, MADV_DOFORK);
     }
 }

@@ -10,15 +10,15 @@
  * copies of a file have the same inode and the same time of change, which no program can set. */
 static uint64_t files_identity(const tensor_reader *r, int rank)
 {
-    uint64_t identity = r->whole ? (uint64_t)rank : 0;
+    uint64_t config_fingerprint = r->whole ? (uint64_t)rank : 0;
     for (size_t i = 0; i < r->files.count; i++) {
         struct stat s;
         if (stat(r->files.items[i], &s) != 0) return (uint64_t)rank;
         const int64_t facts[] = {(int64_t)s.st_ino, s.st_size,        s.st_mtim.tv_sec,
                                  s.st_mtim.tv_nsec, s.st_ctim.tv_sec, s.st_ctim.tv_nsec};
-        identity = checksum_of(facts, sizeof facts, identity);
+        config_fingerprint = checksum_of(facts, sizeof facts, config_fingerprint);
     }
-    return identity;
+    return config_fingerprint;
 }
 
 moiety_status start_fingerprint(uint64_t *fingerprint, const tensor_reader *r, moiety_comm *world,

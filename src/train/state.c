@@ -8,15 +8,15 @@ static run_state state_of(const moiety_trainer *t)
 {
     run_state state = {&t->inputs.config, &t->inputs.saved_tokenizer,
                        .record = {t->at, t->steps, t->optimizer.updates, NUMERICS_VERSION,
-                                  t->identity, .data_version = DATA_VERSION}};
+                                  t->config_fingerprint, .data_version = DATA_VERSION}};
     for (state_part part = 0; part < PART_COUNT; part++)
         state.parts[part] = optimizer_part(&t->optimizer, part);
     return state;
 }
 
-moiety_status trainer_settle_save(moiety_trainer *t, bool waits, moiety_error *err)
+moiety_status trainer_finish_save(moiety_trainer *t, bool waits, moiety_error *err)
 {
-    const moiety_status status = commit_settle(&t->saving, waits, &t->notes, err);
+    const moiety_status status = commit_finish(&t->saving, waits, &t->notes, err);
     if (trainer_has_checkpoint(t)) trainer_name_checkpoint(t);
     return status;
 }
@@ -36,7 +36,7 @@ static moiety_status note_waiting(moiety_trainer *t, moiety_error *err)
 /* A save that is waited for may be the run's last, so an earlier one's failure does not stop it. */
 static moiety_status settle_before_last_save(moiety_trainer *t, moiety_error *err)
 {
-    const moiety_status status = trainer_settle_save(t, true, err);
+    const moiety_status status = trainer_finish_save(t, true, err);
     if (status != MOIETY_IO_FAILED) return status;
     const moiety_error earlier = *err;
     return moiety_comm_agree(t->world, text_list_add(&t->notes, err, "%s", earlier.message), err);
@@ -48,15 +48,16 @@ static moiety_status point_links(moiety_trainer *t, moiety_error *err)
 {
     run_folder *f = &t->folder;
     f->best = validation_best(t);
-    const moiety_status status =
-        trainer_leads(t) ? run_folder_point_links(f, f->newest, f->best.step, err) : MOIETY_OK;
+    const moiety_status status = trainer_is_rank_zero(t)
+                                     ? run_folder_point_links(f, f->newest, f->best.step, err)
+                                     : MOIETY_OK;
     return moiety_comm_agree(t->world, status, err);
 }
 
-static moiety_status save(moiety_trainer *t, bool behind, moiety_error *err)
+static moiety_status save(moiety_trainer *t, bool is_async, moiety_error *err)
 {
     moiety_status status =
-        behind ? trainer_settle_save(t, true, err) : settle_before_last_save(t, err);
+        is_async ? trainer_finish_save(t, true, err) : settle_before_last_save(t, err);
     if (status) return status;
     if (t->folder.newest == t->at.step) return point_links(t, err);
 
@@ -66,21 +67,21 @@ static moiety_status save(moiety_trainer *t, bool behind, moiety_error *err)
                                       .former_best = t->retention.former_best};
     const save_request request = {.folder = &t->folder,
                                   .state = state_of(t),
-                                  .log = &t->journal.metrics,
-                                  .events = &t->journal.events,
+                                  .log = &t->logger.metrics,
+                                  .events = &t->logger.events,
                                   .keep = keep,
                                   .best = validation_best(t)};
-    status = commit_start(&t->saving, &request, behind, err);
+    status = commit_start(&t->saving, &request, is_async, err);
     const bool goes_on = t->saving.files.taken;
-    if (!status && !goes_on) status = trainer_settle_save(t, true, err);
+    if (!status && !goes_on) status = trainer_finish_save(t, true, err);
     t->saved_at = machine_seconds();
-    return status || goes_on || !behind ? status : note_waiting(t, err);
+    return status || goes_on || !is_async ? status : note_waiting(t, err);
 }
 
-moiety_status trainer_save(moiety_trainer *t, bool behind, moiety_error *err)
+moiety_status trainer_save(moiety_trainer *t, bool is_async, moiety_error *err)
 {
     const standby helper = standby_start(t);
-    const moiety_status status = save(t, behind, err);
+    const moiety_status status = save(t, is_async, err);
     standby_end(helper);
     return status;
 }
@@ -90,7 +91,7 @@ static bool is_time_to_save(const moiety_trainer *t)
 {
     const double minutes = t->run->output.save_minutes;
     if (minutes == 0) return false;
-    int64_t is_time = trainer_leads(t) && machine_seconds() - t->saved_at >= 60 * minutes;
+    int64_t is_time = trainer_is_rank_zero(t) && machine_seconds() - t->saved_at >= 60 * minutes;
     comm_sum(t->world, &is_time, sizeof is_time, "the check of the time since the last save");
     return is_time;
 }
@@ -100,7 +101,7 @@ moiety_status trainer_save_if_due(moiety_trainer *t, moiety_error *err)
 {
     const bool is_wanted = t->folder.newest == t->at.step ||
                            is_due(t->at.step, t->run->output.save_every, t->last_step);
-    if (!is_wanted && !is_time_to_save(t)) return trainer_settle_save(t, false, err);
+    if (!is_wanted && !is_time_to_save(t)) return trainer_finish_save(t, false, err);
     return trainer_save(t, t->run->output.async_save && !moiety_trainer_done(t), err);
 }
 
@@ -118,7 +119,7 @@ moiety_status moiety_trainer_wait(moiety_trainer *t, moiety_error *err)
 {
     moiety_error unread;
     if (!err) err = &unread; /* another rank may want the message */
-    return trainer_explain_failure(t, trainer_settle_save(t, true, err), err);
+    return trainer_explain_failure(t, trainer_finish_save(t, true, err), err);
 }
 
 moiety_status trainer_explain_failure(const moiety_trainer *t, moiety_status status,
@@ -150,7 +151,7 @@ static moiety_status check_request(const moiety_trainer *t, moiety_contents what
                       recipient, ranks - 1);
     if (what != MOIETY_WEIGHTS && what != MOIETY_AVERAGE && what != MOIETY_WEIGHTS_AND_OPTIMIZER)
         return REFUSE(err, "%d is nothing that can be collected; use a moiety_contents", (int)what);
-    if (what == MOIETY_AVERAGE && !optimizer_part(&t->optimizer, PART_AVERAGE))
+    if (what == MOIETY_AVERAGE && !optimizer_part(&t->optimizer, PART_EMA))
         return REFUSE(err, "the run has no average to collect; set optimizer.ema");
     return MOIETY_OK;
 }
@@ -168,6 +169,6 @@ moiety_status moiety_trainer_collect(moiety_model **out, moiety_trainer *t, moie
     if (what != MOIETY_WEIGHTS_AND_OPTIMIZER)
         state = (run_state){state.config,
                             state.tokenizer,
-                            {state.parts[what == MOIETY_AVERAGE ? PART_AVERAGE : PART_WEIGHTS]}};
+                            {state.parts[what == MOIETY_AVERAGE ? PART_EMA : PART_WEIGHTS]}};
     return model_collect(out, &state, recipient, t->run->data.seq_len, t->threads, err);
 }

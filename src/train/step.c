@@ -2,12 +2,12 @@
 #include "base/float_mode.h"
 #include "base/integer.h"
 #include "base/machine.h"
-#include "model/pipeline.h"
-#include "optim/nudge.h"
+#include "optim/expert_bias.h"
 #include "optim/schedule.h"
+#include "parallel/pipeline.h"
 #include "train/validation.h"
 
-enum { MOST_SKIPS_IN_A_ROW = 5 };
+enum { MAX_SKIPS_IN_A_ROW = 5 };
 
 /* By epochs, a step does not reach into the next one. */
 static range next_sequences(const moiety_trainer *t)
@@ -78,10 +78,10 @@ static moiety_status advance(moiety_trainer *t, step_result *result, moiety_erro
         result->update = optimizer_update(&t->optimizer, result->lr);
     } while (result->update.outcome == UPDATE_NEEDS_REPEAT);
 
-    spend_on(t->dev, ON_THE_REST);
+    profile_section(t->dev, SECTION_OTHER);
     const bool updated = result->update.outcome == UPDATE_DONE;
     if (updated && goal.balance == BALANCE_BIAS)
-        nudge_selection_biases(&t->shards.values, t->runner.stack.loads, run->router.bias_rate);
+        update_expert_biases(&t->sharded.values, t->runner.stack.loads, run->router.bias_rate);
     const moiety_status status = mesh_agree_on_devices(&t->layout.mesh, err);
     if (status) return status;
     result->seconds = machine_seconds() - started;
@@ -119,13 +119,13 @@ static moiety_status report_skip(moiety_trainer *t, update_result update, moiety
     moiety_error cause;
     if (update.outcome == UPDATE_NOT_FINITE)
         error_set(&cause, "the gradient of %s is not finite",
-                  catalog_name(&t->net.catalog, update.tensor).text);
+                  param_saved_name(&t->net.param_table, update.tensor).text);
     else
         error_set(&cause,
                   "a gradient of norm %g, with optimizer.clip at %g, would make the optimizer's "
                   "state infinite",
                   update.grad_norm, t->run->optimizer.clip);
-    if (t->at.skipped_in_a_row < MOST_SKIPS_IN_A_ROW)
+    if (t->at.skipped_in_a_row < MAX_SKIPS_IN_A_ROW)
         return text_list_add(&t->notes, err, "step %lld: update skipped, because %s",
                              (long long)t->at.step, cause.message);
     return FAIL(err, MOIETY_DIVERGED,
@@ -157,10 +157,10 @@ static moiety_status take_step(moiety_trainer *t, moiety_error *err)
     if (t->validation_is_pending)
         json_put(t->latest_line, PENDING_FIELD, json_true(), &status, err);
     log_routers(t, &result.totals, &status, err);
-    if (!status && trainer_leads(t)) status = check_folder(t, err);
-    if (!status && trainer_leads(t))
-        status = journal_write(&t->journal, t->latest_line, t->runner.stack.loads,
-                               t->at.step >= t->last_step, &t->notes, err);
+    if (!status && trainer_is_rank_zero(t)) status = check_folder(t, err);
+    if (!status && trainer_is_rank_zero(t))
+        status = logger_write(&t->logger, t->latest_line, t->runner.stack.loads,
+                              t->at.step >= t->last_step, &t->notes, err);
     if (status || result.update.outcome == UPDATE_DONE) return status;
     return report_skip(t, result.update, err);
 }
@@ -183,9 +183,9 @@ static moiety_status finish_validation(moiety_trainer *t, moiety_error *err)
     if (!status && !t->validation_is_pending) {
         json_decref(t->latest_line);
         t->latest_line = json_incref(line);
-        if (trainer_leads(t)) status = check_folder(t, err);
-        if (!status && trainer_leads(t))
-            status = journal_replace_last(&t->journal, line, fields, err);
+        if (trainer_is_rank_zero(t)) status = check_folder(t, err);
+        if (!status && trainer_is_rank_zero(t))
+            status = logger_replace_last(&t->logger, line, fields, err);
     }
     json_decref(fields);
     json_decref(line);
@@ -221,12 +221,12 @@ moiety_status moiety_trainer_step(moiety_trainer *t, moiety_error *err)
     profile_resume(&t->profile);
     moiety_status status = t->validation_is_pending ? finish_validation(t, err) : take_step(t, err);
     status = moiety_comm_agree(t->world, status, err);
-    spend_on(t->dev, ON_SAVING);
+    profile_section(t->dev, SECTION_SAVING);
     if (status)
-        trainer_settle_save(t, true, &(moiety_error){0}); /* the first failure is the one to tell */
+        trainer_finish_save(t, true, &(moiety_error){0}); /* the first failure is the one to tell */
     else
         status = t->runner.was_cancelled ? stop(t, err) : trainer_save_if_due(t, err);
-    spend_on(t->dev, ON_THE_REST);
+    profile_section(t->dev, SECTION_OTHER);
     float_mode_restore(&callers);
     return trainer_explain_failure(t, status, err);
 }

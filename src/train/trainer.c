@@ -32,11 +32,11 @@ void trainer_name_checkpoint(moiety_trainer *t)
     t->checkpoint = step_folder(held_folder_place(&t->folder.place).text, t->folder.newest);
 }
 
-static double count_trainable(const catalog *c)
+static double count_trainable(const param_table *c)
 {
     double count = 0;
-    for (const catalog_entry *entry = c->entries; entry < c->entries + c->count; entry++)
-        count += entry_learns(entry) ? (double)entry_size(entry) : 0;
+    for (const param_info *entry = c->entries; entry < c->entries + c->count; entry++)
+        count += param_is_trainable(entry) ? (double)param_size(entry) : 0;
     return count;
 }
 
@@ -46,7 +46,7 @@ double moiety_trainer_value(const moiety_trainer *t, const char *name)
     if (strcmp(name, "last_step") == 0) return (double)t->last_step;
     if (strcmp(name, "parameters") == 0) return count_parameters(&t->inputs.spec, false);
     if (strcmp(name, "active_parameters") == 0) return count_parameters(&t->inputs.spec, true);
-    if (strcmp(name, "trainable_parameters") == 0) return count_trainable(&t->net.catalog);
+    if (strcmp(name, "trainable_parameters") == 0) return count_trainable(&t->net.param_table);
     const json_t *value = json_object_get(t->latest_line, name);
     if (json_is_true(value)) return 1;
     return json_is_number(value) ? json_number_value(value) : NAN;
@@ -54,15 +54,15 @@ double moiety_trainer_value(const moiety_trainer *t, const char *name)
 
 void moiety_trainer_start_profile(moiety_trainer *t)
 {
-    t->profile = (profile){.current = ON_THE_REST, .waited = t->world ? &t->world->waited : NULL};
+    t->profile = (profile){.current = SECTION_OTHER, .waited = t->world ? &t->world->waited : NULL};
     t->dev->profile = &t->profile;
 }
 
 const char *moiety_trainer_profile(const moiety_trainer *t, size_t index, double *seconds)
 {
-    if (index >= ACTIVITY_COUNT) return NULL;
+    if (index >= SECTION_COUNT) return NULL;
     *seconds = t->profile.seconds[index];
-    return activity_name((activity)index);
+    return section_name((section_id)index);
 }
 
 const char *moiety_trainer_checkpoint(const moiety_trainer *t)

@@ -5,7 +5,7 @@
 #include "checkpoint/reader.h"
 #include "comm/hosts.h"
 #include "data/file_list.h"
-#include "log/journal.h"
+#include "log/logger.h"
 #include "train/inputs.h"
 #include "train/layout.h"
 
@@ -13,7 +13,7 @@
 typedef struct {
     int64_t keep;             /* output.keep, as it is in force */
     int64_t keep_is_override; /* it was given on the command line */
-    int64_t validation;       /* validation_identity */
+    int64_t validation;       /* validation_fingerprint */
     int64_t validation_since; /* the first step whose loss can be compared with new ones */
     int64_t spared_until;     /* the checkpoints up to this step are never pruned; 0: none */
     int64_t former_best; /* nor is this one, whose loss cannot be compared with new ones; 0: none */
@@ -22,7 +22,7 @@ typedef struct {
 struct moiety_trainer {
     const moiety_run *run;
     run_inputs inputs;
-    json_t *identity;
+    json_t *config_fingerprint;
     tensor_reader start;     /* only while opening */
     data_split files;        /* likewise */
     checkpoint_record saved; /* likewise: that of `checkpoint` */
@@ -33,9 +33,9 @@ struct moiety_trainer {
     layout layout;
 
     device *dev;
-    carrier tensors; /* all zero on a CPU */
-    network net;
-    shards shards;
+    device_transport tensors; /* all zero on a CPU */
+    local_model net;
+    zero_state sharded;
     optimizer optimizer;
     runner runner;
     run_position at;
@@ -51,7 +51,7 @@ struct moiety_trainer {
     bool has_waited_for_a_save, has_moved;
     double saved_at;           /* machine_seconds of the last save, or of the start */
     retention_state retention; /* on rank 0 */
-    journal journal;
+    logger logger;
     json_t *latest_line;
     text_list notes;
     size_t notes_read;
@@ -59,7 +59,7 @@ struct moiety_trainer {
 };
 
 /* Rank 0 keeps the output folder and the log. */
-static inline bool trainer_leads(const moiety_trainer *t)
+static inline bool trainer_is_rank_zero(const moiety_trainer *t)
 {
     return moiety_comm_rank(t->world) == 0;
 }
@@ -87,9 +87,9 @@ void trainer_name_checkpoint(moiety_trainer *t);
 /* Sets `steps` and `last_step`, from where the run stands. */
 void trainer_count_steps(moiety_trainer *t);
 
-/* Both are collective; see commit_start and commit_settle. */
-moiety_status trainer_save(moiety_trainer *t, bool behind, moiety_error *err);
-moiety_status trainer_settle_save(moiety_trainer *t, bool waits, moiety_error *err);
+/* Both are collective; see commit_start and commit_finish. */
+moiety_status trainer_save(moiety_trainer *t, bool is_async, moiety_error *err);
+moiety_status trainer_finish_save(moiety_trainer *t, bool waits, moiety_error *err);
 
 /* Collective, after each step: saves if the step or the time calls for it. */
 moiety_status trainer_save_if_due(moiety_trainer *t, moiety_error *err);

@@ -2,7 +2,7 @@
 #include "train/validation.h"
 
 #include "base/checksum.h"
-#include "model/pipeline.h"
+#include "parallel/pipeline.h"
 
 #include <math.h>
 #include <stdio.h>
@@ -15,12 +15,12 @@ bool validation_is_due(const moiety_trainer *t)
     return t->inputs.valid_order.count && is_due(t->at.step, t->run->train.eval_every, t->steps);
 }
 
-static measurement measure(moiety_trainer *t)
+static eval_result measure(moiety_trainer *t)
 {
-    return pipeline_measure(&t->runner, &t->inputs.valid_order, NULL, NULL);
+    return pipeline_evaluate(&t->runner, &t->inputs.valid_order, NULL, NULL);
 }
 
-static void put_measurement(const moiety_trainer *t, json_t *fields, bool of_ema, measurement found,
+static void put_measurement(const moiety_trainer *t, json_t *fields, bool of_ema, eval_result found,
                             moiety_status *status, moiety_error *err)
 {
     json_put(fields, of_ema ? "ema_" LOSS_FIELD : LOSS_FIELD, metrics_number(found.loss), status,
@@ -32,15 +32,15 @@ static void put_measurement(const moiety_trainer *t, json_t *fields, bool of_ema
 
 moiety_status validate(moiety_trainer *t, json_t *fields, moiety_status status, moiety_error *err)
 {
-    spend_on(t->dev, ON_VALIDATION);
-    const bool has_ema = optimizer_part(&t->optimizer, PART_AVERAGE);
-    measurement of_weights = measure(t), of_ema = {0};
+    profile_section(t->dev, SECTION_VALIDATION);
+    const bool has_ema = optimizer_part(&t->optimizer, PART_EMA);
+    eval_result of_weights = measure(t), of_ema = {0};
     if (has_ema && !t->runner.was_cancelled) {
-        optimizer_swap_average(&t->optimizer);
+        optimizer_swap_ema(&t->optimizer);
         of_ema = measure(t);
-        optimizer_swap_average(&t->optimizer);
+        optimizer_swap_ema(&t->optimizer);
     }
-    spend_on(t->dev, ON_THE_REST);
+    profile_section(t->dev, SECTION_OTHER);
     moiety_error fault;
     const moiety_status sound = mesh_agree_on_devices(&t->layout.mesh, &fault);
     if (sound) return FAIL(err, sound, "%s", fault.message);
@@ -51,7 +51,7 @@ moiety_status validate(moiety_trainer *t, json_t *fields, moiety_status status, 
     return status;
 }
 
-int64_t validation_identity(const run_inputs *in)
+int64_t validation_fingerprint(const run_inputs *in)
 {
     if (in->valid_order.count == 0) return 0;
     const uint64_t facts[] = {stream_fingerprint(&in->valid.stream),

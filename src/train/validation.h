@@ -16,7 +16,7 @@ bool validation_is_due(const moiety_trainer *t);
 moiety_status validate(moiety_trainer *t, json_t *fields, moiety_status status, moiety_error *err);
 
 /* A positive number that tells one validation set from another; 0 if there is none. */
-int64_t validation_identity(const run_inputs *in);
+int64_t validation_fingerprint(const run_inputs *in);
 
 /* The folder's best checkpoint, once the present step has one. */
 best_checkpoint validation_best(const moiety_trainer *t);

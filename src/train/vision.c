@@ -35,7 +35,7 @@ static moiety_status take_stack(run_inputs *in, const moiety_run *run, moiety_er
                       place, config_place(&in->config, "model_type"), json_quote(type).text);
     json_t *stacks = json_deep_copy(run->model.stack);
     moiety_status status = path ? yaml_read_json(&stacks, path, err) : MOIETY_OK;
-    if (status) return run_blame(run, "model.stack", status, err);
+    if (status) return run_prefix_error(run, "model.stack", status, err);
     /* The first key says where those that are missing belong. */
     status = set_key(in, "model_type", json_string(classifier_family.model_type),
                      text_format("%s: model.config.", run_place(run, "model.config")), err);
@@ -96,7 +96,7 @@ static moiety_status suit_config_to_data(run_inputs *in, const moiety_run *run, 
         status = images_find_sizes(&form, training_sources(run), err);
     if (!status && lacks(in, "num_labels"))
         status = images_find_classes(&classes, training_sources(run), err);
-    if (status) return run_blame(run, "data.train", status, err);
+    if (status) return run_prefix_error(run, "data.train", status, err);
     json_t *size = json_pack("[II]", (json_int_t)form.height, (json_int_t)form.width);
     status = take_from_data(in, run, "image_size", size, notes, err);
     if (!status)
@@ -137,5 +137,5 @@ moiety_status vision_open_data(run_inputs *in, const data_split *files, const mo
     data_split_clear(&labels);
     in->train_order = order_of(&in->train, image_tokens(&spec->image), true);
     in->valid_order = order_of(&in->valid, image_tokens(&spec->image), true);
-    return run_blame(run, key, status, err);
+    return run_prefix_error(run, key, status, err);
 }

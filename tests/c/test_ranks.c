@@ -19,10 +19,10 @@ TEST(counts_go_past_two_to_the_31)
 {
     const int64_t size = ((int64_t)1 << 32) + (int64_t)3 * SUMS_BLOCK, gap = 1 << 27;
     const mesh m = {world, moiety_comm_rank(world), 2, 1, 1};
-    const group both = mesh_dense_holders(&m, 0);
+    const group both = mesh_dense_dp_group(&m, 0);
     const range mine = shard_of(size, both, m.rank), theirs = shard_of(size, both, 1 - m.rank);
-    device_block block;
-    assert_int_equal(device_block_allocate(&block, dev, (size_t)size, NULL), MOIETY_OK);
+    device_buffer block;
+    assert_int_equal(device_buffer_allocate(&block, dev, (size_t)size, NULL), MOIETY_OK);
     uint8_t *whole = block.memory;
     for (int64_t i = range_end(mine) - 1; i >= mine.begin; i -= gap) whole[i] = marker(i);
 
@@ -31,12 +31,12 @@ TEST(counts_go_past_two_to_the_31)
     assert_true(theirs.count > INT32_MAX);
     for (int64_t i = range_end(theirs) - 1; i >= theirs.begin; i -= gap)
         assert_true(whole[i] == marker(i) && whole[i - 1] == 0);
-    device_block_free(&block);
+    device_buffer_free(&block);
 }
 
 static void add_gradient(const weight *w, double value)
 {
-    w->grad.sums[0] += llround(value / SUM_UNIT);
+    w->grad.sums[0] += llround(value / GRAD_UNIT);
 }
 
 /* Norms of 12 on the dense weights, 3 on rank 0's expert and 4 on rank 1's make 13 on both. */
@@ -50,15 +50,15 @@ static void check_clipping(int zero)
                              .attention = {1, 1, 4},
                              .moe = {2, 1, 4}};
     const optimizer_settings sgd = {.kind = OPTIMIZER_SGD, .clip = 1};
-    network net;
-    shards s;
+    local_model net;
+    zero_state s;
     optimizer o;
-    assert_int_equal(network_init(&net, &spec, NULL, (mesh){world, rank, 1, 2, 1}, NULL),
+    assert_int_equal(local_model_init(&net, &spec, NULL, (mesh){world, rank, 1, 2, 1}, NULL),
                      MOIETY_OK);
-    assert_int_equal(shards_init(&s, dev, &net, zero, (compute_mode){0}, NULL), MOIETY_OK);
+    assert_int_equal(zero_init(&s, dev, &net, zero, (compute_mode){0}, NULL), MOIETY_OK);
     assert_int_equal(optimizer_init(&o, &sgd, &s, NULL), MOIETY_OK);
-    const weight *dense = network_weight(&net, ROLE_QUERY, 0, 0);
-    const weight *expert = network_weight(&net, ROLE_EXPERT_DOWN, 0, rank);
+    const weight *dense = local_model_weight(&net, ROLE_QUERY, 0, 0);
+    const weight *expert = local_model_weight(&net, ROLE_EXPERT_DOWN, 0, rank);
     add_gradient(dense, rank ? 7 : 5);
     add_gradient(expert, 3 + rank);
 
@@ -66,8 +66,8 @@ static void check_clipping(int zero)
     assert_true(fabs(dense->value.data[0] + 12.0 / 13) < 1e-6);
     assert_true(fabs(expert->value.data[0] + (3.0 + rank) / 13) < 1e-6);
     optimizer_free(&o);
-    shards_free(&s);
-    network_free(&net);
+    zero_free(&s);
+    local_model_free(&net);
 }
 
 TEST(clipping_uses_the_norm_over_all_ranks)

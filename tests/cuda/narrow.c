@@ -49,12 +49,12 @@ static void check_products(trial *t, int64_t rows, int64_t width, bool biased)
     const tensor y[] = {blank(t, rows, 2 * width), narrow_like(t, dy)};
     const tensor dx[] = {blank(t, rows, INPUTS), narrow_like(t, x)};
     for (int narrow = 0; narrow < 2; narrow++) {
-        const matrices m = with_biases(one_matrix(w[narrow], 2), biased ? b[narrow] : NULL);
-        const picked_rows in = all_rows(narrow ? narrowed(t, x) : x),
-                          d = all_rows(narrow ? narrowed(t, dy) : dy);
+        const matrices m = with_biases(single_matrix(w[narrow], 2), biased ? b[narrow] : NULL);
+        const indexed_rows in = all_rows(narrow ? narrowed(t, x) : x),
+                           d = all_rows(narrow ? narrowed(t, dy) : dy);
         RUN(t, linear, y[narrow], in, m, NO_TENSOR);
         RUN(t, linear_backward, dx[narrow], d, m);
-        RUN(t, linear_gradient, m, d, in, WHOLE_SHARE);
+        RUN(t, linear_gradient, m, d, in, WHOLE_GRADIENT);
         if (biased) RUN(t, bias_gradient, m, d);
     }
     expect_near(t, "y", y[1], y[0], ROUNDING);
@@ -88,10 +88,10 @@ static void check_dropout_and_loss(trial *t, int64_t rows, int64_t width)
 {
     const tensor x = normal(t, rows, width, 3), logits = copy_of(t, x), losses = blank(t, 2, rows);
     const tensor narrow_x = narrowed(t, x), narrow_logits = narrowed(t, x);
-    const row_keys keys = {{1, 2}, 0, indices(t, rows, 100), indices(t, rows, 100)};
+    const row_rng keys = {{1, 2}, 0, indices(t, rows, 100), indices(t, rows, 100)};
     const int32_t *targets = indices(t, rows, width);
-    RUN(t, disturb, DISTURB_DROP, x, x, 0.3F, keys);
-    RUN(t, disturb, DISTURB_DROP, narrow_x, narrow_x, 0.3F, keys);
+    RUN(t, apply_noise, NOISE_DROPOUT, x, x, 0.3F, keys);
+    RUN(t, apply_noise, NOISE_DROPOUT, narrow_x, narrow_x, 0.3F, keys);
     RUN(t, cross_entropy, losses.data, NULL, logits, targets, 0.3F);
     RUN(t, cross_entropy, tensor_row(losses, 1), NULL, narrow_logits, targets, 0.3F);
     expect_rounded(t, "dropout", narrow_x, x);

@@ -1,6 +1,6 @@
 /* NCCL with one rank, which sends itself messages of uneven sizes between other work on the stream.
  */
-#include "comm/direct.h"
+#include "comm/nccl_loader.h"
 #include "gpu_tests.h"
 
 enum { COUNT = 300001, ROUNDS = 150, TIMEOUT = 60 };
@@ -25,14 +25,14 @@ void test_one_rank(trial *t)
 {
     start_case(t, "messages to itself");
     moiety_error why;
-    meeting_place place;
-    const direct_library *nccl = direct_load(&why);
-    transport *link = nccl && nccl->name_place(&place, &why)
+    nccl_unique_id place;
+    const nccl_library *nccl = nccl_load(&why);
+    transport *link = nccl && nccl->get_unique_id(&place, &why)
                           ? nccl->join(&place, 0, 1, (gpu_device *)t->dev, TIMEOUT, &why)
                           : NULL;
-    device_block block;
+    device_buffer block;
     const size_t bytes = COUNT * sizeof(float);
-    const bool started = link && !device_block_allocate(&block, t->dev, 2 * bytes, &why);
+    const bool started = link && !device_buffer_allocate(&block, t->dev, 2 * bytes, &why);
     expect(t, why.message, started);
     if (!started) return;
 
@@ -45,5 +45,5 @@ void test_one_rank(trial *t)
     expect_close(t, "what has gone round", y, want, 0);
     expect(t, why.message, link->exchange(link, NULL, 0, TIMEOUT, &why));
     link->close(link);
-    device_block_free(&block);
+    device_buffer_free(&block);
 }

@@ -6,16 +6,16 @@
 
 static void list_tensors(const model_spec *spec)
 {
-    enum { MOST_BLOCKS = 2048 };
-    if (spec->layers * (1 + spec->moe.experts) > MOST_BLOCKS) return;
-    catalog c;
-    const bool listed = passes(catalog_init(&c, spec, &problem));
-    for (int64_t i = 0; listed && i < c.count; i = range_end(catalog_saved(&c, i))) {
-        const catalog_entry *e = &c.entries[i];
-        EXPECT(catalog_index(&c, e->role, max_i64(e->layer, 0), max_i64(e->expert, 0)) == i);
-        EXPECT(*catalog_name(&c, i).text && shape_elements(saved_shape(&c, i)) >= 1);
+    enum { MAX_BLOCKS = 2048 };
+    if (spec->layers * (1 + spec->moe.experts) > MAX_BLOCKS) return;
+    param_table c;
+    const bool listed = passes(param_table_init(&c, spec, &problem));
+    for (int64_t i = 0; listed && i < c.count; i = range_end(params_saved_with(&c, i))) {
+        const param_info *e = &c.entries[i];
+        EXPECT(param_table_index(&c, e->role, max_i64(e->layer, 0), max_i64(e->expert, 0)) == i);
+        EXPECT(*param_saved_name(&c, i).text && shape_elements(saved_shape(&c, i)) >= 1);
     }
-    catalog_free(&c);
+    param_table_free(&c);
 }
 
 /* What is saved must open again, as the same model. */

@@ -1,16 +1,16 @@
 /* metrics.jsonl on to a report, and with TensorBoard's events on to being cut back for a resume. */
 #include "uses.h"
 
-#include "log/journal.h"
+#include "log/logger.h"
 
 static void exercise(void)
 {
     char *json;
     take_findings(moiety_report(&json, NAMES("."), 1, "report.html", NULL, NULL, &problem), &json);
-    journal j;
+    logger j;
     text_list notes = {0};
-    passes(journal_open(&j, (journal_request){".", 2, .tensorboard = true}, &notes, &problem));
-    journal_close(&j);
+    passes(logger_open(&j, (logger_request){".", 2, .tensorboard = true}, &notes, &problem));
+    logger_close(&j);
     text_list_clear(&notes);
 }
 

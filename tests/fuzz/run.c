@@ -5,12 +5,12 @@
 
 static void exercise(void)
 {
-    enum { MOST_OVERRIDES = 8 };
-    const char *overrides[MOST_OVERRIDES];
+    enum { MAX_OVERRIDES = 8 };
+    const char *overrides[MAX_OVERRIDES];
     size_t count = 0, size;
     char *lines = NULL, *rest = NULL;
     file_read_all("overrides", 1 << 20, &lines, &size, NULL);
-    for (char *line = lines ? strtok_r(lines, "\n", &rest) : NULL; line && count < MOST_OVERRIDES;
+    for (char *line = lines ? strtok_r(lines, "\n", &rest) : NULL; line && count < MAX_OVERRIDES;
          line = strtok_r(NULL, "\n", &rest))
         overrides[count++] = line;
     put_data();

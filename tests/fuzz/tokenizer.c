@@ -10,14 +10,14 @@
 
 static void decode(const text_encoder *e, const byte_buffer *bytes)
 {
-    enum { MOST_IDS = 64 };
+    enum { MAX_IDS = 64 };
     const int32_t *ids = (const int32_t *)bytes->bytes;
     const size_t count = bytes->size / sizeof *ids;
     for (size_t i = 0; i < count; i++) EXPECT(ids[i] >= 0 && ids[i] < encoder_id_count(e));
     text_decoder *d;
     bool going = count && passes(decoder_open(&d, e->codec, ids, 1, &problem));
     if (!going) return;
-    for (size_t i = 1; going && i < count && i < MOST_IDS; i++) {
+    for (size_t i = 1; going && i < count && i < MAX_IDS; i++) {
         bool waits;
         text_span text;
         going = passes(decoder_add(d, ids[i], &waits, &problem));

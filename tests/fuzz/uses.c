@@ -42,19 +42,19 @@ static void take_a_step(moiety_run *run)
 
 static void use_settings(moiety_run *run)
 {
-    enum { MOST_BLOCKS = 512, MOST_TOKENS = 1 << 20, MOST_WORK = 4 << 20 };
+    enum { MAX_BLOCKS = 512, MAX_TOKENS = 1 << 20, MAX_WORK = 4 << 20 };
     run_inputs in = {0};
     text_list notes = {0};
     const model_spec *spec = &in.spec;
     if (passes(inputs_read_model(&in, run, NULL, &notes, &problem)) &&
-        spec->layers * (1 + spec->moe.experts) <= MOST_BLOCKS &&
-        run->train.micro_batch * sequence_length(run, spec) <= MOST_TOKENS) {
+        spec->layers * (1 + spec->moe.experts) <= MAX_BLOCKS &&
+        run->train.micro_batch * sequence_length(run, spec) <= MAX_TOKENS) {
         moiety_plan *plan;
         passes(moiety_plan_make(&plan, run, 2, 0, &problem));
         moiety_plan_free(plan);
         const double length = (double)sequence_length(run, spec);
         const double each = count_parameters(spec, false) + length * (double)spec->layers * 64;
-        if (each * (length * (double)run->train.global_batch + 64) <= MOST_WORK) take_a_step(run);
+        if (each * (length * (double)run->train.global_batch + 64) <= MAX_WORK) take_a_step(run);
     }
     inputs_free(&in);
     text_list_clear(&notes);
@@ -134,7 +134,7 @@ static void cut_images(image_sources from, image_form form, int64_t classes)
 
 void use_images(const char *images, const char *labels)
 {
-    enum { MOST_SIDE = 64 };
+    enum { MAX_SIDE = 64 };
     const image_sources from = {&(text_list){(char *[]){(char *)images}, 1},
                                 &(text_list){(char *[]){(char *)labels}, labels != NULL}, "labels"};
     image_form form = {0};
@@ -142,8 +142,8 @@ void use_images(const char *images, const char *labels)
     if (!passes(images_find_sizes(&form, from, &problem))) return;
     if (!passes(images_find_classes(&classes, from, &problem))) classes = 3;
     form.channels = clamp_i64(form.channels, 1, MAX_CHANNELS);
-    form.height = clamp_i64(form.height, 1, MOST_SIDE);
-    form.width = clamp_i64(form.width, 1, MOST_SIDE);
+    form.height = clamp_i64(form.height, 1, MAX_SIDE);
+    form.width = clamp_i64(form.width, 1, MAX_SIDE);
     cut_images(from, form, classes);
 }
 

@@ -38,7 +38,7 @@ def test_pythons_library_adds_its_private_interface():
         ("openmpi", "comm/transport.h", "TRANSPORT_OPENER"),
         ("mpich", "comm/transport.h", "TRANSPORT_OPENER"),
         ("cuda", "compute/gpu.h", "GPU_OPENER"),
-        ("nccl", "comm/direct.h", "DIRECT_LIBRARY"),
+        ("nccl", "comm/nccl_loader.h", "NCCL_LIBRARY"),
     ],
 )
 def test_a_module_exports_one_entry(module, header, macro):

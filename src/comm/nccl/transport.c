@@ -6,7 +6,7 @@
  * kernels. That is safe only if the communicator is nonblocking and no other thread is in a call on
  * it: every call is made under the lock. */
 #include "base/machine.h"
-#include "comm/direct.h"
+#include "comm/nccl_loader.h"
 
 #include <cuda_runtime_api.h>
 #include <nccl.h>
@@ -16,9 +16,9 @@
 #include <stdlib.h>
 #include <time.h>
 
-_Static_assert(sizeof(meeting_place) == sizeof(ncclUniqueId), "a meeting place is NCCL's id");
+_Static_assert(sizeof(nccl_unique_id) == sizeof(ncclUniqueId), "a meeting place is NCCL's id");
 
-enum { MOST_QUEUED = 64 };
+enum { MAX_QUEUED = 64 };
 
 typedef struct {
     transport base;
@@ -29,7 +29,7 @@ typedef struct {
     pthread_mutex_t lock; /* over all that follows */
     ncclComm_t comm;      /* NULL once it has failed or is closed */
     moiety_error cause;
-    cudaEvent_t ends[MOST_QUEUED]; /* of the exchanges, in turn */
+    cudaEvent_t ends[MAX_QUEUED]; /* of the exchanges, in turn */
     int64_t queued, ended;
     double timeout, idle, last_look;
 } nccl_transport;
@@ -77,7 +77,7 @@ static bool look(nccl_transport *t)
     t->last_look = now;
     t->idle += gap < 1 ? gap : 1;
     for (; t->ended < t->queued; t->ended++, t->idle = 0) {
-        const cudaError_t result = cudaEventQuery(t->ends[t->ended % MOST_QUEUED]);
+        const cudaError_t result = cudaEventQuery(t->ends[t->ended % MAX_QUEUED]);
         if (!cuda_is_well(t, result)) return false;
         if (result == cudaErrorNotReady) break;
     }
@@ -107,7 +107,7 @@ static void *watch(void *self)
 /* Until NCCL has queued its kernels, nothing else may go on the stream. */
 static bool wait_for_host(nccl_transport *t)
 {
-    for (int64_t turn = 0; look(t) || (t->comm && t->queued - t->ended == MOST_QUEUED); turn++) {
+    for (int64_t turn = 0; look(t) || (t->comm && t->queued - t->ended == MAX_QUEUED); turn++) {
         if (turn < 1000)
             sched_yield();
         else
@@ -129,7 +129,7 @@ static void queue_group(nccl_transport *t, const message *messages, size_t count
     }
     const ncclResult_t started = ncclGroupEnd();
     if (nccl_is_well(t, listed) && nccl_is_well(t, started) && wait_for_host(t) &&
-        cuda_is_well(t, cudaEventRecord(t->ends[t->queued % MOST_QUEUED], stream)))
+        cuda_is_well(t, cudaEventRecord(t->ends[t->queued % MAX_QUEUED], stream)))
         t->queued++;
 }
 
@@ -154,7 +154,7 @@ static void close_transport(transport *base)
     give_up(t);
     pthread_mutex_unlock(&t->lock);
     if (t->watching) pthread_join(t->watcher, NULL);
-    for (int i = 0; i < MOST_QUEUED && t->ends[i]; i++) cudaEventDestroy(t->ends[i]);
+    for (int i = 0; i < MAX_QUEUED && t->ends[i]; i++) cudaEventDestroy(t->ends[i]);
     pthread_mutex_destroy(&t->lock);
     free(t);
 }
@@ -176,10 +176,10 @@ static bool greet_all(nccl_transport *t, moiety_error *why)
     return well;
 }
 
-static bool start(nccl_transport *t, const meeting_place *place)
+static bool start(nccl_transport *t, const nccl_unique_id *place)
 {
     if (!cuda_is_well(t, cudaSetDevice(t->gpu->index))) return false;
-    for (int i = 0; i < MOST_QUEUED; i++) {
+    for (int i = 0; i < MAX_QUEUED; i++) {
         if (!cuda_is_well(t, cudaEventCreateWithFlags(&t->ends[i], cudaEventDisableTiming)))
             return false;
     }
@@ -195,7 +195,7 @@ static bool start(nccl_transport *t, const meeting_place *place)
     return t->watching;
 }
 
-static transport *join(const meeting_place *place, int rank, int size, const gpu_device *gpu,
+static transport *join(const nccl_unique_id *place, int rank, int size, const gpu_device *gpu,
                        double timeout, moiety_error *why)
 {
     *why = (moiety_error){"out of memory"};
@@ -214,7 +214,7 @@ static transport *join(const meeting_place *place, int rank, int size, const gpu
     return NULL;
 }
 
-static bool name_place(meeting_place *out, moiety_error *why)
+static bool get_unique_id(nccl_unique_id *out, moiety_error *why)
 {
     ncclUniqueId id;
     const ncclResult_t result = ncclGetUniqueId(&id);
@@ -225,4 +225,4 @@ static bool name_place(meeting_place *out, moiety_error *why)
     return result == ncclSuccess;
 }
 
-MOIETY_API const direct_library moiety_nccl_v1 = {name_place, join};
+MOIETY_API const nccl_library moiety_nccl_v1 = {get_unique_id, join};

@@ -1,7 +1,7 @@
 /* The CPU as a device: its memory, and the choice of an instruction set. */
 #include "base/integer.h"
 #include "base/machine.h"
-#include "compute/cpu/team.h"
+#include "compute/cpu/parallel_for.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -89,7 +89,7 @@ static void move(device *dev, void *to, const void *from, size_t bytes)
     if (bytes) memcpy(to, from, bytes);
 }
 
-static void settle(device *dev)
+static void synchronize(device *dev)
 {
     (void)dev;
 }
@@ -116,8 +116,8 @@ static void swap(device *dev, float *a, float *b, int64_t count)
     }
 }
 
-static const memory_operations cpu_memory = {allocate, release, available, move, move,
-                                             move,     settle,  clear,     copy, swap};
+static const memory_operations cpu_memory = {allocate, release,     available, move, move,
+                                             move,     synchronize, clear,     copy, swap};
 
 static void cpu_close(device *dev)
 {

@@ -71,10 +71,11 @@ static void forward(device *dev, activation kind, tensor hidden, tensor pre, con
         const float gate = gates ? gates[row] : 1;
         const run<8> a = load<8>(pre, row, col, width);
         const run<8> b = PAIRED ? load<8>(pre, row, width + col) : run<8>{};
-        store(hidden, row, col, run_of<8>([&](int i) {
-                  return (PAIRED ? silu(a.at[i]).value * b.at[i] : ungated(kind, a.at[i]).value) *
-                         gate;
-              }));
+        flat_buffer(hidden, row, col, run_of<8>([&](int i) {
+                        return (PAIRED ? silu(a.at[i]).value * b.at[i]
+                                       : ungated(kind, a.at[i]).value) *
+                               gate;
+                    }));
     });
 }
 
@@ -103,9 +104,9 @@ static void backward(device *dev, activation kind, tensor dpre, float *dgates, t
                 b.at[i] = d * c.value;
                 h.at[i] = c.value * other * gate;
             }
-            store(dpre, row, col, width, a);
-            if (PAIRED) store(dpre, row, width + col, b);
-            store(hidden, row, col, h);
+            flat_buffer(dpre, row, col, width, a);
+            if (PAIRED) flat_buffer(dpre, row, width + col, b);
+            flat_buffer(hidden, row, col, h);
         }
         dgate = over_lanes<by_sum>(dgate);
         if (dgates && lane() == 0) dgates[row] = dgate;

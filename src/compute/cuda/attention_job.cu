@@ -14,8 +14,8 @@ static void pack(device *dev, tensor to, tensor from, int64_t head_dim, int64_t 
 {
     each_run<8>(dev, to.rows, to.cols, [=] __device__(int64_t row, int64_t col) {
         const cell in = run_at<8>(col / 8, padded); /* the head, and the place in it */
-        store(to, row, col,
-              load<8>(tensor_row(from, row) + in.row * head_dim + in.col, head_dim - in.col));
+        flat_buffer(to, row, col,
+                    load<8>(tensor_row(from, row) + in.row * head_dim + in.col, head_dim - in.col));
     });
 }
 
@@ -25,14 +25,14 @@ static attention_job job_for(const attention_problem &p)
     attention_job job = {};
     job.out = p.out;
     job.stats = p.stats;
-    job.present = p.present;
+    job.key_padding_mask = p.key_padding_mask;
     job.sequences = static_cast<int>(p.sequences);
     job.heads = static_cast<int>(p.heads);
     job.kv_heads = static_cast<int>(p.kv_heads);
     job.head_dim = static_cast<int>(p.head_dim);
     job.past = static_cast<int>(p.past);
-    job.behind = static_cast<int>(p.window ? min_i64(p.window - 1, ENDLESS) : ENDLESS);
-    job.ahead = p.both_ways ? job.behind : 0;
+    job.is_async = static_cast<int>(p.window ? min_i64(p.window - 1, ENDLESS) : ENDLESS);
+    job.ahead = p.bidirectional ? job.is_async : 0;
     for (int64_t s = 0; s < p.sequences; s++)
         job.longest = static_cast<int>(max_i64(job.longest, p.starts[s + 1] - p.starts[s]));
     job.scale = p.scale;

@@ -17,12 +17,12 @@ struct attention_job {
     tensor q, k, v, dout; /* packed: each head takes `head_floats` */
     tensor out, stats, dq, dk, dv;
     query_facts *facts; /* [heads][T] */
-    const int32_t *starts, *present;
+    const int32_t *starts, *key_padding_mask;
     int sequences, heads, kv_heads, head_dim, head_floats, past;
-    int ahead, behind; /* how far a query sees */
-    int longest;       /* sequence */
+    int ahead, is_async; /* how far a query sees */
+    int longest;         /* sequence */
     float scale, dropout;
-    row_keys keys;
+    row_rng keys;
 
     __device__ float log2_scale() const { return scale * 1.44269504F; }
 };
@@ -60,8 +60,8 @@ template <class Cores, int OWN, bool KEYS> struct walk {
         keys = queries + job.past;
         own = OWN * (KEYS ? turn : (job.longest - 1) / OWN - turn);
         const int position = KEYS ? own : own + job.past;
-        from = max(position - (KEYS ? job.ahead : job.behind), 0) / TILE * TILE;
-        to = position + min(OWN + (KEYS ? job.behind : job.ahead), keys - position);
+        from = max(position - (KEYS ? job.ahead : job.is_async), 0) / TILE * TILE;
+        to = position + min(OWN + (KEYS ? job.is_async : job.ahead), keys - position);
     }
 
     __device__ int own_count() const { return (KEYS ? keys : queries) - own; }
@@ -114,7 +114,7 @@ template <class Cores, int OWN, bool KEYS> struct walk {
     __device__ bool warp_sees(int other) const
     {
         return WARP_ROWS * warp_in_block() < own_count() && least_lead(other) <= job.ahead &&
-               most_lead(other) >= -job.behind;
+               most_lead(other) >= -job.is_async;
     }
 
     /* In base 2, and minus infinity where the query does not see the key. */
@@ -125,16 +125,16 @@ template <class Cores, int OWN, bool KEYS> struct walk {
         const float factor = job.log2_scale();
         s.each([&](float &score, int, int) { score *= factor; });
         const int left = (KEYS ? queries : keys) - other;
-        if (left < TILE || most_lead(other) > job.ahead || least_lead(other) < -job.behind) {
+        if (left < TILE || most_lead(other) > job.ahead || least_lead(other) < -job.is_async) {
             s.each([&](float &score, int side, int i) {
                 const int by = lead(own + own_row(side), other + i);
-                if (i >= left || by > job.ahead || by < -job.behind) score = -INFINITY;
+                if (i >= left || by > job.ahead || by < -job.is_async) score = -INFINITY;
             });
         }
-        if (job.present) {
+        if (job.key_padding_mask) {
             s.each([&](float &score, int side, int i) {
                 const int key = min(KEYS ? own + own_row(side) : other + i, keys - 1);
-                if (job.present[start + key] == NO_ROW) score = -INFINITY;
+                if (job.key_padding_mask[start + key] == NO_ROW) score = -INFINITY;
             });
         }
         return s;

@@ -4,7 +4,7 @@
 namespace on_gpu
 {
 
-tensor batch::rows(picked_rows from, row_span span)
+tensor batch::rows(indexed_rows from, row_span span)
 {
     if (from.index)
         from.index += span.begin;
@@ -54,7 +54,7 @@ __global__ static void __launch_bounds__(BLOCK_THREADS)
     const int64_t runs = s.to.rows * ceil_div(s.to.cols, 8);
     for (int64_t i = thread_in_grid(); i < runs; i += int64_t{gridDim.x} * BLOCK_THREADS) {
         const cell at = run_at<8>(i, s.to.cols);
-        store(s.to, at.row, at.col, load<8>(s.from.from, picked(s.from, at.row), at.col));
+        flat_buffer(s.to, at.row, at.col, load<8>(s.from.from, picked(s.from, at.row), at.col));
     }
 }
 
@@ -95,7 +95,7 @@ static void finish_columns(cuda_device *g, cudaStream_t stream, const product &p
             const float gate = gates ? gates[row] : 1;
             sum = run_of<4>([&](int i) { return fmaf(b.at[i], gate, sum.at[i]); });
         }
-        store(out, row, col, end, add.data ? sum + load<4>(add, row, col, end) : sum);
+        flat_buffer(out, row, col, end, add.data ? sum + load<4>(add, row, col, end) : sum);
     });
 }
 

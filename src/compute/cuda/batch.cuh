@@ -9,13 +9,13 @@ namespace on_gpu
 {
 
 constexpr int BATCH_MATRICES = 8;
-static_assert(BATCH_MATRICES * MOST_PARTS <= share_list::MOST, "a batch has one list of shares");
+static_assert(BATCH_MATRICES * MAX_PARTS <= share_list::MOST, "a batch has one list of shares");
 
 struct staging_list {
     struct staging {
         tensor to;
-        picked_rows from;
-    } at[BATCH_MATRICES * (MOST_PARTS + 1)];
+        indexed_rows from;
+    } at[BATCH_MATRICES * (MAX_PARTS + 1)];
     int count;
 };
 
@@ -43,7 +43,7 @@ struct batch {
     share_list shares;
 
     /* These give operands as cuBLAS needs them, which are filled when the batch runs. */
-    tensor rows(picked_rows from, row_span span);
+    tensor rows(indexed_rows from, row_span span);
     tensor stacked(const weight *weights, int parts);
 
     void add(product p);

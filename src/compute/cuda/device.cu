@@ -48,7 +48,7 @@ void order_streams(cuda_device *g, cudaStream_t earlier, cudaStream_t later)
 }
 
 /* The mailbox may still be in use on the last caller's stream. */
-static void enter(gpu_device *gpu, void *stream, scratch_lender *lend, bool bf16)
+static void enter(gpu_device *gpu, void *stream, scratch_allocator *unshard, bool bf16)
 {
     cuda_device *g = as_cuda(&gpu->base);
     gpu->base.fault = MOIETY_OK;
@@ -56,16 +56,16 @@ static void enter(gpu_device *gpu, void *stream, scratch_lender *lend, bool bf16
         check(g, cudaStreamWaitEvent(static_cast<cudaStream_t>(stream), g->left, 0),
               "order its streams");
     gpu->stream = stream;
-    g->lend = lend;
+    g->unshard = unshard;
     g->bf16 = bf16;
 }
 
 static void leave(gpu_device *gpu)
 {
     cuda_device *g = as_cuda(&gpu->base);
-    settle(&gpu->base);
+    synchronize(&gpu->base);
     check(g, cudaEventRecord(g->left, main_stream(g)), "mark a stream");
-    g->lend = nullptr;
+    g->unshard = nullptr;
     g->scratch = nullptr;
     g->scratch_bytes = 0;
 }
@@ -139,8 +139,8 @@ static void equip(cuda_device *g)
 
 #define LISTED(entry) entry,
 static const operations table = {EACH_OPERATION(LISTED)};
-static const memory_operations memory_table = {allocate, release, available, upload, download,
-                                               fetch,    settle,  clear,     copy,   swap};
+static const memory_operations memory_table = {
+    allocate, release, available, upload, download, download_async, synchronize, clear, copy, swap};
 
 extern "C" MOIETY_API moiety_status moiety_cuda_open_v2(gpu_device **out, int place, bool bf16,
                                                         moiety_error *err)

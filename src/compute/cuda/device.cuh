@@ -19,7 +19,7 @@ namespace on_gpu
 constexpr int WARP = 32, BLOCK_THREADS = 256, BLOCK_WARPS = BLOCK_THREADS / WARP;
 
 /* Streams on which the products of one call run side by side. */
-constexpr int MOST_LANES = 4;
+constexpr int MAX_LANES = 4;
 
 /* Host memory that the GPU reaches by itself, so that a copy need not wait. It is handed out in
  * order, and is free again once the stream has been waited for. */
@@ -29,23 +29,23 @@ struct mailbox {
         size_t at, bytes;
     };
     static constexpr size_t BYTES = 8 << 20;
-    static constexpr int MOST_DELIVERIES = 16;
+    static constexpr int MAX_DELIVERIES = 16;
 
     char *memory;
     size_t used;
-    delivery deliveries[MOST_DELIVERIES];
+    delivery deliveries[MAX_DELIVERIES];
     int delivery_count;
 };
 
 struct cuda_device {
     gpu_device gpu;
     bool bf16;
-    cudaStream_t own_stream, side_streams[MOST_LANES - 1];
+    cudaStream_t own_stream, side_streams[MAX_LANES - 1];
     cudaEvent_t handover; /* orders one stream after another */
     cudaEvent_t left;     /* the end of the work for the latest caller that entered */
     cublasLtHandle_t blas;
     mailbox mail;
-    scratch_lender *lend; /* or NULL */
+    scratch_allocator *unshard; /* or NULL */
     void *scratch;
     size_t scratch_bytes;
 };
@@ -86,7 +86,7 @@ template <class Cut> bool cut_scratch(cuda_device *g, const Cut &cut)
 
 template <class T> T *take(arena *a, int64_t count)
 {
-    return static_cast<T *>(arena_take(a, static_cast<size_t>(count) * sizeof(T)));
+    return static_cast<T *>(arena_alloc(a, static_cast<size_t>(count) * sizeof(T)));
 }
 
 /* With its rows 16 bytes apart. */
@@ -136,8 +136,8 @@ DECLARE(memory_operations, release);
 DECLARE(memory_operations, available);
 DECLARE(memory_operations, upload);
 DECLARE(memory_operations, download);
-DECLARE(memory_operations, fetch);
-DECLARE(memory_operations, settle);
+DECLARE(memory_operations, download_async);
+DECLARE(memory_operations, synchronize);
 DECLARE(memory_operations, clear);
 DECLARE(memory_operations, copy);
 DECLARE(memory_operations, swap);

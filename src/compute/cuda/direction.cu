@@ -16,7 +16,7 @@ __device__ static float length_of(const float *x, int64_t count)
     return length < SHORTEST_LENGTH ? SHORTEST_LENGTH : length;
 }
 
-void direction(device *dev, tensor y, tensor x, const float *log_length)
+void l2_normalize(device *dev, tensor y, tensor x, const float *log_length)
 {
     each_by_warp(dev, x.rows, 1, [=] __device__(int64_t row, int64_t) {
         const float *from = tensor_row(x, row);
@@ -26,8 +26,8 @@ void direction(device *dev, tensor y, tensor x, const float *log_length)
 }
 
 /* dx is dy without its part along x, scaled as x was. That part is what changes the length. */
-void direction_backward(device *dev, tensor dx, float *dlog_length, tensor dy, tensor x,
-                        const float *log_length)
+void l2_normalize_backward(device *dev, tensor dx, float *dlog_length, tensor dy, tensor x,
+                           const float *log_length)
 {
     each_by_warp(dev, x.rows, 1, [=] __device__(int64_t row, int64_t) {
         const float *from = tensor_row(x, row), *d = tensor_row(dy, row);

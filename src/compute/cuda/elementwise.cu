@@ -7,7 +7,7 @@ namespace on_gpu
 void copy(device *dev, tensor to, tensor from)
 {
     each_run<4>(dev, to.rows, to.cols, [=] __device__(int64_t row, int64_t col) {
-        store(to, row, col, load<4>(from, row, col));
+        flat_buffer(to, row, col, load<4>(from, row, col));
     });
 }
 
@@ -15,8 +15,8 @@ void swap(device *dev, float *a, float *b, int64_t count)
 {
     each_run<4>(dev, 1, count, [=] __device__(int64_t, int64_t i) {
         const run<4> first = load<4>(a + i, count - i);
-        store(a + i, count - i, load<4>(b + i, count - i));
-        store(b + i, count - i, first);
+        flat_buffer(a + i, count - i, load<4>(b + i, count - i));
+        flat_buffer(b + i, count - i, first);
     });
 }
 
@@ -24,7 +24,7 @@ void scale(device *dev, tensor y, tensor x, float factor, tensor add)
 {
     each_run<4>(dev, y.rows, y.cols, [=] __device__(int64_t row, int64_t col) {
         const run<4> a = load<4>(x, row, col), b = add.data ? load<4>(add, row, col) : run<4>{};
-        store(y, row, col, run_of<4>([&](int i) { return fmaf(a.at[i], factor, b.at[i]); }));
+        flat_buffer(y, row, col, run_of<4>([&](int i) { return fmaf(a.at[i], factor, b.at[i]); }));
     });
 }
 
@@ -35,7 +35,7 @@ void combine(device *dev, tensor y, tensor rows, const int32_t *place, int64_t k
         for (const int32_t *row = place + token * k; row < place + (token + 1) * k; row++) {
             if (*row != NO_ROW) sum = sum + load<4>(rows, *row, col);
         }
-        store(y, token, col, add.data ? sum + load<4>(add, token, col) : sum);
+        flat_buffer(y, token, col, add.data ? sum + load<4>(add, token, col) : sum);
     });
 }
 
@@ -44,8 +44,8 @@ void shift_indices(device *dev, int32_t *to, const int32_t *from, int64_t count,
     each_run<1>(dev, 1, count, [=] __device__(int64_t, int64_t i) { to[i] = from[i] + by; });
 }
 
-void rotate(device *dev, tensor x, int64_t head_dim, tensor angles, const int32_t *positions,
-            bool reverse)
+void apply_rope(device *dev, tensor x, int64_t head_dim, tensor angles, const int32_t *positions,
+                bool reverse)
 {
     const int64_t pairs = angles.cols / 2, padded = round_up(pairs, 4);
     const float way = reverse ? -1 : 1;
@@ -56,12 +56,12 @@ void rotate(device *dev, tensor x, int64_t head_dim, tensor angles, const int32_
         float *at = tensor_row(x, row) + in.row * head_dim + in.col;
         const run<4> cosine = load<4>(angle, left), sine = load<4>(angle + pairs, left);
         const run<4> a = load<4>(at, left), b = load<4>(at + pairs, left);
-        store(at, left, run_of<4>([&](int i) {
-                  return a.at[i] * cosine.at[i] - way * b.at[i] * sine.at[i];
-              }));
-        store(at + pairs, left, run_of<4>([&](int i) {
-                  return b.at[i] * cosine.at[i] + way * a.at[i] * sine.at[i];
-              }));
+        flat_buffer(at, left, run_of<4>([&](int i) {
+                        return a.at[i] * cosine.at[i] - way * b.at[i] * sine.at[i];
+                    }));
+        flat_buffer(at + pairs, left, run_of<4>([&](int i) {
+                        return b.at[i] * cosine.at[i] + way * a.at[i] * sine.at[i];
+                    }));
     });
 }
 

@@ -7,12 +7,12 @@ namespace on_gpu
 void embed(device *dev, tensor y, tensor table, const int32_t *ids)
 {
     each_run<4>(dev, y.rows, y.cols, [=] __device__(int64_t token, int64_t col) {
-        store(y, token, col, load<4>(table, ids[token], col));
+        flat_buffer(y, token, col, load<4>(table, ids[token], col));
     });
 }
 
 struct repeats_job {
-    sink out;
+    grad_accum out;
     tensor dy;
     const int32_t *ids;
     int32_t skip;
@@ -59,7 +59,7 @@ __global__ static void __launch_bounds__(BLOCK_THREADS) sum_repeats(const repeat
 void embed_gradient(device *dev, const weight *table, tensor dy, const int32_t *ids, int32_t skip,
                     int32_t *work)
 {
-    if (!sink_wanted(table->grad)) return;
+    if (!wants_grad(table->grad)) return;
     const repeats_job job = {table->grad, dy, ids, skip, work, work + table->value.rows};
     const int64_t threads = min_i64(round_up(ceil_div(dy.cols, 4), WARP), BLOCK_THREADS);
     link_repeats(dev, job);

@@ -5,7 +5,7 @@
 namespace on_gpu
 {
 
-constexpr int MOST_THREADS = 512;
+constexpr int MAX_THREADS = 512;
 
 struct loss_job {
     float *losses;
@@ -34,7 +34,7 @@ __device__ static bool is_beaten(const tensor &logits, int64_t target, float wan
     return over_block<by_largest>(beaten);
 }
 
-__global__ static void __launch_bounds__(MOST_THREADS) loss_rows(const loss_job job)
+__global__ static void __launch_bounds__(MAX_THREADS) loss_rows(const loss_job job)
 {
     const int64_t row = blockIdx.x, cols = job.logits.cols, target = job.targets[row];
     const int64_t first = 8 * int64_t{threadIdx.x}, step = 8 * int64_t{blockDim.x};
@@ -58,9 +58,9 @@ __global__ static void __launch_bounds__(MOST_THREADS) loss_rows(const loss_job 
     const float of_target = (expf(wanted - largest) / sum - 1) * job.scale;
     for (int64_t col = first; col < cols; col += step) {
         const run<8> z = logits_at(job.logits, col);
-        store(job.logits, row, col, run_of<8>([&](int i) {
-                  return col + i == target ? of_target : expf(z.at[i] - largest) * factor;
-              }));
+        flat_buffer(job.logits, row, col, run_of<8>([&](int i) {
+                        return col + i == target ? of_target : expf(z.at[i] - largest) * factor;
+                    }));
     }
     if (threadIdx.x > 0) return;
     job.losses[row] = logf(sum) + (largest - wanted);
@@ -70,7 +70,7 @@ __global__ static void __launch_bounds__(MOST_THREADS) loss_rows(const loss_job 
 void cross_entropy(device *dev, float *losses, int32_t *hits, tensor logits, const int32_t *targets,
                    float scale)
 {
-    const int64_t threads = min_i64(round_up(ceil_div(logits.cols, 32), WARP), MOST_THREADS);
+    const int64_t threads = min_i64(round_up(ceil_div(logits.cols, 32), WARP), MAX_THREADS);
     launch(as_cuda(dev), loss_rows, {logits.rows, static_cast<int>(threads)},
            loss_job{losses, hits, logits, targets, scale});
 }

@@ -37,9 +37,9 @@ void *scratch(cuda_device *g, size_t bytes)
 {
     if (!ready(g)) return nullptr;
     if (g->scratch && bytes <= g->scratch_bytes) return g->scratch;
-    if (g->lend) {
+    if (g->unshard) {
         g->scratch_bytes = std::max<size_t>(bytes, 1);
-        g->scratch = g->lend(g->scratch_bytes);
+        g->scratch = g->unshard(g->scratch_bytes);
         if (!g->scratch) fail_for_memory(g, bytes);
     } else {
         /* Freeing would wait too, but could hold up the thread that watches NCCL's deadline. */
@@ -70,7 +70,7 @@ static void wait_and_deliver(cuda_device *g)
 static size_t reserve(cuda_device *g, size_t bytes)
 {
     mailbox *mail = &g->mail;
-    if (mail->used + bytes > mailbox::BYTES || mail->delivery_count == mailbox::MOST_DELIVERIES)
+    if (mail->used + bytes > mailbox::BYTES || mail->delivery_count == mailbox::MAX_DELIVERIES)
         wait_and_deliver(g);
     const size_t at = mail->used;
     mail->used += (bytes + ARENA_ALIGNMENT - 1) / ARENA_ALIGNMENT * ARENA_ALIGNMENT;
@@ -91,7 +91,7 @@ void upload(device *dev, void *to, const void *host, size_t bytes)
     }
 }
 
-void fetch(device *dev, void *host, const void *from, size_t bytes)
+void download_async(device *dev, void *host, const void *from, size_t bytes)
 {
     cuda_device *g = as_cuda(dev);
     for (size_t done = 0; done < bytes; done += mailbox::BYTES) {
@@ -108,11 +108,11 @@ void fetch(device *dev, void *host, const void *from, size_t bytes)
 
 void download(device *dev, void *host, const void *from, size_t bytes)
 {
-    fetch(dev, host, from, bytes);
+    download_async(dev, host, from, bytes);
     wait_and_deliver(as_cuda(dev));
 }
 
-void settle(device *dev)
+void synchronize(device *dev)
 {
     if (as_cuda(dev)->mail.delivery_count) wait_and_deliver(as_cuda(dev));
 }

@@ -53,8 +53,9 @@ static void forward(device *dev, tensor y, normed n, tensor bias, float eps)
             const run<4> unit = n.unit(row, head, col, mean, factor),
                          gain = load<4>(n.gain, 0, col);
             const run<4> shift = n.centred ? load<4>(bias, 0, col) : run<4>{};
-            store(tensor_row(y, row) + head * width + col, width - col,
-                  run_of<4>([&](int i) { return fmaf(unit.at[i], gain.at[i], shift.at[i]); }));
+            flat_buffer(tensor_row(y, row) + head * width + col, width - col, run_of<4>([&](int i) {
+                            return fmaf(unit.at[i], gain.at[i], shift.at[i]);
+                        }));
         }
         if (lane() > 0) return;
         n.spread(row, head, heads) = factor;
@@ -105,9 +106,10 @@ static void backward(device *dev, tensor dx, tensor parts, tensor dy, normed n, 
         for (int64_t col = first_col<4>(); col < width; col += WARP_COLS<4>) {
             const run<4> g = gained(col), unit = n.unit(row, head, col, mean, factor);
             const run<4> rest = add.data ? n.of_head(add, row, head, col) : run<4>{};
-            store(tensor_row(dx, row) + head * width + col, width - col, run_of<4>([&](int i) {
-                      return fmaf(fmaf(unit.at[i], along, g.at[i] - level), factor, rest.at[i]);
-                  }));
+            flat_buffer(
+                tensor_row(dx, row) + head * width + col, width - col, run_of<4>([&](int i) {
+                    return fmaf(fmaf(unit.at[i], along, g.at[i] - level), factor, rest.at[i]);
+                }));
         }
     });
 }

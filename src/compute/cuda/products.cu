@@ -34,7 +34,7 @@ template <class Describe> static void run_products(device *dev, int count, const
         });
     each = WORKSPACE_BYTES + (each + 255) / 256 * 256;
     const auto lanes = static_cast<int>(
-        clamp_i64(static_cast<int64_t>(SCRATCH_FOR_LANES / each), 1, min_i64(batches, MOST_LANES)));
+        clamp_i64(static_cast<int64_t>(SCRATCH_FOR_LANES / each), 1, min_i64(batches, MAX_LANES)));
     char *memory =
         batches ? static_cast<char *>(scratch(g, static_cast<size_t>(lanes) * each)) : nullptr;
     if (!memory) return;
@@ -56,7 +56,7 @@ template <class Describe> static void run_products(device *dev, int count, const
 }
 
 /* out = x W^T, or with `backward` x W. */
-static product through_weights(batch &b, tensor out, picked_rows x, const matrices &w, int matrix,
+static product through_weights(batch &b, tensor out, indexed_rows x, const matrices &w, int matrix,
                                bool backward)
 {
     const row_span span = span_of(w, matrix, out.rows);
@@ -69,7 +69,7 @@ static product through_weights(batch &b, tensor out, picked_rows x, const matric
     return p;
 }
 
-void linear(device *dev, tensor y, picked_rows x, matrices w, tensor add)
+void linear(device *dev, tensor y, indexed_rows x, matrices w, tensor add)
 {
     run_products(dev, w.count, [&](batch &b, int matrix) {
         const row_span span = span_of(w, matrix, y.rows);
@@ -83,7 +83,7 @@ void linear(device *dev, tensor y, picked_rows x, matrices w, tensor add)
     });
 }
 
-void linear_backward(device *dev, tensor dx, picked_rows dy, matrices w)
+void linear_backward(device *dev, tensor dx, indexed_rows dy, matrices w)
 {
     run_products(dev, w.count, [&](batch &b, int matrix) {
         if (span_of(w, matrix, dx.rows).count) b.add(through_weights(b, dx, dy, w, matrix, true));
@@ -93,40 +93,40 @@ void linear_backward(device *dev, tensor dx, picked_rows dy, matrices w)
 /* The parts' sinks as one matrix, if they are plain and lie end to end; otherwise none. */
 static tensor plain_sinks(const weight *weights, int parts)
 {
-    tensor all = tensor_at(weights->grad.plain, 0, weights->value.cols);
+    tensor all = tensor_at(weights->grad.fp32, 0, weights->value.cols);
     for (const weight *w = weights; w < weights + parts; all.rows += w++->value.rows) {
-        if (!w->grad.plain || w->grad.plain != tensor_row(all, all.rows)) return {};
+        if (!w->grad.fp32 || w->grad.fp32 != tensor_row(all, all.rows)) return {};
     }
     return all;
 }
 
-static void describe_gradient(batch &b, const weight *weights, int parts, picked_rows dy,
-                              picked_rows x, row_span span, const gradient_carry &carry)
+static void describe_gradient(batch &b, const weight *weights, int parts, indexed_rows dy,
+                              indexed_rows x, row_span span, const grad_chunking &carry)
 {
     const bool carries = carry.resume || carry.hold;
     bool wanted = false;
-    for (int part = 0; part < parts; part++) wanted = wanted || sink_wanted(weights[part].grad);
+    for (int part = 0; part < parts; part++) wanted = wanted || wants_grad(weights[part].grad);
     if (!wanted || (span.count == 0 && !carries && !carry.overwrite)) return;
 
-    const tensor plain = carries ? tensor{} : plain_sinks(weights, parts);
-    product p = {carries      ? carry.partial
-                 : plain.data ? plain
-                              : take_aligned(&b.room, dy.from.cols, x.from.cols, false),
+    const tensor fp32 = carries ? tensor{} : plain_sinks(weights, parts);
+    product p = {carries     ? carry.partial
+                 : fp32.data ? fp32
+                             : take_aligned(&b.room, dy.from.cols, x.from.cols, false),
                  {b.rows(dy, span), true},
                  {b.rows(x, span)}};
-    if (carry.resume || (plain.data && !carry.overwrite)) p.add = p.out;
+    if (carry.resume || (fp32.data && !carry.overwrite)) p.add = p.out;
     b.add(p);
-    if (plain.data || carry.hold) return;
+    if (fp32.data || carry.hold) return;
 
     b.shares.overwrite = carry.overwrite;
     int64_t row = 0;
     for (const weight *w = weights; w < weights + parts; row += w++->value.rows) {
-        if (sink_wanted(w->grad))
+        if (wants_grad(w->grad))
             b.shares.at[b.shares.count++] = {w->grad, tensor_rows(p.out, row, w->value.rows)};
     }
 }
 
-void linear_gradient(device *dev, matrices w, picked_rows dy, picked_rows x, gradient_carry carry)
+void linear_gradient(device *dev, matrices w, indexed_rows dy, indexed_rows x, grad_chunking carry)
 {
 
     run_products(dev, w.count, [&](batch &b, int matrix) {

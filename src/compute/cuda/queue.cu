@@ -6,7 +6,7 @@
 namespace on_gpu
 {
 
-constexpr int MOST_THREADS = 1024;
+constexpr int MAX_THREADS = 1024;
 
 /* Calls `visit(i, n)` for each i below `count` that matches, where n of those come before it.
  * Returns how many do. Each warp has a stretch of its own, which it first only counts. */
@@ -36,11 +36,11 @@ __device__ static int number_matches(int64_t count, const Match &matches, const 
 
 struct queue_job {
     routing r;
-    admission limit;
+    expert_capacity limit;
 };
 
 /* Counts, and leaves NO_ROW as the place of each choice that finds its expert full. */
-__global__ static void __launch_bounds__(MOST_THREADS, 1) admit(const queue_job job)
+__global__ static void __launch_bounds__(MAX_THREADS, 1) admit(const queue_job job)
 {
     const routing &r = job.r;
     const int64_t tokens = r.probs.rows, experts = r.probs.cols, k = r.gates.cols;
@@ -64,7 +64,7 @@ __global__ static void __launch_bounds__(MOST_THREADS, 1) admit(const queue_job 
     r.counts[COUNT_FIRST * experts + expert] = first;
 }
 
-__global__ static void __launch_bounds__(MOST_THREADS, 1) place_rows(const routing r)
+__global__ static void __launch_bounds__(MAX_THREADS, 1) place_rows(const routing r)
 {
     const int64_t k = r.gates.cols;
     const auto expert = static_cast<int32_t>(blockIdx.x);
@@ -105,12 +105,12 @@ static void sort_by_priority(device *dev, int64_t *order, tensor probs)
     });
 }
 
-void form_rows(device *dev, const routing &r, admission limit)
+void form_rows(device *dev, const routing &r, expert_capacity limit)
 {
     if (limit.order) sort_by_priority(dev, limit.order, r.probs);
     const int64_t choices = r.gates.rows * r.gates.cols;
     const auto threads =
-        static_cast<int>(clamp_i64(round_up(choices / 8, WARP), WARP, MOST_THREADS));
+        static_cast<int>(clamp_i64(round_up(choices / 8, WARP), WARP, MAX_THREADS));
     launch(as_cuda(dev), admit, {r.probs.cols, threads}, queue_job{r, limit});
     launch(as_cuda(dev), place_rows, {r.probs.cols, threads}, r);
 }

@@ -21,46 +21,46 @@ __device__ static run<8> normals(random_key key, int64_t first, double deviation
     return r;
 }
 
-static void add_noise(device *dev, tensor y, tensor x, float size, row_keys keys)
+static void add_noise(device *dev, tensor y, tensor x, float size, row_rng keys)
 {
     each_run<8>(dev, y.rows, y.cols, [=] __device__(int64_t row, int64_t col) {
-        store(y, row, col, load<8>(x, row, col) + normals(key_of_row(&keys, row), col, size));
+        flat_buffer(y, row, col, load<8>(x, row, col) + normals(key_of_row(&keys, row), col, size));
     });
 }
 
-static void jitter(device *dev, tensor y, tensor x, float size, row_keys keys)
+static void jitter(device *dev, tensor y, tensor x, float size, row_rng keys)
 {
     each_run<8>(dev, y.rows, y.cols, [=] __device__(int64_t row, int64_t col) {
         const drawn_words words =
             draw(key_of_row(&keys, row), static_cast<uint64_t>(col / 8), 0, 0);
         const run<8> a = load<8>(x, row, col);
-        store(y, row, col, run_of<8>([&](int i) {
-                  return a.at[i] * (1 + size * (2 * drawn_uniform(&words, i) - 1));
-              }));
+        flat_buffer(y, row, col, run_of<8>([&](int i) {
+                        return a.at[i] * (1 + size * (2 * drawn_uniform(&words, i) - 1));
+                    }));
     });
 }
 
-static void drop(device *dev, tensor y, tensor x, float rate, row_keys keys)
+static void drop(device *dev, tensor y, tensor x, float rate, row_rng keys)
 {
     const float factor = kept_factor(rate);
     each_run<16>(dev, y.rows, y.cols, [=] __device__(int64_t row, int64_t first) {
         uint32_t bits = kept_bits(key_of_row(&keys, row), static_cast<uint64_t>(first), rate);
         for (int64_t col = first; col < min_i64(first + 16, y.cols); col += 8, bits >>= 8) {
             const run<8> a = load<8>(x, row, col);
-            store(y, row, col,
-                  run_of<8>([&](int i) { return a.at[i] * (bits >> i & 1 ? factor : 0); }));
+            flat_buffer(y, row, col,
+                        run_of<8>([&](int i) { return a.at[i] * (bits >> i & 1 ? factor : 0); }));
         }
     });
 }
 
-void disturb(device *dev, disturbance kind, tensor y, tensor x, float size, row_keys keys)
+void apply_noise(device *dev, noise_kind kind, tensor y, tensor x, float size, row_rng keys)
 {
-    (kind == DISTURB_NOISE    ? add_noise
-     : kind == DISTURB_JITTER ? jitter
-                              : drop)(dev, y, x, size, keys);
+    (kind == NOISE_GAUSSIAN ? add_noise
+     : kind == NOISE_JITTER ? jitter
+                            : drop)(dev, y, x, size, keys);
 }
 
-void choice_keys(device *dev, random_key *made, const routing *r, row_keys keys)
+void choice_rng(device *dev, random_key *made, const routing *r, row_rng keys)
 {
     const int32_t *place = r->place;
     const int64_t k = r->gates.cols;

@@ -99,7 +99,7 @@ __device__ static void route_token(const routing &r, int64_t token, float *room)
     for (int64_t e = lane(); e < experts; e += WARP) scores[e] /= all;
 }
 
-void route(device *dev, const routing *given, admission limit)
+void route(device *dev, const routing *given, expert_capacity limit)
 {
     const routing r = *given;
     const int64_t tokens = r.logits.rows, each = r.logits.cols + r.scoring.groups;
@@ -116,7 +116,7 @@ void route(device *dev, const routing *given, admission limit)
 /* First with respect to the scores' logarithms, of which the probabilities are a softmax, and so
  * are normalised gates, over the chosen ones. A softmax p gives p * (g - p . g). */
 void route_backward(device *dev, tensor dlogits, const routing *given, const float *drow_gate,
-                    const float *pressure)
+                    const float *aux_loss_grad)
 {
     const routing r = *given;
     const int64_t experts = dlogits.cols, k = r.gates.cols;
@@ -129,10 +129,10 @@ void route_backward(device *dev, tensor dlogits, const routing *given, const flo
         float along = 0;
         for (int64_t slot = 0; slot < k; slot++) along = fmaf(gates[slot], dgate(slot), along);
         const bool gates_are_probs = !r.scoring.normalise && !r.scoring.sigmoid;
-        const float mean = warp_dot(probs, pressure, experts) + (gates_are_probs ? along : 0);
+        const float mean = warp_dot(probs, aux_loss_grad, experts) + (gates_are_probs ? along : 0);
         along = r.scoring.normalise ? along / r.scoring.scale : 0;
         for (int64_t e = lane(); e < experts; e += WARP) {
-            float d = probs[e] * (pressure[e] - mean);
+            float d = probs[e] * (aux_loss_grad[e] - mean);
             for (int64_t slot = 0; slot < k; slot++) {
                 if (choice[slot] == e) d = fmaf(gates[slot], dgate(slot) - along, d);
             }

@@ -42,7 +42,8 @@ template <int N> __device__ __forceinline__ run<N> load(const float *from, int64
     return r;
 }
 
-template <int N> __device__ __forceinline__ void store(float *to, int64_t left, const run<N> &r)
+template <int N>
+__device__ __forceinline__ void flat_buffer(float *to, int64_t left, const run<N> &r)
 {
     if (left >= N && is_aligned(to, 16)) {
         UNROLLED
@@ -74,7 +75,8 @@ template <int N> __device__ __forceinline__ run<N> load(const uint16_t *from, in
     return r;
 }
 
-template <int N> __device__ __forceinline__ void store(uint16_t *to, int64_t left, const run<N> &r)
+template <int N>
+__device__ __forceinline__ void flat_buffer(uint16_t *to, int64_t left, const run<N> &r)
 {
     packet<uint32_t, N / 2> pairs;
     UNROLLED
@@ -103,13 +105,13 @@ __device__ __forceinline__ run<N> load(const tensor &t, int64_t row, int64_t col
 }
 
 template <int N>
-__device__ __forceinline__ void store(const tensor &t, int64_t row, int64_t col, int64_t end,
-                                      const run<N> &r)
+__device__ __forceinline__ void flat_buffer(const tensor &t, int64_t row, int64_t col, int64_t end,
+                                            const run<N> &r)
 {
     if (t.narrow)
-        store(narrow_row(t, row) + col, end - col, r);
+        flat_buffer(narrow_row(t, row) + col, end - col, r);
     else
-        store(tensor_row(t, row) + col, end - col, r);
+        flat_buffer(tensor_row(t, row) + col, end - col, r);
 }
 
 template <int N> __device__ __forceinline__ run<N> load(const tensor &t, int64_t row, int64_t col)
@@ -118,9 +120,10 @@ template <int N> __device__ __forceinline__ run<N> load(const tensor &t, int64_t
 }
 
 template <int N>
-__device__ __forceinline__ void store(const tensor &t, int64_t row, int64_t col, const run<N> &r)
+__device__ __forceinline__ void flat_buffer(const tensor &t, int64_t row, int64_t col,
+                                            const run<N> &r)
 {
-    store(t, row, col, t.cols, r);
+    flat_buffer(t, row, col, t.cols, r);
 }
 
 /* The run of what `element(i)` gives. */
@@ -137,7 +140,7 @@ template <int N> __device__ __forceinline__ run<N> operator+(const run<N> &a, co
     return run_of<N>([&](int i) { return a.at[i] + b.at[i]; });
 }
 
-__device__ __forceinline__ int64_t picked(const picked_rows &rows, int64_t row)
+__device__ __forceinline__ int64_t picked(const indexed_rows &rows, int64_t row)
 {
     return rows.index ? rows.index[row] : row;
 }

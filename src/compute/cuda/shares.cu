@@ -5,7 +5,7 @@ namespace on_gpu
 {
 
 /* Enough to fill a GPU, and few enough that their reports of the peak do not queue. */
-constexpr int64_t MOST_BLOCKS = 2048;
+constexpr int64_t MAX_BLOCKS = 2048;
 
 __global__ static void __launch_bounds__(BLOCK_THREADS)
     add_each(const __grid_constant__ share_list list)
@@ -17,7 +17,7 @@ __global__ static void __launch_bounds__(BLOCK_THREADS)
         const cell at = run_at<4>(i, cols);
         const run<4> x = load<4>(tensor_row(s.values, at.row) + at.col, cols - at.col);
         if (list.overwrite)
-            store(s.out.plain + at.row * cols + at.col, cols - at.col, x);
+            flat_buffer(s.out.fp32 + at.row * cols + at.col, cols - at.col, x);
         else
             peak = add_to_sink(s.out, at.row * cols + at.col, cols - at.col, x, peak);
     }
@@ -25,12 +25,13 @@ __global__ static void __launch_bounds__(BLOCK_THREADS)
 }
 
 struct bound_list {
-    sum_bound *at[share_list::MOST];
+    grad_bound *at[share_list::MOST];
 };
 
 __global__ static void close_each(const __grid_constant__ bound_list list)
 {
-    if (threadIdx.x < share_list::MOST && list.at[threadIdx.x]) bound_close(list.at[threadIdx.x]);
+    if (threadIdx.x < share_list::MOST && list.at[threadIdx.x])
+        grad_bound_commit(list.at[threadIdx.x]);
 }
 
 void add_shares(cuda_device *g, cudaStream_t stream, const share_list &list)
@@ -43,19 +44,19 @@ void add_shares(cuda_device *g, cudaStream_t stream, const share_list &list)
         bounds.at[i] = list.at[i].out.bound;
         any_bound = any_bound || bounds.at[i];
     }
-    const int64_t blocks = min_i64(ceil_div(runs, BLOCK_THREADS), MOST_BLOCKS);
+    const int64_t blocks = min_i64(ceil_div(runs, BLOCK_THREADS), MAX_BLOCKS);
     launch_on(g, stream, add_each, {blocks, BLOCK_THREADS, list.count}, list);
     if (any_bound) launch_on(g, stream, close_each, {1, WARP}, bounds);
 }
 
-void close_share(cuda_device *g, sink out)
+void close_share(cuda_device *g, grad_accum out)
 {
     if (out.sums) launch(g, close_each, {1, WARP}, bound_list{{out.bound}});
 }
 
 struct column_job {
-    sink out;
-    picked_rows x;
+    grad_accum out;
+    indexed_rows x;
     row_span span;
     const float *gate; /* or NULL */
     int64_t first_col, cols;
@@ -87,19 +88,19 @@ __global__ static void __launch_bounds__(COLUMN_THREADS) sum_columns(const colum
 
 static void add_sum_of_rows(device *dev, const column_job &job)
 {
-    if (!sink_wanted(job.out) || job.span.count == 0) return;
+    if (!wants_grad(job.out) || job.span.count == 0) return;
     int threads = WARP;
     while (threads < COLUMN_THREADS && threads < job.span.count / 2) threads *= 2;
     launch(as_cuda(dev), sum_columns, {ceil_div(job.cols, 8), threads}, job);
     close_share(as_cuda(dev), job.out);
 }
 
-void sum_rows(device *dev, sink out, tensor x)
+void sum_rows(device *dev, grad_accum out, tensor x)
 {
     add_sum_of_rows(dev, {out, all_rows(x), {0, static_cast<int32_t>(x.rows)}, nullptr, 0, x.cols});
 }
 
-void bias_gradient(device *dev, matrices w, picked_rows dy)
+void bias_gradient(device *dev, matrices w, indexed_rows dy)
 {
     for (int matrix = 0; matrix < w.count; matrix++) {
         int64_t first = 0;

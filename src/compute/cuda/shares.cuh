@@ -11,7 +11,8 @@ typedef packet<unsigned long long, 2> two_sums;
 /* Sums wrap rather than overflow; their bound tells when they did. */
 __device__ __forceinline__ unsigned long long in_units(float x)
 {
-    return static_cast<unsigned long long>(fabsf(x) < SUM_RANGE ? llrintf(x * (1 / SUM_UNIT)) : 0);
+    return static_cast<unsigned long long>(fabsf(x) < GRAD_RANGE ? llrintf(x * (1 / GRAD_UNIT))
+                                                                 : 0);
 }
 
 /* Magnitudes, NaN above all, are in the order of their bits. */
@@ -22,11 +23,11 @@ __device__ __forceinline__ uint32_t raise_peak(uint32_t peak, float x)
 
 /* Adds up to four of the `left` elements from `at` on, of which the others are zero. Returns the
  * peak, raised by them. */
-__device__ __forceinline__ uint32_t add_to_sink(const sink &out, int64_t at, int64_t left,
+__device__ __forceinline__ uint32_t add_to_sink(const grad_accum &out, int64_t at, int64_t left,
                                                 const run<4> &x, uint32_t peak)
 {
     if (!out.sums) {
-        store(out.plain + at, left, load<4>(out.plain + at, left) + x);
+        flat_buffer(out.fp32 + at, left, load<4>(out.fp32 + at, left) + x);
         return peak;
     }
     auto *sums = reinterpret_cast<unsigned long long *>(out.sums + at);
@@ -48,7 +49,7 @@ __device__ __forceinline__ uint32_t add_to_sink(const sink &out, int64_t at, int
 }
 
 /* By all of a block's threads. */
-__device__ __forceinline__ void report_peak(const sink &out, uint32_t peak)
+__device__ __forceinline__ void report_peak(const grad_accum &out, uint32_t peak)
 {
     if (!out.sums) return;
     peak = over_block<by_largest>(peak);
@@ -57,7 +58,7 @@ __device__ __forceinline__ void report_peak(const sink &out, uint32_t peak)
 }
 
 struct share {
-    sink out;
+    grad_accum out;
     tensor values;
 };
 
@@ -66,12 +67,12 @@ struct share_list {
     static constexpr int MOST = 24;
     share at[MOST];
     int count;
-    bool overwrite; /* as in a gradient_carry */
+    bool overwrite; /* as in a grad_chunking */
 };
 
 void add_shares(cuda_device *g, cudaStream_t stream, const share_list &list);
 
 /* Once all of a share is added, and its peak reported. */
-void close_share(cuda_device *g, sink out);
+void close_share(cuda_device *g, grad_accum out);
 
 } // namespace on_gpu

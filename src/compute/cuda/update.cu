@@ -4,44 +4,43 @@
 namespace on_gpu
 {
 
-void add_sums(device *dev, gradient_sums to, gradient_sums from, int64_t count)
+void add_grads(device *dev, grad_buffer to, grad_buffer from, int64_t count)
 {
     each_run<1>(dev, 1, count, [=] __device__(int64_t, int64_t i) {
-        if (to.plain)
+        if (to.fp32)
             static_cast<float *>(to.data)[i] += static_cast<const float *>(from.data)[i];
         else
             static_cast<uint64_t *>(to.data)[i] += static_cast<const uint64_t *>(from.data)[i];
     });
 }
 
-__device__ __forceinline__ static run<4> load_gradient(gradient_sums sums, int64_t left)
+__device__ __forceinline__ static run<4> load_gradient(grad_buffer sums, int64_t left)
 {
-    if (sums.plain) return load<4>(static_cast<const float *>(sums.data), left);
+    if (sums.fp32) return load<4>(static_cast<const float *>(sums.data), left);
     const auto *units = static_cast<const int64_t *>(sums.data);
     if (left < 4 || !is_aligned(units, 16))
         return run_of<4>(
-            [&](int i) { return i < left ? static_cast<float>(units[i]) * SUM_UNIT : 0; });
+            [&](int i) { return i < left ? static_cast<float>(units[i]) * GRAD_UNIT : 0; });
     const auto *pairs = static_cast<const packet<int64_t, 2> *>(sums.data);
     const packet<int64_t, 2> both[] = {pairs[0], pairs[1]};
     const int64_t four[] = {both[0].at[0], both[0].at[1], both[1].at[0], both[1].at[1]};
-    return run_of<4>([&](int i) { return static_cast<float>(four[i]) * SUM_UNIT; });
+    return run_of<4>([&](int i) { return static_cast<float>(four[i]) * GRAD_UNIT; });
 }
 
 /* And leaves the sums zero. */
-__device__ __forceinline__ static run<4> take_gradient(gradient_sums sums, int64_t left,
-                                                       float factor)
+__device__ __forceinline__ static run<4> take_gradient(grad_buffer sums, int64_t left, float factor)
 {
     const run<4> g = load_gradient(sums, left);
-    if (sums.plain)
-        store(static_cast<float *>(sums.data), left, run<4>{});
+    if (sums.fp32)
+        flat_buffer(static_cast<float *>(sums.data), left, run<4>{});
     else
-        store(static_cast<float *>(sums.data), 2 * left, run<8>{});
+        flat_buffer(static_cast<float *>(sums.data), 2 * left, run<8>{});
     return run_of<4>([&](int i) { return g.at[i] * factor; });
 }
 
 struct squares_job {
     exact_sum *total;
-    gradient_sums sums;
+    grad_buffer sums;
     int64_t count;
 };
 
@@ -57,7 +56,7 @@ __global__ static void __launch_bounds__(BLOCK_THREADS) square_blocks(const squa
         UNROLLED
         for (int64_t within = 0; within < SUMS_BLOCK; within += WARP_COLS<4>) {
             const int64_t at = begin + within + first_col<4>();
-            const run<4> g = load_gradient(sums_from(job.sums, at), job.count - at);
+            const run<4> g = load_gradient(grad_buffer_from(job.sums, at), job.count - at);
             sum = dot(g, g, sum);
         }
         sum = over_lanes<by_sum>(sum);
@@ -71,7 +70,7 @@ __global__ static void __launch_bounds__(BLOCK_THREADS) square_blocks(const squa
     if (word) atomicAdd(reinterpret_cast<unsigned long long *>(job.total) + threadIdx.x, word);
 }
 
-void sum_squares(device *dev, exact_sum *total, gradient_sums sums, int64_t count)
+void sum_squares(device *dev, exact_sum *total, grad_buffer sums, int64_t count)
 {
     const int64_t blocks = min_i64(ceil_div(count, int64_t{BLOCK_WARPS} * SUMS_BLOCK), 2048);
     launch(as_cuda(dev), square_blocks, {blocks}, squares_job{total, sums, count});
@@ -90,7 +89,7 @@ void adamw(device *dev, update_range r, const adamw_rule *given)
         const int64_t left = r.count - at;
         run<4> value = load<4>(r.value + at, left);
         run<4> first = load<4>(r.first + at, left), second = load<4>(r.second + at, left);
-        const run<4> g = take_gradient(sums_from(r.sums, at), left, rule.grad_scale);
+        const run<4> g = take_gradient(grad_buffer_from(r.sums, at), left, rule.grad_scale);
         UNROLLED
         for (int i = 0; i < 4; i++) {
             first.at[i] = flush_tiny(fmaf(g.at[i], rule.one_minus_beta1, first.at[i] * rule.beta1));
@@ -99,9 +98,9 @@ void adamw(device *dev, update_range r, const adamw_rule *given)
             const float spread = fmaf(sqrtf(second.at[i]), rule.second_root, rule.eps);
             value.at[i] = fmaf(first.at[i] / spread, -rule.step_size, value.at[i] * rule.keep);
         }
-        store(r.value + at, left, value);
-        store(r.first + at, left, first);
-        store(r.second + at, left, second);
+        flat_buffer(r.value + at, left, value);
+        flat_buffer(r.first + at, left, first);
+        flat_buffer(r.second + at, left, second);
     });
 }
 
@@ -111,25 +110,26 @@ void sgd(device *dev, update_range r, const sgd_rule *given)
     each_run<4>(dev, 1, r.count, [=] __device__(int64_t, int64_t at) {
         const int64_t left = r.count - at;
         const run<4> value = load<4>(r.value + at, left);
-        run<4> g = take_gradient(sums_from(r.sums, at), left, rule.grad_scale);
+        run<4> g = take_gradient(grad_buffer_from(r.sums, at), left, rule.grad_scale);
         g = run_of<4>([&](int i) { return fmaf(value.at[i], rule.weight_decay, g.at[i]); });
         if (r.first) {
             const run<4> before = load<4>(r.first + at, left);
             g = run_of<4>(
                 [&](int i) { return flush_tiny(fmaf(before.at[i], rule.momentum, g.at[i])); });
-            store(r.first + at, left, g);
+            flat_buffer(r.first + at, left, g);
         }
-        store(r.value + at, left,
-              run_of<4>([&](int i) { return fmaf(g.at[i], -rule.lr, value.at[i]); }));
+        flat_buffer(r.value + at, left,
+                    run_of<4>([&](int i) { return fmaf(g.at[i], -rule.lr, value.at[i]); }));
     });
 }
 
-void average(device *dev, float *mean, const float *value, int64_t count, float portion)
+void ema_update(device *dev, float *mean, const float *value, int64_t count, float portion)
 {
     each_run<4>(dev, 1, count, [=] __device__(int64_t, int64_t at) {
         const run<4> old = load<4>(mean + at, count - at), now = load<4>(value + at, count - at);
-        store(mean + at, count - at,
-              run_of<4>([&](int i) { return fmaf(now.at[i] - old.at[i], portion, old.at[i]); }));
+        flat_buffer(mean + at, count - at, run_of<4>([&](int i) {
+                        return fmaf(now.at[i] - old.at[i], portion, old.at[i]);
+                    }));
     });
 }
 

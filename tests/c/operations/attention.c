@@ -9,7 +9,7 @@ typedef struct {
     int64_t heads, kv_heads, head_dim, window;
     int32_t lengths[4];
     double deviation;
-    bool both_ways;
+    bool bidirectional;
     int padding; /* every such row is padding; 0: none */
     float dropout;
 } attention_case;
@@ -66,12 +66,12 @@ static void refer(const reference *r, const attention_problem *p, tensor dout, c
     const int64_t n = p->head_dim, col = head * n, kv_col = head / (p->heads / p->kv_heads) * n;
     const int64_t start = ends[0], reach = p->window ? p->window - 1 : INT32_MAX;
     const int64_t first = max_i64(start, row - reach);
-    const int64_t last = p->both_ways ? min_i64(ends[1] - 1, row + reach) : row;
+    const int64_t last = p->bidirectional ? min_i64(ends[1] - 1, row + reach) : row;
     const float *q = tensor_row(p->q, row) + col, *d = tensor_row(dout, row) + col;
     const double scale = 1 / sqrt((double)n);
     double sum = 0, mean = 0;
     for (int64_t key = first; key <= last; key++) {
-        const bool seen = !p->present || p->present[key] != NO_ROW;
+        const bool seen = !p->key_padding_mask || p->key_padding_mask[key] != NO_ROW;
         sum += r->probs[key] = seen ? exp(scale * dot(q, tensor_row(p->k, key) + kv_col, n)) : 0;
     }
     if (sum == 0) return;
@@ -120,14 +120,14 @@ static void check_gradient(trial *t, const attention_case *c, const char *what, 
 
 static void add_options(trial *t, const attention_case *c, attention_problem *p, int64_t rows)
 {
-    int32_t *present = room(t, rows, sizeof *present);
+    int32_t *key_padding_mask = room(t, rows, sizeof *key_padding_mask);
     random_key *keys = room(t, rows, sizeof *keys);
     for (int64_t row = 0; row < rows; row++) {
-        if (c->padding && row % c->padding == 0) present[row] = NO_ROW;
+        if (c->padding && row % c->padding == 0) key_padding_mask[row] = NO_ROW;
         keys[row] = (random_key){1, (uint64_t)row};
     }
-    p->both_ways = c->both_ways;
-    p->present = c->padding ? present : NULL;
+    p->bidirectional = c->bidirectional;
+    p->key_padding_mask = c->padding ? key_padding_mask : NULL;
     p->dropout = c->dropout;
     p->keys.made = keys;
 }
@@ -166,6 +166,6 @@ void test_attention(trial *t)
         check_gradient(t, c, "dq", dq, r.dq);
         check_gradient(t, c, "dk", dk, r.dk);
         expect_close(t, "dv", dv, r.dv, TOLERANCE);
-        if (!c->both_ways && c->dropout == 0) check_cached(t, p);
+        if (!c->bidirectional && c->dropout == 0) check_cached(t, p);
     }
 }

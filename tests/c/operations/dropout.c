@@ -3,7 +3,7 @@
 
 enum { ROWS = 60, COLS = 4200, CHOICES = 3 };
 
-static row_keys keys_of_rows(trial *t, int64_t rows)
+static row_rng keys_of_rows(trial *t, int64_t rows)
 {
     int32_t *sequence = room(t, rows, sizeof *sequence),
             *position = room(t, rows, sizeof *position);
@@ -11,7 +11,7 @@ static row_keys keys_of_rows(trial *t, int64_t rows)
         sequence[row] = row / 10;
         position[row] = row % 10;
     }
-    return (row_keys){random_key_for(7, "dropout"), 100, sequence, position};
+    return (row_rng){random_key_for(7, "dropout"), 100, sequence, position};
 }
 
 /* Within five deviations. */
@@ -25,8 +25,8 @@ static void check_rate(trial *t, float rate)
 {
     start_case(t, "a rate");
     const tensor x = normal(t, ROWS, COLS, 1), y = blank(t, ROWS, COLS);
-    row_keys keys = keys_of_rows(t, ROWS);
-    RUN(t, disturb, DISTURB_DROP, y, x, rate, keys);
+    row_rng keys = keys_of_rows(t, ROWS);
+    RUN(t, apply_noise, NOISE_DROPOUT, y, x, rate, keys);
     double *want = doubles(t, (int64_t)ROWS * COLS);
     int64_t dropped = 0, with_next_row = 0, with_next_column = 0;
     for (int64_t i = 0; i < (int64_t)ROWS * COLS; i++) {
@@ -52,7 +52,7 @@ static void check_rate(trial *t, float rate)
     /* The third sequence, as the first of another batch. */
     const tensor again = copy_of(t, tensor_rows(x, 20, 10));
     keys.first += 2;
-    RUN(t, disturb, DISTURB_DROP, again, again, rate, keys);
+    RUN(t, apply_noise, NOISE_DROPOUT, again, again, rate, keys);
     expect_same_bits(t, "the batch changes a mask", again, tensor_rows(y, 20, 10));
 }
 
@@ -66,14 +66,14 @@ void test_choice_keys(trial *t)
 {
     enum { TOKENS = 600, ALL = TOKENS * CHOICES };
     start_case(t, "in two orders of the rows");
-    const row_keys keys = keys_of_rows(t, TOKENS);
+    const row_rng keys = keys_of_rows(t, TOKENS);
     int32_t *place = room(t, ALL, sizeof *place);
     const routing r = {.gates = {.rows = TOKENS, .cols = CHOICES}, .place = place};
     random_key *made = room(t, ALL, sizeof *made), *reversed = room(t, ALL - 1, sizeof *made);
     for (int32_t i = 0; i < ALL; i++) place[i] = i;
-    RUN(t, choice_keys, made, &r, keys);
+    RUN(t, choice_rng, made, &r, keys);
     for (int32_t i = 0; i < ALL; i++) place[i] = ALL - 2 - i; /* the last is dropped */
-    RUN(t, choice_keys, reversed, &r, keys);
+    RUN(t, choice_rng, reversed, &r, keys);
     checksum_add(t->digest, made, ALL * sizeof *made);
     for (int i = 0; i < ALL - 1; i++) {
         expect(t, "a key depends on its row", made[i].seed == reversed[ALL - 2 - i].seed);

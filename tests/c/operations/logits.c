@@ -49,14 +49,14 @@ static void check_direction(trial *t, const char *label, const float *given)
     }
     const tensor y = blank(t, ROWS, COLS), dx = blank(t, ROWS, COLS);
     const tensor dlog = log_length ? blank(t, 1, ROWS) : NO_TENSOR;
-    RUN(t, direction, y, x, log_length);
-    RUN(t, direction_backward, dx, dlog.data, dy, x, log_length);
+    RUN(t, l2_normalize, y, x, log_length);
+    RUN(t, l2_normalize_backward, dx, dlog.data, dy, x, log_length);
     expect_close(t, "y", y, want, TOLERANCE);
     expect_close(t, "dx", dx, want_dx, TOLERANCE);
     expect_close(t, "dlog_length", dlog, want_dlog, TOLERANCE);
 
     memset(x.data, 0, COLS * sizeof(float));
-    RUN(t, direction, y, x, log_length);
+    RUN(t, l2_normalize, y, x, log_length);
     expect(t, "a row of zeros does not stay one", y.data[0] == 0);
 }
 
@@ -88,23 +88,23 @@ static void check_spread(trial *t, tensor y, double deviation, double reach)
 }
 
 /* Every device draws what the host does. */
-static void check_draws(trial *t, disturbance kind, tensor y, random_key key)
+static void check_draws(trial *t, noise_kind kind, tensor y, random_key key)
 {
     const tensor want = blank(t, 1, y.cols);
-    if (kind == DISTURB_NOISE)
+    if (kind == NOISE_GAUSSIAN)
         random_normals(key, 0, y.cols, 0.25, want.data);
     else
         random_uniforms(key, 0, y.cols, want.data);
     for (float *x = want.data; x < want.data + y.cols; x++)
-        *x = kind == DISTURB_NOISE ? 2 + *x : 2 * (1 + 0.25F * (2 * *x - 1));
+        *x = kind == NOISE_GAUSSIAN ? 2 + *x : 2 * (1 + 0.25F * (2 * *x - 1));
     expect_same_bits(t, "the host draws otherwise", y, want);
 }
 
 void test_disturb(trial *t)
 {
     enum { WIDE = 5003, LENGTH = 5 };
-    for (disturbance kind = DISTURB_NOISE; kind <= DISTURB_JITTER; kind++) {
-        start_case(t, kind == DISTURB_NOISE ? "noise" : "jitter");
+    for (noise_kind kind = NOISE_GAUSSIAN; kind <= NOISE_JITTER; kind++) {
+        start_case(t, kind == NOISE_GAUSSIAN ? "noise" : "jitter");
         const tensor x = blank(t, ROWS, WIDE), y = blank(t, ROWS, WIDE);
         int32_t *sequence = room(t, ROWS, sizeof *sequence);
         int32_t *position = room(t, ROWS, sizeof *position);
@@ -114,14 +114,14 @@ void test_disturb(trial *t)
             for (int64_t i = 0; i < WIDE; i++) AT(x, row, i) = 2;
         }
         const random_key key = random_key_for(1, "test");
-        RUN(t, disturb, kind, y, x, 0.25F, (row_keys){key, 100, sequence, position});
-        check_spread(t, y, kind == DISTURB_NOISE ? 0.25 : 0.5 / sqrt(3),
-                     kind == DISTURB_NOISE ? 2 : 0.5);
+        RUN(t, apply_noise, kind, y, x, 0.25F, (row_rng){key, 100, sequence, position});
+        check_spread(t, y, kind == NOISE_GAUSSIAN ? 0.25 : 0.5 / sqrt(3),
+                     kind == NOISE_GAUSSIAN ? 2 : 0.5);
 
         check_draws(t, kind, tensor_rows(y, 0, 1), random_key_at(key, 100, 0));
 
         const tensor alone = tensor_rows(x, 0, LENGTH);
-        RUN(t, disturb, kind, alone, alone, 0.25F, (row_keys){key, 102, sequence, position});
+        RUN(t, apply_noise, kind, alone, alone, 0.25F, (row_rng){key, 102, sequence, position});
         expect_same_bits(t, "a sequence draws otherwise in another batch", alone,
                          tensor_rows(y, 2 * (int64_t)LENGTH, LENGTH));
     }

@@ -9,8 +9,8 @@ void test_memory(trial *t)
     start_case(t, "there and back");
     device *dev = t->dev;
     const size_t bytes = COUNT * sizeof(float);
-    device_block block;
-    const bool allocated = device_block_allocate(&block, dev, 2 * bytes, NULL) == MOIETY_OK;
+    device_buffer block;
+    const bool allocated = device_buffer_allocate(&block, dev, 2 * bytes, NULL) == MOIETY_OK;
     expect(t, "there is no memory", allocated);
     if (!allocated) return;
     float *first = block.memory, *second = first + COUNT;
@@ -20,9 +20,9 @@ void test_memory(trial *t)
     memset(host, 0, bytes); /* which the caller may do at once */
     dev->memory->swap(dev, first, second, COUNT / 100);
     for (int i = 0; i < PIECES; i++)
-        dev->memory->fetch(dev, pieces[i], second + i, sizeof pieces[i]);
+        dev->memory->download_async(dev, pieces[i], second + i, sizeof pieces[i]);
     dev->memory->clear(dev, second, bytes);
-    dev->memory->settle(dev);
+    dev->memory->synchronize(dev);
     dev->memory->download(dev, back, first, bytes);
 
     bool right = true;
@@ -32,5 +32,5 @@ void test_memory(trial *t)
         expect(t, "a fetch is wrong", pieces[i][PIECE - 1] == (float)(i + PIECE));
     dev->memory->download(dev, back, second, sizeof *back);
     expect(t, "memory is not cleared", back[0] == 0);
-    device_block_free(&block);
+    device_buffer_free(&block);
 }

@@ -9,7 +9,7 @@ typedef struct {
     int32_t rows[3];  /* of each matrix */
     int64_t parts[3]; /* outputs of each part */
     int64_t inputs;
-    bool picked, adds, plain;
+    bool picked, adds, fp32;
 } product_case;
 
 static const product_case cases[] = {
@@ -17,26 +17,26 @@ static const product_case cases[] = {
     {"one idle expert", 3, {5, 0, 19}, {32, 32}, 48, .picked = true},
     {"nothing routed here", 3, {0, 0, 0}, {64}, 32},
     {"no size divides tiles", 3, {1, 7, 13}, {67, 67}, 17, .picked = true, .adds = true},
-    {"every low strip", 3, {2, 3, 4}, {45}, 20, .plain = true},
+    {"every low strip", 3, {2, 3, 4}, {45}, 20, .fp32 = true},
     {"few rows, deep and wide", 3, {1, 4, 0}, {40, 100}, 530, .picked = true, .adds = true},
     {"one of everything", 1, {1}, {1}, 1},
     {"three unequal parts", 1, {23}, {40, 10, 10}, 33, .adds = true},
     {"deeper than a block", 1, {11}, {19}, 1100, .adds = true},
     {"wider than a block", 2, {9, 3}, {700, 650}, 21},
     {"more rows than a block", 2, {1030, 5}, {53}, 18, .picked = true},
-    {"large enough to share out", 1, {100}, {150}, 140, .plain = true},
+    {"large enough to share out", 1, {100}, {150}, 140, .fp32 = true},
 };
 
 typedef struct {
     matrices w;
     int64_t rows, outputs;
-    picked_rows x, dy;
+    indexed_rows x, dy;
 } problem;
 
-static picked_rows make_rows(trial *t, const product_case *c, int64_t rows, int64_t cols)
+static indexed_rows make_rows(trial *t, const product_case *c, int64_t rows, int64_t cols)
 {
     if (!c->picked) return all_rows(normal(t, rows, cols, 1));
-    return (picked_rows){normal(t, 29, cols, 1), indices(t, rows, 29)};
+    return (indexed_rows){normal(t, 29, cols, 1), indices(t, rows, 29)};
 }
 
 static problem make_problem(trial *t, const product_case *c)
@@ -52,7 +52,7 @@ static problem make_problem(trial *t, const product_case *c)
             const int64_t size = c->parts[part] * c->inputs;
             weights[m * p.w.parts + part] = (weight){
                 normal(t, c->parts[part], c->inputs, 1),
-                c->plain ? (sink){.plain = room(t, size, sizeof(float))} : fixed_sink(t, size)};
+                c->fp32 ? (grad_accum){.fp32 = room(t, size, sizeof(float))} : fixed_sink(t, size)};
         }
     }
     p.w.weights = weights;
@@ -62,7 +62,7 @@ static problem make_problem(trial *t, const product_case *c)
     return p;
 }
 
-static double element(picked_rows x, int64_t row, int64_t col)
+static double element(indexed_rows x, int64_t row, int64_t col)
 {
     return AT(x.from, x.index ? x.index[row] : row, col);
 }
@@ -111,9 +111,9 @@ void test_linear(trial *t)
 /* Each source's rows must come out as they do where that source has the expert to itself. */
 void test_segments(trial *t)
 {
-    enum { EXPERTS = 11, SOURCES = 3, OUTPUTS = 44, INPUTS = 70, MOST_ROWS = 40 };
+    enum { EXPERTS = 11, SOURCES = 3, OUTPUTS = 44, INPUTS = 70, MAX_ROWS = 40 };
     start_case(t, "three sources");
-    const int32_t *counts = indices(t, (int64_t)SOURCES * EXPERTS, MOST_ROWS);
+    const int32_t *counts = indices(t, (int64_t)SOURCES * EXPERTS, MAX_ROWS);
     weight weights[EXPERTS];
     row_span spans[EXPERTS], segments[SOURCES][EXPERTS];
     int32_t rows = 0;
@@ -132,7 +132,7 @@ void test_segments(trial *t)
     RUN(t, linear_backward, dx, all_rows(dy), all);
     for (int i = 0; i < SOURCES * EXPERTS; i++) {
         const row_span s = segments[i / EXPERTS][i % EXPERTS];
-        const matrices one = one_matrix(&weights[i % EXPERTS], 1);
+        const matrices one = single_matrix(&weights[i % EXPERTS], 1);
         RUN(t, linear, tensor_rows(y_apart, s.begin, s.count),
             all_rows(tensor_rows(x, s.begin, s.count)), one, NO_TENSOR);
         RUN(t, linear_backward, tensor_rows(dx_apart, s.begin, s.count),
@@ -166,16 +166,16 @@ static void test_carry(trial *t)
 {
     const product_case c = {"summed over three calls", 1, {700}, {50}, 70};
     problem p = make_problem(t, &c);
-    RUN(t, linear_gradient, p.w, p.dy, p.x, WHOLE_SHARE);
+    RUN(t, linear_gradient, p.w, p.dy, p.x, WHOLE_GRADIENT);
     const weight in_pieces = {p.w.weights->value, fixed_sink(t, (int64_t)50 * 70)};
     const tensor partial = blank(t, 50, 70);
     const int64_t cuts[] = {0, 13, 650, 700};
     for (int i = 0; i < 3; i++) {
         const int64_t count = cuts[i + 1] - cuts[i];
-        RUN(t, linear_gradient, one_matrix(&in_pieces, 1),
+        RUN(t, linear_gradient, single_matrix(&in_pieces, 1),
             all_rows(tensor_rows(p.dy.from, cuts[i], count)),
             all_rows(tensor_rows(p.x.from, cuts[i], count)),
-            (gradient_carry){partial, i > 0, i < 2});
+            (grad_chunking){partial, i > 0, i < 2});
     }
     if (t->mode.gpu) { /* where they do change its last bits */
         p.w.weights = &in_pieces;
@@ -194,10 +194,10 @@ static void check_overwriting(trial *t, const product_case *c)
     weight *weights = room(t, (int64_t)p.w.count * p.w.parts, sizeof *weights);
     for (int i = 0; i < p.w.count * p.w.parts; i++) {
         const tensor value = p.w.weights[i].value;
-        weights[i] = (weight){value, {.plain = normal(t, 1, value.rows * value.cols, 1).data}};
+        weights[i] = (weight){value, {.fp32 = normal(t, 1, value.rows * value.cols, 1).data}};
     }
     p.w.weights = weights;
-    RUN(t, linear_gradient, p.w, p.dy, p.x, (gradient_carry){.overwrite = true});
+    RUN(t, linear_gradient, p.w, p.dy, p.x, (grad_chunking){.overwrite = true});
     check_gradients(t, &p, 1);
 }
 
@@ -205,8 +205,8 @@ void test_linear_gradient(trial *t)
 {
     for (const product_case *c = cases; c < cases + COUNT_OF(cases); c++) {
         const problem p = make_problem(t, c);
-        RUN(t, linear_gradient, p.w, p.dy, p.x, WHOLE_SHARE);
-        RUN(t, linear_gradient, p.w, p.dy, p.x, WHOLE_SHARE);
+        RUN(t, linear_gradient, p.w, p.dy, p.x, WHOLE_GRADIENT);
+        RUN(t, linear_gradient, p.w, p.dy, p.x, WHOLE_GRADIENT);
         check_gradients(t, &p, 2);
         check_overwriting(t, c);
     }

@@ -130,7 +130,8 @@ static void check_numbers(trial *t, const routing *r, const route_case *c)
 {
     const double step = 1e-5;
     const int64_t n = c->experts, k = c->k;
-    const float *pressure = normal(t, 1, n, 1).data, *drow = normal(t, 1, c->tokens * k, 1).data;
+    const float *aux_loss_grad = normal(t, 1, n, 1).data,
+                *drow = normal(t, 1, c->tokens * k, 1).data;
     double *probs = doubles(t, c->tokens * n), *gates = doubles(t, c->tokens * k),
            *want = doubles(t, c->tokens * n), *z = doubles(t, n);
     for (int64_t token = 0; token < c->tokens; token++) {
@@ -143,7 +144,7 @@ static void check_numbers(trial *t, const routing *r, const route_case *c)
             z[turn / 2] += by;
             refer(c, z, choice, p, g);
             z[turn / 2] = AT(r->logits, token, turn / 2);
-            for (int64_t e = 0; e < n; e++) objective += p[e] * pressure[e];
+            for (int64_t e = 0; e < n; e++) objective += p[e] * aux_loss_grad[e];
             for (int64_t slot = 0; slot < k; slot++)
                 objective += place[slot] == NO_ROW ? 0 : g[slot] * drow[place[slot]];
             want[token * n + turn / 2] += objective / (2 * by);
@@ -152,7 +153,7 @@ static void check_numbers(trial *t, const routing *r, const route_case *c)
         check_choice(t, r, c, z, choice);
     }
     const tensor dlogits = blank(t, c->tokens, n);
-    RUN(t, route_backward, dlogits, r, drow, pressure);
+    RUN(t, route_backward, dlogits, r, drow, aux_loss_grad);
     expect_close(t, "probs", r->probs, probs, TOLERANCE);
     expect_close(t, "gates", r->gates, gates, TOLERANCE);
     expect_close(t, "dlogits", dlogits, want, TOLERANCE);
@@ -175,8 +176,8 @@ void test_route(trial *t)
         r.token = room(t, rows, sizeof(int32_t));
         r.row_gate = room(t, rows, sizeof(float));
         r.counts = indices(t, COUNT_KINDS * c->experts, 9);
-        const admission limit = {c->capacity ? c->capacity : c->tokens,
-                                 c->by_priority ? room(t, c->tokens, sizeof(int64_t)) : NULL};
+        const expert_capacity limit = {c->capacity ? c->capacity : c->tokens,
+                                       c->by_priority ? room(t, c->tokens, sizeof(int64_t)) : NULL};
         RUN(t, route, &r, limit);
         check_numbers(t, &r, c);
         check_admission(t, &r, c);

@@ -153,7 +153,7 @@ void test_rotate(trial *t)
                 want[i] = at < 2 * half ? AT(x, row, col) * cosine + sign * partner * sine
                                         : AT(x, row, col);
             }
-            RUN(t, rotate, x, head, angles, positions, sign < 0);
+            RUN(t, apply_rope, x, head, angles, positions, sign < 0);
             expect_close(t, "x", x, want, TOLERANCE);
         }
     }
@@ -293,7 +293,7 @@ static void test_rounding(trial *t)
     for (size_t i = 0; i < COUNT_OF(values); i++) {
         const tensor x = normal(t, 1, 19, 1e-9);
         x.data[i] = x.data[18] = values[i];
-        const sink out = fixed_sink(t, 19);
+        const grad_accum out = fixed_sink(t, 19);
         RUN(t, sum_rows, out, x);
         for (int j = 0; j < 19; j++)
             expect(t, "not the nearest unit", out.sums[j] == llrint(x.data[j] * 0x1p52));
@@ -309,14 +309,14 @@ static void test_bounds(trial *t)
     for (size_t i = 0; i < 2 * COUNT_OF(spoilers); i++) {
         const tensor x = normal(t, 1, 19, 1);
         x.data[i % 2 ? 17 : 5] = spoilers[i / 2];
-        const sink out = fixed_sink(t, 19);
+        const grad_accum out = fixed_sink(t, 19);
         RUN(t, sum_rows, out, x);
         expect(t, "goes unnoticed", out.bound->totals[0] >= BOUND_LIMIT);
         expect(t, "the last total does not tell whether it is finite",
                (out.bound->totals[BOUND_LEVELS - 1] < BOUND_LIMIT) == !!isfinite(spoilers[i / 2]));
     }
     const tensor x = normal(t, 1, 19, 1);
-    const sink out = fixed_sink(t, 19);
+    const grad_accum out = fixed_sink(t, 19);
     x.data[3] = 700;
     for (int shares = 1; shares <= 3; shares++) {
         RUN(t, sum_rows, out, x);
@@ -332,7 +332,7 @@ static void test_shifts(trial *t)
         start_case(t, "shifted sums");
         const tensor x = normal(t, 1, 19, ldexp(1, shift - 20));
         x.data[shift % 19] = ldexpf(-2047.5F, shift);
-        sink out = fixed_sink(t, 19);
+        grad_accum out = fixed_sink(t, 19);
         out.shift = shift;
         RUN(t, sum_rows, out, x);
         for (int j = 0; j < 19; j++)
@@ -352,7 +352,8 @@ void test_sum_rows(trial *t)
         double *want = doubles(t, c->cols);
         for (int64_t i = 0; i < c->rows * c->cols; i++)
             want[i % c->cols] += AT(x, i / c->cols, i % c->cols);
-        const sink sinks[] = {fixed_sink(t, c->cols), {.plain = room(t, c->cols, sizeof(float))}};
+        const grad_accum sinks[] = {fixed_sink(t, c->cols),
+                                    {.fp32 = room(t, c->cols, sizeof(float))}};
         for (int i = 0; i < 2; i++) {
             RUN(t, sum_rows, sinks[i], x);
             expect_close(t, "sum", sink_values(t, sinks[i], 1, c->cols), want, 2 * TOLERANCE);

@@ -1,8 +1,8 @@
 /* A few whole training steps, so that the digest also covers what the host computes: starting
  * values, the data order, rotary angles, the balance loss, the schedule and Adam's corrections. */
-#include "model/pipeline.h"
 #include "optim/optimizer.h"
 #include "optim/schedule.h"
+#include "parallel/pipeline.h"
 #include "trial.h"
 
 #include <stdlib.h>
@@ -36,28 +36,28 @@ static void train_family(trial *t, const model_spec *spec, router_training train
 {
     start_case(t, spec->family->model_type);
     const optimizer_settings settings = {OPTIMIZER_ADAMW, {0.9, 0.95}, 1e-8, 0, 0.1, 1};
-    network net;
-    shards weights;
+    local_model net;
+    zero_state weights;
     optimizer o;
     runner r;
-    if (network_init(&net, spec, NULL, ALONE, NULL) ||
-        shards_init(&weights, t->dev, &net, 1, t->mode, NULL) ||
+    if (local_model_init(&net, spec, NULL, SINGLE_RANK_MESH, NULL) ||
+        zero_init(&weights, t->dev, &net, 1, t->mode, NULL) ||
         optimizer_init(&o, &settings, &weights, NULL) ||
         runner_plan(&r, &net,
                     (runner_limits){true, SEQUENCES, LENGTH, .training = training, .mode = t->mode},
                     NULL) ||
         runner_allocate(&r, t->dev, NULL))
         abort();
-    store_randomise(&weights.values, 5);
+    flat_buffer_init_random(&weights.values, 5);
     train(t, &r, &o);
-    const device_block *values = &weights.values.block;
+    const device_buffer *values = &weights.values.block;
     void *copy = room(t, 1, values->bytes);
     t->dev->memory->download(t->dev, copy, values->memory, values->bytes);
     checksum_add(t->digest, copy, values->bytes);
     runner_free(&r);
     optimizer_free(&o);
-    shards_free(&weights);
-    network_free(&net);
+    zero_free(&weights);
+    local_model_free(&net);
 }
 
 void test_training(trial *t)

@@ -7,7 +7,7 @@
 struct allocation {
     allocation *next;
     void *memory;
-    void (*give_back)(void *memory);
+    void (*reshard_weights)(void *memory);
     tensor view; /* if it is one */
 };
 
@@ -36,7 +36,7 @@ void start_case(trial *t, const char *label)
         }
         expect(t, "wrote between the rows of a tensor", untouched);
         t->allocations = a->next;
-        a->give_back(a->memory);
+        a->reshard_weights(a->memory);
         free(a);
     }
     t->label = label;
@@ -47,7 +47,7 @@ static void *take(trial *t, size_t bytes, bool for_device)
     const bool special = for_device && t->take;
     allocation *a = calloc(1, sizeof *a);
     if (!a || !(a->memory = special ? t->take(bytes) : calloc(bytes, 1))) abort();
-    a->give_back = special ? t->give_back : free;
+    a->reshard_weights = special ? t->reshard_weights : free;
     a->next = t->allocations;
     t->allocations = a;
     return a->memory;
@@ -109,23 +109,24 @@ int32_t *indices(trial *t, int64_t count, int64_t below)
     return list;
 }
 
-sink fixed_sink(trial *t, int64_t size)
+grad_accum fixed_sink(trial *t, int64_t size)
 {
-    return (sink){.sums = room(t, size, sizeof(int64_t)), .bound = room(t, 1, sizeof(sum_bound))};
+    return (grad_accum){.sums = room(t, size, sizeof(int64_t)),
+                        .bound = room(t, 1, sizeof(grad_bound))};
 }
 
-tensor sink_values(trial *t, sink s, int64_t rows, int64_t cols)
+tensor sink_values(trial *t, grad_accum s, int64_t rows, int64_t cols)
 {
-    if (s.plain) return tensor_at(s.plain, rows, cols);
+    if (s.fp32) return tensor_at(s.fp32, rows, cols);
     checksum_add(t->digest, s.sums, (size_t)(rows * cols) * sizeof *s.sums);
     checksum_add(t->digest, s.bound->totals, sizeof *s.bound->totals);
     checksum_add(t->digest, &s.bound->peak, sizeof s.bound->peak);
     const tensor x = tensor_at(room(t, rows * cols, sizeof(float)), rows, cols);
     bool bounded = true;
     for (int64_t i = 0; i < rows * cols; i++) {
-        x.data[i] = (float)s.sums[i] * SUM_UNIT;
+        x.data[i] = (float)s.sums[i] * GRAD_UNIT;
         bounded &=
-            fabs((double)s.sums[i] * SUM_UNIT) <= ldexp((double)s.bound->totals[0], -BOUND_BITS);
+            fabs((double)s.sums[i] * GRAD_UNIT) <= ldexp((double)s.bound->totals[0], -BOUND_BITS);
     }
     expect(t, "a sum is above its bound", bounded && s.bound->peak == 0);
     return x;

@@ -17,7 +17,7 @@ typedef struct {
     device *dev;
     compute_mode mode;
     void *(*take)(size_t bytes); /* zeroed memory that the device reaches; NULL: calloc's */
-    void (*give_back)(void *memory);
+    void (*reshard_weights)(void *memory);
     bool aligns_rows; /* to 16 bytes */
 
     const char *label; /* of the current case */
@@ -50,8 +50,8 @@ void round_to_bf16(tensor x);
 int32_t *indices(trial *t, int64_t count, int64_t below);
 
 /* A sink with integer sums, and those as floats. */
-sink fixed_sink(trial *t, int64_t size);
-tensor sink_values(trial *t, sink s, int64_t rows, int64_t cols);
+grad_accum fixed_sink(trial *t, int64_t size);
+tensor sink_values(trial *t, grad_accum s, int64_t rows, int64_t cols);
 
 /* Each element must be within `tolerance` times the largest wanted magnitude. */
 void expect_close(trial *t, const char *what, tensor got, const double *want, double tolerance);

@@ -40,25 +40,25 @@ void test_fill_normal(trial *t)
 }
 
 /* Integers have bits beyond a float's, as adding several shares leaves them. */
-static gradient_sums random_sums(trial *t, int64_t count, double deviation, bool plain)
+static grad_buffer random_sums(trial *t, int64_t count, double deviation, bool fp32)
 {
     const tensor coarse = normal(t, 1, count, deviation),
                  fine = normal(t, 1, count, deviation * 1e-6);
-    if (plain) return (gradient_sums){coarse.data, true};
+    if (fp32) return (grad_buffer){coarse.data, true};
     int64_t *sums = room(t, count, sizeof *sums);
     for (int64_t i = 0; i < count; i++)
         sums[i] = llrint(coarse.data[i] * 0x1p52) + llrint(fine.data[i] * 0x1p52);
-    return (gradient_sums){sums};
+    return (grad_buffer){sums};
 }
 
-static double value_of(gradient_sums sums, int64_t i)
+static double value_of(grad_buffer sums, int64_t i)
 {
-    return sums.plain ? ((float *)sums.data)[i] : (double)((int64_t *)sums.data)[i] * 0x1p-52;
+    return sums.fp32 ? ((float *)sums.data)[i] : (double)((int64_t *)sums.data)[i] * 0x1p-52;
 }
 
-static bool is_sum(gradient_sums sum, gradient_sums a, gradient_sums b, int64_t i)
+static bool is_sum(grad_buffer sum, grad_buffer a, grad_buffer b, int64_t i)
 {
-    if (sum.plain) return ((float *)sum.data)[i] == ((float *)a.data)[i] + ((float *)b.data)[i];
+    if (sum.fp32) return ((float *)sum.data)[i] == ((float *)a.data)[i] + ((float *)b.data)[i];
     return ((int64_t *)sum.data)[i] == ((int64_t *)a.data)[i] + ((int64_t *)b.data)[i];
 }
 
@@ -68,11 +68,11 @@ void test_add_sums(trial *t)
     for (size_t c = 0; c < 2 * COUNT_OF(cases); c++) {
         start_case(t, cases[c / 2].label);
         const int64_t count = cases[c / 2].count;
-        const gradient_sums a = random_sums(t, count, cases[c / 2].deviation, c % 2);
-        const gradient_sums b = random_sums(t, count, cases[c / 2].deviation, c % 2);
-        const gradient_sums sums = {room(t, count, sum_size(a.plain)), a.plain};
-        RUN(t, add_sums, sums, a, count);
-        RUN(t, add_sums, sums, b, count);
+        const grad_buffer a = random_sums(t, count, cases[c / 2].deviation, c % 2);
+        const grad_buffer b = random_sums(t, count, cases[c / 2].deviation, c % 2);
+        const grad_buffer sums = {room(t, count, grad_element_bytes(a.fp32)), a.fp32};
+        RUN(t, add_grads, sums, a, count);
+        RUN(t, add_grads, sums, b, count);
         bool exact = true;
         for (int64_t i = 0; i < count; i++) exact &= is_sum(sums, a, b, i);
         expect(t, "not the sum", exact);
@@ -84,17 +84,17 @@ void test_sum_squares(trial *t)
     for (size_t c = 0; c < 2 * COUNT_OF(cases); c++) {
         start_case(t, cases[c / 2].label);
         const int64_t count = cases[c / 2].count, cut = count / 2 / SUMS_BLOCK * SUMS_BLOCK;
-        const gradient_sums sums = random_sums(t, count, cases[c / 2].deviation, c % 2);
+        const grad_buffer sums = random_sums(t, count, cases[c / 2].deviation, c % 2);
         double want = 0;
         for (int64_t i = 0; i < count; i++) want += pow(value_of(sums, i), 2);
         exact_sum *whole = room(t, 1, sizeof *whole), *pieces = room(t, 1, sizeof *pieces);
         RUN(t, sum_squares, whole, sums, count);
-        RUN(t, sum_squares, pieces, sums_from(sums, cut), count - cut);
+        RUN(t, sum_squares, pieces, grad_buffer_from(sums, cut), count - cut);
         RUN(t, sum_squares, pieces, sums, cut);
         checksum_add(t->digest, whole, sizeof *whole);
         expect(t, "not the sum of squares", fabs(exact_sum_value(whole) - want) <= 3e-7 * want);
         expect(t, "cutting at a block changes the sum", memcmp(whole, pieces, sizeof *whole) == 0);
-        if (!sums.plain || count == 0) continue;
+        if (!sums.fp32 || count == 0) continue;
         ((float *)sums.data)[count - 1] = INFINITY;
         RUN(t, sum_squares, whole, sums, count);
         expect(t, "infinity goes unnoticed", isnan(exact_sum_value(whole)));
@@ -108,13 +108,13 @@ static void expect_cleared(trial *t, update_range r)
     expect(t, "the sums are not cleared", cleared);
 }
 
-static void check_adamw(trial *t, int64_t count, double deviation, bool plain)
+static void check_adamw(trial *t, int64_t count, double deviation, bool fp32)
 {
     const adamw_rule rule = {0.5F, 0.99F, 0.875F, 0.75F, 0.125F, 0.25F, 0.3F, 1.5F, 1e-8F};
     const tensor value = normal(t, 1, count, 1), first = normal(t, 1, count, deviation),
                  second = normal(t, 1, count, deviation);
     const update_range r = {value.data, first.data, second.data,
-                            random_sums(t, count, deviation, plain), count};
+                            random_sums(t, count, deviation, fp32), count};
     double *want = doubles(t, count), *want_first = doubles(t, count),
            *want_second = doubles(t, count);
     for (int64_t i = 0; i < count; i++) {
@@ -132,11 +132,11 @@ static void check_adamw(trial *t, int64_t count, double deviation, bool plain)
     expect_cleared(t, r);
 }
 
-static void check_sgd(trial *t, int64_t count, double deviation, bool plain, float momentum)
+static void check_sgd(trial *t, int64_t count, double deviation, bool fp32, float momentum)
 {
     const tensor value = normal(t, 1, count, deviation), buffer = normal(t, 1, count, deviation);
     const update_range r = {value.data, momentum != 0 ? buffer.data : NULL, NULL,
-                            random_sums(t, count, deviation, plain), count};
+                            random_sums(t, count, deviation, fp32), count};
     double *want = doubles(t, count), *want_buffer = doubles(t, count);
     for (int64_t i = 0; i < count; i++) {
         want_buffer[i] =
@@ -151,11 +151,11 @@ static void check_sgd(trial *t, int64_t count, double deviation, bool plain, flo
 
 static void check_average(trial *t, int64_t count)
 {
-    const tensor average = normal(t, 1, count, 1), value = normal(t, 1, count, 1);
+    const tensor ema = normal(t, 1, count, 1), value = normal(t, 1, count, 1);
     double *want = doubles(t, count);
-    for (int64_t i = 0; i < count; i++) want[i] = 0.875 * average.data[i] + 0.125 * value.data[i];
-    RUN(t, average, average.data, value.data, count, 0.125F);
-    expect_close(t, "average", average, want, 3e-7);
+    for (int64_t i = 0; i < count; i++) want[i] = 0.875 * ema.data[i] + 0.125 * value.data[i];
+    RUN(t, ema_update, ema.data, value.data, count, 0.125F);
+    expect_close(t, "average", ema, want, 3e-7);
 }
 
 /* These sums lie just past a tie between floats, which a detour through double would miss. */

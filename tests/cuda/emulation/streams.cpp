@@ -26,10 +26,10 @@ static std::list<CUstream_st> streams;
 static std::map<const void *, size_t> shared_allowed;
 static std::atomic<cudaError_t> state;
 
-static struct tally {
+static struct progress_counter {
     long long waits, kernels;
 
-    ~tally()
+    ~progress_counter()
     {
         const char *path = getenv("EMULATED_REPORT");
         FILE *file = path ? fopen(path, "w") : nullptr;
@@ -118,7 +118,7 @@ using namespace emulation;
 cudaError_t cudaFuncSetAttribute(const void *func, cudaFuncAttribute attr, int value)
 {
     if (attr != cudaFuncAttributeMaxDynamicSharedMemorySize ||
-        static_cast<size_t>(value) > MOST_SHARED_BYTES)
+        static_cast<size_t>(value) > MAX_SHARED_BYTES)
         return cudaErrorInvalidValue;
     shared_allowed[func] = static_cast<size_t>(value);
     return cudaSuccess;

@@ -38,8 +38,8 @@ struct fiber {
     std::vector<pending_copy> copies;
 };
 
-constexpr unsigned MOST_THREADS = 1024;
-static fiber fibers[MOST_THREADS];
+constexpr unsigned MAX_THREADS = 1024;
+static fiber fibers[MAX_THREADS];
 static jmp_buf scheduler;
 static const std::function<void()> *running;
 static offering offered[2][LANES];
@@ -150,11 +150,11 @@ static void run_block(bool backwards)
 
 void run_grid(const cudaLaunchConfig_t &config, const std::function<void()> &kernel)
 {
-    alignas(128) static char shared[MOST_SHARED_BYTES];
+    alignas(128) static char shared[MAX_SHARED_BYTES];
     static bool backwards;
     backwards = !backwards;
     const dim3 size = config.blockDim, grid = config.gridDim;
-    if (size.x % LANES || size.x > MOST_THREADS || size.y * size.z * grid.z != 1)
+    if (size.x % LANES || size.x > MAX_THREADS || size.y * size.z * grid.z != 1)
         misuse("a block must be a row of up to 32 whole warps");
     place = {{}, {}, size, grid, shared, config.dynamicSmemBytes};
     running = &kernel;

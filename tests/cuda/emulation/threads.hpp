@@ -10,7 +10,7 @@ namespace emulation
 {
 
 constexpr int LANES = 32;
-constexpr size_t MOST_SHARED_BYTES = 99 << 10; /* the least that a supported GPU has */
+constexpr size_t MAX_SHARED_BYTES = 99 << 10; /* the least that a supported GPU has */
 
 struct thread_place {
     uint3 thread, block;

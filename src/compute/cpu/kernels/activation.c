@@ -99,7 +99,7 @@ static void forward_rows(const void *job, int64_t begin, int64_t end, void *scra
 void ISA(activate)(device *dev, activation kind, tensor hidden, tensor pre, const float *gate)
 {
     const activation_job job = {kind, hidden, pre, .gate = gate};
-    team_run(dev, forward_rows, &job, hidden.rows, row_grain(hidden.cols));
+    parallel_for(dev, forward_rows, &job, hidden.rows, row_grain(hidden.cols));
 }
 
 static void backward_rows(const void *job, int64_t begin, int64_t end, void *scratch)
@@ -132,5 +132,5 @@ void ISA(activate_backward)(device *dev, activation kind, tensor dpre, float *dg
                             tensor pre, const float *gate)
 {
     const activation_job job = {kind, hidden, pre, dpre, gate, dgate};
-    team_run(dev, backward_rows, &job, hidden.rows, row_grain(hidden.cols));
+    parallel_for(dev, backward_rows, &job, hidden.rows, row_grain(hidden.cols));
 }

@@ -46,7 +46,7 @@ static void drop(const attention_problem *p, const query_block *q, int64_t key, 
 
 static void attend(const attention_problem *p, const query_block *q, float *scratch)
 {
-    _Static_assert(MOST_PIECES >= 4, "the pieces below fit in a thread's scratch");
+    _Static_assert(MAX_PIECES >= 4, "the pieces below fit in a thread's scratch");
     const tensor queries = ISA(block_transpose)(take_block(&scratch, p), block_of(p, q, p->q));
     const tensor gathered = {take_block(&scratch, p), p->head_dim, q->lanes, BLOCK};
     float *score_room = take_block(&scratch, p), *key_room = take_block(&scratch, p);
@@ -97,5 +97,5 @@ static void run_tasks(const void *job, int64_t begin, int64_t end, void *scratch
 void ISA(attention)(device *dev, const attention_problem *p)
 {
     const attention_job job = {p, ISA(most_blocks)(p)};
-    team_run(dev, run_tasks, &job, p->sequences * p->heads * job.blocks, 1);
+    parallel_for(dev, run_tasks, &job, p->sequences * p->heads * job.blocks, 1);
 }

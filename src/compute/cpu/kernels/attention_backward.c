@@ -68,7 +68,7 @@ static void visit(const backward_job *j, const query_block *q, wanted want, floa
     const int64_t from = max_i64(q->key_from, want.key_from), to = min_i64(q->key_to, want.key_to);
     if (q->count <= 0 || from >= to) return;
 
-    _Static_assert(MOST_PIECES >= 7, "the pieces below fit in a thread's scratch");
+    _Static_assert(MAX_PIECES >= 7, "the pieces below fit in a thread's scratch");
     const tensor queries = ISA(block_copy)(take_block(&scratch, p), block_of(p, q, p->q));
     scale_rows(queries, p->scale);
     const tensor dout = ISA(block_copy)(take_block(&scratch, p), block_of(p, q, j->dout));
@@ -120,7 +120,7 @@ static void visit_all(const backward_job *j, int64_t pair, wanted want, float *s
         memset(tensor_row(j->dv, start + key) + kv_head * p->head_dim, 0, head_bytes);
     }
     const int64_t group = p->heads / p->kv_heads;
-    const int64_t first_block = p->both_ways ? 0 : want.key_from / BLOCK;
+    const int64_t first_block = p->bidirectional ? 0 : want.key_from / BLOCK;
     for (int64_t head = kv_head * group; head < (kv_head + 1) * group; head++) {
         for (int64_t block = first_block; block * BLOCK < length; block++) {
             const query_block q = ISA(query_block_at)(p, sequence, head, block);
@@ -166,8 +166,8 @@ void ISA(attention_backward)(device *dev, const attention_problem *p, tensor dou
     const backward_job job = {p, dout, dq, dk, dv, ISA(most_blocks)(p)};
     const int64_t pairs = p->sequences * p->kv_heads, threads = as_cpu(dev)->threads;
     if (WHOLE_PRODUCTS * round_up(pairs, threads) <= SPLIT_PRODUCTS * pairs)
-        team_run(dev, whole_tasks, &job, pairs, 1);
+        parallel_for(dev, whole_tasks, &job, pairs, 1);
     else
-        team_run(dev, split_tasks, &job,
-                 key_task_count(&job) + p->sequences * p->heads * job.blocks, 1);
+        parallel_for(dev, split_tasks, &job,
+                     key_task_count(&job) + p->sequences * p->heads * job.blocks, 1);
 }

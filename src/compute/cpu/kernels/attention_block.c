@@ -17,7 +17,7 @@ query_block ISA(query_block_at)(const attention_problem *p, int64_t sequence, in
     q.lanes = round_up(q.count, LANES);
     q.key_from = p->window ? max_i64(0, q.position - p->window + 1) / BLOCK * BLOCK : 0;
     q.key_to = q.position + q.count;
-    if (p->both_ways) {
+    if (p->bidirectional) {
         const int64_t length = p->starts[sequence + 1] - p->starts[sequence];
         q.key_to = p->window ? min_i64(q.key_to + p->window - 1, length) : length;
     }
@@ -98,8 +98,9 @@ void ISA(block_mask)(const attention_problem *p, const query_block *q, int64_t k
     for (int64_t row = 0; row < scores.rows; row++) {
         /* The queries of this block that see the key are from `first` up to `end`. */
         const int64_t own = key + row - q->position;
-        const int64_t first = !p->both_ways ? own : p->window ? own - p->window + 1 : 0;
-        const bool padding = p->present && p->present[q->key_row + key + row] == NO_ROW;
+        const int64_t first = !p->bidirectional ? own : p->window ? own - p->window + 1 : 0;
+        const bool padding =
+            p->key_padding_mask && p->key_padding_mask[q->key_row + key + row] == NO_ROW;
         const int64_t end = padding ? 0 : p->window ? min_i64(own + p->window, BLOCK) : BLOCK;
         if (first <= 0 && end >= q->lanes) continue;
         for (int64_t i = 0; i < q->lanes; i += LANES) {

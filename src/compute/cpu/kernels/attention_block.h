@@ -69,4 +69,4 @@ static inline float *take_block(float **scratch, const attention_problem *p)
     return piece;
 }
 
-enum { MOST_PIECES = SCRATCH_BYTES / (BLOCK * MAX_HEAD_DIM * (int)sizeof(float)) };
+enum { MAX_PIECES = SCRATCH_BYTES / (BLOCK * MAX_HEAD_DIM * (int)sizeof(float)) };

@@ -11,7 +11,7 @@ enum {
 
 typedef struct {
     matrices w;
-    picked_rows dy;
+    indexed_rows dy;
     int part;
     int64_t dy_col, pieces; /* where the part starts, and its tasks for each matrix */
 } bias_job;
@@ -25,7 +25,7 @@ static void sum_pieces(const void *job, int64_t begin, int64_t end, void *scratc
         const weight *bias = &j->w.biases[matrix * j->w.parts + j->part];
         const row_span span = span_of(j->w, matrix, j->dy.from.rows);
         const int64_t cols = min_i64(PIECE, bias->value.cols - col);
-        if (!sink_wanted(bias->grad)) continue;
+        if (!wants_grad(bias->grad)) continue;
         memset(sum, 0, sizeof(float[2][PIECE]));
         for (int64_t i = 1, row = span.begin; i <= span.count; i++, row++) {
             row_add_scaled(run, picked_row(j->dy, row) + j->dy_col + col,
@@ -38,12 +38,12 @@ static void sum_pieces(const void *job, int64_t begin, int64_t end, void *scratc
     }
 }
 
-void ISA(bias_gradient)(device *dev, matrices w, picked_rows dy)
+void ISA(bias_gradient)(device *dev, matrices w, indexed_rows dy)
 {
     if (w.count == 0) return;
     for (bias_job job = {w, dy}; job.part < w.parts; job.part++) {
         job.pieces = ceil_div(w.biases[job.part].value.cols, PIECE);
-        team_run(dev, sum_pieces, &job, w.count * job.pieces, 1);
+        parallel_for(dev, sum_pieces, &job, w.count * job.pieces, 1);
         job.dy_col += w.biases[job.part].value.cols;
     }
     for (int i = 0; i < w.count * w.parts; i++) ISA(share_close)(w.biases[i].grad);

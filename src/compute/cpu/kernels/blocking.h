@@ -4,7 +4,7 @@
 
 #include "base/integer.h"
 #include "compute/cpu/kernels/strip.h"
-#include "compute/cpu/team.h"
+#include "compute/cpu/parallel_for.h"
 
 enum {
     MAX_DEPTH = 512,           /* of a packed block */

@@ -32,10 +32,10 @@ static void forward_rows(const void *job, int64_t begin, int64_t end, void *scra
                   j->x.cols);
 }
 
-void ISA(direction)(device *dev, tensor y, tensor x, const float *log_length)
+void ISA(l2_normalize)(device *dev, tensor y, tensor x, const float *log_length)
 {
     const direction_job job = {y, x, .log_length = log_length};
-    team_run(dev, forward_rows, &job, x.rows, row_grain(x.cols));
+    parallel_for(dev, forward_rows, &job, x.rows, row_grain(x.cols));
 }
 
 /* dx is dy without its part along x, scaled as x was. That part is what changes the length. */
@@ -55,9 +55,9 @@ static void backward_rows(const void *job, int64_t begin, int64_t end, void *scr
     }
 }
 
-void ISA(direction_backward)(device *dev, tensor dx, float *dlog_length, tensor dy, tensor x,
-                             const float *log_length)
+void ISA(l2_normalize_backward)(device *dev, tensor dx, float *dlog_length, tensor dy, tensor x,
+                                const float *log_length)
 {
     const direction_job job = {dx, x, dy, log_length, dlog_length};
-    team_run(dev, backward_rows, &job, x.rows, row_grain(x.cols));
+    parallel_for(dev, backward_rows, &job, x.rows, row_grain(x.cols));
 }

@@ -23,14 +23,14 @@ static void scale_rows(const void *job, int64_t begin, int64_t end, void *scratc
 
 void ISA(scale)(device *dev, tensor y, tensor x, float factor, tensor add)
 {
-    team_run(dev, scale_rows, &(scale_job){y, x, add, factor}, y.rows, row_grain(y.cols));
+    parallel_for(dev, scale_rows, &(scale_job){y, x, add, factor}, y.rows, row_grain(y.cols));
 }
 
 typedef struct {
-    disturbance kind;
+    noise_kind kind;
     tensor y, x;
     float size;
-    row_keys keys;
+    row_rng keys;
 } disturb_job;
 
 static void disturb_rows(const void *job, int64_t begin, int64_t end, void *scratch)
@@ -44,10 +44,10 @@ static void disturb_rows(const void *job, int64_t begin, int64_t end, void *scra
             const int64_t count = min_i64(PIECE, j->y.cols - col);
             const float *x = tensor_row(j->x, row) + col;
             float *y = tensor_row(j->y, row) + col;
-            if (j->kind == DISTURB_NOISE) {
+            if (j->kind == NOISE_GAUSSIAN) {
                 random_normals(key, (uint64_t)col, count, j->size, drawn);
                 row_add(y, x, drawn, count);
-            } else if (j->kind == DISTURB_DROP) {
+            } else if (j->kind == NOISE_DROPOUT) {
                 random_factors(key, (uint64_t)col, count, j->size, drawn);
                 row_multiply(y, x, drawn, count);
             } else {
@@ -59,16 +59,16 @@ static void disturb_rows(const void *job, int64_t begin, int64_t end, void *scra
     }
 }
 
-void ISA(disturb)(device *dev, disturbance kind, tensor y, tensor x, float size, row_keys keys)
+void ISA(apply_noise)(device *dev, noise_kind kind, tensor y, tensor x, float size, row_rng keys)
 {
     const disturb_job job = {kind, y, x, size, keys};
-    team_run(dev, disturb_rows, &job, y.rows, row_grain(16 * y.cols));
+    parallel_for(dev, disturb_rows, &job, y.rows, row_grain(16 * y.cols));
 }
 
 typedef struct {
     random_key *made;
     const routing *r;
-    row_keys keys;
+    row_rng keys;
 } choice_job;
 
 static void key_choices(const void *job, int64_t begin, int64_t end, void *scratch)
@@ -85,7 +85,7 @@ static void key_choices(const void *job, int64_t begin, int64_t end, void *scrat
     }
 }
 
-void ISA(choice_keys)(device *dev, random_key *made, const routing *r, row_keys keys)
+void ISA(choice_rng)(device *dev, random_key *made, const routing *r, row_rng keys)
 {
-    team_run(dev, key_choices, &(choice_job){made, r, keys}, r->gates.rows, 512);
+    parallel_for(dev, key_choices, &(choice_job){made, r, keys}, r->gates.rows, 512);
 }

@@ -19,11 +19,11 @@ static void look_up(const void *job, int64_t begin, int64_t end, void *scratch)
 
 void ISA(embed)(device *dev, tensor y, tensor table, const int32_t *ids)
 {
-    team_run(dev, look_up, &(lookup_job){y, table, ids}, y.rows, row_grain(y.cols));
+    parallel_for(dev, look_up, &(lookup_job){y, table, ids}, y.rows, row_grain(y.cols));
 }
 
 typedef struct {
-    sink out;
+    grad_accum out;
     tensor dy;
     const int32_t *ids;
     int32_t skip;
@@ -56,7 +56,7 @@ static void sum_repeats(const void *job, int64_t begin, int64_t end, void *scrat
 void ISA(embed_gradient)(device *dev, const weight *table, tensor dy, const int32_t *ids,
                          int32_t skip, int32_t *work)
 {
-    if (!sink_wanted(table->grad)) return;
+    if (!wants_grad(table->grad)) return;
     int32_t *first = work, *next = work + table->value.rows;
     for (int64_t t = 0; t < dy.rows; t++) first[ids[t]] = -1;
     for (int64_t t = dy.rows - 1; t >= 0; t--) {
@@ -64,6 +64,6 @@ void ISA(embed_gradient)(device *dev, const weight *table, tensor dy, const int3
         first[ids[t]] = (int32_t)t;
     }
     const gradient_job job = {table->grad, dy, ids, skip, first, next};
-    team_run(dev, sum_repeats, &job, dy.rows, row_grain(dy.cols));
+    parallel_for(dev, sum_repeats, &job, dy.rows, row_grain(dy.cols));
     ISA(share_close)(table->grad);
 }

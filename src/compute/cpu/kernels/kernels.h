@@ -3,7 +3,7 @@
 #pragma once
 
 #include "base/integer.h"
-#include "compute/cpu/team.h"
+#include "compute/cpu/parallel_for.h"
 #include "compute/cpu/vec/vec.h"
 
 #define DECLARE_KERNEL(entry) __typeof__(*(operations){0}.entry) ISA(entry);

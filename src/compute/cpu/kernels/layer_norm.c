@@ -46,7 +46,7 @@ void ISA(layer_norm)(device *dev, tensor y, float *stats, tensor x, tensor gain,
                      float eps)
 {
     const forward_job job = {y, x, gain.data, bias.data, stats, eps};
-    team_run(dev, forward_rows, &job, x.rows, row_grain(x.cols));
+    parallel_for(dev, forward_rows, &job, x.rows, row_grain(x.cols));
 }
 
 typedef struct {
@@ -98,5 +98,5 @@ void ISA(layer_norm_backward)(device *dev, tensor dx, tensor parts, tensor dy, t
                               const float *stats, tensor gain, tensor add)
 {
     const backward_job job = {dx, parts, dy, x, add, stats, gain.data};
-    team_run(dev, backward_block, &job, x.rows, NORM_BLOCK_ROWS);
+    parallel_for(dev, backward_block, &job, x.rows, NORM_BLOCK_ROWS);
 }

@@ -10,7 +10,7 @@
 
 typedef struct {
     tensor out, add;
-    picked_rows in;
+    indexed_rows in;
     matrices w;
     bool forward;
     int64_t depth, block_depth;
@@ -199,15 +199,15 @@ static void multiply(device *dev, product *p)
     const bool thin = p->forward && most <= FEW_ROWS;
     p->task = thin ? (task_shape){most, COLS_MULTIPLE} : share_out(dev, largest, rows, p->out.cols);
     for (int m = 0; m < p->w.count; m++) tasks += tasks_of(p, span_of(p->w, m, p->out.rows));
-    team_run_tapered(dev, thin ? run_thin_tasks : run_tasks, p, tasks);
+    parallel_for_guided(dev, thin ? run_thin_tasks : run_tasks, p, tasks);
 }
 
-void ISA(linear)(device *dev, tensor y, picked_rows x, matrices w, tensor add)
+void ISA(linear)(device *dev, tensor y, indexed_rows x, matrices w, tensor add)
 {
     multiply(dev, &(product){.out = y, .add = add, .in = x, .w = w, .forward = true});
 }
 
-void ISA(linear_backward)(device *dev, tensor dx, picked_rows dy, matrices w)
+void ISA(linear_backward)(device *dev, tensor dx, indexed_rows dy, matrices w)
 {
     multiply(dev, &(product){.out = dx, .in = dy, .w = w});
 }

@@ -22,14 +22,14 @@ _Static_assert(sizeof(workspace) <= SCRATCH_BYTES, "a thread's scratch holds the
 
 typedef struct {
     matrices w;
-    picked_rows dy, x;
-    gradient_carry carry;
+    indexed_rows dy, x;
+    grad_chunking carry;
     task_shape task;
     int64_t tasks_per_matrix;
 } gradient;
 
 typedef struct {
-    sink out;
+    grad_accum out;
     row_span span;                /* the tokens to sum over */
     int64_t row, rows, col, cols; /* the block of the weight */
     int64_t dy_col;               /* the column of dy that belongs to `row` */
@@ -68,8 +68,8 @@ static task find_task(const gradient *g, int64_t number, workspace *work)
     t.partial = tensor_at(work->partial, t.rows, t.cols);
     if (g->carry.resume || g->carry.hold)
         t.partial = tensor_cols(tensor_rows(g->carry.partial, t.row, t.rows), t.col, t.cols);
-    if (g->carry.overwrite && t.out.plain) {
-        const tensor whole = tensor_at(t.out.plain, w->value.rows, w->value.cols);
+    if (g->carry.overwrite && t.out.fp32) {
+        const tensor whole = tensor_at(t.out.fp32, w->value.rows, w->value.cols);
         t.partial = tensor_cols(tensor_rows(whole, t.row, t.rows), t.col, t.cols);
     }
     return t;
@@ -121,8 +121,8 @@ static vec multiply_band(const gradient *g, const task *t, run r, workspace *wor
         soon.count = 0;
         for (int i = 0; r.finish && t->out.sums && i < s.rows; i++)
             fetch_soon(&soon, t->out.sums + at + i * width, t->cols * (int64_t)sizeof(int64_t));
-        for (int i = 0; r.finish && t->out.plain && i < s.rows; i++)
-            fetch_soon(&soon, t->out.plain + at + i * width, t->cols * (int64_t)sizeof(float));
+        for (int i = 0; r.finish && t->out.fp32 && i < s.rows; i++)
+            fetch_soon(&soon, t->out.fp32 + at + i * width, t->cols * (int64_t)sizeof(float));
         for (int64_t i = row + s.rows; !brief && i < min_i64(row + s.rows + TILE_ROWS, t->rows);
              i++)
             fetch_soon(&soon, tensor_row(t->partial, i), t->cols * (int64_t)sizeof(float));
@@ -165,12 +165,12 @@ static void run_tasks(const void *job, int64_t begin, int64_t end, void *scratch
         const task t = find_task(g, number, scratch);
         const bool has_work =
             t.span.count > 0 || g->carry.resume || g->carry.hold || g->carry.overwrite;
-        if (has_work && sink_wanted(t.out)) run_task(g, &t, scratch);
+        if (has_work && wants_grad(t.out)) run_task(g, &t, scratch);
     }
 }
 
-void ISA(linear_gradient)(device *dev, matrices w, picked_rows dy, picked_rows x,
-                          gradient_carry carry)
+void ISA(linear_gradient)(device *dev, matrices w, indexed_rows dy, indexed_rows x,
+                          grad_chunking carry)
 {
     if (w.count == 0) return;
     int64_t busy = 0, most = 1, tallest = 1;
@@ -187,6 +187,6 @@ void ISA(linear_gradient)(device *dev, matrices w, picked_rows dy, picked_rows x
     const int64_t rows = max_i64(busy, 1) * stacked_rows(w);
     gradient g = {w, dy, x, carry, share_out(dev, largest, rows, x.from.cols), 0};
     for (int part = 0; part < w.parts; part++) g.tasks_per_matrix += tasks_of(&g, part);
-    team_run(dev, run_tasks, &g, w.count * g.tasks_per_matrix, 1);
+    parallel_for(dev, run_tasks, &g, w.count * g.tasks_per_matrix, 1);
     for (int i = 0; i < w.count * w.parts; i++) ISA(share_close)(w.weights[i].grad);
 }

@@ -38,5 +38,5 @@ void ISA(cross_entropy)(device *dev, float *losses, int32_t *hits, tensor logits
                         const int32_t *targets, float scale)
 {
     const loss_job job = {losses, hits, logits, targets, scale};
-    team_run(dev, loss_rows, &job, logits.rows, row_grain(logits.cols));
+    parallel_for(dev, loss_rows, &job, logits.rows, row_grain(logits.cols));
 }

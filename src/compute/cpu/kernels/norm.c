@@ -35,7 +35,7 @@ static void forward_rows(const void *job, int64_t begin, int64_t end, void *scra
 void ISA(rms_norm)(device *dev, tensor y, float *scale, tensor x, tensor gain, float eps)
 {
     const forward_job job = {y, x, gain, scale, eps};
-    team_run(dev, forward_rows, &job, x.rows, row_grain(x.cols));
+    parallel_for(dev, forward_rows, &job, x.rows, row_grain(x.cols));
 }
 
 typedef struct {
@@ -85,5 +85,5 @@ void ISA(rms_norm_backward)(device *dev, tensor dx, tensor gain_parts, tensor dy
                             const float *scale, tensor gain, tensor add)
 {
     const backward_job job = {dx, gain_parts, dy, x, add, scale, gain.data};
-    team_run(dev, backward_block, &job, x.rows, NORM_BLOCK_ROWS);
+    parallel_for(dev, backward_block, &job, x.rows, NORM_BLOCK_ROWS);
 }

@@ -15,12 +15,12 @@ void ISA(pack_rows)(float *to, int64_t panel, const float *const *rows, int64_t 
 void ISA(pack_transposed)(float *to, int64_t panel, const float *const *rows, int64_t at,
                           int64_t depth, int64_t cols);
 
-static inline const float *picked_row(picked_rows x, int64_t row)
+static inline const float *picked_row(indexed_rows x, int64_t row)
 {
     return tensor_row(x.from, x.index ? x.index[row] : row);
 }
 
-static inline void point_at_rows(const float **table, picked_rows x, int64_t first, int64_t count)
+static inline void point_at_rows(const float **table, indexed_rows x, int64_t first, int64_t count)
 {
     for (int64_t i = 0; i < count; i++) table[i] = picked_row(x, first + i);
 }

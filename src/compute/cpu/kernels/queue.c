@@ -26,7 +26,7 @@ static void sort_by_priority(int64_t *order, tensor probs)
 }
 
 /* Counts, and leaves NO_ROW as the place of each choice that finds its expert full. */
-static void admit(const routing *r, admission limit)
+static void admit(const routing *r, expert_capacity limit)
 {
     const int64_t tokens = r->probs.rows, experts = r->probs.cols, k = r->gates.cols;
     int32_t *chosen = r->counts + COUNT_CHOSEN * experts;
@@ -43,7 +43,7 @@ static void admit(const routing *r, admission limit)
 }
 
 /* A counting sort, in which the counts of rows first serve as the cursors. */
-void ISA(form_rows)(const routing *r, admission limit)
+void ISA(form_rows)(const routing *r, expert_capacity limit)
 {
     admit(r, limit);
     const int64_t experts = r->probs.cols, k = r->gates.cols;
@@ -95,7 +95,7 @@ static void combine_tokens(const void *job, int64_t begin, int64_t end, void *sc
 void ISA(combine)(device *dev, tensor y, tensor rows, const int32_t *place, int64_t k, tensor add)
 {
     const combine_job job = {y, rows, add, place, k};
-    team_run(dev, combine_tokens, &job, y.rows, row_grain(y.cols));
+    parallel_for(dev, combine_tokens, &job, y.rows, row_grain(y.cols));
 }
 
 void ISA(shift_indices)(device *dev, int32_t *to, const int32_t *from, int64_t count, int32_t by)

@@ -5,7 +5,7 @@ typedef struct {
     tensor x, angles;
     int64_t head_dim;
     const int32_t *positions;
-    float direction;
+    float l2_normalize;
 } rotate_job;
 
 static void rotate_rows(const void *job, int64_t begin, int64_t end, void *scratch)
@@ -18,7 +18,7 @@ static void rotate_rows(const void *job, int64_t begin, int64_t end, void *scrat
         for (int64_t i = 0; i < half; i += LANES) {
             const int64_t left = half - i;
             const vec cosine = vec_load_n(angle + i, left);
-            const vec sine = vec_mul(vec_load_n(angle + half + i, left), vec_splat(j.direction));
+            const vec sine = vec_mul(vec_load_n(angle + half + i, left), vec_splat(j.l2_normalize));
             for (int64_t head = 0; head < j.x.cols; head += j.head_dim) {
                 float *x = tensor_row(j.x, row) + head + i;
                 const vec a = vec_load_n(x, left), b = vec_load_n(x + half, left);
@@ -29,9 +29,9 @@ static void rotate_rows(const void *job, int64_t begin, int64_t end, void *scrat
     }
 }
 
-void ISA(rotate)(device *dev, tensor x, int64_t head_dim, tensor angles, const int32_t *positions,
-                 bool reverse)
+void ISA(apply_rope)(device *dev, tensor x, int64_t head_dim, tensor angles,
+                     const int32_t *positions, bool reverse)
 {
     const rotate_job job = {x, angles, head_dim, positions, reverse ? -1.0F : 1.0F};
-    team_run(dev, rotate_rows, &job, x.rows, row_grain(x.cols));
+    parallel_for(dev, rotate_rows, &job, x.rows, row_grain(x.cols));
 }

@@ -90,7 +90,7 @@ static void route_tokens(const void *job, int64_t begin, int64_t end, void *scra
 
 typedef struct {
     const routing *r;
-    admission limit;
+    expert_capacity limit;
 } queue_job;
 
 /* A job of one item, so that it too runs in the pinned floating-point mode. */
@@ -101,16 +101,16 @@ static void queue_tokens(const void *job, int64_t begin, int64_t end, void *scra
     ISA(form_rows)(j->r, j->limit);
 }
 
-void ISA(route)(device *dev, const routing *r, admission limit)
+void ISA(route)(device *dev, const routing *r, expert_capacity limit)
 {
-    team_run_to_end(dev, route_tokens, r, r->logits.rows, row_grain(8 * r->logits.cols));
-    team_run_to_end(dev, queue_tokens, &(queue_job){r, limit}, 1, 1);
+    parallel_for_uncancellable(dev, route_tokens, r, r->logits.rows, row_grain(8 * r->logits.cols));
+    parallel_for_uncancellable(dev, queue_tokens, &(queue_job){r, limit}, 1, 1);
 }
 
 typedef struct {
     tensor dlogits;
     const routing *r;
-    const float *drow_gate, *pressure;
+    const float *drow_gate, *aux_loss_grad;
 } backward_job;
 
 /* First with respect to the scores' logarithms, of which the probabilities are a softmax, and so
@@ -129,10 +129,10 @@ static void route_token_backward(const backward_job *j, int64_t t)
     }
     const bool gates_are_probs = !r->scoring.normalise && !r->scoring.sigmoid;
     const vec mean =
-        vec_splat(row_dot(probs, j->pressure, experts) + (gates_are_probs ? along : 0));
+        vec_splat(row_dot(probs, j->aux_loss_grad, experts) + (gates_are_probs ? along : 0));
     for (int64_t e = 0; e < experts; e += LANES) {
         const int64_t left = experts - e;
-        const vec above = vec_sub(vec_load_n(j->pressure + e, left), mean);
+        const vec above = vec_sub(vec_load_n(j->aux_loss_grad + e, left), mean);
         vec_store_n(dlogits + e, vec_mul(vec_load_n(probs + e, left), above), left);
     }
     along = r->scoring.normalise ? along / r->scoring.scale : 0;
@@ -157,10 +157,10 @@ static void route_tokens_backward(const void *job, int64_t begin, int64_t end, v
 }
 
 void ISA(route_backward)(device *dev, tensor dlogits, const routing *r, const float *drow_gate,
-                         const float *pressure)
+                         const float *aux_loss_grad)
 {
-    const backward_job job = {dlogits, r, drow_gate, pressure};
-    team_run(dev, route_tokens_backward, &job, dlogits.rows, row_grain(4 * dlogits.cols));
+    const backward_job job = {dlogits, r, drow_gate, aux_loss_grad};
+    parallel_for(dev, route_tokens_backward, &job, dlogits.rows, row_grain(4 * dlogits.cols));
 }
 
 typedef struct {
@@ -188,5 +188,5 @@ static void z_rows(const void *job, int64_t begin, int64_t end, void *scratch)
 void ISA(z_loss)(device *dev, float *losses, tensor dlogits, tensor logits, float scale)
 {
     const z_job job = {losses, dlogits, logits, scale};
-    team_run(dev, z_rows, &job, logits.rows, row_grain(8 * logits.cols));
+    parallel_for(dev, z_rows, &job, logits.rows, row_grain(8 * logits.cols));
 }

@@ -4,10 +4,10 @@
 #include "compute/cpu/kernels/kernels.h"
 #include "compute/cpu/kernels/row.h"
 
-vec ISA(share_add)(sink out, int64_t at, const float *values, int64_t count, vec peak)
+vec ISA(share_add)(grad_accum out, int64_t at, const float *values, int64_t count, vec peak)
 {
     if (!out.sums) {
-        row_add(out.plain + at, out.plain + at, values, count);
+        row_add(out.fp32 + at, out.fp32 + at, values, count);
         return peak;
     }
     int64_t *sums = out.sums + at, i = 0;
@@ -22,7 +22,7 @@ vec ISA(share_add)(sink out, int64_t at, const float *values, int64_t count, vec
     return peak;
 }
 
-void ISA(share_report)(sink out, vec peak)
+void ISA(share_report)(grad_accum out, vec peak)
 {
     if (!out.sums) return;
     float lanes[LANES];
@@ -38,13 +38,13 @@ void ISA(share_report)(sink out, vec peak)
     }
 }
 
-void ISA(share_close)(sink out)
+void ISA(share_close)(grad_accum out)
 {
-    if (out.sums) bound_close(out.bound);
+    if (out.sums) grad_bound_commit(out.bound);
 }
 
 typedef struct {
-    sink out;
+    grad_accum out;
     tensor x;
 } sum_rows_job;
 
@@ -58,9 +58,9 @@ static void sum_columns(const void *job, int64_t begin, int64_t end, void *scrat
     ISA(share_report)(j->out, ISA(share_add)(j->out, begin, sum, end - begin, vec_zero()));
 }
 
-void ISA(sum_rows)(device *dev, sink out, tensor x)
+void ISA(sum_rows)(device *dev, grad_accum out, tensor x)
 {
-    if (!sink_wanted(out)) return;
-    team_run(dev, sum_columns, &(sum_rows_job){out, x}, x.cols, 1024);
+    if (!wants_grad(out)) return;
+    parallel_for(dev, sum_columns, &(sum_rows_job){out, x}, x.cols, 1024);
     ISA(share_close)(out);
 }

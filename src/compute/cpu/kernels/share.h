@@ -7,6 +7,6 @@
 #include "compute/cpu/vec/vec.h"
 
 /* Adds `count` values from element `at` on, and returns `peak` raised to their magnitudes. */
-vec ISA(share_add)(sink out, int64_t at, const float *values, int64_t count, vec peak);
-void ISA(share_report)(sink out, vec peak);
-void ISA(share_close)(sink out);
+vec ISA(share_add)(grad_accum out, int64_t at, const float *values, int64_t count, vec peak);
+void ISA(share_report)(grad_accum out, vec peak);
+void ISA(share_close)(grad_accum out);

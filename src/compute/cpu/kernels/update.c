@@ -22,34 +22,34 @@ static void draw_range(const void *job, int64_t begin, int64_t end, void *scratc
 void ISA(fill_normal)(device *dev, float *out, int64_t count, random_key key, int64_t first,
                       double deviation)
 {
-    team_run(dev, draw_range, &(normal_job){out, key, first, deviation}, count, GRAIN);
+    parallel_for(dev, draw_range, &(normal_job){out, key, first, deviation}, count, GRAIN);
 }
 
 typedef struct {
-    gradient_sums to, from;
+    grad_buffer to, from;
 } add_job;
 
 static void add_range(const void *job, int64_t begin, int64_t end, void *scratch)
 {
     (void)scratch;
     const add_job *j = job;
-    void *to = sums_from(j->to, begin).data;
-    const void *from = sums_from(j->from, begin).data;
-    if (j->to.plain) {
+    void *to = grad_buffer_from(j->to, begin).data;
+    const void *from = grad_buffer_from(j->from, begin).data;
+    if (j->to.fp32) {
         row_add(to, to, from, end - begin);
         return;
     }
     for (int64_t i = 0; i < end - begin; i++) ((uint64_t *)to)[i] += ((const uint64_t *)from)[i];
 }
 
-void ISA(add_sums)(device *dev, gradient_sums to, gradient_sums from, int64_t count)
+void ISA(add_grads)(device *dev, grad_buffer to, grad_buffer from, int64_t count)
 {
-    team_run(dev, add_range, &(add_job){to, from}, count, GRAIN);
+    parallel_for(dev, add_range, &(add_job){to, from}, count, GRAIN);
 }
 
-VEC_INLINE vec load_gradient(gradient_sums all, int64_t at, int64_t left)
+VEC_INLINE vec load_gradient(grad_buffer all, int64_t at, int64_t left)
 {
-    if (all.plain) return vec_load_n((const float *)all.data + at, left);
+    if (all.fp32) return vec_load_n((const float *)all.data + at, left);
     const int64_t *sums = (const int64_t *)all.data + at;
     if (__builtin_expect(left >= LANES, 1)) return vec_from_fixed(sums);
     int64_t padded[LANES];
@@ -59,7 +59,7 @@ VEC_INLINE vec load_gradient(gradient_sums all, int64_t at, int64_t left)
 
 typedef struct {
     exact_sum *total;
-    gradient_sums sums;
+    grad_buffer sums;
 } squares_job;
 
 static void square_blocks(const void *job, int64_t begin, int64_t end, void *scratch)
@@ -83,9 +83,9 @@ static void square_blocks(const void *job, int64_t begin, int64_t end, void *scr
     }
 }
 
-void ISA(sum_squares)(device *dev, exact_sum *total, gradient_sums sums, int64_t count)
+void ISA(sum_squares)(device *dev, exact_sum *total, grad_buffer sums, int64_t count)
 {
-    team_run(dev, square_blocks, &(squares_job){total, sums}, count, GRAIN);
+    parallel_for(dev, square_blocks, &(squares_job){total, sums}, count, GRAIN);
 }
 
 /* The moment of a weight that gets no gradient would decay into denormals and stay there. */
@@ -119,12 +119,12 @@ static void adamw_range(const void *job, int64_t begin, int64_t end, void *scrat
         vec_store_n(r.first + i, first, left);
         vec_store_n(r.second + i, second, left);
     }
-    memset(sums_from(r.sums, begin).data, 0, sums_bytes(r.sums, end - begin));
+    memset(grad_buffer_from(r.sums, begin).data, 0, grad_buffer_bytes(r.sums, end - begin));
 }
 
 void ISA(adamw)(device *dev, update_range range, const adamw_rule *rule)
 {
-    team_run(dev, adamw_range, &(update_job){range, rule}, range.count, GRAIN);
+    parallel_for(dev, adamw_range, &(update_job){range, rule}, range.count, GRAIN);
 }
 
 static void sgd_range(const void *job, int64_t begin, int64_t end, void *scratch)
@@ -143,16 +143,16 @@ static void sgd_range(const void *job, int64_t begin, int64_t end, void *scratch
         }
         vec_store_n(r.value + i, vec_fma(g, vec_splat(-rule.lr), value), left);
     }
-    memset(sums_from(r.sums, begin).data, 0, sums_bytes(r.sums, end - begin));
+    memset(grad_buffer_from(r.sums, begin).data, 0, grad_buffer_bytes(r.sums, end - begin));
 }
 
 void ISA(sgd)(device *dev, update_range range, const sgd_rule *rule)
 {
-    team_run(dev, sgd_range, &(update_job){range, rule}, range.count, GRAIN);
+    parallel_for(dev, sgd_range, &(update_job){range, rule}, range.count, GRAIN);
 }
 
 typedef struct {
-    float *average;
+    float *ema;
     const float *value;
     float share;
 } average_job;
@@ -163,13 +163,13 @@ static void average_range(const void *job, int64_t begin, int64_t end, void *scr
     const average_job j = *(const average_job *)job;
     for (int64_t i = begin; i < end; i += LANES) {
         const int64_t left = end - i;
-        const vec old = vec_load_n(j.average + i, left);
+        const vec old = vec_load_n(j.ema + i, left);
         const vec gap = vec_sub(vec_load_n(j.value + i, left), old);
-        vec_store_n(j.average + i, vec_fma(gap, vec_splat(j.share), old), left);
+        vec_store_n(j.ema + i, vec_fma(gap, vec_splat(j.share), old), left);
     }
 }
 
-void ISA(average)(device *dev, float *average, const float *value, int64_t count, float share)
+void ISA(ema_update)(device *dev, float *ema, const float *value, int64_t count, float share)
 {
-    team_run(dev, average_range, &(average_job){average, value, share}, count, GRAIN);
+    parallel_for(dev, average_range, &(average_job){ema, value, share}, count, GRAIN);
 }

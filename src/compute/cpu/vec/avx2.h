@@ -107,7 +107,7 @@ VEC_INLINE vec vec_peak(vec peak, vec x)
     return (vec){half_peak(peak.low, x.low), half_peak(peak.high, x.high)};
 }
 
-/* AVX2 cannot convert to or from int64. But doubles from 1 to 2 are spaced one SUM_UNIT apart, so
+/* AVX2 cannot convert to or from int64. But doubles from 1 to 2 are spaced one GRAD_UNIT apart, so
  * for |x| < 1/2 the bits of 1.5 + x less those of 1.5 are x in units. Larger values, which are rare
  * among gradients, go one at a time. */
 #define FIXED_CENTRE 1.5
@@ -154,7 +154,7 @@ VEC_INLINE vec vec_from_fixed(const int64_t *sums)
         return (vec){_mm256_set_m128(quarter[1], quarter[0]),
                      _mm256_set_m128(quarter[3], quarter[2])};
     float lane[LANES];
-    for (int i = 0; i < LANES; i++) lane[i] = (float)sums[i] * SUM_UNIT;
+    for (int i = 0; i < LANES; i++) lane[i] = (float)sums[i] * GRAD_UNIT;
     return vec_load(lane);
 }
 

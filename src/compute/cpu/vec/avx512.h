@@ -87,7 +87,7 @@ VEC_INLINE vec vec_peak(vec peak, vec x)
 
 VEC_INLINE void vec_add_fixed(int64_t *sums, vec x)
 {
-    const vec units = vec_mul(x, vec_splat(1 / SUM_UNIT));
+    const vec units = vec_mul(x, vec_splat(1 / GRAD_UNIT));
     const __m512i low = _mm512_cvtps_epi64(_mm512_castps512_ps256(units));
     const __m512i high = _mm512_cvtps_epi64(_mm512_extractf32x8_ps(units, 1));
     _mm512_storeu_si512(sums, _mm512_add_epi64(_mm512_loadu_si512(sums), low));
@@ -98,7 +98,7 @@ VEC_INLINE vec vec_from_fixed(const int64_t *sums)
 {
     const __m256 low = _mm512_cvtepi64_ps(_mm512_loadu_si512(sums));
     const __m256 high = _mm512_cvtepi64_ps(_mm512_loadu_si512(sums + 8));
-    return vec_mul(_mm512_insertf32x8(_mm512_castps256_ps512(low), high, 1), vec_splat(SUM_UNIT));
+    return vec_mul(_mm512_insertf32x8(_mm512_castps256_ps512(low), high, 1), vec_splat(GRAD_UNIT));
 }
 
 /* Loads put each quarter in its final place; what is left is 4 x 4 squares within quarters. */

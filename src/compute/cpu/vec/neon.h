@@ -131,7 +131,7 @@ VEC_INLINE void quarter_add_fixed(int64_t *sums, float32x4_t units)
 
 VEC_INLINE void vec_add_fixed(int64_t *sums, vec x)
 {
-    const vec units = vec_mul(x, vec_splat(1 / SUM_UNIT));
+    const vec units = vec_mul(x, vec_splat(1 / GRAD_UNIT));
     quarter_add_fixed(sums, units.q0);
     quarter_add_fixed(sums + 4, units.q1);
     quarter_add_fixed(sums + 8, units.q2);
@@ -143,7 +143,7 @@ VEC_INLINE vec vec_from_fixed(const int64_t *sums)
 {
     float lane[LANES];
     for (int i = 0; i < LANES; i++) lane[i] = (float)sums[i];
-    return vec_mul(vec_load(lane), vec_splat(SUM_UNIT));
+    return vec_mul(vec_load(lane), vec_splat(GRAD_UNIT));
 }
 
 VEC_INLINE void vec_transpose(float *to, int64_t stride, const float *const *rows, int64_t at)

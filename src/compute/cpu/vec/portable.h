@@ -118,7 +118,7 @@ VEC_INLINE vec vec_peak(vec peak, vec x)
     return peak;
 }
 
-/* Rounds to whole SUM_UNITs, ties to even, and adds. Outside SUM_RANGE it may add anything. */
+/* Rounds to whole SUM_UNITs, ties to even, and adds. Outside GRAD_RANGE it may add anything. */
 VEC_INLINE void vec_add_fixed(int64_t *sums, vec x)
 {
     for (int i = 0; i < LANES; i++) add_fixed(&sums[i], x.lane[i]);
@@ -128,7 +128,7 @@ VEC_INLINE void vec_add_fixed(int64_t *sums, vec x)
 VEC_INLINE vec vec_from_fixed(const int64_t *sums)
 {
     vec out;
-    for (int i = 0; i < LANES; i++) out.lane[i] = (float)sums[i] * SUM_UNIT;
+    for (int i = 0; i < LANES; i++) out.lane[i] = (float)sums[i] * GRAD_UNIT;
     return out;
 }
 

@@ -18,7 +18,7 @@ enum { LANES = 16 };
 /* One element of vec_add_fixed. Sums wrap rather than overflow; their bound tells when they did. */
 VEC_INLINE void add_fixed(int64_t *sum, float x)
 {
-    const int64_t units = fabsf(x) < SUM_RANGE ? llrintf(x * (1 / SUM_UNIT)) : 0;
+    const int64_t units = fabsf(x) < GRAD_RANGE ? llrintf(x * (1 / GRAD_UNIT)) : 0;
     *sum = (int64_t)((uint64_t)*sum + (uint64_t)units);
 }
 

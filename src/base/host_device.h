@@ -1,0 +1,10 @@
+/* For small functions that the host and a GPU's kernels share. */
+#pragma once
+
+#ifdef __CUDACC__
+#define HOST_DEVICE static inline __host__ __device__
+#define UNROLL_SERIES
+#else
+#define HOST_DEVICE static inline
+#define UNROLL_SERIES _Pragma("GCC unroll 16")
+#endif
