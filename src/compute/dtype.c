@@ -1,23 +1,69 @@
-/* Stored number types. Halves are converted with integers, whatever the rounding mode. */
+/* Conversions between the dtypes. Those of bf16 and fp16 do not depend on the thread's rounding
+ * mode, nor on flush-to-zero. */
 #include "compute/dtype.h"
 
+#include "base/integer.h"
+
+#include <stdbool.h>
 #include <string.h>
 
 #define FLOAT_INFINITY 0x7f800000U
 
+static uint32_t load_16_bits(const void *from, int64_t index)
+{
+    uint16_t bits;
+    memcpy(&bits, (const char *)from + 2 * index, sizeof bits);
+    return bits;
+}
+
+static double load_double(const void *from, int64_t index)
+{
+    double value;
+    memcpy(&value, (const char *)from + 8 * index, sizeof value);
+    return value;
+}
+
+static float from_bits(uint32_t bits)
+{
+    float value;
+    memcpy(&value, &bits, sizeof value);
+    return value;
+}
+
+static void f32_to_float(float *to, const void *from, int64_t count)
+{
+    memcpy(to, from, (size_t)count * sizeof *to);
+}
+
+static void bf16_to_float(float *to, const void *from, int64_t count)
+{
+    for (int64_t i = 0; i < count; i++) to[i] = from_bits(load_16_bits(from, i) << 16);
+}
+
+static void f16_to_float(float *to, const void *from, int64_t count)
+{
+    for (int64_t i = 0; i < count; i++) {
+        const uint32_t half = load_16_bits(from, i);
+        const uint32_t exponent = half >> 10 & 0x1f, fraction = half & 0x3ff;
+        const uint32_t wide_exponent = exponent == 0x1f ? 0xff : exponent + 112;
+        const float magnitude =
+            exponent ? from_bits(wide_exponent << 23 | fraction << 13) : (float)fraction * 0x1p-24F;
+        to[i] = half >> 15 ? -magnitude : magnitude;
+    }
+}
+
+static void f64_to_float(float *to, const void *from, int64_t count)
+{
+    for (int64_t i = 0; i < count; i++) to[i] = (float)load_double(from, i);
+}
+
+#define TABLE_ROW(id, name, torch_name, block_size, block_bytes, to_float)                         \
+    [id] = {name, torch_name, to_float},
+
 static const struct {
     const char *name, *torch_name;
-    size_t size;
-} types[] = {[DTYPE_F32] = {"F32", "float32", 4},
-             [DTYPE_BF16] = {"BF16", "bfloat16", 2},
-             [DTYPE_F16] = {"F16", "float16", 2},
-             [DTYPE_F64] = {"F64", "float64", 8},
-             [DTYPE_OTHER] = {"", "", 0}};
-
-size_t dtype_size(dtype type)
-{
-    return types[type].size;
-}
+    void (*to_float)(float *to, const void *from, int64_t count);
+} types[] = {[DTYPE_OTHER] = {"", "", NULL}, EACH_DTYPE(TABLE_ROW)};
 
 const char *dtype_name(dtype type)
 {
@@ -36,46 +82,34 @@ dtype dtype_named(const char *name)
     return type;
 }
 
-static float from_bits(uint32_t bits)
+void dtype_widen(float *to, dtype type, const void *from, int64_t count)
 {
-    float value;
-    memcpy(&value, &bits, sizeof value);
-    return value;
+    types[type].to_float(to, from, count);
 }
 
-static float from_half(uint32_t half)
+/* A type narrower than fp32 is converted from its last chunk to its first, and a wider one from its
+ * first to its last, so that no unread element is overwritten. */
+void dtype_to_floats(void *numbers, dtype type, int64_t count)
 {
-    const uint32_t exponent = half >> 10 & 0x1f, fraction = half & 0x3ff;
-    float magnitude = (float)fraction * 0x1p-24F;
-    if (exponent)
-        magnitude = from_bits((exponent == 0x1f ? 0xff : exponent + 112) << 23 | fraction << 13);
-    return half >> 15 ? -magnitude : magnitude;
-}
-
-static float half_at(const char *stored, dtype type, int64_t index)
-{
-    uint16_t half;
-    memcpy(&half, stored + 2 * index, sizeof half);
-    return type == DTYPE_F16 ? from_half(half) : from_bits((uint32_t)half << 16);
+    enum { CHUNK = 1024 };
+    if (type == DTYPE_F32 || type == DTYPE_OTHER) return;
+    float chunk[CHUNK];
+    const bool grows = dtype_bytes(type, CHUNK) < sizeof chunk;
+    const int64_t chunks = ceil_div(count, CHUNK);
+    for (int64_t i = 0; i < chunks; i++) {
+        const int64_t first = (grows ? chunks - 1 - i : i) * CHUNK;
+        const int64_t length = min_i64(CHUNK, count - first);
+        dtype_widen(chunk, type, (char *)numbers + dtype_bytes(type, first), length);
+        memcpy((float *)numbers + first, chunk, (size_t)length * sizeof *chunk);
+    }
 }
 
 double dtype_value_at(const void *numbers, dtype type, int64_t index)
 {
-    if (type == DTYPE_F32) return ((const float *)numbers)[index];
-    if (type != DTYPE_F64) return half_at(numbers, type, index);
-    double wide;
-    memcpy(&wide, (const char *)numbers + 8 * index, sizeof wide);
-    return wide;
-}
-
-/* Narrowing goes forward and widening backward, so that nothing unread is written over. */
-void dtype_to_floats(void *numbers, dtype type, int64_t count)
-{
-    float *out = numbers;
-    for (int64_t i = 0; type == DTYPE_F64 && i < count; i++)
-        out[i] = (float)dtype_value_at(numbers, type, i);
-    for (int64_t i = count - 1; dtype_size(type) == 2 && i >= 0; i--)
-        out[i] = half_at(numbers, type, i);
+    if (type == DTYPE_F64) return load_double(numbers, index);
+    float value;
+    dtype_widen(&value, type, (const char *)numbers + dtype_bytes(type, index), 1);
+    return value;
 }
 
 static uint32_t shift_rounding(uint32_t bits, uint32_t by)
@@ -83,7 +117,7 @@ static uint32_t shift_rounding(uint32_t bits, uint32_t by)
     return (bits + (1U << (by - 1)) - 1 + (bits >> by & 1)) >> by;
 }
 
-/* Of a finite magnitude. One that is too large gives infinity's bits, or more. */
+/* The fp16 bits of a finite fp32 magnitude. If that is too large, they are infinity's or above. */
 static uint32_t to_half(uint32_t magnitude)
 {
     const uint32_t exponent = magnitude >> 23;

@@ -1,24 +1,59 @@
-/* The types in which files store floating-point numbers, and converting between them. */
+/* The table of dtypes: the formats in which tensors and files hold floating-point numbers. */
 #pragma once
+
+#include "base/host_device.h"
 
 #include <stddef.h>
 #include <stdint.h>
 
-typedef enum { DTYPE_F32, DTYPE_BF16, DTYPE_F16, DTYPE_F64, DTYPE_OTHER } dtype;
+/* A dtype stores its elements in blocks. A plain number format has one element in a block; a
+ * quantized format has many, which share a scale. The columns are: the enumerator, the name in
+ * safetensors, the name in PyTorch, the elements in a block, the bytes in a block, and the function
+ * in dtype.c that converts whole blocks to fp32. It is a macro so that CUDA code can use it too. */
+#define EACH_DTYPE(ROW)                                                                            \
+    ROW(DTYPE_F32, "F32", "float32", 1, 4, f32_to_float)                                           \
+    ROW(DTYPE_BF16, "BF16", "bfloat16", 1, 2, bf16_to_float)                                       \
+    ROW(DTYPE_F16, "F16", "float16", 1, 2, f16_to_float)                                           \
+    ROW(DTYPE_F64, "F64", "float64", 1, 8, f64_to_float)
 
-size_t dtype_size(dtype type); /* 0 for DTYPE_OTHER */
+/* DTYPE_F32 is 0. DTYPE_OTHER stands for any type that is not in the table, such as an integer. */
+#define DTYPE_ENUMERATOR(id, ...) id,
+typedef enum { EACH_DTYPE(DTYPE_ENUMERATOR) DTYPE_OTHER } dtype;
 
-/* As safetensors and as PyTorch spell it: "BF16" and "bfloat16". */
+/* The bytes that `count` elements take, which must be whole blocks. It is 0 for DTYPE_OTHER. */
+HOST_DEVICE size_t dtype_bytes(dtype type, int64_t count)
+{
+#define DTYPE_RETURN_BYTES(id, name, torch_name, block_size, block_bytes, to_float)                \
+    if (type == (id)) return (size_t)count / (block_size) * (block_bytes);
+    EACH_DTYPE(DTYPE_RETURN_BYTES)
+    return 0;
+}
+
+/* The bytes of one element, for a dtype that has one element in a block. */
+HOST_DEVICE size_t dtype_size(dtype type)
+{
+    return dtype_bytes(type, 1);
+}
+
+/* The name in safetensors, such as "BF16". */
 const char *dtype_name(dtype type);
+
+/* The name in PyTorch, such as "bfloat16". */
 const char *dtype_torch_name(dtype type);
+
+/* The dtype that has this name in safetensors, or DTYPE_OTHER. */
 dtype dtype_named(const char *name);
 
-/* One of an array of stored numbers, exactly. */
-double dtype_value_at(const void *numbers, dtype type, int64_t index);
+/* Converts `count` elements of `type` to fp32. That is exact, except that fp64 is rounded. `from`
+ * need not be aligned, and must not overlap `to`. */
+void dtype_widen(float *to, dtype type, const void *from, int64_t count);
 
-/* In place, so `numbers` needs room for the wider of the two types. */
+/* Converts to fp32 in place, so `numbers` must be large enough for the wider of the two types. */
 void dtype_to_floats(void *numbers, dtype type, int64_t count);
 
-/* To F32, BF16 or F16, rounding to the nearest and ties to even. Returns how many were stored:
- * fewer than `count` if the next is finite and too large for the type. */
+/* The exact value of element `index` of an array of `type`. */
+double dtype_value_at(const void *numbers, dtype type, int64_t index);
+
+/* Converts fp32 to fp32, bf16 or fp16, rounding to the nearest and ties to even. Returns how many
+ * elements were stored: fewer than `count` if the next one is finite but too large for `type`. */
 int64_t dtype_from_floats(void *to, dtype type, const float *from, int64_t count);

@@ -25,4 +25,4 @@ typedef moiety_status gpu_opener(gpu_device **out, int place, bool bf16, moiety_
 gpu_opener gpu_open;
 
 /* What the library exports. The name changes with the tables. */
-#define GPU_OPENER "moiety_cuda_open_v2"
+#define GPU_OPENER "moiety_cuda_open_v3"

@@ -1,49 +1,68 @@
-/* Views of device memory: matrices, weights, and the places where gradients go.
+/* Views of device memory: tensors, weights, and the accumulators of their gradients.
  *
- * Outside src/compute these pointers may be offset but never followed: they can point into a GPU.
- */
+ * Code outside src/compute may offset these pointers but never dereference them, since they can
+ * point into a GPU. */
 #pragma once
 
 #include "base/integer.h"
+#include "compute/dtype.h"
 
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 #include <string.h>
 
-/* A row-major fp32 matrix whose rows lie `stride` floats apart. All zero stands for "none". */
+/* A view of a row-major matrix. It owns no memory. A tensor that is all zero stands for "none".
+ *
+ * An operand is fp32 unless operations.h says otherwise. Weight matrices and embedding tables may
+ * also be bf16 or fp16, and on a GPU in bf16 precision the activations around a GEMM may be bf16.
+ */
 typedef struct {
-    float *data;
-    int64_t rows, cols, stride;
-    /* It holds bf16, two to a float. Only a device whose products are in bf16 gets such a tensor,
-     * and only in products and their biases, activations, `disturb`, `cross_entropy` and `copy`. */
-    bool narrow;
+    float *data; /* The first element. Unless `type` is fp32, use tensor_element to offset it. */
+    int64_t rows, cols;
+    int64_t stride; /* The distance from one row to the next, in elements of `type`. */
+    dtype type;
 } tensor;
 
 #define NO_TENSOR ((tensor){0})
 
-HOST_DEVICE tensor tensor_at(float *data, int64_t rows, int64_t cols)
+/* A contiguous tensor of any dtype. */
+HOST_DEVICE tensor tensor_of(void *data, dtype type, int64_t rows, int64_t cols)
 {
-    return (tensor){data, rows, cols, cols};
+    return (tensor){(float *)data, rows, cols, cols, type};
 }
 
+/* A contiguous fp32 tensor. */
+HOST_DEVICE tensor tensor_at(float *data, int64_t rows, int64_t cols)
+{
+    return tensor_of(data, DTYPE_F32, rows, cols);
+}
+
+/* The start of a row of an fp32 tensor. */
 HOST_DEVICE float *tensor_row(tensor t, int64_t row)
 {
     return t.data + row * t.stride;
 }
 
+/* The address of an element of a tensor of any dtype. */
+HOST_DEVICE void *tensor_element(tensor t, int64_t row, int64_t col)
+{
+    return (char *)t.data + dtype_bytes(t.type, row * t.stride + col);
+}
+
+/* The view t[first : first + count, :], for any dtype. */
 HOST_DEVICE tensor tensor_rows(tensor t, int64_t first, int64_t count)
 {
-    return (tensor){tensor_row(t, first), count, t.cols, t.stride, t.narrow};
+    return (tensor){(float *)tensor_element(t, first, 0), count, t.cols, t.stride, t.type};
 }
 
-/* Not of a narrow one. */
+/* The view t[:, first : first + count], for any dtype. */
 HOST_DEVICE tensor tensor_cols(tensor t, int64_t first, int64_t count)
 {
-    return (tensor){t.data + first, t.rows, count, t.stride};
+    return (tensor){(float *)tensor_element(t, 0, first), t.rows, count, t.stride, t.type};
 }
 
-/* Rows read where they lie: row i is row `index[i]` of `from`, or row i when `index` is NULL. */
+/* The rows from[index], gathered as they are read and not copied. A NULL `index` means all rows. */
 typedef struct {
     tensor from;
     const int32_t *index;
@@ -54,26 +73,31 @@ HOST_DEVICE indexed_rows all_rows(tensor t)
     return (indexed_rows){t, 0};
 }
 
-/* Gradient sums count in units of 2^-52, which leaves int64 a range of +-2048. A larger gradient is
- * scaled down by a power of two before it is rounded: see `sink`. */
+/* Gradients are accumulated in int64 fixed point, because integer sums do not depend on their
+ * order. The unit is 2^-52, which gives a range of +-2048. A larger gradient is scaled down by a
+ * power of two before it is rounded: see grad_accum.shift. */
 #define GRAD_UNIT 0x1p-52F
 #define GRAD_RANGE 2048.0F
 
 enum { BOUND_BITS = 20, BOUND_LEVELS = 5, BOUND_LEVEL_BITS = 29, BOUND_LIMIT_BITS = 31 };
 #define BOUND_LIMIT ((int64_t)1 << BOUND_LIMIT_BITS)
 
-/* How large a weight's gradient can have grown. Each share adds its largest magnitude, rounded up,
- * to every total: the first counts in units of 2^-20, and each later one in units 2^29 times as
- * large. A share adds at most BOUND_LIMIT, so a total is valid only below that. The first total is
- * valid within GRAD_RANGE, and the last up to 2^127; a share that is not finite leaves none valid.
- * Like the sums, totals add up in any order. */
+/* An upper bound on the magnitude of a weight's accumulated gradient, by which overflow is found.
+ *
+ * Each micro-batch gradient adds its largest magnitude, rounded up, to every total. The first total
+ * counts in units of 2^-20, and each later total in units 2^29 times as large. A micro-batch adds
+ * at most BOUND_LIMIT, so a total is valid only below that. The first total is valid within
+ * GRAD_RANGE, and the last up to 2^127. A non-finite gradient leaves no total valid. Like the
+ * gradient sums, the totals can be added in any order. */
 typedef struct {
     int64_t totals[BOUND_LEVELS];
-    int64_t peak; /* the device's own, while a share is being added; zero otherwise */
+    /* The fp32 bits of the largest magnitude in the micro-batch gradient that the device is adding.
+     * It is zero between operations. */
+    int64_t peak;
 } grad_bound;
 
-/* Ends a share, whose largest magnitude has its bits in `peak`. It works in integers, because the
- * calling thread's floating-point mode may not be ours. */
+/* Adds `peak` to the totals and clears it, once a micro-batch gradient has been accumulated. It
+ * uses integer arithmetic, because the calling thread may have any floating-point mode. */
 HOST_DEVICE void grad_bound_commit(grad_bound *bound)
 {
     if (!bound->peak) return;
@@ -91,17 +115,18 @@ HOST_DEVICE void grad_bound_commit(grad_bound *bound)
     bound->peak = 0;
 }
 
-/* Where one share of a weight's gradient is added, laid out like the weight with no gaps: to
- * integer `sums` with their `bound`, or to `plain` floats. All NULL: nobody wants it. */
+/* The accumulator to which each micro-batch's gradient of a weight is added. It has the weight's
+ * shape and is contiguous. It is either fixed-point `sums` with their `bound`, or `fp32`. If all
+ * three are NULL, the weight is frozen and its gradient is not computed. */
 typedef struct {
     int64_t *sums;
     grad_bound *bound;
     float *fp32;
-    /* The integers count in units of GRAD_UNIT * 2^shift. The bound is of the unscaled gradient. */
+    /* `sums` counts in units of GRAD_UNIT * 2^shift. `bound` does not depend on the shift. */
     int32_t shift;
 } grad_accum;
 
-/* 2^-shift, for a shift from 0 to 126. */
+/* Returns 2^-shift, for a shift from 0 to 126. */
 HOST_DEVICE float shift_factor(int32_t shift)
 {
     const uint32_t bits = (uint32_t)(127 - shift) << 23;
@@ -110,12 +135,13 @@ HOST_DEVICE float shift_factor(int32_t shift)
     return factor;
 }
 
-HOST_DEVICE bool wants_grad(grad_accum s)
+HOST_DEVICE bool wants_grad(grad_accum grad)
 {
-    return s.sums || s.fp32;
+    return grad.sums || grad.fp32;
 }
 
-/* A run of gradient sums: integers or, where the result need not be exact, floats. */
+/* A flat array of accumulated gradients: int64 fixed point, or fp32 where the sum may depend on its
+ * order. */
 typedef struct {
     void *data;
     bool fp32;
@@ -131,11 +157,13 @@ HOST_DEVICE size_t grad_buffer_bytes(grad_buffer sums, int64_t count)
     return (size_t)count * grad_element_bytes(sums.fp32);
 }
 
+/* The part of the buffer from element `first` on. */
 HOST_DEVICE grad_buffer grad_buffer_from(grad_buffer sums, int64_t first)
 {
     return (grad_buffer){(char *)sums.data + grad_buffer_bytes(sums, first), sums.fp32};
 }
 
+/* A parameter as the operations see it: its value, and the accumulator of its gradient. */
 typedef struct {
     tensor value; /* [out, in] as in PyTorch; a vector is one row */
     grad_accum grad;

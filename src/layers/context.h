@@ -80,8 +80,9 @@ static inline tensor alloc_tensor(arena *a, int64_t rows, int64_t cols)
 static inline tensor alloc_gemm_activation(const context *cx, arena *a, int64_t rows, int64_t cols)
 {
     if (!cx->mode.bf16) return alloc_tensor(a, rows, cols);
-    const int64_t stride = round_up(cols, 8) / 2; /* tensor cores want rows 16 bytes apart */
-    return (tensor){alloc_floats(a, rows * stride), rows, cols, stride, true};
+    const int64_t stride = round_up(cols, 8); /* tensor cores want rows 16 bytes apart */
+    void *data = arena_alloc(a, dtype_bytes(DTYPE_BF16, rows * stride));
+    return tensor_cols(tensor_of(data, DTYPE_BF16, rows, stride), 0, cols);
 }
 
 static inline int32_t *upload_integers(const context *cx, arena *a, const int32_t *host,

@@ -9,7 +9,8 @@ static tensor narrow_like(trial *t, tensor x)
 {
     tensor narrow = blank(t, x.rows, ceil_div(x.cols, 2));
     narrow.cols = x.cols;
-    narrow.narrow = true;
+    narrow.stride *= 2;
+    narrow.type = DTYPE_BF16;
     return narrow;
 }
 

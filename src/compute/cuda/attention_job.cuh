@@ -73,8 +73,9 @@ template <class Cores, int OWN, bool KEYS> struct walk {
 
     __device__ head_rows rows(const tensor &t, int of_head, int first, int end) const
     {
-        return {tensor_row(t, start + first) + int64_t{of_head} * job.head_floats,
-                static_cast<int>(t.stride), end - first};
+        const int64_t stride = t.stride / Cores::ELEMENTS_PER_WORD;
+        return {t.data + (start + first) * stride + int64_t{of_head} * job.head_floats,
+                static_cast<int>(stride), end - first};
     }
 
     __device__ __forceinline__ typename Cores::tile bring_own(const tensor &t, int which) const

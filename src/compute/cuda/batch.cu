@@ -10,7 +10,8 @@ tensor batch::rows(indexed_rows from, row_span span)
         from.index += span.begin;
     else
         from.from = tensor_rows(from.from, span.begin, span.count);
-    if (!from.index && from.from.narrow == bf16 && suits_blas(from.from)) return from.from;
+    if (!from.index && (from.from.type == DTYPE_BF16) == bf16 && suits_blas(from.from))
+        return from.from;
     const tensor to = take_aligned(&room, span.count, from.from.cols, bf16);
     stagings.at[stagings.count++] = {to, from};
     return to;
@@ -35,7 +36,7 @@ tensor batch::stacked(const weight *weights, int parts)
 void batch::add(product p)
 {
     const bool direct = suits_blas(p.out) && !p.biases &&
-                        (!p.add.data || (suits_blas(p.add) && p.add.narrow == p.out.narrow));
+                        (!p.add.data || (suits_blas(p.add) && p.add.type == p.out.type));
     if (p.a.values.rows > 0)
         p.raw = direct ? p.out : take_aligned(&room, p.out.rows, p.out.cols, false);
     products[product_count++] = p;

@@ -16,9 +16,9 @@ static bool check_blas(cuda_device *g, cublasStatus_t result)
 
 static void lay_out(cuda_device *g, cublasLtMatrixLayout_t layout, const tensor &t)
 {
-    check_blas(g, cublasLtMatrixLayoutInit(
-                      layout, t.narrow ? CUDA_R_16BF : CUDA_R_32F, static_cast<uint64_t>(t.cols),
-                      static_cast<uint64_t>(t.rows), t.narrow ? 2 * t.stride : t.stride));
+    check_blas(g, cublasLtMatrixLayoutInit(layout, t.type == DTYPE_BF16 ? CUDA_R_16BF : CUDA_R_32F,
+                                           static_cast<uint64_t>(t.cols),
+                                           static_cast<uint64_t>(t.rows), t.stride));
 }
 
 /* CUBLAS_COMPUTE_32F never rounds fp32 inputs to TF32. */

@@ -15,7 +15,8 @@ constexpr size_t WORKSPACE_BYTES = 32 << 20;
 
 inline bool suits_blas(const tensor &t)
 {
-    return is_aligned(t.data, BLAS_ALIGNMENT) && t.stride % (BLAS_ALIGNMENT / 4) == 0;
+    return is_aligned(t.data, BLAS_ALIGNMENT) &&
+           dtype_bytes(t.type, t.stride) % BLAS_ALIGNMENT == 0;
 }
 
 struct factor {

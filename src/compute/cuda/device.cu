@@ -142,7 +142,7 @@ static const operations table = {EACH_OPERATION(LISTED)};
 static const memory_operations memory_table = {
     allocate, release, available, upload, download, download_async, synchronize, clear, copy, swap};
 
-extern "C" MOIETY_API moiety_status moiety_cuda_open_v2(gpu_device **out, int place, bool bf16,
+extern "C" MOIETY_API moiety_status moiety_cuda_open_v3(gpu_device **out, int place, bool bf16,
                                                         moiety_error *err)
 {
     int count = 0;

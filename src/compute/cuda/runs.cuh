@@ -93,22 +93,22 @@ __device__ __forceinline__ void flat_buffer(uint16_t *to, int64_t left, const ru
 
 __device__ __forceinline__ uint16_t *narrow_row(const tensor &t, int64_t row)
 {
-    return reinterpret_cast<uint16_t *>(tensor_row(t, row));
+    return reinterpret_cast<uint16_t *>(t.data) + row * t.stride;
 }
 
 /* Of a tensor that may be narrow, from column `col` and before column `end`. */
 template <int N>
 __device__ __forceinline__ run<N> load(const tensor &t, int64_t row, int64_t col, int64_t end)
 {
-    return t.narrow ? load<N>(narrow_row(t, row) + col, end - col)
-                    : load<N>(tensor_row(t, row) + col, end - col);
+    return t.type == DTYPE_BF16 ? load<N>(narrow_row(t, row) + col, end - col)
+                                : load<N>(tensor_row(t, row) + col, end - col);
 }
 
 template <int N>
 __device__ __forceinline__ void flat_buffer(const tensor &t, int64_t row, int64_t col, int64_t end,
                                             const run<N> &r)
 {
-    if (t.narrow)
+    if (t.type == DTYPE_BF16)
         flat_buffer(narrow_row(t, row) + col, end - col, r);
     else
         flat_buffer(tensor_row(t, row) + col, end - col, r);

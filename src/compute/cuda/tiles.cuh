@@ -54,7 +54,7 @@ struct head_rows {
 /* For bf16, with heads of one WIDTH. A tile lies in shared memory, with the 16-byte pieces of each
  * row shuffled so that those of eight rows are in different banks. */
 template <int HEAD_WIDTH> struct tensor_cores {
-    static constexpr int WIDTH = HEAD_WIDTH, ROW_BYTES = 2 * WIDTH;
+    static constexpr int WIDTH = HEAD_WIDTH, ROW_BYTES = 2 * WIDTH, ELEMENTS_PER_WORD = 2;
     typedef uint32_t tile;
 
     __device__ __forceinline__ static uint32_t place(int row, int piece)
@@ -130,7 +130,7 @@ template <int HEAD_WIDTH> struct tensor_cores {
 /* For fp32, and heads of any width. A tile stays where it is, and comes through the cache. A block
  * gathers only the WIDTH columns from `col` on. */
 struct plain_cores {
-    static constexpr int WIDTH = 64, ROW_BYTES = 0;
+    static constexpr int WIDTH = 64, ROW_BYTES = 0, ELEMENTS_PER_WORD = 1;
     typedef head_rows tile;
 
     template <int ROWS, int THREADS>
