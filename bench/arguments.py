@@ -1,4 +1,4 @@
-"""The arguments that the benchmarks share."""
+"""The command-line arguments that the benchmarks have in common."""
 
 import argparse
 from collections.abc import Collection
@@ -8,7 +8,7 @@ from pathlib import Path
 def parser_for(
     description: str | None, names: Collection[str] = (), threads: int = 0, repeats: int = 3
 ) -> argparse.ArgumentParser:
-    """With `names`, some of those can be chosen. With `threads`, their number can."""
+    """`names` are the parts that a user may select. A nonzero `threads` adds --threads."""
     parser = argparse.ArgumentParser(description=description)
 
     def known(name: str) -> str:

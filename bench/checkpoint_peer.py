@@ -1,8 +1,8 @@
-"""One rank's part in timing torch.distributed.checkpoint, for checkpoints.py.
+"""Times torch.distributed.checkpoint on one rank. checkpoints.py starts it on every rank.
 
 checkpoint_peer.py save|load FOLDER SHAPES.json RANK RANKS
 
-It prints what checkpoint_timer.c does, and then the megabytes of its shards."""
+It prints the seconds, and in MB the resident memory before, its peak, and this rank's shards."""
 
 import json
 import sys

@@ -1,4 +1,4 @@
-"""Running contenders on a workload, each in processes of its own."""
+"""Helpers that time moiety or transformers on a workload, each in its own process."""
 
 import json
 import os
@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 from workload import Workload
 
-EXPERT_PATHS = ("eager", "grouped_mm")  # of transformers
+EXPERT_PATHS = ("eager", "grouped_mm")  # values of transformers' experts_implementation
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Timing:
 
 def run_measured(command: list[str]) -> tuple[str, float]:
     """Returns the output, and the peak resident memory of the largest process in MiB."""
-    Path("/proc/self/clear_refs").write_text("5")  # or a child starts from this process's peak
+    Path("/proc/self/clear_refs").write_text("5")  # a child inherits this process's peak
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
         process = subprocess.Popen(command, stdout=output, stderr=errors)
         _, status, usage = os.wait4(process.pid, 0)
@@ -36,7 +36,7 @@ def run_measured(command: list[str]) -> tuple[str, float]:
         return output.read(), usage.ru_maxrss / 1024
 
 
-def summarise(workload: Workload, step_seconds: list[float], peak_mb: float) -> Timing:
+def summarize(workload: Workload, step_seconds: list[float], peak_mb: float) -> Timing:
     """The first step warms up and does not count."""
     return Timing(workload.step_tokens / statistics.median(step_seconds[1:]), peak_mb)
 
@@ -46,11 +46,11 @@ def time_peer(workload: Workload, expert_path: str, threads: int) -> Timing:
     output, peak_mb = run_measured(
         [sys.executable, script, workload.name, expert_path, str(threads)]
     )
-    return summarise(workload, json.loads(output), peak_mb)
+    return summarize(workload, json.loads(output), peak_mb)
 
 
 def write_run(workload: Workload, folder: Path) -> Path:
-    """The peer's step as a run file: random ids, clipping, AdamW. The balance loss is extra."""
+    """Writes a run file for peer.py's step: random ids, clipping, AdamW, plus the balance loss."""
     steps = 1 + workload.timed_steps
     count = max(steps, 8) * workload.step_tokens + 1
     ids = np.random.default_rng(0).integers(workload.config["vocab_size"], size=count)
@@ -71,7 +71,7 @@ def write_run(workload: Workload, folder: Path) -> Path:
 
 
 def write_model(moiety: Path, workload: Workload, folder: Path) -> Path:
-    """Random weights, with no end token."""
+    """Saves a model with random weights and no end token, and returns its folder."""
     overrides = ["train.steps=0", "optimizer.name=sgd", "model.config.eos_token_id=null"]
     run_measured([str(moiety), "train", str(write_run(workload, folder)), *overrides])
     return folder / "out" / "latest"
@@ -83,17 +83,17 @@ def time_moiety(workload: Workload, command: list[str], overrides: list[str]) ->
         _, peak_mb = run_measured([*command, "train", str(write_run(workload, folder)), *overrides])
         lines = (folder / "out" / "metrics.jsonl").read_text().splitlines()
     seconds = [workload.step_tokens / json.loads(line)["tokens_per_s"] for line in lines]
-    return summarise(workload, seconds, peak_mb)
+    return summarize(workload, seconds, peak_mb)
 
 
-def best_of_turns(
+def best_of_repeats(
     label: str, contenders: dict[str, Callable[[], Timing]], repeats: int
 ) -> dict[str, Timing]:
-    """Contenders take turns, so that a slow spell of the machine falls on all of them."""
+    """Interleaves the contenders' runs, so that a slow period of the machine affects them all."""
     timings: dict[str, list[Timing]] = {name: [] for name in contenders}
-    for turn in range(repeats):
+    for repeat in range(repeats):
         for name, contender in contenders.items():
             timings[name].append(contender())
             rate = timings[name][-1].tokens_per_s
-            print(f"{label} {turn + 1}/{repeats}: {name} {rate:.0f} tokens/s", file=sys.stderr)
+            print(f"{label} {repeat + 1}/{repeats}: {name} {rate:.0f} tokens/s", file=sys.stderr)
     return {name: max(runs, key=lambda t: t.tokens_per_s) for name, runs in timings.items()}

@@ -1,6 +1,6 @@
-"""Trains a small model for 20,000 steps on 4 ranks, and follows each rank's memory and open files.
+"""Trains a small model for 20,000 steps on 4 ranks, and tracks each rank's memory and open files.
 
-It saves behind the training, prunes, validates and drops tokens: all that could pile up.
+The run saves asynchronously, prunes, validates and drops tokens, since any of those could leak.
 """
 
 import json
@@ -40,7 +40,7 @@ def write_run(folder: Path, steps: int) -> None:
 
 
 def usage(folder: Path, rank: int) -> tuple[int, int]:
-    """Resident KiB, and open files."""
+    """Returns a rank's resident memory in KiB, and its number of open files."""
     process = Path("/proc", (folder / f"pid.{rank}").read_text().strip())
     resident = (process / "smaps_rollup").read_text().split("Rss:")[1].split()[0]
     return int(resident), len(os.listdir(process / "fd"))
@@ -53,7 +53,7 @@ def wait_for_step(job: subprocess.Popen[bytes], folder: Path, step: float) -> in
             if saved >= step:
                 return saved
         time.sleep(0.02)
-    sys.exit(f"the run ended before step {step:.0f}:\n{(folder / 'said').read_text()}")
+    sys.exit(f"the run ended before step {step:.0f}:\n{(folder / 'log').read_text()}")
 
 
 def main() -> None:
@@ -64,15 +64,15 @@ def main() -> None:
     command = [args.mpiexec, "-n", str(RANKS), *RECORD_PID, (args.build / "moiety").resolve()]
     print(f"| step | {' | '.join(f'rank {rank}, KiB' for rank in range(RANKS))} | open files |")
     print("|---" * (RANKS + 2) + "|")
-    with tempfile.TemporaryDirectory() as name, Path(name, "said").open("w") as said:
+    with tempfile.TemporaryDirectory() as name, Path(name, "log").open("w") as log:
         folder = Path(name)
         write_run(folder, args.steps)
         with subprocess.Popen(
             [*command, "train", "run.yaml"],
             cwd=folder,
             env={**ON_THIS_MACHINE, **os.environ},
-            stdout=said,
-            stderr=said,
+            stdout=log,
+            stderr=log,
         ) as job:
             for mark in MARKS:
                 step = wait_for_step(job, folder, mark * args.steps)

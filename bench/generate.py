@@ -1,4 +1,4 @@
-"""Times greedy generation beside the memory's bandwidth, and beside transformers."""
+"""Times greedy generation against the memory bandwidth and against transformers."""
 
 import argparse
 import statistics
@@ -29,7 +29,7 @@ def table_row(args: argparse.Namespace, workload: Workload) -> str:
         folder = write_model(args.build / "moiety", workload, Path(name))
         timer = [args.build / "generate_timer", folder, str(TOKENS), str(args.threads)]
         model = MixtralForCausalLM.from_pretrained(folder, experts_implementation="eager")
-        turns = [
+        repeats = [
             (
                 measure_limit(args.build / "read_limit", args.threads),
                 float(subprocess.check_output(timer)),
@@ -37,11 +37,11 @@ def table_row(args: argparse.Namespace, workload: Workload) -> str:
             )
             for _ in range(args.repeats)
         ]
-    limit, ours, peer = map(max, zip(*turns, strict=True))
+    limit, ours, peer = map(max, zip(*repeats, strict=True))
     gigabytes = 4 * workload.active_weights / 1e9
     cells = f"{1e3 * gigabytes:.0f} | {ours:.1f} | {peer:.1f} | {ours / peer:.2f} | {limit:.1f}"
-    shares = [rate * gigabytes / bandwidth for bandwidth, rate, _ in turns]
-    typical = f"{statistics.median(shares):.0%} | {min(shares):.0%} to {max(shares):.0%}"
+    fractions = [rate * gigabytes / bandwidth for bandwidth, rate, _ in repeats]
+    typical = f"{statistics.median(fractions):.0%} | {min(fractions):.0%} to {max(fractions):.0%}"
     return f"| {workload.name} | {cells} | {ours * gigabytes / limit:.0%} | {typical} |"
 
 
@@ -49,8 +49,8 @@ def main() -> None:
     args = parser_for(__doc__, threads=2, repeats=9).parse_args()
     torch.set_num_threads(args.threads)
     workloads = load_workloads()
-    speeds = "MB a token | tokens/s | transformers | ratio | GB/s"
-    print(f"| twice as wide as | {speeds} | share of it | median of the turns' | their range |")
+    speeds = "MB per token | tokens/s | transformers | ratio | GB/s"
+    print(f"| twice as wide as | {speeds} | of the bandwidth: best | median | range |")
     print("|---" * 9 + "|")
     for name in ("coarse", "fine"):
         hidden = 2 * workloads[name].config["intermediate_size"]

@@ -1,4 +1,4 @@
-"""Times whole bf16 training steps on one GPU, beside transformers' Mixtral under autocast."""
+"""Times whole bf16 training steps on one GPU, against transformers' Mixtral under autocast."""
 
 import argparse
 import gc
@@ -23,7 +23,7 @@ WARM_STEPS, TIMED_STEPS = 2, 5
 
 @contextmanager
 def ours(workload: Workload, exact: bool) -> Iterator[Step]:
-    """It never reaches its last step, which would be saved."""
+    """Yields moiety's step. The run never reaches its last step, so no save is timed."""
     overrides = f"train={{device: cuda, precision: bf16, exact: {exact}, steps: 1000}}"
     with (
         tempfile.TemporaryDirectory() as folder,

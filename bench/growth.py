@@ -1,7 +1,7 @@
-"""How time and peak memory grow with ten times the corpus, the experts and the tensors.
+"""Measures how time and peak memory grow with ten times the corpus, the experts or the tensors.
 
-A ratio of up to 10 is linear growth. Time is the CPU's, on one thread, so it leaves out waiting for
-the disk. No peak is lower than that of the Python which starts the work.
+A ratio of up to 10 is linear growth. Times are CPU times on one thread, so they leave out waiting
+for the disk. No peak is lower than the memory of the Python process that starts the work.
 """
 
 import argparse
@@ -57,7 +57,7 @@ def train_once(run: Path, opening: str) -> Costs:
     with measured(costs, opening):
         trainer = moiety.Trainer(run)
     with trainer:
-        trainer.step()  # which touches the memory
+        trainer.step()  # the first step takes the page faults
         with measured(costs, "step"):
             trainer.step()
         with measured(costs, "save"):
@@ -66,7 +66,7 @@ def train_once(run: Path, opening: str) -> Costs:
 
 
 def run_costs(folder: Path, data: dict[str, object], **sizes: int) -> Costs:
-    """Of a new run and then of resuming it, each in a new process."""
+    """Measures a new run and then its resumption, each in a new process."""
     config = {"model_type": "mixtral", "num_attention_heads": 2, "num_key_value_heads": 2, **sizes}
     run = {
         "model": {"config": config},
@@ -104,13 +104,13 @@ def experts(program: Path, folder: Path, times: int) -> Costs:
 
 
 def tensors(program: Path, folder: Path, times: int) -> Costs:
-    """19,000 tiny ones, in 48 layers"""
+    """19,000 tiny tensors, in 48 layers"""
     sizes = {"hidden_size": 8, "intermediate_size": 4, "num_local_experts": 128}
     return model_costs(program, folder, "100kB", num_hidden_layers=48 * times, **sizes)
 
 
 def write_tokenizer(path: Path) -> None:
-    """Byte-level, with a token for each pair of letters."""
+    """Writes a byte-level tokenizer with a token for each pair of letters."""
     pairs = list(itertools.product(string.ascii_lowercase, repeat=2))
     tokens = ["</s>", "Ġ", *string.ascii_lowercase, *map("".join, pairs)]
     tokenizer = {
@@ -122,7 +122,7 @@ def write_tokenizer(path: Path) -> None:
 
 
 def documents(count: int) -> Iterator[str]:
-    """Of about 1 kB, in words that are as unevenly frequent as real ones."""
+    """Yields documents of about 1 kB, whose words follow a Zipf distribution."""
     draw = np.random.default_rng(0)
     letters = list(string.ascii_lowercase)
     words = ["".join(draw.choice(letters, draw.integers(2, 9))) for _ in range(20_000)]
@@ -164,12 +164,12 @@ def files(program: Path, folder: Path, times: int) -> Costs:
     return corpus_costs(program, folder, "*.txt")
 
 
-def least(part: Callable[[Path, Path, int], Costs], args: argparse.Namespace, times: int) -> Costs:
-    turns = []
+def best(part: Callable[[Path, Path, int], Costs], args: argparse.Namespace, times: int) -> Costs:
+    repeats = []
     for _ in range(args.repeats):
         with tempfile.TemporaryDirectory() as folder:
-            turns.append(part(args.build / "moiety", Path(folder), times))
-    return {name: min((t[name] for t in turns), key=lambda c: c.seconds) for name in turns[0]}
+            repeats.append(part(args.build / "moiety", Path(folder), times))
+    return {name: min((t[name] for t in repeats), key=lambda c: c.seconds) for name in repeats[0]}
 
 
 def main() -> None:
@@ -178,7 +178,7 @@ def main() -> None:
     print("| what grows, from | work | seconds | at 10x | ratio | peak MiB | at 10x | ratio |")
     print("|---|---|---|---|---|---|---|---|")
     for name in args.names or parts:
-        small, large = (least(parts[name], args, times) for times in (1, 10))
+        small, large = (best(parts[name], args, times) for times in (1, 10))
         for number, (work, a) in enumerate(small.items()):
             b, label = large[work], "" if number else f"{name}: {parts[name].__doc__}"
             seconds = f"{a.seconds:.3f} | {b.seconds:.3f} | {b.seconds / a.seconds:.1f}"

@@ -1,4 +1,4 @@
-"""Layouts of ranks on this machine, and what `plan` says of them."""
+"""Parallel layouts for ranks on one machine, and `moiety plan`'s estimates for them."""
 
 import json
 import subprocess

@@ -1,4 +1,4 @@
-"""What the machine is, and what it can do at most."""
+"""Describes the machine, and measures its peak FLOP/s or memory bandwidth."""
 
 import os
 import platform

@@ -1,4 +1,4 @@
-"""Times training steps of transformers' Mixtral, and prints each one's seconds.
+"""Times training steps of transformers' Mixtral, and prints the seconds of each step.
 
 usage: peer.py WORKLOAD EXPERT_PATH THREADS
 """
@@ -28,7 +28,7 @@ class InBf16(torch.nn.Module):
 
 
 def cast_experts_for_each_pass(model: torch.nn.Module) -> None:
-    """Autocast does that for the eager path, but would leave grouped_mm in fp32."""
+    """Autocast casts the experts to bf16 on the eager path, but leaves grouped_mm in fp32."""
     for experts in [module for module in model.modules() if hasattr(module, "gate_up_proj")]:
         for name in ("gate_up_proj", "down_proj"):
             register_parametrization(experts, name, InBf16(), unsafe=True)
@@ -37,7 +37,7 @@ def cast_experts_for_each_pass(model: torch.nn.Module) -> None:
 def peer_step(
     workload: Workload, expert_path: str, device: str = "cpu", dtype: torch.dtype = torch.float32
 ) -> Callable[[], None]:
-    """On a GPU it multiplies in bf16, whatever the weights' type."""
+    """Returns a training step. On a GPU its matmuls are in bf16, whatever the weights' dtype."""
     torch.manual_seed(0)
     config = MixtralConfig(
         **workload.config,

@@ -1,4 +1,4 @@
-"""Measures ranks beside one process: their speed, their memory, and `plan`'s forecast of it."""
+"""Compares several ranks with one process in speed and memory, and checks `plan`'s estimates."""
 
 import argparse
 import json
@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from arguments import parser_for
-from contenders import Timing, best_of_turns, time_moiety, write_run
+from contenders import Timing, best_of_repeats, time_moiety, write_run
 from layouts import ON_THIS_MACHINE, Layout, plan_for
 from workload import Workload, load_workloads
 
@@ -42,13 +42,13 @@ def compare_speed(args: argparse.Namespace, workloads: list[Workload]) -> None:
             "threads": partial(run_on, args, workload, Layout()),
             "ranks": partial(run_on, args, workload, Layout(2, ep=2)),
         }
-        best = best_of_turns(workload.name, contenders, args.repeats)
+        best = best_of_repeats(workload.name, contenders, args.repeats)
         threads, ranks = best["threads"].tokens_per_s, best["ranks"].tokens_per_s
         print(f"| {workload.name} | {threads:,.0f} | {ranks:,.0f} | {ranks / threads:.2f} |")
 
 
 def compare_memory(args: argparse.Namespace, workload: Workload) -> None:
-    print("\n| ranks | layout | peak MiB of a rank | of one process's | `plan`, MiB | its error |")
+    print("\n| ranks | layout | peak MiB per rank | vs. one process | `plan`, MiB | plan error |")
     print("|---|---|---|---|---|---|")
     peaks = [run_on(args, workload, layout).peak_mb for layout in MEMORY_LAYOUTS]
     for layout, peak in zip(MEMORY_LAYOUTS, peaks, strict=True):

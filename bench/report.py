@@ -1,4 +1,4 @@
-"""Times `moiety report` on long logs, beside a Python loop that only parses their lines."""
+"""Times `moiety report` on long logs, against a Python loop that only parses their lines."""
 
 import json
 import sys

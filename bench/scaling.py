@@ -1,4 +1,4 @@
-"""What a step's cost depends on: exactness, uneven routing, the experts' count and the length."""
+"""Measures how a step's cost depends on train.exact, load imbalance, expert count and length."""
 
 import argparse
 import tempfile
@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from arguments import parser_for
-from contenders import Timing, best_of_turns, time_moiety, write_model
+from contenders import Timing, best_of_repeats, time_moiety, write_model
 from safetensors.numpy import load_file, save_file
 from workload import Workload, load_workloads
 
@@ -21,8 +21,8 @@ def contender(args: argparse.Namespace, workload: Workload, *more: str) -> Calla
 
 
 def compare(args: argparse.Namespace, label: str, contenders: Contenders) -> None:
-    """Each beside the first."""
-    best = best_of_turns(label, contenders, args.repeats)
+    """Prints each contender's speed, and its time relative to the first contender's."""
+    best = best_of_repeats(label, contenders, args.repeats)
     first = next(iter(best.values()))
     for name, timing in best.items():
         cost = first.tokens_per_s / timing.tokens_per_s
@@ -36,8 +36,8 @@ def exactness(args: argparse.Namespace, workloads: dict[str, Workload]) -> None:
         compare(args, name, {"`exact: false`": inexact, "exact": contender(args, workload)})
 
 
-def tie_routers(model: Path, to: Path) -> Path:
-    """With equal scores, every token takes the first experts."""
+def zero_routers(model: Path, to: Path) -> Path:
+    """Copies a model with its routers zeroed, so that every token goes to the first experts."""
     tensors = load_file(model / "model.safetensors")
     routers = {name: 0 * value for name, value in tensors.items() if name.endswith(".gate.weight")}
     to.mkdir()
@@ -53,7 +53,7 @@ def skew(args: argparse.Namespace, workloads: dict[str, Workload]) -> None:
             even = write_model(args.build / "moiety", workloads[name], Path(folder))
             models = {
                 "balanced": even,
-                "on the same experts": tie_routers(even, Path(folder, "tied")),
+                "on the same experts": zero_routers(even, Path(folder, "tied")),
             }
             contenders = {
                 kind: contender(args, workloads[name], f"model.from={model}", frozen)
@@ -63,13 +63,13 @@ def skew(args: argparse.Namespace, workloads: dict[str, Workload]) -> None:
 
 
 def experts(args: argparse.Namespace, workloads: dict[str, Workload]) -> None:
-    """As many parameters are active in each."""
+    """Varies the number of experts, with the same number of active parameters."""
     sized = {n: workloads["fine"].with_sizes(num_local_experts=n) for n in (8, 64, 256)}
     compare(args, "fine", {f"{n} experts": contender(args, w) for n, w in sized.items()})
 
 
 def length(args: argparse.Namespace, workloads: dict[str, Workload]) -> None:
-    """Memory is what counts here, so there is one turn of two steps."""
+    """Varies the sequence length. Only memory is of interest, so each length runs once."""
     for tokens in (2048, 10240, 20480):
         workload = replace(workloads["long"], seq_len=tokens, global_batch=1)
         timing = contender(args, workload, "train.steps=2")()
@@ -80,9 +80,7 @@ def length(args: argparse.Namespace, workloads: dict[str, Workload]) -> None:
 def main() -> None:
     parts = {part.__name__: part for part in (exactness, skew, experts, length)}
     args = parser_for(__doc__, parts, threads=2).parse_args()
-    print(
-        "| workload | with | tokens/s | time, beside the first | peak MiB |\n|---|---|---|---|---|"
-    )
+    print("| workload | with | tokens/s | relative time | peak MiB |\n|---|---|---|---|---|")
     for name in args.names or parts:
         parts[name](args, load_workloads())
 

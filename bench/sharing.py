@@ -1,4 +1,4 @@
-"""Measures what threads' waiting costs: two runs at once on two cores, and one run alone."""
+"""Measures the cost of spin-waiting threads: one run alone, and two runs at once on two cores."""
 
 import os
 import resource
@@ -21,11 +21,11 @@ OPENMP_PREFIXES = ("OMP_", "GOMP_", "KMP_")
 @dataclass(frozen=True)
 class Cost:
     seconds: float
-    cpu_seconds: float  # of each run
+    cpu_seconds: float  # per run
 
 
 def short_runs() -> dict[str, tuple[Workload, int]]:
-    """With their steps. The shorter an operation is, the more the waiting counts."""
+    """Returns workloads with their step counts. Waiting matters most for short operations."""
     small = load_workloads()["small"]
     tiny = small.with_sizes(hidden_size=32, intermediate_size=64, num_hidden_layers=2)
     return {
@@ -63,10 +63,10 @@ def run_at_once(command: list[str], copies: int, variables: dict[str, str]) -> C
         return Cost(time.perf_counter() - started, (children_cpu_seconds() - cpu_before) / copies)
 
 
-def table_cells(command: list[str], turns: int) -> str:
-    """The three measurements take turns, and each figure is the median of the turns'."""
+def table_cells(command: list[str], repeats: int) -> str:
+    """Interleaves the three measurements. Each figure is the median over the repeats."""
     rows = []
-    for _ in range(turns):
+    for _ in range(repeats):
         alone = run_at_once(command, 1, {})
         active = run_at_once(command, 1, {"OMP_WAIT_POLICY": "active"})
         shared = run_at_once(command, 2, {})

@@ -1,10 +1,10 @@
-"""Times whole training steps beside transformers and the machine's multiply-add limit."""
+"""Times whole training steps against transformers and against the machine's peak FLOP/s."""
 
 from collections.abc import Callable
 from functools import partial
 
 from arguments import parser_for
-from contenders import EXPERT_PATHS, Timing, best_of_turns, time_moiety, time_peer
+from contenders import EXPERT_PATHS, Timing, best_of_repeats, time_moiety, time_peer
 from machine import describe_machine, measure_limit
 from workload import Workload, load_workloads
 
@@ -12,13 +12,13 @@ from workload import Workload, load_workloads
 def table_row(workload: Workload, best: dict[str, Timing], limit: float) -> str:
     path = max(EXPERT_PATHS, key=lambda name: best[name].tokens_per_s)
     ours, peer = best["moiety"], best[path]
-    share = workload.flops_per_token / (limit * 1e9)
+    mfu_per_rate = workload.flops_per_token / (limit * 1e9)
     cells = [
         workload.name,
         f"{ours.tokens_per_s:,.0f}",
         f"{peer.tokens_per_s:,.0f} ({path})",
         f"{ours.tokens_per_s / peer.tokens_per_s:.2f}",
-        f"{ours.tokens_per_s * share:.0%} / {peer.tokens_per_s * share:.0%}",
+        f"{ours.tokens_per_s * mfu_per_rate:.0%} / {peer.tokens_per_s * mfu_per_rate:.0%}",
         f"{ours.peak_mb:,.0f} / {peer.peak_mb:,.0f}",
     ]
     return f"| {' | '.join(cells)} |"
@@ -37,10 +37,10 @@ def main() -> None:
             "moiety": partial(time_moiety, workload, [str(moiety)], threads),
             **{path: partial(time_peer, workload, path, args.threads) for path in EXPERT_PATHS},
         }
-        results.append((workload, best_of_turns(workload.name, contenders, args.repeats)))
+        results.append((workload, best_of_repeats(workload.name, contenders, args.repeats)))
 
-    print(f"{describe_machine(moiety, args.threads)}; limit {limit:.0f} GFLOP/s\n")
-    print("| workload | moiety, tokens/s | transformers | ratio | share of the limit | peak MiB |")
+    print(f"{describe_machine(moiety, args.threads)}; peak {limit:.0f} GFLOP/s\n")
+    print("| workload | moiety, tokens/s | transformers | ratio | MFU | peak MiB |")
     print("|---|---|---|---|---|---|")
     for workload, best in results:
         print(table_row(workload, best, limit))

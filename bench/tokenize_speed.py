@@ -1,4 +1,4 @@
-"""Measures `moiety tokenize` beside the tokenizers library, on the sources of Python's packages.
+"""Measures `moiety tokenize` against the tokenizers library, on the sources of Python's packages.
 
 moiety is timed as a whole command, from loading the tokenizer to syncing its output. The library is
 timed only in encode_batch_fast, with the texts already in memory.
@@ -17,14 +17,14 @@ from pathlib import Path
 
 import numpy as np
 from arguments import parser_for
-from contenders import Timing, best_of_turns, run_measured
+from contenders import Timing, best_of_repeats, run_measured
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
 END = "</s>"
 
 
 def gather_documents(megabytes: float) -> list[str]:
-    """Distinct files of code and prose, drawn from all that are installed."""
+    """Returns distinct files of code and prose, drawn from the installed Python packages."""
     roots = {Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib")}
     kinds = {".py", ".md", ".rst", ".txt"}
     paths = sorted({path for root in roots for path in root.rglob("*") if path.suffix in kinds})
@@ -41,7 +41,7 @@ def gather_documents(megabytes: float) -> list[str]:
 
 
 def train(bytewise: bool, documents: list[str]) -> Tokenizer:
-    """In GPT-2's pipeline, or in Mistral's, which splits words only while it is trained."""
+    """Trains a tokenizer with GPT-2's pipeline, or Mistral's, which splits words only to train."""
     tokenizer = Tokenizer(models.BPE(byte_fallback=not bytewise))
     tokenizer.pre_tokenizer = (
         pre_tokenizers.ByteLevel(add_prefix_space=False) if bytewise else pre_tokenizers.Metaspace()
@@ -78,7 +78,7 @@ def time_command(command: list[str]) -> Timing:
 def compare(args: argparse.Namespace, folder: Path, kind: str, documents: list[str]) -> None:
     tokenizer = train(kind == "byte-level", documents)
     tokenizer.save(str(folder / "tokenizer.json"))
-    # The library has one thread for a text, so it gets the file in pieces and other ids at cuts.
+    # The library uses one thread per text, so it gets the file in pieces; ids at the seams differ.
     whole = "".join(documents)
     pieces = [whole[start : start + 1000] for start in range(0, len(whole), 1000)]
     for name, texts in {"corpus.txt": pieces, "corpus.jsonl": documents}.items():
@@ -88,7 +88,7 @@ def compare(args: argparse.Namespace, folder: Path, kind: str, documents: list[s
             "moiety": partial(time_command, command),
             "tokenizers": partial(time_library, tokenizer, texts),
         }
-        best = best_of_turns(f"{kind} {name}", contenders, args.repeats)
+        best = best_of_repeats(f"{kind} {name}", contenders, args.repeats)
         ours, theirs = best["moiety"].tokens_per_s, best["tokenizers"].tokens_per_s
         print(f"| {kind} | {name} | {ours:,.0f} | {theirs:,.0f} | {ours / theirs:.1f} |")
     end = tokenizer.token_to_id(END)

@@ -14,8 +14,8 @@ import torch
 from arguments import parser_for
 from machine import describe_machine
 from peer import keep_freed_memory
-from plain_vit import CLASSES, CONFIG, SIDE, plain_copy
 from torch import Tensor, nn
+from torch_vit import CLASSES, CONFIG, SIDE, torch_copy
 
 BATCH, RATE, PEER = 8, 1e-5, "plain PyTorch"
 Step = Callable[[], object]
@@ -54,14 +54,16 @@ def seconds_of(step: Step) -> float:
     return time.perf_counter() - started
 
 
-def print_table(steps: dict[str, Step], turns: int) -> None:
-    """They take turns step by step, so that a slow spell of the machine falls on all of them."""
-    timed = [{name: seconds_of(step) for name, step in steps.items()} for _ in range(1 + turns)][1:]
-    best = {name: min(turn[name] for turn in timed) for name in steps}
-    print("| ViT-B | best step, s | ratio | median of the turns' | their range |")
+def print_table(steps: dict[str, Step], repeats: int) -> None:
+    """Interleaves the contenders' steps, so that a slow period of the machine affects them all."""
+    timed = [{name: seconds_of(step) for name, step in steps.items()} for _ in range(1 + repeats)][
+        1:
+    ]
+    best = {name: min(repeat[name] for repeat in timed) for name in steps}
+    print("| ViT-B | best step, s | ratio | median ratio | range of ratios |")
     print("|---|---|---|---|---|")
     for name, seconds in best.items():
-        ratios = [turn[PEER] / turn[name] for turn in timed]
+        ratios = [repeat[PEER] / repeat[name] for repeat in timed]
         print(
             f"| {name} | {seconds:.2f} | {best[PEER] / seconds:.2f} | "
             f"{statistics.median(ratios):.2f} | {min(ratios):.2f} to {max(ratios):.2f} |"
@@ -84,7 +86,7 @@ def main() -> None:
         steps = {
             "moiety train": trainer.step,
             "mt.Stack": step_of(stack, images, labels),
-            PEER: step_of(plain_copy(stack), images, labels),
+            PEER: step_of(torch_copy(stack), images, labels),
         }
         print_table(steps, 3 * args.repeats)
 

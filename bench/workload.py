@@ -19,7 +19,7 @@ class Workload:
 
     @property
     def active_weights(self) -> int:
-        """Of the matrices that one token is multiplied by."""
+        """The number of weights in the matrices that one token is multiplied by."""
         c = self.config
         width = c["hidden_size"]
         key_width = width // c["num_attention_heads"] * c["num_key_value_heads"]
@@ -30,13 +30,13 @@ class Workload:
 
     @property
     def flops_per_token(self) -> int:
-        """Forward and backward products only, with attention counted on its causal half."""
+        """Counts only the forward and backward matmuls, and only the causal half of attention."""
         attention = self.config["num_hidden_layers"] * self.config["hidden_size"] * self.seq_len
         return 3 * 2 * (self.active_weights + attention)
 
     @property
     def timed_steps(self) -> int:
-        """At least three, and more of the short ones, which are noisier."""
+        """At least three steps, and more if steps are short, since short steps are noisier."""
         return max(3, round(3e11 / (self.flops_per_token * self.step_tokens)))
 
     def with_sizes(self, **sizes: int) -> "Workload":

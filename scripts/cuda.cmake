@@ -17,7 +17,7 @@ foreach(language CXX CUDA)
   endif()
 endforeach()
 if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-  set(CMAKE_CUDA_ARCHITECTURES 80-real 90) # later GPUs compile the latter's PTX
+  set(CMAKE_CUDA_ARCHITECTURES 80-real 90) # later GPUs compile the PTX of sm_90
 endif()
 enable_language(CXX)
 enable_language(CUDA)
@@ -29,7 +29,7 @@ endforeach()
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -g1")
 set(CMAKE_CUDA_FLAGS_RELEASE "-O2")
 
-# A wheel's libraries look for NVIDIA's in the wheels that PyTorch brings, and then on the machine.
+# A wheel's libraries look for NVIDIA's libraries in PyTorch's dependencies, and then on the system.
 function(install_gpu_library target)
   if(SKBUILD)
     set(wheels $ORIGIN/../nvidia)

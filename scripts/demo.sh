@@ -22,7 +22,7 @@ elif [[ ! -f $text ]]; then
     exit 2
 fi
 
-# Each text gets a folder of its own, so that the demo resumes on the same one and overwrites none.
+# Each text gets its own folder, so the demo resumes with the same text and overwrites no run.
 folder=runs/demo-$(cat -- "$text" examples/demo.yaml | cksum | cut -d' ' -f1)
 "$moiety" train examples/demo.yaml "data.train='${text//\'/\'\'}'" "output.dir=$folder"
 

@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
 # Builds the fuzz targets in BUILD/fuzz and runs them: fuzz.sh BUILD [SECONDS [TARGET...]]
 #
-# With no SECONDS, or 0, each takes a fixed number of inputs from a fixed seed. With SECONDS, each
-# runs for that long, and goes on from the inputs that earlier such runs found.
+# With no SECONDS, or 0, each target takes a fixed number of inputs from a fixed seed. With SECONDS, each
+# runs for that long, and continues from the inputs that earlier such runs found.
 set -euo pipefail
 build=$(realpath -m "${1:?usage: fuzz.sh BUILD [SECONDS [TARGET...]]}")/fuzz
 seconds=${2:-0}

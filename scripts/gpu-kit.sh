@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Packs what `make gpu-check` runs, for a machine that has a GPU and PyTorch but nothing to build
-# with. It has MPICH and every library but the C library's and NVIDIA's.
+# with. The archive has MPICH and every shared library except glibc's, GCC's and NVIDIA's.
 #
 # usage: gpu-kit.sh BUILD_FOLDER ARCHIVE
 set -euo pipefail

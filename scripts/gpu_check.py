@@ -1,4 +1,4 @@
-"""Runs all that only a real GPU can prove, from the archive that `make gpu-kit` packs.
+"""Runs the tests and the benchmark that need a real GPU, from the archive of `make gpu-kit`.
 
 It needs no network and no compiler: only a Python with torch, transformers and pytest.
 """
@@ -22,7 +22,7 @@ Command = Sequence[str | Path]
 
 
 def use_kit(kit: Path) -> None:
-    """NVIDIA's libraries are those that came with PyTorch, or else the machine's."""
+    """Puts the kit on the search paths. NVIDIA's libraries come from PyTorch, or the system."""
     wheels = importlib.util.find_spec("nvidia")
     places = wheels.submodule_search_locations if wheels else None
     nvidia = [lib for place in places or () for lib in sorted(Path(place).glob("*/lib"))]
@@ -36,7 +36,7 @@ def use_kit(kit: Path) -> None:
 
 
 def passes(command: Command) -> bool:
-    """An interrupt, unlike a kill, lets pytest report what it has."""
+    """Runs a command. The time-out sends SIGINT, so that pytest still reports its results."""
     limited = ["timeout", "--signal=INT", "--kill-after=10", str(TIMEOUT), *command]
     with subprocess.Popen(
         limited,
@@ -64,7 +64,7 @@ def operations(kit: Path) -> bool:
 
 
 def tests(_: Path) -> bool:
-    """Ranks that wait in NCCL keep the card busy, so few of those tests run at once."""
+    """Ranks that wait in NCCL keep the GPU busy, so few of those tests run at once."""
     files = [f"tests/python/test_gpu_{name}.py" for name in ("training", "torch")]
     pytest = ["env", "OMP_NUM_THREADS=2", sys.executable, "-m", "pytest", *files]
     pytest += ["-q", "--tb=short", "-p", "no:cacheprovider"]

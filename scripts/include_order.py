@@ -1,7 +1,7 @@
-"""Holds the C sources to the order of the folders in docs/architecture.md.
+"""Checks that the includes of the C sources follow the order of folders in docs/architecture.md.
 
-A folder includes only from those above it. The command uses only the public interface, and a
-folder within a folder, such as a device's, is private to the one that holds it.
+A folder includes only from the folders listed above it. The command uses only the public interface,
+and a subfolder, such as a device's, is private to its parent folder.
 """
 
 import re
@@ -19,7 +19,7 @@ def listed_folders(root: Path) -> list[str]:
 
 
 def included(root: Path, source: Path) -> Iterator[tuple[int, Path]]:
-    """The project's own files, by their line and their path from the root."""
+    """Yields the line number and the path from the root of each project file that is included."""
     for number, line in enumerate(source.read_text().splitlines(), 1):
         if match := re.match(r'\s*#\s*include\s*["<](.+?)[">]', line):
             places = (source.parent, root / "src", root / "include", root)
@@ -28,7 +28,7 @@ def included(root: Path, source: Path) -> Iterator[tuple[int, Path]]:
                 yield number, found[0].resolve().relative_to(root)
 
 
-def fault(folders: list[str], source: Path, header: Path) -> str | None:
+def violation(folders: list[str], source: Path, header: Path) -> str | None:
     own, other = (next((f for f in folders if p.is_relative_to(f)), None) for p in (source, header))
     if own is None or other is None:
         return "add its folder to the table in docs/architecture.md"
@@ -41,15 +41,15 @@ def fault(folders: list[str], source: Path, header: Path) -> str | None:
     return f"that is private to {other}" if header.parent != Path(other) else None
 
 
-def faults(root: Path) -> Iterator[str]:
+def violations(root: Path) -> Iterator[str]:
     folders = listed_folders(root)
     for top in sorted({folder.split("/")[0] for folder in folders}):
         for source in sorted(path for path in (root / top).rglob("*") if path.suffix in SOURCES):
             name = source.relative_to(root)
             for line, header in included(root, source):
-                if why := fault(folders, name, header):
+                if why := violation(folders, name, header):
                     yield f"{name}:{line}: includes {header}: {why}"
 
 
 if __name__ == "__main__":
-    sys.exit("\n".join(faults(Path(__file__).resolve().parents[1])) or None)
+    sys.exit("\n".join(violations(Path(__file__).resolve().parents[1])) or None)

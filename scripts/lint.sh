@@ -1,5 +1,7 @@
 #!/usr/bin/env bash
-# Checks the include order, formatting, lints and types, with warnings as errors. Takes a configured build folder.
+# Checks the include order, formatting, lints and types, with warnings as errors.
+#
+# usage: lint.sh CONFIGURED_BUILD_FOLDER
 set -euo pipefail
 python=$(dirname "$0")/python.sh
 

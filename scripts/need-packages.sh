@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Installs those of the named Debian or Ubuntu packages that are missing, and says so.
-# With NO_INSTALL=1, or on another system, it leaves that to the user.
+# Installs the named Debian or Ubuntu packages that are missing, and prints their names.
+# With NO_INSTALL=1, or on another system, it only prints the packages that are needed.
 set -euo pipefail
 
 if [[ -n ${NO_INSTALL:-} ]] || ! command -v apt-get >/dev/null; then

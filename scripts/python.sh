@@ -2,8 +2,8 @@
 # Runs the reference Python with the given arguments.
 #
 # By default that is an environment in the user's cache, made on first use and shared by all
-# checkouts. PYTHON names an existing one instead, which is left as it is: the tools that the tests
-# need go into the cache, beside it.
+# checkouts. PYTHON names the Python of an existing environment instead. That environment is not
+# changed: the tools that the tests need are installed into the cache.
 set -euo pipefail
 scripts=$(dirname "$0")
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/moiety

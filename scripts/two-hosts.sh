@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Trains on two "hosts", network namespaces joined by a veth pair, with Open MPI held to TCP, and
-# compares the files with one process's. Takes the command to test. Needs root.
+# Trains on two "hosts", network namespaces joined by a veth pair, with Open MPI limited to TCP,
+# and compares the files with those of one process. Takes the command to test. Needs root.
 set -euo pipefail
 moiety=$(realpath "$1")
 root=$(realpath "$(dirname "$0")/..")

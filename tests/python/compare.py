@@ -1,4 +1,4 @@
-"""Comparing tensors with a reference's."""
+"""Helpers that compare tensors with reference values."""
 
 import torch
 
@@ -12,7 +12,7 @@ def gradients(model):
 
 
 def close(got, want, tolerance=1e-5):
-    """Of tensors, or nested ones: each within a part of its largest wanted value."""
+    """Asserts max|got - want| <= tolerance * max|want| for each tensor in nested dicts or lists."""
     if isinstance(want, dict):
         assert got.keys() == want.keys(), (list(got), list(want))
         for name, value in want.items():

@@ -1,3 +1,5 @@
+"""Sets up the environment for all tests, and runs each test in an empty folder."""
+
 import importlib
 import os
 import sys
@@ -8,7 +10,7 @@ import pytest
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 pytest.register_assert_rewrite("compare", "gpu", "launch", "reference", "support", "torch_ranks")
 
-# The package as the build lays it out, here and in the processes that tests start.
+# The tests, and the processes that they start, import the Python package from the build folder.
 HERE = Path(__file__).resolve().parent
 PACKAGE = HERE.parents[1] / os.environ.get("MOIETY_BUILD", "build") / "python"
 sys.path.insert(0, str(PACKAGE))

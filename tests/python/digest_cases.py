@@ -1,7 +1,7 @@
-"""The digests of the operations and of some small runs, which pin every bit of the arithmetic.
+"""Computes the digests of the operations and of small runs, which pin every bit of the arithmetic.
 
-tests/digests/N.json holds those of numerics version N. Running this file adds the digests that the
-build's version lacks, and never changes one:
+tests/digests/N.json holds the digests of numerics version N. Running this file adds the digests
+that the build's version lacks, and never changes a stored digest:
 
     PYTHONPATH=build/python scripts/python.sh tests/python/digest_cases.py
 """
@@ -46,7 +46,7 @@ IMAGES = {
     "data.seq_len": None,
 }
 
-# Between them, they use every family, router option, optimizer, schedule and kind of data.
+# Together, these runs use every family, router option, optimizer, schedule and kind of data.
 RUNS = {
     "mixtral": {"optimizer.warmup": 2, "optimizer.ema": 0.5},
     "mixtral with float sums": {"train.exact": False, "router.balance": "none"},
@@ -115,7 +115,7 @@ RUNS = {
 }
 
 LOGGED = ["loss", "balance_loss", "z_loss", "grad_norm", "lr", "expert_load", "dropped", "accuracy"]
-SETS = ["model", "ema/model"] + [
+TENSOR_FILES = ["model", "ema/model"] + [
     f"optimizer/{name}" for name in ("exp_avg", "exp_avg_sq", "momentum_buffer")
 ]
 
@@ -135,7 +135,7 @@ def write_data():
 
 
 def run_digest(name):
-    """Trains in the working directory. It hashes values, so that how they are stored may change."""
+    """Trains in the working directory. Hashes values, not files, so the file format may change."""
     write_data()
     family = FAMILIES.get(name.split()[0])
     train({"model.config": family, "data.valid": "valid.npy", **RUNS[name]}, program=RELEASE)
@@ -144,7 +144,7 @@ def run_digest(name):
     digest = hashlib.sha256(
         json.dumps([logged, log[-1]["valid_loss"], log[-1].get("ema_valid_loss")]).encode()
     )
-    for stem in SETS:
+    for stem in TENSOR_FILES:
         if any(Path("out/latest").glob(f"{stem}.safetensors")):
             for key, value in sorted(tensors(stem=stem).items()):
                 digest.update(f"{stem} {key}".encode() + value.float().numpy().tobytes())
@@ -152,7 +152,7 @@ def run_digest(name):
 
 
 def operation_digests():
-    """`make test-c` shows that every instruction set and thread count gives these."""
+    """`make test-c` shows that every instruction set and thread count gives the same digests."""
     program = BUILD / "tests" / "c" / "test_operations"
     listed = subprocess.run([program, "--digests"], capture_output=True, text=True, check=True)
     rows = [line.split(maxsplit=2) for line in listed.stdout.splitlines() if line.startswith("ok")]
@@ -160,7 +160,7 @@ def operation_digests():
 
 
 def digest_file():
-    """The file of the numerics version that the build writes into its checkpoints."""
+    """Returns the digest file for the numerics version that the build writes into checkpoints."""
     write_data()
     train({"train.steps": 0, "output.dir": "version"}, program=RELEASE)
     return ROOT / "tests" / "digests" / f"{record('version/latest')['numerics_version']}.json"

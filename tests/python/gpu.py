@@ -1,4 +1,4 @@
-"""The GPU that tests use: the real one under `make gpu-check`, and otherwise the emulated one."""
+"""Helpers that train on a GPU: a real GPU under `make gpu-check`, and otherwise the emulation."""
 
 import os
 
@@ -16,26 +16,27 @@ needs_emulation = pytest.mark.skipif(
 )
 needs_real_gpu = pytest.mark.skipif(not IS_REAL, reason="make gpu-check runs it, on a GPU")
 
-# NCCL then takes ranks on one GPU for ranks on as many hosts, and goes by sockets on loopback.
+# NCCL refuses two ranks on one GPU. With a host id for each rank, it treats the ranks as being on
+# separate hosts and connects them by sockets on loopback.
 AS_IF_APART = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1", "NCCL_NET": "Socket"}
-OWN_HOST = ["sh", "-c", 'NCCL_HOSTID=host$PMI_RANK exec "$@"', "rank"]
+HOST_ID_PER_RANK = ["sh", "-c", 'NCCL_HOSTID=host$PMI_RANK exec "$@"', "rank"]
 
 
 def train_alone(settings=None, *overrides, **options):
     return train(settings, "train.device=cuda", *overrides, program=PROGRAM, **options)
 
 
-def train_on_gpus(ranks, way, settings=None, *overrides, env=None, status=0):
-    """`way` is "hosts", for ranks that share one GPU, or "NCCL"."""
+def train_on_gpus(ranks, transport, settings=None, *overrides, env=None, status=0):
+    """`transport` is "NCCL", or "hosts" for ranks that share one GPU and use host memory."""
     command = [PROGRAM, "train", write_run(settings), "train.device=cuda", *overrides]
-    if way == "hosts":
+    if transport == "hosts":
         own = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]}
     elif not (PROGRAM.parent / "libmoiety_nccl.so").exists():
         pytest.skip("moiety was built without NCCL")
     elif IS_REAL:
-        own, command = AS_IF_APART, [*OWN_HOST, *command]
+        own, command = AS_IF_APART, [*HOST_ID_PER_RANK, *command]
     else:
         own = {"EMULATED_GPUS": str(ranks)}
     done = launch(MPI, "-n", ranks, *command, env={**own, **(env or {})}, status=status)
-    assert status or ("by NCCL" if way == "NCCL" else "through the hosts") in done.stderr
+    assert status or ("by NCCL" if transport == "NCCL" else "through the hosts") in done.stderr
     return done

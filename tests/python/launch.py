@@ -1,4 +1,4 @@
-"""Starting ranks under either MPI, on shared memory and loopback, and always with a time-out."""
+"""Helpers that start ranks under either MPI, on shared memory and loopback, with a time-out."""
 
 import fcntl
 import os
@@ -27,7 +27,7 @@ ENVIRONMENT = {
 
 ENDLESS = {"train.steps": 10**6, "optimizer.schedule": "constant", "output.save_every": 5}
 
-# Goes before a command, so that each rank leaves its process id in pid.RANK.
+# With this prefix before a command, each rank writes its process id to the file pid.RANK.
 RECORD_PID = ["sh", "-c", 'echo $$ >pid.${OMPI_COMM_WORLD_RANK:-$PMI_RANK}; exec "$@"', "rank"]
 
 
@@ -40,7 +40,7 @@ def mpiexec(mpi):
 
 @contextmanager
 def started(mpi, *arguments, env=None):
-    """The running launcher or, with no MPI, the bare command. On the way out it is told to end."""
+    """Yields the running mpiexec, or the bare command if `mpi` is None. Terminates it on exit."""
     inherited = {k: v for k, v in os.environ.items() if k != "OMP_NUM_THREADS"}
     with subprocess.Popen(
         [*(mpiexec(mpi) if mpi else []), *map(str, arguments)],
@@ -61,7 +61,7 @@ def started(mpi, *arguments, env=None):
 
 
 def finish(job, status=0):
-    """With a status of None, any failure will do."""
+    """Waits for the job and checks its exit status. `status=None` accepts any failure."""
     stdout, stderr = job.communicate(timeout=TIMEOUT)
     assert job.returncode != 0 if status is None else job.returncode == status, stdout + stderr
     return subprocess.CompletedProcess(job.args, job.returncode, stdout, stderr)
@@ -77,7 +77,7 @@ def train_on(ranks, settings=None, *overrides, mpi="openmpi", program=SANITIZED,
 
 
 def the_error(done):
-    """A failed job explains itself exactly once."""
+    """Returns a failed job's error message, and asserts that it was printed exactly once."""
     assert done.stderr.count("moiety: error:") == 1, done.stderr
     return done.stderr.split("moiety: error: ")[1]
 
@@ -100,7 +100,7 @@ def is_running(pid):
 
 
 def is_unlocked(folder="out"):
-    """No job is training or saving there."""
+    """Returns whether no job is training or saving in `folder`."""
     with Path(folder, ".moiety-lock").open() as lock, suppress(BlockingIOError):
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         return True
@@ -113,6 +113,7 @@ def logged_steps(folder="out"):
 
 
 def assert_resumes_unharmed(settings=ENDLESS):
+    """Resumes `out` for two more steps, and compares it with a run that was never interrupted."""
     steps = int(checkpoints()[-1][5:]) + 2
     train(settings, f"train.steps={steps}", program=RELEASE)
     train(settings, f"train.steps={steps}", "output.dir=unbroken", program=RELEASE)

@@ -1,4 +1,4 @@
-"""The outside reference: transformers' models and PyTorch's optimizers, in float64."""
+"""The reference implementation: transformers' models and PyTorch's optimizers, in float64."""
 
 import copy
 import ctypes
@@ -13,7 +13,7 @@ from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_fun
 
 
 def save_model(folder="start", dtype=torch.float32, save=None, family="mixtral", **changes):
-    """Weights large enough, and gains uneven enough, that no part of the model is negligible."""
+    """Saves a random model. Large weights and uneven norm weights make every part of it matter."""
     keys = {**FAMILIES[family], "initializer_range": 0.15, **changes}
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**copy.deepcopy(keys)))
@@ -23,7 +23,7 @@ def save_model(folder="start", dtype=torch.float32, save=None, family="mixtral",
                 tensor.normal_(0, 0.1)
             elif tensor.ndim == 1:
                 tensor.uniform_(0.5, 1.5)
-        # A padding row of zeros would tie every expert, and PyTorch breaks ties as it pleases.
+        # A padding row of zeros would tie every expert, and topk breaks ties arbitrarily.
         model.model.embed_tokens.weight.normal_(0, keys["initializer_range"])
     model.to(dtype).save_pretrained(folder, **(save or {}))
     return folder
@@ -38,7 +38,7 @@ def load_model(folder):
 
 
 def sequences(ids, length, numbers):
-    """Rows of inputs with one more id for the last target."""
+    """Returns the sequences with the given numbers, each with one more id for the last target."""
     count = (len(ids) - 1) // length
     rows = [ids[n % count * length :][: length + 1] for n in numbers]
     return torch.from_numpy(np.stack(rows).astype(np.int64))
@@ -46,7 +46,7 @@ def sequences(ids, length, numbers):
 
 @contextmanager
 def routers_watched(model):
-    """Collects each router's logits and choices."""
+    """Yields a list to which each router's forward pass appends its logits and top-k indices."""
     seen = []
     hooks = [
         module.register_forward_hook(lambda _, __, out: seen.append((out[0], out[2])))
@@ -64,12 +64,12 @@ def routers_of(model):
 def layer_balance(model, logits, chosen):
     scores = logits.sigmoid() if model.config.model_type == "glm4_moe" else logits.exp()
     experts = logits.shape[-1]
-    share = torch.bincount(chosen.flatten(), minlength=experts) / chosen.numel()
-    return experts * (share * (scores / scores.sum(-1, keepdim=True)).mean(0)).sum()
+    load = torch.bincount(chosen.flatten(), minlength=experts) / chosen.numel()
+    return experts * (load * (scores / scores.sum(-1, keepdim=True)).mean(0)).sum()
 
 
 def router_losses(model, seen, balance):
-    """The balance loss and the z loss of one micro-batch."""
+    """Returns the balance loss and the z loss of one micro-batch."""
     if not seen:
         return torch.zeros(2)
     z = torch.stack([logits.logsumexp(-1).square().mean() for logits, _ in seen]).mean()
@@ -83,16 +83,16 @@ def router_losses(model, seen, balance):
 
 
 def accumulate(model, batch, micro_batch, balance="layer", weight=0.01, z_weight=0):
-    """Adds one step's gradients. Returns its cross-entropy, balance loss and z loss."""
+    """Accumulates one step's gradients. Returns its cross-entropy, balance loss and z loss."""
     totals = np.zeros(3)
     for rows in batch.split(micro_batch):
         with routers_watched(model) as seen:
             logits = model(input_ids=rows[:, :-1]).logits
         loss = F.cross_entropy(logits.flatten(0, 1), rows[:, 1:].flatten())
         extra, z = router_losses(model, seen, balance)
-        share = len(rows) / len(batch)
-        (share * (loss + weight * extra + z_weight * z)).backward()
-        totals += [share * loss.item(), share * extra.item(), share * z.item()]
+        fraction = len(rows) / len(batch)
+        (fraction * (loss + weight * extra + z_weight * z)).backward()
+        totals += [fraction * loss.item(), fraction * extra.item(), fraction * z.item()]
     for parameter in model.parameters():
         if parameter.grad is None:
             parameter.grad = torch.zeros_like(parameter)
@@ -151,7 +151,7 @@ def mean_loss(model, ids, length):
 
 
 def our_logits(folder, ids):
-    """Through the public C interface."""
+    """Returns moiety's logits for `ids`, computed through the public C API."""
     library = ctypes.CDLL(str(BUILD / "libmoiety.so"))
     library.moiety_model_vocab_size.restype = ctypes.c_int64
     model, message = ctypes.c_void_p(), ctypes.create_string_buffer(2048)

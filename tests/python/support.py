@@ -1,4 +1,4 @@
-"""Running the command, and reading what it writes."""
+"""Helpers that run the moiety command and read what it writes, and the small test models."""
 
 import hashlib
 import json
@@ -19,7 +19,7 @@ SANITIZED = BUILD / "sanitized" / "moiety"
 SANITIZERS = {"ASAN_OPTIONS": "exitcode=99", "UBSAN_OPTIONS": "exitcode=99"}
 FAULTS = BUILD / "tests" / "c" / "libfaults.so"  # tests/c/faults.c says how to use it
 
-# No size is a multiple of a vector, or of another size.
+# No size is a multiple of a SIMD vector's width or of another size, so every remainder loop runs.
 ODD_MODEL = {
     "model_type": "mixtral",
     "vocab_size": 259,
@@ -36,20 +36,25 @@ ODD_MODEL = {
 SIZES = {
     k: v for k, v in ODD_MODEL.items() if k not in ("num_local_experts", "num_experts_per_tok")
 }
-FINE = {**SIZES, "num_hidden_layers": 3, "moe_intermediate_size": 13, "num_experts_per_tok": 2}
+FINE_GRAINED = {
+    **SIZES,
+    "num_hidden_layers": 3,
+    "moe_intermediate_size": 13,
+    "num_experts_per_tok": 2,
+}
 
-# A small model of each family, with all that sets the family apart turned on.
+# The config of a small model of each family, with every feature specific to the family turned on.
 FAMILIES = {
     name: {**keys, "model_type": name}
     for name, keys in {
         "mixtral": ODD_MODEL,
         "qwen2_moe": {
-            **FINE,
+            **FINE_GRAINED,
             "num_experts": 5,
             "shared_expert_intermediate_size": 21,
             "mlp_only_layers": [1],
         },
-        "qwen3_moe": {**FINE, "num_experts": 5, "norm_topk_prob": True},
+        "qwen3_moe": {**FINE_GRAINED, "num_experts": 5, "norm_topk_prob": True},
         "olmoe": {
             **SIZES,
             "hidden_size": 60,
@@ -66,7 +71,7 @@ FAMILIES = {
             "tie_word_embeddings": True,
         },
         "glm4_moe": {
-            **FINE,
+            **FINE_GRAINED,
             "n_routed_experts": 9,
             "num_experts_per_tok": 3,
             "n_group": 3,
@@ -97,7 +102,7 @@ def moiety(*arguments, status=0, program=SANITIZED, env=None, text=True, **optio
 
 
 def refused(*arguments, saying, **options):
-    """Bad input exits 2, prints no result, and its message has each of the given pieces."""
+    """Asserts that the command exits with 2, prints no result, and says each string in `saying`."""
     done = moiety(*arguments, status=2, **options)
     assert not done.stdout
     for piece in saying:
@@ -115,7 +120,7 @@ def write_records(path, records):
 
 
 def write_examples(path, count):
-    """Prompts and completions of 0 to 13 letters each."""
+    """Writes `count` records with a prompt and a completion of 0 to 13 random letters each."""
     draw = np.random.default_rng(1)
     words = ["".join(map(chr, draw.integers(97, 123, draw.integers(14)))) for _ in range(2 * count)]
     pairs = zip(words[::2], words[1::2], strict=True)
@@ -123,7 +128,7 @@ def write_examples(path, count):
 
 
 def write_run(settings=None, path="run.yaml"):
-    """A small run in the working directory. Dotted keys change it; None removes a key."""
+    """Writes a small run file and its data. `settings` sets dotted keys; None removes a key."""
     if not Path("ids.npy").exists():
         np.save("ids.npy", random_ids(2000))
     run = {
@@ -155,7 +160,7 @@ def metrics(folder="out"):
 
 
 def results(folder="out"):
-    """All that a run must reproduce: its newest checkpoint, and its log less the timings."""
+    """Returns what a run must reproduce: its newest checkpoint, and its metrics without timings."""
     log = [{k: v for k, v in line.items() if k != "tokens_per_s"} for line in metrics(folder)]
     return digests(Path(folder, "latest").resolve()), log
 
@@ -183,10 +188,12 @@ def checkpoints(folder="out"):
 
 
 def record(folder="out/latest"):
+    """Returns the contents of a checkpoint's trainer.json."""
     return json.loads(Path(folder, "trainer.json").read_text())
 
 
 def flip(path, at):
+    """Corrupts a file by flipping one bit of the byte at offset `at`."""
     data = bytearray(Path(path).read_bytes())
     data[at] ^= 1
     Path(path).write_bytes(data)

@@ -1,4 +1,4 @@
-"""Ways in which saving and resuming MoE training has gone wrong elsewhere."""
+"""Tests for bugs in saving and resuming that other MoE trainers have had."""
 
 import json
 import shutil
@@ -54,12 +54,12 @@ def test_one_checkpoint_resumes_on_three_other_layouts():
 
 
 def test_each_sequence_is_used_once_while_the_ranks_change():
-    """Sequence i is id i throughout, so plain SGD moves the embeddings of a step's batch alone."""
+    """Sequence i holds only id i, so SGD changes only the embedding rows of the step's batch."""
     reference.save_model(**MODEL)
     np.save("ids.npy", np.append(np.arange(64).repeat(LENGTH), 0))
-    plain = {"optimizer.name": "sgd", "optimizer.lr": 0.1, "optimizer.weight_decay": 0}
+    sgd = {"optimizer.name": "sgd", "optimizer.lr": 0.1, "optimizer.weight_decay": 0}
     every = {"output.save_every": 1, "output.keep": 0}
-    settings = {**RUN, **plain, **every, "data.shuffle": True, "train.steps": 8}
+    settings = {**RUN, **sgd, **every, "data.shuffle": True, "train.steps": 8}
     train(settings, "output.dir=unbroken")
     for ranks, stop in [(2, 3), (4, 6), (1, 8)]:
         on(ranks, {"ep": 1}, settings, f"train.stop_at={stop}")
@@ -82,7 +82,7 @@ def test_the_only_checkpoint_outlives_a_save_that_fails_on_one_rank(mpi):
     on(2, {"ep": 2}, settings, "train.stop_at=1")
     first = digests("out/latest/")
 
-    # Shared memory is made of files too, so the limit comes as a full disk under the run alone.
+    # Shared memory is made of files too, so only the run's folder gets a full disk.
     full = [f"LD_PRELOAD={FAULTS}", "FAULT_UNDER=out/", "FAULT_AT=2"]
     command = [RELEASE, "train", "run.yaml"]
     done = launch(mpi, "-n", 1, *command, ":", "-n", 1, "env", *full, *command, status=1)
@@ -96,7 +96,7 @@ def test_the_only_checkpoint_outlives_a_save_that_fails_on_one_rank(mpi):
     assert results() == results("unbroken")
 
 
-def test_an_imported_model_is_exported_as_it_came_and_again_after_training():
+def test_an_imported_model_is_exported_unchanged_and_opens_after_training():
     reference.save_model(**MODEL)
     layout = {"ep": 2, "pp": 2}
     on(4, layout, RUN, "train.steps=0", "output.dir=at-once")
@@ -108,25 +108,25 @@ def test_an_imported_model_is_exported_as_it_came_and_again_after_training():
     assert (reference.our_logits("start", ids) - want).abs().max() > 0.1
 
 
-def test_experts_keep_their_numbers():
+def test_experts_keep_their_indices_across_layouts():
     weights = tensors(reference.save_model(**MODEL))
     for expert in range(4):
         for value in of_expert(weights, expert).values():
             value.fill_(expert + 1)
     save_file(weights, "start/model.safetensors", {"format": "pt"})
-    still = {**RUN, "optimizer.lr": 0}
-    on(2, {"ep": 2}, still)
+    zero_lr = {**RUN, "optimizer.lr": 0}
+    on(2, {"ep": 2}, zero_lr)
     for ranks in (1, 2, 4):
         folder = shutil.copytree("out", f"on-{ranks}", symlinks=True)
-        on(ranks, {"ep": ranks}, still, "train.steps=2", f"output.dir={folder}")
+        on(ranks, {"ep": ranks}, zero_lr, "train.steps=2", f"output.dir={folder}")
         saved = tensors(f"{folder}/step-000002")
         for expert in range(4):
             values = torch.cat([value.flatten() for value in of_expert(saved, expert).values()])
             assert values.unique().tolist() == [expert + 1]
 
 
-def test_a_tied_head_stays_the_embedding_across_stages_and_a_reload():
-    """Only the embedding is saved. Were the last stage's head to drift from it, validation would
+def test_a_tied_head_equals_the_embedding_across_stages_and_a_reload():
+    """Only the embedding is saved. If the last stage's head drifted from it, validation would
     differ from transformers' loss on the checkpoint, which ties them."""
     reference.save_model(**MODEL, tie_word_embeddings=True)
     ids = random_ids(4 * LENGTH + 1, seed=1)

@@ -1,4 +1,4 @@
-"""The command on images."""
+"""Tests training and evaluating image classifiers with the command."""
 
 import gzip
 import json
@@ -32,7 +32,7 @@ MEAN, STD = [0.4, 0.6], 0.3
 PATCHES = {
     "patch_embedding_config": {"in_channels": 2, "kernel_size": 4, "stride": 3, "padding": 1}
 }
-TABLE = {"name": "learnable", "seq_len": 12}
+LEARNED_POSITIONS = {"name": "learnable", "seq_len": 12}
 ROTARY = {"use_rotary_embeddings": True}
 
 
@@ -44,16 +44,16 @@ def first(style, positions=None, **keys):
 
 STACKS = {
     "class token": [
-        first("pre", {**TABLE, "add_class_token": True}, feed=EXPERTS),
+        first("pre", {**LEARNED_POSITIONS, "add_class_token": True}, feed=EXPERTS),
         encoder(layers=1),
     ],
     "mean": [
         first("post", {"name": "sine"}, heads=ROTARY, attention={"name": "local"}),
         encoder("pre", layers=1, heads={**ROTARY, "num_heads": 1}, feed=EXPERTS),
     ],
-    "deepnorm": [first("deepnorm", TABLE, layers=3, feed={**EXPERTS, "gate": "top_1"})],
+    "deepnorm": [first("deepnorm", LEARNED_POSITIONS, layers=3, feed={**EXPERTS, "gate": "top_1"})],
     "reversible": [
-        first("pre", {**TABLE, "add_class_token": True}, reversible=True, feed=EXPERTS),
+        first("pre", {**LEARNED_POSITIONS, "add_class_token": True}, reversible=True, feed=EXPERTS),
         encoder("post", reversible=True, feed={**EXPERTS, "hidden_layer_multiplier": 1}),
     ],
     "reversible mean": [first("post", layers=3, reversible=True, heads=ROTARY, feed=EXPERTS)],
@@ -82,7 +82,7 @@ def run_of(stack=STACKS["class token"], **more):
     }
 
 
-def normalised(pixels):
+def normalized(pixels):
     return (torch.from_numpy(pixels).double() / 255 - torch.tensor(MEAN)[:, None, None]) / STD
 
 
@@ -96,14 +96,14 @@ def test_an_sgd_step_and_the_accuracy_match_float64(name):
     weights, labels = doubles(tensors("start/latest")), torch.from_numpy(LABELS)
     loss = hits = 0
     for batch in (slice(0, 2), slice(2, 4), slice(4, 5)):
-        logits, balance = plain_classifier(STACKS[name], weights, normalised(PIXELS[batch]))
+        logits, balance = plain_classifier(STACKS[name], weights, normalized(PIXELS[batch]))
         part = torch.nn.functional.cross_entropy(logits, labels[batch], reduction="sum") / 5
         (part + 0.5 * balance * len(logits) / 5).backward()
         loss, hits = loss + part.item(), hits + (logits.argmax(1) == labels[batch]).sum().item()
     for key, value in tensors().items():
         close({key: (weights[key] - value) / 2}, {key: weights[key].grad}, 1e-4)
 
-    logits, _ = plain_classifier(STACKS[name], doubles(tensors()), normalised(PIXELS))
+    logits, _ = plain_classifier(STACKS[name], doubles(tensors()), normalized(PIXELS))
     valid_loss = torch.nn.functional.cross_entropy(logits, labels).item()
     accuracy = (logits.argmax(1) == labels).double().mean().item()
     (line,) = metrics()
@@ -116,7 +116,7 @@ def test_an_sgd_step_and_the_accuracy_match_float64(name):
     close(mt.from_pretrained("out")(torch.from_numpy(PIXELS)), logits, 1e-4)
 
 
-LEGS = [
+LAYOUTS = [
     (4, {"ep": 2, "pp": 2}),
     (3, {"ep": 3}),
     (4, {"ep": 2}),
@@ -126,21 +126,21 @@ LEGS = [
 ]
 
 
-@pytest.mark.parametrize("turn", range(2))
+@pytest.mark.parametrize("variant", range(2))
 @pytest.mark.parametrize("name", STACKS)
-def test_dropout_gives_the_same_bits_on_every_layout_and_across_resumes(name, turn):
+def test_dropout_gives_the_same_bits_on_every_layout_and_across_resumes(name, variant):
     number = list(STACKS).index(name)
     run = run_of(
         [with_dropout(config) for config in STACKS[name]],
-        model_freeze=["*patches*", "layers.0.*", "head.weight"] if turn and number % 2 else [],
+        model_freeze=["*patches*", "layers.0.*", "head.weight"] if variant and number % 2 else [],
         data_valid="images.npy",
         train_steps=None,
         train_epochs=2,
         train_global_batch=9,
         train_eval_every=2,
         optimizer_ema=0.5,
-        router_capacity_factor=turn,
-        router_noise=turn,
+        router_capacity_factor=variant,
+        router_noise=variant,
     )
     train(
         run,
@@ -149,12 +149,16 @@ def test_dropout_gives_the_same_bits_on_every_layout_and_across_resumes(name, tu
         program=RELEASE,
         env={"MOIETY_ISA": "portable"},
     )
-    for leg, stop in enumerate([2, 4, 0]):
-        ranks, layout = LEGS[(number + 3 * turn + leg) % 6]
-        layout = {**layout, "zero": (number + turn + leg) % 4, "recompute": (leg + turn) % 2 == 1}
+    for job, stop in enumerate([2, 4, 0]):
+        ranks, layout = LAYOUTS[(number + 3 * variant + job) % 6]
+        layout = {
+            **layout,
+            "zero": (number + variant + job) % 4,
+            "recompute": (job + variant) % 2 == 1,
+        }
         overrides = [f"parallel={json.dumps(layout)}", f"train.stop_at={stop}"]
-        program = SANITIZED if leg == turn else RELEASE
-        train_on(ranks, run, *overrides, mpi=MPIS[leg % 2], program=program)
+        program = SANITIZED if job == variant else RELEASE
+        train_on(ranks, run, *overrides, mpi=MPIS[job % 2], program=program)
     assert len(metrics()) == 6
     assert "ema_valid_accuracy" in metrics()[-1]
     assert results() == results("alone")
@@ -169,7 +173,7 @@ def test_dropout_gives_the_same_bits_on_every_layout_and_across_resumes(name, tu
         "1.feedforward_config.dropout",
     ],
 )
-def test_masks_are_new_in_each_step_and_absent_from_validation(key):
+def test_dropout_masks_are_new_in_each_step_and_absent_from_validation(key):
     run = run_of(
         data_valid="images.npy", data_shuffle=False, train_global_batch=COUNT, optimizer_lr=0
     )
@@ -182,7 +186,7 @@ def test_masks_are_new_in_each_step_and_absent_from_validation(key):
 
 def test_every_way_of_storing_images_gives_the_same_run():
     run = run_of()
-    train(run, "output.dir=plain", program=RELEASE)
+    train(run, "output.dir=npy", program=RELEASE)
     write_idx("a-images-idx4-ubyte.gz", PIXELS)
     write_idx("a-labels-idx1-ubyte.gz", LABELS.astype(np.uint8))
     write_idx("x", PIXELS.astype(np.float32) / 255)
@@ -201,10 +205,10 @@ def test_every_way_of_storing_images_gives_the_same_run():
         ]
     ):
         train(run, f"data={data}", f"output.dir=out{number}")
-        assert results(f"out{number}") == results("plain"), data
+        assert results(f"out{number}") == results("npy"), data
 
 
-def test_a_stack_with_no_front_gets_plain_patches():
+def test_a_stack_without_a_patch_embedding_gets_the_default_one():
     np.save("grey-images.npy", PIXELS[:, 0])
     np.save("grey-labels.npy", LABELS)
     Path("stack.yaml").write_text(json.dumps({"z": encoder(), "a": encoder("post")}))
@@ -219,9 +223,11 @@ def test_a_stack_with_no_front_gets_plain_patches():
     assert metrics()[0]["tokens"] == 5 * 2 * 3
 
 
-def test_starting_values_have_the_spread_of_the_packages():
+def test_random_init_has_the_variance_of_mt_stack():
     train(
-        run_of([first("deepnorm", TABLE, dim=192, feed=EXPERTS)]), "train.steps=0", program=RELEASE
+        run_of([first("deepnorm", LEARNED_POSITIONS, dim=192, feed=EXPERTS)]),
+        "train.steps=0",
+        program=RELEASE,
     )
     theirs = mt.Stack.from_config("out/latest/config.json").state_dict()
     for name, value in tensors().items():
@@ -236,10 +242,10 @@ def test_the_other_commands():
     found = json.loads(moiety("inspect", "out", "--json").stdout)
     assert found["parameters"] == sum(value.numel() for value in tensors().values())
     assert found["num_labels"] == CLASSES
-    moiety("convert", "out", "narrow", "--dtype", "bf16", "--weights-only")
+    moiety("convert", "out", "bf16-model", "--dtype", "bf16", "--weights-only")
     assert (
         "accuracy"
-        in moiety("eval", "narrow", "--data", "images.npy", "--labels", "labels.npy").stdout
+        in moiety("eval", "bf16-model", "--data", "images.npy", "--labels", "labels.npy").stdout
     )
     layouts = json.loads(moiety("plan", "run.yaml", "--ranks", 4, "--json").stdout)["layouts"]
     assert {layout["recompute"] for layout in layouts} == {True}
@@ -260,7 +266,7 @@ def test_a_classifier_goes_through_pytorch_and_back():
     assert first.stdout == second.stdout
 
 
-def test_a_changed_run_does_not_resume_unasked():
+def test_a_changed_run_resumes_only_with_accept_changes():
     run = run_of()
     train(run, "train.stop_at=1", program=RELEASE)
     drop = "model.stack.1.feedforward_config.dropout=0.5"
@@ -310,14 +316,14 @@ WRONG = {
 
 @pytest.mark.parametrize("override", WRONG)
 def test_bad_input_is_explained(override):
-    spoiled = PIXELS / 255
-    spoiled[4, 1, 2, 3] = np.nan
+    with_nan = PIXELS / 255
+    with_nan[4, 1, 2, 3] = np.nan
     arrays = {
         "unnamed": PIXELS,
         "short": LABELS[1:],
         "huge": LABELS << 40,
         "wide": PIXELS.astype(np.int64),
-        "nan": spoiled,
+        "nan": with_nan,
         "fortran": np.asfortranarray(PIXELS),
         "small": PIXELS[:, :, 1:],
     }

@@ -1,4 +1,4 @@
-"""The forms in which transformers 4 and 5 write each family, and the hub's cache."""
+"""Tests reading each family's config as transformers 4 and 5 write it, and the hub's cache."""
 
 import json
 import shutil
@@ -25,7 +25,7 @@ def rewrite(folder="start", without=(), **changes):
 
 
 @pytest.mark.parametrize("family", [name for name in FAMILIES if "moe" in name])
-def test_either_name_for_the_count_with_separate_or_stacked_experts(family):
+def test_either_key_for_the_expert_count_with_separate_or_stacked_experts(family):
     reference.save_model(family=family)
     reference.save_model("stacked", family=family, save={"save_original_format": False})
     assert tensors("stacked").keys() != tensors("start").keys()
@@ -63,8 +63,8 @@ def test_rope_is_read_in_the_old_form_and_written_in_both(rope):
     theirs = reference.load_model("out/latest")(input_ids=torch.from_numpy(IDS)[None]).logits[0]
     assert (theirs - want).abs().max() < 1e-4
 
-    train(START, "model.config.rope_parameters={rope_type: default}", "output.dir=plain")
-    assert "rope_scaling" not in config_of("plain/latest")
+    train(START, "model.config.rope_parameters={rope_type: default}", "output.dir=unscaled")
+    assert "rope_scaling" not in config_of("unscaled/latest")
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -104,11 +104,11 @@ UNSUPPORTED = [
 ]
 
 
-@pytest.mark.parametrize(("family", "change", "mend"), UNSUPPORTED)
-def test_what_is_not_computed_is_refused_by_name(family, change, mend):
+@pytest.mark.parametrize(("family", "change", "fix"), UNSUPPORTED)
+def test_an_unsupported_option_is_refused_by_name(family, change, fix):
     Path("config.json").write_text(json.dumps({**FAMILIES[family], **change}))
     write_run({"model.config": "config.json"})
-    refused("train", "run.yaml", saying=["config.json", *change, mend])
+    refused("train", "run.yaml", saying=["config.json", *change, fix])
 
 
 def test_dropout_acts_only_in_training():
@@ -116,15 +116,15 @@ def test_dropout_acts_only_in_training():
     want = reference.our_logits("start", IDS)
     rewrite(attention_dropout=0.1)
     assert reference.our_logits("start", IDS).equal(want)
-    still = {**START, "optimizer.lr": 0, "data.valid": "ids.npy", "train.steps": 1}
-    train(still)
-    train(still, "model.config.attention_dropout=0", "output.dir=without")
+    zero_lr = {**START, "optimizer.lr": 0, "data.valid": "ids.npy", "train.steps": 1}
+    train(zero_lr)
+    train(zero_lr, "model.config.attention_dropout=0", "output.dir=without")
     (dropped,), (whole,) = metrics(), metrics("without")
     assert dropped["valid_loss"] == whole["valid_loss"]
     assert dropped["loss"] != whole["loss"]
 
 
-def test_a_layer_for_drafting_is_left_out_but_no_other_layer_is():
+def test_a_multi_token_prediction_layer_is_left_out_but_no_other_layer_is():
     reference.save_model(family="glm4_moe")
     whole = tensors("start")
     rewrite(num_hidden_layers=2)
@@ -143,7 +143,7 @@ def test_a_change_of_a_familys_own_setting_is_noticed_on_resuming():
 
 
 def cache_model(cache, name):
-    """As huggingface_hub lays it out, with links to files that are named by their content."""
+    """Puts the model `start` in a cache laid out like huggingface_hub's, with links to blobs."""
     model = Path(cache, "models--" + name.replace("/", "--"))
     snapshot = model / "snapshots" / "0123abcd"
     for folder in (snapshot, model / "blobs", model / "refs"):

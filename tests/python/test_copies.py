@@ -1,4 +1,4 @@
-"""Collecting, copying and serializing from C: tests/c/test_copies.c and examples/copies.c."""
+"""Runs tests/c/test_copies.c and examples/copies.c, which collect, copy and serialize models."""
 
 import json
 import re
@@ -48,7 +48,7 @@ def numbers_in(path):
 
 
 @pytest.mark.parametrize(("mpi", "ranks", "layout"), LAYOUTS)
-def test_collected_state_is_the_checkpoints_and_trains_on(mpi, ranks, layout):
+def test_collected_state_equals_the_checkpoint_and_can_train_on(mpi, ranks, layout):
     reference.save_model(tie_word_embeddings=ranks == 4)
     Path("start/tokenizer.json").write_text(json.dumps({"model": {"vocab": {"a": 0}}}))
     settings = {"model.config": None, "model.from": "start", "train.steps": 4, "optimizer.ema": 0.5}

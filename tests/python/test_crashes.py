@@ -1,4 +1,4 @@
-"""Whatever goes wrong in a save, and whenever, the run keeps a whole checkpoint and its bits."""
+"""Tests that a failure at any point of a save leaves a complete checkpoint that resumes exactly."""
 
 import os
 import random
@@ -44,10 +44,10 @@ SETTINGS = {
     "output.save_every": 1,
     "output.keep": 1,
 }
-WATCHED = {"LD_PRELOAD": str(FAULTS), "FAULT_UNDER": "out/"}
+INJECT_FAULTS = {"LD_PRELOAD": str(FAULTS), "FAULT_UNDER": "out/"}
 
 
-def back_to(folder):
+def reset_out_to(folder):
     shutil.rmtree("out", ignore_errors=True)
     if folder:
         shutil.copytree(folder, "out", symlinks=True)
@@ -66,10 +66,10 @@ def prepare():
     }
 
 
-def assert_whole_and_resumes(whole, had_checkpoint=True):
-    """Whole means the very bytes of a run to which nothing happened."""
+def assert_intact_and_resumes(intact, had_checkpoint=True):
+    """`intact` has the digests of each checkpoint of a run without failures."""
     for name in checkpoints():
-        assert digests(f"out/{name}") == whole[name]
+        assert digests(f"out/{name}") == intact[name]
     if had_checkpoint or Path("out/latest").is_symlink():
         assert os.readlink("out/latest") in checkpoints()
     assert "damaged" not in moiety("train", "run.yaml", program=RELEASE).stderr
@@ -79,12 +79,12 @@ def assert_whole_and_resumes(whole, had_checkpoint=True):
 
 def test_a_save_writes_syncs_renames_moves_latest_and_only_then_prunes():
     prepare()
-    back_to("first")
+    reset_out_to("first")
     moiety(
         "train",
         "run.yaml",
         program=RELEASE,
-        env={**WATCHED, "FAULT_UNDER": "out", "FAULT_LOG": "log"},
+        env={**INJECT_FAULTS, "FAULT_UNDER": "out", "FAULT_LOG": "log"},
     )
     calls = [call for call in calls_in("log") if call[1].split("/")[0] == "out"]
     partial = "out/.moiety-partial"
@@ -108,40 +108,40 @@ def test_a_save_writes_syncs_renames_moves_latest_and_only_then_prunes():
 
 @pytest.mark.parametrize("kills", [False, True], ids=["fails", "is killed"])
 @pytest.mark.parametrize("start", [None, "first"], ids=["first save", "later save"])
-def test_each_call_of_a_save_in_turn(start, kills):
-    whole = prepare()
+def test_a_fault_in_each_io_call_of_a_save(start, kills):
+    intact = prepare()
     command = ["train", "run.yaml", f"train.stop_at={2 if start else 1}"]
-    watched = {
-        **WATCHED,
+    faults = {
+        **INJECT_FAULTS,
         "FAULT_UNDER": str(Path("out").resolve()),
         **({"FAULT_KILLS": "1"} if kills else {}),
     }
-    command.append(f"output.dir={watched['FAULT_UNDER']}")
-    back_to(start)
-    moiety(*command, program=RELEASE, env={**watched, "FAULT_LOG": "log"})
+    command.append(f"output.dir={faults['FAULT_UNDER']}")
+    reset_out_to(start)
+    moiety(*command, program=RELEASE, env={**faults, "FAULT_LOG": "log"})
     calls = calls_in("log")
     assert {"write", "sync", "rename", "link", "mkdir"} <= {call[0] for call in calls}
     for number, call in enumerate(calls, 1):
-        back_to(start)
-        cannot_start = call[:2] == ["mkdir", watched["FAULT_UNDER"]]
+        reset_out_to(start)
+        cannot_start = call[:2] == ["mkdir", faults["FAULT_UNDER"]]
         status = -signal.SIGKILL if kills else 2 if cannot_start else 1
         done = moiety(
-            *command, program=RELEASE, env={**watched, "FAULT_AT": str(number)}, status=status
+            *command, program=RELEASE, env={**faults, "FAULT_AT": str(number)}, status=status
         )
         assert kills or "No space left on device" in the_error(done)
-        assert kills or watched["FAULT_UNDER"] in the_error(done)
-        assert_whole_and_resumes(whole, had_checkpoint=bool(start))
+        assert kills or faults["FAULT_UNDER"] in the_error(done)
+        assert_intact_and_resumes(intact, had_checkpoint=bool(start))
 
 
 @pytest.mark.parametrize(("mpi", "faulty"), [("openmpi", 2), ("mpich", 1)])
-def test_each_call_of_another_ranks_in_turn(mpi, faulty):
-    whole = prepare()
+def test_a_fault_in_each_io_call_of_another_rank(mpi, faulty):
+    intact = prepare()
 
     def run(*variables, **options):
-        back_to("first")
-        watched = ["env", *(f"{name}={value}" for name, value in WATCHED.items()), *variables]
+        reset_out_to("first")
+        faults = ["env", *(f"{name}={value}" for name, value in INJECT_FAULTS.items()), *variables]
         ranks = [
-            [":", "-n", 1, *(watched if rank == faulty else []), RELEASE, "train", "run.yaml"]
+            [":", "-n", 1, *(faults if rank == faulty else []), RELEASE, "train", "run.yaml"]
             for rank in range(3)
         ]
         return launch(mpi, *[word for rank in ranks for word in rank][1:], **options)
@@ -151,25 +151,25 @@ def test_each_call_of_another_ranks_in_turn(mpi, faulty):
     for number, call in enumerate(calls_in("log"), 1):
         message = the_error(run(f"FAULT_AT={number}", status=1))
         assert f"rank {faulty}: cannot {call[0]} {call[1]}: No space left" in message
-        assert_whole_and_resumes(whole)
+        assert_intact_and_resumes(intact)
 
 
-def test_a_file_size_limit_is_an_error_and_no_signal():
+def test_a_file_size_limit_is_an_error_and_not_a_signal():
     def limit_file_size():
         resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
 
-    whole = prepare()
-    back_to("first")
+    intact = prepare()
+    reset_out_to("first")
     done = moiety("train", "run.yaml", status=1, preexec_fn=limit_file_size)
     assert "model.safetensors: File too large" in done.stderr
-    assert_whole_and_resumes(whole)
+    assert_intact_and_resumes(intact)
 
 
 @pytest.mark.parametrize(
     ("mpi", "ranks", "kills"), [(None, 1, 30), ("openmpi", 4, 5), ("mpich", 3, 8)]
 )
 def test_sigkill_at_random_moments(mpi, ranks, kills):
-    """A save at every step takes most of the time, so most kills fall in one."""
+    """A save at every step takes most of the time, so most kills happen during a save."""
     draw = random.Random(ranks)
     settings = {**SETTINGS, **ENDLESS, "output.save_every": 1}
     train(settings, "train.stop_at=1")

@@ -1,4 +1,4 @@
-"""No bit changes unless the numerics version rises. digest_cases.py says how to add a digest."""
+"""Tests that no bit changes within a numerics version. digest_cases.py says how to add a digest."""
 
 import json
 

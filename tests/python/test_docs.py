@@ -1,4 +1,4 @@
-"""The manual points only at what exists."""
+"""Tests that the links, paths and make targets in the docs exist."""
 
 import re
 

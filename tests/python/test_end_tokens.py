@@ -1,4 +1,4 @@
-"""Begin and end tokens: each once in the ids, and the end token in what is saved."""
+"""Tests that BOS and EOS appear once in the ids, and that saved models name the right EOS."""
 
 import ctypes
 import json
@@ -26,17 +26,17 @@ from test_tokenizer_config import FROM_START, write_json
 from texts import save_tokenizer, template, tokenize
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
-END, TURN = 2, 3
+END, IM_START = 2, 3
 
 
-def save_wrapping(single, folder="words"):
+def save_with_post_processor(single, folder="words"):
     library = save_tokenizer("gpt2", folder)
     library.post_processor = template(single)
     library.save(f"{folder}/tokenizer.json")
     return library
 
 
-def plain(library, text):
+def raw_ids(library, text):
     return library.encode(text, add_special_tokens=False).ids
 
 
@@ -61,20 +61,20 @@ def generate(model, prompt, *arguments):
     ],
 )
 def test_no_token_is_added_that_the_text_has(single, text, as_file, as_record):
-    library = save_wrapping(single)
+    library = save_with_post_processor(single)
     Path("a.txt").write_text(text)
-    assert tokenize("a.txt") == plain(library, as_file)
+    assert tokenize("a.txt") == raw_ids(library, as_file)
     records = write_records("a.jsonl", [{"text": text}] * 2)
-    assert tokenize(records) == plain(library, as_record) * 2
+    assert tokenize(records) == raw_ids(library, as_record) * 2
 
 
-def test_a_file_is_not_cut_after_its_end_token():
-    """In each file another byte of the tail lies where the search for the first cut starts."""
+def test_a_file_is_not_split_after_its_end_token():
+    """Files are tokenized in chunks. Each file has another byte at the first chunk's boundary."""
     library = save_tokenizer("metaspace")
     texts = [("a fox " * 6000)[: 2**15 - shift] + "a</s>\n \n \n" for shift in range(12)]
     for number, text in enumerate(texts):
         Path(f"{number:02}.txt").write_text(text)
-    assert tokenize("*.txt", program=RELEASE) == [i for t in texts for i in plain(library, t)]
+    assert tokenize("*.txt", program=RELEASE) == [i for t in texts for i in raw_ids(library, t)]
 
 
 def test_under_bytes_only_the_models_end_token_is_not_doubled():
@@ -94,23 +94,25 @@ def test_under_bytes_only_the_models_end_token_is_not_doubled():
     ],
 )
 def test_an_example_has_each_token_once(prompt, completion, want):
-    library = save_wrapping("<s> $A", reference.save_model(vocab_size=900))
+    library = save_with_post_processor("<s> $A", reference.save_model(vocab_size=900))
     write_records("a.jsonl", [{"prompt": prompt, "completion": completion}])
     train({**FROM_START, "data.train": "a.jsonl", "train.global_batch": 1, "train.steps": 1})
-    ids = [plain(library, text) for text in want]
+    ids = [raw_ids(library, text) for text in want]
     assert metrics()[0]["targets"] == len(ids[1])
     assert metrics()[0]["loss"] == pytest.approx(refer([ids])[0], abs=1e-5)
 
 
 def test_a_prompt_has_its_begin_token_once():
-    library = save_wrapping("<s> $A", reference.save_model(vocab_size=900, eos_token_id=None))
+    library = save_with_post_processor(
+        "<s> $A", reference.save_model(vocab_size=900, eos_token_id=None)
+    )
     ids = torch.tensor([library.encode("the fox").ids])
     want = reference.load_model("start").generate(ids, max_new_tokens=12, do_sample=False)
     assert generate("start", "<s>the fox")["ids"] == want[0, ids.shape[1] :].tolist()
 
 
 def generated_by_a_serialized_copy(prompt):
-    """Of a trainer that opens run.yaml."""
+    """Generates with a serialized and restored copy of the model of the trainer for run.yaml."""
     library, message = ctypes.CDLL(str(BUILD / "libmoiety.so")), ctypes.create_string_buffer(2048)
     run, trainer, copy, data, model = (ctypes.c_void_p() for _ in range(5))
     size, at, pieces = ctypes.c_size_t(), ctypes.byref, []
@@ -121,7 +123,7 @@ def generated_by_a_serialized_copy(prompt):
     @ctypes.CFUNCTYPE(
         ctypes.c_bool, ctypes.c_void_p, ctypes.c_int32, ctypes.c_void_p, ctypes.c_size_t
     )
-    def take(_user, _id, text, length):
+    def on_token(_user, _id, text, length):
         pieces.append(ctypes.string_at(text, length))
         return True
 
@@ -131,7 +133,7 @@ def generated_by_a_serialized_copy(prompt):
     call("model_serialize", copy, at(data), at(size))
     call("model_deserialize", at(model), data, size, 1)
     greedy = (ctypes.c_int64 * 32)(12)  # max_tokens comes first
-    call("model_generate", model, prompt.encode(), greedy, take, None)
+    call("model_generate", model, prompt.encode(), greedy, on_token, None)
     for each in (model, copy):
         library.moiety_model_free(each)
     library.moiety_trainer_free(trainer)
@@ -155,12 +157,12 @@ def test_a_tuned_model_stops_at_the_token_that_training_appends(generation):
         tokenizer = AutoTokenizer.from_pretrained(folder)
         ids = model.generate(**tokenizer("Q", return_tensors="pt"), max_new_tokens=12)
         assert tokenizer.decode(ids[0]) == "Q yes<|im_start|>"
-        assert model.generation_config.eos_token_id == [END, TURN]
+        assert model.generation_config.eos_token_id == [END, IM_START]
         assert generation or model.generation_config.pad_token_id == 0
     assert generated_by_a_serialized_copy("Q") == " yes"
 
 
-def test_a_typed_end_token_counts_beside_the_generation_config():
+def test_an_end_token_in_the_run_file_is_added_to_the_generation_config():
     reference.save_model()
     train(FROM_START, "train.steps=0", "model.config={eos_token_id: 7}")
     assert GenerationConfig.from_pretrained("out/latest").eos_token_id == [END, 7]
@@ -185,8 +187,8 @@ def test_the_saved_end_token_is_that_of_training_where_two_files_differ():
     write_json("start/tokenizer_config.json", {"eos_token": "<|im_start|>"})
     write_json("start/special_tokens_map.json", {"eos_token": "</s>"})
     train(FROM_START, "train.steps=0")
-    assert tokenize(write_records("a.jsonl", [{"text": ""}]), tokenizer="start") == [TURN]
-    assert AutoTokenizer.from_pretrained("out/latest").eos_token_id == TURN
+    assert tokenize(write_records("a.jsonl", [{"text": ""}]), tokenizer="start") == [IM_START]
+    assert AutoTokenizer.from_pretrained("out/latest").eos_token_id == IM_START
 
 
 @pytest.mark.parametrize(("given", "named"), [(None, 10), (0, 0), (33, 33), (200, 10), (257, 10)])
@@ -210,7 +212,7 @@ def test_bytes_names_an_end_token_and_keeps_its_ids(given, named):
     assert record("next/latest")["settings"]["data.tokenizer"] == "bytes"
 
 
-def test_text_for_a_model_without_a_tokenizer_needs_one_named():
+def test_text_for_a_model_without_a_tokenizer_needs_a_tokenizer_argument():
     model = reference.load_model(reference.save_model(vocab_size=900, eos_token_id=None))
     library, text = save_tokenizer("gpt2"), "The quick brown fox didn't jump. " * 9
     Path("a.txt").write_text(text)
@@ -233,7 +235,7 @@ def test_text_for_a_model_without_a_tokenizer_needs_one_named():
         assert generate("start", text, "--tokenizer", name)["ids"] == whole[0, len(ids) :].tolist()
 
 
-def test_a_model_that_was_trained_on_bytes_needs_none_named():
+def test_a_model_that_was_trained_on_bytes_needs_no_tokenizer_argument():
     Path("a.txt").write_text("The quick brown fox didn't jump. " * 9)
     np.save("bytes.npy", list(Path("a.txt").read_bytes()))
     train({"data.train": "a.txt", "output.dir": "start"})

@@ -1,4 +1,4 @@
-"""Each family's mathematics, against transformers in float64."""
+"""Tests each model family's logits and gradients against transformers in float64."""
 
 import json
 
@@ -9,7 +9,7 @@ import torch
 from compare import close
 from support import FAMILIES, metrics, moiety, random_ids, tensors, train
 
-# Of five pairs, one keeps its speed, one is in between and three are slowed.
+# Of the five RoPE frequencies, one is unchanged, one is interpolated and three are scaled down.
 LLAMA3_ROPE = {
     "rope_type": "llama3",
     "rope_theta": 1000.0,
@@ -54,7 +54,7 @@ SHAPES = {
         "attention_bias": True,
         "tie_word_embeddings": False,
     },
-    "plain glm": {
+    "glm without options": {
         "family": "glm4_moe",
         "n_group": 1,
         "topk_group": 1,
@@ -87,7 +87,7 @@ def their_step(model, balance, length=83, batch=5, micro_batch=2):
 
 
 def our_step(balance, length=83, batch=5, micro_batch=2, overrides=(), **options):
-    """After one step of SGD, its momentum is the gradient itself."""
+    """Returns moiety's gradients: after one step of SGD, the momentum buffer is the gradient."""
     train(
         {"model.config": None, "model.from": "start", "data.seq_len": length},
         "data.shuffle=false",
@@ -122,7 +122,7 @@ def test_gradients(shape):
 
 
 @pytest.mark.parametrize("shape", ["tied", "idle experts", "olmoe with biases", "glm4_moe"])
-def test_gradients_with_float_sums(shape):
+def test_gradients_with_fp32_accumulation(shape):
     check_gradients(SHAPES[shape], "layer", overrides=["train.exact=false"])
 
 
@@ -133,7 +133,7 @@ def test_gradients_with_other_balance_losses(family, balance):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_transformers_opens_what_a_random_start_learns(family):
+def test_transformers_opens_a_model_trained_from_scratch(family):
     train({"model.config": {**FAMILIES[family], "initializer_range": 0.15}})
     model = reference.load_model("out/latest")
     ids = random_ids(40)
@@ -143,7 +143,7 @@ def test_transformers_opens_what_a_random_start_learns(family):
     assert described["parameters"] == model.num_parameters()
 
 
-def test_a_random_start_is_as_transformers_makes_it():
+def test_random_init_matches_transformers():
     train({"model.config": FAMILIES["glm4_moe"], "train.steps": 0})
     for name, value in tensors().items():
         if value.ndim == 1:
@@ -156,7 +156,7 @@ def test_a_random_start_is_as_transformers_makes_it():
     assert len(stacked.flatten(0, 1).unique(dim=0)) == 5 * 2 * 27
 
 
-def test_biases_and_gains_do_not_decay():
+def test_biases_and_norm_weights_get_no_weight_decay():
     reference.save_model(family="llama", attention_bias=True, mlp_bias=True)
     settings = {"model.config": None, "model.from": "start", "train.steps": 1}
     train(settings)

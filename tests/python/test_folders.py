@@ -1,4 +1,4 @@
-"""Reading Hugging Face folders, and writing ones that transformers opens."""
+"""Tests reading Hugging Face folders, and writing folders that transformers opens."""
 
 import json
 import shutil
@@ -84,7 +84,7 @@ def test_the_rope_base_under_its_old_name(scaling):
     assert (reference.our_logits("start", ids) - want).abs().max() < 1e-4
 
 
-def test_the_generation_config_is_carried_along_and_ends_generating():
+def test_the_generation_config_is_copied_and_its_end_token_stops_generation():
     def generated(folder):
         done = moiety(
             "generate", folder, "--prompt=a", "--max-tokens=8", "--tokenizer=bytes", "--json"
@@ -108,7 +108,7 @@ def test_a_saved_config_keeps_its_version_and_names_no_other_weights():
     assert "transformers_weights" not in kept
 
 
-def test_a_random_start_is_like_transformers():
+def test_random_init_is_like_transformers():
     train(
         {"model.config": {**ODD_MODEL, "initializer_range": 0.1, "pad_token_id": 7}},
         "train.steps=0",
@@ -151,7 +151,7 @@ def test_the_bytes_tokenizer_works_in_transformers():
     assert moiety("generate", "out", "--prompt", "a", "--max-tokens", 1).stdout.startswith("a")
 
 
-def test_another_tokenizer_is_carried_along_but_never_taken_for_bytes():
+def test_another_tokenizer_is_copied_but_never_taken_for_bytes():
     reference.save_model()
     Path("start/tokenizer.json").write_text('{"model": {"type": "WordLevel", "vocab": {"a": 0}}}')
     Path("start/tokenizer_config.json").write_text('{"bos_token": "a"}')

@@ -1,4 +1,4 @@
-"""The checkpoint format, held to its specification and to what earlier releases wrote.
+"""Tests the checkpoint format against its specification and against what earlier releases wrote.
 
 Nothing in tests/formats may ever change: each is a run as a release of that format saved it."""
 
@@ -24,7 +24,7 @@ def xxh3(data, seed=0):
 
 
 def block_sum(data, seed=0):
-    """As docs/checkpoint-format.md defines it."""
+    """Returns the sum of block hashes that docs/checkpoint-format.md defines."""
     return sum(xxh3(data[at : at + 4096], seed + at // 4096) for at in range(0, len(data), 4096))
 
 
@@ -32,12 +32,13 @@ def checksum(data):
     return f"{block_sum(data) % 2**64:016x}"
 
 
-def seal(folder, **changes):
+def edit_trainer_json(folder, **changes):
+    """Edits trainer.json and updates its checksum."""
     text = json.dumps({**record(folder), **changes, "own_checksum": "0" * 16})
     Path(folder, "trainer.json").write_text(text.replace("0" * 16, checksum(text.encode()), 1))
 
 
-def test_the_record_is_as_specified():
+def test_trainer_json_is_as_specified():
     train({"optimizer.ema": 0.5, "data.tokenizer": "bytes"}, "model.config.vocab_size=20011")
     folder, saved = Path("out/latest/"), record()
     contents = {name: (folder / name).read_bytes() for name in digests(folder)}
@@ -70,19 +71,19 @@ def test_the_fingerprints_are_as_specified():
 
 def test_another_numerics_version_resumes_and_says_so():
     train({}, "train.stop_at=1")
-    seal("out/latest", numerics_version=0)
+    edit_trainer_json("out/latest", numerics_version=0)
     assert "rounds differently" in train().stderr
 
 
-def test_a_setting_that_had_one_value_is_no_change():
+def test_a_removed_setting_that_had_one_value_does_not_prevent_resuming():
     train({}, "train.stop_at=1")
-    seal("out/latest", settings={**record()["settings"], "router.gate": "linear"})
+    edit_trainer_json("out/latest", settings={**record()["settings"], "router.gate": "linear"})
     assert "resuming" in train().stderr
 
 
-def test_a_record_cannot_point_outside_its_folder():
+def test_trainer_json_cannot_point_outside_its_folder():
     train()
-    seal("out/latest", checksums={"../../ids.npy": {"bytes": 0, "sum": ""}})
+    edit_trainer_json("out/latest", checksums={"../../ids.npy": {"bytes": 0, "sum": ""}})
     assert "list of files is impossible" in moiety("inspect", "out", status=1).stdout
 
 
@@ -107,7 +108,7 @@ def test_a_stored_run_resumes(stored, ranks, step):
 
 
 @pytest.mark.parametrize("stored", STORED, ids=lambda path: path.name)
-def test_stored_bytes_become_a_model(stored):
+def test_a_stored_serialized_model_deserializes(stored):
     library, model = ctypes.CDLL(str(BUILD / "libmoiety.so")), ctypes.c_void_p()
     data, message = (stored / "serialised.bin").read_bytes(), ctypes.create_string_buffer(2048)
     size = ctypes.c_size_t(len(data))
@@ -121,9 +122,9 @@ def test_stored_bytes_become_a_model(stored):
     ]:
         for name, want in tensors(stored / "out/step-000002", stem).items():
             got = torch.empty_like(want)
-            place, room = ctypes.c_void_p(got.data_ptr()), ctypes.c_size_t(got.numel())
+            pointer, capacity = ctypes.c_void_p(got.data_ptr()), ctypes.c_size_t(got.numel())
             assert (
-                library.moiety_model_tensor(model, (prefix + name).encode(), place, room)
+                library.moiety_model_tensor(model, (prefix + name).encode(), pointer, capacity)
                 == got.numel()
             )
             assert got.equal(want)

@@ -1,4 +1,4 @@
-"""model.freeze: tensors that stay as they are, and cost no gradient and no optimizer state."""
+"""Tests model.freeze: frozen tensors do not change, and have no gradient or optimizer state."""
 
 import json
 import shutil
@@ -35,27 +35,27 @@ GLOBS = {
 
 
 @pytest.mark.parametrize("case", GLOBS)
-def test_the_rest_learns_as_it_would_have(case):
+def test_freezing_leaves_the_other_gradients_unchanged(case):
     family, globs = GLOBS[case]
     reference.save_model(family=family)
     train({**RUN, **SGD, "output.dir": "all"})
     train({**RUN, **SGD, "model.freeze": globs, "optimizer.ema": 0.5})
     frozen = {name for name in tensors() if any(fnmatchcase(name, glob) for glob in globs)}
-    learned = {name: value for name, value in gradients("all").items() if name not in frozen}
+    trainable = {name: value for name, value in gradients("all").items() if name not in frozen}
     assert frozen
-    assert_same_tensors(gradients(), learned)
+    assert_same_tensors(gradients(), trainable)
     for found in (tensors(), tensors(stem="ema/model")):
         changed = {name for name, value in tensors("start").items() if not found[name].equal(value)}
-        assert changed == learned.keys()
+        assert changed == trainable.keys()
 
     (line,), (unfrozen,) = metrics(), metrics("all")
     assert line["balance_loss"] == unfrozen["balance_loss"]
-    norm = np.sqrt(sum(value.double().square().sum().item() for value in learned.values()))
+    norm = np.sqrt(sum(value.double().square().sum().item() for value in trainable.values()))
     assert line["grad_norm"] == pytest.approx(norm, rel=1e-6)
 
 
-def test_frozen_tensors_take_their_own_memory_alone():
-    """The experts are 62 million parameters: 4 bytes each, and 16 more if they learn."""
+def test_frozen_tensors_need_memory_only_for_their_weights():
+    """The experts are 62 million parameters: 4 bytes each, and 16 more if they are trainable."""
     model = {**FAMILIES["mixtral"], "hidden_size": 512, "intermediate_size": 4000}
     settings = {"model.config": model, "model.freeze": ["*experts*"], "train.steps": 1}
     assert peak_megabytes(settings) < 300
@@ -71,7 +71,7 @@ def test_globs_that_match_nothing_or_everything_are_refused():
     refused("train", "run.yaml", tied, "model.freeze=lm_head*", saying=["tied", "embed_tokens"])
 
 
-def test_thawing_is_a_change_that_starts_the_moments_afresh():
+def test_unfreezing_needs_accept_changes_and_resets_the_moments():
     train({"model.freeze": ["*experts*", "*embed*"], "optimizer.ema": 0.5}, "train.stop_at=1")
     moiety("train", "run.yaml", "model.freeze=['*embed*', '*experts*']", "train.stop_at=2")
     assert record()["updates"] == 2
@@ -82,7 +82,7 @@ def test_thawing_is_a_change_that_starts_the_moments_afresh():
 
 
 @pytest.mark.parametrize("family", ["granitemoe", "glm4_moe"])
-def test_copies_have_what_checkpoints_have(family):
+def test_collected_state_equals_the_checkpoint(family):
     reference.save_model(family=family)
     settings = {**RUN, "train.steps": 4, "optimizer.ema": 0.5, "model.freeze": ["*.1.*"]}
     write_run({**settings, "parallel.ep": 2, "parallel.zero": 3})
@@ -98,9 +98,9 @@ def test_copies_have_what_checkpoints_have(family):
 def test_a_damaged_checkpoints_moments_are_not_kept():
     train({"model.freeze": ["*experts*"]}, "train.stop_at=1")
     shutil.copytree("out", "undamaged", symlinks=True)
-    thawed = ["train", "run.yaml", "model.freeze=[]", "--accept-changes"]
-    moiety(*thawed, "train.stop_at=2")
+    unfreeze = ["train", "run.yaml", "model.freeze=[]", "--accept-changes"]
+    moiety(*unfreeze, "train.stop_at=2")
     flip("out/step-000002/optimizer/exp_avg_sq.safetensors", -1)
-    moiety(*thawed)
-    moiety(*thawed, "output.dir=undamaged")
+    moiety(*unfreeze)
+    moiety(*unfreeze, "output.dir=undamaged")
     assert results() == results("undamaged")

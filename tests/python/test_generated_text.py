@@ -1,4 +1,4 @@
-"""generate with a real tokenizer."""
+"""Tests `moiety generate` with a real tokenizer."""
 
 import json
 from pathlib import Path
@@ -11,8 +11,8 @@ from texts import save_tokenizer, tokenize
 from transformers import AutoTokenizer
 
 
-def save_both(name, **changes):
-    """The model has a few more ids than the tokenizer, as real ones do."""
+def save_tokenizer_and_model(name, **changes):
+    """The model has a few more ids than the tokenizer, as real models do."""
     library = save_tokenizer(name, "start", **changes)
     reference.save_model(vocab_size=library.get_vocab_size() + 9, eos_token_id=None)
     return library
@@ -40,7 +40,7 @@ def test_tokens_that_only_the_config_lists_are_added_as_in_transformers():
 
 @pytest.mark.parametrize("name", ["llama3", "mistral"])
 def test_greedy_text_matches_transformers(name):
-    save_both(name)
+    save_tokenizer_and_model(name)
     config = {"tokenizer_class": "TokenizersBackend", "add_bos_token": False, "bos_token": "<s>"}
     config["model_max_length"] = int(1e30)  # as transformers writes where there is none
     Path("start/tokenizer_config.json").write_text(json.dumps(config))
@@ -56,8 +56,8 @@ def test_greedy_text_matches_transformers(name):
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama2", "metaspace", "words"])
-def test_any_ids_read_as_in_the_library(name):
-    library = save_both(name)
+def test_any_ids_decode_as_in_the_tokenizers_library(name):
+    library = save_tokenizer_and_model(name)
     got = generate("the fox", "--max-tokens", 600, "--temperature", 99)
     ids = library.encode("the fox", add_special_tokens=False).ids + got["ids"]
     assert "the fox" + got["text"] == library.decode(ids, skip_special_tokens=False)
@@ -65,7 +65,7 @@ def test_any_ids_read_as_in_the_library(name):
 
 @pytest.mark.parametrize("name", ["gpt2", "llama2"])
 def test_ending_inside_a_character(name):
-    library = save_both(name)
+    library = save_tokenizer_and_model(name)
     sampling = ["--temperature", 99, "--max-tokens"]
     ids = generate("a", *sampling, 99)["ids"]
     cut = next(n for n in range(1, 99) if library.decode(ids[:n]).endswith("\ufffd"))
@@ -77,6 +77,6 @@ def test_ending_inside_a_character(name):
 
 
 def test_refusals():
-    save_both("gpt2", decoder={"type": "WordPiece", "prefix": "##", "cleanup": True})
+    save_tokenizer_and_model("gpt2", decoder={"type": "WordPiece", "prefix": "##", "cleanup": True})
     refused("generate", "start", "--prompt", "a", saying=["WordPiece", "with transformers"])
     refused("generate", "start", "--prompt", "caf\udce9", saying=["UTF-8"])

@@ -1,4 +1,4 @@
-"""A GPU that is missing, full or broken, and a network that fails. All are emulated."""
+"""Tests a missing, full or broken GPU and a failing network, all in the emulation."""
 
 import shutil
 from pathlib import Path
@@ -36,18 +36,18 @@ def test_only_a_run_on_a_gpu_needs_the_library():
 
 
 @pytest.mark.parametrize(
-    ("room", "status", "saying"),
+    ("gpu_bytes", "status", "saying"),
     [(10**5, 2, "too big for the GPU's memory"), (10**7, 1, "GPU 0 is out of memory")],
 )
-def test_too_little_memory(room, status, saying):
-    assert saying in the_error(train_alone(env={"EMULATED_BYTES": str(room)}, status=status))
+def test_too_little_memory(gpu_bytes, status, saying):
+    assert saying in the_error(train_alone(env={"EMULATED_BYTES": str(gpu_bytes)}, status=status))
     assert not checkpoints()
 
 
 @pytest.mark.parametrize(
     "fault", ["KERNEL=1", "KERNEL=300", "KERNEL=700", "COPY=1", "COPY=40", "COPY=200", "COPY=300"]
 )
-def test_what_a_broken_gpu_gives_is_never_kept(fault):
+def test_results_of_a_broken_gpu_are_never_saved(fault):
     name, number = f"EMULATED_{fault}".split("=")
     train_alone(SMALL, "output.dir=unbroken")
     assert "GPU 0 failed" in the_error(train_alone(SMALL, env={name: number}, status=1))
@@ -56,7 +56,7 @@ def test_what_a_broken_gpu_gives_is_never_kept(fault):
 
 
 @pytest.mark.parametrize(
-    ("way", "fault", "saying"),
+    ("transport", "fault", "saying"),
     [
         ("hosts", {"EMULATED_KERNEL": "300"}, "GPU 0 failed"),
         ("NCCL", {"EMULATED_KERNEL": "300"}, "failed"),
@@ -65,16 +65,16 @@ def test_what_a_broken_gpu_gives_is_never_kept(fault):
         ("NCCL", {"EMULATED_STALL": "25"}, "NCCL has waited 3 seconds"),
     ],
 )
-def test_ranks_end_together_with_the_cause_and_resume_unharmed(way, fault, saying):
+def test_ranks_end_together_with_the_cause_and_resume_unharmed(transport, fault, saying):
     layout = "parallel={ep: 2, timeout: 3}"
     train_alone(SMALL, "output.dir=unbroken")
-    assert saying in train_on_gpus(2, way, SMALL, layout, env=fault, status=1).stderr
-    train_on_gpus(2, way, SMALL, "parallel.ep=2")
+    assert saying in train_on_gpus(2, transport, SMALL, layout, env=fault, status=1).stderr
+    train_on_gpus(2, transport, SMALL, "parallel.ep=2")
     assert results() == results("unbroken")
 
 
-def waits(layers, micro_batches):
-    """Of the host, in one more step."""
+def host_syncs(layers, micro_batches):
+    """Returns how often the host waits for the GPU in one step."""
     settings = {"model.config": {**ODD_MODEL, "num_hidden_layers": layers}, "data.seq_len": 3}
     settings["train.global_batch"] = 2 * micro_batches
     counts = []
@@ -86,4 +86,4 @@ def waits(layers, micro_batches):
 
 
 def test_within_a_step_the_host_waits_only_for_the_routing_counts():
-    assert waits(3, 4) - 3 * 4 == waits(1, 1) - 1 <= 6
+    assert host_syncs(3, 4) - 3 * 4 == host_syncs(1, 1) - 1 <= 6

@@ -1,4 +1,4 @@
-"""The command on a GPU: against transformers, across layouts, and to and from the CPU."""
+"""Tests training on a GPU: against transformers, across layouts, and against the CPU."""
 
 import json
 
@@ -21,14 +21,14 @@ from support import (
 )
 from test_classifiers import STACKS, run_of
 from test_families import SHAPES, check_gradients, our_step, their_step
-from test_optimizers import poison
+from test_optimizers import save_model_with_nan_embedding
 
 pytestmark = needs_cuda
 
 CUDA = "train.device=cuda"
 MOMENTUM = "optimizer/momentum_buffer"
 SGD = {"optimizer.name": "sgd", "optimizer.momentum": 0.5, "optimizer.lr": 0.05}
-LIVELY = {**ODD_MODEL, "initializer_range": 0.15}
+LARGE_INIT = {**ODD_MODEL, "initializer_range": 0.15}
 FEW_SHAPES = ["tied", "long window", "idle experts", "qwen2_moe", "olmoe with biases", "glm4_moe"]
 
 
@@ -41,7 +41,7 @@ def test_gradients_match_transformers(shape):
 @pytest.mark.parametrize("exact", [True, False])
 @pytest.mark.parametrize("head_dim", [10, 128])
 def test_bf16_is_no_further_from_float64_than_transformers_under_autocast(head_dim, exact):
-    """Every token takes every expert, so that no rounding changes a choice."""
+    """Every token is routed to every expert, so that rounding cannot change the routing."""
     reference.save_model(**SHAPES["all experts"], head_dim=head_dim, num_attention_heads=4)
     want, loss, _ = their_step(reference.load_model("start"), "layer", batch=3)
     with torch.autocast("cpu", torch.bfloat16):
@@ -76,7 +76,7 @@ def all_options():
 
 RUNS = {
     "mixtral": lambda: {
-        "model.config": {**LIVELY, "tie_word_embeddings": True},
+        "model.config": {**LARGE_INIT, "tie_word_embeddings": True},
         "router.balance": "pooled",
     },
     "all options": all_options,
@@ -87,7 +87,7 @@ RUNS = {
 
 
 @pytest.mark.parametrize("name", RUNS)
-def test_it_draws_and_learns_what_the_cpu_does(name):
+def test_random_numbers_and_gradients_match_the_cpu(name):
     settings = {**RUNS[name](), **SGD, "train.steps": 2}
     train(settings, "output.dir=cpu", program=RELEASE)
     assert "moiety: on " in train_alone(settings).stderr
@@ -107,20 +107,20 @@ LAYOUTS = [
 ]
 
 
-@pytest.mark.parametrize("way", ["hosts", "NCCL"])
+@pytest.mark.parametrize("transport", ["hosts", "NCCL"])
 @pytest.mark.parametrize(
     ("name", "precision"),
     [("mixtral", "fp32"), ("mixtral", "bf16"), ("all options", "bf16"), ("images", "fp32")],
 )
-def test_1_2_and_4_ranks_give_the_same_bits(name, precision, way):
-    """The run stops after each step, and goes on with another layout."""
+def test_1_2_and_4_ranks_give_the_same_bits(name, precision, transport):
+    """The run stops after each step, and resumes on another layout."""
     settings = {**RUNS[name](), "train.precision": precision, "train.global_batch": 7}
     train_alone(settings, "output.dir=alone")
-    first = 2 * list(RUNS).index(name) + (precision == "bf16") + (way == "NCCL")
-    for leg, stop in enumerate([1, 2, 0]):
-        ranks, layout = LAYOUTS[(first + leg) % len(LAYOUTS)]
+    first = 2 * list(RUNS).index(name) + (precision == "bf16") + (transport == "NCCL")
+    for job, stop in enumerate([1, 2, 0]):
+        ranks, layout = LAYOUTS[(first + job) % len(LAYOUTS)]
         train_on_gpus(
-            ranks, way, settings, f"parallel={json.dumps(layout)}", f"train.stop_at={stop}"
+            ranks, transport, settings, f"parallel={json.dumps(layout)}", f"train.stop_at={stop}"
         )
     assert results() == results("alone")
 
@@ -138,16 +138,16 @@ def test_the_same_bits_at_sizes_where_cublas_has_a_choice(precision):
         assert results(f"zero{layout['zero']}") == results("alone")
 
 
-@pytest.mark.parametrize("way", ["hosts", "NCCL"])
-def test_with_float_sums_layouts_agree_up_to_rounding(way):
-    settings = {"model.config": LIVELY, **SGD, "train.steps": 2}
+@pytest.mark.parametrize("transport", ["hosts", "NCCL"])
+def test_with_fp32_accumulation_layouts_agree_up_to_rounding(transport):
+    settings = {"model.config": LARGE_INIT, **SGD, "train.steps": 2}
     train_alone(settings, "output.dir=exact")
-    train_on_gpus(4, way, settings, "parallel={ep: 2, zero: 2}", "train.exact=false")
+    train_on_gpus(4, transport, settings, "parallel={ep: 2, zero: 2}", "train.exact=false")
     close(tensors(stem=MOMENTUM), tensors("exact/latest", MOMENTUM), 1e-5)
 
 
 def test_a_checkpoint_moves_between_the_cpu_and_a_gpu():
-    settings = {"model.config": LIVELY, "optimizer.ema": 0.5, "optimizer.eps": 1e-3}
+    settings = {"model.config": LARGE_INIT, "optimizer.ema": 0.5, "optimizer.eps": 1e-3}
     train(settings, "output.dir=cpu", program=RELEASE)
     train(settings, "train.stop_at=1", program=RELEASE)
     assert "train.device" in train_alone(settings, "train.stop_at=2").stderr
@@ -158,13 +158,13 @@ def test_a_checkpoint_moves_between_the_cpu_and_a_gpu():
     reference.load_model("out/step-000002")
 
 
-def test_a_random_start_has_the_cpus_bits():
+def test_random_init_has_the_same_bits_as_on_the_cpu():
     train({"train.steps": 0}, "output.dir=cpu", program=RELEASE)
     train_alone({"train.steps": 0})
     assert_same_tensors(tensors(), tensors("cpu/latest"))
 
 
-def test_a_gradient_beyond_the_integers_range_is_the_cpus():
+def test_a_gradient_that_overflows_the_int64_accumulators_matches_the_cpu():
     settings = {"train.steps": 1, "router.balance_weight": 1e24, "optimizer.name": "sgd"}
     settings["optimizer.momentum"] = 0.5
     train(settings, "output.dir=cpu", program=RELEASE)
@@ -177,7 +177,7 @@ def test_a_gradient_beyond_the_integers_range_is_the_cpus():
 
 
 def test_a_gradient_that_is_not_finite_skips_the_update():
-    poison(slice(0, 128))
+    save_model_with_nan_embedding(slice(0, 128))
     settings = {"model.config": None, "model.from": "start", "train.steps": 1}
     for exact in ("true", "false"):
         done = train_alone(settings, f"train.exact={exact}", f"output.dir=exact-{exact}")

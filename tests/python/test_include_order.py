@@ -1,4 +1,4 @@
-"""The check of the include order, on a tree that breaks it."""
+"""Tests scripts/include_order.py on trees that break the include order."""
 
 import shutil
 import subprocess

@@ -1,4 +1,4 @@
-"""eval and generate."""
+"""Tests `moiety eval` and `moiety generate`."""
 
 import json
 import math
@@ -91,8 +91,8 @@ def test_samples_have_the_right_distribution(arguments, want):
     draws = 3000
     ids = generate("--prompt", "\x01", "--max-tokens", draws, *arguments, program=RELEASE)["ids"]
     for token, weight in enumerate(want):
-        share = weight / sum(want)
-        assert abs(Counter(ids)[token] - draws * share) <= 4 * (draws * share * (1 - share)) ** 0.5
+        p = weight / sum(want)
+        assert abs(Counter(ids)[token] - draws * p) <= 4 * (draws * p * (1 - p)) ** 0.5
 
 
 def test_bad_input():

@@ -1,4 +1,4 @@
-"""A signal that a kill may follow drops the step under way, and saves the last finished one."""
+"""Tests signals that a kill may follow: they cancel the current step and save the previous step."""
 
 import json
 import os
@@ -38,7 +38,7 @@ UNSAVED = {**ENDLESS, "output.save_every": 0}
 
 
 def with_an_endless_second_step():
-    """Step 1 is one example. Step 2 is as many as the test could never wait for."""
+    """Trains step 1 on one example. Returns arguments that make step 2 too long to finish."""
     Path("one.jsonl").write_text(json.dumps({"prompt": "a", "completion": "b"}) + "\n")
     model = {**ODD_MODEL, "hidden_size": 600, "intermediate_size": 3000, "num_hidden_layers": 3}
     settings = {**UNSAVED, "model.config": model, "optimizer.name": "sgd", "data.seq_len": 300}
@@ -62,7 +62,7 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
-def test_a_step_is_dropped_on_every_layout(name):
+def test_a_step_is_cancelled_on_every_layout(name):
     ranks, layout, signalled = LAYOUTS[name]
     command = [*RECORD_PID, RELEASE, "train", *with_an_endless_second_step(), f"parallel={layout}"]
     before = results()
@@ -74,7 +74,7 @@ def test_a_step_is_dropped_on_every_layout(name):
 
 
 @pytest.mark.parametrize("ranks", [1, 4])
-def test_stops_at_any_moment_leave_no_trace(ranks):
+def test_stopping_at_any_moment_changes_no_result(ranks):
     """Most of the time goes to validation, so that some signals fall there and some in a step."""
     np.save("valid.npy", random_ids(400, seed=1))
     settings = {
@@ -85,14 +85,14 @@ def test_stops_at_any_moment_leave_no_trace(ranks):
         "router.capacity_factor": 1,
         "router.drop_order": "priority",
     }
-    for turn in range(6):
-        layout = f"parallel={{pp: {min(ranks, 1 + turn % 2)}, zero: {turn % 4}}}"
+    for attempt in range(6):
+        layout = f"parallel={{pp: {min(ranks, 1 + attempt % 2)}, zero: {attempt % 4}}}"
         command = [*RECORD_PID, SANITIZED if ranks == 1 else RELEASE, "train", write_run(settings)]
         reached = logged_steps() + 2
         with started("mpich", "-n", ranks, *command, layout) as job:
             wait_until(lambda reached=reached: logged_steps() >= reached)
-            time.sleep(0.003 * turn)
-            os.kill(pid_of(turn % ranks), signal.SIGINT)
+            time.sleep(0.003 * attempt)
+            os.kill(pid_of(attempt % ranks), signal.SIGINT)
             finish(job)
         assert checkpoints()[-1] == f"step-{logged_steps():06}"
     assert_resumes_unharmed(settings)
@@ -121,9 +121,9 @@ def test_an_interrupted_last_validation_is_done_by_the_next_job(ranks):
 
 SAVES = {
     "none": {},
-    "in the background": {"output.save_minutes": 0.07},
+    "async": {"output.save_minutes": 0.07},
     "blocking": {"output.save_every": 7, "output.async_save": False},
-    "waiting for an earlier one": {"output.save_every": 1},
+    "waiting for the previous save": {"output.save_every": 1},
 }
 
 
@@ -133,7 +133,7 @@ SAVES = {
     + [(2, signal.SIGINT, save) for save in list(SAVES)[1:]],
 )
 def test_a_save_that_is_slower_than_open_mpis_kill_is_completed(ranks, number, save):
-    """The signal finds such a save under way. The disk stands still until the ranks are gone."""
+    """The signal arrives during the given kind of save. The disk stalls until the ranks exit."""
     settings = {**UNSAVED, "optimizer.ema": 0.5, **SAVES[save]}
     held = [f"LD_PRELOAD={FAULTS}", "FAULT_UNDER=.safetensors", "FAULT_HOLDS=hold"]
     command = [*RECORD_PID, "env", *held, RELEASE, "train", write_run(settings), "parallel.zero=3"]

@@ -1,4 +1,4 @@
-"""A finite gradient beyond the range of the integer sums is clipped and taken, as in PyTorch."""
+"""Tests that a gradient that overflows the int64 accumulators is still clipped and applied."""
 
 import json
 
@@ -16,9 +16,9 @@ SGD = "optimizer={name: sgd, momentum: 0.5, weight_decay: 0, schedule: constant}
 
 @pytest.mark.parametrize("exact", ["true", "false"])
 @pytest.mark.parametrize(("weight", "clip"), [(1e6, 0), (1e9, 1), (1e18, 0), (1e30, 1)])
-def test_the_gradient_and_its_norm_are_float64s(weight, clip, exact):
+def test_the_gradient_and_its_norm_match_float64(weight, clip, exact):
     """A huge balance weight reaches every tensor but the last experts and the head, so ordinary
-    gradients lie beside the huge ones. After one step, the momentum is the clipped gradient."""
+    gradients occur with the huge ones. After one step, the momentum is the clipped gradient."""
     model = reference.load_model(reference.save_model())
     keys = [f"router.balance_weight={weight}", f"optimizer.clip={clip}", f"train.exact={exact}"]
     done = train(FROM_START, SGD, "train.steps=1", *keys)
@@ -49,7 +49,7 @@ PADDED = {
 }
 
 
-def starts_on_padding():
+def run_with_leading_padding():
     """Some sequences begin with the pad token, whose embedding is zero, as with pad = eos."""
     ids = np.arange(401) * 7 % 255 + 1
     ids[[0, 24, 152]] = 0
@@ -65,7 +65,7 @@ def starts_on_padding():
 
 
 def test_sequences_that_start_on_the_pad_token_train():
-    settings = starts_on_padding()
+    settings = run_with_leading_padding()
     train(settings)
     train(settings, "train.exact=false", "output.dir=floats")
     assert metrics()[0]["grad_norm"] > 1e6
@@ -77,7 +77,7 @@ def test_sequences_that_start_on_the_pad_token_train():
 
 @pytest.mark.parametrize("zero", range(4))
 def test_every_layout_gives_the_same_bits(zero):
-    settings = starts_on_padding()
+    settings = run_with_leading_padding()
     settings["model.config"] = {**PADDED, "tie_word_embeddings": zero % 2 == 1}
     train(settings, "output.dir=alone", program=RELEASE)
     assert metrics("alone")[0]["grad_norm"] > 1e6

@@ -1,4 +1,4 @@
-"""What launchers do to a job: binding it to cores, or being the wrong MPI's."""
+"""Tests launchers that bind ranks to cores, or that belong to the wrong MPI."""
 
 import json
 import os
@@ -13,7 +13,7 @@ CORES = os.sched_getaffinity(0)
 
 
 @pytest.mark.parametrize("mpi", MPIS)
-def test_ranks_share_the_cores_and_one_of_them_speaks(mpi):
+def test_ranks_share_the_cores_and_only_one_rank_prints(mpi):
     done = train_on(2, {}, "--json", mpi=mpi)
     assert json.loads(done.stdout)["step"] == 3
     (note,) = (line for line in done.stderr.splitlines() if "2 ranks of" in line)
@@ -29,7 +29,7 @@ def test_more_threads_than_cores_are_pointed_out():
 @pytest.mark.parametrize(
     ("experts", "picked"), [(8, "dp=1, ep=4"), (6, "dp=2, ep=2"), (5, "dp=4, ep=1")]
 )
-def test_ep_auto_shares_the_experts_evenly_and_says_so(experts, picked):
+def test_ep_auto_divides_the_experts_evenly_and_says_so(experts, picked):
     settings = {"model.config": {**ODD_MODEL, "num_local_experts": experts}, "train.steps": 0}
     assert f"{picked} (auto)" in train_on(4, settings, program=RELEASE).stderr
 

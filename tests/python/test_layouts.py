@@ -1,4 +1,4 @@
-"""The layout is not part of the result."""
+"""Tests that every parallel layout gives the same bits as one process."""
 
 import itertools
 import json
@@ -29,7 +29,7 @@ DRAWS = 24
 
 
 def draw_case(seed):
-    """Rank counts, ZeRO stages, recomputation and balance losses go round; the rest is drawn."""
+    """Cycles through rank counts, ZeRO stages, recomputation and balance losses; draws the rest."""
     draw = random.Random(seed)
     ranks = 1 + seed % 8
     meshes = itertools.product(range(1, ranks + 1), repeat=2)
@@ -61,9 +61,9 @@ def draw_case(seed):
     settings["train.micro_batch"] = min(
         settings["train.micro_batch"], settings["train.global_batch"]
     )
-    if seed % 5 == 4:  # the gradient leaves the range of the integer sums
+    if seed % 5 == 4:  # the gradient overflows the int64 accumulators
         settings |= {"router.balance": "layer", "router.balance_weight": 1e9, "optimizer.clip": 0.1}
-    if seed % 7 == 3:  # every step is saved, by time
+    if seed % 7 == 3:  # save_minutes triggers a save at every step
         settings["output.save_minutes"] = 1e-9
     layout = {"ep": ep, "pp": pp, "zero": (seed + seed // 8) % 4, "recompute": seed // 4 % 3 == 1}
     return ranks, settings, layout
@@ -88,32 +88,36 @@ ROUTERS = [
 FROZEN = [[], ["*embed*", "*.layers.0.*", "*norm*"], ["*.1.*", "*k_proj*"]]
 
 
-@pytest.mark.parametrize("turn", range(3))
+@pytest.mark.parametrize("variant", range(3))
 @pytest.mark.parametrize("family", FAMILIES)
-def test_every_family_with_every_router_and_kind_of_data(family, turn):
-    """Each run also stops halfway, and goes on with another layout."""
+def test_every_family_with_every_router_and_kind_of_data(family, variant):
+    """Each run also stops halfway, and resumes on another layout."""
     number = list(FAMILIES).index(family)
     write_examples("examples.jsonl", 11)
     settings = {
-        "model.config": {**FAMILIES[family], "attention_dropout": 0.1 * turn},
-        "model.freeze": FROZEN[(number + turn) % 3],
+        "model.config": {**FAMILIES[family], "attention_dropout": 0.1 * variant},
+        "model.freeze": FROZEN[(number + variant) % 3],
         "data.train": ["ids.npy", "examples.jsonl"],
         "data.valid": "examples.jsonl",
         "train.steps": None,
         "train.epochs": 2,
         "train.global_batch": 9,
         "optimizer.ema": 0.5,
-        **ROUTERS[turn],
-        **({"router.balance": "bias"} if family == "glm4_moe" and turn else {}),
+        **ROUTERS[variant],
+        **({"router.balance": "bias"} if family == "glm4_moe" and variant else {}),
     }
     np.save("ids.npy", random_ids(100))
-    train(settings, "output.dir=alone", program=SANITIZED if turn == 0 else RELEASE)
-    legs = [(4, {"ep": 2, "pp": 2}), (3, {"ep": 3}), (4, {"ep": 2}), (2, {"pp": 2})]
-    for leg, stop in enumerate([3, 0]):
-        ranks, layout = legs[(number + turn + leg) % 4]
-        layout = {**layout, "zero": (number + 2 * turn + 3 * leg) % 4, "recompute": leg == turn % 2}
+    train(settings, "output.dir=alone", program=SANITIZED if variant == 0 else RELEASE)
+    layouts = [(4, {"ep": 2, "pp": 2}), (3, {"ep": 3}), (4, {"ep": 2}), (2, {"pp": 2})]
+    for job, stop in enumerate([3, 0]):
+        ranks, layout = layouts[(number + variant + job) % 4]
+        layout = {
+            **layout,
+            "zero": (number + 2 * variant + 3 * job) % 4,
+            "recompute": job == variant % 2,
+        }
         overrides = [f"parallel={json.dumps(layout)}", f"train.stop_at={stop}"]
-        train_on(ranks, settings, *overrides, mpi=MPIS[leg], program=RELEASE)
+        train_on(ranks, settings, *overrides, mpi=MPIS[job], program=RELEASE)
     assert len(metrics()) == 4
     assert results() == results("alone")
 
@@ -129,7 +133,7 @@ def test_all_three_axes_at_once_with_nothing_dividing_evenly(zero):
 
 
 @pytest.mark.parametrize("zero", range(4))
-def test_with_float_sums_layouts_agree_up_to_rounding(zero):
+def test_with_fp32_accumulation_layouts_agree_up_to_rounding(zero):
     model = {**ODD_MODEL, "tie_word_embeddings": True, "initializer_range": 0.15}
     settings = {"model.config": model, "train.global_batch": 13, "optimizer.name": "sgd"}
     settings |= {"optimizer.momentum": 0.5, "optimizer.clip": 0.1}
@@ -141,8 +145,8 @@ def test_with_float_sums_layouts_agree_up_to_rounding(zero):
 
 
 @pytest.mark.parametrize("mpi", MPIS)
-@pytest.mark.parametrize("top_k", [1, 3], ids=["rows travel", "tokens travel"])
-def test_experts_in_unequal_turns_some_of_them_idle(top_k, mpi):
+@pytest.mark.parametrize("top_k", [1, 3], ids=["dispatch per expert", "dispatch per rank"])
+def test_experts_in_unequal_chunks_with_some_experts_idle(top_k, mpi):
     model = {**ODD_MODEL, "num_local_experts": 19, "num_experts_per_tok": top_k}
     settings = {"model.config": model, "data.seq_len": 3}
     train(settings, "output.dir=alone", program=RELEASE)
@@ -150,7 +154,7 @@ def test_experts_in_unequal_turns_some_of_them_idle(top_k, mpi):
     assert results() == results("alone")
 
 
-def test_with_float_sums_a_layout_repeats_its_bits_across_a_resume():
+def test_with_fp32_accumulation_a_layout_repeats_its_bits_across_a_resume():
     layout = ["parallel={ep: 2, zero: 2}", "train.exact=false"]
     train_on(4, None, *layout, "output.dir=unbroken", program=RELEASE)
     for stop in (1, 0):
@@ -158,7 +162,7 @@ def test_with_float_sums_a_layout_repeats_its_bits_across_a_resume():
     assert results() == results("unbroken")
 
 
-def test_buckets_larger_than_the_room_for_receiving_them():
+def test_buckets_larger_than_the_receive_buffer():
     model = {**ODD_MODEL, "vocab_size": 40009, "hidden_size": 64, "tie_word_embeddings": True}
     train({"model.config": model}, "output.dir=alone", program=RELEASE)
     train_on(6, {"model.config": model}, "parallel={pp: 2, ep: 1, zero: 2}", program=RELEASE)
@@ -198,5 +202,5 @@ def test_all_ranks_skip_an_update_together(zero):
 
 
 @pytest.mark.parametrize("mpi", MPIS)
-def test_the_collectives_from_inside(mpi):
+def test_the_c_tests_of_the_collectives_pass(mpi):
     launch(mpi, "-n", 2, BUILD / "test_ranks")

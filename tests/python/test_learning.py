@@ -1,4 +1,4 @@
-"""That training learns real text as well as transformers' Mixtral does."""
+"""Tests that training reaches the validation loss of transformers' Mixtral on real text."""
 
 from pathlib import Path
 

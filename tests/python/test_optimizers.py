@@ -1,4 +1,4 @@
-"""Optimizers, clipping and schedules, against PyTorch's and transformers'."""
+"""Tests the optimizers, clipping and learning-rate schedules against PyTorch and transformers."""
 
 import numpy as np
 import pytest
@@ -12,8 +12,8 @@ from support import digests, metrics, random_ids, tensors, train
 FROM_START = {"model.config": None, "model.from": "start", "data.shuffle": False}
 
 
-def follow(make_optimizer, clip, *overrides):
-    """Ten steps on both sides, on data so short that it wraps round."""
+def train_both(make_optimizer, clip, *overrides):
+    """Takes ten steps in moiety and in PyTorch, on data so short that it wraps around."""
     model = reference.load_model(reference.save_model(router_aux_loss_coef=0.02))
     ids = random_ids(19 * 13 + 7, 40)
     np.save("ids.npy", ids)
@@ -38,7 +38,7 @@ def follow(make_optimizer, clip, *overrides):
 
 
 def test_adamw():
-    model, optimizer = follow(lambda p: torch.optim.AdamW(p, 0.003, betas=(0.9, 0.95)), 1.0)
+    model, optimizer = train_both(lambda p: torch.optim.AdamW(p, 0.003, betas=(0.9, 0.95)), 1.0)
     for moment in ("exp_avg", "exp_avg_sq"):
         named = ((name, optimizer.state[p][moment]) for name, p in model.named_parameters())
         want = reference.by_saved_name(named)
@@ -47,7 +47,7 @@ def test_adamw():
 
 @pytest.mark.parametrize(("momentum", "clip"), [(0, 0), (0.9, 0.5)])
 def test_sgd(momentum, clip):
-    model, _ = follow(
+    model, _ = train_both(
         lambda p: torch.optim.SGD(p, 0.1, momentum),
         clip,
         f"optimizer={{name: sgd, lr: 0.1, momentum: {momentum}}}",
@@ -83,15 +83,15 @@ def test_schedule(name):
     assert [line["lr"] for line in metrics()] == pytest.approx(want, rel=1e-8)
 
 
-def poison(token):
+def save_model_with_nan_embedding(token):
     reference.save_model()
     weights = load_file("start/model.safetensors")
     weights["model.embed_tokens.weight"][token] = float("nan")
     save_file(weights, "start/model.safetensors", {"format": "pt"})
 
 
-def test_a_step_with_a_spoiled_gradient_changes_nothing():
-    poison(200)
+def test_a_step_with_a_non_finite_gradient_changes_nothing():
+    save_model_with_nan_embedding(200)
     clean = random_ids(2 * 95 + 1, 100)
     np.save("clean.npy", clean)
     np.save("ids.npy", np.concatenate([clean[:96], np.full(94, 200), clean[95:]]))
@@ -107,7 +107,7 @@ def test_a_step_with_a_spoiled_gradient_changes_nothing():
 
 
 def test_a_run_that_has_diverged_stops():
-    poison(slice(None))
+    save_model_with_nan_embedding(slice(None))
     done = train(FROM_START, "train.steps=50", status=1)
     assert "diverged" in done.stderr
     assert len(metrics()) == 5

@@ -1,4 +1,4 @@
-"""What a run leaves in its output folder, and what it leaves alone."""
+"""Tests what a run writes to its output folder, and that it leaves other files alone."""
 
 import fcntl
 import json
@@ -44,7 +44,7 @@ def test_the_folder_after_a_run():
 
 
 @pytest.mark.parametrize("optimizer", ["{name: adamw}", "{name: sgd, momentum: 0.9}"])
-def test_stopping_and_going_on_changes_nothing(optimizer):
+def test_stopping_and_resuming_changes_nothing(optimizer):
     overrides = ["train.steps=6", f"optimizer={optimizer}"]
     train({}, *overrides, "output.dir=unbroken")
     train({}, *overrides, "train.stop_at=2")
@@ -102,7 +102,7 @@ def test_a_log_that_is_not_the_runs_own_is_set_aside():
 
 
 @pytest.mark.parametrize("folder", ["out/latest", "out/latest/tuned/deeper", "start"])
-def test_a_run_may_not_lie_in_a_checkpoint_or_on_a_model(folder):
+def test_the_output_folder_may_not_be_a_checkpoint_or_a_model_folder(folder):
     train()
     reference.save_model()
     before = digests(".")
@@ -143,7 +143,7 @@ def test_an_output_folder_that_cannot_be_made():
     refused("train", "run.yaml", "output.dir=ids.npy/out", saying=["output.dir", "ids.npy"])
 
 
-def test_what_was_added_to_a_checkpoint_or_edited_outlives_it():
+def test_files_that_a_user_added_or_edited_survive_pruning():
     train({}, "train.stop_at=1", "output.dir=first")
     Path("first/latest/notes.txt").write_text("precious")
     moiety("convert", "first", "out/step-000001")
@@ -169,7 +169,7 @@ def test_a_checkpoint_that_was_moved_and_linked_resumes_and_stays():
     assert digests("archive") == before
 
 
-def test_a_strangers_folder_is_refused_only_where_the_run_could_save():
+def test_a_foreign_step_folder_is_refused_only_where_the_run_could_save():
     train({}, "train.stop_at=1")
     reference.save_model("out/step-000009")
     train({}, "output.keep=1")

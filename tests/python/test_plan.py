@@ -1,4 +1,4 @@
-"""moiety plan. `make bench` compares its memory with measured peaks."""
+"""Tests `moiety plan`. `make bench-ranks` compares its memory estimates with measured peaks."""
 
 import json
 import resource
@@ -71,7 +71,7 @@ def test_the_table_ends_with_overrides_that_train_takes():
 
 
 def bytes_sent(ranks, settings, *overrides):
-    """By each rank to the others, as Open MPI's own monitoring counts them."""
+    """Yields the bytes that each rank sends to the others, as Open MPI's monitoring counts them."""
     monitoring = {"enable": "1", "enable_output": "3", "filename": "sent"}
     env = {f"OMPI_MCA_pml_monitoring_{name}": value for name, value in monitoring.items()}
     env["OMPI_MCA_pml"] = "ob1,monitoring"
@@ -109,6 +109,6 @@ def test_bad_usage():
     refused("plan", "run.yaml", "--ranks=2", "--memory=lots", saying=["'lots'", "80GB"])
 
 
-def test_the_defaults_that_a_plan_takes_are_named():
+def test_plan_reports_the_defaults_that_it_assumes():
     done = moiety("plan", write_run({"model.config": {"model_type": "mixtral"}}), "--ranks=1")
     assert "vocab_size; taking 256" in done.stderr

@@ -1,4 +1,4 @@
-"""A real model from the hub, by its name: measured, sampled, upcycled and fine-tuned."""
+"""Evaluates, samples, upcycles and fine-tunes a real model from the hub, given by its name."""
 
 import json
 from pathlib import Path
@@ -28,7 +28,7 @@ def ours(*arguments):
 
 
 def theirs(folder):
-    """The loss on text.txt, and the greedy answer to the prompt."""
+    """Returns transformers' loss on text.txt, and its greedy answer to the prompt."""
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     tokenizer = AutoTokenizer.from_pretrained(folder)
     loss = reference.mean_loss(model, tokenizer(Path("text.txt").read_text()).input_ids, 64)
@@ -40,12 +40,12 @@ def theirs(folder):
 
 
 def assert_agrees(model, loss, answer):
-    measured = ours("eval", model, "--data", "text.txt", "--seq-len", 64)
-    assert measured["loss"] == pytest.approx(loss, abs=1e-4)
+    evaluated = ours("eval", model, "--data", "text.txt", "--seq-len", 64)
+    assert evaluated["loss"] == pytest.approx(loss, abs=1e-4)
     assert ours("generate", model, "--prompt", PROMPT, "--max-tokens", 12)["text"] == answer
 
 
-def test_from_the_hub_to_a_fine_tuned_mixture(downloaded):
+def test_from_the_hub_to_a_fine_tuned_moe(downloaded):
     Path("text.txt").write_text((ROOT / "README.md").read_text()[:500])
     loss, answer = theirs(downloaded)
     assert answer.startswith("Zürich is")

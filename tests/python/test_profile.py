@@ -1,4 +1,4 @@
-"""`train --profile` accounts for all of a step, and changes nothing."""
+"""Tests that `train --profile` accounts for all of a step's time, and changes no result."""
 
 import json
 
@@ -6,7 +6,7 @@ import pytest
 from launch import train_on
 from support import RELEASE, metrics, results, train
 
-OF_ANY_STEP = {
+COMMON_SECTIONS = {
     "embedding",
     "norms",
     "attention: projections",
@@ -24,16 +24,16 @@ OF_ANY_STEP = {
 }
 
 
-def test_the_parts_cover_the_steps_after_the_first():
+def test_the_sections_cover_the_steps_after_the_first():
     settings = {"train.steps": 4, "data.valid": "ids.npy"}
-    parts = json.loads(train(settings, "--profile", "--json").stdout)["profile"]
-    assert set(parts) == OF_ANY_STEP | {"validation", "saving"}
+    sections = json.loads(train(settings, "--profile", "--json").stdout)["profile"]
+    assert set(sections) == COMMON_SECTIONS | {"validation", "saving"}
     logged = sum(line["tokens"] / line["tokens_per_s"] for line in metrics()[1:]) / 3
     outside = ("saving", "validation", "data, log and the rest")
-    within = sum(seconds for name, seconds in parts.items() if name not in outside)
-    assert within <= logged <= within + parts["data, log and the rest"]
-    train(settings, "output.dir=plain", program=RELEASE)
-    assert results() == results("plain")
+    within = sum(seconds for name, seconds in sections.items() if name not in outside)
+    assert within <= logged <= within + sections["data, log and the rest"]
+    train(settings, "output.dir=unprofiled", program=RELEASE)
+    assert results() == results("unprofiled")
 
 
 @pytest.mark.parametrize(("steps", "heading"), [(1, "mean of 1 step "), (3, "mean of 2 steps")])
@@ -42,9 +42,12 @@ def test_the_table_is_printed_once_and_adds_up(steps, heading):
     _, _, first, *rows, last, besides = done.stdout.splitlines()
     assert besides.startswith("besides, saving took")
     assert first.startswith(heading)
-    shares = {row.rsplit(None, 2)[0]: float(row.split()[-1][:-1]) for row in rows}
-    assert set(shares) == OF_ANY_STEP | {"messages and waiting", "adding up the ranks' gradients"}
-    assert sum(shares.values()) == pytest.approx(100, abs=0.05 * len(shares))
+    percentages = {row.rsplit(None, 2)[0]: float(row.split()[-1][:-1]) for row in rows}
+    assert set(percentages) == COMMON_SECTIONS | {
+        "messages and waiting",
+        "adding up the ranks' gradients",
+    }
+    assert sum(percentages.values()) == pytest.approx(100, abs=0.05 * len(percentages))
     assert last.split()[::2] == ["all", "100.0%"]
 
 

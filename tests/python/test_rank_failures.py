@@ -1,4 +1,4 @@
-"""Ranks fail together, with one message, and nothing hangs."""
+"""Tests that ranks fail together, with one message, and that nothing hangs."""
 
 import os
 import resource
@@ -31,7 +31,7 @@ from support import RELEASE, SANITIZED, random_ids, refused, results, tensors, t
 
 @contextmanager
 def training(mpi, ranks, *overrides):
-    """A job that has saved a checkpoint. It must leave no rank behind."""
+    """Yields a job that has saved a checkpoint. Afterwards, waits until all its ranks exit."""
     command = [*RECORD_PID, RELEASE, "train", write_run(ENDLESS), *overrides]
     with started(mpi, "-n", ranks, *command) as job:
         wait_until(lambda: Path("out/latest").exists() or job.poll() is not None)
@@ -91,7 +91,7 @@ def test_a_rank_with_other_input_is_refused_at_the_start(override):
     assert not Path("out").exists()
 
 
-def test_a_setting_that_rank_0_alone_has_is_refused():
+def test_a_setting_that_only_rank_0_has_is_refused():
     command = [SANITIZED, "train", write_run()]
     first = [*command, "model.config.attention_dropout=0.5"]
     done = launch("mpich", "-n", 1, *first, ":", "-n", 1, *command, status=2)
@@ -123,8 +123,8 @@ def test_ranks_with_other_starting_weights_are_refused():
 
 @pytest.mark.parametrize("name", ["model.embed_tokens.weight", "lm_head.weight"])
 @pytest.mark.parametrize("place", [1500, -1])
-def test_one_other_number_in_a_ranks_starting_weights_is_refused(name, place):
-    """Wherever it lies: in that rank's shard or in another's."""
+def test_one_different_value_in_a_ranks_starting_weights_is_refused(name, place):
+    """The value may be in that rank's own shard or in another rank's shard."""
     shutil.copytree(reference.save_model("one"), "other")
     weights = tensors("one")
     weights[name].view(-1)[place] += 1e-3
@@ -133,7 +133,7 @@ def test_one_other_number_in_a_ranks_starting_weights_is_refused(name, place):
 
 
 @pytest.mark.parametrize("mpi", MPIS)
-def test_starting_weights_may_lie_apart_and_be_gone_from_one_rank_on_resuming(mpi):
+def test_starting_weights_may_have_different_paths_and_be_missing_on_one_rank_on_resuming(mpi):
     shutil.copytree(reference.save_model("one"), "copy")
     train({"model.config": None}, "model.from=one", "output.dir=alone")
     from_folders(mpi, "one", "copy", "train.stop_at=1")

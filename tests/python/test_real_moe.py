@@ -1,4 +1,4 @@
-"""A real pretrained MoE, Granite with 1.3 billion parameters, against transformers."""
+"""Tests a real pretrained MoE, Granite with 1.3 billion parameters, against transformers."""
 
 import json
 import os
@@ -81,7 +81,7 @@ def their_loss_and_norm(records):
     return total / targets, norm / targets, targets
 
 
-def test_the_loss_and_the_gradient_norm_are_transformers(settings):
+def test_the_loss_and_the_gradient_norm_match_transformers(settings):
     with package.Trainer(write_run(settings)) as trainer:
         line = trainer.step()
     loss, norm, targets = their_loss_and_norm(RECORDS[:4])
@@ -90,7 +90,7 @@ def test_the_loss_and_the_gradient_norm_are_transformers(settings):
     assert line["grad_norm"] == pytest.approx(norm, rel=1e-4)
 
 
-def test_it_is_stopped_resumed_and_ends_its_answer_as_in_transformers(settings):
+def test_a_resumed_fine_tuning_generates_the_same_answer_as_transformers(settings):
     with started("openmpi", "-n", 2, RELEASE, "train", write_run(settings)) as job:
         wait_until(lambda: logged_steps() >= 1)
         wait_until(lambda: logged_steps() >= 2)

@@ -1,4 +1,4 @@
-"""`moiety report`: its page as headless Chromium shows it, and the logs that it has to take."""
+"""Tests `moiety report`: its page in headless Chromium, and how it reads damaged logs."""
 
 import json
 import os
@@ -29,7 +29,7 @@ def browser():
 
 @pytest.fixture
 def show(browser):
-    """Makes the page and opens it. It may fetch nothing, and may raise no error."""
+    """Yields a function that makes the page and opens it. A fetch or an error fails the test."""
     page, complaints = browser.new_page(viewport={"width": 1300, "height": 1600}), []
     page.on("pageerror", lambda error: complaints.append(error))
     page.on("console", lambda said: said.type != "error" or complaints.append(said.text))
@@ -71,7 +71,7 @@ def values_drawn(picture, selector="polyline"):
 
 
 def pixels(page, name):
-    """Rows of colours."""
+    """Returns a canvas as rows of [r, g, b]."""
     width, data = page.get_by_role("img", name=name).evaluate(
         "c => [c.width, [...c.getContext('2d').getImageData(0, 0, c.width, c.height).data]]"
     )
@@ -109,7 +109,7 @@ def test_two_runs_overlay(show):
     assert page.locator("section:visible").count() == 1
 
 
-def test_a_collapse_is_plain_to_see(show):
+def test_a_routing_collapse_is_visible(show):
     lines = [{"step": s, "expert_load": EVEN if s <= 60 else COLLAPSED} for s in range(1, 101)]
     page = show(write_log("run", lines))
     assert "3 dead experts in layer 1" in page.locator(".warning").text_content()
@@ -124,7 +124,7 @@ def test_a_collapse_is_plain_to_see(show):
     assert summary("run")[0]["dead_experts"] == [[1, 0], [1, 1], [1, 3]]
 
 
-def test_layers_go_by_the_models_numbers(show):
+def test_layers_are_numbered_as_in_the_model(show):
     np.save("ids.npy", np.full(2000, 7))
     train({"model.config": FAMILIES["qwen2_moe"], "optimizer.lr": 0, "train.steps": 20})
     page = show("out")
@@ -135,7 +135,7 @@ def test_layers_go_by_the_models_numbers(show):
     assert {layer for layer, _ in summary("out")[0]["dead_experts"]} == {0, 2}
 
 
-def test_what_lies_beside_the_runs_is_left_out():
+def test_paths_that_are_not_runs_are_left_out():
     write_log("runs/b", [{"step": 1, "loss": 2}])
     Path("runs/a.txt").write_text("the text\n")
     Path("runs/c").mkdir()
@@ -147,7 +147,7 @@ def test_what_lies_beside_the_runs_is_left_out():
     refused("report", "runs/a.txt", "runs/c", saying=["runs/c has no metrics.jsonl"])
 
 
-def test_names_stay_text(show):
+def test_names_are_escaped(show):
     name = "</script><script>alert(1)</script><!--<img src=x onerror=alert(2)>'\"&amp;\\\u2028"
     train({"model.freeze": ["lm_head[.<img>]weight"]})
     Path(name).parent.mkdir(parents=True)
@@ -203,7 +203,7 @@ def test_numbers_are_read_as_written():
     assert found == pytest.approx([float(text) for text in texts], rel=1e-9, abs=0)
 
 
-def test_bad_lines_are_passed_over_and_a_torn_one_is_not_bad():
+def test_bad_lines_are_skipped_and_an_incomplete_last_line_is_not_bad():
     good = '{"step": %d, "loss": 1}\n'
     bad = ["\0\0\0\n", good % 1, '{"step": 9, "expert_load": [[1], [1, 2]]}\n', '{"loss": 1}\n']
     Path("log").write_text("".join([good % 1, "\n", *bad, good % 2, '{"step": 3, "lo']))
@@ -243,10 +243,10 @@ def test_a_bad_first_line_hides_no_loads(first):
     assert found["dead_experts"] == [[1, 0], [1, 1], [1, 3]]
 
 
-@pytest.mark.parametrize("torn", ['{"step": 2, "lo', "\0\0\0"])
+@pytest.mark.parametrize("incomplete", ['{"step": 2, "lo', "\0\0\0"])
 @pytest.mark.parametrize("end", ["\n", ""])
-def test_a_line_written_onto_a_torn_one_counts(torn, end):
-    Path("log").write_text('{"step": 1, "loss": 1}\n' + torn + '{"step": 2, "loss": 7}' + end)
+def test_a_line_appended_to_an_incomplete_line_counts(incomplete, end):
+    Path("log").write_text('{"step": 1, "loss": 1}\n' + incomplete + '{"step": 2, "loss": 7}' + end)
     (found,) = summary("log")
     assert (found["step"], found["loss"], found["bad_lines"]) == (2, 7, 1)
 

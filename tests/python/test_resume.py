@@ -1,4 +1,4 @@
-"""A run goes on from its checkpoint on any layout, and only under the same mathematics."""
+"""Tests that a run resumes on any layout, and only with settings that give the same results."""
 
 import itertools
 import json
@@ -61,15 +61,13 @@ def test_stopping_and_resuming_through_drawn_layouts(seed):
         **OPTIMIZERS[seed % 3],
     }
     train(settings, "output.dir=unbroken", program=RELEASE)
-    journey = [
-        (stop, *draw_layout(draw, model)) for stop in [*sorted(draw.sample(range(1, 9), 3)), 0]
-    ]
-    for leg, (stop, ranks, layout) in enumerate(journey):
+    jobs = [(stop, *draw_layout(draw, model)) for stop in [*sorted(draw.sample(range(1, 9), 3)), 0]]
+    for job, (stop, ranks, layout) in enumerate(jobs):
         overrides = [f"train.stop_at={stop}", f"parallel={json.dumps(layout)}"]
-        program = SANITIZED if leg == seed % 4 else RELEASE
+        program = SANITIZED if job == seed % 4 else RELEASE
         done = train_on(ranks, settings, *overrides, mpi=draw.choice(MPIS), program=program)
-        assert ("resuming from" in done.stderr) == (leg > 0)
-    assert results() == results("unbroken"), journey
+        assert ("resuming from" in done.stderr) == (job > 0)
+    assert results() == results("unbroken"), jobs
 
 
 def test_more_steps_continue_a_finished_run():
@@ -80,7 +78,7 @@ def test_more_steps_continue_a_finished_run():
     assert results() == results("unbroken")
 
 
-def test_more_steps_move_a_decaying_rate_and_say_so():
+def test_more_steps_stretch_the_lr_schedule_and_say_so():
     train({}, "train.steps=6", "output.dir=longer")
     train()
     assert "train.steps was 3 and is now 6" in train({}, "train.steps=6").stderr
@@ -91,7 +89,7 @@ def write_tokenizer(path, word):
     Path(path).write_text(json.dumps({"model": {"type": "WordLevel", "vocab": {word: 0}}}))
 
 
-def test_files_may_move_and_the_rest_may_change():
+def test_files_may_move_and_output_settings_may_change():
     write_tokenizer("words.json", "a")
     settings = {"data.tokenizer": "words.json"}
     train(settings, "output.dir=unbroken")
@@ -126,7 +124,7 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("change", CHANGES)
-def test_other_mathematics_is_refused_until_it_is_accepted(change):
+def test_a_change_that_affects_results_is_refused_until_it_is_accepted(change):
     write_tokenizer("words.json", "a")
     write_tokenizer("other.json", "b")
     settings = {"data.tokenizer": "words.json", "train.steps": 4}
@@ -145,7 +143,7 @@ def test_other_mathematics_is_refused_until_it_is_accepted(change):
     assert [line["step"] for line in metrics()] == [1, 2, 3, 4]
 
 
-def test_other_tensors_cannot_be_accepted():
+def test_a_change_of_tensor_shapes_cannot_be_accepted():
     train({}, "train.stop_at=1")
     arguments = ["model.config.num_local_experts=6", "--accept-changes"]
     refused("train", "run.yaml", *arguments, saying=["do not fit", "num_local_experts was 5"])
@@ -178,5 +176,5 @@ def test_a_rank_reads_its_own_slices_and_no_more():
     size = sum(path.stat().st_size for path in Path("out/latest/").rglob("*.safetensors"))
     counted = ["sh", "-c", '"$@" && cat /proc/$$/io >io.$OMPI_COMM_WORLD_RANK', "rank"]
     launch("openmpi", "-n", 4, *counted, RELEASE, "train", "run.yaml", "parallel={ep: 1, zero: 0}")
-    shares = [int(Path(f"io.{rank}").read_text().split()[1]) / size for rank in range(4)]
-    assert shares == pytest.approx([0.25] * 4, abs=0.02)
+    fractions = [int(Path(f"io.{rank}").read_text().split()[1]) / size for rank in range(4)]
+    assert fractions == pytest.approx([0.25] * 4, abs=0.02)

@@ -1,4 +1,4 @@
-"""Which checkpoints outlive pruning, resuming, and other jobs under the same name."""
+"""Tests which checkpoints survive pruning, resuming, and other jobs with the same output.dir."""
 
 import os
 import shutil
@@ -41,7 +41,7 @@ def steps_kept(folder="out"):
     ],
 )
 def test_only_a_deliberate_change_lowers_keep(first, second, kept):
-    """Each job has a value in its run file, and one as an override. The second goes on twice."""
+    """Each job is output.keep as (value in the run file, override). The second job runs twice."""
     for (in_file, override), stop in ((first, 2), (second, 9), (second, 0)):
         overrides = [] if override is None else [f"output.keep={override}"]
         done = train({**OFTEN, "output.keep": in_file}, *overrides, f"train.stop_at={stop}")
@@ -58,7 +58,7 @@ def test_only_a_deliberate_change_lowers_keep(first, second, kept):
         (0, 6, ["output.keep=2"], [11, 12]),
     ],
 )
-def test_a_folder_that_does_not_say_what_it_was_to_keep(keep, stop, overrides, kept):
+def test_a_folder_with_no_record_of_its_keep_setting(keep, stop, overrides, kept):
     train(OFTEN, f"output.keep={keep}", f"train.stop_at={stop}")
     Path("out/.moiety-lock").unlink()
     train(OFTEN, "train.stop_at=8", *overrides)
@@ -145,14 +145,14 @@ def test_a_users_own_folder_stays_theirs(name):
     assert best_step(metrics()) in steps_kept()
 
 
-def frozen_in_a_save(ranks):
-    """A job that has three checkpoints, and whose next save waits until `hold` is removed."""
+def start_job_with_stallable_disk(ranks):
+    """Starts a job whose writes of tensor files stall while the file `hold` exists."""
     held = [f"LD_PRELOAD={FAULTS}", "FAULT_UNDER=.safetensors", "FAULT_HOLDS=hold"]
     run = write_run({**ENDLESS, "output.async_save": ranks > 1}, "first.yaml")
     return started("mpich", "-n", ranks, *RECORD_PID, "env", *held, RELEASE, "train", run)
 
 
-def hold_a_save():
+def stall_a_save():
     wait_until(lambda: logged_steps() > 20)
     Path("hold").touch()
     steps = -1
@@ -163,9 +163,9 @@ def hold_a_save():
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_a_job_follows_its_folder_and_leaves_the_next_one_alone(ranks):
-    with frozen_in_a_save(ranks) as job:
-        steps = hold_a_save()
+def test_a_job_follows_its_renamed_folder_and_leaves_the_next_job_alone(ranks):
+    with start_job_with_stallable_disk(ranks) as job:
+        steps = stall_a_save()
         os.rename("out", "moved")
         train({"output.save_every": 1})
         before = digests("out")
@@ -184,8 +184,8 @@ def test_a_job_follows_its_folder_and_leaves_the_next_one_alone(ranks):
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_job_whose_folder_is_deleted_ends_and_harms_no_other(ranks):
-    with frozen_in_a_save(ranks) as job:
-        hold_a_save()
+    with start_job_with_stallable_disk(ranks) as job:
+        stall_a_save()
         shutil.rmtree("out")
         train({"output.save_every": 1})
         before = digests("out")

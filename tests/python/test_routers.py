@@ -1,4 +1,4 @@
-"""What a router does in training: drops, noise, jitter, the z loss, the selection bias, its log."""
+"""Tests the router in training: token dropping, noise, jitter, z loss, expert bias and metrics."""
 
 import ctypes
 
@@ -26,7 +26,7 @@ BIAS = "model.layers.{}.mlp.gate.e_score_correction_bias"
 
 
 def compare(model, settings, micro_batch=8, balance="layer", z_weight=0):
-    """One step of ours and of transformers' model, whatever has been hooked into that."""
+    """Compares one step of moiety with one step of transformers' `model`, including its hooks."""
     np.save("ids.npy", random_ids(2000))
     rows = reference.sequences(np.load("ids.npy"), LENGTH, range(8))
     losses = reference.accumulate(model, rows, micro_batch, balance, 0.01, z_weight)
@@ -45,7 +45,7 @@ def test_the_z_loss(family):
 
 
 @pytest.mark.parametrize(("factor", "order"), [(1, "token"), (0.6, "priority"), (0.01, "token")])
-def test_drops_belong_to_a_micro_batch(factor, order):
+def test_expert_capacity_applies_to_each_micro_batch(factor, order):
     model = reference.load_model(reference.save_model(family="qwen2_moe"))
     dropped = []
 
@@ -63,14 +63,14 @@ def test_drops_belong_to_a_micro_batch(factor, order):
 
 
 def philox(key, *counter):
-    """NumPy's steps its counter before it draws."""
+    """Returns one Philox block. NumPy increments the counter before it draws, hence the -1."""
     number = sum(int(word) << 64 * i for i, word in enumerate(counter))
     key = np.array(key, np.uint64)
     return np.random.Philox(key=key, counter=(number - 1) % 2**256).random_raw(4)
 
 
 def drawn_words(layer, site, count):
-    """For each token of the first step, as docs/numerics.md describes them."""
+    """Returns the random words for each token of step 1, as docs/numerics.md defines them."""
     xxh64 = ctypes.CDLL("libxxhash.so.0").XXH64
     xxh64.restype = ctypes.c_uint64
     key = [0, xxh64(b"blocks", ctypes.c_size_t(6), ctypes.c_uint64(0))]
@@ -93,7 +93,7 @@ def test_jitter_multiplies_the_layers_input_as_in_transformers():
 def test_noise_is_added_to_the_logits_as_in_tutel():
     model = reference.load_model(reference.save_model())
 
-    def disturb(noise):
+    def add_noise(noise):
         def hook(_, __, out):
             logits = out[0] + 2 / 5 * noise
             gates, choice = logits.softmax(1).topk(2)
@@ -104,24 +104,24 @@ def test_noise_is_added_to_the_logits_as_in_tutel():
     for number, router in enumerate(reference.routers_of(model)):
         words = drawn_words(number, 1, 5)
         radius = np.sqrt(-2 * np.log((words[:, 1::2] + 0.5) / 2**32))
-        turned = radius * np.exp(2j * np.pi * words[:, ::2] / 2**32)
-        normals = np.ascontiguousarray(turned).view(np.float64)[:, :5]
-        router.register_forward_hook(disturb(torch.from_numpy(normals)))
+        pairs = radius * np.exp(2j * np.pi * words[:, ::2] / 2**32)
+        normals = np.ascontiguousarray(pairs).view(np.float64)[:, :5]
+        router.register_forward_hook(add_noise(torch.from_numpy(normals)))
     compare(model, {"router.noise": 2})
 
 
-def test_validation_neither_drops_nor_draws_and_each_step_draws_anew():
+def test_validation_has_no_drops_or_noise_and_each_step_has_new_noise():
     reference.save_model(router_jitter_noise=0.3)
     np.save("ids.npy", random_ids(8 * LENGTH + 1))
-    still = {**RUN, "optimizer.lr": 0, "train.steps": 2, "data.valid": "ids.npy"}
-    train(still, "router={capacity_factor: 0.5, noise: 3}")
-    train(still, "router.jitter=0", "output.dir=plain")
-    rough, plain = metrics(), metrics("plain")
-    assert rough[1]["valid_loss"] == plain[1]["valid_loss"] == plain[0]["loss"]
-    assert len({rough[0]["loss"], rough[1]["loss"], plain[0]["loss"]}) == 3
+    zero_lr = {**RUN, "optimizer.lr": 0, "train.steps": 2, "data.valid": "ids.npy"}
+    train(zero_lr, "router={capacity_factor: 0.5, noise: 3}")
+    train(zero_lr, "router.jitter=0", "output.dir=clean")
+    noisy, clean = metrics(), metrics("clean")
+    assert noisy[1]["valid_loss"] == clean[1]["valid_loss"] == clean[0]["loss"]
+    assert len({noisy[0]["loss"], noisy[1]["loss"], clean[0]["loss"]}) == 3
 
 
-def test_the_logged_load_is_transformers_choice_and_the_bias_moves_against_it():
+def test_the_logged_load_matches_transformers_and_the_bias_moves_against_it():
     model = reference.load_model(reference.save_model(family="glm4_moe"))
     with reference.routers_watched(model) as seen:
         line = compare(model, {"router.bias_rate": 0.25}, balance="bias")
@@ -133,7 +133,7 @@ def test_the_logged_load_is_transformers_choice_and_the_bias_moves_against_it():
         assert tensors()[BIAS.format(layer)].equal(moved)
 
 
-def test_the_bias_evens_out_a_lopsided_router():
+def test_the_bias_balances_a_skewed_router():
     weights = tensors(reference.save_model(family="glm4_moe"))
     weights[BIAS.format(1)][:3] = 0.6
     save_file(weights, "start/model.safetensors")
@@ -172,7 +172,7 @@ def test_a_skipped_update_leaves_the_biases():
     assert tensors()[BIAS.format(1)].equal(tensors("out/step-000002")[BIAS.format(1)])
 
 
-def test_what_a_checkpoint_has_no_place_for_is_refused():
+def test_bias_balancing_is_refused_without_a_trainable_expert_bias():
     refused("train", write_run(), "router.balance=bias", saying=["bias", "mixtral", "no place"])
     write_run({"model.config": FAMILIES["glm4_moe"], "model.freeze": ["*.gate.*"]})
     refused("train", "run.yaml", "router.balance=bias", saying=["model.freeze"])

@@ -1,4 +1,4 @@
-"""The run file and its overrides."""
+"""Tests the run file and its command-line overrides."""
 
 import os
 import re

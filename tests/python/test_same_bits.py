@@ -1,4 +1,4 @@
-"""Threads and instruction sets are not part of the result."""
+"""Tests that the thread count and the instruction set change no bit of the result."""
 
 import random
 
@@ -47,7 +47,7 @@ def test_every_thread_count_and_instruction_set_saves_the_same_files(seed):
 
 
 @pytest.mark.parametrize("override", ["train.seed=1", "train.micro_batch=3", "data.shuffle=false"])
-def test_the_mathematics_does_change_them(override):
+def test_the_seed_the_micro_batch_and_shuffling_do_change_the_bits(override):
     train()
     train({}, override, "output.dir=other")
     assert results("other")[0]["model.safetensors"] != results()[0]["model.safetensors"]

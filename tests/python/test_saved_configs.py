@@ -1,4 +1,4 @@
-"""A saved config.json describes the tensors beside it."""
+"""Tests that a saved config.json describes the tensors that are saved with it."""
 
 import json
 from pathlib import Path
@@ -23,7 +23,7 @@ def prediction_layers(folder):
 
 @pytest.mark.parametrize("key", ["num_nextn_predict_layers", "num_mtp_layers", None])
 def test_glms_prediction_layer_is_counted_only_where_it_is_saved(key):
-    """Left out, transformers counts one."""
+    """If the key is missing, transformers assumes one multi-token prediction layer."""
     reference.save_model(family="glm4_moe")
     rewrite(without=["num_nextn_predict_layers"], **({key: 1} if key else {}))
     moiety("convert", "start", "without")
@@ -66,7 +66,7 @@ def test_a_saved_config_names_its_own_class_and_type_and_no_missing_code():
         assert "auto_map" not in config
 
 
-def test_conversions_that_would_not_be_what_they_say_are_refused():
+def test_conversions_with_misleading_output_are_refused():
     reference.save_model()
     rewrite(quantization_config={"quant_method": "fp8"})
     refused("convert", "start", "new", "--dtype", "bf16", saying=["quantization_config"])

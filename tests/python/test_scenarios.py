@@ -1,6 +1,6 @@
-"""Ways in which MoE training across processes has gone wrong elsewhere.
+"""Tests for bugs in distributed training that other MoE trainers have had.
 
-Clipping by the whole norm, which needs gradients set by hand, is in tests/c/test_ranks.c."""
+Clipping by the global norm needs gradients set by hand, so it is tested in tests/c/test_ranks.c."""
 
 import json
 from pathlib import Path
@@ -32,7 +32,7 @@ RUN = {
     "train.global_batch": 8,
     "router.balance_weight": 0.01,
 }
-# After one step of this, the momentum is the gradient.
+# After one step with these settings, the momentum buffer is the gradient.
 SGD = {
     "optimizer.name": "sgd",
     "optimizer.lr": 1,
@@ -57,7 +57,7 @@ def gradients(folder="out"):
 
 def save_steered_model(scores, signalled=None, **changes):
     """Each layer's router gives every token about the same `scores`, by a large constant in its
-    embedding. For SIGNAL_ID alone, the expert `signalled` then beats all others."""
+    embedding. For SIGNAL_ID only, the expert `signalled` then beats all others."""
     reference.save_model(**{**MODEL, "initializer_range": 0.02, **changes})
     weights = tensors("start")
     embedding = weights["model.embed_tokens.weight"]
@@ -70,7 +70,7 @@ def save_steered_model(scores, signalled=None, **changes):
 
 
 def assert_equal_on(layouts, settings):
-    """One process's run is left in `out`."""
+    """Asserts that each layout gives the results of one process, which are left in `out`."""
     train(settings)
     for number, (ranks, layout) in enumerate(layouts):
         folder = f"layout-{number}"
@@ -106,12 +106,12 @@ def test_an_idle_experts_moments_and_weights_go_on_decaying():
     stems = ("model", "optimizer/exp_avg", "optimizer/exp_avg_sq")
     early, late = ([tensors(f"out/step-00000{step}", s) for s in stems] for step in (1, 4))
     for name in of_expert(early[0], 3):
-        weight, first, second = (found[name].double() for found in early)
-        assert first.any()
-        torch.testing.assert_close(late[1][name].double(), first * 0.9**3, rtol=1e-6, atol=0)
+        weight, exp_avg, exp_avg_sq = (found[name].double() for found in early)
+        assert exp_avg.any()
+        torch.testing.assert_close(late[1][name].double(), exp_avg * 0.9**3, rtol=1e-6, atol=0)
         for step in (2, 3, 4):
-            first, second = first * 0.9, second * 0.95
-            move = first / (1 - 0.9**step) / ((second / (1 - 0.95**step)).sqrt() + 1e-8)
+            exp_avg, exp_avg_sq = exp_avg * 0.9, exp_avg_sq * 0.95
+            move = exp_avg / (1 - 0.9**step) / ((exp_avg_sq / (1 - 0.95**step)).sqrt() + 1e-8)
             weight = weight * (1 - 0.003 * 0.1) - 0.003 * move
         torch.testing.assert_close(late[0][name].double(), weight, rtol=0, atol=5e-8)
 
@@ -137,21 +137,23 @@ def test_gradients_do_not_grow_with_the_number_of_ranks():
     close(changes, first_step_reference(2)[1], 1e-4)
 
 
-def test_the_router_learns_through_gates_that_travel():
-    """They are not renormalised in this family."""
+def test_the_router_gets_gradients_through_dispatched_gates():
+    """OLMoE does not renormalize its gates."""
     reference.save_model(family="olmoe", num_experts=8, num_experts_per_tok=2)
     assert_equal_on([(2, {"ep": 2})], {**RUN, **SGD, "router.balance": "none"})
     ids = np.load("ids.npy")[: 8 * LENGTH + 1]
     model = reference.load_model("start")
-    # Only the last layer's choices cannot be flipped by the nudge to an earlier one.
+    # The last layer's router is perturbed, so that no later layer's routing can flip.
     weight = model.model.layers[1].mlp.gate.weight.data
     gradient = gradients("layout-0")["model.layers.1.mlp.gate.weight"].double()
     assert gradient.norm() > 1e-3
-    nudge, losses = 1e-4, []
+    epsilon, losses = 1e-4, []
     for sign in (1, -2):
-        weight += sign * nudge * gradient / gradient.norm()
+        weight += sign * epsilon * gradient / gradient.norm()
         losses.append(reference.mean_loss(model, ids, LENGTH))
-    assert (losses[0] - losses[1]) / (2 * nudge) == pytest.approx(gradient.norm().item(), rel=1e-2)
+    assert (losses[0] - losses[1]) / (2 * epsilon) == pytest.approx(
+        gradient.norm().item(), rel=1e-2
+    )
 
 
 @pytest.mark.parametrize(("balance", "loss"), [("layer", 2), ("pooled", 1)])
@@ -183,7 +185,7 @@ def test_the_balance_loss_of_early_stages_is_not_lost(balance):
     close(gradients("layout-1"), want_gradients, 1e-4)
 
 
-def test_experts_start_different_from_each_other_and_alike_on_every_layout():
+def test_experts_start_different_from_each_other_and_the_same_on_every_layout():
     settings = {"model.config": {"model_type": "mixtral", "num_hidden_layers": 2, **MODEL}}
     settings["model.config"]["num_key_value_heads"] = 2
     train(settings, "train.steps=0")

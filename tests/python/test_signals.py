@@ -1,4 +1,4 @@
-"""A signal saves the run, and ends it."""
+"""Tests that a signal saves a checkpoint and ends the run."""
 
 import json
 import os
@@ -57,7 +57,7 @@ def test_a_signal_to_one_rank_stops_all(mpi, number):
 @pytest.mark.parametrize("number", SIGNALS)
 @pytest.mark.parametrize("mpi", MPIS)
 def test_a_signal_to_the_launcher(mpi, number):
-    """Open MPI answers all but SIGUSR1 by killing the ranks, whose save outlives them."""
+    """Open MPI answers all but SIGUSR1 by killing the ranks, and their save still completes."""
     with started(mpi, "-n", 3, RELEASE, "train", write_run(UNSAVED)) as job:
         wait_until(logged_steps)
         job.send_signal(number)

@@ -1,4 +1,4 @@
-"""Reading the configs and the state dicts of xFormers' factory."""
+"""Tests reading the configs and the state dicts of xFormers' model factory."""
 
 import json
 from pathlib import Path
@@ -53,7 +53,7 @@ REFUSED = [
 
 
 @pytest.mark.parametrize(("config", "saying"), REFUSED)
-def test_what_is_not_computed_is_refused_by_name(config, saying):
+def test_an_unsupported_option_is_refused_by_name(config, saying):
     with pytest.raises(ValueError, match=saying):
         mt.Stack.from_config(config)
 
@@ -99,7 +99,7 @@ def test_a_message_names_the_file():
 
 
 @pytest.mark.parametrize(
-    "front",
+    "embedding",
     [
         {"position_encoding_config": {"name": "vocab", "seq_len": 4, "vocab_size": 7}},
         {
@@ -112,8 +112,8 @@ def test_a_message_names_the_file():
         },
     ],
 )
-def test_importing_fronts_and_the_experts_of_two_ranks(front):
-    configs = [encoder(**front), encoder(feed={**EXPERTS, "number_of_experts": 4})]
+def test_importing_embeddings_and_the_experts_of_two_ranks(embedding):
+    configs = [encoder(**embedding), encoder(feed={**EXPERTS, "number_of_experts": 4})]
     state = mt.Stack.from_config(configs).state_dict()
     ranks = [as_xformers(state, held) for held in (range(2), range(2, 4))]
     assert_same_tensors(mt.import_checkpoint(ranks), state)

@@ -1,4 +1,4 @@
-"""The files beside tokenizer.json: ids against AutoTokenizer's, before and after saving."""
+"""Tests the files that accompany tokenizer.json against AutoTokenizer, before and after saving."""
 
 import json
 import random
@@ -67,7 +67,7 @@ def draw_config(draw):
 
 
 def draw_folder(seed, folder="words"):
-    """Any pipeline under any class, with any of the files beside it."""
+    """Writes a folder with a random pipeline, tokenizer class and set of config files."""
     draw = random.Random(seed)
     shutil.rmtree(folder, ignore_errors=True)
     library = save_tokenizer(draw.choice(list(PIPELINES)), folder)
@@ -83,8 +83,8 @@ def draw_folder(seed, folder="words"):
         "added_tokens.json": (0.3, {t: draw.randrange(2000) for t in some(draw, TOKENS, 3)}),
         "config.json": (0.8, {"model_type": draw.choice([*FAMILIES, "gpt2", "qwen2", "roberta"])}),
     }
-    for name, (share, value) in files.items():
-        if draw.random() < share:
+    for name, (probability, value) in files.items():
+        if draw.random() < probability:
             write_json(Path(folder, name), value)
     return draw
 
@@ -151,7 +151,7 @@ def test_upcycling_keeps_the_ids_of_a_llamatokenizer(legacy):
 
 
 @pytest.mark.parametrize("pipeline", ["llama3", "mistral"])
-def test_fix_mistral_regex_counts_beside_an_old_mistral_alone(pipeline):
+def test_fix_mistral_regex_applies_only_to_an_old_mistral_config(pipeline):
     model = json.loads(tokenizer_json(pipeline))["model"]
     model["vocab"] |= {f"<{i}>": len(model["vocab"]) + i for i in range(100_000)}
     library = save_tokenizer(pipeline, reference.save_model(family="mistral"), model=model)
@@ -181,7 +181,7 @@ def test_what_cannot_be_applied_is_refused_by_name(config, name):
     refused(*command, saying=["words", "tokenizer_config.json", name])
 
 
-def test_the_files_beside_the_bytes_tokenizer_count():
+def test_the_config_files_of_the_bytes_tokenizer_are_applied():
     train({"data.tokenizer": "bytes", "train.steps": 0})
     shutil.copytree("out/latest/", "words")
     config = json.loads(Path("words/tokenizer_config.json").read_text())
@@ -221,7 +221,7 @@ def test_a_run_keeps_its_vocabulary_when_its_tokenizer_gains_a_token():
     assert (record()["step"], record()["settings"]["model.vocab_size"]) == (3, count)
 
 
-CARRIED = {
+COPIED = {
     "chat_template.jinja": b"{{ messages[0].content }}",
     "chat_template.json": b'{"chat_template": "x"}',
     "additional_chat_templates/tool use \xe9.jinja": b"tools",
@@ -236,12 +236,12 @@ CARRIED = {
 
 
 @pytest.mark.parametrize("named", [None, "start/tokenizer.json"])
-def test_every_tokenizer_and_template_file_goes_along(named):
+def test_every_tokenizer_and_template_file_is_copied(named):
     save_tokenizer("gpt2", reference.save_model(family="mistral"))
     config = {"eos_token": "</s>", "auto_map": {"AutoTokenizer": [None, "own.Tokenizer"]}}
     write_json("start/tokenizer_config.json", config)
     Path("start/additional_chat_templates").mkdir()
-    for name, content in {**CARRIED, "train.py": b"", "README.md": b""}.items():
+    for name, content in {**COPIED, "train.py": b"", "README.md": b""}.items():
         Path("start", name).write_bytes(content)
     settings = {**FROM_START, "data.tokenizer": named, "optimizer.ema": 0.5}
     train(settings, "output.save_every=1", "output.keep=1")
@@ -249,7 +249,7 @@ def test_every_tokenizer_and_template_file_goes_along(named):
     moiety("convert", "out", "whole", "--dtype", "bf16")
     moiety("convert", "out", "moe", "--experts", 2)
 
-    names = [*CARRIED, "tokenizer.json", "tokenizer_config.json"]
+    names = [*COPIED, "tokenizer.json", "tokenizer_config.json"]
     want = {name: digests("start")[name] for name in names}
     for folder in ("out/latest/", "out/latest/ema", "whole", "whole/ema", "moe"):
         assert want.items() <= digests(folder).items(), folder
@@ -259,7 +259,7 @@ def test_every_tokenizer_and_template_file_goes_along(named):
     assert templates["tool use \xe9"] == "tools"
 
 
-def test_a_template_goes_along_with_the_bytes_tokenizer():
+def test_a_template_is_copied_with_the_bytes_tokenizer():
     reference.save_model(vocab_size=256)
     train(FROM_START, "train.steps=0", "output.dir=first")
     Path("first/latest/chat_template.jinja").write_text("{{ 1 }}")
@@ -267,7 +267,7 @@ def test_a_template_goes_along_with_the_bytes_tokenizer():
     assert AutoTokenizer.from_pretrained("out/latest").chat_template == "{{ 1 }}"
 
 
-def test_a_config_beside_a_bare_tokenizer_that_is_named_does_not_change_it():
+def test_a_tokenizer_given_as_a_bare_file_ignores_the_model_config():
     for pipeline in PIPELINES:
         library = save_tokenizer(pipeline, "words")
         Path("words/tokenizer_config.json").unlink(missing_ok=True)
@@ -275,7 +275,7 @@ def test_a_config_beside_a_bare_tokenizer_that_is_named_does_not_change_it():
         assert ours("words/tokenizer.json") == library.encode(TEXT).ids, pipeline
 
 
-def test_a_run_resumes_with_its_rewritten_tokenizer_once_its_start_is_gone():
+def test_a_run_resumes_with_its_rewritten_tokenizer_once_the_starting_model_is_gone():
     reference.save_model(family="qwen3_moe", vocab_size=4000)
     library = save_tokenizer(next(iter(PIPELINES)), "start")
     library.add_special_tokens(["<|turn|>"])

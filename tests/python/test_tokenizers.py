@@ -1,4 +1,4 @@
-"""tokenizer.json: ids against the tokenizers library's, and what is refused."""
+"""Tests tokenizer.json: its ids against the tokenizers library, and the unsupported features."""
 
 import json
 import resource
@@ -18,7 +18,7 @@ SHORT = ["", *WORDS, *(gap + word + gap for gap in dict.fromkeys(GAPS) for word 
 
 
 def assert_records_match(library, texts, end="</s>", **options):
-    """A text that has its own begin or end token gets a letter outside it."""
+    """Compares ids. A text that starts with BOS or ends with EOS is first padded with a letter."""
     texts = ["a" * t.startswith("<s>") + t + "a" * t.rstrip().endswith(end) for t in texts]
     want, end = [], library.token_to_id(end)
     closed = library.encode("").ids[-1:] == [end]
@@ -44,7 +44,7 @@ def save_with(**parts):
 
 @pytest.mark.parametrize("name", [*PIPELINES, *HUB])
 def test_ids_equal_the_librarys(name):
-    """The long text is cut several times."""
+    """The long text is tokenized in several chunks."""
     library = save_tokenizer(name)
     text = awkward_text(15_000)
     Path("long.txt").write_bytes(text.encode())
@@ -54,8 +54,8 @@ def test_ids_equal_the_librarys(name):
 
 
 @pytest.mark.parametrize("name", ["gpt2", "olmoe", "llama2", "mistral", "roberta", "words"])
-def test_a_cut_may_be_sought_anywhere(name):
-    """In each file another byte of the tail lies where the search for the first cut starts."""
+def test_a_chunk_boundary_may_fall_anywhere(name):
+    """Files are tokenized in chunks. Each file has another byte at the first chunk's boundary."""
     library = save_tokenizer(name)
     tail = "I'll  go\n\n <mask> e\u0301 1234<s> ▁x Fox<div>  😀"
     texts = ["a fox " * 6000] * len(tail.encode())
@@ -238,7 +238,7 @@ def test_a_template_over_the_bytes_is_applied():
 
 @pytest.mark.parametrize(("generation", "want"), [({"eos_token_id": 5}, 5), ({}, 2)])
 def test_records_end_as_they_do_in_training(generation, want):
-    """A Mixtral's default is 2."""
+    """Mixtral's default eos_token_id is 2."""
     train({"model.config": {**ODD_MODEL, "vocab_size": 256}, "train.steps": 0})
     shutil.copytree("out/latest/", "words")
     Path("words/config.json").write_text(json.dumps(ODD_MODEL))

@@ -1,4 +1,4 @@
-"""inspect, diff and convert."""
+"""Tests `moiety inspect`, `moiety diff` and `moiety convert`."""
 
 import json
 import resource
@@ -27,11 +27,11 @@ from support import (
 from transformers import AutoConfig, AutoModelForCausalLM
 
 TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
-AVERAGED = {"optimizer.ema": 0.5, "output.save_every": 2}
+WITH_EMA = {"optimizer.ema": 0.5, "output.save_every": 2}
 
 
 def report(*arguments, status=0):
-    """The command must say it in words too."""
+    """Returns the command's JSON output, and checks that it prints text without --json."""
     if arguments[0] != "convert":
         assert moiety(*arguments, status=status).stdout
     return json.loads(moiety(*arguments, "--json", status=status).stdout)
@@ -45,7 +45,7 @@ def folder_of(weights, name="in"):
 
 
 def test_inspecting_a_run():
-    train(AVERAGED)
+    train(WITH_EMA)
     found = report("inspect", "out")
     model = reference.load_model("out/latest")
     assert (found["kind"], found["path"], found["damage"]) == ("checkpoint", "out/step-000003", [])
@@ -60,14 +60,14 @@ def test_inspecting_a_run():
 
 
 def test_inspect_names_all_the_damage_and_changes_nothing():
-    train(AVERAGED)
-    harmed = ["config.json", "ema/model.safetensors", "optimizer/exp_avg.safetensors"]
-    for name, at in zip(harmed, [0, 0, -1], strict=True):
+    train(WITH_EMA)
+    damaged = ["config.json", "ema/model.safetensors", "optimizer/exp_avg.safetensors"]
+    for name, at in zip(damaged, [0, 0, -1], strict=True):
         flip(f"out/latest/{name}", at)
     before = digests("out")
     damage = report("inspect", "out", status=1)["damage"]
     assert [message.split()[0] for message in damage] == [
-        f"out/step-000003/{name}" for name in harmed
+        f"out/step-000003/{name}" for name in damaged
     ]
     assert digests("out") == before
     Path("out/step-000002/trainer.json").write_text("{")
@@ -91,7 +91,7 @@ def test_inspecting_what_moiety_did_not_write():
 
 
 def test_diff_finds_the_first_and_the_worst():
-    train(AVERAGED)
+    train(WITH_EMA)
     shutil.copytree("out/latest/", "other")
     assert report("diff", "out", "other")["tensors"] == 4 * len(tensors())
     first, worst = "model.layers.1.input_layernorm.weight", "lm_head.weight"
@@ -120,7 +120,7 @@ PAIRS = {
     "signed zero": (ONE * 0, ONE * -0.0, "values"),
     "past fp32": (ONE, ONE.double() + 1e-12, "values"),
     "a scalar": (torch.tensor(1.0), torch.tensor(2.0), "values"),
-    "in a later piece": (torch.zeros(200_001), torch.eye(1, 200_001)[0].flip(0).half(), "values"),
+    "in a later chunk": (torch.zeros(200_001), torch.eye(1, 200_001)[0].flip(0).half(), "values"),
     "shape": (ONE, ONE[None], "shape"),
     "integers": (torch.arange(2), torch.arange(1, 3), "bytes"),
     "integer and float": (ONE.int(), ONE, "type"),
@@ -139,8 +139,8 @@ def test_what_counts_as_a_difference(case):
 
 
 @pytest.mark.parametrize("name", ["bf16", "fp16"])
-def test_every_rounding_is_pytorchs(name):
-    """All numbers of the type, the ties between them, and the floats on either side of those."""
+def test_every_rounding_matches_pytorch(name):
+    """Converts all values of the dtype, the ties between them, and each tie's fp32 neighbors."""
     exact = torch.arange(-(2**15), 2**15).short().view(TYPES[name]).double()
     finite = exact[exact.isfinite()].sort().values
     ties = ((finite[1:] + finite[:-1]) / 2).float()
@@ -160,7 +160,7 @@ def test_a_number_too_large_for_the_type_is_refused():
 
 @pytest.mark.parametrize("name", TYPES)
 def test_converted_weights_open_in_transformers_and_here(name):
-    train(AVERAGED, "data.tokenizer=bytes")
+    train(WITH_EMA, "data.tokenizer=bytes")
     made = report(
         "convert", "out", "deep/er/", f"--dtype={name}", "--shard-size=50kB", "--weights-only"
     )
@@ -193,35 +193,35 @@ def test_a_config_may_hold_what_only_python_writes():
     config = Path("start/config.json")
     config.write_text(json.dumps({**json.loads(config.read_text()), **odd, "no": float("nan")}))
     assert "unusable" not in report("inspect", "start")
-    moiety("convert", "start", "narrow", "--dtype=bf16")
-    again = AutoConfig.from_pretrained("narrow")
+    moiety("convert", "start", "bf16-model", "--dtype=bf16")
+    again = AutoConfig.from_pretrained("bf16-model")
     assert {key: getattr(again, key) for key in odd} == odd
     assert np.isnan(again.no)
 
 
 def test_a_checkpoint_in_other_shards_resumes_with_the_same_bits():
-    train(AVERAGED, "output.dir=unbroken")
-    train(AVERAGED, "output.dir=first", "train.stop_at=2")
+    train(WITH_EMA, "output.dir=unbroken")
+    train(WITH_EMA, "output.dir=first", "train.stop_at=2")
     moiety("convert", "first", "out/step-000002", "--shard-size=1")
     assert len(list(Path("out/step-000002/ema").glob("*.safetensors"))) == len(
         tensors("first/latest")
     )
     moiety("convert", "out/step-000002", "back")
     assert digests("back") == digests("first/step-000002")
-    assert "resuming" in train_on(3, AVERAGED).stderr
+    assert "resuming" in train_on(3, WITH_EMA).stderr
     assert results()[0] == results("unbroken")[0]
 
 
-def test_narrower_weights_keep_their_moments_and_resume():
-    train(AVERAGED, "output.dir=first", "train.stop_at=2")
+def test_bf16_weights_keep_their_moments_and_resume():
+    train(WITH_EMA, "output.dir=first", "train.stop_at=2")
     assert "--weights-only" in moiety("convert", "first", "out/step-000002", "--dtype=bf16").stderr
     types = [list(part["types"]) for part in report("inspect", "out/step-000002")["parts"]]
     assert types == [["BF16"], ["F32"], ["F32"], ["BF16"]]
-    assert "rounded to a narrower type" in train_on(3, AVERAGED).stderr
+    assert "rounded to a narrower type" in train_on(3, WITH_EMA).stderr
     assert report("inspect", "out")["trainer"]["step"] == 3
 
 
-def test_any_familys_tensors_and_files_go_along():
+def test_any_familys_tensors_and_files_are_copied():
     weights = {
         "odd": torch.rand(3),
         "ids": torch.arange(3).int(),
@@ -248,7 +248,7 @@ def test_convert_writes_over_nothing(target):
     assert digests(".") == before
 
 
-def test_convert_gives_damage_no_new_checksum():
+def test_convert_refuses_to_copy_a_damaged_file():
     train()
     flip("out/latest/optimizer/exp_avg.safetensors", -1)
     refused("convert", "out", "new", saying=["exp_avg.safetensors is damaged", "--weights-only"])
@@ -256,7 +256,7 @@ def test_convert_gives_damage_no_new_checksum():
 
 
 @pytest.mark.parametrize("kills", [False, True])
-def test_a_conversion_that_breaks_off_leaves_no_folder_and_can_be_repeated(kills):
+def test_a_conversion_that_is_interrupted_leaves_no_folder_and_can_be_repeated(kills):
     train()
     fault = {"LD_PRELOAD": str(FAULTS), "FAULT_UNDER": "optimizer/", "FAULT_AT": "3"}
     fault |= {"FAULT_KILLS": "1"} if kills else {}

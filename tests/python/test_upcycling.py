@@ -1,4 +1,4 @@
-"""convert --experts: a dense model as a Mixtral with the same outputs."""
+"""Tests `convert --experts`, which upcycles a dense model to an MoE with the same outputs."""
 
 import json
 from pathlib import Path
@@ -26,10 +26,10 @@ def logits_of(folder):
 
 @pytest.mark.parametrize(("experts", "top_k"), [(4, 2), (3, 1)])
 @pytest.mark.parametrize("source", SOURCES)
-def test_the_outputs_stay(source, experts, top_k):
+def test_upcycling_keeps_the_logits(source, experts, top_k):
     changes, dtype = SOURCES[source]
     reference.save_model(dtype=dtype, **changes)
-    # Their defaults are not a Mixtral's, and a Llama ignores a window.
+    # The dense families' defaults differ from Mixtral's, and Llama ignores sliding_window.
     rewrite(without=["rms_norm_eps"], sliding_window=9)
     if source == "llama":
         rewrite(without=["rope_parameters"])
@@ -44,7 +44,7 @@ def test_the_outputs_stay(source, experts, top_k):
     assert (reference.our_logits("moe", random_ids(90)) - want).abs().max() < 1e-4
 
 
-def test_a_run_is_upcycled_and_its_experts_grow_apart():
+def test_a_run_is_upcycled_and_its_experts_diverge_in_training():
     reference.save_model(family="llama")
     settings = {"model.config": None, "model.from": "start", "data.tokenizer": "bytes"}
     train(settings, "output.dir=dense", "optimizer.ema=0.5")

@@ -1,4 +1,4 @@
-"""Awkward text, and tokenizers trained on it in the pipelines of well-known models."""
+"""Text that is hard to tokenize, and tokenizers trained on it with well-known models' pipelines."""
 
 import json
 import random
@@ -27,7 +27,7 @@ GAPS += [*"\xa0\u3000\u2028\x85\x0b\x0c\x1f\u180e\u200b\ufeff"]
 
 
 def awkward_text(words, seed=0):
-    """Starts with a letter and a bare newline, so that nothing in it is cleaned away."""
+    """Returns random words and whitespace, after a first line of one letter."""
     draw = random.Random(seed)
     return "A\n" + "".join(draw.choice(WORDS) + draw.choice(GAPS) for _ in range(words))
 
@@ -130,7 +130,7 @@ PIPELINES = {
 
 
 def train_tokenizer(parts):
-    """Without a pre-tokeniser, merges span words. Some characters are left unknown."""
+    """Without a pre-tokenizer, merges span words. Some characters are left unknown."""
     options = {k: parts[k] for k in ("unk_token", "fuse_unk", "ignore_merges") if k in parts}
     made = Tokenizer(models.BPE(**options))
     for name in ("normalizer", "pre_tokenizer", "post_processor", "decoder"):
@@ -143,8 +143,8 @@ def train_tokenizer(parts):
         initial_alphabet=pre.ByteLevel.alphabet() if bytewise else [],
         show_progress=False,
     )
-    lessons = awkward_text(3000, seed=99).replace("😀", "").replace("東", "").replace("<0x", "")
-    made.train_from_iterator(lessons.split("\x0c"), trainer)
+    corpus = awkward_text(3000, seed=99).replace("😀", "").replace("東", "").replace("<0x", "")
+    made.train_from_iterator(corpus.split("\x0c"), trainer)
     saved = json.loads(made.to_str())
     if parts.get("byte_fallback"):
         vocab = saved["model"]["vocab"]
@@ -157,7 +157,7 @@ def train_tokenizer(parts):
 
 @cache
 def tokenizer_json(name):
-    """Of a pipeline above, or of a model on the hub."""
+    """Returns the tokenizer.json of a pipeline in PIPELINES, or of a model on the hub."""
     if name in PIPELINES:
         return train_tokenizer(PIPELINES[name])
     problem = None
@@ -171,7 +171,7 @@ def tokenizer_json(name):
 
 
 def save_tokenizer(name, folder="words", **changes):
-    """Returns the library's reading of what it saved. `changes` replace keys of the file."""
+    """Saves tokenizer.json with `changes` to its keys, and returns it as a tokenizers.Tokenizer."""
     Path(folder).mkdir(exist_ok=True)
     Path(folder, "tokenizer.json").write_text(
         json.dumps({**json.loads(tokenizer_json(name)), **changes})

@@ -1,4 +1,4 @@
-"""Which files and examples a run trains on, and what it does when a file changes under it."""
+"""Tests which files and examples a run trains on, and a data file that changes during a run."""
 
 import fcntl
 import json
@@ -25,7 +25,7 @@ from support import (
     write_records,
     write_run,
 )
-from test_format import seal
+from test_format import edit_trainer_json
 
 
 @pytest.fixture
@@ -51,16 +51,16 @@ A, B, HELD = (f"set/{name}.jsonl" for name in ("a", "b", "held"))
     ],
 )
 @pytest.mark.usefixtures("files")
-def test_a_matched_file_counts_once_and_on_one_side(given, meant):
+def test_a_matched_file_counts_once_and_in_one_split(given, meant):
     train({"data.train": given[0], "data.valid": given[1]})
-    for side, paths in zip(("train", "valid"), meant, strict=True):
-        Path(f"{side}.jsonl").write_text("".join(Path(path).read_text() for path in paths))
+    for split, paths in zip(("train", "valid"), meant, strict=True):
+        Path(f"{split}.jsonl").write_text("".join(Path(path).read_text() for path in paths))
     train({"data.train": "train.jsonl", "data.valid": "valid.jsonl", "output.dir": "meant"})
     assert results() == results("meant")
 
 
 @pytest.mark.usefixtures("files")
-def test_the_user_hears_of_a_file_that_is_left_out():
+def test_a_file_that_is_left_out_is_reported():
     done = train({"data.train": "set", "data.valid": HELD})
     assert f"{HELD} is in data.valid, and so is left out of data.train" in done.stderr
     run = write_run({"data.train": "set", "data.valid": "set/*", "output.dir": "none"})
@@ -104,7 +104,7 @@ def test_examples_without_a_target_are_left_out():
     assert results()[0]["model.safetensors"] == results("meant")[0]["model.safetensors"]
 
 
-def test_the_leftovers_of_killed_jobs_leave_the_cache():
+def test_partial_files_of_killed_jobs_are_removed_from_the_cache():
     Path("cache").mkdir()
     dead, alive = (Path(f"cache/{'a' * 16}.ids-{digit * 16}.partial") for digit in "01")
     for path in (dead, alive, Path("cache/notes.partial")):
@@ -116,7 +116,7 @@ def test_the_leftovers_of_killed_jobs_leave_the_cache():
 
 
 def overwrite_in_place(path):
-    """It keeps the file's size and times, and every id stays in the vocabulary."""
+    """Reverses the values. The file keeps its size and times, and all ids stay valid."""
     before = os.stat(path)
     values = np.load(path, mmap_mode="r+")
     values[:] = values[::-1].copy()
@@ -137,7 +137,7 @@ def truncate(path):
     os.truncate(path, 200)
 
 
-def fill_with_strays(path):
+def fill_with_invalid_ids(path):
     np.save(path, np.load(path) + 10**9)
 
 
@@ -161,12 +161,12 @@ def run_while_changing(change, path, settings, ranks=1):
     return job.returncode, stderr
 
 
-def assert_goes_on_as_if_undisturbed(settings):
+def assert_resumes_as_if_unchanged(settings):
     assert checkpoints() == [f"step-{logged_steps():06}"]
     steps = f"train.steps={record()['step'] + 2}"
     train(settings, steps, program=RELEASE)
-    train(settings, steps, "output.dir=undisturbed", program=RELEASE)
-    assert results() == results("undisturbed")
+    train(settings, steps, "output.dir=unchanged", program=RELEASE)
+    assert results() == results("unchanged")
 
 
 @pytest.fixture
@@ -178,21 +178,21 @@ def large_files():
 
 @pytest.mark.parametrize(
     ("change", "ranks"),
-    [(overwrite_in_place, 1), (truncate, 1), (fill_with_strays, 1), (truncate, 4)],
+    [(overwrite_in_place, 1), (truncate, 1), (fill_with_invalid_ids, 1), (truncate, 4)],
 )
-def test_a_changed_file_ends_the_run_at_its_last_sound_step(large_files, change, ranks):
+def test_a_changed_file_ends_the_run_at_its_last_valid_step(large_files, change, ranks):
     settings = {**large_files, "parallel.pp": min(ranks, 2)}
     status, stderr = run_while_changing(change, "ids.npy", settings, ranks)
     assert status == 1, stderr
     assert "ids.npy was changed while it was in use" in stderr
-    assert_goes_on_as_if_undisturbed(large_files)
+    assert_resumes_as_if_unchanged(large_files)
 
 
 @pytest.mark.parametrize("change", [replace, os.remove, os.utime, rewrite_the_same])
-def test_a_change_that_leaves_the_runs_bytes_does_not_disturb_it(large_files, change):
+def test_a_change_that_keeps_the_open_files_bytes_does_not_stop_the_run(large_files, change):
     status, stderr = run_while_changing(change, "ids.npy", large_files)
     assert status == 0, stderr
-    assert_goes_on_as_if_undisturbed(large_files)
+    assert_resumes_as_if_unchanged(large_files)
 
 
 def test_a_changed_validation_file_gives_no_wrong_loss(large_files):
@@ -200,7 +200,7 @@ def test_a_changed_validation_file_gives_no_wrong_loss(large_files):
     status, stderr = run_while_changing(overwrite_in_place, "valid.npy", settings)
     assert status == 1, stderr
     assert "valid.npy was changed" in stderr
-    assert_goes_on_as_if_undisturbed(settings)
+    assert_resumes_as_if_unchanged(settings)
 
 
 @pytest.mark.parametrize("change", [overwrite_in_place, truncate])
@@ -211,10 +211,10 @@ def test_a_changed_file_of_images(change):
     status, stderr = run_while_changing(change, "images.npy", settings)
     assert status == 1, stderr
     assert "images.npy was changed" in stderr
-    assert_goes_on_as_if_undisturbed(settings)
+    assert_resumes_as_if_unchanged(settings)
 
 
-def test_a_run_of_the_first_release_hears_why_its_data_differs():
+def test_a_run_of_the_first_release_is_told_why_its_data_differs():
     shutil.copytree(Path(__file__).parents[1] / "formats/1", ".", dirs_exist_ok=True, symlinks=True)
     assert "data_version" not in json.loads(Path("out/step-000002/trainer.json").read_text())
     Path("text.txt").write_text(Path("text.txt").read_text()[1:])
@@ -226,13 +226,13 @@ def test_a_run_of_the_first_release_hears_why_its_data_differs():
     assert "An earlier version" not in refused("train", "run.yaml", saying=["data.train"]).stderr
 
 
-def test_a_run_of_the_first_release_keeps_its_place_in_its_epochs():
+def test_a_run_of_the_first_release_keeps_its_data_position():
     """That release counted the ten examples without a target, and so had 20 in an epoch."""
     useful = [{"prompt": "q", "completion": "a" * n} for n in range(1, 11)]
     settings = {"data.train": "data.jsonl", "train.steps": None, "train.epochs": 2}
     write_records("data.jsonl", useful * 2)
     train({**settings, "train.global_batch": 2}, "train.stop_at=12")
-    seal("out/latest", data_version=1)
+    edit_trainer_json("out/latest", data_version=1)
     write_records("data.jsonl", useful + [{"prompt": "x" * 50, "completion": "a"}] * 10)
     moiety("train", "run.yaml", "--accept-changes")
     assert (record()["step"], record()["data_position"]) == (16, 20)

@@ -1,4 +1,4 @@
-"""The examples in docs/pytorch.md and docs/stacks.md, in order and as they stand there."""
+"""Runs the examples in docs/pytorch.md and docs/stacks.md, in order and unmodified."""
 
 import inspect
 import json

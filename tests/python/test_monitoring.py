@@ -1,4 +1,4 @@
-"""What a run tells as it goes: TensorBoard's scalars, by its own reader, and dead experts."""
+"""Tests the TensorBoard scalars, with TensorBoard's own reader, and the dead-expert warnings."""
 
 import re
 import shutil
@@ -9,7 +9,12 @@ import pytest
 from launch import train_on
 from support import FAMILIES, FAULTS, RELEASE, metrics, train
 
-WATCHED = {"train.steps": 6, "data.valid": "ids.npy", "train.eval_every": 2, "output.save_every": 2}
+SETTINGS = {
+    "train.steps": 6,
+    "data.valid": "ids.npy",
+    "train.eval_every": 2,
+    "output.save_every": 2,
+}
 
 
 @pytest.fixture
@@ -35,10 +40,10 @@ def assert_shows_the_log(board):
         np.testing.assert_allclose(got, points, rtol=1e-7, err_msg=name)
 
 
-def test_scalars_are_the_logs(board):
+def test_the_scalars_match_the_metrics_log(board):
     train(
         {
-            **WATCHED,
+            **SETTINGS,
             "train.steps": 130,
             "optimizer.ema": 0.5,
             "router.z_weight": 0.01,
@@ -55,19 +60,19 @@ def test_a_diverged_run_shows_its_skips(board):
     assert_shows_the_log(board("out"))
 
 
-@pytest.mark.parametrize("torn", [0, 1, 150])
-def test_resuming_shows_no_step_twice(board, torn):
-    train(WATCHED, "train.stop_at=3", "output.keep=0")
-    train(WATCHED, "output.keep=0")
+@pytest.mark.parametrize("lost_bytes", [0, 1, 150])
+def test_resuming_shows_no_step_twice(board, lost_bytes):
+    train(SETTINGS, "train.stop_at=3", "output.keep=0")
+    train(SETTINGS, "output.keep=0")
     live = board("out")
     assert_shows_the_log(live)
     for step in (3, 4, 6):
         shutil.rmtree(f"out/step-{step:06}")
     first = event_files()[0]
-    first.write_bytes(first.read_bytes()[: first.stat().st_size - torn])
+    first.write_bytes(first.read_bytes()[: first.stat().st_size - lost_bytes])
     Path("out/events.out.tfevents.0.theirs").touch()
 
-    train(WATCHED, "optimizer.lr=0.1", "--accept-changes")
+    train(SETTINGS, "optimizer.lr=0.1", "--accept-changes")
     assert_shows_the_log(live)
     assert_shows_the_log(board("out", purge_orphaned_data=False))
     assert Path("out/events.out.tfevents.0.theirs").exists()
@@ -85,7 +90,7 @@ def test_resuming_shows_no_step_twice(board, torn):
 )
 def test_resuming_keeps_the_good_lines_after_a_bad_one(edited, kept):
     """A number stands for the run's own line, and one in brackets for a bad line with that step."""
-    train(WATCHED)
+    train(SETTINGS)
     shutil.rmtree("out/step-000006")
     log = Path("out/metrics.jsonl")
     own = log.read_text().splitlines()
@@ -94,7 +99,7 @@ def test_resuming_keeps_the_good_lines_after_a_bad_one(edited, kept):
         return [f'{{"step": {w[1:-1]}}}' if "[" in w else own[int(w) - 1] for w in words.split()]
 
     log.write_text("\n".join(lines(edited)))
-    train(WATCHED)
+    train(SETTINGS)
     assert log.read_text().splitlines()[:-2] == lines(kept)
     assert [line["step"] for line in metrics()[-2:]] == [5, 6]
 
@@ -106,19 +111,19 @@ def test_events_are_on_the_disk_before_their_checkpoint():
     assert re.findall(r"^(\w+) .*tfevents", before_rename, re.M)[-2:] == ["write", "sync"]
 
 
-def test_they_can_be_turned_off():
+def test_tensorboard_can_be_turned_off():
     train({"output.tensorboard": False})
     assert not event_files()
 
 
 def warnings(stderr):
-    """The step and the experts of each."""
+    """Returns the step, the count and the experts' names from each dead-expert warning."""
     found = re.findall(r"warning: step (\d+): (\d+) of \d+ experts .* dead.*\((.*)\)", stderr)
     return [(int(step), int(count), names) for step, count, names in found]
 
 
 def test_dead_experts_are_named_once_by_their_layer():
-    """With one token id and no learning, each layer's first choices stand."""
+    """With one token id and a learning rate of 0, each layer always picks the same experts."""
     np.save("ids.npy", np.full(2000, 7))
     run = {"model.config": FAMILIES["qwen2_moe"], "optimizer.lr": 0, "train.steps": 100}
     alone = train(run).stderr
@@ -138,7 +143,7 @@ def test_few_tokens_are_no_cause_for_a_warning():
     assert not warnings(train({"train.steps": 40, "output.dir": "healthy"}).stderr)
 
 
-def test_a_recovery_is_told():
+def test_a_recovery_is_reported():
     np.save("ids.npy", np.concatenate([np.full(20 * 5 * 19, 7), np.arange(8000) % 256]))
     said = train({"optimizer.lr": 0, "train.steps": 70, "data.shuffle": False}).stderr
     assert len(warnings(said)) == 1

@@ -1,4 +1,4 @@
-"""A save goes on behind the training, and keeps every promise of one that does not."""
+"""Tests async saves: training continues meanwhile, with the guarantees of a blocking save."""
 
 import json
 import os
@@ -23,15 +23,15 @@ from support import (
     write_run,
 )
 from test_crashes import (
+    INJECT_FAULTS,
     SETTINGS,
-    WATCHED,
-    assert_whole_and_resumes,
-    back_to,
+    assert_intact_and_resumes,
     calls_in,
     prepare,
+    reset_out_to,
 )
 
-RARELY = {**ENDLESS, "output.save_every": 50, "output.keep": 0, "optimizer.ema": 0.9}
+SAVING_RARELY = {**ENDLESS, "output.save_every": 50, "output.keep": 0, "optimizer.ema": 0.9}
 
 
 def on_three_ranks(special, variables, *overrides):
@@ -53,8 +53,8 @@ def on_three_ranks(special, variables, *overrides):
 
 
 @pytest.mark.parametrize(("mpi", "slow"), [(None, 0), ("openmpi", 2), ("mpich", 1)])
-def test_training_goes_on_while_the_disk_stands_still(mpi, slow):
-    train(RARELY, "output.dir=waited", "train.stop_at=50", program=RELEASE)
+def test_training_continues_while_the_disk_is_stalled(mpi, slow):
+    train(SAVING_RARELY, "output.dir=blocking", "train.stop_at=50", program=RELEASE)
     Path("held").touch()
     variables = {"LD_PRELOAD": str(FAULTS), "FAULT_UNDER": ".part", "FAULT_HOLDS": "held"}
     command = on_three_ranks(slow, variables) if mpi else [RELEASE, "train", "run.yaml"]
@@ -65,23 +65,23 @@ def test_training_goes_on_while_the_disk_stands_still(mpi, slow):
         wait_until(lambda: logged_steps() > 100)
         job.send_signal(signal.SIGUSR1)
         finish(job)
-    assert digests("out/step-000050") == digests("waited/step-000050")
+    assert digests("out/step-000050") == digests("blocking/step-000050")
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 5])
-def test_each_checkpoint_has_the_bytes_of_one_that_was_waited_for(ranks):
+def test_an_async_save_writes_the_same_bytes_as_a_blocking_save(ranks):
     settings = {**SETTINGS, "train.steps": 4, "output.keep": 0}
-    train(settings, "output.dir=waited", "output.async_save=false", program=RELEASE)
+    train(settings, "output.dir=blocking", "output.async_save=false", program=RELEASE)
     launcher = ("openmpi", "-n", ranks) if ranks > 1 else (None,)
     launch(*launcher, SANITIZED, "train", "run.yaml", "parallel.zero=3", "output.async_save=true")
     assert len(checkpoints()) == 4
     for name in checkpoints():
-        assert digests(f"out/{name}") == digests(f"waited/{name}")
+        assert digests(f"out/{name}") == digests(f"blocking/{name}")
 
 
-def test_everything_is_synced_before_the_folder_gets_its_name():
+def test_everything_is_synced_before_the_folder_is_renamed():
     prepare()
-    moiety("train", "run.yaml", program=RELEASE, env={**WATCHED, "FAULT_LOG": "log"})
+    moiety("train", "run.yaml", program=RELEASE, env={**INJECT_FAULTS, "FAULT_LOG": "log"})
     calls, partial = calls_in("log"), "out/.moiety-partial"
     calls = calls[: calls.index(["rename", partial, "out/step-000001"])]
     for name in digests("out/step-000002"):
@@ -97,27 +97,29 @@ def test_everything_is_synced_before_the_folder_gets_its_name():
 
 
 @pytest.mark.parametrize("kills", [False, True], ids=["fails", "is killed"])
-def test_each_call_in_turn(kills):
-    """The first step is saved behind the second, which is the last and is saved regardless."""
-    whole = prepare()
-    watched = {**WATCHED, "FAULT_UNDER": "partial", **({"FAULT_KILLS": "1"} if kills else {})}
-    moiety("train", "run.yaml", program=RELEASE, env={**watched, "FAULT_LOG": "log"})
+def test_a_fault_in_each_io_call_of_an_async_save(kills):
+    """Step 1 is saved while step 2 runs. Step 2 is the last, so it is saved even after a fault."""
+    intact = prepare()
+    faults = {**INJECT_FAULTS, "FAULT_UNDER": "partial", **({"FAULT_KILLS": "1"} if kills else {})}
+    moiety("train", "run.yaml", program=RELEASE, env={**faults, "FAULT_LOG": "log"})
     count = 1 + [call[-1] for call in calls_in("log")].index("out/step-000001")
     assert count > 20
     for number in range(1, count + 1):
-        back_to(None)
-        failing = {**watched, "FAULT_AT": str(number)}
+        reset_out_to(None)
+        failing = {**faults, "FAULT_AT": str(number)}
         status = -signal.SIGKILL if kills else 0
         done = moiety("train", "run.yaml", program=RELEASE, env=failing, status=status)
         assert kills or "step 1 was not saved" in done.stderr
         assert kills or not Path("out/.moiety-partial").exists()
         assert checkpoints() == ([] if kills else ["step-000002"])
-        assert_whole_and_resumes(whole, had_checkpoint=not kills)
+        assert_intact_and_resumes(intact, had_checkpoint=not kills)
 
 
 @pytest.mark.parametrize("number", range(1, 4), ids=["write", "sync", "rename"])
 def test_another_ranks_failure_ends_the_run_before_the_next_save(number):
-    write_run({**RARELY, "output.save_every": 1000, "train.global_batch": 2, "data.seq_len": 2})
+    write_run(
+        {**SAVING_RARELY, "output.save_every": 1000, "train.global_batch": 2, "data.seq_len": 2}
+    )
     variables = {"LD_PRELOAD": FAULTS, "FAULT_UNDER": ".part", "FAULT_AT": number}
     message = the_error(launch("openmpi", *on_three_ranks(2, variables), status=1))
     assert "step 1000 was not saved: rank 2: cannot" in message
@@ -129,16 +131,16 @@ def test_another_ranks_failure_ends_the_run_before_the_next_save(number):
 
 
 def test_closing_a_trainer_lets_its_save_finish():
-    train(RARELY, "output.dir=waited", "train.stop_at=1", program=RELEASE)
+    train(SAVING_RARELY, "output.dir=blocking", "train.stop_at=1", program=RELEASE)
     with package.Trainer("run.yaml", "output.save_every=1") as trainer:
         trainer.step()
-    assert results() == results("waited")
+    assert results() == results("blocking")
 
 
 def one_step_in_python(ending, variables, **options):
-    """On two ranks, of which the second gets the variables. Making a temporary folder puts
-    weakref's exit hook before all others, as importing torch does."""
-    write_run({**RARELY, "output.save_every": 1})
+    """Takes one step on two ranks; rank 1 gets the environment `variables`. Making a temporary
+    folder registers weakref's exit hook before all others, as importing torch does."""
+    write_run({**SAVING_RARELY, "output.save_every": 1})
     script = "import moiety, tempfile; tempfile.TemporaryDirectory().cleanup(); "
     rank = [sys.executable, "-c", f"{script}t = moiety.Trainer('run.yaml'); t.step(); {ending}"]
     words = [f"{name}={value}" for name, value in variables.items()]
@@ -148,22 +150,24 @@ def one_step_in_python(ending, variables, **options):
 def test_a_trainer_that_is_never_closed_still_saves():
     held = {"LD_PRELOAD": FAULTS, "FAULT_UNDER": ".part", "FAULT_HOLDS": "held"}
     Path("held").touch()
-    lets_go = "import os, threading; w = threading.Timer(1, os.remove, ['held']); w.daemon = True; "
-    one_step_in_python(f"{lets_go}'FAULT_HOLDS' in os.environ and w.start()", held)
+    release_disk = (
+        "import os, threading; w = threading.Timer(1, os.remove, ['held']); w.daemon = True; "
+    )
+    one_step_in_python(f"{release_disk}'FAULT_HOLDS' in os.environ and w.start()", held)
     assert checkpoints() == ["step-000001"]
 
 
 @pytest.mark.parametrize(("ending", "status"), [("t.close()", 1), ("del t", 0), ("", 0)])
-def test_a_failure_after_the_last_call_is_told_at_once(ending, status):
+def test_a_failure_after_the_last_call_is_reported_at_once(ending, status):
     failing = {"LD_PRELOAD": FAULTS, "FAULT_UNDER": ".part", "FAULT_AT": 1}
-    told = one_step_in_python(ending, failing, status=status).stderr
-    assert "step 1 was not saved" in told
-    assert "No space left" in told
+    stderr = one_step_in_python(ending, failing, status=status).stderr
+    assert "step 1 was not saved" in stderr
+    assert "No space left" in stderr
     assert checkpoints() == []
 
 
-def test_a_slow_disk_is_no_lost_rank():
-    """Rank 1's files take longer than the time-out."""
+def test_a_slow_disk_does_not_trigger_the_time_out():
+    """Writing rank 1's files takes longer than parallel.timeout."""
     settings = {**SETTINGS, "model.config": {**ODD_MODEL, "hidden_size": 100, "vocab_size": 60_000}}
     write_run({**settings, "parallel.timeout": 3})
     slow = ["env", f"LD_PRELOAD={FAULTS}", "FAULT_UNDER=.part", "FAULT_SLOW=1", "FAULT_LOG=log"]
@@ -191,10 +195,10 @@ def test_with_too_little_memory_training_waits_and_says_so():
     tight = train_within(750, "--json")
     assert tight.stderr.count("training waits while step") == 1
     assert json.loads(tight.stdout)["step"] == 3
-    assert "training waits" not in train(LARGE, "output.dir=roomy", program=RELEASE).stderr
-    assert digests("out/step-000002") == digests("roomy/step-000002")
+    assert "training waits" not in train(LARGE, "output.dir=unlimited", program=RELEASE).stderr
+    assert digests("out/step-000002") == digests("unlimited/step-000002")
 
 
-def test_the_last_snapshots_memory_does_not_stand_in_the_way_of_the_next():
-    """There is room for twice a snapshot, but not beside another."""
+def test_the_previous_snapshots_buffer_does_not_count_against_the_next():
+    """A snapshot needs twice its size free. That fits the limit, but not with a second snapshot."""
     assert "training waits" not in train_within(1050).stderr

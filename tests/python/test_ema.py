@@ -1,4 +1,4 @@
-"""The weight average, against PyTorch's."""
+"""Tests the EMA of the weights (optimizer.ema) against PyTorch's AveragedModel."""
 
 import json
 
@@ -35,14 +35,14 @@ def valid():
     np.save("valid.npy", random_ids(100, seed=1))
 
 
-def test_it_starts_as_the_weights_and_follows_pytorchs():
+def test_the_ema_starts_as_the_weights_and_matches_pytorch():
     reference.save_model(vocab_size=256)
     start = {"model.config": None, "model.from": "start"}
     done = train({**SETTINGS, **start}, "output={save_every: 1, keep: 0}", "--json")
-    average = AveragedModel(reference.load_model("start"), multi_avg_fn=get_ema_multi_avg_fn(0.7))
+    ema = AveragedModel(reference.load_model("start"), multi_avg_fn=get_ema_multi_avg_fn(0.7))
     for folder in ["start", *(f"out/{name}" for name in checkpoints())]:
-        average.update_parameters(reference.load_model(folder))
-    want = reference.by_saved_name(average.module.named_parameters())
+        ema.update_parameters(reference.load_model(folder))
+    want = reference.by_saved_name(ema.module.named_parameters())
     close(tensors("out/latest/ema"), want, 1e-6)
 
     loss = metrics()[-1]["ema_valid_loss"]
@@ -58,7 +58,7 @@ def test_it_starts_as_the_weights_and_follows_pytorchs():
 
 
 @pytest.mark.parametrize("zero", range(4))
-def test_keeping_and_validating_it_disturbs_nothing_on_any_layout(zero):
+def test_the_ema_and_its_validation_change_no_weight_on_any_layout(zero):
     tied = "model.config.tie_word_embeddings=true"
     train(SETTINGS, tied, "output.dir=alone")
     train_on(4, SETTINGS, tied, f"parallel={{ep: 1, pp: 2, zero: {zero}}}")
@@ -67,13 +67,13 @@ def test_keeping_and_validating_it_disturbs_nothing_on_any_layout(zero):
     assert_same_tensors(tensors(), tensors("without/latest"))
 
 
-def test_it_stands_still_in_a_skipped_update():
+def test_a_skipped_update_leaves_the_ema_unchanged():
     train(SETTINGS, "train.steps=4", "optimizer={name: sgd, lr: 1e30}", "output.save_every=1")
     assert metrics()[-1]["skipped"]
     assert_same_tensors(tensors("out/step-000004/ema"), tensors("out/step-000003/ema"))
 
 
-def test_it_is_planned_as_one_more_moment():
+def test_plan_counts_the_ema_as_optimizer_state():
     def optimizer_bytes(*overrides):
         plan = moiety("plan", write_run(SETTINGS), *overrides, "--ranks=4", "--json")
         return [row["optimizer"] for row in json.loads(plan.stdout)["layouts"]]

@@ -1,4 +1,4 @@
-"""ViT-B/16 with rotary positions and dropout after attention: as a config, and in plain PyTorch."""
+"""ViT-B/16 with RoPE and dropout after attention, as a moiety config and as a PyTorch module."""
 
 from typing import cast
 
@@ -35,7 +35,7 @@ CONFIG = {
 }
 
 
-class PlainBlock(nn.Module):
+class TorchBlock(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.attention_norm, self.mlp_norm = nn.LayerNorm(WIDTH), nn.LayerNorm(WIDTH)
@@ -43,28 +43,28 @@ class PlainBlock(nn.Module):
         self.up, self.down = nn.Linear(WIDTH, 4 * WIDTH), nn.Linear(4 * WIDTH, WIDTH)
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        def turned(t: Tensor) -> Tensor:
+        def rope(t: Tensor) -> Tensor:
             a, b = t.chunk(2, -1)
             return t * cos + torch.cat([-b, a], -1) * sin
 
         q, k, v = (
             self.qkv(self.attention_norm(x)).unflatten(2, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
         )
-        seen = functional.scaled_dot_product_attention(turned(q), turned(k), v)
+        attended = functional.scaled_dot_product_attention(rope(q), rope(k), v)
         x = x + functional.dropout(
-            self.out(seen.transpose(1, 2).flatten(2)), DROPOUT, self.training
+            self.out(attended.transpose(1, 2).flatten(2)), DROPOUT, self.training
         )
         return cast(Tensor, x + self.down(functional.gelu(self.up(self.mlp_norm(x)))))
 
 
-class PlainViT(nn.Module):
+class TorchViT(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         tokens, half = 1 + (SIDE // PATCH) ** 2, WIDTH // HEADS // 2
         self.patches = nn.Conv2d(3, WIDTH, PATCH, PATCH)
         self.class_token = nn.Parameter(torch.zeros(WIDTH))
         self.positions = nn.Parameter(torch.zeros(tokens, WIDTH))
-        self.layers = nn.ModuleList(PlainBlock() for _ in range(LAYERS))
+        self.layers = nn.ModuleList(TorchBlock() for _ in range(LAYERS))
         self.norm, self.head = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, CLASSES)
         angles = (torch.arange(tokens)[:, None] * 1e4 ** (-torch.arange(half) / half)).repeat(1, 2)
         self.cos, self.sin = angles.cos(), angles.sin()
@@ -77,8 +77,8 @@ class PlainViT(nn.Module):
         return cast(Tensor, self.head(self.norm(x[:, 0])))
 
 
-def plain_copy(stack: nn.Module) -> nn.Module:
-    """It has to give the same logits."""
+def torch_copy(stack: nn.Module) -> nn.Module:
+    """Returns a TorchViT with the weights of `stack`, and checks that it gives the same logits."""
     renamed = {
         "attention.": "",
         "mlp.": "",
@@ -91,8 +91,8 @@ def plain_copy(stack: nn.Module) -> nn.Module:
         for ours, theirs in renamed.items():
             name = name.replace(ours, theirs)
         state[name] = value
-    plain, image = PlainViT(), torch.rand(1, 3, SIDE, SIDE)
-    plain.load_state_dict(state)
+    copy, image = TorchViT(), torch.rand(1, 3, SIDE, SIDE)
+    copy.load_state_dict(state)
     with torch.no_grad():
-        torch.testing.assert_close(plain.eval()(image), stack.eval()(image), atol=1e-4, rtol=1e-4)
-    return plain
+        torch.testing.assert_close(copy.eval()(image), stack.eval()(image), atol=1e-4, rtol=1e-4)
+    return copy
