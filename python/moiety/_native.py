@@ -1,6 +1,8 @@
-"""The C library, through ctypes, which releases the GIL for each call.
+"""The ctypes binding of the C library. ctypes releases the GIL during each call.
 
-This mirrors include/moiety/moiety.h and python/native/native.h.
+Structs and functions are declared here in C's own syntax, as in include/moiety/moiety.h and
+python/native/native.h, and their ctypes follow from that text. tests/python/test_native_abi.py
+compiles every declaration and constant against the headers.
 """
 
 import ctypes
@@ -9,131 +11,228 @@ import os
 import re
 import subprocess
 import sys
+from collections.abc import Callable
 from contextlib import suppress
-from ctypes import POINTER, byref, c_bool, c_char_p, c_double, c_int, c_int64, c_size_t, c_void_p
+from ctypes import byref, c_void_p
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 PathName = str | os.PathLike[str]
+_Struct = TypeVar("_Struct", bound=type[ctypes.Structure])
 
-# In the order of the C enumerations.
-ACTIVATIONS = (
-    *("swiglu", "relu", "gelu", "gelu_tanh", "silu"),
-    *("leaky_relu", "squared_relu", "star_relu", "smelu"),
+C_CONSTANTS: dict[str, int] = {}  # the value that Python assumes for each C constant
+
+# The ctypes type for each C type. A pointer that is not listed is a c_void_p.
+C_TYPES: dict[str, Any] = {
+    "void": None,
+    "bool": ctypes.c_bool,
+    "char": ctypes.c_char,
+    "int": ctypes.c_int,
+    "int64_t": ctypes.c_int64,
+    "uint64_t": ctypes.c_uint64,
+    "size_t": ctypes.c_size_t,
+    "double": ctypes.c_double,
+    "const char *": ctypes.c_char_p,
+    "moiety_progress_callback": c_void_p,
+    "moiety_status": ctypes.c_uint,
+    "moiety_contents": ctypes.c_uint,
+    "py_stage": ctypes.c_uint,
+}
+
+
+def _constant(c_name: str, value: int) -> int:
+    C_CONSTANTS[c_name] = value
+    return value
+
+
+def _enum_values(c_names: str) -> list[int]:
+    """The values of C enumerators that count up from 0."""
+    return [_constant(c_name, value) for value, c_name in enumerate(c_names.split())]
+
+
+def _enum_names(prefix: str, names: str) -> tuple[str, ...]:
+    """Lower-case names, each at the index that is the value of the C enumerator PREFIX_NAME."""
+    _enum_values(" ".join(f"{prefix}_{name.upper()}" for name in names.split()))
+    return tuple(names.split())
+
+
+def _ctype(c_type: str) -> Any:
+    if array := re.fullmatch(r"(.+)\[(\d+)\]", c_type):
+        return _ctype(array[1]) * int(array[2])
+    return C_TYPES.get(c_type, c_void_p) if c_type.endswith("*") else C_TYPES[c_type]
+
+
+def _signature(prototype: str) -> list[Any]:
+    """The ctypes of the result and then of the parameters, for "RESULT (PARAMETERS)"."""
+    result, parameters = prototype.removesuffix(")").split("(")
+    c_types = [result, *([] if parameters == "void" else parameters.split(","))]
+    return [_ctype(c_type.strip()) for c_type in c_types]
+
+
+def _struct(c_name: str, *groups: tuple[str, str]) -> Callable[[_Struct], _Struct]:
+    """Gives a Structure the fields of a C struct. Each group is a C type and some field names."""
+
+    def declare(cls: Any) -> Any:
+        cls.c_name = c_name
+        cls.c_fields = {name: c_type for c_type, names in groups for name in names.split()}
+        cls._fields_ = [(name, _ctype(c_type)) for name, c_type in cls.c_fields.items()]
+        C_TYPES[c_name] = cls
+        C_TYPES[f"{c_name} *"] = C_TYPES[f"const {c_name} *"] = ctypes.POINTER(cls)
+        return cls
+
+    return declare
+
+
+def _callback(c_name: str) -> Any:
+    C_TYPES[f"{c_name} *"] = ctypes.CFUNCTYPE(*_signature(C_CALLBACKS[c_name]))
+    return C_TYPES[f"{c_name} *"]
+
+
+ACTIVATIONS = _enum_names(
+    "ACTIVATION", "swiglu relu gelu gelu_tanh silu leaky_relu squared_relu star_relu smelu"
 )
-BALANCE_KINDS = ("layer", "first_choice", "pooled")
-NORM_PLACES = ("before", "after_sum", "after_branch")
-ROUTE, APPLY, BACKWARD = range(3)
-COUNT_ROWS, COUNT_CHOSEN, COUNT_FIRST, COUNT_KINDS = range(4)
-WEIGHTS_AND_OPTIMIZER = 2
-MAX_EXPERTS = 65536
-PATH_BYTES = 4096
-
-# For each moiety_status, from 1 on.
-_EXCEPTIONS = (
-    *(ValueError, MemoryError, OSError, FloatingPointError),
-    *(RuntimeError, ValueError, RuntimeError),
+BALANCE_KINDS = _enum_names("BALANCE", "layer first_choice pooled")
+NORM_PLACES = _enum_names("NORM", "before after_sum after_branch")
+ROUTE, APPLY, BACKWARD = _enum_values("STAGE_ROUTE STAGE_APPLY STAGE_BACKWARD")
+COUNT_ROWS, COUNT_CHOSEN, COUNT_FIRST, COUNT_KINDS = _enum_values(
+    "COUNT_ROWS COUNT_CHOSEN COUNT_FIRST COUNT_KINDS"
 )
+ROUTER, EXPERT_GATE, EXPERT_UP, EXPERT_DOWN = _enum_values(
+    "PY_ROUTER PY_EXPERT_GATE PY_EXPERT_UP PY_EXPERT_DOWN"
+)
+WEIGHTS_AND_OPTIMIZER = _constant("MOIETY_WEIGHTS_AND_OPTIMIZER", 2)
+MAX_EXPERTS = _constant("MAX_EXPERTS", 65536)
+PATH_BYTES = _constant("PY_PATH_BYTES", 4096)
+
+OK = _constant("MOIETY_OK", 0)
+_EXCEPTIONS = {
+    _constant("MOIETY_BAD_INPUT", 1): ValueError,
+    _constant("MOIETY_NO_MEMORY", 2): MemoryError,
+    _constant("MOIETY_IO_FAILED", 3): OSError,
+    _constant("MOIETY_DIVERGED", 4): FloatingPointError,
+    _constant("MOIETY_RANK_LOST", 5): RuntimeError,
+    _constant("MOIETY_DAMAGED", 6): ValueError,
+    _constant("MOIETY_DEVICE_FAILED", 7): RuntimeError,
+    _constant("MOIETY_INTERRUPTED", 8): RuntimeError,
+}
 
 
+@_struct("moiety_error", ("char[2048]", "message"))
 class Error(ctypes.Structure):
-    _fields_ = (("message", ctypes.c_char * 2048),)
+    """The message that a failed call leaves."""
 
 
+@_struct("message", ("int", "rank"), ("bool", "incoming"), ("void *", "data"), ("size_t", "bytes"))
 class Message(ctypes.Structure):
-    _fields_ = (("rank", c_int), ("incoming", c_bool), ("data", c_void_p), ("bytes", c_size_t))
+    """One point-to-point send or receive."""
 
 
-class Pair(ctypes.Structure):
-    _fields_ = (("value", c_void_p), ("grad", c_void_p))
+@_struct("py_pair", ("float *", "value grad"))
+class TensorPointers(ctypes.Structure):
+    """The addresses of a tensor and of its gradient."""
 
 
-class Memory(ctypes.Structure):
-    _fields_ = (("memory", c_void_p), ("bytes", c_size_t))
+@_struct("py_memory", ("void *", "memory"), ("size_t", "bytes"))
+class Buffer(ctypes.Structure):
+    """Memory that PyTorch allocates for the C library."""
 
 
-Exchange = ctypes.CFUNCTYPE(c_bool, POINTER(Message), c_size_t, c_double, POINTER(Error))
-Sum = ctypes.CFUNCTYPE(c_bool, c_void_p, c_size_t, c_double, POINTER(Error))
-Lender = ctypes.CFUNCTYPE(c_void_p, c_size_t)
+C_CALLBACKS = {
+    "py_exchange": "bool (const message *, size_t, double, moiety_error *)",
+    "py_sum": "bool (int64_t *, size_t, double, moiety_error *)",
+    "scratch_allocator": "void *(size_t)",
+}
+SendRecvCallback = _callback("py_exchange")
+AllReduceCallback = _callback("py_sum")
+ScratchAllocator = _callback("scratch_allocator")
 
 
-def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
-    return [(name, kind) for name in names.split()]
-
-
+@_struct(
+    "py_layer",
+    ("int64_t", "width hidden experts top_k router_rows activation"),
+    ("int64_t", "sigmoid normalise groups top_groups by_priority"),
+    ("double", "scale capacity_factor noise jitter"),
+    ("uint64_t", "seed"),
+    ("int64_t", "first rank ranks ep tokens gpu bf16"),
+    ("device *", "dev"),
+    ("moiety_comm *", "world"),
+    ("py_exchange *", "direct"),
+    ("py_pair", "x y router router_bias selection_bias anchors temperature"),
+    ("py_pair", "up up_bias down down_bias"),
+    ("const int32_t *", "places"),
+    ("int64_t", "heads bidirectional window rotary two_streams norm_place"),
+    ("double", "skip_scale attention_dropout residual_dropout feed_dropout"),
+    ("int64_t", "sequences real_count"),
+    ("const int32_t *", "starts real_rows real_places"),
+    ("py_pair", "attention_norm attention_norm_bias qkv qkv_bias out out_bias"),
+    ("py_pair", "mlp_norm mlp_norm_bias final_norm final_norm_bias"),
+    ("int32_t *", "counts"),
+    ("py_pair", "sums"),
+    ("py_memory", "routed applied work"),
+)
 class LayerCall(ctypes.Structure):
-    _fields_ = (
-        *_fields(c_int64, "width hidden experts top_k router_rows activation"),
-        *_fields(c_int64, "sigmoid normalise groups top_groups by_priority"),
-        *_fields(c_double, "scale capacity_factor noise jitter"),
-        ("seed", ctypes.c_uint64),
-        *_fields(c_int64, "first rank ranks ep tokens gpu bf16"),
-        *_fields(c_void_p, "dev world"),
-        ("direct", Exchange),
-        *_fields(Pair, "x y router router_bias selection_bias anchors temperature"),
-        *_fields(Pair, "up up_bias down down_bias"),
-        ("places", c_void_p),
-        *_fields(c_int64, "heads both_ways window rotary two_streams norm_place"),
-        *_fields(c_double, "skip_scale attention_dropout residual_dropout feed_dropout"),
-        *_fields(c_int64, "sequences real_count"),
-        *_fields(c_void_p, "starts real_rows real_places"),
-        *_fields(Pair, "attention_norm attention_norm_bias qkv qkv_bias out out_bias"),
-        *_fields(Pair, "mlp_norm mlp_norm_bias final_norm final_norm_bias"),
-        ("counts", c_void_p),
-        ("sums", Pair),
-        *_fields(Memory, "routed applied work"),
-    )
+    """The arguments of moiety_py_layer."""
+
+    __slots__ = ()  # so that a misspelled field is an error, and not a new attribute
 
 
-_P = c_void_p
-# The result, and then the arguments.
-_SIGNATURES: dict[str, list[Any]] = {
-    "version": [c_char_p],
-    "comm_open": [c_int, _P, _P],
-    "comm_rank": [c_int, _P],
-    "comm_size": [c_int, _P],
-    "comm_agree": [c_int, _P, c_int, _P],
-    "comm_close": [c_int, _P, _P],
-    "run_load": [c_int, _P, c_char_p, _P, c_size_t, _P],
-    "run_accept_changes": [None, _P],
-    "run_free": [None, _P],
-    "trainer_open": [c_int, _P, _P, _P, _P],
-    "trainer_open_from": [c_int, _P, _P, _P, _P, _P],
-    "trainer_done": [c_bool, _P],
-    "trainer_step": [c_int, _P, _P],
-    "trainer_wait": [c_int, _P, _P],
-    "trainer_save": [c_int, _P, _P],
-    "trainer_value": [c_double, _P, c_char_p],
-    "trainer_checkpoint": [c_char_p, _P],
-    "trainer_next_note": [c_char_p, _P],
-    "trainer_collect": [c_int, _P, _P, c_int, c_int, _P],
-    "trainer_free": [None, _P],
-    "model_serialize": [c_int, _P, _P, _P, _P],
-    "model_deserialize": [c_int, _P, c_char_p, c_size_t, c_int, _P],
-    "model_free": [None, _P],
-    "inspect": [c_int, _P, c_char_p, _P, _P, _P],
-    "py_comm": [c_int, _P, c_int, c_int, c_double, Exchange, Sum, _P],
-    "py_comm_free": [None, _P],
-    "py_cpu_open": [c_int, _P, c_int, _P],
-    "py_gpu_open": [c_int, _P, c_int, _P],
-    "py_gpu_enter": [None, _P, _P, Lender, c_bool],
-    "py_gpu_leave": [c_int, _P, _P],
-    "py_device_close": [None, _P],
-    "py_layer": [c_int, _P, c_int, c_bool, _P],
-    "py_balance": [None, _P, c_int, c_int64, c_int64, c_int64, _P, _P],
-    "py_nudge": [None, _P, _P, _P, c_int64, c_double],
-    "py_drop": [None, _P, _P, c_int64, c_int64, c_double, ctypes.c_uint64, c_int64, _P],
-    "py_jitter": [None, _P, _P, c_int64, c_int64, c_double, ctypes.c_uint64, _P],
-    "py_describe_stack": [c_int, _P, c_char_p, c_char_p, _P],
-    "py_find_model": [c_int, _P, c_char_p, _P],
-    "py_tensor_name": [c_char_p, c_char_p, c_int, c_bool],
-    "py_main": [c_int, c_int, _P, _P],
-    "py_output_dir": [c_char_p, _P],
-    "py_folder_is_free": [c_int, _P, _P, c_int64, _P, _P],
-    "py_is_saving": [c_bool, _P],
-    "py_leave_save": [c_int, _P, _P],
-    "py_metrics": [_P, _P],
-    "py_free": [None, _P],
+def _fallible(parameters: str) -> str:
+    """The prototype of a function that returns a status and takes a moiety_error last."""
+    return f"moiety_status ({parameters}, moiety_error *)"
+
+
+C_FUNCTIONS = {
+    "moiety_version": "const char *(void)",
+    "moiety_comm_open": _fallible("moiety_comm **"),
+    "moiety_comm_rank": "int (const moiety_comm *)",
+    "moiety_comm_size": "int (const moiety_comm *)",
+    "moiety_comm_agree": _fallible("moiety_comm *, moiety_status"),
+    "moiety_comm_close": _fallible("moiety_comm *"),
+    "moiety_run_load": _fallible("moiety_run **, const char *, const char *const *, size_t"),
+    "moiety_run_accept_changes": "void (moiety_run *)",
+    "moiety_run_free": "void (moiety_run *)",
+    "moiety_trainer_open": _fallible("moiety_trainer **, const moiety_run *, moiety_comm *"),
+    "moiety_trainer_open_from": _fallible(
+        "moiety_trainer **, const moiety_run *, const moiety_model *, moiety_comm *"
+    ),
+    "moiety_trainer_done": "bool (const moiety_trainer *)",
+    "moiety_trainer_step": _fallible("moiety_trainer *"),
+    "moiety_trainer_wait": _fallible("moiety_trainer *"),
+    "moiety_trainer_save": _fallible("moiety_trainer *"),
+    "moiety_trainer_value": "double (const moiety_trainer *, const char *)",
+    "moiety_trainer_checkpoint": "const char *(const moiety_trainer *)",
+    "moiety_trainer_next_note": "const char *(moiety_trainer *)",
+    "moiety_trainer_collect": _fallible("moiety_model **, moiety_trainer *, moiety_contents, int"),
+    "moiety_trainer_free": "void (moiety_trainer *)",
+    "moiety_model_serialize": _fallible("const moiety_model *, void **, size_t *"),
+    "moiety_model_deserialize": _fallible("moiety_model **, const void *, size_t, int"),
+    "moiety_model_free": "void (moiety_model *)",
+    "moiety_inspect": _fallible("char **, const char *, moiety_progress_callback, void *"),
+    "moiety_py_comm": _fallible("moiety_comm **, int, int, double, py_exchange *, py_sum *"),
+    "moiety_py_comm_free": "void (moiety_comm *)",
+    "moiety_py_cpu_open": _fallible("device **, int"),
+    "moiety_py_gpu_open": _fallible("device **, int"),
+    "moiety_py_gpu_enter": "void (gpu_device *, void *, scratch_allocator *, bool)",
+    "moiety_py_gpu_leave": _fallible("gpu_device *"),
+    "moiety_py_device_close": "void (device *)",
+    "moiety_py_layer": _fallible("py_layer *, py_stage, bool"),
+    "moiety_py_balance": "void (float *, int, int64_t, int64_t, int64_t, const int32_t *, "
+    "const int64_t *)",
+    "moiety_py_nudge": "void (device *, float *, const int64_t *, int64_t, double)",
+    "moiety_py_drop": "void (device *, float *, int64_t, int64_t, double, uint64_t, int64_t, "
+    "const int32_t *)",
+    "moiety_py_jitter": "void (device *, float *, int64_t, int64_t, double, uint64_t, "
+    "const int32_t *)",
+    "moiety_py_describe_stack": _fallible("char **, const char *, const char *"),
+    "moiety_py_find_model": _fallible("char *, const char *"),
+    "moiety_py_tensor_name": "const char *(const char *, int, bool)",
+    "moiety_py_main": "int (int, char **, moiety_comm *)",
+    "moiety_py_output_dir": "const char *(const moiety_run *)",
+    "moiety_py_folder_is_free": _fallible("bool *, const moiety_run *, int64_t, moiety_comm *"),
+    "moiety_py_is_saving": "bool (const moiety_trainer *)",
+    "moiety_py_leave_save": _fallible("moiety_trainer *"),
+    "moiety_py_metrics": "char *(const moiety_trainer *)",
+    "moiety_py_free": "void (void *)",
 }
 
 
@@ -159,9 +258,9 @@ def _load() -> ctypes.CDLL:
     except OSError as problem:
         message = f"cannot load moiety's C library: {problem}; {_how_to_load(path)}"
         raise ImportError(message) from None
-    for name, (result, *arguments) in _SIGNATURES.items():
-        function = getattr(loaded, f"moiety_{name}")
-        function.restype, function.argtypes = result, arguments
+    for name, prototype in C_FUNCTIONS.items():
+        function = getattr(loaded, name)
+        function.restype, *function.argtypes = _signature(prototype)
     return loaded
 
 
@@ -169,8 +268,8 @@ library = _load()
 
 
 def check(status: int, error: Error) -> None:
-    if status:
-        raise _EXCEPTIONS[status - 1](error.message.decode(errors="replace"))
+    if status != OK:
+        raise _EXCEPTIONS[status](error.message.decode(errors="replace"))
 
 
 def call(function: Any, *arguments: object) -> None:

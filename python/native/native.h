@@ -112,9 +112,11 @@ enum { PY_PATH_BYTES = 4096 };
 /* The folder of a model that is named by its path, its run's output folder or its hub name. */
 MOIETY_API moiety_status moiety_py_find_model(char *folder, const char *named, moiety_error *err);
 
-/* A family's name for its router (0) or an expert's gate, up or down weight (1 to 3), as it saves
- * it or as a state_dict has it. # stands for the layer and the expert. NULL for an unknown family.
- */
+enum { PY_ROUTER, PY_EXPERT_GATE, PY_EXPERT_UP, PY_EXPERT_DOWN };
+
+/* A family's name for one of the four weights above: its key in a state_dict with `in_memory`, and
+ * otherwise its name in a checkpoint. # stands for the layer's number, and then the expert's.
+ * Returns NULL for an unknown family. */
 MOIETY_API const char *moiety_py_tensor_name(const char *model_type, int which, bool in_memory);
 
 /* ---- Training ---- */

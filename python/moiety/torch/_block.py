@@ -129,7 +129,7 @@ class Block(nn.Module):
         e = self._encoder
         settings: dict[str, float] = {
             "heads": e.num_heads,
-            "both_ways": not e.causal,
+            "bidirectional": not e.causal,
             "window": e.window,
             "rotary": e.rotary,
             "two_streams": e.reversible,

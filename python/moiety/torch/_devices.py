@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from moiety import _native
-from moiety._native import Lender, library
+from moiety._native import ScratchAllocator, library
 
 HOST = torch.device("cpu")
 
@@ -58,7 +58,7 @@ def engine_on(device: torch.device, bf16: bool = False) -> Iterator[ctypes.c_voi
     with torch.cuda.device(device):
         if device.index not in _own.gpus:
             _own.gpus[device.index] = _Device(library.moiety_py_gpu_open, device.index)
-        handle, lender = _own.gpus[device.index].handle, Lender(lend)
+        handle, lender = _own.gpus[device.index].handle, ScratchAllocator(lend)
         library.moiety_py_gpu_enter(handle, torch.cuda.current_stream().cuda_stream, lender, bf16)
         try:
             yield handle

@@ -12,7 +12,16 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from moiety import _native
-from moiety._native import APPLY, BACKWARD, COUNT_KINDS, ROUTE, LayerCall, Memory, Pair, library
+from moiety._native import (
+    APPLY,
+    BACKWARD,
+    COUNT_KINDS,
+    ROUTE,
+    Buffer,
+    LayerCall,
+    TensorPointers,
+    library,
+)
 from moiety.torch._devices import HOST, engine_on, multiplies_in_bf16
 from moiety.torch._link import Link
 from moiety.torch._ranks import Ranks
@@ -104,7 +113,7 @@ class _Pass:
         return _address(tensor)
 
     def point(self, field: str, value: Tensor | None) -> None:
-        setattr(self.call, field, Pair(self.keep(value)))
+        setattr(self.call, field, TensorPointers(self.keep(value)))
 
     def point_gradient(self, field: str, gradient: Tensor) -> Tensor:
         getattr(self.call, field).grad = self.keep(gradient)
@@ -121,7 +130,7 @@ class _Pass:
         memory = intact(memory, torch.uint8, self.device)
         if memory.nbytes != size:
             raise RuntimeError(_ALTERED)
-        setattr(self.call, field, Memory(self.keep(memory), size))
+        setattr(self.call, field, Buffer(self.keep(memory), size))
         return memory
 
     def run(self, stage: int) -> None:

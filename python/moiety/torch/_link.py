@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from moiety._native import Exchange, Sum, library, make
+from moiety._native import AllReduceCallback, SendRecvCallback, library, make
 from moiety.torch._nccl import nearest
 from moiety.torch._ranks import Ranks
 
@@ -76,18 +76,18 @@ class Link:
         self.handle = ctypes.c_void_p()
         if ranks.size > 1:
             guarded = partial(_guarded, ranks=ranks, failures=self._failures)
-            self._callbacks = Exchange(guarded(_exchange)), Sum(guarded(_sum))
+            self._callbacks = SendRecvCallback(guarded(_exchange)), AllReduceCallback(guarded(_sum))
             self.handle = make(
                 library.moiety_py_comm, ranks.rank, ranks.size, ranks.timeout, *self._callbacks
             )
             self._release = weakref.finalize(self, library.moiety_py_comm_free, self.handle)
 
     def between_gpus(self, device: torch.device, members: range) -> Any:
-        """An Exchange of tensors on the device, which is null if they must pass the hosts."""
+        """A callback for tensors on the device, which is null if they must pass the hosts."""
         ranks = nearest(self._ranks, device, members)
         if ranks is self._ranks:
-            return Exchange()
-        return Exchange(_guarded(_exchange_directly, ranks, self._failures))
+            return SendRecvCallback()
+        return SendRecvCallback(_guarded(_exchange_directly, ranks, self._failures))
 
     def hand_over(self) -> ctypes.c_void_p:
         """To C code that closes it. The link must outlive that code."""

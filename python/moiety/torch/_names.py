@@ -8,9 +8,7 @@ from typing import TypeVar, cast
 
 from torch import nn
 
-from moiety._native import library
-
-ROUTER, EXPERT_GATE, EXPERT_UP, EXPERT_DOWN = range(4)
+from moiety._native import EXPERT_DOWN, EXPERT_GATE, EXPERT_UP, ROUTER, library
 
 # An attribute of a language model that from_pretrained made. It holds the tokenizer's files.
 PRETRAINED = "_moiety_tokenizer_files"

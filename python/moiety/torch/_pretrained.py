@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from moiety._native import PathName, find_model
+from moiety._native import ROUTER, PathName, find_model
 from moiety.torch._checks import some_of
 from moiety.torch._mesh import Mesh, checked_mesh
 from moiety.torch._model_files import read_model
-from moiety.torch._names import PRETRAINED, ROUTER, tensor_name
+from moiety.torch._names import PRETRAINED, tensor_name
 from moiety.torch._padding import watch_attention
 from moiety.torch._saved_config import drop_prediction_layers
 from moiety.torch._sparse_block import SparseBlock
