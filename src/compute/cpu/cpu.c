@@ -8,6 +8,10 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
 /* kernels/ is compiled once for each of these. */
 extern const operations cpu_operations_avx512, cpu_operations_avx2, cpu_operations_neon,
     cpu_operations_portable;
@@ -17,6 +21,15 @@ typedef struct {
     const operations *ops;
 } instruction_set;
 
+#if defined(__x86_64__)
+/* Older compilers' __builtin_cpu_supports does not know F16C. */
+static bool has_f16c(void)
+{
+    unsigned eax, ebx, ecx, edx;
+    return __get_cpuid(1, &eax, &ebx, &ecx, &edx) && ecx & bit_F16C;
+}
+#endif
+
 /* The index-th of those that run here, fastest first; all zero past the last. */
 static instruction_set usable_set(size_t index)
 {
@@ -25,7 +38,7 @@ static instruction_set usable_set(size_t index)
 #if defined(__x86_64__)
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq"))
         sets[count++] = (instruction_set){"avx512", &cpu_operations_avx512};
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && has_f16c())
         sets[count++] = (instruction_set){"avx2", &cpu_operations_avx2};
 #elif defined(__aarch64__)
     sets[count++] = (instruction_set){"neon", &cpu_operations_neon};
@@ -102,8 +115,13 @@ static void clear(device *dev, void *memory, size_t bytes)
 
 static void copy(device *dev, tensor to, tensor from)
 {
-    for (int64_t row = 0; row < to.rows; row++)
-        move(dev, tensor_row(to, row), tensor_row(from, row), (size_t)to.cols * sizeof(float));
+    for (int64_t row = 0; row < to.rows; row++) {
+        const void *source = tensor_element(from, row, 0);
+        if (to.type == from.type)
+            move(dev, tensor_element(to, row, 0), source, dtype_bytes(to.type, to.cols));
+        else
+            dtype_widen(tensor_row(to, row), from.type, source, to.cols);
+    }
 }
 
 static void swap(device *dev, float *a, float *b, int64_t count)

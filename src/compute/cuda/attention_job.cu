@@ -48,12 +48,13 @@ bool prepare_attention(cuda_device *g, attention_job *job, const attention_probl
     const int64_t padded = round_up(p.head_dim, narrow ? narrow_width(g, p) : plain_cores::WIDTH);
     *job = job_for(p);
     job->head_floats = static_cast<int>(narrow ? padded / 2 : padded);
+    const dtype type = narrow ? DTYPE_BF16 : DTYPE_F32;
     int32_t *starts = nullptr;
     const auto cut = [&](arena *room) {
-        job->q = take_aligned(room, p.q.rows, p.heads * padded, narrow);
-        job->k = take_aligned(room, p.past + p.q.rows, p.kv_heads * padded, narrow);
-        job->v = take_aligned(room, p.past + p.q.rows, p.kv_heads * padded, narrow);
-        job->dout = take_aligned(room, dout.rows, p.heads * padded, narrow);
+        job->q = take_aligned(room, p.q.rows, p.heads * padded, type);
+        job->k = take_aligned(room, p.past + p.q.rows, p.kv_heads * padded, type);
+        job->v = take_aligned(room, p.past + p.q.rows, p.kv_heads * padded, type);
+        job->dout = take_aligned(room, dout.rows, p.heads * padded, type);
         job->facts = take<query_facts>(room, dout.rows * p.heads);
         job->starts = starts = take<int32_t>(room, p.sequences + 1);
     };

@@ -4,7 +4,7 @@
  * their queries. So each result has one writer, and no score outlives its tile. */
 #pragma once
 
-#include "compute/cuda/keys.cuh"
+#include "compute/cuda/dropout_mask.cuh"
 #include "compute/cuda/tiles.cuh"
 
 namespace on_gpu

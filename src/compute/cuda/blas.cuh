@@ -1,7 +1,7 @@
 /* One matrix product by cuBLAS. */
 #pragma once
 
-#include "compute/cuda/runs.cuh"
+#include "compute/cuda/vec.cuh"
 
 namespace on_gpu
 {

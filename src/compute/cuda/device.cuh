@@ -90,10 +90,9 @@ template <class T> T *take(arena *a, int64_t count)
 }
 
 /* With its rows 16 bytes apart. */
-inline tensor take_aligned(arena *a, int64_t rows, int64_t cols, bool narrow)
+inline tensor take_aligned(arena *a, int64_t rows, int64_t cols, dtype type)
 {
-    const dtype type = narrow ? DTYPE_BF16 : DTYPE_F32;
-    const int64_t stride = round_up(cols, narrow ? 8 : 4);
+    const int64_t stride = round_up(cols, type == DTYPE_F32 ? 4 : 8);
     return tensor_cols(
         tensor_of(arena_alloc(a, dtype_bytes(type, rows * stride)), type, rows, stride), 0, cols);
 }

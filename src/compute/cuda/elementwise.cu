@@ -1,13 +1,19 @@
 /* Copying, scaling, combining and turning rows. */
-#include "compute/cuda/runs.cuh"
+#include "compute/cuda/vec.cuh"
 
 namespace on_gpu
 {
 
 void copy(device *dev, tensor to, tensor from)
 {
+    if (to.type == DTYPE_F16) {
+        each_run<1>(dev, to.rows, to.cols, [=] __device__(int64_t row, int64_t col) {
+            narrow_row(to, row)[col] = narrow_row(from, row)[col];
+        });
+        return;
+    }
     each_run<4>(dev, to.rows, to.cols, [=] __device__(int64_t row, int64_t col) {
-        flat_buffer(to, row, col, load<4>(from, row, col));
+        flat_buffer(to, row, col, load_any<4>(from, row, col));
     });
 }
 

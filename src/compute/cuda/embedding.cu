@@ -1,5 +1,5 @@
 /* Looking up embeddings, and their gradient. */
-#include "compute/cuda/shares.cuh"
+#include "compute/cuda/accumulate.cuh"
 
 namespace on_gpu
 {
@@ -7,7 +7,7 @@ namespace on_gpu
 void embed(device *dev, tensor y, tensor table, const int32_t *ids)
 {
     each_run<4>(dev, y.rows, y.cols, [=] __device__(int64_t token, int64_t col) {
-        flat_buffer(y, token, col, load<4>(table, ids[token], col));
+        flat_buffer(y, token, col, load_any<4>(table, ids[token], col));
     });
 }
 

@@ -18,6 +18,14 @@ __device__ __forceinline__ uint32_t pack_bf16(float first, float second)
     return both;
 }
 
+/* The exact value of an fp16, subnormal or not. */
+__device__ __forceinline__ float widen_f16(uint16_t bits)
+{
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+    return value;
+}
+
 /* Within two units in the last place. What would be a denormal is zero. */
 __device__ __forceinline__ float two_to_the(float x)
 {

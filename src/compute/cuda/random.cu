@@ -1,5 +1,5 @@
 /* Noise, jitter, dropout and starting values. */
-#include "compute/cuda/keys.cuh"
+#include "compute/cuda/dropout_mask.cuh"
 
 namespace on_gpu
 {

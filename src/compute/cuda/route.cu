@@ -1,5 +1,5 @@
 /* Scoring the experts and choosing among them, and the gradient of that. A warp takes a token. */
-#include "compute/cuda/queue.cuh"
+#include "compute/cuda/permute.cuh"
 #include "compute/cuda/warps.cuh"
 
 namespace on_gpu
@@ -110,7 +110,7 @@ void route(device *dev, const routing *given, expert_capacity limit)
     each_by_warp(dev, tokens, 1, [=] __device__(int64_t token, int64_t) {
         route_token(r, token, room ? room + token * each : nullptr);
     });
-    form_rows(dev, r, limit);
+    permute_choices(dev, r, limit);
 }
 
 /* First with respect to the scores' logarithms, of which the probabilities are a softmax, and so

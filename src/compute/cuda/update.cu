@@ -1,5 +1,5 @@
 /* What touches weights and their sums outside a pass: norms, optimizers and the average. */
-#include "compute/cuda/shares.cuh"
+#include "compute/cuda/accumulate.cuh"
 
 namespace on_gpu
 {

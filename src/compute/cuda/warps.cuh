@@ -1,7 +1,7 @@
 /* What the threads of a warp, or of a block, work out together. Each gets the same result. */
 #pragma once
 
-#include "compute/cuda/runs.cuh"
+#include "compute/cuda/vec.cuh"
 
 namespace on_gpu
 {

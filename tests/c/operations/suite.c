@@ -8,6 +8,8 @@ const test tests[] = {
     {"linear_gradient", test_linear_gradient, 1, true},
     {"biases in linear, bias_gradient", test_biases, 1, true},
     {"segments in linear and linear_backward", test_segments, 0, true},
+    {"bf16 and fp16 weights in linear", test_typed_linear, 0, true},
+    {"bf16 and fp16 tables in embed and copy", test_typed_tables, 0},
     {"embed, embed_gradient", test_embedding, 2},
     {"rms_norm, rms_norm_backward", test_norm, 2},
     {"layer_norm, layer_norm_backward", test_layer_norm, 2},

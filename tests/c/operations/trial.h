@@ -61,6 +61,8 @@ void expect(trial *t, const char *what, bool holds);
 void test_linear(trial *t);
 void test_linear_gradient(trial *t);
 void test_segments(trial *t);
+void test_typed_linear(trial *t);
+void test_typed_tables(trial *t);
 void test_embedding(trial *t);
 void test_norm(trial *t);
 void test_layer_norm(trial *t);

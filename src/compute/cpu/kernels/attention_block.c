@@ -1,9 +1,9 @@
 /* Blocks of queries and keys, and their scores. */
 #include "compute/cpu/kernels/attention_block.h"
 
+#include "compute/cpu/kernels/microkernel.h"
 #include "compute/cpu/kernels/pack.h"
-#include "compute/cpu/kernels/strip.h"
-#include "compute/keys.h"
+#include "compute/row_rng.h"
 
 query_block ISA(query_block_at)(const attention_problem *p, int64_t sequence, int64_t head,
                                 int64_t block)
@@ -47,7 +47,7 @@ tensor ISA(block_transpose)(float *to, tensor from)
 {
     const float *rows[BLOCK];
     point_at_rows(rows, all_rows(from), 0, from.rows);
-    ISA(pack_transposed)(to, BLOCK, rows, 0, from.cols, from.rows);
+    ISA(pack_transposed)(to, BLOCK, rows, NULL, 0, from.cols, from.rows);
     return (tensor){to, from.cols, round_up(from.rows, LANES), BLOCK};
 }
 
@@ -69,26 +69,26 @@ void ISA(block_put_back)(tensor to, tensor from)
 void ISA(block_multiply)(tensor c, tensor a, bool transposed, tensor b, bool resume, tensor soon)
 {
     const int64_t row_step = transposed ? 1 : a.stride;
-    fetch_list list;
-    strip s = {.cols = c.cols,
-               .depth = b.rows,
-               .a_step = transposed ? a.stride : 1,
-               .b = b.data,
-               .b_step = b.stride,
-               .b_panel = PANEL,
-               .c_stride = c.stride,
-               .resume = resume,
-               .ahead = list.at};
+    prefetch_list list;
+    microkernel_args s = {.cols = c.cols,
+                          .depth = b.rows,
+                          .a_step = transposed ? a.stride : 1,
+                          .b = b.data,
+                          .b_step = b.stride,
+                          .b_panel = PANEL,
+                          .c_stride = c.stride,
+                          .resume = resume,
+                          .ahead = list.at};
     for (int64_t row = 0; row < c.rows; row += s.rows) {
-        s.rows = strip_height(c.rows - row);
+        s.rows = microkernel_rows(c.rows - row);
         s.c = tensor_row(c, row);
         for (int i = 0; i < s.rows; i++) s.a[i] = a.data + (row + i) * row_step;
 
         list.count = 0;
         for (int64_t i = row; i < min_i64(row + s.rows, soon.rows); i++)
-            fetch_soon(&list, tensor_row(soon, i), soon.cols * (int64_t)sizeof(float));
-        s.ahead_count = list.count;
-        ISA(strip_multiply)(&s);
+            prefetch_add(&list, tensor_row(soon, i), soon.cols * (int64_t)sizeof(float));
+        s.prefetch_count = list.count;
+        ISA(microkernel)(&s);
     }
 }
 

@@ -1,8 +1,8 @@
 /* The gradient of a grouped product's biases: dy, summed over a matrix's rows in their order. */
+#include "compute/cpu/kernels/accumulate.h"
 #include "compute/cpu/kernels/kernels.h"
 #include "compute/cpu/kernels/pack.h"
 #include "compute/cpu/kernels/row.h"
-#include "compute/cpu/kernels/share.h"
 
 enum {
     PIECE = 256,   /* columns that a task sums */
@@ -28,13 +28,14 @@ static void sum_pieces(const void *job, int64_t begin, int64_t end, void *scratc
         if (!wants_grad(bias->grad)) continue;
         memset(sum, 0, sizeof(float[2][PIECE]));
         for (int64_t i = 1, row = span.begin; i <= span.count; i++, row++) {
-            row_add_scaled(run, picked_row(j->dy, row) + j->dy_col + col,
+            row_add_scaled(run, indexed_row(j->dy, row) + j->dy_col + col,
                            j->w.bias_gate ? j->w.bias_gate[row] : 1, run, cols);
             if (i % RUN_ROWS && i < span.count) continue;
             row_add(sum, sum, run, cols);
             memset(run, 0, (size_t)cols * sizeof *run);
         }
-        ISA(share_report)(bias->grad, ISA(share_add)(bias->grad, col, sum, cols, vec_zero()));
+        ISA(grad_accum_report_peak)
+        (bias->grad, ISA(grad_accum_add)(bias->grad, col, sum, cols, vec_zero()));
     }
 }
 
@@ -46,5 +47,5 @@ void ISA(bias_gradient)(device *dev, matrices w, indexed_rows dy)
         parallel_for(dev, sum_pieces, &job, w.count * job.pieces, 1);
         job.dy_col += w.biases[job.part].value.cols;
     }
-    for (int i = 0; i < w.count * w.parts; i++) ISA(share_close)(w.biases[i].grad);
+    for (int i = 0; i < w.count * w.parts; i++) ISA(grad_accum_commit)(w.biases[i].grad);
 }

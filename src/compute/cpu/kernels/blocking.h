@@ -3,7 +3,7 @@
 #pragma once
 
 #include "base/integer.h"
-#include "compute/cpu/kernels/strip.h"
+#include "compute/cpu/kernels/microkernel.h"
 #include "compute/cpu/parallel_for.h"
 
 enum {
@@ -35,7 +35,8 @@ typedef struct {
 
 /* Halves tasks until the threads can share an output of `rows` x `cols` evenly. Small tasks pack
  * more for the same work, so they are only made to give every thread one. */
-static inline task_shape share_out(const device *dev, task_shape task, int64_t rows, int64_t cols)
+static inline task_shape split_for_threads(const device *dev, task_shape task, int64_t rows,
+                                           int64_t cols)
 {
     enum { TASKS_PER_THREAD = 6, EFFICIENT_ROWS = 192, FEWEST_ROWS = 24 };
     const int64_t threads = as_cpu(dev)->threads;

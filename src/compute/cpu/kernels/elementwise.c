@@ -1,7 +1,7 @@
 /* Scaling and adding rows, and disturbing them at random. */
 #include "compute/cpu/kernels/kernels.h"
 #include "compute/cpu/kernels/row.h"
-#include "compute/keys.h"
+#include "compute/row_rng.h"
 
 typedef struct {
     tensor y, x, add;

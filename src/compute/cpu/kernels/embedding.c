@@ -1,7 +1,7 @@
 /* Looking up embeddings, and their gradient. */
+#include "compute/cpu/kernels/accumulate.h"
 #include "compute/cpu/kernels/kernels.h"
 #include "compute/cpu/kernels/row.h"
-#include "compute/cpu/kernels/share.h"
 
 typedef struct {
     tensor y, table;
@@ -13,8 +13,8 @@ static void look_up(const void *job, int64_t begin, int64_t end, void *scratch)
     (void)scratch;
     const lookup_job *j = job;
     for (int64_t t = begin; t < end; t++)
-        memcpy(tensor_row(j->y, t), tensor_row(j->table, j->ids[t]),
-               (size_t)j->y.cols * sizeof(float));
+        dtype_widen(tensor_row(j->y, t), j->table.type, tensor_element(j->table, j->ids[t], 0),
+                    j->y.cols);
 }
 
 void ISA(embed)(device *dev, tensor y, tensor table, const int32_t *ids)
@@ -47,10 +47,10 @@ static void sum_repeats(const void *job, int64_t begin, int64_t end, void *scrat
             memset(sum, 0, (size_t)cols * sizeof *sum);
             for (int64_t same = t; same >= 0; same = j->next[same])
                 row_add(sum, sum, tensor_row(j->dy, same) + col, cols);
-            peak = ISA(share_add)(j->out, id * width + col, sum, cols, peak);
+            peak = ISA(grad_accum_add)(j->out, id * width + col, sum, cols, peak);
         }
     }
-    ISA(share_report)(j->out, peak);
+    ISA(grad_accum_report_peak)(j->out, peak);
 }
 
 void ISA(embed_gradient)(device *dev, const weight *table, tensor dy, const int32_t *ids,
@@ -65,5 +65,5 @@ void ISA(embed_gradient)(device *dev, const weight *table, tensor dy, const int3
     }
     const gradient_job job = {table->grad, dy, ids, skip, first, next};
     parallel_for(dev, sum_repeats, &job, dy.rows, row_grain(dy.cols));
-    ISA(share_close)(table->grad);
+    ISA(grad_accum_commit)(table->grad);
 }

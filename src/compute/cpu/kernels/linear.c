@@ -3,7 +3,7 @@
  * A task packs a block of one matrix and runs that matrix's rows past it, read where they lie. */
 #include "base/range.h"
 #include "compute/cpu/kernels/blocking.h"
-#include "compute/cpu/kernels/few_rows.h"
+#include "compute/cpu/kernels/gemv.h"
 #include "compute/cpu/kernels/kernels.h"
 #include "compute/cpu/kernels/pack.h"
 #include "compute/cpu/kernels/row.h"
@@ -46,47 +46,48 @@ static task find_task(const product *p, int64_t number)
                   min_i64(p->task.cols, p->out.cols - col)};
 }
 
-static void point_at_weights(const float **table, const weight *parts, int64_t first, int64_t count)
-{
-    for (int64_t i = 0; i < count; i++, first++) {
-        for (; first >= parts->value.rows; parts++) first -= parts->value.rows;
-        table[i] = tensor_row(parts->value, first);
-    }
-}
-
-/* Where a block of weights lies: `length` floats from column `at` of each of `count` rows. */
+/* A block of weights: `length` elements from column `at` of each of `count` rows. The rows can come
+ * from several stacked parts, and so each has its own dtype. */
 typedef struct {
     const float *rows[MAX_COLS];
+    dtype types[MAX_COLS];
     int64_t count, at, length;
 } weight_block;
 
+/* Finds the task's block of weights that starts at depth `k`. */
 static void find_block(weight_block *b, const product *p, const task *t, int64_t k)
 {
-    _Static_assert(MAX_COLS >= MAX_DEPTH, "the table serves either side");
+    _Static_assert(MAX_COLS >= MAX_DEPTH, "the table of rows serves both directions");
     const int64_t depth = min_i64(p->block_depth, p->depth - k);
     b->count = p->forward ? t->cols : depth;
     b->at = p->forward ? k : t->col;
     b->length = p->forward ? depth : t->cols;
-    point_at_weights(b->rows, t->parts, p->forward ? t->col : k, b->count);
+    const weight *part = t->parts;
+    for (int64_t i = 0, row = p->forward ? t->col : k; i < b->count; i++, row++) {
+        for (; row >= part->value.rows; part++) row -= part->value.rows;
+        b->rows[i] = tensor_element(part->value, row, 0);
+        b->types[i] = part->value.type;
+    }
 }
 
 static void pack_weights(float *packed, const product *p, const weight_block *b)
 {
     if (p->forward)
-        ISA(pack_transposed)(packed, PANEL, b->rows, b->at, b->length, b->count);
+        ISA(pack_transposed)(packed, PANEL, b->rows, b->types, b->at, b->length, b->count);
     else
-        ISA(pack_rows)(packed, PANEL, b->rows, b->at, b->count, b->length);
+        ISA(pack_rows)(packed, PANEL, b->rows, b->types, b->at, b->count, b->length);
 }
 
 /* Weights come from main memory, so the last rows of a block fetch the next one, a part each. */
-static void fetch_weights(fetch_list *soon, const weight_block *next, int64_t rows, int64_t left,
+static void fetch_weights(prefetch_list *soon, const weight_block *next, int64_t rows, int64_t left,
                           int64_t height)
 {
     enum { FETCHING_ROWS = 192 };
     const int64_t over = min_i64(rows, FETCHING_ROWS);
     const int64_t until = next->count * (over - left + height) / over;
     for (int64_t i = max_i64(next->count * (over - left) / over, 0); i < until; i++)
-        fetch_soon(soon, next->rows[i] + next->at, next->length * (int64_t)sizeof(float));
+        prefetch_add(soon, row_element(next->rows[i], next->types[i], next->at),
+                     (int64_t)dtype_bytes(next->types[i], next->length));
 }
 
 static void add_biases(const product *p, const task *t, int64_t row)
@@ -118,30 +119,30 @@ static void multiply_block(const product *p, const task *t, const float *packed,
     const int64_t depth = min_i64(p->block_depth, p->depth - k);
     const bool ends = k + depth == p->depth, adds = ends && p->add.data;
     const int64_t end = t->row + t->rows, row_bytes = t->cols * (int64_t)sizeof(float);
-    fetch_list soon;
-    strip s = {.cols = t->cols,
-               .depth = depth,
-               .a_step = 1,
-               .b = packed,
-               .b_step = PANEL,
-               .b_panel = PANEL * depth,
-               .c_stride = p->out.stride,
-               .resume = k > 0,
-               .ahead = soon.at};
+    prefetch_list soon;
+    microkernel_args s = {.cols = t->cols,
+                          .depth = depth,
+                          .a_step = 1,
+                          .b = packed,
+                          .b_step = PANEL,
+                          .b_panel = PANEL * depth,
+                          .c_stride = p->out.stride,
+                          .resume = k > 0,
+                          .ahead = soon.at};
     for (int64_t row = t->row; row < end; row += s.rows) {
-        s.rows = strip_height(end - row);
+        s.rows = microkernel_rows(end - row);
         s.c = tensor_row(p->out, row) + t->col;
-        for (int i = 0; i < s.rows; i++) s.a[i] = picked_row(p->in, row + i) + k;
+        for (int i = 0; i < s.rows; i++) s.a[i] = indexed_row(p->in, row + i) + k;
 
         soon.count = 0;
         for (int64_t next = row + s.rows; next < min_i64(row + s.rows + TILE_ROWS, end); next++) {
-            fetch_soon(&soon, picked_row(p->in, next) + k, depth * (int64_t)sizeof(float));
-            fetch_soon(&soon, tensor_row(p->out, next) + t->col, row_bytes);
-            if (adds) fetch_soon(&soon, tensor_row(p->add, next) + t->col, row_bytes);
+            prefetch_add(&soon, indexed_row(p->in, next) + k, depth * (int64_t)sizeof(float));
+            prefetch_add(&soon, tensor_row(p->out, next) + t->col, row_bytes);
+            if (adds) prefetch_add(&soon, tensor_row(p->add, next) + t->col, row_bytes);
         }
         fetch_weights(&soon, following, t->rows, end - row, s.rows);
-        s.ahead_count = soon.count;
-        ISA(strip_multiply)(&s);
+        s.prefetch_count = soon.count;
+        ISA(microkernel)(&s);
         if (ends) finish_rows(p, t, row, s.rows);
     }
 }
@@ -168,16 +169,23 @@ static void run_tasks(const void *job, int64_t begin, int64_t end, void *scratch
     }
 }
 
-static void run_thin_tasks(const void *job, int64_t begin, int64_t end, void *scratch)
+static void run_gemv_tasks(const void *job, int64_t begin, int64_t end, void *scratch)
 {
+    (void)scratch;
     const product *p = job;
-    const float *in[FEW_ROWS], **weights = scratch;
+    const float *in[GEMV_MAX_ROWS];
     for (int64_t number = begin; number < end; number++) {
         const task t = find_task(p, number);
+        const tensor out = tensor_rows(p->out, t.row, t.rows);
         point_at_rows(in, p->in, t.row, t.rows);
-        point_at_weights(weights, t.parts, t.col, t.cols);
-        ISA(multiply_few_rows)
-        (tensor_cols(tensor_rows(p->out, t.row, t.rows), t.col, t.cols), in, weights, p->depth);
+        const weight *part = t.parts;
+        for (int64_t first = 0; first < t.col + t.cols; first += part++->value.rows) {
+            const range cols =
+                range_overlap((range){first, part->value.rows}, (range){t.col, t.cols});
+            if (cols.count == 0) continue;
+            const tensor weights = tensor_rows(part->value, cols.begin - first, cols.count);
+            ISA(gemv)(tensor_cols(out, cols.begin, cols.count), in, weights);
+        }
         finish_rows(p, &t, t.row, t.rows);
     }
 }
@@ -196,10 +204,11 @@ static void multiply(device *dev, product *p)
     /* A wide tile stalls on what spills, so its block leaves room for the one being fetched. */
     const int64_t cache = as_cpu(dev)->cache_bytes, bytes = TILE_VECS > 1 ? cache * 3 / 8 : cache;
     const task_shape largest = {most, block_cols(bytes, p->out.cols, p->block_depth)};
-    const bool thin = p->forward && most <= FEW_ROWS;
-    p->task = thin ? (task_shape){most, COLS_MULTIPLE} : share_out(dev, largest, rows, p->out.cols);
+    const bool use_gemv = p->forward && most <= GEMV_MAX_ROWS;
+    p->task = use_gemv ? (task_shape){most, COLS_MULTIPLE}
+                       : split_for_threads(dev, largest, rows, p->out.cols);
     for (int m = 0; m < p->w.count; m++) tasks += tasks_of(p, span_of(p->w, m, p->out.rows));
-    parallel_for_guided(dev, thin ? run_thin_tasks : run_tasks, p, tasks);
+    parallel_for_guided(dev, use_gemv ? run_gemv_tasks : run_tasks, p, tasks);
 }
 
 void ISA(linear)(device *dev, tensor y, indexed_rows x, matrices w, tensor add)

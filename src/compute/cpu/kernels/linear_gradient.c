@@ -2,10 +2,10 @@
  *
  * A task owns a block of one weight. It packs x once for each run of rows, packs dy a band of
  * columns at a time, and hands each finished strip to the sink while it is still in the cache. */
+#include "compute/cpu/kernels/accumulate.h"
 #include "compute/cpu/kernels/blocking.h"
 #include "compute/cpu/kernels/kernels.h"
 #include "compute/cpu/kernels/pack.h"
-#include "compute/cpu/kernels/share.h"
 
 enum {
     BAND = 8 * TILE_ROWS,     /* columns of dy packed together */
@@ -101,16 +101,16 @@ static vec multiply_band(const gradient *g, const task *t, run r, workspace *wor
 {
     const int64_t end = min_i64(first + BAND, t->rows), width = g->x.from.cols;
     const bool brief = r.finish && !r.resume; /* then one strip's room serves all */
-    fetch_list soon;
-    strip s = {.cols = t->cols,
-               .depth = r.depth,
-               .a_step = TILE_ROWS,
-               .b = work->x,
-               .b_step = PANEL,
-               .b_panel = PANEL * r.depth,
-               .c_stride = t->partial.stride,
-               .resume = r.resume,
-               .ahead = soon.at};
+    prefetch_list soon;
+    microkernel_args s = {.cols = t->cols,
+                          .depth = r.depth,
+                          .a_step = TILE_ROWS,
+                          .b = work->x,
+                          .b_step = PANEL,
+                          .b_panel = PANEL * r.depth,
+                          .c_stride = t->partial.stride,
+                          .resume = r.resume,
+                          .ahead = soon.at};
     for (int64_t row = first; row < end; row += s.rows) {
         s.rows = (int)min_i64(TILE_ROWS, end - row);
         s.c = tensor_row(t->partial, brief ? 0 : row);
@@ -120,20 +120,20 @@ static vec multiply_band(const gradient *g, const task *t, run r, workspace *wor
         /* This strip's sums, the next strip's chains, and a part of the next band. */
         soon.count = 0;
         for (int i = 0; r.finish && t->out.sums && i < s.rows; i++)
-            fetch_soon(&soon, t->out.sums + at + i * width, t->cols * (int64_t)sizeof(int64_t));
+            prefetch_add(&soon, t->out.sums + at + i * width, t->cols * (int64_t)sizeof(int64_t));
         for (int i = 0; r.finish && t->out.fp32 && i < s.rows; i++)
-            fetch_soon(&soon, t->out.fp32 + at + i * width, t->cols * (int64_t)sizeof(float));
+            prefetch_add(&soon, t->out.fp32 + at + i * width, t->cols * (int64_t)sizeof(float));
         for (int64_t i = row + s.rows; !brief && i < min_i64(row + s.rows + TILE_ROWS, t->rows);
              i++)
-            fetch_soon(&soon, tensor_row(t->partial, i), t->cols * (int64_t)sizeof(float));
+            prefetch_add(&soon, tensor_row(t->partial, i), t->cols * (int64_t)sizeof(float));
         const int64_t until = end < t->rows ? (row + s.rows - first) * r.depth / BAND : 0;
         for (int64_t k = (row - first) * r.depth / BAND; k < until; k++)
-            fetch_soon(&soon, work->dy_rows[k] + t->dy_col + end, 1);
-        s.ahead_count = soon.count;
-        ISA(strip_multiply)(&s);
+            prefetch_add(&soon, work->dy_rows[k] + t->dy_col + end, 1);
+        s.prefetch_count = soon.count;
+        ISA(microkernel)(&s);
 
         for (int i = 0; r.finish && i < s.rows; i++)
-            peak = ISA(share_add)(t->out, at + i * width, s.c + i * s.c_stride, t->cols, peak);
+            peak = ISA(grad_accum_add)(t->out, at + i * width, s.c + i * s.c_stride, t->cols, peak);
     }
     return peak;
 }
@@ -148,14 +148,14 @@ static void run_task(const gradient *g, const task *t, workspace *work)
         r.finish = done + r.depth == t->span.count && !g->carry.hold && !g->carry.overwrite;
         point_at_rows(work->x_rows, g->x, t->span.begin + done, r.depth);
         point_at_rows(work->dy_rows, g->dy, t->span.begin + done, r.depth);
-        ISA(pack_rows)(work->x, PANEL, work->x_rows, t->col, r.depth, t->cols);
+        ISA(pack_rows)(work->x, PANEL, work->x_rows, NULL, t->col, r.depth, t->cols);
         for (int64_t first = 0; first < t->rows; first += BAND) {
             pack_band(work, t->dy_col + first, r.depth, min_i64(BAND, t->rows - first));
             peak = multiply_band(g, t, r, work, first, peak);
         }
         done += r.depth;
     } while (done < t->span.count);
-    ISA(share_report)(t->out, peak);
+    ISA(grad_accum_report_peak)(t->out, peak);
 }
 
 static void run_tasks(const void *job, int64_t begin, int64_t end, void *scratch)
@@ -185,8 +185,8 @@ void ISA(linear_gradient)(device *dev, matrices w, indexed_rows dy, indexed_rows
     task_shape largest = {.cols = block_cols(as_cpu(dev)->cache_bytes, x.from.cols, depth)};
     largest.rows = even_piece(tallest, MAX_PARTIAL / largest.cols / BAND * BAND, TILE_ROWS);
     const int64_t rows = max_i64(busy, 1) * stacked_rows(w);
-    gradient g = {w, dy, x, carry, share_out(dev, largest, rows, x.from.cols), 0};
+    gradient g = {w, dy, x, carry, split_for_threads(dev, largest, rows, x.from.cols), 0};
     for (int part = 0; part < w.parts; part++) g.tasks_per_matrix += tasks_of(&g, part);
     parallel_for(dev, run_tasks, &g, w.count * g.tasks_per_matrix, 1);
-    for (int i = 0; i < w.count * w.parts; i++) ISA(share_close)(w.weights[i].grad);
+    for (int i = 0; i < w.count * w.parts; i++) ISA(grad_accum_commit)(w.weights[i].grad);
 }

@@ -1,7 +1,7 @@
 /* Scoring the experts and choosing among them, and the gradient of that. */
 #include "base/pinned_math.h"
 #include "compute/cpu/kernels/kernels.h"
-#include "compute/cpu/kernels/queue.h"
+#include "compute/cpu/kernels/permute.h"
 #include "compute/cpu/kernels/row.h"
 
 /* The k largest, best first. Only a strictly larger score displaces an earlier one, so ties go to
@@ -98,7 +98,7 @@ static void queue_tokens(const void *job, int64_t begin, int64_t end, void *scra
 {
     (void)begin, (void)end, (void)scratch;
     const queue_job *j = job;
-    ISA(form_rows)(j->r, j->limit);
+    ISA(permute_choices)(j->r, j->limit);
 }
 
 void ISA(route)(device *dev, const routing *r, expert_capacity limit)

@@ -158,25 +158,77 @@ VEC_INLINE vec vec_from_fixed(const int64_t *sums)
     return vec_load(lane);
 }
 
-/* Loads put each half in its final place; what is left is 4 x 4 squares within halves. */
+VEC_INLINE __m256 half_load_bf16(const __m128i *from)
+{
+    return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(_mm_loadu_si128(from)), 16));
+}
+
+VEC_INLINE vec vec_load_bf16(const void *from)
+{
+    const __m128i *halves = from;
+    return (vec){half_load_bf16(halves), half_load_bf16(halves + 1)};
+}
+
+VEC_INLINE vec vec_load_f16(const void *from)
+{
+    const __m128i *halves = from;
+    return (vec){_mm256_cvtph_ps(_mm_loadu_si128(halves)),
+                 _mm256_cvtph_ps(_mm_loadu_si128(halves + 1))};
+}
+
+VEC_INLINE vec vec_load_bf16_pairs(const void *from)
+{
+    return vec_load(from);
+}
+
+VEC_INLINE vec vec_widen_even_bf16(vec pairs)
+{
+    return (vec){_mm256_castsi256_ps(_mm256_slli_epi32(_mm256_castps_si256(pairs.low), 16)),
+                 _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_castps_si256(pairs.high), 16))};
+}
+
+VEC_INLINE vec vec_widen_odd_bf16(vec pairs)
+{
+    const __m256 upper = _mm256_castsi256_ps(_mm256_set1_epi32(~0xffff));
+    return (vec){_mm256_and_ps(pairs.low, upper), _mm256_and_ps(pairs.high, upper)};
+}
+
+/* Four columns of eight rows. The loads put each 128-bit half in its final place, which leaves a
+ * 4 x 4 transpose within each half. */
+VEC_INLINE void half_load_four_columns(__m256 *columns, const float *const *rows, int64_t at)
+{
+    __m256i r[4];
+    UNROLLED
+    for (int i = 0; i < 4; i++)
+        r[i] = _mm256_castps_si256(_mm256_loadu2_m128(rows[i + 4] + at, rows[i] + at));
+    const __m256 low01 = _mm256_castsi256_ps(_mm256_unpacklo_epi32(r[0], r[1]));
+    const __m256 high01 = _mm256_castsi256_ps(_mm256_unpackhi_epi32(r[0], r[1]));
+    const __m256 low23 = _mm256_castsi256_ps(_mm256_unpacklo_epi32(r[2], r[3]));
+    const __m256 high23 = _mm256_castsi256_ps(_mm256_unpackhi_epi32(r[2], r[3]));
+    columns[0] = _mm256_shuffle_ps(low01, low23, 0x44);
+    columns[1] = _mm256_shuffle_ps(low01, low23, 0xee);
+    columns[2] = _mm256_shuffle_ps(high01, high23, 0x44);
+    columns[3] = _mm256_shuffle_ps(high01, high23, 0xee);
+}
+
+VEC_INLINE void vec_load_four_columns(vec *columns, const float *const *rows, int64_t at)
+{
+    __m256 low[4], high[4];
+    half_load_four_columns(low, rows, at);
+    half_load_four_columns(high, rows + 8, at);
+    UNROLLED
+    for (int j = 0; j < 4; j++) columns[j] = (vec){low[j], high[j]};
+}
+
 VEC_INLINE void vec_transpose(float *to, int64_t stride, const float *const *rows, int64_t at)
 {
     for (int first = 0; first < LANES; first += 8) {
         UNROLLED
         for (int64_t j = 0; j < LANES; j += 4) {
-            __m256 r[4];
+            __m256 columns[4];
+            half_load_four_columns(columns, rows + first, at + j);
             UNROLLED
-            for (int i = 0; i < 4; i++)
-                r[i] = _mm256_loadu2_m128(rows[first + i + 4] + at + j, rows[first + i] + at + j);
-            const __m256 low01 = _mm256_unpacklo_ps(r[0], r[1]),
-                         high01 = _mm256_unpackhi_ps(r[0], r[1]);
-            const __m256 low23 = _mm256_unpacklo_ps(r[2], r[3]),
-                         high23 = _mm256_unpackhi_ps(r[2], r[3]);
-            float *out = to + j * stride + first;
-            _mm256_storeu_ps(out, _mm256_shuffle_ps(low01, low23, 0x44));
-            _mm256_storeu_ps(out + stride, _mm256_shuffle_ps(low01, low23, 0xee));
-            _mm256_storeu_ps(out + 2 * stride, _mm256_shuffle_ps(high01, high23, 0x44));
-            _mm256_storeu_ps(out + 3 * stride, _mm256_shuffle_ps(high01, high23, 0xee));
+            for (int i = 0; i < 4; i++) _mm256_storeu_ps(to + (j + i) * stride + first, columns[i]);
         }
     }
 }

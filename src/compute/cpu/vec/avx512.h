@@ -101,24 +101,59 @@ VEC_INLINE vec vec_from_fixed(const int64_t *sums)
     return vec_mul(_mm512_insertf32x8(_mm512_castps256_ps512(low), high, 1), vec_splat(GRAD_UNIT));
 }
 
-/* Loads put each quarter in its final place; what is left is 4 x 4 squares within quarters. */
+VEC_INLINE vec vec_load_bf16(const void *from)
+{
+    return _mm512_castsi512_ps(
+        _mm512_slli_epi32(_mm512_cvtepu16_epi32(_mm256_loadu_si256(from)), 16));
+}
+
+VEC_INLINE vec vec_load_f16(const void *from)
+{
+    return _mm512_cvtph_ps(_mm256_loadu_si256(from));
+}
+
+VEC_INLINE vec vec_load_bf16_pairs(const void *from)
+{
+    return _mm512_loadu_ps(from);
+}
+
+VEC_INLINE vec vec_widen_even_bf16(vec pairs)
+{
+    return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_castps_si512(pairs), 16));
+}
+
+VEC_INLINE vec vec_widen_odd_bf16(vec pairs)
+{
+    return _mm512_and_ps(pairs, _mm512_castsi512_ps(_mm512_set1_epi32(~0xffff)));
+}
+
+/* The loads put each 128-bit quarter in its final place, which leaves a 4 x 4 transpose within each
+ * quarter. */
+VEC_INLINE void vec_load_four_columns(vec *columns, const float *const *rows, int64_t at)
+{
+    vec r[4];
+    UNROLLED
+    for (int i = 0; i < 4; i++) {
+        r[i] = _mm512_castps128_ps512(_mm_loadu_ps(rows[i] + at));
+        r[i] = _mm512_insertf32x4(r[i], _mm_loadu_ps(rows[i + 4] + at), 1);
+        r[i] = _mm512_insertf32x4(r[i], _mm_loadu_ps(rows[i + 8] + at), 2);
+        r[i] = _mm512_insertf32x4(r[i], _mm_loadu_ps(rows[i + 12] + at), 3);
+    }
+    const vec low01 = _mm512_unpacklo_ps(r[0], r[1]), high01 = _mm512_unpackhi_ps(r[0], r[1]);
+    const vec low23 = _mm512_unpacklo_ps(r[2], r[3]), high23 = _mm512_unpackhi_ps(r[2], r[3]);
+    columns[0] = _mm512_shuffle_ps(low01, low23, 0x44);
+    columns[1] = _mm512_shuffle_ps(low01, low23, 0xee);
+    columns[2] = _mm512_shuffle_ps(high01, high23, 0x44);
+    columns[3] = _mm512_shuffle_ps(high01, high23, 0xee);
+}
+
 VEC_INLINE void vec_transpose(float *to, int64_t stride, const float *const *rows, int64_t at)
 {
     UNROLLED
     for (int64_t j = 0; j < LANES; j += 4) {
-        vec r[4];
+        vec columns[4];
+        vec_load_four_columns(columns, rows, at + j);
         UNROLLED
-        for (int i = 0; i < 4; i++) {
-            r[i] = _mm512_castps128_ps512(_mm_loadu_ps(rows[i] + at + j));
-            r[i] = _mm512_insertf32x4(r[i], _mm_loadu_ps(rows[i + 4] + at + j), 1);
-            r[i] = _mm512_insertf32x4(r[i], _mm_loadu_ps(rows[i + 8] + at + j), 2);
-            r[i] = _mm512_insertf32x4(r[i], _mm_loadu_ps(rows[i + 12] + at + j), 3);
-        }
-        const vec low01 = _mm512_unpacklo_ps(r[0], r[1]), high01 = _mm512_unpackhi_ps(r[0], r[1]);
-        const vec low23 = _mm512_unpacklo_ps(r[2], r[3]), high23 = _mm512_unpackhi_ps(r[2], r[3]);
-        vec_store(to + j * stride, _mm512_shuffle_ps(low01, low23, 0x44));
-        vec_store(to + (j + 1) * stride, _mm512_shuffle_ps(low01, low23, 0xee));
-        vec_store(to + (j + 2) * stride, _mm512_shuffle_ps(high01, high23, 0x44));
-        vec_store(to + (j + 3) * stride, _mm512_shuffle_ps(high01, high23, 0xee));
+        for (int i = 0; i < 4; i++) vec_store(to + (j + i) * stride, columns[i]);
     }
 }

@@ -146,20 +146,89 @@ VEC_INLINE vec vec_from_fixed(const int64_t *sums)
     return vec_mul(vec_load(lane), vec_splat(GRAD_UNIT));
 }
 
+VEC_INLINE float32x4_t quarter_load_bf16(const uint16_t *from)
+{
+    return vreinterpretq_f32_u32(vshll_n_u16(vld1_u16(from), 16));
+}
+
+VEC_INLINE vec vec_load_bf16(const void *from)
+{
+    const uint16_t *bits = from;
+    return (vec){quarter_load_bf16(bits), quarter_load_bf16(bits + 4), quarter_load_bf16(bits + 8),
+                 quarter_load_bf16(bits + 12)};
+}
+
+VEC_INLINE float32x4_t quarter_load_f16(const uint16_t *from)
+{
+    return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from)));
+}
+
+VEC_INLINE vec vec_load_f16(const void *from)
+{
+    const uint16_t *bits = from;
+    return (vec){quarter_load_f16(bits), quarter_load_f16(bits + 4), quarter_load_f16(bits + 8),
+                 quarter_load_f16(bits + 12)};
+}
+
+VEC_INLINE vec vec_load_bf16_pairs(const void *from)
+{
+    const uint16_t *bits = from;
+    return (vec){vreinterpretq_f32_u16(vld1q_u16(bits)), vreinterpretq_f32_u16(vld1q_u16(bits + 8)),
+                 vreinterpretq_f32_u16(vld1q_u16(bits + 16)),
+                 vreinterpretq_f32_u16(vld1q_u16(bits + 24))};
+}
+
+VEC_INLINE float32x4_t quarter_widen_even(float32x4_t pairs)
+{
+    return vreinterpretq_f32_u32(vshlq_n_u32(vreinterpretq_u32_f32(pairs), 16));
+}
+
+VEC_INLINE vec vec_widen_even_bf16(vec pairs)
+{
+    return EACH(quarter_widen_even, pairs);
+}
+
+VEC_INLINE float32x4_t quarter_widen_odd(float32x4_t pairs)
+{
+    return vreinterpretq_f32_u32(vandq_u32(vreinterpretq_u32_f32(pairs), vdupq_n_u32(0xffff0000U)));
+}
+
+VEC_INLINE vec vec_widen_odd_bf16(vec pairs)
+{
+    return EACH(quarter_widen_odd, pairs);
+}
+
+/* Four columns of four rows. */
+VEC_INLINE void quarter_load_four_columns(float32x4_t *columns, const float *const *rows,
+                                          int64_t at)
+{
+    const float32x4x2_t even = vzipq_f32(vld1q_f32(rows[0] + at), vld1q_f32(rows[2] + at));
+    const float32x4x2_t odd = vzipq_f32(vld1q_f32(rows[1] + at), vld1q_f32(rows[3] + at));
+    columns[0] = vzip1q_f32(even.val[0], odd.val[0]);
+    columns[1] = vzip2q_f32(even.val[0], odd.val[0]);
+    columns[2] = vzip1q_f32(even.val[1], odd.val[1]);
+    columns[3] = vzip2q_f32(even.val[1], odd.val[1]);
+}
+
+VEC_INLINE void vec_load_four_columns(vec *columns, const float *const *rows, int64_t at)
+{
+    float32x4_t quarters[4][4];
+    UNROLLED
+    for (int64_t i = 0; i < 4; i++) quarter_load_four_columns(quarters[i], rows + 4 * i, at);
+    UNROLLED
+    for (int j = 0; j < 4; j++)
+        columns[j] = (vec){quarters[0][j], quarters[1][j], quarters[2][j], quarters[3][j]};
+}
+
 VEC_INLINE void vec_transpose(float *to, int64_t stride, const float *const *rows, int64_t at)
 {
     for (int i = 0; i < LANES; i += 4) {
         UNROLLED
         for (int64_t j = 0; j < LANES; j += 4) {
-            const float32x4x2_t even =
-                vzipq_f32(vld1q_f32(rows[i] + at + j), vld1q_f32(rows[i + 2] + at + j));
-            const float32x4x2_t odd =
-                vzipq_f32(vld1q_f32(rows[i + 1] + at + j), vld1q_f32(rows[i + 3] + at + j));
-            float *out = to + j * stride + i;
-            vst1q_f32(out, vzip1q_f32(even.val[0], odd.val[0]));
-            vst1q_f32(out + stride, vzip2q_f32(even.val[0], odd.val[0]));
-            vst1q_f32(out + 2 * stride, vzip1q_f32(even.val[1], odd.val[1]));
-            vst1q_f32(out + 3 * stride, vzip2q_f32(even.val[1], odd.val[1]));
+            float32x4_t columns[4];
+            quarter_load_four_columns(columns, rows + i, at + j);
+            UNROLLED
+            for (int k = 0; k < 4; k++) vst1q_f32(to + (j + k) * stride + i, columns[k]);
         }
     }
 }

@@ -132,7 +132,60 @@ VEC_INLINE vec vec_from_fixed(const int64_t *sums)
     return out;
 }
 
-/* to[j * stride + i] = rows[i][at + j], for a square of LANES. */
+/* LANES bf16 values, widened. `from` is aligned to two bytes, here and in the next two. */
+VEC_INLINE vec vec_load_bf16(const void *from)
+{
+    vec out;
+    dtype_widen(out.lane, DTYPE_BF16, from, LANES);
+    return out;
+}
+
+/* LANES fp16 values, widened. Subnormal values are kept, whatever the floating-point mode. */
+VEC_INLINE vec vec_load_f16(const void *from)
+{
+    vec out;
+    dtype_widen(out.lane, DTYPE_F16, from, LANES);
+    return out;
+}
+
+/* The bits of 2 * LANES bf16 values, two neighbours in each lane. Such lanes may be moved about,
+ * but are not numbers until one of the next two functions widens them. */
+VEC_INLINE vec vec_load_bf16_pairs(const void *from)
+{
+    vec out;
+    memcpy(&out, from, sizeof out);
+    return out;
+}
+
+/* The first bf16 of each lane's pair, which is the lane's lower half, widened. */
+VEC_INLINE vec vec_widen_even_bf16(vec pairs)
+{
+    uint32_t bits[LANES];
+    memcpy(bits, &pairs, sizeof pairs);
+    for (int i = 0; i < LANES; i++) bits[i] <<= 16;
+    memcpy(&pairs, bits, sizeof pairs);
+    return pairs;
+}
+
+/* The second bf16 of each lane's pair, widened. */
+VEC_INLINE vec vec_widen_odd_bf16(vec pairs)
+{
+    uint32_t bits[LANES];
+    memcpy(bits, &pairs, sizeof pairs);
+    for (int i = 0; i < LANES; i++) bits[i] &= 0xffff0000U;
+    memcpy(&pairs, bits, sizeof pairs);
+    return pairs;
+}
+
+/* Lane i of columns[j] becomes rows[i][at + j], for LANES rows and four columns. */
+VEC_INLINE void vec_load_four_columns(vec *columns, const float *const *rows, int64_t at)
+{
+    for (int i = 0; i < LANES; i++) {
+        for (int j = 0; j < 4; j++) columns[j].lane[i] = rows[i][at + j];
+    }
+}
+
+/* to[j * stride + i] = rows[i][at + j], for LANES rows and LANES columns. */
 VEC_INLINE void vec_transpose(float *to, int64_t stride, const float *const *rows, int64_t at)
 {
     for (int i = 0; i < LANES; i++) {

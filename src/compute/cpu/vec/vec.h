@@ -14,6 +14,7 @@ enum { LANES = 16 };
 
 #define VEC_INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 16")
+#define NOT_UNROLLED _Pragma("GCC unroll 1")
 
 /* One element of vec_add_fixed. Sums wrap rather than overflow; their bound tells when they did. */
 VEC_INLINE void add_fixed(int64_t *sum, float x)

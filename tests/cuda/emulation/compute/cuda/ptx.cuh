@@ -15,6 +15,15 @@ inline uint32_t pack_bf16(float first, float second)
     return emulation::narrow(first) | uint32_t{emulation::narrow(second)} << 16;
 }
 
+inline float widen_f16(uint16_t bits)
+{
+    const int exponent = bits >> 10 & 31, fraction = bits & 1023;
+    float magnitude = ldexpf(static_cast<float>(exponent ? 1024 + fraction : fraction),
+                             std::max(exponent, 1) - 25);
+    if (exponent == 31) magnitude = fraction ? NAN : INFINITY;
+    return bits >> 15 ? -magnitude : magnitude;
+}
+
 inline float two_to_the(float x)
 {
     return x < -126 ? 0 : exp2f(x);

@@ -5,7 +5,7 @@
  * from register to register. */
 #pragma once
 
-#include "compute/cpu/kernels/strip.h"
+#include "compute/cpu/kernels/microkernel.h"
 
 /* A row of A, and the two registers of its sums. ymm0 and ymm1 hold a row of B, and ymm2 a factor.
  */
@@ -84,11 +84,12 @@
 
 /* All the whole panels of a strip of full height, whose steps these constants are. Returns how far
  * it got through the list of addresses to fetch. */
-VEC_INLINE int full_tiles(const strip *s, int64_t a_step, int64_t b_step)
+VEC_INLINE int full_tiles(const microkernel_args *s, int64_t a_step, int64_t b_step)
 {
-    _Static_assert(TILE_ROWS == 6 && PANEL == 16 && AHEAD_BYTES == 256, "as the assembly has it");
+    _Static_assert(TILE_ROWS == 6 && PANEL == 16 && PREFETCH_BYTES == 256,
+                   "as the assembly has it");
     static const float zeros[PANEL];
-    const char *const *ahead = s->ahead, *const *last = ahead + s->ahead_count;
+    const char *const *ahead = s->ahead, *const *last = ahead + s->prefetch_count;
     const int64_t size = sizeof(float), c_stride = s->c_stride * size;
     const int64_t from_stride = s->resume ? c_stride : 0;
     for (int64_t panel = 0; panel < s->cols / PANEL; panel++) {

@@ -1,10 +1,10 @@
 /* Adding one share of a gradient to a sink. */
-#include "compute/cpu/kernels/share.h"
+#include "compute/cpu/kernels/accumulate.h"
 
 #include "compute/cpu/kernels/kernels.h"
 #include "compute/cpu/kernels/row.h"
 
-vec ISA(share_add)(grad_accum out, int64_t at, const float *values, int64_t count, vec peak)
+vec ISA(grad_accum_add)(grad_accum out, int64_t at, const float *values, int64_t count, vec peak)
 {
     if (!out.sums) {
         row_add(out.fp32 + at, out.fp32 + at, values, count);
@@ -22,7 +22,7 @@ vec ISA(share_add)(grad_accum out, int64_t at, const float *values, int64_t coun
     return peak;
 }
 
-void ISA(share_report)(grad_accum out, vec peak)
+void ISA(grad_accum_report_peak)(grad_accum out, vec peak)
 {
     if (!out.sums) return;
     float lanes[LANES];
@@ -38,7 +38,7 @@ void ISA(share_report)(grad_accum out, vec peak)
     }
 }
 
-void ISA(share_close)(grad_accum out)
+void ISA(grad_accum_commit)(grad_accum out)
 {
     if (out.sums) grad_bound_commit(out.bound);
 }
@@ -55,12 +55,13 @@ static void sum_columns(const void *job, int64_t begin, int64_t end, void *scrat
     memset(sum, 0, (size_t)(end - begin) * sizeof *sum);
     for (int64_t row = 0; row < j->x.rows; row++)
         row_add(sum, sum, tensor_row(j->x, row) + begin, end - begin);
-    ISA(share_report)(j->out, ISA(share_add)(j->out, begin, sum, end - begin, vec_zero()));
+    ISA(grad_accum_report_peak)
+    (j->out, ISA(grad_accum_add)(j->out, begin, sum, end - begin, vec_zero()));
 }
 
 void ISA(sum_rows)(device *dev, grad_accum out, tensor x)
 {
     if (!wants_grad(out)) return;
     parallel_for(dev, sum_columns, &(sum_rows_job){out, x}, x.cols, 1024);
-    ISA(share_close)(out);
+    ISA(grad_accum_commit)(out);
 }

@@ -2,8 +2,8 @@
  * gathers, rounds and aligns all the operands that need it; one adds all the shares at the end. */
 #pragma once
 
+#include "compute/cuda/accumulate.cuh"
 #include "compute/cuda/blas.cuh"
-#include "compute/cuda/shares.cuh"
 
 namespace on_gpu
 {
@@ -35,7 +35,7 @@ struct product {
 };
 
 struct batch {
-    bool bf16;
+    dtype operand_type; /* of cuBLAS's two input matrices: fp32, or bf16 in bf16 precision */
     arena room;
     staging_list stagings;
     product products[BATCH_MATRICES];

@@ -7,6 +7,6 @@ namespace on_gpu
 {
 
 /* Fills the routing's places, tokens, row gates and counts, from its other results. */
-void form_rows(device *dev, const routing &r, expert_capacity limit);
+void permute_choices(device *dev, const routing &r, expert_capacity limit);
 
 } // namespace on_gpu

@@ -1,5 +1,5 @@
 /* Adding shares to sinks, and the shares that are sums of rows. */
-#include "compute/cuda/shares.cuh"
+#include "compute/cuda/accumulate.cuh"
 
 namespace on_gpu
 {

@@ -1,5 +1,5 @@
 /* A batch of products. */
-#include "compute/cuda/batch.cuh"
+#include "compute/cuda/gemm_batch.cuh"
 
 namespace on_gpu
 {
@@ -10,9 +10,8 @@ tensor batch::rows(indexed_rows from, row_span span)
         from.index += span.begin;
     else
         from.from = tensor_rows(from.from, span.begin, span.count);
-    if (!from.index && (from.from.type == DTYPE_BF16) == bf16 && suits_blas(from.from))
-        return from.from;
-    const tensor to = take_aligned(&room, span.count, from.from.cols, bf16);
+    if (!from.index && from.from.type == operand_type && suits_blas(from.from)) return from.from;
+    const tensor to = take_aligned(&room, span.count, from.from.cols, operand_type);
     stagings.at[stagings.count++] = {to, from};
     return to;
 }
@@ -20,13 +19,14 @@ tensor batch::rows(indexed_rows from, row_span span)
 tensor batch::stacked(const weight *weights, int parts)
 {
     tensor all = weights->value;
-    bool in_place = !bf16 && suits_blas(all);
+    bool in_place = all.type == operand_type && suits_blas(all);
     for (const weight *w = weights + 1; w < weights + parts; all.rows += w++->value.rows)
-        in_place =
-            in_place && w->value.data == tensor_row(all, all.rows) && w->value.stride == all.stride;
+        in_place = in_place && w->value.type == all.type &&
+                   w->value.data == tensor_element(all, all.rows, 0) &&
+                   w->value.stride == all.stride;
     if (in_place) return all;
 
-    all = take_aligned(&room, all.rows, all.cols, bf16);
+    all = take_aligned(&room, all.rows, all.cols, operand_type);
     int64_t row = 0;
     for (const weight *w = weights; w < weights + parts; row += w++->value.rows)
         stagings.at[stagings.count++] = {tensor_rows(all, row, w->value.rows), all_rows(w->value)};
@@ -38,7 +38,7 @@ void batch::add(product p)
     const bool direct = suits_blas(p.out) && !p.biases &&
                         (!p.add.data || (suits_blas(p.add) && p.add.type == p.out.type));
     if (p.a.values.rows > 0)
-        p.raw = direct ? p.out : take_aligned(&room, p.out.rows, p.out.cols, false);
+        p.raw = direct ? p.out : take_aligned(&room, p.out.rows, p.out.cols, DTYPE_F32);
     products[product_count++] = p;
 }
 
@@ -55,7 +55,7 @@ __global__ static void __launch_bounds__(BLOCK_THREADS)
     const int64_t runs = s.to.rows * ceil_div(s.to.cols, 8);
     for (int64_t i = thread_in_grid(); i < runs; i += int64_t{gridDim.x} * BLOCK_THREADS) {
         const cell at = run_at<8>(i, s.to.cols);
-        flat_buffer(s.to, at.row, at.col, load<8>(s.from.from, picked(s.from, at.row), at.col));
+        flat_buffer(s.to, at.row, at.col, load_any<8>(s.from.from, picked(s.from, at.row), at.col));
     }
 }
 

@@ -8,7 +8,7 @@
 
 enum {
     PANEL = TILE_VECS * LANES, /* columns of B that a tile takes at once */
-    AHEAD_BYTES = 256,         /* fetched for each address in `ahead` */
+    PREFETCH_BYTES = 256,      /* fetched for each address in `ahead` */
 };
 
 typedef struct {
@@ -25,28 +25,28 @@ typedef struct {
     bool resume; /* start from what C holds, not from zero */
     /* Memory that will be wanted soon, to be fetched while the multipliers are busy. */
     const char *const *ahead;
-    int ahead_count;
-} strip;
+    int prefetch_count;
+} microkernel_args;
 
-void ISA(strip_multiply)(const strip *s);
+void ISA(microkernel)(const microkernel_args *s);
 
 /* How many of `left` rows the next strip takes. Very low strips cannot keep the multipliers busy,
  * so the last two share. */
-static inline int strip_height(int64_t left)
+static inline int microkernel_rows(int64_t left)
 {
     if (left <= TILE_ROWS) return (int)left;
     return left < TILE_ROWS + 4 ? (int)(left + 1) / 2 : TILE_ROWS;
 }
 
 /* A list of addresses for `ahead`. What does not fit is left to the processor. */
-enum { MAX_AHEAD = 256 };
+enum { MAX_PREFETCHES = 256 };
 typedef struct {
-    const char *at[MAX_AHEAD];
+    const char *at[MAX_PREFETCHES];
     int count;
-} fetch_list;
+} prefetch_list;
 
-static inline void fetch_soon(fetch_list *list, const void *start, int64_t bytes)
+static inline void prefetch_add(prefetch_list *list, const void *start, int64_t bytes)
 {
-    for (int64_t done = 0; done < bytes && list->count < MAX_AHEAD; done += AHEAD_BYTES)
+    for (int64_t done = 0; done < bytes && list->count < MAX_PREFETCHES; done += PREFETCH_BYTES)
         list->at[list->count++] = (const char *)start + done;
 }

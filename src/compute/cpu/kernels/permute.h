@@ -5,4 +5,4 @@
 #include "compute/operations.h"
 
 /* From `choice`, `gates` and `probs`, fills the rest of `r`. */
-void ISA(form_rows)(const routing *r, expert_capacity limit);
+void ISA(permute_choices)(const routing *r, expert_capacity limit);

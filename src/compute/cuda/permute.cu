@@ -1,5 +1,5 @@
 /* Queueing the router's choices. A block takes an expert, and picks its choices out of them all. */
-#include "compute/cuda/queue.cuh"
+#include "compute/cuda/permute.cuh"
 
 #include "compute/cuda/warps.cuh"
 
@@ -105,7 +105,7 @@ static void sort_by_priority(device *dev, int64_t *order, tensor probs)
     });
 }
 
-void form_rows(device *dev, const routing &r, expert_capacity limit)
+void permute_choices(device *dev, const routing &r, expert_capacity limit)
 {
     if (limit.order) sort_by_priority(dev, limit.order, r.probs);
     const int64_t choices = r.gates.rows * r.gates.cols;

@@ -1,15 +1,15 @@
 /* The register tile of a product, compiled for every height and width up to the full one. */
-#include "compute/cpu/kernels/strip.h"
+#include "compute/cpu/kernels/microkernel.h"
 
 /* The assembly's steps are arguments, which only inlining makes constants. */
 #if defined(ISA_AVX2) && defined(__OPTIMIZE__)
 #include "compute/cpu/kernels/attention_block.h"
-#include "compute/cpu/kernels/strip_avx2.h"
+#include "compute/cpu/kernels/microkernel_avx2.h"
 #define HAS_FULL_TILES
 #endif
 
 /* Steps of a tile between two entries of `ahead`: slow enough for memory to keep up. */
-enum { FETCH_PERIOD = 32 / TILE_VECS };
+enum { PREFETCH_PERIOD = 32 / TILE_VECS };
 enum { STEPS_AHEAD = 8 };
 
 typedef vec tile_sums[TILE_ROWS][TILE_VECS];
@@ -34,8 +34,8 @@ VEC_INLINE void tile_step(int rows, int vecs, tile_sums sum, const float *const 
 
 /* `rows` and `vecs` are constants wherever this is called, so that `sum` lives in registers.
  * Returns how far it got through the list of addresses to fetch. */
-VEC_INLINE int tile(int rows, int vecs, const strip *s, const float *b, float *c, int64_t c_stride,
-                    int fetched)
+VEC_INLINE int tile(int rows, int vecs, const microkernel_args *s, const float *b, float *c,
+                    int64_t c_stride, int fetched)
 {
     tile_sums sum;
     const float *a[TILE_ROWS] = {0};
@@ -50,12 +50,12 @@ VEC_INLINE int tile(int rows, int vecs, const strip *s, const float *b, float *c
     const int64_t a_step = s->a_step, b_step = s->b_step, end = s->depth * a_step;
     for (int64_t at = 0; at < end;) {
         int64_t pause = end;
-        if (fetched < s->ahead_count) {
+        if (fetched < s->prefetch_count) {
             const char *wanted = s->ahead[fetched++];
             UNROLLED
-            for (int line = 0; line < AHEAD_BYTES; line += 64)
+            for (int line = 0; line < PREFETCH_BYTES; line += 64)
                 __builtin_prefetch(wanted + line, 0, 2);
-            if (at + FETCH_PERIOD * a_step < end) pause = at + FETCH_PERIOD * a_step;
+            if (at + PREFETCH_PERIOD * a_step < end) pause = at + PREFETCH_PERIOD * a_step;
         }
         do {
             tile_step(rows, vecs, sum, a, at, b);
@@ -72,8 +72,8 @@ VEC_INLINE int tile(int rows, int vecs, const strip *s, const float *b, float *c
     return fetched;
 }
 
-VEC_INLINE int tile_of_width(int rows, int vecs, const strip *s, const float *b, float *c,
-                             int64_t c_stride, int fetched)
+VEC_INLINE int tile_of_width(int rows, int vecs, const microkernel_args *s, const float *b,
+                             float *c, int64_t c_stride, int fetched)
 {
     if (TILE_VECS > 1 && vecs == 1) return tile(rows, 1, s, b, c, c_stride, fetched);
     if (TILE_VECS > 2 && vecs == 2) return tile(rows, 2, s, b, c, c_stride, fetched);
@@ -81,8 +81,8 @@ VEC_INLINE int tile_of_width(int rows, int vecs, const strip *s, const float *b,
     return tile(rows, TILE_VECS, s, b, c, c_stride, fetched);
 }
 
-__attribute__((noinline)) static int any_tile(int vecs, const strip *s, const float *b, float *c,
-                                              int64_t c_stride, int fetched)
+__attribute__((noinline)) static int any_tile(int vecs, const microkernel_args *s, const float *b,
+                                              float *c, int64_t c_stride, int fetched)
 {
     _Static_assert(TILE_ROWS == 6, "one case for each height");
     switch (s->rows) {
@@ -96,7 +96,8 @@ __attribute__((noinline)) static int any_tile(int vecs, const strip *s, const fl
 }
 
 /* Columns that do not fill their last vector go through a buffer that does. */
-static void ragged_tile(int64_t cols, const strip *s, const float *b, float *c, int fetched)
+static void ragged_tile(int64_t cols, const microkernel_args *s, const float *b, float *c,
+                        int fetched)
 {
     float whole[TILE_ROWS][PANEL] = {{0}};
     for (int i = 0; s->resume && i < s->rows; i++) {
@@ -112,7 +113,7 @@ static void ragged_tile(int64_t cols, const strip *s, const float *b, float *c, 
 
 /* Takes the strip's whole panels if there is assembly for its form: that of a product, of a
  * weight's gradient, or of attention's scores. Returns how many columns are done. */
-static int64_t assembled_tiles(const strip *s, int *fetched)
+static int64_t assembled_tiles(const microkernel_args *s, int *fetched)
 {
     *fetched = 0;
 #ifdef HAS_FULL_TILES
@@ -134,7 +135,7 @@ static int64_t assembled_tiles(const strip *s, int *fetched)
 #endif
 }
 
-void ISA(strip_multiply)(const strip *s)
+void ISA(microkernel)(const microkernel_args *s)
 {
     int fetched;
     for (int64_t j = assembled_tiles(s, &fetched); j < s->cols; j += PANEL) {

@@ -3,7 +3,7 @@
  * One such product seldom divides evenly among a GPU's multiprocessors, and what goes before and
  * after it is bound by memory. So batches of them run side by side, on a few streams. Which stream
  * takes which changes no bit. */
-#include "compute/cuda/batch.cuh"
+#include "compute/cuda/gemm_batch.cuh"
 
 namespace on_gpu
 {
@@ -14,7 +14,7 @@ static void in_batches(bool bf16, int count, const Describe &describe, const Roo
                        const Use &use)
 {
     for (int matrix = 0, number = 0; matrix < count; number++) {
-        batch b = {bf16, room_for(number)};
+        batch b = {bf16 ? DTYPE_BF16 : DTYPE_F32, room_for(number)};
         while (matrix < count && !b.is_full()) describe(b, matrix++);
         if (b.product_count) use(b, number);
     }
@@ -111,7 +111,7 @@ static void describe_gradient(batch &b, const weight *weights, int parts, indexe
     const tensor fp32 = carries ? tensor{} : plain_sinks(weights, parts);
     product p = {carries     ? carry.partial
                  : fp32.data ? fp32
-                             : take_aligned(&b.room, dy.from.cols, x.from.cols, false),
+                             : take_aligned(&b.room, dy.from.cols, x.from.cols, DTYPE_F32),
                  {b.rows(dy, span), true},
                  {b.rows(x, span)}};
     if (carry.resume || (fp32.data && !carry.overwrite)) p.add = p.out;

@@ -140,6 +140,20 @@ template <int N> __device__ __forceinline__ run<N> operator+(const run<N> &a, co
     return run_of<N>([&](int i) { return a.at[i] + b.at[i]; });
 }
 
+/* Like `load`, for a tensor that may also be fp16, as weights are. It is a function of its own so
+ * that the kernels on activations carry no code for fp16. */
+template <int N>
+__device__ __forceinline__ run<N> load_any(const tensor &t, int64_t row, int64_t col)
+{
+    if (t.type != DTYPE_F16) return load<N>(t, row, col);
+    const uint16_t *from = narrow_row(t, row) + col;
+    const int64_t left = t.cols - col;
+    if (left < N || !is_aligned(from, N * sizeof *from))
+        return run_of<N>([&](int i) { return i < left ? widen_f16(from[i]) : 0; });
+    const auto all = *reinterpret_cast<const packet<uint16_t, N> *>(from);
+    return run_of<N>([&](int i) { return widen_f16(all.at[i]); });
+}
+
 __device__ __forceinline__ int64_t picked(const indexed_rows &rows, int64_t row)
 {
     return rows.index ? rows.index[row] : row;

@@ -1,9 +1,9 @@
 /* Which elements dropout keeps: the same ones as on the CPU. */
 #pragma once
 
-#include "compute/cuda/runs.cuh"
+#include "compute/cuda/vec.cuh"
 
-#include "compute/keys.h"
+#include "compute/row_rng.h"
 
 namespace on_gpu
 {

@@ -1,6 +1,6 @@
 /* Queueing the router's choices, sorting those that are admitted into rows, and adding the rows'
  * results back up. */
-#include "compute/cpu/kernels/queue.h"
+#include "compute/cpu/kernels/permute.h"
 
 #include "compute/cpu/kernels/kernels.h"
 #include "compute/cpu/kernels/row.h"
@@ -43,7 +43,7 @@ static void admit(const routing *r, expert_capacity limit)
 }
 
 /* A counting sort, in which the counts of rows first serve as the cursors. */
-void ISA(form_rows)(const routing *r, expert_capacity limit)
+void ISA(permute_choices)(const routing *r, expert_capacity limit)
 {
     admit(r, limit);
     const int64_t experts = r->probs.cols, k = r->gates.cols;

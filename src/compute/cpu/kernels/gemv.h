@@ -1,0 +1,10 @@
+/* The GEMV: x W^T for so few rows of x that reading W is all the work, as in decoding. */
+#pragma once
+
+#include "compute/cpu/vec/vec.h"
+
+enum { GEMV_MAX_ROWS = 4 };
+
+/* out[i][j] = dot(in[i], row j of `weights`), with the same bits as the GEMM's microkernel. `out`
+ * has at most GEMV_MAX_ROWS rows. `weights` is fp32, bf16 or fp16. */
+void ISA(gemv)(tensor out, const float *const *in, tensor weights);

@@ -1,0 +1,176 @@
+/* Tests of bf16 and fp16 weights, which must give the very bits of the same values in fp32. */
+#include "trial.h"
+
+enum { MAX_MATRICES = 3, MAX_WEIGHTS = MAX_MATRICES * MAX_PARTS };
+
+typedef struct {
+    const char *label;
+    int32_t rows[MAX_MATRICES]; /* of x, for each matrix */
+    int64_t outputs[MAX_PARTS]; /* of each part */
+    int64_t inputs;
+    double deviation;
+    bool adjacent; /* A matrix's parts lie end to end, with no gap between their rows. */
+} typed_case;
+
+static const typed_case cases[] = {
+    {"GEMV, whole tiles", {1}, {64}, 128, 1},
+    {"GEMV, less than a tile", {2}, {5}, 9, 1},
+    {"GEMV, odd sizes", {3, 0, 4}, {37, 50, 16}, 117, 1},
+    {"GEMV, adjacent parts", {1, 2}, {32, 16}, 64, 1, true},
+    {"GEMM, whole tiles", {12}, {64}, 64, 1},
+    {"GEMM, odd sizes", {7, 1, 13}, {37, 50, 3}, 53, 1},
+    {"GEMM, adjacent parts", {9, 5}, {32, 16, 16}, 40, 1, true},
+    {"GEMM, deeper than a block", {5}, {19}, 1075, 1},
+    {"GEMM, wider than a block", {5}, {600, 531}, 17, 1},
+    {"GEMV, subnormal fp16", {2}, {35}, 70, 0x1p-17},
+    {"GEMM, subnormal fp16", {6}, {35}, 70, 0x1p-17},
+    {"GEMV, subnormal bf16", {1}, {35}, 70, 0x1p-128},
+    {"GEMM, subnormal bf16", {6}, {35}, 70, 0x1p-128},
+};
+
+/* Weight i of a call has dtype i % 4 of one of these rows, so both parts and matrices differ. */
+static const dtype mixtures[][4] = {{DTYPE_BF16, DTYPE_BF16, DTYPE_BF16, DTYPE_BF16},
+                                    {DTYPE_F16, DTYPE_F16, DTYPE_F16, DTYPE_F16},
+                                    {DTYPE_BF16, DTYPE_F32, DTYPE_F16, DTYPE_F32},
+                                    {DTYPE_F32, DTYPE_F16, DTYPE_BF16, DTYPE_BF16}};
+
+/* Rounds `values` to `type` in place, and returns them as a tensor of that type at `memory`. */
+static tensor store_as(trial *t, void *memory, dtype type, int64_t stride, tensor values)
+{
+    const tensor typed = tensor_cols(tensor_of(memory, type, values.rows, stride), 0, values.cols);
+    for (int64_t row = 0; row < values.rows; row++) {
+        void *stored = tensor_element(typed, row, 0);
+        expect(t, "a value is too large for its dtype",
+               dtype_from_floats(stored, type, tensor_row(values, row), values.cols) ==
+                   values.cols);
+        dtype_widen(tensor_row(values, row), type, stored, values.cols);
+    }
+    return typed;
+}
+
+/* Like store_as, in new memory that ends with the last element. */
+static tensor typed_copy(trial *t, dtype type, tensor values)
+{
+    const int64_t stride = t->aligns_rows ? round_up(values.cols, 8) : values.cols + 3;
+    void *memory = room(t, (values.rows - 1) * stride + values.cols, dtype_size(type));
+    return store_as(t, memory, type, stride, values);
+}
+
+/* The same weights twice: in their own dtypes, and in fp32. Only those that are fp32 in both have a
+ * gradient accumulator, as in a model whose frozen weights keep their stored dtype. */
+typedef struct {
+    weight typed[MAX_WEIGHTS], widened[MAX_WEIGHTS];
+    row_span spans[MAX_MATRICES];
+    int count, parts;
+    int64_t rows, outputs;
+} problem;
+
+static void make_matrix(trial *t, problem *p, const typed_case *c, const dtype *types, int matrix)
+{
+    char *next = room(t, p->outputs * c->inputs, sizeof(float));
+    for (int part = 0, i = matrix * p->parts; part < p->parts; part++, i++) {
+        const dtype type = types[i % 4];
+        const int64_t size = c->outputs[part] * c->inputs;
+        const tensor values = normal(t, c->outputs[part], c->inputs, c->deviation);
+        p->typed[i].value =
+            c->adjacent ? store_as(t, next, type, c->inputs, values) : typed_copy(t, type, values);
+        next += dtype_bytes(type, size);
+        p->widened[i] = (weight){values, fixed_sink(t, size)};
+        if (type == DTYPE_F32) p->typed[i].grad = fixed_sink(t, size);
+    }
+}
+
+static void expect_same_results(trial *t, const char *what, tensor got, tensor want)
+{
+    for (int64_t row = 0; row < got.rows; row++)
+        checksum_add(t->digest, tensor_row(got, row), (size_t)got.cols * sizeof(float));
+    expect_same_bits(t, what, got, want);
+}
+
+static void check_linear(trial *t, const typed_case *c, const dtype *types)
+{
+    start_case(t, c->label);
+    problem p = {0};
+    for (; p.parts < MAX_PARTS && c->outputs[p.parts]; p.parts++) p.outputs += c->outputs[p.parts];
+    for (int m = 0; m < MAX_MATRICES; p.rows += c->rows[m++]) {
+        p.spans[m] = (row_span){(int32_t)p.rows, c->rows[m]};
+        if (c->rows[m]) p.count = m + 1;
+    }
+    for (int m = 0; m < p.count; m++) make_matrix(t, &p, c, types, m);
+
+    const indexed_rows x = all_rows(normal(t, p.rows, c->inputs, 1));
+    const indexed_rows dy = all_rows(normal(t, p.rows, p.outputs, 1));
+    tensor y[2], dx[2];
+    for (int i = 0; i < 2; i++) {
+        const matrices w = {.weights = i ? p.widened : p.typed,
+                            .parts = p.parts,
+                            .count = p.count,
+                            .spans = p.spans};
+        y[i] = blank(t, p.rows, p.outputs);
+        dx[i] = blank(t, p.rows, c->inputs);
+        RUN(t, linear, y[i], x, w, NO_TENSOR);
+        RUN(t, linear_backward, dx[i], dy, w);
+        RUN(t, linear_gradient, w, dy, x, WHOLE_GRADIENT);
+    }
+    expect_same_results(t, "y differs from that of fp32 weights", y[0], y[1]);
+    expect_same_results(t, "dx differs from that of fp32 weights", dx[0], dx[1]);
+    for (int i = 0; i < p.count * p.parts; i++) {
+        const int64_t rows = p.typed[i].value.rows;
+        if (!wants_grad(p.typed[i].grad)) continue;
+        expect_same_bits(t, "a frozen weight changes the gradient of a trainable one",
+                         sink_values(t, p.typed[i].grad, rows, c->inputs),
+                         sink_values(t, p.widened[i].grad, rows, c->inputs));
+    }
+}
+
+void test_typed_linear(trial *t)
+{
+    for (const typed_case *c = cases; c < cases + COUNT_OF(cases); c++) {
+        for (size_t i = 0; i < COUNT_OF(mixtures); i++) check_linear(t, c, mixtures[i]);
+    }
+}
+
+/* The value of a finite bf16 or fp16, from the format's definition. */
+static float value_of_bits(dtype type, int bits)
+{
+    const int digits = type == DTYPE_F16 ? 10 : 7, bias = type == DTYPE_F16 ? 15 : 127;
+    const int exponent = (bits & 0x7fff) >> digits, fraction = bits & ((1 << digits) - 1);
+    const double magnitude = exponent ? ldexp((1 << digits) + fraction, exponent - bias - digits)
+                                      : ldexp(fraction, 1 - bias - digits);
+    return (float)(bits >> 15 ? -magnitude : magnitude);
+}
+
+/* Looks up and copies a table that holds every finite value of `type`. */
+static void check_table(trial *t, dtype type)
+{
+    enum { ROWS = 255, COLS = 259, TOKENS = 40 };
+    start_case(t, dtype_torch_name(type));
+    const int finite = type == DTYPE_F16 ? 0x7c00 : 0x7f80;
+    uint16_t *bits = room(t, (int64_t)ROWS * COLS, sizeof *bits);
+    uint16_t *copied = room(t, (int64_t)ROWS * COLS, sizeof *bits);
+    const tensor table = tensor_of(bits, type, ROWS, COLS), want = blank(t, ROWS, COLS);
+    for (int i = 0; i < ROWS * COLS; i++) {
+        bits[i] = (uint16_t)(i % 2 << 15 | i / 2 % finite);
+        AT(want, i / COLS, i % COLS) = value_of_bits(type, bits[i]);
+    }
+    expect_same_results(t, "a copy to fp32 is not exact", copy_of(t, table), want);
+    expect_same_bits(t, "a slice has other elements",
+                     copy_of(t, tensor_cols(tensor_rows(table, 3, 5), 7, 20)),
+                     tensor_cols(tensor_rows(want, 3, 5), 7, 20));
+    MOVE_NOW(t, copy, tensor_of(copied, type, ROWS, COLS), table);
+    expect(t, "a copy within the dtype changes bits",
+           memcmp(copied, bits, dtype_bytes(type, (int64_t)ROWS * COLS)) == 0);
+
+    const int32_t *ids = indices(t, TOKENS, ROWS);
+    const tensor y = blank(t, TOKENS, COLS);
+    RUN(t, embed, y, table, ids);
+    for (int i = 0; i < TOKENS; i++)
+        expect_same_results(t, "an embedding is not its row of the table", tensor_rows(y, i, 1),
+                            tensor_rows(want, ids[i], 1));
+}
+
+void test_typed_tables(trial *t)
+{
+    check_table(t, DTYPE_BF16);
+    check_table(t, DTYPE_F16);
+}
