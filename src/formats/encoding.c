@@ -1,5 +1,9 @@
-/* Turning text as editors save it into UTF-8. */
+/* Decoding text to UTF-8, through iconv. */
 #include "formats/encoding.h"
+
+#include "base/integer.h"
+
+#include <iconv.h>
 
 int64_t count_newlines(const char *text, size_t size)
 {
@@ -12,71 +16,52 @@ int64_t count_newlines(const char *text, size_t size)
     return count;
 }
 
-/* In UTF-16 the upper bytes of most alphabets are control codes, and those of ASCII are zero. */
-static bool looks_like_utf16(const unsigned char *bytes, size_t size, size_t upper)
+/* Returns the size of the byte order mark, which is 0 if there is none. */
+static size_t read_mark(const char *bytes, size_t size, const char **encoding)
 {
-    enum { FEWEST_UNITS = 4, MAX_UNITS = 2048 };
-    const size_t units = size / 2 < MAX_UNITS ? size / 2 : MAX_UNITS;
-    size_t controls = 0, upper_zeros = 0, lower_zeros = 0;
-    for (size_t i = 0; i < units; i++) {
-        controls += bytes[2 * i + upper] < ' ';
-        upper_zeros += bytes[2 * i + upper] == 0;
-        lower_zeros += bytes[2 * i + 1 - upper] == 0;
+    static const struct {
+        const char *encoding, *bytes;
+        size_t size;
+    } marks[] = {{"UTF-32LE", "\xff\xfe\0\0", 4}, {"UTF-32BE", "\0\0\xfe\xff", 4},
+                 {"UTF-16LE", "\xff\xfe", 2},     {"UTF-16BE", "\xfe\xff", 2},
+                 {"UTF-8", BYTE_ORDER_MARK, 3},   {"UTF-8", "", 0}};
+    size_t i = 0;
+    while (size < marks[i].size || memcmp(bytes, marks[i].bytes, marks[i].size) != 0) i++;
+    *encoding = marks[i].encoding;
+    return marks[i].size;
+}
+
+/* UTF-16 and UTF-32 without a mark often pass as valid UTF-8, but each of their ASCII characters
+ * has a zero byte beside it. This looks at the first character, space and newline. */
+static bool has_wide_characters(const char *bytes, size_t size)
+{
+    const char *const probes[] = {bytes, memchr(bytes, ' ', size), memchr(bytes, '\n', size)};
+    for (size_t i = 0; i < COUNT_OF(probes); i++) {
+        const char *at = probes[i];
+        if (at && (!*at || (at > bytes && !at[-1]) || (at + 1 < bytes + size && !at[1])))
+            return true;
     }
-    return units >= FEWEST_UNITS && 2 * controls > units &&
-           upper_zeros > units / 16 + 4 * lower_zeros;
+    return false;
 }
 
-static bool starts_with(const char *bytes, size_t size, const char *mark, size_t mark_size)
+/* Appends the characters up to the first invalid or incomplete one. Returns the bytes consumed. */
+static size_t add_valid(byte_buffer *out, const char *bytes, size_t size, const char *encoding)
 {
-    return size >= mark_size && memcmp(bytes, mark, mark_size) == 0;
-}
-
-static moiety_status find_encoding(transcoder *t, const char *bytes, size_t size, size_t *mark,
-                                   moiety_error *err)
-{
-    if (starts_with(bytes, size, "\xff\xfe\0\0", 4) || starts_with(bytes, size, "\0\0\xfe\xff", 4))
-        return REFUSE(err, "%s is in UTF-32; save it as UTF-8", t->place);
-    const bool little = starts_with(bytes, size, "\xff\xfe", 2);
-    *mark = starts_with(bytes, size, BYTE_ORDER_MARK, 3)        ? 3
-            : little || starts_with(bytes, size, "\xfe\xff", 2) ? 2
-                                                                : 0;
-    t->encoding = ENCODING_UTF8;
-    if (*mark == 2)
-        t->encoding = little ? ENCODING_UTF16_LE : ENCODING_UTF16_BE;
-    else if (*mark == 0 && looks_like_utf16((const unsigned char *)bytes, size, 1))
-        t->encoding = ENCODING_UTF16_LE;
-    else if (*mark == 0 && looks_like_utf16((const unsigned char *)bytes, size, 0))
-        t->encoding = ENCODING_UTF16_BE;
-    return MOIETY_OK;
-}
-
-static int32_t unit_at(const char *bytes, text_encoding encoding)
-{
-    const int upper = encoding == ENCODING_UTF16_LE;
-    return (unsigned char)bytes[upper] << 8 | (unsigned char)bytes[!upper];
-}
-
-/* Each stops before the first character that is not whole and valid. */
-static size_t add_utf16(byte_buffer *out, const char *bytes, size_t size, text_encoding encoding)
-{
-    size_t at = 0;
-    while (size - at >= 2) {
-        int32_t code = unit_at(bytes + at, encoding);
-        if (is_surrogate(code))
-            code = size - at >= 4 ? surrogates_join(code, unit_at(bytes + at + 2, encoding)) : -1;
-        if (code < 0) break;
-        utf8_add(out, code);
-        at += code > 0xffff ? 4 : 2;
+    if (strcmp(encoding, "UTF-8") == 0) {
+        const size_t valid = utf8_valid_size(bytes, size);
+        buffer_add(out, bytes, valid);
+        return valid;
     }
-    return at;
-}
-
-static size_t add_utf8(byte_buffer *out, const char *bytes, size_t size)
-{
-    const size_t valid = utf8_valid_size(bytes, size);
-    buffer_add(out, bytes, valid);
-    return valid;
+    size_t left = size, capacity = size / 2 * 3;
+    if (!buffer_reserve(out, capacity)) return 0;
+    iconv_t converter = iconv_open("UTF-8", encoding);
+    out->failed |= converter == (iconv_t)-1;
+    if (converter == (iconv_t)-1) return 0;
+    char *from = (char *)bytes, *to = out->bytes + out->size;
+    iconv(converter, &from, &left, &to, &capacity);
+    iconv_close(converter);
+    out->size = (size_t)(to - out->bytes);
+    return size - left;
 }
 
 moiety_status transcode_piece(transcoder *t, const char *bytes, size_t size, bool last,
@@ -86,24 +71,24 @@ moiety_status transcode_piece(transcoder *t, const char *bytes, size_t size, boo
     *used = 0;
     if (!buffer_reserve(out, size)) return FAIL_MEMORY(err);
     if (size == 0) return MOIETY_OK;
-    if (t->encoding == ENCODING_UNKNOWN && find_encoding(t, bytes, size, used, err))
-        return MOIETY_BAD_INPUT;
+    if (!t->encoding) {
+        *used = read_mark(bytes, size, &t->encoding);
+        if (*used == 0 && has_wide_characters(bytes, size))
+            return REFUSE(err,
+                          "%s:1: the text has zero bytes, like UTF-16 or UTF-32 without a byte "
+                          "order mark; convert it, as with `iconv -f UTF-16LE -t UTF-8`, or start "
+                          "it with the mark of its encoding",
+                          t->place);
+    }
     const size_t start = out->size;
-    *used += t->encoding == ENCODING_UTF8
-                 ? add_utf8(out, bytes + *used, size - *used)
-                 : add_utf16(out, bytes + *used, size - *used, t->encoding);
+    *used += add_valid(out, bytes + *used, size - *used, t->encoding);
     t->newlines += count_newlines(out->bytes + start, out->size - start);
-    if (size - *used < (last ? 1 : LONGEST_CHARACTER)) return buffer_status(out, err);
-
-    const long long line = t->newlines + 1;
-    if (t->encoding != ENCODING_UTF8)
-        return REFUSE(err, "%s:%lld: this UTF-16 holds half a character; save it again as UTF-8",
-                      t->place, line);
-    return REFUSE(
-        err,
-        "%s:%lld: byte 0x%02x is not valid UTF-8; save the file as UTF-8 text, or convert "
-        "it with iconv",
-        t->place, line, (unsigned char)bytes[*used]);
+    if (out->failed || size - *used < (last ? 1 : LONGEST_CHARACTER))
+        return buffer_status(out, err);
+    return REFUSE(err,
+                  "%s:%lld: byte 0x%02x is not valid %s; save the file as UTF-8 text, or convert "
+                  "it with iconv",
+                  t->place, (long long)t->newlines + 1, (unsigned char)bytes[*used], t->encoding);
 }
 
 moiety_status transcode_all(byte_buffer *out, const char *bytes, size_t size, const char *place,

@@ -1,28 +1,22 @@
-/* Turning text as editors save it, in UTF-8 or UTF-16 and with or without a mark, into UTF-8. */
+/* Decoding text to UTF-8. A file is UTF-8 unless its byte order mark says UTF-16 or UTF-32. */
 #pragma once
 
 #include "formats/utf8.h"
 
-typedef enum {
-    ENCODING_UNKNOWN,
-    ENCODING_UTF8,
-    ENCODING_UTF16_LE,
-    ENCODING_UTF16_BE
-} text_encoding;
-
-/* One file's progress. Start with all zero but the place, which is for messages. */
+/* The state of decoding one file. Set `place`, and leave the other fields zero. */
 typedef struct {
-    const char *place;
-    text_encoding encoding;
-    int64_t newlines;
+    const char *place;    /* the file's name in messages */
+    const char *encoding; /* as iconv names it; NULL before the first piece */
+    int64_t newlines;     /* decoded so far */
 } transcoder;
 
-/* Adds the characters in `bytes` to `out`. `*used` leaves out one that is cut short, unless this is
- * the `last` piece. The first piece, which tells the encoding, should be all or some kilobytes. */
+/* Appends `bytes` to `out` as UTF-8, without the byte order mark, and sets `*used` to the number of
+ * bytes consumed. An incomplete character at the end is left for the next call, and is an error in
+ * the `last` piece. The first piece should be the whole file, or some kilobytes of it. */
 moiety_status transcode_piece(transcoder *t, const char *bytes, size_t size, bool last,
                               byte_buffer *out, size_t *used, moiety_error *err);
 
-/* A whole file at once. `out->bytes` is not NULL after a success. */
+/* Decodes a whole file. `out->bytes` is not NULL after a success. */
 moiety_status transcode_all(byte_buffer *out, const char *bytes, size_t size, const char *place,
                             moiety_error *err);
 

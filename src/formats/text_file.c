@@ -1,15 +1,16 @@
-/* Reading a file of text or of JSON Lines: what kind it is, and how its lines end. */
+/* Reading a text or JSON Lines file: telling its kind by its name, and normalizing its line ends.
+ */
 #include "formats/text_file.h"
 
 #include "base/folder.h"
 #include "base/integer.h"
 #include "formats/npy.h"
 
-enum { PIECE = 64 << 10, JUDGED = 1 << 20 };
+enum { PIECE = 64 << 10 };
 
-/* Kinds of file whose bytes a user would not mean as text. */
-static const char *const unread_kinds[] = {".bz2",     ".xz",    ".zip", ".tar",         ".tgz",
-                                           ".parquet", ".arrow", ".npz", ".safetensors", ".pt"};
+/* Extensions of binary formats, which would otherwise be tokenized as text. */
+static const char *const binary_extensions[] = {
+    ".bz2", ".xz", ".zip", ".tar", ".tgz", ".parquet", ".arrow", ".npz", ".safetensors", ".pt"};
 
 static moiety_status refuse_ids(const char *path, moiety_error *err)
 {
@@ -52,19 +53,18 @@ moiety_status text_file_open(text_file *f, const char *path, bool raw, moiety_er
     moiety_status status = unpacker_open(&f->source, path, err);
     if (status) return status;
     const file_path name = unpacked_name(path);
-    for (size_t i = 0; i < COUNT_OF(unread_kinds); i++) {
-        if (text_ends_with(name.text, unread_kinds[i]))
+    for (size_t i = 0; i < COUNT_OF(binary_extensions); i++) {
+        if (text_ends_with(name.text, binary_extensions[i]))
             return REFUSE(
                 err,
                 "%s: this version does not read %s files; give plain text, JSON Lines, or "
                 "token ids in a .npy file",
-                path, unread_kinds[i]);
+                path, binary_extensions[i]);
     }
     if (text_ends_with(name.text, ".npy") || text_ends_with(name.text, ".bin"))
         return refuse_ids(path, err);
     f->records = holds_records(path);
     f->raw = raw && !f->records;
-    f->returns = f->records ? CR_DROPPED : CR_UNDECIDED;
     f->transcoder.place = f->source.file.path;
     return MOIETY_OK;
 }
@@ -80,61 +80,37 @@ static moiety_status read_bytes(text_file *f, byte_buffer *out, moiety_error *er
     return status;
 }
 
-static moiety_status decode_more(text_file *f, moiety_error *err)
+/* Moves the decoded text to `out`, with LF for each CRLF. A CR at the end stays behind until the
+ * next piece shows what follows it. No JSON string holds a CR, so in JSON Lines a lone CR ends a
+ * line too. */
+static void move_with_lf(text_file *f, byte_buffer *out)
+{
+    const char *at = f->decoded.bytes, *end = at + f->decoded.size;
+    if (!f->source.ended && at < end && end[-1] == '\r') end--;
+    for (const char *cr; (cr = memchr(at, '\r', (size_t)(end - at))); at = cr + 1) {
+        buffer_add(out, at, (size_t)(cr - at));
+        if (cr + 1 == end || cr[1] != '\n') buffer_add(out, f->records ? "\n" : "\r", 1);
+    }
+    buffer_add(out, at, (size_t)(end - at));
+    buffer_drop(&f->decoded, (size_t)(end - f->decoded.bytes));
+}
+
+static moiety_status read_decoded(text_file *f, byte_buffer *out, moiety_error *err)
 {
     size_t used = 0;
     moiety_status status = read_bytes(f, &f->undecoded, err);
     if (!status)
         status = transcode_piece(&f->transcoder, f->undecoded.bytes, f->undecoded.size,
                                  f->source.ended, &f->decoded, &used, err);
-    buffer_drop(&f->undecoded, used);
-    return status;
-}
-
-static carriage_returns judge_line_ends(const char *text, size_t size)
-{
-    carriage_returns verdict = CR_KEPT;
-    for (size_t at = 0; at < size && at < JUDGED; at++) {
-        if (text[at] != '\n') continue;
-        if (at == 0 || text[at - 1] != '\r') return CR_KEPT;
-        verdict = CR_DROPPED;
-    }
-    return verdict;
-}
-
-/* A CR at the very end waits for what follows it. In records, where no string can hold a CR, one
- * that stands alone ends a line too. */
-static size_t add_without_returns(const text_file *f, byte_buffer *out)
-{
-    const char *text = f->decoded.bytes, *end = text + f->decoded.size, *at = text;
-    for (const char *found; (found = memchr(at, '\r', (size_t)(end - at))); at = found + 1) {
-        buffer_add(out, at, (size_t)(found - at));
-        if (found + 1 == end && !f->source.ended) return (size_t)(found - text);
-        if (found + 1 == end || found[1] != '\n') buffer_add(out, f->records ? "\n" : "\r", 1);
-    }
-    buffer_add(out, at, (size_t)(end - at));
-    return f->decoded.size;
-}
-
-static moiety_status read_clean(text_file *f, byte_buffer *out, moiety_error *err)
-{
-    moiety_status status = decode_more(f, err);
-    while (!status && f->returns == CR_UNDECIDED && !f->source.ended && f->decoded.size < JUDGED)
-        status = decode_more(f, err);
     if (status) return status;
-    if (f->returns == CR_UNDECIDED) f->returns = judge_line_ends(f->decoded.bytes, f->decoded.size);
-    if (f->returns == CR_DROPPED) {
-        buffer_drop(&f->decoded, add_without_returns(f, out));
-    } else {
-        buffer_add(out, f->decoded.bytes, f->decoded.size);
-        f->decoded.size = 0;
-    }
+    buffer_drop(&f->undecoded, used);
+    move_with_lf(f, out);
     return buffer_status(out, err);
 }
 
 moiety_status text_file_read(text_file *f, byte_buffer *out, moiety_error *err)
 {
-    const moiety_status status = (f->raw ? read_bytes : read_clean)(f, out, err);
+    const moiety_status status = (f->raw ? read_bytes : read_decoded)(f, out, err);
     f->ended = f->source.ended;
     return status;
 }

@@ -1,33 +1,31 @@
-/* Reading a file of text or of JSON Lines, as people save them, piece by piece. */
+/* Reading a text or JSON Lines file in pieces, decompressed and decoded. */
 #pragma once
 
 #include "base/text.h"
 #include "formats/encoding.h"
 #include "formats/unpack.h"
 
-typedef enum { CR_UNDECIDED, CR_KEPT, CR_DROPPED } carriage_returns;
-
-/* All zero is a closed one. */
+/* A zeroed struct is a closed file. */
 typedef struct {
     unpacker source;
-    bool records; /* it holds JSON Lines */
-    bool raw;     /* its unpacked bytes are handed over as they are */
+    bool records; /* The file is JSON Lines. */
+    bool raw;     /* Its bytes are returned without decoding. */
     bool ended;
     transcoder transcoder;
-    carriage_returns returns;
     byte_buffer undecoded, decoded;
 } text_file;
 
-bool holds_records(const char *path); /* by its name */
+/* Whether the file's name says that it is JSON Lines. */
+bool holds_records(const char *path);
 
 /* Adds the files that a path or a glob names. A folder stands for the JSON Lines files in it. */
 moiety_status data_paths_expand(const char *pattern, text_list *paths, moiety_error *err);
 
-/* Refuses kinds of file that are not text. `raw` applies to text alone: records are always cleaned.
- * Close it even after a failure. */
+/* Refuses binary formats. `raw` applies only to plain text: JSON Lines is always decoded. Close the
+ * file even after a failure. */
 moiety_status text_file_open(text_file *f, const char *path, bool raw, moiety_error *err);
 
-/* Adds the next piece to `out`. Unless `raw`, that is whole characters of UTF-8, without a byte
- * order mark. Lines end in LF in records, and in text whose first MiB has only CRLF. */
+/* Appends the next piece to `out`. Unless the file is `raw`, a piece is whole UTF-8 characters,
+ * without the byte order mark and with LF for each CRLF. */
 moiety_status text_file_read(text_file *f, byte_buffer *out, moiety_error *err);
 void text_file_close(text_file *f);

@@ -15,8 +15,10 @@ from transformers import AutoTokenizer
 TEXT = awkward_text(300).replace("\r", "")
 
 
-def zstd(data):
-    return subprocess.run(["zstd", "-q"], input=data, capture_output=True, check=True).stdout
+def zstd(data, *options):
+    return subprocess.run(
+        ["zstd", "-q", *options], input=data, capture_output=True, check=True
+    ).stdout
 
 
 def in_two(pack):
@@ -28,7 +30,8 @@ SAVED = {
     "CRLF": lambda text: text.replace("\n", "\r\n").encode(),
     "UTF-16 and CRLF": lambda text: ("\ufeff" + text.replace("\n", "\r\n")).encode("utf-16-le"),
     "UTF-16 BE": lambda text: ("\ufeff" + text).encode("utf-16-be"),
-    "UTF-16 without a mark": lambda text: text.encode("utf-16-le"),
+    "UTF-32": lambda text: ("\ufeff" + text).encode("utf-32-le"),
+    "UTF-32 BE and CRLF": lambda text: ("\ufeff" + text.replace("\n", "\r\n")).encode("utf-32-be"),
     "gzip members": in_two(gzip.compress),
     "zstd frames": in_two(zstd),
     "packed UTF-16": lambda text: gzip.compress(text.encode("utf-16")),
@@ -42,8 +45,8 @@ def refuses(path, content, *saying, tokenizer="words"):
 
 
 @pytest.mark.parametrize("way", SAVED)
-def test_files_give_the_clean_ones_ids(way):
-    """Both are long enough that characters and CRLFs straddle the pieces that are read."""
+def test_encoding_and_compression_do_not_change_the_ids(way):
+    """Both files are long enough that characters and CRLFs straddle the pieces that are read."""
     library = save_tokenizer("gpt2")
     text = TEXT * 20 + "😀\n" * 70_000
     Path("à b.TXT").write_bytes(SAVED[way](text))
@@ -55,16 +58,37 @@ def test_files_give_the_clean_ones_ids(way):
     assert bytes(tokenize(name, tokenizer="bytes")).decode() == (TEXT + "\n") * 40 + "a\n"
 
 
-def test_mixed_line_ends_stay():
+def test_every_crlf_becomes_lf_and_a_lone_cr_stays():
     library = save_tokenizer("gpt2")
-    for text in ("a\r\nb\nc\r\n", "a\rb\r", "a\r\n" * 50_000 + "\n", ""):
-        Path("text.txt").write_bytes(text.encode())
+    # A file is read 64 KiB at a time, so these put each CR at the end of a piece.
+    straddling = [("a " * 2**15)[:-shift] + "\r\r\nb\rc" for shift in (1, 2, 5)]
+    texts = ["a\r\nb\nc\r\n", "a\nb\r\n", "a\rb\r", "\r", "", *straddling]
+    for number, text in enumerate(texts):
+        Path(f"{number}.txt").write_bytes(text.encode())
+    want = [i for text in texts for i in library.encode(text.replace("\r\n", "\n")).ids]
+    assert tokenize("*.txt") == want
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+def test_wide_text_without_a_mark_is_refused(encoding):
+    """As bytes, all of these are valid UTF-8."""
+    save_tokenizer("gpt2")
+    for text in ("Hello", "Съешь булок", "булок\n"):
+        refuses("a.txt", text.encode(encoding), "a.txt:1:", "byte order mark", "iconv -f")
+    refuses("a.jsonl", '{"text": "a"}'.encode(encoding), "a.jsonl:1:", "UTF-16", tokenizer="bytes")
+
+
+def test_utf8_may_hold_zero_bytes():
+    library = save_tokenizer("gpt2")
+    for text, encoding in (("ab\0c d\n", "utf-8"), ("\0 a", "utf-8-sig")):
+        Path("text.txt").write_bytes(text.encode(encoding))
         assert tokenize("text.txt") == library.encode(text).ids
 
 
 def test_under_bytes_a_text_stays_its_bytes():
     data = b"\xef\xbb\xbfa\r\n\xff\x00" * 20_000
-    for content in (data, gzip.compress(data) + b"\0\0", zstd(data)):
+    padded = gzip.compress(data[:9]) + bytes(40_000) + gzip.compress(data[9:]) + bytes(2)
+    for content in (data, padded, zstd(data), zstd(data, "--long=28")):
         Path("text.txt").write_bytes(content)
         assert bytes(tokenize("text.txt", tokenizer="bytes")) == data
 
@@ -75,7 +99,7 @@ def test_damaged_archives(pack):
     for size in (2, 99, len(whole) - 1):
         refuses("a.txt.gz", whole[:size], "a.txt.gz", "truncated", tokenizer="bytes")
     flipped = whole[:-6] + bytes([whole[-6] ^ 1]) + whole[-5:]
-    for content in (flipped, whole + b"more of something else"):
+    for content in (flipped, whole + b"more of something else", whole + b"?" + whole[1:]):
         refuses("a.txt", content, "a.txt", "corrupt", tokenizer="bytes")
 
 
@@ -84,7 +108,8 @@ def test_what_is_not_text():
     refuses("a.txt", b"one\n" * 50_000 + b"caf\xe9 noir\n", "a.txt:50001:", "0xe9", "UTF-8")
     refuses("a.txt", b"one\n\xf0\x9f", "a.txt:2:", "UTF-8")
     refuses("a.txt", "a\nb\ud83dcd".encode("utf-16", "surrogatepass"), "a.txt:2:", "UTF-16")
-    refuses("a.txt", "text".encode("utf-32"), "UTF-32")
+    refuses("a.txt", "a\nb".encode("utf-32") + b"\0\0\x11\0", "a.txt:2:", "UTF-32")
+    refuses("a.txt", "a\n\nb".encode("utf-16")[:-1], "a.txt:3:", "UTF-16")
     refuses("a.txt", b"\x93NUMPY\x01", "token ids", tokenizer="bytes")
     for name in ("a.PARQUET", "a.xz", "a.tar.gz"):
         refuses(name, b"some bytes", name, "does not read", tokenizer="bytes")
@@ -150,8 +175,8 @@ def test_where_the_end_token_comes_from():
     refuses("a.jsonl", b'{"text": "a"}', "end token", "eos_token", tokenizer="endless")
 
 
-@pytest.mark.parametrize("way", ["mark", "UTF-16 and CRLF", "UTF-16 without a mark"])
-def test_a_models_files_may_be_saved_so_too(way):
+@pytest.mark.parametrize("way", ["mark", "UTF-16 and CRLF", "UTF-32"])
+def test_a_models_json_files_may_have_a_byte_order_mark(way):
     library = save_tokenizer("gpt2", reference.save_model())
     Path("start/tokenizer_config.json").write_text('{"tokenizer_class": "TokenizersBackend"}')
     for path in Path("start").glob("*.json"):
@@ -163,7 +188,7 @@ def test_a_models_files_may_be_saved_so_too(way):
     assert AutoTokenizer.from_pretrained("out/latest")(TEXT).input_ids == library.encode(TEXT).ids
 
 
-def test_the_command():
+def test_the_tokenize_command():
     Path("b.txt").write_text("bb")
     Path("a.txt").write_text("a")
     command = ["tokenize", "--tokenizer", "bytes"]
