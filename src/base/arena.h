@@ -1,7 +1,7 @@
-/* Stack-like allocation from one block of memory, which may lie on any device.
+/* A bump allocator over one block of memory, which may be on any device.
  *
- * An all-zero arena has no memory and only measures: run the work against it once, reserve `peak`
- * bytes, and the same work can never run out. */
+ * A zeroed arena has no memory and only measures. Dry-run the work against it and allocate `peak`
+ * bytes, and the same work can never run out of memory. */
 #pragma once
 
 #include <assert.h>
@@ -13,7 +13,7 @@ enum { ARENA_ALIGNMENT = 64 };
 typedef struct {
     void *memory;
     size_t capacity;
-    size_t used; /* set it back to an earlier value to free all that was taken since */
+    size_t used; /* Restore an earlier value to free everything allocated since. */
     size_t peak;
 } arena;
 
@@ -22,7 +22,7 @@ static inline void *arena_alloc(arena *a, size_t bytes)
     const size_t at = a->used;
     a->used += (bytes + ARENA_ALIGNMENT - 1) / ARENA_ALIGNMENT * ARENA_ALIGNMENT;
     if (a->used > a->peak) a->peak = a->used;
-    if (!a->memory) return (void *)(uintptr_t)(ARENA_ALIGNMENT + at); /* never followed */
+    if (!a->memory) return (void *)(uintptr_t)(ARENA_ALIGNMENT + at); /* never dereferenced */
     assert(a->used <= a->capacity);
     return (char *)a->memory + at;
 }

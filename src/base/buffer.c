@@ -1,4 +1,4 @@
-/* Bytes that grow at their end. */
+/* A growable byte buffer. */
 #include "base/buffer.h"
 
 #include <stdarg.h>
@@ -7,15 +7,15 @@
 
 bool buffer_reserve(byte_buffer *b, size_t more)
 {
-    if (b->bytes && more <= b->room - b->size) return true;
-    const size_t room = b->size + b->size / 2 + more + 64;
-    char *grown = realloc(b->bytes, room);
+    if (b->bytes && more <= b->capacity - b->size) return true;
+    const size_t capacity = b->size + b->size / 2 + more + 64;
+    char *grown = realloc(b->bytes, capacity);
     if (!grown) {
         b->failed = true;
         return false;
     }
     b->bytes = grown;
-    b->room = room;
+    b->capacity = capacity;
     return true;
 }
 

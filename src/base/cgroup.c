@@ -9,7 +9,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* The limit that one group's folder sets, or NaN. */
+/* Returns the limit that one cgroup's folder sets, or NaN. */
 typedef double limit_reader(const char *folder);
 
 static bool list_has(const char *commas, const char *word)
@@ -21,8 +21,9 @@ static bool list_has(const char *commas, const char *word)
     return false;
 }
 
-/* The group's path in the version 1 hierarchy of `controller` or, for "", in that of version 2.
- * Empty if there is none. A line is ID:CONTROLLERS:PATH. */
+/* Returns the process's path in the cgroup v1 hierarchy of `controller`, or in the v2 hierarchy if
+ * `controller` is "". The path is empty if there is none. A line of the file is
+ * ID:CONTROLLERS:PATH. */
 static file_path group_path(const char *process, const char *controller)
 {
     file_path path = {""};
@@ -77,8 +78,9 @@ static bool read_mount(char *line, mount_entry *mount)
     return true;
 }
 
-/* The least limit from `group` up to the top of the mount, if the mount holds that group. */
-static double least_in_mount(const mount_entry *mount, const char *group, limit_reader *read)
+/* Returns the lowest limit from `group` up to the root of the mount, or NaN if the mount does not
+ * contain the group. */
+static double lowest_limit_in_mount(const mount_entry *mount, const char *group, limit_reader *read)
 {
     const size_t root = strcmp(mount->root, "/") == 0 ? 0 : strlen(mount->root);
     if (!*group || strncmp(group, mount->root, root) != 0) return NAN;
@@ -87,31 +89,31 @@ static double least_in_mount(const mount_entry *mount, const char *group, limit_
     file_path folder;
     snprintf(folder.text, sizeof folder.text, "%s%s", mount->point, below);
     char *const under_top = folder.text + strnlen(mount->point, PATH_MAX);
-    double least = read(folder.text);
+    double lowest = read(folder.text);
     for (char *slash; (slash = strrchr(under_top, '/'));) {
         *slash = '\0';
-        least = fmin(least, read(folder.text));
+        lowest = fmin(lowest, read(folder.text));
     }
-    return least;
+    return lowest;
 }
 
-static double least_limit(const char *process, const char *controller, limit_reader *read_v1,
-                          limit_reader *read_v2)
+static double lowest_limit(const char *process, const char *controller, limit_reader *read_v1,
+                           limit_reader *read_v2)
 {
     const file_path v1 = group_path(process, controller), v2 = group_path(process, "");
-    double least = INFINITY;
+    double lowest = INFINITY;
     char line[3 * PATH_MAX];
     FILE *file = fopen(path_join(process, "mountinfo").text, "re");
     while (file && fgets(line, sizeof line, file)) {
         mount_entry mount;
         if (!read_mount(line, &mount)) continue;
         if (strcmp(mount.type, "cgroup2") == 0)
-            least = fmin(least, least_in_mount(&mount, v2.text, read_v2));
+            lowest = fmin(lowest, lowest_limit_in_mount(&mount, v2.text, read_v2));
         if (strcmp(mount.type, "cgroup") == 0 && list_has(mount.options, controller))
-            least = fmin(least, least_in_mount(&mount, v1.text, read_v1));
+            lowest = fmin(lowest, lowest_limit_in_mount(&mount, v1.text, read_v1));
     }
     if (file) fclose(file);
-    return least;
+    return lowest;
 }
 
 static double cores_v1(const char *folder)
@@ -143,10 +145,10 @@ static double memory_v2(const char *folder)
 
 double cgroup_cores(const char *process)
 {
-    return least_limit(process, "cpu", cores_v1, cores_v2);
+    return lowest_limit(process, "cpu", cores_v1, cores_v2);
 }
 
 double cgroup_free_memory(const char *process)
 {
-    return least_limit(process, "memory", memory_v1, memory_v2);
+    return lowest_limit(process, "memory", memory_v1, memory_v2);
 }

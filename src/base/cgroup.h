@@ -1,12 +1,13 @@
-/* The limits that control groups, of version 1 or 2, put on a process.
+/* The CPU and memory limits that cgroups, v1 or v2, put on a process.
  *
  * `process` is a folder such as /proc/self, whose files `cgroup` and `mountinfo` say where the
- * groups are. A limit may be set on the process's own group or on any above it, and the tightest
- * counts. Without one, the result is infinite. */
+ * cgroups are. A limit may be set on the process's own cgroup or on any ancestor, and the tightest
+ * limit applies. With no limit, the result is infinite. */
 #pragma once
 
-/* Cores' worth of CPU time. */
+/* The CPU quota, in cores. */
 double cgroup_cores(const char *process);
 
-/* Bytes that are still free. Cached files count as free, since the kernel drops them if it must. */
+/* The bytes left under the memory limit. The page cache counts as free, since the kernel can evict
+ * it. */
 double cgroup_free_memory(const char *process);

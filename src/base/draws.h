@@ -1,5 +1,5 @@
-/* What one draw of Philox 4x64 gives. The host and a GPU both build their sequences from these, and
- * so draw the same numbers. */
+/* Turning one draw of Philox 4x64 (256 bits) into uniform, normal and dropout values. The host and
+ * the GPU kernels share this code, so they generate the same numbers. */
 #pragma once
 
 #include "base/pinned_math.h"
@@ -15,8 +15,8 @@ HOST_DEVICE __attribute__((always_inline)) drawn_words draw(random_key key, uint
                                                             uint64_t c)
 {
     const philox4x64_ctr_t counter = {{a, b, c, 0}};
-    const philox4x64_key_t both = {{key.seed, key.purpose}};
-    return philox4x64_R(10, counter, both);
+    const philox4x64_key_t philox_key = {{key.seed, key.purpose}};
+    return philox4x64_R(10, counter, philox_key);
 }
 
 HOST_DEVICE random_key draw_key(random_key key, uint64_t a, uint64_t b)
@@ -31,7 +31,8 @@ HOST_DEVICE float drawn_uniform(const drawn_words *words, int which)
     return (float)(bits >> 8 | 1) * 0x1p-24F;
 }
 
-/* Dropout takes a draw as FACTORS_PER_DRAW numbers of 16 bits, and drops those below this. */
+/* Dropout splits a draw into FACTORS_PER_DRAW 16-bit numbers, and drops an element whose number is
+ * below this threshold. */
 HOST_DEVICE int32_t dropped_below(float rate)
 {
     return (int32_t)lrintf(rate * 0x1p16F);
@@ -42,14 +43,14 @@ HOST_DEVICE float kept_factor(float rate)
     return rate < 1 ? 1 / (1 - rate) : 0;
 }
 
-/* Box and Muller's transform: each 64-bit word gives a radius and an angle, and so two normals. */
+/* The Box-Muller transform: a 64-bit word gives a radius and an angle, and so two normal values. */
 HOST_DEVICE void drawn_normals(uint64_t word, double *first, double *second)
 {
     const double above_zero = ((double)(word >> 32) + 0.5) * 0x1p-32;
-    const double turn = (double)(uint32_t)word * 0x1p-32;
+    const double revolutions = (double)(uint32_t)word * 0x1p-32;
     const double radius = sqrt(-2 * pinned_log(above_zero));
     double sine, cosine;
-    pinned_sincos(2 * PINNED_PI * turn, &sine, &cosine);
+    pinned_sincos(2 * PINNED_PI * revolutions, &sine, &cosine);
     *first = radius * cosine;
     *second = radius * sine;
 }

@@ -1,4 +1,5 @@
-/* Failing with a message. The step that fails writes it; callers pass the status up. */
+/* Error messages. The function that fails writes the message, and its callers pass the status
+ * up. */
 #pragma once
 
 #include "moiety/moiety.h"
@@ -7,17 +8,18 @@
 
 void error_set(moiety_error *err, const char *format, ...) PRINTF_LIKE(2);
 
-/* Adds to the end of a message, or puts a place and a colon before it. */
+/* error_append adds to the end of the message. error_prefix puts a location and a colon before
+ * it. */
 void error_append(moiety_error *err, const char *format, ...) PRINTF_LIKE(2);
 void error_prefix(moiety_error *err, const char *format, ...) PRINTF_LIKE(2);
 
-/* Writes "cannot <action> <path>: <errno's text>". Returns whether that is for lack of memory. */
+/* Writes "cannot <action> <path>: <errno's text>". Returns whether errno is ENOMEM. */
 bool error_from_errno(moiety_error *err, const char *action, const char *path);
 
 /* Refuses a public struct whose `reserved` is not all zero. */
 moiety_status check_reserved(const int64_t reserved[8], const char *type, moiety_error *err);
 
-/* Each writes the message and evaluates to the status. */
+/* Each macro writes the message and evaluates to the status. */
 #define FAIL(err, status, ...) (error_set(err, __VA_ARGS__), (moiety_status)(status))
 #define REFUSE(err, ...) FAIL(err, MOIETY_BAD_INPUT, __VA_ARGS__)
 #define DAMAGED(err, ...) FAIL(err, MOIETY_DAMAGED, __VA_ARGS__)

@@ -1,7 +1,8 @@
 /* A sum of floats without rounding, so that the order of its terms cannot matter.
  *
- * It is a wide fixed-point number whose lowest bit is the smallest float. Each word holds 16 bits
- * of it and 47 of headroom, so sums merge by adding their words, also between ranks. */
+ * The sum is a wide fixed-point number whose lowest bit is the smallest subnormal float. Each word
+ * holds 16 bits of the number and 47 bits of headroom, so two sums merge by adding their words, as
+ * an all-reduce does. */
 #pragma once
 
 #include "base/host_device.h"
@@ -11,7 +12,7 @@
 
 enum { EXACT_SUM_WORDS = 18, EXACT_WORD_BITS = 16, EXACT_WORD_MASK = (1 << EXACT_WORD_BITS) - 1 };
 
-/* All zero is zero. */
+/* A zeroed struct is the empty sum. */
 typedef struct {
     int64_t words[EXACT_SUM_WORDS];
     int64_t not_finite; /* how many terms were infinite or NaN */
@@ -34,5 +35,5 @@ HOST_DEVICE void exact_sum_add(exact_sum *sum, float term)
         sum->words[word] += sign * (int64_t)(digits & EXACT_WORD_MASK);
 }
 
-/* NaN if any term was not finite. */
+/* Rounds the sum to a double. Returns NaN if any term was not finite. */
 double exact_sum_value(const exact_sum *sum);

@@ -16,7 +16,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-/* Without blocking, which a pipe that has no writer would do for ever. */
+/* O_NONBLOCK is for a pipe without a writer, whose open would otherwise block for ever. */
 static moiety_status open_to_read(const char *path, int *descriptor, moiety_error *err)
 {
     if (path_is_folder(path))
@@ -121,7 +121,7 @@ moiety_status input_map(const input_file *file, int64_t size, void **bytes, moie
                   text_bytes((double)file->size).text, file->path);
 }
 
-/* Asking what is free takes longer than a small file does. */
+/* Small sizes skip the check, because reading /proc takes longer than reading a small file. */
 moiety_status require_room(const char *what, double bytes, const char *fix, moiety_error *err)
 {
     enum { SMALL = 8 << 20 };
@@ -136,11 +136,11 @@ static moiety_status check_size(const char *path, size_t size, size_t limit, moi
     if (size > limit)
         return REFUSE(err, "%s is larger than the limit of %zu bytes; is it the right file?", path,
                       limit);
-    /* Every reader makes a copy in UTF-8. */
+    /* Every caller also makes a decoded copy of the file. */
     return require_room(path, 2.5 * (double)size, RIGHT_FILE_OR_MEMORY, err);
 }
 
-/* `expected` is only a start: a pipe has no size, and a file of the kernel's a wrong one. */
+/* `expected` is only a hint: a pipe has no size, and files in /proc report a wrong size. */
 static moiety_status read_to_end(int descriptor, const char *path, size_t expected, size_t limit,
                                  char **bytes, size_t *size, moiety_error *err)
 {
@@ -165,8 +165,8 @@ static moiety_status read_to_end(int descriptor, const char *path, size_t expect
     }
 }
 
-/* Of devices only an empty one will do, such as /dev/null. */
-static moiety_status read_whole(const char *path, size_t limit, int patience_ms, char **bytes,
+/* A device is accepted only if it is empty, as /dev/null is. */
+static moiety_status read_whole(const char *path, size_t limit, int timeout_ms, char **bytes,
                                 size_t *size, moiety_error *err)
 {
     *bytes = NULL;
@@ -179,7 +179,7 @@ static moiety_status read_whole(const char *path, size_t limit, int patience_ms,
     const bool is_pipe = S_ISFIFO(info.st_mode);
     if (!status && !is_pipe && !S_ISREG(info.st_mode) && read(descriptor, &(char){0}, 1) != 0)
         status = refuse_special(path, err);
-    if (is_pipe) poll(&(struct pollfd){descriptor, POLLIN}, 1, patience_ms);
+    if (is_pipe) poll(&(struct pollfd){descriptor, POLLIN}, 1, timeout_ms);
     if (!status)
         status = read_to_end(descriptor, path, (size_t)info.st_size, limit, bytes, size, err);
     if (!status && is_pipe && *size == 0)
@@ -201,8 +201,8 @@ moiety_status file_read_all(const char *path, size_t limit, char **bytes, size_t
 moiety_status file_await_all(const char *path, size_t limit, char **bytes, size_t *size,
                              moiety_error *err)
 {
-    enum { PATIENCE_MS = 3000 };
-    return read_whole(path, limit, PATIENCE_MS, bytes, size, err);
+    enum { TIMEOUT_MS = 3000 };
+    return read_whole(path, limit, TIMEOUT_MS, bytes, size, err);
 }
 
 static moiety_status open_to_write(output_file *file, const char *path, int flags,
@@ -232,16 +232,16 @@ moiety_status output_continue(output_file *file, const char *path, int64_t size,
 moiety_status output_cut(output_file *file, int64_t size, moiety_error *err)
 {
     return ftruncate(file->descriptor, size) == 0 ? MOIETY_OK
-                                                  : FAIL_IO(err, "cut back", file->path);
+                                                  : FAIL_IO(err, "truncate", file->path);
 }
 
 moiety_status output_write(output_file *file, const void *bytes, size_t size, moiety_error *err)
 {
     for (size_t done = 0; done < size;) {
-        const ssize_t put = write(file->descriptor, (const char *)bytes + done, size - done);
-        if (put < 0 && errno == EINTR) continue;
-        if (put < 0) return FAIL_IO(err, "write", file->path);
-        done += (size_t)put;
+        const ssize_t written = write(file->descriptor, (const char *)bytes + done, size - done);
+        if (written < 0 && errno == EINTR) continue;
+        if (written < 0) return FAIL_IO(err, "write", file->path);
+        done += (size_t)written;
     }
     return MOIETY_OK;
 }
@@ -295,7 +295,8 @@ moiety_status file_copy(const char *from, const char *to, moiety_error *err)
     return output_close(&copy, status, err);
 }
 
-/* Some network file systems have no locks; running there unguarded beats not running. */
+/* Some network file systems have no locks. There the job runs without the lock instead of
+ * failing. */
 moiety_status lock_take(file_lock *lock, const char *path, bool *busy, moiety_error *err)
 {
     const int descriptor = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0666);

@@ -1,4 +1,5 @@
-/* The floating-point mode that all arithmetic runs in, whatever the caller's is. */
+/* Setting the floating-point environment that all arithmetic runs in, whatever the caller has
+ * set. */
 #pragma once
 
 #include <fenv.h>

@@ -19,7 +19,7 @@ static moiety_status make_one(const char *path, moiety_error *err)
     if (path_is_folder(path)) return MOIETY_OK;
     if (mkdir(path, 0777) == 0) return folder_sync(path_join(path, "..").text, err);
     const int cause = errno;
-    if (path_is_folder(path)) return MOIETY_OK; /* another process was quicker */
+    if (path_is_folder(path)) return MOIETY_OK; /* Another process created it first. */
     errno = cause;
     return FAIL_IO(err, "make the folder", path);
 }
@@ -59,7 +59,7 @@ static bool is_real_folder(const char *path)
     return path_is_folder(path) && !path_is_link(path);
 }
 
-/* Paths are kept off the stack, since folders can lie two thousand deep. */
+/* The paths are on the heap, because folders can be nested two thousand deep. */
 static moiety_status walk(const char *path, size_t root_length, text_list *files, moiety_error *err)
 {
     text_list names = {0};
@@ -85,7 +85,7 @@ moiety_status folder_sync(const char *path, moiety_error *err)
 {
     const int descriptor = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     if (descriptor < 0) return FAIL_IO(err, "open", path);
-    /* EINVAL is a file system that has no such thing. */
+    /* EINVAL means that the file system cannot sync folders. */
     const moiety_status status =
         fsync(descriptor) == 0 || errno == EINVAL ? MOIETY_OK : FAIL_IO(err, "sync", path);
     close(descriptor);

@@ -3,20 +3,21 @@
 
 #include "base/text.h"
 
-/* Makes the folder and any missing ones above it, durably. */
+/* Creates the folder and any missing parents, and syncs them. */
 moiety_status folder_make(const char *path, moiety_error *err);
 
 /* Adds the names in a folder to `names`, sorted bytewise. */
 moiety_status folder_list(const char *path, text_list *names, moiety_error *err);
 
-/* Adds all that lies in a folder or below it and is no folder itself, by its path from there. */
+/* Adds the relative paths of all files in a folder and its subfolders. */
 moiety_status folder_walk(const char *path, text_list *files, moiety_error *err);
 
-/* Makes the folder's list of names durable. */
+/* Syncs the folder's entries to disk. */
 moiety_status folder_sync(const char *path, moiety_error *err);
-moiety_status folder_sync_tree(const char *path, moiety_error *err); /* and of those below it */
+/* Syncs the folder and all of its subfolders. */
+moiety_status folder_sync_tree(const char *path, moiety_error *err);
 
-/* Removes a folder and all in it, without following links. A missing one is no error. */
+/* Removes a folder recursively, without following links. A missing folder is not an error. */
 moiety_status folder_remove(const char *path, moiety_error *err);
 
 /* Adds the paths that match, sorted bytewise. A path that exists, or has no wildcard, stands for

@@ -1,4 +1,4 @@
-/* A folder that is reached through its descriptor. */
+/* A folder that is reached through its file descriptor, as /proc/self/fd/N. */
 #include "base/held_folder.h"
 
 #include <errno.h>
@@ -9,7 +9,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-/* The dot tells it from a path that a shell has made for a pipe. */
+/* The dot distinguishes these paths from the /proc/self/fd/N of a shell's process substitution. */
 #define DESCRIPTORS "/proc/self/./fd/"
 
 moiety_status held_folder_init(held_folder *f, const char *name, moiety_error *err)
@@ -31,23 +31,23 @@ moiety_status held_folder_hold(held_folder *f, moiety_error *err)
     f->descriptor = open(f->name, O_PATH | O_DIRECTORY | O_CLOEXEC);
     if (f->descriptor < 0) return FAIL_IO(err, "open", f->name);
     f->is_held = true;
-    snprintf(f->anchor, sizeof f->anchor, DESCRIPTORS "%d", f->descriptor);
-    if (path_is_folder(f->anchor)) return MOIETY_OK;
+    snprintf(f->descriptor_path, sizeof f->descriptor_path, DESCRIPTORS "%d", f->descriptor);
+    if (path_is_folder(f->descriptor_path)) return MOIETY_OK;
     return REFUSE(err, "%s cannot be reached through /proc; mount /proc", f->name);
 }
 
 bool held_folder_is_deleted(const held_folder *f)
 {
-    struct stat facts;
+    struct stat info;
     if (!f->is_held) return false;
-    return fstat(f->descriptor, &facts) == 0 ? facts.st_nlink == 0 : errno == ESTALE;
+    return fstat(f->descriptor, &info) == 0 ? info.st_nlink == 0 : errno == ESTALE;
 }
 
 file_path held_folder_place(const held_folder *f)
 {
     file_path moved = {""};
     if (!f->is_held || path_is_open_as(f->name, f->descriptor) || held_folder_is_deleted(f) ||
-        readlink(f->anchor, moved.text, PATH_MAX) < 0)
+        readlink(f->descriptor_path, moved.text, PATH_MAX) < 0)
         return path_trimmed(f->name);
     return moved;
 }

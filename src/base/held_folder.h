@@ -1,34 +1,35 @@
-/* A folder that is held open, so that paths into it stay in that folder when it is renamed, and
- * lead nowhere once it is deleted, whatever takes its name. */
+/* A folder that is kept open by its file descriptor. Paths into it follow the folder when it is
+ * renamed. Once it is deleted they fail, even if a new folder takes its name. */
 #pragma once
 
 #include "base/path.h"
 
-/* All zero is a closed one. */
+/* A zeroed struct is a closed folder. */
 typedef struct {
     char *name; /* as the user gave it */
     bool is_held;
     int descriptor;
-    char anchor[32]; /* the descriptor as a path */
+    char descriptor_path[32]; /* the descriptor's path in /proc */
 } held_folder;
 
-/* Holds nothing yet. Close it even after a failure. */
+/* Records the name without opening the folder. Close `f` even after a failure. */
 moiety_status held_folder_init(held_folder *f, const char *name, moiety_error *err);
 void held_folder_close(held_folder *f);
 
-/* Opens the folder that has the name now, unless one is held already. */
+/* Opens the folder that has the name now, unless `f` is open already. */
 moiety_status held_folder_hold(held_folder *f, moiety_error *err);
 
-/* The path for system calls. */
+/* The path to use in system calls. */
 static inline const char *held_folder_path(const held_folder *f)
 {
-    return f->is_held ? f->anchor : f->name;
+    return f->is_held ? f->descriptor_path : f->name;
 }
 
-/* The path for people: the name, or where the folder has moved to. */
+/* The path to show to the user: the given name, or the new path if the folder has moved. */
 file_path held_folder_place(const held_folder *f);
 
 bool held_folder_is_deleted(const held_folder *f);
 
-/* Rewrites the paths for system calls in a message, which may be another process's, for people. */
+/* Replaces the /proc paths in a message with the path to show to the user. The message may come
+ * from another rank. */
 void held_folder_reword(const held_folder *f, moiety_error *message);

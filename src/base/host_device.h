@@ -1,4 +1,4 @@
-/* For small functions that the host and a GPU's kernels share. */
+/* Macros for small functions that are compiled for both the host and the GPU. */
 #pragma once
 
 #ifdef __CUDACC__

@@ -1,4 +1,5 @@
-/* The hub's cache has models--OWNER--NAME/refs/main, which names a folder in snapshots. */
+/* Looking up models in the Hugging Face cache, where models--OWNER--NAME/refs/main names a folder
+ * in snapshots/. */
 #include "base/hub.h"
 
 #include "base/integer.h"
@@ -27,18 +28,18 @@ static bool is_hub_name(const char *path)
 
 static file_path cache_folder(void)
 {
-    static const char *const places[][2] = {{"HF_HUB_CACHE", ""},
-                                            {"HUGGINGFACE_HUB_CACHE", ""},
-                                            {"HF_HOME", "hub"},
-                                            {"XDG_CACHE_HOME", "huggingface/hub"}};
+    static const char *const variables[][2] = {{"HF_HUB_CACHE", ""},
+                                               {"HUGGINGFACE_HUB_CACHE", ""},
+                                               {"HF_HOME", "hub"},
+                                               {"XDG_CACHE_HOME", "huggingface/hub"}};
     const char *home = getenv("HOME");
     if (!home) home = ".";
-    for (size_t i = 0; i < COUNT_OF(places); i++) {
-        const char *value = getenv(places[i][0]);
+    for (size_t i = 0; i < COUNT_OF(variables); i++) {
+        const char *value = getenv(variables[i][0]);
         if (!value || !*value) continue;
         const bool in_home = strncmp(value, "~/", 2) == 0;
         return path_trimmed(
-            path_join(in_home ? path_join(home, value + 2).text : value, places[i][1]).text);
+            path_join(in_home ? path_join(home, value + 2).text : value, variables[i][1]).text);
     }
     return path_join(home, ".cache/huggingface/hub");
 }
@@ -71,10 +72,11 @@ void hub_append_fix(const char *path, moiety_error *err)
     const char *entry = strstr(path, "/" MODELS);
     if (entry) {
         const char *first = entry + sizeof MODELS, *end = first + strcspn(first, "/");
-        const char *dashes = strstr(first, "--"), *cut = dashes && dashes < end ? dashes : NULL;
+        const char *dashes = strstr(first, "--"),
+                   *separator = dashes && dashes < end ? dashes : NULL;
         error_append(err, "; to complete the cached model, run `hf download %.*s%s%.*s`",
-                     (int)((cut ? cut : end) - first), first, cut ? "/" : "",
-                     cut ? (int)(end - cut) - 2 : 0, cut ? cut + 2 : "");
+                     (int)((separator ? separator : end) - first), first, separator ? "/" : "",
+                     separator ? (int)(end - separator) - 2 : 0, separator ? separator + 2 : "");
     } else if (is_hub_name(path)) {
         error_append(err,
                      "; if that is a model on the hub, it is not in %s yet: run `hf download %s`",

@@ -3,10 +3,10 @@
 
 #include "base/file.h"
 
-/* `path` itself if there is such a thing, or if it is no name of a cached model. Otherwise the
- * folder of that model's main branch. */
+/* If `path` does not exist and is the name of a cached model, returns the snapshot folder of that
+ * model's main branch. Otherwise it returns `path`. */
 file_path hub_resolve(const char *path);
 
-/* If a path that was not found could be a model's name, or lies in the cache, adds how to download
- * that model to the message. */
+/* Appends the `hf download` command to the message, if the missing `path` looks like a model's name
+ * or is inside the cache. */
 void hub_append_fix(const char *path, moiety_error *err);

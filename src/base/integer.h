@@ -32,7 +32,7 @@ HOST_DEVICE int64_t round_up(int64_t a, int64_t multiple)
     return ceil_div(a, multiple) * multiple;
 }
 
-/* The greatest one. */
+/* The greatest common divisor. */
 static inline int64_t common_divisor(int64_t a, int64_t b)
 {
     return b == 0 ? a : common_divisor(b, a % b);

@@ -30,7 +30,7 @@ int machine_cores(void)
     return (int)fmax(1, fmin(machine_allowed_cores(), ceil(machine_core_quota())));
 }
 
-/* Containers on one machine have names of their own, but share the id of its boot. */
+/* Containers on one machine have different host names, but the same boot id. */
 uint64_t machine_id(void)
 {
     char name[256] = "";

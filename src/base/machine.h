@@ -1,24 +1,25 @@
-/* What this process may use of the machine, counting container and process limits. */
+/* The cores and memory that this process may use, within container and process limits. */
 #pragma once
 
 #include <stdint.h>
 #include <time.h>
 
-int machine_allowed_cores(void); /* that it may be scheduled on */
-double machine_core_quota(void); /* cores' worth of time for its container; infinite if no limit */
-int machine_cores(void);         /* the lesser of the two */
+int machine_allowed_cores(void); /* the cores in this process's affinity mask */
+double machine_core_quota(void); /* the cgroup's CPU quota in cores, or infinity */
+int machine_cores(void);         /* the smaller of those two */
 
-/* Equal in processes that run on the same machine, and that are allowed the same cores. */
+/* machine_id is equal in processes on the same machine, and machine_cores_id in processes with the
+ * same affinity mask. */
 uint64_t machine_id(void);
 uint64_t machine_cores_id(void);
 
 /* Bytes that can still be allocated and touched without swapping or being killed. */
 double machine_free_memory(void);
 
-/* Likewise for all the processes here together, leaving out this one's own resource limits. */
+/* The free memory that all processes on this machine share. It ignores this process's rlimits. */
 double machine_shared_memory(void);
 
-/* Seconds on a clock that only goes forward. */
+/* Seconds on the monotonic clock. */
 static inline double machine_seconds(void)
 {
     struct timespec now;

@@ -1,4 +1,4 @@
-/* Mapped files whose reads are verified. */
+/* Memory-mapped files whose reads are verified against checksums. */
 #include "base/mapped_file.h"
 
 #include "base/checksum.h"
@@ -26,7 +26,8 @@ static moiety_status load(mapped_file *m, const input_file *file, range part, pi
     return status || !visit ? status : visit(user, m->memory, m->part, err);
 }
 
-/* It reads through the descriptor, so that a large file does not become resident. */
+/* Computes the blocks' checksums. It reads through the descriptor, so that a large file does not
+ * become resident. */
 static moiety_status first_pass(const mapped_file *m, const input_file *file, piece_visitor *visit,
                                 void *user, moiety_error *err)
 {
@@ -71,20 +72,20 @@ void mapped_close(mapped_file *m)
     *m = (mapped_file){0};
 }
 
-/* Touching a page that the file has lost raises SIGBUS. When the kernel touches it, to copy it into
- * a pipe, the call only fails. */
+/* Reading a mapped page past the end of a truncated file raises SIGBUS. When the kernel reads the
+ * page instead, to copy it into a pipe, the write call only fails. */
 static bool copy_through_pipe(const int pipe[2], unsigned char *to, const unsigned char *from,
                               size_t size)
 {
     for (size_t done = 0; done < size;) {
-        const ssize_t put = write(pipe[1], from + done, size - done);
-        if (put <= 0 || read(pipe[0], to + done, (size_t)put) != put) return false;
-        done += (size_t)put;
+        const ssize_t written = write(pipe[1], from + done, size - done);
+        if (written <= 0 || read(pipe[0], to + done, (size_t)written) != written) return false;
+        done += (size_t)written;
     }
     return true;
 }
 
-static moiety_status fetch_block(mapped_reader *r, const mapped_file *m, int64_t number)
+static moiety_status read_block(mapped_reader *r, const mapped_file *m, int64_t number)
 {
     if (!r->has_pipe && pipe2(r->pipe, O_CLOEXEC | O_NONBLOCK) != 0)
         return FAIL_IO(&r->cause, "make a pipe to read", m->path);
@@ -92,7 +93,7 @@ static moiety_status fetch_block(mapped_reader *r, const mapped_file *m, int64_t
     const int64_t begin = m->part.begin + number * MAPPED_BLOCK;
     const int64_t size = min_i64(MAPPED_BLOCK, range_end(m->part) - begin);
     const int64_t in_page = begin % sysconf(_SC_PAGESIZE);
-    /* This makes one request to the disk, in the place of one for each page. */
+    /* This makes one disk request for the block, instead of one for each page. */
     madvise(m->memory + begin - in_page, (size_t)(in_page + size), MADV_WILLNEED);
     if (!copy_through_pipe(r->pipe, r->block, m->memory + begin, (size_t)size) ||
         block_checksum(r->block, size) != m->checksums[number])
@@ -113,7 +114,7 @@ void mapped_read(mapped_reader *r, const mapped_file *m, range bytes, void *out)
     for (int64_t at = bytes.begin; !r->status && at < range_end(bytes);) {
         const int64_t number = at / MAPPED_BLOCK, within = at % MAPPED_BLOCK;
         const int64_t size = min_i64(MAPPED_BLOCK - within, range_end(bytes) - at);
-        if (r->file != m || r->number != number) r->status = fetch_block(r, m, number);
+        if (r->file != m || r->number != number) r->status = read_block(r, m, number);
         memcpy((char *)out + (at - bytes.begin), r->block + within, (size_t)size);
         at += size;
     }

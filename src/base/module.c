@@ -5,7 +5,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* The file of the library that this code is part of; NULL if it is part of a program. */
+/* Returns the path of the shared library that contains this code, or NULL if it is linked into a
+ * program. */
 static const char *own_library(void)
 {
     static const char here = 0;

@@ -3,10 +3,10 @@
 
 #include "base/file.h"
 
-/* Where they are installed, which is lib/moiety in any prefix. If there is no such folder, that of
- * the library or the program that this code is part of. */
+/* The folder in which modules are installed: lib/moiety under the prefix. If that does not exist,
+ * it is the folder of the library or program that contains this code. */
 file_path module_folder(void);
 
-/* Beside this library or program, as in a build or a wheel, or else in that folder. It may not
- * exist. */
+/* The path of a module: beside this library or program, as in a build tree or a wheel, or else in
+ * module_folder(). The file may not exist. */
 file_path module_path(const char *name);

@@ -1,4 +1,4 @@
-/* Paths. */
+/* Joining, splitting and examining paths. */
 #include "base/path.h"
 
 #include <errno.h>

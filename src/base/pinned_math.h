@@ -11,7 +11,8 @@
 
 #define PINNED_PI 3.14159265358979323846
 
-/* Constants in pieces whose low bits are zero, so that a whole multiple of a piece is exact. */
+/* Constants split into pieces whose low bits are zero, so that an integer multiple of a piece is
+ * exact (Cody-Waite range reduction). */
 #define LN2_HIGH 0x1.62e42feep-1
 #define LN2_LOW 0x1.a39ef35793c76p-33
 #define HALF_PI_HIGH 0x1.921fb5p+0
@@ -39,7 +40,7 @@ HOST_DEVICE double pinned_log(double x)
     return twos * LN2_HIGH + (twos * LN2_LOW + 2 * z * series);
 }
 
-/* For |angle| below 2^26. */
+/* |angle| must be below 2^26. */
 HOST_DEVICE void pinned_sincos(double angle, double *sine, double *cosine)
 {
     const double quarters = floor(angle * (2 / PINNED_PI) + 0.5);
@@ -53,8 +54,8 @@ HOST_DEVICE void pinned_sincos(double angle, double *sine, double *cosine)
         c = 1 - square * (1.0 / (n * (n - 1))) * c;
     }
     s *= rest;
-    const double turn[4] = {s, c, -s, -c};
+    const double by_quadrant[4] = {s, c, -s, -c};
     const uint64_t quadrant = (uint64_t)(int64_t)quarters;
-    *sine = turn[quadrant % 4];
-    *cosine = turn[(quadrant + 1) % 4];
+    *sine = by_quadrant[quadrant % 4];
+    *cosine = by_quadrant[(quadrant + 1) % 4];
 }

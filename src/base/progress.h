@@ -9,10 +9,10 @@ typedef struct {
     int64_t done, total;
 } progress_counter;
 
-/* `t` may be NULL. */
-static inline void progress_add(progress_counter *t, int64_t amount)
+/* Adds to the work done, and calls the callback. `counter` may be NULL. */
+static inline void progress_add(progress_counter *counter, int64_t amount)
 {
-    if (!t) return;
-    t->done += amount;
-    if (t->report) t->report(t->user, t->done, t->total);
+    if (!counter) return;
+    counter->done += amount;
+    if (counter->report) counter->report(counter->user, counter->done, counter->total);
 }

@@ -1,4 +1,4 @@
-/* Counted randomness from Philox 4x64. */
+/* Counter-based random numbers from Philox 4x64. */
 #include "base/random.h"
 
 #include "base/draws.h"
@@ -51,18 +51,18 @@ static void draw_normals(random_key key, uint64_t index, double out[NORMALS_PER_
     for (size_t i = 0; i < 4; i++) drawn_normals(words.v[i], &out[2 * i], &out[2 * i + 1]);
 }
 
-void random_normals(random_key key, uint64_t first, int64_t count, double deviation, float *out)
+void random_normals(random_key key, uint64_t first, int64_t count, double std, float *out)
 {
     double normals[NORMALS_PER_DRAW];
     for (int64_t i = 0; i < count; i++) {
         const uint64_t at = first + (uint64_t)i;
         if (i == 0 || at % NORMALS_PER_DRAW == 0) draw_normals(key, at / NORMALS_PER_DRAW, normals);
-        out[i] = (float)(deviation * normals[at % NORMALS_PER_DRAW]);
+        out[i] = (float)(std * normals[at % NORMALS_PER_DRAW]);
     }
 }
 
-/* A Feistel network permutes the numbers of 2*half bits; following its cycle until it is back
- * below `count` permutes those. Short networks mix tiny sets poorly, hence the many rounds. */
+/* A Feistel network permutes the numbers of 2*half bits. Applying it until the result is below
+ * `count` (cycle walking) permutes 0 .. count-1. Few rounds would mix tiny sets poorly. */
 uint64_t random_permute(random_key key, uint64_t round, uint64_t index, uint64_t count)
 {
     enum { FEISTEL_ROUNDS = 12 };

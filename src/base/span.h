@@ -1,4 +1,4 @@
-/* A piece of text that lies in another's memory. */
+/* A string view: a pointer and a size, with no ownership and no terminating NUL. */
 #pragma once
 
 #include <stdbool.h>

@@ -1,4 +1,4 @@
-/* Strings: formatting, lists, and finding the word that a user meant. */
+/* String formatting, string lists, and "did you mean" suggestions. */
 #include "base/text.h"
 
 #include "base/integer.h"
@@ -48,12 +48,13 @@ char key_letter(char letter)
     return (char)(letter == '-' ? '_' : letter);
 }
 
-static bool alike(char a, char b)
+static bool same_letter(char a, char b)
 {
     return key_letter(a) == key_letter(b);
 }
 
-/* Insertions, deletions, changes and swaps of neighbours that turn one word into the other. */
+/* The Damerau-Levenshtein distance: the insertions, deletions, substitutions and transpositions
+ * that turn one word into the other. */
 static size_t edit_distance(const char *a, size_t a_length, const char *b, size_t b_length)
 {
     uint8_t cost[LONGEST_WORD + 1][LONGEST_WORD + 1] = {{0}};
@@ -62,9 +63,10 @@ static size_t edit_distance(const char *a, size_t a_length, const char *b, size_
             int64_t best = (int64_t)(i + j);
             if (i && j) {
                 best = min_i64(cost[i - 1][j], cost[i][j - 1]) + 1;
-                best = min_i64(best, cost[i - 1][j - 1] + !alike(a[i - 1], b[j - 1]));
+                best = min_i64(best, cost[i - 1][j - 1] + !same_letter(a[i - 1], b[j - 1]));
             }
-            if (i > 1 && j > 1 && alike(a[i - 1], b[j - 2]) && alike(a[i - 2], b[j - 1]))
+            if (i > 1 && j > 1 && same_letter(a[i - 1], b[j - 2]) &&
+                same_letter(a[i - 2], b[j - 1]))
                 best = min_i64(best, cost[i - 2][j - 2] + 1);
             cost[i][j] = (uint8_t)best;
         }
@@ -72,8 +74,8 @@ static size_t edit_distance(const char *a, size_t a_length, const char *b, size_
     return cost[a_length][b_length];
 }
 
-/* A typing slip is one edit in a word of 3 letters or more, and two from 8 letters on. A word that
- * lacks up to a third of another's end is near it too. */
+/* A typo is one edit in a word of 3 letters or more, or two edits in a word of 8 or more. A prefix
+ * that has at least two thirds of the other word is also near. */
 static bool is_near(const char *a, const char *b, size_t edits)
 {
     const size_t shorter = strnlen(a, strlen(b)), longer = strlen(a) + strlen(b) - shorter;
@@ -85,8 +87,8 @@ void nearest_offer(nearest_word *nearest, const char *word)
 {
     const size_t typed = strlen(nearest->typed), length = strlen(word);
     if (typed > LONGEST_WORD || length > LONGEST_WORD) return;
-    const size_t least = typed > length ? typed - length : length - typed;
-    if (nearest->best && least >= nearest->distance) return;
+    const size_t lower_bound = typed > length ? typed - length : length - typed;
+    if (nearest->best && lower_bound >= nearest->distance) return;
     const size_t edits = edit_distance(nearest->typed, typed, word, length);
     const size_t distance = edits + (strcmp(nearest->typed, word) != 0);
     if (!is_near(nearest->typed, word, edits)) return;
@@ -97,7 +99,8 @@ void nearest_offer(nearest_word *nearest, const char *word)
 
 moiety_status text_list_add(text_list *list, moiety_error *err, const char *format, ...)
 {
-    /* The capacity is the next power of two, so it runs out when the count is one. */
+    /* The capacity is the next power of two, so the list is full when the count is a power of
+     * two. */
     if ((list->count & (list->count - 1)) == 0) {
         char **grown = realloc(list->items, (list->count ? 2 * list->count : 1) * sizeof *grown);
         if (!grown) return FAIL_MEMORY(err);

@@ -1,32 +1,34 @@
-/* Strings: formatting, lists, and finding the word that a user meant. */
+/* String formatting, string lists, and "did you mean" suggestions. */
 #pragma once
 
 #include "base/error.h"
 
-/* A new string for the caller to free, or NULL without memory. */
+/* Returns a new string for the caller to free, or NULL if it is out of memory. */
 char *text_format(const char *format, ...) PRINTF_LIKE(1);
 
 /* Ignores the case of ASCII letters. */
 bool text_ends_with(const char *text, const char *suffix);
 
-/* "3.2 GB", by value so that it can stand in an argument list. */
+/* A short string, such as "3.2 GB", that is returned by value so that it can be used in an argument
+ * list. */
 typedef struct {
     char text[24];
 } short_text;
 short_text text_bytes(double bytes);
 
-/* A letter as keys are compared for a suggestion: in lower case, and with _ for a hyphen. */
+/* Normalizes a letter of a key for suggestions: to lower case, and a hyphen to an underscore. */
 char key_letter(char letter);
 
-/* Offer every valid word; `best` ends as the one nearest to `typed`, or NULL if none is near. */
+/* The search for a suggestion. Set `typed`, and pass every valid word to nearest_offer. `best` is
+ * then the word nearest to `typed`, or NULL if no word is near. */
 typedef struct {
     const char *typed;
     const char *best;
-    size_t distance; /* 0 only for the very word */
+    size_t distance; /* 0 only for an exact match */
 } nearest_word;
 void nearest_offer(nearest_word *nearest, const char *word);
 
-/* Owns its strings. All zero is an empty list. */
+/* A list that owns its strings. A zeroed struct is an empty list. */
 typedef struct {
     char **items;
     size_t count;
@@ -34,5 +36,6 @@ typedef struct {
 
 moiety_status text_list_add(text_list *list, moiety_error *err, const char *format, ...)
     PRINTF_LIKE(3);
-void text_list_sort(text_list *list, size_t from); /* bytewise, the items from `from` on */
+/* Sorts the items from index `from` on, bytewise. */
+void text_list_sort(text_list *list, size_t from);
 void text_list_clear(text_list *list);

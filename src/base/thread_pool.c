@@ -1,8 +1,8 @@
-/* A pool of threads whose caller waits only for those that have joined its task.
+/* A thread pool whose caller waits only for the workers that have entered its task.
  *
- * A worker counts itself in `working` before it reads `is_open`, and the caller clears `is_open`
- * before it reads `working`. So no worker is in a task once the caller has returned, and a worker
- * that is asleep or has lost its core delays nobody. */
+ * A worker increments `working` before it reads `is_open`, and the caller clears `is_open` before
+ * it reads `working`. So no worker is in a task once the caller has returned, and a worker that is
+ * asleep or preempted delays nobody. */
 #include "base/thread_pool.h"
 
 #include "base/integer.h"
@@ -17,12 +17,12 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-/* A waiting thread keeps its core for SPIN_SECONDS. Up to YIELD_SECONDS it offers the core to any
- * other thread that is ready, and then it sleeps. `make bench-sharing` measures their effect. */
+/* A waiting thread spins until SPIN_SECONDS, yields its core until YIELD_SECONDS, and then sleeps.
+ * `make bench-sharing` measures the effect of these limits. */
 #define SPIN_SECONDS 5e-6
 #define YIELD_SECONDS 200e-6
 
-/* A number whose change threads can wait for. */
+/* A counter that threads can wait on until it changes. */
 typedef struct {
     _Atomic uint32_t value, sleepers;
 } futex_counter;
@@ -35,7 +35,7 @@ typedef struct {
 struct thread_pool {
     int threads;
     bool uses_openmp;
-    pid_t process; /* that started the workers, or 0 */
+    pid_t process; /* the process that started the workers, or 0 */
     int started;
 
     pool_task *task;
@@ -91,7 +91,7 @@ static void *run_worker(void *argument)
     return NULL;
 }
 
-/* If the system refuses a thread, the others do its share, with the same result. */
+/* If a thread cannot be created, the other threads do its work, with the same result. */
 static void start_workers(thread_pool *pool)
 {
     pool->process = getpid();
@@ -103,7 +103,8 @@ static void start_workers(thread_pool *pool)
     }
 }
 
-/* Binding also confines the first thread to one core, which new threads would inherit. */
+/* OpenMP's thread binding also pins the main thread to one core, and our own threads would inherit
+ * that affinity. */
 static bool is_openmp_configured(void)
 {
     static const char *const names[] = {"OMP_WAIT_POLICY", "GOMP_SPINCOUNT", "KMP_BLOCKTIME",

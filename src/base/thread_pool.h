@@ -1,23 +1,23 @@
-/* Threads that help their caller with one task at a time, and wait between tasks by spinning
- * briefly and then sleeping.
+/* A thread pool that runs one task at a time. Between tasks, its threads spin briefly and then
+ * sleep.
  *
- * OpenMP's threads spin for milliseconds, and only the environment at the program's start can
- * change that. They also all have to arrive before a parallel region ends. Both waste most of the
- * CPU time when another process wants the same cores. */
+ * OpenMP's threads spin for milliseconds, which only environment variables at program start can
+ * change, and all of them must arrive before a parallel region ends. Both waste most of the CPU
+ * time when another process uses the same cores. */
 #pragma once
 
 #include "base/error.h"
 
 typedef struct thread_pool thread_pool;
 
-/* Takes items from a queue that the threads share, until none is left. Thread 0 is the caller of
- * thread_pool_run, and runs the task exactly once. Any other thread may run it once, again, or not
- * at all. */
+/* A task must take items from a shared queue until the queue is empty. Thread 0 is the caller of
+ * thread_pool_run, and runs the task exactly once. Any other thread may run it once, several times,
+ * or not at all. */
 typedef void pool_task(void *argument, int thread);
 
-/* `threads` counts the caller. The others start with the first task, and again in a forked child.
- * The pool uses OpenMP's threads if the environment says how those should wait, or binds them to
- * cores. Free `*out` with thread_pool_close. */
+/* `threads` includes the calling thread. The workers start with the first task, and start again in
+ * a forked child. The pool uses OpenMP's threads if the environment sets OpenMP's wait policy or
+ * binding. Free `*out` with thread_pool_close. */
 moiety_status thread_pool_open(thread_pool **out, int threads, moiety_error *err);
 void thread_pool_close(thread_pool *pool);
 

@@ -9,7 +9,7 @@
 
 #define LETTERS "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz_"
 
-/* Of the shell's expression that starts at `at`, or 0 if none does. */
+/* Returns the length of the shell expression that starts at `at`, or 0 if none starts there. */
 static size_t expression_length(const char *path, const char *at)
 {
     if (*at == '~' && at == path) return strcspn(at, "/");
@@ -23,7 +23,8 @@ static size_t expression_length(const char *path, const char *at)
     return name ? 1 + name : 0;
 }
 
-/* 0 if something exists under the path up to the first slash from `at` on, or else glob's error. */
+/* Looks up `path` as far as the first slash after `at`. Returns 0 if that exists, or else glob's
+ * error. */
 static int find_up_to(const char *path, const char *at)
 {
     file_path start;

@@ -1,4 +1,4 @@
-/* Open MPI's default binding. */
+/* Undoing Open MPI's default binding of a rank to one core. */
 #include "comm/binding.h"
 
 #include "base/file.h"
@@ -23,7 +23,8 @@ static bool is_bound_by_default(void)
     return getenv("OMPI_MCA_orte_bound_at_launch") != NULL;
 }
 
-/* Where `label` ends in one of a process's files, or NULL. Free `*text` either way. */
+/* Reads /proc/PROCESS/NAME, and returns the text after `label`, or NULL. Free `*text` either
+ * way. */
 static const char *find_in(pid_t process, const char *name, const char *label, char **text)
 {
     char path[64];
@@ -34,7 +35,8 @@ static const char *find_in(pid_t process, const char *name, const char *label, c
     return found ? found + strlen(label) : NULL;
 }
 
-/* The nearest ancestor that is not a rank itself, as a script around the command would be. */
+/* Returns the nearest ancestor process that is not part of a rank. A wrapper script around the
+ * command is part of its rank. */
 static pid_t launcher_process(void)
 {
     for (pid_t process = getppid(); process > 0;) {

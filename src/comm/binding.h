@@ -1,7 +1,7 @@
-/* Open MPI's default binding, which suits programs without threads. */
+/* Undoing Open MPI's default core binding, which suits only single-threaded programs. */
 #pragma once
 
-/* Open MPI ties each rank of a job of one or two to a single core. Unless the user asked for that,
- * and if it leaves cores idle, this lets the calling thread and its future threads run wherever the
- * launcher itself may. */
+/* In a job of one or two ranks, Open MPI binds each rank to a single core. If the user did not ask
+ * for that and it leaves cores idle, this function gives the launcher's affinity mask to the
+ * calling thread and the threads that it starts later. */
 void undo_default_binding(void);

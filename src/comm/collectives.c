@@ -1,5 +1,5 @@
-/* Collectives over sharded arrays. Peers are listed from the next rank on, so that not all ranks
- * turn to the same one first. */
+/* All-gather and reduce-scatter over sharded arrays. Each rank lists its peers starting from the
+ * next rank, so that not all ranks send to the same peer first. */
 #include "comm/collectives.h"
 
 range shard_of(int64_t size, group g, int index)
@@ -21,9 +21,9 @@ void all_gather(const mesh *m, group g, void *whole, const void *mine, int64_t s
     for (int step = 0; step < g.size; step++) {
         const int peer = (me + step) % g.size;
         const range shard = shard_of(size, g, peer);
-        char *place = (char *)whole + (size_t)shard.begin * element_bytes;
-        if (peer == me && place == mine) continue;
-        mesh_receive(m, group_rank(g, peer), place, (size_t)shard.count * element_bytes);
+        char *destination = (char *)whole + (size_t)shard.begin * element_bytes;
+        if (peer == me && destination == mine) continue;
+        mesh_receive(m, group_rank(g, peer), destination, (size_t)shard.count * element_bytes);
         mesh_send(m, group_rank(g, peer), mine, my_bytes);
     }
     comm_complete(m->world, what);
@@ -31,10 +31,10 @@ void all_gather(const mesh *m, group g, void *whole, const void *mine, int64_t s
 
 size_t staging_bytes(const mesh *m, bool gpu)
 {
-    enum { USUAL = 4 << 20, SECTION_A_GPU = 64 << 20, LEAST_FOR_A_PEER = 64 << 10 };
+    enum { CPU_BYTES = 4 << 20, GPU_BYTES = 64 << 20, MIN_BYTES_PER_PEER = 64 << 10 };
     if (mesh_dense_dp_size(m) * m->pp == 1) return 0;
-    return (size_t)max_i64(gpu ? SECTION_A_GPU : USUAL,
-                           (int64_t)mesh_dense_dp_size(m) * LEAST_FOR_A_PEER);
+    return (size_t)max_i64(gpu ? GPU_BYTES : CPU_BYTES,
+                           (int64_t)mesh_dense_dp_size(m) * MIN_BYTES_PER_PEER);
 }
 
 void reduce_scatter(const mesh *m, group g, grad_buffer whole, grad_buffer mine, int64_t size,
@@ -47,15 +47,15 @@ void reduce_scatter(const mesh *m, group g, grad_buffer whole, grad_buffer mine,
     if (mine.data != in_place.data) dev->ops->add_grads(dev, mine, in_place, own.count);
     if (g.size == 1) return;
 
-    const grad_buffer arrived = {staging->memory, whole.fp32};
-    const int64_t piece = (int64_t)(staging->bytes / grad_element_bytes(whole.fp32)) / (g.size - 1);
-    for (int64_t done = 0; done < shard_of(size, g, 0).count; done += piece) {
-        const range wanted = range_overlap(own, (range){own.begin + done, piece});
+    const grad_buffer received = {staging->memory, whole.fp32};
+    const int64_t chunk = (int64_t)(staging->bytes / grad_element_bytes(whole.fp32)) / (g.size - 1);
+    for (int64_t done = 0; done < shard_of(size, g, 0).count; done += chunk) {
+        const range wanted = range_overlap(own, (range){own.begin + done, chunk});
         for (int step = 1; step < g.size; step++) {
             const int peer = (me + step) % g.size, rank = group_rank(g, peer);
             const range shard = shard_of(size, g, peer);
-            const range theirs = range_overlap(shard, (range){shard.begin + done, piece});
-            mesh_receive(m, rank, grad_buffer_from(arrived, (step - 1) * piece).data,
+            const range theirs = range_overlap(shard, (range){shard.begin + done, chunk});
+            mesh_receive(m, rank, grad_buffer_from(received, (step - 1) * chunk).data,
                          grad_buffer_bytes(whole, wanted.count));
             mesh_send(m, rank, grad_buffer_from(whole, theirs.begin).data,
                       grad_buffer_bytes(whole, theirs.count));
@@ -63,20 +63,20 @@ void reduce_scatter(const mesh *m, group g, grad_buffer whole, grad_buffer mine,
         comm_complete(m->world, "the reduce-scatter of gradients");
         for (int step = 1; step < g.size; step++)
             dev->ops->add_grads(dev, grad_buffer_from(mine, done),
-                                grad_buffer_from(arrived, (step - 1) * piece), wanted.count);
+                                grad_buffer_from(received, (step - 1) * chunk), wanted.count);
     }
 }
 
-void sum_with_peer(const mesh *m, int peer, grad_buffer sums, int64_t count,
+void sum_with_peer(const mesh *m, int peer, grad_buffer grads, int64_t count,
                    const device_buffer *staging)
 {
-    const grad_buffer arrived = {staging->memory, sums.fp32};
-    const int64_t piece = (int64_t)(staging->bytes / grad_element_bytes(sums.fp32));
-    for (int64_t done = 0; done < count; done += piece) {
-        const int64_t part = min_i64(piece, count - done);
-        mesh_receive(m, peer, arrived.data, grad_buffer_bytes(sums, part));
-        mesh_send(m, peer, grad_buffer_from(sums, done).data, grad_buffer_bytes(sums, part));
+    const grad_buffer received = {staging->memory, grads.fp32};
+    const int64_t chunk = (int64_t)(staging->bytes / grad_element_bytes(grads.fp32));
+    for (int64_t done = 0; done < count; done += chunk) {
+        const int64_t part = min_i64(chunk, count - done);
+        mesh_receive(m, peer, received.data, grad_buffer_bytes(grads, part));
+        mesh_send(m, peer, grad_buffer_from(grads, done).data, grad_buffer_bytes(grads, part));
         comm_complete(m->world, "the exchange of the tied embedding's gradient");
-        staging->dev->ops->add_grads(staging->dev, grad_buffer_from(sums, done), arrived, part);
+        staging->dev->ops->add_grads(staging->dev, grad_buffer_from(grads, done), received, part);
     }
 }

@@ -1,4 +1,5 @@
-/* The ranks of a job. */
+/* The communicator: its lifetime, host all-reduce, all-gather and broadcast, and agreeing on a
+ * status. */
 #include "comm/comm.h"
 
 #include "base/machine.h"
@@ -22,7 +23,7 @@ void comm_free(moiety_comm *world)
     if (!world) return;
     world->transport->close(world->transport);
     free(world->posted);
-    free(world->handed);
+    free(world->transport_messages);
     free(world->staging);
     free(world);
 }
@@ -37,18 +38,18 @@ int moiety_comm_size(const moiety_comm *world)
     return world ? world->transport->size : 1;
 }
 
-void comm_lose(moiety_comm *world, const char *what)
+void comm_fail(moiety_comm *world, const char *what)
 {
-    world->lost = true;
+    world->failed = true;
     error_prefix(&world->cause, "rank %d, in %s", moiety_comm_rank(world), what);
 }
 
 void comm_sum(moiety_comm *world, void *words, size_t bytes, const char *what)
 {
-    if (!world || world->lost) return;
+    if (!world || world->failed) return;
     transport *t = world->transport;
     const double started = machine_seconds();
-    if (!t->sum(t, words, bytes / WORD, world->timeout, &world->cause)) comm_lose(world, what);
+    if (!t->sum(t, words, bytes / WORD, world->timeout, &world->cause)) comm_fail(world, what);
     world->waited += machine_seconds() - started;
 }
 
@@ -57,13 +58,13 @@ moiety_status comm_status(const moiety_comm *world, moiety_error *err)
     return comm_lost(world) ? FAIL(err, MOIETY_RANK_LOST, "%s", world->cause.message) : MOIETY_OK;
 }
 
-/* The lowest rank that failed, found a bit at a time so that nothing has to be allocated. */
-static int first_to_fail(moiety_comm *world, bool failed, const char *what)
+/* Finds the lowest rank that failed by binary search, which needs no allocation. */
+static int first_to_fail(moiety_comm *world, bool is_failed, const char *what)
 {
     int first = 0;
     for (int half = 1 << 30; half > 0; half /= 2) {
         if (half >= moiety_comm_size(world)) continue;
-        int64_t below = failed && moiety_comm_rank(world) < first + half;
+        int64_t below = is_failed && moiety_comm_rank(world) < first + half;
         comm_sum(world, &below, sizeof below, what);
         if (!below) first += half;
     }
@@ -72,30 +73,31 @@ static int first_to_fail(moiety_comm *world, bool failed, const char *what)
 
 moiety_status moiety_comm_agree(moiety_comm *world, moiety_status status, moiety_error *err)
 {
-    static const char what[] = "the check that all ranks are well";
+    static const char what[] = "the status check of all ranks";
     if (!world) return status;
     int64_t failures = status != MOIETY_OK;
     comm_sum(world, &failures, sizeof failures, what);
-    if (world->lost || failures == 0) return comm_status(world, err);
+    if (world->failed || failures == 0) return comm_status(world, err);
 
     const int first = first_to_fail(world, status != MOIETY_OK, what);
     struct {
         int64_t status;
         moiety_error error;
-    } news = {0};
+    } failure = {0};
     if (moiety_comm_rank(world) == first) {
-        news.status = status;
-        error_set(&news.error, "%s", err ? err->message : "failed");
+        failure.status = status;
+        error_set(&failure.error, "%s", err ? err->message : "failed");
     }
-    comm_sum(world, &news, sizeof news, what);
-    if (world->lost) return comm_status(world, err);
+    comm_sum(world, &failure, sizeof failure, what);
+    if (world->failed) return comm_status(world, err);
 
-    /* What all ranks met is no one rank's fault; that also lets a failure be agreed on twice. */
+    /* A failure that every rank had gets no rank prefix. So agreeing on the same failure twice does
+     * not change its message. */
     if (failures == 1)
-        error_prefix(&news.error, "rank %d", first);
+        error_prefix(&failure.error, "rank %d", first);
     else if (failures < moiety_comm_size(world))
-        error_prefix(&news.error, "rank %d and %lld more", first, (long long)failures - 1);
-    return FAIL(err, news.status, "%s", news.error.message);
+        error_prefix(&failure.error, "rank %d and %lld more", first, (long long)failures - 1);
+    return FAIL(err, failure.status, "%s", failure.error.message);
 }
 
 static moiety_status allocate_on_all(moiety_comm *world, void **memory, size_t bytes,
@@ -114,7 +116,7 @@ moiety_status comm_gather(moiety_comm *world, const void *mine, size_t bytes, vo
     const moiety_status status = allocate_on_all(world, all, total, err);
     if (status) return status;
     memcpy((char *)*all + bytes * (size_t)moiety_comm_rank(world), mine, bytes);
-    comm_sum(world, *all, total, "the survey of the ranks");
+    comm_sum(world, *all, total, "an all-gather between the hosts");
     return comm_status(world, err);
 }
 
@@ -141,10 +143,10 @@ void moiety_comm_abort(moiety_comm *world, int exit_status)
 moiety_status moiety_comm_close(moiety_comm *world, moiety_error *err)
 {
     if (!world) return MOIETY_OK;
-    /* The transport's own farewell has no deadline. */
+    /* This barrier has a timeout, which closing the transport does not. */
     int64_t nothing = 0;
-    comm_sum(world, &nothing, sizeof nothing, "the meeting at the end");
-    if (world->lost) return comm_status(world, err);
+    comm_sum(world, &nothing, sizeof nothing, "the final barrier");
+    if (world->failed) return comm_status(world, err);
     comm_free(world);
     return MOIETY_OK;
 }

@@ -1,5 +1,5 @@
-/* A message is a file that is named by its sender, its receiver and its number between those two.
- * It appears whole, and its receiver removes it. */
+/* A transport over a shared folder. A message is a file named SENDER-RECEIVER-SEQUENCE_NUMBER. The
+ * sender renames it into place when it is complete, and the receiver removes it. */
 #include "comm/file_transport.h"
 
 #include "base/file.h"
@@ -28,12 +28,13 @@ static file_path message_path(const file_transport *t, int from, int to, int64_t
     return path_join(t->folder.text, name);
 }
 
-/* Opening the folder makes a network file system look at it afresh. */
-static bool await_path(const file_transport *t, const char *path, bool present, double timeout,
+/* Polls until `path` exists, or is gone if `exists` is false. Opening the folder makes a network
+ * file system refresh its cache. */
+static bool await_path(const file_transport *t, const char *path, bool exists, double timeout,
                        moiety_error *why)
 {
     enum { PAUSE_NS = 100000 };
-    for (const double deadline = machine_seconds() + timeout; path_exists(path) != present;) {
+    for (const double deadline = machine_seconds() + timeout; path_exists(path) != exists;) {
         const int folder = open(t->folder.text, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
         if (folder >= 0) close(folder);
         if (folder < 0 || machine_seconds() > deadline) {
@@ -52,7 +53,7 @@ static bool send_file(file_transport *t, const message *m, moiety_error *why)
     output_file file;
     moiety_status status = output_create(&file, unfinished.text, why);
     if (!status) status = output_write(&file, m->data, m->bytes, why);
-    output_abandon(&file); /* its receiver notices one that is short */
+    output_abandon(&file); /* No sync is needed: the receiver detects a short file. */
     return !status && !path_move(unfinished.text, path.text, why);
 }
 
@@ -68,7 +69,8 @@ static bool receive_file(file_transport *t, const message *m, double timeout, mo
     return !status;
 }
 
-/* A sender waits for its last message to each peer to be taken, so that the folder stays small. */
+/* A sender waits until its last message to each peer is received, so that the folder stays
+ * small. */
 static bool exchange(transport *self, const message *messages, size_t count, double timeout,
                      moiety_error *why)
 {
@@ -85,7 +87,7 @@ static bool exchange(transport *self, const message *messages, size_t count, dou
     return ok;
 }
 
-/* Rank 0 adds up, and sends the result back. */
+/* All-reduce: rank 0 sums, and sends the result back. */
 static bool sum(transport *t, int64_t *words, size_t count, double timeout, moiety_error *why)
 {
     const size_t bytes = count * sizeof *words;
@@ -107,7 +109,7 @@ static bool sum(transport *t, int64_t *words, size_t count, double timeout, moie
     return ok;
 }
 
-/* No launcher stands behind it that could end the other processes. */
+/* This transport has no launcher that could end the other processes. */
 static void abort_nothing(transport *t, int exit_status)
 {
     (void)t, (void)exit_status;

@@ -1,8 +1,9 @@
-/* Messages between ranks as files in a folder that they share. It is slow, but needs no MPI and no
- * launcher, and so serves processes that have outlived both. */
+/* A transport that passes messages as files in a shared folder. It is slow, but it still works
+ * after MPI and the launcher have ended. */
 #pragma once
 
 #include "comm/transport.h"
 
-/* The folder must exist and be empty. Once it is removed, every wait fails. NULL without memory. */
+/* The folder must exist and be empty. Once it is removed, every wait fails. Returns NULL if it is
+ * out of memory. */
 transport *file_transport_open(const char *folder, int rank, int size);

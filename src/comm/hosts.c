@@ -1,4 +1,4 @@
-/* Which ranks share a machine. */
+/* Finding the ranks that run on the same machine. */
 #include "comm/hosts.h"
 
 #include "base/integer.h"
@@ -12,25 +12,26 @@ typedef struct {
     uint64_t value;
 } entry;
 
-moiety_status host_survey(moiety_comm *world, host_share *share, moiety_error *err)
+moiety_status host_survey(moiety_comm *world, host_share *local, moiety_error *err)
 {
     const entry mine = {machine_id(), machine_cores_id()};
     entry *all;
     const moiety_status status = comm_gather(world, &mine, sizeof mine, (void **)&all, err);
     const int size = moiety_comm_size(world);
     int on_same_cores = 1;
-    *share = (host_share){.ranks = 1, .block = size};
+    *local = (host_share){.ranks = 1, .block = size};
     for (int rank = 0; !status && rank < size; rank++) {
-        const bool neighbour = rank != moiety_comm_rank(world) && all[rank].machine == mine.machine;
-        share->ranks += neighbour;
-        share->place += neighbour && rank < moiety_comm_rank(world);
-        on_same_cores += neighbour && all[rank].value == mine.value;
+        const bool is_local_peer =
+            rank != moiety_comm_rank(world) && all[rank].machine == mine.machine;
+        local->ranks += is_local_peer;
+        local->place += is_local_peer && rank < moiety_comm_rank(world);
+        on_same_cores += is_local_peer && all[rank].value == mine.value;
         if (rank > 0 && all[rank].machine != all[rank - 1].machine)
-            share->block = (int)common_divisor(share->block, rank);
+            local->block = (int)common_divisor(local->block, rank);
     }
     free(all);
-    const double quota = ceil(machine_core_quota()) / share->ranks;
-    share->cores = (int)fmax(1, fmin((double)machine_allowed_cores() / on_same_cores, quota));
+    const double quota = ceil(machine_core_quota()) / local->ranks;
+    local->cores = (int)fmax(1, fmin((double)machine_allowed_cores() / on_same_cores, quota));
     return status;
 }
 

@@ -1,6 +1,6 @@
-/* Joining the job that a launcher started. The launcher is recognised by its environment variables,
- * and the library built for its MPI is loaded: with any other, each process would believe that it
- * is a job of one. Without a launcher, MPI is never touched. */
+/* Joining the job that a launcher started. The launcher is recognized by its environment variables,
+ * and the module built for its MPI is loaded. With any other MPI, each process would start as a job
+ * of one rank. Without a launcher, MPI is never loaded. */
 #include "base/integer.h"
 #include "base/module.h"
 #include "comm/binding.h"
@@ -11,7 +11,7 @@
 
 typedef struct {
     const char *name, *library, *package;
-    const char *runtimes[3]; /* what the MPI's own library may be called, up to a NULL */
+    const char *runtimes[3]; /* the possible sonames of the MPI library, ending with NULL */
 } mpi_kind;
 
 static const mpi_kind open_mpi = {
@@ -20,36 +20,37 @@ static const mpi_kind mpich = {
     "MPICH", "libmoiety_mpich.so", "libmpich-dev", {"libmpich.so.12", "libmpi.so.12"}};
 
 typedef struct {
-    const char *sign;  /* a variable that it sets */
-    const char *ranks; /* and one that says how many processes it started, if it does */
+    const char *variable;   /* an environment variable that identifies the launcher */
+    const char *world_size; /* the variable that holds the world size, if it is set */
     const mpi_kind *mpi;
 } launcher;
 
 /* An mpiexec within a Slurm job inherits Slurm's variables, so it is looked for first. */
 static const launcher launchers[] = {
     {"OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", &open_mpi},
-    {"PMI_SIZE", "PMI_SIZE", &mpich},                 /* its mpiexec, and srun --mpi=pmi2 */
-    {"PMI_PORT", "PMI_SIZE", &mpich},                 /* its mpiexec -pmi-port */
+    {"PMI_SIZE", "PMI_SIZE", &mpich},                 /* MPICH's mpiexec, or srun --mpi=pmi2 */
+    {"PMI_PORT", "PMI_SIZE", &mpich},                 /* MPICH's mpiexec -pmi-port */
     {"PMIX_RANK", "SLURM_STEP_NUM_TASKS", &open_mpi}, /* srun --mpi=pmix */
     {"SLURM_STEP_NUM_TASKS", "SLURM_STEP_NUM_TASKS", NULL},
 };
 
-/* 0 if it is not set. */
+/* Returns 0 if the variable is not set. */
 static long number_in_environment(const char *name)
 {
     const char *text = getenv(name);
     return text ? strtol(text, NULL, 10) : 0;
 }
 
-/* Global, for MPI's own plug-ins; and never closed, since MPI leaves handlers behind. The libraries
- * in a wheel are linked with no MPI, and open only after the one that this machine has. */
+/* RTLD_GLOBAL is for MPI's own plug-ins. The module is never closed, since MPI leaves handlers
+ * installed. The modules in a wheel are not linked to an MPI, so they open only after this
+ * machine's MPI library is loaded. */
 static void *open_library(const mpi_kind *mpi, const char *path)
 {
-    const int how = RTLD_NOW | RTLD_GLOBAL;
-    void *library = dlopen(path, how);
+    const int flags = RTLD_NOW | RTLD_GLOBAL;
+    void *library = dlopen(path, flags);
     for (const char *const *runtime = mpi->runtimes; !library && *runtime; runtime++) {
-        dlopen(*runtime, how);
-        library = dlopen(path, how);
+        dlopen(*runtime, flags);
+        library = dlopen(path, flags);
     }
     return library;
 }
@@ -78,22 +79,22 @@ static moiety_status load(const mpi_kind *mpi, transport **out, moiety_error *er
 
 static moiety_status join(moiety_comm **out, const launcher *l, moiety_error *err)
 {
-    const long ranks = number_in_environment(l->ranks);
+    const long world_size = number_in_environment(l->world_size);
     if (l->mpi == &open_mpi) undo_default_binding();
-    if (ranks == 1) return MOIETY_OK;
+    if (world_size == 1) return MOIETY_OK;
     if (!l->mpi)
         return REFUSE(err,
                       "srun started %ld tasks that have no way to find each other; add --mpi=pmix "
                       "for Open MPI or --mpi=pmi2 for MPICH, or -n 1 for a single process",
-                      ranks);
+                      world_size);
     transport *t = NULL;
     moiety_status status = load(l->mpi, &t, err);
     if (status) return status;
-    if (ranks > 1 && t->size != ranks)
+    if (world_size > 1 && t->size != world_size)
         status = REFUSE(err,
                         "the launcher started %ld processes, but %s finds a job of %d; use the "
-                        "mpiexec of the very MPI that moiety was built with",
-                        ranks, l->mpi->name, t->size);
+                        "mpiexec of the same MPI that moiety was built with",
+                        world_size, l->mpi->name, t->size);
     if (!status && t->size > 1) status = comm_new(out, t, err);
     if (!*out) t->close(t);
     return status;
@@ -103,7 +104,7 @@ moiety_status moiety_comm_open(moiety_comm **out, moiety_error *err)
 {
     *out = NULL;
     for (size_t i = 0; i < COUNT_OF(launchers); i++) {
-        if (getenv(launchers[i].sign)) return join(out, &launchers[i], err);
+        if (getenv(launchers[i].variable)) return join(out, &launchers[i], err);
     }
     return MOIETY_OK;
 }

@@ -1,5 +1,5 @@
-/* Listing messages and moving them: from the host's memory, or from a device's, either directly or
- * through the host. */
+/* Posting and transferring point-to-point messages. A message in device memory goes directly from
+ * GPU to GPU, or is staged through the host. */
 #include "comm/comm.h"
 
 #include "base/machine.h"
@@ -8,45 +8,47 @@
 
 struct posted_message {
     message message;
-    const device_transport *on; /* NULL: it lies on the host */
+    const device_transport *on; /* NULL for a message in host memory */
     bool direct;
 };
 
-static bool make_room(moiety_comm *world)
+static bool grow_if_full(moiety_comm *world)
 {
-    if (world->posted_count < world->posted_room) return true;
-    const size_t room = 2 * world->posted_room + 64;
-    posted_message *posted = realloc(world->posted, room * sizeof *posted);
+    if (world->posted_count < world->posted_capacity) return true;
+    const size_t capacity = 2 * world->posted_capacity + 64;
+    posted_message *posted = realloc(world->posted, capacity * sizeof *posted);
     if (posted) world->posted = posted;
-    free(world->handed);
-    world->handed = malloc(room * sizeof *world->handed);
-    world->posted_room = room;
-    return posted && world->handed;
+    free(world->transport_messages);
+    world->transport_messages = malloc(capacity * sizeof *world->transport_messages);
+    world->posted_capacity = capacity;
+    return posted && world->transport_messages;
 }
 
 void comm_post(moiety_comm *world, const device_transport *on, bool by_host, message m)
 {
-    if (m.bytes == 0 || world->lost) return;
-    if (make_room(world)) {
+    if (m.bytes == 0 || world->failed) return;
+    if (grow_if_full(world)) {
         world->posted[world->posted_count++] =
             (posted_message){m, on, on && on->direct && !by_host};
         return;
     }
     error_set(&world->cause, "out of memory");
-    comm_lose(world, "listing its messages");
+    comm_fail(world, "posting its messages");
 }
 
 void comm_send(moiety_comm *world, int to, const void *data, size_t bytes)
 {
-    comm_post(world, NULL, true, (message){to, false, (void *)data, bytes});
+    comm_post(world, NULL, true, (message){.rank = to, .data = (void *)data, .bytes = bytes});
 }
 
 void comm_receive(moiety_comm *world, int from, void *data, size_t bytes)
 {
-    comm_post(world, NULL, true, (message){from, true, data, bytes});
+    comm_post(world, NULL, true,
+              (message){.rank = from, .incoming = true, .data = data, .bytes = bytes});
 }
 
-/* A device that has failed cannot take part, and the other ranks could only wait for it. */
+/* A failed device cannot take part, so this fails at once instead of leaving the other ranks
+ * waiting. */
 static bool start_direct(moiety_comm *world)
 {
     const device_transport *on = NULL;
@@ -54,14 +56,15 @@ static bool start_direct(moiety_comm *world)
     for (const posted_message *p = world->posted; p < world->posted + world->posted_count; p++) {
         if (!p->direct) continue;
         on = p->on;
-        world->handed[count++] = p->message;
+        world->transport_messages[count++] = p->message;
     }
     if (!on) return true;
     return !device_status(on->dev, &world->cause) &&
-           on->direct->exchange(on->direct, world->handed, count, world->timeout, &world->cause);
+           on->direct->exchange(on->direct, world->transport_messages, count, world->timeout,
+                                &world->cause);
 }
 
-static bool make_staging(moiety_comm *world)
+static bool reserve_staging(moiety_comm *world)
 {
     size_t bytes = 0;
     for (const posted_message *p = world->posted; p < world->posted + world->posted_count; p++)
@@ -74,14 +77,14 @@ static bool make_staging(moiety_comm *world)
     return world->staging;
 }
 
-static bool move_by_host(moiety_comm *world)
+static bool exchange_by_host(moiety_comm *world)
 {
-    if (!make_staging(world)) return false;
+    if (!reserve_staging(world)) return false;
     const posted_message *end = world->posted + world->posted_count;
     size_t count = 0, staged = 0;
     for (const posted_message *p = world->posted; p < end; p++) {
         if (p->direct) continue;
-        message *m = &world->handed[count++];
+        message *m = &world->transport_messages[count++];
         *m = p->message;
         if (!p->on) continue;
         m->data = world->staging + staged;
@@ -92,9 +95,10 @@ static bool move_by_host(moiety_comm *world)
     transport *t = world->transport;
     const bool any = count || world->has_started;
     world->has_started = false;
-    if (any && !t->exchange(t, world->handed, count, world->timeout, &world->cause)) return false;
+    if (any && !t->exchange(t, world->transport_messages, count, world->timeout, &world->cause))
+        return false;
 
-    const message *m = world->handed;
+    const message *m = world->transport_messages;
     for (const posted_message *p = world->posted; p < end; m += !p++->direct) {
         if (p->on && !p->direct && m->incoming)
             p->on->dev->memory->upload(p->on->dev, p->message.data, m->data, m->bytes);
@@ -102,12 +106,12 @@ static bool move_by_host(moiety_comm *world)
     return true;
 }
 
-/* The direct ones go first, since they hold up no host. */
+/* The GPU-to-GPU messages start first, since they do not block the host. */
 void comm_complete(moiety_comm *world, const char *what)
 {
-    if (!world || world->lost) return;
+    if (!world || world->failed) return;
     const double started = machine_seconds();
-    if (!start_direct(world) || !move_by_host(world)) comm_lose(world, what);
+    if (!start_direct(world) || !exchange_by_host(world)) comm_fail(world, what);
     world->posted_count = 0;
     world->waited += machine_seconds() - started;
 }
@@ -115,12 +119,13 @@ void comm_complete(moiety_comm *world, const char *what)
 size_t comm_start(moiety_comm *world, const char *what)
 {
     size_t ticket = 0;
-    if (world->lost) return ticket;
+    if (world->failed) return ticket;
     const double started = machine_seconds();
     transport *t = world->transport;
-    for (size_t i = 0; i < world->posted_count; i++) world->handed[i] = world->posted[i].message;
-    if (!t->start(t, world->handed, world->posted_count, &ticket, &world->cause))
-        comm_lose(world, what);
+    for (size_t i = 0; i < world->posted_count; i++)
+        world->transport_messages[i] = world->posted[i].message;
+    if (!t->start(t, world->transport_messages, world->posted_count, &ticket, &world->cause))
+        comm_fail(world, what);
     world->posted_count = 0;
     world->has_started = true;
     world->waited += machine_seconds() - started;
@@ -129,10 +134,10 @@ size_t comm_start(moiety_comm *world, const char *what)
 
 void comm_await(moiety_comm *world, size_t ticket, const char *what)
 {
-    if (world->lost) return;
+    if (world->failed) return;
     const double started = machine_seconds();
     transport *t = world->transport;
-    if (!t->await(t, ticket, world->timeout, &world->cause)) comm_lose(world, what);
+    if (!t->await(t, ticket, world->timeout, &world->cause)) comm_fail(world, what);
     world->waited += machine_seconds() - started;
 }
 
@@ -143,6 +148,6 @@ moiety_status device_transport_finish(const device_transport *on, moiety_comm *w
     on->dev->memory->download(on->dev, NULL, NULL, 0);
     if (on->direct && !on->dev->fault &&
         !on->direct->exchange(on->direct, NULL, 0, world->timeout, &world->cause))
-        comm_lose(world, "the messages between the GPUs");
+        comm_fail(world, "the messages between the GPUs");
     return comm_lost(world) ? comm_status(world, err) : device_status(on->dev, err);
 }

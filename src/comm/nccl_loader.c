@@ -1,4 +1,4 @@
-/* Starting NCCL, through the ranks' hosts. */
+/* Loading the NCCL module, and bootstrapping its communicator over the host transport. */
 #include "comm/nccl_loader.h"
 
 #include "base/checksum.h"
@@ -31,12 +31,12 @@ static moiety_status any_gpu_is_shared(bool *shared, moiety_comm *world, const g
         checksum_of(gpu->uuid, sizeof gpu->uuid, host ? checksum_of(host, strlen(host), 0) : 0);
     uint64_t *all;
     const moiety_status status = comm_gather(world, &mine, sizeof mine, (void **)&all, err);
-    int64_t twins = 0;
+    int64_t duplicates = 0;
     for (int rank = 0; !status && rank < moiety_comm_size(world); rank++)
-        twins += rank != moiety_comm_rank(world) && all[rank] == mine;
+        duplicates += rank != moiety_comm_rank(world) && all[rank] == mine;
     free(all);
-    comm_sum(world, &twins, sizeof twins, "the survey of the GPUs");
-    *shared = twins > 0;
+    comm_sum(world, &duplicates, sizeof duplicates, "the check for shared GPUs");
+    *shared = duplicates > 0;
     return status ? status : comm_status(world, err);
 }
 
@@ -53,13 +53,13 @@ moiety_status nccl_open(transport **out, moiety_comm *world, const gpu_device *g
         return comm_status(world, err);
 
     const int rank = moiety_comm_rank(world);
-    nccl_unique_id place = {{0}};
-    const bool named = rank > 0 || nccl->get_unique_id(&place, err);
-    status = moiety_comm_agree(world, named ? MOIETY_OK : MOIETY_DEVICE_FAILED, err);
+    nccl_unique_id id = {{0}};
+    const bool has_id = rank > 0 || nccl->get_unique_id(&id, err);
+    status = moiety_comm_agree(world, has_id ? MOIETY_OK : MOIETY_DEVICE_FAILED, err);
     if (status) return status;
-    comm_sum(world, &place, sizeof place, "the start of NCCL");
+    comm_sum(world, &id, sizeof id, "the start of NCCL");
     if (comm_lost(world)) return comm_status(world, err);
-    *out = nccl->join(&place, rank, moiety_comm_size(world), gpu, world->timeout, &world->cause);
-    if (!*out) comm_lose(world, "the start of NCCL"); /* the others are waiting in it */
+    *out = nccl->join(&id, rank, moiety_comm_size(world), gpu, world->timeout, &world->cause);
+    if (!*out) comm_fail(world, "the start of NCCL"); /* The other ranks are blocked in NCCL. */
     return comm_status(world, err);
 }

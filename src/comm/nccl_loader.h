@@ -1,4 +1,5 @@
-/* Direct messages between the ranks' GPUs, by NCCL. Its code is in a library of its own. */
+/* GPU-to-GPU messages over NCCL. The code that calls NCCL is in a module that is loaded on
+ * demand. */
 #pragma once
 
 #include "comm/comm.h"
@@ -8,22 +9,22 @@ typedef struct {
     int64_t words[16];
 } nccl_unique_id;
 
-/* What that library exports. The name changes with this table. A call that fails has written `why`.
- */
+/* The table that the module exports. Change NCCL_LIBRARY whenever this table changes. A call that
+ * fails has written `why`. */
 typedef struct {
-    bool (*get_unique_id)(nccl_unique_id *out, moiety_error *why); /* on one rank, for all */
-    /* Collective. It has `exchange`, as a carrier needs it, and `close`, which waits for no rank.
-     */
-    transport *(*join)(const nccl_unique_id *place, int rank, int size, const gpu_device *gpu,
+    bool (*get_unique_id)(nccl_unique_id *out, moiety_error *why); /* Only one rank calls this. */
+    /* Collective. The transport has only `exchange`, which behaves as device_transport's `direct`
+     * requires, and `close`, which waits for no other rank. */
+    transport *(*join)(const nccl_unique_id *id, int rank, int size, const gpu_device *gpu,
                        double timeout, moiety_error *why);
 } nccl_library;
 
 #define NCCL_LIBRARY "moiety_nccl_v1"
 
-/* NULL if it cannot be loaded. */
+/* Returns NULL if the module cannot be loaded. */
 const nccl_library *nccl_load(moiety_error *why);
 
-/* Collective. Where ranks share a GPU or one lacks NCCL, `*out` is NULL with no failure, and `err`
- * says which it is. */
+/* Collective. If ranks share a GPU or any rank lacks NCCL, it succeeds with a NULL `*out`, and
+ * `err` gives the reason. */
 moiety_status nccl_open(transport **out, moiety_comm *world, const gpu_device *gpu,
                         moiety_error *err);

@@ -1,7 +1,8 @@
-/* The table that a way of reaching other ranks fills. Every collective is made from these.
+/* The interface that a communication backend (MPI, NCCL, torch.distributed, files) implements.
+ * Every collective is built from these calls.
  *
- * There is no call that makes a group: a message names its peer by its rank in the job. Two ranks
- * must list the messages between them in the same order and with the same sizes. */
+ * There are no subgroups: a message names its peer by its global rank. Two ranks must post the
+ * messages between them in the same order and with the same sizes. */
 #pragma once
 
 #include "moiety/moiety.h"
@@ -15,26 +16,28 @@ typedef struct {
 
 typedef struct transport transport;
 
-/* A call that returns false has written `why`. It gives up after `timeout` seconds in which nothing
- * arrived or left; `abort` is then all that remains to be called. */
+/* A call that returns false has written `why`. A call fails after `timeout` seconds in which
+ * nothing was sent or received. After a failure, only `abort` may be called. */
 struct transport {
     int rank, size;
-    /* Sends and receives all the messages at once, and ends those that were started. A send may
-     * wait for its receive. */
+    /* Sends and receives all the messages concurrently, and also completes those that `start`
+     * began. A send may block until its receive is posted. */
     bool (*exchange)(transport *t, const message *messages, size_t count, double timeout,
                      moiety_error *why);
-    /* Adds up host integers over all ranks, in place, wrapping round on overflow. */
+    /* All-reduces (sums) host integers in place, wrapping on overflow. */
     bool (*sum)(transport *t, int64_t *words, size_t count, double timeout, moiety_error *why);
     void (*abort)(transport *t, int exit_status); /* ends every rank's process */
     void (*close)(transport *t);                  /* collective */
 
-    /* Both or neither. `start` sets messages going that the next `exchange` ends. `await` waits
-     * only for the incoming ones that had been started when it gave out that ticket. */
+    /* Optional, for overlap with compute: set both or neither. `start` begins messages that the
+     * next `exchange` completes. `await` waits only for the receives that had been started when
+     * `start` returned that ticket. */
     bool (*start)(transport *t, const message *messages, size_t count, size_t *ticket,
                   moiety_error *why);
     bool (*await)(transport *t, size_t ticket, double timeout, moiety_error *why);
 };
 
-/* What the library for one MPI exports. NULL after a failure. The name changes with this table. */
+/* The function that an MPI module exports. It returns NULL after a failure. Change TRANSPORT_OPENER
+ * whenever struct transport changes. */
 typedef transport *transport_opener(moiety_error *why);
 #define TRANSPORT_OPENER "moiety_mpi_open_v2"

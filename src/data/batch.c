@@ -7,8 +7,11 @@
 
 moiety_status batch_check_room(double tokens, int64_t pixels, moiety_error *err)
 {
-    enum { WORDS_EACH = 8 }; /* the batch's, and a pass's losses */
-    return require_room("the input of a micro-batch", tokens * (double)(WORDS_EACH + pixels) * 4,
+    enum {
+        WORDS_PER_TOKEN = 8
+    }; /* 32-bit words for each token: the batch's arrays and the losses */
+    return require_room("the input of a micro-batch",
+                        tokens * (double)(WORDS_PER_TOKEN + pixels) * 4,
                         pixels ? "use fewer images at once, or fewer and smaller patches"
                                : "use fewer or shorter sequences",
                         err);

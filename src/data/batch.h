@@ -1,28 +1,28 @@
-/* A micro-batch on the host: sequences of any lengths, end to end, with no padding. */
+/* A micro-batch on the host: sequences of any lengths, packed end to end with no padding. */
 #pragma once
 
 #include "base/error.h"
 
 typedef struct {
     int64_t sequences, tokens;
-    int64_t first;   /* the number of its first sequence in the data order */
-    int64_t past;    /* tokens before the first, when one sequence goes on from a cache */
-    int32_t *starts; /* [sequences + 1] */
+    int64_t first;   /* the position of its first sequence in the data order */
+    int64_t past;    /* the tokens already in the KV cache, when decoding one sequence */
+    int32_t *starts; /* [sequences + 1]: the first row of each sequence, as in cu_seqlens */
     int32_t *ids, *positions, *sequence_of; /* [tokens] */
-    /* For images: [tokens][patch_size], or NULL where no front needs them. The ids are then the
-     * rows' own numbers, and each image has one target. */
+    /* For images: [tokens][patch_size], or NULL on a rank that does not embed them. The ids are
+     * then the row numbers, and each image has one target. */
     float *patches;
 
     int64_t scored;                 /* how many of the tokens have a target */
-    int32_t *targets, *scored_rows; /* [scored] */
-    int32_t *scored_places;         /* [tokens]: each one's place among those, or -1 */
+    int32_t *targets, *scored_rows; /* [scored]: the targets, and the rows that predict them */
+    int32_t *scored_places;         /* [tokens]: each row's index in `targets`, or -1 */
 } batch;
 
-/* Refuses one that the host has no room for. */
+/* Refuses a micro-batch that does not fit in the host's memory. */
 moiety_status batch_check_room(double tokens, int64_t pixels, moiety_error *err);
 
-/* An empty batch with room for this many, and `pixels` for each token. Free it even after a
- * failure. */
+/* Allocates an empty batch for up to `sequences` and `tokens`, with `pixels` floats for each token.
+ * Free it even after a failure. */
 moiety_status batch_init(batch *b, int64_t sequences, int64_t tokens, int64_t pixels,
                          moiety_error *err);
 void batch_free(batch *b);
@@ -32,5 +32,5 @@ void batch_clear(batch *b, int64_t past);
 /* Adds a sequence, and returns where the caller puts its ids. */
 int32_t *batch_add(batch *b, int64_t length);
 
-/* Gives the last `count` tokens a target, and returns where the caller puts those. */
+/* Gives the last `count` tokens a target, and returns where the caller writes the targets. */
 int32_t *batch_score(batch *b, int64_t count);

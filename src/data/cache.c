@@ -1,4 +1,4 @@
-/* A cached file holds the ids, then the examples, and then a summary. */
+/* The cache of token ids. A cache file holds the ids, then the examples, and then a footer. */
 #include "data/cache.h"
 
 #include "base/buffer.h"
@@ -16,35 +16,36 @@ enum { CACHE_FORMAT = 1, PIECE = 1 << 20 };
 
 typedef struct {
     int64_t ids, id_size, examples;
-    uint64_t sum; /* of all that comes before it */
-} summary;
+    uint64_t digest; /* the checksum of all the bytes before it */
+} footer;
 
-static moiety_status sum_of_file(uint64_t *value, const input_file *file, int64_t size,
-                                 progress_counter *progress, moiety_error *err)
+static moiety_status checksum_file(uint64_t *value, const input_file *file, int64_t size,
+                                   progress_counter *progress, moiety_error *err)
 {
-    checksum *sum = checksum_new();
+    checksum *digest = checksum_new();
     char *piece = malloc(PIECE);
-    moiety_status status = sum && piece ? MOIETY_OK : FAIL_MEMORY(err);
+    moiety_status status = digest && piece ? MOIETY_OK : FAIL_MEMORY(err);
     for (int64_t at = 0; !status && at < size; at += PIECE) {
         const size_t count = (size_t)min_i64(PIECE, size - at);
         status = input_read(file, at, piece, count, err);
-        if (!status) checksum_add(sum, piece, count);
+        if (!status) checksum_add(digest, piece, count);
         progress_add(progress, 0);
     }
-    if (!status) *value = checksum_value(sum);
-    checksum_free(sum);
+    if (!status) *value = checksum_value(digest);
+    checksum_free(digest);
     free(piece);
     return status;
 }
 
-static void take_summary(cached_ids *out, const summary *s)
+static void apply_footer(cached_ids *out, const footer *s)
 {
     out->ids = (integer_layout){.count = s->ids, .size = (int)s->id_size};
     out->examples = s->examples;
 }
 
-/* A checksum shows only that the file is as someone wrote it. */
-static bool fills(const summary *s, int64_t size)
+/* Checks the footer against the file's size. A matching checksum does not prove that the sizes are
+ * valid. */
+static bool matches_size(const footer *s, int64_t size)
 {
     return (s->id_size == 2 || s->id_size == 4) && s->ids >= 0 && s->ids < size &&
            s->examples >= 0 && s->examples < size &&
@@ -52,26 +53,27 @@ static bool fills(const summary *s, int64_t size)
                size;
 }
 
-static bool open_if_sound(cached_ids *out, const char *path, progress_counter *progress)
+static bool open_if_valid(cached_ids *out, const char *path, progress_counter *progress)
 {
-    summary s;
-    uint64_t sum = 0;
+    footer s;
+    uint64_t digest = 0;
     const input_file *file = &out->file;
     if (input_open(&out->file, path, NULL) || file->size < (int64_t)sizeof s ||
         input_read(file, file->size - (int64_t)sizeof s, &s, sizeof s, NULL) ||
-        !fills(&s, file->size) ||
-        sum_of_file(&sum, file, file->size - (int64_t)sizeof sum, progress, NULL) || sum != s.sum) {
+        !matches_size(&s, file->size) ||
+        checksum_file(&digest, file, file->size - (int64_t)sizeof digest, progress, NULL) ||
+        digest != s.digest) {
         input_close(&out->file);
         return false;
     }
-    take_summary(out, &s);
+    apply_footer(out, &s);
     return true;
 }
 
 typedef struct {
     output_file file;
-    checksum *sum;
-    summary summary;
+    checksum *digest;
+    footer footer;
     byte_buffer pending, examples;
     progress_counter *progress;
     int64_t reported;
@@ -81,21 +83,21 @@ static moiety_status flush(cache_writer *w, byte_buffer *bytes, moiety_error *er
 {
     moiety_status status = buffer_status(bytes, err);
     if (status || bytes->size == 0) return status;
-    checksum_add(w->sum, bytes->bytes, bytes->size);
+    checksum_add(w->digest, bytes->bytes, bytes->size);
     status = output_write(&w->file, bytes->bytes, bytes->size, err);
     bytes->size = 0;
     return status;
 }
 
-static moiety_status take_ids(void *user, const encoded_ids *ids, moiety_error *err)
+static moiety_status append_ids(void *user, const encoded_ids *ids, moiety_error *err)
 {
     cache_writer *w = user;
-    const example next = {{w->summary.ids, ids->count}, ids->prompt_count};
+    const example next = {{w->footer.ids, ids->count}, ids->prompt_count};
     if (ids->is_record) buffer_add(&w->examples, &next, sizeof next);
-    w->summary.examples += ids->is_record;
-    w->summary.ids += ids->count;
+    w->footer.examples += ids->is_record;
+    w->footer.ids += ids->count;
     for (int64_t i = 0; i < ids->count; i++)
-        buffer_add(&w->pending, &ids->ids[i], (size_t)w->summary.id_size);
+        buffer_add(&w->pending, &ids->ids[i], (size_t)w->footer.id_size);
     return w->pending.size < PIECE ? MOIETY_OK : flush(w, &w->pending, err);
 }
 
@@ -107,35 +109,37 @@ static void report_bytes(void *user, int64_t done, int64_t total)
     w->reported = done;
 }
 
-/* Closes `to`, and describes what it holds in `out`. */
+/* Tokenizes `source` into `to`, closes `to`, and describes its content in `out`. */
 static moiety_status write_ids(cached_ids *out, const token_cache *cache, const char *source,
                                output_file to, moiety_error *err)
 {
-    cache_writer w = {to, .sum = checksum_new(),
-                      .summary.id_size = encoder_id_count(cache->encoder) <= 1 << 16 ? 2 : 4,
+    cache_writer w = {.file = to,
+                      .digest = checksum_new(),
+                      .footer.id_size = encoder_id_count(cache->encoder) <= 1 << 16 ? 2 : 4,
                       .progress = cache->progress};
-    moiety_status status = w.sum ? MOIETY_OK : FAIL_MEMORY(err);
+    moiety_status status = w.digest ? MOIETY_OK : FAIL_MEMORY(err);
     if (!status)
         status = encoder_stream(cache->encoder, source, cache->threads,
-                                &(id_receiver){take_ids, report_bytes, &w}, err);
-    buffer_add(&w.examples, &w.summary, offsetof(summary, sum));
+                                &(id_receiver){append_ids, report_bytes, &w}, err);
+    buffer_add(&w.examples, &w.footer, offsetof(footer, digest));
     if (!status) status = flush(&w, &w.pending, err);
     if (!status) status = flush(&w, &w.examples, err);
-    if (!status) w.summary.sum = checksum_value(w.sum);
-    if (!status) status = output_write(&w.file, &w.summary.sum, sizeof w.summary.sum, err);
+    if (!status) w.footer.digest = checksum_value(w.digest);
+    if (!status) status = output_write(&w.file, &w.footer.digest, sizeof w.footer.digest, err);
     out->file.size = lseek(to.descriptor, 0, SEEK_CUR);
-    take_summary(out, &w.summary);
+    apply_footer(out, &w.footer);
     out->is_new = true;
-    output_abandon(&w.file); /* unsynced: its checksum tells if a crash has cut it short */
+    /* No sync is needed: the checksum detects a file that a crash truncated. */
+    output_abandon(&w.file);
     buffer_free(&w.pending);
     buffer_free(&w.examples);
-    checksum_free(w.sum);
+    checksum_free(w.digest);
     return status;
 }
 
-/* The file is opened for reading at once, so that nothing depends on its name lasting. */
-static moiety_status make(cached_ids *out, const token_cache *cache, const char *source,
-                          const char *path, moiety_error *err)
+/* The file is opened for reading at once, so it stays readable if it is renamed or deleted. */
+static moiety_status tokenize_to(cached_ids *out, const token_cache *cache, const char *source,
+                                 const char *path, moiety_error *err)
 {
     output_file to = {0};
     moiety_status status = output_continue(&to, path, 0, err);
@@ -146,15 +150,15 @@ static moiety_status make(cached_ids *out, const token_cache *cache, const char 
     return status;
 }
 
-static moiety_status make_unnamed(cached_ids *out, const token_cache *cache, const char *source,
-                                  moiety_error *err)
+static moiety_status tokenize_to_temporary(cached_ids *out, const token_cache *cache,
+                                           const char *source, moiety_error *err)
 {
-    const char *place = getenv("TMPDIR");
-    file_path path = path_join(place && *place ? place : "/tmp", "moiety-XXXXXX");
+    const char *folder = getenv("TMPDIR");
+    file_path path = path_join(folder && *folder ? folder : "/tmp", "moiety-XXXXXX");
     const int descriptor = mkstemp(path.text);
     if (descriptor >= 0) close(descriptor);
-    const moiety_status status =
-        descriptor < 0 ? FAIL_IO(err, "make", path.text) : make(out, cache, source, path.text, err);
+    const moiety_status status = descriptor < 0 ? FAIL_IO(err, "make", path.text)
+                                                : tokenize_to(out, cache, source, path.text, err);
     if (status == MOIETY_IO_FAILED) error_append(err, "; TMPDIR names another folder for the ids");
     return status;
 }
@@ -167,17 +171,18 @@ static bool is_unchanged(const char *path, const struct stat *before)
            now.st_mtim.tv_nsec == before->st_mtim.tv_nsec;
 }
 
-static moiety_status make_named(cached_ids *out, const token_cache *cache, const char *source,
-                                const struct stat *before, const char *path, moiety_error *err)
+static moiety_status tokenize_to_cache(cached_ids *out, const token_cache *cache,
+                                       const char *source, const struct stat *before,
+                                       const char *path, moiety_error *err)
 {
     char name[96];
     snprintf(name, sizeof name, "%.32s-%s" PARTIAL, path_name(path),
              checksum_text(machine_id() + (uint64_t)getpid()).text);
     const file_path partial = path_join(cache->folder, name);
-    file_lock lock = {0}; /* tells cache_sweep that the file's writer is alive */
+    file_lock lock = {0}; /* The lock tells cache_sweep that the writer is alive. */
     moiety_status status = folder_make(cache->folder, err);
     if (!status) status = lock_take(&lock, partial.text, &(bool){false}, err);
-    if (!status) status = make(out, cache, source, partial.text, err);
+    if (!status) status = tokenize_to(out, cache, source, partial.text, err);
     if (!status && !is_unchanged(source, before))
         status =
             REFUSE(err, "%s changed while it was read; start again once it is complete", source);
@@ -191,20 +196,21 @@ moiety_status cache_open(cached_ids *out, const token_cache *cache, const input_
                          moiety_error *err)
 {
     *out = (cached_ids){0};
-    if (!cache->folder) return make_unnamed(out, cache, source->path, err);
+    if (!cache->folder) return tokenize_to_temporary(out, cache, source->path, err);
     struct stat before;
     if (fstat(source->descriptor, &before) != 0) return FAIL_IO(err, "read", source->path);
-    uint64_t facts[] = {CACHE_FORMAT, encoder_fingerprint(cache->encoder), 0};
-    moiety_status status = sum_of_file(&facts[2], source, source->size, cache->progress, err);
+    uint64_t key_parts[] = {CACHE_FORMAT, encoder_fingerprint(cache->encoder), 0};
+    moiety_status status = checksum_file(&key_parts[2], source, source->size, cache->progress, err);
     if (status) return status;
-    const char *ending = strchr(path_name(source->path), '.'); /* which tells its kind */
-    const short_text key = checksum_text(
-        checksum_of(facts, sizeof facts, ending ? checksum_of(ending, strlen(ending), 0) : 0));
+    /* The extension decides how the file is read. */
+    const char *extension = strchr(path_name(source->path), '.');
+    const short_text key = checksum_text(checksum_of(
+        key_parts, sizeof key_parts, extension ? checksum_of(extension, strlen(extension), 0) : 0));
     char name[sizeof key.text + 8];
     snprintf(name, sizeof name, "%s.ids", key.text);
     const file_path path = path_join(cache->folder, name);
-    if (!open_if_sound(out, path.text, cache->progress))
-        return make_named(out, cache, source->path, &before, path.text, err);
+    if (!open_if_valid(out, path.text, cache->progress))
+        return tokenize_to_cache(out, cache, source->path, &before, path.text, err);
     if (cache->progress) cache->progress->total -= source->size;
     return MOIETY_OK;
 }
@@ -216,7 +222,8 @@ static bool is_partial_name(const char *name)
     return length > 0 && name[length] == '\0';
 }
 
-/* Where the file system has no locks, a live job can lose its file. It still has it open. */
+/* On a file system without locks, this can delete a running job's file. That job still has the file
+ * open. */
 void cache_sweep(const char *folder)
 {
     text_list names = {0};

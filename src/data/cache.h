@@ -1,6 +1,6 @@
-/* The cache of token ids: for each file of text or JSON Lines, one that is named by a checksum of
- * its content and of all that decides its ids. A cached file appears whole or not at all, and one
- * that does not match its own checksum is made again. */
+/* The cache of token ids. Each text or JSON Lines file has one cache file, named by a checksum of
+ * the source's content and of everything else that decides its ids. A cache file is written
+ * atomically, and is rebuilt if it does not match its own checksum. */
 #pragma once
 
 #include "base/buffer.h"
@@ -9,27 +9,28 @@
 #include "tokenizer/encoder.h"
 
 typedef struct {
-    const char *folder; /* NULL: the ids go to a file without a name, in TMPDIR */
+    const char *folder; /* If NULL, the ids go to an unlinked file in TMPDIR. */
     text_encoder *encoder;
     int threads;
     progress_counter
-        *progress; /* in bytes of the sources; it also hears, with no advance, of other work */
+        /* Counts bytes of the source files. Other work calls it too, without advancing it. */
+        *progress;
 } token_cache;
 
-/* All zero is a closed one. */
+/* A zeroed struct is a closed file. */
 typedef struct {
     input_file file;
     integer_layout ids;
-    int64_t examples; /* if there are any, all the ids are theirs */
+    int64_t examples; /* If this is not 0, all the ids belong to examples. */
     bool is_new;
 } cached_ids;
 
-/* Opens the ids of a file, tokenizing it first if need be. Close `out->file` even after a failure.
- */
+/* Opens a file's ids, and first tokenizes the file if they are not cached. Close `out->file` even
+ * after a failure. */
 moiety_status cache_open(cached_ids *out, const token_cache *cache, const input_file *source,
                          moiety_error *err);
 
-/* With places that count from the file's first id. */
+/* Reads the examples. Their ranges are relative to the file's first id. */
 moiety_status cache_read_examples(const cached_ids *cached, example *examples, moiety_error *err);
 
 /* Removes the unfinished files of jobs that were killed. */

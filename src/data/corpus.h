@@ -1,5 +1,5 @@
-/* All that some data files hold: a stream of ids to be cut anywhere, and examples that are each a
- * prompt with its completion; or else images. */
+/* The content of a set of data files: a token stream that can be split anywhere, and
+ * prompt-completion examples; or else images. */
 #pragma once
 
 #include "base/range.h"
@@ -7,16 +7,16 @@
 #include "data/stream.h"
 
 typedef struct {
-    range ids;      /* among all examples' */
-    int64_t prompt; /* how many of them are the prompt's */
+    range ids;      /* its range in the corpus's `example_ids` */
+    int64_t prompt; /* how many of its ids are the prompt */
 } example;
 
-/* All zero is an empty one. */
+/* A zeroed struct is an empty corpus. */
 typedef struct {
     token_stream stream, example_ids;
     example *examples;
     int64_t example_count;
-    bool has_text; /* some ids are not as a file gave them */
+    bool has_text; /* Some ids were tokenized from text, and not read from a token file. */
     image_set images;
 } corpus;
 

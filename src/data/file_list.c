@@ -1,19 +1,20 @@
-/* Listing data files, each as often as the user meant. */
+/* Expanding data paths and globs, removing duplicates, and keeping training and validation files
+ * apart. */
 #include "data/file_list.h"
 
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 
-typedef enum { KEPT, REPEATED, LEFT_OUT } verdict;
+typedef enum { KEPT, REPEATED, LEFT_OUT } decision;
 
 typedef struct {
-    uint64_t device, inode; /* both zero for a path that leads nowhere */
-    size_t index;           /* among all the paths */
+    uint64_t device, inode; /* both zero for a path that does not exist */
+    size_t index;           /* its index among all the paths */
     size_t pattern;
     int side;
     bool is_named, is_shared;
-    verdict verdict;
+    decision decision;
 } found_file;
 
 typedef struct {
@@ -32,10 +33,10 @@ static moiety_status add_pattern(search *s, const char *pattern, int side, patte
     if (!grown) return FAIL_MEMORY(err);
     s->files = grown;
     for (size_t i = first; i < s->paths.count; i++) {
-        struct stat facts;
-        const bool exists = stat(s->paths.items[i], &facts) == 0;
-        grown[i] = (found_file){.device = exists ? facts.st_dev : 0,
-                                .inode = exists ? facts.st_ino : 0,
+        struct stat info;
+        const bool exists = stat(s->paths.items[i], &info) == 0;
+        grown[i] = (found_file){.device = exists ? info.st_dev : 0,
+                                .inode = exists ? info.st_ino : 0,
                                 .index = i,
                                 .pattern = s->patterns,
                                 .side = side,
@@ -62,12 +63,12 @@ static int by_inode(const void *a, const void *b)
     return first->inode != second->inode ? compare(first->inode, second->inode) : by_index(a, b);
 }
 
-/* These are all one file, in the user's order. Links to it that one glob matches all count, since
- * that is how a folder gives a file more weight. */
-static void judge(found_file *same, size_t count)
+/* Decides which entries to keep. All of `same` are one inode, in the user's order. Several links to
+ * it that one glob matches are all kept, since that is how a folder gives a file more weight. */
+static void decide(found_file *same, size_t count)
 {
     bool named[2] = {false, false};
-    size_t first_match[2] = {SIZE_MAX, SIZE_MAX}; /* a pattern's number */
+    size_t first_match[2] = {SIZE_MAX, SIZE_MAX}; /* a pattern's index */
     for (const found_file *f = same; f < same + count; f++) {
         named[f->side] |= f->is_named;
         if (!f->is_named && first_match[f->side] == SIZE_MAX) first_match[f->side] = f->pattern;
@@ -75,23 +76,23 @@ static void judge(found_file *same, size_t count)
     for (found_file *f = same; f < same + count; f++) {
         f->is_shared = named[TRAIN_FILES] && named[VALID_FILES];
         if (f->is_named) continue;
-        const bool is_the_others =
+        const bool belongs_to_other_side =
             named[!f->side] || (f->side == TRAIN_FILES && first_match[VALID_FILES] != SIZE_MAX);
         if (f->pattern != first_match[f->side])
-            f->verdict = REPEATED;
-        else if (is_the_others && !named[f->side])
-            f->verdict = LEFT_OUT;
+            f->decision = REPEATED;
+        else if (belongs_to_other_side && !named[f->side])
+            f->decision = LEFT_OUT;
     }
 }
 
-static void judge_all(found_file *files, size_t count)
+static void decide_all(found_file *files, size_t count)
 {
     qsort(files, count, sizeof *files, by_inode);
     for (size_t begin = 0, end = 0; begin < count; begin = end) {
         while (end < count && files[end].device == files[begin].device &&
                files[end].inode == files[begin].inode)
             end++;
-        if (files[begin].inode) judge(files + begin, end - begin);
+        if (files[begin].inode) decide(files + begin, end - begin);
     }
     qsort(files, count, sizeof *files, by_index);
 }
@@ -108,11 +109,11 @@ moiety_status data_files_split(data_split *split, const text_list *train, const 
             side == TRAIN_FILES ? train->items[i] : valid->items[i - train->count];
         status = add_pattern(&s, pattern, side, expand, err);
     }
-    if (!status && s.files) judge_all(s.files, s.paths.count);
+    if (!status && s.files) decide_all(s.files, s.paths.count);
     for (size_t i = 0; !status && s.files && i < s.paths.count; i++) {
         const found_file *f = &s.files[i];
-        text_list *lists = f->verdict == KEPT ? split->paths : split->left_out;
-        if (f->verdict != REPEATED)
+        text_list *lists = f->decision == KEPT ? split->paths : split->left_out;
+        if (f->decision != REPEATED)
             status = text_list_add(&lists[f->side], err, "%s", s.paths.items[i]);
         if (!status && f->is_shared)
             status = text_list_add(&split->shared, err, "%s", s.paths.items[i]);

@@ -1,16 +1,15 @@
-/* Which files some paths, globs and folders come to.
+/* Expanding paths, globs and folders into a list of data files.
  *
- * A file counts each time that it is named outright, and once for all the globs and folders that
- * match it. Files are told apart by their inodes, however their paths are spelled.
- */
+ * A file is listed once for each time that its own path is given, and once for all the globs and
+ * folders that match it. Files are compared by inode, however their paths are spelled. */
 #pragma once
 
 #include "base/text.h"
 
-/* Adds what one pattern stands for, which for a path that is named outright is itself. */
+/* Adds the files that one pattern matches. A plain path matches itself. */
 typedef moiety_status pattern_expander(const char *pattern, text_list *paths, moiety_error *err);
 
-/* Clear the lists of both functions even after a failure. */
+/* Expands the patterns. Clear `paths` even after a failure. */
 moiety_status data_files_list(text_list *paths, const text_list *patterns, pattern_expander *expand,
                               moiety_error *err);
 
@@ -18,13 +17,14 @@ enum { TRAIN_FILES, VALID_FILES };
 
 typedef struct {
     text_list paths[2];
-    text_list left_out[2]; /* because the other side has them */
-    text_list shared;      /* that both sides name outright */
-    int failed_side;       /* whose pattern a failure is about */
+    text_list left_out[2]; /* files dropped because the other side has them */
+    text_list shared;      /* files that both sides give by their own path */
+    int failed_side;       /* after a failure, the side whose pattern caused it */
 } data_split;
 
-/* Also keeps training and validation apart. A file that both sides have goes to the side that names
- * it outright, and otherwise to validation. Only one that both name outright stays in both. */
+/* Expands the training and validation patterns, and keeps the two sides apart. A file on both sides
+ * goes to the side that gives its own path, or else to validation. It stays on both sides only if
+ * both give its own path. Clear `split` even after a failure. */
 moiety_status data_files_split(data_split *split, const text_list *train, const text_list *valid,
                                pattern_expander *expand, moiety_error *err);
 void data_split_clear(data_split *split);

@@ -1,25 +1,25 @@
-/* From data files of any kind to a corpus. Ids are mapped where they lie, and so is text under the
- * `bytes` tokenizer; all else goes through the cache. */
+/* Loading data files into a corpus. Token files are memory-mapped, and so is text under the `bytes`
+ * tokenizer. All other files are tokenized into the cache. */
 #pragma once
 
 #include "base/progress.h"
 #include "data/corpus.h"
 #include "formats/tokenizer.h"
 
-/* What the ids in a .bin file can be. A type is its place in this list. */
+/* The types that the ids in a .bin file can have. A `raw_type` is an index into this list. */
 #define RAW_TYPES "none, uint8, uint16, uint32, uint64, int8, int16, int32, int64"
-int raw_type_named(const char *name); /* -1 for an unknown one */
+int raw_type_named(const char *name); /* Returns -1 for an unknown name. */
 
 typedef struct {
     const tokenizer *tokenizer;
     int64_t vocab;
-    int64_t end_id; /* the model's, for a tokenizer that names none; or -1 */
+    int64_t end_id; /* the model's EOS id, used if the tokenizer names none; or -1 */
     int raw_type;
-    const char *raw_type_mend; /* how a user states it */
-    const char *cache;         /* a folder; NULL: none */
+    const char *raw_type_mend; /* for messages: how the user sets the type */
+    const char *cache;         /* the cache folder, or NULL */
     int threads;
-    progress_counter *progress; /* in bytes that are tokenized; or NULL */
-    text_list *notes;           /* hears what was tokenized; or NULL */
+    progress_counter *progress; /* counts the bytes tokenized; may be NULL */
+    text_list *notes;           /* receives notes on what was tokenized; may be NULL */
 } data_rules;
 
 /* Opens every file that the paths or globs name, and checks its ids against the vocabulary.
@@ -27,7 +27,8 @@ typedef struct {
 moiety_status corpus_open(corpus *c, const text_list *patterns, const data_rules *rules,
                           moiety_error *err);
 
-/* The same for a list of files. With no `c`, it only fills the cache. */
+/* Like corpus_open, for paths that are already expanded. If `c` is NULL, it only fills the
+ * cache. */
 moiety_status corpus_open_files(corpus *c, const text_list *paths, const data_rules *rules,
                                 moiety_error *err);
 void corpus_close(corpus *c);

@@ -1,4 +1,4 @@
-/* From files of images, and of their labels, to a set. */
+/* Loading image and label files into an image_set. */
 #include "data/image_files.h"
 
 #include "base/checksum.h"
@@ -12,7 +12,8 @@
 enum { PIECE = 2048 }; /* values decoded at a time */
 enum { MAX_CLASSES = 1 << 24 };
 
-/* As MNIST names them: train-images-idx3-ubyte goes with train-labels-idx1-ubyte. */
+/* Finds an image file's labels by MNIST's naming: train-images-idx3-ubyte goes with
+ * train-labels-idx1-ubyte. */
 static moiety_status add_labels_beside(text_list *labels, const char *images, const char *fix,
                                        moiety_error *err)
 {
@@ -41,7 +42,8 @@ static moiety_status pair_files(text_list *images, text_list *labels, image_sour
         status = add_labels_beside(labels, images->items[i], from.labels_mend, err);
     if (status || images->count == labels->count) return status;
     return REFUSE(err,
-                  "there are %zu files of images and %zu of labels; give one for each, in turn",
+                  "there are %zu files of images and %zu of labels; give one label file for each "
+                  "image file, in the same order",
                   images->count, labels->count);
 }
 
@@ -98,8 +100,8 @@ static moiety_status fit_sizes(image_file *file, const image_form *form, const c
         (long long)form->height, (long long)form->width, (long long)form->channels);
 }
 
-/* Of the loaded image. Returns whether they are all finite. */
-static bool add_pixels(const image_set *set, const image_file *file, checksum *sum)
+/* Adds the loaded image's pixels to the checksum. Returns whether they are all finite. */
+static bool checksum_pixels(const image_set *set, const image_file *file, checksum *sum)
 {
     const image_form *form = &set->form;
     bool finite = true;
@@ -129,7 +131,7 @@ static moiety_status check_pixels(image_set *set, const image_file *file, checks
     int64_t index = 0;
     for (; index < file->array.length[0]; index++) {
         image_load(set, file, &reader, index);
-        if (!add_pixels(set, file, sum)) break;
+        if (!checksum_pixels(set, file, sum)) break;
     }
     const moiety_status status = mapped_reader_close(&reader, err);
     if (status || index == file->array.length[0]) return status;
@@ -137,7 +139,7 @@ static moiety_status check_pixels(image_set *set, const image_file *file, checks
                   (long long)index);
 }
 
-/* A column, [count, 1], will do. It loads them into memory, for label_at. */
+/* Accepts the shapes [count] and [count, 1]. The labels are copied into memory for label_at. */
 static moiety_status open_labels(stored_array *a, const char *path, moiety_error *err)
 {
     const moiety_status status = array_open(a, path, true, err);

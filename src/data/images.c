@@ -1,7 +1,7 @@
-/* Cutting an image into patches. */
+/* Splitting an image into patches (im2col). */
 #include "data/images.h"
 
-#include "data/places.h"
+#include "data/file_index.h"
 
 void image_load(const image_set *set, const image_file *file, mapped_reader *reader, int64_t index)
 {
@@ -24,9 +24,9 @@ void image_read(const image_set *set, const image_file *file, int64_t row, range
     }
 }
 
-/* The patch whose corner is at `top` and `left`, which may lie outside the image. */
-static void cut_patch(const image_set *set, const image_file *file, int64_t top, int64_t left,
-                      float *patch)
+/* Writes the patch whose top left corner is at `top` and `left`, which may be in the padding. */
+static void extract_patch(const image_set *set, const image_file *file, int64_t top, int64_t left,
+                          float *patch)
 {
     const image_form *form = &set->form;
     const range rows = range_overlap((range){top, form->kernel}, (range){0, form->height});
@@ -46,14 +46,14 @@ void images_cut(const image_set *set, mapped_reader *reader, int64_t number, flo
 {
     const image_form *form = &set->form;
     const image_file *file = set->files;
-    file += file_holding(&file->first, sizeof *file, set->file_count, number);
+    file += find_file_index(&file->first, sizeof *file, set->file_count, number);
     image_load(set, file, reader, number - file->first);
     const int64_t size = patch_size(form);
     memset(patches, 0, (size_t)(image_tokens(form) * size) * sizeof *patches);
     patches += form->class_token ? size : 0;
     for (int64_t y = 0; y < patches_along(form, form->height); y++) {
         for (int64_t x = 0; x < patches_along(form, form->width); x++, patches += size)
-            cut_patch(set, file, y * form->stride - form->padding, x * form->stride - form->padding,
-                      patches);
+            extract_patch(set, file, y * form->stride - form->padding,
+                          x * form->stride - form->padding, patches);
     }
 }

@@ -1,4 +1,4 @@
-/* Cutting a corpus into sequences, and the order in which they are taken. */
+/* Splitting a corpus into sequences, and the order in which training reads them. */
 #include "data/order.h"
 
 static int64_t inputs_of(example e, int64_t length)
@@ -25,7 +25,10 @@ sequence_order order_of(const corpus *c, int64_t length, bool tail)
 {
     const int64_t inputs = max_i64(c->stream.length - 1, 0);
     const int64_t packed = inputs / length + (tail && inputs % length);
-    return (sequence_order){c, length, packed, packed + c->example_count + c->images.count};
+    return (sequence_order){.corpus = c,
+                            .length = length,
+                            .packed = packed,
+                            .count = packed + c->example_count + c->images.count};
 }
 
 sequence_order order_shuffled(sequence_order order, uint64_t seed)
@@ -38,11 +41,11 @@ sequence_order order_shuffled(sequence_order order, uint64_t seed)
 typedef struct {
     const token_stream *ids;
     range inputs;
-    int64_t targets; /* the last ones have one */
-    bool cut;
+    int64_t targets; /* how many of the last inputs have a target */
+    bool truncated;
 } sequence;
 
-static int64_t place_at(const sequence_order *order, int64_t position)
+static int64_t index_at(const sequence_order *order, int64_t position)
 {
     if (!order->shuffle) return position % order->count;
     return (int64_t)random_permute(order->key, (uint64_t)(position / order->count),
@@ -52,24 +55,26 @@ static int64_t place_at(const sequence_order *order, int64_t position)
 static sequence sequence_at(const sequence_order *order, int64_t position)
 {
     const corpus *c = order->corpus;
-    if (c->images.count) return (sequence){NULL, {0, order->length}, 1};
-    const int64_t number = place_at(order, position);
+    if (c->images.count) return (sequence){.inputs = {0, order->length}, .targets = 1};
+    const int64_t number = index_at(order, position);
     if (number < order->packed) {
         const int64_t first = number * order->length;
         const int64_t length = min_i64(order->length, c->stream.length - 1 - first);
-        return (sequence){&c->stream, {first, length}, length};
+        return (sequence){.ids = &c->stream, .inputs = {first, length}, .targets = length};
     }
     const example e = c->examples[number - order->packed];
     const int64_t length = inputs_of(e, order->length);
-    return (sequence){
-        &c->example_ids, {e.ids.begin, length}, targets_of(e, length), e.ids.count - 1 > length};
+    return (sequence){.ids = &c->example_ids,
+                      .inputs = {e.ids.begin, length},
+                      .targets = targets_of(e, length),
+                      .truncated = e.ids.count - 1 > length};
 }
 
 static void add_image(const sequence_order *order, mapped_reader *reader, int64_t position,
                       batch *b)
 {
     const image_set *images = &order->corpus->images;
-    const int64_t number = place_at(order, position), row = b->tokens;
+    const int64_t number = index_at(order, position), row = b->tokens;
     int32_t *ids = batch_add(b, order->length);
     for (int64_t i = 0; i < order->length; i++) ids[i] = (int32_t)(row + i);
     *batch_score(b, 1) = images->labels[number];
@@ -100,8 +105,10 @@ order_counts order_size(const sequence_order *order, range positions)
     order_counts size = {0};
     for (int64_t at = positions.begin; at < range_end(positions); at++) {
         const sequence s = sequence_at(order, at);
-        size = (order_counts){size.tokens + s.inputs.count, size.targets + s.targets,
-                              size.cut + s.cut, max_i64(size.longest, s.inputs.count)};
+        size.tokens += s.inputs.count;
+        size.targets += s.targets;
+        size.cut += s.truncated;
+        size.longest = max_i64(size.longest, s.inputs.count);
     }
     return size;
 }

@@ -1,8 +1,8 @@
-/* Cutting a corpus into sequences, and the order in which they are taken.
+/* Splitting a corpus into sequences, and the order in which training reads them.
  *
- * Sequence i of the stream has the inputs from i * length on, and the targets one further. After
- * those, each example is a sequence, and so is each image. The order is endless, epoch after epoch,
- * so that where a run stands in its data is one integer. */
+ * Sequence i of the token stream has the inputs from i * length on, and its targets are shifted by
+ * one. After the stream's sequences, each example is one sequence, and so is each image. The order
+ * continues epoch after epoch, so a run's position in its data is one integer. */
 #pragma once
 
 #include "base/random.h"
@@ -12,19 +12,19 @@
 
 typedef struct {
     const corpus *corpus;
-    int64_t length; /* of the longest sequence */
-    int64_t packed; /* sequences that are cut from the stream */
-    int64_t count;  /* all of an epoch */
+    int64_t length; /* the maximum sequence length */
+    int64_t packed; /* the number of sequences in the token stream */
+    int64_t count;  /* the number of sequences in an epoch */
     bool shuffle;
     random_key key;
 } sequence_order;
 
-/* Removes the examples that have no target within a sequence of this length, and returns how many.
- */
+/* Removes the examples that have no target within their first `length` tokens, and returns how many
+ * it removed. */
 int64_t drop_examples_without_target(corpus *c, int64_t length);
 
-/* In turn. With `tail` the stream's last sequence may be short, so that every id but the first is a
- * target; otherwise it is left out. */
+/* The unshuffled order. With `tail`, the stream's last sequence may be short, so that every id but
+ * the first is a target. Without `tail`, a short last sequence is dropped. */
 sequence_order order_of(const corpus *c, int64_t length, bool tail);
 sequence_order order_shuffled(sequence_order order, uint64_t seed);
 
@@ -34,7 +34,7 @@ moiety_status order_fill(const sequence_order *order, range positions, batch *b,
 
 typedef struct {
     int64_t tokens, targets;
-    int64_t cut; /* examples that are longer than a sequence, and lose their end */
+    int64_t cut; /* the number of examples that are truncated to the sequence length */
     int64_t longest;
 } order_counts;
 

@@ -2,7 +2,7 @@
 #include "data/stream.h"
 
 #include "base/integer.h"
-#include "data/places.h"
+#include "data/file_index.h"
 
 #include <stdlib.h>
 
@@ -12,10 +12,10 @@ typedef struct {
     const integer_layout *layout;
     int64_t vocab_size;
     token_stream *stream;
-    stray_id *stray;
+    invalid_id *invalid;
 } id_check;
 
-/* A stray id ends the pass, as a failure that has no message yet. */
+/* An id outside the vocabulary stops the scan, with a failure that has no message yet. */
 static moiety_status check_ids(void *user, const unsigned char *stored, range piece,
                                moiety_error *err)
 {
@@ -29,44 +29,47 @@ static moiety_status check_ids(void *user, const unsigned char *stored, range pi
         integers_decode(wide, stored + done * c->layout->size, count, c->layout);
         for (int64_t i = count - 1; i >= 0; i--) {
             if ((uint64_t)wide[i] >= (uint64_t)c->vocab_size)
-                *c->stray = (stray_id){first + done + i, wide[i]};
+                *c->invalid = (invalid_id){first + done + i, wide[i]};
             ids[i] = (int32_t)wide[i];
             largest = ids[i] > largest ? ids[i] : largest;
         }
         c->stream->largest_id = largest;
-        if (c->stray->index >= 0) return MOIETY_BAD_INPUT;
+        if (c->invalid->index >= 0) return MOIETY_BAD_INPUT;
         checksum_add(c->stream->sum, ids, (size_t)count * sizeof *ids);
     }
     return MOIETY_OK;
 }
 
-static moiety_status append(token_stream *stream, stream_file held, moiety_error *err)
+static moiety_status append(token_stream *stream, stream_file file_entry, moiety_error *err)
 {
-    /* The capacity is the next power of two, so it runs out when the count is one. */
+    /* The capacity is the next power of two, so the array is full when the count is a power of
+     * two. */
     const size_t count = stream->file_count;
     if ((count & (count - 1)) == 0) {
         stream_file *grown = realloc(stream->files, (count ? 2 * count : 1) * sizeof *grown);
         if (!grown) return FAIL_MEMORY(err);
         stream->files = grown;
     }
-    stream->files[stream->file_count++] = held;
-    stream->length += held.layout.count;
+    stream->files[stream->file_count++] = file_entry;
+    stream->length += file_entry.layout.count;
     return MOIETY_OK;
 }
 
 moiety_status stream_add(token_stream *stream, const input_file *file, integer_layout layout,
-                         int64_t vocab_size, stray_id *stray, moiety_error *err)
+                         int64_t vocab_size, invalid_id *invalid, moiety_error *err)
 {
-    *stray = (stray_id){-1};
+    *invalid = (invalid_id){-1};
     if (!stream->sum && !(stream->sum = checksum_new())) return FAIL_MEMORY(err);
     if (layout.count == 0) return MOIETY_OK;
-    stream_file held = {.layout = layout, .first = stream->length};
-    moiety_status status =
-        mapped_open(&held.ids, file, (range){layout.offset, layout.count * layout.size}, check_ids,
-                    &(id_check){&layout, vocab_size, stream, stray}, err);
-    if (!status) status = append(stream, held, err);
-    if (status) mapped_close(&held.ids);
-    return stray->index >= 0 ? MOIETY_OK : status;
+    stream_file file_entry = {.layout = layout, .first = stream->length};
+    moiety_status status = mapped_open(
+        &file_entry.ids, file, (range){layout.offset, layout.count * layout.size}, check_ids,
+        &(id_check){
+            .layout = &layout, .vocab_size = vocab_size, .stream = stream, .invalid = invalid},
+        err);
+    if (!status) status = append(stream, file_entry, err);
+    if (status) mapped_close(&file_entry.ids);
+    return invalid->index >= 0 ? MOIETY_OK : status;
 }
 
 void stream_close(token_stream *stream)
@@ -87,7 +90,7 @@ void stream_read(const token_stream *stream, mapped_reader *reader, int64_t firs
 {
     for (int64_t done = 0; done < count;) {
         const stream_file *file = stream->files;
-        file += file_holding(&file->first, sizeof *file, stream->file_count, first + done);
+        file += find_file_index(&file->first, sizeof *file, stream->file_count, first + done);
         const int64_t at = first + done - file->first;
         const int64_t piece = min_i64(PIECE, min_i64(count - done, file->layout.count - at));
         int64_t wide[PIECE];

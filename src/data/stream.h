@@ -1,4 +1,4 @@
-/* A stream of token ids: one or more files end to end, mapped rather than loaded. */
+/* A stream of token ids: the concatenation of one or more memory-mapped files. */
 #pragma once
 
 #include "base/checksum.h"
@@ -8,10 +8,10 @@
 typedef struct {
     mapped_file ids;
     integer_layout layout;
-    int64_t first; /* its first id's place in the stream */
+    int64_t first; /* the position of its first id in the stream */
 } stream_file;
 
-/* All zero is an empty stream. */
+/* A zeroed struct is an empty stream. */
 typedef struct {
     stream_file *files;
     size_t file_count;
@@ -23,11 +23,12 @@ typedef struct {
 /* The first id that is outside the vocabulary. */
 typedef struct {
     int64_t index, id; /* the index is -1 if there is none */
-} stray_id;
+} invalid_id;
 
-/* Reads a file's ids once, and adds them unless one is a stray. */
+/* Scans a file's ids once, and appends the file unless an id is outside the vocabulary. Such an id
+ * is reported in `*invalid`, not in the status. */
 moiety_status stream_add(token_stream *stream, const input_file *file, integer_layout layout,
-                         int64_t vocab_size, stray_id *stray, moiety_error *err);
+                         int64_t vocab_size, invalid_id *invalid, moiety_error *err);
 void stream_close(token_stream *stream);
 
 uint64_t stream_fingerprint(const token_stream *stream);

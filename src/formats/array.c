@@ -1,5 +1,5 @@
-/* Arrays in IDX files, which have two zeros, a type, a count of axes and then big-endian lengths
- * and values; and in .npy files. */
+/* Reading arrays from .npy and IDX files. An IDX file has two zero bytes, a type, the number of
+ * axes, and then big-endian lengths and values. */
 #include "formats/array.h"
 
 #include "base/integer.h"
@@ -7,7 +7,7 @@
 
 #include <stdlib.h>
 
-enum { HEADER_ROOM = 8192 };
+enum { MAX_HEADER_BYTES = 8192 };
 
 static moiety_status refuse_axes(const char *path, moiety_error *err)
 {
@@ -26,7 +26,10 @@ static moiety_status read_idx_header(stored_array *a, const byte_buffer *start, 
     if (bytes[3] > MAX_ARRAY_AXES) return refuse_axes(path, err);
     a->axes = bytes[3];
     a->is_real = bytes[2] >= 0x0d;
-    a->layout = (integer_layout){4 + 4 * a->axes, 0, sizes[bytes[2]], bytes[2] != 0x08, true};
+    a->layout = (integer_layout){.offset = 4 + 4 * a->axes,
+                                 .size = sizes[bytes[2]],
+                                 .is_signed = bytes[2] != 0x08,
+                                 .big_endian = true};
     if ((int64_t)start->size < a->layout.offset)
         return REFUSE(err, "%s is truncated within its header; copy it again", path);
     integers_decode(a->length, bytes + 4, a->axes,
@@ -69,7 +72,8 @@ static moiety_status count_values(stored_array *a, const char *path, moiety_erro
     return MOIETY_OK;
 }
 
-/* As far as one byte past the `end`. Memory grows with what is there, whatever the header says. */
+/* Decompresses up to one byte past `end`. Memory grows with the actual data, whatever the header
+ * says. */
 static moiety_status unpack_data(byte_buffer *unpacked, unpacker *u, int64_t end, moiety_error *err)
 {
     enum { PIECE = 16 << 20 };
@@ -80,15 +84,15 @@ static moiety_status unpack_data(byte_buffer *unpacked, unpacker *u, int64_t end
     return status;
 }
 
-/* It takes over the memory of `unpacked`, if the values lie there. */
+/* For a compressed file, the array takes ownership of the memory of `unpacked`. */
 static moiety_status read_data(stored_array *a, unpacker *u, byte_buffer *unpacked,
                                moiety_error *err)
 {
     const int64_t promised = a->layout.count * a->layout.size, end = a->layout.offset + promised;
-    const bool plain = u->packing == PACKING_NONE;
-    moiety_status status = plain ? MOIETY_OK : unpack_data(unpacked, u, end, err);
+    const bool is_uncompressed = u->packing == PACKING_NONE;
+    moiety_status status = is_uncompressed ? MOIETY_OK : unpack_data(unpacked, u, end, err);
     if (status) return status;
-    const int64_t size = plain ? u->file.size : (int64_t)unpacked->size;
+    const int64_t size = is_uncompressed ? u->file.size : (int64_t)unpacked->size;
     if (size < end)
         return REFUSE(err,
                       "%s is truncated: its header promises %lld bytes of values and it holds "
@@ -98,7 +102,7 @@ static moiety_status read_data(stored_array *a, unpacker *u, byte_buffer *unpack
         return REFUSE(err, "%s goes on after the values that its header promises; save one array",
                       u->file.path);
     const range part = {a->layout.offset, promised};
-    if (plain) return mapped_open(&a->values, &u->file, part, NULL, NULL, err);
+    if (is_uncompressed) return mapped_open(&a->values, &u->file, part, NULL, NULL, err);
     a->values = (mapped_file){.memory = (unsigned char *)unpacked->bytes, .part = part};
     *unpacked = (byte_buffer){0};
     return MOIETY_OK;
@@ -110,7 +114,7 @@ moiety_status array_open(stored_array *a, const char *path, bool with_data, moie
     unpacker u;
     byte_buffer start = {0};
     moiety_status status = unpacker_open(&u, path, err);
-    if (!status) status = unpacker_read(&u, HEADER_ROOM, &start, err);
+    if (!status) status = unpacker_read(&u, MAX_HEADER_BYTES, &start, err);
     const bool is_npy =
         start.size >= NPY_MAGIC_SIZE && memcmp(start.bytes, NPY_MAGIC, NPY_MAGIC_SIZE) == 0;
     if (!status) status = (is_npy ? read_npy_header : read_idx_header)(a, &start, path, err);

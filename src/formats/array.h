@@ -8,21 +8,21 @@
 
 enum { MAX_ARRAY_AXES = 4 };
 
-/* In row-major order. A plain file is mapped, and a compressed one unpacked into memory. All zero
- * is a closed one. */
+/* A row-major array. An uncompressed file is memory-mapped, and a compressed file is decompressed
+ * into memory. A zeroed struct is a closed array. */
 typedef struct {
     int axes;
     int64_t length[MAX_ARRAY_AXES];
     bool is_real;          /* floats of 4 or 8 bytes, rather than integers */
-    integer_layout layout; /* either's */
+    integer_layout layout; /* describes floats too */
     mapped_file values;
 } stored_array;
 
-/* Without `with_data` it reads the header alone. Close it even after a failure. */
+/* Without `with_data`, only the header is read. Close the array even after a failure. */
 moiety_status array_open(stored_array *a, const char *path, bool with_data, moiety_error *err);
 void array_close(stored_array *a);
 
-/* Of values that have been read from the array. */
+/* Decodes element `index` of `values`, which were read from an array of floats. */
 static inline double array_real(const stored_array *a, const unsigned char *values, int64_t index)
 {
     uint64_t bits = 0;
@@ -30,9 +30,9 @@ static inline double array_real(const stored_array *a, const unsigned char *valu
     if (size == 4) memcpy(&bits, values + 4 * index, 4);
     if (size == 8) memcpy(&bits, values + 8 * index, 8);
     if (a->layout.big_endian) bits = __builtin_bswap64(bits) >> (size == 4 ? 32 : 0);
-    float narrow;
-    double wide;
-    memcpy(&narrow, &bits, sizeof narrow);
-    memcpy(&wide, &bits, sizeof wide);
-    return size == 4 ? narrow : wide;
+    float fp32;
+    double fp64;
+    memcpy(&fp32, &bits, sizeof fp32);
+    memcpy(&fp64, &bits, sizeof fp64);
+    return size == 4 ? fp32 : fp64;
 }

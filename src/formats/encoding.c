@@ -76,8 +76,8 @@ moiety_status transcode_piece(transcoder *t, const char *bytes, size_t size, boo
         if (*used == 0 && has_wide_characters(bytes, size))
             return REFUSE(err,
                           "%s:1: the text has zero bytes, like UTF-16 or UTF-32 without a byte "
-                          "order mark; convert it, as with `iconv -f UTF-16LE -t UTF-8`, or start "
-                          "it with the mark of its encoding",
+                          "order mark; convert it, as with `iconv -f UTF-16LE -t UTF-8`. If it "
+                          "is UTF-8, remove the zero bytes or add a byte order mark",
                           t->place);
     }
     const size_t start = out->size;

@@ -1,4 +1,4 @@
-/* NumPy's .npy files: a magic word, a length, a Python dictionary, and the data. */
+/* NumPy's .npy files: a magic string, the header's length, a Python dictionary, and the data. */
 #include "formats/npy.h"
 
 #include <stdio.h>
@@ -9,7 +9,7 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "files are read as lit
 
 enum { MAX_HEADER = 4096 };
 
-/* What follows `key` and its colon in the dictionary, or NULL. */
+/* Returns the text after `key` and its colon in the dictionary, or NULL. */
 static const char *value_of(const char *header, const char *key)
 {
     const char *at = strstr(header, key);
@@ -57,8 +57,7 @@ static moiety_status read_header(char header[MAX_HEADER + 1], int64_t *end, cons
     if (length > MAX_HEADER)
         return REFUSE(err,
                       "%s has a header of %u bytes, too long for an array of numbers: the limit is "
-                      "%d; save it "
-                      "again with numpy.save",
+                      "%d; save it again with numpy.save",
                       file->path, length, MAX_HEADER);
     header[length] = '\0';
     *end = 8 + (int64_t)length_size + length;
@@ -94,7 +93,7 @@ moiety_status npy_read_layout(integer_layout *layout, const input_file *file, mo
                       file->path, a.type);
     *layout = a.layout;
     layout->count = 1;
-    /* Axes of length one are harmless. Any others would hide where one sequence ends. */
+    /* Axes of length one are harmless. Flattening other axes would hide where a sequence ends. */
     for (int axis = 0; axis < a.axes; axis++) {
         if (a.length[axis] != 1 && layout->count != 1)
             return REFUSE(err,

@@ -14,7 +14,7 @@ void utf8_add(byte_buffer *out, int32_t code)
     buffer_add(out, bytes, utf8_encode(code, bytes));
 }
 
-/* Zero unless a whole, valid character starts here. */
+/* Returns the size of the character that starts here, or 0 if it is invalid or incomplete. */
 static size_t character_size(const char *text, size_t size)
 {
     int32_t code;
@@ -38,7 +38,8 @@ size_t utf8_valid_size(const char *text, size_t size)
     return at;
 }
 
-/* Two or three bytes start a character if continuation bytes would finish it. */
+/* Returns how many invalid bytes one U+FFFD replaces: the longest prefix that continuation bytes
+ * could complete to a character, or else one byte. */
 static size_t broken_size(const char *bytes, size_t size)
 {
     for (size_t length = size < 3 ? size : 3; length > 1; length--) {

@@ -1,4 +1,4 @@
-/* UTF-8: stepping through it, writing it and checking it. */
+/* Iterating over, encoding and validating UTF-8. */
 #pragma once
 
 #include "base/buffer.h"
@@ -11,7 +11,8 @@ static inline bool utf8_continues(char byte)
     return (byte & 0xc0) == 0x80;
 }
 
-/* These two take valid text. Each gives a character and steps over it, forwards or backwards. */
+/* utf8_next and utf8_previous return a code point and move `*at` over it. The text must be valid
+ * UTF-8. */
 static inline int32_t utf8_next(const char **at)
 {
     const unsigned char lead = (unsigned char)*(*at)++;
@@ -44,10 +45,10 @@ static inline int32_t utf8_before(const char *at)
 size_t utf8_encode(int32_t code, char *bytes);
 void utf8_add(byte_buffer *out, int32_t code);
 
-/* How many bytes from the start are whole, valid characters. */
+/* Returns the length of the longest prefix that is valid UTF-8. */
 size_t utf8_valid_size(const char *text, size_t size);
 
-/* Adds any bytes, with U+FFFD for each longest stretch that only starts a character. */
+/* Appends any bytes, replacing invalid sequences with U+FFFD as Rust's from_utf8_lossy does. */
 void utf8_add_lossy(byte_buffer *out, const char *bytes, size_t size);
 
 static inline bool is_surrogate(int32_t unit)

@@ -1,4 +1,5 @@
-/* Tests of the numerical groundwork: pinned functions, exact sums and counted randomness. */
+/* Tests of src/base: reproducible math functions, exact sums, counter-based random numbers and
+ * suggestions. */
 #include "base/exact_sum.h"
 #include "base/pinned_math.h"
 #include "base/random.h"
@@ -42,15 +43,15 @@ TEST(exact_sums_ignore_order_and_grouping)
 {
     enum { TERMS = 5000 };
     exact_sum forward = {0}, halves[2] = {{{0}}};
-    double plain = 0;
+    double naive = 0;
     for (uint64_t i = 0; i < TERMS; i++) {
         exact_sum_add(&forward, (float)exp(uniform(i, -40, 40)));
         exact_sum_add(&halves[i % 2], (float)exp(uniform(TERMS - 1 - i, -40, 40)));
-        plain += (float)exp(uniform(i, -40, 40));
+        naive += (float)exp(uniform(i, -40, 40));
     }
     for (int i = 0; i < EXACT_SUM_WORDS; i++) halves[0].words[i] += halves[1].words[i];
     assert_true(exact_sum_value(&forward) == exact_sum_value(&halves[0]));
-    assert_true(fabs(exact_sum_value(&forward) / plain - 1) < 1e-13);
+    assert_true(fabs(exact_sum_value(&forward) / naive - 1) < 1e-13);
 }
 
 TEST(every_round_is_a_permutation)
@@ -59,9 +60,9 @@ TEST(every_round_is_a_permutation)
     for (size_t c = 0; c < sizeof counts / sizeof *counts; c++) {
         bool seen[4097] = {0};
         for (uint64_t i = 0; i < counts[c]; i++) {
-            const uint64_t place = random_permute(random_key_for(c, "order"), 2, i, counts[c]);
-            assert_true(place < counts[c] && !seen[place]);
-            seen[place] = true;
+            const uint64_t image = random_permute(random_key_for(c, "order"), 2, i, counts[c]);
+            assert_true(image < counts[c] && !seen[image]);
+            seen[image] = true;
         }
     }
 }
@@ -75,7 +76,7 @@ TEST(rounds_send_an_index_everywhere_equally_often)
     for (int i = 0; i < COUNT; i++) assert_in_range(hits[i], 860, 1140); /* five standard errors */
 }
 
-TEST(the_nearest_word_is_near)
+TEST(only_near_words_are_suggested)
 {
     const char *const words[] = {"seed",
                                  "steps",
@@ -115,7 +116,7 @@ int main(void)
         cmocka_unit_test(exact_sums_ignore_order_and_grouping),
         cmocka_unit_test(every_round_is_a_permutation),
         cmocka_unit_test(rounds_send_an_index_everywhere_equally_often),
-        cmocka_unit_test(the_nearest_word_is_near),
+        cmocka_unit_test(only_near_words_are_suggested),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

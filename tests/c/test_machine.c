@@ -1,4 +1,4 @@
-/* Tests of how the machine is shared: the limits of control groups, and the pool of threads. */
+/* Tests of cgroup limits and of the thread pool. */
 #include "base/cgroup.h"
 #include "base/file.h"
 #include "base/folder.h"
@@ -142,13 +142,13 @@ TEST(every_item_is_done_once_before_the_caller_returns)
 
 typedef struct {
     _Atomic int arrived, in_openmp; /* a bit for each thread */
-} meeting;
+} barrier;
 
 enum { EVERY_THREAD = (1 << THREADS) - 1 };
 
-static void meet(void *argument, int thread)
+static void wait_at_barrier(void *argument, int thread)
 {
-    meeting *m = argument;
+    barrier *m = argument;
     m->in_openmp |= omp_in_parallel() << thread;
     m->arrived |= 1 << thread;
     for (const double end = machine_seconds() + 30; machine_seconds() < end; sleep_for(100)) {
@@ -156,11 +156,12 @@ static void meet(void *argument, int thread)
     }
 }
 
-/* Whether every thread joins a task, and these of them are OpenMP's. */
+/* Returns whether every thread joins a task, and exactly the threads in the mask `in_openmp` are
+ * OpenMP's. */
 static bool all_join(thread_pool *pool, int in_openmp)
 {
-    meeting m = {0};
-    thread_pool_run(pool, meet, &m);
+    barrier m = {0};
+    thread_pool_run(pool, wait_at_barrier, &m);
     return m.arrived == EVERY_THREAD && m.in_openmp == in_openmp;
 }
 
@@ -226,7 +227,7 @@ TEST(the_users_wait_policy_gets_openmps_threads)
     }
 }
 
-TEST(a_pool_beside_pytorch_gets_openmps_threads)
+TEST(a_pool_can_be_told_to_use_openmps_threads)
 {
     thread_pool *pool;
     assert_int_equal(thread_pool_open(&pool, THREADS, NULL), MOIETY_OK);
@@ -245,7 +246,7 @@ int main(void)
         cmocka_unit_test(idle_threads_sleep_and_wake_for_the_next_task),
         cmocka_unit_test(a_forked_child_can_use_or_close_the_pool),
         cmocka_unit_test(the_users_wait_policy_gets_openmps_threads),
-        cmocka_unit_test(a_pool_beside_pytorch_gets_openmps_threads),
+        cmocka_unit_test(a_pool_can_be_told_to_use_openmps_threads),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

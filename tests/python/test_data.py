@@ -47,7 +47,7 @@ def test_text_is_its_bytes_and_files_join_in_bytewise_order():
 
 
 def test_each_epoch_takes_every_sequence_once_in_a_new_order():
-    """With a rate of zero, a step's loss tells which sequence it took."""
+    """With a learning rate of zero, a step's loss tells which sequence it took."""
     np.save("ids.npy", random_ids(19 * 12 + 5))
     settings = {"optimizer.lr": 0, "train.global_batch": 1, "train.steps": 24}
     train(settings, "data.shuffle=false", "output.dir=plain")
@@ -111,7 +111,7 @@ def test_raw_ids_of_no_type_or_the_wrong_one_are_refused():
     refused("eval", "out", "--data", "ids.bin", "--dtype", "float", saying=["float", "uint16"])
 
 
-def test_what_is_no_file_of_data_is_refused():
+def test_a_path_that_is_not_a_data_file_is_refused():
     Path("table.PARQUET").write_text("PAR1" * 50)
     Path("folder").mkdir()
     os.mkfifo("pipe")
@@ -130,7 +130,7 @@ def test_a_byte_outside_a_small_vocabulary_is_refused():
 
 
 def peak_megabytes(settings):
-    """Through a small process of its own, because a child starts with its parent's peak."""
+    """Runs the command from a small helper process: a child inherits its parent's peak RSS."""
     script = (
         "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True, stdout=2);"
         "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"

@@ -39,7 +39,7 @@ BY_EPOCHS = {"train.steps": None, "train.epochs": 1}
 
 
 def save_tokenizer(folder="words"):
-    """It puts <s> before a text, and its end token is </s>."""
+    """Saves a tokenizer whose BOS is <s> and whose EOS is </s>."""
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     trainer = trainers.BpeTrainer(
@@ -53,7 +53,7 @@ def save_tokenizer(folder="words"):
     return tokenizer
 
 
-def refer(examples):
+def reference_loss_and_grads(examples):
     """The loss and gradients of transformers, for pairs of lists of ids."""
     model = reference.load_model("start")
     total = torch.zeros((), dtype=torch.float64)
@@ -75,7 +75,9 @@ def test_the_loss_is_the_sum_over_all_targets_however_they_are_split(empty):
     reference.save_model(**MODEL)
     pairs = [("a question", "ok"), ("q", "fourteen bytes"), *empty]
     write_pairs(pairs)
-    loss, want = refer([(list(a.encode()), list(b.encode())) for a, b in pairs[:2]])
+    loss, want = reference_loss_and_grads(
+        [(list(a.encode()), list(b.encode())) for a, b in pairs[:2]]
+    )
     settings = {**EXAMPLES, "train.global_batch": 2, "router.balance": "none"}
     train(settings, "train.micro_batch=2", "output.dir=together")
     assert_equal_on([(2, {"ep": 1}), (2, {"ep": 2})], {**settings, "train.micro_batch": 1})
@@ -113,7 +115,9 @@ def test_a_completion_is_followed_by_the_end_token_and_cut_at_the_length():
     pairs = [("Number 3 is", " odd"), ("Number 12 is", TEXTS[3])]
     write_pairs(pairs)
     ids = [(tokenizer.encode(a).ids, [*tokenizer.encode(b).ids[1:], 1]) for a, b in pairs]
-    loss, want = refer([(prompt, rest[: 17 - len(prompt)]) for prompt, rest in ids])
+    loss, want = reference_loss_and_grads(
+        [(prompt, rest[: 17 - len(prompt)]) for prompt, rest in ids]
+    )
     done = train({**EXAMPLES, "train.global_batch": 2, "router.balance": "none"})
     assert "1 of the 2 examples in data.train are longer" in done.stderr
     close(gradients(), want, 1e-4)
@@ -135,22 +139,22 @@ def test_no_space_comes_between_a_prompt_and_its_completion(pipeline):
         json.dumps({"eos_token": tokenizer.id_to_token(0)})
     )
     train({**EXAMPLES, "train.global_batch": 1, "data.tokenizer": "words", "data.seq_len": 40})
-    loss, _ = refer([(prompt, [*ids[len(prompt) :], 0])])
+    loss, _ = reference_loss_and_grads([(prompt, [*ids[len(prompt) :], 0])])
     assert metrics()[0]["loss"] == pytest.approx(loss, abs=1e-5)
 
 
-def test_what_looks_like_a_mistake_gets_a_remark():
+def test_what_looks_like_a_mistake_gets_a_warning():
     reference.save_model()
     save_tokenizer("start")
     write_records("records.txt", [{"text": text} for text in TEXTS])
     settings = {"data.train": "records.txt", "data.tokenizer": "bytes"}
-    remarks = train({**RUN, **settings, "router.capacity_factor": 0.001}).stderr
-    assert "records.txt starts like JSON Lines" in remarks
-    assert "not the tokenizer of start" in remarks
-    assert "no room at all" in remarks
+    warnings = train({**RUN, **settings, "router.capacity_factor": 0.001}).stderr
+    assert "records.txt starts like JSON Lines" in warnings
+    assert "not the tokenizer of start" in warnings
+    assert "no room at all" in warnings
 
 
-def test_texts_are_packed_with_the_end_token_and_a_random_start_suits_its_tokenizer():
+def test_texts_are_packed_with_the_end_token_and_a_new_model_gets_the_tokenizers_vocabulary():
     tokenizer = save_tokenizer()
     lines = "".join(json.dumps({"text": text}) + "\n" for text in TEXTS)
     Path("Texts é.JSONL.GZ").write_bytes(gzip.compress(lines.encode()))
@@ -191,7 +195,7 @@ def test_an_epoch_uses_every_record_once():
 
 
 @pytest.mark.parametrize(("first", "then", "steps"), [(2, 8, 4), (4, 2, 8)])
-def test_an_epoch_stays_one_when_the_batch_changes(first, then, steps):
+def test_an_epoch_keeps_its_length_when_the_batch_changes(first, then, steps):
     write_pairs([("q" * n, "answer") for n in range(1, 11)] * 2)
     settings = {**BY_EPOCHS, "data.train": "examples.jsonl"}
     train(settings, f"train.global_batch={first}", "train.stop_at=2")
@@ -250,7 +254,7 @@ def test_ranks_tokenize_once_and_again_only_what_has_changed():
 
 
 def write_long_text():
-    """130 MB, which take some seconds."""
+    """Writes 130 MB of text, which takes some seconds to tokenize."""
     save_tokenizer()
     Path("long.txt.gz").write_bytes(gzip.compress(("".join(TEXTS) * 500).encode()) * 150)
 
@@ -277,7 +281,7 @@ def test_a_file_that_changes_while_it_is_read_is_not_cached():
     assert not Path("out").exists()
 
 
-def test_ranks_wait_past_their_time_out_while_tokenizing_gets_on():
+def test_ranks_wait_past_their_time_out_while_tokenizing_makes_progress():
     write_long_text()
     Path("bad.jsonl").write_text('{"text": "a"}\n{"txt": "b"}\n')
     settings = {"data.train": ["long.txt.gz", "bad.jsonl"], "data.tokenizer": "words"}

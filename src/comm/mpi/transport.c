@@ -1,10 +1,10 @@
-/* The transport over MPI. It is built into a small library for each MPI that is installed, since
- * their binary interfaces differ, and links to nothing else of moiety's.
+/* The transport over MPI. It is built into one small module for each installed MPI, since their
+ * ABIs differ, and links to no other part of moiety.
  *
- * No call that waits for another rank blocks: some MPIs spin in those, which starves other ranks on
- * the same cores, and none has a deadline. Every send is synchronous, so that an order of messages
- * that could deadlock does so in the smallest test, and not only once they outgrow MPI's buffers.
- */
+ * Only nonblocking calls wait for other ranks. Some MPIs spin in blocking calls, which starves
+ * other ranks on the same cores, and no MPI has a timeout. Every send is synchronous, so a message
+ * order that could deadlock does so in the smallest test, and not only once the messages outgrow
+ * MPI's buffers. */
 #include "comm/transport.h"
 
 #include "base/machine.h"
@@ -15,33 +15,36 @@
 #include <stdlib.h>
 #include <time.h>
 
-enum { TAG_DATA, TAG_ROLL_CALL, TAG_UNUSED };
+enum { TAG_DATA, TAG_PING, TAG_UNUSED };
 
-/* MPI counts in ints. Pieces this small also show that a long transfer is still moving. */
+/* MPI's counts are ints, so a message is split into pieces. Each finished piece also resets the
+ * timeout of a long transfer. */
 enum { PIECE_BYTES = 16 << 20 };
 
 typedef struct {
-    MPI_Request *at;
-    size_t done, count, room;
+    MPI_Request *requests;
+    size_t done, count, capacity;
 } request_list;
 
 typedef struct {
     transport base;
     MPI_Comm comm;
-    bool owns_mpi; /* the program had not initialised it */
+    bool owns_mpi; /* moiety called MPI_Init, and so calls MPI_Finalize. */
     request_list receives, sends;
-    MPI_Request summing;
+    MPI_Request all_reduce;
 } mpi_transport;
 
-static void doze(void)
+static void sleep_briefly(void)
 {
     nanosleep(&(struct timespec){0, 200000}, NULL);
 }
 
-/* Through signals too, since the command lives on after the launcher's SIGTERM. */
-static void pause_for(double length)
+/* Signals do not shorten the pause, since the command keeps running after the launcher's
+ * SIGTERM. */
+static void pause_for(double seconds)
 {
-    for (const double started = machine_seconds(); machine_seconds() - started < length;) doze();
+    for (const double started = machine_seconds(); machine_seconds() - started < seconds;)
+        sleep_briefly();
 }
 
 static bool succeeded(int code, moiety_error *why)
@@ -55,40 +58,41 @@ static bool succeeded(int code, moiety_error *why)
     return false;
 }
 
-/* MPI moves messages on only within its calls, and MPICH not during a probe that succeeds. */
-static void nudge(const mpi_transport *t)
+/* MPI makes progress only inside its calls, and MPICH makes none in a probe that succeeds. So this
+ * probes for a tag that is never sent. */
+static void make_progress(const mpi_transport *t)
 {
     int found;
     MPI_Iprobe(MPI_ANY_SOURCE, TAG_UNUSED, t->comm, &found, MPI_STATUS_IGNORE);
 }
 
-static bool has_called(const mpi_transport *t, int rank)
+static bool has_pinged(const mpi_transport *t, int rank)
 {
     int found = 0;
-    MPI_Iprobe(rank, TAG_ROLL_CALL, t->comm, &found, MPI_STATUS_IGNORE);
+    MPI_Iprobe(rank, TAG_PING, t->comm, &found, MPI_STATUS_IGNORE);
     return found;
 }
 
-/* The rank that this one waits for may itself be waiting. So it calls out to all, and every rank
- * that hears it while waiting does the same: those that stay silent are the cause. The lowest of
- * the others reports it. The rest hold back, to be ended by that one before they can say it again.
- */
-static void call_roll(const mpi_transport *t, double timeout, moiety_error *why)
+/* Writes the message for a timeout. The peer that this rank waits for may itself be waiting. So
+ * this rank pings all ranks, and every rank that receives a ping while it waits does the same. The
+ * ranks that stay silent are the cause. The lowest responsive rank reports them. The other ranks
+ * pause, so that its abort ends them before they repeat the message. */
+static void find_silent_ranks(const mpi_transport *t, double timeout, moiety_error *why)
 {
     /* NOLINTNEXTLINE(clang-analyzer-optin.mpi.MPI-Checker): a frozen rank cannot be waited for */
     for (int rank = 0; rank < t->base.size; rank++) {
         MPI_Request request;
-        if (MPI_Isend(NULL, 0, MPI_BYTE, rank, TAG_ROLL_CALL, t->comm, &request) == MPI_SUCCESS)
+        if (MPI_Isend(NULL, 0, MPI_BYTE, rank, TAG_PING, t->comm, &request) == MPI_SUCCESS)
             MPI_Request_free(&request);
     }
-    for (const double started = machine_seconds(); machine_seconds() - started < 1; doze())
-        nudge(t);
+    for (const double started = machine_seconds(); machine_seconds() - started < 1; sleep_briefly())
+        make_progress(t);
 
     int silent = 0, first_silent = 0;
     bool reports = true;
     for (int rank = t->base.size - 1; rank >= 0; rank--) {
         if (rank == t->base.rank) continue;
-        if (has_called(t, rank)) {
+        if (has_pinged(t, rank)) {
             reports = reports && rank > t->base.rank;
         } else {
             silent++;
@@ -104,20 +108,23 @@ static void call_roll(const mpi_transport *t, double timeout, moiety_error *why)
              "%s for %g seconds; look for a frozen process or a broken link, or raise "
              "parallel.timeout if the work is just slow",
              who, timeout);
-    /* With none silent, this may be the frozen rank itself, woken by the launcher to be ended. */
+    /* If no rank is silent, this may be the frozen rank itself, which the launcher woke in order to
+     * end it. */
     pause_for(!reports ? 10 : silent == 0 ? 3 : 0);
 }
 
-/* Polls eagerly while things move and for a moment after, and then lets the core rest. */
+/* Waits for the first `count` requests. It polls continuously until nothing has finished for a
+ * millisecond, and then sleeps between polls. */
 static bool wait_for(mpi_transport *t, request_list *list, size_t count, double timeout,
                      moiety_error *why)
 {
     double idle = 0, before = machine_seconds();
     while (list->done < count) {
         int finished;
-        if (!succeeded(MPI_Test(&list->at[list->done], &finished, MPI_STATUS_IGNORE), why))
+        if (!succeeded(MPI_Test(&list->requests[list->done], &finished, MPI_STATUS_IGNORE), why))
             return false;
-        /* A long gap means that this process was stopped, most likely with all the others. */
+        /* A long gap means that this process was suspended, most likely with all the other ranks,
+         * so it counts as only a second. */
         const double now = machine_seconds(), gap = now - before;
         before = now;
         idle = finished ? 0 : idle + (gap < 1 ? gap : 1);
@@ -125,23 +132,24 @@ static bool wait_for(mpi_transport *t, request_list *list, size_t count, double 
             list->done++;
         } else if (idle < 1e-3) {
             sched_yield();
-        } else if (idle < timeout && !has_called(t, MPI_ANY_SOURCE)) {
-            doze();
+        } else if (idle < timeout && !has_pinged(t, MPI_ANY_SOURCE)) {
+            sleep_briefly();
         } else {
-            call_roll(t, timeout, why);
+            find_silent_ranks(t, timeout, why);
             return false;
         }
     }
     return true;
 }
 
-static bool make_room(request_list *list, moiety_error *why)
+static bool grow_if_full(request_list *list, moiety_error *why)
 {
-    if (list->count < list->room) return true;
-    const size_t room = 2 * list->room + 64;
-    MPI_Request *grown = realloc(list->at, room * sizeof(MPI_Request));
+    if (list->count < list->capacity) return true;
+    const size_t capacity = 2 * list->capacity + 64;
+    MPI_Request *grown = realloc(list->requests, capacity * sizeof(MPI_Request));
     if (grown)
-        *list = (request_list){grown, list->done, list->count, room};
+        *list = (request_list){
+            .requests = grown, .done = list->done, .count = list->count, .capacity = capacity};
     else
         snprintf(why->message, sizeof why->message, "out of memory");
     return grown != NULL;
@@ -156,10 +164,10 @@ static bool post(mpi_transport *t, const message *m, moiety_error *why)
 {
     request_list *list = m->incoming ? &t->receives : &t->sends;
     for (size_t at = 0; at < m->bytes; at += PIECE_BYTES) {
-        if (!make_room(list, why)) return false;
+        if (!grow_if_full(list, why)) return false;
         char *data = (char *)m->data + at;
         const int bytes = piece_at(m->bytes, at);
-        MPI_Request *request = &list->at[list->count++];
+        MPI_Request *request = &list->requests[list->count++];
         const int code =
             m->incoming ? MPI_Irecv(data, bytes, MPI_BYTE, m->rank, TAG_DATA, t->comm, request)
                         : MPI_Issend(data, bytes, MPI_BYTE, m->rank, TAG_DATA, t->comm, request);
@@ -168,7 +176,7 @@ static bool post(mpi_transport *t, const message *m, moiety_error *why)
     return true;
 }
 
-/* Receives go first, so that what arrives has a place. */
+/* Receives are posted first, so that MPI need not buffer unexpected messages. */
 static bool start(transport *base, const message *messages, size_t count, size_t *ticket,
                   moiety_error *why)
 {
@@ -179,14 +187,14 @@ static bool start(transport *base, const message *messages, size_t count, size_t
         }
     }
     *ticket = t->receives.count;
-    nudge(t);
+    make_progress(t);
     return true;
 }
 
 static bool await(transport *base, size_t ticket, double timeout, moiety_error *why)
 {
     mpi_transport *t = (mpi_transport *)base;
-    nudge(t);
+    make_progress(t);
     return wait_for(t, &t->receives, ticket, timeout, why);
 }
 
@@ -195,11 +203,11 @@ static bool exchange(transport *base, const message *messages, size_t count, dou
 {
     mpi_transport *t = (mpi_transport *)base;
     size_t ticket;
-    const bool well = start(base, messages, count, &ticket, why) &&
-                      wait_for(t, &t->receives, ticket, timeout, why) &&
-                      wait_for(t, &t->sends, t->sends.count, timeout, why);
+    const bool ok = start(base, messages, count, &ticket, why) &&
+                    wait_for(t, &t->receives, ticket, timeout, why) &&
+                    wait_for(t, &t->sends, t->sends.count, timeout, why);
     t->receives.done = t->receives.count = t->sends.done = t->sends.count = 0;
-    return well;
+    return ok;
 }
 
 /* NOLINTBEGIN(clang-analyzer-optin.mpi.MPI-Checker): it takes only MPI_Wait for a wait */
@@ -207,21 +215,21 @@ static bool sum(transport *base, int64_t *words, size_t count, double timeout, m
 {
     mpi_transport *t = (mpi_transport *)base;
     const size_t bytes = count * sizeof *words;
-    bool well = true;
-    for (size_t at = 0; well && at < bytes; at += PIECE_BYTES) {
+    bool ok = true;
+    for (size_t at = 0; ok && at < bytes; at += PIECE_BYTES) {
         const int code = MPI_Iallreduce(MPI_IN_PLACE, (char *)words + at,
                                         piece_at(bytes, at) / (int)sizeof *words, MPI_UINT64_T,
-                                        MPI_SUM, t->comm, &t->summing);
-        well = succeeded(code, why) && wait_for(t, &(request_list){&t->summing}, 1, timeout, why);
+                                        MPI_SUM, t->comm, &t->all_reduce);
+        ok = succeeded(code, why) && wait_for(t, &(request_list){&t->all_reduce}, 1, timeout, why);
     }
-    return well;
+    return ok;
 }
 /* NOLINTEND(clang-analyzer-optin.mpi.MPI-Checker) */
 
 static void abort_job(transport *base, int exit_status)
 {
     (void)base;
-    /* A launcher that is told to end the job may drop output that it has not passed on yet. */
+    /* After MPI_Abort, the launcher may drop output that it has not forwarded yet. */
     pause_for(0.2);
     MPI_Abort(MPI_COMM_WORLD, exit_status);
 }
@@ -233,8 +241,8 @@ static void close_transport(transport *base)
         MPI_Finalize();
     else
         MPI_Comm_free(&t->comm);
-    free(t->receives.at);
-    free(t->sends.at);
+    free(t->receives.requests);
+    free(t->sends.requests);
     free(t);
 }
 
@@ -249,9 +257,14 @@ transport *moiety_mpi_open_v2(moiety_error *why)
     }
     int initialised = 0, provided;
     MPI_Initialized(&initialised);
-    *t = (mpi_transport){{0, 1, exchange, sum, abort_job, close_transport, start, await},
-                         MPI_COMM_WORLD,
-                         !initialised};
+    *t = (mpi_transport){.base = {.exchange = exchange,
+                                  .sum = sum,
+                                  .abort = abort_job,
+                                  .close = close_transport,
+                                  .start = start,
+                                  .await = await},
+                         .comm = MPI_COMM_WORLD,
+                         .owns_mpi = !initialised};
     const int code = initialised ? MPI_Comm_dup(MPI_COMM_WORLD, &t->comm)
                                  : MPI_Init_thread(NULL, NULL, MPI_THREAD_FUNNELED, &provided);
     if (!succeeded(code, why)) {

@@ -1,10 +1,10 @@
-/* The transport over NCCL, which queues each exchange on the GPU's stream as one group of sends and
+/* The transport over NCCL. It queues each exchange on the GPU's stream as one group of sends and
  * receives, and does not wait for it.
  *
- * If a peer never comes, the host can then be stuck in any call of CUDA's. So a thread of its own
- * watches for NCCL's errors and for the deadline, and aborts the communicator, which ends its
- * kernels. That is safe only if the communicator is nonblocking and no other thread is in a call on
- * it: every call is made under the lock. */
+ * If a peer never posts its side, the host can block in any later CUDA call. So a watchdog thread
+ * checks for NCCL errors and for the timeout, and aborts the communicator, which ends its kernels.
+ * That is safe only if the communicator is nonblocking and no other thread is in a call on it, so
+ * every NCCL call is made under the lock. */
 #include "base/machine.h"
 #include "comm/nccl_loader.h"
 
@@ -16,69 +16,70 @@
 #include <stdlib.h>
 #include <time.h>
 
-_Static_assert(sizeof(nccl_unique_id) == sizeof(ncclUniqueId), "a meeting place is NCCL's id");
+_Static_assert(sizeof(nccl_unique_id) == sizeof(ncclUniqueId),
+               "nccl_unique_id must match ncclUniqueId");
 
 enum { MAX_QUEUED = 64 };
 
 typedef struct {
     transport base;
     const gpu_device *gpu;
-    pthread_t watcher;
-    bool watching;
+    pthread_t watchdog;
+    bool has_watchdog;
 
-    pthread_mutex_t lock; /* over all that follows */
+    pthread_mutex_t lock; /* guards all the fields below */
     ncclComm_t comm;      /* NULL once it has failed or is closed */
     moiety_error cause;
-    cudaEvent_t ends[MAX_QUEUED]; /* of the exchanges, in turn */
+    cudaEvent_t ends[MAX_QUEUED]; /* a ring buffer: one event after each exchange */
     int64_t queued, ended;
-    double timeout, idle, last_look;
+    double timeout, idle, last_poll;
 } nccl_transport;
 
-static void give_up(nccl_transport *t)
+static void abort_comm(nccl_transport *t)
 {
     if (t->comm) ncclCommAbort(t->comm);
     t->comm = NULL;
 }
 
-static void explain(moiety_error *why, ncclResult_t result)
+static void write_nccl_error(moiety_error *why, ncclResult_t result)
 {
     snprintf(why->message, sizeof why->message,
              "NCCL failed: %s (%s); set NCCL_DEBUG=WARN to learn more", ncclGetErrorString(result),
              ncclGetLastError(NULL));
 }
 
-static bool nccl_is_well(nccl_transport *t, ncclResult_t result)
+static bool check_nccl(nccl_transport *t, ncclResult_t result)
 {
     if (result == ncclSuccess || result == ncclInProgress) return true;
-    explain(&t->cause, result);
-    give_up(t);
+    write_nccl_error(&t->cause, result);
+    abort_comm(t);
     return false;
 }
 
-static bool cuda_is_well(nccl_transport *t, cudaError_t result)
+static bool check_cuda(nccl_transport *t, cudaError_t result)
 {
     if (result == cudaSuccess || result == cudaErrorNotReady) return true;
     snprintf(t->cause.message, sizeof t->cause.message, "GPU %d failed: %s", t->gpu->index,
              cudaGetErrorString(result));
-    give_up(t);
+    abort_comm(t);
     return false;
 }
 
-/* Gives up after an error, or once nothing has ended for too long. Returns whether NCCL is still at
- * work on the host's latest call. */
-static bool look(nccl_transport *t)
+/* Aborts the communicator after an error or a timeout. Returns whether the host's latest NCCL call
+ * is still in progress. */
+static bool poll_comm(nccl_transport *t)
 {
     ncclResult_t state = ncclSuccess;
-    if (!t->comm || !nccl_is_well(t, ncclCommGetAsyncError(t->comm, &state)) ||
-        !nccl_is_well(t, state))
+    if (!t->comm || !check_nccl(t, ncclCommGetAsyncError(t->comm, &state)) || !check_nccl(t, state))
         return false;
-    /* A long gap means that this process was stopped, most likely with all the others. */
-    const double now = machine_seconds(), gap = now - t->last_look;
-    t->last_look = now;
+    /* A long gap means that this process was suspended, most likely with all the other ranks, so it
+     * counts as only a second. */
+    const double now = machine_seconds(), gap = now - t->last_poll;
+    t->last_poll = now;
     t->idle += gap < 1 ? gap : 1;
     for (; t->ended < t->queued; t->ended++, t->idle = 0) {
         const cudaError_t result = cudaEventQuery(t->ends[t->ended % MAX_QUEUED]);
-        if (!cuda_is_well(t, result)) return false;
+        if (!check_cuda(t, result)) return false;
         if (result == cudaErrorNotReady) break;
     }
     if (t->ended == t->queued && state == ncclSuccess) t->idle = 0;
@@ -87,17 +88,17 @@ static bool look(nccl_transport *t)
              "NCCL has waited %g seconds for another rank; look for a frozen process or a broken "
              "link, or raise parallel.timeout if the work is just slow",
              t->timeout);
-    give_up(t);
+    abort_comm(t);
     return false;
 }
 
-static void *watch(void *self)
+static void *run_watchdog(void *self)
 {
     nccl_transport *t = self;
     cudaSetDevice(t->gpu->index);
     for (bool open = true; open; nanosleep(&(struct timespec){0, 20000000}, NULL)) {
         pthread_mutex_lock(&t->lock);
-        look(t);
+        poll_comm(t);
         open = t->comm;
         pthread_mutex_unlock(&t->lock);
     }
@@ -107,8 +108,9 @@ static void *watch(void *self)
 /* Until NCCL has queued its kernels, nothing else may go on the stream. */
 static bool wait_for_host(nccl_transport *t)
 {
-    for (int64_t turn = 0; look(t) || (t->comm && t->queued - t->ended == MAX_QUEUED); turn++) {
-        if (turn < 1000)
+    for (int64_t polls = 0; poll_comm(t) || (t->comm && t->queued - t->ended == MAX_QUEUED);
+         polls++) {
+        if (polls < 1000)
             sched_yield();
         else
             nanosleep(&(struct timespec){0, 200000}, NULL);
@@ -119,17 +121,16 @@ static bool wait_for_host(nccl_transport *t)
 static void queue_group(nccl_transport *t, const message *messages, size_t count)
 {
     cudaStream_t stream = t->gpu->stream;
-    if (!cuda_is_well(t, cudaSetDevice(t->gpu->index)) || !nccl_is_well(t, ncclGroupStart()))
-        return;
-    ncclResult_t listed = ncclSuccess;
+    if (!check_cuda(t, cudaSetDevice(t->gpu->index)) || !check_nccl(t, ncclGroupStart())) return;
+    ncclResult_t posted = ncclSuccess;
     for (const message *m = messages; m < messages + count; m++) {
-        if (listed != ncclSuccess && listed != ncclInProgress) break;
-        listed = m->incoming ? ncclRecv(m->data, m->bytes, ncclUint8, m->rank, t->comm, stream)
+        if (posted != ncclSuccess && posted != ncclInProgress) break;
+        posted = m->incoming ? ncclRecv(m->data, m->bytes, ncclUint8, m->rank, t->comm, stream)
                              : ncclSend(m->data, m->bytes, ncclUint8, m->rank, t->comm, stream);
     }
     const ncclResult_t started = ncclGroupEnd();
-    if (nccl_is_well(t, listed) && nccl_is_well(t, started) && wait_for_host(t) &&
-        cuda_is_well(t, cudaEventRecord(t->ends[t->queued % MAX_QUEUED], stream)))
+    if (check_nccl(t, posted) && check_nccl(t, started) && wait_for_host(t) &&
+        check_cuda(t, cudaEventRecord(t->ends[t->queued % MAX_QUEUED], stream)))
         t->queued++;
 }
 
@@ -140,28 +141,29 @@ static bool exchange(transport *base, const message *messages, size_t count, dou
     pthread_mutex_lock(&t->lock);
     t->timeout = timeout;
     if (wait_for_host(t) && count) queue_group(t, messages, count);
-    const bool well = t->comm;
-    if (!well) *why = t->cause;
+    const bool ok = t->comm;
+    if (!ok) *why = t->cause;
     pthread_mutex_unlock(&t->lock);
-    return well;
+    return ok;
 }
 
-/* By aborting, since ncclCommDestroy may wait for the other ranks. */
+/* This aborts the communicator, since ncclCommDestroy may wait for the other ranks. */
 static void close_transport(transport *base)
 {
     nccl_transport *t = (nccl_transport *)base;
     pthread_mutex_lock(&t->lock);
-    give_up(t);
+    abort_comm(t);
     pthread_mutex_unlock(&t->lock);
-    if (t->watching) pthread_join(t->watcher, NULL);
+    if (t->has_watchdog) pthread_join(t->watchdog, NULL);
     for (int i = 0; i < MAX_QUEUED && t->ends[i]; i++) cudaEventDestroy(t->ends[i]);
     pthread_mutex_destroy(&t->lock);
     free(t);
 }
 
-/* NCCL connects two ranks when they first exchange something, and holds both hosts up for that. A
- * pipeline's first send and first receive do not come at one time, so all are connected now. */
-static bool greet_all(nccl_transport *t, moiety_error *why)
+/* NCCL connects two ranks at their first message, and blocks both hosts until then. In a pipeline,
+ * the first send and its receive are posted at different times, so all pairs are connected here at
+ * start-up. */
+static bool connect_all_pairs(nccl_transport *t, moiety_error *why)
 {
     device *dev = (device *)&t->gpu->base;
     const size_t count = 2 * (size_t)t->base.size, bytes = count * sizeof(int32_t);
@@ -169,46 +171,46 @@ static bool greet_all(nccl_transport *t, moiety_error *why)
     message *all = calloc(count, sizeof *all);
     for (size_t i = 0; words && all && i < count; i++)
         all[i] = (message){(int)(i / 2), i % 2, words + i, sizeof *words};
-    bool well = words && all && exchange(&t->base, all, count, t->timeout, why);
-    well = well && exchange(&t->base, NULL, 0, t->timeout, why);
+    bool ok = words && all && exchange(&t->base, all, count, t->timeout, why);
+    ok = ok && exchange(&t->base, NULL, 0, t->timeout, why);
     dev->memory->release(dev, words, bytes);
     free(all);
-    return well;
+    return ok;
 }
 
-static bool start(nccl_transport *t, const nccl_unique_id *place)
+static bool start(nccl_transport *t, const nccl_unique_id *unique_id)
 {
-    if (!cuda_is_well(t, cudaSetDevice(t->gpu->index))) return false;
+    if (!check_cuda(t, cudaSetDevice(t->gpu->index))) return false;
     for (int i = 0; i < MAX_QUEUED; i++) {
-        if (!cuda_is_well(t, cudaEventCreateWithFlags(&t->ends[i], cudaEventDisableTiming)))
+        if (!check_cuda(t, cudaEventCreateWithFlags(&t->ends[i], cudaEventDisableTiming)))
             return false;
     }
     ncclUniqueId id;
-    memcpy(&id, place, sizeof id);
+    memcpy(&id, unique_id, sizeof id);
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = 0;
-    if (!nccl_is_well(t,
-                      ncclCommInitRankConfig(&t->comm, t->base.size, id, t->base.rank, &config)) ||
+    if (!check_nccl(t, ncclCommInitRankConfig(&t->comm, t->base.size, id, t->base.rank, &config)) ||
         !wait_for_host(t))
         return false;
-    t->watching = pthread_create(&t->watcher, NULL, watch, t) == 0;
-    return t->watching;
+    t->has_watchdog = pthread_create(&t->watchdog, NULL, run_watchdog, t) == 0;
+    return t->has_watchdog;
 }
 
-static transport *join(const nccl_unique_id *place, int rank, int size, const gpu_device *gpu,
+static transport *join(const nccl_unique_id *unique_id, int rank, int size, const gpu_device *gpu,
                        double timeout, moiety_error *why)
 {
     *why = (moiety_error){"out of memory"};
     nccl_transport *t = malloc(sizeof *t);
     if (!t) return NULL;
-    *t = (nccl_transport){{rank, size, exchange, .close = close_transport},
-                          gpu,
-                          .lock = PTHREAD_MUTEX_INITIALIZER,
-                          .cause = *why,
-                          .timeout = timeout,
-                          .last_look = machine_seconds()};
-    const bool started = start(t, place);
-    if (started && greet_all(t, why)) return &t->base;
+    *t = (nccl_transport){
+        .base = {.rank = rank, .size = size, .exchange = exchange, .close = close_transport},
+        .gpu = gpu,
+        .lock = PTHREAD_MUTEX_INITIALIZER,
+        .cause = *why,
+        .timeout = timeout,
+        .last_poll = machine_seconds()};
+    const bool started = start(t, unique_id);
+    if (started && connect_all_pairs(t, why)) return &t->base;
     if (!started) *why = t->cause;
     close_transport(&t->base);
     return NULL;
@@ -221,7 +223,7 @@ static bool get_unique_id(nccl_unique_id *out, moiety_error *why)
     if (result == ncclSuccess)
         memcpy(out, &id, sizeof id);
     else
-        explain(why, result);
+        write_nccl_error(why, result);
     return result == ncclSuccess;
 }
 
