@@ -5,6 +5,7 @@
 #include "base/path.h"
 
 #include <math.h>
+#include <mntent.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -14,11 +15,7 @@ typedef double limit_reader(const char *folder);
 
 static bool list_has(const char *commas, const char *word)
 {
-    const size_t length = strlen(word);
-    for (const char *at = commas; (at = strstr(at, word)); at += length) {
-        if ((at == commas || at[-1] == ',') && (at[length] == ',' || !at[length])) return true;
-    }
-    return false;
+    return hasmntopt(&(struct mntent){.mnt_opts = (char *)commas}, word) != NULL;
 }
 
 /* Returns the process's path in the cgroup v1 hierarchy of `controller`, or in the v2 hierarchy if
