@@ -1,18 +1,18 @@
 # Short names for the usual jobs; CMake does the building. Each target installs what it needs.
 #   make            build/moiety and build/libmoiety.so; MPI=mpich or MPI=none rather than Open MPI
 #   make demo       train a small model and print a sample; DATA=FILE uses another text
-#   make test       the tests; PYTHON=... names a Python that has torch and transformers
-#   make test-slow  a real pretrained MoE against transformers; it downloads 2.7 GB
+#   make test       the quick tests; PYTHON=... names a Python that has torch and transformers
+#   make test-slow  the long sweeps, and real pretrained models; it downloads 3 GB
 #   make fuzz       the parsers under libFuzzer, briefly; FUZZ='600 run' gives seconds and targets
 #   make bench      bench-peer, -scaling, -generate, -layer, -vit, -tokenize, -report, -growth,
 #                   -sharing, -ranks, -checkpoints and -endurance; BENCH= adds arguments to one
 #   make gpu-check  tests and a benchmark on a real GPU; PARTS= picks some; docs/gpu.md has more
-#   make gpu-kit    packs their programs into gpu-kit.tar.gz, for a machine that cannot build them
+#   make gpu-kit    packs gpu-check's programs into gpu-kit.tar.gz, for a machine with no compiler
 #   make lint       formatters, linters and the type checker
 #   make install    into PREFIX, under DESTDIR; `make uninstall` takes it out again
 #   make deb        a Debian package, in dist/
 #   make dist       the Python package's sdist and wheel, in dist/
-#   make test-install    those, and the README's commands, in minimal Debian roots; needs root
+#   make test-install    the packages and the README's commands, in minimal Debian roots; needs root
 #   make test-network    ranks in two network namespaces, over TCP; needs root
 
 BUILD ?= build
@@ -21,8 +21,8 @@ PREFIX ?= /usr/local
 JOBS ?= $(shell nproc)
 export PYTHON DATA
 
-# Every MPI that is installed is built for. This one is installed if it is named, or if none is.
-# A build that was made with none stays so.
+# The build supports every MPI that is installed. MPI= names one to install; by default Open MPI is
+# installed if there is no MPI. A build folder that was made with MPI=none stays without MPI.
 ifneq ($(shell grep -s '^MOIETY_MPI:BOOL=OFF' $(BUILD)/CMakeCache.txt),)
 MPI ?= none
 endif
@@ -35,6 +35,10 @@ mpich_packages := libmpich-dev mpich
 
 NEED := scripts/need-packages.sh
 PY := scripts/python.sh
+RUN_PYTEST = MAKEFLAGS= MOIETY_BUILD=$(BUILD) $(PY) -m pytest
+PYTEST_WORKERS = --numprocesses $(JOBS) --maxprocesses 4 --dist worksteal
+# Pytest exits with 5 if it selects no test, which PYTEST= may cause in one of test-slow's two runs.
+OR_NONE_SELECTED = $(if $(PYTEST),|| [ $$? = 5 ])
 MAKEFLAGS += --no-print-directory
 
 AFTER_INSTALL = rm -f $(BUILD)/install_manifest.txt && \
@@ -52,7 +56,14 @@ build = echo "Building in $(1)" >&2 && \
 .PHONY: bench-report bench-growth bench-sharing bench-ranks bench-checkpoints bench-endurance
 .PHONY: fuzz gpu-kit gpu-check lint install uninstall deb dist clean
 .PHONY: test-install test-packages test-readme test-tools
+.PHONY: test-python-slow test-neon-threads neon-build browser
+
+# Targets share the build folder and apt's lock, so they run one at a time. A recipe whose
+# prerequisites have done all building and installing may pass TWO_AT_ONCE to a second make.
+TWO_AT_ONCE = --jobs 2 CONCURRENT=1 $(addprefix --assume-old=,$^)
+ifndef CONCURRENT
 .NOTPARALLEL:
+endif
 
 all: packages
 	@$(call build,$(BUILD))
@@ -63,7 +74,13 @@ packages:
 demo: all
 	@scripts/demo.sh $(BUILD)/moiety
 
-test: test-c test-neon test-python
+# The C tests run at the same time as the Python tests, which often wait and leave a core idle.
+test: test-build neon-build browser
+	@$(MAKE) $(TWO_AT_ONCE) test-python test-c test-neon
+
+test-slow: test-build neon-build browser
+	@$(MAKE) $(TWO_AT_ONCE) test-python-slow test-neon-threads
+	$(RUN_PYTEST) -m 'slow and exclusive' $(PYTEST) $(OR_NONE_SELECTED)
 
 test-build: packages
 	@$(NEED) g++ libcmocka-dev zstd dataset-fashion-mnist \
@@ -76,23 +93,29 @@ test-c: test-build
 	cd $(BUILD)/sanitized && ctest --parallel $(JOBS) --output-on-failure --no-tests=error
 
 # On an Arm machine, test-c has run the NEON kernels already.
-test-neon: test-build
+neon-build: packages
 ifneq ($(shell uname -m),aarch64)
 	@$(NEED) gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user
 	@$(call build,$(BUILD)/arm,-DMOIETY_TESTS=ON -DMOIETY_ENGINE_ONLY=ON -DCMAKE_TOOLCHAIN_FILE=scripts/aarch64.cmake)
-	$(BUILD)/tests/c/test_operations portable >$(BUILD)/arm/native.txt
-	qemu-aarch64 -L /usr/aarch64-linux-gnu $(BUILD)/arm/tests/c/test_operations neon | \
-		diff $(BUILD)/arm/native.txt -
+endif
+
+# test-neon runs each operation test on one thread, and test-neon-threads on 1, 2 and 3.
+test-neon test-neon-threads: test-build neon-build
+ifneq ($(shell uname -m),aarch64)
+	$(BUILD)/tests/c/test_operations --digests >$(BUILD)/arm/native.txt
+	qemu-aarch64 -L /usr/aarch64-linux-gnu $(BUILD)/arm/tests/c/test_operations \
+		$(if $(filter test-neon,$@),--digests,neon) | diff $(BUILD)/arm/native.txt -
 	@echo "NEON under qemu passes every operation test, with this machine's bits"
 endif
 
-test-python: test-build
+browser:
 	@if grep -qs '^ID=debian' /etc/os-release; then $(NEED) chromium; fi # Ubuntu's is a snap
-	MOIETY_BUILD=$(BUILD) $(PY) -m pytest --numprocesses $(JOBS) --maxprocesses 4 \
-		--dist worksteal -m 'not slow' $(PYTEST)
 
-test-slow: test-build
-	MOIETY_BUILD=$(BUILD) $(PY) -m pytest -m slow $(PYTEST)
+test-python: test-build browser
+	$(RUN_PYTEST) $(PYTEST_WORKERS) -m 'not slow' $(PYTEST)
+
+test-python-slow: test-build browser
+	$(RUN_PYTEST) $(PYTEST_WORKERS) -m 'slow and not exclusive' $(PYTEST) $(OR_NONE_SELECTED)
 
 fuzz: packages
 	JOBS=$(JOBS) scripts/fuzz.sh $(BUILD) $(FUZZ)
@@ -105,7 +128,7 @@ test-install: test-packages test-readme
 
 test-packages: DIST = $(BUILD)/dist
 test-packages: test-tools deb dist
-	MOIETY_BUILD=$(BUILD) MOIETY_DIST=$(DIST) $(PY) -m pytest tests/install $(PYTEST)
+	MOIETY_DIST=$(DIST) $(RUN_PYTEST) tests/install $(PYTEST)
 
 test-readme: test-tools
 	tests/install/readme.sh $(BUILD)/root JOBS=$(JOBS) PYTEST="$(PYTEST)"
@@ -143,7 +166,7 @@ gpu-kit: packages
 	@$(call build,$(BUILD),-DMOIETY_TESTS=ON)
 	@scripts/gpu-kit.sh $(BUILD) gpu-kit.tar.gz
 
-# A kit that was carried here is taken as it is. Beside a build, it is packed afresh.
+# Without a build folder, an existing kit is used as it is. Otherwise the kit is packed again.
 gpu-check: $(if $(and $(wildcard gpu-kit.tar.gz),$(if $(wildcard $(BUILD)),,carried)),,gpu-kit)
 	@$(or $(PYTHON),python3) scripts/gpu_check.py gpu-kit.tar.gz $(PARTS)
 
@@ -151,7 +174,7 @@ lint: test-build
 	@$(NEED) git clang-format clang-tidy libomp-dev
 	scripts/lint.sh $(BUILD)
 
-# Another user's build is taken as it is, so that `sudo make install` leaves no file of root's there.
+# Another user's build is not rebuilt, so that `sudo make install` leaves no root-owned file in it.
 install: $(shell [ -e $(BUILD)/moiety ] && [ ! -O $(BUILD) ] || echo all)
 	cmake --install $(BUILD) --prefix "$(PREFIX:~/%=$(HOME)/%)"
 	@$(AFTER_INSTALL)

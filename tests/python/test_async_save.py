@@ -22,6 +22,7 @@ from support import (
     train,
     write_run,
 )
+from sweeps import sweep
 from test_crashes import (
     INJECT_FAULTS,
     SETTINGS,
@@ -52,7 +53,7 @@ def on_three_ranks(special, variables, *overrides):
     return [word for rank in ranks for word in rank][1:]
 
 
-@pytest.mark.parametrize(("mpi", "slow"), [(None, 0), ("openmpi", 2), ("mpich", 1)])
+@sweep(("mpi", "slow"), [(None, 0), ("openmpi", 2), ("mpich", 1)], quick=[(None, 0), ("mpich", 1)])
 def test_training_continues_while_the_disk_is_stalled(mpi, slow):
     train(SAVING_RARELY, "output.dir=blocking", "train.stop_at=50", program=RELEASE)
     Path("held").touch()
@@ -68,7 +69,7 @@ def test_training_continues_while_the_disk_is_stalled(mpi, slow):
     assert digests("out/step-000050") == digests("blocking/step-000050")
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 5])
+@sweep("ranks", [1, 2, 5], quick=[1, 2])
 def test_an_async_save_writes_the_same_bytes_as_a_blocking_save(ranks):
     settings = {**SETTINGS, "train.steps": 4, "output.keep": 0}
     train(settings, "output.dir=blocking", "output.async_save=false", program=RELEASE)
@@ -96,7 +97,7 @@ def test_everything_is_synced_before_the_folder_is_renamed():
         assert ["sync", folder] in calls[last:]
 
 
-@pytest.mark.parametrize("kills", [False, True], ids=["fails", "is killed"])
+@sweep("kills", [False, True], quick=[False], ids=["fails", "is killed"])
 def test_a_fault_in_each_io_call_of_an_async_save(kills):
     """Step 1 is saved while step 2 runs. Step 2 is the last, so it is saved even after a fault."""
     intact = prepare()
@@ -115,7 +116,7 @@ def test_a_fault_in_each_io_call_of_an_async_save(kills):
         assert_intact_and_resumes(intact, had_checkpoint=not kills)
 
 
-@pytest.mark.parametrize("number", range(1, 4), ids=["write", "sync", "rename"])
+@sweep("number", range(1, 4), quick=[1], ids=["write", "sync", "rename"])
 def test_another_ranks_failure_ends_the_run_before_the_next_save(number):
     write_run(
         {**SAVING_RARELY, "output.save_every": 1000, "train.global_batch": 2, "data.seq_len": 2}
@@ -166,6 +167,7 @@ def test_a_failure_after_the_last_call_is_reported_at_once(ending, status):
     assert checkpoints() == []
 
 
+@pytest.mark.slow
 def test_a_slow_disk_does_not_trigger_the_time_out():
     """Writing rank 1's files takes longer than parallel.timeout."""
     settings = {**SETTINGS, "model.config": {**ODD_MODEL, "hidden_size": 100, "vocab_size": 60_000}}
@@ -191,6 +193,7 @@ def train_within(megabytes, *words):
     return train(LARGE, *words, program=RELEASE, preexec_fn=limit_memory)
 
 
+@pytest.mark.slow
 def test_with_too_little_memory_training_waits_and_says_so():
     tight = train_within(750, "--json")
     assert tight.stderr.count("training waits while step") == 1
@@ -199,6 +202,7 @@ def test_with_too_little_memory_training_waits_and_says_so():
     assert digests("out/step-000002") == digests("unlimited/step-000002")
 
 
+@pytest.mark.slow
 def test_the_previous_snapshots_buffer_does_not_count_against_the_next():
     """A snapshot needs twice its size free. That fits the limit, but not with a second snapshot."""
     assert "training waits" not in train_within(1050).stderr

@@ -1,6 +1,7 @@
 """Tests training and evaluating image classifiers with the command."""
 
 import gzip
+import itertools
 import json
 import struct
 from pathlib import Path
@@ -24,6 +25,7 @@ from support import (
     train,
     write_run,
 )
+from sweeps import sweep
 
 pytestmark = pytest.mark.filterwarnings("ignore:the patches do not fill")
 
@@ -126,8 +128,11 @@ LAYOUTS = [
 ]
 
 
-@pytest.mark.parametrize("variant", range(2))
-@pytest.mark.parametrize("name", STACKS)
+@sweep(
+    ("name", "variant"),
+    itertools.product(STACKS, range(2)),
+    quick=[("class token", 1), ("reversible", 0)],
+)
 def test_dropout_gives_the_same_bits_on_every_layout_and_across_resumes(name, variant):
     number = list(STACKS).index(name)
     run = run_of(
@@ -334,6 +339,7 @@ def test_bad_input_is_explained(override):
     assert not Path("out").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(
     not Path("/usr/share/datasets/fashion-mnist").exists(), reason="needs dataset-fashion-mnist"
 )

@@ -9,6 +9,7 @@ import reference
 import torch
 from safetensors.torch import save_file
 from support import FAMILIES, metrics, moiety, random_ids, refused, tensors, train, write_run
+from sweeps import sweep
 from test_families import LLAMA3_ROPE
 
 IDS = random_ids(100)
@@ -67,7 +68,7 @@ def test_rope_is_read_in_the_old_form_and_written_in_both(rope):
     assert "rope_scaling" not in config_of("unscaled/latest")
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@sweep("family", FAMILIES, quick=["mixtral", "llama"])
 def test_keys_that_are_left_out_mean_what_they_do_in_transformers(family):
     sizes = {"vocab_size": 50280, "hidden_size": 192, "num_hidden_layers": 2}
     sizes |= {key: 4 for key in FAMILIES[family] if "intermediate_size" in key}

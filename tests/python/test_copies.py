@@ -21,6 +21,7 @@ from support import (
     train,
     write_run,
 )
+from sweeps import sweep
 
 PROGRAMS = SANITIZED.parent / "tests" / "c"
 PREFIXES = {
@@ -47,7 +48,7 @@ def numbers_in(path):
     return {k: v for k, v in load_file(path).items() if not k.startswith("moiety/")}
 
 
-@pytest.mark.parametrize(("mpi", "ranks", "layout"), LAYOUTS)
+@sweep(("mpi", "ranks", "layout"), LAYOUTS, quick=LAYOUTS[:2])
 def test_collected_state_equals_the_checkpoint_and_can_train_on(mpi, ranks, layout):
     reference.save_model(tie_word_embeddings=ranks == 4)
     Path("start/tokenizer.json").write_text(json.dumps({"model": {"vocab": {"a": 0}}}))

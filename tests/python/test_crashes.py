@@ -36,6 +36,7 @@ from support import (
     train,
     write_run,
 )
+from sweeps import sweep
 
 SETTINGS = {
     "model.config": {**ODD_MODEL, "vocab_size": 256},
@@ -106,8 +107,8 @@ def test_a_save_writes_syncs_renames_moves_latest_and_only_then_prunes():
     assert {call[0] for call in calls[commit + 7 :]} == {"remove"}
 
 
-@pytest.mark.parametrize("kills", [False, True], ids=["fails", "is killed"])
-@pytest.mark.parametrize("start", [None, "first"], ids=["first save", "later save"])
+@sweep("kills", [False, True], quick=[True], ids=["fails", "is killed"])
+@sweep("start", [None, "first"], quick=["first"], ids=["first save", "later save"])
 def test_a_fault_in_each_io_call_of_a_save(start, kills):
     intact = prepare()
     command = ["train", "run.yaml", f"train.stop_at={2 if start else 1}"]
@@ -133,7 +134,7 @@ def test_a_fault_in_each_io_call_of_a_save(start, kills):
         assert_intact_and_resumes(intact, had_checkpoint=bool(start))
 
 
-@pytest.mark.parametrize(("mpi", "faulty"), [("openmpi", 2), ("mpich", 1)])
+@sweep(("mpi", "faulty"), [("openmpi", 2), ("mpich", 1)], quick=[("mpich", 1)])
 def test_a_fault_in_each_io_call_of_another_rank(mpi, faulty):
     intact = prepare()
 
@@ -165,8 +166,10 @@ def test_a_file_size_limit_is_an_error_and_not_a_signal():
     assert_intact_and_resumes(intact)
 
 
-@pytest.mark.parametrize(
-    ("mpi", "ranks", "kills"), [(None, 1, 30), ("openmpi", 4, 5), ("mpich", 3, 8)]
+@sweep(
+    ("mpi", "ranks", "kills"),
+    [(None, 1, 30), ("openmpi", 4, 5), ("mpich", 3, 8)],
+    quick=[(None, 1, 30)],
 )
 def test_sigkill_at_random_moments(mpi, ranks, kills):
     """A save at every step takes most of the time, so most kills happen during a save."""

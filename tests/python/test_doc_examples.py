@@ -11,6 +11,7 @@ from pathlib import Path
 import moiety
 import moiety.torch as mt
 import numpy as np
+import pytest
 import torch
 from foreign import as_xformers, tutel, write_colossal_mixtral, write_ranks
 from launch import launch
@@ -29,6 +30,7 @@ def run_line(line):
     return launch(None, sys.executable, *words).stdout
 
 
+@pytest.mark.slow
 def test_the_guides_examples():
     write_colossal_mixtral("stacked")
     shutil.move("colossal", "checkpoints/epoch-0_step-500")

@@ -19,6 +19,7 @@ from support import (
     train,
     write_run,
 )
+from sweeps import sweep
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from transformers import AutoTokenizer
 
@@ -57,7 +58,7 @@ def test_the_ema_starts_as_the_weights_and_matches_pytorch():
     assert AutoTokenizer.from_pretrained("out/latest/ema")("Hi")["input_ids"] == [72, 105]
 
 
-@pytest.mark.parametrize("zero", range(4))
+@sweep("zero", range(4), quick=[3])
 def test_the_ema_and_its_validation_change_no_weight_on_any_layout(zero):
     tied = "model.config.tie_word_embeddings=true"
     train(SETTINGS, tied, "output.dir=alone")

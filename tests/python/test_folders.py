@@ -121,6 +121,7 @@ def test_random_init_is_like_transformers():
     assert len({value[0, 0].item() for value in matrices}) == len(matrices)
 
 
+@pytest.mark.slow
 def test_a_large_model_is_saved_in_shards():
     wide = {"hidden_size": 1024, "intermediate_size": 9000, "num_experts_per_tok": 1}
     train(

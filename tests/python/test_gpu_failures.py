@@ -7,6 +7,7 @@ import pytest
 from gpu import needs_emulation, train_alone, train_on_gpus
 from launch import the_error
 from support import ODD_MODEL, RELEASE, checkpoints, results, train
+from sweeps import sweep
 
 pytestmark = needs_emulation
 
@@ -44,8 +45,10 @@ def test_too_little_memory(gpu_bytes, status, saying):
     assert not checkpoints()
 
 
-@pytest.mark.parametrize(
-    "fault", ["KERNEL=1", "KERNEL=300", "KERNEL=700", "COPY=1", "COPY=40", "COPY=200", "COPY=300"]
+@sweep(
+    "fault",
+    ["KERNEL=1", "KERNEL=300", "KERNEL=700", "COPY=1", "COPY=40", "COPY=200", "COPY=300"],
+    quick=["KERNEL=300", "COPY=200"],
 )
 def test_results_of_a_broken_gpu_are_never_saved(fault):
     name, number = f"EMULATED_{fault}".split("=")
@@ -55,16 +58,16 @@ def test_results_of_a_broken_gpu_are_never_saved(fault):
     assert results() == results("unbroken")
 
 
-@pytest.mark.parametrize(
-    ("transport", "fault", "saying"),
-    [
-        ("hosts", {"EMULATED_KERNEL": "300"}, "GPU 0 failed"),
-        ("NCCL", {"EMULATED_KERNEL": "300"}, "failed"),
-        ("NCCL", {"EMULATED_NETWORK": "1"}, "the emulated network failed"),
-        ("NCCL", {"EMULATED_NETWORK": "25"}, "the emulated network failed"),
-        ("NCCL", {"EMULATED_STALL": "25"}, "NCCL has waited 3 seconds"),
-    ],
-)
+RANK_FAULTS = [
+    ("hosts", {"EMULATED_KERNEL": "300"}, "GPU 0 failed"),
+    ("NCCL", {"EMULATED_KERNEL": "300"}, "failed"),
+    ("NCCL", {"EMULATED_NETWORK": "1"}, "the emulated network failed"),
+    ("NCCL", {"EMULATED_NETWORK": "25"}, "the emulated network failed"),
+    ("NCCL", {"EMULATED_STALL": "25"}, "NCCL has waited 3 seconds"),
+]
+
+
+@sweep(("transport", "fault", "saying"), RANK_FAULTS, quick=[RANK_FAULTS[0], RANK_FAULTS[3]])
 def test_ranks_end_together_with_the_cause_and_resume_unharmed(transport, fault, saying):
     layout = "parallel={ep: 2, timeout: 3}"
     train_alone(SMALL, "output.dir=unbroken")

@@ -19,6 +19,7 @@ from support import (
     train,
     write_examples,
 )
+from sweeps import sweep
 from test_classifiers import STACKS, run_of
 from test_families import SHAPES, check_gradients, our_step, their_step
 from test_optimizers import save_model_with_nan_embedding
@@ -32,14 +33,14 @@ LARGE_INIT = {**ODD_MODEL, "initializer_range": 0.15}
 FEW_SHAPES = ["tied", "long window", "idle experts", "qwen2_moe", "olmoe with biases", "glm4_moe"]
 
 
-@pytest.mark.parametrize("shape", SHAPES if IS_REAL else FEW_SHAPES)
+@sweep("shape", SHAPES if IS_REAL else FEW_SHAPES, quick=["tied", "glm4_moe"])
 def test_gradients_match_transformers(shape):
     overrides = [CUDA, f"train.exact={shape != 'qwen2_moe'}"]
     check_gradients(SHAPES[shape], "layer", batch=3, overrides=overrides, program=PROGRAM)
 
 
 @pytest.mark.parametrize("exact", [True, False])
-@pytest.mark.parametrize("head_dim", [10, 128])
+@sweep("head_dim", [10, 128], quick=[10])
 def test_bf16_is_no_further_from_float64_than_transformers_under_autocast(head_dim, exact):
     """Every token is routed to every expert, so that rounding cannot change the routing."""
     reference.save_model(**SHAPES["all experts"], head_dim=head_dim, num_attention_heads=4)
@@ -108,9 +109,10 @@ LAYOUTS = [
 
 
 @pytest.mark.parametrize("transport", ["hosts", "NCCL"])
-@pytest.mark.parametrize(
+@sweep(
     ("name", "precision"),
     [("mixtral", "fp32"), ("mixtral", "bf16"), ("all options", "bf16"), ("images", "fp32")],
+    quick=[("mixtral", "bf16")],
 )
 def test_1_2_and_4_ranks_give_the_same_bits(name, precision, transport):
     """The run stops after each step, and resumes on another layout."""
@@ -138,7 +140,7 @@ def test_the_same_bits_at_sizes_where_cublas_has_a_choice(precision):
         assert results(f"zero{layout['zero']}") == results("alone")
 
 
-@pytest.mark.parametrize("transport", ["hosts", "NCCL"])
+@sweep("transport", ["hosts", "NCCL"], quick=["NCCL"])
 def test_with_fp32_accumulation_layouts_agree_up_to_rounding(transport):
     settings = {"model.config": LARGE_INIT, **SGD, "train.steps": 2}
     train_alone(settings, "output.dir=exact")

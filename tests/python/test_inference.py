@@ -10,6 +10,7 @@ import pytest
 import reference
 import torch
 from support import RELEASE, metrics, moiety, random_ids, refused, train
+from sweeps import sweep
 
 BYTES = "--tokenizer=bytes"
 
@@ -22,7 +23,7 @@ def generate(*arguments, **options):
     return json.loads(moiety("generate", "start", *arguments, BYTES, "--json", **options).stdout)
 
 
-@pytest.mark.parametrize("length", [1, 37, 500, 9999])
+@sweep("length", [1, 37, 500, 9999], quick=[1, 37, 500])
 def test_eval_covers_the_whole_file(length):
     model = reference.load_model(reference.save_model())
     ids = random_ids(60 if length == 1 else 2501)
@@ -69,15 +70,15 @@ def test_sampling_follows_the_seed():
     assert generate(*arguments, "--top-k", 1) == generate(*arguments[:4])
 
 
-@pytest.mark.parametrize(
-    ("arguments", "want"),
-    [
-        (["--temperature", 1], [0.1, 0.5, 0.15, 0.25]),
-        (["--temperature", 0.5], [0.01, 0.25, 0.0225, 0.0625]),
-        (["--top-k", 3], [0, 0.5, 0.15, 0.25]),
-        (["--top-p", 0.7], [0, 0.5, 0, 0.25]),
-    ],
-)
+SAMPLERS = [
+    (["--temperature", 1], [0.1, 0.5, 0.15, 0.25]),
+    (["--temperature", 0.5], [0.01, 0.25, 0.0225, 0.0625]),
+    (["--top-k", 3], [0, 0.5, 0.15, 0.25]),
+    (["--top-p", 0.7], [0, 0.5, 0, 0.25]),
+]
+
+
+@sweep(("arguments", "want"), SAMPLERS, quick=SAMPLERS[-1:])
 def test_samples_have_the_right_distribution(arguments, want):
     """The model is made to give the same four probabilities after any text."""
     model = reference.load_model(reference.save_model(vocab_size=4, eos_token_id=None))

@@ -33,6 +33,7 @@ from support import (
     train,
     write_run,
 )
+from sweeps import sweep
 
 UNSAVED = {**ENDLESS, "output.save_every": 0}
 
@@ -61,7 +62,7 @@ LAYOUTS = {
 }
 
 
-@pytest.mark.parametrize("name", LAYOUTS)
+@sweep("name", LAYOUTS, quick=["experts"])
 def test_a_step_is_cancelled_on_every_layout(name):
     ranks, layout, signalled = LAYOUTS[name]
     command = [*RECORD_PID, RELEASE, "train", *with_an_endless_second_step(), f"parallel={layout}"]
@@ -73,7 +74,7 @@ def test_a_step_is_cancelled_on_every_layout(name):
     assert results() == before
 
 
-@pytest.mark.parametrize("ranks", [1, 4])
+@sweep("ranks", [1, 4], quick=[4])
 def test_stopping_at_any_moment_changes_no_result(ranks):
     """Most of the time goes to validation, so that some signals fall there and some in a step."""
     np.save("valid.npy", random_ids(400, seed=1))
@@ -98,7 +99,7 @@ def test_stopping_at_any_moment_changes_no_result(ranks):
     assert_resumes_unharmed(settings)
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@sweep("ranks", [1, 2], quick=[2])
 def test_an_interrupted_last_validation_is_done_by_the_next_job(ranks):
     np.save("valid.npy", random_ids(10**7, seed=1).astype(np.uint8))
     settings = {"data.valid": "valid.npy", "train.steps": 2, "output.save_every": 1}
@@ -127,10 +128,11 @@ SAVES = {
 }
 
 
-@pytest.mark.parametrize(
+@sweep(
     ("ranks", "number", "save"),
     [(1, signal.SIGINT, "none"), (4, signal.SIGHUP, "none")]
     + [(2, signal.SIGINT, save) for save in list(SAVES)[1:]],
+    quick=[(1, signal.SIGINT, "none"), (2, signal.SIGINT, "async")],
 )
 def test_a_save_that_is_slower_than_open_mpis_kill_is_completed(ranks, number, save):
     """The signal arrives during the given kind of save. The disk stalls until the ranks exit."""

@@ -9,6 +9,7 @@ import torch
 from compare import close
 from launch import MPIS, train_on
 from support import RELEASE, metrics, results, tensors, train
+from sweeps import sweep
 
 FROM_START = {"model.config": None, "model.from": "start", "data.shuffle": False}
 SGD = "optimizer={name: sgd, momentum: 0.5, weight_decay: 0, schedule: constant}"
@@ -75,7 +76,7 @@ def test_sequences_that_start_on_the_pad_token_train():
         assert ours["loss"] == pytest.approx(floats["loss"], abs=1e-3)
 
 
-@pytest.mark.parametrize("zero", range(4))
+@sweep("zero", range(4), quick=[3])
 def test_every_layout_gives_the_same_bits(zero):
     settings = run_with_leading_padding()
     settings["model.config"] = {**PADDED, "tie_word_embeddings": zero % 2 == 1}

@@ -24,6 +24,7 @@ from support import (
     train,
     write_examples,
 )
+from sweeps import sweep
 
 DRAWS = 24
 
@@ -69,7 +70,7 @@ def draw_case(seed):
     return ranks, settings, layout
 
 
-@pytest.mark.parametrize("seed", range(DRAWS))
+@sweep("seed", range(DRAWS), quick=[1, 3, 4])
 @pytest.mark.parametrize("mpi", MPIS)
 def test_drawn_layouts_save_and_log_what_one_process_does(mpi, seed):
     np.save("valid.npy", random_ids(100))
@@ -88,8 +89,11 @@ ROUTERS = [
 FROZEN = [[], ["*embed*", "*.layers.0.*", "*norm*"], ["*.1.*", "*k_proj*"]]
 
 
-@pytest.mark.parametrize("variant", range(3))
-@pytest.mark.parametrize("family", FAMILIES)
+@sweep(
+    ("family", "variant"),
+    itertools.product(FAMILIES, range(3)),
+    quick=[(family, number % 3) for number, family in enumerate(FAMILIES)],
+)
 def test_every_family_with_every_router_and_kind_of_data(family, variant):
     """Each run also stops halfway, and resumes on another layout."""
     number = list(FAMILIES).index(family)
@@ -122,7 +126,7 @@ def test_every_family_with_every_router_and_kind_of_data(family, variant):
     assert results() == results("alone")
 
 
-@pytest.mark.parametrize("zero", range(4))
+@sweep("zero", range(4), quick=[1, 3])
 def test_all_three_axes_at_once_with_nothing_dividing_evenly(zero):
     model = {**ODD_MODEL, "num_hidden_layers": 3, "tie_word_embeddings": True}
     settings = {"model.config": model, "train.global_batch": 21, "router.balance": "pooled"}
@@ -132,7 +136,7 @@ def test_all_three_axes_at_once_with_nothing_dividing_evenly(zero):
     assert results() == results("alone")
 
 
-@pytest.mark.parametrize("zero", range(4))
+@sweep("zero", range(4), quick=[1, 2])
 def test_with_fp32_accumulation_layouts_agree_up_to_rounding(zero):
     model = {**ODD_MODEL, "tie_word_embeddings": True, "initializer_range": 0.15}
     settings = {"model.config": model, "train.global_batch": 13, "optimizer.name": "sgd"}
@@ -169,6 +173,7 @@ def test_buckets_larger_than_the_receive_buffer():
     assert results() == results("alone")
 
 
+@pytest.mark.slow
 def test_a_model_of_several_files_has_several_writers():
     wide = {"hidden_size": 1024, "intermediate_size": 9000, "num_experts_per_tok": 1}
     settings = {"model.config": {**ODD_MODEL, **wide}, "train.steps": 0, "optimizer.name": "sgd"}
@@ -191,7 +196,7 @@ def test_a_run_starts_from_a_folder_and_moves_between_layouts():
     assert results() == results("alone")
 
 
-@pytest.mark.parametrize("zero", [1, 3])
+@sweep("zero", [1, 3], quick=[3])
 def test_all_ranks_skip_an_update_together(zero):
     settings = {"train.steps": 4, "optimizer.name": "sgd", "optimizer.lr": 1e30}
     train(settings, "output.dir=alone")

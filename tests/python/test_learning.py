@@ -8,6 +8,7 @@ from support import RELEASE, SHARED, metrics, train
 SHAKESPEARE = SHARED / "data" / "tinyshakespeare.txt"
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not SHAKESPEARE.exists(), reason=f"needs char-rnn's text at {SHAKESPEARE}")
 def test_shakespeare():
     text = SHAKESPEARE.read_bytes()

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from launch import train_on
 from support import FAMILIES, FAULTS, RELEASE, metrics, train
+from sweeps import sweep
 
 SETTINGS = {
     "train.steps": 6,
@@ -60,7 +61,7 @@ def test_a_diverged_run_shows_its_skips(board):
     assert_shows_the_log(board("out"))
 
 
-@pytest.mark.parametrize("lost_bytes", [0, 1, 150])
+@sweep("lost_bytes", [0, 1, 150], quick=[1])
 def test_resuming_shows_no_step_twice(board, lost_bytes):
     train(SETTINGS, "train.stop_at=3", "output.keep=0")
     train(SETTINGS, "output.keep=0")

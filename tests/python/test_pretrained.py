@@ -45,6 +45,7 @@ def assert_agrees(model, loss, answer):
     assert ours("generate", model, "--prompt", PROMPT, "--max-tokens", 12)["text"] == answer
 
 
+@pytest.mark.slow
 def test_from_the_hub_to_a_fine_tuned_moe(downloaded):
     Path("text.txt").write_text((ROOT / "README.md").read_text()[:500])
     loss, answer = theirs(downloaded)

@@ -27,6 +27,7 @@ from launch import (
 )
 from safetensors.torch import save_file
 from support import RELEASE, SANITIZED, random_ids, refused, results, tensors, train, write_run
+from sweeps import sweep
 
 
 @contextmanager
@@ -47,7 +48,7 @@ def test_a_killed_rank_ends_the_job(mpi):
     assert_resumes_unharmed()
 
 
-@pytest.mark.parametrize(("mpi", "frozen"), [("openmpi", 3), ("mpich", 0)])
+@sweep(("mpi", "frozen"), [("openmpi", 3), ("mpich", 0)], quick=[("mpich", 0)])
 def test_a_frozen_rank_is_named_with_the_collective(mpi, frozen):
     with training(mpi, 4, "parallel={ep: 2, pp: 2, timeout: 5}") as job:
         os.kill(pid_of(frozen), signal.SIGSTOP)

@@ -13,7 +13,7 @@ from launch import is_unlocked, logged_steps, started, train_on, wait_until
 from support import RELEASE, checkpoints, metrics, moiety, write_records, write_run
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
+pytestmark = [pytest.mark.slow, pytest.mark.exclusive, pytest.mark.timeout(1200)]
 
 NAME = "ibm-granite/granite-3.1-1b-a400m-instruct"
 CAPITALS = {

@@ -161,6 +161,7 @@ def test_names_are_escaped(show):
     assert page.locator("img").count() == 0
 
 
+@pytest.mark.slow
 def test_a_long_run_keeps_its_spikes_in_a_small_page(show):
     Path("run").mkdir()
     line = '{"step": %d, "loss": %g, "expert_load": [[1, 3], [2, 2]]}\n'

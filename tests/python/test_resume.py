@@ -24,6 +24,7 @@ from support import (
     tensors,
     train,
 )
+from sweeps import sweep
 
 OPTIMIZERS = [{}, {"optimizer.name": "sgd"}, {"optimizer.name": "sgd", "optimizer.momentum": 0.9}]
 
@@ -37,7 +38,7 @@ def draw_layout(draw, model):
     return ranks, {"ep": ep, "pp": pp, "zero": draw.randrange(4), "recompute": draw.random() < 0.3}
 
 
-@pytest.mark.parametrize("seed", range(12))
+@sweep("seed", range(12), quick=[0, 2])
 def test_stopping_and_resuming_through_drawn_layouts(seed):
     draw = random.Random(seed)
     model = {

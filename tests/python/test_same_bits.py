@@ -5,6 +5,7 @@ import random
 import numpy as np
 import pytest
 from support import ODD_MODEL, RELEASE, instruction_sets, random_ids, results, train
+from sweeps import sweep
 
 
 def draw_run(seed):
@@ -33,7 +34,7 @@ def draw_run(seed):
     }
 
 
-@pytest.mark.parametrize("seed", range(4))
+@sweep("seed", range(4), quick=[2])
 def test_every_thread_count_and_instruction_set_saves_the_same_files(seed):
     np.save("valid.npy", random_ids(300))
     settings = draw_run(seed)

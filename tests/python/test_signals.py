@@ -20,6 +20,7 @@ from launch import (
     wait_until,
 )
 from support import FAULTS, RELEASE, SANITIZED, checkpoints, metrics, write_run
+from sweeps import sweep
 
 UNSAVED = {**ENDLESS, "output.save_every": 0}
 SIGNALS = {signal.SIGUSR1: "SIGUSR1", signal.SIGTERM: "SIGTERM", signal.SIGINT: "Ctrl-C"}
@@ -43,7 +44,7 @@ def test_one_process(number):
     assert_saved_where_it_stopped()
 
 
-@pytest.mark.parametrize("number", SIGNALS)
+@sweep("number", SIGNALS, quick=[signal.SIGTERM])
 @pytest.mark.parametrize("mpi", MPIS)
 def test_a_signal_to_one_rank_stops_all(mpi, number):
     command = [*RECORD_PID, RELEASE, "train", write_run(UNSAVED), "parallel={ep: 2, pp: 2}"]
@@ -54,7 +55,7 @@ def test_a_signal_to_one_rank_stops_all(mpi, number):
     assert_saved_where_it_stopped()
 
 
-@pytest.mark.parametrize("number", SIGNALS)
+@sweep("number", SIGNALS, quick=[signal.SIGUSR1, signal.SIGTERM])
 @pytest.mark.parametrize("mpi", MPIS)
 def test_a_signal_to_the_launcher(mpi, number):
     """Open MPI answers all but SIGUSR1 by killing the ranks, and their save still completes."""

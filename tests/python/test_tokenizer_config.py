@@ -9,6 +9,7 @@ import pytest
 import reference
 from huggingface_hub import snapshot_download
 from support import FAMILIES, RELEASE, digests, moiety, record, refused, train, write_records
+from sweeps import sweep
 from texts import PIPELINES, awkward_text, save_tokenizer, tokenize, tokenizer_json
 from transformers import AutoTokenizer
 
@@ -89,14 +90,14 @@ def draw_folder(seed, folder="words"):
     return draw
 
 
-@pytest.mark.parametrize("first", range(0, 150, 50))
+@sweep("first", range(0, 150, 50), quick=[0])
 def test_drawn_folders_give_the_ids_of_autotokenizer(first):
     for seed in range(first, first + 50):
         draw_folder(seed)
         assert ours("words") == theirs("words"), seed
 
 
-@pytest.mark.parametrize("first", range(0, 40, 20))
+@sweep("first", range(0, 40, 20), quick=[0])
 def test_a_checkpoint_of_any_family_keeps_the_ids(first):
     for seed in range(first, first + 20):
         family = draw_folder(seed).choice(list(FAMILIES))
@@ -106,6 +107,7 @@ def test_a_checkpoint_of_any_family_keeps_the_ids(first):
         assert theirs("out/latest") == ours("out/latest") == theirs("words"), seed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [
@@ -150,7 +152,7 @@ def test_upcycling_keeps_the_ids_of_a_llamatokenizer(legacy):
     refused("convert", "start", "other", "--experts", 2, saying=["CodeLlamaTokenizer", "mixtral"])
 
 
-@pytest.mark.parametrize("pipeline", ["llama3", "mistral"])
+@sweep("pipeline", ["llama3", "mistral"], quick=["mistral"])
 def test_fix_mistral_regex_applies_only_to_an_old_mistral_config(pipeline):
     model = json.loads(tokenizer_json(pipeline))["model"]
     model["vocab"] |= {f"<{i}>": len(model["vocab"]) + i for i in range(100_000)}

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support import ODD_MODEL, RELEASE, refused, train, write_records
+from sweeps import sweep
 from texts import GAPS, PIPELINES, WORDS, awkward_text, save_tokenizer, tokenize, tokenizer_json
 from tokenizers import Regex, Tokenizer, models, processors
 from tokenizers import normalizers as norm
@@ -42,7 +43,7 @@ def save_with(**parts):
     return library
 
 
-@pytest.mark.parametrize("name", [*PIPELINES, *HUB])
+@sweep("name", [*PIPELINES, *HUB], quick=PIPELINES)
 def test_ids_equal_the_librarys(name):
     """The long text is tokenized in several chunks."""
     library = save_tokenizer(name)
@@ -141,7 +142,7 @@ def test_truncation_and_padding_are_not_applied():
     assert tokenize("text.txt") == want
 
 
-@pytest.mark.parametrize("name", ["tekken", "qwen", "deepseek2", "llama2"])
+@sweep("name", ["tekken", "qwen", "deepseek2", "llama2"], quick=["tekken", "llama2"])
 def test_huge_words_take_no_quadratic_time(name):
     def text(size):
         return "".join(run * size + "1" for run in ["e", "H", " ", "\n ", "\u0301\u0323", "."])
@@ -157,7 +158,7 @@ def limit(what, most):
     return lambda: resource.setrlimit(what, (most, most))
 
 
-@pytest.mark.parametrize("name", ["qwen", "llama2", "mistral"])
+@sweep("name", ["qwen", "llama2", "mistral"], quick=["qwen"])
 def test_one_long_line_needs_little_memory(name):
     library = save_tokenizer(name)
     sentence = " The quick brown fox didn't jump;"
