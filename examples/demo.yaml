@@ -1,4 +1,4 @@
-# A small byte-level Mixtral: about two minutes on two cores.
+# A small byte-level Mixtral, which trains in about two minutes on two cores.
 #   build/moiety train examples/demo.yaml data.train=book.txt
 model:
   config:
@@ -12,7 +12,7 @@ model:
     num_local_experts: 8
     num_experts_per_tok: 2
     rope_theta: 10000
-    sliding_window: 64 # shorter than seq_len, so that samples can run on past the trained length
+    sliding_window: 64 # shorter than seq_len, so that generation works beyond seq_len tokens
 data:
   train: runs/fortunes.txt
   tokenizer: bytes

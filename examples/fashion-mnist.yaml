@@ -1,4 +1,4 @@
-# A small vision transformer with experts, on the images of Debian's dataset-fashion-mnist:
+# A small MoE vision transformer, trained on the images of Debian's dataset-fashion-mnist:
 #
 #   sudo apt-get install dataset-fashion-mnist
 #   build/moiety train examples/fashion-mnist.yaml
@@ -10,7 +10,7 @@ model:
     num_layers: 4
     dim_model: 64
     residual_norm_style: pre
-    # 16 patches that overlap.
+    # This splits each image into 16 overlapping patches.
     patch_embedding_config: {in_channels: 1, kernel_size: 11, stride: 7, padding: 2}
     position_encoding_config: {name: learnable, seq_len: 16}
     multi_head_config:

@@ -1,4 +1,4 @@
-# The run of docs/fine-tuning.md.
+# Fine-tunes an upcycled model on prompt-completion records; docs/fine-tuning.md explains each step.
 model:
   from: models/smol-4x
   freeze: ["*embed_tokens*"]
