@@ -3,13 +3,14 @@
 
 #include <string.h>
 
-json_t *breakdown_of(const moiety_trainer *trainer, int64_t steps)
+json_object *breakdown_of(const moiety_trainer *trainer, int64_t steps)
 {
-    json_t *parts = json_object();
+    json_object *parts = json_object_new_object();
     const char *name;
     double seconds;
     for (size_t i = 0; (name = moiety_trainer_profile(trainer, i, &seconds)); i++) {
-        if (seconds > 0) set_or_drop(&parts, name, json_real(seconds / (double)steps));
+        if (seconds > 0)
+            json_object_object_add(parts, name, json_object_new_double(seconds / (double)steps));
     }
     return parts;
 }
@@ -25,29 +26,29 @@ static void print_row(const char *name, double seconds, double total)
     printf("%-32s %10.2f %6.1f%%\n", name, 1e3 * seconds, 100 * seconds / total);
 }
 
-void print_breakdown(json_t *parts, int64_t steps)
+void print_breakdown(json_object *parts, int64_t steps)
 {
     if (steps == 0) {
         puts("no step was taken, so there is no profile");
         return;
     }
     const char *name;
-    const json_t *seconds;
+    const json_object *seconds;
     double total = 0;
-    json_object_foreach (parts, name, seconds) {
-        if (!is_occasional(name)) total += json_real_value(seconds);
+    JSON_FOREACH (parts, name, seconds) {
+        if (!is_occasional(name)) total += json_as_double(seconds);
     }
     char heading[48];
     snprintf(heading, sizeof heading, "mean of %lld step%s", (long long)steps,
              steps > 1 ? "s" : "");
     printf("\n%-32s %10s %7s\n", heading, "ms", "share");
-    json_object_foreach (parts, name, seconds) {
-        if (!is_occasional(name)) print_row(name, json_real_value(seconds), total);
+    JSON_FOREACH (parts, name, seconds) {
+        if (!is_occasional(name)) print_row(name, json_as_double(seconds), total);
     }
     print_row("all", total, total);
-    json_object_foreach (parts, name, seconds) {
+    JSON_FOREACH (parts, name, seconds) {
         if (is_occasional(name))
             printf("besides, %s took %.2f s in all\n", name,
-                   json_real_value(seconds) * (double)steps);
+                   json_as_double(seconds) * (double)steps);
     }
 }

@@ -4,6 +4,6 @@
 #include "command.h"
 
 /* Each part's seconds in the mean of `steps` steps, without the parts that took none. */
-json_t *breakdown_of(const moiety_trainer *trainer, int64_t steps);
+json_object *breakdown_of(const moiety_trainer *trainer, int64_t steps);
 
-void print_breakdown(json_t *parts, int64_t steps);
+void print_breakdown(json_object *parts, int64_t steps);

@@ -1,8 +1,11 @@
 /* What the commands share: how they are described, how their arguments are read, how they end. */
 #pragma once
 
-#include <jansson.h>
+#include "formats/json.h"
+
 #include <moiety/moiety.h>
+#include <stdio.h>
+#include <stdlib.h>
 
 enum { EXIT_DONE = 0, EXIT_FAILED = 1, EXIT_BAD_INPUT = 2 };
 
@@ -56,12 +59,5 @@ int report_no_memory(void);
 
 int exit_status_of(moiety_status failure);
 
-/* A string in which whatever is not UTF-8 has become U+FFFD. */
-json_t *json_text(const char *bytes, size_t size);
-
-/* Sets a key, taking over `value`. Without memory for that, it releases `*object` and leaves NULL.
- */
-void set_or_drop(json_t **object, const char *key, json_t *value);
-
 /* Prints one line and releases the value. Returns the exit status. */
-int print_json(json_t *value);
+int print_json(json_object *value);

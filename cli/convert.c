@@ -31,14 +31,14 @@ static int convert(const char *const *paths, const moiety_conversion *how, bool 
 {
     moiety_error err;
     char *text;
-    json_t *made;
+    json_object *made;
     progress_meter meter = progress_start("MB", 0, 0);
     const moiety_status status =
         moiety_convert(&text, paths[0], paths[1], how, show_megabytes, &meter, &err);
     const int outcome = take_findings(&made, status, text, &err, &meter, json);
     if (outcome != GO_ON) return outcome;
-    const json_t *parts = json_object_get(made, "parts");
-    if (how->dtype && json_array_size(parts) > 1)
+    const json_object *parts = json_object_object_get(made, "parts");
+    if (how->dtype && json_item_count(parts) > 1)
         fputs("moiety: the trainer's state is kept, with the moments in their own type; "
               "--weights-only leaves it out\n",
               stderr);
@@ -52,7 +52,7 @@ static int convert(const char *const *paths, const moiety_conversion *how, bool 
         print_words(parts);
         putchar('\n');
     }
-    json_decref(made);
+    json_object_put(made);
     return EXIT_DONE;
 }
 

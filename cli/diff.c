@@ -17,42 +17,42 @@ static const char help[] =
     "  moiety diff runs/one runs/eight\n"
     "  moiety diff runs/first/latest runs/first/latest/ema\n";
 
-static void print_value(const json_t *value)
+static void print_value(const json_object *value)
 {
-    if (json_is_string(value))
-        fputs(json_string_value(value), stdout);
-    else if (json_is_real(value))
-        printf("%.9g", json_real_value(value));
+    if (json_object_is_type(value, json_type_string))
+        fputs(json_as_string(value), stdout);
+    else if (json_object_is_type(value, json_type_double))
+        printf("%.9g", json_as_double(value));
     else
-        json_dumpf(value, stdout, 0);
+        fputs(json_quote(value).text, stdout);
 }
 
-static void print_values(const json_t *d)
+static void print_values(const json_object *d)
 {
-    const json_t *values = json_object_get(d, "values");
+    const json_object *values = json_object_object_get(d, "values");
     const long long count = count_at(d, "differing_elements");
     printf("%lld element%s by up to ", count, count == 1 ? " differs," : "s differ,");
-    print_value(json_object_get(d, "largest_difference"));
+    print_value(json_object_object_get(d, "largest_difference"));
     fputs(" at ", stdout);
-    print_value(json_object_get(d, "at"));
+    print_value(json_object_object_get(d, "at"));
     for (size_t side = 0; side < 2; side++) {
         fputs(side ? " against " : ": ", stdout);
-        print_value(json_array_get(values, side));
+        print_value(json_item(values, side));
     }
 }
 
-static void print_forms(const json_t *d, const char *const *paths)
+static void print_forms(const json_object *d, const char *const *paths)
 {
     printf("%s: ", text_at(d, "differs_in"));
     for (size_t side = 0; side < 2; side++) {
-        const json_t *t = json_array_get(json_object_get(d, "tensors"), side);
-        printf("%s%s", side ? ", and " : "", json_is_null(t) ? "none" : text_at(t, "type"));
-        if (!json_is_null(t)) print_value(json_object_get(t, "shape"));
+        const json_object *t = json_item(json_object_object_get(d, "tensors"), side);
+        printf("%s%s", side ? ", and " : "", t ? text_at(t, "type") : "none");
+        if (t) print_value(json_object_object_get(t, "shape"));
         printf(" in %s", paths[side]);
     }
 }
 
-static void print_findings(const json_t *found, const char *const *paths)
+static void print_findings(const json_object *found, const char *const *paths)
 {
     if (count_at(found, "differing"))
         printf("%lld of %lld tensors differ\n", count_at(found, "differing"),
@@ -61,18 +61,18 @@ static void print_findings(const json_t *found, const char *const *paths)
         printf("all %lld tensors are the same\n", count_at(found, "tensors"));
     static const char *const picks[] = {"first", "worst"};
     for (size_t i = 0; i < 2; i++) {
-        const json_t *d = json_object_get(found, picks[i]);
-        if (json_is_null(d)) continue;
+        const json_object *d = json_object_object_get(found, picks[i]);
+        if (!d) continue;
         printf("%s: %s\n  ", picks[i], text_at(d, "name"));
-        if (json_object_get(d, "values"))
+        if (json_object_object_get(d, "values"))
             print_values(d);
         else
             print_forms(d, paths);
         putchar('\n');
     }
     for (size_t side = 0; side < 2; side++) {
-        const json_t *parts = json_array_get(json_object_get(found, "not_compared"), side);
-        if (json_array_size(parts) == 0) continue;
+        const json_object *parts = json_item(json_object_object_get(found, "not_compared"), side);
+        if (json_item_count(parts) == 0) continue;
         printf("not compared, since only %s has them: ", paths[side]);
         print_words(parts);
         putchar('\n');
@@ -83,7 +83,7 @@ static int compare(const char *const *paths, bool json)
 {
     moiety_error err;
     char *text;
-    json_t *found;
+    json_object *found;
     progress_meter meter = progress_start("MB", 0, 0);
     const moiety_status status =
         moiety_diff(&text, paths[0], paths[1], show_megabytes, &meter, &err);
@@ -91,7 +91,7 @@ static int compare(const char *const *paths, bool json)
     if (outcome != GO_ON) return outcome;
     if (!json) print_findings(found, paths);
     const bool same = count_at(found, "differing") == 0;
-    json_decref(found);
+    json_object_put(found);
     return same ? EXIT_DONE : EXIT_FAILED;
 }
 

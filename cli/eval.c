@@ -62,8 +62,9 @@ static int evaluate_images(moiety_model *model, const request *r)
     progress_clear(&meter);
     if (status) return report_failure(status, &err);
     if (r->json)
-        return print_json(json_pack("{s:f, s:f, s:I}", "loss", result.loss, "accuracy",
-                                    result.accuracy, "images", (json_int_t)result.images));
+        return print_json(JSON_OBJECT({"loss", json_object_new_double(result.loss)},
+                                      {"accuracy", json_object_new_double(result.accuracy)},
+                                      {"images", json_object_new_int64(result.images)}));
     printf("loss %.6f  accuracy %.4f  images %lld\n", result.loss, result.accuracy,
            (long long)result.images);
     return EXIT_DONE;
@@ -87,10 +88,12 @@ static int evaluate_text(moiety_model *model, const request *r)
                 (long long)result.cut, (long long)result.seq_len);
     const double perplexity = exp(result.loss);
     if (r->json)
-        return print_json(json_pack("{s:f, s:o, s:I, s:I, s:I}", "loss", result.loss, "perplexity",
-                                    isfinite(perplexity) ? json_real(perplexity) : json_null(),
-                                    "tokens", (json_int_t)result.tokens, "seq_len",
-                                    (json_int_t)result.seq_len, "cut", (json_int_t)result.cut));
+        return print_json(JSON_OBJECT(
+            {"loss", json_object_new_double(result.loss)},
+            {"perplexity", isfinite(perplexity) ? json_object_new_double(perplexity) : NULL},
+            {"tokens", json_object_new_int64(result.tokens)},
+            {"seq_len", json_object_new_int64(result.seq_len)},
+            {"cut", json_object_new_int64(result.cut)}));
     printf("loss %.6f  perplexity %.4f  tokens %lld  seq_len %lld\n", result.loss, perplexity,
            (long long)result.tokens, (long long)result.seq_len);
     return EXIT_DONE;

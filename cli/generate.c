@@ -39,7 +39,7 @@ typedef struct {
 typedef struct {
     const char *prompt;
     FILE *text;
-    json_t *ids; /* or NULL */
+    json_object *ids; /* or NULL */
     bool failed;
 } transcript;
 
@@ -48,7 +48,7 @@ static bool take_token(void *user, int32_t id, const char *text, size_t size)
     transcript *t = user;
     fputs(t->prompt, t->text);
     t->prompt = "";
-    t->failed = (t->ids && json_array_append_new(t->ids, json_integer(id)) != 0) ||
+    t->failed = (t->ids && json_object_array_add(t->ids, json_object_new_int64(id)) != 0) ||
                 fwrite(text, 1, size, t->text) != size || fflush(t->text) != 0;
     return !t->failed;
 }
@@ -69,16 +69,17 @@ static int collect_json(moiety_model *model, const request *r)
     moiety_error err = {"out of memory"};
     char *text = NULL;
     size_t size = 0;
-    transcript t = {"", open_memstream(&text, &size), json_array()};
-    moiety_status status = t.text && t.ids ? moiety_model_generate(model, r->prompt, &r->sampling,
-                                                                   take_token, &t, &err)
-                                           : MOIETY_NO_MEMORY;
+    transcript t = {"", open_memstream(&text, &size), json_object_new_array()};
+    moiety_status status =
+        t.text ? moiety_model_generate(model, r->prompt, &r->sampling, take_token, &t, &err)
+               : MOIETY_NO_MEMORY;
     if (t.text && (fclose(t.text) != 0 || t.failed || !text) && !status) status = MOIETY_NO_MEMORY;
-    const int outcome = status ? report_failure(status, &err)
-                               : print_json(json_pack("{s:o, s:o, s:O}", "prompt",
-                                                      json_text(r->prompt, strlen(r->prompt)),
-                                                      "text", json_text(text, size), "ids", t.ids));
-    json_decref(t.ids);
+    const int outcome =
+        status ? report_failure(status, &err)
+               : print_json(JSON_OBJECT({"prompt", json_lossy_string(r->prompt)},
+                                        {"text", json_lossy_span((text_span){text, size})},
+                                        {"ids", json_object_get(t.ids)}));
+    json_object_put(t.ids);
     free(text);
     return outcome;
 }

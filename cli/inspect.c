@@ -19,10 +19,10 @@ static const char help[] =
     "  moiety inspect runs/first\n"
     "  moiety inspect runs/first/step-000500 --json\n";
 
-static void print_heading(const json_t *found)
+static void print_heading(const json_object *found)
 {
-    const json_t *trainer = json_object_get(found, "trainer"),
-                 *others = json_object_get(found, "checkpoints");
+    const json_object *trainer = json_object_object_get(found, "trainer"),
+                      *others = json_object_object_get(found, "checkpoints");
     const char *kind = text_at(found, "kind");
     printf("%s: %s", text_at(found, "path"),
            strcmp(kind, "file") == 0      ? "a safetensors file"
@@ -41,16 +41,16 @@ static void print_heading(const json_t *found)
     putchar('\n');
 }
 
-static void print_model(const json_t *found)
+static void print_model(const json_object *found)
 {
-    const bool classifies = json_object_get(found, "num_labels");
+    const bool classifies = json_object_object_get(found, "num_labels");
     const long long outputs = count_at(found, classifies ? "num_labels" : "vocab_size");
     const char *kind = classifies ? "classes" : "ids";
-    if (json_object_get(found, "parameters") && count_at(found, "experts") == 0)
+    if (json_object_object_get(found, "parameters") && count_at(found, "experts") == 0)
         printf("%s: %lld dense layers of width %lld, %lld %s\n%lld parameters\n",
                text_at(found, "model_type"), count_at(found, "layers"), count_at(found, "width"),
                outputs, kind, count_at(found, "parameters"));
-    else if (json_object_get(found, "parameters"))
+    else if (json_object_object_get(found, "parameters"))
         printf("%s: %lld layers of width %lld, %lld of %lld experts for each token, %lld %s\n"
                "%lld parameters, %lld of them for each token\n",
                text_at(found, "model_type"), count_at(found, "layers"), count_at(found, "width"),
@@ -60,29 +60,28 @@ static void print_model(const json_t *found)
         printf("moiety cannot run it: %s\n", text_at(found, "unusable"));
 }
 
-static void print_parts(const json_t *parts)
+static void print_parts(const json_object *parts)
 {
     printf("\n%-16s %8s %14s %9s %6s  %s\n", "part", "tensors", "elements", "size", "files",
            "types");
-    for (size_t i = 0; i < json_array_size(parts); i++) {
-        const json_t *part = json_array_get(parts, i);
+    for (size_t i = 0; i < json_item_count(parts); i++) {
+        const json_object *part = json_item(parts, i);
         printf("%-16s %8lld %14lld %9s %6lld ", text_at(part, "name"), count_at(part, "tensors"),
                count_at(part, "elements"), show_size((double)count_at(part, "bytes")).text,
                count_at(part, "files"));
-        json_t *types = json_object_get(part, "types");
-        for (void *at = json_object_iter(types); at; at = json_object_iter_next(types, at))
-            printf(" %s", json_object_iter_key(at));
+        const char *type;
+        const json_object *count;
+        JSON_FOREACH (json_object_object_get(part, "types"), type, count) printf(" %s", type);
         putchar('\n');
     }
     putchar('\n');
 }
 
-static void print_verdict(const json_t *found)
+static void print_verdict(const json_object *found)
 {
-    const json_t *damage = json_object_get(found, "damage");
-    for (size_t i = 0; i < json_array_size(damage); i++)
-        puts(json_string_value(json_array_get(damage, i)));
-    if (json_array_size(damage)) return;
+    const json_object *damage = json_object_object_get(found, "damage");
+    for (size_t i = 0; i < json_item_count(damage); i++) puts(json_as_string(json_item(damage, i)));
+    if (json_item_count(damage)) return;
     if (count_at(found, "checked_files"))
         printf("checksums: all match, for %lld file%s\n", count_at(found, "checked_files"),
                count_at(found, "checked_files") == 1 ? "" : "s");
@@ -94,7 +93,7 @@ static int inspect(const char *path, bool json)
 {
     moiety_error err;
     char *text;
-    json_t *found;
+    json_object *found;
     progress_meter meter = progress_start("MB", 0, 0);
     const moiety_status status = moiety_inspect(&text, path, show_megabytes, &meter, &err);
     const int outcome = take_findings(&found, status, text, &err, &meter, json);
@@ -102,15 +101,15 @@ static int inspect(const char *path, bool json)
     if (!json) {
         print_heading(found);
         print_model(found);
-        print_parts(json_object_get(found, "parts"));
+        print_parts(json_object_object_get(found, "parts"));
         print_verdict(found);
     }
-    const char *damage = json_string_value(json_array_get(json_object_get(found, "damage"), 0));
+    const char *damage = json_as_string(json_item(json_object_object_get(found, "damage"), 0));
     fflush(stdout);
     if (damage)
         fprintf(stderr, "moiety: error: %s; restore it from a copy, or use an older checkpoint\n",
                 damage);
-    json_decref(found);
+    json_object_put(found);
     return damage ? EXIT_FAILED : EXIT_DONE;
 }
 

@@ -66,35 +66,30 @@ static cell show(column_kind kind, double value)
     return c;
 }
 
-static json_t *layout_as_json(const moiety_plan *plan, size_t index)
+static json_object *layout_as_json(const moiety_plan *plan, size_t index)
 {
-    json_t *object = json_object();
-    for (size_t i = 0; object && i < COLUMNS; i++) {
+    json_object *object = json_object_new_object();
+    for (size_t i = 0; i < COLUMNS; i++) {
         const double value = moiety_plan_value(plan, index, columns[i].name);
         const column_kind kind = columns[i].kind;
-        json_t *field = kind == FLAG ? json_boolean(value != 0)
-                        : (kind == COUNT || kind == BYTES) && value < 0x1p62
-                            ? json_integer(llround(value))
-                            : json_real(value);
-        if (json_object_set_new(object, columns[i].name, field) == 0) continue;
-        json_decref(object);
-        object = NULL;
+        json_object *field = kind == FLAG ? json_object_new_boolean(value != 0)
+                             : (kind == COUNT || kind == BYTES) && value < 0x1p62
+                                 ? json_object_new_int64(llround(value))
+                                 : json_object_new_double(value);
+        json_object_object_add(object, columns[i].name, field);
     }
     return object;
 }
 
 static int print_as_json(const moiety_plan *plan, int64_t ranks, size_t best)
 {
-    json_t *layouts = json_array();
-    for (size_t i = 0; layouts && i < moiety_plan_layout_count(plan); i++) {
-        if (json_array_append_new(layouts, layout_as_json(plan, i)) == 0) continue;
-        json_decref(layouts);
-        layouts = NULL;
-    }
-    json_t *recommended =
-        best < moiety_plan_layout_count(plan) ? layout_as_json(plan, best) : json_null();
-    return print_json(json_pack("{s:I, s:o, s:o}", "ranks", (json_int_t)ranks, "recommended",
-                                recommended, "layouts", layouts));
+    json_object *layouts = json_object_new_array();
+    for (size_t i = 0; i < moiety_plan_layout_count(plan); i++)
+        json_object_array_add(layouts, layout_as_json(plan, i));
+    json_object *recommended =
+        best < moiety_plan_layout_count(plan) ? layout_as_json(plan, best) : NULL;
+    return print_json(JSON_OBJECT({"ranks", json_object_new_int64(ranks)},
+                                  {"recommended", recommended}, {"layouts", layouts}));
 }
 
 static void print_table(const moiety_plan *plan, size_t best)

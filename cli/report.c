@@ -18,10 +18,10 @@ static const char help[] =
     "  moiety report runs/first\n"
     "  moiety report runs/* -o all.html\n";
 
-static void print_warnings(const json_t *run)
+static void print_warnings(const json_object *run)
 {
     const long long bad = count_at(run, "bad_lines");
-    const size_t dead = json_array_size(json_object_get(run, "dead_experts"));
+    const size_t dead = json_item_count(json_object_object_get(run, "dead_experts"));
     if (bad)
         fprintf(stderr,
                 "moiety: %s: passed over %lld of the log's lines, from line %lld on, that are "
@@ -36,20 +36,19 @@ static int plot(const words *runs, const char *output, bool json)
 {
     moiety_error err;
     char *text;
-    json_t *made;
+    json_object *made;
     progress_meter meter = progress_start("MB", 0, 0);
     const moiety_status status =
         moiety_report(&text, runs->items, runs->count, output, show_megabytes, &meter, &err);
     const int outcome = take_findings(&made, status, text, &err, &meter, json);
     if (outcome != GO_ON) return outcome;
-    const json_t *left_out = json_object_get(made, "left_out");
-    const json_t *plotted = json_object_get(made, "runs");
-    for (size_t i = 0; i < json_array_size(left_out); i++)
-        fprintf(stderr, "moiety: left out: %s\n", json_string_value(json_array_get(left_out, i)));
-    for (size_t i = 0; i < json_array_size(plotted); i++)
-        print_warnings(json_array_get(plotted, i));
+    const json_object *left_out = json_object_object_get(made, "left_out");
+    const json_object *plotted = json_object_object_get(made, "runs");
+    for (size_t i = 0; i < json_item_count(left_out); i++)
+        fprintf(stderr, "moiety: left out: %s\n", json_as_string(json_item(left_out, i)));
+    for (size_t i = 0; i < json_item_count(plotted); i++) print_warnings(json_item(plotted, i));
     if (!json) puts(output);
-    json_decref(made);
+    json_object_put(made);
     return EXIT_DONE;
 }
 

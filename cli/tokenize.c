@@ -30,7 +30,7 @@ static int tokenize(const request *r)
 {
     moiety_error err;
     char *text;
-    json_t *made;
+    json_object *made;
     progress_meter meter = progress_start("MB", 0, 0);
     const moiety_status status =
         moiety_tokenize(&text, r->tokenizer, r->files.items, r->files.count, r->output,
@@ -40,7 +40,7 @@ static int tokenize(const request *r)
     if (!r->json)
         printf("%s: %lld tokens as %s, from a vocabulary of %lld\n", r->output,
                count_at(made, "tokens"), text_at(made, "dtype"), count_at(made, "vocab_size"));
-    json_decref(made);
+    json_object_put(made);
     return EXIT_DONE;
 }
 

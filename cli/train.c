@@ -77,29 +77,30 @@ static int print_result(const moiety_trainer *trainer, choices chosen, int64_t p
 {
     const bool json = chosen.json;
     const char *checkpoint = moiety_trainer_checkpoint(trainer);
-    const json_int_t step = (json_int_t)moiety_trainer_value(trainer, "step");
-    json_t *result =
-        json ? json_pack("{s:I, s:o}", "step", step, "checkpoint",
-                         checkpoint ? json_text(checkpoint, strlen(checkpoint)) : json_null())
+    const int64_t step = (int64_t)moiety_trainer_value(trainer, "step");
+    json_object *result =
+        json ? JSON_OBJECT({"step", json_object_new_int64(step)},
+                           {"checkpoint", checkpoint ? json_lossy_string(checkpoint) : NULL})
              : NULL;
-    if (!json) printf("step %lld", step);
+    if (!json) printf("step %lld", (long long)step);
     const bool skipped = moiety_trainer_value(trainer, "skipped") == 1;
     for (size_t i = 0; i < FIELDS; i++) {
         const double value = moiety_trainer_value(trainer, fields[i]);
         if (isnan(value) && !(i == 0 && skipped)) continue;
         if (json)
-            set_or_drop(&result, fields[i], isnan(value) ? json_null() : json_real(value));
+            json_object_object_add(result, fields[i],
+                                   isnan(value) ? NULL : json_object_new_double(value));
         else
             printf("  %s %.4f", fields[i], value);
     }
-    if (json && !moiety_trainer_done(trainer)) set_or_drop(&result, "interrupted", json_true());
-    json_t *parts = chosen.profiles ? breakdown_of(trainer, profiled) : NULL;
-    if (json && chosen.profiles) set_or_drop(&result, "profile", parts);
+    if (json && !moiety_trainer_done(trainer))
+        json_object_object_add(result, "interrupted", json_object_new_boolean(true));
+    json_object *parts = chosen.profiles ? breakdown_of(trainer, profiled) : NULL;
+    if (json && chosen.profiles) json_object_object_add(result, "profile", parts);
     if (json) return print_json(result);
     printf("  checkpoint %s\n", checkpoint ? checkpoint : "none");
-    if (chosen.profiles && !parts) return report_no_memory();
     if (parts) print_breakdown(parts, profiled);
-    json_decref(parts);
+    json_object_put(parts);
     return EXIT_DONE;
 }
 

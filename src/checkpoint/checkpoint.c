@@ -8,7 +8,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-json_t *state_config(const run_state *state)
+json_object *state_config(const run_state *state)
 {
     return config_for_saving(state->config,
                              &state->parts[PART_WEIGHTS]->shard_plan->param_table->spec);
@@ -17,10 +17,10 @@ json_t *state_config(const run_state *state)
 moiety_status state_copy_config(model_config *to, const run_state *state, const char *source,
                                 moiety_error *err)
 {
-    json_t *config = state_config(state);
+    json_object *config = state_config(state);
     const moiety_status status =
         config_add_copy(to, config, state->config->generation, source, err);
-    json_decref(config);
+    json_object_put(config);
     return status;
 }
 
@@ -59,8 +59,8 @@ static tensor_set set_of(saved_store *s, state_part part)
     return set;
 }
 
-moiety_status checkpoint_write_tensors(const char *folder, const run_state *state, json_t *manifest,
-                                       snapshot *later, moiety_error *err)
+moiety_status checkpoint_write_tensors(const char *folder, const run_state *state,
+                                       json_object *manifest, snapshot *later, moiety_error *err)
 {
     const shard_plan *p = state->parts[PART_WEIGHTS]->shard_plan;
     int64_t *firsts = malloc((size_t)(PART_COUNT * p->param_table->count) * sizeof *firsts);
@@ -84,18 +84,16 @@ moiety_status checkpoint_write_tensors(const char *folder, const run_state *stat
 static moiety_status write_surroundings(const char *folder, const run_state *state,
                                         moiety_error *err)
 {
-    json_t *config = state_config(state);
-    moiety_status status = config
-                               ? json_write_file(config, path_join(folder, "config.json").text, err)
-                               : FAIL_MEMORY(err);
-    json_decref(config);
+    json_object *config = state_config(state);
+    moiety_status status = json_write_file(config, path_join(folder, "config.json").text, err);
+    json_object_put(config);
     if (!status && state->config->generation)
         status = json_write_file(state->config->generation,
                                  path_join(folder, GENERATION_CONFIG).text, err);
     return status ? status : tokenizer_write(state->tokenizer, folder, err);
 }
 
-moiety_status checkpoint_complete(const char *folder, const run_state *state, json_t *manifest,
+moiety_status checkpoint_complete(const char *folder, const run_state *state, json_object *manifest,
                                   moiety_error *err)
 {
     moiety_status status = MOIETY_OK;
@@ -108,7 +106,8 @@ moiety_status checkpoint_complete(const char *folder, const run_state *state, js
 }
 
 static moiety_status compare_sums(const tensor_reader *r, const char *folder,
-                                  const json_t *manifest, moiety_comm *world, moiety_error *err)
+                                  const json_object *manifest, moiety_comm *world,
+                                  moiety_error *err)
 {
     comm_sum(world, r->sums, r->files.count * sizeof *r->sums, "the check of a checkpoint's files");
     const size_t skipped = strlen(path_join(folder, "").text);
@@ -120,7 +119,7 @@ static moiety_status compare_sums(const tensor_reader *r, const char *folder,
 
 /* Files that make no sense as this model's are most likely damaged. If they are not, the refusal
  * stands. */
-static moiety_status explain_refusal(const char *folder, json_t *manifest, verification how,
+static moiety_status explain_refusal(const char *folder, json_object *manifest, verification how,
                                      moiety_comm *world, moiety_error *err)
 {
     moiety_error damage;

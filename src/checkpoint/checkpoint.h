@@ -16,19 +16,19 @@ typedef struct {
     checkpoint_record record;             /* all zero for weights alone */
 } run_state;
 
-/* The config as it is saved, for json_decref. NULL without memory. */
-json_t *state_config(const run_state *state);
+/* The config as it is saved, for json_object_put. */
+json_object *state_config(const run_state *state);
 
 /* Adds that, and the generation config, to `to`. */
 moiety_status state_copy_config(model_config *to, const run_state *state, const char *source,
                                 moiety_error *err);
 
 /* Collective, with the same status on all ranks: the tensor files, as by write_tensors. */
-moiety_status checkpoint_write_tensors(const char *folder, const run_state *state, json_t *manifest,
-                                       snapshot *later, moiety_error *err);
+moiety_status checkpoint_write_tensors(const char *folder, const run_state *state,
+                                       json_object *manifest, snapshot *later, moiety_error *err);
 
 /* For rank 0, once those are synced: adds the rest and syncs the folders. It reads no tensor. */
-moiety_status checkpoint_complete(const char *folder, const run_state *state, json_t *manifest,
+moiety_status checkpoint_complete(const char *folder, const run_state *state, json_object *manifest,
                                   moiety_error *err);
 
 static inline bool checkpoint_has(const checkpoint_record *record, state_part part)

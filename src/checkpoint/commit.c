@@ -133,7 +133,7 @@ static void commit_close(commit *c)
     if (!c->under_way) return;
     end_thread(c, comm_lost(world_of(c)) ? CALLED_OFF : LEFT_ALONE);
     snapshot_empty(&c->files);
-    json_decref(c->manifest);
+    json_object_put(c->manifest);
     text_list_clear(&c->notes);
     *c = (commit){.files = c->files};
 }
@@ -176,7 +176,7 @@ static moiety_status give_up(commit *c, moiety_status status, moiety_error *err)
 moiety_status commit_start(commit *c, const save_request *request, bool is_async, moiety_error *err)
 {
     if (!is_async) snapshot_free(&c->files);
-    *c = (commit){true, false, *request, json_object(), c->files};
+    *c = (commit){true, false, *request, json_object_new_object(), c->files};
     const file_path partial = partial_folder(c);
     moiety_status status = leads(c) ? run_folder_check_owner(request->folder, err) : MOIETY_OK;
     /* What an earlier failure left must not pass for this save's. */

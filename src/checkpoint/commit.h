@@ -28,7 +28,7 @@ typedef struct {
 typedef struct {
     bool under_way, has_thread;
     save_request request;
-    json_t *manifest;
+    json_object *manifest;
     snapshot files;
     pthread_t thread;
     _Atomic int stage;  /* how far the thread is */

@@ -37,26 +37,26 @@ static bool is_file_name(const char *name)
 
 static moiety_status list_shards(text_list *files, const char *index_path, moiety_error *err)
 {
-    json_t *index, *file, *seen = json_object();
+    json_object *index, *file, *seen = json_object_new_object();
     moiety_status status = json_read_object(&index, index_path, LONG_JSON, err);
-    json_t *map = json_object_get(index, "weight_map");
-    if (!status && json_object_size(map) == 0)
+    json_object *map = json_object_object_get(index, "weight_map");
+    if (!status && json_key_count(map) == 0)
         status = REFUSE(err, "%s has no weight_map; copy or download it again", index_path);
     const int folder_length = (int)(path_name(index_path) - index_path);
     const size_t first = files->count;
     const char *tensor_key;
-    json_object_foreach (map, tensor_key, file) {
-        const char *name = json_string_value(file);
+    JSON_FOREACH (map, tensor_key, file) {
+        const char *name = json_as_string(file);
         if (!status && !is_file_name(name))
             status = REFUSE(err, "%s puts %.200s in %s; it must name a file in the same folder",
                             index_path, tensor_key, json_quote(file).text);
-        if (status || json_object_get(seen, name)) continue;
+        if (status || json_object_object_get(seen, name)) continue;
         status = text_list_add(files, err, "%.*s%s", folder_length, index_path, name);
-        json_put(seen, name, json_true(), &status, err);
+        json_object_object_add(seen, name, json_object_new_boolean(true));
     }
     text_list_sort(files, first);
-    json_decref(seen);
-    json_decref(index);
+    json_object_put(seen);
+    json_object_put(index);
     return status;
 }
 
@@ -64,13 +64,13 @@ static moiety_status list_shards(text_list *files, const char *index_path, moiet
  * there: transformers then loads no other. */
 static moiety_status find_named_weights(file_path *path, const char *folder, moiety_error *err)
 {
-    json_t *config;
+    json_object *config;
     const moiety_status status =
         json_read_object(&config, path_join(folder, "config.json").text, SHORT_JSON, NULL);
-    const char *name = json_string_value(json_object_get(config, "transformers_weights"));
+    const char *name = json_as_string(json_object_object_get(config, "transformers_weights"));
     if (name && path_exists(path_join(folder, name).text) && is_file_name(name))
         *path = path_join(folder, name);
-    json_decref(config);
+    json_object_put(config);
     return status == MOIETY_NO_MEMORY ? FAIL_MEMORY(err) : MOIETY_OK;
 }
 
@@ -116,7 +116,9 @@ static moiety_status add_tensor(void *user, const stored_tensor *found, moiety_e
     }
     moiety_status status = text_list_add(&l->words, err, "%s", found->name);
     if (!status) status = text_list_add(&l->words, err, "%s", found->type_name);
-    json_put(l->index_of, found->name, json_integer(l->count), &status, err);
+    if (!status &&
+        json_object_object_add(l->index_of, found->name, json_object_new_int64(l->count)))
+        status = FAIL_MEMORY(err);
     if (status) return status;
     listed_tensor *t = &l->tensors[l->count++];
     *t = (listed_tensor){*found, l->files_read};
@@ -137,13 +139,13 @@ static void sort_by_place(listing *l)
 {
     if (l->count) qsort(l->tensors, (size_t)l->count, sizeof *l->tensors, by_place);
     for (int64_t i = 0; i < l->count; i++)
-        json_integer_set(json_object_get(l->index_of, l->tensors[i].stored.name), i);
+        json_object_set_int64(json_object_object_get(l->index_of, l->tensors[i].stored.name), i);
 }
 
 static moiety_status read_headers(listing *l, moiety_error *err)
 {
-    l->index_of = json_object();
-    moiety_status status = l->index_of ? MOIETY_OK : FAIL_MEMORY(err);
+    l->index_of = json_object_new_object();
+    moiety_status status = MOIETY_OK;
     for (; !status && l->files_read < l->files.count; l->files_read++) {
         status = input_turn_to(&l->open, l->files.items[l->files_read], err);
         if (!status) status = safetensors_visit(&l->open, add_tensor, l, err);
@@ -174,15 +176,15 @@ void listing_free(listing *l)
     text_list_clear(&l->files);
     text_list_clear(&l->words);
     free(l->tensors);
-    json_decref(l->index_of);
+    json_object_put(l->index_of);
     input_close(&l->open);
     *l = (listing){0};
 }
 
 const listed_tensor *listing_find(const listing *l, const char *name)
 {
-    const json_t *index = json_object_get(l->index_of, name);
-    return index ? &l->tensors[json_integer_value(index)] : NULL;
+    const json_object *index = json_object_object_get(l->index_of, name);
+    return index ? &l->tensors[json_as_int(index)] : NULL;
 }
 
 int64_t listing_bytes(const listing *l)

@@ -22,7 +22,7 @@ typedef struct {
     text_list files, words; /* the second has the tensors' names and types */
     listed_tensor *tensors; /* in the order in which they lie */
     int64_t count;
-    json_t *index_of; /* by name */
+    json_object *index_of; /* by name */
     input_file open;
     size_t files_read; /* for their headers */
 } listing;

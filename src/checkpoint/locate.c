@@ -29,7 +29,7 @@ shape saved_shape(const param_table *c, int64_t index)
 
 typedef struct {
     tensor_reader *reader;
-    json_t *entry_of; /* by name; a stacked name gives the first entry in it */
+    json_object *entry_of; /* by name; a stacked name gives the first entry in it */
     size_t file;
     tensor_name draft_mark, past_last; /* the start of the names in a layer after the last */
     bool has_draft_mark;
@@ -52,10 +52,10 @@ static moiety_status index_names(search *s, const char *folder, moiety_error *er
     for (int64_t i = c->count - 1; !status && i >= 0; i--) {
         const char *stacked = role_stacked_name(f, c->entries[i].role);
         if (!is_wanted(s->reader, i)) continue;
-        json_put(s->entry_of, param_saved_name(c, i).text, json_integer(i), &status, err);
+        json_object_object_add(s->entry_of, param_saved_name(c, i).text, json_object_new_int64(i));
         if (stacked)
-            json_put(s->entry_of, param_name_from(stacked, &c->entries[i]).text, json_integer(i),
-                     &status, err);
+            json_object_object_add(s->entry_of, param_name_from(stacked, &c->entries[i]).text,
+                                   json_object_new_int64(i));
     }
     const param_info after = {.layer = (int32_t)c->spec.layers};
     if (f->draft_mark) s->draft_mark = param_name_from(f->draft_mark, &after);
@@ -102,11 +102,11 @@ static moiety_status record(void *user, const stored_tensor *found, moiety_error
         r->spare_head = source;
         return check_tensor(path, found, saved_shape(c, 0), err);
     }
-    const json_t *known = json_object_get(s->entry_of, found->name);
+    const json_object *known = json_object_object_get(s->entry_of, found->name);
     if (!known) return record_stranger(s, found->name, err);
 
     /* A stacked tensor is the catalog's neighbouring entries, end to end. */
-    const int64_t first = json_integer_value(known);
+    const int64_t first = json_as_int(known);
     const param_info *entry = &c->entries[first];
     const bool stacked =
         c->spec.family->saves_stacked || strcmp(found->name, param_saved_name(c, first).text) != 0;
@@ -153,7 +153,7 @@ moiety_status reader_open(tensor_reader *r, const char *folder, state_part part,
 {
     *r = (tensor_reader){c, !part_is_model(part),
                          .sources = calloc((size_t)c->count, sizeof *r->sources)};
-    search s = {r, json_object(), 0};
+    search s = {r, json_object_new_object(), 0};
     moiety_status status = r->sources ? index_names(&s, folder, err) : FAIL_MEMORY(err);
     if (!status) status = list_tensor_files(&r->files, folder, names_of(part).stem, err);
     for (; !status && s.file < r->files.count; s.file++) {
@@ -162,7 +162,7 @@ moiety_status reader_open(tensor_reader *r, const char *folder, state_part part,
         if (!status) status = safetensors_visit(&file, record, &s, err);
         input_close(&file);
     }
-    json_decref(s.entry_of);
+    json_object_put(s.entry_of);
     if (!status && *s.draft.message && !s.has_draft_mark)
         status = REFUSE(err, "%s", s.draft.message);
     return status ? status : check_complete(r, folder, err);

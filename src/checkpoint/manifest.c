@@ -6,33 +6,33 @@
 
 #include <string.h>
 
-void manifest_put(json_t *manifest, const char *name, file_facts facts, moiety_status *status,
-                  moiety_error *err)
+void manifest_put(json_object *manifest, const char *name, file_facts facts)
 {
-    json_put(manifest, name,
-             json_pack("{s:I, s:s}", "bytes", (json_int_t)facts.bytes, "sum",
-                       checksum_text(facts.sum).text),
-             status, err);
+    json_object_object_add(
+        manifest, name,
+        JSON_OBJECT({"bytes", json_object_new_int64(facts.bytes)},
+                    {"sum", json_object_new_string(checksum_text(facts.sum).text)}));
 }
 
-static moiety_status add_file(json_t *manifest, const char *folder, const char *name,
+static moiety_status add_file(json_object *manifest, const char *folder, const char *name,
                               moiety_error *err)
 {
     input_file file;
     uint64_t sum = 0;
     moiety_status status = input_open(&file, path_join(folder, name).text, err);
     if (!status) status = summed_scan(&file, (range){0, file.size}, &sum, NULL, err);
-    manifest_put(manifest, name, (file_facts){file.size, sum}, &status, err);
+    if (!status) manifest_put(manifest, name, (file_facts){file.size, sum});
     input_close(&file);
     return status;
 }
 
-moiety_status manifest_complete(json_t *manifest, const char *folder, moiety_error *err)
+moiety_status manifest_complete(json_object *manifest, const char *folder, moiety_error *err)
 {
     text_list names = {0};
     moiety_status status = folder_walk(folder, &names, err);
     for (size_t i = 0; !status && i < names.count; i++) {
-        if (!json_object_get(manifest, names.items[i]) && path_name(names.items[i])[0] != '.')
+        if (!json_object_object_get(manifest, names.items[i]) &&
+            path_name(names.items[i])[0] != '.')
             status = add_file(manifest, folder, names.items[i], err);
     }
     text_list_clear(&names);
@@ -47,26 +47,27 @@ bool name_has_stem(const char *name, const char *stem)
            strstr(name, ".safetensors");
 }
 
-static int64_t listed_bytes(const json_t *entry)
+static int64_t listed_bytes(const json_object *entry)
 {
-    return json_integer_value(json_object_get(entry, "bytes"));
+    return json_as_int(json_object_object_get(entry, "bytes"));
 }
 
-int64_t manifest_bytes(json_t *manifest, const char *stem)
+int64_t manifest_bytes(json_object *manifest, const char *stem)
 {
     uint64_t total = 0;
     const char *name;
-    const json_t *entry;
-    json_object_foreach (manifest, name, entry) {
+    const json_object *entry;
+    JSON_FOREACH (manifest, name, entry) {
         if (name_has_stem(name, stem)) total += (uint64_t)listed_bytes(entry);
     }
     return (int64_t)total;
 }
 
-moiety_status manifest_compare(const json_t *manifest, const char *folder, const char *name,
+moiety_status manifest_compare(const json_object *manifest, const char *folder, const char *name,
                                uint64_t sum, moiety_error *err)
 {
-    const char *listed = json_string_value(json_object_get(json_object_get(manifest, name), "sum"));
+    const char *listed =
+        json_as_string(json_object_object_get(json_object_object_get(manifest, name), "sum"));
     if (listed && strcmp(listed, checksum_text(sum).text) == 0) return MOIETY_OK;
     return DAMAGED(err, "%s is damaged: it %s in trainer.json", path_join(folder, name).text,
                    listed ? "does not match its checksum" : "has no checksum");
@@ -81,15 +82,15 @@ static moiety_status check_not_hidden(file_path path, moiety_error *err)
     return DAMAGED(err, "%s is not the checkpoint's own, and hides the shards that are", path.text);
 }
 
-moiety_status manifest_verify_file(const json_t *manifest, const char *folder, const char *name,
-                                   verification how, moiety_error *err)
+moiety_status manifest_verify_file(const json_object *manifest, const char *folder,
+                                   const char *name, verification how, moiety_error *err)
 {
     const file_path path = path_join(folder, name);
     if (path_is_missing(path.text) || path_is_folder(path.text))
         return DAMAGED(err, "%s is missing, so the checkpoint is damaged", path.text);
     moiety_status status = check_not_hidden(path, err);
     if (status) return status;
-    const long long expected = listed_bytes(json_object_get(manifest, name));
+    const long long expected = listed_bytes(json_object_object_get(manifest, name));
     input_file file;
     status = input_open(&file, path.text, err);
     if (!status && file.size != expected)
@@ -106,15 +107,15 @@ moiety_status manifest_verify_file(const json_t *manifest, const char *folder, c
     return status;
 }
 
-moiety_status manifest_verify(json_t *manifest, const char *folder, verification how,
+moiety_status manifest_verify(json_object *manifest, const char *folder, verification how,
                               moiety_error *err)
 {
     moiety_status status = MOIETY_OK;
     int64_t number = 0;
-    for (void *at = json_object_iter(manifest); at && !status;
-         at = json_object_iter_next(manifest, at)) {
-        const char *name = json_object_iter_key(at);
-        if (name_has_stem(name, how.stem) &&
+    const char *name;
+    const json_object *entry;
+    JSON_FOREACH (manifest, name, entry) {
+        if (!status && name_has_stem(name, how.stem) &&
             number++ % moiety_comm_size(how.world) == moiety_comm_rank(how.world))
             status = manifest_verify_file(manifest, folder, name, how, err);
     }

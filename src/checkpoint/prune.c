@@ -12,7 +12,7 @@
 /* As it was written, as far as can be told without reading tensors. */
 static bool is_ours(const char *folder, const checkpoint_record *record, const char *name)
 {
-    if (!json_object_get(record->manifest, name)) return strcmp(name, RECORD_NAME) == 0;
+    if (!json_object_object_get(record->manifest, name)) return strcmp(name, RECORD_NAME) == 0;
     return !manifest_verify_file(record->manifest, folder, name, (verification){.skims = true},
                                  NULL);
 }

@@ -25,17 +25,17 @@ typedef struct {
     int64_t steps;   /* that the schedule spans */
     int64_t updates; /* the optimizer's count */
     int64_t numerics;
-    json_t *settings; /* that decide the result */
-    json_t *manifest; /* NULL for a state that is in no folder */
+    json_object *settings; /* that decide the result */
+    json_object *manifest; /* NULL for a state that is in no folder */
     int64_t data_version;
 } checkpoint_record;
 
-/* All but the manifest, in values of its own. NULL without memory. */
-json_t *record_to_json(const checkpoint_record *record);
+/* All but the manifest, in values of its own. */
+json_object *record_to_json(const checkpoint_record *record);
 
 /* These two fill a record that is to be freed, even after a failure. One that is missing or
  * malformed is MOIETY_DAMAGED, with no mend; one of a later format is bad input. */
-moiety_status record_from_json(checkpoint_record *record, json_t *value, const char *place,
+moiety_status record_from_json(checkpoint_record *record, json_object *value, const char *place,
                                moiety_error *err);
 moiety_status record_read(checkpoint_record *record, const char *folder, moiety_error *err);
 void record_free(checkpoint_record *record);
@@ -47,5 +47,5 @@ moiety_status record_freeze(const checkpoint_record *record, text_list *globs, m
 
 /* The last step in writing a checkpoint: completes the manifest from the folder, and writes the
  * record with it. */
-moiety_status record_write(const checkpoint_record *record, json_t *manifest, const char *folder,
-                           moiety_error *err);
+moiety_status record_write(const checkpoint_record *record, json_object *manifest,
+                           const char *folder, moiety_error *err);

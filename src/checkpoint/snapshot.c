@@ -27,8 +27,8 @@ static bool take(snapshot *s, int64_t files, size_t room)
     if (s->room < room && (2 * (double)room > machine_free_memory() || !map(s, room))) return false;
     s->taken = true;
     s->places = calloc((size_t)files + 1, sizeof *s->places);
-    s->indexes = json_object();
-    return s->places && s->indexes;
+    s->indexes = json_object_new_object();
+    return s->places != NULL;
 }
 
 moiety_status snapshot_reserve(snapshot *s, moiety_comm *world, int64_t files, int64_t bytes,
@@ -49,7 +49,7 @@ void snapshot_empty(snapshot *s)
     text_list_clear(&s->names);
     free(s->places);
     text_list_clear(&s->others);
-    json_decref(s->indexes);
+    json_object_put(s->indexes);
     *s = (snapshot){.memory = s->memory, .room = s->room};
 }
 
@@ -103,8 +103,8 @@ moiety_status snapshot_write(snapshot *s, const char *folder, moiety_error *err)
     for (size_t i = 0; !status && i < s->names.count; i++)
         status = write_file(s, s->places[i], path_join(folder, s->names.items[i]).text, err);
     const char *name;
-    const json_t *index;
-    json_object_foreach (s->indexes, name, index) {
+    const json_object *index;
+    JSON_FOREACH (s->indexes, name, index) {
         const file_path path = path_join(folder, name);
         if (!status) status = folder_make(path_parent(path.text).text, err);
         if (!status) status = json_write_file(index, path.text, err);

@@ -15,7 +15,7 @@ typedef struct {
     text_list names; /* of this rank's files, which lie end to end */
     range *places;
     text_list others;        /* on rank 0: the names of the other ranks' */
-    json_t *indexes;         /* on rank 0: by their names */
+    json_object *indexes;    /* on rank 0: by their names */
     _Atomic int64_t written; /* bytes so far */
 } snapshot;
 

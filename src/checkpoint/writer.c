@@ -188,7 +188,7 @@ static moiety_status start_file(const writing *w, const tensor_file *f, output_f
     if (!status) status = safetensors_encode(&header, &bytes, &size, err);
     if (!status && bytes) status = put(w, out, sum, bytes, size, err);
     free(bytes);
-    json_decref(header.entries);
+    json_object_put(header.entries);
     return status;
 }
 
@@ -237,31 +237,32 @@ static moiety_status write_and_sync(writing *w, range files, moiety_error *err)
 static moiety_status write_index(const writing *w, const tensor_file *files, moiety_error *err)
 {
     const tensor_set *set = files->set;
-    json_t *weight_map = json_object();
-    json_int_t bytes = 0;
+    json_object *weight_map = json_object_new_object();
+    int64_t bytes = 0;
     moiety_status status = MOIETY_OK;
     for (const tensor_file *f = files; f < files + files->of; f++) {
         for (int64_t i = f->tensors.begin; i < range_end(f->tensors); i++) {
             tensor_name room;
             const stored_tensor next = set->describe(set, i, &room);
-            json_put(weight_map, next.name, json_string(path_name(f->name)), &status, err);
+            json_object_object_add(weight_map, next.name,
+                                   json_object_new_string(path_name(f->name)));
             bytes += next.bytes;
         }
     }
-    json_t *index =
-        json_pack("{s:{s:I}, s:o}", "metadata", "total_size", bytes, "weight_map", weight_map);
+    json_object *index =
+        JSON_OBJECT({"metadata", JSON_OBJECT({"total_size", json_object_new_int64(bytes)})},
+                    {"weight_map", weight_map});
     char name[sizeof files->name];
     snprintf(name, sizeof name, "%s.safetensors.index.json", set->stem);
     if (w->held)
-        json_put(w->held->indexes, name, json_incref(index), &status, err);
-    else if (!status)
-        status =
-            index ? json_write_file(index, path_join(w->folder, name).text, err) : FAIL_MEMORY(err);
-    json_decref(index);
+        json_object_object_add(w->held->indexes, name, json_object_get(index));
+    else
+        status = json_write_file(index, path_join(w->folder, name).text, err);
+    json_object_put(index);
     return status;
 }
 
-static moiety_status write_all(writing *w, json_t *manifest, moiety_error *err)
+static moiety_status write_all(writing *w, json_object *manifest, moiety_error *err)
 {
     const int64_t at_once = (int64_t)moiety_comm_size(w->world) * WAVES_BEFORE_SYNC;
     moiety_status status = moiety_comm_agree(
@@ -274,7 +275,7 @@ static moiety_status write_all(writing *w, json_t *manifest, moiety_error *err)
              "the gathering of a checkpoint's checksums");
     for (int64_t i = 0; i < w->file_count; i++) {
         const tensor_file *f = &w->files[i];
-        manifest_put(manifest, f->name, w->facts[i], &status, err);
+        manifest_put(manifest, f->name, w->facts[i]);
         if (!status && moiety_comm_rank(w->world) == 0 && f->number == 1 && f->of > 1)
             status = write_index(w, f, err);
     }
@@ -282,8 +283,8 @@ static moiety_status write_all(writing *w, json_t *manifest, moiety_error *err)
 }
 
 moiety_status write_tensors(moiety_comm *world, const char *folder, const tensor_set *sets,
-                            int set_count, int64_t file_bytes, json_t *manifest, snapshot *later,
-                            moiety_error *err)
+                            int set_count, int64_t file_bytes, json_object *manifest,
+                            snapshot *later, moiety_error *err)
 {
     writing w = {world, folder};
     const moiety_status prepared = prepare(&w, sets, set_count, file_bytes, err);

@@ -31,5 +31,5 @@ enum { WRITER_PIECE = 2 << 20 };
  * Collective, with the same status on all ranks. Syncs the files, but not the folders. With
  * `later`, and if memory allows, it touches no file and leaves them all in that snapshot. */
 moiety_status write_tensors(moiety_comm *world, const char *folder, const tensor_set *sets,
-                            int set_count, int64_t file_bytes, json_t *manifest, snapshot *later,
-                            moiety_error *err);
+                            int set_count, int64_t file_bytes, json_object *manifest,
+                            snapshot *later, moiety_error *err);

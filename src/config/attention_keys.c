@@ -20,7 +20,7 @@ static void read_heads(key_reader *r, model_spec *spec)
 
     a->head_dim = key_integer_or(r, "head_dim", 2, MAX_HEAD_DIM, spec->width / a->heads);
     const bool usable = a->head_dim >= 2 && a->head_dim <= MAX_HEAD_DIM && a->head_dim % 2 == 0;
-    if (json_is_null(key_value(r, "head_dim")))
+    if (!key_value(r, "head_dim"))
         REQUIRE(
             r, usable, "num_attention_heads",
             ", so a head has %lld of hidden_size's %lld elements, but rotary positions turn pairs; "
@@ -37,16 +37,16 @@ static void read_heads(key_reader *r, model_spec *spec)
 /* Without a list, every other one of the first layers has the window. */
 static void read_layer_types(key_reader *r, model_spec *spec)
 {
-    const json_t *types = key_given(r, "layer_types");
+    const json_object *types = key_given(r, "layer_types");
     const int64_t first = key_integer(r, "max_window_layers", 0, INT32_MAX);
     for (int64_t layer = 0; layer < spec->layers; layer++) {
-        const json_t *type = json_array_get(types, (size_t)layer);
+        const json_object *type = json_item(types, (size_t)layer);
         const bool slides =
-            is_unset(types) ? layer % 2 == 0 && layer < first : is_text(type, "sliding_attention");
+            !types ? layer % 2 == 0 && layer < first : is_text(type, "sliding_attention");
         if (!slides) spec->traits[layer] |= LAYER_NO_WINDOW;
-        if (is_unset(types)) continue;
+        if (!types) continue;
         REQUIRE(r,
-                json_array_size(types) == (size_t)spec->layers &&
+                json_item_count(types) == (size_t)spec->layers &&
                     (slides || is_text(type, "full_attention")),
                 "layer_types",
                 "; give full_attention or sliding_attention for each of the %lld layers, or null",
@@ -65,9 +65,9 @@ static void read_windows(key_reader *r, model_spec *spec)
         return;
     }
     const char *computed = spec->attention.window ? "sliding_attention" : "full_attention";
-    const json_t *types = key_given(r, "layer_types");
-    for (size_t i = 0; i < json_array_size(types); i++)
-        REQUIRE(r, is_text(json_array_get(types, i), computed), "layer_types",
+    const json_object *types = key_given(r, "layer_types");
+    for (size_t i = 0; i < json_item_count(types); i++)
+        REQUIRE(r, is_text(json_item(types, i), computed), "layer_types",
                 ", but every layer of this %s has %s; remove it if that is meant, since this "
                 "version computes no mix here",
                 spec->family->model_type, computed);
@@ -76,10 +76,10 @@ static void read_windows(key_reader *r, model_spec *spec)
 /* One of the numbers in the rope's settings, which are under `key`. */
 static double rope_number(key_reader *r, const char *key, const char *name, double above)
 {
-    const json_t *value = json_object_get(key_given(r, key), name);
-    const bool sound = json_number_value(value) > above && json_number_value(value) <= INT32_MAX;
+    const json_object *value = json_object_object_get(key_given(r, key), name);
+    const bool sound = json_as_double(value) > above && json_as_double(value) <= INT32_MAX;
     REQUIRE(r, sound, key, "; give its %s as a number above %g", name, above);
-    return sound ? json_number_value(value) : above + 1;
+    return sound ? json_as_double(value) : above + 1;
 }
 
 static void read_llama3(key_reader *r, const char *key, rope_spec *rope)
@@ -87,9 +87,9 @@ static void read_llama3(key_reader *r, const char *key, rope_spec *rope)
     static const char original[] = "original_max_position_embeddings";
     rope->few_turns = rope_number(r, key, "low_freq_factor", 0);
     rope->many_turns = rope_number(r, key, "high_freq_factor", rope->few_turns);
-    if (key_given(r, original) || !json_object_get(key_given(r, key), original))
+    if (key_is_given(r, original) || !json_has(key_given(r, key), original))
         rope->original_length = key_integer(
-            r, key_given(r, original) ? original : "max_position_embeddings", 1, INT32_MAX);
+            r, key_is_given(r, original) ? original : "max_position_embeddings", 1, INT32_MAX);
     else
         rope->original_length = (int64_t)ceil(rope_number(r, key, original, 0));
 }
@@ -108,11 +108,11 @@ static void check_rope_keys(key_reader *r, const char *key, rope_kind kind)
                  {"high_freq_factor", ROPE_LLAMA3},
                  {"original_max_position_embeddings"}};
     const char *name;
-    const json_t *value;
-    json_object_foreach (key_given(r, key), name, value) {
+    const json_object *value;
+    JSON_FOREACH (key_given(r, key), name, value) {
         size_t i = 0;
         while (i < COUNT_OF(known) && strcmp(name, known[i].name) != 0) i++;
-        REQUIRE(r, json_is_null(value) || (i < COUNT_OF(known) && known[i].from <= kind), key,
+        REQUIRE(r, !value || (i < COUNT_OF(known) && known[i].from <= kind), key,
                 ", but the rope_type %s has no %.200s; remove it, or name the type that it is for",
                 rope_type_name(kind), name);
     }
@@ -122,13 +122,15 @@ static void read_rope(key_reader *r, model_spec *spec)
 {
     rope_spec *rope = &spec->rope;
     const char *key = key_given(r, "rope_scaling") ? "rope_scaling" : "rope_parameters";
-    const json_t *settings = key_given(r, key), *type = json_object_get(settings, "rope_type");
-    if (!type) type = json_object_get(settings, "type");
-    REQUIRE(r, is_unset(settings) || json_is_object(settings), key, "; use {...}, or null");
+    const json_object *settings = key_given(r, key);
+    const char *type_key = json_has(settings, "rope_type") ? "rope_type" : "type";
+    const json_object *type = json_object_object_get(settings, type_key);
+    REQUIRE(r, !settings || json_object_is_type(settings, json_type_object), key,
+            "; use {...}, or null");
     for (rope_kind kind = ROPE_LINEAR; kind <= ROPE_LLAMA3; kind++) {
         if (is_text(type, rope_type_name(kind))) rope->kind = kind;
     }
-    REQUIRE(r, !type || is_text(type, rope_type_name(rope->kind)), key,
+    REQUIRE(r, !json_has(settings, type_key) || is_text(type, rope_type_name(rope->kind)), key,
             "; this version computes the rope_type default, linear or llama3, and not %s",
             json_quote(type).text);
     check_rope_keys(r, key, rope->kind);
@@ -137,7 +139,7 @@ static void read_rope(key_reader *r, model_spec *spec)
     if (rope->kind == ROPE_LLAMA3) read_llama3(r, key, rope);
 
     static const char partial[] = "partial_rotary_factor";
-    const double part = is_unset(key_value(r, partial)) ? 1 : key_number(r, partial, 0);
+    const double part = !key_value(r, partial) ? 1 : key_number(r, partial, 0);
     REQUIRE(r, part == 1 || family_has(r, partial), partial,
             ", but %s turns whole heads; remove it", spec->family->model_type);
     rope->width = (int64_t)((double)spec->attention.head_dim * fmin(part, 1));
@@ -155,7 +157,7 @@ void describe_attention(key_reader *r, model_spec *spec)
     read_windows(r, spec);
     read_rope(r, spec);
     spec->attention.dropout = key_rate(r, "attention_dropout");
-    REQUIRE(r, !family_has(r, "clip_qkv") || is_unset(key_value(r, "clip_qkv")), "clip_qkv",
+    REQUIRE(r, !family_has(r, "clip_qkv") || !key_value(r, "clip_qkv"), "clip_qkv",
             ", which this version does not compute; set it to null");
     REQUIRE(r, !json_is_false(key_given(r, "is_causal")), "is_causal",
             ", but these models predict the next token; remove it");

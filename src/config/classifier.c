@@ -10,8 +10,8 @@ static void check_typed_keys(key_reader *r)
                                         "num_labels", "patch_size", "image_mean", "image_std",
                                         "id2label",   "label2id"};
     const char *key;
-    const json_t *unused;
-    json_object_foreach (r->config->typed, key, unused) {
+    const json_object *unused;
+    JSON_FOREACH (r->config->typed, key, unused) {
         if (r->status) break;
         nearest_word nearest = {.typed = key};
         for (size_t i = 0; i < COUNT_OF(known); i++) nearest_offer(&nearest, known[i]);
@@ -22,11 +22,10 @@ static void check_typed_keys(key_reader *r)
 static void read_image_size(key_reader *r, image_form *form)
 {
     enum { MAX_SIDE = 1 << 15 };
-    const json_t *size = key_given(r, "image_size");
+    const json_object *size = key_given(r, "image_size");
     int64_t *sides[] = {&form->height, &form->width};
     for (size_t i = 0; i < COUNT_OF(sides); i++) {
-        const int64_t side =
-            json_integer_value(json_array_size(size) == 2 ? json_array_get(size, i) : size);
+        const int64_t side = json_as_int(json_item_count(size) == 2 ? json_item(size, i) : size);
         REQUIRE(r, side >= 1 && side <= MAX_SIDE, "image_size",
                 "; use a whole number from 1 to %d, or [height, width]", MAX_SIDE);
         *sides[i] = clamp_i64(side, 1, MAX_SIDE);
@@ -36,13 +35,12 @@ static void read_image_size(key_reader *r, image_form *form)
 static void read_for_channels(key_reader *r, const char *key, int64_t channels, double least,
                               float usual, float *out)
 {
-    const json_t *given = key_given(r, key);
+    const json_object *given = key_given(r, key);
     for (int64_t i = 0; i < channels; i++) {
-        const bool each = json_array_size(given) == (size_t)channels;
-        const json_t *value = each ? json_array_get(given, (size_t)i) : given;
-        const double number = is_unset(given) ? usual : json_number_value(value);
-        const bool sound =
-            (is_unset(given) || json_is_number(value)) && number >= least && number <= 1e30;
+        const bool each = json_item_count(given) == (size_t)channels;
+        const json_object *value = each ? json_item(given, (size_t)i) : given;
+        const double number = !given ? usual : json_as_double(value);
+        const bool sound = (!given || json_is_number(value)) && number >= least && number <= 1e30;
         REQUIRE(r, sound, key, "; use a number from %g to 1e30, or a list of %lld", least,
                 (long long)channels);
         out[i] = sound ? (float)number : usual;
@@ -53,7 +51,7 @@ static void read_for_channels(key_reader *r, const char *key, int64_t channels, 
 static void read_patches(key_reader *r, encoder_spec *first, image_form *form)
 {
     patch_spec *p = &first->patches;
-    const bool plain = !is_unset(key_given(r, "patch_size"));
+    const bool plain = key_given(r, "patch_size") != NULL;
     REQUIRE(r, plain != (p->kernel > 0), "patch_size",
             "; give either that, such as model.config.patch_size=4, or the first stack's "
             "patch_embedding_config");

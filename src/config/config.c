@@ -12,63 +12,61 @@ const char *const expert_count_keys[] = {"num_experts", "num_local_experts", "n_
 /* transformers 5 keeps these inside rope_parameters, whose old name is rope_scaling. */
 static const char *const moved_keys[] = {"rope_theta", "partial_rotary_factor"};
 
-static moiety_status put(model_config *config, const char *key, json_t *value, const char *place,
-                         moiety_error *err)
+static void put(model_config *config, const char *key, const json_object *value, const char *place)
 {
-    if (!config->values) config->values = json_object();
-    if (!config->places) config->places = json_object();
-    moiety_status status = MOIETY_OK;
+    if (!config->values) config->values = json_object_new_object();
+    if (!config->places) config->places = json_object_new_object();
     const bool is_rope = strcmp(key, "rope_parameters") == 0 || strcmp(key, "rope_scaling") == 0;
-    for (size_t i = 0; !status && is_rope && i < COUNT_OF(moved_keys); i++) {
-        json_t *inner = json_object_get(value, moved_keys[i]);
-        if (inner) status = put(config, moved_keys[i], inner, place, err);
+    for (size_t i = 0; is_rope && i < COUNT_OF(moved_keys); i++) {
+        json_object *inner;
+        if (json_object_object_get_ex(value, moved_keys[i], &inner))
+            put(config, moved_keys[i], inner, place);
     }
     if (is_rope) {
-        json_object_del(config->values, "rope_parameters");
-        json_object_del(config->values, "rope_scaling");
+        json_remove(config->values, "rope_parameters");
+        json_remove(config->values, "rope_scaling");
     }
-    json_put(config->values, key, json_incref(value), &status, err);
-    json_put(config->places, key, json_string_nocheck(place), &status, err);
-    return status;
+    json_object_object_add(config->values, key, json_copy(value));
+    json_object_object_add(config->places, key, json_object_new_string(place));
 }
 
-/* Takes over `values`, which may be NULL after a failed allocation. */
-static moiety_status add_values(model_config *config, json_t *values, const char *source,
+/* Takes over `values`. */
+static moiety_status add_values(model_config *config, json_object *values, const char *source,
                                 moiety_error *err)
 {
     free(config->source);
     config->source = text_format("%s: ", source);
-    moiety_status status = values && config->source ? MOIETY_OK : FAIL_MEMORY(err);
+    const moiety_status status = config->source ? MOIETY_OK : FAIL_MEMORY(err);
     /* Where a file says it twice, transformers takes the old name, and the inner values. */
-    const json_t *old = json_object_get(values, "rope_scaling");
+    const json_object *old = json_object_object_get(values, "rope_scaling");
     const bool by_old_name =
-        json_is_object(old) ? json_object_size(old) > 0 : old && !json_is_null(old);
-    json_object_del(values, by_old_name ? "rope_parameters" : "rope_scaling");
-    const json_t *rope = by_old_name ? old : json_object_get(values, "rope_parameters");
+        json_object_is_type(old, json_type_object) ? json_key_count(old) > 0 : old != NULL;
+    json_remove(values, by_old_name ? "rope_parameters" : "rope_scaling");
+    const json_object *rope = by_old_name ? old : json_object_object_get(values, "rope_parameters");
     for (size_t i = 0; i < COUNT_OF(moved_keys); i++) {
-        if (json_object_get(rope, moved_keys[i])) json_object_del(values, moved_keys[i]);
+        if (json_has(rope, moved_keys[i])) json_remove(values, moved_keys[i]);
     }
     const char *key;
-    json_t *value;
-    json_object_foreach (values, key, value) {
-        if (!status) status = put(config, key, value, config->source, err);
+    json_object *value;
+    JSON_FOREACH (values, key, value) {
+        if (!status) put(config, key, value, config->source);
     }
-    json_decref(values);
+    json_object_put(values);
     return status;
 }
 
 moiety_status config_add_file(model_config *config, const char *path, moiety_error *err)
 {
-    json_t *values;
+    json_object *values;
     const moiety_status status = json_read_object(&values, path, SHORT_JSON, err);
     return status ? status : add_values(config, values, path, err);
 }
 
-moiety_status config_add_copy(model_config *config, const json_t *values, const json_t *generation,
-                              const char *source, moiety_error *err)
+moiety_status config_add_copy(model_config *config, const json_object *values,
+                              const json_object *generation, const char *source, moiety_error *err)
 {
-    if (generation && !(config->generation = json_deep_copy(generation))) return FAIL_MEMORY(err);
-    return add_values(config, json_deep_copy(values), source, err);
+    if (generation) config->generation = json_copy(generation);
+    return add_values(config, json_copy(values), source, err);
 }
 
 moiety_status config_add_folder(model_config *config, const char *folder, moiety_error *err)
@@ -80,39 +78,38 @@ moiety_status config_add_folder(model_config *config, const char *folder, moiety
     return json_read_object(&config->generation, generation.text, SHORT_JSON, err);
 }
 
-moiety_status config_set(model_config *config, const char *key, json_t *value, const char *place,
-                         moiety_error *err)
+moiety_status config_set(model_config *config, const char *key, json_object *value,
+                         const char *place, moiety_error *err)
 {
-    if (!config->typed) config->typed = json_object();
+    if (!config->typed) config->typed = json_object_new_object();
     if (!config->source) config->source = strdup(place);
-    moiety_status status = config->source ? put(config, key, value, place, err) : FAIL_MEMORY(err);
-    json_put(config->typed, key, json_true(), &status, err);
-    return status;
+    if (!config->source) return FAIL_MEMORY(err);
+    put(config, key, value, place);
+    json_object_object_add(config->typed, key, json_object_new_boolean(true));
+    return MOIETY_OK;
 }
 
 const char *config_place(const model_config *config, const char *key)
 {
-    const char *place = json_string_value(json_object_get(config->places, key));
+    const char *place = json_as_string(json_object_object_get(config->places, key));
     return place ? place : config->source ? config->source : "";
 }
 
-json_t *config_defaults(const family *f)
+json_object *config_defaults(const family *f)
 {
-    json_t *all = json_load_own(family_common_defaults);
-    json_t *own = json_load_own(f->defaults);
-    const bool merged = json_object_update(all, own) == 0;
-    json_decref(own);
-    if (merged) return all;
-    json_decref(all);
-    return NULL;
+    json_object *all = json_tokener_parse(family_common_defaults);
+    json_object *own = json_tokener_parse(f->defaults);
+    json_merge(all, own);
+    json_object_put(own);
+    return all;
 }
 
 void config_free(model_config *config)
 {
-    json_decref(config->values);
-    json_decref(config->places);
-    json_decref(config->typed);
-    json_decref(config->generation);
+    json_object_put(config->values);
+    json_object_put(config->places);
+    json_object_put(config->typed);
+    json_object_put(config->generation);
     free(config->source);
     *config = (model_config){0};
 }

@@ -34,7 +34,7 @@ static const char *const general_keys[] = {"model_type",
 
 static const family *find_family(key_reader *r)
 {
-    const family *found = family_named(json_string_value(key_given(r, "model_type")));
+    const family *found = family_named(json_as_string(key_given(r, "model_type")));
     if (found) return found;
     REQUIRE(r, false, "model_type", "; this version knows");
     for (size_t i = 0; family_at(i); i++)
@@ -45,11 +45,11 @@ static const family *find_family(key_reader *r)
 static void check_typed_keys(key_reader *r, const family *f)
 {
     const char *key, *known;
-    json_t *unused;
-    json_object_foreach (r->config->typed, key, unused) {
+    json_object *unused;
+    JSON_FOREACH (r->config->typed, key, unused) {
         if (r->status) break;
         nearest_word nearest = {.typed = key};
-        json_object_foreach (r->defaults, known, unused) nearest_offer(&nearest, known);
+        JSON_FOREACH (r->defaults, known, unused) nearest_offer(&nearest, known);
         for (size_t i = 0; i < COUNT_OF(general_keys); i++)
             nearest_offer(&nearest, general_keys[i]);
         for (size_t i = 0; f->count_key && expert_count_keys[i]; i++)
@@ -65,32 +65,36 @@ static void check_carried_keys(key_reader *r)
         "use_cache",         "output_router_logits", "output_hidden_states",
         "output_attentions", "return_dict",          "is_encoder_decoder"};
     for (size_t i = 0; i < COUNT_OF(flags); i++) {
-        const json_t *value = key_given(r, flags[i]);
-        REQUIRE(r, is_unset(value) || json_is_boolean(value), flags[i], "; use true or false");
+        const json_object *value = key_given(r, flags[i]);
+        REQUIRE(r, !value || json_object_is_type(value, json_type_boolean), flags[i],
+                "; use true or false");
     }
     static const char *const maps[] = {"id2label", "label2id"};
     for (size_t i = 0; i < COUNT_OF(maps); i++) {
-        const json_t *value = key_given(r, maps[i]);
-        REQUIRE(r, is_unset(value) || json_is_object(value), maps[i], "; use {...}, or remove it");
+        const json_object *value = key_given(r, maps[i]);
+        REQUIRE(r, !value || json_object_is_type(value, json_type_object), maps[i],
+                "; use {...}, or remove it");
     }
 }
 
 static void refuse_unsupported(key_reader *r)
 {
-    REQUIRE(r, is_unset(key_given(r, "quantization_config")), "quantization_config",
+    REQUIRE(r, !key_given(r, "quantization_config"), "quantization_config",
             "; use the model's unquantized weights");
-    REQUIRE(r, json_object_size(key_given(r, "per_layer_config")) == 0, "per_layer_config",
+    REQUIRE(r, json_key_count(key_given(r, "per_layer_config")) == 0, "per_layer_config",
             ", which this version does not compute; use a model whose layers share their sizes");
 }
 
-static bool read_end_ids(const json_t *ends, model_spec *spec)
+static bool read_end_ids(const json_object *ends, model_spec *spec)
 {
-    const size_t count = json_is_array(ends) ? json_array_size(ends) : !json_is_null(ends);
+    const size_t count =
+        json_object_is_type(ends, json_type_array) ? json_item_count(ends) : ends != NULL;
     for (spec->end_count = 0; (size_t)spec->end_count < count; spec->end_count++) {
-        const json_t *id =
-            json_is_array(ends) ? json_array_get(ends, (size_t)spec->end_count) : ends;
-        if (!json_is_integer(id) || count > MAX_END_IDS) return false;
-        spec->end_ids[spec->end_count] = json_integer_value(id);
+        const json_object *id = json_object_is_type(ends, json_type_array)
+                                    ? json_item(ends, (size_t)spec->end_count)
+                                    : ends;
+        if (!json_object_is_type(id, json_type_int) || count > MAX_END_IDS) return false;
+        spec->end_ids[spec->end_count] = json_as_int(id);
     }
     return true;
 }
@@ -99,7 +103,7 @@ static void read_special_ids(key_reader *r, model_spec *spec)
 {
     /* As in PyTorch, a negative one counts from the end. */
     spec->pad_id = -1;
-    if (!json_is_null(key_value(r, "pad_token_id")))
+    if (key_value(r, "pad_token_id"))
         spec->pad_id =
             (key_integer(r, "pad_token_id", -spec->vocab, spec->vocab - 1) + spec->vocab) %
             spec->vocab;
@@ -107,8 +111,8 @@ static void read_special_ids(key_reader *r, model_spec *spec)
 
     REQUIRE(r, read_end_ids(key_value(r, "eos_token_id"), spec), "eos_token_id",
             "; use null, an id, or a list of up to %d", MAX_END_IDS);
-    const json_t *ends = json_object_get(r->config->generation, "eos_token_id");
-    if (!r->status && ends && !read_end_ids(ends, spec))
+    const json_object *ends = json_object_object_get(r->config->generation, "eos_token_id");
+    if (!r->status && json_has(r->config->generation, "eos_token_id") && !read_end_ids(ends, spec))
         r->status =
             REFUSE(r->err,
                    GENERATION_CONFIG ": eos_token_id is %s; use null, an id, or a list of up to %d",
@@ -134,7 +138,8 @@ static void read_model(key_reader *r, model_spec *spec)
 
 bool config_is_classifier(const model_config *config)
 {
-    return is_text(json_object_get(config->values, "model_type"), classifier_family.model_type);
+    return is_text(json_object_object_get(config->values, "model_type"),
+                   classifier_family.model_type);
 }
 
 static void describe_language_model(key_reader *r, model_spec *spec)
@@ -142,15 +147,11 @@ static void describe_language_model(key_reader *r, model_spec *spec)
     *spec = (model_spec){.family = find_family(r)};
     if (!spec->family) return;
     r->defaults = config_defaults(spec->family);
-    if (!r->defaults) {
-        r->status = FAIL_MEMORY(r->err);
-        return;
-    }
     check_typed_keys(r, spec->family);
     check_carried_keys(r);
     refuse_unsupported(r);
     read_model(r, spec);
-    json_decref(r->defaults);
+    json_object_put(r->defaults);
 }
 
 static void check_totals(key_reader *r, const model_spec *spec)

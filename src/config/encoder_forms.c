@@ -8,59 +8,61 @@ const char *const activation_names[ACTIVATION_COUNT] = {"swiglu",       "relu", 
                                                         "gelu_tanh",    "silu",      "leaky_relu",
                                                         "squared_relu", "star_relu", "smelu"};
 
-static bool names_stacks(json_t *object)
+static bool names_stacks(json_object *object)
 {
     const char *key;
-    const json_t *value;
-    json_object_foreach (object, key, value) {
-        if (!json_is_object(value)) return false;
+    const json_object *value;
+    JSON_FOREACH (object, key, value) {
+        if (!json_object_is_type(value, json_type_object)) return false;
     }
-    return json_object_size(object) > 0 && !json_object_get(object, "multi_head_config");
+    return json_key_count(object) > 0 && !json_object_object_get(object, "multi_head_config");
 }
 
-const json_t *encoders_unwrapped(const json_t *stacks)
+const json_object *encoders_unwrapped(const json_object *stacks)
 {
-    const json_t *only = json_object_iter_value(json_object_iter((json_t *)stacks));
-    return json_object_size(stacks) == 1 && json_object_get(only, "stack_configs") ? only : stacks;
+    const json_object *only =
+        json_key_count(stacks) == 1 ? lh_entry_v(json_first_entry(stacks)) : NULL;
+    return json_has(only, "stack_configs") ? only : stacks;
 }
 
-json_t *encoders_listed(const json_t *stacks)
+json_object *encoders_listed(const json_object *stacks)
 {
-    json_t *inner = json_object_get(encoders_unwrapped(stacks), "stack_configs");
-    if (!inner) inner = (json_t *)stacks;
-    if (json_is_array(inner)) return json_shallow_copy(inner);
-    if (!names_stacks(inner)) return json_pack("[O?]", inner);
-    json_t *list = json_array(), *value;
-    moiety_status status = MOIETY_OK;
+    json_object *inner;
+    if (!json_object_object_get_ex(encoders_unwrapped(stacks), "stack_configs", &inner))
+        inner = (json_object *)stacks;
+    if (json_object_is_type(inner, json_type_array)) return json_copy(inner);
+    if (!names_stacks(inner)) return JSON_ARRAY(json_copy(inner));
+    json_object *list = json_object_new_array(), *value;
     const char *name;
-    json_object_foreach (inner, name, value) json_append(list, json_incref(value), &status, NULL);
-    if (!status) return list;
-    json_decref(list);
-    return NULL;
+    JSON_FOREACH (inner, name, value) json_object_array_add(list, json_copy(value));
+    return list;
 }
 
-static moiety_status set_deep(json_t *object, const char *key, json_t *value, moiety_error *err)
+static moiety_status set_deep(json_object *object, const char *key, json_object *value,
+                              moiety_error *err)
 {
     const size_t length = strcspn(key, ".");
-    if (!json_is_object(object))
+    if (!json_object_is_type(object, json_type_object))
         return REFUSE(err, "there is no mapping for %s to lie in; give the whole of it, as {...}",
                       key);
+    char *first = strndup(key, length);
+    if (!first) return FAIL_MEMORY(err);
     if (!key[length])
-        return json_object_set_new(object, key, json_deep_copy(value)) ? FAIL_MEMORY(err)
-                                                                       : MOIETY_OK;
-    const json_t *inner = json_object_getn(object, key, length);
-    if ((!inner || json_is_null(inner)) && json_object_setn_new(object, key, length, json_object()))
-        return FAIL_MEMORY(err);
-    return set_deep(json_object_getn(object, key, length), key + length + 1, value, err);
+        json_object_object_add(object, first, json_copy(value));
+    else if (!json_object_object_get(object, first))
+        json_object_object_add(object, first, json_object_new_object());
+    json_object *inner = json_object_object_get(object, first);
+    free(first);
+    return key[length] ? set_deep(inner, key + length + 1, value, err) : MOIETY_OK;
 }
 
-moiety_status encoders_edit(json_t **stacks, const char *key, json_t *value, moiety_error *err)
+moiety_status encoders_edit(json_object **stacks, const char *key, json_object *value,
+                            moiety_error *err)
 {
-    json_t *list = encoders_listed(*stacks);
-    json_decref(*stacks);
+    json_object *list = encoders_listed(*stacks);
+    json_object_put(*stacks);
     *stacks = list;
-    if (!*stacks) return FAIL_MEMORY(err);
-    const size_t count = json_array_size(*stacks), digits = strspn(key, "0123456789");
+    const size_t count = json_item_count(*stacks), digits = strspn(key, "0123456789");
     if (count > MAX_ENCODERS)
         return REFUSE(err, "there are %zu stacks; give at most %d", count, MAX_ENCODERS);
     if (digits && (key[digits] == '.' || !key[digits])) {
@@ -68,13 +70,12 @@ moiety_status encoders_edit(json_t **stacks, const char *key, json_t *value, moi
         if (number >= count)
             return REFUSE(err, "there is no stack %zu among the %zu; count them from 0", number,
                           count);
-        if (key[digits])
-            return set_deep(json_array_get(*stacks, number), key + digits + 1, value, err);
-        return json_array_set_new(*stacks, number, json_deep_copy(value)) ? FAIL_MEMORY(err)
-                                                                          : MOIETY_OK;
+        if (key[digits]) return set_deep(json_item(*stacks, number), key + digits + 1, value, err);
+        json_object_array_put_idx(*stacks, number, json_copy(value));
+        return MOIETY_OK;
     }
     moiety_status status = MOIETY_OK;
     for (size_t i = 0; !status && i < count; i++)
-        status = set_deep(json_array_get(*stacks, i), key, value, err);
+        status = set_deep(json_item(*stacks, i), key, value, err);
     return status;
 }

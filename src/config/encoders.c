@@ -25,7 +25,7 @@ typedef struct {
 } section;
 
 /* The reader reads `values` until it leaves them. */
-static void enter_values(key_reader *r, section *s, json_t *values, const char *name)
+static void enter_values(key_reader *r, section *s, json_object *values, const char *name)
 {
     s->outer = r->config;
     snprintf(s->place, sizeof s->place, "%s%s%s", r->config->source, name, *name ? "." : "");
@@ -35,7 +35,8 @@ static void enter_values(key_reader *r, section *s, json_t *values, const char *
 
 static void enter(key_reader *r, section *s, const char *key)
 {
-    REQUIRE(r, json_is_object(key_given(r, key)), key, "; give it keys, as a mapping");
+    REQUIRE(r, json_object_is_type(key_given(r, key), json_type_object), key,
+            "; give it keys, as a mapping");
     enter_values(r, s, key_given(r, key), key);
 }
 
@@ -46,7 +47,7 @@ static void leave(key_reader *r, const section *s)
 
 static bool has(const key_reader *r, const char *key)
 {
-    return !is_unset(key_given(r, key));
+    return key_given(r, key) != NULL;
 }
 
 static void append_words(const char *const *words, moiety_error *err)
@@ -58,8 +59,8 @@ static void append_words(const char *const *words, moiety_error *err)
 static void allow_only(key_reader *r, const char *const *known)
 {
     const char *key;
-    const json_t *unused;
-    json_object_foreach (r->config->values, key, unused) {
+    const json_object *unused;
+    JSON_FOREACH (r->config->values, key, unused) {
         if (r->status) break;
         nearest_word nearest = {.typed = key};
         for (size_t i = 0; known[i]; i++) nearest_offer(&nearest, known[i]);
@@ -86,7 +87,7 @@ static int word_or(key_reader *r, const char *key, const char *const *words, int
 
 static void require_width(key_reader *r, const char *key, int64_t width)
 {
-    REQUIRE(r, !has(r, key) || json_integer_value(key_given(r, key)) == width, key,
+    REQUIRE(r, !has(r, key) || json_as_int(key_given(r, key)) == width, key,
             ", but the stack's dim_model is %lld; use that, or leave it out", (long long)width);
 }
 
@@ -289,16 +290,16 @@ static void read_outer_keys(key_reader *r)
                                   r->config->source);
 }
 
-static void read_list(key_reader *r, encoder_list *out, const json_t *list)
+static void read_list(key_reader *r, encoder_list *out, const json_object *list)
 {
-    const size_t count = json_array_size(list);
+    const size_t count = json_item_count(list);
     int64_t layers = 0;
     for (out->count = 0; !r->status && (size_t)out->count < count; out->count++) {
         encoder_spec *e = &out->at[out->count];
         char number[16] = "";
         if (count > 1) snprintf(number, sizeof number, "%d", out->count);
         section s;
-        enter_values(r, &s, json_array_get(list, (size_t)out->count), number);
+        enter_values(r, &s, json_item(list, (size_t)out->count), number);
         read_encoder(r, e);
         if (out->count) check_against_previous(r, e);
         layers += e->layers;
@@ -307,24 +308,23 @@ static void read_list(key_reader *r, encoder_list *out, const json_t *list)
     }
 }
 
-moiety_status encoders_describe(encoder_list *out, const json_t *stacks, const char *place,
+moiety_status encoders_describe(encoder_list *out, const json_object *stacks, const char *place,
                                 text_list *notes, moiety_error *err)
 {
-    json_t *list = encoders_listed(stacks);
-    if (!list) return FAIL_MEMORY(err);
+    json_object *list = encoders_listed(stacks);
     key_reader r = {&(model_config){.source = (char *)place}, .notes = notes, .err = err};
-    bool sound = json_array_size(list) > 0 && json_array_size(list) <= MAX_ENCODERS;
-    for (size_t i = 0; i < json_array_size(list); i++)
-        sound &= json_is_object(json_array_get(list, i));
+    bool sound = json_item_count(list) > 0 && json_item_count(list) <= MAX_ENCODERS;
+    for (size_t i = 0; i < json_item_count(list); i++)
+        sound &= json_object_is_type(json_item(list, i), json_type_object);
     if (!sound)
         r.status = REFUSE(err,
                           "%sstack is %s; give an encoder's keys, such as dim_model, or a list of "
                           "1 to %d encoders",
                           place, json_quote(stacks).text, MAX_ENCODERS);
     section s;
-    enter_values(&r, &s, (json_t *)encoders_unwrapped(stacks), "stack");
-    if (key_given(&r, "stack_configs")) read_outer_keys(&r);
+    enter_values(&r, &s, (json_object *)encoders_unwrapped(stacks), "stack");
+    if (key_is_given(&r, "stack_configs")) read_outer_keys(&r);
     read_list(&r, out, list);
-    json_decref(list);
+    json_object_put(list);
     return r.status;
 }

@@ -6,18 +6,19 @@
 
 /* Checks and describes them. `place`, such as "vit.yaml: ", goes before "stack." in a message.
  * `notes` may be NULL. */
-moiety_status encoders_describe(encoder_list *out, const json_t *stacks, const char *place,
+moiety_status encoders_describe(encoder_list *out, const json_object *stacks, const char *place,
                                 text_list *notes, moiety_error *err);
 
 /* What lies under the one key around `stack_configs` in a file for Hydra, or else `stacks`. */
-const json_t *encoders_unwrapped(const json_t *stacks);
+const json_object *encoders_unwrapped(const json_object *stacks);
 
-/* A new list that shares them, whatever form they have. NULL without memory. */
-json_t *encoders_listed(const json_t *stacks);
+/* A new list with a copy of each stack, whatever form they have. */
+json_object *encoders_listed(const json_object *stacks);
 
 /* Gives a dotted key this value: in the stack that its first part numbers, or else in all.
- * `*stacks` must share nothing, and is replaced with its list. */
-moiety_status encoders_edit(json_t **stacks, const char *key, json_t *value, moiety_error *err);
+ * `*stacks` is replaced with its list. */
+moiety_status encoders_edit(json_object **stacks, const char *key, json_object *value,
+                            moiety_error *err);
 
 /* Indexed by `activation`. */
 extern const char *const activation_names[ACTIVATION_COUNT];

@@ -5,11 +5,11 @@
 /* Under any of its names, which must agree. */
 static const char *count_key(key_reader *r, const family *f)
 {
-    const char *found = key_given(r, f->count_key) ? f->count_key : NULL;
+    const char *found = key_is_given(r, f->count_key) ? f->count_key : NULL;
     for (const char *const *key = expert_count_keys; *key; key++) {
-        if (!key_given(r, *key)) continue;
+        if (!key_is_given(r, *key)) continue;
         if (!found) found = *key;
-        REQUIRE(r, json_equal(key_given(r, *key), key_given(r, found)), *key,
+        REQUIRE(r, json_object_equal(key_given(r, *key), key_given(r, found)), *key,
                 ", but %s is %s and means the same; keep one", found,
                 json_quote(key_given(r, found)).text);
     }
@@ -24,12 +24,12 @@ static void mark_dense_layers(key_reader *r, model_spec *spec)
         if (!spec->moe.experts || layer < first || (layer + 1) % every != 0)
             spec->traits[layer] |= LAYER_DENSE;
     }
-    const json_t *listed =
+    const json_object *listed =
         family_has(r, "mlp_only_layers") ? key_given(r, "mlp_only_layers") : NULL;
-    bool sound = is_unset(listed) || json_is_array(listed);
-    for (size_t i = 0; i < json_array_size(listed); i++) {
-        const json_int_t layer = json_integer_value(json_array_get(listed, i));
-        sound &= json_is_integer(json_array_get(listed, i)) && layer >= 0;
+    bool sound = !listed || json_object_is_type(listed, json_type_array);
+    for (size_t i = 0; i < json_item_count(listed); i++) {
+        const int64_t layer = json_as_int(json_item(listed, i));
+        sound &= json_object_is_type(json_item(listed, i), json_type_int) && layer >= 0;
         if (layer >= 0 && layer < spec->layers) spec->traits[layer] |= LAYER_DENSE;
     }
     REQUIRE(r, sound, "mlp_only_layers", "; use a list of layers, counted from 0");
@@ -70,12 +70,13 @@ static void read_experts(key_reader *r, model_spec *spec, const char *count)
         spec->shared_hidden =
             moe->hidden * key_integer(r, "n_shared_experts", 1, MAX_SIZE / moe->hidden);
     spec->jitter = key_number_or(r, "router_jitter_noise", 0, 0);
-    if (key_value(r, "router_aux_loss_coef")) key_number(r, "router_aux_loss_coef", 0);
+    if (key_is_given(r, "router_aux_loss_coef") || family_has(r, "router_aux_loss_coef"))
+        key_number(r, "router_aux_loss_coef", 0);
 }
 
 void describe_feed_forward(key_reader *r, model_spec *spec)
 {
-    const json_t *activation_name = key_value(r, "hidden_act");
+    const json_object *activation_name = key_value(r, "hidden_act");
     REQUIRE(r, is_text(activation_name, "silu") || is_text(activation_name, "swish"), "hidden_act",
             "; this version computes only silu");
     const char *count = spec->family->count_key ? count_key(r, spec->family) : NULL;

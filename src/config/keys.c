@@ -5,28 +5,33 @@
 
 #include <string.h>
 
-json_t *key_given(const key_reader *r, const char *key)
+bool key_is_given(const key_reader *r, const char *key)
 {
-    return json_object_get(r->config->values, key);
+    return json_has(r->config->values, key);
 }
 
-json_t *key_value(const key_reader *r, const char *key)
+json_object *key_given(const key_reader *r, const char *key)
 {
-    return key_given(r, key) ? key_given(r, key) : json_object_get(r->defaults, key);
+    return json_object_object_get(r->config->values, key);
+}
+
+json_object *key_value(const key_reader *r, const char *key)
+{
+    return key_is_given(r, key) ? key_given(r, key) : json_object_object_get(r->defaults, key);
 }
 
 bool family_has(const key_reader *r, const char *key)
 {
-    return r->defaults ? json_object_get(r->defaults, key) != NULL : !is_unset(key_given(r, key));
+    return r->defaults ? json_has(r->defaults, key) : key_given(r, key) != NULL;
 }
 
 bool key_complain(key_reader *r, const char *key)
 {
     if (r->status) return false;
-    const bool assumed = !key_given(r, key) && key_value(r, key);
-    r->status =
-        REFUSE(r->err, "%s%s is %s%s", config_place(r->config, key), key,
-               json_quote(key_value(r, key)).text, assumed ? " (transformers' default)" : "");
+    const bool assumed = !key_is_given(r, key) && json_has(r->defaults, key);
+    r->status = REFUSE(r->err, "%s%s is %s%s", config_place(r->config, key), key,
+                       json_quote_key(assumed ? r->defaults : r->config->values, key).text,
+                       assumed ? " (transformers' default)" : "");
     return true;
 }
 
@@ -36,7 +41,7 @@ void refuse_unless_known(key_reader *r, nearest_word nearest)
     r->status = REFUSE(r->err, "%s%.200s is not a key of this model's config; ",
                        config_place(r->config, nearest.typed), nearest.typed);
     const char *renamed = foreign_config_key(nearest.typed);
-    if (renamed && json_object_get(r->defaults, renamed)) nearest.best = renamed;
+    if (renamed && json_has(r->defaults, renamed)) nearest.best = renamed;
     if (nearest.best)
         error_append(r->err, "did you mean %s?", nearest.best);
     else if (renamed || !foreign_key_advise(nearest.typed, r->err))
@@ -45,7 +50,7 @@ void refuse_unless_known(key_reader *r, nearest_word nearest)
 
 const char *key_noted(key_reader *r, const char *key)
 {
-    if (!r->status && r->notes && !key_given(r, key) && !is_unset(key_value(r, key)))
+    if (!r->status && r->notes && !key_is_given(r, key) && key_value(r, key))
         r->status = text_list_add(
             r->notes, r->err, "the model's config leaves out %s; taking transformers' default, %s",
             key, json_quote(key_value(r, key)).text);
@@ -54,16 +59,16 @@ const char *key_noted(key_reader *r, const char *key)
 
 int64_t key_integer(key_reader *r, const char *key, int64_t least, int64_t most)
 {
-    const json_t *value = key_value(r, key);
-    const int64_t number = json_integer_value(value);
-    REQUIRE(r, json_is_integer(value) && number >= least && number <= most, key,
+    const json_object *value = key_value(r, key);
+    const int64_t number = json_as_int(value);
+    REQUIRE(r, json_object_is_type(value, json_type_int) && number >= least && number <= most, key,
             "; use a whole number from %lld to %lld", (long long)least, (long long)most);
     return clamp_i64(number, least, most);
 }
 
 int64_t key_limited(key_reader *r, const char *key, int64_t least, int64_t limit)
 {
-    r->past_limit |= !r->status && json_number_value(key_value(r, key)) > (double)limit;
+    r->past_limit |= !r->status && json_as_double(key_value(r, key)) > (double)limit;
     return key_integer(r, key, least, limit);
 }
 
@@ -74,8 +79,8 @@ int64_t key_size(key_reader *r, const char *key, int64_t most)
 
 double key_number(key_reader *r, const char *key, double least)
 {
-    const json_t *value = key_value(r, key);
-    const double number = json_number_value(value);
+    const json_object *value = key_value(r, key);
+    const double number = json_as_double(value);
     const bool sound = json_is_number(value) && number >= least && number <= 1e30;
     REQUIRE(r, sound, key, "; use a number from %g to 1e30", least);
     return sound ? number : least;
@@ -83,9 +88,9 @@ double key_number(key_reader *r, const char *key, double least)
 
 float key_rate(key_reader *r, const char *key)
 {
-    const json_t *value = key_value(r, key);
-    const double rate = json_number_value(value);
-    const bool sound = is_unset(value) || (json_is_number(value) && rate >= 0 && rate <= 1);
+    const json_object *value = key_value(r, key);
+    const double rate = json_as_double(value);
+    const bool sound = !value || (json_is_number(value) && rate >= 0 && rate <= 1);
     REQUIRE(r, sound, key, "; use a number from 0 to 1");
     return sound ? (float)rate : 0;
 }
@@ -93,7 +98,7 @@ float key_rate(key_reader *r, const char *key)
 int64_t key_integer_or(key_reader *r, const char *key, int64_t least, int64_t most,
                        int64_t otherwise)
 {
-    if (!family_has(r, key) || is_unset(key_value(r, key))) return otherwise;
+    if (!family_has(r, key) || !key_value(r, key)) return otherwise;
     return key_integer(r, key, least, most);
 }
 
@@ -105,11 +110,12 @@ double key_number_or(key_reader *r, const char *key, double least, double otherw
 bool key_flag_or(key_reader *r, const char *key, bool otherwise)
 {
     if (!family_has(r, key)) return otherwise;
-    REQUIRE(r, json_is_boolean(key_value(r, key)), key, "; use true or false");
+    REQUIRE(r, json_object_is_type(key_value(r, key), json_type_boolean), key,
+            "; use true or false");
     return json_is_true(key_value(r, key));
 }
 
-bool is_text(const json_t *value, const char *text)
+bool is_text(const json_object *value, const char *text)
 {
-    return json_is_string(value) && strcmp(json_string_value(value), text) == 0;
+    return json_object_is_type(value, json_type_string) && strcmp(json_as_string(value), text) == 0;
 }

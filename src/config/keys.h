@@ -10,16 +10,20 @@ enum { MAX_SIZE = 1 << 24 };
 
 typedef struct {
     const model_config *config;
-    json_t *defaults; /* NULL for an encoder, which has no family */
+    json_object *defaults; /* NULL for an encoder, which has no family */
     text_list *notes;
     moiety_status status;
     moiety_error *err;
     bool past_limit; /* the failure is a size above its limit */
 } key_reader;
 
-/* NULL if the config leaves it out. */
-json_t *key_given(const key_reader *r, const char *key);
-json_t *key_value(const key_reader *r, const char *key); /* or else its default */
+/* Whether the config has the key, even with the value null. */
+bool key_is_given(const key_reader *r, const char *key);
+
+/* The config's value: NULL if it is null or left out. key_value takes the default if it is left
+ * out. */
+json_object *key_given(const key_reader *r, const char *key);
+json_object *key_value(const key_reader *r, const char *key);
 
 /* transformers ignores a key that the family does not have. Without a family, it is whether the
  * key is set. */
@@ -50,13 +54,7 @@ int64_t key_integer_or(key_reader *r, const char *key, int64_t least, int64_t mo
 double key_number_or(key_reader *r, const char *key, double least, double otherwise);
 bool key_flag_or(key_reader *r, const char *key, bool otherwise);
 
-bool is_text(const json_t *value, const char *text);
-
-/* Left out, or null. */
-static inline bool is_unset(const json_t *value)
-{
-    return !value || json_is_null(value);
-}
+bool is_text(const json_object *value, const char *text);
 
 /* A whole description, for a config of the classifiers' family. */
 void describe_classifier(key_reader *r, model_spec *spec);

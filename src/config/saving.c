@@ -2,104 +2,102 @@
 #include "config/encoders.h"
 
 /* Version 4 reads rope_theta and rope_scaling, and version 5 rope_parameters. */
-static void put_rope(json_t *out, const rope_spec *rope, moiety_status *status)
+static void put_rope(json_object *out, const rope_spec *rope)
 {
-    json_t *settings = json_pack("{s:s}", "rope_type", rope_type_name(rope->kind));
+    json_object *settings =
+        JSON_OBJECT({"rope_type", json_object_new_string(rope_type_name(rope->kind))});
     if (rope->kind != ROPE_DEFAULT)
-        json_put(settings, "factor", json_real(rope->factor), status, NULL);
+        json_object_object_add(settings, "factor", json_object_new_double(rope->factor));
     if (rope->kind == ROPE_LLAMA3) {
-        json_put(settings, "low_freq_factor", json_real(rope->few_turns), status, NULL);
-        json_put(settings, "high_freq_factor", json_real(rope->many_turns), status, NULL);
-        json_put(settings, "original_max_position_embeddings", json_integer(rope->original_length),
-                 status, NULL);
+        json_object_object_add(settings, "low_freq_factor",
+                               json_object_new_double(rope->few_turns));
+        json_object_object_add(settings, "high_freq_factor",
+                               json_object_new_double(rope->many_turns));
+        json_object_object_add(settings, "original_max_position_embeddings",
+                               json_object_new_int64(rope->original_length));
     }
-    json_object_del(out, "rope_scaling");
+    json_remove(out, "rope_scaling");
     if (rope->kind != ROPE_DEFAULT)
-        json_put(out, "rope_scaling", json_shallow_copy(settings), status, NULL);
-    json_put(out, "rope_theta", json_real(rope->theta), status, NULL);
-    json_put(settings, "rope_theta", json_real(rope->theta), status, NULL);
-    json_put(out, "rope_parameters", settings, status, NULL);
+        json_object_object_add(out, "rope_scaling", json_copy(settings));
+    json_object_object_add(out, "rope_theta", json_object_new_double(rope->theta));
+    json_object_object_add(settings, "rope_theta", json_object_new_double(rope->theta));
+    json_object_object_add(out, "rope_parameters", settings);
 }
 
-static void put_expert_count(json_t *out, const model_config *config, const family *f,
-                             moiety_status *status)
+static void put_expert_count(json_object *out, const model_config *config, const family *f)
 {
-    json_t *count = json_incref(json_object_get(out, f->count_key));
+    json_object *count = json_copy(json_object_object_get(out, f->count_key));
     for (const char *const *key = expert_count_keys; *key; key++) {
-        if (!json_object_get(config->values, *key)) continue;
-        json_decref(count);
-        count = json_incref(json_object_get(config->values, *key));
-        json_object_del(out, *key);
+        if (!json_has(config->values, *key)) continue;
+        json_object_put(count);
+        count = json_copy(json_object_object_get(config->values, *key));
+        json_remove(out, *key);
     }
-    json_put(out, f->count_key, count, status, NULL);
+    json_object_object_add(out, f->count_key, count);
 }
 
 /* transformers 5 checks types, and 0 is not a float to it. */
-static void put_floats(json_t *out, json_t *defaults, moiety_status *status)
+static void put_floats(json_object *out, json_object *defaults)
 {
     const char *key;
-    const json_t *usual;
-    json_object_foreach (defaults, key, usual) {
-        const json_t *value = json_object_get(out, key);
-        if (json_is_real(usual) && json_is_integer(value))
-            json_put(out, key, json_real(json_number_value(value)), status, NULL);
+    const json_object *usual;
+    JSON_FOREACH (defaults, key, usual) {
+        const json_object *value = json_object_object_get(out, key);
+        if (json_object_is_type(usual, json_type_double) &&
+            json_object_is_type(value, json_type_int))
+            json_object_object_add(out, key, json_object_new_double(json_as_double(value)));
     }
 }
 
 /* Keys are saved in sorted order, which would shuffle stacks that have names. */
-static json_t *classifier_for_saving(const model_config *config)
+static json_object *classifier_for_saving(const model_config *config)
 {
-    json_t *out = json_shallow_copy(config->values);
-    moiety_status status = MOIETY_OK;
-    json_put(out, "stack", encoders_listed(json_object_get(out, "stack")), &status, NULL);
-    json_put(out, "dtype", json_string("float32"), &status, NULL);
-    json_put(out, "torch_dtype", json_string("float32"), &status, NULL);
-    if (!status) return out;
-    json_decref(out);
-    return NULL;
+    json_object *out = json_copy(config->values);
+    json_object_object_add(out, "stack", encoders_listed(json_object_object_get(out, "stack")));
+    json_object_object_add(out, "dtype", json_object_new_string("float32"));
+    json_object_object_add(out, "torch_dtype", json_object_new_string("float32"));
+    return out;
 }
 
 /* Left out of a GLM's config, the count is 1. */
-void config_drop_prediction_layers(json_t *values, moiety_status *status, moiety_error *err)
+void config_drop_prediction_layers(json_object *values)
 {
-    const family *f = family_named(json_string_value(json_object_get(values, "model_type")));
-    const bool has_other_name = json_object_del(values, "num_mtp_layers") == 0;
-    if (has_other_name || json_object_get(values, "num_nextn_predict_layers") ||
-        (f && f->draft_mark))
-        json_put(values, "num_nextn_predict_layers", json_integer(0), status, err);
+    const family *f = family_named(json_as_string(json_object_object_get(values, "model_type")));
+    const bool has_other_name = json_remove(values, "num_mtp_layers");
+    if (has_other_name || json_has(values, "num_nextn_predict_layers") || (f && f->draft_mark))
+        json_object_object_add(values, "num_nextn_predict_layers", json_object_new_int64(0));
 }
 
-json_t *config_for_saving(const model_config *config, const model_spec *spec)
+json_object *config_for_saving(const model_config *config, const model_spec *spec)
 {
     if (is_classifier(spec)) return classifier_for_saving(config);
-    json_t *defaults = config_defaults(spec->family), *out = json_shallow_copy(defaults);
+    json_object *defaults = config_defaults(spec->family), *out = json_copy(defaults);
     /* Left out, it stays left out, so that training on from here takes the same default again. */
-    json_object_del(out, "router_aux_loss_coef");
-    json_t *ours =
-        json_pack("{s:s, s:[s], s:s, s:s, s:I, s:I}", "model_type", spec->family->model_type,
-                  "architectures", spec->family->architecture, "dtype", "float32", "torch_dtype",
-                  "float32", "num_key_value_heads", (json_int_t)spec->attention.kv_heads,
-                  "head_dim", (json_int_t)spec->attention.head_dim);
-    const bool merged =
-        json_object_update(out, config->values) == 0 && json_object_update(out, ours) == 0;
-    moiety_status status = merged ? MOIETY_OK : MOIETY_NO_MEMORY;
-    put_floats(out, defaults, &status);
-    put_rope(out, &spec->rope, &status);
-    if (spec->family->count_key) put_expert_count(out, config, spec->family, &status);
-    config_drop_prediction_layers(out, &status, NULL);
+    json_remove(out, "router_aux_loss_coef");
+    json_object *ours = JSON_OBJECT(
+        {"model_type", json_object_new_string(spec->family->model_type)},
+        {"architectures", JSON_ARRAY(json_object_new_string(spec->family->architecture))},
+        {"dtype", json_object_new_string("float32")},
+        {"torch_dtype", json_object_new_string("float32")},
+        {"num_key_value_heads", json_object_new_int64(spec->attention.kv_heads)},
+        {"head_dim", json_object_new_int64(spec->attention.head_dim)});
+    json_merge(out, config->values);
+    json_merge(out, ours);
+    put_floats(out, defaults);
+    put_rope(out, &spec->rope);
+    if (spec->family->count_key) put_expert_count(out, config, spec->family);
+    config_drop_prediction_layers(out);
     /* These name files, code and kernels that are the starting model's. */
     static const char *const outdated[] = {
         "_name_or_path",    "transformers_weights", "auto_map",
         "custom_pipelines", "attn_implementation",  "experts_implementation"};
-    for (size_t i = 0; i < COUNT_OF(outdated); i++) json_object_del(out, outdated[i]);
+    for (size_t i = 0; i < COUNT_OF(outdated); i++) json_remove(out, outdated[i]);
     /* Without this, transformers takes a Mistral's large tokenizer for a faulty one. */
-    if (!json_object_get(out, "transformers_version"))
-        json_put(out, "transformers_version", json_string("5.0.0"), &status, NULL);
+    if (!json_has(out, "transformers_version"))
+        json_object_object_add(out, "transformers_version", json_object_new_string("5.0.0"));
     /* In a Mistral, transformers takes this key, whatever it says, for another family. */
-    if (!json_object_get(defaults, "layer_types")) json_object_del(out, "layer_types");
-    json_decref(ours);
-    json_decref(defaults);
-    if (!status) return out;
-    json_decref(out);
-    return NULL;
+    if (!json_has(defaults, "layer_types")) json_remove(out, "layer_types");
+    json_object_put(ours);
+    json_object_put(defaults);
+    return out;
 }

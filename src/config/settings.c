@@ -114,85 +114,77 @@ static void list_encoder(setting *out, const encoder_spec *e)
     memcpy(out, all, sizeof all);
 }
 
-static void put_settings(json_t *out, const setting *all, size_t count, moiety_status *status,
-                         moiety_error *err)
+static void put_settings(json_object *out, const setting *all, size_t count)
 {
     for (const setting *s = all; s < all + count; s++) {
         if (s->value == s->usual) continue;
-        json_put(out, s->key,
-                 s->type == WORD   ? json_string(s->word)
-                 : s->type == REAL ? json_real(s->value)
-                 : s->type == FLAG ? json_boolean(s->value != 0)
-                                   : json_integer((json_int_t)s->value),
-                 status, err);
+        json_object_object_add(out, s->key,
+                               s->type == WORD   ? json_object_new_string(s->word)
+                               : s->type == REAL ? json_object_new_double(s->value)
+                               : s->type == FLAG ? json_object_new_boolean(s->value != 0)
+                                                 : json_object_new_int64((int64_t)s->value));
     }
 }
 
-json_t *encoder_to_json(const encoder_spec *e)
+json_object *encoder_to_json(const encoder_spec *e)
 {
     setting all[ENCODER_SETTINGS];
     list_encoder(all, e);
-    json_t *out = json_object();
-    moiety_status status = MOIETY_OK;
-    put_settings(out, all, ENCODER_SETTINGS, &status, NULL);
-    if (!status) return out;
-    json_decref(out);
-    return NULL;
+    json_object *out = json_object_new_object();
+    put_settings(out, all, ENCODER_SETTINGS);
+    return out;
 }
 
 #define DENSE_LAYERS "model.mlp_only_layers"
 
-static void put_layers(json_t *out, const char *key, const model_spec *s, int trait,
-                       moiety_status *status, moiety_error *err)
+static void put_layers(json_object *out, const char *key, const model_spec *s, int trait)
 {
-    json_t *layers = json_array();
-    if (!layers && !*status) *status = FAIL_MEMORY(err);
+    json_object *layers = json_object_new_array();
     for (int64_t layer = 0; layer < s->layers; layer++) {
-        if (s->traits[layer] & trait) json_append(layers, json_integer(layer), status, err);
+        if (s->traits[layer] & trait) json_object_array_add(layers, json_object_new_int64(layer));
     }
-    if (json_array_size(layers)) json_put(out, key, json_incref(layers), status, err);
-    json_decref(layers);
+    if (json_item_count(layers)) json_object_object_add(out, key, json_object_get(layers));
+    json_object_put(layers);
 }
 
 #define STACK "model.stack."
 #define CLASSES "model.num_labels"
 
-static moiety_status put_classifier(json_t *out, const model_spec *s, moiety_error *err)
+static void put_classifier(json_object *out, const model_spec *s)
 {
     const image_form *form = &s->image;
-    moiety_status status = MOIETY_OK;
-    json_put(out, "model.model_type", json_string(s->family->model_type), &status, err);
-    json_put(out, CLASSES, json_integer(s->vocab), &status, err);
-    json_put(out, "model.image_size",
-             json_pack("[II]", (json_int_t)form->height, (json_int_t)form->width), &status, err);
-    json_put(out, "model.image_mean", json_floats(form->mean, form->channels), &status, err);
-    json_put(out, "model.image_std", json_floats(form->deviation, form->channels), &status, err);
-    for (int i = 0; !status && i < s->encoders.count; i++) {
-        json_t *settings = encoder_to_json(&s->encoders.at[i]), *value;
-        if (!settings) return FAIL_MEMORY(err);
+    json_object_object_add(out, "model.model_type", json_object_new_string(s->family->model_type));
+    json_object_object_add(out, CLASSES, json_object_new_int64(s->vocab));
+    json_object_object_add(
+        out, "model.image_size",
+        JSON_ARRAY(json_object_new_int64(form->height), json_object_new_int64(form->width)));
+    json_object_object_add(out, "model.image_mean", json_float_array(form->mean, form->channels));
+    json_object_object_add(out, "model.image_std",
+                           json_float_array(form->deviation, form->channels));
+    for (int i = 0; i < s->encoders.count; i++) {
+        json_object *settings = encoder_to_json(&s->encoders.at[i]), *value;
         const char *key;
-        json_object_foreach (settings, key, value) {
+        JSON_FOREACH (settings, key, value) {
             char name[64];
             snprintf(name, sizeof name, STACK "%d.%s", i, key);
-            json_put(out, name, json_incref(value), &status, err);
+            json_object_object_add(out, name, json_object_get(value));
         }
-        json_decref(settings);
+        json_object_put(settings);
     }
-    return status;
 }
 
-moiety_status model_settings(json_t *out, const model_spec *s, moiety_error *err)
+void model_settings(json_object *out, const model_spec *s)
 {
-    if (is_classifier(s)) return put_classifier(out, s, err);
+    if (is_classifier(s)) {
+        put_classifier(out, s);
+        return;
+    }
     setting all[MODEL_SETTINGS];
     list_model(all, s);
-    moiety_status status = MOIETY_OK;
-    json_put(out, "model.model_type", json_string(s->family->model_type), &status, err);
-    put_settings(out, all, MODEL_SETTINGS, &status, err);
-    if (s->moe.experts) put_layers(out, DENSE_LAYERS, s, LAYER_DENSE, &status, err);
-    if (s->attention.window)
-        put_layers(out, "model.full_attention_layers", s, LAYER_NO_WINDOW, &status, err);
-    return status;
+    json_object_object_add(out, "model.model_type", json_object_new_string(s->family->model_type));
+    put_settings(out, all, MODEL_SETTINGS);
+    if (s->moe.experts) put_layers(out, DENSE_LAYERS, s, LAYER_DENSE);
+    if (s->attention.window) put_layers(out, "model.full_attention_layers", s, LAYER_NO_WINDOW);
 }
 
 static bool shapes_by(const setting *all, size_t count, const char *key)

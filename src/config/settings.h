@@ -5,10 +5,10 @@
 #include "config/config.h"
 
 /* Adds them to `out`, under keys that begin with "model.". */
-moiety_status model_settings(json_t *out, const model_spec *spec, moiety_error *err);
+void model_settings(json_object *out, const model_spec *spec);
 
-/* One encoder's, in an object of their own. NULL without memory. */
-json_t *encoder_to_json(const encoder_spec *e);
+/* One encoder's, in an object of their own. */
+json_object *encoder_to_json(const encoder_spec *e);
 
 /* Whether the tensors' shapes depend on one of the first function's keys. */
 bool setting_shapes_tensors(const char *key);

@@ -1,227 +1,133 @@
-/* JSON files, through Jansson. */
+/* Type-checked access to json-c's values, and helpers that build them. */
 #include "formats/json.h"
 
-#include "base/file.h"
-#include "base/text.h"
-#include "formats/encoding.h"
 #include "formats/utf8.h"
 
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-
-typedef struct {
-    size_t values, containers, depth;
-} json_size;
-
-/* Exact for valid JSON, except that an empty container counts as holding one value. */
-static json_size measure(const char *text, size_t size, size_t most_values)
+bool json_is_number(const json_object *value)
 {
-    json_size found = {1};
-    size_t depth = 0;
-    bool quoted = false;
-    for (size_t at = 0; at < size && found.values <= most_values; at++) {
-        const char c = text[at];
-        at += quoted && c == '\\';
-        quoted ^= c == '"';
-        if (quoted) continue;
-        const bool opens = c == '[' || c == '{';
-        found.values += opens || c == ',';
-        found.containers += opens;
-        depth -= depth && (c == ']' || c == '}');
-        depth += opens;
-        if (depth > found.depth) found.depth = depth;
-    }
-    return found;
+    return json_object_is_type(value, json_type_int) ||
+           json_object_is_type(value, json_type_double);
 }
 
-static moiety_status check_limits(json_size found, size_t size, const char *place,
-                                  json_limits limits, moiety_error *err)
+bool json_is_true(const json_object *value)
 {
-    if (size > limits.bytes)
-        return REFUSE(err, "%s is larger than the limit of %zu bytes; is it the right file?", place,
-                      limits.bytes);
-    if (found.depth > MAX_JSON_DEPTH)
-        return REFUSE(err, "%s nests deeper than the limit of %d levels; is it the right file?",
-                      place, MAX_JSON_DEPTH);
-    if (found.values > limits.values)
-        return REFUSE(err, "%s has more values than the limit of %zu; is it the right file?", place,
-                      limits.values);
-    return MOIETY_OK;
+    return json_object_is_type(value, json_type_boolean) && json_object_get_boolean(value);
 }
 
-moiety_status json_check_limits(const char *text, size_t size, const char *place,
-                                json_limits limits, moiety_error *err)
+bool json_is_false(const json_object *value)
 {
-    return check_limits(measure(text, size, limits.values), size, place, limits, err);
+    return json_object_is_type(value, json_type_boolean) && !json_object_get_boolean(value);
 }
 
-moiety_status json_check_size(const char *text, size_t size, const char *place, json_limits limits,
-                              moiety_error *err)
+int64_t json_as_int(const json_object *value)
 {
-    enum { VALUE_BYTES = 128, CONTAINER_BYTES = 128, COPIES = 3 }; /* that Jansson can take */
-    const json_size found = measure(text, size, limits.values);
-    const moiety_status status = check_limits(found, size, place, limits, err);
-    if (status) return status;
-    const size_t tree =
-        found.values * VALUE_BYTES + found.containers * CONTAINER_BYTES + COPIES * size;
-    return require_room(place, (double)tree, RIGHT_FILE_OR_MEMORY, err);
+    return json_object_is_type(value, json_type_int) ? json_object_get_int64(value) : 0;
 }
 
-moiety_status json_parse_utf8(json_t **out, const byte_buffer *text, bool allows_zeros,
-                              const char *place, json_limits limits, moiety_error *err)
+double json_as_double(const json_object *value)
 {
-    *out = NULL;
-    moiety_status status = json_check_size(text->bytes, text->size, place, limits, err);
-    if (status) return status;
-    moiety_error why;
-    status = json_load_text(out, text->bytes, text->size, allows_zeros, &why);
-    if (status == MOIETY_NO_MEMORY) return FAIL_MEMORY(err);
-    if (status)
-        return REFUSE(err, "%s:%s; mend that line, or copy the file again", place, why.message);
-    if (json_is_object(*out)) return MOIETY_OK;
-    const char *what = json_is_array(*out) ? "a list" : "a single value";
-    json_decref(*out);
-    *out = NULL;
-    return REFUSE(err, "%s holds %s; it must hold an object, {...}", place, what);
+    return json_is_number(value) ? json_object_get_double(value) : 0;
 }
 
-moiety_status json_parse_object(json_t **out, const char *bytes, size_t size, const char *place,
-                                json_limits limits, moiety_error *err)
+const char *json_as_string(const json_object *value)
 {
-    *out = NULL;
-    byte_buffer text = {0};
-    moiety_status status = transcode_all(&text, bytes, size, place, err);
-    if (!status) status = json_parse_utf8(out, &text, false, place, limits, err);
-    buffer_free(&text);
-    return status;
+    return json_object_is_type(value, json_type_string)
+               ? json_object_get_string((json_object *)value)
+               : NULL;
 }
 
-moiety_status json_read_object(json_t **out, const char *path, json_limits limits,
-                               moiety_error *err)
+text_span json_span(const json_object *string)
 {
-    *out = NULL;
-    char *bytes;
-    size_t size;
-    moiety_status status = file_read_all(path, limits.bytes, &bytes, &size, err);
-    if (!status) status = json_parse_object(out, bytes, size, path, limits, err);
-    free(bytes);
-    return status;
+    return (text_span){json_as_string(string), (size_t)json_object_get_string_len(string)};
 }
 
-char *json_text_of(const json_t *value, size_t flags)
+size_t json_item_count(const json_object *array)
 {
-    const size_t size = json_dumpb(value, NULL, 0, flags);
-    char *text = size ? calloc(size + 1, 1) : NULL;
-    if (text && json_dumpb(value, text, size, flags) == size) return text;
-    free(text);
-    return NULL;
+    return json_object_is_type(array, json_type_array) ? json_object_array_length(array) : 0;
 }
 
-/* Seventeen digits always read back, but turn 1e-5 into 1.0000000000000001e-5. */
-static char *dump_briefly(const json_t *value, size_t flags)
+json_object *json_item(const json_object *array, size_t index)
 {
-    char *text = json_text_of(value, flags | JSON_REAL_PRECISION(15));
-    if (!text) return NULL;
-    json_t *again;
-    const moiety_status status = json_load_text(&again, text, strlen(text), true, NULL);
-    const bool same = json_equal(again, value);
-    json_decref(again);
-    if (same) return text;
-    free(text);
-    return status == MOIETY_NO_MEMORY ? NULL : json_text_of(value, flags);
+    return index < json_item_count(array) ? json_object_array_get_idx(array, index) : NULL;
 }
 
-char *json_file_text(const json_t *value)
+size_t json_key_count(const json_object *object)
 {
-    char *body = dump_briefly(value, JSON_INDENT(2) | JSON_SORT_KEYS);
-    char *text = body ? text_format("%s\n", body) : NULL;
-    free(body);
-    return text;
+    return json_object_get_object(object) ? (size_t)json_object_object_length(object) : 0;
 }
 
-moiety_status json_write_file(const json_t *value, const char *path, moiety_error *err)
+struct lh_entry *json_first_entry(const json_object *object)
 {
-    char *text = json_file_text(value);
-    if (!text) return FAIL_MEMORY(err);
-    const moiety_status status = file_write_all(path, text, strlen(text), err);
-    free(text);
-    return status;
+    const struct lh_table *table = json_object_get_object(object);
+    return table ? table->head : NULL;
 }
 
-/* Ten digits can round the largest numbers up to one that does not read back. */
-char *json_line(const json_t *value)
+json_object *json_object_of(const json_member *members)
 {
-    char *text = json_text_of(value, (size_t)JSON_REAL_PRECISION(10));
-    if (!text || !strstr(text, "1.797693135e308")) return text;
-    free(text);
-    return json_text_of(value, 0);
+    json_object *object = json_object_new_object();
+    for (; members->key; members++) json_object_object_add(object, members->key, members->value);
+    return object;
 }
 
-/* Stops the dump once the excerpt is full. */
-static int add_to_excerpt(const char *piece, size_t size, void *excerpt)
+json_object *json_array_of(json_object *const *items, size_t count)
 {
-    json_excerpt *out = excerpt;
-    const size_t length = strlen(out->text), room = sizeof out->text - 1 - length;
-    memcpy(out->text + length, piece, size < room ? size : room);
-    return size > room ? -1 : 0;
+    json_object *array = json_object_new_array();
+    for (size_t i = 0; i < count; i++) json_object_array_add(array, items[i]);
+    return array;
 }
 
-json_excerpt json_quote(const json_t *value)
+json_object *json_float_array(const float *values, int64_t count)
 {
-    if (!value) return (json_excerpt){"not set"};
-    json_excerpt out = {{0}};
-    bool cut = json_dump_callback(value, add_to_excerpt, &out,
-                                  JSON_ENCODE_ANY | JSON_REAL_PRECISION(15)) != 0;
-    char *text = cut ? NULL : dump_briefly(value, JSON_ENCODE_ANY);
-    if (text) cut = snprintf(out.text, sizeof out.text, "%s", text) >= (int)sizeof out.text;
-    if (cut) memcpy(out.text + sizeof out.text - 4, "...", 4);
-    free(text);
-    return out;
+    json_object *array = json_object_new_array();
+    for (int64_t i = 0; i < count; i++)
+        json_object_array_add(array, json_object_new_double(values[i]));
+    return array;
 }
 
-void json_put(json_t *object, const char *key, json_t *value, moiety_status *status,
-              moiety_error *err)
-{
-    if (*status)
-        json_decref(value);
-    else if (json_object_set_new(object, key, value) != 0)
-        *status = FAIL_MEMORY(err);
-}
-
-void json_append(json_t *array, json_t *value, moiety_status *status, moiety_error *err)
-{
-    if (*status)
-        json_decref(value);
-    else if (json_array_append_new(array, value) != 0)
-        *status = FAIL_MEMORY(err);
-}
-
-json_t *json_shallow_copy(json_t *value)
-{
-    json_t *copy = json_copy(value);
-    if (json_object_size(copy) == json_object_size(value) &&
-        json_array_size(copy) == json_array_size(value))
-        return copy;
-    json_decref(copy);
-    return NULL;
-}
-
-json_t *json_any_text(const char *text)
+/* Without memory for the replacements, the string ends before its first invalid byte. */
+json_object *json_lossy_span(text_span text)
 {
     byte_buffer clean = {0};
-    utf8_add_lossy(&clean, text, strlen(text));
-    json_t *value = clean.failed ? NULL : json_stringn(clean.size ? clean.bytes : "", clean.size);
+    const size_t valid = utf8_valid_size(text.bytes, text.size);
+    if (valid < text.size) utf8_add_lossy(&clean, text.bytes, text.size);
+    json_object *string = clean.size && !clean.failed
+                              ? json_object_new_string_len(clean.bytes, (int)clean.size)
+                              : json_object_new_string_len(text.bytes, (int)valid);
     buffer_free(&clean);
-    return value;
+    return string;
 }
 
-json_t *json_floats(const float *values, int64_t count)
+json_object *json_lossy_string(const char *text)
 {
-    json_t *list = json_array();
-    moiety_status status = MOIETY_OK;
-    for (int64_t i = 0; i < count; i++) json_append(list, json_real(values[i]), &status, NULL);
-    if (!status) return list;
-    json_decref(list);
-    return NULL;
+    return json_lossy_span((text_span){text, strlen(text)});
+}
+
+json_object *json_copy(const json_object *value)
+{
+    json_object *copy = NULL;
+    json_object_deep_copy((json_object *)value, &copy, NULL);
+    return copy;
+}
+
+void json_merge(json_object *into, const json_object *from)
+{
+    const char *key;
+    const json_object *value;
+    JSON_FOREACH (from, key, value) json_object_object_add(into, key, json_copy(value));
+}
+
+void json_merge_missing(json_object *into, const json_object *from)
+{
+    const char *key;
+    const json_object *value;
+    JSON_FOREACH (from, key, value) {
+        if (!json_has(into, key)) json_object_object_add(into, key, json_copy(value));
+    }
+}
+
+bool json_remove(json_object *object, const char *key)
+{
+    if (!json_has(object, key)) return false;
+    json_object_object_del(object, key);
+    return true;
 }

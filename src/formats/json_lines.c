@@ -1,94 +1,69 @@
-/* One line of JSON Lines. */
+/* Reading one record of a JSON Lines file. */
 #include "formats/json_lines.h"
 
-#include "formats/json_scan.h"
+#include "formats/json.h"
 #include "formats/utf8.h"
 
-enum { SHOWN_KEYS = 400 }; /* bytes of them, in a message */
 enum { TEXT, PROMPT, COMPLETION, FIELDS };
 static const char *const field_names[FIELDS] = {"text", "prompt", "completion"};
 
-typedef struct {
-    text_span values[FIELDS]; /* as written */
-    const char *repeated;
-    byte_buffer *keys; /* if not NULL, lists the record's keys */
-} members;
-
-static bool note_member(void *user, json_scanner *s, text_span key)
+/* Files that were concatenated keep a byte order mark at the start of each part. */
+static text_span without_mark(const char *line, size_t size)
 {
-    members *m = user;
-    const char *value = s->at;
-    if (!scan_value(s)) return false;
-    if (m->keys && m->keys->size < SHOWN_KEYS)
-        buffer_format(m->keys, "%s\"%.*s\"", m->keys->size ? ", " : "",
-                      key.size < SHOWN_KEYS ? (int)key.size : SHOWN_KEYS, key.bytes);
-    for (int field = 0; field < FIELDS; field++) {
-        if (!span_is(key, field_names[field])) continue;
-        if (m->values[field].bytes) m->repeated = field_names[field];
-        m->values[field] = (text_span){value, (size_t)(s->at - value)};
+    const size_t mark = strlen(BYTE_ORDER_MARK);
+    const bool has_mark = size >= mark && memcmp(line, BYTE_ORDER_MARK, mark) == 0;
+    return has_mark ? (text_span){line + mark, size - mark} : (text_span){line, size};
+}
+
+/* The first byte that is not white space, or -1 in a blank line. */
+static int first_byte(text_span line)
+{
+    for (size_t i = 0; i < line.size; i++) {
+        if (!line.bytes[i] || !strchr(" \t\r\n", line.bytes[i]))
+            return (unsigned char)line.bytes[i];
     }
-    return true;
-}
-
-static moiety_status unescape(text_span *out, const members *m, int field, moiety_error *err)
-{
-    const text_span written = {m->values[field].bytes + 1, m->values[field].size - 2};
-    out->bytes = written.bytes;
-    const int32_t half = unescape_json((char *)written.bytes, &out->size, written);
-    if (!half) return MOIETY_OK;
-    return REFUSE(err, "\"%s\" holds \\u%04x, which is half a character; remove it",
-                  field_names[field], (unsigned)half);
-}
-
-/* Files that were joined keep a byte order mark at each joint. */
-static json_scanner start_line(const char *line, size_t size)
-{
-    json_scanner s = {line, line + size};
-    scan_word(&s, BYTE_ORDER_MARK);
-    scan_spaces(&s);
-    return s;
+    return -1;
 }
 
 moiety_status json_line_check_start(const char *line, size_t size, moiety_error *err)
 {
-    const json_scanner s = start_line(line, size);
-    if (s.at == s.end || *s.at == '{') return MOIETY_OK;
-    if (*s.at == '[')
+    const int first = first_byte(without_mark(line, size));
+    if (first < 0 || first == '{') return MOIETY_OK;
+    if (first == '[')
         return REFUSE(err, "this is a JSON array, but JSON Lines has one object on each line; "
                            "convert the file with jq -c '.[]'");
     return REFUSE(err, "this line is not a JSON object; write one such as {\"text\": \"...\"} on "
                        "each line, or name a file of plain text .txt");
 }
 
-static moiety_status refuse_syntax(const json_scanner *s, const char *line, moiety_error *err)
+static moiety_status refuse_syntax(json_syntax_error syntax, moiety_error *err)
 {
-    if (s->at == s->end)
+    if (syntax.at_end)
         return REFUSE(err,
-                      "not valid JSON: the line ends where %s should come; put each record whole "
-                      "on one line, as jq -c does",
-                      s->expected);
-    size_t column = 1;
-    for (; line < s->at; line++) column += !utf8_continues(*line);
-    return REFUSE(err, "not valid JSON: expected %s at column %zu; mend or remove that line",
-                  s->expected, column);
+                      "not valid JSON at the end of the line: %s; put each record whole on one "
+                      "line, as jq -c does",
+                      syntax.problem);
+    return REFUSE(err, "not valid JSON at column %zu: %s; fix or remove that line", syntax.column,
+                  syntax.problem);
 }
 
-static bool is_string(const members *m, int field)
+static bool is_string(const json_object *fields, int field)
 {
-    return m->values[field].bytes && *m->values[field].bytes == '"';
+    return json_as_string(json_object_object_get(fields, field_names[field]));
 }
 
-static moiety_status refuse_keys(const char *line, size_t size, moiety_error *err)
+static moiety_status refuse_keys(const json_object *fields, moiety_error *err)
 {
-    byte_buffer keys = {0};
-    json_scanner s = start_line(line, size);
-    members m = {.keys = &keys};
-    scan_line(&s, note_member, &m);
-    error_set(err, "the record has %s%.*s", keys.size ? "the keys " : "no keys", SHOWN_KEYS,
-              keys.size ? keys.bytes : "");
-    buffer_free(&keys);
+    enum { SHOWN_KEYS = 16 };
+    error_set(err, "the record has %s", json_key_count(fields) ? "the keys " : "no keys");
+    int count = 0;
+    const char *key;
+    const json_object *value;
+    JSON_FOREACH (fields, key, value) {
+        if (count++ < SHOWN_KEYS) error_append(err, "%s\"%.40s\"", count > 1 ? ", " : "", key);
+    }
     for (int field = 0; field < FIELDS; field++) {
-        if (m.values[field].bytes && !is_string(&m, field))
+        if (json_has(fields, field_names[field]) && !is_string(fields, field))
             error_append(err, ", and \"%s\" is not a string", field_names[field]);
     }
     error_append(err, "; give it a string under \"text\", or strings under \"prompt\" and "
@@ -96,22 +71,51 @@ static moiety_status refuse_keys(const char *line, size_t size, moiety_error *er
     return MOIETY_BAD_INPUT;
 }
 
+/* Copies a field's string to `to`. It fits in the line, since unescaping never makes text longer.
+ */
+static moiety_status copy_field(text_span *out, char *to, const json_object *fields, int field,
+                                moiety_error *err)
+{
+    const text_span text = json_span(json_object_object_get(fields, field_names[field]));
+    const char *bad = memchr(text.bytes, JSON_BAD_ESCAPE[0], text.size);
+    if (bad)
+        return REFUSE(err, "\"%s\" holds \\%.5s, which is half a character; remove it",
+                      field_names[field], bad + 1);
+    *out = (text_span){memcpy(to, text.bytes, text.size), text.size};
+    return MOIETY_OK;
+}
+
+static moiety_status read_fields(line_record *record, char *line, const json_object *fields,
+                                 moiety_error *err)
+{
+    if (is_string(fields, PROMPT) && is_string(fields, COMPLETION)) {
+        record->kind = LINE_PROMPT;
+        const moiety_status status = copy_field(&record->prompt, line, fields, PROMPT, err);
+        if (status) return status;
+        return copy_field(&record->completion, line + record->prompt.size, fields, COMPLETION, err);
+    }
+    if (!is_string(fields, TEXT)) return refuse_keys(fields, err);
+    record->kind = LINE_TEXT;
+    return copy_field(&record->text, line, fields, TEXT, err);
+}
+
 moiety_status json_line_read(line_record *record, char *line, size_t size, moiety_error *err)
 {
+    /* The reader of the file limits a line to 256 MiB, give or take a read. */
+    const json_limits limits = {.bytes = 1 << 29,
+                                .values = LONG_JSON.values,
+                                .depth = 200,
+                                .allows_nul = true,
+                                .allows_lone_surrogates = true};
     *record = (line_record){LINE_BLANK};
-    json_scanner s = start_line(line, size);
+    const text_span text = without_mark(line, size);
     moiety_status status = json_line_check_start(line, size, err);
-    if (status || s.at == s.end) return status;
-    members m = {0};
-    if (!scan_line(&s, note_member, &m)) return refuse_syntax(&s, line, err);
-    if (m.repeated) return REFUSE(err, "\"%s\" is given twice; keep one", m.repeated);
-
-    if (is_string(&m, PROMPT) && is_string(&m, COMPLETION)) {
-        record->kind = LINE_PROMPT;
-        status = unescape(&record->prompt, &m, PROMPT, err);
-        return status ? status : unescape(&record->completion, &m, COMPLETION, err);
-    }
-    if (!is_string(&m, TEXT)) return refuse_keys(line, size, err);
-    record->kind = LINE_TEXT;
-    return unescape(&record->text, &m, TEXT, err);
+    if (status || first_byte(text) < 0) return status;
+    json_object *fields;
+    json_syntax_error syntax;
+    status = json_parse(&fields, text, "the record", limits, &syntax, err);
+    if (syntax.problem) return refuse_syntax(syntax, err);
+    if (!status) status = read_fields(record, line, fields, err);
+    json_object_put(fields);
+    return status;
 }

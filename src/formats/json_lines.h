@@ -11,9 +11,9 @@ typedef struct {
     text_span text, prompt, completion;
 } line_record;
 
-/* Reads a line of valid UTF-8, without its end, and unescapes the record's strings where they lie.
- * The caller puts the place before a message. */
+/* Parses a line, given without its line end. The record's strings are written over the line, and
+ * point into it. The caller prefixes a message with the file and the line number. */
 moiety_status json_line_read(line_record *record, char *line, size_t size, moiety_error *err);
 
-/* Refuses what cannot be the start of a record, for a line that may be too long to wait for. */
+/* Refuses text that cannot start a record, so that the rest of a huge line need not be read. */
 moiety_status json_line_check_start(const char *line, size_t size, moiety_error *err);

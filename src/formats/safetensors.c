@@ -20,26 +20,23 @@ double shape_elements(shape s)
     return count;
 }
 
-json_t *shape_to_json(shape s)
+json_object *shape_to_json(shape s)
 {
-    json_t *list = json_array();
-    for (int i = 0; i < s.axes; i++) {
-        if (json_array_append_new(list, json_integer(s.length[i])) == 0) continue;
-        json_decref(list);
-        return NULL;
-    }
+    json_object *list = json_object_new_array_ext(MAX_AXES);
+    for (int i = 0; i < s.axes; i++)
+        json_object_array_add(list, json_object_new_int64(s.length[i]));
     return list;
 }
 
 json_excerpt shape_text(shape s)
 {
-    json_t *list = shape_to_json(s);
+    json_object *list = shape_to_json(s);
     const json_excerpt text = json_quote(list);
-    json_decref(list);
+    json_object_put(list);
     return text;
 }
 
-static moiety_status read_header(json_t **header, int64_t *data_start, const input_file *file,
+static moiety_status read_header(json_object **header, int64_t *data_start, const input_file *file,
                                  moiety_error *err)
 {
     uint64_t length;
@@ -61,36 +58,36 @@ static moiety_status read_header(json_t **header, int64_t *data_start, const inp
     char *text = malloc(length + 1);
     if (!text) return FAIL_MEMORY(err);
     status = input_read(file, sizeof length, text, length, err);
-    if (!status) status = json_check_size(text, length, file->path, LONG_JSON, err);
-    moiety_error why = {"1: not an object"};
-    const moiety_status loaded =
-        status ? status : json_load_text(header, text, length, false, &why);
+    json_syntax_error syntax = {0};
+    if (!status)
+        status = json_parse(header, (text_span){text, length}, file->path, LONG_JSON, &syntax, err);
     free(text);
-    if (!status && loaded == MOIETY_NO_MEMORY) return FAIL_MEMORY(err);
-    if (!status && !json_is_object(*header))
+    if (syntax.problem || (!status && !json_object_is_type(*header, json_type_object)))
         status = REFUSE(err, "%s has a damaged header (%s)" COPY_AGAIN, file->path,
-                        strchr(why.message, ' ') + 1);
+                        syntax.problem ? syntax.problem : "it is not a JSON object");
     *data_start = (int64_t)(sizeof length + length);
     return status;
 }
 
 /* False if the entry is malformed. */
-static bool parse_entry(stored_tensor *found, json_t *entry, json_int_t offsets[2])
+static bool parse_entry(stored_tensor *found, json_object *entry, int64_t offsets[2])
 {
-    const json_t *lengths = json_object_get(entry, "shape");
-    const json_t *span = json_object_get(entry, "data_offsets");
-    found->type_name = json_string_value(json_object_get(entry, "dtype"));
-    if (!found->type_name || !json_is_array(lengths) || json_array_size(span) != 2) return false;
+    const json_object *lengths = json_object_object_get(entry, "shape");
+    const json_object *span = json_object_object_get(entry, "data_offsets");
+    found->type_name = json_as_string(json_object_object_get(entry, "dtype"));
+    if (!found->type_name || !json_object_is_type(lengths, json_type_array) ||
+        json_item_count(span) != 2)
+        return false;
     for (size_t i = 0; i < 2; i++) {
-        if (!json_is_integer(json_array_get(span, i))) return false;
-        offsets[i] = json_integer_value(json_array_get(span, i));
+        if (!json_object_is_type(json_item(span, i), json_type_int)) return false;
+        offsets[i] = json_as_int(json_item(span, i));
     }
     found->type = dtype_named(found->type_name);
-    found->shape.axes = (int)json_array_size(lengths);
+    found->shape.axes = (int)json_item_count(lengths);
     for (int i = 0; i < found->shape.axes; i++) {
-        const json_t *length = json_array_get(lengths, (size_t)i);
-        if (!json_is_integer(length) || json_integer_value(length) < 0) return false;
-        found->shape.length[i] = json_integer_value(length);
+        const json_object *length = json_item(lengths, (size_t)i);
+        if (!json_object_is_type(length, json_type_int) || json_as_int(length) < 0) return false;
+        found->shape.length[i] = json_as_int(length);
     }
     return offsets[0] >= 0 && offsets[1] >= offsets[0];
 }
@@ -104,16 +101,16 @@ static long bits_of(const char *type_name)
     return strtol(type_name + strcspn(type_name, "0123456789"), NULL, 10);
 }
 
-static moiety_status check_entry(stored_tensor *found, json_t *entry, int64_t data_start,
+static moiety_status check_entry(stored_tensor *found, json_object *entry, int64_t data_start,
                                  const input_file *file, moiety_error *err)
 {
     if (strlen(found->name) > MAX_NAME_BYTES)
         return REFUSE(err, "%s: the name %.60s... is longer than the limit of %d bytes; shorten it",
                       file->path, found->name, MAX_NAME_BYTES);
-    if (json_array_size(json_object_get(entry, "shape")) > MAX_AXES)
+    if (json_item_count(json_object_object_get(entry, "shape")) > MAX_AXES)
         return REFUSE(err, "%s: %s has more axes than the limit of %d; save it with fewer",
                       file->path, found->name, MAX_AXES);
-    json_int_t offsets[2];
+    int64_t offsets[2];
     if (!parse_entry(found, entry, offsets) || !bits_of(found->type_name))
         return REFUSE(err, "%s: the header's entry for %s is damaged" COPY_AGAIN, file->path,
                       found->name);
@@ -123,7 +120,7 @@ static moiety_status check_entry(stored_tensor *found, json_t *entry, int64_t da
                       "%s: the header's entry for %s is damaged: %s of shape %s takes %.15g bytes, "
                       "and its offsets span %lld" COPY_AGAIN,
                       file->path, found->name, found->type_name, shape_text(found->shape).text,
-                      bytes, offsets[1] - offsets[0]);
+                      bytes, (long long)(offsets[1] - offsets[0]));
     if (offsets[1] > file->size - data_start)
         return REFUSE(err,
                       "%s is truncated: it ends at byte %lld, before the end of %s; copy or "
@@ -166,15 +163,15 @@ static moiety_status check_filled(extent_in_file *all, size_t count, int64_t dat
 moiety_status safetensors_visit(const input_file *file, tensor_visitor visit, void *user,
                                 moiety_error *err)
 {
-    json_t *header = NULL, *entry;
+    json_object *header = NULL, *entry;
     int64_t data_start = 0;
     moiety_status status = read_header(&header, &data_start, file, err);
-    json_object_del(header, "__metadata__");
-    extent_in_file *extents = status ? NULL : calloc(json_object_size(header) + 1, sizeof *extents);
+    json_remove(header, "__metadata__");
+    extent_in_file *extents = status ? NULL : calloc(json_key_count(header) + 1, sizeof *extents);
     if (!status && !extents) status = FAIL_MEMORY(err);
     size_t count = 0;
     const char *name;
-    json_object_foreach (header, name, entry) {
+    JSON_FOREACH (header, name, entry) {
         if (status) break;
         stored_tensor found = {.name = name};
         status = check_entry(&found, entry, data_start, file, err);
@@ -183,7 +180,7 @@ moiety_status safetensors_visit(const input_file *file, tensor_visitor visit, vo
     }
     if (!status) status = check_filled(extents, count, data_start, file, err);
     free(extents);
-    json_decref(header);
+    json_object_put(header);
     return status;
 }
 
@@ -196,32 +193,36 @@ stored_tensor stored_as(const char *name, dtype type, shape s)
 moiety_status safetensors_add(safetensors_header *header, const stored_tensor *next,
                               moiety_error *err)
 {
-    if (!header->entries) header->entries = json_pack("{s:{s:s}}", "__metadata__", "format", "pt");
-    const json_int_t begin = header->data_bytes;
+    if (!header->entries)
+        header->entries =
+            JSON_OBJECT({"__metadata__", JSON_OBJECT({"format", json_object_new_string("pt")})});
+    const int64_t begin = header->data_bytes;
     header->data_bytes += next->bytes;
-    moiety_status status = MOIETY_OK;
-    json_put(header->entries, next->name,
-             json_pack("{s:s, s:o, s:[II]}", "dtype", next->type_name, "shape",
-                       shape_to_json(next->shape), "data_offsets", begin,
-                       (json_int_t)header->data_bytes),
-             &status, err);
-    return status;
+    json_object *entry = JSON_OBJECT(
+        {"dtype", json_object_new_string(next->type_name)}, {"shape", shape_to_json(next->shape)},
+        {"data_offsets",
+         JSON_ARRAY(json_object_new_int64(begin), json_object_new_int64(header->data_bytes))});
+    if (json_object_object_add(header->entries, next->name, entry) == 0) return MOIETY_OK;
+    json_object_put(entry);
+    return FAIL_MEMORY(err);
 }
 
 moiety_status safetensors_encode(const safetensors_header *header, char **bytes, size_t *size,
                                  moiety_error *err)
 {
-    /* Padded with spaces, so that the tensors are aligned when the file is mapped. */
-    const size_t text = json_dumpb(header->entries, NULL, 0, JSON_COMPACT);
-    const uint64_t length = (uint64_t)round_up((int64_t)text, 8);
-    *size = sizeof length + length;
-    *bytes = text ? malloc(*size) : NULL;
-    if (!*bytes) return FAIL_MEMORY(err);
-    memcpy(*bytes, &length, sizeof length);
-    memset(*bytes + sizeof length, ' ', length);
-    if (json_dumpb(header->entries, *bytes + sizeof length, text, JSON_COMPACT) == text)
-        return MOIETY_OK;
-    free(*bytes);
     *bytes = NULL;
-    return FAIL_MEMORY(err);
+    char *text = json_format(header->entries, (json_style){.compact = true});
+    if (!text) return FAIL_MEMORY(err);
+    /* The text is padded with spaces, so that the tensors are aligned when the file is mapped. */
+    const size_t text_size = strlen(text);
+    const uint64_t length = (uint64_t)round_up((int64_t)text_size, 8);
+    *size = sizeof length + length;
+    *bytes = malloc(*size);
+    if (*bytes) {
+        memcpy(*bytes, &length, sizeof length);
+        memset(*bytes + sizeof length, ' ', length);
+        memcpy(*bytes + sizeof length, text, text_size);
+    }
+    free(text);
+    return *bytes ? MOIETY_OK : FAIL_MEMORY(err);
 }

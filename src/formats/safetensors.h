@@ -15,7 +15,7 @@ typedef struct {
 
 bool shape_equal(shape a, shape b);
 double shape_elements(shape s);
-json_t *shape_to_json(shape s);   /* NULL without memory */
+json_object *shape_to_json(shape s);
 json_excerpt shape_text(shape s); /* "[64, 32]" */
 
 typedef struct {
@@ -38,13 +38,13 @@ moiety_status safetensors_visit(const input_file *file, tensor_visitor visit, vo
 
 /* Collects the header of a file whose tensors lie in the order they are added. */
 typedef struct {
-    json_t *entries;
+    json_object *entries;
     int64_t data_bytes;
 } safetensors_header;
 
 moiety_status safetensors_add(safetensors_header *header, const stored_tensor *next,
                               moiety_error *err);
 
-/* All that goes before the tensors' bytes. Free `*bytes`, and json_decref the entries. */
+/* All that goes before the tensors' bytes. Free `*bytes`, and json_object_put the entries. */
 moiety_status safetensors_encode(const safetensors_header *header, char **bytes, size_t *size,
                                  moiety_error *err);

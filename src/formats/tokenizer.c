@@ -1,58 +1,22 @@
 /* A tokenizer's files in memory: parsing, replacing, copying and writing them. */
 #include "formats/tokenizer.h"
 
+#include "base/buffer.h"
 #include "base/file.h"
 #include "base/folder.h"
 #include "base/integer.h"
-#include "formats/encoding.h"
 #include "formats/json.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-/* Copies the string whose opening quote is at `at`, and returns its end. */
-static const char *copy_string(byte_buffer *out, const char *at, const char *end)
-{
-    const char *close = at + 1, *next;
-    while (close < end && *close != '"') close += *close == '\\' && close + 1 < end ? 2 : 1;
-    close += close < end;
-    for (next = close; next < end && (unsigned char)*next <= ' ';) next++;
-    const bool is_key = next < end && *next == ':';
-    while (at < close) {
-        const bool zero = is_key && close - at >= 6 && memcmp(at, "\\u0000", 6) == 0;
-        const size_t size = zero ? 6 : *at == '\\' && at + 1 < close ? 2 : 1;
-        buffer_add(out, zero ? ZERO_IN_KEY : at, zero ? strlen(ZERO_IN_KEY) : size);
-        at += size;
-    }
-    return close;
-}
-
-static void disguise_zeros(byte_buffer *text)
-{
-    if (!memmem(text->bytes, text->size, "\\u0000", 6)) return;
-    byte_buffer out = {0};
-    for (const char *at = text->bytes, *end = at + text->size; at < end;) {
-        if (*at == '"')
-            at = copy_string(&out, at, end);
-        else
-            buffer_add(&out, at++, 1);
-    }
-    buffer_free(text);
-    *text = out;
-}
-
-moiety_status tokenizer_parse(json_t **out, const tokenizer_file *file, const char *place,
+moiety_status tokenizer_parse(json_object **out, const tokenizer_file *file, const char *place,
                               moiety_error *err)
 {
-    *out = NULL;
-    byte_buffer text = {0};
-    moiety_status status = transcode_all(&text, file->bytes, file->size, place, err);
-    if (!status) disguise_zeros(&text);
-    if (!status) status = buffer_status(&text, err);
-    if (!status) status = json_parse_utf8(out, &text, true, place, LONG_JSON, err);
-    buffer_free(&text);
-    return status;
+    json_limits limits = LONG_JSON;
+    limits.allows_nul = true;
+    return json_parse_object(out, file->bytes, file->size, place, limits, err);
 }
 
 const tokenizer_file *tokenizer_find(const tokenizer *t, const char *name)
@@ -82,14 +46,14 @@ moiety_status tokenizer_put(tokenizer *t, const char *name, const void *bytes, s
 }
 
 /* Keys stay in their order, which numbers the special tokens that a vocabulary lacks. */
-moiety_status tokenizer_put_json(tokenizer *t, const char *name, const json_t *value,
+moiety_status tokenizer_put_json(tokenizer *t, const char *name, const json_object *value,
                                  moiety_error *err)
 {
-    char *text = json_text_of(value, JSON_INDENT(2));
+    char *text = json_format(value, (json_style){.indented = true});
     if (!text) return FAIL_MEMORY(err);
     byte_buffer out = {0};
     const char *at = text;
-    for (const char *zero; (zero = strstr(at, ZERO_IN_KEY)); at = zero + strlen(ZERO_IN_KEY)) {
+    for (const char *zero; (zero = strstr(at, JSON_KEY_NUL)); at = zero + strlen(JSON_KEY_NUL)) {
         buffer_add(&out, at, (size_t)(zero - at));
         buffer_add(&out, "\\u0000", 6);
     }
@@ -113,13 +77,13 @@ moiety_status tokenizer_copy(tokenizer *to, const tokenizer *from, moiety_error 
     return status;
 }
 
-tokenizer_context tokenizer_context_of(const json_t *config)
+tokenizer_context tokenizer_context_of(const json_object *config)
 {
     static const char *const mistrals[] = {"mistral", "mistral3", "ministral", "pixtral",
                                            "voxtral"};
-    const char *type = json_string_value(json_object_get(config, "model_type")),
-               *class = json_string_value(json_object_get(config, "tokenizer_class")),
-               *version = json_string_value(json_object_get(config, "transformers_version"));
+    const char *type = json_as_string(json_object_object_get(config, "model_type")),
+               *class = json_as_string(json_object_object_get(config, "tokenizer_class")),
+               *version = json_as_string(json_object_object_get(config, "transformers_version"));
     tokenizer_context context = {.is_old_mistral = !type};
     snprintf(context.model_type, sizeof context.model_type, "%s", type ? type : "");
     snprintf(context.tokenizer_class, sizeof context.tokenizer_class, "%s", class ? class : "");

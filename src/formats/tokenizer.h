@@ -12,7 +12,7 @@
 
 enum { BYTE_IDS = 256, LONGEST_TOKENIZER_NAME = 160 };
 
-struct json_t;
+struct json_object;
 
 typedef enum {
     TOKENIZER_NONE,
@@ -60,22 +60,21 @@ static inline void tokenizer_require(tokenizer *t, int64_t vocab, const char *op
 }
 
 /* `config` is what a config.json holds. */
-tokenizer_context tokenizer_context_of(const struct json_t *config);
+tokenizer_context tokenizer_context_of(const struct json_object *config);
 
 /* Each adds a file, or replaces the one of that name, and leaves the kind to the caller. */
 moiety_status tokenizer_put(tokenizer *t, const char *name, const void *bytes, size_t size,
                             moiety_error *err);
-moiety_status tokenizer_put_json(tokenizer *t, const char *name, const struct json_t *value,
+moiety_status tokenizer_put_json(tokenizer *t, const char *name, const struct json_object *value,
                                  moiety_error *err);
 
 moiety_status tokenizer_copy(tokenizer *to, const tokenizer *from, moiety_error *err);
 
 const tokenizer_file *tokenizer_find(const tokenizer *t, const char *name); /* or NULL */
 
-/* A token may hold U+0000, and Jansson's keys may not. There, two noncharacters stand for it. */
-#define ZERO_IN_KEY "\xef\xb7\x90\xef\xb7\xaf"
-moiety_status tokenizer_parse(struct json_t **out, const tokenizer_file *file, const char *place,
-                              moiety_error *err);
+/* Parses one of its JSON files. A token may hold U+0000, which is JSON_KEY_NUL in a key. */
+moiety_status tokenizer_parse(struct json_object **out, const tokenizer_file *file,
+                              const char *place, moiety_error *err);
 
 /* A byte-level vocabulary spells a visible Latin-1 byte as itself, and the others as the
  * characters from U+0100 on. */

@@ -8,6 +8,7 @@
 #include "base/integer.h"
 #include "formats/byte_tokenizer.h"
 #include "formats/encoding.h"
+#include "formats/utf8.h"
 
 #include <fnmatch.h>
 #include <stdio.h>
@@ -135,18 +136,20 @@ static moiety_status read_imported_modules(tokenizer *t, const char *folder, moi
 static moiety_status read_code(tokenizer *t, const char *folder, moiety_error *err)
 {
     const tokenizer_file *file = tokenizer_find(t, TOKENIZER_CONFIG);
-    json_t *config = NULL;
+    json_object *config = NULL;
     if (file && strstr(file->bytes, "auto_map") &&
         tokenizer_parse(&config, file, file->name, NULL) == MOIETY_NO_MEMORY)
         return FAIL_MEMORY(err);
-    const json_t *map = json_object_get(config, "auto_map"),
-                 *references = json_is_object(map) ? json_object_get(map, "AutoTokenizer") : map;
+    const json_object *map = json_object_object_get(config, "auto_map"),
+                      *references = json_object_is_type(map, json_type_object)
+                                        ? json_object_object_get(map, "AutoTokenizer")
+                                        : map;
     moiety_status status = MOIETY_OK;
-    for (size_t i = 0; !status && i < json_array_size(references); i++) {
-        const char *reference = json_string_value(json_array_get(references, i));
+    for (size_t i = 0; !status && i < json_item_count(references); i++) {
+        const char *reference = json_as_string(json_item(references, i));
         if (reference) status = read_module(t, folder, reference, err);
     }
-    json_decref(config);
+    json_object_put(config);
     return status ? status : read_imported_modules(t, folder, err);
 }
 
@@ -156,10 +159,10 @@ static moiety_status read_context(tokenizer *t, const char *folder, moiety_error
 {
     const file_path path = path_join(folder, "config.json");
     if (!path_exists(path.text)) return MOIETY_OK;
-    json_t *config;
+    json_object *config;
     const moiety_status status = json_read_object(&config, path.text, SHORT_JSON, err);
     t->context = tokenizer_context_of(config);
-    json_decref(config);
+    json_object_put(config);
     return status;
 }
 
@@ -178,12 +181,12 @@ static moiety_status recognise(tokenizer *t, const char *path, moiety_error *err
 {
     const tokenizer_file *file = tokenizer_find(t, TOKENIZER_JSON);
     if (!file) return MOIETY_OK;
-    json_t *found;
+    json_object *found;
     moiety_status status = tokenizer_parse(&found, file, path, err);
     t->kind = is_byte_tokenizer(found) ? TOKENIZER_BYTES : TOKENIZER_OTHER;
-    if (!status && !json_object_get(json_object_get(found, "model"), "vocab"))
+    if (!status && !json_object_object_get(json_object_object_get(found, "model"), "vocab"))
         status = REFUSE(err, "%s has no model.vocab; give a tokenizer.json", path);
-    json_decref(found);
+    json_object_put(found);
     return status;
 }
 

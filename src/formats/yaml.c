@@ -3,7 +3,7 @@
 
 #include "base/file.h"
 #include "formats/encoding.h"
-#include "formats/yaml_compose.h"
+#include "formats/utf8.h"
 #include "formats/yaml_limits.h"
 
 #include <errno.h>
@@ -16,7 +16,6 @@
 static moiety_status parse_failure(const yaml_parser_t *parser, const char *text, size_t size,
                                    const char *name, moiety_error *err)
 {
-    /* libyaml leaves some failed allocations with no error at all. */
     if (parser->error == YAML_MEMORY_ERROR || !parser->problem) return FAIL_MEMORY(err);
     size_t line = parser->problem_mark.line + 1;
     if (parser->error == YAML_READER_ERROR) {
@@ -38,9 +37,9 @@ static moiety_status parse_utf8(yaml_document_t *document, const char *text, siz
     yaml_parser_set_input_string(&parser, (const unsigned char *)text, size);
     moiety_status status = MOIETY_OK;
     yaml_document_t next;
-    if (!yaml_compose(&parser, document)) {
+    if (!yaml_parser_load(&parser, document)) {
         status = parse_failure(&parser, text, size, name, err);
-    } else if (!yaml_compose(&parser, &next)) {
+    } else if (!yaml_parser_load(&parser, &next)) {
         status = parse_failure(&parser, text, size, name, err);
         yaml_document_delete(document);
     } else {
@@ -171,50 +170,51 @@ bool yaml_to_integer(const yaml_node_t *node, int64_t *value)
     return true;
 }
 
-static json_t *scalar_to_json(const yaml_node_t *node)
+static json_object *scalar_to_json(const yaml_node_t *node)
 {
     bool truth;
     int64_t whole;
     double number;
-    if (yaml_is_null(node)) return json_null();
-    if (is_plain(node) && yaml_to_bool(node, &truth)) return json_boolean(truth);
-    if (is_plain(node) && to_digits(node, &whole)) return json_integer(whole);
-    if (is_plain(node) && yaml_to_number(node, &number)) return json_real(number);
-    return json_string(yaml_text(node));
+    if (yaml_is_null(node)) return NULL;
+    if (is_plain(node) && yaml_to_bool(node, &truth)) return json_object_new_boolean(truth);
+    if (is_plain(node) && to_digits(node, &whole)) return json_object_new_int64(whole);
+    if (is_plain(node) && yaml_to_number(node, &number)) return json_object_new_double(number);
+    return json_object_new_string(yaml_text(node));
 }
 
-static moiety_status convert_items(json_t *list, yaml_document_t *document, const yaml_node_t *node,
-                                   moiety_error *err)
+static moiety_status convert_items(json_object *list, yaml_document_t *document,
+                                   const yaml_node_t *node, moiety_error *err)
 {
     moiety_status status = MOIETY_OK;
     const yaml_node_item_t *item = node->data.sequence.items.start;
     for (; !status && item < node->data.sequence.items.top; item++) {
-        json_t *value;
+        json_object *value;
         status = yaml_to_json(&value, document, yaml_document_get_node(document, *item), err);
-        json_append(list, value, &status, err);
+        if (!status) json_object_array_add(list, value);
     }
     return status;
 }
 
 /* What `<<: *anchor` brings gives way to the mapping's own keys, and to earlier anchors'. */
-static moiety_status merge_anchors(json_t *object, moiety_error *err)
+static moiety_status merge_anchors(json_object *object, moiety_error *err)
 {
-    json_t *merged = json_incref(json_object_get(object, "<<"));
-    json_object_del(object, "<<");
-    const size_t count = json_is_array(merged) ? json_array_size(merged) : merged != NULL;
+    json_object *merged = json_object_get(json_object_object_get(object, "<<"));
+    if (!json_remove(object, "<<")) return MOIETY_OK;
+    const size_t count = json_object_is_type(merged, json_type_array) ? json_item_count(merged) : 1;
     moiety_status status = MOIETY_OK;
     for (size_t i = 0; !status && i < count; i++) {
-        json_t *other = json_is_array(merged) ? json_array_get(merged, i) : merged;
-        if (!json_is_object(other))
+        json_object *other =
+            json_object_is_type(merged, json_type_array) ? json_item(merged, i) : merged;
+        if (!json_object_is_type(other, json_type_object))
             status = REFUSE(err, "<< is %s; give it a mapping's alias", json_quote(other).text);
-        else if (json_object_update_missing(object, other) != 0)
-            status = FAIL_MEMORY(err);
+        else
+            json_merge_missing(object, other);
     }
-    json_decref(merged);
+    json_object_put(merged);
     return status;
 }
 
-static moiety_status convert_pairs(json_t *object, yaml_document_t *document,
+static moiety_status convert_pairs(json_object *object, yaml_document_t *document,
                                    const yaml_node_t *node, moiety_error *err)
 {
     moiety_status status = MOIETY_OK;
@@ -222,33 +222,33 @@ static moiety_status convert_pairs(json_t *object, yaml_document_t *document,
     for (; !status && pair < node->data.mapping.pairs.top; pair++) {
         const char *key = yaml_text(yaml_document_get_node(document, pair->key));
         if (!key) return REFUSE(err, "a key is a list or a mapping; use a word");
-        if (json_object_get(object, key))
-            return REFUSE(err, "%.200s is given twice; keep one", key);
-        json_t *value;
+        if (json_has(object, key)) return REFUSE(err, "%.200s is given twice; keep one", key);
+        json_object *value;
         status = yaml_to_json(&value, document, yaml_document_get_node(document, pair->value), err);
-        json_put(object, key, value, &status, err);
+        if (!status) json_object_object_add(object, key, value);
     }
     return status ? status : merge_anchors(object, err);
 }
 
-moiety_status yaml_to_json(json_t **out, yaml_document_t *document, const yaml_node_t *node,
+moiety_status yaml_to_json(json_object **out, yaml_document_t *document, const yaml_node_t *node,
                            moiety_error *err)
 {
     *out = NULL;
     const bool scalar = !node || node->type == YAML_SCALAR_NODE;
     const bool list = !scalar && node->type == YAML_SEQUENCE_NODE;
-    json_t *value = scalar ? scalar_to_json(node) : list ? json_array() : json_object();
-    moiety_status status = value ? MOIETY_OK : FAIL_MEMORY(err);
-    if (!status && !scalar)
-        status = (list ? convert_items : convert_pairs)(value, document, node, err);
+    json_object *value = scalar ? scalar_to_json(node)
+                         : list ? json_object_new_array()
+                                : json_object_new_object();
+    const moiety_status status =
+        scalar ? MOIETY_OK : (list ? convert_items : convert_pairs)(value, document, node, err);
     if (status)
-        json_decref(value);
+        json_object_put(value);
     else
         *out = value;
     return status;
 }
 
-moiety_status yaml_read_json(json_t **out, const char *path, moiety_error *err)
+moiety_status yaml_read_json(json_object **out, const char *path, moiety_error *err)
 {
     *out = NULL;
     char *text;

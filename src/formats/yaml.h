@@ -34,8 +34,8 @@ bool yaml_to_integer(const yaml_node_t *node, int64_t *value);
 bool yaml_to_number(const yaml_node_t *node, double *value);
 
 /* The same value as JSON, in which quoted scalars stay strings. */
-moiety_status yaml_to_json(json_t **out, yaml_document_t *document, const yaml_node_t *node,
+moiety_status yaml_to_json(json_object **out, yaml_document_t *document, const yaml_node_t *node,
                            moiety_error *err);
 
 /* That of a whole file, which may be JSON itself. */
-moiety_status yaml_read_json(json_t **out, const char *path, moiety_error *err);
+moiety_status yaml_read_json(json_object **out, const char *path, moiety_error *err);

@@ -11,8 +11,7 @@ static moiety_status make_room(moiety_model *m, const run_state *from, moiety_er
     if (!status) status = tokenizer_copy(&m->tokenizer, from->tokenizer, err);
     m->record = from->record;
     m->record.manifest = NULL;
-    m->record.settings = json_deep_copy(from->record.settings);
-    if (from->record.settings && !m->record.settings) return FAIL_MEMORY(err);
+    m->record.settings = json_copy(from->record.settings);
 
     bool has[PART_COUNT];
     for (state_part part = 0; part < PART_COUNT; part++) has[part] = from->parts[part];

@@ -14,8 +14,8 @@ static int64_t default_length(const moiety_model *m)
 {
     enum { LONGEST_DEFAULT = 1024 };
     if (m->trained_length > 0) return m->trained_length;
-    const json_int_t positions =
-        json_integer_value(json_object_get(m->config.values, "max_position_embeddings"));
+    const int64_t positions =
+        json_as_int(json_object_object_get(m->config.values, "max_position_embeddings"));
     return positions > 0 ? min_i64(positions, LONGEST_DEFAULT) : LONGEST_DEFAULT;
 }
 

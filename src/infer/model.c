@@ -79,7 +79,7 @@ static moiety_status read_folder(moiety_model *m, moiety_error *err)
     model_origin origin;
     /* Weights outlive a record that cannot be read. */
     if (origin_find(&origin, folder, NULL) == MOIETY_NO_MEMORY) return FAIL_MEMORY(err);
-    m->trained_length = json_integer_value(json_object_get(origin.record.settings, "data.seq_len"));
+    m->trained_length = json_as_int(json_object_object_get(origin.record.settings, "data.seq_len"));
     tensor_reader reader = {0};
     moiety_status status = config_add_folder(&m->config, folder, err);
     if (!status) status = model_allocate(m, (bool[PART_COUNT]){[PART_WEIGHTS] = true}, err);
@@ -109,9 +109,9 @@ moiety_status moiety_model_load(moiety_model **out, const char *folder, int thre
 static moiety_status fit_tokenizer(tokenizer *t, const moiety_model *m, moiety_error *err)
 {
     const run_state state = model_state(m);
-    json_t *config = state_config(&state);
-    const moiety_status status = config ? tokenizer_move(t, config, err) : FAIL_MEMORY(err);
-    json_decref(config);
+    json_object *config = state_config(&state);
+    const moiety_status status = tokenizer_move(t, config, err);
+    json_object_put(config);
     return status;
 }
 

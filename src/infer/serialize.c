@@ -38,15 +38,16 @@ static long_name name_in(const param_table *c, state_part part, int64_t index)
 static char *describe(const moiety_model *m)
 {
     const run_state state = model_state(m);
-    json_t *all = json_pack("{s:i, s:o, s:s, s:I}", "format_version", CHECKPOINT_FORMAT, "config",
-                            state_config(&state), "tokenizer", tokenizer_kinds[m->tokenizer.kind],
-                            "seq_len", (json_int_t)m->trained_length);
-    moiety_status status = MOIETY_OK;
+    json_object *all =
+        JSON_OBJECT({"format_version", json_object_new_int64(CHECKPOINT_FORMAT)},
+                    {"config", state_config(&state)},
+                    {"tokenizer", json_object_new_string(tokenizer_kinds[m->tokenizer.kind])},
+                    {"seq_len", json_object_new_int64(m->trained_length)});
     if (m->config.generation)
-        json_put(all, "generation_config", json_deep_copy(m->config.generation), &status, NULL);
-    if (m->record.settings) json_put(all, "trainer", record_to_json(&m->record), &status, NULL);
-    char *text = all && !status ? json_file_text(all) : NULL;
-    json_decref(all);
+        json_object_object_add(all, "generation_config", json_copy(m->config.generation));
+    if (m->record.settings) json_object_object_add(all, "trainer", record_to_json(&m->record));
+    char *text = json_file_text(all);
+    json_object_put(all);
     return text;
 }
 
@@ -117,7 +118,7 @@ moiety_status moiety_model_serialize(const moiety_model *m, void **bytes, size_t
     } else {
         free(header);
     }
-    json_decref(p.header.entries);
+    json_object_put(p.header.entries);
     free(description);
     return p.status;
 }
@@ -144,17 +145,21 @@ static moiety_status unpack_tokenizer(tokenizer *t, const listing *l, const char
     return status;
 }
 
-static moiety_status take_description(moiety_model *m, const listing *l, json_t *all,
+static moiety_status take_description(moiety_model *m, const listing *l, json_object *all,
                                       moiety_error *err)
 {
-    if (json_integer_value(json_object_get(all, "format_version")) > CHECKPOINT_FORMAT)
+    if (json_as_int(json_object_object_get(all, "format_version")) > CHECKPOINT_FORMAT)
         return REFUSE(err, NAME " is of a later format; upgrade moiety");
-    json_t *config = json_object_get(all, "config"), *record = json_object_get(all, "trainer");
-    const json_t *generation = json_object_get(all, "generation_config");
-    const json_t *length = json_object_get(all, "seq_len");
-    const char *kind = json_string_value(json_object_get(all, "tokenizer"));
-    if (!config || !kind || !json_is_integer(length)) return refuse_lacking(DESCRIPTION, err);
-    m->trained_length = json_integer_value(length);
+    json_object *config = json_object_object_get(all, "config"),
+                *record = json_object_object_get(all, "trainer");
+    const json_object *generation = json_object_object_get(all, "generation_config");
+    const json_object *length = json_object_object_get(all, "seq_len");
+    const char *kind = json_as_string(json_object_object_get(all, "tokenizer"));
+    if (generation && !json_object_is_type(generation, json_type_object))
+        return refuse_lacking(DESCRIPTION, err);
+    if (!config || !kind || !json_object_is_type(length, json_type_int))
+        return refuse_lacking(DESCRIPTION, err);
+    m->trained_length = json_as_int(length);
     moiety_status status = config_add_copy(&m->config, config, generation, NAME, err);
     if (!status && record) status = record_from_json(&m->record, record, NAME, err);
     if (status == MOIETY_DAMAGED) error_append(err, "; pass bytes from moiety_model_serialize");
@@ -203,12 +208,12 @@ static moiety_status unpack(moiety_model *m, const listing *l, moiety_error *err
 {
     const listed_tensor *description = listing_find(l, DESCRIPTION);
     if (!description) return refuse_lacking(DESCRIPTION, err);
-    json_t *all;
+    json_object *all;
     moiety_status status =
         json_parse_object(&all, l->open.memory + description->stored.offset,
                           (size_t)description->stored.bytes, NAME, LONG_JSON, err);
     if (!status) status = take_description(m, l, all, err);
-    json_decref(all);
+    json_object_put(all);
     if (!status) status = check_holds_weights(m, l, err);
 
     bool has[PART_COUNT];

@@ -5,6 +5,7 @@
 #include "log/metrics.h"
 
 #include <math.h>
+#include <stdlib.h>
 
 /* Far past any run's. They keep sums of loads from overflowing. */
 enum { MAX_STEPS = INT32_MAX, MAX_CHOICES = INT32_MAX };
@@ -33,18 +34,29 @@ const char *curve_name(curve c)
     return names[c];
 }
 
-static bool read_count(json_scanner *s, int64_t *count)
+/* Steps over spaces and then `mark`, if that comes next. */
+static bool skip_mark(text_span *text, char mark)
 {
-    scan_spaces(s);
-    if (!scan_is_at_digit(s)) return false;
-    for (*count = 0; scan_is_at_digit(s) && *count <= MAX_CHOICES; s->at++)
-        *count = *count * 10 + (*s->at - '0');
-    return *count <= MAX_CHOICES;
+    while (text->size && *text->bytes == ' ') *text = (text_span){text->bytes + 1, text->size - 1};
+    if (!text->size || *text->bytes != mark) return false;
+    *text = (text_span){text->bytes + 1, text->size - 1};
+    return true;
 }
 
-static bool read_layer(log_entry *entry, json_scanner *s)
+/* The text ends with a bracket, at which strtoll stops. */
+static bool read_count(text_span *text, int64_t *count)
 {
-    if (!scan_mark(s, "[")) return false;
+    if (!text->size) return false;
+    char *end;
+    *count = strtoll(text->bytes, &end, 10);
+    const size_t size = (size_t)(end - text->bytes);
+    *text = (text_span){end, text->size - size};
+    return size && *count <= MAX_CHOICES;
+}
+
+static bool read_layer(log_entry *entry, text_span *s)
+{
+    if (!skip_mark(s, '[')) return false;
     int64_t experts = 0, total = 0, most = 0;
     do {
         int64_t count;
@@ -53,59 +65,56 @@ static bool read_layer(log_entry *entry, json_scanner *s)
         experts++;
         total += count;
         most = max_i64(most, count);
-    } while (scan_mark(s, ","));
+    } while (skip_mark(s, ','));
     if (entry->layers++ && experts != entry->experts) return false;
     entry->experts = experts;
     double *choices = &entry->values[CURVE_CHOICES], *busiest = &entry->values[CURVE_BUSIEST];
     *choices = fmax(*choices, 0) + (double)total;
     if (total) *busiest = fmax(*busiest, (double)(most * experts) / (double)total);
-    return total <= MAX_CHOICES && scan_word(s, "]");
+    return total <= MAX_CHOICES && skip_mark(s, ']');
 }
 
-static bool read_loads(log_entry *entry, json_scanner *s)
+static bool read_loads(log_entry *entry, text_span *s)
 {
-    if (!scan_mark(s, "[")) return scan_value(s);
-    if (scan_mark(s, "]")) return true;
+    if (!skip_mark(s, '[')) return false;
+    if (skip_mark(s, ']')) return s->size == 0;
     do {
         if (!read_layer(entry, s)) return false;
-    } while (scan_mark(s, ","));
-    return scan_word(s, "]");
+    } while (skip_mark(s, ','));
+    return skip_mark(s, ']') && s->size == 0;
 }
 
-static bool read_member(void *user, json_scanner *s, text_span key)
+bool entry_read(log_entry *entry, text_span line)
 {
-    log_entry *entry = user;
-    if (span_is(key, LOADS_FIELD)) return read_loads(entry, s);
-    if (span_is(key, LAYERS_FIELD)) entry->layer_numbers = *s;
-    if (span_is(key, "step")) {
-        double step;
-        if (!scan_number(s, &step) || !(step >= 0 && step <= MAX_STEPS)) return false;
-        entry->step = (int64_t)step;
-        return true;
-    }
-    for (curve c = 0; c < CURVE_CHOICES; c++) {
-        if (key.bytes[0] == curve_name(c)[0] && span_is(key, curve_name(c)))
-            return scan_number(s, &entry->values[c]);
-    }
-    return scan_value(s);
-}
-
-bool entry_read(log_entry *entry, json_scanner line)
-{
-    entry->step = -1;
+    json_object_put(entry->fields);
+    text_span loads;
+    entry->loads.failed |= metrics_parse(&entry->fields, &loads, line) == MOIETY_NO_MEMORY;
+    const double step = metrics_value(entry->fields, "step");
+    if (!(step >= 0 && step <= MAX_STEPS)) return false;
+    entry->step = (int64_t)step;
+    for (curve c = 0; c < CURVE_COUNT; c++)
+        entry->values[c] = c < CURVE_CHOICES ? metrics_value(entry->fields, curve_name(c)) : NAN;
     entry->layers = entry->experts = 0;
     entry->loads.size = 0;
-    entry->layer_numbers = (json_scanner){line.end, line.end};
-    for (curve c = 0; c < CURVE_COUNT; c++) entry->values[c] = NAN;
-    return scan_line(&line, read_member, entry) && entry->step >= 0 && !entry->loads.failed;
+    /* An array that metrics_parse has left in place holds something other than counts. */
+    if (json_item_count(json_object_object_get(entry->fields, LOADS_FIELD))) return false;
+    return (!loads.size || read_loads(entry, &loads)) && !entry->loads.failed;
+}
+
+void entry_free(log_entry *entry)
+{
+    buffer_free(&entry->loads);
+    json_object_put(entry->fields);
 }
 
 void entry_number_layers(const log_entry *entry, int64_t *numbers)
 {
-    json_scanner s = entry->layer_numbers;
-    bool given = true;
-    for (int64_t i = 0; given && i < entry->layers; i++)
-        given = scan_mark(&s, i ? "," : "[") && read_count(&s, &numbers[i]);
-    if (given && scan_mark(&s, "]")) return;
-    for (int64_t i = 0; i < entry->layers; i++) numbers[i] = i;
+    const json_object *listed = json_object_object_get(entry->fields, LAYERS_FIELD);
+    bool valid = json_item_count(listed) == (size_t)entry->layers;
+    for (int64_t i = 0; valid && i < entry->layers; i++) {
+        const json_object *number = json_item(listed, (size_t)i);
+        numbers[i] = json_as_int(number);
+        valid = json_object_is_type(number, json_type_int) && numbers[i] >= 0;
+    }
+    for (int64_t i = 0; !valid && i < entry->layers; i++) numbers[i] = i;
 }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/buffer.h"
-#include "formats/json_scan.h"
+#include "formats/json.h"
 
 /* Fields of the log, and from CURVE_CHOICES on, what follows from its loads. */
 typedef enum {
@@ -28,17 +28,18 @@ typedef enum {
 
 const char *curve_name(curve c);
 
-/* All zero is a new one, which can take one line after another. Free `loads`. */
+/* All zero is a new one, which can take one line after another. Free it with entry_free. */
 typedef struct {
     int64_t step;
     double values[CURVE_COUNT]; /* NaN where there is none */
     int64_t layers, experts;    /* 0 if the line has no loads */
     byte_buffer loads;          /* int64_t [layers][experts] */
-    json_scanner layer_numbers; /* where the line has them, if it does */
+    json_object *fields;        /* the parsed line, without its loads */
 } log_entry;
 
 /* False if the line is not a step's, or if `loads` has failed. CURVE_DEAD is left to the caller. */
-bool entry_read(log_entry *entry, json_scanner line);
+bool entry_read(log_entry *entry, text_span line);
+void entry_free(log_entry *entry);
 
 /* Writes the model's number for each of the loads' layers. */
 void entry_number_layers(const log_entry *entry, int64_t *numbers);

@@ -4,6 +4,7 @@
  * checksum of that. Every Event of ours begins with its time and its step. */
 #include "log/events.h"
 
+#include "base/buffer.h"
 #include "base/folder.h"
 #include "base/integer.h"
 
@@ -93,16 +94,14 @@ moiety_status events_open(output_file *events, const char *folder, int64_t step,
     return write_records(events, &records, err);
 }
 
-moiety_status events_write(output_file *events, const json_t *line, moiety_error *err)
+moiety_status events_write(output_file *events, const json_object *line, moiety_error *err)
 {
     byte_buffer summary = {0}, record = {0};
     const char *name;
-    json_t *value;
-    json_object_foreach ((json_t *)line, name, value) {
-        if (json_is_array(value) || strcmp(name, "step") == 0) continue;
-        const float number = json_is_null(value)   ? NAN
-                             : json_is_true(value) ? 1
-                                                   : (float)json_number_value(value);
+    json_object *value;
+    JSON_FOREACH (line, name, value) {
+        if (json_object_is_type(value, json_type_array) || strcmp(name, "step") == 0) continue;
+        const float number = !value ? NAN : json_is_true(value) ? 1 : (float)json_as_double(value);
         add_integer(&summary, SUMMARY_VALUE);
         add_integer(&summary, 2 + strlen(name) + 1 + sizeof number); /* names are short */
         add_bytes(&summary, VALUE_TAG, name, strlen(name));
@@ -110,7 +109,7 @@ moiety_status events_write(output_file *events, const json_t *line, moiety_error
         buffer_add(&summary, &number, sizeof number);
     }
     record.failed = summary.failed;
-    add_record(&record, json_integer_value(json_object_get(line, "step")), EVENT_SUMMARY,
+    add_record(&record, json_as_int(json_object_object_get(line, "step")), EVENT_SUMMARY,
                summary.bytes, summary.size);
     buffer_free(&summary);
     return write_records(events, &record, err);

@@ -14,4 +14,4 @@ moiety_status events_cut_back(const char *folder, int64_t step, moiety_error *er
 moiety_status events_open(output_file *events, const char *folder, int64_t step, moiety_error *err);
 
 /* Each number of a line of the log becomes a scalar under its name. */
-moiety_status events_write(output_file *events, const json_t *line, moiety_error *err);
+moiety_status events_write(output_file *events, const json_object *line, moiety_error *err);

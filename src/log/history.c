@@ -138,7 +138,7 @@ static bool is_in_order(reading *r)
     return false;
 }
 
-static moiety_status take_line(void *user, json_scanner line, int64_t next, moiety_error *err)
+static moiety_status take_line(void *user, text_span line, int64_t next, moiety_error *err)
 {
     enum { BYTES_TO_A_REPORT = 1 << 20 };
     reading *r = user;
@@ -147,7 +147,7 @@ static moiety_status take_line(void *user, json_scanner line, int64_t next, moie
         progress_add(r->bytes, next - r->offset);
         r->offset = next;
     }
-    if (line.at == line.end) return MOIETY_OK;
+    if (line.size == 0) return MOIETY_OK;
     r->history->lines++;
     if (!entry_read(&r->entry, line)) {
         count_bad_line(r);
@@ -160,7 +160,7 @@ static moiety_status take_line(void *user, json_scanner line, int64_t next, moie
     return MOIETY_OK;
 }
 
-static moiety_status collect_step(void *user, json_scanner line, int64_t next, moiety_error *err)
+static moiety_status collect_step(void *user, text_span line, int64_t next, moiety_error *err)
 {
     (void)next;
     reading *r = user;
@@ -199,7 +199,7 @@ moiety_status history_read(history *h, const input_file *log, progress_counter *
         status = take_lines(&r, log, err);
     }
     if (!status) progress_add(bytes, log->size - r.offset);
-    buffer_free(&r.entry.loads);
+    entry_free(&r.entry);
     buffer_free(&r.steps);
     return status;
 }
@@ -220,58 +220,54 @@ curve_bin history_total(const history *h, curve c)
     return total;
 }
 
-void history_put_curves(const history *h, json_t *object, moiety_status *status, moiety_error *err)
+void history_put_curves(const history *h, json_object *object)
 {
     static const char *const names[] = {"step", "mean", "least", "most"};
     for (curve c = 0; c < CURVE_COUNT; c++) {
         if (history_total(h, c).count == 0) continue;
-        json_t *lists = json_object();
+        json_object *lists = json_object_new_object();
         for (size_t kind = 0; kind < COUNT_OF(names); kind++) {
-            json_t *list = json_array();
+            json_object *list = json_object_new_array();
             for (int64_t i = 0; i < BINS; i++) {
                 const curve_bin b = h->bins[i][c];
                 if (b.count == 0) continue;
                 const double values[] = {b.steps / b.count, b.sum / b.count, b.least, b.most};
-                json_append(list, kind ? json_real(values[kind]) : json_integer(llround(values[0])),
-                            status, err);
+                json_object_array_add(list, kind ? json_object_new_double(values[kind])
+                                                 : json_object_new_int64(llround(values[0])));
             }
-            json_put(lists, names[kind], list, status, err);
+            json_object_object_add(lists, names[kind], list);
         }
-        json_put(object, curve_name(c), lists, status, err);
+        json_object_object_add(object, curve_name(c), lists);
     }
 }
 
-/* NULL without memory. A layer that had no choice counts as even. */
-static json_t *shares_of(const int64_t *loads, int64_t experts)
+/* A layer that had no choice counts as even. */
+static json_object *shares_of(const int64_t *loads, int64_t experts)
 {
     double total = 0;
     for (int64_t e = 0; e < experts; e++) total += (double)loads[e];
-    json_t *list = json_array();
-    moiety_status status = MOIETY_OK;
+    json_object *list = json_object_new_array();
     for (int64_t e = 0; e < experts; e++) {
         const double share = total > 0 ? 100 * (double)loads[e] * (double)experts / total : 100;
-        json_append(list, json_integer((json_int_t)share), &status, NULL);
+        json_object_array_add(list, json_object_new_int64((int64_t)share));
     }
-    if (!status) return list;
-    json_decref(list);
-    return NULL;
+    return list;
 }
 
-void history_add_frames(const history *h, json_t *list, moiety_status *status, moiety_error *err)
+void history_add_frames(const history *h, json_object *list)
 {
     const int64_t experts = h->dead_expert_monitor.experts;
     for (int64_t f = 0; f < h->frame_room; f++) {
         const int64_t from = h->first_step + f * h->frame_width;
         if (from > h->last_step) break;
-        json_t *frame = json_object(), *layers = json_array();
+        json_object *frame = json_object_new_object(), *layers = json_object_new_array();
         for (int64_t layer = 0; layer < h->dead_expert_monitor.layers; layer++)
-            json_append(layers,
-                        shares_of(h->frames + f * frame_cells(h) + layer * experts, experts),
-                        status, err);
-        json_put(frame, "from", json_integer(from), status, err);
-        json_put(frame, "to", json_integer(min_i64(from + h->frame_width - 1, h->last_step)),
-                 status, err);
-        json_put(frame, "shares", layers, status, err);
-        json_append(list, frame, status, err);
+            json_object_array_add(
+                layers, shares_of(h->frames + f * frame_cells(h) + layer * experts, experts));
+        json_object_object_add(frame, "from", json_object_new_int64(from));
+        json_object_object_add(
+            frame, "to", json_object_new_int64(min_i64(from + h->frame_width - 1, h->last_step)));
+        json_object_object_add(frame, "shares", layers);
+        json_object_array_add(list, frame);
     }
 }

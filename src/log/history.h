@@ -43,8 +43,8 @@ static inline int64_t history_steps(const history *h)
 curve_bin history_total(const history *h, curve c);
 
 /* For each curve that has values, the lists `step`, `mean`, `least` and `most`. */
-void history_put_curves(const history *h, json_t *object, moiety_status *status, moiety_error *err);
+void history_put_curves(const history *h, json_object *object);
 
 /* A list with each frame's steps `from` and `to`, and its `shares` [layers][experts], in
  * hundredths of an even share, rounded down. */
-void history_add_frames(const history *h, json_t *list, moiety_status *status, moiety_error *err);
+void history_add_frames(const history *h, json_object *list);

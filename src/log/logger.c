@@ -47,14 +47,14 @@ static moiety_status tell_of_dead(const dead_expert_monitor *v, int64_t step, te
     return status;
 }
 
-moiety_status logger_write(logger *j, const json_t *line, const int64_t *loads, bool is_last,
+moiety_status logger_write(logger *j, const json_object *line, const int64_t *loads, bool is_last,
                            text_list *notes, moiety_error *err)
 {
     moiety_status status = metrics_write(&j->metrics, line, err);
     if (!status && j->events.path) status = events_write(&j->events, line, err);
     if (status) return status;
 
-    const int64_t step = json_integer_value(json_object_get(line, "step"));
+    const int64_t step = json_as_int(json_object_object_get(line, "step"));
     dead_expert_monitor_add(&j->dead_expert_monitor, step, loads);
     if (j->dead_expert_monitor.dead == j->dead_told || (step < j->quiet_until && !is_last))
         return MOIETY_OK;
@@ -64,7 +64,7 @@ moiety_status logger_write(logger *j, const json_t *line, const int64_t *loads, 
     return tell_of_dead(&j->dead_expert_monitor, step, notes, err);
 }
 
-static moiety_status note_line_start(void *user, json_scanner line, int64_t next, moiety_error *err)
+static moiety_status note_line_start(void *user, text_span line, int64_t next, moiety_error *err)
 {
     (void)line, (void)err;
     range *last = user;
@@ -72,7 +72,7 @@ static moiety_status note_line_start(void *user, json_scanner line, int64_t next
     return MOIETY_OK;
 }
 
-moiety_status logger_replace_last(logger *j, const json_t *line, const json_t *added,
+moiety_status logger_replace_last(logger *j, const json_object *line, const json_object *added,
                                   moiety_error *err)
 {
     input_file log;

@@ -25,9 +25,9 @@ moiety_status logger_open(logger *j, logger_request request, text_list *notes, m
 void logger_close(logger *j);
 
 /* `loads` is [layers][experts]. */
-moiety_status logger_write(logger *j, const json_t *line, const int64_t *loads, bool is_last,
+moiety_status logger_write(logger *j, const json_object *line, const int64_t *loads, bool is_last,
                            text_list *notes, moiety_error *err);
 
 /* Puts `line` in the place of the log's last. `added` has its step and the fields that are new. */
-moiety_status logger_replace_last(logger *j, const json_t *line, const json_t *added,
+moiety_status logger_replace_last(logger *j, const json_object *line, const json_object *added,
                                   moiety_error *err);

@@ -1,6 +1,7 @@
 /* metrics.jsonl. */
 #include "log/metrics.h"
 
+#include "base/buffer.h"
 #include "base/integer.h"
 
 #include <math.h>
@@ -25,7 +26,7 @@ moiety_status metrics_read(const input_file *log, line_receiver *receive, void *
         done += (int64_t)size;
         text.size += size;
         for (const char *end; !status && (end = memchr(from, '\n', (size_t)(stop - from)));) {
-            const json_scanner whole = {line, end - (end > line && end[-1] == '\r')};
+            const text_span whole = {line, (size_t)(end - line) - (end > line && end[-1] == '\r')};
             line = from = end + 1;
             status = receive(user, whole, done - (stop - line), err);
         }
@@ -33,19 +34,60 @@ moiety_status metrics_read(const input_file *log, line_receiver *receive, void *
     }
     /* Our lines have no brace before their end, so this one lacks only its line end. */
     if (!status && text.size && text.bytes[text.size - 1] == '}')
-        status = receive(user, (json_scanner){text.bytes, text.bytes + text.size}, log->size, err);
+        status = receive(user, (text_span){text.bytes, text.size}, log->size, err);
     buffer_free(&text);
     return status;
 }
 
-json_scanner metrics_last_record(json_scanner line)
+text_span metrics_last_record(text_span line)
 {
     static const char start[] = "{\"step\":";
-    for (const char *at = line.at; at && at < line.end;) {
-        at = memmem(at + 1, (size_t)(line.end - at - 1), start, strlen(start));
-        if (at) line.at = at;
-    }
+    for (const char *at;
+         line.size && (at = memmem(line.bytes + 1, line.size - 1, start, strlen(start)));)
+        line = (text_span){at, line.size - (size_t)(at - line.bytes)};
     return line;
+}
+
+/* The brackets, digits, commas and spaces after LOADS_FIELD, up to their last closing bracket. */
+static text_span find_loads(text_span line)
+{
+    static const char key[] = "\"" LOADS_FIELD "\":";
+    const char *found = memmem(line.bytes, line.size, key, strlen(key)),
+               *end = line.bytes + line.size;
+    if (!found) return (text_span){end, 0};
+    const char *start = found + strlen(key), *at = start;
+    while (at < end &&
+           ((*at >= '0' && *at <= '9') || *at == ',' || *at == ' ' || *at == '[' || *at == ']'))
+        at++;
+    while (at > start && at[-1] != ']') at--;
+    return (text_span){start, (size_t)(at - start)};
+}
+
+moiety_status metrics_parse(json_object **fields, text_span *loads, text_span line)
+{
+    *fields = NULL;
+    *loads = find_loads(line);
+    const size_t before = (size_t)(loads->bytes - line.bytes), after = before + loads->size;
+    byte_buffer rest = {0};
+    buffer_reserve(&rest, line.size - loads->size);
+    buffer_add(&rest, line.bytes, before);
+    if (loads->size) buffer_add(&rest, "null", strlen("null"));
+    buffer_add(&rest, line.bytes + after, line.size - after);
+    json_limits limits = SHORT_JSON;
+    limits.allows_nul = limits.allows_lone_surrogates = true;
+    const moiety_status status = rest.failed
+                                     ? MOIETY_NO_MEMORY
+                                     : json_parse(fields, (text_span){rest.bytes, rest.size},
+                                                  METRICS_NAME, limits, NULL, NULL);
+    buffer_free(&rest);
+    return status;
+}
+
+double metrics_value(const json_object *fields, const char *name)
+{
+    const json_object *value = json_object_object_get(fields, name);
+    if (json_is_true(value)) return 1;
+    return json_is_number(value) ? json_as_double(value) : NAN;
 }
 
 /* How surely a line is the one that was written last before the checkpoint. */
@@ -59,21 +101,14 @@ typedef struct {
     int64_t length;
 } kept_lines;
 
-/* The rest of the line is of no interest. */
-static bool find_step(void *step, json_scanner *s, text_span key)
+static moiety_status keep_line(void *user, text_span line, int64_t next, moiety_error *err)
 {
-    if (!span_is(key, "step")) return scan_value(s);
-    scan_number(s, step);
-    return false;
-}
-
-static moiety_status keep_line(void *user, json_scanner line, int64_t next, moiety_error *err)
-{
-    (void)err;
     kept_lines *kept = user;
-    double step = 0;
-    line = metrics_last_record(line);
-    scan_line(&line, find_step, &step);
+    json_object *fields;
+    if (metrics_parse(&fields, &(text_span){0}, metrics_last_record(line)) == MOIETY_NO_MEMORY)
+        return FAIL_MEMORY(err);
+    const double step = metrics_value(fields, "step");
+    json_object_put(fields);
     checkpoint_match match = step > 0 && step <= kept->last_step ? EARLIER_STEP : NO_MATCH;
     if (match && step == kept->last_step)
         match = step == kept->previous_step + 1 ? SAME_STEP_IN_SEQUENCE : SAME_STEP;
@@ -110,7 +145,7 @@ moiety_status metrics_open(output_file *log, const char *folder, int64_t step, t
     return status || last == '\n' ? status : output_write(log, "\n", 1, err);
 }
 
-moiety_status metrics_write(output_file *log, const json_t *line, moiety_error *err)
+moiety_status metrics_write(output_file *log, const json_object *line, moiety_error *err)
 {
     char *text = json_line(line);
     if (!text) return FAIL_MEMORY(err);
@@ -121,7 +156,7 @@ moiety_status metrics_write(output_file *log, const json_t *line, moiety_error *
     return status;
 }
 
-json_t *metrics_number(double value)
+json_object *metrics_number(double value)
 {
-    return isfinite(value) ? json_real(value) : json_null();
+    return isfinite(value) ? json_object_new_double(value) : NULL;
 }

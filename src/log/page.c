@@ -1,6 +1,7 @@
 /* The report's page. */
 #include "log/page.h"
 
+#include "base/buffer.h"
 #include "base/file.h"
 #include "base/folder.h"
 #include "base/integer.h"
@@ -30,9 +31,9 @@ moiety_status page_check_path(const char *path, moiety_error *err)
 }
 
 /* Without a "<", no name can end the element that holds it. */
-static void add_data(byte_buffer *page, const json_t *runs)
+static void add_data(byte_buffer *page, const json_object *runs)
 {
-    char *text = json_text_of(runs, JSON_COMPACT | JSON_REAL_PRECISION(7));
+    char *text = json_format(runs, (json_style){.compact = true, .digits = 7});
     page->failed |= !text;
     for (const char *at = text; at && *at;) {
         const size_t plain = strcspn(at, "<");
@@ -58,7 +59,7 @@ static moiety_status replace_file(const char *path, const byte_buffer *page, moi
     return status;
 }
 
-moiety_status page_write(const json_t *runs, const char *path, moiety_error *err)
+moiety_status page_write(const json_object *runs, const char *path, moiety_error *err)
 {
     byte_buffer page = {0};
     buffer_format(&page, OPENING "%s<style>\n%s</style>\n", (const char *)page_html,

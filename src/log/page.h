@@ -7,4 +7,4 @@
 moiety_status page_check_path(const char *path, moiety_error *err);
 
 /* The file appears whole, or not at all. */
-moiety_status page_write(const json_t *runs, const char *path, moiety_error *err);
+moiety_status page_write(const json_object *runs, const char *path, moiety_error *err);

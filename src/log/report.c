@@ -21,66 +21,73 @@ static moiety_status open_log(input_file *log, const char *run, moiety_error *er
                       : "the output.dir of a run that has started, or several, as in runs/*");
 }
 
-static json_t *dead_experts(const history *h, moiety_status *status, moiety_error *err)
+static json_object *dead_experts(const history *h)
 {
     const dead_expert_monitor *v = &h->dead_expert_monitor;
-    json_t *list = json_array();
+    json_object *list = json_object_new_array();
     for (int64_t i = 0; i < v->layers * v->experts; i++) {
-        const json_int_t layer = h->layer_numbers[i / v->experts], expert = i % v->experts;
-        if (v->is_dead[i]) json_append(list, json_pack("[II]", layer, expert), status, err);
+        const int64_t layer = h->layer_numbers[i / v->experts], expert = i % v->experts;
+        if (v->is_dead[i])
+            json_object_array_add(
+                list, JSON_ARRAY(json_object_new_int64(layer), json_object_new_int64(expert)));
     }
     return list;
 }
 
 /* What --json gives of a run. The page has that and more. */
-static json_t *summary_of(const history *h, const char *run, moiety_status *status,
-                          moiety_error *err)
+static json_object *summary_of(const history *h, const char *run)
 {
-    json_t *summary = json_object();
-    json_put(summary, "path", json_any_text(run), status, err);
-    json_put(summary, "step", json_integer(h->last_step), status, err);
-    json_put(summary, "loss", metrics_number(h->latest[CURVE_LOSS]), status, err);
-    json_put(summary, "valid_loss", metrics_number(h->latest[CURVE_VALID_LOSS]), status, err);
-    json_put(summary, "dead_experts", dead_experts(h, status, err), status, err);
-    json_put(summary, "bad_lines", json_integer(h->bad_lines), status, err);
-    json_put(summary, "first_bad_line",
-             h->bad_lines ? json_integer(h->first_bad_line) : json_null(), status, err);
+    json_object *summary = json_object_new_object();
+    json_object_object_add(summary, "path", json_lossy_string(run));
+    json_object_object_add(summary, "step", json_object_new_int64(h->last_step));
+    json_object_object_add(summary, "loss", metrics_number(h->latest[CURVE_LOSS]));
+    json_object_object_add(summary, "valid_loss", metrics_number(h->latest[CURVE_VALID_LOSS]));
+    json_object_object_add(summary, "dead_experts", dead_experts(h));
+    json_object_object_add(summary, "bad_lines", json_object_new_int64(h->bad_lines));
+    json_object_object_add(summary, "first_bad_line",
+                           h->bad_lines ? json_object_new_int64(h->first_bad_line) : NULL);
     return summary;
 }
 
 /* The plots do without them if there is no checkpoint yet, or none that can be read. */
-static void put_settings(json_t *view, const char *run, moiety_status *status, moiety_error *err)
+static void put_settings(json_object *view, const char *run, moiety_status *status,
+                         moiety_error *err)
 {
     checkpoint_record record;
     const moiety_status found = record_read(&record, path_join(run, LATEST_NAME).text, NULL);
     if (found == MOIETY_NO_MEMORY && !*status) *status = FAIL_MEMORY(err);
-    if (!found) json_put(view, "settings", json_incref(record.settings), status, err);
+    if (!found) json_object_object_add(view, "settings", json_object_get(record.settings));
     record_free(&record);
 }
 
-static json_t *view_of(const history *h, const char *run, moiety_status *status, moiety_error *err)
+static json_object *view_of(const history *h, const char *run, moiety_status *status,
+                            moiety_error *err)
 {
-    json_t *view = summary_of(h, run, status, err);
+    json_object *view = summary_of(h, run);
     const curve_bin speed = history_total(h, CURVE_TOKENS_PER_S);
-    json_put(view, "tokens", json_real(history_total(h, CURVE_TOKENS).sum), status, err);
-    json_put(view, "tokens_per_s", metrics_number(speed.sum / speed.count), status, err);
-    json_put(view, "skipped", json_real(history_total(h, CURVE_SKIPPED).sum), status, err);
-    json_put(view, "judged_from", json_integer(h->dead_expert_monitor.judged.begin), status, err);
-    json_put(view, "judged_to", json_integer(range_end(h->dead_expert_monitor.judged) - 1), status,
-             err);
+    json_object_object_add(view, "tokens",
+                           json_object_new_double(history_total(h, CURVE_TOKENS).sum));
+    json_object_object_add(view, "tokens_per_s", metrics_number(speed.sum / speed.count));
+    json_object_object_add(view, "skipped",
+                           json_object_new_double(history_total(h, CURVE_SKIPPED).sum));
+    json_object_object_add(view, "judged_from",
+                           json_object_new_int64(h->dead_expert_monitor.judged.begin));
+    json_object_object_add(view, "judged_to",
+                           json_object_new_int64(range_end(h->dead_expert_monitor.judged) - 1));
     put_settings(view, run, status, err);
-    json_t *curves = json_object(), *frames = json_array(), *layers = json_array();
+    json_object *curves = json_object_new_object(), *frames = json_object_new_array(),
+                *layers = json_object_new_array();
     for (int64_t i = 0; i < h->dead_expert_monitor.layers; i++)
-        json_append(layers, json_integer(h->layer_numbers[i]), status, err);
-    json_put(view, "layers", layers, status, err);
-    history_put_curves(h, curves, status, err);
-    history_add_frames(h, frames, status, err);
-    json_put(view, "curves", curves, status, err);
-    json_put(view, "frames", frames, status, err);
+        json_object_array_add(layers, json_object_new_int64(h->layer_numbers[i]));
+    json_object_object_add(view, "layers", layers);
+    history_put_curves(h, curves);
+    history_add_frames(h, frames);
+    json_object_object_add(view, "curves", curves);
+    json_object_object_add(view, "frames", frames);
     return view;
 }
 
-static moiety_status add_run(json_t *summaries, json_t *views, const char *run,
+static moiety_status add_run(json_object *summaries, json_object *views, const char *run,
                              progress_counter *bytes, moiety_error *err)
 {
     input_file log;
@@ -91,8 +98,8 @@ static moiety_status add_run(json_t *summaries, json_t *views, const char *run,
         status = REFUSE(err, "%s has no line with a step; name a run's folder or its " METRICS_NAME,
                         log.path);
     if (!status) {
-        json_append(summaries, summary_of(&h, run, &status, err), &status, err);
-        json_append(views, view_of(&h, run, &status, err), &status, err);
+        json_object_array_add(summaries, summary_of(&h, run));
+        json_object_array_add(views, view_of(&h, run, &status, err));
     }
     history_free(&h);
     input_close(&log);
@@ -125,25 +132,26 @@ moiety_status moiety_report(char **json, const char *const *runs, size_t run_cou
     *json = NULL;
     if (run_count == 0) return REFUSE(err, "there is no run; name an output folder");
     progress_counter bytes = {report, user};
-    json_t *result = json_object(), *summaries = json_array(), *views = json_array();
-    json_t *left_out = json_array();
+    json_object *result = json_object_new_object(), *summaries = json_object_new_array(),
+                *views = json_object_new_array();
+    json_object *left_out = json_object_new_array();
     moiety_status status = page_check_path(to, err);
     if (!status) status = measure_logs(runs, run_count, &bytes.total, err);
     for (size_t i = 0; !status && i < run_count; i++) {
         moiety_error why;
         const moiety_status added =
             add_run(summaries, views, path_trimmed(runs[i]).text, &bytes, &why);
-        if (can_do_without(runs[i], run_count - json_array_size(left_out), added)) {
-            json_append(left_out, json_any_text(why.message), &status, err);
+        if (can_do_without(runs[i], run_count - json_item_count(left_out), added)) {
+            json_object_array_add(left_out, json_lossy_string(why.message));
         } else if (added) {
             error_set(err, "%s", why.message);
             status = added;
         }
     }
     if (!status) status = page_write(views, to, err);
-    json_put(result, "path", json_any_text(to), &status, err);
-    json_put(result, "runs", summaries, &status, err);
-    json_put(result, "left_out", left_out, &status, err);
-    json_decref(views);
+    json_object_object_add(result, "path", json_lossy_string(to));
+    json_object_object_add(result, "runs", summaries);
+    json_object_object_add(result, "left_out", left_out);
+    json_object_put(views);
     return return_json(json, result, status, err);
 }

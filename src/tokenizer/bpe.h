@@ -20,7 +20,7 @@ typedef struct {
 
 /* Reads the `model` of a tokenizer.json into one that is all zero but for `spells_bytes`. Free it
  * even after a failure. */
-moiety_status bpe_read(bpe_model *m, const json_t *model, moiety_error *err);
+moiety_status bpe_read(bpe_model *m, const json_object *model, moiety_error *err);
 void bpe_free(bpe_model *m);
 
 /* One thread's memory, with the ids of recent words. All zero is a new one, for one model. */

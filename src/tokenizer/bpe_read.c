@@ -7,10 +7,10 @@
 #include <stdio.h>
 
 /* Old files name no type, and the library then takes one that has merges for BPE. */
-static moiety_status check_model(const json_t *model, moiety_error *err)
+static moiety_status check_model(const json_object *model, moiety_error *err)
 {
     const char *type = part_text(model, "type").bytes;
-    if (type ? strcmp(type, "BPE") != 0 : !json_object_get(model, "merges"))
+    if (type ? strcmp(type, "BPE") != 0 : !json_object_object_get(model, "merges"))
         return REFUSE(err, "the type %.200s is not supported, only BPE" USE_NPY,
                       type ? type : "without merges");
     const moiety_status status = part_check_options(
@@ -19,7 +19,7 @@ static moiety_status check_model(const json_t *model, moiety_error *err)
         "continuing_subword_prefix:s end_of_word_suffix:s",
         err);
     if (status) return status;
-    if (json_number_value(json_object_get(model, "dropout")) != 0)
+    if (json_as_double(json_object_object_get(model, "dropout")) != 0)
         return REFUSE(err, "dropout is not supported" USE_NPY);
     if (part_text(model, "continuing_subword_prefix").size)
         return REFUSE(err, "continuing_subword_prefix is not supported" USE_NPY);
@@ -28,26 +28,27 @@ static moiety_status check_model(const json_t *model, moiety_error *err)
     return MOIETY_OK;
 }
 
-static moiety_status read_tokens(bpe_model *m, json_t *vocab, moiety_error *err)
+static moiety_status read_tokens(bpe_model *m, json_object *vocab, moiety_error *err)
 {
     byte_buffer text = {0};
     moiety_status status = buffer_reserve(&text, 1) ? MOIETY_OK : FAIL_MEMORY(err);
     const char *key;
-    json_t *id;
-    json_object_foreach (vocab, key, id) {
+    json_object *id;
+    JSON_FOREACH (vocab, key, id) {
         const char *at = key;
         text.size = 0;
-        for (const char *zero; (zero = strstr(at, ZERO_IN_KEY)); at = zero + strlen(ZERO_IN_KEY)) {
+        for (const char *zero; (zero = strstr(at, JSON_KEY_NUL));
+             at = zero + strlen(JSON_KEY_NUL)) {
             buffer_add(&text, at, (size_t)(zero - at));
             buffer_add(&text, "", 1);
         }
         buffer_add(&text, at, strlen(at));
-        if (!json_is_integer(id) || (uint64_t)json_integer_value(id) >= MAX_IDS)
+        if (!json_object_is_type(id, json_type_int) || (uint64_t)json_as_int(id) >= MAX_IDS)
             status = REFUSE(err, "the id of \"%.200s\" is %s; use one from 0 to %d", key,
                             json_quote(id).text, MAX_IDS - 1);
         if (!status) status = buffer_status(&text, err);
         if (status) break;
-        const int32_t number = (int32_t)json_integer_value(id);
+        const int32_t number = (int32_t)json_as_int(id);
         m->shares_ids |= vocabulary_text(&m->tokens, number).bytes != NULL;
         if ((status = vocabulary_add(&m->tokens, text.bytes, text.size, number, err))) break;
     }
@@ -55,7 +56,7 @@ static moiety_status read_tokens(bpe_model *m, json_t *vocab, moiety_error *err)
     return status;
 }
 
-static moiety_status read_unknown(bpe_model *m, const json_t *model, moiety_error *err)
+static moiety_status read_unknown(bpe_model *m, const json_object *model, moiety_error *err)
 {
     const bool falls_back = part_flag(model, "byte_fallback", false);
     m->fallback_is_inert = true;
@@ -81,7 +82,7 @@ static moiety_status read_unknown(bpe_model *m, const json_t *model, moiety_erro
 }
 
 /* A merge is two strings, or one with a space between them. */
-static bool split_merge(const json_t *merge, text_span halves[2])
+static bool split_merge(const json_object *merge, text_span halves[2])
 {
     const text_span both = json_span(merge);
     const char *space = both.bytes ? memchr(both.bytes, ' ', both.size) : NULL;
@@ -89,12 +90,12 @@ static bool split_merge(const json_t *merge, text_span halves[2])
         halves[0] = (text_span){both.bytes, (size_t)(space - both.bytes)};
         halves[1] = (text_span){space + 1, both.size - halves[0].size - 1};
     } else {
-        for (size_t i = 0; i < 2; i++) halves[i] = json_span(json_array_get(merge, i));
+        for (size_t i = 0; i < 2; i++) halves[i] = json_span(json_item(merge, i));
     }
-    return halves[0].size && halves[1].size && (space || json_array_size(merge) == 2);
+    return halves[0].size && halves[1].size && (space || json_item_count(merge) == 2);
 }
 
-static bool add_merge(bpe_model *m, const json_t *merge, int32_t rank, byte_buffer *joined)
+static bool add_merge(bpe_model *m, const json_object *merge, int32_t rank, byte_buffer *joined)
 {
     text_span halves[2];
     if (!split_merge(merge, halves)) return false;
@@ -115,15 +116,15 @@ static bool add_merge(bpe_model *m, const json_t *merge, int32_t rank, byte_buff
     return true;
 }
 
-static moiety_status read_merges(bpe_model *m, const json_t *merges, moiety_error *err)
+static moiety_status read_merges(bpe_model *m, const json_object *merges, moiety_error *err)
 {
-    moiety_status status = pair_map_init(&m->merges, json_array_size(merges), err);
-    if (!status) status = pair_map_init(&m->joints, json_array_size(merges), err);
+    moiety_status status = pair_map_init(&m->merges, json_item_count(merges), err);
+    if (!status) status = pair_map_init(&m->joints, json_item_count(merges), err);
     byte_buffer joined = {0};
-    for (size_t rank = 0; !status && rank < json_array_size(merges); rank++) {
-        const json_t *merge = json_array_get(merges, rank);
-        const bool heading =
-            json_is_string(merge) && !strncmp(json_string_value(merge), "#version", 8);
+    for (size_t rank = 0; !status && rank < json_item_count(merges); rank++) {
+        const json_object *merge = json_item(merges, rank);
+        const bool heading = json_object_is_type(merge, json_type_string) &&
+                             !strncmp(json_as_string(merge), "#version", 8);
         if (heading || add_merge(m, merge, (int32_t)rank, &joined)) continue;
         status = joined.failed ? FAIL_MEMORY(err)
                                : REFUSE(err,
@@ -135,14 +136,14 @@ static moiety_status read_merges(bpe_model *m, const json_t *merges, moiety_erro
     return status;
 }
 
-moiety_status bpe_read(bpe_model *m, const json_t *model, moiety_error *err)
+moiety_status bpe_read(bpe_model *m, const json_object *model, moiety_error *err)
 {
     m->fuse_unknown = part_flag(model, "fuse_unk", false);
     m->ignore_merges = part_flag(model, "ignore_merges", false);
     moiety_status status = check_model(model, err);
-    if (!status) status = read_tokens(m, json_object_get(model, "vocab"), err);
+    if (!status) status = read_tokens(m, json_object_object_get(model, "vocab"), err);
     if (!status) status = read_unknown(m, model, err);
-    if (!status) status = read_merges(m, json_object_get(model, "merges"), err);
+    if (!status) status = read_merges(m, json_object_object_get(model, "merges"), err);
     if (status) error_prefix(err, "model");
     return status;
 }

@@ -12,88 +12,105 @@
 
 /* ---- Pipelines ---- */
 
-static json_t *byte_level(const json_t *options, bool use_regex)
+static json_object *byte_level(const json_object *options, bool use_regex)
 {
-    return json_pack("{s:s, s:b, s:b, s:b}", "type", "ByteLevel", "add_prefix_space",
-                     part_flag(options, "add_prefix_space", false), "trim_offsets", 1, "use_regex",
-                     use_regex);
+    return JSON_OBJECT({"type", json_object_new_string("ByteLevel")},
+                       {"add_prefix_space",
+                        json_object_new_boolean(part_flag(options, "add_prefix_space", false))},
+                       {"trim_offsets", json_object_new_boolean(true)},
+                       {"use_regex", json_object_new_boolean(use_regex)});
 }
 
 /* Takes over both parts. */
-static json_t *byte_pipeline(json_t *normalizer, json_t *pre_tokenizer)
+static json_object *byte_pipeline(json_object *normalizer, json_object *pre_tokenizer)
 {
-    return json_pack("{s:o, s:o, s:o, s:{}}", "normalizer", normalizer, "pre_tokenizer",
-                     pre_tokenizer, "decoder", byte_level(NULL, true), "model");
+    return JSON_OBJECT({"normalizer", normalizer}, {"pre_tokenizer", pre_tokenizer},
+                       {"decoder", byte_level(NULL, true)}, {"model", json_object_new_object()});
 }
 
-static json_t *gpt2_pipeline(const json_t *options)
+static json_object *gpt2_pipeline(const json_object *options)
 {
-    return byte_pipeline(json_null(), byte_level(options, true));
+    return byte_pipeline(NULL, byte_level(options, true));
 }
 
-static json_t *neox_pipeline(const json_t *options)
+static json_object *neox_pipeline(const json_object *options)
 {
-    return byte_pipeline(json_pack("{s:s}", "type", "NFC"), byte_level(options, true));
+    return byte_pipeline(JSON_OBJECT({"type", json_object_new_string("NFC")}),
+                         byte_level(options, true));
 }
 
-static json_t *qwen_pipeline(const json_t *options, const char *words)
+static json_object *qwen_pipeline(const json_object *options, const char *words)
 {
-    json_t *split = json_pack("{s:s, s:{s:s}, s:s, s:b}", "type", "Split", "pattern", "Regex",
-                              words, "behavior", "Isolated", "invert", 0);
-    return byte_pipeline(json_pack("{s:s}", "type", "NFC"),
-                         json_pack("{s:s, s:[oo]}", "type", "Sequence", "pretokenizers", split,
-                                   byte_level(options, false)));
+    json_object *split =
+        JSON_OBJECT({"type", json_object_new_string("Split")},
+                    {"pattern", JSON_OBJECT({"Regex", json_object_new_string(words)})},
+                    {"behavior", json_object_new_string("Isolated")},
+                    {"invert", json_object_new_boolean(false)});
+    return byte_pipeline(
+        JSON_OBJECT({"type", json_object_new_string("NFC")}),
+        JSON_OBJECT({"type", json_object_new_string("Sequence")},
+                    {"pretokenizers", JSON_ARRAY(split, byte_level(options, false))}));
 }
 
-static json_t *qwen2_pipeline(const json_t *options)
+static json_object *qwen2_pipeline(const json_object *options)
 {
     return qwen_pipeline(
         options,
         CONTRACTIONS "[^\\r\\n\\p{L}\\p{N}]?\\p{L}+|\\p{N}| ?[^\\s\\p{L}\\p{N}]+[\\r\\n]*" SPACES);
 }
 
-static json_t *qwen3_5_pipeline(const json_t *options)
+static json_object *qwen3_5_pipeline(const json_object *options)
 {
     return qwen_pipeline(options, CONTRACTIONS "[^\\r\\n\\p{L}\\p{N}]?[\\p{L}\\p{M}]+|\\p{N}|"
                                                " ?[^\\s\\p{L}\\p{M}\\p{N}]+[\\r\\n]*" SPACES);
 }
 
-static json_t *replacement(const char *text, const char *by)
+static json_object *replacement(const char *text, const char *by)
 {
-    return json_pack("{s:s, s:{s:s}, s:s}", "type", "Replace", "pattern", "String", text, "content",
-                     by);
+    return JSON_OBJECT({"type", json_object_new_string("Replace")},
+                       {"pattern", JSON_OBJECT({"String", json_object_new_string(text)})},
+                       {"content", json_object_new_string(by)});
 }
 
-static json_t *sentencepiece_decoder(bool strips_space)
+static json_object *sentencepiece_decoder(bool strips_space)
 {
-    json_t *strip = strips_space ? json_pack("{s:s, s:s, s:i, s:i}", "type", "Strip", "content",
-                                             " ", "start", 1, "stop", 0)
-                                 : NULL;
-    if (strips_space && !strip) return NULL;
-    return json_pack("{s:s, s:[o{s:s}{s:s}o*]}", "type", "Sequence", "decoders",
-                     replacement(SPACE_MARK, " "), "type", "ByteFallback", "type", "Fuse", strip);
+    json_object *steps = JSON_ARRAY(replacement(SPACE_MARK, " "),
+                                    JSON_OBJECT({"type", json_object_new_string("ByteFallback")}),
+                                    JSON_OBJECT({"type", json_object_new_string("Fuse")}));
+    if (strips_space)
+        json_object_array_add(steps, JSON_OBJECT({"type", json_object_new_string("Strip")},
+                                                 {"content", json_object_new_string(" ")},
+                                                 {"start", json_object_new_int64(1)},
+                                                 {"stop", json_object_new_int64(0)}));
+    return JSON_OBJECT({"type", json_object_new_string("Sequence")}, {"decoders", steps});
 }
 
-static json_t *llama_pipeline(const json_t *options)
+static json_object *llama_pipeline(const json_object *options)
 {
     const bool prefixes = part_flag(options, "add_prefix_space", true);
     const char *scheme = !prefixes                             ? "never"
                          : part_flag(options, "legacy", false) ? "always"
                                                                : "first";
-    return json_pack("{s:n, s:{s:s, s:s, s:s, s:b}, s:o, s:{s:b, s:b}}", "normalizer",
-                     "pre_tokenizer", "type", "Metaspace", "replacement", SPACE_MARK,
-                     "prepend_scheme", scheme, "split", 0, "decoder",
-                     sentencepiece_decoder(prefixes), "model", "fuse_unk", 1, "byte_fallback", 1);
+    return JSON_OBJECT(
+        {"normalizer", NULL},
+        {"pre_tokenizer", JSON_OBJECT({"type", json_object_new_string("Metaspace")},
+                                      {"replacement", json_object_new_string(SPACE_MARK)},
+                                      {"prepend_scheme", json_object_new_string(scheme)},
+                                      {"split", json_object_new_boolean(false)})},
+        {"decoder", sentencepiece_decoder(prefixes)},
+        {"model", JSON_OBJECT({"fuse_unk", json_object_new_boolean(true)},
+                              {"byte_fallback", json_object_new_boolean(true)})});
 }
 
 /* The class also splits at spaces, of which its normalizer leaves none. */
-static json_t *gemma_pipeline(const json_t *options)
+static json_object *gemma_pipeline(const json_object *options)
 {
-    json_t *unknown = token_content(json_object_get(options, "unk_token"));
-    return json_pack("{s:o, s:n, s:o, s:{s:b, s:b, s:O?}}", "normalizer",
-                     replacement(" ", SPACE_MARK), "pre_tokenizer", "decoder",
-                     sentencepiece_decoder(false), "model", "fuse_unk", 1, "byte_fallback", 1,
-                     "unk_token", unknown);
+    json_object *unknown = token_content(json_object_object_get(options, "unk_token"));
+    json_object *model = JSON_OBJECT({"fuse_unk", json_object_new_boolean(true)},
+                                     {"byte_fallback", json_object_new_boolean(true)},
+                                     {"unk_token", json_object_get(unknown)});
+    return JSON_OBJECT({"normalizer", replacement(" ", SPACE_MARK)}, {"pre_tokenizer", NULL},
+                       {"decoder", sentencepiece_decoder(false)}, {"model", model});
 }
 
 /* clang-format off */
@@ -211,20 +228,24 @@ const tokenizer_class *class_named(const char *name)
     return NULL;
 }
 
-static bool names_code(const json_t *config)
+static bool names_code(const json_object *config)
 {
-    const json_t *map = json_object_get(config, "auto_map");
-    return json_is_array(json_is_object(map) ? json_object_get(map, "AutoTokenizer") : map);
+    const json_object *map = json_object_object_get(config, "auto_map");
+    return json_object_is_type(json_object_is_type(map, json_type_object)
+                                   ? json_object_object_get(map, "AutoTokenizer")
+                                   : map,
+                               json_type_array);
 }
 
-bool class_needs_code(const json_t *config, const tokenizer_context *context)
+bool class_needs_code(const json_object *config, const tokenizer_context *context)
 {
     const char *declared = part_text(config, "tokenizer_class").bytes;
     return names_code(config) && !registered[registered_row(context)].class &&
            !(declared && class_named(declared));
 }
 
-const char *class_choose(const tokenizer *t, const json_t *config, const tokenizer_context *context)
+const char *class_choose(const tokenizer *t, const json_object *config,
+                         const tokenizer_context *context)
 {
     const char *declared = part_text(config, "tokenizer_class").bytes;
     if (!declared || !*declared) declared = context->tokenizer_class;

@@ -19,19 +19,19 @@ typedef struct {
     const char *name;
     const char *defaults; /* JSON: the keys of tokenizer_config.json that it assumes */
     /* The parts of tokenizer.json that it replaces, with the model's options under "model". The
-     * result is NULL without memory. The generic class has no such function. */
-    json_t *(*pipeline)(const json_t *options);
+     * generic class has no such function. */
+    json_object *(*pipeline)(const json_object *options);
     post_processor_rule post_processor;
     bool resets_special_tokens; /* to their default flags */
 } tokenizer_class;
 
 /* Returns the name of the class, which lives as long as the arguments. `config` is what
  * tokenizer_config.json holds, or NULL. */
-const char *class_choose(const tokenizer *t, const json_t *config,
+const char *class_choose(const tokenizer *t, const json_object *config,
                          const tokenizer_context *context);
 
 /* NULL if it is not supported. */
 const tokenizer_class *class_named(const char *name);
 
 /* Whether AutoTokenizer can only open the folder by running the code that its auto_map names. */
-bool class_needs_code(const json_t *config, const tokenizer_context *context);
+bool class_needs_code(const json_object *config, const tokenizer_context *context);

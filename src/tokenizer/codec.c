@@ -31,12 +31,12 @@ typedef struct {
 
 /* The library takes no notice of the ids in the file. A token has its id in the model's vocabulary,
  * or else the next after the count of those. */
-static moiety_status number_added(text_codec *c, const json_t *list, moiety_error *err)
+static moiety_status number_added(text_codec *c, const json_object *list, moiety_error *err)
 {
     int32_t next = (int32_t)c->model.tokens.count;
     moiety_status status = MOIETY_OK;
-    for (size_t i = 0; !status && i < json_array_size(list); i++) {
-        const json_t *token = json_array_get(list, i);
+    for (size_t i = 0; !status && i < json_item_count(list); i++) {
+        const json_object *token = json_item(list, i);
         const text_span content = part_text(token, "content");
         const int32_t known = codec_id(c, content), id = known == NO_ID ? next++ : known;
         status = vocabulary_add(&c->added, content.bytes, content.size, id, err);
@@ -46,7 +46,7 @@ static moiety_status number_added(text_codec *c, const json_t *list, moiety_erro
     return status;
 }
 
-static moiety_status place_added(added_reader *r, const json_t *token, moiety_error *err)
+static moiety_status place_added(added_reader *r, const json_object *token, moiety_error *err)
 {
     text_codec *c = r->codec;
     text_span text = part_text(token, "content");
@@ -77,13 +77,13 @@ static moiety_status place_added(added_reader *r, const json_t *token, moiety_er
 /* Of tokens with one id, the last counts. */
 static moiety_status read_added(text_codec *c, int normalizer_count, moiety_error *err)
 {
-    const json_t *list = json_object_get(c->file, "added_tokens");
+    const json_object *list = json_object_object_get(c->file, "added_tokens");
     added_reader r = {c, {.count = normalizer_count}, workbench_new()};
     memcpy(r.normalizers.stages, c->stages.stages + 1,
            (size_t)normalizer_count * sizeof(text_stage));
     moiety_status status = r.bench ? number_added(c, list, err) : FAIL_MEMORY(err);
-    for (size_t i = json_array_size(list); !status && i > 0; i--)
-        status = place_added(&r, json_array_get(list, i - 1), err);
+    for (size_t i = json_item_count(list); !status && i > 0; i--)
+        status = place_added(&r, json_item(list, i - 1), err);
     if (!status) status = added_index(&c->raw, err);
     if (!status) status = added_index(&c->normalised, err);
     if (status) error_prefix(err, "added_tokens");
@@ -94,15 +94,15 @@ static moiety_status read_added(text_codec *c, int normalizer_count, moiety_erro
 
 /* ---- Post-processors ---- */
 
-static moiety_status add_template_id(text_codec *c, byte_buffer *ids, const json_t *id,
+static moiety_status add_template_id(text_codec *c, byte_buffer *ids, const json_object *id,
                                      moiety_error *err)
 {
-    if (!json_is_integer(id) || (uint64_t)json_integer_value(id) >= MAX_IDS)
+    if (!json_object_is_type(id, json_type_int) || (uint64_t)json_as_int(id) >= MAX_IDS)
         return REFUSE(err, "an id is %s; use one from 0 to %d", json_quote(id).text, MAX_IDS - 1);
     if (ids->size == MAX_TEMPLATE_IDS * sizeof(int32_t))
         return REFUSE(err, "it adds more than the limit of %d ids" USE_NPY, MAX_TEMPLATE_IDS);
-    add_id(ids, (int32_t)json_integer_value(id));
-    c->id_count = max_i64(c->id_count, json_integer_value(id) + 1);
+    add_id(ids, (int32_t)json_as_int(id));
+    c->id_count = max_i64(c->id_count, json_as_int(id) + 1);
     return buffer_status(ids, err);
 }
 
@@ -112,34 +112,35 @@ static moiety_status refuse_second_template(const text_codec *c, moiety_error *e
     return REFUSE(err, "it follows another that adds ids, which is not supported" USE_NPY);
 }
 
-static moiety_status read_pair_of_marks(void *into, const json_t *part, moiety_error *err)
+static moiety_status read_pair_of_marks(void *into, const json_object *part, moiety_error *err)
 {
     text_codec *c = into;
-    const json_t *first = json_array_get(json_object_get(part, "cls"), 1),
-                 *last = json_array_get(json_object_get(part, "sep"), 1);
+    const json_object *first = json_item(json_object_object_get(part, "cls"), 1),
+                      *last = json_item(json_object_object_get(part, "sep"), 1);
     moiety_status status = refuse_second_template(c, err);
     if (!status) status = add_template_id(c, &c->leading, first, err);
     return status ? status : add_template_id(c, &c->trailing, last, err);
 }
 
-static moiety_status read_template(void *into, const json_t *part, moiety_error *err)
+static moiety_status read_template(void *into, const json_object *part, moiety_error *err)
 {
     text_codec *c = into;
-    const json_t *single = json_object_get(part, "single");
+    const json_object *single = json_object_object_get(part, "single");
     moiety_status status = refuse_second_template(c, err);
     int texts = 0;
     bool understood = true;
-    for (size_t i = 0; !status && i < json_array_size(single); i++) {
-        const json_t *item = json_array_get(single, i);
-        const char *text = part_text(json_object_get(item, "Sequence"), "id").bytes,
-                   *name = part_text(json_object_get(item, "SpecialToken"), "id").bytes;
-        const json_t *ids = json_object_get(
-            json_object_get(json_object_get(part, "special_tokens"), name ? name : ""), "ids");
-        understood &= text ? strcmp(text, "A") == 0 : json_is_array(ids);
+    for (size_t i = 0; !status && i < json_item_count(single); i++) {
+        const json_object *item = json_item(single, i);
+        const char *text = part_text(json_object_object_get(item, "Sequence"), "id").bytes,
+                   *name = part_text(json_object_object_get(item, "SpecialToken"), "id").bytes;
+        const json_object *ids = json_object_object_get(
+            json_object_object_get(json_object_object_get(part, "special_tokens"),
+                                   name ? name : ""),
+            "ids");
+        understood &= text ? strcmp(text, "A") == 0 : json_object_is_type(ids, json_type_array);
         texts += text != NULL;
-        for (size_t k = 0; !status && k < json_array_size(ids); k++)
-            status =
-                add_template_id(c, texts ? &c->trailing : &c->leading, json_array_get(ids, k), err);
+        for (size_t k = 0; !status && k < json_item_count(ids); k++)
+            status = add_template_id(c, texts ? &c->trailing : &c->leading, json_item(ids, k), err);
     }
     if (status || (understood && texts == 1)) return status;
     return REFUSE(err, "only one $A between its special tokens is supported" USE_NPY);
@@ -168,38 +169,41 @@ static void drop_idle_stages(stage_list *list)
 static moiety_status read_parts(text_codec *c, moiety_error *err)
 {
     stage_list *list = &c->stages;
-    const json_t *file = c->file;
+    const json_object *file = c->file;
     moiety_status status = part_check_options(
         file,
         "version:s truncation:o padding:o added_tokens:a normalizer:o pre_tokenizer:o model:O "
         "post_processor:o decoder:o",
         err);
     if (!status) status = stages_add(list, (text_stage){STAGE_ADDED, &c->raw}, err);
-    if (!status) status = stages_read_normalizer(list, json_object_get(file, "normalizer"), err);
+    if (!status)
+        status = stages_read_normalizer(list, json_object_object_get(file, "normalizer"), err);
     const int normalizer_count = list->count - 1;
     if (!status) status = stages_add(list, (text_stage){STAGE_ADDED, &c->normalised}, err);
     if (!status)
-        status = stages_read_pre_tokenizer(list, json_object_get(file, "pre_tokenizer"), err);
+        status =
+            stages_read_pre_tokenizer(list, json_object_object_get(file, "pre_tokenizer"), err);
     if (status) return status;
 
     /* The model spells only the words that it does not remember. */
     c->model.spells_bytes = list->stages[list->count - 1].kind == STAGE_SPELL;
     list->count -= c->model.spells_bytes;
-    status = bpe_read(&c->model, json_object_get(file, "model"), err);
+    status = bpe_read(&c->model, json_object_object_get(file, "model"), err);
     if (!status) status = read_added(c, normalizer_count, err);
     if (status) return status;
     drop_idle_stages(list);
     c->id_count = max_i64(vocabulary_end(&c->model.tokens), vocabulary_end(&c->added));
     return part_read(&(part_role){"post_processor", "processors", post_processors},
-                     json_object_get(file, "post_processor"), c, err);
+                     json_object_object_get(file, "post_processor"), c, err);
 }
 
-moiety_status codec_open(text_codec **out, json_t *file, bool splits_specials, moiety_error *err)
+moiety_status codec_open(text_codec **out, json_object *file, bool splits_specials,
+                         moiety_error *err)
 {
     *out = NULL;
     text_codec *c = calloc(1, sizeof *c);
     if (!c) return FAIL_MEMORY(err);
-    c->file = json_incref(file);
+    c->file = json_object_get(file);
     c->splits_specials = splits_specials;
     const moiety_status status = read_parts(c, err);
     if (status) {
@@ -207,7 +211,7 @@ moiety_status codec_open(text_codec **out, json_t *file, bool splits_specials, m
         codec_free(c);
         return status;
     }
-    json_object_del(c->file, "model");
+    json_remove(c->file, "model");
     *out = c;
     return MOIETY_OK;
 }
@@ -215,7 +219,7 @@ moiety_status codec_open(text_codec **out, json_t *file, bool splits_specials, m
 void codec_free(text_codec *c)
 {
     if (!c) return;
-    json_decref(c->file);
+    json_object_put(c->file);
     stages_free(&c->stages);
     bpe_free(&c->model);
     added_free(&c->raw);

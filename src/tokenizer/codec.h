@@ -5,7 +5,7 @@
 #include "tokenizer/stages.h"
 
 typedef struct text_codec {
-    json_t *file; /* less its model */
+    json_object *file; /* less its model */
     stage_list stages;
     bpe_model model;
     added_set raw, normalised;  /* tokens that are found before the normalisers, and after them */
@@ -18,7 +18,8 @@ typedef struct text_codec {
 
 /* Shares `file`, a tokenizer.json from setup_build, and removes its model. Free `*out` with
  * codec_free. */
-moiety_status codec_open(text_codec **out, json_t *file, bool splits_specials, moiety_error *err);
+moiety_status codec_open(text_codec **out, json_object *file, bool splits_specials,
+                         moiety_error *err);
 void codec_free(text_codec *c);
 
 int32_t codec_id(const text_codec *c, text_span token); /* or NO_ID */

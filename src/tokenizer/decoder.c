@@ -15,7 +15,7 @@ typedef struct {
     step_kind kind;
     text_pattern *pattern;
     text_span content;
-    json_int_t left, right; /* how many to strip */
+    int64_t left, right; /* how many to strip */
     bool prepended;
 } decoding_step;
 
@@ -47,7 +47,7 @@ static moiety_status add_step(text_decoder *d, decoding_step step, moiety_error 
     return REFUSE(err, "more than %d steps are not supported" USE_NPY, MAX_STAGES);
 }
 
-static moiety_status read_plain(void *d, const json_t *part, moiety_error *err)
+static moiety_status read_plain(void *d, const json_object *part, moiety_error *err)
 {
     static const char *const types[] = {"Fuse", "ByteLevel", "ByteFallback", NULL};
     int index;
@@ -55,7 +55,7 @@ static moiety_status read_plain(void *d, const json_t *part, moiety_error *err)
     return status ? status : add_step(d, (decoding_step){(step_kind)(FUSE + index)}, err);
 }
 
-static moiety_status read_metaspace(void *d, const json_t *part, moiety_error *err)
+static moiety_status read_metaspace(void *d, const json_object *part, moiety_error *err)
 {
     const text_span mark = part_text(part, "replacement");
     int scheme = PREPEND_NEVER;
@@ -65,7 +65,7 @@ static moiety_status read_metaspace(void *d, const json_t *part, moiety_error *e
     return status ? status : add_step(d, step, err);
 }
 
-static moiety_status read_replace(void *d, const json_t *part, moiety_error *err)
+static moiety_status read_replace(void *d, const json_object *part, moiety_error *err)
 {
     text_pattern *pattern;
     const moiety_status status = part_pattern(&pattern, part, err);
@@ -73,12 +73,12 @@ static moiety_status read_replace(void *d, const json_t *part, moiety_error *err
     return add_step(d, (decoding_step){REPLACE, pattern, part_text(part, "content")}, err);
 }
 
-static moiety_status read_strip(void *d, const json_t *part, moiety_error *err)
+static moiety_status read_strip(void *d, const json_object *part, moiety_error *err)
 {
     return add_step(d,
                     (decoding_step){STRIP, NULL, part_text(part, "content"),
-                                    json_integer_value(json_object_get(part, "start")),
-                                    json_integer_value(json_object_get(part, "stop"))},
+                                    json_as_int(json_object_object_get(part, "start")),
+                                    json_as_int(json_object_object_get(part, "stop"))},
                     err);
 }
 
@@ -94,8 +94,9 @@ static const part_type decoders[] = {
 
 static moiety_status read_steps(text_decoder *d, moiety_error *err)
 {
-    const json_t *part = json_object_get(d->codec->file, "decoder");
-    if (!json_is_object(part)) return add_step(d, (decoding_step){JOIN}, err);
+    const json_object *part = json_object_object_get(d->codec->file, "decoder");
+    if (!json_object_is_type(part, json_type_object))
+        return add_step(d, (decoding_step){JOIN}, err);
     const moiety_status status =
         part_read(&(part_role){"decoder", "decoders", decoders}, part, d, err);
     char *fix = status && err ? strstr(err->message, USE_NPY) : NULL;
@@ -148,11 +149,11 @@ static void add_spelled_bytes(byte_buffer *out, text_span token)
 static text_span stripped(text_span token, const decoding_step *step)
 {
     const text_span mark = step->content;
-    for (json_int_t i = 0; i < step->left && mark.size && token.size >= mark.size; i++) {
+    for (int64_t i = 0; i < step->left && mark.size && token.size >= mark.size; i++) {
         if (memcmp(token.bytes, mark.bytes, mark.size) != 0) break;
         token = (text_span){token.bytes + mark.size, token.size - mark.size};
     }
-    for (json_int_t i = 0; i < step->right && mark.size && token.size >= mark.size; i++) {
+    for (int64_t i = 0; i < step->right && mark.size && token.size >= mark.size; i++) {
         if (memcmp(token.bytes + token.size - mark.size, mark.bytes, mark.size) != 0) break;
         token.size -= mark.size;
     }

@@ -17,9 +17,9 @@ static const char *const well_known_ends[] = {
     "<|endoftext|>", "<|end_of_text|>", "</s>",  "<eos>",     "<｜end▁of▁sentence｜>",
     "<|eos|>",       "<EOS>",           "[EOS]", "<|im_end|>"};
 
-static int32_t named_end(const text_codec *c, const json_t *file)
+static int32_t named_end(const text_codec *c, const json_object *file)
 {
-    const text_span text = json_span(token_content(json_object_get(file, "eos_token")));
+    const text_span text = json_span(token_content(json_object_object_get(file, "eos_token")));
     return text.size ? codec_id(c, text) : NO_ID;
 }
 
@@ -49,7 +49,7 @@ static moiety_status list_closing_ids(text_encoder *e, moiety_error *err)
 static moiety_status read_files(text_encoder *e, const tokenizer *t, moiety_error *err)
 {
     tokenizer_setup s;
-    json_t *file = NULL;
+    json_object *file = NULL;
     moiety_status status = setup_read(&s, t, &t->context, err);
     if (!status) status = setup_build(&file, &s, err);
     if (!status && !(t->kind == TOKENIZER_BYTES && is_byte_tokenizer(file)))
@@ -62,7 +62,7 @@ static moiety_status read_files(text_encoder *e, const tokenizer *t, moiety_erro
         e->fingerprint =
             checksum_of(s.class->name, strlen(s.class->name), checksum_of(facts, sizeof facts, 0));
     }
-    json_decref(file);
+    json_object_put(file);
     setup_free(&s);
     return status;
 }

@@ -6,11 +6,11 @@
 
 /* Replaces the added_tokens of `file` by a list that has each token once, with its id and all its
  * flags. */
-moiety_status complete_added_tokens(json_t *file, const tokenizer_setup *s, moiety_error *err);
+moiety_status complete_added_tokens(json_object *file, const tokenizer_setup *s, moiety_error *err);
 
 /* For an object whose keys are tokens' contents. A token without a content is never in it. */
-void put_by_content(json_t *object, json_t *token, moiety_status *status, moiety_error *err);
-json_t *find_by_content(const json_t *object, const json_t *token); /* or NULL */
+void put_by_content(json_object *object, json_object *token);
+json_object *find_by_content(const json_object *object, const json_object *token); /* or NULL */
 
 /* An id as a key of added_tokens_decoder. */
 short_text id_key(long long id);

@@ -6,101 +6,102 @@
 #include "tokenizer/parts.h"
 #include "tokenizer/setup.h"
 
-/* A copy of tokenizer_config.json that names the generic class. NULL without memory. */
-static json_t *generic_config(const tokenizer_setup *s)
+/* A copy of tokenizer_config.json that names the generic class. */
+static json_object *generic_config(const tokenizer_setup *s)
 {
-    json_t *config = json_object_size(s->config)
-                         ? json_shallow_copy(s->config)
-                         : json_pack("{s:b, s:[ss]}", "clean_up_tokenization_spaces", 0,
-                                     "model_input_names", "input_ids", "attention_mask");
-    if (json_object_set_new(config, "tokenizer_class", json_string(GENERIC_CLASS)) == 0)
-        return config;
-    json_decref(config);
-    return NULL;
+    json_object *config =
+        json_key_count(s->config)
+            ? json_copy(s->config)
+            : JSON_OBJECT(
+                  {"clean_up_tokenization_spaces", json_object_new_boolean(false)},
+                  {"model_input_names", JSON_ARRAY(json_object_new_string("input_ids"),
+                                                   json_object_new_string("attention_mask"))});
+    json_object_object_add(config, "tokenizer_class", json_object_new_string(GENERIC_CLASS));
+    return config;
 }
 
 /* With an empty added_tokens_decoder, transformers leaves the added tokens of tokenizer.json as
  * they are, and does not read special_tokens_map.json. So the config must name all special tokens.
  */
-static moiety_status name_special_tokens(json_t *config, const tokenizer_setup *s,
-                                         moiety_error *err)
+static void name_special_tokens(json_object *config, const tokenizer_setup *s)
 {
-    moiety_status status = MOIETY_OK;
-    json_put(config, "added_tokens_decoder", json_object(), &status, err);
-    json_t *extras = json_array(), *token;
-    size_t i;
+    json_object_object_add(config, "added_tokens_decoder", json_object_new_object());
+    json_object *extras = json_object_new_array(), *token;
     const char *key;
-    json_object_foreach (s->named, key, token) {
+    JSON_FOREACH (s->named, key, token) {
         if (token_content(token))
-            json_put(config, key, json_incref(token_content(token)), &status, err);
+            json_object_object_add(config, key, json_object_get(token_content(token)));
         else
-            json_object_del(config, key);
+            json_remove(config, key);
     }
-    json_array_foreach (s->extras, i, token) {
+    for (size_t i = 0; i < json_item_count(s->extras); i++) {
+        token = json_item(s->extras, i);
         if (token_content(token))
-            json_append(extras, json_incref(token_content(token)), &status, err);
+            json_object_array_add(extras, json_object_get(token_content(token)));
     }
-    json_object_del(config, "extra_special_tokens");
-    json_object_del(config, "additional_special_tokens");
-    if (json_array_size(extras))
-        json_put(config, "additional_special_tokens", json_incref(extras), &status, err);
-    json_decref(extras);
-    json_t *side = json_object_get(s->options, "padding_side");
-    if (side) json_put(config, "padding_side", json_incref(side), &status, err);
-    return status;
+    json_remove(config, "extra_special_tokens");
+    json_remove(config, "additional_special_tokens");
+    if (json_item_count(extras))
+        json_object_object_add(config, "additional_special_tokens", json_object_get(extras));
+    json_object_put(extras);
+    json_object *side;
+    if (json_object_object_get_ex(s->options, "padding_side", &side))
+        json_object_object_add(config, "padding_side", json_object_get(side));
 }
 
 /* Saves `file`, unless it is NULL, with a config under which any model type applies it as it is.
  * `end` may be NULL too. */
-static moiety_status save_generic(tokenizer *out, const tokenizer_setup *s, json_t *file,
-                                  json_t *end, moiety_error *err)
+static moiety_status save_generic(tokenizer *out, const tokenizer_setup *s, json_object *file,
+                                  json_object *end, moiety_error *err)
 {
-    json_t *config = generic_config(s);
-    moiety_status status = config ? MOIETY_OK : FAIL_MEMORY(err);
-    json_object_del(config, "fix_mistral_regex");
-    if (!status && file) {
-        json_object_del(file, "padding");
-        status = name_special_tokens(config, s, err);
+    json_object *config = generic_config(s);
+    json_remove(config, "fix_mistral_regex");
+    if (file) {
+        json_remove(file, "padding");
+        name_special_tokens(config, s);
     }
-    if (end) json_put(config, "eos_token", json_incref(end), &status, err);
-    if (!status && file) status = tokenizer_put_json(out, TOKENIZER_JSON, file, err);
+    if (end) json_object_object_add(config, "eos_token", json_object_get(end));
+    moiety_status status = file ? tokenizer_put_json(out, TOKENIZER_JSON, file, err) : MOIETY_OK;
     if (!status) status = tokenizer_put_json(out, TOKENIZER_CONFIG, config, err);
-    json_decref(config);
+    json_object_put(config);
     return status;
 }
 
 /* Naming any other token as the eos_token could change its flags, or the ids of those after it. */
-static moiety_status is_special_in_files(bool *is, const tokenizer_setup *s, const json_t *content,
+static moiety_status is_special_in_files(bool *is, const tokenizer_setup *s, json_object *content,
                                          moiety_error *err)
 {
-    json_t *file, *token;
+    json_object *file, *token;
     const moiety_status status =
         tokenizer_parse(&file, tokenizer_find(s->tokenizer, TOKENIZER_JSON), TOKENIZER_JSON, err);
-    size_t i;
     *is = false;
-    json_array_foreach (json_object_get(file, "added_tokens"), i, token)
-        *is |= json_equal(token_content(token), content) && part_flag(token, "special", false);
+    const json_object *added = json_object_object_get(file, "added_tokens");
+    for (size_t i = 0; i < json_item_count(added); i++) {
+        token = json_item(added, i);
+        *is |=
+            json_object_equal(token_content(token), content) && part_flag(token, "special", false);
+    }
     const char *id;
-    json_object_foreach (json_object_get(s->config, "added_tokens_decoder"), id, token)
-        *is &= !json_equal(token_content(token), content) || part_flag(token, "special", false);
-    json_decref(file);
+    JSON_FOREACH (json_object_object_get(s->config, "added_tokens_decoder"), id, token)
+        *is &=
+            !json_object_equal(token_content(token), content) || part_flag(token, "special", false);
+    json_object_put(file);
     return status;
 }
 
-static moiety_status make_generic(tokenizer *out, const tokenizer_setup *s, json_t *end,
+static moiety_status make_generic(tokenizer *out, const tokenizer_setup *s, json_object *end,
                                   moiety_error *err)
 {
-    json_t *file = NULL;
+    json_object *file = NULL;
     /* The older files would overrule a new eos_token, or give it other flags. */
-    const bool has_older_files =
-        json_object_size(s->listed) || json_object_get(s->map, "eos_token");
+    const bool has_older_files = json_key_count(s->listed) || json_has(s->map, "eos_token");
     bool keeps_file =
         s->class && !s->class->pipeline && !s->fixes_regex && !(end && has_older_files);
     moiety_status status =
         keeps_file && end ? is_special_in_files(&keeps_file, s, end, err) : MOIETY_OK;
     if (!status && !keeps_file) status = setup_build(&file, s, err);
     if (!status) status = save_generic(out, s, file, end, err);
-    json_decref(file);
+    json_object_put(file);
     return status;
 }
 
@@ -115,7 +116,7 @@ static bool depends_on_context(const tokenizer_setup *s, const tokenizer_context
     return !same_class || fixes_regex != s->fixes_regex;
 }
 
-moiety_status tokenizer_move(tokenizer *t, const json_t *model_config, moiety_error *err)
+moiety_status tokenizer_move(tokenizer *t, const json_object *model_config, moiety_error *err)
 {
     const tokenizer_context new = tokenizer_context_of(model_config);
     tokenizer_setup s;
@@ -131,22 +132,21 @@ static moiety_status save_bytes(tokenizer *out, const tokenizer_setup *s, int32_
                                 moiety_error *err)
 {
     const char character = (char)(end < 0x80 ? end : '\n');
-    json_t *file = byte_tokenizer_new((unsigned char)character),
-           *text = json_stringn(&character, 1);
-    const moiety_status status =
-        file && text ? save_generic(out, s, file, text, err) : FAIL_MEMORY(err);
-    json_decref(file);
-    json_decref(text);
+    json_object *file = byte_tokenizer_new((unsigned char)character),
+                *text = json_object_new_string_len(&character, 1);
+    const moiety_status status = save_generic(out, s, file, text, err);
+    json_object_put(file);
+    json_object_put(text);
     return status;
 }
 
 /* The content of the added token with that id, or NULL. Naming any other token as the eos_token
  * would make it an added token, and so change the ids of texts. */
-static json_t *added_content(const text_codec *c, int32_t id)
+static json_object *added_content(const text_codec *c, int32_t id)
 {
-    const json_t *tokens = c ? json_object_get(c->file, "added_tokens") : NULL;
-    for (size_t i = 0; i < json_array_size(tokens); i++) {
-        json_t *content = token_content(json_array_get(tokens, i));
+    const json_object *tokens = c ? json_object_object_get(c->file, "added_tokens") : NULL;
+    for (size_t i = 0; i < json_item_count(tokens); i++) {
+        json_object *content = token_content(json_item(tokens, i));
         if (codec_id(c, json_span(content)) == id) return content;
     }
     return NULL;
@@ -158,8 +158,9 @@ static moiety_status save_files(tokenizer *out, const tokenizer_setup *s, const 
 {
     if (e && !encoder_codec(e)) return save_bytes(out, s, encoder_end_id(e), err);
     if (!tokenizer_find(out, TOKENIZER_JSON)) return MOIETY_OK;
-    json_t *end = e ? added_content(encoder_codec(e), encoder_end_id(e)) : NULL;
-    if (json_equal(end, token_content(json_object_get(s->named, "eos_token")))) end = NULL;
+    json_object *end = e ? added_content(encoder_codec(e), encoder_end_id(e)) : NULL;
+    if (json_object_equal(end, token_content(json_object_object_get(s->named, "eos_token"))))
+        end = NULL;
     /* Without a config, transformers 4 takes the model family's class and its special tokens. */
     const bool lacks_config =
         s->class && !s->class->pipeline && !tokenizer_find(out, TOKENIZER_CONFIG);
@@ -168,7 +169,7 @@ static moiety_status save_files(tokenizer *out, const tokenizer_setup *s, const 
 }
 
 moiety_status tokenizer_for_saving(tokenizer *out, int32_t *end, const tokenizer *t,
-                                   const json_t *model_config, int64_t fallback_end,
+                                   const json_object *model_config, int64_t fallback_end,
                                    moiety_error *err)
 {
     *end = NO_ID;

@@ -11,9 +11,10 @@
  * is as for encoder_open. A tokenizer that cannot be applied is copied. Free `out` even after a
  * failure. */
 moiety_status tokenizer_for_saving(tokenizer *out, int32_t *end, const tokenizer *t,
-                                   const struct json_t *model_config, int64_t fallback_end,
+                                   const struct json_object *model_config, int64_t fallback_end,
                                    moiety_error *err);
 
 /* Changes the files so that they give the same ids beside `model_config` as they did where they
  * were read, or refuses if that cannot be done. */
-moiety_status tokenizer_move(tokenizer *t, const struct json_t *model_config, moiety_error *err);
+moiety_status tokenizer_move(tokenizer *t, const struct json_object *model_config,
+                             moiety_error *err);

@@ -9,12 +9,12 @@
 /* All zero is an empty one. */
 typedef struct {
     const tokenizer *tokenizer;
-    json_t *config;  /* tokenizer_config.json, or an empty object */
-    json_t *map;     /* special_tokens_map.json, or NULL */
-    json_t *options; /* the config, with the map where that counts, and the class's defaults */
-    json_t *named;   /* the special tokens by their keys, in the order in which they are added */
-    json_t *extras;  /* a list of the special tokens that have no key */
-    json_t *listed;  /* added_tokens.json, as tokens by their ids */
+    json_object *config;  /* tokenizer_config.json, or an empty object */
+    json_object *map;     /* special_tokens_map.json, or NULL */
+    json_object *options; /* the config, with the map where that counts, and the class's defaults */
+    json_object *named; /* the special tokens by their keys, in the order in which they are added */
+    json_object *extras; /* a list of the special tokens that have no key */
+    json_object *listed; /* added_tokens.json, as tokens by their ids */
     const char *class_name;
     const tokenizer_class *class; /* NULL if it is not supported */
     bool fixes_regex;
@@ -25,8 +25,8 @@ typedef struct {
 moiety_status setup_read(tokenizer_setup *s, const tokenizer *t, const tokenizer_context *context,
                          moiety_error *err);
 
-/* Makes the equivalent tokenizer.json, for json_decref even after a failure. Refuses a tokenizer
- * that has no such file, or needs what is not supported. */
-moiety_status setup_build(json_t **file, const tokenizer_setup *s, moiety_error *err);
+/* Makes the equivalent tokenizer.json, for json_object_put even after a failure. Refuses a
+ * tokenizer that has no such file, or needs what is not supported. */
+moiety_status setup_build(json_object **file, const tokenizer_setup *s, moiety_error *err);
 
 void setup_free(tokenizer_setup *s);

@@ -31,87 +31,94 @@ static moiety_status check_supported(const tokenizer_setup *s, moiety_error *err
                       TOKENIZER_CONFIG ": the tokenizer_class %.200s can give other ids than "
                                        "tokenizer.json, and is not supported" USE_GENERIC,
                       s->class_name);
-    if (json_array_size(json_object_get(s->config, "fast_tokenizer_files")))
+    if (json_item_count(json_object_object_get(s->config, "fast_tokenizer_files")))
         return REFUSE(err,
                       TOKENIZER_CONFIG ": fast_tokenizer_files is not supported; remove it, and "
                                        "call the file that is meant tokenizer.json");
     return MOIETY_OK;
 }
 
-static moiety_status replace_pipeline(json_t *file, const tokenizer_setup *s, moiety_error *err)
+static void replace_pipeline(json_object *file, const tokenizer_setup *s)
 {
     static const char *const kept[] = {"type", "vocab", "merges"};
-    json_t *parts = s->class->pipeline(s->options), *model = json_object_get(parts, "model");
-    moiety_status status = parts ? MOIETY_OK : FAIL_MEMORY(err);
+    json_object *parts = s->class->pipeline(s->options),
+                *model = json_object_object_get(parts, "model");
     for (size_t i = 0; i < COUNT_OF(kept); i++) {
-        json_t *value = json_object_get(json_object_get(file, "model"), kept[i]);
-        if (value) json_put(model, kept[i], json_incref(value), &status, err);
+        json_object *value = json_object_object_get(json_object_object_get(file, "model"), kept[i]);
+        if (value) json_object_object_add(model, kept[i], json_object_get(value));
     }
-    if (!status && json_object_update(file, parts) != 0) status = FAIL_MEMORY(err);
-    json_decref(parts);
-    return status;
+    const char *key;
+    json_object *part;
+    JSON_FOREACH (parts, key, part) json_object_object_add(file, key, json_object_get(part));
+    json_object_put(parts);
 }
 
-/* A token's text and id, as a post-processor lists them. NULL without memory. */
-static json_t *text_and_id(const json_t *file, const json_t *special)
+/* A token's text and id, as a post-processor lists them. */
+static json_object *text_and_id(const json_object *file, const json_object *special)
 {
-    const json_t *tokens = json_object_get(file, "added_tokens");
-    for (size_t i = 0; i < json_array_size(tokens); i++) {
-        const json_t *token = json_array_get(tokens, i);
-        if (json_equal(token_content(token), token_content(special)))
-            return json_pack("[OO]", token_content(token), json_object_get(token, "id"));
+    const json_object *tokens = json_object_object_get(file, "added_tokens");
+    for (size_t i = 0; i < json_item_count(tokens); i++) {
+        const json_object *token = json_item(tokens, i);
+        if (json_object_equal(token_content(token), token_content(special)))
+            return JSON_ARRAY(json_object_get(token_content(token)),
+                              json_object_get(json_object_object_get(token, "id")));
     }
-    return json_array();
+    return json_object_new_array();
 }
 
-static moiety_status replace_post_processor(json_t *file, const tokenizer_setup *s,
-                                            moiety_error *err)
+static void replace_post_processor(json_object *file, const tokenizer_setup *s)
 {
-    moiety_status status = MOIETY_OK;
-    json_t *part =
+    json_object *part =
         s->class->post_processor == POST_PROCESSOR_DROPPED
-            ? json_null()
-            : json_pack("{s:s, s:o, s:o, s:b, s:b}", "type", "RobertaProcessing", "sep",
-                        text_and_id(file, json_object_get(s->named, "sep_token")), "cls",
-                        text_and_id(file, json_object_get(s->named, "cls_token")), "trim_offsets",
-                        1, "add_prefix_space", part_flag(s->options, "add_prefix_space", false));
-    json_put(file, "post_processor", part, &status, err);
-    return status;
+            ? NULL
+            : JSON_OBJECT({"type", json_object_new_string("RobertaProcessing")},
+                          {"sep", text_and_id(file, json_object_object_get(s->named, "sep_token"))},
+                          {"cls", text_and_id(file, json_object_object_get(s->named, "cls_token"))},
+                          {"trim_offsets", json_object_new_boolean(true)},
+                          {"add_prefix_space", json_object_new_boolean(part_flag(
+                                                   s->options, "add_prefix_space", false))});
+    json_object_object_add(file, "post_processor", part);
 }
 
-static size_t token_count(const json_t *file)
+static size_t token_count(const json_object *file)
 {
-    const json_t *vocab = json_object_get(json_object_get(file, "model"), "vocab"),
-                 *added = json_object_get(file, "added_tokens");
-    size_t count = json_object_size(vocab);
-    for (size_t i = 0; i < json_array_size(added); i++)
-        count += !find_by_content(vocab, json_array_get(added, i));
+    const json_object *vocab =
+                          json_object_object_get(json_object_object_get(file, "model"), "vocab"),
+                      *added = json_object_object_get(file, "added_tokens");
+    size_t count = json_key_count(vocab);
+    for (size_t i = 0; i < json_item_count(added); i++)
+        count += !find_by_content(vocab, json_item(added, i));
     return count;
 }
 
 /* fix_mistral_regex puts Tekken's pattern first, in a tokenizer of Tekken's size. */
-static moiety_status fix_regex(json_t *file, moiety_error *err)
+static void fix_regex(json_object *file)
 {
     enum { LARGEST_UNFIXED = 100000 };
-    json_t *old = json_object_get(file, "pre_tokenizer"),
-           *steps = json_object_get(old, "pretokenizers");
-    if (!json_is_object(old) || token_count(file) <= LARGEST_UNFIXED) return MOIETY_OK;
-    json_t *split = json_pack("{s:s, s:{s:s}, s:s, s:b}", "type", "Split", "pattern", "Regex",
-                              TEKKEN_WORDS, "behavior", "Isolated", "invert", 0);
-    if (json_array_size(steps))
-        return json_array_set_new(steps, 0, split) == 0 ? MOIETY_OK : FAIL_MEMORY(err);
-    json_t *second = span_is(part_text(old, "type"), "Metaspace")
-                         ? json_pack("{s:s, s:b, s:b, s:b}", "type", "ByteLevel",
-                                     "add_prefix_space", 0, "trim_offsets", 1, "use_regex", 0)
-                         : json_incref(old);
-    moiety_status status = MOIETY_OK;
-    json_put(file, "pre_tokenizer",
-             json_pack("{s:s, s:[oo]}", "type", "Sequence", "pretokenizers", split, second),
-             &status, err);
-    return status;
+    json_object *old = json_object_object_get(file, "pre_tokenizer"),
+                *steps = json_object_object_get(old, "pretokenizers");
+    if (!json_object_is_type(old, json_type_object) || token_count(file) <= LARGEST_UNFIXED) return;
+    json_object *split =
+        JSON_OBJECT({"type", json_object_new_string("Split")},
+                    {"pattern", JSON_OBJECT({"Regex", json_object_new_string(TEKKEN_WORDS)})},
+                    {"behavior", json_object_new_string("Isolated")},
+                    {"invert", json_object_new_boolean(false)});
+    if (json_item_count(steps)) {
+        json_object_array_put_idx(steps, 0, split);
+        return;
+    }
+    json_object *second = span_is(part_text(old, "type"), "Metaspace")
+                              ? JSON_OBJECT({"type", json_object_new_string("ByteLevel")},
+                                            {"add_prefix_space", json_object_new_boolean(false)},
+                                            {"trim_offsets", json_object_new_boolean(true)},
+                                            {"use_regex", json_object_new_boolean(false)})
+                              : json_object_get(old);
+    json_object_object_add(file, "pre_tokenizer",
+                           JSON_OBJECT({"type", json_object_new_string("Sequence")},
+                                       {"pretokenizers", JSON_ARRAY(split, second)}));
 }
 
-moiety_status setup_build(json_t **file, const tokenizer_setup *s, moiety_error *err)
+moiety_status setup_build(json_object **file, const tokenizer_setup *s, moiety_error *err)
 {
     *file = NULL;
     moiety_status status = check_supported(s, err);
@@ -121,12 +128,13 @@ moiety_status setup_build(json_t **file, const tokenizer_setup *s, moiety_error 
     if (status) return status;
 
     /* The padding of tokenizer.json is not applied, but its token is the default pad_token. */
-    json_t *pad = json_object_get(json_object_get(*file, "padding"), "pad_token");
-    if (pad && !json_object_get(s->options, "pad_token"))
-        json_put(s->named, "pad_token", json_incref(pad), &status, err);
-    if (!status) status = complete_added_tokens(*file, s, err);
-    if (!status && s->class->pipeline) status = replace_pipeline(*file, s, err);
-    if (!status && s->class->post_processor != POST_PROCESSOR_KEPT)
-        status = replace_post_processor(*file, s, err);
-    return !status && s->fixes_regex ? fix_regex(*file, err) : status;
+    json_object *pad =
+        json_object_object_get(json_object_object_get(*file, "padding"), "pad_token");
+    if (pad && !json_has(s->options, "pad_token"))
+        json_object_object_add(s->named, "pad_token", json_object_get(pad));
+    if ((status = complete_added_tokens(*file, s, err))) return status;
+    if (s->class->pipeline) replace_pipeline(*file, s);
+    if (s->class->post_processor != POST_PROCESSOR_KEPT) replace_post_processor(*file, s);
+    if (s->fixes_regex) fix_regex(*file);
+    return MOIETY_OK;
 }

@@ -45,8 +45,9 @@ typedef struct {
 } stage_list;
 
 /* Each adds to the list, which then borrows from `part`. */
-moiety_status stages_read_normalizer(stage_list *list, const json_t *part, moiety_error *err);
-moiety_status stages_read_pre_tokenizer(stage_list *list, const json_t *part, moiety_error *err);
+moiety_status stages_read_normalizer(stage_list *list, const json_object *part, moiety_error *err);
+moiety_status stages_read_pre_tokenizer(stage_list *list, const json_object *part,
+                                        moiety_error *err);
 moiety_status stages_add(stage_list *list, text_stage stage, moiety_error *err);
 void stages_free(stage_list *list);
 

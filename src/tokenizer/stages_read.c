@@ -54,7 +54,7 @@ static moiety_status add_split(stage_list *list, const char *regex, split_rule r
 
 /* ---- Normalisers ---- */
 
-static moiety_status read_form(void *list, const json_t *part, moiety_error *err)
+static moiety_status read_form(void *list, const json_object *part, moiety_error *err)
 {
     static const char *const forms[] = {"NFC",       "NFD",          "NFKC", "NFKD",
                                         "Lowercase", "StripAccents", NULL};
@@ -64,19 +64,19 @@ static moiety_status read_form(void *list, const json_t *part, moiety_error *err
                   : stages_add(list, (text_stage){STAGE_FORM, .form = (normal_form)form}, err);
 }
 
-static moiety_status read_strip(void *list, const json_t *part, moiety_error *err)
+static moiety_status read_strip(void *list, const json_object *part, moiety_error *err)
 {
     const text_stage strip = {STAGE_STRIP, .left = part_flag(part, "strip_left", false),
                               .right = part_flag(part, "strip_right", false)};
     return stages_add(list, strip, err);
 }
 
-static moiety_status read_prepend(void *list, const json_t *part, moiety_error *err)
+static moiety_status read_prepend(void *list, const json_object *part, moiety_error *err)
 {
     return stages_add(list, (text_stage){STAGE_PREFIX, .content = part_text(part, "prepend")}, err);
 }
 
-static moiety_status read_replace(void *list, const json_t *part, moiety_error *err)
+static moiety_status read_replace(void *list, const json_object *part, moiety_error *err)
 {
     text_stage replace = {STAGE_REPLACE, .content = part_text(part, "content")};
     const moiety_status status = part_pattern(&replace.pattern, part, err);
@@ -96,14 +96,14 @@ static const part_type normalizers[] = {
     {0},
 };
 
-moiety_status stages_read_normalizer(stage_list *list, const json_t *part, moiety_error *err)
+moiety_status stages_read_normalizer(stage_list *list, const json_object *part, moiety_error *err)
 {
     return part_read(&(part_role){"normalizer", "normalizers", normalizers}, part, list, err);
 }
 
 /* ---- Pre-tokenisers ---- */
 
-static moiety_status read_byte_level(void *list, const json_t *part, moiety_error *err)
+static moiety_status read_byte_level(void *list, const json_object *part, moiety_error *err)
 {
     moiety_status status = MOIETY_OK;
     if (part_flag(part, "add_prefix_space", true))
@@ -114,7 +114,7 @@ static moiety_status read_byte_level(void *list, const json_t *part, moiety_erro
     return status ? status : stages_add(list, (text_stage){STAGE_SPELL}, err);
 }
 
-static moiety_status read_metaspace(void *list, const json_t *part, moiety_error *err)
+static moiety_status read_metaspace(void *list, const json_object *part, moiety_error *err)
 {
     const text_span mark = part_text(part, "replacement");
     int scheme = PREPEND_NEVER;
@@ -130,7 +130,7 @@ static moiety_status read_metaspace(void *list, const json_t *part, moiety_error
     return status;
 }
 
-static moiety_status read_split(void *list, const json_t *part, moiety_error *err)
+static moiety_status read_split(void *list, const json_object *part, moiety_error *err)
 {
     int rule;
     moiety_status status = part_choice(&rule, part, "behavior", split_rules, err);
@@ -140,26 +140,26 @@ static moiety_status read_split(void *list, const json_t *part, moiety_error *er
     return status ? status : stages_add(list, split, err);
 }
 
-static moiety_status read_punctuation(void *list, const json_t *part, moiety_error *err)
+static moiety_status read_punctuation(void *list, const json_object *part, moiety_error *err)
 {
     int rule;
     const moiety_status status = part_choice(&rule, part, "behavior", split_rules, err);
     return status ? status : add_split(list, punctuation, (split_rule)rule, false, err);
 }
 
-static moiety_status read_digits(void *list, const json_t *part, moiety_error *err)
+static moiety_status read_digits(void *list, const json_object *part, moiety_error *err)
 {
     const bool each = part_flag(part, "individual_digits", false);
     return add_split(list, each ? DIGIT : DIGIT "+", SPLIT_ISOLATED, false, err);
 }
 
-static moiety_status read_whitespace(void *list, const json_t *part, moiety_error *err)
+static moiety_status read_whitespace(void *list, const json_object *part, moiety_error *err)
 {
     const bool at_signs = strcmp(part_text(part, "type").bytes, "Whitespace") == 0;
     return add_split(list, at_signs ? WORDS_AND_SIGNS : "\\S+", SPLIT_REMOVED, true, err);
 }
 
-static moiety_status read_delimiter(void *list, const json_t *part, moiety_error *err)
+static moiety_status read_delimiter(void *list, const json_object *part, moiety_error *err)
 {
     return add_with_pattern(list, (text_stage){STAGE_SPLIT, .rule = SPLIT_REMOVED},
                             part_text(part, "delimiter"), true, err);
@@ -177,7 +177,8 @@ static const part_type pre_tokenizers[] = {
     {0},
 };
 
-moiety_status stages_read_pre_tokenizer(stage_list *list, const json_t *part, moiety_error *err)
+moiety_status stages_read_pre_tokenizer(stage_list *list, const json_object *part,
+                                        moiety_error *err)
 {
     return part_read(&(part_role){"pre_tokenizer", "pretokenizers", pre_tokenizers}, part, list,
                      err);

@@ -25,7 +25,7 @@ typedef struct {
     upcycling upcycled; /* in the place of those */
     tensor_set sets[PART_COUNT];
     int set_count;
-    json_t *manifest, *new_config;
+    json_object *manifest, *new_config;
 } conversion;
 
 static moiety_status read_request(conversion *c, const moiety_conversion *how, moiety_error *err)
@@ -83,7 +83,7 @@ static moiety_status open_source(conversion *c, const char *path, const moiety_c
 /* Or else new checksums would vouch for damaged numbers. */
 static moiety_status verify_source(conversion *c, moiety_error *err)
 {
-    json_t *manifest = c->origin.record.manifest;
+    json_object *manifest = c->origin.record.manifest;
     const verification how = {.progress = &c->progress};
     c->progress.total +=
         manifest_bytes(manifest, c->keeps_record ? NULL : names_of(c->origin.part).stem);
@@ -96,49 +96,48 @@ static moiety_status verify_source(conversion *c, moiety_error *err)
 }
 
 /* Whether the weights have a layer after the last of the config's. */
-static bool has_prediction_layer(const listing *weights, const json_t *config)
+static bool has_prediction_layer(const listing *weights, const json_object *config)
 {
     char prefix[64];
     snprintf(prefix, sizeof prefix, "model.layers.%lld.",
-             (long long)json_integer_value(json_object_get(config, "num_hidden_layers")));
+             (long long)json_as_int(json_object_object_get(config, "num_hidden_layers")));
     for (int64_t i = 0; i < weights->count; i++) {
         if (strncmp(weights->tensors[i].stored.name, prefix, strlen(prefix)) == 0) return true;
     }
     return false;
 }
 
-static moiety_status describe_new_weights(const conversion *c, json_t *config, const char *path,
-                                          moiety_error *err)
+static moiety_status describe_new_weights(const conversion *c, json_object *config,
+                                          const char *path, moiety_error *err)
 {
-    moiety_status status = MOIETY_OK;
-    json_object_del(config, "transformers_weights");
-    if (family_named(json_string_value(json_object_get(config, "model_type"))) &&
+    json_remove(config, "transformers_weights");
+    if (family_named(json_as_string(json_object_object_get(config, "model_type"))) &&
         !has_prediction_layer(&c->parts[PART_WEIGHTS].from, config))
-        config_drop_prediction_layers(config, &status, err);
-    if (status || c->type == DTYPE_OTHER) return status;
-    if (json_is_object(json_object_get(config, "quantization_config")))
+        config_drop_prediction_layers(config);
+    if (c->type == DTYPE_OTHER) return MOIETY_OK;
+    if (json_object_is_type(json_object_object_get(config, "quantization_config"),
+                            json_type_object))
         return REFUSE(err,
                       "%s has a quantization_config, and another type would round its scales and "
                       "leave its weights; leave the type out, or convert the unquantized model",
                       path);
-    json_put(config, "dtype", json_string(dtype_torch_name(c->type)), &status, err);
-    json_put(config, "torch_dtype", json_string(dtype_torch_name(c->type)), &status, err);
-    return status;
+    json_object_object_add(config, "dtype", json_object_new_string(dtype_torch_name(c->type)));
+    json_object_object_add(config, "torch_dtype",
+                           json_object_new_string(dtype_torch_name(c->type)));
+    return MOIETY_OK;
 }
 
 /* Leaves `new_config` NULL if the old file still describes the weights. */
 static moiety_status make_config(conversion *c, moiety_error *err)
 {
     const file_path path = path_join(c->from.path.text, "config.json");
-    json_t *old;
+    json_object *old;
     moiety_status status = json_read_object(&old, path.text, SHORT_JSON, err);
-    json_t *config =
-        status ? NULL : json_shallow_copy(c->upcycled.config ? c->upcycled.config : old);
-    if (!status)
-        status = config ? describe_new_weights(c, config, path.text, err) : FAIL_MEMORY(err);
-    if (!status && !json_equal(config, old)) c->new_config = json_incref(config);
-    json_decref(config);
-    json_decref(old);
+    json_object *config = status ? NULL : json_copy(c->upcycled.config ? c->upcycled.config : old);
+    if (!status) status = describe_new_weights(c, config, path.text, err);
+    if (!status && !json_object_equal(config, old)) c->new_config = json_object_get(config);
+    json_object_put(config);
+    json_object_put(old);
     return status;
 }
 
@@ -192,7 +191,7 @@ static moiety_status copy_surroundings(const conversion *c, state_part part, con
         const char *name = names.items[i];
         const file_path inner = path_join(EMA_FOLDER, name);
         const char *key = part == PART_EMA ? inner.text : name;
-        if (listed == (json_object_get(c->origin.record.manifest, key) != NULL))
+        if (listed == (json_object_object_get(c->origin.record.manifest, key) != NULL))
             status = copy_file(c, from.text, into.text, name, err);
     }
     text_list_clear(&names);
@@ -266,16 +265,17 @@ static moiety_status write_whole(conversion *c, const char *to, moiety_error *er
     return status;
 }
 
-static json_t *describe(const conversion *c, const char *to, moiety_status *status,
-                        moiety_error *err)
+static json_object *describe(const conversion *c, const char *to)
 {
-    json_t *parts = json_array();
-    json_int_t bytes = 0;
+    json_object *parts = json_object_new_array();
+    int64_t bytes = 0;
     for (state_part part = 0; part < PART_COUNT; part++) {
-        if (c->from.has[part]) json_append(parts, json_string(names_of(part).name), status, err);
+        if (c->from.has[part])
+            json_object_array_add(parts, json_object_new_string(names_of(part).name));
         bytes += manifest_bytes(c->manifest, names_of(part).stem);
     }
-    return json_pack("{s:o, s:o, s:I}", "path", json_any_text(to), "parts", parts, "bytes", bytes);
+    return JSON_OBJECT({"path", json_lossy_string(to)}, {"parts", parts},
+                       {"bytes", json_object_new_int64(bytes)});
 }
 
 moiety_status moiety_convert(char **json, const char *from, const char *to,
@@ -284,7 +284,7 @@ moiety_status moiety_convert(char **json, const char *from, const char *to,
 {
     const fenv_t callers = float_mode_pin();
     const file_path target = path_trimmed(to);
-    conversion c = {.progress = {report, user}, .manifest = json_object()};
+    conversion c = {.progress = {report, user}, .manifest = json_object_new_object()};
     moiety_status status = check_reserved(how->reserved, "moiety_conversion", err);
     if (!status) status = refuse_unexpanded(to, err);
     if (!status) status = read_request(&c, how, err);
@@ -293,12 +293,12 @@ moiety_status moiety_convert(char **json, const char *from, const char *to,
     if (!status) status = verify_source(&c, err);
     if (!status) status = make_config(&c, err);
     if (!status) status = write_whole(&c, target.text, err);
-    json_t *out = describe(&c, target.text, &status, err);
+    json_object *out = describe(&c, target.text);
     for (state_part part = 0; part < PART_COUNT; part++) recast_free(&c.parts[part]);
     upcycling_free(&c.upcycled);
     record_free(&c.origin.record);
-    json_decref(c.manifest);
-    json_decref(c.new_config);
+    json_object_put(c.manifest);
+    json_object_put(c.new_config);
     status = return_json(json, out, status, err);
     float_mode_restore(&callers);
     return status;

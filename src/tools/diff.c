@@ -4,6 +4,7 @@
 #include "base/float_mode.h"
 
 #include <math.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -113,10 +114,10 @@ static moiety_status compare_part(comparison *c, state_part part, moiety_error *
 }
 
 /* JSON has no numbers for the others. */
-static json_t *json_number(double value)
+static json_object *json_number(double value)
 {
-    if (isfinite(value)) return json_real(value);
-    return json_string(isnan(value) ? "nan" : value > 0 ? "inf" : "-inf");
+    if (isfinite(value)) return json_object_new_double(value);
+    return json_object_new_string(isnan(value) ? "nan" : value > 0 ? "inf" : "-inf");
 }
 
 static shape position_in(shape s, int64_t element)
@@ -127,34 +128,37 @@ static shape position_in(shape s, int64_t element)
     return position;
 }
 
-static json_t *describe_side(const stored_tensor *t)
+static json_object *describe_side(const stored_tensor *t)
 {
-    return t ? json_pack("{s:s, s:o}", "type", t->type_name, "shape", shape_to_json(t->shape))
-             : json_null();
+    return t ? JSON_OBJECT({"type", json_object_new_string(t->type_name)},
+                           {"shape", shape_to_json(t->shape)})
+             : NULL;
 }
 
-static json_t *describe(const difference *d, moiety_status *status, moiety_error *err)
+static json_object *describe(const difference *d)
 {
-    if (!d->how) return json_null();
+    if (!d->how) return NULL;
     const stored_tensor *either = d->sides[0] ? d->sides[0] : d->sides[1];
-    json_t *out = json_pack("{s:s+, s:s, s:[oo]}", "name", names_of(d->part).prefix, either->name,
-                            "differs_in", d->how, "tensors", describe_side(d->sides[0]),
-                            describe_side(d->sides[1]));
+    char name[2 * MAX_NAME_BYTES];
+    snprintf(name, sizeof name, "%s%s", names_of(d->part).prefix, either->name);
+    json_object *out = JSON_OBJECT(
+        {"name", json_object_new_string(name)}, {"differs_in", json_object_new_string(d->how)},
+        {"tensors", JSON_ARRAY(describe_side(d->sides[0]), describe_side(d->sides[1]))});
     if (d->count == 0) return out;
-    json_put(out, "differing_elements", json_integer(d->count), status, err);
-    json_put(out, "largest_difference", json_number(d->largest), status, err);
-    json_put(out, "at", shape_to_json(position_in(either->shape, d->at)), status, err);
-    json_put(out, "values", json_pack("[oo]", json_number(d->values[0]), json_number(d->values[1])),
-             status, err);
+    json_object_object_add(out, "differing_elements", json_object_new_int64(d->count));
+    json_object_object_add(out, "largest_difference", json_number(d->largest));
+    json_object_object_add(out, "at", shape_to_json(position_in(either->shape, d->at)));
+    json_object_object_add(out, "values",
+                           JSON_ARRAY(json_number(d->values[0]), json_number(d->values[1])));
     return out;
 }
 
-static json_t *parts_of_one(const comparison *c, int side, moiety_status *status, moiety_error *err)
+static json_object *parts_of_one(const comparison *c, int side)
 {
-    json_t *names = json_array();
+    json_object *names = json_object_new_array();
     for (state_part part = 0; part < PART_COUNT; part++) {
         if (c->subjects[side].has[part] && !c->subjects[1 - side].has[part])
-            json_append(names, json_string(names_of(part).name), status, err);
+            json_object_array_add(names, json_object_new_string(names_of(part).name));
     }
     return names;
 }
@@ -183,14 +187,13 @@ moiety_status moiety_diff(char **json, const char *first, const char *second,
     if (!status) status = subject_find(&c.subjects[1], second, err);
     if (!status) status = compare(&c, err);
 
-    json_t *out = json_pack("{s:b, s:I, s:I}", "same", c.differing == 0, "tensors",
-                            (json_int_t)c.compared, "differing", (json_int_t)c.differing);
-    json_put(out, "first", describe(&c.first, &status, err), &status, err);
-    json_put(out, "worst", describe(&c.worst, &status, err), &status, err);
-    json_put(
-        out, "not_compared",
-        json_pack("[oo]", parts_of_one(&c, 0, &status, err), parts_of_one(&c, 1, &status, err)),
-        &status, err);
+    json_object *out = JSON_OBJECT({"same", json_object_new_boolean(c.differing == 0)},
+                                   {"tensors", json_object_new_int64(c.compared)},
+                                   {"differing", json_object_new_int64(c.differing)});
+    json_object_object_add(out, "first", describe(&c.first));
+    json_object_object_add(out, "worst", describe(&c.worst));
+    json_object_object_add(out, "not_compared",
+                           JSON_ARRAY(parts_of_one(&c, 0), parts_of_one(&c, 1)));
     for (int side = 0; side < SIDES; side++) {
         for (state_part part = 0; part < PART_COUNT; part++) listing_free(&c.parts[part][side]);
         free(c.pieces[side]);

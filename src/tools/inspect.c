@@ -11,36 +11,36 @@
 typedef struct {
     subject subject;
     model_origin origin;
-    json_t *out, *damage;
+    json_object *out, *damage;
     moiety_error bad_config; /* empty unless it is no config at all, or is past the limits */
     moiety_status status;
     moiety_error *err;
 } inspection;
 
-static void put(inspection *in, const char *key, json_t *value)
+static void put(inspection *in, const char *key, json_object *value)
 {
-    json_put(in->out, key, value, &in->status, in->err);
+    json_object_object_add(in->out, key, value);
 }
 
 /* Damage is a finding, and any other failure ends the inspection. */
 static void take(inspection *in, moiety_status status, const moiety_error *problem)
 {
     if (status == MOIETY_DAMAGED)
-        json_append(in->damage, json_any_text(problem->message), &in->status, in->err);
+        json_object_array_add(in->damage, json_lossy_string(problem->message));
     else if (status && !in->status)
         in->status = FAIL(in->err, status, "%s", problem->message);
 }
 
 static void verify_files(inspection *in, progress_counter work)
 {
-    json_t *manifest = in->origin.record.manifest;
+    json_object *manifest = in->origin.record.manifest;
     const char *stem = in->origin.part == PART_EMA ? names_of(PART_EMA).stem : NULL;
     work.total = manifest_bytes(manifest, stem);
-    json_int_t checked = 0;
-    for (void *at = json_object_iter(manifest); at && !in->status;
-         at = json_object_iter_next(manifest, at)) {
-        const char *name = json_object_iter_key(at);
-        if (!name_has_stem(name, stem)) continue;
+    int64_t checked = 0;
+    const char *name;
+    const json_object *entry;
+    JSON_FOREACH (manifest, name, entry) {
+        if (in->status || !name_has_stem(name, stem)) continue;
         moiety_error problem;
         take(in,
              manifest_verify_file(manifest, in->origin.folder.text, name,
@@ -48,37 +48,36 @@ static void verify_files(inspection *in, progress_counter work)
              &problem);
         checked++;
     }
-    put(in, "checked_files", json_integer(checked));
+    put(in, "checked_files", json_object_new_int64(checked));
 }
 
-static json_t *describe_part(const listing *l, state_part part, moiety_status *status,
-                             moiety_error *err)
+static json_object *describe_part(const listing *l, state_part part)
 {
-    json_t *types = json_object();
+    json_object *types = json_object_new_object();
     double elements = 0;
     for (int64_t i = 0; i < l->count; i++) {
         const stored_tensor *t = &l->tensors[i].stored;
-        const json_int_t so_far = json_integer_value(json_object_get(types, t->type_name));
-        json_put(types, t->type_name, json_integer(so_far + 1), status, err);
+        const int64_t so_far = json_as_int(json_object_object_get(types, t->type_name));
+        json_object_object_add(types, t->type_name, json_object_new_int64(so_far + 1));
         elements += shape_elements(t->shape);
     }
-    return json_pack("{s:s, s:I, s:I, s:I, s:I, s:o}", "name", names_of(part).name, "tensors",
-                     (json_int_t)l->count, "elements", (json_int_t)fmin(elements, 0x1p62), "bytes",
-                     (json_int_t)listing_bytes(l), "files", (json_int_t)l->files.count, "types",
-                     types);
+    return JSON_OBJECT({"name", json_object_new_string(names_of(part).name)},
+                       {"tensors", json_object_new_int64(l->count)},
+                       {"elements", json_object_new_int64((int64_t)fmin(elements, 0x1p62))},
+                       {"bytes", json_object_new_int64(listing_bytes(l))},
+                       {"files", json_object_new_int64((int64_t)l->files.count)}, {"types", types});
 }
 
 /* In a damaged checkpoint, the parts that can still be listed. */
 static void describe_parts(inspection *in)
 {
-    json_t *parts = json_array();
+    json_object *parts = json_object_new_array();
     for (state_part part = 0; !in->status && part < PART_COUNT; part++) {
         if (!in->subject.has[part]) continue;
         listing l;
         const moiety_status status = subject_list(&l, &in->subject, part, in->err);
-        if (!status)
-            json_append(parts, describe_part(&l, part, &in->status, in->err), &in->status, in->err);
-        if (status && (status != MOIETY_BAD_INPUT || json_array_size(in->damage) == 0))
+        if (!status) json_object_array_add(parts, describe_part(&l, part));
+        if (status && (status != MOIETY_BAD_INPUT || json_item_count(in->damage) == 0))
             in->status = status;
         listing_free(&l);
     }
@@ -105,8 +104,8 @@ static void describe_model(inspection *in)
     moiety_error problem;
     moiety_status status = config_add_folder(&config, folder, &problem);
     const bool unread = status && path_exists(path_join(folder, "config.json").text);
-    json_t *type = json_object_get(config.values, "model_type");
-    if (json_is_string(type)) put(in, "model_type", json_incref(type));
+    json_object *type = json_object_object_get(config.values, "model_type");
+    if (json_object_is_type(type, json_type_string)) put(in, "model_type", json_object_get(type));
     if (!status) status = config_describe(&config, &spec, NULL, &problem);
     if (!status) {
         const struct {
@@ -120,13 +119,13 @@ static void describe_model(inspection *in)
                      {"parameters", count_parameters(&spec, false)},
                      {"active_parameters", count_parameters(&spec, true)}};
         for (size_t i = 0; i < COUNT_OF(sizes); i++)
-            put(in, sizes[i].key, json_integer((json_int_t)fmin(sizes[i].value, 0x1p62)));
+            put(in, sizes[i].key, json_object_new_int64((int64_t)fmin(sizes[i].value, 0x1p62)));
         status = check_tensors(folder, &spec, &problem);
     }
     if (status == MOIETY_BAD_INPUT && (unread || config_is_past_limits(&config)))
         in->bad_config = problem;
     if (status == MOIETY_BAD_INPUT)
-        put(in, "unusable", json_any_text(problem.message));
+        put(in, "unusable", json_lossy_string(problem.message));
     else
         take(in, status, &problem);
     config_free(&config);
@@ -135,11 +134,11 @@ static void describe_model(inspection *in)
 static void list_checkpoints(inspection *in, const char *run)
 {
     step_list list = {0};
-    json_t *names = json_array();
+    json_object *names = json_object_new_array();
     if (!in->status) in->status = list_steps(&list, run, in->err);
     for (size_t i = list.count; i > 0; i--)
-        json_append(names, json_string(path_name(step_folder(run, list.steps[i - 1]).text)),
-                    &in->status, in->err);
+        json_object_array_add(
+            names, json_object_new_string(path_name(step_folder(run, list.steps[i - 1]).text)));
     put(in, "checkpoints", names);
     free(list.steps);
 }
@@ -150,14 +149,14 @@ static void inspect_folder(inspection *in, const char *named, progress_counter w
     const moiety_status status = origin_find(&in->origin, in->subject.path.text, &problem);
     const bool has_record = in->origin.record.manifest;
     const char *kind = in->origin.part == PART_EMA ? "average" : "checkpoint";
-    put(in, "kind", json_string(has_record || status ? kind : "model"));
+    put(in, "kind", json_object_new_string(has_record || status ? kind : "model"));
     take(in, status, &problem);
     describe_model(in);
     if (has_record) {
         put(in, "trainer", record_to_json(&in->origin.record));
         verify_files(in, work);
     }
-    if (*in->bad_config.message && json_array_size(in->damage) == 0)
+    if (*in->bad_config.message && json_item_count(in->damage) == 0)
         take(in, MOIETY_BAD_INPUT, &in->bad_config);
     if (latest_step(named) >= 0) list_checkpoints(in, named);
 }
@@ -166,11 +165,12 @@ moiety_status moiety_inspect(char **json, const char *path, moiety_progress_call
                              void *user, moiety_error *err)
 {
     const fenv_t callers = float_mode_pin();
-    inspection in = {.out = json_object(), .damage = json_array(), .err = err};
+    inspection in = {
+        .out = json_object_new_object(), .damage = json_object_new_array(), .err = err};
     in.status = subject_find(&in.subject, path, err);
-    put(&in, "path", json_any_text(in.subject.path.text));
+    put(&in, "path", json_lossy_string(in.subject.path.text));
     if (in.subject.is_file)
-        put(&in, "kind", json_string("file"));
+        put(&in, "kind", json_object_new_string("file"));
     else if (!in.status)
         inspect_folder(&in, path, (progress_counter){report, user});
     describe_parts(&in);

@@ -19,9 +19,10 @@ moiety_status subject_list(listing *l, const subject *s, state_part part, moiety
     return listing_open(l, s->path.text, s->is_file ? NULL : names_of(part).stem, err);
 }
 
-moiety_status return_json(char **json, json_t *findings, moiety_status status, moiety_error *err)
+moiety_status return_json(char **json, json_object *findings, moiety_status status,
+                          moiety_error *err)
 {
     *json = status ? NULL : json_line(findings);
-    json_decref(findings);
+    json_object_put(findings);
     return status || *json ? status : FAIL_MEMORY(err);
 }

@@ -17,4 +17,5 @@ moiety_status subject_find(subject *s, const char *path, moiety_error *err);
 moiety_status subject_list(listing *l, const subject *s, state_part part, moiety_error *err);
 
 /* Ends a public call: unless `status` is a failure, gives the findings as text. Releases them. */
-moiety_status return_json(char **json, json_t *findings, moiety_status status, moiety_error *err);
+moiety_status return_json(char **json, json_object *findings, moiety_status status,
+                          moiety_error *err);

@@ -40,10 +40,13 @@ static moiety_status read_fallback_end(int64_t *end, const char *name, moiety_er
     moiety_status status = config_add_folder(&config, folder.text, err);
     const moiety_status described = status ? status : config_describe(&config, &spec, NULL, NULL);
     if (!status && described == MOIETY_NO_MEMORY) status = FAIL_MEMORY(err);
-    const json_t *id = json_object_get(config.generation, "eos_token_id");
-    if (!id) id = json_object_get(config.values, "eos_token_id");
-    if (json_is_array(id)) id = json_array_get(id, 0);
-    *end = !described ? first_end_id(&spec) : json_is_integer(id) ? json_integer_value(id) : -1;
+    const json_object *id = json_object_object_get(
+        json_has(config.generation, "eos_token_id") ? config.generation : config.values,
+        "eos_token_id");
+    if (json_object_is_type(id, json_type_array)) id = json_item(id, 0);
+    *end = !described                               ? first_end_id(&spec)
+           : json_object_is_type(id, json_type_int) ? json_as_int(id)
+                                                    : -1;
     config_free(&config);
     return status;
 }
@@ -174,13 +177,16 @@ static moiety_status write_whole(tokenizing *t, const char *to, moiety_error *er
 
 static char *describe(const tokenizing *t, const char *to)
 {
-    json_t *summary =
-        json_pack("{s:o, s:I, s:o, s:I, s:I, s:I}", "path", json_any_text(to), "tokens",
-                  (json_int_t)t->count, "dtype", json_sprintf("uint%zu", 8 * t->id_size),
-                  "vocab_size", (json_int_t)encoder_id_count(t->encoder), "files",
-                  (json_int_t)t->paths.count, "bytes", (json_int_t)t->bytes);
+    char dtype_text[32];
+    snprintf(dtype_text, sizeof dtype_text, "uint%zu", 8 * t->id_size);
+    json_object *summary =
+        JSON_OBJECT({"path", json_lossy_string(to)}, {"tokens", json_object_new_int64(t->count)},
+                    {"dtype", json_object_new_string(dtype_text)},
+                    {"vocab_size", json_object_new_int64(encoder_id_count(t->encoder))},
+                    {"files", json_object_new_int64((int64_t)t->paths.count)},
+                    {"bytes", json_object_new_int64(t->bytes)});
     char *line = json_line(summary);
-    json_decref(summary);
+    json_object_put(summary);
     return line;
 }
 

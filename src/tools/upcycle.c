@@ -45,19 +45,18 @@ static moiety_status describe_routed(upcycling *u, const model_config *dense,
         "attention_bias",      "mlp_bias",    "pretraining_tp",  "is_llama_config",
         "router_jitter_noise", "num_experts", "n_routed_experts"};
     const int64_t window = u->dense.spec.attention.window;
-    json_t *values = config_for_saving(dense, &u->dense.spec);
-    for (size_t i = 0; i < COUNT_OF(dropped); i++) json_object_del(values, dropped[i]);
-    moiety_status status = MOIETY_OK;
-    json_put(values, "model_type", json_string("mixtral"), &status, err);
-    json_put(values, "num_local_experts", json_integer(how->experts), &status, err);
-    json_put(values, "num_experts_per_tok", json_integer(how->top_k), &status, err);
-    json_put(values, "sliding_window", window ? json_integer(window) : json_null(), &status, err);
+    json_object *values = config_for_saving(dense, &u->dense.spec);
+    for (size_t i = 0; i < COUNT_OF(dropped); i++) json_remove(values, dropped[i]);
+    json_object_object_add(values, "model_type", json_object_new_string("mixtral"));
+    json_object_object_add(values, "num_local_experts", json_object_new_int64(how->experts));
+    json_object_object_add(values, "num_experts_per_tok", json_object_new_int64(how->top_k));
+    json_object_object_add(values, "sliding_window", window ? json_object_new_int64(window) : NULL);
     model_config routed = {0};
-    if (!status) status = config_add_copy(&routed, values, NULL, "the upcycled model", err);
+    moiety_status status = config_add_copy(&routed, values, NULL, "the upcycled model", err);
     if (!status) status = config_describe(&routed, spec, NULL, err);
-    if (!status && !(u->config = config_for_saving(&routed, spec))) status = FAIL_MEMORY(err);
+    if (!status) u->config = config_for_saving(&routed, spec);
     config_free(&routed);
-    json_decref(values);
+    json_object_put(values);
     return status;
 }
 
@@ -157,5 +156,5 @@ void upcycling_free(upcycling *u)
     param_table_free(&u->dense);
     param_table_free(&u->routed);
     tokenizer_free(&u->tokenizer);
-    json_decref(u->config);
+    json_object_put(u->config);
 }

@@ -14,7 +14,7 @@ typedef struct {
     tensor_reader reader;
     tensor_cursor cursor;
     tokenizer tokenizer; /* its files give the Mixtral the dense model's ids */
-    json_t *config;      /* of the new model */
+    json_object *config; /* of the new model */
     dtype type;
     uint64_t seed;
     progress_counter *progress;

@@ -4,27 +4,31 @@
 #include "config/settings.h"
 #include "train/settings.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #define START "model.from"
 
-static json_t *data_identity(const corpus *c)
+static json_object *data_identity(const corpus *c)
 {
-    if (c->images.count)
-        return json_sprintf("%lld images, checksum %s", (long long)c->images.count,
-                            checksum_text(c->images.fingerprint).text);
-    const long long tokens = c->stream.length;
-    const short_text sum = checksum_text(stream_fingerprint(&c->stream));
-    if (c->example_count == 0) return json_sprintf("%lld tokens, checksum %s", tokens, sum.text);
-    return json_sprintf("%lld tokens, checksum %s; %lld examples, checksum %s", tokens, sum.text,
-                        (long long)c->example_count, checksum_text(examples_fingerprint(c)).text);
+    char text[256];
+    const int length =
+        c->images.count
+            ? snprintf(text, sizeof text, "%lld images, checksum %s", (long long)c->images.count,
+                       checksum_text(c->images.fingerprint).text)
+            : snprintf(text, sizeof text, "%lld tokens, checksum %s", (long long)c->stream.length,
+                       checksum_text(stream_fingerprint(&c->stream)).text);
+    if (!c->images.count && c->example_count)
+        snprintf(text + length, sizeof text - (size_t)length, "; %lld examples, checksum %s",
+                 (long long)c->example_count, checksum_text(examples_fingerprint(c)).text);
+    return json_object_new_string(text);
 }
 
-int64_t config_fingerprint_epoch_sequences(const json_t *saved)
+int64_t config_fingerprint_epoch_sequences(const json_object *saved)
 {
-    const char *data = json_string_value(json_object_get(saved, "data.train"));
-    const int64_t length = json_integer_value(json_object_get(saved, "data.seq_len"));
+    const char *data = json_as_string(json_object_object_get(saved, "data.train"));
+    const int64_t length = json_as_int(json_object_object_get(saved, "data.seq_len"));
     if (!data) return 0;
     const int64_t first = clamp_i64(strtoll(data, NULL, 10), 0, INT64_MAX / 4);
     if (strstr(data, " images")) return first;
@@ -34,44 +38,40 @@ int64_t config_fingerprint_epoch_sequences(const json_t *saved)
                                              : 0;
 }
 
-moiety_status config_fingerprint_make(json_t **out, const moiety_run *run, const run_inputs *in,
-                                      moiety_error *err)
+json_object *config_fingerprint_make(const moiety_run *run, const run_inputs *in)
 {
-    *out = json_object();
-    moiety_status status = model_settings(*out, &in->spec, err);
-    if (!status) status = run_settings(run, *out, err);
-    json_put(*out, "router.balance_weight", json_real(in->balance_weight), &status, err);
-    json_put(*out, "router.jitter", json_real(router_training_of(run, &in->spec).jitter), &status,
-             err);
+    json_object *out = json_object_new_object();
+    model_settings(out, &in->spec);
+    run_settings(run, out);
+    json_object_object_add(out, "router.balance_weight",
+                           json_object_new_double(in->balance_weight));
+    json_object_object_add(out, "router.jitter",
+                           json_object_new_double(router_training_of(run, &in->spec).jitter));
     /* Their number may be raised, as that of the steps may. */
-    if (run->train.epochs) json_put(*out, "train.epochs", json_string("set"), &status, err);
-    json_put(*out, "data.train", data_identity(&in->train), &status, err);
-    json_put(*out, "data.tokenizer", json_string(tokenizer_fingerprint(&in->tokenizer).text),
-             &status, err);
-    return status;
+    if (run->train.epochs)
+        json_object_object_add(out, "train.epochs", json_object_new_string("set"));
+    json_object_object_add(out, "data.train", data_identity(&in->train));
+    json_object_object_add(out, "data.tokenizer",
+                           json_object_new_string(tokenizer_fingerprint(&in->tokenizer).text));
+    return out;
 }
 
-moiety_status config_fingerprint_set_start(json_t *config_fingerprint, const char *start,
-                                           moiety_error *err)
+void config_fingerprint_set_start(json_object *config_fingerprint, const char *start)
 {
-    moiety_status status = MOIETY_OK;
-    json_put(config_fingerprint, START, json_string(start), &status, err);
-    return status;
+    json_object_object_add(config_fingerprint, START, json_object_new_string(start));
 }
 
-json_t *config_fingerprint_for_ranks(json_t *config_fingerprint, const run_inputs *in)
+json_object *config_fingerprint_for_ranks(json_object *config_fingerprint, const run_inputs *in)
 {
-    json_t *copy = json_shallow_copy(config_fingerprint);
-    if (json_object_set_new(copy, "data.valid", data_identity(&in->valid)) == 0) return copy;
-    json_decref(copy);
-    return NULL;
+    json_object *copy = json_copy(config_fingerprint);
+    json_object_object_add(copy, "data.valid", data_identity(&in->valid));
+    return copy;
 }
 
-moiety_status config_fingerprint_take_start(json_t *config_fingerprint, const json_t *saved,
-                                            moiety_error *err)
+void config_fingerprint_take_start(json_object *config_fingerprint, const json_object *saved)
 {
-    const char *start = json_string_value(json_object_get(saved, START));
-    return start ? config_fingerprint_set_start(config_fingerprint, start, err) : MOIETY_OK;
+    const char *start = json_as_string(json_object_object_get(saved, START));
+    if (start) config_fingerprint_set_start(config_fingerprint, start);
 }
 
 /* A run moves between a CPU and a GPU with no more than a note. */
@@ -80,42 +80,43 @@ static bool is_of_the_device(const char *key)
     return strcmp(key, "train.device") == 0 || strcmp(key, "train.precision") == 0;
 }
 
-static moiety_status list_changes(json_t *config_fingerprint, json_t *saved, text_list *changes,
-                                  bool *matters, bool *reshapes, moiety_error *err)
+static moiety_status list_changes(json_object *config_fingerprint, json_object *saved,
+                                  text_list *changes, bool *matters, bool *reshapes,
+                                  moiety_error *err)
 {
-    json_t *either = json_shallow_copy(config_fingerprint);
-    moiety_status status =
-        json_object_update_missing(either, saved) == 0 ? MOIETY_OK : FAIL_MEMORY(err);
-    for (void *at = json_object_iter(either); at && !status;
-         at = json_object_iter_next(either, at)) {
-        const char *key = json_object_iter_key(at);
-        const json_t *then = json_object_get(saved, key),
-                     *now = json_object_get(config_fingerprint, key);
-        if (json_equal(now, then)) continue;
+    json_object *either = json_copy(config_fingerprint);
+    json_merge_missing(either, saved);
+    moiety_status status = MOIETY_OK;
+    const char *key;
+    const json_object *value;
+    JSON_FOREACH (either, key, value) {
+        if (status || json_object_equal(json_object_object_get(saved, key),
+                                        json_object_object_get(config_fingerprint, key)))
+            continue;
         *matters = *matters || !is_of_the_device(key);
         *reshapes = *reshapes || setting_shapes_tensors(key);
-        status = text_list_add(changes, err, "%s was %s and is now %s", key, json_quote(then).text,
-                               json_quote(now).text);
+        status = text_list_add(changes, err, "%s was %s and is now %s", key,
+                               json_quote_key(saved, key).text,
+                               json_quote_key(config_fingerprint, key).text);
     }
-    json_decref(either);
+    json_object_put(either);
     return status;
 }
 
-moiety_status config_fingerprint_check(json_t *config_fingerprint, json_t *saved,
+moiety_status config_fingerprint_check(json_object *config_fingerprint, json_object *saved,
                                        const char *source, bool accepts, text_list *changes,
                                        moiety_error *err)
 {
-    moiety_status status = json_object_get(config_fingerprint, START)
-                               ? MOIETY_OK
-                               : config_fingerprint_take_start(config_fingerprint, saved, err);
+    if (!json_has(config_fingerprint, START))
+        config_fingerprint_take_start(config_fingerprint, saved);
     bool matters = false, reshapes = false;
-    json_t *complete = json_object();
-    if (!status) status = run_default_settings(complete, err);
-    if (!status && json_object_update(complete, saved) != 0) status = FAIL_MEMORY(err);
-    json_object_del(complete, "router.gate"); /* some records have it, and it had one value */
-    if (!status)
-        status = list_changes(config_fingerprint, complete, changes, &matters, &reshapes, err);
-    json_decref(complete);
+    json_object *complete = json_object_new_object();
+    run_default_settings(complete);
+    json_merge(complete, saved);
+    json_remove(complete, "router.gate"); /* some records have it, and it had one value */
+    const moiety_status status =
+        list_changes(config_fingerprint, complete, changes, &matters, &reshapes, err);
+    json_object_put(complete);
     if (status || !matters || (accepts && !reshapes)) return status;
     error_set(err, "%s is from a run with other settings; ", source);
     if (reshapes)

@@ -9,6 +9,7 @@
 #include "train/layout.h"
 #include "train/vision.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -29,7 +30,7 @@ static moiety_status find_start(run_inputs *in, const moiety_run *run, const cha
     const char *from = run->model.from;
     in->has_start = in->copy || (from && (!checkpoint || weights_are_there(from)));
     const bool described =
-        run->model.config_path || json_object_size(run->model.config) || run_gives_stack(run);
+        run->model.config_path || json_key_count(run->model.config) || run_gives_stack(run);
     in->starts_random = !in->copy && !from && described;
     if (in->copy || in->starts_random) return MOIETY_OK;
     if (!from && !checkpoint)
@@ -80,7 +81,7 @@ static moiety_status note_other_tokenizer(const run_inputs *in, const moiety_run
 }
 
 static moiety_status add_inline_key(run_inputs *in, const moiety_run *run, const char *key,
-                                    json_t *value, moiety_error *err)
+                                    json_object *value, moiety_error *err)
 {
     char *name = text_format("model.config.%s", key);
     char *place = name ? text_format("%s: model.config.",
@@ -118,8 +119,8 @@ static moiety_status gather_config(run_inputs *in, const moiety_run *run, moiety
         status = run_prefix_error(run, "model.config",
                                   add_config_file(in, run->model.config_path, err), err);
     const char *key;
-    json_t *value;
-    json_object_foreach (run->model.config, key, value) {
+    json_object *value;
+    JSON_FOREACH (run->model.config, key, value) {
         if (!status) status = add_inline_key(in, run, key, value, err);
     }
     return status;
@@ -127,11 +128,11 @@ static moiety_status gather_config(run_inputs *in, const moiety_run *run, moiety
 
 /* Takes over `value`. */
 static moiety_status add_if_left_out(run_inputs *in, const moiety_run *run, const char *key,
-                                     json_t *value, moiety_error *err)
+                                     json_object *value, moiety_error *err)
 {
-    const bool given = json_object_get(in->config.values, key);
+    const bool given = json_has(in->config.values, key);
     const moiety_status status = given ? MOIETY_OK : add_inline_key(in, run, key, value, err);
-    json_decref(value);
+    json_object_put(value);
     return status;
 }
 
@@ -139,12 +140,12 @@ static moiety_status add_if_left_out(run_inputs *in, const moiety_run *run, cons
  * lost an added token. */
 static moiety_status read_saved_vocab(long long *ids, const char *checkpoint, moiety_error *err)
 {
-    json_t *config;
+    json_object *config;
     const moiety_status status =
         json_read_object(&config, path_join(checkpoint, "config.json").text, SHORT_JSON, NULL);
-    const json_t *saved = json_object_get(config, "vocab_size");
-    if (json_is_integer(saved)) *ids = json_integer_value(saved);
-    json_decref(config);
+    const json_object *saved = json_object_object_get(config, "vocab_size");
+    if (json_object_is_type(saved, json_type_int)) *ids = json_as_int(saved);
+    json_object_put(config);
     return status == MOIETY_NO_MEMORY ? FAIL_MEMORY(err) : MOIETY_OK;
 }
 
@@ -163,16 +164,16 @@ static moiety_status suit_config_to_tokenizer(run_inputs *in, const moiety_run *
     const bool is_bytes = !encoder_codec(e);
     encoder_free(e);
     if (checkpoint && !is_bytes) status = read_saved_vocab(&ids, checkpoint, err);
-    if (!status && !json_object_get(in->config.values, "vocab_size"))
+    if (!status && !json_has(in->config.values, "vocab_size"))
         status = text_list_add(notes, err,
                                "the model's config leaves out vocab_size; taking %lld, for %s", ids,
                                is_bytes ? "bytes" : "the tokenizer");
-    if (!status) status = add_if_left_out(in, run, "vocab_size", json_integer(ids), err);
+    if (!status) status = add_if_left_out(in, run, "vocab_size", json_object_new_int64(ids), err);
     if (!status)
         status = add_if_left_out(in, run, "eos_token_id",
-                                 is_bytes || end < 0 ? json_null() : json_integer(end), err);
-    if (!status) status = add_if_left_out(in, run, "bos_token_id", json_null(), err);
-    return status ? status : add_if_left_out(in, run, "pad_token_id", json_null(), err);
+                                 is_bytes || end < 0 ? NULL : json_object_new_int64(end), err);
+    if (!status) status = add_if_left_out(in, run, "bos_token_id", NULL, err);
+    return status ? status : add_if_left_out(in, run, "pad_token_id", NULL, err);
 }
 
 /* Some are for text alone, and some for images. */
@@ -209,10 +210,10 @@ static moiety_status check_batch(const model_spec *spec, const moiety_run *run, 
 /* A copy of a run from a random start goes on as that run would. */
 static bool is_pretrained(const run_inputs *in)
 {
-    const json_t *start =
-        in->copy ? json_object_get(in->copy->record.settings, "model.from") : NULL;
-    return !in->starts_random &&
-           !(json_is_string(start) && !strcmp(json_string_value(start), "random"));
+    const json_object *start =
+        in->copy ? json_object_object_get(in->copy->record.settings, "model.from") : NULL;
+    return !in->starts_random && !(json_object_is_type(start, json_type_string) &&
+                                   !strcmp(json_as_string(start), "random"));
 }
 
 moiety_status inputs_read_model(run_inputs *in, const moiety_run *run, const char *checkpoint,
@@ -229,9 +230,12 @@ moiety_status inputs_read_model(run_inputs *in, const moiety_run *run, const cha
         tokenizer_require(&in->tokenizer, in->spec.vocab, "data.tokenizer");
     if (!status) status = check_data_keys(&in->spec, run, err);
     if (!status) status = check_batch(&in->spec, run, err);
-    const json_t *models = json_object_get(in->config.values, "router_aux_loss_coef");
-    in->balance_weight = models && !run_gives(run, "router.balance_weight")
-                             ? json_number_value(models)
+    json_object *models;
+    const bool has_own =
+        json_object_object_get_ex(in->config.values, "router_aux_loss_coef", &models) &&
+        isfinite(json_as_double(models));
+    in->balance_weight = has_own && !run_gives(run, "router.balance_weight")
+                             ? json_as_double(models)
                              : run->router.balance_weight;
     return status;
 }
@@ -266,13 +270,13 @@ static moiety_status assume_bytes(run_inputs *in, const moiety_run *run, text_li
 moiety_status inputs_prepare_saving(run_inputs *in, const moiety_run *run, text_list *notes,
                                     moiety_error *err)
 {
-    json_t *config = config_for_saving(&in->config, &in->spec);
-    moiety_status status = config ? assume_bytes(in, run, notes, err) : FAIL_MEMORY(err);
+    json_object *config = config_for_saving(&in->config, &in->spec);
+    moiety_status status = assume_bytes(in, run, notes, err);
     int32_t end = -1;
     if (!status)
         status = tokenizer_for_saving(&in->saved_tokenizer, &end, &in->tokenizer, config,
                                       first_end_id(&in->spec), err);
-    json_decref(config);
+    json_object_put(config);
     if (!status) status = config_stop_at(&in->config, &in->spec, end, err);
     return status ? status : note_other_tokenizer(in, run, notes, err);
 }

@@ -72,8 +72,8 @@ static moiety_status read_data(moiety_trainer *t, moiety_error *err)
 {
     const moiety_status status = data_open(&t->inputs, &t->files, t->run, &t->notes, err);
     data_split_clear(&t->files);
-    return status ? status
-                  : config_fingerprint_make(&t->config_fingerprint, t->run, &t->inputs, err);
+    if (!status) t->config_fingerprint = config_fingerprint_make(t->run, &t->inputs);
+    return status;
 }
 
 /* A run that resumes does without the starting weights unless every rank has them. */
@@ -91,14 +91,13 @@ static moiety_status open_start(moiety_trainer *t, moiety_error *err)
 
 static moiety_status identify_start(moiety_trainer *t, moiety_error *err)
 {
-    if (t->inputs.starts_random)
-        return config_fingerprint_set_start(t->config_fingerprint, "random", err);
+    if (t->inputs.starts_random) config_fingerprint_set_start(t->config_fingerprint, "random");
     if (!t->inputs.has_start) return MOIETY_OK;
     uint64_t fingerprint;
     const moiety_status status = start_fingerprint(&fingerprint, &t->start, t->world, err);
-    return status ? status
-                  : config_fingerprint_set_start(t->config_fingerprint,
-                                                 checksum_text(fingerprint).text, err);
+    if (!status)
+        config_fingerprint_set_start(t->config_fingerprint, checksum_text(fingerprint).text);
+    return status;
 }
 
 static moiety_status compare_inputs(moiety_trainer *t, moiety_error *err)
@@ -111,9 +110,10 @@ static moiety_status compare_inputs(moiety_trainer *t, moiety_error *err)
 /* A copy that has a run's state goes by that run's starting weights, and not by its own. */
 static moiety_status inherit_start(moiety_trainer *t, moiety_error *err)
 {
-    return record_of_copy(t) ? config_fingerprint_take_start(t->config_fingerprint,
-                                                             record_of_copy(t)->settings, err)
-                             : MOIETY_OK;
+    (void)err;
+    if (record_of_copy(t))
+        config_fingerprint_take_start(t->config_fingerprint, record_of_copy(t)->settings);
+    return MOIETY_OK;
 }
 
 static moiety_status verify_start(const moiety_trainer *t, moiety_error *err)
@@ -301,8 +301,8 @@ void moiety_trainer_free(moiety_trainer *t)
     device_close(t->dev);
     data_split_clear(&t->files);
     inputs_free(&t->inputs);
-    json_decref(t->config_fingerprint);
-    json_decref(t->latest_line);
+    json_object_put(t->config_fingerprint);
+    json_object_put(t->latest_line);
     text_list_clear(&t->notes);
     free(t);
 }

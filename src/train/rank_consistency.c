@@ -10,38 +10,36 @@
 #include <stdlib.h>
 
 /* A setting that has its usual value may be missing on either side. */
-static moiety_status compare(json_t *mine, json_t *first, moiety_error *err)
+static moiety_status compare(json_object *mine, json_object *first, moiety_error *err)
 {
-    json_t *either = json_shallow_copy(mine);
-    if (json_object_update_missing(either, first) != 0) {
-        json_decref(either);
-        return FAIL_MEMORY(err);
-    }
+    json_object *either = json_copy(mine);
+    json_merge_missing(either, first);
     moiety_status status = MOIETY_OK;
     const char *key;
-    const json_t *value;
-    json_object_foreach (either, key, value) {
-        const json_t *own = json_object_get(mine, key), *theirs = json_object_get(first, key);
-        if (json_equal(own, theirs)) continue;
+    const json_object *value;
+    JSON_FOREACH (either, key, value) {
+        if (json_object_equal(json_object_object_get(mine, key),
+                              json_object_object_get(first, key)))
+            continue;
         if (!status)
             status = REFUSE(err, "its run differs from rank 0's; give all ranks the same run file, "
                                  "overrides and data:");
-        error_append(err, "\n  %s is %s here and %s on rank 0", key, json_quote(own).text,
-                     json_quote(theirs).text);
+        error_append(err, "\n  %s is %s here and %s on rank 0", key, json_quote_key(mine, key).text,
+                     json_quote_key(first, key).text);
     }
-    json_decref(either);
+    json_object_put(either);
     return status;
 }
 
-moiety_status require_same_settings(moiety_comm *world, json_t *settings, moiety_error *err)
+moiety_status require_same_settings(moiety_comm *world, json_object *settings, moiety_error *err)
 {
-    char *text = json_text_of(settings, 0), *first_text = NULL;
+    char *text = json_format(settings, (json_style){0}), *first_text = NULL;
     moiety_status status = moiety_comm_agree(world, text ? MOIETY_OK : FAIL_MEMORY(err), err);
     if (!status) status = comm_broadcast_text(world, text, &first_text, err);
-    json_t *first = status ? NULL : json_load_own(first_text);
+    json_object *first = status ? NULL : json_tokener_parse(first_text);
     if (!status) status = first ? compare(settings, first, err) : FAIL_MEMORY(err);
-    json_decref(first);
-    json_decref(settings);
+    json_object_put(first);
+    json_object_put(settings);
     free(first_text);
     free(text);
     return status;

@@ -5,9 +5,8 @@
 #include "base/held_folder.h"
 #include "train/run.h"
 
-/* Refuses a rank whose `settings`, an object that this takes over, differ from rank 0's. NULL
- * stands for a failed allocation. */
-moiety_status require_same_settings(moiety_comm *world, json_t *settings, moiety_error *err);
+/* Refuses a rank whose `settings`, an object that this takes over, differ from rank 0's. */
+moiety_status require_same_settings(moiety_comm *world, json_object *settings, moiety_error *err);
 
 /* Refuses a rank for which `folder` is not the folder that rank 0 means by it, and has the others
  * hold it. Uses, and removes, a

@@ -73,8 +73,8 @@ static bool source_has(const moiety_trainer *t, state_part part)
 /* Moments are kept only for the tensors that learn, and all share one count. */
 static bool moments_fit(const moiety_trainer *t)
 {
-    const json_t *then = json_object_get(source_record(t)->settings, FREEZE_KEY);
-    return then ? json_equal(then, json_object_get(t->config_fingerprint, FREEZE_KEY))
+    json_object *then = json_object_object_get(source_record(t)->settings, FREEZE_KEY);
+    return then ? json_object_equal(then, json_object_object_get(t->config_fingerprint, FREEZE_KEY))
                 : t->run->model.freeze.count == 0;
 }
 
@@ -101,16 +101,16 @@ static bool has_earlier_data_rules(const moiety_trainer *t)
 {
     const checkpoint_record *record = source_record(t);
     return record->data_version < DATA_VERSION &&
-           !json_equal(json_object_get(record->settings, "data.train"),
-                       json_object_get(t->config_fingerprint, "data.train"));
+           !json_object_equal(json_object_object_get(record->settings, "data.train"),
+                              json_object_object_get(t->config_fingerprint, "data.train"));
 }
 
 /* When this version makes other sequences of the same files, a run by epochs stays as far through
  * its epochs as it was, so that it is not cut short. */
 static void keep_place_in_epochs(moiety_trainer *t)
 {
-    const json_t *settings = source_record(t)->settings;
-    if (!t->run->train.epochs || !json_object_get(settings, "train.epochs") ||
+    const json_object *settings = source_record(t)->settings;
+    if (!t->run->train.epochs || !json_object_object_get(settings, "train.epochs") ||
         !has_earlier_data_rules(t))
         return;
     const int64_t then = config_fingerprint_epoch_sequences(settings),
@@ -210,25 +210,23 @@ static moiety_status explain_other_data(const moiety_trainer *t, moiety_status s
 
 /* Saving may rewrite a tokenizer's files, with the same ids. So a tokenizer that comes from the
  * run's own state is the one that the run began with, whatever its fingerprint. */
-static moiety_status inherit_tokenizer(moiety_trainer *t, moiety_error *err)
+static void inherit_tokenizer(moiety_trainer *t)
 {
     static const char key[] = "data.tokenizer";
     const run_inputs *in = &t->inputs;
-    json_t *saved = json_object_get(source_record(t)->settings, key);
+    json_object *saved = json_object_object_get(source_record(t)->settings, key);
     const bool is_own = record_of_copy(t) || (!in->has_start && !in->starts_random);
-    moiety_status status = MOIETY_OK;
     if (saved && is_own && !t->run->data.tokenizer && in->tokenizer.kind == TOKENIZER_OTHER)
-        json_put(t->config_fingerprint, key, json_incref(saved), &status, err);
-    return status;
+        json_object_object_add(t->config_fingerprint, key, json_copy(saved));
 }
 
 static moiety_status attempt(moiety_trainer *t, moiety_error *err)
 {
     text_list changes = {0};
-    moiety_status status = inherit_tokenizer(t, err);
-    if (!status)
-        status = config_fingerprint_check(t->config_fingerprint, source_record(t)->settings,
-                                          source_name(t), t->run->accepts_changes, &changes, err);
+    inherit_tokenizer(t);
+    moiety_status status =
+        config_fingerprint_check(t->config_fingerprint, source_record(t)->settings, source_name(t),
+                                 t->run->accepts_changes, &changes, err);
     status = explain_other_data(t, status, err);
     /* The folder's checkpoints will make way for this run's, so they must not be another's. */
     if (!status && trainer_has_checkpoint(t) && !from_checkpoint(t) && !t->run->accepts_changes)

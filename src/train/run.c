@@ -17,7 +17,7 @@ enum { MAX_KEY_BYTES = 200, MAX_EDIT_BYTES = 8 << 10 };
 
 bool run_gives(const moiety_run *run, const char *key)
 {
-    return json_object_get(run->places, key) != NULL;
+    return json_has(run->places, key);
 }
 
 bool run_overrides(const moiety_run *run, const char *key)
@@ -27,7 +27,8 @@ bool run_overrides(const moiety_run *run, const char *key)
 
 const char *run_place(const moiety_run *run, const char *key)
 {
-    return run_gives(run, key) ? json_string_value(json_object_get(run->places, key)) : run->path;
+    return run_gives(run, key) ? json_as_string(json_object_object_get(run->places, key))
+                               : run->path;
 }
 
 moiety_status run_prefix_error(const moiety_run *run, const char *key, moiety_status status,
@@ -41,8 +42,8 @@ moiety_status run_prefix_error(const moiety_run *run, const char *key, moiety_st
 typedef struct {
     moiety_run *run;
     yaml_document_t *document;
-    const char *file; /* NULL for an override */
-    json_t *seen;     /* the line of each key so far */
+    const char *file;  /* NULL for an override */
+    json_object *seen; /* the line of each key so far */
     moiety_error *err;
 } source;
 
@@ -77,11 +78,11 @@ static moiety_status set_config_key(const source *s, const char *key, const yaml
     if (strchr(key, '.'))
         return REFUSE(s->err, CONFIG ".%s is too deep; give the whole of its first part, as {...}",
                       key);
-    json_t *value;
+    json_object *value;
     moiety_status status = yaml_to_json(&value, s->document, node, s->err);
     if (status) error_prefix(s->err, CONFIG ".%s", key);
-    if (!s->run->model.config) s->run->model.config = json_object();
-    json_put(s->run->model.config, key, value, &status, s->err);
+    if (!s->run->model.config) s->run->model.config = json_object_new_object();
+    if (!status) json_object_object_add(s->run->model.config, key, value);
     return status;
 }
 
@@ -90,7 +91,8 @@ static moiety_status start_config(const source *s, const yaml_node_t *node)
 {
     free(s->run->model.config_path);
     s->run->model.config_path = NULL;
-    json_object_clear(s->run->model.config);
+    json_object_put(s->run->model.config);
+    s->run->model.config = NULL;
     if (yaml_is_null(node) || node->type == YAML_MAPPING_NODE) return MOIETY_OK;
     if (!yaml_text(node))
         return REFUSE(s->err, CONFIG " is a list; give config.json's keys, or its path");
@@ -100,15 +102,16 @@ static moiety_status start_config(const source *s, const yaml_node_t *node)
 
 static moiety_status edit_stack(const source *s, const char *key, const yaml_node_t *node)
 {
-    json_t *value;
+    json_object *value;
     moiety_status status = yaml_to_json(&value, s->document, node, s->err);
     if (status) error_prefix(s->err, STACK ".%s", key);
-    if (!s->run->model.stack_edits) s->run->model.stack_edits = json_object();
-    json_object_del(s->run->model.stack_edits, key); /* so that it comes last */
-    json_put(s->run->model.stack_edits, key, value, &status, s->err);
+    if (!s->run->model.stack_edits) s->run->model.stack_edits = json_object_new_object();
+    json_remove(s->run->model.stack_edits, key); /* so that it comes last */
+    if (!status) json_object_object_add(s->run->model.stack_edits, key, value);
     /* Each is made in every stack. */
-    if (status || json_dumpb(s->run->model.stack_edits, NULL, 0, JSON_COMPACT) <= MAX_EDIT_BYTES)
-        return status;
+    size_t size = 0;
+    json_object_to_json_string_length(s->run->model.stack_edits, JSON_C_TO_STRING_PLAIN, &size);
+    if (status || size <= MAX_EDIT_BYTES) return status;
     return REFUSE(s->err,
                   "the keys within " STACK " come to more than the limit of %d bytes; give the "
                   "whole stack instead",
@@ -118,8 +121,8 @@ static moiety_status edit_stack(const source *s, const char *key, const yaml_nod
 static void forget_stack(moiety_run *run)
 {
     free(run->model.stack_path);
-    json_decref(run->model.stack);
-    json_decref(run->model.stack_edits);
+    json_object_put(run->model.stack);
+    json_object_put(run->model.stack_edits);
     run->model.stack_path = NULL;
     run->model.stack = run->model.stack_edits = NULL;
 }
@@ -164,14 +167,14 @@ static moiety_status apply(const source *s, const char *name, size_t line, const
 {
     char *place = s->file ? text_format("%s:%zu", s->file, line) : strdup(OVERRIDE);
     moiety_status status = place ? MOIETY_OK : FAIL_MEMORY(s->err);
-    const json_t *earlier = json_object_get(s->seen, name);
+    const json_object *earlier = json_object_object_get(s->seen, name);
     if (earlier)
         status = REFUSE(s->err, "%s is given twice, first on line %lld; keep one", name,
-                        json_integer_value(earlier));
+                        (long long)json_as_int(earlier));
     if (!status) status = assign(s, name, value);
-    json_put(s->seen, name, json_integer((json_int_t)line), &status, s->err);
-    json_put(s->run->places, name, json_string_nocheck(place), &status, s->err);
-    if (find_key(name) && yaml_is_null(value)) json_object_del(s->run->places, name);
+    json_object_object_add(s->seen, name, json_object_new_int64((int64_t)line));
+    if (!status) json_object_object_add(s->run->places, name, json_object_new_string(place));
+    if (find_key(name) && yaml_is_null(value)) json_remove(s->run->places, name);
     if (status && place) error_prefix(s->err, "%s", place);
     free(place);
 
@@ -206,7 +209,7 @@ static moiety_status read_file(moiety_run *run, moiety_error *err)
     if (!status) status = yaml_parse(&document, text, size, run->path, err);
     free(text);
     if (status) return status;
-    const source s = {run, &document, run->path, json_object(), err};
+    const source s = {run, &document, run->path, json_object_new_object(), err};
     const yaml_node_t *root = yaml_document_get_root_node(&document);
     if (root && root->type == YAML_MAPPING_NODE)
         status = apply_mapping(&s, "", root);
@@ -215,7 +218,7 @@ static moiety_status read_file(moiety_run *run, moiety_error *err)
             err,
             "%s:%zu: a run file has sections such as `model:` and `data:`; is this the right file?",
             run->path, yaml_line(root));
-    json_decref(s.seen);
+    json_object_put(s.seen);
     yaml_document_delete(&document);
     return status;
 }
@@ -235,9 +238,9 @@ static moiety_status read_override(moiety_run *run, const char *override, moiety
         return status;
     }
     char *name = strndup(override, (size_t)(equals - override));
-    const source s = {run, &document, NULL, json_object(), err};
+    const source s = {run, &document, NULL, json_object_new_object(), err};
     status = name ? apply(&s, name, 1, yaml_document_get_root_node(&document)) : FAIL_MEMORY(err);
-    json_decref(s.seen);
+    json_object_put(s.seen);
     free(name);
     yaml_document_delete(&document);
     return status;
@@ -257,7 +260,7 @@ static moiety_status check_length(moiety_run *run, moiety_error *err)
         return REFUSE(err, "%s: train.epochs and train.steps both give the run's length; keep one",
                       run_place(run, keys[1]));
     run_key_reset(run, find_key(keys[steps_win]));
-    json_object_del(run->places, keys[steps_win]);
+    json_remove(run->places, keys[steps_win]);
     return MOIETY_OK;
 }
 
@@ -296,9 +299,9 @@ moiety_status moiety_run_load(moiety_run **out, const char *path, const char *co
     if (!run) return FAIL_MEMORY(err);
     *run = run_defaults;
     run->path = strdup(path);
-    run->places = json_object();
+    run->places = json_object_new_object();
     const fenv_t callers = float_mode_pin();
-    moiety_status status = run->path && run->places ? read_file(run, err) : FAIL_MEMORY(err);
+    moiety_status status = run->path ? read_file(run, err) : FAIL_MEMORY(err);
     for (size_t i = 0; !status && i < override_count; i++)
         status = read_override(run, overrides[i], err);
     if (!status) status = check_together(run, err);
@@ -327,9 +330,9 @@ void moiety_run_free(moiety_run *run)
     if (!run) return;
     for (size_t i = 0; run_key_at(i); i++) run_key_reset(run, run_key_at(i));
     free(run->model.config_path);
-    json_decref(run->model.config);
+    json_object_put(run->model.config);
     forget_stack(run);
-    json_decref(run->places);
+    json_object_put(run->places);
     free(run->path);
     free(run);
 }

@@ -12,17 +12,17 @@ enum { PRECISION_FP32, PRECISION_BF16 };
 
 struct moiety_run {
     char *path;
-    json_t *places; /* of each key that was given: "run.yaml:12" or "override" */
+    json_object *places; /* of each key that was given: "run.yaml:12" or "override" */
     bool accepts_changes;
     moiety_progress_callback report; /* of tokenizing */
     void *user;
     struct {
         char *from;
         char *config_path;
-        json_t *config; /* inline keys, or NULL */
+        json_object *config; /* inline keys, or NULL */
         char *stack_path;
-        json_t *stack;       /* inline, or NULL */
-        json_t *stack_edits; /* dotted keys within it, or NULL */
+        json_object *stack;       /* inline, or NULL */
+        json_object *stack_edits; /* dotted keys within it, or NULL */
         text_list freeze;
     } model;
     struct {
@@ -75,10 +75,10 @@ moiety_status run_prefix_error(const moiety_run *run, const char *key, moiety_st
                                moiety_error *err);
 
 /* Adds the keys that decide a run's result to `settings`, under their dotted names. */
-moiety_status run_settings(const moiety_run *run, json_t *settings, moiety_error *err);
+void run_settings(const moiety_run *run, json_object *settings);
 
 /* Likewise with their defaults, which a record from before a key existed implies. */
-moiety_status run_default_settings(json_t *settings, moiety_error *err);
+void run_default_settings(json_object *settings);
 
-/* The keys that all ranks must share, likewise, in a new object. NULL without memory. */
-json_t *run_shared_settings(const moiety_run *run);
+/* The keys that all ranks must share, likewise, in a new object. */
+json_object *run_shared_settings(const moiety_run *run);

@@ -128,10 +128,11 @@ static void append_mend(const run_key *key, moiety_error *err)
 static moiety_status refuse_value(const run_key *key, yaml_document_t *document,
                                   const yaml_node_t *node, moiety_error *err)
 {
-    json_t *shown = NULL;
-    yaml_to_json(&shown, document, node, NULL);
-    error_set(err, "%s is %s; ", key->name, shown ? json_quote(shown).text : "of the wrong kind");
-    json_decref(shown);
+    json_object *shown;
+    const bool has_json = !yaml_to_json(&shown, document, node, NULL);
+    error_set(err, "%s is %s; ", key->name,
+              has_json ? json_quote(shown).text : "of the wrong kind");
+    json_object_put(shown);
     append_mend(key, err);
     return MOIETY_BAD_INPUT;
 }
@@ -178,69 +179,64 @@ moiety_status run_check_paths(const moiety_run *run, moiety_error *err)
 }
 
 /* JSON holds only UTF-8, and a path may be any bytes. */
-static json_t *path_as_json(const char *path)
+static json_object *path_as_json(const char *path)
 {
-    if (!path) return json_null();
+    if (!path) return NULL;
     const size_t length = strlen(path);
-    if (utf8_valid_size(path, length) == length) return json_string(path);
-    return json_string(checksum_text(checksum_of(path, length, 0)).text);
+    if (utf8_valid_size(path, length) == length) return json_object_new_string(path);
+    return json_object_new_string(checksum_text(checksum_of(path, length, 0)).text);
 }
 
-static json_t *paths_as_json(const text_list *paths)
+static json_object *paths_as_json(const text_list *paths)
 {
-    json_t *list = json_array();
-    for (size_t i = 0; list && i < paths->count; i++) {
-        if (json_array_append_new(list, path_as_json(paths->items[i])) == 0) continue;
-        json_decref(list);
-        list = NULL;
-    }
+    json_object *list = json_object_new_array();
+    for (size_t i = 0; i < paths->count; i++)
+        json_object_array_add(list, path_as_json(paths->items[i]));
     return list;
 }
 
-static json_t *value_as_json(const run_key *key, const void *field)
+static json_object *value_as_json(const run_key *key, const void *field)
 {
     size_t length;
     const char *word;
     switch (key->kind) {
-    case KEY_NUMBER: return json_real(*(const double *)field);
-    case KEY_PAIR: return json_pack("[ff]", ((const double *)field)[0], ((const double *)field)[1]);
-    case KEY_FLAG: return json_boolean(*(const bool *)field);
+    case KEY_NUMBER: return json_object_new_double(*(const double *)field);
+    case KEY_PAIR:
+        return JSON_ARRAY(json_object_new_double(((const double *)field)[0]),
+                          json_object_new_double(((const double *)field)[1]));
+    case KEY_FLAG: return json_object_new_boolean(*(const bool *)field);
     case KEY_CHOICE:
         word = choice_at(key, *(const int *)field, &length);
-        return json_stringn(word, length);
+        return json_object_new_string_len(word, (int)length);
     case KEY_PATH: return path_as_json(*(char *const *)field);
     case KEY_PATHS: return paths_as_json(field);
-    default: return json_integer(*(const int64_t *)field);
+    default: return json_object_new_int64(*(const int64_t *)field);
     }
 }
 
-moiety_status run_settings(const moiety_run *run, json_t *settings, moiety_error *err)
+void run_settings(const moiety_run *run, json_object *settings)
 {
-    moiety_status status = MOIETY_OK;
     for (size_t i = 0; run_key_at(i); i++) {
         const run_key *key = run_key_at(i);
         if (key->decides_result)
-            json_put(settings, key->name, value_as_json(key, field_of(run, key)), &status, err);
+            json_object_object_add(settings, key->name, value_as_json(key, field_of(run, key)));
     }
-    return status;
 }
 
-moiety_status run_default_settings(json_t *settings, moiety_error *err)
+void run_default_settings(json_object *settings)
 {
-    return run_settings(&run_defaults, settings, err);
+    run_settings(&run_defaults, settings);
 }
 
-json_t *run_shared_settings(const moiety_run *run)
+json_object *run_shared_settings(const moiety_run *run)
 {
-    json_t *settings = json_object();
-    moiety_status status = MOIETY_OK;
+    json_object *settings = json_object_new_object();
     for (size_t i = 0; run_key_at(i); i++) {
         const run_key *key = run_key_at(i);
         if (!key->per_rank)
-            json_put(settings, key->name, value_as_json(key, field_of(run, key)), &status, NULL);
+            json_object_object_add(settings, key->name, value_as_json(key, field_of(run, key)));
     }
-    json_put(settings, "--accept-changes", json_boolean(run->accepts_changes), &status, NULL);
-    if (!status) return settings;
-    json_decref(settings);
-    return NULL;
+    json_object_object_add(settings, "--accept-changes",
+                           json_object_new_boolean(run->accepts_changes));
+    return settings;
 }

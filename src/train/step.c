@@ -17,36 +17,36 @@ static range next_sequences(const moiety_trainer *t)
                    t->run->train.epochs ? min_i64(most, all - t->at.position % all) : most};
 }
 
-static json_t *layer_numbers(const model_spec *spec, moiety_status *status, moiety_error *err)
+static json_object *layer_numbers(const model_spec *spec)
 {
-    json_t *numbers = json_array();
+    json_object *numbers = json_object_new_array();
     for (int64_t layer = 0; layer < spec->layers; layer++) {
-        if (layer_is_routed(spec, layer)) json_append(numbers, json_integer(layer), status, err);
+        if (layer_is_routed(spec, layer))
+            json_object_array_add(numbers, json_object_new_int64(layer));
     }
     return numbers;
 }
 
-static void log_routers(const moiety_trainer *t, const loss_totals *totals, moiety_status *status,
-                        moiety_error *err)
+static void log_routers(const moiety_trainer *t, const loss_totals *totals)
 {
     const model_spec *spec = &t->inputs.spec;
     if (spec->moe.experts == 0) return;
     if (t->run->router.z_weight != 0)
-        json_put(t->latest_line, "z_loss", metrics_number(exact_sum_value(&totals->z)), status,
-                 err);
-    json_put(t->latest_line, "dropped", json_integer(totals->dropped), status, err);
-    json_t *layers = json_array();
+        json_object_object_add(t->latest_line, "z_loss",
+                               metrics_number(exact_sum_value(&totals->z)));
+    json_object_object_add(t->latest_line, "dropped", json_object_new_int64(totals->dropped));
+    json_object *layers = json_object_new_array();
     for (int64_t layer = 0; layer < spec->layers; layer++) {
         if (!layer_is_routed(spec, layer)) continue;
         const int64_t *loads = t->runner.stack.loads + layer * spec->moe.experts;
-        json_t *counts = json_array();
+        json_object *counts = json_object_new_array();
         for (int64_t e = 0; e < spec->moe.experts; e++)
-            json_append(counts, json_integer(loads[e]), status, err);
-        json_append(layers, counts, status, err);
+            json_object_array_add(counts, json_object_new_int64(loads[e]));
+        json_object_array_add(layers, counts);
     }
     if (routed_layers(spec) < spec->layers)
-        json_put(t->latest_line, LAYERS_FIELD, layer_numbers(spec, status, err), status, err);
-    json_put(t->latest_line, LOADS_FIELD, layers, status, err);
+        json_object_object_add(t->latest_line, LAYERS_FIELD, layer_numbers(spec));
+    json_object_object_add(t->latest_line, LOADS_FIELD, layers);
 }
 
 /* What a step's line of the log tells. */
@@ -91,27 +91,26 @@ static moiety_status advance(moiety_trainer *t, step_result *result, moiety_erro
 }
 
 /* Starts `latest_line` afresh. */
-static moiety_status describe(moiety_trainer *t, const step_result *r, moiety_error *err)
+static void describe(moiety_trainer *t, const step_result *r)
 {
-    moiety_status status = MOIETY_OK;
-    json_decref(t->latest_line);
-    json_t *line = t->latest_line = json_object();
+    json_object_put(t->latest_line);
+    json_object *line = t->latest_line = json_object_new_object();
     const double targets = (double)max_i64(r->size.targets, 1);
-    json_put(line, "step", json_integer(t->at.step), &status, err);
-    json_put(line, "loss", metrics_number(exact_sum_value(&r->totals.cross_entropy) / targets),
-             &status, err);
+    json_object_object_add(line, "step", json_object_new_int64(t->at.step));
+    json_object_object_add(line, "loss",
+                           metrics_number(exact_sum_value(&r->totals.cross_entropy) / targets));
     if (is_classifier(&t->inputs.spec))
-        json_put(line, "accuracy", metrics_number((double)r->totals.hits / targets), &status, err);
-    json_put(line, "balance_loss", metrics_number(exact_sum_value(&r->totals.balance)), &status,
-             err);
-    json_put(line, "grad_norm", metrics_number(r->update.grad_norm), &status, err);
-    json_put(line, "lr", metrics_number(r->lr), &status, err);
-    json_put(line, "tokens", json_integer(r->size.tokens), &status, err);
-    json_put(line, "targets", json_integer(r->size.targets), &status, err);
-    json_put(line, "tokens_per_s", metrics_number((double)r->size.tokens / r->seconds), &status,
-             err);
-    if (r->update.outcome != UPDATE_DONE) json_put(line, "skipped", json_true(), &status, err);
-    return status;
+        json_object_object_add(line, "accuracy", metrics_number((double)r->totals.hits / targets));
+    json_object_object_add(line, "balance_loss",
+                           metrics_number(exact_sum_value(&r->totals.balance)));
+    json_object_object_add(line, "grad_norm", metrics_number(r->update.grad_norm));
+    json_object_object_add(line, "lr", metrics_number(r->lr));
+    json_object_object_add(line, "tokens", json_object_new_int64(r->size.tokens));
+    json_object_object_add(line, "targets", json_object_new_int64(r->size.targets));
+    json_object_object_add(line, "tokens_per_s",
+                           metrics_number((double)r->size.tokens / r->seconds));
+    if (r->update.outcome != UPDATE_DONE)
+        json_object_object_add(line, "skipped", json_object_new_boolean(true));
 }
 
 static moiety_status report_skip(moiety_trainer *t, update_result update, moiety_error *err)
@@ -152,11 +151,11 @@ static moiety_status take_step(moiety_trainer *t, moiety_error *err)
     step_result result;
     moiety_status status = advance(t, &result, err);
     if (status || t->runner.was_cancelled) return status;
-    status = describe(t, &result, err);
-    if (validation_is_due(t)) status = validate(t, t->latest_line, status, err);
+    describe(t, &result);
+    if (validation_is_due(t)) status = validate(t, t->latest_line, err);
     if (t->validation_is_pending)
-        json_put(t->latest_line, PENDING_FIELD, json_true(), &status, err);
-    log_routers(t, &result.totals, &status, err);
+        json_object_object_add(t->latest_line, PENDING_FIELD, json_object_new_boolean(true));
+    log_routers(t, &result.totals);
     if (!status && trainer_is_rank_zero(t)) status = check_folder(t, err);
     if (!status && trainer_is_rank_zero(t))
         status = logger_write(&t->logger, t->latest_line, t->runner.stack.loads,
@@ -168,27 +167,28 @@ static moiety_status take_step(moiety_trainer *t, moiety_error *err)
 /* Collective: does a pending validation, whose losses take the place of the mark in the log. */
 static moiety_status finish_validation(moiety_trainer *t, moiety_error *err)
 {
-    json_t *fields = json_pack("{s:I}", "step", (json_int_t)t->at.step), *line = json_object();
-    moiety_status status = validate(t, fields, fields && line ? MOIETY_OK : FAIL_MEMORY(err), err);
+    json_object *fields = JSON_OBJECT({"step", json_object_new_int64(t->at.step)}),
+                *line = json_object_new_object();
+    moiety_status status = validate(t, fields, err);
     const char *key;
-    json_t *value;
-    json_object_foreach (t->latest_line, key, value) {
+    json_object *value;
+    JSON_FOREACH (t->latest_line, key, value) {
         if (strcmp(key, PENDING_FIELD) != 0)
-            json_put(line, key, json_incref(value), &status, err);
-        else if (!status && json_object_update(line, fields) != 0)
-            status = FAIL_MEMORY(err);
+            json_object_object_add(line, key, json_object_get(value));
+        else
+            json_merge(line, fields);
     }
     /* In a run that has just resumed, only rank 0 has the line. */
-    if (!status && json_object_update_missing(line, fields) != 0) status = FAIL_MEMORY(err);
+    json_merge_missing(line, fields);
     if (!status && !t->validation_is_pending) {
-        json_decref(t->latest_line);
-        t->latest_line = json_incref(line);
+        json_object_put(t->latest_line);
+        t->latest_line = json_object_get(line);
         if (trainer_is_rank_zero(t)) status = check_folder(t, err);
         if (!status && trainer_is_rank_zero(t))
             status = logger_replace_last(&t->logger, line, fields, err);
     }
-    json_decref(fields);
-    json_decref(line);
+    json_object_put(fields);
+    json_object_put(line);
     return status;
 }
 

@@ -1,7 +1,6 @@
 /* What a trainer tells of itself. */
 #include "train/trainer.h"
 
-#include <math.h>
 #include <string.h>
 
 /* The batch may have been another until now, so epochs are counted on from the position. */
@@ -47,9 +46,7 @@ double moiety_trainer_value(const moiety_trainer *t, const char *name)
     if (strcmp(name, "parameters") == 0) return count_parameters(&t->inputs.spec, false);
     if (strcmp(name, "active_parameters") == 0) return count_parameters(&t->inputs.spec, true);
     if (strcmp(name, "trainable_parameters") == 0) return count_trainable(&t->net.param_table);
-    const json_t *value = json_object_get(t->latest_line, name);
-    if (json_is_true(value)) return 1;
-    return json_is_number(value) ? json_number_value(value) : NAN;
+    return metrics_value(t->latest_line, name);
 }
 
 void moiety_trainer_start_profile(moiety_trainer *t)

@@ -22,7 +22,7 @@ typedef struct {
 struct moiety_trainer {
     const moiety_run *run;
     run_inputs inputs;
-    json_t *config_fingerprint;
+    json_object *config_fingerprint;
     tensor_reader start;     /* only while opening */
     data_split files;        /* likewise */
     checkpoint_record saved; /* likewise: that of `checkpoint` */
@@ -52,7 +52,7 @@ struct moiety_trainer {
     double saved_at;           /* machine_seconds of the last save, or of the start */
     retention_state retention; /* on rank 0 */
     logger logger;
-    json_t *latest_line;
+    json_object *latest_line;
     text_list notes;
     size_t notes_read;
     moiety_error reworded_note;

@@ -20,17 +20,17 @@ static eval_result measure(moiety_trainer *t)
     return pipeline_evaluate(&t->runner, &t->inputs.valid_order, NULL, NULL);
 }
 
-static void put_measurement(const moiety_trainer *t, json_t *fields, bool of_ema, eval_result found,
-                            moiety_status *status, moiety_error *err)
+static void put_measurement(const moiety_trainer *t, json_object *fields, bool of_ema,
+                            eval_result found)
 {
-    json_put(fields, of_ema ? "ema_" LOSS_FIELD : LOSS_FIELD, metrics_number(found.loss), status,
-             err);
+    json_object_object_add(fields, of_ema ? "ema_" LOSS_FIELD : LOSS_FIELD,
+                           metrics_number(found.loss));
     if (is_classifier(&t->inputs.spec))
-        json_put(fields, of_ema ? "ema_valid_accuracy" : "valid_accuracy",
-                 metrics_number(found.accuracy), status, err);
+        json_object_object_add(fields, of_ema ? "ema_valid_accuracy" : "valid_accuracy",
+                               metrics_number(found.accuracy));
 }
 
-moiety_status validate(moiety_trainer *t, json_t *fields, moiety_status status, moiety_error *err)
+moiety_status validate(moiety_trainer *t, json_object *fields, moiety_error *err)
 {
     profile_section(t->dev, SECTION_VALIDATION);
     const bool has_ema = optimizer_part(&t->optimizer, PART_EMA);
@@ -45,10 +45,10 @@ moiety_status validate(moiety_trainer *t, json_t *fields, moiety_status status, 
     const moiety_status sound = mesh_agree_on_devices(&t->layout.mesh, &fault);
     if (sound) return FAIL(err, sound, "%s", fault.message);
     t->validation_is_pending = t->runner.was_cancelled;
-    if (t->validation_is_pending) return status;
-    put_measurement(t, fields, false, of_weights, &status, err);
-    if (has_ema) put_measurement(t, fields, true, of_ema, &status, err);
-    return status;
+    if (t->validation_is_pending) return MOIETY_OK;
+    put_measurement(t, fields, false, of_weights);
+    if (has_ema) put_measurement(t, fields, true, of_ema);
+    return MOIETY_OK;
 }
 
 int64_t validation_fingerprint(const run_inputs *in)
@@ -76,23 +76,9 @@ static best_checkpoint better_of(best_checkpoint best, int64_t step, double loss
 
 best_checkpoint validation_best(const moiety_trainer *t)
 {
-    const json_t *loss = json_object_get(t->latest_line, LOSS_FIELD);
+    const json_object *loss = json_object_object_get(t->latest_line, LOSS_FIELD);
     if (!json_is_number(loss)) return t->folder.best;
-    return better_of(t->folder.best, t->at.step, json_number_value(loss));
-}
-
-typedef struct {
-    double step, loss, pending;
-} logged_validation;
-
-/* The experts' loads come last, and are most of a line. */
-static bool read_field(void *user, json_scanner *s, text_span key)
-{
-    logged_validation *line = user;
-    if (span_is(key, "step")) return scan_number(s, &line->step);
-    if (span_is(key, LOSS_FIELD)) return scan_number(s, &line->loss);
-    if (span_is(key, PENDING_FIELD)) return scan_number(s, &line->pending);
-    return !span_is(key, LOADS_FIELD) && scan_value(s);
+    return better_of(t->folder.best, t->at.step, json_as_double(loss));
 }
 
 typedef struct {
@@ -102,13 +88,18 @@ typedef struct {
     bool has_loss;
 } log_search;
 
-static moiety_status read_line(void *user, json_scanner text, int64_t next, moiety_error *err)
+static moiety_status read_line(void *user, text_span text, int64_t next, moiety_error *err)
 {
     (void)next;
     log_search *search = user;
     moiety_trainer *t = search->trainer;
-    logged_validation line = {NAN, NAN, 0};
-    scan_line(&(json_scanner){text.at, text.end}, read_field, &line);
+    json_object *fields;
+    if (metrics_parse(&fields, &(text_span){0}, text) == MOIETY_NO_MEMORY) return FAIL_MEMORY(err);
+    const struct {
+        double step, loss, pending;
+    } line = {metrics_value(fields, "step"), metrics_value(fields, LOSS_FIELD),
+              metrics_value(fields, PENDING_FIELD)};
+    json_object_put(fields);
     if (!(line.step >= 0 && line.step <= MAX_STEPS)) return MOIETY_OK;
     const int64_t step = (int64_t)line.step;
     if (!step_list_has(search->checkpoints, step)) return MOIETY_OK;
@@ -118,9 +109,9 @@ static moiety_status read_line(void *user, json_scanner text, int64_t next, moie
     }
     if (step != t->at.step || line.pending != 1 || t->inputs.valid_order.count == 0)
         return MOIETY_OK;
-    json_decref(t->latest_line);
-    const moiety_status status = json_parse_object(
-        &t->latest_line, text.at, (size_t)(text.end - text.at), METRICS_NAME, LONG_JSON, err);
+    json_object_put(t->latest_line);
+    const moiety_status status =
+        json_parse_object(&t->latest_line, text.bytes, text.size, METRICS_NAME, LONG_JSON, err);
     t->validation_is_pending = !status;
     return status == MOIETY_BAD_INPUT ? MOIETY_OK : status;
 }

@@ -12,8 +12,8 @@
 bool validation_is_due(const moiety_trainer *t);
 
 /* Collective: adds the losses to `fields` or, if the runner is cancelled, leaves the validation
- * pending. It still takes part if `status` is a failure, and returns the first failure. */
-moiety_status validate(moiety_trainer *t, json_t *fields, moiety_status status, moiety_error *err);
+ * pending. */
+moiety_status validate(moiety_trainer *t, json_object *fields, moiety_error *err);
 
 /* A positive number that tells one validation set from another; 0 if there is none. */
 int64_t validation_fingerprint(const run_inputs *in);

@@ -15,13 +15,13 @@ static image_sources training_sources(const moiety_run *run)
     return (image_sources){&run->data.train, &run->data.train_labels, NAME_TRAIN_LABELS};
 }
 
-/* Takes over `value` and `place`, which may be NULL after a failed allocation. */
-static moiety_status set_key(run_inputs *in, const char *key, json_t *value, char *place,
+/* Takes over `value` and `place`. */
+static moiety_status set_key(run_inputs *in, const char *key, json_object *value, char *place,
                              moiety_error *err)
 {
     const moiety_status status =
-        value && place ? config_set(&in->config, key, value, place, err) : FAIL_MEMORY(err);
-    json_decref(value);
+        place ? config_set(&in->config, key, value, place, err) : FAIL_MEMORY(err);
+    json_object_put(value);
     free(place);
     return status;
 }
@@ -29,35 +29,35 @@ static moiety_status set_key(run_inputs *in, const char *key, json_t *value, cha
 static moiety_status take_stack(run_inputs *in, const moiety_run *run, moiety_error *err)
 {
     const char *path = run->model.stack_path, *place = run_place(run, "model.stack");
-    const json_t *type = json_object_get(in->config.values, "model_type");
-    if (type && !config_is_classifier(&in->config))
+    const json_object *type = json_object_object_get(in->config.values, "model_type");
+    if (json_has(in->config.values, "model_type") && !config_is_classifier(&in->config))
         return REFUSE(err, "%s: model.stack is for a classifier, but %smodel_type is %s; keep one",
                       place, config_place(&in->config, "model_type"), json_quote(type).text);
-    json_t *stacks = json_deep_copy(run->model.stack);
+    json_object *stacks = json_copy(run->model.stack);
     moiety_status status = path ? yaml_read_json(&stacks, path, err) : MOIETY_OK;
     if (status) return run_prefix_error(run, "model.stack", status, err);
     /* The first key says where those that are missing belong. */
-    status = set_key(in, "model_type", json_string(classifier_family.model_type),
+    status = set_key(in, "model_type", json_object_new_string(classifier_family.model_type),
                      text_format("%s: model.config.", run_place(run, "model.config")), err);
     if (!status)
         return set_key(in, "stack", stacks,
                        path ? text_format("%s: ", path) : text_format("%s: model.", place), err);
-    json_decref(stacks);
+    json_object_put(stacks);
     return status;
 }
 
 static moiety_status edit_stack(run_inputs *in, const moiety_run *run, moiety_error *err)
 {
-    json_t *stacks = json_deep_copy(json_object_get(in->config.values, "stack")), *value;
+    json_object *stacks = json_copy(json_object_object_get(in->config.values, "stack")), *value;
     moiety_status status = MOIETY_OK;
     const char *key;
-    json_object_foreach (run->model.stack_edits, key, value) {
+    JSON_FOREACH (run->model.stack_edits, key, value) {
         status = stacks && config_is_classifier(&in->config)
                      ? encoders_edit(&stacks, key, value, err)
                      : REFUSE(err, "the model has no stack; give one, as model.stack");
         if (!status) continue;
         error_prefix(err, "model.stack.%s", key);
-        json_decref(stacks);
+        json_object_put(stacks);
         return status;
     }
     const char *place = config_place(&in->config, "stack");
@@ -66,13 +66,12 @@ static moiety_status edit_stack(run_inputs *in, const moiety_run *run, moiety_er
 
 static bool lacks(const run_inputs *in, const char *key)
 {
-    const json_t *value = json_object_get(in->config.values, key);
-    return !value || json_is_null(value);
+    return !json_object_object_get(in->config.values, key);
 }
 
 /* Takes over `value`. */
 static moiety_status take_from_data(run_inputs *in, const moiety_run *run, const char *key,
-                                    json_t *value, text_list *notes, moiety_error *err)
+                                    json_object *value, text_list *notes, moiety_error *err)
 {
     moiety_status status = MOIETY_OK;
     if (lacks(in, key))
@@ -82,7 +81,7 @@ static moiety_status take_from_data(run_inputs *in, const moiety_run *run, const
     if (!status && lacks(in, key))
         return set_key(in, key, value,
                        text_format("%s: data.train: ", run_place(run, "data.train")), err);
-    json_decref(value);
+    json_object_put(value);
     return status;
 }
 
@@ -97,12 +96,15 @@ static moiety_status suit_config_to_data(run_inputs *in, const moiety_run *run, 
     if (!status && lacks(in, "num_labels"))
         status = images_find_classes(&classes, training_sources(run), err);
     if (status) return run_prefix_error(run, "data.train", status, err);
-    json_t *size = json_pack("[II]", (json_int_t)form.height, (json_int_t)form.width);
+    json_object *size =
+        JSON_ARRAY(json_object_new_int64(form.height), json_object_new_int64(form.width));
     status = take_from_data(in, run, "image_size", size, notes, err);
     if (!status)
-        status = take_from_data(in, run, "num_channels", json_integer(form.channels), notes, err);
-    return status ? status
-                  : take_from_data(in, run, "num_labels", json_integer(classes), notes, err);
+        status = take_from_data(in, run, "num_channels", json_object_new_int64(form.channels),
+                                notes, err);
+    return status
+               ? status
+               : take_from_data(in, run, "num_labels", json_object_new_int64(classes), notes, err);
 }
 
 moiety_status vision_complete_config(run_inputs *in, const moiety_run *run, text_list *notes,

@@ -1,4 +1,5 @@
-/* The command under AddressSanitizer, with one of its allocations failing.
+/* Runs the command under AddressSanitizer, with one of moiety's own allocations failing. The linker
+ * wraps the calls (see CMakeLists.txt), so allocations inside libraries never fail.
  *
  * usage: starve RANKS STARVED_RANK ARGUMENTS...
  *
@@ -11,102 +12,84 @@
 
 #include "comm/comm.h"
 
-#include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
-#include <pthread.h>
 #include <sanitizer/lsan_interface.h>
+#include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
-#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 enum { LEAKED = 98, SECONDS_TO_A_HANG = 20, DESCRIPTORS = 64 };
 
-#define CALLED(name) __asm__(name) __attribute__((visibility("default")))
-#define UNCHECKED __attribute__((no_sanitize("address", "undefined")))
-void *real_malloc(size_t size) CALLED("__interceptor_malloc");
-void *real_calloc(size_t count, size_t size) CALLED("__interceptor_calloc");
-void *real_realloc(void *old, size_t size) CALLED("__interceptor_realloc");
-size_t bytes_in_use(void) CALLED("__sanitizer_get_current_allocated_bytes");
-void *scarce_malloc(size_t size) CALLED("malloc");
-void *scarce_calloc(size_t count, size_t size) CALLED("calloc");
-void *scarce_realloc(void *old, size_t size) CALLED("realloc");
-char *scarce_strndup(const char *text, size_t most) CALLED("strndup");
-char *scarce_strdup(const char *text) CALLED("strdup");
-void *scarce_mmap(void *at, size_t size, int use, int flags, int file, off_t from) CALLED("mmap64");
-int counted_munmap(void *at, size_t size) CALLED("munmap");
-int idle_fsync(int descriptor) CALLED("fsync");
-int spared_getattr(pthread_t thread, pthread_attr_t *out) CALLED("pthread_getattr_np");
+size_t bytes_in_use(void) __asm__("__sanitizer_get_current_allocated_bytes");
 
 static _Atomic long *asked; /* shared with the parent; NULL while nothing is counted */
 static long failing;
 static _Atomic long mappings;
-static _Thread_local bool is_starting;
 
-UNCHECKED static bool fails(void)
+static bool fails(void)
 {
-    if (!asked || is_starting || ++*asked != labs(failing)) return false;
+    if (!asked || ++*asked != labs(failing)) return false;
     if (failing < 0) __sanitizer_print_stack_trace();
     errno = ENOMEM;
     return true;
 }
 
-UNCHECKED void *scarce_malloc(size_t size)
+/* Declares real_NAME, and starts the definition of the function that moiety calls instead. */
+#define WRAP(type, name, ...)                                                                      \
+    type real_##name(__VA_ARGS__) __asm__("__real_" #name);                                        \
+    type wrapped_##name(__VA_ARGS__) __asm__("__wrap_" #name);                                     \
+    type wrapped_##name(__VA_ARGS__)
+
+WRAP(void *, malloc, size_t size)
 {
     return fails() ? NULL : real_malloc(size);
 }
 
-UNCHECKED void *scarce_calloc(size_t count, size_t size)
+WRAP(void *, calloc, size_t count, size_t size)
 {
     return fails() ? NULL : real_calloc(count, size);
 }
 
-UNCHECKED void *scarce_realloc(void *old, size_t size)
+WRAP(void *, realloc, void *old, size_t size)
 {
     return fails() ? NULL : real_realloc(old, size);
 }
 
-char *scarce_strndup(const char *text, size_t most)
+WRAP(char *, strdup, const char *text)
 {
-    const size_t length = strnlen(text, most);
-    char *copy = scarce_calloc(length + 1, 1);
-    return copy ? memcpy(copy, text, length) : NULL;
+    return fails() ? NULL : real_strdup(text);
 }
 
-char *scarce_strdup(const char *text)
+WRAP(char *, strndup, const char *text, size_t most)
 {
-    return scarce_strndup(text, strlen(text));
+    return fails() ? NULL : real_strndup(text, most);
 }
 
-void *scarce_mmap(void *at, size_t size, int use, int flags, int file, off_t from)
+WRAP(int, vasprintf, char **text, const char *format, va_list arguments)
+{
+    return fails() ? -1 : real_vasprintf(text, format, arguments);
+}
+
+WRAP(void *, mmap64, void *at, size_t size, int use, int flags, int file, off_t from)
 {
     if (fails()) return MAP_FAILED;
     mappings++;
-    return (void *)syscall(SYS_mmap, at, size, use, flags, file, from);
+    return real_mmap64(at, size, use, flags, file, from);
 }
 
-int counted_munmap(void *at, size_t size)
+WRAP(int, munmap, void *at, size_t size)
 {
     mappings--;
-    return (int)syscall(SYS_munmap, at, size);
+    return real_munmap(at, size);
 }
 
-/* AddressSanitizer asks this as a thread starts, and aborts if it fails. */
-UNCHECKED int spared_getattr(pthread_t thread, pthread_attr_t *out)
-{
-    int (*real)(pthread_t, pthread_attr_t *);
-    is_starting = true;
-    *(void **)&real = dlsym(RTLD_NEXT, "pthread_getattr_np");
-    const int failure = real(thread, out);
-    is_starting = false;
-    return failure;
-}
-
-int idle_fsync(int descriptor)
+/* Syncing would only slow the test down. */
+WRAP(int, fsync, int descriptor)
 {
     (void)descriptor;
     return 0;

@@ -21,7 +21,7 @@ static void list_tensors(const model_spec *spec)
 /* What is saved must open again, as the same model. */
 static void save_and_reopen(const model_config *config, const model_spec *spec)
 {
-    json_t *saved = config_for_saving(config, spec);
+    json_object *saved = config_for_saving(config, spec);
     EXPECT(saved && !json_write_file(saved, "saved.json", &problem));
     model_config again = {0};
     model_spec same;
@@ -30,7 +30,7 @@ static void save_and_reopen(const model_config *config, const model_spec *spec)
     EXPECT(count_parameters(&same, false) == count_parameters(spec, false));
     EXPECT(memcmp(same.traits, spec->traits, sizeof same.traits) == 0);
     config_free(&again);
-    json_decref(saved);
+    json_object_put(saved);
 }
 
 static void exercise(void)

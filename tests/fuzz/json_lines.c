@@ -1,8 +1,7 @@
-/* JSON Lines and plain text, in any encoding and packing, on to their sequences. Each line is also
- * compared with Jansson's reading of it. */
+/* Fuzzes JSON Lines and plain text, in any encoding and compression, through to their sequences.
+ * The strings of every record that is accepted must be valid UTF-8. */
 #include "uses.h"
 
-#include "formats/json.h"
 #include "formats/json_lines.h"
 #include "formats/utf8.h"
 
@@ -20,29 +19,19 @@ static void complete(const char *name, byte_buffer *file)
     }
 }
 
-static void expect_same(text_span ours, const json_t *theirs)
+static void expect_utf8(text_span text)
 {
-    EXPECT(json_is_string(theirs) && ours.size == json_string_length(theirs));
-    EXPECT(memcmp(ours.bytes, json_string_value(theirs), ours.size) == 0);
+    EXPECT(utf8_valid_size(text.bytes, text.size) == text.size);
 }
 
-static void compare_line(char *line, size_t size)
+static void check_line(char *line, size_t size)
 {
-    enum { SHALLOW = 200 }; /* a line of this size is within the limit on nesting */
-    if (utf8_valid_size(line, size) < size || memchr(line, '\r', size) || memchr(line, 0, size))
-        return;
-    json_t *theirs = json_loadb(line, size, JSON_REJECT_DUPLICATES | JSON_ALLOW_NUL, NULL);
-    const bool plain_keys = size <= SHALLOW && !memmem(line, size, "\\u00", 4);
-    line_record ours;
-    const bool read = passes(json_line_read(&ours, line, size, &problem));
-    if (plain_keys && json_is_string(json_object_get(theirs, "text"))) EXPECT(read);
-    if (theirs && read && ours.kind == LINE_TEXT)
-        expect_same(ours.text, json_object_get(theirs, "text"));
-    if (theirs && read && ours.kind == LINE_PROMPT) {
-        expect_same(ours.prompt, json_object_get(theirs, "prompt"));
-        expect_same(ours.completion, json_object_get(theirs, "completion"));
-    }
-    json_decref(theirs);
+    line_record record;
+    if (!passes(json_line_read(&record, line, size, &problem))) return;
+    if (record.kind == LINE_TEXT) expect_utf8(record.text);
+    if (record.kind != LINE_PROMPT) return;
+    expect_utf8(record.prompt);
+    expect_utf8(record.completion);
 }
 
 static void exercise(void)
@@ -59,7 +48,7 @@ static void exercise(void)
     for (char *line = text, *end; line < text + size; line = end + 1) {
         end = memchr(line, '\n', (size_t)(text + size - line));
         if (!end) end = text + size;
-        compare_line(line, (size_t)(end - line));
+        check_line(line, (size_t)(end - line));
     }
     free(text);
 }

@@ -285,9 +285,9 @@ TARGETS = {
     "npy": (npy_seeds, "formats/npy.c", "True 0, 4294967296"),
     "idx": (idx_seeds, "formats/unpack.c", ""),
     "tokenizer": (tokenizer_seeds, "tokenizer/*.c", r"\\p{L} \\s \\u0000 (?: {2,} true null"),
-    "json": (json_seeds, "formats/json_load.c", r"\\ud83d \\u0000 1e999 NaN -Infinity -0"),
+    "json": (json_seeds, "formats/json_read.c", r"\\ud83d \\u0000 1e999 NaN -Infinity -0"),
     "log": (log_seeds, "log/entry.c", "expert_load expert_layers 1e300 NaN"),
-    "json_lines": (json_lines_seeds, "formats/json_[ls][ic]*.c", r"\\ud83d \\u0000"),
+    "json_lines": (json_lines_seeds, "formats/json_lines.c", r"\\ud83d \\u0000"),
 }
 
 

@@ -49,7 +49,7 @@ static void compare_with_cut(const text_encoder *e, const char *text, const byte
 /* Beside a model of another type, the saved files must give the same ids. */
 static void compare_with_saved(const tokenizer *t, const char *prompt, const byte_buffer *want)
 {
-    json_t *config = json_pack("{s:s}", "model_type", "qwen3_moe");
+    json_object *config = JSON_OBJECT({"model_type", json_object_new_string("qwen3_moe")});
     tokenizer saved;
     text_encoder *e = NULL;
     byte_buffer ids = {0};
@@ -61,7 +61,7 @@ static void compare_with_saved(const tokenizer *t, const char *prompt, const byt
     buffer_free(&ids);
     encoder_free(e);
     tokenizer_free(&saved);
-    json_decref(config);
+    json_object_put(config);
 }
 
 static void exercise(void)

@@ -64,9 +64,9 @@ void use_run(const char *path, const char *const *overrides, size_t override_cou
 {
     moiety_run *run;
     if (!passes(moiety_run_load(&run, path, overrides, override_count, &problem))) return;
-    json_t *settings = run_shared_settings(run);
+    json_object *settings = run_shared_settings(run);
     EXPECT(settings);
-    json_decref(settings);
+    json_object_put(settings);
     if (stays_here(run)) use_settings(run);
     moiety_run_free(run);
 }
@@ -150,8 +150,8 @@ void use_images(const char *images, const char *labels)
 void take_findings(moiety_status status, char **json)
 {
     if (!passes(status)) return;
-    json_t *findings = json_loads(*json, 0, NULL);
-    EXPECT(json_is_object(findings));
-    json_decref(findings);
+    json_object *findings = json_tokener_parse(*json);
+    EXPECT(json_object_is_type(findings, json_type_object));
+    json_object_put(findings);
     free(*json);
 }

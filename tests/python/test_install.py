@@ -91,7 +91,7 @@ def test_the_python_package_names_every_library_that_it_lacks():
     shutil.copytree(BUILD / "python/moiety", "moiety", ignore=shutil.ignore_patterns("torch"))
     library = Path("moiety/libmoiety_python.so")
     code = library.read_bytes().replace(b"libyaml-0.so.2", b"libyaml-0.so.9")
-    library.write_bytes(code.replace(b"libjansson.so.4", b"libjansson.so.9"))
+    library.write_bytes(code.replace(b"libjson-c.so.5", b"libjson-c.so.9"))
     done = run(sys.executable, "-c", "import moiety", env={"PYTHONPATH": os.getcwd()}, status=1)
     named = done.stderr.partition("apt-get install ")[2]
-    assert sorted(named.split()) == ["libjansson9", "libyaml-0-9"]
+    assert sorted(named.split()) == ["libjson-c9", "libyaml-0-9"]

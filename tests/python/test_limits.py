@@ -73,7 +73,7 @@ YAML_VALUES = {
     "aliases of aliases": (LAUGHS, "limit of 250000"),
     "merges of merges": (MERGES, "limit of 250000"),
     "aliases of a long string": (f"[&a {'x' * 50000}{', *a' * 9000}]", "limit of 16777216 bytes"),
-    "an alias with no anchor": ("[&a 1, *b]", "no anchor"),
+    "an alias with no anchor": ("[&a 1, *b]", "undefined alias"),
     "an alias in itself": ("&a {b: *a}", "limit of 32 levels"),
     "brackets": ("[" * 100000, "limit of 32 levels"),
     "anchors": (f"[{', '.join(f'&a{n} 1' for n in range(1001))}]", "limit of 1000"),
@@ -170,7 +170,7 @@ def with_length(header):
     {
         "a huge header": ((struct.pack("<Q", 1 << 33), 1 << 34), "limit is 100000000"),
         "a header past the end": (struct.pack("<Q", 99999999) + b"{}", "truncated"),
-        "a header that memory cannot hold": (with_length("[" + "{}," * 1000000), "for memory"),
+        "objects": (with_length("[" + "{}," * 1100000), "limit of 1048576"),
         "depth": (with_length("[" * 100000), "limit of 64 levels"),
         "a shape that wraps": (safetensors(["F32", [2**62, 4], [0, 0]], data=0), "takes 7.37"),
         "likewise of integers": (safetensors(["I8", [2**32, 2**32], [0, 0]], data=0), "takes 1.8"),
@@ -222,11 +222,11 @@ def test_a_shard_may_be_a_link_as_in_the_hubs_cache():
     capped("eval", "model", "--data", "text.txt")
 
 
-def test_a_record_past_the_limits_is_damage():
+def test_a_trainer_json_past_the_limits_is_damage():
     shutil.copytree(STORED / "out", "out")
     put("out/step-000002/trainer.json", "[" * 100000)
     message = capped("train", "run.yaml").stderr
-    assert "trainer.json nests deeper than the limit of 64 levels" in message
+    assert "trainer.json is damaged" in message
     assert "resuming from out/step-000001" in message
 
 
