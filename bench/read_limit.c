@@ -14,7 +14,7 @@ typedef uint64_t line __attribute__((vector_size(LINE)));
 /* Volatile, so that the compiler cannot drop the result. */
 static volatile uint64_t result;
 
-static void read_share(const line *all, int64_t streams)
+static void read_own_part(const line *all, int64_t streams)
 {
     const int64_t length = LINES / omp_get_num_threads() / streams;
     const line *mine = all + omp_get_thread_num() * length * streams;
@@ -37,7 +37,7 @@ int main(void)
         for (int i = 0; i < TRIES; i++) {
             const double start = omp_get_wtime();
 #pragma omp parallel
-            read_share(all, streams);
+            read_own_part(all, streams);
             const double seconds = omp_get_wtime() - start;
             if (seconds < quickest) quickest = seconds;
         }

@@ -1,4 +1,4 @@
-/* Owning memory on any device. */
+/* A device's status, and buffers of device memory. */
 #include "compute/device.h"
 
 #include "base/text.h"
@@ -8,19 +8,19 @@ moiety_status device_status(const device *dev, moiety_error *err)
     return dev->fault ? FAIL(err, dev->fault, "%s", dev->cause.message) : MOIETY_OK;
 }
 
-moiety_status device_buffer_allocate(device_buffer *block, device *dev, size_t bytes,
+moiety_status device_buffer_allocate(device_buffer *buffer, device *dev, size_t bytes,
                                      moiety_error *err)
 {
-    *block = (device_buffer){dev, dev->memory->allocate(dev, bytes), bytes};
-    if (block->memory) return MOIETY_OK;
+    *buffer = (device_buffer){dev, dev->memory->allocate(dev, bytes), bytes};
+    if (buffer->memory) return MOIETY_OK;
     if (dev->fault) return device_status(dev, err);
     return FAIL(err, MOIETY_NO_MEMORY,
                 "out of memory: could not allocate %s; free some, or use a smaller model or batch",
                 text_bytes((double)bytes).text);
 }
 
-void device_buffer_free(device_buffer *block)
+void device_buffer_free(device_buffer *buffer)
 {
-    if (block->memory) block->dev->memory->release(block->dev, block->memory, block->bytes);
-    *block = (device_buffer){0};
+    if (buffer->memory) buffer->dev->memory->release(buffer->dev, buffer->memory, buffer->bytes);
+    *buffer = (device_buffer){0};
 }

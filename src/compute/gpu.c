@@ -1,11 +1,11 @@
-/* Loading the library for CUDA. */
+/* Loading the CUDA module, libmoiety_cuda.so. */
 #include "compute/gpu.h"
 
 #include "base/module.h"
 
 #include <dlfcn.h>
 
-moiety_status gpu_open(gpu_device **out, int place, bool bf16, moiety_error *err)
+moiety_status gpu_open(gpu_device **out, int local_rank, bool bf16, moiety_error *err)
 {
     static const char name[] = "libmoiety_cuda.so";
     *out = NULL;
@@ -16,7 +16,7 @@ moiety_status gpu_open(gpu_device **out, int place, bool bf16, moiety_error *err
             "moiety was built without CUDA: there is no %s in %s; put the nvcc of CUDA 12 "
             "or later on PATH, and build moiety again",
             name, module_folder().text);
-    /* It is never closed, since CUDA leaves threads and handlers behind. */
+    /* The library is never closed, since CUDA leaves threads and handlers behind. */
     void *library = dlopen(path.text, RTLD_NOW);
     gpu_opener *opener = NULL;
     if (library) *(void **)&opener = dlsym(library, GPU_OPENER);
@@ -26,6 +26,6 @@ moiety_status gpu_open(gpu_device **out, int place, bool bf16, moiety_error *err
                       "with to LD_LIBRARY_PATH, or build moiety again",
                       path.text, dlerror());
     moiety_error why;
-    const moiety_status status = opener(out, place, bf16, &why);
+    const moiety_status status = opener(out, local_rank, bf16, &why);
     return status ? FAIL(err, status, "%s", why.message) : MOIETY_OK;
 }

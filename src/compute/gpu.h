@@ -3,26 +3,29 @@
 
 #include "compute/device.h"
 
-/* Gives memory that lasts until the next call of it, or until `leave`. NULL if there is none. */
+/* The caller's allocator of GPU scratch memory. What it returns lasts until it is called again, or
+ * until `leave`. It returns NULL when the memory runs out. */
 typedef void *scratch_allocator(size_t bytes);
 
 typedef struct gpu_device gpu_device;
 struct gpu_device {
     device base;
-    int index;    /* among those that this process sees */
-    void *stream; /* the cudaStream_t on which its calls take effect */
+    int index;    /* The GPU's number among those that this process sees. */
+    void *stream; /* The cudaStream_t on which the device's calls take effect. */
     char uuid[16];
-    char description[320]; /* all that its bits depend on: the model, and cuBLAS's version */
+    /* All that the results' bits depend on: the GPU's model and cuBLAS's version. */
+    char description[320];
 
-    /* Between these two it works on the caller's stream, and in the caller's memory. Entering also
-     * forgets an earlier failure. */
-    void (*enter)(gpu_device *gpu, void *stream, scratch_allocator *unshard, bool bf16);
+    /* Between `enter` and `leave` the device works on the caller's stream, and takes its scratch
+     * memory from the caller's allocator. `enter` also clears an earlier failure. */
+    void (*enter)(gpu_device *gpu, void *stream, scratch_allocator *allocator, bool bf16);
     void (*leave)(gpu_device *gpu);
 };
 
-/* Opens the GPU at `place`, which counts round those that this process sees. */
-typedef moiety_status gpu_opener(gpu_device **out, int place, bool bf16, moiety_error *err);
+/* Opens GPU number `local_rank`, modulo the number of GPUs that this process sees. */
+typedef moiety_status gpu_opener(gpu_device **out, int local_rank, bool bf16, moiety_error *err);
 gpu_opener gpu_open;
 
-/* What the library exports. The name changes with the tables. */
+/* The symbol that the CUDA module exports. Raise its number whenever the tables or their argument
+ * types change, so that a stale module is refused. */
 #define GPU_OPENER "moiety_cuda_open_v3"

@@ -1,10 +1,15 @@
-/* The arithmetic that a device provides. This table is all that the layers know of a device.
+/* The table of operations that a device provides. It is all that the layers know of a device.
  *
- * Every operation promises that a row's result depends on no other row that shares the call, and
- * that sums run in an order fixed by the shapes alone. On a GPU the products fall short of the
- * first promise: there a result also depends on how many rows its segment has. Pointers are to
- * device memory unless marked "host". Outputs overlap no input unless marked "in place". Any count
- * of rows may be zero. */
+ * Every operation makes two promises: a row's result depends on no other row in the same call, and
+ * the order of each sum is fixed by the shapes alone. On a GPU the GEMMs fall short of the first
+ * promise: there a result also depends on how many rows its segment has (see `segments`).
+ *
+ * Pointers are to device memory unless marked "host". Tensors are fp32 unless a comment says
+ * otherwise. An output must not overlap an input unless marked "in place". Any count of rows may be
+ * zero. A tensor that "may be none" can be NO_TENSOR.
+ *
+ * On a GPU in bf16 precision, the activations given to the GEMMs, bias_gradient, activate,
+ * activate_backward, apply_noise and cross_entropy may be bf16. */
 #pragma once
 
 #include "base/exact_sum.h"
@@ -15,32 +20,42 @@
 
 typedef struct device device;
 
+/* A range of consecutive rows. */
 typedef struct {
     int32_t begin, count;
 } row_span;
 
-/* Matrices that each multiply their own span of rows. A matrix is `parts` weights stacked along
- * their outputs, as queries, keys and values are. All matrices have the same shape. */
+/* The weights of a dense or grouped GEMM: `count` matrices of one shape, such as one for each
+ * expert, each of which multiplies its own span of the input's rows.
+ *
+ * A matrix is `parts` weights stacked along the output dimension, as Q, K and V are. Each of those
+ * weights may be fp32, bf16 or fp16, whatever the others are. They are widened exactly, so the
+ * result has the bits that the same values give in fp32. */
 typedef struct {
-    const weight *weights; /* host, [count][parts] */
+    const weight *weights; /* Host, [count][parts]. */
     int parts;
     int count;
-    const row_span *spans;  /* host, [count]; NULL for a single matrix that takes every row */
-    const weight *biases;   /* host, [count][parts], each one row; or NULL */
-    const float *bias_gate; /* what each row's bias is multiplied by; NULL: 1 */
-    /* Host, [sources][count]: each span cut into parts, whose results must be those of a call that
-     * has only that part; or NULL. Not for gradients. */
+    /* Host, [count]: each matrix's rows of the input. NULL if a single matrix takes all rows. */
+    const row_span *spans;
+    const weight *biases; /* Host, [count][parts], each a single fp32 row; or NULL for no bias. */
+    /* [rows]: the factor by which each row's bias is multiplied. NULL means 1. */
+    const float *bias_gate;
+    /* Host, [sources][count], or NULL: each span cut into segments, one for each rank that sent
+     * rows to the expert. A segment gets the bits of a call that has only that segment's rows. The
+     * gradient operations ignore this field. */
     const row_span *segments;
     int sources;
 } matrices;
 
 enum { MAX_PARTS = 3 };
 
+/* The rows that matrix number `matrix` multiplies, in an input that has `rows` rows. */
 static inline row_span span_of(matrices w, int64_t matrix, int64_t rows)
 {
     return w.spans ? w.spans[matrix] : (row_span){0, (int32_t)rows};
 }
 
+/* The weights of a dense GEMM, which are `parts` stacked weights. */
 static inline matrices single_matrix(const weight *weights, int parts)
 {
     return (matrices){weights, parts, 1};
@@ -52,89 +67,104 @@ static inline matrices with_biases(matrices w, const weight *biases)
     return w;
 }
 
-/* Lets the gradient of a single weight be summed over several calls, on a CPU with the bits of one
- * call. */
+/* Lets linear_gradient sum one micro-batch's gradient of a single weight over several calls, each
+ * on a chunk of the rows. On a CPU the result has the bits of one call on all the rows. */
 typedef struct {
-    tensor partial; /* shaped like the weight; needed to resume or hold */
-    bool resume;    /* go on from `partial` rather than from zero */
-    bool hold;      /* leave the result in `partial` rather than add it to the sink */
-    /* Without those, for any weights: their sinks are plain and hold nothing yet, so write them. */
+    /* The partial sum, shaped like the weight. It is needed for `resume` or `hold`. */
+    tensor partial;
+    bool resume; /* Start from `partial` rather than from zero. */
+    bool hold;   /* Leave the result in `partial`, and add nothing to the accumulator. */
+    /* Store the gradient in the accumulators instead of adding it, so they need not be zeroed. They
+     * must be fp32. It works for any number of weights, but not with `resume` or `hold`. */
     bool overwrite;
 } grad_chunking;
 
+/* No chunking: one call adds the whole gradient to the accumulators. */
 #define WHOLE_GRADIENT ((grad_chunking){0})
 
 enum { MAX_HEAD_DIM = 2048, MAX_EXPERTS = 65536 };
 
-/* A row draws by its sequence's number and its place in it, and so alike in any batch. */
+/* The random number generator of each row. It is keyed by the row's sequence and position, so
+ * dropout and noise do not depend on batching. */
 typedef struct {
     random_key key;
-    int64_t first;                      /* added to each `sequence` */
-    const int32_t *sequence, *position; /* of each row */
-    const random_key *made;             /* or else each row's own key, from `choice_rng` */
+    /* The number of the micro-batch's first sequence; it is added to each `sequence`. */
+    int64_t first;
+    const int32_t *sequence, *position; /* [rows] each */
+    /* [rows], or NULL: each row's key, from choice_rng. If set, the other fields are unused. */
+    const random_key *made;
 } row_rng;
 
+/* In an array of row numbers, this marks an entry that has no row. */
 enum { NO_ROW = -1 };
 
-/* Attention within each of several sequences that lie one after another. */
+/* The arguments of attention over T tokens, which are several sequences laid end to end. */
 typedef struct {
     int64_t heads, kv_heads, head_dim;
-    int64_t window; /* a query sees itself and window - 1 keys before it; 0: all */
+    int64_t window; /* A query sees itself and the window - 1 keys before it. 0 means no limit. */
     int64_t sequences;
-    const int32_t *starts; /* host, [sequences + 1]: the first row of each */
-    int64_t past;          /* with one sequence: how many keys lie before its first query */
-    tensor q, k, v;        /* [T, heads * head_dim], [past + T, kv_heads * head_dim] twice */
-    tensor out;            /* like q */
-    tensor stats;          /* [T, 2 * heads]: what backward needs to rebuild the probabilities */
-    float scale;           /* of the scores */
-    bool bidirectional;    /* a query also sees as many keys after it; otherwise none */
-    /* [T]: no query sees a key that has NO_ROW here, and one that sees none gives zeros. NULL: no
-     * key is padding. */
+    const int32_t *starts; /* Host, [sequences + 1]: the first row of each sequence, and then T. */
+    /* The length of the KV cache before the first query. It must be 0 for several sequences. */
+    int64_t past;
+    tensor q, k, v; /* q is [T, heads * head_dim]; k and v are [past + T, kv_heads * head_dim]. */
+    tensor out;     /* [T, heads * head_dim] */
+    tensor stats;   /* [T, 2 * heads]: the softmax statistics, which the backward pass needs. */
+    float scale;    /* The factor on q . k, such as 1 / sqrt(head_dim). */
+    /* If true, a query also sees the keys after it, as far as `window`; otherwise attention is
+     * causal. */
+    bool bidirectional;
+    /* [T], or NULL for no padding. No query sees a key that has NO_ROW here. The output of a query
+     * that sees no key is zero. */
     const int32_t *key_padding_mask;
-    float dropout; /* of the probabilities */
-    row_rng keys;  /* of the queries, for that */
+    float dropout; /* The dropout rate of the attention probabilities. */
+    row_rng keys;  /* The generator of each query's dropout mask. */
 } attention_problem;
 
-/* How a token's logits become its choice of experts, and their gates. */
+/* How a token's router logits become its choice of experts and their gates (routing weights). */
 typedef struct scoring {
-    bool sigmoid;   /* of each logit is its score; otherwise their softmax is */
-    bool normalise; /* the chosen scores are divided by their sum */
-    float scale;    /* and then multiplied by this, which is not zero */
-    /* With several groups, which are runs of two or more experts, the choice is within the
-     * `top_groups` whose best two add up to most. */
+    bool sigmoid;   /* The scores are the logits' sigmoids if true, and otherwise their softmax. */
+    bool normalise; /* Whether the chosen scores are divided by their sum. */
+    float scale;    /* The gates are those scores times this factor, which is not zero. */
+    /* Group-limited routing, if groups > 1. The experts form `groups` equal groups of two or more
+     * consecutive experts. A token chooses only within the `top_groups` groups whose best two
+     * scores have the largest sum. */
     int64_t groups, top_groups;
 } scoring;
 
-/* Each expert has a count of its rows, of the choices that it got before any was dropped, and of
- * the first choices among those. */
+/* The rows of routing.counts. For each expert: the rows it gets, the choices of it before any was
+ * dropped, and the top-1 choices among those. */
 enum { COUNT_ROWS, COUNT_CHOSEN, COUNT_FIRST, COUNT_KINDS };
 
-/* T tokens, each of which chooses the best k of E experts. The R <= T * k choices that are admitted
- * are rows, sorted by expert and then by token. The first three fields are given. */
+/* The routing of T tokens, each of which chooses the top k of E experts. The R <= T * k choices
+ * that are not dropped become the rows of the experts' input, sorted by expert and then by token.
+ * The first three fields are the inputs of `route`, which fills the others. */
 typedef struct {
     struct scoring scoring;
-    tensor logits;     /* [T,E] */
-    const float *bias; /* [E]: added to the scores for choosing, and for nothing else; or NULL */
+    tensor logits; /* [T,E] */
+    /* [E], or NULL: added to the scores to choose experts, but not part of the gates. */
+    const float *bias;
 
-    tensor probs;    /* [T,E]: the scores over their sum */
-    tensor gates;    /* [T,k] */
-    int32_t *choice; /* [T,k] experts, best first; ties go to the lower index */
-    int32_t *place;  /* [T,k] the row of each choice, or NO_ROW */
-    int32_t *token;  /* [R] the token of each row */
-    float *row_gate; /* [R] */
+    tensor probs;    /* [T,E]: the scores divided by their sum. */
+    tensor gates;    /* [T,k]: the routing weight of each choice. */
+    int32_t *choice; /* [T,k]: the chosen experts, best first. Ties go to the lower index. */
+    int32_t *place;  /* [T,k]: the row of each choice, or NO_ROW if it was dropped. */
+    int32_t *token;  /* [R]: the token of each row. */
+    float *row_gate; /* [R]: the gate of each row. */
     int32_t *counts; /* [COUNT_KINDS][E] */
 } routing;
 
-/* All first choices queue for their experts before any second one, and so on. */
+/* The limit on each expert's rows. All tokens' first choices are admitted before any second choice,
+ * and so on. A choice whose expert is full is dropped. */
 typedef struct {
-    int64_t capacity; /* an expert admits this many */
-    /* Room for [T]. With it tokens queue by their largest probability, and without it in order. */
+    int64_t capacity; /* The most rows that an expert takes. */
+    /* Scratch for [T] integers, or NULL. If set, tokens are admitted in descending order of their
+     * largest probability (batch-prioritized routing); otherwise in token order. */
     int64_t *order;
 } expert_capacity;
 
-/* Python's ACTIVATIONS names these in the same order. */
+/* The activation functions. Python's ACTIVATIONS lists their names in the same order. */
 typedef enum {
-    ACTIVATION_SWIGLU, /* silu(a) * b, of a row [a, b] */
+    ACTIVATION_SWIGLU, /* silu(a) * b, where the input row is [a, b] */
     ACTIVATION_RELU,
     ACTIVATION_GELU,
     ACTIVATION_GELU_TANH,
@@ -146,22 +176,25 @@ typedef enum {
     ACTIVATION_COUNT,
 } activation;
 
+/* What apply_noise makes of each element x. */
 typedef enum {
     NOISE_GAUSSIAN, /* x + size * a standard normal */
     NOISE_JITTER,   /* x * a uniform from 1 - size to 1 + size */
-    NOISE_DROPOUT,  /* 0 with the chance `size`, and otherwise x / (1 - size) */
+    NOISE_DROPOUT,  /* 0 with probability `size`, and otherwise x / (1 - size) */
 } noise_kind;
 
-/* A run of one weight's elements with their state. `first` and `second` are Adam's moments; SGD
- * keeps its momentum, if it has any, in `first`. */
+/* A contiguous range of trainable fp32 elements, with their optimizer state and gradients. */
 typedef struct {
-    float *value, *first, *second;
+    float *value;
+    float *first;  /* Adam's first moment; or SGD's momentum buffer, NULL without momentum. */
+    float *second; /* Adam's second moment. */
     grad_buffer sums;
     int64_t count;
 } update_range;
 
+/* The scalars of AdamW's step t. */
 typedef struct {
-    float grad_scale; /* clipping */
+    float grad_scale; /* The factor on every gradient, which does the clipping. */
     float keep;       /* 1 - lr * weight decay */
     float beta1, beta2, one_minus_beta1, one_minus_beta2;
     float step_size;   /* lr / (1 - beta1^t) */
@@ -169,116 +202,138 @@ typedef struct {
     float eps;
 } adamw_rule;
 
+/* The scalars of an SGD step. `grad_scale` is the factor on every gradient. */
 typedef struct {
     float grad_scale, lr, weight_decay, momentum;
 } sgd_rule;
 
-/* A smaller moment becomes zero, on every device alike. */
+/* An optimizer moment of smaller magnitude is flushed to zero on every device, to avoid
+ * subnormals. */
 #define TINY_MOMENT 0x1p-120F
 
-/* For `direction`. */
-#define SHORTEST_LENGTH 1e-12F
-#define LARGEST_LOG_LENGTH 4.60517019F /* ln 100 */
+/* l2_normalize divides by at least L2_NORM_EPS, and scales to at most exp(MAX_LOG_LENGTH). */
+#define L2_NORM_EPS 1e-12F
+#define MAX_LOG_LENGTH 4.60517019F /* ln 100 */
 
 enum {
-    NORM_BLOCK_ROWS = 64, /* rows whose gain gradients a norm's backward pass sums together */
-    SUMS_BLOCK = 1024,    /* elements whose squares sum_squares rounds together */
+    /* A norm's backward pass sums its gain's gradient over blocks of this many rows. */
+    NORM_BLOCK_ROWS = 64,
+    /* sum_squares adds this many squares in fp32, and then adds those sums exactly. */
+    SUMS_BLOCK = 1024,
 };
 
 typedef struct {
     /* y = x W^T + bias + add, where `add` may be none. */
     void (*linear)(device *dev, tensor y, indexed_rows x, matrices w, tensor add);
-    /* dx = dy W */
+    /* dx = dy W, the gradient of linear's input. */
     void (*linear_backward)(device *dev, tensor dx, indexed_rows dy, matrices w);
-    /* Adds dy^T x over each matrix's rows, as one share, to its weights' sinks. */
+    /* Adds dy^T x, summed over each matrix's rows, to the accumulators of its weights, as one
+     * micro-batch's gradient. A weight with no accumulator is skipped. No weight's values are
+     * read. */
     void (*linear_gradient)(device *dev, matrices w, indexed_rows dy, indexed_rows x,
-                            grad_chunking carry);
-    /* Likewise for the biases, which it must have. */
+                            grad_chunking chunking);
+    /* Accumulates the bias gradients in the same way. `w.biases` must be set. */
     void (*bias_gradient)(device *dev, matrices w, indexed_rows dy);
 
+    /* y[i] = table[ids[i]]. The table may be fp32, bf16 or fp16. */
     void (*embed)(device *dev, tensor y, tensor table, const int32_t *ids);
-    /* Id `skip` gets no gradient. `work` holds table rows + dy rows integers. */
+    /* Adds each dy[i] to row ids[i] of the table's accumulator. The id `skip` gets no gradient,
+     * like PyTorch's padding_idx. `work` is scratch for table->value.rows + dy.rows integers. */
     void (*embed_gradient)(device *dev, const weight *table, tensor dy, const int32_t *ids,
                            int32_t skip, int32_t *work);
 
-    /* y = x * scale * gain, with scale = 1 / sqrt(mean(x^2) + eps) kept for backward. A row that is
-     * several times as wide as the gain is that many heads, each with a scale of its own. */
+    /* y = x * scale * gain, where scale = 1 / sqrt(mean(x^2) + eps) is saved for the backward pass.
+     * A row that is several times as wide as the gain holds that many heads, each normalised
+     * separately. */
     void (*rms_norm)(device *dev, tensor y, float *scale, tensor x, tensor gain, float eps);
-    /* dx includes `add`, which may be none, or dx itself. `gain_parts` gets a row per
-     * NORM_BLOCK_ROWS rows. */
+    /* dx = the gradient of x + add, where `add` may be none or dx itself. `gain_parts` gets one row
+     * for every NORM_BLOCK_ROWS rows of x, and the sum of those rows is the gain's gradient. */
     void (*rms_norm_backward)(device *dev, tensor dx, tensor gain_parts, tensor dy, tensor x,
                               const float *scale, tensor gain, tensor add);
-    /* y = (x - mean) * scale * gain + bias, with scale = 1 / sqrt(variance + eps). Each row's mean
-     * and scale are kept in `stats`. */
+    /* y = (x - mean) * scale * gain + bias, where scale = 1 / sqrt(variance + eps). Each row's mean
+     * and scale are saved in `stats`, [rows][2]. */
     void (*layer_norm)(device *dev, tensor y, float *stats, tensor x, tensor gain, tensor bias,
                        float eps);
-    /* As for rms_norm. A row of `parts` has the gain's gradient, and then the bias's. */
+    /* Works as rms_norm_backward does. Each row of `parts` holds a partial gradient of the gain,
+     * followed by a partial gradient of the bias. */
     void (*layer_norm_backward)(device *dev, tensor dx, tensor parts, tensor dy, tensor x,
                                 const float *stats, tensor gain, tensor add);
-    /* Adds the sum of the rows, as one share, to the sink. */
+    /* Adds the sum of x's rows to an accumulator, as one micro-batch's gradient. */
     void (*sum_rows)(device *dev, grad_accum out, tensor x);
-    /* y = x * factor + add, where `add` may be none. In place if y is either. */
+    /* y = x * factor + add, where `add` may be none. In place if y is x or `add`. */
     void (*scale)(device *dev, tensor y, tensor x, float factor, tensor add);
-    /* May be in place. */
-    void (*apply_noise)(device *dev, noise_kind kind, tensor y, tensor x, float size, row_rng keys);
-    /* Gives each of a routing's rows a key of its own, from that of its token. */
-    void (*choice_rng)(device *dev, random_key *made, const routing *r, row_rng keys);
+    /* y = x with Gaussian noise, jitter or dropout applied. In place if y is x. */
+    void (*apply_noise)(device *dev, noise_kind kind, tensor y, tensor x, float size, row_rng rng);
+    /* Derives a random key for each of the routing's R rows, from its token's key and from which of
+     * the token's k choices it is. */
+    void (*choice_rng)(device *dev, random_key *row_keys, const routing *r, row_rng rng);
 
-    /* In place, turns each head of x by its row's position. A row of `angles` holds cosines,
-     * then as many sines, and a head's elements past those stay. Backward is the turn in reverse.
-     */
+    /* Applies RoPE in place to each head of x. Row positions[i] of `angles` serves row i of x, and
+     * holds n cosines and then n sines. Element j of a head is rotated with element j + n, and
+     * those from 2n on are unchanged. `reverse` rotates the other way, which is the backward
+     * pass. */
     void (*apply_rope)(device *dev, tensor x, int64_t head_dim, tensor angles,
                        const int32_t *positions, bool reverse);
+    /* Fills p->out and p->stats. */
     void (*attention)(device *dev, const attention_problem *p);
+    /* Fills dq, dk and dv. `p` is as the forward pass left it. */
     void (*attention_backward)(device *dev, const attention_problem *p, tensor dout, tensor dq,
                                tensor dk, tensor dv);
 
-    /* Fills the results in `r`. */
+    /* Chooses each token's experts and sorts the choices into rows. It fills the outputs in `r`. */
     void (*route)(device *dev, const routing *r, expert_capacity limit);
-    /* `pressure` [E] is the gradient that every token's probabilities get from a balance loss. */
+    /* The gradient of the router's logits. `drow_gate` [R] is the gradient of r->row_gate, and
+     * `aux_loss_grad` [E] is the load-balancing loss's gradient of every token's probabilities. */
     void (*route_backward)(device *dev, tensor dlogits, const routing *r, const float *drow_gate,
                            const float *aux_loss_grad);
-    /* Gives each row's logsumexp(logits)^2, and adds `scale` times its gradient to `dlogits`.
-     * Either may be left out. */
+    /* The router z-loss: losses[i] = logsumexp(logits[i])^2, and `scale` times its gradient is
+     * added to `dlogits`. `losses` may be NULL, and `dlogits` may be none. */
     void (*z_loss)(device *dev, float *losses, tensor dlogits, tensor logits, float scale);
-    /* Scales each row to the length min(exp(*log_length), 100), or with NULL to 1. */
+    /* Scales each row to the L2 norm min(exp(*log_length), 100), or to 1 if `log_length` is
+     * NULL. */
     void (*l2_normalize)(device *dev, tensor y, tensor x, const float *log_length);
-    /* With a `log_length`, `dlog_length` gets each row's part of its gradient. */
+    /* Fills dx. If `log_length` is set, dlog_length[i] gets row i's term of its gradient. */
     void (*l2_normalize_backward)(device *dev, tensor dx, float *dlog_length, tensor dy, tensor x,
                                   const float *log_length);
-    /* y[t] = rows[place[t][0]] + ... + rows[place[t][k-1]] + add[t], where `add` may be none and
-     * NO_ROW adds zero. */
-    void (*combine)(device *dev, tensor y, tensor rows, const int32_t *place, int64_t k,
+    /* Sums each token's expert outputs: y[t] = rows[choice_row[t][0]] + ... +
+     * rows[choice_row[t][k-1]] + add[t]. NO_ROW adds zero, and `add` may be none. */
+    void (*combine)(device *dev, tensor y, tensor rows, const int32_t *choice_row, int64_t k,
                     tensor add);
     /* to[i] = from[i] + by */
     void (*shift_indices)(device *dev, int32_t *to, const int32_t *from, int64_t count, int32_t by);
 
-    /* hidden = activation(pre) * gate[row]. `gate` may be NULL for 1, and `dgate` with it. */
+    /* hidden[i] = activation(pre[i]) * gate[i], for each row i. A NULL `gate` means 1. */
     void (*activate)(device *dev, activation kind, tensor hidden, tensor pre, const float *gate);
-    /* In place, `hidden` comes as its gradient and leaves as the forward value. */
+    /* Fills `dpre`, and `dgate` unless that is NULL. In place: `hidden` holds its own gradient on
+     * entry, and the recomputed forward value on return. */
     void (*activate_backward)(device *dev, activation kind, tensor dpre, float *dgate,
                               tensor hidden, tensor pre, const float *gate);
 
-    /* Gives each row's loss and, in place, turns logits into `scale` times their gradient. `hits`,
-     * unless NULL, gets 1 where the target's is the first of the largest logits, and else 0. */
+    /* Fills each row's loss and, in place, replaces the logits by `scale` times their gradient.
+     * Unless `hits` is NULL, hits[i] is 1 if the target is row i's argmax (the first, on a tie),
+     * else 0. */
     void (*cross_entropy)(device *dev, float *losses, int32_t *hits, tensor logits,
                           const int32_t *targets, float scale);
 
-    /* Elements `first` onward of the key's normal sequence. */
+    /* Fills `out` with the key's sequence of normal random numbers, from number `first` on. */
     void (*fill_normal)(device *dev, float *out, int64_t count, random_key key, int64_t first,
                         double deviation);
-    /* to += from, for gradient sums. Those of a spoiled gradient may wrap round. */
+    /* to += from. The integers of an overflowed gradient may wrap around, which its bound
+     * reveals. */
     void (*add_grads)(device *dev, grad_buffer to, grad_buffer from, int64_t count);
-    /* Adds the squares of gradient sums, from the start of a block on, to `total`. */
+    /* Adds the squares of the gradients to `total`. The buffer must start at a multiple of
+     * SUMS_BLOCK elements into its weight, so that sharding changes no bit. */
     void (*sum_squares)(device *dev, exact_sum *total, grad_buffer sums, int64_t count);
-    /* Both leave the sums zero. */
+    /* One AdamW step on a range. It also zeroes the gradients. */
     void (*adamw)(device *dev, update_range range, const adamw_rule *rule);
+    /* One SGD step on a range. It also zeroes the gradients. */
     void (*sgd)(device *dev, update_range range, const sgd_rule *rule);
-    /* average += share * (value - average) */
-    void (*ema_update)(device *dev, float *ema, const float *value, int64_t count, float share);
+    /* ema += rate * (value - ema) */
+    void (*ema_update)(device *dev, float *ema, const float *value, int64_t count, float rate);
 } operations;
 
-/* In the table's order. Each device declares its functions and fills its table from this. */
+/* The operations, in the table's order. Each device declares its functions and fills its table from
+ * this list. */
 // clang-format off
 #define EACH_OPERATION(DO) \
     DO(linear) DO(linear_backward) DO(linear_gradient) DO(bias_gradient) DO(embed) \

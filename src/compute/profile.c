@@ -1,9 +1,9 @@
-/* Where the time goes. */
+/* The profiler's section names, and its clock. */
 #include "compute/profile.h"
 
 #include "base/machine.h"
 
-const char *section_name(section_id what)
+const char *section_name(section_id section)
 {
     static const char *const names[SECTION_COUNT] = {
         [SECTION_EMBEDDING] = "embedding",
@@ -15,7 +15,7 @@ const char *section_name(section_id what)
         [SECTION_EXPERTS_BACKWARD] = "experts: backward",
         [SECTION_EXPERTS_GRADIENTS] = "experts: weight gradients",
         [SECTION_ACTIVATION] = "experts: activation",
-        [SECTION_HEAD] = "head: products",
+        [SECTION_HEAD] = "head: GEMMs",
         [SECTION_LOSS] = "head: cross-entropy",
         [SECTION_ZERO] = "adding up the ranks' gradients",
         [SECTION_GRADIENT_NORM] = "gradient norm",
@@ -25,7 +25,7 @@ const char *section_name(section_id what)
         [SECTION_SAVING] = "saving",
         [SECTION_OTHER] = "data, log and the rest",
     };
-    return names[what];
+    return names[section];
 }
 
 void profile_resume(profile *p)
@@ -37,12 +37,12 @@ void profile_resume(profile *p)
 void profile_switch(device *dev, section_id next)
 {
     profile *p = dev->profile;
-    const bool whole = p->current == SECTION_VALIDATION || p->current == SECTION_SAVING;
-    if (whole && next != SECTION_OTHER) return;
+    const bool inclusive = p->current == SECTION_VALIDATION || p->current == SECTION_SAVING;
+    if (inclusive && next != SECTION_OTHER) return;
     dev->memory->download(dev, NULL, NULL, 0);
     const double since = p->since, waited_before = p->waited_before;
     profile_resume(p);
-    const double waited = whole ? 0 : p->waited_before - waited_before;
+    const double waited = inclusive ? 0 : p->waited_before - waited_before;
     p->seconds[SECTION_WAITING] += waited;
     p->seconds[p->current] += p->since - since - waited;
     p->current = next;

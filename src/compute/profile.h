@@ -1,5 +1,5 @@
-/* Where the time goes. Code says what it is about to spend time on, and is charged until other code
- * does. */
+/* The profiler. Code names the section that it is about to enter, and that section is charged with
+ * the time until other code names another. */
 #pragma once
 
 #include "compute/device.h"
@@ -20,29 +20,29 @@ typedef enum {
     SECTION_GRADIENT_NORM,
     SECTION_UPDATE,
     SECTION_WAITING,
-    SECTION_VALIDATION, /* these two include all that is done within them */
+    SECTION_VALIDATION, /* Validation and saving include all sections entered within them. */
     SECTION_SAVING,
     SECTION_OTHER,
     SECTION_COUNT,
 } section_id;
 
-const char *section_name(section_id what);
+const char *section_name(section_id section);
 
 struct profile {
     double seconds[SECTION_COUNT];
     section_id current;
     double since;
-    const double *waited; /* a count of the seconds spent on messages, or NULL */
+    const double *waited; /* A running total of the seconds spent on communication, or NULL. */
     double waited_before;
 };
 
-/* Charges nothing for the time since the last change. */
+/* Restarts the clock, and charges no section with the time since the last switch. */
 void profile_resume(profile *p);
 
-/* Waits for the device's work so far. */
+/* Waits for the device's work so far, charges the current section, and enters `next`. */
 void profile_switch(device *dev, section_id next);
 
-/* Does nothing unless there is a device, and it has a profile. */
+/* Enters section `next`. It does nothing unless there is a device and it has a profile. */
 static inline void profile_section(device *dev, section_id next)
 {
     if (dev && dev->profile) profile_switch(dev, next);

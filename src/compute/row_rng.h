@@ -1,12 +1,12 @@
-/* The key by which a row draws its random numbers. */
+/* The random key of a row, for dropout and noise, on the host and on a GPU. */
 #pragma once
 
 #include "base/draws.h"
 #include "compute/operations.h"
 
-HOST_DEVICE random_key key_of_row(const row_rng *keys, int64_t row)
+HOST_DEVICE random_key key_of_row(const row_rng *rng, int64_t row)
 {
-    if (keys->made) return keys->made[row];
-    return draw_key(keys->key, (uint64_t)(keys->first + keys->sequence[row]),
-                    (uint64_t)keys->position[row]);
+    if (rng->made) return rng->made[row];
+    return draw_key(rng->key, (uint64_t)(rng->first + rng->sequence[row]),
+                    (uint64_t)rng->position[row]);
 }

@@ -18,7 +18,7 @@
  * also be bf16 or fp16, and on a GPU in bf16 precision the activations around a GEMM may be bf16.
  */
 typedef struct {
-    float *data; /* The first element. Unless `type` is fp32, use tensor_element to offset it. */
+    float *data; /* The first element. Unless `type` is fp32, offset it only with tensor_element. */
     int64_t rows, cols;
     int64_t stride; /* The distance from one row to the next, in elements of `type`. */
     dtype type;

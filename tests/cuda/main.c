@@ -1,6 +1,6 @@
 /* Runs the operation tests on the first GPU, with rows that are aligned and rows that are not.
- * Their tensors lie in pinned memory, which both the GPU and the checks can reach; the training
- * test's lie on the GPU. A second run must give the same bits.
+ * Their tensors lie in pinned memory, which both the GPU and the checks can reach, except those of
+ * the training test, which lie on the GPU. A second run must give the same bits.
  *
  * usage: test_gpu_operations fp32|bf16|nccl [PART OF A TEST'S NAME] */
 #include "gpu_tests.h"
@@ -10,7 +10,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-static void *take_pinned(size_t bytes)
+static void *alloc_pinned(size_t bytes)
 {
     void *memory;
     return cudaMallocHost(&memory, bytes) == cudaSuccess ? memset(memory, 0, bytes) : NULL;
@@ -23,7 +23,7 @@ static void free_pinned(void *memory)
 
 static bool run_thrice(const test *which, gpu_device *gpu, bool bf16)
 {
-    trial t = {&gpu->base, {.gpu = true, .bf16 = bf16}, take_pinned, free_pinned};
+    trial t = {&gpu->base, {.gpu = true, .bf16 = bf16}, alloc_pinned, free_pinned};
     uint64_t ragged, aligned, again;
     bool passed = run_test(which, t, &ragged);
     t.aligns_rows = true;
@@ -34,7 +34,8 @@ static bool run_thrice(const test *which, gpu_device *gpu, bool bf16)
 
 int main(int argc, char **argv)
 {
-    static const test narrow = {"narrow tensors", test_narrow, .multiplies = true};
+    static const test bf16_activations = {"bf16 activations", test_bf16_activations,
+                                          .uses_gemm = true};
     const char *kind = argc > 1 ? argv[1] : "", *part = argc > 2 ? argv[2] : "";
     const bool bf16 = strcmp(kind, "bf16") == 0, nccl = strcmp(kind, "nccl") == 0;
     moiety_error err = {"usage: test_gpu_operations fp32|bf16|nccl [PART OF A TEST'S NAME]"};
@@ -48,13 +49,13 @@ int main(int argc, char **argv)
     if (nccl) {
         const test one_rank = {"one rank of NCCL", test_one_rank};
         uint64_t digest;
-        const bool well = run_test(&one_rank, (trial){&gpu->base}, &digest);
-        passed = report_test(&one_rank, well, digest);
+        const bool ok = run_test(&one_rank, (trial){&gpu->base}, &digest);
+        passed = report_test(&one_rank, ok, digest);
         run = 1;
     }
     for (size_t i = 0; !nccl && i < test_count + bf16; i++) {
-        const test *which = i < test_count ? &tests[i] : &narrow;
-        if ((bf16 && !which->multiplies) || !strstr(which->name, part)) continue;
+        const test *which = i < test_count ? &tests[i] : &bf16_activations;
+        if ((bf16 && !which->uses_gemm) || !strstr(which->name, part)) continue;
         passed += run_thrice(which, gpu, bf16);
         run++;
     }

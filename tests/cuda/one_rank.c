@@ -6,7 +6,7 @@
 enum { COUNT = 300001, ROUNDS = 150, TIMEOUT = 60 };
 
 /* Each round moves the first 7 elements to the end and negates all, and the host never waits. */
-static void turn_round(trial *t, transport *link, float *a, float *b)
+static void rotate_through_nccl(trial *t, transport *link, float *a, float *b)
 {
     moiety_error why = {""};
     for (int round = 0; round < ROUNDS && !*why.message; round++) {
@@ -25,10 +25,10 @@ void test_one_rank(trial *t)
 {
     start_case(t, "messages to itself");
     moiety_error why;
-    nccl_unique_id place;
+    nccl_unique_id id;
     const nccl_library *nccl = nccl_load(&why);
-    transport *link = nccl && nccl->get_unique_id(&place, &why)
-                          ? nccl->join(&place, 0, 1, (gpu_device *)t->dev, TIMEOUT, &why)
+    transport *link = nccl && nccl->get_unique_id(&id, &why)
+                          ? nccl->join(&id, 0, 1, (gpu_device *)t->dev, TIMEOUT, &why)
                           : NULL;
     device_buffer block;
     const size_t bytes = COUNT * sizeof(float);
@@ -38,11 +38,11 @@ void test_one_rank(trial *t)
 
     const tensor x = normal(t, 1, COUNT, 1), y = blank(t, 1, COUNT);
     t->dev->memory->upload(t->dev, block.memory, x.data, bytes);
-    turn_round(t, link, block.memory, (float *)block.memory + COUNT);
+    rotate_through_nccl(t, link, block.memory, (float *)block.memory + COUNT);
     t->dev->memory->download(t->dev, y.data, block.memory, bytes);
     double *want = doubles(t, COUNT);
     for (int i = 0; i < COUNT; i++) want[i] = -x.data[(i + 7 * ROUNDS) % COUNT];
-    expect_close(t, "what has gone round", y, want, 0);
+    expect_close(t, "the rotated values", y, want, 0);
     expect(t, why.message, link->exchange(link, NULL, 0, TIMEOUT, &why));
     link->close(link);
     device_buffer_free(&block);

@@ -12,7 +12,7 @@
 #include <cpuid.h>
 #endif
 
-/* kernels/ is compiled once for each of these. */
+/* The folder kernels/ is compiled once for each of these tables. */
 extern const operations cpu_operations_avx512, cpu_operations_avx2, cpu_operations_neon,
     cpu_operations_portable;
 
@@ -30,7 +30,8 @@ static bool has_f16c(void)
 }
 #endif
 
-/* The index-th of those that run here, fastest first; all zero past the last. */
+/* Returns number `index` of the instruction sets that this machine runs, fastest first. Past the
+ * last it returns all zero. */
 static instruction_set usable_set(size_t index)
 {
     instruction_set sets[3];
@@ -73,7 +74,7 @@ int cpu_default_threads(int cores)
     return (int)min_i64(threads > 0 ? threads : cores, MAX_THREADS);
 }
 
-/* Pages cost nothing until they are touched, and huge ones spare the products most TLB misses. */
+/* Pages cost nothing until they are touched, and huge pages spare the GEMMs most TLB misses. */
 static void *allocate(device *dev, size_t bytes)
 {
     (void)dev;
@@ -96,7 +97,7 @@ static double available(device *dev)
     return machine_free_memory();
 }
 
-static void move(device *dev, void *to, const void *from, size_t bytes)
+static void copy_bytes(device *dev, void *to, const void *from, size_t bytes)
 {
     (void)dev;
     if (bytes) memcpy(to, from, bytes);
@@ -118,7 +119,7 @@ static void copy(device *dev, tensor to, tensor from)
     for (int64_t row = 0; row < to.rows; row++) {
         const void *source = tensor_element(from, row, 0);
         if (to.type == from.type)
-            move(dev, tensor_element(to, row, 0), source, dtype_bytes(to.type, to.cols));
+            copy_bytes(dev, tensor_element(to, row, 0), source, dtype_bytes(to.type, to.cols));
         else
             dtype_widen(tensor_row(to, row), from.type, source, to.cols);
     }
@@ -134,8 +135,16 @@ static void swap(device *dev, float *a, float *b, int64_t count)
     }
 }
 
-static const memory_operations cpu_memory = {allocate, release,     available, move, move,
-                                             move,     synchronize, clear,     copy, swap};
+static const memory_operations cpu_memory = {.allocate = allocate,
+                                             .release = release,
+                                             .available = available,
+                                             .upload = copy_bytes,
+                                             .download = copy_bytes,
+                                             .download_async = copy_bytes,
+                                             .synchronize = synchronize,
+                                             .clear = clear,
+                                             .copy = copy,
+                                             .swap = swap};
 
 static void cpu_close(device *dev)
 {
@@ -144,7 +153,7 @@ static void cpu_close(device *dev)
     free(dev);
 }
 
-static int64_t second_level_cache(void)
+static int64_t l2_cache_bytes(void)
 {
     long bytes = 0;
 #ifdef _SC_LEVEL2_CACHE_SIZE
@@ -166,7 +175,7 @@ moiety_status cpu_open(device **out, int threads, const char *isa, moiety_error 
     if (!cpu) return FAIL_MEMORY(err);
     *cpu = (cpu_device){.base = {ops, &cpu_memory, cpu_close},
                         .threads = threads ? threads : cpu_default_threads(machine_cores()),
-                        .cache_bytes = second_level_cache()};
+                        .cache_bytes = l2_cache_bytes()};
     cpu->scratch = allocate(&cpu->base, (size_t)cpu->threads * SCRATCH_BYTES);
     if (!cpu->scratch || thread_pool_open(&cpu->pool, cpu->threads, err)) {
         cpu_close(&cpu->base);

@@ -1,7 +1,8 @@
-/* What attention's kernels share: who sees whom, dropout, and the walk over tiles.
+/* What attention's kernels share: masking, dropout, and the loop over tiles.
  *
- * A block owns some queries of one head and walks over their keys, or owns some keys and walks over
- * their queries. So each result has one writer, and no score outlives its tile. */
+ * A thread block owns some queries of one head and loops over their keys, or owns some keys and
+ * loops over their queries. Those are called its own rows and the other rows. So each result has
+ * one writer, and no score is stored beyond its tile. */
 #pragma once
 
 #include "compute/cuda/dropout_mask.cuh"
@@ -10,63 +11,64 @@
 namespace on_gpu
 {
 
-/* Of a query: the log2 of its softmax's divisor, and its output's dot product with its gradient. */
-typedef packet<float, 2> query_facts;
+/* For one query: the log2 of its softmax's denominator, and delta = dot(out, dout). */
+typedef packet<float, 2> query_stats;
 
 struct attention_job {
-    tensor q, k, v, dout; /* packed: each head takes `head_floats` */
+    tensor q, k, v, dout; /* packed, so that each head takes `head_words` 32-bit words */
     tensor out, stats, dq, dk, dv;
-    query_facts *facts; /* [heads][T] */
+    query_stats *saved; /* [heads][T] */
     const int32_t *starts, *key_padding_mask;
-    int sequences, heads, kv_heads, head_dim, head_floats, past;
-    int ahead, is_async; /* how far a query sees */
-    int longest;         /* sequence */
+    int sequences, heads, kv_heads, head_dim, head_words, past;
+    int look_ahead, look_back; /* how many keys after and before itself a query sees */
+    int longest;               /* the length of the longest sequence */
     float scale, dropout;
-    row_rng keys;
+    row_rng rng;
 
     __device__ float log2_scale() const { return scale * 1.44269504F; }
 };
 
-/* A block's place. With KEYS, its own rows are keys and the others queries; otherwise the reverse.
- * Rows are numbered within their sequence. */
-template <class Cores, int OWN, bool KEYS> struct walk {
+/* A thread block's loop over tiles. With KEYS, its own rows are keys and the other rows are
+ * queries; otherwise it is the reverse. Rows are numbered within their sequence. */
+template <class Cores, int OWN, bool KEYS> struct tile_loop {
     static constexpr int THREADS = OWN / WARP_ROWS * WARP;
     static constexpr int OWN_BYTES = OWN * Cores::ROW_BYTES, TILE_BYTES = TILE * Cores::ROW_BYTES;
     static constexpr int DRAWS_ACROSS = (KEYS ? OWN : TILE) / FACTORS_PER_DRAW;
     static constexpr int DRAWS = OWN * TILE / FACTORS_PER_DRAW;
 
-    /* Shared memory holds two pairs of tiles, the dropout, two tiles' facts, and the own rows. */
-    static constexpr int KEPT_AT = 4 * TILE_BYTES, FACTS_AT = KEPT_AT + 2 * DRAWS;
-    static constexpr int OWN_AT = FACTS_AT + 2 * sizeof(query_facts[TILE]);
+    /* Shared memory holds two pairs of tiles (double buffering), the dropout mask, two tiles' query
+     * statistics, and the own rows. */
+    static constexpr int MASK_AT = 4 * TILE_BYTES, STATS_AT = MASK_AT + 2 * DRAWS;
+    static constexpr int OWN_AT = STATS_AT + 2 * sizeof(query_stats[TILE]);
     static_assert(OWN_AT % 128 == 0);
 
     const attention_job &job;
-    int start, queries, keys; /* the sequence's first row, and how many it has */
-    int head, own;            /* the first own row */
-    int col;                  /* of the head, from which this block gathers */
-    int from, to;             /* the other rows */
+    int start, queries, keys; /* the sequence's first row, and its counts of queries and keys */
+    int head, own;            /* the head, and the first own row */
+    int col;                  /* the first column of the head that this block computes */
+    int from, to;             /* the range of the other rows */
 
     /* Blocks with the most work start first: those of late queries, and of early keys. */
-    __device__ __forceinline__ explicit walk(const attention_job &j) : job(j)
+    __device__ __forceinline__ explicit tile_loop(const attention_job &j) : job(j)
     {
         const auto heads = static_cast<unsigned>(KEYS ? job.kv_heads : job.heads);
         const unsigned sequence = blockIdx.x / heads % static_cast<unsigned>(job.sequences);
-        const auto turn =
+        const auto iteration =
             static_cast<int>(blockIdx.x / heads / static_cast<unsigned>(job.sequences));
         head = static_cast<int>(blockIdx.x % heads);
         col = static_cast<int>(blockIdx.y) * Cores::WIDTH;
         start = job.starts[sequence];
         queries = job.starts[sequence + 1] - start;
         keys = queries + job.past;
-        own = OWN * (KEYS ? turn : (job.longest - 1) / OWN - turn);
+        own = OWN * (KEYS ? iteration : (job.longest - 1) / OWN - iteration);
         const int position = KEYS ? own : own + job.past;
-        from = max(position - (KEYS ? job.ahead : job.is_async), 0) / TILE * TILE;
-        to = position + min(OWN + (KEYS ? job.is_async : job.ahead), keys - position);
+        from = max(position - (KEYS ? job.look_ahead : job.look_back), 0) / TILE * TILE;
+        to = position + min(OWN + (KEYS ? job.look_back : job.look_ahead), keys - position);
     }
 
     __device__ int own_count() const { return (KEYS ? keys : queries) - own; }
 
-    __device__ static uint32_t room(int at)
+    __device__ static uint32_t shared(int at)
     {
         return shared_address(shared_memory()) + static_cast<uint32_t>(at);
     }
@@ -74,51 +76,55 @@ template <class Cores, int OWN, bool KEYS> struct walk {
     __device__ head_rows rows(const tensor &t, int of_head, int first, int end) const
     {
         const int64_t stride = t.stride / Cores::ELEMENTS_PER_WORD;
-        return {t.data + (start + first) * stride + int64_t{of_head} * job.head_floats,
+        return {t.data + (start + first) * stride + int64_t{of_head} * job.head_words,
                 static_cast<int>(stride), end - first};
     }
 
-    __device__ __forceinline__ typename Cores::tile bring_own(const tensor &t, int which) const
+    __device__ __forceinline__ typename Cores::tile load_own(const tensor &t, int which) const
     {
-        return Cores::template bring<OWN, THREADS>(room(OWN_AT + which * OWN_BYTES),
-                                                   rows(t, head, own, own + own_count()));
+        return Cores::template load_tile<OWN, THREADS>(shared(OWN_AT + which * OWN_BYTES),
+                                                       rows(t, head, own, own + own_count()));
     }
 
     struct pair_of_tiles {
         typename Cores::tile first, second;
     };
 
-    /* Into one of two places, by `turn`. */
-    __device__ __forceinline__ pair_of_tiles bring_others(const tensor &a, const tensor &b,
-                                                          int of_head, int first, int turn) const
+    /* Loads a tile of `a` and a tile of `b`. Even and odd iterations use different buffers. */
+    __device__ __forceinline__ pair_of_tiles load_others(const tensor &a, const tensor &b,
+                                                         int of_head, int first,
+                                                         int iteration) const
     {
-        const int at = turn % 2 * 2 * TILE_BYTES, end = KEYS ? queries : keys;
-        return {Cores::template bring<TILE, THREADS>(room(at), rows(a, of_head, first, end)),
-                Cores::template bring<TILE, THREADS>(room(at + TILE_BYTES),
-                                                     rows(b, of_head, first, end))};
+        const int at = iteration % 2 * 2 * TILE_BYTES, end = KEYS ? queries : keys;
+        return {Cores::template load_tile<TILE, THREADS>(shared(at), rows(a, of_head, first, end)),
+                Cores::template load_tile<TILE, THREADS>(shared(at + TILE_BYTES),
+                                                         rows(b, of_head, first, end))};
     }
 
-    /* How far the key is ahead of the query. */
-    __device__ int lead(int own_index, int other_index) const
+    /* The key's position minus the query's. */
+    __device__ int key_offset(int own_index, int other_index) const
     {
         return (KEYS ? own_index - other_index : other_index - own_index) - job.past;
     }
 
-    /* The least and the most of those between this warp's rows and a tile. */
-    __device__ int least_lead(int other) const
+    /* The smallest and the largest key_offset between this warp's rows and a tile. */
+    __device__ int min_key_offset(int other) const
     {
-        return lead(own + WARP_ROWS * warp_in_block(), other) - (KEYS ? TILE : WARP_ROWS) + 1;
+        return key_offset(own + WARP_ROWS * warp_in_block(), other) - (KEYS ? TILE : WARP_ROWS) + 1;
     }
 
-    __device__ int most_lead(int other) const { return least_lead(other) + TILE + WARP_ROWS - 2; }
+    __device__ int max_key_offset(int other) const
+    {
+        return min_key_offset(other) + TILE + WARP_ROWS - 2;
+    }
 
     __device__ bool warp_sees(int other) const
     {
-        return WARP_ROWS * warp_in_block() < own_count() && least_lead(other) <= job.ahead &&
-               most_lead(other) >= -job.is_async;
+        return WARP_ROWS * warp_in_block() < own_count() &&
+               min_key_offset(other) <= job.look_ahead && max_key_offset(other) >= -job.look_back;
     }
 
-    /* In base 2, and minus infinity where the query does not see the key. */
+    /* The scaled scores times log2(e), and minus infinity where the query does not see the key. */
     __device__ __forceinline__ fragment<TILE> scores(typename Cores::tile mine,
                                                      typename Cores::tile theirs, int other) const
     {
@@ -126,27 +132,29 @@ template <class Cores, int OWN, bool KEYS> struct walk {
         const float factor = job.log2_scale();
         s.each([&](float &score, int, int) { score *= factor; });
         const int left = (KEYS ? queries : keys) - other;
-        if (left < TILE || most_lead(other) > job.ahead || least_lead(other) < -job.is_async) {
-            s.each([&](float &score, int side, int i) {
-                const int by = lead(own + own_row(side), other + i);
-                if (i >= left || by > job.ahead || by < -job.is_async) score = -INFINITY;
+        if (left < TILE || max_key_offset(other) > job.look_ahead ||
+            min_key_offset(other) < -job.look_back) {
+            s.each([&](float &score, int row_half, int i) {
+                const int by = key_offset(own + own_row(row_half), other + i);
+                if (i >= left || by > job.look_ahead || by < -job.look_back) score = -INFINITY;
             });
         }
         if (job.key_padding_mask) {
-            s.each([&](float &score, int side, int i) {
-                const int key = min(KEYS ? own + own_row(side) : other + i, keys - 1);
+            s.each([&](float &score, int row_half, int i) {
+                const int key = min(KEYS ? own + own_row(row_half) : other + i, keys - 1);
                 if (job.key_padding_mask[start + key] == NO_ROW) score = -INFINITY;
             });
         }
         return s;
     }
 
-    __device__ static uint16_t *kept()
+    __device__ static uint16_t *keep_bits()
     {
-        return reinterpret_cast<uint16_t *>(shared_memory() + KEPT_AT);
+        return reinterpret_cast<uint16_t *>(shared_memory() + MASK_AT);
     }
 
-    /* By the whole block, after the barrier that ends the last tile. */
+    /* Draws a tile's dropout mask. All threads of the block call it, after the barrier that ends
+     * the previous tile. */
     __device__ __forceinline__ void draw_dropout(int query_head, int other) const
     {
         if (job.dropout == 0) return;
@@ -157,37 +165,37 @@ template <class Cores, int OWN, bool KEYS> struct walk {
             if (query >= queries || key >= keys) continue;
             const uint64_t first =
                 static_cast<uint64_t>(query_head) << 32 | static_cast<uint64_t>(key);
-            kept()[i] = static_cast<uint16_t>(
-                kept_bits(key_of_row(&job.keys, start + query), first, job.dropout));
+            keep_bits()[i] = static_cast<uint16_t>(
+                dropout_keep_bits(key_of_row(&job.rng, start + query), first, job.dropout));
         }
         __syncthreads();
     }
 
-    __device__ __forceinline__ void drop(fragment<TILE> &x) const
+    __device__ __forceinline__ void apply_dropout(fragment<TILE> &x) const
     {
         if (job.dropout == 0) return;
         const float factor = kept_factor(job.dropout);
-        x.each([&](float &value, int side, int i) {
-            const int query = KEYS ? i : own_row(side), key = KEYS ? own_row(side) : i;
-            const int bits = kept()[query * DRAWS_ACROSS + key / FACTORS_PER_DRAW];
+        x.each([&](float &value, int row_half, int i) {
+            const int query = KEYS ? i : own_row(row_half), key = KEYS ? own_row(row_half) : i;
+            const int bits = keep_bits()[query * DRAWS_ACROSS + key / FACTORS_PER_DRAW];
             value *= bits >> key % FACTORS_PER_DRAW & 1 ? factor : 0;
         });
     }
 
-    /* The own rows of t become x, each times its side's factor. */
-    __device__ __forceinline__ void put(const tensor &t, const fragment<Cores::WIDTH> &x,
-                                        const float (&factors)[2]) const
+    /* Stores x in the own rows of t. Each of a lane's two rows is multiplied by its factor. */
+    __device__ __forceinline__ void store_rows(const tensor &t, const fragment<Cores::WIDTH> &x,
+                                               const float (&factors)[2]) const
     {
         UNROLLED
-        for (int side = 0; side < 2; side++) {
-            if (own_row(side) >= own_count()) continue;
+        for (int row_half = 0; row_half < 2; row_half++) {
+            if (own_row(row_half) >= own_count()) continue;
             const int first = col + 2 * (lane() % 4), left = job.head_dim - first;
-            float *at =
-                tensor_row(t, start + own + own_row(side)) + int64_t{head} * job.head_dim + first;
+            float *at = tensor_row(t, start + own + own_row(row_half)) +
+                        int64_t{head} * job.head_dim + first;
             UNROLLED
             for (int j = 0; j < Cores::WIDTH; j += 8) {
-                const packet<float, 2> two = {{x.at[j / 8][2 * side] * factors[side],
-                                               x.at[j / 8][2 * side + 1] * factors[side]}};
+                const packet<float, 2> two = {{x.at[j / 8][2 * row_half] * factors[row_half],
+                                               x.at[j / 8][2 * row_half + 1] * factors[row_half]}};
                 if (j + 1 < left && is_aligned(at, sizeof two)) {
                     *reinterpret_cast<packet<float, 2> *>(at + j) = two;
                 } else {
@@ -198,7 +206,7 @@ template <class Cores, int OWN, bool KEYS> struct walk {
         }
     }
 
-    /* On the host. */
+    /* The launch configuration. This runs on the host. */
     static grid grid_for(const attention_job &j, int own_tiles)
     {
         return {ceil_div(j.longest, OWN) * j.sequences * (KEYS ? j.kv_heads : j.heads), THREADS,
@@ -207,11 +215,11 @@ template <class Cores, int OWN, bool KEYS> struct walk {
     }
 };
 
-/* The width of the tensor cores' heads for this problem, or 0 for fp32. */
-int narrow_width(const cuda_device *g, const attention_problem &p);
+/* The width to which heads are padded for the tensor cores, or 0 if this problem runs in fp32. */
+int tensor_core_width(const cuda_device *g, const attention_problem &p);
 
-/* Packs the problem's inputs into scratch memory, and `dout` unless it is none. False if there is
- * nothing to do. */
+/* Packs the problem's inputs into scratch memory, and `dout` too unless it is none. Returns false
+ * if there is nothing to compute, or no memory. */
 bool prepare_attention(cuda_device *g, attention_job *job, const attention_problem &p, tensor dout);
 
 } // namespace on_gpu

@@ -1,4 +1,4 @@
-/* One matrix product by cuBLAS. */
+/* One GEMM through cuBLASLt. */
 #pragma once
 
 #include "compute/cuda/vec.cuh"
@@ -6,33 +6,35 @@
 namespace on_gpu
 {
 
-/* cuBLAS is told that operands are aligned to this and no more, so that its choice of an algorithm
- * follows from the shapes, and not from where a layout has put them. */
+/* cuBLAS is told that operands have this alignment and no more, so that its choice of an algorithm
+ * follows from the shapes, and not from where the parallel layout has put the operands in
+ * memory. */
 constexpr uint32_t BLAS_ALIGNMENT = 16;
 
-/* What NVIDIA recommends for Hopper. It must be aligned to 256 bytes. */
+/* The size of cuBLAS's workspace, as NVIDIA recommends for Hopper. It must be aligned to 256
+ * bytes. */
 constexpr size_t WORKSPACE_BYTES = 32 << 20;
 
-inline bool suits_blas(const tensor &t)
+inline bool is_blas_aligned(const tensor &t)
 {
     return is_aligned(t.data, BLAS_ALIGNMENT) &&
            dtype_bytes(t.type, t.stride) % BLAS_ALIGNMENT == 0;
 }
 
-struct factor {
+struct operand {
     tensor values;
     bool transposed;
 };
 
-/* A stream, with a workspace that no other uses. */
-struct blas_lane {
+/* A stream, with a cuBLAS workspace that no other stream uses. */
+struct blas_stream {
     cudaStream_t stream;
     void *workspace;
 };
 
-/* out = a b + add, summed in fp32. All suit cuBLAS, and none is empty. `a` and `b` are both narrow
- * or neither, and `out` may be narrow if they are. `add` is none, or like `out`, or `out` itself.
- */
-void multiply(cuda_device *g, blas_lane on, tensor out, factor a, factor b, tensor add);
+/* out = a b + add, summed in fp32. Every tensor must pass is_blas_aligned and not be empty. `a` and
+ * `b` are both fp32 or both bf16, and `out` may be bf16 if they are. `add` is none, or has the
+ * dtype of `out`, and may be `out` itself. */
+void blas_gemm(cuda_device *g, blas_stream on, tensor out, operand a, operand b, tensor add);
 
 } // namespace on_gpu

@@ -1,4 +1,4 @@
-/* Opening a GPU, and what becomes of its failures. */
+/* Opening and closing a GPU, and recording its failures. */
 #include "compute/cuda/device.cuh"
 
 #include <cstdio>
@@ -8,15 +8,16 @@
 namespace on_gpu
 {
 
-#define SAY(error, ...) snprintf((error)->message, sizeof(error)->message, __VA_ARGS__)
+#define SET_MESSAGE(error, ...) snprintf((error)->message, sizeof(error)->message, __VA_ARGS__)
 
 void fail(cuda_device *g, const char *what, const char *reason)
 {
     device *dev = &g->gpu.base;
     if (dev->fault) return;
     dev->fault = MOIETY_DEVICE_FAILED;
-    SAY(&dev->cause, "GPU %d failed to %s: %s; nvidia-smi and the system's log may tell why",
-        g->gpu.index, what, reason);
+    SET_MESSAGE(&dev->cause,
+                "GPU %d failed to %s: %s; nvidia-smi and the system's log may tell why",
+                g->gpu.index, what, reason);
 }
 
 void fail_for_memory(cuda_device *g, size_t bytes)
@@ -24,10 +25,11 @@ void fail_for_memory(cuda_device *g, size_t bytes)
     device *dev = &g->gpu.base;
     if (dev->fault) return;
     dev->fault = MOIETY_NO_MEMORY;
-    SAY(&dev->cause,
-        "GPU %d is out of memory, with no room for %.0f MB more; end what else is using it, or use "
-        "a smaller batch or model",
-        g->gpu.index, ceil(static_cast<double>(bytes) / 1e6));
+    SET_MESSAGE(&dev->cause,
+                "GPU %d is out of memory, and cannot allocate %.0f MB more; end what else is using "
+                "it, or use "
+                "a smaller batch or model",
+                g->gpu.index, ceil(static_cast<double>(bytes) / 1e6));
 }
 
 bool check(cuda_device *g, cudaError_t result, const char *what)
@@ -43,12 +45,12 @@ bool ready(cuda_device *g)
 
 void order_streams(cuda_device *g, cudaStream_t earlier, cudaStream_t later)
 {
-    if (ready(g) && check(g, cudaEventRecord(g->handover, earlier), "mark a stream"))
-        check(g, cudaStreamWaitEvent(later, g->handover, 0), "order its streams");
+    if (ready(g) && check(g, cudaEventRecord(g->order_event, earlier), "mark a stream"))
+        check(g, cudaStreamWaitEvent(later, g->order_event, 0), "order its streams");
 }
 
-/* The mailbox may still be in use on the last caller's stream. */
-static void enter(gpu_device *gpu, void *stream, scratch_allocator *unshard, bool bf16)
+/* The pinned staging memory may still be in use on the last caller's stream. */
+static void enter(gpu_device *gpu, void *stream, scratch_allocator *allocator, bool bf16)
 {
     cuda_device *g = as_cuda(&gpu->base);
     gpu->base.fault = MOIETY_OK;
@@ -56,7 +58,7 @@ static void enter(gpu_device *gpu, void *stream, scratch_allocator *unshard, boo
         check(g, cudaStreamWaitEvent(static_cast<cudaStream_t>(stream), g->left, 0),
               "order its streams");
     gpu->stream = stream;
-    g->unshard = unshard;
+    g->allocator = allocator;
     g->bf16 = bf16;
 }
 
@@ -65,7 +67,7 @@ static void leave(gpu_device *gpu)
     cuda_device *g = as_cuda(&gpu->base);
     synchronize(&gpu->base);
     check(g, cudaEventRecord(g->left, main_stream(g)), "mark a stream");
-    g->unshard = nullptr;
+    g->allocator = nullptr;
     g->scratch = nullptr;
     g->scratch_bytes = 0;
 }
@@ -75,9 +77,9 @@ static void close_device(device *dev)
     cuda_device *g = as_cuda(dev);
     if (g->left) cudaEventSynchronize(g->left);
     release(dev, g->scratch, g->scratch_bytes);
-    if (g->mail.memory) cudaFreeHost(g->mail.memory);
+    if (g->staging.memory) cudaFreeHost(g->staging.memory);
     if (g->blas) cublasLtDestroy(g->blas);
-    for (cudaEvent_t event : {g->handover, g->left}) {
+    for (cudaEvent_t event : {g->order_event, g->left}) {
         if (event) cudaEventDestroy(event);
     }
     for (cudaStream_t stream : g->side_streams) {
@@ -94,14 +96,16 @@ static bool count_gpus(int *count, moiety_error *err)
     int driver = 0;
     cudaDriverGetVersion(&driver);
     if (driver == 0)
-        SAY(err, "this machine has no NVIDIA driver; install one, or use the cpu");
+        SET_MESSAGE(err, "this machine has no NVIDIA driver; install one, or use the cpu");
     else if (result == cudaErrorInsufficientDriver)
-        SAY(err,
+        SET_MESSAGE(
+            err,
             "the NVIDIA driver is for CUDA %d.%d, and moiety was built with CUDA %d; update "
             "the driver, or build with an older CUDA",
             driver / 1000, driver % 1000 / 10, CUDART_VERSION / 1000);
     else
-        SAY(err,
+        SET_MESSAGE(
+            err,
             "no GPU is in sight (%s); check nvidia-smi and CUDA_VISIBLE_DEVICES, or use the cpu",
             cudaGetErrorString(result));
     return false;
@@ -109,29 +113,30 @@ static bool count_gpus(int *count, moiety_error *err)
 
 static void describe(cuda_device *g)
 {
-    cudaDeviceProp facts;
-    if (!check(g, cudaGetDeviceProperties(&facts, g->gpu.index), "describe itself")) return;
+    cudaDeviceProp properties;
+    if (!check(g, cudaGetDeviceProperties(&properties, g->gpu.index), "describe itself")) return;
     const size_t blas = cublasLtGetVersion();
-    memcpy(g->gpu.uuid, &facts.uuid, sizeof g->gpu.uuid);
+    memcpy(g->gpu.uuid, &properties.uuid, sizeof g->gpu.uuid);
     snprintf(g->gpu.description, sizeof g->gpu.description, "%s with cuBLAS %zu.%zu.%zu",
-             facts.name, blas / 10000, blas / 100 % 100, blas % 100);
-    if (facts.major >= 8) return;
+             properties.name, blas / 10000, blas / 100 % 100, blas % 100);
+    if (properties.major >= 8) return;
     g->gpu.base.fault = MOIETY_BAD_INPUT;
-    SAY(&g->gpu.base.cause,
-        "GPU %d, a %s, has compute capability %d.%d; use one with 8.0 or more, or the cpu",
-        g->gpu.index, facts.name, facts.major, facts.minor);
+    SET_MESSAGE(&g->gpu.base.cause,
+                "GPU %d, a %s, has compute capability %d.%d; use one with 8.0 or more, or the cpu",
+                g->gpu.index, properties.name, properties.major, properties.minor);
 }
 
-static void equip(cuda_device *g)
+static void create_resources(cuda_device *g)
 {
     if (!ready(g)) return;
     const char *what = "start";
     check(g, cudaStreamCreateWithFlags(&g->own_stream, cudaStreamNonBlocking), what);
     for (cudaStream_t &stream : g->side_streams)
         check(g, cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), what);
-    for (cudaEvent_t *event : {&g->handover, &g->left})
+    for (cudaEvent_t *event : {&g->order_event, &g->left})
         check(g, cudaEventCreateWithFlags(event, cudaEventDisableTiming), what);
-    check(g, cudaMallocHost(reinterpret_cast<void **>(&g->mail.memory), mailbox::BYTES), what);
+    check(g, cudaMallocHost(reinterpret_cast<void **>(&g->staging.memory), pinned_staging::BYTES),
+          what);
     const cublasStatus_t result = cublasLtCreate(&g->blas);
     if (result != CUBLAS_STATUS_SUCCESS) fail(g, "start cuBLAS", cublasLtGetStatusString(result));
     g->gpu.stream = g->own_stream;
@@ -142,19 +147,19 @@ static const operations table = {EACH_OPERATION(LISTED)};
 static const memory_operations memory_table = {
     allocate, release, available, upload, download, download_async, synchronize, clear, copy, swap};
 
-extern "C" MOIETY_API moiety_status moiety_cuda_open_v3(gpu_device **out, int place, bool bf16,
+extern "C" MOIETY_API moiety_status moiety_cuda_open_v3(gpu_device **out, int local_rank, bool bf16,
                                                         moiety_error *err)
 {
     int count = 0;
     if (!count_gpus(&count, err)) return MOIETY_BAD_INPUT;
     auto *g = static_cast<cuda_device *>(calloc(1, sizeof(cuda_device)));
-    if (!g) return SAY(err, "out of memory"), MOIETY_NO_MEMORY;
-    g->gpu = {{&table, &memory_table, close_device}, place % count};
+    if (!g) return SET_MESSAGE(err, "out of memory"), MOIETY_NO_MEMORY;
+    g->gpu = {{&table, &memory_table, close_device}, local_rank % count};
     g->gpu.enter = enter;
     g->gpu.leave = leave;
     g->bf16 = bf16;
     describe(g);
-    equip(g);
+    create_resources(g);
     const moiety_status status = g->gpu.base.fault;
     *err = g->gpu.base.cause;
     if (status)

@@ -1,8 +1,8 @@
-/* The GPU as the host sees it: its streams, its failures, its scratch memory, and launching.
+/* The GPU as the host sees it: its streams, its failures, its scratch memory, and kernel launches.
  *
- * Everything is queued on one stream, and the host waits only for results, and for scratch
- * memory to grow. No kernel adds floats
- * atomically, and the order of each sum follows from the shapes alone. */
+ * All work is ordered on one main stream, and the host waits only for results and for scratch
+ * memory to grow. No kernel adds floats atomically, and the order of each sum follows from the
+ * shapes alone. */
 #pragma once
 
 #include "base/arena.h"
@@ -18,34 +18,34 @@ namespace on_gpu
 
 constexpr int WARP = 32, BLOCK_THREADS = 256, BLOCK_WARPS = BLOCK_THREADS / WARP;
 
-/* Streams on which the products of one call run side by side. */
-constexpr int MAX_LANES = 4;
+/* The most streams on which the GEMMs of one call run concurrently. */
+constexpr int MAX_STREAMS = 4;
 
-/* Host memory that the GPU reaches by itself, so that a copy need not wait. It is handed out in
- * order, and is free again once the stream has been waited for. */
-struct mailbox {
-    struct delivery {
+/* Pinned host memory through which uploads and downloads go, so that they are asynchronous. It is
+ * allocated in order, and is all free again once the stream has been synchronized. */
+struct pinned_staging {
+    struct pending_download {
         void *host;
         size_t at, bytes;
     };
     static constexpr size_t BYTES = 8 << 20;
-    static constexpr int MAX_DELIVERIES = 16;
+    static constexpr int MAX_DOWNLOADS = 16;
 
     char *memory;
     size_t used;
-    delivery deliveries[MAX_DELIVERIES];
-    int delivery_count;
+    pending_download downloads[MAX_DOWNLOADS];
+    int download_count;
 };
 
 struct cuda_device {
     gpu_device gpu;
     bool bf16;
-    cudaStream_t own_stream, side_streams[MAX_LANES - 1];
-    cudaEvent_t handover; /* orders one stream after another */
-    cudaEvent_t left;     /* the end of the work for the latest caller that entered */
+    cudaStream_t own_stream, side_streams[MAX_STREAMS - 1];
+    cudaEvent_t order_event; /* used by order_streams */
+    cudaEvent_t left;        /* recorded by `leave`, after the work of the last caller */
     cublasLtHandle_t blas;
-    mailbox mail;
-    scratch_allocator *unshard; /* or NULL */
+    pinned_staging staging;
+    scratch_allocator *allocator; /* the caller's, between `enter` and `leave`; otherwise NULL */
     void *scratch;
     size_t scratch_bytes;
 };
@@ -60,37 +60,38 @@ inline cudaStream_t main_stream(const cuda_device *g)
     return static_cast<cudaStream_t>(g->gpu.stream);
 }
 
-/* The first failure stands. `what` completes "it failed to ...". */
+/* Records a failure, unless one is recorded already. `what` completes "GPU 0 failed to ...". */
 void fail(cuda_device *g, const char *what, const char *reason);
 void fail_for_memory(cuda_device *g, size_t bytes);
 bool check(cuda_device *g, cudaError_t result, const char *what);
 
-/* Makes it this thread's GPU. False after a failure. */
+/* Makes this GPU the thread's current device. Returns false once anything has failed. */
 bool ready(cuda_device *g);
 
-/* What `later` is given from now on waits for what `earlier` has been given. */
+/* Makes future work on `later` wait for the work already enqueued on `earlier`. */
 void order_streams(cuda_device *g, cudaStream_t earlier, cudaStream_t later);
 
-/* Memory for one operation, which the next may overwrite. It is aligned to 256 bytes. */
+/* Scratch memory for one operation, which the next may overwrite. It is aligned to 256 bytes. */
 void *scratch(cuda_device *g, size_t bytes);
 
-/* Calls `cut(arena *)` once to measure, and again on scratch memory. False if there is none. */
-template <class Cut> bool cut_scratch(cuda_device *g, const Cut &cut)
+/* Calls `carve(arena *)` once to measure, and again on scratch memory of that size. Returns false
+ * if the memory ran out. */
+template <class Cut> bool alloc_scratch(cuda_device *g, const Cut &carve)
 {
-    arena room = {};
-    cut(&room);
-    room = {scratch(g, room.peak), room.peak};
-    if (room.memory) cut(&room);
-    return room.memory != nullptr;
+    arena memory_arena = {};
+    carve(&memory_arena);
+    memory_arena = {scratch(g, memory_arena.peak), memory_arena.peak};
+    if (memory_arena.memory) carve(&memory_arena);
+    return memory_arena.memory != nullptr;
 }
 
-template <class T> T *take(arena *a, int64_t count)
+template <class T> T *alloc_array(arena *a, int64_t count)
 {
     return static_cast<T *>(arena_alloc(a, static_cast<size_t>(count) * sizeof(T)));
 }
 
-/* With its rows 16 bytes apart. */
-inline tensor take_aligned(arena *a, int64_t rows, int64_t cols, dtype type)
+/* Allocates a tensor whose rows start at multiples of 16 bytes. */
+inline tensor alloc_aligned(arena *a, int64_t rows, int64_t cols, dtype type)
 {
     const int64_t stride = round_up(cols, type == DTYPE_F32 ? 4 : 8);
     return tensor_cols(
@@ -128,7 +129,7 @@ template <class Job> void launch(cuda_device *g, void (*kernel)(Job), grid shape
     launch_on(g, main_stream(g), kernel, shape, job);
 }
 
-/* The two tables say what these do. */
+/* Declares the functions of memory_operations and operations, whose comments describe them. */
 template <class Entry> using as_in_table = std::remove_pointer_t<Entry>;
 #define DECLARE(table, entry) as_in_table<decltype(table::entry)> entry
 

@@ -1,4 +1,4 @@
-/* Which elements dropout keeps: the same ones as on the CPU. */
+/* The dropout mask, which is the same as on the CPU. */
 #pragma once
 
 #include "compute/cuda/vec.cuh"
@@ -9,7 +9,7 @@ namespace on_gpu
 {
 
 /* A bit for each of the FACTORS_PER_DRAW elements from `first` on: whether dropout keeps it. */
-__device__ __forceinline__ uint32_t kept_bits(random_key key, uint64_t first, float rate)
+__device__ __forceinline__ uint32_t dropout_keep_bits(random_key key, uint64_t first, float rate)
 {
     const drawn_words words = draw(key, first / FACTORS_PER_DRAW, 0, 0);
     const int32_t below = dropped_below(rate);

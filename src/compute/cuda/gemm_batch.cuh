@@ -1,5 +1,6 @@
-/* The products of a few matrices, with what has to come before and after them. One kernel first
- * gathers, rounds and aligns all the operands that need it; one adds all the shares at the end. */
+/* A batch of GEMMs, with the kernels before and after them. First one staging kernel gathers,
+ * converts and aligns all operands that need it. At the end one kernel accumulates all weight
+ * gradients. */
 #pragma once
 
 #include "compute/cuda/accumulate.cuh"
@@ -9,7 +10,8 @@ namespace on_gpu
 {
 
 constexpr int BATCH_MATRICES = 8;
-static_assert(BATCH_MATRICES * MAX_PARTS <= share_list::MOST, "a batch has one list of shares");
+static_assert(BATCH_MATRICES * MAX_PARTS <= grad_update_list::CAPACITY,
+              "a batch has one list of gradient updates");
 
 struct staging_list {
     struct staging {
@@ -19,36 +21,38 @@ struct staging_list {
     int count;
 };
 
-/* out = a b + add + the biases times the gate */
-struct product {
+/* out = a b + add + bias * gate */
+struct gemm {
     tensor out;
-    factor a, b;
+    operand a, b;
     tensor add;
     const weight *biases; /* host, [parts]; or NULL */
     int parts;
     const float *gate;
-    /* Host: the rows of `a` that get a call each, `apart` entries apart; NULL: all at once. */
+    /* Host, or NULL: `sources` segments of the rows of `a`, `segment_stride` entries apart. Each
+     * segment gets its own cuBLAS call. With NULL, one call takes all rows. */
     const row_span *segments;
-    int sources, apart;
+    int sources, segment_stride;
 
-    tensor raw; /* where cuBLAS writes: `out`, or room from which it is finished */
+    tensor raw; /* Where cuBLAS writes: `out`, or a buffer from which the epilogue fills `out`. */
 };
 
-struct batch {
-    dtype operand_type; /* of cuBLAS's two input matrices: fp32, or bf16 in bf16 precision */
-    arena room;
+struct gemm_batch {
+    dtype operand_type; /* The dtype of `a` and `b`: bf16 in bf16 precision, else fp32. */
+    arena buffers;
     staging_list stagings;
-    product products[BATCH_MATRICES];
-    int product_count;
-    share_list shares;
+    gemm gemms[BATCH_MATRICES];
+    int gemm_count;
+    grad_update_list grad_updates;
 
-    /* These give operands as cuBLAS needs them, which are filled when the batch runs. */
+    /* These return an operand as cuBLAS needs it: the tensor itself if its dtype and alignment
+     * allow, and otherwise a buffer that is filled when the batch runs. */
     tensor rows(indexed_rows from, row_span span);
     tensor stacked(const weight *weights, int parts);
 
-    void add(product p);
+    void add(gemm p);
     bool is_full() const;
-    void run_on(cuda_device *g, blas_lane on) const;
+    void run_on(cuda_device *g, blas_stream on) const;
 };
 
 } // namespace on_gpu

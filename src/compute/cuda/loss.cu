@@ -1,5 +1,5 @@
-/* Softmax cross-entropy and its gradient. A block takes a row, which stays in the cache between its
- * three visits. */
+/* Softmax cross-entropy and its gradient. A thread block takes one row, which stays in the cache
+ * between the three passes over it. */
 #include "compute/cuda/warps.cuh"
 
 namespace on_gpu
@@ -15,55 +15,56 @@ struct loss_job {
     float scale;
 };
 
-/* Past the row's end it is minus infinity. */
-__device__ __forceinline__ static run<8> logits_at(const tensor &logits, int64_t col)
+/* Eight logits of this block's row. Past the row's end they are minus infinity. */
+__device__ __forceinline__ static vec<8> logits_at(const tensor &logits, int64_t col)
 {
-    const run<8> z = load<8>(logits, blockIdx.x, col);
+    const vec<8> z = load<8>(logits, blockIdx.x, col);
     if (col + 8 <= logits.cols) return z;
-    return run_of<8>([&](int i) { return col + i < logits.cols ? z.at[i] : -INFINITY; });
+    return make_vec<8>([&](int i) { return col + i < logits.cols ? z.at[i] : -INFINITY; });
 }
 
-__device__ static bool is_beaten(const tensor &logits, int64_t target, float wanted, float largest)
+__device__ static bool is_not_argmax(const tensor &logits, int64_t target, float target_logit,
+                                     float largest)
 {
-    int beaten = wanted != largest;
+    int not_argmax = target_logit != largest;
     for (int64_t col = 8 * int64_t{threadIdx.x}; col < target; col += 8 * int64_t{blockDim.x}) {
-        const run<8> z = logits_at(logits, col);
+        const vec<8> z = logits_at(logits, col);
         UNROLLED
-        for (int i = 0; i < 8; i++) beaten |= col + i < target && z.at[i] == largest;
+        for (int i = 0; i < 8; i++) not_argmax |= col + i < target && z.at[i] == largest;
     }
-    return over_block<by_largest>(beaten);
+    return block_reduce<max_op>(not_argmax);
 }
 
 __global__ static void __launch_bounds__(MAX_THREADS) loss_rows(const loss_job job)
 {
     const int64_t row = blockIdx.x, cols = job.logits.cols, target = job.targets[row];
     const int64_t first = 8 * int64_t{threadIdx.x}, step = 8 * int64_t{blockDim.x};
-    const float wanted = load<4>(job.logits, row, target, target + 1).at[0];
+    const float target_logit = load<4>(job.logits, row, target, target + 1).at[0];
     float largest = -INFINITY, sum = 0;
     for (int64_t col = first; col < cols; col += step) {
-        const run<8> z = logits_at(job.logits, col);
+        const vec<8> z = logits_at(job.logits, col);
         UNROLLED
         for (float each : z.at) largest = fmaxf(largest, each);
     }
-    largest = over_block<by_largest>(largest);
-    const bool hit = job.hits && !is_beaten(job.logits, target, wanted, largest);
+    largest = block_reduce<max_op>(largest);
+    const bool hit = job.hits && !is_not_argmax(job.logits, target, target_logit, largest);
     for (int64_t col = first; col < cols; col += step) {
-        const run<8> z = logits_at(job.logits, col);
+        const vec<8> z = logits_at(job.logits, col);
         UNROLLED
         for (float each : z.at) sum += expf(each - largest);
     }
-    sum = over_block<by_sum>(sum);
+    sum = block_reduce<sum_op>(sum);
 
     const float factor = job.scale / sum;
-    const float of_target = (expf(wanted - largest) / sum - 1) * job.scale;
+    const float of_target = (expf(target_logit - largest) / sum - 1) * job.scale;
     for (int64_t col = first; col < cols; col += step) {
-        const run<8> z = logits_at(job.logits, col);
-        flat_buffer(job.logits, row, col, run_of<8>([&](int i) {
-                        return col + i == target ? of_target : expf(z.at[i] - largest) * factor;
-                    }));
+        const vec<8> z = logits_at(job.logits, col);
+        store(job.logits, row, col, make_vec<8>([&](int i) {
+                  return col + i == target ? of_target : expf(z.at[i] - largest) * factor;
+              }));
     }
     if (threadIdx.x > 0) return;
-    job.losses[row] = logf(sum) + (largest - wanted);
+    job.losses[row] = logf(sum) + (largest - target_logit);
     if (job.hits) job.hits[row] = hit;
 }
 

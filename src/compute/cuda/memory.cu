@@ -1,4 +1,4 @@
-/* The GPU's memory, and the ways between it and the host. */
+/* Allocating GPU memory, and copying between it and the host. */
 #include "compute/cuda/device.cuh"
 
 #include <algorithm>
@@ -18,7 +18,7 @@ void *allocate(device *dev, size_t bytes)
     return memory;
 }
 
-/* cudaFree waits for all that is queued. */
+/* cudaFree waits for all enqueued work. */
 void release(device *dev, void *memory, size_t /*bytes*/)
 {
     if (memory && cudaSetDevice(as_cuda(dev)->gpu.index) == cudaSuccess) cudaFree(memory);
@@ -32,17 +32,17 @@ double available(device *dev)
     return static_cast<double>(unused);
 }
 
-/* Sizes vary with the routing, so its own memory grows by a margin. */
+/* The sizes vary with the routing, so the device's own scratch memory grows with a margin. */
 void *scratch(cuda_device *g, size_t bytes)
 {
     if (!ready(g)) return nullptr;
     if (g->scratch && bytes <= g->scratch_bytes) return g->scratch;
-    if (g->unshard) {
+    if (g->allocator) {
         g->scratch_bytes = std::max<size_t>(bytes, 1);
-        g->scratch = g->unshard(g->scratch_bytes);
+        g->scratch = g->allocator(g->scratch_bytes);
         if (!g->scratch) fail_for_memory(g, bytes);
     } else {
-        /* Freeing would wait too, but could hold up the thread that watches NCCL's deadline. */
+        /* cudaFree would wait too, but could block the thread that watches NCCL's deadline. */
         check(g, cudaStreamSynchronize(main_stream(g)), "do its work");
         release(&g->gpu.base, g->scratch, g->scratch_bytes);
         g->scratch_bytes = bytes + bytes / 8;
@@ -51,41 +51,42 @@ void *scratch(cuda_device *g, size_t bytes)
     return g->scratch;
 }
 
-static void wait_and_deliver(cuda_device *g)
+static void wait_and_finish_downloads(cuda_device *g)
 {
-    const bool well = ready(g) && check(g, cudaStreamSynchronize(main_stream(g)), "do its work");
-    mailbox *mail = &g->mail;
-    for (int i = 0; i < mail->delivery_count; i++) {
-        const mailbox::delivery &d = mail->deliveries[i];
-        if (well)
-            memcpy(d.host, mail->memory + d.at, d.bytes);
+    const bool ok = ready(g) && check(g, cudaStreamSynchronize(main_stream(g)), "do its work");
+    pinned_staging *staging = &g->staging;
+    for (int i = 0; i < staging->download_count; i++) {
+        const pinned_staging::pending_download &d = staging->downloads[i];
+        if (ok)
+            memcpy(d.host, staging->memory + d.at, d.bytes);
         else
             memset(d.host, 0, d.bytes);
     }
-    mail->delivery_count = 0;
-    if (well) mail->used = 0;
+    staging->download_count = 0;
+    if (ok) staging->used = 0;
 }
 
-/* Where the next piece of a copy lies in the mailbox. */
+/* Reserves pinned staging memory for a piece of a copy, and returns its offset. */
 static size_t reserve(cuda_device *g, size_t bytes)
 {
-    mailbox *mail = &g->mail;
-    if (mail->used + bytes > mailbox::BYTES || mail->delivery_count == mailbox::MAX_DELIVERIES)
-        wait_and_deliver(g);
-    const size_t at = mail->used;
-    mail->used += (bytes + ARENA_ALIGNMENT - 1) / ARENA_ALIGNMENT * ARENA_ALIGNMENT;
+    pinned_staging *staging = &g->staging;
+    if (staging->used + bytes > pinned_staging::BYTES ||
+        staging->download_count == pinned_staging::MAX_DOWNLOADS)
+        wait_and_finish_downloads(g);
+    const size_t at = staging->used;
+    staging->used += (bytes + ARENA_ALIGNMENT - 1) / ARENA_ALIGNMENT * ARENA_ALIGNMENT;
     return at;
 }
 
 void upload(device *dev, void *to, const void *host, size_t bytes)
 {
     cuda_device *g = as_cuda(dev);
-    for (size_t done = 0; done < bytes; done += mailbox::BYTES) {
-        const size_t piece = std::min(bytes - done, mailbox::BYTES), at = reserve(g, piece);
+    for (size_t done = 0; done < bytes; done += pinned_staging::BYTES) {
+        const size_t piece = std::min(bytes - done, pinned_staging::BYTES), at = reserve(g, piece);
         if (!ready(g)) return;
-        memcpy(g->mail.memory + at, static_cast<const char *>(host) + done, piece);
+        memcpy(g->staging.memory + at, static_cast<const char *>(host) + done, piece);
         check(g,
-              cudaMemcpyAsync(static_cast<char *>(to) + done, g->mail.memory + at, piece,
+              cudaMemcpyAsync(static_cast<char *>(to) + done, g->staging.memory + at, piece,
                               cudaMemcpyHostToDevice, main_stream(g)),
               "take data from the host");
     }
@@ -94,13 +95,13 @@ void upload(device *dev, void *to, const void *host, size_t bytes)
 void download_async(device *dev, void *host, const void *from, size_t bytes)
 {
     cuda_device *g = as_cuda(dev);
-    for (size_t done = 0; done < bytes; done += mailbox::BYTES) {
-        const size_t piece = std::min(bytes - done, mailbox::BYTES), at = reserve(g, piece);
-        g->mail.deliveries[g->mail.delivery_count++] = {static_cast<char *>(host) + done, at,
-                                                        piece};
+    for (size_t done = 0; done < bytes; done += pinned_staging::BYTES) {
+        const size_t piece = std::min(bytes - done, pinned_staging::BYTES), at = reserve(g, piece);
+        g->staging.downloads[g->staging.download_count++] = {static_cast<char *>(host) + done, at,
+                                                             piece};
         if (ready(g))
             check(g,
-                  cudaMemcpyAsync(g->mail.memory + at, static_cast<const char *>(from) + done,
+                  cudaMemcpyAsync(g->staging.memory + at, static_cast<const char *>(from) + done,
                                   piece, cudaMemcpyDeviceToHost, main_stream(g)),
                   "give data to the host");
     }
@@ -109,12 +110,12 @@ void download_async(device *dev, void *host, const void *from, size_t bytes)
 void download(device *dev, void *host, const void *from, size_t bytes)
 {
     download_async(dev, host, from, bytes);
-    wait_and_deliver(as_cuda(dev));
+    wait_and_finish_downloads(as_cuda(dev));
 }
 
 void synchronize(device *dev)
 {
-    if (as_cuda(dev)->mail.delivery_count) wait_and_deliver(as_cuda(dev));
+    if (as_cuda(dev)->staging.download_count) wait_and_finish_downloads(as_cuda(dev));
 }
 
 void clear(device *dev, void *memory, size_t bytes)

@@ -1,11 +1,11 @@
-/* RMSNorm and LayerNorm. The first is the second with a mean of zero and no bias, and may have
- * several heads in a row. */
+/* RMSNorm and LayerNorm. RMSNorm is computed as a LayerNorm with a mean of zero and no bias, and
+ * may have several heads in a row. */
 #include "compute/cuda/warps.cuh"
 
 namespace on_gpu
 {
 
-struct normed {
+struct norm_args {
     tensor x, gain;
     float *stats;
     bool centred;
@@ -14,67 +14,68 @@ struct normed {
 
     __device__ float mean(int64_t row) const { return centred ? stats[2 * row] : 0; }
 
-    __device__ float &spread(int64_t row, int64_t head, int64_t of_heads) const
+    __device__ float &inv_std(int64_t row, int64_t head, int64_t head_count) const
     {
-        return stats[centred ? 2 * row + 1 : row * of_heads + head];
+        return stats[centred ? 2 * row + 1 : row * head_count + head];
     }
 
-    __device__ run<4> of_head(const tensor &t, int64_t row, int64_t head, int64_t col) const
+    __device__ vec<4> load_head(const tensor &t, int64_t row, int64_t head, int64_t col) const
     {
         return load<4>(tensor_row(t, row) + head * gain.cols + col, gain.cols - col);
     }
 
     /* (x - mean) * factor, and zero past the head's end. */
-    __device__ run<4> unit(int64_t row, int64_t head, int64_t col, float level, float factor) const
+    __device__ vec<4> normalized(int64_t row, int64_t head, int64_t col, float row_mean,
+                                 float factor) const
     {
-        const run<4> a = of_head(x, row, head, col);
-        return run_of<4>(
-            [&](int i) { return col + i < gain.cols ? (a.at[i] - level) * factor : 0; });
+        const vec<4> a = load_head(x, row, head, col);
+        return make_vec<4>(
+            [&](int i) { return col + i < gain.cols ? (a.at[i] - row_mean) * factor : 0; });
     }
 };
 
-static void forward(device *dev, tensor y, normed n, tensor bias, float eps)
+static void forward(device *dev, tensor y, norm_args n, tensor bias, float eps)
 {
     const int64_t width = n.gain.cols, heads = n.heads();
-    each_by_warp(dev, y.rows, heads, [=] __device__(int64_t row, int64_t head) {
+    for_each_by_warp(dev, y.rows, heads, [=] __device__(int64_t row, int64_t head) {
         float mean = 0, squares = 0;
         if (n.centred) {
             for (int64_t col = first_col<4>(); col < width; col += WARP_COLS<4>)
-                mean = dot(n.of_head(n.x, row, head, col), {{1, 1, 1, 1}}, mean);
-            mean = over_lanes<by_sum>(mean) / static_cast<float>(width);
+                mean = dot(n.load_head(n.x, row, head, col), {{1, 1, 1, 1}}, mean);
+            mean = warp_reduce<sum_op>(mean) / static_cast<float>(width);
         }
         for (int64_t col = first_col<4>(); col < width; col += WARP_COLS<4>) {
-            const run<4> apart = n.unit(row, head, col, mean, 1);
-            squares = dot(apart, apart, squares);
+            const vec<4> deviation = n.normalized(row, head, col, mean, 1);
+            squares = dot(deviation, deviation, squares);
         }
         const float factor =
-            1 / sqrtf(over_lanes<by_sum>(squares) / static_cast<float>(width) + eps);
+            1 / sqrtf(warp_reduce<sum_op>(squares) / static_cast<float>(width) + eps);
         for (int64_t col = first_col<4>(); col < width; col += WARP_COLS<4>) {
-            const run<4> unit = n.unit(row, head, col, mean, factor),
+            const vec<4> normalized = n.normalized(row, head, col, mean, factor),
                          gain = load<4>(n.gain, 0, col);
-            const run<4> shift = n.centred ? load<4>(bias, 0, col) : run<4>{};
-            flat_buffer(tensor_row(y, row) + head * width + col, width - col, run_of<4>([&](int i) {
-                            return fmaf(unit.at[i], gain.at[i], shift.at[i]);
-                        }));
+            const vec<4> shift = n.centred ? load<4>(bias, 0, col) : vec<4>{};
+            store(tensor_row(y, row) + head * width + col, width - col, make_vec<4>([&](int i) {
+                      return fmaf(normalized.at[i], gain.at[i], shift.at[i]);
+                  }));
         }
         if (lane() > 0) return;
-        n.spread(row, head, heads) = factor;
+        n.inv_std(row, head, heads) = factor;
         if (n.centred) n.stats[2 * row] = mean;
     });
 }
 
-static void gain_gradients(device *dev, tensor parts, tensor dy, normed n)
+static void gain_gradients(device *dev, tensor parts, tensor dy, norm_args n)
 {
     const int64_t width = n.gain.cols, heads = n.heads();
-    each_run<1>(dev, parts.rows, width, [=] __device__(int64_t part, int64_t col) {
+    for_each_vec<1>(dev, parts.rows, width, [=] __device__(int64_t part, int64_t col) {
         const int64_t end = min_i64((part + 1) * NORM_BLOCK_ROWS, dy.rows);
         float dgain = 0, dbias = 0;
         for (int64_t head = 0, at = col; head < heads; head++, at += width) {
             for (int64_t row = part * NORM_BLOCK_ROWS; row < end; row++) {
                 const float d = tensor_row(dy, row)[at];
-                const float unit =
-                    (tensor_row(n.x, row)[at] - n.mean(row)) * n.spread(row, head, heads);
-                dgain = fmaf(d, unit, dgain);
+                const float normalized =
+                    (tensor_row(n.x, row)[at] - n.mean(row)) * n.inv_std(row, head, heads);
+                dgain = fmaf(d, normalized, dgain);
                 dbias += d;
             }
         }
@@ -83,33 +84,34 @@ static void gain_gradients(device *dev, tensor parts, tensor dy, normed n)
     });
 }
 
-/* With g = dy * gain: dx = scale * (g - mean(g) - unit * mean(g * unit)), where mean(g) is there
- * only if the mean was taken away. */
-static void backward(device *dev, tensor dx, tensor parts, tensor dy, normed n, tensor add)
+/* With g = dy * gain: dx = scale * (g - mean(g) - normalized * mean(g * normalized)). RMSNorm has
+ * no term mean(g). */
+static void backward(device *dev, tensor dx, tensor parts, tensor dy, norm_args n, tensor add)
 {
     gain_gradients(dev, parts, dy, n);
     const int64_t width = n.gain.cols, heads = n.heads();
-    each_by_warp(dev, dx.rows, heads, [=] __device__(int64_t row, int64_t head) {
-        const float mean = n.mean(row), factor = n.spread(row, head, heads);
+    for_each_by_warp(dev, dx.rows, heads, [=] __device__(int64_t row, int64_t head) {
+        const float mean = n.mean(row), factor = n.inv_std(row, head, heads);
         const auto gained = [&](int64_t col) {
-            const run<4> d = n.of_head(dy, row, head, col), gain = load<4>(n.gain, 0, col);
-            return run_of<4>([&](int i) { return d.at[i] * gain.at[i]; });
+            const vec<4> d = n.load_head(dy, row, head, col), gain = load<4>(n.gain, 0, col);
+            return make_vec<4>([&](int i) { return d.at[i] * gain.at[i]; });
         };
-        float level = 0, along = 0;
+        float mean_g = 0, mean_g_normalized = 0;
         for (int64_t col = first_col<4>(); col < width; col += WARP_COLS<4>) {
-            const run<4> g = gained(col);
-            level = dot(g, {{1, 1, 1, 1}}, level);
-            along = dot(g, n.unit(row, head, col, mean, factor), along);
+            const vec<4> g = gained(col);
+            mean_g = dot(g, {{1, 1, 1, 1}}, mean_g);
+            mean_g_normalized =
+                dot(g, n.normalized(row, head, col, mean, factor), mean_g_normalized);
         }
-        level = n.centred ? over_lanes<by_sum>(level) / static_cast<float>(width) : 0;
-        along = -over_lanes<by_sum>(along) / static_cast<float>(width);
+        mean_g = n.centred ? warp_reduce<sum_op>(mean_g) / static_cast<float>(width) : 0;
+        mean_g_normalized = -warp_reduce<sum_op>(mean_g_normalized) / static_cast<float>(width);
         for (int64_t col = first_col<4>(); col < width; col += WARP_COLS<4>) {
-            const run<4> g = gained(col), unit = n.unit(row, head, col, mean, factor);
-            const run<4> rest = add.data ? n.of_head(add, row, head, col) : run<4>{};
-            flat_buffer(
-                tensor_row(dx, row) + head * width + col, width - col, run_of<4>([&](int i) {
-                    return fmaf(fmaf(unit.at[i], along, g.at[i] - level), factor, rest.at[i]);
-                }));
+            const vec<4> g = gained(col), normalized = n.normalized(row, head, col, mean, factor);
+            const vec<4> rest = add.data ? n.load_head(add, row, head, col) : vec<4>{};
+            store(tensor_row(dx, row) + head * width + col, width - col, make_vec<4>([&](int i) {
+                      return fmaf(fmaf(normalized.at[i], mean_g_normalized, g.at[i] - mean_g),
+                                  factor, rest.at[i]);
+                  }));
         }
     });
 }

@@ -1,4 +1,4 @@
-/* Queueing the router's choices, and sorting those that are admitted into rows. */
+/* Permuting the router's choices into rows for the experts. */
 #pragma once
 
 #include "compute/cuda/device.cuh"
@@ -6,7 +6,7 @@
 namespace on_gpu
 {
 
-/* Fills the routing's places, tokens, row gates and counts, from its other results. */
+/* Applies the capacity limit and fills the rest of `r`, from its `choice`, `gates` and `probs`. */
 void permute_choices(device *dev, const routing &r, expert_capacity limit);
 
 } // namespace on_gpu

@@ -1,5 +1,5 @@
-/* The instructions that CUDA C++ has no name for. The emulation in tests/ has this header's twin.
- */
+/* Wrappers of the PTX instructions that CUDA C++ has no function for. The emulation in tests/cuda
+ * has its own version of this header. */
 #pragma once
 
 #include <cstdint>
@@ -26,8 +26,8 @@ __device__ __forceinline__ float widen_f16(uint16_t bits)
     return value;
 }
 
-/* Within two units in the last place. What would be a denormal is zero. */
-__device__ __forceinline__ float two_to_the(float x)
+/* 2^x, within 2 ULP. A result that would be subnormal is zero. */
+__device__ __forceinline__ float fast_exp2(float x)
 {
     float y;
     asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
@@ -47,7 +47,7 @@ __device__ __forceinline__ uint32_t shared_address(const void *pointer)
 }
 
 /* Starts a copy of 8 or 16 aligned bytes into shared memory. */
-template <int BYTES> __device__ __forceinline__ void start_copy(uint32_t to, const void *from)
+template <int BYTES> __device__ __forceinline__ void cp_async(uint32_t to, const void *from)
 {
     const size_t global = __cvta_generic_to_global(from);
     if constexpr (BYTES == 16)
@@ -56,8 +56,8 @@ template <int BYTES> __device__ __forceinline__ void start_copy(uint32_t to, con
         asm volatile("cp.async.ca.shared.global [%0], [%1], 8;" ::"r"(to), "l"(global));
 }
 
-/* Those that this thread has started. */
-__device__ __forceinline__ void finish_copies()
+/* Waits for the copies that this thread has started. */
+__device__ __forceinline__ void cp_async_wait_all()
 {
     asm volatile("cp.async.wait_all;" ::: "memory");
 }
@@ -65,7 +65,7 @@ __device__ __forceinline__ void finish_copies()
 /* Four 8 x 8 matrices of bf16. Lane i gives the address of row i % 8 of matrix i / 8, and gets of
  * each matrix, or of its transpose, the two elements from 2 * (i % 4) on in row i / 4. */
 template <bool TRANSPOSED>
-__device__ __forceinline__ void load_matrices(uint32_t (&m)[4], uint32_t address)
+__device__ __forceinline__ void ldmatrix_x4(uint32_t (&m)[4], uint32_t address)
 {
     if constexpr (TRANSPOSED)
         asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
@@ -80,8 +80,8 @@ __device__ __forceinline__ void load_matrices(uint32_t (&m)[4], uint32_t address
 /* c[16,8] += a[16,16] b[16,8], by a warp. In terms of those 8 x 8 matrices, a is the upper left,
  * lower left, upper right and lower right; b is the transposes of its upper and lower halves; and c
  * is the upper and then the lower half. */
-__device__ __forceinline__ void multiply_matrices(float (&c)[4], const uint32_t (&a)[4],
-                                                  uint32_t b_upper, uint32_t b_lower)
+__device__ __forceinline__ void mma_m16n8k16(float (&c)[4], const uint32_t (&a)[4],
+                                             uint32_t b_upper, uint32_t b_lower)
 {
     asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, "
                  "{%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"

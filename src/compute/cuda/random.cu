@@ -1,16 +1,16 @@
-/* Noise, jitter, dropout and starting values. */
+/* Noise, jitter, dropout and random initialisation. */
 #include "compute/cuda/dropout_mask.cuh"
 
 namespace on_gpu
 {
 
 static_assert(NORMALS_PER_DRAW == 8 && UNIFORMS_PER_DRAW == 8 && FACTORS_PER_DRAW == 16,
-              "a draw serves one run of 8, or two");
+              "a draw serves one vec of 8, or two");
 
-__device__ static run<8> normals(random_key key, int64_t first, double deviation)
+__device__ static vec<8> normals(random_key key, int64_t first, double deviation)
 {
     const drawn_words words = draw(key, static_cast<uint64_t>(first / 8), 0, 0);
-    run<8> r;
+    vec<8> r;
     UNROLLED
     for (int i = 0; i < 8; i += 2) {
         double a, b;
@@ -21,53 +21,53 @@ __device__ static run<8> normals(random_key key, int64_t first, double deviation
     return r;
 }
 
-static void add_noise(device *dev, tensor y, tensor x, float size, row_rng keys)
+static void add_noise(device *dev, tensor y, tensor x, float size, row_rng rng)
 {
-    each_run<8>(dev, y.rows, y.cols, [=] __device__(int64_t row, int64_t col) {
-        flat_buffer(y, row, col, load<8>(x, row, col) + normals(key_of_row(&keys, row), col, size));
+    for_each_vec<8>(dev, y.rows, y.cols, [=] __device__(int64_t row, int64_t col) {
+        store(y, row, col, load<8>(x, row, col) + normals(key_of_row(&rng, row), col, size));
     });
 }
 
-static void jitter(device *dev, tensor y, tensor x, float size, row_rng keys)
+static void jitter(device *dev, tensor y, tensor x, float size, row_rng rng)
 {
-    each_run<8>(dev, y.rows, y.cols, [=] __device__(int64_t row, int64_t col) {
-        const drawn_words words =
-            draw(key_of_row(&keys, row), static_cast<uint64_t>(col / 8), 0, 0);
-        const run<8> a = load<8>(x, row, col);
-        flat_buffer(y, row, col, run_of<8>([&](int i) {
-                        return a.at[i] * (1 + size * (2 * drawn_uniform(&words, i) - 1));
-                    }));
+    for_each_vec<8>(dev, y.rows, y.cols, [=] __device__(int64_t row, int64_t col) {
+        const drawn_words words = draw(key_of_row(&rng, row), static_cast<uint64_t>(col / 8), 0, 0);
+        const vec<8> a = load<8>(x, row, col);
+        store(y, row, col, make_vec<8>([&](int i) {
+                  return a.at[i] * (1 + size * (2 * drawn_uniform(&words, i) - 1));
+              }));
     });
 }
 
-static void drop(device *dev, tensor y, tensor x, float rate, row_rng keys)
+static void dropout(device *dev, tensor y, tensor x, float rate, row_rng rng)
 {
     const float factor = kept_factor(rate);
-    each_run<16>(dev, y.rows, y.cols, [=] __device__(int64_t row, int64_t first) {
-        uint32_t bits = kept_bits(key_of_row(&keys, row), static_cast<uint64_t>(first), rate);
+    for_each_vec<16>(dev, y.rows, y.cols, [=] __device__(int64_t row, int64_t first) {
+        uint32_t bits =
+            dropout_keep_bits(key_of_row(&rng, row), static_cast<uint64_t>(first), rate);
         for (int64_t col = first; col < min_i64(first + 16, y.cols); col += 8, bits >>= 8) {
-            const run<8> a = load<8>(x, row, col);
-            flat_buffer(y, row, col,
-                        run_of<8>([&](int i) { return a.at[i] * (bits >> i & 1 ? factor : 0); }));
+            const vec<8> a = load<8>(x, row, col);
+            store(y, row, col,
+                  make_vec<8>([&](int i) { return a.at[i] * (bits >> i & 1 ? factor : 0); }));
         }
     });
 }
 
-void apply_noise(device *dev, noise_kind kind, tensor y, tensor x, float size, row_rng keys)
+void apply_noise(device *dev, noise_kind kind, tensor y, tensor x, float size, row_rng rng)
 {
     (kind == NOISE_GAUSSIAN ? add_noise
      : kind == NOISE_JITTER ? jitter
-                            : drop)(dev, y, x, size, keys);
+                            : dropout)(dev, y, x, size, rng);
 }
 
-void choice_rng(device *dev, random_key *made, const routing *r, row_rng keys)
+void choice_rng(device *dev, random_key *row_keys, const routing *r, row_rng rng)
 {
     const int32_t *place = r->place;
     const int64_t k = r->gates.cols;
-    each_run<1>(dev, r->gates.rows, k, [=] __device__(int64_t token, int64_t slot) {
+    for_each_vec<1>(dev, r->gates.rows, k, [=] __device__(int64_t token, int64_t slot) {
         const int32_t row = place[token * k + slot];
         if (row != NO_ROW)
-            made[row] = draw_key(key_of_row(&keys, token), static_cast<uint64_t>(slot), 0);
+            row_keys[row] = draw_key(key_of_row(&rng, token), static_cast<uint64_t>(slot), 0);
     });
 }
 
@@ -75,8 +75,8 @@ void fill_normal(device *dev, float *out, int64_t count, random_key key, int64_t
                  double deviation)
 {
     const int64_t before = first % 8;
-    each_run<8>(dev, 1, before + count, [=] __device__(int64_t, int64_t col) {
-        const run<8> drawn = normals(key, first - before + col, deviation);
+    for_each_vec<8>(dev, 1, before + count, [=] __device__(int64_t, int64_t col) {
+        const vec<8> drawn = normals(key, first - before + col, deviation);
         UNROLLED
         for (int i = 0; i < 8; i++) {
             const int64_t at = col + i - before;

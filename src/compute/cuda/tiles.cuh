@@ -1,8 +1,8 @@
-/* The two products that attention is made of, on tensor cores or in fp32.
+/* The two GEMMs of attention on one tile, such as Q K^T and P V, on tensor cores or in fp32.
  *
- * A warp has 16 rows of its own, and meets TILE other rows at a time. It keeps its results as the
- * tensor cores do: lane i has, of each 8 columns, the two from 2 * (i % 4) on, in row i / 4 and
- * then in row i / 4 + 8. */
+ * A warp has 16 rows of its own, and multiplies them with TILE other rows at a time. It holds its
+ * results in the layout of an mma accumulator: of each 8 columns, lane i has the two from 2 * (i %
+ * 4) on, in row i / 4 (row_half 0) and in row i / 4 + 8 (row_half 1). */
 #pragma once
 
 #include "compute/cuda/warps.cuh"
@@ -15,7 +15,8 @@ constexpr int WARP_ROWS = 16, TILE = 64;
 template <int COLS> struct fragment {
     float at[COLS / 8][4];
 
-    /* Calls `visit(element, side, col)`, where the element's row is own_row(side). */
+    /* Calls `visit(element, row_half, col)` on this lane's elements. The row is
+     * own_row(row_half). */
     template <class Visit> __device__ __forceinline__ void each(const Visit &visit)
     {
         UNROLLED
@@ -25,7 +26,7 @@ template <int COLS> struct fragment {
         }
     }
 
-    /* Likewise `visit(element, other's element, side, col)`. */
+    /* Calls `visit(element, other's element, row_half, col)` on this lane's elements. */
     template <class Visit>
     __device__ __forceinline__ void each_with(const fragment &other, const Visit &visit)
     {
@@ -38,51 +39,53 @@ template <int COLS> struct fragment {
     }
 };
 
-/* Within the block. */
-__device__ __forceinline__ int own_row(int side)
+/* One of this lane's two rows, numbered within the thread block. */
+__device__ __forceinline__ int own_row(int row_half)
 {
-    return WARP_ROWS * warp_in_block() + lane() / 4 + 8 * side;
+    return WARP_ROWS * warp_in_block() + lane() / 4 + 8 * row_half;
 }
 
-/* Rows of one head, padded with zeros to a whole number of WIDTHs. A tile that reaches past the
- * last row has that one again, and the caller gives it no weight. */
+/* The rows of one head, padded with zeros to a multiple of WIDTH. `stride` counts 32-bit words. A
+ * tile that reaches past the last row repeats that row, and the caller masks it out. */
 struct head_rows {
     const float *first;
     int stride, count;
 };
 
-/* For bf16, with heads of one WIDTH. A tile lies in shared memory, with the 16-byte pieces of each
- * row shuffled so that those of eight rows are in different banks. */
+/* The GEMMs in bf16, for heads of exactly WIDTH columns. A tile lies in shared memory, with the
+ * 16-byte pieces of each row swizzled so that those of eight rows are in different banks. */
 template <int HEAD_WIDTH> struct tensor_cores {
     static constexpr int WIDTH = HEAD_WIDTH, ROW_BYTES = 2 * WIDTH, ELEMENTS_PER_WORD = 2;
     typedef uint32_t tile;
 
-    __device__ __forceinline__ static uint32_t place(int row, int piece)
+    __device__ __forceinline__ static uint32_t swizzled_offset(int row, int piece)
     {
         return static_cast<uint32_t>(row * ROW_BYTES + (piece ^ (row & 7)) * 16);
     }
 
-    /* From the address of a row's first or second piece, that of the one an even number further. It
-     * takes fewer registers than `place`, and needs tiles to be aligned to 128 bytes. */
-    __device__ __forceinline__ static uint32_t further(uint32_t address, int pieces, int rows)
+    /* Given the address of a row's first or second piece, returns the address `pieces` pieces (an
+     * even number) and `rows` rows further. It takes fewer registers than swizzled_offset, and
+     * needs tiles that are aligned to 128 bytes. */
+    __device__ __forceinline__ static uint32_t piece_address(uint32_t address, int pieces, int rows)
     {
         return (address ^ static_cast<uint32_t>(pieces % 8 * 16)) +
                static_cast<uint32_t>(pieces / 8 * 128 + rows * ROW_BYTES);
     }
 
-    /* By the whole block. It is there after finish_copies and a barrier. */
+    /* Starts to copy a tile into shared memory. All threads of the block call it. The tile is there
+     * after cp_async_wait_all and a barrier. */
     template <int ROWS, int THREADS>
-    __device__ __forceinline__ static tile bring(uint32_t room, head_rows from)
+    __device__ __forceinline__ static tile load_tile(uint32_t shared, head_rows from)
     {
         constexpr int PIECES = ROW_BYTES / 16, AT_ONCE = THREADS / PIECES;
         const int piece = static_cast<int>(threadIdx.x % PIECES),
                   first = static_cast<int>(threadIdx.x / PIECES);
         UNROLLED
         for (int row = 0; row < ROWS; row += AT_ONCE)
-            start_copy<16>(room + place(first, piece) + static_cast<uint32_t>(row * ROW_BYTES),
-                           from.first +
-                               (min(first + row, from.count - 1) * from.stride + 4 * piece));
-        return room;
+            cp_async<16>(shared + swizzled_offset(first, piece) +
+                             static_cast<uint32_t>(row * ROW_BYTES),
+                         from.first + (min(first + row, from.count - 1) * from.stride + 4 * piece));
+        return shared;
     }
 
     /* Each own row's dot product with each other row. */
@@ -90,27 +93,27 @@ template <int HEAD_WIDTH> struct tensor_cores {
     {
         fragment<TILE> out = {};
         const int i = lane();
-        own += place(WARP_ROWS * warp_in_block() + i % 16, i / 16);
-        other += place(i % 8 + i / 16 * 8, i / 8 % 2);
+        own += swizzled_offset(WARP_ROWS * warp_in_block() + i % 16, i / 16);
+        other += swizzled_offset(i % 8 + i / 16 * 8, i / 8 % 2);
         UNROLLED
         for (int piece = 0; piece < WIDTH / 8; piece += 2) {
             uint32_t a[4], b[4];
-            load_matrices<false>(a, further(own, piece, 0));
+            ldmatrix_x4<false>(a, piece_address(own, piece, 0));
             UNROLLED
             for (int j = 0; j < TILE / 8; j += 2) {
-                load_matrices<false>(b, further(other, piece, 8 * j));
-                multiply_matrices(out.at[j], a, b[0], b[1]);
-                multiply_matrices(out.at[j + 1], a, b[2], b[3]);
+                ldmatrix_x4<false>(b, piece_address(other, piece, 8 * j));
+                mma_m16n8k16(out.at[j], a, b[0], b[1]);
+                mma_m16n8k16(out.at[j + 1], a, b[2], b[3]);
             }
         }
         return out;
     }
 
-    /* Adds the other rows, times their weights. */
+    /* out += weights times the other rows. */
     __device__ __forceinline__ static void
-    gather(fragment<WIDTH> &out, const fragment<TILE> &weights, tile other, int /*col*/)
+    add_weighted_rows(fragment<WIDTH> &out, const fragment<TILE> &weights, tile other, int /*col*/)
     {
-        other += place(lane() % 16, lane() / 16);
+        other += swizzled_offset(lane() % 16, lane() / 16);
         UNROLLED
         for (int j = 0; j < TILE / 8; j += 2) {
             const float(&left)[4] = weights.at[j], (&right)[4] = weights.at[j + 1];
@@ -119,22 +122,22 @@ template <int HEAD_WIDTH> struct tensor_cores {
             UNROLLED
             for (int piece = 0; piece < WIDTH / 8; piece += 2) {
                 uint32_t b[4];
-                load_matrices<true>(b, further(other, piece, 8 * j));
-                multiply_matrices(out.at[piece], a, b[0], b[1]);
-                multiply_matrices(out.at[piece + 1], a, b[2], b[3]);
+                ldmatrix_x4<true>(b, piece_address(other, piece, 8 * j));
+                mma_m16n8k16(out.at[piece], a, b[0], b[1]);
+                mma_m16n8k16(out.at[piece + 1], a, b[2], b[3]);
             }
         }
     }
 };
 
-/* For fp32, and heads of any width. A tile stays where it is, and comes through the cache. A block
- * gathers only the WIDTH columns from `col` on. */
-struct plain_cores {
+/* The GEMMs in fp32, for heads of any width. A tile stays in global memory and is read through the
+ * cache. A thread block computes only the WIDTH output columns from `col` on. */
+struct cuda_cores {
     static constexpr int WIDTH = 64, ROW_BYTES = 0, ELEMENTS_PER_WORD = 1;
     typedef head_rows tile;
 
     template <int ROWS, int THREADS>
-    __device__ __forceinline__ static tile bring(uint32_t /*room*/, head_rows from)
+    __device__ __forceinline__ static tile load_tile(uint32_t /*room*/, head_rows from)
     {
         return from;
     }
@@ -153,28 +156,29 @@ struct plain_cores {
         for (int col = 0; col < width; col += 4) {
             const packet<float, 4> a[] = {read<4>(own, own_row(0), col),
                                           read<4>(own, own_row(1), col)};
-            out.each([&](float &sum, int side, int row) {
+            out.each([&](float &sum, int row_half, int row) {
                 const packet<float, 4> b = read<4>(other, row, col);
                 UNROLLED
-                for (int i = 0; i < 4; i++) sum = fmaf(a[side].at[i], b.at[i], sum);
+                for (int i = 0; i < 4; i++) sum = fmaf(a[row_half].at[i], b.at[i], sum);
             });
         }
         return out;
     }
 
     __device__ __forceinline__ static void
-    gather(fragment<WIDTH> &out, const fragment<TILE> &weights, tile other, int col)
+    add_weighted_rows(fragment<WIDTH> &out, const fragment<TILE> &weights, tile other, int col)
     {
         UNROLLED
         for (int j = 0; j < TILE / 8; j++) {
             NOT_UNROLLED
-            for (int holder = 0; holder < 4 && 8 * j + 2 * holder < other.count; holder++) {
+            for (int source_lane = 0; source_lane < 4 && 8 * j + 2 * source_lane < other.count;
+                 source_lane++) {
                 UNROLLED
                 for (int i = 0; i < 2; i++) {
                     const float of_row[] = {
-                        __shfl_sync(ALL_LANES, weights.at[j][i], holder, 4),
-                        __shfl_sync(ALL_LANES, weights.at[j][2 + i], holder, 4)};
-                    add_row(out, of_row, other, 8 * j + 2 * holder + i, col);
+                        __shfl_sync(ALL_LANES, weights.at[j][i], source_lane, 4),
+                        __shfl_sync(ALL_LANES, weights.at[j][2 + i], source_lane, 4)};
+                    add_row(out, of_row, other, 8 * j + 2 * source_lane + i, col);
                 }
             }
         }

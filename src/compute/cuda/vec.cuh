@@ -1,6 +1,6 @@
-/* Runs of 4 or 8 neighbouring elements, which a thread loads and stores at once.
+/* `vec<N>`: 4 or 8 neighbouring elements, which one thread loads and stores at once.
  *
- * Which thread has which elements never depends on their addresses: alignment only decides how fast
+ * Which thread has which elements never depends on their addresses. Alignment only decides how fast
  * they move, and so changes no bit. */
 #pragma once
 
@@ -10,7 +10,7 @@
 namespace on_gpu
 {
 
-template <int N> struct run {
+template <int N> struct vec {
     float at[N];
 };
 
@@ -19,15 +19,15 @@ __host__ __device__ __forceinline__ bool is_aligned(const void *address, size_t 
     return reinterpret_cast<uintptr_t>(address) % bytes == 0;
 }
 
-/* As it moves in one instruction. */
+/* Elements that are aligned so that one instruction loads or stores them all. */
 template <class T, int COUNT> struct alignas(COUNT * sizeof(T)) packet {
     T at[COUNT];
 };
 
-/* Up to N of the `left` elements that remain; the others read as zero. */
-template <int N> __device__ __forceinline__ run<N> load(const float *from, int64_t left)
+/* Loads up to N of the `left` elements that remain. The others are zero. */
+template <int N> __device__ __forceinline__ vec<N> load(const float *from, int64_t left)
 {
-    run<N> r;
+    vec<N> r;
     if (left >= N && is_aligned(from, 16)) {
         UNROLLED
         for (int i = 0; i < N; i += 4) {
@@ -42,8 +42,7 @@ template <int N> __device__ __forceinline__ run<N> load(const float *from, int64
     return r;
 }
 
-template <int N>
-__device__ __forceinline__ void flat_buffer(float *to, int64_t left, const run<N> &r)
+template <int N> __device__ __forceinline__ void store(float *to, int64_t left, const vec<N> &r)
 {
     if (left >= N && is_aligned(to, 16)) {
         UNROLLED
@@ -58,9 +57,10 @@ __device__ __forceinline__ void flat_buffer(float *to, int64_t left, const run<N
     }
 }
 
-template <int N> __device__ __forceinline__ run<N> load(const uint16_t *from, int64_t left)
+/* A uint16_t is a bf16 to `load` and `store`. */
+template <int N> __device__ __forceinline__ vec<N> load(const uint16_t *from, int64_t left)
 {
-    run<N> r;
+    vec<N> r;
     if (left >= N && is_aligned(from, N * sizeof *from)) {
         const auto pairs = *reinterpret_cast<const packet<uint32_t, N / 2> *>(from);
         UNROLLED
@@ -75,8 +75,7 @@ template <int N> __device__ __forceinline__ run<N> load(const uint16_t *from, in
     return r;
 }
 
-template <int N>
-__device__ __forceinline__ void flat_buffer(uint16_t *to, int64_t left, const run<N> &r)
+template <int N> __device__ __forceinline__ void store(uint16_t *to, int64_t left, const vec<N> &r)
 {
     packet<uint32_t, N / 2> pairs;
     UNROLLED
@@ -91,70 +90,69 @@ __device__ __forceinline__ void flat_buffer(uint16_t *to, int64_t left, const ru
     }
 }
 
-__device__ __forceinline__ uint16_t *narrow_row(const tensor &t, int64_t row)
+__device__ __forceinline__ uint16_t *row_of_16_bits(const tensor &t, int64_t row)
 {
     return reinterpret_cast<uint16_t *>(t.data) + row * t.stride;
 }
 
-/* Of a tensor that may be narrow, from column `col` and before column `end`. */
+/* Loads from an fp32 or bf16 tensor, from column `col` and before column `end`. */
 template <int N>
-__device__ __forceinline__ run<N> load(const tensor &t, int64_t row, int64_t col, int64_t end)
+__device__ __forceinline__ vec<N> load(const tensor &t, int64_t row, int64_t col, int64_t end)
 {
-    return t.type == DTYPE_BF16 ? load<N>(narrow_row(t, row) + col, end - col)
+    return t.type == DTYPE_BF16 ? load<N>(row_of_16_bits(t, row) + col, end - col)
                                 : load<N>(tensor_row(t, row) + col, end - col);
 }
 
 template <int N>
-__device__ __forceinline__ void flat_buffer(const tensor &t, int64_t row, int64_t col, int64_t end,
-                                            const run<N> &r)
+__device__ __forceinline__ void store(const tensor &t, int64_t row, int64_t col, int64_t end,
+                                      const vec<N> &r)
 {
     if (t.type == DTYPE_BF16)
-        flat_buffer(narrow_row(t, row) + col, end - col, r);
+        store(row_of_16_bits(t, row) + col, end - col, r);
     else
-        flat_buffer(tensor_row(t, row) + col, end - col, r);
+        store(tensor_row(t, row) + col, end - col, r);
 }
 
-template <int N> __device__ __forceinline__ run<N> load(const tensor &t, int64_t row, int64_t col)
+template <int N> __device__ __forceinline__ vec<N> load(const tensor &t, int64_t row, int64_t col)
 {
     return load<N>(t, row, col, t.cols);
 }
 
 template <int N>
-__device__ __forceinline__ void flat_buffer(const tensor &t, int64_t row, int64_t col,
-                                            const run<N> &r)
+__device__ __forceinline__ void store(const tensor &t, int64_t row, int64_t col, const vec<N> &r)
 {
-    flat_buffer(t, row, col, t.cols, r);
+    store(t, row, col, t.cols, r);
 }
 
-/* The run of what `element(i)` gives. */
-template <int N, class Element> __device__ __forceinline__ run<N> run_of(const Element &element)
+/* The vec whose element i is `element(i)`. */
+template <int N, class Element> __device__ __forceinline__ vec<N> make_vec(const Element &element)
 {
-    run<N> r;
+    vec<N> r;
     UNROLLED
     for (int i = 0; i < N; i++) r.at[i] = element(i);
     return r;
 }
 
-template <int N> __device__ __forceinline__ run<N> operator+(const run<N> &a, const run<N> &b)
+template <int N> __device__ __forceinline__ vec<N> operator+(const vec<N> &a, const vec<N> &b)
 {
-    return run_of<N>([&](int i) { return a.at[i] + b.at[i]; });
+    return make_vec<N>([&](int i) { return a.at[i] + b.at[i]; });
 }
 
 /* Like `load`, for a tensor that may also be fp16, as weights are. It is a function of its own so
  * that the kernels on activations carry no code for fp16. */
 template <int N>
-__device__ __forceinline__ run<N> load_any(const tensor &t, int64_t row, int64_t col)
+__device__ __forceinline__ vec<N> load_any(const tensor &t, int64_t row, int64_t col)
 {
     if (t.type != DTYPE_F16) return load<N>(t, row, col);
-    const uint16_t *from = narrow_row(t, row) + col;
+    const uint16_t *from = row_of_16_bits(t, row) + col;
     const int64_t left = t.cols - col;
     if (left < N || !is_aligned(from, N * sizeof *from))
-        return run_of<N>([&](int i) { return i < left ? widen_f16(from[i]) : 0; });
+        return make_vec<N>([&](int i) { return i < left ? widen_f16(from[i]) : 0; });
     const auto all = *reinterpret_cast<const packet<uint16_t, N> *>(from);
-    return run_of<N>([&](int i) { return widen_f16(all.at[i]); });
+    return make_vec<N>([&](int i) { return widen_f16(all.at[i]); });
 }
 
-__device__ __forceinline__ int64_t picked(const indexed_rows &rows, int64_t row)
+__device__ __forceinline__ int64_t source_row(const indexed_rows &rows, int64_t row)
 {
     return rows.index ? rows.index[row] : row;
 }
@@ -164,12 +162,13 @@ __device__ __forceinline__ int64_t thread_in_grid()
     return int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
 }
 
-struct cell {
+struct position_2d {
     int64_t row, col;
 };
 
-/* The start of the index-th run of a matrix. A GPU divides 32 bits much faster than 64. */
-template <int N> __device__ __forceinline__ cell run_at(int64_t index, int64_t cols)
+/* The row and first column of vec number `index` of a matrix. A GPU divides 32-bit integers much
+ * faster than 64-bit ones. */
+template <int N> __device__ __forceinline__ position_2d vec_position(int64_t index, int64_t cols)
 {
     const int64_t each = (cols + N - 1) / N;
     const int64_t row = (index | each) >> 32
@@ -178,31 +177,31 @@ template <int N> __device__ __forceinline__ cell run_at(int64_t index, int64_t c
     return {row, (index - row * each) * N};
 }
 
-template <class Visit> struct runs_job {
+template <class Visit> struct grid_job {
     int64_t rows, cols;
     Visit visit;
 };
 
 template <int N, class Visit>
-__global__ void __launch_bounds__(BLOCK_THREADS) visit_runs(const runs_job<Visit> job)
+__global__ void __launch_bounds__(BLOCK_THREADS) visit_vecs(const grid_job<Visit> job)
 {
-    const cell at = run_at<N>(thread_in_grid(), job.cols);
+    const position_2d at = vec_position<N>(thread_in_grid(), job.cols);
     if (at.row < job.rows) job.visit(at.row, at.col);
 }
 
-/* Has a thread call `visit(row, col)` for each run of N columns of a matrix. */
+/* Launches one thread for each vec of N columns of a matrix, which calls `visit(row, col)`. */
 template <int N, class Visit>
-void each_run_on(cuda_device *g, cudaStream_t stream, int64_t rows, int64_t cols,
-                 const Visit &visit)
+void for_each_vec_on(cuda_device *g, cudaStream_t stream, int64_t rows, int64_t cols,
+                     const Visit &visit)
 {
-    launch_on(g, stream, visit_runs<N, Visit>, {ceil_div(rows * ceil_div(cols, N), BLOCK_THREADS)},
-              runs_job<Visit>{rows, cols, visit});
+    launch_on(g, stream, visit_vecs<N, Visit>, {ceil_div(rows * ceil_div(cols, N), BLOCK_THREADS)},
+              grid_job<Visit>{rows, cols, visit});
 }
 
 template <int N, class Visit>
-void each_run(device *dev, int64_t rows, int64_t cols, const Visit &visit)
+void for_each_vec(device *dev, int64_t rows, int64_t cols, const Visit &visit)
 {
-    each_run_on<N>(as_cuda(dev), main_stream(as_cuda(dev)), rows, cols, visit);
+    for_each_vec_on<N>(as_cuda(dev), main_stream(as_cuda(dev)), rows, cols, visit);
 }
 
 } // namespace on_gpu

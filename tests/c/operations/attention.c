@@ -10,7 +10,7 @@ typedef struct {
     int32_t lengths[4];
     double deviation;
     bool bidirectional;
-    int padding; /* every such row is padding; 0: none */
+    int padding; /* If not 0, each row whose number is a multiple of this is padding. */
     float dropout;
 } attention_case;
 
@@ -22,21 +22,21 @@ static const attention_case cases[] = {
     {"a head wider than a block", 2, 1, 70, 0, {67}, 1},
     {"heads of 64", 4, 2, 64, 0, {200}, 1},
     {"heads of 128", 2, 1, 128, 0, {130, 64, 3}, 1},
-    {"a head wider than that", 1, 1, 150, 0, {70}, 1},
+    {"a head too wide for the tensor cores", 1, 1, 150, 0, {70}, 1},
     {"a window of one", 2, 1, 6, 1, {66}, 1},
     {"a short window", 2, 1, 6, 7, {140}, 1},
     {"a window across blocks", 1, 1, 18, 100, {300}, 1},
     {"a window longer than the sequence", 1, 1, 4, INT32_MAX, {65}, 1},
     {"several tasks of keys", 2, 1, 4, 0, {290}, 1},
     {"sharp scores", 2, 2, 8, 0, {130}, 4},
-    {"both ways", 2, 1, 10, 0, {70, 1, 133}, 1, true},
-    {"both ways, several tasks of keys", 1, 1, 4, 0, {290}, 1, true},
-    {"a short window both ways", 2, 2, 6, 3, {140}, 1, true},
-    {"a window across blocks both ways", 1, 1, 6, 70, {300}, 1, true},
+    {"bidirectional", 2, 1, 10, 0, {70, 1, 133}, 1, true},
+    {"bidirectional, several tasks of keys", 1, 1, 4, 0, {290}, 1, true},
+    {"a short bidirectional window", 2, 2, 6, 3, {140}, 1, true},
+    {"a bidirectional window across blocks", 1, 1, 6, 70, {300}, 1, true},
     {"padding", 2, 2, 6, 0, {70, 1, 33}, 1, true, 7},
     {"padding that leaves a query no key", 1, 1, 6, 0, {70}, 1, false, 3},
     {"dropout", 4, 2, 10, 0, {70, 1, 33}, 1, false, 0, 0.3F},
-    {"dropout with all else", 1, 1, 6, 90, {290}, 1, true, 5, 0.5F},
+    {"dropout with a window and padding", 1, 1, 6, 90, {290}, 1, true, 5, 0.5F},
 };
 
 typedef struct {
@@ -60,8 +60,8 @@ static double factor_at(const attention_problem *p, int64_t row, int64_t head, i
     return drawn[within];
 }
 
-static void refer(const reference *r, const attention_problem *p, tensor dout, const int32_t *ends,
-                  int64_t row, int64_t head)
+static void compute_reference(const reference *r, const attention_problem *p, tensor dout,
+                              const int32_t *ends, int64_t row, int64_t head)
 {
     const int64_t n = p->head_dim, col = head * n, kv_col = head / (p->heads / p->kv_heads) * n;
     const int64_t start = ends[0], reach = p->window ? p->window - 1 : INT32_MAX;
@@ -92,7 +92,7 @@ static void refer(const reference *r, const attention_problem *p, tensor dout, c
     }
 }
 
-/* The end of the first sequence again, after a cache of the rest. */
+/* Computes the last queries of the first sequence again, with the earlier keys as a KV cache. */
 static void check_cached(trial *t, attention_problem p)
 {
     const int32_t length = p.starts[1], count = (int32_t)min_i64(length, 3), starts[] = {0, count};
@@ -107,7 +107,8 @@ static void check_cached(trial *t, attention_problem p)
     expect_same_bits(t, "a cache changes the result", p.out, whole);
 }
 
-/* Where a query sees one key its gradients cancel, so errors are measured against the values'. */
+/* Where a query sees only one key, its gradients cancel to zero. Adding 1 to both sides gives the
+ * relative tolerance a scale. */
 static void check_gradient(trial *t, const attention_case *c, const char *what, tensor got,
                            double *want)
 {
@@ -140,8 +141,12 @@ void test_attention(trial *t)
         for (int s = 0; s < 4; s++) starts[s + 1] = starts[s] + c->lengths[s];
         const int64_t rows = starts[4], q_cols = c->heads * c->head_dim,
                       k_cols = c->kv_heads * c->head_dim;
-        attention_problem p = {c->heads,  c->kv_heads,           c->head_dim,
-                               c->window, c->lengths[2] ? 3 : 1, starts};
+        attention_problem p = {.heads = c->heads,
+                               .kv_heads = c->kv_heads,
+                               .head_dim = c->head_dim,
+                               .window = c->window,
+                               .sequences = c->lengths[2] ? 3 : 1,
+                               .starts = starts};
         p.scale = 1 / sqrtf((float)c->head_dim);
         add_options(t, c, &p, rows);
         p.q = normal(t, rows, q_cols, c->deviation);
@@ -156,7 +161,7 @@ void test_attention(trial *t)
                              doubles(t, rows)};
         for (int64_t s = 0; s < p.sequences; s++) {
             for (int64_t i = starts[s] * c->heads; i < starts[s + 1] * c->heads; i++)
-                refer(&r, &p, dout, starts + s, i / c->heads, i % c->heads);
+                compute_reference(&r, &p, dout, starts + s, i / c->heads, i % c->heads);
         }
         const tensor dq = blank(t, rows, q_cols), dk = blank(t, rows, k_cols),
                      dv = blank(t, rows, k_cols);

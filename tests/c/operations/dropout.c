@@ -3,7 +3,7 @@
 
 enum { ROWS = 60, COLS = 4200, CHOICES = 3 };
 
-static row_rng keys_of_rows(trial *t, int64_t rows)
+static row_rng rng_of_rows(trial *t, int64_t rows)
 {
     int32_t *sequence = room(t, rows, sizeof *sequence),
             *position = room(t, rows, sizeof *position);
@@ -14,7 +14,7 @@ static row_rng keys_of_rows(trial *t, int64_t rows)
     return (row_rng){random_key_for(7, "dropout"), 100, sequence, position};
 }
 
-/* Within five deviations. */
+/* Whether `count` of `all` is within five standard deviations of a binomial distribution's mean. */
 static bool is_likely(int64_t count, int64_t all, double chance)
 {
     return fabs((double)count - (double)all * chance) <=
@@ -25,8 +25,8 @@ static void check_rate(trial *t, float rate)
 {
     start_case(t, "a rate");
     const tensor x = normal(t, ROWS, COLS, 1), y = blank(t, ROWS, COLS);
-    row_rng keys = keys_of_rows(t, ROWS);
-    RUN(t, apply_noise, NOISE_DROPOUT, y, x, rate, keys);
+    row_rng rng = rng_of_rows(t, ROWS);
+    RUN(t, apply_noise, NOISE_DROPOUT, y, x, rate, rng);
     double *want = doubles(t, (int64_t)ROWS * COLS);
     int64_t dropped = 0, with_next_row = 0, with_next_column = 0;
     for (int64_t i = 0; i < (int64_t)ROWS * COLS; i++) {
@@ -39,20 +39,21 @@ static void check_rate(trial *t, float rate)
     }
     expect_close(t, "what is kept", y, want, 2e-7);
     expect(t, "the rate is wrong", is_likely(dropped, (int64_t)ROWS * COLS, rate));
-    expect(t, "rows are alike", is_likely(with_next_row, ROWS * COLS / 2, (double)rate * rate));
-    expect(t, "columns are alike",
+    expect(t, "the masks of neighbouring rows are correlated",
+           is_likely(with_next_row, ROWS * COLS / 2, (double)rate * rate));
+    expect(t, "the masks of neighbouring columns are correlated",
            is_likely(with_next_column, ROWS * COLS / 2, (double)rate * rate));
 
     float factors[COLS + FACTORS_PER_DRAW];
-    random_factors(random_key_at(keys.key, (uint64_t)keys.first, 0), 0, COLS, rate, factors);
+    random_factors(random_key_at(rng.key, (uint64_t)rng.first, 0), 0, COLS, rate, factors);
     bool alike = true;
     for (int i = 0; i < COLS; i++) alike &= y.data[i] == x.data[i] * factors[i];
-    expect(t, "the host draws otherwise", alike);
+    expect(t, "the host draws other random numbers", alike);
 
     /* The third sequence, as the first of another batch. */
     const tensor again = copy_of(t, tensor_rows(x, 20, 10));
-    keys.first += 2;
-    RUN(t, apply_noise, NOISE_DROPOUT, again, again, rate, keys);
+    rng.first += 2;
+    RUN(t, apply_noise, NOISE_DROPOUT, again, again, rate, rng);
     expect_same_bits(t, "the batch changes a mask", again, tensor_rows(y, 20, 10));
 }
 
@@ -62,22 +63,23 @@ void test_dropout(trial *t)
     for (size_t i = 0; i < COUNT_OF(rates); i++) check_rate(t, rates[i]);
 }
 
-void test_choice_keys(trial *t)
+void test_choice_rng(trial *t)
 {
     enum { TOKENS = 600, ALL = TOKENS * CHOICES };
     start_case(t, "in two orders of the rows");
-    const row_rng keys = keys_of_rows(t, TOKENS);
-    int32_t *place = room(t, ALL, sizeof *place);
-    const routing r = {.gates = {.rows = TOKENS, .cols = CHOICES}, .place = place};
-    random_key *made = room(t, ALL, sizeof *made), *reversed = room(t, ALL - 1, sizeof *made);
-    for (int32_t i = 0; i < ALL; i++) place[i] = i;
-    RUN(t, choice_rng, made, &r, keys);
-    for (int32_t i = 0; i < ALL; i++) place[i] = ALL - 2 - i; /* the last is dropped */
-    RUN(t, choice_rng, reversed, &r, keys);
-    checksum_add(t->digest, made, ALL * sizeof *made);
+    const row_rng rng = rng_of_rows(t, TOKENS);
+    int32_t *choice_row = room(t, ALL, sizeof *choice_row);
+    const routing r = {.gates = {.rows = TOKENS, .cols = CHOICES}, .place = choice_row};
+    random_key *row_keys = room(t, ALL, sizeof *row_keys),
+               *reversed = room(t, ALL - 1, sizeof *row_keys);
+    for (int32_t i = 0; i < ALL; i++) choice_row[i] = i;
+    RUN(t, choice_rng, row_keys, &r, rng);
+    for (int32_t i = 0; i < ALL; i++) choice_row[i] = ALL - 2 - i; /* the last is dropped */
+    RUN(t, choice_rng, reversed, &r, rng);
+    checksum_add(t->digest, row_keys, ALL * sizeof *row_keys);
     for (int i = 0; i < ALL - 1; i++) {
-        expect(t, "a key depends on its row", made[i].seed == reversed[ALL - 2 - i].seed);
+        expect(t, "a key depends on its row", row_keys[i].seed == reversed[ALL - 2 - i].seed);
         for (int j = i + 1; j < ALL; j++)
-            expect(t, "two keys are equal", made[i].seed != made[j].seed);
+            expect(t, "two keys are equal", row_keys[i].seed != row_keys[j].seed);
     }
 }

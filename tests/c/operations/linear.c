@@ -1,4 +1,4 @@
-/* Tests of the grouped products. */
+/* Tests of the dense and grouped GEMMs, and of their gradients. */
 #include "trial.h"
 
 #define TOLERANCE 3e-6
@@ -9,22 +9,22 @@ typedef struct {
     int32_t rows[3];  /* of each matrix */
     int64_t parts[3]; /* outputs of each part */
     int64_t inputs;
-    bool picked, adds, fp32;
-} product_case;
+    bool gathered, adds, fp32;
+} gemm_case;
 
-static const product_case cases[] = {
+static const gemm_case cases[] = {
     {"balanced", 3, {8, 8, 8}, {64}, 32},
-    {"one idle expert", 3, {5, 0, 19}, {32, 32}, 48, .picked = true},
+    {"one idle expert", 3, {5, 0, 19}, {32, 32}, 48, .gathered = true},
     {"nothing routed here", 3, {0, 0, 0}, {64}, 32},
-    {"no size divides tiles", 3, {1, 7, 13}, {67, 67}, 17, .picked = true, .adds = true},
-    {"every low strip", 3, {2, 3, 4}, {45}, 20, .fp32 = true},
-    {"few rows, deep and wide", 3, {1, 4, 0}, {40, 100}, 530, .picked = true, .adds = true},
+    {"no size divides tiles", 3, {1, 7, 13}, {67, 67}, 17, .gathered = true, .adds = true},
+    {"microkernels of 2, 3 and 4 rows", 3, {2, 3, 4}, {45}, 20, .fp32 = true},
+    {"GEMV, deep and wide", 3, {1, 4, 0}, {40, 100}, 530, .gathered = true, .adds = true},
     {"one of everything", 1, {1}, {1}, 1},
     {"three unequal parts", 1, {23}, {40, 10, 10}, 33, .adds = true},
     {"deeper than a block", 1, {11}, {19}, 1100, .adds = true},
     {"wider than a block", 2, {9, 3}, {700, 650}, 21},
-    {"more rows than a block", 2, {1030, 5}, {53}, 18, .picked = true},
-    {"large enough to share out", 1, {100}, {150}, 140, .fp32 = true},
+    {"more rows than a block", 2, {1030, 5}, {53}, 18, .gathered = true},
+    {"large enough to split among threads", 1, {100}, {150}, 140, .fp32 = true},
 };
 
 typedef struct {
@@ -33,13 +33,13 @@ typedef struct {
     indexed_rows x, dy;
 } problem;
 
-static indexed_rows make_rows(trial *t, const product_case *c, int64_t rows, int64_t cols)
+static indexed_rows make_rows(trial *t, const gemm_case *c, int64_t rows, int64_t cols)
 {
-    if (!c->picked) return all_rows(normal(t, rows, cols, 1));
+    if (!c->gathered) return all_rows(normal(t, rows, cols, 1));
     return (indexed_rows){normal(t, 29, cols, 1), indices(t, rows, 29)};
 }
 
-static problem make_problem(trial *t, const product_case *c)
+static problem make_problem(trial *t, const gemm_case *c)
 {
     start_case(t, c->label);
     problem p = {.w.count = c->count};
@@ -50,9 +50,10 @@ static problem make_problem(trial *t, const product_case *c)
         spans[m] = (row_span){(int32_t)p.rows, c->rows[m]};
         for (int part = 0; part < p.w.parts; part++) {
             const int64_t size = c->parts[part] * c->inputs;
-            weights[m * p.w.parts + part] = (weight){
-                normal(t, c->parts[part], c->inputs, 1),
-                c->fp32 ? (grad_accum){.fp32 = room(t, size, sizeof(float))} : fixed_sink(t, size)};
+            weights[m * p.w.parts + part] =
+                (weight){normal(t, c->parts[part], c->inputs, 1),
+                         c->fp32 ? (grad_accum){.fp32 = room(t, size, sizeof(float))}
+                                 : new_accumulator(t, size)};
         }
     }
     p.w.weights = weights;
@@ -67,7 +68,7 @@ static double element(indexed_rows x, int64_t row, int64_t col)
     return AT(x.from, x.index ? x.index[row] : row, col);
 }
 
-/* The weights that take row `row` to output `out`. */
+/* The row of weights that computes output `out` of input row `row`. */
 static const float *weights_for(const problem *p, int64_t row, int64_t out)
 {
     int64_t m = 0;
@@ -79,7 +80,7 @@ static const float *weights_for(const problem *p, int64_t row, int64_t out)
 
 void test_linear(trial *t)
 {
-    for (const product_case *c = cases; c < cases + COUNT_OF(cases); c++) {
+    for (const gemm_case *c = cases; c < cases + COUNT_OF(cases); c++) {
         const problem p = make_problem(t, c);
         const tensor y = blank(t, p.rows, p.outputs), dx = blank(t, p.rows, c->inputs);
         const tensor add = c->adds ? normal(t, p.rows, p.outputs, 1) : NO_TENSOR;
@@ -108,7 +109,8 @@ void test_linear(trial *t)
     }
 }
 
-/* Each source's rows must come out as they do where that source has the expert to itself. */
+/* The rows from each source rank must get the bits that they get when the expert has no other
+ * rows. */
 void test_segments(trial *t)
 {
     enum { EXPERTS = 11, SOURCES = 3, OUTPUTS = 44, INPUTS = 70, MAX_ROWS = 40 };
@@ -124,25 +126,30 @@ void test_segments(trial *t)
             segments[s][e] = (row_span){rows, (s + e) % 5 ? counts[s * EXPERTS + e] : 0};
         spans[e].count = rows - spans[e].begin;
     }
-    const matrices all = {weights, 1, EXPERTS, spans, .segments = *segments, SOURCES};
+    const matrices all = {.weights = weights,
+                          .parts = 1,
+                          .count = EXPERTS,
+                          .spans = spans,
+                          .segments = *segments,
+                          .sources = SOURCES};
     const tensor x = normal(t, rows, INPUTS, 1), dy = normal(t, rows, OUTPUTS, 1);
     const tensor y = blank(t, rows, OUTPUTS), dx = blank(t, rows, INPUTS);
-    const tensor y_apart = blank(t, rows, OUTPUTS), dx_apart = blank(t, rows, INPUTS);
+    const tensor y_alone = blank(t, rows, OUTPUTS), dx_alone = blank(t, rows, INPUTS);
     RUN(t, linear, y, all_rows(x), all, NO_TENSOR);
     RUN(t, linear_backward, dx, all_rows(dy), all);
     for (int i = 0; i < SOURCES * EXPERTS; i++) {
         const row_span s = segments[i / EXPERTS][i % EXPERTS];
         const matrices one = single_matrix(&weights[i % EXPERTS], 1);
-        RUN(t, linear, tensor_rows(y_apart, s.begin, s.count),
+        RUN(t, linear, tensor_rows(y_alone, s.begin, s.count),
             all_rows(tensor_rows(x, s.begin, s.count)), one, NO_TENSOR);
-        RUN(t, linear_backward, tensor_rows(dx_apart, s.begin, s.count),
+        RUN(t, linear_backward, tensor_rows(dx_alone, s.begin, s.count),
             all_rows(tensor_rows(dy, s.begin, s.count)), one);
     }
-    expect_same_bits(t, "other sources change y", y, y_apart);
-    expect_same_bits(t, "other sources change dx", dx, dx_apart);
+    expect_same_bits(t, "other sources change y", y, y_alone);
+    expect_same_bits(t, "other sources change dx", dx, dx_alone);
 }
 
-static void check_gradients(trial *t, const problem *p, double shares)
+static void check_gradients(trial *t, const problem *p, double micro_batches)
 {
     for (int m = 0; m < p->w.count; m++) {
         const row_span span = p->w.spans ? p->w.spans[m] : (row_span){0, (int32_t)p->rows};
@@ -153,42 +160,42 @@ static void check_gradients(trial *t, const problem *p, double shares)
             double *want = doubles(t, outputs * inputs);
             for (int64_t i = 0; i < outputs * inputs; i++) {
                 for (int64_t row = span.begin; row < span.begin + span.count; row++)
-                    want[i] += shares * element(p->dy, row, first + i / inputs) *
+                    want[i] += micro_batches * element(p->dy, row, first + i / inputs) *
                                element(p->x, row, i % inputs);
             }
-            expect_close(t, "dw", sink_values(t, w->grad, outputs, inputs), want, TOLERANCE);
+            expect_close(t, "dw", accumulated_values(t, w->grad, outputs, inputs), want, TOLERANCE);
             first += outputs;
         }
     }
 }
 
-static void test_carry(trial *t)
+static void test_chunking(trial *t)
 {
-    const product_case c = {"summed over three calls", 1, {700}, {50}, 70};
+    const gemm_case c = {"summed over three calls", 1, {700}, {50}, 70};
     problem p = make_problem(t, &c);
     RUN(t, linear_gradient, p.w, p.dy, p.x, WHOLE_GRADIENT);
-    const weight in_pieces = {p.w.weights->value, fixed_sink(t, (int64_t)50 * 70)};
+    const weight chunked = {p.w.weights->value, new_accumulator(t, (int64_t)50 * 70)};
     const tensor partial = blank(t, 50, 70);
     const int64_t cuts[] = {0, 13, 650, 700};
     for (int i = 0; i < 3; i++) {
         const int64_t count = cuts[i + 1] - cuts[i];
-        RUN(t, linear_gradient, single_matrix(&in_pieces, 1),
+        RUN(t, linear_gradient, single_matrix(&chunked, 1),
             all_rows(tensor_rows(p.dy.from, cuts[i], count)),
             all_rows(tensor_rows(p.x.from, cuts[i], count)),
             (grad_chunking){partial, i > 0, i < 2});
     }
-    if (t->mode.gpu) { /* where they do change its last bits */
-        p.w.weights = &in_pieces;
+    if (t->mode.gpu) { /* On a GPU, chunking does change the last bits. */
+        p.w.weights = &chunked;
         check_gradients(t, &p, 1);
         return;
     }
-    expect_same_bits(t, "pieces change the sum", sink_values(t, in_pieces.grad, 50, 70),
-                     sink_values(t, p.w.weights->grad, 50, 70));
-    expect(t, "pieces change the bound",
-           in_pieces.grad.bound->totals[0] == p.w.weights->grad.bound->totals[0]);
+    expect_same_bits(t, "chunking changes the sum", accumulated_values(t, chunked.grad, 50, 70),
+                     accumulated_values(t, p.w.weights->grad, 50, 70));
+    expect(t, "chunking changes the bound",
+           chunked.grad.bound->totals[0] == p.w.weights->grad.bound->totals[0]);
 }
 
-static void check_overwriting(trial *t, const product_case *c)
+static void check_overwriting(trial *t, const gemm_case *c)
 {
     problem p = make_problem(t, c);
     weight *weights = room(t, (int64_t)p.w.count * p.w.parts, sizeof *weights);
@@ -203,17 +210,17 @@ static void check_overwriting(trial *t, const product_case *c)
 
 void test_linear_gradient(trial *t)
 {
-    for (const product_case *c = cases; c < cases + COUNT_OF(cases); c++) {
+    for (const gemm_case *c = cases; c < cases + COUNT_OF(cases); c++) {
         const problem p = make_problem(t, c);
         RUN(t, linear_gradient, p.w, p.dy, p.x, WHOLE_GRADIENT);
         RUN(t, linear_gradient, p.w, p.dy, p.x, WHOLE_GRADIENT);
         check_gradients(t, &p, 2);
         check_overwriting(t, c);
     }
-    test_carry(t);
+    test_chunking(t);
 }
 
-static void check_biases(trial *t, const product_case *c, bool gated)
+static void check_biases(trial *t, const gemm_case *c, bool gated)
 {
     problem p = make_problem(t, c);
     const tensor y = blank(t, p.rows, p.outputs), unbiased = blank(t, p.rows, p.outputs);
@@ -221,7 +228,7 @@ static void check_biases(trial *t, const product_case *c, bool gated)
     weight *biases = room(t, (int64_t)c->count * p.w.parts, sizeof *biases);
     for (int i = 0; i < c->count * p.w.parts; i++) {
         const int64_t cols = c->parts[i % p.w.parts];
-        biases[i] = (weight){normal(t, 1, cols, 5), fixed_sink(t, cols)};
+        biases[i] = (weight){normal(t, 1, cols, 5), new_accumulator(t, cols)};
     }
     p.w.biases = biases;
     p.w.bias_gate = gated ? normal(t, 1, p.rows, 1).data : NULL;
@@ -239,7 +246,7 @@ static void check_biases(trial *t, const product_case *c, bool gated)
                 AT(unbiased, row, at + col) + gate * biases[i].value.data[col];
             want_grad[col] += gate * element(p.dy, row, at + col);
         }
-        expect_close(t, "bias gradient", sink_values(t, biases[i].grad, 1, cols), want_grad,
+        expect_close(t, "bias gradient", accumulated_values(t, biases[i].grad, 1, cols), want_grad,
                      TOLERANCE);
         at = (at + cols) % p.outputs;
         if (at == 0) first += rows;

@@ -1,4 +1,5 @@
-/* Tests of what shapes a router's logits: noise, the z loss and the cosine gate's directions. */
+/* Tests of the operations on a router's logits: noise, the z-loss and the cosine router's L2
+ * norm. */
 #include "trial.h"
 
 #define TOLERANCE 1e-6
@@ -25,7 +26,7 @@ void test_z_loss(trial *t)
     expect_close(t, "dlogits", dlogits, want, TOLERANCE);
 }
 
-static void check_direction(trial *t, const char *label, const float *given)
+static void check_l2_normalize(trial *t, const char *label, const float *given)
 {
     start_case(t, label);
     const float *log_length =
@@ -57,37 +58,37 @@ static void check_direction(trial *t, const char *label, const float *given)
 
     memset(x.data, 0, COLS * sizeof(float));
     RUN(t, l2_normalize, y, x, log_length);
-    expect(t, "a row of zeros does not stay one", y.data[0] == 0);
+    expect(t, "a row of zeros does not stay zero", y.data[0] == 0);
 }
 
-void test_direction(trial *t)
+void test_l2_normalize(trial *t)
 {
-    check_direction(t, "unit rows", NULL);
-    check_direction(t, "a learned length", &(float){0.7F});
-    check_direction(t, "past the longest", &(float){5});
+    check_l2_normalize(t, "unit rows", NULL);
+    check_l2_normalize(t, "a learned length", &(float){0.7F});
+    check_l2_normalize(t, "a length above the limit", &(float){5});
 }
 
-/* Of `y` about 2, which is what every x was. */
-static void check_spread(trial *t, tensor y, double deviation, double reach)
+/* Checks the mean, variance and correlation of the noise in `y`, where every input was 2. */
+static void check_spread(trial *t, tensor y, double deviation, double max_noise)
 {
-    double sum = 0, squares = 0, products = 0, most = 0;
+    double sum = 0, squares = 0, correlation = 0, most = 0;
     for (int64_t row = 0; row < y.rows; row++) {
         checksum_add(t->digest, tensor_row(y, row), (size_t)y.cols * sizeof(float));
         for (int64_t i = 0; i < y.cols; i++) {
             const double off = (AT(y, row, i) - 2) / deviation;
             sum += off;
             squares += off * off;
-            products += off * (AT(y, (row + 1) % y.rows, i) - 2) / deviation;
+            correlation += off * (AT(y, (row + 1) % y.rows, i) - 2) / deviation;
             most = fmax(most, fabs(off) * deviation);
         }
     }
     const double count = (double)(y.rows * y.cols);
     expect(t, "the mean is off", fabs(sum / count) < 0.015);
-    expect(t, "the spread is off", fabs(squares / count - 1) < 0.02 && most <= reach);
-    expect(t, "rows draw alike", fabs(products / count) < 0.015);
+    expect(t, "the spread is off", fabs(squares / count - 1) < 0.02 && most <= max_noise);
+    expect(t, "the noise of neighbouring rows is correlated", fabs(correlation / count) < 0.015);
 }
 
-/* Every device draws what the host does. */
+/* Every device must draw the same random numbers as the host. */
 static void check_draws(trial *t, noise_kind kind, tensor y, random_key key)
 {
     const tensor want = blank(t, 1, y.cols);
@@ -97,10 +98,10 @@ static void check_draws(trial *t, noise_kind kind, tensor y, random_key key)
         random_uniforms(key, 0, y.cols, want.data);
     for (float *x = want.data; x < want.data + y.cols; x++)
         *x = kind == NOISE_GAUSSIAN ? 2 + *x : 2 * (1 + 0.25F * (2 * *x - 1));
-    expect_same_bits(t, "the host draws otherwise", y, want);
+    expect_same_bits(t, "the host draws other random numbers", y, want);
 }
 
-void test_disturb(trial *t)
+void test_noise(trial *t)
 {
     enum { WIDE = 5003, LENGTH = 5 };
     for (noise_kind kind = NOISE_GAUSSIAN; kind <= NOISE_JITTER; kind++) {
@@ -122,7 +123,7 @@ void test_disturb(trial *t)
 
         const tensor alone = tensor_rows(x, 0, LENGTH);
         RUN(t, apply_noise, kind, alone, alone, 0.25F, (row_rng){key, 102, sequence, position});
-        expect_same_bits(t, "a sequence draws otherwise in another batch", alone,
+        expect_same_bits(t, "a sequence gets other noise in another batch", alone,
                          tensor_rows(y, 2 * (int64_t)LENGTH, LENGTH));
     }
 }

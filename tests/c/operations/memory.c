@@ -1,12 +1,12 @@
-/* Tests of a device's memory, and the ways between it and the host. */
+/* Tests of a device's memory, and of copies between it and the host. */
 #include "trial.h"
 
-/* More bytes and more pieces than a GPU has under way at once. */
+/* These are more bytes and more downloads than a GPU's pinned staging memory holds at once. */
 enum { COUNT = 2500001, PIECES = 40, PIECE = 9 };
 
 void test_memory(trial *t)
 {
-    start_case(t, "there and back");
+    start_case(t, "upload and download");
     device *dev = t->dev;
     const size_t bytes = COUNT * sizeof(float);
     device_buffer block;
@@ -17,7 +17,7 @@ void test_memory(trial *t)
     float *host = (float *)doubles(t, COUNT), *back = host + COUNT, pieces[PIECES][PIECE];
     for (int i = 0; i < COUNT; i++) host[i] = (float)(i + 1);
     dev->memory->upload(dev, first, host, bytes);
-    memset(host, 0, bytes); /* which the caller may do at once */
+    memset(host, 0, bytes); /* The caller may reuse its memory at once. */
     dev->memory->swap(dev, first, second, COUNT / 100);
     for (int i = 0; i < PIECES; i++)
         dev->memory->download_async(dev, pieces[i], second + i, sizeof pieces[i]);
@@ -29,7 +29,7 @@ void test_memory(trial *t)
     for (int i = 0; i < COUNT; i++) right &= back[i] == (float)(i < COUNT / 100 ? 0 : i + 1);
     expect(t, "a download is wrong", right);
     for (int i = 0; i < PIECES; i++)
-        expect(t, "a fetch is wrong", pieces[i][PIECE - 1] == (float)(i + PIECE));
+        expect(t, "an asynchronous download is wrong", pieces[i][PIECE - 1] == (float)(i + PIECE));
     dev->memory->download(dev, back, second, sizeof *back);
     expect(t, "memory is not cleared", back[0] == 0);
     device_buffer_free(&block);

@@ -1,4 +1,4 @@
-/* Tests of choosing experts. */
+/* Tests of the router: the top-k choice, the capacity limit, the rows and the backward pass. */
 #include "trial.h"
 
 #define TOLERANCE 1e-6
@@ -11,27 +11,27 @@ typedef struct {
     bool ties, biased, by_priority;
 } route_case;
 
-#define USUAL                                                                                      \
+#define SOFTMAX_TOP_K                                                                              \
     {                                                                                              \
         false, true, 1                                                                             \
     }
 
 static const route_case cases[] = {
-    {"two of eight", 40, 8, 2, USUAL},
-    {"one of five", 9, 5, 1, USUAL},
-    {"all of three", 9, 3, 3, USUAL},
-    {"a single expert", 4, 1, 1, USUAL},
-    {"no tokens", 0, 4, 2, USUAL, 1, .by_priority = true},
-    {"many experts", 300, 67, 8, USUAL},
-    {"many tokens", 4200, 3, 2, USUAL},
-    {"many ties", 50, 19, 4, USUAL, .ties = true},
-    {"gates as they are", 30, 7, 2, {false, false, 2.5F}},
+    {"two of eight", 40, 8, 2, SOFTMAX_TOP_K},
+    {"one of five", 9, 5, 1, SOFTMAX_TOP_K},
+    {"all of three", 9, 3, 3, SOFTMAX_TOP_K},
+    {"a single expert", 4, 1, 1, SOFTMAX_TOP_K},
+    {"no tokens", 0, 4, 2, SOFTMAX_TOP_K, 1, .by_priority = true},
+    {"many experts", 300, 67, 8, SOFTMAX_TOP_K},
+    {"many tokens", 4200, 3, 2, SOFTMAX_TOP_K},
+    {"many ties", 50, 19, 4, SOFTMAX_TOP_K, .ties = true},
+    {"gates that are not normalised", 30, 7, 2, {false, false, 2.5F}},
     {"a biased softmax", 30, 7, 3, {false, true, 0.5F}, .biased = true},
     {"sigmoids", 30, 21, 3, {true, true, 2.5F}},
     {"a single sigmoid", 30, 1, 1, {true, false, 1}},
     {"groups", 60, 20, 5, {true, true, 1, 5, 2}, .biased = true},
     {"groups that leave no choice", 20, 6, 2, {true, false, 1, 3, 1}, .biased = true},
-    {"drops in token order", 50, 5, 2, USUAL, 14},
+    {"drops in token order", 50, 5, 2, SOFTMAX_TOP_K, 14},
     {"drops by priority", 50, 5, 3, {false, false, 1}, 17, .by_priority = true},
 };
 
@@ -42,8 +42,8 @@ static double score_of(const route_case *c, const double *z, int64_t e)
     return c->rule.sigmoid ? 1 / (1 + exp(-z[e])) : exp(z[e]) / all;
 }
 
-static void refer(const route_case *c, const double *z, const int32_t *choice, double *probs,
-                  double *gates)
+static void compute_reference(const route_case *c, const double *z, const int32_t *choice,
+                              double *probs, double *gates)
 {
     double all = 0, chosen = 0;
     for (int64_t e = 0; e < c->experts; e++) all += probs[e] = score_of(c, z, e);
@@ -65,22 +65,23 @@ static void check_choice(trial *t, const routing *r, const route_case *c, const 
                          const int32_t *choice)
 {
     const int64_t groups = max_i64(c->rule.groups, 1), size = c->experts / groups;
-    double *merit = doubles(t, c->experts), *best_two = doubles(t, groups);
+    double *choice_scores = doubles(t, c->experts), *best_two = doubles(t, groups);
     for (int64_t e = 0; e < c->experts; e++)
-        merit[e] = score_of(c, z, e) + (r->bias ? r->bias[e] : 0);
+        choice_scores[e] = score_of(c, z, e) + (r->bias ? r->bias[e] : 0);
     for (int64_t e = 0; e < c->experts; e++) {
-        if (rank_of(merit + e / size * size, size, e % size) < 2) best_two[e / size] += merit[e];
+        if (rank_of(choice_scores + e / size * size, size, e % size) < 2)
+            best_two[e / size] += choice_scores[e];
     }
     for (int64_t e = 0; groups > 1 && e < c->experts; e++) {
-        if (rank_of(best_two, groups, e / size) >= c->rule.top_groups) merit[e] = -INFINITY;
+        if (rank_of(best_two, groups, e / size) >= c->rule.top_groups) choice_scores[e] = -INFINITY;
     }
     for (int64_t slot = 0; slot < c->k; slot++)
         expect(t, "not the best experts in order",
-               rank_of(merit, c->experts, choice[slot]) == slot);
+               rank_of(choice_scores, c->experts, choice[slot]) == slot);
 }
 
 /* A choice is admitted if fewer than the capacity are ahead of it at the same expert. */
-static void check_admission(trial *t, const routing *r, const route_case *c)
+static void check_capacity(trial *t, const routing *r, const route_case *c)
 {
     double *priority = doubles(t, c->tokens);
     for (int64_t i = 0; c->by_priority && i < c->tokens * c->experts; i++)
@@ -102,7 +103,7 @@ static void check_admission(trial *t, const routing *r, const route_case *c)
     expect(t, "the case drops nothing", dropped > 0 || !c->capacity || !c->tokens);
 }
 
-/* Rows must run through the experts in order, and through each one's tokens in order. */
+/* The rows must be sorted by expert, and within each expert by token. */
 static void check_rows(trial *t, const routing *r, const route_case *c)
 {
     int32_t row = 0, choices = 0;
@@ -115,7 +116,7 @@ static void check_rows(trial *t, const routing *r, const route_case *c)
             if (r->place[i] == NO_ROW) continue;
             counts[COUNT_ROWS]++;
             expect(t, "a row is out of order", r->place[i] == row && r->token[row] == i / c->k);
-            expect_same_bits(t, "a row has another's gate", tensor_at(&r->row_gate[row++], 1, 1),
+            expect_same_bits(t, "a row has the wrong gate", tensor_at(&r->row_gate[row++], 1, 1),
                              tensor_at(&AT(r->gates, i / c->k, i % c->k), 1, 1));
         }
         for (int kind = 0; kind < COUNT_KINDS; kind++)
@@ -125,7 +126,8 @@ static void check_rows(trial *t, const routing *r, const route_case *c)
     expect(t, "a choice is no expert", choices == c->tokens * c->k);
 }
 
-/* The backward pass differentiates pressure . probs + dgate . gates. */
+/* The backward pass is the gradient of dot(aux_loss_grad, probs) + dot(dgate, gates), which this
+ * takes by central differences. */
 static void check_numbers(trial *t, const routing *r, const route_case *c)
 {
     const double step = 1e-5;
@@ -138,18 +140,18 @@ static void check_numbers(trial *t, const routing *r, const route_case *c)
         const int32_t *choice = r->choice + token * k, *place = r->place + token * k;
         double *p = probs + token * n, *g = gates + token * k;
         for (int64_t e = 0; e < n; e++) z[e] = AT(r->logits, token, e);
-        for (int64_t turn = 0; turn < 2 * n; turn++) {
-            const double by = turn % 2 ? step : -step;
+        for (int64_t probe = 0; probe < 2 * n; probe++) {
+            const double by = probe % 2 ? step : -step;
             double objective = 0;
-            z[turn / 2] += by;
-            refer(c, z, choice, p, g);
-            z[turn / 2] = AT(r->logits, token, turn / 2);
+            z[probe / 2] += by;
+            compute_reference(c, z, choice, p, g);
+            z[probe / 2] = AT(r->logits, token, probe / 2);
             for (int64_t e = 0; e < n; e++) objective += p[e] * aux_loss_grad[e];
             for (int64_t slot = 0; slot < k; slot++)
                 objective += place[slot] == NO_ROW ? 0 : g[slot] * drow[place[slot]];
-            want[token * n + turn / 2] += objective / (2 * by);
+            want[token * n + probe / 2] += objective / (2 * by);
         }
-        refer(c, z, choice, p, g);
+        compute_reference(c, z, choice, p, g);
         check_choice(t, r, c, z, choice);
     }
     const tensor dlogits = blank(t, c->tokens, n);
@@ -180,7 +182,7 @@ void test_route(trial *t)
                                        c->by_priority ? room(t, c->tokens, sizeof(int64_t)) : NULL};
         RUN(t, route, &r, limit);
         check_numbers(t, &r, c);
-        check_admission(t, &r, c);
+        check_capacity(t, &r, c);
         check_rows(t, &r, c);
 
         /* Scores that are not finite must still give each token k different experts. */

@@ -25,7 +25,7 @@ void test_embedding(trial *t)
 {
     enum { VOCAB = 11, SKIP = 4 };
     EACH_CASE (t, c) {
-        const weight table = {normal(t, VOCAB, c->cols, 1), fixed_sink(t, VOCAB * c->cols)};
+        const weight table = {normal(t, VOCAB, c->cols, 1), new_accumulator(t, VOCAB * c->cols)};
         const tensor y = blank(t, c->rows, c->cols), dy = normal(t, c->rows, c->cols, c->deviation);
         const int32_t *ids = indices(t, c->rows, VOCAB);
         double *want_y = doubles(t, c->rows * c->cols), *want_grad = doubles(t, VOCAB * c->cols);
@@ -38,13 +38,13 @@ void test_embedding(trial *t)
         RUN(t, embed, y, table.value, ids);
         RUN(t, embed_gradient, &table, dy, ids, SKIP, indices(t, VOCAB + c->rows, 5));
         expect_close(t, "y", y, want_y, 0);
-        expect_close(t, "gradient", sink_values(t, table.grad, VOCAB, c->cols), want_grad,
+        expect_close(t, "gradient", accumulated_values(t, table.grad, VOCAB, c->cols), want_grad,
                      TOLERANCE);
     }
 }
 
-/* Adds to the wanted values for the head that starts at `col`. */
-static void refer_norm(double *const want[3], const tensor given[4], int64_t row, int64_t col)
+/* Adds the reference results of the head that starts at `col`: y, dx, and the gain's gradient. */
+static void norm_reference(double *const want[3], const tensor given[4], int64_t row, int64_t col)
 {
     const tensor gain = given[1], add = given[3];
     const float *x = tensor_row(given[0], row) + col, *dy = tensor_row(given[2], row) + col;
@@ -74,7 +74,7 @@ void test_norm(trial *t)
         double *const want[] = {doubles(t, c->rows * n), doubles(t, c->rows * n),
                                 doubles(t, blocks * c->cols)};
         for (int64_t i = 0; i < c->rows * heads; i++)
-            refer_norm(want, (tensor[]){x, gain, dy, add}, i / heads, i % heads * c->cols);
+            norm_reference(want, (tensor[]){x, gain, dy, add}, i / heads, i % heads * c->cols);
         const tensor y = blank(t, c->rows, n), dx = blank(t, c->rows, n),
                      parts = blank(t, blocks, c->cols);
         float *scale = room(t, c->rows * heads, sizeof *scale);
@@ -86,8 +86,8 @@ void test_norm(trial *t)
     }
 }
 
-/* Adds to the wanted values for a row: y, dx, and the parts. */
-static void refer_layer_norm(double *const want[3], const tensor given[5], int64_t row)
+/* Adds the reference results of a row: y, dx, and the gradients of the gain and the bias. */
+static void layer_norm_reference(double *const want[3], const tensor given[5], int64_t row)
 {
     const float *x = tensor_row(given[0], row), *dy = tensor_row(given[1], row);
     const float *gain = given[2].data, *bias = given[3].data;
@@ -122,7 +122,7 @@ void test_layer_norm(trial *t)
         double *const want[] = {doubles(t, c->rows * n), doubles(t, c->rows * n),
                                 doubles(t, blocks * 2 * n)};
         for (int64_t row = 0; row < c->rows; row++)
-            refer_layer_norm(want, (tensor[]){x, dy, gain, bias, add}, row);
+            layer_norm_reference(want, (tensor[]){x, dy, gain, bias, add}, row);
         const tensor y = blank(t, c->rows, n), parts = blank(t, blocks, 2 * n);
         const tensor dx = add.data ? add : blank(t, c->rows, n);
         float *stats = room(t, 2 * c->rows, sizeof *stats);
@@ -134,7 +134,7 @@ void test_layer_norm(trial *t)
     }
 }
 
-void test_rotate(trial *t)
+void test_rope(trial *t)
 {
     enum { HEADS = 3, POSITIONS = 9 };
     EACH_CASE (t, c) {
@@ -179,7 +179,7 @@ void test_combine(trial *t)
     }
 }
 
-static double curve_value(activation kind, double a)
+static double activation_value(activation kind, double a)
 {
     const double above = fmax(a, 0);
     const double values[ACTIVATION_COUNT] = {
@@ -195,12 +195,12 @@ static double curve_value(activation kind, double a)
     return values[kind];
 }
 
-/* The step is a part of `a`, and so never crosses the kink at zero. */
-static double curve_at(activation kind, double a, double *slope)
+/* Returns the activation's value, and its slope by a central difference. */
+static double activation_at(activation kind, double a, double *slope)
 {
-    const double step = fmin(fabs(a) / 2, 1e-5); /* it never crosses the corner at zero */
-    *slope = (curve_value(kind, a + step) - curve_value(kind, a - step)) / (2 * step);
-    return curve_value(kind, a);
+    const double step = fmin(fabs(a) / 2, 1e-5); /* The step never crosses the kink at zero. */
+    *slope = (activation_value(kind, a + step) - activation_value(kind, a - step)) / (2 * step);
+    return activation_value(kind, a);
 }
 
 static void check_activation(trial *t, const rows_case *c, activation kind, bool gated)
@@ -212,7 +212,7 @@ static void check_activation(trial *t, const rows_case *c, activation kind, bool
            *want_dgate = doubles(t, c->rows), slope;
     for (int64_t at = 0; at < c->rows * n; at++) {
         const int64_t row = at / n, i = at % n;
-        const double a = curve_at(kind, AT(pre, row, i), &slope), d = AT(dhidden, row, i);
+        const double a = activation_at(kind, AT(pre, row, i), &slope), d = AT(dhidden, row, i);
         const double b = wide > n ? AT(pre, row, n + i) : 1, g = gated ? gate[row] : 1;
         want[at] = a * b * g;
         want_dpre[row * wide + i] = d * g * b * slope;
@@ -282,7 +282,7 @@ void test_cross_entropy(trial *t)
     }
 }
 
-/* One share must become exactly its nearest whole number of units. */
+/* One micro-batch's gradient must be rounded to exactly the nearest multiple of GRAD_UNIT. */
 static void test_rounding(trial *t)
 {
     start_case(t, "rounding to units");
@@ -293,7 +293,7 @@ static void test_rounding(trial *t)
     for (size_t i = 0; i < COUNT_OF(values); i++) {
         const tensor x = normal(t, 1, 19, 1e-9);
         x.data[i] = x.data[18] = values[i];
-        const grad_accum out = fixed_sink(t, 19);
+        const grad_accum out = new_accumulator(t, 19);
         RUN(t, sum_rows, out, x);
         for (int j = 0; j < 19; j++)
             expect(t, "not the nearest unit", out.sums[j] == llrint(x.data[j] * 0x1p52));
@@ -304,35 +304,37 @@ static void test_rounding(trial *t)
 
 static void test_bounds(trial *t)
 {
-    start_case(t, "spoiled shares");
-    const float spoilers[] = {NAN, -NAN, INFINITY, -2048, 1e30F};
-    for (size_t i = 0; i < 2 * COUNT_OF(spoilers); i++) {
+    start_case(t, "non-finite and overflowing gradients");
+    const float bad_values[] = {NAN, -NAN, INFINITY, -2048, 1e30F};
+    for (size_t i = 0; i < 2 * COUNT_OF(bad_values); i++) {
         const tensor x = normal(t, 1, 19, 1);
-        x.data[i % 2 ? 17 : 5] = spoilers[i / 2];
-        const grad_accum out = fixed_sink(t, 19);
+        x.data[i % 2 ? 17 : 5] = bad_values[i / 2];
+        const grad_accum out = new_accumulator(t, 19);
         RUN(t, sum_rows, out, x);
         expect(t, "goes unnoticed", out.bound->totals[0] >= BOUND_LIMIT);
         expect(t, "the last total does not tell whether it is finite",
-               (out.bound->totals[BOUND_LEVELS - 1] < BOUND_LIMIT) == !!isfinite(spoilers[i / 2]));
+               (out.bound->totals[BOUND_LEVELS - 1] < BOUND_LIMIT) ==
+                   !!isfinite(bad_values[i / 2]));
     }
     const tensor x = normal(t, 1, 19, 1);
-    const grad_accum out = fixed_sink(t, 19);
+    const grad_accum out = new_accumulator(t, 19);
     x.data[3] = 700;
-    for (int shares = 1; shares <= 3; shares++) {
+    for (int micro_batches = 1; micro_batches <= 3; micro_batches++) {
         RUN(t, sum_rows, out, x);
-        expect(t, "only the third share of 700 is too much",
-               (out.bound->totals[0] >= BOUND_LIMIT) == (shares == 3));
+        expect(t, "the bound does not overflow exactly at the third gradient of 700",
+               (out.bound->totals[0] >= BOUND_LIMIT) == (micro_batches == 3));
     }
 }
 
-/* A share beyond the range keeps its place in a later total, and a shift brings it into range. */
+/* A gradient beyond GRAD_RANGE is still counted in a later total of the bound, and a shift brings
+ * it into range. */
 static void test_shifts(trial *t)
 {
     for (int shift = 1; shift <= 115; shift += 19) {
         start_case(t, "shifted sums");
         const tensor x = normal(t, 1, 19, ldexp(1, shift - 20));
         x.data[shift % 19] = ldexpf(-2047.5F, shift);
-        grad_accum out = fixed_sink(t, 19);
+        grad_accum out = new_accumulator(t, 19);
         out.shift = shift;
         RUN(t, sum_rows, out, x);
         for (int j = 0; j < 19; j++)
@@ -352,11 +354,12 @@ void test_sum_rows(trial *t)
         double *want = doubles(t, c->cols);
         for (int64_t i = 0; i < c->rows * c->cols; i++)
             want[i % c->cols] += AT(x, i / c->cols, i % c->cols);
-        const grad_accum sinks[] = {fixed_sink(t, c->cols),
-                                    {.fp32 = room(t, c->cols, sizeof(float))}};
+        const grad_accum accumulators[] = {new_accumulator(t, c->cols),
+                                           {.fp32 = room(t, c->cols, sizeof(float))}};
         for (int i = 0; i < 2; i++) {
-            RUN(t, sum_rows, sinks[i], x);
-            expect_close(t, "sum", sink_values(t, sinks[i], 1, c->cols), want, 2 * TOLERANCE);
+            RUN(t, sum_rows, accumulators[i], x);
+            expect_close(t, "sum", accumulated_values(t, accumulators[i], 1, c->cols), want,
+                         2 * TOLERANCE);
         }
     }
     test_rounding(t);

@@ -6,14 +6,14 @@
 typedef struct {
     const char *name;
     void (*run)(trial *t);
-    size_t operations; /* how many of the table's it covers */
-    bool multiplies;   /* and so depends on the precision */
+    size_t operations; /* How many entries of the table of operations it covers. */
+    bool uses_gemm;    /* Whether it runs a GEMM, and so depends on the precision. */
 } test;
 
 extern const test tests[];
 extern const size_t test_count;
 
-/* `t` has only its settings. */
+/* Runs one test. Only the device and the settings in `t` need to be filled. */
 bool run_test(const test *which, trial t, uint64_t *digest);
 
 /* Prints a line, and returns `passed`. */

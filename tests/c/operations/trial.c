@@ -1,4 +1,4 @@
-/* The harness of the operation tests. */
+/* The harness of the operation tests: their inputs, their memory and their comparisons. */
 #include "trial.h"
 
 #include <stdio.h>
@@ -7,8 +7,8 @@
 struct allocation {
     allocation *next;
     void *memory;
-    void (*reshard_weights)(void *memory);
-    tensor view; /* if it is one */
+    void (*release)(void *memory);
+    tensor view; /* the tensor in this memory, if `blank` made it */
 };
 
 enum { GAP = 3 };
@@ -36,18 +36,18 @@ void start_case(trial *t, const char *label)
         }
         expect(t, "wrote between the rows of a tensor", untouched);
         t->allocations = a->next;
-        a->reshard_weights(a->memory);
+        a->release(a->memory);
         free(a);
     }
     t->label = label;
 }
 
-static void *take(trial *t, size_t bytes, bool for_device)
+static void *allocate(trial *t, size_t bytes, bool for_device)
 {
-    const bool special = for_device && t->take;
+    const bool special = for_device && t->allocate;
     allocation *a = calloc(1, sizeof *a);
-    if (!a || !(a->memory = special ? t->take(bytes) : calloc(bytes, 1))) abort();
-    a->reshard_weights = special ? t->reshard_weights : free;
+    if (!a || !(a->memory = special ? t->allocate(bytes) : calloc(bytes, 1))) abort();
+    a->release = special ? t->release : free;
     a->next = t->allocations;
     t->allocations = a;
     return a->memory;
@@ -55,12 +55,12 @@ static void *take(trial *t, size_t bytes, bool for_device)
 
 void *room(trial *t, int64_t count, size_t size)
 {
-    return take(t, count ? (size_t)count * size : 1, true);
+    return allocate(t, count ? (size_t)count * size : 1, true);
 }
 
 double *doubles(trial *t, int64_t count)
 {
-    return take(t, count ? (size_t)count * sizeof(double) : 1, false);
+    return allocate(t, count ? (size_t)count * sizeof(double) : 1, false);
 }
 
 tensor blank(trial *t, int64_t rows, int64_t cols)
@@ -96,7 +96,7 @@ void round_to_bf16(tensor x)
 tensor copy_of(trial *t, tensor x)
 {
     const tensor copy = blank(t, x.rows, x.cols);
-    MOVE_NOW(t, copy, copy, x);
+    RUN_MEMORY_OP(t, copy, copy, x);
     return copy;
 }
 
@@ -109,13 +109,13 @@ int32_t *indices(trial *t, int64_t count, int64_t below)
     return list;
 }
 
-grad_accum fixed_sink(trial *t, int64_t size)
+grad_accum new_accumulator(trial *t, int64_t size)
 {
     return (grad_accum){.sums = room(t, size, sizeof(int64_t)),
                         .bound = room(t, 1, sizeof(grad_bound))};
 }
 
-tensor sink_values(trial *t, grad_accum s, int64_t rows, int64_t cols)
+tensor accumulated_values(trial *t, grad_accum s, int64_t rows, int64_t cols)
 {
     if (s.fp32) return tensor_at(s.fp32, rows, cols);
     checksum_add(t->digest, s.sums, (size_t)(rows * cols) * sizeof *s.sums);

@@ -1,7 +1,8 @@
 /* The harness of the operation tests. It uses no test library, so that it cross-compiles.
  *
- * A test makes seeded inputs, runs an operation and compares with double precision. All that it
- * compares also goes into a digest, which must be the same on every device setting. */
+ * A test makes seeded inputs, runs an operation, and compares the result with a double-precision
+ * reference. All that it compares also goes into a digest, which must be the same on every
+ * instruction set and thread count. */
 #pragma once
 
 #include "base/checksum.h"
@@ -16,20 +17,21 @@ typedef struct allocation allocation;
 typedef struct {
     device *dev;
     compute_mode mode;
-    void *(*take)(size_t bytes); /* zeroed memory that the device reaches; NULL: calloc's */
-    void (*reshard_weights)(void *memory);
-    bool aligns_rows; /* to 16 bytes */
+    /* Returns zeroed memory that both the host and the device can reach. NULL means calloc. */
+    void *(*allocate)(size_t bytes);
+    void (*release)(void *memory);
+    bool aligns_rows; /* Whether the rows of tensors are aligned to 16 bytes. */
 
-    const char *label; /* of the current case */
+    const char *label; /* The name of the current case. */
     checksum *digest;
     uint64_t draws;
     int failures;
     allocation *allocations;
 } trial;
 
-/* Both wait for the result. */
+/* These call an operation or a memory operation, and wait for its result. */
 #define RUN(t, op, ...) ((t)->dev->ops->op((t)->dev, __VA_ARGS__), wait_for_device(t))
-#define MOVE_NOW(t, op, ...) ((t)->dev->memory->op((t)->dev, __VA_ARGS__), wait_for_device(t))
+#define RUN_MEMORY_OP(t, op, ...) ((t)->dev->memory->op((t)->dev, __VA_ARGS__), wait_for_device(t))
 #define AT(x, row, col) (tensor_row(x, row)[col])
 
 void wait_for_device(trial *t);
@@ -37,21 +39,23 @@ void wait_for_device(trial *t);
 /* Frees the last case's memory, after checking that the gaps between rows are untouched. */
 void start_case(trial *t, const char *label);
 
-/* Zeroed, and exactly this large, so that AddressSanitizer sees any access past the end. */
+/* Allocates zeroed memory that the device can reach and that lasts until the next case. It has
+ * exactly this size, so that AddressSanitizer sees any access past the end. */
 void *room(trial *t, int64_t count, size_t size);
-double *doubles(trial *t, int64_t count); /* for the host alone */
+double *doubles(trial *t, int64_t count); /* Zeroed doubles that only the host can reach. */
 
-/* Tensors with gaps between their rows. A blank one holds NaN. Where products round their inputs to
- * bf16, a normal one is rounded already, so that the tolerances stay as they are. */
+/* These make tensors with gaps between their rows. `blank` fills a tensor with NaN, and `normal`
+ * with random numbers. In bf16 precision those are rounded to bf16, so that the tolerances can stay
+ * as they are in fp32. */
 tensor blank(trial *t, int64_t rows, int64_t cols);
 tensor normal(trial *t, int64_t rows, int64_t cols, double deviation);
 tensor copy_of(trial *t, tensor x);
 void round_to_bf16(tensor x);
 int32_t *indices(trial *t, int64_t count, int64_t below);
 
-/* A sink with integer sums, and those as floats. */
-grad_accum fixed_sink(trial *t, int64_t size);
-tensor sink_values(trial *t, grad_accum s, int64_t rows, int64_t cols);
+/* A fixed-point gradient accumulator, and an accumulator's values as floats. */
+grad_accum new_accumulator(trial *t, int64_t size);
+tensor accumulated_values(trial *t, grad_accum s, int64_t rows, int64_t cols);
 
 /* Each element must be within `tolerance` times the largest wanted magnitude. */
 void expect_close(trial *t, const char *what, tensor got, const double *want, double tolerance);
@@ -67,21 +71,21 @@ void test_embedding(trial *t);
 void test_norm(trial *t);
 void test_layer_norm(trial *t);
 void test_sum_rows(trial *t);
-void test_rotate(trial *t);
+void test_rope(trial *t);
 void test_attention(trial *t);
 void test_route(trial *t);
 void test_combine(trial *t);
 void test_activate(trial *t);
 void test_biases(trial *t);
 void test_scale(trial *t);
-void test_disturb(trial *t);
+void test_noise(trial *t);
 void test_dropout(trial *t);
-void test_choice_keys(trial *t);
+void test_choice_rng(trial *t);
 void test_z_loss(trial *t);
-void test_direction(trial *t);
+void test_l2_normalize(trial *t);
 void test_cross_entropy(trial *t);
 void test_fill_normal(trial *t);
-void test_add_sums(trial *t);
+void test_add_grads(trial *t);
 void test_shift_indices(trial *t);
 void test_sum_squares(trial *t);
 void test_optimizers(trial *t);

@@ -75,8 +75,8 @@ static void make_matrix(trial *t, problem *p, const typed_case *c, const dtype *
         p->typed[i].value =
             c->adjacent ? store_as(t, next, type, c->inputs, values) : typed_copy(t, type, values);
         next += dtype_bytes(type, size);
-        p->widened[i] = (weight){values, fixed_sink(t, size)};
-        if (type == DTYPE_F32) p->typed[i].grad = fixed_sink(t, size);
+        p->widened[i] = (weight){values, new_accumulator(t, size)};
+        if (type == DTYPE_F32) p->typed[i].grad = new_accumulator(t, size);
     }
 }
 
@@ -118,8 +118,8 @@ static void check_linear(trial *t, const typed_case *c, const dtype *types)
         const int64_t rows = p.typed[i].value.rows;
         if (!wants_grad(p.typed[i].grad)) continue;
         expect_same_bits(t, "a frozen weight changes the gradient of a trainable one",
-                         sink_values(t, p.typed[i].grad, rows, c->inputs),
-                         sink_values(t, p.widened[i].grad, rows, c->inputs));
+                         accumulated_values(t, p.typed[i].grad, rows, c->inputs),
+                         accumulated_values(t, p.widened[i].grad, rows, c->inputs));
     }
 }
 
@@ -157,7 +157,7 @@ static void check_table(trial *t, dtype type)
     expect_same_bits(t, "a slice has other elements",
                      copy_of(t, tensor_cols(tensor_rows(table, 3, 5), 7, 20)),
                      tensor_cols(tensor_rows(want, 3, 5), 7, 20));
-    MOVE_NOW(t, copy, tensor_of(copied, type, ROWS, COLS), table);
+    RUN_MEMORY_OP(t, copy, tensor_of(copied, type, ROWS, COLS), table);
     expect(t, "a copy within the dtype changes bits",
            memcmp(copied, bits, dtype_bytes(type, (int64_t)ROWS * COLS)) == 0);
 

@@ -1,4 +1,4 @@
-/* Tests of starting values, gradient norms and optimizers. */
+/* Tests of random initialisation, gradient norms and optimizers. */
 #include "trial.h"
 
 static const struct {
@@ -21,7 +21,8 @@ void test_fill_normal(trial *t)
     RUN(t, fill_normal, part.data, part.cols, key, 20005, 0.5);
     expect_same_bits(t, "a slice differs from the whole", part, tensor_cols(x, 20005, part.cols));
     random_normals(key, 20005, part.cols, 0.5, part.data);
-    expect_same_bits(t, "the host draws otherwise", part, tensor_cols(x, 20005, part.cols));
+    expect_same_bits(t, "the host draws other random numbers", part,
+                     tensor_cols(x, 20005, part.cols));
     checksum_add(t->digest, x.data, (size_t)count * sizeof(float));
 
     /* Each statistic within five standard errors of a normal distribution's. */
@@ -39,7 +40,8 @@ void test_fill_normal(trial *t)
     expect(t, "neighbours are related", fabs(correlation) < error);
 }
 
-/* Integers have bits beyond a float's, as adding several shares leaves them. */
+/* Random gradients. Fixed-point ones have more significant bits than a float, as after several
+ * micro-batches. */
 static grad_buffer random_sums(trial *t, int64_t count, double deviation, bool fp32)
 {
     const tensor coarse = normal(t, 1, count, deviation),
@@ -62,8 +64,8 @@ static bool is_sum(grad_buffer sum, grad_buffer a, grad_buffer b, int64_t i)
     return ((int64_t *)sum.data)[i] == ((int64_t *)a.data)[i] + ((int64_t *)b.data)[i];
 }
 
-/* Each case is run with integer sums, and then with plain ones. */
-void test_add_sums(trial *t)
+/* Each case is run with fixed-point gradients, and then with fp32 gradients. */
+void test_add_grads(trial *t)
 {
     for (size_t c = 0; c < 2 * COUNT_OF(cases); c++) {
         start_case(t, cases[c / 2].label);
@@ -110,25 +112,33 @@ static void expect_cleared(trial *t, update_range r)
 
 static void check_adamw(trial *t, int64_t count, double deviation, bool fp32)
 {
-    const adamw_rule rule = {0.5F, 0.99F, 0.875F, 0.75F, 0.125F, 0.25F, 0.3F, 1.5F, 1e-8F};
-    const tensor value = normal(t, 1, count, 1), first = normal(t, 1, count, deviation),
-                 second = normal(t, 1, count, deviation);
-    const update_range r = {value.data, first.data, second.data,
+    const adamw_rule rule = {.grad_scale = 0.5F,
+                             .keep = 0.99F,
+                             .beta1 = 0.875F,
+                             .beta2 = 0.75F,
+                             .one_minus_beta1 = 0.125F,
+                             .one_minus_beta2 = 0.25F,
+                             .step_size = 0.3F,
+                             .second_root = 1.5F,
+                             .eps = 1e-8F};
+    const tensor value = normal(t, 1, count, 1), exp_avg = normal(t, 1, count, deviation),
+                 exp_avg_sq = normal(t, 1, count, deviation);
+    const update_range r = {value.data, exp_avg.data, exp_avg_sq.data,
                             random_sums(t, count, deviation, fp32), count};
-    double *want = doubles(t, count), *want_first = doubles(t, count),
-           *want_second = doubles(t, count);
+    double *want = doubles(t, count), *want_exp_avg = doubles(t, count),
+           *want_exp_avg_sq = doubles(t, count);
     for (int64_t i = 0; i < count; i++) {
         const double g = 0.5 * value_of(r.sums, i);
         r.second[i] = r.second[i] * r.second[i] + r.first[i] * r.first[i];
-        want_first[i] = 0.875 * r.first[i] + 0.125 * g;
-        want_second[i] = 0.75 * r.second[i] + 0.25 * g * g;
+        want_exp_avg[i] = 0.875 * r.first[i] + 0.125 * g;
+        want_exp_avg_sq[i] = 0.75 * r.second[i] + 0.25 * g * g;
         want[i] = (double)r.value[i] * rule.keep -
-                  rule.step_size * want_first[i] / (sqrt(want_second[i]) * 1.5 + rule.eps);
+                  rule.step_size * want_exp_avg[i] / (sqrt(want_exp_avg_sq[i]) * 1.5 + rule.eps);
     }
     RUN(t, adamw, r, &rule);
     expect_close(t, "adamw's value", value, want, 3e-7);
-    expect_close(t, "first moment", first, want_first, 3e-7);
-    expect_close(t, "second moment", second, want_second, 3e-7);
+    expect_close(t, "exp_avg", exp_avg, want_exp_avg, 3e-7);
+    expect_close(t, "exp_avg_sq", exp_avg_sq, want_exp_avg_sq, 3e-7);
     expect_cleared(t, r);
 }
 
@@ -149,16 +159,16 @@ static void check_sgd(trial *t, int64_t count, double deviation, bool fp32, floa
     expect_cleared(t, r);
 }
 
-static void check_average(trial *t, int64_t count)
+static void check_ema(trial *t, int64_t count)
 {
     const tensor ema = normal(t, 1, count, 1), value = normal(t, 1, count, 1);
     double *want = doubles(t, count);
     for (int64_t i = 0; i < count; i++) want[i] = 0.875 * ema.data[i] + 0.125 * value.data[i];
     RUN(t, ema_update, ema.data, value.data, count, 0.125F);
-    expect_close(t, "average", ema, want, 3e-7);
+    expect_close(t, "ema", ema, want, 3e-7);
 }
 
-/* These sums lie just past a tie between floats, which a detour through double would miss. */
+/* These sums lie just past a tie between two floats, which converting through double would miss. */
 static void check_rounded_once(trial *t)
 {
     start_case(t, "sums round once");
@@ -182,7 +192,7 @@ void test_optimizers(trial *t)
         check_adamw(t, count, deviation, c % 2);
         check_sgd(t, count, deviation, c % 2, 0);
         check_sgd(t, count, deviation, c % 2, 0.9F);
-        check_average(t, count);
+        check_ema(t, count);
     }
     check_rounded_once(t);
 }

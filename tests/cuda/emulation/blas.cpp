@@ -1,5 +1,5 @@
-/* cuBLASLt's product, by its definition. As in the real one, the order of a sum depends on the
- * product's shape, so that a layout that changes a shape changes bits. */
+/* cuBLASLt's GEMM, by its definition. As in the real library, the order of a sum depends on the
+ * GEMM's shape, so that a parallel layout that changes a shape changes bits. */
 #include "bf16.hpp"
 #include "machine.hpp"
 
@@ -11,7 +11,7 @@ using namespace emulation;
 namespace
 {
 
-/* By columns. */
+/* A column-major matrix. `step` is its leading dimension. */
 struct layout {
     cudaDataType type;
     int64_t rows, cols, step;
@@ -24,7 +24,7 @@ struct layout {
     float at(const void *data, int64_t row, int64_t col) const
     {
         if (type == CUDA_R_32F) return static_cast<const float *>(data)[col * step + row];
-        return widen(static_cast<const uint16_t *>(data)[col * step + row]);
+        return widen_bf16(static_cast<const uint16_t *>(data)[col * step + row]);
     }
 
     void put(void *data, int64_t row, int64_t col, float x) const
@@ -32,10 +32,10 @@ struct layout {
         if (type == CUDA_R_32F)
             static_cast<float *>(data)[col * step + row] = x;
         else
-            static_cast<uint16_t *>(data)[col * step + row] = narrow(x);
+            static_cast<uint16_t *>(data)[col * step + row] = round_to_bf16(x);
     }
 
-    /* With each of `count` vectors in one piece. */
+    /* Copies the matrix as fp32, with each of its columns, or each of its rows, contiguous. */
     std::vector<float> vectors(const void *data, bool are_columns) const
     {
         std::vector<float> all;
@@ -48,10 +48,10 @@ struct layout {
 };
 
 struct description {
-    cublasOperation_t ways[2];
+    cublasOperation_t transposes[2];
 };
 
-struct needs {
+struct preferences {
     uint64_t workspace_bytes = 0;
     uint32_t alignments[4] = {256, 256, 256, 256};
 };
@@ -65,11 +65,11 @@ template <class Ours, class Opaque> Ours &inside(Opaque *opaque)
 void check_operand(const void *data, const layout &l, uint32_t alignment)
 {
     if (l.rows == 0 || l.cols == 0 || l.step < l.rows)
-        misuse("a matrix is empty, or overlaps itself");
+        report_misuse("a matrix is empty, or overlaps itself");
     if (reinterpret_cast<uintptr_t>(data) % alignment)
-        misuse("a matrix is less aligned than cuBLAS was told");
+        report_misuse("a matrix is less aligned than cuBLAS was told");
     if (memory_at(data, l.bytes()) == memory::UNKNOWN)
-        misuse("a matrix reaches outside the device's memory");
+        report_misuse("a matrix reaches outside the device's memory");
 }
 
 float sum_in_pieces(const float *x, const float *y, int64_t count, int64_t piece)
@@ -132,14 +132,14 @@ cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t matmulDesc,
     const int which = attr - CUBLASLT_MATMUL_DESC_TRANSA;
     if (which < 0 || which > 1 || sizeInBytes != sizeof(int32_t))
         return CUBLAS_STATUS_INVALID_VALUE;
-    memcpy(&inside<description>(matmulDesc).ways[which], buf, sizeInBytes);
+    memcpy(&inside<description>(matmulDesc).transposes[which], buf, sizeInBytes);
     return CUBLAS_STATUS_SUCCESS;
 }
 
 cublasStatus_t cublasLtMatmulPreferenceInit_internal(cublasLtMatmulPreference_t pref,
                                                      size_t /*size*/)
 {
-    inside<needs>(pref) = {};
+    inside<preferences>(pref) = {};
     return CUBLAS_STATUS_SUCCESS;
 }
 
@@ -147,7 +147,7 @@ cublasStatus_t cublasLtMatmulPreferenceSetAttribute(cublasLtMatmulPreference_t p
                                                     cublasLtMatmulPreferenceAttributes_t attr,
                                                     const void *buf, size_t sizeInBytes)
 {
-    needs &n = inside<needs>(pref);
+    preferences &n = inside<preferences>(pref);
     const int operand = attr - CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES;
     const bool is_workspace = attr == CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES;
     if (sizeInBytes != (is_workspace ? sizeof(uint64_t) : sizeof(uint32_t)))
@@ -157,7 +157,7 @@ cublasStatus_t cublasLtMatmulPreferenceSetAttribute(cublasLtMatmulPreference_t p
     return CUBLAS_STATUS_SUCCESS;
 }
 
-/* The algorithm is a copy of the needs that it was found for. */
+/* The emulated algorithm is a copy of the preferences that it was chosen for. */
 cublasStatus_t cublasLtMatmulAlgoGetHeuristic(
     cublasLtHandle_t /*lightHandle*/, cublasLtMatmulDesc_t /*operationDesc*/,
     cublasLtMatrixLayout_t Adesc, cublasLtMatrixLayout_t Bdesc, cublasLtMatrixLayout_t Cdesc,
@@ -165,7 +165,7 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(
     cublasLtMatmulHeuristicResult_t heuristicResultsArray[], int *returnAlgoCount)
 {
     const cudaDataType in = inside<layout>(Adesc).type, out = inside<layout>(Ddesc).type;
-    inside<needs>(&heuristicResultsArray->algo) = inside<needs>(preference);
+    inside<preferences>(&heuristicResultsArray->algo) = inside<preferences>(preference);
     *returnAlgoCount = inside<layout>(Bdesc).type == in && inside<layout>(Cdesc).type == out &&
                        (out == in || out == CUDA_R_32F);
     return CUBLAS_STATUS_SUCCESS;
@@ -180,12 +180,12 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t /*lightHandle*/, cublasLtMatmulDe
 {
     const layout a = inside<layout>(Adesc), b = inside<layout>(Bdesc), c = inside<layout>(Cdesc),
                  d = inside<layout>(Ddesc);
-    const bool a_turned = inside<description>(computeDesc).ways[0] == CUBLAS_OP_T;
-    const bool b_turned = inside<description>(computeDesc).ways[1] == CUBLAS_OP_T;
-    const needs &n = inside<const needs>(algo);
-    const int64_t depth = a_turned ? a.rows : a.cols;
-    if ((a_turned ? a.cols : a.rows) != d.rows || (b_turned ? b.rows : b.cols) != d.cols ||
-        (b_turned ? b.cols : b.rows) != depth || c.rows != d.rows || c.cols != d.cols ||
+    const bool a_transposed = inside<description>(computeDesc).transposes[0] == CUBLAS_OP_T;
+    const bool b_transposed = inside<description>(computeDesc).transposes[1] == CUBLAS_OP_T;
+    const preferences &n = inside<const preferences>(algo);
+    const int64_t depth = a_transposed ? a.rows : a.cols;
+    if ((a_transposed ? a.cols : a.rows) != d.rows || (b_transposed ? b.rows : b.cols) != d.cols ||
+        (b_transposed ? b.cols : b.rows) != depth || c.rows != d.rows || c.cols != d.cols ||
         (C == D && c.step != d.step))
         return CUBLAS_STATUS_INVALID_VALUE;
     check_operand(A, a, n.alignments[0]);
@@ -194,18 +194,18 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t /*lightHandle*/, cublasLtMatmulDe
     check_operand(D, d, n.alignments[3]);
     if (workspaceSizeInBytes < n.workspace_bytes || reinterpret_cast<uintptr_t>(workspace) % 256 ||
         memory_at(workspace, workspaceSizeInBytes) != memory::DEVICE)
-        misuse("the workspace is too small, or not aligned to 256 bytes");
+        report_misuse("the workspace is too small, or not aligned to 256 bytes");
 
-    const float of_product = *static_cast<const float *>(alpha),
-                of_c = *static_cast<const float *>(beta);
+    const float alpha_value = *static_cast<const float *>(alpha),
+                beta_value = *static_cast<const float *>(beta);
     enqueue(stream, [=] {
-        const std::vector<float> left = a.vectors(A, a_turned), right = b.vectors(B, !b_turned);
+        const std::vector<float> left = a.vectors(A, a_transposed), right = b.vectors(B, !b_transposed);
         const int64_t piece = 3 + (d.rows + 5 * d.cols) % 29;
         for (int64_t col = 0; col < d.cols; col++) {
             for (int64_t row = 0; row < d.rows; row++) {
                 const float sum = sum_in_pieces(left.data() + row * depth,
                                                 right.data() + col * depth, depth, piece);
-                d.put(D, row, col, of_product * sum + (of_c == 0 ? 0 : of_c * c.at(C, row, col)));
+                d.put(D, row, col, alpha_value * sum + (beta_value == 0 ? 0 : beta_value * c.at(C, row, col)));
             }
         }
         return true;

@@ -16,37 +16,37 @@
 #define __launch_bounds__(...)
 #define __grid_constant__
 
-#define threadIdx (emulation::place.thread)
-#define blockIdx (emulation::place.block)
-/* Not macros, since a launch's configuration has fields of these names. */
-static const dim3 &blockDim = emulation::place.block_size, &gridDim = emulation::place.grid_size;
+#define threadIdx (emulation::current.thread)
+#define blockIdx (emulation::current.block)
+/* These are not macros, since a launch's configuration has fields of the same names. */
+static const dim3 &blockDim = emulation::current.block_size, &gridDim = emulation::current.grid_size;
 
 using std::max;
 using std::min;
 
 inline void __syncthreads()
 {
-    emulation::meet_block();
+    emulation::block_barrier();
 }
 
 inline void __syncwarp()
 {
-    emulation::meet_warp(0);
+    emulation::warp_exchange(0);
 }
 
 template <class T> T __shfl_sync(unsigned /*all*/, T value, int lane, int width)
 {
-    return emulation::meet_warp(value)[emulation::lane() / width * width + lane];
+    return emulation::warp_exchange(value)[emulation::lane() / width * width + lane];
 }
 
 template <class T> T __shfl_xor_sync(unsigned /*all*/, T value, int apart)
 {
-    return emulation::meet_warp(value)[emulation::lane() ^ apart];
+    return emulation::warp_exchange(value)[emulation::lane() ^ apart];
 }
 
 inline unsigned __ballot_sync(unsigned /*all*/, bool vote)
 {
-    const auto votes = emulation::meet_warp(vote);
+    const auto votes = emulation::warp_exchange(vote);
     unsigned bits = 0;
     for (int lane = 0; lane < emulation::LANES; lane++) bits |= unsigned{votes[lane]} << lane;
     return bits;
@@ -78,7 +78,7 @@ inline uint32_t __float_as_uint(float x)
 }
 /* NOLINTEND(bugprone-reserved-identifier) */
 
-/* For integers alone, so that a kernel that adds floats atomically does not compile. */
+/* The atomics take only integers, so that a kernel that adds floats atomically does not compile. */
 template <class T> using integer = std::enable_if_t<std::is_integral_v<T>, T>;
 
 template <class T> void atomicAdd(T *to, integer<T> value)

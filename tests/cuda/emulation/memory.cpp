@@ -63,7 +63,7 @@ static cudaError_t release(void *address, memory kind)
 {
     const auto found = allocations.find(static_cast<const char *>(address));
     if (found == allocations.end() || found->second.kind != kind)
-        misuse("that was not allocated so");
+        report_misuse("memory is freed that the matching call did not allocate");
     const cudaError_t result = wait_for(nullptr);
     if (kind == memory::DEVICE) device_bytes -= found->second.bytes;
     munmap(found->second.pages, found->second.page_bytes + page);
@@ -118,13 +118,13 @@ cudaError_t cudaMemcpyAsync(void *dst, const void *src, size_t count, cudaMemcpy
     static long long copies_to_host;
     const bool to_host = kind == cudaMemcpyDeviceToHost;
     if (memory_at(to_host ? dst : src, count) != memory::PINNED)
-        misuse("a copy with pageable memory would make the host wait");
+        report_misuse("a copy with pageable memory would make the host wait");
     if (memory_at(to_host ? src : dst, count) == memory::UNKNOWN)
-        misuse("a copy reaches outside the device's memory");
+        report_misuse("a copy reaches outside the device's memory");
     const bool fails = to_host && ++copies_to_host == setting("EMULATED_COPY", 0);
     return enqueue(stream, [=] {
         if (fails)
-            break_down();
+            enter_error_state();
         else
             memcpy(dst, src, count);
         return true;
@@ -134,7 +134,7 @@ cudaError_t cudaMemcpyAsync(void *dst, const void *src, size_t count, cudaMemcpy
 cudaError_t cudaMemsetAsync(void *devPtr, int value, size_t count, cudaStream_t stream)
 {
     if (value != 0 || memory_at(devPtr, count) == memory::UNKNOWN)
-        misuse("clearing reaches outside the device's memory");
+        report_misuse("clearing reaches outside the device's memory");
     return enqueue(stream, [=] { return clear(static_cast<char *>(devPtr), count), true; });
 }
 

@@ -35,11 +35,11 @@ struct group {
     bool stalls, posted;
 };
 
-std::shared_ptr<group> listing;
+std::shared_ptr<group> open_group;
 
 } // namespace
 
-/* It is never freed, since the queued groups look at it. */
+/* A communicator is never freed, since enqueued groups refer to it. */
 struct ncclComm {
     int rank, size;
     std::thread::id owner;
@@ -59,7 +59,7 @@ void deliver_own(group &g)
         if (from.peer != g.comm->rank || from.incoming) continue;
         while (to != g.transfers.end() && (to->peer != from.peer || !to->incoming)) ++to;
         if (to == g.transfers.end() || to->bytes != from.bytes)
-            misuse("a rank's send to itself has no receive");
+            report_misuse("a rank's send to itself has no receive");
         to++->on_host = from.on_host;
     }
 }
@@ -92,7 +92,7 @@ bool make_progress(const std::shared_ptr<group> &g)
     if (!g->requests.empty() &&
         MPI_Testall(static_cast<int>(g->requests.size()), g->requests.data(), &done,
                     MPI_STATUSES_IGNORE) != MPI_SUCCESS)
-        misuse("a send and its receive differ in size");
+        report_misuse("a send and its receive differ in size");
     if (!done || g->stalls) return false;
     for (const transfer &t : g->transfers) {
         if (t.incoming) memcpy(t.data, t.on_host.data(), t.bytes);
@@ -102,14 +102,14 @@ bool make_progress(const std::shared_ptr<group> &g)
 
 ncclResult_t list(const transfer &t, ncclDataType_t type, ncclComm_t comm, cudaStream_t stream)
 {
-    if (!listing || comm->aborted || comm->launching)
-        misuse("NCCL is called outside a group, or is not ready");
+    if (!open_group || comm->aborted || comm->launching)
+        report_misuse("NCCL is called outside a group, or is not ready");
     if (memory_at(t.data, t.bytes) != memory::DEVICE)
-        misuse("NCCL is given memory that is not the device's");
+        report_misuse("NCCL is given memory that is not the device's");
     if (type != ncclUint8 || t.peer < 0 || t.peer >= comm->size) return ncclInvalidArgument;
-    listing->comm = comm;
-    listing->stream = stream;
-    listing->transfers.push_back(t);
+    open_group->comm = comm;
+    open_group->stream = stream;
+    open_group->transfers.push_back(t);
     return ncclSuccess;
 }
 
@@ -132,7 +132,7 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int nranks, ncclUniqueId c
 
 ncclResult_t ncclGroupStart()
 {
-    listing = std::make_shared<group>();
+    open_group = std::make_shared<group>();
     return ncclSuccess;
 }
 
@@ -151,7 +151,7 @@ ncclResult_t ncclRecv(void *recvbuff, size_t count, ncclDataType_t datatype, int
 
 ncclResult_t ncclGroupEnd()
 {
-    const std::shared_ptr<group> g = std::move(listing);
+    const std::shared_ptr<group> g = std::move(open_group);
     if (!g->comm) return ncclSuccess;
     g->stalls = ++g->comm->groups == setting("EMULATED_STALL", 0);
     g->comm->launching = g;
@@ -161,7 +161,7 @@ ncclResult_t ncclGroupEnd()
 /* Only the thread that made the communicator may call MPI. */
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *asyncError)
 {
-    if (comm->aborted) misuse("a communicator is used after it was aborted");
+    if (comm->aborted) report_misuse("a communicator is used after it was aborted");
     if (comm->launching && std::this_thread::get_id() == comm->owner &&
         advance(comm->launching->stream)) {
         const std::shared_ptr<group> g = std::move(comm->launching);

@@ -14,7 +14,7 @@ struct CUstream_st {
     std::deque<emulation::work> queue;
 };
 
-/* That of the latest record, or none. */
+/* An event holds the flag of its latest cudaEventRecord, or null before the first. */
 struct CUevent_st {
     std::shared_ptr<std::atomic<bool>> reached;
 };
@@ -26,10 +26,10 @@ static std::list<CUstream_st> streams;
 static std::map<const void *, size_t> shared_allowed;
 static std::atomic<cudaError_t> state;
 
-static struct progress_counter {
+static struct counters {
     long long waits, kernels;
 
-    ~progress_counter()
+    ~counters()
     {
         const char *path = getenv("EMULATED_REPORT");
         FILE *file = path ? fopen(path, "w") : nullptr;
@@ -45,14 +45,14 @@ long long setting(const char *name, long long otherwise)
     return text ? strtoll(text, nullptr, 10) : otherwise;
 }
 
-void break_down()
+void enter_error_state()
 {
     state = cudaErrorIllegalAddress;
 }
 
 cudaError_t enqueue(cudaStream_t stream, work w)
 {
-    if (!stream) misuse("the default stream would wait for no other");
+    if (!stream) report_misuse("the default stream would wait for no other");
     if (state == cudaSuccess) stream->queue.push_back(std::move(w));
     return state;
 }
@@ -64,8 +64,8 @@ static bool run(CUstream_st &stream)
     return stream.queue.empty();
 }
 
-/* The other streams go first every other time, and otherwise only when this one is held up. So a
- * missing wait shows, in whichever direction it is missing. */
+/* On every second call the other streams run first, and otherwise only when this stream is blocked.
+ * So a missing wait between streams shows, in whichever direction it is missing. */
 bool advance(cudaStream_t stream)
 {
     static bool others_first;
@@ -104,7 +104,7 @@ cudaError_t launch(const cudaLaunchConfig_t &config, const void *name, std::func
     const bool fails = ++counted.kernels == setting("EMULATED_KERNEL", 0);
     return enqueue(config.stream, [=, kernel = std::move(kernel)] {
         if (fails)
-            break_down();
+            enter_error_state();
         else
             run_grid(config, kernel);
         return true;

@@ -1,5 +1,5 @@
-/* Running a grid: its blocks in turn, their warps in turn, and their lanes in turn. Every other
- * grid goes backwards, so that a missing barrier shows whichever thread has to be first. */
+/* Running a grid: its blocks one after another, and within them their warps and lanes. Every second
+ * grid runs backwards, so that a missing barrier shows whichever thread has to be first. */
 #undef _FORTIFY_SOURCE /* which refuses a jump to another stack */
 #include "threads.hpp"
 
@@ -13,9 +13,9 @@
 namespace emulation
 {
 
-thread_place place;
+thread_state current;
 
-void misuse(const char *what)
+void report_misuse(const char *what)
 {
     fprintf(stderr, "emulated CUDA: %s\n", what);
     abort();
@@ -42,8 +42,8 @@ constexpr unsigned MAX_THREADS = 1024;
 static fiber fibers[MAX_THREADS];
 static jmp_buf scheduler;
 static const std::function<void()> *running;
-static offering offered[2][LANES];
-static unsigned meetings; /* of the current warp */
+static lane_value lane_slots[2][LANES];
+static unsigned exchanges; /* of the current warp */
 
 __attribute__((noinline)) static void jump(jmp_buf from, jmp_buf to)
 {
@@ -52,7 +52,7 @@ __attribute__((noinline)) static void jump(jmp_buf from, jmp_buf to)
 
 static void pause_at(stop where)
 {
-    fiber &me = fibers[place.thread.x];
+    fiber &me = fibers[current.thread.x];
     me.at = where;
     jump(me.position, scheduler);
 }
@@ -79,7 +79,7 @@ static stop resume(unsigned thread)
 {
     fiber &f = fibers[thread];
     if (f.at == stop::END) return f.at;
-    place.thread = {thread, 0, 0};
+    current.thread = {thread, 0, 0};
     if (f.stack)
         jump(scheduler, f.position);
     else
@@ -87,14 +87,14 @@ static stop resume(unsigned thread)
     return f.at;
 }
 
-void meet_block()
+void block_barrier()
 {
     pause_at(stop::BLOCK);
 }
 
-const offering *exchange(const void *mine, size_t bytes)
+const lane_value *exchange(const void *mine, size_t bytes)
 {
-    offering *all = offered[meetings % 2];
+    lane_value *all = lane_slots[exchanges % 2];
     memcpy(all[lane()].bytes, mine, bytes);
     pause_at(stop::WARP);
     return all;
@@ -103,48 +103,49 @@ const offering *exchange(const void *mine, size_t bytes)
 void defer_copy(void *to, const void *from, size_t bytes)
 {
     if ((reinterpret_cast<uintptr_t>(to) | reinterpret_cast<uintptr_t>(from)) % bytes)
-        misuse("an asynchronous copy is not aligned");
+        report_misuse("an asynchronous copy is not aligned");
     memset(to, 0xff, bytes); /* it may land at any moment */
-    fibers[place.thread.x].copies.push_back({to, from, bytes});
+    fibers[current.thread.x].copies.push_back({to, from, bytes});
 }
 
 void make_copies()
 {
-    std::vector<pending_copy> &copies = fibers[place.thread.x].copies;
+    std::vector<pending_copy> &copies = fibers[current.thread.x].copies;
     for (const pending_copy &c : copies) memcpy(c.to, c.from, c.bytes);
     copies.clear();
 }
 
-static unsigned in_turn(unsigned i, unsigned count, bool backwards)
+static unsigned ordered(unsigned i, unsigned count, bool backwards)
 {
     return backwards ? count - 1 - i : i;
 }
 
-/* Until each of its lanes is at a barrier, or has ended. Returns whether any is at a barrier. */
+/* Runs a warp until each of its lanes is at a barrier or has ended. Returns whether any is at a
+ * barrier. */
 static bool run_warp(unsigned warp, bool backwards)
 {
-    for (;; meetings++) {
+    for (;; exchanges++) {
         int counts[3] = {};
         for (unsigned i = 0; i < LANES; i++)
-            counts[static_cast<int>(resume(warp * LANES + in_turn(i, LANES, backwards)))]++;
-        const int meeting = counts[static_cast<int>(stop::WARP)];
-        if (meeting == 0) return counts[static_cast<int>(stop::BLOCK)] > 0;
-        if (meeting < LANES) misuse("only some lanes of a warp came to a shuffle");
+            counts[static_cast<int>(resume(warp * LANES + ordered(i, LANES, backwards)))]++;
+        const int exchanging = counts[static_cast<int>(stop::WARP)];
+        if (exchanging == 0) return counts[static_cast<int>(stop::BLOCK)] > 0;
+        if (exchanging < LANES) report_misuse("only some lanes of a warp came to a shuffle");
     }
 }
 
 static void run_block(bool backwards)
 {
-    const unsigned warps = place.block_size.x / LANES;
-    for (unsigned thread = 0; thread < place.block_size.x; thread++) {
+    const unsigned warps = current.block_size.x / LANES;
+    for (unsigned thread = 0; thread < current.block_size.x; thread++) {
         fibers[thread].at = stop::BLOCK;
         fibers[thread].copies.clear();
     }
-    memset(place.shared, 0xff, place.shared_bytes);
+    memset(current.shared, 0xff, current.shared_bytes);
     for (bool waiting = true; waiting;) {
         waiting = false;
         for (unsigned i = 0; i < warps; i++)
-            waiting |= run_warp(in_turn(i, warps, backwards), backwards);
+            waiting |= run_warp(ordered(i, warps, backwards), backwards);
     }
 }
 
@@ -155,12 +156,12 @@ void run_grid(const cudaLaunchConfig_t &config, const std::function<void()> &ker
     backwards = !backwards;
     const dim3 size = config.blockDim, grid = config.gridDim;
     if (size.x % LANES || size.x > MAX_THREADS || size.y * size.z * grid.z != 1)
-        misuse("a block must be a row of up to 32 whole warps");
-    place = {{}, {}, size, grid, shared, config.dynamicSmemBytes};
+        report_misuse("a block must be a row of up to 32 whole warps");
+    current = {{}, {}, size, grid, shared, config.dynamicSmemBytes};
     running = &kernel;
     for (unsigned y = 0; y < grid.y; y++) {
         for (unsigned x = 0; x < grid.x; x++) {
-            place.block = {in_turn(x, grid.x, backwards), y, 0};
+            current.block = {ordered(x, grid.x, backwards), y, 0};
             run_block(backwards);
         }
     }

@@ -1,4 +1,4 @@
-/* A kernel's threads on the CPU. Each is a fiber, which runs until it has to meet others. */
+/* A kernel's threads on the CPU. Each is a fiber, which runs until a barrier or a warp shuffle. */
 #pragma once
 
 #include <cstdint>
@@ -12,34 +12,34 @@ namespace emulation
 constexpr int LANES = 32;
 constexpr size_t MAX_SHARED_BYTES = 99 << 10; /* the least that a supported GPU has */
 
-struct thread_place {
+struct thread_state {
     uint3 thread, block;
     dim3 block_size, grid_size;
     char *shared;
     size_t shared_bytes;
 };
 
-extern thread_place place;
+extern thread_state current;
 
 /* Reports a misuse that a GPU might punish with wrong numbers or a hang, and aborts. */
-[[noreturn]] void misuse(const char *what);
+[[noreturn]] void report_misuse(const char *what);
 
 inline int lane()
 {
-    return static_cast<int>(place.thread.x % LANES);
+    return static_cast<int>(current.thread.x % LANES);
 }
 
-void meet_block();
+void block_barrier();
 
-struct offering {
+struct lane_value {
     alignas(8) char bytes[32];
 };
 
-/* Gives what each lane of the warp has offered, which lasts until they have met again. */
-const offering *exchange(const void *mine, size_t bytes);
+/* Returns the value that each lane of the warp passed. The array lasts until the next exchange. */
+const lane_value *exchange(const void *mine, size_t bytes);
 
-template <class T> struct offerings {
-    const offering *all;
+template <class T> struct lane_values {
+    const lane_value *all;
 
     T operator[](int of_lane) const
     {
@@ -49,9 +49,9 @@ template <class T> struct offerings {
     }
 };
 
-template <class T> offerings<T> meet_warp(const T &mine)
+template <class T> lane_values<T> warp_exchange(const T &mine)
 {
-    static_assert(sizeof mine <= sizeof(offering));
+    static_assert(sizeof mine <= sizeof(lane_value));
     return {exchange(&mine, sizeof mine)};
 }
 
@@ -61,7 +61,7 @@ void make_copies();
 
 void run_grid(const cudaLaunchConfig_t &config, const std::function<void()> &kernel);
 
-/* Queues that. */
+/* Enqueues run_grid on the configuration's stream. */
 cudaError_t launch(const cudaLaunchConfig_t &config, const void *name,
                    std::function<void()> kernel);
 

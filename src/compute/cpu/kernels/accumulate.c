@@ -1,4 +1,4 @@
-/* Adding one share of a gradient to a sink. */
+/* Adding one micro-batch's gradient to an accumulator, and the sum_rows operation. */
 #include "compute/cpu/kernels/accumulate.h"
 
 #include "compute/cpu/kernels/kernels.h"

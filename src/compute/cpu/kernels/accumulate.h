@@ -1,7 +1,7 @@
-/* Adding one share of a gradient to a sink.
+/* Adding one micro-batch's gradient to an accumulator.
  *
- * Threads add disjoint pieces with grad_accum_add and each report their peak; when all have,
- * grad_accum_commit counts the share in the sink's bound. */
+ * Threads add disjoint pieces with grad_accum_add, and each reports the largest magnitude that it
+ * saw. When all have done so, grad_accum_commit adds that peak to the accumulator's bound. */
 #pragma once
 
 #include "compute/cpu/vec/vec.h"

@@ -1,16 +1,17 @@
-/* The experts' activations, with the router's gate folded in.
+/* The experts' activation functions, with the router's gate folded in.
  *
- * Gating the hidden values rather than the expert's output is the same mathematics, and means that
- * backward needs only `pre`: neither the hidden values nor the outputs are kept. */
+ * Gating the hidden values rather than the expert's output is the same mathematics, and then the
+ * backward pass needs only the pre-activations: neither the hidden values nor the outputs are
+ * saved. */
 #include "compute/cpu/kernels/kernels.h"
 
 typedef struct {
     vec value, slope;
-} curve;
+} value_and_slope;
 
 /* With t = 1 / (1 + 0.375 |x|), the normal distribution's tail beyond |x| is t * exp(p(t) - x^2/2).
  * The polynomial is a least-squares fit over 0 <= |x| <= 10, good to 2e-7. */
-VEC_INLINE curve gelu(vec x)
+VEC_INLINE value_and_slope gelu(vec x)
 {
     static const float fit[] = {-0.947661817F, 2.11425447F,  -2.23891902F, 1.00881493F,
                                 -0.327263176F, 0.436744064F, 0.991191745F, -1.89933896F};
@@ -19,55 +20,57 @@ VEC_INLINE curve gelu(vec x)
     vec p = vec_splat(0.169030383F);
     UNROLLED
     for (int i = 0; i < 8; i++) p = vec_fma(p, t, vec_splat(fit[i]));
-    const vec bell = vec_exp(vec_mul(vec_mul(x, x), vec_splat(-0.5F)));
-    const vec tail = vec_mul(vec_mul(t, vec_exp(p)), bell);
-    const vec below = vec_if_less(x, vec_zero(), tail, vec_sub(one, tail));
-    return (curve){vec_mul(x, below), vec_fma(vec_mul(x, bell), vec_splat(0.39894228F), below)};
+    const vec gaussian = vec_exp(vec_mul(vec_mul(x, x), vec_splat(-0.5F)));
+    const vec tail = vec_mul(vec_mul(t, vec_exp(p)), gaussian);
+    const vec cdf = vec_if_less(x, vec_zero(), tail, vec_sub(one, tail));
+    return (value_and_slope){vec_mul(x, cdf),
+                             vec_fma(vec_mul(x, gaussian), vec_splat(0.39894228F), cdf)};
 }
 
 /* (1 + tanh(u)) / 2 is sigmoid(2u), where u = sqrt(2 / pi) * (x + 0.044715 x^3). */
-VEC_INLINE curve gelu_tanh(vec x)
+VEC_INLINE value_and_slope gelu_tanh(vec x)
 {
     const vec one = vec_splat(1), linear = vec_splat(1.59576912F), square = vec_mul(x, x);
     const vec s = vec_sigmoid(vec_mul(x, vec_fma(square, vec_splat(0.0713548163F), linear)));
     const vec value = vec_mul(x, s), rise = vec_fma(square, vec_splat(0.214064449F), linear);
-    return (curve){value, vec_fma(vec_mul(value, vec_sub(one, s)), rise, s)};
+    return (value_and_slope){value, vec_fma(vec_mul(value, vec_sub(one, s)), rise, s)};
 }
 
-VEC_INLINE curve silu(vec x)
+VEC_INLINE value_and_slope silu(vec x)
 {
     const vec s = vec_sigmoid(x), value = vec_mul(x, s);
-    return (curve){value, vec_fma(value, vec_sub(vec_splat(1), s), s)};
+    return (value_and_slope){value, vec_fma(value, vec_sub(vec_splat(1), s), s)};
 }
 
-VEC_INLINE curve squared_relu(vec x, float scale, float shift)
+VEC_INLINE value_and_slope squared_relu(vec x, float scale, float shift)
 {
     const vec above = vec_max(vec_zero(), x), scaled = vec_mul(above, vec_splat(scale));
-    return (curve){vec_fma(scaled, above, vec_splat(shift)), vec_add(scaled, scaled)};
+    return (value_and_slope){vec_fma(scaled, above, vec_splat(shift)), vec_add(scaled, scaled)};
 }
 
-VEC_INLINE curve smelu(vec x)
+VEC_INLINE value_and_slope smelu(vec x)
 {
     const vec two = vec_splat(2);
-    const curve bend = squared_relu(vec_add(x, two), 0.125F, 0);
-    return (curve){vec_if_less(x, two, bend.value, x),
-                   vec_if_less(x, two, bend.slope, vec_splat(1))};
+    const value_and_slope quadratic = squared_relu(vec_add(x, two), 0.125F, 0);
+    return (value_and_slope){vec_if_less(x, two, quadratic.value, x),
+                             vec_if_less(x, two, quadratic.slope, vec_splat(1))};
 }
 
-static_assert(ACTIVATION_COUNT == 9, "a new activation needs a curve here");
+static_assert(ACTIVATION_COUNT == 9, "a new activation needs a case here");
 
-VEC_INLINE curve curve_at(activation kind, vec x)
+VEC_INLINE value_and_slope activation_at(activation kind, vec x)
 {
     const vec zero = vec_zero(), one = vec_splat(1);
     if (kind == ACTIVATION_SWIGLU || kind == ACTIVATION_SILU) return silu(x);
     if (kind == ACTIVATION_GELU) return gelu(x);
-    if (kind == ACTIVATION_RELU) return (curve){vec_max(zero, x), vec_if_less(zero, x, one, zero)};
+    if (kind == ACTIVATION_RELU)
+        return (value_and_slope){vec_max(zero, x), vec_if_less(zero, x, one, zero)};
     if (kind == ACTIVATION_GELU_TANH) return gelu_tanh(x);
     if (kind == ACTIVATION_SQUARED_RELU) return squared_relu(x, 1, 0);
     if (kind == ACTIVATION_STAR_RELU) return squared_relu(x, 0.8944F, -0.4472F);
     if (kind == ACTIVATION_SMELU) return smelu(x);
     const vec leaky_slope = vec_if_less(zero, x, one, vec_splat(0.01F));
-    return (curve){vec_mul(x, leaky_slope), leaky_slope};
+    return (value_and_slope){vec_mul(x, leaky_slope), leaky_slope};
 }
 
 typedef struct {
@@ -88,7 +91,7 @@ static void forward_rows(const void *job, int64_t begin, int64_t end, void *scra
         const vec gate = vec_splat(j.gate ? j.gate[row] : 1);
         for (int64_t i = 0; i < width; i += LANES) {
             const int64_t left = width - i;
-            vec value = curve_at(j.kind, vec_load_n(pre + i, left)).value;
+            vec value = activation_at(j.kind, vec_load_n(pre + i, left)).value;
             if (j.kind == ACTIVATION_SWIGLU)
                 value = vec_mul(value, vec_load_n(pre + width + i, left));
             vec_store_n(hidden + i, vec_mul(value, gate), left);
@@ -107,7 +110,7 @@ static void backward_rows(const void *job, int64_t begin, int64_t end, void *scr
     (void)scratch;
     const activation_job j = *(const activation_job *)job;
     const int64_t width = j.hidden.cols;
-    const bool paired = j.kind == ACTIVATION_SWIGLU;
+    const bool is_glu = j.kind == ACTIVATION_SWIGLU;
     for (int64_t row = begin; row < end; row++) {
         const float *pre = tensor_row(j.pre, row);
         float *hidden = tensor_row(j.hidden, row), *dpre = tensor_row(j.dpre, row);
@@ -115,13 +118,13 @@ static void backward_rows(const void *job, int64_t begin, int64_t end, void *scr
         vec dgate = vec_zero();
         for (int64_t i = 0; i < width; i += LANES) {
             const int64_t left = width - i;
-            const curve a = curve_at(j.kind, vec_load_n(pre + i, left));
-            const vec b = paired ? vec_load_n(pre + width + i, left) : vec_splat(1);
+            const value_and_slope a = activation_at(j.kind, vec_load_n(pre + i, left));
+            const vec b = is_glu ? vec_load_n(pre + width + i, left) : vec_splat(1);
             const vec ungated = vec_mul(a.value, b);
             const vec dhidden = vec_load_n(hidden + i, left), d = vec_mul(dhidden, gate);
             dgate = vec_fma(dhidden, ungated, dgate);
             vec_store_n(dpre + i, vec_mul(vec_mul(d, b), a.slope), left);
-            if (paired) vec_store_n(dpre + width + i, vec_mul(d, a.value), left);
+            if (is_glu) vec_store_n(dpre + width + i, vec_mul(d, a.value), left);
             vec_store_n(hidden + i, vec_mul(ungated, gate), left);
         }
         if (j.dgate) j.dgate[row] = vec_sum(dgate);

@@ -1,4 +1,5 @@
-/* Attention, a block of keys at a time, with the softmax kept up to date as they come. */
+/* Attention's forward pass, as in FlashAttention: a block of keys at a time, with an online
+ * softmax. */
 #include "compute/cpu/kernels/attention_block.h"
 #include "compute/cpu/kernels/row.h"
 
@@ -7,10 +8,11 @@
 /* For each query: the largest score so far, and the sum of exp(score - largest). */
 typedef struct {
     float largest[BLOCK], sum[BLOCK];
-} running_softmax;
+} online_softmax;
 
-/* Turns new scores into unnormalised probabilities, and rescales what was gathered before. */
-static void absorb(running_softmax *state, tensor scores, tensor gathered)
+/* Turns a block of scores into unnormalised probabilities, and rescales the weighted sum of the
+ * earlier blocks' values. */
+static void online_softmax_update(online_softmax *state, tensor scores, tensor weighted_sum)
 {
     for (int64_t i = 0; i < scores.cols; i += LANES) {
         const vec before = vec_load(state->largest + i);
@@ -23,52 +25,54 @@ static void absorb(running_softmax *state, tensor scores, tensor gathered)
             vec_store(at, probability);
             sum = vec_add(sum, probability);
         }
-        const vec shrink = vec_exp(vec_sub(before, largest));
+        const vec rescale = vec_exp(vec_sub(before, largest));
         vec_store(state->largest + i, largest);
-        vec_store(state->sum + i, vec_fma(vec_load(state->sum + i), shrink, sum));
-        for (int64_t d = 0; d < gathered.rows; d++) {
-            float *at = tensor_row(gathered, d) + i;
-            vec_store(at, vec_mul(vec_load(at), shrink));
+        vec_store(state->sum + i, vec_fma(vec_load(state->sum + i), rescale, sum));
+        for (int64_t d = 0; d < weighted_sum.rows; d++) {
+            float *at = tensor_row(weighted_sum, d) + i;
+            vec_store(at, vec_mul(vec_load(at), rescale));
         }
     }
 }
 
-/* After the softmax has summed them. */
-static void drop(const attention_problem *p, const query_block *q, int64_t key, tensor scores)
+/* Dropout comes after the softmax has summed the probabilities. */
+static void apply_dropout(const attention_problem *p, const query_block *q, int64_t key,
+                          tensor scores)
 {
-    _Alignas(64) float room[BLOCK * BLOCK];
-    const tensor factors = ISA(block_factors)(room, p, q, key, scores.rows);
+    _Alignas(64) float buffer[BLOCK * BLOCK];
+    const tensor mask = ISA(block_dropout_mask)(buffer, p, q, key, scores.rows);
     for (int64_t row = 0; row < scores.rows; row++) {
         float *at = tensor_row(scores, row);
-        row_multiply(at, at, tensor_row(factors, row), scores.cols);
+        row_multiply(at, at, tensor_row(mask, row), scores.cols);
     }
 }
 
 static void attend(const attention_problem *p, const query_block *q, float *scratch)
 {
-    _Static_assert(MAX_PIECES >= 4, "the pieces below fit in a thread's scratch");
-    const tensor queries = ISA(block_transpose)(take_block(&scratch, p), block_of(p, q, p->q));
-    const tensor gathered = {take_block(&scratch, p), p->head_dim, q->lanes, BLOCK};
-    float *score_room = take_block(&scratch, p), *key_room = take_block(&scratch, p);
+    _Static_assert(MAX_SCRATCH_BLOCKS >= 4, "the blocks below fit in a thread's scratch");
+    const tensor queries = ISA(block_transpose)(alloc_block(&scratch, p), block_of(p, q, p->q));
+    const tensor weighted_sum = {alloc_block(&scratch, p), p->head_dim, q->lanes, BLOCK};
+    float *score_buffer = alloc_block(&scratch, p), *key_buffer = alloc_block(&scratch, p);
     for (int64_t d = 0; d < p->head_dim; d++)
         row_scale(tensor_row(queries, d), tensor_row(queries, d), p->scale, q->lanes);
-    memset(gathered.data, 0, (size_t)p->head_dim * BLOCK * sizeof(float));
-    running_softmax state = {0};
+    memset(weighted_sum.data, 0, (size_t)p->head_dim * BLOCK * sizeof(float));
+    online_softmax state = {0};
     for (int i = 0; i < BLOCK; i++) state.largest[i] = -FLT_MAX;
 
     for (int64_t key = q->key_from; key < q->key_to; key += BLOCK) {
-        const tensor keys = ISA(block_copy)(key_room, keys_of(p, q, key, p->k));
-        const tensor scores = {score_room, keys.rows, q->lanes, BLOCK};
+        const tensor keys = ISA(block_copy)(key_buffer, keys_of(p, q, key, p->k));
+        const tensor scores = {score_buffer, keys.rows, q->lanes, BLOCK};
         ISA(block_multiply)(scores, keys, false, queries, false, keys_of(p, q, key, p->v));
         ISA(block_mask)(p, q, key, scores);
-        absorb(&state, scores, gathered);
-        if (p->dropout != 0) drop(p, q, key, scores);
-        const tensor values = ISA(block_copy)(key_room, keys_of(p, q, key, p->v));
-        ISA(block_multiply)(gathered, values, true, scores, true, keys_of(p, q, key + BLOCK, p->k));
+        online_softmax_update(&state, scores, weighted_sum);
+        if (p->dropout != 0) apply_dropout(p, q, key, scores);
+        const tensor values = ISA(block_copy)(key_buffer, keys_of(p, q, key, p->v));
+        ISA(block_multiply)
+        (weighted_sum, values, true, scores, true, keys_of(p, q, key + BLOCK, p->k));
     }
 
     const tensor out = block_of(p, q, p->out);
-    ISA(block_put_back)(out, gathered);
+    ISA(block_untranspose)(out, weighted_sum);
     for (int64_t i = 0; i < q->count; i++) {
         float *stats = tensor_row(p->stats, q->row + i) + 2 * q->head;
         stats[0] = state.largest[i];
@@ -82,7 +86,7 @@ typedef struct {
     int64_t blocks;
 } attention_job;
 
-/* Late blocks see the most keys, if any do, so they go first. */
+/* In causal attention the late blocks of queries see the most keys, so they go first. */
 static void run_tasks(const void *job, int64_t begin, int64_t end, void *scratch)
 {
     const attention_job *j = job;
@@ -96,6 +100,6 @@ static void run_tasks(const void *job, int64_t begin, int64_t end, void *scratch
 
 void ISA(attention)(device *dev, const attention_problem *p)
 {
-    const attention_job job = {p, ISA(most_blocks)(p)};
+    const attention_job job = {p, ISA(max_query_blocks)(p)};
     parallel_for(dev, run_tasks, &job, p->sequences * p->heads * job.blocks, 1);
 }

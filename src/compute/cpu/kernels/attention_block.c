@@ -1,4 +1,4 @@
-/* Blocks of queries and keys, and their scores. */
+/* Copying, multiplying and masking attention's blocks of queries, keys and scores. */
 #include "compute/cpu/kernels/attention_block.h"
 
 #include "compute/cpu/kernels/microkernel.h"
@@ -24,7 +24,7 @@ query_block ISA(query_block_at)(const attention_problem *p, int64_t sequence, in
     return q;
 }
 
-int64_t ISA(most_blocks)(const attention_problem *p)
+int64_t ISA(max_query_blocks)(const attention_problem *p)
 {
     int64_t longest = 0;
     for (int64_t s = 0; s < p->sequences; s++)
@@ -51,7 +51,7 @@ tensor ISA(block_transpose)(float *to, tensor from)
     return (tensor){to, from.cols, round_up(from.rows, LANES), BLOCK};
 }
 
-void ISA(block_put_back)(tensor to, tensor from)
+void ISA(block_untranspose)(tensor to, tensor from)
 {
     const int64_t whole_rows = to.rows / LANES * LANES, whole_cols = to.cols / LANES * LANES;
     for (int64_t col = 0; col < whole_cols; col += LANES) {
@@ -66,7 +66,8 @@ void ISA(block_put_back)(tensor to, tensor from)
     }
 }
 
-void ISA(block_multiply)(tensor c, tensor a, bool transposed, tensor b, bool resume, tensor soon)
+void ISA(block_multiply)(tensor c, tensor a, bool transposed, tensor b, bool resume,
+                         tensor prefetch)
 {
     const int64_t row_step = transposed ? 1 : a.stride;
     prefetch_list list;
@@ -78,15 +79,15 @@ void ISA(block_multiply)(tensor c, tensor a, bool transposed, tensor b, bool res
                           .b_panel = PANEL,
                           .c_stride = c.stride,
                           .resume = resume,
-                          .ahead = list.at};
+                          .prefetch = list.at};
     for (int64_t row = 0; row < c.rows; row += s.rows) {
         s.rows = microkernel_rows(c.rows - row);
         s.c = tensor_row(c, row);
         for (int i = 0; i < s.rows; i++) s.a[i] = a.data + (row + i) * row_step;
 
         list.count = 0;
-        for (int64_t i = row; i < min_i64(row + s.rows, soon.rows); i++)
-            prefetch_add(&list, tensor_row(soon, i), soon.cols * (int64_t)sizeof(float));
+        for (int64_t i = row; i < min_i64(row + s.rows, prefetch.rows); i++)
+            prefetch_add(&list, tensor_row(prefetch, i), prefetch.cols * (int64_t)sizeof(float));
         s.prefetch_count = list.count;
         ISA(microkernel)(&s);
     }
@@ -94,7 +95,7 @@ void ISA(block_multiply)(tensor c, tensor a, bool transposed, tensor b, bool res
 
 void ISA(block_mask)(const attention_problem *p, const query_block *q, int64_t key, tensor scores)
 {
-    const vec hidden = vec_splat(-INFINITY);
+    const vec masked = vec_splat(-INFINITY);
     for (int64_t row = 0; row < scores.rows; row++) {
         /* The queries of this block that see the key are from `first` up to `end`. */
         const int64_t own = key + row - q->position;
@@ -106,20 +107,20 @@ void ISA(block_mask)(const attention_problem *p, const query_block *q, int64_t k
         for (int64_t i = 0; i < q->lanes; i += LANES) {
             float *at = tensor_row(scores, row) + i;
             vec s = vec_load(at);
-            s = vec_if_less(vec_lane_numbers(), vec_splat((float)(first - i)), hidden, s);
-            s = vec_if_less(vec_lane_numbers(), vec_splat((float)(end - i)), s, hidden);
+            s = vec_if_less(vec_lane_numbers(), vec_splat((float)(first - i)), masked, s);
+            s = vec_if_less(vec_lane_numbers(), vec_splat((float)(end - i)), s, masked);
             vec_store(at, s);
         }
     }
 }
 
-tensor ISA(block_factors)(float *room, const attention_problem *p, const query_block *q,
-                          int64_t key, int64_t keys)
+tensor ISA(block_dropout_mask)(float *buffer, const attention_problem *p, const query_block *q,
+                               int64_t key, int64_t keys)
 {
     _Alignas(64) float drawn[BLOCK * BLOCK];
     const uint64_t first = (uint64_t)q->head << 32 | (uint64_t)key;
     for (int64_t i = 0; i < q->count; i++)
         random_factors(key_of_row(&p->keys, q->row + i), first, keys, p->dropout,
                        drawn + i * BLOCK);
-    return ISA(block_transpose)(room, (tensor){drawn, q->count, keys, BLOCK});
+    return ISA(block_transpose)(buffer, (tensor){drawn, q->count, keys, BLOCK});
 }

@@ -1,12 +1,12 @@
-/* The gradient of a grouped product's biases: dy, summed over a matrix's rows in their order. */
+/* The bias gradients of dense and grouped GEMMs: dy, summed over a matrix's rows in order. */
 #include "compute/cpu/kernels/accumulate.h"
 #include "compute/cpu/kernels/kernels.h"
 #include "compute/cpu/kernels/pack.h"
 #include "compute/cpu/kernels/row.h"
 
 enum {
-    PIECE = 256,   /* columns that a task sums */
-    RUN_ROWS = 64, /* are summed by themselves first, which rounds less than one long chain */
+    PIECE = 256,       /* columns that a task sums */
+    PARTIAL_ROWS = 64, /* rows in a partial sum, which loses less to rounding than one long sum */
 };
 
 typedef struct {
@@ -19,7 +19,7 @@ typedef struct {
 static void sum_pieces(const void *job, int64_t begin, int64_t end, void *scratch)
 {
     const bias_job *j = job;
-    float *sum = scratch, *run = sum + PIECE;
+    float *sum = scratch, *partial = sum + PIECE;
     for (int64_t task = begin; task < end; task++) {
         const int64_t matrix = task / j->pieces, col = task % j->pieces * PIECE;
         const weight *bias = &j->w.biases[matrix * j->w.parts + j->part];
@@ -28,11 +28,11 @@ static void sum_pieces(const void *job, int64_t begin, int64_t end, void *scratc
         if (!wants_grad(bias->grad)) continue;
         memset(sum, 0, sizeof(float[2][PIECE]));
         for (int64_t i = 1, row = span.begin; i <= span.count; i++, row++) {
-            row_add_scaled(run, indexed_row(j->dy, row) + j->dy_col + col,
-                           j->w.bias_gate ? j->w.bias_gate[row] : 1, run, cols);
-            if (i % RUN_ROWS && i < span.count) continue;
-            row_add(sum, sum, run, cols);
-            memset(run, 0, (size_t)cols * sizeof *run);
+            row_add_scaled(partial, indexed_row(j->dy, row) + j->dy_col + col,
+                           j->w.bias_gate ? j->w.bias_gate[row] : 1, partial, cols);
+            if (i % PARTIAL_ROWS && i < span.count) continue;
+            row_add(sum, sum, partial, cols);
+            memset(partial, 0, (size_t)cols * sizeof *partial);
         }
         ISA(grad_accum_report_peak)
         (bias->grad, ISA(grad_accum_add)(bias->grad, col, sum, cols, vec_zero()));

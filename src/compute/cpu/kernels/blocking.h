@@ -1,27 +1,30 @@
-/* How products are cut into blocks that fit the cache and tasks that keep the threads busy.
- * Nothing here affects a result. */
+/* How a GEMM is cut into blocks that fit the cache, and into tasks that keep the threads busy.
+ * "Depth" is the dimension that is summed over, K in BLAS. Nothing here affects a result. */
 #pragma once
 
 #include "base/integer.h"
 #include "compute/cpu/kernels/microkernel.h"
 #include "compute/cpu/parallel_for.h"
 
+/* The limits on a packed block's depth, columns and floats. */
 enum {
-    MAX_DEPTH = 512,           /* of a packed block */
-    MAX_COLS = 1024,           /* of a packed block */
-    MAX_PACKED = 128 * 1024,   /* floats in a packed block */
-    COLS_MULTIPLE = 4 * LANES, /* whole panels on every instruction set */
+    MAX_DEPTH = 512,
+    MAX_COLS = 1024,
+    MAX_PACKED = 128 * 1024,
+    COLS_MULTIPLE = 4 * LANES, /* This many columns are whole panels on every instruction set. */
 };
 
-/* The size of each piece when `total` is cut evenly into as few as possible of at most `most`. */
+/* The size of each piece when `total` is cut evenly into as few pieces as possible of at most
+ * `most`, rounded up to `multiple`. */
 static inline int64_t even_piece(int64_t total, int64_t most, int64_t multiple)
 {
     const int64_t pieces = max_i64(ceil_div(total, most), 1);
     return max_i64(round_up(ceil_div(total, pieces), multiple), multiple);
 }
 
-/* Columns of a packed block that takes at most `bytes`. One as large as the cache spills a little,
- * which costs less than the extra passes over the other factor that narrower blocks need. */
+/* The columns of a packed block that takes at most `bytes`. A block as large as the cache spills a
+ * little, which costs less than the extra passes over the other operand that narrower blocks
+ * need. */
 static inline int64_t block_cols(int64_t bytes, int64_t cols, int64_t depth)
 {
     const int64_t floats = min_i64(bytes / 4, MAX_PACKED);
@@ -33,8 +36,8 @@ typedef struct {
     int64_t rows, cols;
 } task_shape;
 
-/* Halves tasks until the threads can share an output of `rows` x `cols` evenly. Small tasks pack
- * more for the same work, so they are only made to give every thread one. */
+/* Halves the task until an output of `rows` x `cols` divides evenly among the threads. Small tasks
+ * pack more for the same work, so they are made only to give every thread a task. */
 static inline task_shape split_for_threads(const device *dev, task_shape task, int64_t rows,
                                            int64_t cols)
 {

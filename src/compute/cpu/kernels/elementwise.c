@@ -1,4 +1,4 @@
-/* Scaling and adding rows, and disturbing them at random. */
+/* Scaling and adding rows; dropout, noise and jitter; and the random keys of routed rows. */
 #include "compute/cpu/kernels/kernels.h"
 #include "compute/cpu/kernels/row.h"
 #include "compute/row_rng.h"
@@ -30,16 +30,16 @@ typedef struct {
     noise_kind kind;
     tensor y, x;
     float size;
-    row_rng keys;
-} disturb_job;
+    row_rng rng;
+} noise_job;
 
-static void disturb_rows(const void *job, int64_t begin, int64_t end, void *scratch)
+static void noise_rows(const void *job, int64_t begin, int64_t end, void *scratch)
 {
     enum { PIECE = 4096 };
-    const disturb_job *j = job;
+    const noise_job *j = job;
     float *drawn = scratch;
     for (int64_t row = begin; row < end; row++) {
-        const random_key key = key_of_row(&j->keys, row);
+        const random_key key = key_of_row(&j->rng, row);
         for (int64_t col = 0; col < j->y.cols; col += PIECE) {
             const int64_t count = min_i64(PIECE, j->y.cols - col);
             const float *x = tensor_row(j->x, row) + col;
@@ -59,33 +59,33 @@ static void disturb_rows(const void *job, int64_t begin, int64_t end, void *scra
     }
 }
 
-void ISA(apply_noise)(device *dev, noise_kind kind, tensor y, tensor x, float size, row_rng keys)
+void ISA(apply_noise)(device *dev, noise_kind kind, tensor y, tensor x, float size, row_rng rng)
 {
-    const disturb_job job = {kind, y, x, size, keys};
-    parallel_for(dev, disturb_rows, &job, y.rows, row_grain(16 * y.cols));
+    const noise_job job = {kind, y, x, size, rng};
+    parallel_for(dev, noise_rows, &job, y.rows, row_grain(16 * y.cols));
 }
 
 typedef struct {
-    random_key *made;
+    random_key *row_keys;
     const routing *r;
-    row_rng keys;
+    row_rng rng;
 } choice_job;
 
-static void key_choices(const void *job, int64_t begin, int64_t end, void *scratch)
+static void derive_choice_keys(const void *job, int64_t begin, int64_t end, void *scratch)
 {
     (void)scratch;
     const choice_job *j = job;
     const int64_t k = j->r->gates.cols;
     for (int64_t t = begin; t < end; t++) {
-        const random_key key = key_of_row(&j->keys, t);
+        const random_key key = key_of_row(&j->rng, t);
         for (int64_t slot = 0; slot < k; slot++) {
             const int32_t row = j->r->place[t * k + slot];
-            if (row != NO_ROW) j->made[row] = random_key_at(key, (uint64_t)slot, 0);
+            if (row != NO_ROW) j->row_keys[row] = random_key_at(key, (uint64_t)slot, 0);
         }
     }
 }
 
-void ISA(choice_rng)(device *dev, random_key *made, const routing *r, row_rng keys)
+void ISA(choice_rng)(device *dev, random_key *row_keys, const routing *r, row_rng rng)
 {
-    parallel_for(dev, key_choices, &(choice_job){made, r, keys}, r->gates.rows, 512);
+    parallel_for(dev, derive_choice_keys, &(choice_job){row_keys, r, rng}, r->gates.rows, 512);
 }

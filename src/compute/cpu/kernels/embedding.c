@@ -27,8 +27,8 @@ typedef struct {
     tensor dy;
     const int32_t *ids;
     int32_t skip;
-    const int32_t *first; /* of each id: its first token */
-    const int32_t *next;  /* of each token: the next with the same id, or -1 */
+    const int32_t *first; /* for each id, the first token that has it */
+    const int32_t *next;  /* for each token, the next token with the same id, or -1 */
 } gradient_job;
 
 /* The first token with an id sums all the rows of that id, in their order. */

@@ -1,5 +1,5 @@
-/* The CPU's operations. This folder is compiled once for each instruction set, and ISA() keeps the
- * copies apart. compute/operations.h says what each one does. */
+/* Declares the CPU's operations, which compute/operations.h describes. This folder is compiled once
+ * for each instruction set, and ISA() gives each copy of a function its own name. */
 #pragma once
 
 #include "base/integer.h"

@@ -1,4 +1,4 @@
-/* Rows cut down to their directions, for the cosine gate. */
+/* L2 normalisation of rows, for the cosine router. */
 #include "base/pinned_math.h"
 #include "compute/cpu/kernels/kernels.h"
 #include "compute/cpu/kernels/row.h"
@@ -7,57 +7,57 @@ typedef struct {
     tensor out, x, dy;
     const float *log_length;
     float *dlog_length;
-} direction_job;
+} normalize_job;
 
-static float length_wanted(const direction_job *j)
+static float target_norm(const normalize_job *j)
 {
     if (!j->log_length) return 1;
-    return (float)pinned_exp(*j->log_length > LARGEST_LOG_LENGTH ? LARGEST_LOG_LENGTH
-                                                                 : *j->log_length);
+    return (float)pinned_exp(*j->log_length > MAX_LOG_LENGTH ? MAX_LOG_LENGTH : *j->log_length);
 }
 
-static float length_of(tensor x, int64_t row)
+static float l2_norm(tensor x, int64_t row)
 {
     const float length = sqrtf(row_dot(tensor_row(x, row), tensor_row(x, row), x.cols));
-    return length < SHORTEST_LENGTH ? SHORTEST_LENGTH : length;
+    return length < L2_NORM_EPS ? L2_NORM_EPS : length;
 }
 
 static void forward_rows(const void *job, int64_t begin, int64_t end, void *scratch)
 {
     (void)scratch;
-    const direction_job *j = job;
-    const float wanted = length_wanted(j);
+    const normalize_job *j = job;
+    const float target = target_norm(j);
     for (int64_t row = begin; row < end; row++)
-        row_scale(tensor_row(j->out, row), tensor_row(j->x, row), wanted / length_of(j->x, row),
+        row_scale(tensor_row(j->out, row), tensor_row(j->x, row), target / l2_norm(j->x, row),
                   j->x.cols);
 }
 
 void ISA(l2_normalize)(device *dev, tensor y, tensor x, const float *log_length)
 {
-    const direction_job job = {y, x, .log_length = log_length};
+    const normalize_job job = {y, x, .log_length = log_length};
     parallel_for(dev, forward_rows, &job, x.rows, row_grain(x.cols));
 }
 
-/* dx is dy without its part along x, scaled as x was. That part is what changes the length. */
+/* dx is dy minus its projection on x, scaled as x was. The projection gives log_length's
+ * gradient. */
 static void backward_rows(const void *job, int64_t begin, int64_t end, void *scratch)
 {
     (void)scratch;
-    const direction_job *j = job;
-    const float wanted = length_wanted(j);
+    const normalize_job *j = job;
+    const float target = target_norm(j);
     for (int64_t row = begin; row < end; row++) {
         const float *x = tensor_row(j->x, row), *dy = tensor_row(j->dy, row);
-        const float length = length_of(j->x, row), along = row_dot(x, dy, j->x.cols) / length;
+        const float length = l2_norm(j->x, row), projection = row_dot(x, dy, j->x.cols) / length;
         float *dx = tensor_row(j->out, row);
-        row_add_scaled(dx, x, length > SHORTEST_LENGTH ? -along / length : 0, dy, j->x.cols);
-        row_scale(dx, dx, wanted / length, j->x.cols);
+        row_add_scaled(dx, x, length > L2_NORM_EPS ? -projection / length : 0, dy, j->x.cols);
+        row_scale(dx, dx, target / length, j->x.cols);
         if (j->log_length)
-            j->dlog_length[row] = *j->log_length > LARGEST_LOG_LENGTH ? 0 : wanted * along;
+            j->dlog_length[row] = *j->log_length > MAX_LOG_LENGTH ? 0 : target * projection;
     }
 }
 
 void ISA(l2_normalize_backward)(device *dev, tensor dx, float *dlog_length, tensor dy, tensor x,
                                 const float *log_length)
 {
-    const direction_job job = {dx, x, dy, log_length, dlog_length};
+    const normalize_job job = {dx, x, dy, log_length, dlog_length};
     parallel_for(dev, backward_rows, &job, x.rows, row_grain(x.cols));
 }

@@ -1,4 +1,4 @@
-/* Layer normalisation. The variance is taken about the mean, in a pass of its own. */
+/* LayerNorm. The variance is taken about the mean, in a second pass over the row. */
 #include "compute/cpu/kernels/kernels.h"
 #include "compute/cpu/kernels/row.h"
 
@@ -27,15 +27,15 @@ static void forward_rows(const void *job, int64_t begin, int64_t end, void *scra
         for (int64_t i = 0; i < width; i += LANES) sum = vec_add(sum, vec_load_n(x + i, width - i));
         const float mean = vec_sum(sum) / (float)width;
         for (int64_t i = 0; i < width; i += LANES) {
-            const vec apart = centred(x + i, width - i, mean);
-            squares = vec_fma(apart, apart, squares);
+            const vec deviation = centred(x + i, width - i, mean);
+            squares = vec_fma(deviation, deviation, squares);
         }
         const float scale = 1 / sqrtf(vec_sum(squares) / (float)width + j.eps);
         for (int64_t i = 0; i < width; i += LANES) {
             const int64_t left = width - i;
-            const vec unit = vec_mul(centred(x + i, left, mean), vec_splat(scale));
+            const vec normed = vec_mul(centred(x + i, left, mean), vec_splat(scale));
             const vec gain = vec_load_n(j.gain + i, left), bias = vec_load_n(j.bias + i, left);
-            vec_store_n(y + i, vec_fma(unit, gain, bias), left);
+            vec_store_n(y + i, vec_fma(normed, gain, bias), left);
         }
         j.stats[2 * row] = mean;
         j.stats[2 * row + 1] = scale;
@@ -54,8 +54,8 @@ typedef struct {
     const float *stats, *gain;
 } backward_job;
 
-/* With unit = (x - mean) * scale and g = dy * gain:
- * dx = scale * (g - mean(g) - unit * mean(g * unit)). */
+/* With normed = (x - mean) * scale and g = dy * gain: dx = scale * (g - mean(g) - normed * mean(g *
+ * normed)). */
 static void backward_row(const backward_job *j, int64_t row, float *dgain, float *dbias)
 {
     const int64_t width = j->x.cols;
@@ -64,24 +64,25 @@ static void backward_row(const backward_job *j, int64_t row, float *dgain, float
     float *dx = tensor_row(j->dx, row);
     const vec scale = vec_splat(j->stats[2 * row + 1]);
 
-    vec level = vec_zero(), along = vec_zero();
+    vec mean_g = vec_zero(), mean_g_normed = vec_zero();
     for (int64_t i = 0; i < width; i += LANES) {
         const int64_t left = width - i;
-        const vec unit = vec_mul(centred(x + i, left, mean), scale), d = vec_load_n(dy + i, left);
+        const vec normed = vec_mul(centred(x + i, left, mean), scale), d = vec_load_n(dy + i, left);
         const vec g = vec_mul(d, vec_load_n(gain + i, left));
-        level = vec_add(level, g);
-        along = vec_fma(g, unit, along);
-        vec_store_n(dgain + i, vec_fma(d, unit, vec_load_n(dgain + i, left)), left);
+        mean_g = vec_add(mean_g, g);
+        mean_g_normed = vec_fma(g, normed, mean_g_normed);
+        vec_store_n(dgain + i, vec_fma(d, normed, vec_load_n(dgain + i, left)), left);
         vec_store_n(dbias + i, vec_add(d, vec_load_n(dbias + i, left)), left);
     }
-    level = vec_splat(vec_sum(level) / (float)width);
-    along = vec_splat(-vec_sum(along) / (float)width);
+    mean_g = vec_splat(vec_sum(mean_g) / (float)width);
+    mean_g_normed = vec_splat(-vec_sum(mean_g_normed) / (float)width);
     for (int64_t i = 0; i < width; i += LANES) {
         const int64_t left = width - i;
-        const vec unit = vec_mul(centred(x + i, left, mean), scale);
+        const vec normed = vec_mul(centred(x + i, left, mean), scale);
         const vec g = vec_mul(vec_load_n(dy + i, left), vec_load_n(gain + i, left));
         const vec rest = add ? vec_load_n(add + i, left) : vec_zero();
-        vec_store_n(dx + i, vec_fma(vec_fma(unit, along, vec_sub(g, level)), scale, rest), left);
+        vec_store_n(dx + i,
+                    vec_fma(vec_fma(normed, mean_g_normed, vec_sub(g, mean_g)), scale, rest), left);
     }
 }
 

@@ -1,7 +1,8 @@
-/* Weight gradients of grouped products: dy^T x, summed over a matrix's rows in their order.
+/* The weight gradients of dense and grouped GEMMs: dy^T x, summed over a matrix's rows in order.
  *
- * A task owns a block of one weight. It packs x once for each run of rows, packs dy a band of
- * columns at a time, and hands each finished strip to the sink while it is still in the cache. */
+ * A task owns a block of one weight. It packs x once for each block of tokens, packs dy a band of
+ * columns at a time, and adds each finished group of rows to the accumulator while it is in the
+ * cache. */
 #include "compute/cpu/kernels/accumulate.h"
 #include "compute/cpu/kernels/blocking.h"
 #include "compute/cpu/kernels/kernels.h"
@@ -23,32 +24,32 @@ _Static_assert(sizeof(workspace) <= SCRATCH_BYTES, "a thread's scratch holds the
 typedef struct {
     matrices w;
     indexed_rows dy, x;
-    grad_chunking carry;
+    grad_chunking chunking;
     task_shape task;
     int64_t tasks_per_matrix;
-} gradient;
+} gradient_job;
 
 typedef struct {
     grad_accum out;
     row_span span;                /* the tokens to sum over */
     int64_t row, rows, col, cols; /* the block of the weight */
     int64_t dy_col;               /* the column of dy that belongs to `row` */
-    tensor partial;               /* where chains wait between runs of tokens */
+    tensor partial;               /* the partial sums, between blocks of tokens */
 } task;
 
-/* One run of tokens within a task. */
+/* One block of tokens within a task. `finish` says that its results go to the accumulator. */
 typedef struct {
     int64_t depth;
     bool resume, finish;
-} run;
+} token_block;
 
-static int64_t tasks_of(const gradient *g, int part)
+static int64_t tasks_of(const gradient_job *g, int part)
 {
     const tensor shape = g->w.weights[part].value;
     return ceil_div(shape.rows, g->task.rows) * ceil_div(shape.cols, g->task.cols);
 }
 
-static task find_task(const gradient *g, int64_t number, workspace *work)
+static task find_task(const gradient_job *g, int64_t number, workspace *work)
 {
     const int64_t each = g->tasks_per_matrix, matrix = number / each;
     task t = {.span = span_of(g->w, matrix, g->dy.from.rows)};
@@ -66,16 +67,17 @@ static task find_task(const gradient *g, int64_t number, workspace *work)
     t.cols = min_i64(g->task.cols, w->value.cols - t.col);
     t.dy_col += t.row;
     t.partial = tensor_at(work->partial, t.rows, t.cols);
-    if (g->carry.resume || g->carry.hold)
-        t.partial = tensor_cols(tensor_rows(g->carry.partial, t.row, t.rows), t.col, t.cols);
-    if (g->carry.overwrite && t.out.fp32) {
+    if (g->chunking.resume || g->chunking.hold)
+        t.partial = tensor_cols(tensor_rows(g->chunking.partial, t.row, t.rows), t.col, t.cols);
+    if (g->chunking.overwrite && t.out.fp32) {
         const tensor whole = tensor_at(t.out.fp32, w->value.rows, w->value.cols);
         t.partial = tensor_cols(tensor_rows(whole, t.row, t.rows), t.col, t.cols);
     }
     return t;
 }
 
-/* Each strip's columns lie together, so that they stay in the first-level cache while x passes. */
+/* Packs a band of dy. The TILE_ROWS columns of each microkernel call lie together, so that they
+ * stay in the L1 cache while x streams past. */
 static void pack_band(workspace *work, int64_t at, int64_t depth, int64_t cols)
 {
     enum { ROWS_AHEAD = 8 };
@@ -84,7 +86,7 @@ static void pack_band(workspace *work, int64_t at, int64_t depth, int64_t cols)
         const float *from = work->dy_rows[k] + at;
         const float *later = work->dy_rows[min_i64(k + ROWS_AHEAD, depth - 1)] + at;
         for (int64_t i = 0; i < BAND; i += LANES) __builtin_prefetch(later + i);
-        /* Eight floats are one move, and the next row covers the two too many. */
+        /* Eight floats are copied in one instruction, and the next k overwrites the two extra. */
         for (int64_t s = 0; s + 1 < whole; s++, from += TILE_ROWS)
             memcpy(work->dy[s] + k * TILE_ROWS, from, 8 * sizeof *from);
         if (whole) {
@@ -96,12 +98,13 @@ static void pack_band(workspace *work, int64_t at, int64_t depth, int64_t cols)
 }
 
 /* Multiplies the packed band that starts at row `first` of the task's block. */
-static vec multiply_band(const gradient *g, const task *t, run r, workspace *work, int64_t first,
-                         vec peak)
+static vec multiply_band(const gradient_job *g, const task *t, token_block r, workspace *work,
+                         int64_t first, vec peak)
 {
     const int64_t end = min_i64(first + BAND, t->rows), width = g->x.from.cols;
-    const bool brief = r.finish && !r.resume; /* then one strip's room serves all */
-    prefetch_list soon;
+    /* In a single pass no partial sum is kept, so every call can reuse the same rows of it. */
+    const bool single_pass = r.finish && !r.resume;
+    prefetch_list prefetch;
     microkernel_args s = {.cols = t->cols,
                           .depth = r.depth,
                           .a_step = TILE_ROWS,
@@ -110,26 +113,28 @@ static vec multiply_band(const gradient *g, const task *t, run r, workspace *wor
                           .b_panel = PANEL * r.depth,
                           .c_stride = t->partial.stride,
                           .resume = r.resume,
-                          .ahead = soon.at};
+                          .prefetch = prefetch.at};
     for (int64_t row = first; row < end; row += s.rows) {
         s.rows = (int)min_i64(TILE_ROWS, end - row);
-        s.c = tensor_row(t->partial, brief ? 0 : row);
+        s.c = tensor_row(t->partial, single_pass ? 0 : row);
         for (int i = 0; i < s.rows; i++) s.a[i] = work->dy[(row - first) / TILE_ROWS] + i;
         const int64_t at = (t->row + row) * width + t->col;
 
-        /* This strip's sums, the next strip's chains, and a part of the next band. */
-        soon.count = 0;
+        /* Prefetch these rows' accumulators, the next rows' partial sums, and part of the next
+         * band. */
+        prefetch.count = 0;
         for (int i = 0; r.finish && t->out.sums && i < s.rows; i++)
-            prefetch_add(&soon, t->out.sums + at + i * width, t->cols * (int64_t)sizeof(int64_t));
+            prefetch_add(&prefetch, t->out.sums + at + i * width,
+                         t->cols * (int64_t)sizeof(int64_t));
         for (int i = 0; r.finish && t->out.fp32 && i < s.rows; i++)
-            prefetch_add(&soon, t->out.fp32 + at + i * width, t->cols * (int64_t)sizeof(float));
-        for (int64_t i = row + s.rows; !brief && i < min_i64(row + s.rows + TILE_ROWS, t->rows);
-             i++)
-            prefetch_add(&soon, tensor_row(t->partial, i), t->cols * (int64_t)sizeof(float));
+            prefetch_add(&prefetch, t->out.fp32 + at + i * width, t->cols * (int64_t)sizeof(float));
+        for (int64_t i = row + s.rows;
+             !single_pass && i < min_i64(row + s.rows + TILE_ROWS, t->rows); i++)
+            prefetch_add(&prefetch, tensor_row(t->partial, i), t->cols * (int64_t)sizeof(float));
         const int64_t until = end < t->rows ? (row + s.rows - first) * r.depth / BAND : 0;
         for (int64_t k = (row - first) * r.depth / BAND; k < until; k++)
-            prefetch_add(&soon, work->dy_rows[k] + t->dy_col + end, 1);
-        s.prefetch_count = soon.count;
+            prefetch_add(&prefetch, work->dy_rows[k] + t->dy_col + end, 1);
+        s.prefetch_count = prefetch.count;
         ISA(microkernel)(&s);
 
         for (int i = 0; r.finish && i < s.rows; i++)
@@ -138,14 +143,15 @@ static vec multiply_band(const gradient *g, const task *t, run r, workspace *wor
     return peak;
 }
 
-static void run_task(const gradient *g, const task *t, workspace *work)
+static void run_task(const gradient_job *g, const task *t, workspace *work)
 {
     const int64_t step = even_piece(t->span.count, MAX_DEPTH, 1);
     vec peak = vec_zero();
     int64_t done = 0;
     do {
-        run r = {min_i64(step, t->span.count - done), done > 0 || g->carry.resume, false};
-        r.finish = done + r.depth == t->span.count && !g->carry.hold && !g->carry.overwrite;
+        token_block r = {min_i64(step, t->span.count - done), done > 0 || g->chunking.resume,
+                         false};
+        r.finish = done + r.depth == t->span.count && !g->chunking.hold && !g->chunking.overwrite;
         point_at_rows(work->x_rows, g->x, t->span.begin + done, r.depth);
         point_at_rows(work->dy_rows, g->dy, t->span.begin + done, r.depth);
         ISA(pack_rows)(work->x, PANEL, work->x_rows, NULL, t->col, r.depth, t->cols);
@@ -160,17 +166,17 @@ static void run_task(const gradient *g, const task *t, workspace *work)
 
 static void run_tasks(const void *job, int64_t begin, int64_t end, void *scratch)
 {
-    const gradient *g = job;
+    const gradient_job *g = job;
     for (int64_t number = begin; number < end; number++) {
         const task t = find_task(g, number, scratch);
         const bool has_work =
-            t.span.count > 0 || g->carry.resume || g->carry.hold || g->carry.overwrite;
+            t.span.count > 0 || g->chunking.resume || g->chunking.hold || g->chunking.overwrite;
         if (has_work && wants_grad(t.out)) run_task(g, &t, scratch);
     }
 }
 
 void ISA(linear_gradient)(device *dev, matrices w, indexed_rows dy, indexed_rows x,
-                          grad_chunking carry)
+                          grad_chunking chunking)
 {
     if (w.count == 0) return;
     int64_t busy = 0, most = 1, tallest = 1;
@@ -185,7 +191,11 @@ void ISA(linear_gradient)(device *dev, matrices w, indexed_rows dy, indexed_rows
     task_shape largest = {.cols = block_cols(as_cpu(dev)->cache_bytes, x.from.cols, depth)};
     largest.rows = even_piece(tallest, MAX_PARTIAL / largest.cols / BAND * BAND, TILE_ROWS);
     const int64_t rows = max_i64(busy, 1) * stacked_rows(w);
-    gradient g = {w, dy, x, carry, split_for_threads(dev, largest, rows, x.from.cols), 0};
+    gradient_job g = {.w = w,
+                      .dy = dy,
+                      .x = x,
+                      .chunking = chunking,
+                      .task = split_for_threads(dev, largest, rows, x.from.cols)};
     for (int part = 0; part < w.parts; part++) g.tasks_per_matrix += tasks_of(&g, part);
     parallel_for(dev, run_tasks, &g, w.count * g.tasks_per_matrix, 1);
     for (int i = 0; i < w.count * w.parts; i++) ISA(grad_accum_commit)(w.weights[i].grad);

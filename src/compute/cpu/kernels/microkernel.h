@@ -1,14 +1,15 @@
-/* The inside of every product: a strip of up to TILE_ROWS rows of C = A B.
+/* The GEMM microkernel, which computes up to TILE_ROWS rows of C = A B.
  *
- * Each element of C is one chain of fused multiply-adds along the depth, in order. A chain can be
- * left in C and resumed, so how a product is cut into strips and blocks never changes a bit. */
+ * Each element of C is one chain of fused multiply-adds in the order of k, the index of the depth.
+ * A chain can be left in C and resumed, so how a GEMM is cut into rows and blocks never changes a
+ * bit. */
 #pragma once
 
 #include "compute/cpu/vec/vec.h"
 
 enum {
-    PANEL = TILE_VECS * LANES, /* columns of B that a tile takes at once */
-    PREFETCH_BYTES = 256,      /* fetched for each address in `ahead` */
+    PANEL = TILE_VECS * LANES, /* The columns of B that a register tile takes at once. */
+    PREFETCH_BYTES = 256,      /* The bytes that are prefetched from each address in a list. */
 };
 
 typedef struct {
@@ -22,23 +23,23 @@ typedef struct {
     int64_t b_step, b_panel;
     float *c;
     int64_t c_stride;
-    bool resume; /* start from what C holds, not from zero */
-    /* Memory that will be wanted soon, to be fetched while the multipliers are busy. */
-    const char *const *ahead;
+    bool resume; /* Start from what C holds, not from zero. */
+    /* Addresses that will be needed soon, which are prefetched between the multiply-adds. */
+    const char *const *prefetch;
     int prefetch_count;
 } microkernel_args;
 
 void ISA(microkernel)(const microkernel_args *s);
 
-/* How many of `left` rows the next strip takes. Very low strips cannot keep the multipliers busy,
- * so the last two share. */
+/* How many of the `left` rows the next call takes. Very few rows cannot keep the FMA units busy, so
+ * the last two calls split the remainder. */
 static inline int microkernel_rows(int64_t left)
 {
     if (left <= TILE_ROWS) return (int)left;
     return left < TILE_ROWS + 4 ? (int)(left + 1) / 2 : TILE_ROWS;
 }
 
-/* A list of addresses for `ahead`. What does not fit is left to the processor. */
+/* A list of addresses to prefetch. What does not fit is left to the hardware prefetcher. */
 enum { MAX_PREFETCHES = 256 };
 typedef struct {
     const char *at[MAX_PREFETCHES];

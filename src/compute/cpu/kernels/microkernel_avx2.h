@@ -1,14 +1,15 @@
-/* The full tile of a product in AVX2 assembly: six rows by sixteen columns, with strip.c's chains.
+/* The microkernel's full tile in AVX2 assembly: 6 rows by 16 columns, summed in the same order as
+ * in microkernel.c.
  *
- * Where two threads share a core, instructions are scarcer than multipliers. So the loop is
- * unrolled, with constant steps and no indexed address. Written in C, that makes gcc move the sums
- * from register to register. */
+ * Where two hyperthreads share a core, the limit is the instruction rate and not the FMA units. So
+ * the loop is unrolled, with constant strides and no indexed addressing. Given that in C, gcc moves
+ * the sums from register to register. */
 #pragma once
 
 #include "compute/cpu/kernels/microkernel.h"
 
-/* A row of A, and the two registers of its sums. ymm0 and ymm1 hold a row of B, and ymm2 a factor.
- */
+/* Each row of A, with the two registers of its sums. ymm0 and ymm1 hold a row of B, and ymm2 a
+ * broadcast element of A. */
 #define EACH_ROW(X) X(0, 4, 5) X(1, 6, 7) X(2, 8, 9) X(3, 10, 11) X(4, 12, 13) X(5, 14, 15)
 
 // clang-format off
@@ -22,7 +23,7 @@
     "vmovups %%ymm" #high ", 32(%[at])\n"                       \
     "add %[c_stride], %[at]\n"
 
-/* Rows of A that lie side by side go by the first one's pointer. */
+/* When the rows of A are interleaved, all are addressed from the first row's pointer. */
 #define STEP_ROW(i, low, high)                                  \
     ".if %c[a_step] == 4\n"                                     \
     "vbroadcastss \\k*4(%[a" #i "]), %%ymm2\n"                  \
@@ -49,8 +50,9 @@
     "sub $\\n, %[left]\n"                                       \
     ".endr\n"
 
-/* 1: the next entry of the list, if any, after which `at` is where the steps pause for another.
- * 2: steps by eights. 4: the steps that are left, singly. */
+/* Label 1 prefetches the list's next entry, if any, and sets `at` to the remaining depth at which
+ * to prefetch again. Label 2 takes eight steps of k at a time, and label 4 the last steps
+ * singly. */
 #define WHOLE_TILE                                              \
     EACH_ROW(LOAD_ROW)                                          \
     "jmp 3f\n"                                                  \
@@ -82,14 +84,14 @@
     EACH_ROW(STORE_ROW)
 // clang-format on
 
-/* All the whole panels of a strip of full height, whose steps these constants are. Returns how far
- * it got through the list of addresses to fetch. */
+/* Computes all whole panels for TILE_ROWS rows. `a_step` and `b_step` are those of `s`, as
+ * constants. Returns how many addresses of the prefetch list are done. */
 VEC_INLINE int full_tiles(const microkernel_args *s, int64_t a_step, int64_t b_step)
 {
     _Static_assert(TILE_ROWS == 6 && PANEL == 16 && PREFETCH_BYTES == 256,
                    "as the assembly has it");
     static const float zeros[PANEL];
-    const char *const *ahead = s->ahead, *const *last = ahead + s->prefetch_count;
+    const char *const *ahead = s->prefetch, *const *last = ahead + s->prefetch_count;
     const int64_t size = sizeof(float), c_stride = s->c_stride * size;
     const int64_t from_stride = s->resume ? c_stride : 0;
     for (int64_t panel = 0; panel < s->cols / PANEL; panel++) {
@@ -109,5 +111,5 @@ VEC_INLINE int full_tiles(const microkernel_args *s, int64_t a_step, int64_t b_s
     }
     /* The compiler does not know that the upper halves were used, which slows SSE code after it. */
     _mm256_zeroupper();
-    return (int)(ahead - s->ahead);
+    return (int)(ahead - s->prefetch);
 }

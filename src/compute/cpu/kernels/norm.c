@@ -1,4 +1,4 @@
-/* Root-mean-square normalisation. */
+/* RMSNorm, over whole rows or over each of their heads. */
 #include "compute/cpu/kernels/kernels.h"
 #include "compute/cpu/kernels/row.h"
 
@@ -14,8 +14,8 @@ static float forward_head(float *y, const float *x, tensor gain, float eps)
     const float scale = 1 / sqrtf(row_dot(x, x, width) / (float)width + eps);
     for (int64_t i = 0; i < width; i += LANES) {
         const int64_t left = width - i;
-        const vec unit = vec_mul(vec_load_n(x + i, left), vec_splat(scale));
-        vec_store_n(y + i, vec_mul(unit, vec_load_n(gain.data + i, left)), left);
+        const vec normed = vec_mul(vec_load_n(x + i, left), vec_splat(scale));
+        vec_store_n(y + i, vec_mul(normed, vec_load_n(gain.data + i, left)), left);
     }
     return scale;
 }
@@ -43,7 +43,7 @@ typedef struct {
     const float *scale, *gain;
 } backward_job;
 
-/* With unit = x * scale and g = dy * gain: dx = scale * (g - unit * mean(g * unit)). */
+/* With normed = x * scale and g = dy * gain: dx = scale * (g - normed * mean(g * normed)). */
 static void backward_head(const backward_job *j, int64_t row, int64_t col, float *dgain)
 {
     const int64_t width = j->gain_parts.cols;
@@ -52,20 +52,20 @@ static void backward_head(const backward_job *j, int64_t row, int64_t col, float
     float *dx = tensor_row(j->dx, row) + col;
     const vec scale = vec_splat(j->scale[(row * j->x.cols + col) / width]);
 
-    vec along = vec_zero();
+    vec g_dot_normed = vec_zero();
     for (int64_t i = 0; i < width; i += LANES) {
         const int64_t left = width - i;
-        const vec unit = vec_mul(vec_load_n(x + i, left), scale), d = vec_load_n(dy + i, left);
-        along = vec_fma(vec_mul(d, vec_load_n(gain + i, left)), unit, along);
-        vec_store_n(dgain + i, vec_fma(d, unit, vec_load_n(dgain + i, left)), left);
+        const vec normed = vec_mul(vec_load_n(x + i, left), scale), d = vec_load_n(dy + i, left);
+        g_dot_normed = vec_fma(vec_mul(d, vec_load_n(gain + i, left)), normed, g_dot_normed);
+        vec_store_n(dgain + i, vec_fma(d, normed, vec_load_n(dgain + i, left)), left);
     }
-    const vec minus_mean = vec_splat(-vec_sum(along) / (float)width);
+    const vec minus_mean = vec_splat(-vec_sum(g_dot_normed) / (float)width);
     for (int64_t i = 0; i < width; i += LANES) {
         const int64_t left = width - i;
-        const vec unit = vec_mul(vec_load_n(x + i, left), scale);
+        const vec normed = vec_mul(vec_load_n(x + i, left), scale);
         const vec g = vec_mul(vec_load_n(dy + i, left), vec_load_n(gain + i, left));
         const vec rest = add ? vec_load_n(add + i, left) : vec_zero();
-        vec_store_n(dx + i, vec_fma(vec_fma(unit, minus_mean, g), scale, rest), left);
+        vec_store_n(dx + i, vec_fma(vec_fma(normed, minus_mean, g), scale, rest), left);
     }
 }
 

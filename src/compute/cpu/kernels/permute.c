@@ -1,5 +1,5 @@
-/* Queueing the router's choices, sorting those that are admitted into rows, and adding the rows'
- * results back up. */
+/* Applying the experts' capacity, sorting the admitted choices into rows by expert, and combining
+ * the rows' results for each token. */
 #include "compute/cpu/kernels/permute.h"
 
 #include "compute/cpu/kernels/kernels.h"
@@ -13,7 +13,8 @@ static int ascending(const void *a, const void *b)
     return (first > second) - (first < second);
 }
 
-/* Probabilities are in the order of their bits. Each entry has its token in its lower half. */
+/* Sorts the tokens by their largest probability, descending. Floats that are not negative sort as
+ * their bits do. Each entry of `order` has its token in its lower 32 bits. */
 static void sort_by_priority(int64_t *order, tensor probs)
 {
     for (int64_t t = 0; t < probs.rows; t++) {
@@ -25,8 +26,8 @@ static void sort_by_priority(int64_t *order, tensor probs)
     qsort(order, (size_t)probs.rows, sizeof *order, ascending);
 }
 
-/* Counts, and leaves NO_ROW as the place of each choice that finds its expert full. */
-static void admit(const routing *r, expert_capacity limit)
+/* Counts each expert's choices, and sets the row of each choice whose expert is full to NO_ROW. */
+static void apply_capacity(const routing *r, expert_capacity limit)
 {
     const int64_t tokens = r->probs.rows, experts = r->probs.cols, k = r->gates.cols;
     int32_t *chosen = r->counts + COUNT_CHOSEN * experts;
@@ -42,10 +43,10 @@ static void admit(const routing *r, expert_capacity limit)
     }
 }
 
-/* A counting sort, in which the counts of rows first serve as the cursors. */
+/* This is a counting sort, in which the counts of rows first serve as the write cursors. */
 void ISA(permute_choices)(const routing *r, expert_capacity limit)
 {
-    admit(r, limit);
+    apply_capacity(r, limit);
     const int64_t experts = r->probs.cols, k = r->gates.cols;
     const int32_t *chosen = r->counts + COUNT_CHOSEN * experts;
     int32_t *rows = r->counts + COUNT_ROWS * experts;
@@ -65,14 +66,13 @@ void ISA(permute_choices)(const routing *r, expert_capacity limit)
 
 typedef struct {
     tensor y, rows, add;
-    const int32_t *place;
+    const int32_t *choice_row;
     int64_t k;
 } combine_job;
 
-VEC_INLINE vec load_row(tensor rows, int32_t place, int64_t col)
+VEC_INLINE vec load_row(tensor rows, int32_t row, int64_t col)
 {
-    return place == NO_ROW ? vec_zero()
-                           : vec_load_n(tensor_row(rows, place) + col, rows.cols - col);
+    return row == NO_ROW ? vec_zero() : vec_load_n(tensor_row(rows, row) + col, rows.cols - col);
 }
 
 static void combine_tokens(const void *job, int64_t begin, int64_t end, void *scratch)
@@ -80,21 +80,22 @@ static void combine_tokens(const void *job, int64_t begin, int64_t end, void *sc
     (void)scratch;
     const combine_job j = *(const combine_job *)job;
     for (int64_t t = begin; t < end; t++) {
-        const int32_t *place = j.place + t * j.k;
+        const int32_t *choice_row = j.choice_row + t * j.k;
         for (int64_t i = 0; i < j.y.cols; i += LANES) {
             const int64_t left = j.y.cols - i;
-            vec sum = load_row(j.rows, place[0], i);
+            vec sum = load_row(j.rows, choice_row[0], i);
             for (int64_t slot = 1; slot < j.k; slot++)
-                sum = vec_add(sum, load_row(j.rows, place[slot], i));
+                sum = vec_add(sum, load_row(j.rows, choice_row[slot], i));
             if (j.add.data) sum = vec_add(sum, vec_load_n(tensor_row(j.add, t) + i, left));
             vec_store_n(tensor_row(j.y, t) + i, sum, left);
         }
     }
 }
 
-void ISA(combine)(device *dev, tensor y, tensor rows, const int32_t *place, int64_t k, tensor add)
+void ISA(combine)(device *dev, tensor y, tensor rows, const int32_t *choice_row, int64_t k,
+                  tensor add)
 {
-    const combine_job job = {y, rows, add, place, k};
+    const combine_job job = {y, rows, add, choice_row, k};
     parallel_for(dev, combine_tokens, &job, y.rows, row_grain(y.cols));
 }
 

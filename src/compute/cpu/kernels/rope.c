@@ -1,24 +1,24 @@
-/* Rotary positions: element i of a head turns with the one that is half the angles further. */
+/* RoPE. With n angles, element i of a head is rotated together with element i + n. */
 #include "compute/cpu/kernels/kernels.h"
 
 typedef struct {
     tensor x, angles;
     int64_t head_dim;
     const int32_t *positions;
-    float l2_normalize;
-} rotate_job;
+    float sine_sign;
+} rope_job;
 
 static void rotate_rows(const void *job, int64_t begin, int64_t end, void *scratch)
 {
     (void)scratch;
-    const rotate_job j = *(const rotate_job *)job;
+    const rope_job j = *(const rope_job *)job;
     const int64_t half = j.angles.cols / 2;
     for (int64_t row = begin; row < end; row++) {
         const float *angle = tensor_row(j.angles, j.positions[row]);
         for (int64_t i = 0; i < half; i += LANES) {
             const int64_t left = half - i;
             const vec cosine = vec_load_n(angle + i, left);
-            const vec sine = vec_mul(vec_load_n(angle + half + i, left), vec_splat(j.l2_normalize));
+            const vec sine = vec_mul(vec_load_n(angle + half + i, left), vec_splat(j.sine_sign));
             for (int64_t head = 0; head < j.x.cols; head += j.head_dim) {
                 float *x = tensor_row(j.x, row) + head + i;
                 const vec a = vec_load_n(x, left), b = vec_load_n(x + half, left);
@@ -32,6 +32,6 @@ static void rotate_rows(const void *job, int64_t begin, int64_t end, void *scrat
 void ISA(apply_rope)(device *dev, tensor x, int64_t head_dim, tensor angles,
                      const int32_t *positions, bool reverse)
 {
-    const rotate_job job = {x, angles, head_dim, positions, reverse ? -1.0F : 1.0F};
+    const rope_job job = {x, angles, head_dim, positions, reverse ? -1.0F : 1.0F};
     parallel_for(dev, rotate_rows, &job, x.rows, row_grain(x.cols));
 }

@@ -1,12 +1,12 @@
-/* Scoring the experts and choosing among them, and the gradient of that. */
+/* The router's scores and top-k choice, their backward pass, and the z-loss. */
 #include "base/pinned_math.h"
 #include "compute/cpu/kernels/kernels.h"
 #include "compute/cpu/kernels/permute.h"
 #include "compute/cpu/kernels/row.h"
 
-/* The k largest, best first. Only a strictly larger score displaces an earlier one, so ties go to
- * the lower index and NaNs still leave k different experts. */
-static void choose(int32_t *choice, int64_t k, const float *score, int64_t experts)
+/* Finds the k largest scores, best first. Only a strictly larger score displaces an earlier one, so
+ * ties go to the lower index, and even NaNs give k different experts. */
+static void top_k(int32_t *choice, int64_t k, const float *score, int64_t experts)
 {
     for (int64_t e = 0; e < experts; e++) {
         int64_t slot = min_i64(e, k);
@@ -18,30 +18,31 @@ static void choose(int32_t *choice, int64_t k, const float *score, int64_t exper
 }
 
 typedef struct {
-    float merit[MAX_EXPERTS], group_merit[MAX_EXPERTS / 2];
+    float choice_scores[MAX_EXPERTS], group_scores[MAX_EXPERTS / 2];
     int32_t best[MAX_EXPERTS / 2];
-    bool open[MAX_EXPERTS / 2];
+    bool is_top[MAX_EXPERTS / 2];
 } workspace;
 _Static_assert(sizeof(workspace) <= SCRATCH_BYTES, "a thread's scratch holds the workspace");
 
-static void close_poor_groups(workspace *w, const scoring *rule, int64_t experts)
+static void mask_all_but_top_groups(workspace *w, const scoring *rule, int64_t experts)
 {
     const int64_t size = experts / rule->groups;
     for (int64_t g = 0; g < rule->groups; g++) {
-        const float *merit = w->merit + g * size;
+        const float *choice_scores = w->choice_scores + g * size;
         int32_t two[2] = {0};
-        choose(two, 2, merit, size);
-        w->group_merit[g] = merit[two[0]] + merit[two[1]];
-        w->open[g] = false;
+        top_k(two, 2, choice_scores, size);
+        w->group_scores[g] = choice_scores[two[0]] + choice_scores[two[1]];
+        w->is_top[g] = false;
     }
-    choose(w->best, rule->top_groups, w->group_merit, rule->groups);
-    for (int64_t i = 0; i < rule->top_groups; i++) w->open[w->best[i]] = true;
+    top_k(w->best, rule->top_groups, w->group_scores, rule->groups);
+    for (int64_t i = 0; i < rule->top_groups; i++) w->is_top[w->best[i]] = true;
     for (int64_t g = 0; g < rule->groups; g++) {
-        for (int64_t i = 0; !w->open[g] && i < size; i++) w->merit[g * size + i] = -INFINITY;
+        for (int64_t i = 0; !w->is_top[g] && i < size; i++)
+            w->choice_scores[g * size + i] = -INFINITY;
     }
 }
 
-/* Returns their sum. */
+/* out = sigmoid(x). Returns the sum of `out`. */
 static float row_sigmoid(float *out, const float *x, int64_t count)
 {
     vec sum = vec_zero();
@@ -58,29 +59,29 @@ static void route_token(const routing *r, int64_t t, workspace *w)
 {
     const scoring *rule = &r->scoring;
     const int64_t experts = r->logits.cols, k = r->gates.cols;
-    const float *logits = tensor_row(r->logits, t), *merit = logits;
+    const float *logits = tensor_row(r->logits, t), *choice_scores = logits;
     float *scores = tensor_row(r->probs, t), *gates = tensor_row(r->gates, t);
     int32_t *choice = r->choice + t * k;
 
-    /* A softmax's scores are these divided by `all`. */
-    const float all = rule->sigmoid
-                          ? row_sigmoid(scores, logits, experts)
-                          : row_exp(scores, logits, row_largest(logits, experts), experts);
-    const float unit = rule->sigmoid ? 1 : all;
+    /* For a softmax, the scores are these values divided by `score_sum`. */
+    const float score_sum = rule->sigmoid
+                                ? row_sigmoid(scores, logits, experts)
+                                : row_exp(scores, logits, row_largest(logits, experts), experts);
+    const float divisor = rule->sigmoid ? 1 : score_sum;
     if (r->bias || rule->groups > 1) {
         for (int64_t e = 0; e < experts; e++)
-            w->merit[e] = scores[e] / unit + (r->bias ? r->bias[e] : 0);
-        if (rule->groups > 1) close_poor_groups(w, rule, experts);
-        merit = w->merit;
+            w->choice_scores[e] = scores[e] / divisor + (r->bias ? r->bias[e] : 0);
+        if (rule->groups > 1) mask_all_but_top_groups(w, rule, experts);
+        choice_scores = w->choice_scores;
     }
-    choose(choice, k, merit, experts);
+    top_k(choice, k, choice_scores, experts);
 
-    float chosen = 0;
-    for (int64_t slot = 0; slot < k; slot++) chosen += scores[choice[slot]];
-    const float whole = rule->normalise ? chosen + 1e-20F : unit;
+    float chosen_sum = 0;
+    for (int64_t slot = 0; slot < k; slot++) chosen_sum += scores[choice[slot]];
+    const float gate_divisor = rule->normalise ? chosen_sum + 1e-20F : divisor;
     for (int64_t slot = 0; slot < k; slot++)
-        gates[slot] = scores[choice[slot]] / whole * rule->scale;
-    row_scale(scores, scores, 1 / all, experts);
+        gates[slot] = scores[choice[slot]] / gate_divisor * rule->scale;
+    row_scale(scores, scores, 1 / score_sum, experts);
 }
 
 static void route_tokens(const void *job, int64_t begin, int64_t end, void *scratch)
@@ -91,20 +92,20 @@ static void route_tokens(const void *job, int64_t begin, int64_t end, void *scra
 typedef struct {
     const routing *r;
     expert_capacity limit;
-} queue_job;
+} permute_job;
 
-/* A job of one item, so that it too runs in the pinned floating-point mode. */
-static void queue_tokens(const void *job, int64_t begin, int64_t end, void *scratch)
+/* This is a parallel loop of one item, so that it too runs in the fixed floating-point mode. */
+static void run_permute(const void *job, int64_t begin, int64_t end, void *scratch)
 {
     (void)begin, (void)end, (void)scratch;
-    const queue_job *j = job;
+    const permute_job *j = job;
     ISA(permute_choices)(j->r, j->limit);
 }
 
 void ISA(route)(device *dev, const routing *r, expert_capacity limit)
 {
     parallel_for_uncancellable(dev, route_tokens, r, r->logits.rows, row_grain(8 * r->logits.cols));
-    parallel_for_uncancellable(dev, queue_tokens, &(queue_job){r, limit}, 1, 1);
+    parallel_for_uncancellable(dev, run_permute, &(permute_job){r, limit}, 1, 1);
 }
 
 typedef struct {
@@ -113,8 +114,9 @@ typedef struct {
     const float *drow_gate, *aux_loss_grad;
 } backward_job;
 
-/* First with respect to the scores' logarithms, of which the probabilities are a softmax, and so
- * are normalised gates, over the chosen ones. A softmax p gives p * (g - p . g). */
+/* The gradient is first taken with respect to the logarithms of the scores. The probabilities are a
+ * softmax of those, and normalised gates are a softmax of the chosen ones. The backward pass of a
+ * softmax p, given the gradient g, is p * (g - dot(p, g)). */
 static void route_token_backward(const backward_job *j, int64_t t)
 {
     const routing *r = j->r;
@@ -123,22 +125,22 @@ static void route_token_backward(const backward_job *j, int64_t t)
     const int32_t *choice = r->choice + t * k, *place = r->place + t * k;
     float *dlogits = tensor_row(j->dlogits, t);
 
-    float along = 0;
+    float gates_dot_dgates = 0;
     for (int64_t slot = 0; slot < k; slot++) {
-        if (place[slot] != NO_ROW) along += gates[slot] * j->drow_gate[place[slot]];
+        if (place[slot] != NO_ROW) gates_dot_dgates += gates[slot] * j->drow_gate[place[slot]];
     }
     const bool gates_are_probs = !r->scoring.normalise && !r->scoring.sigmoid;
-    const vec mean =
-        vec_splat(row_dot(probs, j->aux_loss_grad, experts) + (gates_are_probs ? along : 0));
+    const vec mean = vec_splat(row_dot(probs, j->aux_loss_grad, experts) +
+                               (gates_are_probs ? gates_dot_dgates : 0));
     for (int64_t e = 0; e < experts; e += LANES) {
         const int64_t left = experts - e;
         const vec above = vec_sub(vec_load_n(j->aux_loss_grad + e, left), mean);
         vec_store_n(dlogits + e, vec_mul(vec_load_n(probs + e, left), above), left);
     }
-    along = r->scoring.normalise ? along / r->scoring.scale : 0;
+    gates_dot_dgates = r->scoring.normalise ? gates_dot_dgates / r->scoring.scale : 0;
     for (int64_t slot = 0; slot < k; slot++) {
         const float dgate = place[slot] == NO_ROW ? 0 : j->drow_gate[place[slot]];
-        dlogits[choice[slot]] += gates[slot] * (dgate - along);
+        dlogits[choice[slot]] += gates[slot] * (dgate - gates_dot_dgates);
     }
 
     /* The slope of log sigmoid(z) is sigmoid(-z). */

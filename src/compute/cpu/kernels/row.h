@@ -1,4 +1,5 @@
-/* Arithmetic on one row of floats. A sum along a row runs in LANES chains, joined by vec_sum. */
+/* Arithmetic on one row of floats. A sum along a row is LANES partial sums, which vec_sum adds
+ * up. */
 #pragma once
 
 #include "compute/cpu/vec/vec.h"
@@ -46,7 +47,7 @@ static inline void row_add_scaled(float *out, const float *x, float factor, cons
     }
 }
 
-/* Ignores NaN. */
+/* The largest element, ignoring NaN. */
 static inline float row_largest(const float *x, int64_t count)
 {
     vec largest = vec_splat(-INFINITY);

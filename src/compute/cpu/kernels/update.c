@@ -1,5 +1,5 @@
-/* What touches weights outside a forward or backward pass: starting values, norms and optimizers.
- */
+/* The operations outside the forward and backward passes: random initialisation, adding gradients,
+ * the gradient norm, the optimizers and the EMA. */
 #include "compute/cpu/kernels/kernels.h"
 #include "compute/cpu/kernels/row.h"
 
@@ -88,7 +88,7 @@ void ISA(sum_squares)(device *dev, exact_sum *total, grad_buffer sums, int64_t c
     parallel_for(dev, square_blocks, &(squares_job){total, sums}, count, GRAIN);
 }
 
-/* The moment of a weight that gets no gradient would decay into denormals and stay there. */
+/* Without this, the moment of a weight that gets no gradient would decay into slow subnormals. */
 VEC_INLINE vec flush_tiny(vec moment)
 {
     return vec_if_less(vec_peak(vec_zero(), moment), vec_splat(TINY_MOMENT), vec_zero(), moment);
@@ -107,17 +107,19 @@ static void adamw_range(const void *job, int64_t begin, int64_t end, void *scrat
     for (int64_t i = begin; i < end; i += LANES) {
         const int64_t left = end - i;
         const vec g = vec_mul(load_gradient(r.sums, i, left), vec_splat(rule.grad_scale));
-        vec first = vec_mul(vec_load_n(r.first + i, left), vec_splat(rule.beta1));
-        vec second = vec_mul(vec_load_n(r.second + i, left), vec_splat(rule.beta2));
-        first = flush_tiny(vec_fma(g, vec_splat(rule.one_minus_beta1), first));
-        second = flush_tiny(vec_fma(vec_mul(g, g), vec_splat(rule.one_minus_beta2), second));
-        const vec spread =
-            vec_fma(vec_sqrt(second), vec_splat(rule.second_root), vec_splat(rule.eps));
-        const vec kept = vec_mul(vec_load_n(r.value + i, left), vec_splat(rule.keep));
-        vec_store_n(r.value + i, vec_fma(vec_div(first, spread), vec_splat(-rule.step_size), kept),
+        vec exp_avg = vec_mul(vec_load_n(r.first + i, left), vec_splat(rule.beta1));
+        vec exp_avg_sq = vec_mul(vec_load_n(r.second + i, left), vec_splat(rule.beta2));
+        exp_avg = flush_tiny(vec_fma(g, vec_splat(rule.one_minus_beta1), exp_avg));
+        exp_avg_sq =
+            flush_tiny(vec_fma(vec_mul(g, g), vec_splat(rule.one_minus_beta2), exp_avg_sq));
+        const vec denominator =
+            vec_fma(vec_sqrt(exp_avg_sq), vec_splat(rule.second_root), vec_splat(rule.eps));
+        const vec decayed = vec_mul(vec_load_n(r.value + i, left), vec_splat(rule.keep));
+        vec_store_n(r.value + i,
+                    vec_fma(vec_div(exp_avg, denominator), vec_splat(-rule.step_size), decayed),
                     left);
-        vec_store_n(r.first + i, first, left);
-        vec_store_n(r.second + i, second, left);
+        vec_store_n(r.first + i, exp_avg, left);
+        vec_store_n(r.second + i, exp_avg_sq, left);
     }
     memset(grad_buffer_from(r.sums, begin).data, 0, grad_buffer_bytes(r.sums, end - begin));
 }
@@ -154,22 +156,22 @@ void ISA(sgd)(device *dev, update_range range, const sgd_rule *rule)
 typedef struct {
     float *ema;
     const float *value;
-    float share;
-} average_job;
+    float rate;
+} ema_job;
 
-static void average_range(const void *job, int64_t begin, int64_t end, void *scratch)
+static void ema_range(const void *job, int64_t begin, int64_t end, void *scratch)
 {
     (void)scratch;
-    const average_job j = *(const average_job *)job;
+    const ema_job j = *(const ema_job *)job;
     for (int64_t i = begin; i < end; i += LANES) {
         const int64_t left = end - i;
         const vec old = vec_load_n(j.ema + i, left);
         const vec gap = vec_sub(vec_load_n(j.value + i, left), old);
-        vec_store_n(j.ema + i, vec_fma(gap, vec_splat(j.share), old), left);
+        vec_store_n(j.ema + i, vec_fma(gap, vec_splat(j.rate), old), left);
     }
 }
 
-void ISA(ema_update)(device *dev, float *ema, const float *value, int64_t count, float share)
+void ISA(ema_update)(device *dev, float *ema, const float *value, int64_t count, float rate)
 {
-    parallel_for(dev, average_range, &(average_job){ema, value, share}, count, GRAIN);
+    parallel_for(dev, ema_range, &(ema_job){ema, value, rate}, count, GRAIN);
 }

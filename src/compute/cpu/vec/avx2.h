@@ -108,8 +108,8 @@ VEC_INLINE vec vec_peak(vec peak, vec x)
 }
 
 /* AVX2 cannot convert to or from int64. But doubles from 1 to 2 are spaced one GRAD_UNIT apart, so
- * for |x| < 1/2 the bits of 1.5 + x less those of 1.5 are x in units. Larger values, which are rare
- * among gradients, go one at a time. */
+ * for |x| < 1/2 the bits of 1.5 + x minus the bits of 1.5 are x in fixed point. Larger values,
+ * which are rare among gradients, are converted one at a time. */
 #define FIXED_CENTRE 1.5
 
 VEC_INLINE void quarter_add_fixed(int64_t *sums, __m128 x)

@@ -138,7 +138,8 @@ VEC_INLINE void vec_add_fixed(int64_t *sums, vec x)
     quarter_add_fixed(sums + 12, units.q3);
 }
 
-/* One at a time: the vector conversion goes through double, and would round twice. */
+/* The lanes are converted one at a time: the vector conversion goes through double, and would round
+ * twice. */
 VEC_INLINE vec vec_from_fixed(const int64_t *sums)
 {
     float lane[LANES];

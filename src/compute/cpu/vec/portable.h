@@ -4,7 +4,7 @@
 /* Gives a name its own copy for each instruction set. */
 #define ISA(name) name##_portable
 
-/* The tile of a product: this many rows, by this many vectors of columns. */
+/* The GEMM microkernel's register tile: this many rows, by this many vectors of columns. */
 enum { TILE_ROWS = 6, TILE_VECS = 1 };
 
 typedef struct {
@@ -88,7 +88,7 @@ VEC_INLINE vec vec_if_less(vec a, vec b, vec then, vec otherwise)
     return then;
 }
 
-/* b when either is NaN. */
+/* The larger of a and b, and b when either is NaN. */
 VEC_INLINE vec vec_max(vec a, vec b)
 {
     return vec_if_less(b, a, a, b);
@@ -104,7 +104,7 @@ VEC_INLINE vec vec_low_bits_as_exponent(vec x)
     return x;
 }
 
-/* The larger of `peak` and |x| by their bits, which puts NaN above all. */
+/* The larger of `peak` and |x|, compared as integers, so that NaN is larger than any number. */
 VEC_INLINE vec vec_peak(vec peak, vec x)
 {
     uint32_t most[LANES], bits[LANES];
@@ -118,13 +118,14 @@ VEC_INLINE vec vec_peak(vec peak, vec x)
     return peak;
 }
 
-/* Rounds to whole SUM_UNITs, ties to even, and adds. Outside GRAD_RANGE it may add anything. */
+/* Rounds x to a multiple of GRAD_UNIT, ties to even, and adds it to the fixed-point sums. For an x
+ * outside GRAD_RANGE it may add anything. */
 VEC_INLINE void vec_add_fixed(int64_t *sums, vec x)
 {
     for (int i = 0; i < LANES; i++) add_fixed(&sums[i], x.lane[i]);
 }
 
-/* Rounds once. */
+/* Converts fixed-point sums to fp32, with a single rounding. */
 VEC_INLINE vec vec_from_fixed(const int64_t *sums)
 {
     vec out;

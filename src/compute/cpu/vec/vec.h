@@ -1,8 +1,8 @@
-/* Sixteen floats, on every instruction set.
+/* `vec`, a SIMD vector of sixteen floats, on every instruction set.
  *
- * Kernels are written once against this type. Since it has the same lanes everywhere and each
- * operation is one that IEEE 754 defines exactly, they give the same bits everywhere.
- * portable.h states what each set's header must supply. */
+ * Kernels are written once against this type. It has the same lanes everywhere, and IEEE 754
+ * defines each of its operations exactly, so the kernels give the same bits everywhere. portable.h
+ * states what each instruction set's header must supply. */
 #pragma once
 
 #include "compute/tensor.h"
@@ -16,7 +16,8 @@ enum { LANES = 16 };
 #define UNROLLED _Pragma("GCC unroll 16")
 #define NOT_UNROLLED _Pragma("GCC unroll 1")
 
-/* One element of vec_add_fixed. Sums wrap rather than overflow; their bound tells when they did. */
+/* The scalar form of vec_add_fixed. A sum that overflows wraps around, which its grad_bound
+ * reveals. */
 VEC_INLINE void add_fixed(int64_t *sum, float x)
 {
     const int64_t units = fabsf(x) < GRAD_RANGE ? llrintf(x * (1 / GRAD_UNIT)) : 0;
@@ -38,7 +39,7 @@ VEC_INLINE vec vec_zero(void)
     return vec_splat(0);
 }
 
-/* Up to LANES of the `left` floats that remain in a row; the other lanes read as zero. */
+/* Loads up to LANES of the `left` floats that remain in a row. The other lanes are zero. */
 VEC_INLINE vec vec_load_n(const float *from, int64_t left)
 {
     return __builtin_expect(left >= LANES, 1) ? vec_load(from) : vec_load_few(from, (int)left);
@@ -66,7 +67,7 @@ VEC_INLINE vec vec_first(vec x, int64_t left, float fill)
     return vec_if_less(vec_lane_numbers(), vec_splat((float)left), x, vec_splat(fill));
 }
 
-/* Adds the upper half of the lanes to the lower, until one is left. */
+/* Sums the lanes in a fixed order: it adds the upper half to the lower half until one is left. */
 VEC_INLINE float vec_sum(vec x)
 {
     float lane[LANES];
@@ -87,11 +88,12 @@ VEC_INLINE float vec_largest(vec x)
     return largest;
 }
 
-/* exp of anything less is zero. Next to a softmax's largest term, 1, that is far below rounding,
- * and it keeps what follows clear of denormals, which some processors take very slowly. */
+/* vec_exp returns zero below this. Next to a softmax's largest term, 1, the error is far below
+ * rounding, and it keeps later arithmetic clear of subnormals, which are very slow on some
+ * processors. */
 #define EXP_FLOOR (-50.0F)
 
-/* Within two units in the last place, for x up to 88. NaN stays NaN. */
+/* exp(x), within 2 ULP for x up to 88. NaN stays NaN. */
 VEC_INLINE vec vec_exp(vec x)
 {
     /* Adding this rounds to a whole number n and leaves n + 127 in the low bits. */
@@ -110,7 +112,7 @@ VEC_INLINE vec vec_exp(vec x)
     return vec_if_less(x, vec_splat(EXP_FLOOR), vec_zero(), value);
 }
 
-/* Below EXP_FLOOR it stays at 2e-22 rather than going on into denormals. */
+/* Below EXP_FLOOR the sigmoid stays at 2e-22 rather than falling into subnormals. */
 VEC_INLINE vec vec_sigmoid(vec x)
 {
     const vec one = vec_splat(1), negated = vec_sub(vec_zero(), vec_max(vec_splat(EXP_FLOOR), x));

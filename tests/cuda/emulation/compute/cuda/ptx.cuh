@@ -1,4 +1,5 @@
-/* The twin of the header of this name, from what NVIDIA's PTX manual says of each instruction. */
+/* The emulation of src/compute/cuda/ptx.cuh, from what NVIDIA's PTX manual says of each
+ * instruction. */
 #pragma once
 
 #include "bf16.hpp"
@@ -12,7 +13,7 @@ namespace on_gpu
 
 inline uint32_t pack_bf16(float first, float second)
 {
-    return emulation::narrow(first) | uint32_t{emulation::narrow(second)} << 16;
+    return emulation::round_to_bf16(first) | uint32_t{emulation::round_to_bf16(second)} << 16;
 }
 
 inline float widen_f16(uint16_t bits)
@@ -24,14 +25,14 @@ inline float widen_f16(uint16_t bits)
     return bits >> 15 ? -magnitude : magnitude;
 }
 
-inline float two_to_the(float x)
+inline float fast_exp2(float x)
 {
     return x < -126 ? 0 : exp2f(x);
 }
 
 inline char *shared_memory()
 {
-    return emulation::place.shared;
+    return emulation::current.shared;
 }
 
 inline uint32_t shared_address(const void *pointer)
@@ -41,17 +42,17 @@ inline uint32_t shared_address(const void *pointer)
 
 inline char *shared_at(uint32_t address, uint32_t bytes)
 {
-    if (address % bytes || size_t{address} + bytes > emulation::place.shared_bytes)
-        emulation::misuse("an address in shared memory is not aligned, or past its end");
+    if (address % bytes || size_t{address} + bytes > emulation::current.shared_bytes)
+        emulation::report_misuse("an address in shared memory is not aligned, or past its end");
     return shared_memory() + address;
 }
 
-template <int BYTES> void start_copy(uint32_t to, const void *from)
+template <int BYTES> void cp_async(uint32_t to, const void *from)
 {
     emulation::defer_copy(shared_at(to, BYTES), from, BYTES);
 }
 
-inline void finish_copies()
+inline void cp_async_wait_all()
 {
     emulation::make_copies();
 }
@@ -60,10 +61,10 @@ struct matrix_row {
     uint16_t at[8];
 };
 
-template <bool TRANSPOSED> void load_matrices(uint32_t (&m)[4], uint32_t address)
+template <bool TRANSPOSED> void ldmatrix_x4(uint32_t (&m)[4], uint32_t address)
 {
     const auto rows =
-        emulation::meet_warp(*reinterpret_cast<const matrix_row *>(shared_at(address, 16)));
+        emulation::warp_exchange(*reinterpret_cast<const matrix_row *>(shared_at(address, 16)));
     const int row = emulation::lane() / 4, col = emulation::lane() % 4 * 2;
     for (int i = 0; i < 4; i++) {
         const auto at = [&](int c) {
@@ -73,21 +74,21 @@ template <bool TRANSPOSED> void load_matrices(uint32_t (&m)[4], uint32_t address
     }
 }
 
-inline void multiply_matrices(float (&c)[4], const uint32_t (&a)[4], uint32_t b_upper,
-                              uint32_t b_lower)
+inline void mma_m16n8k16(float (&c)[4], const uint32_t (&a)[4], uint32_t b_upper, uint32_t b_lower)
 {
     struct operands {
         uint32_t a[4], b[2];
     };
-    const auto all = emulation::meet_warp(operands{{a[0], a[1], a[2], a[3]}, {b_upper, b_lower}});
-    for (int holder = 0; holder < 4; holder++) {
-        const operands of_rows = all[emulation::lane() / 4 * 4 + holder];
+    const auto all =
+        emulation::warp_exchange(operands{{a[0], a[1], a[2], a[3]}, {b_upper, b_lower}});
+    for (int source_lane = 0; source_lane < 4; source_lane++) {
+        const operands of_rows = all[emulation::lane() / 4 * 4 + source_lane];
         for (int i = 0; i < 4; i++) {
-            const operands of_col = all[(emulation::lane() % 4 * 2 + i % 2) * 4 + holder];
+            const operands of_col = all[(emulation::lane() % 4 * 2 + i % 2) * 4 + source_lane];
             for (int side = 0; side < 2; side++) {
                 const uint32_t x = of_rows.a[2 * side + i / 2], y = of_col.b[side];
-                c[i] += emulation::widen(x) * emulation::widen(y) +
-                        emulation::widen(x >> 16) * emulation::widen(y >> 16);
+                c[i] += emulation::widen_bf16(x) * emulation::widen_bf16(y) +
+                        emulation::widen_bf16(x >> 16) * emulation::widen_bf16(y >> 16);
             }
         }
     }
