@@ -16,7 +16,7 @@ from workload import Workload, load_workloads
 
 
 def make_layers(workload: Workload) -> dict[str, nn.Module]:
-    """All with the same weights, and so the same routing."""
+    """Builds each layer with the same weights, so that all route the tokens equally."""
     keys = ("hidden_size", "intermediate_size", "num_local_experts", "num_experts_per_tok")
     dim, hidden, experts, top_k = (workload.config[key] for key in keys)
     layers: dict[str, nn.Module] = {"moiety": mt.MoE(dim, hidden, experts, top_k)}
@@ -35,7 +35,7 @@ def time_pass(layer: nn.Module, x: torch.Tensor, dy: torch.Tensor) -> float:
     return time.perf_counter() - started
 
 
-def table_row(workload: Workload, turns: int) -> str:
+def table_row(workload: Workload, repeats: int) -> str:
     torch.manual_seed(0)
     layers = make_layers(workload)
     shape = workload.micro_batch, workload.seq_len, workload.config["hidden_size"]
@@ -45,12 +45,12 @@ def table_row(workload: Workload, turns: int) -> str:
         time_pass(layer, x, dy)
         gradients.append(x.grad)
         torch.testing.assert_close(gradients[-1], gradients[0], atol=1e-4, rtol=1e-4)
-    times = [[time_pass(layer, x, dy) for layer in layers.values()] for _ in range(turns)]
+    times = [[time_pass(layer, x, dy) for layer in layers.values()] for _ in range(repeats)]
     best = dict(zip(layers, map(min, zip(*times, strict=True)), strict=True))
     cells = [f"{1000 * seconds:.0f}" for seconds in best.values()]
     ratio = min(best[path] for path in EXPERT_PATHS) / best["moiety"]
-    usual = statistics.median(min(theirs) / ours for ours, *theirs in times)
-    return f"| {workload.name} | {' | '.join(cells)} | {ratio:.2f} | {usual:.2f} |"
+    median_ratio = statistics.median(min(theirs) / ours for ours, *theirs in times)
+    return f"| {workload.name} | {' | '.join(cells)} | {ratio:.2f} | {median_ratio:.2f} |"
 
 
 def main() -> None:
@@ -61,7 +61,7 @@ def main() -> None:
     torch.set_num_threads(args.threads)
     print(f"{describe_machine(args.build / 'moiety', args.threads)}\n")
     paths = " | ".join(EXPERT_PATHS)
-    print(f"| layer of | mt.MoE, ms | {paths} | ratio to the faster | median of the turns' |")
+    print(f"| layer of | mt.MoE, ms | {paths} | ratio to the faster | median ratio |")
     print("|---|---|---|---|---|---|")
     for name in args.names or workloads:
         print(table_row(workloads[name], 10 * args.repeats), flush=True)

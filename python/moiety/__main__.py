@@ -1,4 +1,4 @@
-"""The moiety command."""
+"""The entry point of the `moiety` command and of `python -m moiety`."""
 
 import ctypes
 import importlib.util
@@ -19,41 +19,41 @@ def _require_torch(purpose: str) -> None:
         sys.exit(EXIT_BAD_INPUT)
 
 
-def _run_in_c(words: list[str], world: ctypes.c_void_p | None = None) -> int:
-    # Python's handlers would only run once the command is over.
+def _run_in_c(argv: list[str], world: ctypes.c_void_p | None = None) -> int:
+    # Python's signal handlers would not run until the C command has returned.
     for number in (signal.SIGINT, signal.SIGPIPE):
         signal.signal(number, signal.SIG_DFL)
-    arguments = (ctypes.c_char_p * (len(words) + 2))(b"moiety", *map(os.fsencode, words))
-    return int(library.moiety_py_main(len(words) + 1, arguments, world))
+    arguments = (ctypes.c_char_p * (len(argv) + 2))(b"moiety", *map(os.fsencode, argv))
+    return int(library.moiety_py_main(len(argv) + 1, arguments, world))
 
 
-def _train_under_torchrun(words: list[str]) -> int:
+def _train_under_torchrun(argv: list[str]) -> int:
     _require_torch("training under torchrun")
-    from moiety.torch._link import Link
-    from moiety.torch._mesh import Mesh, leave_job, ranks_of
+    from moiety.torch._mesh import Mesh, communicator_of, destroy_process_group
+    from moiety.torch._torch_comm import TorchComm
 
     try:
-        link = Link(ranks_of(Mesh()))
-    except (RuntimeError, ValueError) as problem:
-        print(f"moiety: error: cannot join torchrun's other ranks: {problem}", file=sys.stderr)
+        comm = TorchComm(communicator_of(Mesh()))
+    except (RuntimeError, ValueError) as error:
+        print(f"moiety: error: cannot join torchrun's other ranks: {error}", file=sys.stderr)
         return EXIT_FAILED
-    status = _run_in_c(words, link.hand_over())
-    leave_job()
+    status = _run_in_c(argv, comm.release())
+    destroy_process_group()
     return status
 
 
 def main() -> int:
-    words = sys.argv[1:]
-    if words[:2] == ["help", "import"]:
-        words = ["import", "--help"]
-    if words[:1] == ["import"]:
+    argv = sys.argv[1:]
+    if argv[:2] == ["help", "import"]:
+        argv = ["import", "--help"]
+    if argv[:1] == ["import"]:
         _require_torch("`moiety import`")
         from moiety.torch._importing.command import run
 
-        return run(words[1:])
-    if words[:1] == ["train"] and started_by_torchrun() and os.environ["WORLD_SIZE"] != "1":
-        return _train_under_torchrun(words)
-    return _run_in_c(words)
+        return run(argv[1:])
+    if argv[:1] == ["train"] and started_by_torchrun() and os.environ["WORLD_SIZE"] != "1":
+        return _train_under_torchrun(argv)
+    return _run_in_c(argv)
 
 
 if __name__ == "__main__":

@@ -236,8 +236,9 @@ C_FUNCTIONS = {
 }
 
 
-def _how_to_load(path: Path) -> str:
-    """The loader stops at the first library that is missing, and ldd lists them all."""
+def _loading_advice(path: Path) -> str:
+    """Says how to fix a failed load. dlopen names only the first missing library, and ldd names
+    all."""
     listing = ""
     with suppress(OSError):
         listing = subprocess.run(["ldd", path], capture_output=True, text=True).stdout
@@ -255,8 +256,8 @@ def _load() -> ctypes.CDLL:
     path = next((path for path in paths if path.exists()), paths[0])
     try:
         loaded = ctypes.CDLL(str(path))
-    except OSError as problem:
-        message = f"cannot load moiety's C library: {problem}; {_how_to_load(path)}"
+    except OSError as error:
+        message = f"cannot load moiety's C library: {error}; {_loading_advice(path)}"
         raise ImportError(message) from None
     for name, prototype in C_FUNCTIONS.items():
         function = getattr(loaded, name)
@@ -273,19 +274,21 @@ def check(status: int, error: Error) -> None:
 
 
 def call(function: Any, *arguments: object) -> None:
-    """Calls a function whose last argument is the error, and raises that."""
+    """Calls a C function whose last parameter is a moiety_error, and raises if it fails."""
     error = Error()
     check(function(*arguments, byref(error)), error)
 
 
-def make(function: Any, *arguments: object) -> c_void_p:
-    """Likewise for one whose first argument is what it makes."""
-    made = c_void_p()
-    call(function, byref(made), *arguments)
-    return made
+def create(function: Any, *arguments: object) -> c_void_p:
+    """Calls a C function as `call` does, and returns the pointer that its first parameter
+    receives."""
+    handle = c_void_p()
+    call(function, byref(handle), *arguments)
+    return handle
 
 
-def take_json(address: c_void_p | int) -> Any:
+def parse_and_free_json(address: c_void_p | int) -> Any:
+    """Parses a JSON string that the C library allocated, and frees the string."""
     try:
         return json.loads(ctypes.string_at(address))
     finally:
@@ -293,7 +296,8 @@ def take_json(address: c_void_p | int) -> Any:
 
 
 def find_model(name: PathName) -> Path:
-    """By its path, its run's output folder, or its name in the local hub cache."""
+    """Finds a model's folder from its path, its run's output folder or its name in the hub
+    cache."""
     folder = ctypes.create_string_buffer(PATH_BYTES)
     call(library.moiety_py_find_model, folder, os.fsencode(name))
     return Path(os.fsdecode(folder.value))

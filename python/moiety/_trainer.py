@@ -1,4 +1,4 @@
-"""The command's trainer, a step at a time."""
+"""moiety.Trainer: the trainer of `moiety train`, driven from Python one step at a time."""
 
 import atexit
 import ctypes
@@ -23,19 +23,19 @@ from moiety._native import (
     PathName,
     call,
     check,
+    create,
     library,
-    make,
-    take_json,
+    parse_and_free_json,
 )
 from moiety._world import World
 
 _log = logging.getLogger("moiety")
-_SCRATCH = "moiety-copy-"  # a folder in which a copy's run file lies while it is read
+_TEMP_PREFIX = "moiety-copy-"  # of the temporary folder for a copied trainer's run file
 
 
 @dataclass(frozen=True)
 class _RunState:
-    """All that a copy needs. `model` is a serialized model with its optimizer."""
+    """What a copy or a pickle of a Trainer holds. `model` is the serialized model and optimizer."""
 
     path: str
     text: bytes
@@ -51,9 +51,11 @@ def _quoted(text: str) -> str:
 
 
 def _read_run(path: str, overrides: Sequence[str], world: World) -> c_void_p:
-    words = (ctypes.c_char_p * len(overrides))(*map(os.fsencode, overrides))
+    encoded = (ctypes.c_char_p * len(overrides))(*map(os.fsencode, overrides))
     run, error = c_void_p(), Error()
-    status = library.moiety_run_load(byref(run), os.fsencode(path), words, len(words), byref(error))
+    status = library.moiety_run_load(
+        byref(run), os.fsencode(path), encoded, len(encoded), byref(error)
+    )
     status = library.moiety_comm_agree(world.handle, status, byref(error))
     if status:
         library.moiety_run_free(run)
@@ -62,33 +64,36 @@ def _read_run(path: str, overrides: Sequence[str], world: World) -> c_void_p:
 
 
 def _load_run(path: str, overrides: Sequence[str], world: World) -> c_void_p:
-    """Its output folder stays where it is if the program changes its working directory."""
+    """Loads a run file with an absolute output folder, so that a later chdir does not move it."""
     run = _read_run(path, overrides, world)
     folder = Path(os.fsdecode(library.moiety_py_output_dir(run))).absolute()
     library.moiety_run_free(run)
     return _read_run(path, [*overrides, f"output.dir={_quoted(str(folder))}"], world)
 
 
-def _load_copys_run(state: _RunState, world: World) -> tuple[c_void_p, tuple[str, ...]]:
-    """With the first output folder that the copy would take from no other run."""
-    with tempfile.TemporaryDirectory(prefix=_SCRATCH) as scratch:
-        path = Path(scratch, Path(state.path).name)
+def _load_run_for_copy(state: _RunState, world: World) -> tuple[c_void_p, tuple[str, ...]]:
+    """Loads a copied trainer's run, with the first output folder that no other run has a claim
+    on."""
+    with tempfile.TemporaryDirectory(prefix=_TEMP_PREFIX) as temp_dir:
+        path = Path(temp_dir, Path(state.path).name)
         path.write_bytes(state.text)
-        overrides, first = state.overrides, None
+        overrides, original = state.overrides, None
         for number in itertools.count(1):
             run, free = _load_run(str(path), overrides, world), ctypes.c_bool()
-            first = first or os.fsdecode(library.moiety_py_output_dir(run)).rstrip("/")
+            original = original or os.fsdecode(library.moiety_py_output_dir(run)).rstrip("/")
             try:
-                ask = library.moiety_py_folder_is_free
-                call(ask, byref(free), run, state.step, world.handle)
+                is_free = library.moiety_py_folder_is_free
+                call(is_free, byref(free), run, state.step, world.handle)
             finally:
                 if not free:
                     library.moiety_run_free(run)
             if free:
                 break
-            overrides = (*state.overrides, f"output.dir={_quoted(f'{first}-copy-{number}')}")
+            overrides = (*state.overrides, f"output.dir={_quoted(f'{original}-copy-{number}')}")
     if overrides != state.overrides and world.rank == 0:
-        _log.warning("%s is in use or further on, so this copy has %s", first, overrides[-1])
+        _log.warning(
+            "%s is in use or has later steps, so this copy uses %s", original, overrides[-1]
+        )
     return run, overrides
 
 
@@ -103,7 +108,7 @@ def _release(trainer: c_void_p, run: c_void_p, _world: World) -> None:
 
 @contextmanager
 def _deferring_ctrl_c() -> Iterator[None]:
-    """Handles the first Ctrl-C only after the block, so that it cannot fall within a step."""
+    """Delays the first Ctrl-C until the block ends, so that it cannot interrupt a step."""
     handler = signal.getsignal(signal.SIGINT)
     if not callable(handler) or threading.current_thread() is not threading.main_thread():
         yield
@@ -125,25 +130,25 @@ def _deferring_ctrl_c() -> Iterator[None]:
 
 
 class Trainer:
-    """A training run, as `moiety train RUN.yaml key=value ...` would open or resume it.
+    """A training run, opened or resumed as `moiety train RUN.yaml key=value ...` would.
 
-    Under torchrun or mpiexec, or once torch.distributed is initialised, all ranks share the run and
-    must make the same calls. Remarks go to the logger "moiety".
+    Under torchrun or mpiexec, or once torch.distributed is initialised, all ranks take part in the
+    run and must make the same calls. Notices go to the logger "moiety".
 
-    A copy or a pickle has the run's whole state, and goes on with the same bits on any ranks.
+    A copy or a pickle holds the run's full state, and continues bit for bit on any number of ranks.
     """
 
     _state: _RunState
 
     def __init__(self, run: PathName, *overrides: str, accept_changes: bool = False) -> None:
-        self._begin(_RunState(os.fspath(run), b"", overrides, accept_changes))
+        self._init_fields(_RunState(os.fspath(run), b"", overrides, accept_changes))
         self._world = World()
-        with self._world.in_use():
+        with self._world.raising_failures():
             loaded = _load_run(os.fspath(run), overrides, self._world)
             self._state = replace(self._state, text=Path(run).read_bytes())
             self._open(loaded, None)
 
-    def _begin(self, state: _RunState) -> None:
+    def _init_fields(self, state: _RunState) -> None:
         self._state = state
         self._handle = c_void_p()
         self._lock = threading.RLock()
@@ -155,25 +160,25 @@ class Trainer:
         try:
             if model:
                 opener = library.moiety_trainer_open_from
-                self._handle = make(opener, run, model, self._world.handle)
+                self._handle = create(opener, run, model, self._world.handle)
             else:
-                self._handle = make(library.moiety_trainer_open, run, self._world.handle)
+                self._handle = create(library.moiety_trainer_open, run, self._world.handle)
         finally:
             self._finalizer = weakref.finalize(self, _release, self._handle, run, self._world)
-            # Hooks run last to first, and weakref's own may be older than the one that ends MPI.
+            # atexit hooks run in reverse order, and weakref's own hook may run after MPI has ended.
             atexit.register(self._finalizer)
-        self._note_progress()
+        self._update_progress()
 
     def _open_copy(self, serialized: bytes) -> None:
         self._world = World()
-        with self._world.in_use():
-            model = make(library.moiety_model_deserialize, serialized, len(serialized), 1)
+        with self._world.raising_failures():
+            model = create(library.moiety_model_deserialize, serialized, len(serialized), 1)
             try:
-                run, overrides = _load_copys_run(self._state, self._world)
+                run, overrides = _load_run_for_copy(self._state, self._world)
                 self._open(run, model)
-            except ValueError as refusal:
-                scratch_file = rf"[^ ]*/{_SCRATCH}[^/]*/{re.escape(Path(self._state.path).name)}"
-                message = re.sub(scratch_file, lambda _: self._state.path, str(refusal))
+            except ValueError as error:
+                temp_file = rf"[^ ]*/{_TEMP_PREFIX}[^/]*/{re.escape(Path(self._state.path).name)}"
+                message = re.sub(temp_file, lambda _: self._state.path, str(error))
                 raise ValueError(message) from None
             finally:
                 library.moiety_model_free(model)
@@ -184,7 +189,7 @@ class Trainer:
             if self._world.rank == 0:
                 _log.warning("%s", note.decode(errors="replace"))
 
-    def _note_progress(self) -> None:
+    def _update_progress(self) -> None:
         self._log_notes()
         step = int(library.moiety_trainer_value(self._handle, b"step"))
         done = library.moiety_trainer_done(self._handle)
@@ -192,18 +197,19 @@ class Trainer:
 
     @contextmanager
     def _opened(self) -> Iterator[c_void_p]:
-        """A copy opens its run only when it is first used."""
+        """Locks the trainer and yields its C handle. A copy opens its run here, at its first
+        use."""
         with self._lock:
             if self._unusable:
                 raise RuntimeError(f"this trainer {self._unusable}; make a new one, which resumes")
             if not self._handle and self._state.model:
                 self._open_copy(self._state.model)
-            with self._world.in_use():
+            with self._world.raising_failures():
                 yield self._handle
 
     @property
     def steps_taken(self) -> int:
-        """How many the run has taken."""
+        """The number of steps that the run has taken."""
         return self._state.step
 
     @property
@@ -212,13 +218,13 @@ class Trainer:
         return self._state.done
 
     def step(self) -> dict[str, Any]:
-        """Takes a step, validating and saving when due. Returns its line of metrics.jsonl.
+        """Takes a step, validating and saving when due. Returns the step's line of metrics.jsonl.
 
-        The save may still be going on: call `save()` before reading the output folder.
-        Ctrl-C raises once the step is finished, and leaves the trainer sound.
+        Saves are asynchronous: call `save()` before reading the output folder. Ctrl-C raises once
+        the step is finished, and the trainer stays usable.
         """
         if self.done:
-            raise ValueError("the run has reached its last step; raise train.steps to go on")
+            raise ValueError("the run has reached its last step; raise train.steps to continue")
         with _deferring_ctrl_c(), self._opened() as trainer:
             try:
                 call(library.moiety_trainer_step, trainer)
@@ -226,14 +232,15 @@ class Trainer:
                 self._free()
                 self._unusable = "failed or was interrupted within a step"
                 raise
-            self._note_progress()
+            self._update_progress()
             line = library.moiety_py_metrics(trainer)
             if not line:
                 raise MemoryError
-            return dict(take_json(line))
+            return dict(parse_and_free_json(line))
 
     def save(self) -> Path:
-        """Saves a checkpoint, unless this step has one. Returns its folder."""
+        """Saves a checkpoint, unless this step is saved already. Returns the checkpoint's
+        folder."""
         with self._opened() as trainer:
             try:
                 call(library.moiety_trainer_save, trainer)
@@ -242,10 +249,13 @@ class Trainer:
             return Path(os.fsdecode(library.moiety_trainer_checkpoint(trainer)))
 
     def consolidate(self, recipient_rank: int = 0) -> None:
-        """Lets one rank, or with -1 all, copy and pickle the trainer until its next step."""
+        """Gathers the run's state on one rank, or with -1 on all ranks. Collective.
+
+        A recipient can copy and pickle the trainer until the next step.
+        """
         with self._opened() as trainer:
             collect = library.moiety_trainer_collect
-            model = make(collect, trainer, WEIGHTS_AND_OPTIMIZER, recipient_rank)
+            model = create(collect, trainer, WEIGHTS_AND_OPTIMIZER, recipient_rank)
             if not model:
                 return
             data, size = c_void_p(), ctypes.c_size_t()
@@ -260,8 +270,8 @@ class Trainer:
             self._state = replace(self._state, model=serialized)
 
     def close(self) -> None:
-        """Waits for a save that is going on, and raises its failure. Then frees the run's memory
-        and its output folder, without saving anew."""
+        """Waits for a save in progress, and raises if it failed. Then frees the run's memory and
+        unlocks its output folder. It starts no new save."""
         with self._lock:
             try:
                 if self._handle and library.moiety_py_is_saving(self._handle):
@@ -271,7 +281,7 @@ class Trainer:
                 self._free()
 
     def _free(self) -> None:
-        """Sends no message, so a rank can do it alone."""
+        """Frees the C trainer. This is not collective, so a single rank can call it."""
         with self._lock:
             self._unusable = "is closed"
             if self._handle:
@@ -287,9 +297,10 @@ class Trainer:
             self.close()
             return
         try:
-            # Other ranks may be anywhere, so only a process that is alone can save.
-            is_sound = self._handle and self.steps_taken > 0 and self._world.size == 1
-            if issubclass(kind, KeyboardInterrupt) and is_sound:
+            # Saving is collective, and other ranks may not get here, so only a single process
+            # saves.
+            can_save = self._handle and self.steps_taken > 0 and self._world.size == 1
+            if issubclass(kind, KeyboardInterrupt) and can_save:
                 self.save()
         finally:
             self._free()
@@ -300,12 +311,12 @@ class Trainer:
                 return vars(self._state)
             if self._world.size > 1:
                 raise RuntimeError(
-                    f"the run's state is spread over {self._world.size} ranks; call "
+                    f"the run's state is sharded over {self._world.size} ranks; call "
                     f"trainer.consolidate({self._world.rank}) on all of them first"
                 )
             self.consolidate()
-            whole, self._state = self._state, replace(self._state, model=None)
-            return vars(whole)
+            state, self._state = self._state, replace(self._state, model=None)
+            return vars(state)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._begin(_RunState(**state))
+        self._init_fields(_RunState(**state))

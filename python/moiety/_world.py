@@ -1,4 +1,4 @@
-"""Finding the job that this process is a rank of."""
+"""Finds out whether this process is a rank of a torch.distributed or MPI job."""
 
 import atexit
 import functools
@@ -8,23 +8,27 @@ import sys
 from contextlib import AbstractContextManager, nullcontext
 from ctypes import c_void_p
 
-from moiety._native import library, make
+from moiety._native import create, library
 
-_CLAIM = "MOIETY_RANK_PID"
+_RANK_PID_VARIABLE = "MOIETY_RANK_PID"
 
 
-def _is_helper_process() -> bool:
-    """A rank's child inherits the launcher's variables, but is no rank."""
+def _is_child_process() -> bool:
+    """A multiprocessing child of a rank inherits the launcher's variables, but is not a rank."""
     return multiprocessing.parent_process() is not None
 
 
 def started_by_torchrun() -> bool:
-    """A launcher's ranks may be children too. So the first process that sees the variables claims
-    them, and its own children inherit that."""
+    """Whether this process is a rank that torchrun started.
+
+    torchrun's ranks can be multiprocessing children themselves. So the first process that sees
+    torchrun's variables records its pid in the environment, and its children see that it is not
+    theirs.
+    """
     if not all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")):
         return False
-    me = str(os.getpid())
-    return os.environ.setdefault(_CLAIM, me) == me or not _is_helper_process()
+    pid = str(os.getpid())
+    return os.environ.setdefault(_RANK_PID_VARIABLE, pid) == pid or not _is_child_process()
 
 
 started_by_torchrun()
@@ -39,35 +43,35 @@ def _uses_torch_distributed() -> bool:
 
 @functools.cache
 def _mpi_world() -> c_void_p:
-    """MPI can be started only once."""
-    world = make(library.moiety_comm_open)
-    atexit.register(_leave_mpi, world)
+    """The MPI communicator. It is cached, because MPI can be initialised only once."""
+    world = create(library.moiety_comm_open)
+    atexit.register(_finalize_mpi, world)
     return world
 
 
-def _leave_mpi(world: c_void_p) -> None:
-    # After an uncaught exception the others may be anywhere. The launcher ends them if this rank
-    # goes without a farewell.
+def _finalize_mpi(world: c_void_p) -> None:
+    # Finalizing is collective, and after an uncaught exception the other ranks may never get here.
+    # The launcher ends them when this rank exits without finalizing.
     if not hasattr(sys, "last_value"):
         library.moiety_comm_close(world, None)
 
 
 class World:
-    """The C library's view of the job. Collective to make."""
+    """The moiety_comm of the job, over torch.distributed or MPI. Constructing it is collective."""
 
     def __init__(self) -> None:
-        self._link = None
+        self._comm = None
         if _uses_torch_distributed():
-            from moiety.torch._link import Link
-            from moiety.torch._mesh import Mesh, ranks_of
+            from moiety.torch._mesh import Mesh, communicator_of
+            from moiety.torch._torch_comm import TorchComm
 
-            self._link = Link(ranks_of(Mesh()))
-            self.handle = self._link.handle
+            self._comm = TorchComm(communicator_of(Mesh()))
+            self.handle = self._comm.handle
         else:
-            self.handle = c_void_p() if _is_helper_process() else _mpi_world()
+            self.handle = c_void_p() if _is_child_process() else _mpi_world()
         self.rank: int = library.moiety_comm_rank(self.handle)
         self.size: int = library.moiety_comm_size(self.handle)
 
-    def in_use(self) -> AbstractContextManager[None]:
-        """Goes around each call that communicates."""
-        return self._link.in_use() if self._link else nullcontext()
+    def raising_failures(self) -> AbstractContextManager[None]:
+        """Wraps a C call that communicates, to re-raise an exception from torch.distributed."""
+        return self._comm.raising_failures() if self._comm else nullcontext()

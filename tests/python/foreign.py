@@ -1,4 +1,4 @@
-"""A layer's whole state dict `w`, laid out as each rank of another library would save it."""
+"""Lays out a layer's full state dict `w` as each rank of another library would save it."""
 
 import json
 import shutil
@@ -15,10 +15,10 @@ def tutel(w, ranks, rank):
     padded = torch.nn.functional.pad(w["experts.down_proj_bias"], (0, -5 % slices))
     whole = {"fc1_w": w["experts.up_proj"], "fc2_w": w["experts.down_proj"].mT}
     whole |= {"fc1_bias": w["experts.up_proj_bias"], "fc2_bias": padded}
-    mine = {
+    local = {
         k: v.unflatten(1, (slices, -1)).flatten(0, 1).chunk(ranks)[rank] for k, v in whole.items()
     }
-    state = {f"experts.batched_{k}": v for k, v in mine.items()}
+    state = {f"experts.batched_{k}": v for k, v in local.items()}
     return {**state, "gates.0.wg.weight": w["gate.weight"]}
 
 
@@ -66,29 +66,31 @@ def write_ranks(library, w, ranks, name="{rank}.pt", prefix="ffn."):
 
 
 def write_colossal_mixtral(form):
-    """As each of its writers does, with 2 stages of 2 ranks where it has ranks."""
+    """Writes a Mixtral in one of ColossalAI's layouts: 2 stages, of 2 ranks unless "gathered"."""
     state = load_model(save_model(num_local_experts=4)).float().state_dict()
     folder = Path("colossal/modeling")
     folder.mkdir(parents=True)
     shutil.copy("start/config.json", folder)
-    ranks, places = 1 if form == "gathered" else 2, {}
+    ranks, weight_map = 1 if form == "gathered" else 2, {}
     for stage in range(2):
         prefix = f"model.layers.{stage}.mlp."
         w = {k.removeprefix(prefix): v for k, v in state.items() if k.startswith(prefix)}
         prefix = prefix.replace("mlp", "block_sparse_moe")
         dense = {k: v for k, v in state.items() if ".mlp." not in k and (".1." in k) == stage}
         for rank in range(ranks):
-            mine = {prefix + key: value for key, value in colossal(w, ranks, rank).items()}
+            local = {prefix + key: value for key, value in colossal(w, ranks, rank).items()}
             if form == "named":
-                own = (f"{prefix}experts.{2 * rank}", f"{prefix}experts.{2 * rank + 1}")
-                own += () if rank else (f"{prefix}gate",)
-                mine = {k: v for k, v in tensors("start").items() if k.startswith(own)}
-            mine = {f"module.{k}": v.clone() for k, v in (mine if rank else mine | dense).items()}
+                prefixes = (f"{prefix}experts.{2 * rank}", f"{prefix}experts.{2 * rank + 1}")
+                prefixes += () if rank else (f"{prefix}gate",)
+                local = {k: v for k, v in tensors("start").items() if k.startswith(prefixes)}
+            local = {
+                f"module.{k}": v.clone() for k, v in (local if rank else local | dense).items()
+            }
             name = f"pytorch_model-stage-{stage + 1:05}-{rank + 1:05}-shard-00001.bin"
             name = name if ranks > 1 else f"pytorch_model-{stage + 1:05}.bin"
-            torch.save(mine, folder / name)
-            places = dict.fromkeys(mine, name) | places
-    (folder / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": places}))
+            torch.save(local, folder / name)
+            weight_map = dict.fromkeys(local, name) | weight_map
+    (folder / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": weight_map}))
     return sorted(folder.glob("*.bin"))
 
 
@@ -108,18 +110,18 @@ XFORMERS_NAMES = {
 
 
 def as_xformers(state, held=range(5)):
-    theirs = {"head.weight": torch.ones(3)}
+    converted = {"head.weight": torch.ones(3)}
     for name, value in state.items():
         for ours, other in XFORMERS_NAMES.items():
             name = name.replace(ours, other)
         layer, _, kind = name.partition("mlp.experts.")
         for local, expert in enumerate(held if kind else ()):
             module = f"{3 * ('down' in kind)}.{'bias' if 'bias' in kind else 'weight'}"
-            theirs[f"{layer}feedforward.moe.experts.{local}.mlp.{module}"] = value[expert]
+            converted[f"{layer}feedforward.moe.experts.{local}.mlp.{module}"] = value[expert]
         if name.endswith("positions.weight") and "layers.0.positions.words" in state:
-            theirs[name.replace("positions", "pose_encoding.position_embeddings")] = value
+            converted[name.replace("positions", "pose_encoding.position_embeddings")] = value
         elif name.endswith("positions.weight"):
-            theirs[name.replace("positions.weight", "pose_encoding.pos_emb")] = value[None]
+            converted[name.replace("positions.weight", "pose_encoding.pos_emb")] = value[None]
         elif not kind:
-            theirs[name] = value
-    return theirs
+            converted[name] = value
+    return converted

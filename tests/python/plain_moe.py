@@ -19,7 +19,7 @@ ACTIVATIONS = {
 
 
 def admitted(probs, choice, factor, by_priority):
-    """Tutel's rule."""
+    """Which of the choices [tokens, top_k] fit into their experts' capacity, by Tutel's rule."""
     tokens, top_k = choice.shape
     capacity = top_k * math.floor(abs(factor) * math.ceil(tokens / probs.shape[1]))
     order = probs.max(1).values.argsort(descending=True) if by_priority else torch.arange(tokens)
@@ -28,17 +28,17 @@ def admitted(probs, choice, factor, by_priority):
     return (capacity > ahead.view(top_k, tokens).T)[order.argsort()] | (factor == 0)
 
 
-def choose(moe, merit):
+def top_k_experts(moe, scores):
     if moe.groups > 1:
-        grouped = merit.unflatten(1, (moe.groups, -1))
+        grouped = scores.unflatten(1, (moe.groups, -1))
         best = grouped.topk(2).values.sum(2).topk(moe.top_groups).indices
-        closed = torch.ones(grouped.shape[:2], dtype=torch.bool).scatter(1, best, False)
-        merit = grouped.masked_fill(closed[..., None], -math.inf).flatten(1)
-    return merit.topk(moe.top_k).indices
+        excluded = torch.ones(grouped.shape[:2], dtype=torch.bool).scatter(1, best, False)
+        scores = grouped.masked_fill(excluded[..., None], -math.inf).flatten(1)
+    return scores.topk(moe.top_k).indices
 
 
 def plain_moe(moe, w, x):
-    """With the settings of `moe` and the state dict `w`. Gives y and what the router did."""
+    """Returns y and the router's statistics, for the settings of `moe` and the state dict `w`."""
     rows = x.reshape(-1, moe.dim)
     logits = F.linear(rows, w["gate.weight"], w.get("gate.bias"))
     if "gate.anchors" in w:
@@ -46,7 +46,7 @@ def plain_moe(moe, w, x):
         logits = length * F.normalize(logits) @ F.normalize(w["gate.anchors"]).T
     scores = logits.sigmoid() if moe.scores == "sigmoid" else logits.softmax(1)
     probs = scores / scores.sum(1, keepdim=True)
-    choice = choose(moe, scores + w.get("gate.e_score_correction_bias", 0))
+    choice = top_k_experts(moe, scores + w.get("gate.e_score_correction_bias", 0))
     gates = scores.gather(1, choice)
     gates = moe.scale * (gates / gates.sum(1, keepdim=True) if moe.normalize else gates)
     factor = moe.capacity_factor if moe.training else 0

@@ -1,4 +1,4 @@
-"""xFormers' encoders in plain PyTorch, straight from their configs, and configs to try."""
+"""A reference for xFormers' encoders in plain PyTorch, and helpers that build their configs."""
 
 import math
 
@@ -39,24 +39,24 @@ def with_dropout(config):
 
 
 def philox(key, *counter, blocks=1):
-    """By numpy, which counts before it draws."""
+    """Philox blocks from NumPy, which increments its counter before it draws."""
     number = sum(word << 64 * i for i, word in enumerate(counter))
     generator = np.random.Philox(key=key[0] + (key[1] << 64), counter=(number - 1) % 2**256)
     return generator.random_raw(4 * blocks)
 
 
-def offspring(key, a, b=0):
+def derive_key(key, a, b=0):
     return [int(word) for word in philox(key, a, b, 2**64 - 1)[:2]]
 
 
-def factors(seed, site, shape, rate, slot=None, head=0):
-    """The masks that docs/numerics.md describes, for [sequences, positions, elements]."""
+def dropout_factors(seed, site, shape, rate, slot=None, head=0):
+    """The dropout multipliers of docs/numerics.md, for [sequences, positions, elements]."""
     if not rate or seed is None:
         return torch.ones(shape, dtype=torch.float64)
     numbers = np.empty(shape)
     for row in np.ndindex(*shape[:2]):
-        key = offspring(offspring((seed, 0), site), *row)
-        key = key if slot is None else offspring(key, slot)
+        key = derive_key(derive_key((seed, 0), site), *row)
+        key = key if slot is None else derive_key(key, slot)
         numbers[row] = philox(key, head << 28, blocks=shape[2]).view(np.uint16)[: shape[2]]
     return torch.from_numpy((numbers >= round(rate * 2**16)) / (1 - rate))
 
@@ -69,7 +69,7 @@ def norm(w, name, x):
     return functional.layer_norm(x, x.shape[-1:], w[f"{name}.weight"], w[f"{name}.bias"])
 
 
-def turned(x):
+def apply_rope(x):
     length, half = x.shape[-2], x.shape[-1] // 2
     angles = torch.arange(length)[:, None] * 1e4 ** (-torch.arange(half).double() / half)
     a, b = x.chunk(2, -1)
@@ -80,32 +80,34 @@ def attend(config, w, x, mask, seed):
     heads, kind = config["num_heads"], config["attention"]
     q, k, v = linear(w, "attention.qkv", x).unflatten(2, (3, heads, -1)).permute(2, 0, 3, 1, 4)
     if config.get("use_rotary_embeddings"):
-        q, k = turned(q), turned(k)
-    behind = torch.arange(x.shape[1])[:, None] - torch.arange(x.shape[1])
-    seen = behind >= 0 if kind.get("causal") else torch.ones_like(behind).bool()
+        q, k = apply_rope(q), apply_rope(k)
+    distance = torch.arange(x.shape[1])[:, None] - torch.arange(x.shape[1])
+    visible = distance >= 0 if kind.get("causal") else torch.ones_like(distance).bool()
     if kind["name"] == "local":
-        seen = seen & (
-            behind.abs() <= kind.get("window_size", 5) // (1 if kind.get("causal") else 2)
+        visible = visible & (
+            distance.abs() <= kind.get("window_size", 5) // (1 if kind.get("causal") else 2)
         )
     if mask is not None:
-        seen = seen & mask[:, None, None]
-    probabilities = (q @ k.mT / math.sqrt(q.shape[-1])).masked_fill(~seen, -1e300).softmax(
+        visible = visible & mask[:, None, None]
+    probabilities = (q @ k.mT / math.sqrt(q.shape[-1])).masked_fill(~visible, -1e300).softmax(
         -1
-    ) * seen
+    ) * visible
     shape, rate = (*x.shape[:2], x.shape[1]), kind.get("dropout")
-    kept = torch.stack([factors(seed, PROBABILITIES, shape, rate, head=h) for h in range(heads)], 1)
+    kept = torch.stack(
+        [dropout_factors(seed, PROBABILITIES, shape, rate, head=h) for h in range(heads)], 1
+    )
     y = linear(w, "attention.out", ((probabilities * kept) @ v).transpose(1, 2).flatten(2))
-    return y * factors(seed, AFTER_ATTENTION, y.shape, config.get("residual_dropout"))
+    return y * dropout_factors(seed, AFTER_ATTENTION, y.shape, config.get("residual_dropout"))
 
 
 def feed_forward(config, w, x, mask, seed, losses):
     activate, rate = ACTIVATIONS[config["activation"]], config.get("dropout")
     if config["name"] != "MixtureOfExperts":
         hidden = activate(linear(w, "mlp.up", x))
-        y = linear(w, "mlp.down", hidden * factors(seed, HIDDEN, hidden.shape, rate))
-        return y * factors(seed, AFTER_FEED, y.shape, rate)
+        y = linear(w, "mlp.down", hidden * dropout_factors(seed, HIDDEN, hidden.shape, rate))
+        return y * dropout_factors(seed, AFTER_FEED, y.shape, rate)
 
-    def product(name, chosen, x):
+    def expert_linear(name, chosen, x):
         y = (w[f"mlp.experts.{name}"][chosen] @ x[..., None])[..., 0]
         return y + w[f"mlp.experts.{name}_bias"][chosen] if config.get("bias", True) else y
 
@@ -114,18 +116,18 @@ def feed_forward(config, w, x, mask, seed, losses):
     gates, choices = probabilities.topk(top_k)
     gates = gates / gates.sum(-1, keepdim=True) if top_k > 1 else gates
     for slot in range(top_k):
-        hidden = activate(product("up_proj", choices[..., slot], x))
-        hidden = hidden * factors(seed, HIDDEN, hidden.shape, rate, slot)
-        y = y + gates[..., slot, None] * product("down_proj", choices[..., slot], hidden)
+        hidden = activate(expert_linear("up_proj", choices[..., slot], x))
+        hidden = hidden * dropout_factors(seed, HIDDEN, hidden.shape, rate, slot)
+        y = y + gates[..., slot, None] * expert_linear("down_proj", choices[..., slot], hidden)
     real = torch.ones(x.shape[:2]).bool() if mask is None else mask
-    shares = (
+    fractions = (
         choices[real].flatten().bincount(minlength=probabilities.shape[-1]) / real.sum() / top_k
     )
-    losses.append(len(shares) * (shares * probabilities[real].mean(0)).sum())
-    return y * real[..., None] * factors(seed, AFTER_FEED, y.shape, rate)
+    losses.append(len(fractions) * (fractions * probabilities[real].mean(0)).sum())
+    return y * real[..., None] * dropout_factors(seed, AFTER_FEED, y.shape, rate)
 
 
-def front(config, w, x, mask, seeds):
+def embed(config, w, x, mask, seeds):
     if patches := config.get("patch_embedding_config"):
         if x.ndim == 3:
             x = x.mT.unflatten(2, (math.isqrt(x.shape[1]), -1))
@@ -144,7 +146,7 @@ def front(config, w, x, mask, seeds):
     if positions.get("name") in ("vocab", "learnable"):
         x = x + w["positions.weight"][: x.shape[1]]
     if positions.get("dropout") and seeds:
-        x = x * factors(next(seeds), POSITIONS, x.shape, positions["dropout"])
+        x = x * dropout_factors(next(seeds), POSITIONS, x.shape, positions["dropout"])
     return x, mask
 
 
@@ -170,10 +172,10 @@ def plain_stack(configs, weights, x, mask=None, seeds=None):
     """The output and the balance loss. With an iterator over seeds, dropout is on."""
     layers = [(config, i) for config in configs for i in range(config["num_layers"])]
     reversible, losses = configs[0].get("reversible"), []
-    for number, (config, within) in enumerate(layers):
+    for number, (config, index) in enumerate(layers):
         w = {name.removeprefix(f"layers.{number}."): value for name, value in weights.items()}
-        if within == 0:
-            x, mask = front(config, w, x, mask, seeds)
+        if index == 0:
+            x, mask = embed(config, w, x, mask, seeds)
         x = (x, x) if reversible and number == 0 else x
         x = block(config, w, x, mask, next(seeds) if seeds else None, losses)
     return (x[0] + x[1]) / 2 if reversible else x, sum(losses) / max(len(losses), 1)

@@ -19,7 +19,7 @@ def exported(name):
 
 
 def declared(header):
-    """Whether or not they are marked for export."""
+    """The functions that a header declares, whether or not they are marked for export."""
     code = re.sub(r"/\*.*?\*/", "", (ROOT / header).read_text(), flags=re.S)
     return set(re.findall(r"\b(moiety_\w+)\(", code))
 
@@ -28,7 +28,7 @@ def test_the_library_exports_the_headers_functions():
     assert exported("libmoiety.so") == declared(PUBLIC)
 
 
-def test_pythons_library_adds_its_private_interface():
+def test_the_python_library_also_exports_its_private_interface():
     assert exported("libmoiety_python.so") == declared(PUBLIC) | declared("python/native/native.h")
 
 

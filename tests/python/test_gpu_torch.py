@@ -18,7 +18,7 @@ from plain_moe import plain_moe
 from plain_stack import with_dropout
 from support import random_ids, results, write_run
 from test_torch_layer import OPTIONS, layer
-from test_torch_stack import CONFIGS, input_for, made
+from test_torch_stack import CONFIGS, build_stack, input_for
 from torch.utils.checkpoint import checkpoint
 from torch_ranks import on_ranks
 from toy_net import Net, batch, loss_of
@@ -30,7 +30,7 @@ def on_host(tensors):
     return {name: tensor.detach().cpu() for name, tensor in tensors.items()}
 
 
-def through(moe, x, dy):
+def forward_backward(moe, x, dy):
     moe.zero_grad()
     x = x.detach().requires_grad_()
     y = moe(x)
@@ -49,7 +49,7 @@ def in_float64(moe, x, dy):
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
 def test_outputs_losses_and_gradients(options, tokens):
     moe, (x, dy) = layer(**options).cuda(), torch.randn(2, tokens, 19).cuda()
-    found = through(moe, x, dy)
+    found = forward_backward(moe, x, dy)
     assert all(tensor.is_cuda for tensor in found.values())
     close(on_host(found), in_float64(moe, x, dy))
 
@@ -60,7 +60,7 @@ def test_bf16(autocast):
     if not autocast:
         moe, x = moe.bfloat16(), x.bfloat16()
     with torch.autocast("cuda", torch.bfloat16, autocast):
-        found = on_host(through(moe, x, dy))
+        found = on_host(forward_backward(moe, x, dy))
     assert found["y"].dtype == x.dtype
     want = in_float64(moe, x, dy)
     close(found, want, 2e-2)
@@ -69,19 +69,19 @@ def test_bf16(autocast):
 
 
 def test_it_runs_on_the_current_stream():
-    """The input is not there until that stream has slept, and is gone soon after."""
+    """The input is written only after that stream has slept, and is zeroed soon after."""
     moe, (x, dy) = layer().cuda(), torch.randn(2, 67, 19).cuda()
-    want, late = on_host(through(moe, x, dy)), torch.zeros_like(x)
+    want, late = on_host(forward_backward(moe, x, dy)), torch.zeros_like(x)
     for stream in (torch.cuda.Stream(), torch.cuda.Stream()):
         torch.cuda.synchronize()
         with torch.cuda.stream(stream):
             torch.cuda._sleep(10**8)
-            found = through(moe, late.copy_(x), dy)
+            found = forward_backward(moe, late.copy_(x), dy)
             late.zero_()
             same(on_host(found), want)
 
 
-def test_its_memory_is_pytorchs_and_running_out_does_no_harm():
+def test_memory_comes_from_pytorch_and_out_of_memory_is_recoverable():
     moe, x = mt.MoE(256, 512, 4, device="cuda"), torch.randn(64, 256, device="cuda")
     with torch.no_grad():
         want = moe(x)
@@ -113,32 +113,32 @@ def test_tensors_on_two_devices_are_refused():
 def test_copies_checkpointing_and_offloading_change_nothing(way):
     model, x = Net(bias=True).cuda(), batch(0, 0).cuda()
     loss_of(model, x).backward()
-    twin = pickle.loads(pickle.dumps(model)) if way == "pickle" else copy.deepcopy(model)
-    twin.zero_grad()
+    clone = pickle.loads(pickle.dumps(model)) if way == "pickle" else copy.deepcopy(model)
+    clone.zero_grad()
     if way in ("reentrant", "checkpoint"):
-        twin.run = lambda moe, rows: checkpoint(moe, rows, use_reentrant=way == "reentrant")
+        clone.wrapper = lambda moe, rows: checkpoint(moe, rows, use_reentrant=way == "reentrant")
     with torch.autograd.graph.save_on_cpu() if way == "offload" else torch.enable_grad():
-        loss = loss_of(twin, x)
-    assert mt.z_loss(twin).is_cuda
+        loss = loss_of(clone, x)
+    assert mt.z_loss(clone).is_cuda
     loss.backward()
-    same(gradients(twin), gradients(model))
+    same(gradients(clone), gradients(model))
 
 
 def test_selection_biases_move_as_on_the_cpu():
-    twins = [layer(selection_bias=True, noise=0.5, jitter=0.1).to(d) for d in ("cpu", "cuda")]
-    for moe in twins:
+    layers = [layer(selection_bias=True, noise=0.5, jitter=0.1).to(d) for d in ("cpu", "cuda")]
+    for moe in layers:
         torch.manual_seed(5)
         moe(torch.randn(67, 19).to(moe.gate.weight.device))
         mt.update_selection_biases(moe, 0.1)
-    same(on_host(twins[1].state_dict()), on_host(twins[0].state_dict()))
+    same(on_host(layers[1].state_dict()), on_host(layers[0].state_dict()))
 
 
 @pytest.mark.parametrize("name", CONFIGS)
-def test_a_stack_with_dropout_is_the_cpus(name, monkeypatch):
+def test_a_stack_with_dropout_matches_the_cpu(name, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     found = []
     for device in ("cpu", "cuda"):
-        stack = made([with_dropout(config) for config in CONFIGS[name]]).to(device)
+        stack = build_stack([with_dropout(config) for config in CONFIGS[name]]).to(device)
         x = input_for(name).to(device)
         mask = None if name == "hierarchy" else (torch.rand(x.shape[:2]) < 0.8).to(device)
         y = stack(x, mask)
@@ -149,7 +149,7 @@ def test_a_stack_with_dropout_is_the_cpus(name, monkeypatch):
 
 
 @pytest.mark.parametrize("family", ["mixtral", "glm4_moe"])
-def test_a_pretrained_model_is_transformers(family):
+def test_a_pretrained_model_matches_transformers(family):
     theirs = reference.load_model(reference.save_model(family=family))
     ours, ids = mt.from_pretrained("start").cuda(), torch.from_numpy(random_ids(50))[None]
     theirs(input_ids=ids, labels=ids).loss.backward()
@@ -168,7 +168,7 @@ def two_steps(model, optimizer, ranks):
         optimizer.step()
 
 
-def as_a_rank(way):
+def train_on_gpu_rank(way):
     if way == "NCCL":
         os.environ.update(AS_IF_APART, NCCL_HOSTID=f"host{dist.get_rank()}", LOCAL_RANK="0")
         rank, store = dist.get_rank(), Path("store").resolve().as_uri()
@@ -193,7 +193,7 @@ def test_four_ranks_train_as_one_process_does_on_the_cpu(way):
     model = Net()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.5, momentum=0.5)
     two_steps(model, optimizer, range(4))
-    for weights, state in on_ranks(4, as_a_rank, way):
+    for weights, state in on_ranks(4, train_on_gpu_rank, way):
         close(weights, model.state_dict())
         close(state, optimizer.state_dict()["state"], 1e-4)
     loaded = Net(seed=1).cuda()
@@ -201,7 +201,7 @@ def test_four_ranks_train_as_one_process_does_on_the_cpu(way):
     close(on_host(loaded.state_dict()), model.state_dict())
 
 
-def test_a_trainer_on_a_gpu_pickles_and_goes_on_with_the_same_bits():
+def test_a_pickled_gpu_trainer_resumes_with_the_same_bits():
     train_alone(None, "output.dir=alone")
     with moiety.Trainer(write_run(), "train.device=cuda") as trainer:
         trainer.step()

@@ -29,13 +29,13 @@ from torch_ranks import on_ranks, torchrun
 RUN = {"train.steps": 6, "train.global_batch": 7, "data.valid": "ids.npy", "optimizer.ema": 0.9}
 
 
-def unbroken(settings=RUN):
+def uninterrupted_results(settings=RUN):
     train(settings, "output.dir=unbroken", program=RELEASE)
     return results("unbroken")
 
 
 def test_a_run_begun_under_torchrun_ends_under_mpiexec():
-    want = unbroken()
+    want = uninterrupted_results()
     layout = ["parallel.ep=2", "parallel.pp=2", "train.stop_at=3"]
     done = launch(None, *torchrun(4), "-m", "moiety", "train", "run.yaml", *layout)
     assert done.stdout.count("step 3") == 1
@@ -59,21 +59,21 @@ def command_on_a_rank(*words):
     [(3, "ep=3 zero=3"), (4, "ep=1 pp=2 zero=2 recompute=true"), (2, "ep=1 zero=0")],
 )
 def test_layouts_over_torch_distributed(ranks, layout):
-    want = unbroken()
+    want = uninterrupted_results()
     words = ["train", "run.yaml", *(f"parallel.{each}" for each in layout.split())]
     for stop in (2, 0):
-        ends = on_ranks(ranks, command_on_a_rank, *words, f"train.stop_at={stop}")
-        assert [status for status, _ in ends] == [0] * ranks, ends
+        outcomes = on_ranks(ranks, command_on_a_rank, *words, f"train.stop_at={stop}")
+        assert [status for status, _ in outcomes] == [0] * ranks, outcomes
     assert results() == want
 
 
 def test_bad_input_is_reported_once():
-    ends = on_ranks(2, command_on_a_rank, "train", write_run(), "parallel.pp=3")
-    assert [status for status, _ in ends] == [2, 2]
-    assert ["moiety: error:" in said for _, said in ends] == [True, False]
+    outcomes = on_ranks(2, command_on_a_rank, "train", write_run(), "parallel.pp=3")
+    assert [status for status, _ in outcomes] == [2, 2]
+    assert ["moiety: error:" in stderr for _, stderr in outcomes] == [True, False]
 
 
-def test_torchruns_sigterm_saves():
+def test_sigterm_under_torchrun_saves_a_checkpoint():
     with started(None, *torchrun(2), "-m", "moiety", "train", write_run(ENDLESS)) as job:
         wait_until(lambda: logged_steps() > 1)
         job.send_signal(signal.SIGTERM)
@@ -96,7 +96,7 @@ def finish_run(trainer):
 
 
 def test_steps_from_python(caplog):
-    want = unbroken()
+    want = uninterrupted_results()
     with moiety.Trainer("run.yaml") as trainer:
         assert [trainer.step(), trainer.step()] == metrics()
         assert trainer.save() == Path("out/step-000002").absolute()
@@ -116,8 +116,8 @@ def test_steps_from_python(caplog):
 
 
 @pytest.mark.parametrize("steps", [0, 1, 3])
-def test_a_pickle_goes_on_where_it_was_made(steps):
-    want = unbroken()
+def test_a_pickled_trainer_resumes_from_its_step(steps):
+    want = uninterrupted_results()
     with moiety.Trainer("run.yaml", "output.save_every=2", "train.eval_every=0") as trainer:
         for _ in range(steps):
             trainer.step()
@@ -129,14 +129,14 @@ def test_a_pickle_goes_on_where_it_was_made(steps):
     assert results() == want
 
 
-def test_a_copy_leaves_the_first_runs_folder_alone(caplog):
-    files, log = unbroken()
+def test_a_copy_does_not_write_to_the_original_output_folder(caplog):
+    files, log = uninterrupted_results()
     trainer = moiety.Trainer("run.yaml")
     trainer.step()
-    beside, behind = copy.deepcopy(trainer), copy.deepcopy(trainer)
-    finish_run(beside)
+    concurrent, late = copy.deepcopy(trainer), copy.deepcopy(trainer)
+    finish_run(concurrent)
     finish_run(trainer)
-    finish_run(behind)
+    finish_run(late)
     assert results() == (files, log)
     assert results("out-copy-1") == results("out-copy-2") == (files, log[1:])
     assert "out-copy-2" in caplog.text
@@ -145,11 +145,11 @@ def test_a_copy_leaves_the_first_runs_folder_alone(caplog):
 def test_a_copy_that_is_ahead_does_not_take_another_runs_folder():
     with moiety.Trainer(write_run()) as trainer:
         trainer.step(), trainer.step()
-        twin = copy.deepcopy(trainer)
+        clone = copy.deepcopy(trainer)
     train(None, "train.steps=1", "train.seed=5", program=RELEASE)
     before = results()
     with pytest.raises(ValueError, match=r"train\.seed"):
-        twin.step()
+        clone.step()
     assert results() == before
 
 
@@ -163,14 +163,14 @@ def step_on_ranks(stored):
 
 
 def test_a_trainer_moves_between_jobs():
-    want = unbroken()
+    want = uninterrupted_results()
     stored = on_ranks(3, step_on_ranks, on_ranks(2, step_on_ranks, None)[1])[1]
     finish_run(pickle.loads(stored))
     assert results() == want
 
 
 def test_a_trainer_under_mpiexec():
-    want = unbroken()
+    want = uninterrupted_results()
     script = "import moiety\nt = moiety.Trainer('run.yaml')\nwhile not t.done: t.step()"
     assert "2 ranks" in launch("mpich", "-n", 2, sys.executable, "-c", script).stderr
     assert results() == want
@@ -192,12 +192,12 @@ def test_ranks_that_are_children_of_the_launcher():
     assert checkpoints() == ["step-000000"]
 
 
-def test_a_copys_refusal_names_the_run_file():
+def test_an_error_in_a_copy_names_the_original_run_file():
     with moiety.Trainer(write_run()) as trainer:
-        twin = copy.deepcopy(trainer)
+        clone = copy.deepcopy(trainer)
     os.remove("ids.npy")
     with pytest.raises(ValueError, match=r"^run\.yaml:4: data\.train: cannot open ids\.npy"):
-        twin.step()
+        clone.step()
 
 
 @pytest.mark.parametrize("caught_inside", [True, False])

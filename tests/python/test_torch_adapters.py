@@ -39,7 +39,7 @@ def trained_gradients(model):
     return {name: p.grad for name, p in model.named_parameters() if p.requires_grad}
 
 
-def agree(ours, theirs):
+def assert_same_results(ours, theirs):
     results = [model(IDS, labels=IDS) for model in (ours, theirs)]
     for result in results:
         result.loss.backward()
@@ -49,7 +49,7 @@ def agree(ours, theirs):
 
 
 @pytest.mark.parametrize("name", ADAPTERS)
-def test_an_adapter_acts_and_learns_as_in_transformers(name):
+def test_an_adapter_matches_transformers(name):
     family, keys = ADAPTERS[name]
     theirs = adapted(load_model(save_model(family=family)), **keys)
     for parameter in (p for p in theirs.parameters() if p.requires_grad):
@@ -58,7 +58,7 @@ def test_an_adapter_acts_and_learns_as_in_transformers(name):
     base = mt.from_pretrained("start")
     unadapted = base(IDS).logits
     ours = peft.PeftModel.from_pretrained(base, "adapter", is_trainable=True)
-    logits = agree(ours, theirs)
+    logits = assert_same_results(ours, theirs)
     assert (logits - unadapted).abs().max() > 0.01
     with ours.disable_adapter():
         same(ours(IDS).logits, unadapted)
@@ -67,7 +67,7 @@ def test_an_adapter_acts_and_learns_as_in_transformers(name):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_router_losses_pile_up_through_an_adapter_under_checkpointing(reentrant):
+def test_router_losses_accumulate_through_an_adapter_under_checkpointing(reentrant):
     keys = {"target_modules": [], "target_parameters": ["gate.weight", *EXPERTS]}
     theirs = adapted(load_model(save_model()), **keys)
     ours = adapted(mt.from_pretrained("start"), **keys).train()
@@ -103,7 +103,7 @@ def test_computed_weights_follow_their_parameters_over_steps(change):
         WEIGHT_CHANGES[change](block.gate, "weight")
         WEIGHT_CHANGES[change](block.experts, "down_proj")
     for _ in range(2):
-        agree(*models)
+        assert_same_results(*models)
         for model in models:
             torch.optim.SGD(model.parameters(), lr=0.3).step()
             model.zero_grad()
@@ -143,7 +143,7 @@ def test_a_setting_may_be_changed_on_the_router_and_is_saved():
     ours, theirs = mt.from_pretrained(save_model()), load_model("start")
     for router in (*routers_of(ours), *routers_of(theirs)):
         router.top_k = 3
-    logits = agree(ours, theirs)
+    logits = assert_same_results(ours, theirs)
     mt.save("saved", ours)
     close(logits, load_model("saved")(IDS).logits, 1e-4)
 
@@ -182,7 +182,7 @@ IGNORED = {
 
 
 @pytest.mark.parametrize("change", IGNORED)
-def test_what_the_engine_would_ignore_is_refused(change):
+def test_hooks_and_modules_that_c_would_ignore_are_refused(change):
     pretrained = mt.from_pretrained(save_model()).model.layers[0].mlp
     feed = {"name": "MixtureOfExperts", "number_of_experts": 3}
     block = mt.Stack.from_config(encoder(dim=38, heads={"num_heads": 2}, feed=feed)).layers[0]
@@ -235,10 +235,10 @@ def adapt_on_ranks():
     late = adapted(mt.parallelize(mt.from_pretrained("start", mesh), mesh), **keys)
     with pytest.raises(ValueError, match=r"lora_A.* drifted apart.*adapters included"):
         late(row, labels=row).loss.backward()
-    alone = adapted(mt.from_pretrained("start", mesh), target_modules=["q_proj"])
-    alone(row, labels=row).loss.backward()
+    unparallelized = adapted(mt.from_pretrained("start", mesh), target_modules=["q_proj"])
+    unparallelized(row, labels=row).loss.backward()
     with pytest.raises(ValueError, match="not parallelized"):
-        torch.optim.SGD([p for p in alone.parameters() if p.requires_grad]).step()
+        torch.optim.SGD([p for p in unparallelized.parameters() if p.requires_grad]).step()
 
     for change in (
         lambda moe: adapted(moe, target_modules=[], target_parameters=EXPERTS),

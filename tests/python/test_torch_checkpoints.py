@@ -1,4 +1,4 @@
-"""mt.save and mt.load: on any ranks, and whole or not at all."""
+"""mt.save and mt.load work on any number of ranks, and a save is atomic."""
 
 import copy
 import itertools
@@ -25,7 +25,7 @@ from toy_net import Net, train
 OPTIONS = {"lr": 0.05, "momentum": 0.9}
 
 
-def leg(ep, sharded, steps, source, target):
+def resume_train_save(ep, sharded, steps, source, target):
     """Loads, saves that again, trains, and saves. Files are tiny, so that all ranks write some."""
     _tensor_files.FILE_BYTES = 2000
     mesh = mt.Mesh(ep)
@@ -56,14 +56,14 @@ def tensor_files(folder):
     return {name: digest for name, digest in digests(folder).items() if "safetensors" in name}
 
 
-def test_a_run_goes_on_over_any_ranks():
-    legs = [(4, 2, True), (3, 3, False), (3, 1, True), (1, 1, True), (2, 2, True)]
-    for step, (size, ep, sharded) in enumerate(legs):
+def test_a_run_resumes_on_any_number_of_ranks():
+    layouts = [(4, 2, True), (3, 3, False), (3, 1, True), (1, 1, True), (2, 2, True)]
+    for step, (size, ep, sharded) in enumerate(layouts):
         before = tensor_files("run") if step else None
-        on_ranks(size, leg, ep, sharded, [step], "run" if step else None, "run")
+        on_ranks(size, resume_train_save, ep, sharded, [step], "run" if step else None, "run")
         assert not step or tensor_files("again") == before
     assert len(before) > 8
-    on_ranks(1, leg, 1, False, range(5), None, "unbroken")
+    on_ranks(1, resume_train_save, 1, False, range(5), None, "unbroken")
     close(contents("run"), contents("unbroken"))
     assert sorted(os.listdir()) == ["again", "run", "unbroken"]
 
@@ -104,14 +104,14 @@ def test_tied_weights_other_types_extra_state_and_any_optimizer():
     model.first(torch.ones(4)).sum().backward()
     optimizer.step()
     mt.save("odd", torch.compile(model), optimizer)
-    twin = Odd(2)
-    twins_optimizer = optim.Adafactor(twin.first.parameters())
-    mt.load("odd", twin, twins_optimizer)
-    same(twins_optimizer.state_dict(), optimizer.state_dict())
+    clone = Odd(2)
+    clone_optimizer = optim.Adafactor(clone.first.parameters())
+    mt.load("odd", clone, clone_optimizer)
+    same(clone_optimizer.state_dict(), optimizer.state_dict())
     with torch.device("meta"):
         empty = Odd(3)
     mt.load("odd", empty)
-    for loaded in (twin, empty):
+    for loaded in (clone, empty):
         same(loaded.state_dict(), model.state_dict())
         assert loaded.second.weight is loaded.first.weight
 
@@ -145,13 +145,13 @@ def test_other_files_are_never_lost():
     assert sorted(os.listdir()) == ["link", "out"]
 
 
-def save_until(victim, can_swap):
-    """Dies just before its `victim`-th change to the file system."""
+def save_until(kill_at, can_swap):
+    """Dies just before its change number `kill_at` to the file system."""
     model, changes = Net(seed=1), itertools.count()
 
     def watch(event, _):
         kinds = ("os.rename", "os.remove", "os.rmdir", "os.mkdir", "os.link", "os.chmod")
-        if event in kinds and next(changes) == victim:
+        if event in kinds and next(changes) == kill_at:
             os.kill(os.getpid(), signal.SIGKILL)
 
     if not can_swap:
@@ -165,11 +165,11 @@ def test_a_kill_leaves_the_old_save_or_the_new(can_swap):
     Path("out").mkdir()
     Path("out/mine").touch()
     seen = []
-    for victim in itertools.count():
+    for kill_at in itertools.count():
         mt.save("out", Net(seed=0), extra=0)
         assert os.listdir() == ["out"]
         assert Path("out/mine").exists()
-        saver = processes.Process(target=save_until, args=(victim, can_swap))
+        saver = processes.Process(target=save_until, args=(kill_at, can_swap))
         saver.start()
         saver.join(60)
         model = Net(seed=2)
@@ -183,7 +183,7 @@ def test_a_kill_leaves_the_old_save_or_the_new(can_swap):
     assert min(seen.count(0), seen.count(1)) > 3
 
 
-def test_all_is_synced_before_it_takes_the_old_ones_place():
+def test_everything_is_fsynced_before_the_swap():
     model, synced, real = Net(), set(), _atomic._swap
     mt.save("out", model)
 
@@ -191,8 +191,10 @@ def test_all_is_synced_before_it_takes_the_old_ones_place():
         assert {path.stat().st_ino for path in (new, *new.rglob("*"))} <= synced
         return real(new, old)
 
-    noted = mock.patch("os.fsync", lambda descriptor: synced.add(os.fstat(descriptor).st_ino))
-    with noted, mock.patch.object(_atomic, "_swap", wraps=swap) as swapped:
+    recording_fsync = mock.patch(
+        "os.fsync", lambda descriptor: synced.add(os.fstat(descriptor).st_ino)
+    )
+    with recording_fsync, mock.patch.object(_atomic, "_swap", wraps=swap) as swapped:
         mt.save("out", model, optim.SGD(model.parameters()))
     assert swapped.called
     assert Path().stat().st_ino in synced
@@ -226,19 +228,19 @@ def test_a_failure_on_one_rank_is_raised_on_all_and_loses_nothing():
     on_ranks(2, fail_on_one_rank)
 
 
-def edit_record(**changes):
-    record = Path("out/moiety.json")
-    record.write_text(json.dumps({**json.loads(record.read_text()), **changes}))
+def edit_manifest(**changes):
+    manifest = Path("out/moiety.json")
+    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), **changes}))
 
 
 @pytest.mark.parametrize(
-    ("spoil", "saying"),
+    ("damage", "saying"),
     [
         (lambda m, o: Path("out").rename("gone"), "there is no folder out"),
         (lambda m, o: Path("out/optimizer/state.safetensors").unlink(), "is missing"),
         (lambda m, o: os.truncate("out/model.safetensors", 999), "not as it was saved"),
         (lambda m, o: Path("out/moiety.json").write_text("{"), "moiety.json is damaged"),
-        (lambda m, o: edit_record(format=2), "has format 2, and this release reads 1"),
+        (lambda m, o: edit_manifest(format=2), "has format 2, and this release reads 1"),
         (lambda m, o: mt.save("out", Net()), "has no optimizer"),
         (lambda m, o: mt.save("out", Net(experts=4)), r"gate.weight in .* shape \(4, 7\)"),
         (lambda m, o: mt.save("out", Net(bias=True)), "proj_bias.*which the model lacks"),
@@ -247,11 +249,11 @@ def edit_record(**changes):
         (lambda m, o: o.param_groups[0]["params"].pop(), "groups are not those.*head.bias"),
     ],
 )
-def test_a_wrong_folder_is_explained_and_changes_nothing(spoil, saying):
+def test_a_wrong_folder_is_explained_and_changes_nothing(damage, saying):
     saved, model = Net(), Net(seed=1)
     mt.save("out", saved, optim.SGD(saved.parameters()))
     optimizer = optim.SGD(model.parameters(), lr=7)
-    spoil(model, optimizer)
+    damage(model, optimizer)
     before = copy.deepcopy(model.state_dict())
     with pytest.raises((OSError, ValueError), match=saying):
         mt.load("out", model, optimizer)
@@ -259,7 +261,7 @@ def test_a_wrong_folder_is_explained_and_changes_nothing(spoil, saying):
     assert optimizer.param_groups[0]["lr"] == 7
 
 
-def test_a_second_save_loses_no_file_of_the_users():
+def test_a_second_save_keeps_the_users_files():
     model = mt.MoE(6, 5, 4)
     optimizer = torch.optim.SGD(model.parameters())
     mt.save("out", model, optimizer)
@@ -272,7 +274,7 @@ def test_a_second_save_loses_no_file_of_the_users():
         mt.save("out", model)
 
 
-def test_numpys_numbers_and_compiled_parts():
+def test_numpy_scalars_and_compiled_submodules():
     model, plain = (torch.nn.Sequential(mt.MoE(6, 5, 4)) for _ in range(2))
     model[0] = torch.compile(model[0])
     saved, loaded = (torch.optim.SGD(m.parameters(), np.float64(0.5)) for m in (model, plain))

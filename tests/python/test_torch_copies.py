@@ -20,25 +20,25 @@ def through_torch_save(thing):
     return torch.load(io.BytesIO(stream.getvalue()), weights_only=False)
 
 
-WAYS = [copy.deepcopy, lambda thing: pickle.loads(pickle.dumps(thing)), through_torch_save]
+COPIERS = [copy.deepcopy, lambda thing: pickle.loads(pickle.dumps(thing)), through_torch_save]
 
 
 def copy_at_each_moment(ep):
     mesh = mt.Mesh(ep)
     model, x = mt.parallelize(Net(mesh), mesh), batch(0, mesh.rank)
-    copies = [way(model) for way in WAYS]
+    copies = [copier(model) for copier in COPIERS]
     task = model(x).square().sum() / 10
-    copies += [way(model) for way in WAYS]
+    copies += [copier(model) for copier in COPIERS]
     (task + 0.3 * mt.balance_loss(model)).backward()
-    copies += [way(model) for way in WAYS]
+    copies += [copier(model) for copier in COPIERS]
     want = copy.deepcopy(gradients(model))
-    for twin in copies:
-        assert mt.balance_loss(twin) == 0
-        twin.zero_grad()
-        loss_of(twin, x).backward()
-        same(gradients(twin), want)
-        with twin.no_sync():
-            assert not model._moiety_synchroniser._paused
+    for clone in copies:
+        assert mt.balance_loss(clone) == 0
+        clone.zero_grad()
+        loss_of(clone, x).backward()
+        same(gradients(clone), want)
+        with clone.no_sync():
+            assert not model._moiety_grad_sync._paused
     same(gradients(model), want)
 
 
@@ -68,12 +68,12 @@ def test_a_weight_average():
         close(theirs, y)
 
 
-def run_in_child(_, whole, shard, x):
+def run_in_child(_, full, shard, x):
     with pytest.raises(RuntimeError, match=r"Mesh\(ep=2, size=2\).*unshard"):
         shard(x)
     assert not dist.is_initialized()
-    loss_of(whole, x).backward()
-    torch.save(gradients(whole), "child.pt")
+    loss_of(full, x).backward()
+    torch.save(gradients(full), "child.pt")
 
 
 def spawn_from_a_rank():
@@ -81,12 +81,12 @@ def spawn_from_a_rank():
     model, x = mt.parallelize(Net(mesh), mesh), batch(0, 0)
     loss_of(model, x).backward()
     model(x)
-    whole = mt.unshard(model)
-    assert whole.layers[0].mesh is None
-    assert not hasattr(whole, "no_sync")
+    full = mt.unshard(model)
+    assert full.layers[0].mesh is None
+    assert not hasattr(full, "no_sync")
     assert len(model.layers[0].experts.down_proj) == 3 - mesh.rank
     if mesh.rank == 0:
-        torch.multiprocessing.spawn(run_in_child, (whole, model, x))
+        torch.multiprocessing.spawn(run_in_child, (full, model, x))
 
 
 def test_an_unsharded_model_works_in_a_spawned_process():
@@ -117,33 +117,33 @@ def test_a_shard_finds_the_groups_of_a_later_job():
 
 
 def load_state_dicts(ep):
-    mesh, whole = mt.Mesh(ep), Net(experts=6, seed=1, bias=True).state_dict()
+    mesh, full = mt.Mesh(ep), Net(experts=6, seed=1, bias=True).state_dict()
     model = Net(mesh, 6, bias=True)
-    model.load_state_dict(whole)
-    same(mt.full_state_dict(model), whole)
+    model.load_state_dict(full)
+    same(mt.full_state_dict(model), full)
     with torch.device("meta"):
         empty = Net(mesh, 6, bias=True)
-    empty.load_state_dict(whole, assign=True)
+    empty.load_state_dict(full, assign=True)
     weight = empty.layers[0].experts.down_proj
     assert weight.untyped_storage().nbytes() == weight.nbytes
 
     shards = [None] * mesh.size
     dist.all_gather_object(shards, {k: v.clone() for k, v in model.state_dict().items()})
-    twin = Net(mesh, 6, bias=True)
-    twin.load_state_dict(shards[mesh.rank])
-    same(twin.state_dict(), model.state_dict())
+    clone = Net(mesh, 6, bias=True)
+    clone.load_state_dict(shards[mesh.rank])
+    same(clone.state_dict(), model.state_dict())
     theirs = shards[(mesh.rank + 1) % mesh.size]
-    for receiver in (twin, Net(None, 6, bias=True)):
+    for receiver in (clone, Net(None, 6, bias=True)):
         with pytest.raises(RuntimeError, match=r"layers.0.experts.\* is a shard.*full_state_dict"):
             receiver.load_state_dict(theirs, strict=False)
     with pytest.raises(RuntimeError, match=f"has {6 // ep} experts, and not 6"):
-        twin.load_state_dict({k: v for k, v in theirs.items() if not k.endswith("shard")})
-    same(twin.state_dict(), model.state_dict())
-    del whole["layers.1.experts.down_proj"]
+        clone.load_state_dict({k: v for k, v in theirs.items() if not k.endswith("shard")})
+    same(clone.state_dict(), model.state_dict())
+    del full["layers.1.experts.down_proj"]
     with pytest.raises(RuntimeError, match=r"Missing.*layers.1.experts.down_proj"):
-        twin.load_state_dict(whole)
+        clone.load_state_dict(full)
 
 
 @pytest.mark.parametrize(("size", "ep"), [(4, 2), (3, 3)])
-def test_a_full_state_dict_loads_anywhere_and_a_shard_only_at_home(size, ep):
+def test_a_full_state_dict_loads_on_any_rank_and_a_shard_only_on_its_own(size, ep):
     on_ranks(size, load_state_dicts, ep)

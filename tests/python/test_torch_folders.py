@@ -1,4 +1,4 @@
-"""What from_pretrained's keywords choose, and what goes along with a pretrained model's weights."""
+"""from_pretrained's keywords, and the files that are saved along with a pretrained model."""
 
 import json
 import shutil
@@ -65,10 +65,10 @@ def test_no_keyword_is_ignored():
         ({"force_download": True}, ValueError, "downloads nothing"),
         ({"trust_remote_code": True}, NotImplementedError, "transformers' own model"),
         ({"quantization_config": {"bits": 4}}, ValueError, "quantized"),
-        ({"code_revision": "v2"}, TypeError, "code_revision is no key"),
-        ({"gguf_file": "model.gguf"}, TypeError, "gguf_file is no key"),
-        ({"variant": "fp16"}, TypeError, "variant is no key"),
-        ({"dtype": torch.bfloat16, "torch_dtype": torch.float16}, ValueError, "pass dtype alone"),
+        ({"code_revision": "v2"}, TypeError, "code_revision is not a key"),
+        ({"gguf_file": "model.gguf"}, TypeError, "gguf_file is not a key"),
+        ({"variant": "fp16"}, TypeError, "variant is not a key"),
+        ({"torch_dtype": torch.float16}, TypeError, "no keyword torch_dtype; pass dtype"),
     ]:
         with pytest.raises(kind, match=saying):
             mt.from_pretrained("start", **keywords)
@@ -77,7 +77,7 @@ def test_no_keyword_is_ignored():
         mt.from_pretrained("start")
 
 
-def test_the_tokenizer_and_templates_go_along():
+def test_the_tokenizer_and_templates_are_saved_with_the_model():
     save_tokenizer(save_model())
     for name in (*OTHER_FILES, "chat_template.json"):
         Path("start", name).write_text(name)

@@ -1,4 +1,4 @@
-"""Other libraries' checkpoints: their own files, and ones that are laid out here by their rules."""
+"""Importing other libraries' checkpoints: files that they wrote, and files in their layouts."""
 
 import argparse
 import copy
@@ -33,7 +33,7 @@ CASES = [
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_each_librarys_own_files(name):
+def test_files_written_by_each_library(name):
     folder = SHARED / "cases" / name
     if not folder.exists():
         pytest.skip(f"{folder} is not there")
@@ -88,7 +88,7 @@ def test_each_layout_and_each_missing_tensor(library, options, ranks):
             mt.import_checkpoint(paths, "ffn.")
 
 
-def test_swin_moe_keeps_the_dense_part_apart():
+def test_swin_moe_with_its_separate_master_file():
     w = layer()
     for path in write_ranks(tutel, w, 2, "a.pth.rank{rank}"):
         state = torch.load(path)["model"]
@@ -189,7 +189,7 @@ def test_importing_bin_weights(capsys):
 @pytest.mark.parametrize(
     ("library", "experts", "ranks"), [(tutel, 12, 3), (tutel, 2, 6), (fastmoe, 4, 4)]
 )
-def test_a_repeated_rank_is_told_from_equal_experts(library, experts, ranks):
+def test_a_repeated_rank_is_distinguished_from_equal_experts(library, experts, ranks):
     w = layer(experts)
     with pytest.raises(ValueError, match="given twice"):
         mt.import_checkpoint([copy.deepcopy(library(w, ranks, r)) for r in (0, *range(ranks - 1))])

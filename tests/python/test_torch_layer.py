@@ -143,7 +143,7 @@ def test_noise_and_jitter_have_their_sizes_and_follow_the_seed():
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_narrow_types_are_computed_in_float32(dtype):
+def test_16_bit_types_are_computed_in_float32(dtype):
     moe, x = layer(selection_bias=True), torch.randn(9, 19).to(dtype).requires_grad_()
     same(moe(x), moe(x.float()).to(dtype))
     bias = moe.gate.e_score_correction_bias.clone()
@@ -151,10 +151,10 @@ def test_narrow_types_are_computed_in_float32(dtype):
     y.sum().backward()
     assert {y.dtype, x.grad.dtype, moe.experts.down_proj.grad.dtype} == {dtype}
     same(moe.gate.e_score_correction_bias, bias)
-    narrow = {name: g.clone() for name, g in gradients(moe).items()}
+    half_gradients = {name: g.clone() for name, g in gradients(moe).items()}
     moe.float().zero_grad()
     moe(x.float()).sum().backward()
-    same(narrow, {name: g.to(dtype) for name, g in gradients(moe).items()})
+    same(half_gradients, {name: g.to(dtype) for name, g in gradients(moe).items()})
 
 
 def test_autocast():
@@ -194,7 +194,7 @@ def test_several_forwards_before_a_backward():
     task = sum(model(x).square().sum() / 10 for x in inputs)
     (task + 0.3 * mt.balance_loss(model)).backward()
     w = doubles(model.state_dict())
-    sum(model.plainly(w, x) for x in inputs).backward()
+    sum(model.reference_loss(w, x) for x in inputs).backward()
     close(gradients(model), {name: value.grad for name, value in w.items()})
 
 
@@ -207,40 +207,46 @@ def test_two_backwards_through_one_forward():
     same(gradients(moe), once)
 
 
-def moved(function, *arguments):
-    """As offloading does, it gives backward other memory than forward had."""
+def with_offloading(function, *arguments):
+    """Gives backward the saved tensors at other addresses, as offloading does."""
     with torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach().clone(), torch.clone):
         return function(*arguments)
 
 
 @pytest.mark.parametrize(
     "run",
-    [partial(checkpoint, use_reentrant=False), partial(checkpoint, use_reentrant=True), moved],
+    [
+        partial(checkpoint, use_reentrant=False),
+        partial(checkpoint, use_reentrant=True),
+        with_offloading,
+    ],
     ids=["checkpoint", "reentrant", "moved"],
 )
 def test_checkpointing_changes_nothing(run):
     found = []
     for way in (None, run):
         model = Net(noise=1, jitter=0.1, capacity_factor=1, selection_bias=True)
-        model.run = way
+        model.wrapper = way
         task = sum(model(batch(0, rank)).square().sum() for rank in range(2))
         loss = task + 3 * mt.balance_loss(model) + mt.z_loss(model)
         loss.backward()
         assert mt.balance_loss(model) == mt.z_loss(model) == 0
-        assert model.layers[0]._ledger.loads.sum() == 2 * 9 * 2
+        assert model.layers[0]._aux_losses.expert_loads.sum() == 2 * 9 * 2
         found.append({"loss": loss, **gradients(model)})
     close(found[1], found[0], 1e-6)
 
 
 def test_checkpointing_frees_what_the_layer_keeps():
-    def held(run):
+    def retained_bytes(run):
         with torch.profiler.profile(profile_memory=True) as profile:
             y = run(moe, x)
         assert y.requires_grad
         return sum(event.self_cpu_memory_usage for event in profile.events())
 
     moe, x = mt.MoE(8, 512, 4), torch.randn(256, 8, requires_grad=True)
-    assert held(lambda f, x: f(x)) > 50 * held(partial(checkpoint, use_reentrant=False))
+    assert retained_bytes(lambda f, x: f(x)) > 50 * retained_bytes(
+        partial(checkpoint, use_reentrant=False)
+    )
 
 
 def test_under_torch_compile():
@@ -284,8 +290,8 @@ def test_tensors_pass_without_copies(monkeypatch):
     assert seen == {name: tensor.data_ptr() for name, tensor in tensors.items()}
 
 
-def test_other_threads_run_while_the_engine_does():
-    """With switching off, another thread only ever sees this one where it has let go of the GIL."""
+def test_the_c_call_releases_the_gil():
+    """With thread switching off, the watcher sees this thread only where it released the GIL."""
     moe, x, me, seen = mt.MoE(256, 512, 4), torch.randn(512, 256), threading.get_ident(), set()
     over, interval = threading.Event(), sys.getswitchinterval()
 
@@ -333,13 +339,13 @@ def test_values_that_are_not_finite_stay_in_their_rows():
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_wrong_input_is_an_exception(x, kind, saying):
+def test_a_wrong_input_raises(x, kind, saying):
     with pytest.raises(kind, match=saying):
         layer()(x)
 
 
 @pytest.mark.parametrize(
-    ("spoil", "saying"),
+    ("damage", "saying"),
     [
         (lambda m: setattr(m.experts, "down_proj", nn.Parameter(torch.ones(5, 19, 33))), "shape"),
         (lambda m: setattr(m.gate.weight, "data", torch.ones(6, 1)), "gate.weight has the shape"),
@@ -351,17 +357,17 @@ def test_a_wrong_input_is_an_exception(x, kind, saying):
         (lambda m: m.double(), "float64"),
     ],
 )
-def test_a_spoiled_layer_is_an_exception(spoil, saying):
+def test_a_damaged_layer_raises(damage, saying):
     moe = layer()
     y = moe(torch.randn(3, 19))
-    spoil(moe)
+    damage(moe)
     with pytest.raises((TypeError, ValueError), match=saying):
         moe(torch.randn(3, 19))
     with contextlib.suppress(TypeError, ValueError, RuntimeError):
         y.sum().backward()
 
 
-def test_what_autograd_cannot_do_is_an_exception():
+def test_unsupported_autograd_uses_raise():
     moe, x = layer(), torch.randn(3, 19, requires_grad=True)
     (dx,) = torch.autograd.grad(moe(x).square().sum(), x, create_graph=True)
     with pytest.raises(RuntimeError, match="twice"):
@@ -396,5 +402,5 @@ def test_a_wrong_setting_is_named(options, saying):
         mt.MoE(**{"dim": 4, "hidden": 4, "experts": 6, **options})
 
 
-def test_the_description_has_what_is_not_the_default():
+def test_repr_shows_the_non_default_arguments():
     assert "dim=4, hidden=8, experts=3, top_k=2, noise=1\n" in repr(mt.MoE(4, 8, 3, noise=1))

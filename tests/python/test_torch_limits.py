@@ -1,4 +1,4 @@
-"""The Python package reads nothing outside a folder, and waits for no pipe."""
+"""The Python package reads nothing outside a model's folder, and never blocks on a pipe."""
 
 import json
 import os
@@ -42,11 +42,11 @@ def test_shards_may_be_links_but_hold_a_tensor_once(model):
     mt.load("saved", model)
 
 
-def test_a_record_cannot_point_outside_its_folder(model):
-    record = json.loads(Path("saved/moiety.json").read_text())
+def test_the_manifest_cannot_point_outside_its_folder(model):
+    manifest = json.loads(Path("saved/moiety.json").read_text())
     shutil.copy("saved/state.pt", "outside")
-    record["crc32"]["../outside"] = record["crc32"]["state.pt"]
-    Path("saved/moiety.json").write_text(json.dumps(record))
+    manifest["crc32"]["../outside"] = manifest["crc32"]["state.pt"]
+    Path("saved/moiety.json").write_text(json.dumps(manifest))
     with pytest.raises(ValueError, match=r"lists '\.\./outside'"):
         mt.load("saved", model)
 
@@ -62,7 +62,7 @@ def test_an_index_past_the_limits(model):
 
 
 @pytest.mark.parametrize("name", ["moiety.json", "state.pt", "model.safetensors"])
-def test_a_pipe_in_a_files_place(model, name):
+def test_a_pipe_in_place_of_a_file_is_refused(model, name):
     Path("saved/moiety.json").write_text(json.dumps({"format": 1, "crc32": {}}))
     Path("saved", name).unlink()
     os.mkfifo(Path("saved", name))

@@ -1,4 +1,4 @@
-"""Router losses: their kinds, how they pile up, and balancing by biases."""
+"""Router losses: their kinds, their accumulation over passes, and selection biases."""
 
 import gc
 import weakref
@@ -38,7 +38,7 @@ def test_each_kind(kind):
         close(layer.gate.weight.grad, w["gate.weight"].grad)
 
 
-def test_losses_pile_up_until_they_are_read():
+def test_losses_accumulate_until_they_are_read():
     moe = Net().layers[0]
     each = [read_after(moe, batch(0, rank)) for rank in range(3)]
     for rank in range(3):
@@ -75,19 +75,19 @@ def test_no_graph_is_held_for_long(use):
             mt.balance_loss(moe)
     gc.collect()
     assert [x() for x in inputs[:-1]] == [None] * 4
-    assert len(moe._ledger._entries) == 1
+    assert len(moe._aux_losses._records) == 1
 
 
 def test_a_loss_that_comes_too_late_for_reentrant_checkpointing_says_so():
     model = Net()
-    model.run = partial(checkpoint, use_reentrant=True)
+    model.wrapper = partial(checkpoint, use_reentrant=True)
     task, balance = model(batch(0, 0)).sum(), mt.balance_loss(model)
     task.backward()
     with pytest.raises(RuntimeError, match="use_reentrant=False"):
         balance.backward()
 
 
-def nudge(ep):
+def update_biases(ep):
     mesh = mt.Mesh(ep) if ep else None
     model, loads = Net(mesh, selection_bias=True), 0
     for rank in [mesh.rank] if mesh else range(4):
@@ -100,10 +100,10 @@ def nudge(ep):
 
 
 def test_biases_move_against_all_ranks_loads():
-    bias, loads = nudge(None)
+    bias, loads = update_biases(None)
     same(bias, 0.25 * (loads.float().mean() - loads).sign())
     assert bias.any()
-    for theirs, _ in on_ranks(4, nudge, 2):
+    for theirs, _ in on_ranks(4, update_biases, 2):
         same(theirs, bias)
     with pytest.raises(ValueError, match="selection_bias=True"):
         mt.update_selection_biases(Net())
@@ -126,7 +126,7 @@ def test_a_checkpointed_block_that_returns_its_own_loss(reentrant):
     close(found, [found[0]] * 4)
 
 
-def test_a_loss_that_no_replay_takes_up_is_reported():
+def test_a_loss_without_a_recomputation_is_reported():
     moe, x = mt.MoE(6, 5, 4), torch.randn(9, 6, requires_grad=True)
     checkpoint(moe, x, use_reentrant=True)
     mt.balance_loss(moe).backward()

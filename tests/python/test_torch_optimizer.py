@@ -32,8 +32,8 @@ def groups_of(model):
     return [{"params": rest, "weight_decay": 0.1}, {"params": small, "lr": 0.002}]
 
 
-def feed(model, step):
-    """Gradients that are the same bits on any mesh, so that the steps can be."""
+def set_gradients(model, step):
+    """Sets gradients that are bitwise equal on any mesh, so that the updates can be too."""
     drawn = copy.deepcopy(model)
     drawn.load_state_dict(Net(seed=step + 1).state_dict())
     for parameter, gradient in zip(model.parameters(), drawn.parameters(), strict=True):
@@ -49,7 +49,7 @@ def follow_a_schedule(kind, mesh):
     optimizer.add_param_group(second)
     schedule = optim.lr_scheduler.CosineAnnealingLR(optimizer, 5)
     for step in range(3):
-        feed(model, step)
+        set_gradients(model, step)
         optimizer.step()
         schedule.step()
     if mesh:
@@ -62,7 +62,7 @@ def follow_each(ep):
 
 
 @pytest.mark.parametrize(("size", "ep"), [(4, 2), (3, 3), (3, 1), (1, 1)])
-def test_steps_and_state_are_pytorchs(size, ep):
+def test_steps_and_state_match_pytorch(size, ep):
     want = {kind: follow_a_schedule(kind, None) for kind in KINDS}
     for found in on_ranks(size, follow_each, ep):
         close(found, want, 1e-6)
@@ -82,23 +82,24 @@ def trained(ep, state=None):
     return mesh, model, optimizer
 
 
-def train_a_leg(ep, state):
+def train_and_consolidate(ep, state):
     _mesh, model, optimizer = trained(ep, state)
-    held = sum(each["momentum_buffer"].numel() for each in optimizer.state.values())
+    state_size = sum(each["momentum_buffer"].numel() for each in optimizer.state.values())
     optimizer.consolidate_state_dict(-1)
-    return {"model": mt.full_state_dict(model), **optimizer.state_dict()}, held
+    return {"model": mt.full_state_dict(model), **optimizer.state_dict()}, state_size
 
 
-def test_training_resumes_on_other_ranks_and_the_state_is_spread():
+def test_training_resumes_on_other_ranks_and_the_state_is_sharded():
     model = Net()
     optimizer = optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
     train(model, optimizer, range(4), 12)
-    first = on_ranks(4, train_a_leg, 2, None)
+    first = on_ranks(4, train_and_consolidate, 2, None)
     total = sum(p.numel() for p in model.parameters())
-    assert sum(held for _, held in first) == total + 3  # every rank has the lone number
+    # The scalar parameter is not sharded.
+    assert sum(state_size for _, state_size in first) == total + 3
     want = {"model": model.state_dict(), **optimizer.state_dict()}
-    close(on_ranks(3, train_a_leg, 3, first[0][0])[0][0], want)
-    close(train_a_leg(1, first[0][0])[0], want)
+    close(on_ranks(3, train_and_consolidate, 3, first[0][0])[0][0], want)
+    close(train_and_consolidate(1, first[0][0])[0], want)
     optimizer.load_state_dict(first[0][0])
 
 
@@ -116,7 +117,9 @@ def consolidate():
         with pytest.raises(RuntimeError, match="consolidated on rank 2, not on this one"):
             optimizer.state_dict()
 
-    with mock.patch("moiety.torch._ranks.Ranks._explained", side_effect=AssertionError):
+    with mock.patch(
+        "moiety.torch._collectives.Communicator._explaining_failure", side_effect=AssertionError
+    ):
         optimizer.consolidate_state_dict(2)
     optimizer.consolidate_state_dict(-1)
     state = optimizer.state_dict()
@@ -140,8 +143,8 @@ def test_consolidation():
     on_ranks(4, consolidate)
 
 
-class Elsewhere(torch.Tensor):
-    """Stands for a tensor on an accelerator: it has values, which only a copy gets at."""
+class FakeDeviceTensor(torch.Tensor):
+    """Imitates a tensor on an accelerator: only a copy to another device exposes its values."""
 
     def __new__(cls, values):
         return cls._make_wrapper_subclass(cls, values.shape, dtype=values.dtype, device="meta")
@@ -159,29 +162,29 @@ class Elsewhere(torch.Tensor):
         return result if leaves else cls(result)
 
 
-def consolidate_from_elsewhere():
+def consolidate_from_fake_device():
     _, model, optimizer = trained(2)
     optimizer.consolidate_state_dict(-1)
     want = optimizer.state_dict()
     optimizer.load_state_dict(want)
     model.to("meta")
     for state in optimizer.state.values():
-        state["momentum_buffer"] = Elsewhere(state["momentum_buffer"])
+        state["momentum_buffer"] = FakeDeviceTensor(state["momentum_buffer"])
     optimizer.consolidate_state_dict(-1)
     same(optimizer.state_dict(), want)
 
 
 def test_consolidation_stages_state_that_lies_on_another_device():
-    on_ranks(4, consolidate_from_elsewhere)
+    on_ranks(4, consolidate_from_fake_device)
 
 
 def copy_with_the_model():
     mesh, model, optimizer = trained(2)
     optim.lr_scheduler.StepLR(optimizer, 1)
     pairs = [copy.deepcopy((model, optimizer)), pickle.loads(pickle.dumps((model, optimizer)))]
-    for twin, twins_optimizer in [(model, optimizer), *pairs]:
-        train(twin, twins_optimizer, [5], 4, mesh)
-        same(twin.state_dict(), model.state_dict())
+    for clone, clone_optimizer in [(model, optimizer), *pairs]:
+        train(clone, clone_optimizer, [5], 4, mesh)
+        same(clone.state_dict(), model.state_dict())
 
 
 def test_an_optimizer_is_copied_with_its_model():
@@ -210,12 +213,12 @@ def test_misuse_is_explained():
         mt.ShardedOptimizer(Net(), optim.LBFGS)
 
 
-def test_cleared_state_hooks_and_a_disguised_kind():
+def test_cleared_state_hooks_and_a_factory_that_hides_the_class():
     model = Net()
     optimizer, seen = mt.ShardedOptimizer(model, optim=optim.Adam), []
     for step in range(2):
         optimizer.state.clear()
-        feed(model, step)
+        set_gradients(model, step)
         optimizer.step()
     optimizer.register_load_state_dict_pre_hook(lambda _, state: seen.append(state["state"][0]))
     optimizer.register_load_state_dict_post_hook(seen.append)

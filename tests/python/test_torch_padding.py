@@ -24,7 +24,7 @@ def layers_of(model):
     return [module for module in model.modules() if isinstance(module, mt.MoE)]
 
 
-def their_loss(model, mask, ids=IDS):
+def reference_losses(model, mask, ids=IDS):
     """The task's loss at every position, and the router losses of the real tokens."""
     with routers_watched(model) as seen:
         task = model(ids, mask, labels=ids).loss
@@ -39,7 +39,7 @@ def test_losses_loads_and_gradients_are_those_of_the_real_tokens(family):
     for mask in (RIGHT, LEFT):
         task = ours(IDS, mask, labels=IDS).loss
         losses = torch.stack([mt.balance_loss(ours), mt.z_loss(ours)])
-        want_task, want, seen = their_loss(theirs, mask)
+        want_task, want, seen = reference_losses(theirs, mask)
         close([task, losses], [want_task, want], 1e-4)
         for layer, (logits, chosen) in zip(layers_of(ours), seen, strict=True):
             same(layer.expert_load, chosen.flatten().bincount(minlength=logits.shape[1]))
@@ -66,7 +66,7 @@ def test_two_masks_before_one_backward_pass_under_checkpointing(way):
     task = sum(ours(IDS, mask, labels=IDS, use_cache=False).loss for mask in masks)
     (task + mt.balance_loss(ours) + mt.z_loss(ours)).backward()
     for mask in masks:
-        task, losses, _ = their_loss(theirs, mask)
+        task, losses, _ = reference_losses(theirs, mask)
         (task + losses.sum()).backward()
     close({name: p.grad for name, p in parameters.items()}, gradients(theirs), 1e-4)
 
@@ -74,7 +74,7 @@ def test_two_masks_before_one_backward_pass_under_checkpointing(way):
 @pytest.mark.parametrize("attention", ["eager", "sdpa"])
 def test_masks_over_pairs_of_tokens_and_caches(attention):
     model = mt.from_pretrained(save_model(), attn_implementation=attention)
-    want = their_loss(load_model("start"), LEFT)[1][0]
+    want = reference_losses(load_model("start"), LEFT)[1][0]
     allowed = torch.ones(11, 11).tril().bool() & LEFT.bool()[:, None, None]
     forms = [torch.where(allowed, 0, low) for low in (-1e4, torch.finfo().min)]
     for mask in (LEFT.bool(), *forms, *[allowed] * (attention == "sdpa")):
@@ -130,7 +130,7 @@ def pad_on_one_rank():
 def test_one_rank_may_have_padding_while_another_has_none():
     theirs = load_model(save_model())
     for mask in (torch.ones_like(RIGHT), RIGHT):
-        task, losses, _ = their_loss(theirs, mask)
+        task, losses, _ = reference_losses(theirs, mask)
         ((task + losses.sum()) / 2).backward()
     torch.optim.SGD(theirs.parameters(), lr=1).step()
     close(on_ranks(2, pad_on_one_rank)[0], theirs.state_dict(), 1e-4)

@@ -20,7 +20,7 @@ IDS = torch.from_numpy(random_ids(4 * 13)).view(4, 13)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_each_family_is_transformers_model_and_saves_as_it_does(family):
+def test_each_family_matches_transformers_and_saves_the_same_files(family):
     ours, theirs = mt.from_pretrained(save_model(family=family)), load_model("start")
     assert type(ours) is type(theirs)
     assert any(isinstance(m, mt.MoE) for m in ours.modules()) == (
@@ -32,8 +32,8 @@ def test_each_family_is_transformers_model_and_saves_as_it_does(family):
         result.loss.backward()
     close(results[0].logits, results[1].logits, 1e-4)
     close(gradients(ours), gradients(theirs), 1e-4)
-    for twin in (copy.deepcopy(ours), pickle.loads(pickle.dumps(ours))):
-        same(twin(IDS).logits, results[0].logits)
+    for clone in (copy.deepcopy(ours), pickle.loads(pickle.dumps(ours))):
+        same(clone(IDS).logits, results[0].logits)
 
     mt.save("saved", ours)
     assert_same_tensors(tensors("saved"), tensors("start"))
@@ -60,9 +60,9 @@ def test_other_forms_of_folder():
     want = mt.from_pretrained(save_model()).state_dict()
     save_model("stacked", save={"save_original_format": False, "max_shard_size": "20KB"})
     same(mt.from_pretrained("stacked", attn_implementation="eager").state_dict(), want)
-    narrow = mt.from_pretrained("start", dtype=torch.bfloat16)
-    assert narrow(IDS).logits.dtype == torch.bfloat16
-    same(narrow.state_dict(), {name: value.bfloat16() for name, value in want.items()})
+    bf16_model = mt.from_pretrained("start", dtype=torch.bfloat16)
+    assert bf16_model(IDS).logits.dtype == torch.bfloat16
+    same(bf16_model.state_dict(), {name: value.bfloat16() for name, value in want.items()})
     train({"model.config": None, "model.from": "start", "train.steps": 0})
     same(mt.from_pretrained("out").state_dict(), want)
 
@@ -114,7 +114,7 @@ def test_what_cannot_be_loaded_is_named():
     with pytest.raises(ValueError, match="hf download nobody/nothing"):
         mt.from_pretrained("nobody/nothing")
     save_model()
-    with pytest.raises(TypeError, match="device_map is no key"):
+    with pytest.raises(TypeError, match="device_map is not a key"):
         mt.from_pretrained("start", device_map="auto")
     with pytest.raises(ValueError, match="hidden_act is 'gelu'"):
         mt.from_pretrained("start", hidden_act="gelu")
@@ -134,8 +134,8 @@ def test_what_cannot_be_loaded_is_named():
         mt.from_pretrained("start")
 
 
-def test_transformers_takes_the_weights_for_loaded():
-    model = mt.from_pretrained(save_model(), torch_dtype=torch.bfloat16)
+def test_init_weights_keeps_the_loaded_weights():
+    model = mt.from_pretrained(save_model(), dtype=torch.bfloat16)
     before = copy.deepcopy(model.state_dict())
     model.init_weights()
     same(model.state_dict(), before)

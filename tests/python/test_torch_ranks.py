@@ -13,10 +13,10 @@ from compare import close, doubles, gradients, same
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
-from torch_ranks import leave_now, on_ranks
+from torch_ranks import exit_abruptly, on_ranks
 from toy_net import Net, batch, loss_of
 
-# The last has a rank with no expert.
+# Ranks, ep and experts. In the last mesh, one rank has no expert.
 MESHES = [(4, 2, 5), (3, 3, 5), (3, 1, 4), (4, 4, 8), (4, 4, 3)]
 TOKENS = (9, 0, 23, 1)
 VARIANTS = {
@@ -43,18 +43,18 @@ def one_step(ep, experts):
         loss_of(model, batch(0, mesh.rank, TOKENS[mesh.rank])).backward()
         assert all(gradient is not None for gradient in gradients(model).values())
         torch.optim.SGD(model.parameters(), lr=1).step()
-        found[variant] = before, mt.full_state_dict(model), whole_gradients(model)
+        found[variant] = before, mt.full_state_dict(model), full_gradients(model)
     return found
 
 
 @pytest.mark.parametrize(("size", "ep", "experts"), MESHES)
-def test_one_sgd_step_is_one_processs(size, ep, experts):
+def test_one_sgd_step_matches_a_single_process(size, ep, experts):
     results = on_ranks(size, one_step, ep, experts)
     inputs = [batch(0, rank, TOKENS[rank]) for rank in range(size)]
     for variant in VARIANTS:
         model = build(variant, None, experts)
         w = doubles(model.state_dict())
-        (sum(model.plainly(w, x) for x in inputs) / size).backward()
+        (sum(model.reference_loss(w, x) for x in inputs) / size).backward()
         (sum(loss_of(model, x) for x in inputs) / size).backward()
         before, after, found = results[0][variant]
         same(before, model.state_dict())
@@ -67,22 +67,22 @@ def test_one_sgd_step_is_one_processs(size, ep, experts):
             same(after["layers.0.experts.down_proj"][2:], before["layers.0.experts.down_proj"][2:])
 
 
-def whole_gradients(model):
-    twin = copy.deepcopy(model)
-    for mine, theirs in zip(twin.parameters(), model.parameters(), strict=True):
+def full_gradients(model):
+    clone = copy.deepcopy(model)
+    for mine, theirs in zip(clone.parameters(), model.parameters(), strict=True):
         mine.data = theirs.grad
-    return mt.full_state_dict(twin)
+    return mt.full_state_dict(clone)
 
 
 def accumulate(way):
     mesh = mt.Mesh(2)
     model = mt.parallelize(Net(mesh), mesh)
     if way in ("checkpoint", "reentrant"):
-        model.run = partial(checkpoint, use_reentrant=way == "reentrant")
+        model.wrapper = partial(checkpoint, use_reentrant=way == "reentrant")
     if way == "copy":
         model = copy.deepcopy(model)
     inputs = [batch(step, mesh.rank, TOKENS[mesh.rank]) for step in range(2)]
-    averaged = mock.patch("moiety.torch._sync._average", wraps=mt._sync._average)
+    averaged = mock.patch("moiety.torch._grad_sync._average", wraps=mt._grad_sync._average)
     with averaged as calls:
         if way == "each":
             loss_of(model, inputs[0]).backward()
@@ -92,7 +92,7 @@ def accumulate(way):
             assert calls.call_count == 0
         sum(loss_of(model, x) for x in inputs[way != "together" :]).backward()
         assert calls.call_count == (4 if way == "each" else 2), calls.call_count
-    return whole_gradients(model)
+    return full_gradients(model)
 
 
 def accumulate_in_each_way():
@@ -112,14 +112,14 @@ def test_accumulation_and_checkpointing():
 class Branching(nn.Module):
     def __init__(self):
         super().__init__()
-        self.always, self.sometimes, self.never, self.thawed = (nn.Linear(1, 1) for _ in range(4))
+        self.always, self.sometimes, self.never, self.unfrozen = (nn.Linear(1, 1) for _ in range(4))
         self.table = nn.Embedding(4, 1, sparse=True)
         self.register_buffer("flags", torch.rand(3) < 0.5)
-        self.thawed.requires_grad_(False)
+        self.unfrozen.requires_grad_(False)
 
     def forward(self, rank):
         x = torch.full((1,), rank + 1.0)
-        y = self.always(x) + self.thawed(x) + self.table(torch.tensor(rank))
+        y = self.always(x) + self.unfrozen(x) + self.table(torch.tensor(rank))
         return {"y": y + self.sometimes(x) if rank == 1 else y}
 
 
@@ -130,17 +130,17 @@ def branch():
     keys = list(plain.state_dict())
     model = mt.parallelize(plain, mesh)
     assert list(model.state_dict()) == keys
-    model.thawed.requires_grad_(True)
+    model.unfrozen.requires_grad_(True)
     model(mesh.rank)["y"].backward()
     return model.state_dict(), gradients(model)
 
 
-def test_ranks_start_alike_and_may_use_different_parameters():
+def test_ranks_start_equal_and_may_use_different_parameters():
     torch.manual_seed(0)
     start = Branching().state_dict()
     for state, found in on_ranks(2, branch):
         same(state, start)
-        weights = [found[f"{name}.weight"] for name in ("always", "sometimes", "never", "thawed")]
+        weights = [found[f"{name}.weight"] for name in ("always", "sometimes", "never", "unfrozen")]
         assert weights == [1.5, 1, None, 1.5]
         assert found["table.weight"].flatten().tolist() == [0.5, 0.5, 0, 0]
 
@@ -157,13 +157,13 @@ def clip():
     return norms, moe.gate.weight.grad[0].item(), moe.experts.up_proj.grad.item()
 
 
-def test_the_norm_is_the_whole_models():
+def test_the_clipping_norm_is_global():
     for rank, (norms, shared, own) in enumerate(on_ranks(4, clip)):
         assert norms == [19, 12, 13]
         assert (shared, own) == pytest.approx((12 / 13, (3 + rank % 2) / 13))
 
 
-def test_clipping_in_one_process_is_pytorchs():
+def test_clipping_in_one_process_matches_pytorch():
     ours, theirs = Net(), Net()
     for model in (ours, theirs):
         loss_of(model, batch(0, 0)).backward()
@@ -179,7 +179,7 @@ def outputs():
         return Net(mesh).layers[0](x), noisy(batch(0, 0))
 
 
-def test_a_tokens_output_has_one_processs_bits_and_a_ranks_noise_is_its_own():
+def test_outputs_match_a_single_process_bitwise_and_noise_differs_by_rank():
     found = on_ranks(3, outputs)
     for rank, (y, _) in enumerate(found):
         same(y, Net().layers[0](batch(0, rank, TOKENS[rank])))
@@ -206,15 +206,16 @@ def misuse():
     with pytest.raises(ValueError, match="parallelized already"):
         mt.parallelize(nn.Sequential(mt.parallelize(model, mesh)), mesh)
 
-    # Twice is once, and where every rank has every expert, PyTorch's own wrapper is right too.
-    for twin in (mt.parallelize(model, mesh), DistributedDataParallel(Net(experts=4))):
-        loss_of(twin, batch(0, rank)).backward()
-    close(whole_gradients(model), gradients(twin.module))
+    # Calling parallelize again changes nothing, and DDP is correct too if every rank has every
+    # expert.
+    for clone in (mt.parallelize(model, mesh), DistributedDataParallel(Net(experts=4))):
+        loss_of(clone, batch(0, rank)).backward()
+    close(full_gradients(model), gradients(clone.module))
 
 
 def test_misuse_is_explained():
     on_ranks(2, misuse)
-    with pytest.raises(ValueError, match="alone; use 1, or start it with torchrun"):
+    with pytest.raises(ValueError, match="only one process; use 1, or launch with torchrun"):
         mt.Mesh(2)
 
 
@@ -223,7 +224,7 @@ def lose_a_rank(how):
     model = Net(mesh)
     mesh._timeout = 1  # only now, since ranks can be slow to start
     if mesh.rank == 1:
-        return leave_now() if how == "ends" else time.sleep(3)
+        return exit_abruptly() if how == "ends" else time.sleep(3)
     with pytest.raises(RuntimeError) as caught:
         model(batch(0, 0))
     return str(caught.value)
@@ -253,14 +254,14 @@ def gradients_after(change):
         own = {k[2:]: v for k, v in state.items() if k.startswith(str(number))}
         layer.load_state_dict(own, assign=change == "assign")
     layers[1](layers[0](torch.randn(4, 5, 6)[mesh.rank])).sum().backward()
-    return whole_gradients(layers)
+    return full_gradients(layers)
 
 
 def gradients_after_each_change():
     return [gradients_after(each) for each in ("none", "copy", "assign", "to_empty", "swap")]
 
 
-def test_averaging_outlasts_replaced_parameters_in_a_model_entered_by_its_parts():
+def test_averaging_survives_replaced_parameters_when_only_submodules_are_called():
     results = on_ranks(4, gradients_after_each_change)
     for found in results:
         same(found, [results[0][0]] * 5)

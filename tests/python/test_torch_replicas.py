@@ -1,4 +1,4 @@
-"""Training on several ranks is that of one process, or all ranks raise."""
+"""Training on several ranks matches a single process, or else all ranks raise."""
 
 import copy
 from pathlib import Path
@@ -52,8 +52,8 @@ def forget_to_parallelize():
             model = Net(mesh)
             model.layers.requires_grad_(not frozen)
             loss_of(model, batch(0, rank)).backward()
-            learning = optim.SGD([p for p in model.parameters() if p.requires_grad])
-            for optimizer in (learning, *plain_and_sharded(model)):
+            trainable_only = optim.SGD([p for p in model.parameters() if p.requires_grad])
+            for optimizer in (trainable_only, *plain_and_sharded(model)):
                 refused(model, optimizer, r"not parallelized.*parallelize\(model, mesh\)")
         probe = nn.Sequential(mt.MoE(6, 5, 4, mesh=mesh).requires_grad_(False), nn.Linear(6, 1))
         probe(torch.full((2, 6), 1.0 + rank)).sum().backward()
@@ -116,7 +116,7 @@ def drift():
     assert model.gain == want
 
 
-def flatten(model):
+def wrap_in_fsdp1(model):
     return FullyShardedDataParallel(model, device_id=torch.device("cpu"), use_orig_params=True)
 
 
@@ -136,7 +136,7 @@ def wrap():
         same(model.layers[0].experts.state_dict(), before)
 
     with pytest.raises(NotImplementedError, match=r"own experts.*parallelize"):
-        flatten(mt.MoE(6, 5, 4, mesh=mesh))
+        wrap_in_fsdp1(mt.MoE(6, 5, 4, mesh=mesh))
 
     whole = fully_shard(mt.MoE(6, 5, 4), mesh=devices)
     for use in (lambda: mt.parallelize(whole, mesh), lambda: mt.save("fsdp", whole)):
@@ -177,7 +177,7 @@ def test_misuse_raises_on_all_ranks(size):
     on_ranks(size, misuse)
 
 
-class Trusting(optim.Optimizer):
+class TrustRatio(optim.Optimizer):
     """Scales an update by the ratio of norms over `axes`, as LAMB does over all."""
 
     def __init__(self, params, axes=None):
@@ -196,18 +196,18 @@ class Trusting(optim.Optimizer):
                 p -= group["lr"] * self.update(p)
 
 
-class Clipping(Trusting):
+class Clipping(TrustRatio):
     def update(self, p):
         norms = [q.grad.norm() for group in self.param_groups for q in group["params"]]
         return p.grad / torch.stack(norms).norm().clamp(min=5)
 
 
-class DecayingMatrices(Trusting):
+class DecayingMatrices(TrustRatio):
     def update(self, p):
         return p.grad + 0.1 * p * (p.ndim > 1)
 
 
-class Softened(Trusting):
+class TanhMomentum(TrustRatio):
     def update(self, p):
         mean = self.state[p].setdefault("mean", torch.zeros_like(p))
         return mean.lerp_(p.grad, 0.5).tanh()
@@ -216,13 +216,13 @@ class Softened(Trusting):
 def mix_shards():
     mesh = mt.Mesh(2)
     model = after_backward(mesh)
-    for make in (Trusting, Clipping, optim.Adafactor, optim.LBFGS):
+    for make in (TrustRatio, Clipping, optim.Adafactor, optim.LBFGS):
         optimizer = make(model.parameters())
         optim.lr_scheduler.LambdaLR(optimizer, lambda step: step)
         refused(model, optimizer, r"does not treat each expert by itself.*elementwise optimizer")
     zero = ZeroRedundancyOptimizer(model.parameters(), optim.SGD, lr=0.1)
     refused(model, zero, "does not treat each expert by itself")
-    for make in (Trusting, Clipping, DecayingMatrices, lambda groups: Trusting(groups, (1, 2))):
+    for make in (TrustRatio, Clipping, DecayingMatrices, lambda groups: TrustRatio(groups, (1, 2))):
         with pytest.raises(ValueError, match="does not treat each element by itself"):
             mt.ShardedOptimizer(model, make)
 
@@ -240,8 +240,10 @@ def scaled_steps(mesh, make, experts=5):
         optimizer.zero_grad()
         factor = torch.inf if step == 1 and (not mesh or mesh.rank == 0) else 1
         with weight.register_hook(lambda gradient, factor=factor: gradient * factor):
-            mine = [mesh.rank] if mesh else range(SIZE)
-            loss = sum(loss_of(model, batch(step, rank)) for rank in mine) / len(mine)
+            local_batches = [mesh.rank] if mesh else range(SIZE)
+            loss = sum(loss_of(model, batch(step, rank)) for rank in local_batches) / len(
+                local_batches
+            )
             scaler.scale(loss).backward()
         scaler.step(optimizer)
         scaler.update()
@@ -256,14 +258,14 @@ def trained(mesh, make, steps=2, frozen=False):
     return mt.full_state_dict(model)
 
 
-def searched(mesh):
+def line_search(mesh):
     model = mt.parallelize(Net(mesh), mesh)
     optimizer = optim.LBFGS(model.head.parameters(), max_iter=3, line_search_fn="strong_wolfe")
-    mine = [mesh.rank] if mesh else range(SIZE)
+    local_batches = [mesh.rank] if mesh else range(SIZE)
 
     def closure():
         model.zero_grad()
-        loss = sum(loss_of(model, batch(0, rank)) for rank in mine) / len(mine)
+        loss = sum(loss_of(model, batch(0, rank)) for rank in local_batches) / len(local_batches)
         loss.backward()
         return loss
 
@@ -280,10 +282,12 @@ class NeedsClosure(optim.SGD):
 def accumulated_in_a_closure(mesh, kind):
     """As in Lightning, the closure has the last backward pass."""
     model = mt.parallelize(Net(mesh), mesh)
-    mine = [mesh.rank] if mesh else range(SIZE)
+    local_batches = [mesh.rank] if mesh else range(SIZE)
 
     def backward(step):
-        (sum(loss_of(model, batch(step, rank)) for rank in mine) / len(mine)).backward()
+        (
+            sum(loss_of(model, batch(step, rank)) for rank in local_batches) / len(local_batches)
+        ).backward()
 
     with model.no_sync():
         backward(0)
@@ -294,8 +298,8 @@ def accumulated_in_a_closure(mesh, kind):
 def clipped_by_pytorch(mesh, experts=5):
     """The first limit is barely under the whole norm, and so above that of any rank's gradients."""
     model, outside = mt.parallelize(Net(mesh, experts), mesh), nn.Parameter(torch.ones(2))
-    mine = [mesh.rank] if mesh else range(SIZE)
-    (sum(loss_of(model, batch(0, rank)) for rank in mine) / len(mine)).backward()
+    local_batches = [mesh.rank] if mesh else range(SIZE)
+    (sum(loss_of(model, batch(0, rank)) for rank in local_batches) / len(local_batches)).backward()
     outside.grad = torch.full((2,), 0.1)
     whole = float(mt.clip_grad_norm_(model, torch.inf))
     norms = [
@@ -316,38 +320,38 @@ def under_fsdp(mesh, version):
     model = nn.Sequential(nn.Linear(7, 7), mt.MoE(7, 5, 4, mesh=mesh))
     if mesh:
         devices = init_device_mesh("cpu", (SIZE,))
-        model = flatten(model) if version == 1 else fully_shard(model, mesh=devices)
+        model = wrap_in_fsdp1(model) if version == 1 else fully_shard(model, mesh=devices)
     train(model, sgd(model), range(2), SIZE, mesh)
     return model(batch(9, 0)).detach()
 
 
-def train_rightly(on_mesh):
+def train_correctly(on_mesh):
     mesh, replicas = (mt.Mesh(SIZE), mt.Mesh(1)) if on_mesh else (None, None)
     found = {
         "scaler": scaled_steps(mesh, sgd),
         "scaler, fused": scaled_steps(mesh, lambda model: sgd(model, fused=True)),
         "scaler, a rank with no expert": scaled_steps(mesh, sgd, experts=2),
         "scaler, sharded": scaled_steps(mesh, lambda m: mt.ShardedOptimizer(m, optim.SGD, lr=0.1)),
-        "norms of each expert": trained(mesh, lambda m: Trusting(m.parameters(), (1, 2))),
-        "norms of whole tensors": trained(replicas, lambda m: Trusting(m.parameters())),
-        "norms, frozen experts": trained(mesh, lambda m: Trusting(m.parameters()), frozen=True),
+        "norms of each expert": trained(mesh, lambda m: TrustRatio(m.parameters(), (1, 2))),
+        "norms of whole tensors": trained(replicas, lambda m: TrustRatio(m.parameters())),
+        "norms, frozen experts": trained(mesh, lambda m: TrustRatio(m.parameters()), frozen=True),
         "by shape": trained(mesh, lambda m: DecayingMatrices(m.parameters())),
-        "elementwise": trained(mesh, lambda m: mt.ShardedOptimizer(m, Softened)),
+        "elementwise": trained(mesh, lambda m: mt.ShardedOptimizer(m, TanhMomentum)),
         "FSDP": [under_fsdp(replicas, version) for version in (1, 2)],
         "closure": [accumulated_in_a_closure(mesh, kind) for kind in (optim.SGD, NeedsClosure)],
         "PyTorch's clipping": [clipped_by_pytorch(mesh, experts) for experts in (5, 2)],
-        "line search": searched(mesh),
+        "line search": line_search(mesh),
     }
     model = Net(replicas)
     wrapped = DistributedDataParallel(model) if on_mesh else model
     train(wrapped, sgd(model), range(2), SIZE, replicas)
     if on_mesh:
-        alone = Net(seed=mesh.rank)  # with no mesh, each rank is free to train its own
-        train(alone, sgd(alone), range(mesh.rank), 1)
+        independent = Net(seed=mesh.rank)  # with no mesh, each rank is free to train its own
+        train(independent, sgd(independent), range(mesh.rank), 1)
     return {**found, "DistributedDataParallel": model.state_dict()}
 
 
-def test_correct_programs_are_one_processs():
-    want = train_rightly(False)
-    for found in on_ranks(SIZE, train_rightly, True):
+def test_correct_programs_match_a_single_process():
+    want = train_correctly(False)
+    for found in on_ranks(SIZE, train_correctly, True):
         close(found, want, 1e-4)

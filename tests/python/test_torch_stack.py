@@ -55,7 +55,7 @@ CONFIGS = {
 each_config = pytest.mark.parametrize("name", CONFIGS)
 
 
-def made(configs, mesh=None):
+def build_stack(configs, mesh=None):
     torch.manual_seed(0)
     stack = mt.Stack.from_config(configs)
     with torch.no_grad():
@@ -76,7 +76,7 @@ def input_for(name, batch=3):
 
 
 def compare(configs, x, mask=None):
-    stack = made(configs)
+    stack = build_stack(configs)
     weights = doubles(stack.state_dict())
     theirs = x.detach().double().requires_grad_() if x.requires_grad else x
     torch.manual_seed(2)
@@ -100,7 +100,7 @@ def test_outputs_and_gradients_match_float64(name):
 
 
 @each_config
-def test_with_dropout_too(name):
+def test_dropout_matches_float64(name):
     compare([with_dropout(config) for config in CONFIGS[name]], input_for(name))
 
 
@@ -148,7 +148,7 @@ def test_dropout_has_its_rate_keeps_the_mean_and_ends_with_training(where):
 
 @needs_cases
 @pytest.mark.parametrize("case", sorted(path.parent.name for path in CASES.glob("*/case.json")))
-def test_xformers_own_results(case):
+def test_matches_xformers_reference_results(case):
     stack = mt.Stack.from_config(CASES / case / "config.yaml")
     stack.load_state_dict(mt.import_checkpoint(CASES / case / "model.safetensors"))
     theirs = load_file(CASES / case / "case.safetensors")
@@ -192,16 +192,16 @@ def through_torch_save(stack):
 
 @each_config
 def test_copies_at_any_moment(name):
-    stack, x = made([with_dropout(config) for config in CONFIGS[name]]), input_for(name)
-    ways = [copy.deepcopy, lambda stack: pickle.loads(pickle.dumps(stack)), through_torch_save]
-    twins = [way(stack) for way in ways]
+    stack, x = build_stack([with_dropout(config) for config in CONFIGS[name]]), input_for(name)
+    copiers = [copy.deepcopy, lambda stack: pickle.loads(pickle.dumps(stack)), through_torch_save]
+    clones = [copier(stack) for copier in copiers]
     torch.manual_seed(3)
     y = stack(x)
-    twins += [way(stack) for way in ways]
+    clones += [copier(stack) for copier in copiers]
     y.sum().backward()
-    for twin in (*twins, *(way(stack) for way in ways)):
+    for clone in (*clones, *(copier(stack) for copier in copiers)):
         torch.manual_seed(3)
-        assert twin(x).equal(y)
+        assert clone(x).equal(y)
 
 
 def test_a_reversible_stack_keeps_only_its_layers_inputs():
@@ -217,7 +217,7 @@ def test_a_reversible_stack_keeps_only_its_layers_inputs():
 
 @pytest.mark.parametrize("name", ["experts", "reversible post", "class token"])
 def test_odd_inputs(name):
-    stack, x = made(CONFIGS[name]), input_for(name)
+    stack, x = build_stack(CONFIGS[name]), input_for(name)
     want = stack(x)
     assert stack(x.mT.contiguous().mT).equal(want)
     assert stack(x, torch.ones(3, 9)).equal(want)
@@ -227,24 +227,24 @@ def test_odd_inputs(name):
     assert all(not parameter.grad.any() for parameter in stack.parameters())
     assert stack(x[:, :0]).shape == (3, name == "class token", 18)
     assert torch.compile(stack, backend="eager")(x).equal(want)
-    narrow = stack.bfloat16()(x.bfloat16())
-    assert narrow.dtype == torch.bfloat16
-    assert (narrow - want).abs().median() < 0.05
+    bf16_output = stack.bfloat16()(x.bfloat16())
+    assert bf16_output.dtype == torch.bfloat16
+    assert (bf16_output - want).abs().median() < 0.05
 
 
 def test_frozen_parameters_change_no_other_gradient():
-    stack, x = made(CONFIGS["deepnorm"]), input_for("deepnorm")
-    twin = copy.deepcopy(stack)
-    for parameter in list(twin.parameters())[::3]:
+    stack, x = build_stack(CONFIGS["deepnorm"]), input_for("deepnorm")
+    clone = copy.deepcopy(stack)
+    for parameter in list(clone.parameters())[::3]:
         parameter.requires_grad_(False)
-    for model in (stack, twin):
+    for model in (stack, clone):
         (model(x) * x.detach()).sum().backward()
-    for whole, part in zip(stack.parameters(), twin.parameters(), strict=True):
+    for whole, part in zip(stack.parameters(), clone.parameters(), strict=True):
         assert part.grad.equal(whole.grad) if part.requires_grad else part.grad is None
 
 
 @pytest.mark.parametrize("on_meta", [False, True])
-def test_starting_values_are_xformers(on_meta):
+def test_initialization_matches_xformers(on_meta):
     configs = [encoder("deepnorm", 192), encoder("deepnorm", 192, feed=EXPERTS)]
     with torch.device("meta" if on_meta else "cpu"):
         deep, plain = mt.Stack.from_config(configs), mt.Stack.from_config(encoder(dim=192))
@@ -266,7 +266,7 @@ def test_starting_values_are_xformers(on_meta):
 
 def one_step(name, ep):
     mesh = mt.Mesh(ep) if ep else None
-    stack = made([with_dropout(config) for config in CONFIGS[name]], mesh)
+    stack = build_stack([with_dropout(config) for config in CONFIGS[name]], mesh)
     model, x = mt.parallelize(stack, mesh) if mesh else stack, input_for(name, 8).detach()
     x = x.chunk(4)[mesh.rank] if mesh else x
     before = copy.deepcopy(mt.full_state_dict(model))
@@ -278,7 +278,7 @@ def one_step(name, ep):
 
 
 @pytest.mark.parametrize("name", ["experts", "reversible, two", "vocab"])
-def test_four_ranks_drop_and_step_as_one_process_does(name):
+def test_dropout_and_a_step_on_four_ranks_match_a_single_process(name):
     want = one_step(name, None)
     for got in on_ranks(4, one_step, name, 2):
         for key, change in want.items():
@@ -305,11 +305,11 @@ def test_four_ranks_drop_and_step_as_one_process_does(name):
 )
 def test_a_wrong_input_is_explained(name, x, mask, saying):
     with pytest.raises((TypeError, ValueError), match=saying):
-        made(CONFIGS[name])(x, mask)
+        build_stack(CONFIGS[name])(x, mask)
 
 
 def test_padding_may_hold_anything():
-    stack, x = made(CONFIGS["experts"]), input_for("experts")
+    stack, x = build_stack(CONFIGS["experts"]), input_for("experts")
     mask = (torch.arange(9) < 6).expand(3, 9)
     y = stack(x.where(mask[..., None], torch.nan), mask)[:, :6]
     y.sum().backward()
@@ -317,9 +317,9 @@ def test_padding_may_hold_anything():
     assert all(parameter.grad.isfinite().all() for parameter in stack.parameters())
 
 
-def test_a_replay_is_of_the_pass_as_it_was():
+def test_recomputation_uses_the_settings_of_the_original_pass():
     configs = [with_dropout(config) for config in CONFIGS["reversible, two"]]
-    stack, other, x = made(configs), mt.Stack.from_config(configs), input_for("pre")
+    stack, other, x = build_stack(configs), mt.Stack.from_config(configs), input_for("pre")
     torch.manual_seed(5)
     want = torch.autograd.grad(stack(x).square().sum(), list(stack.parameters()))
     torch.manual_seed(5)
@@ -336,7 +336,7 @@ def test_a_replay_is_of_the_pass_as_it_was():
 
 
 def test_a_weight_may_be_parametrized_but_not_made_by_a_hook():
-    stack, x = made(CONFIGS["reversible"]), input_for("pre")
+    stack, x = build_stack(CONFIGS["reversible"]), input_for("pre")
     up = torch.nn.utils.parametrizations.spectral_norm(stack.layers[0].mlp.up)
     stack(x).square().sum().backward()
     assert up.parametrizations.weight.original.grad.any()
@@ -346,7 +346,7 @@ def test_a_weight_may_be_parametrized_but_not_made_by_a_hook():
 
 
 def test_a_module_that_would_not_be_called_is_refused():
-    stack = made(CONFIGS["pre"])
+    stack = build_stack(CONFIGS["pre"])
     stack.layers[1].mlp.up = torch.nn.Sequential(stack.layers[1].mlp.up)
     with pytest.raises(TypeError, match=r"mlp\.up is a Sequential"):
         stack(input_for("pre"))

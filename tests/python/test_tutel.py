@@ -12,14 +12,14 @@ CASES = ["route_top1_cap1", "route_top2_cap1", "route_top2_cap1_bpr", "route_cos
 
 
 def wanted_gradients(stored, prefix):
-    """They are laid out as the weights are. One that is not stored is zero."""
+    """Tutel's gradients, which are laid out as its weights. One that is not stored is zero."""
     weights = [name for name in stored if name.startswith(("gates.", "experts."))]
     theirs = {name: stored.get(prefix + name, 0 * stored[name]) for name in weights}
     return {**mt.import_checkpoint(theirs), "x": stored[prefix + "x"]}
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_tutels_own_results(name):
+def test_matches_tutel_reference_results(name):
     folder = SHARED / "cases" / "tutel" / name
     if not folder.exists():
         pytest.skip(f"{folder} is not there")

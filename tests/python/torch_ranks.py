@@ -1,4 +1,4 @@
-"""Running a test's function on several ranks of torch.distributed, on loopback, with a time-out."""
+"""Runs a test's function on several ranks of torch.distributed, on loopback and with a timeout."""
 
 import faulthandler
 import multiprocessing
@@ -21,7 +21,7 @@ processes = multiprocessing.get_context("forkserver")
 processes.set_forkserver_preload(["toy_net", "pytest", "transformers.modeling_utils"])
 
 
-def _be_a_rank(rank, size, scratch, function, arguments):
+def _rank_main(rank, size, scratch, function, arguments):
     faulthandler.dump_traceback_later(TIMEOUT - 5, file=os.dup(2))  # where a hung rank is
     torch.set_num_threads(1)
     result = os.environ["RESULT_FILE"] = f"{scratch}/result{rank}"
@@ -40,17 +40,17 @@ def _be_a_rank(rank, size, scratch, function, arguments):
     os._exit(status)
 
 
-def leave_now():
-    """Ends this rank without a word, as a crash would."""
+def exit_abruptly():
+    """Ends this rank without telling the others, as a crash would."""
     Path(os.environ["RESULT_FILE"]).touch()
     os._exit(0)
 
 
 def on_ranks(size, function, *arguments):
-    """Each rank's result."""
+    """Runs `function(*arguments)` on `size` ranks, and returns each rank's result."""
     with tempfile.TemporaryDirectory() as scratch:
         ranks = [
-            processes.Process(target=_be_a_rank, args=(rank, size, scratch, function, arguments))
+            processes.Process(target=_rank_main, args=(rank, size, scratch, function, arguments))
             for rank in range(size)
         ]
         deadline = time.monotonic() + TIMEOUT
@@ -70,7 +70,7 @@ def on_ranks(size, function, *arguments):
 
 
 def torchrun(ranks, python=sys.executable):
-    """The start of a command."""
+    """The words that start a torchrun command line with this many ranks."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = ["--master-addr", "127.0.0.1", "--master-port", probe.getsockname()[1]]

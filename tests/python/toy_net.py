@@ -1,4 +1,4 @@
-"""A small model with two of our layers, and a loop that trains it."""
+"""A small model with two MoE layers, and a loop that trains it."""
 
 import moiety.torch as mt
 import torch
@@ -8,7 +8,7 @@ from torch import nn
 
 
 class Net(nn.Module):
-    """Two layers between dense ones."""
+    """Two MoE layers between two linear layers."""
 
     def __init__(self, mesh=None, experts=5, seed=0, **options):
         super().__init__()
@@ -19,21 +19,23 @@ class Net(nn.Module):
         )
         self.gain = nn.Parameter(torch.tensor(1.5))
         self.head = nn.Linear(7, 3)
-        self.run = None  # such as a checkpoint function
+        self.wrapper = None  # such as a checkpoint function
 
     def forward(self, x):
         x = self.front(x)
         for layer in self.layers:
-            x = x + (self.run(layer, x) if self.run else layer(x))
+            x = x + (self.wrapper(layer, x) if self.wrapper else layer(x))
         return self.gain * self.head(x)
 
-    def plainly(self, w, x):
-        """Gives the loss that `loss_of` does."""
+    def reference_loss(self, w, x):
+        """The loss of `loss_of`, in plain PyTorch and float64, with the state dict `w`."""
         x, balance = F.linear(x.double(), w["front.weight"], w["front.bias"]), 0
         for i, layer in enumerate(self.layers):
             prefix = f"layers.{i}."
-            own = {k.removeprefix(prefix): v for k, v in w.items() if k.startswith(prefix)}
-            y, router = plain_moe(layer, own, x)
+            layer_weights = {
+                k.removeprefix(prefix): v for k, v in w.items() if k.startswith(prefix)
+            }
+            y, router = plain_moe(layer, layer_weights, x)
             x, balance = x + y, balance + router["layer"] / len(self.layers)
         y = w["gain"] * F.linear(x, w["head.weight"], w["head.bias"])
         return y.square().sum() / 10 + 0.3 * balance
@@ -48,10 +50,10 @@ def batch(step, rank, tokens=9):
 
 
 def train(model, optimizer, steps, ranks, mesh=None):
-    """The same `ranks` batches for each step, whether over a mesh or in one process."""
+    """Each step uses the same `ranks` batches, whether on a mesh or in one process."""
     for step in steps:
-        mine = range(mesh.rank, ranks, mesh.size) if mesh else range(ranks)
+        local_batches = range(mesh.rank, ranks, mesh.size) if mesh else range(ranks)
         optimizer.zero_grad()
-        for rank in mine:
-            (loss_of(model, batch(step, rank)) / len(mine)).backward()
+        for rank in local_batches:
+            (loss_of(model, batch(step, rank)) / len(local_batches)).backward()
         optimizer.step()

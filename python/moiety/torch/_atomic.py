@@ -1,7 +1,8 @@
-"""Replacing a folder whole, or not at all.
+"""Replaces a folder atomically.
 
-The new one is written in `.NAME.partial/new`, synced, and swapped with the old one in one call. A
-file system that cannot swap takes two renames, between which the old one is `.NAME.partial/old`.
+The new folder is written to `.NAME.partial/new`, synced, and swapped with the old one by renameat2.
+A file system without RENAME_EXCHANGE takes two renames, between which the old folder is at
+`.NAME.partial/old`.
 """
 
 import ctypes
@@ -14,22 +15,22 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from moiety._native import PathName
-from moiety.torch._ranks import Ranks
+from moiety.torch._collectives import Communicator
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
-def _workshop(folder: Path) -> Path:
+def _staging_dir(folder: Path) -> Path:
     return folder.with_name(f".{folder.name}.partial")
 
 
-def last_whole(folder: PathName) -> Path:
-    """The folder or, if a save was killed between its two renames, where it lies."""
+def last_complete(folder: PathName) -> Path:
+    """The folder itself or, if a save was killed between its two renames, the old folder's path."""
     path = Path(folder).resolve()
-    return old if not path.exists() and (old := _workshop(path) / "old").exists() else path
+    return old if not path.exists() and (old := _staging_dir(path) / "old").exists() else path
 
 
-def sync(path: Path) -> None:
+def fsync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -52,14 +53,14 @@ def _link_or_copy(source: str, target: str) -> None:
 
 
 def _recover(folder: Path) -> None:
-    if last_whole(folder) != folder:
-        last_whole(folder).rename(folder)
+    if last_complete(folder) != folder:
+        last_complete(folder).rename(folder)
 
 
-def _clear_up(folder: Path) -> None:
+def _clean_up(folder: Path) -> None:
     with suppress(OSError):
         _recover(folder)
-        shutil.rmtree(_workshop(folder))
+        shutil.rmtree(_staging_dir(folder))
 
 
 def _prepare(folder: Path, cleanup: ExitStack) -> None:
@@ -68,70 +69,71 @@ def _prepare(folder: Path, cleanup: ExitStack) -> None:
     if os.path.ismount(folder) or Path.cwd().is_relative_to(folder):
         raise ValueError(
             f"{folder} is a mount point or holds the working directory, so it cannot be replaced "
-            "as a whole; name a folder inside it"
+            "atomically; name a folder inside it"
         )
-    workshop = _workshop(folder)
-    workshop.mkdir(parents=True, exist_ok=True)
-    lock = os.open(workshop, os.O_RDONLY)
+    staging_dir = _staging_dir(folder)
+    staging_dir.mkdir(parents=True, exist_ok=True)
+    lock = os.open(staging_dir, os.O_RDONLY)
     cleanup.callback(os.close, lock)
     try:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as problem:
-        if problem.errno == errno.EWOULDBLOCK:
+    except OSError as error:
+        if error.errno == errno.EWOULDBLOCK:
             raise OSError(
                 f"another process is saving in {folder}; if it is a rank of this job, "
                 "parallelize the model, or save on one rank only"
             ) from None
-    cleanup.callback(_clear_up, folder)
+    cleanup.callback(_clean_up, folder)
     _recover(folder)
-    for leftover in workshop.iterdir():
+    for leftover in staging_dir.iterdir():
         shutil.rmtree(leftover)
-    (workshop / "new").mkdir()
+    (staging_dir / "new").mkdir()
 
 
 def _commit(folder: Path, kept: list[Path]) -> None:
-    new = _workshop(folder) / "new"
+    new = _staging_dir(folder) / "new"
     for path in [*new.rglob("*"), new]:
-        sync(path)
+        fsync(path)
     for path in (path for path in kept if not (new / path.name).exists()):
         if path.is_dir() and not path.is_symlink():
             shutil.copytree(path, new / path.name, symlinks=True, copy_function=_link_or_copy)
         else:
             _link_or_copy(str(path), str(new / path.name))
-    sync(new)
+    fsync(new)
     if folder.exists():
         shutil.copymode(folder, new)
     if not folder.exists() or not _swap(new, folder):
         if folder.exists():
             folder.rename(new.with_name("old"))
         new.rename(folder)
-    sync(folder.parent)
+    fsync(folder.parent)
 
 
 @contextmanager
 def replacing(
-    folder: PathName, ranks: Ranks, to_keep: Callable[[Path], list[Path]]
+    folder: PathName, comm: Communicator, to_keep: Callable[[Path], list[Path]]
 ) -> Iterator[Path]:
-    """Collective: gives a new folder to fill, which then takes this one's place.
+    """Yields an empty folder to fill, which then replaces `folder` atomically. Collective.
 
-    `to_keep` says which entries of the old one go along, and raises if it must not be replaced.
+    `to_keep` lists the entries of the old folder to carry over, and raises if the folder must not
+    be replaced.
     """
-    ranks.require_same([os.fspath(folder)], "the folder to save in")
+    comm.require_same([os.fspath(folder)], "the folder to save in")
     path = Path(folder).resolve()
     with ExitStack() as cleanup:
-        with ranks.together():
-            if ranks.rank == 0:
+        with comm.failing_together():
+            if comm.rank == 0:
                 _prepare(path, cleanup)
                 if path.exists():
                     to_keep(path)
-        with ranks.together():
-            if not _workshop(path).is_dir():
+        with comm.failing_together():
+            if not _staging_dir(path).is_dir():
                 raise FileNotFoundError(
-                    f"what rank 0 makes in {path.parent} is not seen here; choose a folder on a "
-                    "file system that all ranks share"
+                    f"this rank cannot see the files that rank 0 writes in {path.parent}; choose a "
+                    "folder on a file system that all ranks share"
                 )
-        yield _workshop(path) / "new"
-        with ranks.together():
-            if ranks.rank == 0:
+        yield _staging_dir(path) / "new"
+        with comm.failing_together():
+            if comm.rank == 0:
                 _commit(path, to_keep(path) if path.exists() else [])
                 cleanup.close()

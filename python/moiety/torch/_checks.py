@@ -1,4 +1,4 @@
-"""Checking arguments."""
+"""Validation of arguments, with messages that name the argument and the fix."""
 
 import math
 import numbers
@@ -7,30 +7,31 @@ from collections.abc import Sequence
 MAX_SIZE = 2**31 - 1
 
 
-def whole_number(name: str, value: object, least: int = 1, most: int = MAX_SIZE) -> int:
+def checked_int(name: str, value: object, minimum: int = 1, maximum: int = MAX_SIZE) -> int:
     if not isinstance(value, numbers.Integral) or isinstance(value, bool):
         raise TypeError(f"{name} is {value!r}; use a whole number")
-    if not least <= int(value) <= most:
-        raise ValueError(f"{name} is {value}; use {least} to {most}")
+    if not minimum <= int(value) <= maximum:
+        raise ValueError(f"{name} is {value}; use {minimum} to {maximum}")
     return int(value)
 
 
-def real_number(name: str, value: object, least: float = -math.inf) -> float:
+def checked_float(name: str, value: object, minimum: float = -math.inf) -> float:
     if not isinstance(value, numbers.Real) or isinstance(value, bool):
         raise TypeError(f"{name} is {value!r}; use a number")
-    if not math.isfinite(value) or float(value) < least:
-        bound = f" of at least {least:g}" if math.isfinite(least) else ""
+    if not math.isfinite(value) or float(value) < minimum:
+        bound = f" of at least {minimum:g}" if math.isfinite(minimum) else ""
         raise ValueError(f"{name} is {value}; use a finite number{bound}")
     return float(value)
 
 
-def one_of(name: str, value: object, choices: Sequence[str]) -> int:
+def checked_choice(name: str, value: object, choices: Sequence[str]) -> int:
+    """Returns the index of `value` in `choices`."""
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} is {value!r}; use one of {', '.join(map(repr, choices))}")
     return choices.index(value)
 
 
-def some_of(names: Sequence[str]) -> str:
-    """For a message about a list that may be long."""
+def abbreviated(names: Sequence[str]) -> str:
+    """Joins the first three names for a message, and counts the rest."""
     more = f" and {len(names) - 3} more" if len(names) > 3 else ""
     return ", ".join(names[:3]) + more

@@ -1,4 +1,4 @@
-"""The C engine's devices. Each has scratch memory, so each thread has its own."""
+"""The C library's device handles. A handle owns scratch memory, so each thread has its own."""
 
 import ctypes
 import threading
@@ -18,48 +18,50 @@ HOST = torch.device("cpu")
 class _Device:
     def __init__(self, opener: Any, number: int) -> None:
         self.number = number
-        self.handle = _native.make(opener, number)
+        self.handle = _native.create(opener, number)
         weakref.finalize(self, library.moiety_py_device_close, self.handle).atexit = False
 
 
-class _OfThisThread(threading.local):
+class _ThreadDevices(threading.local):
     def __init__(self) -> None:
         self.cpu: _Device | None = None
         self.gpus: dict[int, _Device] = {}
 
 
-_own = _OfThisThread()
+_devices = _ThreadDevices()
 
 
 def cpu_handle() -> ctypes.c_void_p:
-    if _own.cpu is None or _own.cpu.number != torch.get_num_threads():
-        _own.cpu = _Device(library.moiety_py_cpu_open, torch.get_num_threads())
-    return _own.cpu.handle
+    if _devices.cpu is None or _devices.cpu.number != torch.get_num_threads():
+        _devices.cpu = _Device(library.moiety_py_cpu_open, torch.get_num_threads())
+    return _devices.cpu.handle
 
 
 @contextmanager
-def engine_on(device: torch.device, bf16: bool = False) -> Iterator[ctypes.c_void_p]:
-    """Goes around a call that computes. A GPU takes PyTorch's current stream, and its memory."""
+def native_device(device: torch.device, bf16: bool = False) -> Iterator[ctypes.c_void_p]:
+    """Yields the C device for one call. On a GPU it uses PyTorch's current stream and allocator."""
     if device == HOST:
         yield cpu_handle()
         return
     scratch: list[torch.Tensor] = []
     failures: list[BaseException] = []
 
-    def lend(size: int) -> int | None:
+    def allocate(size: int) -> int | None:
         try:
             scratch.clear()
             scratch.append(torch.empty(size, dtype=torch.uint8, device=device))
             return scratch[0].data_ptr()
-        except BaseException as failure:  # none can pass through C
+        except BaseException as failure:  # an exception cannot propagate through C
             failures.append(failure)
             return None
 
     with torch.cuda.device(device):
-        if device.index not in _own.gpus:
-            _own.gpus[device.index] = _Device(library.moiety_py_gpu_open, device.index)
-        handle, lender = _own.gpus[device.index].handle, ScratchAllocator(lend)
-        library.moiety_py_gpu_enter(handle, torch.cuda.current_stream().cuda_stream, lender, bf16)
+        if device.index not in _devices.gpus:
+            _devices.gpus[device.index] = _Device(library.moiety_py_gpu_open, device.index)
+        handle, allocator = _devices.gpus[device.index].handle, ScratchAllocator(allocate)
+        library.moiety_py_gpu_enter(
+            handle, torch.cuda.current_stream().cuda_stream, allocator, bf16
+        )
         try:
             yield handle
         finally:
@@ -71,7 +73,7 @@ def engine_on(device: torch.device, bf16: bool = False) -> Iterator[ctypes.c_voi
             _native.check(status, error)
 
 
-def multiplies_in_bf16(x: torch.Tensor) -> bool:
-    """Where PyTorch's own products would, on a GPU."""
+def uses_bf16_gemm(x: torch.Tensor) -> bool:
+    """Whether PyTorch would run a GEMM on `x` in bf16. On the CPU, moiety never does."""
     casts = x.is_cuda and torch.is_autocast_enabled("cuda")
     return x.is_cuda and (torch.get_autocast_dtype("cuda") if casts else x.dtype) == torch.bfloat16

@@ -1,4 +1,4 @@
-"""Gradients that are those of one process: their averaging, and their norm."""
+"""mt.parallelize and mt.clip_grad_norm_, which give the gradients that one process would have."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -10,39 +10,39 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import clip_grad
 
-from moiety.torch._mesh import Mesh, checked_mesh, ranks_of
+from moiety.torch._collectives import STAGING_DEVICE
+from moiety.torch._grad_sync import SYNC_ATTRIBUTE, GradientSync, live_gradient_syncs, refuse_fsdp
+from moiety.torch._mesh import Mesh, checked_mesh, communicator_of
 from moiety.torch._names import Model, unwrapped
-from moiety.torch._placement import Survey
-from moiety.torch._ranks import STAGING
-from moiety.torch._sync import ATTRIBUTE, Synchroniser, live_synchronisers, refuse_fsdp
+from moiety.torch._placement import ShardingInfo
 
 
 def parallelize(model: Model, mesh: Mesh | None) -> Model:
     """Makes the model's gradients those of the mean of the ranks' losses. Collective.
 
-    It returns the same model, which now also has `no_sync()`. Every rank takes the first replica's
-    parameters and buffers.
+    Returns the same model, which now also has `no_sync()`. Parameters and buffers are broadcast
+    from the first replica.
     """
     mesh, given, model = checked_mesh(mesh), model, unwrapped(model)
-    survey = Survey(model)
-    refuse_fsdp(survey.parameters)
-    if mesh is None and survey.mesh and survey.mesh.size > 1:
-        raise ValueError(f"mesh is None, but the model is on {survey.mesh!r}; pass that")
-    own = vars(model).get(ATTRIBUTE)
-    if any(other is not own for other in survey.synchronisers):
+    sharding = ShardingInfo(model)
+    refuse_fsdp(sharding.parameters)
+    if mesh is None and sharding.mesh and sharding.mesh.size > 1:
+        raise ValueError(f"mesh is None, but the model is on {sharding.mesh!r}; pass that")
+    existing = vars(model).get(SYNC_ATTRIBUTE)
+    if any(other is not existing for other in sharding.gradient_syncs):
         raise ValueError("a part of the model is parallelized already; do it once, for the whole")
-    ranks = ranks_of(mesh)
+    comm = communicator_of(mesh)
     tensors = dict(chain(model.named_parameters(), model.named_buffers()))
-    ranks.require_same([survey.describe(*item) for item in tensors.items()], "their models")
-    if ranks.size > 1:
+    comm.require_same([sharding.describe(*item) for item in tensors.items()], "their models")
+    if comm.size > 1:
         for tensor in tensors.values():
             if not tensor.is_meta:
-                ranks.broadcast_(tensor, survey.placement(tensor).ep)
-    if own:
-        own.leave(model)
-    Synchroniser(model, mesh)
-    if survey.mesh and survey.mesh.ep > 1:
-        _extend_pytorchs_clipping()
+                comm.broadcast_(tensor, sharding.placement(tensor).ep)
+    if existing:
+        existing.remove_from(model)
+    GradientSync(model, mesh)
+    if sharding.mesh and sharding.mesh.ep > 1:
+        _patch_torch_clip_grad_norm()
     return given
 
 
@@ -50,43 +50,45 @@ def parallelize(model: Model, mesh: Mesh | None) -> Model:
 def clip_grad_norm_(
     model: nn.Module | Iterable[Tensor] | Tensor, max_norm: float, norm_type: float = 2
 ) -> Tensor:
-    """Scales the gradients down to `max_norm`, and returns the norm that they had. Collective.
+    """Clips the gradients' global norm to `max_norm`, and returns the norm before. Collective.
 
-    That is the whole model's norm, in which each expert and each other weight counts once.
+    The norm covers all ranks' experts, and counts each replicated weight once.
     """
     if not float(max_norm) >= 0 or not float(norm_type) > 0:
         raise ValueError(f"max_norm is {max_norm} and norm_type {norm_type}; use positive numbers")
-    survey = Survey([model] if isinstance(model, Tensor) else model)
-    refuse_fsdp(survey.parameters)
-    total = _whole_norm(survey, float(norm_type))
+    sharding = ShardingInfo([model] if isinstance(model, Tensor) else model)
+    refuse_fsdp(sharding.parameters)
+    total = _global_norm(sharding, float(norm_type))
     factor = float(max_norm) / (float(total) + 1e-6)
     if factor < 1 or math.isnan(total):
-        for parameter in survey.parameters:
+        for parameter in sharding.parameters:
             if parameter.grad is not None:
                 parameter.grad.mul_(factor)
     return total.float()
 
 
-def _whole_norm(survey: Survey, order: float) -> Tensor:
-    """Collective. Each rank measures a share of the gradients that it has in common with others."""
-    ranks = ranks_of(survey.mesh)
-    norms = [torch.zeros((), dtype=torch.float64, device=STAGING)]
-    for index, parameter in enumerate(survey.parameters):
-        replicas = ranks.replicas(survey.placement(parameter).ep)
-        is_mine = replicas[index % len(replicas)] == ranks.rank
+def _global_norm(sharding: ShardingInfo, order: float) -> Tensor:
+    """The norm over all ranks. Collective. Of a replicated gradient, only one replica takes the
+    norm."""
+    comm = communicator_of(sharding.mesh)
+    norms = [torch.zeros((), dtype=torch.float64, device=STAGING_DEVICE)]
+    for index, parameter in enumerate(sharding.parameters):
+        replica_group = comm.replica_group(sharding.placement(parameter).ep)
+        is_mine = replica_group[index % len(replica_group)] == comm.rank
         if is_mine and parameter.grad is not None and parameter.numel():
             norms.append(_norm(parameter.grad, order))
     norms = [norm.to(norms[-1].device) for norm in norms]  # so that the host waits only once
-    by_rank = torch.zeros(ranks.size, dtype=torch.float64, device=STAGING)
-    by_rank[ranks.rank] = torch.linalg.vector_norm(torch.stack(norms), order)
-    total: Tensor = torch.linalg.vector_norm(ranks.sum_(by_rank), order)
+    by_rank = torch.zeros(comm.size, dtype=torch.float64, device=STAGING_DEVICE)
+    by_rank[comm.rank] = torch.linalg.vector_norm(torch.stack(norms), order)
+    total: Tensor = torch.linalg.vector_norm(comm.all_reduce_(by_rank), order)
     return total
 
 
-def _extend_pytorchs_clipping() -> None:
-    """PyTorch's clip_grad_norm_ would measure only this rank's experts, and it takes no hook.
+def _patch_torch_clip_grad_norm() -> None:
+    """Makes PyTorch's clip_grad_norm_ count all ranks' experts, and not only the local ones.
 
-    The function that it calls for the norm is replaced, so it does not matter how it was imported.
+    That function has no hook. The helper that it calls for the norm is replaced, which works
+    however the user imported it.
     """
     local_norm = getattr(clip_grad, "_get_total_norm", None)
     if local_norm is not None and getattr(local_norm, "func", None) is not _norm_for_pytorch:
@@ -99,26 +101,31 @@ def _norm_for_pytorch(
     gradients: list[Tensor],
     norm_type: float = 2.0,
     *options: Any,
-    **named: Any,
+    **keywords: Any,
 ) -> Tensor:
-    """Collective if some of the gradients are those of sharded experts. Otherwise PyTorch's own."""
-    owners = {id(p.grad): p for sync in list(live_synchronisers) for p in sync.parameters}
+    """PyTorch's norm, made global and collective if a gradient belongs to sharded experts."""
+    owners = {id(p.grad): p for sync in list(live_gradient_syncs) for p in sync.parameters}
     gradients = [gradients] if isinstance(gradients, Tensor) else list(gradients)
-    survey = Survey(owners[id(gradient)] for gradient in gradients if id(gradient) in owners)
-    if any(survey.placement(parameter).ep > 1 for parameter in survey.parameters):
-        total = _whole_norm(survey, float(norm_type)).to(gradients[0].device, torch.float32)
+    sharding = ShardingInfo(
+        owners[id(gradient)] for gradient in gradients if id(gradient) in owners
+    )
+    if any(sharding.placement(parameter).ep > 1 for parameter in sharding.parameters):
+        total = _global_norm(sharding, float(norm_type)).to(gradients[0].device, torch.float32)
         gradients = [total, *(gradient for gradient in gradients if id(gradient) not in owners)]
-    return local_norm(gradients, norm_type, *options, **named)
+    return local_norm(gradients, norm_type, *options, **keywords)
 
 
 def _norm(gradient: Tensor, order: float) -> Tensor:
-    """In float64, which pieces keep in the cache: a long float32 sum depends on where it is cut."""
+    """The norm in float64, since a long float32 sum would depend on the sharding.
+
+    The conversion goes in chunks, so that it stays in the cache.
+    """
     values = gradient.coalesce().values() if gradient.is_sparse else gradient
     dtype = torch.promote_types(values.dtype, torch.float64)
     flat = values.reshape(-1)
-    pieces = [
-        torch.linalg.vector_norm(piece, order, dtype=dtype)
-        for piece in flat.split(1 << 16 if flat.is_cpu else 1 << 24)
+    chunk_norms = [
+        torch.linalg.vector_norm(chunk, order, dtype=dtype)
+        for chunk in flat.split(1 << 16 if flat.is_cpu else 1 << 24)
     ]
-    norm: Tensor = torch.linalg.vector_norm(torch.stack(pieces), order)
+    norm: Tensor = torch.linalg.vector_norm(torch.stack(chunk_norms), order)
     return norm

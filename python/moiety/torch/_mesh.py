@@ -1,6 +1,6 @@
-"""The mesh: a description of the ranks, and the process groups that it stands for.
+"""mt.Mesh, and the process groups that belong to a mesh.
 
-rank = replica * ep + place among the ranks that share one copy of the experts
+rank = dp_rank * ep + ep_rank
 """
 
 import atexit
@@ -12,12 +12,13 @@ from datetime import timedelta
 import torch.distributed as dist
 
 from moiety._world import started_by_torchrun
-from moiety.torch._checks import real_number, whole_number
+from moiety.torch._checks import checked_float, checked_int
+from moiety.torch._collectives import Communicator
 from moiety.torch._nccl import make_nccl_groups
-from moiety.torch._ranks import Ranks
 
-# By process and ep, this rank's replicas; those for ep=1 are all ranks. torch.distributed owns the
-# groups, and a forked child cannot use its parent's.
+# Maps (pid, ep) to the group of ranks that hold the same experts as this one; for ep=1 that is all
+# ranks. The references are weak because torch.distributed owns the groups, and the pid is in the
+# key because a forked child cannot use its parent's groups.
 _groups: weakref.WeakValueDictionary[tuple[int, int], dist.ProcessGroup] = (
     weakref.WeakValueDictionary()
 )
@@ -30,14 +31,14 @@ def _group(ep: int) -> dist.ProcessGroup | None:
 def _make_groups(ep: int, timeout: float) -> None:
     if _group(ep) is not None:
         return
-    for place in range(ep):
-        members = list(range(place, dist.get_world_size(), ep))
+    for ep_rank in range(ep):
+        members = list(range(ep_rank, dist.get_world_size(), ep))
         group = dist.new_group(members, timedelta(seconds=timeout), backend="gloo")
         if isinstance(group, dist.ProcessGroup):  # on its members
             _groups[os.getpid(), ep] = group
 
 
-def leave_job() -> None:
+def destroy_process_group() -> None:
     if dist.is_initialized():
         # gloo's threads need the GIL to drop their last tensors, and PyTorch holds it to join them.
         time.sleep(0.2)
@@ -45,35 +46,38 @@ def leave_job() -> None:
 
 
 class Mesh:
-    """All ranks of the job, of which each `ep` neighbours share one copy of the experts.
+    """The job's ranks as a dp x ep grid: each `ep` consecutive ranks hold one copy of the experts.
 
-    Making one is collective, and initialises torch.distributed under torchrun if nothing has.
-    A rank waits `timeout` seconds for the others. A copy or a pickle has only these few numbers.
+    Constructing a mesh is collective. Under torchrun it initialises torch.distributed if needed. A
+    rank waits at most `timeout` seconds for the others. A copy or a pickle holds only the sizes and
+    the timeout, and no process group.
     """
 
     def __init__(self, ep: int = 1, *, timeout: float = 600) -> None:
-        self._ep = whole_number("ep", ep)
-        self._timeout = real_number("timeout", timeout, least=1e-3)
+        self._ep = checked_int("ep", ep)
+        self._timeout = checked_float("timeout", timeout, minimum=1e-3)
         if not dist.is_initialized() and started_by_torchrun():
             dist.init_process_group("gloo", timeout=timedelta(seconds=timeout))
-            atexit.register(leave_job)
+            atexit.register(destroy_process_group)
         self._size = dist.get_world_size() if dist.is_initialized() else 1
         if self._size > 1:
             _make_groups(1, timeout)
-            asked = Ranks(dist.get_rank(), self._size, timeout, _group).gather(ep)
-            if len(set(asked)) > 1:
-                raise ValueError(f"the ranks ask for ep={asked}; pass the same on all")
+            requested = Communicator(
+                dist.get_rank(), self._size, timeout, _group
+            ).all_gather_object(ep)
+            if len(set(requested)) > 1:
+                raise ValueError(f"the ranks ask for ep={requested}; pass the same on all")
         if self._size % ep:
-            fits = ", ".join(str(n) for n in range(1, self._size + 1) if self._size % n == 0)
+            divisors = ", ".join(str(n) for n in range(1, self._size + 1) if self._size % n == 0)
             raise ValueError(
-                f"ep is {ep}, which does not divide {self._size} ranks; use {fits}"
+                f"ep is {ep}, which does not divide {self._size} ranks; use {divisors}"
                 if self._size > 1
-                else f"ep is {ep}, but this process is alone; use 1, or start it with torchrun"
+                else f"ep is {ep}, but there is only one process; use 1, or launch with torchrun"
             )
         if 1 < ep < self._size:
             _make_groups(ep, timeout)
         if self._size > 1:
-            make_nccl_groups(self._ranks(), ep)
+            make_nccl_groups(self._communicator(), ep)
 
     @property
     def size(self) -> int:
@@ -85,17 +89,17 @@ class Mesh:
 
     @property
     def dp(self) -> int:
-        """How many copies of the experts there are."""
+        """The number of replicas of each expert."""
         return self._size // self._ep
 
     @property
     def rank(self) -> int:
-        return self._ranks().rank
+        return self._communicator().rank
 
-    def _ranks(self) -> Ranks:
-        """Never makes a group: the other ranks would not be there to join it."""
+    def _communicator(self) -> Communicator:
+        """Looks the groups up. It never creates one, because that would be collective."""
         if self._size == 1:
-            return Ranks()
+            return Communicator()
         if (
             _group(1) is None
             or dist.get_world_size() != self._size
@@ -106,7 +110,7 @@ class Mesh:
                 "take moiety.torch.unshard(model) before saving or sending it; in a job of the "
                 f"same size, first make moiety.torch.Mesh(ep={self._ep}) on all ranks"
             )
-        return Ranks(dist.get_rank(), self._size, self._timeout, _group)
+        return Communicator(dist.get_rank(), self._size, self._timeout, _group)
 
     def __repr__(self) -> str:
         return f"Mesh(ep={self._ep}, size={self._size})"
@@ -118,8 +122,8 @@ class Mesh:
         return hash((self._size, self._ep))
 
 
-def ranks_of(mesh: Mesh | None) -> Ranks:
-    return mesh._ranks() if mesh else Ranks()
+def communicator_of(mesh: Mesh | None) -> Communicator:
+    return mesh._communicator() if mesh else Communicator()
 
 
 def checked_mesh(mesh: object) -> Mesh | None:

@@ -1,4 +1,4 @@
-"""A model's weights on their way to files, and this rank's part of them on its way back."""
+"""Maps a model's weights to the tensors in checkpoint files, and reads this rank's shard back."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from moiety.torch._checks import some_of
-from moiety.torch._names import Piece, SavedNames, plain_name
-from moiety.torch._placement import Placement, Survey, bring, elements, overlap
-from moiety.torch._ranks import STAGING, Ranks
-from moiety.torch._tensor_files import Item, TensorFiles
-from moiety.torch._whole import own_state, shard_marks
+from moiety.torch._checks import abbreviated
+from moiety.torch._collectives import STAGING_DEVICE, Communicator
+from moiety.torch._names import SavedNames, SavedPart, unwrapped_name
+from moiety.torch._placement import Placement, ShardingInfo, elements, gather_to, overlap
+from moiety.torch._tensor_files import TensorFiles, TensorToSave
+from moiety.torch._unshard import local_state_dict, shard_bounds_by_key
 
 
 def is_weight(name: str, value: object) -> bool:
@@ -21,7 +21,7 @@ def is_weight(name: str, value: object) -> bool:
 
 
 def _weights(state: dict[str, Any]) -> Iterator[tuple[list[str], Tensor]]:
-    """Each tensor once, with all its names: a tied one has several."""
+    """Yields each tensor once, with all its names. A tied weight has several names."""
     names = defaultdict(list)
     for name, value in state.items():
         if is_weight(name, value):
@@ -29,60 +29,62 @@ def _weights(state: dict[str, Any]) -> Iterator[tuple[list[str], Tensor]]:
     return ((same, state[same[0]]) for same in names.values())
 
 
-def item_of(piece: Piece, local: Tensor, placement: Placement, ranks: Ranks) -> Item:
+def tensor_to_save(
+    part: SavedPart, local: Tensor, placement: Placement, comm: Communicator
+) -> TensorToSave:
     if local.is_meta:
-        raise ValueError(f"{piece.name} is on the meta device, and has no values to save")
+        raise ValueError(f"{part.name} is on the meta device, and has no values to save")
 
     def fetch(writer: int) -> Tensor | None:
-        flat = bring(local, placement, ranks, [writer], piece.span)
-        return None if flat is None else flat.view(piece.shape)
+        flat = gather_to(local, placement, comm, [writer], part.span)
+        return None if flat is None else flat.view(part.shape)
 
-    return Item(piece.name, len(piece.span) * local.element_size(), fetch)
+    return TensorToSave(part.name, len(part.span) * local.element_size(), fetch)
 
 
-def model_items(model: nn.Module, survey: Survey, ranks: Ranks) -> list[Item]:
+def model_items(model: nn.Module, sharding: ShardingInfo, comm: Communicator) -> list[TensorToSave]:
     naming = SavedNames.of(model)
     return [
-        item_of(piece, tensor, survey.placement(tensor), ranks)
-        for names, tensor in _weights(own_state(model))
-        for piece in naming.pieces(plain_name(names[0]), survey.placement(tensor).shape)
+        tensor_to_save(part, tensor, sharding.placement(tensor), comm)
+        for names, tensor in _weights(local_state_dict(model))
+        for part in naming.parts(unwrapped_name(names[0]), sharding.placement(tensor).shape)
     ]
 
 
-def _read(files: TensorFiles, pieces: list[Piece], span: range, dtype: torch.dtype) -> Tensor:
-    flat = torch.empty(len(span), dtype=dtype, device=STAGING)
-    for piece in pieces:
-        if files.shape(piece.name) != piece.shape:
+def _read(files: TensorFiles, parts: list[SavedPart], span: range, dtype: torch.dtype) -> Tensor:
+    flat = torch.empty(len(span), dtype=dtype, device=STAGING_DEVICE)
+    for part in parts:
+        if files.shape(part.name) != part.shape:
             raise ValueError(
-                f"{piece.name} in {files.folder} has the shape {files.shape(piece.name)}, and the "
-                f"model's has {piece.shape}; build the model with the sizes that were saved"
+                f"{part.name} in {files.folder} has the shape {files.shape(part.name)}, and the "
+                f"model's has {part.shape}; build the model with the sizes that were saved"
             )
-        if wanted := overlap(piece.span, span):
-            within = range(wanted.start - piece.span.start, wanted.stop - piece.span.start)
-            elements(flat, wanted, span.start).copy_(files.read(piece.name, within))
+        if wanted := overlap(part.span, span):
+            in_part = range(wanted.start - part.span.start, wanted.stop - part.span.start)
+            elements(flat, wanted, span.start).copy_(files.read(part.name, in_part))
     return flat
 
 
 def read_model(model: nn.Module, files: TensorFiles, rank: int) -> tuple[dict[str, Any], list[str]]:
-    """A state dict with this rank's part, and the names in the files that it has no place for."""
-    state, survey, naming = own_state(model), Survey(model), SavedNames.of(model)
+    """Returns a state dict with this rank's shards, and the stored names that the model lacks."""
+    state, sharding, naming = local_state_dict(model), ShardingInfo(model), SavedNames.of(model)
     unused, missing = set(files.names), []
     for names, tensor in _weights(state):
-        placement = survey.placement(tensor)
-        forms = [
-            (SavedNames() if name in files.names else naming).pieces(name, placement.shape)
-            for name in map(plain_name, names)
+        placement = sharding.placement(tensor)
+        namings = [
+            (SavedNames() if name in files.names else naming).parts(name, placement.shape)
+            for name in map(unwrapped_name, names)
         ]
-        found = [form for form in forms if all(piece.name in files.names for piece in form)]
-        if not found:
-            missing += [piece.name for piece in forms[0] if piece.name not in files.names]
+        available = [parts for parts in namings if all(part.name in files.names for part in parts)]
+        if not available:
+            missing += [part.name for part in namings[0] if part.name not in files.names]
             continue
-        unused -= {piece.name for form in found for piece in form}
-        read = partial(_read, files, span=placement.held(rank), dtype=tensor.dtype)
-        values = read(found[0])
-        if not all(values.equal(read(other)) for other in found[1:]):
+        unused -= {part.name for parts in available for part in parts}
+        read = partial(_read, files, span=placement.local_span(rank), dtype=tensor.dtype)
+        values = read(available[0])
+        if not all(values.equal(read(other)) for other in available[1:]):
             raise ValueError(
-                f"{some_of(names)} are one tensor in the model, but differ in {files.folder}; "
+                f"{abbreviated(names)} are one tensor in the model, but differ in {files.folder}; "
                 "untie them"
             )
         values = values.view(tensor.shape)
@@ -91,8 +93,8 @@ def read_model(model: nn.Module, files: TensorFiles, rank: int) -> tuple[dict[st
         state.update(dict.fromkeys(names, values))
     if missing:
         raise ValueError(
-            f"{files.folder} lacks {some_of(missing)}; build the model that was saved, or restore "
-            "the folder from a copy"
+            f"{files.folder} lacks {abbreviated(missing)}; build the model that was saved, or "
+            "restore the folder from a copy"
         )
-    state.update(shard_marks(model))
+    state.update(shard_bounds_by_key(model))
     return state, sorted(unused)

@@ -1,4 +1,4 @@
-"""The names that tensors are saved under. A transformers model's are in the C library's table."""
+"""The names under which tensors are saved. For transformers' models, the C library has them."""
 
 import math
 import re
@@ -10,27 +10,27 @@ from torch import nn
 
 from moiety._native import EXPERT_DOWN, EXPERT_GATE, EXPERT_UP, ROUTER, library
 
-# An attribute of a language model that from_pretrained made. It holds the tokenizer's files.
-PRETRAINED = "_moiety_tokenizer_files"
+# from_pretrained sets this attribute on a language model, to hold the tokenizer's files.
+TOKENIZER_ATTRIBUTE = "_moiety_tokenizer_files"
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
 def unwrapped(model: Model) -> Model:
-    """The model itself, where torch.compile has wrapped it."""
+    """The model without torch.compile's wrapper."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"the model is a {type(model).__name__}; pass a torch.nn.Module")
     return cast(Model, model._modules.get("_orig_mod", model))
 
 
-def plain_name(name: str) -> str:
-    """Without the words that compiling or checkpointing a part of the model puts in."""
+def unwrapped_name(name: str) -> str:
+    """A tensor's name without the prefixes that torch.compile and checkpoint_wrapper insert."""
     return re.sub(r"\b(_orig_mod|_checkpoint_wrapped_module)\.", "", name)
 
 
 @dataclass(frozen=True)
-class Piece:
-    """A saved tensor, and which elements of the model's it holds."""
+class SavedPart:
+    """A tensor in a checkpoint. `span` is the range of the model's flat tensor that it holds."""
 
     name: str
     shape: tuple[int, ...]
@@ -38,7 +38,7 @@ class Piece:
 
 
 def tensor_name(model_type: str, which: int, in_memory: bool) -> str | None:
-    """# stands for the layer, and then the expert. None for a family that is not known."""
+    """A family's name for a weight, with # for the layer and then the expert; None if unknown."""
     name: bytes | None = library.moiety_py_tensor_name(model_type.encode(), which, in_memory)
     return name.decode() if name else None
 
@@ -49,6 +49,8 @@ def is_from_transformers(model: nn.Module) -> bool:
 
 
 class SavedNames:
+    """Maps a state dict's stacked expert tensors and routers to their names in a checkpoint."""
+
     def __init__(self, model_type: str = "") -> None:
         self._saved: dict[str, list[str]] = {}
         for which in (ROUTER, EXPERT_GATE, EXPERT_UP, EXPERT_DOWN):
@@ -60,14 +62,16 @@ class SavedNames:
     def of(cls, model: nn.Module) -> "SavedNames":
         return cls(getattr(model.config, "model_type", "") if is_from_transformers(model) else "")
 
-    def pieces(self, name: str, shape: tuple[int, ...]) -> list[Piece]:
-        """Of the state dict's tensor with this name and whole shape."""
-        whole, layer = range(math.prod(shape)), re.search(r"\d+", name)
+    def parts(self, name: str, shape: tuple[int, ...]) -> list[SavedPart]:
+        """The saved tensors for the state dict's tensor with this name and unsharded shape."""
+        span, layer = range(math.prod(shape)), re.search(r"\d+", name)
         forms = self._saved.get(name.replace(layer[0], "#", 1), []) if layer else []
         forms = [form.replace("#", layer[0], 1) for form in forms] if layer else []
         if not forms or "#" not in forms[0]:
-            return [Piece(forms[0] if forms else name, shape, whole)]
-        each = (shape[1] // len(forms), *shape[2:])
+            return [SavedPart(forms[0] if forms else name, shape, span)]
+        part_shape = (shape[1] // len(forms), *shape[2:])
         names = [form.replace("#", str(expert)) for expert in range(shape[0]) for form in forms]
-        size = math.prod(each)
-        return [Piece(name, each, whole[i * size :][:size]) for i, name in enumerate(names)]
+        size = math.prod(part_shape)
+        return [
+            SavedPart(name, part_shape, span[i * size :][:size]) for i, name in enumerate(names)
+        ]

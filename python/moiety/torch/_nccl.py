@@ -1,7 +1,8 @@
-"""Training's messages between GPUs, by PyTorch's NCCL. They are queued, and no host waits for them.
+"""Sends training's GPU tensors by PyTorch's NCCL, queued on the stream without blocking the host.
 
-All else goes by gloo. So do these unless the job's default group has NCCL, which is the program's
-word that each rank has a GPU of its own: merely making a group of NCCL's can fail otherwise.
+Everything else goes by gloo. GPU tensors do too, unless the job's default group has NCCL. That is
+taken as the user's promise that each rank has its own GPU; otherwise even creating an NCCL group
+can fail.
 """
 
 import os
@@ -14,37 +15,37 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from moiety.torch._ranks import Ranks, staged
+from moiety.torch._collectives import Communicator, staged
 
-# By process and members.
+# Maps (pid, members) to their NCCL group.
 _groups: weakref.WeakValueDictionary[tuple[int, range], dist.ProcessGroup] = (
     weakref.WeakValueDictionary()
 )
 _started: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()
-# By the job's group of gloo's. It also has those that this rank is no member of.
-_made: weakref.WeakKeyDictionary[dist.ProcessGroup, set[range]] = weakref.WeakKeyDictionary()
+# Maps the job's gloo group to the member ranges that have an NCCL group, with or without this rank.
+_created: weakref.WeakKeyDictionary[dist.ProcessGroup, set[range]] = weakref.WeakKeyDictionary()
 
 
-def make_nccl_groups(ranks: Ranks, ep: int) -> None:
-    """Collective: for all ranks, each team and each set of replicas."""
+def make_nccl_groups(comm: Communicator, ep: int) -> None:
+    """Creates NCCL groups for all ranks, each EP group and each replica group. Collective."""
     if "nccl" not in dist.get_backend_config():
         return
-    teams = [range(first, first + ep) for first in range(0, ranks.size, ep)]
-    replicas = [range(place, ranks.size, ep) for place in range(ep)]
-    made = _made.setdefault(ranks.group(1), set())
-    for members in (range(ranks.size), *teams, *replicas):
-        if len(members) > 1 and members not in made:
-            made.add(members)
-            group = dist.new_group(list(members), timedelta(seconds=ranks.timeout), backend="nccl")
+    ep_groups = [range(first, first + ep) for first in range(0, comm.size, ep)]
+    replica_groups = [range(ep_rank, comm.size, ep) for ep_rank in range(ep)]
+    created = _created.setdefault(comm.group(1), set())
+    for members in (range(comm.size), *ep_groups, *replica_groups):
+        if len(members) > 1 and members not in created:
+            created.add(members)
+            group = dist.new_group(list(members), timedelta(seconds=comm.timeout), backend="nccl")
             if isinstance(group, dist.ProcessGroup):  # on its members
                 _groups[os.getpid(), members] = group
 
 
 @dataclass(frozen=True)
-class GpuRanks(Ranks):
-    """For `exchange` and `sum_` within one group, which has the deadline."""
+class NcclCommunicator(Communicator):
+    """Runs `send_recv` and `all_reduce_` in one NCCL group, with that group's timeout."""
 
-    def exchange(
+    def send_recv(
         self, sends: Sequence[tuple[int, Tensor]], receives: Sequence[tuple[int, Tensor]]
     ) -> None:
         messages = [
@@ -53,25 +54,29 @@ class GpuRanks(Ranks):
             for peer, tensor in listed
             if tensor.numel()
         ]
-        with self._explained(), torch.cuda.device(self.staging):
+        with self._explaining_failure(), torch.cuda.device(self.staging):
             for work in dist.batch_isend_irecv(messages) if messages else ():
                 work.wait()
 
-    def sum_(self, tensor: Tensor, ep: int = 1) -> Tensor:
-        with self._explained():
+    def all_reduce_(self, tensor: Tensor, ep: int = 1) -> Tensor:
+        with self._explaining_failure():
             dist.all_reduce(tensor, group=self.group(ep))
         return tensor
 
 
-def nearest(ranks: Ranks, device: torch.device, members: range) -> Ranks:
-    """The way between the members for tensors on this device. Collective among them."""
+def communicator_for_device(
+    comm: Communicator, device: torch.device, members: range
+) -> Communicator:
+    """The communicator for tensors on `device`: NCCL's if the members have a group, else `comm`.
+
+    Collective among the members.
+    """
     group = _groups.get((os.getpid(), members)) if device.type == "cuda" else None
     if group is None:
-        return ranks
-    direct = GpuRanks(ranks.rank, ranks.size, ranks.timeout, lambda _: group, device)
-    if (
-        group not in _started
-    ):  # all members must be in its first call, and an exchange may lack some
-        direct.sum_(torch.zeros(1, device=device))
+        return comm
+    nccl = NcclCommunicator(comm.rank, comm.size, comm.timeout, lambda _: group, device)
+    # All members must take part in a group's first call, which send_recv does not guarantee.
+    if group not in _started:
+        nccl.all_reduce_(torch.zeros(1, device=device))
         _started.add(group)
-    return direct
+    return nccl

@@ -1,7 +1,7 @@
-"""Which rank has which elements of a tensor, and bringing them together.
+"""Which rank holds which elements of a tensor, and gathering them.
 
-Whatever a rank has of a tensor is one run of the whole tensor's elements: its experts are a run of
-the first axis, and an optimizer's shard is a run within those.
+A rank's part is always one contiguous range of the flattened tensor: its experts are a range of the
+first axis, and an optimizer's shard is a range within those.
 """
 
 import math
@@ -11,10 +11,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from moiety.torch._collectives import STAGING_DEVICE, Communicator
+from moiety.torch._grad_sync import live_gradient_syncs
 from moiety.torch._mesh import Mesh
-from moiety.torch._ranks import STAGING, Ranks
-from moiety.torch._sync import live_synchronisers
-from moiety.torch._weights import live_experts, part_of
+from moiety.torch._weights import live_experts, split_evenly
 
 
 def overlap(a: range, b: range) -> range:
@@ -23,78 +23,83 @@ def overlap(a: range, b: range) -> range:
 
 
 def elements(tensor: Tensor, span: range, first: int = 0) -> Tensor:
-    """A run of the whole, from a tensor that starts at element `first`. A view, if it can be."""
+    """The elements `span` of the full tensor, as a view if possible. `tensor` starts at `first`."""
     return tensor.detach().reshape(-1)[span.start - first :][: len(span)]
 
 
 @dataclass(frozen=True)
 class Placement:
-    """The first axis is cut among `ep` neighbours. With `sharded`, replicas cut each part again."""
+    """The first axis is split over `ep` ranks. With `sharded`, replicas split each part again."""
 
     shape: tuple[int, ...]
     ep: int = 1
     sharded: bool = False
 
     @property
-    def whole(self) -> range:
+    def full_span(self) -> range:
         return range(math.prod(self.shape))
 
-    def held_shape(self, rank: int) -> tuple[int, ...]:
+    def local_shape(self, rank: int) -> tuple[int, ...]:
         if self.ep == 1:
             return self.shape
-        return len(part_of(self.shape[0], self.ep, rank % self.ep)), *self.shape[1:]
+        return len(split_evenly(self.shape[0], self.ep, rank % self.ep)), *self.shape[1:]
 
-    def held(self, rank: int) -> range:
+    def local_span(self, rank: int) -> range:
+        """The elements of the parameter that a rank holds, before any optimizer sharding."""
         if self.ep == 1:
-            return self.whole
-        rows, each = part_of(self.shape[0], self.ep, rank % self.ep), math.prod(self.shape[1:])
-        return range(rows.start * each, rows.stop * each)
+            return self.full_span
+        rows, row_size = (
+            split_evenly(self.shape[0], self.ep, rank % self.ep),
+            math.prod(self.shape[1:]),
+        )
+        return range(rows.start * row_size, rows.stop * row_size)
 
     def span(self, rank: int, size: int) -> range:
-        """The elements that a rank has."""
-        held = self.held(rank)
+        """The elements that a rank holds, after the optimizer's sharding if there is any."""
+        local = self.local_span(rank)
         if not self.sharded:
-            return held
-        part = part_of(len(held), size // self.ep, rank // self.ep)
-        return range(held.start + part.start, held.start + part.stop)
+            return local
+        part = split_evenly(len(local), size // self.ep, rank // self.ep)
+        return range(local.start + part.start, local.start + part.stop)
 
-    def givers(self, recipient: int, size: int) -> range:
-        """Ranks that have each element once between them, the recipient among them."""
+    def senders(self, recipient: int, size: int) -> range:
+        """The ranks, the recipient included, that together hold each element exactly once."""
         first = recipient - recipient % self.ep
         return range(size) if self.sharded else range(first, first + self.ep)
 
 
-def bring(
+def gather_to(
     local: Tensor,
     placement: Placement,
-    ranks: Ranks,
+    comm: Communicator,
     recipients: Iterable[int],
     wanted: range | None = None,
 ) -> Tensor | None:
-    """Collective: gives the recipients a flat copy of the wanted elements. No other gets any."""
-    wanted = placement.whole if wanted is None else wanted
-    mine = placement.span(ranks.rank, ranks.size)
-    offer = elements(local, overlap(mine, wanted), mine.start)
+    """Returns a flat copy of the `wanted` elements on each recipient, else None. Collective."""
+    wanted = placement.full_span if wanted is None else wanted
+    local_range = placement.span(comm.rank, comm.size)
+    outgoing = elements(local, overlap(local_range, wanted), local_range.start)
     result, sends, receives = None, [], []
     for recipient in recipients:
-        givers = placement.givers(recipient, ranks.size)
-        if recipient != ranks.rank:
-            sends += [(recipient, offer)] if ranks.rank in givers else []
+        senders = placement.senders(recipient, comm.size)
+        if recipient != comm.rank:
+            sends += [(recipient, outgoing)] if comm.rank in senders else []
             continue
-        result = torch.empty(len(wanted), dtype=local.dtype, device=STAGING)
-        for giver in givers:
-            theirs = overlap(placement.span(giver, ranks.size), wanted)
-            room = elements(result, theirs, wanted.start)
-            if giver == ranks.rank:
-                room.copy_(offer)
+        result = torch.empty(len(wanted), dtype=local.dtype, device=STAGING_DEVICE)
+        for sender in senders:
+            remote_range = overlap(placement.span(sender, comm.size), wanted)
+            target = elements(result, remote_range, wanted.start)
+            if sender == comm.rank:
+                target.copy_(outgoing)
             else:
-                receives.append((giver, room))
-    ranks.exchange(sends, receives)
+                receives.append((sender, target))
+    comm.send_recv(sends, receives)
     return result
 
 
-class Survey:
-    """What the layers and parallelize say of some parameters, or of a model's."""
+class ShardingInfo:
+    """The mesh and the placements of some parameters, found from the live layers and gradient
+    syncs."""
 
     def __init__(self, subject: nn.Module | Iterable[Tensor]) -> None:
         self.parameters = list(subject.parameters() if isinstance(subject, nn.Module) else subject)
@@ -106,19 +111,19 @@ class Survey:
                 continue
             meshes.append(experts.mesh)
             for parameter in experts.sharded_parameters():
-                experts.check_place(experts.mesh.rank)
+                experts.check_ep_rank(experts.mesh.rank)
                 shape = (experts.total, *parameter.shape[1:])
                 self._placements[id(parameter)] = Placement(shape, experts.ep)
-        self.synchronisers = [
-            sync for sync in list(live_synchronisers) if any(id(p) in ids for p in sync.parameters)
+        self.gradient_syncs = [
+            sync for sync in list(live_gradient_syncs) if any(id(p) in ids for p in sync.parameters)
         ]
-        meshes += [sync.mesh for sync in self.synchronisers if sync.mesh]
+        meshes += [sync.mesh for sync in self.gradient_syncs if sync.mesh]
         self.mesh = max(meshes, key=lambda mesh: (mesh.size, mesh.ep), default=None)
 
     def placement(self, tensor: Tensor) -> Placement:
         return self._placements.get(id(tensor)) or Placement(tuple(tensor.shape))
 
     def describe(self, name: str, tensor: Tensor) -> str:
-        """In words that are the same on all ranks."""
+        """Describes a tensor in a string that is equal on all ranks, for comparing their models."""
         placement = self.placement(tensor)
         return f"{name} {placement.shape} {tensor.dtype} ep={placement.ep}"

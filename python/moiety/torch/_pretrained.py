@@ -1,4 +1,4 @@
-"""transformers' own models, with our layer in the place of their MoE blocks."""
+"""mt.from_pretrained: transformers' own models, with mt.MoE in place of their MoE blocks."""
 
 import warnings
 from functools import partial
@@ -8,62 +8,64 @@ from typing import Any
 import torch
 
 from moiety._native import ROUTER, PathName, find_model
-from moiety.torch._checks import some_of
+from moiety.torch._checks import abbreviated
 from moiety.torch._mesh import Mesh, checked_mesh
 from moiety.torch._model_files import read_model
-from moiety.torch._names import PRETRAINED, tensor_name
-from moiety.torch._padding import watch_attention
+from moiety.torch._names import TOKENIZER_ATTRIBUTE, tensor_name
+from moiety.torch._padding import capture_attention_mask
 from moiety.torch._saved_config import drop_prediction_layers
 from moiety.torch._sparse_block import SparseBlock
 from moiety.torch._stack import Stack
 from moiety.torch._tensor_files import TensorFiles, read_json
 from moiety.torch._tokenizer_files import read_tokenizer_files
-from moiety.torch._unparallelized import note_mesh
-from moiety.torch._whole import refuse_save_pretrained
+from moiety.torch._unparallelized import register_mesh
+from moiety.torch._unshard import refuse_save_pretrained
 
 # Keywords of transformers that only concern downloading. Nothing is downloaded here.
 _DOWNLOAD_KEYWORDS = ("token", "proxies", "local_files_only")
-# Those that its configs take, although they have no attribute of that name.
+# Keywords that transformers' configs accept without having an attribute of that name.
 _IMPLEMENTATION_KEYWORDS = ("attn_implementation", "experts_implementation")
 
 
 def _refuse_unknown(names: list[str]) -> None:
     if names:
-        raise TypeError(f"{some_of(names)} is no key of the model's config; leave it out")
+        raise TypeError(f"{abbreviated(names)} is not a key of the model's config; leave it out")
 
 
 def _in_hub_cache(name: str, revision: str | None, cache_dir: PathName | None, file: Path) -> Path:
-    """The snapshot that has this file."""
+    """The hub cache's snapshot folder that contains `file`."""
     from huggingface_hub import try_to_load_from_cache
 
     found = try_to_load_from_cache(name, str(file), str(cache_dir) if cache_dir else None, revision)
     if not isinstance(found, str):
         options = {"--revision": revision, "--cache-dir": cache_dir}
-        words = "".join(f" {option} {value}" for option, value in options.items() if value)
+        flags = "".join(f" {option} {value}" for option, value in options.items() if value)
         raise ValueError(
             f"the hub cache has no {file} for revision {revision or 'main'} of {name}; run "
-            f"`hf download {name}{words}`"
+            f"`hf download {name}{flags}`"
         )
     return Path(found).parents[len(file.parts) - 1]
 
 
-def _locate(name: PathName, revision: str | None, cache_dir: PathName | None, sub: str) -> Path:
+def _locate(
+    name: PathName, revision: str | None, cache_dir: PathName | None, subfolder: str
+) -> Path:
     if Path(name).exists() and revision not in (None, "main"):
         raise ValueError(
             f"revision is {revision!r}, but {name} is a folder, which has no revisions; name the "
             "model as the hub does, or the folder that holds that revision"
         )
-    if not Path(name).exists() and (revision not in (None, "main") or cache_dir or sub):
-        name = _in_hub_cache(str(name), revision, cache_dir, Path(sub, "config.json"))
-    return find_model(Path(name, sub) if sub else name)
+    if not Path(name).exists() and (revision not in (None, "main") or cache_dir or subfolder):
+        name = _in_hub_cache(str(name), revision, cache_dir, Path(subfolder, "config.json"))
+    return find_model(Path(name, subfolder) if subfolder else name)
 
 
 def _read_config(transformers: Any, folder: Path, settings: dict[str, Any]) -> Any:
     stored = read_json(folder / "config.json")
     if not tensor_name(str(stored.get("model_type")), ROUTER, True):
         raise ValueError(
-            f"{folder / 'config.json'}: model_type is {stored.get('model_type')!r}, which is none "
-            "of moiety's families; put moiety.torch.MoE into that model yourself"
+            f"{folder / 'config.json'}: model_type is {stored.get('model_type')!r}, which is not "
+            "one of moiety's families; put moiety.torch.MoE into that model yourself"
         )
     if stored.get("quantization_config") or settings.get("quantization_config"):
         raise ValueError(f"{folder} is, or would be, quantized; use floating-point weights")
@@ -73,9 +75,9 @@ def _read_config(transformers: Any, folder: Path, settings: dict[str, Any]) -> A
             "its own, and open that with peft.PeftModel.from_pretrained(model, folder)"
         )
     # transformers drops some keywords without listing them as unused.
-    plain = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    stored_config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     _refuse_unknown(
-        [k for k in settings if not (k in _IMPLEMENTATION_KEYWORDS or hasattr(plain, k))]
+        [k for k in settings if not (k in _IMPLEMENTATION_KEYWORDS or hasattr(stored_config, k))]
     )
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False, **settings)
     drop_prediction_layers(config)
@@ -93,22 +95,22 @@ def _replace_blocks(model: Any, mesh: Mesh | None) -> None:
         if config.hidden_act not in ("silu", "swish"):
             raise ValueError(f"hidden_act is {config.hidden_act!r}; gated experts need 'silu'")
         setattr(layer, block_name, SparseBlock(block, router_name, config, mesh))
-        watch_attention(layer)
-        layer.register_forward_pre_hook(watch_attention)
+        capture_attention_mask(layer)
+        layer.register_forward_pre_hook(capture_attention_mask)
 
 
-def _fill(model: Any, folder: Path, mesh: Mesh | None) -> None:
-    """From the meta device."""
+def _load_weights(model: Any, folder: Path, mesh: Mesh | None) -> None:
+    """Loads the weights into a model that is on the meta device."""
     state, unused = read_model(model, TensorFiles(folder, "model"), mesh.rank if mesh else 0)
     model.load_state_dict(state, assign=True)
     if unused := [name for name in unused if not name.endswith("rotary_emb.inv_freq")]:
-        warnings.warn(f"the model does not use {some_of(unused)} of {folder}", stacklevel=4)
+        warnings.warn(f"the model does not use {abbreviated(unused)} of {folder}", stacklevel=4)
 
 
 def _classifier(folder: Path, mesh: Mesh | None, dtype: torch.dtype, config: dict[str, Any]) -> Any:
     with torch.device("meta"):
         model = Stack.from_config(config, mesh).to(dtype)
-    _fill(model, folder, mesh)
+    _load_weights(model, folder, mesh)
     return model
 
 
@@ -125,14 +127,14 @@ def _language_model(
     _replace_blocks(model, mesh)
     model.model.rotary_emb = type(model.model.rotary_emb)(config)  # its table is not saved
 
-    _fill(model, folder, mesh)
+    _load_weights(model, folder, mesh)
     for part in (*model.modules(), *model.parameters(), *model.buffers()):
-        part._is_hf_initialized = True  # or post_init, of a model around this one, draws it anew
+        part._is_hf_initialized = True  # else a wrapping model's post_init reinitializes it
     if (folder / "generation_config.json").exists():
         model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
-    vars(model)[PRETRAINED] = read_tokenizer_files(folder)
+    vars(model)[TOKENIZER_ATTRIBUTE] = read_tokenizer_files(folder)
     if mesh:
-        note_mesh([model], mesh)
+        register_mesh([model], mesh)
     if mesh and mesh.ep > 1:
         model.save_pretrained = model.model.save_pretrained = refuse_save_pretrained
         # A rank that has finished must still run its experts for the others.
@@ -150,16 +152,14 @@ def from_pretrained(
     subfolder: str = "",
     **settings: Any,
 ) -> Any:
-    """transformers' causal language model, in evaluation mode, whose MoE blocks are ours; or the
-    Stack of a classifier that the command saved.
+    """Loads a transformers causal LM whose MoE blocks are mt.MoE, or a classifier as a Stack.
 
-    `name` is a Hugging Face folder, a run's output folder, or a model in the local hub cache. Of
-    the experts, only this rank's are read. `revision`, `cache_dir` and `subfolder` are as in
-    transformers, but nothing is downloaded. `settings` replace keys of the config.
+    `name` is a Hugging Face folder, a run's output folder, or a model in the local hub cache. Each
+    rank reads only its own experts. `revision`, `cache_dir` and `subfolder` are as in transformers,
+    but nothing is downloaded. `settings` override keys of the config. The model is in eval mode.
     """
-    if dtype != torch.float32 and settings.get("torch_dtype", dtype) != dtype:
-        raise ValueError("dtype and torch_dtype differ; pass dtype alone")
-    dtype = settings.pop("torch_dtype", dtype)  # its older name in transformers
+    if "torch_dtype" in settings:  # as a key of the config, it would be silently ignored
+        raise TypeError("from_pretrained has no keyword torch_dtype; pass dtype")
     if not isinstance(dtype, torch.dtype):
         raise TypeError(f"dtype is {dtype!r}; use one such as torch.float32")
     mesh, folder = checked_mesh(mesh), _locate(name, revision, cache_dir, subfolder or "")

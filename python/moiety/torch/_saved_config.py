@@ -1,4 +1,4 @@
-"""The config that is saved with a model of transformers. It describes the tensors beside it."""
+"""Writes the config.json of a transformers model so that it matches the saved tensors."""
 
 import copy
 import re
@@ -9,18 +9,18 @@ from moiety.torch._sparse_block import describe_routing
 
 PREDICTION_LAYERS = "num_nextn_predict_layers"
 
-# In the names of tensors that an adapter, a parametrization, pruning or weight_norm has wrapped.
+# Matches the name of a tensor that an adapter, a parametrization, pruning or weight_norm wraps.
 _WRAPPED = re.compile(r"\.(base_layer|original_module|parametrizations)\.|_(orig|g)$")
 
 
 def drop_prediction_layers(config: Any) -> None:
-    """GLM's files have extra layers for predicting several tokens, which the model leaves out."""
+    """GLM checkpoints have extra multi-token prediction layers, which the model does not load."""
     if getattr(config, PREDICTION_LAYERS, 0):
         setattr(config, PREDICTION_LAYERS, 0)
 
 
 def write_config(model: Any, folder: Path) -> None:
-    """Writes none if tensors are wrapped: transformers would draw new ones in their place."""
+    """Writes nothing if a tensor is wrapped: transformers would randomly initialize that weight."""
     if any(_WRAPPED.search(name) for name, _ in model.named_parameters()):
         return
     config = copy.deepcopy(model.config)

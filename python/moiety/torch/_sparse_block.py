@@ -1,14 +1,14 @@
-"""Our layer in the place of an MoE block of transformers."""
+"""The mt.MoE subclass that replaces a transformers MoE block."""
 
 from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
 
-from moiety.torch._engine import Request, Weights
-from moiety.torch._layer import MoE
+from moiety.torch._layer_function import LayerInputs, NamedWeights
 from moiety.torch._mesh import Mesh
-from moiety.torch._padding import take_mask
+from moiety.torch._moe import MoE
+from moiety.torch._padding import pop_captured_mask
 from moiety.torch._tensors import empty, require_tensor, uncompiled
 
 # The layer's attributes, and their names in transformers' router and config.
@@ -21,16 +21,19 @@ SETTINGS = {
 }
 
 
-def _of_rows(request: Request, real: Tensor) -> Request:
-    """These tokens draw the noise that they would among all."""
-    places = request.indices["places"]
+def _for_tokens(inputs: LayerInputs, token_indices: Tensor) -> LayerInputs:
+    """The inputs for a subset of the tokens, which draw the same noise as in the full batch."""
+    places = inputs.indices["places"]
     if not places.numel():
-        return request
-    return replace(request, indices={"places": places[:, real.to(places.device)].contiguous()})
+        return inputs
+    return replace(
+        inputs, indices={"places": places[:, token_indices.to(places.device)].contiguous()}
+    )
 
 
 class SparseBlock(MoE):
-    """It keeps the block's router, for its weights and hooks, and its shared expert."""
+    """Keeps the original block's router module, with its weights and hooks, and its shared
+    expert."""
 
     def __init__(self, block: Any, router_name: str, config: Any, mesh: Mesh | None) -> None:
         router, down = getattr(block, router_name), block.experts.down_proj
@@ -48,52 +51,53 @@ class SparseBlock(MoE):
             **{"top_k": config.num_experts_per_tok, **known},
         )
         ours, self._router_name, self._router_kinds = self.experts, router_name, (type(router),)
-        self._agreed = known
+        self._synced_settings = known
         self._modules.clear()
         for name, child in block.named_children():
             self.add_module(name, ours if name == "experts" else child)
 
-    def _agree_with_router(self) -> None:
-        """A setting may be changed on the layer or, as in transformers, on its router."""
+    def _sync_router_settings(self) -> None:
+        """Copies a changed setting both ways: users set it on the layer, or on the router."""
         router = self._router()
-        for ours, agreed in self._agreed.items():
+        for ours, synced in self._synced_settings.items():
             theirs = SETTINGS[ours][0]
-            value = getattr(router, theirs, agreed)
-            value = getattr(self, ours) if value == agreed else value
-            self._agreed[ours] = vars(self)[ours] = vars(router)[theirs] = value
+            value = getattr(router, theirs, synced)
+            value = getattr(self, ours) if value == synced else value
+            self._synced_settings[ours] = vars(self)[ours] = vars(router)[theirs] = value
 
-    def _padded(self, rows: Tensor, real: Tensor) -> Tensor:
-        """Padding has the outputs that it has in transformers, but counts in no router loss.
+    def _forward_padded(self, rows: Tensor, token_indices: Tensor) -> Tensor:
+        """Gives padding the same output as in transformers, but counts it in no router loss.
 
-        A second pass counts the real tokens, on this rank alone and with experts that are zero.
-        With a capacity, padding is dropped instead, since it would take the real tokens' places.
+        A second, local pass with all-zero experts collects the router statistics of the real
+        tokens. With a capacity, padding is dropped instead, because it would displace real tokens.
         """
-        request = self._request(len(rows), rows)
-        counted = _of_rows(request, real)
-        if request.settings.get("capacity_factor"):
-            y = self._run(counted, rows[real])
-            return y.new_zeros(rows.shape).index_copy(0, real, y)
-        y, whole = self._compute(request, rows)
+        inputs = self._inputs(len(rows), rows)
+        counted = _for_tokens(inputs, token_indices)
+        if inputs.settings.get("capacity_factor"):
+            y = self._run(counted, rows[token_indices])
+            return y.new_zeros(rows.shape).index_copy(0, token_indices, y)
+        y, full_record = self._compute(inputs, rows)
         shapes = {"up": (self.num_experts, 2, self.dim), "down": (self.num_experts, self.dim, 1)}
-        blanks: Weights = {
+        zero_experts: NamedWeights = {
             f: (f, s, empty(*s, device=rows.device).zero_()) for f, s in shapes.items()
         }
-        counted = counted.within(Request({"hidden": 1, "ep": 1}, blanks, {}))
-        zeros, entry = self._compute(counted, rows[real])
-        self._ledger.add(replace(entry, versions=whole.versions), self.training)
-        # Under reentrant checkpointing, a loss's gradient arrives only if the pass goes backward.
+        counted = counted.merged(LayerInputs({"hidden": 1, "ep": 1}, zero_experts, {}))
+        zeros, record = self._compute(counted, rows[token_indices])
+        self._aux_losses.add(replace(record, versions=full_record.versions), self.training)
+        # Under reentrant checkpointing, a router loss gets its gradient only if the second pass is
+        # in the graph.
         return y + zeros[:0].sum()
 
     @uncompiled
-    def _routed(self, x: Tensor, mask: Tensor | None) -> Tensor:
-        self._agree_with_router()
+    def _routed_experts(self, x: Tensor, mask: Tensor | None) -> Tensor:
+        self._sync_router_settings()
         require_tensor("the input", x)
-        noted = take_mask(x)
-        y: Tensor = super().forward(x, noted if mask is None else mask)
+        captured = pop_captured_mask(x)
+        y: Tensor = super().forward(x, captured if mask is None else mask)
         return y
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
-        y = self._routed(x, mask)
+        y = self._routed_experts(x, mask)
         shared = self._modules.get("shared_expert") or self._modules.get("shared_experts")
         if shared is None:
             return y
@@ -102,10 +106,10 @@ class SparseBlock(MoE):
 
 
 def describe_routing(model: Any, config: Any) -> None:
-    """Gives the config those settings that have been changed alike in all layers."""
+    """Writes into the config each routing setting that has the same value in all layers."""
     blocks = [module for module in model.modules() if isinstance(module, SparseBlock)]
     for block in blocks:
-        block._agree_with_router()
+        block._sync_router_settings()
     for ours, (_, key) in SETTINGS.items():
         values = {getattr(block, ours) for block in blocks}
         if len(values) == 1 and hasattr(config, key):

@@ -1,4 +1,4 @@
-"""A transformer encoder from the config of xFormers' factory."""
+"""mt.Stack, a transformer encoder built from an xFormers factory config."""
 
 from collections.abc import Iterable
 from typing import cast
@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from moiety.torch._block import Block
-from moiety.torch._description import Config, Images, describe
 from moiety.torch._mesh import Mesh, checked_mesh
+from moiety.torch._stack_config import Config, ImageConfig, read_stack_config
 from moiety.torch._tensors import require_tensor
 
 
@@ -24,7 +24,7 @@ def _checked_mask(mask: Tensor | None) -> Tensor | None:
     return mask.bool()
 
 
-def _through_front(layer: Block, x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
+def _embed(layer: Block, x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
     if layer.patches is not None:
         x = layer.patches(x)
     if layer.positions is not None:
@@ -35,7 +35,7 @@ def _through_front(layer: Block, x: Tensor, mask: Tensor | None) -> tuple[Tensor
 
 
 class Stack(nn.Module):
-    """The layers of one or more encoder stacks, in `layers`. Make one with `from_config`."""
+    """A transformer encoder, whose blocks are in `layers`. Build one with `from_config`."""
 
     def __init__(self, layers: Iterable[Block]) -> None:
         super().__init__()
@@ -46,14 +46,16 @@ class Stack(nn.Module):
 
     @staticmethod
     def from_config(config: Config, mesh: Mesh | None = None) -> "Stack":
-        """`config` is a YAML file's path, or what it would hold: one stack's keys, or a list.
+        """`config` is a YAML file's path, or its content: one stack's keys, or a list of stacks.
 
-        With a `mesh`, this rank holds a share of any experts. The config.json of a classifier that
-        the command saved gives that whole model, with its head.
+        With a `mesh`, this rank holds a shard of any experts. The config.json of a classifier that
+        `moiety train` saved gives the whole classifier, with its head.
         """
         mesh = checked_mesh(mesh)
-        encoders, images = describe(config)
-        layers = [Block(e, i == 0, mesh) for e in encoders for i in range(e.num_layers)]
+        encoders, images = read_stack_config(config)
+        layers = [
+            Block(encoder, i == 0, mesh) for encoder in encoders for i in range(encoder.num_layers)
+        ]
         return Classifier(layers, images) if images else Stack(layers)
 
     def reset_parameters(self) -> None:
@@ -61,23 +63,24 @@ class Stack(nn.Module):
             cast(Block, layer).reset_parameters()
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
-        """Gives [batch, sequence, dim_model].
+        """Returns [batch, sequence, dim_model].
 
-        `x` is like that too, or token ids for vocab positions, or images for a patch embedding.
-        `mask` is [batch, sequence], and False for padding, which no token attends to.
+        `x` has that shape too, or holds token ids for vocab positions, or images for a patch
+        embedding. `mask` is [batch, sequence], and False for padding, which no token attends to.
         """
         require_tensor("the input", x)
         mask = _checked_mask(mask)
         layers = cast(list[Block], list(self.layers))
-        reversible = bool(layers) and layers[0]._encoder.reversible
-        for number, layer in enumerate(layers):
-            if number and mask is not None and layer.patches is not None:
-                raise ValueError(f"layer {number} makes new patches, so pass no mask")
-            x, mask = _through_front(layer, x, mask)
-            if number == 0 and mask is not None and x.shape[:-1] == mask.shape:
-                x = x.where(mask[..., None] | x.isfinite(), 0)  # a weight of 0 does not hide NaN
-            if reversible and number == 0:
-                if x.shape[2:] != (dim := layer._encoder.dim_model,):
+        reversible = bool(layers) and layers[0]._config.reversible
+        for index, layer in enumerate(layers):
+            if index and mask is not None and layer.patches is not None:
+                raise ValueError(f"layer {index} makes new patches, so pass no mask")
+            x, mask = _embed(layer, x, mask)
+            if index == 0 and mask is not None and x.shape[:-1] == mask.shape:
+                # Attention weight 0 times NaN is NaN.
+                x = x.where(mask[..., None] | x.isfinite(), 0)
+            if reversible and index == 0:
+                if x.shape[2:] != (dim := layer._config.dim_model,):
                     raise ValueError(
                         f"the input has the shape {tuple(x.shape)}; pass [batch, sequence, {dim}]"
                     )
@@ -87,12 +90,12 @@ class Stack(nn.Module):
 
 
 class Classifier(Stack):
-    """What the command trains. It gives the logits of [batch, channels, height, width]."""
+    """The image classifier of `moiety train`. Maps [batch, channels, height, width] to logits."""
 
-    def __init__(self, layers: list[Block], images: Images) -> None:
+    def __init__(self, layers: list[Block], images: ImageConfig) -> None:
         super().__init__(layers)
-        first = layers[0]._encoder
-        self._images, self._by_token = images, first.add_class_token
+        first = layers[0]._config
+        self._image_config, self._uses_class_token = images, first.add_class_token
         self.norm = nn.LayerNorm(first.dim_model)
         self.head = nn.Linear(first.dim_model, images.classes)
 
@@ -105,17 +108,22 @@ class Classifier(Stack):
         require_tensor("the input", x)
         images = x[:, None] if x.ndim == 3 else x
         is_bytes = x.dtype == torch.uint8
-        if list(images.shape[1:]) != self._images.shape or not (is_bytes or x.is_floating_point()):
+        if list(images.shape[1:]) != self._image_config.shape or not (
+            is_bytes or x.is_floating_point()
+        ):
             raise ValueError(
                 f"the images are {x.dtype} in the shape {tuple(x.shape)}; pass uint8 or floats, as "
-                f"[batch, {', '.join(map(str, self._images.shape))}]"
+                f"[batch, {', '.join(map(str, self._image_config.shape))}]"
             )
         if mask is not None:
             raise ValueError("a classifier sees whole images; pass no mask")
         images = (images / 255 if is_bytes else images).to(self.head.weight.dtype)
         mean, std = (
-            images.new_tensor(v)[:, None, None] for v in (self._images.mean, self._images.std)
+            images.new_tensor(v)[:, None, None]
+            for v in (self._image_config.mean, self._image_config.std)
         )
         y = super().forward((images - mean) / std)
-        logits: Tensor = self.head(self.norm(y[:, 0]) if self._by_token else self.norm(y).mean(1))
+        logits: Tensor = self.head(
+            self.norm(y[:, 0]) if self._uses_class_token else self.norm(y).mean(1)
+        )
         return logits

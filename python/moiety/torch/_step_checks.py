@@ -1,7 +1,7 @@
-"""What is checked before any optimizer updates a model that lies on several ranks.
+"""The checks that run before an optimizer updates a model on several ranks.
 
-PyTorch calls the hook below for every optimizer. It leaves alone those whose parameters are on no
-mesh, and raises before anything is changed.
+PyTorch calls this module's step pre-hook for every optimizer. The hook skips optimizers whose
+parameters are on no mesh, and raises before anything is changed.
 """
 
 import weakref
@@ -15,38 +15,39 @@ from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from moiety.torch._elementwise import UNCHECKED, copier_of, why_not_shardable
-from moiety.torch._mesh import ranks_of
-from moiety.torch._placement import Survey
-from moiety.torch._ranks import STAGING, Ranks
+from moiety.torch._collectives import STAGING_DEVICE, Communicator
+from moiety.torch._elementwise import SKIP_CHECKS, cloning_factory, why_not_shardable
+from moiety.torch._grad_sync import is_parallelized, name_of, reinstall_stale_hooks
+from moiety.torch._mesh import communicator_of
+from moiety.torch._placement import ShardingInfo
 from moiety.torch._replicas import first_drifted, is_sharded_by_fsdp
-from moiety.torch._shard_gradients import are_scaled_apart
-from moiety.torch._sync import is_parallelized, name_of, renew_stale_hooks
+from moiety.torch._shard_gradients import are_scaled_differently
 from moiety.torch._tensors import uncompiled
-from moiety.torch._unparallelized import NOT_PARALLELIZED, noted_mesh
+from moiety.torch._unparallelized import NOT_PARALLELIZED, registered_mesh
 
-# A key in a plain optimizer's groups, and so in its state dict: whose experts the state is of.
+# A key in a plain optimizer's groups, and so in its state dict. It names the expert shard that the
+# state belongs to.
 SHARD_OPTION = "moiety_shard"
 
 
 @dataclass
-class _Progress:
+class _CheckState:
     steps: int = 0
-    tried_with: tuple[int, ...] = ()  # the parameters that were shards when the optimizer was tried
+    probed_shards: tuple[int, ...] = ()  # the indices of the sharded parameters at the last probe
 
 
-_progress: "weakref.WeakKeyDictionary[Optimizer, _Progress]" = weakref.WeakKeyDictionary()
+_check_states: "weakref.WeakKeyDictionary[Optimizer, _CheckState]" = weakref.WeakKeyDictionary()
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    """In the order that numbers them in a state dict."""
+    """The optimizer's parameters, in the order in which its state dict numbers them."""
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def _require_same_gradients(survey: Survey, ranks: Ranks, step: int) -> None:
-    parameters = [p for p in survey.parameters if not is_sharded_by_fsdp(p)]
-    gradients = [(p.grad, survey.placement(p).ep) for p in parameters]
-    index = first_drifted(gradients, ranks, step)
+def _require_same_gradients(sharding: ShardingInfo, comm: Communicator, step: int) -> None:
+    parameters = [p for p in sharding.parameters if not is_sharded_by_fsdp(p)]
+    gradients = [(p.grad, sharding.placement(p).ep) for p in parameters]
+    index = first_drifted(gradients, comm, step)
     if index is None:
         return
     parameter = parameters[index] if index < len(parameters) else None
@@ -63,9 +64,9 @@ def _require_same_gradients(survey: Survey, ranks: Ranks, step: int) -> None:
     )
 
 
-def _require_same_scale(survey: Survey, ranks: Ranks) -> None:
-    shards = [p for p in survey.parameters if p.grad is not None and survey.placement(p).ep > 1]
-    if shards and are_scaled_apart(shards, ranks):
+def _require_same_scale(sharding: ShardingInfo, comm: Communicator) -> None:
+    shards = [p for p in sharding.parameters if p.grad is not None and sharding.placement(p).ep > 1]
+    if shards and are_scaled_differently(shards, comm):
         raise ValueError(
             "the ranks have scaled their experts' gradients by different factors. Clip with "
             "moiety.torch.clip_grad_norm_, since a norm of this rank's gradients lacks the other "
@@ -74,77 +75,87 @@ def _require_same_scale(survey: Survey, ranks: Ranks) -> None:
 
 
 def _require_shardable(
-    inner: Optimizer, shards: Collection[Tensor], survey: Survey, ranks: Ranks, progress: _Progress
+    inner: Optimizer,
+    shards: Collection[Tensor],
+    sharding: ShardingInfo,
+    comm: Communicator,
+    check_state: _CheckState,
 ) -> None:
-    are_cut = [
-        p.requires_grad and (p in shards or survey.placement(p).ep > 1) for p in survey.parameters
+    are_sharded = [
+        p.requires_grad and (p in shards or sharding.placement(p).ep > 1)
+        for p in sharding.parameters
     ]
-    cut = tuple(index for index, is_cut in enumerate(are_cut) if is_cut)
-    if cut == progress.tried_with:
+    sharded_indices = tuple(index for index, is_sharded in enumerate(are_sharded) if is_sharded)
+    if sharded_indices == check_state.probed_shards:
         return
-    with ranks.together():
-        why = why_not_shardable(inner, copier_of(inner), survey.parameters, are_cut, not shards)
-        if why:
+    with comm.failing_together():
+        reason = why_not_shardable(
+            inner, cloning_factory(inner), sharding.parameters, are_sharded, not shards
+        )
+        if reason:
+            name = name_of(sharding.parameters[sharded_indices[0]])
             raise ValueError(
-                f"{why}, and a rank has only a shard of {name_of(survey.parameters[cut[0]])}; use "
+                f"{reason}, and a rank has only a shard of {name}; use "
                 "an elementwise optimizer, such as AdamW or SGD, for sharded tensors, or a mesh "
                 "with ep=1 and no ShardedOptimizer"
             )
-    progress.tried_with = cut
+    check_state.probed_shards = sharded_indices
 
 
-def _require_own_state(optimizer: Optimizer, survey: Survey, ranks: Ranks) -> None:
-    """The state of another rank's experts has the right shapes, so PyTorch loads it silently."""
-    with ranks.together():
+def _require_local_state(optimizer: Optimizer, sharding: ShardingInfo, comm: Communicator) -> None:
+    """Rejects the state of another rank's experts, which PyTorch loads because the shapes fit."""
+    with comm.failing_together():
         for group in optimizer.param_groups:
-            sharded = [p for p in group["params"] if survey.placement(p).ep > 1]
+            sharded = [p for p in group["params"] if sharding.placement(p).ep > 1]
             if not sharded:
                 continue
-            ep = survey.placement(sharded[0]).ep
-            mine = f"{ranks.rank % ep} of {ep}"
-            if group.get(SHARD_OPTION, mine) != mine and any(map(optimizer.state.get, sharded)):
+            ep = sharding.placement(sharded[0]).ep
+            local_shard = f"{comm.rank % ep} of {ep}"
+            if group.get(SHARD_OPTION, local_shard) != local_shard and any(
+                map(optimizer.state.get, sharded)
+            ):
                 raise ValueError(
                     f"the optimizer has loaded the state of expert shard {group[SHARD_OPTION]}, "
-                    f"but this rank holds shard {mine}; use moiety.torch.save and load"
+                    f"but this rank holds shard {local_shard}; use moiety.torch.save and load"
                 )
-            group[SHARD_OPTION] = mine
+            group[SHARD_OPTION] = local_shard
 
 
 def check_optimizer(
     optimizer: Optimizer, inner: Optimizer | None = None, shards: Collection[Tensor] = ()
-) -> Callable[[], Ranks] | None:
-    """Collective if the optimizer's parameters are on a mesh of several ranks.
+) -> Callable[[], Communicator] | None:
+    """Checks an optimizer. Collective if its parameters are on a mesh of several ranks.
 
-    It then returns the check of the gradients, which is to be called once they are complete.
-    A ShardedOptimizer also passes the optimizer inside it, and the parameters that it cuts.
+    In that case it returns a function that checks the gradients, to call once they are complete. A
+    ShardedOptimizer also passes its inner optimizer, and the parameters that it shards.
     """
     if not dist.is_initialized() or dist.get_world_size() == 1:
         return None
-    renew_stale_hooks()
-    survey = Survey(parameters_of(optimizer))
-    mesh = survey.mesh or noted_mesh(survey.parameters)
+    reinstall_stale_hooks()
+    sharding = ShardingInfo(parameters_of(optimizer))
+    mesh = sharding.mesh or registered_mesh(sharding.parameters)
     if mesh is None or mesh.size == 1:
         return None
-    for p in survey.parameters:
-        if p.requires_grad and survey.placement(p).ep > 1 and not is_parallelized(p):
+    for p in sharding.parameters:
+        if p.requires_grad and sharding.placement(p).ep > 1 and not is_parallelized(p):
             raise ValueError(f"the experts are sharded, but {NOT_PARALLELIZED}")
-    ranks, progress = ranks_of(mesh), _progress.setdefault(optimizer, _Progress())
-    _require_shardable(inner or optimizer, shards, survey, ranks, progress)
-    if inner is None and progress.tried_with:
-        _require_own_state(optimizer, survey, ranks)
+    comm, check_state = communicator_of(mesh), _check_states.setdefault(optimizer, _CheckState())
+    _require_shardable(inner or optimizer, shards, sharding, comm, check_state)
+    if inner is None and check_state.probed_shards:
+        _require_local_state(optimizer, sharding, comm)
 
-    def check_gradients() -> Ranks:
-        _require_same_gradients(survey, ranks, progress.steps)
-        _require_same_scale(survey, ranks)
-        progress.steps += 1
-        return ranks
+    def check_gradients() -> Communicator:
+        _require_same_gradients(sharding, comm, check_state.steps)
+        _require_same_scale(sharding, comm)
+        check_state.steps += 1
+        return comm
 
     return check_gradients
 
 
 @uncompiled
 def _before_step(optimizer: Optimizer, arguments: Any, keywords: dict[str, Any]) -> Any:
-    check_gradients = None if getattr(optimizer, UNCHECKED, False) else check_optimizer(optimizer)
+    check_gradients = None if getattr(optimizer, SKIP_CHECKS, False) else check_optimizer(optimizer)
     if check_gradients is None:
         return None
     closure = arguments[1] if len(arguments) > 1 else keywords.get("closure")
@@ -152,14 +163,16 @@ def _before_step(optimizer: Optimizer, arguments: Any, keywords: dict[str, Any])
         check_gradients()
         return None
 
-    def checked_closure(*given: Any, **named: Any) -> Any:
-        loss = closure(*given, **named)
-        ranks = check_gradients()
+    def checked_closure(*given: Any, **named_arguments: Any) -> Any:
+        loss = closure(*given, **named_arguments)
+        comm = check_gradients()
         if not isinstance(optimizer, LBFGS):
             return loss
-        # Its line search needs the loss that the averaged gradients belong to.
+        # LBFGS's line search needs the mean loss, to match the averaged gradients.
         loss = torch.as_tensor(loss).detach()
-        return (ranks.sum_(loss.to(STAGING, torch.float64, copy=True)) / ranks.size).to(loss)
+        return (comm.all_reduce_(loss.to(STAGING_DEVICE, torch.float64, copy=True)) / comm.size).to(
+            loss
+        )
 
     if len(arguments) > 1:
         return (optimizer, checked_closure, *arguments[2:]), keywords

@@ -1,8 +1,8 @@
-"""Reading the weights of the submodules that the engine computes in the place of.
+"""Reads the weights of the submodules that the C library computes in their place.
 
-The engine takes a router's and the experts' weights, and never runs their `forward`. Whatever only
-changes those weights is followed: parametrizations, pruning, weight_norm, and PEFT's
-target_parameters and modules_to_save. Whatever would change or watch anything else is refused.
+C takes the router's and the experts' weights, and never runs their `forward`. Anything that only
+changes those weights is supported: parametrizations, pruning, weight_norm, and PEFT's
+target_parameters and modules_to_save. Anything else that would change or observe them is refused.
 """
 
 import weakref
@@ -21,15 +21,16 @@ Tensors = dict[str, Any]  # by attribute; None where the module has none
 
 _ROUTER_TENSORS = ("weight", "bias", "anchors", "temperature")
 _WEIGHT_HOOKS = (prune.BasePruningMethod, WeightNorm, SpectralNorm)
-_per_expert: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()  # parametrizations that passed
+# Those that _acts_per_expert accepted.
+_per_expert: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 
 
 class UnsupportedModule(NotImplementedError, TypeError):
-    """A submodule is of a type, or has a hook, that the engine would ignore."""
+    """A submodule has a type or a hook that the C library would silently ignore."""
 
 
 def peft_chain(module: Any) -> list[nn.Module]:
-    """The module and, if it is a wrapper of PEFT's, those that its forward calls in turn."""
+    """The module and, if it is a PEFT wrapper, the nested modules that its forward calls."""
     kind = type(module).__name__ if type(module).__module__.startswith("peft.") else None
     if kind == "ParamWrapper":
         return [module, *peft_chain(module.base_layer)]
@@ -41,7 +42,7 @@ def peft_chain(module: Any) -> list[nn.Module]:
 
 
 def require_kind(name: str, module: nn.Module, kinds: Sequence[type[nn.Module]]) -> None:
-    """The module must compute what one of `kinds` does, since the engine does that for it."""
+    """Requires the unmodified `forward` of one of `kinds`, since that is what C computes."""
     fits = any(isinstance(module, kind) and type(module).forward is kind.forward for kind in kinds)
     if not fits or "forward" in vars(module):
         raise UnsupportedModule(
@@ -53,7 +54,7 @@ def require_kind(name: str, module: nn.Module, kinds: Sequence[type[nn.Module]])
 
 
 def _has_forward_hooks(module: nn.Module) -> bool:
-    """Other than those that make its weights."""
+    """Whether the module has forward hooks, other than those that compute its weights."""
     before = module._forward_pre_hooks.values()
     return bool(module._forward_hooks) or not all(isinstance(h, _WEIGHT_HOOKS) for h in before)
 
@@ -68,16 +69,16 @@ def refuse_hooks(name: str, module: nn.Module, forward_hooks_run: bool = False) 
         )
 
 
-def _is_plain(chain: list[nn.Module]) -> bool:
+def _is_unwrapped(chain: list[nn.Module]) -> bool:
     return len(chain) == 1 and not (chain[0]._forward_hooks or chain[0]._forward_pre_hooks)
 
 
-def _parts(output: Any) -> list[Any]:
+def _as_list(output: Any) -> list[Any]:
     return list(output) if isinstance(output, tuple | list) else [output]
 
 
-def _is_untouched(tensor: Tensor, before: Tensor) -> bool:
-    if tensor._backward_hooks or tensor.retains_grad:  # they would see a part of the gradient
+def _is_unmodified(tensor: Tensor, before: Tensor) -> bool:
+    if tensor._backward_hooks or tensor.retains_grad:  # these would see only part of the gradient
         return False
     return tensor.shape == before.shape and torch.allclose(tensor, before, 0, 0, equal_nan=True)
 
@@ -89,9 +90,9 @@ def router_tensors(
     dim: int,
     router_input: Callable[[], Tensor] | None,
 ) -> Tensors:
-    """A router with forward hooks is also called on `router_input`, for the hooks to watch.
+    """Returns the router's weights. If it has forward hooks, it also runs on `router_input()`.
 
-    That is None where only the engine has the input, and such hooks are then refused.
+    `router_input` is None where only C has the input, and forward hooks are then refused.
     """
     chain = peft_chain(module)
     router = chain[-1]
@@ -102,7 +103,7 @@ def router_tensors(
     def read() -> Tensors:
         return {key: getattr(router, key, None) for key in _ROUTER_TENSORS}
 
-    if _is_plain(chain):
+    if _is_unwrapped(chain):
         return read()
     if router_input is not None and any(map(_has_forward_hooks, chain)):
         rows = router_input()
@@ -112,14 +113,14 @@ def router_tensors(
 
     def record(_: nn.Module, arguments: tuple[Any, ...], output: Any) -> None:
         if arguments and arguments[0] is given:
-            seen.append((read(), _parts(output), [t.detach().clone() for t in _parts(output)]))
+            seen.append((read(), _as_list(output), [t.detach().clone() for t in _as_list(output)]))
 
     with router.register_forward_hook(record, prepend=True):
-        returned = _parts(module(given))
+        returned = _as_list(module(given))
     if len(seen) == 1:
-        tensors, made, values = seen[0]
-        is_same = list(map(id, returned)) == list(map(id, made))
-        if is_same and all(map(_is_untouched, (given, *made), (rows, *values))):
+        tensors, produced, values = seen[0]
+        is_same = list(map(id, returned)) == list(map(id, produced))
+        if is_same and all(map(_is_unmodified, (given, *produced), (rows, *values))):
             return tensors
     raise UnsupportedModule(
         f"a hook on {name} changes the router's input or output, or hooks its gradient, but moiety "
@@ -129,8 +130,9 @@ def router_tensors(
 
 
 @torch.no_grad()
-def _treats_experts_apart(function: nn.Module, shape: tuple[int, ...]) -> bool:
-    """Whether a parametrization gives a rank's experts the values that they have among all."""
+def _acts_per_expert(function: nn.Module, shape: tuple[int, ...]) -> bool:
+    """Whether a parametrization gives a shard of experts the values they have in the full
+    tensor."""
     if isinstance(function, parametrizations._WeightNorm):
         return function.dim == 0
     if function.state_dict():
@@ -145,14 +147,14 @@ def _treats_experts_apart(function: nn.Module, shape: tuple[int, ...]) -> bool:
 
 
 def _refuse_over_shards(chain: list[nn.Module], experts: Experts) -> None:
-    """Each rank would apply it to its own experts, and its tensors would pass for replicas."""
+    """Refuses adapters on sharded experts: their tensors differ by rank, but count as replicas."""
     what = None
     if len(chain) > 1:
         what = "a PEFT adapter"
     elif experts._forward_pre_hooks:
         what = "pruning or a weight hook"
     for key, functions in getattr(experts, "parametrizations", {}).items():
-        if not all(_treats_experts_apart(function, experts.shapes[key]) for function in functions):
+        if not all(_acts_per_expert(function, experts.shapes[key]) for function in functions):
             what = "a parametrization that has tensors of its own, or mixes experts,"
     if what:
         raise UnsupportedModule(
@@ -170,5 +172,5 @@ def experts_tensors(module: nn.Module) -> Tensors:
         refuse_hooks("experts", part)
     if experts.ep > 1:
         _refuse_over_shards(chain, experts)
-    tensors: Tensors = experts.forward() if _is_plain(chain) else module(None)
+    tensors: Tensors = experts.forward() if _is_unwrapped(chain) else module(None)
     return tensors

@@ -1,4 +1,4 @@
-"""A set of safetensors files with their index, as transformers lays them out."""
+"""Reads and writes sharded safetensors files with an index, in transformers' layout."""
 
 import json
 import math
@@ -13,47 +13,47 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from moiety.torch._atomic import sync
+from moiety.torch._atomic import fsync
+from moiety.torch._collectives import Communicator
 from moiety.torch._placement import elements
-from moiety.torch._ranks import Ranks
 
-FILE_BYTES = 1 << 30  # the most in a file, unless one tensor is larger
-JSON_BYTES = 256 << 20  # the most in an index, or any other JSON file
+FILE_BYTES = 1 << 30  # the size limit of a file, unless one tensor is larger
+JSON_BYTES = 256 << 20  # the size limit of an index or any other JSON file
 
 
 @dataclass(frozen=True)
-class Item:
+class TensorToSave:
     name: str
     size: int  # in bytes
-    fetch: Callable[[int], Tensor | None]  # collective: a copy for that rank, and None elsewhere
+    fetch: Callable[[int], Tensor | None]  # collective: returns a copy on the given rank, else None
 
 
-def checksum(path: Path) -> int:
+def file_crc32(path: Path) -> int:
     crc = 0
     with path.open("rb") as file:
-        while piece := file.read(1 << 20):
-            crc = zlib.crc32(piece, crc)
+        while chunk := file.read(1 << 20):
+            crc = zlib.crc32(chunk, crc)
     return crc
 
 
-def regular(path: Path) -> Path:
-    """Opening a pipe would wait for ever, and a device need not end."""
+def require_regular_file(path: Path) -> Path:
+    """Opening a pipe could block for ever, and a device may have no end."""
     if path.exists() and not path.is_file():
         raise ValueError(f"{path} is a folder, a pipe or a device; restore the file from a copy")
     return path
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    if regular(path).stat().st_size > JSON_BYTES:
+    if require_regular_file(path).stat().st_size > JSON_BYTES:
         raise ValueError(
             f"{path} is larger than the limit of {JSON_BYTES} bytes; restore it from a copy"
         )
     try:
         content = json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as problem:
-        raise ValueError(f"{path} is damaged: {problem}; restore it from a copy") from None
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is damaged: {error}; restore it from a copy") from None
     if not isinstance(content, dict):
-        raise ValueError(f"{path} is damaged: it is no JSON object; restore it from a copy")
+        raise ValueError(f"{path} is damaged: it is not a JSON object; restore it from a copy")
     return content
 
 
@@ -62,19 +62,21 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
 
 
 def indexed_files(index: Path) -> list[Path]:
-    """Refuses an index that names a file which is not beside it."""
-    places = read_json(index).get("weight_map")
-    if not isinstance(places, dict) or not all(isinstance(name, str) for name in places.values()):
+    """The files that an index names. They must be in the index's folder."""
+    weight_map = read_json(index).get("weight_map")
+    if not isinstance(weight_map, dict) or not all(
+        isinstance(name, str) for name in weight_map.values()
+    ):
         raise ValueError(f"{index} is damaged: it has no weight_map; restore it from a copy")
-    names = sorted(set(places.values()))
+    names = sorted(set(weight_map.values()))
     for name in names:
         if Path(name).name != name or not os.path.isfile(index.parent / name):
-            raise FileNotFoundError(f"{index} names {name}, which is not beside it; restore that")
+            raise FileNotFoundError(f"{index} names {name}, which is not beside it; restore it")
     return [index.parent / name for name in names]
 
 
-def _pack(stem: str, items: Sequence[Item]) -> dict[str, list[Item]]:
-    files: list[list[Item]] = [[]]
+def _assign_to_files(stem: str, items: Sequence[TensorToSave]) -> dict[str, list[TensorToSave]]:
+    files: list[list[TensorToSave]] = [[]]
     size = 0
     for item in items:
         if files[-1] and size + item.size > FILE_BYTES:
@@ -93,59 +95,63 @@ def _write(path: Path, tensors: dict[str, Tensor]) -> int:
         mode = path.stat().st_mode  # safetensors makes a file that only its owner can read
         save_file(tensors, path, {"format": "pt"})
         path.chmod(mode)
-        sync(path)
-    except (OSError, SafetensorError) as problem:
+        fsync(path)
+    except (OSError, SafetensorError) as error:
         raise OSError(
-            f"cannot write {path}: {problem}; the earlier save, if any, is whole"
+            f"cannot write {path}: {error}; the earlier save, if any, is intact"
         ) from None
-    return checksum(path)
+    return file_crc32(path)
 
 
-def write_tensors(folder: Path, stem: str, items: Sequence[Item], ranks: Ranks) -> dict[str, int]:
-    """Collective. The ranks write a file each at a time. Returns the files' checksums."""
-    files = _pack(stem, items)
+def write_tensors(
+    folder: Path, stem: str, items: Sequence[TensorToSave], comm: Communicator
+) -> dict[str, int]:
+    """Writes the tensors, one file per rank at a time. Returns the files' CRC-32. Collective."""
+    files = _assign_to_files(stem, items)
     names, checksums = list(files), {}
-    for first in range(0, len(names), ranks.size):
-        turn = names[first : first + ranks.size]
-        mine = {
+    for first in range(0, len(names), comm.size):
+        batch = names[first : first + comm.size]
+        tensors = {
             item.name: tensor
-            for writer, name in enumerate(turn)
+            for writer, name in enumerate(batch)
             for item in files[name]
             if (tensor := item.fetch(writer)) is not None
         }
-        with ranks.together():
-            if ranks.rank < len(turn):
-                checksums[turn[ranks.rank]] = _write(folder / turn[ranks.rank], mine)
-        del mine
-    with ranks.together():
-        if ranks.rank == 0 and len(names) > 1:
+        with comm.failing_together():
+            if comm.rank < len(batch):
+                checksums[batch[comm.rank]] = _write(folder / batch[comm.rank], tensors)
+        del tensors
+    with comm.failing_together():
+        if comm.rank == 0 and len(names) > 1:
             index = {
                 "metadata": {"total_size": sum(item.size for item in items)},
                 "weight_map": {item.name: name for name in names for item in files[name]},
             }
             write_json(folder / f"{stem}.safetensors.index.json", index)
-    return dict(sorted(pair for theirs in ranks.gather(checksums) for pair in theirs.items()))
+    return dict(
+        sorted(pair for theirs in comm.all_gather_object(checksums) for pair in theirs.items())
+    )
 
 
 class TensorFiles:
-    """Reads any run of a tensor's elements, and little else."""
+    """Reads a range of a tensor's elements, without reading the whole tensor."""
 
     def __init__(self, folder: Path, stem: str) -> None:
         self.folder = folder
         single, index = folder / f"{stem}.safetensors", folder / f"{stem}.safetensors.index.json"
         if not single.exists() and not index.exists():
-            mend = "name a folder that moiety.torch.save or transformers wrote"
+            fix = "name a folder that moiety.torch.save or transformers wrote"
             if any(folder.glob("*.bin")):
-                mend = f"convert its .bin files with `python -m moiety import {folder} NEW`"
-            raise FileNotFoundError(f"there is no {single}; {mend}")
+                fix = f"convert its .bin files with `python -m moiety import {folder} NEW`"
+            raise FileNotFoundError(f"there is no {single}; {fix}")
         self._files: dict[str, Any] = {}
         for path in [single] if single.exists() else indexed_files(index):
             try:
-                file = safe_open(regular(path), "pt")
-            except SafetensorError as problem:
-                raise ValueError(f"{path} is damaged: {problem}; restore it from a copy") from None
-            if twice := self._files.keys() & file.keys():
-                raise ValueError(f"{path} holds {min(twice)}, as another shard does; keep one")
+                file = safe_open(require_regular_file(path), "pt")
+            except SafetensorError as error:
+                raise ValueError(f"{path} is damaged: {error}; restore it from a copy") from None
+            if duplicates := self._files.keys() & file.keys():
+                raise ValueError(f"{path} holds {min(duplicates)}, as another shard does; keep one")
             self._files |= dict.fromkeys(file.keys(), file)
         self.names = self._files.keys()
 
@@ -153,11 +159,11 @@ class TensorFiles:
         return tuple(self._files[name].get_slice(name).get_shape())
 
     def read(self, name: str, span: range) -> Tensor:
-        """Flat, and perhaps a view of the file."""
+        """Returns the elements `span` as a flat tensor, which may be a view of the mapped file."""
         shape, file = self.shape(name), self._files[name]
         if not math.prod(shape) or not shape:
             return elements(file.get_tensor(name), span)
-        each = math.prod(shape[1:])
-        first = min(span.start // each, shape[0] - 1)
-        rows = file.get_slice(name)[first : max(-(-span.stop // each), first + 1)]
-        return elements(rows, span, first * each)
+        row_size = math.prod(shape[1:])
+        first = min(span.start // row_size, shape[0] - 1)
+        rows = file.get_slice(name)[first : max(-(-span.stop // row_size), first + 1)]
+        return elements(rows, span, first * row_size)

@@ -1,4 +1,4 @@
-"""Checking tensors, and making those that the C engine reads."""
+"""Validates tensors, and prepares them for the C library."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
@@ -14,7 +14,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def uncompiled(function: Function) -> Function:
-    """torch.compile ends a graph before it, and starts another after it."""
+    """Makes torch.compile break the graph at this function."""
     return cast(Function, torch.compiler.disable(function))
 
 
@@ -42,8 +42,8 @@ def check_tensor(name: str, tensor: Tensor, shape: tuple[int, ...] | None = None
         raise ValueError(f"{name} has the shape {tuple(tensor.shape)}, where {shape} is needed")
 
 
-def floats(name: str, tensor: Tensor, shape: tuple[int, ...], device: torch.device) -> Tensor:
-    """The tensor itself where C can read it, and otherwise a copy."""
+def as_fp32(name: str, tensor: Tensor, shape: tuple[int, ...], device: torch.device) -> Tensor:
+    """The tensor as contiguous fp32 on `device`. It is copied only if it is not that already."""
     check_tensor(name, tensor, shape)
     if tensor.device != device:
         raise RuntimeError(
@@ -65,8 +65,8 @@ def empty(*shape: int, dtype: torch.dtype = torch.float32, device: torch.device 
     return torch.empty(shape, dtype=dtype, device=device)
 
 
-def places_of(sequences: int, length: int) -> Tensor:
-    """[2, tokens]: each one's sequence and position."""
+def token_positions(sequences: int, length: int) -> Tensor:
+    """Returns [2, tokens]: each token's sequence number and position, which key the RNG."""
     axes = (torch.arange(size, dtype=torch.int32, device=HOST) for size in (sequences, length))
     return torch.stack(torch.meshgrid(*axes, indexing="ij")).flatten(1)
 

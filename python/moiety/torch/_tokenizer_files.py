@@ -1,4 +1,4 @@
-"""A model folder's tokenizer and chat templates, which go wherever its weights are saved."""
+"""A model folder's tokenizer and chat template files, which are saved along with its weights."""
 
 import zlib
 from pathlib import Path
@@ -27,17 +27,17 @@ def checksums_of(files: Files) -> dict[str, int]:
     return {name: zlib.crc32(content) for name, content in files.items()}
 
 
-def files_to_save(carried: Files, present: Files, copied_before: dict[str, int]) -> Files:
-    """The model's files replace those that an earlier save copied, and never one of the user's.
+def files_to_save(model_files: Files, existing: Files, copied_before: dict[str, int]) -> Files:
+    """The model's files replace those that an earlier save copied, but never the user's files.
 
-    Where the user has saved a tokenizer of their own, none of the model's files is mixed into it.
+    If the user has saved a tokenizer there, none of the model's files is mixed into it.
     """
-    checksums = checksums_of(present)
+    checksums = checksums_of(existing)
     users = {
         name: content
-        for name, content in present.items()
-        if checksums[name] != copied_before.get(name) and content != carried.get(name)
+        for name, content in existing.items()
+        if checksums[name] != copied_before.get(name) and content != model_files.get(name)
     }
     if users.keys() & {"tokenizer.json", "tokenizer_config.json", "tokenizer.model"}:
-        return present
-    return carried | users
+        return existing
+    return model_files | users

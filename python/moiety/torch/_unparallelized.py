@@ -1,7 +1,7 @@
-"""Parameters that belong with a mesh, although `parallelize` has not been told of them.
+"""Tracks parameters that are used on a mesh without `parallelize`.
 
-An optimizer over them is checked like one over sharded experts. That finds adapters and heads which
-train without `parallelize` around frozen experts, and leaves alone models that have no mesh.
+An optimizer over them is checked like one over sharded experts. That catches adapters and heads
+that train around frozen experts without `parallelize`, and does not affect models with no mesh.
 """
 
 import inspect
@@ -21,13 +21,14 @@ NOT_PARALLELIZED = (
 _meshes: Any = WeakIdKeyDictionary()  # by module or parameter
 
 
-def note_mesh(owners: Iterable[nn.Module | Tensor], mesh: Mesh) -> None:
-    """A module stands for all the parameters that it has or will have."""
+def register_mesh(owners: Iterable[nn.Module | Tensor], mesh: Mesh) -> None:
+    """Records that the owners are used on `mesh`. A module covers its current and future
+    parameters."""
     for owner in owners:
         _meshes[owner] = mesh
 
 
-def noted_mesh(parameters: Iterable[Tensor]) -> Mesh | None:
+def registered_mesh(parameters: Iterable[Tensor]) -> Mesh | None:
     ids = set(map(id, parameters))
     for owner, mesh in list(_meshes.items()):
         if any(
@@ -38,7 +39,8 @@ def noted_mesh(parameters: Iterable[Tensor]) -> Mesh | None:
 
 
 def calling_modules() -> list[nn.Module]:
-    """Those whose forward pass is running. A module does not know its parents."""
+    """The modules whose `forward` is on the call stack, since a module does not know its
+    parents."""
     modules, frame = [], inspect.currentframe()
     while frame := frame and frame.f_back:
         if frame.f_code.co_name == "forward":
@@ -46,14 +48,14 @@ def calling_modules() -> list[nn.Module]:
     return [module for module in modules if isinstance(module, nn.Module)]
 
 
-def parameters_behind(x: Tensor) -> list[Tensor]:
-    """Those that a backward pass from `x` would reach."""
-    waiting: list[Any] = [x.grad_fn] if x.grad_fn else []
-    seen = set(waiting)
-    while waiting:
-        for node, _ in waiting.pop().next_functions:
+def upstream_parameters(x: Tensor) -> list[Tensor]:
+    """The parameters that a backward pass from `x` would reach."""
+    stack: list[Any] = [x.grad_fn] if x.grad_fn else []
+    seen = set(stack)
+    while stack:
+        for node, _ in stack.pop().next_functions:
             if node is not None and node not in seen:
                 seen.add(node)
-                waiting.append(node)
+                stack.append(node)
     leaves = (getattr(node, "variable", None) for node in seen)
     return [leaf for leaf in leaves if isinstance(leaf, nn.Parameter)]

@@ -1,4 +1,4 @@
-"""The modules that hold a layer's weights, under the names that transformers gives them."""
+"""The modules that hold an MoE layer's weights, under transformers' names."""
 
 import math
 import weakref
@@ -13,33 +13,34 @@ from moiety.torch._mesh import Mesh
 from moiety.torch._replicas import is_sharded_by_fsdp
 from moiety.torch._tensors import draw_seed
 
-SHARD_KEY = "shard"  # in a shard's state dict: its first expert, its end, and the number of all
+SHARD_KEY = "shard"  # a sharded state dict's key for [first expert, end, total]
 
-# So that a bare parameter can be traced to its layer.
+# All live Experts modules, so that a parameter can be traced to its layer.
 live_experts: "weakref.WeakSet[Experts]" = weakref.WeakSet()
 
 
-def part_of(total: int, parts: int, index: int) -> range:
-    """The first parts take one more, as in the C engine."""
-    each, over = divmod(total, parts)
-    start = index * each + min(index, over)
-    return range(start, start + each + (index < over))
+def split_evenly(total: int, parts: int, index: int) -> range:
+    """Part `index` of range(total). The first parts are one longer, as in the C library."""
+    each, remainder = divmod(total, parts)
+    start = index * each + min(index, remainder)
+    return range(start, start + each + (index < remainder))
 
 
 def _generators() -> Callable[[int], torch.Generator]:
-    """Numbered generators, for the price of one number from PyTorch's."""
+    """Returns a function from a number to a seeded generator. It draws one global random number."""
     seed = draw_seed()
     return lambda number: torch.Generator().manual_seed(seed + number)
 
 
-def _fill(tensor: Tensor, inputs: int, generator: torch.Generator) -> None:
-    """As nn.Linear does, with the same values on any device."""
+def _init_uniform(tensor: Tensor, fan_in: int, generator: torch.Generator) -> None:
+    """nn.Linear's initialization, drawn on the CPU so that any device gets the same values."""
     values = torch.empty(tensor.shape, dtype=torch.float32, device="cpu")
-    tensor.copy_(values.uniform_(-(inputs**-0.5), inputs**-0.5, generator=generator))
+    tensor.copy_(values.uniform_(-(fan_in**-0.5), fan_in**-0.5, generator=generator))
 
 
 class Router(nn.Module):
-    """With `cosine_dim`, the weight projects the tokens, to be compared with the anchors."""
+    """The router's weights. With `cosine_dim`, `weight` projects tokens to compare with
+    `anchors`."""
 
     e_score_correction_bias: Tensor | None
 
@@ -50,19 +51,19 @@ class Router(nn.Module):
         bias: bool,
         selection_bias: bool,
         cosine_dim: int | None,
-        **where: Any,
+        **factory_kwargs: Any,
     ) -> None:
         super().__init__()
 
         def parameter(*shape: int) -> nn.Parameter:
-            return nn.Parameter(torch.empty(shape, **where))
+            return nn.Parameter(torch.empty(shape, **factory_kwargs))
 
         self.weight = parameter(cosine_dim or experts, dim)
         self.bias = parameter(cosine_dim or experts) if bias else None
         self.anchors = parameter(experts, cosine_dim) if cosine_dim else None
         self.temperature = parameter(1) if cosine_dim else None
-        steady = torch.empty(experts, dtype=torch.float32, device=self.weight.device)
-        self.register_buffer("e_score_correction_bias", steady if selection_bias else None)
+        expert_bias = torch.empty(experts, dtype=torch.float32, device=self.weight.device)
+        self.register_buffer("e_score_correction_bias", expert_bias if selection_bias else None)
         self.reset_parameters()
 
     @torch.no_grad()
@@ -70,7 +71,7 @@ class Router(nn.Module):
         if self.weight.is_meta:
             return
         generator = _generators()(0)
-        _fill(self.weight, self.weight.shape[1], generator)
+        _init_uniform(self.weight, self.weight.shape[1], generator)
         if self.anchors is not None and self.temperature is not None:
             drawn = torch.empty(self.anchors.shape, dtype=torch.float32, device="cpu")
             self.anchors.copy_(drawn.normal_(0, 0.01, generator=generator))
@@ -80,7 +81,7 @@ class Router(nn.Module):
                 bias.zero_()
 
     def forward(self, x: Tensor) -> Tensor:
-        """The logits, without noise, for hooks to read. The engine computes its own."""
+        """The logits without noise, for hooks to read. The C library computes its own."""
         bias = None if self.bias is None else self.bias.float()
         logits = functional.linear(x.float(), self.weight.float(), bias)
         if self.anchors is None or self.temperature is None:
@@ -92,10 +93,11 @@ class Router(nn.Module):
 class Experts(nn.Module):
     """This rank's experts, stacked along the first axis. Each weight is [out, in].
 
-    SwiGLU's first weight has the rows that go through SiLU, and then the others.
+    SwiGLU's gate_up_proj holds the gate's rows, which go through SiLU, and then the up
+    projection's.
     """
 
-    replaced = False  # the model has been converted or loaded, which may have cost it its hooks
+    hooks_stale = False  # set by conversion and loading, which can remove the gradient hooks
 
     def __init__(
         self,
@@ -105,11 +107,11 @@ class Experts(nn.Module):
         gated: bool,
         bias: bool,
         mesh: Mesh | None,
-        **where: Any,
+        **factory_kwargs: Any,
     ) -> None:
         super().__init__()
         self.total, self.mesh = total, mesh
-        self.place = mesh.rank % mesh.ep if mesh and mesh.ep > 1 else 0
+        self.ep_rank = mesh.rank % mesh.ep if mesh and mesh.ep > 1 else 0
         self.up_name = "gate_up_proj" if gated else "up_proj"
         self.shapes: dict[str, tuple[int, ...]] = {
             self.up_name: (2 * hidden if gated else hidden, dim),
@@ -118,7 +120,11 @@ class Experts(nn.Module):
         if bias:
             self.shapes |= {f"{name}_bias": shape[:1] for name, shape in self.shapes.items()}
         for name, shape in self.shapes.items():
-            setattr(self, name, nn.Parameter(torch.empty(len(self.held), *shape, **where)))
+            setattr(
+                self,
+                name,
+                nn.Parameter(torch.empty(len(self.local_range), *shape, **factory_kwargs)),
+            )
         live_experts.add(self)
         self.reset_parameters()
 
@@ -127,18 +133,18 @@ class Experts(nn.Module):
         live_experts.add(self)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """fully_shard replaces each parameter, and goes through this method if a class has one."""
+        """Refuses fully_shard, which replaces each parameter through this method."""
         if isinstance(value, Tensor) and is_sharded_by_fsdp(value) and self.ep > 1:
             raise _data_parallel_error("fully_shard")
         super().__setattr__(name, value)
 
     def forward(self, _: None = None) -> dict[str, Any]:
-        """Gives the weights, as the adapters and hooks around this call have made them."""
+        """Returns the weights, as modified by the adapters and hooks around this call."""
         names = (name + end for name in (self.up_name, "down_proj") for end in ("", "_bias"))
         return {name: getattr(self, name, None) for name in names}
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Experts":
-        self.replaced = True
+        self.hooks_stale = True
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         return self
 
@@ -147,18 +153,18 @@ class Experts(nn.Module):
         return self.mesh.ep if self.mesh else 1
 
     @property
-    def held(self) -> range:
-        return part_of(self.total, self.ep, self.place)
+    def local_range(self) -> range:
+        return split_evenly(self.total, self.ep, self.ep_rank)
 
     def sharded_parameters(self) -> list[nn.Parameter]:
-        rows = (len(self.held),)
+        rows = (len(self.local_range),)
         return [p for p in self.parameters() if self.ep > 1 and p.shape[:1] == rows]
 
-    def check_place(self, rank: int) -> None:
-        if rank % self.ep != self.place:
+    def check_ep_rank(self, rank: int) -> None:
+        if rank % self.ep != self.ep_rank:
             raise RuntimeError(
-                f"rank {rank} has been given the experts of rank {self.place} of {self.mesh!r}; to "
-                "move a model between ranks, use moiety.torch.full_state_dict or unshard"
+                f"rank {rank} has been given the experts of rank {self.ep_rank} of {self.mesh!r}; "
+                "to move a model between ranks, use moiety.torch.full_state_dict or unshard"
             )
 
     @torch.no_grad()
@@ -166,22 +172,24 @@ class Experts(nn.Module):
         if self.get_parameter("down_proj").is_meta:
             return
         generator_of = _generators()
-        for index, expert in enumerate(self.held):
+        for index, expert in enumerate(self.local_range):
             generator = generator_of(expert)
             for name in self.shapes:
-                inputs = self.shapes[name.removesuffix("_bias")][1]
-                _fill(getattr(self, name)[index], inputs, generator)
+                fan_in = self.shapes[name.removesuffix("_bias")][1]
+                _init_uniform(getattr(self, name)[index], fan_in, generator)
 
     def extra_repr(self) -> str:
-        return f"{self.held.start}:{self.held.stop} of {self.total}"
+        return f"{self.local_range.start}:{self.local_range.stop} of {self.total}"
 
-    def mark(self) -> Tensor:
-        return torch.tensor([self.held.start, self.held.stop, self.total], device="cpu")
+    def shard_bounds(self) -> Tensor:
+        return torch.tensor(
+            [self.local_range.start, self.local_range.stop, self.total], device="cpu"
+        )
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if self.ep > 1:
-            destination[prefix + SHARD_KEY] = self.mark()
+            destination[prefix + SHARD_KEY] = self.shard_bounds()
 
     def _load_from_state_dict(
         self,
@@ -193,26 +201,26 @@ class Experts(nn.Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        self.replaced = True
+        self.hooks_stale = True
         state = dict(state_dict)
-        mark = state.pop(prefix + SHARD_KEY, None)
-        held = self.held
-        mine = f"this rank holds {held.start}:{held.stop} of {self.total}"
-        mend = "load what moiety.torch.full_state_dict gives, or use moiety.torch.save and load"
-        if mark is not None and mark.tolist() != self.mark().tolist():
-            theirs = "{}:{} of {}".format(*mark.tolist())
-            error_msgs.append(f"{prefix}* is a shard with experts {theirs}, but {mine}; {mend}")
+        bounds = state.pop(prefix + SHARD_KEY, None)
+        local = self.local_range
+        mine = f"this rank holds {local.start}:{local.stop} of {self.total}"
+        fix = "load what moiety.torch.full_state_dict gives, or use moiety.torch.save and load"
+        if bounds is not None and bounds.tolist() != self.shard_bounds().tolist():
+            theirs = "{}:{} of {}".format(*bounds.tolist())
+            error_msgs.append(f"{prefix}* is a shard with experts {theirs}, but {mine}; {fix}")
             return
-        for key in () if mark is not None else (prefix + name for name in self.shapes):
+        for key in () if bounds is not None else (prefix + name for name in self.shapes):
             value = state.get(key)
             if not isinstance(value, Tensor) or not value.ndim:
                 continue
             if len(value) != self.total:
-                error_msgs.append(f"{key} has {len(value)} experts, and not {self.total}; {mend}")
+                error_msgs.append(f"{key} has {len(value)} experts, and not {self.total}; {fix}")
                 return
-            state[key] = value[held.start : held.stop]
+            state[key] = value[local.start : local.stop]
             if local_metadata.get("assign_to_params_buffers") and self.ep > 1:
-                state[key] = state[key].clone()  # or the others' experts would stay in memory
+                state[key] = state[key].clone()  # a view would keep all experts in memory
         super()._load_from_state_dict(
             state, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )
@@ -227,7 +235,7 @@ def _data_parallel_error(wrapper: str) -> NotImplementedError:
 
 
 def _refuse_plain_data_parallel(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    """Runs as a wrapper takes its model, which is before DDP has broadcast anything."""
+    """Runs when a wrapper registers its model, which is before DDP broadcasts any weight."""
     wrappers = {"DistributedDataParallel", "FullyShardedDataParallel"}
     wrapper = next((k.__name__ for k in type(parent).__mro__ if k.__name__ in wrappers), None)
     if wrapper and child is not None:

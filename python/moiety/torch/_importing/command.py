@@ -1,4 +1,4 @@
-"""moiety import"""
+"""The `moiety import` command, which converts .bin and ColossalAI checkpoints to safetensors."""
 
 import argparse
 import json
@@ -12,22 +12,28 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from moiety._native import library, make, take_json
+from moiety._native import create, library, parse_and_free_json
 from moiety.torch._atomic import replacing
+from moiety.torch._collectives import Communicator
 from moiety.torch._importing.layers import colossal, layers_in
 from moiety.torch._importing.rank_files import COLOSSAL_NAME, RankState, open_ranks
 from moiety.torch._names import SavedNames
 from moiety.torch._placement import elements
-from moiety.torch._ranks import Ranks
 from moiety.torch._saved_config import PREDICTION_LAYERS
-from moiety.torch._tensor_files import Item, indexed_files, read_json, write_json, write_tensors
+from moiety.torch._tensor_files import (
+    TensorToSave,
+    indexed_files,
+    read_json,
+    write_json,
+    write_tensors,
+)
 from moiety.torch._tokenizer_files import read_tokenizer_files, write_files
 
 _CONFIGS = ("config.json", "generation_config.json")
 
 
 def _weight_files(folder: Path) -> list[Path]:
-    """Where every rank wrote the same keys, the index names only one of their files."""
+    """The weight files. If all ranks wrote the same keys, the index names only one rank's files."""
     for stem, suffix in (("pytorch_model", ".bin"), ("model", ".safetensors")):
         index = folder / f"{stem}{suffix}.index.json"
         listed = sorted(folder.glob(f"{stem}*{suffix}"))
@@ -48,18 +54,21 @@ def _copy_of(tensor: Tensor, _writer: int) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-def _items(ranks: list[RankState]) -> Iterator[Item]:
-    """A stacked layer is put together when it is written, so that only one is in memory."""
+def _items(ranks: list[RankState]) -> Iterator[TensorToSave]:
+    """The tensors to save. A stacked layer is assembled only when written, to keep one in
+    memory."""
     prefixes = [prefix for prefix, reader in layers_in(ranks).items() if reader is colossal]
     stacked = tuple(prefix + name for prefix in prefixes for name in ("experts.", "gate_weight"))
-    plain: dict[str, Tensor] = {}
+    unstacked: dict[str, Tensor] = {}
     for rank in ranks:
         for name, tensor in rank.tensors.items():
             if name.startswith(stacked):
                 continue
-            if plain.setdefault(name, tensor) is not tensor and not plain[name].equal(tensor):
+            if unstacked.setdefault(name, tensor) is not tensor and not unstacked[name].equal(
+                tensor
+            ):
                 raise ValueError(f"{name} differs between the ranks' files; keep one checkpoint's")
-    yield from (Item(name, t.nbytes, partial(_copy_of, t)) for name, t in plain.items())
+    yield from (TensorToSave(name, t.nbytes, partial(_copy_of, t)) for name, t in unstacked.items())
 
     @lru_cache(maxsize=1)
     def layer(prefix: str) -> dict[str, Tensor]:
@@ -72,9 +81,11 @@ def _items(ranks: list[RankState]) -> Iterator[Item]:
     for prefix in prefixes:
         for name, tensor in layer(prefix).items():
             ours = prefix.replace("block_sparse_moe", "mlp") + name
-            for piece in SavedNames("mixtral").pieces(ours, tuple(tensor.shape)):
-                size = len(piece.span) * tensor.element_size()
-                yield Item(piece.name, size, partial(fetch, prefix, name, piece.span, piece.shape))
+            for part in SavedNames("mixtral").parts(ours, tuple(tensor.shape)):
+                size = len(part.span) * tensor.element_size()
+                yield TensorToSave(
+                    part.name, size, partial(fetch, prefix, name, part.span, part.shape)
+                )
 
 
 def _require_empty(folder: Path) -> list[Path]:
@@ -84,15 +95,15 @@ def _require_empty(folder: Path) -> list[Path]:
 
 
 def _require_complete(new: Path, source: Path) -> None:
-    """Of a family that the C library knows, it also knows every tensor."""
-    found = take_json(make(library.moiety_inspect, os.fsencode(new), None, None))
+    """Checks that no tensor is missing, if the C library knows the model's family."""
+    found = parse_and_free_json(create(library.moiety_inspect, os.fsencode(new), None, None))
     kinds = read_json(new / "config.json").get("architectures") or ["ForCausalLM"]
     if "parameters" in found and "unusable" in found and str(kinds[0]).endswith("ForCausalLM"):
-        problem = found["unusable"].replace(str(new), str(source))
-        raise ValueError(f"the files are not the whole model of their config.json: {problem}")
+        error = found["unusable"].replace(str(new), str(source))
+        raise ValueError(f"the files are not the whole model of their config.json: {error}")
 
 
-def _drop_missing_prediction_layers(path: Path, items: list[Item]) -> None:
+def _drop_missing_prediction_layers(path: Path, items: list[TensorToSave]) -> None:
     config = read_json(path)
     first = f"model.layers.{config.get('num_hidden_layers')}."
     if config.get(PREDICTION_LAYERS) and not any(item.name.startswith(first) for item in items):
@@ -114,9 +125,9 @@ def _convert(source: Path, target: Path) -> dict[str, object]:
     if "config.json" not in configs:
         raise FileNotFoundError(f"{folders[-1]} has no config.json; put the model's there")
     read_json(configs["config.json"])
-    with replacing(target, Ranks(), _require_empty) as new:
+    with replacing(target, Communicator(), _require_empty) as new:
         items = list(_items([_without_wrapper(rank) for rank in open_ranks(files)]))
-        write_tensors(new, "model", items, Ranks())
+        write_tensors(new, "model", items, Communicator())
         write_files(new, {name: path.read_bytes() for name, path in configs.items()})
         for folder in folders:
             write_files(new, read_tokenizer_files(folder))
@@ -125,7 +136,7 @@ def _convert(source: Path, target: Path) -> dict[str, object]:
     return {"path": str(target), "tensors": len(items), "bytes": sum(item.size for item in items)}
 
 
-def run(words: list[str]) -> int:
+def run(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(
         "moiety import",
         description="Turns a Mixtral that ColossalAI saved, or any Hugging Face folder of .bin "
@@ -135,14 +146,14 @@ def run(words: list[str]) -> int:
     parser.add_argument("source", metavar="IN", type=Path, help="has the weights and config.json")
     parser.add_argument("target", metavar="OUT", type=Path, help="a new or empty folder")
     parser.add_argument("--json", action="count", help="print the result as JSON")
-    arguments = parser.parse_args(words)
+    arguments = parser.parse_args(argv)
     if (arguments.json or 0) > 1:
         parser.error("--json is given twice; give it once")
     try:
-        made = _convert(arguments.source, arguments.target)
-    except (ValueError, OSError) as problem:
-        print(f"moiety: error: {problem}", file=sys.stderr)
+        summary = _convert(arguments.source, arguments.target)
+    except (ValueError, OSError) as error:
+        print(f"moiety: error: {error}", file=sys.stderr)
         bad_input = ValueError | FileNotFoundError | FileExistsError | NotADirectoryError
-        return 2 if isinstance(problem, bad_input) else 1
-    print(json.dumps(made) if arguments.json else "{path}: {tensors} tensors".format(**made))
+        return 2 if isinstance(error, bad_input) else 1
+    print(json.dumps(summary) if arguments.json else "{path}: {tensors} tensors".format(**summary))
     return 0

@@ -1,4 +1,4 @@
-"""Others' checkpoints under our names: here, an MoE layer of Tutel, FastMoE or ColossalAI."""
+"""mt.import_checkpoint, and the readers for an MoE layer of Tutel, FastMoE or ColossalAI."""
 
 import re
 import warnings
@@ -9,14 +9,14 @@ from itertools import combinations, groupby
 import torch
 from torch import Tensor
 
-from moiety.torch._checks import some_of
+from moiety.torch._checks import abbreviated
 from moiety.torch._importing.rank_files import RankState, Source, open_ranks
 from moiety.torch._importing.xformers import State, import_stack, stacks_in
 
 
 def _router(ranks: Sequence[RankState], key: str) -> Tensor:
-    """Some libraries write it on the first rank only."""
-    first = ranks[0].need(key)
+    """A router tensor, which must be equal on all ranks. Some libraries save it on rank 0 only."""
+    first = ranks[0].require(key)
     for rank in ranks[1:]:
         theirs = rank.get(key)
         if theirs is not None and not theirs.equal(first):
@@ -27,11 +27,11 @@ def _router(ranks: Sequence[RankState], key: str) -> Tensor:
     return first
 
 
-def _anywhere(ranks: Sequence[RankState], key: str) -> bool:
+def _any_rank_has(ranks: Sequence[RankState], key: str) -> bool:
     return any(rank.get(key) is not None for rank in ranks)
 
 
-def _miscounted(ranks: Sequence[RankState], experts: int, found: str) -> ValueError:
+def _expert_count_error(ranks: Sequence[RankState], experts: int, found: str) -> ValueError:
     return ValueError(
         f"the router in {ranks[0].name} has {experts} experts, but {found}; pass the file of every "
         "rank in one expert-parallel group, and no other"
@@ -41,16 +41,16 @@ def _miscounted(ranks: Sequence[RankState], experts: int, found: str) -> ValueEr
 def _stacked(ranks: Sequence[RankState], parts: list[Tensor], experts: int) -> Tensor:
     if len({part.shape[1:] for part in parts}) > 1:
         raise ValueError(
-            f"the experts of {some_of([r.name for r in ranks])} differ in their shapes"
+            f"the experts of {abbreviated([r.name for r in ranks])} differ in their shapes"
         )
     count = sum(len(part) for part in parts)
     if count != experts:
-        raise _miscounted(ranks, experts, f"the {len(ranks)} given hold {count}")
+        raise _expert_count_error(ranks, experts, f"the {len(ranks)} given hold {count}")
     return torch.cat(parts)
 
 
 def _tutel_router(ranks: Sequence[RankState]) -> State:
-    if not _anywhere(ranks, "gates.0.sim_matrix"):
+    if not _any_rank_has(ranks, "gates.0.sim_matrix"):
         return {"gate.weight": _router(ranks, "gates.0.wg.weight")}
     return {
         "gate.weight": _router(ranks, "gates.0.cosine_projector.weight"),
@@ -61,7 +61,7 @@ def _tutel_router(ranks: Sequence[RankState]) -> State:
 
 
 def _with_one_gate(ranks: Sequence[RankState], gate: int | None) -> list[RankState]:
-    """Tutel's caller picks a gate for each pass. The chosen one takes the keys of the first."""
+    """Keeps one gate of a Tutel layer that has several, and renames its keys to those of gate 0."""
     gates = f"{ranks[0].prefix}gates."
     pattern = re.compile(re.escape(gates) + r"(\d+)\.(.*)")
     found = [{m[0]: m for key in rank.tensors if (m := pattern.fullmatch(key))} for rank in ranks]
@@ -82,62 +82,68 @@ def _with_one_gate(ranks: Sequence[RankState], gate: int | None) -> list[RankSta
 
 
 def _tutel(ranks: Sequence[RankState]) -> State:
-    """Only the order of the elements can be trusted. With more ranks than experts, each has a
-    slice of one, and the last slice may be padded."""
+    """Reads a Tutel layer. Its stored shapes vary, so only the order of the elements is used.
+
+    With more ranks than experts, each rank has a slice of one expert, and the last may be padded.
+    """
     state = _tutel_router(ranks)
     experts, dim = (
         len(state.get("gate.anchors", state["gate.weight"])),
         state["gate.weight"].shape[1],
     )
     if experts % len(ranks) and len(ranks) % experts:
-        raise _miscounted(ranks, experts, f"there are {len(ranks)} files")
+        raise _expert_count_error(ranks, experts, f"there are {len(ranks)} files")
     slices = max(len(ranks) // experts, 1)
 
     def joined(key: str, *shape: int) -> Tensor:
-        """[experts, *shape], where -1 is the hidden width."""
-        parts = [rank.need(f"experts.{key}") for rank in ranks]
+        """Joins the ranks' tensors into [experts, *shape], where -1 is the hidden size."""
+        parts = [rank.require(f"experts.{key}") for rank in ranks]
         if parts[0].ndim == 3 and len(parts[0]) * len(ranks) != experts * slices:
-            raise _miscounted(ranks, experts, f"the files hold {len(parts[0]) * len(ranks)}")
+            raise _expert_count_error(
+                ranks, experts, f"the files hold {len(parts[0]) * len(ranks)}"
+            )
         sizes = {part.numel() for part in parts}
         each, over = divmod(parts[0].numel() * len(ranks), experts)
         used = each if shape == (-1,) else dim if shape == (dim,) else each - each % dim
         if len(sizes) > 1 or over or not 0 <= each - used < slices or not used:
-            raise _miscounted(ranks, experts, f"{key} does not come to that many of width {dim}")
+            raise _expert_count_error(
+                ranks, experts, f"{key} does not come to that many of width {dim}"
+            )
         flat = torch.cat([part.reshape(-1) for part in parts]).view(experts, each)
         return flat[:, :used].reshape(experts, *shape)
 
-    if any(_anywhere(ranks, f"experts.W_fc{n}") for n in (1, 2, 3)):
+    if any(_any_rank_has(ranks, f"experts.W_fc{n}") for n in (1, 2, 3)):
         gate_up = torch.cat([joined("W_fc1", dim, -1), joined("W_fc2", dim, -1)], 2)
         down = joined("W_fc3", -1, dim)
         return {**state, "experts.gate_up_proj": gate_up.mT, "experts.down_proj": down.mT}
-    old = _anywhere(ranks, "experts.0.fc1_weight")
+    old = _any_rank_has(ranks, "experts.0.fc1_weight")
     weight, bias = (
         ("0.fc{}_weight", "0.fc{}_bias") if old else ("batched_fc{}_w", "batched_fc{}_bias")
     )
     state["experts.up_proj"] = joined(weight.format(1), -1, dim)
     state["experts.down_proj"] = joined(weight.format(2), -1, dim).mT
     for name, key, size in (("up", bias.format(1), -1), ("down", bias.format(2), dim)):
-        if _anywhere(ranks, f"experts.{key}"):
+        if _any_rank_has(ranks, f"experts.{key}"):
             state[f"experts.{name}_proj_bias"] = joined(key, size)
     return state
 
 
 def _fastmoe_tensors(rank: RankState, key: str) -> list[Tensor]:
-    """In the fused form, or in that with a module for each expert."""
+    """A rank's tensors for `key`, from FastMoE's fused layout or its module-per-expert layout."""
     pattern = re.compile(re.escape(rank.prefix) + r"experts\.(\d+)\.")
     numbers = [int(found[1]) for name in rank.tensors if (found := pattern.match(name))]
     if not numbers:
-        return [rank.need(f"experts.{key}")]
-    return [rank.need(f"experts.{number}.{key}") for number in range(max(numbers) + 1)]
+        return [rank.require(f"experts.{key}")]
+    return [rank.require(f"experts.{number}.{key}") for number in range(max(numbers) + 1)]
 
 
 def _fastmoe(ranks: Sequence[RankState]) -> State:
-    if _anywhere(ranks, "gate.w_gate"):
+    if _any_rank_has(ranks, "gate.w_gate"):
         warnings.warn("the gate's learned noise, w_noise, is left out", stacklevel=3)
         state = {"gate.weight": _router(ranks, "gate.w_gate").T}
     else:
         state = {"gate.weight": _router(ranks, "gate.gate.weight")}
-    if _anywhere(ranks, "gate.gate.bias"):
+    if _any_rank_has(ranks, "gate.gate.bias"):
         state["gate.bias"] = _router(ranks, "gate.gate.bias")
 
     # Under Megatron's tensor parallelism, each group has a part of the hidden units.
@@ -159,8 +165,8 @@ def _fastmoe(ranks: Sequence[RankState]) -> State:
             )
             for group in groups
         ]
-        whole = torch.cat(parts, hidden_axis) if hidden_axis else torch.stack(parts).sum(0)
-        state[f"experts.{ours}"] = whole
+        total = torch.cat(parts, hidden_axis) if hidden_axis else torch.stack(parts).sum(0)
+        state[f"experts.{ours}"] = total
     return state
 
 
@@ -168,15 +174,16 @@ def colossal(ranks: Sequence[RankState]) -> State:
     router = _router(ranks, "gate_weight")
 
     def joined(key: str, hidden_axis: int) -> Tensor:
-        """[experts, out, in]. Under tensor parallelism each rank has a part of every expert."""
-        parts = [rank.need(f"experts.{key}") for rank in ranks]
+        """Returns [experts, out, in]. Under tensor parallelism, each rank has part of every
+        expert."""
+        parts = [rank.require(f"experts.{key}") for rank in ranks]
         if any(len(part) != len(router) for part in parts):
             return _stacked(ranks, parts, len(router)).mT
         repeated = all(part.equal(parts[0]) for part in parts[1:])
         return (parts[0] if repeated else torch.cat(parts, hidden_axis)).mT
 
     state = {"gate.weight": router, "experts.down_proj": joined("wo", 1)}
-    if _anywhere(ranks, "experts.wi"):
+    if _any_rank_has(ranks, "experts.wi"):
         return {**state, "experts.up_proj": joined("wi", 2)}
     gate, up = joined("wi_gate", 2), joined("wi_up", 2)
     if gate.shape != up.shape:
@@ -187,7 +194,7 @@ def colossal(ranks: Sequence[RankState]) -> State:
     return {**state, "experts.gate_up_proj": torch.cat([gate, up], 1)}
 
 
-# What follows a layer's prefix in the keys of its experts.
+# Maps a pattern for what follows "experts." in a key to the reader for that library.
 _LIBRARIES: dict[str, Callable[[Sequence[RankState]], State]] = {
     r"batched_fc[12]_\w+|W_fc[123]|0\.fc[12]_\w+": _tutel,
     r"(\d+\.)?(htoh4|h4toh)\.\w+": _fastmoe,
@@ -196,7 +203,7 @@ _LIBRARIES: dict[str, Callable[[Sequence[RankState]], State]] = {
 
 
 def layers_in(ranks: Sequence[RankState]) -> dict[str, Callable[[Sequence[RankState]], State]]:
-    """By prefix, the function that reads each."""
+    """Maps the key prefix of each MoE layer to the function that reads it."""
     return {
         found[1]: reader
         for rank in ranks
@@ -207,7 +214,7 @@ def layers_in(ranks: Sequence[RankState]) -> dict[str, Callable[[Sequence[RankSt
 
 
 def _choose_layer(prefixes: Sequence[str], prefix: str, where: str) -> str:
-    """A wrapper or a nested dictionary may have put more before the prefix."""
+    """Finds the layer that `prefix` names. Wrappers and nested dicts may have prepended to it."""
     prefix += "." if prefix and not prefix.endswith(".") else ""
     fitting = [known for known in prefixes if f".{known}".endswith(f".{prefix}")]
     if prefix in prefixes or len(fitting) == 1:
@@ -217,11 +224,11 @@ def _choose_layer(prefixes: Sequence[str], prefix: str, where: str) -> str:
             f"{where} has no experts of Tutel, FastMoE or ColossalAI, and no encoder of xFormers; "
             "pass their files"
         )
-    known = some_of([repr(known) for known in fitting or prefixes])
+    known = abbreviated([repr(known) for known in fitting or prefixes])
     raise ValueError(f"prefix is {prefix!r}, which is not one layer of {where}; use one of {known}")
 
 
-def _require_one_size(state: State, where: str) -> None:
+def _require_consistent_shapes(state: State, where: str) -> None:
     experts, dim, hidden = state["experts.down_proj"].shape
     wanted = {
         "experts.up_proj": (experts, hidden, dim),
@@ -246,18 +253,20 @@ def _require_both_biases(state: State, where: str) -> None:
 
 
 def _refuse_repeated_ranks(ranks: Sequence[RankState], state: State) -> None:
-    """A rank that is given twice stands in for a missing one, so all the shapes fit.
+    """Detects a rank that is given twice in place of a missing one, where all shapes still fit.
 
-    Ranks are rightly equal if each holds the whole layer, or if all the experts are equal, as
-    they are after upcycling.
+    Equal ranks are legitimate if each holds the whole layer, or if all experts are equal, as they
+    are after upcycling.
     """
     down, prefix = state["experts.down_proj"], f"{ranks[0].prefix}experts."
-    held = [{k: t for k, t in r.tensors.items() if k.startswith(prefix) and t.ndim} for r in ranks]
-    whole = sum(tensor.numel() for name, tensor in state.items() if name.startswith("experts."))
-    if all(sum(tensor.numel() for tensor in each.values()) >= whole for each in held):
+    by_rank = [
+        {k: t for k, t in r.tensors.items() if k.startswith(prefix) and t.ndim} for r in ranks
+    ]
+    total = sum(tensor.numel() for name, tensor in state.items() if name.startswith("experts."))
+    if all(sum(tensor.numel() for tensor in each.values()) >= total for each in by_rank):
         return
     is_upcycled = all(expert.equal(down[0]) for expert in down[1:])
-    for (a, ours), (b, theirs) in combinations(zip(ranks, held, strict=True), 2):
+    for (a, ours), (b, theirs) in combinations(zip(ranks, by_rank, strict=True), 2):
         if not ours or ours.keys() != theirs.keys():
             continue
         if all(
@@ -272,13 +281,13 @@ def _refuse_repeated_ranks(ranks: Sequence[RankState], state: State) -> None:
 def import_checkpoint(
     rank_files: Source | Iterable[Source], prefix: str = "", *, gate: int | None = None
 ) -> dict[str, Tensor]:
-    """A full state dict for an MoE, from what each rank of Tutel, FastMoE or ColossalAI saved;
-    or for a Stack, from that of a model of xFormers' factory.
+    """Converts another library's checkpoint to a full state dict.
 
-    `rank_files` are paths, a glob, a Tutel pattern with {rank} and {size}, or state dicts in rank
-    order. `prefix` is the layer's path in their keys, and may be left out if there is one layer.
-    `gate` is the gate_index of a Tutel layer that has several gates.
-    The files do not say top_k, the activation or the capacity: give the MoE those yourself.
+    It reads an MoE from the ranks' files of Tutel, FastMoE or ColossalAI, or a Stack from a model
+    of xFormers' factory. `rank_files` are paths, a glob, a Tutel pattern with {rank} and {size}, or
+    state dicts in rank order. `prefix` is the layer's path in their keys, and is optional if there
+    is one layer. `gate` is the gate_index of a Tutel layer that has several gates. The files do not
+    record top_k, the activation or the capacity: pass those to the MoE yourself.
     """
     ranks = open_ranks(rank_files)
     if not ranks:
@@ -291,8 +300,8 @@ def import_checkpoint(
     if chosen not in layers:
         return import_stack(ranks)
     state = layers[chosen](_with_one_gate(ranks, gate))
-    where = some_of([rank.name for rank in ranks])
-    _require_one_size(state, where)
+    where = abbreviated([rank.name for rank in ranks])
+    _require_consistent_shapes(state, where)
     _require_both_biases(state, where)
     _refuse_repeated_ranks(ranks, state)
     return {name: t.clone(memory_format=torch.contiguous_format) for name, t in state.items()}

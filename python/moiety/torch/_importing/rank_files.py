@@ -1,4 +1,4 @@
-"""The files that other libraries write for each rank: finding, ordering and opening them."""
+"""Finds, orders and opens the per-rank checkpoint files of other libraries."""
 
 import argparse
 import glob
@@ -20,7 +20,7 @@ from moiety._native import PathName
 Source = PathName | Mapping[str, Any]
 
 COLOSSAL_NAME = re.compile(r"-stage-\d+-(\d+)-shard-\d+\.\w+$")
-_ONE_WRITERS_NAME = re.compile(r"(^|/)(pytorch_)?model-\d{5}(-of-\d{5})?\.\w+$")
+_UNSHARDED_NAME = re.compile(r"(^|/)(pytorch_)?model-\d{5}(-of-\d{5})?\.\w+$")
 _MEGATRON_NAME = re.compile(r"mp_rank_(\d+)(?:_\d{3})?(?:_dp_rank_(\d+))?/")
 
 
@@ -36,7 +36,7 @@ class RankState:
     def get(self, key: str) -> Tensor | None:
         return self.tensors.get(self.prefix + key)
 
-    def need(self, key: str) -> Tensor:
+    def require(self, key: str) -> Tensor:
         tensor = self.get(key)
         if tensor is None:
             raise ValueError(
@@ -54,7 +54,7 @@ def _flattened(content: Mapping[Any, Any], path: str = "") -> Iterator[tuple[str
 
 
 def open_tensors(path: Path) -> dict[str, Tensor]:
-    """Mapped, not read. Nothing in the file is run."""
+    """Memory-maps a file's tensors. No code in the file is run."""
     if not path.is_file():
         raise FileNotFoundError(f"there is no file {path}; name each rank's, or a glob for them")
     try:
@@ -62,15 +62,15 @@ def open_tensors(path: Path) -> dict[str, Tensor]:
             return load_file(path)
         with torch.serialization.safe_globals([argparse.Namespace]):  # Megatron's arguments
             content = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-    except OSError as problem:
-        if problem.filename:
+    except OSError as error:
+        if error.filename:
             raise
-        raise ValueError(f"{path} is damaged; restore it from a copy") from problem
-    except Exception as problem:
+        raise ValueError(f"{path} is damaged; restore it from a copy") from error
+    except Exception as error:
         raise ValueError(
             f"{path} is damaged, or has objects or an old format that weights_only loading "
             "refuses; if you trust it, torch.load it yourself and save the state dict alone"
-        ) from problem
+        ) from error
     if not isinstance(content, Mapping):
         raise ValueError(f"{path} holds a {type(content).__name__}; save the model's state_dict()")
     return dict(_flattened(content))
@@ -87,7 +87,7 @@ def _expanded(pattern: PathName) -> list[PathName]:
 
 
 def _in_rank_order(names: list[str]) -> list[str]:
-    """By the one number in which they differ, so that 10 comes after 9. Otherwise as given."""
+    """Sorts the names numerically by the one number in which they differ, or else leaves them."""
     places = [_MEGATRON_NAME.search(name) for name in names]
     if all(places):
         ranks = [int(place[2] or 0) for place in places if place]
@@ -111,7 +111,7 @@ def _in_rank_order(names: list[str]) -> list[str]:
 
 
 def _require_all_ranks(names: list[str]) -> None:
-    """Where the names say how many there are."""
+    """Checks the number of files, if their names state it as "N-of-M"."""
     stated = [re.search(r"(\d+)-of-(\d+)", Path(name).name) for name in names]
     sizes = {int(found[2]) for found in stated if found}
     if all(stated) and sizes != {len(names)}:
@@ -122,7 +122,7 @@ def _require_all_ranks(names: list[str]) -> None:
 
 
 def open_ranks(sources: Source | Iterable[Source]) -> list[RankState]:
-    """In rank order, with the files of one rank joined."""
+    """Opens the files in rank order, and merges those that belong to one rank."""
     if isinstance(sources, str | os.PathLike):
         sources = _expanded(sources)
     given = [sources] if isinstance(sources, Mapping) else list(sources)
@@ -145,7 +145,7 @@ def open_ranks(sources: Source | Iterable[Source]) -> list[RankState]:
     ranks: dict[tuple[int, int], RankState] = {}
     for position, name in enumerate(_in_rank_order(names)):
         colossal, megatron = COLOSSAL_NAME.search(name), _MEGATRON_NAME.search(name)
-        place = (0, 0 if _ONE_WRITERS_NAME.search(name) else position)
+        place = (0, 0 if _UNSHARDED_NAME.search(name) else position)
         if colossal:
             place = 0, int(colossal[1])
         elif megatron:

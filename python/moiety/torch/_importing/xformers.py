@@ -1,4 +1,4 @@
-"""The state dict of a model from xFormers' factory, under the names that a Stack has."""
+"""Converts the state dict of a model from xFormers' factory to a Stack's names."""
 
 import re
 from collections import defaultdict
@@ -12,13 +12,14 @@ from moiety.torch._importing.rank_files import RankState
 State = dict[str, Tensor]
 
 _LAYER = re.compile(r"encoders\.(?:blocks\.)?(\d+)\.(.+)")
-_HALVES = {
+_SUBLAYERS = {
     **dict.fromkeys(("mha", "wrap_att", "f"), "attention"),
     **dict.fromkeys(("feedforward", "wrap_ff", "g"), "mlp"),
 }
-_FIRST_KEYS = re.compile(rf"((?:.*\.)?)encoders\.(?:blocks\.)?\d+\.(?:{'|'.join(_HALVES)})\..+")
+_FIRST_KEYS = re.compile(rf"((?:.*\.)?)encoders\.(?:blocks\.)?\d+\.(?:{'|'.join(_SUBLAYERS)})\..+")
 
-# Within a layer, once the wrappers' names are gone. A name with ~ is only a part of a tensor.
+# Maps a key within a layer, without the wrappers' names, to a Stack's. NAME~LABEL is one part of
+# the tensor NAME.
 _NAMES = {
     r"attention\.rotary_embeddings\.inv_freq": "",
     r"(attention|mlp)\.norm\.(weight|bias)": r"\1_norm.\2",
@@ -40,20 +41,20 @@ _NAMES = {
 
 
 def stacks_in(ranks: Sequence[RankState]) -> set[str]:
-    """Their prefixes."""
+    """The key prefixes of the xFormers encoders in the files."""
     keys = (key for rank in ranks for key in rank.tensors)
     return {found[1] for key in keys if (found := _FIRST_KEYS.fullmatch(key))}
 
 
 def _our_name(rank: RankState, key: str) -> str | None:
-    """Empty for a tensor that is no weight, and None for an unknown one."""
+    """A Stack's name for the key: "" for a tensor that is not a weight, None for an unknown one."""
     layer = _LAYER.fullmatch(re.sub(r"^(rev_)?enc_(?=pose_encoding)", "encoders.0.", key))
     if not layer:
         return None
     first, *words = layer[2].split(".")
     inner = [word for word in words if word not in ("layer", "sublayer", "net")]
-    plain = ".".join([_HALVES.get(first, first), *inner])
-    # Of two norms around the feed-forward part, the outer one ends the stack.
+    plain = ".".join([_SUBLAYERS.get(first, first), *inner])
+    # If two norms wrap the feed-forward part, the outer one is the stack's final norm.
     second_norm = key.replace("wrap_ff.norm.", "wrap_ff.sublayer.layer.norm.")
     if second_norm != key and rank.get(second_norm) is not None:
         return f"layers.{layer[1]}.final_norm.{words[-1]}"
@@ -64,22 +65,22 @@ def _our_name(rank: RankState, key: str) -> str | None:
 
 
 def _renamed(rank: RankState) -> State:
-    """Most tensors are there twice. FusedMLP may also have a bias in two parts, which add up."""
+    """xFormers stores most tensors under two keys. FusedMLP may split a bias into two summands."""
     parts: dict[str, State] = defaultdict(dict)
-    for whole_key, tensor in rank.tensors.items():
-        key = whole_key.removeprefix(rank.prefix)
-        if whole_key != rank.prefix + key or not re.match(r"(en|de)coders\.|(rev_)?enc_pose_", key):
+    for full_key, tensor in rank.tensors.items():
+        key = full_key.removeprefix(rank.prefix)
+        if full_key != rank.prefix + key or not re.match(r"(en|de)coders\.|(rev_)?enc_pose_", key):
             continue
         name = _our_name(rank, key)
         if name is None:
             raise ValueError(
-                f"{rank.name} has {whole_key}, for which a Stack has no place; it computes "
+                f"{rank.name} has {full_key}, for which a Stack has no place; it computes "
                 "encoders with scaled_dot_product or local attention"
             )
         module = re.search(r"mlp\.(\d)\.\w+$", key)
         if name and not parts[name].setdefault(module[1] if module else "", tensor).equal(tensor):
             raise ValueError(
-                f"{rank.name} has two different values for {name}, one in {whole_key}; pass a "
+                f"{rank.name} has two different values for {name}, one in {full_key}; pass a "
                 "state dict as xFormers gave it"
             )
     state = {name: torch.stack(list(found.values())).sum(0) for name, found in parts.items()}
@@ -90,33 +91,35 @@ def _renamed(rank: RankState) -> State:
     return state
 
 
-def _pieces(rank: RankState, state: State, name: str, labels: Iterable[object]) -> list[Tensor]:
+def _labelled_parts(
+    rank: RankState, state: State, name: str, labels: Iterable[object]
+) -> list[Tensor]:
     try:
         return [state[f"{name}~{label}"] for label in labels]
-    except KeyError as lacking:
-        raise ValueError(f"{rank.name} lacks a part of {name}; pass the whole of it") from lacking
+    except KeyError as error:
+        raise ValueError(f"{rank.name} lacks a part of {name}; pass the whole of it") from error
 
 
 def import_stack(ranks: Sequence[RankState]) -> State:
-    """The experts are the ranks' in turn, and all else is the first rank's."""
+    """Concatenates the ranks' experts, and takes every other tensor from the first rank."""
     states = [_renamed(rank) for rank in ranks]
-    whole = {}
+    merged = {}
     for name in dict.fromkeys(key.partition("~")[0] for key in states[0]):
         if name in states[0]:
-            whole[name] = states[0][name]
+            merged[name] = states[0][name]
         elif ".experts." not in name:
-            whole[name] = torch.cat(_pieces(ranks[0], states[0], name, "qkv"))
+            merged[name] = torch.cat(_labelled_parts(ranks[0], states[0], name, "qkv"))
         else:
             local = range(sum(key.startswith(f"{name}~") for key in states[0]))
-            each = (_pieces(*pair, name, local) for pair in zip(ranks, states, strict=True))
-            whole[name] = torch.stack([piece for pieces in each for piece in pieces])
-    for name, tensor in whole.items():
-        router = whole.get(name.partition("experts.")[0] + "gate.weight")
+            each = (_labelled_parts(*pair, name, local) for pair in zip(ranks, states, strict=True))
+            merged[name] = torch.stack([part for parts in each for part in parts])
+    for name, tensor in merged.items():
+        router = merged.get(name.partition("experts.")[0] + "gate.weight")
         if ".experts." in name and router is not None and len(router) != len(tensor):
             raise ValueError(
                 f"{name} comes to {len(tensor)} experts, and the router in {ranks[0].name} has "
                 f"{len(router)}; pass the file of every rank in one group, and no other"
             )
         if name.endswith("positions.weight"):
-            whole[name] = tensor.flatten(0, -2)
-    return whole
+            merged[name] = tensor.flatten(0, -2)
+    return merged

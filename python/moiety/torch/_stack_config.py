@@ -1,4 +1,4 @@
-"""A stack's config, as the C library reads it."""
+"""A Stack's config, parsed and validated by the C library."""
 
 import json
 import numbers
@@ -17,8 +17,8 @@ Config = PathName | Mapping[str, Any] | Sequence[Mapping[str, Any]]
 
 
 @dataclass(frozen=True)
-class Encoder:
-    """A stack of like layers. It mirrors encoder_to_json."""
+class EncoderConfig:
+    """One encoder: a run of identical layers. The fields are the keys of C's encoder_to_json."""
 
     num_layers: int
     dim_model: int
@@ -26,11 +26,11 @@ class Encoder:
     norm_place: str
     final_norm: bool
     skip_scale: float
-    start_gain: float  # DeepNorm's, or 0
+    start_gain: float  # DeepNorm's initialization gain, or 0
 
     num_heads: int
     causal: bool
-    window: int  # a token and those that it sees on one side; 0: all
+    window: int  # the token itself plus the tokens it attends to on one side; 0: no limit
     rotary: bool
     attention_bias: bool
     attention_dropout: float
@@ -56,14 +56,14 @@ class Encoder:
 
 
 @dataclass(frozen=True)
-class Images:
-    """What a classifier reads and tells apart."""
+class ImageConfig:
+    """A classifier's input shape, pixel normalization and number of classes."""
 
     classes: int
     shape: list[int]
     mean: list[float]
     std: list[float]
-    config: dict[str, Any]  # as it is saved
+    config: dict[str, Any]  # the content of config.json
 
 
 def _for_json(value: object) -> object:
@@ -75,10 +75,10 @@ def _for_json(value: object) -> object:
         return value.value
     if isinstance(value, numbers.Real):
         return int(value) if isinstance(value, numbers.Integral) else float(value)
-    return f"<{type(value).__name__}>"  # for the reader to refuse, under its key's name
+    return f"<{type(value).__name__}>"  # the C parser rejects this, and names the key
 
 
-def describe(config: Config) -> tuple[list[Encoder], Images | None]:
+def read_stack_config(config: Config) -> tuple[list[EncoderConfig], ImageConfig | None]:
     path = text = None
     if isinstance(config, str | os.PathLike):
         if not os.path.exists(config):
@@ -89,8 +89,10 @@ def describe(config: Config) -> tuple[list[Encoder], Images | None]:
         text = re.sub(r"(?<=[ \[])(NaN|-?Infinity)(?=[,\]}])", r'"\1"', dumped).encode()
     else:
         raise TypeError(f"the config is a {type(config).__name__}; pass a path, a dict or a list")
-    found = _native.take_json(_native.make(library.moiety_py_describe_stack, path, text))
-    for note in found["notes"]:
+    parsed = _native.parse_and_free_json(
+        _native.create(library.moiety_py_describe_stack, path, text)
+    )
+    for note in parsed["notes"]:
         warnings.warn(note, stacklevel=4)
-    images = Images(**found["image"]) if "image" in found else None
-    return [Encoder(**keys) for keys in found["encoders"]], images
+    images = ImageConfig(**parsed["image"]) if "image" in parsed else None
+    return [EncoderConfig(**keys) for keys in parsed["encoders"]], images

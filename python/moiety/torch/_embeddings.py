@@ -1,16 +1,16 @@
-"""What comes before a stack's first layer: patches, and positions. PyTorch computes them."""
+"""The patch and position embeddings before a Stack's first layer. PyTorch computes them."""
 
 import math
 
 import torch
 from torch import Tensor, nn
 
-from moiety.torch._description import Encoder
-from moiety.torch._engine import dropout_factors
+from moiety.torch._layer_function import dropout_factors
+from moiety.torch._stack_config import EncoderConfig
 
 
-class Patches(nn.Conv2d):
-    """Gives [batch, patches, dim], of images or of a sequence whose tokens form a square."""
+class PatchEmbedding(nn.Conv2d):
+    """Maps images, or a sequence whose tokens form a square, to [batch, patches, dim]."""
 
     def forward(self, x: Tensor) -> Tensor:
         given = tuple(x.shape)
@@ -28,26 +28,28 @@ class Patches(nn.Conv2d):
         return super().forward(x).flatten(2).mT
 
 
-def _sines(length: int, dim: int) -> Tensor:
-    """Rounded to float32 at the same points as the engine's."""
+def _sinusoids(length: int, dim: int) -> Tensor:
+    """The sinusoidal position table, rounded to float32 at the same steps as in the C library."""
     column = torch.arange(dim, device="cpu")
     frequency = (10000.0 ** (-(column - column % 2).double() / dim)).float()
     angles = (torch.arange(length, device="cpu")[:, None] * frequency).double()
     return torch.where(column % 2 == 0, angles.sin(), angles.cos())
 
 
-class Positions(nn.Module):
-    def __init__(self, encoder: Encoder) -> None:
+class PositionEmbedding(nn.Module):
+    """Adds sinusoidal or learned positions. With a vocabulary, it first embeds the token ids."""
+
+    def __init__(self, config: EncoderConfig) -> None:
         super().__init__()
-        self.kind, self.dim = encoder.positions, encoder.dim_model
-        self.dropout = encoder.position_dropout
+        self.kind, self.dim = config.positions, config.dim_model
+        self.dropout = config.position_dropout
 
         def table(*shape: int) -> nn.Parameter | None:
             return nn.Parameter(torch.empty(shape)) if all(shape) else None
 
-        self.weight = table(encoder.seq_len + encoder.add_class_token, self.dim)
-        self.class_token = table(self.dim * encoder.add_class_token)
-        self.words = table(encoder.vocab_size, self.dim)
+        self.weight = table(config.seq_len + config.add_class_token, self.dim)
+        self.class_token = table(self.dim * config.add_class_token)
+        self.words = table(config.vocab_size, self.dim)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -64,9 +66,9 @@ class Positions(nn.Module):
                 "token ids, as [batch, sequence]"
             )
         ids = ids.long()
-        if len(strays := ids[(ids < 0) | (ids >= len(words))]):
+        if len(out_of_range := ids[(ids < 0) | (ids >= len(words))]):
             raise ValueError(
-                f"the id {int(strays[0])} is outside 0 to {len(words) - 1}; raise vocab_size"
+                f"the id {int(out_of_range[0])} is outside 0 to {len(words) - 1}; raise vocab_size"
             )
         return nn.functional.embedding(ids, words)
 
@@ -79,12 +81,12 @@ class Positions(nn.Module):
                 f"sequence, {self.dim}], or use vocab positions for token ids"
             )
         if self.weight is None:
-            return x + _sines(x.shape[1], self.dim).to(x)
-        most = len(self.weight) - (self.class_token is not None)
-        if x.shape[1] > most:
+            return x + _sinusoids(x.shape[1], self.dim).to(x)
+        max_length = len(self.weight) - (self.class_token is not None)
+        if x.shape[1] > max_length:
             raise ValueError(
-                f"a sequence has {x.shape[1]} tokens, and there are positions for {most}; raise "
-                "position_encoding_config.seq_len"
+                f"a sequence has {x.shape[1]} tokens, and there are positions for {max_length}; "
+                "raise position_encoding_config.seq_len"
             )
         if self.class_token is not None:
             x = torch.cat([self.class_token.expand(len(x), 1, -1), x], 1)

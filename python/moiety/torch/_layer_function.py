@@ -1,0 +1,270 @@
+"""The autograd function that runs the C library's MoE layer or encoder block.
+
+C works on PyTorch's memory and threads, and keeps nothing between calls. Backward needs only saved
+tensors, so activation checkpointing can drop them and offloading can move them.
+"""
+
+import ctypes
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from moiety import _native
+from moiety._native import (
+    APPLY,
+    BACKWARD,
+    COUNT_KINDS,
+    ROUTE,
+    Buffer,
+    LayerCall,
+    TensorPointers,
+    library,
+)
+from moiety.torch._collectives import Communicator
+from moiety.torch._devices import HOST, native_device, uses_bf16_gemm
+from moiety.torch._tensors import (
+    as_fp32,
+    check_tensor,
+    draw_seed,
+    empty,
+    token_positions,
+    uncompiled,
+    world_rank,
+)
+from moiety.torch._torch_comm import TorchComm
+
+_EMPTY_ADDRESS = 64  # a dummy address for empty tensors, since C reads NULL as "no tensor"
+
+
+def _new_grad(field: str, shape: tuple[int, ...], device: torch.device) -> Tensor:
+    """C overwrites the gradients of the large weight matrices, and accumulates into all others."""
+    grad = empty(*shape, device=device)
+    return grad if field in ("up", "down", "qkv", "out") else grad.zero_()
+
+
+def _address(tensor: Tensor | None) -> int | None:
+    return None if tensor is None else tensor.data_ptr() or _EMPTY_ADDRESS
+
+
+@dataclass
+class PassState:
+    """What has happened to a forward pass since it ran.
+
+    It holds no reference to the autograd graph, so the graph can hold it without a cycle.
+    """
+
+    backward_done: bool = False
+    deferred_grad: Tensor | None = None  # from a router loss, under reentrant checkpointing
+    backward_ended: bool = False  # the backward pass that set deferred_grad has ended
+
+
+# For each field of LayerCall: the tensor's name for messages, its expected shape, the tensor.
+NamedWeights = dict[str, tuple[str, tuple[int, ...], Tensor]]
+
+
+@dataclass(frozen=True)
+class LayerInputs:
+    """The settings, weights and indices of a forward pass, keyed by their fields in LayerCall."""
+
+    settings: dict[str, float]
+    weights: NamedWeights
+    indices: dict[str, Tensor]  # int32, on the host
+
+    def merged(self, other: "LayerInputs") -> "LayerInputs":
+        return LayerInputs(
+            self.settings | other.settings,
+            self.weights | other.weights,
+            self.indices | other.indices,
+        )
+
+
+@dataclass(frozen=True)
+class LayerArgs:
+    """The arguments of LayerFunction, except the tensors that autograd tracks."""
+
+    settings: dict[str, float]
+    weights: dict[str, tuple[str, tuple[int, ...]]]
+    indices: dict[str, Tensor]
+    selection_bias: Tensor | None
+    local_experts: int
+    comm: Communicator
+    state: PassState
+
+
+class _NativeCall:
+    """A LayerCall, with references that keep the tensors it points to alive."""
+
+    def __init__(self, args: LayerArgs, x: Tensor, weights: tuple[Tensor, ...]) -> None:
+        self.device = x.device
+        self.call = LayerCall(**args.settings, gpu=x.is_cuda)
+        self.comm = TorchComm(args.comm if self.call.ep > 1 else Communicator())
+        self.call.world = self.comm.handle
+        if x.is_cuda and self.call.ep > 1:
+            self.call.direct = self.comm.gpu_send_recv(x.device, args.comm.ep_group(self.call.ep))
+        self.shape = self.call.tokens, self.call.width * (1 + self.call.two_streams)
+        self._alive: list[Tensor | None] = []
+        self.set_tensor("x", as_fp32("the input", x, self.shape, x.device))
+        for (field, (name, shape)), weight in zip(args.weights.items(), weights, strict=True):
+            self.set_tensor(field, as_fp32(name, weight, shape, x.device))
+        for field, indices in args.indices.items():
+            where = HOST if field == "starts" else x.device
+            setattr(self.call, field, self.keep_alive(indices.to(where, non_blocking=True)))
+
+    def keep_alive(self, tensor: Tensor | None) -> int | None:
+        self._alive.append(tensor)
+        return _address(tensor)
+
+    def set_tensor(self, field: str, value: Tensor | None) -> None:
+        setattr(self.call, field, TensorPointers(self.keep_alive(value)))
+
+    def set_grad(self, field: str, gradient: Tensor) -> Tensor:
+        getattr(self.call, field).grad = self.keep_alive(gradient)
+        return gradient
+
+    def plan_memory(self, stage: int) -> None:
+        """A dry run, which sets the sizes of the buffers that the stage needs."""
+        _native.call(library.moiety_py_layer, ctypes.byref(self.call), stage, True)
+
+    def set_buffer(self, field: str, memory: Tensor | None = None) -> Tensor:
+        """Points a buffer field at `memory`, or at a new allocation of the planned size."""
+        size = getattr(self.call, field).bytes
+        if memory is None:
+            memory = empty(size, dtype=torch.uint8, device=self.device)
+        memory = _require_intact(memory, torch.uint8, self.device)
+        if memory.nbytes != size:
+            raise RuntimeError(_ALTERED)
+        setattr(self.call, field, Buffer(self.keep_alive(memory), size))
+        return memory
+
+    def run(self, stage: int) -> None:
+        self.set_buffer("work")
+        with (
+            self.comm.raising_failures(),
+            native_device(self.device, self.call.bf16) as self.call.dev,
+        ):
+            _native.call(library.moiety_py_layer, ctypes.byref(self.call), stage, False)
+        self._alive.pop()
+
+
+_ALTERED = (
+    "a tensor that a moiety layer saved for backward was altered; saved-tensor hooks must "
+    "restore integer tensors exactly"
+)
+
+
+def _require_intact(saved: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
+    if saved.dtype != dtype or saved.device != device:
+        raise RuntimeError(_ALTERED)
+    return saved.contiguous()
+
+
+class LayerFunction(torch.autograd.Function):
+    """Returns (y, sums, counts). The last two are on the host.
+
+    `sums` is [experts + 1]: each expert's router probability, and then the z loss, summed over the
+    tokens. `counts` is [COUNT_KINDS, experts].
+    """
+
+    @staticmethod
+    def forward(ctx: Any, args: LayerArgs, x: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
+        native = _NativeCall(args, x, weights)
+        experts = native.call.experts
+        if args.selection_bias is not None:
+            bias = as_fp32("the selection bias", args.selection_bias, (experts,), x.device)
+            native.set_tensor("selection_bias", bias)
+        y, sums = empty(*native.shape, device=x.device), empty(experts + 1)
+        counts = empty(
+            COUNT_KINDS * experts + native.call.ep * (1 + args.local_experts), dtype=torch.int32
+        )
+        native.set_tensor("y", y)
+        native.set_tensor("sums", sums)
+        native.call.counts = native.keep_alive(counts)
+        activations = []
+        for stage, field in ((ROUTE, "routed"), (APPLY, "applied")):
+            native.plan_memory(stage)
+            activations.append(native.set_buffer(field))
+            native.run(stage)
+
+        ctx.args = args
+        # Detached, since in older PyTorch a parameter that checkpointing restores loses its hooks.
+        ctx.save_for_backward(counts, *activations, x, *(weight.detach() for weight in weights))
+        expert_counts = counts[: COUNT_KINDS * experts].view(COUNT_KINDS, experts).clone()
+        ctx.mark_non_differentiable(expert_counts)
+        return y.to(x.dtype), sums, expert_counts
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor, grad_sums: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        args: LayerArgs = ctx.args
+        counts, routed, applied, x, *weights = ctx.saved_tensors
+        native = _NativeCall(args, x, tuple(weights))
+        native.call.counts = native.keep_alive(_require_intact(counts, torch.int32, HOST))
+        native.set_tensor("y", empty(0))
+        native.set_grad("y", as_fp32("the output's gradient", dy, native.shape, x.device))
+        if args.state.deferred_grad is not None:
+            grad_sums = grad_sums + args.state.deferred_grad
+        grad_sums = as_fp32("the losses' gradient", grad_sums, (native.call.experts + 1,), HOST)
+        native.set_grad("sums", grad_sums)
+        dx = native.set_grad("x", empty(*native.shape, device=x.device))
+        gradients = [
+            native.set_grad(field, _new_grad(field, shape, x.device)) if needs_grad else None
+            for (field, (_, shape)), needs_grad in zip(
+                args.weights.items(), ctx.needs_input_grad[2:], strict=True
+            )
+        ]
+        native.plan_memory(BACKWARD)
+        native.set_buffer("routed", routed)
+        native.set_buffer("applied", applied)
+        native.run(BACKWARD)
+        args.state.backward_done = True
+        return None, dx, *gradients
+
+
+def run_layer(
+    inputs: LayerInputs,
+    rows: Tensor,
+    comm: Communicator,
+    state: PassState,
+    local_experts: int = 0,
+    selection_bias: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    layout = {"rank": comm.rank, "ranks": comm.size, "ep": 1, "tokens": len(rows)}
+    layout["bf16"] = uses_bf16_gemm(rows)
+    shapes = {field: (name, shape) for field, (name, shape, _) in inputs.weights.items()}
+    args = LayerArgs(
+        layout | inputs.settings, shapes, inputs.indices, selection_bias, local_experts, comm, state
+    )
+    tensors = (tensor for _, _, tensor in inputs.weights.values())
+    y, sums, counts = LayerFunction.apply(args, rows, *tensors)
+    return y, sums, counts
+
+
+@uncompiled
+def dropout_factors(x: Tensor, rate: float) -> Tensor:
+    """The dropout multipliers for x of [sequences, length, width], from a block's RNG."""
+    check_tensor("the input", x)
+    sequences, length, width = x.shape
+    factors = empty(*x.shape, device=x.device).fill_(1)
+    places = token_positions(sequences, length).to(x.device, non_blocking=True)
+    first, seed, tokens = world_rank() * sequences, draw_seed(), sequences * length
+    with native_device(x.device) as handle:
+        library.moiety_py_drop(
+            handle, factors.data_ptr(), tokens, width, rate, seed, first, places.data_ptr()
+        )
+    return factors.to(x.dtype)
+
+
+def apply_jitter(rows: Tensor, settings: dict[str, float], places: Tensor) -> Tensor:
+    """The router's input in a pass with these settings: the rows times the jitter noise."""
+    if not (amount := settings.get("jitter")):
+        return rows
+    factors = empty(*rows.shape, device=rows.device).fill_(1)
+    places = places.to(rows.device, non_blocking=True)
+    with native_device(rows.device) as handle:
+        library.moiety_py_jitter(
+            handle, factors.data_ptr(), *rows.shape, amount, settings["seed"], places.data_ptr()
+        )
+    return (rows * factors).to(rows.dtype)
