@@ -103,7 +103,7 @@ def test_tied_weights_other_types_extra_state_and_any_optimizer():
     optimizer = optim.Adafactor(model.first.parameters())
     model.first(torch.ones(4)).sum().backward()
     optimizer.step()
-    mt.save("odd", torch.compile(model), optimizer)
+    mt.save("odd", torch.compile(model, backend="eager"), optimizer)
     clone = Odd(2)
     clone_optimizer = optim.Adafactor(clone.first.parameters())
     mt.load("odd", clone, clone_optimizer)
@@ -276,7 +276,7 @@ def test_a_second_save_keeps_the_users_files():
 
 def test_numpy_scalars_and_compiled_submodules():
     model, plain = (torch.nn.Sequential(mt.MoE(6, 5, 4)) for _ in range(2))
-    model[0] = torch.compile(model[0])
+    model[0] = torch.compile(model[0], backend="eager")
     saved, loaded = (torch.optim.SGD(m.parameters(), np.float64(0.5)) for m in (model, plain))
     mt.save("out", model, saved, extra={"rates": [np.float32(2)]})
     assert mt.load("out", plain, loaded) == {"rates": [2]}

@@ -11,6 +11,7 @@ import pytest
 import torch
 from compare import same
 from launch import launch
+from moiety.torch._importing import command
 from reference import load_model, save_model
 from safetensors.torch import save_file
 from support import tensors
@@ -114,7 +115,7 @@ def test_a_config_lists_no_prediction_layer_that_is_not_saved():
     save_model(family="glm4_moe")
     config = json.loads(Path("start/config.json").read_text())
     Path("start/config.json").write_text(json.dumps(config | {"num_nextn_predict_layers": 1}))
-    launch(None, sys.executable, "-m", "moiety", "import", "start", "imported")
+    assert command.run(["start", "imported"]) == 0
     extra = {f"model.layers.{config['num_hidden_layers']}.enorm.weight": torch.ones(38)}
     stored = {name: tensor.clone() for name, tensor in tensors("start").items()}
     save_file(stored | extra, "start/model.safetensors")
@@ -139,7 +140,8 @@ def test_wrapped_tensors_are_saved_without_a_config_that_would_misread_them():
     ("words", "saying"),
     [(["out.GGUF"], "names a GGUF file"), (["out", "--json", "--json"], "--json is given twice")],
 )
-def test_import_refuses(words, saying):
-    done = launch(None, sys.executable, "-m", "moiety", "import", save_model(), *words, status=2)
-    assert saying in done.stderr
+def test_import_refuses(words, saying, capsys):
+    with pytest.raises(SystemExit, match=r"^2$"):
+        sys.exit(command.run([str(save_model()), *words]))
+    assert saying in capsys.readouterr().err
     assert not Path(words[0]).exists()

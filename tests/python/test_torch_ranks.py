@@ -242,7 +242,8 @@ def test_a_lost_rank_is_an_exception(how, saying):
 def gradients_after(change):
     mesh = mt.Mesh(2)
     layers = nn.ModuleList([nn.Linear(6, 6), mt.MoE(6, 5, 4, mesh=mesh)])
-    model = mt.parallelize(torch.compile(layers) if change == "copy" else layers, mesh)
+    wrapped = torch.compile(layers, backend="eager") if change == "copy" else layers
+    model = mt.parallelize(wrapped, mesh)
     torch.manual_seed(0)
     state = nn.ModuleList([nn.Linear(6, 6), mt.MoE(6, 5, 4)]).state_dict()
     torch.__future__.set_swap_module_params_on_conversion(change == "swap")

@@ -168,6 +168,7 @@ def output_of(pickled, x):
         return pickle.dumps(pickle.loads(pickled).eval()(pickle.loads(x)))
 
 
+@pytest.mark.slow
 @needs_cases
 def test_vit_b_takes_a_step_and_goes_to_a_spawned_process():
     stack = mt.Stack.from_config(CASES / "vit-b.yaml")

@@ -18,7 +18,9 @@ TIMEOUT = 120
 
 # The ranks are forks of a process that has done the slow imports, and has started no thread.
 processes = multiprocessing.get_context("forkserver")
-processes.set_forkserver_preload(["toy_net", "pytest", "transformers.modeling_utils"])
+processes.set_forkserver_preload(
+    ["toy_net", "pytest", "peft", "transformers.models.mixtral.modeling_mixtral"]
+)
 
 
 def _rank_main(rank, size, scratch, function, arguments):
