@@ -1,7 +1,9 @@
-/* Reading a command's arguments. */
+/* Reading a command's arguments, through getopt_long. */
 #include "command.h"
 
+#include <assert.h>
 #include <errno.h>
+#include <getopt.h>
 #include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
@@ -27,9 +29,9 @@ __attribute__((format(printf, 2, 3))) static int refuse(moiety_error *problem, c
     return EXIT_BAD_INPUT;
 }
 
-static int add_word(words *list, const char *word, int room, moiety_error *problem)
+static int add_word(words *list, const char *word, int capacity, moiety_error *problem)
 {
-    if (!list->items) list->items = calloc((size_t)room, sizeof *list->items);
+    if (!list->items) list->items = calloc((size_t)capacity, sizeof *list->items);
     if (!list->items) {
         *problem = (moiety_error){"out of memory"};
         return EXIT_FAILED;
@@ -38,9 +40,9 @@ static int add_word(words *list, const char *word, int room, moiety_error *probl
     return GO_ON;
 }
 
-static int read_value(const option *o, const char *text, int room, moiety_error *problem)
+static int read_value(const option *o, const char *text, int capacity, moiety_error *problem)
 {
-    if (o->list) return add_word(o->list, text, room, problem);
+    if (o->list) return add_word(o->list, text, capacity, problem);
     if (o->text) {
         *o->text = text;
         return GO_ON;
@@ -54,11 +56,18 @@ static int read_value(const option *o, const char *text, int room, moiety_error 
                   o->integer ? "whole " : "", o->least, o->most);
 }
 
-static const option *find_option(const option *options, const char *argument)
+static bool spells(const char *argument, const char *name)
 {
     const size_t length = strcspn(argument, "=");
-    for (; options->name; options++) {
-        if (strncmp(options->name, argument, length) == 0 && !options->name[length]) return options;
+    return name && strncmp(name, argument, length) == 0 && !name[length];
+}
+
+/* Returns the option that `argument` names in full, or NULL. getopt_long would also accept an
+ * abbreviation, and read -output as `-o utput`, so that a typo could silently mean something. */
+static const option *find_option(const option *options, const char *argument)
+{
+    for (const option *o = options; o->name; o++) {
+        if (spells(argument, o->name) || spells(argument, o->short_name)) return o;
     }
     return NULL;
 }
@@ -79,47 +88,54 @@ static int refuse_option(const option *options, const char *argument, moiety_err
     return refuse(problem, "unknown option %s; there are %s--help", argument, known);
 }
 
-/* One bit for each variable, so that -o and --output share theirs. A list may repeat: it has none.
- */
-static uint64_t option_bit(const option *options, const option *o)
+/* `found` is what getopt_long returned for `argument`, which names the option `o`. */
+static int apply_option(const option *o, const char *argument, int found, bool is_repeated,
+                        int capacity, moiety_error *problem)
 {
-    const option *first = options;
-    while (first->flag != o->flag || first->text != o->text || first->integer != o->integer ||
-           first->number != o->number)
-        first++;
-    return o->list ? 0 : (uint64_t)1 << (first - options);
+    const char *name = argument[1] == '-' ? o->name : o->short_name;
+    if (is_repeated && !o->list) return refuse(problem, "%s is given twice; keep one", name);
+    if (found == '?') return refuse(problem, "%s takes no value", name);
+    if (found == ':') return refuse(problem, "%s needs a value", name);
+    /* getopt_long keeps the = of -o=FILE in the value. */
+    if (!o->flag) return read_value(o, optarg + (argument[2] == '='), capacity, problem);
+    *o->flag = true;
+    return GO_ON;
 }
 
 int parse_arguments(int argc, char **argv, const option *options, words *rest,
                     moiety_error *problem)
 {
+    enum { MAX_OPTIONS = 32, POSITIONAL = 1 };
+    struct option long_options[MAX_OPTIONS + 1] = {{0}};
+    bool given[MAX_OPTIONS] = {0};
+    for (int i = 0; options[i].name; i++) {
+        assert(i < MAX_OPTIONS);
+        long_options[i] =
+            (struct option){options[i].name + 2, options[i].flag ? no_argument : required_argument};
+    }
     int outcome = GO_ON;
-    bool only_words = false;
-    uint64_t given = 0;
-    for (int i = 1; outcome == GO_ON && i < argc; i++) {
-        const char *argument = argv[i], *equals = strchr(argument, '=');
+    optind = 0; /* Resets getopt_long: the Python package can run several commands in a process. */
+    for (int next = 1; outcome == GO_ON && next < argc; next = optind) {
+        /* "-" keeps the arguments in order, and ":" leaves the error messages to this file. */
+        const int found = getopt_long(argc, argv, "-:o:", long_options, NULL);
+        if (found == -1) break;
+        const char *argument = argv[next];
         const option *o = find_option(options, argument);
-        if (only_words || argument[0] != '-') {
+        if (found == POSITIONAL) {
             outcome = add_word(rest, argument, argc, problem);
-        } else if (strcmp(argument, "--") == 0) {
-            only_words = true;
         } else if (strcmp(argument, "--help") == 0 || strcmp(argument, "-h") == 0) {
             refuse(problem, "it was asked for --help");
             outcome = EXIT_DONE;
         } else if (!o) {
             outcome = refuse_option(options, argument, problem);
-        } else if (given & option_bit(options, o)) {
-            outcome = refuse(problem, "%s is given twice; keep one", o->name);
-        } else if (o->flag) {
-            *o->flag = true;
-            if (equals) outcome = refuse(problem, "%s takes no value", o->name);
-        } else if (equals || i + 1 < argc) {
-            outcome = read_value(o, equals ? equals + 1 : argv[++i], argc, problem);
         } else {
-            outcome = refuse(problem, "%s needs a value", o->name);
+            outcome = apply_option(o, argument, found, given[o - options], argc, problem);
+            given[o - options] = true;
         }
-        if (o && !only_words) given |= option_bit(options, o);
     }
+    /* The arguments after "--". */
+    for (int i = optind; outcome == GO_ON && i > 0 && i < argc; i++)
+        outcome = add_word(rest, argv[i], argc, problem);
     return outcome;
 }
 

@@ -36,8 +36,9 @@ typedef struct {
     words *list;
     int64_t *integer;
     double *number;
-    double least, most;   /* of an integer or a number */
-    bool takes_overrides; /* on the entry that ends the options: the command reads a run file */
+    const char *short_name; /* "-o", or NULL */
+    double least, most;     /* of an integer or a number */
+    bool takes_overrides;   /* on the entry that ends the options: the command reads a run file */
 } option;
 
 enum { GO_ON = -1 };

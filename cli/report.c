@@ -58,7 +58,7 @@ static int run(int argc, char **argv)
     const char *output = "report.html";
     words runs = {0};
     const option options[] = {
-        {"-o", .text = &output}, {"--output", .text = &output}, {"--json", .flag = &json}, {0}};
+        {"--output", .text = &output, .short_name = "-o"}, {"--json", .flag = &json}, {0}};
     int outcome = read_arguments(&report_command, argc, argv, options, &runs);
     if (outcome == GO_ON)
         outcome = runs.count ? plot(&runs, output, json)

@@ -48,8 +48,7 @@ static int run(int argc, char **argv)
 {
     request r = {0};
     const option options[] = {{"--tokenizer", .text = &r.tokenizer},
-                              {"-o", .text = &r.output},
-                              {"--output", .text = &r.output},
+                              {"--output", .text = &r.output, .short_name = "-o"},
                               {"--threads", .integer = &r.threads, .least = 1, .most = 1024},
                               {"--json", .flag = &r.json},
                               {0}};

@@ -1,10 +1,11 @@
-"""Usage, help and progress."""
+"""The command line: options, usage errors, help and the progress display."""
 
 import contextlib
 import os
 import pty
 import re
 import subprocess
+from pathlib import Path
 
 import pytest
 from support import SANITIZED, moiety, refused, train, write_run
@@ -42,6 +43,15 @@ def test_version():
         ("generate model --top-p 1 --seed 1 --top-p 1", "--top-p is given twice"),
         ("report run -o a.html --output b.html", "--output is given twice"),
         ("tokenize a --output a.npy -o b.npy", "-o is given twice"),
+        ("eval model --dat a", "unknown option --dat; there are --data,"),
+        ("generate model --prompt a --top 3", "unknown option --top;"),
+        ("train run.yaml --a", "unknown option --a;"),
+        ("report run -output a.html", "unknown option -output;"),
+        ("report run -o", "-o needs a value"),
+        ("inspect -o a", "unknown option -o;"),
+        ("inspect -- --json", "there is no folder --json"),
+        ("inspect a -- b", "name one folder"),
+        ("generate model --prompt a --seed -1", "--seed is '-1'"),
         ("generate model --prompt --json --json --seed x", "--seed is 'x'"),
         ("eval model --data a --data b --seq-len 0", "--seq-len is '0'"),
         ("eval model", "--data"),
@@ -75,6 +85,15 @@ def test_nothing_is_written_under_a_name_that_no_shell_has_expanded(arguments):
     train()
     refused(*arguments.split(), saying=["which only a shell expands"])
     assert sorted(os.listdir()) == ["ids.npy", "out", "run.yaml"]
+
+
+@pytest.mark.parametrize("output", ["-o -b.npy", "-o=-b.npy", "--output -b.npy", "--output=-b.npy"])
+def test_values_and_files_may_start_with_a_hyphen(output):
+    Path("-a.txt").write_text("abc")
+    Path("first.txt").write_text("d")
+    arguments = ["first.txt", "--tokenizer=bytes", *output.split(), "--", "-a.txt"]
+    moiety("tokenize", *arguments, env={"POSIXLY_CORRECT": "1"})
+    assert Path("-b.npy").read_bytes().endswith(b"dabc")
 
 
 def test_an_unknown_instruction_set():
