@@ -224,10 +224,10 @@ typedef struct moiety_evaluation {
 
 /* Measures the loss over all of the files that `data` names by path or glob, end to end, cut into
  * sequences of `seq_len`. With 0 that is the length the model was trained at or, when that is
- * unknown, at most 1024. `dtype`, such as "uint16", is that of the ids in .bin files, and may be
- * NULL if there are none. `report`, which may be NULL, hears how many tokens are done. */
+ * unknown, at most 1024. `id_type`, such as "uint16", is the dtype of the ids in .bin files, and
+ * may be NULL if there are none. `report`, which may be NULL, hears how many tokens are done. */
 MOIETY_API moiety_status moiety_model_evaluate(moiety_model *model, const char *const *data,
-                                               size_t data_count, const char *dtype,
+                                               size_t data_count, const char *id_type,
                                                int64_t seq_len, moiety_progress_callback report,
                                                void *user, moiety_evaluation *result,
                                                moiety_error *err);

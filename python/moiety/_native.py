@@ -225,7 +225,7 @@ C_FUNCTIONS = {
     "const int32_t *)",
     "moiety_py_describe_stack": _fallible("char **, const char *, const char *"),
     "moiety_py_find_model": _fallible("char *, const char *"),
-    "moiety_py_tensor_name": "const char *(const char *, int, bool)",
+    "moiety_py_tensor_name": "bool (char *, const char *, int, bool)",
     "moiety_py_main": "int (int, char **, moiety_comm *)",
     "moiety_py_output_dir": "const char *(const moiety_run *)",
     "moiety_py_folder_is_free": _fallible("bool *, const moiety_run *, int64_t, moiety_comm *"),

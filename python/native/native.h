@@ -114,10 +114,11 @@ MOIETY_API moiety_status moiety_py_find_model(char *folder, const char *named, m
 
 enum { PY_ROUTER, PY_EXPERT_GATE, PY_EXPERT_UP, PY_EXPERT_DOWN };
 
-/* A family's name for one of the four weights above: its key in a state_dict with `in_memory`, and
- * otherwise its name in a checkpoint. # stands for the layer's number, and then the expert's.
- * Returns NULL for an unknown family. */
-MOIETY_API const char *moiety_py_tensor_name(const char *model_type, int which, bool in_memory);
+/* Writes a family's name for one of the four weights above into `name`, which has PY_PATH_BYTES:
+ * its key in a state_dict with `in_memory`, and otherwise its name in a checkpoint. # stands for
+ * the layer's number, and then the expert's. Returns false for an unknown family. */
+MOIETY_API bool moiety_py_tensor_name(char *name, const char *model_type, int which,
+                                      bool in_memory);
 
 /* ---- Training ---- */
 

@@ -3,6 +3,7 @@
 
 #include "checkpoint/model_folder.h"
 #include "cli/command.h"
+#include "model/param_names.h"
 #include "train/trainer.h"
 
 #include <stdlib.h>
@@ -15,14 +16,24 @@ moiety_status moiety_py_find_model(char *folder, const char *named, moiety_error
     return status;
 }
 
-const char *moiety_py_tensor_name(const char *model_type, int which, bool in_memory)
+bool moiety_py_tensor_name(char *name, const char *model_type, int which, bool in_memory)
 {
-    static const tensor_role roles[] = {ROLE_ROUTER, ROLE_EXPERT_GATE, ROLE_EXPERT_UP,
-                                        ROLE_EXPERT_DOWN};
+    static const struct {
+        const char *separate, *stacked;
+    } declared[] = {
+        [PY_ROUTER] = {"mlp.gate.weight", "mlp.gate.weight"},
+        [PY_EXPERT_GATE] = {"mlp.experts.#.gate_proj.weight", "mlp.experts.gate_up_proj"},
+        [PY_EXPERT_UP] = {"mlp.experts.#.up_proj.weight", "mlp.experts.gate_up_proj"},
+        [PY_EXPERT_DOWN] = {"mlp.experts.#.down_proj.weight", "mlp.experts.down_proj"},
+    };
     const family *f = family_named(model_type);
-    if (!f) return NULL;
-    const char *stacked = role_stacked_name(f, roles[which]);
-    return in_memory && stacked ? stacked : role_name(f, roles[which]);
+    if (!f) return false;
+    const bool stacked = in_memory || f->moe.saves_stacked;
+    const tensor_name pattern =
+        block_name_pattern(f, stacked ? declared[which].stacked : declared[which].separate,
+                           in_memory ? NAME_STATE_DICT : NAME_SAVED);
+    snprintf(name, PY_PATH_BYTES, "%s", pattern.text);
+    return true;
 }
 
 int moiety_py_main(int argc, char **argv, moiety_comm *world)

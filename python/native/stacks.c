@@ -26,7 +26,7 @@ static moiety_status describe(model_spec *spec, const json_object *given, const 
     if (json_has(given, "model_type") || json_has(given, "stack")) {
         model_config config = {0};
         moiety_status status = config_add_copy(&config, given, NULL, path ? path : "config", err);
-        if (!status && !config_is_classifier(&config))
+        if (!status && config_task(&config) != TASK_IMAGE_CLASSIFIER)
             status =
                 REFUSE(err, "%smodel_type is %s; pass an encoder's keys, or a config of type %s",
                        config.source, json_quote_key(given, "model_type").text,

@@ -3,15 +3,13 @@
 
 #include "base/folder.h"
 #include "checkpoint/reader.h"
-#include "checkpoint/writer.h"
 
 #include <stdlib.h>
 #include <string.h>
 
 json_object *state_config(const run_state *state)
 {
-    return config_for_saving(state->config,
-                             &state->parts[PART_WEIGHTS]->shard_plan->param_table->spec);
+    return config_for_saving(state->config, &state->parts[PART_WEIGHTS]->plan->params->spec);
 }
 
 moiety_status state_copy_config(model_config *to, const run_state *state, const char *source,
@@ -24,59 +22,91 @@ moiety_status state_copy_config(model_config *to, const run_state *state, const 
     return status;
 }
 
-/* A store as a set for the writer. */
+/* A flat buffer as a set of tensors for the writer. */
 typedef struct {
-    const flat_buffer *flat_buffer;
-    int64_t *firsts; /* the first entry of each saved tensor */
-} saved_store;
+    const flat_buffer *buffer;
+    int64_t *entries; /* the first entry of each saved tensor */
+} saved_buffer;
 
-static stored_tensor describe(const tensor_set *set, int64_t index, tensor_name *room)
+static stored_tensor describe(const tensor_set *set, int64_t index, tensor_name *name)
 {
-    const saved_store *s = set->source;
-    const param_table *c = s->flat_buffer->shard_plan->param_table;
-    *room = param_saved_name(c, s->firsts[index]);
-    return stored_as(room->text, DTYPE_F32, saved_shape(c, s->firsts[index]));
+    const saved_buffer *s = set->source;
+    const param_table *params = s->buffer->plan->params;
+    const int64_t entry = s->entries[index];
+    *name = param_saved_name(params, entry);
+    return stored_as(name->text, params->entries[entry].saved_type, saved_shape(params, entry));
 }
 
-static moiety_status bring(const tensor_set *set, int64_t index, range bytes, int writer, void *to,
-                           moiety_error *err)
+/* For a frozen vector, which is fp32 in memory. Its values came from the saved type, so narrowing
+ * them is exact. All ranks are here at once, so they can complete their messages. */
+static void gather_narrowed(const flat_buffer *from, int64_t entry, range elements, int rank,
+                            char *to)
+{
+    enum { PIECE = 4096 };
+    const mesh *m = &from->plan->mesh;
+    const dtype type = from->plan->params->entries[entry].saved_type;
+    for (int64_t done = 0; done < elements.count; done += PIECE) {
+        float values[PIECE] = {0};
+        const range piece = {elements.begin + done, min_i64(PIECE, elements.count - done)};
+        flat_buffer_gather_to(from, entry, piece, rank, values);
+        comm_complete(m->world, GATHERING_FILES);
+        if (rank == m->rank)
+            dtype_from_floats(to + dtype_bytes(type, done), type, values, piece.count);
+    }
+}
+
+static moiety_status gather(const tensor_set *set, int64_t index, range bytes, int rank, void *to,
+                            moiety_error *err)
 {
     (void)err;
-    const saved_store *s = set->source;
-    const int64_t each = sizeof(float);
-    flat_buffer_gather_to(s->flat_buffer, s->firsts[index],
-                          (range){bytes.begin / each, bytes.count / each}, writer, to);
+    const saved_buffer *s = set->source;
+    const int64_t entry = s->entries[index];
+    const param_info *param = &s->buffer->plan->params->entries[entry];
+    const int64_t size = (int64_t)dtype_size(param->saved_type);
+    const range elements = {bytes.begin / size, bytes.count / size};
+    if (param->type == param->saved_type)
+        flat_buffer_gather_to(s->buffer, entry, elements, rank, to);
+    else
+        gather_narrowed(s->buffer, entry, elements, rank, to);
     return MOIETY_OK;
 }
 
-static tensor_set set_of(saved_store *s, state_part part)
+static void add_tensors(tensor_set *set, saved_buffer *s, bool frozen)
 {
-    tensor_set set = {names_of(part).stem, 0, s, describe, bring};
-    const param_table *c = s->flat_buffer->shard_plan->param_table;
-    for (int64_t i = 0; i < c->count; i = range_end(params_saved_with(c, i))) {
-        if (flat_buffer_has(s->flat_buffer, i)) s->firsts[set.count++] = i;
+    const param_table *params = s->buffer->plan->params;
+    for (int64_t i = 0; i < params->count; i = range_end(params_saved_with(params, i))) {
+        if (params->entries[i].frozen == frozen && flat_buffer_has(s->buffer, i))
+            s->entries[set->count++] = i;
     }
+}
+
+static tensor_set set_of(saved_buffer *s, state_part part)
+{
+    tensor_set set = {
+        .stem = names_of(part).stem, .source = s, .describe = describe, .gather = gather};
+    add_tensors(&set, s, true);
+    set.frozen_count = set.count;
+    add_tensors(&set, s, false);
     return set;
 }
 
 moiety_status checkpoint_write_tensors(const char *folder, const run_state *state,
-                                       json_object *manifest, snapshot *later, moiety_error *err)
+                                       const write_options *options, json_object *manifest,
+                                       moiety_error *err)
 {
-    const shard_plan *p = state->parts[PART_WEIGHTS]->shard_plan;
-    int64_t *firsts = malloc((size_t)(PART_COUNT * p->param_table->count) * sizeof *firsts);
-    saved_store stores[PART_COUNT];
+    const shard_plan *p = state->parts[PART_WEIGHTS]->plan;
+    int64_t *entries = malloc((size_t)(PART_COUNT * p->params->count) * sizeof *entries);
+    saved_buffer buffers[PART_COUNT];
     tensor_set sets[PART_COUNT];
     int count = 0;
-    for (state_part part = 0; firsts && part < PART_COUNT; part++) {
-        stores[part] = (saved_store){state->parts[part], firsts + part * p->param_table->count};
-        if (state->parts[part]) sets[count++] = set_of(&stores[part], part);
+    for (state_part part = 0; entries && part < PART_COUNT; part++) {
+        buffers[part] = (saved_buffer){state->parts[part], entries + part * p->params->count};
+        if (state->parts[part]) sets[count++] = set_of(&buffers[part], part);
     }
     moiety_status status =
-        moiety_comm_agree(p->mesh.world, firsts ? MOIETY_OK : FAIL_MEMORY(err), err);
-    if (!status)
-        status = write_tensors(p->mesh.world, folder, sets, count, USUAL_FILE_BYTES, manifest,
-                               later, err);
-    free(firsts);
+        moiety_comm_agree(p->mesh.world, entries ? MOIETY_OK : FAIL_MEMORY(err), err);
+    if (!status) status = write_tensors(p->mesh.world, folder, sets, count, options, manifest, err);
+    free(entries);
     return status ? status : mesh_agree_on_devices(&p->mesh, err);
 }
 
@@ -131,10 +161,10 @@ static moiety_status explain_refusal(const char *folder, json_object *manifest, 
 moiety_status checkpoint_load(const char *folder, const checkpoint_record *record, state_part part,
                               const flat_buffer *into, moiety_error *err)
 {
-    moiety_comm *world = into->shard_plan->mesh.world;
+    moiety_comm *world = into->plan->mesh.world;
     const char *stem = names_of(part).stem;
     tensor_reader reader;
-    moiety_status status = reader_open(&reader, folder, part, into->shard_plan->param_table, err);
+    moiety_status status = reader_open(&reader, folder, part, into->plan->params, err);
     if (!status) status = reader_start_sums(&reader, moiety_comm_rank(world) == 0, err);
     if (!status) status = reader_load(&reader, into, err);
     status = moiety_comm_agree(world, status, err);

@@ -4,7 +4,7 @@
 #include "checkpoint/manifest.h"
 #include "checkpoint/parts.h"
 #include "checkpoint/record.h"
-#include "checkpoint/snapshot.h"
+#include "checkpoint/writer.h"
 #include "config/config.h"
 #include "formats/tokenizer.h"
 
@@ -25,7 +25,8 @@ moiety_status state_copy_config(model_config *to, const run_state *state, const 
 
 /* Collective, with the same status on all ranks: the tensor files, as by write_tensors. */
 moiety_status checkpoint_write_tensors(const char *folder, const run_state *state,
-                                       json_object *manifest, snapshot *later, moiety_error *err);
+                                       const write_options *options, json_object *manifest,
+                                       moiety_error *err);
 
 /* For rank 0, once those are synced: adds the rest and syncs the folders. It reads no tensor. */
 moiety_status checkpoint_complete(const char *folder, const run_state *state, json_object *manifest,

@@ -182,9 +182,14 @@ moiety_status commit_start(commit *c, const save_request *request, bool is_async
     /* What an earlier failure left must not pass for this save's. */
     if (!status && leads(c)) status = folder_remove(partial.text, err);
     status = moiety_comm_agree(world_of(c), status, err);
+    const run_folder *f = request->folder;
+    const write_options options = {
+        .file_bytes = USUAL_FILE_BYTES,
+        .snapshot = is_async ? &c->files : NULL,
+        .earlier = {step_folder(run_folder_path(f), f->own_step), f->own_manifest}};
     if (!status)
-        status = checkpoint_write_tensors(partial.text, &request->state, c->manifest,
-                                          is_async ? &c->files : NULL, err);
+        status =
+            checkpoint_write_tensors(partial.text, &request->state, &options, c->manifest, err);
     if (status) return give_up(c, status, err);
 
     c->has_thread = c->files.taken && start_thread(c);
@@ -239,6 +244,7 @@ moiety_status commit_finish(commit *c, bool waits, text_list *notes, moiety_erro
     if (status) return give_up(c, status, err);
 
     c->request.folder->newest = step_of(c);
+    run_folder_set_own(c->request.folder, step_of(c), c->manifest);
     c->request.folder->best = c->request.best;
     for (size_t i = 0; !c->announced.status && i < c->notes.count; i++)
         c->announced.status = text_list_add(notes, &c->announced.cause, "%s", c->notes.items[i]);

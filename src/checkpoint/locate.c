@@ -9,70 +9,68 @@
 
 static shape shape_as(const param_table *c, int64_t index, bool stacked)
 {
-    const param_info *entry = &c->entries[index];
-    const image_form *image = &c->spec.image;
-    const bool is_vector = kind_of(entry) != KIND_MATRIX;
-    if (entry->role == ROLE_EMBEDDING && is_classifier(&c->spec))
-        return (shape){4, {entry->rows, image->channels, image->kernel, image->kernel}};
-    if (!stacked || entry->expert < 0)
-        return is_vector ? (shape){1, {entry->cols}} : (shape){2, {entry->rows, entry->cols}};
-    const int64_t experts = c->spec.moe.experts,
-                  parts = params_stacked_with(c, index).count / experts;
-    if (is_vector) return (shape){2, {experts, entry->cols}};
-    return (shape){3, {experts, parts * entry->rows, entry->cols}};
+    const param_info *p = &c->entries[index];
+    const param_decl *decl = p->decl;
+    const int64_t kernel = decl->conv_kernel;
+    if (kernel) return (shape){4, {p->rows, p->cols / (kernel * kernel), kernel, kernel}};
+    if (!stacked || !decl->experts)
+        return decl->inputs ? (shape){2, {p->rows, p->cols}} : (shape){1, {p->cols}};
+    if (!decl->inputs) return (shape){2, {decl->experts, decl->parts * p->cols}};
+    return (shape){3, {decl->experts, decl->parts * p->rows, p->cols}};
 }
 
 shape saved_shape(const param_table *c, int64_t index)
 {
-    return shape_as(c, index, c->spec.family->saves_stacked);
+    return shape_as(c, index, c->spec.family->moe.saves_stacked);
 }
 
 typedef struct {
     tensor_reader *reader;
     json_object *entry_of; /* by name; a stacked name gives the first entry in it */
     size_t file;
-    tensor_name draft_mark, past_last; /* the start of the names in a layer after the last */
-    bool has_draft_mark;
-    moiety_error draft; /* the refusal of such a name, which stands unless the mark is found */
+    /* A layer after the last is skipped if it is a multi-token prediction (MTP) layer. */
+    tensor_name mtp_prefix, mtp_marker;
+    bool has_mtp_marker;
+    moiety_error mtp_refusal; /* of a tensor in that layer; it stands unless the marker is found */
 } search;
 
 static bool is_wanted(const tensor_reader *r, int64_t index)
 {
-    return !r->trainable_only || param_is_trainable(&r->param_table->entries[index]);
+    return !r->trainable_only || param_is_trainable(&r->params->entries[index]);
 }
 
 static moiety_status index_names(search *s, const char *folder, moiety_error *err)
 {
-    const param_table *c = s->reader->param_table;
+    const param_table *c = s->reader->params;
     const family *f = c->spec.family;
     enum { BYTES_EACH = 200 };
     moiety_status status =
         require_room(folder, (double)c->count * BYTES_EACH,
                      "use the config that belongs to these weights, or more memory", err);
     for (int64_t i = c->count - 1; !status && i >= 0; i--) {
-        const char *stacked = role_stacked_name(f, c->entries[i].role);
         if (!is_wanted(s->reader, i)) continue;
-        json_object_object_add(s->entry_of, param_saved_name(c, i).text, json_object_new_int64(i));
-        if (stacked)
-            json_object_object_add(s->entry_of, param_name_from(stacked, &c->entries[i]).text,
+        for (name_form form = NAME_SAVED; form <= NAME_STATE_DICT; form++)
+            json_object_object_add(s->entry_of, param_name(c, i, form).text,
                                    json_object_new_int64(i));
     }
-    const param_info after = {.layer = (int32_t)c->spec.layers};
-    if (f->draft_mark) s->draft_mark = param_name_from(f->draft_mark, &after);
-    s->past_last = param_name_from("model.layers.#.", &after);
+    const int32_t after_last = (int32_t)c->spec.layers;
+    s->mtp_prefix = fill_name_pattern(block_name_pattern(f, "", NAME_SAVED).text, after_last, -1);
+    if (f->mtp_marker)
+        s->mtp_marker = fill_name_pattern(block_name_pattern(f, f->mtp_marker, NAME_SAVED).text,
+                                          after_last, -1);
     return status;
 }
 
-static moiety_status record_stranger(search *s, const char *name, moiety_error *err)
+static moiety_status record_unknown(search *s, const char *name, moiety_error *err)
 {
-    const bool may_be_draft =
-        *s->draft_mark.text && strncmp(name, s->past_last.text, strlen(s->past_last.text)) == 0;
-    s->has_draft_mark |= strcmp(name, s->draft_mark.text) == 0;
-    error_set(may_be_draft ? &s->draft : err,
+    const bool may_be_mtp =
+        *s->mtp_marker.text && strncmp(name, s->mtp_prefix.text, strlen(s->mtp_prefix.text)) == 0;
+    s->has_mtp_marker |= strcmp(name, s->mtp_marker.text) == 0;
+    error_set(may_be_mtp ? &s->mtp_refusal : err,
               "%s holds %s, for which the model has no place; use the config that belongs "
               "to these weights",
               s->reader->files.items[s->file], name);
-    return may_be_draft ? MOIETY_OK : MOIETY_BAD_INPUT;
+    return may_be_mtp ? MOIETY_OK : MOIETY_BAD_INPUT;
 }
 
 static moiety_status check_tensor(const char *path, const stored_tensor *found, shape wanted,
@@ -93,23 +91,23 @@ static moiety_status record(void *user, const stored_tensor *found, moiety_error
 {
     search *s = user;
     tensor_reader *r = s->reader;
-    const param_table *c = r->param_table;
+    const param_table *c = r->params;
     const char *path = r->files.items[s->file];
     const tensor_source source = {true, s->file, found->type, found->offset};
     if (text_ends_with(found->name, "rotary_emb.inv_freq"))
         return MOIETY_OK; /* a table, not a weight */
-    if (c->spec.tied && strcmp(found->name, role_name(c->spec.family, ROLE_HEAD)) == 0) {
-        r->spare_head = source;
-        return check_tensor(path, found, saved_shape(c, 0), err);
+    if (c->spec.tied && strcmp(found->name, task_of(&c->spec)->tied_head_name) == 0) {
+        r->duplicate_head = source;
+        return check_tensor(path, found, saved_shape(c, c->tied_embedding), err);
     }
     const json_object *known = json_object_object_get(s->entry_of, found->name);
-    if (!known) return record_stranger(s, found->name, err);
+    if (!known) return record_unknown(s, found->name, err);
 
-    /* A stacked tensor is the catalog's neighbouring entries, end to end. */
+    /* A stacked tensor is all the entries of one declaration, end to end. */
     const int64_t first = json_as_int(known);
     const param_info *entry = &c->entries[first];
-    const bool stacked =
-        c->spec.family->saves_stacked || strcmp(found->name, param_saved_name(c, first).text) != 0;
+    const bool stacked = c->spec.family->moe.saves_stacked ||
+                         strcmp(found->name, param_saved_name(c, first).text) != 0;
     const moiety_status status = check_tensor(path, found, shape_as(c, first, stacked), err);
     for (int64_t i = 0; !status && i < (stacked ? params_stacked_with(c, first).count : 1); i++) {
         if (r->sources[first + i].found)
@@ -125,21 +123,23 @@ static moiety_status record(void *user, const stored_tensor *found, moiety_error
 static moiety_status check_complete(tensor_reader *r, const char *folder, moiety_error *err)
 {
     /* Of two tied names, safetensors' own helper may keep either. */
-    if (!r->sources[0].found) {
-        r->sources[0] = r->spare_head;
-        r->spare_head.found = false;
+    const int64_t tied = r->params->tied_embedding;
+    if (tied >= 0 && !r->sources[tied].found) {
+        r->sources[tied] = r->duplicate_head;
+        r->duplicate_head.found = false;
     }
     int64_t first = -1, missing = 0;
-    for (int64_t i = 0; i < r->param_table->count; i++) {
-        if (params_saved_with(r->param_table, i).begin != i) continue;
+    for (int64_t i = 0; i < r->params->count; i++) {
+        if (params_saved_with(r->params, i).begin != i) continue;
         if (!r->sources[i].found && is_wanted(r, i) && missing++ == 0) first = i;
     }
     if (!missing) return MOIETY_OK;
     error_set(err, "%s lacks the tensor %s", r->files.count == 1 ? r->files.items[0] : folder,
-              param_saved_name(r->param_table, first).text);
+              param_saved_name(r->params, first).text);
     if (missing > 1) error_append(err, " and %lld more", (long long)missing - 1);
-    if (missing == 1 && r->param_table->entries[first].role == ROLE_HEAD &&
-        !is_classifier(&r->param_table->spec))
+    const char *head_name = task_of(&r->params->spec)->tied_head_name;
+    if (missing == 1 && head_name &&
+        strcmp(param_saved_name(r->params, first).text, head_name) == 0)
         error_append(
             err, "; if the head is the embedding, set tie_word_embeddings to true in the config");
     else
@@ -163,16 +163,16 @@ moiety_status reader_open(tensor_reader *r, const char *folder, state_part part,
         input_close(&file);
     }
     json_object_put(s.entry_of);
-    if (!status && *s.draft.message && !s.has_draft_mark)
-        status = REFUSE(err, "%s", s.draft.message);
+    if (!status && *s.mtp_refusal.message && !s.has_mtp_marker)
+        status = REFUSE(err, "%s", s.mtp_refusal.message);
     return status ? status : check_complete(r, folder, err);
 }
 
 moiety_status reader_open_buffer(tensor_reader *r, const flat_buffer *whole, const param_table *c,
                                  moiety_error *err)
 {
-    *r = (tensor_reader){.param_table = c, .whole = whole};
-    const param_table *theirs = whole->shard_plan->param_table;
+    *r = (tensor_reader){.params = c, .whole = whole};
+    const param_table *theirs = whole->plan->params;
     for (int64_t i = 0; i < c->count; i++) {
         if (theirs->count != c->count ||
             strcmp(param_saved_name(c, i).text, param_saved_name(theirs, i).text) != 0 ||
@@ -181,6 +181,17 @@ moiety_status reader_open_buffer(tensor_reader *r, const flat_buffer *whole, con
                                "sizes as they are");
     }
     return MOIETY_OK;
+}
+
+dtype reader_stored_type(const tensor_reader *r, int64_t index)
+{
+    return r->whole ? r->whole->plan->params->entries[index].saved_type : r->sources[index].type;
+}
+
+void reader_keep_stored_types(const tensor_reader *r, param_table *params)
+{
+    for (int64_t i = 0; i < params->count; i++)
+        param_set_stored_type(&params->entries[i], reader_stored_type(r, i));
 }
 
 void reader_close(tensor_reader *r)

@@ -5,6 +5,7 @@
 #include "base/text.h"
 #include "checkpoint/parts.h"
 #include "formats/safetensors.h"
+#include "model/param_names.h"
 
 typedef struct {
     bool found;
@@ -15,13 +16,13 @@ typedef struct {
 
 /* All zero is a closed one. */
 typedef struct {
-    const param_table *param_table;
+    const param_table *params;
     bool trainable_only; /* the files have nothing for the other tensors */
     text_list files;
-    tensor_source *sources;   /* one for each entry */
-    tensor_source spare_head; /* a head that a tied model's files carry as well */
-    const flat_buffer *whole; /* or, in place of all those, a store that has the whole model */
-    uint64_t *sums;           /* one for each file, or NULL */
+    tensor_source *sources;       /* one for each entry */
+    tensor_source duplicate_head; /* a head that a tied model's files carry as well */
+    const flat_buffer *whole;     /* or, in place of all those, a store that has the whole model */
+    uint64_t *sums;               /* one for each file, or NULL */
 } tensor_reader;
 
 /* Finds the catalog's tensors in a part's safetensors file, or in the shards that its index names.
@@ -31,6 +32,13 @@ moiety_status reader_open(tensor_reader *r, const char *folder, state_part part,
 moiety_status reader_open_buffer(tensor_reader *r, const flat_buffer *whole, const param_table *c,
                                  moiety_error *err);
 void reader_close(tensor_reader *r);
+
+/* Returns the dtype in which the reader's source stores a tensor. */
+dtype reader_stored_type(const tensor_reader *r, int64_t index);
+
+/* Lets the frozen tensors of `params`, the reader's table, keep the dtypes that they are stored in.
+ */
+void reader_keep_stored_types(const tensor_reader *r, param_table *params);
 
 /* Has reader_load add what it reads to the files' `sums`. If one rank takes the headers, then over
  * all ranks they come to the checksums of files that hold nothing but the model's tensors. */

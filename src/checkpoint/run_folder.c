@@ -226,8 +226,16 @@ moiety_status run_folder_open(run_folder *f, const char *path, moiety_comm *worl
     return status;
 }
 
+void run_folder_set_own(run_folder *f, int64_t step, const json_object *manifest)
+{
+    json_object_put(f->own_manifest);
+    f->own_manifest = json_copy(manifest);
+    f->own_step = step;
+}
+
 void run_folder_close(run_folder *f)
 {
+    run_folder_set_own(f, 0, NULL);
     lock_release(&f->lock);
     held_folder_close(&f->place);
     *f = (run_folder){0};

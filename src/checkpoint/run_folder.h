@@ -10,6 +10,7 @@
 #include "base/held_folder.h"
 #include "base/text.h"
 #include "comm/comm.h"
+#include "formats/json.h"
 
 #define LATEST_NAME "latest"
 #define BEST_NAME "best-valid"
@@ -53,6 +54,10 @@ typedef struct {
     int64_t found;        /* the step of the newest checkpoint, whole or not, on opening; or -1 */
     int64_t newest;       /* of the newest that is not known to be damaged, or -1 */
     best_checkpoint best; /* only rank 0 knows it */
+    /* The last checkpoint that this job saved or loaded, which has its frozen weights. The manifest
+     * is NULL if there is none. */
+    int64_t own_step;
+    json_object *own_manifest;
 } run_folder;
 
 /* For system calls. Pass a message that has it through held_folder_reword. */
@@ -67,6 +72,9 @@ static inline const char *run_folder_path(const run_folder *f)
 moiety_status run_folder_open(run_folder *f, const char *path, moiety_comm *world,
                               moiety_error *err);
 void run_folder_close(run_folder *f);
+
+/* Records that the job has saved or loaded this checkpoint. It keeps a copy of the manifest. */
+void run_folder_set_own(run_folder *f, int64_t step, const json_object *manifest);
 
 /* Collective: takes the newest checkpoint for damaged, and the one before it for the newest. It
  * changes nothing yet. */

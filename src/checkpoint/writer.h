@@ -1,35 +1,28 @@
 /* Writing sets of tensors as safetensors files, in bounded memory. */
 #pragma once
 
-#include "base/range.h"
+#include "checkpoint/frozen_links.h"
 #include "checkpoint/snapshot.h"
-#include "formats/safetensors.h"
-#include "model/param_table.h"
 
-/* Of the files that a run saves. */
+/* The largest file that a run saves, unless one tensor is larger. */
 #define USUAL_FILE_BYTES ((int64_t)1 << 30)
 
-typedef struct tensor_set tensor_set;
-struct tensor_set {
-    const char *stem; /* may start with a subfolder */
-    int64_t count;
-    void *source;
-    /* The name may lie in `room`. */
-    stored_tensor (*describe)(const tensor_set *set, int64_t index, tensor_name *room);
-    /* Called on every rank. Those bytes of the tensor are to be at `to` on the rank `writer` after
-     * the next comm_complete. They are whole numbers, and at most WRITER_PIECE. */
-    moiety_status (*bring)(const tensor_set *set, int64_t index, range bytes, int writer, void *to,
-                           moiety_error *err);
-};
+enum { WRITER_PIECE = 2 << 20 }; /* the bytes that a writer gathers at a time */
 
-enum { WRITER_PIECE = 2 << 20 };
+#define GATHERING_FILES "the gathering of a checkpoint's files"
 
-/* Writes each set into `folder`, which it makes, as `<stem>.safetensors`, or as files of at most
- * `file_bytes` with an index. A larger tensor has a file to itself. Which tensor lies in which file
- * follows from their names and sizes alone. Adds the tensor files to the manifest.
+typedef struct {
+    int64_t file_bytes;
+    /* For an async save, or NULL. If memory allows, the files go into this snapshot and not to
+     * disk. */
+    snapshot *snapshot;
+    earlier_checkpoint earlier; /* to link frozen weights from; all zero: none */
+} write_options;
+
+/* Writes each set into `folder`, which it creates, as one file or as several with an index. Adds
+ * the tensor files to the manifest. It syncs the files, but not the folders.
  *
- * Collective, with the same status on all ranks. Syncs the files, but not the folders. With
- * `later`, and if memory allows, it touches no file and leaves them all in that snapshot. */
+ * Collective, with the same status on all ranks. */
 moiety_status write_tensors(moiety_comm *world, const char *folder, const tensor_set *sets,
-                            int set_count, int64_t file_bytes, json_object *manifest,
-                            snapshot *later, moiety_error *err);
+                            int set_count, const write_options *options, json_object *manifest,
+                            moiety_error *err);

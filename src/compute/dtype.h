@@ -1,7 +1,5 @@
 /* The table of dtypes: the formats in which tensors and files hold floating-point numbers. */
 #pragma once
-/* This keeps -Wshadow quiet about the parameter `dtype` of moiety_model_evaluate. */
-#pragma GCC system_header
 
 #include "base/host_device.h"
 

@@ -1,4 +1,4 @@
-/* The keys of a config that describe attention: its heads, windows and rotary positions. */
+/* The keys of a config that describe attention: its heads, windows and RoPE. */
 #include "config/keys.h"
 
 #include <math.h>
@@ -14,7 +14,8 @@ static void read_heads(key_reader *r, model_spec *spec)
     REQUIRE(r, a->heads % a->kv_heads == 0, "num_key_value_heads",
             ", which does not divide num_attention_heads, %lld; use a divisor, such as 1 or %lld",
             (long long)a->heads, (long long)a->heads);
-    REQUIRE(r, !spec->family->even_heads || spec->width % a->heads == 0, "num_attention_heads",
+    REQUIRE(r, !spec->family->attention.heads_divide_width || spec->width % a->heads == 0,
+            "num_attention_heads",
             ", and in transformers' %s it must divide hidden_size, %lld; use a divisor",
             spec->family->model_type, (long long)spec->width);
 
@@ -28,22 +29,30 @@ static void read_heads(key_reader *r, model_spec *spec)
             (long long)a->head_dim, (long long)spec->width, MAX_HEAD_DIM);
     REQUIRE(r, usable, "head_dim",
             ", but rotary positions turn pairs of elements; use an even number");
-    REQUIRE(r, spec->qk_norm != QK_NORM_ALL_HEADS || a->heads * a->head_dim == spec->width,
+    REQUIRE(r,
+            spec->attention.qk_norm != QK_NORM_ALL_HEADS || a->heads * a->head_dim == spec->width,
             "head_dim", ", but the heads of %s must fill hidden_size exactly; leave it out",
             spec->family->model_type);
-    a->scale = (float)key_number_or(r, "attention_multiplier", 0, 1 / sqrtf((float)a->head_dim));
+    a->scale = spec->family->multipliers ? (float)key_number(r, "attention_multiplier", 0)
+                                         : 1 / sqrtf((float)a->head_dim);
 }
 
-/* Without a list, every other one of the first layers has the window. */
+static bool slides_by_default(window_rule rule, int64_t layer, int64_t max_window_layers)
+{
+    if (rule == WINDOW_LAYERS_FROM_MAX) return layer >= max_window_layers;
+    return layer % 2 == 0 && layer < max_window_layers;
+}
+
 static void read_layer_types(key_reader *r, model_spec *spec)
 {
     const json_object *types = key_given(r, "layer_types");
-    const int64_t first = key_integer(r, "max_window_layers", 0, INT32_MAX);
+    const int64_t max_window_layers = key_integer(r, "max_window_layers", 0, INT32_MAX);
     for (int64_t layer = 0; layer < spec->layers; layer++) {
         const json_object *type = json_item(types, (size_t)layer);
         const bool slides =
-            !types ? layer % 2 == 0 && layer < first : is_text(type, "sliding_attention");
-        if (!slides) spec->traits[layer] |= LAYER_NO_WINDOW;
+            types ? is_text(type, "sliding_attention")
+                  : slides_by_default(spec->family->attention.window, layer, max_window_layers);
+        if (!slides) spec->layer_flags[layer] |= LAYER_NO_WINDOW;
         if (!types) continue;
         REQUIRE(r,
                 json_item_count(types) == (size_t)spec->layers &&
@@ -58,9 +67,10 @@ static void read_layer_types(key_reader *r, model_spec *spec)
 
 static void read_windows(key_reader *r, model_spec *spec)
 {
-    if (key_flag_or(r, "use_sliding_window", true))
+    const attention_parts *parts = &spec->family->attention;
+    if (parts->window != WINDOW_NONE && key_switch(r, (part_switch){true, parts->window_key}))
         spec->attention.window = key_integer_or(r, "sliding_window", 1, INT32_MAX, 0);
-    if (family_has(r, "layer_types")) {
+    if (family_has_layer_types(spec->family)) {
         read_layer_types(r, spec);
         return;
     }
@@ -85,8 +95,8 @@ static double rope_number(key_reader *r, const char *key, const char *name, doub
 static void read_llama3(key_reader *r, const char *key, rope_spec *rope)
 {
     static const char original[] = "original_max_position_embeddings";
-    rope->few_turns = rope_number(r, key, "low_freq_factor", 0);
-    rope->many_turns = rope_number(r, key, "high_freq_factor", rope->few_turns);
+    rope->low_freq_factor = rope_number(r, key, "low_freq_factor", 0);
+    rope->high_freq_factor = rope_number(r, key, "high_freq_factor", rope->low_freq_factor);
     if (key_is_given(r, original) || !json_has(key_given(r, key), original))
         rope->original_length = key_integer(
             r, key_is_given(r, original) ? original : "max_position_embeddings", 1, INT32_MAX);
@@ -120,7 +130,7 @@ static void check_rope_keys(key_reader *r, const char *key, rope_kind kind)
 
 static void read_rope(key_reader *r, model_spec *spec)
 {
-    rope_spec *rope = &spec->rope;
+    rope_spec *rope = &spec->attention.rope;
     const char *key = key_given(r, "rope_scaling") ? "rope_scaling" : "rope_parameters";
     const json_object *settings = key_given(r, key);
     const char *type_key = json_has(settings, "rope_type") ? "rope_type" : "type";
@@ -140,7 +150,7 @@ static void read_rope(key_reader *r, model_spec *spec)
 
     static const char partial[] = "partial_rotary_factor";
     const double part = !key_value(r, partial) ? 1 : key_number(r, partial, 0);
-    REQUIRE(r, part == 1 || family_has(r, partial), partial,
+    REQUIRE(r, part == 1 || spec->family->attention.partial_rope, partial,
             ", but %s turns whole heads; remove it", spec->family->model_type);
     rope->width = (int64_t)((double)spec->attention.head_dim * fmin(part, 1));
     REQUIRE(r, part <= 1 && rope->width > 0, partial,
@@ -149,15 +159,16 @@ static void read_rope(key_reader *r, model_spec *spec)
 
 void describe_attention(key_reader *r, model_spec *spec)
 {
-    if (key_flag_or(r, "use_qk_norm", true)) spec->qk_norm = spec->family->qk_norm;
-    const bool biased = key_flag_or(r, "attention_bias", false);
-    spec->qkv_bias = key_flag_or(r, "qkv_bias", biased);
-    spec->out_bias = biased && !spec->family->plain_out;
+    const attention_parts *parts = &spec->family->attention;
+    if (key_switch(r, (part_switch){true, parts->qk_norm_key}))
+        spec->attention.qk_norm = parts->qk_norm;
+    spec->attention.qkv_bias = key_switch(r, parts->qkv_bias);
+    spec->attention.out_bias = key_switch(r, parts->out_bias);
     read_heads(r, spec);
     read_windows(r, spec);
     read_rope(r, spec);
     spec->attention.dropout = key_rate(r, "attention_dropout");
-    REQUIRE(r, !family_has(r, "clip_qkv") || !key_value(r, "clip_qkv"), "clip_qkv",
+    REQUIRE(r, !parts->clips_qkv || !key_value(r, "clip_qkv"), "clip_qkv",
             ", which this version does not compute; set it to null");
     REQUIRE(r, !json_is_false(key_given(r, "is_causal")), "is_causal",
             ", but these models predict the next token; remove it");

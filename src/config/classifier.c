@@ -100,7 +100,7 @@ static bool complain_of(key_reader *r, const model_spec *spec, int encoder, cons
     return true;
 }
 
-static void check_front(key_reader *r, const model_spec *spec)
+static void check_embeddings(key_reader *r, const model_spec *spec)
 {
     const position_spec *p = &spec->encoders.at->positions;
     const long long patches = image_tokens(&spec->image) - p->class_token;
@@ -126,11 +126,12 @@ static void gather_layers(key_reader *r, model_spec *spec)
 {
     for (int i = 0; i < spec->encoders.count; i++) {
         const encoder_spec *e = &spec->encoders.at[i];
-        const moe_spec *moe = &e->layer.moe;
-        memset(spec->traits + spec->layers, moe->experts ? 0 : LAYER_DENSE, (size_t)e->layers);
+        const moe_spec *moe = &e->block.ffn.moe;
+        memset(spec->layer_flags + spec->layers, moe->experts ? 0 : LAYER_DENSE, (size_t)e->layers);
         spec->layers += e->layers;
         if (!spec->moe.experts) spec->moe = *moe;
-        const bool alike = moe->experts == spec->moe.experts && moe->top_k == spec->moe.top_k;
+        const bool alike =
+            moe->experts == spec->moe.experts && moe->router.top_k == spec->moe.router.top_k;
         if (moe->experts && !alike && complain_of(r, spec, i, "feedforward_config"))
             error_append(r->err, "has another number_of_experts or gate than an earlier stack; "
                                  "make them equal, or use moiety.torch.Stack");
@@ -139,8 +140,7 @@ static void gather_layers(key_reader *r, model_spec *spec)
 
 void describe_classifier(key_reader *r, model_spec *spec)
 {
-    *spec = (model_spec){&classifier_family, .embedding_scale = 1, .branch_scale = 1,
-                         .logit_scale = 1,   .pad_id = -1,         .init_deviation = 0.02};
+    *spec = (model_spec){.family = &classifier_family, .pad_id = -1, .init_stddev = 0.02};
     check_typed_keys(r);
     if (!r->status)
         r->status = encoders_describe(&spec->encoders, key_given(r, "stack"),
@@ -148,8 +148,8 @@ void describe_classifier(key_reader *r, model_spec *spec)
     if (r->status) return;
     encoder_spec *first = spec->encoders.at;
     image_form *form = &spec->image;
-    spec->width = first->layer.width;
-    spec->norm_eps = first->layer.norm_eps;
+    spec->width = first->block.width;
+    spec->norm_eps = first->block.norm.eps;
     spec->vocab = key_integer(r, "num_labels", 1, MAX_SIZE);
     form->channels = key_integer(r, "num_channels", 1, MAX_CHANNELS);
     read_image_size(r, form);
@@ -157,6 +157,6 @@ void describe_classifier(key_reader *r, model_spec *spec)
     read_for_channels(r, "image_std", form->channels, 1e-30, 1, form->deviation);
     read_patches(r, first, form);
     note_unseen_pixels(r, form);
-    check_front(r, spec);
+    check_embeddings(r, spec);
     gather_layers(r, spec);
 }

@@ -89,6 +89,16 @@ moiety_status config_set(model_config *config, const char *key, json_object *val
     return MOIETY_OK;
 }
 
+moiety_status config_take(model_config *config, const char *key, json_object *value, char *place,
+                          moiety_error *err)
+{
+    const moiety_status status =
+        place ? config_set(config, key, value, place, err) : FAIL_MEMORY(err);
+    json_object_put(value);
+    free(place);
+    return status;
+}
+
 const char *config_place(const model_config *config, const char *key)
 {
     const char *place = json_as_string(json_object_object_get(config->places, key));

@@ -26,10 +26,15 @@ moiety_status config_add_copy(model_config *config, const json_object *values,
 moiety_status config_set(model_config *config, const char *key, json_object *value,
                          const char *place, moiety_error *err);
 
+/* Like config_set, but it takes over `value` and `place`. A NULL place is a failed allocation. */
+moiety_status config_take(model_config *config, const char *key, json_object *value, char *place,
+                          moiety_error *err);
+
 /* Where a key was given, to go before its name in a message. */
 const char *config_place(const model_config *config, const char *key);
 
-bool config_is_classifier(const model_config *config);
+/* Returns the task that the config's model_type has. An unknown type counts as a language model. */
+task_kind config_task(const model_config *config);
 
 /* Checks the config and describes its model. Keys that are left out mean what they do in
  * transformers; where that decides a size, a remark is added to `notes`, which may be NULL. */

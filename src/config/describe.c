@@ -1,165 +1,39 @@
-/* From a config's keys to a model's description, refusing whatever would not be computed as
- * transformers computes it. */
-#include "config/keys.h"
-#include "model/param_table.h"
+/* From a config to a model's description, for any task. */
+#include "config/task_config.h"
+#include "model/modules.h"
 
 enum { MAX_TENSORS = 1 << 20 };
 #define MAX_PARAMETERS 1e15 /* so that their bytes can be counted in 64 bits */
 
-/* Keys that transformers writes for any model, or that only have another key's meaning. */
-static const char *const general_keys[] = {"model_type",
-                                           "architectures",
-                                           "dtype",
-                                           "torch_dtype",
-                                           "transformers_version",
-                                           "_name_or_path",
-                                           "use_cache",
-                                           "output_router_logits",
-                                           "output_hidden_states",
-                                           "output_attentions",
-                                           "return_dict",
-                                           "is_encoder_decoder",
-                                           "chunk_size_feed_forward",
-                                           "id2label",
-                                           "label2id",
-                                           "problem_type",
-                                           "attn_implementation",
-                                           "experts_implementation",
-                                           "rope_parameters",
-                                           "rope_scaling",
-                                           "partial_rotary_factor",
-                                           "pretraining_tp",
-                                           "num_nextn_predict_layers",
-                                           "num_mtp_layers"};
-
-static const family *find_family(key_reader *r)
+const task_config *task_config_of(task_kind kind)
 {
-    const family *found = family_named(json_as_string(key_given(r, "model_type")));
-    if (found) return found;
-    REQUIRE(r, false, "model_type", "; this version knows");
-    for (size_t i = 0; family_at(i); i++)
-        error_append(r->err, "%s %s", i ? "," : "", family_at(i)->model_type);
-    return NULL;
+    static const task_config tasks[TASK_COUNT] = {
+        [TASK_LANGUAGE_MODEL] = {.describe = describe_language_model,
+                                 .for_saving = language_model_for_saving,
+                                 .add_settings = add_language_model_settings,
+                                 .outputs_key = "vocab_size",
+                                 .layers_key = "num_hidden_layers",
+                                 .layers_phrase = "num_hidden_layers makes"},
+        [TASK_IMAGE_CLASSIFIER] = {.describe = describe_classifier,
+                                   .for_saving = classifier_for_saving,
+                                   .add_settings = add_classifier_settings,
+                                   .outputs_key = "num_labels",
+                                   .layers_key = "stack",
+                                   .layers_phrase = "stack has layers that make"}};
+    return &tasks[kind];
 }
 
-static void check_typed_keys(key_reader *r, const family *f)
+task_kind config_task(const model_config *config)
 {
-    const char *key, *known;
-    json_object *unused;
-    JSON_FOREACH (r->config->typed, key, unused) {
-        if (r->status) break;
-        nearest_word nearest = {.typed = key};
-        JSON_FOREACH (r->defaults, known, unused) nearest_offer(&nearest, known);
-        for (size_t i = 0; i < COUNT_OF(general_keys); i++)
-            nearest_offer(&nearest, general_keys[i]);
-        for (size_t i = 0; f->count_key && expert_count_keys[i]; i++)
-            nearest_offer(&nearest, expert_count_keys[i]);
-        refuse_unless_known(r, nearest);
-    }
-}
-
-/* These mean nothing here, but transformers would not open a saved config that has them wrong. */
-static void check_carried_keys(key_reader *r)
-{
-    static const char *const flags[] = {
-        "use_cache",         "output_router_logits", "output_hidden_states",
-        "output_attentions", "return_dict",          "is_encoder_decoder"};
-    for (size_t i = 0; i < COUNT_OF(flags); i++) {
-        const json_object *value = key_given(r, flags[i]);
-        REQUIRE(r, !value || json_object_is_type(value, json_type_boolean), flags[i],
-                "; use true or false");
-    }
-    static const char *const maps[] = {"id2label", "label2id"};
-    for (size_t i = 0; i < COUNT_OF(maps); i++) {
-        const json_object *value = key_given(r, maps[i]);
-        REQUIRE(r, !value || json_object_is_type(value, json_type_object), maps[i],
-                "; use {...}, or remove it");
-    }
-}
-
-static void refuse_unsupported(key_reader *r)
-{
-    REQUIRE(r, !key_given(r, "quantization_config"), "quantization_config",
-            "; use the model's unquantized weights");
-    REQUIRE(r, json_key_count(key_given(r, "per_layer_config")) == 0, "per_layer_config",
-            ", which this version does not compute; use a model whose layers share their sizes");
-}
-
-static bool read_end_ids(const json_object *ends, model_spec *spec)
-{
-    const size_t count =
-        json_object_is_type(ends, json_type_array) ? json_item_count(ends) : ends != NULL;
-    for (spec->end_count = 0; (size_t)spec->end_count < count; spec->end_count++) {
-        const json_object *id = json_object_is_type(ends, json_type_array)
-                                    ? json_item(ends, (size_t)spec->end_count)
-                                    : ends;
-        if (!json_object_is_type(id, json_type_int) || count > MAX_END_IDS) return false;
-        spec->end_ids[spec->end_count] = json_as_int(id);
-    }
-    return true;
-}
-
-static void read_special_ids(key_reader *r, model_spec *spec)
-{
-    /* As in PyTorch, a negative one counts from the end. */
-    spec->pad_id = -1;
-    if (key_value(r, "pad_token_id"))
-        spec->pad_id =
-            (key_integer(r, "pad_token_id", -spec->vocab, spec->vocab - 1) + spec->vocab) %
-            spec->vocab;
-    key_integer_or(r, "bos_token_id", INT32_MIN, INT32_MAX, 0);
-
-    REQUIRE(r, read_end_ids(key_value(r, "eos_token_id"), spec), "eos_token_id",
-            "; use null, an id, or a list of up to %d", MAX_END_IDS);
-    const json_object *ends = json_object_object_get(r->config->generation, "eos_token_id");
-    if (!r->status && json_has(r->config->generation, "eos_token_id") && !read_end_ids(ends, spec))
-        r->status =
-            REFUSE(r->err,
-                   GENERATION_CONFIG ": eos_token_id is %s; use null, an id, or a list of up to %d",
-                   json_quote(ends).text, MAX_END_IDS);
-}
-
-static void read_model(key_reader *r, model_spec *spec)
-{
-    spec->vocab = key_size(r, "vocab_size", MAX_SIZE);
-    spec->width = key_size(r, "hidden_size", MAX_SIZE);
-    spec->layers = key_size(r, "num_hidden_layers", MAX_LAYERS);
-    describe_attention(r, spec);
-    describe_feed_forward(r, spec);
-    spec->norm_eps = key_number(r, "rms_norm_eps", 0);
-    spec->embedding_scale = key_number_or(r, "embedding_multiplier", 0, 1);
-    spec->branch_scale = key_number_or(r, "residual_multiplier", 0, 1);
-    spec->logit_scale = 1 / key_number_or(r, "logits_scaling", 1e-30, 1);
-    spec->init_deviation = key_number(r, "initializer_range", 0);
-    key_integer(r, "max_position_embeddings", 1, INT32_MAX);
-    spec->tied = key_flag_or(r, "tie_word_embeddings", false);
-    read_special_ids(r, spec);
-}
-
-bool config_is_classifier(const model_config *config)
-{
-    return is_text(json_object_object_get(config->values, "model_type"),
-                   classifier_family.model_type);
-}
-
-static void describe_language_model(key_reader *r, model_spec *spec)
-{
-    *spec = (model_spec){.family = find_family(r)};
-    if (!spec->family) return;
-    r->defaults = config_defaults(spec->family);
-    check_typed_keys(r, spec->family);
-    check_carried_keys(r);
-    refuse_unsupported(r);
-    read_model(r, spec);
-    json_object_put(r->defaults);
+    const json_object *type = json_object_object_get(config->values, "model_type");
+    return is_text(type, classifier_family.model_type) ? classifier_family.task
+                                                       : TASK_LANGUAGE_MODEL;
 }
 
 static void check_totals(key_reader *r, const model_spec *spec)
 {
-    const char *place =
-        config_place(r->config, is_classifier(spec) ? "stack" : "num_hidden_layers");
-    const char *layers =
-        is_classifier(spec) ? "stack has layers that make" : "num_hidden_layers makes";
+    const task_config *keys = task_config_of(spec->family->task);
+    const char *place = config_place(r->config, keys->layers_key), *layers = keys->layers_phrase;
     const long long tensors = count_tensors(spec);
     const double parameters = count_parameters(spec, false);
     if (tensors > MAX_TENSORS)
@@ -177,7 +51,7 @@ static void check_totals(key_reader *r, const model_spec *spec)
 
 static void describe(key_reader *r, model_spec *spec)
 {
-    (config_is_classifier(r->config) ? describe_classifier : describe_language_model)(r, spec);
+    task_config_of(config_task(r->config))->describe(r, spec);
     if (!r->status) check_totals(r, spec);
 }
 

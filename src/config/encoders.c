@@ -116,7 +116,7 @@ static void read_attention(key_reader *r, attention_spec *a)
     leave(r, &s);
 }
 
-static void read_heads(key_reader *r, layer_spec *l)
+static void read_heads(key_reader *r, block_spec *l)
 {
     section s;
     enter(r, &s, "multi_head_config");
@@ -130,15 +130,18 @@ static void read_heads(key_reader *r, layer_spec *l)
     REQUIRE(r, each * heads == l->width && each <= MAX_HEAD_DIM, "num_heads",
             "; use one that divides dim_model, %lld, into heads of at most %d", (long long)l->width,
             MAX_HEAD_DIM);
-    l->attention = (attention_spec){heads, heads, each, .scale = 1 / sqrtf((float)each)};
-    l->rope_cols = key_flag_or(r, "use_rotary_embeddings", false) ? each : 0;
-    REQUIRE(r, l->rope_cols % 2 == 0, "use_rotary_embeddings",
+    attention_spec *a = &l->mixer.attention;
+    a->heads = a->kv_heads = heads;
+    a->head_dim = each;
+    a->scale = 1 / sqrtf((float)each);
+    if (key_flag_or(r, "use_rotary_embeddings", false)) a->rope = default_rope(each);
+    REQUIRE(r, a->rope.width % 2 == 0, "use_rotary_embeddings",
             ", but a head has %lld elements, and they turn in pairs; change num_heads",
             (long long)each);
-    l->qkv_bias = l->out_bias = key_flag_or(r, "bias", true);
-    l->residual_dropout = key_rate(r, "residual_dropout");
+    a->qkv_bias = a->out_bias = key_flag_or(r, "bias", true);
+    l->mixer_dropout = key_rate(r, "residual_dropout");
     key_flag_or(r, "use_separate_proj_weight", false);
-    read_attention(r, &l->attention);
+    read_attention(r, a);
     leave(r, &s);
 }
 
@@ -147,17 +150,17 @@ static void read_experts(key_reader *r, moe_spec *moe)
 {
     moe->experts = key_limited(r, "number_of_experts", 1, MAX_EXPERTS);
     key_integer_or(r, "number_of_local_experts", 1, moe->experts, 0);
-    moe->top_k =
+    moe->router.top_k =
         1 + word_or(r, "gate",
                     WORDS("top_1", "top_2", "top_3", "top_4", "top_5", "top_6", "top_7", "top_8"),
                     1);
-    REQUIRE(r, moe->top_k <= moe->experts, "number_of_experts",
+    REQUIRE(r, moe->router.top_k <= moe->experts, "number_of_experts",
             ", fewer than the %lld that the gate chooses; raise it, or use the gate top_1",
-            (long long)moe->top_k);
-    moe->scoring = (scoring){false, moe->top_k > 1, 1, 1, 1};
+            (long long)moe->router.top_k);
+    moe->router.scoring = (scoring){false, moe->router.top_k > 1, 1, 1, 1};
 }
 
-static void read_feed_forward(key_reader *r, layer_spec *l)
+static void read_feed_forward(key_reader *r, block_spec *l)
 {
     section s;
     enter(r, &s, "feedforward_config");
@@ -168,13 +171,13 @@ static void read_feed_forward(key_reader *r, layer_spec *l)
     require_width(r, "dim_model", l->width);
     const char *ungated[ACTIVATION_COUNT] = {0};
     memcpy(ungated, activation_names + 1, sizeof ungated - sizeof *ungated);
-    l->activation = (activation)(1 + word_or(r, "activation", ungated, -1));
-    l->feed_dropout = key_rate(r, "dropout");
-    l->mlp_bias = key_flag_or(r, "bias", true);
+    experts_spec expert = {.activation = (activation)(1 + word_or(r, "activation", ungated, -1))};
+    expert.dropout = l->ffn_dropout = key_rate(r, "dropout");
+    expert.bias = key_flag_or(r, "bias", true);
     const int64_t most = max_i64(MAX_SIZE / l->width, 1);
-    *(routed ? &l->moe.hidden : &l->mlp_hidden) =
-        l->width * key_integer_or(r, "hidden_layer_multiplier", 1, most, 4);
-    if (routed) read_experts(r, &l->moe);
+    expert.hidden = l->width * key_integer_or(r, "hidden_layer_multiplier", 1, most, 4);
+    *(routed ? &l->ffn.moe.expert : &l->ffn.mlp.expert) = expert;
+    if (routed) read_experts(r, &l->ffn.moe);
     leave(r, &s);
 }
 
@@ -222,18 +225,16 @@ static void read_style(key_reader *r, encoder_spec *e)
     REQUIRE(r, style == older || !has(r, "layer_norm_style"), "residual_norm_style",
             ", but its older name, layer_norm_style, is %s; keep one", styles[older]);
     word_or(r, "normalization", WORDS("layernorm"), 0);
-    layer_spec *l = &e->layer;
-    l->two_streams = key_flag_or(r, "reversible", false);
-    REQUIRE(r, !l->two_streams || style != DEEPNORM, "reversible",
+    block_spec *l = &e->block;
+    l->reversible = key_flag_or(r, "reversible", false);
+    REQUIRE(r, !l->reversible || style != DEEPNORM, "reversible",
             ", which does not go with deepnorm; use the style pre or post");
-    l->norm_place = style == PRE     ? NORM_BEFORE
-                    : l->two_streams ? NORM_AFTER_BRANCH
-                                     : NORM_AFTER_SUM;
+    l->norm_place = style == PRE ? NORM_BEFORE : l->reversible ? NORM_AFTER_BRANCH : NORM_AFTER_SUM;
     /* The factory meant every such stack to end in a norm, but only those of one layer got it. */
-    l->closing_norm = style == PRE && e->layers == 1 && !l->two_streams;
+    l->final_norm = style == PRE && e->layers == 1 && !l->reversible;
     if (style != DEEPNORM) return;
-    l->skip_scale = (float)pinned_pow(2 * (double)e->layers, 0.25);
-    e->start_gain = pinned_pow(8 * (double)e->layers, -0.25);
+    l->residual_scale = (float)pinned_pow(2 * (double)e->layers, 0.25);
+    e->block.init.deepnorm_gain = pinned_pow(8 * (double)e->layers, -0.25);
 }
 
 static void read_encoder(key_reader *r, encoder_spec *e)
@@ -245,10 +246,10 @@ static void read_encoder(key_reader *r, encoder_spec *e)
     key_flag_or(r, "use_triton", true);
     const int64_t width = key_limited(r, "dim_model", 1, MAX_SIZE / 4);
     const int64_t layers = has(r, "num_layers") ? key_limited(r, "num_layers", 1, MAX_LAYERS) : 1;
-    *e = (encoder_spec){layers, encoder_layer(width)};
+    *e = (encoder_spec){layers, encoder_block(width)};
     read_style(r, e);
-    read_heads(r, &e->layer);
-    read_feed_forward(r, &e->layer);
+    read_heads(r, &e->block);
+    read_feed_forward(r, &e->block);
     if (has(r, "position_encoding_config")) read_positions(r, width, &e->positions);
     if (has(r, "patch_embedding_config")) read_patches(r, width, &e->patches);
     REQUIRE(r, !e->patches.kernel || e->positions.kind != POSITIONS_VOCAB,
@@ -259,22 +260,22 @@ static void check_against_previous(key_reader *r, const encoder_spec *e)
 {
     const encoder_spec *before = e - 1;
     const char *style = has(r, "residual_norm_style") ? "residual_norm_style" : "layer_norm_style";
-    REQUIRE(r, e->layer.two_streams == before->layer.two_streams, "reversible",
+    REQUIRE(r, e->block.reversible == before->block.reversible, "reversible",
             ", unlike that of the stack before; make all stacks reversible, or none");
-    REQUIRE(r, (e->start_gain == 0) == (before->start_gain == 0), style,
+    REQUIRE(r, (e->block.init.deepnorm_gain == 0) == (before->block.init.deepnorm_gain == 0), style,
             ", unlike that of the stack before; use deepnorm in all stacks, or in none");
     const char *const *fronts = WORDS("patch_embedding_config", "position_encoding_config");
     for (size_t i = 0; fronts[i]; i++)
-        REQUIRE(r, !e->layer.two_streams || !has(r, fronts[i]), fronts[i],
+        REQUIRE(r, !e->block.reversible || !has(r, fronts[i]), fronts[i],
                 ", but reversible stacks share their two streams; give it to the first alone");
     REQUIRE(r, e->positions.kind != POSITIONS_VOCAB, "position_encoding_config",
             ", but only the first stack gets token ids; use learnable or sine");
-    REQUIRE(r, e->patches.kernel || e->layer.width == before->layer.width, "dim_model",
+    REQUIRE(r, e->patches.kernel || e->block.width == before->block.width, "dim_model",
             ", but the stack before gives %lld; use that, or add a patch_embedding_config",
-            (long long)before->layer.width);
-    REQUIRE(r, !e->patches.kernel || e->patches.channels == before->layer.width,
+            (long long)before->block.width);
+    REQUIRE(r, !e->patches.kernel || e->patches.channels == before->block.width,
             "patch_embedding_config", "; set its in_channels to what the stack before gives, %lld",
-            (long long)before->layer.width);
+            (long long)before->block.width);
 }
 
 /* Beside `stack_configs`. Only a decoder could share the embedding. */

@@ -20,7 +20,7 @@ json_object *key_value(const key_reader *r, const char *key)
     return key_is_given(r, key) ? key_given(r, key) : json_object_object_get(r->defaults, key);
 }
 
-bool family_has(const key_reader *r, const char *key)
+bool key_applies(const key_reader *r, const char *key)
 {
     return r->defaults ? json_has(r->defaults, key) : key_given(r, key) != NULL;
 }
@@ -98,21 +98,26 @@ float key_rate(key_reader *r, const char *key)
 int64_t key_integer_or(key_reader *r, const char *key, int64_t least, int64_t most,
                        int64_t otherwise)
 {
-    if (!family_has(r, key) || !key_value(r, key)) return otherwise;
+    if (!key_applies(r, key) || !key_value(r, key)) return otherwise;
     return key_integer(r, key, least, most);
 }
 
 double key_number_or(key_reader *r, const char *key, double least, double otherwise)
 {
-    return family_has(r, key) ? key_number(r, key, least) : otherwise;
+    return key_applies(r, key) ? key_number(r, key, least) : otherwise;
 }
 
 bool key_flag_or(key_reader *r, const char *key, bool otherwise)
 {
-    if (!family_has(r, key)) return otherwise;
+    if (!key_applies(r, key)) return otherwise;
     REQUIRE(r, json_object_is_type(key_value(r, key), json_type_boolean), key,
             "; use true or false");
     return json_is_true(key_value(r, key));
+}
+
+bool key_switch(key_reader *r, part_switch part)
+{
+    return part.key ? key_flag_or(r, part.key, false) : part.always;
 }
 
 bool is_text(const json_object *value, const char *text)

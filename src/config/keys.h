@@ -25,9 +25,9 @@ bool key_is_given(const key_reader *r, const char *key);
 json_object *key_given(const key_reader *r, const char *key);
 json_object *key_value(const key_reader *r, const char *key);
 
-/* transformers ignores a key that the family does not have. Without a family, it is whether the
- * key is set. */
-bool family_has(const key_reader *r, const char *key);
+/* Whether the key applies. In a language model that is whether its family's config has the key,
+ * since transformers ignores others. In an encoder it is whether the key is set. */
+bool key_applies(const key_reader *r, const char *key);
 
 /* Starts the message "<place><key> is <value>" and says whether to go on with it. */
 bool key_complain(key_reader *r, const char *key);
@@ -54,11 +54,15 @@ int64_t key_integer_or(key_reader *r, const char *key, int64_t least, int64_t mo
 double key_number_or(key_reader *r, const char *key, double least, double otherwise);
 bool key_flag_or(key_reader *r, const char *key, bool otherwise);
 
+/* Whether the model has a part, by its family's switch. */
+bool key_switch(key_reader *r, part_switch part);
+
 bool is_text(const json_object *value, const char *text);
 
-/* A whole description, for a config of the classifiers' family. */
+/* Each fills a whole description from the config of one task. */
+void describe_language_model(key_reader *r, model_spec *spec);
 void describe_classifier(key_reader *r, model_spec *spec);
 
-/* The parts of a description, once its family and its sizes are there. */
+/* Each fills a part of a language model's description, which has its family and sizes already. */
 void describe_attention(key_reader *r, model_spec *spec);
 void describe_feed_forward(key_reader *r, model_spec *spec);

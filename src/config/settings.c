@@ -2,6 +2,7 @@
 #include "config/settings.h"
 
 #include "config/encoders.h"
+#include "config/task_config.h"
 
 #include <math.h>
 #include <stdio.h>
@@ -22,7 +23,7 @@ enum { MODEL_SETTINGS = 34 };
 static void list_model(setting *out, const model_spec *s)
 {
     const attention_spec *a = &s->attention;
-    const scoring rule = s->moe.experts ? s->moe.scoring : (scoring){false, true, 1, 1, 1};
+    const scoring rule = s->moe.experts ? s->moe.router.scoring : (scoring){false, true, 1, 1, 1};
     const setting all[] = {
         {"model.vocab_size", (double)s->vocab, ALWAYS, INTEGER, true},
         {"model.hidden_size", (double)s->width, ALWAYS, INTEGER, true},
@@ -31,26 +32,30 @@ static void list_model(setting *out, const model_spec *s)
         {"model.num_key_value_heads", (double)a->kv_heads, ALWAYS, INTEGER, true},
         {"model.head_dim", (double)a->head_dim, ALWAYS, INTEGER, true},
         {"model.num_local_experts", (double)s->moe.experts, ALWAYS, INTEGER, true},
-        {"model.intermediate_size", (double)(s->mlp_hidden ? s->mlp_hidden : s->moe.hidden), ALWAYS,
+        {"model.intermediate_size",
+         (double)(s->dense_mlp.expert.hidden ? s->dense_mlp.expert.hidden : s->moe.expert.hidden),
+         ALWAYS, INTEGER, true},
+        {"model.moe_intermediate_size",
+         s->dense_mlp.expert.hidden ? (double)s->moe.expert.hidden : 0, 0, INTEGER, true},
+        {"model.shared_expert_intermediate_size", (double)s->shared_expert.expert.hidden, 0,
          INTEGER, true},
-        {"model.moe_intermediate_size", s->mlp_hidden ? (double)s->moe.hidden : 0, 0, INTEGER,
-         true},
-        {"model.shared_expert_intermediate_size", (double)s->shared_hidden, 0, INTEGER, true},
         {"model.tie_word_embeddings", s->tied, ALWAYS, FLAG, true},
-        {"model.qkv_bias", s->qkv_bias, 0, FLAG, true},
-        {"model.mlp_bias", s->mlp_bias, 0, FLAG, true},
-        {"model.use_qk_norm", s->qk_norm != QK_NORM_NONE, 0, FLAG, true},
+        {"model.qkv_bias", s->attention.qkv_bias, 0, FLAG, true},
+        {"model.mlp_bias", s->dense_mlp.expert.bias, 0, FLAG, true},
+        {"model.use_qk_norm", s->attention.qk_norm != QK_NORM_NONE, 0, FLAG, true},
         {"model.sliding_window", (double)a->window, ALWAYS},
-        {"model.num_experts_per_tok", (double)s->moe.top_k, ALWAYS},
+        {"model.num_experts_per_tok", (double)s->moe.router.top_k, ALWAYS},
         {"model.pad_token_id", (double)s->pad_id, ALWAYS},
         {"model.rms_norm_eps", s->norm_eps, ALWAYS, REAL},
-        {"model.initializer_range", s->init_deviation, ALWAYS, REAL},
-        {"model.rope_theta", s->rope.theta, ALWAYS, REAL},
-        {"model.rope.factor", s->rope.factor, 0, REAL},
-        {"model.rope.low_freq_factor", s->rope.few_turns, 0, REAL},
-        {"model.rope.high_freq_factor", s->rope.many_turns, 0, REAL},
-        {"model.rope.original_max_position_embeddings", (double)s->rope.original_length, 0},
-        {"model.partial_rotary_factor", (double)s->rope.width / (double)a->head_dim, 1, REAL},
+        {"model.initializer_range", s->init_stddev, ALWAYS, REAL},
+        {"model.rope_theta", s->attention.rope.theta, ALWAYS, REAL},
+        {"model.rope.factor", s->attention.rope.factor, 0, REAL},
+        {"model.rope.low_freq_factor", s->attention.rope.low_freq_factor, 0, REAL},
+        {"model.rope.high_freq_factor", s->attention.rope.high_freq_factor, 0, REAL},
+        {"model.rope.original_max_position_embeddings", (double)s->attention.rope.original_length,
+         0},
+        {"model.partial_rotary_factor", (double)s->attention.rope.width / (double)a->head_dim, 1,
+         REAL},
         {"model.attention_multiplier", a->scale, 1 / sqrtf((float)a->head_dim), REAL},
         {"model.attention_dropout", a->dropout, 0, REAL},
         {"model.embedding_multiplier", s->embedding_scale, 1, REAL},
@@ -78,28 +83,30 @@ static void list_encoder(setting *out, const encoder_spec *e)
 {
     static const char *const places[] = {"before", "after_sum", "after_branch"};
     static const char *const kinds[] = {"none", "sine", "learnable", "vocab"};
-    const layer_spec *l = &e->layer;
+    const block_spec *l = &e->block;
+    const attention_spec *a = &l->mixer.attention;
+    const experts_spec ffn = encoder_experts(l);
     const setting all[] = {
         {"num_layers", (double)e->layers, ALWAYS, INTEGER, true},
         {"dim_model", (double)l->width, ALWAYS, INTEGER, true},
-        {"reversible", l->two_streams, ALWAYS, FLAG},
+        {"reversible", l->reversible, ALWAYS, FLAG},
         {"norm_place", 0, ALWAYS, .type = WORD, .word = places[l->norm_place]},
-        {"final_norm", l->closing_norm, ALWAYS, FLAG, true},
-        {"skip_scale", l->skip_scale, ALWAYS, REAL},
-        {"start_gain", e->start_gain, ALWAYS, REAL},
-        {"num_heads", (double)l->attention.heads, ALWAYS},
-        {"causal", !l->attention.bidirectional, ALWAYS, FLAG},
-        {"window", (double)l->attention.window, ALWAYS},
-        {"rotary", l->rope_cols > 0, ALWAYS, FLAG},
-        {"attention_bias", l->qkv_bias, ALWAYS, FLAG, true},
-        {"attention_dropout", typed(l->attention.dropout), ALWAYS, REAL},
-        {"residual_dropout", typed(l->residual_dropout), ALWAYS, REAL},
-        {"activation", 0, ALWAYS, .type = WORD, .word = activation_names[l->activation]},
-        {"hidden", (double)(l->mlp_hidden + l->moe.hidden), ALWAYS, INTEGER, true},
-        {"feedforward_bias", l->mlp_bias, ALWAYS, FLAG, true},
-        {"feedforward_dropout", typed(l->feed_dropout), ALWAYS, REAL},
-        {"number_of_experts", (double)l->moe.experts, ALWAYS, INTEGER, true},
-        {"top_k", (double)l->moe.top_k, ALWAYS},
+        {"final_norm", l->final_norm, ALWAYS, FLAG, true},
+        {"skip_scale", l->residual_scale, ALWAYS, REAL},
+        {"start_gain", e->block.init.deepnorm_gain, ALWAYS, REAL},
+        {"num_heads", (double)a->heads, ALWAYS},
+        {"causal", !a->bidirectional, ALWAYS, FLAG},
+        {"window", (double)a->window, ALWAYS},
+        {"rotary", a->rope.width > 0, ALWAYS, FLAG},
+        {"attention_bias", a->qkv_bias, ALWAYS, FLAG, true},
+        {"attention_dropout", typed(a->dropout), ALWAYS, REAL},
+        {"residual_dropout", typed(l->mixer_dropout), ALWAYS, REAL},
+        {"activation", 0, ALWAYS, .type = WORD, .word = activation_names[ffn.activation]},
+        {"hidden", (double)ffn.hidden, ALWAYS, INTEGER, true},
+        {"feedforward_bias", ffn.bias, ALWAYS, FLAG, true},
+        {"feedforward_dropout", typed(l->ffn_dropout), ALWAYS, REAL},
+        {"number_of_experts", (double)l->ffn.moe.experts, ALWAYS, INTEGER, true},
+        {"top_k", (double)l->ffn.moe.router.top_k, ALWAYS},
         {"positions", 0, ALWAYS, WORD, true, kinds[e->positions.kind]},
         {"seq_len", (double)e->positions.length, ALWAYS, INTEGER, true},
         {"add_class_token", e->positions.class_token, ALWAYS, FLAG, true},
@@ -137,11 +144,12 @@ json_object *encoder_to_json(const encoder_spec *e)
 
 #define DENSE_LAYERS "model.mlp_only_layers"
 
-static void put_layers(json_object *out, const char *key, const model_spec *s, int trait)
+static void put_layers(json_object *out, const char *key, const model_spec *s, int flag)
 {
     json_object *layers = json_object_new_array();
     for (int64_t layer = 0; layer < s->layers; layer++) {
-        if (s->traits[layer] & trait) json_object_array_add(layers, json_object_new_int64(layer));
+        if (s->layer_flags[layer] & flag)
+            json_object_array_add(layers, json_object_new_int64(layer));
     }
     if (json_item_count(layers)) json_object_object_add(out, key, json_object_get(layers));
     json_object_put(layers);
@@ -150,7 +158,7 @@ static void put_layers(json_object *out, const char *key, const model_spec *s, i
 #define STACK "model.stack."
 #define CLASSES "model.num_labels"
 
-static void put_classifier(json_object *out, const model_spec *s)
+void add_classifier_settings(json_object *out, const model_spec *s)
 {
     const image_form *form = &s->image;
     json_object_object_add(out, "model.model_type", json_object_new_string(s->family->model_type));
@@ -173,18 +181,19 @@ static void put_classifier(json_object *out, const model_spec *s)
     }
 }
 
-void model_settings(json_object *out, const model_spec *s)
+void add_language_model_settings(json_object *out, const model_spec *s)
 {
-    if (is_classifier(s)) {
-        put_classifier(out, s);
-        return;
-    }
     setting all[MODEL_SETTINGS];
     list_model(all, s);
     json_object_object_add(out, "model.model_type", json_object_new_string(s->family->model_type));
     put_settings(out, all, MODEL_SETTINGS);
     if (s->moe.experts) put_layers(out, DENSE_LAYERS, s, LAYER_DENSE);
     if (s->attention.window) put_layers(out, "model.full_attention_layers", s, LAYER_NO_WINDOW);
+}
+
+void model_settings(json_object *out, const model_spec *spec)
+{
+    task_config_of(spec->family->task)->add_settings(out, spec);
 }
 
 static bool shapes_by(const setting *all, size_t count, const char *key)

@@ -5,13 +5,18 @@
 
 #include <string.h>
 
-static moiety_status make_room(moiety_model *m, const run_state *from, moiety_error *err)
+static moiety_status allocate_copy(moiety_model *m, const run_state *from, moiety_error *err)
 {
     moiety_status status = state_copy_config(&m->config, from, m->name.text, err);
     if (!status) status = tokenizer_copy(&m->tokenizer, from->tokenizer, err);
     m->record = from->record;
     m->record.manifest = NULL;
     m->record.settings = json_copy(from->record.settings);
+
+    if (!status) status = model_describe(m, err);
+    const param_table *source = from->parts[PART_WEIGHTS]->plan->params;
+    for (int64_t i = 0; !status && i < source->count; i++)
+        param_set_stored_type(&m->params.entries[i], source->entries[i].saved_type);
 
     bool has[PART_COUNT];
     for (state_part part = 0; part < PART_COUNT; part++) has[part] = from->parts[part];
@@ -21,20 +26,20 @@ static moiety_status make_room(moiety_model *m, const run_state *from, moiety_er
 /* `into` is NULL on a rank that only gives. */
 static void gather(const flat_buffer *into, const flat_buffer *from, range recipients)
 {
-    const param_table *c = from->shard_plan->param_table;
+    const param_table *c = from->plan->params;
     for (int64_t i = 0; i < c->count; i++) {
         if (!flat_buffer_has(from, i)) continue;
-        float *to = into ? flat_buffer_slice(into, i, WHOLE).data : NULL;
+        void *to = into ? flat_buffer_slice(into, i, WHOLE).data : NULL;
         for (int64_t rank = recipients.begin; rank < range_end(recipients); rank++)
             flat_buffer_gather_to(from, i, (range){0, param_size(&c->entries[i])}, (int)rank, to);
-        comm_complete(from->shard_plan->mesh.world, "the collecting of a model");
+        comm_complete(from->plan->mesh.world, "the collecting of a model");
     }
 }
 
 moiety_status model_collect(moiety_model **out, const run_state *from, int recipient,
                             int64_t trained_length, int threads, moiety_error *err)
 {
-    const mesh *m = &from->parts[PART_WEIGHTS]->shard_plan->mesh;
+    const mesh *m = &from->parts[PART_WEIGHTS]->plan->mesh;
     moiety_comm *world = m->world;
     const bool to_all = recipient == MOIETY_ALL_RANKS;
     const fenv_t callers = float_mode_pin();
@@ -44,7 +49,7 @@ moiety_status model_collect(moiety_model **out, const run_state *from, int recip
         status = model_begin(out, "the copied model", threads, err);
     if (!status && *out) {
         (*out)->trained_length = trained_length;
-        status = make_room(*out, from, err);
+        status = allocate_copy(*out, from, err);
     }
     float_mode_restore(&callers);
     status = moiety_comm_agree(world, status, err);
@@ -64,18 +69,17 @@ moiety_status moiety_model_copy(moiety_model **out, const moiety_model *m, moiet
 
 int64_t moiety_model_tensor(const moiety_model *m, const char *name, float *values, size_t room)
 {
-    const param_table *c = &m->net.param_table;
+    const param_table *c = &m->params;
     for (state_part part = 0; part < PART_COUNT; part++) {
         const size_t skipped = strlen(names_of(part).prefix);
-        if (!m->parts[part].shard_plan || strncmp(name, names_of(part).prefix, skipped) != 0)
-            continue;
+        if (!m->parts[part].plan || strncmp(name, names_of(part).prefix, skipped) != 0) continue;
         for (int64_t i = 0; i < c->count; i++) {
             if (!flat_buffer_has(&m->parts[part], i) ||
                 strcmp(name + skipped, param_saved_name(c, i).text) != 0)
                 continue;
             const int64_t count = saved_size(c, i);
             const range wanted = {0, room < (size_t)count ? (int64_t)room : count};
-            flat_buffer_gather_to(&m->parts[part], i, wanted, 0, values);
+            flat_buffer_read_floats(&m->parts[part], i, wanted, values);
             return count;
         }
     }

@@ -51,26 +51,26 @@ static moiety_status refuse_empty(const corpus *c, const char *path, moiety_erro
 }
 
 moiety_status moiety_model_evaluate(moiety_model *m, const char *const *data, size_t data_count,
-                                    const char *dtype, int64_t seq_len,
+                                    const char *id_type, int64_t seq_len,
                                     moiety_progress_callback report, void *user,
                                     moiety_evaluation *result, moiety_error *err)
 {
-    const model_spec *spec = &m->net.param_table.spec;
+    const model_spec *spec = &m->params.spec;
     const data_rules rules = {
         &m->tokenizer,
         spec->vocab,
         first_end_id(spec),
-        dtype ? raw_type_named(dtype) : 0,
+        id_type ? raw_type_named(id_type) : 0,
         "--dtype uint16",
         .threads = m->threads ? m->threads : cpu_default_threads(machine_cores())};
-    if (is_classifier(spec)) return model_require_text(m, err);
+    if (task_of(spec)->input != INPUT_TEXT) return model_require_text(m, err);
     if (seq_len < 0)
         return REFUSE(err, "the sequence length is %lld; use 1 or more", (long long)seq_len);
     if (data_count == 0) return REFUSE(err, "there is no data; name a file");
     if (rules.raw_type < 0)
         return REFUSE(err,
                       "the type of the ids in .bin files is given as '%s'; use one of " RAW_TYPES,
-                      dtype);
+                      id_type);
     const fenv_t callers = float_mode_pin();
     corpus c;
     moiety_status status = corpus_open(&c, &(text_list){(char **)data, data_count}, &rules, err);
@@ -92,8 +92,8 @@ moiety_status moiety_model_evaluate_images(moiety_model *m, const char *const *i
                                            void *user, moiety_classification *result,
                                            moiety_error *err)
 {
-    const model_spec *spec = &m->net.param_table.spec;
-    if (!is_classifier(spec))
+    const model_spec *spec = &m->params.spec;
+    if (task_of(spec)->input != INPUT_IMAGES)
         return REFUSE(err,
                       "%s is a language model, and knows no images or labels; evaluate it on text",
                       m->name.text);

@@ -30,13 +30,13 @@ static moiety_status open_cached(moiety_model *m, runner *r, int64_t positions, 
 static void feed(runner *r, int64_t past, const int32_t *ids, int64_t count, bool each,
                  float *logits)
 {
-    const int64_t vocab = r->stack.net->param_table.spec.vocab;
+    const int64_t vocab = r->stage.model->params->spec.vocab;
     for (int64_t done = 0; done < count; done += CHUNK) {
         const int64_t length = min_i64(CHUNK, count - done);
-        batch_clear(&r->passes->batch, past + done);
-        batch_add(&r->passes->batch, length);
-        memcpy(r->passes->batch.ids, ids + done, (size_t)length * sizeof *ids);
-        stack_logits(&r->stack, r->passes, each ? length : done + length == count,
+        batch_clear(&r->microbatches->batch, past + done);
+        batch_add(&r->microbatches->batch, length);
+        memcpy(r->microbatches->batch.ids, ids + done, (size_t)length * sizeof *ids);
+        stage_logits(&r->stage, r->microbatches, each ? length : done + length == count,
                      each ? logits + done * vocab : logits);
     }
 }
@@ -107,7 +107,7 @@ static bool is_end(const model_spec *spec, int32_t id)
 static moiety_status continue_from(generation *g, const int32_t *prompt, int64_t length,
                                    moiety_error *err)
 {
-    const model_spec *spec = &g->model->net.param_table.spec;
+    const model_spec *spec = &g->model->params.spec;
     moiety_status status = MOIETY_OK;
     int32_t id = 0;
     bool held = false;

@@ -18,46 +18,61 @@ moiety_status model_begin(moiety_model **m, const char *name, int threads, moiet
     return cpu_open(&(*m)->dev, threads, NULL, err);
 }
 
-static moiety_status check_fit(const moiety_model *m, const bool has[PART_COUNT], double floats,
+static moiety_status check_fit(const moiety_model *m, double bytes, const char *qualifier,
                                moiety_error *err)
 {
-    double bytes = 0;
-    for (state_part part = 0; part < PART_COUNT; part++)
-        bytes += has[part] ? floats * sizeof(float) : 0;
     const double available = m->dev->memory->available(m->dev);
-    if (bytes > available)
-        return REFUSE(err,
-                      "%s is too big for memory: it takes %s in fp32, and %s is available; "
-                      "free some, or use a larger machine",
-                      m->name.text, text_bytes(bytes).text, text_bytes(available).text);
-    return MOIETY_OK;
+    if (bytes <= available) return MOIETY_OK;
+    return REFUSE(err,
+                  "%s is too big for memory: it takes %s%s, and %s is available; "
+                  "free some, or use a larger machine",
+                  m->name.text, qualifier, text_bytes(bytes).text, text_bytes(available).text);
+}
+
+moiety_status model_describe(moiety_model *m, moiety_error *err)
+{
+    model_spec spec;
+    moiety_status status = config_describe(&m->config, &spec, NULL, err);
+    if (!status)
+        status = check_fit(m, count_parameters(&spec, false) * (double)dtype_size(DTYPE_BF16),
+                           "at least ", err);
+    if (!status) status = param_table_init(&m->params, &spec, err);
+    if (status) return status;
+    if (!m->record.settings) {
+        for (int64_t i = 0; i < m->params.count; i++) m->params.entries[i].frozen = true;
+        return MOIETY_OK;
+    }
+    text_list globs = {0};
+    status = record_freeze(&m->record, &globs, err);
+    if (!status) status = param_table_freeze(&m->params, &globs, err);
+    text_list_clear(&globs);
+    return status;
 }
 
 moiety_status model_allocate(moiety_model *m, const bool has[PART_COUNT], moiety_error *err)
 {
-    model_spec spec;
-    moiety_status status = config_describe(&m->config, &spec, NULL, err);
-    if (status) return status;
-    if ((status = check_fit(m, has, count_parameters(&spec, false), err))) return status;
-    text_list freeze = {0};
-    status = record_freeze(&m->record, &freeze, err);
-    if (!status) status = local_model_init(&m->net, &spec, &freeze, SINGLE_RANK_MESH, err);
-    text_list_clear(&freeze);
-    /* Again with the padding, which is most of a model of tiny tensors. */
-    if (!status) status = check_fit(m, has, (double)m->net.shard_plan.size[WHOLE], err);
+    moiety_status status = local_model_init(&m->local, &m->params, SINGLE_RANK_MESH, err);
+    if (!status) status = shard_plan_init(&m->plan, &m->params, SINGLE_RANK_MESH, err);
+    const double moment_bytes = (double)m->plan.trainable_elements[WHOLE] * sizeof(float);
+    double bytes = 0;
+    for (state_part part = 0; part < PART_COUNT; part++) {
+        if (has[part])
+            bytes += part_is_model(part) ? (double)m->plan.weight_bytes[WHOLE] : moment_bytes;
+    }
+    if (!status) status = check_fit(m, bytes, "", err);
     for (state_part part = 0; !status && part < PART_COUNT; part++) {
         if (has[part])
-            status = flat_buffer_allocate(&m->parts[part], m->dev, &m->net.shard_plan, WHOLE,
+            status = flat_buffer_allocate(&m->parts[part], m->dev, &m->plan, WHOLE,
                                           !part_is_model(part), err);
     }
-    if (!status) local_model_bind(&m->net, &m->parts[PART_WEIGHTS]);
+    if (!status) flat_buffer_bind(&m->parts[PART_WEIGHTS], &m->local);
     return status;
 }
 
 moiety_status model_finish(moiety_model **m, moiety_status status)
 {
     if (!status && *m)
-        tokenizer_require(&(*m)->tokenizer, (*m)->net.param_table.spec.vocab,
+        tokenizer_require(&(*m)->tokenizer, (*m)->params.spec.vocab,
                           "--tokenizer (in C, moiety_model_set_tokenizer)");
     if (!status) return MOIETY_OK;
     moiety_model_free(*m);
@@ -69,7 +84,7 @@ run_state model_state(const moiety_model *m)
 {
     run_state state = {&m->config, &m->tokenizer, .record = m->record};
     for (state_part part = 0; part < PART_COUNT; part++)
-        state.parts[part] = m->parts[part].shard_plan ? &m->parts[part] : NULL;
+        state.parts[part] = m->parts[part].plan ? &m->parts[part] : NULL;
     return state;
 }
 
@@ -82,9 +97,11 @@ static moiety_status read_folder(moiety_model *m, moiety_error *err)
     m->trained_length = json_as_int(json_object_object_get(origin.record.settings, "data.seq_len"));
     tensor_reader reader = {0};
     moiety_status status = config_add_folder(&m->config, folder, err);
-    if (!status) status = model_allocate(m, (bool[PART_COUNT]){[PART_WEIGHTS] = true}, err);
+    if (!status) status = model_describe(m, err);
     if (!status) status = tokenizer_read(&m->tokenizer, folder, err);
-    if (!status) status = reader_open(&reader, folder, PART_WEIGHTS, &m->net.param_table, err);
+    if (!status) status = reader_open(&reader, folder, PART_WEIGHTS, &m->params, err);
+    if (!status) reader_keep_stored_types(&reader, &m->params);
+    if (!status) status = model_allocate(m, (bool[PART_COUNT]){[PART_WEIGHTS] = true}, err);
     if (!status) status = origin_verify(&origin, (verification){0}, err);
     if (!status) status = reader_load(&reader, &m->parts[PART_WEIGHTS], err);
     reader_close(&reader);
@@ -133,7 +150,9 @@ void moiety_model_free(moiety_model *m)
 {
     if (!m) return;
     for (state_part part = 0; part < PART_COUNT; part++) flat_buffer_free(&m->parts[part]);
-    local_model_free(&m->net);
+    shard_plan_free(&m->plan);
+    local_model_free(&m->local);
+    param_table_free(&m->params);
     device_close(m->dev);
     record_free(&m->record);
     tokenizer_free(&m->tokenizer);
@@ -143,17 +162,17 @@ void moiety_model_free(moiety_model *m)
 
 int64_t moiety_model_vocab_size(const moiety_model *m)
 {
-    return is_classifier(&m->net.param_table.spec) ? 0 : m->net.param_table.spec.vocab;
+    return task_of(&m->params.spec)->classifies ? 0 : m->params.spec.vocab;
 }
 
 int64_t moiety_model_class_count(const moiety_model *m)
 {
-    return is_classifier(&m->net.param_table.spec) ? m->net.param_table.spec.vocab : 0;
+    return task_of(&m->params.spec)->classifies ? m->params.spec.vocab : 0;
 }
 
 moiety_status model_require_text(const moiety_model *m, moiety_error *err)
 {
-    if (!moiety_model_class_count(m)) return MOIETY_OK;
+    if (task_of(&m->params.spec)->input == INPUT_TEXT) return MOIETY_OK;
     return REFUSE(err, "%s classifies images, and knows no text; evaluate it on images",
                   m->name.text);
 }
@@ -161,7 +180,7 @@ moiety_status model_require_text(const moiety_model *m, moiety_error *err)
 moiety_status model_open_runner(moiety_model *m, runner *r, runner_limits limits, const char *fix,
                                 moiety_error *err)
 {
-    const moiety_status status = runner_plan(r, &m->net, limits, err);
+    const moiety_status status = runner_plan(r, &m->local, limits, err);
     if (status) return status;
     const double available = m->dev->memory->available(m->dev);
     if ((double)r->worst_bytes > available)

@@ -13,12 +13,20 @@ struct moiety_model {
     flat_buffer parts[PART_COUNT];
     int threads;
     device *dev; /* the CPU */
-    local_model net;
+    param_table params;
+    local_model local;
+    shard_plan plan;
 };
 
-/* A model is made in steps: this; its config, tokenizer and record; model_allocate; its tensors.
- * model_finish ends them, whatever the status, and frees the model after a failure. */
+/* A model is made in steps:
+ *  1. model_begin.
+ *  2. The caller sets its config, tokenizer and record.
+ *  3. model_describe builds the parameter table, in which the caller may then set stored dtypes.
+ * The frozen tensors are those of the record's run or, with no record, all.
+ *  4. model_allocate, after which the caller fills the tensors.
+ *  5. model_finish, whatever the status. It frees the model after a failure. */
 moiety_status model_begin(moiety_model **m, const char *name, int threads, moiety_error *err);
+moiety_status model_describe(moiety_model *m, moiety_error *err);
 moiety_status model_allocate(moiety_model *m, const bool has[PART_COUNT], moiety_error *err);
 moiety_status model_finish(moiety_model **m, moiety_status status);
 

@@ -76,13 +76,13 @@ static void pack_bytes(packer *p, const char *name, const void *bytes, size_t si
 
 static void pack(packer *p, const moiety_model *m, const char *description)
 {
-    const param_table *c = &m->net.param_table;
+    const param_table *c = &m->params;
     for (state_part part = 0; part < PART_COUNT; part++) {
-        for (int64_t i = 0; m->parts[part].shard_plan && i < c->count;
+        for (int64_t i = 0; m->parts[part].plan && i < c->count;
              i = range_end(params_saved_with(c, i))) {
             if (!flat_buffer_has(&m->parts[part], i)) continue;
             float *to = place(p, stored_as(name_in(c, part, i).text, DTYPE_F32, saved_shape(c, i)));
-            if (to) flat_buffer_gather_to(&m->parts[part], i, (range){0, saved_size(c, i)}, 0, to);
+            if (to) flat_buffer_read_floats(&m->parts[part], i, (range){0, saved_size(c, i)}, to);
         }
     }
     for (int i = 0; i < m->tokenizer.file_count; i++) {
@@ -170,7 +170,7 @@ static moiety_status take_description(moiety_model *m, const listing *l, json_ob
 static moiety_status unpack_part(const moiety_model *m, const listing *l, state_part part,
                                  moiety_error *err)
 {
-    const param_table *c = &m->net.param_table;
+    const param_table *c = &m->params;
     for (int64_t i = 0; i < c->count; i++) {
         if (!flat_buffer_has(&m->parts[part], i)) continue;
         const long_name name = name_in(c, part, i);
@@ -218,6 +218,7 @@ static moiety_status unpack(moiety_model *m, const listing *l, moiety_error *err
 
     bool has[PART_COUNT];
     for (state_part part = 0; part < PART_COUNT; part++) has[part] = lists_part(l, part);
+    if (!status) status = model_describe(m, err);
     if (!status) status = model_allocate(m, has, err);
     for (state_part part = 0; !status && part < PART_COUNT; part++) {
         if (has[part]) status = unpack_part(m, l, part, err);

@@ -2,90 +2,148 @@
  * T tokens, Q = heads * head_dim, K = kv_heads * head_dim, D model width. */
 #include "layers/attention.h"
 
-/* The queries' and the keys' columns of a tensor that starts with them. */
-static tensor part_of(const attention_spec *spec, tensor t, int part)
+#include <math.h>
+
+enum { QUERIES, KEYS };
+
+static int64_t q_cols(const attention_spec *spec)
 {
-    const int64_t q_cols = spec->heads * spec->head_dim;
-    return part == 0 ? tensor_cols(t, 0, q_cols)
-                     : tensor_cols(t, q_cols, spec->kv_heads * spec->head_dim);
+    return spec->heads * spec->head_dim;
 }
 
-static norm_params norm_of(const attention_params *p, int part)
+static int64_t k_cols(const attention_spec *spec)
 {
-    return (norm_params){&p->norms[part], .eps = p->norm_eps};
+    return spec->kv_heads * spec->head_dim;
+}
+
+/* Selects the QUERIES or the KEYS of a tensor whose columns start with both. */
+static tensor q_or_k(const attention_spec *spec, tensor t, int which)
+{
+    return which == QUERIES ? tensor_cols(t, 0, q_cols(spec))
+                            : tensor_cols(t, q_cols(spec), k_cols(spec));
+}
+
+/* As xFormers does it: Xavier's rule, and under DeepNorm the value rows at DeepNorm's gain. */
+static initializer fused_qkv_initializer(init_scheme scheme, const attention_spec *spec,
+                                         int64_t width)
+{
+    if (!scheme.by_fan_in) return (initializer){INIT_NORMAL, scheme.stddev};
+    return (initializer){
+        .kind = INIT_NORMAL,
+        .stddev = sqrt(0.5 / (double)width),
+        .scaled_rows = {q_cols(spec) + k_cols(spec), scheme.deepnorm_gain == 0 ? 0 : k_cols(spec)},
+        .row_factor = scheme.deepnorm_gain * sqrt(2)};
+}
+
+attention_params attention_declare(param_scope scope, const attention_spec *spec, int64_t width,
+                                   float norm_eps)
+{
+    scope = scope_named(scope, "self_attn.");
+    const int64_t q = q_cols(spec), k = k_cols(spec);
+    const initializer fused_init = fused_qkv_initializer(scope.init, spec, width);
+    const linear_spec fused = {
+        {"qkv_proj"}, {q + 2 * k}, width, spec->qkv_bias, .init = &fused_init};
+    const linear_spec separate = {{"q_proj", "k_proj", "v_proj"}, {q, k, k}, width, spec->qkv_bias};
+    attention_params p = {.qkv = linear_declare(scope, spec->fused_qkv ? fused : separate)};
+    if (spec->qk_norm != QK_NORM_NONE) {
+        const norm_spec rms = {RMS_NORM, norm_eps};
+        const bool each_head = spec->qk_norm == QK_NORM_EACH_HEAD;
+        p.qk_norms[QUERIES] = norm_declare(scope, "q_norm", rms, each_head ? spec->head_dim : q);
+        p.qk_norms[KEYS] = norm_declare(scope, "k_norm", rms, each_head ? spec->head_dim : k);
+    }
+    p.out = linear_declare(scope, (linear_spec){{"o_proj"}, {width}, q, spec->out_bias});
+    return p;
+}
+
+/* Stores new keys (column 0) or values (column K) in the KV cache, and returns all so far. */
+static tensor append_to_cache(const context *cx, tensor kv_cache, int64_t past, int64_t column,
+                              tensor fresh)
+{
+    const tensor all = tensor_cols(tensor_rows(kv_cache, 0, past + fresh.rows), column, fresh.cols);
+    MEMORY(cx, copy, tensor_rows(all, past, fresh.rows), fresh);
+    return all;
 }
 
 void attention_forward(const context *cx, const attention_spec *spec, const attention_params *p,
-                       const sequences *s, tensor cache, tensor x, tensor skip, tensor y,
-                       attention_saved *saved)
+                       const attention_cache *cache, const sequences *s, tensor x, tensor residual,
+                       tensor y, attention_saved *saved)
 {
-    const int64_t tokens = x.rows;
-    const int64_t q_cols = spec->heads * spec->head_dim, k_cols = spec->kv_heads * spec->head_dim;
-    const tensor qkv = alloc_tensor(cx->keep, tokens, q_cols + 2 * k_cols);
+    const int64_t tokens = x.rows, q = q_cols(spec), k = k_cols(spec);
+    const bool has_norms = spec->qk_norm != QK_NORM_NONE;
+    const tensor qkv = alloc_tensor(cx->activations, tokens, q + 2 * k);
     profile_section(cx->dev, SECTION_PROJECTIONS);
-    COMPUTE(cx, linear, qkv, all_rows(x), p->qkv, NO_TENSOR); /* [T,Q+2K] */
-    const tensor qk = p->norms ? alloc_tensor(cx->keep, tokens, q_cols + k_cols)
-                               : tensor_cols(qkv, 0, q_cols + k_cols);
-    for (int i = 0; p->norms && i < 2; i++)
-        norm_forward(cx, norm_of(p, i), part_of(spec, qkv, i), part_of(spec, qk, i),
-                     &saved->norms[i]);
+    linear_forward(cx, dense(&p->qkv), all_rows(x), NO_TENSOR, qkv); /* [T,Q+2K] */
+    const tensor qk =
+        has_norms ? alloc_tensor(cx->activations, tokens, q + k) : tensor_cols(qkv, 0, q + k);
+    for (int i = QUERIES; has_norms && i <= KEYS; i++)
+        norm_forward(cx, p->qk_norms[i], q_or_k(spec, qkv, i), q_or_k(spec, qk, i),
+                     &saved->qk_norms[i]);
     profile_section(cx->dev, SECTION_ATTENTION);
-    if (s->angles.cols) COMPUTE(cx, apply_rope, qk, spec->head_dim, s->angles, s->positions, false);
+    if (spec->rope.width)
+        COMPUTE(cx, apply_rope, qk, spec->head_dim, cache->rope_table, s->positions, false);
 
-    tensor kv[] = {part_of(spec, qk, 1), tensor_cols(qkv, q_cols + k_cols, k_cols)};
-    for (int64_t i = 0; cache.data && i < 2; i++) {
-        const tensor all = tensor_cols(tensor_rows(cache, 0, s->past + tokens), i * k_cols, k_cols);
-        MOVE(cx, copy, tensor_rows(all, s->past, tokens), kv[i]);
-        kv[i] = all;
+    tensor keys = q_or_k(spec, qk, KEYS), values = tensor_cols(qkv, q + k, k);
+    if (cache->kv_cache.data) {
+        keys = append_to_cache(cx, cache->kv_cache, s->past, 0, keys);
+        values = append_to_cache(cx, cache->kv_cache, s->past, k, values);
     }
-    const tensor out = alloc_tensor(cx->keep, tokens, q_cols);
-    const tensor stats = alloc_tensor(cx->keep, tokens, 2 * spec->heads);
+    const tensor out = alloc_tensor(cx->activations, tokens, q);
+    const tensor stats = alloc_tensor(cx->activations, tokens, 2 * spec->heads);
     saved->x = x;
-    saved->problem = (attention_problem){spec->heads,
-                                         spec->kv_heads,
-                                         spec->head_dim,
-                                         spec->window,
-                                         s->count,
-                                         s->starts,
-                                         s->past,
-                                         part_of(spec, qk, 0),
-                                         kv[0],
-                                         kv[1],
-                                         out,
-                                         stats,
-                                         spec->scale,
-                                         spec->bidirectional,
-                                         s->real_places,
-                                         spec->dropout,
-                                         rng_for(cx, SITE_PROBABILITIES)};
+    saved->problem = (attention_problem){.heads = spec->heads,
+                                         .kv_heads = spec->kv_heads,
+                                         .head_dim = spec->head_dim,
+                                         .window = spec->window,
+                                         .sequences = s->count,
+                                         .starts = s->starts,
+                                         .past = s->past,
+                                         .q = q_or_k(spec, qk, QUERIES),
+                                         .k = keys,
+                                         .v = values,
+                                         .out = out,
+                                         .stats = stats,
+                                         .scale = spec->scale,
+                                         .bidirectional = spec->bidirectional,
+                                         .key_padding_mask = s->unpadded_index,
+                                         .dropout = spec->dropout,
+                                         .keys = rng_for(cx, RNG_ATTENTION_DROPOUT)};
     COMPUTE(cx, attention, &saved->problem); /* [T,Q] */
     profile_section(cx->dev, SECTION_PROJECTIONS);
-    COMPUTE(cx, linear, y, all_rows(out), p->out, skip); /* [T,D] */
+    linear_forward(cx, dense(&p->out), all_rows(out), residual, y); /* [T,D] */
 }
 
 void attention_backward(const context *cx, const attention_spec *spec, const attention_params *p,
-                        const sequences *s, const attention_saved *saved, tensor dy, tensor dx)
+                        const attention_cache *cache, const sequences *s,
+                        const attention_saved *saved, tensor dy, tensor dx)
 {
-    const size_t mark = cx->work->used;
-    const attention_problem *problem = &saved->problem;
-    const int64_t q_cols = problem->q.cols, k_cols = problem->k.cols;
-    const tensor dout = alloc_tensor(cx->work, dy.rows, q_cols);
-    const tensor dqkv = alloc_tensor(cx->work, dy.rows, q_cols + 2 * k_cols);
-    const tensor dqk = p->norms ? alloc_tensor(cx->work, dy.rows, q_cols + k_cols)
-                                : tensor_cols(dqkv, 0, q_cols + k_cols);
+    const size_t mark = cx->scratch->used;
+    const int64_t tokens = dy.rows, q = q_cols(spec), k = k_cols(spec);
+    const bool has_norms = spec->qk_norm != QK_NORM_NONE;
+    const tensor dout = alloc_tensor(cx->scratch, tokens, q);
+    const tensor dqkv = alloc_tensor(cx->scratch, tokens, q + 2 * k);
+    const tensor dqk =
+        has_norms ? alloc_tensor(cx->scratch, tokens, q + k) : tensor_cols(dqkv, 0, q + k);
 
     profile_section(cx->dev, SECTION_PROJECTIONS);
-    put_gradients(cx, p->out, all_rows(dy), all_rows(problem->out), p->fills_sinks);
-    COMPUTE(cx, linear_backward, dout, all_rows(dy), p->out);
+    linear_backward(cx, &p->out, dy, saved->problem.out, dout);
     profile_section(cx->dev, SECTION_ATTENTION);
-    COMPUTE(cx, attention_backward, problem, dout, part_of(spec, dqk, 0), part_of(spec, dqk, 1),
-            tensor_cols(dqkv, q_cols + k_cols, k_cols));
-    if (s->angles.cols) COMPUTE(cx, apply_rope, dqk, spec->head_dim, s->angles, s->positions, true);
-    for (int i = 0; p->norms && i < 2; i++)
-        norm_backward(cx, norm_of(p, i), &saved->norms[i], part_of(spec, dqk, i), NO_TENSOR,
-                      part_of(spec, dqkv, i));
+    COMPUTE(cx, attention_backward, &saved->problem, dout, q_or_k(spec, dqk, QUERIES),
+            q_or_k(spec, dqk, KEYS), tensor_cols(dqkv, q + k, k));
+    if (spec->rope.width)
+        COMPUTE(cx, apply_rope, dqk, spec->head_dim, cache->rope_table, s->positions, true);
+    for (int i = QUERIES; has_norms && i <= KEYS; i++)
+        norm_backward(cx, p->qk_norms[i], &saved->qk_norms[i], q_or_k(spec, dqk, i), NO_TENSOR,
+                      q_or_k(spec, dqkv, i));
     profile_section(cx->dev, SECTION_PROJECTIONS);
-    put_gradients(cx, p->qkv, all_rows(dqkv), all_rows(saved->x), p->fills_sinks);
-    COMPUTE(cx, linear_backward, dx, all_rows(dqkv), p->qkv);
-    cx->work->used = mark;
+    linear_backward(cx, &p->qkv, dqkv, saved->x, dx);
+    cx->scratch->used = mark;
+}
+
+double attention_multiply_adds(const attention_spec *spec, int64_t width, int64_t length)
+{
+    /* Twice the mean number of keys that a query sees: once for the scores, once for the values. */
+    const int64_t keys =
+        (1 + spec->bidirectional) * (spec->window ? min_i64(2 * spec->window, length) : length);
+    const double projections = 2 * (double)width * (double)(spec->heads + spec->kv_heads);
+    return (double)spec->head_dim * (projections + (double)(spec->heads * keys));
 }

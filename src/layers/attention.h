@@ -1,53 +1,54 @@
-/* Grouped-query self-attention, causal or not, with or without rotary positions. */
+/* Grouped-query self-attention, causal or bidirectional, with optional RoPE and QK norm. */
 #pragma once
 
+#include "layers/linear.h"
 #include "layers/norm.h"
+#include "layers/rope.h"
+#include "layers/sequences.h"
+
+typedef enum { QK_NORM_NONE, QK_NORM_EACH_HEAD, QK_NORM_ALL_HEADS } qk_norm_kind;
 
 typedef struct {
     int64_t heads, kv_heads, head_dim;
-    int64_t window; /* 0: none */
+    int64_t window; /* of sliding-window attention; 0: full attention */
     float scale;    /* of the scores */
     bool bidirectional;
-    float dropout; /* of the probabilities */
+    float dropout; /* of the attention probabilities */
+    rope_spec rope;
+    qk_norm_kind qk_norm; /* an RMSNorm of the queries and keys, before RoPE */
+    bool fused_qkv;       /* the three projections are stored as one tensor */
+    bool qkv_bias, out_bias;
 } attention_spec;
 
 typedef struct {
-    matrices qkv, out;   /* the first gives queries, keys and values, in that order */
-    const weight *norms; /* [2]: the gains of queries and of keys, before they turn; or NULL */
-    float norm_eps;
-    bool fills_sinks; /* as for put_gradients */
+    linear_params qkv, out;
+    norm_params qk_norms[2]; /* of the queries and of the keys */
 } attention_params;
 
-/* How a micro-batch's rows form sequences. */
+/* What an attention layer keeps from one micro-batch to the next. */
 typedef struct {
-    int64_t count, past;
-    const int32_t *starts;    /* host, [count + 1] */
-    const int32_t *positions; /* of each row */
-    tensor angles;            /* from rope_fill; with no columns, nothing turns */
-
-    /* Unless NULL, some rows are padding. These are the others, and each row's place among those or
-     * NO_ROW. */
-    const int32_t *real_rows, *real_places;
-    int64_t real_count;
-} sequences;
+    tensor rope_table; /* [positions, rope_cols] */
+    tensor kv_cache;   /* [positions, 2 * kv_heads * head_dim] in decoding, or else NO_TENSOR */
+} attention_cache;
 
 typedef struct {
     tensor x;
-    norm_saved norms[2];
+    norm_saved qk_norms[2];
     attention_problem problem;
 } attention_saved;
 
-/* Columns of a key-value cache. */
-static inline int64_t attention_cache_cols(const attention_spec *spec)
-{
-    return 2 * spec->kv_heads * spec->head_dim;
-}
+attention_params attention_declare(param_scope scope, const attention_spec *spec, int64_t width,
+                                   float norm_eps);
 
-/* y = attention(x) + skip. With a `cache`, which may be none, the new keys and values are stored
- * after its first `past` rows, and all of those are attended to; there is then no backward pass. */
+/* y = attention(x) + residual. With a KV cache, it appends the new keys and values after the first
+ * `s->past` rows and attends to all of them. There is then no backward pass. */
 void attention_forward(const context *cx, const attention_spec *spec, const attention_params *p,
-                       const sequences *s, tensor cache, tensor x, tensor skip, tensor y,
-                       attention_saved *saved);
+                       const attention_cache *cache, const sequences *s, tensor x, tensor residual,
+                       tensor y, attention_saved *saved);
 
 void attention_backward(const context *cx, const attention_spec *spec, const attention_params *p,
-                        const sequences *s, const attention_saved *saved, tensor dy, tensor dx);
+                        const attention_cache *cache, const sequences *s,
+                        const attention_saved *saved, tensor dy, tensor dx);
+
+/* Counts a token's multiply-adds in the forward pass, in sequences of this length. */
+double attention_multiply_adds(const attention_spec *spec, int64_t width, int64_t length);

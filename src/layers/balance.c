@@ -1,7 +1,7 @@
-/* Losses that push a router to use its experts evenly. */
+/* The auxiliary load-balancing losses. */
 #include "layers/balance.h"
 
-static double fraction(const balance *b, const int32_t *counts, int64_t expert)
+static double fraction(const balance_loss *b, const int32_t *counts, int64_t expert)
 {
     switch (b->kind) {
     case BALANCE_LAYER:
@@ -14,24 +14,24 @@ static double fraction(const balance *b, const int32_t *counts, int64_t expert)
     return 0;
 }
 
-static bool acts(const balance *b)
+static bool is_active(const balance_loss *b)
 {
     return b->kind != BALANCE_NONE && b->kind != BALANCE_BIAS && b->tokens > 0;
 }
 
-double balance_slope(const balance *b, const int32_t *counts, int64_t expert)
+double balance_derivative(const balance_loss *b, const int32_t *counts, int64_t expert)
 {
-    if (!acts(b)) return 0;
+    if (!is_active(b)) return 0;
     return (double)b->experts * fraction(b, counts, expert) / (double)(b->tokens * b->layers);
 }
 
-double balance_layer(const balance *b, expert_load load, float *aux_loss_grad)
+double balance_layer_loss(const balance_loss *b, router_stats stats, float *dprob_sums)
 {
     double loss = 0;
     for (int64_t e = 0; e < b->experts; e++) {
-        const double slope = balance_slope(b, load.counts, e);
-        aux_loss_grad[e] = (float)(b->weight * slope);
-        if (acts(b)) loss += slope * load.prob_sums[e];
+        const double derivative = balance_derivative(b, stats.counts, e);
+        dprob_sums[e] = (float)(b->weight * derivative);
+        if (is_active(b)) loss += derivative * stats.prob_sums[e];
     }
     return loss;
 }

@@ -1,31 +1,33 @@
-/* Pushing a router to use its experts evenly. Each loss is E * sum_e f_e * P_e, where P_e is an
- * expert's mean probability and f_e, which has no gradient, comes from counts of choices, dropped
- * or not. */
+/* The auxiliary load-balancing losses. Each is E * sum_e f_e * P_e. P_e is an expert's mean routing
+ * probability. f_e has no gradient, and is the expert's fraction of the assignments, dropped or
+ * not.
+ */
 #pragma once
 
 #include "layers/router.h"
 
 /* The choices of router.balance and Python's BALANCE_KINDS name these in the same order. */
 typedef enum {
-    BALANCE_LAYER,        /* each layer by itself, then the mean: 1 when balanced */
-    BALANCE_FIRST_CHOICE, /* likewise, counting only each token's best expert */
+    BALANCE_LAYER,        /* the mean of each layer's own loss: 1 when balanced */
+    BALANCE_FIRST_CHOICE, /* the same, but f_e counts only each token's top-1 expert */
     BALANCE_POOLED, /* transformers' loss, over all layers' tokens at once: top_k when balanced */
-    BALANCE_BIAS,   /* no loss: the selection biases are nudged instead */
+    BALANCE_BIAS,   /* no loss: the selection biases are updated instead */
     BALANCE_NONE,
 } balance_kind;
 
-/* One micro-batch's balance loss. */
+/* One micro-batch's load-balancing loss. */
 typedef struct {
     balance_kind kind;
     int64_t layers; /* that have a router */
     int64_t experts, top_k, tokens;
-    const int64_t *pooled_counts; /* [experts], summed over all layers */
-    double weight;                /* of the loss in the objective */
-} balance;
+    const int64_t *pooled_counts; /* [experts]: assignments, summed over all layers */
+    double weight;                /* of this loss in the objective */
+} balance_loss;
 
-/* What a layer's term of the loss, unweighted, grows by with a token's probability of an expert. */
-double balance_slope(const balance *b, const int32_t *counts, int64_t expert);
+/* Returns the derivative of the unweighted loss by one token's probability of `expert`, in the
+ * layer that has these router_stats `counts`. */
+double balance_derivative(const balance_loss *b, const int32_t *counts, int64_t expert);
 
-/* Returns one layer's term of the loss, unweighted, and writes the weighted gradient that each of
- * its tokens' probabilities gets to `pressure` [experts]. */
-double balance_layer(const balance *b, expert_load load, float *aux_loss_grad);
+/* Returns one layer's term of the unweighted loss. Writes the gradient of the weighted loss with
+ * respect to `stats.prob_sums` to `dprob_sums`. */
+double balance_layer_loss(const balance_loss *b, router_stats stats, float *dprob_sums);

@@ -1,10 +1,11 @@
-/* Tutel's cosine gate: logits[t][e] = min(exp(temperature), 100) * cos(u[t], anchors[e]). */
+/* Tutel's cosine gate: logits[t][e] = min(exp(temperature), 100) * cos(u[t], anchors[e]), where u
+ * is a projection of the tokens. Only the PyTorch layer offers it. */
 #pragma once
 
 #include "layers/context.h"
 
 typedef struct {
-    const weight *anchors;     /* [E,P] */
+    const weight *anchors;     /* [E,P], in fp32 */
     const weight *temperature; /* one number */
 } cosine_params;
 

@@ -1,143 +1,133 @@
-/* Experts. R rows sorted by expert, D model width, F hidden width. */
+/* The experts' arithmetic. R rows sorted by expert, D model width, F intermediate size.
+ *
+ * The gate scales an expert's hidden values and not its output. The mathematics is the same, and
+ * backward then needs only the up projection's result. */
 #include "layers/experts.h"
 
-#include "base/range.h"
-
-/* A run of the experts, and their rows. */
-typedef struct {
-    const experts_params *p;
-    expert_rows all;
-    bool apart; /* the micro-batches, so that the result is exact */
-    range experts, rows;
-    row_rng keys;
-} turn;
-
-static turn take_turn(const context *cx, const experts_params *p, expert_rows rows, pacer *pace,
-                      int number)
+experts_params experts_declare(param_scope scope, const experts_spec *spec, int64_t width)
 {
-    turn t = {p,        rows, rows.sources > 1 && !cx->mode.inexact, {0, p->count}, {0, rows.count},
-              rows.keys};
-    if (pace) pace->needs(pace, number);
-    if (!pace || pace->turns == 1) return t;
-    t.experts = range_part(p->count, pace->turns, number);
-    const row_span first = rows.spans[t.experts.begin], last = rows.spans[range_end(t.experts) - 1];
-    t.rows = (range){first.begin, last.begin + last.count - first.begin};
-    if (t.keys.made) t.keys.made += first.begin;
-    return t;
+    const int64_t hidden = spec->hidden;
+    const linear_spec gated = {{"gate_proj", "up_proj"},
+                               {hidden, hidden},
+                               width,
+                               spec->bias,
+                               .stacked_name = "gate_up_proj"};
+    const linear_spec ungated = {
+        {"up_proj"}, {hidden}, width, spec->bias, .stacked_name = "up_proj"};
+    const linear_spec down = {
+        {"down_proj"}, {width}, hidden, spec->bias, .stacked_name = "down_proj"};
+    experts_params p = {.up = linear_declare(scope, up_parts(spec) == 2 ? gated : ungated)};
+    p.down = linear_declare(scope, down);
+    return p;
 }
 
-static tensor rows_of(const turn *t, tensor x)
+static tensor chunk_rows(const expert_chunk *chunk, tensor t)
 {
-    return tensor_rows(x, t->rows.begin, t->rows.count);
+    return chunk ? tensor_rows(t, chunk->rows.begin, chunk->rows.count) : t;
 }
 
-static const float *gates_of(const turn *t)
+static int64_t first_row(const expert_chunk *chunk)
 {
-    return t->all.gate ? t->all.gate + t->rows.begin : NULL;
+    return chunk ? chunk->rows.begin : 0;
 }
 
-enum { ALL_SOURCES = -1 };
-
-/* Only a GPU's products depend on the segments, and there all experts have one turn. */
-static matrices matrices_of(const turn *t, const weight *weights, const weight *biases, int parts,
-                            int source)
+static const float *chunk_gates(const expert_chunk *chunk, const expert_rows *rows)
 {
-    const int64_t first = t->experts.begin;
-    const row_span *spans = t->apart && source != ALL_SOURCES
-                                ? t->all.segments + (int64_t)source * t->p->count
-                                : t->all.spans;
-    const bool segmented = t->apart && source == ALL_SOURCES && t->experts.count == t->p->count;
-    return (matrices){weights + first * parts,
-                      parts,
-                      (int)t->experts.count,
-                      spans ? spans + first : NULL,
-                      biases ? biases + first * parts : NULL,
-                      .segments = segmented ? t->all.segments : NULL,
-                      segmented ? t->all.sources : 1};
+    return rows->gates ? rows->gates + first_row(chunk) : NULL;
 }
 
-static int up_parts(const experts_params *p)
+static void hidden_dropout(const context *cx, const experts_spec *spec, const expert_chunk *chunk,
+                           const expert_rows *rows, tensor hidden)
 {
-    return p->activation == ACTIVATION_SWIGLU ? 2 : 1;
+    row_rng rng = rows->rng;
+    if (rng.made) rng.made += first_row(chunk);
+    dropout_in_place(cx, chunk_rows(chunk, hidden), spec->dropout, rng);
 }
 
-static matrices up_of(const turn *t, int source)
+static linear_call up_call(const experts_params *p, const expert_chunk *chunk)
 {
-    return matrices_of(t, t->p->up, t->p->up_bias, up_parts(t->p), source);
+    return (linear_call){&p->up, chunk};
 }
 
-/* The gate is in the hidden values already, and has yet to reach the bias. */
-static matrices down_of(const turn *t, int source)
+/* The hidden values include the gate already, so only the bias is still to be scaled by it. */
+static linear_call down_call(const experts_params *p, const expert_chunk *chunk,
+                             const expert_rows *rows)
 {
-    matrices w = matrices_of(t, t->p->down, t->p->down_bias, 1, source);
-    w.bias_gate = t->all.gate;
-    return w;
+    return (linear_call){&p->down, chunk, .bias_scale = rows->gates};
 }
 
-void experts_forward(const context *cx, const experts_params *p, expert_rows rows, tensor skip,
-                     tensor y, pacer *pace, experts_saved *saved)
+experts_saved experts_begin_forward(const context *cx, const experts_spec *spec, expert_rows rows)
 {
-    const int64_t width = p->down->value.cols;
-    const tensor pre = alloc_gemm_activation(cx, cx->keep, rows.count, up_parts(p) * width);
-    const size_t mark = cx->work->used;
-    const tensor hidden =
-        y.data ? alloc_gemm_activation(cx, cx->work, rows.count, width) : NO_TENSOR;
-    *saved = (experts_saved){rows, pre};
-    for (int number = 0; number < (pace ? pace->turns : 1); number++) {
-        const turn t = take_turn(cx, p, rows, pace, number);
-        profile_section(cx->dev, SECTION_EXPERTS_FORWARD);
-        COMPUTE(cx, linear, pre, rows.x, up_of(&t, ALL_SOURCES), NO_TENSOR); /* [R,2F] or [R,F] */
-        if (!y.data) continue;
-
-        profile_section(cx->dev, SECTION_ACTIVATION);
-        COMPUTE(cx, activate, p->activation, rows_of(&t, hidden), rows_of(&t, pre),
-                gates_of(&t)); /* [R,F] */
-        drop_out(cx, rows_of(&t, hidden), p->dropout, t.keys);
-        profile_section(cx->dev, SECTION_EXPERTS_FORWARD);
-        COMPUTE(cx, linear, y, all_rows(hidden), down_of(&t, ALL_SOURCES), skip); /* [R,D] */
-        if (pace) pace->has_done(pace, number);
-    }
-    cx->work->used = mark;
+    return (experts_saved){rows, alloc_gemm_activation(cx, cx->activations, rows.count,
+                                                       up_parts(spec) * spec->hidden)};
 }
 
-/* dgate += dy . bias, for which a bias serves as a matrix with one output. */
-static void gate_through_bias(const context *cx, const turn *t, indexed_rows dy, tensor dgate)
+void experts_forward(const context *cx, const experts_spec *spec, const experts_params *p,
+                     const expert_chunk *chunk, const experts_saved *saved, tensor residual,
+                     tensor y)
 {
-    const size_t mark = cx->work->used;
-    const tensor along = alloc_tensor(cx->work, dgate.rows, 1);
-    COMPUTE(cx, linear, along, dy, matrices_of(t, t->p->down_bias, NULL, 1, ALL_SOURCES),
-            NO_TENSOR);
-    COMPUTE(cx, scale, rows_of(t, dgate), rows_of(t, along), 1, rows_of(t, dgate));
-    cx->work->used = mark;
+    const expert_rows *rows = &saved->rows;
+    profile_section(cx->dev, SECTION_EXPERTS_FORWARD);
+    linear_forward(cx, up_call(p, chunk), rows->x, NO_TENSOR, saved->pre); /* [R,2F] or [R,F] */
+    if (!y.data) return;
+
+    const size_t mark = cx->scratch->used;
+    const tensor hidden = alloc_gemm_activation(cx, cx->scratch, rows->count, spec->hidden);
+    profile_section(cx->dev, SECTION_ACTIVATION);
+    COMPUTE(cx, activate, spec->activation, chunk_rows(chunk, hidden),
+            chunk_rows(chunk, saved->pre), chunk_gates(chunk, rows)); /* [R,F] */
+    hidden_dropout(cx, spec, chunk, rows, hidden);
+    profile_section(cx->dev, SECTION_EXPERTS_FORWARD);
+    linear_forward(cx, down_call(p, chunk, rows), all_rows(hidden), residual, y); /* [R,D] */
+    cx->scratch->used = mark;
 }
 
-void experts_backward(const context *cx, const experts_params *p, const experts_saved *saved,
-                      indexed_rows dy, tensor dx, float *dgate, pacer *pace)
+experts_grad_scratch experts_begin_backward(const context *cx, const experts_spec *spec,
+                                            const experts_saved *saved)
 {
-    const expert_rows rows = saved->rows;
-    const size_t mark = cx->work->used;
-    const tensor hidden = alloc_gemm_activation(cx, cx->work, rows.count, p->down->value.cols);
-    const tensor dpre = alloc_gemm_activation(cx, cx->work, rows.count, saved->pre.cols);
-    for (int number = 0; number < (pace ? pace->turns : 1); number++) {
-        const turn t = take_turn(cx, p, rows, pace, number);
-        profile_section(cx->dev, SECTION_EXPERTS_BACKWARD);
-        COMPUTE(cx, linear_backward, hidden, dy, down_of(&t, ALL_SOURCES));
-        profile_section(cx->dev, SECTION_ACTIVATION);
-        drop_out(cx, rows_of(&t, hidden), p->dropout, t.keys);
-        COMPUTE(cx, activate_backward, p->activation, rows_of(&t, dpre),
-                dgate ? dgate + t.rows.begin : NULL, rows_of(&t, hidden), rows_of(&t, saved->pre),
-                gates_of(&t));
-        drop_out(cx, rows_of(&t, hidden), p->dropout, t.keys); /* now the forward value */
-        profile_section(cx->dev, SECTION_EXPERTS_BACKWARD);
-        if (dgate && p->down_bias) gate_through_bias(cx, &t, dy, tensor_at(dgate, rows.count, 1));
-        COMPUTE(cx, linear_backward, dx, all_rows(dpre), up_of(&t, ALL_SOURCES));
-        if (pace) pace->has_done(pace, number);
+    const int64_t rows = saved->rows.count;
+    const tensor hidden = alloc_gemm_activation(cx, cx->scratch, rows, spec->hidden);
+    return (experts_grad_scratch){hidden,
+                                  alloc_gemm_activation(cx, cx->scratch, rows, saved->pre.cols)};
+}
 
-        profile_section(cx->dev, SECTION_EXPERTS_GRADIENTS);
-        for (int source = 0; source < (t.apart ? rows.sources : 1); source++) {
-            put_gradients(cx, down_of(&t, source), dy, all_rows(hidden), p->fills_sinks);
-            put_gradients(cx, up_of(&t, source), all_rows(dpre), rows.x, p->fills_sinks);
-        }
-    }
-    cx->work->used = mark;
+/* dgates += dy . bias, computed as a linear layer with one output whose weight is the down bias. */
+static void add_gate_grad_from_bias(const context *cx, const experts_params *p,
+                                    const expert_chunk *chunk, indexed_rows dy, tensor dgates)
+{
+    const size_t mark = cx->scratch->used;
+    const linear_params bias_as_weight = {.weights = p->down.biases, .parts = 1};
+    const tensor dots = alloc_tensor(cx->scratch, dgates.rows, 1);
+    linear_forward(cx, (linear_call){&bias_as_weight, chunk}, dy, NO_TENSOR, dots);
+    add_in_place(cx, chunk_rows(chunk, dgates), chunk_rows(chunk, dots));
+    cx->scratch->used = mark;
+}
+
+void experts_input_grads(const context *cx, const experts_spec *spec, const experts_params *p,
+                         const expert_chunk *chunk, const experts_saved *saved,
+                         experts_grad_scratch scratch, indexed_rows dy, tensor dx, float *dgates)
+{
+    const expert_rows *rows = &saved->rows;
+    /* `scratch.hidden` first holds its gradient, which activate_backward replaces with its value.
+     */
+    profile_section(cx->dev, SECTION_EXPERTS_BACKWARD);
+    linear_input_grad(cx, down_call(p, chunk, rows), dy, scratch.hidden); /* [R,F] */
+    profile_section(cx->dev, SECTION_ACTIVATION);
+    hidden_dropout(cx, spec, chunk, rows, scratch.hidden);
+    COMPUTE(cx, activate_backward, spec->activation, chunk_rows(chunk, scratch.dpre),
+            dgates ? dgates + first_row(chunk) : NULL, chunk_rows(chunk, scratch.hidden),
+            chunk_rows(chunk, saved->pre), chunk_gates(chunk, rows));
+    hidden_dropout(cx, spec, chunk, rows, scratch.hidden);
+    profile_section(cx->dev, SECTION_EXPERTS_BACKWARD);
+    if (dgates && p->down.biases)
+        add_gate_grad_from_bias(cx, p, chunk, dy, tensor_at(dgates, rows->count, 1));
+    linear_input_grad(cx, up_call(p, chunk), all_rows(scratch.dpre), dx); /* [R,D] */
+}
+
+void experts_param_grads(const context *cx, const experts_params *p, const expert_chunk *chunk,
+                         const experts_saved *saved, experts_grad_scratch scratch, indexed_rows dy)
+{
+    profile_section(cx->dev, SECTION_EXPERTS_GRADIENTS);
+    linear_param_grads(cx, down_call(p, chunk, &saved->rows), dy, all_rows(scratch.hidden));
+    linear_param_grads(cx, up_call(p, chunk), all_rows(scratch.dpre), saved->rows.x);
 }

@@ -1,41 +1,74 @@
-/* Experts of two products each, applied to rows that are sorted by expert. */
+/* The experts' arithmetic: an up projection, an activation and a down projection, on rows that are
+ * sorted by expert. A dense MLP is one expert that takes every row.
+ *
+ * Each function that takes a `chunk` computes only the rows of that chunk's experts, within tensors
+ * that have all rows. A NULL chunk stands for a dense MLP. */
 #pragma once
 
-#include "layers/context.h"
-#include "layers/pacer.h"
+#include "layers/linear.h"
 
 typedef struct {
-    int count;
+    int64_t hidden; /* an expert's intermediate size */
     activation activation;
-    const weight *up;   /* [count], or for SwiGLU [count][2]: what goes through SiLU comes first */
-    const weight *down; /* [count] */
-    const weight *up_bias, *down_bias; /* likewise, or NULL */
-    bool fills_sinks;                  /* as for put_gradients; only if the mode is inexact */
-    float dropout;                     /* of the hidden values */
+    bool bias;
+    float dropout; /* of the hidden values */
+} experts_spec;
+
+typedef struct {
+    linear_params up; /* for SwiGLU, fused from gate_proj and up_proj */
+    linear_params down;
 } experts_params;
 
-/* The rows that the experts take. */
+/* The experts' input. A row is one token for one expert. */
 typedef struct {
     int64_t count;
     indexed_rows x;
-    const float *gate;     /* what each row's result is multiplied by; NULL: 1 */
-    const row_span *spans; /* host: each expert's rows; NULL if one takes them all */
-    /* Host, [sources][experts]: those of each micro-batch, which make a share of their own. */
-    int sources;
-    const row_span *segments;
-    row_rng keys; /* for dropout */
+    const float *gates; /* each row's routing weight, which scales its output; NULL: 1 */
+    row_rng rng;        /* for dropout */
 } expert_rows;
 
 typedef struct {
     expert_rows rows;
-    tensor pre;
+    tensor pre; /* the up projection's output, before the activation */
 } experts_saved;
 
-/* y = experts(x) + skip, where `skip` and `pace` may be none. With no `y`, it only fills `saved`.
- */
-void experts_forward(const context *cx, const experts_params *p, expert_rows rows, tensor skip,
-                     tensor y, pacer *pace, experts_saved *saved);
+/* What the weight gradients need from the computation of the input gradients. */
+typedef struct {
+    tensor hidden, dpre;
+} experts_grad_scratch;
 
-/* `dgate` is NULL if the rows have no gates. A turn is done before its weights' gradients. */
-void experts_backward(const context *cx, const experts_params *p, const experts_saved *saved,
-                      indexed_rows dy, tensor dx, float *dgate, pacer *pace);
+/* The number of matrices in the up projection. */
+static inline int up_parts(const experts_spec *spec)
+{
+    return spec->activation == ACTIVATION_SWIGLU ? 2 : 1;
+}
+
+/* Counts a row's multiply-adds in the forward pass. */
+static inline double experts_multiply_adds(const experts_spec *spec, int64_t width)
+{
+    return (1 + up_parts(spec)) * (double)width * (double)spec->hidden;
+}
+
+experts_params experts_declare(param_scope scope, const experts_spec *spec, int64_t width);
+
+/* Allocates the activations of a forward pass over these rows. */
+experts_saved experts_begin_forward(const context *cx, const experts_spec *spec, expert_rows rows);
+
+/* y = gate * expert(x) + residual, where `residual` may be NO_TENSOR. If y is NO_TENSOR, it only
+ * recomputes the saved activations. */
+void experts_forward(const context *cx, const experts_spec *spec, const experts_params *p,
+                     const expert_chunk *chunk, const experts_saved *saved, tensor residual,
+                     tensor y);
+
+/* Allocates from `cx->scratch`, which the caller frees. */
+experts_grad_scratch experts_begin_backward(const context *cx, const experts_spec *spec,
+                                            const experts_saved *saved);
+
+/* Computes dx and the gradient of the gates. `dgates` is NULL if the rows have no gates. */
+void experts_input_grads(const context *cx, const experts_spec *spec, const experts_params *p,
+                         const expert_chunk *chunk, const experts_saved *saved,
+                         experts_grad_scratch scratch, indexed_rows dy, tensor dx, float *dgates);
+
+/* Accumulates the weight gradients, after experts_input_grads for the same chunk. */
+void experts_param_grads(const context *cx, const experts_params *p, const expert_chunk *chunk,
+                         const experts_saved *saved, experts_grad_scratch scratch, indexed_rows dy);

@@ -1,47 +1,45 @@
-/* The output head and its cross-entropy. C tokens in a chunk, V ids, D model width. */
+/* The output projection fused with its cross-entropy. C tokens in a chunk, V ids, D model width. */
 #include "layers/loss.h"
 
-/* Each chunk goes through the whole head three times, so it should not be small; its logits should
- * not be large. On a CPU its size changes no bit, unless the head has a bias. On a GPU it does, and
- * so follows from the model. */
+/* Each chunk reads the whole head three times, so it should not be small, but its logits should not
+ * be large. On a CPU the chunk size changes no bit, unless the head has a bias. On a GPU it does,
+ * so it depends on the model alone. */
 static int64_t chunk_tokens(const context *cx, int64_t vocab)
 {
-    enum { LOGITS = 16 << 20, FEWEST_TOKENS = 128, MAX_TOKENS = 1024, TIMES_ON_A_GPU = 16 };
-    const int64_t times = cx->mode.gpu ? TIMES_ON_A_GPU : 1;
-    return clamp_i64(times * LOGITS / vocab, FEWEST_TOKENS, times * MAX_TOKENS);
+    enum { LOGITS = 16 << 20, MIN_TOKENS = 128, MAX_TOKENS = 1024, GPU_FACTOR = 16 };
+    const int64_t factor = cx->mode.gpu ? GPU_FACTOR : 1;
+    return clamp_i64(factor * LOGITS / vocab, MIN_TOKENS, factor * MAX_TOKENS);
 }
 
-void loss_forward(const context *cx, matrices head, bool trainable, scored_rows rows, float scale,
-                  row_scores scores, tensor dx)
+void linear_cross_entropy(const context *cx, const linear_params *head, bool is_trainable,
+                          loss_rows rows, float scale, loss_outputs out, tensor dx)
 {
-    const int64_t vocab = head.weights->value.rows;
-    const int64_t chunk = chunk_tokens(cx, vocab);
-    const size_t mark = cx->work->used;
-    const tensor room = alloc_gemm_activation(cx, cx->work, min_i64(chunk, rows.count), vocab);
-    grad_chunking carry = WHOLE_GRADIENT;
-    if (dx.data && trainable && rows.count > chunk)
-        carry.partial = alloc_tensor(cx->work, vocab, dx.cols);
+    const int64_t vocab = linear_outputs(head), chunk = chunk_tokens(cx, vocab);
+    const size_t mark = cx->scratch->used;
+    const tensor buffer = alloc_gemm_activation(cx, cx->scratch, min_i64(chunk, rows.count), vocab);
+    grad_chunking chunking = WHOLE_GRADIENT;
+    if (dx.data && is_trainable && rows.count > chunk)
+        chunking.partial = alloc_tensor(cx->scratch, vocab, dx.cols);
 
     const int64_t chunks = ceil_div(rows.count, chunk);
     for (int64_t i = 0; i < chunks; i++) {
         const int64_t first = rows.count * i / chunks,
                       count = rows.count * (i + 1) / chunks - first;
-        const indexed_rows inputs = rows.x.index ? (indexed_rows){rows.x.from, rows.x.index + first}
-                                                 : all_rows(tensor_rows(rows.x.from, first, count));
-        const tensor logits = tensor_rows(room, 0, count);
+        const indexed_rows x = rows.x.index ? (indexed_rows){rows.x.from, rows.x.index + first}
+                                            : all_rows(tensor_rows(rows.x.from, first, count));
+        const tensor logits = tensor_rows(buffer, 0, count);
         profile_section(cx->dev, SECTION_HEAD);
-        COMPUTE(cx, linear, logits, inputs, head, NO_TENSOR); /* [C,V] */
+        linear_forward(cx, dense(head), x, NO_TENSOR, logits); /* [C,V] */
         profile_section(cx->dev, SECTION_LOSS);
-        COMPUTE(cx, cross_entropy, scores.losses + first, scores.hits ? scores.hits + first : NULL,
-                logits, rows.targets + first, scale);
+        COMPUTE(cx, cross_entropy, out.losses + first, out.correct ? out.correct + first : NULL,
+                logits, rows.targets + first, scale); /* the logits become their gradient */
         if (!dx.data) continue;
 
-        carry.resume = i > 0;
-        carry.hold = i + 1 < chunks;
+        chunking.resume = is_trainable && i > 0;
+        chunking.hold = is_trainable && i + 1 < chunks;
         profile_section(cx->dev, SECTION_HEAD);
-        COMPUTE(cx, linear_backward, tensor_rows(dx, first, count), all_rows(logits), head);
-        if (trainable) COMPUTE(cx, linear_gradient, head, all_rows(logits), inputs, carry);
-        if (head.biases) COMPUTE(cx, bias_gradient, head, all_rows(logits));
+        linear_input_grad(cx, dense(head), all_rows(logits), tensor_rows(dx, first, count));
+        linear_param_grads_in_chunks(cx, head, all_rows(logits), x, chunking);
     }
-    cx->work->used = mark;
+    cx->scratch->used = mark;
 }

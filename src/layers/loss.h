@@ -1,24 +1,24 @@
-/* The output head and its cross-entropy, a chunk of tokens at a time, so that all the logits never
- * exist at once. That is why its backward pass happens within the forward one. */
+/* The output projection fused with its cross-entropy. It takes a chunk of tokens at a time, so that
+ * all the logits never exist at once. That is why its backward pass runs inside the forward pass.
+ */
 #pragma once
 
-#include "layers/context.h"
+#include "layers/linear.h"
 
-/* The tokens that have a target. */
+/* The rows that have a target. */
 typedef struct {
     int64_t count;
     indexed_rows x;
     const int32_t *targets;
-} scored_rows;
+} loss_rows;
 
-/* For each of those rows. */
+/* Each array has an element for each of those rows. */
 typedef struct {
     float *losses;
-    int32_t *hits; /* whether the target is the likeliest; or NULL */
-} row_scores;
+    int32_t *correct; /* whether the target has the largest logit; NULL if that is not wanted */
+} loss_outputs;
 
-/* Writes the scores. Unless `dx` is none, also sends `scale` times the gradient of the losses' sum
- * to `dx`, to the sink of the head's bias if it has one and, if it `learns`, to that of its matrix.
- */
-void loss_forward(const context *cx, matrices head, bool trainable, scored_rows rows, float scale,
-                  row_scores scores, tensor dx);
+/* Writes the outputs. Unless dx is NO_TENSOR, it also backpropagates `scale` times the sum of the
+ * losses to dx and to the head's parameters. `is_trainable` says whether the head's matrix is. */
+void linear_cross_entropy(const context *cx, const linear_params *head, bool is_trainable,
+                          loss_rows rows, float scale, loss_outputs out, tensor dx);

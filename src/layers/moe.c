@@ -1,104 +1,134 @@
-/* The Mixture-of-Experts layer. A row's gate travels with it, and the gate's gradient comes back.
- */
+/* The Mixture-of-Experts layer. T tokens, D model width. A row is one token for one expert: this
+ * rank sends S <= T * top_k rows, and its experts receive R.
+ *
+ * A row's gate is sent along with the row, and the gate's gradient comes back with the row's. */
 #include "layers/moe.h"
 
-#include "layers/shuttle.h"
+#include "layers/all_to_all.h"
 
 #include <stdlib.h>
+
+moe_params moe_declare(param_scope scope, const moe_spec *spec, int64_t width)
+{
+    moe_params p = {
+        .router = router_declare(scope_named(scope, "mlp."), &spec->router, spec->experts, width)};
+    scope.experts = spec->experts;
+    p.experts = experts_declare(scope_named(scope, "mlp.experts."), &spec->expert, width);
+    return p;
+}
 
 moiety_status moe_saved_init(moe_saved *saved, const moe_spec *spec, const mesh *m,
                              moiety_error *err)
 {
     const size_t experts = (size_t)spec->experts;
     *saved = (moe_saved){
-        .load = {calloc(COUNT_KINDS * experts, sizeof(int32_t)), calloc(experts, sizeof(float))},
-        .aux_loss_grad = {calloc(experts, sizeof(float))}};
-    if (!saved->load.counts || !saved->load.prob_sums || !saved->aux_loss_grad.probs)
+        .stats = {calloc(COUNT_KINDS * experts, sizeof(int32_t)), calloc(experts, sizeof(float))},
+        .aux_grad = {calloc(experts, sizeof(float))}};
+    if (!saved->stats.counts || !saved->stats.prob_sums || !saved->aux_grad.prob_sums)
         return FAIL_MEMORY(err);
-    return dispatch_init(&saved->dispatch, m, spec->experts, err);
+    return dispatcher_init(&saved->dispatcher, m, spec->experts, err);
 }
 
 void moe_saved_free(moe_saved *saved)
 {
-    free(saved->load.counts);
-    free(saved->load.prob_sums);
-    free(saved->aux_loss_grad.probs);
-    dispatch_free(&saved->dispatch);
+    free(saved->stats.counts);
+    free(saved->stats.prob_sums);
+    free(saved->aux_grad.prob_sums);
+    dispatcher_free(&saved->dispatcher);
 }
 
-/* It draws the same factors each time, and so is its own backward pass. */
-static void jitter(const context *cx, const moe_spec *spec, tensor y, tensor x)
+/* The RNG gives the same factors each time, so this function is also its own backward pass. */
+static void apply_jitter(const context *cx, const moe_spec *spec, tensor x, tensor y)
 {
-    COMPUTE(cx, apply_noise, NOISE_JITTER, y, x, (float)spec->training.jitter,
-            rng_for(cx, SITE_JITTER));
+    COMPUTE(cx, apply_noise, NOISE_JITTER, y, x, (float)spec->router.training.jitter,
+            rng_for(cx, RNG_ROUTER_JITTER));
 }
 
 void moe_route(const context *cx, const moe_spec *spec, const moe_params *p, tensor x,
                moe_saved *saved)
 {
-    if (spec->training.jitter != 0) {
-        const tensor steady = x;
-        x = alloc_tensor(cx->keep, x.rows, x.cols);
-        jitter(cx, spec, x, steady);
+    if (spec->router.training.jitter != 0) {
+        const tensor jittered = alloc_tensor(cx->activations, x.rows, x.cols);
+        apply_jitter(cx, spec, x, jittered);
+        x = jittered;
     }
-    router_forward(cx, &p->router, spec->top_k, spec->scoring, &spec->training, x, &saved->load,
-                   &saved->router);
-    dispatch_count(cx, &saved->dispatch, &saved->router.routing,
-                   saved->load.counts + COUNT_ROWS * spec->experts);
+    router_forward(cx, &spec->router, &p->router, x, &saved->stats, &saved->router);
+    dispatcher_exchange_counts(cx, &saved->dispatcher, &saved->router.routing,
+                               saved->stats.counts + COUNT_ROWS * spec->experts);
 }
 
-/* A row's key travels with it, as the bits of a few floats. */
-static row_rng dispatch_keys(const context *cx, const dispatch *d, const routing *r)
+/* Sends each row's RNG key to its expert, so that dropout does not depend on the layout. */
+static row_rng dispatch_rng(const context *cx, const token_dispatcher *d, const routing *r)
 {
-    const tensor home = alloc_tensor(cx->keep, d->home_rows, sizeof(random_key) / sizeof(float));
-    COMPUTE(cx, choice_rng, (void *)home.data, r, rng_for(cx, SITE_HIDDEN));
-    return (row_rng){.made = (void *)dispatch_rows(cx, d, home, cx->keep).data};
+    const int64_t floats_per_key = sizeof(random_key) / sizeof(float);
+    const tensor keys = alloc_tensor(cx->activations, d->send_rows, floats_per_key);
+    COMPUTE(cx, choice_rng, (void *)keys.data, r, rng_for(cx, RNG_HIDDEN_DROPOUT));
+    return (row_rng){.made = (void *)dispatch_blocking(cx, d, keys).data};
 }
 
-void moe_apply(const context *cx, const moe_spec *spec, const moe_params *p, tensor skip, tensor y,
-               moe_saved *saved)
+void moe_apply(const context *cx, const moe_spec *spec, const moe_params *p, tensor residual,
+               tensor y, moe_saved *saved)
 {
     const routing *r = &saved->router.routing;
-    dispatch *d = &saved->dispatch;
+    token_dispatcher *d = &saved->dispatcher;
     profile_section(cx->dev, SECTION_ROUTING);
-    dispatch_index(cx, d, r);
-    expert_rows rows = {d->away_rows, .spans = d->away, d->team.size, d->segments};
-    rows.gate = dispatch_rows(cx, d, tensor_at(r->row_gate, d->home_rows, 1), cx->keep).data;
-    if (p->experts.dropout != 0) rows.keys = dispatch_keys(cx, d, r);
+    dispatch_token_index(cx, d, r);
+    expert_rows rows = {.count = d->recv_rows};
+    rows.gates = dispatch_blocking(cx, d, tensor_at(r->row_gate, d->send_rows, 1)).data;
+    if (spec->expert.dropout != 0) rows.rng = dispatch_rng(cx, d, r);
 
-    const size_t mark = cx->work->used;
-    shuttle trip;
-    rows.x = shuttle_open(&trip, cx, d, saved->router.x, cx->keep);
-    const tensor results = y.data ? alloc_tensor(cx->work, rows.count, y.cols) : NO_TENSOR;
-    const tensor returned = y.data ? shuttle_expect(&trip, results) : NO_TENSOR;
-    experts_forward(cx, &p->experts, rows, NO_TENSOR, results, &trip.pace, &saved->experts);
-    shuttle_close(&trip);
+    const size_t mark = cx->scratch->used;
+    all_to_all exchange;
+    rows.x = all_to_all_begin(&exchange, cx, d, saved->router.x, cx->activations); /* [R,D] */
+    const tensor out =
+        y.data ? alloc_tensor(cx->scratch, rows.count, y.cols) : NO_TENSOR;             /* [R,D] */
+    const tensor returned = y.data ? all_to_all_add_result(&exchange, out) : NO_TENSOR; /* [S,D] */
+    saved->experts = experts_begin_forward(cx, &spec->expert, rows);
+    for (int i = 0; i < d->chunks; i++) {
+        const expert_chunk chunk = dispatcher_chunk(d, i);
+        all_to_all_wait(&exchange, i);
+        experts_forward(cx, &spec->expert, &p->experts, &chunk, &saved->experts, NO_TENSOR, out);
+        all_to_all_send_results(&exchange, i);
+    }
+    all_to_all_finish(&exchange);
     profile_section(cx->dev, SECTION_ROUTING);
-    if (y.data) COMPUTE(cx, combine, y, returned, r->place, spec->top_k, skip);
-    cx->work->used = mark;
+    if (y.data)
+        COMPUTE(cx, combine, y, returned, r->place, spec->router.top_k, residual); /* [T,D] */
+    cx->scratch->used = mark;
 }
 
 void moe_backward(const context *cx, const moe_spec *spec, const moe_params *p,
                   const moe_saved *saved, tensor dy, tensor dx)
 {
     const routing *r = &saved->router.routing;
-    const dispatch *d = &saved->dispatch;
-    const size_t mark = cx->work->used;
+    const token_dispatcher *d = &saved->dispatcher;
+    const size_t mark = cx->scratch->used;
     profile_section(cx->dev, SECTION_ROUTING);
-    shuttle trip;
-    const indexed_rows dresults = shuttle_open(&trip, cx, d, dy, cx->work);
-    const tensor away_drows = alloc_tensor(cx->work, d->away_rows, dx.cols);
-    const tensor away_dgates = alloc_tensor(cx->work, d->away_rows, 1);
-    const tensor drows = shuttle_expect(&trip, away_drows),
-                 dgates = shuttle_expect(&trip, away_dgates);
-    experts_backward(cx, &p->experts, &saved->experts, dresults, away_drows, away_dgates.data,
-                     &trip.pace);
-    shuttle_close(&trip);
+    all_to_all exchange;
+    const indexed_rows dout = all_to_all_begin(&exchange, cx, d, dy, cx->scratch); /* [R,D] */
+    const tensor drows = alloc_tensor(cx->scratch, d->recv_rows, dx.cols);         /* [R,D] */
+    const tensor dgates = alloc_tensor(cx->scratch, d->recv_rows, 1);              /* [R,1] */
+    const tensor returned_drows = all_to_all_add_result(&exchange, drows);         /* [S,D] */
+    const tensor returned_dgates = all_to_all_add_result(&exchange, dgates);       /* [S,1] */
 
-    const tensor through_router = alloc_tensor(cx->work, dx.rows, dx.cols);
-    router_backward(cx, &p->router, &saved->router, dgates.data, saved->aux_loss_grad,
-                    through_router);
-    COMPUTE(cx, combine, dx, drows, r->place, spec->top_k, through_router);
-    if (spec->training.jitter != 0) jitter(cx, spec, dx, dx);
-    cx->work->used = mark;
+    const size_t before_experts = cx->scratch->used;
+    const experts_grad_scratch scratch = experts_begin_backward(cx, &spec->expert, &saved->experts);
+    for (int i = 0; i < d->chunks; i++) {
+        const expert_chunk chunk = dispatcher_chunk(d, i);
+        all_to_all_wait(&exchange, i);
+        experts_input_grads(cx, &spec->expert, &p->experts, &chunk, &saved->experts, scratch, dout,
+                            drows, dgates.data);
+        all_to_all_send_results(&exchange, i); /* this overlaps the weight gradients */
+        experts_param_grads(cx, &p->experts, &chunk, &saved->experts, scratch, dout);
+    }
+    cx->scratch->used = before_experts;
+    all_to_all_finish(&exchange);
+
+    const tensor dx_of_router = alloc_tensor(cx->scratch, dx.rows, dx.cols);
+    router_backward(cx, &p->router, &saved->router, returned_dgates.data, saved->aux_grad,
+                    dx_of_router);
+    COMPUTE(cx, combine, dx, returned_drows, r->place, spec->router.top_k,
+            dx_of_router); /* [T,D] */
+    if (spec->router.training.jitter != 0) apply_jitter(cx, spec, dx, dx);
+    cx->scratch->used = mark;
 }

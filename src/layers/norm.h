@@ -1,7 +1,15 @@
-/* LayerNorm, and RMSNorm over whole rows or, with a narrower gain, over each of their heads. */
+/* LayerNorm and RMSNorm. An RMSNorm whose gain is narrower than a row normalizes each head. */
 #pragma once
 
 #include "layers/context.h"
+#include "layers/params.h"
+
+typedef enum { RMS_NORM, LAYER_NORM } norm_kind;
+
+typedef struct {
+    norm_kind kind;
+    float eps;
+} norm_spec;
 
 typedef struct {
     const weight *gain;
@@ -14,8 +22,11 @@ typedef struct {
     float *stats;
 } norm_saved;
 
+norm_params norm_declare(param_scope scope, const char *name, norm_spec spec, int64_t size);
+
 void norm_forward(const context *cx, norm_params p, tensor x, tensor y, norm_saved *saved);
 
-/* dx includes `skip`, the gradient that came round the residual branch: none, or even dx itself. */
+/* Adds `dresidual`, the gradient of the residual stream, to dx. It may be NO_TENSOR or dx itself.
+ */
 void norm_backward(const context *cx, norm_params p, const norm_saved *saved, tensor dy,
-                   tensor skip, tensor dx);
+                   tensor dresidual, tensor dx);

@@ -1,51 +1,58 @@
-/* The tables of angles behind rotary and sine positions. */
+/* The precomputed tables of RoPE and of sinusoidal position embeddings. */
 #include "layers/rope.h"
 
 #include "base/integer.h"
 #include "base/pinned_math.h"
 
-static float slowed(float frequency, const rope_spec *spec)
+bool rope_equal(const rope_spec *a, const rope_spec *b)
+{
+    return a->theta == b->theta && a->width == b->width && a->kind == b->kind &&
+           a->factor == b->factor && a->low_freq_factor == b->low_freq_factor &&
+           a->high_freq_factor == b->high_freq_factor && a->original_length == b->original_length;
+}
+
+static float scaled_frequency(float frequency, const rope_spec *spec)
 {
     const float factor = (float)spec->factor;
     if (spec->kind != ROPE_LLAMA3)
         return spec->kind == ROPE_LINEAR ? frequency / factor : frequency;
     const float period = 1 / frequency * (float)(2 * PINNED_PI);
-    const float turns = 1 / period * (float)spec->original_length;
-    if (turns < (float)spec->few_turns) return frequency / factor;
-    if (turns > (float)spec->many_turns) return frequency;
-    const float kept =
-        (turns - (float)spec->few_turns) / (float)(spec->many_turns - spec->few_turns);
-    return (1 - kept) * frequency / factor + kept * frequency;
+    const float rotations = 1 / period * (float)spec->original_length;
+    if (rotations < (float)spec->low_freq_factor) return frequency / factor;
+    if (rotations > (float)spec->high_freq_factor) return frequency;
+    const float smooth = (rotations - (float)spec->low_freq_factor) /
+                         (float)(spec->high_freq_factor - spec->low_freq_factor);
+    return (1 - smooth) * frequency / factor + smooth * frequency;
 }
 
-/* Frequencies and angles are rounded to fp32 at the same points as in transformers, whatever type
- * its model has. At a position of thousands, that rounding is larger than any other error. */
-void rope_fill(device *dev, tensor angles, const rope_spec *spec)
+/* Frequencies and angles are rounded to fp32 at the same points as in transformers, whatever dtype
+ * its model has. At positions in the thousands, that rounding is larger than any other error. */
+void rope_fill(device *dev, tensor table, const rope_spec *spec)
 {
-    const int64_t half = angles.cols / 2;
+    const int64_t half = table.cols / 2;
     float frequency[MAX_HEAD_DIM / 2], piece[4 * MAX_HEAD_DIM], *row = piece;
     for (int64_t i = 0; i < half; i++) {
         const float power = (float)(2 * i) / (float)spec->width;
-        frequency[i] = slowed(1 / (float)pinned_pow((float)spec->theta, power), spec);
+        frequency[i] = scaled_frequency(1 / (float)pinned_pow((float)spec->theta, power), spec);
     }
-    for (int64_t position = 0; position < angles.rows; position++) {
+    for (int64_t position = 0; position < table.rows; position++) {
         for (int64_t i = 0; i < half; i++) {
             double sine, cosine;
             pinned_sincos((float)position * frequency[i], &sine, &cosine);
             row[i] = (float)cosine;
             row[half + i] = (float)sine;
         }
-        row += angles.cols;
+        row += table.cols;
         const int64_t filled = row - piece;
-        const bool has_room = angles.stride == angles.cols && filled <= (int64_t)3 * MAX_HEAD_DIM;
-        if (has_room && position + 1 < angles.rows) continue;
-        dev->memory->upload(dev, tensor_row(angles, position) + angles.cols - filled, piece,
+        const bool can_grow = table.stride == table.cols && filled <= (int64_t)3 * MAX_HEAD_DIM;
+        if (can_grow && position + 1 < table.rows) continue;
+        dev->memory->upload(dev, tensor_row(table, position) + table.cols - filled, piece,
                             (size_t)filled * sizeof *piece);
         row = piece;
     }
 }
 
-void sine_fill(device *dev, tensor table)
+void sinusoidal_fill(device *dev, tensor table)
 {
     enum { PIECE = 1024 };
     float frequency[PIECE / 2], piece[PIECE];

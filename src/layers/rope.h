@@ -1,22 +1,23 @@
-/* The tables of angles behind rotary and sine positions. */
+/* The precomputed tables of RoPE and of sinusoidal position embeddings. */
 #pragma once
 
 #include "compute/device.h"
 
 typedef enum {
     ROPE_DEFAULT,
-    ROPE_LINEAR, /* every pair turns `factor` times more slowly */
-    ROPE_LLAMA3, /* only those that turn slowly anyway do */
+    ROPE_LINEAR, /* every frequency is divided by `factor` */
+    ROPE_LLAMA3, /* only the low frequencies are */
 } rope_kind;
 
+/* All zero is no RoPE. */
 typedef struct {
     double theta;
-    int64_t width; /* how many of a head's elements turn; an odd count takes one more */
+    int64_t width; /* how many of a head's elements are rotated; an odd count takes one more */
     rope_kind kind;
     double factor;
-    /* Over `original_length` positions, a pair with fewer turns than the first is slowed fully, and
-     * one with more than the second not at all. */
-    double few_turns, many_turns;
+    /* Llama 3 scales a frequency fully if it makes fewer than `low_freq_factor` rotations in
+     * `original_length` positions, and not at all if it makes more than `high_freq_factor`. */
+    double low_freq_factor, high_freq_factor;
     int64_t original_length;
 } rope_spec;
 
@@ -25,15 +26,16 @@ static inline int64_t rope_cols(const rope_spec *spec)
     return spec->width + spec->width % 2;
 }
 
-/* That of an encoder, which turns whole heads. */
-static inline rope_spec plain_rope(int64_t head_dim)
+/* The original RoPE over whole heads, which xFormers' encoders use. */
+static inline rope_spec default_rope(int64_t head_dim)
 {
-    return (rope_spec){1e4, head_dim};
+    return (rope_spec){.theta = 1e4, .width = head_dim};
 }
 
-/* Fills `angles` [positions, rope_cols], on the device, for the `rotate` operation. */
-void rope_fill(device *dev, tensor angles, const rope_spec *spec);
+bool rope_equal(const rope_spec *a, const rope_spec *b);
 
-/* Fills `table` [positions, width] with what is added to the tokens: a sine and a cosine in turn.
- */
-void sine_fill(device *dev, tensor table);
+/* Fills `table` [positions, rope_cols] on the device with the cosines and sines for apply_rope. */
+void rope_fill(device *dev, tensor table, const rope_spec *spec);
+
+/* Fills `table` [positions, width] with sinusoidal embeddings, sines and cosines interleaved. */
+void sinusoidal_fill(device *dev, tensor table);

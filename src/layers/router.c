@@ -3,21 +3,6 @@
 
 #include <math.h>
 
-static matrices product_of(const router_params *p)
-{
-    return with_biases(single_matrix(p->matrix, 1), p->bias);
-}
-
-static tensor logits_of(const context *cx, const router_params *p, tensor x, router_saved *saved)
-{
-    const tensor product = alloc_tensor(cx->keep, x.rows, p->matrix->value.rows);
-    COMPUTE(cx, linear, product, all_rows(x), product_of(p), NO_TENSOR);
-    if (!p->cosine.anchors) return product;
-    const tensor logits = alloc_tensor(cx->keep, x.rows, p->cosine.anchors->value.rows);
-    cosine_forward(cx, &p->cosine, product, logits, &saved->cosine);
-    return logits;
-}
-
 int64_t router_capacity(double factor, int64_t tokens, int64_t experts, int64_t top_k)
 {
     if (factor == 0) return tokens;
@@ -25,89 +10,112 @@ int64_t router_capacity(double factor, int64_t tokens, int64_t experts, int64_t 
     return top_k * (int64_t)fmin(each, (double)tokens);
 }
 
-static expert_capacity admission_of(const context *cx, const router_training *training,
-                                    const routing *r)
+router_params router_declare(param_scope scope, const router_spec *spec, int64_t experts,
+                             int64_t width)
 {
-    const int64_t tokens = r->logits.rows;
+    scope.init.deepnorm_gain = 0; /* DeepNorm does not scale the router */
+    router_params p = {.linear = linear_declare(scope, (linear_spec){{"gate"}, {experts}, width})};
+    if (spec->has_selection_bias)
+        p.selection_bias =
+            declare_param(scope, (param_decl){.names = {"gate.e_score_correction_bias"},
+                                              .suffix = "",
+                                              .outputs = {experts},
+                                              .group = GROUP_BUFFER});
+    return p;
+}
+
+static tensor compute_logits(const context *cx, const router_params *p, tensor x,
+                             router_saved *saved)
+{
+    const tensor projected = alloc_tensor(cx->activations, x.rows, linear_outputs(&p->linear));
+    linear_forward(cx, dense(&p->linear), all_rows(x), NO_TENSOR, projected);
+    if (!p->cosine.anchors) return projected;
+    const tensor logits = alloc_tensor(cx->activations, x.rows, p->cosine.anchors->value.rows);
+    cosine_forward(cx, &p->cosine, projected, logits, &saved->cosine);
+    return logits;
+}
+
+static expert_capacity capacity_for(const context *cx, const router_spec *spec, tensor logits)
+{
+    const router_training *training = &spec->training;
     const bool sorts = training->by_priority && training->capacity_factor != 0;
     return (expert_capacity){
-        router_capacity(training->capacity_factor, tokens, r->logits.cols, r->gates.cols),
-        sorts ? arena_alloc(cx->work, (size_t)tokens * sizeof(int64_t)) : NULL};
+        router_capacity(training->capacity_factor, logits.rows, logits.cols, spec->top_k),
+        sorts ? arena_alloc(cx->scratch, (size_t)logits.rows * sizeof(int64_t)) : NULL};
 }
 
-static void fetch_sums(const context *cx, float *host, tensor x)
+static void download_column_sums(const context *cx, float *host, tensor x)
 {
-    float *sums = alloc_floats(cx->work, x.cols);
-    MOVE(cx, clear, sums, (size_t)x.cols * sizeof *sums);
+    float *sums = alloc_floats(cx->scratch, x.cols);
+    MEMORY(cx, clear, sums, (size_t)x.cols * sizeof *sums);
     COMPUTE(cx, sum_rows, (grad_accum){.fp32 = sums}, x);
-    MOVE(cx, download_async, host, sums, (size_t)x.cols * sizeof *sums);
+    MEMORY(cx, download_async, host, sums, (size_t)x.cols * sizeof *sums);
 }
 
-/* The one place in a layer where the host has to wait for the device. */
-static void report_load(const context *cx, const routing *r, bool measures_z, expert_load *load)
+/* This is the only place in a block where the host waits for the device. */
+static void download_stats(const context *cx, const routing *r, bool with_z_loss,
+                           router_stats *stats)
 {
-    fetch_sums(cx, load->prob_sums, r->probs);
-    load->z_sum = 0;
-    if (measures_z) {
-        const tensor losses = alloc_tensor(cx->work, r->logits.rows, 1);
+    download_column_sums(cx, stats->prob_sums, r->probs);
+    stats->z_sum = 0;
+    if (with_z_loss) {
+        const tensor losses = alloc_tensor(cx->scratch, r->logits.rows, 1);
         COMPUTE(cx, z_loss, losses.data, NO_TENSOR, r->logits, 0);
-        fetch_sums(cx, &load->z_sum, losses);
+        download_column_sums(cx, &stats->z_sum, losses);
     }
-    MOVE(cx, download, load->counts, r->counts,
-         (size_t)(COUNT_KINDS * r->probs.cols) * sizeof *r->counts);
+    MEMORY(cx, download, stats->counts, r->counts,
+           (size_t)(COUNT_KINDS * r->probs.cols) * sizeof *r->counts);
 }
 
-void router_forward(const context *cx, const router_params *p, int64_t top_k, scoring rule,
-                    const router_training *training, tensor x, expert_load *load,
-                    router_saved *saved)
+void router_forward(const context *cx, const router_spec *spec, const router_params *p, tensor x,
+                    router_stats *stats, router_saved *saved)
 {
     routing *r = &saved->routing;
     profile_section(cx->dev, SECTION_ROUTING);
     saved->x = x;
-    r->scoring = rule;
-    r->logits = logits_of(cx, p, x, saved); /* [T,E] */
+    r->scoring = spec->scoring;
+    r->logits = compute_logits(cx, p, x, saved); /* [T,E] */
     r->bias = p->selection_bias ? p->selection_bias->value.data : NULL;
 
-    const int64_t tokens = x.rows, experts = r->logits.cols, rows = tokens * top_k;
-    r->probs = alloc_tensor(cx->keep, tokens, experts);
-    r->gates = alloc_tensor(cx->keep, tokens, top_k);
-    r->choice = alloc_integers(cx->keep, rows);
-    r->place = alloc_integers(cx->keep, rows);
-    r->token = alloc_integers(cx->keep, rows);
-    r->row_gate = alloc_floats(cx->keep, rows);
-    r->counts = alloc_integers(cx->keep, COUNT_KINDS * experts);
+    const int64_t tokens = x.rows, experts = r->logits.cols, rows = tokens * spec->top_k;
+    r->probs = alloc_tensor(cx->activations, tokens, experts);
+    r->gates = alloc_tensor(cx->activations, tokens, spec->top_k);
+    r->choice = alloc_integers(cx->activations, rows);
+    r->place = alloc_integers(cx->activations, rows);
+    r->token = alloc_integers(cx->activations, rows);
+    r->row_gate = alloc_floats(cx->activations, rows);
+    r->counts = alloc_integers(cx->activations, COUNT_KINDS * experts);
 
-    const size_t mark = cx->work->used;
-    const expert_capacity limit = admission_of(cx, training, r);
-    if (training->noise != 0)
+    const size_t mark = cx->scratch->used;
+    const expert_capacity capacity = capacity_for(cx, spec, r->logits);
+    if (spec->training.noise != 0)
         COMPUTE(cx, apply_noise, NOISE_GAUSSIAN, r->logits, r->logits,
-                (float)(training->noise / (double)experts), rng_for(cx, SITE_NOISE));
-    COMPUTE(cx, route, r, limit);
-    if (load) report_load(cx, r, training->measures_z, load);
-    cx->work->used = mark;
+                (float)(spec->training.noise / (double)experts), rng_for(cx, RNG_ROUTER_NOISE));
+    COMPUTE(cx, route, r, capacity);
+    if (stats) download_stats(cx, r, spec->training.computes_z_loss, stats);
+    cx->scratch->used = mark;
 }
 
 void router_backward(const context *cx, const router_params *p, const router_saved *saved,
-                     const float *drow_gate, router_loss_grad aux_loss_grad, tensor dx)
+                     const float *dgates, aux_loss_grad aux_grad, tensor dx)
 {
     const routing *r = &saved->routing;
-    const size_t mark = cx->work->used, bytes = (size_t)r->logits.cols * sizeof(float);
-    const tensor dlogits = alloc_tensor(cx->work, dx.rows, r->logits.cols);
-    float *dprobs = alloc_floats(cx->work, dlogits.cols);
+    const size_t mark = cx->scratch->used, bytes = (size_t)r->logits.cols * sizeof(float);
+    const tensor dlogits = alloc_tensor(cx->scratch, dx.rows, r->logits.cols);
+    float *dprobs = alloc_floats(cx->scratch, dlogits.cols);
     profile_section(cx->dev, SECTION_ROUTING);
-    if (aux_loss_grad.probs)
-        MOVE(cx, upload, dprobs, aux_loss_grad.probs, bytes);
+    if (aux_grad.prob_sums)
+        MEMORY(cx, upload, dprobs, aux_grad.prob_sums, bytes);
     else
-        MOVE(cx, clear, dprobs, bytes);
-    COMPUTE(cx, route_backward, dlogits, r, drow_gate, dprobs);
-    if (aux_loss_grad.z != 0) COMPUTE(cx, z_loss, NULL, dlogits, r->logits, aux_loss_grad.z);
+        MEMORY(cx, clear, dprobs, bytes);
+    COMPUTE(cx, route_backward, dlogits, r, dgates, dprobs);
+    if (aux_grad.z_sum != 0) COMPUTE(cx, z_loss, NULL, dlogits, r->logits, aux_grad.z_sum);
 
-    tensor dproduct = dlogits;
+    tensor dprojected = dlogits;
     if (p->cosine.anchors) {
-        dproduct = alloc_tensor(cx->work, dx.rows, p->matrix->value.rows);
-        cosine_backward(cx, &p->cosine, &saved->cosine, dlogits, dproduct);
+        dprojected = alloc_tensor(cx->scratch, dx.rows, linear_outputs(&p->linear));
+        cosine_backward(cx, &p->cosine, &saved->cosine, dlogits, dprojected);
     }
-    add_gradients(cx, product_of(p), all_rows(dproduct), all_rows(saved->x));
-    COMPUTE(cx, linear_backward, dx, all_rows(dproduct), product_of(p));
-    cx->work->used = mark;
+    linear_backward(cx, &p->linear, dprojected, saved->x, dx);
+    cx->scratch->used = mark;
 }

@@ -1,39 +1,43 @@
-/* The router: which experts each token goes to, and with what weight. */
+/* The router: which experts each token goes to, and with what weights, the gates. */
 #pragma once
 
 #include "layers/cosine.h"
+#include "layers/linear.h"
+
+/* What a router does only in training. All zero turns everything off. */
+typedef struct {
+    double capacity_factor; /* 0: dropless */
+    bool by_priority;       /* an expert that is over capacity drops the least certain tokens */
+    double noise;           /* Gaussian noise on the logits has the deviation noise / experts */
+    double jitter;          /* the MoE layer's input is multiplied by 1 - jitter to 1 + jitter */
+    bool computes_z_loss;
+} router_training;
 
 typedef struct {
-    const weight *matrix;         /* [E,D]; for a cosine gate [P,D], which projects the tokens */
-    const weight *bias;           /* of that product, or NULL */
-    const weight *selection_bias; /* [E], which has no gradient; or NULL */
+    int64_t top_k;
+    scoring scoring;
+    bool has_selection_bias; /* DeepSeek's e_score_correction_bias, for balancing without a loss */
+    router_training training;
+} router_spec;
+
+typedef struct {
+    linear_params linear;         /* [E,D]; for a cosine gate [P,D], which projects the tokens */
+    const weight *selection_bias; /* [E], or NULL */
     cosine_params cosine;         /* all NULL for a linear gate */
 } router_params;
 
-/* What a router does only in training. All zero is none of it. */
-typedef struct {
-    double capacity_factor; /* 0: no choice is dropped */
-    bool by_priority;       /* the surest tokens queue first */
-    double noise;           /* its deviation on the logits is this over E */
-    double jitter;          /* the layer's input is multiplied by 1 - jitter to 1 + jitter */
-    bool measures_z;
-} router_training;
-
-/* How many choices an expert admits: k * floor(|factor| * ceil(T / E)), as in Tutel. */
-int64_t router_capacity(double factor, int64_t tokens, int64_t experts, int64_t top_k);
-
-/* How one micro-batch loaded a layer's experts. The caller provides the host arrays. */
+/* One micro-batch's routing statistics, in host arrays that the caller provides. */
 typedef struct {
     int32_t *counts;  /* [COUNT_KINDS][experts] */
-    float *prob_sums; /* [experts]: probability, summed over the tokens */
-    float z_sum;      /* logsumexp(logits)^2, likewise, if it is measured */
-} expert_load;
+    float *prob_sums; /* [experts]: each expert's probability, summed over the tokens */
+    float z_sum;      /* logsumexp(logits)^2 summed over the tokens, with `computes_z_loss` */
+} router_stats;
 
-/* The gradient of the router's losses. */
+/* The gradient of the auxiliary losses with respect to those statistics. */
 typedef struct {
-    float *probs; /* host, [experts]: of every token's probabilities; NULL: zero */
-    float z;      /* of `z_sum` */
-} router_loss_grad;
+    float *prob_sums; /* host, [experts]; NULL: zeros */
+    float z_sum;
+} aux_loss_grad;
 
 typedef struct {
     tensor x;
@@ -41,10 +45,16 @@ typedef struct {
     routing routing;
 } router_saved;
 
-/* `load` may be NULL. */
-void router_forward(const context *cx, const router_params *p, int64_t top_k, scoring rule,
-                    const router_training *training, tensor x, expert_load *load,
-                    router_saved *saved);
+/* An expert's capacity in rows is k * floor(|factor| * ceil(T / E)), as in Tutel. */
+int64_t router_capacity(double factor, int64_t tokens, int64_t experts, int64_t top_k);
 
+router_params router_declare(param_scope scope, const router_spec *spec, int64_t experts,
+                             int64_t width);
+
+/* Fills `saved->routing`, and `stats` unless it is NULL. */
+void router_forward(const context *cx, const router_spec *spec, const router_params *p, tensor x,
+                    router_stats *stats, router_saved *saved);
+
+/* `dgates` has the gradient of each row's gate. */
 void router_backward(const context *cx, const router_params *p, const router_saved *saved,
-                     const float *drow_gate, router_loss_grad aux_loss_grad, tensor dx);
+                     const float *dgates, aux_loss_grad aux_grad, tensor dx);

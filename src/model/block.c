@@ -1,178 +1,116 @@
 /* One transformer block. */
 #include "model/block.h"
 
-block_params block_params_of(const layer_spec *spec, const weight *const w[ROLE_COUNT],
-                             int64_t held)
+block block_declare(param_scope scope, const block_spec *spec)
 {
-    const float eps = spec->norm_eps;
-    block_params p = {
-        *spec,
-        {w[ROLE_ATTENTION_NORM], w[ROLE_ATTENTION_NORM_BIAS], eps},
-        {w[ROLE_MLP_NORM], w[ROLE_MLP_NORM_BIAS], eps},
-        {w[ROLE_CLOSING_NORM], w[ROLE_CLOSING_NORM_BIAS], eps},
-        {with_biases(single_matrix(w[ROLE_QUERY], spec->joined_qkv ? 1 : 3), w[ROLE_QUERY_BIAS]),
-         with_biases(single_matrix(w[ROLE_ATTENTION_OUT], 1), w[ROLE_ATTENTION_OUT_BIAS]),
-         w[ROLE_QUERY_NORM], eps}};
-    if (!spec->moe.experts) {
-        p.mlp.expert = (experts_params){1,
-                                        spec->activation,
-                                        w[ROLE_MLP_GATE],
-                                        w[ROLE_MLP_DOWN],
-                                        w[ROLE_MLP_GATE_BIAS],
-                                        w[ROLE_MLP_DOWN_BIAS],
-                                        .dropout = spec->feed_dropout};
-        return p;
-    }
-    p.mlp = (mlp_params){
-        {spec->shared_hidden > 0, spec->activation, w[ROLE_SHARED_GATE], w[ROLE_SHARED_DOWN]},
-        {w[ROLE_SHARED_ROUTER]}};
-    p.moe = (moe_params){{w[ROLE_ROUTER], .selection_bias = w[ROLE_SELECTION_BIAS]},
-                         {(int)held, spec->activation, w[ROLE_EXPERT_GATE], w[ROLE_EXPERT_DOWN],
-                          w[ROLE_EXPERT_GATE_BIAS], w[ROLE_EXPERT_DOWN_BIAS],
-                          .dropout = spec->feed_dropout}};
-    return p;
+    const int64_t width = spec->width;
+    block b = {.spec = *spec, .mixer = {spec->mixer}};
+    scope.init = spec->init;
+    b.mixer_norm = norm_declare(scope, "input_layernorm", spec->norm, width);
+    b.mixer.params = methods_of(&spec->mixer)->declare(scope, &spec->mixer, width, spec->norm.eps);
+    b.ffn_norm = norm_declare(scope, "post_attention_layernorm", spec->norm, width);
+    if (spec->final_norm) b.final_norm = norm_declare(scope, "final_layernorm", spec->norm, width);
+    b.ffn = ffn_declare(scope, &spec->ffn, width);
+    return b;
 }
 
-static branch attention_branch(const context *cx, const block_params *p)
+void block_disable_dropout(block *b)
 {
-    return (branch){&p->spec, p->attention_norm, p->spec.residual_dropout,
-                    rng_for(cx, SITE_AFTER_ATTENTION)};
+    methods_of(&b->mixer.spec)->disable_dropout(&b->mixer.spec);
+    b->spec.mixer_dropout = b->spec.ffn_dropout = 0;
+    b->spec.ffn.mlp.expert.dropout = b->spec.ffn.moe.expert.dropout = 0;
 }
 
-static branch feed_branch(const context *cx, const block_params *p)
+static branch mixer_branch(const context *cx, const block *b)
 {
-    return (branch){&p->spec, p->mlp_norm, p->spec.feed_dropout, rng_for(cx, SITE_AFTER_FEED)};
+    return (branch){&b->spec, b->mixer_norm, b->spec.mixer_dropout,
+                    rng_for(cx, RNG_MIXER_OUTPUT_DROPOUT)};
 }
 
-/* With one stream, both are all of t. */
-static tensor stream_of(const block_params *p, tensor t, int which)
+static branch ffn_branch(const context *cx, const block *b)
 {
-    return t.data && p->spec.two_streams ? tensor_cols(t, which * p->spec.width, p->spec.width) : t;
+    return (branch){&b->spec, b->ffn_norm, b->spec.ffn_dropout,
+                    rng_for(cx, RNG_FFN_OUTPUT_DROPOUT)};
 }
 
-/* Padding is not routed, so that it takes no capacity and counts in no loss. The rows that are left
- * draw their noise and dropout by their new places, and so not alike in every batch. */
-static tensor without_padding(const context *cx, const sequences *s, tensor t, arena *into)
+/* Returns stream 0 or 1 of a reversible block's rows. In any other block both are all of `t`. */
+static tensor stream_of(const block *b, tensor t, int stream)
 {
-    if (!s->real_rows) return t;
-    const tensor real = alloc_tensor(into, s->real_count, t.cols);
-    COMPUTE(cx, embed, real, t, s->real_rows);
-    return real;
+    return t.data && b->spec.reversible ? tensor_cols(t, stream * b->spec.width, b->spec.width) : t;
 }
 
-/* Where the routed rows of t go first. */
-static tensor room_for_real(const context *cx, const sequences *s, tensor t)
-{
-    return s->real_rows && t.data ? alloc_tensor(cx->work, s->real_count, t.cols) : t;
-}
-
-static void feed_forward(const context *cx, const block_params *p, const sequences *s, tensor skip,
-                         tensor y, block_saved *saved)
-{
-    const size_t mark = cx->work->used;
-    const bool routed = p->spec.moe.experts;
-    if (p->mlp.expert.count) {
-        const tensor sum = routed && y.data ? alloc_tensor(cx->work, y.rows, y.cols) : y;
-        mlp_forward(cx, &p->mlp, saved->second.input, skip, sum, &saved->mlp);
-        skip = sum;
-    }
-    if (routed) {
-        const tensor real = room_for_real(cx, s, y);
-        moe_apply(cx, &p->spec.moe, &p->moe, s->real_rows ? NO_TENSOR : skip, real, &saved->moe);
-        if (s->real_rows && y.data) COMPUTE(cx, combine, y, real, s->real_places, 1, skip);
-    }
-    cx->work->used = mark;
-}
-
-static void feed_backward(const context *cx, const block_params *p, const sequences *s,
-                          const block_saved *saved, tensor dy, tensor dx)
-{
-    if (!p->spec.moe.experts) {
-        mlp_backward(cx, &p->mlp, &saved->mlp, dy, dx);
-        return;
-    }
-    const size_t mark = cx->work->used;
-    const tensor real = room_for_real(cx, s, dx);
-    moe_backward(cx, &p->spec.moe, &p->moe, &saved->moe, without_padding(cx, s, dy, cx->work),
-                 real);
-    if (s->real_rows) COMPUTE(cx, combine, dx, real, s->real_places, 1, NO_TENSOR);
-    if (p->mlp.expert.count) {
-        const tensor through_shared = alloc_tensor(cx->work, dx.rows, dx.cols);
-        mlp_backward(cx, &p->mlp, &saved->mlp, dy, through_shared);
-        COMPUTE(cx, scale, dx, through_shared, 1, dx);
-    }
-    cx->work->used = mark;
-}
-
-void block_route(const context *cx, const block_params *p, const sequences *s, tensor cache,
-                 tensor x, block_saved *saved)
-{
-    const branch first = attention_branch(cx, p), second = feed_branch(cx, p);
-    saved->x = x;
-    saved->middle = alloc_tensor(cx->keep, x.rows, p->spec.width);
-    branch_open(cx, &first, stream_of(p, x, 1), stream_of(p, x, 0), &saved->first);
-    const tensor result = branch_result(cx, &first, &saved->first, saved->middle);
-    attention_forward(cx, &p->spec.attention, &p->attention, s, cache, saved->first.input,
-                      branch_skip(&first, &saved->first), result, &saved->attention);
-    branch_close(cx, &first, result, saved->middle, &saved->first);
-
-    branch_open(cx, &second, saved->middle,
-                p->spec.two_streams ? stream_of(p, x, 1) : saved->middle, &saved->second);
-    if (p->spec.moe.experts)
-        moe_route(cx, &p->spec.moe, &p->moe, without_padding(cx, s, saved->second.input, cx->keep),
-                  &saved->moe);
-}
-
-void block_apply(const context *cx, const block_params *p, const sequences *s, tensor y,
+void block_route(const context *cx, const block *b, const sequences *s, tensor x,
                  block_saved *saved)
 {
-    const branch second = feed_branch(cx, p);
-    const tensor middle = saved->middle;
-    const size_t mark = cx->work->used;
-    /* Even with no y, a norm at the end has to see its input. */
-    const bool ends_in_norm = p->spec.closing_norm || p->spec.norm_place != NORM_BEFORE;
-    if (!y.data && ends_in_norm) y = alloc_tensor(cx->work, saved->x.rows, saved->x.cols);
-    const tensor end = p->spec.closing_norm ? alloc_tensor(cx->keep, middle.rows, middle.cols)
-                                            : stream_of(p, y, 1);
+    const branch first = mixer_branch(cx, b), second = ffn_branch(cx, b);
+    saved->x = x;
+    saved->after_mixer = alloc_tensor(cx->activations, x.rows, b->spec.width);
+    branch_begin(cx, &first, stream_of(b, x, 1), stream_of(b, x, 0), &saved->mixer_branch);
+    const tensor output = branch_output(cx, &first, &saved->mixer_branch, saved->after_mixer);
+    const tensor residual = branch_fused_residual(&first, &saved->mixer_branch);
+    methods_of(&b->mixer.spec)
+        ->forward(cx, &b->mixer, s, saved->mixer_branch.input, residual, output, &saved->mixer);
+    branch_end(cx, &first, output, saved->after_mixer, &saved->mixer_branch);
 
-    const tensor result = branch_result(cx, &second, &saved->second, end);
-    feed_forward(cx, p, s, branch_skip(&second, &saved->second), result, saved);
-    if (y.data) branch_close(cx, &second, result, end, &saved->second);
-    if (p->spec.closing_norm) norm_forward(cx, p->closing_norm, end, y, &saved->closing_norm);
-    if (p->spec.two_streams && y.data) MOVE(cx, copy, stream_of(p, y, 0), middle);
-    cx->work->used = mark;
+    branch_begin(cx, &second, saved->after_mixer,
+                 b->spec.reversible ? stream_of(b, x, 1) : saved->after_mixer, &saved->ffn_branch);
+    ffn_route(cx, &b->spec.ffn, &b->ffn, s, saved->ffn_branch.input, &saved->ffn);
 }
 
-void block_forward(const context *cx, const block_params *p, const sequences *s, tensor cache,
-                   tensor x, tensor y, block_saved *saved)
+void block_apply(const context *cx, const block *b, const sequences *s, tensor y,
+                 block_saved *saved)
 {
-    block_route(cx, p, s, cache, x, saved);
-    block_apply(cx, p, s, y, saved);
+    const block_spec *spec = &b->spec;
+    const branch second = ffn_branch(cx, b);
+    const size_t mark = cx->scratch->used;
+    /* Recomputation needs no y, unless a norm at the end of the block has to save its input. */
+    const bool ends_in_norm = spec->final_norm || spec->norm_place != NORM_BEFORE;
+    if (!y.data && ends_in_norm) y = alloc_tensor(cx->scratch, saved->x.rows, saved->x.cols);
+    const tensor after_ffn = spec->final_norm
+                                 ? alloc_tensor(cx->activations, saved->x.rows, spec->width)
+                                 : stream_of(b, y, 1);
+
+    const tensor output = branch_output(cx, &second, &saved->ffn_branch, after_ffn);
+    const tensor residual = branch_fused_residual(&second, &saved->ffn_branch);
+    ffn_apply(cx, &spec->ffn, &b->ffn, s, residual, output, &saved->ffn);
+    if (y.data) branch_end(cx, &second, output, after_ffn, &saved->ffn_branch);
+    if (spec->final_norm) norm_forward(cx, b->final_norm, after_ffn, y, &saved->final_norm);
+    if (spec->reversible && y.data) MEMORY(cx, copy, stream_of(b, y, 0), saved->after_mixer);
+    cx->scratch->used = mark;
 }
 
-void block_replay(const context *cx, const block_params *p, const sequences *s, block_saved *saved)
+void block_forward(const context *cx, const block *b, const sequences *s, tensor x, tensor y,
+                   block_saved *saved)
 {
-    block_forward(cx, p, s, NO_TENSOR, saved->x, NO_TENSOR, saved);
+    block_route(cx, b, s, x, saved);
+    block_apply(cx, b, s, y, saved);
 }
 
-void block_backward(const context *cx, const block_params *p, const sequences *s,
-                    const block_saved *saved, tensor d)
+void block_recompute(const context *cx, const block *b, const sequences *s, block_saved *saved)
 {
-    const branch first = attention_branch(cx, p), second = feed_branch(cx, p);
-    const size_t mark = cx->work->used;
-    const tensor dinput = alloc_tensor(cx->work, d.rows, p->spec.width);
-    const tensor d0 = stream_of(p, d, 0), d1 = stream_of(p, d, 1);
-    if (p->spec.closing_norm) {
-        norm_backward(cx, p->closing_norm, &saved->closing_norm, d, NO_TENSOR, dinput);
-        MOVE(cx, copy, d, dinput);
+    block_forward(cx, b, s, saved->x, NO_TENSOR, saved);
+}
+
+void block_backward(const context *cx, const block *b, const sequences *s, const block_saved *saved,
+                    tensor d)
+{
+    const branch first = mixer_branch(cx, b), second = ffn_branch(cx, b);
+    const size_t mark = cx->scratch->used;
+    const tensor dinput = alloc_tensor(cx->scratch, d.rows, b->spec.width);
+    const tensor d0 = stream_of(b, d, 0), d1 = stream_of(b, d, 1);
+    if (b->spec.final_norm) {
+        norm_backward(cx, b->final_norm, &saved->final_norm, d, NO_TENSOR, dinput);
+        MEMORY(cx, copy, d, dinput);
     }
 
-    const size_t before_branch = cx->work->used;
-    feed_backward(cx, p, s, saved, branch_close_backward(cx, &second, &saved->second, d1), dinput);
-    branch_open_backward(cx, &second, &saved->second, dinput, d0);
-    cx->work->used = before_branch;
-    attention_backward(cx, &p->spec.attention, &p->attention, s, &saved->attention,
-                       branch_close_backward(cx, &first, &saved->first, d0), dinput);
-    branch_open_backward(cx, &first, &saved->first, dinput, d1);
-    cx->work->used = mark;
+    const size_t before_branch = cx->scratch->used;
+    tensor doutput = branch_end_backward(cx, &second, &saved->ffn_branch, d1);
+    ffn_backward(cx, &b->spec.ffn, &b->ffn, s, &saved->ffn, doutput, dinput);
+    branch_begin_backward(cx, &second, &saved->ffn_branch, dinput, d0);
+    cx->scratch->used = before_branch;
+
+    doutput = branch_end_backward(cx, &first, &saved->mixer_branch, d0);
+    methods_of(&b->mixer.spec)->backward(cx, &b->mixer, s, &saved->mixer, doutput, dinput);
+    branch_begin_backward(cx, &first, &saved->mixer_branch, dinput, d1);
+    cx->scratch->used = mark;
 }

@@ -1,45 +1,44 @@
-/* One transformer block: attention, then the feed-forward part, each with a norm and beside a skip.
- * The second is one MLP, routed experts, or both. */
+/* One transformer block: a token mixer and then a feed-forward part, each in a residual branch. */
 #pragma once
 
-#include "layers/mlp.h"
-#include "model/branch.h"
+#include "model/residual.h"
 
 typedef struct {
-    layer_spec spec;
-    norm_params attention_norm, mlp_norm, closing_norm;
-    attention_params attention;
-    mlp_params mlp; /* with a count of 0 if there is none */
-    moe_params moe;
-} block_params;
-
-/* `w` has the first weight of each role, or NULL. The rank has `held` of the experts. */
-block_params block_params_of(const layer_spec *spec, const weight *const w[ROLE_COUNT],
-                             int64_t held);
+    block_spec spec;
+    norm_params mixer_norm, ffn_norm, final_norm;
+    mixer mixer;
+    ffn_params ffn;
+} block;
 
 typedef struct {
-    tensor x, middle; /* the second is between the two branches */
-    branch_saved first, second;
-    norm_saved closing_norm;
-    attention_saved attention;
-    mlp_saved mlp;
-    moe_saved moe;
+    tensor x;
+    tensor after_mixer; /* the residual stream between the two branches */
+    branch_saved mixer_branch, ffn_branch;
+    norm_saved final_norm;
+    mixer_saved mixer;
+    ffn_saved ffn;
 } block_saved;
 
-/* x must last until the backward pass. `cache` may be none. */
-void block_forward(const context *cx, const block_params *p, const sequences *s, tensor cache,
-                   tensor x, tensor y, block_saved *saved);
+/* The caller still has to initialize the mixer's cache. */
+block block_declare(param_scope scope, const block_spec *spec);
 
-/* Its two halves, which meet where those of the MoE layer do. */
-void block_route(const context *cx, const block_params *p, const sequences *s, tensor cache,
-                 tensor x, block_saved *saved);
-void block_apply(const context *cx, const block_params *p, const sequences *s, tensor y,
+/* Turns off all dropout, as outside training. */
+void block_disable_dropout(block *b);
+
+/* x must stay valid until the backward pass. */
+void block_forward(const context *cx, const block *b, const sequences *s, tensor x, tensor y,
+                   block_saved *saved);
+
+/* block_forward is these two calls, which are split where moe_route and moe_apply are. */
+void block_route(const context *cx, const block *b, const sequences *s, tensor x,
+                 block_saved *saved);
+void block_apply(const context *cx, const block *b, const sequences *s, tensor y,
                  block_saved *saved);
 
-/* Fills `saved` again from x, when the memory that the forward pass kept has been used since. Equal
- * bits give equal routing, and the counts replace the first pass's. */
-void block_replay(const context *cx, const block_params *p, const sequences *s, block_saved *saved);
+/* Activation recomputation: fills `saved` again from its x. The bits are those of the first pass,
+ * and so is the routing. */
+void block_recompute(const context *cx, const block *b, const sequences *s, block_saved *saved);
 
-/* In place: `d` comes as the gradient of y and leaves as that of x. */
-void block_backward(const context *cx, const block_params *p, const sequences *s,
-                    const block_saved *saved, tensor d);
+/* In place, turns `d` from the gradient of y into that of x. */
+void block_backward(const context *cx, const block *b, const sequences *s, const block_saved *saved,
+                    tensor d);

@@ -1,20 +1,19 @@
-/* Cancelling the passes of a step, or of a validation, within a moment and with no rank left
- * waiting.
+/* Cancelling a step or a validation quickly, with no rank left waiting.
  *
  * A rank that is asked to cancel stops computing at once, but still exchanges every message until
- * its peers know. The peers are the ranks of its stage that it exchanges messages with inside a
- * layer. They ask each other before each layer, and then all skip the rest. Between stages, the
- * news travels with the activations and their gradients. */
+ * its peers know. Its peers are the ranks of its stage that it exchanges messages with inside a
+ * layer. They poll each other before each layer, and then all skip the remaining layers. Between
+ * stages, the request is sent along with the activations and their gradients. */
 #pragma once
 
 #include "comm/mesh.h"
 
 #include <stdatomic.h>
 
-/* All zero is one that has no peers. */
+/* All zero is a cancellation with no peers. */
 typedef struct {
     atomic_bool requested; /* any thread, or a signal handler, may set it */
-    bool agreed;           /* by this rank and its peers */
+    bool agreed;           /* this rank and its peers all know of the request */
     group peers;
     int64_t *answers; /* one for each peer */
 } cancellation;
@@ -22,5 +21,5 @@ typedef struct {
 moiety_status cancellation_set_peers(cancellation *c, group peers, moiety_error *err);
 void cancellation_free(cancellation *c);
 
-/* Collective over the peers, until they have agreed. Returns whether they have. */
+/* Returns whether the peers have agreed to cancel. Until they have, it is collective over them. */
 bool cancellation_poll(cancellation *c, const mesh *m);

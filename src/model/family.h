@@ -1,101 +1,113 @@
-/* Model families: what transformers calls each one and its tensors. A family is a row of data. */
+/* Model families. A family is a row of data: which parts its blocks have, which config keys size
+ * and switch them, and what transformers calls its tensors. */
 #pragma once
 
-#include <stdbool.h>
-#include <stddef.h>
+#include "layers/attention.h"
 
-/* What a tensor is for. Those that a model has lie in this order, block after block.
- *
- * The order has meaning. What comes before ROLE_ATTENTION_NORM is in front of the blocks, and what
- * comes from ROLE_FINAL_NORM on is behind them. The block's roles from ROLE_EXPERT_GATE on are each
- * expert's. Weights that one product stacks are neighbours: query, key and value, their biases,
- * their two norms, and each gate with its up. Routed SwiGLU experts have no biases, and so no role
- * for the up's. */
+typedef enum { TASK_LANGUAGE_MODEL, TASK_IMAGE_CLASSIFIER, TASK_COUNT } task_kind;
+
+/* A part that a family never has (all zero), always has, or has if a key of its config is true. */
+typedef struct {
+    bool always;
+    const char *key;
+} part_switch;
+
+/* Which layers have sliding-window attention. Its width is `sliding_window`. */
 typedef enum {
-    ROLE_EMBEDDING, /* of tokens, or of an image's patches */
-    ROLE_EMBEDDING_BIAS,
-    ROLE_CLASS_TOKEN,
-    ROLE_POSITIONS,
+    WINDOW_NONE,
+    WINDOW_ALL_LAYERS,
+    /* In the next two, `layer_types` says which. These are the rules if that is left out. */
+    WINDOW_EVEN_LAYERS_BELOW_MAX, /* layers 0, 2, 4 and so on below `max_window_layers` */
+    WINDOW_LAYERS_FROM_MAX,       /* the layers from `max_window_layers` on */
+} window_rule;
 
-    ROLE_ATTENTION_NORM,
-    ROLE_ATTENTION_NORM_BIAS,
-    ROLE_QUERY,
-    ROLE_KEY,
-    ROLE_VALUE,
-    ROLE_QUERY_BIAS,
-    ROLE_KEY_BIAS,
-    ROLE_VALUE_BIAS,
-    ROLE_QUERY_NORM,
-    ROLE_KEY_NORM,
-    ROLE_ATTENTION_OUT,
-    ROLE_ATTENTION_OUT_BIAS,
-    ROLE_MLP_NORM,
-    ROLE_MLP_NORM_BIAS,
-    ROLE_CLOSING_NORM,
-    ROLE_CLOSING_NORM_BIAS,
-    /* A "gate" is what goes through the activation, and only SwiGLU has an "up" beside it.
-     * A dense block has these, */
-    ROLE_MLP_GATE,
-    ROLE_MLP_UP,
-    ROLE_MLP_DOWN,
-    ROLE_MLP_GATE_BIAS,
-    ROLE_MLP_UP_BIAS,
-    ROLE_MLP_DOWN_BIAS,
-    /* and a routed one these. */
-    ROLE_SHARED_GATE,
-    ROLE_SHARED_UP,
-    ROLE_SHARED_DOWN,
-    ROLE_SHARED_ROUTER,
-    ROLE_ROUTER,
-    ROLE_SELECTION_BIAS,
-    ROLE_EXPERT_GATE,
-    ROLE_EXPERT_UP,
-    ROLE_EXPERT_DOWN,
-    ROLE_EXPERT_GATE_BIAS,
-    ROLE_EXPERT_DOWN_BIAS,
+typedef struct {
+    part_switch qkv_bias, out_bias;
+    qk_norm_kind qk_norm;
+    const char *qk_norm_key; /* a flag that can turn the norm off, or NULL */
+    window_rule window;
+    const char *window_key;  /* a flag that can turn the window off, or NULL */
+    bool partial_rope;       /* `partial_rotary_factor` may be below 1 */
+    bool clips_qkv;          /* if `clip_qkv` is set, which moiety refuses */
+    bool heads_divide_width; /* transformers requires that, even with a head_dim */
+} attention_parts;
 
-    ROLE_FINAL_NORM,
-    ROLE_FINAL_NORM_BIAS,
-    ROLE_HEAD,
-    ROLE_HEAD_BIAS,
-    ROLE_COUNT,
-} tensor_role;
+/* Which layers of an MoE family have a dense MLP. */
+typedef enum {
+    DENSE_LAYERS_NONE,
+    DENSE_LAYERS_FIRST,  /* the first `first_k_dense_replace` */
+    DENSE_LAYERS_LISTED, /* by `mlp_only_layers` and `decoder_sparse_step`; that may be all */
+} dense_layer_rule;
 
-typedef enum { QK_NORM_NONE, QK_NORM_EACH_HEAD, QK_NORM_ALL_HEADS } qk_norm_kind;
+typedef enum {
+    SHARED_EXPERT_NONE,
+    SHARED_EXPERT_GATED,   /* of `shared_expert_intermediate_size`, with a sigmoid gate */
+    SHARED_EXPERT_COUNTED, /* as wide as `n_shared_experts` routed experts, with no gate */
+} shared_expert_kind;
 
-/* Most of a family's mathematics follows from which keys its config has. */
+/* All zero is a dense family. */
+typedef struct {
+    const char *count_key;  /* of the number of experts */
+    const char *hidden_key; /* of an expert's intermediate size */
+    dense_layer_rule dense_layers;
+    shared_expert_kind shared_expert;
+    part_switch normalizes_gates;
+    /* DeepSeek-V3's router: sigmoid scores, a selection bias, `n_group`, `topk_group` and
+     * `routed_scaling_factor`. */
+    bool deepseek_router;
+    bool jitter;        /* `router_jitter_noise` */
+    bool saves_stacked; /* one saved tensor holds a projection of all of a layer's experts */
+} moe_parts;
+
+/* Within a block, replaces the start of a name that the layers declare. # is the expert's number.
+ */
+typedef struct {
+    const char *declared, *saved;
+    const char *in_state_dict; /* in a loaded model of transformers 5; NULL: as it is saved */
+} name_rule;
+
+enum { MAX_NAME_RULES = 8 };
+
 typedef struct {
     const char *model_type, *architecture;
-    /* JSON: the keys of its config beyond those of every family, and any that differ from those,
-     * with the values that transformers assumes. */
+    task_kind task;
+    /* JSON: transformers' defaults for the keys that family_common_defaults lacks or has otherwise.
+     */
     const char *defaults;
-    const char *count_key; /* that has the number of experts; NULL for a dense family */
 
-    qk_norm_kind qk_norm; /* unless use_qk_norm turns it off */
-    bool plain_out;       /* attention_bias does not reach the attention's last product */
-    bool sigmoid;         /* scores */
-    bool selection_bias;
-    bool even_heads;    /* transformers wants hidden_size to be a multiple of the heads */
-    bool saves_stacked; /* its own names hold all of a layer's experts */
-    /* A tensor that marks a layer after the last as one for drafting tokens, which is not used. */
-    const char *draft_mark;
+    attention_parts attention;
+    moe_parts moe;
+    part_switch mlp_bias;
+    bool multipliers; /* Granite's, of the embeddings, attention scores, branches and logits */
 
-    /* Where they are not the usual ones. */
-    const char *names[ROLE_COUNT], *stacked_names[ROLE_COUNT];
+    const char *block_prefix; /* # is the layer's number; NULL: "model.layers.#." */
+    name_rule names[MAX_NAME_RULES];
+    /* A tensor that marks a layer after the last as a multi-token prediction layer. It is skipped.
+     */
+    const char *mtp_marker;
+    const char *upcycles_to; /* of a dense family: the model_type of its MoE sibling */
 } family;
 
-/* NULL past the last, or for an unknown type. */
+/* Returns NULL past the last language model family. */
 const family *family_at(size_t index);
+
+/* Returns NULL if no language model family has that type. */
 const family *family_named(const char *model_type);
 
-/* Classifiers of images, which transformers does not know. It is not among the others. */
+/* Image classifiers made of xFormers' encoders. transformers does not know them. */
 extern const family classifier_family;
 
-/* In a name, the first # stands for the layer and the second for the expert. The first function
- * gives the saved name. The second gives that in a transformers 5 state_dict, which stacks the
- * experts, or NULL where it is the same. */
-const char *role_name(const family *f, tensor_role role);
-const char *role_stacked_name(const family *f, tensor_role role);
-
-/* JSON: the keys that every family has. */
+/* JSON: the config keys that every language model family has, with transformers' usual defaults. */
 extern const char family_common_defaults[];
+
+/* Whether its config's `layer_types` can give each layer its own kind of attention. */
+static inline bool family_has_layer_types(const family *f)
+{
+    return f->attention.window == WINDOW_EVEN_LAYERS_BELOW_MAX ||
+           f->attention.window == WINDOW_LAYERS_FROM_MAX;
+}
+
+static inline bool family_has_experts(const family *f)
+{
+    return f->moe.count_key;
+}

@@ -1,94 +1,74 @@
-/* The list of a model's tensors. It follows from the description alone, and its order is the order
- * of the tensors in saved files. Each expert's matrices are entries of their own, also in a family
- * that saves them stacked. */
+/* The parameter table: every tensor that a model's layers declare. It follows from the model's
+ * description alone. Each expert's matrices are entries of their own, also in a family that saves
+ * them stacked. */
 #pragma once
 
 #include "base/text.h"
-#include "model/spec.h"
+#include "model/modules.h"
 
 typedef struct {
-    tensor_role role;
-    int32_t layer, expert; /* -1 where it has none */
-    bool frozen;
+    const param_decl *decl;
+    int32_t part;       /* among the declaration's */
+    int32_t expert;     /* -1 outside routed experts */
     int64_t rows, cols; /* a vector is one row */
+    bool frozen;
+    /* Its type in memory and in a checkpoint. Both are fp32 unless it is frozen. */
+    dtype type, saved_type;
 } param_info;
 
 typedef struct {
     model_spec spec;
+    param_decl *decls;
+    int64_t decl_count;
     param_info *entries;
     int64_t count;
-    /* For each layer, and then for what is in none: the first entry that has each role, or -1. */
-    int32_t (*role_at)[ROLE_COUNT];
+    int64_t tied_embedding; /* the entry that is also the head's matrix, or -1 */
 } param_table;
 
-/* Free it even after a failure. */
-moiety_status param_table_init(param_table *c, const model_spec *spec, moiety_error *err);
-void param_table_free(param_table *c);
+/* Every tensor starts out trainable and in fp32. Free the table even after a failure. */
+moiety_status param_table_init(param_table *t, const model_spec *spec, moiety_error *err);
+void param_table_free(param_table *t);
 
 /* Freezes the tensors whose saved names match. Refuses a glob that matches none, and globs that
- * leave nothing to learn. */
-moiety_status param_table_freeze(param_table *c, const text_list *globs, moiety_error *err);
+ * leave nothing trainable. */
+moiety_status param_table_freeze(param_table *t, const text_list *globs, moiety_error *err);
 
-/* The index of a tensor, or -1 if there is none. Pass 0 for a layer or an expert that the role does
- * not have. A tied head is the embedding. Roles that follow each other are neighbours, except that
- * each of the experts' roles has all experts in a run, and that gates and ups take turns in one. */
-int64_t param_table_index(const param_table *c, tensor_role role, int64_t layer, int64_t expert);
+/* Tells the table the type in which a tensor's values are stored. If the tensor is frozen and that
+ * type is bf16 or fp16, it is saved in that type. It also stays in that type in memory if the
+ * operation that reads it can widen it. */
+void param_set_stored_type(param_info *p, dtype stored);
 
-static inline int64_t param_size(const param_info *entry)
+static inline int64_t param_size(const param_info *p)
 {
-    return entry->rows * entry->cols;
+    return p->rows * p->cols;
 }
 
-/* Which stage has a tensor that is in no block: the first, or else the last. */
-static inline bool is_in_front(tensor_role role)
+/* Only a trainable tensor has a gradient, optimizer state and an EMA of its own. */
+static inline bool param_is_trainable(const param_info *p)
 {
-    return role < ROLE_ATTENTION_NORM;
+    return !p->frozen && p->decl->group != GROUP_BUFFER;
 }
 
-static inline bool is_in_block(tensor_role role)
+/* Returns NULL if there is none. */
+const param_info *first_trainable_param(const param_table *t);
+
+/* Returns the entries that lie end to end in one tensor with this entry when the experts are
+ * stacked.
+ */
+static inline range params_stacked_with(const param_table *t, int64_t index)
 {
-    return role >= ROLE_ATTENTION_NORM && role < ROLE_FINAL_NORM;
+    const param_decl *decl = t->entries[index].decl;
+    return decl->experts ? decl->tensors : (range){index, 1};
 }
 
-static inline bool is_of_experts(tensor_role role)
+/* Returns the entries that the family saves in one tensor with this entry. They have one size. */
+static inline range params_saved_with(const param_table *t, int64_t index)
 {
-    return role >= ROLE_EXPERT_GATE && role < ROLE_FINAL_NORM;
+    return t->spec.family->moe.saves_stacked ? params_stacked_with(t, index) : (range){index, 1};
 }
 
-typedef enum { KIND_MATRIX, KIND_GAIN, KIND_BIAS } entry_kind;
-entry_kind kind_of(const param_info *entry);
-
-/* From a gradient. Only such a tensor has gradient sums, moments and an average of its own. */
-static inline bool param_is_trainable(const param_info *entry)
+/* Returns the number of elements in the saved tensor that has this entry. */
+static inline int64_t saved_size(const param_table *t, int64_t index)
 {
-    return !entry->frozen && entry->role != ROLE_SELECTION_BIAS;
+    return params_saved_with(t, index).count * param_size(&t->entries[index]);
 }
-
-/* The first that learns. Nothing before its block needs a backward pass. */
-const param_info *first_trainable_param(const param_table *c);
-
-/* The entries that make up the tensor in which this one lies, when the experts are stacked. */
-range params_stacked_with(const param_table *c, int64_t index);
-
-/* Likewise, as the family saves them. They are all of one size. */
-static inline range params_saved_with(const param_table *c, int64_t index)
-{
-    return c->spec.family->saves_stacked ? params_stacked_with(c, index) : (range){index, 1};
-}
-
-static inline int64_t saved_size(const param_table *c, int64_t index)
-{
-    return params_saved_with(c, index).count * param_size(&c->entries[index]);
-}
-
-typedef struct {
-    char text[160];
-} tensor_name;
-
-/* Fills one of the family's patterns. */
-tensor_name param_name_from(const char *pattern, const param_info *entry);
-tensor_name param_saved_name(const param_table *c, int64_t index); /* of the saved tensor */
-
-/* Without building the list. With `active`, only the experts that one token uses count. */
-double count_parameters(const model_spec *spec, bool active);
-int64_t count_tensors(const model_spec *spec);

@@ -1,143 +1,128 @@
-/* A stack with the memory to run it. */
+/* Planning and allocating the memory of a pipeline stage. */
 #include "model/runner.h"
 
 #include <stdlib.h>
 
-static void take_tables(runner *r)
+static const model_spec *spec_of(const runner *r)
 {
-    const model_spec *spec = &r->stack.net->param_table.spec;
-    const int64_t positions = r->limits.cached ? r->limits.cached : r->limits.length;
-    r->stack.angles =
-        alloc_tensor(&r->tables, positions, range_end(angle_cols(spec, spec->layers - 1)));
-    if (spec->encoders.at->positions.kind == POSITIONS_SINE)
-        r->stack.sines = alloc_tensor(&r->tables, positions, spec->width);
-    if (r->limits.cached)
-        r->stack.caches = alloc_tensor(&r->tables, spec->layers * positions,
-                                       attention_cache_cols(&spec->attention));
+    return &r->stage.model->params->spec;
 }
 
-static void fill_tables(const stack *s, device *dev)
+/* `dev` is NULL in a dry run. */
+static void init_caches(runner *r, device *dev)
 {
-    const model_spec *spec = &s->net->param_table.spec;
-    if (s->sines.rows) sine_fill(dev, s->sines);
-    if (!is_classifier(spec)) rope_fill(dev, s->angles, &spec->rope);
-    for (int64_t i = 0, layer = 0; i < spec->encoders.count;
-         layer += spec->encoders.at[i++].layers) {
-        const range cols = angle_cols(spec, layer);
-        const rope_spec rope = plain_rope(cols.count);
-        rope_fill(dev, tensor_cols(s->angles, cols.begin, cols.count), &rope);
-    }
+    const bool decodes = r->limits.cached > 0;
+    stage_init_caches(&r->stage, &(context){.dev = dev, .activations = &r->caches},
+                      decodes ? r->limits.cached : r->limits.length, decodes);
 }
 
-static void take_ends(runner *r, pass *p)
+static void alloc_input_and_gradient(runner *r, microbatch *mb)
 {
-    const int64_t tokens = r->limits.sequences * r->limits.length;
-    const int64_t width = stream_cols(&r->stack.net->param_table.spec);
-    p->cx.work = &r->work;
-    p->cx.mode = r->limits.mode;
-    p->x = alloc_tensor(&p->keep, tokens, width);
-    if (r->limits.trains) p->d = alloc_tensor(&p->keep, tokens, width);
-    p->keep_floor = p->keep.used;
+    const int64_t tokens = r->limits.sequences * r->limits.length, cols = stream_cols(spec_of(r));
+    mb->cx.scratch = &r->scratch;
+    mb->cx.mode = r->limits.mode;
+    mb->x = alloc_tensor(&mb->activations, tokens, cols);
+    if (r->limits.trains) mb->d = alloc_tensor(&mb->activations, tokens, cols);
+    mb->activations_floor = mb->activations.used;
 }
 
-/* Every pass needs what the first does. */
-static size_t rehearse(runner *r, bool worst)
+/* Returns the bytes that the runner needs. Each micro-batch in flight needs what the first does. */
+static size_t dry_run(runner *r, bool worst_routing)
 {
-    pass *p = r->passes;
-    p->cx.plans_for_worst = worst;
-    p->batch.sequences = r->limits.sequences;
-    p->batch.tokens = p->x.rows;
-    p->batch.scored =
-        is_classifier(&r->stack.net->param_table.spec) ? p->batch.sequences : p->x.rows;
-    const objective goal = {.step_tokens = p->batch.tokens};
+    microbatch *mb = r->microbatches;
+    mb->cx.assumes_worst_routing = worst_routing;
+    mb->batch.sequences = r->limits.sequences;
+    mb->batch.tokens = mb->x.rows;
+    mb->batch.scored = task_of(spec_of(r))->classifies ? mb->batch.sequences : mb->batch.tokens;
+    const objective goal = {.step_tokens = mb->batch.tokens};
     loss_totals unused = {0};
     if (r->limits.trains) {
-        stack_forward(&r->stack, p, &goal, &unused);
-        stack_backward(&r->stack, p, &goal, &unused);
+        stage_forward(&r->stage, mb, &goal, &unused);
+        stage_backward(&r->stage, mb, &goal, &unused);
     }
     if (r->limits.logit_rows)
-        stack_logits(&r->stack, p, r->limits.logit_rows, NULL);
+        stage_logits(&r->stage, mb, r->limits.logit_rows, NULL);
     else
-        stack_measure(&r->stack, p, &unused);
-    return r->tables.peak + r->work.peak + r->replay.peak +
-           (size_t)r->limits.in_flight * p->keep.peak;
+        stage_evaluate(&r->stage, mb, &unused);
+    return r->caches.peak + r->scratch.peak + r->recompute.peak +
+           (size_t)r->limits.in_flight * mb->activations.peak;
 }
 
-static moiety_status check_rows(const local_model *net, runner_limits limits, moiety_error *err)
+static moiety_status check_rows(const local_model *model, runner_limits limits, moiety_error *err)
 {
-    const moe_spec *moe = &net->param_table.spec.moe;
-    const int64_t for_a_token = max_i64(
-        max_i64(moe->top_k, 1), most_rows_away(&net->shard_plan.mesh, moe->experts, moe->top_k, 1));
-    if ((double)limits.sequences * (double)limits.length * (double)for_a_token <= INT32_MAX)
+    const moe_spec *moe = &model->params->spec.moe;
+    const int64_t top_k = moe->router.top_k;
+    const int64_t per_token =
+        max_i64(max_i64(top_k, 1), max_recv_rows(&model->mesh, moe->experts, top_k, 1));
+    if ((double)limits.sequences * (double)limits.length * (double)per_token <= INT32_MAX)
         return MOIETY_OK;
     return REFUSE(err,
                   "%lld sequences of %lld tokens, each making up to %lld rows for the experts, are "
                   "more than the 2^31 rows that one micro-batch can have; use fewer or shorter "
                   "sequences",
-                  (long long)limits.sequences, (long long)limits.length, (long long)for_a_token);
+                  (long long)limits.sequences, (long long)limits.length, (long long)per_token);
 }
 
-static moiety_status open_pass(runner *r, pass *p, moiety_error *err)
+static moiety_status init_microbatch(runner *r, microbatch *mb, moiety_error *err)
 {
-    return pass_init(p, r->stack.net, r->limits.sequences, r->limits.sequences * r->limits.length,
-                     err);
+    const local_model *model = r->stage.model;
+    return microbatch_init(mb, spec_of(r), &model->mesh, model->layers, r->limits.sequences,
+                           r->limits.sequences * r->limits.length, err);
 }
 
-moiety_status runner_plan(runner *r, const local_model *net, runner_limits limits,
+moiety_status runner_plan(runner *r, const local_model *model, runner_limits limits,
                           moiety_error *err)
 {
     limits.in_flight = max_i64(limits.in_flight, 1);
-    *r = (runner){limits,
-                  {.net = net,
-                   .cancel = &r->cancel,
-                   .replay = limits.recompute ? &r->replay : NULL,
-                   .training = limits.training,
-                   .key = random_key_for(limits.seed, "blocks")},
-                  calloc((size_t)limits.in_flight, sizeof *r->passes)};
-    moiety_status status = r->passes ? check_rows(net, limits, err) : FAIL_MEMORY(err);
-    if (!status) status = open_pass(r, r->passes, err);
+    *r = (runner){.limits = limits,
+                  .stage = {.model = model,
+                            .cancel = &r->cancel,
+                            .recompute = limits.recompute ? &r->recompute : NULL,
+                            .training = limits.training,
+                            .key = random_key_for(limits.seed, "blocks")},
+                  .microbatches = calloc((size_t)limits.in_flight, sizeof *r->microbatches)};
+    moiety_status status = r->microbatches ? check_rows(model, limits, err) : FAIL_MEMORY(err);
+    if (!status) status = stage_init(&r->stage, err);
+    if (!status) status = init_microbatch(r, r->microbatches, err);
     if (status) return status;
-    take_tables(r);
-    take_ends(r, r->passes);
-    r->even_bytes = rehearse(r, false);
-    r->worst_bytes = rehearse(r, true);
+    init_caches(r, NULL);
+    alloc_input_and_gradient(r, r->microbatches);
+    r->even_bytes = dry_run(r, false);
+    r->worst_bytes = dry_run(r, true);
     return MOIETY_OK;
 }
 
-static arena carve(arena *whole, size_t bytes)
+static arena sub_arena(arena *whole, size_t bytes)
 {
-    return (arena){arena_alloc(whole, bytes), bytes, 0, bytes};
+    return (arena){.memory = arena_alloc(whole, bytes), .capacity = bytes, .peak = bytes};
 }
 
 moiety_status runner_allocate(runner *r, device *dev, moiety_error *err)
 {
-    const model_spec *spec = &r->stack.net->param_table.spec;
-    r->stack.loads = calloc((size_t)(spec->layers * spec->moe.experts) + 1, sizeof(int64_t));
-    if (!r->stack.loads) return FAIL_MEMORY(err);
     moiety_status status = device_buffer_allocate(&r->memory, dev, r->worst_bytes, err);
     for (int64_t i = 1; !status && i < r->limits.in_flight; i++)
-        status = open_pass(r, &r->passes[i], err);
+        status = init_microbatch(r, &r->microbatches[i], err);
     if (status) return status;
 
     arena whole = {r->memory.memory, r->memory.bytes};
-    r->tables = carve(&whole, r->tables.peak);
-    r->work = carve(&whole, r->work.peak);
-    r->replay = carve(&whole, r->replay.peak);
-    for (pass *p = r->passes; p < r->passes + r->limits.in_flight; p++) {
-        p->keep = carve(&whole, r->passes->keep.peak);
-        p->cx.dev = dev;
-        take_ends(r, p);
+    r->caches = sub_arena(&whole, r->caches.peak);
+    r->scratch = sub_arena(&whole, r->scratch.peak);
+    r->recompute = sub_arena(&whole, r->recompute.peak);
+    for (microbatch *mb = r->microbatches; mb < r->microbatches + r->limits.in_flight; mb++) {
+        mb->activations = sub_arena(&whole, r->microbatches->activations.peak);
+        mb->cx.dev = dev;
+        alloc_input_and_gradient(r, mb);
     }
-    take_tables(r);
-    fill_tables(&r->stack, dev);
+    init_caches(r, dev);
     return MOIETY_OK;
 }
 
 void runner_free(runner *r)
 {
-    for (int64_t i = 0; r->passes && i < r->limits.in_flight; i++) pass_free(&r->passes[i]);
-    free(r->passes);
-    free(r->stack.loads);
+    for (int64_t i = 0; r->microbatches && i < r->limits.in_flight; i++)
+        microbatch_free(&r->microbatches[i]);
+    free(r->microbatches);
+    stage_free(&r->stage);
     device_buffer_free(&r->memory);
     cancellation_free(&r->cancel);
     *r = (runner){0};

@@ -1,14 +1,14 @@
-/* A stack with the memory to run it, all planned and allocated before the first batch. */
+/* A pipeline stage with the memory to run it, all planned and allocated before the first batch. */
 #pragma once
 
-#include "model/stack.h"
+#include "model/stage.h"
 
 typedef struct {
     bool trains;
-    int64_t sequences, length; /* the largest batch */
-    int64_t cached;            /* positions in the key-value cache; 0: there is none */
-    int64_t logit_rows;        /* the most that stack_logits is asked for */
-    int64_t in_flight; /* batches between their forward and backward passes; 0 counts as 1 */
+    int64_t sequences, length; /* of the largest micro-batch */
+    int64_t cached;            /* positions in the decoding caches; 0: there are none */
+    int64_t logit_rows;        /* the most that stage_logits is asked for */
+    int64_t in_flight; /* micro-batches between their forward and backward passes; 0 counts as 1 */
     bool recompute;
     router_training training;
     uint64_t seed;
@@ -18,11 +18,11 @@ typedef struct {
 /* Holds pointers to itself: do not copy it. */
 typedef struct {
     runner_limits limits;
-    stack stack;
-    pass *passes; /* one for each batch in flight */
-    arena tables, work, replay;
-    size_t even_bytes;  /* what it touches when all experts get the same number of rows */
-    size_t worst_bytes; /* and when this rank's get all they can; this much is allocated */
+    pipeline_stage stage;
+    microbatch *microbatches; /* [limits.in_flight] */
+    arena caches, scratch, recompute;
+    size_t even_bytes;  /* the memory that it touches when all experts get equally many rows */
+    size_t worst_bytes; /* the same when this rank's experts get all they can; this is allocated */
     device_buffer memory;
     cancellation cancel;
     /* How the last step or validation ended. Any rank's request cancels it, and so does a data file
@@ -32,8 +32,8 @@ typedef struct {
     moiety_error data_error;
 } runner;
 
-/* Measures what the limits need, by passes without a device. Free it even after a failure. */
-moiety_status runner_plan(runner *r, const local_model *net, runner_limits limits,
+/* Measures the memory that the limits need, by dry runs. Free it even after a failure. */
+moiety_status runner_plan(runner *r, const local_model *model, runner_limits limits,
                           moiety_error *err);
 moiety_status runner_allocate(runner *r, device *dev, moiety_error *err);
 void runner_free(runner *r);

@@ -1,11 +1,10 @@
-/* Balancing without a loss. */
+/* Load balancing without an auxiliary loss. */
 #include "optim/expert_bias.h"
 
-/* -1 if the layer has none that may move. */
-static int64_t bias_of(const param_table *c, int64_t layer)
+/* The routers' selection biases are the only buffers that layers declare. */
+static bool is_updated(const param_table *params, const param_decl *decl)
 {
-    const int64_t index = param_table_index(c, ROLE_SELECTION_BIAS, layer, 0);
-    return index >= 0 && !c->entries[index].frozen ? index : -1;
+    return decl->group == GROUP_BUFFER && !params->entries[decl->tensors.begin].frozen;
 }
 
 void update_expert_bias(device *dev, slice bias, const int64_t *loads, int64_t experts, float rate)
@@ -15,31 +14,33 @@ void update_expert_bias(device *dev, slice bias, const int64_t *loads, int64_t e
     for (int64_t done = 0; done < bias.count; done += SUMS_BLOCK) {
         float values[SUMS_BLOCK];
         const int64_t count = min_i64(SUMS_BLOCK, bias.count - done);
-        dev->memory->download(dev, values, bias.data + done, (size_t)count * sizeof *values);
+        dev->memory->download(dev, values, (float *)bias.data + done,
+                              (size_t)count * sizeof *values);
         for (int64_t i = 0; i < count; i++) {
-            const int64_t lacking = total - loads[bias.begin + done + i] * experts;
-            values[i] += rate * (float)clamp_i64(lacking, -1, 1);
+            const int64_t deficit = total - loads[bias.begin + done + i] * experts;
+            values[i] += rate * (float)clamp_i64(deficit, -1, 1);
         }
-        dev->memory->upload(dev, bias.data + done, values, (size_t)count * sizeof *values);
+        dev->memory->upload(dev, (float *)bias.data + done, values, (size_t)count * sizeof *values);
     }
 }
 
 void update_expert_biases(const flat_buffer *weights, const int64_t *loads, double rate)
 {
-    const param_table *c = weights->shard_plan->param_table;
-    const int64_t experts = c->spec.moe.experts;
-    for (int64_t layer = 0; layer < c->spec.layers; layer++) {
-        if (bias_of(c, layer) >= 0)
-            update_expert_bias(weights->block.dev,
-                               flat_buffer_slice(weights, bias_of(c, layer), weights->kept),
-                               loads + layer * experts, experts, (float)rate);
+    const param_table *params = weights->plan->params;
+    const int64_t experts = params->spec.moe.experts;
+    for (const param_decl *decl = params->decls; decl < params->decls + params->decl_count;
+         decl++) {
+        if (is_updated(params, decl))
+            update_expert_bias(weights->memory.dev,
+                               flat_buffer_slice(weights, decl->tensors.begin, weights->kept),
+                               loads + decl->module.layer * experts, experts, (float)rate);
     }
 }
 
-bool has_expert_bias_to_update(const param_table *c)
+bool has_expert_bias_to_update(const param_table *params)
 {
-    for (int64_t layer = 0; layer < c->spec.layers; layer++) {
-        if (bias_of(c, layer) >= 0) return true;
+    for (int64_t i = 0; i < params->decl_count; i++) {
+        if (is_updated(params, &params->decls[i])) return true;
     }
     return false;
 }

@@ -1,15 +1,16 @@
-/* Balancing without a loss: each expert's selection bias moves against its load. */
+/* Load balancing without an auxiliary loss, as in DeepSeek-V3: after each step, each expert's
+ * selection bias moves against its load. */
 #pragma once
 
 #include "parallel/flat_buffer.h"
 
-/* Adds `rate` to the bias of each expert that had fewer choices than its layer's mean, and takes it
- * from each that had more. `loads` [layers][experts] are those of a whole step. Every rank changes
- * what it keeps, with no message. Frozen biases stay. */
+/* Adds `rate` to the bias of each expert that got fewer assignments than its layer's mean, and
+ * subtracts it for each that got more. `loads` [layers][experts] counts a whole step on all ranks.
+ * Every rank updates the elements that it keeps, with no message. Frozen biases do not change. */
 void update_expert_biases(const flat_buffer *weights, const int64_t *loads, double rate);
 
-/* The same for a slice of one layer's. */
+/* Does that for a slice of one layer's biases, with that layer's loads. */
 void update_expert_bias(device *dev, slice bias, const int64_t *loads, int64_t experts, float rate);
 
-/* Whether that would move anything. */
-bool has_expert_bias_to_update(const param_table *c);
+/* Whether the model has a selection bias that is not frozen. */
+bool has_expert_bias_to_update(const param_table *params);

@@ -1,4 +1,4 @@
-/* AdamW and SGD, with clipping, over gradient sums; and the average of the weights. */
+/* AdamW and SGD with gradient clipping, and the EMA of the weights. */
 #include "optim/optimizer.h"
 
 #include "base/pinned_math.h"
@@ -6,7 +6,7 @@
 #include <float.h>
 #include <math.h>
 
-static bool keeps(const optimizer_settings *settings, state_part part)
+static bool has_part(const optimizer_settings *settings, state_part part)
 {
     if (part == PART_EMA) return settings->ema != 0;
     if (settings->kind == OPTIMIZER_ADAMW) return part == PART_EXP_AVG || part == PART_EXP_AVG_SQ;
@@ -16,7 +16,7 @@ static bool keeps(const optimizer_settings *settings, state_part part)
 int optimizer_floats(const optimizer_settings *settings)
 {
     int count = 0;
-    for (state_part part = 0; part < PART_COUNT; part++) count += keeps(settings, part);
+    for (state_part part = 0; part < PART_COUNT; part++) count += has_part(settings, part);
     return count;
 }
 
@@ -32,65 +32,66 @@ moiety_status optimizer_init(optimizer *o, const optimizer_settings *settings, z
     *o = (optimizer){*settings, s};
     moiety_status status = gradient_check_init(&o->gradients, s, err);
     for (state_part part = 0; !status && part < PART_COUNT; part++) {
-        if (keeps(settings, part))
-            status = flat_buffer_allocate(&o->kept[part], s->sums.dev, &s->net->shard_plan,
-                                          zero_moment_extent(s->zero), true, err);
+        if (has_part(settings, part))
+            status = flat_buffer_allocate(&o->buffers[part], s->grads.dev, s->plan,
+                                          zero_moment_extent(s->zero_stage), true, err);
     }
-    o->kept[PART_EMA].rest = &s->values;
+    o->buffers[PART_EMA].fallback = &s->weights;
     return status;
 }
 
 void optimizer_free(optimizer *o)
 {
     gradient_check_free(&o->gradients);
-    for (state_part part = 0; part < PART_COUNT; part++) flat_buffer_free(&o->kept[part]);
+    for (state_part part = 0; part < PART_COUNT; part++) flat_buffer_free(&o->buffers[part]);
     *o = (optimizer){0};
 }
 
 const flat_buffer *optimizer_part(const optimizer *o, state_part part)
 {
-    if (part == PART_WEIGHTS) return &o->sharded->values;
-    return keeps(&o->settings, part) ? &o->kept[part] : NULL;
+    if (part == PART_WEIGHTS) return &o->zero->weights;
+    return has_part(&o->settings, part) ? &o->buffers[part] : NULL;
 }
 
 void optimizer_init_ema(const optimizer *o)
 {
-    if (keeps(&o->settings, PART_EMA))
-        flat_buffer_copy(&o->kept[PART_EMA], &o->sharded->values, OWNED);
+    if (has_part(&o->settings, PART_EMA))
+        flat_buffer_copy(&o->buffers[PART_EMA], &o->zero->weights, OWNED);
 }
 
 void optimizer_swap_ema(const optimizer *o)
 {
-    const flat_buffer *average = &o->kept[PART_EMA];
-    flat_buffer_swap(&o->sharded->values, average, average->kept);
-    if (average->kept == OWNED) flat_buffer_all_gather(&o->sharded->values, true);
+    const flat_buffer *ema = &o->buffers[PART_EMA];
+    flat_buffer_swap(&o->zero->weights, ema, ema->kept);
+    if (ema->kept == OWNED) flat_buffer_all_gather(&o->zero->weights, true);
 }
 
-/* What this rank updates of a tensor; NULL for a part that is not kept. */
-static float *updated(const optimizer *o, state_part part, int64_t index)
+/* Returns the elements of a tensor's state that this rank updates, or NULL if there is no such
+ * part. */
+static float *updated_elements(const optimizer *o, state_part part, int64_t index)
 {
     const flat_buffer *s = optimizer_part(o, part);
-    return s ? flat_buffer_slice(s, index, zero_moment_extent(o->sharded->zero)).data : NULL;
+    return s ? flat_buffer_slice(s, index, zero_moment_extent(o->zero->zero_stage)).data : NULL;
 }
 
 static update_range range_of(const optimizer *o, int64_t index)
 {
-    const zero_state *s = o->sharded;
-    const shard_plan *p = &s->net->shard_plan;
-    const slice value = flat_buffer_slice(&s->values, index, zero_moment_extent(s->zero));
-    if (value.count == 0 || !bucket_with(p, index)->trainable) return (update_range){0};
+    const zero_state *s = o->zero;
+    const shard_plan *p = s->plan;
+    const slice value = flat_buffer_slice(&s->weights, index, zero_moment_extent(s->zero_stage));
+    if (value.count == 0 || !bucket_of(p, index)->trainable) return (update_range){0};
     const bool adam = o->settings.kind == OPTIMIZER_ADAMW;
-    return (update_range){value.data, updated(o, adam ? PART_EXP_AVG : PART_MOMENTUM_BUFFER, index),
-                          updated(o, PART_EXP_AVG_SQ, index),
-                          zero_grads(s, bucket_with(p, index), p->places[index].at + value.begin),
-                          value.count};
+    return (update_range){
+        value.data, updated_elements(o, adam ? PART_EXP_AVG : PART_MOMENTUM_BUFFER, index),
+        updated_elements(o, PART_EXP_AVG_SQ, index),
+        zero_grads(s, bucket_of(p, index), p->places[index].offset + value.begin), value.count};
 }
 
 static void apply(const optimizer *o, double lr, double grad_scale)
 {
     const optimizer_settings *s = &o->settings;
-    const param_table *c = &o->sharded->net->param_table;
-    device *dev = o->sharded->sums.dev;
+    const param_table *params = o->zero->plan->params;
+    device *dev = o->zero->grads.dev;
     const double t = (double)o->updates;
     adamw_rule adamw = {.beta1 = (float)s->betas[0],
                         .beta2 = (float)s->betas[1],
@@ -101,11 +102,11 @@ static void apply(const optimizer *o, double lr, double grad_scale)
                         .eps = (float)s->eps};
     sgd_rule sgd = {.lr = (float)lr, .momentum = (float)s->momentum};
 
-    for (int64_t i = 0; i < c->count; i++) {
+    for (int64_t i = 0; i < params->count; i++) {
         const update_range elements = range_of(o, i);
         if (elements.count == 0) continue;
-        const double decay = kind_of(&c->entries[i]) == KIND_MATRIX ? s->weight_decay : 0;
-        const int32_t shift = o->sharded->net->weights[i].grad.shift;
+        const double decay = params->entries[i].decl->group == GROUP_DECAY ? s->weight_decay : 0;
+        const int32_t shift = o->zero->model->weights[i].grad.shift;
         adamw.grad_scale = sgd.grad_scale = (float)ldexp(grad_scale, shift);
         adamw.keep = (float)(1 - lr * decay);
         sgd.weight_decay = (float)decay;
@@ -113,14 +114,14 @@ static void apply(const optimizer *o, double lr, double grad_scale)
             dev->ops->adamw(dev, elements, &adamw);
         else
             dev->ops->sgd(dev, elements, &sgd);
-        float *average = updated(o, PART_EMA, i);
-        if (average)
-            dev->ops->ema_update(dev, average, elements.value, elements.count, (float)(1 - s->ema));
+        float *ema = updated_elements(o, PART_EMA, i);
+        if (ema)
+            dev->ops->ema_update(dev, ema, elements.value, elements.count, (float)(1 - s->ema));
     }
 }
 
 /* AdamW squares the gradient in fp32. */
-static double largest_norm(const optimizer_settings *settings)
+static double max_safe_norm(const optimizer_settings *settings)
 {
     return settings->kind == OPTIMIZER_ADAMW ? 0x1p63 : FLT_MAX;
 }
@@ -134,14 +135,14 @@ update_result optimizer_update(optimizer *o, double lr)
     if (gradient.state == GRADIENT_OVERFLOWED) {
         result.outcome = UPDATE_NEEDS_REPEAT;
     } else if (gradient.state == GRADIENT_NOT_FINITE ||
-               gradient.norm * scale > largest_norm(&o->settings)) {
+               gradient.norm * scale > max_safe_norm(&o->settings)) {
         result.outcome = gradient.tensor >= 0 ? UPDATE_NOT_FINITE : UPDATE_TOO_LARGE;
         gradients_discard(&o->gradients);
     } else {
-        profile_section(o->sharded->sums.dev, SECTION_UPDATE);
+        profile_section(o->zero->grads.dev, SECTION_UPDATE);
         o->updates++;
         apply(o, lr, scale);
-        zero_gather_weights(o->sharded);
+        zero_gather_weights(o->zero);
         gradients_reset_shifts(&o->gradients);
     }
     return result;

@@ -1,5 +1,4 @@
-/* AdamW and SGD by PyTorch's formulas, with clipping, over gradient sums; and the average
- * of the weights. */
+/* AdamW and SGD by PyTorch's formulas, with gradient clipping, and the EMA of the weights. */
 #pragma once
 
 #include "optim/gradients.h"
@@ -10,12 +9,12 @@ typedef struct {
     optimizer_kind kind;
     double betas[2], eps;
     double momentum;
-    double weight_decay; /* not on norm gains and biases */
-    double clip;         /* of the whole gradient's 2-norm; 0: none */
-    double ema;          /* the average's decay; 0: there is no average */
+    double weight_decay; /* not applied to norm gains and biases */
+    double clip;         /* of the whole gradient's 2-norm; 0: no clipping */
+    double ema;          /* the EMA's decay; 0: there is no EMA */
 } optimizer_settings;
 
-/* What a run can have for each parameter. Moments go by PyTorch's names. */
+/* The parts of a run's state that have a value for each parameter. Moments have PyTorch's names. */
 typedef enum {
     PART_WEIGHTS,
     PART_EXP_AVG,
@@ -27,16 +26,16 @@ typedef enum {
 
 typedef struct {
     optimizer_settings settings;
-    zero_state *sharded;
+    zero_state *zero;
     gradient_check gradients;
-    flat_buffer kept[PART_COUNT]; /* all but the weights, which are the shards' */
-    int64_t updates;              /* that the moments have taken in */
+    flat_buffer buffers[PART_COUNT]; /* all but the weights, which `zero` has */
+    int64_t updates;                 /* Adam's step count */
 } optimizer;
 
-/* How many floats it keeps for each parameter that learns: the moments, and the average. */
+/* Returns how many floats the moments and the EMA have for each trainable parameter. */
 int optimizer_floats(const optimizer_settings *settings);
 
-/* Those, the weights and their sums. */
+/* Returns the bytes of a trainable parameter's weight, gradient, moments and EMA. */
 int optimizer_bytes_per_parameter(const optimizer_settings *settings, compute_mode mode);
 
 /* Free it even after a failure. */
@@ -44,14 +43,13 @@ moiety_status optimizer_init(optimizer *o, const optimizer_settings *settings, z
                              moiety_error *err);
 void optimizer_free(optimizer *o);
 
-/* NULL if its settings have no use for that part. */
+/* Returns NULL if the settings have no use for that part. */
 const flat_buffer *optimizer_part(const optimizer *o, state_part part);
 
-/* If there is an average, sets its owned shards to the weights'. */
+/* If there is an EMA, sets its owned shards to those of the weights. */
 void optimizer_init_ema(const optimizer *o);
 
-/* Collective: the weights and their average change places, so that running the latter needs no
- * memory. */
+/* Collective: swaps the weights with their EMA, so that evaluating the EMA needs no more memory. */
 void optimizer_swap_ema(const optimizer *o);
 
 typedef enum {
@@ -67,6 +65,5 @@ typedef struct {
     int64_t tensor;   /* the first whose gradient is not finite, or -1 */
 } update_result;
 
-/* Collective: updates the weights from all ranks' sums. Whatever the outcome, it clears the sums.
- */
+/* Collective: reduces the gradients and updates the weights. It always clears the gradients. */
 update_result optimizer_update(optimizer *o, double lr);

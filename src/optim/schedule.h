@@ -11,7 +11,8 @@ typedef struct {
     int64_t warmup, steps;
 } schedule;
 
-/* The rate of a step, counted from 1. It rises in equal parts to reach `lr` at the last step of the
- * warm-up. A decay starts at `lr` and would reach `min_lr` one step after the end, as PyTorch's and
- * transformers' do; wsd holds `lr` and then decays linearly over the last fifth of the steps. */
+/* Returns the learning rate of a step, counted from 1. The warm-up is linear and reaches `lr` at
+ * its last step. A decay starts at `lr` and would reach `min_lr` one step after the end, as in
+ * PyTorch and transformers. WSD keeps `lr`, and then decays linearly over the last fifth of the
+ * steps. */
 double schedule_rate(const schedule *s, int64_t step);

@@ -1,98 +1,134 @@
-/* One float for each element that a rank keeps of a model. */
+/* A rank's weights, EMA or optimizer moment in one allocation. */
 #include "parallel/flat_buffer.h"
 
-moiety_status flat_buffer_allocate(flat_buffer *s, device *dev, const shard_plan *p, extent kept,
+moiety_status flat_buffer_allocate(flat_buffer *f, device *dev, const shard_plan *p, extent kept,
                                    bool trainable_only, moiety_error *err)
 {
-    *s = (flat_buffer){.shard_plan = p, .kept = kept, .trainable_only = trainable_only};
-    const int64_t size = trainable_only ? p->trainable_size[kept] : p->size[kept];
-    return device_buffer_allocate(&s->block, dev, (size_t)size * sizeof(float), err);
+    *f = (flat_buffer){.plan = p, .kept = kept, .trainable_only = trainable_only};
+    const size_t bytes = trainable_only ? (size_t)p->trainable_elements[kept] * sizeof(float)
+                                        : (size_t)p->weight_bytes[kept];
+    return device_buffer_allocate(&f->memory, dev, bytes, err);
 }
 
-void flat_buffer_free(flat_buffer *s)
+void flat_buffer_free(flat_buffer *f)
 {
-    device_buffer_free(&s->block);
+    device_buffer_free(&f->memory);
 }
 
-float *flat_buffer_bucket(const flat_buffer *s, const bucket *b, extent part)
+static void *element_at(const flat_buffer *f, const bucket *b, int64_t element)
 {
-    return (float *)s->block.memory + bucket_offset(b, s->kept, b->parts[part].begin);
+    return (char *)f->memory.memory + bucket_byte_offset(b, f->kept, element);
 }
 
-slice flat_buffer_slice(const flat_buffer *s, int64_t index, extent part)
+void *flat_buffer_bucket(const flat_buffer *f, const bucket *b, extent which)
 {
-    const range mine = shard_plan_part(s->shard_plan, index, part);
-    const bucket *b = bucket_with(s->shard_plan, index);
-    if (mine.count == 0 || (s->trainable_only && !b->trainable)) return (slice){0};
-    const int64_t offset = bucket_offset(b, s->kept, s->shard_plan->places[index].at + mine.begin);
-    return (slice){(float *)s->block.memory + offset, mine.begin, mine.count};
+    return element_at(f, b, b->elements[which].begin);
 }
 
-void flat_buffer_all_gather(const flat_buffer *s, bool trainable_only)
+slice flat_buffer_slice(const flat_buffer *f, int64_t index, extent which)
 {
-    const shard_plan *p = s->shard_plan;
+    const range local = shard_plan_elements(f->plan, index, which);
+    const bucket *b = bucket_of(f->plan, index);
+    if (local.count == 0 || (f->trainable_only && !b->trainable)) return (slice){0};
+    return (slice){element_at(f, b, f->plan->places[index].offset + local.begin), local.begin,
+                   local.count};
+}
+
+void bind_bucket(local_model *model, const shard_plan *p, const bucket *b, void *values)
+{
+    for (int64_t i = b->first_tensor; i >= 0; i = p->places[i].next) {
+        tensor *t = &model->weights[i].value;
+        void *data = values ? (char *)values + dtype_bytes(b->type, p->places[i].offset) : NULL;
+        *t = tensor_of(data, b->type, t->rows, t->cols);
+    }
+}
+
+void flat_buffer_bind(const flat_buffer *f, local_model *model)
+{
+    const shard_plan *p = f->plan;
     for (const bucket *b = p->buckets; b < p->buckets + p->bucket_count; b++) {
-        if (b->held && s->kept == WHOLE && (b->trainable || !trainable_only))
-            all_gather(&p->mesh, b->holders, flat_buffer_bucket(s, b, WHOLE),
-                       flat_buffer_bucket(s, b, OWNED), b->size, sizeof(float),
+        if (b->is_local && (f->kept == WHOLE || !bucket_is_sharded(b)))
+            bind_bucket(model, p, b, flat_buffer_bucket(f, b, WHOLE));
+    }
+}
+
+void flat_buffer_all_gather(const flat_buffer *f, bool trainable_only)
+{
+    const shard_plan *p = f->plan;
+    for (const bucket *b = p->buckets; b < p->buckets + p->bucket_count; b++) {
+        if (b->is_local && f->kept == WHOLE && (b->trainable || !trainable_only))
+            all_gather(&p->mesh, b->dp_group, flat_buffer_bucket(f, b, WHOLE),
+                       flat_buffer_bucket(f, b, OWNED), b->size, dtype_bytes(b->type, 1),
                        "the all-gather of weights");
     }
 }
 
-void flat_buffer_copy(const flat_buffer *to, const flat_buffer *from, extent part)
+void flat_buffer_copy(const flat_buffer *to, const flat_buffer *from, extent which)
 {
-    const shard_plan *p = to->shard_plan;
-    device *dev = to->block.dev;
+    const shard_plan *p = to->plan;
+    device *dev = to->memory.dev;
     for (const bucket *b = p->buckets; b < p->buckets + p->bucket_count; b++) {
-        if (b->held && b->trainable)
-            dev->memory->copy(
-                dev, tensor_at(flat_buffer_bucket(to, b, part), 1, b->parts[part].count),
-                tensor_at(flat_buffer_bucket(from, b, part), 1, b->parts[part].count));
+        const int64_t count = b->elements[which].count;
+        if (b->is_local && b->trainable)
+            dev->memory->copy(dev, tensor_at(flat_buffer_bucket(to, b, which), 1, count),
+                              tensor_at(flat_buffer_bucket(from, b, which), 1, count));
     }
 }
 
-void flat_buffer_swap(const flat_buffer *a, const flat_buffer *b, extent part)
+void flat_buffer_swap(const flat_buffer *a, const flat_buffer *b, extent which)
 {
-    const shard_plan *p = a->shard_plan;
-    device *dev = a->block.dev;
+    const shard_plan *p = a->plan;
+    device *dev = a->memory.dev;
     for (const bucket *each = p->buckets; each < p->buckets + p->bucket_count; each++) {
-        if (each->held && each->trainable)
-            dev->memory->swap(dev, flat_buffer_bucket(a, each, part),
-                              flat_buffer_bucket(b, each, part), each->parts[part].count);
+        if (each->is_local && each->trainable)
+            dev->memory->swap(dev, flat_buffer_bucket(a, each, which),
+                              flat_buffer_bucket(b, each, which), each->elements[which].count);
     }
 }
 
-/* The rank that supplies the first of some elements. Cuts them down to those that it does. */
-static int supplier(const flat_buffer *s, int64_t index, int recipient, range *elements)
+/* Returns the rank that supplies the first of some elements, and shortens the range to the elements
+ * that this rank supplies. */
+static int source_rank(const flat_buffer *f, int64_t index, int recipient, range *elements)
 {
-    const bucket *b = bucket_with(s->shard_plan, index);
-    if (s->kept == WHOLE && group_index(b->savers, recipient) >= 0) return recipient;
-    const int64_t first = s->shard_plan->places[index].at + elements->begin;
-    const int owner = shard_with(b->size, b->savers, first);
+    const bucket *b = bucket_of(f->plan, index);
+    if (f->kept == WHOLE && group_index(b->primary_group, recipient) >= 0) return recipient;
+    const int64_t first = f->plan->places[index].offset + elements->begin;
+    const int owner = shard_with(b->size, b->primary_group, first);
     elements->count =
-        min_i64(elements->count, range_end(shard_of(b->size, b->savers, owner)) - first);
-    return group_rank(b->savers, owner);
+        min_i64(elements->count, range_end(shard_of(b->size, b->primary_group, owner)) - first);
+    return group_rank(b->primary_group, owner);
 }
 
-void flat_buffer_gather_to(const flat_buffer *s, int64_t index, range elements, int recipient,
-                           float *to)
+void flat_buffer_gather_to(const flat_buffer *f, int64_t index, range elements, int recipient,
+                           void *to)
 {
-    const mesh *m = &s->shard_plan->mesh;
-    device *dev = s->block.dev;
-    const int64_t size = param_size(&s->shard_plan->param_table->entries[index]);
-    if (s->rest && !bucket_with(s->shard_plan, index)->trainable) s = s->rest;
+    const mesh *m = &f->plan->mesh;
+    device *dev = f->memory.dev;
+    const param_info *param = &f->plan->params->entries[index];
+    const int64_t size = param_size(param);
+    if (f->fallback && !param_is_trainable(param)) f = f->fallback;
     for (int64_t done = 0; done < elements.count;) {
         const int64_t at = elements.begin + done, entry = index + at / size;
-        const slice mine = flat_buffer_slice(s, entry, s->kept);
         range next = {at % size, min_i64(elements.count - done, size - at % size)};
-        const int source = supplier(s, entry, recipient, &next);
-        const size_t bytes = (size_t)next.count * sizeof *to;
-        if (source == m->rank && recipient == m->rank)
-            dev->memory->download(dev, to + done, mine.data + (next.begin - mine.begin), bytes);
-        else if (source == m->rank)
-            mesh_send_to_host(m, recipient, mine.data + (next.begin - mine.begin), bytes);
-        else if (recipient == m->rank)
-            comm_receive(m->world, source, to + done, bytes);
+        const int source = source_rank(f, entry, recipient, &next);
+        const size_t bytes = dtype_bytes(param->type, next.count);
+        char *target = recipient == m->rank ? (char *)to + dtype_bytes(param->type, done) : NULL;
+        if (source == m->rank) {
+            const void *from = element_at(f, bucket_of(f->plan, entry),
+                                          f->plan->places[entry].offset + next.begin);
+            if (recipient == m->rank)
+                dev->memory->download(dev, target, from, bytes);
+            else
+                mesh_send_to_host(m, recipient, from, bytes);
+        } else if (recipient == m->rank) {
+            comm_receive(m->world, source, target, bytes);
+        }
         done += next.count;
     }
+}
+
+void flat_buffer_read_floats(const flat_buffer *f, int64_t index, range elements, float *to)
+{
+    flat_buffer_gather_to(f, index, elements, 0, to);
+    dtype_to_floats(to, f->plan->params->entries[index].type, elements.count);
 }

@@ -1,55 +1,70 @@
-/* One float for each element that a rank keeps of a model: its weights, their average, or one
- * moment of its optimizer. A store is filled shard by shard, each by its owner, and then spread. */
+/* A flat buffer: one allocation with a value for each element that a rank keeps of a model. It
+ * holds the weights, their EMA, or one moment of the optimizer. Trainable tensors are fp32, and the
+ * others have the dtype that the parameter table gives them.
+ *
+ * A buffer is filled shard by shard, each shard by its owner, and is then all-gathered. */
 #pragma once
 
+#include "model/local_model.h"
 #include "parallel/shard_plan.h"
 
-/* Elements `begin` to `begin + count` of one tensor, on the device. */
+/* Elements `begin` to `begin + count` of one tensor, on the device and in the tensor's dtype. */
 typedef struct {
-    float *data;
+    void *data;
     int64_t begin, count;
 } slice;
 
-/* All zero is none. */
+/* All zero is no buffer. */
 typedef struct flat_buffer flat_buffer;
 struct flat_buffer {
-    device_buffer block;
-    const shard_plan *shard_plan;
-    extent kept;
-    bool trainable_only;     /* it has no memory for the other tensors */
-    const flat_buffer *rest; /* that then answers for those in flat_buffer_gather_to, or NULL */
+    device_buffer memory;
+    const shard_plan *plan;
+    extent kept;         /* of each of the rank's buckets */
+    bool trainable_only; /* it has no memory for the other tensors */
+    /* If set, flat_buffer_gather_to takes the other tensors from there. An EMA uses this, since the
+     * EMA of a frozen tensor equals the tensor. */
+    const flat_buffer *fallback;
 };
 
-/* Zeros. Free it even after a failure. */
-moiety_status flat_buffer_allocate(flat_buffer *s, device *dev, const shard_plan *p, extent kept,
+/* The buffer starts as zeros. Free it even after a failure. */
+moiety_status flat_buffer_allocate(flat_buffer *f, device *dev, const shard_plan *p, extent kept,
                                    bool trainable_only, moiety_error *err);
-void flat_buffer_free(flat_buffer *s);
+void flat_buffer_free(flat_buffer *f);
 
-/* Whether flat_buffer_gather_to can bring a tensor. */
-static inline bool flat_buffer_has(const flat_buffer *s, int64_t index)
+/* Whether flat_buffer_gather_to can supply a tensor. */
+static inline bool flat_buffer_has(const flat_buffer *f, int64_t index)
 {
-    return !s->trainable_only || s->rest || bucket_with(s->shard_plan, index)->trainable;
+    return !f->trainable_only || f->fallback || bucket_of(f->plan, index)->trainable;
 }
 
-/* `part` is at most what the store keeps. A tensor that it has no memory for has an empty slice. */
-slice flat_buffer_slice(const flat_buffer *s, int64_t index, extent part);
-float *flat_buffer_bucket(const flat_buffer *s, const bucket *b, extent part);
+/* These return this rank's elements of a tensor, or of a bucket. `which` must not be more than the
+ * buffer keeps. A tensor that the buffer has no memory for has an empty slice. */
+slice flat_buffer_slice(const flat_buffer *f, int64_t index, extent which);
+void *flat_buffer_bucket(const flat_buffer *f, const bucket *b, extent which);
 
-/* Collective: if the store keeps whole buckets, fills in the shards that other ranks own. */
-void flat_buffer_all_gather(const flat_buffer *s, bool trainable_only);
+/* Points the weights of a bucket's tensors at memory that has the whole bucket, or at NULL. */
+void bind_bucket(local_model *model, const shard_plan *p, const bucket *b, void *values);
 
-/* Over this rank's `part` of every bucket that learns, for two stores of one placement. */
-void flat_buffer_copy(const flat_buffer *to, const flat_buffer *from, extent part);
-void flat_buffer_swap(const flat_buffer *a, const flat_buffer *b, extent part);
+/* Does that for every bucket that the buffer has all of. */
+void flat_buffer_bind(const flat_buffer *f, local_model *model);
 
-/* Lists this rank's messages for bringing some elements of a tensor to host memory on rank
- * `recipient`, each from one rank that has it. They are there after the next comm_complete. They
- * may run on into the tensors that are stacked after it. */
-void flat_buffer_gather_to(const flat_buffer *s, int64_t index, range elements, int recipient,
-                           float *to);
+/* Collective: if the buffer keeps whole buckets, fills in the shards that other ranks own. */
+void flat_buffer_all_gather(const flat_buffer *f, bool trainable_only);
 
-/* Fills the owned shards of a new store with a random start as transformers makes it: normal
- * matrices, gains of one and biases of zero. Each element depends on the seed, the tensor's name
- * and its own index, and on nothing else.
+/* These work on that extent of every trainable bucket, in two buffers of one shard plan. */
+void flat_buffer_copy(const flat_buffer *to, const flat_buffer *from, extent which);
+void flat_buffer_swap(const flat_buffer *a, const flat_buffer *b, extent which);
+
+/* Posts this rank's messages for copying some elements of a tensor, in the tensor's dtype, to host
+ * memory on rank `recipient`. They are there after the next comm_complete. The elements are counted
+ * from the entry `index`, and may go on into the entries that are saved in one tensor with it. */
+void flat_buffer_gather_to(const flat_buffer *f, int64_t index, range elements, int recipient,
+                           void *to);
+
+/* Like flat_buffer_gather_to, for a model on one rank. It gives fp32, whatever the tensor's dtype.
  */
-void flat_buffer_init_random(const flat_buffer *s, uint64_t seed);
+void flat_buffer_read_floats(const flat_buffer *f, int64_t index, range elements, float *to);
+
+/* Initializes the owned shards of a new fp32 buffer, as the layers declare it. An element depends
+ * only on the seed, its tensor's name and its own index. */
+void flat_buffer_init_random(const flat_buffer *f, uint64_t seed);

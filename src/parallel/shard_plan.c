@@ -3,76 +3,94 @@
 
 #include <stdlib.h>
 
-/* Pairs of buckets are numbered: the embedding; for each block its dense weights and then each part
- * of its experts; the final norm; the head. Returns the entry's, and says which ranks save it. */
-static int64_t pair_for(const shard_plan *p, const param_info *entry, group *savers)
+enum { DENSE = -1 };
+
+/* Units are numbered in this order: the embedding; for each block its dense weights, and then the
+ * experts of each expert-parallel rank; the head. `ep_rank` is DENSE for weights outside the
+ * experts. */
+static int64_t unit_of(const shard_plan *p, module_id module, int ep_rank)
 {
-    const model_spec *spec = &p->param_table->spec;
+    if (module.kind == MODULE_EMBEDDING) return 0;
+    const int64_t layer = module.kind == MODULE_HEAD ? p->params->spec.layers : module.layer;
+    return 1 + layer * (1 + p->mesh.ep) + (1 + ep_rank);
+}
+
+static int stage_of(const shard_plan *p, module_id module)
+{
+    if (module.kind == MODULE_BLOCK)
+        return (int)range_part_with(p->params->spec.layers, p->mesh.pp, module.layer);
+    return module.kind == MODULE_EMBEDDING ? 0 : p->mesh.pp - 1;
+}
+
+static int bucket_in_unit(const param_info *param)
+{
+    if (param_is_trainable(param)) return 0;
+    return param->type == DTYPE_BF16 ? 2 : param->type == DTYPE_F16 ? 3 : 1;
+}
+
+static void place_tensor(shard_plan *p, int64_t index)
+{
+    const param_info *param = &p->params->entries[index];
     const mesh *m = &p->mesh;
-    if (entry->layer < 0) {
-        *savers = mesh_dense_dp_group(m, is_in_front(entry->role) ? 0 : m->pp - 1);
-        if (is_in_front(entry->role)) return 0;
-        return 1 + spec->layers * (1 + m->ep) + (entry->role >= ROLE_HEAD);
-    }
-    const int stage = (int)range_part_with(spec->layers, m->pp, entry->layer);
-    const int64_t dense = 1 + (int64_t)entry->layer * (1 + m->ep);
-    *savers = mesh_dense_dp_group(m, stage);
-    if (entry->expert < 0) return dense;
-    const int part = (int)range_part_with(spec->moe.experts, m->ep, entry->expert);
-    *savers = mesh_expert_dp_group(m, stage, part);
-    return dense + 1 + part;
+    const module_id module = param->decl->module;
+    const int stage = stage_of(p, module);
+    const int ep_rank = param->expert < 0
+                            ? DENSE
+                            : (int)range_part_with(param->decl->experts, m->ep, param->expert);
+    tensor_place *place = &p->places[index];
+    place->bucket = unit_of(p, module, ep_rank) * BUCKETS_PER_UNIT + bucket_in_unit(param);
+
+    bucket *b = &p->buckets[place->bucket];
+    place->offset = b->size;
+    b->size += round_up(param_size(param), SUMS_BLOCK);
+    b->type = param->type;
+    b->trainable = param_is_trainable(param);
+    b->first_tensor = -1;
+    b->dp_group = b->primary_group =
+        ep_rank == DENSE ? mesh_dense_dp_group(m, stage) : mesh_expert_dp_group(m, stage, ep_rank);
 }
 
-static void fill_buckets(shard_plan *p)
+static void link_tensors(shard_plan *p)
 {
-    const param_table *c = p->param_table;
-    for (int64_t i = 0; i < c->count; i++) {
-        group savers;
-        p->places[i].bucket =
-            2 * pair_for(p, &c->entries[i], &savers) + !param_is_trainable(&c->entries[i]);
+    for (int64_t i = p->params->count - 1; i >= 0; i--) {
         bucket *b = &p->buckets[p->places[i].bucket];
-        p->places[i].at = b->size;
-        b->size += round_up(param_size(&c->entries[i]), SUMS_BLOCK);
-        b->holders = b->savers = savers;
-        b->trainable = param_is_trainable(&c->entries[i]);
-        b->first = -1;
-    }
-    for (int64_t i = c->count - 1; i >= 0; i--) {
-        bucket *b = &p->buckets[p->places[i].bucket];
-        p->places[i].next = b->first;
-        b->first = i;
+        p->places[i].next = b->first_tensor;
+        b->first_tensor = i;
     }
 }
 
-static void hold_buckets(shard_plan *p, bool learners)
+/* Gives this rank's trainable buckets, or its other ones, their places in the flat buffers. */
+static void place_local_buckets(shard_plan *p, bool trainable)
 {
     for (bucket *b = p->buckets; b < p->buckets + p->bucket_count; b++) {
-        const int index =
-            b->size && b->trainable == learners ? group_index(b->holders, p->mesh.rank) : -1;
-        if (index < 0) continue;
-        b->held = true;
-        b->parts[OWNED] = shard_of(b->size, b->holders, index);
-        b->parts[WHOLE] = (range){0, b->size};
+        if (b->size == 0 || b->trainable != trainable) continue;
+        const int dp_rank = group_index(b->dp_group, p->mesh.rank);
+        if (dp_rank < 0) continue;
+        b->is_local = true;
+        b->elements[OWNED] = shard_of(b->size, b->dp_group, dp_rank);
+        b->elements[WHOLE] = (range){0, b->size};
         for (extent e = OWNED; e <= WHOLE; e++) {
-            b->start[e] = p->size[e];
-            p->size[e] += b->parts[e].count;
-            if (learners) p->trainable_size[e] = p->size[e];
+            b->byte_offset[e] = p->weight_bytes[e];
+            p->weight_bytes[e] += (int64_t)dtype_bytes(b->type, b->elements[e].count);
+            if (trainable) p->trainable_elements[e] += b->elements[e].count;
         }
     }
 }
 
-moiety_status shard_plan_init(shard_plan *p, const param_table *c, mesh m, moiety_error *err)
+moiety_status shard_plan_init(shard_plan *p, const param_table *params, mesh m, moiety_error *err)
 {
-    *p = (shard_plan){c, m, range_part(c->spec.layers, m.pp, mesh_stage(&m)),
-                      .bucket_count = 2 * (c->spec.layers * (1 + m.ep) + 3)};
+    *p = (shard_plan){.params = params, .mesh = m};
+    p->bucket_count = BUCKETS_PER_UNIT * (unit_of(p, (module_id){MODULE_HEAD}, DENSE) + 1);
     p->buckets = calloc((size_t)p->bucket_count, sizeof *p->buckets);
-    p->places = calloc((size_t)c->count, sizeof *p->places);
+    p->places = calloc((size_t)params->count, sizeof *p->places);
     if (!p->buckets || !p->places) return FAIL_MEMORY(err);
-    fill_buckets(p);
-    if (c->spec.tied && mesh_is_last_stage(&m))
-        p->buckets[p->places[0].bucket].holders = mesh_dense_dp_group(&m, m.pp - 1);
-    hold_buckets(p, true);
-    hold_buckets(p, false);
+    for (int64_t i = 0; i < params->count; i++) place_tensor(p, i);
+    link_tensors(p);
+    if (params->tied_embedding >= 0 && mesh_is_last_stage(&m))
+        p->buckets[p->places[params->tied_embedding].bucket].dp_group =
+            mesh_dense_dp_group(&m, m.pp - 1);
+    place_local_buckets(p, true);
+    place_local_buckets(p, false);
     return MOIETY_OK;
 }
 
@@ -83,9 +101,29 @@ void shard_plan_free(shard_plan *p)
     *p = (shard_plan){0};
 }
 
-range shard_plan_part(const shard_plan *p, int64_t index, extent part)
+static void list_sharded(const shard_plan *p, int64_t unit, bucket_list *list)
 {
-    const range all = {p->places[index].at, param_size(&p->param_table->entries[index])};
-    const range mine = range_overlap(all, bucket_with(p, index)->parts[part]);
-    return (range){mine.begin - all.begin, mine.count};
+    for (int i = 0; i < BUCKETS_PER_UNIT; i++) {
+        const bucket *b = &p->buckets[unit * BUCKETS_PER_UNIT + i];
+        if (bucket_is_sharded(b)) list->at[list->count++] = b;
+    }
+}
+
+bucket_list sharded_buckets_of(const shard_plan *p, module_id module)
+{
+    bucket_list list = {0};
+    list_sharded(p, unit_of(p, module, DENSE), &list);
+    if (module.kind == MODULE_BLOCK)
+        list_sharded(p, unit_of(p, module, group_index(mesh_ep_group(&p->mesh), p->mesh.rank)),
+                     &list);
+    if (module.kind == MODULE_HEAD && p->params->tied_embedding >= 0)
+        list_sharded(p, unit_of(p, (module_id){MODULE_EMBEDDING}, DENSE), &list);
+    return list;
+}
+
+range shard_plan_elements(const shard_plan *p, int64_t index, extent which)
+{
+    const range all = {p->places[index].offset, param_size(&p->params->entries[index])};
+    const range local = range_overlap(all, bucket_of(p, index)->elements[which]);
+    return (range){local.begin - all.begin, local.count};
 }

@@ -1,73 +1,96 @@
-/* Which rank has which part of a model. It follows from the catalog and the mesh alone.
+/* The shard plan: which rank has which part of a model. It follows from the parameter table and the
+ * mesh alone.
  *
- * The same ranks use these at the same moment: the embedding, a block's dense weights, one rank's
- * experts of a block, the final norm, the head. Each has a pair of *buckets*, for the tensors that
- * learn and for the others, of which either may be empty. In a bucket they lie end to end, each
- * padded to whole blocks. The ranks that use it *hold* it, and each of them *owns* one shard.
+ * A *unit* is a set of tensors that the same ranks use at the same moment, as in FSDP: the
+ * embedding, a block's dense weights, one expert-parallel rank's experts of a block, or the head.
  *
- * A tied embedding is held by the first stage and, as a *twin* with shards cut alike, by the last.
- */
+ * A unit's tensors lie in *buckets*: one for the trainable tensors, and one for the other tensors
+ * of each dtype. In a bucket they lie end to end, each padded to a multiple of SUMS_BLOCK elements.
+ * The ranks that use a bucket form its data-parallel group, and each of them *owns* one shard of
+ * it.
+ *
+ * With tied embeddings and pp > 1, the last stage has a replica of the first stage's embedding,
+ * which is sharded in the same way. */
 #pragma once
 
 #include "comm/collectives.h"
 #include "model/param_table.h"
 
-/* Of each bucket that a rank holds: the shard that it owns, or all of it. */
+/* How much of a bucket is meant: the shard that this rank owns, or the whole bucket. */
 typedef enum { OWNED, WHOLE } extent;
 
 typedef struct {
-    int64_t size;
-    int64_t first; /* its first tensor */
-    group savers;  /* the holders whose copy is saved and counted */
-    group holders; /* the same, except for a twin */
-    bool held;     /* by this rank; an empty one is not */
+    int64_t size; /* in elements; 0 for a bucket with no tensor */
+    dtype type;
     bool trainable;
-    range parts[2];   /* by extent: this rank's elements of the bucket */
-    int64_t start[2]; /* by extent: where those lie among all of this rank's, learners first */
+    int64_t first_tensor;
+    group dp_group;
+    /* The ranks whose copy is saved, and counted in the gradient's norm. That is `dp_group`, except
+     * in the tied embedding's replica. */
+    group primary_group;
+
+    /* The rest is set only if this rank is in `dp_group`. The arrays are indexed by extent. */
+    bool is_local;
+    range elements[2];
+    /* Where those elements start in a flat buffer, which has the trainable buckets first. */
+    int64_t byte_offset[2];
 } bucket;
 
 typedef struct {
     int64_t bucket;
-    int64_t at;   /* in the bucket */
-    int64_t next; /* tensor of the bucket, or -1 */
+    int64_t offset; /* in the bucket, in elements */
+    int64_t next;   /* the bucket's next tensor, or -1 */
 } tensor_place;
 
+/* The trainable bucket, and those of the other tensors in fp32, bf16 and fp16. */
+enum { BUCKETS_PER_UNIT = 4 };
+
 typedef struct {
-    const param_table *param_table;
+    const param_table *params; /* borrowed */
     mesh mesh;
-    range layers;    /* of this rank's stage */
-    bucket *buckets; /* of the whole model */
+    bucket *buckets; /* of the whole model, unit after unit */
     int64_t bucket_count;
-    tensor_place *places;      /* one for each entry of the catalog */
-    int64_t size[2];           /* by extent: this rank's elements */
-    int64_t trainable_size[2]; /* and those of them that learn */
+    tensor_place *places; /* one for each entry of the parameter table */
+    /* By extent: the bytes of this rank's weights, and the number of its trainable elements. */
+    int64_t weight_bytes[2], trainable_elements[2];
 } shard_plan;
 
 /* Free it even after a failure. */
-moiety_status shard_plan_init(shard_plan *p, const param_table *c, mesh m, moiety_error *err);
+moiety_status shard_plan_init(shard_plan *p, const param_table *params, mesh m, moiety_error *err);
 void shard_plan_free(shard_plan *p);
 
-static inline const bucket *bucket_with(const shard_plan *p, int64_t index)
+enum { MAX_MODULE_BUCKETS = 2 * BUCKETS_PER_UNIT };
+
+typedef struct {
+    const bucket *at[MAX_MODULE_BUCKETS];
+    int count;
+} bucket_list;
+
+/* Returns the buckets that this rank needs to run a module, and shares with other ranks. */
+bucket_list sharded_buckets_of(const shard_plan *p, module_id module);
+
+/* Returns this rank's elements of a tensor. */
+range shard_plan_elements(const shard_plan *p, int64_t index, extent which);
+
+static inline const bucket *bucket_of(const shard_plan *p, int64_t index)
 {
     return &p->buckets[p->places[index].bucket];
 }
 
-/* The first of the pair that has a tensor. */
-static inline const bucket *bucket_pair_with(const shard_plan *p, int64_t index)
+/* Whether this rank shares the bucket with others. If it does not, its shard is the whole bucket.
+ */
+static inline bool bucket_is_sharded(const bucket *b)
 {
-    return &p->buckets[p->places[index].bucket / 2 * 2];
+    return b->is_local && b->dp_group.size > 1;
 }
 
 static inline bool bucket_is_tied_replica(const bucket *b)
 {
-    return b->holders.first != b->savers.first;
+    return b->dp_group.first != b->primary_group.first;
 }
 
-/* This rank's elements of a tensor. */
-range shard_plan_part(const shard_plan *p, int64_t index, extent part);
-
-/* Where an element of a bucket lies in an array that keeps the `kept` extent of each. */
-static inline int64_t bucket_offset(const bucket *b, extent kept, int64_t element)
+/* Returns where a bucket's element lies in a flat buffer that keeps this extent of every bucket. */
+static inline int64_t bucket_byte_offset(const bucket *b, extent kept, int64_t element)
 {
-    return b->start[kept] + element - b->parts[kept].begin;
+    return b->byte_offset[kept] + (int64_t)dtype_bytes(b->type, element - b->elements[kept].begin);
 }

@@ -1,175 +1,224 @@
-/* A rank's weights and gradient sums under ZeRO. */
+/* A rank's weights and gradients under ZeRO. */
 #include "parallel/zero.h"
 
-/* A bucket that one rank holds alone is whole anyway. */
-static bool is_shared(const bucket *b)
-{
-    return b->held && b->holders.size > 1;
-}
+/* ---- Memory ---- */
 
-static int64_t loan_size(const local_model *net, unshard_request what, tensor_role role,
-                         int64_t layer, int64_t expert)
+typedef struct {
+    int64_t weight_bytes, grad_elements;
+} module_size;
+
+static void grow_to_fit(module_size *largest, const shard_plan *p, module_id module)
 {
-    const int64_t index = param_table_index(&net->param_table, role, layer, expert);
-    int64_t size = 0;
-    for (int i = 0; index >= 0 && i < 2; i++) {
-        const bucket *b = bucket_pair_with(&net->shard_plan, index) + i;
-        if (is_shared(b) && (b->trainable || what == VALUES)) size += b->size;
+    const bucket_list buckets = sharded_buckets_of(p, module);
+    module_size size = {0};
+    for (int i = 0; i < buckets.count; i++) {
+        const bucket *b = buckets.at[i];
+        size.weight_bytes += (int64_t)dtype_bytes(b->type, b->size);
+        if (b->trainable) size.grad_elements += b->size;
     }
-    return size;
+    largest->weight_bytes = max_i64(largest->weight_bytes, size.weight_bytes);
+    largest->grad_elements = max_i64(largest->grad_elements, size.grad_elements);
 }
 
-/* In elements. */
-static int64_t largest_loan(const local_model *net, int zero, unshard_request what)
+/* Returns the sizes of the buffers that hold any one of this rank's modules while it is unsharded.
+ */
+static module_size unsharded_size(const shard_plan *p, int zero_stage)
 {
-    if ((what == VALUES ? zero_weight_extent(zero) : zero_grad_extent(zero)) == WHOLE) return 0;
-    const shard_plan *p = &net->shard_plan;
-    const int64_t expert = experts_held(&p->mesh, net->param_table.spec.moe.experts).begin;
-    int64_t most = max_i64(loan_size(net, what, ROLE_EMBEDDING, 0, 0),
-                           loan_size(net, what, ROLE_FINAL_NORM, 0, 0) +
-                               loan_size(net, what, ROLE_HEAD, 0, 0));
-    for (int64_t layer = p->layers.begin; layer < range_end(p->layers); layer++)
-        most = max_i64(most, loan_size(net, what, ROLE_ATTENTION_NORM, layer, 0) +
-                                 loan_size(net, what, ROLE_EXPERT_GATE, layer, expert));
-    return most;
+    module_size largest = {0};
+    grow_to_fit(&largest, p, (module_id){MODULE_EMBEDDING});
+    grow_to_fit(&largest, p, (module_id){MODULE_HEAD});
+    for (int32_t layer = 0; layer < p->params->spec.layers; layer++)
+        grow_to_fit(&largest, p, (module_id){MODULE_BLOCK, layer});
+    if (zero_weight_extent(zero_stage) == WHOLE) largest.weight_bytes = 0;
+    if (zero_grad_extent(zero_stage) == WHOLE) largest.grad_elements = 0;
+    return largest;
 }
 
-zero_bytes zero_memory(const local_model *net, int zero, compute_mode mode)
+zero_bytes zero_memory(const shard_plan *p, int zero_stage, compute_mode mode)
 {
-    const shard_plan *p = &net->shard_plan;
-    const int64_t values = p->size[zero_weight_extent(zero)] + largest_loan(net, zero, VALUES);
-    const int64_t sums = p->trainable_size[zero_grad_extent(zero)] + largest_loan(net, zero, SINKS);
-    return (zero_bytes){(double)values * sizeof(float),
-                        (double)sums * (double)grad_element_bytes(mode.inexact) +
-                            (double)staging_bytes(&p->mesh, mode.gpu)};
+    const module_size unsharded = unsharded_size(p, zero_stage);
+    const int64_t grads =
+        p->trainable_elements[zero_grad_extent(zero_stage)] + unsharded.grad_elements;
+    return (zero_bytes){
+        (double)(p->weight_bytes[zero_weight_extent(zero_stage)] + unsharded.weight_bytes),
+        (double)grads * (double)grad_element_bytes(mode.inexact) +
+            (double)staging_bytes(&p->mesh, mode.gpu)};
 }
 
-grad_buffer zero_grads(const zero_state *s, const bucket *b, int64_t element)
+/* ---- Gradient buffers ---- */
+
+grad_buffer zero_grads(const zero_state *z, const bucket *b, int64_t element)
 {
-    return grad_buffer_from((grad_buffer){s->sums.memory, s->fp32},
-                            bucket_offset(b, zero_grad_extent(s->zero), element));
+    /* Trainable weights are fp32, and their gradients lie in the same order. */
+    const int64_t weight_offset = bucket_byte_offset(b, zero_grad_extent(z->zero_stage), element);
+    return grad_buffer_from((grad_buffer){z->grads.memory, z->fp32_grads},
+                            weight_offset / (int64_t)sizeof(float));
 }
 
-static grad_buffer owned_sums(const zero_state *s, const bucket *b)
+static grad_buffer owned_grads(const zero_state *z, const bucket *b)
 {
-    return zero_grads(s, b, b->parts[OWNED].begin);
+    return zero_grads(z, b, b->elements[OWNED].begin);
 }
 
-static void clear_sums(const zero_state *s, grad_buffer sums, int64_t count)
+static void clear_grads(const zero_state *z, grad_buffer grads, int64_t count)
 {
-    s->sums.dev->memory->clear(s->sums.dev, sums.data, grad_buffer_bytes(sums, count));
+    z->grads.dev->memory->clear(z->grads.dev, grads.data, grad_buffer_bytes(grads, count));
 }
 
-static void unshard(zero_hooks *self, const int64_t *tensors, int count, unshard_request what)
+/* Makes a bucket's tensors accumulate their gradients in `grads`, which has room for the whole
+ * bucket, or with no data in nothing. Their shifts stay. */
+static void bind_grads(const zero_state *z, const bucket *b, grad_buffer grads)
 {
-    zero_state *s = (zero_state *)self;
-    const shard_plan *p = &s->net->shard_plan;
-    s->sinks_on_loan = what & SINKS && zero_grad_extent(s->zero) == OWNED;
-    float *values = s->lent_values.memory;
-    grad_buffer sums = {s->lent_sums.memory, s->fp32};
-    for (int i = 0; i < 2 * count; i++) {
-        const bucket *b = bucket_pair_with(p, tensors[i / 2]) + i % 2;
-        if (!is_shared(b)) continue;
-        if (what & VALUES && s->values.kept == OWNED) {
-            all_gather(&p->mesh, b->holders, values, flat_buffer_bucket(&s->values, b, OWNED),
-                       b->size, sizeof *values, "the all-gather of weights");
-            local_model_bind_values(s->net, b, values);
-            values += b->size;
+    const tensor_place *places = z->plan->places;
+    for (int64_t i = b->first_tensor; i >= 0; i = places[i].next) {
+        grad_accum *accum = &z->model->weights[i].grad;
+        *accum = (grad_accum){.shift = accum->shift};
+        if (!grads.data) continue;
+        void *data = grad_buffer_from(grads, places[i].offset).data;
+        if (grads.fp32) {
+            accum->fp32 = data;
+        } else {
+            accum->sums = data;
+            accum->bound = (grad_bound *)z->bounds.memory + i;
         }
-        if (s->sinks_on_loan && b->trainable) {
-            local_model_bind_sums(s->net, b, sums, s->bounds.memory);
-            sums = grad_buffer_from(sums, b->size);
+    }
+}
+
+/* ---- Around each module, in ZeRO-2 and ZeRO-3 ---- */
+
+/* All-gathers the module's weights in ZeRO-3. From ZeRO-2 on, gives it zeroed, whole gradients. */
+static void unshard(zero_hooks *hooks, module_id module, module_needs needs)
+{
+    zero_state *z = (zero_state *)hooks;
+    const bool gathers_weights = (needs & NEEDS_WEIGHTS) && z->weights.kept == OWNED;
+    z->has_unsharded_grads = (needs & NEEDS_GRADS) && zero_grad_extent(z->zero_stage) == OWNED;
+    z->unsharded = sharded_buckets_of(z->plan, module);
+    char *weights = z->unsharded_weights.memory;
+    grad_buffer grads = {z->unsharded_grads.memory, z->fp32_grads};
+    for (int i = 0; i < z->unsharded.count; i++) {
+        const bucket *b = z->unsharded.at[i];
+        if (gathers_weights) {
+            all_gather(&z->plan->mesh, b->dp_group, weights,
+                       flat_buffer_bucket(&z->weights, b, OWNED), b->size, dtype_bytes(b->type, 1),
+                       "the all-gather of weights");
+            bind_bucket(z->model, z->plan, b, weights);
+            weights += dtype_bytes(b->type, b->size);
         }
-        s->on_loan[s->loans++] = b;
+        if (z->has_unsharded_grads && b->trainable) {
+            bind_grads(z, b, grads);
+            grads = grad_buffer_from(grads, b->size);
+        }
     }
 }
 
-static void reshard(zero_hooks *self)
+/* Drops the gathered weights, and reduce-scatters the module's gradients into the owned shards. */
+static void reshard(zero_hooks *hooks)
 {
-    zero_state *s = (zero_state *)self;
-    grad_buffer sums = {s->lent_sums.memory, s->fp32};
-    for (int i = 0; i < s->loans; i++) {
-        const bucket *b = s->on_loan[i];
-        if (s->values.kept == OWNED) local_model_bind_values(s->net, b, NULL);
-        if (!s->sinks_on_loan || !b->trainable) continue;
-        profile_section(s->sums.dev, SECTION_ZERO);
-        reduce_scatter(&s->net->shard_plan.mesh, b->holders, sums, owned_sums(s, b), b->size,
-                       &s->staging);
-        local_model_bind_sums(s->net, b, (grad_buffer){0}, NULL);
-        clear_sums(s, sums, b->size);
-        sums = grad_buffer_from(sums, b->size);
+    zero_state *z = (zero_state *)hooks;
+    grad_buffer grads = {z->unsharded_grads.memory, z->fp32_grads};
+    for (int i = 0; i < z->unsharded.count; i++) {
+        const bucket *b = z->unsharded.at[i];
+        if (z->weights.kept == OWNED) bind_bucket(z->model, z->plan, b, NULL);
+        if (!z->has_unsharded_grads || !b->trainable) continue;
+        profile_section(z->grads.dev, SECTION_ZERO);
+        reduce_scatter(&z->plan->mesh, b->dp_group, grads, owned_grads(z, b), b->size, &z->staging);
+        bind_grads(z, b, (grad_buffer){0});
+        clear_grads(z, grads, b->size);
+        grads = grad_buffer_from(grads, b->size);
     }
-    s->loans = 0;
+    z->unsharded.count = 0;
 }
 
-moiety_status zero_init(zero_state *s, device *dev, local_model *net, int zero, compute_mode mode,
-                        moiety_error *err)
+/* ---- Setting up ---- */
+
+moiety_status zero_init(zero_state *z, device *dev, local_model *model, const shard_plan *p,
+                        int zero_stage, compute_mode mode, moiety_error *err)
 {
-    const shard_plan *p = &net->shard_plan;
-    *s = (zero_state){{unshard, reshard}, net, zero, mode.inexact};
+    *z = (zero_state){.hooks = {unshard, reshard},
+                      .model = model,
+                      .plan = p,
+                      .zero_stage = zero_stage,
+                      .fp32_grads = mode.inexact};
+    const module_size unsharded = unsharded_size(p, zero_stage);
+    const size_t grad_bytes = grad_element_bytes(z->fp32_grads);
     const struct {
-        device_buffer *block;
+        device_buffer *buffer;
         size_t bytes;
-    } blocks[] = {
-        {&s->sums, (size_t)p->trainable_size[zero_grad_extent(zero)] * grad_element_bytes(s->fp32)},
-        {&s->bounds, (size_t)net->param_table.count * sizeof(grad_bound)},
-        {&s->lent_values, (size_t)largest_loan(net, zero, VALUES) * sizeof(float)},
-        {&s->lent_sums, (size_t)largest_loan(net, zero, SINKS) * grad_element_bytes(s->fp32)},
-        {&s->staging, staging_bytes(&p->mesh, mode.gpu)}};
+    } buffers[] = {
+        {&z->grads, (size_t)p->trainable_elements[zero_grad_extent(zero_stage)] * grad_bytes},
+        {&z->bounds, (size_t)p->params->count * sizeof(grad_bound)},
+        {&z->unsharded_weights, (size_t)unsharded.weight_bytes},
+        {&z->unsharded_grads, (size_t)unsharded.grad_elements * grad_bytes},
+        {&z->staging, staging_bytes(&p->mesh, mode.gpu)}};
     moiety_status status =
-        flat_buffer_allocate(&s->values, dev, p, zero_weight_extent(zero), false, err);
-    for (size_t i = 0; !status && i < COUNT_OF(blocks); i++)
-        status = device_buffer_allocate(blocks[i].block, dev, blocks[i].bytes, err);
+        flat_buffer_allocate(&z->weights, dev, p, zero_weight_extent(zero_stage), false, err);
+    for (size_t i = 0; !status && i < COUNT_OF(buffers); i++)
+        status = device_buffer_allocate(buffers[i].buffer, dev, buffers[i].bytes, err);
     if (status) return status;
 
-    local_model_bind(net, &s->values);
+    flat_buffer_bind(&z->weights, model);
     for (const bucket *b = p->buckets; b < p->buckets + p->bucket_count; b++) {
-        if (b->held && b->trainable && (zero_grad_extent(zero) == WHOLE || !is_shared(b)))
-            local_model_bind_sums(net, b, zero_grads(s, b, 0), s->bounds.memory);
+        const bool has_whole_grads = zero_grad_extent(zero_stage) == WHOLE || !bucket_is_sharded(b);
+        if (b->is_local && b->trainable && has_whole_grads) bind_grads(z, b, zero_grads(z, b, 0));
     }
     return MOIETY_OK;
 }
 
-void zero_free(zero_state *s)
+void zero_free(zero_state *z)
 {
-    flat_buffer_free(&s->values);
-    device_buffer_free(&s->sums);
-    device_buffer_free(&s->bounds);
-    device_buffer_free(&s->lent_values);
-    device_buffer_free(&s->lent_sums);
-    device_buffer_free(&s->staging);
+    flat_buffer_free(&z->weights);
+    device_buffer_free(&z->grads);
+    device_buffer_free(&z->bounds);
+    device_buffer_free(&z->unsharded_weights);
+    device_buffer_free(&z->unsharded_grads);
+    device_buffer_free(&z->staging);
+    *z = (zero_state){0};
 }
 
-void zero_reduce_grads(zero_state *s)
+/* ---- At the end of a step ---- */
+
+static bool has_sharded_grads(const bucket *b)
 {
-    const shard_plan *p = &s->net->shard_plan;
-    const mesh *m = &p->mesh;
+    return bucket_is_sharded(b) && b->trainable;
+}
+
+/* The first and the last pipeline stage each have a part of the tied embedding's gradient. */
+static void all_reduce_tied_embedding(const zero_state *z)
+{
+    const mesh *m = &z->plan->mesh;
+    if (z->plan->params->tied_embedding < 0 || m->pp == 1) return;
+    const bucket *b = bucket_of(z->plan, z->plan->params->tied_embedding);
+    if (b->is_local && b->trainable)
+        sum_with_peer(m, mesh_rank_at_stage(m, m->pp - 1 - mesh_stage(m)), owned_grads(z, b),
+                      b->elements[OWNED].count, &z->staging);
+}
+
+void zero_reduce_grads(zero_state *z)
+{
+    const shard_plan *p = z->plan;
     for (const bucket *b = p->buckets; b < p->buckets + p->bucket_count; b++) {
-        if (is_shared(b) && b->trainable && zero_grad_extent(s->zero) == WHOLE)
-            reduce_scatter(m, b->holders, zero_grads(s, b, 0), owned_sums(s, b), b->size,
-                           &s->staging);
+        if (has_sharded_grads(b) && zero_grad_extent(z->zero_stage) == WHOLE)
+            reduce_scatter(&p->mesh, b->dp_group, zero_grads(z, b, 0), owned_grads(z, b), b->size,
+                           &z->staging);
     }
-    const bucket *embedding =
-        bucket_with(p, param_table_index(p->param_table, ROLE_EMBEDDING, 0, 0));
-    if (p->param_table->spec.tied && m->pp > 1 && embedding->held && embedding->trainable)
-        sum_with_peer(m, mesh_rank_at_stage(m, m->pp - 1 - mesh_stage(m)), owned_sums(s, embedding),
-                      embedding->parts[OWNED].count, &s->staging);
+    all_reduce_tied_embedding(z);
+    /* In ZeRO-0 every rank updates whole buckets, so the reduce-scatter becomes an all-reduce. */
     for (const bucket *b = p->buckets; b < p->buckets + p->bucket_count; b++) {
-        if (is_shared(b) && b->trainable && zero_moment_extent(s->zero) == WHOLE)
-            all_gather(m, b->holders, zero_grads(s, b, 0).data, owned_sums(s, b).data, b->size,
-                       grad_element_bytes(s->fp32), "the all-gather of gradients");
+        if (has_sharded_grads(b) && zero_moment_extent(z->zero_stage) == WHOLE)
+            all_gather(&p->mesh, b->dp_group, zero_grads(z, b, 0).data, owned_grads(z, b).data,
+                       b->size, grad_element_bytes(z->fp32_grads), "the all-gather of gradients");
     }
 }
 
-void zero_gather_weights(zero_state *s)
+void zero_gather_weights(zero_state *z)
 {
-    const shard_plan *p = &s->net->shard_plan;
-    if (zero_moment_extent(s->zero) == WHOLE) return;
-    flat_buffer_all_gather(&s->values, true);
+    const shard_plan *p = z->plan;
+    if (zero_moment_extent(z->zero_stage) == WHOLE) return;
+    flat_buffer_all_gather(&z->weights, true);
     for (const bucket *b = p->buckets; b < p->buckets + p->bucket_count; b++) {
-        if (!is_shared(b) || !b->trainable || zero_grad_extent(s->zero) == OWNED) continue;
-        const int64_t end = range_end(b->parts[OWNED]);
-        clear_sums(s, zero_grads(s, b, 0), b->parts[OWNED].begin);
-        clear_sums(s, zero_grads(s, b, end), b->size - end);
+        if (!has_sharded_grads(b) || zero_grad_extent(z->zero_stage) == OWNED) continue;
+        const int64_t end = range_end(b->elements[OWNED]);
+        clear_grads(z, zero_grads(z, b, 0), b->elements[OWNED].begin);
+        clear_grads(z, zero_grads(z, b, end), b->size - end);
     }
 }

@@ -208,8 +208,8 @@ static moiety_status copy_files(const conversion *c, const char *to, bool listed
 /* Files that someone added come after the record, so that they stay theirs and are never pruned. */
 static moiety_status fill(conversion *c, const char *folder, moiety_error *err)
 {
-    moiety_status status =
-        write_tensors(NULL, folder, c->sets, c->set_count, c->file_bytes, c->manifest, NULL, err);
+    moiety_status status = write_tensors(NULL, folder, c->sets, c->set_count,
+                                         &(write_options){c->file_bytes}, c->manifest, err);
     if (!status) status = tokenizer_write(&c->upcycled.tokenizer, folder, err);
     if (!status) status = copy_files(c, folder, true, err);
     if (!status && c->keeps_record)

@@ -4,6 +4,7 @@
 #include "base/float_mode.h"
 #include "checkpoint/reader.h"
 #include "checkpoint/run_folder.h"
+#include "config/task_config.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -114,8 +115,8 @@ static void describe_model(inspection *in)
         } sizes[] = {{"layers", (double)spec.layers},
                      {"width", (double)spec.width},
                      {"experts", (double)spec.moe.experts},
-                     {"experts_per_token", (double)spec.moe.top_k},
-                     {is_classifier(&spec) ? "num_labels" : "vocab_size", (double)spec.vocab},
+                     {"experts_per_token", (double)spec.moe.router.top_k},
+                     {task_config_of(spec.family->task)->outputs_key, (double)spec.vocab},
                      {"parameters", count_parameters(&spec, false)},
                      {"active_parameters", count_parameters(&spec, true)}};
         for (size_t i = 0; i < COUNT_OF(sizes); i++)

@@ -27,10 +27,10 @@ static stored_tensor describe(const tensor_set *set, int64_t index, tensor_name 
     return as_written(r, r->order[index]);
 }
 
-static moiety_status bring(const tensor_set *set, int64_t index, range bytes, int writer, void *to,
-                           moiety_error *err)
+static moiety_status gather(const tensor_set *set, int64_t index, range bytes, int rank, void *to,
+                            moiety_error *err)
 {
-    (void)writer;
+    (void)rank;
     recast *r = set->source;
     const listed_tensor *t = r->order[index];
     if (as_written(r, t).type == t->stored.type) {
@@ -73,7 +73,7 @@ moiety_status recast_as_set(recast *r, const char *stem, tensor_set *set, moiety
                 r->order[placed++] = &l->tensors[i];
         }
     }
-    *set = (tensor_set){stem, l->count, r, describe, bring};
+    *set = (tensor_set){stem, l->count, r, describe, gather};
     return MOIETY_OK;
 }
 

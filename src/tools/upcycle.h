@@ -1,5 +1,6 @@
-/* Upcycling: a dense model as the Mixtral whose experts are all copies of its MLPs. A Mixtral's
- * gates add up to one, so its outputs are the dense model's whatever the routers choose. */
+/* Upcycling: turning a dense model into its MoE sibling, whose experts are all copies of its MLPs.
+ * A token's gates add up to one, so the outputs are the dense model's whatever the routers choose.
+ */
 #pragma once
 
 #include "base/progress.h"
@@ -10,18 +11,20 @@
 
 /* Holds pointers to itself: do not copy it. All zero is none. */
 typedef struct {
-    param_table dense, routed;
+    param_table dense, moe;
+    int64_t *entries; /* the first entry of `moe` in each saved tensor */
     tensor_reader reader;
     tensor_cursor cursor;
-    tokenizer tokenizer; /* its files give the Mixtral the dense model's ids */
+    tokenizer tokenizer; /* with these files, the new model gets the dense model's ids */
     json_object *config; /* of the new model */
     dtype type;
     uint64_t seed;
     progress_counter *progress;
 } upcycling;
 
-/* Checks that the folder's model can be upcycled, and makes `set` the new model's tensors. They are
- * of `type` or, with DTYPE_OTHER, of one that loses nothing. Free it even after a failure. */
+/* Checks that the folder's model can be upcycled, and makes `set` the new model's tensors. They
+ * have the dtype `type` or, with DTYPE_OTHER, one that loses nothing. Free it even after a failure.
+ */
 moiety_status upcycling_open(upcycling *u, const char *folder, const moiety_conversion *how,
                              dtype type, progress_counter *progress, tensor_set *set,
                              moiety_error *err);

@@ -5,9 +5,9 @@
 #include "checkpoint/listing.h"
 #include "checkpoint/model_folder.h"
 #include "data/files.h"
-#include "tokenizer/saving.h"
+#include "train/data_source.h"
 #include "train/layout.h"
-#include "train/vision.h"
+#include "train/stack_keys.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -57,30 +57,7 @@ static moiety_status read_tokenizer(run_inputs *in, const moiety_run *run, moiet
                             err);
 }
 
-static bool have_same_fingerprint(const tokenizer *a, const tokenizer *b)
-{
-    return strcmp(tokenizer_fingerprint(a).text, tokenizer_fingerprint(b).text) == 0;
-}
-
-/* The model's own may be the named one as it was saved. */
-static moiety_status note_other_tokenizer(const run_inputs *in, const moiety_run *run,
-                                          text_list *notes, moiety_error *err)
-{
-    if (!run->data.tokenizer || !in->has_start || in->copy) return MOIETY_OK;
-    tokenizer own;
-    const bool differs = tokenizer_read(&own, in->start.text, NULL) == MOIETY_OK &&
-                         own.kind != TOKENIZER_NONE &&
-                         !have_same_fingerprint(&own, &in->tokenizer) &&
-                         !have_same_fingerprint(&own, &in->saved_tokenizer);
-    tokenizer_free(&own);
-    if (!differs) return MOIETY_OK;
-    return text_list_add(notes, err,
-                         "data.tokenizer is not the tokenizer of %s, whose weights may "
-                         "know other ids; leave it out to use that one",
-                         run->model.from);
-}
-
-static moiety_status add_inline_key(run_inputs *in, const moiety_run *run, const char *key,
+moiety_status inputs_set_config_key(run_inputs *in, const moiety_run *run, const char *key,
                                     json_object *value, moiety_error *err)
 {
     char *name = text_format("model.config.%s", key);
@@ -121,81 +98,22 @@ static moiety_status gather_config(run_inputs *in, const moiety_run *run, moiety
     const char *key;
     json_object *value;
     JSON_FOREACH (run->model.config, key, value) {
-        if (!status) status = add_inline_key(in, run, key, value, err);
+        if (!status) status = inputs_set_config_key(in, run, key, value, err);
     }
     return status;
 }
 
-/* Takes over `value`. */
-static moiety_status add_if_left_out(run_inputs *in, const moiety_run *run, const char *key,
-                                     json_object *value, moiety_error *err)
-{
-    const bool given = json_has(in->config.values, key);
-    const moiety_status status = given ? MOIETY_OK : add_inline_key(in, run, key, value, err);
-    json_object_put(value);
-    return status;
-}
-
-/* A run that resumes keeps its vocabulary's size, though the tokenizer's files may have gained or
- * lost an added token. */
-static moiety_status read_saved_vocab(long long *ids, const char *checkpoint, moiety_error *err)
-{
-    json_object *config;
-    const moiety_status status =
-        json_read_object(&config, path_join(checkpoint, "config.json").text, SHORT_JSON, NULL);
-    const json_object *saved = json_object_object_get(config, "vocab_size");
-    if (json_object_is_type(saved, json_type_int)) *ids = json_as_int(saved);
-    json_object_put(config);
-    return status == MOIETY_NO_MEMORY ? FAIL_MEMORY(err) : MOIETY_OK;
-}
-
-/* transformers' defaults are for each family's own tokenizer. They stand beside one that this
- * program cannot read. */
-static moiety_status suit_config_to_tokenizer(run_inputs *in, const moiety_run *run,
-                                              const char *checkpoint, text_list *notes,
-                                              moiety_error *err)
-{
-    text_encoder *e = NULL;
-    moiety_status status =
-        in->starts_random ? encoder_open(&e, &in->tokenizer, -1, err) : MOIETY_OK;
-    if (!e) return status == MOIETY_BAD_INPUT ? MOIETY_OK : status;
-    long long ids = encoder_id_count(e);
-    const long long end = encoder_end_id(e);
-    const bool is_bytes = !encoder_codec(e);
-    encoder_free(e);
-    if (checkpoint && !is_bytes) status = read_saved_vocab(&ids, checkpoint, err);
-    if (!status && !json_has(in->config.values, "vocab_size"))
-        status = text_list_add(notes, err,
-                               "the model's config leaves out vocab_size; taking %lld, for %s", ids,
-                               is_bytes ? "bytes" : "the tokenizer");
-    if (!status) status = add_if_left_out(in, run, "vocab_size", json_object_new_int64(ids), err);
-    if (!status)
-        status = add_if_left_out(in, run, "eos_token_id",
-                                 is_bytes || end < 0 ? NULL : json_object_new_int64(end), err);
-    if (!status) status = add_if_left_out(in, run, "bos_token_id", NULL, err);
-    return status ? status : add_if_left_out(in, run, "pad_token_id", NULL, err);
-}
-
-/* Some are for text alone, and some for images. */
 static moiety_status check_data_keys(const model_spec *spec, const moiety_run *run,
                                      moiety_error *err)
 {
-    static const char *const keys[2][2] = {{"data.train_labels", "data.valid_labels"},
-                                           {"data.tokenizer", "data.dtype"}};
-    const bool images = is_classifier(spec);
-    for (size_t i = 0; i < COUNT_OF(keys[images]); i++) {
-        const char *key = keys[images][i];
+    const data_source *source = data_source_of(spec->family->task);
+    for (size_t i = 0; i < COUNT_OF(source->refused_keys); i++) {
+        const char *key = source->refused_keys[i];
         if (run_gives(run, key))
             return REFUSE(err, "%s: %s is set, but this model reads %s; leave it out",
-                          run_place(run, key), key, images ? "images" : "text");
+                          run_place(run, key), key, source->noun);
     }
-    if (!images && !run->data.seq_len)
-        return REFUSE(err, "%s: data.seq_len is missing; add it, such as `seq_len: 256`",
-                      run->path);
-    if (!images || !run->data.seq_len) return MOIETY_OK;
-    return REFUSE(err,
-                  "%s: data.seq_len is set, but an image always makes %lld tokens; leave it out",
-                  run_place(run, "data.seq_len"), (long long)image_tokens(&spec->image));
+    return source->check_seq_len(spec, run, err);
 }
 
 /* Even a plan allocates this. More tokens than a micro-batch can have are refused as that. */
@@ -222,9 +140,10 @@ moiety_status inputs_read_model(run_inputs *in, const moiety_run *run, const cha
     moiety_status status = find_start(in, run, checkpoint, notes, err);
     if (!status) status = read_tokenizer(in, run, err);
     if (!status) status = gather_config(in, run, err);
-    if (!status) status = vision_complete_config(in, run, notes, err);
-    if (!status && !config_is_classifier(&in->config))
-        status = suit_config_to_tokenizer(in, run, checkpoint, notes, err);
+    if (!status) status = apply_stack_keys(&in->config, run, err);
+    if (!status && in->starts_random)
+        status = data_source_of(config_task(&in->config))
+                     ->complete_config(in, run, checkpoint, notes, err);
     if (!status) status = config_describe(&in->config, &in->spec, notes, err);
     if (!status && is_pretrained(in))
         tokenizer_require(&in->tokenizer, in->spec.vocab, "data.tokenizer");
@@ -238,47 +157,6 @@ moiety_status inputs_read_model(run_inputs *in, const moiety_run *run, const cha
                              ? json_as_double(models)
                              : run->router.balance_weight;
     return status;
-}
-
-/* Training ids that go beyond the bytes are some tokenizer's, so a validation text that is read as
- * bytes would give a loss of no meaning. */
-static moiety_status refuse_text_beside_ids(const run_inputs *in, const moiety_run *run,
-                                            moiety_error *err)
-{
-    if (!in->valid.has_text || in->train.stream.largest_id < BYTE_IDS) return MOIETY_OK;
-    return REFUSE(err,
-                  "%s: data.valid is text, but no tokenizer is named for the ids of data.train; "
-                  "name it with data.tokenizer, or give data.valid as ids too",
-                  run_place(run, "data.valid"));
-}
-
-/* Ids that come without a tokenizer are only taken for bytes if there are 256 of them. */
-static moiety_status assume_bytes(run_inputs *in, const moiety_run *run, text_list *notes,
-                                  moiety_error *err)
-{
-    const bool fits = in->spec.vocab == BYTE_IDS;
-    if (in->tokenizer.kind != TOKENIZER_NONE) return MOIETY_OK;
-    if (!fits && !in->train.has_text) return refuse_text_beside_ids(in, run, err);
-    in->tokenizer.kind = TOKENIZER_BYTES;
-    if (fits) return MOIETY_OK;
-    return text_list_add(notes, err,
-                         "the model has %lld ids and no tokenizer; reading the text as bytes, "
-                         "unless data.tokenizer names one",
-                         (long long)in->spec.vocab);
-}
-
-moiety_status inputs_prepare_saving(run_inputs *in, const moiety_run *run, text_list *notes,
-                                    moiety_error *err)
-{
-    json_object *config = config_for_saving(&in->config, &in->spec);
-    moiety_status status = assume_bytes(in, run, notes, err);
-    int32_t end = -1;
-    if (!status)
-        status = tokenizer_for_saving(&in->saved_tokenizer, &end, &in->tokenizer, config,
-                                      first_end_id(&in->spec), err);
-    json_object_put(config);
-    if (!status) status = config_stop_at(&in->config, &in->spec, end, err);
-    return status ? status : note_other_tokenizer(in, run, notes, err);
 }
 
 void inputs_free(run_inputs *in)

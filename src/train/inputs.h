@@ -25,8 +25,9 @@ typedef struct {
 moiety_status inputs_read_model(run_inputs *in, const moiety_run *run, const char *checkpoint,
                                 text_list *notes, moiety_error *err);
 
-/* Once the data is open: completes the tokenizer and the generation config that are saved. */
-moiety_status inputs_prepare_saving(run_inputs *in, const moiety_run *run, text_list *notes,
-                                    moiety_error *err);
+/* Sets a key of the model's config, as if the run had it under model.config. It does not take over
+ * `value`. */
+moiety_status inputs_set_config_key(run_inputs *in, const moiety_run *run, const char *key,
+                                    json_object *value, moiety_error *err);
 
 void inputs_free(run_inputs *in);

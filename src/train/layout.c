@@ -1,7 +1,6 @@
 /* Choosing a layout, and what it needs on a rank. */
 #include "train/layout.h"
 
-#include "optim/expert_bias.h"
 #include "parallel/pipeline.h"
 
 bool mesh_is_possible(const model_spec *spec, int ranks, int64_t ep, int64_t pp)
@@ -59,29 +58,6 @@ moiety_status layout_choose(layout *out, const moiety_run *run, const model_spec
     return MOIETY_OK;
 }
 
-static moiety_status check_router(const moiety_run *run, const param_table *c, moiety_error *err)
-{
-    const char *type = c->spec.family->model_type;
-    if (run->router.balance != BALANCE_BIAS || has_expert_bias_to_update(c)) return MOIETY_OK;
-    error_set(err, "%s: router.balance is bias, but ", run_place(run, "router.balance"));
-    if (c->spec.family->selection_bias)
-        error_append(err, "the model has no selection bias that is not frozen; match fewer tensors "
-                          "in model.freeze, or use layer");
-    else
-        error_append(err, "a %s checkpoint has no place for a selection bias; use layer%s", type,
-                     is_classifier(&c->spec) ? "" : ", or the model_type glm4_moe");
-    return MOIETY_BAD_INPUT;
-}
-
-moiety_status layout_local_model(local_model *net, const moiety_run *run, const model_spec *spec,
-                                 mesh m, moiety_error *err)
-{
-    const moiety_status status = local_model_init(net, spec, &run->model.freeze, m, err);
-    if (status == MOIETY_BAD_INPUT && net->param_table.entries)
-        return run_prefix_error(run, "model.freeze", status, err);
-    return status ? status : check_router(run, &net->param_table, err);
-}
-
 /* On a GPU, a weight's gradient lies whole in scratch memory on its way to the exact sums. */
 static double gradient_scratch(const param_table *c, compute_mode mode)
 {
@@ -92,29 +68,29 @@ static double gradient_scratch(const param_table *c, compute_mode mode)
     return (double)largest * sizeof(float) * 9 / 8;
 }
 
-moiety_status layout_prepare(const layout *l, const moiety_run *run, const local_model *net,
-                             runner *r, footprint *needs, moiety_error *err)
+moiety_status layout_prepare(const layout *l, const moiety_run *run, const local_model *model,
+                             const shard_plan *plan, runner *r, footprint *needs, moiety_error *err)
 {
     const int64_t rounds =
         pipeline_rounds(&l->mesh, run->train.global_batch, run->train.micro_batch);
     const runner_limits limits = {.trains = true,
                                   .sequences = run->train.micro_batch,
-                                  .length = sequence_length(run, &net->param_table.spec),
+                                  .length = sequence_length(run, &model->params->spec),
                                   .in_flight = pipeline_in_flight(&l->mesh, rounds),
                                   .recompute = l->recompute,
-                                  .training = router_training_of(run, &net->param_table.spec),
+                                  .training = router_training_of(run, &model->params->spec),
                                   .seed = (uint64_t)run->train.seed,
                                   .mode = mode_of(run)};
     const moiety_status status =
-        run_prefix_error(run, "train.micro_batch", runner_plan(r, net, limits, err), err);
+        run_prefix_error(run, "train.micro_batch", runner_plan(r, model, limits, err), err);
     if (status) return status;
 
     const optimizer_settings settings = optimizer_settings_of(run);
-    const zero_bytes state = zero_memory(net, l->zero, limits.mode);
+    const zero_bytes state = zero_memory(plan, l->zero, limits.mode);
     const double moment =
-        (double)net->shard_plan.trainable_size[zero_moment_extent(l->zero)] * sizeof(float);
+        (double)plan->trainable_elements[zero_moment_extent(l->zero)] * sizeof(float);
     *needs = (footprint){state.weights, state.gradients, optimizer_floats(&settings) * moment,
-                         (double)r->even_bytes + gradient_scratch(&net->param_table, limits.mode),
+                         (double)r->even_bytes + gradient_scratch(model->params, limits.mode),
                          (double)(r->worst_bytes - r->even_bytes)};
     return MOIETY_OK;
 }

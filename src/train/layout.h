@@ -24,10 +24,6 @@ bool mesh_is_possible(const model_spec *spec, int ranks, int64_t ep, int64_t pp)
 moiety_status layout_choose(layout *out, const moiety_run *run, const model_spec *spec,
                             moiety_comm *world, int neighbours, moiety_error *err);
 
-/* The network of one rank, with the run's tensors frozen. Free it even after a failure. */
-moiety_status layout_local_model(local_model *net, const moiety_run *run, const model_spec *spec,
-                                 mesh m, moiety_error *err);
-
 /* In bytes, for one rank. */
 typedef struct {
     double weights, gradients, optimizer;
@@ -40,6 +36,7 @@ static inline double footprint_state(footprint f)
     return f.weights + f.gradients + f.optimizer;
 }
 
-/* Plans the work of the network's rank, and allocates no tensor. Free `r` even after a failure. */
-moiety_status layout_prepare(const layout *l, const moiety_run *run, const local_model *net,
-                             runner *r, footprint *needs, moiety_error *err);
+/* Plans the memory of the model's rank, and allocates no tensor. Free `r` even after a failure. */
+moiety_status layout_prepare(const layout *l, const moiety_run *run, const local_model *model,
+                             const shard_plan *plan, runner *r, footprint *needs,
+                             moiety_error *err);

@@ -84,9 +84,8 @@ static moiety_status open_start(moiety_trainer *t, moiety_error *err)
     comm_sum(t->world, &lacking, sizeof lacking, "the search for the starting weights");
     if (lacking) in->has_start = false;
     if (!in->has_start) return MOIETY_OK;
-    return in->copy
-               ? reader_open_buffer(&t->start, in->copy->parts, &t->net.param_table, err)
-               : reader_open(&t->start, in->start.text, PART_WEIGHTS, &t->net.param_table, err);
+    return in->copy ? reader_open_buffer(&t->start, in->copy->parts, &t->params, err)
+                    : reader_open(&t->start, in->start.text, PART_WEIGHTS, &t->params, err);
 }
 
 static moiety_status identify_start(moiety_trainer *t, moiety_error *err)
@@ -134,9 +133,9 @@ static moiety_status begin(moiety_trainer *t, moiety_error *err)
     if (!status) status = resources_allocate(t, err);
     if (status) return status;
     if (t->inputs.has_start)
-        status = reader_load(&t->start, &t->sharded.values, err);
+        status = reader_load(&t->start, &t->zero.weights, err);
     else
-        flat_buffer_init_random(&t->sharded.values, (uint64_t)t->run->train.seed);
+        flat_buffer_init_random(&t->zero.weights, (uint64_t)t->run->train.seed);
     optimizer_init_ema(&t->optimizer);
     return status;
 }
@@ -219,16 +218,17 @@ static moiety_status save_start(moiety_trainer *t, moiety_error *err)
 static moiety_status open_run(moiety_trainer *t, moiety_error *err)
 {
     typedef moiety_status phase(moiety_trainer *, moiety_error *);
-    static phase *const phases[] = {compare_runs,   resources_open_device,
-                                    look_at_folder, resume_choose,
-                                    read_model,     resources_plan,
-                                    open_start,     find_data,
-                                    tokenize_data,  read_data,
-                                    count_steps,    identify_start,
-                                    compare_inputs, inherit_start,
-                                    fill_shards,    spread_shards,
-                                    claim_folder,   announce_resumption,
-                                    open_log,       save_start};
+    static phase *const phases[] = {compare_runs,        resources_open_device,
+                                    look_at_folder,      resume_choose,
+                                    read_model,          resources_describe_model,
+                                    resources_plan,      open_start,
+                                    find_data,           tokenize_data,
+                                    read_data,           count_steps,
+                                    identify_start,      compare_inputs,
+                                    inherit_start,       fill_shards,
+                                    spread_shards,       claim_folder,
+                                    announce_resumption, open_log,
+                                    save_start};
     moiety_status status = MOIETY_OK;
     for (size_t i = 0; !status && i < COUNT_OF(phases); i++)
         status = moiety_comm_agree(t->world, phases[i](t, err), err);
@@ -294,10 +294,8 @@ void moiety_trainer_free(moiety_trainer *t)
     reader_close(&t->start);
     record_free(&t->saved);
     if (t->tensors.direct) t->tensors.direct->close(t->tensors.direct);
-    runner_free(&t->runner);
-    optimizer_free(&t->optimizer);
-    zero_free(&t->sharded);
-    local_model_free(&t->net);
+    resources_free(t);
+    param_table_free(&t->params);
     device_close(t->dev);
     data_split_clear(&t->files);
     inputs_free(&t->inputs);

@@ -1,10 +1,11 @@
 /* What a run would cost on each layout. Memory is measured by the trainer's own planning; traffic
- * and time are counted from the same placement, with all experts getting the same number of rows.
+ * and time are counted from the same shard plan, with all experts getting the same number of rows.
  */
 #include "base/float_mode.h"
 #include "parallel/pipeline.h"
 #include "train/inputs.h"
 #include "train/layout.h"
+#include "train/params.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -37,9 +38,10 @@ static double bucket_traffic(const layout *l, const bucket *b, double rounds, do
                              double reductions, double each_sum, bool last)
 {
     const double owned =
-        (double)shard_of(b->size, b->holders, last ? b->holders.size - 1 : 0).count;
-    const double spread = owned * (b->holders.size - 1), others = (double)b->size - owned;
-    if (!b->trainable) return l->zero == 3 ? rounds * gathers * spread * sizeof(float) : 0;
+        (double)shard_of(b->size, b->dp_group, last ? b->dp_group.size - 1 : 0).count;
+    const double spread = owned * (b->dp_group.size - 1), others = (double)b->size - owned;
+    if (!b->trainable)
+        return l->zero == 3 ? rounds * gathers * spread * (double)dtype_size(b->type) : 0;
     const double sums = (l->zero >= 2 ? rounds * reductions : 1) * others * each_sum;
     if (l->zero == 0) return sums + spread * each_sum;
     return sums + (l->zero == 3 ? rounds * gathers : 1) * spread * sizeof(float);
@@ -47,92 +49,85 @@ static double bucket_traffic(const layout *l, const bucket *b, double rounds, do
 
 /* Of the rank with the largest shards or, if `last`, the smallest: that one has more sums to send.
  */
-static double state_traffic(const layout *l, const local_model *net, double rounds, double each_sum,
+static double state_traffic(const layout *l, const shard_plan *p, double rounds, double each_sum,
                             bool last)
 {
-    const shard_plan *p = &net->shard_plan;
-    const bool tied = net->param_table.spec.tied;
+    const int64_t tied = p->params->tied_embedding;
     double bytes = 0;
     for (const bucket *b = p->buckets; b < p->buckets + p->bucket_count; b++) {
-        if (!b->held) continue;
-        const param_info *first = &net->param_table.entries[b->first];
-        const bool doubles = tied && first->role == ROLE_EMBEDDING;
-        const double uses = doubles && p->mesh.pp == 1 ? 2 : 1;
-        bytes += bucket_traffic(l, b, rounds, first->layer >= 0 ? 2 : uses, uses, each_sum, last);
-        if (doubles && b->trainable && p->mesh.pp > 1)
-            bytes += (double)b->parts[OWNED].count * each_sum;
+        if (!b->is_local) continue;
+        const bool in_block = p->params->entries[b->first_tensor].decl->module.kind == MODULE_BLOCK;
+        const bool is_tied = tied >= 0 && b == bucket_of(p, tied);
+        const double uses = is_tied && p->mesh.pp == 1 ? 2 : 1;
+        bytes += bucket_traffic(l, b, rounds, in_block ? 2 : uses, uses, each_sum, last);
+        if (is_tied && b->trainable && p->mesh.pp > 1)
+            bytes += (double)b->elements[OWNED].count * each_sum;
     }
     return bytes;
 }
 
-/* The tokens that the first `lanes` lanes get in a step. */
-static double tokens_of(const moiety_run *run, const local_model *net, int lanes)
+/* Returns the tokens that the first `dp_ranks` data-parallel ranks get in a step. */
+static double tokens_of(const moiety_run *run, const local_model *model, int dp_ranks)
 {
-    const mesh *m = &net->shard_plan.mesh;
+    const mesh *m = &model->mesh;
     const int64_t round = run->train.micro_batch * mesh_dense_dp_size(m),
                   all = run->train.global_batch;
-    const int64_t theirs = run->train.micro_batch * lanes;
+    const int64_t theirs = run->train.micro_batch * dp_ranks;
     const int64_t count = all / round * theirs + min_i64(all % round, theirs);
-    return (double)count * (double)sequence_length(run, &net->param_table.spec);
+    return (double)count * (double)sequence_length(run, &model->params->spec);
 }
 
-static double share_of_experts(const local_model *net)
+static double fraction_of_experts(const local_model *model)
 {
-    const int64_t experts = net->param_table.spec.moe.experts;
-    return (double)experts_held(&net->shard_plan.mesh, experts).count / (double)max_i64(experts, 1);
+    const int64_t experts = model->params->spec.moe.experts;
+    return (double)local_experts(&model->mesh, experts).count / (double)max_i64(experts, 1);
 }
 
-static double activation_traffic(const layout *l, const moiety_run *run, const local_model *net)
+static double activation_traffic(const layout *l, const moiety_run *run, const local_model *model)
 {
-    const model_spec *spec = &net->param_table.spec;
+    const model_spec *spec = &model->params->spec;
     const mesh *m = &l->mesh;
-    const double mine = tokens_of(run, net, 1), team = tokens_of(run, net, m->ep);
-    const double top_k = (double)spec->moe.top_k, width = (double)spec->width;
-    const double leaving = top_k * mine * (1 - share_of_experts(net));
-    const double back = top_k * (team - mine) * share_of_experts(net);
-    const bool once = sends_each_token_once(m->ep, spec->moe.top_k);
+    const double mine = tokens_of(run, model, 1), ep_group = tokens_of(run, model, m->ep);
+    const double top_k = (double)spec->moe.router.top_k, width = (double)spec->width;
+    const double leaving = top_k * mine * (1 - fraction_of_experts(model));
+    const double back = top_k * (ep_group - mine) * fraction_of_experts(model);
+    const bool once = all_gathers_tokens(m->ep, spec->moe.router.top_k);
     const double out = once ? mine * (m->ep - 1) : leaving, forwards = l->recompute ? 2 : 1;
     /* Beside the rows go their gates and, for tokens that are sent once, their index. */
     const double floats =
         ((forwards + 1) * out + 2 * back) * width + forwards * (1 + once) * leaving + back;
-    const double layers = (double)routed_among(spec, net->shard_plan.layers);
+    const double layers = (double)routed_among(spec, model->layers);
     const int neighbours = !mesh_is_first_stage(m) + !mesh_is_last_stage(m);
     return (layers * floats + neighbours * mine * (double)stream_cols(spec)) * sizeof(float);
 }
 
-static double multiply_adds(const layout *l, const moiety_run *run, const local_model *net)
+static double multiply_adds(const layout *l, const moiety_run *run, const local_model *model)
 {
-    const model_spec *s = &net->param_table.spec;
+    const model_spec *s = &model->params->spec;
     const int64_t length = sequence_length(run, s);
-    const double width = (double)s->width, tokens = tokens_of(run, net, 1);
-    const double rows = tokens_of(run, net, l->mesh.ep) * share_of_experts(net);
+    const double width = (double)s->width, tokens = tokens_of(run, model, 1);
+    const double rows = tokens_of(run, model, l->mesh.ep) * fraction_of_experts(model);
     double blocks = 0;
-    for (int64_t i = net->shard_plan.layers.begin; i < range_end(net->shard_plan.layers); i++) {
-        const layer_spec layer = layer_at(s, i);
-        const attention_spec *a = &layer.attention;
-        const int64_t keys =
-            (1 + a->bidirectional) * (a->window ? min_i64(2 * a->window, length) : length);
-        const double attention =
-            (double)a->head_dim *
-            (2 * width * (double)(a->heads + a->kv_heads) + (double)(a->heads * keys));
-        const double for_a_unit = (1 + up_parts(&layer)) * width;
-        blocks +=
-            tokens * (attention + for_a_unit * (double)(layer.shared_hidden + layer.mlp_hidden)) +
-            rows * for_a_unit * (double)(layer.moe.hidden * layer.moe.top_k);
+    for (int64_t i = model->layers.begin; i < range_end(model->layers); i++) {
+        const block_spec b = block_at(s, i);
+        const double mixing = methods_of(&b.mixer)->multiply_adds(&b.mixer, s->width, length);
+        blocks += tokens * (mixing + experts_multiply_adds(&b.ffn.mlp.expert, s->width)) +
+                  rows * (double)b.ffn.moe.router.top_k *
+                      experts_multiply_adds(&b.ffn.moe.expert, s->width);
     }
-    const double scored = is_classifier(s) ? tokens / (double)length : tokens;
-    const double head = mesh_is_last_stage(&l->mesh) ? scored * width * (double)s->vocab : 0;
-    return (l->recompute ? 4 : 3) * blocks + 3 * head;
+    const double scored = task_of(s)->classifies ? tokens / (double)length : tokens;
+    const double in_head = mesh_is_last_stage(&l->mesh) ? scored * width * (double)s->vocab : 0;
+    return (l->recompute ? 4 : 3) * blocks + 3 * in_head;
 }
 
-/* Raises the estimate to what the network's rank needs. */
-static moiety_status add_rank(estimate *e, const moiety_run *run, const local_model *net,
-                              moiety_error *err)
+/* Raises the estimate to what the model's rank needs. */
+static moiety_status add_rank(estimate *e, const moiety_run *run, const local_model *model,
+                              const shard_plan *sharding, moiety_error *err)
 {
-    const layout l = {net->shard_plan.mesh, e->layout.zero, e->layout.recompute};
+    const layout l = {model->mesh, e->layout.zero, e->layout.recompute};
     runner r = {0};
     footprint needs;
-    const moiety_status status = layout_prepare(&l, run, net, &r, &needs, err);
+    const moiety_status status = layout_prepare(&l, run, model, sharding, &r, &needs, err);
     runner_free(&r);
     if (status) return status;
 
@@ -140,25 +135,25 @@ static moiety_status add_rank(estimate *e, const moiety_run *run, const local_mo
         (double)pipeline_rounds(&l.mesh, run->train.global_batch, run->train.micro_batch);
     const double memory = footprint_state(needs) + needs.activations + e->other;
     const double each_sum = (double)grad_element_bytes(mode_of(run).inexact);
-    const double sent = fmax(state_traffic(&l, net, rounds, each_sum, false),
-                             state_traffic(&l, net, rounds, each_sum, true)) +
-                        activation_traffic(&l, run, net);
+    const double sent = fmax(state_traffic(&l, sharding, rounds, each_sum, false),
+                             state_traffic(&l, sharding, rounds, each_sum, true)) +
+                        activation_traffic(&l, run, model);
     if (memory > e->memory) e->needs = needs;
     e->memory = fmax(e->memory, memory);
     e->worst_memory = fmax(e->worst_memory, memory + needs.routing);
     e->sent = fmax(e->sent, sent);
     e->bubble = (l.mesh.pp - 1) / (rounds + l.mesh.pp - 1);
-    e->time = fmax(e->time, (multiply_adds(&l, run, net) + BYTE_COST * sent) / (1 - e->bubble));
+    e->time = fmax(e->time, (multiply_adds(&l, run, model) + BYTE_COST * sent) / (1 - e->bubble));
     return MOIETY_OK;
 }
 
 /* Three ranks stand for all. A stage's first rank has the most experts, the largest shards and the
  * most micro-batches. Of the middle stages, the first has the most layers and passes under way. */
-static moiety_status add_mesh(moiety_plan *plan, const moiety_run *run, const model_spec *spec,
+static moiety_status add_mesh(moiety_plan *plan, const moiety_run *run, const param_table *params,
                               mesh m, moiety_error *err)
 {
     enum { ZERO_STAGES = 4 };
-    const int count = (must_recompute(spec) ? 1 : 2) * ZERO_STAGES;
+    const int count = (must_recompute(&params->spec) ? 1 : 2) * ZERO_STAGES;
     estimate *grown = realloc(plan->layouts, (plan->count + (size_t)count) * sizeof *grown);
     if (!grown) return FAIL_MEMORY(err);
     plan->layouts = grown;
@@ -171,12 +166,15 @@ static moiety_status add_mesh(moiety_plan *plan, const moiety_run *run, const mo
     moiety_status status = MOIETY_OK;
     for (int stage = 0; !status && stage < m.pp; stage++) {
         if (stage > 1 && stage < m.pp - 1) continue;
-        local_model net;
+        local_model model;
+        shard_plan sharding = {0};
         m.rank = mesh_rank_at_stage(&m, stage);
-        status = layout_local_model(&net, run, spec, m, err);
+        status = local_model_init(&model, params, m, err);
+        if (!status) status = shard_plan_init(&sharding, params, m, err);
         for (int way = 0; !status && way < count; way++)
-            status = add_rank(&ways[way], run, &net, err);
-        local_model_free(&net);
+            status = add_rank(&ways[way], run, &model, &sharding, err);
+        shard_plan_free(&sharding);
+        local_model_free(&model);
     }
     return status;
 }
@@ -206,12 +204,17 @@ static moiety_status fill(moiety_plan *plan, const moiety_run *run, int ranks, m
     run_inputs inputs = {0};
     moiety_status status = inputs_read_model(&inputs, run, NULL, &plan->notes, err);
     const model_spec *spec = &inputs.spec;
+    param_table params = {0};
+    if (!status) status = run_params_init(&params, run, spec, err);
+    if (!status) status = run_params_read_dtypes(&params, &inputs, NULL, err);
     for (int pp = 1; !status && pp <= min_i64(ranks, spec->layers); pp++) {
         for (int ep = 1; !status && ranks % pp == 0 && ep <= ranks / pp; ep++) {
             if (mesh_is_possible(spec, ranks, ep, pp))
-                status = add_mesh(plan, run, spec, (mesh){NULL, 0, ranks / (ep * pp), ep, pp}, err);
+                status =
+                    add_mesh(plan, run, &params, (mesh){NULL, 0, ranks / (ep * pp), ep, pp}, err);
         }
     }
+    param_table_free(&params);
     inputs_free(&inputs);
     return status;
 }

@@ -5,6 +5,8 @@
 #include "base/machine.h"
 #include "comm/nccl_loader.h"
 #include "parallel/pipeline.h"
+#include "train/params.h"
+#include "train/resume.h"
 
 #include <stdlib.h>
 
@@ -87,7 +89,7 @@ static moiety_status note_capacity(moiety_trainer *t, moiety_error *err)
     const moe_spec *moe = &t->inputs.spec.moe;
     const double factor = t->run->router.capacity_factor;
     const int64_t tokens = t->run->train.micro_batch * sequence_length(t->run, &t->inputs.spec);
-    if (!moe->experts || router_capacity(factor, tokens, moe->experts, moe->top_k) > 0)
+    if (!moe->experts || router_capacity(factor, tokens, moe->experts, moe->router.top_k) > 0)
         return MOIETY_OK;
     return text_list_add(&t->notes, err,
                          "router.capacity_factor is %g, which leaves an expert no "
@@ -134,23 +136,47 @@ static moiety_status check_fit(const moiety_trainer *t, budget b, moiety_error *
     return run_prefix_error(t->run, "train.micro_batch", MOIETY_BAD_INPUT, err);
 }
 
-/* The least that any layout needs is checked first: a model far too big may not have a catalog. */
-static moiety_status plan_this_rank(moiety_trainer *t, budget *b, moiety_error *err)
+static moiety_status read_frozen_dtypes(moiety_trainer *t, moiety_error *err)
+{
+    const char *checkpoint = resumes_from_checkpoint(t) ? t->checkpoint.text : NULL;
+    return run_params_read_dtypes(&t->params, &t->inputs, checkpoint, err);
+}
+
+/* The least that any layout needs is checked first, since a huge model's table may not fit either.
+ */
+moiety_status resources_describe_model(moiety_trainer *t, moiety_error *err)
 {
     const optimizer_settings settings = optimizer_settings_of(t->run);
     const model_spec *spec = &t->inputs.spec;
-    const int each = t->run->model.freeze.count
-                         ? (int)sizeof(float)
-                         : optimizer_bytes_per_parameter(&settings, mode_of(t->run));
-    const double state = count_parameters(spec, false) * each;
-    *b = (budget){1, state / moiety_comm_size(t->world),
-                  .available = t->dev->memory->available(t->dev)};
-    footprint needs;
+    const int least_bytes = t->run->model.freeze.count
+                                ? (int)dtype_size(DTYPE_BF16)
+                                : optimizer_bytes_per_parameter(&settings, mode_of(t->run));
+    const budget least = {.ranks = 1,
+                          .state = count_parameters(spec, false) * least_bytes /
+                                   moiety_comm_size(t->world),
+                          .available = t->dev->memory->available(t->dev)};
     moiety_status status = layout_choose(&t->layout, t->run, spec, t->world, t->host.block, err);
     if (t->tensors.dev) t->layout.mesh.tensors = &t->tensors;
-    if (!status) status = check_fit(t, *b, err);
-    if (!status) status = layout_local_model(&t->net, t->run, spec, t->layout.mesh, err);
-    if (!status) status = layout_prepare(&t->layout, t->run, &t->net, &t->runner, &needs, err);
+    if (!status) status = check_fit(t, least, err);
+    if (!status) status = run_params_init(&t->params, t->run, spec, err);
+    return status ? status : read_frozen_dtypes(t, err);
+}
+
+/* It starts with a collective. */
+static moiety_status shard_model(moiety_trainer *t, footprint *needs, moiety_error *err)
+{
+    moiety_status status = run_params_agree_on_dtypes(&t->params, t->world, err);
+    if (!status) status = local_model_init(&t->model, &t->params, t->layout.mesh, err);
+    if (!status) status = shard_plan_init(&t->plan, &t->params, t->layout.mesh, err);
+    return status ? status
+                  : layout_prepare(&t->layout, t->run, &t->model, &t->plan, &t->runner, needs, err);
+}
+
+static moiety_status plan_this_rank(moiety_trainer *t, budget *b, moiety_error *err)
+{
+    footprint needs;
+    *b = (budget){.ranks = 1, .available = t->dev->memory->available(t->dev)};
+    moiety_status status = shard_model(t, &needs, err);
     if (!status) status = note_capacity(t, err);
     if (status) return status;
     *b = (budget){1, footprint_state(needs), needs.activations, needs.routing, b->available};
@@ -186,14 +212,33 @@ moiety_status resources_allocate(moiety_trainer *t, moiety_error *err)
 {
     const optimizer_settings settings = optimizer_settings_of(t->run);
     moiety_status status =
-        zero_init(&t->sharded, t->dev, &t->net, t->layout.zero, mode_of(t->run), err);
-    if (!status) status = optimizer_init(&t->optimizer, &settings, &t->sharded, err);
+        zero_init(&t->zero, t->dev, &t->model, &t->plan, t->layout.zero, mode_of(t->run), err);
+    if (!status) status = optimizer_init(&t->optimizer, &settings, &t->zero, err);
     if (!status) status = runner_allocate(&t->runner, t->dev, err);
-    t->runner.stack.zero_hooks = &t->sharded.zero_hooks;
+    t->runner.stage.zero = &t->zero.hooks;
     /* Within a layer, ranks exchange tokens, and from ZeRO-2 on also gradients. */
     const mesh *m = &t->layout.mesh;
     const group peers = zero_grad_extent(t->layout.zero) == OWNED
                             ? mesh_dense_dp_group(m, mesh_stage(m))
                             : mesh_ep_group(m);
     return status ? status : cancellation_set_peers(&t->runner.cancel, peers, err);
+}
+
+void resources_free(moiety_trainer *t)
+{
+    runner_free(&t->runner);
+    optimizer_free(&t->optimizer);
+    zero_free(&t->zero);
+    shard_plan_free(&t->plan);
+    local_model_free(&t->model);
+}
+
+moiety_status resources_reallocate(moiety_trainer *t, moiety_error *err)
+{
+    footprint needs;
+    resources_free(t);
+    moiety_status status = moiety_comm_agree(t->world, read_frozen_dtypes(t, err), err);
+    if (!status) status = shard_model(t, &needs, err);
+    if (!status) status = resources_allocate(t, err);
+    return moiety_comm_agree(t->world, status, err);
 }

@@ -48,26 +48,25 @@ moiety_status resume_choose(moiety_trainer *t, moiety_error *err)
     return status;
 }
 
-/* Otherwise the source is a copy, which is further on than any checkpoint. */
-static bool from_checkpoint(const moiety_trainer *t)
+bool resumes_from_checkpoint(const moiety_trainer *t)
 {
     return t->folder.newest >= (record_of_copy(t) ? record_of_copy(t)->progress.step : 0);
 }
 
 static const char *source_name(const moiety_trainer *t)
 {
-    return from_checkpoint(t) ? t->checkpoint.text : t->inputs.copy->name.text;
+    return resumes_from_checkpoint(t) ? t->checkpoint.text : t->inputs.copy->name.text;
 }
 
 static const checkpoint_record *source_record(const moiety_trainer *t)
 {
-    return from_checkpoint(t) ? &t->saved : &t->inputs.copy->record;
+    return resumes_from_checkpoint(t) ? &t->saved : &t->inputs.copy->record;
 }
 
 static bool source_has(const moiety_trainer *t, state_part part)
 {
-    if (from_checkpoint(t)) return part == PART_WEIGHTS || checkpoint_has(&t->saved, part);
-    return t->inputs.copy->parts[part].shard_plan;
+    if (resumes_from_checkpoint(t)) return part == PART_WEIGHTS || checkpoint_has(&t->saved, part);
+    return t->inputs.copy->parts[part].plan;
 }
 
 /* Moments are kept only for the tensors that learn, and all share one count. */
@@ -81,20 +80,14 @@ static bool moments_fit(const moiety_trainer *t)
 static moiety_status load_part(moiety_trainer *t, state_part part, const flat_buffer *into,
                                moiety_error *err)
 {
-    if (from_checkpoint(t)) return checkpoint_load(t->checkpoint.text, &t->saved, part, into, err);
+    if (resumes_from_checkpoint(t))
+        return checkpoint_load(t->checkpoint.text, &t->saved, part, into, err);
     tensor_reader reader;
     moiety_status status =
-        reader_open_buffer(&reader, &t->inputs.copy->parts[part], &t->net.param_table, err);
+        reader_open_buffer(&reader, &t->inputs.copy->parts[part], &t->params, err);
     if (!status) status = reader_load(&reader, into, err);
     reader_close(&reader);
     return moiety_comm_agree(t->world, status, err);
-}
-
-/* A damaged checkpoint may have been loaded into it already. */
-static void forget_moment(moiety_trainer *t, const flat_buffer *moment)
-{
-    t->dev->memory->clear(t->dev, moment->block.memory, moment->block.bytes);
-    t->optimizer.updates = 0;
 }
 
 static bool has_earlier_data_rules(const moiety_trainer *t)
@@ -139,18 +132,29 @@ static moiety_status load_state(moiety_trainer *t, moiety_error *err)
         else if (part == PART_EMA)
             optimizer_init_ema(&t->optimizer);
         else
-            forget_moment(t, into);
+            t->optimizer.updates = 0; /* the moment stays zero */
     }
+    if (!status && resumes_from_checkpoint(t))
+        run_folder_set_own(&t->folder, t->folder.newest, t->saved.manifest);
     return status;
+}
+
+/* Returns the bytes of the weights as this run would save them, without the files' headers. */
+static int64_t saved_weight_bytes(const param_table *params)
+{
+    int64_t bytes = 0;
+    for (const param_info *p = params->entries; p < params->entries + params->count; p++)
+        bytes += (int64_t)dtype_bytes(p->saved_type, param_size(p));
+    return bytes;
 }
 
 static const char *caveat(const moiety_trainer *t)
 {
     if (source_record(t)->numerics != NUMERICS_VERSION)
         return ", saved by a version that rounds differently";
-    if (!from_checkpoint(t)) return "";
-    if ((double)manifest_bytes(t->saved.manifest, names_of(PART_WEIGHTS).stem) <
-        count_parameters(&t->inputs.spec, false) * sizeof(float))
+    if (!resumes_from_checkpoint(t)) return "";
+    if (manifest_bytes(t->saved.manifest, names_of(PART_WEIGHTS).stem) <
+        saved_weight_bytes(&t->params))
         return ", whose weights were rounded to a narrower type";
     return t->inputs.copy ? ", and not from the copied model" : "";
 }
@@ -229,7 +233,8 @@ static moiety_status attempt(moiety_trainer *t, moiety_error *err)
                                  t->run->accepts_changes, &changes, err);
     status = explain_other_data(t, status, err);
     /* The folder's checkpoints will make way for this run's, so they must not be another's. */
-    if (!status && trainer_has_checkpoint(t) && !from_checkpoint(t) && !t->run->accepts_changes)
+    if (!status && trainer_has_checkpoint(t) && !resumes_from_checkpoint(t) &&
+        !t->run->accepts_changes)
         status = config_fingerprint_check(t->config_fingerprint, t->saved.settings,
                                           t->checkpoint.text, false, &changes, err);
     status = moiety_comm_agree(t->world, status, err);
@@ -245,6 +250,7 @@ moiety_status resume_load(moiety_trainer *t, moiety_error *err)
     while (!status && (status = attempt(t, err)) == MOIETY_DAMAGED) {
         status = pass_over(t, err);
         if (!status) status = resume_choose(t, err);
+        if (!status) status = resources_reallocate(t, err);
     }
     return status;
 }

@@ -8,6 +8,9 @@
  * tensors. Refuses if there are checkpoints and all are damaged. */
 moiety_status resume_choose(moiety_trainer *t, moiety_error *err);
 
+/* False if there is no checkpoint, or if the run starts from a copy that is further on. */
+bool resumes_from_checkpoint(const moiety_trainer *t);
+
 /* Takes the planned memory, and fills the owned shards from that checkpoint, from an older one if
  * it proves damaged, or from the copy if there are none. */
 moiety_status resume_load(moiety_trainer *t, moiety_error *err);

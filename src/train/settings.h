@@ -8,7 +8,8 @@
 /* The most tokens in a sequence. */
 static inline int64_t sequence_length(const moiety_run *run, const model_spec *spec)
 {
-    return is_classifier(spec) ? image_tokens(&spec->image) : run->data.seq_len;
+    const int64_t fixed = task_of(spec)->fixed_length(spec);
+    return fixed ? fixed : run->data.seq_len;
 }
 
 static inline compute_mode mode_of(const moiety_run *run)

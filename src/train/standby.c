@@ -92,7 +92,7 @@ static void let_child_inherit(const moiety_trainer *t)
 {
     for (state_part part = 0; part < PART_COUNT; part++) {
         const flat_buffer *s = optimizer_part(&t->optimizer, part);
-        if (s) madvise(s->block.memory, s->block.bytes, MADV_DOFORK);
+        if (s) madvise(s->memory.memory, s->memory.bytes, MADV_DOFORK);
     }
 }
 

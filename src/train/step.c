@@ -38,7 +38,7 @@ static void log_routers(const moiety_trainer *t, const loss_totals *totals)
     json_object *layers = json_object_new_array();
     for (int64_t layer = 0; layer < spec->layers; layer++) {
         if (!layer_is_routed(spec, layer)) continue;
-        const int64_t *loads = t->runner.stack.loads + layer * spec->moe.experts;
+        const int64_t *loads = t->runner.stage.expert_loads + layer * spec->moe.experts;
         json_object *counts = json_object_new_array();
         for (int64_t e = 0; e < spec->moe.experts; e++)
             json_object_array_add(counts, json_object_new_int64(loads[e]));
@@ -81,7 +81,7 @@ static moiety_status advance(moiety_trainer *t, step_result *result, moiety_erro
     profile_section(t->dev, SECTION_OTHER);
     const bool updated = result->update.outcome == UPDATE_DONE;
     if (updated && goal.balance == BALANCE_BIAS)
-        update_expert_biases(&t->sharded.values, t->runner.stack.loads, run->router.bias_rate);
+        update_expert_biases(&t->zero.weights, t->runner.stage.expert_loads, run->router.bias_rate);
     const moiety_status status = mesh_agree_on_devices(&t->layout.mesh, err);
     if (status) return status;
     result->seconds = machine_seconds() - started;
@@ -99,8 +99,9 @@ static void describe(moiety_trainer *t, const step_result *r)
     json_object_object_add(line, "step", json_object_new_int64(t->at.step));
     json_object_object_add(line, "loss",
                            metrics_number(exact_sum_value(&r->totals.cross_entropy) / targets));
-    if (is_classifier(&t->inputs.spec))
-        json_object_object_add(line, "accuracy", metrics_number((double)r->totals.hits / targets));
+    if (task_of(&t->inputs.spec)->classifies)
+        json_object_object_add(line, "accuracy",
+                               metrics_number((double)r->totals.correct / targets));
     json_object_object_add(line, "balance_loss",
                            metrics_number(exact_sum_value(&r->totals.balance)));
     json_object_object_add(line, "grad_norm", metrics_number(r->update.grad_norm));
@@ -118,7 +119,7 @@ static moiety_status report_skip(moiety_trainer *t, update_result update, moiety
     moiety_error cause;
     if (update.outcome == UPDATE_NOT_FINITE)
         error_set(&cause, "the gradient of %s is not finite",
-                  param_saved_name(&t->net.param_table, update.tensor).text);
+                  param_saved_name(&t->params, update.tensor).text);
     else
         error_set(&cause,
                   "a gradient of norm %g, with optimizer.clip at %g, would make the optimizer's "
@@ -158,7 +159,7 @@ static moiety_status take_step(moiety_trainer *t, moiety_error *err)
     log_routers(t, &result.totals);
     if (!status && trainer_is_rank_zero(t)) status = check_folder(t, err);
     if (!status && trainer_is_rank_zero(t))
-        status = logger_write(&t->logger, t->latest_line, t->runner.stack.loads,
+        status = logger_write(&t->logger, t->latest_line, t->runner.stage.expert_loads,
                               t->at.step >= t->last_step, &t->notes, err);
     if (status || result.update.outcome == UPDATE_DONE) return status;
     return report_skip(t, result.update, err);

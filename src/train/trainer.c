@@ -45,7 +45,7 @@ double moiety_trainer_value(const moiety_trainer *t, const char *name)
     if (strcmp(name, "last_step") == 0) return (double)t->last_step;
     if (strcmp(name, "parameters") == 0) return count_parameters(&t->inputs.spec, false);
     if (strcmp(name, "active_parameters") == 0) return count_parameters(&t->inputs.spec, true);
-    if (strcmp(name, "trainable_parameters") == 0) return count_trainable(&t->net.param_table);
+    if (strcmp(name, "trainable_parameters") == 0) return count_trainable(&t->params);
     return metrics_value(t->latest_line, name);
 }
 

@@ -34,8 +34,10 @@ struct moiety_trainer {
 
     device *dev;
     device_transport tensors; /* all zero on a CPU */
-    local_model net;
-    zero_state sharded;
+    param_table params;
+    local_model model;
+    shard_plan plan;
+    zero_state zero;
     optimizer optimizer;
     runner runner;
     run_position at;

@@ -25,7 +25,7 @@ static void put_measurement(const moiety_trainer *t, json_object *fields, bool o
 {
     json_object_object_add(fields, of_ema ? "ema_" LOSS_FIELD : LOSS_FIELD,
                            metrics_number(found.loss));
-    if (is_classifier(&t->inputs.spec))
+    if (task_of(&t->inputs.spec)->classifies)
         json_object_object_add(fields, of_ema ? "ema_valid_accuracy" : "valid_accuracy",
                                metrics_number(found.accuracy));
 }

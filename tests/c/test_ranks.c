@@ -2,7 +2,9 @@
  * start it under each MPI. */
 #include "unit.h"
 
+#include "model/param_names.h"
 #include "optim/optimizer.h"
+#include "parallel/pipeline.h"
 
 #include <math.h>
 
@@ -21,9 +23,9 @@ TEST(counts_go_past_two_to_the_31)
     const mesh m = {world, moiety_comm_rank(world), 2, 1, 1};
     const group both = mesh_dense_dp_group(&m, 0);
     const range mine = shard_of(size, both, m.rank), theirs = shard_of(size, both, 1 - m.rank);
-    device_buffer block;
-    assert_int_equal(device_buffer_allocate(&block, dev, (size_t)size, NULL), MOIETY_OK);
-    uint8_t *whole = block.memory;
+    device_buffer buffer;
+    assert_int_equal(device_buffer_allocate(&buffer, dev, (size_t)size, NULL), MOIETY_OK);
+    uint8_t *whole = buffer.memory;
     for (int64_t i = range_end(mine) - 1; i >= mine.begin; i -= gap) whole[i] = marker(i);
 
     all_gather(&m, both, whole, whole + mine.begin, size, 1, "the test");
@@ -31,7 +33,7 @@ TEST(counts_go_past_two_to_the_31)
     assert_true(theirs.count > INT32_MAX);
     for (int64_t i = range_end(theirs) - 1; i >= theirs.begin; i -= gap)
         assert_true(whole[i] == marker(i) && whole[i - 1] == 0);
-    device_buffer_free(&block);
+    device_buffer_free(&buffer);
 }
 
 static void add_gradient(const weight *w, double value)
@@ -39,35 +41,68 @@ static void add_gradient(const weight *w, double value)
     w->grad.sums[0] += llround(value / GRAD_UNIT);
 }
 
-/* Norms of 12 on the dense weights, 3 on rank 0's expert and 4 on rank 1's make 13 on both. */
-static void check_clipping(int zero)
+/* A model of one block on ep = 2. Holds pointers to itself. */
+typedef struct {
+    param_table params;
+    local_model model;
+    shard_plan plan;
+    zero_state zero;
+} sharded_model;
+
+static void open_model(sharded_model *s, device *on, int64_t experts, int zero_stage)
 {
-    const int rank = moiety_comm_rank(world);
-    const model_spec spec = {.family = family_at(0),
+    const model_spec spec = {.family = family_named("mixtral"),
                              .vocab = 8,
                              .width = 4,
                              .layers = 1,
-                             .attention = {1, 1, 4},
-                             .moe = {2, 1, 4}};
+                             .attention = {1, 1, 4, .scale = 1},
+                             .moe = {experts, {2, {.scale = 1}}, {.hidden = 4}},
+                             .embedding_scale = 1,
+                             .branch_scale = 1,
+                             .logit_scale = 1,
+                             .norm_eps = 1e-5,
+                             .init_stddev = 1};
+    const mesh m = {world, moiety_comm_rank(world), 1, 2, 1};
+    assert_int_equal(param_table_init(&s->params, &spec, NULL), MOIETY_OK);
+    assert_int_equal(local_model_init(&s->model, &s->params, m, NULL), MOIETY_OK);
+    assert_int_equal(shard_plan_init(&s->plan, &s->params, m, NULL), MOIETY_OK);
+    assert_int_equal(
+        zero_init(&s->zero, on, &s->model, &s->plan, zero_stage, (compute_mode){0}, NULL),
+        MOIETY_OK);
+}
+
+static void close_model(sharded_model *s)
+{
+    zero_free(&s->zero);
+    shard_plan_free(&s->plan);
+    local_model_free(&s->model);
+    param_table_free(&s->params);
+}
+
+static const weight *block_weight(const sharded_model *s, const char *name)
+{
+    return &s->model.weights[param_find(&s->params, (module_id){MODULE_BLOCK, 0}, name)];
+}
+
+/* Norms of 12 on the dense weights, 3 on rank 0's expert and 4 on rank 1's make 13 on both. */
+static void check_clipping(int zero_stage)
+{
+    const int rank = moiety_comm_rank(world);
     const optimizer_settings sgd = {.kind = OPTIMIZER_SGD, .clip = 1};
-    local_model net;
-    zero_state s;
+    sharded_model s;
     optimizer o;
-    assert_int_equal(local_model_init(&net, &spec, NULL, (mesh){world, rank, 1, 2, 1}, NULL),
-                     MOIETY_OK);
-    assert_int_equal(zero_init(&s, dev, &net, zero, (compute_mode){0}, NULL), MOIETY_OK);
-    assert_int_equal(optimizer_init(&o, &sgd, &s, NULL), MOIETY_OK);
-    const weight *dense = local_model_weight(&net, ROLE_QUERY, 0, 0);
-    const weight *expert = local_model_weight(&net, ROLE_EXPERT_DOWN, 0, rank);
-    add_gradient(dense, rank ? 7 : 5);
+    open_model(&s, dev, 2, zero_stage);
+    assert_int_equal(optimizer_init(&o, &sgd, &s.zero, NULL), MOIETY_OK);
+    const weight *query = block_weight(&s, "self_attn.q_proj.weight");
+    const weight *expert = block_weight(&s, "mlp.experts.#.down_proj.weight") + rank;
+    add_gradient(query, rank ? 7 : 5);
     add_gradient(expert, 3 + rank);
 
     assert_true(optimizer_update(&o, 1).grad_norm == 13);
-    assert_true(fabs(dense->value.data[0] + 12.0 / 13) < 1e-6);
+    assert_true(fabs(query->value.data[0] + 12.0 / 13) < 1e-6);
     assert_true(fabs(expert->value.data[0] + (3.0 + rank) / 13) < 1e-6);
     optimizer_free(&o);
-    zero_free(&s);
-    local_model_free(&net);
+    close_model(&s);
 }
 
 TEST(clipping_uses_the_norm_over_all_ranks)
@@ -76,11 +111,73 @@ TEST(clipping_uses_the_norm_over_all_ranks)
     check_clipping(1);
 }
 
+static const operations *real_ops;
+static int grouped_gemms;
+
+/* A GPU's bits depend on the segments, but no CPU's do, so only this check can see them missing. */
+static void check_segments(matrices w)
+{
+    if (!w.spans) return;
+    grouped_gemms++;
+    assert_int_equal(w.count, 2);
+    assert_int_equal(w.sources, 2);
+    assert_non_null(w.segments);
+    for (int e = 0; w.segments && e < w.count; e++) {
+        const row_span first = w.segments[e], second = w.segments[w.count + e];
+        assert_int_equal(first.begin, w.spans[e].begin);
+        assert_int_equal(second.begin, first.begin + first.count);
+        assert_int_equal(first.count + second.count, w.spans[e].count);
+    }
+}
+
+static void checked_linear(device *on, tensor y, indexed_rows x, matrices w, tensor add)
+{
+    check_segments(w);
+    real_ops->linear(on, y, x, w, add);
+}
+
+static void checked_linear_backward(device *on, tensor dx, indexed_rows dy, matrices w)
+{
+    check_segments(w);
+    real_ops->linear_backward(on, dx, dy, w);
+}
+
+/* Each rank's 8 experts work in 4 chunks of 2, and each chunk has two GEMMs in each direction. */
+TEST(every_chunk_of_experts_keeps_the_micro_batches_apart)
+{
+    enum { LENGTH = 32, STREAM = 2 * LENGTH + 1 };
+    real_ops = dev->ops;
+    operations checked = *real_ops;
+    checked.linear = checked_linear;
+    checked.linear_backward = checked_linear_backward;
+    dev->ops = &checked;
+
+    unsigned char text[STREAM];
+    for (int i = 0; i < STREAM; i++) text[i] = (unsigned char)(i * i / 3 % 8);
+    stream_file file = {{text, {0, STREAM}}, {.count = STREAM, .size = 1}};
+    const corpus data = {{&file, 1, STREAM}};
+    const sequence_order order = order_of(&data, LENGTH, false);
+    sharded_model s;
+    runner r;
+    open_model(&s, dev, 16, 0);
+    flat_buffer_init_random(&s.zero.weights, 1);
+    flat_buffer_all_gather(&s.zero.weights, false);
+    assert_int_equal(runner_plan(&r, &s.model, (runner_limits){true, 1, LENGTH}, NULL), MOIETY_OK);
+    assert_int_equal(runner_allocate(&r, dev, NULL), MOIETY_OK);
+    pipeline_train(&r, &order, (range){0, 2}, &(objective){STREAM - 1, STREAM - 1, BALANCE_NONE});
+
+    assert_int_equal(grouped_gemms, MAX_CHUNKS * 4);
+    dev->ops = real_ops;
+    runner_free(&r);
+    close_model(&s);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(counts_go_past_two_to_the_31),
         cmocka_unit_test(clipping_uses_the_norm_over_all_ranks),
+        cmocka_unit_test(every_chunk_of_experts_keeps_the_micro_batches_apart),
     };
     if (moiety_comm_open(&world, NULL) || moiety_comm_size(world) != 2) return 2;
     if (cpu_open(&dev, 1, NULL, NULL) || cmocka_run_group_tests(tests, NULL, NULL))

@@ -12,7 +12,8 @@ static void list_tensors(const model_spec *spec)
     const bool listed = passes(param_table_init(&c, spec, &problem));
     for (int64_t i = 0; listed && i < c.count; i = range_end(params_saved_with(&c, i))) {
         const param_info *e = &c.entries[i];
-        EXPECT(param_table_index(&c, e->role, max_i64(e->layer, 0), max_i64(e->expert, 0)) == i);
+        const int64_t first_expert = i - max_i64(e->expert, 0) * e->decl->parts;
+        EXPECT(param_find(&c, e->decl->module, param_declared_name(e).text) == first_expert);
         EXPECT(*param_saved_name(&c, i).text && shape_elements(saved_shape(&c, i)) >= 1);
     }
     param_table_free(&c);
@@ -28,7 +29,7 @@ static void save_and_reopen(const model_config *config, const model_spec *spec)
     EXPECT(!config_add_file(&again, "saved.json", &problem));
     EXPECT(!config_describe(&again, &same, NULL, &problem));
     EXPECT(count_parameters(&same, false) == count_parameters(spec, false));
-    EXPECT(memcmp(same.traits, spec->traits, sizeof same.traits) == 0);
+    EXPECT(memcmp(same.layer_flags, spec->layer_flags, sizeof same.layer_flags) == 0);
     config_free(&again);
     json_object_put(saved);
 }
@@ -44,7 +45,7 @@ static void exercise(void)
         put_data();
         put_text("run.yaml", "{model: {config: config.json}, train: {steps: 1, global_batch: 2}, "
                              "optimizer: {lr: 0.1}, output: {dir: out}}");
-        const bool images = is_classifier(&spec);
+        const bool images = task_of(&spec)->input == INPUT_IMAGES;
         use_run("run.yaml",
                 NAMES(images ? "data.train=images.npy" : "data.train=text.txt", "data.seq_len=3"),
                 images ? 1 : 2);

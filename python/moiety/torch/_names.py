@@ -1,5 +1,6 @@
 """The names under which tensors are saved. For transformers' models, the C library has them."""
 
+import ctypes
 import math
 import re
 import sys
@@ -8,7 +9,7 @@ from typing import TypeVar, cast
 
 from torch import nn
 
-from moiety._native import EXPERT_DOWN, EXPERT_GATE, EXPERT_UP, ROUTER, library
+from moiety._native import EXPERT_DOWN, EXPERT_GATE, EXPERT_UP, PATH_BYTES, ROUTER, library
 
 # from_pretrained sets this attribute on a language model, to hold the tokenizer's files.
 TOKENIZER_ATTRIBUTE = "_moiety_tokenizer_files"
@@ -39,8 +40,9 @@ class SavedPart:
 
 def tensor_name(model_type: str, which: int, in_memory: bool) -> str | None:
     """A family's name for a weight, with # for the layer and then the expert; None if unknown."""
-    name: bytes | None = library.moiety_py_tensor_name(model_type.encode(), which, in_memory)
-    return name.decode() if name else None
+    name = ctypes.create_string_buffer(PATH_BYTES)
+    known = library.moiety_py_tensor_name(name, model_type.encode(), which, in_memory)
+    return name.value.decode() if known else None
 
 
 def is_from_transformers(model: nn.Module) -> bool:

@@ -1,5 +1,5 @@
 /* A few whole training steps, so that the digest also covers what the host computes: starting
- * values, the data order, rotary angles, the balance loss, the schedule and Adam's corrections. */
+ * values, the data order, RoPE tables, the balance loss, the schedule and Adam's corrections. */
 #include "optim/optimizer.h"
 #include "optim/schedule.h"
 #include "parallel/pipeline.h"
@@ -36,53 +36,61 @@ static void train_family(trial *t, const model_spec *spec, router_training train
 {
     start_case(t, spec->family->model_type);
     const optimizer_settings settings = {OPTIMIZER_ADAMW, {0.9, 0.95}, 1e-8, 0, 0.1, 1};
-    local_model net;
-    zero_state weights;
+    param_table params;
+    local_model model;
+    shard_plan plan;
+    zero_state zero;
     optimizer o;
     runner r;
-    if (local_model_init(&net, spec, NULL, SINGLE_RANK_MESH, NULL) ||
-        zero_init(&weights, t->dev, &net, 1, t->mode, NULL) ||
-        optimizer_init(&o, &settings, &weights, NULL) ||
-        runner_plan(&r, &net,
+    if (param_table_init(&params, spec, NULL) ||
+        local_model_init(&model, &params, SINGLE_RANK_MESH, NULL) ||
+        shard_plan_init(&plan, &params, SINGLE_RANK_MESH, NULL) ||
+        zero_init(&zero, t->dev, &model, &plan, 1, t->mode, NULL) ||
+        optimizer_init(&o, &settings, &zero, NULL) ||
+        runner_plan(&r, &model,
                     (runner_limits){true, SEQUENCES, LENGTH, .training = training, .mode = t->mode},
                     NULL) ||
         runner_allocate(&r, t->dev, NULL))
         abort();
-    flat_buffer_init_random(&weights.values, 5);
+    flat_buffer_init_random(&zero.weights, 5);
     train(t, &r, &o);
-    const device_buffer *values = &weights.values.block;
-    void *copy = room(t, 1, values->bytes);
-    t->dev->memory->download(t->dev, copy, values->memory, values->bytes);
-    checksum_add(t->digest, copy, values->bytes);
+    const device_buffer *weights = &zero.weights.memory;
+    void *copy = room(t, 1, weights->bytes);
+    t->dev->memory->download(t->dev, copy, weights->memory, weights->bytes);
+    checksum_add(t->digest, copy, weights->bytes);
     runner_free(&r);
     optimizer_free(&o);
-    zero_free(&weights);
-    local_model_free(&net);
+    zero_free(&zero);
+    shard_plan_free(&plan);
+    local_model_free(&model);
+    param_table_free(&params);
 }
 
 void test_training(trial *t)
 {
-    model_spec spec = {.family = family_named("mixtral"),
-                       .vocab = 29,
-                       .width = 22,
-                       .layers = 2,
-                       .attention = {4, 2, 6, 0, 0.4F},
-                       .rope = {1e4, 6},
-                       .moe = {6, 2, 19, {.normalise = true, 1}},
-                       .norm_eps = 1e-5,
-                       .embedding_scale = 1,
-                       .branch_scale = 1,
-                       .logit_scale = 1,
-                       .pad_id = -1,
-                       .init_deviation = 0.02};
+    model_spec spec = {
+        .family = family_named("mixtral"),
+        .vocab = 29,
+        .width = 22,
+        .layers = 2,
+        .attention = {.heads = 4, .kv_heads = 2, .head_dim = 6, .scale = 0.4F, .rope = {1e4, 6}},
+        .moe = {6, .router = {2, {.normalise = true, 1}}, .expert = {.hidden = 19}},
+        .norm_eps = 1e-5,
+        .embedding_scale = 1,
+        .branch_scale = 1,
+        .logit_scale = 1,
+        .pad_id = -1,
+        .init_stddev = 0.02};
     train_family(t, &spec, (router_training){0});
 
     spec.family = family_named("glm4_moe");
-    spec.rope = (rope_spec){100, 4, ROPE_LLAMA3, 8, 1, 4, 40};
-    spec.qk_norm = QK_NORM_EACH_HEAD;
-    spec.qkv_bias = spec.shared_gated = true;
-    spec.moe.scoring = (scoring){true, true, 1.5F, 3, 2};
-    spec.shared_hidden = spec.mlp_hidden = 9;
-    spec.traits[0] = LAYER_DENSE;
+    spec.attention.rope = (rope_spec){100, 4, ROPE_LLAMA3, 8, 1, 4, 40};
+    spec.attention.qk_norm = QK_NORM_EACH_HEAD;
+    spec.attention.qkv_bias = true;
+    spec.moe.router.scoring = (scoring){true, true, 1.5F, 3, 2};
+    spec.moe.router.has_selection_bias = true;
+    spec.dense_mlp = (mlp_spec){{.hidden = 9}};
+    spec.shared_expert = (mlp_spec){{.hidden = 9}, .has_sigmoid_gate = true};
+    spec.layer_flags[0] = LAYER_DENSE;
     train_family(t, &spec, (router_training){1, true, 0.5, 0.1, true});
 }

@@ -1,0 +1,48 @@
+/* The MoE layer's uneven all-to-all: rows go to the ranks of their experts, and results come back.
+ *
+ * Every function is collective over the expert-parallel group, also on a rank that has no rows.
+ * With ep = 1 nothing is sent or copied. */
+#pragma once
+
+#include "layers/dispatcher.h"
+
+/* Sends each row's token index, if tokens are all-gathered. It comes before the calls below. */
+void dispatch_token_index(const context *cx, token_dispatcher *d, const routing *r);
+
+/* Sends a narrow tensor that has a row for each sent row, such as the gates, and waits for it.
+ * Returns the received rows, which lie among the activations. */
+tensor dispatch_blocking(const context *cx, const token_dispatcher *d, tensor send);
+
+enum { MAX_RETURNED_TENSORS = 2 };
+
+/* An all-to-all to the experts and back, while it is under way. From all_to_all_begin until
+ * all_to_all_finish, no other message may be sent or received, and its buffers must not be freed.
+ */
+typedef struct {
+    const context *cx;
+    const token_dispatcher *dispatcher;
+    bool communicates, overlaps;
+    size_t tickets[MAX_CHUNKS];
+    struct {
+        tensor computed, returned;
+    } results[MAX_RETURNED_TENSORS];
+    int result_count;
+} all_to_all;
+
+/* Starts sending x, which has a row for each token. Returns the rows that the local experts will
+ * read, in memory from `into`. */
+indexed_rows all_to_all_begin(all_to_all *a, const context *cx, const token_dispatcher *d, tensor x,
+                              arena *into);
+
+/* Registers a tensor in which the local experts compute a result for each received row. Returns the
+ * tensor that will have the result for each sent row after all_to_all_finish. */
+tensor all_to_all_add_result(all_to_all *a, tensor computed);
+
+/* Waits until a chunk's rows have arrived. */
+void all_to_all_wait(const all_to_all *a, int chunk);
+
+/* Starts sending a chunk's results back, and does not wait. */
+void all_to_all_send_results(const all_to_all *a, int chunk);
+
+/* Waits until all results have arrived. */
+void all_to_all_finish(const all_to_all *a);

@@ -1,0 +1,75 @@
+/* The linear layer, y = x W^T + bias, through which every projection goes.
+ *
+ * A dense layer has one matrix. A grouped layer has one for each local expert, and multiplies each
+ * by that expert's rows in one grouped GEMM. A matrix may be fused from several parts, which are
+ * stacked along their outputs, as the query, key and value projections are. */
+#pragma once
+
+#include "layers/context.h"
+#include "layers/params.h"
+
+typedef struct {
+    const char *names[MAX_PARTS];
+    int64_t outputs[MAX_PARTS];
+    int64_t inputs;
+    bool bias;
+    const char *stacked_name; /* for routed experts; see param_decl */
+    int64_t conv_kernel;      /* see param_decl */
+    const initializer *init;  /* NULL: the scope's matrix_initializer */
+} linear_spec;
+
+typedef struct {
+    const weight *weights; /* [matrices][parts] */
+    const weight *biases;  /* [matrices][parts], or NULL */
+    int parts;
+    /* The weights' gradients are uninitialized fp32 memory, which backward overwrites. That needs
+     * an inexact compute mode. */
+    bool overwrites_grads;
+} linear_params;
+
+/* Some consecutive local experts, and their rows among all that are sorted by expert. */
+typedef struct {
+    range experts, rows;
+    const row_span *spans; /* host, [experts.count]: each expert's rows */
+    /* Host, [sources][experts.count]: each span, cut by the micro-batch that its rows came from. In
+     * exact mode every segment gets the result that it would get alone, on any layout. */
+    const row_span *segments;
+    int sources;
+} expert_chunk;
+
+/* The matrices that one call applies. */
+typedef struct {
+    const linear_params *params;
+    const expert_chunk *chunk; /* NULL for a dense layer */
+    const float *bias_scale;   /* NULL, or a factor for each row's bias */
+} linear_call;
+
+static inline linear_call dense(const linear_params *params)
+{
+    return (linear_call){.params = params};
+}
+
+static inline int64_t linear_inputs(const linear_params *p)
+{
+    return p->weights->value.cols;
+}
+
+int64_t linear_outputs(const linear_params *p);
+
+linear_params linear_declare(param_scope scope, linear_spec spec);
+
+/* y = x W^T + bias + residual, where `residual` may be NO_TENSOR. */
+void linear_forward(const context *cx, linear_call call, indexed_rows x, tensor residual, tensor y);
+
+/* dx = dy W */
+void linear_input_grad(const context *cx, linear_call call, indexed_rows dy, tensor dx);
+
+/* Accumulates the gradients of the weights and biases, once for each source micro-batch. */
+void linear_param_grads(const context *cx, linear_call call, indexed_rows dy, indexed_rows x);
+
+/* Does both for a dense layer. */
+void linear_backward(const context *cx, const linear_params *p, tensor dy, tensor x, tensor dx);
+
+/* Like linear_param_grads, for a dense layer whose micro-batch comes in several calls. */
+void linear_param_grads_in_chunks(const context *cx, const linear_params *p, indexed_rows dy,
+                                  indexed_rows x, grad_chunking chunking);

@@ -1,0 +1,63 @@
+/* The table of token mixers. */
+#include "layers/mixer.h"
+
+static mixer_params declare_attention(param_scope scope, const mixer_spec *spec, int64_t width,
+                                      float norm_eps)
+{
+    return (mixer_params){.attention = attention_declare(scope, &spec->attention, width, norm_eps)};
+}
+
+static void init_attention_cache(const context *cx, mixer *m, const mixer *like, int64_t positions,
+                                 bool decodes)
+{
+    const attention_spec *spec = &m->spec.attention;
+    attention_cache *cache = &m->cache.attention;
+    *cache = (attention_cache){0};
+    if (like && like->spec.kind == MIXER_ATTENTION &&
+        rope_equal(&like->spec.attention.rope, &spec->rope)) {
+        cache->rope_table = like->cache.attention.rope_table;
+    } else if (spec->rope.width) {
+        cache->rope_table = alloc_tensor(cx->activations, positions, rope_cols(&spec->rope));
+        if (cx->dev) rope_fill(cx->dev, cache->rope_table, &spec->rope);
+    }
+    if (decodes)
+        cache->kv_cache =
+            alloc_tensor(cx->activations, positions, 2 * spec->kv_heads * spec->head_dim);
+}
+
+static void forward_attention(const context *cx, const mixer *m, const sequences *s, tensor x,
+                              tensor residual, tensor y, mixer_saved *saved)
+{
+    attention_forward(cx, &m->spec.attention, &m->params.attention, &m->cache.attention, s, x,
+                      residual, y, &saved->attention);
+}
+
+static void backward_attention(const context *cx, const mixer *m, const sequences *s,
+                               const mixer_saved *saved, tensor dy, tensor dx)
+{
+    attention_backward(cx, &m->spec.attention, &m->params.attention, &m->cache.attention, s,
+                       &saved->attention, dy, dx);
+}
+
+static void disable_attention_dropout(mixer_spec *spec)
+{
+    spec->attention.dropout = 0;
+}
+
+static double count_attention(const mixer_spec *spec, int64_t width, int64_t length)
+{
+    return attention_multiply_adds(&spec->attention, width, length);
+}
+
+const mixer_methods *methods_of(const mixer_spec *spec)
+{
+    static const mixer_methods mixers[] = {
+        [MIXER_ATTENTION] = {.declare = declare_attention,
+                             .init_cache = init_attention_cache,
+                             .forward = forward_attention,
+                             .backward = backward_attention,
+                             .disable_dropout = disable_attention_dropout,
+                             .multiply_adds = count_attention},
+    };
+    return &mixers[spec->kind];
+}

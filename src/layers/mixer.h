@@ -1,0 +1,59 @@
+/* The token mixer: the part of a block in which tokens see each other. Each layer chooses its own.
+ *
+ * A new mixer adds a member to each union below, and a row to the table in mixer.c. */
+#pragma once
+
+#include "layers/attention.h"
+
+typedef enum { MIXER_ATTENTION } mixer_kind;
+
+typedef struct {
+    mixer_kind kind;
+    union {
+        attention_spec attention;
+    };
+} mixer_spec;
+
+typedef union {
+    attention_params attention;
+} mixer_params;
+
+/* What a mixer keeps from one micro-batch to the next: constant tables, and its decoding cache. */
+typedef union {
+    attention_cache attention;
+} mixer_cache;
+
+typedef union {
+    attention_saved attention;
+} mixer_saved;
+
+/* One layer's mixer. */
+typedef struct {
+    mixer_spec spec;
+    mixer_params params;
+    mixer_cache cache;
+} mixer;
+
+typedef struct {
+    mixer_params (*declare)(param_scope scope, const mixer_spec *spec, int64_t width,
+                            float norm_eps);
+
+    /* Allocates the cache from `cx->activations` and fills its tables, for sequences of up to
+     * `positions` tokens. It shares the tables of `like`, another layer's mixer or NULL, if it can.
+     */
+    void (*init_cache)(const context *cx, mixer *m, const mixer *like, int64_t positions,
+                       bool decodes);
+
+    /* y = mixer(x) + residual, where `residual` may be NO_TENSOR. */
+    void (*forward)(const context *cx, const mixer *m, const sequences *s, tensor x,
+                    tensor residual, tensor y, mixer_saved *saved);
+    void (*backward)(const context *cx, const mixer *m, const sequences *s,
+                     const mixer_saved *saved, tensor dy, tensor dx);
+
+    void (*disable_dropout)(mixer_spec *spec);
+
+    /* Counts a token's multiply-adds in the forward pass, in sequences of this length. */
+    double (*multiply_adds)(const mixer_spec *spec, int64_t width, int64_t length);
+} mixer_methods;
+
+const mixer_methods *methods_of(const mixer_spec *spec);

@@ -1,0 +1,98 @@
+/* How a layer declares its parameters: their names, shapes, initializers and optimizer groups.
+ *
+ * Each layer has a `declare` function, which returns pointers to its weights. The model calls those
+ * functions first to build its parameter table, when the pointers are NULL, and again to bind the
+ * layers to their weights. Sharding, initializing, saving, loading and `plan` follow from the
+ * table.
+ */
+#pragma once
+
+#include "base/range.h"
+#include "compute/operations.h"
+
+/* The model's top-level modules, which are the units that ZeRO gathers and pipeline stages hold. */
+typedef enum { MODULE_EMBEDDING, MODULE_BLOCK, MODULE_HEAD } module_kind;
+
+typedef struct {
+    module_kind kind;
+    int32_t layer; /* of a block */
+} module_id;
+
+typedef enum {
+    GROUP_DECAY,    /* matrices */
+    GROUP_NO_DECAY, /* norm gains and biases */
+    GROUP_BUFFER,   /* saved with the weights, but has no gradient */
+} optimizer_group;
+
+typedef struct {
+    enum { INIT_ZEROS, INIT_ONES, INIT_NORMAL } kind;
+    double stddev;
+    /* These rows are then multiplied by `row_factor`, as the padding token's embedding is by 0. */
+    range scaled_rows;
+    double row_factor;
+} initializer;
+
+/* How a model's matrices are initialized. */
+typedef struct {
+    double stddev;        /* of every matrix, as in transformers */
+    bool by_fan_in;       /* instead, the deviation follows from the shape, as in xFormers */
+    double deepnorm_gain; /* with `by_fan_in`: DeepNorm's beta, or 0 */
+} init_scheme;
+
+/* One declaration: up to MAX_PARTS tensors that one operation takes together, such as the query,
+ * key and value projections. Routed experts have that many tensors each. */
+typedef struct {
+    const char *names[MAX_PARTS]; /* as transformers' modules have them, such as "q_proj" */
+    const char *suffix;           /* ".weight", ".bias" or "" */
+    /* For routed experts, the name of the [experts, outputs, inputs] tensor that stacks all parts
+     * of all experts, and the suffix of that name. */
+    const char *stacked_name, *stacked_suffix;
+    int64_t outputs[MAX_PARTS];
+    int64_t inputs;      /* 0 for a vector */
+    int64_t conv_kernel; /* if set, the matrix is stored as [outputs, channels, kernel, kernel] */
+    initializer init;
+    optimizer_group group;
+    bool reads_any_dtype; /* its operation widens 16-bit values itself; others need fp32 */
+
+    /* declare_param fills in the rest. */
+    int parts;
+    module_id module;
+    const char *prefix;
+    int64_t experts; /* 0 outside routed experts */
+    range tensors;   /* its place in the parameter table, expert by expert and then part by part */
+} param_decl;
+
+/* Collects a model's declarations. All zero only counts them. */
+typedef struct {
+    param_decl *decls;     /* NULL, or room for all declarations */
+    const weight *weights; /* NULL, or one for each tensor of the parameter table */
+    int64_t first_local_expert;
+    int64_t decl_count, tensor_count;
+    double dense_elements, elements_per_expert; /* without buffers */
+} param_registry;
+
+/* Where in the model a layer declares its parameters. */
+typedef struct {
+    param_registry *registry;
+    module_id module;
+    const char *prefix; /* of the names within the module, such as "self_attn." */
+    init_scheme init;
+    int64_t experts; /* if set, each of that many routed experts has the parameters */
+} param_scope;
+
+static inline param_scope scope_named(param_scope scope, const char *prefix)
+{
+    scope.prefix = prefix;
+    return scope;
+}
+
+/* Returns the declaration's weights as [parts], or for routed experts as [local experts][parts].
+ * Returns NULL if the registry has no weights. */
+const weight *declare_param(param_scope scope, param_decl decl);
+
+/* Declares a vector with no weight decay, which starts as zeros or as ones. */
+const weight *declare_vector(param_scope scope, const char *name, const char *suffix, int64_t size,
+                             bool starts_as_ones);
+
+/* Returns the scheme's initializer for a matrix of this shape. */
+initializer matrix_initializer(init_scheme scheme, int64_t outputs, int64_t inputs);

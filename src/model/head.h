@@ -1,0 +1,27 @@
+/* The head that every task ends in: a final norm, the output projection and the cross-entropy. */
+#pragma once
+
+#include "model/microbatch.h"
+
+typedef struct {
+    norm_params norm;
+    linear_params projection;
+    bool is_trainable; /* the projection's matrix */
+    double logit_scale;
+} output_head;
+
+/* Returns the normalized rows, in scratch memory. They are multiplied by the logits' scale, because
+ * they are narrower than the logits. */
+tensor head_norm(const context *cx, const output_head *h, tensor x, norm_saved *saved);
+
+/* It overwrites `dnormed`. */
+void head_norm_backward(const context *cx, const output_head *h, const norm_saved *saved,
+                        tensor dnormed, tensor dx);
+
+/* Starts downloading the loss of each of the batch's targets, for which `normed` has a row each.
+ * Unless `dnormed` is NO_TENSOR, it also backpropagates `scale` times their sum. */
+void head_loss(const output_head *h, microbatch *mb, indexed_rows normed, float scale,
+               tensor dnormed, loss_totals *totals);
+
+/* Writes the logits of these rows to the host. */
+void head_logits(const context *cx, const output_head *h, tensor x, float *logits);

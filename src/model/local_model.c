@@ -1,0 +1,33 @@
+/* A model as one rank sees it. */
+#include "model/local_model.h"
+
+#include <stdlib.h>
+
+static int64_t first_trainable_layer(const param_table *params)
+{
+    const param_info *first = first_trainable_param(params);
+    if (!first || first->decl->module.kind == MODULE_HEAD) return params->spec.layers;
+    return first->decl->module.kind == MODULE_BLOCK ? first->decl->module.layer : -1;
+}
+
+moiety_status local_model_init(local_model *model, const param_table *params, mesh m,
+                               moiety_error *err)
+{
+    *model = (local_model){.params = params,
+                           .mesh = m,
+                           .layers = range_part(params->spec.layers, m.pp, mesh_stage(&m)),
+                           .weights = calloc((size_t)params->count, sizeof *model->weights),
+                           .first_trainable_layer = first_trainable_layer(params)};
+    if (!model->weights) return FAIL_MEMORY(err);
+    for (int64_t i = 0; i < params->count; i++) {
+        const param_info *p = &params->entries[i];
+        model->weights[i].value = tensor_of(NULL, p->type, p->rows, p->cols);
+    }
+    return MOIETY_OK;
+}
+
+void local_model_free(local_model *model)
+{
+    free(model->weights);
+    *model = (local_model){0};
+}

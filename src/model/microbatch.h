@@ -1,0 +1,53 @@
+/* The state of one micro-batch on its way through a pipeline stage. The same memory serves one
+ * micro-batch after another. */
+#pragma once
+
+#include "data/batch.h"
+#include "model/block.h"
+#include "model/spec.h"
+
+/* Sums that micro-batches add to, in any order and on any rank. */
+typedef struct {
+    exact_sum cross_entropy; /* over the targets */
+    exact_sum balance, z; /* each micro-batch's loss, weighted by its part of the step's tokens */
+    int64_t dropped;      /* assignments that found their expert over capacity */
+    int64_t correct;      /* a classifier's targets that have the largest logit */
+} loss_totals;
+
+/* Holds pointers to itself: do not copy it. */
+typedef struct {
+    context cx;
+    arena activations;
+    size_t activations_floor; /* below this offset lie x and d, which keep their place */
+    batch batch;
+    sequences sequences;
+    tensor x, y; /* the stage's input and output */
+    tensor d;    /* the gradient of y, which the backward pass turns into that of x */
+
+    /* On the host, [experts]: each expert's assignments, summed over the layers up to this stage,
+     * and over all layers. The first goes forward between stages with y, and the second back with
+     * d. */
+    int64_t *counts_so_far, *counts;
+
+    int64_t layers;      /* of this stage */
+    block_saved *blocks; /* [layers] */
+
+    /* On the device. */
+    const int32_t *sequence_of; /* each row's sequence */
+    const int32_t *ids;         /* a language model's input */
+    tensor patches;             /* a classifier's input */
+
+    /* On the host, for each target. The last `pending` results may still be downloading. */
+    float *losses;
+    int32_t *correct; /* NULL unless the task classifies */
+    int64_t pending;
+} microbatch;
+
+/* Makes room for `count` sequences of `tokens` in all, in the stage that has these layers. Free it
+ * even after a failure. */
+moiety_status microbatch_init(microbatch *mb, const model_spec *spec, const mesh *m, range layers,
+                              int64_t count, int64_t tokens, moiety_error *err);
+void microbatch_free(microbatch *mb);
+
+/* Waits for the pending losses, and adds them to `totals`. The next use of `mb` does that too. */
+void microbatch_collect_losses(microbatch *mb, loss_totals *totals);

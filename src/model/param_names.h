@@ -1,0 +1,36 @@
+/* The names of a model's tensors. Layers declare the names that most of transformers' families use,
+ * and a family's rules rename those that it has otherwise. */
+#pragma once
+
+#include "model/param_table.h"
+
+typedef struct {
+    char text[160];
+} tensor_name;
+
+typedef enum {
+    NAME_SAVED,      /* in the family's safetensors files */
+    NAME_STATE_DICT, /* in a loaded model of transformers 5, which stacks the experts */
+} name_form;
+
+tensor_name param_name(const param_table *t, int64_t index, name_form form);
+
+static inline tensor_name param_saved_name(const param_table *t, int64_t index)
+{
+    return param_name(t, index, NAME_SAVED);
+}
+
+/* Returns the name within its module that an entry's layer declared, such as
+ * "mlp.experts.#.up_proj.weight". It is the same in every family. */
+tensor_name param_declared_name(const param_info *p);
+
+/* Returns the module's entry that has this declared name, of its first expert if it has one, or -1.
+ */
+int64_t param_find(const param_table *t, module_id module, const char *declared_name);
+
+/* Turns a name that a block's layers declare into the family's full name. The first # in the result
+ * stands for the layer, and the second for the expert. */
+tensor_name block_name_pattern(const family *f, const char *declared_name, name_form form);
+
+/* Replaces the first # of a pattern with `layer`, and the second with `expert`. */
+tensor_name fill_name_pattern(const char *pattern, int32_t layer, int32_t expert);

@@ -1,0 +1,258 @@
+/* One micro-batch through a pipeline stage. */
+#include "model/stage.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+static const model_spec *spec_of(const pipeline_stage *s)
+{
+    return &s->model->params->spec;
+}
+
+moiety_status stage_init(pipeline_stage *s, moiety_error *err)
+{
+    const local_model *model = s->model;
+    const model_spec *spec = spec_of(s);
+    s->modules = (model_modules){.layers = model->layers,
+                                 .blocks = calloc((size_t)model->layers.count, sizeof(block))};
+    s->expert_loads = calloc((size_t)(spec->layers * spec->moe.experts) + 1, sizeof(int64_t));
+    if (!s->modules.blocks || !s->expert_loads) return FAIL_MEMORY(err);
+    param_registry registry = {.weights = model->weights,
+                               .first_local_expert =
+                                   local_experts(&model->mesh, spec->moe.experts).begin};
+    model_declare(&registry, spec, &s->modules);
+    output_head *h = &s->modules.head;
+    h->is_trainable =
+        param_is_trainable(&model->params->entries[h->projection.weights - model->weights]);
+    return MOIETY_OK;
+}
+
+void stage_free(pipeline_stage *s)
+{
+    free(s->modules.blocks);
+    free(s->expert_loads);
+}
+
+void stage_init_caches(pipeline_stage *s, const context *cx, int64_t positions, bool decodes)
+{
+    const int64_t cols = task_of(spec_of(s))->position_table_cols(spec_of(s));
+    if (cols && mesh_is_first_stage(&s->model->mesh)) {
+        s->modules.embedding.position_table = alloc_tensor(cx->activations, positions, cols);
+        if (cx->dev) sinusoidal_fill(cx->dev, s->modules.embedding.position_table);
+    }
+    for (int64_t i = 0; i < s->modules.layers.count; i++) {
+        mixer *m = &s->modules.blocks[i].mixer;
+        const mixer *before = i > 0 ? &s->modules.blocks[i - 1].mixer : NULL;
+        methods_of(&m->spec)->init_cache(cx, m, before, positions, decodes);
+    }
+}
+
+static void unshard(const pipeline_stage *s, module_kind kind, int64_t layer, module_needs needs)
+{
+    if (s->zero) s->zero->unshard(s->zero, (module_id){kind, (int32_t)layer}, needs);
+}
+
+static void reshard(const pipeline_stage *s)
+{
+    if (s->zero) s->zero->reshard(s->zero);
+}
+
+/* After a rank is lost the pass is of no use, and finishing it would only delay the error. */
+static bool is_abandoned(const pipeline_stage *s, const microbatch *mb)
+{
+    return comm_lost(mb->cx.mesh->world) || s->cancel->agreed;
+}
+
+/* Collective over the cancellation's peers, before each block. */
+static bool may_continue(const pipeline_stage *s, const microbatch *mb)
+{
+    if (mb->cx.dev) cancellation_poll(s->cancel, mb->cx.mesh);
+    return !is_abandoned(s, mb);
+}
+
+/* ---- The embedding and the head ---- */
+
+/* Resets the micro-batch's state for its new batch, and returns the stage's input. */
+static tensor begin_forward(const pipeline_stage *s, microbatch *mb)
+{
+    const context *cx = &mb->cx;
+    const batch *b = &mb->batch;
+    mb->activations.used = mb->activations_floor;
+    mb->x.rows = mb->d.rows = b->tokens;
+    mb->sequences =
+        (sequences){.count = b->sequences,
+                    .past = b->past,
+                    .starts = b->starts,
+                    .positions = upload_integers(cx, cx->activations, b->positions, b->tokens)};
+    mb->sequence_of = upload_integers(cx, cx->activations, b->sequence_of, b->tokens);
+    if (!mesh_is_first_stage(cx->mesh) || s->cancel->agreed) return mb->x;
+
+    const size_t mark = cx->scratch->used;
+    profile_section(cx->dev, SECTION_EMBEDDING);
+    unshard(s, MODULE_EMBEDDING, 0, NEEDS_WEIGHTS);
+    task_of(spec_of(s))->embed(spec_of(s), &s->modules.embedding, mb);
+    reshard(s);
+    cx->scratch->used = mark;
+    return mb->x;
+}
+
+static void embedding_backward(const pipeline_stage *s, const microbatch *mb)
+{
+    const size_t mark = mb->cx.scratch->used;
+    profile_section(mb->cx.dev, SECTION_EMBEDDING);
+    unshard(s, MODULE_EMBEDDING, 0, NEEDS_GRADS);
+    task_of(spec_of(s))->embed_backward(spec_of(s), &s->modules.embedding, mb);
+    reshard(s);
+    mb->cx.scratch->used = mark;
+}
+
+static void compute_loss(const pipeline_stage *s, microbatch *mb, float scale, tensor dy,
+                         loss_totals *totals)
+{
+    const size_t mark = mb->cx.scratch->used;
+    unshard(s, MODULE_HEAD, 0, dy.data ? NEEDS_BOTH : NEEDS_WEIGHTS);
+    task_of(spec_of(s))->compute_loss(spec_of(s), &s->modules.head, mb, scale, dy, totals);
+    reshard(s);
+    mb->cx.scratch->used = mark;
+}
+
+/* ---- The blocks ---- */
+
+/* Returns the stage's block `i`, as it runs in training or outside it. */
+static block block_for(const pipeline_stage *s, int64_t i, bool trains)
+{
+    block b = s->modules.blocks[i];
+    if (trains)
+        b.spec.ffn.moe.router.training = s->training;
+    else
+        block_disable_dropout(&b);
+    return b;
+}
+
+static context block_context(const pipeline_stage *s, const microbatch *mb, int64_t layer)
+{
+    context cx = mb->cx;
+    cx.rng = (row_rng){random_key_at(s->key, (uint64_t)layer, 0), mb->batch.first, mb->sequence_of,
+                       mb->sequences.positions};
+    if (s->recompute) cx.activations = s->recompute;
+    return cx;
+}
+
+/* A block's activations are freed at once, unless the backward pass will use them as they are. */
+static tensor blocks_forward(const pipeline_stage *s, microbatch *mb, tensor x, bool trains)
+{
+    /* Outside training, two buffers take turns as the blocks' input and output. */
+    tensor spare = trains ? NO_TENSOR : alloc_tensor(&mb->activations, x.rows, x.cols);
+    for (int64_t i = 0; i < mb->layers && may_continue(s, mb); i++) {
+        const int64_t layer = s->model->layers.begin + i;
+        const context cx = block_context(s, mb, layer);
+        const block b = block_for(s, i, trains);
+        const tensor y = trains ? alloc_tensor(&mb->activations, x.rows, x.cols) : spare;
+        const size_t mark = cx.activations->used;
+        unshard(s, MODULE_BLOCK, layer, NEEDS_WEIGHTS);
+        block_forward(&cx, &b, &mb->sequences, x, y, &mb->blocks[i]);
+        reshard(s);
+        if (!trains || s->recompute || layer < s->model->first_trainable_layer)
+            cx.activations->used = mark;
+        spare = x;
+        x = y;
+    }
+    return x;
+}
+
+static void blocks_backward(const pipeline_stage *s, microbatch *mb)
+{
+    for (int64_t i = mb->layers - 1; i >= 0; i--) {
+        const int64_t layer = s->model->layers.begin + i;
+        if (layer < s->model->first_trainable_layer || !may_continue(s, mb)) break;
+        const context cx = block_context(s, mb, layer);
+        const block b = block_for(s, i, true);
+        const size_t mark = cx.activations->used;
+        unshard(s, MODULE_BLOCK, layer, NEEDS_BOTH);
+        if (s->recompute) block_recompute(&cx, &b, &mb->sequences, &mb->blocks[i]);
+        block_backward(&cx, &b, &mb->sequences, &mb->blocks[i], mb->d);
+        reshard(s);
+        cx.activations->used = mark;
+    }
+}
+
+/* ---- The routers' statistics ---- */
+
+static void count_assignments(const pipeline_stage *s, microbatch *mb, loss_totals *totals)
+{
+    const int64_t experts = spec_of(s)->moe.experts;
+    const size_t bytes = (size_t)experts * sizeof *mb->counts;
+    if (mesh_is_first_stage(mb->cx.mesh)) memset(mb->counts_so_far, 0, bytes);
+    for (int64_t i = 0; mb->cx.dev && i < mb->layers; i++) {
+        const int32_t *counts = mb->blocks[i].ffn.moe.stats.counts;
+        int64_t *loads = s->expert_loads + (s->model->layers.begin + i) * experts;
+        for (int64_t e = 0; counts && e < experts; e++) {
+            const int32_t assigned = counts[COUNT_CHOSEN * experts + e];
+            mb->counts_so_far[e] += assigned;
+            loads[e] += assigned;
+            totals->dropped += assigned - counts[COUNT_ROWS * experts + e];
+        }
+    }
+    if (mesh_is_last_stage(mb->cx.mesh)) memcpy(mb->counts, mb->counts_so_far, bytes);
+}
+
+/* Adds up the routers' auxiliary losses, and leaves their gradients for the backward pass. */
+static void add_aux_losses(const pipeline_stage *s, microbatch *mb, const objective *goal,
+                           loss_totals *totals)
+{
+    const model_spec *spec = spec_of(s);
+    const double step_tokens = (double)max_i64(goal->step_tokens, 1);
+    const double fraction = (double)mb->d.rows / step_tokens;
+    const balance_loss balance = {.kind = goal->balance,
+                                  .layers = routed_layers(spec),
+                                  .experts = spec->moe.experts,
+                                  .top_k = spec->moe.router.top_k,
+                                  .tokens = mb->d.rows,
+                                  .pooled_counts = mb->counts,
+                                  .weight = fraction * goal->balance_weight};
+    for (int64_t i = 0; i < mb->layers; i++) {
+        moe_saved *moe = &mb->blocks[i].ffn.moe;
+        if (!moe->stats.counts) continue;
+        const double loss = balance_layer_loss(&balance, moe->stats, moe->aux_grad.prob_sums);
+        const double z_scale = 1 / (step_tokens * (double)balance.layers);
+        exact_sum_add(&totals->balance, (float)(fraction * loss));
+        exact_sum_add(&totals->z, (float)(z_scale * moe->stats.z_sum));
+        moe->aux_grad.z_sum = (float)(z_scale * goal->z_weight);
+    }
+}
+
+/* ---- Whole passes ---- */
+
+void stage_forward(const pipeline_stage *s, microbatch *mb, const objective *goal,
+                   loss_totals *totals)
+{
+    mb->y = blocks_forward(s, mb, begin_forward(s, mb), true);
+    if (is_abandoned(s, mb)) return;
+    count_assignments(s, mb, totals);
+    if (mesh_is_last_stage(mb->cx.mesh))
+        compute_loss(s, mb, (float)(1 / (double)max_i64(goal->step_targets, 1)), mb->d, totals);
+}
+
+void stage_backward(const pipeline_stage *s, microbatch *mb, const objective *goal,
+                    loss_totals *totals)
+{
+    if (is_abandoned(s, mb)) return;
+    add_aux_losses(s, mb, goal, totals);
+    blocks_backward(s, mb);
+    if (is_abandoned(s, mb)) return;
+    if (mesh_is_first_stage(mb->cx.mesh) && s->model->first_trainable_layer < 0)
+        embedding_backward(s, mb);
+}
+
+void stage_evaluate(const pipeline_stage *s, microbatch *mb, loss_totals *totals)
+{
+    mb->y = blocks_forward(s, mb, begin_forward(s, mb), false);
+    if (mesh_is_last_stage(mb->cx.mesh) && !is_abandoned(s, mb))
+        compute_loss(s, mb, 0, NO_TENSOR, totals);
+}
+
+void stage_logits(const pipeline_stage *s, microbatch *mb, int64_t rows, float *logits)
+{
+    const tensor y = blocks_forward(s, mb, begin_forward(s, mb), false);
+    head_logits(&mb->cx, &s->modules.head, tensor_rows(y, y.rows - rows, rows), logits);
+}

@@ -1,0 +1,66 @@
+/* One micro-batch through this rank's pipeline stage: the embedding if it is the first stage, its
+ * blocks, and the head if it is the last. With pp = 1, that is the whole model. */
+#pragma once
+
+#include "layers/balance.h"
+#include "model/cancel.h"
+#include "model/local_model.h"
+
+/* How a micro-batch's losses enter its step's objective. */
+typedef struct {
+    int64_t step_tokens, step_targets; /* of all the step's micro-batches */
+    balance_kind balance;
+    double balance_weight, z_weight;
+} objective;
+
+typedef enum {
+    NEEDS_WEIGHTS = 1,
+    NEEDS_GRADS = 2,
+    NEEDS_BOTH = NEEDS_WEIGHTS | NEEDS_GRADS
+} module_needs;
+
+/* Under ZeRO, a module's whole weights and gradient buffers exist only while the module runs. The
+ * stage calls `unshard` before it runs a module, and `reshard` after. */
+typedef struct zero_hooks zero_hooks;
+struct zero_hooks {
+    void (*unshard)(zero_hooks *self, module_id module, module_needs needs);
+    void (*reshard)(zero_hooks *self);
+};
+
+typedef struct {
+    const local_model *model;
+    model_modules modules;
+    zero_hooks *zero; /* or NULL */
+    cancellation *cancel;
+    /* With activation recomputation, one block's activations at a time live here. Otherwise NULL.
+     */
+    arena *recompute;
+    router_training training;
+    random_key key;
+    int64_t *expert_loads; /* host, [layers][experts]: training adds each expert's assignments */
+} pipeline_stage;
+
+/* Binds the stage's modules to the weights of `s->model`. Free it even after a failure. */
+moiety_status stage_init(pipeline_stage *s, moiety_error *err);
+void stage_free(pipeline_stage *s);
+
+/* Allocates the modules' constant tables from `cx->activations` and fills them, for sequences of up
+ * to `positions` tokens. With `decodes` it also allocates the decoding caches. */
+void stage_init_caches(pipeline_stage *s, const context *cx, int64_t positions, bool decodes);
+
+/* Each function below runs `mb->batch`, and is collective over the stage, even for an empty batch.
+ * Once the stage is cancelled, they compute nothing and their results are undefined. */
+
+/* Computes y from x. The last stage also computes the loss and its gradient, d. */
+void stage_forward(const pipeline_stage *s, microbatch *mb, const objective *goal,
+                   loss_totals *totals);
+
+/* Backpropagates d through the stage, and accumulates the micro-batch's weight gradients. */
+void stage_backward(const pipeline_stage *s, microbatch *mb, const objective *goal,
+                    loss_totals *totals);
+
+/* A forward pass that no backward pass follows. It may overwrite x. */
+void stage_evaluate(const pipeline_stage *s, microbatch *mb, loss_totals *totals);
+
+/* For a model on one rank: writes the logits of the batch's last `rows` tokens to the host. */
+void stage_logits(const pipeline_stage *s, microbatch *mb, int64_t rows, float *logits);

@@ -1,0 +1,59 @@
+/* A task: what lies before and after a model's blocks. A language model embeds tokens and predicts
+ * the next ones. An image classifier embeds patches and predicts a class.
+ *
+ * Nothing else in the model asks which task it has. config/task_config.h reads a task's config, and
+ * train/data_source.h opens its data. */
+#pragma once
+
+#include "model/head.h"
+
+typedef struct {
+    const weight *tokens;  /* a language model's embedding table */
+    linear_params patches; /* a classifier's, with the next two, which may be NULL */
+    const weight *class_token, *positions;
+    tensor position_table; /* constant, and the stage's to allocate; see task.position_table_cols */
+} input_embedding;
+
+typedef enum { INPUT_TEXT, INPUT_IMAGES } input_kind;
+
+typedef struct {
+    input_kind input;
+    /* Each sequence has one target, a class, and accuracy is reported beside the loss. */
+    bool classifies;
+    /* The saved names of the two tensors that `tie_word_embeddings` makes one, or NULL. */
+    const char *tied_embedding_name, *tied_head_name;
+
+    block_spec (*block_at)(const model_spec *spec, int64_t layer);
+    /* Returns the number of tokens that every sequence has, or 0 if it is the run's choice. */
+    int64_t (*fixed_length)(const model_spec *spec);
+    /* Returns the columns of the sinusoidal position table, or 0 if there is none. */
+    int64_t (*position_table_cols)(const model_spec *spec);
+
+    input_embedding (*declare_embedding)(param_scope scope, const model_spec *spec);
+    output_head (*declare_head)(param_scope scope, const model_spec *spec,
+                                const input_embedding *e);
+
+    /* Writes `mb->x` from the batch. */
+    void (*embed)(const model_spec *spec, const input_embedding *e, microbatch *mb);
+    /* Accumulates the embedding's gradients from `mb->d`, which it overwrites. */
+    void (*embed_backward)(const model_spec *spec, const input_embedding *e, const microbatch *mb);
+    /* Computes the losses of `mb->y`. Unless dy is NO_TENSOR, it also backpropagates `scale` times
+     * their sum to dy and to the head's parameters. */
+    void (*compute_loss)(const model_spec *spec, const output_head *h, microbatch *mb, float scale,
+                         tensor dy, loss_totals *totals);
+} task;
+
+extern const task language_model_task, image_classifier_task;
+
+const task *task_of(const model_spec *spec);
+
+static inline block_spec block_at(const model_spec *spec, int64_t layer)
+{
+    return task_of(spec)->block_at(spec, layer);
+}
+
+/* Returns the columns of what one block hands to the next. */
+static inline int64_t stream_cols(const model_spec *spec)
+{
+    return (block_at(spec, 0).reversible ? 2 : 1) * spec->width;
+}

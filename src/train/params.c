@@ -1,0 +1,83 @@
+/* A run's parameter table. */
+#include "train/params.h"
+
+#include "checkpoint/reader.h"
+#include "optim/expert_bias.h"
+
+static moiety_status check_bias_balancing(const moiety_run *run, const param_table *params,
+                                          moiety_error *err)
+{
+    const family *f = params->spec.family;
+    if (run->router.balance != BALANCE_BIAS || has_expert_bias_to_update(params)) return MOIETY_OK;
+    error_set(err, "%s: router.balance is bias, but ", run_place(run, "router.balance"));
+    if (f->moe.deepseek_router)
+        error_append(err, "the model has no selection bias that is not frozen; match fewer tensors "
+                          "in model.freeze, or use layer");
+    else
+        error_append(err, "a %s checkpoint has no place for a selection bias; use layer%s",
+                     f->model_type,
+                     f->task == TASK_LANGUAGE_MODEL ? ", or the model_type glm4_moe" : "");
+    return MOIETY_BAD_INPUT;
+}
+
+moiety_status run_params_init(param_table *params, const moiety_run *run, const model_spec *spec,
+                              moiety_error *err)
+{
+    moiety_status status = param_table_init(params, spec, err);
+    if (!status)
+        status = run_prefix_error(run, "model.freeze",
+                                  param_table_freeze(params, &run->model.freeze, err), err);
+    return status ? status : check_bias_balancing(run, params, err);
+}
+
+static bool has_frozen(const param_table *params)
+{
+    for (int64_t i = 0; i < params->count; i++) {
+        if (params->entries[i].frozen) return true;
+    }
+    return false;
+}
+
+/* Reads them from `folder` or, if that is NULL, from the copied model. */
+static moiety_status read_dtypes(param_table *params, const run_inputs *in, const char *folder)
+{
+    tensor_reader reader;
+    moiety_error ignored;
+    const moiety_status status =
+        folder ? reader_open(&reader, folder, PART_WEIGHTS, params, &ignored)
+               : reader_open_buffer(&reader, in->copy->parts, params, &ignored);
+    if (!status) reader_keep_stored_types(&reader, params);
+    reader_close(&reader);
+    return status;
+}
+
+moiety_status run_params_read_dtypes(param_table *params, const run_inputs *in,
+                                     const char *checkpoint, moiety_error *err)
+{
+    if (!has_frozen(params)) return MOIETY_OK;
+    for (int64_t i = 0; i < params->count; i++)
+        param_set_stored_type(&params->entries[i], DTYPE_F32);
+    moiety_status status = checkpoint ? read_dtypes(params, in, checkpoint) : MOIETY_BAD_INPUT;
+    if (status && status != MOIETY_NO_MEMORY && in->has_start)
+        status = read_dtypes(params, in, in->copy ? NULL : in->start.text);
+    return status == MOIETY_NO_MEMORY ? FAIL_MEMORY(err) : MOIETY_OK;
+}
+
+moiety_status run_params_agree_on_dtypes(param_table *params, moiety_comm *world, moiety_error *err)
+{
+    enum { PIECE = 1024 };
+    if (!world || !has_frozen(params)) return MOIETY_OK;
+    for (int64_t first = 0; first < params->count; first += PIECE) {
+        param_info *entries = params->entries + first;
+        const int64_t count = min_i64(PIECE, params->count - first);
+        int64_t votes[PIECE][DTYPE_OTHER] = {0};
+        for (int64_t i = 0; i < count; i++) votes[i][entries[i].saved_type] = 1;
+        comm_sum(world, votes, (size_t)count * sizeof *votes,
+                 "the comparison of the frozen weights' dtypes");
+        for (int64_t i = 0; i < count; i++) {
+            if (votes[i][entries[i].saved_type] != moiety_comm_size(world))
+                param_set_stored_type(&entries[i], DTYPE_F32);
+        }
+    }
+    return comm_status(world, err);
+}
