@@ -70,7 +70,8 @@ if(NOT MOIETY_ENGINE_ONLY)
 
   add_library(moiety SHARED ${objects})
   target_link_libraries(moiety PRIVATE ${libraries})
-  set_target_properties(moiety PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0)
+  # The file name starts with the soname, so an install never overwrites a library of another ABI.
+  set_target_properties(moiety PROPERTIES VERSION 1.${PROJECT_VERSION} SOVERSION 1)
 endif()
 
 # For the command, so that it runs wherever it is copied, and for tests of the inner parts.

@@ -5,8 +5,8 @@
  * unless an entry says that one is borrowed; use each from one thread at a time. Every `_free`
  * accepts NULL, and every `*out` is NULL after a failure.
  *
- * No struct here will change its size. A later release may put fields in `reserved`, whose zero
- * will mean what happens today; so start each struct that you pass from {0}. */
+ * A release that changes the layout of a struct raises the soname, and programs must then be
+ * recompiled. Zero will be the default of any added field, so initialize each struct with {0}. */
 #ifndef MOIETY_MOIETY_H
 #define MOIETY_MOIETY_H
 
@@ -219,7 +219,6 @@ typedef struct moiety_evaluation {
     int64_t tokens;  /* how many were predicted */
     int64_t seq_len; /* the length that was used */
     int64_t cut;     /* prompts with their completions that were longer, and lost their end */
-    int64_t reserved[8];
 } moiety_evaluation;
 
 /* Measures the loss over all of the files that `data` names by path or glob, end to end, cut into
@@ -236,7 +235,6 @@ typedef struct moiety_classification {
     double loss;     /* mean cross-entropy in nats */
     double accuracy; /* the share of the images whose label is the likeliest class */
     int64_t images;
-    int64_t reserved[8];
 } moiety_classification;
 
 /* Measures a classifier over all of the IDX or .npy files that `images` names by path or glob. Each
@@ -255,7 +253,6 @@ typedef struct moiety_sampling {
     int64_t top_k;      /* draw among this many likeliest tokens; 0: all */
     double top_p;       /* and among the fewest that hold this much probability; 0 or 1: all */
     uint64_t seed;
-    int64_t reserved[8];
 } moiety_sampling;
 
 /* Receives each new token and its `size` bytes of text, which need not be whole characters, and are
@@ -359,7 +356,6 @@ typedef struct moiety_conversion {
      * is a copy of its layer's MLP, and the routers are drawn from the seed. */
     int64_t experts, top_k;
     uint64_t seed;
-    int64_t reserved[8];
 } moiety_conversion;
 
 /* `to` must be new or empty. It appears whole, or not at all. */

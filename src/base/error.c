@@ -47,9 +47,3 @@ bool error_from_errno(moiety_error *err, const char *action, const char *path)
     error_set(err, "cannot %s %s: %s", action, path, strerror_r(errno, text, sizeof text));
     return lacks_memory;
 }
-
-moiety_status check_reserved(const int64_t reserved[8], const char *type, moiety_error *err)
-{
-    if (memcmp(reserved, (int64_t[8]){0}, sizeof(int64_t[8])) == 0) return MOIETY_OK;
-    return REFUSE(err, "%s has a field set that this version lacks; start it from {0}", type);
-}

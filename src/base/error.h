@@ -16,9 +16,6 @@ void error_prefix(moiety_error *err, const char *format, ...) PRINTF_LIKE(2);
 /* Writes "cannot <action> <path>: <errno's text>". Returns whether errno is ENOMEM. */
 bool error_from_errno(moiety_error *err, const char *action, const char *path);
 
-/* Refuses a public struct whose `reserved` is not all zero. */
-moiety_status check_reserved(const int64_t reserved[8], const char *type, moiety_error *err);
-
 /* Each macro writes the message and evaluates to the status. */
 #define FAIL(err, status, ...) (error_set(err, __VA_ARGS__), (moiety_status)(status))
 #define REFUSE(err, ...) FAIL(err, MOIETY_BAD_INPUT, __VA_ARGS__)

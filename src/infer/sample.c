@@ -16,7 +16,7 @@ moiety_status sampling_check(const moiety_sampling *s, moiety_error *err)
     if (s->top_k < 0) return REFUSE(err, "top_k is %lld; use 0 or more", (long long)s->top_k);
     if (!(s->top_p >= 0 && s->top_p <= 1))
         return REFUSE(err, "top_p is %g; use a number from 0 to 1", s->top_p);
-    return check_reserved(s->reserved, "moiety_sampling", err);
+    return MOIETY_OK;
 }
 
 static int likeliest_first(const void *left, const void *right)

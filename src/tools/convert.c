@@ -285,8 +285,7 @@ moiety_status moiety_convert(char **json, const char *from, const char *to,
     const fenv_t callers = float_mode_pin();
     const file_path target = path_trimmed(to);
     conversion c = {.progress = {report, user}, .manifest = json_object_new_object()};
-    moiety_status status = check_reserved(how->reserved, "moiety_conversion", err);
-    if (!status) status = refuse_unexpanded(to, err);
+    moiety_status status = refuse_unexpanded(to, err);
     if (!status) status = read_request(&c, how, err);
     if (!status) status = open_source(&c, from, how, err);
     if (!status) status = check_target(target.text, err);

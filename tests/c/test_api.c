@@ -93,11 +93,6 @@ TEST(a_trained_model_loads_measures_and_generates)
     assert_string_equal(text, "cdefg");
 
     moiety_error err;
-    const moiety_sampling later = {.max_tokens = 1, .reserved[7] = 1};
-    assert_int_equal(moiety_model_generate(model, "ab", &later, keep_five, text, &err),
-                     MOIETY_BAD_INPUT);
-    assert_non_null(strstr(err.message, "start it from {0}"));
-
     float logits[256];
     assert_int_equal(moiety_model_logits(model, &(int32_t){256}, 1, logits, &err),
                      MOIETY_BAD_INPUT);
