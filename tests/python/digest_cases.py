@@ -47,7 +47,7 @@ IMAGES = {
 }
 
 # Together, these runs use every family, router option, optimizer, schedule and kind of data.
-RUNS = {
+RUNS = {family: {} for family in FAMILIES} | {
     "mixtral": {"optimizer.warmup": 2, "optimizer.ema": 0.5},
     "mixtral with float sums": {"train.exact": False, "router.balance": "none"},
     "qwen2_moe": {
@@ -145,7 +145,7 @@ def run_digest(name):
         json.dumps([logged, log[-1]["valid_loss"], log[-1].get("ema_valid_loss")]).encode()
     )
     for stem in TENSOR_FILES:
-        if any(Path("out/latest").glob(f"{stem}.safetensors")):
+        if any(Path("out/latest").glob(f"{stem}[.-]*safetensors")):
             for key, value in sorted(tensors(stem=stem).items()):
                 digest.update(f"{stem} {key}".encode() + value.float().numpy().tobytes())
     return digest.hexdigest()[:32]

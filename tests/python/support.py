@@ -42,6 +42,12 @@ FINE_GRAINED = {
     "moe_intermediate_size": 13,
     "num_experts_per_tok": 2,
 }
+GRANITE_MULTIPLIERS = {
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.2,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 1.5,
+}
 
 # The config of a small model of each family, with every feature specific to the family turned on.
 FAMILIES = {
@@ -62,14 +68,7 @@ FAMILIES = {
             "num_experts_per_tok": 3,
             "eos_token_id": None,
         },
-        "granitemoe": {
-            **ODD_MODEL,
-            "embedding_multiplier": 3.0,
-            "attention_multiplier": 0.2,
-            "residual_multiplier": 0.6,
-            "logits_scaling": 1.5,
-            "tie_word_embeddings": True,
-        },
+        "granitemoe": {**ODD_MODEL, **GRANITE_MULTIPLIERS, "tie_word_embeddings": True},
         "glm4_moe": {
             **FINE_GRAINED,
             "n_routed_experts": 9,

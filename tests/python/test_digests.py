@@ -4,7 +4,6 @@ import json
 
 import pytest
 from digest_cases import RUNS, digest_file, operation_digests, run_digest
-from support import FAMILIES
 
 
 @pytest.fixture
@@ -21,5 +20,5 @@ def test_a_run_gives_the_stored_bits(stored, name):
     assert run_digest(name) == stored["runs"][name]
 
 
-def test_every_family_and_every_stored_digest_has_a_run(stored):
-    assert FAMILIES.keys() <= RUNS.keys() == stored["runs"].keys()
+def test_every_stored_digest_has_a_run(stored):
+    assert RUNS.keys() == stored["runs"].keys()
