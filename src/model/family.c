@@ -106,6 +106,14 @@ static const family families[] = {
          "max_position_embeddings": 131072, "bos_token_id": 1, "eos_token_id": 2),
      .attention = {.window = WINDOW_ALL_LAYERS},
      .upcycles_to = "mixtral"},
+
+    {"qwen2", "Qwen2ForCausalLM", .defaults = JSON(
+         "vocab_size": 151936, "intermediate_size": 22016, "num_key_value_heads": 32,
+         "max_position_embeddings": 32768, "use_sliding_window": false, "sliding_window": 4096,
+         "max_window_layers": 28, "layer_types": null),
+     .attention = {.qkv_bias = ALWAYS,
+                   .window = WINDOW_LAYERS_FROM_MAX, .window_key = "use_sliding_window"},
+     .upcycles_to = "qwen2_moe"},
 };
 /* clang-format on */
 
