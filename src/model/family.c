@@ -114,6 +114,15 @@ static const family families[] = {
      .attention = {.qkv_bias = ALWAYS,
                    .window = WINDOW_LAYERS_FROM_MAX, .window_key = "use_sliding_window"},
      .upcycles_to = "qwen2_moe"},
+
+    {"qwen3", "Qwen3ForCausalLM", .defaults = JSON(
+         "vocab_size": 151936, "intermediate_size": 22016, "num_key_value_heads": 32,
+         "head_dim": 128, "max_position_embeddings": 32768, "attention_bias": false,
+         "use_sliding_window": false, "sliding_window": 4096, "max_window_layers": 28,
+         "layer_types": null),
+     .attention = {ATTENTION_BIAS, .qk_norm = QK_NORM_EACH_HEAD,
+                   .window = WINDOW_LAYERS_FROM_MAX, .window_key = "use_sliding_window"},
+     .upcycles_to = "qwen3_moe"},
 };
 /* clang-format on */
 
