@@ -123,6 +123,15 @@ static const family families[] = {
      .attention = {ATTENTION_BIAS, .qk_norm = QK_NORM_EACH_HEAD,
                    .window = WINDOW_LAYERS_FROM_MAX, .window_key = "use_sliding_window"},
      .upcycles_to = "qwen3_moe"},
+
+    {"granite", "GraniteForCausalLM", .defaults = JSON(
+         "intermediate_size": 11008, "max_position_embeddings": 2048, "attention_bias": false,
+         "mlp_bias": false, "embedding_multiplier": 1.0, "attention_multiplier": 1.0,
+         "residual_multiplier": 1.0, "logits_scaling": 1.0, "bos_token_id": 1, "eos_token_id": 2),
+     .attention = {ATTENTION_BIAS},
+     .mlp_bias = IF("mlp_bias"),
+     .multipliers = true,
+     .upcycles_to = "granitemoe"},
 };
 /* clang-format on */
 

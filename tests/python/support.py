@@ -84,6 +84,7 @@ FAMILIES = {
         "mistral": {**SIZES, "sliding_window": 9},
         "qwen2": {**SIZES, "use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1},
         "qwen3": {**SIZES, "attention_bias": True, "tie_word_embeddings": True},
+        "granite": {**SIZES, **GRANITE_MULTIPLIERS, "attention_bias": True},
     }.items()
 }
 
