@@ -31,7 +31,7 @@ SHAPES = {
     "padding id": {"pad_token_id": 3, "vocab_size": 11, "rms_norm_eps": 0.01},
     "linear rope": {"rope_parameters": {"rope_type": "linear", "factor": 3.0, "rope_theta": 100.0}},
     **{family: {"family": family} for family in FAMILIES if family != "mixtral"},
-    "qwen2 with windows": {
+    "qwen2_moe with windows": {
         "family": "qwen2_moe",
         "use_sliding_window": True,
         "sliding_window": 6,
@@ -39,8 +39,8 @@ SHAPES = {
         "norm_topk_prob": True,
         "qkv_bias": False,
     },
-    "qwen2 without experts": {"family": "qwen2_moe", "num_experts": 0},
-    "qwen3 with dense layers": {
+    "qwen2_moe without experts": {"family": "qwen2_moe", "num_experts": 0},
+    "qwen3_moe with dense layers": {
         "family": "qwen3_moe",
         "decoder_sparse_step": 2,
         "attention_bias": True,
@@ -49,7 +49,7 @@ SHAPES = {
         "sliding_window": 6,
     },
     "olmoe with biases": {"family": "olmoe", "attention_bias": True, "norm_topk_prob": True},
-    "granite with biases": {
+    "granitemoe with biases": {
         "family": "granitemoe",
         "attention_bias": True,
         "tie_word_embeddings": False,
@@ -65,6 +65,14 @@ SHAPES = {
         "partial_rotary_factor": 0.8,
     },
     "llama with biases": {"family": "llama", "attention_bias": True, "mlp_bias": True},
+    "qwen3 with layer_types": {
+        "family": "qwen3",
+        "use_sliding_window": True,
+        "sliding_window": 6,
+        "layer_types": ["sliding_attention", "full_attention"],
+        "attention_bias": False,
+    },
+    "granite with MLP biases": {"family": "granite", "mlp_bias": True},
     "llama 3": {"family": "llama", "rope_parameters": LLAMA3_ROPE, "tie_word_embeddings": True},
 }
 
