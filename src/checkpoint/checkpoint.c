@@ -71,22 +71,27 @@ static moiety_status gather(const tensor_set *set, int64_t index, range bytes, i
     return MOIETY_OK;
 }
 
-static void add_tensors(tensor_set *set, saved_buffer *s, bool frozen)
+static void add_tensors(tensor_set *set, saved_buffer *s, bool frozen, bool fp32)
 {
     const param_table *params = s->buffer->plan->params;
     for (int64_t i = 0; i < params->count; i = range_end(params_saved_with(params, i))) {
-        if (params->entries[i].frozen == frozen && flat_buffer_has(s->buffer, i))
+        const param_info *p = &params->entries[i];
+        if (p->frozen == frozen && (p->saved_type == DTYPE_F32) == fp32 &&
+            flat_buffer_has(s->buffer, i))
             s->entries[set->count++] = i;
     }
 }
 
+/* Among the frozen tensors, those in fp32 come first, so that every tensor is aligned in its file.
+ */
 static tensor_set set_of(saved_buffer *s, state_part part)
 {
     tensor_set set = {
         .stem = names_of(part).stem, .source = s, .describe = describe, .gather = gather};
-    add_tensors(&set, s, true);
+    add_tensors(&set, s, true, true);
+    add_tensors(&set, s, true, false);
     set.frozen_count = set.count;
-    add_tensors(&set, s, false);
+    add_tensors(&set, s, false, true);
     return set;
 }
 

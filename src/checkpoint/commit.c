@@ -186,7 +186,8 @@ moiety_status commit_start(commit *c, const save_request *request, bool is_async
     const write_options options = {
         .file_bytes = USUAL_FILE_BYTES,
         .snapshot = is_async ? &c->files : NULL,
-        .earlier = {step_folder(run_folder_path(f), f->own_step), f->own_manifest}};
+        .previous = {step_folder(run_folder_path(f), f->own_step), f->own_manifest},
+        .notes = &c->notes};
     if (!status)
         status =
             checkpoint_write_tensors(partial.text, &request->state, &options, c->manifest, err);

@@ -1,4 +1,4 @@
-/* Hard-linking the files of frozen weights from an earlier checkpoint. */
+/* Hard-linking the files of frozen weights from the previous checkpoint. */
 #include "checkpoint/frozen_links.h"
 
 #include "base/folder.h"
@@ -9,52 +9,82 @@
 #include <string.h>
 #include <unistd.h>
 
-static bool has_same_header(const input_file *old, const tensor_file *f)
+/* All members are 64-bit integers, so that comm_sum can broadcast the struct. */
+typedef struct {
+    file_facts facts; /* zeros if the file was not linked */
+    int64_t source_is_damaged;
+} link_result;
+
+static bool has_same_header(const input_file *source, const tensor_file *f)
 {
-    char *header = NULL, *old_header = NULL;
+    char *header = NULL, *source_header = NULL;
     size_t size = 0;
-    const bool same = !tensor_file_header(f, &header, &size, NULL) && (old_header = malloc(size)) &&
-                      !input_read(old, 0, old_header, size, NULL) &&
-                      memcmp(header, old_header, size) == 0;
+    const bool same = !tensor_file_header(f, &header, &size, NULL) &&
+                      (source_header = malloc(size)) &&
+                      !input_read(source, 0, source_header, size, NULL) &&
+                      memcmp(header, source_header, size) == 0;
     free(header);
-    free(old_header);
+    free(source_header);
     return same;
 }
 
-/* Returns the linked file's size and checksum, or zeros if it is not linked. The whole file is read
- * first, so that damage to one checkpoint does not pass to the next. */
-static file_facts try_link(const char *folder, const tensor_file *f,
-                           const earlier_checkpoint *earlier)
+/* The EMA of a frozen tensor equals the tensor, so the EMA's files link to the weights' files. */
+static const char *source_name(const tensor_file *f)
 {
-    /* The EMA's folder has the same frozen files as the weights, so both link to the weights'. */
-    const char *old_name = path_name(f->name);
-    const file_path from = path_join(earlier->folder.text, old_name),
-                    to = path_join(folder, f->name);
-    input_file old;
-    file_facts facts = {0};
-    const bool linked =
-        !input_open(&old, from.text, NULL) && has_same_header(&old, f) &&
-        !summed_scan(&old, (range){0, old.size}, &facts.sum, NULL, NULL) &&
-        !manifest_compare(earlier->manifest, earlier->folder.text, old_name, facts.sum, NULL) &&
-        !folder_make(path_parent(to.text).text, NULL) &&
-        linkat(AT_FDCWD, from.text, AT_FDCWD, to.text, AT_SYMLINK_FOLLOW) == 0;
-    facts.bytes = old.size;
-    input_close(&old);
-    return linked ? facts : (file_facts){0};
+    return path_name(f->name);
 }
 
-/* Each rank checks one of these files, so that none waits for longer than one file takes. */
-static void link_wave(moiety_comm *world, const char *folder, tensor_file *files, int64_t count,
-                      const earlier_checkpoint *earlier)
+/* The source's checksum is verified first, so that damage does not spread to the new checkpoint.
+ * The source is also synced, because it may be a copy that the user made just before resuming. */
+static link_result try_link(const char *folder, const tensor_file *f,
+                            const previous_checkpoint *previous)
+{
+    const file_path from = path_join(previous->folder.text, source_name(f)),
+                    to = path_join(folder, f->name);
+    const json_object *listed = json_object_object_get(previous->manifest, source_name(f));
+    input_file source = {0};
+    file_facts facts = {0};
+    const bool is_read = listed && !input_open(&source, from.text, NULL) &&
+                         !summed_scan(&source, (range){0, source.size}, &facts.sum, NULL, NULL);
+    const bool is_damaged = is_read && manifest_compare(previous->manifest, previous->folder.text,
+                                                        source_name(f), facts.sum, NULL);
+    const bool is_linked = is_read && !is_damaged && has_same_header(&source, f) &&
+                           fsync(source.descriptor) == 0 &&
+                           !folder_make(path_parent(to.text).text, NULL) &&
+                           linkat(AT_FDCWD, from.text, AT_FDCWD, to.text, AT_SYMLINK_FOLLOW) == 0;
+    facts.bytes = source.size;
+    input_close(&source);
+    return is_linked ? (link_result){facts} : (link_result){.source_is_damaged = is_damaged};
+}
+
+static moiety_status note_damage(const tensor_file *f, const previous_checkpoint *previous,
+                                 text_list *notes, moiety_error *err)
+{
+    return text_list_add(notes, err,
+                         "%s is damaged or was modified, in every checkpoint that shares it by a "
+                         "hard link; the new checkpoint has an intact file of frozen weights",
+                         path_join(previous->folder.text, source_name(f)).text);
+}
+
+/* Rank i verifies and links `files[i]`, so that no rank waits longer than one file takes. */
+static moiety_status link_wave(moiety_comm *world, const char *folder, tensor_file *files,
+                               int64_t count, const previous_checkpoint *previous, text_list *notes,
+                               moiety_error *err)
 {
     const int rank = moiety_comm_rank(world);
-    const file_facts own = rank < count ? try_link(folder, &files[rank], earlier) : (file_facts){0};
+    const link_result own =
+        rank < count ? try_link(folder, &files[rank], previous) : (link_result){0};
+    moiety_status status = MOIETY_OK;
     for (int64_t i = 0; i < count; i++) {
-        files[i].facts = i == rank ? own : (file_facts){0};
-        comm_sum(world, &files[i].facts, sizeof(file_facts),
-                 "the linking of a checkpoint's frozen files");
-        files[i].is_linked = files[i].facts.bytes > 0;
+        link_result result = i == rank ? own : (link_result){0};
+        comm_sum(world, &result, sizeof result, "the linking of a checkpoint's frozen files");
+        files[i].facts = result.facts;
+        files[i].is_linked = result.facts.bytes > 0;
+        const bool is_ema = source_name(&files[i]) != files[i].name;
+        if (!status && rank == 0 && result.source_is_damaged && !is_ema)
+            status = note_damage(&files[i], previous, notes, err);
     }
+    return moiety_comm_agree(world, status, err);
 }
 
 static bool is_frozen(const tensor_file *f)
@@ -62,16 +92,18 @@ static bool is_frozen(const tensor_file *f)
     return f->tensors.begin < f->set->frozen_count;
 }
 
-void link_frozen_files(moiety_comm *world, const char *folder, tensor_file_list files,
-                       const earlier_checkpoint *earlier)
+moiety_status link_frozen_files(moiety_comm *world, const char *folder, tensor_file_list files,
+                                const previous_checkpoint *previous, text_list *notes,
+                                moiety_error *err)
 {
-    if (!earlier->manifest) return;
-    for (int64_t first = 0; first < files.count && !comm_lost(world);) {
+    moiety_status status = MOIETY_OK;
+    for (int64_t first = 0; !status && previous->manifest && first < files.count;) {
         int64_t count = 0;
         while (count < moiety_comm_size(world) && first + count < files.count &&
                is_frozen(&files.at[first + count]))
             count++;
-        if (count) link_wave(world, folder, &files.at[first], count, earlier);
+        if (count) status = link_wave(world, folder, &files.at[first], count, previous, notes, err);
         first += max_i64(count, 1);
     }
+    return status;
 }

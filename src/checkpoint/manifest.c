@@ -5,6 +5,7 @@
 #include "base/folder.h"
 
 #include <string.h>
+#include <sys/stat.h>
 
 void manifest_put(json_object *manifest, const char *name, file_facts facts)
 {
@@ -63,14 +64,29 @@ int64_t manifest_bytes(json_object *manifest, const char *stem)
     return (int64_t)total;
 }
 
+/* Checkpoints share their files of frozen weights, so falling back to an older one does not help.
+ */
+static moiety_status explain_hard_links(const char *path, moiety_error *err)
+{
+    struct stat info;
+    if (stat(path, &info) == 0 && info.st_nlink > 1)
+        error_append(err,
+                     " (the file has %lld hard links; copying an intact file over it with cp "
+                     "repairs every checkpoint that shares it)",
+                     (long long)info.st_nlink);
+    return MOIETY_DAMAGED;
+}
+
 moiety_status manifest_compare(const json_object *manifest, const char *folder, const char *name,
                                uint64_t sum, moiety_error *err)
 {
     const char *listed =
         json_as_string(json_object_object_get(json_object_object_get(manifest, name), "sum"));
     if (listed && strcmp(listed, checksum_text(sum).text) == 0) return MOIETY_OK;
-    return DAMAGED(err, "%s is damaged: it %s in trainer.json", path_join(folder, name).text,
-                   listed ? "does not match its checksum" : "has no checksum");
+    const file_path path = path_join(folder, name);
+    error_set(err, "%s is damaged: it %s in trainer.json", path.text,
+              listed ? "does not match its checksum" : "has no checksum");
+    return explain_hard_links(path.text, err);
 }
 
 /* Readers, transformers too, take a single file in preference to an index. */
@@ -93,11 +109,12 @@ moiety_status manifest_verify_file(const json_object *manifest, const char *fold
     const long long expected = listed_bytes(json_object_object_get(manifest, name));
     input_file file;
     status = input_open(&file, path.text, err);
-    if (!status && file.size != expected)
-        status =
-            DAMAGED(err, "%s is damaged: it is %s, with %lld bytes where trainer.json lists %lld",
-                    path.text, file.size < expected ? "truncated" : "too long",
-                    (long long)file.size, expected);
+    if (!status && file.size != expected) {
+        error_set(err, "%s is damaged: it is %s, with %lld bytes where trainer.json lists %lld",
+                  path.text, file.size < expected ? "truncated" : "too long", (long long)file.size,
+                  expected);
+        status = explain_hard_links(path.text, err);
+    }
     if (!status && !(how.skims && text_ends_with(name, ".safetensors"))) {
         uint64_t sum = 0;
         status = summed_scan(&file, (range){0, file.size}, &sum, how.progress, err);

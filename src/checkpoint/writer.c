@@ -221,9 +221,9 @@ moiety_status write_tensors(moiety_comm *world, const char *folder, const tensor
     const moiety_status prepared = prepare(&w, sets, set_count, options->file_bytes, err);
     moiety_status status = moiety_comm_agree(world, prepared, err);
     if (!status && !prepared) {
-        link_frozen_files(world, folder, w.files, &options->earlier);
+        status = link_frozen_files(world, folder, w.files, &options->previous, options->notes, err);
         list_pending(&w);
-        if (options->snapshot) status = reserve_snapshot(&w, options->snapshot, err);
+        if (!status && options->snapshot) status = reserve_snapshot(&w, options->snapshot, err);
         if (!status) status = write_all(&w, manifest, err);
     }
     free(w.files.at);

@@ -16,7 +16,8 @@ typedef struct {
     /* For an async save, or NULL. If memory allows, the files go into this snapshot and not to
      * disk. */
     snapshot *snapshot;
-    earlier_checkpoint earlier; /* to link frozen weights from; all zero: none */
+    previous_checkpoint previous; /* the source of hard links to frozen weights, if any */
+    text_list *notes;             /* must be set if there is a previous checkpoint */
 } write_options;
 
 /* Writes each set into `folder`, which it creates, as one file or as several with an index. Adds

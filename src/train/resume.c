@@ -153,8 +153,8 @@ static const char *caveat(const moiety_trainer *t)
     if (source_record(t)->numerics != NUMERICS_VERSION)
         return ", saved by a version that rounds differently";
     if (!resumes_from_checkpoint(t)) return "";
-    if (manifest_bytes(t->saved.manifest, names_of(PART_WEIGHTS).stem) <
-        saved_weight_bytes(&t->params))
+    if (moments_fit(t) && manifest_bytes(t->saved.manifest, names_of(PART_WEIGHTS).stem) <
+                              saved_weight_bytes(&t->params))
         return ", whose weights were rounded to a narrower type";
     return t->inputs.copy ? ", and not from the copied model" : "";
 }

@@ -1,12 +1,13 @@
 /* Fault injection for LD_PRELOAD: logs the calls that change files, and makes one of them fail.
  *
- *     FAULT_UNDER   only calls on paths that contain this text are affected
- *     FAULT_LOG     a file that gets a line for each call
- *     FAULT_AT      the number of the call that fails, from 1
- *     FAULT_KILLS   if set, that call raises SIGKILL; otherwise it fails with ENOSPC
- *     FAULT_SLOW    if set, each write takes a second
- *     FAULT_HOLDS   a file: for as long as it exists, each call waits
- *     FAULT_NO_LOCKS  if set, flock fails, as on some network file systems
+ *     FAULT_UNDER          only calls on paths that contain this text are affected
+ *     FAULT_LOG            a file that gets a line for each call
+ *     FAULT_AT             the number of the call that fails, from 1
+ *     FAULT_KILLS          if set, that call raises SIGKILL; otherwise it fails with ENOSPC
+ *     FAULT_SLOW           if set, each write takes a second
+ *     FAULT_HOLDS          a path; each call blocks while that file exists
+ *     FAULT_NO_LOCKS       if set, flock fails, as on some network file systems
+ *     FAULT_NO_HARD_LINKS  if set, linkat fails, as on FAT and on many FUSE file systems
  *
  * A failing write first writes half of its bytes. */
 #include <errno.h>
@@ -21,17 +22,20 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-/* The functions have C names of their own, since libc's declarations differ between versions. */
+/* An asm label gives each function libc's symbol name. Redeclaring libc's functions would not
+ * compile, because their declarations differ between versions. */
 #define INTERPOSES(name) __asm__(name) __attribute__((visibility("default")))
 ssize_t faulty_write(int descriptor, const void *bytes, size_t size) INTERPOSES("write");
 int faulty_fsync(int descriptor) INTERPOSES("fsync");
 int faulty_rename(const char *from, const char *to) INTERPOSES("rename");
 int faulty_symlink(const char *target, const char *path) INTERPOSES("symlink");
+int faulty_linkat(int from_folder, const char *from, int to_folder, const char *to, int flags)
+    INTERPOSES("linkat");
 int faulty_mkdir(const char *path, mode_t mode) INTERPOSES("mkdir");
 int faulty_remove(const char *path) INTERPOSES("remove");
 int faulty_flock(int descriptor, int operation) INTERPOSES("flock");
 
-/* The command reaches its output folder through a descriptor. */
+/* Resolves the /proc/self/./fd/N prefix through which moiety accesses its output folder. */
 static const char *real_path(const char *path, char buffer[PATH_MAX])
 {
     char link[64];
@@ -104,6 +108,15 @@ int faulty_rename(const char *from, const char *to)
 int faulty_symlink(const char *target, const char *path)
 {
     return should_fail("link", path, target) ? fail() : symlinkat(target, AT_FDCWD, path);
+}
+
+int faulty_linkat(int from_folder, const char *from, int to_folder, const char *to, int flags)
+{
+    if (should_fail("hardlink", to, from)) return fail();
+    if (!getenv("FAULT_NO_HARD_LINKS"))
+        return (int)syscall(SYS_linkat, from_folder, from, to_folder, to, flags);
+    errno = EPERM;
+    return -1;
 }
 
 int faulty_mkdir(const char *path, mode_t mode)
