@@ -11,7 +11,7 @@
 #include <stdlib.h>
 
 /* Raise it with any change that gives some file other ids, so that cached ones are made again. */
-enum { RULES_VERSION = 2 };
+enum { RULES_VERSION = 3 };
 
 static const char *const well_known_ends[] = {
     "<|endoftext|>", "<|end_of_text|>", "</s>",  "<eos>",     "<｜end▁of▁sentence｜>",

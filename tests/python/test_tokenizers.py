@@ -30,6 +30,11 @@ def assert_records_match(library, texts, end="</s>", **options):
     )
 
 
+def file_ids(library, text):
+    """Returns the ids that a text file should get. Reading the file turns each CRLF into LF."""
+    return library.encode(text.replace("\r\n", "\n")).ids
+
+
 def save_with(**parts):
     """Every byte is a token and every word starts with a space, so the ids show each boundary."""
     library = Tokenizer(models.BPE({c: i for i, c in enumerate(pre.ByteLevel.alphabet())}, []))
@@ -49,7 +54,7 @@ def test_ids_equal_the_librarys(name):
     library = save_tokenizer(name)
     text = awkward_text(15_000)
     Path("long.txt").write_bytes(text.encode())
-    assert tokenize("long.txt", "--threads", 3) == library.encode(text).ids
+    assert tokenize("long.txt", "--threads", 3) == file_ids(library, text)
     end = "<|endoftext|>" if library.token_to_id("</s>") is None else "</s>"
     assert_records_match(library, SHORT + [awkward_text(9, seed)[2:] for seed in range(99)], end)
 
@@ -75,7 +80,7 @@ def test_each_way_to_split(behavior, invert):
     library = save_with(splits=[pre.Split(Regex(r"[\n.e]|\d+"), behavior, invert)])
     text = awkward_text(9000)
     Path("text.txt").write_bytes(text.encode())
-    assert tokenize("text.txt") == library.encode(text).ids
+    assert tokenize("text.txt") == file_ids(library, text)
 
 
 @pytest.mark.parametrize("split", [False, True])
@@ -134,7 +139,7 @@ def test_older_spellings_and_ids_that_the_library_corrects():
 def test_truncation_and_padding_are_not_applied():
     library = save_tokenizer("gpt2")
     text = awkward_text(50)
-    want = library.encode(text).ids
+    want = file_ids(library, text)
     library.enable_truncation(5)
     library.enable_padding(length=999)
     library.save("words/tokenizer.json")
