@@ -49,9 +49,28 @@ static void name_special_tokens(json_object *config, const tokenizer_setup *s)
         json_object_object_add(config, "padding_side", json_object_get(side));
 }
 
-/* Saves `file`, unless it is NULL, with a config under which any model type applies it as it is.
- * `end` may be NULL too. */
-static moiety_status save_generic(tokenizer *out, const tokenizer_setup *s, json_object *file,
+/* For some model types, such as qwen2, AutoTokenizer ignores tokenizer_class unless the config has
+ * an auto_map. Only trust_remote_code=True loads the module that the auto_map refers to. */
+static moiety_status add_auto_map(tokenizer *out, json_object *config, moiety_error *err)
+{
+    static const char code[] =
+        "\"\"\"A tokenizer class that uses tokenizer.json unchanged.\"\"\"\n\n"
+        "from transformers import " GENERIC_CLASS "\n\n\n"
+        "class GenericTokenizer(" GENERIC_CLASS "):\n"
+        "    pass\n";
+    json_object *map = json_object_new_object();
+    json_merge(map, json_object_object_get(config, "auto_map"));
+    json_object_object_add(
+        map, "AutoTokenizer",
+        JSON_ARRAY(NULL, json_object_new_string("tokenization_generic.GenericTokenizer")));
+    json_object_object_add(config, "auto_map", map);
+    return tokenizer_put(out, "tokenization_generic.py", code, strlen(code), err);
+}
+
+/* Stores a tokenizer_config.json that selects the generic class in `context`. Also stores `file` as
+ * tokenizer.json and sets `end` as the eos_token, unless they are NULL. */
+static moiety_status save_generic(tokenizer *out, const tokenizer_setup *s,
+                                  const tokenizer_context *context, json_object *file,
                                   json_object *end, moiety_error *err)
 {
     json_object *config = generic_config(s);
@@ -62,6 +81,8 @@ static moiety_status save_generic(tokenizer *out, const tokenizer_setup *s, json
     }
     if (end) json_object_object_add(config, "eos_token", json_object_get(end));
     moiety_status status = file ? tokenizer_put_json(out, TOKENIZER_JSON, file, err) : MOIETY_OK;
+    if (!status && strcmp(class_choose(out, config, context), GENERIC_CLASS) != 0)
+        status = add_auto_map(out, config, err);
     if (!status) status = tokenizer_put_json(out, TOKENIZER_CONFIG, config, err);
     json_object_put(config);
     return status;
@@ -89,7 +110,8 @@ static moiety_status is_special_in_files(bool *is, const tokenizer_setup *s, jso
     return status;
 }
 
-static moiety_status make_generic(tokenizer *out, const tokenizer_setup *s, json_object *end,
+static moiety_status make_generic(tokenizer *out, const tokenizer_setup *s,
+                                  const tokenizer_context *context, json_object *end,
                                   moiety_error *err)
 {
     json_object *file = NULL;
@@ -100,7 +122,7 @@ static moiety_status make_generic(tokenizer *out, const tokenizer_setup *s, json
     moiety_status status =
         keeps_file && end ? is_special_in_files(&keeps_file, s, end, err) : MOIETY_OK;
     if (!status && !keeps_file) status = setup_build(&file, s, err);
-    if (!status) status = save_generic(out, s, file, end, err);
+    if (!status) status = save_generic(out, s, context, file, end, err);
     json_object_put(file);
     return status;
 }
@@ -121,7 +143,7 @@ moiety_status tokenizer_move(tokenizer *t, const json_object *model_config, moie
     const tokenizer_context new = tokenizer_context_of(model_config);
     tokenizer_setup s;
     moiety_status status = setup_read(&s, t, &t->context, err);
-    if (!status && depends_on_context(&s, &new)) status = make_generic(t, &s, NULL, err);
+    if (!status && depends_on_context(&s, &new)) status = make_generic(t, &s, &new, NULL, err);
     setup_free(&s);
     t->context = new;
     return status;
@@ -134,7 +156,7 @@ static moiety_status save_bytes(tokenizer *out, const tokenizer_setup *s, int32_
     const char character = (char)(end < 0x80 ? end : '\n');
     json_object *file = byte_tokenizer_new((unsigned char)character),
                 *text = json_object_new_string_len(&character, 1);
-    const moiety_status status = save_generic(out, s, file, text, err);
+    const moiety_status status = save_generic(out, s, &out->context, file, text, err);
     json_object_put(file);
     json_object_put(text);
     return status;
@@ -165,7 +187,7 @@ static moiety_status save_files(tokenizer *out, const tokenizer_setup *s, const 
     const bool lacks_config =
         s->class && !s->class->pipeline && !tokenizer_find(out, TOKENIZER_CONFIG);
     const bool changes = end || lacks_config || depends_on_context(s, &out->context);
-    return changes ? make_generic(out, s, end, err) : MOIETY_OK;
+    return changes ? make_generic(out, s, &out->context, end, err) : MOIETY_OK;
 }
 
 moiety_status tokenizer_for_saving(tokenizer *out, int32_t *end, const tokenizer *t,

@@ -11,7 +11,7 @@ from huggingface_hub import snapshot_download
 from support import FAMILIES, RELEASE, digests, moiety, record, refused, train, write_records
 from sweeps import sweep
 from texts import PIPELINES, awkward_text, save_tokenizer, tokenize, tokenizer_json
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, dynamic_module_utils
 
 TOKENS = ["<s>", "</s>", "<unk>", "<|im_start|>", "<|endoftext|>", "<mask>", "<pad>", "[PAD]"]
 TOKENS += ["<|padding|>", "<eos>", "<think>", "s>x", "Fox", "quick", "e"]
@@ -82,7 +82,7 @@ def draw_folder(seed, folder="words"):
         "tokenizer_config.json": (0.9, draw_config(draw)),
         "special_tokens_map.json": (0.4, dict(some(draw, list(special_map.items()), 4))),
         "added_tokens.json": (0.3, {t: draw.randrange(2000) for t in some(draw, TOKENS, 3)}),
-        "config.json": (0.8, {"model_type": draw.choice([*FAMILIES, "gpt2", "qwen2", "roberta"])}),
+        "config.json": (0.8, {"model_type": draw.choice([*FAMILIES, "gpt2", "roberta"])}),
     }
     for name, (probability, value) in files.items():
         if draw.random() < probability:
@@ -150,6 +150,37 @@ def test_upcycling_keeps_the_ids_of_a_llamatokenizer(legacy):
 
     write_json("start/tokenizer_config.json", {"tokenizer_class": "CodeLlamaTokenizer"})
     refused("convert", "start", "other", "--experts", 2, saying=["CodeLlamaTokenizer", "mixtral"])
+
+
+@pytest.mark.parametrize("family", ["qwen2", "qwen3", "granite"])
+def test_upcycling_keeps_the_ids_whichever_class_the_config_declares(family):
+    """qwen2 and granite ignore the declared class. qwen3, qwen2_moe and qwen3_moe follow it."""
+    save_tokenizer("llama3", reference.save_model(family=family))
+    for name in (None, "Qwen2Tokenizer", "GPT2Tokenizer", "LlamaTokenizer", "TokenizersBackend"):
+        write_json("start/tokenizer_config.json", {"tokenizer_class": name} if name else {})
+        moe = f"moe-{name}"
+        moiety("convert", "start", moe, "--experts", 2)
+        assert ours("start") == theirs("start") == ours(moe) == theirs(moe), name
+
+
+@pytest.mark.parametrize("pipeline", ["bytes", "gpt2", "llama2"])
+def test_a_qwen2_checkpoint_keeps_a_tokenizer_of_another_class(pipeline, monkeypatch):
+    """Without an auto_map, AutoTokenizer gives every qwen2 model the class Qwen2Tokenizer."""
+    if pipeline == "bytes":
+        name, want = "bytes", list(TEXT.encode())
+    else:
+        name, want = "words", save_tokenizer(pipeline).encode(TEXT).ids
+    model = {**FAMILIES["qwen2"], "vocab_size": 1300}
+    train({"model.config": model, "data.tokenizer": name, "train.steps": 0})
+    train(FROM_START, "train.steps=0", "model.from=out", "output.dir=next")
+    moiety("convert", "out", "moe", "--experts", 2)
+    for folder in ("out/latest", "next/latest", "moe"):
+        assert ours(folder) == theirs(folder) == want, folder
+
+    monkeypatch.setattr(dynamic_module_utils, "HF_MODULES_CACHE", str(Path("modules").absolute()))
+    monkeypatch.syspath_prepend(Path("modules").absolute())
+    trusted = AutoTokenizer.from_pretrained("out/latest", trust_remote_code=True)
+    assert trusted(TEXT).input_ids == want
 
 
 @sweep("pipeline", ["llama3", "mistral"], quick=["mistral"])
