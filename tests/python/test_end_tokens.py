@@ -21,7 +21,7 @@ from support import (
     write_records,
     write_run,
 )
-from test_records import refer
+from test_records import reference_loss_and_grads
 from test_tokenizer_config import FROM_START, write_json
 from texts import save_tokenizer, template, tokenize
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
@@ -99,7 +99,7 @@ def test_an_example_has_each_token_once(prompt, completion, want):
     train({**FROM_START, "data.train": "a.jsonl", "train.global_batch": 1, "train.steps": 1})
     ids = [raw_ids(library, text) for text in want]
     assert metrics()[0]["targets"] == len(ids[1])
-    assert metrics()[0]["loss"] == pytest.approx(refer([ids])[0], abs=1e-5)
+    assert metrics()[0]["loss"] == pytest.approx(reference_loss_and_grads([ids])[0], abs=1e-5)
 
 
 def test_a_prompt_has_its_begin_token_once():
