@@ -95,7 +95,8 @@ static moiety_status refuse_mismatch(const char *text, size_t size, const char *
 {
     json_object *value;
     checkpoint_record record;
-    json_parse_object(&value, text, size, path, SHORT_JSON, NULL);
+    if (json_parse_object(&value, text, size, path, SHORT_JSON, NULL) == MOIETY_NO_MEMORY)
+        return FAIL_MEMORY(err);
     const bool is_later = record_from_json(&record, value, path, err) == MOIETY_BAD_INPUT;
     record_free(&record);
     json_object_put(value);

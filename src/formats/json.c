@@ -1,4 +1,4 @@
-/* Type-checked access to json-c's values, and helpers that build them. */
+/* Gives type-checked access to json-c's values, and builds arrays, objects and strings. */
 #include "formats/json.h"
 
 #include "formats/utf8.h"
@@ -84,7 +84,7 @@ json_object *json_float_array(const float *values, int64_t count)
     return array;
 }
 
-/* Without memory for the replacements, the string ends before its first invalid byte. */
+/* If memory for the replacements runs out, the string ends before its first invalid byte. */
 json_object *json_lossy_span(text_span text)
 {
     byte_buffer clean = {0};

@@ -1,8 +1,8 @@
-/* Reading and writing JSON through json-c, and type-checked access to its values.
+/* Reads and writes JSON through json-c, and gives type-checked access to its values.
  *
  * json-c holds a JSON null as a NULL pointer, so use json_has to tell null from a missing key. Its
  * reference counts are not atomic, so a thread must copy a tree that another thread may be reading,
- * and never share its values. A failure to allocate a single value is not checked for. */
+ * and never share its values. json-c's failure to allocate a single value is not checked. */
 #pragma once
 
 #include "base/error.h"
@@ -12,30 +12,38 @@
 
 /* ---- Reading ---- */
 
+/* The largest text that json_parse accepts, and the irregularities that it tolerates. */
 typedef struct {
     size_t bytes, values;
     int depth;
-    bool allows_nul;             /* U+0000; in a key it becomes JSON_KEY_NUL */
-    bool allows_lone_surrogates; /* the backslash of such an escape becomes JSON_BAD_ESCAPE */
+    bool allows_nul;             /* Strings may hold U+0000. In a key it becomes JSON_KEY_NUL. */
+    bool allows_lone_surrogates; /* The backslash of such an escape becomes JSON_BAD_ESCAPE. */
+
+    /* If this is NULL, no object may repeat a key. Otherwise it is a NULL-terminated list of the
+     * keys that the top-level object may not repeat, and the last of any other equal keys wins. */
+    const char *const *unique_keys;
 } json_limits;
 
-/* The limits for a config, and for a file that lists tensors or tokens. */
+/* SHORT_JSON is for a config, and LONG_JSON for a file that lists tensors or tokens. */
 #define SHORT_JSON ((json_limits){.bytes = 16 << 20, .values = 1 << 19, .depth = 64})
 #define LONG_JSON ((json_limits){.bytes = 256 << 20, .values = 1 << 23, .depth = 64})
 
 /* json-c's keys are C strings, so two noncharacters stand for U+0000 in them. */
 #define JSON_KEY_NUL "\xef\xb7\x90\xef\xb7\xaf"
-#define JSON_BAD_ESCAPE "\xff" /* a byte that UTF-8 never has */
+#define JSON_BAD_ESCAPE "\xff" /* This byte never occurs in UTF-8. */
 
 typedef struct {
-    const char *problem; /* NULL if the failure is not one of syntax */
-    size_t line, column; /* from 1 */
-    bool at_end;
+    const char *problem; /* This is NULL if there was no syntax error. */
+    size_t line, column; /* Both count from 1. */
+    bool at_end;         /* The text ended before the value was complete. */
 } json_syntax_error;
 
-/* Parses one value from UTF-8, including Python's NaN and Infinity. An integer that does not fit
- * int64 becomes a double. Of two equal keys, the last wins. `name` starts the message in `err`.
- * `syntax` may be NULL; it is for a caller that words its own message. */
+/* Parses one value from UTF-8 text. Release `*out` with json_object_put.
+ *
+ * An integer that does not fit int64 becomes a double. Python's NaN and infinities become what
+ * transformers 5 writes for them, such as {"__float__": "NaN"}, so every parsed number is finite.
+ * `name` starts the message in `err`. `syntax` is for a caller that writes its own message, and may
+ * be NULL. */
 moiety_status json_parse(json_object **out, text_span text, const char *name, json_limits limits,
                          json_syntax_error *syntax, moiety_error *err);
 
@@ -48,20 +56,21 @@ moiety_status json_parse_object(json_object **out, const char *bytes, size_t siz
 
 /* ---- Writing ---- */
 
-/* All zero gives one line as Python's json.dumps spaces it, with numbers that read back exactly. */
+/* A zeroed style gives one line, spaced as by Python's json.dumps, with exact numbers. */
 typedef struct {
     bool indented, compact, sorted_keys;
-    int digits; /* significant digits of doubles; 0: as few as read back exactly */
+    int digits; /* significant digits of doubles; 0 means the fewest that read back exactly */
 } json_style;
 
-/* These return text for the caller to free, or NULL if memory runs out. They only read `value`. */
+/* These return text for the caller to free, or NULL if memory runs out. They only read `value`.
+ * Bytes of a string that are not UTF-8 are written as U+FFFD. */
 char *json_format(const json_object *value, json_style style);
 char *json_line(const json_object *value);      /* one line, with numbers of ten digits */
 char *json_file_text(const json_object *value); /* indented, sorted, and with a final newline */
 
 moiety_status json_write_file(const json_object *value, const char *path, moiety_error *err);
 
-/* A value as JSON text, shortened to fit a message. A missing key is quoted as "not set". */
+/* A value as JSON text, shortened to fit a message. A missing key gives the words "not set". */
 typedef struct {
     char text[96];
 } json_excerpt;
@@ -71,7 +80,7 @@ json_excerpt json_quote_key(const json_object *object, const char *key);
 /* ---- Access ----
  *
  * json-c's getters convert between types, or assert. These accept NULL and values of any type, and
- * return 0, false or NULL for the wrong one. */
+ * return 0, false or NULL for a value of the wrong type. */
 
 static inline bool json_has(const json_object *object, const char *key)
 {
@@ -82,9 +91,9 @@ bool json_is_number(const json_object *value);
 bool json_is_true(const json_object *value);
 bool json_is_false(const json_object *value);
 int64_t json_as_int(const json_object *value);
-double json_as_double(const json_object *value); /* also of an integer */
+double json_as_double(const json_object *value); /* It also converts an integer. */
 const char *json_as_string(const json_object *value);
-text_span json_span(const json_object *string); /* with its size, since it may hold U+0000 */
+text_span json_span(const json_object *string); /* Use it for a string that may hold U+0000. */
 
 size_t json_item_count(const json_object *array);
 json_object *json_item(const json_object *array, size_t index);
@@ -105,23 +114,23 @@ typedef struct {
     json_object *value;
 } json_member;
 
-/* Literals, which take over their values: JSON_OBJECT({"a", x}, {"b", y}) and JSON_ARRAY(x, y). */
+/* JSON_OBJECT({"a", x}, {"b", y}) and JSON_ARRAY(x, y) take ownership of the values x and y. */
 #define JSON_OBJECT(...) json_object_of((const json_member[]){__VA_ARGS__, {0}})
 #define JSON_ARRAY(...)                                                                            \
     json_array_of((json_object *const[]){__VA_ARGS__},                                             \
                   sizeof((json_object *const[]){__VA_ARGS__}) / sizeof(json_object *))
-json_object *json_object_of(const json_member *members); /* up to a NULL key */
+json_object *json_object_of(const json_member *members); /* A NULL key ends the list. */
 json_object *json_array_of(json_object *const *items, size_t count);
 
 json_object *json_float_array(const float *values, int64_t count);
 
-/* A string in which bytes that are not UTF-8 have become U+FFFD. */
+/* These make a string in which bytes that are not UTF-8 are replaced by U+FFFD. */
 json_object *json_lossy_span(text_span text);
 json_object *json_lossy_string(const char *text);
 
-json_object *json_copy(const json_object *value); /* a deep copy */
+json_object *json_copy(const json_object *value); /* The copy is deep. */
 
-/* These copy the members of `from` into an object: all of them, or those whose keys it lacks. */
+/* These copy the members of `from` to `into`. json_merge_missing skips keys that `into` has. */
 void json_merge(json_object *into, const json_object *from);
 void json_merge_missing(json_object *into, const json_object *from);
 

@@ -1,21 +1,21 @@
-/* Reading one record of a JSON Lines file. */
+/* Reads one record of a JSON Lines file. */
 #include "formats/json_lines.h"
 
 #include "formats/json.h"
 #include "formats/utf8.h"
 
 enum { TEXT, PROMPT, COMPLETION, FIELDS };
-static const char *const field_names[FIELDS] = {"text", "prompt", "completion"};
+static const char *const field_names[FIELDS + 1] = {"text", "prompt", "completion", NULL};
 
 /* Files that were concatenated keep a byte order mark at the start of each part. */
-static text_span without_mark(const char *line, size_t size)
+static text_span without_bom(const char *line, size_t size)
 {
-    const size_t mark = strlen(BYTE_ORDER_MARK);
-    const bool has_mark = size >= mark && memcmp(line, BYTE_ORDER_MARK, mark) == 0;
-    return has_mark ? (text_span){line + mark, size - mark} : (text_span){line, size};
+    const size_t bom = strlen(BYTE_ORDER_MARK);
+    const bool has_bom = size >= bom && memcmp(line, BYTE_ORDER_MARK, bom) == 0;
+    return has_bom ? (text_span){line + bom, size - bom} : (text_span){line, size};
 }
 
-/* The first byte that is not white space, or -1 in a blank line. */
+/* Returns the first byte that is not white space, or -1 for a blank line. */
 static int first_byte(text_span line)
 {
     for (size_t i = 0; i < line.size; i++) {
@@ -27,20 +27,20 @@ static int first_byte(text_span line)
 
 moiety_status json_line_check_start(const char *line, size_t size, moiety_error *err)
 {
-    const int first = first_byte(without_mark(line, size));
+    const int first = first_byte(without_bom(line, size));
     if (first < 0 || first == '{') return MOIETY_OK;
     if (first == '[')
         return REFUSE(err, "this is a JSON array, but JSON Lines has one object on each line; "
                            "convert the file with jq -c '.[]'");
     return REFUSE(err, "this line is not a JSON object; write one such as {\"text\": \"...\"} on "
-                       "each line, or name a file of plain text .txt");
+                       "each line, or rename the file to .txt if it is plain text");
 }
 
 static moiety_status refuse_syntax(json_syntax_error syntax, moiety_error *err)
 {
     if (syntax.at_end)
         return REFUSE(err,
-                      "not valid JSON at the end of the line: %s; put each record whole on one "
+                      "not valid JSON at the end of the line: %s; put each record on one "
                       "line, as jq -c does",
                       syntax.problem);
     return REFUSE(err, "not valid JSON at column %zu: %s; fix or remove that line", syntax.column,
@@ -71,8 +71,7 @@ static moiety_status refuse_keys(const json_object *fields, moiety_error *err)
     return MOIETY_BAD_INPUT;
 }
 
-/* Copies a field's string to `to`. It fits in the line, since unescaping never makes text longer.
- */
+/* Copies a field's string to `to` in the line. It fits, since unescaping never lengthens text. */
 static moiety_status copy_field(text_span *out, char *to, const json_object *fields, int field,
                                 moiety_error *err)
 {
@@ -101,14 +100,15 @@ static moiety_status read_fields(line_record *record, char *line, const json_obj
 
 moiety_status json_line_read(line_record *record, char *line, size_t size, moiety_error *err)
 {
-    /* The reader of the file limits a line to 256 MiB, give or take a read. */
+    /* The caller already limits a line to about 256 MiB. */
     const json_limits limits = {.bytes = 1 << 29,
                                 .values = LONG_JSON.values,
                                 .depth = 200,
                                 .allows_nul = true,
-                                .allows_lone_surrogates = true};
+                                .allows_lone_surrogates = true,
+                                .unique_keys = field_names};
     *record = (line_record){LINE_BLANK};
-    const text_span text = without_mark(line, size);
+    const text_span text = without_bom(line, size);
     moiety_status status = json_line_check_start(line, size, err);
     if (status || first_byte(text) < 0) return status;
     json_object *fields;

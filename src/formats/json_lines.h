@@ -1,4 +1,4 @@
-/* One line of JSON Lines: a record with `text`, or with `prompt` and `completion`. */
+/* Reads one record of JSON Lines, which has `text`, or `prompt` and `completion`. */
 #pragma once
 
 #include "base/error.h"

@@ -1,176 +1,142 @@
-/* Parsing JSON with json-c.
+/* Parses JSON with json-c, and reports a syntax error with its line and column.
  *
- * A first pass over the text applies the limits, and rewrites or refuses what json-c would silently
- * change. It clamps large integers, cuts keys at U+0000, and turns lone surrogates into U+FFFD. In
- * version 0.16 it does that to valid characters too, if their low 16 bits look like a surrogate. */
+ * json_prepare first rewrites the text, so that json-c changes no value silently. After parsing,
+ * a walk over the tree wraps the non-finite numbers, and notices whether json-c dropped a member
+ * because its key was repeated. */
 #include "formats/json.h"
 
 #include "base/file.h"
 #include "formats/encoding.h"
-#include "formats/utf8.h"
+#include "formats/json_prepare.h"
 
-#include <ctype.h>
+#include <math.h>
 #include <stdlib.h>
 
-enum { MAX_OBJECTS = 1 << 20 }; /* json-c takes almost a kilobyte for each */
-enum { ESCAPE_SIZE = 6 };       /* of \uXXXX */
-
-typedef struct {
-    json_limits limits;
-    const char *copied, *end; /* the input before `copied` is in `out` */
-    byte_buffer out;
-    const char *problem; /* a syntax error, at which `out` ends */
-    size_t values, objects;
-    int depth;
-} first_pass;
-
-static void replace(first_pass *p, const char *at, size_t size, const char *with)
+/* Returns a syntax error at byte `offset` of the input. Columns count characters. */
+static json_syntax_error locate(const char *problem, text_span input, size_t offset)
 {
-    buffer_add(&p->out, p->copied, (size_t)(at - p->copied));
-    buffer_add(&p->out, with, strlen(with));
-    p->copied = at + size;
-}
-
-/* Returns the end of the input, so that the pass stops. */
-static const char *stop_at(first_pass *p, const char *at, const char *problem)
-{
-    replace(p, at, (size_t)(p->end - at), "");
-    p->problem = problem;
-    return p->end;
-}
-
-/* The UTF-16 code unit of the \uXXXX at `at`, or -1 if there is none. */
-static int32_t escaped_unit(const char *at, const char *end)
-{
-    if (end - at < ESCAPE_SIZE || at[0] != '\\' || at[1] != 'u') return -1;
-    int32_t unit = 0;
-    for (int i = 2; i < ESCAPE_SIZE; i++) {
-        if (!isxdigit((unsigned char)at[i])) return -1;
-        unit = unit << 4 | ((at[i] & 15) + (at[i] > '9' ? 9 : 0));
+    json_syntax_error found = {
+        .problem = problem, .line = 1, .column = 1, .at_end = offset == input.size};
+    for (size_t i = 0; i < offset; i++) {
+        const char c = input.bytes[i];
+        found.line += c == '\n';
+        found.column = c == '\n' ? 1 : found.column + !utf8_continues(c);
     }
-    return unit;
+    return found;
 }
 
-static void rewrite_escapes(first_pass *p, const char *at, const char *close)
+static moiety_status check_limits(const json_prepared *p, const char *name, moiety_error *err)
 {
-    const char *next = close + 1;
-    while (next < p->end && isspace((unsigned char)*next)) next++;
-    const bool is_key = next < p->end && *next == ':';
-    for (; !p->problem && (at = memchr(at, '\\', (size_t)(close - at))); at += 2) {
-        const int32_t unit = escaped_unit(at, close);
-        if (unit == 0 && !p->limits.allows_nul)
-            stop_at(p, at, "a string holds \\u0000");
-        else if (unit == 0 && is_key)
-            replace(p, at, ESCAPE_SIZE, JSON_KEY_NUL);
-        if (!is_surrogate(unit)) continue;
-        const int32_t code = surrogates_join(unit, escaped_unit(at + ESCAPE_SIZE, close));
-        if (code < 0 && p->limits.allows_lone_surrogates)
-            replace(p, at, 1, JSON_BAD_ESCAPE);
-        else if (code < 0)
-            stop_at(p, at, "a string holds half a character (a lone surrogate)");
-        if (code < 0) continue;
-        if (is_surrogate(code & 0xffff)) {
-            char bytes[5] = "";
-            utf8_encode(code, bytes);
-            replace(p, at, 2 * (size_t)ESCAPE_SIZE, bytes);
-        }
-        at += ESCAPE_SIZE;
-    }
-}
-
-/* `start` is after the opening quote. Returns the position after the closing one. */
-static const char *pass_string(first_pass *p, const char *start)
-{
-    bool has_unit = false;
-    for (const char *at = start; at < p->end; at++) {
-        if (*at == '\\' && at + 1 < p->end) {
-            has_unit |= *++at == 'u';
-        } else if (*at == '"') {
-            if (has_unit) rewrite_escapes(p, start, at);
-            return at + 1;
-        } else if ((unsigned char)*at < ' ') {
-            return stop_at(p, at, "a string lacks its closing quote, or holds a control character");
-        }
-    }
-    return stop_at(p, p->end, "a string lacks its closing quote");
-}
-
-static const char *pass_number(first_pass *p, const char *start)
-{
-    static const char largest[] = "9223372036854775807";
-    const char *at = start;
-    bool is_integer = true;
-    for (; at < p->end && (isdigit((unsigned char)*at) || (*at && strchr(".eE+-", *at))); at++)
-        is_integer &= isdigit((unsigned char)*at) != 0;
-    const size_t digits = (size_t)(at - start), most = strlen(largest);
-    if (is_integer && (digits > most || (digits == most && memcmp(start, largest, most) > 0)))
-        replace(p, at, 0, ".0");
-    return at;
-}
-
-/* An empty array or object counts as holding one value. */
-static void run_first_pass(first_pass *p)
-{
-    const char *at = p->copied;
-    while (at < p->end && !p->problem && p->depth <= p->limits.depth &&
-           p->values <= p->limits.values) {
-        const char c = *at++;
-        const bool opens = c == '[' || c == '{';
-        p->values += opens || c == ',';
-        p->objects += c == '{';
-        p->depth += opens - (p->depth > 0 && (c == ']' || c == '}'));
-        if (c == '"') at = pass_string(p, at);
-        if (c >= '0' && c <= '9') at = pass_number(p, at - 1);
-        if (c == '\'') at = stop_at(p, at - 1, "strings need double quotes");
-        if (c == '\0') at = stop_at(p, at - 1, "unexpected zero byte");
-    }
-    if (!p->problem) replace(p, at, 0, "");
-    buffer_add(&p->out, "", 1);
-}
-
-static moiety_status check_limits(const first_pass *p, const char *name, moiety_error *err)
-{
-    if (p->depth > p->limits.depth)
+    /* These are about the bytes that json-c allocates, and the copies of the text that it holds. */
+    enum { VALUE_BYTES = 128, OBJECT_BYTES = 768, TEXT_COPIES = 2 };
+    if (p->max_depth > p->limits.depth)
         return REFUSE(err, "%s nests deeper than the limit of %d levels; is it the right file?",
                       name, p->limits.depth);
     if (p->values > p->limits.values)
         return REFUSE(err, "%s has more values than the limit of %zu; is it the right file?", name,
                       p->limits.values);
-    if (p->objects > MAX_OBJECTS)
-        return REFUSE(err, "%s has more objects than the limit of %d; is it the right file?", name,
-                      MAX_OBJECTS);
-    return buffer_status(&p->out, err);
+    if (p->text.failed || p->edits.failed) return FAIL_MEMORY(err);
+    const size_t tree_bytes =
+        p->values * VALUE_BYTES + p->objects * OBJECT_BYTES + TEXT_COPIES * p->text.size;
+    return require_room(name, (double)tree_bytes, RIGHT_FILE_OR_MEMORY, err);
 }
 
-static json_syntax_error locate(const char *problem, const char *text, size_t offset, bool at_end)
-{
-    json_syntax_error found = {.problem = problem, .line = 1, .column = 1, .at_end = at_end};
-    for (size_t i = 0; i < offset; i++) {
-        found.line += text[i] == '\n';
-        found.column = text[i] == '\n' ? 1 : found.column + !utf8_continues(text[i]);
-    }
-    return found;
-}
-
-/* json-c's error comes first, unless it is only that the first pass has cut the text short. */
-static moiety_status run_tokener(json_object **out, const first_pass *p, size_t size,
+/* If json_prepare found a problem, its text ends there. An earlier error of json-c comes first. */
+static moiety_status run_tokener(json_object **out, const json_prepared *p,
                                  json_syntax_error *syntax, moiety_error *err)
 {
     struct json_tokener *tokener = json_tokener_new_ex(p->limits.depth + 1);
     if (!tokener) return FAIL_MEMORY(err);
     json_tokener_set_flags(tokener, JSON_TOKENER_STRICT);
-    *out = json_tokener_parse_ex(tokener, p->out.bytes, (int)p->out.size);
+    *out = json_tokener_parse_ex(tokener, p->text.bytes, (int)p->text.size);
     const enum json_tokener_error error = json_tokener_get_error(tokener);
-    const size_t parsed = json_tokener_get_parse_end(tokener), length = p->out.size - 1;
+    const size_t parsed = json_tokener_get_parse_end(tokener), length = p->text.size - 1;
     json_tokener_free(tokener);
-    if (!error && !p->problem && parsed >= length) return MOIETY_OK;
-    json_object_put(*out);
-    *out = NULL;
-    /* When an allocation fails, json-c stops early without setting an error. */
-    if (!error && parsed < length) return FAIL_MEMORY(err);
     const bool reached_end = parsed >= length;
+    if (!error && !p->problem && reached_end) return MOIETY_OK;
+    /* When an allocation fails, json-c stops early without setting an error. */
+    if (!error && !reached_end) return FAIL_MEMORY(err);
     *syntax = locate(reached_end && p->problem ? p->problem : json_tokener_error_desc(error),
-                     p->out.bytes, reached_end ? length : parsed, reached_end && length >= size);
+                     p->input, json_input_offset(p, reached_end ? length : parsed));
+    return MOIETY_BAD_INPUT;
+}
+
+typedef struct {
+    size_t members; /* the number of members in all objects */
+    int max_depth;  /* the deepest level of the objects that wrap non-finite numbers */
+} tree_counts;
+
+/* Wraps each non-finite number in `value`, whose parent is at level `depth`, and counts the members
+ * of its objects. Returns a new object if `value` itself is to be replaced, or else NULL. */
+static json_object *wrap_non_finite(json_object *value, int depth, tree_counts *counts)
+{
+    const char *key;
+    json_object *child, *wrapped;
+    JSON_FOREACH (value, key, child) {
+        counts->members++;
+        if ((wrapped = wrap_non_finite(child, depth + 1, counts)))
+            json_object_object_add(value, key, wrapped);
+    }
+    for (size_t i = 0; i < json_item_count(value); i++) {
+        if ((wrapped = wrap_non_finite(json_item(value, i), depth + 1, counts)))
+            json_object_array_put_idx(value, i, wrapped);
+    }
+    const double number = json_as_double(value);
+    if (isfinite(number)) return NULL;
+    if (depth >= counts->max_depth) counts->max_depth = depth + 1;
+    const char *word = isnan(number) ? "NaN" : number > 0 ? "Infinity" : "-Infinity";
+    return JSON_OBJECT({"__float__", json_object_new_string(word)});
+}
+
+static bool must_be_unique(json_limits limits, const char *key, size_t object_depth)
+{
+    for (const char *const *unique = limits.unique_keys; unique && *unique; unique++) {
+        if (object_depth == 1 && strcmp(*unique, key) == 0) return true;
+    }
+    return !limits.unique_keys;
+}
+
+/* Returns the first key in valid JSON that repeats another and must be unique, or NULL. It
+ * overwrites the colons of `text`. */
+static const char *find_repeated_key(char *text, json_limits limits)
+{
+    json_object *key_sets = json_object_new_array(); /* one for each object that is open */
+    const char *string = text, *repeated = NULL;
+    for (char *at = text; *at && !repeated; at++) {
+        const size_t depth = json_item_count(key_sets);
+        if (*at == '{') json_object_array_add(key_sets, json_object_new_object());
+        if (*at == '}') json_object_array_del_idx(key_sets, depth - 1, 1);
+        if (*at == '"') {
+            for (string = at++; *at != '"';) at += 1 + (*at == '\\');
+        }
+        if (*at != ':') continue;
+        *at = '\0';
+        json_object *parsed = json_tokener_parse(string), *keys = json_item(key_sets, depth - 1);
+        const char *key = json_as_string(parsed);
+        if (key && json_has(keys, key) && must_be_unique(limits, key, depth)) repeated = string;
+        if (key) json_object_object_add(keys, key, NULL);
+        json_object_put(parsed);
+    }
+    json_object_put(key_sets);
+    return repeated;
+}
+
+static moiety_status finish_tree(json_object **root, json_prepared *p, const char *name,
+                                 json_syntax_error *syntax, moiety_error *err)
+{
+    tree_counts counts = {0};
+    json_object *wrapped = wrap_non_finite(*root, 0, &counts);
+    if (wrapped) {
+        json_object_put(*root);
+        *root = wrapped;
+    }
+    p->max_depth = counts.max_depth;
+    if (p->max_depth > p->limits.depth) return check_limits(p, name, err);
+    const char *repeated =
+        counts.members < p->members ? find_repeated_key(p->text.bytes, p->limits) : NULL;
+    if (!repeated) return MOIETY_OK;
+    *syntax = locate("this key is given twice", p->input,
+                     json_input_offset(p, (size_t)(repeated - p->text.bytes)));
     return MOIETY_BAD_INPUT;
 }
 
@@ -178,23 +144,21 @@ moiety_status json_parse(json_object **out, text_span text, const char *name, js
                          json_syntax_error *syntax, moiety_error *err)
 {
     *out = NULL;
-    json_syntax_error unread;
-    if (!syntax) syntax = &unread;
+    json_syntax_error unused;
+    if (!syntax) syntax = &unused;
     *syntax = (json_syntax_error){0};
     if (text.size > limits.bytes)
         return REFUSE(err, "%s is larger than the limit of %zu bytes; is it the right file?", name,
                       limits.bytes);
-    const size_t valid = utf8_valid_size(text.bytes, text.size);
-    first_pass p = {.limits = limits, .copied = text.bytes, .end = text.bytes + valid, .values = 1};
-    buffer_reserve(&p.out, valid + 1);
-    run_first_pass(&p);
+    json_prepared p;
+    json_prepare(&p, text, limits);
     moiety_status status = check_limits(&p, name, err);
-    if (!status && valid < text.size) {
-        *syntax = locate("the text is not UTF-8", text.bytes, valid, false);
-        status = MOIETY_BAD_INPUT;
-    }
-    if (!status) status = run_tokener(out, &p, text.size, syntax, err);
-    buffer_free(&p.out);
+    if (!status) status = run_tokener(out, &p, syntax, err);
+    if (!status) status = finish_tree(out, &p, name, syntax, err);
+    json_prepared_free(&p);
+    if (!status) return MOIETY_OK;
+    json_object_put(*out);
+    *out = NULL;
     if (!syntax->problem) return status;
     return REFUSE(err,
                   "%s:%zu: not valid JSON at column %zu: %s; fix that line, or copy the file again",

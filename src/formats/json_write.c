@@ -1,6 +1,6 @@
-/* Writing JSON with json-c.
+/* Writes JSON with json-c.
  *
- * json-c cannot sort keys, prints doubles with 17 digits, and keeps the text in the value that it
+ * json-c cannot sort keys, prints doubles with 17 digits, and caches the text in the value that it
  * serializes. So it is given a copy, with the keys in order and the text of each double set. */
 #include "formats/json.h"
 
@@ -20,8 +20,8 @@ static json_object *formatted_double(double value, int digits)
     char text[40];
     for (int precision = digits ? digits : 15;; precision++) {
         snprintf(text, sizeof text, "%.*g", precision, value);
-        const double again = strtod(text, NULL);
-        if (again == value || (digits && isfinite(again)) || precision >= 17) break;
+        const double parsed = strtod(text, NULL);
+        if (parsed == value || (digits && isfinite(parsed)) || precision >= 17) break;
     }
     char *tail = text + strcspn(text, "e");
     const size_t left = sizeof text - (size_t)(tail - text);
@@ -32,7 +32,7 @@ static json_object *formatted_double(double value, int digits)
     return json_object_new_double_s(value, text);
 }
 
-static int by_key(const void *left, const void *right)
+static int compare_keys(const void *left, const void *right)
 {
     return strcmp(((const json_member *)left)->key, ((const json_member *)right)->key);
 }
@@ -47,7 +47,7 @@ static bool copy_members(json_object *copy, const json_object *object, json_styl
     const char *key;
     json_object *value;
     JSON_FOREACH (object, key, value) members[count++] = (json_member){key, value};
-    if (style.sorted_keys) qsort(members, count, sizeof *members, by_key);
+    if (style.sorted_keys) qsort(members, count, sizeof *members, compare_keys);
     bool ok = true;
     for (size_t i = 0; ok && i < count; i++) {
         ok = styled_copy(&value, members[i].value, style) &&
@@ -70,7 +70,7 @@ static bool copy_items(json_object *copy, const json_object *array, json_style s
     return ok;
 }
 
-/* Returns false if memory runs out. Release `*copy` either way. */
+/* Copies `value` in `style`. Returns false if memory runs out. Release `*copy` either way. */
 static bool styled_copy(json_object **copy, const json_object *value, json_style style)
 {
     switch (json_object_get_type(value)) {
@@ -81,6 +81,7 @@ static bool styled_copy(json_object **copy, const json_object *value, json_style
         *copy = json_object_new_array_ext((int)json_item_count(value) + 1);
         return *copy && copy_items(*copy, value, style);
     case json_type_double: *copy = formatted_double(json_as_double(value), style.digits); break;
+    case json_type_string: *copy = json_lossy_span(json_span(value)); break;
     default: *copy = json_copy(value);
     }
     return *copy || !value;
@@ -111,11 +112,11 @@ char *json_format(const json_object *value, json_style style)
                       (style.indented ? JSON_C_TO_STRING_PRETTY : 0);
     locale_t c_locale = newlocale(LC_NUMERIC_MASK, "C", (locale_t)0);
     if (!c_locale) return NULL;
-    locale_t callers = uselocale(c_locale);
+    locale_t previous = uselocale(c_locale);
     json_object *copy;
     const bool copied = styled_copy(&copy, value, style);
-    freelocale(uselocale(callers));
-    errno = 0; /* json-c leaves a gap in the text if its buffer cannot grow */
+    freelocale(uselocale(previous));
+    errno = 0; /* json-c leaves a gap in the text if its buffer cannot grow. */
     const char *padded = copied ? json_object_to_json_string_ext(copy, flags) : NULL;
     char *text = padded && errno != ENOMEM ? strdup(padded) : NULL;
     json_object_put(copy);

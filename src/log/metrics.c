@@ -75,6 +75,7 @@ moiety_status metrics_parse(json_object **fields, text_span *loads, text_span li
     buffer_add(&rest, line.bytes + after, line.size - after);
     json_limits limits = SHORT_JSON;
     limits.allows_nul = limits.allows_lone_surrogates = true;
+    limits.unique_keys = (const char *const[]){NULL};
     const moiety_status status = rest.failed
                                      ? MOIETY_NO_MEMORY
                                      : json_parse(fields, (text_span){rest.bytes, rest.size},

@@ -5,7 +5,6 @@
 
 #include <stdlib.h>
 
-/* Compares the texts, since NaN does not equal itself. */
 static void expect_round_trip(const json_object *value, json_limits limits, json_style style)
 {
     char *written = json_format(value, style);
@@ -14,7 +13,7 @@ static void expect_round_trip(const json_object *value, json_limits limits, json
                        &problem));
     char *rewritten = json_format(again, style);
     EXPECT(strcmp(written, rewritten) == 0);
-    EXPECT(strstr(written, "NaN") || json_object_equal((json_object *)value, again));
+    EXPECT(json_object_equal((json_object *)value, again));
     json_object_put(again);
     free(rewritten);
     free(written);

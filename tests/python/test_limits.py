@@ -170,7 +170,7 @@ def with_length(header):
     {
         "a huge header": ((struct.pack("<Q", 1 << 33), 1 << 34), "limit is 100000000"),
         "a header past the end": (struct.pack("<Q", 99999999) + b"{}", "truncated"),
-        "objects": (with_length("[" + "{}," * 1100000), "limit of 1048576"),
+        "a header that memory cannot hold": (with_length("[" + "{}," * 1000000), "for memory"),
         "depth": (with_length("[" * 100000), "limit of 64 levels"),
         "a shape that wraps": (safetensors(["F32", [2**62, 4], [0, 0]], data=0), "takes 7.37"),
         "likewise of integers": (safetensors(["I8", [2**32, 2**32], [0, 0]], data=0), "takes 1.8"),

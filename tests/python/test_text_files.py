@@ -123,6 +123,7 @@ def test_a_long_record_after_a_blank_line():
 
 def test_other_keys_may_hold_anything():
     others = r'"n": 1e999, "id": 123456789012345678901234567890, "x": [NaN, {"text": "\ud83d"}]'
+    others += r', "n": -Infinity, "text\u0000": 1, "\udc00": {"text": 1, "text": 2}'
     Path("a.jsonl").write_text(
         rf'{{{others}, "text": "a\u0000\/\ud83d\ude00", "prompt": null}}' + "\r"
         '\ufeff{"prompt": "unused", "text": ""}'
