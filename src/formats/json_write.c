@@ -18,10 +18,11 @@ static json_object *formatted_double(double value, int digits)
 {
     if (!isfinite(value)) return json_object_new_double(value);
     char text[40];
-    for (int precision = digits ? digits : 15;; precision++) {
+    /* Rounding the largest doubles to fewer digits would make them infinite when read back. */
+    if (fabs(value) > 1e308) digits = 0;
+    for (int precision = digits ? digits : 15; precision <= 17; precision++) {
         snprintf(text, sizeof text, "%.*g", precision, value);
-        const double parsed = strtod(text, NULL);
-        if (parsed == value || (digits && isfinite(parsed)) || precision >= 17) break;
+        if (digits || strtod(text, NULL) == value) break;
     }
     char *tail = text + strcspn(text, "e");
     const size_t left = sizeof text - (size_t)(tail - text);
