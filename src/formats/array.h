@@ -1,4 +1,4 @@
-/* Arrays of numbers in IDX or .npy files, plain or compressed. */
+/* Reads arrays of numbers from IDX or .npy files, which may be compressed. */
 #pragma once
 
 #include "base/mapped_file.h"
@@ -13,8 +13,8 @@ enum { MAX_ARRAY_AXES = 4 };
 typedef struct {
     int axes;
     int64_t length[MAX_ARRAY_AXES];
-    bool is_real;          /* floats of 4 or 8 bytes, rather than integers */
-    integer_layout layout; /* describes floats too */
+    bool is_real;          /* The values are floats of 4 or 8 bytes, not integers. */
+    integer_layout layout; /* It describes floats too. */
     mapped_file values;
 } stored_array;
 

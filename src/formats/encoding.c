@@ -1,4 +1,4 @@
-/* Decoding text to UTF-8, through iconv. */
+/* Decodes text to UTF-8 with iconv. */
 #include "formats/encoding.h"
 
 #include "base/integer.h"
@@ -16,23 +16,25 @@ int64_t count_newlines(const char *text, size_t size)
     return count;
 }
 
-/* Returns the size of the byte order mark, which is 0 if there is none. */
-static size_t read_mark(const char *bytes, size_t size, const char **encoding)
+/* Sets `*encoding` from the byte order mark, and returns the size of the mark, or 0 if there is
+ * none. */
+static size_t read_bom(const char *bytes, size_t size, const char **encoding)
 {
     static const struct {
         const char *encoding, *bytes;
         size_t size;
-    } marks[] = {{"UTF-32LE", "\xff\xfe\0\0", 4}, {"UTF-32BE", "\0\0\xfe\xff", 4},
-                 {"UTF-16LE", "\xff\xfe", 2},     {"UTF-16BE", "\xfe\xff", 2},
-                 {"UTF-8", BYTE_ORDER_MARK, 3},   {"UTF-8", "", 0}};
+    } boms[] = {{"UTF-32LE", "\xff\xfe\0\0", 4}, {"UTF-32BE", "\0\0\xfe\xff", 4},
+                {"UTF-16LE", "\xff\xfe", 2},     {"UTF-16BE", "\xfe\xff", 2},
+                {"UTF-8", BYTE_ORDER_MARK, 3},   {"UTF-8", "", 0}};
     size_t i = 0;
-    while (size < marks[i].size || memcmp(bytes, marks[i].bytes, marks[i].size) != 0) i++;
-    *encoding = marks[i].encoding;
-    return marks[i].size;
+    while (size < boms[i].size || memcmp(bytes, boms[i].bytes, boms[i].size) != 0) i++;
+    *encoding = boms[i].encoding;
+    return boms[i].size;
 }
 
-/* UTF-16 and UTF-32 without a mark often pass as valid UTF-8, but each of their ASCII characters
- * has a zero byte beside it. This looks at the first character, space and newline. */
+/* UTF-16 and UTF-32 without a byte order mark are often valid UTF-8, and must be refused rather
+ * than misread. Each of their ASCII characters has a zero byte beside it, so this checks the first
+ * character, the first space and the first newline. */
 static bool has_wide_characters(const char *bytes, size_t size)
 {
     const char *const probes[] = {bytes, memchr(bytes, ' ', size), memchr(bytes, '\n', size)};
@@ -45,7 +47,7 @@ static bool has_wide_characters(const char *bytes, size_t size)
 }
 
 /* Appends the characters up to the first invalid or incomplete one. Returns the bytes consumed. */
-static size_t add_valid(byte_buffer *out, const char *bytes, size_t size, const char *encoding)
+static size_t append_decoded(byte_buffer *out, const char *bytes, size_t size, const char *encoding)
 {
     if (strcmp(encoding, "UTF-8") == 0) {
         const size_t valid = utf8_valid_size(bytes, size);
@@ -64,36 +66,36 @@ static size_t add_valid(byte_buffer *out, const char *bytes, size_t size, const 
     return size - left;
 }
 
-moiety_status transcode_piece(transcoder *t, const char *bytes, size_t size, bool last,
+moiety_status transcode_chunk(transcoder *t, const char *bytes, size_t size, bool last,
                               byte_buffer *out, size_t *used, moiety_error *err)
 {
-    enum { LONGEST_CHARACTER = 4 };
+    enum { MAX_CHARACTER_BYTES = 4 };
     *used = 0;
     if (!buffer_reserve(out, size)) return FAIL_MEMORY(err);
     if (size == 0) return MOIETY_OK;
     if (!t->encoding) {
-        *used = read_mark(bytes, size, &t->encoding);
+        *used = read_bom(bytes, size, &t->encoding);
         if (*used == 0 && has_wide_characters(bytes, size))
             return REFUSE(err,
                           "%s:1: the text has zero bytes, like UTF-16 or UTF-32 without a byte "
                           "order mark; convert it, as with `iconv -f UTF-16LE -t UTF-8`. If it "
                           "is UTF-8, remove the zero bytes or add a byte order mark",
-                          t->place);
+                          t->name);
     }
     const size_t start = out->size;
-    *used += add_valid(out, bytes + *used, size - *used, t->encoding);
+    *used += append_decoded(out, bytes + *used, size - *used, t->encoding);
     t->newlines += count_newlines(out->bytes + start, out->size - start);
-    if (out->failed || size - *used < (last ? 1 : LONGEST_CHARACTER))
+    if (out->failed || size - *used < (last ? 1 : MAX_CHARACTER_BYTES))
         return buffer_status(out, err);
     return REFUSE(err,
                   "%s:%lld: byte 0x%02x is not valid %s; save the file as UTF-8 text, or convert "
                   "it with iconv",
-                  t->place, (long long)t->newlines + 1, (unsigned char)bytes[*used], t->encoding);
+                  t->name, (long long)t->newlines + 1, (unsigned char)bytes[*used], t->encoding);
 }
 
-moiety_status transcode_all(byte_buffer *out, const char *bytes, size_t size, const char *place,
+moiety_status transcode_all(byte_buffer *out, const char *bytes, size_t size, const char *name,
                             moiety_error *err)
 {
     size_t used;
-    return transcode_piece(&(transcoder){place}, bytes, size, true, out, &used, err);
+    return transcode_chunk(&(transcoder){name}, bytes, size, true, out, &used, err);
 }

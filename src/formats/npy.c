@@ -1,4 +1,5 @@
-/* NumPy's .npy files: a magic string, the header's length, a Python dictionary, and the data. */
+/* Reads and writes .npy headers. A file holds a magic string, the header's length, the header as a
+ * Python dictionary, and the data. */
 #include "formats/npy.h"
 
 #include <stdio.h>
@@ -10,14 +11,14 @@ _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "files are read as lit
 enum { MAX_HEADER = 4096 };
 
 /* Returns the text after `key` and its colon in the dictionary, or NULL. */
-static const char *value_of(const char *header, const char *key)
+static const char *header_value(const char *header, const char *key)
 {
     const char *at = strstr(header, key);
     if (at) at = strchr(at, ':');
     return at ? at + 1 + strspn(at + 1, " ") : NULL;
 }
 
-static void parse_type(npy_array *a, const char *type)
+static void parse_dtype(npy_array *a, const char *type)
 {
     snprintf(a->type, sizeof a->type, "%.*s", (int)strcspn(type, ",}"), type);
     if (strlen(type) < 5 || !strchr("<>|=", type[1]) || !strchr("iuf", type[2]) ||
@@ -35,7 +36,7 @@ static bool parse_shape(npy_array *a, const char *shape)
     for (const char *at = shape + 1; *(at += strspn(at, " ,L")) != ')';) {
         char *end;
         const int64_t length = strtoll(at, &end, 10);
-        if (end == at || length < 0 || a->axes == NPY_AXES) return false;
+        if (end == at || length < 0 || a->axes == NPY_MAX_AXES) return false;
         a->length[a->axes++] = length;
         at = end;
     }
@@ -70,12 +71,12 @@ moiety_status npy_read_array(npy_array *a, const input_file *file, moiety_error 
     char header[MAX_HEADER + 1];
     const moiety_status status = read_header(header, &a->layout.offset, file, err);
     if (status) return status;
-    const char *type = value_of(header, "descr"), *shape = value_of(header, "shape");
-    const char *order = value_of(header, "fortran_order");
+    const char *type = header_value(header, "descr"), *shape = header_value(header, "shape");
+    const char *order = header_value(header, "fortran_order");
     if (!type || !shape || *shape != '(')
         return REFUSE(err, "%s has a damaged header; save it again with numpy.save", file->path);
     a->column_major = order && *order == 'T';
-    parse_type(a, type);
+    parse_dtype(a, type);
     if (parse_shape(a, shape)) return MOIETY_OK;
     return REFUSE(err, "%s has a damaged shape in its header; save it again with numpy.save",
                   file->path);
@@ -97,7 +98,7 @@ moiety_status npy_read_layout(integer_layout *layout, const input_file *file, mo
     for (int axis = 0; axis < a.axes; axis++) {
         if (a.length[axis] != 1 && layout->count != 1)
             return REFUSE(err,
-                          "%s has shape %s, but token ids are one stream; save them with "
+                          "%s has shape %s, but token ids must be one-dimensional; save them with "
                           "array.reshape(-1)",
                           file->path, a.shape);
         if (a.length[axis] != 1) layout->count = a.length[axis];
@@ -106,14 +107,14 @@ moiety_status npy_read_layout(integer_layout *layout, const input_file *file, mo
     const int64_t stored = (file->size - layout->offset) / layout->size;
     if (stored < layout->count)
         return REFUSE(err,
-                      "%s is truncated: its header promises %lld ids and it holds %lld; copy or "
+                      "%s is truncated: its header declares %lld ids and it holds %lld; copy or "
                       "save it again",
                       file->path, (long long)layout->count, (long long)stored);
     if (stored > layout->count)
-        return REFUSE(
-            err,
-            "%s goes on after the %lld ids that its header promises; save all the ids as one array",
-            file->path, (long long)layout->count);
+        return REFUSE(err,
+                      "%s has extra bytes after the %lld ids that its header declares; save all "
+                      "the ids as one array",
+                      file->path, (long long)layout->count);
     return MOIETY_OK;
 }
 
@@ -134,12 +135,12 @@ npy_header npy_header_for(int64_t count, int size)
 static inline void decode(int64_t *out, const unsigned char *stored, int64_t count, int size,
                           integer_layout layout)
 {
-    const int spare = 64 - 8 * size;
-    const uint64_t sign = layout.is_signed ? (uint64_t)1 << (63 - spare) : 0;
+    const int unused_bits = 64 - 8 * size;
+    const uint64_t sign = layout.is_signed ? (uint64_t)1 << (63 - unused_bits) : 0;
     for (int64_t i = 0; i < count; i++) {
         uint64_t bits = 0;
         memcpy(&bits, stored + i * size, (size_t)size);
-        if (layout.big_endian) bits = __builtin_bswap64(bits) >> spare;
+        if (layout.big_endian) bits = __builtin_bswap64(bits) >> unused_bits;
         out[i] = (int64_t)((bits ^ sign) - sign);
     }
 }

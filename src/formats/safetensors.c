@@ -1,4 +1,4 @@
-/* The safetensors format. */
+/* Validates and writes the header of a safetensors file. */
 #include "formats/safetensors.h"
 
 #include "base/range.h"
@@ -69,7 +69,7 @@ static moiety_status read_header(json_object **header, int64_t *data_start, cons
     return status;
 }
 
-/* False if the entry is malformed. */
+/* Reads a tensor's dtype, shape and offsets. Returns false if its entry is malformed. */
 static bool parse_entry(stored_tensor *found, json_object *entry, int64_t offsets[2])
 {
     const json_object *lengths = json_object_object_get(entry, "shape");
@@ -92,12 +92,12 @@ static bool parse_entry(stored_tensor *found, json_object *entry, int64_t offset
     return offsets[0] >= 0 && offsets[1] >= offsets[0];
 }
 
-/* The first number in a type's name, as in BF16 or F8_E4M3; or 0. */
-static long bits_of(const char *type_name)
+/* Returns the first number in a dtype's name, such as BF16 or F8_E4M3, or 0 if there is none. */
+static long dtype_bits(const char *type_name)
 {
-    enum { LONGEST = 16 };
+    enum { MAX_DTYPE_NAME = 16 };
     if (strcmp(type_name, "BOOL") == 0) return 8;
-    if (strlen(type_name) > LONGEST) return 0;
+    if (strlen(type_name) > MAX_DTYPE_NAME) return 0;
     return strtol(type_name + strcspn(type_name, "0123456789"), NULL, 10);
 }
 
@@ -111,10 +111,10 @@ static moiety_status check_entry(stored_tensor *found, json_object *entry, int64
         return REFUSE(err, "%s: %s has more axes than the limit of %d; save it with fewer",
                       file->path, found->name, MAX_AXES);
     int64_t offsets[2];
-    if (!parse_entry(found, entry, offsets) || !bits_of(found->type_name))
+    if (!parse_entry(found, entry, offsets) || !dtype_bits(found->type_name))
         return REFUSE(err, "%s: the header's entry for %s is damaged" COPY_AGAIN, file->path,
                       found->name);
-    const double bytes = shape_elements(found->shape) * (double)bits_of(found->type_name) / 8;
+    const double bytes = shape_elements(found->shape) * (double)dtype_bits(found->type_name) / 8;
     if (bytes != (double)(offsets[1] - offsets[0]))
         return REFUSE(err,
                       "%s: the header's entry for %s is damaged: %s of shape %s takes %.15g bytes, "
@@ -134,26 +134,28 @@ static moiety_status check_entry(stored_tensor *found, json_object *entry, int64
 typedef struct {
     range bytes;
     const char *name;
-} extent_in_file;
+} tensor_extent;
 
-static int by_offset(const void *first, const void *second)
+static int compare_extents(const void *first, const void *second)
 {
-    const range a = ((const extent_in_file *)first)->bytes,
-                b = ((const extent_in_file *)second)->bytes;
+    const range a = ((const tensor_extent *)first)->bytes,
+                b = ((const tensor_extent *)second)->bytes;
     return a.begin != b.begin ? (a.begin > b.begin) - (a.begin < b.begin)
                               : (a.count > b.count) - (a.count < b.count);
 }
 
-/* Tensors that shared their bytes could make a small file stand for any amount. */
-static moiety_status check_filled(extent_in_file *all, size_t count, int64_t data_start,
-                                  const input_file *file, moiety_error *err)
+/* Checks that the tensors cover the data with no gap and no overlap. Overlapping tensors would let
+ * a small file expand to any size when it is loaded. */
+static moiety_status check_coverage(tensor_extent *extents, size_t count, int64_t data_start,
+                                    const input_file *file, moiety_error *err)
 {
-    qsort(all, count, sizeof *all, by_offset);
+    qsort(extents, count, sizeof *extents, compare_extents);
     int64_t end = data_start;
-    for (size_t i = 0; i < count && all[i].bytes.begin <= end; end = range_end(all[i++].bytes)) {
-        if (all[i].bytes.begin < end)
+    for (size_t i = 0; i < count && extents[i].bytes.begin <= end;
+         end = range_end(extents[i++].bytes)) {
+        if (extents[i].bytes.begin < end)
             return REFUSE(err, "%s is damaged: the bytes of %s overlap those of %s" COPY_AGAIN,
-                          file->path, all[i].name, all[i - 1].name);
+                          file->path, extents[i].name, extents[i - 1].name);
     }
     if (end == file->size) return MOIETY_OK;
     return REFUSE(err, "%s is damaged or too long: byte %lld belongs to no tensor" COPY_AGAIN,
@@ -167,7 +169,7 @@ moiety_status safetensors_visit(const input_file *file, tensor_visitor visit, vo
     int64_t data_start = 0;
     moiety_status status = read_header(&header, &data_start, file, err);
     json_remove(header, "__metadata__");
-    extent_in_file *extents = status ? NULL : calloc(json_key_count(header) + 1, sizeof *extents);
+    tensor_extent *extents = status ? NULL : calloc(json_key_count(header) + 1, sizeof *extents);
     if (!status && !extents) status = FAIL_MEMORY(err);
     size_t count = 0;
     const char *name;
@@ -176,9 +178,9 @@ moiety_status safetensors_visit(const input_file *file, tensor_visitor visit, vo
         stored_tensor found = {.name = name};
         status = check_entry(&found, entry, data_start, file, err);
         if (!status) status = visit(user, &found, err);
-        extents[count++] = (extent_in_file){{found.offset, found.bytes}, name};
+        extents[count++] = (tensor_extent){{found.offset, found.bytes}, name};
     }
-    if (!status) status = check_filled(extents, count, data_start, file, err);
+    if (!status) status = check_coverage(extents, count, data_start, file, err);
     free(extents);
     json_object_put(header);
     return status;
@@ -190,19 +192,19 @@ stored_tensor stored_as(const char *name, dtype type, shape s)
                            .bytes = (int64_t)shape_elements(s) * (int64_t)dtype_size(type)};
 }
 
-moiety_status safetensors_add(safetensors_header *header, const stored_tensor *next,
+moiety_status safetensors_add(safetensors_header *header, const stored_tensor *added,
                               moiety_error *err)
 {
     if (!header->entries)
         header->entries =
             JSON_OBJECT({"__metadata__", JSON_OBJECT({"format", json_object_new_string("pt")})});
     const int64_t begin = header->data_bytes;
-    header->data_bytes += next->bytes;
+    header->data_bytes += added->bytes;
     json_object *entry = JSON_OBJECT(
-        {"dtype", json_object_new_string(next->type_name)}, {"shape", shape_to_json(next->shape)},
+        {"dtype", json_object_new_string(added->type_name)}, {"shape", shape_to_json(added->shape)},
         {"data_offsets",
          JSON_ARRAY(json_object_new_int64(begin), json_object_new_int64(header->data_bytes))});
-    if (json_object_object_add(header->entries, next->name, entry) == 0) return MOIETY_OK;
+    if (json_object_object_add(header->entries, added->name, entry) == 0) return MOIETY_OK;
     json_object_put(entry);
     return FAIL_MEMORY(err);
 }

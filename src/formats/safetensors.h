@@ -1,4 +1,5 @@
-/* The safetensors format: eight bytes of length, a JSON header, and the tensors' bytes. */
+/* Validates and writes the header of a safetensors file. A file holds the header's length in eight
+ * bytes, the header as JSON, and the tensors' data. */
 #pragma once
 
 #include "base/file.h"
@@ -16,35 +17,38 @@ typedef struct {
 bool shape_equal(shape a, shape b);
 double shape_elements(shape s);
 json_object *shape_to_json(shape s);
-json_excerpt shape_text(shape s); /* "[64, 32]" */
+json_excerpt shape_text(shape s); /* It formats a shape as "[64, 32]". */
 
+/* A tensor's entry in a header. */
 typedef struct {
     const char *name, *type_name;
     dtype type;
     shape shape;
-    int64_t offset; /* of its first byte in the file */
+    int64_t offset; /* the position of the tensor's data in the file */
     int64_t bytes;
 } stored_tensor;
 
-/* One that has no place in a file yet. */
+/* Describes a tensor that is to be written, and so has no offset yet. */
 stored_tensor stored_as(const char *name, dtype type, shape s);
 
-/* Checks the header against the file, and calls `visit` on each tensor until a call fails. The
- * tensors must fill the rest of the file, each with bytes of its own. The names last only for the
- * call. */
+/* The strings in `found` are valid only during the call. */
 typedef moiety_status (*tensor_visitor)(void *user, const stored_tensor *found, moiety_error *err);
+
+/* Checks the header against the file, and calls `visit` on each tensor until a call fails. The
+ * tensors must cover the rest of the file without overlapping. */
 moiety_status safetensors_visit(const input_file *file, tensor_visitor visit, void *user,
                                 moiety_error *err);
 
-/* Collects the header of a file whose tensors lie in the order they are added. */
+/* A header that is being built. The data must be written in the order of the added tensors. */
 typedef struct {
     json_object *entries;
     int64_t data_bytes;
 } safetensors_header;
 
-moiety_status safetensors_add(safetensors_header *header, const stored_tensor *next,
+moiety_status safetensors_add(safetensors_header *header, const stored_tensor *added,
                               moiety_error *err);
 
-/* All that goes before the tensors' bytes. Free `*bytes`, and json_object_put the entries. */
+/* Serializes the part of the file before the tensors' data. The caller frees `*bytes`, and releases
+ * `header->entries` with json_object_put. */
 moiety_status safetensors_encode(const safetensors_header *header, char **bytes, size_t *size,
                                  moiety_error *err);

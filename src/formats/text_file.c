@@ -1,32 +1,33 @@
-/* Reading a text or JSON Lines file: telling its kind by its name, and normalizing its line ends.
- */
+/* Reads a text or JSON Lines file, whose name gives its format, and normalizes its line ends. */
 #include "formats/text_file.h"
 
 #include "base/folder.h"
 #include "base/integer.h"
 #include "formats/npy.h"
 
-enum { PIECE = 64 << 10 };
+enum { CHUNK_BYTES = 64 << 10 };
 
-/* Extensions of binary formats, which would otherwise be tokenized as text. */
+/* Files with these extensions are binary, and would otherwise be tokenized as text. */
 static const char *const binary_extensions[] = {
     ".bz2", ".xz", ".zip", ".tar", ".tgz", ".parquet", ".arrow", ".npz", ".safetensors", ".pt"};
 
-static moiety_status refuse_ids(const char *path, moiety_error *err)
+static moiety_status refuse_token_ids(const char *path, moiety_error *err)
 {
-    return REFUSE(err, "%s holds token ids rather than text; train on it as it is, uncompressed",
+    return REFUSE(err,
+                  "%s holds token ids rather than text; decompress it if needed, and name it "
+                  "directly in data.train",
                   path);
 }
 
-static bool is_json_lines(const char *name)
+static bool has_json_lines_suffix(const char *name)
 {
     return text_ends_with(name, ".jsonl") || text_ends_with(name, ".ndjson");
 }
 
 bool holds_records(const char *path)
 {
-    const file_path name = unpacked_name(path);
-    return is_json_lines(name.text) || text_ends_with(name.text, ".json");
+    const file_path name = without_compression_suffix(path);
+    return has_json_lines_suffix(name.text) || text_ends_with(name.text, ".json");
 }
 
 moiety_status data_paths_expand(const char *pattern, text_list *paths, moiety_error *err)
@@ -36,7 +37,8 @@ moiety_status data_paths_expand(const char *pattern, text_list *paths, moiety_er
     text_list names = {0};
     moiety_status status = folder_list(pattern, &names, err);
     for (size_t i = 0; !status && i < names.count; i++) {
-        if (names.items[i][0] != '.' && is_json_lines(unpacked_name(names.items[i]).text))
+        if (names.items[i][0] != '.' &&
+            has_json_lines_suffix(without_compression_suffix(names.items[i]).text))
             status = text_list_add(paths, err, "%s",
                                    path_join(path_trimmed(pattern).text, names.items[i]).text);
     }
@@ -50,9 +52,9 @@ moiety_status data_paths_expand(const char *pattern, text_list *paths, moiety_er
 moiety_status text_file_open(text_file *f, const char *path, bool raw, moiety_error *err)
 {
     *f = (text_file){0};
-    moiety_status status = unpacker_open(&f->source, path, err);
+    moiety_status status = decompressor_open(&f->source, path, err);
     if (status) return status;
-    const file_path name = unpacked_name(path);
+    const file_path name = without_compression_suffix(path);
     for (size_t i = 0; i < COUNT_OF(binary_extensions); i++) {
         if (text_ends_with(name.text, binary_extensions[i]))
             return REFUSE(
@@ -62,10 +64,10 @@ moiety_status text_file_open(text_file *f, const char *path, bool raw, moiety_er
                 path, binary_extensions[i]);
     }
     if (text_ends_with(name.text, ".npy") || text_ends_with(name.text, ".bin"))
-        return refuse_ids(path, err);
+        return refuse_token_ids(path, err);
     f->records = holds_records(path);
     f->raw = raw && !f->records;
-    f->transcoder.place = f->source.file.path;
+    f->transcoder.name = f->source.file.path;
     return MOIETY_OK;
 }
 
@@ -73,17 +75,17 @@ static moiety_status read_bytes(text_file *f, byte_buffer *out, moiety_error *er
 {
     const bool first = f->source.offset == 0;
     const size_t start = out->size;
-    const moiety_status status = unpacker_read(&f->source, PIECE, out, err);
+    const moiety_status status = decompressor_read(&f->source, CHUNK_BYTES, out, err);
     if (!status && first && out->size - start >= NPY_MAGIC_SIZE &&
         memcmp(out->bytes + start, NPY_MAGIC, NPY_MAGIC_SIZE) == 0)
-        return refuse_ids(f->source.file.path, err);
+        return refuse_token_ids(f->source.file.path, err);
     return status;
 }
 
-/* Moves the decoded text to `out`, with LF for each CRLF. A CR at the end stays behind until the
- * next piece shows what follows it. No JSON string holds a CR, so in JSON Lines a lone CR ends a
+/* Moves the decoded text to `out`, replacing each CRLF by LF. A final CR is held back until the
+ * next chunk shows what follows it. No JSON string holds a CR, so in JSON Lines a lone CR ends a
  * line too. */
-static void move_with_lf(text_file *f, byte_buffer *out)
+static void normalize_line_ends(text_file *f, byte_buffer *out)
 {
     const char *at = f->decoded.bytes, *end = at + f->decoded.size;
     if (!f->source.ended && at < end && end[-1] == '\r') end--;
@@ -100,11 +102,11 @@ static moiety_status read_decoded(text_file *f, byte_buffer *out, moiety_error *
     size_t used = 0;
     moiety_status status = read_bytes(f, &f->undecoded, err);
     if (!status)
-        status = transcode_piece(&f->transcoder, f->undecoded.bytes, f->undecoded.size,
+        status = transcode_chunk(&f->transcoder, f->undecoded.bytes, f->undecoded.size,
                                  f->source.ended, &f->decoded, &used, err);
     if (status) return status;
     buffer_drop(&f->undecoded, used);
-    move_with_lf(f, out);
+    normalize_line_ends(f, out);
     return buffer_status(out, err);
 }
 
@@ -117,7 +119,7 @@ moiety_status text_file_read(text_file *f, byte_buffer *out, moiety_error *err)
 
 void text_file_close(text_file *f)
 {
-    unpacker_close(&f->source);
+    decompressor_close(&f->source);
     buffer_free(&f->undecoded);
     buffer_free(&f->decoded);
     *f = (text_file){0};

@@ -1,31 +1,31 @@
-/* Reading a text or JSON Lines file in pieces, decompressed and decoded. */
+/* Reads a text or JSON Lines file in chunks, which it decompresses and decodes. */
 #pragma once
 
 #include "base/text.h"
+#include "formats/decompress.h"
 #include "formats/encoding.h"
-#include "formats/unpack.h"
 
 /* A zeroed struct is a closed file. */
 typedef struct {
-    unpacker source;
+    decompressor source;
     bool records; /* The file is JSON Lines. */
     bool raw;     /* Its bytes are returned without decoding. */
-    bool ended;
+    bool ended;   /* The last chunk has been returned. */
     transcoder transcoder;
     byte_buffer undecoded, decoded;
 } text_file;
 
-/* Whether the file's name says that it is JSON Lines. */
+/* Returns whether the file's name says that it is JSON Lines. */
 bool holds_records(const char *path);
 
-/* Adds the files that a path or a glob names. A folder stands for the JSON Lines files in it. */
+/* Appends the files that a path or a glob matches. A folder expands to its JSON Lines files. */
 moiety_status data_paths_expand(const char *pattern, text_list *paths, moiety_error *err);
 
-/* Refuses binary formats. `raw` applies only to plain text: JSON Lines is always decoded. Close the
- * file even after a failure. */
+/* Opens a file, unless its name is that of a binary format. `raw` applies only to plain text: JSON
+ * Lines is always decoded. Close the file even after a failure. */
 moiety_status text_file_open(text_file *f, const char *path, bool raw, moiety_error *err);
 
-/* Appends the next piece to `out`. Unless the file is `raw`, a piece is whole UTF-8 characters,
- * without the byte order mark and with LF for each CRLF. */
+/* Appends the next chunk to `out`. Unless the file is `raw`, a chunk consists of complete UTF-8
+ * characters, without the byte order mark, and with each CRLF replaced by LF. */
 moiety_status text_file_read(text_file *f, byte_buffer *out, moiety_error *err);
 void text_file_close(text_file *f);

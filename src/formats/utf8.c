@@ -1,4 +1,4 @@
-/* UTF-8, through utf8proc. */
+/* Encodes and validates UTF-8 with utf8proc. */
 #include "formats/utf8.h"
 
 #include <utf8proc.h>
@@ -27,11 +27,11 @@ size_t utf8_valid_size(const char *text, size_t size)
 {
     size_t at = 0;
     while (at < size) {
-        uint64_t eight = ~(uint64_t)0;
-        if (size - at >= sizeof eight) memcpy(&eight, text + at, sizeof eight);
-        const size_t step = !(eight & 0x8080808080808080) ? sizeof eight
-                            : !(text[at] & 0x80)          ? 1
-                                                          : character_size(text + at, size - at);
+        uint64_t word = ~(uint64_t)0;
+        if (size - at >= sizeof word) memcpy(&word, text + at, sizeof word);
+        const size_t step = !(word & 0x8080808080808080) ? sizeof word
+                            : !(text[at] & 0x80)         ? 1
+                                                         : character_size(text + at, size - at);
         if (step == 0) break;
         at += step;
     }
@@ -40,12 +40,12 @@ size_t utf8_valid_size(const char *text, size_t size)
 
 /* Returns how many invalid bytes one U+FFFD replaces: the longest prefix that continuation bytes
  * could complete to a character, or else one byte. */
-static size_t broken_size(const char *bytes, size_t size)
+static size_t invalid_sequence_size(const char *bytes, size_t size)
 {
     for (size_t length = size < 3 ? size : 3; length > 1; length--) {
-        char finished[4] = {0, 0, '\x80', '\x80'};
-        memcpy(finished, bytes, length);
-        if (character_size(finished, sizeof finished) > length) return length;
+        char completed[4] = {0, 0, '\x80', '\x80'};
+        memcpy(completed, bytes, length);
+        if (character_size(completed, sizeof completed) > length) return length;
     }
     return 1;
 }
@@ -58,6 +58,6 @@ void utf8_add_lossy(byte_buffer *out, const char *bytes, size_t size)
         at += valid;
         if (at == size) break;
         buffer_add(out, REPLACEMENT_CHARACTER, 3);
-        at += broken_size(bytes + at, size - at);
+        at += invalid_sequence_size(bytes + at, size - at);
     }
 }

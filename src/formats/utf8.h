@@ -1,4 +1,4 @@
-/* Iterating over, encoding and validating UTF-8. */
+/* Iterates over, encodes and validates UTF-8. */
 #pragma once
 
 #include "base/buffer.h"
@@ -6,6 +6,7 @@
 #define REPLACEMENT_CHARACTER "\xef\xbf\xbd"
 #define BYTE_ORDER_MARK "\xef\xbb\xbf"
 
+/* Returns whether a byte is a continuation byte, which cannot start a character. */
 static inline bool utf8_continues(char byte)
 {
     return (byte & 0xc0) == 0x80;
@@ -31,6 +32,7 @@ static inline int32_t utf8_previous(const char **at)
     return utf8_next(&start);
 }
 
+/* utf8_at and utf8_before return the code point that starts or ends at `at`. */
 static inline int32_t utf8_at(const char *at)
 {
     return utf8_next(&at);
@@ -41,7 +43,7 @@ static inline int32_t utf8_before(const char *at)
     return utf8_previous(&at);
 }
 
-/* Writes up to four bytes, and returns how many. */
+/* Encodes a code point in up to four bytes, and returns how many it wrote. */
 size_t utf8_encode(int32_t code, char *bytes);
 void utf8_add(byte_buffer *out, int32_t code);
 
@@ -56,7 +58,7 @@ static inline bool is_surrogate(int32_t unit)
     return unit >= 0xd800 && unit < 0xe000;
 }
 
-/* The character that two UTF-16 surrogates stand for, or -1 if they are no pair. */
+/* Returns the code point that two UTF-16 surrogates encode, or -1 if they are not a valid pair. */
 static inline int32_t surrogates_join(int32_t high, int32_t low)
 {
     if (high >> 10 != 0x36 || low >> 10 != 0x37) return -1;

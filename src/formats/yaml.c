@@ -1,4 +1,4 @@
-/* YAML documents, through libyaml, and what their plain scalars mean. */
+/* Loads YAML with libyaml, interprets its scalars, and converts it to JSON values. */
 #include "formats/yaml.h"
 
 #include "base/file.h"
@@ -43,10 +43,10 @@ static moiety_status parse_utf8(yaml_document_t *document, const char *text, siz
         status = parse_failure(&parser, text, size, name, err);
         yaml_document_delete(document);
     } else {
-        const yaml_node_t *more = yaml_document_get_root_node(&next);
-        if (more && !yaml_is_null(more)) {
+        const yaml_node_t *second_root = yaml_document_get_root_node(&next);
+        if (second_root && !yaml_is_null(second_root)) {
             status = REFUSE(err, "%s:%zu: a second document starts here; remove the --- before it",
-                            name, yaml_line(more));
+                            name, yaml_line(second_root));
             yaml_document_delete(document);
         }
         yaml_document_delete(&next);
@@ -58,15 +58,16 @@ static moiety_status parse_utf8(yaml_document_t *document, const char *text, siz
 static moiety_status load(yaml_document_t *document, const char *text, size_t size,
                           const char *name, moiety_error *err)
 {
-    byte_buffer clean = {0};
-    moiety_status status = transcode_all(&clean, text, size, name, err);
-    if (!status) status = yaml_check_text(clean.bytes, clean.size, name, err);
-    if (!status) status = parse_utf8(document, clean.bytes, clean.size, name, err);
-    buffer_free(&clean);
+    byte_buffer utf8 = {0};
+    moiety_status status = transcode_all(&utf8, text, size, name, err);
+    if (!status) status = yaml_check_text(utf8.bytes, utf8.size, name, err);
+    if (!status) status = parse_utf8(document, utf8.bytes, utf8.size, name, err);
+    buffer_free(&utf8);
     return status;
 }
 
-static moiety_status keep_if_bounded(yaml_document_t *document, const char *name, moiety_error *err)
+static moiety_status check_aliases_or_delete(yaml_document_t *document, const char *name,
+                                             moiety_error *err)
 {
     const moiety_status status = yaml_check_aliases(document, name, err);
     if (status) yaml_document_delete(document);
@@ -77,14 +78,14 @@ moiety_status yaml_parse(yaml_document_t *document, const char *text, size_t siz
                          moiety_error *err)
 {
     const moiety_status status = load(document, text, size, name, err);
-    return status ? status : keep_if_bounded(document, name, err);
+    return status ? status : check_aliases_or_delete(document, name, err);
 }
 
 moiety_status yaml_parse_typed(yaml_document_t *document, const char *text, const char *name,
                                moiety_error *err)
 {
     const moiety_status status = load(document, text, strlen(text), name, err);
-    if (!status) return keep_if_bounded(document, name, err);
+    if (!status) return check_aliases_or_delete(document, name, err);
     if (status != MOIETY_BAD_INPUT || *text == '[' || *text == '{') return status;
     if (utf8_valid_size(text, strlen(text)) < strlen(text)) return status;
     if (!yaml_document_initialize(document, NULL, NULL, NULL, 1, 1)) return FAIL_MEMORY(err);
@@ -93,7 +94,7 @@ moiety_status yaml_parse_typed(yaml_document_t *document, const char *text, cons
         yaml_document_delete(document);
         return FAIL_MEMORY(err);
     }
-    return keep_if_bounded(document, name, err);
+    return check_aliases_or_delete(document, name, err);
 }
 
 const char *yaml_text(const yaml_node_t *node)
@@ -123,13 +124,15 @@ bool yaml_to_bool(const yaml_node_t *node, bool *value)
     return *value || is_one_of(node, "false", "no", "off");
 }
 
-enum { LONGEST_NUMBER = 80 };
+enum { MAX_NUMBER_CHARS = 80 };
 
-/* Copies a scalar that has only the characters of `allowed`, less underscores after a digit. */
-static bool number_text(const yaml_node_t *node, const char *allowed, char out[LONGEST_NUMBER])
+/* Copies a scalar without the underscores that follow its digits. Returns false if it has any other
+ * character that is not in `allowed`. */
+static bool copy_number_text(const yaml_node_t *node, const char *allowed,
+                             char out[MAX_NUMBER_CHARS])
 {
     const char *text = yaml_text(node);
-    if (!text || strlen(text) >= LONGEST_NUMBER) return false;
+    if (!text || strlen(text) >= MAX_NUMBER_CHARS) return false;
     size_t length = 0;
     for (; *text; text++) {
         if (*text == '_' && length && out[length - 1] >= '0' && out[length - 1] <= '9') continue;
@@ -142,19 +145,19 @@ static bool number_text(const yaml_node_t *node, const char *allowed, char out[L
 
 bool yaml_to_number(const yaml_node_t *node, double *value)
 {
-    char text[LONGEST_NUMBER], *end;
-    if (!number_text(node, "0123456789+-.eE", text)) return false;
-    locale_t plain = newlocale(LC_NUMERIC_MASK, "C", (locale_t)0);
-    if (!plain) return false;
-    *value = strtod_l(text, &end, plain);
-    freelocale(plain);
+    char text[MAX_NUMBER_CHARS], *end;
+    if (!copy_number_text(node, "0123456789+-.eE", text)) return false;
+    locale_t c_locale = newlocale(LC_NUMERIC_MASK, "C", (locale_t)0);
+    if (!c_locale) return false;
+    *value = strtod_l(text, &end, c_locale);
+    freelocale(c_locale);
     return !*end && isfinite(*value);
 }
 
-static bool to_digits(const yaml_node_t *node, int64_t *value)
+static bool parse_decimal_integer(const yaml_node_t *node, int64_t *value)
 {
-    char text[LONGEST_NUMBER], *end;
-    if (!number_text(node, "0123456789+-", text)) return false;
+    char text[MAX_NUMBER_CHARS], *end;
+    if (!copy_number_text(node, "0123456789+-", text)) return false;
     errno = 0;
     *value = strtoll(text, &end, 10);
     return !*end && errno == 0;
@@ -162,7 +165,7 @@ static bool to_digits(const yaml_node_t *node, int64_t *value)
 
 bool yaml_to_integer(const yaml_node_t *node, int64_t *value)
 {
-    if (to_digits(node, value)) return true;
+    if (parse_decimal_integer(node, value)) return true;
     double number;
     if (!yaml_to_number(node, &number) || number != floor(number) || fabs(number) > 0x1p53)
         return false;
@@ -172,12 +175,13 @@ bool yaml_to_integer(const yaml_node_t *node, int64_t *value)
 
 static json_object *scalar_to_json(const yaml_node_t *node)
 {
-    bool truth;
-    int64_t whole;
+    bool boolean;
+    int64_t integer;
     double number;
     if (yaml_is_null(node)) return NULL;
-    if (is_plain(node) && yaml_to_bool(node, &truth)) return json_object_new_boolean(truth);
-    if (is_plain(node) && to_digits(node, &whole)) return json_object_new_int64(whole);
+    if (is_plain(node) && yaml_to_bool(node, &boolean)) return json_object_new_boolean(boolean);
+    if (is_plain(node) && parse_decimal_integer(node, &integer))
+        return json_object_new_int64(integer);
     if (is_plain(node) && yaml_to_number(node, &number)) return json_object_new_double(number);
     return json_object_new_string(yaml_text(node));
 }
@@ -195,8 +199,9 @@ static moiety_status convert_items(json_object *list, yaml_document_t *document,
     return status;
 }
 
-/* What `<<: *anchor` brings gives way to the mapping's own keys, and to earlier anchors'. */
-static moiety_status merge_anchors(json_object *object, moiety_error *err)
+/* Applies the merge key `<<: *anchor`. The mapping's own keys take precedence over merged keys, and
+ * earlier anchors over later ones. */
+static moiety_status apply_merge_key(json_object *object, moiety_error *err)
 {
     json_object *merged = json_object_get(json_object_object_get(object, "<<"));
     if (!json_remove(object, "<<")) return MOIETY_OK;
@@ -221,13 +226,13 @@ static moiety_status convert_pairs(json_object *object, yaml_document_t *documen
     const yaml_node_pair_t *pair = node->data.mapping.pairs.start;
     for (; !status && pair < node->data.mapping.pairs.top; pair++) {
         const char *key = yaml_text(yaml_document_get_node(document, pair->key));
-        if (!key) return REFUSE(err, "a key is a list or a mapping; use a word");
+        if (!key) return REFUSE(err, "a key is a list or a mapping; use a string");
         if (json_has(object, key)) return REFUSE(err, "%.200s is given twice; keep one", key);
         json_object *value;
         status = yaml_to_json(&value, document, yaml_document_get_node(document, pair->value), err);
         if (!status) json_object_object_add(object, key, value);
     }
-    return status ? status : merge_anchors(object, err);
+    return status ? status : apply_merge_key(object, err);
 }
 
 moiety_status yaml_to_json(json_object **out, yaml_document_t *document, const yaml_node_t *node,

@@ -1,4 +1,4 @@
-/* The limits on a YAML document. */
+/* Enforces the limits on the size and depth of a YAML document. */
 #include "formats/yaml_limits.h"
 
 enum { MAX_DEPTH = 32, MAX_VALUES = 250000, MAX_ANCHORS = 1000 };
@@ -8,9 +8,9 @@ typedef struct {
     moiety_error *err;
     int depth, values, anchors;
     size_t bytes;
-} census;
+} document_counts;
 
-static moiety_status check_counts(const census *c, size_t line, const char *fix)
+static moiety_status check_counts(const document_counts *c, size_t line, const char *fix)
 {
     if (c->depth > MAX_DEPTH)
         return REFUSE(c->err, "%s:%zu: the value nests deeper than the limit of %d levels; %s",
@@ -24,12 +24,12 @@ static moiety_status check_counts(const census *c, size_t line, const char *fix)
     return MOIETY_OK;
 }
 
-static moiety_status count_token(census *c, const yaml_token_t *token)
+static moiety_status count_token(document_counts *c, const yaml_token_t *token)
 {
     const size_t line = token->start_mark.line + 1;
     switch (token->type) {
     case YAML_TAG_DIRECTIVE_TOKEN:
-        return REFUSE(c->err, "%s:%zu: %%TAG has no use here; remove that line", c->name, line);
+        return REFUSE(c->err, "%s:%zu: %%TAG is not supported; remove that line", c->name, line);
     case YAML_ANCHOR_TOKEN:
         if (++c->anchors <= MAX_ANCHORS) return MOIETY_OK;
         return REFUSE(c->err, "%s:%zu: there are more anchors than the limit of %d; use fewer",
@@ -45,7 +45,7 @@ static moiety_status count_token(census *c, const yaml_token_t *token)
     case YAML_BLOCK_END_TOKEN:
     case YAML_FLOW_SEQUENCE_END_TOKEN:
     case YAML_FLOW_MAPPING_END_TOKEN: c->depth -= c->depth > 0; break;
-    /* Every value follows one of these, even an empty one. */
+    /* Every value, even an empty one, follows one of these tokens. */
     case YAML_BLOCK_ENTRY_TOKEN:
     case YAML_FLOW_ENTRY_TOKEN:
     case YAML_KEY_TOKEN: c->values++; break;
@@ -59,7 +59,7 @@ moiety_status yaml_check_text(const char *text, size_t size, const char *name, m
     yaml_parser_t scanner;
     if (!yaml_parser_initialize(&scanner)) return FAIL_MEMORY(err);
     yaml_parser_set_input_string(&scanner, (const unsigned char *)text, size);
-    census c = {name, err};
+    document_counts c = {name, err};
     moiety_status status = MOIETY_OK;
     yaml_token_t token;
     while (!status && !scanner.stream_end_produced && yaml_parser_scan(&scanner, &token)) {
@@ -71,7 +71,7 @@ moiety_status yaml_check_text(const char *text, size_t size, const char *name, m
     return status;
 }
 
-static moiety_status count_node(census *c, yaml_document_t *document, int index)
+static moiety_status count_node(document_counts *c, yaml_document_t *document, int index)
 {
     const yaml_node_t *node = yaml_document_get_node(document, index);
     if (!node) return MOIETY_OK;
@@ -98,5 +98,5 @@ static moiety_status count_node(census *c, yaml_document_t *document, int index)
 moiety_status yaml_check_aliases(yaml_document_t *document, const char *name, moiety_error *err)
 {
     enum { ROOT = 1 };
-    return count_node(&(census){name, err}, document, ROOT);
+    return count_node(&(document_counts){name, err}, document, ROOT);
 }

@@ -1,4 +1,4 @@
-/* One line of metrics.jsonl, read for plotting. */
+/* Parses one line of metrics.jsonl into the values that the report plots. */
 #include "log/entry.h"
 
 #include "base/integer.h"
@@ -7,8 +7,8 @@
 #include <math.h>
 #include <stdlib.h>
 
-/* Far past any run's. They keep sums of loads from overflowing. */
-enum { MAX_STEPS = INT32_MAX, MAX_CHOICES = INT32_MAX };
+/* No run comes near these limits. They keep the sums of expert loads from overflowing. */
+enum { MAX_STEPS = INT32_MAX, MAX_LOAD = INT32_MAX };
 
 const char *curve_name(curve c)
 {
@@ -27,23 +27,23 @@ const char *curve_name(curve c)
         [CURVE_TOKENS_PER_S] = "tokens_per_s",
         [CURVE_DROPPED] = "dropped",
         [CURVE_SKIPPED] = "skipped",
-        [CURVE_CHOICES] = "choices",
-        [CURVE_BUSIEST] = "busiest",
+        [CURVE_ROUTED_TOKENS] = "routed_tokens",
+        [CURVE_MAX_LOAD] = "max_load",
         [CURVE_DEAD] = "dead",
     };
     return names[c];
 }
 
-/* Steps over spaces and then `mark`, if that comes next. */
-static bool skip_mark(text_span *text, char mark)
+/* Skips spaces, and then consumes the character `expected`. Returns false if another comes next. */
+static bool consume(text_span *text, char expected)
 {
     while (text->size && *text->bytes == ' ') *text = (text_span){text->bytes + 1, text->size - 1};
-    if (!text->size || *text->bytes != mark) return false;
+    if (!text->size || *text->bytes != expected) return false;
     *text = (text_span){text->bytes + 1, text->size - 1};
     return true;
 }
 
-/* The text ends with a bracket, at which strtoll stops. */
+/* `text` needs no terminating NUL: it ends with a bracket, at which strtoll stops. */
 static bool read_count(text_span *text, int64_t *count)
 {
     if (!text->size) return false;
@@ -51,37 +51,38 @@ static bool read_count(text_span *text, int64_t *count)
     *count = strtoll(text->bytes, &end, 10);
     const size_t size = (size_t)(end - text->bytes);
     *text = (text_span){end, text->size - size};
-    return size && *count <= MAX_CHOICES;
+    return size && *count <= MAX_LOAD;
 }
 
-static bool read_layer(log_entry *entry, text_span *s)
+static bool read_layer(log_entry *entry, text_span *text)
 {
-    if (!skip_mark(s, '[')) return false;
-    int64_t experts = 0, total = 0, most = 0;
+    if (!consume(text, '[')) return false;
+    int64_t experts = 0, total = 0, max_load = 0;
     do {
         int64_t count;
-        if (!read_count(s, &count)) return false;
+        if (!read_count(text, &count)) return false;
         buffer_add(&entry->loads, &count, sizeof count);
         experts++;
         total += count;
-        most = max_i64(most, count);
-    } while (skip_mark(s, ','));
+        max_load = max_i64(max_load, count);
+    } while (consume(text, ','));
     if (entry->layers++ && experts != entry->experts) return false;
     entry->experts = experts;
-    double *choices = &entry->values[CURVE_CHOICES], *busiest = &entry->values[CURVE_BUSIEST];
-    *choices = fmax(*choices, 0) + (double)total;
-    if (total) *busiest = fmax(*busiest, (double)(most * experts) / (double)total);
-    return total <= MAX_CHOICES && skip_mark(s, ']');
+    double *routed = &entry->values[CURVE_ROUTED_TOKENS],
+           *max_ratio = &entry->values[CURVE_MAX_LOAD];
+    *routed = fmax(*routed, 0) + (double)total;
+    if (total) *max_ratio = fmax(*max_ratio, (double)(max_load * experts) / (double)total);
+    return total <= MAX_LOAD && consume(text, ']');
 }
 
-static bool read_loads(log_entry *entry, text_span *s)
+static bool read_loads(log_entry *entry, text_span *text)
 {
-    if (!skip_mark(s, '[')) return false;
-    if (skip_mark(s, ']')) return s->size == 0;
+    if (!consume(text, '[')) return false;
+    if (consume(text, ']')) return text->size == 0;
     do {
-        if (!read_layer(entry, s)) return false;
-    } while (skip_mark(s, ','));
-    return skip_mark(s, ']') && s->size == 0;
+        if (!read_layer(entry, text)) return false;
+    } while (consume(text, ','));
+    return consume(text, ']') && text->size == 0;
 }
 
 bool entry_read(log_entry *entry, text_span line)
@@ -93,7 +94,8 @@ bool entry_read(log_entry *entry, text_span line)
     if (!(step >= 0 && step <= MAX_STEPS)) return false;
     entry->step = (int64_t)step;
     for (curve c = 0; c < CURVE_COUNT; c++)
-        entry->values[c] = c < CURVE_CHOICES ? metrics_value(entry->fields, curve_name(c)) : NAN;
+        entry->values[c] =
+            c < CURVE_ROUTED_TOKENS ? metrics_value(entry->fields, curve_name(c)) : NAN;
     entry->layers = entry->experts = 0;
     entry->loads.size = 0;
     /* An array that metrics_parse has left in place holds something other than counts. */
@@ -107,7 +109,7 @@ void entry_free(log_entry *entry)
     json_object_put(entry->fields);
 }
 
-void entry_number_layers(const log_entry *entry, int64_t *numbers)
+void entry_layer_numbers(const log_entry *entry, int64_t *numbers)
 {
     const json_object *listed = json_object_object_get(entry->fields, LAYERS_FIELD);
     bool valid = json_item_count(listed) == (size_t)entry->layers;

@@ -1,10 +1,11 @@
-/* One line of metrics.jsonl, read for plotting. */
+/* Parses one line of metrics.jsonl into the values that the report plots. */
 #pragma once
 
 #include "base/buffer.h"
 #include "formats/json.h"
 
-/* Fields of the log, and from CURVE_CHOICES on, what follows from its loads. */
+/* The curves before CURVE_ROUTED_TOKENS are fields of the log. The others are computed from the
+ * expert loads. */
 typedef enum {
     CURVE_LOSS,
     CURVE_VALID_LOSS,
@@ -20,29 +21,30 @@ typedef enum {
     CURVE_TOKENS_PER_S,
     CURVE_DROPPED,
     CURVE_SKIPPED,
-    CURVE_CHOICES, /* over all layers */
-    CURVE_BUSIEST, /* the load of any layer's busiest expert, in even shares */
-    CURVE_DEAD,
+    CURVE_ROUTED_TOKENS, /* the sum of the expert loads of all layers */
+    CURVE_MAX_LOAD,      /* the highest load of an expert, relative to a uniform load */
+    CURVE_DEAD,          /* the number of dead experts */
     CURVE_COUNT,
 } curve;
 
 const char *curve_name(curve c);
 
-/* All zero is a new one, which can take one line after another. Free it with entry_free. */
+/* A parsed line. Start from a zeroed struct, reuse it for each line, and then call entry_free. */
 typedef struct {
     int64_t step;
-    double values[CURVE_COUNT]; /* NaN where there is none */
-    int64_t layers, experts;    /* 0 if the line has no loads */
+    double values[CURVE_COUNT]; /* A missing value is NaN. */
+    int64_t layers, experts;    /* Both are 0 if the line has no expert loads. */
     byte_buffer loads;          /* int64_t [layers][experts] */
     json_object *fields;        /* the parsed line, without its loads */
 } log_entry;
 
-/* False if the line is not a step's, or if `loads` has failed. CURVE_DEAD is left to the caller. */
+/* Returns false if the line is not a valid record of a step, or if memory ran out, which sets
+ * `loads.failed`. The caller computes CURVE_DEAD. */
 bool entry_read(log_entry *entry, text_span line);
 void entry_free(log_entry *entry);
 
-/* Writes the model's number for each of the loads' layers. */
-void entry_number_layers(const log_entry *entry, int64_t *numbers);
+/* Writes the model's layer index for each row of `loads`. */
+void entry_layer_numbers(const log_entry *entry, int64_t *numbers);
 
 static inline const int64_t *entry_loads(const log_entry *entry)
 {

@@ -1,7 +1,7 @@
-/* TensorBoard's event files.
+/* Writes and truncates TensorBoard event files.
  *
- * A record is its length (8 bytes), a checksum of that, an Event as a protocol buffer, and a
- * checksum of that. Every Event of ours begins with its time and its step. */
+ * A record is its length (8 bytes), a checksum of the length, an Event as a protocol buffer, and a
+ * checksum of the Event. Every Event that moiety writes begins with its time and its step. */
 #include "log/events.h"
 
 #include "base/buffer.h"
@@ -13,20 +13,25 @@
 #include <time.h>
 #include <unistd.h>
 
-/* The time stands between them, since readers take the files in the order of their names. */
+/* A file's name has the time between these, since TensorBoard reads files in the order of names. */
 #define PREFIX "events.out.tfevents."
 #define SUFFIX ".moiety"
 
-/* A field's key is its number times 8 plus its kind: 0 an integer, 1 a double, 2 bytes, 5 a float.
- */
+/* A protobuf field's key is its number times 8 plus its wire type, which is 0 for a varint, 1 for a
+ * double, 2 for bytes and 5 for a float. */
 enum { EVENT_TIME = 9, EVENT_STEP = 16, EVENT_VERSION = 26, EVENT_SUMMARY = 42 };
 enum { EVENT_SESSION_LOG = 58, LOG_STATUS = 8, STATUS_START = 1 };
-enum { SUMMARY_VALUE = 10, VALUE_TAG = 10, VALUE_NUMBER = 21 };
+enum { SUMMARY_VALUE = 10, VALUE_TAG = 10, VALUE_SIMPLE_VALUE = 21 };
 
-enum { HEADER = 12, FOOTER = 4, STEP_AT = HEADER + 10, LONGEST_INTEGER = 10 };
+enum {
+    HEADER_BYTES = 12,
+    FOOTER_BYTES = 4,
+    STEP_OFFSET = HEADER_BYTES + 10,
+    MAX_VARINT_BYTES = 10
+};
 
-/* CRC-32C, rotated and shifted as the format asks. */
-static uint32_t record_checksum(const char *bytes, size_t size)
+/* Returns the CRC-32C of the bytes, masked as the TFRecord format requires. */
+static uint32_t masked_crc32c(const char *bytes, size_t size)
 {
     uint32_t crc = UINT32_MAX;
     for (size_t i = 0; i < size; i++) {
@@ -36,8 +41,8 @@ static uint32_t record_checksum(const char *bytes, size_t size)
     return (~crc >> 15 | ~crc << 17) + 0xa282ead8U;
 }
 
-/* Seven bits to a byte, the lowest first. */
-static void add_integer(byte_buffer *b, uint64_t value)
+/* Appends a protobuf varint, which has seven bits in each byte, the lowest first. */
+static void add_varint(byte_buffer *b, uint64_t value)
 {
     for (; value >= 128; value >>= 7) buffer_add(b, &(uint8_t){(uint8_t)(value | 128)}, 1);
     buffer_add(b, &(uint8_t){(uint8_t)value}, 1);
@@ -45,8 +50,8 @@ static void add_integer(byte_buffer *b, uint64_t value)
 
 static void add_bytes(byte_buffer *b, unsigned key, const void *bytes, size_t size)
 {
-    add_integer(b, key);
-    add_integer(b, size);
+    add_varint(b, key);
+    add_varint(b, size);
     buffer_add(b, bytes, size);
 }
 
@@ -55,18 +60,18 @@ static void add_record(byte_buffer *b, int64_t step, unsigned key, const void *b
     struct timespec now;
     timespec_get(&now, TIME_UTC);
     const size_t start = b->size;
-    buffer_add(b, (char[HEADER]){0}, HEADER);
-    add_integer(b, EVENT_TIME);
+    buffer_add(b, (char[HEADER_BYTES]){0}, HEADER_BYTES);
+    add_varint(b, EVENT_TIME);
     buffer_add(b, &(double){(double)now.tv_sec + (double)now.tv_nsec / 1e9}, sizeof(double));
-    add_integer(b, EVENT_STEP);
-    add_integer(b, (uint64_t)step);
+    add_varint(b, EVENT_STEP);
+    add_varint(b, (uint64_t)step);
     add_bytes(b, key, bytes, size);
     if (b->failed) return;
     char *record = b->bytes + start;
-    const uint64_t length = b->size - start - HEADER;
+    const uint64_t length = b->size - start - HEADER_BYTES;
     memcpy(record, &length, sizeof length);
-    memcpy(record + sizeof length, &(uint32_t){record_checksum(record, sizeof length)}, FOOTER);
-    buffer_add(b, &(uint32_t){record_checksum(record + HEADER, length)}, FOOTER);
+    memcpy(record + sizeof length, &(uint32_t){masked_crc32c(record, sizeof length)}, FOOTER_BYTES);
+    buffer_add(b, &(uint32_t){masked_crc32c(record + HEADER_BYTES, length)}, FOOTER_BYTES);
 }
 
 static moiety_status write_records(output_file *events, byte_buffer *records, moiety_error *err)
@@ -102,10 +107,11 @@ moiety_status events_write(output_file *events, const json_object *line, moiety_
     JSON_FOREACH (line, name, value) {
         if (json_object_is_type(value, json_type_array) || strcmp(name, "step") == 0) continue;
         const float number = !value ? NAN : json_is_true(value) ? 1 : (float)json_as_double(value);
-        add_integer(&summary, SUMMARY_VALUE);
-        add_integer(&summary, 2 + strlen(name) + 1 + sizeof number); /* names are short */
+        add_varint(&summary, SUMMARY_VALUE);
+        /* A name is under 128 bytes, so its key and its length take two bytes. */
+        add_varint(&summary, 2 + strlen(name) + 1 + sizeof number);
         add_bytes(&summary, VALUE_TAG, name, strlen(name));
-        add_integer(&summary, VALUE_NUMBER);
+        add_varint(&summary, VALUE_SIMPLE_VALUE);
         buffer_add(&summary, &number, sizeof number);
     }
     record.failed = summary.failed;
@@ -115,52 +121,53 @@ moiety_status events_write(output_file *events, const json_object *line, moiety_
     return write_records(events, &record, err);
 }
 
-/* The size of the record that starts with these bytes, or 0 if it is torn or later than `step`. */
-static int64_t size_if_kept(const char *record, int64_t left, int64_t step)
+/* Returns the size of the record that starts at `record`, or 0 if it is incomplete, corrupt or
+ * later than `step`. */
+static int64_t size_if_kept(const char *record, int64_t remaining, int64_t step)
 {
-    uint64_t length, its_step = 0;
+    uint64_t length, event_step = 0;
     uint32_t checksum;
     memcpy(&length, record, sizeof length);
     memcpy(&checksum, record + sizeof length, sizeof checksum);
-    if (checksum != record_checksum(record, sizeof length)) return 0;
-    if (length > (uint64_t)max_i64(left - HEADER - FOOTER, 0)) return 0;
-    for (int i = 0; i < LONGEST_INTEGER; i++) {
-        its_step |= (uint64_t)(record[STEP_AT + i] & 127) << 7 * i;
-        if (!(record[STEP_AT + i] & 128)) break;
+    if (checksum != masked_crc32c(record, sizeof length)) return 0;
+    if (length > (uint64_t)max_i64(remaining - HEADER_BYTES - FOOTER_BYTES, 0)) return 0;
+    for (int i = 0; i < MAX_VARINT_BYTES; i++) {
+        event_step |= (uint64_t)(record[STEP_OFFSET + i] & 127) << 7 * i;
+        if (!(record[STEP_OFFSET + i] & 128)) break;
     }
-    return its_step > (uint64_t)step ? 0 : HEADER + (int64_t)length + FOOTER;
+    return event_step > (uint64_t)step ? 0 : HEADER_BYTES + (int64_t)length + FOOTER_BYTES;
 }
 
-/* A file that is left with only its version is removed, but not before the next start: a
- * TensorBoard that is reading it would never go on to the next. */
-static moiety_status cut_file(const char *path, int64_t step, moiety_error *err)
+/* Truncates a file after `step`. A file that has only its version record is removed, but not by the
+ * call that truncated it: a TensorBoard that is reading a removed file never opens the next. */
+static moiety_status truncate_file(const char *path, int64_t step, moiety_error *err)
 {
     input_file file;
     moiety_status status = input_open(&file, path, err);
     int64_t length = 0, records = 0;
     for (int64_t size = 1; !status && size && length < file.size; length += size) {
-        char start[STEP_AT + LONGEST_INTEGER] = {0};
-        const int64_t left = file.size - length;
-        status = input_read(&file, length, start, (size_t)min_i64(sizeof start, left), err);
-        size = size_if_kept(start, left, step);
+        char start[STEP_OFFSET + MAX_VARINT_BYTES] = {0};
+        const int64_t remaining = file.size - length;
+        status = input_read(&file, length, start, (size_t)min_i64(sizeof start, remaining), err);
+        size = size_if_kept(start, remaining, step);
         records += size > 0;
     }
     if (!status && length < file.size && truncate(path, length) != 0)
-        status = FAIL_IO(err, "cut back", path);
+        status = FAIL_IO(err, "truncate", path);
     if (!status && length == file.size && records <= 1 && unlink(path) != 0)
         status = FAIL_IO(err, "remove", path);
     input_close(&file);
     return status;
 }
 
-moiety_status events_cut_back(const char *folder, int64_t step, moiety_error *err)
+moiety_status events_truncate(const char *folder, int64_t step, moiety_error *err)
 {
     text_list names = {0};
     moiety_status status = folder_list(folder, &names, err);
     for (size_t i = 0; !status && i < names.count; i++) {
         const char *name = names.items[i];
         if (strncmp(name, PREFIX, strlen(PREFIX)) == 0 && text_ends_with(name, SUFFIX))
-            status = cut_file(path_join(folder, name).text, step, err);
+            status = truncate_file(path_join(folder, name).text, step, err);
     }
     text_list_clear(&names);
     return status;

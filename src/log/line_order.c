@@ -1,10 +1,11 @@
-/* The longest rising sequence among the steps of a log's lines. */
+/* Finds the longest increasing subsequence of the steps in a metrics log. */
 #include "log/line_order.h"
 
 #include <stdlib.h>
 
-/* Bad lines near the end can outnumber the good ones after them. They are marked if the last line
- * goes on from an earlier one, and they lie between the two, further ahead than the log is long. */
+/* Marks a run of bad lines near the end, which could outnumber the good lines after it, as in the
+ * steps 1 2 900 901 902 3. The lines after the run must continue from the line before it, and the
+ * run's steps must exceed the last step by more than the number of lines. */
 static void mark_jump_before_end(int32_t *steps, size_t count)
 {
     const int64_t last = steps[count - 1];
@@ -17,7 +18,7 @@ static void mark_jump_before_end(int32_t *steps, size_t count)
     for (size_t i = begin; i < end; i++) steps[i] = OUT_OF_ORDER;
 }
 
-/* A line that only repeats the step before it does not replace a line that is in sequence. */
+/* Marks a line that repeats the step of the line before it, if that earlier line is in sequence. */
 static void mark_repeats(int32_t *steps, size_t count)
 {
     for (size_t i = count - 1; i > 0; i--) {
@@ -26,13 +27,13 @@ static void mark_repeats(int32_t *steps, size_t count)
     }
 }
 
-/* How many of the rising `ends` are below `step`. */
-static int32_t count_below(const int32_t *ends, int32_t count, int32_t step)
+/* Returns how many of the sorted `tails` are below `step`. */
+static int32_t lower_bound(const int32_t *tails, int32_t count, int32_t step)
 {
     int32_t low = 0;
     for (int32_t high = count; low < high;) {
         const int32_t middle = low + (high - low) / 2;
-        if (ends[middle] < step)
+        if (tails[middle] < step)
             low = middle + 1;
         else
             high = middle;
@@ -43,25 +44,25 @@ static int32_t count_below(const int32_t *ends, int32_t count, int32_t step)
 moiety_status mark_out_of_order(int32_t *steps, size_t count, moiety_error *err)
 {
     if (count == 0) return MOIETY_OK;
-    /* ends[k] is the least step that ends a rising sequence of k + 1 lines so far, and places[i] is
-     * the number of lines before line i in the longest sequence that it ends. */
-    int32_t *ends = calloc(2 * count, sizeof *ends);
-    if (!ends) return FAIL_MEMORY(err);
-    int32_t *places = ends + count, length = 0;
+    /* tails[k] is the lowest step so far that ends an increasing subsequence of k + 1 lines.
+     * positions[i] is the index of line i in the longest such subsequence that ends with it. */
+    int32_t *tails = calloc(2 * count, sizeof *tails);
+    if (!tails) return FAIL_MEMORY(err);
+    int32_t *positions = tails + count, length = 0;
     mark_jump_before_end(steps, count);
     mark_repeats(steps, count);
     for (size_t i = 0; i < count; i++) {
         if (steps[i] == OUT_OF_ORDER) continue;
-        places[i] = count_below(ends, length, steps[i]);
-        ends[places[i]] = steps[i];
-        if (places[i] == length) length++;
+        positions[i] = lower_bound(tails, length, steps[i]);
+        tails[positions[i]] = steps[i];
+        if (positions[i] == length) length++;
     }
     for (size_t i = count; i-- > 0;) {
-        if (steps[i] != OUT_OF_ORDER && places[i] == length - 1)
+        if (steps[i] != OUT_OF_ORDER && positions[i] == length - 1)
             length--;
         else
             steps[i] = OUT_OF_ORDER;
     }
-    free(ends);
+    free(tails);
     return MOIETY_OK;
 }

@@ -1,33 +1,36 @@
-/* All that rank 0 does with a step's figures: the log, TensorBoard's events, and remarks on dead
- * experts. */
+/* Logs each step on rank 0: to metrics.jsonl, to TensorBoard, and as dead-expert warnings. */
 #pragma once
 
 #include "log/dead_experts.h"
 #include "log/metrics.h"
 
-/* All zero is a closed one. */
+/* A zeroed struct is a closed logger. */
 typedef struct {
     output_file metrics, events;
-    dead_expert_monitor dead_expert_monitor;
-    int64_t dead_told;          /* in the last remark */
-    int64_t quiet_until, pause; /* each remark doubles the steps to the next */
+    dead_expert_monitor monitor;
+    int64_t reported_dead;    /* the number of dead experts in the last message */
+    int64_t next_report_step; /* the first step at which there may be another message */
+    int64_t report_interval;  /* in steps; each message doubles it */
 } logger;
 
 typedef struct {
     const char *folder;
-    int64_t step; /* of the checkpoint that the run goes on from, or -1 */
+    int64_t step; /* the step of the checkpoint that the run resumes from, or -1 */
     int64_t layers, experts;
     bool tensorboard;
 } logger_request;
 
-/* Close it even after a failure. */
-moiety_status logger_open(logger *j, logger_request request, text_list *notes, moiety_error *err);
-void logger_close(logger *j);
+/* Opens the logs, and removes the steps after `options.step` from them. Close the logger even after
+ * a failure. */
+moiety_status logger_open(logger *l, logger_request options, text_list *notes, moiety_error *err);
+void logger_close(logger *l);
 
-/* `loads` is [layers][experts]. */
-moiety_status logger_write(logger *j, const json_object *line, const int64_t *loads, bool is_last,
+/* Logs a step. `loads` holds its expert loads, [layers][experts]. Messages for the user are
+ * appended to `notes`. If `is_last` is set, a change in the dead experts is reported at once. */
+moiety_status logger_write(logger *l, const json_object *line, const int64_t *loads, bool is_last,
                            text_list *notes, moiety_error *err);
 
-/* Puts `line` in the place of the log's last. `added` has its step and the fields that are new. */
-moiety_status logger_replace_last(logger *j, const json_object *line, const json_object *added,
+/* Replaces the last line of metrics.jsonl with `line`. `added` holds the step and the new fields,
+ * which are sent to TensorBoard. */
+moiety_status logger_replace_last(logger *l, const json_object *line, const json_object *added,
                                   moiety_error *err);

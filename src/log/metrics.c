@@ -1,4 +1,4 @@
-/* metrics.jsonl. */
+/* Writes and reads metrics.jsonl, and truncates it when a run resumes. */
 #include "log/metrics.h"
 
 #include "base/buffer.h"
@@ -7,18 +7,18 @@
 #include <math.h>
 #include <stdlib.h>
 
-enum { PIECE = 1 << 20, LONGEST_LINE = 256 << 20 };
+enum { CHUNK_BYTES = 1 << 20, MAX_LINE_BYTES = 256 << 20 };
 
-moiety_status metrics_read(const input_file *log, line_receiver *receive, void *user,
+moiety_status metrics_read(const input_file *log, line_callback *on_line, void *user,
                            moiety_error *err)
 {
     byte_buffer text = {0};
     moiety_status status = MOIETY_OK;
     for (int64_t done = 0; !status && done < log->size;) {
-        const size_t size = (size_t)min_i64(PIECE, log->size - done);
-        if (text.size > LONGEST_LINE)
+        const size_t size = (size_t)min_i64(CHUNK_BYTES, log->size - done);
+        if (text.size > MAX_LINE_BYTES)
             status = REFUSE(err, "%s has a line of more than %d MiB; is it a run's log?", log->path,
-                            LONGEST_LINE >> 20);
+                            MAX_LINE_BYTES >> 20);
         if (!status && !buffer_reserve(&text, size)) status = FAIL_MEMORY(err);
         if (!status) status = input_read(log, done, text.bytes + text.size, size, err);
         if (status) break;
@@ -26,15 +26,16 @@ moiety_status metrics_read(const input_file *log, line_receiver *receive, void *
         done += (int64_t)size;
         text.size += size;
         for (const char *end; !status && (end = memchr(from, '\n', (size_t)(stop - from)));) {
-            const text_span whole = {line, (size_t)(end - line) - (end > line && end[-1] == '\r')};
+            const text_span content = {line,
+                                       (size_t)(end - line) - (end > line && end[-1] == '\r')};
             line = from = end + 1;
-            status = receive(user, whole, done - (stop - line), err);
+            status = on_line(user, content, done - (stop - line), err);
         }
         if (line > text.bytes) buffer_drop(&text, (size_t)(line - text.bytes));
     }
-    /* Our lines have no brace before their end, so this one lacks only its line end. */
+    /* A record's only closing brace is its last byte, so this line lacks only its line end. */
     if (!status && text.size && text.bytes[text.size - 1] == '}')
-        status = receive(user, (text_span){text.bytes, text.size}, log->size, err);
+        status = on_line(user, (text_span){text.bytes, text.size}, log->size, err);
     buffer_free(&text);
     return status;
 }
@@ -48,7 +49,8 @@ text_span metrics_last_record(text_span line)
     return line;
 }
 
-/* The brackets, digits, commas and spaces after LOADS_FIELD, up to their last closing bracket. */
+/* Returns the brackets, digits, commas and spaces after LOADS_FIELD, up to the last closing
+ * bracket. */
 static text_span find_loads(text_span line)
 {
     static const char key[] = "\"" LOADS_FIELD "\":";
@@ -91,27 +93,28 @@ double metrics_value(const json_object *fields, const char *name)
     return json_is_number(value) ? json_as_double(value) : NAN;
 }
 
-/* How surely a line is the one that was written last before the checkpoint. */
+/* How well a line matches the last line written before the checkpoint, from worst to best. */
 typedef enum { NO_MATCH, EARLIER_STEP, SAME_STEP, SAME_STEP_IN_SEQUENCE } checkpoint_match;
 
-/* The log is kept up to the last of the lines that match best. So a bad line before that one costs
- * no good line, and one after it does not keep steps that are about to be written again. */
+/* The log is kept up to the last of the lines that match best. So an earlier bad line causes no
+ * loss of good lines, and a later bad line does not preserve steps that will be written again. */
 typedef struct {
-    double last_step, previous_step;
+    double checkpoint_step, previous_step;
     checkpoint_match best;
-    int64_t length;
-} kept_lines;
+    int64_t length; /* the number of bytes to keep */
+} resume_point;
 
-static moiety_status keep_line(void *user, text_span line, int64_t next, moiety_error *err)
+static moiety_status update_resume_point(void *user, text_span line, int64_t next,
+                                         moiety_error *err)
 {
-    kept_lines *kept = user;
+    resume_point *kept = user;
     json_object *fields;
     if (metrics_parse(&fields, &(text_span){0}, metrics_last_record(line)) == MOIETY_NO_MEMORY)
         return FAIL_MEMORY(err);
     const double step = metrics_value(fields, "step");
     json_object_put(fields);
-    checkpoint_match match = step > 0 && step <= kept->last_step ? EARLIER_STEP : NO_MATCH;
-    if (match && step == kept->last_step)
+    checkpoint_match match = step > 0 && step <= kept->checkpoint_step ? EARLIER_STEP : NO_MATCH;
+    if (match && step == kept->checkpoint_step)
         match = step == kept->previous_step + 1 ? SAME_STEP_IN_SEQUENCE : SAME_STEP;
     if (match && match >= kept->best) {
         kept->best = match;
@@ -121,13 +124,13 @@ static moiety_status keep_line(void *user, text_span line, int64_t next, moiety_
     return MOIETY_OK;
 }
 
-static moiety_status set_aside(const char *path, text_list *notes, moiety_error *err)
+static moiety_status move_aside(const char *path, text_list *notes, moiety_error *err)
 {
     const file_path aside = path_unused(path);
     const moiety_status status = path_move(path, aside.text, err);
     if (status) return status;
-    return text_list_add(notes, err, "the log that was here belongs to no checkpoint; it is now %s",
-                         aside.text);
+    return text_list_add(
+        notes, err, "the existing log belongs to no checkpoint; it was renamed to %s", aside.text);
 }
 
 moiety_status metrics_open(output_file *log, const char *folder, int64_t step, text_list *notes,
@@ -135,10 +138,10 @@ moiety_status metrics_open(output_file *log, const char *folder, int64_t step, t
 {
     const file_path path = path_join(folder, METRICS_NAME);
     input_file old = {0};
-    kept_lines kept = {.last_step = (double)step};
+    resume_point kept = {.checkpoint_step = (double)step};
     moiety_status status = path_exists(path.text) ? input_open(&old, path.text, err) : MOIETY_OK;
-    if (!status) status = metrics_read(&old, keep_line, &kept, err);
-    if (!status && kept.length == 0 && old.size > 0) status = set_aside(path.text, notes, err);
+    if (!status) status = metrics_read(&old, update_resume_point, &kept, err);
+    if (!status && kept.length == 0 && old.size > 0) status = move_aside(path.text, notes, err);
     char last = '\n';
     if (!status && kept.length) status = input_read(&old, kept.length - 1, &last, 1, err);
     input_close(&old);

@@ -1,4 +1,4 @@
-/* The report's page. */
+/* Writes the report's HTML page, which consists of the files in page/ and the runs' data. */
 #include "log/page.h"
 
 #include "base/buffer.h"
@@ -6,31 +6,31 @@
 #include "base/folder.h"
 #include "base/integer.h"
 #include "base/unexpanded.h"
-#include "page_parts.h" /* which page.cmake makes */
+#include "page_parts.h" /* page.cmake generates this header. */
 
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
 
-#define OPENING "<!doctype html>\n<!-- moiety report -->\n"
+#define SIGNATURE "<!doctype html>\n<!-- moiety report -->\n"
 
 moiety_status page_check_path(const char *path, moiety_error *err)
 {
     if (!*path || path_is_folder(path) || !*path_name(path))
-        return REFUSE(err, "'%s' is no file's name; give one such as report.html", path);
+        return REFUSE(err, "'%s' is not a file name; give one such as report.html", path);
     if (path_is_missing(path)) return refuse_unexpanded(path, err);
-    char start[sizeof OPENING - 1];
+    char start[sizeof SIGNATURE - 1];
     input_file old;
-    const bool is_ours = !input_open(&old, path, NULL) &&
-                         (old.size == 0 || (!input_read(&old, 0, start, sizeof start, NULL) &&
-                                            memcmp(start, OPENING, sizeof start) == 0));
+    const bool is_report = !input_open(&old, path, NULL) &&
+                           (old.size == 0 || (!input_read(&old, 0, start, sizeof start, NULL) &&
+                                              memcmp(start, SIGNATURE, sizeof start) == 0));
     input_close(&old);
-    if (is_ours) return MOIETY_OK;
-    return REFUSE(err, "%s is in the way, and is not a report; move it, or name another file",
+    if (is_report) return MOIETY_OK;
+    return REFUSE(err, "%s already exists, and is not a report; move it, or name another file",
                   path);
 }
 
-/* Without a "<", no name can end the element that holds it. */
+/* Appends the data as JSON. Each "<" is escaped, so that no string can close the script element. */
 static void add_data(byte_buffer *page, const json_object *runs)
 {
     char *text = json_format(runs, (json_style){.compact = true, .digits = 7});
@@ -62,7 +62,7 @@ static moiety_status replace_file(const char *path, const byte_buffer *page, moi
 moiety_status page_write(const json_object *runs, const char *path, moiety_error *err)
 {
     byte_buffer page = {0};
-    buffer_format(&page, OPENING "%s<style>\n%s</style>\n", (const char *)page_html,
+    buffer_format(&page, SIGNATURE "%s<style>\n%s</style>\n", (const char *)page_html,
                   (const char *)style_css);
     buffer_format(&page, "<script id=\"runs\" type=\"application/json\">");
     add_data(&page, runs);

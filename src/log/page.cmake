@@ -1,4 +1,4 @@
-# Makes each file of page/ a C string in page_parts.h: page_html, style_css and so on.
+# Embeds each file of page/ as a C string in page_parts.h: page_html, style_css and so on.
 file(GLOB parts CONFIGURE_DEPENDS ${CMAKE_CURRENT_LIST_DIR}/page/*)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${parts})
 set(header "")

@@ -1,10 +1,10 @@
-/* The report's page: the files of page/, with the runs' data between them. */
+/* Writes the report's HTML page, which consists of the files in page/ and the runs' data. */
 #pragma once
 
 #include "formats/json.h"
 
-/* Refuses a path where something other than an earlier page would be lost. */
+/* Refuses a path at which the page would overwrite anything but an earlier report. */
 moiety_status page_check_path(const char *path, moiety_error *err);
 
-/* The file appears whole, or not at all. */
+/* Writes the page atomically. */
 moiety_status page_write(const json_object *runs, const char *path, moiety_error *err);

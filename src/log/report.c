@@ -1,4 +1,4 @@
-/* moiety_report: from runs' folders to one page. */
+/* Implements moiety_report, which reads the logs of several runs and writes one HTML page. */
 #include "checkpoint/record.h"
 #include "checkpoint/run_folder.h"
 #include "log/history.h"
@@ -17,24 +17,24 @@ static moiety_status open_log(input_file *log, const char *run, moiety_error *er
     const bool is_checkpoint = path_exists(path_join(run, RECORD_NAME).text);
     return REFUSE(err, "%s has no " METRICS_NAME "; name %s", run,
                   is_checkpoint
-                      ? "the run's folder, in which this checkpoint lies"
+                      ? "the run's folder, which contains this checkpoint"
                       : "the output.dir of a run that has started, or several, as in runs/*");
 }
 
 static json_object *dead_experts(const history *h)
 {
-    const dead_expert_monitor *v = &h->dead_expert_monitor;
+    const dead_expert_monitor *m = &h->monitor;
     json_object *list = json_object_new_array();
-    for (int64_t i = 0; i < v->layers * v->experts; i++) {
-        const int64_t layer = h->layer_numbers[i / v->experts], expert = i % v->experts;
-        if (v->is_dead[i])
+    for (int64_t i = 0; i < m->layers * m->experts; i++) {
+        const int64_t layer = h->layer_numbers[i / m->experts], expert = i % m->experts;
+        if (m->is_dead[i])
             json_object_array_add(
                 list, JSON_ARRAY(json_object_new_int64(layer), json_object_new_int64(expert)));
     }
     return list;
 }
 
-/* What --json gives of a run. The page has that and more. */
+/* Returns a run's entry in the --json output. The page's data starts from the same fields. */
 static json_object *summary_of(const history *h, const char *run)
 {
     json_object *summary = json_object_new_object();
@@ -49,45 +49,45 @@ static json_object *summary_of(const history *h, const char *run)
     return summary;
 }
 
-/* The plots do without them if there is no checkpoint yet, or none that can be read. */
-static void put_settings(json_object *view, const char *run, moiety_status *status,
+/* Adds the settings from the run's latest checkpoint. They are omitted if it cannot be read. */
+static void add_settings(json_object *page_data, const char *run, moiety_status *status,
                          moiety_error *err)
 {
     checkpoint_record record;
     const moiety_status found = record_read(&record, path_join(run, LATEST_NAME).text, NULL);
     if (found == MOIETY_NO_MEMORY && !*status) *status = FAIL_MEMORY(err);
-    if (!found) json_object_object_add(view, "settings", json_object_get(record.settings));
+    if (!found) json_object_object_add(page_data, "settings", json_object_get(record.settings));
     record_free(&record);
 }
 
-static json_object *view_of(const history *h, const char *run, moiety_status *status,
-                            moiety_error *err)
+static json_object *page_data_of(const history *h, const char *run, moiety_status *status,
+                                 moiety_error *err)
 {
-    json_object *view = summary_of(h, run);
+    json_object *page_data = summary_of(h, run);
     const curve_bin speed = history_total(h, CURVE_TOKENS_PER_S);
-    json_object_object_add(view, "tokens",
+    json_object_object_add(page_data, "tokens",
                            json_object_new_double(history_total(h, CURVE_TOKENS).sum));
-    json_object_object_add(view, "tokens_per_s", metrics_number(speed.sum / speed.count));
-    json_object_object_add(view, "skipped",
+    json_object_object_add(page_data, "tokens_per_s", metrics_number(speed.sum / speed.count));
+    json_object_object_add(page_data, "skipped",
                            json_object_new_double(history_total(h, CURVE_SKIPPED).sum));
-    json_object_object_add(view, "judged_from",
-                           json_object_new_int64(h->dead_expert_monitor.judged.begin));
-    json_object_object_add(view, "judged_to",
-                           json_object_new_int64(range_end(h->dead_expert_monitor.judged) - 1));
-    put_settings(view, run, status, err);
+    json_object_object_add(page_data, "dead_from",
+                           json_object_new_int64(h->monitor.last_window.begin));
+    json_object_object_add(page_data, "dead_to",
+                           json_object_new_int64(range_end(h->monitor.last_window) - 1));
+    add_settings(page_data, run, status, err);
     json_object *curves = json_object_new_object(), *frames = json_object_new_array(),
                 *layers = json_object_new_array();
-    for (int64_t i = 0; i < h->dead_expert_monitor.layers; i++)
+    for (int64_t i = 0; i < h->monitor.layers; i++)
         json_object_array_add(layers, json_object_new_int64(h->layer_numbers[i]));
-    json_object_object_add(view, "layers", layers);
-    history_put_curves(h, curves);
+    json_object_object_add(page_data, "layers", layers);
+    history_add_curves(h, curves);
     history_add_frames(h, frames);
-    json_object_object_add(view, "curves", curves);
-    json_object_object_add(view, "frames", frames);
-    return view;
+    json_object_object_add(page_data, "curves", curves);
+    json_object_object_add(page_data, "frames", frames);
+    return page_data;
 }
 
-static moiety_status add_run(json_object *summaries, json_object *views, const char *run,
+static moiety_status add_run(json_object *summaries, json_object *page_runs, const char *run,
                              progress_counter *bytes, moiety_error *err)
 {
     input_file log;
@@ -99,27 +99,28 @@ static moiety_status add_run(json_object *summaries, json_object *views, const c
                         log.path);
     if (!status) {
         json_object_array_add(summaries, summary_of(&h, run));
-        json_object_array_add(views, view_of(&h, run, &status, err));
+        json_object_array_add(page_runs, page_data_of(&h, run, &status, err));
     }
     history_free(&h);
     input_close(&log);
     return status;
 }
 
-/* A pattern that is meant for runs also matches what lies beside them. */
-static bool can_do_without(const char *run, size_t count, moiety_status status)
+/* A glob for runs often matches other files too, which are skipped while another run remains. */
+static bool can_skip_run(const char *run, size_t count, moiety_status status)
 {
     return count > 1 && status == MOIETY_BAD_INPUT && path_exists(run);
 }
 
-/* So a misspelt name is refused before any log is read. */
-static moiety_status measure_logs(const char *const *runs, size_t count, int64_t *bytes,
-                                  moiety_error *err)
+/* Sums the logs' sizes for the progress bar. It also refuses a misspelt path before any log is
+ * read. */
+static moiety_status sum_log_sizes(const char *const *runs, size_t count, int64_t *bytes,
+                                   moiety_error *err)
 {
     for (size_t i = 0; i < count; i++) {
         input_file log;
         const moiety_status status = open_log(&log, runs[i], err);
-        if (status && !can_do_without(runs[i], count, status)) return status;
+        if (status && !can_skip_run(runs[i], count, status)) return status;
         *bytes += log.size;
         input_close(&log);
     }
@@ -133,25 +134,25 @@ moiety_status moiety_report(char **json, const char *const *runs, size_t run_cou
     if (run_count == 0) return REFUSE(err, "there is no run; name an output folder");
     progress_counter bytes = {report, user};
     json_object *result = json_object_new_object(), *summaries = json_object_new_array(),
-                *views = json_object_new_array();
+                *page_runs = json_object_new_array();
     json_object *left_out = json_object_new_array();
     moiety_status status = page_check_path(to, err);
-    if (!status) status = measure_logs(runs, run_count, &bytes.total, err);
+    if (!status) status = sum_log_sizes(runs, run_count, &bytes.total, err);
     for (size_t i = 0; !status && i < run_count; i++) {
         moiety_error why;
         const moiety_status added =
-            add_run(summaries, views, path_trimmed(runs[i]).text, &bytes, &why);
-        if (can_do_without(runs[i], run_count - json_item_count(left_out), added)) {
+            add_run(summaries, page_runs, path_trimmed(runs[i]).text, &bytes, &why);
+        if (can_skip_run(runs[i], run_count - json_item_count(left_out), added)) {
             json_object_array_add(left_out, json_lossy_string(why.message));
         } else if (added) {
             error_set(err, "%s", why.message);
             status = added;
         }
     }
-    if (!status) status = page_write(views, to, err);
+    if (!status) status = page_write(page_runs, to, err);
     json_object_object_add(result, "path", json_lossy_string(to));
     json_object_object_add(result, "runs", summaries);
     json_object_object_add(result, "left_out", left_out);
-    json_object_put(views);
+    json_object_put(page_runs);
     return return_json(json, result, status, err);
 }

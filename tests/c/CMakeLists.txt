@@ -42,12 +42,12 @@ target_link_libraries(example_copies PRIVATE moiety)
 add_library(faults MODULE faults.c)
 
 if(MOIETY_SANITIZE)
-  add_executable(starve starve.c)
+  add_executable(fail_allocation fail_allocation.c)
 else()
-  add_executable(starve EXCLUDE_FROM_ALL starve.c) # for clang-tidy
+  add_executable(fail_allocation EXCLUDE_FROM_ALL fail_allocation.c) # for clang-tidy
 endif()
-target_include_directories(starve PRIVATE ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/cli)
-target_link_libraries(starve PRIVATE commands)
+target_include_directories(fail_allocation PRIVATE ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/cli)
+target_link_libraries(fail_allocation PRIVATE commands)
 foreach(function malloc calloc realloc strdup strndup vasprintf mmap64 munmap fsync)
-  target_link_options(starve PRIVATE -Wl,--wrap=${function})
+  target_link_options(fail_allocation PRIVATE -Wl,--wrap=${function})
 endforeach()

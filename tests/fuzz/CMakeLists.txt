@@ -1,4 +1,4 @@
-# The fuzz targets, over a library of their own that clang instruments. scripts/fuzz.sh builds it.
+# Builds the fuzz targets, and a copy of the library that clang instruments. scripts/fuzz.sh runs it.
 cmake_minimum_required(VERSION 3.18)
 project(moiety_fuzz LANGUAGES C)
 
@@ -8,7 +8,8 @@ add_subdirectory(../.. library EXCLUDE_FROM_ALL)
 foreach(part engine others)
   target_compile_options(${part} PRIVATE -fsanitize=fuzzer-no-link)
 endforeach()
-target_compile_options(engine PRIVATE -fno-sanitize-coverage=trace-cmp) # slow, and seldom of use
+# Tracing the comparisons in the engine is slow, and seldom finds new paths.
+target_compile_options(engine PRIVATE -fno-sanitize-coverage=trace-cmp)
 # The kernels read no file, and sanitizing their unrolled loops would take minutes.
 foreach(isa portable avx2 avx512 neon)
   if(TARGET kernels_${isa})
@@ -24,7 +25,7 @@ add_link_options(-fsanitize=address,undefined,fuzzer)
 include_directories(../../include ../../src)
 link_libraries(moiety_static)
 
-add_library(harness OBJECT harness.c mutator.c uses.c)
+add_library(harness OBJECT harness.c mutator.c workloads.c)
 foreach(target config idx json json_lines log npy record run safetensors tokenizer)
   add_executable(fuzz_${target} ${target}.c)
   target_link_libraries(fuzz_${target} PRIVATE harness)

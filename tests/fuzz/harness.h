@@ -1,7 +1,8 @@
-/* What the fuzz targets share.
+/* Declares the harness that all fuzz targets share.
  *
- * An input stands for a few files. A line `==> NAME <==` starts each but the first, and they are
- * written to an empty working directory. So a target reads them just as the command does. */
+ * One fuzzer input encodes several files. A line `==> NAME <==` starts each file after the first.
+ * The harness writes them to an empty working directory, so a target reads them as the command
+ * does. */
 #pragma once
 
 #include "base/buffer.h"
@@ -9,29 +10,30 @@
 #include "base/text.h"
 
 typedef struct {
-    const char *const *names; /* that an input may give, up to a NULL; the first needs no line */
-    const char *fixture;      /* a folder whose files lie beneath the input's, or NULL */
-    /* Puts right what mutation would hardly ever hit, such as a checksum. May be NULL. */
-    void (*complete)(const char *name, byte_buffer *file);
+    const char *const *names; /* the NULL-terminated names of the files that an input may hold */
+    const char *fixture;      /* a folder whose files are written before the input's, or NULL */
+    /* Sets what random mutation would almost never get right, such as a checksum. May be NULL. */
+    void (*fix_up)(const char *name, byte_buffer *file);
     void (*exercise)(void);
 } fuzz_target;
 
-extern const fuzz_target target; /* each program has its own */
+extern const fuzz_target target; /* Each fuzz program defines this. */
 
 #define NAMES(...) ((const char *const[]){__VA_ARGS__, NULL})
 
-/* Ends the program as a finding unless it holds. */
-#define EXPECT(holds) ((holds) ? (void)0 : report_finding(#holds, __FILE__, __LINE__))
+/* Aborts, which libFuzzer reports as a finding, unless the condition is true. */
+#define EXPECT(condition) ((condition) ? (void)0 : report_finding(#condition, __FILE__, __LINE__))
 _Noreturn void report_finding(const char *what, const char *file, int line);
 
-/* For every call that can fail, whose status then goes to `passes`. */
-extern moiety_error problem;
+/* Pass this to every call that can fail, and pass the status of that call to `succeeded`. */
+extern moiety_error last_error;
 
-/* A failure must be a refusal, with a message that has a mend. */
-bool passes(moiety_status status);
+/* Returns whether `status` is MOIETY_OK. A failure is a finding, unless it blames the input and its
+ * message gives a fix after a semicolon. */
+bool succeeded(moiety_status status);
 
-void put_file(const char *name, const void *bytes, size_t size);
-void put_text(const char *name, const char *text);
+void write_file(const char *name, const void *bytes, size_t size);
+void write_text(const char *name, const char *text);
 
-/* Where the `size` bytes at `at` are all '#', stores there the length of the rest of that line. */
+/* If the `size` bytes at `at` are all '#', sets them to the length of the rest of the line. */
 void fill_length(byte_buffer *file, size_t at, size_t size);

@@ -10,7 +10,7 @@ static void expect_round_trip(const json_object *value, json_limits limits, json
     char *written = json_format(value, style);
     json_object *again;
     EXPECT(!json_parse(&again, (text_span){written, strlen(written)}, "again", limits, NULL,
-                       &problem));
+                       &last_error));
     char *rewritten = json_format(again, style);
     EXPECT(strcmp(written, rewritten) == 0);
     EXPECT(json_object_equal((json_object *)value, again));
@@ -27,7 +27,8 @@ static void exercise(void)
     json_limits limits = LONG_JSON;
     limits.allows_nul = size % 2;
     json_object *value;
-    if (passes(json_parse(&value, (text_span){text, size}, "any.json", limits, NULL, &problem))) {
+    if (succeeded(
+            json_parse(&value, (text_span){text, size}, "any.json", limits, NULL, &last_error))) {
         expect_round_trip(value, limits, (json_style){0});
         expect_round_trip(value, limits, (json_style){.indented = true, .sorted_keys = true});
     }

@@ -1,6 +1,6 @@
-/* Fuzzes JSON Lines and plain text, in any encoding and compression, through to their sequences.
+/* Fuzzes JSON Lines and plain text, in any encoding and compression, and then reads sequences.
  * The strings of every record that is accepted must be valid UTF-8. */
-#include "uses.h"
+#include "workloads.h"
 
 #include "formats/json_lines.h"
 #include "formats/utf8.h"
@@ -9,8 +9,8 @@
 
 static const char *const names[] = {"data.jsonl", "data.txt", "long.jsonl", "long.txt", NULL};
 
-/* A long file is its input many times over, so that it is read in several pieces. */
-static void complete(const char *name, byte_buffer *file)
+/* A file named long.* repeats its content, so that it is read in several chunks. */
+static void fix_up(const char *name, byte_buffer *file)
 {
     enum { LONG_BYTES = 70000 };
     while (strncmp(name, "long", 4) == 0 && file->size && file->size < LONG_BYTES) {
@@ -27,7 +27,7 @@ static void expect_utf8(text_span text)
 static void check_line(char *line, size_t size)
 {
     line_record record;
-    if (!passes(json_line_read(&record, line, size, &problem))) return;
+    if (!succeeded(json_line_read(&record, line, size, &last_error))) return;
     if (record.kind == LINE_TEXT) expect_utf8(record.text);
     if (record.kind != LINE_PROMPT) return;
     expect_utf8(record.prompt);
@@ -36,11 +36,12 @@ static void check_line(char *line, size_t size)
 
 static void exercise(void)
 {
-    put_text("words.json", "{\"pre_tokenizer\": {\"type\": \"Whitespace\"}, \"model\": "
-                           "{\"vocab\": {\"a\": 0, \"b\": 1, \"ab\": 2}, \"merges\": [\"a b\"]}}");
+    write_text("words.json",
+               "{\"pre_tokenizer\": {\"type\": \"Whitespace\"}, \"model\": "
+               "{\"vocab\": {\"a\": 0, \"b\": 1, \"ab\": 2}, \"merges\": [\"a b\"]}}");
     for (const char *const *name = names; *name; name++) {
         if (path_exists(*name))
-            use_corpus(*name, text_ends_with(*name, ".txt") ? "words.json" : "bytes", "none");
+            exercise_corpus(*name, text_ends_with(*name, ".txt") ? "words.json" : "bytes", "none");
     }
     char *text;
     size_t size;
@@ -53,4 +54,4 @@ static void exercise(void)
     free(text);
 }
 
-const fuzz_target target = {names, .complete = complete, .exercise = exercise};
+const fuzz_target target = {names, .fix_up = fix_up, .exercise = exercise};

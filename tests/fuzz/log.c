@@ -1,16 +1,17 @@
-/* metrics.jsonl on to a report, and with TensorBoard's events on to being cut back for a resume. */
-#include "uses.h"
+/* Fuzzes metrics.jsonl and TensorBoard events: makes a report, then truncates as on resume. */
+#include "workloads.h"
 
 #include "log/logger.h"
 
 static void exercise(void)
 {
     char *json;
-    take_findings(moiety_report(&json, NAMES("."), 1, "report.html", NULL, NULL, &problem), &json);
-    logger j;
+    check_json_result(moiety_report(&lson, NAMES("."), 1, "report.html", NULL, NULL, &last_error),
+                      &lson);
+    logger l;
     text_list notes = {0};
-    passes(logger_open(&j, (logger_request){".", 2, .tensorboard = true}, &notes, &problem));
-    logger_close(&j);
+    succeeded(logger_open(&l, (logger_request){".", 2, .tensorboard = true}, &notes, &last_error));
+    logger_close(&l);
     text_list_clear(&notes);
 }
 

@@ -1,5 +1,7 @@
-/* Most changes to single bytes only break a text's syntax. So half of the time a whole number or
- * string is exchanged instead, or is changed within its quotes. */
+/* Adds a libFuzzer mutator for JSON and YAML values.
+ *
+ * Most mutations of single bytes only break a text's syntax. So half of the time, this replaces an
+ * entire number or string instead, or mutates a string between its quotes. */
 #include "base/range.h"
 
 #include <ctype.h>
@@ -7,8 +9,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-size_t LLVMFuzzerMutate(uint8_t *data, size_t size, size_t room);
-size_t LLVMFuzzerCustomMutator(uint8_t *data, size_t size, size_t room, unsigned seed);
+size_t LLVMFuzzerMutate(uint8_t *data, size_t size, size_t max_size);
+size_t LLVMFuzzerCustomMutator(uint8_t *data, size_t size, size_t max_size, unsigned seed);
 
 static const char *const values[] = {"0",
                                      "1",
@@ -36,7 +38,7 @@ static const char *const values[] = {"0",
                                      "[0,1]",
                                      "\"\""};
 
-/* The number or string that starts at `at`; empty if there is none. */
+/* Returns the number or string that starts at `at`, or an empty range if there is none. */
 static range value_at(const uint8_t *data, int64_t size, int64_t at)
 {
     int64_t end = at;
@@ -48,7 +50,7 @@ static range value_at(const uint8_t *data, int64_t size, int64_t at)
     return (range){at, end - at};
 }
 
-/* One that follows a colon, a comma or a bracket. */
+/* Picks a random number or string that is not a key, and follows punctuation or a space. */
 static range pick_value(const uint8_t *data, int64_t size, unsigned *seed)
 {
     range picked = {0};
@@ -62,26 +64,27 @@ static range pick_value(const uint8_t *data, int64_t size, unsigned *seed)
     return picked;
 }
 
-size_t LLVMFuzzerCustomMutator(uint8_t *data, size_t size, size_t room, unsigned seed)
+size_t LLVMFuzzerCustomMutator(uint8_t *data, size_t size, size_t max_size, unsigned seed)
 {
-    enum { LONGEST = 256 };
+    enum { MAX_VALUE_BYTES = 256 };
     const range old = pick_value(data, (int64_t)size, &seed),
                 other = pick_value(data, (int64_t)size, &seed);
-    if (!old.count || old.count > LONGEST || other.count > LONGEST || rand_r(&seed) % 2)
-        return LLVMFuzzerMutate(data, size, room);
-    uint8_t text[LONGEST];
+    if (!old.count || old.count > MAX_VALUE_BYTES || other.count > MAX_VALUE_BYTES ||
+        rand_r(&seed) % 2)
+        return LLVMFuzzerMutate(data, size, max_size);
+    uint8_t text[MAX_VALUE_BYTES];
     const char *value = values[(size_t)rand_r(&seed) % COUNT_OF(values)];
     const bool quoted = data[old.begin] == '"';
-    const int way = rand_r(&seed) % 4;
-    size_t length = way == 0 ? (size_t)other.count : strlen(value);
-    memcpy(text, way == 0 ? data + other.begin : (const uint8_t *)value, length);
-    if (quoted && way > 1) {
+    const int strategy = rand_r(&seed) % 4;
+    size_t length = strategy == 0 ? (size_t)other.count : strlen(value);
+    memcpy(text, strategy == 0 ? data + other.begin : (const uint8_t *)value, length);
+    if (quoted && strategy > 1) {
         memcpy(text, data + old.begin, (size_t)old.count);
-        length = 2 + LLVMFuzzerMutate(text + 1, (size_t)old.count - 2, LONGEST - 2);
+        length = 2 + LLVMFuzzerMutate(text + 1, (size_t)old.count - 2, MAX_VALUE_BYTES - 2);
         text[length - 1] = '"';
     }
     const size_t after = size - (size_t)range_end(old), total = (size_t)old.begin + length + after;
-    if (total > room) return LLVMFuzzerMutate(data, size, room);
+    if (total > max_size) return LLVMFuzzerMutate(data, size, max_size);
     memmove(data + old.begin + length, data + range_end(old), after);
     memcpy(data + old.begin, text, length);
     return total;

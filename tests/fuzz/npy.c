@@ -1,9 +1,9 @@
-/* A .npy file, plain or packed: as token ids, and as images with their labels. */
-#include "uses.h"
+/* Fuzzes a .npy file, compressed or not, both as token ids and as images with labels. */
+#include "workloads.h"
 
 #include "formats/npy.h"
 
-static void complete(const char *name, byte_buffer *file)
+static void fix_up(const char *name, byte_buffer *file)
 {
     (void)name;
     fill_length(file, NPY_MAGIC_SIZE + 2, 4);
@@ -12,10 +12,10 @@ static void complete(const char *name, byte_buffer *file)
 
 static void exercise(void)
 {
-    use_corpus("data.npy", "bytes", "none");
-    if (path_exists("ids.bin")) use_corpus("ids.bin", "bytes", "int16");
-    use_images("data.npy", "labels.npy");
+    exercise_corpus("data.npy", "bytes", "none");
+    if (path_exists("ids.bin")) exercise_corpus("ids.bin", "bytes", "int16");
+    exercise_images("data.npy", "labels.npy");
 }
 
-const fuzz_target target = {NAMES("data.npy", "labels.npy", "ids.bin"), .complete = complete,
+const fuzz_target target = {NAMES("data.npy", "labels.npy", "ids.bin"), .fix_up = fix_up,
                             .exercise = exercise};

@@ -1,5 +1,5 @@
-/* A run file, its overrides and the files of a stack or a config, on to a step. */
-#include "uses.h"
+/* Fuzzes a run file, its overrides, and its stack or model config, and then trains a step. */
+#include "workloads.h"
 
 #include <stdlib.h>
 
@@ -13,8 +13,8 @@ static void exercise(void)
     for (char *line = lines ? strtok_r(lines, "\n", &rest) : NULL; line && count < MAX_OVERRIDES;
          line = strtok_r(NULL, "\n", &rest))
         overrides[count++] = line;
-    put_data();
-    use_run("run.yaml", overrides, count);
+    write_sample_data();
+    exercise_run("run.yaml", overrides, count);
     free(lines);
 }
 

@@ -1,7 +1,7 @@
-"""Writes each fuzz target's first inputs, and its dictionary: seeds.py FOLDER.
+"""Writes each fuzz target's seed inputs and its dictionary. Usage: seeds.py FOLDER
 
-harness.h says how one input stands for several files. A length that is written as ## is filled in
-by the target, so that a header can grow.
+harness.h says how one input encodes several files. A length that is written as ## is filled in by
+the target, so that mutation can change the length of a header.
 """
 
 import gzip
@@ -22,12 +22,14 @@ def as_bytes(content):
 
 
 def files(first, others):
-    headed = [f"\n==> {name} <==\n".encode() + as_bytes(part) for name, part in others.items()]
-    return b"".join([as_bytes(first), *headed])
+    sections = [f"\n==> {name} <==\n".encode() + as_bytes(part) for name, part in others.items()]
+    return b"".join([as_bytes(first), *sections])
 
 
-def packings(data):
-    """As it is, in two gzip members and in a Zstandard frame. The bytes stay in sight."""
+def compressed_forms(data):
+    """Returns the data as it is, as two gzip members and as a Zstandard frame.
+
+    Both formats use stored blocks here, so that the fuzzer can mutate the data directly."""
     members = [gzip.compress(part, 0, mtime=0) for part in (data[:5], data[5:])]
     block = (len(data) << 3 | 1).to_bytes(3, "little")
     return [data, b"\0".join(members), b"\x28\xb5\x2f\xfd\0\0" + block + data]
@@ -95,16 +97,16 @@ def config_seeds():
         "glm4_moe": {"n_group": 2, "head_dim": 4, "partial_rotary_factor": 0.5},
     }.items():
         yield {**EXPERTS, "model_type": family, **keys}
-    front = {
+    embedding = {
         "patch_embedding_config": {"in_channels": 1, "kernel_size": 2, "stride": 2, "padding": 0},
         "position_encoding_config": {"name": "learnable", "seq_len": 4, "add_class_token": True},
     }
     sizes = {"image_size": [4, 4], "num_channels": 1, "num_labels": 2, "image_std": [0.5]}
-    yield {"model_type": "moiety_stack", "stack": [{**ENCODER, **front}, ENCODER], **sizes}
+    yield {"model_type": "moiety_stack", "stack": [{**ENCODER, **embedding}, ENCODER], **sizes}
 
 
 def safetensors(tensors):
-    """Each is a type, a shape and bytes."""
+    """Returns a safetensors file. `tensors` maps each name to a dtype, a shape and the data."""
     header, data = {"__metadata__": {"format": "pt"}}, b""
     for name, (kind, shape, content) in tensors.items():
         offsets = [len(data), len(data) + len(content)]
@@ -126,10 +128,10 @@ def safetensors_seeds():
     dense |= in_layer({"input_layernorm": [2], "post_attention_layernorm": [2]})
     dense |= in_layer({f"self_attn.{part}_proj": [2, 2] for part in "qkvo"})
     moe = {"gate": [1, 2], "experts.0.w1": [1, 2], "experts.0.w3": [1, 2], "experts.0.w2": [2, 1]}
-    apart = in_layer({f"block_sparse_moe.{name}": shape for name, shape in moe.items()})
+    per_expert = in_layer({f"block_sparse_moe.{name}": shape for name, shape in moe.items()})
     moe = {"gate.weight": [1, 2], "experts.gate_up_proj": [1, 2, 2], "experts.down_proj": [1, 2, 1]}
     stacked = in_layer({f"mlp.{name}": shape for name, shape in moe.items()}, "")
-    yield safetensors(floats(dense | apart | {"lm_head.weight": [2, 2]}))
+    yield safetensors(floats(dense | per_expert | {"lm_head.weight": [2, 2]}))
     shard = safetensors({"a": ("I8", [2], b"12"), **floats({"b": [], "c": [0, 3]}, "F64")})
     yield files(shard, {"in/a.safetensors": shard})
     index = {"weight_map": {"model.norm.weight": "a.safetensors", "other": "b.safetensors"}}
@@ -145,12 +147,12 @@ def safetensors_seeds():
     counts = ["format_version", "numerics_version", "step", "steps", "data_position", "updates"]
     trainer = {**dict.fromkeys([*counts, "skipped_in_a_row"], 1), "program": "moiety"}
     trainer["settings"] = {"model.freeze": ["*layers*", "*embed*"]}
-    described = {"config": config, "tokenizer": "files", "seq_len": 4, "trainer": trainer}
+    description = {"config": config, "tokenizer": "files", "seq_len": 4, "trainer": trainer}
     texts = {
         "moiety/tokenizer/tokenizer.json": {"model": {"vocab": {"\1": 1}, "merges": []}},
-        "moiety/description": described,
+        "moiety/description": description,
     }
-    tensors = floats(dense | apart | {"optimizer/exp_avg/model.norm.weight": [2]})
+    tensors = floats(dense | per_expert | {"optimizer/exp_avg/model.norm.weight": [2]})
     tensors |= {name: ("U8", [len(as_bytes(t))], as_bytes(t)) for name, t in texts.items()}
     yield files("", {"serialized": safetensors(tensors)})
 
@@ -178,7 +180,7 @@ def npy_seeds():
     yield files(npy(">f8", (2, 2, 2, 1), range(8)), labels)
     image = npy("|u1", (2, 2, 3), range(12))
     image = image.replace(b"##", struct.pack("<H", len(image) - 22))
-    yield from (files(packed, labels) for packed in packings(image))
+    yield from (files(compressed, labels) for compressed in compressed_forms(image))
 
 
 def idx_seeds():
@@ -186,10 +188,12 @@ def idx_seeds():
         return struct.pack(f">HBB{len(shape)}I", 0, kind, len(shape), *shape) + data
 
     images, labels = idx(0x08, (2, 2, 3), bytes(range(12))), idx(0x08, (2,), b"\0\1")
-    for packed_images, packed_labels in zip(packings(images), packings(labels), strict=True):
-        yield files(packed_images, {"labels-idx1-ubyte": packed_labels})
-    reals = idx(0x0D, (1, 2, 2, 1), struct.pack(">4f", *range(4)))
-    yield files(reals, {"labels-idx1-ubyte": idx(0x0C, (1,), bytes(4))})
+    for image_file, label_file in zip(
+        compressed_forms(images), compressed_forms(labels), strict=True
+    ):
+        yield files(image_file, {"labels-idx1-ubyte": label_file})
+    float_images = idx(0x0D, (1, 2, 2, 1), struct.pack(">4f", *range(4)))
+    yield files(float_images, {"labels-idx1-ubyte": idx(0x0C, (1,), bytes(4))})
 
 
 def tokenizer_seeds():
@@ -206,11 +210,11 @@ def tokenizer_seeds():
     flags = {"single_word": False, "lstrip": True, "rstrip": False, "normalized": False}
     added = [{"id": 9, "content": "<s>", "special": True, **flags}, {"content": "Ab"}]
     words = r"(?i:'s|'t)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\w]++|\s+(?!\S)|\s+"
-    spelled = part("ByteLevel", add_prefix_space=False, use_regex=False)
+    byte_level_stage = part("ByteLevel", add_prefix_space=False, use_regex=False)
     byte_level = {
         "added_tokens": added,
         "normalizer": part("NFC"),
-        "pre_tokenizer": part("Sequence", pretokenizers=[split(words), spelled]),
+        "pre_tokenizer": part("Sequence", pretokenizers=[split(words), byte_level_stage]),
         "post_processor": part("RobertaProcessing", cls=["a", 0], sep=["b", 1]),
         "decoder": part("ByteLevel"),
         "model": model("Ġ", "Ã", "©", "\0", ignore_merges=True),
@@ -218,13 +222,13 @@ def tokenizer_seeds():
     config = {"eos_token": {"content": "<s>"}, "added_tokens_decoder": {"12": {"content": "ba"}}}
     yield files(byte_level, {"tokenizer_config.json": config})
     config = {"tokenizer_class": "GPT2Tokenizer", "split_special_tokens": True, "a_token": "a"}
-    beside = {
+    other_files = {
         "tokenizer_config.json": config,
         "special_tokens_map.json": {"extra_special_tokens": [{"content": "Ab", "lstrip": True}]},
         "added_tokens.json": {"12": 13},
         "config.json": {"model_type": "llama", "transformers_version": "4.0"},
     }
-    yield files(byte_level, beside)
+    yield files(byte_level, other_files)
     marks = [part("Prepend", prepend="▁"), part("Replace", pattern={"String": " "}, content="▁")]
     steps = [part("Replace", pattern={"String": "▁"}, content=" "), part("ByteFallback")]
     steps += [part("Fuse"), part("Strip", content=" ", start=1, stop=0)]
@@ -255,7 +259,7 @@ def tokenizer_seeds():
 def json_lines_seeds():
     texts = b'{"text": "ab \\u00e9\\ud83d\\ude00\\n", "n": [-1.5e3, NaN, {"a": null}]}\r\n\n'
     prompts = b'\xef\xbb\xbf{"prompt": "a\\"", "completion": "b", "ok": true}\n'
-    yield from packings(texts)
+    yield from compressed_forms(texts)
     yield prompts * 2
     yield texts.decode().encode("utf-16")
     yield files("", {"long.jsonl": prompts})
@@ -276,16 +280,17 @@ def log_seeds():
     yield files(line % 1, {"events.out.tfevents.1.moiety": b"".join(record % s for s in (0, 1, 3))})
 
 
-# A target's dictionary has the short strings of the sources that it reaches.
+# Each target has its seeds, globs of the sources whose short strings form its dictionary, and more
+# words for that dictionary.
 TARGETS = {
     "run": (run_seeds, "train/run*.c config/*.c", "&a *a <<: --- !!str ~ 1e9 | > ? %YAML"),
     "config": (config_seeds, "config/*.c model/family.c", "null 1e30 16777216 65536 4096 -1"),
-    "safetensors": (safetensors_seeds, "formats/[ns][ua]*.c infer/ser*.c checkpoint/parts.h", ".."),
-    "record": (record_seeds, "checkpoint/record.c checkpoint/parts.h train/identity.c", ".. null"),
+    "safetensors": (safetensors_seeds, "formats/safe*.c compute/dtype.c infer/ser*.c", ".."),
+    "record": (record_seeds, "checkpoint/record.c train/config_fingerprint.c", ".. null"),
     "npy": (npy_seeds, "formats/npy.c", "True 0, 4294967296"),
-    "idx": (idx_seeds, "formats/unpack.c", ""),
+    "idx": (idx_seeds, "formats/decompress.c", ""),
     "tokenizer": (tokenizer_seeds, "tokenizer/*.c", r"\\p{L} \\s \\u0000 (?: {2,} true null"),
-    "json": (json_seeds, "formats/json_read.c", r"\\ud83d \\u0000 1e999 NaN -Infinity -0"),
+    "json": (json_seeds, "formats/json_prepare.c", r"\\ud83d \\u0000 1e999 NaN -Infinity -0"),
     "log": (log_seeds, "log/entry.c", "expert_load expert_layers 1e300 NaN"),
     "json_lines": (json_lines_seeds, "formats/json_lines.c", r"\\ud83d \\u0000"),
 }

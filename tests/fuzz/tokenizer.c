@@ -1,5 +1,5 @@
-/* A tokenizer.json and the files beside it, on to encoding and decoding a text. */
-#include "uses.h"
+/* Fuzzes tokenizer.json and the other tokenizer files, and then encodes and decodes a text. */
+#include "workloads.h"
 
 #include "formats/utf8.h"
 #include "tokenizer/decoder.h"
@@ -15,21 +15,21 @@ static void decode(const text_encoder *e, const byte_buffer *bytes)
     const size_t count = bytes->size / sizeof *ids;
     for (size_t i = 0; i < count; i++) EXPECT(ids[i] >= 0 && ids[i] < encoder_id_count(e));
     text_decoder *d;
-    bool going = count && passes(decoder_open(&d, e->codec, ids, 1, &problem));
-    if (!going) return;
-    for (size_t i = 1; going && i < count && i < MAX_IDS; i++) {
-        bool waits;
+    bool ok = count && succeeded(decoder_open(&d, e->codec, ids, 1, &last_error));
+    if (!ok) return;
+    for (size_t i = 1; ok && i < count && i < MAX_IDS; i++) {
+        bool is_pending;
         text_span text;
-        going = passes(decoder_add(d, ids[i], &waits, &problem));
-        if (!going || waits) continue;
-        going = passes(decoder_take(d, &text, &problem));
-        EXPECT(!going || !e->codec || utf8_valid_size(text.bytes, text.size) == text.size);
+        ok = succeeded(decoder_add(d, ids[i], &is_pending, &last_error));
+        if (!ok || is_pending) continue;
+        ok = succeeded(decoder_take(d, &text, &last_error));
+        EXPECT(!ok || !e->codec || utf8_valid_size(text.bytes, text.size) == text.size);
     }
     decoder_free(d);
 }
 
-/* Threads share a file by cutting it, which must not change its ids. */
-static void compare_with_cut(const text_encoder *e, const char *text, const byte_buffer *whole)
+/* A file is split so that threads can encode it in parallel, which must not change its ids. */
+static void compare_with_split(const text_encoder *e, const char *text, const byte_buffer *want)
 {
     const size_t size = strlen(text);
     workbench *w = e->benches[0];
@@ -40,13 +40,13 @@ static void compare_with_cut(const text_encoder *e, const char *text, const byte
     encode_part(e, w, whole_text(text, cut.at), true, false, &ids);
     encode_part(e, w, (text_piece){text + cut.at, size - cut.at, .depth = cut.depth}, false, false,
                 &ids);
-    const bool within_limits = passes(workbench_status(w, &ids, &problem));
-    EXPECT(!within_limits || ids.size == whole->size);
-    EXPECT(!within_limits || !ids.size || memcmp(ids.bytes, whole->bytes, ids.size) == 0);
+    const bool within_limits = succeeded(workbench_status(w, &ids, &last_error));
+    EXPECT(!within_limits || ids.size == want->size);
+    EXPECT(!within_limits || !ids.size || memcmp(ids.bytes, want->bytes, ids.size) == 0);
     buffer_free(&ids);
 }
 
-/* Beside a model of another type, the saved files must give the same ids. */
+/* The tokenizer must give the same ids after it is saved with a model of another type. */
 static void compare_with_saved(const tokenizer *t, const char *prompt, const byte_buffer *want)
 {
     json_object *config = JSON_OBJECT({"model_type", json_object_new_string("qwen3_moe")});
@@ -54,9 +54,9 @@ static void compare_with_saved(const tokenizer *t, const char *prompt, const byt
     text_encoder *e = NULL;
     byte_buffer ids = {0};
     int32_t end;
-    EXPECT(!tokenizer_for_saving(&saved, &end, t, config, 1, &problem));
-    if (passes(encoder_open(&e, &saved, 1, &problem)) &&
-        passes(encode_prompt(e, prompt, &ids, &problem)))
+    EXPECT(!tokenizer_for_saving(&saved, &end, t, config, 1, &last_error));
+    if (succeeded(encoder_open(&e, &saved, 1, &last_error)) &&
+        succeeded(encode_prompt(e, prompt, &ids, &last_error)))
         EXPECT(ids.size == want->size && (!ids.size || !memcmp(ids.bytes, want->bytes, ids.size)));
     buffer_free(&ids);
     encoder_free(e);
@@ -73,11 +73,12 @@ static void exercise(void)
     text_encoder *e = NULL;
     byte_buffer ids = {0};
     const char *prompt = text ? text : " ab, Ab<s> 12\n\xc3\xa9  b";
-    if (passes(tokenizer_read(&t, ".", &problem)) && passes(encoder_open(&e, &t, 1, &problem)) &&
-        passes(encode_prompt(e, prompt, &ids, &problem))) {
+    if (succeeded(tokenizer_read(&t, ".", &last_error)) &&
+        succeeded(encoder_open(&e, &t, 1, &last_error)) &&
+        succeeded(encode_prompt(e, prompt, &ids, &last_error))) {
         decode(e, &ids);
         compare_with_saved(&t, prompt, &ids);
-        if (e->codec) compare_with_cut(e, prompt, &ids);
+        if (e->codec) compare_with_split(e, prompt, &ids);
     }
     buffer_free(&ids);
     encoder_free(e);

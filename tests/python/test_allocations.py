@@ -1,7 +1,9 @@
-"""Each allocation fails in turn. The command either does without it, and gives the same result, or
-says that memory ran out. It never crashes, hangs, leaks, blames its input or harms a checkpoint.
+"""Makes moiety's own allocations fail, one at a time, in each command.
 
-`make test` takes every allocation of a first run and a part of the others'. STARVE_ALL=1 takes all.
+The command must either give the same result, or say that memory ran out. It must never crash, hang,
+leak, blame its input or damage a checkpoint.
+
+Most cases fail an evenly spaced sample of their allocations. FAIL_EVERY_ALLOCATION=1 fails all.
 """
 
 import os
@@ -16,8 +18,8 @@ import pytest
 from support import BUILD, RELEASE, SANITIZERS, digests, moiety, write_examples, write_run
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
 
-STARVE = BUILD / "sanitized" / "tests" / "c" / "starve"
-SAMPLE = 120
+FAIL_ALLOCATION = BUILD / "sanitized" / "tests" / "c" / "fail_allocation"
+SAMPLE_SIZE = 120
 MODEL = {
     "model_type": "mixtral",
     "vocab_size": 256,
@@ -42,10 +44,11 @@ RUN = {
 TRAIN = "train run.yaml --json"
 SAVED = "work/out/latest"
 
-# The ranks, the one that is starved, whether a step is saved already, and the command.
+# Each case has the number of ranks, the rank whose allocations fail, whether a checkpoint exists
+# beforehand, and the command.
 CASES = {
     "a first run": (1, 0, False, f"{TRAIN} train.steps=1"),
-    "saving behind": (1, 0, False, f"{TRAIN} optimizer.ema=0.5"),
+    "async save": (1, 0, False, f"{TRAIN} optimizer.ema=0.5"),
     "resuming": (1, 0, True, TRAIN),
     "the first of two ranks": (2, 0, True, f"{TRAIN} parallel.ep=2"),
     "the second of two ranks": (2, 1, True, f"{TRAIN} parallel.ep=1 parallel.zero=3"),
@@ -76,8 +79,8 @@ CASES = {
 
 
 @pytest.fixture(autouse=True)
-def in_memory(in_empty_folder, monkeypatch):
-    """Thousands of runs make and remove their files, several times as fast there."""
+def in_ram_disk(in_empty_folder, monkeypatch):
+    """Thousands of runs create and remove files, which is several times as fast in /dev/shm."""
     with tempfile.TemporaryDirectory(
         dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else None
     ) as folder:
@@ -118,10 +121,12 @@ def write_inputs():
 
 
 @contextmanager
-def starving(ranks, rank, command):
-    """Gives a function that runs the command afresh, and returns its statuses and allocations."""
+def allocation_failures(ranks, rank, command):
+    """Yields a function that runs the command on fresh files, with the given allocation failing.
+
+    The function returns the ranks' exit statuses and the number of allocations."""
     with subprocess.Popen(
-        [STARVE, str(ranks), str(rank), *command.split()],
+        [FAIL_ALLOCATION, str(ranks), str(rank), *command.split()],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         text=True,
@@ -139,55 +144,59 @@ def starving(ranks, rank, command):
 
 
 def result():
-    """Less what holds times."""
+    """Returns the output and the digests of the files, except for the files that hold timings."""
     timed = ("metrics.jsonl", "tfevents", ".moiety-lock")
     files = {
-        name: sum for name, sum in digests("work").items() if not any(t in name for t in timed)
+        name: digest
+        for name, digest in digests("work").items()
+        if not any(t in name for t in timed)
     }
     return Path("stdout").read_text(), files
 
 
-def checkpoints_are_whole(want):
-    """Each is as it was, or as an unharmed run leaves it."""
+def checkpoints_are_intact(want):
+    """Returns whether each checkpoint is unchanged, or equals that of a run without a failure."""
     names = [path.name for path in Path("work/out").glob("*step-*")]
     kept = {**digests("start"), **want}
-    now = {name: sum for name, sum in digests("work").items() if name.startswith("out/step-")}
+    now = {name: digest for name, digest in digests("work").items() if name.startswith("out/step-")}
     lost = Path("start/out").exists() and not Path(SAVED).exists()
     return (
         not lost
         and all(name.startswith("step-") for name in names)
-        and all(kept.get(name, sum) == sum for name, sum in now.items())
+        and all(kept.get(name, digest) == digest for name, digest in now.items())
     )
 
 
 @pytest.mark.timeout(3600)
 @pytest.mark.parametrize("case", CASES)
 def test_failing_allocations(case):
-    ranks, rank, has_saved, command = CASES[case]
+    ranks, rank, has_checkpoint, command = CASES[case]
     write_inputs()
     Path("start").mkdir()
-    if has_saved:
+    if has_checkpoint:
         moiety("train", "run.yaml", "train.stop_at=1", "output.dir=start/out", program=RELEASE)
     wrong, failures = [], 0
-    with starving(ranks, rank, command) as run:
+    with allocation_failures(ranks, rank, command) as run:
         statuses, count = run(0)
         assert statuses == {0}, Path("stderr").read_text()
         want = result()
-        takes_all = case == "a first run" or os.environ.get("STARVE_ALL")
-        for failing in range(1, count + 1, 1 if takes_all else count // SAMPLE + 1):
+        fails_all = case == "a first run" or os.environ.get("FAIL_EVERY_ALLOCATION")
+        for failing in range(1, count + 1, 1 if fails_all else count // SAMPLE_SIZE + 1):
             statuses, _ = run(failing)
-            said = Path("stderr").read_text(errors="replace")
+            stderr = Path("stderr").read_text(errors="replace")
             failures += statuses != {0}
             if statuses == {0}:
-                sound = result() == want
-            elif "cannot map" in said:  # only a limit causes that, and the message names it
-                sound = statuses == {2} and checkpoints_are_whole(want[1])
+                acceptable = result() == want
+            elif "cannot map" in stderr:  # mmap fails only at a limit, which the message names.
+                acceptable = statuses == {2} and checkpoints_are_intact(want[1])
             else:
-                sound = statuses <= {0, 1} and "memory" in said and checkpoints_are_whole(want[1])
-            if not sound:
+                acceptable = (
+                    statuses <= {0, 1} and "memory" in stderr and checkpoints_are_intact(want[1])
+                )
+            if not acceptable:
                 run(-failing)
-                said = Path("stderr").read_text(errors="replace")
-                wrong.append(f"allocation {failing} of {count}: status {statuses}\n{said}")
+                stderr = Path("stderr").read_text(errors="replace")
+                wrong.append(f"allocation {failing} of {count}: status {statuses}\n{stderr}")
     print(f"{case}: {count} allocations, {failures} failures", *wrong[1:], sep="\n")
     assert not wrong, f"{len(wrong)} went wrong, first {wrong[0]}"
-    assert failures > min(count, SAMPLE) / 4
+    assert failures > min(count, SAMPLE_SIZE) / 4

@@ -1,4 +1,4 @@
-"""Text and token files, and the order in which their sequences are taken."""
+"""Tests reading text and token files, and the order of their training sequences."""
 
 import os
 import subprocess
@@ -28,7 +28,7 @@ def test_ids_of_any_integer_type(dtype):
     assert results("typed") == results()
 
 
-def test_text_is_its_bytes_and_files_join_in_bytewise_order():
+def test_text_is_read_as_bytes_and_files_are_concatenated_in_bytewise_order():
     train({"data.tokenizer": "bytes"})
     raw = np.load("ids.npy").astype(np.uint8).tobytes()
     for name, piece in {
@@ -46,17 +46,17 @@ def test_text_is_its_bytes_and_files_join_in_bytewise_order():
     assert results("list") == results()
 
 
-def test_each_epoch_takes_every_sequence_once_in_a_new_order():
-    """With a learning rate of zero, a step's loss tells which sequence it took."""
+def test_each_epoch_uses_every_sequence_once_in_a_new_order():
+    """With a learning rate of zero, a step's loss identifies its sequence."""
     np.save("ids.npy", random_ids(19 * 12 + 5))
     settings = {"optimizer.lr": 0, "train.global_batch": 1, "train.steps": 24}
-    train(settings, "data.shuffle=false", "output.dir=plain")
+    train(settings, "data.shuffle=false", "output.dir=unshuffled")
     train(settings)
-    plain, shuffled = ([line["loss"] for line in metrics(f)] for f in ("plain", "out"))
-    assert len(set(plain)) == 12
-    assert plain[:12] == plain[12:]
-    assert sorted(shuffled[:12]) == sorted(shuffled[12:]) == sorted(plain[:12])
-    assert len({tuple(plain[:12]), tuple(shuffled[:12]), tuple(shuffled[12:])}) == 3
+    unshuffled, shuffled = ([line["loss"] for line in metrics(f)] for f in ("unshuffled", "out"))
+    assert len(set(unshuffled)) == 12
+    assert unshuffled[:12] == unshuffled[12:]
+    assert sorted(shuffled[:12]) == sorted(shuffled[12:]) == sorted(unshuffled[:12])
+    assert len({tuple(unshuffled[:12]), tuple(shuffled[:12]), tuple(shuffled[12:])}) == 3
 
 
 def with_id(value, dtype=np.int64):
@@ -145,8 +145,8 @@ def test_a_large_file_is_not_loaded():
 
 
 @pytest.mark.parametrize("model", [{"vocab_size": 50_000}, {}], ids=["logits", "scores"])
-def test_a_long_sequence_holds_no_whole_matrix(model):
-    """All logits would take 1.6 GB, and one head's scores 268 MB."""
+def test_a_long_sequence_materializes_neither_logits_nor_attention_scores(model):
+    """All logits would take 1.6 GB, and one head's attention scores 268 MB."""
     np.save("ids.npy", random_ids(8193))
     settings = {"data.seq_len": 8192, "train.global_batch": 1, "train.steps": 1}
     assert peak_megabytes({**settings, "model.config": {**ODD_MODEL, **model}}) < 230

@@ -40,7 +40,7 @@ A, B, HELD = (f"set/{name}.jsonl" for name in ("a", "b", "held"))
 
 
 @pytest.mark.parametrize(
-    ("given", "meant"),
+    ("given", "expected"),
     [
         (("set/*.jsonl", HELD), ([A, B], [HELD])),
         (("set", "./set/../link.jsonl"), ([A, B], [HELD])),
@@ -51,12 +51,12 @@ A, B, HELD = (f"set/{name}.jsonl" for name in ("a", "b", "held"))
     ],
 )
 @pytest.mark.usefixtures("files")
-def test_a_matched_file_counts_once_and_in_one_split(given, meant):
+def test_a_matched_file_counts_once_and_in_one_split(given, expected):
     train({"data.train": given[0], "data.valid": given[1]})
-    for split, paths in zip(("train", "valid"), meant, strict=True):
+    for split, paths in zip(("train", "valid"), expected, strict=True):
         Path(f"{split}.jsonl").write_text("".join(Path(path).read_text() for path in paths))
-    train({"data.train": "train.jsonl", "data.valid": "valid.jsonl", "output.dir": "meant"})
-    assert results() == results("meant")
+    train({"data.train": "train.jsonl", "data.valid": "valid.jsonl", "output.dir": "expected"})
+    assert results() == results("expected")
 
 
 @pytest.mark.usefixtures("files")
@@ -83,14 +83,14 @@ def test_validation_images_are_not_trained_on(names_labels):
     np.save("held-images.npy", np.load("images.npy")[:4])
     np.save("held-labels.npy", np.load("labels.npy")[:4])
     settings = {**RUNS["classifier"], "data.valid": "held-images.npy"}
-    train(settings, "output.dir=meant")
+    train(settings, "output.dir=expected")
     labels = {"data.train_labels": "*labels.npy", "data.valid_labels": "held-labels.npy"}
     train({**settings, "data.train": "*images.npy", **(labels if names_labels else {})})
-    assert results() == results("meant")
+    assert results() == results("expected")
 
 
 def test_examples_without_a_target_are_left_out():
-    """With 19 inputs, a prompt of 19 still leaves one target."""
+    """With a seq_len of 19, a prompt of 19 tokens still leaves one target."""
     useful = [{"prompt": "x" * n, "completion": "yes"} for n in (0, 5, 19)]
     useless = [{"prompt": "x" * n, "completion": "yes"} for n in (20, 80)]
     useless += [{"prompt": "abc", "completion": ""}]
@@ -100,19 +100,21 @@ def test_examples_without_a_target_are_left_out():
     assert "3 of the 6 examples in data.train are left out" in done.stderr
     assert "1 of the 6 examples in data.train are longer" in done.stderr
     assert sorted(line["targets"] for line in metrics()) == [1, 1, 2, 2, 3, 3]
-    train({**settings, "data.train": write_records("useful.jsonl", useful), "output.dir": "meant"})
-    assert results()[0]["model.safetensors"] == results("meant")[0]["model.safetensors"]
+    train(
+        {**settings, "data.train": write_records("useful.jsonl", useful), "output.dir": "expected"}
+    )
+    assert results()[0]["model.safetensors"] == results("expected")[0]["model.safetensors"]
 
 
 def test_partial_files_of_killed_jobs_are_removed_from_the_cache():
     Path("cache").mkdir()
-    dead, alive = (Path(f"cache/{'a' * 16}.ids-{digit * 16}.partial") for digit in "01")
-    for path in (dead, alive, Path("cache/notes.partial")):
+    stale, locked = (Path(f"cache/{'a' * 16}.ids-{digit * 16}.partial") for digit in "01")
+    for path in (stale, locked, Path("cache/notes.partial")):
         path.write_text("ids")
-    with alive.open() as held:
+    with locked.open() as held:
         fcntl.flock(held, fcntl.LOCK_EX)
         train({"data.cache": "cache"})
-    assert sorted(os.listdir("cache")) == [alive.name, "notes.partial"]
+    assert sorted(os.listdir("cache")) == [locked.name, "notes.partial"]
 
 
 def overwrite_in_place(path):
@@ -204,7 +206,7 @@ def test_a_changed_validation_file_gives_no_wrong_loss(large_files):
 
 
 @pytest.mark.parametrize("change", [overwrite_in_place, truncate])
-def test_a_changed_file_of_images(change):
+def test_a_changed_image_file_ends_the_run(change):
     np.save("images.npy", random_ids(300 * 234).astype(np.uint8).reshape(300, 2, 9, 13))
     np.save("labels.npy", np.arange(300) % 7)
     settings = {**RUNS["classifier"], **ENDLESS, "output.save_every": 0, "data.valid": None}
@@ -227,7 +229,7 @@ def test_a_run_of_the_first_release_is_told_why_its_data_differs():
 
 
 def test_a_run_of_the_first_release_keeps_its_data_position():
-    """That release counted the ten examples without a target, and so had 20 in an epoch."""
+    """The first release counted the ten examples without a target, and so had 20 in an epoch."""
     useful = [{"prompt": "q", "completion": "a" * n} for n in range(1, 11)]
     settings = {"data.train": "data.jsonl", "train.steps": None, "train.epochs": 2}
     write_records("data.jsonl", useful * 2)
@@ -238,7 +240,7 @@ def test_a_run_of_the_first_release_keeps_its_data_position():
     assert (record()["step"], record()["data_position"]) == (16, 20)
 
 
-def test_a_validation_text_is_not_read_as_bytes_beside_another_tokenizers_ids():
+def test_validation_text_needs_a_tokenizer_if_the_training_ids_are_not_bytes():
     np.save("ids.npy", random_ids(2000, 259))
     Path("valid.txt").write_text("to be or not to be")
     run = write_run({"data.valid": "valid.txt"})

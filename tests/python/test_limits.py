@@ -295,7 +295,10 @@ def test_token_ids(content, saying):
         "likewise in .npy": (npy("|u1", (2**62, 28, 28)), "limit of 2^52"),
         "a length that lies": (idx(2**31, 28, 28), "truncated"),
         "a bomb": (zstd(idx(2**31, 28, 28), b"\0", 1 << 33), "too big for memory"),
-        "a bomb that lies": (zlib.compress(idx(1, 28, 28) + bytes(1 << 20), wbits=31), "goes on"),
+        "a bomb that lies": (
+            zlib.compress(idx(1, 28, 28) + bytes(1 << 20), wbits=31),
+            "extra bytes",
+        ),
         "a window": (zstd(idx(1, 28, 28), b"\0", 0, window_bits=31), "--long"),
     }
 )

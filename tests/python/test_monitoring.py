@@ -19,7 +19,7 @@ SETTINGS = {
 
 
 @pytest.fixture
-def board():
+def accumulator():
     module = "tensorboard.backend.event_processing.event_accumulator"
     return pytest.importorskip(module).EventAccumulator
 
@@ -28,20 +28,20 @@ def event_files():
     return sorted(Path("out").glob("*tfevents*"))
 
 
-def assert_shows_the_log(board):
-    board.Reload()
+def assert_matches_the_log(accumulator):
+    accumulator.Reload()
     want = {}
     for line in metrics():
         for name in line.keys() - {"step", "expert_load"}:
             value = np.nan if line[name] is None else line[name]
             want.setdefault(name, []).append((line["step"], value))
-    assert set(board.Tags()["scalars"]) == want.keys()
+    assert set(accumulator.Tags()["scalars"]) == want.keys()
     for name, points in want.items():
-        got = [(event.step, event.value) for event in board.Scalars(name)]
+        got = [(event.step, event.value) for event in accumulator.Scalars(name)]
         np.testing.assert_allclose(got, points, rtol=1e-7, err_msg=name)
 
 
-def test_the_scalars_match_the_metrics_log(board):
+def test_the_scalars_match_the_metrics_log(accumulator):
     train(
         {
             **SETTINGS,
@@ -52,21 +52,21 @@ def test_the_scalars_match_the_metrics_log(board):
             "output.save_every": 0,
         }
     )
-    assert_shows_the_log(board("out"))
+    assert_matches_the_log(accumulator("out"))
 
 
-def test_a_diverged_run_shows_its_skips(board):
+def test_a_diverged_run_shows_its_skips(accumulator):
     train({"optimizer.lr": 1e30, "train.steps": 20}, status=1)
     assert metrics()[-1]["skipped"]
-    assert_shows_the_log(board("out"))
+    assert_matches_the_log(accumulator("out"))
 
 
 @sweep("lost_bytes", [0, 1, 150], quick=[1])
-def test_resuming_shows_no_step_twice(board, lost_bytes):
+def test_resuming_shows_no_step_twice(accumulator, lost_bytes):
     train(SETTINGS, "train.stop_at=3", "output.keep=0")
     train(SETTINGS, "output.keep=0")
-    live = board("out")
-    assert_shows_the_log(live)
+    live = accumulator("out")
+    assert_matches_the_log(live)
     for step in (3, 4, 6):
         shutil.rmtree(f"out/step-{step:06}")
     first = event_files()[0]
@@ -74,8 +74,8 @@ def test_resuming_shows_no_step_twice(board, lost_bytes):
     Path("out/events.out.tfevents.0.theirs").touch()
 
     train(SETTINGS, "optimizer.lr=0.1", "--accept-changes")
-    assert_shows_the_log(live)
-    assert_shows_the_log(board("out", purge_orphaned_data=False))
+    assert_matches_the_log(live)
+    assert_matches_the_log(accumulator("out", purge_orphaned_data=False))
     assert Path("out/events.out.tfevents.0.theirs").exists()
 
 
@@ -90,7 +90,7 @@ def test_resuming_shows_no_step_twice(board, lost_bytes):
     ],
 )
 def test_resuming_keeps_the_good_lines_after_a_bad_one(edited, kept):
-    """A number stands for the run's own line, and one in brackets for a bad line with that step."""
+    """A number is the run's own line for that step. A number in brackets is a bad line."""
     train(SETTINGS)
     shutil.rmtree("out/step-000006")
     log = Path("out/metrics.jsonl")
@@ -127,18 +127,18 @@ def test_dead_experts_are_named_once_by_their_layer():
     """With one token id and a learning rate of 0, each layer always picks the same experts."""
     np.save("ids.npy", np.full(2000, 7))
     run = {"model.config": FAMILIES["qwen2_moe"], "optimizer.lr": 0, "train.steps": 100}
-    alone = train(run).stderr
+    one_rank = train(run).stderr
     idle = [[e for e, n in enumerate(layer) if n == 0] for layer in metrics()[0]["expert_load"]]
     names = "; ".join(
         f"layer {layer}: {', '.join(map(str, experts))}"
         for layer, experts in zip((0, 2), idle, strict=True)
     )
-    assert warnings(alone) == [(20, 6, names)]
-    shared = train_on(2, {**run, "output.dir": "two", "train.steps": 20}, "parallel.pp=2")
-    assert warnings(shared.stderr) == warnings(alone)
+    assert warnings(one_rank) == [(20, 6, names)]
+    two_ranks = train_on(2, {**run, "output.dir": "two", "train.steps": 20}, "parallel.pp=2")
+    assert warnings(two_ranks.stderr) == warnings(one_rank)
 
 
-def test_few_tokens_are_no_cause_for_a_warning():
+def test_a_small_batch_causes_no_false_warning():
     run = {"train.steps": 40, "train.global_batch": 1, "data.seq_len": 1}
     assert not warnings(train(run).stderr)
     assert not warnings(train({"train.steps": 40, "output.dir": "healthy"}).stderr)
@@ -146,6 +146,6 @@ def test_few_tokens_are_no_cause_for_a_warning():
 
 def test_a_recovery_is_reported():
     np.save("ids.npy", np.concatenate([np.full(20 * 5 * 19, 7), np.arange(8000) % 256]))
-    said = train({"optimizer.lr": 0, "train.steps": 70, "data.shuffle": False}).stderr
-    assert len(warnings(said)) == 1
-    assert "step 60: every expert gets tokens again" in said
+    stderr = train({"optimizer.lr": 0, "train.steps": 70, "data.shuffle": False}).stderr
+    assert len(warnings(stderr)) == 1
+    assert "step 60: every expert gets tokens again" in stderr

@@ -1,4 +1,4 @@
-"""Training on JSON Lines: packed texts, prompts with completions, epochs, and the cache of ids."""
+"""Tests training on JSON Lines: packing, prompts with completions, epochs, and the token cache."""
 
 import gzip
 import json
@@ -54,7 +54,7 @@ def save_tokenizer(folder="words"):
 
 
 def reference_loss_and_grads(examples):
-    """The loss and gradients of transformers, for pairs of lists of ids."""
+    """Returns transformers' loss and gradients for pairs of prompt ids and completion ids."""
     model = reference.load_model("start")
     total = torch.zeros((), dtype=torch.float64)
     for prompt, completion in examples:
@@ -94,7 +94,7 @@ def test_every_step_has_a_target():
     assert not any("skipped" in line for line in metrics())
 
 
-def test_padding_counts_nowhere():
+def test_padding_changes_no_loss_gradient_or_expert_load():
     write_pairs([("abcd", "efghijk")])
     for length, pad in [(16, 0), (64, 7)]:
         reference.save_model(**MODEL, pad_token_id=pad)
@@ -109,7 +109,7 @@ def test_padding_counts_nowhere():
     assert long["balance_loss"] == pytest.approx(want, rel=1e-5)
 
 
-def test_a_completion_is_followed_by_the_end_token_and_cut_at_the_length():
+def test_a_completion_ends_with_eos_and_is_truncated_at_seq_len():
     reference.save_model(**MODEL)
     tokenizer = save_tokenizer("start")
     pairs = [("Number 3 is", " odd"), ("Number 12 is", TEXTS[3])]
@@ -131,7 +131,7 @@ def test_a_completion_is_followed_by_the_end_token_and_cut_at_the_length():
 @pytest.mark.parametrize("pipeline", ["llama2", "mistral"])
 def test_no_space_comes_between_a_prompt_and_its_completion(pipeline):
     tokenizer = texts.save_tokenizer(pipeline)
-    write_pairs([("Quick 😀", " brown fox")])  # no merge reaches across that character
+    write_pairs([("Quick 😀", " brown fox")])  # No BPE merge crosses the emoji.
     ids, prompt = (tokenizer.encode(text).ids for text in ("Quick 😀 brown fox", "Quick 😀"))
     assert ids[: len(prompt)] == prompt
     reference.save_model(vocab_size=tokenizer.get_vocab_size())
@@ -143,7 +143,7 @@ def test_no_space_comes_between_a_prompt_and_its_completion(pipeline):
     assert metrics()[0]["loss"] == pytest.approx(loss, abs=1e-5)
 
 
-def test_what_looks_like_a_mistake_gets_a_warning():
+def test_likely_mistakes_get_a_warning():
     reference.save_model()
     save_tokenizer("start")
     write_records("records.txt", [{"text": text} for text in TEXTS])
@@ -154,7 +154,7 @@ def test_what_looks_like_a_mistake_gets_a_warning():
     assert "no room at all" in warnings
 
 
-def test_texts_are_packed_with_the_end_token_and_a_new_model_gets_the_tokenizers_vocabulary():
+def test_texts_are_packed_with_eos_and_a_new_model_gets_the_tokenizers_vocabulary():
     tokenizer = save_tokenizer()
     lines = "".join(json.dumps({"text": text}) + "\n" for text in TEXTS)
     Path("Texts é.JSONL.GZ").write_bytes(gzip.compress(lines.encode()))
@@ -180,11 +180,11 @@ def test_an_epoch_uses_every_record_once():
     train(settings, "train={epochs: 2, global_batch: 4}")
     folders = ["start", *(f"out/step-00000{step}" for step in range(1, 7))]
     tables = torch.stack([tensors(folder)["model.embed_tokens.weight"] for folder in folders])
-    taken = [moved.any(1).nonzero().flatten().tolist() for moved in tables.diff(dim=0) != 0]
-    assert [len(step) for step in taken] == [line["targets"] for line in metrics()] == [4, 4, 3] * 2
-    for epoch in (taken[:3], taken[3:]):
+    used = [moved.any(1).nonzero().flatten().tolist() for moved in tables.diff(dim=0) != 0]
+    assert [len(step) for step in used] == [line["targets"] for line in metrics()] == [4, 4, 3] * 2
+    for epoch in (used[:3], used[3:]):
         assert sorted(i for step in epoch for i in step) == list(range(65, 76))
-    assert taken[:3] != taken[3:]
+    assert used[:3] != used[3:]
 
     again = ["train", "run.yaml", "train={epochs: 2, global_batch: 4}"]
     assert "raise train.epochs" in moiety(*again).stderr
@@ -203,7 +203,7 @@ def test_an_epoch_keeps_its_length_when_the_batch_changes(first, then, steps):
     assert (record()["step"], record()["data_position"]) == (steps, 20)
 
 
-def test_a_folder_stands_for_its_json_lines():
+def test_a_folder_expands_to_its_json_lines_files():
     Path("data").mkdir()
     lines = Path(write_examples("all.jsonl", 20)).read_text().splitlines(keepends=True)
     Path("data/a.JSONL").write_text("".join(lines[:7]))
@@ -211,8 +211,8 @@ def test_a_folder_stands_for_its_json_lines():
     Path("data/README.md").write_text("Not data. " * 20)
     Path("data/._a.jsonl").write_bytes(b"\0\5")
     train({"data.train": "data/"})
-    train({"data.train": "all.jsonl", "output.dir": "whole"})
-    assert results() == results("whole")
+    train({"data.train": "all.jsonl", "output.dir": "one-file"})
+    assert results() == results("one-file")
 
 
 @pytest.mark.parametrize("tail", [0, 5])
@@ -289,7 +289,7 @@ def test_ranks_wait_past_their_time_out_while_tokenizing_makes_progress():
     assert "bad.jsonl:2" in the_error(done)
 
 
-def test_a_bad_record_leaves_nothing_behind(tmp_path):
+def test_a_bad_record_leaves_no_files_behind(tmp_path):
     Path("bad.jsonl").write_text('{"text": "a"}\n\n{"text": 3}\n')
     refused("train", write_run({"data.train": "bad.jsonl"}), saying=["data.train", "bad.jsonl:3"])
     assert not Path("out").exists()

@@ -13,7 +13,7 @@ from playwright.sync_api import sync_playwright
 from support import FAMILIES, RELEASE, metrics, moiety, refused, train, write_run
 
 BLACK, RED = [0, 0, 0], [203, 24, 29]
-EVEN = [[50] * 4] * 2
+UNIFORM = [[50] * 4] * 2
 COLLAPSED = [[50] * 4, [0, 0, 200, 0]]
 
 
@@ -30,10 +30,10 @@ def browser():
 @pytest.fixture
 def show(browser):
     """Yields a function that makes the page and opens it. A fetch or an error fails the test."""
-    page, complaints = browser.new_page(viewport={"width": 1300, "height": 1600}), []
-    page.on("pageerror", lambda error: complaints.append(error))
-    page.on("console", lambda said: said.type != "error" or complaints.append(said.text))
-    page.on("request", lambda r: r.is_navigation_request() or complaints.append(r.url))
+    page, errors = browser.new_page(viewport={"width": 1300, "height": 1600}), []
+    page.on("pageerror", lambda error: errors.append(error))
+    page.on("console", lambda message: message.type != "error" or errors.append(message.text))
+    page.on("request", lambda r: r.is_navigation_request() or errors.append(r.url))
 
     def opened(*runs, **options):
         moiety("report", *runs, **options)
@@ -43,7 +43,7 @@ def show(browser):
 
     yield opened
     page.close()
-    assert not complaints
+    assert not errors
 
 
 def write_log(folder, lines):
@@ -60,13 +60,13 @@ def plot(page, title):
     return page.get_by_role("img", name=f"{title} by step")
 
 
-def values_drawn(picture, selector="polyline"):
-    """Reads a line's heights off the axis, as a person would."""
-    ticks = picture.locator("text[text-anchor=end]").evaluate_all(
+def values_drawn(svg, selector="polyline"):
+    """Returns the values of a plotted line, converted from pixels by the labels of the y axis."""
+    ticks = svg.locator("text[text-anchor=end]").evaluate_all(
         "all => all.map(t => [Number(t.textContent), t.getAttribute('y') - 4])"
     )
     (low, bottom), (high, top) = ticks[0], ticks[-1]
-    points = picture.locator(selector).first.get_attribute("points").split()
+    points = svg.locator(selector).first.get_attribute("points").split()
     return [low + (bottom - float(p.split(",")[1])) / (bottom - top) * (high - low) for p in points]
 
 
@@ -110,7 +110,7 @@ def test_two_runs_overlay(show):
 
 
 def test_a_routing_collapse_is_visible(show):
-    lines = [{"step": s, "expert_load": EVEN if s <= 60 else COLLAPSED} for s in range(1, 101)]
+    lines = [{"step": s, "expert_load": UNIFORM if s <= 60 else COLLAPSED} for s in range(1, 101)]
     page = show(write_log("run", lines))
     assert "3 dead experts in layer 1" in page.locator(".warning").text_content()
     assert pixels(page, "layer 1: load by expert") == [[BLACK, BLACK, RED, BLACK]]
@@ -167,10 +167,10 @@ def test_a_long_run_keeps_its_spikes_in_a_small_page(show):
     line = '{"step": %d, "loss": %g, "expert_load": [[1, 3], [2, 2]]}\n'
     with open("run/metrics.jsonl", "w") as log:
         log.writelines(line % (s, {777_777: 9, 5: 1}.get(s, 2)) for s in range(1, 1_000_001))
-    picture = plot(show("run", program=RELEASE), "Training loss")
-    band = values_drawn(picture, "polygon")
+    svg = plot(show("run", program=RELEASE), "Training loss")
+    band = values_drawn(svg, "polygon")
     assert (min(band), max(band)) == pytest.approx((1, 9), abs=0.01)
-    assert max(values_drawn(picture)) == pytest.approx(2, abs=0.02)
+    assert max(values_drawn(svg)) == pytest.approx(2, abs=0.02)
     assert Path("report.html").stat().st_size < 300_000
 
 
@@ -182,11 +182,11 @@ def test_a_long_run_keeps_its_spikes_in_a_small_page(show):
         [{"step": 1, "loss": None, "grad_norm": float("nan"), "skipped": True}],
         [{"step": 7, "loss": -1e99, "lr": 1e-300}, {"step": 2**31 - 1, "loss": 1e308, "lr": 0}],
         [{"step": 1, "loss": "text", "expert_layers": {"a": [1]}, "expert_load": [[0]]}],
-        [{"step": 1, "expert_load": EVEN}, {"step": 2, "expert_load": [[1]]}, {"step": 3}],
+        [{"step": 1, "expert_load": UNIFORM}, {"step": 2, "expert_load": [[1]]}, {"step": 3}],
     ],
     ids=["no step yet", "one step", "diverged", "extremes", "other values", "other shapes"],
 )
-def test_odd_logs_are_drawn(show, lines):
+def test_unusual_logs_are_drawn(show, lines):
     page = show(write_log("run", lines))
     page.get_by_label("Logarithmic").check()
     assert "NaN" not in page.locator("#plots").inner_html()
@@ -252,7 +252,7 @@ def test_a_line_appended_to_an_incomplete_line_counts(incomplete, end):
     assert (found["step"], found["loss"], found["bad_lines"]) == (2, 7, 1)
 
 
-def test_a_live_run():
+def test_a_report_can_be_made_while_the_run_trains():
     run = write_run({"train.steps": 10**6, "output.save_every": 20, "output.keep": 1})
     with subprocess.Popen([RELEASE, "train", run, "parallel.threads=1"]) as training:
         try:
@@ -267,7 +267,7 @@ def test_a_live_run():
     assert (len(steps), training.returncode) == (5, 0)
 
 
-def test_refusals_lose_nothing():
+def test_a_refused_report_overwrites_nothing():
     train()
     moiety("report", "out", "-o", "pages/a.html")
     page = Path("pages/a.html").read_bytes()
@@ -278,8 +278,8 @@ def test_refusals_lose_nothing():
         (["pages"], "pages has no metrics.jsonl"),
         (["out/latest"], "name the run's folder"),
         (["notes.txt"], "has no line with a step"),
-        (["out", "-o", "notes.txt"], "notes.txt is in the way"),
-        (["out", "-o", "pages"], "is no file's name"),
+        (["out", "-o", "notes.txt"], "notes.txt already exists"),
+        (["out", "-o", "pages"], "is not a file name"),
     ]:
         output = [] if "-o" in arguments else ["-o", "pages/a.html"]
         refused("report", *output, *arguments, saying=[saying])

@@ -1,4 +1,4 @@
-"""Text and JSON Lines as people save them, the end token, and the tokenize command."""
+"""Tests the encodings and compression of text and JSON Lines, the EOS token, and `tokenize`."""
 
 import gzip
 import json
@@ -21,46 +21,54 @@ def zstd(data, *options):
     ).stdout
 
 
-def in_two(pack):
-    return lambda text: pack(text.encode()[:1001]) + pack(b"") + pack(text.encode()[1001:])
+def in_two_frames(compress):
+    return lambda text: (
+        compress(text.encode()[:1001]) + compress(b"") + compress(text.encode()[1001:])
+    )
 
 
-SAVED = {
-    "mark": lambda text: text.encode("utf-8-sig"),
+FILE_FORMATS = {
+    "UTF-8 BOM": lambda text: text.encode("utf-8-sig"),
     "CRLF": lambda text: text.replace("\n", "\r\n").encode(),
     "UTF-16 and CRLF": lambda text: ("\ufeff" + text.replace("\n", "\r\n")).encode("utf-16-le"),
     "UTF-16 BE": lambda text: ("\ufeff" + text).encode("utf-16-be"),
     "UTF-32": lambda text: ("\ufeff" + text).encode("utf-32-le"),
     "UTF-32 BE and CRLF": lambda text: ("\ufeff" + text.replace("\n", "\r\n")).encode("utf-32-be"),
-    "gzip members": in_two(gzip.compress),
-    "zstd frames": in_two(zstd),
-    "packed UTF-16": lambda text: gzip.compress(text.encode("utf-16")),
+    "gzip members": in_two_frames(gzip.compress),
+    "zstd frames": in_two_frames(zstd),
+    "compressed UTF-16": lambda text: gzip.compress(text.encode("utf-16")),
 }
 
 
-def refuses(path, content, *saying, tokenizer="words"):
+def assert_refused(path, content, *saying, tokenizer="words"):
     Path(path).write_bytes(content)
     refused("tokenize", "--tokenizer", tokenizer, path, "-o", "no.npy", saying=saying)
     assert not list(Path().glob("*no.npy"))
 
 
-@pytest.mark.parametrize("way", SAVED)
-def test_encoding_and_compression_do_not_change_the_ids(way):
-    """Both files are long enough that characters and CRLFs straddle the pieces that are read."""
+@pytest.mark.parametrize("file_format", FILE_FORMATS)
+def test_encoding_and_compression_do_not_change_the_ids(file_format):
+    """Both files are long enough that characters and CRLFs straddle the chunks that are read."""
     library = save_tokenizer("gpt2")
     text = TEXT * 20 + "😀\n" * 70_000
-    Path("à b.TXT").write_bytes(SAVED[way](text))
+    Path("à b.TXT").write_bytes(FILE_FORMATS[file_format](text))
     assert tokenize("à b.TXT") == library.encode(text).ids
 
     lines = (json.dumps({"text": TEXT}, ensure_ascii=False) + "\n \n\n") * 40 + '{"text": "a"}'
-    name = "a.JSONL.GZ" if "gzip" in way else "a.ndjson.zst" if "zstd" in way else "a.json"
-    Path(name).write_bytes(SAVED[way](lines))
+    name = (
+        "a.JSONL.GZ"
+        if "gzip" in file_format
+        else "a.ndjson.zst"
+        if "zstd" in file_format
+        else "a.json"
+    )
+    Path(name).write_bytes(FILE_FORMATS[file_format](lines))
     assert bytes(tokenize(name, tokenizer="bytes")).decode() == (TEXT + "\n") * 40 + "a\n"
 
 
 def test_every_crlf_becomes_lf_and_a_lone_cr_stays():
     library = save_tokenizer("gpt2")
-    # A file is read 64 KiB at a time, so these put each CR at the end of a piece.
+    # A file is read 64 KiB at a time, so these put each CR at the end of a chunk.
     straddling = [("a " * 2**15)[:-shift] + "\r\r\nb\rc" for shift in (1, 2, 5)]
     texts = ["a\r\nb\nc\r\n", "a\nb\r\n", "a\rb\r", "\r", "", *straddling]
     for number, text in enumerate(texts):
@@ -70,12 +78,14 @@ def test_every_crlf_becomes_lf_and_a_lone_cr_stays():
 
 
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
-def test_wide_text_without_a_mark_is_refused(encoding):
-    """As bytes, all of these are valid UTF-8."""
+def test_utf16_and_utf32_without_a_bom_are_refused(encoding):
+    """All of these files are also valid UTF-8."""
     save_tokenizer("gpt2")
     for text in ("Hello", "Съешь булок", "булок\n"):
-        refuses("a.txt", text.encode(encoding), "a.txt:1:", "byte order mark", "iconv -f")
-    refuses("a.jsonl", '{"text": "a"}'.encode(encoding), "a.jsonl:1:", "UTF-16", tokenizer="bytes")
+        assert_refused("a.txt", text.encode(encoding), "a.txt:1:", "byte order mark", "iconv -f")
+    assert_refused(
+        "a.jsonl", '{"text": "a"}'.encode(encoding), "a.jsonl:1:", "UTF-16", tokenizer="bytes"
+    )
 
 
 def test_utf8_may_hold_zero_bytes():
@@ -85,7 +95,7 @@ def test_utf8_may_hold_zero_bytes():
         assert tokenize("text.txt") == library.encode(text).ids
 
 
-def test_under_bytes_a_text_stays_its_bytes():
+def test_the_bytes_tokenizer_does_not_decode_text():
     data = b"\xef\xbb\xbfa\r\n\xff\x00" * 20_000
     padded = gzip.compress(data[:9]) + bytes(40_000) + gzip.compress(data[9:]) + bytes(2)
     for content in (data, padded, zstd(data), zstd(data, "--long=28")):
@@ -93,32 +103,34 @@ def test_under_bytes_a_text_stays_its_bytes():
         assert bytes(tokenize("text.txt", tokenizer="bytes")) == data
 
 
-@pytest.mark.parametrize("pack", [gzip.compress, zstd])
-def test_damaged_archives(pack):
-    whole = pack(TEXT.encode())
-    for size in (2, 99, len(whole) - 1):
-        refuses("a.txt.gz", whole[:size], "a.txt.gz", "truncated", tokenizer="bytes")
-    flipped = whole[:-6] + bytes([whole[-6] ^ 1]) + whole[-5:]
-    for content in (flipped, whole + b"more of something else", whole + b"?" + whole[1:]):
-        refuses("a.txt", content, "a.txt", "corrupt", tokenizer="bytes")
+@pytest.mark.parametrize("compress", [gzip.compress, zstd])
+def test_truncated_and_corrupt_archives_are_refused(compress):
+    archive = compress(TEXT.encode())
+    for size in (2, 99, len(archive) - 1):
+        assert_refused("a.txt.gz", archive[:size], "a.txt.gz", "truncated", tokenizer="bytes")
+    flipped = archive[:-6] + bytes([archive[-6] ^ 1]) + archive[-5:]
+    for content in (flipped, archive + b"more of something else", archive + b"?" + archive[1:]):
+        assert_refused("a.txt", content, "a.txt", "corrupt", tokenizer="bytes")
 
 
-def test_what_is_not_text():
+def test_invalid_text_and_binary_files_are_refused():
     save_tokenizer("gpt2")
-    refuses("a.txt", b"one\n" * 50_000 + b"caf\xe9 noir\n", "a.txt:50001:", "0xe9", "UTF-8")
-    refuses("a.txt", b"one\n\xf0\x9f", "a.txt:2:", "UTF-8")
-    refuses("a.txt", "a\nb\ud83dcd".encode("utf-16", "surrogatepass"), "a.txt:2:", "UTF-16")
-    refuses("a.txt", "a\nb".encode("utf-32") + b"\0\0\x11\0", "a.txt:2:", "UTF-32")
-    refuses("a.txt", "a\n\nb".encode("utf-16")[:-1], "a.txt:3:", "UTF-16")
-    refuses("a.txt", b"\x93NUMPY\x01", "token ids", tokenizer="bytes")
+    assert_refused("a.txt", b"one\n" * 50_000 + b"caf\xe9 noir\n", "a.txt:50001:", "0xe9", "UTF-8")
+    assert_refused("a.txt", b"one\n\xf0\x9f", "a.txt:2:", "UTF-8")
+    assert_refused("a.txt", "a\nb\ud83dcd".encode("utf-16", "surrogatepass"), "a.txt:2:", "UTF-16")
+    assert_refused("a.txt", "a\nb".encode("utf-32") + b"\0\0\x11\0", "a.txt:2:", "UTF-32")
+    assert_refused("a.txt", "a\n\nb".encode("utf-16")[:-1], "a.txt:3:", "UTF-16")
+    assert_refused("a.txt", b"\x93NUMPY\x01", "token ids", tokenizer="bytes")
     for name in ("a.PARQUET", "a.xz", "a.tar.gz"):
-        refuses(name, b"some bytes", name, "does not read", tokenizer="bytes")
+        assert_refused(name, b"some bytes", name, "does not read", tokenizer="bytes")
 
 
 def test_a_long_record_after_a_blank_line():
     Path("a.jsonl").write_text("\n" + json.dumps({"text": TEXT * 99}))
     assert bytes(tokenize("a.jsonl", tokenizer="bytes")).decode() == TEXT * 99 + "\n"
-    refuses("a.json", json.dumps([TEXT] * 99).encode(), "a.json:1:", "array", tokenizer="bytes")
+    assert_refused(
+        "a.json", json.dumps([TEXT] * 99).encode(), "a.json:1:", "array", tokenizer="bytes"
+    )
 
 
 def test_other_keys_may_hold_anything():
@@ -150,15 +162,15 @@ def test_other_keys_may_hold_anything():
 def test_the_first_bad_record_is_named(line, saying):
     good = '{"text": "a"}\n\n' * 5000
     content = f"{good}{line}\n{good}{{}}\n".encode()
-    refuses("a.jsonl", content, "a.jsonl:10001:", *saying, tokenizer="bytes")
+    assert_refused("a.jsonl", content, "a.jsonl:10001:", *saying, tokenizer="bytes")
 
 
-def test_where_the_end_token_comes_from():
+def test_which_file_sets_the_eos_token():
     library = save_tokenizer("gpt2")
     write_records("data.jsonl", [{"text": ""}])
     assert tokenize("data.jsonl") == [library.token_to_id("</s>")]
     for name, content, want in [
-        ("config.json", {"eos_token_id": [77, 78]}, 2),  # an ordinary token: another tokenizer's id
+        ("config.json", {"eos_token_id": [77, 78]}, 2),  # 77 is not special, so it is ignored.
         ("config.json", {"eos_token_id": [3, 78]}, 3),
         ("special_tokens_map.json", {"eos_token": {"content": "<s>"}}, 1),
         ("tokenizer_config.json", {"eos_token": None}, 1),
@@ -172,16 +184,16 @@ def test_where_the_end_token_comes_from():
     Path("words/config.json").unlink()
     Path("words/tokenizer_config.json").write_text('{"eos_token": "<new>"}')
     assert tokenize("data.jsonl") == [AutoTokenizer.from_pretrained("words").eos_token_id]
-    save_tokenizer("gpt2", "endless", added_tokens=[])
-    refuses("a.jsonl", b'{"text": "a"}', "end token", "eos_token", tokenizer="endless")
+    save_tokenizer("gpt2", "no-eos", added_tokens=[])
+    assert_refused("a.jsonl", b'{"text": "a"}', "end token", "eos_token", tokenizer="no-eos")
 
 
-@pytest.mark.parametrize("way", ["mark", "UTF-16 and CRLF", "UTF-32"])
-def test_a_models_json_files_may_have_a_byte_order_mark(way):
+@pytest.mark.parametrize("file_format", ["UTF-8 BOM", "UTF-16 and CRLF", "UTF-32"])
+def test_a_models_json_files_may_have_a_byte_order_mark(file_format):
     library = save_tokenizer("gpt2", reference.save_model())
     Path("start/tokenizer_config.json").write_text('{"tokenizer_class": "TokenizersBackend"}')
     for path in Path("start").glob("*.json"):
-        path.write_bytes(SAVED[way](path.read_text()))
+        path.write_bytes(FILE_FORMATS[file_format](path.read_text()))
     Path("a.txt").write_text(TEXT)
     assert tokenize("a.txt", tokenizer="start") == library.encode(TEXT).ids
     os.remove("ids.npy")

@@ -1,27 +1,27 @@
-// Making elements, and writing numbers. Whatever comes from a run enters the page as a text node.
+// Creates DOM elements and formats numbers. A run's strings enter the page only as text nodes.
 "use strict";
 
 const byId = (id) => document.getElementById(id);
 
-function filled(node, attributes, children) {
+function populate(node, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
   node.append(...children);
   return node;
 }
 
 const element = (tag, attributes = {}, ...children) =>
-  filled(document.createElement(tag), attributes, children);
+  populate(document.createElement(tag), attributes, children);
 
-const shape = (tag, attributes = {}, ...children) =>
-  filled(document.createElementNS(byId("blank").namespaceURI, tag), attributes, children);
+const svgElement = (tag, attributes = {}, ...children) =>
+  populate(document.createElementNS(byId("blank").namespaceURI, tag), attributes, children);
 
 const faint = (text) => element("span", { class: "faint" }, text);
 const swatch = (colour) => element("span", { class: "swatch", style: `background: ${colour}` });
 
-const whole = (value) => Math.round(value).toLocaleString("en-US");
+const formatInteger = (value) => Math.round(value).toLocaleString("en-US");
 
-// As 1.2k or 3e-4, with at most that many digits.
-function brief(value, digits = 4) {
+// Formats a number like 1.2k or 3e-4, with at most `digits` significant digits.
+function formatNumber(value, digits = 4) {
   const size = Math.abs(value);
   const rounded = (number) => Number(number.toPrecision(digits));
   if (size >= 1e15 || (size > 0 && size < 1e-3)) return rounded(value).toExponential();
@@ -31,18 +31,18 @@ function brief(value, digits = 4) {
   return String(rounded(value));
 }
 
-function showTip(event, lines) {
+function showTooltip(event, lines) {
   const tip = byId("tip");
   tip.replaceChildren(...lines.map((line) => element("div", {}, ...line)));
   tip.hidden = false;
-  const place = (at, size, room) => `${Math.max(0, at + size + 24 > room ? at - size - 12 : at + 12)}px`;
+  const position = (at, size, limit) => `${Math.max(0, at + size + 24 > limit ? at - size - 12 : at + 12)}px`;
   tip.style.left = tip.style.top = "0";
   const { width, height } = tip.getBoundingClientRect();
-  tip.style.left = place(event.clientX, width, innerWidth);
-  tip.style.top = place(event.clientY, height, innerHeight);
+  tip.style.left = position(event.clientX, width, innerWidth);
+  tip.style.top = position(event.clientY, height, innerHeight);
 }
 
-function hideTip() {
+function hideTooltip() {
   byId("tip").hidden = true;
 }
 

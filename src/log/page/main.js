@@ -1,17 +1,17 @@
-// The page as a whole: the table of runs, the warnings, the settings and the controls.
+// Builds the page: the table of runs, the warnings, the settings and the controls.
 
-// The first six are Okabe and Ito's, which those who are colour-blind can tell apart.
+// The first six colours are from the Okabe-Ito palette, which is safe for colour-blind readers.
 const COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7b4fc9", "#8c6d31"];
 
 function prepare(run, index) {
   run.colour = COLOURS[index] ?? `hsl(${(index * 137.5) % 360} 60% 50%)`;
   run.toggle = element("input", { type: "checkbox", checked: "" });
-  const { dropped, choices, balance_loss: balance } = run.curves;
-  if (balance?.most.every((value) => value === 0)) delete run.curves.balance_loss; // it is turned off
-  if (dropped && choices && dropped.step.length === choices.step.length) {
-    const percent = (counts) => counts.map((count, i) => (100 * count) / (choices.mean[i] || 1));
-    const [mean, least, most] = [dropped.mean, dropped.least, dropped.most].map(percent);
-    run.curves.dropped_percent = { step: dropped.step, mean, least, most };
+  const { dropped, routed_tokens: routed, balance_loss: balance } = run.curves;
+  if (balance?.max.every((value) => value === 0)) delete run.curves.balance_loss; // The loss is turned off.
+  if (dropped && routed && dropped.step.length === routed.step.length) {
+    const percent = (counts) => counts.map((count, i) => (100 * count) / (routed.mean[i] || 1));
+    const [mean, min, max] = [dropped.mean, dropped.min, dropped.max].map(percent);
+    run.curves.dropped_percent = { step: dropped.step, mean, min, max };
     delete run.curves.dropped;
   }
   return run;
@@ -20,10 +20,10 @@ function prepare(run, index) {
 const row = (tag, cells) => element("tr", {}, ...cells.map((cell) => element(tag, {}, cell)));
 
 function fillSummary(runs) {
-  const shown = (value, digits) => (value === null ? "–" : brief(value, digits));
+  const shown = (value, digits) => (value === null ? "–" : formatNumber(value, digits));
   const cellsOf = (run) => [
     element("label", {}, run.toggle, swatch(run.colour), run.path),
-    whole(run.step),
+    formatInteger(run.step),
     shown(run.loss, 5),
     shown(run.valid_loss, 5),
     shown(run.tokens || null, 3),
@@ -41,25 +41,25 @@ function warningsOf(run) {
     const layers = [...new Set(dead.map(([layer]) => layer))];
     warnings.push(
       `${dead.length} dead expert${dead.length > 1 ? "s" : ""} in layer${layers.length > 1 ? "s" : ""} ` +
-      `${layers.join(", ")}, with under 1% of an even share in ` +
-      `${stepsOf({ from: run.judged_from, to: run.judged_to })}.`);
+      `${layers.join(", ")}, with under 1% of a uniform load in ` +
+      `${formatSteps({ from: run.dead_from, to: run.dead_to })}.`);
   }
-  if (run.skipped) warnings.push(`${whole(run.skipped)} of the updates had to be skipped.`);
+  if (run.skipped) warnings.push(`${formatInteger(run.skipped)} of the updates had to be skipped.`);
   if (run.bad_lines) {
     warnings.push(
-      `passed over ${whole(run.bad_lines)} of the log's lines, from line ${whole(run.first_bad_line)} on, ` +
-      "that are damaged or out of order.");
+      `skipped ${formatInteger(run.bad_lines)} of the log's lines that are damaged or out of order, ` +
+      `starting at line ${formatInteger(run.first_bad_line)}.`);
   }
   return warnings.map((text) => element("p", { class: "warning" }, element("b", {}, run.path), `: ${text}`));
 }
 
-// Of several runs, only those that differ.
+// Lists the settings. With several runs, it lists only the settings that differ.
 function fillSettings(runs) {
   const known = runs.filter((run) => run.settings);
-  const written = (value) => (typeof value === "string" ? value : (JSON.stringify(value) ?? "–"));
+  const formatValue = (value) => (typeof value === "string" ? value : (JSON.stringify(value) ?? "–"));
   const names = [...new Set(known.flatMap((run) => Object.keys(run.settings)))].sort();
   const rows = names
-    .map((name) => [name, ...known.map((run) => written(run.settings[name]))])
+    .map((name) => [name, ...known.map((run) => formatValue(run.settings[name]))])
     .filter(([, ...values]) => known.length === 1 || new Set(values).size > 1);
   const box = byId("settings");
   box.hidden = !rows.length;
@@ -71,10 +71,10 @@ function fillSettings(runs) {
 function redraw(runs) {
   const from = Number(byId("start").value);
   const chosen = runs.filter((run) => run.toggle.checked);
-  byId("start-shown").value = whole(from);
+  byId("start-shown").value = formatInteger(from);
   byId("plots").replaceChildren(...drawPlots(chosen, from, byId("logarithmic").checked));
   for (const run of runs) {
-    if (run.loads) run.loads.hidden = !run.toggle.checked;
+    if (run.heatMaps) run.heatMaps.hidden = !run.toggle.checked;
   }
 }
 
@@ -85,9 +85,9 @@ function main() {
   byId("warnings").append(...runs.flatMap(warningsOf));
   fillSettings(runs);
   for (const run of runs.filter(({ frames }) => frames.length)) {
-    run.loads = byId("loads").appendChild(drawLoads(run));
+    run.heatMaps = byId("loads").appendChild(drawLoads(run));
   }
-  const isBinned = ({ curves: { loss } }) => loss?.least.some((least, i) => least < loss.most[i]);
+  const isBinned = ({ curves: { loss } }) => loss?.min.some((min, i) => min < loss.max[i]);
   byId("binned").hidden = !runs.some(isBinned);
   byId("start").max = Math.max(0, ...runs.map((run) => run.step - 1));
   for (const control of [byId("start"), byId("logarithmic"), ...runs.map((run) => run.toggle)]) {
