@@ -148,6 +148,23 @@ def test_with_fp32_accumulation_layouts_agree_up_to_rounding(transport):
     close(tensors(stem=MOMENTUM), tensors("exact/latest", MOMENTUM), 1e-5)
 
 
+@sweep(
+    ("dtype", "precision"),
+    [(torch.bfloat16, "fp32"), (torch.float16, "fp32"), (torch.bfloat16, "bf16")],
+    quick=[(torch.float16, "fp32")],
+)
+def test_frozen_16_bit_weights_give_the_bits_of_their_fp32_values(dtype, precision):
+    reference.save_model("stored", dtype)
+    reference.load_model("stored").float().save_pretrained("widened")
+    settings = {"model.config": None, **SGD, "train.steps": 2, "train.precision": precision}
+    settings["model.freeze"] = ["*.experts.*.w1.*", "*embed*", "*.k_proj.*", "lm_head.*"]
+    train_alone(settings, "model.from=widened", "output.dir=widened-run")
+    train_on_gpus(2, "hosts", settings, "model.from=stored", "parallel={ep: 2, zero: 3}")
+    assert tensors()["lm_head.weight"].dtype == dtype
+    widened = {name: value.float() for name, value in tensors().items()}
+    assert_same_tensors(widened, tensors("widened-run/latest"))
+
+
 def test_a_checkpoint_moves_between_the_cpu_and_a_gpu():
     settings = {"model.config": LARGE_INIT, "optimizer.ema": 0.5, "optimizer.eps": 1e-3}
     train(settings, "output.dir=cpu", program=RELEASE)
