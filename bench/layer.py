@@ -1,4 +1,4 @@
-"""Times the PyTorch layer's forward and backward pass beside transformers' Mixtral block."""
+"""Times mt.MoE against transformers' Mixtral block, in training and in decoding one token."""
 
 import statistics
 import time
@@ -16,7 +16,7 @@ from workload import Workload, load_workloads
 
 
 def make_layers(workload: Workload) -> dict[str, nn.Module]:
-    """Builds each layer with the same weights, so that all route the tokens equally."""
+    """Builds each layer with the same weights, so that all of them route the tokens alike."""
     keys = ("hidden_size", "intermediate_size", "num_local_experts", "num_experts_per_tok")
     dim, hidden, experts, top_k = (workload.config[key] for key in keys)
     layers: dict[str, nn.Module] = {"moiety": mt.MoE(dim, hidden, experts, top_k)}
@@ -27,7 +27,16 @@ def make_layers(workload: Workload) -> dict[str, nn.Module]:
     return layers
 
 
-def time_pass(layer: nn.Module, x: torch.Tensor, dy: torch.Tensor) -> float:
+def table_row(label: str, times: list[list[float]], decimals: int) -> str:
+    """`times` has a list of seconds for each round, in which mt.MoE comes first."""
+    best = [min(layer_times) for layer_times in zip(*times, strict=True)]
+    cells = [f"{1000 * seconds:.{decimals}f}" for seconds in best]
+    ratio = min(best[1:]) / best[0]
+    median_ratio = statistics.median(min(theirs) / ours for ours, *theirs in times)
+    return f"| {label} | {' | '.join(cells)} | {ratio:.2f} | {median_ratio:.2f} |"
+
+
+def time_training_pass(layer: nn.Module, x: torch.Tensor, dy: torch.Tensor) -> float:
     layer.zero_grad()
     x.grad = None
     started = time.perf_counter()
@@ -35,22 +44,38 @@ def time_pass(layer: nn.Module, x: torch.Tensor, dy: torch.Tensor) -> float:
     return time.perf_counter() - started
 
 
-def table_row(workload: Workload, repeats: int) -> str:
+def training_row(workload: Workload, repeats: int) -> str:
     torch.manual_seed(0)
     layers = make_layers(workload)
     shape = workload.micro_batch, workload.seq_len, workload.config["hidden_size"]
     x, dy = torch.randn(shape, requires_grad=True), torch.randn(shape)
     gradients = []
     for layer in layers.values():
-        time_pass(layer, x, dy)
+        time_training_pass(layer, x, dy)
         gradients.append(x.grad)
         torch.testing.assert_close(gradients[-1], gradients[0], atol=1e-4, rtol=1e-4)
-    times = [[time_pass(layer, x, dy) for layer in layers.values()] for _ in range(repeats)]
-    best = dict(zip(layers, map(min, zip(*times, strict=True)), strict=True))
-    cells = [f"{1000 * seconds:.0f}" for seconds in best.values()]
-    ratio = min(best[path] for path in EXPERT_PATHS) / best["moiety"]
-    median_ratio = statistics.median(min(theirs) / ours for ours, *theirs in times)
-    return f"| {workload.name} | {' | '.join(cells)} | {ratio:.2f} | {median_ratio:.2f} |"
+    times = [
+        [time_training_pass(layer, x, dy) for layer in layers.values()] for _ in range(repeats)
+    ]
+    return table_row(workload.name, times, decimals=0)
+
+
+@torch.no_grad()
+def time_forward_pass(layer: nn.Module, x: torch.Tensor) -> float:
+    started = time.perf_counter()
+    layer(x)
+    return time.perf_counter() - started
+
+
+def one_token_row(workload: Workload, dtype: torch.dtype, repeats: int) -> str:
+    """Times the forward pass of one token, which is bound by reading the experts' weights."""
+    torch.manual_seed(0)
+    layers = [layer.to(dtype).eval() for layer in make_layers(workload).values()]
+    # Each round has another token, and so other experts, as in decoding.
+    tokens = torch.randn(repeats, 1, 1, workload.config["hidden_size"], dtype=dtype)
+    times = [[time_forward_pass(layer, x) for layer in layers] for x in tokens]
+    label = f"{workload.name}, one token in {str(dtype).removeprefix('torch.')}"
+    return table_row(label, times, decimals=2)
 
 
 def main() -> None:
@@ -64,7 +89,10 @@ def main() -> None:
     print(f"| layer of | mt.MoE, ms | {paths} | ratio to the faster | median ratio |")
     print("|---|---|---|---|---|---|")
     for name in args.names or workloads:
-        print(table_row(workloads[name], 10 * args.repeats), flush=True)
+        print(training_row(workloads[name], 10 * args.repeats), flush=True)
+    for name in args.names or workloads:
+        for dtype in (torch.float32, torch.bfloat16):
+            print(one_token_row(workloads[name], dtype, 10 * args.repeats), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,11 @@
-# The library that the Python package loads: all of moiety, the command, and a private interface.
+# Builds the library that the Python package loads. It holds all of libmoiety, the command, and the
+# private interface in native/.
 file(GLOB native_sources CONFIGURE_DEPENDS native/*.c)
 add_library(moiety_python MODULE ${native_sources})
 target_include_directories(moiety_python PRIVATE ../src ..)
 target_link_libraries(moiety_python PRIVATE commands)
-# It calls its own functions even where the process has another libmoiety, and keeps all of them.
+# -Bsymbolic makes it call its own functions even if the process has loaded another libmoiety.
+# --whole-archive keeps the public functions that only Python calls.
 target_link_options(moiety_python PRIVATE -Wl,-Bsymbolic -Wl,--no-undefined)
 target_link_libraries(moiety_python PRIVATE -Wl,--whole-archive moiety_static -Wl,--no-whole-archive)
 set_target_properties(moiety_python PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
@@ -19,7 +21,7 @@ if(SKBUILD)
   return()
 endif()
 
-# The package as links, for PYTHONPATH=build/python.
+# Outside a wheel, the package is a folder of symbolic links, for use with PYTHONPATH=build/python.
 set(package ${CMAKE_CURRENT_BINARY_DIR}/moiety)
 file(GLOB entries CONFIGURE_DEPENDS moiety/*.py moiety/py.typed moiety/torch)
 file(REMOVE_RECURSE ${package})

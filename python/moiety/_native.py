@@ -36,7 +36,8 @@ C_TYPES: dict[str, Any] = {
     "moiety_progress_callback": c_void_p,
     "moiety_status": ctypes.c_uint,
     "moiety_contents": ctypes.c_uint,
-    "py_stage": ctypes.c_uint,
+    "py_phase": ctypes.c_uint,
+    "dtype": ctypes.c_uint,
 }
 
 
@@ -91,9 +92,11 @@ def _callback(c_name: str) -> Any:
 ACTIVATIONS = _enum_names(
     "ACTIVATION", "swiglu relu gelu gelu_tanh silu leaky_relu squared_relu star_relu smelu"
 )
+_constant("ACTIVATION_COUNT", len(ACTIVATIONS))
+F32, BF16, F16 = _enum_values("DTYPE_F32 DTYPE_BF16 DTYPE_F16")
 BALANCE_KINDS = _enum_names("BALANCE", "layer first_choice pooled")
 NORM_PLACES = _enum_names("NORM", "before after_sum after_branch")
-ROUTE, APPLY, BACKWARD = _enum_values("STAGE_ROUTE STAGE_APPLY STAGE_BACKWARD")
+ROUTE, APPLY, BACKWARD = _enum_values("PHASE_ROUTE PHASE_APPLY PHASE_BACKWARD")
 COUNT_ROWS, COUNT_CHOSEN, COUNT_FIRST, COUNT_KINDS = _enum_values(
     "COUNT_ROWS COUNT_CHOSEN COUNT_FIRST COUNT_KINDS"
 )
@@ -127,48 +130,48 @@ class Message(ctypes.Structure):
     """One point-to-point send or receive."""
 
 
-@_struct("py_pair", ("float *", "value grad"))
+@_struct("py_tensor", ("void *", "value"), ("float *", "grad"), ("dtype", "type"))
 class TensorPointers(ctypes.Structure):
-    """The addresses of a tensor and of its gradient."""
+    """The address of a tensor, the address of its fp32 gradient, and the tensor's dtype."""
 
 
-@_struct("py_memory", ("void *", "memory"), ("size_t", "bytes"))
+@_struct("py_buffer", ("void *", "data"), ("size_t", "bytes"))
 class Buffer(ctypes.Structure):
     """Memory that PyTorch allocates for the C library."""
 
 
 C_CALLBACKS = {
-    "py_exchange": "bool (const message *, size_t, double, moiety_error *)",
-    "py_sum": "bool (int64_t *, size_t, double, moiety_error *)",
+    "py_send_recv": "bool (const message *, size_t, double, moiety_error *)",
+    "py_all_reduce": "bool (int64_t *, size_t, double, moiety_error *)",
     "scratch_allocator": "void *(size_t)",
 }
-SendRecvCallback = _callback("py_exchange")
-AllReduceCallback = _callback("py_sum")
+SendRecvCallback = _callback("py_send_recv")
+AllReduceCallback = _callback("py_all_reduce")
 ScratchAllocator = _callback("scratch_allocator")
 
 
 @_struct(
     "py_layer",
     ("int64_t", "width hidden experts top_k router_rows activation"),
-    ("int64_t", "sigmoid normalise groups top_groups by_priority"),
+    ("int64_t", "sigmoid normalize groups top_groups by_priority"),
     ("double", "scale capacity_factor noise jitter"),
     ("uint64_t", "seed"),
-    ("int64_t", "first rank ranks ep tokens gpu bf16"),
+    ("int64_t", "first_sequence rank world_size ep tokens gpu bf16"),
     ("device *", "dev"),
     ("moiety_comm *", "world"),
-    ("py_exchange *", "direct"),
-    ("py_pair", "x y router router_bias selection_bias anchors temperature"),
-    ("py_pair", "up up_bias down down_bias"),
-    ("const int32_t *", "places"),
-    ("int64_t", "heads bidirectional window rotary two_streams norm_place"),
-    ("double", "skip_scale attention_dropout residual_dropout feed_dropout"),
-    ("int64_t", "sequences real_count"),
-    ("const int32_t *", "starts real_rows real_places"),
-    ("py_pair", "attention_norm attention_norm_bias qkv qkv_bias out out_bias"),
-    ("py_pair", "mlp_norm mlp_norm_bias final_norm final_norm_bias"),
+    ("py_send_recv *", "gpu_send_recv"),
+    ("py_tensor", "x y router router_bias selection_bias anchors temperature"),
+    ("py_tensor", "up up_bias down down_bias"),
+    ("const int32_t *", "token_positions"),
+    ("int64_t", "heads bidirectional window rotary reversible norm_place"),
+    ("double", "residual_scale attention_dropout residual_dropout ffn_dropout"),
+    ("int64_t", "sequences unpadded_count"),
+    ("const int32_t *", "starts unpadded_rows unpadded_index"),
+    ("py_tensor", "attention_norm attention_norm_bias qkv qkv_bias out out_bias"),
+    ("py_tensor", "mlp_norm mlp_norm_bias final_norm final_norm_bias"),
     ("int32_t *", "counts"),
-    ("py_pair", "sums"),
-    ("py_memory", "routed applied work"),
+    ("py_tensor", "sums"),
+    ("py_buffer", "route_activations apply_activations scratch"),
 )
 class LayerCall(ctypes.Structure):
     """The arguments of moiety_py_layer."""
@@ -208,18 +211,20 @@ C_FUNCTIONS = {
     "moiety_model_deserialize": _fallible("moiety_model **, const void *, size_t, int"),
     "moiety_model_free": "void (moiety_model *)",
     "moiety_inspect": _fallible("char **, const char *, moiety_progress_callback, void *"),
-    "moiety_py_comm": _fallible("moiety_comm **, int, int, double, py_exchange *, py_sum *"),
+    "moiety_py_comm_open": _fallible(
+        "moiety_comm **, int, int, double, py_send_recv *, py_all_reduce *"
+    ),
     "moiety_py_comm_free": "void (moiety_comm *)",
     "moiety_py_cpu_open": _fallible("device **, int"),
     "moiety_py_gpu_open": _fallible("device **, int"),
     "moiety_py_gpu_enter": "void (gpu_device *, void *, scratch_allocator *, bool)",
     "moiety_py_gpu_leave": _fallible("gpu_device *"),
     "moiety_py_device_close": "void (device *)",
-    "moiety_py_layer": _fallible("py_layer *, py_stage, bool"),
-    "moiety_py_balance": "void (float *, int, int64_t, int64_t, int64_t, const int32_t *, "
+    "moiety_py_layer": _fallible("py_layer *, py_phase, bool"),
+    "moiety_py_balance_grad": "void (float *, int, int64_t, int64_t, int64_t, const int32_t *, "
     "const int64_t *)",
-    "moiety_py_nudge": "void (device *, float *, const int64_t *, int64_t, double)",
-    "moiety_py_drop": "void (device *, float *, int64_t, int64_t, double, uint64_t, int64_t, "
+    "moiety_py_update_expert_bias": "void (device *, float *, const int64_t *, int64_t, double)",
+    "moiety_py_dropout": "void (device *, float *, int64_t, int64_t, double, uint64_t, int64_t, "
     "const int32_t *)",
     "moiety_py_jitter": "void (device *, float *, int64_t, int64_t, double, uint64_t, "
     "const int32_t *)",
@@ -230,15 +235,14 @@ C_FUNCTIONS = {
     "moiety_py_output_dir": "const char *(const moiety_run *)",
     "moiety_py_folder_is_free": _fallible("bool *, const moiety_run *, int64_t, moiety_comm *"),
     "moiety_py_is_saving": "bool (const moiety_trainer *)",
-    "moiety_py_leave_save": _fallible("moiety_trainer *"),
+    "moiety_py_wait_for_local_save": _fallible("moiety_trainer *"),
     "moiety_py_metrics": "char *(const moiety_trainer *)",
     "moiety_py_free": "void (void *)",
 }
 
 
 def _loading_advice(path: Path) -> str:
-    """Says how to fix a failed load. dlopen names only the first missing library, and ldd names
-    all."""
+    """Says how to fix a failed load. ldd lists all missing libraries; dlopen names only one."""
     listing = ""
     with suppress(OSError):
         listing = subprocess.run(["ldd", path], capture_output=True, text=True).stdout
@@ -280,8 +284,7 @@ def call(function: Any, *arguments: object) -> None:
 
 
 def create(function: Any, *arguments: object) -> c_void_p:
-    """Calls a C function as `call` does, and returns the pointer that its first parameter
-    receives."""
+    """Like `call`, for a C function whose first parameter is an output pointer. Returns that."""
     handle = c_void_p()
     call(function, byref(handle), *arguments)
     return handle
@@ -296,8 +299,7 @@ def parse_and_free_json(address: c_void_p | int) -> Any:
 
 
 def find_model(name: PathName) -> Path:
-    """Finds a model's folder from its path, its run's output folder or its name in the hub
-    cache."""
+    """Finds a model's folder from its path, its run's output folder or its Hub name."""
     folder = ctypes.create_string_buffer(PATH_BYTES)
     call(library.moiety_py_find_model, folder, os.fsencode(name))
     return Path(os.fsdecode(folder.value))

@@ -47,6 +47,7 @@ class _RunState:
 
 
 def _quoted(text: str) -> str:
+    """Quotes the text as a YAML string, for use in an override."""
     return "'" + text.replace("'", "''") + "'"
 
 
@@ -72,8 +73,7 @@ def _load_run(path: str, overrides: Sequence[str], world: World) -> c_void_p:
 
 
 def _load_run_for_copy(state: _RunState, world: World) -> tuple[c_void_p, tuple[str, ...]]:
-    """Loads a copied trainer's run, with the first output folder that no other run has a claim
-    on."""
+    """Loads a copied trainer's run, with the first of DIR, DIR-copy-1, ... that is free."""
     with tempfile.TemporaryDirectory(prefix=_TEMP_PREFIX) as temp_dir:
         path = Path(temp_dir, Path(state.path).name)
         path.write_bytes(state.text)
@@ -98,8 +98,9 @@ def _load_run_for_copy(state: _RunState, world: World) -> tuple[c_void_p, tuple[
 
 
 def _release(trainer: c_void_p, run: c_void_p, _world: World) -> None:
+    """A Trainer's finalizer. `_world` is passed so that the communicator outlives the trainer."""
     try:
-        call(library.moiety_py_leave_save, trainer)
+        call(library.moiety_py_wait_for_local_save, trainer)
     except (OSError, MemoryError) as failure:
         _log.error("%s", failure)
     library.moiety_trainer_free(trainer)
@@ -152,7 +153,7 @@ class Trainer:
         self._state = state
         self._handle = c_void_p()
         self._lock = threading.RLock()
-        self._unusable = ""
+        self._unusable = ""  # why the trainer can no longer be used, for the error message
 
     def _open(self, run: c_void_p, model: c_void_p | None) -> None:
         if self._state.accept_changes:
@@ -197,8 +198,7 @@ class Trainer:
 
     @contextmanager
     def _opened(self) -> Iterator[c_void_p]:
-        """Locks the trainer and yields its C handle. A copy opens its run here, at its first
-        use."""
+        """Locks the trainer and yields its C handle. A copy opens its run at the first call."""
         with self._lock:
             if self._unusable:
                 raise RuntimeError(f"this trainer {self._unusable}; make a new one, which resumes")
@@ -239,8 +239,7 @@ class Trainer:
             return dict(parse_and_free_json(line))
 
     def save(self) -> Path:
-        """Saves a checkpoint, unless this step is saved already. Returns the checkpoint's
-        folder."""
+        """Saves a checkpoint unless this step is saved already, and returns its folder."""
         with self._opened() as trainer:
             try:
                 call(library.moiety_trainer_save, trainer)
@@ -270,8 +269,10 @@ class Trainer:
             self._state = replace(self._state, model=serialized)
 
     def close(self) -> None:
-        """Waits for a save in progress, and raises if it failed. Then frees the run's memory and
-        unlocks its output folder. It starts no new save."""
+        """Frees the run's memory and unlocks its output folder. It starts no new save.
+
+        It first waits for an async save that is in progress, and raises if that save failed.
+        """
         with self._lock:
             try:
                 if self._handle and library.moiety_py_is_saving(self._handle):
@@ -297,8 +298,7 @@ class Trainer:
             self.close()
             return
         try:
-            # Saving is collective, and other ranks may not get here, so only a single process
-            # saves.
+            # Only a single process saves: saving is collective, and other ranks may not get here.
             can_save = self._handle and self.steps_taken > 0 and self._world.size == 1
             if issubclass(kind, KeyboardInterrupt) and can_save:
                 self.save()

@@ -1,4 +1,4 @@
-/* The transport whose messages Python carries, over torch.distributed. */
+/* The transport that communicates through torch.distributed, by calling back into Python. */
 #include "native.h"
 
 #include "comm/comm.h"
@@ -9,12 +9,13 @@
 
 typedef struct {
     transport base;
-    py_exchange *exchange;
-    py_sum *sum;
-} carried;
+    py_send_recv *send_recv;
+    py_all_reduce *all_reduce;
+} python_transport;
 
-/* The n-th that a rank sends to itself is the n-th that it receives. */
-static void deliver_own(int rank, const message *messages, size_t count)
+/* Copies the n-th message that this rank sends to itself into the n-th that it receives from
+ * itself. */
+static void copy_messages_to_self(int rank, const message *messages, size_t count)
 {
     for (size_t from = 0, to = 0; from < count; from++) {
         if (messages[from].rank != rank || messages[from].incoming) continue;
@@ -26,16 +27,18 @@ static void deliver_own(int rank, const message *messages, size_t count)
 static bool exchange_messages(transport *t, const message *messages, size_t count, double timeout,
                               moiety_error *why)
 {
-    deliver_own(t->rank, messages, count);
-    return ((carried *)t)->exchange(messages, count, timeout, why);
+    copy_messages_to_self(t->rank, messages, count);
+    return ((python_transport *)t)->send_recv(messages, count, timeout, why);
 }
 
-static bool sum_words(transport *t, int64_t *words, size_t count, double timeout, moiety_error *why)
+static bool sum_integers(transport *t, int64_t *values, size_t count, double timeout,
+                         moiety_error *why)
 {
-    return ((carried *)t)->sum(words, count, timeout, why);
+    return ((python_transport *)t)->all_reduce(values, count, timeout, why);
 }
 
-/* The others find their connections closed, and torchrun ends any that do not. */
+/* Exits this process. The other ranks then fail on their closed connections, and torchrun kills any
+ * rank that keeps running. */
 static void abort_job(transport *t, int exit_status)
 {
     (void)t;
@@ -48,14 +51,17 @@ static void close_transport(transport *t)
     free(t);
 }
 
-moiety_status moiety_py_comm(moiety_comm **out, int rank, int size, double timeout,
-                             py_exchange *exchange, py_sum *sum, moiety_error *err)
+moiety_status moiety_py_comm_open(moiety_comm **out, int rank, int size, double timeout,
+                                  py_send_recv *send_recv, py_all_reduce *all_reduce,
+                                  moiety_error *err)
 {
     *out = NULL;
-    carried *t = malloc(sizeof *t);
+    python_transport *t = malloc(sizeof *t);
     if (!t) return FAIL_MEMORY(err);
-    *t = (carried){
-        {rank, size, exchange_messages, sum_words, abort_job, close_transport}, exchange, sum};
+    *t = (python_transport){
+        {rank, size, exchange_messages, sum_integers, abort_job, close_transport},
+        send_recv,
+        all_reduce};
     const moiety_status status = comm_new(out, &t->base, err);
     if (status)
         free(t);

@@ -1,4 +1,4 @@
-/* The devices that the PyTorch package computes on. */
+/* Opens and closes the CPU and GPU devices that `moiety.torch` computes on. */
 #include "native.h"
 
 moiety_status moiety_py_cpu_open(device **out, int threads, moiety_error *err)
@@ -21,9 +21,9 @@ void moiety_py_device_close(device *dev)
     device_close(dev);
 }
 
-void moiety_py_gpu_enter(gpu_device *gpu, void *stream, scratch_allocator *unshard, bool bf16)
+void moiety_py_gpu_enter(gpu_device *gpu, void *stream, scratch_allocator *allocator, bool bf16)
 {
-    gpu->enter(gpu, stream, unshard, bf16);
+    gpu->enter(gpu, stream, allocator, bf16);
 }
 
 moiety_status moiety_py_gpu_leave(gpu_device *gpu, moiety_error *err)

@@ -1,7 +1,7 @@
-/* Running the MoE layer, alone or in an encoder's block, on PyTorch's memory.
+/* Runs the MoE layer or a whole encoder block on tensors that PyTorch owns.
  *
- * Nothing is kept between calls. A call for a later stage first makes a dry run of the earlier
- * stages, which computes nothing and finds where their results lie now. */
+ * No state is kept between calls. A call for a later phase first repeats the earlier phases as a
+ * dry run, which computes nothing but finds their activations in the caller's buffers. */
 #include "layer_weights.h"
 
 #include "base/float_mode.h"
@@ -11,49 +11,55 @@
 #include <stdlib.h>
 #include <string.h>
 
+/* What one call of moiety_py_layer builds from its arguments. */
 typedef struct {
     py_layer *call;
-    py_stage stage;
-    device *dev; /* NULL when the call only measures memory */
+    py_phase phase;
+    device *dev; /* It is NULL in a dry run. */
     mesh mesh;
     block block;
     block_saved saved;
     sequences sequences;
-    arena routed, applied, scratch, unused;
+    arena route_activations, apply_activations, scratch;
+    arena dry_scratch; /* The earlier phases allocate from this arena, which has no memory. */
 } call_state;
 
-/* Only the stage that was asked for has a device. */
-static context context_for(call_state *s, py_stage stage)
+/* Only the requested phase gets a device. The earlier phases are dry runs. */
+static context context_for(call_state *s, py_phase phase)
 {
     const py_layer *c = s->call;
-    const bool computes = stage == s->stage;
-    return (context){.dev = computes ? s->dev : NULL,
-                     .activations = stage == STAGE_ROUTE ? &s->routed : &s->applied,
-                     .scratch = computes ? &s->scratch : &s->unused,
-                     .mesh = &s->mesh,
-                     .rng = {{c->seed}, c->first, c->places, c->places + c->tokens},
-                     .mode = {c->gpu, c->bf16, .inexact = true}};
+    const bool computes = phase == s->phase;
+    return (context){
+        .dev = computes ? s->dev : NULL,
+        .activations = phase == PHASE_ROUTE ? &s->route_activations : &s->apply_activations,
+        .scratch = computes ? &s->scratch : &s->dry_scratch,
+        .mesh = &s->mesh,
+        .rng = {{c->seed}, c->first_sequence, c->token_positions, c->token_positions + c->tokens},
+        .mode = {c->gpu, c->bf16, .inexact = true}};
 }
 
-static void return_router_stats(const call_state *s)
+/* Copies the routing statistics and the dispatcher's counts to the caller's arrays. */
+static void copy_out_router_stats(const call_state *s)
 {
     const py_layer *c = s->call;
     const moe_saved *moe = &s->saved.ffn.moe;
     memcpy(c->counts, moe->stats.counts, (size_t)(COUNT_KINDS * c->experts) * sizeof *c->counts);
     dispatcher_save_counts(&moe->dispatcher, c->counts + COUNT_KINDS * c->experts);
-    memcpy(c->sums.value, moe->stats.prob_sums, (size_t)c->experts * sizeof(float));
-    c->sums.value[c->experts] = moe->stats.z_sum;
+    float *sums = c->sums.value;
+    memcpy(sums, moe->stats.prob_sums, (size_t)c->experts * sizeof *sums);
+    sums[c->experts] = moe->stats.z_sum;
 }
 
-static tensor rows_at(const py_layer *c, float *data)
+/* Views the layer's input, its output or a gradient of either as one row for each token. */
+static tensor token_rows(const py_layer *c, float *data)
 {
-    return tensor_at(data, c->tokens, (c->two_streams ? 2 : 1) * c->width);
+    return tensor_at(data, c->tokens, (c->reversible ? 2 : 1) * c->width);
 }
 
 static void route(call_state *s)
 {
     const py_layer *c = s->call;
-    const context cx = context_for(s, STAGE_ROUTE);
+    const context cx = context_for(s, PHASE_ROUTE);
     block *b = &s->block;
     if (c->heads) {
         const int64_t length = c->tokens / max_i64(c->sequences, 1);
@@ -61,14 +67,14 @@ static void route(call_state *s)
         s->sequences = (sequences){.count = c->sequences,
                                    .starts = c->starts,
                                    .positions = cx.rng.position,
-                                   .unpadded_count = c->real_count,
-                                   .unpadded_rows = c->real_rows,
-                                   .unpadded_index = c->real_places};
-        block_route(&cx, b, &s->sequences, rows_at(c, c->x.value), &s->saved);
+                                   .unpadded_count = c->unpadded_count,
+                                   .unpadded_rows = c->unpadded_rows,
+                                   .unpadded_index = c->unpadded_index};
+        block_route(&cx, b, &s->sequences, token_rows(c, c->x.value), &s->saved);
     } else {
-        moe_route(&cx, &b->spec.ffn.moe, &b->ffn.moe, rows_at(c, c->x.value), &s->saved.ffn.moe);
+        moe_route(&cx, &b->spec.ffn.moe, &b->ffn.moe, token_rows(c, c->x.value), &s->saved.ffn.moe);
     }
-    if (cx.dev && s->saved.ffn.moe.stats.counts) return_router_stats(s);
+    if (cx.dev && s->saved.ffn.moe.stats.counts) copy_out_router_stats(s);
 }
 
 static moiety_status apply(call_state *s, moiety_error *err)
@@ -82,8 +88,8 @@ static moiety_status apply(call_state *s, moiety_error *err)
     if ((double)d->group_tokens * (double)c->top_k > INT32_MAX)
         return REFUSE(err, "%lld tokens are too many for one call of the layer; split the batch",
                       (long long)d->group_tokens);
-    const context cx = context_for(s, STAGE_APPLY);
-    const tensor y = rows_at(c, c->y.value);
+    const context cx = context_for(s, PHASE_APPLY);
+    const tensor y = token_rows(c, c->y.value);
     if (c->heads)
         block_apply(&cx, b, &s->sequences, y, &s->saved);
     else
@@ -100,8 +106,8 @@ static void backward(call_state *s)
         memcpy(aux_grad->prob_sums, c->sums.grad, (size_t)c->experts * sizeof(float));
         aux_grad->z_sum = c->sums.grad[c->experts];
     }
-    const context cx = context_for(s, STAGE_BACKWARD);
-    const tensor dy = rows_at(c, c->y.grad), dx = rows_at(c, c->x.grad);
+    const context cx = context_for(s, PHASE_BACKWARD);
+    const tensor dy = token_rows(c, c->y.grad), dx = token_rows(c, c->x.grad);
     if (c->heads) {
         MEMORY(&cx, copy, dx, dy);
         block_backward(&cx, b, &s->sequences, &s->saved, dx);
@@ -110,63 +116,64 @@ static void backward(call_state *s)
     }
 }
 
-static moiety_status run_stages(call_state *s, moiety_error *err)
+static moiety_status run_phases(call_state *s, moiety_error *err)
 {
     route(s);
-    const moiety_status status = s->stage == STAGE_ROUTE ? MOIETY_OK : apply(s, err);
-    if (!status && s->stage == STAGE_BACKWARD) backward(s);
+    const moiety_status status = s->phase == PHASE_ROUTE ? MOIETY_OK : apply(s, err);
+    if (!status && s->phase == PHASE_BACKWARD) backward(s);
     return status;
 }
 
-static arena arena_over(py_memory memory, bool measures)
+static arena arena_over(py_buffer buffer, bool dry_run)
 {
-    return measures ? (arena){0} : (arena){memory.memory, memory.bytes};
+    return dry_run ? (arena){0} : (arena){buffer.data, buffer.bytes};
 }
 
+/* A transport that sends GPU tensors through PyTorch's NCCL. */
 typedef struct {
     transport base;
-    py_exchange *exchange;
-} direct_link;
+    py_send_recv *send_recv;
+} gpu_transport;
 
-static bool exchange_directly(transport *t, const message *messages, size_t count, double timeout,
-                              moiety_error *why)
+static bool exchange_on_gpus(transport *t, const message *messages, size_t count, double timeout,
+                             moiety_error *why)
 {
-    return ((direct_link *)t)->exchange(messages, count, timeout, why);
+    return ((gpu_transport *)t)->send_recv(messages, count, timeout, why);
 }
 
-moiety_status moiety_py_layer(py_layer *c, py_stage stage, bool measures, moiety_error *err)
+moiety_status moiety_py_layer(py_layer *c, py_phase phase, bool dry_run, moiety_error *err)
 {
-    const fenv_t callers = float_mode_pin();
-    direct_link link = {{.exchange = exchange_directly}, c->direct};
-    const device_transport tensors = {c->dev, c->direct ? &link.base : NULL};
+    const fenv_t callers_mode = float_mode_pin();
+    gpu_transport nccl = {{.exchange = exchange_on_gpus}, c->gpu_send_recv};
+    const device_transport tensors = {c->dev, c->gpu_send_recv ? &nccl.base : NULL};
     call_state s = {.call = c,
-                    .stage = stage,
-                    .dev = measures ? NULL : c->dev,
-                    .mesh = {c->world, (int)c->rank, (int)(c->ranks / c->ep), (int)c->ep, 1,
+                    .phase = phase,
+                    .dev = dry_run ? NULL : c->dev,
+                    .mesh = {c->world, (int)c->rank, (int)(c->world_size / c->ep), (int)c->ep, 1,
                              c->gpu ? &tensors : NULL},
-                    .routed = arena_over(c->routed, measures),
-                    .applied = arena_over(c->applied, measures),
-                    .scratch = arena_over(c->work, measures)};
+                    .route_activations = arena_over(c->route_activations, dry_run),
+                    .apply_activations = arena_over(c->apply_activations, dry_run),
+                    .scratch = arena_over(c->scratch, dry_run)};
     const int64_t local = local_experts(&s.mesh, c->experts).count;
     weight *weights = malloc(layer_weight_count(local) * sizeof *weights);
     moiety_status status = weights ? MOIETY_OK : FAIL_MEMORY(err);
     if (!status) s.block = describe_layer(c, local, weights);
     if (!status && c->experts)
         status = moe_saved_init(&s.saved.ffn.moe, &s.block.spec.ffn.moe, &s.mesh, err);
-    if (!status) status = run_stages(&s, err);
-    if (measures) {
-        c->routed.bytes = s.routed.peak;
-        c->applied.bytes = s.applied.peak;
-        c->work.bytes = s.scratch.peak;
+    if (!status) status = run_phases(&s, err);
+    if (dry_run) {
+        c->route_activations.bytes = s.route_activations.peak;
+        c->apply_activations.bytes = s.apply_activations.peak;
+        c->scratch.bytes = s.scratch.peak;
     }
     moe_saved_free(&s.saved.ffn.moe);
     free(weights);
-    float_mode_restore(&callers);
+    float_mode_restore(&callers_mode);
     return status ? status : comm_status(c->world, err);
 }
 
-void moiety_py_balance(float *slopes, int kind, int64_t experts, int64_t top_k, int64_t tokens,
-                       const int32_t *counts, const int64_t *pooled_counts)
+void moiety_py_balance_grad(float *dprob_sums, int kind, int64_t experts, int64_t top_k,
+                            int64_t tokens, const int32_t *counts, const int64_t *pooled_counts)
 {
     const balance_loss b = {.kind = (balance_kind)kind,
                             .layers = 1,
@@ -175,28 +182,30 @@ void moiety_py_balance(float *slopes, int kind, int64_t experts, int64_t top_k, 
                             .tokens = tokens,
                             .pooled_counts = pooled_counts,
                             .weight = 1};
-    for (int64_t e = 0; e < experts; e++) slopes[e] = (float)balance_derivative(&b, counts, e);
+    for (int64_t e = 0; e < experts; e++) dprob_sums[e] = (float)balance_derivative(&b, counts, e);
 }
 
-void moiety_py_nudge(device *dev, float *bias, const int64_t *loads, int64_t experts, double rate)
+void moiety_py_update_expert_bias(device *dev, float *bias, const int64_t *loads, int64_t experts,
+                                  double rate)
 {
     update_expert_bias(dev, (slice){.data = bias, .count = experts}, loads, experts, (float)rate);
 }
 
-void moiety_py_drop(device *dev, float *x, int64_t tokens, int64_t width, double rate,
-                    uint64_t seed, int64_t first, const int32_t *places)
+void moiety_py_dropout(device *dev, float *x, int64_t tokens, int64_t width, double rate,
+                       uint64_t seed, int64_t first_sequence, const int32_t *token_positions)
 {
     if (tokens == 0) return;
-    const context cx = {dev, .rng = {{seed}, first, places, places + tokens}};
+    const context cx = {dev,
+                        .rng = {{seed}, first_sequence, token_positions, token_positions + tokens}};
     dropout_in_place(&cx, tensor_at(x, tokens, width), (float)rate,
                      rng_for(&cx, RNG_EMBEDDING_DROPOUT));
 }
 
 void moiety_py_jitter(device *dev, float *x, int64_t tokens, int64_t width, double amount,
-                      uint64_t seed, const int32_t *places)
+                      uint64_t seed, const int32_t *token_positions)
 {
     if (tokens == 0) return;
-    const context cx = {dev, .rng = {{seed}, 0, places, places + tokens}};
+    const context cx = {dev, .rng = {{seed}, 0, token_positions, token_positions + tokens}};
     const tensor rows = tensor_at(x, tokens, width);
     COMPUTE(&cx, apply_noise, NOISE_JITTER, rows, rows, (float)amount,
             rng_for(&cx, RNG_ROUTER_JITTER));

@@ -1,4 +1,4 @@
-/* Describing a PyTorch layer to the engine. */
+/* Translates the settings and tensors of a py_layer into a block's spec and parameters. */
 #include "layer_weights.h"
 
 #include "model/encoder_spec.h"
@@ -12,14 +12,15 @@ size_t layer_weight_count(int64_t local_experts)
     return BLOCK_WEIGHTS + ROUTER_WEIGHTS + WEIGHTS_PER_EXPERT * ((size_t)local_experts + 1);
 }
 
-/* Describes a stacked tensor as `count` matrices in the next free weights. Returns NULL for a
- * tensor that is left out. */
-static const weight *unstack(weight **next, py_pair p, int64_t count, int64_t rows, int64_t cols)
+/* Writes a view of each of the `count` matrices in a stacked tensor to `*next`, and advances it.
+ * Returns the first view, or NULL if the layer does not have the tensor. */
+static const weight *unstack(weight **next, py_tensor p, int64_t count, int64_t rows, int64_t cols)
 {
     if (!p.value) return NULL;
     const weight *first = *next;
+    const tensor stacked = tensor_of(p.value, p.type, count * rows, cols);
     for (int64_t i = 0; i < count; i++)
-        *(*next)++ = (weight){tensor_at(p.value + i * rows * cols, rows, cols),
+        *(*next)++ = (weight){tensor_rows(stacked, i * rows, rows),
                               {.fp32 = p.grad ? p.grad + i * rows * cols : NULL}};
     return first;
 }
@@ -28,8 +29,9 @@ typedef struct {
     int64_t matrices, parts, outputs, inputs;
 } linear_shape;
 
-/* PyTorch allocates the weights' gradients without clearing them. */
-static linear_params linear_of(weight **next, py_pair weights, py_pair biases, linear_shape shape)
+/* Python does not zero the gradient of a weight matrix, so the backward pass overwrites it. */
+static linear_params linear_of(weight **next, py_tensor weights, py_tensor biases,
+                               linear_shape shape)
 {
     const int64_t count = shape.matrices * shape.parts;
     linear_params p = {.parts = (int)shape.parts, .overwrites_grads = true};
@@ -38,7 +40,7 @@ static linear_params linear_of(weight **next, py_pair weights, py_pair biases, l
     return p;
 }
 
-static norm_params norm_of(weight **next, py_pair gain, py_pair bias, const block_spec *spec)
+static norm_params norm_of(weight **next, py_tensor gain, py_tensor bias, const block_spec *spec)
 {
     norm_params p = {.gain = unstack(next, gain, 1, 1, spec->width), .eps = spec->norm.eps};
     p.bias = unstack(next, bias, 1, 1, spec->width);
@@ -49,7 +51,7 @@ static router_params router_of(weight **next, const py_layer *c)
 {
     router_params p = {.linear = linear_of(next, c->router, c->router_bias,
                                            (linear_shape){1, 1, c->router_rows, c->width})};
-    p.linear.overwrites_grads = false; /* the router's gradients come as zeros */
+    p.linear.overwrites_grads = false; /* Python zeroes the router's gradients. */
     p.selection_bias = unstack(next, c->selection_bias, 1, 1, c->experts);
     p.cosine.anchors = unstack(next, c->anchors, 1, c->experts, c->router_rows);
     p.cosine.temperature = unstack(next, c->temperature, 1, 1, 1);
@@ -60,7 +62,7 @@ static router_spec router_spec_of(const py_layer *c)
 {
     return (router_spec){
         .top_k = c->top_k,
-        .scoring = {c->sigmoid, c->normalise, (float)c->scale, c->groups, c->top_groups},
+        .scoring = {c->sigmoid, c->normalize, (float)c->scale, c->groups, c->top_groups},
         .has_selection_bias = c->selection_bias.value,
         .training = {.capacity_factor = c->capacity_factor,
                      .by_priority = c->by_priority,
@@ -74,8 +76,8 @@ static void describe_ffn(block *b, weight **next, const py_layer *c, int64_t loc
     const experts_spec spec = {.hidden = c->hidden,
                                .activation = (activation)c->activation,
                                .bias = c->up_bias.value,
-                               .dropout = c->heads ? (float)c->feed_dropout : 0};
-    const int64_t count = max_i64(local_experts, 1); /* a dense MLP is one expert */
+                               .dropout = c->heads ? (float)c->ffn_dropout : 0};
+    const int64_t count = max_i64(local_experts, 1); /* A dense MLP is one expert. */
     experts_params p;
     p.up = linear_of(next, c->up, c->up_bias,
                      (linear_shape){count, up_parts(&spec), c->hidden, c->width});
@@ -93,10 +95,10 @@ static block_spec block_spec_of(const py_layer *c)
 {
     const int64_t head_dim = c->width / c->heads;
     block_spec spec = encoder_block(c->width);
-    spec.reversible = c->two_streams;
+    spec.reversible = c->reversible;
     spec.norm_place = (norm_place)c->norm_place;
     spec.final_norm = c->final_norm.value;
-    spec.residual_scale = (float)c->skip_scale;
+    spec.residual_scale = (float)c->residual_scale;
     spec.mixer.attention = (attention_spec){.heads = c->heads,
                                             .kv_heads = c->heads,
                                             .head_dim = head_dim,
@@ -107,7 +109,7 @@ static block_spec block_spec_of(const py_layer *c)
                                             .rope = default_rope(c->rotary ? head_dim : 0),
                                             .fused_qkv = true};
     spec.mixer_dropout = (float)c->residual_dropout;
-    spec.ffn_dropout = (float)c->feed_dropout;
+    spec.ffn_dropout = (float)c->ffn_dropout;
     return spec;
 }
 

@@ -1,12 +1,12 @@
-/* Describing a PyTorch layer to the engine, with weights that lie in PyTorch's tensors. */
+/* Builds the `block` for a call from PyTorch. Its weights are views of PyTorch's tensors. */
 #pragma once
 
 #include "model/block.h"
 #include "native.h"
 
-/* Returns the number of `weight`s that describe_layer needs. */
+/* Returns the length of the `weights` array that describe_layer needs. */
 size_t layer_weight_count(int64_t local_experts);
 
-/* Returns the call's block, whose weights are in `weights`. For an MoE layer with no block around
- * it, only the FFN is set. */
+/* Returns the call's block, which points into `weights`. For an MoE layer that is not part of a
+ * block, only the FFN is set. */
 block describe_layer(const py_layer *call, int64_t local_experts, weight *weights);

@@ -1,21 +1,26 @@
-/* What the Python package calls besides the public interface. It is private: _native.py mirrors it,
- * and the two change together. Python checks every size and pointer before it gets here. */
+/* The private C interface of the Python package, which it calls besides the public API.
+ *
+ * python/moiety/_native.py declares the same structs and functions for ctypes, so the two files
+ * change together. Python validates every size and pointer before it calls these functions. */
 #pragma once
 
 #include "base/error.h"
 #include "comm/transport.h"
 #include "compute/gpu.h"
 
-/* ---- Ranks ---- */
+/* ---- Communication ---- */
 
-/* Each returns false if it failed, and has then kept the reason on its own side. */
-typedef bool py_exchange(const message *messages, size_t count, double timeout, moiety_error *why);
-typedef bool py_sum(int64_t *words, size_t count, double timeout, moiety_error *why);
+/* Python's implementations of a transport's `exchange` and `sum`. After an exception they write
+ * `why` and return false, and Python re-raises that exception once the C call has returned. */
+typedef bool py_send_recv(const message *messages, size_t count, double timeout, moiety_error *why);
+typedef bool py_all_reduce(int64_t *values, size_t count, double timeout, moiety_error *why);
 
-/* A world whose messages the caller carries. A rank's messages to itself never reach `exchange`.
- * End it with moiety_comm_close, which is collective, or moiety_py_comm_free, which is not. */
-MOIETY_API moiety_status moiety_py_comm(moiety_comm **out, int rank, int size, double timeout,
-                                        py_exchange *exchange, py_sum *sum, moiety_error *err);
+/* Creates a communicator on top of Python's callbacks. C copies the messages that a rank sends to
+ * itself, so `send_recv` must skip them. Free `*out` with moiety_comm_close, which is collective,
+ * or with moiety_py_comm_free, which is not. */
+MOIETY_API moiety_status moiety_py_comm_open(moiety_comm **out, int rank, int size, double timeout,
+                                             py_send_recv *send_recv, py_all_reduce *all_reduce,
+                                             moiety_error *err);
 MOIETY_API void moiety_py_comm_free(moiety_comm *world);
 
 /* ---- Devices ---- */
@@ -24,120 +29,152 @@ MOIETY_API moiety_status moiety_py_cpu_open(device **out, int threads, moiety_er
 MOIETY_API moiety_status moiety_py_gpu_open(device **out, int index, moiety_error *err);
 MOIETY_API void moiety_py_device_close(device *dev);
 
-/* These go around each use of a GPU, as in gpu_device. */
-MOIETY_API void moiety_py_gpu_enter(gpu_device *gpu, void *stream, scratch_allocator *unshard,
+/* Between these two calls, the GPU device uses PyTorch's CUDA stream and PyTorch's allocator.
+ * moiety_py_gpu_leave returns the first failure since moiety_py_gpu_enter. */
+MOIETY_API void moiety_py_gpu_enter(gpu_device *gpu, void *stream, scratch_allocator *allocator,
                                     bool bf16);
 MOIETY_API moiety_status moiety_py_gpu_leave(gpu_device *gpu, moiety_error *err);
 
-/* ---- The MoE layer, and an encoder's block ---- */
+/* ---- The MoE layer and the encoder block ---- */
 
-/* Values and their gradient. A weight that is left out has neither; a frozen one has no gradient.
- */
+/* A contiguous PyTorch tensor and its gradient. `value` is NULL for a tensor that the layer does
+ * not have, and `grad` is NULL for a frozen weight. */
 typedef struct {
-    float *value, *grad;
-} py_pair;
+    void *value;
+    float *grad;
+    /* The dtype of `value`. The weight matrices `router`, `up`, `down`, `qkv` and `out` may be
+     * fp32, bf16 or fp16, because the GEMMs widen them. Every other tensor is fp32. */
+    dtype type;
+} py_tensor;
 
+/* Memory that PyTorch allocates for the C code. */
 typedef struct {
-    void *memory;
+    void *data;
     size_t bytes;
-} py_memory;
+} py_buffer;
 
-typedef enum { STAGE_ROUTE, STAGE_APPLY, STAGE_BACKWARD } py_stage;
+/* The forward pass has two phases, because the memory that the experts need is known only after
+ * routing. */
+typedef enum { PHASE_ROUTE, PHASE_APPLY, PHASE_BACKWARD } py_phase;
 
-/* One pass through a layer. Between its stages, all that it has lies in the caller's memory, which
- * may move or be computed again. */
+/* The arguments of one forward or backward pass through a layer. All state between two phases is in
+ * the caller's buffers, so PyTorch may move those, or drop and recompute them. */
 typedef struct {
     int64_t width, hidden, experts, top_k, router_rows, activation;
-    int64_t sigmoid, normalise, groups, top_groups, by_priority;
+    int64_t sigmoid, normalize, groups, top_groups, by_priority;
     double scale, capacity_factor, noise, jitter;
     uint64_t seed;
-    int64_t first; /* the number by which the first sequence draws */
-    int64_t rank, ranks, ep, tokens, gpu, bf16;
+    int64_t first_sequence; /* The RNG adds this to the number of each token's sequence. */
+    int64_t rank, world_size, ep, tokens, gpu, bf16;
     device *dev;
     moiety_comm *world;
-    py_exchange *direct; /* as in a carrier, and also for a rank's messages to itself; or NULL */
+    /* Sends GPU tensors directly, including those from a rank to itself. If it is NULL, GPU tensors
+     * are staged through host memory. */
+    py_send_recv *gpu_send_recv;
 
-    py_pair x, y; /* the gradient of y is given, and that of x is written */
-    py_pair router, router_bias, selection_bias, anchors, temperature;
-    py_pair up, up_bias, down, down_bias; /* this rank's experts, stacked */
-    const int32_t *places; /* [2][tokens]: each one's sequence and position, if anything draws */
+    py_tensor x, y; /* The backward pass reads `y.grad` and writes `x.grad`. */
+    py_tensor router, router_bias, selection_bias, anchors, temperature;
+    py_tensor up, up_bias, down, down_bias; /* This rank's experts are stacked on the first axis. */
+    /* [2][tokens]: each token's sequence number and position, which key the RNG. It may be empty
+     * for an MoE layer that has no noise and no jitter. */
+    const int32_t *token_positions;
 
-    /* With `heads`, a whole block lies around the layer. With no experts, `up` and `down` are then
-     * one MLP's. */
-    int64_t heads, bidirectional, window, rotary, two_streams, norm_place;
-    double skip_scale, attention_dropout, residual_dropout, feed_dropout;
-    int64_t sequences, real_count;
-    const int32_t *starts, *real_rows, *real_places; /* as in `sequences`; all are of one length */
-    py_pair attention_norm, attention_norm_bias, qkv, qkv_bias, out, out_bias;
-    py_pair mlp_norm, mlp_norm_bias, final_norm, final_norm_bias;
+    /* If `heads` is not 0, the call computes a whole encoder block. If that block has no experts,
+     * `up` and `down` are the weights of its dense MLP. */
+    int64_t heads, bidirectional, window, rotary, reversible, norm_place;
+    double residual_scale, attention_dropout, residual_dropout, ffn_dropout;
+    /* The next five fields fill a `sequences` struct. All sequences have the same length. */
+    int64_t sequences, unpadded_count;
+    const int32_t *starts, *unpadded_rows, *unpadded_index;
+    py_tensor attention_norm, attention_norm_bias, qkv, qkv_bias, out, out_bias;
+    py_tensor mlp_norm, mlp_norm_bias, final_norm, final_norm_bias;
 
-    /* On the host. */
-    int32_t *counts; /* [COUNT_KINDS][experts], and then the dispatch's record */
-    py_pair sums;    /* over the tokens: each expert's probability, and then the z loss */
+    /* In host memory: the router's [COUNT_KINDS][experts] counts, followed by the counts that
+     * dispatcher_save_counts writes. */
+    int32_t *counts;
+    /* In host memory, [experts + 1]: each expert's probability and then the z loss, summed over the
+     * tokens. */
+    py_tensor sums;
 
-    py_memory routed, applied; /* what the first two stages keep */
-    py_memory work;
+    py_buffer route_activations, apply_activations; /* These are saved for the backward pass. */
+    py_buffer scratch;
 } py_layer;
 
-/* With `measures` it only sets the `bytes` of `work`, and of the block that the stage keeps. */
-MOIETY_API moiety_status moiety_py_layer(py_layer *call, py_stage stage, bool measures,
+/* Runs one phase of a pass. A dry run computes nothing: it only sets the `bytes` of `scratch` and
+ * of the phase's activations. */
+MOIETY_API moiety_status moiety_py_layer(py_layer *call, py_phase phase, bool dry_run,
                                          moiety_error *err);
 
-/* A balance loss is the sum of `slopes` times the probabilities' sums. `counts` is as above. */
-MOIETY_API void moiety_py_balance(float *slopes, int kind, int64_t experts, int64_t top_k,
-                                  int64_t tokens, const int32_t *counts,
-                                  const int64_t *pooled_counts);
+/* Writes the derivative of a load-balancing loss with respect to each expert's probability sum. The
+ * loss is linear in those sums. `kind` is a balance_kind, and `counts` is that of py_layer. */
+MOIETY_API void moiety_py_balance_grad(float *dprob_sums, int kind, int64_t experts, int64_t top_k,
+                                       int64_t tokens, const int32_t *counts,
+                                       const int64_t *pooled_counts);
 
-MOIETY_API void moiety_py_nudge(device *dev, float *bias, const int64_t *loads, int64_t experts,
-                                double rate);
+/* Moves each expert's selection bias by `rate` toward a uniform load. */
+MOIETY_API void moiety_py_update_expert_bias(device *dev, float *bias, const int64_t *loads,
+                                             int64_t experts, double rate);
 
-/* Dropout in place, by a seed, a first sequence and places as in py_layer. */
-MOIETY_API void moiety_py_drop(device *dev, float *x, int64_t tokens, int64_t width, double rate,
-                               uint64_t seed, int64_t first, const int32_t *places);
+/* Applies the embedding dropout to `x` in place. The last three arguments are as in py_layer. */
+MOIETY_API void moiety_py_dropout(device *dev, float *x, int64_t tokens, int64_t width, double rate,
+                                  uint64_t seed, int64_t first_sequence,
+                                  const int32_t *token_positions);
 
-/* Multiplies `x` in place by the factors that a layer with this seed and these places draws. */
+/* Multiplies `x` in place by the jitter noise that an MoE layer draws for this seed and these token
+ * positions. */
 MOIETY_API void moiety_py_jitter(device *dev, float *x, int64_t tokens, int64_t width,
-                                 double amount, uint64_t seed, const int32_t *places);
+                                 double amount, uint64_t seed, const int32_t *token_positions);
 
-/* Checks the stacks, or a classifier's config, in the file at `path` or else in the JSON `text`.
- * Gives {"encoders": [...], "notes": [...]} and, for a classifier, its "image", which has the
- * "config" to save. */
+/* Parses and validates the config of a Stack or of an image classifier. The config is the YAML file
+ * at `path` or, if `path` is NULL, the JSON in `text`.
+ *
+ * `*json` gets {"encoders": [...], "notes": [...]}. For a classifier it also has "image", which
+ * describes the input and holds the "config" to save. Free `*json` with moiety_py_free. */
 MOIETY_API moiety_status moiety_py_describe_stack(char **json, const char *path, const char *text,
                                                   moiety_error *err);
 
-/* ---- Folders ---- */
+/* ---- Model folders ---- */
 
 enum { PY_PATH_BYTES = 4096 };
 
-/* The folder of a model that is named by its path, its run's output folder or its hub name. */
-MOIETY_API moiety_status moiety_py_find_model(char *folder, const char *named, moiety_error *err);
+/* Finds a model's folder, and writes its path to `folder`, which has PY_PATH_BYTES. `name` is the
+ * folder itself, a run's output folder, or the name of a model in the Hub cache. */
+MOIETY_API moiety_status moiety_py_find_model(char *folder, const char *name, moiety_error *err);
 
+/* The weights of an MoE layer whose names moiety_py_tensor_name knows. */
 enum { PY_ROUTER, PY_EXPERT_GATE, PY_EXPERT_UP, PY_EXPERT_DOWN };
 
-/* Writes a family's name for one of the four weights above into `name`, which has PY_PATH_BYTES:
- * its key in a state_dict with `in_memory`, and otherwise its name in a checkpoint. # stands for
- * the layer's number, and then the expert's. Returns false for an unknown family. */
+/* Writes a family's name for the weight `which` to `name`, which has PY_PATH_BYTES. That is its key
+ * in a transformers state dict if `in_state_dict`, and otherwise its name in a checkpoint. The
+ * first # in it stands for the layer, and the second for the expert. Returns false for an unknown
+ * family.
+ */
 MOIETY_API bool moiety_py_tensor_name(char *name, const char *model_type, int which,
-                                      bool in_memory);
+                                      bool in_state_dict);
 
 /* ---- Training ---- */
 
+/* Runs the `moiety` command, and returns its exit status. The command closes `world`, which is NULL
+ * unless torchrun started the ranks. */
 MOIETY_API int moiety_py_main(int argc, char **argv, moiety_comm *world);
 
 MOIETY_API const char *moiety_py_output_dir(const moiety_run *run);
 
-/* Collective: whether no job is using the run's folder, and none has saved past `step` there. */
+/* Collective: sets `*is_free` if no job is using the run's output folder, and that folder has no
+ * checkpoint later than `step`. */
 MOIETY_API moiety_status moiety_py_folder_is_free(bool *is_free, const moiety_run *run,
                                                   int64_t step, moiety_comm *world,
                                                   moiety_error *err);
 
-/* Whether moiety_trainer_wait would have anything to do; alike on all ranks. */
+/* Returns whether an async save is in progress. The result is the same on all ranks. */
 MOIETY_API bool moiety_py_is_saving(const moiety_trainer *trainer);
 
-/* moiety_trainer_wait for a rank that goes alone: it sends no message, and knows only its part. */
-MOIETY_API moiety_status moiety_py_leave_save(moiety_trainer *trainer, moiety_error *err);
+/* Waits for this rank's part of an async save. Unlike moiety_trainer_wait it is not collective, so
+ * it reports only this rank's failure. */
+MOIETY_API moiety_status moiety_py_wait_for_local_save(moiety_trainer *trainer, moiety_error *err);
 
-/* The latest line of metrics.jsonl, or NULL. Give it, and all else that is to be freed, to
- * moiety_py_free. */
+/* Returns the latest line of metrics.jsonl, or NULL. Free it with moiety_py_free. */
 MOIETY_API char *moiety_py_metrics(const moiety_trainer *trainer);
+
+/* Frees memory that the library has allocated for the caller. */
 MOIETY_API void moiety_py_free(void *memory);

@@ -1,4 +1,4 @@
-/* The command, and what Python needs to know of runs and model folders. */
+/* Gives Python access to the command, and to the internals of runs and model folders. */
 #include "native.h"
 
 #include "checkpoint/model_folder.h"
@@ -8,15 +8,15 @@
 
 #include <stdlib.h>
 
-moiety_status moiety_py_find_model(char *folder, const char *named, moiety_error *err)
+moiety_status moiety_py_find_model(char *folder, const char *name, moiety_error *err)
 {
     file_path found;
-    const moiety_status status = find_model_folder(&found, named, err);
+    const moiety_status status = find_model_folder(&found, name, err);
     if (!status) snprintf(folder, PY_PATH_BYTES, "%.*s", PY_PATH_BYTES - 1, found.text);
     return status;
 }
 
-bool moiety_py_tensor_name(char *name, const char *model_type, int which, bool in_memory)
+bool moiety_py_tensor_name(char *name, const char *model_type, int which, bool in_state_dict)
 {
     static const struct {
         const char *separate, *stacked;
@@ -28,10 +28,10 @@ bool moiety_py_tensor_name(char *name, const char *model_type, int which, bool i
     };
     const family *f = family_named(model_type);
     if (!f) return false;
-    const bool stacked = in_memory || f->moe.saves_stacked;
+    const bool stacked = in_state_dict || f->moe.saves_stacked;
     const tensor_name pattern =
         block_name_pattern(f, stacked ? declared[which].stacked : declared[which].separate,
-                           in_memory ? NAME_STATE_DICT : NAME_SAVED);
+                           in_state_dict ? NAME_STATE_DICT : NAME_SAVED);
     snprintf(name, PY_PATH_BYTES, "%s", pattern.text);
     return true;
 }
@@ -62,7 +62,7 @@ bool moiety_py_is_saving(const moiety_trainer *trainer)
     return trainer->saving.under_way;
 }
 
-moiety_status moiety_py_leave_save(moiety_trainer *trainer, moiety_error *err)
+moiety_status moiety_py_wait_for_local_save(moiety_trainer *trainer, moiety_error *err)
 {
     if (!trainer) return MOIETY_OK;
     const moiety_status status = commit_leave(&trainer->saving, err);

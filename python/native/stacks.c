@@ -1,4 +1,4 @@
-/* Reading a stack's config for PyTorch, with the command's own reader. */
+/* Parses the config of an mt.Stack, with the same code as `moiety train`. */
 #include "native.h"
 
 #include "base/float_mode.h"
@@ -10,18 +10,19 @@
 
 static json_object *image_to_json(const model_spec *spec, const json_object *given)
 {
-    const image_form *form = &spec->image;
+    const image_form *image = &spec->image;
     return JSON_OBJECT({"config", config_for_saving(&(model_config){(json_object *)given}, spec)},
                        {"classes", json_object_new_int64(spec->vocab)},
-                       {"shape", JSON_ARRAY(json_object_new_int64(form->channels),
-                                            json_object_new_int64(form->height),
-                                            json_object_new_int64(form->width))},
-                       {"mean", json_float_array(form->mean, form->channels)},
-                       {"std", json_float_array(form->deviation, form->channels)});
+                       {"shape", JSON_ARRAY(json_object_new_int64(image->channels),
+                                            json_object_new_int64(image->height),
+                                            json_object_new_int64(image->width))},
+                       {"mean", json_float_array(image->mean, image->channels)},
+                       {"std", json_float_array(image->deviation, image->channels)});
 }
 
-static moiety_status describe(model_spec *spec, const json_object *given, const char *path,
-                              text_list *notes, moiety_error *err)
+/* Fills `spec` from a classifier's config.json, or only its encoders from a bare stack config. */
+static moiety_status parse_config(model_spec *spec, const json_object *given, const char *path,
+                                  text_list *notes, moiety_error *err)
 {
     if (json_has(given, "model_type") || json_has(given, "stack")) {
         model_config config = {0};
@@ -35,15 +36,17 @@ static moiety_status describe(model_spec *spec, const json_object *given, const 
         config_free(&config);
         return status;
     }
-    char *place = text_format("%s%s", path ? path : "", path ? ": " : "");
+    char *message_prefix = text_format("%s%s", path ? path : "", path ? ": " : "");
     const moiety_status status =
-        place ? encoders_describe(&spec->encoders, given, place, notes, err) : FAIL_MEMORY(err);
-    free(place);
+        message_prefix ? encoders_describe(&spec->encoders, given, message_prefix, notes, err)
+                       : FAIL_MEMORY(err);
+    free(message_prefix);
     return status;
 }
 
-static moiety_status report(char **json, const model_spec *spec, const json_object *given,
-                            const text_list *notes, moiety_error *err)
+static moiety_status spec_to_json_text(char **json, const model_spec *spec,
+                                       const json_object *given, const text_list *notes,
+                                       moiety_error *err)
 {
     json_object *out =
         JSON_OBJECT({"encoders", json_object_new_array()}, {"notes", json_object_new_array()});
@@ -59,7 +62,7 @@ static moiety_status report(char **json, const model_spec *spec, const json_obje
     return *json ? MOIETY_OK : FAIL_MEMORY(err);
 }
 
-static moiety_status load_dumped(json_object **given, const char *text, moiety_error *err)
+static moiety_status parse_json_text(json_object **given, const char *text, moiety_error *err)
 {
     json_syntax_error syntax;
     const moiety_status status =
@@ -72,16 +75,16 @@ moiety_status moiety_py_describe_stack(char **json, const char *path, const char
                                        moiety_error *err)
 {
     *json = NULL;
-    const fenv_t callers = float_mode_pin();
+    const fenv_t callers_mode = float_mode_pin();
     json_object *given = NULL;
     moiety_status status =
-        path ? yaml_read_json(&given, path, err) : load_dumped(&given, text, err);
+        path ? yaml_read_json(&given, path, err) : parse_json_text(&given, text, err);
     model_spec spec = {0};
     text_list notes = {0};
-    if (!status) status = describe(&spec, given, path, &notes, err);
-    if (!status) status = report(json, &spec, given, &notes, err);
+    if (!status) status = parse_config(&spec, given, path, &notes, err);
+    if (!status) status = spec_to_json_text(json, &spec, given, &notes, err);
     text_list_clear(&notes);
     json_object_put(given);
-    float_mode_restore(&callers);
+    float_mode_restore(&callers_mode);
     return status;
 }

@@ -1,4 +1,8 @@
-"""Lays out a layer's full state dict `w` as each rank of another library would save it."""
+"""Converts moiety's state dicts to the checkpoint layouts of other libraries, to test imports.
+
+A function with the arguments `(w, ranks, rank)` returns what one of `ranks` ranks would save of an
+MoE layer whose unsharded state dict is `w`.
+"""
 
 import json
 import shutil
@@ -13,16 +17,18 @@ def tutel(w, ranks, rank):
     experts = len(w["gate.weight"])
     slices = max(ranks // experts, 1)
     padded = torch.nn.functional.pad(w["experts.down_proj_bias"], (0, -5 % slices))
-    whole = {"fc1_w": w["experts.up_proj"], "fc2_w": w["experts.down_proj"].mT}
-    whole |= {"fc1_bias": w["experts.up_proj_bias"], "fc2_bias": padded}
+    unsharded = {"fc1_w": w["experts.up_proj"], "fc2_w": w["experts.down_proj"].mT}
+    unsharded |= {"fc1_bias": w["experts.up_proj_bias"], "fc2_bias": padded}
     local = {
-        k: v.unflatten(1, (slices, -1)).flatten(0, 1).chunk(ranks)[rank] for k, v in whole.items()
+        k: v.unflatten(1, (slices, -1)).flatten(0, 1).chunk(ranks)[rank]
+        for k, v in unsharded.items()
     }
     state = {f"experts.batched_{k}": v for k, v in local.items()}
     return {**state, "gates.0.wg.weight": w["gate.weight"]}
 
 
 def old_tutel(w, ranks, rank):
+    """Uses the key names of Tutel 0.1."""
     state = {k: v.squeeze(0) for k, v in tutel(w, ranks, rank).items()}
     return {k.replace("batched_", "0.").replace("_w", "_weight"): v for k, v in state.items()}
 
@@ -45,10 +51,10 @@ def fastmoe_per_expert(w, ranks, rank):
 
 def colossal(w, ranks, rank, split=(0, 0, 0)):
     gate, up = w["experts.gate_up_proj"].mT.chunk(2, 2)
-    whole = {"wi_gate": gate, "wi_up": up, "wo": w["experts.down_proj"].mT}
+    unsharded = {"wi_gate": gate, "wi_up": up, "wo": w["experts.down_proj"].mT}
     state = {
         f"experts.{key}": value.chunk(ranks, axis)[rank]
-        for (key, value), axis in zip(whole.items(), split, strict=True)
+        for (key, value), axis in zip(unsharded.items(), split, strict=True)
     }
     return {**state, "gate_weight": w["gate.weight"]} if rank == 0 else state
 
@@ -66,7 +72,10 @@ def write_ranks(library, w, ranks, name="{rank}.pt", prefix="ffn."):
 
 
 def write_colossal_mixtral(form):
-    """Writes a Mixtral in one of ColossalAI's layouts: 2 stages, of 2 ranks unless "gathered"."""
+    """Writes a Mixtral in one of ColossalAI's layouts, and returns the weight files.
+
+    There are 2 pipeline stages. Each has 2 expert-parallel ranks, unless `form` is "gathered".
+    """
     state = load_model(save_model(num_local_experts=4)).float().state_dict()
     folder = Path("colossal/modeling")
     folder.mkdir(parents=True)
@@ -110,6 +119,7 @@ XFORMERS_NAMES = {
 
 
 def as_xformers(state, held=range(5)):
+    """Renames a Stack's state dict to xFormers' keys, for a rank that has the experts `held`."""
     converted = {"head.weight": torch.ones(3)}
     for name, value in state.items():
         for ours, other in XFORMERS_NAMES.items():

@@ -1,4 +1,4 @@
-"""A Mixture of Experts in plain PyTorch and float64, which runs every expert on every token."""
+"""The float64 reference for mt.MoE in plain PyTorch, which runs every expert on every token."""
 
 import math
 

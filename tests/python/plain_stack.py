@@ -8,7 +8,8 @@ from plain_moe import ACTIVATIONS
 from torch.nn import functional
 
 EXPERTS = {"name": "MixtureOfExperts", "number_of_experts": 5, "gate": "top_2"}
-PROBABILITIES, AFTER_ATTENTION, HIDDEN, AFTER_FEED, POSITIONS = range(2, 7)
+# The dropout sites, with their values in the C library's rng_site.
+PROBABILITIES, AFTER_ATTENTION, HIDDEN, AFTER_FFN, POSITIONS = range(2, 7)
 
 
 def encoder(style="pre", dim=18, layers=2, heads=None, attention=None, feed=None, **more):
@@ -105,7 +106,7 @@ def feed_forward(config, w, x, mask, seed, losses):
     if config["name"] != "MixtureOfExperts":
         hidden = activate(linear(w, "mlp.up", x))
         y = linear(w, "mlp.down", hidden * dropout_factors(seed, HIDDEN, hidden.shape, rate))
-        return y * dropout_factors(seed, AFTER_FEED, y.shape, rate)
+        return y * dropout_factors(seed, AFTER_FFN, y.shape, rate)
 
     def expert_linear(name, chosen, x):
         y = (w[f"mlp.experts.{name}"][chosen] @ x[..., None])[..., 0]
@@ -124,7 +125,7 @@ def feed_forward(config, w, x, mask, seed, losses):
         choices[real].flatten().bincount(minlength=probabilities.shape[-1]) / real.sum() / top_k
     )
     losses.append(len(fractions) * (fractions * probabilities[real].mean(0)).sum())
-    return y * real[..., None] * dropout_factors(seed, AFTER_FEED, y.shape, rate)
+    return y * real[..., None] * dropout_factors(seed, AFTER_FFN, y.shape, rate)
 
 
 def embed(config, w, x, mask, seeds):
@@ -164,12 +165,12 @@ def block(config, w, x, mask, seed, losses):
         else:
             alpha = (2 * config["num_layers"]) ** 0.25 if style == "deepnorm" else 1
             x = norm(w, name, alpha * x + f(x))
-    ends = style == "pre" and config["num_layers"] == 1 and not config.get("reversible")
-    return norm(w, "final_norm", x) if ends else x
+    has_final_norm = style == "pre" and config["num_layers"] == 1 and not config.get("reversible")
+    return norm(w, "final_norm", x) if has_final_norm else x
 
 
 def plain_stack(configs, weights, x, mask=None, seeds=None):
-    """The output and the balance loss. With an iterator over seeds, dropout is on."""
+    """Returns the output and the balance loss. Dropout is on if `seeds`, an iterator, is given."""
     layers = [(config, i) for config in configs for i in range(config["num_layers"])]
     reversible, losses = configs[0].get("reversible"), []
     for number, (config, index) in enumerate(layers):
@@ -184,5 +185,5 @@ def plain_stack(configs, weights, x, mask=None, seeds=None):
 def plain_classifier(configs, weights, pixels):
     y, balance = plain_stack(configs, weights, pixels)
     y = norm(weights, "norm", y)
-    by_token = "layers.0.positions.class_token" in weights
-    return linear(weights, "head", y[:, 0] if by_token else y.mean(1)), balance
+    has_class_token = "layers.0.positions.class_token" in weights
+    return linear(weights, "head", y[:, 0] if has_class_token else y.mean(1)), balance

@@ -1,4 +1,4 @@
-"""The PyTorch package on a real GPU. PyTorch's CUDA tensors cannot be emulated."""
+"""Tests the PyTorch package on a real GPU. PyTorch's CUDA tensors cannot be emulated."""
 
 import copy
 import os
@@ -17,7 +17,7 @@ from gpu import AS_IF_APART, needs_real_gpu, train_alone
 from plain_moe import plain_moe
 from plain_stack import with_dropout
 from support import random_ids, results, write_run
-from test_torch_layer import OPTIONS, layer
+from test_torch_layer import OPTIONS, assert_same_bits_as_fp32_copy, layer
 from test_torch_stack import CONFIGS, build_stack, input_for
 from torch.utils.checkpoint import checkpoint
 from torch_ranks import on_ranks
@@ -66,6 +66,15 @@ def test_bf16(autocast):
     close(found, want, 2e-2)
     with pytest.raises(AssertionError):
         close(found, want, 1e-4)
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("dim", [19, 64])  # cuBLAS reads only aligned weights in place
+def test_16_bit_weights_give_the_bits_of_their_fp32_copy(dim, dtype, autocast):
+    moe = mt.MoE(dim, 96, 6, bias=True, device="cuda", dtype=dtype)
+    with torch.autocast("cuda", torch.bfloat16, autocast):
+        assert_same_bits_as_fp32_copy(moe, torch.randn(67, dim, device="cuda"))
 
 
 def test_it_runs_on_the_current_stream():
@@ -124,7 +133,7 @@ def test_copies_checkpointing_and_offloading_change_nothing(way):
     same(gradients(clone), gradients(model))
 
 
-def test_selection_biases_move_as_on_the_cpu():
+def test_selection_bias_updates_match_the_cpu():
     layers = [layer(selection_bias=True, noise=0.5, jitter=0.1).to(d) for d in ("cpu", "cuda")]
     for moe in layers:
         torch.manual_seed(5)
@@ -168,8 +177,8 @@ def two_steps(model, optimizer, ranks):
         optimizer.step()
 
 
-def train_on_gpu_rank(way):
-    if way == "NCCL":
+def train_on_gpu_rank(backend):
+    if backend == "NCCL":
         os.environ.update(AS_IF_APART, NCCL_HOSTID=f"host{dist.get_rank()}", LOCAL_RANK="0")
         rank, store = dist.get_rank(), Path("store").resolve().as_uri()
         dist.barrier()
@@ -180,7 +189,7 @@ def train_on_gpu_rank(way):
     optimizer = mt.ShardedOptimizer(model, torch.optim.SGD, lr=0.5, momentum=0.5)
     with mock.patch.object(dist, "batch_isend_irecv", wraps=dist.batch_isend_irecv) as direct:
         two_steps(model, optimizer, [mesh.rank])
-    assert direct.called == (way == "NCCL")
+    assert direct.called == (backend == "NCCL")
     mt.save("saved", model, optimizer)
     if mesh.rank == 0:
         model.cpu()
@@ -188,12 +197,12 @@ def train_on_gpu_rank(way):
     return on_host(mt.full_state_dict(model)), optimizer.state_dict()["state"]
 
 
-@pytest.mark.parametrize("way", ["hosts", "NCCL"])
-def test_four_ranks_train_as_one_process_does_on_the_cpu(way):
+@pytest.mark.parametrize("backend", ["gloo", "NCCL"])
+def test_four_ranks_train_as_one_process_does_on_the_cpu(backend):
     model = Net()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.5, momentum=0.5)
     two_steps(model, optimizer, range(4))
-    for weights, state in on_ranks(4, train_on_gpu_rank, way):
+    for weights, state in on_ranks(4, train_on_gpu_rank, backend):
         close(weights, model.state_dict())
         close(state, optimizer.state_dict()["state"], 1e-4)
     loaded = Net(seed=1).cuda()

@@ -1,4 +1,4 @@
-"""What the ctypes binding declares is what the C headers declare.
+"""Checks that the ctypes binding declares the same structs and functions as the C headers.
 
 The binding's structs, prototypes and constants become static assertions in a C file, which the C
 compiler checks against the real headers.
@@ -16,7 +16,7 @@ import pytest
 from moiety import _native
 from support import ROOT
 
-HEADERS = ("native/native.h", "layers/balance.h", "model/layer_spec.h")
+HEADERS = ("native/native.h", "layers/balance.h", "model/block_spec.h")
 INCLUDE_FOLDERS = ("include", "src", "python")
 
 # For each scalar's format character in ctypes, the C type that it passes.
@@ -123,10 +123,16 @@ HEADER_CHANGES = {
     "field added": ("uint64_t seed;", "uint64_t seed, stream;", "the size of py_layer"),
     "field added in padding": ("bool incoming;", "bool incoming, urgent;", "missing-field-init"),
     "fields swapped": ("noise, jitter;", "jitter, noise;", "py_layer.noise"),
-    "field retyped": ("double skip_scale,", "int64_t skip_scale,", "py_layer.skip_scale"),
+    "field retyped": (
+        "double residual_scale,",
+        "int64_t residual_scale,",
+        "py_layer.residual_scale",
+    ),
     "pointer retyped": ("int32_t *counts;", "int64_t *counts;", "py_layer.counts"),
     "array resized": ("message[2048]", "message[4096]", "moiety_error.message"),
     "activation inserted": ("ACTIVATION_RELU,", "NEW, ACTIVATION_RELU,", "ACTIVATION_RELU"),
+    "activation appended": ("    ACTIVATION_COUNT", "NEW, ACTIVATION_COUNT", "ACTIVATION_COUNT"),
+    "dtype inserted": ("ROW(DTYPE_F16,", "ROW(NEW, 0, 0, 1, 1, 0) ROW(DTYPE_F16,", "DTYPE_F16"),
     "balance kind inserted": ("BALANCE_POOLED,", "NEW, BALANCE_POOLED,", "BALANCE_POOLED"),
     "status added": ("} moiety_status;", "MOIETY_NEW } moiety_status;", "MOIETY_NEW"),
     "parameter retyped": ("int threads,", "int64_t threads,", "moiety_py_cpu_open"),

@@ -1,4 +1,4 @@
-"""The C trainer from Python: under torchrun, and as moiety.Trainer."""
+"""Tests the C trainer as Python runs it: under torchrun, and as moiety.Trainer."""
 
 import copy
 import os
@@ -30,8 +30,8 @@ RUN = {"train.steps": 6, "train.global_batch": 7, "data.valid": "ids.npy", "opti
 
 
 def uninterrupted_results(settings=RUN):
-    train(settings, "output.dir=unbroken", program=RELEASE)
-    return results("unbroken")
+    train(settings, "output.dir=uninterrupted", program=RELEASE)
+    return results("uninterrupted")
 
 
 def test_a_run_begun_under_torchrun_ends_under_mpiexec():
@@ -44,13 +44,13 @@ def test_a_run_begun_under_torchrun_ends_under_mpiexec():
     assert results() == want
 
 
-def command_on_a_rank(*words):
+def command_on_a_rank(*arguments):
     from moiety.__main__ import main
 
     size, log = dist.get_world_size(), f"stderr{dist.get_rank()}"
     os.environ.update(RANK="", WORLD_SIZE=str(size), MASTER_ADDR="", MASTER_PORT="")
     os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), 2)
-    sys.argv[1:] = words
+    sys.argv[1:] = arguments
     return main(), Path(log).read_text()
 
 
@@ -60,9 +60,9 @@ def command_on_a_rank(*words):
 )
 def test_layouts_over_torch_distributed(ranks, layout):
     want = uninterrupted_results()
-    words = ["train", "run.yaml", *(f"parallel.{each}" for each in layout.split())]
+    arguments = ["train", "run.yaml", *(f"parallel.{each}" for each in layout.split())]
     for stop in (2, 0):
-        outcomes = on_ranks(ranks, command_on_a_rank, *words, f"train.stop_at={stop}")
+        outcomes = on_ranks(ranks, command_on_a_rank, *arguments, f"train.stop_at={stop}")
         assert [status for status, _ in outcomes] == [0] * ranks, outcomes
     assert results() == want
 

@@ -22,10 +22,13 @@ ADAPTERS = {
     "attention": ("mixtral", {"target_modules": ["q_proj", "v_proj"]}),
     "router": ("mixtral", {"target_modules": [], "target_parameters": ["gate.weight"]}),
     "experts": ("granitemoe", {"target_modules": ["q_proj"], "target_parameters": EXPERTS}),
-    "old names": ("mixtral", {"target_modules": ["gate", "w1", "w2", "w3"]}),
+    "transformers 4 names": ("mixtral", {"target_modules": ["gate", "w1", "w2", "w3"]}),
     "all linear": ("qwen2_moe", {"target_modules": "all-linear"}),
-    "biased": ("glm4_moe", {"target_modules": [], "target_parameters": ["gate.weight", *EXPERTS]}),
-    "copies": ("glm4_moe", {"target_modules": ["q_proj"], "modules_to_save": ["gate"]}),
+    "selection bias": (
+        "glm4_moe",
+        {"target_modules": [], "target_parameters": ["gate.weight", *EXPERTS]},
+    ),
+    "copied router": ("glm4_moe", {"target_modules": ["q_proj"], "modules_to_save": ["gate"]}),
     "copied experts": ("mixtral", {"target_modules": ["q_proj"], "modules_to_save": ["experts"]}),
     "copied blocks": ("mixtral", {"target_modules": ["q_proj"], "modules_to_save": ["mlp"]}),
 }
@@ -40,6 +43,7 @@ def trained_gradients(model):
 
 
 def assert_same_results(ours, theirs):
+    """Compares the two models' logits and gradients, and returns the logits of `ours`."""
     results = [model(IDS, labels=IDS) for model in (ours, theirs)]
     for result in results:
         result.loss.backward()
@@ -109,7 +113,7 @@ def test_computed_weights_follow_their_parameters_over_steps(change):
             model.zero_grad()
 
 
-def test_a_hook_may_read_the_router_and_make_a_loss_of_it():
+def test_a_hook_may_read_the_router_and_add_a_loss_on_its_logits():
     models = mt.from_pretrained(save_model()), load_model("start")
     for model in models:
         seen = []
@@ -168,6 +172,7 @@ def on_module(change):
     return lambda owner, name: change(getattr(owner, name))
 
 
+# Changes to a submodule that the C library would ignore, so the layer must refuse them.
 IGNORED = {
     "new output": on_module(lambda m: m.register_forward_hook(lambda _, x, y: doubled(y))),
     "output": on_module(lambda m: m.register_forward_hook(lambda _, x, y: double_in_place(y))),
@@ -186,7 +191,7 @@ def test_hooks_and_modules_that_c_would_ignore_are_refused(change):
     pretrained = mt.from_pretrained(save_model()).model.layers[0].mlp
     feed = {"name": "MixtureOfExperts", "number_of_experts": 3}
     block = mt.Stack.from_config(encoder(dim=38, heads={"num_heads": 2}, feed=feed)).layers[0]
-    places = [
+    submodules = [
         *(
             (layer, name)
             for layer in (pretrained, mt.MoE(38, 5, 4))
@@ -197,7 +202,7 @@ def test_hooks_and_modules_that_c_would_ignore_are_refused(change):
             for name in ("mlp", "mlp.gate", "mlp.experts", "attention.qkv", "mlp_norm")
         ),
     ]
-    for layer, path in places:
+    for layer, path in submodules:
         changed = copy.deepcopy(layer)
         owner, _, name = path.rpartition(".")
         IGNORED[change](changed.get_submodule(owner), name)
@@ -279,7 +284,7 @@ def adapt_replicated_experts():
     return peft.get_peft_model_state_dict(model)
 
 
-def test_an_adapter_on_experts_that_every_rank_holds():
+def test_an_adapter_on_replicated_experts():
     theirs = adapted(load_model(save_model()), target_modules=[], target_parameters=EXPERTS[::-1])
     theirs.save_pretrained("adapter")
     for _ in range(2):

@@ -26,7 +26,10 @@ OPTIONS = {"lr": 0.05, "momentum": 0.9}
 
 
 def resume_train_save(ep, sharded, steps, source, target):
-    """Loads, saves that again, trains, and saves. Files are tiny, so that all ranks write some."""
+    """Loads `source`, saves it as "again", trains, and saves `target`.
+
+    The file size limit is tiny, so that every rank writes some files.
+    """
     _tensor_files.FILE_BYTES = 2000
     mesh = mt.Mesh(ep)
     model = mt.parallelize(Net(mesh, seed=steps[0], selection_bias=True), mesh)
@@ -63,9 +66,9 @@ def test_a_run_resumes_on_any_number_of_ranks():
         on_ranks(size, resume_train_save, ep, sharded, [step], "run" if step else None, "run")
         assert not step or tensor_files("again") == before
     assert len(before) > 8
-    on_ranks(1, resume_train_save, 1, False, range(5), None, "unbroken")
-    close(contents("run"), contents("unbroken"))
-    assert sorted(os.listdir()) == ["again", "run", "unbroken"]
+    on_ranks(1, resume_train_save, 1, False, range(5), None, "straight")
+    close(contents("run"), contents("straight"))
+    assert sorted(os.listdir()) == ["again", "run", "straight"]
 
 
 def test_a_folder_of_the_first_format_loads():
@@ -80,14 +83,16 @@ def test_a_folder_of_the_first_format_loads():
         same(state, {"step": torch.tensor(1), "exp_avg": -values, "exp_avg_sq": 2 * values})
 
 
-class Odd(nn.Module):
+class UnusualModel(nn.Module):
+    """Has tied weights, integer buffers, bf16 weights, an empty parameter and extra state."""
+
     def __init__(self, seed):
         super().__init__()
         torch.manual_seed(seed)
         self.first, self.second, self.norm = nn.Linear(4, 4), nn.Linear(4, 4), nn.BatchNorm1d(4)
         self.second.weight = self.first.weight
         self.moe = mt.MoE(4, 3, 2, dtype=torch.bfloat16)
-        self.nothing = nn.Parameter(torch.empty(0, 2))
+        self.empty = nn.Parameter(torch.empty(0, 2))
         self.norm.num_batches_tracked += seed
         self.note = seed
 
@@ -99,17 +104,17 @@ class Odd(nn.Module):
 
 
 def test_tied_weights_other_types_extra_state_and_any_optimizer():
-    model = Odd(1)
+    model = UnusualModel(1)
     optimizer = optim.Adafactor(model.first.parameters())
     model.first(torch.ones(4)).sum().backward()
     optimizer.step()
     mt.save("odd", torch.compile(model, backend="eager"), optimizer)
-    clone = Odd(2)
+    clone = UnusualModel(2)
     clone_optimizer = optim.Adafactor(clone.first.parameters())
     mt.load("odd", clone, clone_optimizer)
     same(clone_optimizer.state_dict(), optimizer.state_dict())
     with torch.device("meta"):
-        empty = Odd(3)
+        empty = UnusualModel(3)
     mt.load("odd", empty)
     for loaded in (clone, empty):
         same(loaded.state_dict(), model.state_dict())
@@ -130,12 +135,12 @@ def test_other_files_are_never_lost():
 
     Path("out/moiety.json").unlink()
     before = digests(".")
-    for folder, saying in [
+    for folder, message in [
         ("out", "was not written by moiety"),
         (".", "holds the working directory"),
         ("out/tokenizer.json", "is a file"),
     ]:
-        with pytest.raises((OSError, ValueError), match=saying):
+        with pytest.raises((OSError, ValueError), match=message):
             mt.save(folder, model)
     with pytest.raises(TypeError, match="plain data"):
         mt.save("new", model, extra=Path("x"))
@@ -146,7 +151,7 @@ def test_other_files_are_never_lost():
 
 
 def save_until(kill_at, can_swap):
-    """Dies just before its change number `kill_at` to the file system."""
+    """Saves, but kills this process just before file system change number `kill_at`."""
     model, changes = Net(seed=1), itertools.count()
 
     def watch(event, _):
@@ -234,7 +239,7 @@ def edit_manifest(**changes):
 
 
 @pytest.mark.parametrize(
-    ("damage", "saying"),
+    ("damage", "message"),
     [
         (lambda m, o: Path("out").rename("gone"), "there is no folder out"),
         (lambda m, o: Path("out/optimizer/state.safetensors").unlink(), "is missing"),
@@ -249,13 +254,13 @@ def edit_manifest(**changes):
         (lambda m, o: o.param_groups[0]["params"].pop(), "groups are not those.*head.bias"),
     ],
 )
-def test_a_wrong_folder_is_explained_and_changes_nothing(damage, saying):
+def test_a_wrong_folder_is_explained_and_changes_nothing(damage, message):
     saved, model = Net(), Net(seed=1)
     mt.save("out", saved, optim.SGD(saved.parameters()))
     optimizer = optim.SGD(model.parameters(), lr=7)
     damage(model, optimizer)
     before = copy.deepcopy(model.state_dict())
-    with pytest.raises((OSError, ValueError), match=saying):
+    with pytest.raises((OSError, ValueError), match=message):
         mt.load("out", model, optimizer)
     same(model.state_dict(), before)
     assert optimizer.param_groups[0]["lr"] == 7

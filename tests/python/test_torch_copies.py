@@ -14,13 +14,13 @@ from torch_ranks import on_ranks
 from toy_net import Net, batch, loss_of, train
 
 
-def through_torch_save(thing):
+def through_torch_save(value):
     stream = io.BytesIO()
-    torch.save(thing, stream)
+    torch.save(value, stream)
     return torch.load(io.BytesIO(stream.getvalue()), weights_only=False)
 
 
-COPIERS = [copy.deepcopy, lambda thing: pickle.loads(pickle.dumps(thing)), through_torch_save]
+COPIERS = [copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value)), through_torch_save]
 
 
 def copy_at_each_moment(ep):
@@ -50,7 +50,7 @@ def test_copies_on_a_mesh():
     on_ranks(4, copy_at_each_moment, 2)
 
 
-def average(ep):
+def train_with_weight_average(ep):
     mesh = mt.Mesh(ep)
     model = mt.parallelize(Net(mesh), mesh)
     optimizer, averaged = torch.optim.SGD(model.parameters(), 0.1), AveragedModel(model)
@@ -60,10 +60,10 @@ def average(ep):
     return mt.full_state_dict(averaged), averaged(batch(9, 0))
 
 
-def test_a_weight_average():
-    want, y = average(1)
+def test_averaged_model_on_a_mesh():
+    want, y = train_with_weight_average(1)
     assert want["n_averaged"] == 3
-    for state, theirs in on_ranks(4, average, 2):
+    for state, theirs in on_ranks(4, train_with_weight_average, 2):
         close(state, want)
         close(theirs, y)
 
@@ -111,7 +111,7 @@ def use_shards(pickles):
     return mine(x)
 
 
-def test_a_shard_finds_the_groups_of_a_later_job():
+def test_a_pickled_shard_uses_the_process_groups_of_a_later_job():
     for y in on_ranks(2, use_shards, on_ranks(2, pickled_shard)):
         same(y, Net()(batch(0, 0)))
 

@@ -1,4 +1,4 @@
-"""from_pretrained's keywords, and the files that are saved along with a pretrained model."""
+"""Tests from_pretrained's keywords, and the files that are saved along with a pretrained model."""
 
 import json
 import shutil
@@ -28,7 +28,7 @@ def save_tokenizer(folder, word="a", templates=TEMPLATES):
 
 
 def other_files(folder):
-    """All but the weights, their configs and the files of mt.save."""
+    """Returns the folder's files, except the weights, their configs and mt.save's metadata."""
     ours = ("model.safetensors", "config.json", "generation_config.json", "state.pt", "moiety.json")
     paths = (path for path in Path(folder).rglob("*") if path.is_file() and path.name not in ours)
     return {str(path.relative_to(folder)): path.read_bytes() for path in paths}
@@ -61,7 +61,7 @@ def test_revision_cache_dir_and_subfolder(monkeypatch):
 
 def test_no_keyword_is_ignored():
     save_model(auto_map={"AutoModelForCausalLM": "theirs.Model"})
-    for keywords, kind, saying in [
+    for keywords, kind, message in [
         ({"revision": "v2"}, ValueError, "a folder, which has no revisions"),
         ({"force_download": True}, ValueError, "downloads nothing"),
         ({"trust_remote_code": True}, NotImplementedError, "transformers' own model"),
@@ -71,7 +71,7 @@ def test_no_keyword_is_ignored():
         ({"variant": "fp16"}, TypeError, "variant is not a key"),
         ({"torch_dtype": torch.float16}, TypeError, "no keyword torch_dtype; pass dtype"),
     ]:
-        with pytest.raises(kind, match=saying):
+        with pytest.raises(kind, match=message):
             mt.from_pretrained("start", **keywords)
     Path("start/adapter_config.json").write_text("{}")
     with pytest.raises(NotImplementedError, match="also holds a PEFT adapter"):
@@ -137,11 +137,11 @@ def test_wrapped_tensors_are_saved_without_a_config_that_would_misread_them():
 
 
 @pytest.mark.parametrize(
-    ("words", "saying"),
+    ("arguments", "message"),
     [(["out.GGUF"], "names a GGUF file"), (["out", "--json", "--json"], "--json is given twice")],
 )
-def test_import_refuses(words, saying, capsys):
+def test_import_refuses_bad_arguments(arguments, message, capsys):
     with pytest.raises(SystemExit, match=r"^2$"):
-        sys.exit(command.run([str(save_model()), *words]))
-    assert saying in capsys.readouterr().err
-    assert not Path(words[0]).exists()
+        sys.exit(command.run([str(save_model()), *arguments]))
+    assert message in capsys.readouterr().err
+    assert not Path(arguments[0]).exists()

@@ -1,4 +1,4 @@
-"""Importing other libraries' checkpoints: files that they wrote, and files in their layouts."""
+"""Imports checkpoints that other libraries wrote, and synthetic ones in their layouts."""
 
 import argparse
 import copy
@@ -81,9 +81,9 @@ def test_each_layout_and_each_missing_tensor(library, options, ranks):
     for files, prefix in ((paths, "ffn."), (sorted(paths, reverse=True), "ffn"), ("*.pt", "")):
         same(mt.import_checkpoint(files, prefix), w)
 
-    whole = torch.load(paths[-1])["model"]
-    for key in (key for key in whole if "experts" in key):
-        torch.save({"model": {k: v for k, v in whole.items() if k != key}}, paths[-1])
+    complete = torch.load(paths[-1])["model"]
+    for key in (key for key in complete if "experts" in key):
+        torch.save({"model": {k: v for k, v in complete.items() if k != key}}, paths[-1])
         with pytest.raises(ValueError, match=f"{paths[-1]} lacks model.{key}"):
             mt.import_checkpoint(paths, "ffn.")
 
@@ -115,41 +115,43 @@ def test_megatron_with_tensor_parallelism():
 
 
 class MakesAFolder:
+    """Creates the folder "ran" when it is unpickled, which shows that a file's code has run."""
+
     def __reduce__(self):
         return os.mkdir, ("ran",)
 
 
 def test_wrong_files_are_explained():
-    def refused(saying, files, prefix=""):
-        with pytest.raises((ValueError, FileNotFoundError), match=saying):
+    def assert_refused(message, files, prefix=""):
+        with pytest.raises((ValueError, FileNotFoundError), match=message):
             mt.import_checkpoint(files, prefix)
 
     w = layer()
     paths = write_ranks(tutel, w, 4, "{rank}-of-{size}.ckpt")
     same(mt.import_checkpoint("{rank}-of-{size}.ckpt"), w)
-    refused("one of 4 files, but 2", paths[:2])
-    refused("12 experts, but the files hold 6", [torch.load(path) for path in paths[:2]])
-    refused("given twice", [*paths[:3], paths[0]])
-    refused("use one of 'model.ffn.'", paths, "mlp.")
-    refused("no file matches", "*.pt")
-    refused("there is no file", ["0.pt"])
-    refused("no files", [])
-    refused("has no experts of", {"weight": torch.ones(1)})
-    refused(
+    assert_refused("one of 4 files, but 2", paths[:2])
+    assert_refused("12 experts, but the files hold 6", [torch.load(path) for path in paths[:2]])
+    assert_refused("given twice", [*paths[:3], paths[0]])
+    assert_refused("use one of 'model.ffn.'", paths, "mlp.")
+    assert_refused("no file matches", "*.pt")
+    assert_refused("there is no file", ["0.pt"])
+    assert_refused("no files", [])
+    assert_refused("has no experts of", {"weight": torch.ones(1)})
+    assert_refused(
         "differs between",
         [write_ranks(fastmoe, w, 2)[0], write_ranks(fastmoe, layer(), 2, "b{rank}")[1]],
     )
-    refused("12 experts, but the 1 given hold 6", "0.pt")
+    assert_refused("12 experts, but the 1 given hold 6", "0.pt")
     for size in (0, 5, 999):
         Path("cut.pt").write_bytes(Path("0.pt").read_bytes()[:size])
-        refused("cut.pt is damaged", "cut.pt")
+        assert_refused("cut.pt is damaged", "cut.pt")
     torch.save({"model": MakesAFolder()}, "code.pt")
-    refused("weights_only", "code.pt")
+    assert_refused("weights_only", "code.pt")
     assert not Path("ran").exists()
 
 
-def run_import(capsys, *words, status=0):
-    assert command.run(list(words)) == status
+def run_import(capsys, *arguments, status=0):
+    assert command.run(list(arguments)) == status
     return capsys.readouterr()
 
 
@@ -165,9 +167,9 @@ def test_importing_a_colossalai_mixtral(form, capsys):
     assert "not empty" in run_import(capsys, "colossal", "out", status=2).err
     assert digests("out") == before
     files[-1].unlink()
-    run_import(capsys, "colossal", "less", status=2)
+    run_import(capsys, "colossal", "incomplete", status=2)
     Path("colossal/modeling/pytorch_model.bin.index.json").unlink()
-    assert "layers.1" in run_import(capsys, "colossal", "less", status=2).err
+    assert "layers.1" in run_import(capsys, "colossal", "incomplete", status=2).err
     assert sorted(os.listdir()) == ["colossal", "out", "start"]
 
 
@@ -208,7 +210,7 @@ def test_one_of_several_gates_must_be_chosen():
             mt.import_checkpoint(states, gate=gate)
 
 
-def test_wrong_ranks_and_a_lone_bias():
+def test_missing_or_repeated_ranks_and_a_missing_bias():
     paths = write_ranks(tutel, layer(), 2) + write_ranks(tutel, layer(), 2, "1{rank}.pt")
     with pytest.raises(ValueError, match="number 1 is missing"):
         mt.import_checkpoint(paths[::2])

@@ -1,6 +1,7 @@
-"""mt.MoE in one process, against plain PyTorch in float64."""
+"""Compares mt.MoE in one process with a float64 reference in plain PyTorch."""
 
 import contextlib
+import copy
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -37,7 +38,8 @@ def layer(**options):
     return moe
 
 
-def check(moe, x):
+def assert_matches_reference(moe, x):
+    """Compares the output, router losses, gradients and expert load with the reference."""
     x.requires_grad_()
     dy = torch.randn(x.shape)
     y = moe(x)
@@ -57,7 +59,7 @@ def check(moe, x):
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
 def test_outputs_losses_and_gradients(options):
     moe = layer(**options)
-    check(moe, torch.randn(67, 19))
+    assert_matches_reference(moe, torch.randn(67, 19))
     assert all(gradient.any() for gradient in gradients(moe).values())
     assert (moe.dropped > 0) == ("capacity_factor" in options)
 
@@ -76,20 +78,20 @@ def test_outputs_losses_and_gradients(options):
 )
 def test_any_leading_shape_and_strides(make):
     moe = layer(bias=True, capacity_factor=2)
-    check(moe, make())
+    assert_matches_reference(moe, make())
     assert all(gradient is not None for gradient in gradients(moe).values())
 
 
 def test_weights_that_are_not_contiguous():
     moe = layer()
     moe.experts.down_proj.data = moe.experts.down_proj.data.mT.contiguous().mT
-    check(moe, torch.randn(5, 19))
+    assert_matches_reference(moe, torch.randn(5, 19))
 
 
 def test_an_idle_expert_gets_a_zero_gradient():
     moe = layer(router_bias=True)
     moe.gate.bias.data[2:] = -50
-    check(moe, torch.randn(20, 19))
+    assert_matches_reference(moe, torch.randn(20, 19))
     assert moe.experts.down_proj.grad[:2].any()
     assert not moe.experts.down_proj.grad[2:].any()
 
@@ -98,7 +100,7 @@ def test_frozen_parameters():
     moe = layer(bias=True)
     moe.experts.gate_up_proj.requires_grad_(False)
     moe.gate.weight.requires_grad_(False)
-    check(moe, torch.randn(9, 19))
+    assert_matches_reference(moe, torch.randn(9, 19))
     assert [name for name, g in gradients(moe).items() if g is None] == [
         "gate.weight",
         "experts.gate_up_proj",
@@ -115,7 +117,7 @@ def test_without_gradients(mode):
     same({"y": y, "loss": loss}, {"y": moe(x), "loss": mt.balance_loss(moe)})
 
 
-def test_evaluation_drops_nothing_and_draws_nothing():
+def test_eval_mode_drops_no_token_and_draws_no_noise():
     moe, x = layer(capacity_factor=0.5, noise=1, jitter=0.1).eval(), torch.randn(30, 19)
     before = torch.get_rng_state()
     y = moe(x)
@@ -123,11 +125,11 @@ def test_evaluation_drops_nothing_and_draws_nothing():
     same(y, layer()(x))
 
 
-def test_noise_and_jitter_have_their_sizes_and_follow_the_seed():
+def test_noise_and_jitter_have_the_right_scale_and_follow_the_seed():
     x = torch.ones(20000, 1)
     moe = mt.MoE(1, 1, 2, 1, "relu", router_bias=True, noise=1)
     moe.load_state_dict({k: torch.ones_like(v) for k, v in moe.state_dict().items()})
-    moe.gate.bias.data[0] += 0.5 * 2**0.5  # one deviation of the difference of two noises
+    moe.gate.bias.data[0] += 0.5 * 2**0.5  # one std of the difference of the two logits' noise
     moe(x)
     assert moe.expert_load[0].item() / len(x) == pytest.approx(0.8413, abs=0.01)
 
@@ -157,6 +159,55 @@ def test_16_bit_types_are_computed_in_float32(dtype):
     same(half_gradients, {name: g.to(dtype) for name, g in gradients(moe).items()})
 
 
+def assert_same_bits_as_fp32_copy(model, x):
+    """Asserts that a model with 16-bit weights computes what the same values give in fp32."""
+    results, dy = [], None
+    for each in (model, copy.deepcopy(model).float()):
+        x = x.detach().requires_grad_()
+        y = each(x)
+        dy = torch.randn_like(y) if dy is None else dy
+        ((y * dy).sum() + mt.balance_loss(each) + mt.z_loss(each)).backward()
+        results.append({"y": y, "x": x.grad, **gradients(each)})
+    got, want = results
+    # Autograd rounds each weight's fp32 gradient to the dtype of the weight.
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad:
+            want[name] = want[name].to(parameter.dtype)
+    same(got, want)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("tokens", [1, 67])  # one token takes the GEMV kernel, and 67 the GEMM
+@pytest.mark.parametrize("options", OPTIONS, ids=str)
+def test_16_bit_weights_give_the_bits_of_their_fp32_copy(options, tokens, dtype):
+    assert_same_bits_as_fp32_copy(layer(**options).to(dtype), torch.randn(tokens, 19))
+
+
+def test_weights_of_mixed_dtypes_that_are_frozen_or_not_contiguous():
+    moe = mt.MoE(64, 96, 4, bias=True)
+    up, down = moe.experts.gate_up_proj, moe.experts.down_proj
+    up.requires_grad_(False).data = up.data.bfloat16()
+    down.data = down.data.half().mT.contiguous().mT
+    assert_same_bits_as_fp32_copy(moe, torch.randn(40, 64))
+
+
+def largest_allocation(function):
+    """Calls the function, and returns the most bytes that one PyTorch operator allocated."""
+    with torch.profiler.profile(profile_memory=True) as profile:
+        function()
+    return max(event.self_cpu_memory_usage for event in profile.events())
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_16_bit_weights_are_not_copied(dtype):
+    moe = mt.MoE(512, 32, 64, dtype=dtype)
+    x = torch.randn(1, 512, dtype=dtype, requires_grad=True)
+    smallest_weight = min(weight.nbytes for weight in moe.parameters())
+    assert 0 < largest_allocation(lambda: moe(x)) < smallest_weight
+    moe.requires_grad_(False)
+    assert 0 < largest_allocation(lambda: moe(x).sum().backward()) < smallest_weight
+
+
 def test_autocast():
     model, x = Net(), batch(0, 0)
     with torch.autocast("cpu", torch.bfloat16):
@@ -178,12 +229,12 @@ def test_construction_on_the_meta_device():
     same(moe.state_dict(), mt.MoE(19, 33, 6, selection_bias=True, cosine_dim=5).state_dict())
     other.load_state_dict(moe.state_dict(), assign=True)
     x = torch.randn(4, 19)
-    with torch.device("meta"):  # as the default, which the layer must not allocate on
+    with torch.device("meta"):  # the layer must not allocate on the default device
         y = other(x)
     same(y, moe(x))
 
 
-def test_experts_start_different():
+def test_experts_are_initialized_independently():
     weights = mt.MoE(8, 8, 16).experts.down_proj.flatten(1)
     assert len(weights.unique(dim=0)) == 16
     assert weights.std().item() == pytest.approx((3 * 8) ** -0.5, rel=0.1)
@@ -220,13 +271,13 @@ def with_offloading(function, *arguments):
         partial(checkpoint, use_reentrant=True),
         with_offloading,
     ],
-    ids=["checkpoint", "reentrant", "moved"],
+    ids=["checkpoint", "reentrant", "offloaded"],
 )
 def test_checkpointing_changes_nothing(run):
     found = []
-    for way in (None, run):
+    for wrapper in (None, run):
         model = Net(noise=1, jitter=0.1, capacity_factor=1, selection_bias=True)
-        model.wrapper = way
+        model.wrapper = wrapper
         task = sum(model(batch(0, rank)).square().sum() for rank in range(2))
         loss = task + 3 * mt.balance_loss(model) + mt.z_loss(model)
         loss.backward()
@@ -236,7 +287,7 @@ def test_checkpointing_changes_nothing(run):
     close(found[1], found[0], 1e-6)
 
 
-def test_checkpointing_frees_what_the_layer_keeps():
+def test_checkpointing_frees_the_activations():
     def retained_bytes(run):
         with torch.profiler.profile(profile_memory=True) as profile:
             y = run(moe, x)
@@ -272,7 +323,8 @@ def test_any_thread_count_gives_the_same_bits():
             same(y, want)
 
 
-def test_tensors_pass_without_copies(monkeypatch):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_tensors_pass_without_copies(dtype, monkeypatch):
     seen, real = {}, library.moiety_py_layer
 
     def spy(call, *rest):
@@ -282,21 +334,23 @@ def test_tensors_pass_without_copies(monkeypatch):
         return real(call, *rest)
 
     monkeypatch.setattr(library, "moiety_py_layer", spy)
-    moe, x = layer(), torch.randn(2, 5, 19)
+    moe, x = layer().to(dtype), torch.randn(2, 5, 19)
     y = moe(x)
     y.sum().backward()
     up = moe.experts.gate_up_proj
     tensors = {"x": x, "y": y, "up": up, "dup": up.grad}
+    if dtype != torch.float32:  # C writes the gradient in fp32, and autograd converts it
+        del tensors["dup"], seen["dup"]
     assert seen == {name: tensor.data_ptr() for name, tensor in tensors.items()}
 
 
 def test_the_c_call_releases_the_gil():
     """With thread switching off, the watcher sees this thread only where it released the GIL."""
     moe, x, me, seen = mt.MoE(256, 512, 4), torch.randn(512, 256), threading.get_ident(), set()
-    over, interval = threading.Event(), sys.getswitchinterval()
+    finished, interval = threading.Event(), sys.getswitchinterval()
 
     def watch():
-        while not over.wait(1e-4):
+        while not finished.wait(1e-4):
             frame = sys._current_frames()[me]
             if caller := frame.f_back:
                 seen.add((frame.f_code.co_name, caller.f_code.co_name))
@@ -309,7 +363,7 @@ def test_the_c_call_releases_the_gil():
             if ("call", "run") not in seen:
                 moe(x)
     finally:
-        over.set()
+        finished.set()
         sys.setswitchinterval(interval)
         watcher.join()
     assert ("call", "run") in seen
@@ -326,7 +380,7 @@ def test_values_that_are_not_finite_stay_in_their_rows():
 
 
 @pytest.mark.parametrize(
-    ("x", "kind", "saying"),
+    ("x", "kind", "message"),
     [
         (torch.zeros(3, 18), ValueError, r"\(3, 18\).*19"),
         (torch.zeros(()), ValueError, "last axis"),
@@ -339,13 +393,13 @@ def test_values_that_are_not_finite_stay_in_their_rows():
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_wrong_input_raises(x, kind, saying):
-    with pytest.raises(kind, match=saying):
+def test_a_wrong_input_raises(x, kind, message):
+    with pytest.raises(kind, match=message):
         layer()(x)
 
 
 @pytest.mark.parametrize(
-    ("damage", "saying"),
+    ("damage", "message"),
     [
         (lambda m: setattr(m.experts, "down_proj", nn.Parameter(torch.ones(5, 19, 33))), "shape"),
         (lambda m: setattr(m.gate.weight, "data", torch.ones(6, 1)), "gate.weight has the shape"),
@@ -357,11 +411,11 @@ def test_a_wrong_input_raises(x, kind, saying):
         (lambda m: m.double(), "float64"),
     ],
 )
-def test_a_damaged_layer_raises(damage, saying):
+def test_a_damaged_layer_raises(damage, message):
     moe = layer()
     y = moe(torch.randn(3, 19))
     damage(moe)
-    with pytest.raises((TypeError, ValueError), match=saying):
+    with pytest.raises((TypeError, ValueError), match=message):
         moe(torch.randn(3, 19))
     with contextlib.suppress(TypeError, ValueError, RuntimeError):
         y.sum().backward()
@@ -383,10 +437,10 @@ def test_unsupported_autograd_uses_raise():
 
 
 @pytest.mark.parametrize(
-    ("options", "saying"),
+    ("options", "message"),
     [
         ({"dim": 0}, "dim is 0"),
-        ({"hidden": 2.5}, "hidden is 2.5; use a whole number"),
+        ({"hidden": 2.5}, "hidden is 2.5; use an integer"),
         ({"experts": 1}, "top_k is 2; use 1 to 1"),
         ({"activation": nn.GELU()}, "'swiglu', 'relu'"),
         ({"capacity_factor": float("nan")}, "finite"),
@@ -397,8 +451,8 @@ def test_unsupported_autograd_uses_raise():
         ({"mesh": 2}, "moiety.torch.Mesh"),
     ],
 )
-def test_a_wrong_setting_is_named(options, saying):
-    with pytest.raises((TypeError, ValueError), match=saying):
+def test_a_wrong_setting_is_named(options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
         mt.MoE(**{"dim": 4, "hidden": 4, "experts": 6, **options})
 
 

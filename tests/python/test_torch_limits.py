@@ -19,7 +19,8 @@ def model():
     return model
 
 
-def shard(*names):
+def write_index(*names):
+    """Moves the saved weights to "blob", and writes an index that lists these file names."""
     Path("saved/moiety.json").unlink()
     Path("saved/model.safetensors").rename("blob")
     INDEX.write_text(json.dumps({"weight_map": {str(n): name for n, name in enumerate(names)}}))
@@ -27,13 +28,13 @@ def shard(*names):
 
 @pytest.mark.parametrize("name", ["../blob", "{}/blob", "..", "", "a" * 9999], ids=range(5))
 def test_an_index_cannot_point_outside_its_folder(model, name):
-    shard(name.format(Path.cwd()))
+    write_index(name.format(Path.cwd()))
     with pytest.raises(FileNotFoundError, match="not beside it"):
         mt.load("saved", model)
 
 
-def test_shards_may_be_links_but_hold_a_tensor_once(model):
-    shard("a", "b")
+def test_shards_may_be_symlinks_but_may_not_repeat_a_tensor(model):
+    write_index("a", "b")
     for name in "ab":
         Path("saved", name).symlink_to("../blob")
     with pytest.raises(ValueError, match="saved/b holds bias, as another shard does"):
@@ -51,8 +52,8 @@ def test_the_manifest_cannot_point_outside_its_folder(model):
         mt.load("saved", model)
 
 
-def test_an_index_past_the_limits(model):
-    shard()
+def test_an_index_that_is_too_deep_or_too_large_is_refused(model):
+    write_index()
     INDEX.write_text("[" * 1000000)
     with pytest.raises(ValueError, match=r"index\.json is damaged"):
         mt.load("saved", model)

@@ -1,4 +1,4 @@
-"""Router losses: their kinds, their accumulation over passes, and selection biases."""
+"""Tests the router losses: their kinds, their accumulation over passes, and selection biases."""
 
 import gc
 import weakref
@@ -15,13 +15,13 @@ from toy_net import Net, batch
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
 
-def read_after(moe, x):
+def balance_loss_after(moe, x):
     moe(x)
     return mt.balance_loss(moe)
 
 
 @pytest.mark.parametrize("kind", ["layer", "first_choice", "pooled"])
-def test_each_kind(kind):
+def test_each_kind_of_balance_loss(kind):
     layers, x = Net().layers, batch(0, 0, 40)
     weights = [doubles(layer.state_dict()) for layer in layers]
     for layer in layers:
@@ -40,7 +40,7 @@ def test_each_kind(kind):
 
 def test_losses_accumulate_until_they_are_read():
     moe = Net().layers[0]
-    each = [read_after(moe, batch(0, rank)) for rank in range(3)]
+    each = [balance_loss_after(moe, batch(0, rank)) for rank in range(3)]
     for rank in range(3):
         moe(batch(0, rank))
     close(mt.balance_loss(moe), sum(each))
@@ -48,9 +48,9 @@ def test_losses_accumulate_until_they_are_read():
     assert mt.balance_loss(moe) == mt.z_loss(moe) == 0
 
 
-def test_other_passes_stay_out_of_a_training_step():
+def test_eval_no_grad_and_earlier_passes_do_not_count_in_a_training_step():
     moe = Net().layers[0]
-    want = read_after(moe, batch(0, 0))
+    want = balance_loss_after(moe, batch(0, 0))
     moe(batch(1, 0)).sum().backward()  # a step whose loss nobody read
     moe.eval()(batch(2, 0))
     moe.train()(batch(0, 0))
@@ -62,7 +62,7 @@ def test_other_passes_stay_out_of_a_training_step():
 
 
 @pytest.mark.parametrize("use", ["backward", "read", "eval", "no_grad"])
-def test_no_graph_is_held_for_long(use):
+def test_only_the_latest_autograd_graph_is_kept_alive(use):
     moe, inputs = Net().layers[0].train(use != "eval"), []
     for step in range(5):
         x = batch(step, 0).requires_grad_()
@@ -78,7 +78,7 @@ def test_no_graph_is_held_for_long(use):
     assert len(moe._aux_losses._records) == 1
 
 
-def test_a_loss_that_comes_too_late_for_reentrant_checkpointing_says_so():
+def test_a_loss_after_its_layers_backward_raises_under_reentrant_checkpointing():
     model = Net()
     model.wrapper = partial(checkpoint, use_reentrant=True)
     task, balance = model(batch(0, 0)).sum(), mt.balance_loss(model)
@@ -95,11 +95,11 @@ def update_biases(ep):
         loads += model.layers[1].expert_load
     model.eval()(batch(1, 0))
     mt.update_selection_biases(model, 0.25)
-    mt.update_selection_biases(model, 0.25)  # with no pass since, nothing moves
+    mt.update_selection_biases(model, 0.25)  # without a new pass, this changes nothing
     return model.layers[1].gate.e_score_correction_bias, loads
 
 
-def test_biases_move_against_all_ranks_loads():
+def test_selection_biases_follow_the_load_of_all_ranks():
     bias, loads = update_biases(None)
     same(bias, 0.25 * (loads.float().mean() - loads).sign())
     assert bias.any()
@@ -136,15 +136,15 @@ def test_a_loss_without_a_recomputation_is_reported():
 
 def test_a_backward_pass_that_fails_may_be_tried_again():
     moe, x = mt.MoE(6, 5, 4), torch.randn(9, 6, requires_grad=True)
-    want = read_after(moe, x)
+    want = balance_loss_after(moe, x)
     y = checkpoint(moe, x, use_reentrant=True)
     y.register_hook(lambda _: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         (y.sum() + mt.balance_loss(moe)).backward()
-    same(read_after(moe, x), want)
+    same(balance_loss_after(moe, x), want)
 
 
-def test_a_stray_pass_does_not_outlive_the_step():
+def test_an_unused_forward_pass_is_discarded_by_the_optimizer_step():
     moe, x = mt.MoE(6, 5, 4, top_k=4), torch.randn(9, 6)
     optimizer = torch.optim.SGD(moe.parameters(), lr=0.1)
     for _ in range(3):

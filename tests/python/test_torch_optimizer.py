@@ -1,4 +1,4 @@
-"""ShardedOptimizer, against PyTorch's own optimizers in one process."""
+"""Compares ShardedOptimizer with PyTorch's own optimizers in one process."""
 
 import copy
 import pickle
@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_map
 from torch_ranks import on_ranks
 from toy_net import Net, train
 
-KINDS = {
+OPTIMIZERS = {
     "sgd": (optim.SGD, {"lr": 0.1, "momentum": 0.9, "nesterov": True}),
     "adamw": (optim.AdamW, {"lr": 0.01, "amsgrad": True}),
     "fused": (optim.Adam, {"lr": 0.01, "fused": True}),
@@ -41,9 +41,9 @@ def set_gradients(model, step):
             parameter.grad = torch.empty_like(parameter).copy_(gradient.detach())
 
 
-def follow_a_schedule(kind, mesh):
+def train_with_scheduler(kind, mesh):
     model = mt.parallelize(Net(mesh), mesh)
-    make, options = KINDS[kind]
+    make, options = OPTIMIZERS[kind]
     first, second = groups_of(model)
     optimizer = mt.ShardedOptimizer([first], make, **options) if mesh else make([first], **options)
     optimizer.add_param_group(second)
@@ -57,14 +57,14 @@ def follow_a_schedule(kind, mesh):
     return {"model": mt.full_state_dict(model), **optimizer.state_dict()}
 
 
-def follow_each(ep):
-    return {kind: follow_a_schedule(kind, mt.Mesh(ep)) for kind in KINDS}
+def train_with_each_optimizer(ep):
+    return {kind: train_with_scheduler(kind, mt.Mesh(ep)) for kind in OPTIMIZERS}
 
 
 @pytest.mark.parametrize(("size", "ep"), [(4, 2), (3, 3), (3, 1), (1, 1)])
 def test_steps_and_state_match_pytorch(size, ep):
-    want = {kind: follow_a_schedule(kind, None) for kind in KINDS}
-    for found in on_ranks(size, follow_each, ep):
+    want = {kind: train_with_scheduler(kind, None) for kind in OPTIMIZERS}
+    for found in on_ranks(size, train_with_each_optimizer, ep):
         close(found, want, 1e-6)
 
 
@@ -133,7 +133,7 @@ def consolidate():
         optimizer.consolidate_state_dict(4)
     with pytest.raises(ValueError, match="rank 0 has recipient_rank=0 where rank 1 has"):
         optimizer.consolidate_state_dict(mesh.rank)
-    with pytest.raises(ValueError, match="not the whole parameter's"):
+    with pytest.raises(ValueError, match="but the unsharded parameter has"):
         optimizer.load_state_dict(optim.Optimizer.state_dict(optimizer))
     with pytest.raises(ValueError, match="groups of"):
         optimizer.load_state_dict({**state, "param_groups": []})
@@ -158,8 +158,8 @@ class FakeDeviceTensor(torch.Tensor):
         result = function(
             *tree_map(lambda t: t.inner if type(t) is cls else t, arguments), **options
         )
-        leaves = options.get("device") or function is torch.ops.aten.copy_.default
-        return result if leaves else cls(result)
+        is_copy = options.get("device") or function is torch.ops.aten.copy_.default
+        return result if is_copy else cls(result)
 
 
 def consolidate_from_fake_device():
@@ -174,7 +174,7 @@ def consolidate_from_fake_device():
     same(optimizer.state_dict(), want)
 
 
-def test_consolidation_stages_state_that_lies_on_another_device():
+def test_consolidation_stages_state_from_another_device():
     on_ranks(4, consolidate_from_fake_device)
 
 
@@ -209,7 +209,7 @@ def misuse():
 
 def test_misuse_is_explained():
     on_ranks(2, misuse)
-    with pytest.raises(ValueError, match="LBFGS does not treat each element by itself"):
+    with pytest.raises(ValueError, match="LBFGS does not update each element independently"):
         mt.ShardedOptimizer(Net(), optim.LBFGS)
 
 

@@ -1,4 +1,4 @@
-"""mt.from_pretrained, against transformers in float64."""
+"""Compares the models of mt.from_pretrained with those of transformers in float64."""
 
 import copy
 import json
@@ -17,15 +17,14 @@ from support import FAMILIES, assert_same_tensors, moiety, random_ids, tensors, 
 from torch_ranks import on_ranks
 
 IDS = torch.from_numpy(random_ids(4 * 13)).view(4, 13)
+DENSE_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "granite")
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_matches_transformers_and_saves_the_same_files(family):
     ours, theirs = mt.from_pretrained(save_model(family=family)), load_model("start")
     assert type(ours) is type(theirs)
-    assert any(isinstance(m, mt.MoE) for m in ours.modules()) == (
-        family not in ("llama", "mistral")
-    )
+    assert any(isinstance(m, mt.MoE) for m in ours.modules()) == (family not in DENSE_FAMILIES)
     same(ours.state_dict(), theirs.state_dict())
     results = [model(IDS, labels=IDS) for model in (ours, theirs)]
     for result in results:
@@ -41,13 +40,28 @@ def test_each_family_matches_transformers_and_saves_the_same_files(family):
     assert "unusable" not in json.loads(moiety("inspect", "saved", "--json").stdout)
 
 
+@pytest.mark.parametrize("family", DENSE_FAMILIES)
+def test_a_dense_family_has_no_router_loss_and_resumes(family):
+    model = mt.from_pretrained(save_model(family=family)).train()
+    optimizer = mt.ShardedOptimizer(model, torch.optim.AdamW)
+    model(IDS, labels=IDS).loss.backward()
+    assert mt.balance_loss(model) == mt.z_loss(model) == 0
+    optimizer.step()
+    mt.save("saved", model, optimizer)
+    resumed = mt.from_pretrained("start")
+    resumed_optimizer = mt.ShardedOptimizer(resumed, torch.optim.AdamW)
+    mt.load("saved", resumed, resumed_optimizer)
+    same(resumed.state_dict(), model.state_dict())
+    same(resumed_optimizer.state_dict(), optimizer.state_dict())
+
+
 def test_transformers_own_features():
     ours, theirs = mt.from_pretrained(save_model(), router_aux_loss_coef=1.0), load_model("start")
     theirs.router_aux_loss_coef = 1.0
     options = {"max_new_tokens": 6, "do_sample": False}
     assert ours.generate(IDS, **options).equal(theirs.generate(IDS, **options))
-    ours.save_pretrained("plainly")
-    assert_same_tensors(tensors("plainly"), tensors("start"))
+    ours.save_pretrained("by_transformers")
+    assert_same_tensors(tensors("by_transformers"), tensors("start"))
 
     ours.gradient_checkpointing_enable()
     mask = (torch.arange(13) < torch.tensor([[13], [4], [9], [13]])).long()
@@ -56,7 +70,7 @@ def test_transformers_own_features():
     close(gradients(ours), gradients(theirs), 1e-4)
 
 
-def test_other_forms_of_folder():
+def test_stacked_and_sharded_files_other_dtypes_and_a_runs_output_folder():
     want = mt.from_pretrained(save_model()).state_dict()
     save_model("stacked", save={"save_original_format": False, "max_shard_size": "20KB"})
     same(mt.from_pretrained("stacked", attn_implementation="eager").state_dict(), want)
@@ -84,9 +98,9 @@ def tune(ep):
     fresh = mt.from_pretrained("start", mesh)
     mt.load("tuned", fresh)
     same(fresh.state_dict(), model.state_dict())
-    whole = mt.unshard(model)
+    unsharded = mt.unshard(model)
     if mesh.rank == 0:
-        whole.save_pretrained("whole")
+        unsharded.save_pretrained("unsharded")
     return sorted({int(name[5]) for name in names if "experts" in name})
 
 
@@ -96,7 +110,7 @@ def test_tuning_on_four_ranks():
     theirs(IDS, labels=IDS).loss.backward()
     torch.optim.SGD(theirs.parameters(), lr=0.5).step()
     close(load_model("tuned").state_dict(), theirs.state_dict())
-    assert_same_tensors(tensors("whole"), tensors("tuned"))
+    assert_same_tensors(tensors("unsharded"), tensors("tuned"))
 
 
 def generate_for_longer_on_one_rank():

@@ -1,4 +1,4 @@
-"""The layer and its gradients on several ranks, against one process and float64."""
+"""Compares mt.MoE and its gradients on several ranks with one process and with float64."""
 
 import copy
 import time
@@ -16,9 +16,9 @@ from torch.utils.checkpoint import checkpoint
 from torch_ranks import exit_abruptly, on_ranks
 from toy_net import Net, batch, loss_of
 
-# Ranks, ep and experts. In the last mesh, one rank has no expert.
+# The world size, ep and the number of experts. In the last mesh, one rank has no expert.
 MESHES = [(4, 2, 5), (3, 3, 5), (3, 1, 4), (4, 4, 8), (4, 4, 3)]
-TOKENS = (9, 0, 23, 1)
+TOKENS = (9, 0, 23, 1)  # the batch size of each rank
 VARIANTS = {
     "plain": {},
     "idle": {"router_bias": True},
@@ -68,6 +68,7 @@ def test_one_sgd_step_matches_a_single_process(size, ep, experts):
 
 
 def full_gradients(model):
+    """Gathers the unsharded gradients, by parameter name. Collective."""
     clone = copy.deepcopy(model)
     for mine, theirs in zip(clone.parameters(), model.parameters(), strict=True):
         mine.data = theirs.grad
@@ -110,6 +111,8 @@ def test_accumulation_and_checkpointing():
 
 
 class Branching(nn.Module):
+    """Has parameters that every rank uses, that only rank 1 uses, and that no rank uses."""
+
     def __init__(self):
         super().__init__()
         self.always, self.sometimes, self.never, self.unfrozen = (nn.Linear(1, 1) for _ in range(4))
@@ -123,7 +126,7 @@ class Branching(nn.Module):
         return {"y": y + self.sometimes(x) if rank == 1 else y}
 
 
-def branch():
+def backward_with_unused_parameters():
     mesh = mt.Mesh()
     torch.manual_seed(mesh.rank)
     plain = Branching()
@@ -138,7 +141,7 @@ def branch():
 def test_ranks_start_equal_and_may_use_different_parameters():
     torch.manual_seed(0)
     start = Branching().state_dict()
-    for state, found in on_ranks(2, branch):
+    for state, found in on_ranks(2, backward_with_unused_parameters):
         same(state, start)
         weights = [found[f"{name}.weight"] for name in ("always", "sometimes", "never", "unfrozen")]
         assert weights == [1.5, 1, None, 1.5]
@@ -224,19 +227,20 @@ def lose_a_rank(how):
     model = Net(mesh)
     mesh._timeout = 1  # only now, since ranks can be slow to start
     if mesh.rank == 1:
-        return exit_abruptly() if how == "ends" else time.sleep(3)
+        return exit_abruptly() if how == "exits" else time.sleep(3)
     with pytest.raises(RuntimeError) as caught:
         model(batch(0, 0))
     return str(caught.value)
 
 
 @pytest.mark.parametrize(
-    ("how", "saying"), [("ends", "rank 1 has ended"), ("stalls", "rank 1 has not answered for 1 s")]
+    ("how", "message"),
+    [("exits", "rank 1 has ended"), ("stalls", "rank 1 has not answered for 1 s")],
 )
-def test_a_lost_rank_is_an_exception(how, saying):
+def test_a_lost_rank_is_an_exception(how, message):
     message = on_ranks(2, lose_a_rank, how)[0]
     assert "all-to-all" in message
-    assert saying in message
+    assert message in message
 
 
 def gradients_after(change):
@@ -268,7 +272,7 @@ def test_averaging_survives_replaced_parameters_when_only_submodules_are_called(
         same(found, [results[0][0]] * 5)
 
 
-class Headed(nn.Module):
+class FrozenTrunk(nn.Module):
     def __init__(self, mesh):
         super().__init__()
         self.trunk, self.head = mt.MoE(6, 5, 4, mesh=mesh).requires_grad_(False), nn.Linear(6, 1)
@@ -279,7 +283,7 @@ class Headed(nn.Module):
 
 def reach_no_parameter():
     mesh = mt.Mesh(2, timeout=20)
-    model = mt.parallelize(Headed(mesh), mesh)
+    model = mt.parallelize(FrozenTrunk(mesh), mesh)
     model(torch.randn(3 * mesh.rank, 6, requires_grad=True)).sum().backward()
     return model.head.bias.grad.item()
 

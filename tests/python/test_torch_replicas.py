@@ -19,7 +19,7 @@ from torch.nn.utils import clip_grad_norm_
 from torch_ranks import on_ranks
 from toy_net import Net, batch, loss_of, train
 
-SIZE = 3  # ranks
+WORLD_SIZE = 3
 
 
 def after_backward(mesh, **options):
@@ -28,10 +28,10 @@ def after_backward(mesh, **options):
     return model
 
 
-def refused(model, optimizer, saying):
-    """The step raises, and changes nothing."""
+def assert_step_refused(model, optimizer, message):
+    """Asserts that the step raises a ValueError that matches `message`, and changes no weight."""
     before = copy.deepcopy(model.state_dict())
-    with pytest.raises(ValueError, match=saying):
+    with pytest.raises(ValueError, match=message):
         optimizer.step()
     same(model.state_dict(), before)
 
@@ -40,7 +40,7 @@ def plain_and_sharded(model):
     return optim.SGD(model.parameters(), lr=0.1), mt.ShardedOptimizer(model, optim.SGD, lr=0.1)
 
 
-def clip_by_this_ranks_norm(parameters, limit):
+def clip_by_local_norm(parameters, limit):
     norm = nn.utils.get_total_norm([p.grad for p in parameters])
     nn.utils.clip_grads_with_norm_(parameters, limit, norm)
 
@@ -54,10 +54,12 @@ def forget_to_parallelize():
             loss_of(model, batch(0, rank)).backward()
             trainable_only = optim.SGD([p for p in model.parameters() if p.requires_grad])
             for optimizer in (trainable_only, *plain_and_sharded(model)):
-                refused(model, optimizer, r"not parallelized.*parallelize\(model, mesh\)")
+                assert_step_refused(
+                    model, optimizer, r"not parallelized.*parallelize\(model, mesh\)"
+                )
         probe = nn.Sequential(mt.MoE(6, 5, 4, mesh=mesh).requires_grad_(False), nn.Linear(6, 1))
         probe(torch.full((2, 6), 1.0 + rank)).sum().backward()
-        refused(probe, optim.SGD(probe[1].parameters()), "not parallelized")
+        assert_step_refused(probe, optim.SGD(probe[1].parameters()), "not parallelized")
 
     model = Net(mt.Mesh(1))
     with pytest.raises(ValueError, match="not parallelized"):
@@ -74,19 +76,21 @@ def forget_to_parallelize():
 
     both = nn.Sequential(mt.parallelize(Net(mesh), mesh), nn.Linear(3, 1))
     both(batch(0, rank)).sum().backward()
-    refused(both, optim.SGD(both.parameters()), r"shape \(1, 3\).*holds all that trains")
+    assert_step_refused(
+        both, optim.SGD(both.parameters()), r"shape \(1, 3\).*holds every trainable parameter"
+    )
 
 
-def drift():
+def let_replicas_drift():
     mesh = mt.Mesh(2)
     model = after_backward(mesh)
-    clip_by_this_ranks_norm(list(model.parameters()), 0.01)
+    clip_by_local_norm(list(model.parameters()), 0.01)
     for optimizer in plain_and_sharded(model):
-        refused(model, optimizer, r"gradients for gain.*moiety\.torch\.clip_grad_norm_")
+        assert_step_refused(model, optimizer, r"gradients for gain.*moiety\.torch\.clip_grad_norm_")
     with model.no_sync():
         model.zero_grad()
         loss_of(model, batch(0, mesh.rank)).backward()
-    refused(model, optim.SGD(model.parameters()), "outside no_sync")
+    assert_step_refused(model, optim.SGD(model.parameters()), "outside no_sync")
 
     for name in ("head.weight", "layers.1.experts.down_proj")[: mesh.dp]:
         model = after_backward(mesh)
@@ -111,7 +115,7 @@ def drift():
 
     model = after_backward(mesh)
     want = model.gain.item()
-    model.gain.data += 1.2e-7 * (mesh.rank == 1)  # one rounding
+    model.gain.data += 1.2e-7 * (mesh.rank == 1)  # one unit in the last place
     loss_of(model, batch(1, mesh.rank)).backward()
     assert model.gain == want
 
@@ -120,7 +124,7 @@ def wrap_in_fsdp1(model):
     return FullyShardedDataParallel(model, device_id=torch.device("cpu"), use_orig_params=True)
 
 
-def wrap():
+def wrap_sharded_experts():
     mesh, devices = mt.Mesh(2), init_device_mesh("cpu", (dist.get_world_size(),))
     for wrapper in (
         lambda model: fully_shard(model, mesh=devices),
@@ -129,7 +133,7 @@ def wrap():
         lambda model: replicate(model)(batch(0, 0)),
     ):
         model = Net(mesh, 4)
-        model.gain.data = model.gain.data[None]  # FSDP takes no scalar
+        model.gain.data = model.gain.data[None]  # FSDP does not support scalar parameters
         before = copy.deepcopy(model.layers[0].experts.state_dict())
         with pytest.raises(NotImplementedError, match=r"own experts.*parallelize"):
             wrapper(model)
@@ -138,13 +142,13 @@ def wrap():
     with pytest.raises(NotImplementedError, match=r"own experts.*parallelize"):
         wrap_in_fsdp1(mt.MoE(6, 5, 4, mesh=mesh))
 
-    whole = fully_shard(mt.MoE(6, 5, 4), mesh=devices)
-    for use in (lambda: mt.parallelize(whole, mesh), lambda: mt.save("fsdp", whole)):
+    fsdp_moe = fully_shard(mt.MoE(6, 5, 4), mesh=devices)
+    for use in (lambda: mt.parallelize(fsdp_moe, mesh), lambda: mt.save("fsdp", fsdp_moe)):
         with pytest.raises(NotImplementedError, match="FSDP has sharded"):
             use()
 
 
-def update_the_experts_alone():
+def update_only_the_experts():
     mesh = mt.Mesh(2)
 
     def clipped(clip, limit):
@@ -153,7 +157,7 @@ def update_the_experts_alone():
         clip(experts, limit)
         return model, optim.SGD(experts, momentum=0.9)
 
-    refused(*clipped(clip_by_this_ranks_norm, 1e-3), r"different factors.*clip_grad_norm_")
+    assert_step_refused(*clipped(clip_by_local_norm, 1e-3), r"different factors.*clip_grad_norm_")
     clipped(nn.utils.clip_grad_value_, 1e-4)[1].step()
     model, optimizer = clipped(mt.clip_grad_norm_, 1e-3)
     optimizer.step()
@@ -162,14 +166,16 @@ def update_the_experts_alone():
     optimizer.load_state_dict(states[mesh.rank])
     optimizer.step()
     optimizer.load_state_dict(states[0])
-    refused(model, optimizer, "state of expert shard 0 of 2, but this rank holds shard 1 of 2")
+    assert_step_refused(
+        model, optimizer, "state of expert shard 0 of 2, but this rank holds shard 1 of 2"
+    )
 
 
 def misuse():
-    update_the_experts_alone()
+    update_only_the_experts()
     forget_to_parallelize()
-    drift()
-    wrap()
+    let_replicas_drift()
+    wrap_sharded_experts()
 
 
 @pytest.mark.parametrize("size", [2, 4])
@@ -178,7 +184,7 @@ def test_misuse_raises_on_all_ranks(size):
 
 
 class TrustRatio(optim.Optimizer):
-    """Scales an update by the ratio of norms over `axes`, as LAMB does over all."""
+    """Scales an update by the weight's norm over the gradient's, as LAMB does, along `axes`."""
 
     def __init__(self, params, axes=None):
         super().__init__(params, {"lr": 0.1})
@@ -213,26 +219,28 @@ class TanhMomentum(TrustRatio):
         return mean.lerp_(p.grad, 0.5).tanh()
 
 
-def mix_shards():
+def use_non_elementwise_optimizers():
     mesh = mt.Mesh(2)
     model = after_backward(mesh)
     for make in (TrustRatio, Clipping, optim.Adafactor, optim.LBFGS):
         optimizer = make(model.parameters())
         optim.lr_scheduler.LambdaLR(optimizer, lambda step: step)
-        refused(model, optimizer, r"does not treat each expert by itself.*elementwise optimizer")
+        assert_step_refused(
+            model, optimizer, r"does not update each expert independently.*elementwise optimizer"
+        )
     zero = ZeroRedundancyOptimizer(model.parameters(), optim.SGD, lr=0.1)
-    refused(model, zero, "does not treat each expert by itself")
+    assert_step_refused(model, zero, "does not update each expert independently")
     for make in (TrustRatio, Clipping, DecayingMatrices, lambda groups: TrustRatio(groups, (1, 2))):
-        with pytest.raises(ValueError, match="does not treat each element by itself"):
+        with pytest.raises(ValueError, match="does not update each element independently"):
             mt.ShardedOptimizer(model, make)
 
 
 def test_an_optimizer_that_takes_norms_over_shards_is_refused():
-    on_ranks(2, mix_shards)
+    on_ranks(2, use_non_elementwise_optimizers)
 
 
 def scaled_steps(mesh, make, experts=5):
-    """The second step overflows in the first expert alone."""
+    """Takes three steps under a GradScaler. In the second, only rank 0's experts overflow."""
     model = mt.parallelize(Net(mesh, experts), mesh)
     optimizer, scaler = make(model), torch.amp.GradScaler("cpu", init_scale=64.0)
     weight = model.layers[0].experts.down_proj
@@ -240,7 +248,7 @@ def scaled_steps(mesh, make, experts=5):
         optimizer.zero_grad()
         factor = torch.inf if step == 1 and (not mesh or mesh.rank == 0) else 1
         with weight.register_hook(lambda gradient, factor=factor: gradient * factor):
-            local_batches = [mesh.rank] if mesh else range(SIZE)
+            local_batches = [mesh.rank] if mesh else range(WORLD_SIZE)
             loss = sum(loss_of(model, batch(step, rank)) for rank in local_batches) / len(
                 local_batches
             )
@@ -254,14 +262,14 @@ def scaled_steps(mesh, make, experts=5):
 def trained(mesh, make, steps=2, frozen=False):
     model = mt.parallelize(Net(mesh), mesh)
     model.layers.requires_grad_(not frozen)
-    train(model, make(model), range(steps), SIZE, mesh)
+    train(model, make(model), range(steps), WORLD_SIZE, mesh)
     return mt.full_state_dict(model)
 
 
 def line_search(mesh):
     model = mt.parallelize(Net(mesh), mesh)
     optimizer = optim.LBFGS(model.head.parameters(), max_iter=3, line_search_fn="strong_wolfe")
-    local_batches = [mesh.rank] if mesh else range(SIZE)
+    local_batches = [mesh.rank] if mesh else range(WORLD_SIZE)
 
     def closure():
         model.zero_grad()
@@ -280,9 +288,9 @@ class NeedsClosure(optim.SGD):
 
 
 def accumulated_in_a_closure(mesh, kind):
-    """As in Lightning, the closure has the last backward pass."""
+    """Runs the last backward pass inside the optimizer's closure, as Lightning does."""
     model = mt.parallelize(Net(mesh), mesh)
-    local_batches = [mesh.rank] if mesh else range(SIZE)
+    local_batches = [mesh.rank] if mesh else range(WORLD_SIZE)
 
     def backward(step):
         (
@@ -296,14 +304,14 @@ def accumulated_in_a_closure(mesh, kind):
 
 
 def clipped_by_pytorch(mesh, experts=5):
-    """The first limit is barely under the whole norm, and so above that of any rank's gradients."""
+    """The first limit is just below the global norm, so no rank's local norm reaches it."""
     model, outside = mt.parallelize(Net(mesh, experts), mesh), nn.Parameter(torch.ones(2))
-    local_batches = [mesh.rank] if mesh else range(SIZE)
+    local_batches = [mesh.rank] if mesh else range(WORLD_SIZE)
     (sum(loss_of(model, batch(0, rank)) for rank in local_batches) / len(local_batches)).backward()
     outside.grad = torch.full((2,), 0.1)
-    whole = float(mt.clip_grad_norm_(model, torch.inf))
+    global_norm = float(mt.clip_grad_norm_(model, torch.inf))
     norms = [
-        clip_grad_norm_(model.parameters(), 0.9999 * whole),
+        clip_grad_norm_(model.parameters(), 0.9999 * global_norm),
         clip_grad_norm_([outside, *model.parameters()], torch.inf, 1),
         *(clip_grad_norm_(parameter, 0.01) for parameter in model.parameters()),
     ]
@@ -319,14 +327,14 @@ def under_fsdp(mesh, version):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(7, 7), mt.MoE(7, 5, 4, mesh=mesh))
     if mesh:
-        devices = init_device_mesh("cpu", (SIZE,))
+        devices = init_device_mesh("cpu", (WORLD_SIZE,))
         model = wrap_in_fsdp1(model) if version == 1 else fully_shard(model, mesh=devices)
-    train(model, sgd(model), range(2), SIZE, mesh)
+    train(model, sgd(model), range(2), WORLD_SIZE, mesh)
     return model(batch(9, 0)).detach()
 
 
 def train_correctly(on_mesh):
-    mesh, replicas = (mt.Mesh(SIZE), mt.Mesh(1)) if on_mesh else (None, None)
+    mesh, replicas = (mt.Mesh(WORLD_SIZE), mt.Mesh(1)) if on_mesh else (None, None)
     found = {
         "scaler": scaled_steps(mesh, sgd),
         "scaler, fused": scaled_steps(mesh, lambda model: sgd(model, fused=True)),
@@ -344,7 +352,7 @@ def train_correctly(on_mesh):
     }
     model = Net(replicas)
     wrapped = DistributedDataParallel(model) if on_mesh else model
-    train(wrapped, sgd(model), range(2), SIZE, replicas)
+    train(wrapped, sgd(model), range(2), WORLD_SIZE, replicas)
     if on_mesh:
         independent = Net(seed=mesh.rank)  # with no mesh, each rank is free to train its own
         train(independent, sgd(independent), range(mesh.rank), 1)
@@ -353,5 +361,5 @@ def train_correctly(on_mesh):
 
 def test_correct_programs_match_a_single_process():
     want = train_correctly(False)
-    for found in on_ranks(SIZE, train_correctly, True):
+    for found in on_ranks(WORLD_SIZE, train_correctly, True):
         close(found, want, 1e-4)

@@ -1,4 +1,4 @@
-"""mt.Stack computes what xFormers' factory did, and is an ordinary module."""
+"""mt.Stack computes what xFormers' factory did, and behaves as an ordinary module."""
 
 import copy
 import io
@@ -13,6 +13,7 @@ from plain_moe import ACTIVATIONS
 from plain_stack import EXPERTS, encoder, plain_stack, with_dropout
 from safetensors.torch import load_file
 from support import SHARED
+from test_torch_layer import assert_same_bits_as_fp32_copy
 from torch_ranks import on_ranks
 
 CASES = SHARED / "cases" / "xformers"
@@ -75,7 +76,7 @@ def input_for(name, batch=3):
     return torch.randn(batch, *((2, 9, 9) if name == "hierarchy" else (9, 18))).requires_grad_()
 
 
-def compare(configs, x, mask=None):
+def assert_matches_reference(configs, x, mask=None):
     stack = build_stack(configs)
     weights = doubles(stack.state_dict())
     theirs = x.detach().double().requires_grad_() if x.requires_grad else x
@@ -96,12 +97,12 @@ def compare(configs, x, mask=None):
 
 @each_config
 def test_outputs_and_gradients_match_float64(name):
-    compare(CONFIGS[name], input_for(name))
+    assert_matches_reference(CONFIGS[name], input_for(name))
 
 
 @each_config
 def test_dropout_matches_float64(name):
-    compare([with_dropout(config) for config in CONFIGS[name]], input_for(name))
+    assert_matches_reference([with_dropout(config) for config in CONFIGS[name]], input_for(name))
 
 
 @pytest.mark.parametrize("name", [name for name in CONFIGS if name != "hierarchy"])
@@ -109,17 +110,17 @@ def test_padding_is_hidden_from_attention_and_from_the_routers(name):
     x = input_for(name, 4)
     mask = torch.ones(x.shape[:2], dtype=torch.bool)
     mask[0, 5:] = mask[1, :3] = mask[2, 2::3] = mask[3] = False
-    compare(CONFIGS[name], x, mask)
+    assert_matches_reference(CONFIGS[name], x, mask)
 
 
 def test_sequences_longer_than_a_block_of_attention():
     configs = [with_dropout(encoder(heads=ROTARY)), encoder(attention={"name": "local"})]
-    compare(configs, torch.randn(1, 140, 18, requires_grad=True))
+    assert_matches_reference(configs, torch.randn(1, 140, 18, requires_grad=True))
 
 
 @pytest.mark.parametrize("where", ["attention", "residual", "feed"])
-def test_dropout_has_its_rate_keeps_the_mean_and_ends_with_training(where):
-    """All weights are zero but for biases and identities, so that a branch adds its own factors."""
+def test_dropout_has_its_rate_keeps_the_mean_and_is_off_in_eval_mode(where):
+    """The weights are chosen so that the block's output is the branch's dropout multipliers."""
     rate, dim = 0.25, 64
     config = encoder(
         dim=dim,
@@ -170,7 +171,7 @@ def output_of(pickled, x):
 
 @pytest.mark.slow
 @needs_cases
-def test_vit_b_takes_a_step_and_goes_to_a_spawned_process():
+def test_vit_b_takes_a_step_and_runs_in_a_spawned_process():
     stack = mt.Stack.from_config(CASES / "vit-b.yaml")
     assert sum(parameter.numel() for parameter in stack.parameters()) == 85_054_464
     x = torch.randn(1, 20, 768)
@@ -205,19 +206,19 @@ def test_copies_at_any_moment(name):
         assert clone(x).equal(y)
 
 
-def test_a_reversible_stack_keeps_only_its_layers_inputs():
-    def kept_bytes(**keys):
+def test_a_reversible_stack_saves_only_each_layers_input():
+    def saved_bytes(**keys):
         sizes = []
         stack = mt.Stack.from_config(encoder(**keys))
         with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.nbytes), id):
             stack(torch.randn(4, 50, 18))
         return sum(sizes) - sum(parameter.nbytes for parameter in stack.parameters())
 
-    assert kept_bytes(reversible=True) <= 2 * (4 * 50 * 2 * 18) * 4 < kept_bytes() / 3
+    assert saved_bytes(reversible=True) <= 2 * (4 * 50 * 2 * 18) * 4 < saved_bytes() / 3
 
 
 @pytest.mark.parametrize("name", ["experts", "reversible post", "class token"])
-def test_odd_inputs(name):
+def test_unusual_inputs_and_modes(name):
     stack, x = build_stack(CONFIGS[name]), input_for(name)
     want = stack(x)
     assert stack(x.mT.contiguous().mT).equal(want)
@@ -233,6 +234,12 @@ def test_odd_inputs(name):
     assert (bf16_output - want).abs().median() < 0.05
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("name", ["pre", "no biases", "experts", "reversible, two"])
+def test_16_bit_weights_give_the_bits_of_their_fp32_copy(name, dtype):
+    assert_same_bits_as_fp32_copy(build_stack(CONFIGS[name]).to(dtype), input_for(name))
+
+
 def test_frozen_parameters_change_no_other_gradient():
     stack, x = build_stack(CONFIGS["deepnorm"]), input_for("deepnorm")
     clone = copy.deepcopy(stack)
@@ -240,8 +247,9 @@ def test_frozen_parameters_change_no_other_gradient():
         parameter.requires_grad_(False)
     for model in (stack, clone):
         (model(x) * x.detach()).sum().backward()
-    for whole, part in zip(stack.parameters(), clone.parameters(), strict=True):
-        assert part.grad.equal(whole.grad) if part.requires_grad else part.grad is None
+    for full, partly_frozen in zip(stack.parameters(), clone.parameters(), strict=True):
+        grad = partly_frozen.grad
+        assert grad.equal(full.grad) if partly_frozen.requires_grad else grad is None
 
 
 @pytest.mark.parametrize("on_meta", [False, True])
@@ -287,7 +295,7 @@ def test_dropout_and_a_step_on_four_ranks_match_a_single_process(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "x", "mask", "saying"),
+    ("name", "x", "mask", "message"),
     [
         ("pre", torch.zeros(9, 18), None, "batch, sequence, 18"),
         ("reversible post", torch.zeros(1, 9, 36), None, "batch, sequence, 18"),
@@ -304,12 +312,12 @@ def test_dropout_and_a_step_on_four_ranks_match_a_single_process(name):
         ("hierarchy", torch.zeros(1, 2, 9, 9), torch.ones(1, 9), "new patches"),
     ],
 )
-def test_a_wrong_input_is_explained(name, x, mask, saying):
-    with pytest.raises((TypeError, ValueError), match=saying):
+def test_a_wrong_input_is_explained(name, x, mask, message):
+    with pytest.raises((TypeError, ValueError), match=message):
         build_stack(CONFIGS[name])(x, mask)
 
 
-def test_padding_may_hold_anything():
+def test_nan_in_the_padding_changes_nothing():
     stack, x = build_stack(CONFIGS["experts"]), input_for("experts")
     mask = (torch.arange(9) < 6).expand(3, 9)
     y = stack(x.where(mask[..., None], torch.nan), mask)[:, :6]

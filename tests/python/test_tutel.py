@@ -1,4 +1,4 @@
-"""The layer's routing, against Tutel's own results."""
+"""Compares mt.MoE's routing and gradients with results that Tutel computed."""
 
 import json
 
@@ -11,8 +11,8 @@ from support import SHARED
 CASES = ["route_top1_cap1", "route_top2_cap1", "route_top2_cap1_bpr", "route_cosine_top2"]
 
 
-def wanted_gradients(stored, prefix):
-    """Tutel's gradients, which are laid out as its weights. One that is not stored is zero."""
+def tutel_gradients(stored, prefix):
+    """Converts Tutel's gradients as if they were weights. A gradient that is absent is zero."""
     weights = [name for name in stored if name.startswith(("gates.", "experts."))]
     theirs = {name: stored.get(prefix + name, 0 * stored[name]) for name in weights}
     return {**mt.import_checkpoint(theirs), "x": stored[prefix + "x"]}
@@ -46,4 +46,4 @@ def test_matches_tutel_reference_results(name):
         moe.zero_grad()
         x.grad = None
         objective.backward(retain_graph=True)
-        close({**gradients(moe), "x": x.grad}, wanted_gradients(stored, prefix))
+        close({**gradients(moe), "x": x.grad}, tutel_gradients(stored, prefix))

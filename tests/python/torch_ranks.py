@@ -24,7 +24,7 @@ processes.set_forkserver_preload(
 
 
 def _rank_main(rank, size, scratch, function, arguments):
-    faulthandler.dump_traceback_later(TIMEOUT - 5, file=os.dup(2))  # where a hung rank is
+    faulthandler.dump_traceback_later(TIMEOUT - 5, file=os.dup(2))  # shows where a rank hangs
     torch.set_num_threads(1)
     result = os.environ["RESULT_FILE"] = f"{scratch}/result{rank}"
     warnings.filterwarnings("error", module="test_|toy_net|plain_moe|moiety")
@@ -72,7 +72,7 @@ def on_ranks(size, function, *arguments):
 
 
 def torchrun(ranks, python=sys.executable):
-    """The words that start a torchrun command line with this many ranks."""
+    """Returns the start of a torchrun command line for this many ranks on loopback."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = ["--master-addr", "127.0.0.1", "--master-port", probe.getsockname()[1]]

@@ -19,7 +19,7 @@ class Net(nn.Module):
         )
         self.gain = nn.Parameter(torch.tensor(1.5))
         self.head = nn.Linear(7, 3)
-        self.wrapper = None  # such as a checkpoint function
+        self.wrapper = None  # if set, each MoE layer runs as wrapper(layer, x)
 
     def forward(self, x):
         x = self.front(x)

@@ -61,7 +61,7 @@ class PassRecord:
     awaits_recompute: bool = False
     # Stores the gradient of the sums for the recomputation.
     defer_grad: Callable[[Tensor], None] | None = None
-    read_for: set[str] = field(default_factory=set)
+    read_for: set[str] = field(default_factory=set)  # the names of the losses that have read it
 
     def fingerprint(self) -> tuple[int, ...]:
         return (*self.sums.detach().view(torch.int32).tolist(), *self.counts.flatten().tolist())
@@ -89,11 +89,11 @@ def _defer_grad(
 
 
 class AuxLossTracker:
-    """The passes of one MoE layer. A copy or a pickle of it is empty."""
+    """The recorded forward passes of one MoE layer. A copy or a pickle of it is empty."""
 
     def __init__(self) -> None:
         self._records: list[PassRecord] = []
-        # For a loss that is read inside a checkpointed function.
+        # The passes that checkpointing has recomputed, for a loss inside a checkpointed function.
         self._recomputed: list[PassRecord] = []
         self._deferred: _DeferredPasses = {}
         self.latest_counts: Tensor | None = None
@@ -106,11 +106,11 @@ class AuxLossTracker:
         if in_backward():
             self._add_recomputed(record)
             return
-        is_lost = any(
+        gradient_was_lost = any(
             state.backward_ended for waiting in self._deferred.values() for state in waiting
         )
         self._deferred.clear()
-        if is_lost:
+        if gradient_was_lost:
             raise NotImplementedError(
                 "a router loss was backpropagated without its layer's output, so under reentrant "
                 "checkpointing it gave no gradient; add it to the task's loss, or pass "
@@ -141,7 +141,7 @@ class AuxLossTracker:
 
     def _add_recomputed(self, record: PassRecord) -> None:
         self._recomputed.append(record)
-        if _will_be_recomputed():  # nested checkpoints
+        if _will_be_recomputed():  # under nested checkpoints, only the last recomputation counts
             return
         key = record.fingerprint()
         if self._deferred.get(key):

@@ -29,7 +29,7 @@ from moiety.torch._tensors import (
 def _indices(sequences: int, length: int, mask: Tensor | None) -> dict[str, Tensor]:
     """The index tensors that the C block needs, on the host. `mask` is False for padding."""
     starts = torch.arange(sequences + 1, dtype=torch.int32, device=HOST) * length
-    indices = {"places": token_positions(sequences, length), "starts": starts}
+    indices = {"token_positions": token_positions(sequences, length), "starts": starts}
     if mask is None:
         return indices
     if mask.shape != (sequences, length):
@@ -38,15 +38,18 @@ def _indices(sequences: int, length: int, mask: Tensor | None) -> dict[str, Tens
             "give it one value for each token except a class token (both shapes here include that)"
         )
     is_token = mask.to(HOST, torch.bool).flatten()
-    places = torch.where(is_token, is_token.cumsum(0) - 1, -1)
-    return indices | {"real_rows": is_token.nonzero().flatten().int(), "real_places": places.int()}
+    index = torch.where(is_token, is_token.cumsum(0) - 1, -1)
+    return indices | {
+        "unpadded_rows": is_token.nonzero().flatten().int(),
+        "unpadded_index": index.int(),
+    }
 
 
 class Block(nn.Module):
-    """Maps [batch, sequence, dim] to the same shape. A reversible block takes two streams,
-    concatenated on the last axis.
+    """A transformer block, which maps [batch, sequence, dim] to the same shape.
 
-    The first block of an encoder also holds its `patches` and `positions`, which the Stack applies.
+    A reversible block takes two streams, concatenated on the last axis. The first block of an
+    encoder also holds its `patches` and `positions`, which the Stack applies.
     """
 
     def __init__(self, config: EncoderConfig, first: bool, mesh: Mesh | None) -> None:
@@ -86,7 +89,7 @@ class Block(nn.Module):
         for name, weight in self.mlp.named_parameters():
             if name in ("up.weight", "down.weight"):
                 nn.init.xavier_normal_(weight, gain)
-            # Rescaled, so that the values do not depend on the mesh.
+            # Experts are rescaled and not drawn again, so that they do not depend on the mesh.
             elif name in ("experts.up_proj", "experts.down_proj"):
                 outputs, inputs = weight.shape[1:]
                 weight.mul_(gain * math.sqrt(6 * inputs / (inputs + outputs)))
@@ -135,21 +138,21 @@ class Block(nn.Module):
             "bidirectional": not config.causal,
             "window": config.window,
             "rotary": config.rotary,
-            "two_streams": config.reversible,
+            "reversible": config.reversible,
             "norm_place": NORM_PLACES.index(config.norm_place),
-            "skip_scale": config.skip_scale,
+            "residual_scale": config.skip_scale,
             "sequences": sequences,
         }
         rates = {
             "attention_dropout": config.attention_dropout,
             "residual_dropout": config.residual_dropout,
-            "feed_dropout": config.feedforward_dropout,
+            "ffn_dropout": config.feedforward_dropout,
         }
         if not self.training or not any(rates.values()):
             return settings
         # Ranks with equal batch sizes draw the dropout masks that one process would draw for the
         # concatenated batch.
-        return settings | rates | {"seed": draw_seed(), "first": world_rank() * sequences}
+        return settings | rates | {"seed": draw_seed(), "first_sequence": world_rank() * sequences}
 
     def _inputs(self, sequences: int, length: int, mask: Tensor | None) -> LayerInputs:
         config, indices = self._config, _indices(sequences, length, mask)
@@ -167,7 +170,9 @@ class Block(nn.Module):
             raise ValueError(f"mlp has dim={self.mlp.dim}; use the block's, {config.dim_model}")
         else:
             mlp_inputs = self.mlp._inputs(sequences * length)
-        settings = self._settings(sequences) | {"real_count": len(indices.get("real_rows", ()))}
+        settings = self._settings(sequences) | {
+            "unpadded_count": len(indices.get("unpadded_rows", ()))
+        }
         return mlp_inputs.merged(LayerInputs(settings, self._weights(), indices))
 
     @uncompiled

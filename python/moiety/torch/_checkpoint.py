@@ -1,4 +1,4 @@
-"""mt.save and mt.load: a model with its optimizer, on any number of ranks.
+"""mt.save and mt.load, which store a model and its optimizer for any number of ranks.
 
 model*.safetensors           unsharded weights; with config.json for a classifier or an HF model
 optimizer/state*.safetensors unsharded optimizer tensors, named PARAMETER/KEY
@@ -59,7 +59,7 @@ _OUR_FILES = re.compile(
 )
 
 
-def _foreign_files(replaced: set[str], folder: Path) -> list[Path]:
+def _user_files(replaced: set[str], folder: Path) -> list[Path]:
     """The entries of `folder` that a save keeps: those it did not write, except the `replaced`.
 
     Raises if replacing the folder would lose a file of the user's.
@@ -82,8 +82,7 @@ def _pickled(value: Any) -> bytes:
 
 
 def _as_plain_data(value: Any, where: str) -> Any:
-    """Converts NumPy scalars to Python numbers, and rejects what weights_only loading would
-    refuse."""
+    """Converts NumPy scalars to Python numbers, and rejects what `weights_only` cannot load."""
     if isinstance(value, np.generic):
         value = value.item()
     if value is None or type(value) in (bool, int, float, str):
@@ -108,8 +107,7 @@ def _as_plain_data(value: Any, where: str) -> Any:
 
 
 def _require_no_drift(model: nn.Module, sharding: ShardingInfo, comm: Communicator) -> None:
-    """Checks parameters and selection biases. Other buffers may differ by rank, as BatchNorm's
-    do."""
+    """Compares the replicas of parameters and selection biases. Other buffers may differ."""
     biases = {n: b for n, b in model.named_buffers() if n.endswith("e_score_correction_bias")}
     named = sorted({**dict(model.named_parameters()), **biases}.items())
     replicated = [(tensor, sharding.placement(tensor).ep) for _, tensor in named]
@@ -131,8 +129,11 @@ def _model_tokenizer_files(model: Any) -> Files:
 def _write_tokenizer(
     model_files: Files, old: Path, new: Path, replaced: set[str]
 ) -> dict[str, int]:
-    """Returns the checksums of the files that came from the model, so that the next save can tell
-    them from the user's."""
+    """Writes the tokenizer's files to the `new` folder.
+
+    Returns the checksums of those that came from the model, so that the next save can tell them
+    from files that the user has put there.
+    """
     if not model_files:
         return {}
     existing, copied_before = read_tokenizer_files(old), {}
@@ -175,7 +176,7 @@ def save(
     _require_no_drift(model, sharding, comm)
 
     replaced: set[str] = set()
-    with replacing(folder, comm, partial(_foreign_files, replaced)) as new:
+    with replacing(folder, comm, partial(_user_files, replaced)) as new:
         checksums = write_tensors(new, "model", weights, comm)
         if options:
             with comm.failing_together():

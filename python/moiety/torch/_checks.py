@@ -1,4 +1,4 @@
-"""Validation of arguments, with messages that name the argument and the fix."""
+"""Validates arguments, with messages that name the argument and the fix."""
 
 import math
 import numbers
@@ -9,7 +9,7 @@ MAX_SIZE = 2**31 - 1
 
 def checked_int(name: str, value: object, minimum: int = 1, maximum: int = MAX_SIZE) -> int:
     if not isinstance(value, numbers.Integral) or isinstance(value, bool):
-        raise TypeError(f"{name} is {value!r}; use a whole number")
+        raise TypeError(f"{name} is {value!r}; use an integer")
     if not minimum <= int(value) <= maximum:
         raise ValueError(f"{name} is {value}; use {minimum} to {maximum}")
     return int(value)

@@ -19,6 +19,7 @@ from torch import Tensor
 STAGING_DEVICE = torch.device("cpu")  # the default groups use gloo
 BUCKET_BYTES = 32 << 20
 
+# The other ranks re-raise these exceptions with the same type, and any other as a RuntimeError.
 _FORWARDED_EXCEPTIONS = (
     FileNotFoundError,
     FileExistsError,
@@ -32,6 +33,7 @@ T = TypeVar("T")
 
 
 def staged(tensor: Tensor, device: torch.device = STAGING_DEVICE) -> Tensor:
+    """The tensor, contiguous and on the device from which a process group can send it."""
     return tensor.detach().to(device).contiguous()
 
 
@@ -51,8 +53,10 @@ def bucketed(items: Iterable[T], tensor_of: Callable[[T], Tensor]) -> Iterator[l
 
 @dataclass(frozen=True)
 class Communicator:
-    """This rank and its process groups. A method that takes `ep` acts on this rank's replica
-    group."""
+    """This rank and its process groups.
+
+    A method that takes `ep` acts on `replica_group(ep)`, which for the default of 1 is all ranks.
+    """
 
     rank: int = 0
     size: int = 1

@@ -31,8 +31,7 @@ def non_elementwise_name(kind: object) -> str | None:
 
 
 def _fresh_state(state: dict[str, Any], parameter: Tensor, probe: Tensor) -> dict[str, Any]:
-    """The state for a probe. Some optimizers create state in __init__, and cannot step without
-    it."""
+    """The initial state of a probe, for an optimizer that creates its state in __init__."""
     per_element = {key for key, value in state.items() if isinstance(value, Tensor) and value.ndim}
     if any(state[key].shape != parameter.shape for key in per_element):
         return {}
@@ -69,8 +68,10 @@ def _after_steps(
     perturbed: list[Tensor],
     flat: bool = False,
 ) -> Tensor:
-    """Steps an optimizer over probes, and returns all their elements. Where `perturbed` is true,
-    the elements get different values and gradients."""
+    """Steps an optimizer over probes, and returns all their elements.
+
+    Where `perturbed` is true, the elements get different values and gradients.
+    """
     usual, other = (torch.Generator().manual_seed(seed) for seed in (0, 1))
 
     def draw(parameter: Tensor, where: Tensor, size: float, other_size: float) -> Tensor:
@@ -113,15 +114,14 @@ def why_not_shardable(
     are_sharded: Sequence[bool],
     by_expert: bool,
 ) -> str | None:
-    """Returns None if the optimizer updates a shard as it would within the full tensor, and
-    otherwise the reason.
+    """Says why a shard's update would differ from its update in the full tensor, or returns None.
 
     With `by_expert` a shard is a range of experts, and otherwise a flat range of elements.
     """
     name, unit = type(optimizer).__name__, "expert" if by_expert else "element"
     if type(optimizer) in _ELEMENTWISE_KINDS or not any(are_sharded):
         return None
-    reason = f"{name} does not treat each {unit} by itself"
+    reason = f"{name} does not update each {unit} independently"
     if non_elementwise_name(type(optimizer)):
         return reason
     others = [
@@ -133,7 +133,7 @@ def why_not_shardable(
         unsharded = _after_steps(make, parameters, nowhere)
         shards = _after_steps(make, parameters, others, flat=not by_expert)
     except Exception as error:
-        return f"{name} cannot be shown to treat each {unit} by itself ({error!r} in a trial)"
+        return f"{name} raised {error!r} in a test of whether it updates each {unit} independently"
     return (
         None
         if torch.allclose(unsharded[local], shards[local], 1e-6, 1e-9, equal_nan=True)

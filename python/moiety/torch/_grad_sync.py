@@ -37,8 +37,7 @@ def reinstall_hooks() -> None:
 
 
 def reinstall_stale_hooks() -> None:
-    """Re-hooks models that have gained parameters, as from PEFT, whose wrapper skips their
-    hooks."""
+    """Re-hooks models that have gained parameters. PEFT's wrapper skips their forward hooks."""
     for sync in list(live_gradient_syncs):
         if sync.is_stale and (model := sync.model()) is not None:
             sync.reinstall_if_changed(model)
@@ -70,7 +69,7 @@ def refuse_fsdp(parameters: Iterable[Tensor]) -> None:
     if any(map(is_sharded_by_fsdp, parameters)):
         raise NotImplementedError(
             "FSDP has sharded parameters of this model, and moiety.torch's parallelize, "
-            "clip_grad_norm_, save and load need them whole; leave FSDP out, or with ep=1 use "
+            "clip_grad_norm_, save and load need them unsharded; leave FSDP out, or with ep=1 use "
             "PyTorch's own functions in their place"
         )
 
@@ -95,10 +94,10 @@ def _average(gradients: list[Tensor], comm: Communicator, ep: int) -> None:
 
 
 class GradientSync:
-    """Holds the hooks that parallelize installs. It is an attribute of the model, and is copied
-    with it.
+    """Holds the hooks that parallelize installs.
 
-    PyTorch does not copy hooks on tensors, so a copy installs its own.
+    It is an attribute of the model, and is copied with it. PyTorch does not copy hooks on tensors,
+    so a copy installs its own.
     """
 
     def __init__(self, model: nn.Module, mesh: Mesh | None) -> None:
@@ -246,7 +245,7 @@ class GradientSync:
         propagate_overflow(self.parameters, self.ep_sizes, comm)
 
     def _require_no_drift(self, comm: Communicator) -> None:
-        """The first check compares all elements, and later checks compare one window."""
+        """Compares the parameters' replicas: all elements at first, and later one window."""
         replicated = list(zip(self.parameters, self.ep_sizes, strict=True))
         index = first_drifted(replicated, comm, self._checks or None)
         if index is not None:

@@ -30,7 +30,9 @@ def parallelize(model: Model, mesh: Mesh | None) -> Model:
         raise ValueError(f"mesh is None, but the model is on {sharding.mesh!r}; pass that")
     existing = vars(model).get(SYNC_ATTRIBUTE)
     if any(other is not existing for other in sharding.gradient_syncs):
-        raise ValueError("a part of the model is parallelized already; do it once, for the whole")
+        raise ValueError(
+            "a part of the model is parallelized already; call parallelize once, on the whole model"
+        )
     comm = communicator_of(mesh)
     tensors = dict(chain(model.named_parameters(), model.named_buffers()))
     comm.require_same([sharding.describe(*item) for item in tensors.items()], "their models")
@@ -68,8 +70,7 @@ def clip_grad_norm_(
 
 
 def _global_norm(sharding: ShardingInfo, order: float) -> Tensor:
-    """The norm over all ranks. Collective. Of a replicated gradient, only one replica takes the
-    norm."""
+    """The gradient norm over all ranks, to which each tensor's replicas add once. Collective."""
     comm = communicator_of(sharding.mesh)
     norms = [torch.zeros((), dtype=torch.float64, device=STAGING_DEVICE)]
     for index, parameter in enumerate(sharding.parameters):

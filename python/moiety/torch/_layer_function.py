@@ -26,6 +26,8 @@ from moiety._native import (
 from moiety.torch._collectives import Communicator
 from moiety.torch._devices import HOST, native_device, uses_bf16_gemm
 from moiety.torch._tensors import (
+    NATIVE_DTYPES,
+    as_contiguous,
     as_fp32,
     check_tensor,
     draw_seed,
@@ -38,15 +40,14 @@ from moiety.torch._torch_comm import TorchComm
 
 _EMPTY_ADDRESS = 64  # a dummy address for empty tensors, since C reads NULL as "no tensor"
 
+# The weights that only GEMMs read. Those widen bf16 and fp16 as they load, so no fp32 copy is made.
+_GEMM_WEIGHTS = ("router", "up", "down", "qkv", "out")
+
 
 def _new_grad(field: str, shape: tuple[int, ...], device: torch.device) -> Tensor:
     """C overwrites the gradients of the large weight matrices, and accumulates into all others."""
     grad = empty(*shape, device=device)
     return grad if field in ("up", "down", "qkv", "out") else grad.zero_()
-
-
-def _address(tensor: Tensor | None) -> int | None:
-    return None if tensor is None else tensor.data_ptr() or _EMPTY_ADDRESS
 
 
 @dataclass
@@ -103,30 +104,34 @@ class _NativeCall:
         self.comm = TorchComm(args.comm if self.call.ep > 1 else Communicator())
         self.call.world = self.comm.handle
         if x.is_cuda and self.call.ep > 1:
-            self.call.direct = self.comm.gpu_send_recv(x.device, args.comm.ep_group(self.call.ep))
-        self.shape = self.call.tokens, self.call.width * (1 + self.call.two_streams)
-        self._alive: list[Tensor | None] = []
+            ep_group = args.comm.ep_group(self.call.ep)
+            self.call.gpu_send_recv = self.comm.gpu_send_recv(x.device, ep_group)
+        self.shape = self.call.tokens, self.call.width * (1 + self.call.reversible)
+        self._alive: list[Tensor] = []
         self.set_tensor("x", as_fp32("the input", x, self.shape, x.device))
         for (field, (name, shape)), weight in zip(args.weights.items(), weights, strict=True):
-            self.set_tensor(field, as_fp32(name, weight, shape, x.device))
+            prepare = as_contiguous if field in _GEMM_WEIGHTS else as_fp32
+            self.set_tensor(field, prepare(name, weight, shape, x.device))
         for field, indices in args.indices.items():
             where = HOST if field == "starts" else x.device
             setattr(self.call, field, self.keep_alive(indices.to(where, non_blocking=True)))
 
-    def keep_alive(self, tensor: Tensor | None) -> int | None:
+    def keep_alive(self, tensor: Tensor) -> int:
+        """Holds a reference to the tensor, and returns its address."""
         self._alive.append(tensor)
-        return _address(tensor)
+        return tensor.data_ptr() or _EMPTY_ADDRESS
 
-    def set_tensor(self, field: str, value: Tensor | None) -> None:
-        setattr(self.call, field, TensorPointers(self.keep_alive(value)))
+    def set_tensor(self, field: str, value: Tensor) -> None:
+        pointers = TensorPointers(self.keep_alive(value), type=NATIVE_DTYPES[value.dtype])
+        setattr(self.call, field, pointers)
 
     def set_grad(self, field: str, gradient: Tensor) -> Tensor:
         getattr(self.call, field).grad = self.keep_alive(gradient)
         return gradient
 
-    def plan_memory(self, stage: int) -> None:
-        """A dry run, which sets the sizes of the buffers that the stage needs."""
-        _native.call(library.moiety_py_layer, ctypes.byref(self.call), stage, True)
+    def plan_memory(self, phase: int) -> None:
+        """Makes a dry run, which sets the sizes of the buffers that the phase needs."""
+        _native.call(library.moiety_py_layer, ctypes.byref(self.call), phase, True)
 
     def set_buffer(self, field: str, memory: Tensor | None = None) -> Tensor:
         """Points a buffer field at `memory`, or at a new allocation of the planned size."""
@@ -139,14 +144,14 @@ class _NativeCall:
         setattr(self.call, field, Buffer(self.keep_alive(memory), size))
         return memory
 
-    def run(self, stage: int) -> None:
-        self.set_buffer("work")
+    def run(self, phase: int) -> None:
+        self.set_buffer("scratch")
         with (
             self.comm.raising_failures(),
             native_device(self.device, self.call.bf16) as self.call.dev,
         ):
-            _native.call(library.moiety_py_layer, ctypes.byref(self.call), stage, False)
-        self._alive.pop()
+            _native.call(library.moiety_py_layer, ctypes.byref(self.call), phase, False)
+        self._alive.pop()  # frees the scratch buffer
 
 
 _ALTERED = (
@@ -162,7 +167,7 @@ def _require_intact(saved: Tensor, dtype: torch.dtype, device: torch.device) -> 
 
 
 class LayerFunction(torch.autograd.Function):
-    """Returns (y, sums, counts). The last two are on the host.
+    """Returns (y, sums, counts), of which the last two are on the host.
 
     `sums` is [experts + 1]: each expert's router probability, and then the z loss, summed over the
     tokens. `counts` is [COUNT_KINDS, experts].
@@ -183,13 +188,14 @@ class LayerFunction(torch.autograd.Function):
         native.set_tensor("sums", sums)
         native.call.counts = native.keep_alive(counts)
         activations = []
-        for stage, field in ((ROUTE, "routed"), (APPLY, "applied")):
-            native.plan_memory(stage)
+        for phase, field in ((ROUTE, "route_activations"), (APPLY, "apply_activations")):
+            native.plan_memory(phase)
             activations.append(native.set_buffer(field))
-            native.run(stage)
+            native.run(phase)
 
         ctx.args = args
-        # Detached, since in older PyTorch a parameter that checkpointing restores loses its hooks.
+        # The weights are detached, because in older PyTorch a parameter that checkpointing
+        # restores loses its hooks.
         ctx.save_for_backward(counts, *activations, x, *(weight.detach() for weight in weights))
         expert_counts = counts[: COUNT_KINDS * experts].view(COUNT_KINDS, experts).clone()
         ctx.mark_non_differentiable(expert_counts)
@@ -199,7 +205,7 @@ class LayerFunction(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, dy: Tensor, grad_sums: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         args: LayerArgs = ctx.args
-        counts, routed, applied, x, *weights = ctx.saved_tensors
+        counts, route_activations, apply_activations, x, *weights = ctx.saved_tensors
         native = _NativeCall(args, x, tuple(weights))
         native.call.counts = native.keep_alive(_require_intact(counts, torch.int32, HOST))
         native.set_tensor("y", empty(0))
@@ -216,8 +222,8 @@ class LayerFunction(torch.autograd.Function):
             )
         ]
         native.plan_memory(BACKWARD)
-        native.set_buffer("routed", routed)
-        native.set_buffer("applied", applied)
+        native.set_buffer("route_activations", route_activations)
+        native.set_buffer("apply_activations", apply_activations)
         native.run(BACKWARD)
         args.state.backward_done = True
         return None, dx, *gradients
@@ -231,7 +237,7 @@ def run_layer(
     local_experts: int = 0,
     selection_bias: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    layout = {"rank": comm.rank, "ranks": comm.size, "ep": 1, "tokens": len(rows)}
+    layout = {"rank": comm.rank, "world_size": comm.size, "ep": 1, "tokens": len(rows)}
     layout["bf16"] = uses_bf16_gemm(rows)
     shapes = {field: (name, shape) for field, (name, shape, _) in inputs.weights.items()}
     args = LayerArgs(
@@ -248,23 +254,23 @@ def dropout_factors(x: Tensor, rate: float) -> Tensor:
     check_tensor("the input", x)
     sequences, length, width = x.shape
     factors = empty(*x.shape, device=x.device).fill_(1)
-    places = token_positions(sequences, length).to(x.device, non_blocking=True)
+    positions = token_positions(sequences, length).to(x.device, non_blocking=True)
     first, seed, tokens = world_rank() * sequences, draw_seed(), sequences * length
     with native_device(x.device) as handle:
-        library.moiety_py_drop(
-            handle, factors.data_ptr(), tokens, width, rate, seed, first, places.data_ptr()
+        library.moiety_py_dropout(
+            handle, factors.data_ptr(), tokens, width, rate, seed, first, positions.data_ptr()
         )
     return factors.to(x.dtype)
 
 
-def apply_jitter(rows: Tensor, settings: dict[str, float], places: Tensor) -> Tensor:
+def apply_jitter(rows: Tensor, settings: dict[str, float], positions: Tensor) -> Tensor:
     """The router's input in a pass with these settings: the rows times the jitter noise."""
     if not (amount := settings.get("jitter")):
         return rows
     factors = empty(*rows.shape, device=rows.device).fill_(1)
-    places = places.to(rows.device, non_blocking=True)
+    positions = positions.to(rows.device, non_blocking=True)
     with native_device(rows.device) as handle:
         library.moiety_py_jitter(
-            handle, factors.data_ptr(), *rows.shape, amount, settings["seed"], places.data_ptr()
+            handle, factors.data_ptr(), *rows.shape, amount, settings["seed"], positions.data_ptr()
         )
     return (rows * factors).to(rows.dtype)

@@ -17,11 +17,7 @@ from moiety.torch._mesh import communicator_of
 from moiety.torch._moe import MoE
 from moiety.torch._names import TOKENIZER_ATTRIBUTE, unwrapped
 from moiety.torch._placement import ShardingInfo
-from moiety.torch._tensors import (
-    as_fp32,
-    empty,
-    uncompiled,
-)
+from moiety.torch._tensors import as_fp32, empty, uncompiled
 
 
 def _layers(model: nn.Module) -> Iterator[MoE]:
@@ -29,8 +25,7 @@ def _layers(model: nn.Module) -> Iterator[MoE]:
 
 
 def _unread_passes(model: nn.Module, loss: str) -> list[list[PassRecord]]:
-    """The unread passes of each layer that has any. A dense moiety model has none, so its loss is
-    0."""
+    """The unread passes of each MoE layer that has any. A dense moiety model has none."""
     modules = unwrapped(model).modules()
     if not any(isinstance(m, MoE | Block) or TOKENIZER_ATTRIBUTE in vars(m) for m in modules):
         raise ValueError(
@@ -44,8 +39,7 @@ _Term = tuple[PassRecord, Tensor]  # a pass, and the weights of its sums in the 
 
 
 class _AuxLoss(torch.autograd.Function):
-    """A weighted sum of the passes' sums, which are on the host, with the result on the layers'
-    device.
+    """A weighted sum of the passes' router statistics, from the host to the layers' device.
 
     Autograd has one thread for each device. As a single node, the loss runs its backward on the
     layers' thread, and before the layers.
@@ -77,14 +71,13 @@ def _loss(terms: list[_Term], part: slice) -> Tensor:
 
 
 def _balance_weights(kind: str, records: list[PassRecord]) -> Tensor:
-    """The derivative of the balance loss of these passes' tokens by each expert's probability
-    sum."""
+    """The derivative of these passes' balance loss with respect to each probability sum."""
     experts = records[0].counts.shape[1]
     if any(record.counts.shape[1] != experts for record in records):
         raise ValueError("the layers differ in their number of experts; use kind='layer'")
     pooled = torch.stack([record.counts[COUNT_CHOSEN] for record in records]).sum(0)
     weights = empty(experts)
-    library.moiety_py_balance(
+    library.moiety_py_balance_grad(
         weights.data_ptr(),
         BALANCE_KINDS.index(kind),
         experts,
@@ -120,8 +113,10 @@ def balance_loss(model: nn.Module, kind: str = "layer") -> Tensor:
 
 @uncompiled
 def z_loss(model: nn.Module) -> Tensor:
-    """The mean of logsumexp(logits)^2 over layers and tokens, summed over the passes since the last
-    call."""
+    """The router z-loss of this rank's tokens, summed over the passes since the last call.
+
+    For one pass it is the mean of logsumexp(logits)^2 over the layers and tokens.
+    """
     layers = _unread_passes(model, "z")
     passes = (record for records in layers for record in records)
     terms = [(record, empty(1).fill_(1 / max(record.tokens, 1) / len(layers))) for record in passes]
@@ -150,5 +145,7 @@ def update_selection_biases(model: nn.Module, rate: float = 1e-3) -> None:
     communicator_of(ShardingInfo(model).mesh).all_reduce_(loads)
     for bias, load in zip(biases.values(), loads.split(sizes), strict=True):
         values = as_fp32("the selection bias", bias, (len(load),), bias.device).to(HOST)
-        library.moiety_py_nudge(cpu_handle(), values.data_ptr(), load.data_ptr(), len(load), rate)
+        library.moiety_py_update_expert_bias(
+            cpu_handle(), values.data_ptr(), load.data_ptr(), len(load), rate
+        )
         bias.copy_(values)

@@ -34,7 +34,7 @@ def _make_groups(ep: int, timeout: float) -> None:
     for ep_rank in range(ep):
         members = list(range(ep_rank, dist.get_world_size(), ep))
         group = dist.new_group(members, timedelta(seconds=timeout), backend="gloo")
-        if isinstance(group, dist.ProcessGroup):  # on its members
+        if isinstance(group, dist.ProcessGroup):  # only the group's members get a ProcessGroup
             _groups[os.getpid(), ep] = group
 
 

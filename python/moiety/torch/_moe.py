@@ -116,8 +116,7 @@ class MoE(nn.Module):
 
     @property
     def expert_load(self) -> Tensor:
-        """For each expert, how many local tokens chose it in the last pass, dropped ones
-        included."""
+        """How many of this rank's tokens chose each expert in the last pass, before dropping."""
         if self._aux_losses.latest_counts is None:
             return torch.zeros(self.num_experts, dtype=torch.int64, device=HOST)
         return self._aux_losses.latest_counts[COUNT_CHOSEN].long()
@@ -175,7 +174,7 @@ class MoE(nn.Module):
             "router_rows": experts if cosine_dim is None else checked_int("cosine_dim", cosine_dim),
             "activation": checked_choice("activation", self.activation, ACTIVATIONS),
             "sigmoid": checked_choice("scores", self.scores, ("softmax", "sigmoid")),
-            "normalise": bool(self.normalize),
+            "normalize": bool(self.normalize),
             "groups": groups,
             "top_groups": top_groups,
             "by_priority": checked_choice("drop_order", self.drop_order, ("token", "priority")),
@@ -226,14 +225,16 @@ class MoE(nn.Module):
         random = bool(settings.get("noise") or settings.get("jitter"))
         # Ranks with the same seed still draw different noise.
         settings["seed"] = draw_seed() + world_rank() if random else 0
-        places = token_positions(1, tokens if random else 0)
+        positions = token_positions(1, tokens if random else 0)
         weights = self._weights(
-            None if rows is None else partial(apply_jitter, rows, settings, places)
+            None if rows is None else partial(apply_jitter, rows, settings, positions)
         )
-        return LayerInputs(settings | {"ep": self._experts().ep}, weights, {"places": places})
+        return LayerInputs(
+            settings | {"ep": self._experts().ep}, weights, {"token_positions": positions}
+        )
 
     def _versions(self, inputs: LayerInputs) -> tuple[int, ...]:
-        """The weights' version counters. Computed weights add those of the trainable parameters."""
+        """The version counters of the weights, and of the parameters behind computed weights."""
         tensors = [tensor for _, _, tensor in inputs.weights.values()]
         if not all(isinstance(tensor, nn.Parameter) for tensor in tensors):
             tensors += [parameter for parameter in self.parameters() if parameter.requires_grad]
@@ -269,7 +270,7 @@ class MoE(nn.Module):
         y, sums, counts = run_layer(
             inputs, rows, comm, state, local_experts, self._selection_bias()
         )
-        token_count = len(inputs.indices.get("real_rows", rows))
+        token_count = len(inputs.indices.get("unpadded_rows", rows))
         return y, PassRecord(sums, counts, token_count, self.top_k, state, versions, rows.device)
 
     def _run(self, inputs: LayerInputs, rows: Tensor) -> Tensor:
@@ -285,8 +286,10 @@ class MoE(nn.Module):
 
     @uncompiled
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
-        """`mask` has the shape x.shape[:-1] and is False for padding. Padding gives zeros, and
-        counts in no router loss, load or capacity."""
+        """`mask` has the shape x.shape[:-1], and is False for padding.
+
+        Padding gives zeros, and does not count in the router losses, the load or the capacity.
+        """
         require_tensor("the input", x)
         check_tensor("the input", x)
         if x.shape[-1:] != (self.dim,):

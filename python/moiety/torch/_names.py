@@ -1,4 +1,4 @@
-"""The names under which tensors are saved. For transformers' models, the C library has them."""
+"""Maps state dict keys to checkpoint names. The C library knows those of transformers' models."""
 
 import ctypes
 import math
@@ -38,10 +38,10 @@ class SavedPart:
     span: range
 
 
-def tensor_name(model_type: str, which: int, in_memory: bool) -> str | None:
+def tensor_name(model_type: str, which: int, in_state_dict: bool) -> str | None:
     """A family's name for a weight, with # for the layer and then the expert; None if unknown."""
     name = ctypes.create_string_buffer(PATH_BYTES)
-    known = library.moiety_py_tensor_name(name, model_type.encode(), which, in_memory)
+    known = library.moiety_py_tensor_name(name, model_type.encode(), which, in_state_dict)
     return name.value.decode() if known else None
 
 

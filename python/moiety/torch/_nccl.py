@@ -37,7 +37,7 @@ def make_nccl_groups(comm: Communicator, ep: int) -> None:
         if len(members) > 1 and members not in created:
             created.add(members)
             group = dist.new_group(list(members), timedelta(seconds=comm.timeout), backend="nccl")
-            if isinstance(group, dist.ProcessGroup):  # on its members
+            if isinstance(group, dist.ProcessGroup):  # only the group's members get a ProcessGroup
                 _groups[os.getpid(), members] = group
 
 

@@ -29,7 +29,7 @@ def _refuse(reason: str) -> None:
 
 def _refuse_non_elementwise(optim: object) -> None:
     if kind := non_elementwise_name(optim):
-        _refuse(f"{kind} does not treat each element by itself")
+        _refuse(f"{kind} does not update each element independently")
 
 
 def options_of(group: dict[str, Any]) -> dict[str, Any]:
@@ -48,7 +48,7 @@ class ShardedOptimizer(Optimizer):
     holds the model's own parameters, so learning-rate schedulers work unchanged.
     """
 
-    _moiety_unchecked = True  # see SKIP_CHECKS: `step` runs the checks itself
+    _moiety_unchecked = True  # This is SKIP_CHECKS, because `step` runs the checks itself.
 
     def __init__(
         self,
@@ -155,7 +155,7 @@ class ShardedOptimizer(Optimizer):
             check_gradients()
         elif not self._checked and not single_process:
             warnings.warn(
-                "the model is not parallelized, so each rank keeps the optimizer's whole state; "
+                "the model is not parallelized, so each rank keeps the full optimizer state; "
                 "call moiety.torch.parallelize(model, mesh) before making it",
                 stacklevel=2,
             )
@@ -274,8 +274,9 @@ class ShardedOptimizer(Optimizer):
                 return copy.deepcopy(value)
             if tuple(value.shape) != placement.shape:
                 raise ValueError(
-                    f"{key} of parameter {number} has the shape {tuple(value.shape)}, and not the "
-                    f"whole parameter's, {placement.shape}; load a consolidated state of this model"
+                    f"{key} of parameter {number} has the shape {tuple(value.shape)}, but the "
+                    f"unsharded parameter has {placement.shape}; load a consolidated state of "
+                    "this model"
                 )
             values = elements(value, placement.span(comm.rank, comm.size)).clone()
             return values if placement.sharded else values.view(placement.local_shape(comm.rank))

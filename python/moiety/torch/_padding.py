@@ -18,8 +18,7 @@ _MASKED_BELOW = -1e3  # additive masks use -1e4, the type's lowest number or -in
 
 
 def non_padding_indices(mask: Tensor | None, x: Tensor) -> Tensor | None:
-    """The flat indices of the tokens in `x` that are not padding, or None if there is no
-    padding."""
+    """The flat indices of the tokens in `x` that are not padding, or None if all are real."""
     if mask is None:
         return None
     require_tensor("the mask", mask)
@@ -43,7 +42,7 @@ def _token_mask(attention_mask: Any, batch: int, length: int, cached: int | None
             sequences[:, None], 0, queries[None], queries[None] + first
         )
         return Tensor.expand(diagonal, batch, length)
-    if attention_mask.ndim == 2:  # flash attention's
+    if attention_mask.ndim == 2:  # flash attention's padding mask
         return attention_mask[:, first : first + length] != 0
     diagonal = attention_mask.expand(batch, -1, length, keys).diagonal(first, 2, 3)
     return (diagonal > _MASKED_BELOW if diagonal.is_floating_point() else diagonal != 0).any(1)

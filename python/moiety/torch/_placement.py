@@ -1,4 +1,4 @@
-"""Which rank holds which elements of a tensor, and gathering them.
+"""Computes which rank holds which elements of a sharded tensor, and gathers them.
 
 A rank's part is always one contiguous range of the flattened tensor: its experts are a range of the
 first axis, and an optimizer's shard is a range within those.
@@ -29,7 +29,11 @@ def elements(tensor: Tensor, span: range, first: int = 0) -> Tensor:
 
 @dataclass(frozen=True)
 class Placement:
-    """The first axis is split over `ep` ranks. With `sharded`, replicas split each part again."""
+    """How a tensor of the unsharded `shape` is split over the ranks.
+
+    Its first axis is split over `ep` ranks. With `sharded`, as for ZeRO-1 optimizer state, the
+    replicas of each part split that part again.
+    """
 
     shape: tuple[int, ...]
     ep: int = 1
@@ -98,8 +102,7 @@ def gather_to(
 
 
 class ShardingInfo:
-    """The mesh and the placements of some parameters, found from the live layers and gradient
-    syncs."""
+    """The mesh and placements of some parameters, from the live Experts and GradientSyncs."""
 
     def __init__(self, subject: nn.Module | Iterable[Tensor]) -> None:
         self.parameters = list(subject.parameters() if isinstance(subject, nn.Module) else subject)

@@ -1,6 +1,7 @@
-"""Keeps the shards of an expert gradient consistent across ranks, with no replica to compare to.
+"""Detects overflow and unequal scaling among the shards of an expert gradient.
 
-Both checks use each shard's minimum and maximum, which are recorded after the gradient all-reduce.
+Shards differ between ranks, so they cannot be compared as replicas are. Instead, both checks use
+each shard's minimum and maximum, which are recorded after the gradient all-reduce.
 """
 
 import weakref

@@ -23,17 +23,17 @@ SETTINGS = {
 
 def _for_tokens(inputs: LayerInputs, token_indices: Tensor) -> LayerInputs:
     """The inputs for a subset of the tokens, which draw the same noise as in the full batch."""
-    places = inputs.indices["places"]
-    if not places.numel():
+    positions = inputs.indices["token_positions"]
+    if not positions.numel():
         return inputs
     return replace(
-        inputs, indices={"places": places[:, token_indices.to(places.device)].contiguous()}
+        inputs,
+        indices={"token_positions": positions[:, token_indices.to(positions.device)].contiguous()},
     )
 
 
 class SparseBlock(MoE):
-    """Keeps the original block's router module, with its weights and hooks, and its shared
-    expert."""
+    """Replaces a block's experts, and keeps its shared expert and its router with any hooks."""
 
     def __init__(self, block: Any, router_name: str, config: Any, mesh: Mesh | None) -> None:
         router, down = getattr(block, router_name), block.experts.down_proj

@@ -77,7 +77,7 @@ class Stack(nn.Module):
                 raise ValueError(f"layer {index} makes new patches, so pass no mask")
             x, mask = _embed(layer, x, mask)
             if index == 0 and mask is not None and x.shape[:-1] == mask.shape:
-                # Attention weight 0 times NaN is NaN.
+                # Non-finite padding is zeroed, because an attention weight of 0 times NaN is NaN.
                 x = x.where(mask[..., None] | x.isfinite(), 0)
             if reversible and index == 0:
                 if x.shape[2:] != (dim := layer._config.dim_model,):
@@ -116,7 +116,7 @@ class Classifier(Stack):
                 f"[batch, {', '.join(map(str, self._image_config.shape))}]"
             )
         if mask is not None:
-            raise ValueError("a classifier sees whole images; pass no mask")
+            raise ValueError("a classifier does not support padding; pass no mask")
         images = (images / 255 if is_bytes else images).to(self.head.weight.dtype)
         mean, std = (
             images.new_tensor(v)[:, None, None]

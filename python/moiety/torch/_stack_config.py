@@ -40,7 +40,7 @@ class EncoderConfig:
     hidden: int
     feedforward_bias: bool
     feedforward_dropout: float
-    number_of_experts: int  # 0: an MLP
+    number_of_experts: int  # 0 for a dense MLP
     top_k: int
 
     positions: str

@@ -17,11 +17,11 @@ from torch.nn.utils.weight_norm import WeightNorm
 
 from moiety.torch._weights import Experts
 
-Tensors = dict[str, Any]  # by attribute; None where the module has none
+Tensors = dict[str, Any]  # a module's tensors by attribute name, with None for a missing one
 
 _ROUTER_TENSORS = ("weight", "bias", "anchors", "temperature")
 _WEIGHT_HOOKS = (prune.BasePruningMethod, WeightNorm, SpectralNorm)
-# Those that _acts_per_expert accepted.
+# The parametrizations that _acts_per_expert has accepted.
 _per_expert: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 
 
@@ -131,8 +131,7 @@ def router_tensors(
 
 @torch.no_grad()
 def _acts_per_expert(function: nn.Module, shape: tuple[int, ...]) -> bool:
-    """Whether a parametrization gives a shard of experts the values they have in the full
-    tensor."""
+    """Whether a parametrization gives each expert the same values in a shard as unsharded."""
     if isinstance(function, parametrizations._WeightNorm):
         return function.dim == 0
     if function.state_dict():

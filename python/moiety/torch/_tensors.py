@@ -6,9 +6,11 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
+from moiety._native import BF16, F16, F32
 from moiety.torch._devices import HOST
 
-FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
+# The dtypes that a layer accepts, and their values in the C library's dtype enum.
+NATIVE_DTYPES = {torch.float32: F32, torch.bfloat16: BF16, torch.float16: F16}
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -33,7 +35,7 @@ def check_tensor(name: str, tensor: Tensor, shape: tuple[int, ...] | None = None
         )
     if tensor.device.type not in ("cpu", "cuda"):
         raise RuntimeError(f"{name} is on {tensor.device}; the layer computes on cpu or cuda")
-    if tensor.dtype not in FLOAT_TYPES:
+    if tensor.dtype not in NATIVE_DTYPES:
         raise TypeError(
             f"{name} is {tensor.dtype}; the layer computes in float32, and takes that, bfloat16 "
             "or float16"
@@ -42,8 +44,8 @@ def check_tensor(name: str, tensor: Tensor, shape: tuple[int, ...] | None = None
         raise ValueError(f"{name} has the shape {tuple(tensor.shape)}, where {shape} is needed")
 
 
-def as_fp32(name: str, tensor: Tensor, shape: tuple[int, ...], device: torch.device) -> Tensor:
-    """The tensor as contiguous fp32 on `device`. It is copied only if it is not that already."""
+def _validated(name: str, tensor: Tensor, shape: tuple[int, ...], device: torch.device) -> Tensor:
+    """Checks that C can read the tensor's memory on `device`, and returns the tensor detached."""
     check_tensor(name, tensor, shape)
     if tensor.device != device:
         raise RuntimeError(
@@ -58,7 +60,19 @@ def as_fp32(name: str, tensor: Tensor, shape: tuple[int, ...], device: torch.dev
         raise TypeError(
             f"{name}, a {type(tensor).__name__}, has no memory of its own; use an ordinary tensor"
         )
-    return tensor.detach().resolve_neg().to(torch.float32).contiguous()
+    return tensor.detach().resolve_neg()
+
+
+def as_contiguous(
+    name: str, tensor: Tensor, shape: tuple[int, ...], device: torch.device
+) -> Tensor:
+    """The validated tensor in its own dtype. It is copied only if it is not contiguous."""
+    return _validated(name, tensor, shape, device).contiguous()
+
+
+def as_fp32(name: str, tensor: Tensor, shape: tuple[int, ...], device: torch.device) -> Tensor:
+    """The validated tensor as contiguous fp32. It is copied only if it is not that already."""
+    return _validated(name, tensor, shape, device).to(torch.float32).contiguous()
 
 
 def empty(*shape: int, dtype: torch.dtype = torch.float32, device: torch.device = HOST) -> Tensor:

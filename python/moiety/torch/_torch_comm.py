@@ -84,7 +84,7 @@ class TorchComm:
                 AllReduceCallback(as_callback(_all_reduce)),
             )
             self.handle = create(
-                library.moiety_py_comm, comm.rank, comm.size, comm.timeout, *self._callbacks
+                library.moiety_py_comm_open, comm.rank, comm.size, comm.timeout, *self._callbacks
             )
             self._finalizer = weakref.finalize(self, library.moiety_py_comm_free, self.handle)
 

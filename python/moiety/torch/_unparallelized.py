@@ -15,15 +15,14 @@ from moiety.torch._mesh import Mesh
 
 NOT_PARALLELIZED = (
     "the model is not parallelized, so its gradients are not averaged over the ranks; call "
-    "moiety.torch.parallelize(model, mesh), on a module that holds all that trains"
+    "moiety.torch.parallelize(model, mesh), on a module that holds every trainable parameter"
 )
 
 _meshes: Any = WeakIdKeyDictionary()  # by module or parameter
 
 
 def register_mesh(owners: Iterable[nn.Module | Tensor], mesh: Mesh) -> None:
-    """Records that the owners are used on `mesh`. A module covers its current and future
-    parameters."""
+    """Records that the owners are used on `mesh`. A module stands for all its parameters."""
     for owner in owners:
         _meshes[owner] = mesh
 
@@ -39,8 +38,7 @@ def registered_mesh(parameters: Iterable[Tensor]) -> Mesh | None:
 
 
 def calling_modules() -> list[nn.Module]:
-    """The modules whose `forward` is on the call stack, since a module does not know its
-    parents."""
+    """The modules whose `forward` is on the call stack. A module has no link to its parents."""
     modules, frame = [], inspect.currentframe()
     while frame := frame and frame.f_back:
         if frame.f_code.co_name == "forward":

@@ -21,8 +21,7 @@ def shard_bounds_by_key(model: nn.Module) -> dict[str, Tensor]:
 
 
 def local_state_dict(model: nn.Module) -> dict[str, Any]:
-    """The state dict without the shard keys. Its values are the model's own tensors, not
-    detached."""
+    """The state dict without the shard keys. Its tensors are not detached."""
     state = model.state_dict(keep_vars=True)
     for key in shard_bounds_by_key(model):
         state.pop(key, None)

@@ -39,8 +39,7 @@ def _init_uniform(tensor: Tensor, fan_in: int, generator: torch.Generator) -> No
 
 
 class Router(nn.Module):
-    """The router's weights. With `cosine_dim`, `weight` projects tokens to compare with
-    `anchors`."""
+    """The router's weights. A cosine router compares the projected tokens with `anchors`."""
 
     e_score_correction_bias: Tensor | None
 
@@ -93,8 +92,8 @@ class Router(nn.Module):
 class Experts(nn.Module):
     """This rank's experts, stacked along the first axis. Each weight is [out, in].
 
-    SwiGLU's gate_up_proj holds the gate's rows, which go through SiLU, and then the up
-    projection's.
+    SwiGLU's gate_up_proj holds the gate projection, which goes through SiLU, and then the up
+    projection.
     """
 
     hooks_stale = False  # set by conversion and loading, which can remove the gradient hooks
@@ -228,9 +227,9 @@ class Experts(nn.Module):
 
 def _data_parallel_error(wrapper: str) -> NotImplementedError:
     return NotImplementedError(
-        f"{wrapper} takes every parameter to be the same on all ranks, but each rank has its own "
-        "experts, which it would overwrite; use moiety.torch.parallelize(model, mesh) in its "
-        "place, or a mesh with ep=1"
+        f"{wrapper} assumes that every parameter is the same on all ranks, but each rank has "
+        "its own experts, which it would overwrite; use moiety.torch.parallelize(model, mesh) "
+        "instead, or a mesh with ep=1"
     )
 
 

@@ -1,1 +1,1 @@
-"""Reading the checkpoints of other libraries."""
+"""Reads the checkpoints of other libraries."""

@@ -55,8 +55,7 @@ def _copy_of(tensor: Tensor, _writer: int) -> Tensor:
 
 
 def _items(ranks: list[RankState]) -> Iterator[TensorToSave]:
-    """The tensors to save. A stacked layer is assembled only when written, to keep one in
-    memory."""
+    """The tensors to save. MoE layers are assembled lazily, so only one is in memory."""
     prefixes = [prefix for prefix, reader in layers_in(ranks).items() if reader is colossal]
     stacked = tuple(prefix + name for prefix in prefixes for name in ("experts.", "gate_weight"))
     unstacked: dict[str, Tensor] = {}
@@ -100,7 +99,9 @@ def _require_complete(new: Path, source: Path) -> None:
     kinds = read_json(new / "config.json").get("architectures") or ["ForCausalLM"]
     if "parameters" in found and "unusable" in found and str(kinds[0]).endswith("ForCausalLM"):
         error = found["unusable"].replace(str(new), str(source))
-        raise ValueError(f"the files are not the whole model of their config.json: {error}")
+        raise ValueError(
+            f"the files do not hold the complete model that config.json describes: {error}"
+        )
 
 
 def _drop_missing_prediction_layers(path: Path, items: list[TensorToSave]) -> None:

@@ -107,7 +107,7 @@ def _tutel(ranks: Sequence[RankState]) -> State:
         used = each if shape == (-1,) else dim if shape == (dim,) else each - each % dim
         if len(sizes) > 1 or over or not 0 <= each - used < slices or not used:
             raise _expert_count_error(
-                ranks, experts, f"{key} does not come to that many of width {dim}"
+                ranks, experts, f"{key} does not divide into that many of width {dim}"
             )
         flat = torch.cat([part.reshape(-1) for part in parts]).view(experts, each)
         return flat[:, :used].reshape(experts, *shape)
@@ -174,8 +174,7 @@ def colossal(ranks: Sequence[RankState]) -> State:
     router = _router(ranks, "gate_weight")
 
     def joined(key: str, hidden_axis: int) -> Tensor:
-        """Returns [experts, out, in]. Under tensor parallelism, each rank has part of every
-        expert."""
+        """Returns [experts, out, in], from expert-parallel or tensor-parallel shards."""
         parts = [rank.require(f"experts.{key}") for rank in ranks]
         if any(len(part) != len(router) for part in parts):
             return _stacked(ranks, parts, len(router)).mT
@@ -239,8 +238,8 @@ def _require_consistent_shapes(state: State, where: str) -> None:
     }
     for name in (name for name in wanted if name in state and state[name].shape != wanted[name]):
         raise ValueError(
-            f"{name} comes to {tuple(state[name].shape)} in {where}, and not {wanted[name]}; a "
-            "rank is missing, or the experts' output is not as wide as their input"
+            f"{name} has the shape {tuple(state[name].shape)} in {where}, and not {wanted[name]}; "
+            "a rank is missing, or the experts' output is not as wide as their input"
         )
 
 

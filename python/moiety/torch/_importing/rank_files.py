@@ -40,7 +40,7 @@ class RankState:
         tensor = self.get(key)
         if tensor is None:
             raise ValueError(
-                f"{self.name} lacks {self.prefix}{key}; pass each rank's whole file, and no other"
+                f"{self.name} lacks {self.prefix}{key}; pass each rank's complete file only"
             )
         return tensor
 

@@ -74,7 +74,7 @@ def _renamed(rank: RankState) -> State:
         name = _our_name(rank, key)
         if name is None:
             raise ValueError(
-                f"{rank.name} has {full_key}, for which a Stack has no place; it computes "
+                f"{rank.name} has {full_key}, which no Stack has; a Stack supports only "
                 "encoders with scaled_dot_product or local attention"
             )
         module = re.search(r"mlp\.(\d)\.\w+$", key)
@@ -97,7 +97,9 @@ def _labelled_parts(
     try:
         return [state[f"{name}~{label}"] for label in labels]
     except KeyError as error:
-        raise ValueError(f"{rank.name} lacks a part of {name}; pass the whole of it") from error
+        raise ValueError(
+            f"{rank.name} lacks a part of {name}; pass its complete state dict"
+        ) from error
 
 
 def import_stack(ranks: Sequence[RankState]) -> State:
@@ -117,7 +119,7 @@ def import_stack(ranks: Sequence[RankState]) -> State:
         router = merged.get(name.partition("experts.")[0] + "gate.weight")
         if ".experts." in name and router is not None and len(router) != len(tensor):
             raise ValueError(
-                f"{name} comes to {len(tensor)} experts, and the router in {ranks[0].name} has "
+                f"{name} has {len(tensor)} experts, and the router in {ranks[0].name} has "
                 f"{len(router)}; pass the file of every rank in one group, and no other"
             )
         if name.endswith("positions.weight"):
