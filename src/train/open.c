@@ -6,6 +6,7 @@
 #include "base/float_mode.h"
 #include "base/machine.h"
 #include "checkpoint/model_folder.h"
+#include "config/settings.h"
 #include "train/config_fingerprint.h"
 #include "train/data.h"
 #include "train/rank_consistency.h"
@@ -55,6 +56,15 @@ static moiety_status count_steps(moiety_trainer *t, moiety_error *err)
 static moiety_status read_model(moiety_trainer *t, moiety_error *err)
 {
     return inputs_read_model(&t->inputs, t->run, moiety_trainer_checkpoint(t), &t->notes, err);
+}
+
+/* The collectives that follow depend on the number of tensors, so the models are compared first. */
+static moiety_status compare_models(moiety_trainer *t, moiety_error *err)
+{
+    if (!t->world) return MOIETY_OK;
+    json_object *settings = json_object_new_object();
+    model_settings(settings, &t->inputs.spec);
+    return require_same_settings(t->world, settings, err);
 }
 
 static moiety_status find_data(moiety_trainer *t, moiety_error *err)
@@ -218,16 +228,27 @@ static moiety_status save_start(moiety_trainer *t, moiety_error *err)
 static moiety_status open_run(moiety_trainer *t, moiety_error *err)
 {
     typedef moiety_status phase(moiety_trainer *, moiety_error *);
-    static phase *const phases[] = {compare_runs,        resources_open_device,
-                                    look_at_folder,      resume_choose,
-                                    read_model,          resources_describe_model,
-                                    resources_plan,      open_start,
-                                    find_data,           tokenize_data,
-                                    read_data,           count_steps,
-                                    identify_start,      compare_inputs,
-                                    inherit_start,       fill_shards,
-                                    spread_shards,       claim_folder,
-                                    announce_resumption, open_log,
+    static phase *const phases[] = {compare_runs,
+                                    resources_open_device,
+                                    look_at_folder,
+                                    resume_choose,
+                                    read_model,
+                                    compare_models,
+                                    resources_describe_model,
+                                    resources_plan,
+                                    open_start,
+                                    find_data,
+                                    tokenize_data,
+                                    read_data,
+                                    count_steps,
+                                    identify_start,
+                                    compare_inputs,
+                                    inherit_start,
+                                    fill_shards,
+                                    spread_shards,
+                                    claim_folder,
+                                    announce_resumption,
+                                    open_log,
                                     save_start};
     moiety_status status = MOIETY_OK;
     for (size_t i = 0; !status && i < COUNT_OF(phases); i++)
