@@ -9,8 +9,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import reference
+import torch
 from compare import close
 from launch import MPIS, launch, train_on
+from stored_dtypes import MIXED, assert_same_values, convert
 from support import (
     BUILD,
     FAMILIES,
@@ -25,6 +27,7 @@ from support import (
     write_examples,
 )
 from sweeps import sweep
+from test_resume import draw_layout
 
 DRAWS = 24
 
@@ -79,6 +82,32 @@ def test_drawn_layouts_save_and_log_what_one_process_does(mpi, seed):
     program = SANITIZED if seed % 3 == 0 else RELEASE
     train_on(ranks, settings, f"parallel={json.dumps(layout)}", mpi=mpi, program=program)
     assert results() == results("alone"), layout
+
+
+FREEZABLE = ["*embed*", "*.experts.*", "*.experts.1.w3.*", "*self_attn*", "*.layers.0.*", "*gate*"]
+
+
+@sweep("seed", range(DRAWS), quick=[1, 2, 11])
+def test_drawn_layouts_with_frozen_weights_in_bf16_and_fp16(seed):
+    """Each run stops after one step, and resumes on another drawn layout."""
+    np.save("valid.npy", random_ids(100))
+    ranks, settings, layout = draw_case(seed)
+    draw, model = random.Random(seed), settings["model.config"]
+    convert(reference.save_model(**model), "typed", [MIXED, MIXED[:1], MIXED[1:2]][seed % 3], seed)
+    convert("typed", "widened", [torch.float32])
+    frozen = {*draw.sample(FREEZABLE, 3), *(["*embed*"] if seed % 2 else [])}
+    settings |= {"model.config": None, "model.from": "typed", "model.freeze": sorted(frozen)}
+    settings["optimizer.ema"] = draw.choice([0, 0.5])
+    train(settings, "output.dir=alone", program=RELEASE)
+    train(settings, "output.dir=fp32", "model.from=widened", program=RELEASE)
+    assert_same_values("alone", "fp32", ["model"])
+
+    jobs = [(1, ranks, layout), (0, *draw_layout(draw, model))]
+    for job, (stop, ranks, layout) in enumerate(jobs):
+        overrides = [f"parallel={json.dumps(layout)}", f"train.stop_at={stop}"]
+        program = SANITIZED if job == seed % 3 else RELEASE
+        train_on(ranks, settings, *overrides, mpi=MPIS[(seed + job) % 2], program=program)
+    assert results() == results("alone"), jobs
 
 
 ROUTERS = [

@@ -5,6 +5,8 @@ import resource
 from pathlib import Path
 
 import pytest
+import reference
+import torch
 from launch import train_on
 from support import ODD_MODEL, RELEASE, moiety, refused, write_run
 
@@ -81,6 +83,20 @@ def bytes_sent(ranks, settings, *overrides):
         yield sum(int(row[3]) for row in rows if row[:1] == ["E"] and row[1] != row[2])
 
 
+# Every token goes to every expert, so that routing is as balanced as the plan assumes.
+BALANCED = {"num_local_experts": 4, "num_experts_per_tok": 4, "tie_word_embeddings": True}
+
+
+def assert_traffic_is_as_planned(settings, layout):
+    settings = {**settings, "train.global_batch": 16}
+    planned = find(plan(settings, "--ranks=4")["layouts"], **layout)["sent"]
+    one, two = (
+        list(bytes_sent(4, settings, f"parallel={layout}", f"train.steps={n}", f"output.dir=o{n}"))
+        for n in (1, 2)
+    )
+    assert planned == pytest.approx(max(b - a for a, b in zip(one, two, strict=True)), rel=0.03)
+
+
 @pytest.mark.parametrize(
     "layout",
     [
@@ -92,15 +108,17 @@ def bytes_sent(ranks, settings, *overrides):
     ids=str,
 )
 def test_traffic_agrees_with_what_mpi_counts(layout):
-    """All tokens go to all experts, so that routing is as even as the plan assumes."""
-    experts = {"num_local_experts": 4, "num_experts_per_tok": 4, "tie_word_embeddings": True}
-    settings = {"model.config": {**ODD_MODEL, **experts}, "train.global_batch": 16}
-    planned = find(plan(settings, "--ranks=4")["layouts"], **layout)["sent"]
-    one, two = (
-        list(bytes_sent(4, settings, f"parallel={layout}", f"train.steps={n}", f"output.dir=o{n}"))
-        for n in (1, 2)
-    )
-    assert planned == pytest.approx(max(b - a for a, b in zip(one, two, strict=True)), rel=0.03)
+    assert_traffic_is_as_planned({"model.config": {**ODD_MODEL, **BALANCED}}, layout)
+
+
+def test_zero_3_all_gathers_frozen_weights_in_bf16():
+    reference.save_model(dtype=torch.bfloat16, intermediate_size=200, **BALANCED)
+    settings = {
+        "model.config": None,
+        "model.from": "start",
+        "model.freeze": ["*experts*", "*embed*"],
+    }
+    assert_traffic_is_as_planned(settings, {"ep": 1, "pp": 1, "zero": 3, "recompute": False})
 
 
 def test_bad_usage():
