@@ -1,4 +1,4 @@
-/* A run's identity. */
+/* Building a run's config fingerprint, and comparing it with a saved one. */
 #include "train/config_fingerprint.h"
 
 #include "config/settings.h"
@@ -8,9 +8,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define START "model.from"
+#define WEIGHTS_KEY "model.from"
 
-static json_object *data_identity(const corpus *c)
+static json_object *describe_corpus(const corpus *c)
 {
     char text[256];
     const int length =
@@ -30,101 +30,103 @@ int64_t config_fingerprint_epoch_sequences(const json_object *saved)
     const char *data = json_as_string(json_object_object_get(saved, "data.train"));
     const int64_t length = json_as_int(json_object_object_get(saved, "data.seq_len"));
     if (!data) return 0;
-    const int64_t first = clamp_i64(strtoll(data, NULL, 10), 0, INT64_MAX / 4);
-    if (strstr(data, " images")) return first;
-    const char *rest = strchr(data, ';');
-    const int64_t examples = rest ? clamp_i64(strtoll(rest + 1, NULL, 10), 0, INT64_MAX / 4) : 0;
-    return length > 0 && length <= INT32_MAX ? ceil_div(max_i64(first - 1, 0), length) + examples
-                                             : 0;
+    const int64_t leading_count = clamp_i64(strtoll(data, NULL, 10), 0, INT64_MAX / 4);
+    if (strstr(data, " images")) return leading_count;
+    const char *examples_part = strchr(data, ';');
+    const int64_t examples =
+        examples_part ? clamp_i64(strtoll(examples_part + 1, NULL, 10), 0, INT64_MAX / 4) : 0;
+    return length > 0 && length <= INT32_MAX
+               ? ceil_div(max_i64(leading_count - 1, 0), length) + examples
+               : 0;
 }
 
 json_object *config_fingerprint_make(const moiety_run *run, const run_inputs *in)
 {
     json_object *out = json_object_new_object();
     model_settings(out, &in->spec);
-    run_settings(run, out);
+    run_add_result_settings(run, out);
     json_object_object_add(out, "router.balance_weight",
                            json_object_new_double(in->balance_weight));
     json_object_object_add(out, "router.jitter",
                            json_object_new_double(router_training_of(run, &in->spec).jitter));
-    /* Their number may be raised, as that of the steps may. */
+    /* The number of epochs is left out, because it may be raised on resuming, like train.steps. */
     if (run->train.epochs)
         json_object_object_add(out, "train.epochs", json_object_new_string("set"));
-    json_object_object_add(out, "data.train", data_identity(&in->train));
+    json_object_object_add(out, "data.train", describe_corpus(&in->train));
     json_object_object_add(out, "data.tokenizer",
                            json_object_new_string(tokenizer_fingerprint(&in->tokenizer).text));
     return out;
 }
 
-void config_fingerprint_set_start(json_object *config_fingerprint, const char *start)
+void config_fingerprint_set_weights(json_object *fingerprint, const char *weights)
 {
-    json_object_object_add(config_fingerprint, START, json_object_new_string(start));
+    json_object_object_add(fingerprint, WEIGHTS_KEY, json_object_new_string(weights));
 }
 
-json_object *config_fingerprint_for_ranks(json_object *config_fingerprint, const run_inputs *in)
+json_object *config_fingerprint_for_ranks(json_object *fingerprint, const run_inputs *in)
 {
-    json_object *copy = json_copy(config_fingerprint);
-    json_object_object_add(copy, "data.valid", data_identity(&in->valid));
+    json_object *copy = json_copy(fingerprint);
+    json_object_object_add(copy, "data.valid", describe_corpus(&in->valid));
     return copy;
 }
 
-void config_fingerprint_take_start(json_object *config_fingerprint, const json_object *saved)
+void config_fingerprint_inherit_weights(json_object *fingerprint, const json_object *saved)
 {
-    const char *start = json_as_string(json_object_object_get(saved, START));
-    if (start) config_fingerprint_set_start(config_fingerprint, start);
+    const char *weights = json_as_string(json_object_object_get(saved, WEIGHTS_KEY));
+    if (weights) config_fingerprint_set_weights(fingerprint, weights);
 }
 
-/* A run moves between a CPU and a GPU with no more than a note. */
-static bool is_of_the_device(const char *key)
+/* Returns whether a key may change without --accept-changes, so that a run can move between a CPU
+ * and a GPU. */
+static bool is_device_key(const char *key)
 {
     return strcmp(key, "train.device") == 0 || strcmp(key, "train.precision") == 0;
 }
 
-static moiety_status list_changes(json_object *config_fingerprint, json_object *saved,
-                                  text_list *changes, bool *matters, bool *reshapes,
-                                  moiety_error *err)
+static moiety_status list_changes(json_object *fingerprint, json_object *saved, text_list *changes,
+                                  bool *needs_acceptance, bool *changes_shapes, moiety_error *err)
 {
-    json_object *either = json_copy(config_fingerprint);
-    json_merge_missing(either, saved);
+    json_object *all_keys = json_copy(fingerprint);
+    json_merge_missing(all_keys, saved);
     moiety_status status = MOIETY_OK;
     const char *key;
     const json_object *value;
-    JSON_FOREACH (either, key, value) {
+    JSON_FOREACH (all_keys, key, value) {
         if (status || json_object_equal(json_object_object_get(saved, key),
-                                        json_object_object_get(config_fingerprint, key)))
+                                        json_object_object_get(fingerprint, key)))
             continue;
-        *matters = *matters || !is_of_the_device(key);
-        *reshapes = *reshapes || setting_shapes_tensors(key);
-        status = text_list_add(changes, err, "%s was %s and is now %s", key,
-                               json_quote_key(saved, key).text,
-                               json_quote_key(config_fingerprint, key).text);
+        *needs_acceptance = *needs_acceptance || !is_device_key(key);
+        *changes_shapes = *changes_shapes || setting_shapes_tensors(key);
+        status =
+            text_list_add(changes, err, "%s was %s and is now %s", key,
+                          json_quote_key(saved, key).text, json_quote_key(fingerprint, key).text);
     }
-    json_object_put(either);
+    json_object_put(all_keys);
     return status;
 }
 
-moiety_status config_fingerprint_check(json_object *config_fingerprint, json_object *saved,
-                                       const char *source, bool accepts, text_list *changes,
+moiety_status config_fingerprint_check(json_object *fingerprint, json_object *saved,
+                                       const char *source, bool accepts_changes, text_list *changes,
                                        moiety_error *err)
 {
-    if (!json_has(config_fingerprint, START))
-        config_fingerprint_take_start(config_fingerprint, saved);
-    bool matters = false, reshapes = false;
-    json_object *complete = json_object_new_object();
-    run_default_settings(complete);
-    json_merge(complete, saved);
-    json_remove(complete, "router.gate"); /* some records have it, and it had one value */
-    const moiety_status status =
-        list_changes(config_fingerprint, complete, changes, &matters, &reshapes, err);
-    json_object_put(complete);
-    if (status || !matters || (accepts && !reshapes)) return status;
+    if (!json_has(fingerprint, WEIGHTS_KEY)) config_fingerprint_inherit_weights(fingerprint, saved);
+    bool needs_acceptance = false, changes_shapes = false;
+    json_object *saved_with_defaults = json_object_new_object();
+    run_add_result_defaults(saved_with_defaults);
+    json_merge(saved_with_defaults, saved);
+    /* Some checkpoints have this former key, which had only one possible value. */
+    json_remove(saved_with_defaults, "router.gate");
+    const moiety_status status = list_changes(fingerprint, saved_with_defaults, changes,
+                                              &needs_acceptance, &changes_shapes, err);
+    json_object_put(saved_with_defaults);
+    if (status || !needs_acceptance || (accepts_changes && !changes_shapes)) return status;
     error_set(err, "%s is from a run with other settings; ", source);
-    if (reshapes)
-        error_append(
-            err, "its tensors do not fit these, so put them back, or choose another output.dir:");
+    if (changes_shapes)
+        error_append(err, "its tensors do not fit the new ones, so restore the old settings, or "
+                          "choose another output.dir:");
     else
-        error_append(err, "put them back, choose another output.dir, or go on under the new ones "
-                          "with --accept-changes:");
+        error_append(err, "restore them, choose another output.dir, or pass --accept-changes to "
+                          "resume with the new ones:");
     for (size_t i = 0; i < changes->count; i++) error_append(err, "\n  %s", changes->items[i]);
     return MOIETY_BAD_INPUT;
 }

@@ -10,9 +10,9 @@ const data_source *data_source_of(task_kind kind)
     return sources[kind];
 }
 
-const char *data_key(int side)
+const char *data_key(int split)
 {
-    return side == TRAIN_FILES ? "data.train" : "data.valid";
+    return split == TRAIN_FILES ? "data.train" : "data.valid";
 }
 
 static const data_source *source_of(const run_inputs *in)
@@ -20,24 +20,25 @@ static const data_source *source_of(const run_inputs *in)
     return data_source_of(in->spec.family->task);
 }
 
-/* Refuses a side that has no file left, and remarks on the files that it lost. */
-static moiety_status report_left_out(const data_split *files, int side, text_list *notes,
+/* Reports the files that were dropped from a split because the other split has them. Refuses a
+ * split that has no file left. */
+static moiety_status report_left_out(const data_split *files, int split, text_list *notes,
                                      moiety_error *err)
 {
-    const text_list *left_out = &files->left_out[side];
-    const char *other = data_key(!side);
+    const text_list *left_out = &files->left_out[split];
+    const char *other = data_key(!split);
     if (left_out->count == 0) return MOIETY_OK;
-    if (files->paths[side].count == 0)
+    if (files->paths[split].count == 0)
         return REFUSE(
             err,
-            "every file that it matches, such as %s, is also in %s; give training and "
-            "validation files of their own or, to use one for both, name it outright in each",
+            "every file that it matches, such as %s, is also in %s; use separate files "
+            "for training and validation or, to use one file for both, give its exact path in each",
             left_out->items[0], other);
     if (left_out->count == 1)
         return text_list_add(notes, err, "%s is in %s, and so is left out of %s",
-                             left_out->items[0], other, data_key(side));
+                             left_out->items[0], other, data_key(split));
     return text_list_add(notes, err, "%s and %zu more files are in %s, and so are left out of %s",
-                         left_out->items[0], left_out->count - 1, other, data_key(side));
+                         left_out->items[0], left_out->count - 1, other, data_key(split));
 }
 
 moiety_status data_find_files(data_split *files, const run_inputs *in, const moiety_run *run,
@@ -46,13 +47,13 @@ moiety_status data_find_files(data_split *files, const run_inputs *in, const moi
     moiety_status status = data_files_split(files, &run->data.train, &run->data.valid,
                                             source_of(in)->expand_path, err);
     if (status) return run_prefix_error(run, data_key(files->failed_side), status, err);
-    for (int side = TRAIN_FILES; !status && side <= VALID_FILES; side++)
+    for (int split = TRAIN_FILES; !status && split <= VALID_FILES; split++)
         status =
-            run_prefix_error(run, data_key(side), report_left_out(files, side, notes, err), err);
+            run_prefix_error(run, data_key(split), report_left_out(files, split, notes, err), err);
     if (status || files->shared.count == 0) return status;
     return text_list_add(notes, err,
-                         "%s is named in both data.train and data.valid, so valid_loss is not of "
-                         "held-out data",
+                         "%s is named in both data.train and data.valid, so valid_loss is not "
+                         "measured on held-out data",
                          files->shared.items[0]);
 }
 

@@ -1,5 +1,5 @@
-/* A task's data source: all that a run does differently for text and for images. model/task.h says
- * what a task is. */
+/* The data source interface, which covers all that a run does differently for text and for images.
+ * Each task (see model/task.h) has one data source. */
 #pragma once
 
 #include "comm/comm.h"
@@ -7,20 +7,19 @@
 #include "train/inputs.h"
 
 typedef struct {
-    const char *noun;              /* for messages: "text" or "images" */
-    const char *refused_keys[2];   /* run-file keys that are for another source */
+    const char *noun;              /* "text" or "images", for messages */
+    const char *refused_keys[2];   /* run-file keys that apply only to another data source */
     pattern_expander *expand_path; /* turns an entry of data.train or data.valid into files */
 
-    /* For a random start: fills in the sizes that the config leaves out. `checkpoint` is the folder
-     * that the run resumes from, or NULL. */
+    /* Fills in the sizes that the config of a randomly initialized model leaves out. `checkpoint`
+     * is the folder that the run resumes from, or NULL. */
     moiety_status (*complete_config)(run_inputs *in, const moiety_run *run, const char *checkpoint,
                                      text_list *notes, moiety_error *err);
+    /* Checks that data.seq_len is set if the source needs it, and is absent otherwise. */
     moiety_status (*check_seq_len)(const model_spec *spec, const moiety_run *run,
                                    moiety_error *err);
 
-    /* Collective, before `open`; NULL if there is nothing to do. Text is tokenized into the cache
-     * by rank 0, on `threads` threads (0: all of its cores). The other ranks wait without a
-     * time-out while rank 0 makes progress. */
+    /* Implements data_prepare, which is collective and runs before `open`. It may be NULL. */
     moiety_status (*prepare)(const run_inputs *in, const data_split *files, const moiety_run *run,
                              moiety_comm *world, int threads, text_list *notes, moiety_error *err);
     /* Opens the training and validation data, and makes their unshuffled orders. */
@@ -32,5 +31,5 @@ extern const data_source text_source, image_source;
 
 const data_source *data_source_of(task_kind kind);
 
-/* Returns "data.train" or "data.valid", for TRAIN_FILES or VALID_FILES. */
-const char *data_key(int side);
+/* Returns "data.train" for TRAIN_FILES, and "data.valid" for VALID_FILES. */
+const char *data_key(int split);

@@ -1,33 +1,34 @@
-/* The data source of an image classifier: arrays of images and of their labels. */
+/* The data source of an image classifier, which reads arrays of images and of their labels. */
 #include "train/data_source.h"
 
 #include "base/folder.h"
 #include "data/image_files.h"
 
-#define NAME_TRAIN_LABELS "data.train_labels=labels.npy"
+#define TRAIN_LABELS_EXAMPLE "data.train_labels=labels.npy"
 
 static image_sources training_sources(const moiety_run *run)
 {
-    return (image_sources){&run->data.train, &run->data.train_labels, NAME_TRAIN_LABELS};
+    return (image_sources){&run->data.train, &run->data.train_labels, TRAIN_LABELS_EXAMPLE};
 }
 
-static bool lacks(const run_inputs *in, const char *key)
+static bool config_lacks(const run_inputs *in, const char *key)
 {
     return !json_object_object_get(in->config.values, key);
 }
 
-/* Takes over `value`. */
-static moiety_status take_from_data(run_inputs *in, const moiety_run *run, const char *key,
-                                    json_object *value, text_list *notes, moiety_error *err)
+/* Sets a key that the config lacks to a value found in the data. Takes ownership of `value`. */
+static moiety_status default_from_data(run_inputs *in, const moiety_run *run, const char *key,
+                                       json_object *value, text_list *notes, moiety_error *err)
 {
     moiety_status status = MOIETY_OK;
-    if (lacks(in, key))
+    if (config_lacks(in, key))
         status = text_list_add(notes, err,
                                "the model's config leaves out %s; taking %s, from data.train", key,
                                json_quote(value).text);
-    if (!status && lacks(in, key))
+    if (!status && config_lacks(in, key))
         return config_take(&in->config, key, value,
-                           text_format("%s: data.train: ", run_place(run, "data.train")), err);
+                           text_format("%s: data.train: ", run_key_location(run, "data.train")),
+                           err);
     json_object_put(value);
     return status;
 }
@@ -39,20 +40,20 @@ static moiety_status complete_config(run_inputs *in, const moiety_run *run, cons
     image_form form = {0};
     int64_t classes = 0;
     moiety_status status = MOIETY_OK;
-    if (lacks(in, "image_size") || lacks(in, "num_channels"))
+    if (config_lacks(in, "image_size") || config_lacks(in, "num_channels"))
         status = images_find_sizes(&form, training_sources(run), err);
-    if (!status && lacks(in, "num_labels"))
+    if (!status && config_lacks(in, "num_labels"))
         status = images_find_classes(&classes, training_sources(run), err);
     if (status) return run_prefix_error(run, "data.train", status, err);
     json_object *size =
         JSON_ARRAY(json_object_new_int64(form.height), json_object_new_int64(form.width));
-    status = take_from_data(in, run, "image_size", size, notes, err);
+    status = default_from_data(in, run, "image_size", size, notes, err);
     if (!status)
-        status = take_from_data(in, run, "num_channels", json_object_new_int64(form.channels),
-                                notes, err);
-    return status
-               ? status
-               : take_from_data(in, run, "num_labels", json_object_new_int64(classes), notes, err);
+        status = default_from_data(in, run, "num_channels", json_object_new_int64(form.channels),
+                                   notes, err);
+    return status ? status
+                  : default_from_data(in, run, "num_labels", json_object_new_int64(classes), notes,
+                                      err);
 }
 
 static moiety_status open_images(run_inputs *in, const data_split *files, const moiety_run *run,
@@ -65,7 +66,7 @@ static moiety_status open_images(run_inputs *in, const data_split *files, const 
                                             &run->data.valid_labels, glob_expand, err);
     const char *key = labels.failed_side == TRAIN_FILES ? "data.train_labels" : "data.valid_labels";
     const image_sources train = {&files->paths[TRAIN_FILES], &labels.paths[TRAIN_FILES],
-                                 NAME_TRAIN_LABELS};
+                                 TRAIN_LABELS_EXAMPLE};
     const image_sources valid = {&files->paths[VALID_FILES], &labels.paths[VALID_FILES],
                                  "data.valid_labels=labels.npy"};
     if (!status) {
@@ -88,7 +89,7 @@ static moiety_status refuse_seq_len(const model_spec *spec, const moiety_run *ru
     if (!run->data.seq_len) return MOIETY_OK;
     return REFUSE(err,
                   "%s: data.seq_len is set, but an image always makes %lld tokens; leave it out",
-                  run_place(run, "data.seq_len"), (long long)image_tokens(&spec->image));
+                  run_key_location(run, "data.seq_len"), (long long)image_tokens(&spec->image));
 }
 
 const data_source image_source = {.noun = "images",

@@ -1,4 +1,4 @@
-/* Reading and checking what a run's settings point at. */
+/* Reading the model's config and tokenizer, and checking a run's settings against them. */
 #include "train/inputs.h"
 
 #include "base/hub.h"
@@ -13,85 +13,94 @@
 #include <stdlib.h>
 #include <string.h>
 
-static bool weights_are_there(const char *path)
+static bool weight_files_exist(const char *path)
 {
     file_path folder;
     text_list files = {0};
-    bool there = !find_model_folder(&folder, path, NULL) &&
+    bool exist = !find_model_folder(&folder, path, NULL) &&
                  !list_tensor_files(&files, folder.text, "model", NULL);
-    for (size_t i = 0; there && i < files.count; i++) there = !path_is_missing(files.items[i]);
+    for (size_t i = 0; exist && i < files.count; i++) exist = !path_is_missing(files.items[i]);
     text_list_clear(&files);
-    return there;
+    return exist;
 }
 
-static moiety_status find_start(run_inputs *in, const moiety_run *run, const char *checkpoint,
-                                text_list *notes, moiety_error *err)
+static moiety_status find_initial_weights(run_inputs *in, const moiety_run *run,
+                                          const char *checkpoint, text_list *notes,
+                                          moiety_error *err)
 {
     const char *from = run->model.from;
-    in->has_start = in->copy || (from && (!checkpoint || weights_are_there(from)));
-    const bool described =
-        run->model.config_path || json_key_count(run->model.config) || run_gives_stack(run);
-    in->starts_random = !in->copy && !from && described;
-    if (in->copy || in->starts_random) return MOIETY_OK;
+    in->has_initial_weights =
+        in->copied_model || (from && (!checkpoint || weight_files_exist(from)));
+    const bool has_config =
+        run->model.config_path || json_key_count(run->model.config) || run_has_stack(run);
+    in->random_init = !in->copied_model && !from && has_config;
+    if (in->copied_model || in->random_init) return MOIETY_OK;
     if (!from && !checkpoint)
         return REFUSE(err,
                       "%s: there is no model; give model.from, a Hugging Face folder, or "
                       "model.config, or model.stack",
                       run->path);
-    if (from && !in->has_start &&
+    if (from && !in->has_initial_weights &&
         text_list_add(notes, err,
-                      "the starting weights in %s are gone, but resuming does not need them", from))
+                      "the initial weights in %s are gone, but resuming does not need them", from))
         return MOIETY_NO_MEMORY;
-    return run_prefix_error(run, "model.from",
-                            find_model_folder(&in->start, in->has_start ? from : checkpoint, err),
-                            err);
+    return run_prefix_error(
+        run, "model.from",
+        find_model_folder(&in->model_folder, in->has_initial_weights ? from : checkpoint, err),
+        err);
 }
 
 static moiety_status read_tokenizer(run_inputs *in, const moiety_run *run, moiety_error *err)
 {
-    const char *named = run->data.tokenizer;
-    if (!named && in->copy) return tokenizer_copy(&in->tokenizer, &in->copy->tokenizer, err);
-    if (!named)
-        return in->starts_random ? MOIETY_OK : tokenizer_read(&in->tokenizer, in->start.text, err);
-    return run_prefix_error(run, "data.tokenizer", tokenizer_read_named(&in->tokenizer, named, err),
-                            err);
+    const char *given_path = run->data.tokenizer;
+    if (!given_path && in->copied_model)
+        return tokenizer_copy(&in->tokenizer, &in->copied_model->tokenizer, err);
+    if (!given_path)
+        return in->random_init ? MOIETY_OK
+                               : tokenizer_read(&in->tokenizer, in->model_folder.text, err);
+    return run_prefix_error(run, "data.tokenizer",
+                            tokenizer_read_named(&in->tokenizer, given_path, err), err);
 }
 
 moiety_status inputs_set_config_key(run_inputs *in, const moiety_run *run, const char *key,
                                     json_object *value, moiety_error *err)
 {
     char *name = text_format("model.config.%s", key);
-    char *place = name ? text_format("%s: model.config.",
-                                     run_place(run, run_gives(run, name) ? name : "model.config"))
-                       : NULL;
+    char *location =
+        name ? text_format("%s: model.config.",
+                           run_key_location(run, run_has_key(run, name) ? name : "model.config"))
+             : NULL;
     const moiety_status status =
-        place ? config_set(&in->config, key, value, place, err) : FAIL_MEMORY(err);
-    free(place);
+        location ? config_set(&in->config, key, value, location, err) : FAIL_MEMORY(err);
+    free(location);
     free(name);
     return status;
 }
 
-static moiety_status take_starting_config(run_inputs *in, moiety_error *err)
+static moiety_status add_base_config(run_inputs *in, moiety_error *err)
 {
-    if (!in->copy)
-        return in->starts_random ? MOIETY_OK : config_add_folder(&in->config, in->start.text, err);
-    const run_state state = model_state(in->copy);
-    return state_copy_config(&in->config, &state, in->copy->name.text, err);
+    if (!in->copied_model)
+        return in->random_init ? MOIETY_OK
+                               : config_add_folder(&in->config, in->model_folder.text, err);
+    const run_state state = model_state(in->copied_model);
+    return state_copy_config(&in->config, &state, in->copied_model->name.text, err);
 }
 
-static moiety_status add_config_file(run_inputs *in, const char *named, moiety_error *err)
+static moiety_status add_config_file(run_inputs *in, const char *given_path, moiety_error *err)
 {
-    file_path path = hub_resolve(named);
+    file_path path = hub_resolve(given_path);
     if (path_is_folder(path.text)) path = path_join(path.text, "config.json");
     const moiety_status status = config_add_file(&in->config, path.text, err);
-    if (!path_exists(path.text) && !text_ends_with(named, ".json")) hub_append_fix(path.text, err);
+    if (!path_exists(path.text) && !text_ends_with(given_path, ".json"))
+        hub_append_fix(path.text, err);
     return status;
 }
 
-/* The starting model's keys, then those of the config file, then the inline ones. */
-static moiety_status gather_config(run_inputs *in, const moiety_run *run, moiety_error *err)
+/* Merges the base model's config, the model.config file and the inline keys. A later source
+ * overrides an earlier one. */
+static moiety_status merge_config(run_inputs *in, const moiety_run *run, moiety_error *err)
 {
-    moiety_status status = take_starting_config(in, err);
+    moiety_status status = add_base_config(in, err);
     if (!status && run->model.config_path)
         status = run_prefix_error(run, "model.config",
                                   add_config_file(in, run->model.config_path, err), err);
@@ -109,14 +118,15 @@ static moiety_status check_data_keys(const model_spec *spec, const moiety_run *r
     const data_source *source = data_source_of(spec->family->task);
     for (size_t i = 0; i < COUNT_OF(source->refused_keys); i++) {
         const char *key = source->refused_keys[i];
-        if (run_gives(run, key))
+        if (run_has_key(run, key))
             return REFUSE(err, "%s: %s is set, but this model reads %s; leave it out",
-                          run_place(run, key), key, source->noun);
+                          run_key_location(run, key), key, source->noun);
     }
     return source->check_seq_len(spec, run, err);
 }
 
-/* Even a plan allocates this. More tokens than a micro-batch can have are refused as that. */
+/* Checks that the input of one micro-batch fits in memory, since even `plan` allocates it. A
+ * micro-batch of more than INT32_MAX tokens is refused later, with a message about that limit. */
 static moiety_status check_batch(const model_spec *spec, const moiety_run *run, moiety_error *err)
 {
     const double tokens = (double)run->train.micro_batch * (double)sequence_length(run, spec);
@@ -125,23 +135,25 @@ static moiety_status check_batch(const model_spec *spec, const moiety_run *run, 
                             batch_check_room(tokens, patch_size(&spec->image), err), err);
 }
 
-/* A copy of a run from a random start goes on as that run would. */
+/* Returns false for random initialization, and for a model copied from such a run, which must
+ * continue exactly as that run would. */
 static bool is_pretrained(const run_inputs *in)
 {
-    const json_object *start =
-        in->copy ? json_object_object_get(in->copy->record.settings, "model.from") : NULL;
-    return !in->starts_random && !(json_object_is_type(start, json_type_string) &&
-                                   !strcmp(json_as_string(start), "random"));
+    const json_object *initial_weights =
+        in->copied_model ? json_object_object_get(in->copied_model->record.settings, "model.from")
+                         : NULL;
+    return !in->random_init && !(json_object_is_type(initial_weights, json_type_string) &&
+                                 !strcmp(json_as_string(initial_weights), "random"));
 }
 
 moiety_status inputs_read_model(run_inputs *in, const moiety_run *run, const char *checkpoint,
                                 text_list *notes, moiety_error *err)
 {
-    moiety_status status = find_start(in, run, checkpoint, notes, err);
+    moiety_status status = find_initial_weights(in, run, checkpoint, notes, err);
     if (!status) status = read_tokenizer(in, run, err);
-    if (!status) status = gather_config(in, run, err);
+    if (!status) status = merge_config(in, run, err);
     if (!status) status = apply_stack_keys(&in->config, run, err);
-    if (!status && in->starts_random)
+    if (!status && in->random_init)
         status = data_source_of(config_task(&in->config))
                      ->complete_config(in, run, checkpoint, notes, err);
     if (!status) status = config_describe(&in->config, &in->spec, notes, err);
@@ -149,12 +161,12 @@ moiety_status inputs_read_model(run_inputs *in, const moiety_run *run, const cha
         tokenizer_require(&in->tokenizer, in->spec.vocab, "data.tokenizer");
     if (!status) status = check_data_keys(&in->spec, run, err);
     if (!status) status = check_batch(&in->spec, run, err);
-    json_object *models;
-    const bool has_own =
-        json_object_object_get_ex(in->config.values, "router_aux_loss_coef", &models) &&
-        isfinite(json_as_double(models));
-    in->balance_weight = has_own && !run_gives(run, "router.balance_weight")
-                             ? json_as_double(models)
+    json_object *model_coef;
+    const bool model_has_coef =
+        json_object_object_get_ex(in->config.values, "router_aux_loss_coef", &model_coef) &&
+        isfinite(json_as_double(model_coef));
+    in->balance_weight = model_has_coef && !run_has_key(run, "router.balance_weight")
+                             ? json_as_double(model_coef)
                              : run->router.balance_weight;
     return status;
 }

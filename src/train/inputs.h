@@ -1,4 +1,4 @@
-/* What a run's settings point at: the model's config, its tokenizer, and the data. */
+/* The inputs that a run file refers to: the model's config, its tokenizer, and the data. */
 #pragma once
 
 #include "base/file.h"
@@ -6,27 +6,30 @@
 #include "infer/model.h"
 #include "train/run.h"
 
-/* Holds pointers to itself: do not copy it. All zero is an empty one. */
+/* A zeroed struct is empty. Once filled it holds pointers to itself, so do not copy it. */
 typedef struct {
-    const moiety_model *copy; /* that takes the place of model.from, or NULL; set by the caller */
-    bool starts_random;
-    bool has_start;  /* there are starting weights to be read */
-    file_path start; /* their folder or, once it is gone, the checkpoint that stands in for it */
+    /* An in-memory model that replaces model.from, or NULL. The caller sets it. */
+    const moiety_model *copied_model;
+    bool random_init;
+    bool has_initial_weights; /* they can be read, from `model_folder` or from `copied_model` */
+    /* The folder of model.from or, if its weights were deleted, the checkpoint to resume from. */
+    file_path model_folder;
     model_config config;
     model_spec spec;
-    double balance_weight;
+    double balance_weight;     /* router.balance_weight, or the default from the model's config */
     tokenizer tokenizer;       /* as it was read */
-    tokenizer saved_tokenizer; /* as checkpoints and copies get it */
+    tokenizer saved_tokenizer; /* as it is stored in checkpoints and in collected models */
     corpus train, valid;
     sequence_order train_order, valid_order;
 } run_inputs;
 
-/* `checkpoint` is the folder that the run resumes from, or NULL. Free `in` even after a failure. */
+/* Reads the model's config and tokenizer, and checks the run's keys against them. `checkpoint` is
+ * the folder that the run resumes from, or NULL. Free `in` even after a failure. */
 moiety_status inputs_read_model(run_inputs *in, const moiety_run *run, const char *checkpoint,
                                 text_list *notes, moiety_error *err);
 
-/* Sets a key of the model's config, as if the run had it under model.config. It does not take over
- * `value`. */
+/* Sets a key of the model's config, as if the run file had it under model.config. The caller keeps
+ * ownership of `value`. */
 moiety_status inputs_set_config_key(run_inputs *in, const moiety_run *run, const char *key,
                                     json_object *value, moiety_error *err);
 

@@ -1,4 +1,4 @@
-/* Choosing a layout, and what it needs on a rank. */
+/* Choosing a run's parallel layout, and computing the memory that the layout needs on one rank. */
 #include "train/layout.h"
 
 #include "parallel/pipeline.h"
@@ -8,7 +8,7 @@ bool mesh_is_possible(const model_spec *spec, int ranks, int64_t ep, int64_t pp)
     return ep <= max_i64(spec->moe.experts, 1) && pp <= spec->layers && ranks % (ep * pp) == 0;
 }
 
-static void append_possible(const model_spec *spec, int ranks, moiety_error *err)
+static void append_possible_meshes(const model_spec *spec, int ranks, moiety_error *err)
 {
     error_append(err, "; with %d rank%s, use one of:", ranks, ranks == 1 ? "" : "s");
     for (int pp = 1; pp <= min_i64(ranks, spec->layers); pp++) {
@@ -28,7 +28,7 @@ static moiety_status refuse_mesh(const moiety_run *run, const model_spec *spec, 
 {
     const long long ep = max_i64(run->parallel.ep, 1), pp = run->parallel.pp;
     const char *key = pp > spec->layers || ranks % pp ? "parallel.pp" : "parallel.ep";
-    error_set(err, "%s: %s is %lld, ", run_place(run, key), key,
+    error_set(err, "%s: %s is %lld, ", run_key_location(run, key), key,
               pp > spec->layers || ranks % pp ? pp : ep);
     if (pp > spec->layers)
         error_append(err, "more than the model's %lld layers", (long long)spec->layers);
@@ -39,37 +39,39 @@ static moiety_status refuse_mesh(const moiety_run *run, const model_spec *spec, 
                      pp);
     else
         error_append(err, "which does not divide %d rank%s", ranks, ranks == 1 ? "" : "s");
-    append_possible(spec, ranks, err);
+    append_possible_meshes(spec, ranks, err);
     return MOIETY_BAD_INPUT;
 }
 
 moiety_status layout_choose(layout *out, const moiety_run *run, const model_spec *spec,
-                            moiety_comm *world, int neighbours, moiety_error *err)
+                            moiety_comm *world, int host_block, moiety_error *err)
 {
     const int ranks = moiety_comm_size(world);
     const int64_t pp = run->parallel.pp;
-    int64_t ep = spec->moe.experts ? run->parallel.ep : 1; /* no experts: nothing to share */
+    int64_t ep = spec->moe.experts ? run->parallel.ep : 1; /* a dense model ignores parallel.ep */
     if (!mesh_is_possible(spec, ranks, max_i64(ep, 1), pp))
         return refuse_mesh(run, spec, ranks, err);
-    if (ep == AUTO) ep = common_divisor(common_divisor(ranks / pp, neighbours), spec->moe.experts);
+    if (ep == AUTO) ep = common_divisor(common_divisor(ranks / pp, host_block), spec->moe.experts);
     *out = (layout){{world, moiety_comm_rank(world), (int)(ranks / (ep * pp)), (int)ep, (int)pp},
                     (int)run->parallel.zero,
                     run->parallel.recompute || must_recompute(spec)};
     return MOIETY_OK;
 }
 
-/* On a GPU, a weight's gradient lies whole in scratch memory on its way to the exact sums. */
-static double gradient_scratch(const param_table *c, compute_mode mode)
+/* Returns the scratch bytes that a GPU needs in exact mode. It computes a weight's whole gradient
+ * in fp32 before adding it to the int64 accumulators. */
+static double gradient_scratch(const param_table *params, compute_mode mode)
 {
     int64_t largest = 0;
-    for (int64_t i = 0; mode.gpu && !mode.inexact && i < c->count; i++) {
-        if (!c->entries[i].frozen) largest = max_i64(largest, param_size(&c->entries[i]));
+    for (int64_t i = 0; mode.gpu && !mode.inexact && i < params->count; i++) {
+        if (!params->entries[i].frozen) largest = max_i64(largest, param_size(&params->entries[i]));
     }
     return (double)largest * sizeof(float) * 9 / 8;
 }
 
-moiety_status layout_prepare(const layout *l, const moiety_run *run, const local_model *model,
-                             const shard_plan *plan, runner *r, footprint *needs, moiety_error *err)
+moiety_status layout_plan_memory(const layout *l, const moiety_run *run, const local_model *model,
+                                 const shard_plan *plan, runner *r, rank_memory *memory,
+                                 moiety_error *err)
 {
     const int64_t rounds =
         pipeline_rounds(&l->mesh, run->train.global_batch, run->train.micro_batch);
@@ -87,10 +89,13 @@ moiety_status layout_prepare(const layout *l, const moiety_run *run, const local
 
     const optimizer_settings settings = optimizer_settings_of(run);
     const zero_bytes state = zero_memory(plan, l->zero, limits.mode);
-    const double moment =
+    const double moment_bytes =
         (double)plan->trainable_elements[zero_moment_extent(l->zero)] * sizeof(float);
-    *needs = (footprint){state.weights, state.gradients, optimizer_floats(&settings) * moment,
-                         (double)r->even_bytes + gradient_scratch(model->params, limits.mode),
-                         (double)(r->worst_bytes - r->even_bytes)};
+    *memory = (rank_memory){.weights = state.weights,
+                            .gradients = state.gradients,
+                            .optimizer = optimizer_floats(&settings) * moment_bytes,
+                            .activations = (double)r->even_bytes +
+                                           gradient_scratch(model->params, limits.mode),
+                            .imbalance = (double)(r->worst_bytes - r->even_bytes)};
     return MOIETY_OK;
 }

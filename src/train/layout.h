@@ -1,9 +1,10 @@
-/* A layout: the mesh and the ways of saving memory. Choosing one, and what it needs on a rank. */
+/* Choosing a run's parallel layout, and computing the memory that the layout needs on one rank.
+ * A layout is a mesh, a ZeRO stage, and whether activations are recomputed. */
 #pragma once
 
 #include "train/settings.h"
 
-/* A reversible model always does. */
+/* Returns whether the model has reversible blocks, which always recompute their activations. */
 static inline bool must_recompute(const model_spec *spec)
 {
     return stream_cols(spec) > spec->width;
@@ -15,28 +16,31 @@ typedef struct {
     bool recompute;
 } layout;
 
-/* Every rank of a stage needs an expert, and every stage a layer. */
+/* Returns whether ep * pp divides `ranks`, and leaves every expert-parallel rank an expert and
+ * every pipeline stage a layer. */
 bool mesh_is_possible(const model_spec *spec, int ranks, int64_t ep, int64_t pp);
 
-/* The run's layout on the ranks of `world`, or a refusal that lists the possible ones. With
- * `ep: auto` it is the most ranks that share the experts evenly and divide `neighbours`, the size
- * of the runs of ranks that are on one machine. */
+/* Chooses the run's layout on the ranks of `world`, or refuses with a list of the possible meshes.
+ * Aligned blocks of `host_block` consecutive ranks are on one machine. `ep: auto` picks the largest
+ * size that divides both `host_block` and the number of experts. */
 moiety_status layout_choose(layout *out, const moiety_run *run, const model_spec *spec,
-                            moiety_comm *world, int neighbours, moiety_error *err);
+                            moiety_comm *world, int host_block, moiety_error *err);
 
-/* In bytes, for one rank. */
+/* The memory that one rank needs, in bytes. */
 typedef struct {
     double weights, gradients, optimizer;
-    double activations; /* when all experts get the same number of rows */
-    double routing;     /* how much more when this rank's experts get all they can */
-} footprint;
+    double activations; /* when routing is balanced */
+    double imbalance;   /* the extra activations when this rank's experts get all possible tokens */
+} rank_memory;
 
-static inline double footprint_state(footprint f)
+/* Returns the bytes of what ZeRO calls the model state: all but the activations. */
+static inline double model_state_bytes(rank_memory memory)
 {
-    return f.weights + f.gradients + f.optimizer;
+    return memory.weights + memory.gradients + memory.optimizer;
 }
 
-/* Plans the memory of the model's rank, and allocates no tensor. Free `r` even after a failure. */
-moiety_status layout_prepare(const layout *l, const moiety_run *run, const local_model *model,
-                             const shard_plan *plan, runner *r, footprint *needs,
-                             moiety_error *err);
+/* Plans the runner for `model`'s rank and fills in `memory`, without allocating any tensor. Free
+ * `r` even after a failure. */
+moiety_status layout_plan_memory(const layout *l, const moiety_run *run, const local_model *model,
+                                 const shard_plan *plan, runner *r, rank_memory *memory,
+                                 moiety_error *err);

@@ -1,7 +1,8 @@
-/* Opening a run: check every input, plan the memory, fill the weights, and only then write.
+/* Opening a run: checking every input, planning the memory and loading the weights, all before the
+ * output folder is changed.
  *
- * It goes in phases. One may fail on some ranks only, so the ranks agree after each; within a
- * phase, no collective follows anything that can fail alone. */
+ * Opening is a list of phases. A phase may fail on some ranks only, so the ranks agree on a status
+ * after each. Within a phase, no collective follows a step that can fail on one rank alone. */
 #include "base/checksum.h"
 #include "base/float_mode.h"
 #include "base/machine.h"
@@ -14,21 +15,21 @@
 #include "train/resume.h"
 #include "train/retention.h"
 #include "train/standby.h"
-#include "train/start.h"
+#include "train/weights_checksum.h"
 
 #include <stdlib.h>
 
 static bool resumes(const moiety_trainer *t)
 {
-    return trainer_has_checkpoint(t) || record_of_copy(t);
+    return trainer_has_checkpoint(t) || copied_record(t);
 }
 
-static moiety_status compare_runs(moiety_trainer *t, moiety_error *err)
+static moiety_status compare_run_files(moiety_trainer *t, moiety_error *err)
 {
     return t->world ? require_same_settings(t->world, run_shared_settings(t->run), err) : MOIETY_OK;
 }
 
-static moiety_status look_at_folder(moiety_trainer *t, moiety_error *err)
+static moiety_status open_output_folder(moiety_trainer *t, moiety_error *err)
 {
     const moiety_status status = run_folder_open(&t->folder, t->run->output.dir, t->world, err);
     return status == MOIETY_RANK_LOST ? status
@@ -38,18 +39,18 @@ static moiety_status look_at_folder(moiety_trainer *t, moiety_error *err)
 static moiety_status count_steps(moiety_trainer *t, moiety_error *err)
 {
     const moiety_run *run = t->run;
-    const int64_t each = ceil_div(t->inputs.train_order.count, run->train.global_batch);
-    if ((double)each * (double)run->train.epochs > MAX_STEPS)
+    const int64_t steps_per_epoch = ceil_div(t->inputs.train_order.count, run->train.global_batch);
+    if ((double)steps_per_epoch * (double)run->train.epochs > MAX_STEPS)
         return REFUSE(err,
                       "%s: train.epochs is %lld, of %lld steps each; use at most %d steps in all",
-                      run_place(run, "train.epochs"), (long long)run->train.epochs, (long long)each,
-                      MAX_STEPS);
+                      run_key_location(run, "train.epochs"), (long long)run->train.epochs,
+                      (long long)steps_per_epoch, MAX_STEPS);
     trainer_count_steps(t);
-    const long long warmup = run->optimizer.warmup, steps = t->steps;
+    const long long warmup = run->optimizer.warmup, steps = t->total_steps;
     if (warmup <= steps || steps == 0) return MOIETY_OK;
     return text_list_add(&t->notes, err,
-                         "optimizer.warmup is %lld, more than the %lld steps, so the rate never "
-                         "reaches optimizer.lr",
+                         "optimizer.warmup is %lld, more than the %lld steps, so the learning "
+                         "rate never reaches optimizer.lr",
                          warmup, steps);
 }
 
@@ -86,26 +87,27 @@ static moiety_status read_data(moiety_trainer *t, moiety_error *err)
     return status;
 }
 
-/* A run that resumes does without the starting weights unless every rank has them. */
-static moiety_status open_start(moiety_trainer *t, moiety_error *err)
+/* Opens the initial weights only if every rank has them. A resumed run does not need them. */
+static moiety_status open_initial_weights(moiety_trainer *t, moiety_error *err)
 {
     run_inputs *in = &t->inputs;
-    int64_t lacking = !in->has_start;
-    comm_sum(t->world, &lacking, sizeof lacking, "the search for the starting weights");
-    if (lacking) in->has_start = false;
-    if (!in->has_start) return MOIETY_OK;
-    return in->copy ? reader_open_buffer(&t->start, in->copy->parts, &t->params, err)
-                    : reader_open(&t->start, in->start.text, PART_WEIGHTS, &t->params, err);
+    int64_t ranks_without = !in->has_initial_weights;
+    comm_sum(t->world, &ranks_without, sizeof ranks_without, "the search for the initial weights");
+    if (ranks_without) in->has_initial_weights = false;
+    if (!in->has_initial_weights) return MOIETY_OK;
+    return in->copied_model
+               ? reader_open_buffer(&t->initial_weights, in->copied_model->parts, &t->params, err)
+               : reader_open(&t->initial_weights, in->model_folder.text, PART_WEIGHTS, &t->params,
+                             err);
 }
 
-static moiety_status identify_start(moiety_trainer *t, moiety_error *err)
+static moiety_status checksum_initial_weights(moiety_trainer *t, moiety_error *err)
 {
-    if (t->inputs.starts_random) config_fingerprint_set_start(t->config_fingerprint, "random");
-    if (!t->inputs.has_start) return MOIETY_OK;
-    uint64_t fingerprint;
-    const moiety_status status = start_fingerprint(&fingerprint, &t->start, t->world, err);
-    if (!status)
-        config_fingerprint_set_start(t->config_fingerprint, checksum_text(fingerprint).text);
+    if (t->inputs.random_init) config_fingerprint_set_weights(t->config_fingerprint, "random");
+    if (!t->inputs.has_initial_weights) return MOIETY_OK;
+    uint64_t sum;
+    const moiety_status status = weights_checksum(&sum, &t->initial_weights, t->world, err);
+    if (!status) config_fingerprint_set_weights(t->config_fingerprint, checksum_text(sum).text);
     return status;
 }
 
@@ -116,73 +118,77 @@ static moiety_status compare_inputs(moiety_trainer *t, moiety_error *err)
         t->world, config_fingerprint_for_ranks(t->config_fingerprint, &t->inputs), err);
 }
 
-/* A copy that has a run's state goes by that run's starting weights, and not by its own. */
-static moiety_status inherit_start(moiety_trainer *t, moiety_error *err)
+/* A copied model with optimizer state continues its run. So the fingerprint takes the checksum of
+ * that run's initial weights, rather than the checksum of the copied weights. */
+static moiety_status inherit_weights_checksum(moiety_trainer *t, moiety_error *err)
 {
     (void)err;
-    if (record_of_copy(t))
-        config_fingerprint_take_start(t->config_fingerprint, record_of_copy(t)->settings);
+    if (copied_record(t))
+        config_fingerprint_inherit_weights(t->config_fingerprint, copied_record(t)->settings);
     return MOIETY_OK;
 }
 
-static moiety_status verify_start(const moiety_trainer *t, moiety_error *err)
+/* If model.from is a checkpoint, verifies its files against its manifest. */
+static moiety_status verify_initial_weights(const moiety_trainer *t, moiety_error *err)
 {
-    if (!t->inputs.has_start || t->inputs.copy) return MOIETY_OK;
+    if (!t->inputs.has_initial_weights || t->inputs.copied_model) return MOIETY_OK;
     model_origin origin;
-    /* Weights outlive a record that cannot be read. */
-    if (origin_find(&origin, t->inputs.start.text, NULL) == MOIETY_NO_MEMORY)
+    /* The weights are still usable if their trainer.json is unreadable. */
+    if (origin_find(&origin, t->inputs.model_folder.text, NULL) == MOIETY_NO_MEMORY)
         return FAIL_MEMORY(err);
     const moiety_status status = origin_verify(&origin, (verification){.world = t->world}, err);
     record_free(&origin.record);
     return run_prefix_error(t->run, "model.from", status, err);
 }
 
-static moiety_status begin(moiety_trainer *t, moiety_error *err)
+static moiety_status init_new_run(moiety_trainer *t, moiety_error *err)
 {
-    moiety_status status = verify_start(t, err);
+    moiety_status status = verify_initial_weights(t, err);
     if (!status) status = resources_allocate(t, err);
     if (status) return status;
-    if (t->inputs.has_start)
-        status = reader_load(&t->start, &t->zero.weights, err);
+    if (t->inputs.has_initial_weights)
+        status = reader_load(&t->initial_weights, &t->zero.weights, err);
     else
         flat_buffer_init_random(&t->zero.weights, (uint64_t)t->run->train.seed);
     optimizer_init_ema(&t->optimizer);
     return status;
 }
 
-static moiety_status fill_shards(moiety_trainer *t, moiety_error *err)
+static moiety_status load_shards(moiety_trainer *t, moiety_error *err)
 {
-    const moiety_status status = resumes(t) ? resume_load(t, err) : begin(t, err);
-    reader_close(&t->start);
-    record_free(&t->saved);
+    const moiety_status status = resumes(t) ? resume_load(t, err) : init_new_run(t, err);
+    reader_close(&t->initial_weights);
+    record_free(&t->saved_record);
     return status;
 }
 
-/* New moments are zero everywhere as it is. */
-static moiety_status spread_shards(moiety_trainer *t, moiety_error *err)
+/* The moments of a new run are zero on every rank, so they need no all-gather. */
+static moiety_status all_gather_shards(moiety_trainer *t, moiety_error *err)
 {
     for (state_part part = 0; part < PART_COUNT; part++) {
-        const flat_buffer *s = optimizer_part(&t->optimizer, part);
-        if (s && (resumes(t) || part_is_model(part))) flat_buffer_all_gather(s, s->trainable_only);
+        const flat_buffer *buffer = optimizer_part(&t->optimizer, part);
+        if (buffer && (resumes(t) || part_is_model(part)))
+            flat_buffer_all_gather(buffer, buffer->trainable_only);
     }
     return device_transport_finish(t->layout.mesh.tensors, t->world, err);
 }
 
-/* False for a run that is over and has nothing to set aside. */
+/* Returns false for a finished run that has no damaged checkpoint to set aside. */
 static bool will_write(const moiety_trainer *t)
 {
     return t->folder.newest < t->last_step || t->folder.newest != t->folder.found ||
            t->validation_is_pending;
 }
 
-/* For rank 0. */
-static moiety_status take_over_folder(moiety_trainer *t, moiety_error *err)
+/* Cleans up the output folder, and records this job's signature and retention settings in it. Only
+ * rank 0 calls it. */
+static moiety_status prepare_folder(moiety_trainer *t, moiety_error *err)
 {
     moiety_status status = run_folder_tidy(&t->folder, t->last_step, &t->notes, err);
     if (!status) status = retention_resume(t, err);
     if (status || !will_write(t)) return status;
     status = run_folder_sign(&t->folder, err);
-    return status ? status : retention_record(t, err);
+    return status ? status : retention_write(t, err);
 }
 
 static moiety_status claim_folder(moiety_trainer *t, moiety_error *err)
@@ -191,7 +197,7 @@ static moiety_status claim_folder(moiety_trainer *t, moiety_error *err)
     status = moiety_comm_agree(t->world, status, err);
     if (!status && will_write(t))
         status = require_same_folder(t->world, &t->folder.place, PARTIAL_NAME, err);
-    if (!status && trainer_is_rank_zero(t)) status = take_over_folder(t, err);
+    if (!status && trainer_is_rank_zero(t)) status = prepare_folder(t, err);
     status = moiety_comm_agree(t->world, status, err);
     if (status == MOIETY_IO_FAILED) {
         error_append(err, "; choose a folder that can be written");
@@ -202,82 +208,85 @@ static moiety_status claim_folder(moiety_trainer *t, moiety_error *err)
 }
 
 /* Only rank 0 has read the log, and so knows whether a validation is pending. */
-static moiety_status announce_resumption(moiety_trainer *t, moiety_error *err)
+static moiety_status finish_resuming(moiety_trainer *t, moiety_error *err)
 {
     int64_t is_pending = t->validation_is_pending;
     comm_sum(t->world, &is_pending, sizeof is_pending, "the check for a pending validation");
     t->validation_is_pending = is_pending;
-    return resumes(t) ? resume_note_end(t, err) : MOIETY_OK;
+    return resumes(t) ? resume_note_if_finished(t, err) : MOIETY_OK;
 }
 
 static moiety_status open_log(moiety_trainer *t, moiety_error *err)
 {
     if (!trainer_is_rank_zero(t) || !will_write(t)) return MOIETY_OK;
     const model_spec *spec = &t->inputs.spec;
-    const logger_request request = {run_folder_path(&t->folder), resumes(t) ? t->at.step : -1,
+    const logger_request request = {run_folder_path(&t->folder), resumes(t) ? t->progress.step : -1,
                                     spec->layers, spec->moe.experts, t->run->output.tensorboard};
     return logger_open(&t->logger, request, &t->notes, err);
 }
 
-static moiety_status save_start(moiety_trainer *t, moiety_error *err)
+static moiety_status save_if_no_steps_left(moiety_trainer *t, moiety_error *err)
 {
-    return moiety_trainer_done(t) && t->folder.newest < t->at.step ? moiety_trainer_save(t, err)
-                                                                   : MOIETY_OK;
+    return moiety_trainer_done(t) && t->folder.newest < t->progress.step
+               ? moiety_trainer_save(t, err)
+               : MOIETY_OK;
 }
 
 static moiety_status open_run(moiety_trainer *t, moiety_error *err)
 {
     typedef moiety_status phase(moiety_trainer *, moiety_error *);
-    static phase *const phases[] = {compare_runs,
+    static phase *const phases[] = {compare_run_files,
                                     resources_open_device,
-                                    look_at_folder,
-                                    resume_choose,
+                                    open_output_folder,
+                                    resume_choose_checkpoint,
                                     read_model,
                                     compare_models,
                                     resources_describe_model,
                                     resources_plan,
-                                    open_start,
+                                    open_initial_weights,
                                     find_data,
                                     tokenize_data,
                                     read_data,
                                     count_steps,
-                                    identify_start,
+                                    checksum_initial_weights,
                                     compare_inputs,
-                                    inherit_start,
-                                    fill_shards,
-                                    spread_shards,
+                                    inherit_weights_checksum,
+                                    load_shards,
+                                    all_gather_shards,
                                     claim_folder,
-                                    announce_resumption,
+                                    finish_resuming,
                                     open_log,
-                                    save_start};
+                                    save_if_no_steps_left};
     moiety_status status = MOIETY_OK;
     for (size_t i = 0; !status && i < COUNT_OF(phases); i++)
         status = moiety_comm_agree(t->world, phases[i](t, err), err);
-    /* A default that was taken can be the cause, and there is no trainer left to ask for notes. */
+    /* The notes go into the error, because a default that they report may be the cause, and the
+     * caller gets no trainer to read them from. */
     for (size_t i = 0; status && i < t->notes.count; i++)
         error_append(err, "\n  note: %s", t->notes.items[i]);
     if (status) held_folder_reword(&t->folder.place, err);
-    t->saved_at = machine_seconds();
+    t->last_save_time = machine_seconds();
     return status;
 }
 
 static moiety_status open_trainer(moiety_trainer **out, const moiety_run *run,
-                                  const moiety_model *copy, moiety_comm *world, moiety_error *err)
+                                  const moiety_model *copied_model, moiety_comm *world,
+                                  moiety_error *err)
 {
     *out = NULL;
-    moiety_error unread;
-    if (!err) err = &unread; /* another rank may want the message */
+    moiety_error local_error;
+    if (!err) err = &local_error; /* another rank may want the message */
     if (world) world->timeout = run->parallel.timeout;
     moiety_trainer *t = calloc(1, sizeof *t);
     moiety_status status = moiety_comm_agree(world, t ? MOIETY_OK : FAIL_MEMORY(err), err);
     if (t && !status) {
         t->run = run;
-        t->inputs.copy = copy;
+        t->inputs.copied_model = copied_model;
         t->world = world;
-        const fenv_t callers = float_mode_pin();
+        const fenv_t caller_mode = float_mode_pin();
         status = open_run(t, err);
-        t->inputs.copy = NULL;
-        float_mode_restore(&callers);
+        t->inputs.copied_model = NULL;
+        float_mode_restore(&caller_mode);
     }
     if (status)
         moiety_trainer_free(t);
@@ -297,8 +306,8 @@ moiety_status moiety_trainer_open_from(moiety_trainer **out, const moiety_run *r
                                        moiety_error *err)
 {
     *out = NULL;
-    moiety_error unread;
-    if (!err) err = &unread; /* another rank may want the message */
+    moiety_error local_error;
+    if (!err) err = &local_error; /* another rank may want the message */
     moiety_status status =
         model ? MOIETY_OK : REFUSE(err, "there is no model to start from; give every rank a copy");
     status = moiety_comm_agree(world, status, err);
@@ -312,9 +321,9 @@ void moiety_trainer_free(moiety_trainer *t)
     standby_free(t);
     logger_close(&t->logger);
     run_folder_close(&t->folder);
-    reader_close(&t->start);
-    record_free(&t->saved);
-    if (t->tensors.direct) t->tensors.direct->close(t->tensors.direct);
+    reader_close(&t->initial_weights);
+    record_free(&t->saved_record);
+    if (t->gpu_transport.direct) t->gpu_transport.direct->close(t->gpu_transport.direct);
     resources_free(t);
     param_table_free(&t->params);
     device_close(t->dev);

@@ -1,4 +1,4 @@
-/* A run's parameter table. */
+/* Building a run's parameter table, with the stored dtypes of its frozen tensors. */
 #include "train/params.h"
 
 #include "checkpoint/reader.h"
@@ -9,7 +9,7 @@ static moiety_status check_bias_balancing(const moiety_run *run, const param_tab
 {
     const family *f = params->spec.family;
     if (run->router.balance != BALANCE_BIAS || has_expert_bias_to_update(params)) return MOIETY_OK;
-    error_set(err, "%s: router.balance is bias, but ", run_place(run, "router.balance"));
+    error_set(err, "%s: router.balance is bias, but ", run_key_location(run, "router.balance"));
     if (f->moe.deepseek_router)
         error_append(err, "the model has no selection bias that is not frozen; match fewer tensors "
                           "in model.freeze, or use layer");
@@ -38,14 +38,14 @@ static bool has_frozen(const param_table *params)
     return false;
 }
 
-/* Reads them from `folder` or, if that is NULL, from the copied model. */
+/* Reads the frozen tensors' dtypes from `folder` or, if that is NULL, from the copied model. */
 static moiety_status read_dtypes(param_table *params, const run_inputs *in, const char *folder)
 {
     tensor_reader reader;
     moiety_error ignored;
     const moiety_status status =
         folder ? reader_open(&reader, folder, PART_WEIGHTS, params, &ignored)
-               : reader_open_buffer(&reader, in->copy->parts, params, &ignored);
+               : reader_open_buffer(&reader, in->copied_model->parts, params, &ignored);
     if (!status) reader_keep_stored_types(&reader, params);
     reader_close(&reader);
     return status;
@@ -58,19 +58,19 @@ moiety_status run_params_read_dtypes(param_table *params, const run_inputs *in,
     for (int64_t i = 0; i < params->count; i++)
         param_set_stored_type(&params->entries[i], DTYPE_F32);
     moiety_status status = checkpoint ? read_dtypes(params, in, checkpoint) : MOIETY_BAD_INPUT;
-    if (status && status != MOIETY_NO_MEMORY && in->has_start)
-        status = read_dtypes(params, in, in->copy ? NULL : in->start.text);
+    if (status && status != MOIETY_NO_MEMORY && in->has_initial_weights)
+        status = read_dtypes(params, in, in->copied_model ? NULL : in->model_folder.text);
     return status == MOIETY_NO_MEMORY ? FAIL_MEMORY(err) : MOIETY_OK;
 }
 
 moiety_status run_params_agree_on_dtypes(param_table *params, moiety_comm *world, moiety_error *err)
 {
-    enum { PIECE = 1024 };
+    enum { CHUNK = 1024 };
     if (!world || !has_frozen(params)) return MOIETY_OK;
-    for (int64_t first = 0; first < params->count; first += PIECE) {
+    for (int64_t first = 0; first < params->count; first += CHUNK) {
         param_info *entries = params->entries + first;
-        const int64_t count = min_i64(PIECE, params->count - first);
-        int64_t votes[PIECE][DTYPE_OTHER] = {0};
+        const int64_t count = min_i64(CHUNK, params->count - first);
+        int64_t votes[CHUNK][DTYPE_OTHER] = {0};
         for (int64_t i = 0; i < count; i++) votes[i][entries[i].saved_type] = 1;
         comm_sum(world, votes, (size_t)count * sizeof *votes,
                  "the comparison of the frozen weights' dtypes");

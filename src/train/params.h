@@ -1,19 +1,21 @@
-/* A run's parameter table: which tensors are frozen, and in which dtypes they are kept. */
+/* Building a run's parameter table: which tensors are frozen, and in which dtypes they are kept. */
 #pragma once
 
 #include "train/inputs.h"
 
-/* Builds the table, with the run's tensors frozen and all in fp32. Free it even after a failure. */
+/* Builds the table with every tensor in fp32, and freezes those that model.freeze matches. Free the
+ * table even after a failure. */
 moiety_status run_params_init(param_table *params, const moiety_run *run, const model_spec *spec,
                               moiety_error *err);
 
-/* Gives the frozen tensors the dtypes in which they are stored: in `checkpoint` unless that is NULL
- * or cannot be read, and otherwise in the starting weights. If neither can be read they are fp32,
- * and loading the weights reports the cause. */
+/* Gives each frozen tensor the dtype that it has in `checkpoint`. If `checkpoint` is NULL or
+ * unreadable, the dtypes come from the initial weights. If those are unreadable too, the tensors
+ * stay fp32, and loading the weights reports the cause later. */
 moiety_status run_params_read_dtypes(param_table *params, const run_inputs *in,
                                      const char *checkpoint, moiety_error *err);
 
-/* Collective: makes fp32 of each tensor whose dtype differs between the ranks. That happens when
- * their copies of the starting weights have the same values in different dtypes. */
+/* Collective: switches a tensor to fp32 if its dtype differs between ranks. That happens when their
+ * copies of the initial weights store the same values in different dtypes. All ranks must have the
+ * same tensors. */
 moiety_status run_params_agree_on_dtypes(param_table *params, moiety_comm *world,
                                          moiety_error *err);

@@ -1,6 +1,6 @@
-/* What a run would cost on each layout. Memory is measured by the trainer's own planning; traffic
- * and time are counted from the same shard plan, with all experts getting the same number of rows.
- */
+/* Estimating a run's memory, traffic and time on every layout, for `moiety plan`. Memory comes from
+ * the trainer's own planning code. Traffic and time are counted from the same shard plan, and
+ * assume balanced routing. */
 #include "base/float_mode.h"
 #include "parallel/pipeline.h"
 #include "train/inputs.h"
@@ -11,46 +11,50 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* A process without its tensors: its code, its buffers for files and threads, and MPI's own. */
+/* The memory of a process apart from its tensors: its code, its file buffers and thread stacks, and
+ * MPI's buffers. */
 #define PROGRAM_BYTES 8e6
 #define MPI_BYTES 16e6
 
-/* Sending a byte is taken to last as long as this many multiply-adds, as 1 TFLOP/s to 10 GB/s. */
+/* Sending one byte is assumed to take as long as this many multiply-adds, which is the ratio of
+ * 1 TFLOP/s to 10 GB/s. */
 #define BYTE_COST 50
 
 typedef struct {
     layout layout;
-    footprint needs; /* of the rank that needs most when routing is even */
+    rank_memory breakdown; /* of the rank that needs the most under balanced routing */
     double other;
     double memory, worst_memory;
-    double sent; /* bytes in a step, by the rank that sends most */
+    double sent; /* the bytes per step of the rank that sends the most */
     double bubble, time;
 } estimate;
 
 struct moiety_plan {
     estimate *layouts;
-    size_t count, recommended; /* `count` if none fits */
-    double least_time;
+    size_t count, recommended; /* `recommended` equals `count` if no layout fits */
+    double best_time;
     text_list notes;
 };
 
+/* Returns the bytes that a rank sends for one bucket in a step. `gathers` and `reductions` count
+ * the all-gathers in ZeRO-3, and the reduce-scatters from ZeRO-2 on, for each micro-batch. */
 static double bucket_traffic(const layout *l, const bucket *b, double rounds, double gathers,
-                             double reductions, double each_sum, bool last)
+                             double reductions, double grad_bytes, bool is_last_rank)
 {
     const double owned =
-        (double)shard_of(b->size, b->dp_group, last ? b->dp_group.size - 1 : 0).count;
-    const double spread = owned * (b->dp_group.size - 1), others = (double)b->size - owned;
+        (double)shard_of(b->size, b->dp_group, is_last_rank ? b->dp_group.size - 1 : 0).count;
+    const double gathered = owned * (b->dp_group.size - 1), unowned = (double)b->size - owned;
     if (!b->trainable)
-        return l->zero == 3 ? rounds * gathers * spread * (double)dtype_size(b->type) : 0;
-    const double sums = (l->zero >= 2 ? rounds * reductions : 1) * others * each_sum;
-    if (l->zero == 0) return sums + spread * each_sum;
-    return sums + (l->zero == 3 ? rounds * gathers : 1) * spread * sizeof(float);
+        return l->zero == 3 ? rounds * gathers * gathered * (double)dtype_size(b->type) : 0;
+    const double reduce_bytes = (l->zero >= 2 ? rounds * reductions : 1) * unowned * grad_bytes;
+    if (l->zero == 0) return reduce_bytes + gathered * grad_bytes;
+    return reduce_bytes + (l->zero == 3 ? rounds * gathers : 1) * gathered * sizeof(float);
 }
 
-/* Of the rank with the largest shards or, if `last`, the smallest: that one has more sums to send.
- */
-static double state_traffic(const layout *l, const shard_plan *p, double rounds, double each_sum,
-                            bool last)
+/* Returns the bytes of weights and gradients that a rank sends in a step. The first rank has the
+ * largest shards, and so sends the most weights. The last rank sends the most gradients. */
+static double state_traffic(const layout *l, const shard_plan *p, double rounds, double grad_bytes,
+                            bool is_last_rank)
 {
     const int64_t tied = p->params->tied_embedding;
     double bytes = 0;
@@ -59,21 +63,22 @@ static double state_traffic(const layout *l, const shard_plan *p, double rounds,
         const bool in_block = p->params->entries[b->first_tensor].decl->module.kind == MODULE_BLOCK;
         const bool is_tied = tied >= 0 && b == bucket_of(p, tied);
         const double uses = is_tied && p->mesh.pp == 1 ? 2 : 1;
-        bytes += bucket_traffic(l, b, rounds, in_block ? 2 : uses, uses, each_sum, last);
+        bytes += bucket_traffic(l, b, rounds, in_block ? 2 : uses, uses, grad_bytes, is_last_rank);
         if (is_tied && b->trainable && p->mesh.pp > 1)
-            bytes += (double)b->elements[OWNED].count * each_sum;
+            bytes += (double)b->elements[OWNED].count * grad_bytes;
     }
     return bytes;
 }
 
 /* Returns the tokens that the first `dp_ranks` data-parallel ranks get in a step. */
-static double tokens_of(const moiety_run *run, const local_model *model, int dp_ranks)
+static double tokens_per_step(const moiety_run *run, const local_model *model, int dp_ranks)
 {
     const mesh *m = &model->mesh;
-    const int64_t round = run->train.micro_batch * mesh_dense_dp_size(m),
-                  all = run->train.global_batch;
-    const int64_t theirs = run->train.micro_batch * dp_ranks;
-    const int64_t count = all / round * theirs + min_i64(all % round, theirs);
+    const int64_t per_round = run->train.micro_batch * mesh_dense_dp_size(m),
+                  global_batch = run->train.global_batch;
+    const int64_t selected = run->train.micro_batch * dp_ranks;
+    const int64_t count =
+        global_batch / per_round * selected + min_i64(global_batch % per_round, selected);
     return (double)count * (double)sequence_length(run, &model->params->spec);
 }
 
@@ -83,72 +88,80 @@ static double fraction_of_experts(const local_model *model)
     return (double)local_experts(&model->mesh, experts).count / (double)max_i64(experts, 1);
 }
 
+/* Returns the bytes of activations and their gradients that a rank sends in a step. */
 static double activation_traffic(const layout *l, const moiety_run *run, const local_model *model)
 {
     const model_spec *spec = &model->params->spec;
     const mesh *m = &l->mesh;
-    const double mine = tokens_of(run, model, 1), ep_group = tokens_of(run, model, m->ep);
+    const double own_tokens = tokens_per_step(run, model, 1),
+                 group_tokens = tokens_per_step(run, model, m->ep);
     const double top_k = (double)spec->moe.router.top_k, width = (double)spec->width;
-    const double leaving = top_k * mine * (1 - fraction_of_experts(model));
-    const double back = top_k * (ep_group - mine) * fraction_of_experts(model);
-    const bool once = all_gathers_tokens(m->ep, spec->moe.router.top_k);
-    const double out = once ? mine * (m->ep - 1) : leaving, forwards = l->recompute ? 2 : 1;
-    /* Beside the rows go their gates and, for tokens that are sent once, their index. */
-    const double floats =
-        ((forwards + 1) * out + 2 * back) * width + forwards * (1 + once) * leaving + back;
+    const double rows_sent = top_k * own_tokens * (1 - fraction_of_experts(model));
+    const double rows_received = top_k * (group_tokens - own_tokens) * fraction_of_experts(model);
+    const bool gathers_tokens = all_gathers_tokens(m->ep, spec->moe.router.top_k);
+    const double rows_dispatched = gathers_tokens ? own_tokens * (m->ep - 1) : rows_sent,
+                 forward_passes = l->recompute ? 2 : 1;
+    /* Each row is sent with its routing weight. When tokens are all-gathered, a row's token index
+     * is sent too. */
+    const double floats = ((forward_passes + 1) * rows_dispatched + 2 * rows_received) * width +
+                          forward_passes * (1 + gathers_tokens) * rows_sent + rows_received;
     const double layers = (double)routed_among(spec, model->layers);
     const int neighbours = !mesh_is_first_stage(m) + !mesh_is_last_stage(m);
-    return (layers * floats + neighbours * mine * (double)stream_cols(spec)) * sizeof(float);
+    return (layers * floats + neighbours * own_tokens * (double)stream_cols(spec)) * sizeof(float);
 }
 
+/* Returns the multiply-adds of a rank in a step. A backward pass counts as two forward passes. */
 static double multiply_adds(const layout *l, const moiety_run *run, const local_model *model)
 {
     const model_spec *s = &model->params->spec;
     const int64_t length = sequence_length(run, s);
-    const double width = (double)s->width, tokens = tokens_of(run, model, 1);
-    const double rows = tokens_of(run, model, l->mesh.ep) * fraction_of_experts(model);
+    const double width = (double)s->width, tokens = tokens_per_step(run, model, 1);
+    const double rows = tokens_per_step(run, model, l->mesh.ep) * fraction_of_experts(model);
     double blocks = 0;
     for (int64_t i = model->layers.begin; i < range_end(model->layers); i++) {
         const block_spec b = block_at(s, i);
-        const double mixing = methods_of(&b.mixer)->multiply_adds(&b.mixer, s->width, length);
-        blocks += tokens * (mixing + experts_multiply_adds(&b.ffn.mlp.expert, s->width)) +
+        const double in_mixer = methods_of(&b.mixer)->multiply_adds(&b.mixer, s->width, length);
+        blocks += tokens * (in_mixer + experts_multiply_adds(&b.ffn.mlp.expert, s->width)) +
                   rows * (double)b.ffn.moe.router.top_k *
                       experts_multiply_adds(&b.ffn.moe.expert, s->width);
     }
-    const double scored = task_of(s)->classifies ? tokens / (double)length : tokens;
-    const double in_head = mesh_is_last_stage(&l->mesh) ? scored * width * (double)s->vocab : 0;
-    return (l->recompute ? 4 : 3) * blocks + 3 * in_head;
+    const double scored_rows = task_of(s)->classifies ? tokens / (double)length : tokens;
+    const double head = mesh_is_last_stage(&l->mesh) ? scored_rows * width * (double)s->vocab : 0;
+    return (l->recompute ? 4 : 3) * blocks + 3 * head;
 }
 
-/* Raises the estimate to what the model's rank needs. */
+/* Raises each figure of the estimate to at least the figure of `model`'s rank. */
 static moiety_status add_rank(estimate *e, const moiety_run *run, const local_model *model,
                               const shard_plan *sharding, moiety_error *err)
 {
     const layout l = {model->mesh, e->layout.zero, e->layout.recompute};
     runner r = {0};
-    footprint needs;
-    const moiety_status status = layout_prepare(&l, run, model, sharding, &r, &needs, err);
+    rank_memory breakdown;
+    const moiety_status status = layout_plan_memory(&l, run, model, sharding, &r, &breakdown, err);
     runner_free(&r);
     if (status) return status;
 
     const double rounds =
         (double)pipeline_rounds(&l.mesh, run->train.global_batch, run->train.micro_batch);
-    const double memory = footprint_state(needs) + needs.activations + e->other;
-    const double each_sum = (double)grad_element_bytes(mode_of(run).inexact);
-    const double sent = fmax(state_traffic(&l, sharding, rounds, each_sum, false),
-                             state_traffic(&l, sharding, rounds, each_sum, true)) +
+    const double memory = model_state_bytes(breakdown) + breakdown.activations + e->other;
+    const double grad_bytes = (double)grad_element_bytes(mode_of(run).inexact);
+    const double sent = fmax(state_traffic(&l, sharding, rounds, grad_bytes, false),
+                             state_traffic(&l, sharding, rounds, grad_bytes, true)) +
                         activation_traffic(&l, run, model);
-    if (memory > e->memory) e->needs = needs;
+    if (memory > e->memory) e->breakdown = breakdown;
     e->memory = fmax(e->memory, memory);
-    e->worst_memory = fmax(e->worst_memory, memory + needs.routing);
+    e->worst_memory = fmax(e->worst_memory, memory + breakdown.imbalance);
     e->sent = fmax(e->sent, sent);
     e->bubble = (l.mesh.pp - 1) / (rounds + l.mesh.pp - 1);
     e->time = fmax(e->time, (multiply_adds(&l, run, model) + BYTE_COST * sent) / (1 - e->bubble));
     return MOIETY_OK;
 }
 
-/* Three ranks stand for all. A stage's first rank has the most experts, the largest shards and the
- * most micro-batches. Of the middle stages, the first has the most layers and passes under way. */
+/* Adds an estimate for each ZeRO stage on this mesh, with and without recomputation.
+ *
+ * Three ranks bound all the others: the first rank of the first, second and last pipeline stage. A
+ * stage's first rank has the most experts, the largest shards and the most micro-batches. Of the
+ * middle stages, the first has the most layers and the most micro-batches in flight. */
 static moiety_status add_mesh(moiety_plan *plan, const moiety_run *run, const param_table *params,
                               mesh m, moiety_error *err)
 {
@@ -157,11 +170,12 @@ static moiety_status add_mesh(moiety_plan *plan, const moiety_run *run, const pa
     estimate *grown = realloc(plan->layouts, (plan->count + (size_t)count) * sizeof *grown);
     if (!grown) return FAIL_MEMORY(err);
     plan->layouts = grown;
-    estimate *ways = grown + plan->count;
+    estimate *variants = grown + plan->count;
     plan->count += (size_t)count;
     const double other = PROGRAM_BYTES + (mesh_dense_dp_size(&m) * m.pp > 1 ? MPI_BYTES : 0);
-    for (int way = 0; way < count; way++)
-        ways[way] = (estimate){{m, way % ZERO_STAGES, way >= count - ZERO_STAGES}, .other = other};
+    for (int variant = 0; variant < count; variant++)
+        variants[variant] =
+            (estimate){{m, variant % ZERO_STAGES, variant >= count - ZERO_STAGES}, .other = other};
 
     moiety_status status = MOIETY_OK;
     for (int stage = 0; !status && stage < m.pp; stage++) {
@@ -171,35 +185,38 @@ static moiety_status add_mesh(moiety_plan *plan, const moiety_run *run, const pa
         m.rank = mesh_rank_at_stage(&m, stage);
         status = local_model_init(&model, params, m, err);
         if (!status) status = shard_plan_init(&sharding, params, m, err);
-        for (int way = 0; !status && way < count; way++)
-            status = add_rank(&ways[way], run, &model, &sharding, err);
+        for (int variant = 0; !status && variant < count; variant++)
+            status = add_rank(&variants[variant], run, &model, &sharding, err);
         shard_plan_free(&sharding);
         local_model_free(&model);
     }
     return status;
 }
 
-/* The fastest that fits even the worst routing; failing that, the fastest that fits even routing.
- */
+/* Recommends the fastest layout that fits in `limit` bytes under the worst routing. If there is
+ * none, it recommends the fastest layout that fits under balanced routing. */
 static void recommend(moiety_plan *plan, double limit)
 {
     plan->recommended = plan->count;
-    plan->least_time = INFINITY;
+    plan->best_time = INFINITY;
     const estimate *best = NULL;
     for (size_t i = 0; i < plan->count; i++) {
         const estimate *e = &plan->layouts[i];
-        plan->least_time = fmin(plan->least_time, e->time);
+        plan->best_time = fmin(plan->best_time, e->time);
         if (e->memory > limit) continue;
-        const int safer = best ? (e->worst_memory <= limit) - (best->worst_memory <= limit) : 1;
-        if (safer < 0) continue;
-        if (safer || e->time < best->time || (e->time == best->time && e->memory < best->memory)) {
+        const int gain_in_safety =
+            best ? (e->worst_memory <= limit) - (best->worst_memory <= limit) : 1;
+        if (gain_in_safety < 0) continue;
+        if (gain_in_safety || e->time < best->time ||
+            (e->time == best->time && e->memory < best->memory)) {
             best = e;
             plan->recommended = i;
         }
     }
 }
 
-static moiety_status fill(moiety_plan *plan, const moiety_run *run, int ranks, moiety_error *err)
+static moiety_status estimate_layouts(moiety_plan *plan, const moiety_run *run, int ranks,
+                                      moiety_error *err)
 {
     run_inputs inputs = {0};
     moiety_status status = inputs_read_model(&inputs, run, NULL, &plan->notes, err);
@@ -229,10 +246,10 @@ moiety_status moiety_plan_make(moiety_plan **out, const moiety_run *run, int ran
         return REFUSE(err, "the memory is %g; give bytes, or 0 for no limit", memory);
     moiety_plan *plan = calloc(1, sizeof *plan);
     if (!plan) return FAIL_MEMORY(err);
-    const fenv_t callers = float_mode_pin();
-    const moiety_status status = fill(plan, run, ranks, err);
+    const fenv_t caller_mode = float_mode_pin();
+    const moiety_status status = estimate_layouts(plan, run, ranks, err);
     if (!status) recommend(plan, memory > 0 ? memory : INFINITY);
-    float_mode_restore(&callers);
+    float_mode_restore(&caller_mode);
     if (status)
         moiety_plan_free(plan);
     else
@@ -270,16 +287,16 @@ double moiety_plan_value(const moiety_plan *plan, size_t index, const char *name
                   {"pp", e->layout.mesh.pp},
                   {"zero", e->layout.zero},
                   {"recompute", e->layout.recompute},
-                  {"weights", e->needs.weights},
-                  {"gradients", e->needs.gradients},
-                  {"optimizer", e->needs.optimizer},
-                  {"activations", e->needs.activations},
+                  {"weights", e->breakdown.weights},
+                  {"gradients", e->breakdown.gradients},
+                  {"optimizer", e->breakdown.optimizer},
+                  {"activations", e->breakdown.activations},
                   {"other", e->other},
                   {"memory", e->memory},
                   {"worst_routing", e->worst_memory - e->memory},
                   {"sent", e->sent},
                   {"bubble", e->bubble},
-                  {"time", e->time / plan->least_time},
+                  {"time", e->time / plan->best_time},
                   {"recommended", index == plan->recommended}};
     for (size_t i = 0; i < COUNT_OF(fields); i++) {
         if (strcmp(fields[i].name, name) == 0) return fields[i].value;

@@ -1,4 +1,4 @@
-/* Fitting a run to its ranks, cores and memory. */
+/* Opening a run's device, checking that the run fits in memory, and allocating that memory. */
 #include "train/resources.h"
 
 #include "base/checksum.h"
@@ -10,7 +10,7 @@
 
 #include <stdlib.h>
 
-static moiety_status note_unlike_gpus(moiety_trainer *t, const gpu_device *gpu, moiety_error *err)
+static moiety_status note_mixed_gpus(moiety_trainer *t, const gpu_device *gpu, moiety_error *err)
 {
     const uint64_t mine = checksum_of(gpu->description, strlen(gpu->description), 0);
     uint64_t *all;
@@ -20,29 +20,30 @@ static moiety_status note_unlike_gpus(moiety_trainer *t, const gpu_device *gpu, 
     free(all);
     if (status || other == moiety_comm_size(t->world) || !t->run->train.exact) return status;
     return text_list_add(&t->notes, err,
-                         "rank %d has another model of GPU or version of cuBLAS, so the last bits "
+                         "rank %d has a different GPU model or cuBLAS version, so the last bits "
                          "of the result will depend on the layout",
                          other);
 }
 
-/* Each rank of a machine takes the next GPU that it sees. */
+/* The ranks on a machine take its visible GPUs in order. */
 static moiety_status open_gpu(moiety_trainer *t, moiety_error *err)
 {
     gpu_device *gpu;
     moiety_status status = gpu_open(&gpu, t->host.place, mode_of(t->run).bf16, err);
-    if (gpu) t->dev = t->tensors.dev = &gpu->base;
+    if (gpu) t->dev = t->gpu_transport.dev = &gpu->base;
     if (gpu && !status) status = text_list_add(&t->notes, err, "on %s", gpu->description);
     status =
         moiety_comm_agree(t->world, run_prefix_error(t->run, "train.device", status, err), err);
     if (status || !gpu || !t->world) return status;
 
-    status = nccl_open(&t->tensors.direct, t->world, gpu, err);
+    status = nccl_open(&t->gpu_transport.direct, t->world, gpu, err);
     if (status) return status;
-    const moiety_error way = t->tensors.direct ? (moiety_error){"by NCCL"} : *err;
-    status = text_list_add(&t->notes, err, "tensors travel %s%s",
-                           t->tensors.direct ? "" : "through the hosts, because ", way.message);
+    const moiety_error reason = t->gpu_transport.direct ? (moiety_error){"by NCCL"} : *err;
+    status = text_list_add(&t->notes, err, "tensors are sent %s%s",
+                           t->gpu_transport.direct ? "" : "through host memory, because ",
+                           reason.message);
     status = moiety_comm_agree(t->world, status, err);
-    return status ? status : note_unlike_gpus(t, gpu, err);
+    return status ? status : note_mixed_gpus(t, gpu, err);
 }
 
 moiety_status resources_open_device(moiety_trainer *t, moiety_error *err)
@@ -70,17 +71,17 @@ static moiety_status note_layout(moiety_trainer *t, moiety_error *err)
                       moiety_comm_size(t->world), t->threads, t->threads == 1 ? "" : "s", m->dp,
                       m->ep, run->parallel.ep == AUTO ? " (auto)" : "", m->pp, t->layout.zero,
                       t->layout.recompute ? ", recomputing" : "");
-    const int64_t batches = ceil_div(run->train.global_batch, run->train.micro_batch);
-    const int64_t places =
+    const int64_t micro_batches = ceil_div(run->train.global_batch, run->train.micro_batch);
+    const int64_t slots =
         mesh_dense_dp_size(m) * pipeline_rounds(m, run->train.global_batch, run->train.micro_batch);
-    if (!status && 4 * batches <= 3 * places)
+    if (!status && 4 * micro_batches <= 3 * slots)
         status =
             text_list_add(&t->notes, err,
                           "a step's %lld micro-batch%s cannot keep dp x ep = %d ranks busy; it "
                           "is faster if train.global_batch / train.micro_batch is a multiple "
                           "of %d",
-                          (long long)batches, batches == 1 ? "" : "es", mesh_dense_dp_size(m),
-                          mesh_dense_dp_size(m));
+                          (long long)micro_batches, micro_batches == 1 ? "" : "es",
+                          mesh_dense_dp_size(m), mesh_dense_dp_size(m));
     return status;
 }
 
@@ -97,38 +98,39 @@ static moiety_status note_capacity(moiety_trainer *t, moiety_error *err)
                          factor, (long long)tokens);
 }
 
-/* What some ranks need together, and what they have. */
+/* The bytes that one or more ranks need together, and the bytes that are available to them. */
 typedef struct {
     int ranks;
-    double state, activations, routing;
+    double state, activations, imbalance;
     double available;
-} budget;
+} memory_budget;
 
 static const char *memory_name(const moiety_trainer *t)
 {
-    return t->tensors.dev ? "the GPU's memory" : "memory";
+    return t->gpu_transport.dev ? "the GPU's memory" : "memory";
 }
 
-static moiety_status refuse_model(const moiety_trainer *t, budget b, moiety_error *err)
+static moiety_status refuse_model_size(const moiety_trainer *t, memory_budget b, moiety_error *err)
 {
     error_set(err, "the model is too big for %s: training its %.0f parameters takes %s",
               memory_name(t), count_parameters(&t->inputs.spec, false), text_bytes(b.state).text);
     if (t->world && b.ranks == 1) error_append(err, " or more on one rank");
     if (b.ranks > 1) error_append(err, " for the %d ranks on this machine", b.ranks);
-    error_append(err,
-                 ", and %s is available; use a smaller hidden_size or intermediate_size, fewer "
-                 "layers or experts, model.freeze, or a layout that `moiety plan` finds room in",
-                 text_bytes(b.available).text);
+    error_append(
+        err,
+        ", and %s is available; use a smaller hidden_size or intermediate_size, fewer "
+        "layers or experts, model.freeze, or a layout that fits according to `moiety plan`",
+        text_bytes(b.available).text);
     return run_prefix_error(t->run, t->run->model.from ? "model.from" : "model.config",
                             MOIETY_BAD_INPUT, err);
 }
 
-static moiety_status check_fit(const moiety_trainer *t, budget b, moiety_error *err)
+static moiety_status check_fit(const moiety_trainer *t, memory_budget b, moiety_error *err)
 {
-    if (b.state > b.available) return refuse_model(t, b, err);
+    if (b.state > b.available) return refuse_model_size(t, b, err);
     if (b.state + b.activations <= b.available) return MOIETY_OK;
     error_set(err,
-              "the run is too big for %s: micro-batches take %s beside the model's %s, and %s "
+              "the run is too big for %s: micro-batches take %s on top of the model's %s, and %s "
               "is available; lower train.micro_batch or data.seq_len, set parallel.recompute, or "
               "use a smaller model",
               memory_name(t), text_bytes(b.activations).text, text_bytes(b.state).text,
@@ -142,70 +144,74 @@ static moiety_status read_frozen_dtypes(moiety_trainer *t, moiety_error *err)
     return run_params_read_dtypes(&t->params, &t->inputs, checkpoint, err);
 }
 
-/* The least that any layout needs is checked first, since a huge model's table may not fit either.
- */
+/* A lower bound on the memory is checked first, because even the parameter table of a huge model
+ * may not fit. */
 moiety_status resources_describe_model(moiety_trainer *t, moiety_error *err)
 {
     const optimizer_settings settings = optimizer_settings_of(t->run);
     const model_spec *spec = &t->inputs.spec;
-    const int least_bytes = t->run->model.freeze.count
-                                ? (int)dtype_size(DTYPE_BF16)
-                                : optimizer_bytes_per_parameter(&settings, mode_of(t->run));
-    const budget least = {.ranks = 1,
-                          .state = count_parameters(spec, false) * least_bytes /
-                                   moiety_comm_size(t->world),
-                          .available = t->dev->memory->available(t->dev)};
+    const int min_bytes_per_parameter =
+        t->run->model.freeze.count ? (int)dtype_size(DTYPE_BF16)
+                                   : optimizer_bytes_per_parameter(&settings, mode_of(t->run));
+    const memory_budget lower_bound = {.ranks = 1,
+                                       .state = count_parameters(spec, false) *
+                                                min_bytes_per_parameter /
+                                                moiety_comm_size(t->world),
+                                       .available = t->dev->memory->available(t->dev)};
     moiety_status status = layout_choose(&t->layout, t->run, spec, t->world, t->host.block, err);
-    if (t->tensors.dev) t->layout.mesh.tensors = &t->tensors;
-    if (!status) status = check_fit(t, least, err);
+    if (t->gpu_transport.dev) t->layout.mesh.tensors = &t->gpu_transport;
+    if (!status) status = check_fit(t, lower_bound, err);
     if (!status) status = run_params_init(&t->params, t->run, spec, err);
     return status ? status : read_frozen_dtypes(t, err);
 }
 
-/* It starts with a collective. */
-static moiety_status shard_model(moiety_trainer *t, footprint *needs, moiety_error *err)
+/* Agrees on the frozen dtypes, which is collective, and then plans this rank's shards and
+ * memory. */
+static moiety_status shard_model(moiety_trainer *t, rank_memory *memory, moiety_error *err)
 {
     moiety_status status = run_params_agree_on_dtypes(&t->params, t->world, err);
     if (!status) status = local_model_init(&t->model, &t->params, t->layout.mesh, err);
     if (!status) status = shard_plan_init(&t->plan, &t->params, t->layout.mesh, err);
     return status ? status
-                  : layout_prepare(&t->layout, t->run, &t->model, &t->plan, &t->runner, needs, err);
+                  : layout_plan_memory(&t->layout, t->run, &t->model, &t->plan, &t->runner, memory,
+                                       err);
 }
 
-static moiety_status plan_this_rank(moiety_trainer *t, budget *b, moiety_error *err)
+static moiety_status plan_this_rank(moiety_trainer *t, memory_budget *b, moiety_error *err)
 {
-    footprint needs;
-    *b = (budget){.ranks = 1, .available = t->dev->memory->available(t->dev)};
-    moiety_status status = shard_model(t, &needs, err);
+    rank_memory memory;
+    *b = (memory_budget){.ranks = 1, .available = t->dev->memory->available(t->dev)};
+    moiety_status status = shard_model(t, &memory, err);
     if (!status) status = note_capacity(t, err);
     if (status) return status;
-    *b = (budget){1, footprint_state(needs), needs.activations, needs.routing, b->available};
-    if (t->tensors.dev) b->activations += b->routing;
+    *b = (memory_budget){1, model_state_bytes(memory), memory.activations, memory.imbalance,
+                         b->available};
+    if (t->gpu_transport.dev) b->activations += b->imbalance;
     return check_fit(t, *b, err);
 }
 
-/* Room for the worst routing is reserved. On a CPU that costs nothing until it is used, so it only
- * warns. */
+/* Memory for the worst routing is always reserved. On a CPU, untouched pages cost nothing, so a
+ * lack of that memory is only a warning. */
 moiety_status resources_plan(moiety_trainer *t, moiety_error *err)
 {
-    budget b;
+    memory_budget b;
     moiety_status status = moiety_comm_agree(t->world, plan_this_rank(t, &b, err), err);
     if (status || !t->world) return status;
-    if (t->tensors.dev) return note_layout(t, err);
+    if (t->gpu_transport.dev) return note_layout(t, err);
 
     b.ranks = t->host.ranks;
     b.available = machine_shared_memory();
     status = host_total(t->world, &b.state, err);
     if (!status) status = host_total(t->world, &b.activations, err);
-    if (!status) status = host_total(t->world, &b.routing, err);
+    if (!status) status = host_total(t->world, &b.imbalance, err);
     if (!status) status = check_fit(t, b, err);
     if (!status) status = note_layout(t, err);
-    const double lacking = b.state + b.activations + b.routing - b.available;
-    if (status || lacking <= 0) return status;
+    const double shortfall = b.state + b.activations + b.imbalance - b.available;
+    if (status || shortfall <= 0) return status;
     return text_list_add(
         &t->notes, err,
         "very uneven routing could take up to %s more memory than there is; see `moiety plan`",
-        text_bytes(lacking).text);
+        text_bytes(shortfall).text);
 }
 
 moiety_status resources_allocate(moiety_trainer *t, moiety_error *err)
@@ -216,7 +222,8 @@ moiety_status resources_allocate(moiety_trainer *t, moiety_error *err)
     if (!status) status = optimizer_init(&t->optimizer, &settings, &t->zero, err);
     if (!status) status = runner_allocate(&t->runner, t->dev, err);
     t->runner.stage.zero = &t->zero.hooks;
-    /* Within a layer, ranks exchange tokens, and from ZeRO-2 on also gradients. */
+    /* The peers are the ranks that communicate within a layer. They exchange tokens, and from
+     * ZeRO-2 on also gradients. */
     const mesh *m = &t->layout.mesh;
     const group peers = zero_grad_extent(t->layout.zero) == OWNED
                             ? mesh_dense_dp_group(m, mesh_stage(m))
@@ -235,10 +242,10 @@ void resources_free(moiety_trainer *t)
 
 moiety_status resources_reallocate(moiety_trainer *t, moiety_error *err)
 {
-    footprint needs;
+    rank_memory memory;
     resources_free(t);
     moiety_status status = moiety_comm_agree(t->world, read_frozen_dtypes(t, err), err);
-    if (!status) status = shard_model(t, &needs, err);
+    if (!status) status = shard_model(t, &memory, err);
     if (!status) status = resources_allocate(t, err);
     return moiety_comm_agree(t->world, status, err);
 }

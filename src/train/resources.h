@@ -1,22 +1,23 @@
-/* Fitting a run to the ranks, cores and memory that it was started on. */
+/* Opening a run's device, checking that the run fits in memory, and allocating that memory. */
 #pragma once
 
 #include "train/trainer.h"
 
-/* Collective: opens the device with this rank's share of the cores. */
+/* Collective: opens the GPU, or the CPU with this rank's part of the machine's cores. */
 moiety_status resources_open_device(moiety_trainer *t, moiety_error *err);
 
-/* Chooses the layout, and builds the parameter table with this rank's view of the frozen dtypes. */
+/* Chooses the layout and builds the parameter table. The frozen tensors get the dtypes that this
+ * rank finds in its files. */
 moiety_status resources_describe_model(moiety_trainer *t, moiety_error *err);
 
-/* Collective: shards the model and plans its memory. Refuses a run that does not fit its machine.
- */
+/* Collective: shards the model and plans its memory. Refuses a run that does not fit. */
 moiety_status resources_plan(moiety_trainer *t, moiety_error *err);
 
-/* Allocates the planned memory. */
+/* Allocates the memory that resources_plan planned. */
 moiety_status resources_allocate(moiety_trainer *t, moiety_error *err);
 
-/* Collective: plans and allocates again for another checkpoint, whose dtypes may be others. */
+/* Collective: plans and allocates again after a fallback to an older checkpoint, whose frozen
+ * tensors may have different dtypes. */
 moiety_status resources_reallocate(moiety_trainer *t, moiety_error *err);
 
 /* Frees what resources_plan and resources_allocate made. */

@@ -1,4 +1,4 @@
-/* Going on from where a run stood. */
+/* Resuming a run from a checkpoint, or from a copied model that has optimizer state. */
 #include "train/resume.h"
 
 #include "optim/schedule.h"
@@ -6,91 +6,98 @@
 #include "train/rank_consistency.h"
 #include "train/resources.h"
 
-/* Only rank 0 judges: what another rank cannot read may just be out of its sight. */
-static moiety_status skim(moiety_trainer *t, moiety_error *err)
+/* Collective: checks the newest checkpoint without reading tensor data. Only rank 0 can declare it
+ * damaged, since another rank that cannot read it may just be on a different file system. */
+static moiety_status check_newest(moiety_trainer *t, moiety_error *err)
 {
-    trainer_name_checkpoint(t);
+    trainer_update_checkpoint_path(t);
     const char *path = t->checkpoint.text;
-    record_free(&t->saved);
-    const moiety_status read = record_read(&t->saved, path, err);
-    moiety_status status = trainer_is_rank_zero(t) ? read : MOIETY_OK;
-    if (!status && trainer_is_rank_zero(t) && t->saved.progress.step != t->folder.newest)
+    record_free(&t->saved_record);
+    const moiety_status read_status = record_read(&t->saved_record, path, err);
+    moiety_status status = trainer_is_rank_zero(t) ? read_status : MOIETY_OK;
+    if (!status && trainer_is_rank_zero(t) && t->saved_record.progress.step != t->folder.newest)
         status = DAMAGED(err, "%s is damaged or misnamed: it holds step %lld", path,
-                         (long long)t->saved.progress.step);
+                         (long long)t->saved_record.progress.step);
     if (!status && trainer_is_rank_zero(t))
-        status = manifest_verify(t->saved.manifest, path, (verification){.skims = true}, err);
+        status =
+            manifest_verify(t->saved_record.manifest, path, (verification){.skims = true}, err);
     status = moiety_comm_agree(t->world, status, err);
-    if (!status && read == MOIETY_DAMAGED) status = refuse_other_folder(t->folder.place.name, err);
-    return moiety_comm_agree(t->world, status ? status : read, err);
+    if (!status && read_status == MOIETY_DAMAGED)
+        status = refuse_unshared_folder(t->folder.place.name, err);
+    return moiety_comm_agree(t->world, status ? status : read_status, err);
 }
 
-/* `err` says what is wrong with the newest. */
-static moiety_status pass_over(moiety_trainer *t, moiety_error *err)
+/* Collective: moves on to the next older checkpoint. On entry, `err` says how the newest is
+ * damaged. */
+static moiety_status skip_damaged(moiety_trainer *t, moiety_error *err)
 {
     moiety_status status =
         moiety_comm_agree(t->world, text_list_add(&t->notes, err, "%s", err->message), err);
     if (!status) status = run_folder_skip_newest(&t->folder, err);
     if (status || t->folder.newest >= 0) return status;
     return DAMAGED(err,
-                   "no checkpoint in %s is whole, and nothing was changed; restore one from a copy "
-                   "or, to start afresh, choose another output.dir",
+                   "every checkpoint in %s is damaged, and nothing was changed; restore one from a "
+                   "backup or, to start a new run, choose another output.dir",
                    t->folder.place.name);
 }
 
-moiety_status resume_choose(moiety_trainer *t, moiety_error *err)
+moiety_status resume_choose_checkpoint(moiety_trainer *t, moiety_error *err)
 {
     moiety_status status = MOIETY_OK;
     while (!status && t->folder.newest >= 0) {
-        status = skim(t, err);
+        status = check_newest(t, err);
         if (status != MOIETY_DAMAGED) break;
-        status = pass_over(t, err);
+        status = skip_damaged(t, err);
     }
     return status;
 }
 
 bool resumes_from_checkpoint(const moiety_trainer *t)
 {
-    return t->folder.newest >= (record_of_copy(t) ? record_of_copy(t)->progress.step : 0);
+    return t->folder.newest >= (copied_record(t) ? copied_record(t)->progress.step : 0);
 }
 
 static const char *source_name(const moiety_trainer *t)
 {
-    return resumes_from_checkpoint(t) ? t->checkpoint.text : t->inputs.copy->name.text;
+    return resumes_from_checkpoint(t) ? t->checkpoint.text : t->inputs.copied_model->name.text;
 }
 
 static const checkpoint_record *source_record(const moiety_trainer *t)
 {
-    return resumes_from_checkpoint(t) ? &t->saved : &t->inputs.copy->record;
+    return resumes_from_checkpoint(t) ? &t->saved_record : &t->inputs.copied_model->record;
 }
 
 static bool source_has(const moiety_trainer *t, state_part part)
 {
-    if (resumes_from_checkpoint(t)) return part == PART_WEIGHTS || checkpoint_has(&t->saved, part);
-    return t->inputs.copy->parts[part].plan;
+    if (resumes_from_checkpoint(t))
+        return part == PART_WEIGHTS || checkpoint_has(&t->saved_record, part);
+    return t->inputs.copied_model->parts[part].plan;
 }
 
-/* Moments are kept only for the tensors that learn, and all share one count. */
-static bool moments_fit(const moiety_trainer *t)
+/* The saved moments are usable only with the same model.freeze, because only trainable tensors have
+ * moments, and they all share one step count. */
+static bool same_tensors_are_frozen(const moiety_trainer *t)
 {
-    json_object *then = json_object_object_get(source_record(t)->settings, FREEZE_KEY);
-    return then ? json_object_equal(then, json_object_object_get(t->config_fingerprint, FREEZE_KEY))
-                : t->run->model.freeze.count == 0;
+    json_object *saved = json_object_object_get(source_record(t)->settings, FREEZE_KEY);
+    return saved
+               ? json_object_equal(saved, json_object_object_get(t->config_fingerprint, FREEZE_KEY))
+               : t->run->model.freeze.count == 0;
 }
 
 static moiety_status load_part(moiety_trainer *t, state_part part, const flat_buffer *into,
                                moiety_error *err)
 {
     if (resumes_from_checkpoint(t))
-        return checkpoint_load(t->checkpoint.text, &t->saved, part, into, err);
+        return checkpoint_load(t->checkpoint.text, &t->saved_record, part, into, err);
     tensor_reader reader;
     moiety_status status =
-        reader_open_buffer(&reader, &t->inputs.copy->parts[part], &t->params, err);
+        reader_open_buffer(&reader, &t->inputs.copied_model->parts[part], &t->params, err);
     if (!status) status = reader_load(&reader, into, err);
     reader_close(&reader);
     return moiety_comm_agree(t->world, status, err);
 }
 
-static bool has_earlier_data_rules(const moiety_trainer *t)
+static bool data_differs_by_version(const moiety_trainer *t)
 {
     const checkpoint_record *record = source_record(t);
     return record->data_version < DATA_VERSION &&
@@ -98,36 +105,36 @@ static bool has_earlier_data_rules(const moiety_trainer *t)
                               json_object_object_get(t->config_fingerprint, "data.train"));
 }
 
-/* When this version makes other sequences of the same files, a run by epochs stays as far through
- * its epochs as it was, so that it is not cut short. */
-static void keep_place_in_epochs(moiety_trainer *t)
+/* A new DATA_VERSION can make a different number of sequences from the same files. A run with
+ * train.epochs then keeps its fractional epoch, so that it does not end early. */
+static void rescale_position(moiety_trainer *t)
 {
     const json_object *settings = source_record(t)->settings;
     if (!t->run->train.epochs || !json_object_object_get(settings, "train.epochs") ||
-        !has_earlier_data_rules(t))
+        !data_differs_by_version(t))
         return;
-    const int64_t then = config_fingerprint_epoch_sequences(settings),
-                  now = t->inputs.train_order.count;
-    if (then <= 0) return;
-    const double part = (double)(t->at.position % then) / (double)then;
-    const int64_t whole = min_i64(t->at.position / then, t->run->train.epochs);
-    t->at.position = whole * now + (int64_t)(part * (double)now);
+    const int64_t saved = config_fingerprint_epoch_sequences(settings),
+                  current = t->inputs.train_order.count;
+    if (saved <= 0) return;
+    const double fraction = (double)(t->progress.position % saved) / (double)saved;
+    const int64_t epochs_done = min_i64(t->progress.position / saved, t->run->train.epochs);
+    t->progress.position = epochs_done * current + (int64_t)(fraction * (double)current);
 }
 
-/* A part that is lacking was turned on by an accepted change, and starts as it would in a new run.
- */
+/* Loads the weights, the moments and the EMA. A part that the source lacks was turned on by an
+ * accepted change, and is initialized as in a new run. */
 static moiety_status load_state(moiety_trainer *t, moiety_error *err)
 {
     const checkpoint_record *record = source_record(t);
-    t->at = record->progress;
-    keep_place_in_epochs(t);
+    t->progress = record->progress;
+    rescale_position(t);
     trainer_count_steps(t);
     t->optimizer.updates = record->updates;
     moiety_status status = MOIETY_OK;
     for (state_part part = 0; !status && part < PART_COUNT; part++) {
         const flat_buffer *into = optimizer_part(&t->optimizer, part);
         if (!into) continue;
-        if (source_has(t, part) && (part_is_model(part) || moments_fit(t)))
+        if (source_has(t, part) && (part_is_model(part) || same_tensors_are_frozen(t)))
             status = load_part(t, part, into, err);
         else if (part == PART_EMA)
             optimizer_init_ema(&t->optimizer);
@@ -135,7 +142,7 @@ static moiety_status load_state(moiety_trainer *t, moiety_error *err)
             t->optimizer.updates = 0; /* the moment stays zero */
     }
     if (!status && resumes_from_checkpoint(t))
-        run_folder_set_own(&t->folder, t->folder.newest, t->saved.manifest);
+        run_folder_set_own(&t->folder, t->folder.newest, t->saved_record.manifest);
     return status;
 }
 
@@ -148,94 +155,97 @@ static int64_t saved_weight_bytes(const param_table *params)
     return bytes;
 }
 
-static const char *caveat(const moiety_trainer *t)
+static const char *resume_caveat(const moiety_trainer *t)
 {
     if (source_record(t)->numerics != NUMERICS_VERSION)
         return ", saved by a version that rounds differently";
     if (!resumes_from_checkpoint(t)) return "";
-    if (moments_fit(t) && manifest_bytes(t->saved.manifest, names_of(PART_WEIGHTS).stem) <
-                              saved_weight_bytes(&t->params))
+    /* Unfreezing a bf16 tensor also makes the weights larger than in the checkpoint. */
+    if (same_tensors_are_frozen(t) &&
+        manifest_bytes(t->saved_record.manifest, names_of(PART_WEIGHTS).stem) <
+            saved_weight_bytes(&t->params))
         return ", whose weights were rounded to a narrower type";
-    return t->inputs.copy ? ", and not from the copied model" : "";
+    return t->inputs.copied_model ? ", and not from the copied model" : "";
 }
 
 static moiety_status note_resumption(moiety_trainer *t, const text_list *changes, moiety_error *err)
 {
     const char *name = source_name(t);
     const checkpoint_record *record = source_record(t);
-    const long long steps = t->steps;
-    if (t->at.step >= t->last_step) return MOIETY_OK;
-    moiety_status status = text_list_add(&t->notes, err, "resuming from %s%s", name, caveat(t));
+    const long long steps = t->total_steps;
+    if (t->progress.step >= t->last_step) return MOIETY_OK;
+    moiety_status status =
+        text_list_add(&t->notes, err, "resuming from %s%s", name, resume_caveat(t));
     for (size_t i = 0; !status && i < changes->count; i++)
         status = text_list_add(&t->notes, err, "accepted: %s", changes->items[i]);
-    if (!status && !moments_fit(t))
-        status = text_list_add(
-            &t->notes, err, "with another model.freeze, the optimizer's moments start from zero");
+    if (!status && !same_tensors_are_frozen(t))
+        status =
+            text_list_add(&t->notes, err,
+                          "with a different model.freeze, the optimizer's moments start from zero");
     if (status || record->steps == steps || t->run->optimizer.schedule == SCHEDULE_CONSTANT)
         return status;
     return text_list_add(&t->notes, err,
-                         "%s was %lld and is now %lld; from here the rate follows the "
+                         "%s was %lld and is now %lld; from here the learning rate follows the "
                          "schedule of %lld steps",
-                         t->run->train.epochs ? "the count of steps" : "train.steps",
+                         t->run->train.epochs ? "the number of steps" : "train.steps",
                          (long long)record->steps, steps, steps);
 }
 
-moiety_status resume_note_end(moiety_trainer *t, moiety_error *err)
+moiety_status resume_note_if_finished(moiety_trainer *t, moiety_error *err)
 {
     const char *name = source_name(t);
-    if (t->at.step < t->last_step) return MOIETY_OK;
+    if (t->progress.step < t->last_step) return MOIETY_OK;
     if (t->validation_is_pending)
         return text_list_add(&t->notes, err, "resuming from %s, which is still to be validated",
                              name);
-    if (t->at.step >= t->steps)
+    if (t->progress.step >= t->total_steps)
         return text_list_add(&t->notes, err,
-                             "the run is already finished, at %s; raise %s to go on", name,
-                             length_key(t->run));
+                             "the run is already finished, at %s; raise %s to continue", name,
+                             run_length_key(t->run));
     return text_list_add(
         &t->notes, err,
-        "the run has already reached train.stop_at, at %s; set train.stop_at=0 to go on", name);
+        "the run has already reached train.stop_at, at %s; set train.stop_at=0 to continue", name);
 }
 
-/* The files may be the same, and the user needs to hear why their ids are not. */
-static moiety_status explain_other_data(const moiety_trainer *t, moiety_status status,
-                                        moiety_error *err)
+/* The data files may be unchanged, so the message explains why their token ids differ. */
+static moiety_status explain_changed_data(const moiety_trainer *t, moiety_status status,
+                                          moiety_error *err)
 {
-    if (status != MOIETY_BAD_INPUT || !has_earlier_data_rules(t)) return status;
+    if (status != MOIETY_BAD_INPUT || !data_differs_by_version(t)) return status;
     error_append(
         err, "\nAn earlier version of moiety saved it, and the same files can now give other "
              "ids: begin and end tokens are no longer doubled, the tokenizer's class and all of "
              "tokenizer_config.json count as in transformers, a file that several globs match "
-             "counts once, "
-             "and validation files and examples without a target are left out. If the files are "
-             "unchanged, "
-             "--accept-changes goes on from this step with the corrected data.");
+             "counts once, and validation files and examples without a target are left out. If "
+             "the files are unchanged, --accept-changes resumes from this step with the corrected "
+             "data.");
     return status;
 }
 
-/* Saving may rewrite a tokenizer's files, with the same ids. So a tokenizer that comes from the
- * run's own state is the one that the run began with, whatever its fingerprint. */
+/* Saving may rewrite a tokenizer's files without changing its ids. So a tokenizer from the run's
+ * own checkpoint or copied model counts as unchanged, whatever its fingerprint. */
 static void inherit_tokenizer(moiety_trainer *t)
 {
     static const char key[] = "data.tokenizer";
     const run_inputs *in = &t->inputs;
     json_object *saved = json_object_object_get(source_record(t)->settings, key);
-    const bool is_own = record_of_copy(t) || (!in->has_start && !in->starts_random);
-    if (saved && is_own && !t->run->data.tokenizer && in->tokenizer.kind == TOKENIZER_OTHER)
+    const bool is_from_run = copied_record(t) || (!in->has_initial_weights && !in->random_init);
+    if (saved && is_from_run && !t->run->data.tokenizer && in->tokenizer.kind == TOKENIZER_OTHER)
         json_object_object_add(t->config_fingerprint, key, json_copy(saved));
 }
 
-static moiety_status attempt(moiety_trainer *t, moiety_error *err)
+static moiety_status try_load(moiety_trainer *t, moiety_error *err)
 {
     text_list changes = {0};
     inherit_tokenizer(t);
     moiety_status status =
         config_fingerprint_check(t->config_fingerprint, source_record(t)->settings, source_name(t),
                                  t->run->accepts_changes, &changes, err);
-    status = explain_other_data(t, status, err);
-    /* The folder's checkpoints will make way for this run's, so they must not be another's. */
+    status = explain_changed_data(t, status, err);
+    /* This run will prune the folder's checkpoints, so they must not belong to a different run. */
     if (!status && trainer_has_checkpoint(t) && !resumes_from_checkpoint(t) &&
         !t->run->accepts_changes)
-        status = config_fingerprint_check(t->config_fingerprint, t->saved.settings,
+        status = config_fingerprint_check(t->config_fingerprint, t->saved_record.settings,
                                           t->checkpoint.text, false, &changes, err);
     status = moiety_comm_agree(t->world, status, err);
     if (!status) status = load_state(t, err);
@@ -247,9 +257,9 @@ static moiety_status attempt(moiety_trainer *t, moiety_error *err)
 moiety_status resume_load(moiety_trainer *t, moiety_error *err)
 {
     moiety_status status = moiety_comm_agree(t->world, resources_allocate(t, err), err);
-    while (!status && (status = attempt(t, err)) == MOIETY_DAMAGED) {
-        status = pass_over(t, err);
-        if (!status) status = resume_choose(t, err);
+    while (!status && (status = try_load(t, err)) == MOIETY_DAMAGED) {
+        status = skip_damaged(t, err);
+        if (!status) status = resume_choose_checkpoint(t, err);
         if (!status) status = resources_reallocate(t, err);
     }
     return status;

@@ -1,19 +1,19 @@
-/* Going on from where a run stood: from its newest whole checkpoint, or from a copy of its state.
- * All of it is collective, and changes nothing in the output folder. */
+/* Resuming a run from its newest undamaged checkpoint, or from a copied model that has optimizer
+ * state. Nothing here changes the output folder. */
 #pragma once
 
 #include "train/trainer.h"
 
-/* Reads the record of the newest checkpoint that is whole as far as can be told without reading
- * tensors. Refuses if there are checkpoints and all are damaged. */
-moiety_status resume_choose(moiety_trainer *t, moiety_error *err);
+/* Collective: reads trainer.json of the newest checkpoint that passes the checks that need no
+ * tensor data. Fails if there are checkpoints and all of them are damaged. */
+moiety_status resume_choose_checkpoint(moiety_trainer *t, moiety_error *err);
 
-/* False if there is no checkpoint, or if the run starts from a copy that is further on. */
+/* Returns false if there is no checkpoint, or if the copied model is at a later step. */
 bool resumes_from_checkpoint(const moiety_trainer *t);
 
-/* Takes the planned memory, and fills the owned shards from that checkpoint, from an older one if
- * it proves damaged, or from the copy if there are none. */
+/* Collective: allocates the planned memory, and loads this rank's shards from the chosen checkpoint
+ * or from the copied model. Falls back to an older checkpoint if the tensor data is damaged. */
 moiety_status resume_load(moiety_trainer *t, moiety_error *err);
 
-/* Leaves a note if the run has no step left to take. */
-moiety_status resume_note_end(moiety_trainer *t, moiety_error *err);
+/* Adds a note if the resumed run has no steps left. */
+moiety_status resume_note_if_finished(moiety_trainer *t, moiety_error *err);

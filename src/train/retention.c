@@ -10,27 +10,28 @@
 
 #define KEEP_KEY "output.keep"
 
-/* A retention_state as it is stored. Its length is fixed, so that one write replaces it. */
+/* The format of a retention_state in the lock file. Its length is fixed, so that one write replaces
+ * it. */
 #define STATE_FORMAT                                                                               \
     "keep %20lld override %1lld validation %20lld since %20lld spared %20lld best %20lld\n"
 enum { STATE_BYTES = 192 };
 
 static bool read_state(retention_state *state, const file_lock *lock)
 {
-    char text[STATE_BYTES] = "", *at = text;
+    char text[STATE_BYTES] = "", *cursor = text;
     if (pread(lock->descriptor, text, sizeof text - 1, SIGNATURE_BYTES) <= 0) return false;
     int64_t *const fields[] = {&state->keep,         &state->keep_is_override,
                                &state->validation,   &state->validation_since,
                                &state->spared_until, &state->former_best};
     for (size_t i = 0; i < COUNT_OF(fields); i++) {
-        const char *number = at + strcspn(at, "0123456789");
-        *fields[i] = strtoll(number, &at, 10);
-        if (at == number) return false;
+        const char *number = cursor + strcspn(cursor, "0123456789");
+        *fields[i] = strtoll(number, &cursor, 10);
+        if (cursor == number) return false;
     }
     return true;
 }
 
-moiety_status retention_record(const moiety_trainer *t, moiety_error *err)
+moiety_status retention_write(const moiety_trainer *t, moiety_error *err)
 {
     const retention_state *state = &t->retention;
     char text[STATE_BYTES];
@@ -45,41 +46,44 @@ moiety_status retention_record(const moiety_trainer *t, moiety_error *err)
     return FAIL_IO(err, "write in", t->folder.place.name);
 }
 
-static bool keeps_more(int64_t keep, int64_t than)
+/* Compares two values of output.keep, where 0 keeps every checkpoint. */
+static bool keeps_more(int64_t keep, int64_t other)
 {
-    return than != 0 && (keep == 0 || keep > than);
+    return other != 0 && (keep == 0 || keep > other);
 }
 
-/* Only a value that is given as firmly as the earlier one may lower it: an override is easily
- * forgotten, and then the run file's value or the default would delete checkpoints. */
-static moiety_status choose_keep(moiety_trainer *t, const retention_state *earlier,
+/* output.keep can be lowered by an override, or by the run file if the previous value was not an
+ * override. An override is easily forgotten on resuming, and the run file's value or the default
+ * would then delete checkpoints. */
+static moiety_status choose_keep(moiety_trainer *t, const retention_state *previous,
                                  moiety_error *err)
 {
-    retention_state *now = &t->retention;
-    const bool is_deliberate =
-        now->keep_is_override || (run_gives(t->run, KEEP_KEY) && !earlier->keep_is_override);
-    if (is_deliberate || !keeps_more(earlier->keep, now->keep)) return MOIETY_OK;
-    const long long given = now->keep;
-    now->keep = earlier->keep;
-    now->keep_is_override = earlier->keep_is_override;
+    retention_state *current = &t->retention;
+    const bool may_lower =
+        current->keep_is_override || (run_has_key(t->run, KEEP_KEY) && !previous->keep_is_override);
+    if (may_lower || !keeps_more(previous->keep, current->keep)) return MOIETY_OK;
+    const long long given = current->keep;
+    current->keep = previous->keep;
+    current->keep_is_override = previous->keep_is_override;
     if (moiety_trainer_done(t)) return MOIETY_OK;
     return text_list_add(&t->notes, err,
                          KEEP_KEY " stays %lld, so that no checkpoint that the run has kept is "
                                   "deleted; to keep fewer, add the override " KEEP_KEY "=%lld",
-                         (long long)now->keep, given);
+                         (long long)current->keep, given);
 }
 
-static void choose_validation(moiety_trainer *t, const retention_state *earlier)
+static void choose_validation(moiety_trainer *t, const retention_state *previous)
 {
-    retention_state *now = &t->retention;
-    const bool is_other =
-        now->validation && earlier->validation && now->validation != earlier->validation;
-    if (!now->validation) now->validation = earlier->validation;
-    now->validation_since =
-        min_i64(is_other ? INT64_MAX : earlier->validation_since, t->at.step + 1);
+    retention_state *current = &t->retention;
+    const bool data_changed =
+        current->validation && previous->validation && current->validation != previous->validation;
+    if (!current->validation) current->validation = previous->validation;
+    current->validation_since =
+        min_i64(data_changed ? INT64_MAX : previous->validation_since, t->progress.step + 1);
 }
 
-/* For a `best-valid` whose loss is of other data, or is no longer in the log. */
+/* Exempts the target of `best-valid` from pruning, when its loss was measured on other data or is
+ * no longer in the log. */
 static moiety_status spare_former_best(moiety_trainer *t, int64_t step, moiety_error *err)
 {
     if (t->folder.best.step < 0) t->folder.best.step = step;
@@ -88,13 +92,14 @@ static moiety_status spare_former_best(moiety_trainer *t, int64_t step, moiety_e
     return text_list_add(
         &t->notes, err,
         "%s was the best, but the validation data has changed or its loss is not in "
-        "the log; it stays, and " BEST_NAME " starts afresh",
+        "the log; it stays, and " BEST_NAME " is chosen again",
         step_folder(t->folder.place.name, step).text);
 }
 
-/* For a folder that does not say what it was to keep. A run that has pruned has lost its first
- * checkpoint, and so its oldest lies further from step 0 than from the next. */
-static moiety_status spare_all_found(moiety_trainer *t, step_list found, moiety_error *err)
+/* Exempts the existing checkpoints from pruning when the previous output.keep is unknown, unless
+ * the run was already pruning. A run that has pruned has lost its first checkpoint, so its oldest
+ * checkpoint is further from step 0 than from the next checkpoint. */
+static moiety_status spare_existing(moiety_trainer *t, step_list found, moiety_error *err)
 {
     const int64_t *oldest = &found.steps[found.count - 1];
     const bool has_pruned = found.count > 1 && *oldest > oldest[-1] - *oldest;
@@ -109,7 +114,7 @@ static moiety_status spare_all_found(moiety_trainer *t, step_list found, moiety_
                          (long long)t->retention.keep);
 }
 
-/* Leaves those that are whole as far as their names tell, up to the newest. */
+/* Keeps only the steps up to the newest whose folders have a trainer.json. */
 static void drop_non_checkpoints(step_list *list, const run_folder *f)
 {
     size_t kept = 0;
@@ -121,27 +126,27 @@ static void drop_non_checkpoints(step_list *list, const run_folder *f)
     list->count = kept;
 }
 
-static moiety_status resume_from(moiety_trainer *t, step_list checkpoints, moiety_error *err)
+static moiety_status inherit_retention(moiety_trainer *t, step_list checkpoints, moiety_error *err)
 {
     run_folder *f = &t->folder;
-    retention_state earlier = {0}, *now = &t->retention;
+    retention_state previous = {0}, *current = &t->retention;
     moiety_status status = MOIETY_OK;
-    if (read_state(&earlier, &f->lock)) {
-        const bool lowers = now->keep_is_override && now->keep > 0;
-        now->spared_until = lowers ? 0 : earlier.spared_until;
-        now->former_best = earlier.former_best;
-        choose_validation(t, &earlier);
-        status = choose_keep(t, &earlier, err);
+    if (read_state(&previous, &f->lock)) {
+        const bool lowers_keep = current->keep_is_override && current->keep > 0;
+        current->spared_until = lowers_keep ? 0 : previous.spared_until;
+        current->former_best = previous.former_best;
+        choose_validation(t, &previous);
+        status = choose_keep(t, &previous, err);
     } else if (moiety_trainer_done(t)) {
         return MOIETY_OK;
     } else {
-        status = spare_all_found(t, checkpoints, err);
+        status = spare_existing(t, checkpoints, err);
     }
-    const int64_t linked = linked_step(run_folder_path(f), BEST_NAME);
+    const int64_t linked_best = linked_step(run_folder_path(f), BEST_NAME);
     bool is_comparable = false;
-    if (!status) status = validation_read_log(t, checkpoints, linked, &is_comparable, err);
-    if (!status && !is_comparable && step_list_has(checkpoints, linked))
-        status = spare_former_best(t, linked, err);
+    if (!status) status = validation_read_log(t, checkpoints, linked_best, &is_comparable, err);
+    if (!status && !is_comparable && step_list_has(checkpoints, linked_best))
+        status = spare_former_best(t, linked_best, err);
     return status ? status : run_folder_repair_best(f, err);
 }
 
@@ -149,7 +154,7 @@ moiety_status retention_resume(moiety_trainer *t, moiety_error *err)
 {
     run_folder *f = &t->folder;
     t->retention = (retention_state){.keep = t->run->output.keep,
-                                     .keep_is_override = run_overrides(t->run, KEEP_KEY),
+                                     .keep_is_override = run_key_is_override(t->run, KEEP_KEY),
                                      .validation = validation_fingerprint(&t->inputs)};
     moiety_status status = MOIETY_OK;
     if (t->retention.validation && run_folder_has_foreign_best(f))
@@ -160,7 +165,7 @@ moiety_status retention_resume(moiety_trainer *t, moiety_error *err)
     step_list checkpoints = {0};
     if (!status && f->newest >= 0) status = list_steps(&checkpoints, run_folder_path(f), err);
     drop_non_checkpoints(&checkpoints, f);
-    if (!status && checkpoints.count) status = resume_from(t, checkpoints, err);
+    if (!status && checkpoints.count) status = inherit_retention(t, checkpoints, err);
     if (!status && !checkpoints.count) status = run_folder_repair_best(f, err);
     free(checkpoints.steps);
     return status;

@@ -1,13 +1,14 @@
-/* Which checkpoints a run keeps, when its earlier jobs had other settings.
+/* Deciding which checkpoints to keep when a run's earlier jobs had different settings.
  *
- * No checkpoint may depend on how a run saves and validates, so what a later job has to know of
- * that lies in the folder's lock file, after the signature. */
+ * A checkpoint must not depend on how the run saves and validates. So the settings that a later job
+ * needs are stored in the output folder's lock file, after the job's signature. */
 #pragma once
 
 #include "train/trainer.h"
 
-/* For rank 0, once the folder is claimed. It sets the trainer's `keep` and the folder's `best`. */
+/* Sets `t->retention` and the folder's best checkpoint. Rank 0 calls it once it has claimed the
+ * output folder. */
 moiety_status retention_resume(moiety_trainer *t, moiety_error *err);
 
-/* For rank 0, after that: leaves this job's settings for the next. */
-moiety_status retention_record(const moiety_trainer *t, moiety_error *err);
+/* Stores `t->retention` for the next job. Rank 0 calls it after retention_resume. */
+moiety_status retention_write(const moiety_trainer *t, moiety_error *err);

@@ -15,37 +15,37 @@
 #define OVERRIDE "override"
 enum { MAX_KEY_BYTES = 200, MAX_EDIT_BYTES = 8 << 10 };
 
-bool run_gives(const moiety_run *run, const char *key)
+bool run_has_key(const moiety_run *run, const char *key)
 {
-    return json_has(run->places, key);
+    return json_has(run->locations, key);
 }
 
-bool run_overrides(const moiety_run *run, const char *key)
+bool run_key_is_override(const moiety_run *run, const char *key)
 {
-    return run_gives(run, key) && strcmp(run_place(run, key), OVERRIDE) == 0;
+    return run_has_key(run, key) && strcmp(run_key_location(run, key), OVERRIDE) == 0;
 }
 
-const char *run_place(const moiety_run *run, const char *key)
+const char *run_key_location(const moiety_run *run, const char *key)
 {
-    return run_gives(run, key) ? json_as_string(json_object_object_get(run->places, key))
-                               : run->path;
+    return run_has_key(run, key) ? json_as_string(json_object_object_get(run->locations, key))
+                                 : run->path;
 }
 
 moiety_status run_prefix_error(const moiety_run *run, const char *key, moiety_status status,
                                moiety_error *err)
 {
-    if (status) error_prefix(err, "%s: %s", run_place(run, key), key);
+    if (status) error_prefix(err, "%s: %s", run_key_location(run, key), key);
     return status;
 }
 
-/* One document: the run file, or the value of one override. */
+/* A YAML document that is being applied to a run: the run file, or the value of one override. */
 typedef struct {
     moiety_run *run;
     yaml_document_t *document;
     const char *file;  /* NULL for an override */
-    json_object *seen; /* the line of each key so far */
+    json_object *seen; /* maps each key that has been read to its line */
     moiety_error *err;
-} source;
+} yaml_source;
 
 static const run_key *find_key(const char *name)
 {
@@ -60,7 +60,7 @@ static bool is_inside(const char *name, const char *section)
     return strncmp(name, section, strlen(section)) == 0 && name[strlen(section)] == '.';
 }
 
-static const run_key *first_in_section(const char *section)
+static const run_key *first_key_in(const char *section)
 {
     for (size_t i = 0; run_key_at(i); i++) {
         if (is_inside(run_key_at(i)->name, section)) return run_key_at(i);
@@ -73,11 +73,13 @@ static const char *last_part(const char *name)
     return strrchr(name, '.') ? strrchr(name, '.') + 1 : name;
 }
 
-static moiety_status set_config_key(const source *s, const char *key, const yaml_node_t *node)
+static moiety_status set_config_key(const yaml_source *s, const char *key, const yaml_node_t *node)
 {
     if (strchr(key, '.'))
-        return REFUSE(s->err, CONFIG ".%s is too deep; give the whole of its first part, as {...}",
-                      key);
+        return REFUSE(
+            s->err,
+            CONFIG ".%s is nested too deeply; set the top-level key to a whole mapping, as {...}",
+            key);
     json_object *value;
     moiety_status status = yaml_to_json(&value, s->document, node, s->err);
     if (status) error_prefix(s->err, CONFIG ".%s", key);
@@ -86,8 +88,9 @@ static moiety_status set_config_key(const source *s, const char *key, const yaml
     return status;
 }
 
-/* A whole config replaces an earlier one. The keys of a mapping are added afterwards. */
-static moiety_status start_config(const source *s, const yaml_node_t *node)
+/* A new value of model.config replaces the previous value. If it is a mapping, `apply` adds its
+ * keys afterwards. */
+static moiety_status reset_config(const yaml_source *s, const yaml_node_t *node)
 {
     free(s->run->model.config_path);
     s->run->model.config_path = NULL;
@@ -100,15 +103,15 @@ static moiety_status start_config(const source *s, const yaml_node_t *node)
     return s->run->model.config_path ? MOIETY_OK : FAIL_MEMORY(s->err);
 }
 
-static moiety_status edit_stack(const source *s, const char *key, const yaml_node_t *node)
+static moiety_status edit_stack(const yaml_source *s, const char *key, const yaml_node_t *node)
 {
     json_object *value;
     moiety_status status = yaml_to_json(&value, s->document, node, s->err);
     if (status) error_prefix(s->err, STACK ".%s", key);
     if (!s->run->model.stack_edits) s->run->model.stack_edits = json_object_new_object();
-    json_remove(s->run->model.stack_edits, key); /* so that it comes last */
+    json_remove(s->run->model.stack_edits, key); /* so that the edit is applied last */
     if (!status) json_object_object_add(s->run->model.stack_edits, key, value);
-    /* Each is made in every stack. */
+    /* The total size is limited, because each edit is copied into every stack. */
     size_t size = 0;
     json_object_to_json_string_length(s->run->model.stack_edits, JSON_C_TO_STRING_PLAIN, &size);
     if (status || size <= MAX_EDIT_BYTES) return status;
@@ -118,7 +121,7 @@ static moiety_status edit_stack(const source *s, const char *key, const yaml_nod
                   MAX_EDIT_BYTES);
 }
 
-static void forget_stack(moiety_run *run)
+static void clear_stack(moiety_run *run)
 {
     free(run->model.stack_path);
     json_object_put(run->model.stack);
@@ -127,9 +130,9 @@ static void forget_stack(moiety_run *run)
     run->model.stack = run->model.stack_edits = NULL;
 }
 
-static moiety_status set_stack(const source *s, const yaml_node_t *node)
+static moiety_status set_stack(const yaml_source *s, const yaml_node_t *node)
 {
-    forget_stack(s->run);
+    clear_stack(s->run);
     if (yaml_is_null(node)) return MOIETY_OK;
     if (yaml_text(node)) {
         s->run->model.stack_path = expand_home(yaml_text(node));
@@ -140,7 +143,7 @@ static moiety_status set_stack(const source *s, const yaml_node_t *node)
     return status;
 }
 
-static moiety_status assign(const source *s, const char *name, const yaml_node_t *value)
+static moiety_status assign(const yaml_source *s, const char *name, const yaml_node_t *value)
 {
     if (strlen(name) > MAX_KEY_BYTES)
         return REFUSE(s->err, "the key %.60s... is longer than the limit of %d bytes; check it",
@@ -149,42 +152,44 @@ static moiety_status assign(const source *s, const char *name, const yaml_node_t
         return REFUSE(s->err, "the key %s is not valid UTF-8; type it again", name);
     if (find_key(name)) return run_key_assign(s->run, find_key(name), s->document, value, s->err);
     if (is_inside(name, CONFIG)) return set_config_key(s, name + sizeof CONFIG, value);
-    if (strcmp(name, CONFIG) == 0) return start_config(s, value);
+    if (strcmp(name, CONFIG) == 0) return reset_config(s, value);
     if (is_inside(name, STACK)) return edit_stack(s, name + sizeof STACK, value);
     if (strcmp(name, STACK) == 0) return set_stack(s, value);
-    if (!first_in_section(name)) return run_refuse_unknown(name, s->err);
+    if (!first_key_in(name)) return run_refuse_unknown(name, s->err);
     if (yaml_is_null(value) || value->type == YAML_MAPPING_NODE) return MOIETY_OK;
     return REFUSE(s->err,
                   "%s is a section; give it keys, indented and with a space after each colon, such "
                   "as `%s: ...`",
-                  name, last_part(first_in_section(name)->name));
+                  name, last_part(first_key_in(name)->name));
 }
 
-static moiety_status apply_mapping(const source *s, const char *section,
+static moiety_status apply_mapping(const yaml_source *s, const char *section,
                                    const yaml_node_t *mapping);
 
-static moiety_status apply(const source *s, const char *name, size_t line, const yaml_node_t *value)
+static moiety_status apply(const yaml_source *s, const char *name, size_t line,
+                           const yaml_node_t *value)
 {
-    char *place = s->file ? text_format("%s:%zu", s->file, line) : strdup(OVERRIDE);
-    moiety_status status = place ? MOIETY_OK : FAIL_MEMORY(s->err);
-    const json_object *earlier = json_object_object_get(s->seen, name);
-    if (earlier)
+    char *location = s->file ? text_format("%s:%zu", s->file, line) : strdup(OVERRIDE);
+    moiety_status status = location ? MOIETY_OK : FAIL_MEMORY(s->err);
+    const json_object *first_line = json_object_object_get(s->seen, name);
+    if (first_line)
         status = REFUSE(s->err, "%s is given twice, first on line %lld; keep one", name,
-                        (long long)json_as_int(earlier));
+                        (long long)json_as_int(first_line));
     if (!status) status = assign(s, name, value);
     json_object_object_add(s->seen, name, json_object_new_int64((int64_t)line));
-    if (!status) json_object_object_add(s->run->places, name, json_object_new_string(place));
-    if (find_key(name) && yaml_is_null(value)) json_remove(s->run->places, name);
-    if (status && place) error_prefix(s->err, "%s", place);
-    free(place);
+    if (!status) json_object_object_add(s->run->locations, name, json_object_new_string(location));
+    if (find_key(name) && yaml_is_null(value)) json_remove(s->run->locations, name);
+    if (status && location) error_prefix(s->err, "%s", location);
+    free(location);
 
-    const bool is_whole =
+    const bool is_opaque_value =
         is_inside(name, CONFIG) || is_inside(name, STACK) || strcmp(name, STACK) == 0;
-    const bool has_keys = value && value->type == YAML_MAPPING_NODE && !is_whole;
-    return !status && has_keys ? apply_mapping(s, name, value) : status;
+    const bool is_section = value && value->type == YAML_MAPPING_NODE && !is_opaque_value;
+    return !status && is_section ? apply_mapping(s, name, value) : status;
 }
 
-static moiety_status apply_mapping(const source *s, const char *section, const yaml_node_t *mapping)
+static moiety_status apply_mapping(const yaml_source *s, const char *section,
+                                   const yaml_node_t *mapping)
 {
     moiety_status status = MOIETY_OK;
     const yaml_node_pair_t *pair = mapping->data.mapping.pairs.start;
@@ -209,7 +214,7 @@ static moiety_status read_file(moiety_run *run, moiety_error *err)
     if (!status) status = yaml_parse(&document, text, size, run->path, err);
     free(text);
     if (status) return status;
-    const source s = {run, &document, run->path, json_object_new_object(), err};
+    const yaml_source s = {run, &document, run->path, json_object_new_object(), err};
     const yaml_node_t *root = yaml_document_get_root_node(&document);
     if (root && root->type == YAML_MAPPING_NODE)
         status = apply_mapping(&s, "", root);
@@ -238,7 +243,7 @@ static moiety_status read_override(moiety_run *run, const char *override, moiety
         return status;
     }
     char *name = strndup(override, (size_t)(equals - override));
-    const source s = {run, &document, NULL, json_object_new_object(), err};
+    const yaml_source s = {run, &document, NULL, json_object_new_object(), err};
     status = name ? apply(&s, name, 1, yaml_document_get_root_node(&document)) : FAIL_MEMORY(err);
     json_object_put(s.seen);
     free(name);
@@ -246,49 +251,52 @@ static moiety_status read_override(moiety_run *run, const char *override, moiety
     return status;
 }
 
-/* An override of either takes the place of the file's other. */
-static moiety_status check_length(moiety_run *run, moiety_error *err)
+/* Requires exactly one of train.steps and train.epochs. An override of either key replaces the
+ * other key in the run file. */
+static moiety_status check_run_length(moiety_run *run, moiety_error *err)
 {
     static const char *const keys[] = {"train.steps", "train.epochs"};
-    if (!run_gives(run, keys[0]) && !run_gives(run, keys[1]))
+    if (!run_has_key(run, keys[0]) && !run_has_key(run, keys[1]))
         return REFUSE(err,
                       "%s: train.steps is missing; add it, such as `steps: 1000`, or `epochs: 1`",
                       run->path);
-    if (!run_gives(run, keys[0]) || !run_gives(run, keys[1])) return MOIETY_OK;
-    const bool steps_win = run_overrides(run, keys[0]);
-    if (steps_win == run_overrides(run, keys[1]))
+    if (!run_has_key(run, keys[0]) || !run_has_key(run, keys[1])) return MOIETY_OK;
+    const bool steps_win = run_key_is_override(run, keys[0]);
+    if (steps_win == run_key_is_override(run, keys[1]))
         return REFUSE(err, "%s: train.epochs and train.steps both give the run's length; keep one",
-                      run_place(run, keys[1]));
+                      run_key_location(run, keys[1]));
     run_key_reset(run, find_key(keys[steps_win]));
-    json_remove(run->places, keys[steps_win]);
+    json_remove(run->locations, keys[steps_win]);
     return MOIETY_OK;
 }
 
-/* What no single key shows. */
-static moiety_status check_together(moiety_run *run, moiety_error *err)
+/* Checks the required keys and the rules that involve several keys, and fills in the defaults that
+ * depend on other keys. */
+static moiety_status check_combinations(moiety_run *run, moiety_error *err)
 {
     for (size_t i = 0; run_key_at(i); i++) {
         const run_key *key = run_key_at(i);
-        if (key->example && !run_gives(run, key->name))
+        if (key->example && !run_has_key(run, key->name))
             return REFUSE(err, "%s: %s is missing; add it, such as `%s: %s`", run->path, key->name,
                           last_part(key->name), key->example);
     }
     if (run->optimizer.min_lr > run->optimizer.lr)
         return REFUSE(err, "%s: optimizer.min_lr is %g, above optimizer.lr, %g; lower it",
-                      run_place(run, "optimizer.min_lr"), run->optimizer.min_lr, run->optimizer.lr);
+                      run_key_location(run, "optimizer.min_lr"), run->optimizer.min_lr,
+                      run->optimizer.lr);
     if (run->optimizer.momentum != 0 && run->optimizer.name != OPTIMIZER_SGD)
         return REFUSE(err, "%s: optimizer.momentum is for sgd; with adamw, set optimizer.betas",
-                      run_place(run, "optimizer.momentum"));
+                      run_key_location(run, "optimizer.momentum"));
     if (run->train.precision == PRECISION_BF16 && run->train.device != DEVICE_CUDA)
         return REFUSE(err,
                       "%s: train.precision is bf16, which is for a GPU; set train.device=cuda, or "
                       "train.precision=fp32",
-                      run_place(run, "train.precision"));
+                      run_key_location(run, "train.precision"));
     if (run->train.micro_batch == 0 || run->train.micro_batch > run->train.global_batch)
         run->train.micro_batch = run->train.global_batch;
-    if (!run_gives(run, "train.eval_every")) run->train.eval_every = run->output.save_every;
-    text_list_sort(&run->model.freeze, 0); /* their order is no change to a run */
-    return check_length(run, err);
+    if (!run_has_key(run, "train.eval_every")) run->train.eval_every = run->output.save_every;
+    text_list_sort(&run->model.freeze, 0); /* so that reordering is not a change */
+    return check_run_length(run, err);
 }
 
 moiety_status moiety_run_load(moiety_run **out, const char *path, const char *const *overrides,
@@ -299,14 +307,14 @@ moiety_status moiety_run_load(moiety_run **out, const char *path, const char *co
     if (!run) return FAIL_MEMORY(err);
     *run = run_defaults;
     run->path = strdup(path);
-    run->places = json_object_new_object();
-    const fenv_t callers = float_mode_pin();
+    run->locations = json_object_new_object();
+    const fenv_t caller_mode = float_mode_pin();
     moiety_status status = run->path ? read_file(run, err) : FAIL_MEMORY(err);
     for (size_t i = 0; !status && i < override_count; i++)
         status = read_override(run, overrides[i], err);
-    if (!status) status = check_together(run, err);
+    if (!status) status = check_combinations(run, err);
     if (!status) status = run_check_paths(run, err);
-    float_mode_restore(&callers);
+    float_mode_restore(&caller_mode);
     if (status)
         moiety_run_free(run);
     else
@@ -321,8 +329,8 @@ void moiety_run_accept_changes(moiety_run *run)
 
 void moiety_run_watch_tokenizing(moiety_run *run, moiety_progress_callback report, void *user)
 {
-    run->report = report;
-    run->user = user;
+    run->on_progress = report;
+    run->progress_user = user;
 }
 
 void moiety_run_free(moiety_run *run)
@@ -331,8 +339,8 @@ void moiety_run_free(moiety_run *run)
     for (size_t i = 0; run_key_at(i); i++) run_key_reset(run, run_key_at(i));
     free(run->model.config_path);
     json_object_put(run->model.config);
-    forget_stack(run);
-    json_object_put(run->places);
+    clear_stack(run);
+    json_object_put(run->locations);
     free(run->path);
     free(run);
 }

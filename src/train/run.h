@@ -1,4 +1,4 @@
-/* A run's settings. The struct mirrors the run file, which docs/run-file.md describes. */
+/* A run's settings, in a struct that mirrors the run file. docs/run-file.md describes the keys. */
 #pragma once
 
 #include "base/text.h"
@@ -12,17 +12,17 @@ enum { PRECISION_FP32, PRECISION_BF16 };
 
 struct moiety_run {
     char *path;
-    json_object *places; /* of each key that was given: "run.yaml:12" or "override" */
+    json_object *locations; /* where each key was set: "run.yaml:12" or "override" */
     bool accepts_changes;
-    moiety_progress_callback report; /* of tokenizing */
-    void *user;
+    moiety_progress_callback on_progress; /* reports the progress of tokenizing */
+    void *progress_user;
     struct {
         char *from;
         char *config_path;
-        json_object *config; /* inline keys, or NULL */
+        json_object *config; /* the inline keys of model.config, or NULL */
         char *stack_path;
-        json_object *stack;       /* inline, or NULL */
-        json_object *stack_edits; /* dotted keys within it, or NULL */
+        json_object *stack;       /* an inline model.stack, or NULL */
+        json_object *stack_edits; /* the model.stack.KEY overrides, or NULL */
         text_list freeze;
     } model;
     struct {
@@ -59,26 +59,32 @@ struct moiety_run {
     } output;
 };
 
-bool run_gives(const moiety_run *run, const char *key);
-bool run_overrides(const moiety_run *run, const char *key); /* on the command line */
+/* Returns whether the run file or an override sets the key. */
+bool run_has_key(const moiety_run *run, const char *key);
+/* Returns whether the key was set on the command line. */
+bool run_key_is_override(const moiety_run *run, const char *key);
 
-static inline const char *length_key(const moiety_run *run)
+/* Returns the name of the key that sets the length of the run. */
+static inline const char *run_length_key(const moiety_run *run)
 {
     return run->train.epochs ? "train.epochs" : "train.steps";
 }
 
-/* Where a key was given or, if it was not, the run file's path. */
-const char *run_place(const moiety_run *run, const char *key);
+/* Returns where a key was set, for messages. For a key that was not set, returns the run file's
+ * path. */
+const char *run_key_location(const moiety_run *run, const char *key);
 
-/* If `status` is a failure, puts a key's place and name before the message. Returns `status`. */
+/* If `status` is a failure, prefixes the message with the key's location and name. Returns
+ * `status`. */
 moiety_status run_prefix_error(const moiety_run *run, const char *key, moiety_status status,
                                moiety_error *err);
 
-/* Adds the keys that decide a run's result to `settings`, under their dotted names. */
-void run_settings(const moiety_run *run, json_object *settings);
+/* Adds the keys that affect a run's result to `settings`, under their dotted names. */
+void run_add_result_settings(const moiety_run *run, json_object *settings);
 
-/* Likewise with their defaults, which a record from before a key existed implies. */
-void run_default_settings(json_object *settings);
+/* Adds the defaults of the keys that affect a run's result. They apply to a checkpoint that was
+ * saved before a key existed. */
+void run_add_result_defaults(json_object *settings);
 
-/* The keys that all ranks must share, likewise, in a new object. */
+/* Returns a new object with the keys that must be equal on all ranks, under their dotted names. */
 json_object *run_shared_settings(const moiety_run *run);

@@ -1,4 +1,4 @@
-/* The table of a run file's keys, with their defaults. */
+/* The table of run-file keys, with their defaults. */
 #include "train/run_keys.h"
 
 #include "base/integer.h"
@@ -21,21 +21,22 @@ const moiety_run run_defaults = {
         {.save_every = 500, .save_minutes = 20, .keep = 3, .async_save = true, .tensorboard = true},
 };
 
-#define KEY(field, how) .name = #field, .kind = (how), .offset = offsetof(moiety_run, field)
-#define DECIDES .decides_result = true
+#define KEY(field, value_kind)                                                                     \
+    .name = #field, .kind = (value_kind), .offset = offsetof(moiety_run, field)
+#define DECIDES .affects_result = true
 #define PER_RANK .per_rank = true
-#define MANY 1e9
+#define BILLION 1e9
 #define BELOW_ONE 0.999999999
 
-/* Choices are in the order of their enumerations. */
+/* Each list of choices is in the order of its C enum. */
 static const run_key keys[] = {
     {KEY(model.from, KEY_PATH), PER_RANK},
-    {KEY(model.freeze, KEY_PATHS), 0, MANY, DECIDES},
+    {KEY(model.freeze, KEY_PATHS), 0, BILLION, DECIDES},
 
-    {KEY(data.train, KEY_PATHS), 1, MANY, .example = "corpus/*.txt", PER_RANK},
-    {KEY(data.valid, KEY_PATHS), 0, MANY, PER_RANK},
-    {KEY(data.train_labels, KEY_PATHS), 0, MANY, PER_RANK},
-    {KEY(data.valid_labels, KEY_PATHS), 0, MANY, PER_RANK},
+    {KEY(data.train, KEY_PATHS), 1, BILLION, .example = "corpus/*.txt", PER_RANK},
+    {KEY(data.valid, KEY_PATHS), 0, BILLION, PER_RANK},
+    {KEY(data.train_labels, KEY_PATHS), 0, BILLION, PER_RANK},
+    {KEY(data.valid_labels, KEY_PATHS), 0, BILLION, PER_RANK},
     {KEY(data.tokenizer, KEY_PATH), PER_RANK},
     {KEY(data.dtype, KEY_CHOICE), .choices = RAW_TYPES},
     {KEY(data.cache, KEY_PATH), PER_RANK},
@@ -43,15 +44,15 @@ static const run_key keys[] = {
     {KEY(data.shuffle, KEY_FLAG), DECIDES},
 
     {KEY(train.steps, KEY_INTEGER), 0, MAX_STEPS},
-    {KEY(train.epochs, KEY_INTEGER), 1, MANY},
-    {KEY(train.global_batch, KEY_INTEGER), 1, MANY, .example = "16", DECIDES},
-    {KEY(train.micro_batch, KEY_INTEGER), 1, MANY, DECIDES},
+    {KEY(train.epochs, KEY_INTEGER), 1, BILLION},
+    {KEY(train.global_batch, KEY_INTEGER), 1, BILLION, .example = "16", DECIDES},
+    {KEY(train.micro_batch, KEY_INTEGER), 1, BILLION, DECIDES},
     {KEY(train.seed, KEY_INTEGER), 0, 0x1p63, DECIDES},
     {KEY(train.device, KEY_CHOICE), .choices = "cpu, cuda", DECIDES},
     {KEY(train.precision, KEY_CHOICE), .choices = "fp32, bf16", DECIDES},
     {KEY(train.exact, KEY_FLAG), DECIDES},
-    {KEY(train.eval_every, KEY_INTEGER), 0, MANY},
-    {KEY(train.stop_at, KEY_INTEGER), 0, MANY},
+    {KEY(train.eval_every, KEY_INTEGER), 0, BILLION},
+    {KEY(train.stop_at, KEY_INTEGER), 0, BILLION},
 
     {KEY(optimizer.name, KEY_CHOICE), .choices = "adamw, sgd", DECIDES},
     {KEY(optimizer.lr, KEY_NUMBER), 0, 1e30, .example = "3e-4", DECIDES},
@@ -61,7 +62,7 @@ static const run_key keys[] = {
     {KEY(optimizer.weight_decay, KEY_NUMBER), 0, 1e30, DECIDES},
     {KEY(optimizer.clip, KEY_NUMBER), 0, 1e30, DECIDES},
     {KEY(optimizer.schedule, KEY_CHOICE), .choices = "constant, linear, cosine, wsd", DECIDES},
-    {KEY(optimizer.warmup, KEY_INTEGER), 0, MANY, DECIDES},
+    {KEY(optimizer.warmup, KEY_INTEGER), 0, BILLION, DECIDES},
     {KEY(optimizer.min_lr, KEY_NUMBER), 0, 1e30, DECIDES},
     {KEY(optimizer.ema, KEY_NUMBER), 0, BELOW_ONE, DECIDES},
 
@@ -70,7 +71,7 @@ static const run_key keys[] = {
     {KEY(router.balance_weight, KEY_NUMBER), 0, 1e30, DECIDES},
     {KEY(router.bias_rate, KEY_NUMBER), 0, 1e30, DECIDES},
     {KEY(router.z_weight, KEY_NUMBER), 0, 1e30, DECIDES},
-    {KEY(router.capacity_factor, KEY_NUMBER), -MANY, MANY, DECIDES},
+    {KEY(router.capacity_factor, KEY_NUMBER), -BILLION, BILLION, DECIDES},
     {KEY(router.drop_order, KEY_CHOICE), .choices = "token, priority", DECIDES},
     {KEY(router.noise, KEY_NUMBER), 0, 1e30, DECIDES},
     {KEY(router.jitter, KEY_NUMBER), 0, 1, DECIDES},
@@ -80,12 +81,12 @@ static const run_key keys[] = {
     {KEY(parallel.zero, KEY_INTEGER), 0, 3},
     {KEY(parallel.threads, KEY_OR_AUTO), 1, MAX_THREADS, PER_RANK},
     {KEY(parallel.recompute, KEY_FLAG)},
-    {KEY(parallel.timeout, KEY_NUMBER), 0.001, MANY},
+    {KEY(parallel.timeout, KEY_NUMBER), 0.001, BILLION},
 
     {KEY(output.dir, KEY_PATH), .example = "runs/first"},
-    {KEY(output.save_every, KEY_INTEGER), 0, MANY},
-    {KEY(output.save_minutes, KEY_NUMBER), 0, MANY},
-    {KEY(output.keep, KEY_INTEGER), 0, MANY},
+    {KEY(output.save_every, KEY_INTEGER), 0, BILLION},
+    {KEY(output.save_minutes, KEY_NUMBER), 0, BILLION},
+    {KEY(output.keep, KEY_INTEGER), 0, BILLION},
     {KEY(output.async_save, KEY_FLAG)},
     {KEY(output.tensorboard, KEY_FLAG)},
 };

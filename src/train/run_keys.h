@@ -1,4 +1,4 @@
-/* The keys of a run file, as a table, and how each kind of value is read. */
+/* The table of run-file keys, and the functions that read and check their values. */
 #pragma once
 
 #include "formats/yaml.h"
@@ -19,31 +19,34 @@ typedef struct {
     const char *name;
     key_kind kind;
     size_t offset;
-    double least, most;  /* of a number, or of the length of a list */
+    double min, max;     /* the bounds of a number, or of a list's length */
     const char *choices; /* separated by a comma and a space */
-    const char *example; /* only a key that must be given has one */
-    bool decides_result;
-    bool per_rank; /* it may differ between ranks; for a path, only the content must be the same */
+    const char *example; /* an example value, which only a required key has */
+    bool affects_result;
+    bool per_rank; /* the value may differ between ranks; a path's content must still be equal */
 } run_key;
 
-/* NULL past the last. model.config and model.stack are not among them: their keys are the model's.
- */
+/* Returns NULL past the last key. model.config and model.stack are not in the table, because the
+ * model defines the keys inside them. */
 const run_key *run_key_at(size_t index);
 
 extern const moiety_run run_defaults;
 
-/* A null value puts the default back. The message of a failure starts with the key's name. */
+/* Sets a key from a YAML value. A null value restores the default. An error message starts with the
+ * key's name. */
 moiety_status run_key_assign(moiety_run *run, const run_key *key, yaml_document_t *document,
                              const yaml_node_t *value, moiety_error *err);
 
-/* Frees the key's value, and puts the default back. */
+/* Frees the key's value, and restores the default. */
 void run_key_reset(moiety_run *run, const run_key *key);
 
-/* Refuses a key that is not in the table, and names the one that was meant, if any is likely. */
+/* Refuses a key that is not in the table, and suggests the intended key if there is a likely
+ * one. */
 moiety_status run_refuse_unknown(const char *name, moiety_error *err);
 
-/* Refuses a path that only a shell could expand. For after the overrides, which may replace it. */
+/* Refuses a path with shell syntax such as $VAR. Call it after the overrides, which may replace
+ * such a path. */
 moiety_status run_check_paths(const moiety_run *run, moiety_error *err);
 
-/* A copy of a path, with ~/ spelled out. NULL without memory. */
+/* Returns a copy of `path` with a leading ~/ expanded, or NULL if memory runs out. */
 char *expand_home(const char *path);

@@ -1,4 +1,4 @@
-/* Each kind of value in a run file: reading it, explaining it, and recording it. */
+/* Reading, checking and converting to JSON each kind of value in a run file. */
 #include "base/checksum.h"
 #include "base/unexpanded.h"
 #include "formats/utf8.h"
@@ -31,7 +31,8 @@ char *expand_home(const char *path)
     return home && strncmp(path, "~/", 2) == 0 ? text_format("%s%s", home, path + 1) : strdup(path);
 }
 
-/* The index-th choice, whose length goes to `*length`; NULL past the last. */
+/* Returns the choice at `index` and sets `*length` to its length. Returns NULL past the last
+ * choice. */
 static const char *choice_at(const run_key *key, int index, size_t *length)
 {
     const char *word = key->choices;
@@ -52,7 +53,7 @@ static bool read_choice(const run_key *key, const char *text, int *index)
 
 static bool in_range(const run_key *key, double value)
 {
-    return value >= key->least && value <= key->most;
+    return value >= key->min && value <= key->max;
 }
 
 static bool read_number(const run_key *key, const yaml_node_t *node, double *value)
@@ -80,7 +81,8 @@ static bool is_path(const yaml_node_t *node)
     return yaml_text(node) && *yaml_text(node) && !yaml_is_null(node);
 }
 
-/* Says whether the value is a valid one. Paths are only checked. */
+/* Parses a value into `field`, and returns whether it is valid. Paths are only checked, and the
+ * caller copies them. */
 static bool read_value(void *field, const run_key *key, yaml_document_t *document,
                        const yaml_node_t *node)
 {
@@ -105,7 +107,7 @@ static bool read_value(void *field, const run_key *key, yaml_document_t *documen
     return false;
 }
 
-static void append_mend(const run_key *key, moiety_error *err)
+static void append_fix(const run_key *key, moiety_error *err)
 {
     const char *or_auto = key->kind == KEY_OR_AUTO ? "auto or " : "";
     if (key->kind == KEY_CHOICE)
@@ -119,21 +121,20 @@ static void append_mend(const run_key *key, moiety_error *err)
     else if (key->kind == KEY_PAIR)
         error_append(err, "give two numbers from 0 to below 1, such as [0.9, 0.95]");
     else if (key->kind == KEY_NUMBER)
-        error_append(err, "use a number from %.9g to %.9g", key->least, key->most);
+        error_append(err, "use a number from %.9g to %.9g", key->min, key->max);
     else
-        error_append(err, "use %sa whole number from %.0f to %.10g", or_auto, key->least,
-                     key->most);
+        error_append(err, "use %sa whole number from %.0f to %.10g", or_auto, key->min, key->max);
 }
 
 static moiety_status refuse_value(const run_key *key, yaml_document_t *document,
                                   const yaml_node_t *node, moiety_error *err)
 {
-    json_object *shown;
-    const bool has_json = !yaml_to_json(&shown, document, node, NULL);
+    json_object *as_json;
+    const bool has_json = !yaml_to_json(&as_json, document, node, NULL);
     error_set(err, "%s is %s; ", key->name,
-              has_json ? json_quote(shown).text : "of the wrong kind");
-    json_object_put(shown);
-    append_mend(key, err);
+              has_json ? json_quote(as_json).text : "of the wrong kind");
+    json_object_put(as_json);
+    append_fix(key, err);
     return MOIETY_BAD_INPUT;
 }
 
@@ -178,7 +179,7 @@ moiety_status run_check_paths(const moiety_run *run, moiety_error *err)
     return status;
 }
 
-/* JSON holds only UTF-8, and a path may be any bytes. */
+/* A path that is not valid UTF-8 is replaced by its checksum, because JSON holds only UTF-8. */
 static json_object *path_as_json(const char *path)
 {
     if (!path) return NULL;
@@ -214,18 +215,18 @@ static json_object *value_as_json(const run_key *key, const void *field)
     }
 }
 
-void run_settings(const moiety_run *run, json_object *settings)
+void run_add_result_settings(const moiety_run *run, json_object *settings)
 {
     for (size_t i = 0; run_key_at(i); i++) {
         const run_key *key = run_key_at(i);
-        if (key->decides_result)
+        if (key->affects_result)
             json_object_object_add(settings, key->name, value_as_json(key, field_of(run, key)));
     }
 }
 
-void run_default_settings(json_object *settings)
+void run_add_result_defaults(json_object *settings)
 {
-    run_settings(&run_defaults, settings);
+    run_add_result_settings(&run_defaults, settings);
 }
 
 json_object *run_shared_settings(const moiety_run *run)

@@ -1,11 +1,11 @@
-/* A run file's keys, as the settings that the engine takes. */
+/* Translating a run file's keys into the settings of the model, the device and the optimizer. */
 #pragma once
 
 #include "model/runner.h"
 #include "optim/optimizer.h"
 #include "train/run.h"
 
-/* The most tokens in a sequence. */
+/* Returns the maximum number of tokens in a sequence. */
 static inline int64_t sequence_length(const moiety_run *run, const model_spec *spec)
 {
     const int64_t fixed = task_of(spec)->fixed_length(spec);

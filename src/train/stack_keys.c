@@ -1,31 +1,34 @@
-/* The run-file key model.stack. */
+/* Applying the run-file key model.stack to a model's config. */
 #include "train/stack_keys.h"
 
 #include "config/encoders.h"
 #include "formats/yaml.h"
 
-static moiety_status take_stack(model_config *config, const moiety_run *run, moiety_error *err)
+static moiety_status set_stack(model_config *config, const moiety_run *run, moiety_error *err)
 {
-    const char *path = run->model.stack_path, *place = run_place(run, "model.stack");
+    const char *path = run->model.stack_path, *location = run_key_location(run, "model.stack");
     const json_object *type = json_object_object_get(config->values, "model_type");
     if (json_has(config->values, "model_type") && config_task(config) != TASK_IMAGE_CLASSIFIER)
         return REFUSE(err, "%s: model.stack is for a classifier, but %smodel_type is %s; keep one",
-                      place, config_place(config, "model_type"), json_quote(type).text);
+                      location, config_place(config, "model_type"), json_quote(type).text);
     json_object *stacks = json_copy(run->model.stack);
     moiety_status status = path ? yaml_read_json(&stacks, path, err) : MOIETY_OK;
     if (status) return run_prefix_error(run, "model.stack", status, err);
-    /* The first key says where those that are missing belong. */
-    status = config_take(config, "model_type", json_object_new_string(classifier_family.model_type),
-                         text_format("%s: model.config.", run_place(run, "model.config")), err);
+    /* Errors about missing keys use the location of the config's first key, so model_type is set
+     * first. */
+    status =
+        config_take(config, "model_type", json_object_new_string(classifier_family.model_type),
+                    text_format("%s: model.config.", run_key_location(run, "model.config")), err);
     if (!status)
         return config_take(config, "stack", stacks,
-                           path ? text_format("%s: ", path) : text_format("%s: model.", place),
+                           path ? text_format("%s: ", path) : text_format("%s: model.", location),
                            err);
     json_object_put(stacks);
     return status;
 }
 
-static moiety_status edit_stack(model_config *config, const moiety_run *run, moiety_error *err)
+static moiety_status apply_stack_edits(model_config *config, const moiety_run *run,
+                                       moiety_error *err)
 {
     json_object *stacks = json_copy(json_object_object_get(config->values, "stack")), *value;
     moiety_status status = MOIETY_OK;
@@ -39,12 +42,13 @@ static moiety_status edit_stack(model_config *config, const moiety_run *run, moi
         json_object_put(stacks);
         return status;
     }
-    const char *place = config_place(config, "stack");
-    return config_take(config, "stack", stacks, text_format("with its overrides, %s", place), err);
+    const char *location = config_place(config, "stack");
+    return config_take(config, "stack", stacks, text_format("with its overrides, %s", location),
+                       err);
 }
 
 moiety_status apply_stack_keys(model_config *config, const moiety_run *run, moiety_error *err)
 {
-    const moiety_status status = run_gives_stack(run) ? take_stack(config, run, err) : MOIETY_OK;
-    return status || !run->model.stack_edits ? status : edit_stack(config, run, err);
+    const moiety_status status = run_has_stack(run) ? set_stack(config, run, err) : MOIETY_OK;
+    return status || !run->model.stack_edits ? status : apply_stack_edits(config, run, err);
 }

@@ -1,4 +1,4 @@
-/* The processes that complete a save after their ranks are killed. */
+/* Standby processes, which finish a save after their ranks are killed. */
 #include "train/standby.h"
 
 #include "base/folder.h"
@@ -13,8 +13,8 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-/* A launcher kills all ranks at about the same time. */
-enum { MEETING_SECONDS = 5 };
+/* The standbys wait this long for each other. A launcher kills all ranks at about the same time. */
+enum { RENDEZVOUS_SECONDS = 5 };
 
 moiety_status moiety_trainer_protect_saves(moiety_trainer *t, moiety_error *err)
 {
@@ -22,8 +22,8 @@ moiety_status moiety_trainer_protect_saves(moiety_trainer *t, moiety_error *err)
     void *page = mmap(NULL, sizeof *t->was_interrupted, PROT_READ | PROT_WRITE,
                       MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     if (page != MAP_FAILED) t->was_interrupted = page;
-    moiety_error unread;
-    if (!err) err = &unread; /* another rank may want the message */
+    moiety_error local_error;
+    if (!err) err = &local_error; /* another rank may want the message */
     const moiety_status status =
         moiety_comm_agree(t->world, page == MAP_FAILED ? FAIL_MEMORY(err) : MOIETY_OK, err);
     if (status) standby_free(t);
@@ -36,7 +36,7 @@ void standby_free(moiety_trainer *t)
     t->was_interrupted = NULL;
 }
 
-/* Collective: takes notice of a checkpoint that the rank may have committed after the fork. */
+/* Collective: records a checkpoint that the ranks may have committed after the fork. */
 static void adopt_checkpoint(moiety_trainer *t, int64_t step, best_checkpoint best)
 {
     const file_path path = step_folder(run_folder_path(&t->folder), step);
@@ -47,39 +47,42 @@ static void adopt_checkpoint(moiety_trainer *t, int64_t step, best_checkpoint be
     t->folder.best = best;
 }
 
-/* Returns whether every rank's child has come, so that no rank is still writing. */
-static bool meet_other_children(moiety_comm *world, const char *messages)
+/* Connects the standbys through files. Returns whether all of them have arrived, which shows that
+ * no rank is still writing. */
+static bool rendezvous(moiety_comm *world, const char *messages)
 {
     if (!world) return true;
     world->transport =
         file_transport_open(messages, moiety_comm_rank(world), moiety_comm_size(world));
     if (!world->transport) return false;
     const double timeout = world->timeout;
-    world->timeout = MEETING_SECONDS;
-    comm_sum(world, &(int64_t){0}, sizeof(int64_t), "the meeting after a kill");
+    world->timeout = RENDEZVOUS_SECONDS;
+    comm_sum(world, &(int64_t){0}, sizeof(int64_t), "the rendezvous of the standby processes");
     world->timeout = timeout;
     return !comm_lost(world);
 }
 
-/* The thread of an earlier save does not exist here, and what it had not committed is given up. */
+/* The writer thread of an earlier async save does not exist in the child, so whatever that save had
+ * not committed is abandoned. */
 static void save_for_killed_rank(moiety_trainer *t)
 {
-    const bool leads = trainer_is_rank_zero(t);
+    const bool is_rank_zero = trainer_is_rank_zero(t);
     const file_path messages = path_join(run_folder_path(&t->folder), MESSAGES_NAME);
-    if (!folder_make(messages.text, NULL) && meet_other_children(t->world, messages.text)) {
-        const commit *earlier = &t->saving;
-        if (earlier->under_way)
-            adopt_checkpoint(t, earlier->request.state.record.progress.step, earlier->request.best);
-        adopt_checkpoint(t, t->at.step, validation_best(t));
+    if (!folder_make(messages.text, NULL) && rendezvous(t->world, messages.text)) {
+        const commit *async_save = &t->saving;
+        if (async_save->under_way)
+            adopt_checkpoint(t, async_save->request.state.record.progress.step,
+                             async_save->request.best);
+        adopt_checkpoint(t, t->progress.step, validation_best(t));
         t->saving = (commit){0};
         t->was_interrupted = NULL; /* this process needs no standby of its own */
         trainer_save(t, false, &(moiety_error){0});
     }
-    if (leads) folder_remove(messages.text, NULL);
+    if (is_rank_zero) folder_remove(messages.text, NULL);
 }
 
-/* It leaves the rank's process group, which is what a launcher kills. */
-static _Noreturn void stand_by(moiety_trainer *t, int pipe)
+/* The standby starts a new session, because a launcher kills the rank's whole process group. */
+static _Noreturn void run_standby(moiety_trainer *t, int pipe)
 {
     setsid();
     while (read(pipe, &(char){0}, 1) < 0 && errno == EINTR) continue;
@@ -87,8 +90,9 @@ static _Noreturn void stand_by(moiety_trainer *t, int pipe)
     _Exit(EXIT_SUCCESS);
 }
 
-/* RDMA libraries keep the memory that they have sent from out of a child. */
-static void let_child_inherit(const moiety_trainer *t)
+/* RDMA libraries mark their send buffers with MADV_DONTFORK, which would hide the state from the
+ * child. */
+static void allow_fork_of_state(const moiety_trainer *t)
 {
     for (state_part part = 0; part < PART_COUNT; part++) {
         const flat_buffer *s = optimizer_part(&t->optimizer, part);
@@ -98,7 +102,7 @@ static void let_child_inherit(const moiety_trainer *t)
 
 /* Some network drivers do not survive a fork. So a job on several machines forks only once it has
  * been interrupted. */
-static bool is_wanted(const moiety_trainer *t)
+static bool needs_standby(const moiety_trainer *t)
 {
     if (!t->was_interrupted) return false;
     if (t->host.ranks == moiety_comm_size(t->world)) return true;
@@ -110,12 +114,12 @@ static bool is_wanted(const moiety_trainer *t)
 standby standby_start(moiety_trainer *t)
 {
     int ends[2];
-    if (!is_wanted(t) || pipe2(ends, O_CLOEXEC) != 0) return (standby){0};
-    let_child_inherit(t);
+    if (!needs_standby(t) || pipe2(ends, O_CLOEXEC) != 0) return (standby){0};
+    allow_fork_of_state(t);
     const pid_t child = fork();
     if (child == 0) {
         close(ends[1]);
-        stand_by(t, ends[0]);
+        run_standby(t, ends[0]);
     }
     close(ends[0]);
     if (child > 0) return (standby){child, ends[1]};
@@ -123,7 +127,7 @@ standby standby_start(moiety_trainer *t)
     return (standby){0};
 }
 
-void standby_end(standby s)
+void standby_stop(standby s)
 {
     if (!s.child) return;
     kill(s.child, SIGKILL);

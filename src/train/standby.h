@@ -1,9 +1,10 @@
-/* Saves that outlive the job, for a launcher that kills its ranks sooner than they can write.
+/* Standby processes, which finish a save when the launcher kills the ranks before they are done.
  *
- * Before a save, each rank forks, which gives a child its state at no cost. The child only waits,
- * and is ended when the rank has done its part. If the rank is interrupted and then killed, the
- * children save in the ordinary way, but with files for their messages. They share the folder's
- * lock, so no other job comes between. */
+ * Before a save, each rank forks a standby, which gets a copy-on-write snapshot of the rank's
+ * state. The standby only waits, and the rank kills it after doing its own part of the save. If the
+ * ranks are interrupted and then killed, their standbys do the same save, and exchange their
+ * messages through files. They inherit the lock on the output folder, so no other job can start
+ * meanwhile. */
 #pragma once
 
 #include "train/trainer.h"
@@ -11,12 +12,16 @@
 #include <sys/types.h>
 
 typedef struct {
-    pid_t child; /* 0: there is none */
-    int pipe;    /* whose closing tells the child that the rank is gone */
+    pid_t child; /* 0 if there is no standby */
+    int pipe;    /* the write end of a pipe; the child sees end-of-file when the rank dies */
 } standby;
 
-/* Collective. There is no child unless the trainer's saves are protected, or if forking fails. */
+/* Collective: forks a standby if moiety_trainer_protect_saves was called. If the fork fails, the
+ * save continues without a standby. */
 standby standby_start(moiety_trainer *t);
-void standby_end(standby s);
 
+/* Kills the standby, if there is one, and reaps it. */
+void standby_stop(standby s);
+
+/* Frees the shared memory that moiety_trainer_protect_saves mapped. */
 void standby_free(moiety_trainer *t);

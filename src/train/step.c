@@ -1,4 +1,4 @@
-/* One training step, and what follows it: the log, validation and saving. */
+/* One training step, and the logging, validation and saving that follow it. */
 #include "base/float_mode.h"
 #include "base/integer.h"
 #include "base/machine.h"
@@ -9,15 +9,19 @@
 
 enum { MAX_SKIPS_IN_A_ROW = 5 };
 
-/* By epochs, a step does not reach into the next one. */
+/* With train.epochs, the last batch of an epoch is cut short rather than filled from the next
+ * epoch. */
 static range next_sequences(const moiety_trainer *t)
 {
-    const int64_t all = t->inputs.train_order.count, most = t->run->train.global_batch;
-    return (range){t->at.position,
-                   t->run->train.epochs ? min_i64(most, all - t->at.position % all) : most};
+    const int64_t per_epoch = t->inputs.train_order.count,
+                  global_batch = t->run->train.global_batch;
+    return (range){t->progress.position,
+                   t->run->train.epochs
+                       ? min_i64(global_batch, per_epoch - t->progress.position % per_epoch)
+                       : global_batch};
 }
 
-static json_object *layer_numbers(const model_spec *spec)
+static json_object *moe_layer_numbers(const model_spec *spec)
 {
     json_object *numbers = json_object_new_array();
     for (int64_t layer = 0; layer < spec->layers; layer++) {
@@ -27,7 +31,7 @@ static json_object *layer_numbers(const model_spec *spec)
     return numbers;
 }
 
-static void log_routers(const moiety_trainer *t, const loss_totals *totals)
+static void add_router_metrics(const moiety_trainer *t, const loss_totals *totals)
 {
     const model_spec *spec = &t->inputs.spec;
     if (spec->moe.experts == 0) return;
@@ -45,11 +49,11 @@ static void log_routers(const moiety_trainer *t, const loss_totals *totals)
         json_object_array_add(layers, counts);
     }
     if (routed_layers(spec) < spec->layers)
-        json_object_object_add(t->latest_line, LAYERS_FIELD, layer_numbers(spec));
+        json_object_object_add(t->latest_line, LAYERS_FIELD, moe_layer_numbers(spec));
     json_object_object_add(t->latest_line, LOADS_FIELD, layers);
 }
 
-/* What a step's line of the log tells. */
+/* The results of a step that go into its line of metrics.jsonl. */
 typedef struct {
     order_counts size;
     loss_totals totals;
@@ -57,22 +61,23 @@ typedef struct {
     double lr, seconds;
 } step_result;
 
-/* Collective: takes the step, unless it fails or the runner is cancelled. A gradient that has left
- * the range of its sums is computed again, from the same data and the same random numbers. */
-static moiety_status advance(moiety_trainer *t, step_result *result, moiety_error *err)
+/* Collective: runs the forward and backward passes and the update, unless the runner is cancelled.
+ * If a gradient overflows its int64 accumulators, it is computed again from the same data and the
+ * same random numbers. */
+static moiety_status compute_and_update(moiety_trainer *t, step_result *result, moiety_error *err)
 {
     const moiety_run *run = t->run;
-    const schedule rates = {(schedule_kind)run->optimizer.schedule, run->optimizer.lr,
-                            run->optimizer.min_lr, run->optimizer.warmup, t->steps};
+    const schedule lr_schedule = {(schedule_kind)run->optimizer.schedule, run->optimizer.lr,
+                                  run->optimizer.min_lr, run->optimizer.warmup, t->total_steps};
     const double started = machine_seconds();
-    const range taken = next_sequences(t);
-    *result = (step_result){.size = order_size(&t->inputs.train_order, taken),
-                            .lr = schedule_rate(&rates, t->at.step + 1)};
+    const range positions = next_sequences(t);
+    *result = (step_result){.size = order_size(&t->inputs.train_order, positions),
+                            .lr = schedule_rate(&lr_schedule, t->progress.step + 1)};
     const objective goal = {result->size.tokens, result->size.targets,
                             (balance_kind)run->router.balance, t->inputs.balance_weight,
                             run->router.z_weight};
     do {
-        result->totals = pipeline_train(&t->runner, &t->inputs.train_order, taken, &goal);
+        result->totals = pipeline_train(&t->runner, &t->inputs.train_order, positions, &goal);
         if (comm_lost(t->world)) return comm_status(t->world, err);
         if (t->runner.was_cancelled) return mesh_agree_on_devices(&t->layout.mesh, err);
         result->update = optimizer_update(&t->optimizer, result->lr);
@@ -85,18 +90,18 @@ static moiety_status advance(moiety_trainer *t, step_result *result, moiety_erro
     const moiety_status status = mesh_agree_on_devices(&t->layout.mesh, err);
     if (status) return status;
     result->seconds = machine_seconds() - started;
-    t->at =
-        (run_position){t->at.step + 1, range_end(taken), updated ? 0 : t->at.skipped_in_a_row + 1};
+    t->progress = (run_position){t->progress.step + 1, range_end(positions),
+                                 updated ? 0 : t->progress.skipped_in_a_row + 1};
     return MOIETY_OK;
 }
 
-/* Starts `latest_line` afresh. */
-static void describe(moiety_trainer *t, const step_result *r)
+/* Replaces `t->latest_line` with a new line that has the step's training metrics. */
+static void start_metrics_line(moiety_trainer *t, const step_result *r)
 {
     json_object_put(t->latest_line);
     json_object *line = t->latest_line = json_object_new_object();
     const double targets = (double)max_i64(r->size.targets, 1);
-    json_object_object_add(line, "step", json_object_new_int64(t->at.step));
+    json_object_object_add(line, "step", json_object_new_int64(t->progress.step));
     json_object_object_add(line, "loss",
                            metrics_number(exact_sum_value(&r->totals.cross_entropy) / targets));
     if (task_of(&t->inputs.spec)->classifies)
@@ -125,50 +130,52 @@ static moiety_status report_skip(moiety_trainer *t, update_result update, moiety
                   "a gradient of norm %g, with optimizer.clip at %g, would make the optimizer's "
                   "state infinite",
                   update.grad_norm, t->run->optimizer.clip);
-    if (t->at.skipped_in_a_row < MAX_SKIPS_IN_A_ROW)
+    if (t->progress.skipped_in_a_row < MAX_SKIPS_IN_A_ROW)
         return text_list_add(&t->notes, err, "step %lld: update skipped, because %s",
-                             (long long)t->at.step, cause.message);
+                             (long long)t->progress.step, cause.message);
     return FAIL(err, MOIETY_DIVERGED,
                 "step %lld: training has diverged: %lld updates in a row were skipped, the last "
-                "because %s; lower optimizer.lr, add optimizer.warmup, or check the starting "
+                "because %s; lower optimizer.lr, add optimizer.warmup, or check the initial "
                 "weights",
-                (long long)t->at.step, (long long)t->at.skipped_in_a_row, cause.message);
+                (long long)t->progress.step, (long long)t->progress.skipped_in_a_row,
+                cause.message);
 }
 
-/* For rank 0: a job whose folder is gone ends, and one whose folder has moved follows it. */
+/* Fails if the output folder was deleted, and adds a note if it was moved. Only rank 0 calls it. */
 static moiety_status check_folder(moiety_trainer *t, moiety_error *err)
 {
-    const held_folder *place = &t->folder.place;
+    const held_folder *folder = &t->folder.place;
     const moiety_status status = run_folder_check_owner(&t->folder, err);
-    if (status || t->has_moved || path_is_open_as(place->name, place->descriptor)) return status;
-    t->has_moved = true;
-    return text_list_add(&t->notes, err, "%s has moved to %s, and the run goes on there",
-                         place->name, held_folder_place(place).text);
+    if (status || t->noted_folder_move || path_is_open_as(folder->name, folder->descriptor))
+        return status;
+    t->noted_folder_move = true;
+    return text_list_add(&t->notes, err, "%s has moved to %s, and the run continues there",
+                         folder->name, held_folder_place(folder).text);
 }
 
-/* Collective: a step, with its validation and its line of the log. */
+/* Collective: trains one step, validates it if that is due, and logs it. */
 static moiety_status take_step(moiety_trainer *t, moiety_error *err)
 {
     step_result result;
-    moiety_status status = advance(t, &result, err);
+    moiety_status status = compute_and_update(t, &result, err);
     if (status || t->runner.was_cancelled) return status;
-    describe(t, &result);
+    start_metrics_line(t, &result);
     if (validation_is_due(t)) status = validate(t, t->latest_line, err);
     if (t->validation_is_pending)
         json_object_object_add(t->latest_line, PENDING_FIELD, json_object_new_boolean(true));
-    log_routers(t, &result.totals);
+    add_router_metrics(t, &result.totals);
     if (!status && trainer_is_rank_zero(t)) status = check_folder(t, err);
     if (!status && trainer_is_rank_zero(t))
         status = logger_write(&t->logger, t->latest_line, t->runner.stage.expert_loads,
-                              t->at.step >= t->last_step, &t->notes, err);
+                              t->progress.step >= t->last_step, &t->notes, err);
     if (status || result.update.outcome == UPDATE_DONE) return status;
     return report_skip(t, result.update, err);
 }
 
-/* Collective: does a pending validation, whose losses take the place of the mark in the log. */
+/* Collective: runs a pending validation, and replaces PENDING_FIELD in the log with its metrics. */
 static moiety_status finish_validation(moiety_trainer *t, moiety_error *err)
 {
-    json_object *fields = JSON_OBJECT({"step", json_object_new_int64(t->at.step)}),
+    json_object *fields = JSON_OBJECT({"step", json_object_new_int64(t->progress.step)}),
                 *line = json_object_new_object();
     moiety_status status = validate(t, fields, err);
     const char *key;
@@ -193,41 +200,44 @@ static moiety_status finish_validation(moiety_trainer *t, moiety_error *err)
     return status;
 }
 
-/* Collective, once the runner is cancelled. A data file that has changed ends the run, with a
- * checkpoint of the last step that read only sound data. */
-static moiety_status stop(moiety_trainer *t, moiety_error *err)
+/* Collective: returns the reason why the runner was cancelled. If a data file has changed, it first
+ * saves the last finished step, which read only verified data. */
+static moiety_status handle_cancellation(moiety_trainer *t, moiety_error *err)
 {
     gradients_discard(&t->optimizer.gradients);
     moiety_error cause = t->runner.data_error;
     moiety_status status = moiety_comm_agree(t->world, t->runner.data_status, &cause);
     if (status == MOIETY_RANK_LOST) return FAIL(err, status, "%s", cause.message);
     if (!status)
-        return FAIL(err, MOIETY_INTERRUPTED, "interrupted after step %lld", (long long)t->at.step);
-    const moiety_status saved = t->at.step > 0 ? trainer_save(t, false, err) : MOIETY_OK;
-    if (!saved)
+        return FAIL(err, MOIETY_INTERRUPTED, "interrupted after step %lld",
+                    (long long)t->progress.step);
+    const moiety_status save_status =
+        t->progress.step > 0 ? trainer_save(t, false, err) : MOIETY_OK;
+    if (!save_status)
         return FAIL(err, status, "%s, so the run has stopped after step %lld", cause.message,
-                    (long long)t->at.step);
+                    (long long)t->progress.step);
     error_prefix(err, "%s", cause.message);
-    return saved;
+    return save_status;
 }
 
 moiety_status moiety_trainer_step(moiety_trainer *t, moiety_error *err)
 {
     if (moiety_trainer_done(t))
-        return REFUSE(err, "the run has reached its last step; raise %s to go on",
-                      length_key(t->run));
-    moiety_error unread;
-    if (!err) err = &unread; /* another rank may want the message */
-    const fenv_t callers = float_mode_pin();
+        return REFUSE(err, "the run has reached its last step; raise %s to continue",
+                      run_length_key(t->run));
+    moiety_error local_error;
+    if (!err) err = &local_error; /* another rank may want the message */
+    const fenv_t caller_mode = float_mode_pin();
     profile_resume(&t->profile);
     moiety_status status = t->validation_is_pending ? finish_validation(t, err) : take_step(t, err);
     status = moiety_comm_agree(t->world, status, err);
     profile_section(t->dev, SECTION_SAVING);
     if (status)
-        trainer_finish_save(t, true, &(moiety_error){0}); /* the first failure is the one to tell */
+        trainer_finish_save(t, true, &(moiety_error){0}); /* keeps the first error */
     else
-        status = t->runner.was_cancelled ? stop(t, err) : trainer_save_if_due(t, err);
+        status =
+            t->runner.was_cancelled ? handle_cancellation(t, err) : trainer_save_if_due(t, err);
     profile_section(t->dev, SECTION_OTHER);
-    float_mode_restore(&callers);
+    float_mode_restore(&caller_mode);
     return trainer_explain_failure(t, status, err);
 }

@@ -1,4 +1,4 @@
-/* Fitting a language model's config to its tokenizer, and the tokenizer to the checkpoints. */
+/* Completing a language model's config from its tokenizer, and preparing both for saving. */
 #include "train/text_tokenizer.h"
 
 #include "data/files.h"
@@ -11,27 +11,28 @@ static bool have_same_fingerprint(const tokenizer *a, const tokenizer *b)
     return strcmp(tokenizer_fingerprint(a).text, tokenizer_fingerprint(b).text) == 0;
 }
 
-/* The model's own may be the named one as it was saved. */
-static moiety_status note_other_tokenizer(const run_inputs *in, const moiety_run *run,
-                                          text_list *notes, moiety_error *err)
+/* Adds a note if data.tokenizer differs from the model's own tokenizer. The model's own may be
+ * data.tokenizer in its saved form, so both forms are compared. */
+static moiety_status note_different_tokenizer(const run_inputs *in, const moiety_run *run,
+                                              text_list *notes, moiety_error *err)
 {
-    if (!run->data.tokenizer || !in->has_start || in->copy) return MOIETY_OK;
-    tokenizer own;
-    const bool differs = tokenizer_read(&own, in->start.text, NULL) == MOIETY_OK &&
-                         own.kind != TOKENIZER_NONE &&
-                         !have_same_fingerprint(&own, &in->tokenizer) &&
-                         !have_same_fingerprint(&own, &in->saved_tokenizer);
-    tokenizer_free(&own);
+    if (!run->data.tokenizer || !in->has_initial_weights || in->copied_model) return MOIETY_OK;
+    tokenizer models_own;
+    const bool differs = tokenizer_read(&models_own, in->model_folder.text, NULL) == MOIETY_OK &&
+                         models_own.kind != TOKENIZER_NONE &&
+                         !have_same_fingerprint(&models_own, &in->tokenizer) &&
+                         !have_same_fingerprint(&models_own, &in->saved_tokenizer);
+    tokenizer_free(&models_own);
     if (!differs) return MOIETY_OK;
     return text_list_add(notes, err,
                          "data.tokenizer is not the tokenizer of %s, whose weights may "
-                         "know other ids; leave it out to use that one",
+                         "have been trained on other ids; leave it out to use that tokenizer",
                          run->model.from);
 }
 
-/* Takes over `value`. */
-static moiety_status add_if_left_out(run_inputs *in, const moiety_run *run, const char *key,
-                                     json_object *value, moiety_error *err)
+/* Sets a key unless the config has it. Takes ownership of `value`. */
+static moiety_status set_default(run_inputs *in, const moiety_run *run, const char *key,
+                                 json_object *value, moiety_error *err)
 {
     const bool given = json_has(in->config.values, key);
     const moiety_status status =
@@ -40,65 +41,68 @@ static moiety_status add_if_left_out(run_inputs *in, const moiety_run *run, cons
     return status;
 }
 
-/* A run that resumes keeps its vocabulary's size, though the tokenizer's files may have gained or
- * lost an added token. */
-static moiety_status read_saved_vocab(long long *ids, const char *checkpoint, moiety_error *err)
+/* A resumed run keeps its vocabulary size, even if the tokenizer's files have gained or lost an
+ * added token. */
+static moiety_status read_saved_vocab(long long *vocab_size, const char *checkpoint,
+                                      moiety_error *err)
 {
     json_object *config;
     const moiety_status status =
         json_read_object(&config, path_join(checkpoint, "config.json").text, SHORT_JSON, NULL);
     const json_object *saved = json_object_object_get(config, "vocab_size");
-    if (json_object_is_type(saved, json_type_int)) *ids = json_as_int(saved);
+    if (json_object_is_type(saved, json_type_int)) *vocab_size = json_as_int(saved);
     json_object_put(config);
     return status == MOIETY_NO_MEMORY ? FAIL_MEMORY(err) : MOIETY_OK;
 }
 
-/* transformers' defaults are for each family's own tokenizer. They stand beside one that this
- * program cannot read. */
+/* The defaults in transformers suit only each family's own tokenizer. They are kept only if moiety
+ * cannot read the run's tokenizer. */
 moiety_status text_complete_config(run_inputs *in, const moiety_run *run, const char *checkpoint,
                                    text_list *notes, moiety_error *err)
 {
     text_encoder *e = NULL;
     moiety_status status = encoder_open(&e, &in->tokenizer, -1, err);
     if (!e) return status == MOIETY_BAD_INPUT ? MOIETY_OK : status;
-    long long ids = encoder_id_count(e);
-    const long long end = encoder_end_id(e);
+    long long vocab_size = encoder_id_count(e);
+    const long long eos_id = encoder_end_id(e);
     const bool is_bytes = !encoder_codec(e);
     encoder_free(e);
-    if (checkpoint && !is_bytes) status = read_saved_vocab(&ids, checkpoint, err);
+    if (checkpoint && !is_bytes) status = read_saved_vocab(&vocab_size, checkpoint, err);
     if (!status && !json_has(in->config.values, "vocab_size"))
         status = text_list_add(notes, err,
-                               "the model's config leaves out vocab_size; taking %lld, for %s", ids,
-                               is_bytes ? "bytes" : "the tokenizer");
-    if (!status) status = add_if_left_out(in, run, "vocab_size", json_object_new_int64(ids), err);
+                               "the model's config leaves out vocab_size; taking %lld, for %s",
+                               vocab_size, is_bytes ? "bytes" : "the tokenizer");
     if (!status)
-        status = add_if_left_out(in, run, "eos_token_id",
-                                 is_bytes || end < 0 ? NULL : json_object_new_int64(end), err);
-    if (!status) status = add_if_left_out(in, run, "bos_token_id", NULL, err);
-    return status ? status : add_if_left_out(in, run, "pad_token_id", NULL, err);
+        status = set_default(in, run, "vocab_size", json_object_new_int64(vocab_size), err);
+    if (!status)
+        status = set_default(in, run, "eos_token_id",
+                             is_bytes || eos_id < 0 ? NULL : json_object_new_int64(eos_id), err);
+    if (!status) status = set_default(in, run, "bos_token_id", NULL, err);
+    return status ? status : set_default(in, run, "pad_token_id", NULL, err);
 }
 
-/* Training ids that go beyond the bytes are some tokenizer's, so a validation text that is read as
- * bytes would give a loss of no meaning. */
-static moiety_status refuse_text_beside_ids(const run_inputs *in, const moiety_run *run,
-                                            moiety_error *err)
+/* Training ids above 255 come from some tokenizer, so the loss on validation text that is read as
+ * bytes would be meaningless. */
+static moiety_status refuse_text_without_tokenizer(const run_inputs *in, const moiety_run *run,
+                                                   moiety_error *err)
 {
     if (!in->valid.has_text || in->train.stream.largest_id < BYTE_IDS) return MOIETY_OK;
     return REFUSE(err,
                   "%s: data.valid is text, but no tokenizer is named for the ids of data.train; "
                   "name it with data.tokenizer, or give data.valid as ids too",
-                  run_place(run, "data.valid"));
+                  run_key_location(run, "data.valid"));
 }
 
-/* Ids that come without a tokenizer are only taken for bytes if there are 256 of them. */
+/* Without a tokenizer, text is read as bytes. Token files count as bytes only if the vocabulary has
+ * 256 ids. */
 static moiety_status assume_bytes(run_inputs *in, const moiety_run *run, text_list *notes,
                                   moiety_error *err)
 {
-    const bool fits = in->spec.vocab == BYTE_IDS;
+    const bool has_byte_vocab = in->spec.vocab == BYTE_IDS;
     if (in->tokenizer.kind != TOKENIZER_NONE) return MOIETY_OK;
-    if (!fits && !in->train.has_text) return refuse_text_beside_ids(in, run, err);
+    if (!has_byte_vocab && !in->train.has_text) return refuse_text_without_tokenizer(in, run, err);
     in->tokenizer.kind = TOKENIZER_BYTES;
-    if (fits) return MOIETY_OK;
+    if (has_byte_vocab) return MOIETY_OK;
     return text_list_add(notes, err,
                          "the model has %lld ids and no tokenizer; reading the text as bytes, "
                          "unless data.tokenizer names one",
@@ -110,11 +114,11 @@ moiety_status text_prepare_saving(run_inputs *in, const moiety_run *run, text_li
 {
     json_object *config = config_for_saving(&in->config, &in->spec);
     moiety_status status = assume_bytes(in, run, notes, err);
-    int32_t end = -1;
+    int32_t eos_id = -1;
     if (!status)
-        status = tokenizer_for_saving(&in->saved_tokenizer, &end, &in->tokenizer, config,
+        status = tokenizer_for_saving(&in->saved_tokenizer, &eos_id, &in->tokenizer, config,
                                       first_end_id(&in->spec), err);
     json_object_put(config);
-    if (!status) status = config_stop_at(&in->config, &in->spec, end, err);
-    return status ? status : note_other_tokenizer(in, run, notes, err);
+    if (!status) status = config_stop_at(&in->config, &in->spec, eos_id, err);
+    return status ? status : note_different_tokenizer(in, run, notes, err);
 }

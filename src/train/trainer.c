@@ -1,23 +1,26 @@
-/* What a trainer tells of itself. */
+/* The trainer's accessors: its step counts, metrics, profile and notes. */
 #include "train/trainer.h"
 
 #include <string.h>
 
-/* The batch may have been another until now, so epochs are counted on from the position. */
+/* With train.epochs, the remaining steps are counted from the position in the data, because earlier
+ * jobs may have used a different global batch. */
 void trainer_count_steps(moiety_trainer *t)
 {
     const moiety_run *run = t->run;
-    const int64_t all = t->inputs.train_order.count, most = run->train.global_batch;
-    const int64_t left = max_i64(run->train.epochs * all - t->at.position, 0);
-    t->steps = run->train.epochs
-                   ? t->at.step + ceil_div(left % all, most) + left / all * ceil_div(all, most)
-                   : run->train.steps;
-    t->last_step = run->train.stop_at ? min_i64(run->train.stop_at, t->steps) : t->steps;
+    const int64_t per_epoch = t->inputs.train_order.count, global_batch = run->train.global_batch;
+    const int64_t remaining = max_i64(run->train.epochs * per_epoch - t->progress.position, 0);
+    t->total_steps = run->train.epochs
+                         ? t->progress.step + ceil_div(remaining % per_epoch, global_batch) +
+                               remaining / per_epoch * ceil_div(per_epoch, global_batch)
+                         : run->train.steps;
+    t->last_step =
+        run->train.stop_at ? min_i64(run->train.stop_at, t->total_steps) : t->total_steps;
 }
 
 bool moiety_trainer_done(const moiety_trainer *t)
 {
-    return t->at.step >= t->last_step && !t->validation_is_pending;
+    return t->progress.step >= t->last_step && !t->validation_is_pending;
 }
 
 void moiety_trainer_interrupt(moiety_trainer *t)
@@ -26,22 +29,23 @@ void moiety_trainer_interrupt(moiety_trainer *t)
     if (t->was_interrupted) *t->was_interrupted = true;
 }
 
-void trainer_name_checkpoint(moiety_trainer *t)
+void trainer_update_checkpoint_path(moiety_trainer *t)
 {
     t->checkpoint = step_folder(held_folder_place(&t->folder.place).text, t->folder.newest);
 }
 
-static double count_trainable(const param_table *c)
+static double count_trainable(const param_table *params)
 {
     double count = 0;
-    for (const param_info *entry = c->entries; entry < c->entries + c->count; entry++)
+    for (const param_info *entry = params->entries; entry < params->entries + params->count;
+         entry++)
         count += param_is_trainable(entry) ? (double)param_size(entry) : 0;
     return count;
 }
 
 double moiety_trainer_value(const moiety_trainer *t, const char *name)
 {
-    if (strcmp(name, "step") == 0) return (double)t->at.step;
+    if (strcmp(name, "step") == 0) return (double)t->progress.step;
     if (strcmp(name, "last_step") == 0) return (double)t->last_step;
     if (strcmp(name, "parameters") == 0) return count_parameters(&t->inputs.spec, false);
     if (strcmp(name, "active_parameters") == 0) return count_parameters(&t->inputs.spec, true);
@@ -70,9 +74,9 @@ const char *moiety_trainer_checkpoint(const moiety_trainer *t)
 const char *moiety_trainer_next_note(moiety_trainer *t)
 {
     if (t->notes_read < t->notes.count) {
-        error_set(&t->reworded_note, "%s", t->notes.items[t->notes_read++]);
-        held_folder_reword(&t->folder.place, &t->reworded_note);
-        return t->reworded_note.message;
+        error_set(&t->current_note, "%s", t->notes.items[t->notes_read++]);
+        held_folder_reword(&t->folder.place, &t->current_note);
+        return t->current_note.message;
     }
     text_list_clear(&t->notes);
     t->notes_read = 0;

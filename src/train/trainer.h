@@ -1,4 +1,6 @@
-/* The trainer: all that one rank of a run holds between its steps. */
+/* The trainer: all the state that one rank of a run keeps between steps.
+ *
+ * A *run* is the whole training that an output folder records. A *job* is one launch of it. */
 #pragma once
 
 #include "checkpoint/commit.h"
@@ -9,23 +11,27 @@
 #include "train/inputs.h"
 #include "train/layout.h"
 
-/* What one job of a run leaves for the next, outside the checkpoints. */
+/* The pruning settings that one job passes to the next, outside the checkpoints. */
 typedef struct {
-    int64_t keep;             /* output.keep, as it is in force */
-    int64_t keep_is_override; /* it was given on the command line */
-    int64_t validation;       /* validation_fingerprint */
-    int64_t validation_since; /* the first step whose loss can be compared with new ones */
-    int64_t spared_until;     /* the checkpoints up to this step are never pruned; 0: none */
-    int64_t former_best; /* nor is this one, whose loss cannot be compared with new ones; 0: none */
+    int64_t keep;             /* the value of output.keep that is in force */
+    int64_t keep_is_override; /* 1 if that value was given on the command line */
+    int64_t validation;       /* the validation_fingerprint of the validation data */
+    int64_t validation_since; /* the first step that was validated on that data */
+    int64_t spared_until;     /* unless it is 0, checkpoints up to this step are never pruned */
+    /* The step of a checkpoint that was the best before the validation data changed, or 0. That
+     * checkpoint is never pruned. */
+    int64_t former_best;
 } retention_state;
 
 struct moiety_trainer {
     const moiety_run *run;
     run_inputs inputs;
     json_object *config_fingerprint;
-    tensor_reader start;     /* only while opening */
-    data_split files;        /* likewise */
-    checkpoint_record saved; /* likewise: that of `checkpoint` */
+
+    /* These three are used only while the run is being opened. */
+    tensor_reader initial_weights;
+    data_split files;
+    checkpoint_record saved_record; /* the trainer.json of `checkpoint` */
 
     moiety_comm *world;
     host_share host;
@@ -33,34 +39,35 @@ struct moiety_trainer {
     layout layout;
 
     device *dev;
-    device_transport tensors; /* all zero on a CPU */
+    device_transport gpu_transport; /* zeroed on a CPU */
     param_table params;
     local_model model;
     shard_plan plan;
     zero_state zero;
     optimizer optimizer;
     runner runner;
-    run_position at;
-    int64_t steps; /* that the schedule spans */
-    int64_t last_step;
+    run_position progress;
+    int64_t total_steps; /* the length of the learning-rate schedule */
+    int64_t last_step;   /* `total_steps`, or train.stop_at if that is earlier */
     bool validation_is_pending;
     profile profile;
 
     run_folder folder;
-    file_path checkpoint;
+    file_path checkpoint; /* the path of the newest checkpoint, if there is one */
     commit saving;
-    atomic_bool *was_interrupted; /* shared with a standby; NULL unless saves are protected */
-    bool has_waited_for_a_save, has_moved;
-    double saved_at;           /* machine_seconds of the last save, or of the start */
-    retention_state retention; /* on rank 0 */
+    /* This flag is in memory shared with the standby. It is NULL unless saves are protected. */
+    atomic_bool *was_interrupted;
+    bool noted_blocking_save, noted_folder_move; /* each of these notes is given only once */
+    double last_save_time;     /* machine_seconds at the last save, or when the job started */
+    retention_state retention; /* set only on rank 0 */
     logger logger;
-    json_object *latest_line;
+    json_object *latest_line; /* the latest step's line of metrics.jsonl */
     text_list notes;
     size_t notes_read;
-    moiety_error reworded_note;
+    moiety_error current_note; /* holds the text that moiety_trainer_next_note returned last */
 };
 
-/* Rank 0 keeps the output folder and the log. */
+/* Rank 0 manages the output folder and writes the logs. */
 static inline bool trainer_is_rank_zero(const moiety_trainer *t)
 {
     return moiety_comm_rank(t->world) == 0;
@@ -71,32 +78,38 @@ static inline bool trainer_has_checkpoint(const moiety_trainer *t)
     return t->folder.newest >= 0;
 }
 
-/* While opening: that of the copied model, if it has a run's state. */
-static inline const checkpoint_record *record_of_copy(const moiety_trainer *t)
+/* Returns the training record of the copied model, or NULL if there is no such model or it has only
+ * weights. Call it only while the run is being opened. */
+static inline const checkpoint_record *copied_record(const moiety_trainer *t)
 {
-    const moiety_model *copy = t->inputs.copy;
-    return copy && copy->record.settings ? &copy->record : NULL;
+    const moiety_model *model = t->inputs.copied_model;
+    return model && model->record.settings ? &model->record : NULL;
 }
 
-static inline bool is_due(int64_t step, int64_t every, int64_t last)
+/* Returns whether `step` is the last step or a multiple of `interval`, which may be 0 for never. */
+static inline bool step_is_due(int64_t step, int64_t interval, int64_t last_step)
 {
-    return step == last || (every > 0 && step % every == 0);
+    return step == last_step || (interval > 0 && step % interval == 0);
 }
 
-/* Sets `checkpoint`, from the folder's newest. */
-void trainer_name_checkpoint(moiety_trainer *t);
+/* Sets `t->checkpoint` to the path of the folder's newest checkpoint. */
+void trainer_update_checkpoint_path(moiety_trainer *t);
 
-/* Sets `steps` and `last_step`, from where the run stands. */
+/* Sets `total_steps` and `last_step` from the run file and the run's progress. */
 void trainer_count_steps(moiety_trainer *t);
 
-/* Both are collective; see commit_start and commit_finish. */
+/* Collective: saves the current step, unless it is saved already. See commit_start. */
 moiety_status trainer_save(moiety_trainer *t, bool is_async, moiety_error *err);
-moiety_status trainer_finish_save(moiety_trainer *t, bool waits, moiety_error *err);
 
-/* Collective, after each step: saves if the step or the time calls for it. */
+/* Collective: completes an async save that is in progress. Without `wait`, it does so only if the
+ * files are written already. See commit_finish. */
+moiety_status trainer_finish_save(moiety_trainer *t, bool wait, moiety_error *err);
+
+/* Collective: saves if output.save_every, output.save_minutes or the end of the job calls for it.
+ */
 moiety_status trainer_save_if_due(moiety_trainer *t, moiety_error *err);
 
-/* Words a failure's paths for the user and, if it is a failed write, adds how the run goes on.
- * Returns `status`. */
+/* Replaces the /proc paths in an error with the output folder's name. For a failed write, it also
+ * appends how to resume the run. Returns `status`. */
 moiety_status trainer_explain_failure(const moiety_trainer *t, moiety_status status,
                                       moiety_error *err);

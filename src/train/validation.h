@@ -1,8 +1,8 @@
-/* Validating a run, and finding its best checkpoint.
+/* Validating a run, and finding its checkpoint with the lowest validation loss.
  *
- * A validation that is cancelled is pending: its step is finished and logged, with a mark in the
- * place of the losses. It is done before the next step, in this job or a later one, and the log's
- * line is then replaced. So a stop leaves no trace in the log. */
+ * A cancelled validation becomes *pending*: its step is logged with PENDING_FIELD in place of the
+ * losses. The validation is repeated before the next step, in this job or a later one, and the log
+ * line is then replaced. So an interruption leaves no trace in the log. */
 #pragma once
 
 #include "train/trainer.h"
@@ -11,18 +11,18 @@
 
 bool validation_is_due(const moiety_trainer *t);
 
-/* Collective: adds the losses to `fields` or, if the runner is cancelled, leaves the validation
- * pending. */
+/* Collective: adds the validation metrics to `fields`. If the runner is cancelled, it marks the
+ * validation as pending instead. */
 moiety_status validate(moiety_trainer *t, json_object *fields, moiety_error *err);
 
-/* A positive number that tells one validation set from another; 0 if there is none. */
+/* Returns a positive checksum of the validation data, or 0 if the run has no such data. */
 int64_t validation_fingerprint(const run_inputs *in);
 
-/* The folder's best checkpoint, once the present step has one. */
+/* Returns the checkpoint that will be the best once the current step is saved. */
 best_checkpoint validation_best(const moiety_trainer *t);
 
-/* For rank 0 of a run that resumes: finds the best of the checkpoints, and whether the newest's
- * validation is pending. That one's line becomes the trainer's latest. `*has_loss` tells whether
- * the step `asked` was among those compared. */
-moiety_status validation_read_log(moiety_trainer *t, step_list checkpoints, int64_t asked,
+/* Reads metrics.jsonl on rank 0 of a resumed run, to find the best of `checkpoints` and whether the
+ * current step's validation is pending. A pending step's line becomes `t->latest_line`. `*has_loss`
+ * reports whether `queried_step` has a loss on the current validation data. */
+moiety_status validation_read_log(moiety_trainer *t, step_list checkpoints, int64_t queried_step,
                                   bool *has_loss, moiety_error *err);

@@ -75,7 +75,7 @@ TEST(a_request_that_makes_no_sense_is_refused_on_all_ranks)
     const int rank = moiety_comm_rank(world), ranks = moiety_comm_size(world);
     expect_refusal(moiety_trainer_collect(&model, trainer, MOIETY_WEIGHTS, ranks, &err), "no rank");
     expect_refusal(moiety_trainer_collect(&model, trainer, (moiety_contents)7, 0, &err),
-                   "7 is nothing");
+                   "7 does not say what to collect");
     if (ranks == 1) return;
     expect_refusal(moiety_trainer_collect(&model, trainer, MOIETY_WEIGHTS, rank, &err), "differ");
     model = collect(MOIETY_WEIGHTS, 0);

@@ -4,6 +4,7 @@ import torch
 
 
 def doubles(state):
+    """Returns float64 copies of a dict's tensors, as leaves that require gradients."""
     return {name: value.detach().double().requires_grad_() for name, value in state.items()}
 
 
@@ -32,4 +33,5 @@ def close(got, want, tolerance=1e-5):
 
 
 def same(got, want):
+    """Like `close`, but asserts exact equality."""
     close(got, want, 0)

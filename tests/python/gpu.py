@@ -38,5 +38,5 @@ def train_on_gpus(ranks, transport, settings=None, *overrides, env=None, status=
     else:
         own = {"EMULATED_GPUS": str(ranks)}
     done = launch(MPI, "-n", ranks, *command, env={**own, **(env or {})}, status=status)
-    assert status or ("by NCCL" if transport == "NCCL" else "through the hosts") in done.stderr
+    assert status or ("by NCCL" if transport == "NCCL" else "through host memory") in done.stderr
     return done

@@ -25,6 +25,7 @@ ENVIRONMENT = {
     "UCX_TLS": "self,sm",
 }
 
+# These settings make a run that lasts until the test stops it.
 ENDLESS = {"train.steps": 10**6, "optimizer.schedule": "constant", "output.save_every": 5}
 
 # With this prefix before a command, each rank writes its process id to the file pid.RANK.
@@ -32,6 +33,7 @@ RECORD_PID = ["sh", "-c", 'echo $$ >pid.${OMPI_COMM_WORLD_RANK:-$PMI_RANK}; exec
 
 
 def mpiexec(mpi):
+    """Returns the launcher's command line, or skips the test if that MPI is missing."""
     program = shutil.which(f"mpiexec.{mpi}")
     if not program or not (BUILD / f"libmoiety_{mpi}.so").exists():
         pytest.skip(f"moiety was built without {mpi}")

@@ -105,7 +105,7 @@ def test_with_none_whole_nothing_starts_and_nothing_changes(ranks):
     before = digests("out")
     for _ in range(2):
         message = the_error(train_on(ranks, SETTINGS, status=2))
-        assert "no checkpoint in out is whole" in message
+        assert "every checkpoint in out is damaged" in message
         assert all(f"out/{name}/" in message for name in checkpoints())
         assert digests("out") == before
 

@@ -1,4 +1,4 @@
-"""Tests signals that a kill may follow: they cancel the current step and save the previous step."""
+"""Tests that a signal such as SIGTERM cancels the current step and saves the previous step."""
 
 import json
 import os
@@ -35,19 +35,24 @@ from support import (
 )
 from sweeps import sweep
 
-UNSAVED = {**ENDLESS, "output.save_every": 0}
+NO_PERIODIC_SAVES = {**ENDLESS, "output.save_every": 0}
 
 
 def with_an_endless_second_step():
     """Trains step 1 on one example. Returns arguments that make step 2 too long to finish."""
     Path("one.jsonl").write_text(json.dumps({"prompt": "a", "completion": "b"}) + "\n")
     model = {**ODD_MODEL, "hidden_size": 600, "intermediate_size": 3000, "num_hidden_layers": 3}
-    settings = {**UNSAVED, "model.config": model, "optimizer.name": "sgd", "data.seq_len": 300}
+    settings = {
+        **NO_PERIODIC_SAVES,
+        "model.config": model,
+        "optimizer.name": "sgd",
+        "data.seq_len": 300,
+    }
     train(settings, "data.train=one.jsonl", "train.stop_at=1", program=RELEASE)
     return [write_run(settings), "train.global_batch=100000", "--accept-changes"]
 
 
-def await_training(job):
+def wait_for_training(job):
     while "are trainable" not in (line := job.stderr.readline()):
         assert line
     time.sleep(0.3)
@@ -68,7 +73,7 @@ def test_a_step_is_cancelled_on_every_layout(name):
     command = [*RECORD_PID, RELEASE, "train", *with_an_endless_second_step(), f"parallel={layout}"]
     before = results()
     with started("mpich", "-n", ranks, *command) as job:
-        await_training(job)
+        wait_for_training(job)
         os.kill(pid_of(signalled), signal.SIGTERM)
         assert "stopped by SIGTERM" in finish(job).stderr
     assert results() == before
@@ -76,10 +81,10 @@ def test_a_step_is_cancelled_on_every_layout(name):
 
 @sweep("ranks", [1, 4], quick=[4])
 def test_stopping_at_any_moment_changes_no_result(ranks):
-    """Most of the time goes to validation, so that some signals fall there and some in a step."""
+    """Every step is validated, so some signals arrive during a validation and some in a step."""
     np.save("valid.npy", random_ids(400, seed=1))
     settings = {
-        **UNSAVED,
+        **NO_PERIODIC_SAVES,
         "data.valid": "valid.npy",
         "train.eval_every": 1,
         "optimizer.ema": 0.9,
@@ -136,9 +141,17 @@ SAVES = {
 )
 def test_a_save_that_is_slower_than_open_mpis_kill_is_completed(ranks, number, save):
     """The signal arrives during the given kind of save. The disk stalls until the ranks exit."""
-    settings = {**UNSAVED, "optimizer.ema": 0.5, **SAVES[save]}
-    held = [f"LD_PRELOAD={FAULTS}", "FAULT_UNDER=.safetensors", "FAULT_HOLDS=hold"]
-    command = [*RECORD_PID, "env", *held, RELEASE, "train", write_run(settings), "parallel.zero=3"]
+    settings = {**NO_PERIODIC_SAVES, "optimizer.ema": 0.5, **SAVES[save]}
+    slow_disk = [f"LD_PRELOAD={FAULTS}", "FAULT_UNDER=.safetensors", "FAULT_HOLDS=hold"]
+    command = [
+        *RECORD_PID,
+        "env",
+        *slow_disk,
+        RELEASE,
+        "train",
+        write_run(settings),
+        "parallel.zero=3",
+    ]
     Path("hold").touch()
     try:
         with started("openmpi", "-n", ranks, *command) as job:
@@ -162,7 +175,7 @@ def test_a_save_that_is_slower_than_open_mpis_kill_is_completed(ranks, number, s
 @pytest.mark.parametrize("ranks", [1, 3])
 def test_a_run_is_also_saved_by_time(ranks):
     np.save("valid.npy", random_ids(100, seed=1))
-    settings = {**UNSAVED, "output.save_minutes": 0.005, "data.valid": "valid.npy"}
+    settings = {**NO_PERIODIC_SAVES, "output.save_minutes": 0.005, "data.valid": "valid.npy"}
     with started("mpich", "-n", ranks, *RECORD_PID, RELEASE, "train", write_run(settings)) as job:
         wait_until(lambda: len(checkpoints()) >= 2)
         os.kill(pid_of(0), signal.SIGKILL)

@@ -18,8 +18,8 @@ SGD = "optimizer={name: sgd, momentum: 0.5, weight_decay: 0, schedule: constant}
 @pytest.mark.parametrize("exact", ["true", "false"])
 @pytest.mark.parametrize(("weight", "clip"), [(1e6, 0), (1e9, 1), (1e18, 0), (1e30, 1)])
 def test_the_gradient_and_its_norm_match_float64(weight, clip, exact):
-    """A huge balance weight reaches every tensor but the last experts and the head, so ordinary
-    gradients occur with the huge ones. After one step, the momentum is the clipped gradient."""
+    """A huge balance weight makes every gradient huge, except those of the last layer's experts and
+    of the head. After one step, the momentum buffer equals the clipped gradient."""
     model = reference.load_model(reference.save_model())
     keys = [f"router.balance_weight={weight}", f"optimizer.clip={clip}", f"train.exact={exact}"]
     done = train(FROM_START, SGD, "train.steps=1", *keys)
@@ -68,12 +68,12 @@ def run_with_leading_padding():
 def test_sequences_that_start_on_the_pad_token_train():
     settings = run_with_leading_padding()
     train(settings)
-    train(settings, "train.exact=false", "output.dir=floats")
+    train(settings, "train.exact=false", "output.dir=inexact")
     assert metrics()[0]["grad_norm"] > 1e6
     assert min(line["grad_norm"] for line in metrics()) < 2048
-    for ours, floats in zip(metrics(), metrics("floats"), strict=True):
-        assert "skipped" not in ours
-        assert ours["loss"] == pytest.approx(floats["loss"], abs=1e-3)
+    for exact, inexact in zip(metrics(), metrics("inexact"), strict=True):
+        assert "skipped" not in exact
+        assert exact["loss"] == pytest.approx(inexact["loss"], abs=1e-3)
 
 
 @sweep("zero", range(4), quick=[3])

@@ -21,7 +21,7 @@ def test_ranks_share_the_cores_and_only_one_rank_prints(mpi):
     assert done.stderr.count("are trainable") == 1
 
 
-def test_more_threads_than_cores_are_pointed_out():
+def test_more_threads_than_cores_get_a_warning():
     done = train_on(2, {"train.steps": 0}, f"parallel.threads={len(CORES) + 1}")
     assert "lower parallel.threads" in done.stderr
 
@@ -34,7 +34,7 @@ def test_ep_auto_divides_the_experts_evenly_and_says_so(experts, picked):
     assert f"{picked} (auto)" in train_on(4, settings, program=RELEASE).stderr
 
 
-@pytest.mark.skipif(len(CORES) < 2, reason="binding needs two cores to show")
+@pytest.mark.skipif(len(CORES) < 2, reason="binding has no visible effect on one core")
 @pytest.mark.parametrize("asked", [[], ["--bind-to", "hwthread"]])
 def test_open_mpis_binding_to_one_core_is_undone_unless_asked_for(asked):
     command = [*RECORD_PID, RELEASE, "train", write_run({"train.steps": 10**6})]

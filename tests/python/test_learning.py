@@ -12,9 +12,9 @@ SHAKESPEARE = SHARED / "data" / "tinyshakespeare.txt"
 @pytest.mark.skipif(not SHAKESPEARE.exists(), reason=f"needs char-rnn's text at {SHAKESPEARE}")
 def test_shakespeare():
     text = SHAKESPEARE.read_bytes()
-    cut = len(text) * 9 // 10
-    Path("train.txt").write_bytes(text[:cut])
-    Path("valid.txt").write_bytes(text[cut:])
+    split = len(text) * 9 // 10
+    Path("train.txt").write_bytes(text[:split])
+    Path("valid.txt").write_bytes(text[split:])
     model = {
         "model_type": "mixtral",
         "vocab_size": 256,

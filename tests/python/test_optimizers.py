@@ -78,7 +78,7 @@ def test_schedule(name):
         want.append(schedule.get_last_lr()[0])
         optimizer.step()
         schedule.step()
-    # transformers spends its first step at a rate of zero; we do not.
+    # The warmup in transformers starts at a learning rate of zero, and moiety's starts above zero.
     want[:4] = [0.0025, 0.005, 0.0075, 0.01]
     assert [line["lr"] for line in metrics()] == pytest.approx(want, rel=1e-8)
 

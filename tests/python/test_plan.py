@@ -31,28 +31,28 @@ def find(layouts, **wanted):
     return found
 
 
-def in_little_memory():
+def limit_memory():
     resource.setrlimit(resource.RLIMIT_AS, (200 << 20, 200 << 20))
 
 
 def test_mixtral_on_80_ranks_needs_neither_memory_nor_data():
-    found = plan(MIXTRAL, "--ranks=80", program=RELEASE, preexec_fn=in_little_memory)["layouts"]
+    found = plan(MIXTRAL, "--ranks=80", program=RELEASE, preexec_fn=limit_memory)["layouts"]
     meshes = {(ep, pp) for ep in range(1, 9) for pp in range(1, 33) if 80 % (ep * pp) == 0}
     assert {(layout["ep"], layout["pp"]) for layout in found} == meshes
     assert len(found) == 8 * len(meshes)
 
-    whole, sharded = (find(found, ep=1, pp=1, zero=zero) for zero in (0, 1))
-    assert whole["weights"] == 4 * MIXTRAL_PARAMETERS
-    assert whole["optimizer"] == 8 * MIXTRAL_PARAMETERS
-    assert sharded["optimizer"] == pytest.approx(whole["optimizer"] / 80, rel=1e-3)
-    assert whole["worst_routing"] == whole["bubble"] == 0
+    unsharded, sharded = (find(found, ep=1, pp=1, zero=zero) for zero in (0, 1))
+    assert unsharded["weights"] == 4 * MIXTRAL_PARAMETERS
+    assert unsharded["optimizer"] == 8 * MIXTRAL_PARAMETERS
+    assert sharded["optimizer"] == pytest.approx(unsharded["optimizer"] / 80, rel=1e-3)
+    assert unsharded["worst_routing"] == unsharded["bubble"] == 0
 
-    spread = find(found, ep=8, pp=2, zero=1)
-    assert spread["bubble"] == pytest.approx(1 / 5)
-    assert spread["worst_routing"] > spread["activations"]
-    again = find(found, ep=8, pp=2, zero=1, recompute=True)
-    assert again["activations"] < spread["activations"] / 4
-    assert again["time"] > spread["time"]
+    parallel = find(found, ep=8, pp=2, zero=1)
+    assert parallel["bubble"] == pytest.approx(1 / 5)
+    assert parallel["worst_routing"] > parallel["activations"]
+    recomputed = find(found, ep=8, pp=2, zero=1, recompute=True)
+    assert recomputed["activations"] < parallel["activations"] / 4
+    assert recomputed["time"] > parallel["time"]
 
 
 def test_the_recommendation_is_the_fastest_that_fits():
@@ -64,7 +64,7 @@ def test_the_recommendation_is_the_fastest_that_fits():
     assert plan(MIXTRAL, "--ranks=8", "--memory=1G")["recommended"] is None
 
 
-def test_the_table_ends_with_overrides_that_train_takes():
+def test_the_recommended_overrides_are_accepted_by_train():
     table = moiety("plan", write_run(), "--ranks", 4, "--memory", "1GB").stdout
     assert table.count("<-") == 1
     (advice,) = (line for line in table.splitlines() if line.startswith("Recommended"))

@@ -29,8 +29,8 @@ def test_the_sections_cover_the_steps_after_the_first():
     sections = json.loads(train(settings, "--profile", "--json").stdout)["profile"]
     assert set(sections) == COMMON_SECTIONS | {"validation", "saving"}
     logged = sum(line["tokens"] / line["tokens_per_s"] for line in metrics()[1:]) / 3
-    outside = ("saving", "validation", "data, log and the rest")
-    within = sum(seconds for name, seconds in sections.items() if name not in outside)
+    untimed = ("saving", "validation", "data, log and the rest")
+    within = sum(seconds for name, seconds in sections.items() if name not in untimed)
     assert within <= logged <= within + sections["data, log and the rest"]
     train(settings, "output.dir=unprofiled", program=RELEASE)
     assert results() == results("unprofiled")

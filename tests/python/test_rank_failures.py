@@ -48,13 +48,13 @@ def test_a_killed_rank_ends_the_job(mpi):
     assert_resumes_unharmed()
 
 
-@sweep(("mpi", "frozen"), [("openmpi", 3), ("mpich", 0)], quick=[("mpich", 0)])
-def test_a_frozen_rank_is_named_with_the_collective(mpi, frozen):
+@sweep(("mpi", "stopped"), [("openmpi", 3), ("mpich", 0)], quick=[("mpich", 0)])
+def test_a_hung_rank_is_named_with_the_collective(mpi, stopped):
     with training(mpi, 4, "parallel={ep: 2, pp: 2, timeout: 5}") as job:
-        os.kill(pid_of(frozen), signal.SIGSTOP)
+        os.kill(pid_of(stopped), signal.SIGSTOP)
         message = the_error(finish(job, status=1))
-    assert f"rank {frozen} has not answered for 5 seconds" in message
-    assert f"rank {int(frozen == 0)}, in the " in message
+    assert f"rank {stopped} has not answered for 5 seconds" in message
+    assert f"rank {int(stopped == 0)}, in the " in message
     assert "parallel.timeout" in message
     assert_resumes_unharmed()
 
@@ -81,7 +81,7 @@ DISAGREEMENTS = {
 
 
 @pytest.mark.parametrize("override", DISAGREEMENTS)
-def test_a_rank_with_other_input_is_refused_at_the_start(override):
+def test_a_rank_with_different_input_is_refused_at_the_start(override):
     np.save("other.npy", random_ids(2000, seed=1))
     command = [SANITIZED, "train", write_run()]
     mpi = MPIS[list(DISAGREEMENTS).index(override) % 2]
@@ -108,12 +108,13 @@ def test_ranks_may_keep_the_same_data_in_different_places():
 
 
 def from_folders(mpi, first, second, *overrides, **options):
+    """Trains on two ranks, each with its own model.from."""
     command = ["-n", 1, SANITIZED, "train", write_run({"model.config": None}), *overrides]
     commands = [*command, f"model.from={first}", ":", *command, f"model.from={second}"]
     return launch(mpi, *commands, **options)
 
 
-def test_ranks_with_other_starting_weights_are_refused():
+def test_ranks_with_different_initial_weights_are_refused():
     reference.save_model("one")
     reference.save_model("other", dtype=torch.bfloat16)
     message = the_error(from_folders("openmpi", "one", "other", status=2))
@@ -123,18 +124,18 @@ def test_ranks_with_other_starting_weights_are_refused():
 
 
 @pytest.mark.parametrize("name", ["model.embed_tokens.weight", "lm_head.weight"])
-@pytest.mark.parametrize("place", [1500, -1])
-def test_one_different_value_in_a_ranks_starting_weights_is_refused(name, place):
+@pytest.mark.parametrize("index", [1500, -1])
+def test_one_different_value_in_a_ranks_initial_weights_is_refused(name, index):
     """The value may be in that rank's own shard or in another rank's shard."""
     shutil.copytree(reference.save_model("one"), "other")
     weights = tensors("one")
-    weights[name].view(-1)[place] += 1e-3
+    weights[name].view(-1)[index] += 1e-3
     save_file(weights, "other/model.safetensors", {"format": "pt"})
     assert "model.from is" in the_error(from_folders("mpich", "one", "other", status=2))
 
 
 @pytest.mark.parametrize("mpi", MPIS)
-def test_starting_weights_may_have_different_paths_and_be_missing_on_one_rank_on_resuming(mpi):
+def test_a_rank_may_have_its_own_copy_of_the_weights_and_resume_without_it(mpi):
     shutil.copytree(reference.save_model("one"), "copy")
     train({"model.config": None}, "model.from=one", "output.dir=alone")
     from_folders(mpi, "one", "copy", "train.stop_at=1")
@@ -175,7 +176,7 @@ def test_an_impossible_layout_is_refused_with_the_possible_ones(layout, fault):
     assert "pp=1 with ep=1, ep=2, ep=3\n  pp=2 with ep=1, ep=3\n" in message
 
 
-def test_a_layout_without_a_launcher_points_to_one():
+def test_a_parallel_layout_without_a_launcher_suggests_mpiexec():
     refused("train", write_run(), "parallel.pp=2", saying=["1 rank", "mpiexec -n"])
 
 

@@ -48,7 +48,7 @@ def test_stopping_and_resuming_through_drawn_layouts(seed):
         "num_local_experts": draw.randint(2, 8),
         "tie_word_embeddings": draw.random() < 0.5,
     }
-    np.save("ids.npy", random_ids(draw.randint(300, 900)))  # so that epochs end on the way
+    np.save("ids.npy", random_ids(draw.randint(300, 900)))  # so that the run spans several epochs
     np.save("valid.npy", random_ids(60))
     settings = {
         "model.config": model,
@@ -151,7 +151,7 @@ def test_a_change_of_tensor_shapes_cannot_be_accepted():
 
 
 def test_state_that_an_accepted_change_turns_on_starts_as_in_a_new_run():
-    """On data of one batch, the position does not matter."""
+    """The data is a single batch, so the position in the data does not matter."""
     np.save("ids.npy", random_ids(5 * 19 + 1))
     settings = {"data.shuffle": False, "optimizer.schedule": "constant"}
     train(settings, "optimizer={name: sgd, momentum: 0.5}")
@@ -164,14 +164,14 @@ def test_state_that_an_accepted_change_turns_on_starts_as_in_a_new_run():
     reference.load_model("out/latest/ema")
 
 
-def test_a_run_file_without_a_model_takes_the_checkpoints():
+def test_a_run_file_without_a_model_uses_the_checkpoints_model():
     train({}, "output.dir=unbroken")
     train({}, "train.stop_at=1")
     train({"model.config": None})
     assert results() == results("unbroken")
 
 
-def test_a_rank_reads_its_own_slices_and_no_more():
+def test_a_rank_reads_only_its_own_shards():
     settings = {"model.config": {**ODD_MODEL, "hidden_size": 512, "intermediate_size": 512}}
     train(settings, program=RELEASE)
     size = sum(path.stat().st_size for path in Path("out/latest/").rglob("*.safetensors"))

@@ -79,7 +79,7 @@ BAD_EDITS = {
 
 
 @pytest.mark.parametrize("edit", BAD_EDITS)
-def test_a_mistake_in_the_file_names_its_line(edit):
+def test_a_mistake_in_the_file_is_reported_with_its_line(edit):
     old, new, message = BAD_EDITS[edit]
     path = Path(write_run())
     path.write_text(path.read_text().replace(old, new))
@@ -117,16 +117,16 @@ ADVICE = {
 
 
 @pytest.mark.parametrize("key", ADVICE)
-def test_an_unknown_key_gets_fitting_advice_or_none(key):
+def test_an_unknown_key_gets_a_suggestion_only_if_one_fits(key):
     refused("train", write_run(), "--", f"{key}=1", saying=[ADVICE[key]])
 
 
-def test_a_foreign_key_in_the_file_names_its_line():
+def test_another_trainers_key_is_reported_with_its_line():
     run = write_run({"train.num_train_epochs": 2})
     refused("train", run, saying=["run.yaml:10", "did you mean train.epochs?"])
 
 
-def test_a_dense_model_is_not_sent_to_a_key_for_experts():
+def test_no_expert_key_is_suggested_for_a_dense_model():
     run = write_run({"model.config": {**FAMILIES["llama"], "num_experts": 4}})
     refused("train", run, saying=["num_experts is not a key of this model's config; remove it"])
 
@@ -171,13 +171,13 @@ def test_other_dollars_and_tildes_are_part_of_the_name():
 
 
 @pytest.mark.parametrize("content", [b"", b"just words", b"- a\n- list", b"\x00\xff\x01"])
-def test_a_file_that_is_no_run_file(content):
+def test_a_file_that_is_not_a_run_file_is_refused(content):
     Path("run.yaml").write_bytes(content)
     refused("train", "run.yaml", saying=["run.yaml"])
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_other_spellings_mean_the_same(encoding):
+def test_other_encodings_and_yaml_spellings_give_the_same_run(encoding):
     train()
     text = Path("run.yaml").read_text().replace("0.003", "3e-3  # résumé").replace("19", "1_9")
     text = text.replace("data:\n", "data:\n  shuffle: True\n  valid:\n")
@@ -199,11 +199,11 @@ def test_a_config_may_be_a_file():
     assert results("other") == results()
 
 
-def test_a_size_that_is_left_out_is_announced():
+def test_a_size_that_is_left_out_gets_a_note():
     config = {k: v for k, v in ODD_MODEL.items() if k not in ("num_local_experts", "vocab_size")}
-    said = train({"model.config": config}).stderr
-    assert "leaves out num_local_experts" in said
-    assert "leaves out vocab_size" in said
+    notes = train({"model.config": config}).stderr
+    assert "leaves out num_local_experts" in notes
+    assert "leaves out vocab_size" in notes
 
 
 def test_the_documented_defaults_are_the_real_ones():

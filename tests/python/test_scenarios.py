@@ -40,7 +40,7 @@ SGD = {
     "optimizer.clip": 0,
     "optimizer.weight_decay": 0,
 }
-SIGNAL_ID = 1
+TRIGGER_ID = 1
 
 
 def router(layer):
@@ -55,17 +55,19 @@ def gradients(folder="out"):
     return tensors(f"{folder}/latest", "optimizer/momentum_buffer")
 
 
-def save_steered_model(scores, signalled=None, **changes):
-    """Each layer's router gives every token about the same `scores`, by a large constant in its
-    embedding. For SIGNAL_ID only, the expert `signalled` then beats all others."""
+def save_steered_model(scores, triggered=None, **changes):
+    """Saves a model whose router in layer i gives every token about the scores `scores[i]`.
+
+    A large constant in every token's embedding produces those scores. For the token TRIGGER_ID
+    only, the expert `triggered` scores highest instead."""
     reference.save_model(**{**MODEL, "initializer_range": 0.02, **changes})
     weights = tensors("start")
     embedding = weights["model.embed_tokens.weight"]
-    embedding[:, 0] = embedding[SIGNAL_ID, 1] = 10
+    embedding[:, 0] = embedding[TRIGGER_ID, 1] = 10
     for layer, row in enumerate(scores):
         weights[router(layer)][:, 0] = torch.tensor(row)
-        if signalled is not None:
-            weights[router(layer)][signalled, 1] = 5
+        if triggered is not None:
+            weights[router(layer)][triggered, 1] = 5
     save_file(weights, "start/model.safetensors", {"format": "pt"})
 
 
@@ -95,10 +97,10 @@ def test_a_rank_whose_experts_get_no_token_does_not_hang():
     assert busy == [True, True, False, False]
 
 
-def test_an_idle_experts_moments_and_weights_go_on_decaying():
-    save_steered_model([[1, 1, -1, -1]] * 2, signalled=3)
+def test_an_idle_experts_moments_and_weights_keep_decaying():
+    save_steered_model([[1, 1, -1, -1]] * 2, triggered=3)
     ids = random_ids(2000, 250) + 2
-    ids[: 8 * LENGTH : 5] = SIGNAL_ID
+    ids[: 8 * LENGTH : 5] = TRIGGER_ID
     np.save("ids.npy", ids)
     settings = {**RUN, "train.steps": 4, "optimizer.schedule": "constant", "output.save_every": 1}
     assert_equal_on([(2, {"ep": 2}), (4, {"ep": 4})], {**settings, "output.keep": 0})
@@ -111,8 +113,8 @@ def test_an_idle_experts_moments_and_weights_go_on_decaying():
         torch.testing.assert_close(late[1][name].double(), exp_avg * 0.9**3, rtol=1e-6, atol=0)
         for step in (2, 3, 4):
             exp_avg, exp_avg_sq = exp_avg * 0.9, exp_avg_sq * 0.95
-            move = exp_avg / (1 - 0.9**step) / ((exp_avg_sq / (1 - 0.95**step)).sqrt() + 1e-8)
-            weight = weight * (1 - 0.003 * 0.1) - 0.003 * move
+            update = exp_avg / (1 - 0.9**step) / ((exp_avg_sq / (1 - 0.95**step)).sqrt() + 1e-8)
+            weight = weight * (1 - 0.003 * 0.1) - 0.003 * update
         torch.testing.assert_close(late[0][name].double(), weight, rtol=0, atol=5e-8)
 
 

@@ -22,23 +22,23 @@ from launch import (
 from support import FAULTS, RELEASE, SANITIZED, checkpoints, metrics, write_run
 from sweeps import sweep
 
-UNSAVED = {**ENDLESS, "output.save_every": 0}
+NO_PERIODIC_SAVES = {**ENDLESS, "output.save_every": 0}
 SIGNALS = {signal.SIGUSR1: "SIGUSR1", signal.SIGTERM: "SIGTERM", signal.SIGINT: "Ctrl-C"}
-URGENT = {signal.SIGHUP: "SIGHUP", signal.SIGUSR2: "SIGUSR2", signal.SIGXCPU: "SIGXCPU"}
+MORE_SIGNALS = {signal.SIGHUP: "SIGHUP", signal.SIGUSR2: "SIGUSR2", signal.SIGXCPU: "SIGXCPU"}
 
 
 def assert_saved_where_it_stopped():
     assert checkpoints() == [f"step-{metrics()[-1]['step']:06d}"]
-    assert_resumes_unharmed(UNSAVED)
+    assert_resumes_unharmed(NO_PERIODIC_SAVES)
 
 
-@pytest.mark.parametrize("number", SIGNALS | URGENT)
-def test_one_process(number):
-    with started(None, SANITIZED, "train", write_run(UNSAVED), "--json") as job:
+@pytest.mark.parametrize("number", SIGNALS | MORE_SIGNALS)
+def test_a_signal_to_a_single_process(number):
+    with started(None, SANITIZED, "train", write_run(NO_PERIODIC_SAVES), "--json") as job:
         wait_until(logged_steps)
         job.send_signal(number)
         done = finish(job)
-    assert f"stopped by {(SIGNALS | URGENT)[number]}" in done.stderr
+    assert f"stopped by {(SIGNALS | MORE_SIGNALS)[number]}" in done.stderr
     result = json.loads(done.stdout)
     assert (result["interrupted"], result["step"]) == (True, len(metrics()))
     assert_saved_where_it_stopped()
@@ -47,7 +47,13 @@ def test_one_process(number):
 @sweep("number", SIGNALS, quick=[signal.SIGTERM])
 @pytest.mark.parametrize("mpi", MPIS)
 def test_a_signal_to_one_rank_stops_all(mpi, number):
-    command = [*RECORD_PID, RELEASE, "train", write_run(UNSAVED), "parallel={ep: 2, pp: 2}"]
+    command = [
+        *RECORD_PID,
+        RELEASE,
+        "train",
+        write_run(NO_PERIODIC_SAVES),
+        "parallel={ep: 2, pp: 2}",
+    ]
     with started(mpi, "-n", 4, *command) as job:
         wait_until(logged_steps)
         os.kill(pid_of(3), number)
@@ -59,7 +65,7 @@ def test_a_signal_to_one_rank_stops_all(mpi, number):
 @pytest.mark.parametrize("mpi", MPIS)
 def test_a_signal_to_the_launcher(mpi, number):
     """Open MPI answers all but SIGUSR1 by killing the ranks, and their save still completes."""
-    with started(mpi, "-n", 3, RELEASE, "train", write_run(UNSAVED)) as job:
+    with started(mpi, "-n", 3, RELEASE, "train", write_run(NO_PERIODIC_SAVES)) as job:
         wait_until(logged_steps)
         job.send_signal(number)
         finish(job, status=0 if mpi == "mpich" or number == signal.SIGUSR1 else None)
@@ -69,7 +75,7 @@ def test_a_signal_to_the_launcher(mpi, number):
 
 def test_a_closed_pipe_does_not_end_the_save():
     """Ctrl-C reaches every process of `moiety train ... | tee log`."""
-    with started(None, RELEASE, "train", write_run(UNSAVED)) as job:
+    with started(None, RELEASE, "train", write_run(NO_PERIODIC_SAVES)) as job:
         wait_until(logged_steps)
         job.stderr.close()
         job.send_signal(signal.SIGINT)
@@ -78,7 +84,7 @@ def test_a_closed_pipe_does_not_end_the_save():
 
 
 def test_under_nohup_a_hangup_does_not_stop_the_run():
-    with started(None, "nohup", RELEASE, "train", write_run(UNSAVED)) as job:
+    with started(None, "nohup", RELEASE, "train", write_run(NO_PERIODIC_SAVES)) as job:
         wait_until(logged_steps)
         job.send_signal(signal.SIGHUP)
         later = logged_steps() + 20
@@ -88,8 +94,8 @@ def test_under_nohup_a_hangup_does_not_stop_the_run():
 
 def test_a_second_ctrl_c_ends_at_once():
     Path("hold").touch()
-    held = {"LD_PRELOAD": str(FAULTS), "FAULT_UNDER": ".moiety-partial", "FAULT_HOLDS": "hold"}
-    with started(None, RELEASE, "train", write_run(UNSAVED), env=held) as job:
+    slow_disk = {"LD_PRELOAD": str(FAULTS), "FAULT_UNDER": ".moiety-partial", "FAULT_HOLDS": "hold"}
+    with started(None, RELEASE, "train", write_run(NO_PERIODIC_SAVES), env=slow_disk) as job:
         wait_until(logged_steps)
         job.send_signal(signal.SIGINT)
         while "Ctrl-C again" not in (line := job.stderr.readline()):

@@ -1,4 +1,4 @@
-/* What to tell a user who has given a key that a run file does not have. */
+/* Suggesting the intended key when a user gives an unknown run-file key. */
 #include "base/integer.h"
 #include "config/foreign_keys.h"
 #include "train/run_keys.h"
@@ -6,7 +6,8 @@
 #include <stdio.h>
 #include <string.h>
 
-/* Every key in turn, with those that hold the model's own keys. NULL past the last. */
+/* Returns the name of each key by index, including model.config and model.stack, and NULL past the
+ * last key. */
 static const char *key_name_at(size_t index)
 {
     static const char *const nested[] = {"model.config", "model.stack"};
@@ -20,20 +21,22 @@ static const char *after_section(const char *name)
     return strchr(name, '.') ? strchr(name, '.') + 1 : name;
 }
 
-/* The section that the first part of `name` is, or is near to; or NULL. */
+/* Returns the section whose name is closest to the first part of `name`, or NULL if none is
+ * close. */
 static const char *nearest_section(const char *name)
 {
     static const char *const sections[] = {"model",  "data",     "train", "optimizer",
                                            "router", "parallel", "output"};
-    char first[64];
-    snprintf(first, sizeof first, "%.*s", (int)strcspn(name, "."), name);
-    nearest_word nearest = {.typed = first};
+    char section[64];
+    snprintf(section, sizeof section, "%.*s", (int)strcspn(name, "."), name);
+    nearest_word nearest = {.typed = section};
     for (size_t i = 0; i < COUNT_OF(sections); i++) nearest_offer(&nearest, sections[i]);
     return nearest.best;
 }
 
-/* The key of `section`, or with NULL of any, whose own part is nearest to `word`; or NULL. Sections
- * are left out of the comparison, or any two short keys of one section would be near. */
+/* Returns the key in `section`, or in any section if that is NULL, whose name is closest to `word`.
+ * Returns NULL if none is close. Names are compared without their section, since otherwise any two
+ * short keys of one section would be close. */
 static const char *nearest_key(const char *word, const char *section)
 {
     nearest_word nearest = {.typed = word};
@@ -46,36 +49,38 @@ static const char *nearest_key(const char *word, const char *section)
     return best;
 }
 
-/* A section, a key near `name` in its section, or the very key in another section; or NULL. */
-static const char *likely_meant(const char *name)
+/* Returns a section that is close to `name`, a close key in the same section, or the same key in
+ * another section. Returns NULL if there is none. */
+static const char *likely_key(const char *name)
 {
     const char *section = nearest_section(name);
     if (!strchr(name, '.')) return section ? section : nearest_key(name, NULL);
-    const char *meant = section ? nearest_key(after_section(name), section) : NULL;
-    if (meant) return meant;
+    const char *suggestion = section ? nearest_key(after_section(name), section) : NULL;
+    if (suggestion) return suggestion;
     const char *word = strrchr(name, '.') + 1;
-    meant = strcmp(word, "name") == 0 ? NULL : nearest_key(word, NULL); /* anything has a name */
-    return meant && strcmp(after_section(meant), word) == 0 ? meant : NULL;
+    /* The word "name" is too generic to suggest optimizer.name. */
+    suggestion = strcmp(word, "name") == 0 ? NULL : nearest_key(word, NULL);
+    return suggestion && strcmp(after_section(suggestion), word) == 0 ? suggestion : NULL;
 }
 
-static bool advise(const char *name, moiety_error *err)
+static bool append_suggestion(const char *name, moiety_error *err)
 {
     if (foreign_key_advise(name, err)) return true;
-    const char *meant = likely_meant(name);
-    if (meant) error_append(err, "did you mean %s?", meant);
-    return meant != NULL;
+    const char *suggestion = likely_key(name);
+    if (suggestion) error_append(err, "did you mean %s?", suggestion);
+    return suggestion != NULL;
 }
 
 bool moiety_run_suggest_key(const char *name, moiety_error *advice)
 {
     error_set(advice, "%s", "");
-    return advise(name, advice);
+    return append_suggestion(name, advice);
 }
 
 moiety_status run_refuse_unknown(const char *name, moiety_error *err)
 {
     error_set(err, "unknown key %s; ", name);
-    if (!advise(name + strspn(name, "-"), err))
+    if (!append_suggestion(name + strspn(name, "-"), err))
         error_append(err, "docs/run-file.md lists the keys");
     return MOIETY_BAD_INPUT;
 }
