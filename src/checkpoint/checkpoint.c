@@ -22,10 +22,10 @@ moiety_status state_copy_config(model_config *to, const run_state *state, const 
     return status;
 }
 
-/* A flat buffer as a set of tensors for the writer. */
+/* Presents a flat buffer to the writer as a tensor_set. */
 typedef struct {
     const flat_buffer *buffer;
-    int64_t *entries; /* the first entry of each saved tensor */
+    int64_t *entries; /* the first parameter table entry of each saved tensor */
 } saved_buffer;
 
 static stored_tensor describe(const tensor_set *set, int64_t index, tensor_name *name)
@@ -37,21 +37,22 @@ static stored_tensor describe(const tensor_set *set, int64_t index, tensor_name 
     return stored_as(name->text, params->entries[entry].saved_type, saved_shape(params, entry));
 }
 
-/* For a frozen vector, which is fp32 in memory. Its values came from the saved type, so narrowing
- * them is exact. All ranks are here at once, so they can complete their messages. */
-static void gather_narrowed(const flat_buffer *from, int64_t entry, range elements, int rank,
+/* Gathers a frozen vector, which is fp32 in memory, and casts it to its saved dtype. The cast is
+ * exact, because the values were loaded from that dtype. All ranks call this function together, so
+ * it can wait for its own messages. */
+static void gather_and_cast(const flat_buffer *from, int64_t entry, range elements, int rank,
                             char *to)
 {
-    enum { PIECE = 4096 };
+    enum { CHUNK = 4096 };
     const mesh *m = &from->plan->mesh;
     const dtype type = from->plan->params->entries[entry].saved_type;
-    for (int64_t done = 0; done < elements.count; done += PIECE) {
-        float values[PIECE] = {0};
-        const range piece = {elements.begin + done, min_i64(PIECE, elements.count - done)};
-        flat_buffer_gather_to(from, entry, piece, rank, values);
-        comm_complete(m->world, GATHERING_FILES);
+    for (int64_t done = 0; done < elements.count; done += CHUNK) {
+        float values[CHUNK] = {0};
+        const range chunk = {elements.begin + done, min_i64(CHUNK, elements.count - done)};
+        flat_buffer_gather_to(from, entry, chunk, rank, values);
+        comm_complete(m->world, GATHER_DESCRIPTION);
         if (rank == m->rank)
-            dtype_from_floats(to + dtype_bytes(type, done), type, values, piece.count);
+            dtype_from_floats(to + dtype_bytes(type, done), type, values, chunk.count);
     }
 }
 
@@ -67,7 +68,7 @@ static moiety_status gather(const tensor_set *set, int64_t index, range bytes, i
     if (param->type == param->saved_type)
         flat_buffer_gather_to(s->buffer, entry, elements, rank, to);
     else
-        gather_narrowed(s->buffer, entry, elements, rank, to);
+        gather_and_cast(s->buffer, entry, elements, rank, to);
     return MOIETY_OK;
 }
 
@@ -84,7 +85,7 @@ static void add_tensors(tensor_set *set, saved_buffer *s, bool frozen, bool fp32
 
 /* Among the frozen tensors, those in fp32 come first, so that every tensor is aligned in its file.
  */
-static tensor_set set_of(saved_buffer *s, state_part part)
+static tensor_set as_tensor_set(saved_buffer *s, state_part part)
 {
     tensor_set set = {
         .stem = names_of(part).stem, .source = s, .describe = describe, .gather = gather};
@@ -106,7 +107,7 @@ moiety_status checkpoint_write_tensors(const char *folder, const run_state *stat
     int count = 0;
     for (state_part part = 0; entries && part < PART_COUNT; part++) {
         buffers[part] = (saved_buffer){state->parts[part], entries + part * p->params->count};
-        if (state->parts[part]) sets[count++] = set_of(&buffers[part], part);
+        if (state->parts[part]) sets[count++] = as_tensor_set(&buffers[part], part);
     }
     moiety_status status =
         moiety_comm_agree(p->mesh.world, entries ? MOIETY_OK : FAIL_MEMORY(err), err);
@@ -115,9 +116,9 @@ moiety_status checkpoint_write_tensors(const char *folder, const run_state *stat
     return status ? status : mesh_agree_on_devices(&p->mesh, err);
 }
 
-/* What makes a folder of weights one that transformers opens. */
-static moiety_status write_surroundings(const char *folder, const run_state *state,
-                                        moiety_error *err)
+/* Writes the configs and the tokenizer, which transformers needs next to the weights. */
+static moiety_status write_configs_and_tokenizer(const char *folder, const run_state *state,
+                                                 moiety_error *err)
 {
     json_object *config = state_config(state);
     moiety_status status = json_write_file(config, path_join(folder, "config.json").text, err);
@@ -128,38 +129,41 @@ static moiety_status write_surroundings(const char *folder, const run_state *sta
     return status ? status : tokenizer_write(state->tokenizer, folder, err);
 }
 
-moiety_status checkpoint_complete(const char *folder, const run_state *state, json_object *manifest,
-                                  moiety_error *err)
+moiety_status checkpoint_write_metadata(const char *folder, const run_state *state,
+                                        json_object *manifest, moiety_error *err)
 {
     moiety_status status = MOIETY_OK;
     for (state_part part = 0; !status && part < PART_COUNT; part++) {
         if (state->parts[part] && part_is_model(part))
-            status = write_surroundings(part_folder(folder, part).text, state, err);
+            status = write_configs_and_tokenizer(part_folder(folder, part).text, state, err);
     }
     if (!status) status = record_write(&state->record, manifest, folder, err);
     return status ? status : folder_sync_tree(folder, err);
 }
 
-static moiety_status compare_sums(const tensor_reader *r, const char *folder,
-                                  const json_object *manifest, moiety_comm *world,
-                                  moiety_error *err)
+static moiety_status verify_checksums(const tensor_reader *r, const char *folder,
+                                      const json_object *manifest, moiety_comm *world,
+                                      moiety_error *err)
 {
-    comm_sum(world, r->sums, r->files.count * sizeof *r->sums, "the check of a checkpoint's files");
-    const size_t skipped = strlen(path_join(folder, "").text);
+    comm_sum(world, r->checksums, r->files.count * sizeof *r->checksums,
+             "the verification of a checkpoint's files");
+    const size_t prefix_length = strlen(path_join(folder, "").text);
     moiety_status status = comm_status(world, err);
     for (size_t i = 0; !status && i < r->files.count; i++)
-        status = manifest_compare(manifest, folder, r->files.items[i] + skipped, r->sums[i], err);
+        status = manifest_compare(manifest, folder, r->files.items[i] + prefix_length,
+                                  r->checksums[i], err);
     return status;
 }
 
-/* Files that make no sense as this model's are most likely damaged. If they are not, the refusal
- * stands. */
-static moiety_status explain_refusal(const char *folder, json_object *manifest, verification how,
-                                     moiety_comm *world, moiety_error *err)
+/* Handles files that the reader rejected. They are most likely damaged, so this function verifies
+ * their checksums. If those match, `err` keeps the reader's message. */
+static moiety_status check_rejected_files(const char *folder, json_object *manifest,
+                                          verification options, moiety_comm *world,
+                                          moiety_error *err)
 {
     moiety_error damage;
     const moiety_status status =
-        moiety_comm_agree(world, manifest_verify(manifest, folder, how, &damage), &damage);
+        moiety_comm_agree(world, manifest_verify(manifest, folder, options, &damage), &damage);
     return status ? FAIL(err, status, "%s", damage.message) : MOIETY_BAD_INPUT;
 }
 
@@ -170,14 +174,14 @@ moiety_status checkpoint_load(const char *folder, const checkpoint_record *recor
     const char *stem = names_of(part).stem;
     tensor_reader reader;
     moiety_status status = reader_open(&reader, folder, part, into->plan->params, err);
-    if (!status) status = reader_start_sums(&reader, moiety_comm_rank(world) == 0, err);
+    if (!status) status = reader_start_checksums(&reader, moiety_comm_rank(world) == 0, err);
     if (!status) status = reader_load(&reader, into, err);
     status = moiety_comm_agree(world, status, err);
     if (!status)
-        status = compare_sums(&reader, folder, record->manifest, world, err);
+        status = verify_checksums(&reader, folder, record->manifest, world, err);
     else if (status == MOIETY_BAD_INPUT)
-        status = explain_refusal(folder, record->manifest, (verification){stem, .world = world},
-                                 world, err);
+        status = check_rejected_files(folder, record->manifest,
+                                      (verification){stem, .world = world}, world, err);
     reader_close(&reader);
     return status;
 }

@@ -1,4 +1,5 @@
-/* A checkpoint: a Hugging Face folder, with the rest of a run's state beside the weights. */
+/* Writing and loading a checkpoint: a Hugging Face folder that also holds the rest of the training
+ * state. */
 #pragma once
 
 #include "checkpoint/manifest.h"
@@ -8,36 +9,38 @@
 #include "config/config.h"
 #include "formats/tokenizer.h"
 
-/* A view of all that a checkpoint holds. */
+/* Borrowed pointers to everything that a checkpoint holds. */
 typedef struct {
     const model_config *config;
     const tokenizer *tokenizer;
-    const flat_buffer *parts[PART_COUNT]; /* NULL for those that it lacks */
-    checkpoint_record record;             /* all zero for weights alone */
+    const flat_buffer *parts[PART_COUNT]; /* NULL for a part that the state does not have */
+    checkpoint_record record;             /* zeroed if there are only weights */
 } run_state;
 
-/* The config as it is saved, for json_object_put. */
+/* Returns the content of the state's config.json. Release it with json_object_put. */
 json_object *state_config(const run_state *state);
 
-/* Adds that, and the generation config, to `to`. */
+/* Adds copies of the state's config and generation config to `to`. */
 moiety_status state_copy_config(model_config *to, const run_state *state, const char *source,
                                 moiety_error *err);
 
-/* Collective, with the same status on all ranks: the tensor files, as by write_tensors. */
+/* Writes the state's tensor files with write_tensors. Collective, with the same status on all
+ * ranks. */
 moiety_status checkpoint_write_tensors(const char *folder, const run_state *state,
                                        const write_options *options, json_object *manifest,
                                        moiety_error *err);
 
-/* For rank 0, once those are synced: adds the rest and syncs the folders. It reads no tensor. */
-moiety_status checkpoint_complete(const char *folder, const run_state *state, json_object *manifest,
-                                  moiety_error *err);
+/* Writes the configs, the tokenizer and trainer.json, and syncs the folders. It reads no tensor.
+ * Call it on rank 0, after all ranks have synced their tensor files. */
+moiety_status checkpoint_write_metadata(const char *folder, const run_state *state,
+                                        json_object *manifest, moiety_error *err);
 
 static inline bool checkpoint_has(const checkpoint_record *record, state_part part)
 {
     return manifest_bytes(record->manifest, names_of(part).stem) > 0;
 }
 
-/* Collective, with the same status on all ranks: fills the owned shards, and verifies the files'
- * checksums on the way. */
+/* Loads this rank's shards of one part of the state, and verifies the files' checksums while it
+ * reads them. Collective, with the same status on all ranks. */
 moiety_status checkpoint_load(const char *folder, const checkpoint_record *record, state_part part,
                               const flat_buffer *into, moiety_error *err);

@@ -11,7 +11,7 @@
 
 /* All members are 64-bit integers, so that comm_sum can broadcast the struct. */
 typedef struct {
-    file_facts facts; /* zeros if the file was not linked */
+    file_checksum checksum; /* zeros if the file was not linked */
     int64_t source_is_damaged;
 } link_result;
 
@@ -43,18 +43,19 @@ static link_result try_link(const char *folder, const tensor_file *f,
                     to = path_join(folder, f->name);
     const json_object *listed = json_object_object_get(previous->manifest, source_name(f));
     input_file source = {0};
-    file_facts facts = {0};
-    const bool is_read = listed && !input_open(&source, from.text, NULL) &&
-                         !summed_scan(&source, (range){0, source.size}, &facts.sum, NULL, NULL);
+    file_checksum checksum = {0};
+    const bool is_read =
+        listed && !input_open(&source, from.text, NULL) &&
+        !checksum_scan(&source, (range){0, source.size}, &checksum.sum, NULL, NULL);
     const bool is_damaged = is_read && manifest_compare(previous->manifest, previous->folder.text,
-                                                        source_name(f), facts.sum, NULL);
+                                                        source_name(f), checksum.sum, NULL);
     const bool is_linked = is_read && !is_damaged && has_same_header(&source, f) &&
                            fsync(source.descriptor) == 0 &&
                            !folder_make(path_parent(to.text).text, NULL) &&
                            linkat(AT_FDCWD, from.text, AT_FDCWD, to.text, AT_SYMLINK_FOLLOW) == 0;
-    facts.bytes = source.size;
+    checksum.bytes = source.size;
     input_close(&source);
-    return is_linked ? (link_result){facts} : (link_result){.source_is_damaged = is_damaged};
+    return is_linked ? (link_result){checksum} : (link_result){.source_is_damaged = is_damaged};
 }
 
 static moiety_status note_damage(const tensor_file *f, const previous_checkpoint *previous,
@@ -72,14 +73,14 @@ static moiety_status link_wave(moiety_comm *world, const char *folder, tensor_fi
                                moiety_error *err)
 {
     const int rank = moiety_comm_rank(world);
-    const link_result own =
+    const link_result local =
         rank < count ? try_link(folder, &files[rank], previous) : (link_result){0};
     moiety_status status = MOIETY_OK;
     for (int64_t i = 0; i < count; i++) {
-        link_result result = i == rank ? own : (link_result){0};
+        link_result result = i == rank ? local : (link_result){0};
         comm_sum(world, &result, sizeof result, "the linking of a checkpoint's frozen files");
-        files[i].facts = result.facts;
-        files[i].is_linked = result.facts.bytes > 0;
+        files[i].checksum = result.checksum;
+        files[i].is_linked = result.checksum.bytes > 0;
         const bool is_ema = source_name(&files[i]) != files[i].name;
         if (!status && rank == 0 && result.source_is_damaged && !is_ema)
             status = note_damage(&files[i], previous, notes, err);

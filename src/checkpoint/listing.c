@@ -1,26 +1,27 @@
-/* Finding a set's files, and listing their tensors. */
+/* Finding the files of a tensor set, and listing their tensors. */
 #include "checkpoint/listing.h"
 
 #include "base/hub.h"
+
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-static file_path with_ending(const char *folder, const char *stem, const char *ending)
+static file_path with_suffix(const char *folder, const char *stem, const char *suffix)
 {
     char name[128];
-    snprintf(name, sizeof name, "%s%s", stem, ending);
+    snprintf(name, sizeof name, "%s%s", stem, suffix);
     return path_join(folder, name);
 }
 
 static file_path single_file(const char *folder, const char *stem)
 {
-    return with_ending(folder, stem, ".safetensors");
+    return with_suffix(folder, stem, ".safetensors");
 }
 
 static file_path index_file(const char *folder, const char *stem)
 {
-    return with_ending(folder, stem, ".safetensors.index.json");
+    return with_suffix(folder, stem, ".safetensors.index.json");
 }
 
 bool has_tensor_files(const char *folder, const char *stem)
@@ -29,7 +30,8 @@ bool has_tensor_files(const char *folder, const char *stem)
            path_exists(index_file(folder, stem).text);
 }
 
-/* The file may still be a link to anywhere, as all in the hub's cache are. */
+/* Checks that a name stays in its folder. The file may still be a symlink to anywhere, as all files
+ * in the Hugging Face cache are. */
 static bool is_file_name(const char *name)
 {
     return name && !strchr(name, '/') && name[strspn(name, ".")] && strlen(name) <= NAME_MAX;
@@ -60,8 +62,8 @@ static moiety_status list_shards(text_list *files, const char *index_path, moiet
     return status;
 }
 
-/* Sets `*path` to the file that transformers_weights names in the folder's config.json, if that is
- * there: transformers then loads no other. */
+/* Sets `*path` to the file that transformers_weights names in the folder's config.json, if that
+ * file exists. transformers then loads no other weights. */
 static moiety_status find_named_weights(file_path *path, const char *folder, moiety_error *err)
 {
     json_object *config;
@@ -77,13 +79,13 @@ static moiety_status find_named_weights(file_path *path, const char *folder, moi
 moiety_status list_tensor_files(text_list *files, const char *folder, const char *stem,
                                 moiety_error *err)
 {
-    file_path named = {""};
-    if (strcmp(stem, "model") == 0 && find_named_weights(&named, folder, err))
+    file_path named_file = {""};
+    if (strcmp(stem, "model") == 0 && find_named_weights(&named_file, folder, err))
         return MOIETY_NO_MEMORY;
-    if (text_ends_with(named.text, ".safetensors"))
-        return text_list_add(files, err, "%s", named.text);
-    if (text_ends_with(named.text, ".safetensors.index.json"))
-        return list_shards(files, named.text, err);
+    if (text_ends_with(named_file.text, ".safetensors"))
+        return text_list_add(files, err, "%s", named_file.text);
+    if (text_ends_with(named_file.text, ".safetensors.index.json"))
+        return list_shards(files, named_file.text, err);
     const file_path single = single_file(folder, stem), index = index_file(folder, stem);
     if (path_exists(single.text)) return text_list_add(files, err, "%s", single.text);
     if (path_exists(index.text)) return list_shards(files, index.text, err);
@@ -100,34 +102,36 @@ static moiety_status add_tensor(void *user, const stored_tensor *found, moiety_e
     listing *l = user;
     const listed_tensor *earlier = listing_find(l, found->name);
     if (earlier)
-        return REFUSE(err, "%s holds %s, which %s holds already; keep one",
+        return REFUSE(err, "%s contains %s, which is also in %s; remove one of the two",
                       l->files.items[l->files_read], found->name, l->files.items[earlier->file]);
-    /* The capacity is the next power of two, so it runs out when the count is one. */
+    /* The capacity is a power of two, so the array is full when the count is zero or a power of
+     * two. */
     if ((l->count & (l->count - 1)) == 0) {
-        enum { BYTES_EACH = 512 }; /* with its words, and its place in the index */
-        const moiety_status room =
+        /* per tensor, including its strings and its entry in `index_of` */
+        enum { BYTES_EACH = 512 };
+        const moiety_status fits =
             require_room(l->files.items[l->files_read], (double)l->count * BYTES_EACH,
                          RIGHT_FILE_OR_MEMORY, err);
-        if (room) return room;
+        if (fits) return fits;
         listed_tensor *grown =
             realloc(l->tensors, (size_t)max_i64(2 * l->count, 1) * sizeof *grown);
         if (!grown) return FAIL_MEMORY(err);
         l->tensors = grown;
     }
-    moiety_status status = text_list_add(&l->words, err, "%s", found->name);
-    if (!status) status = text_list_add(&l->words, err, "%s", found->type_name);
+    moiety_status status = text_list_add(&l->strings, err, "%s", found->name);
+    if (!status) status = text_list_add(&l->strings, err, "%s", found->type_name);
     if (!status &&
         json_object_object_add(l->index_of, found->name, json_object_new_int64(l->count)))
         status = FAIL_MEMORY(err);
     if (status) return status;
     listed_tensor *t = &l->tensors[l->count++];
     *t = (listed_tensor){*found, l->files_read};
-    t->stored.name = l->words.items[l->words.count - 2];
-    t->stored.type_name = l->words.items[l->words.count - 1];
+    t->stored.name = l->strings.items[l->strings.count - 2];
+    t->stored.type_name = l->strings.items[l->strings.count - 1];
     return MOIETY_OK;
 }
 
-static int by_place(const void *first, const void *second)
+static int compare_locations(const void *first, const void *second)
 {
     const listed_tensor *a = first, *b = second;
     if (a->file != b->file) return a->file < b->file ? -1 : 1;
@@ -135,9 +139,9 @@ static int by_place(const void *first, const void *second)
     return strcmp(a->stored.name, b->stored.name);
 }
 
-static void sort_by_place(listing *l)
+static void sort_by_location(listing *l)
 {
-    if (l->count) qsort(l->tensors, (size_t)l->count, sizeof *l->tensors, by_place);
+    if (l->count) qsort(l->tensors, (size_t)l->count, sizeof *l->tensors, compare_locations);
     for (int64_t i = 0; i < l->count; i++)
         json_object_set_int64(json_object_object_get(l->index_of, l->tensors[i].stored.name), i);
 }
@@ -150,7 +154,7 @@ static moiety_status read_headers(listing *l, moiety_error *err)
         status = input_turn_to(&l->open, l->files.items[l->files_read], err);
         if (!status) status = safetensors_visit(&l->open, add_tensor, l, err);
     }
-    if (!status) sort_by_place(l);
+    if (!status) sort_by_location(l);
     return status;
 }
 
@@ -174,7 +178,7 @@ moiety_status listing_from_memory(listing *l, const char *name, const void *byte
 void listing_free(listing *l)
 {
     text_list_clear(&l->files);
-    text_list_clear(&l->words);
+    text_list_clear(&l->strings);
     free(l->tensors);
     json_object_put(l->index_of);
     input_close(&l->open);

@@ -1,4 +1,4 @@
-/* The tensors of some safetensors files as they are stored, whatever model they are of. */
+/* Listing the tensors in safetensors files as they are stored, without reference to a model. */
 #pragma once
 
 #include "base/range.h"
@@ -7,8 +7,9 @@
 
 bool has_tensor_files(const char *folder, const char *stem);
 
-/* Adds the path of `<stem>.safetensors`, or else those of the shards that its index names. A
- * model's config.json may name another file or index, in transformers_weights. */
+/* Adds the path of `<stem>.safetensors` to `files` or, if that does not exist, the paths of the
+ * shards in its index. The key transformers_weights in a model's config.json may name another file
+ * or index. */
 moiety_status list_tensor_files(text_list *files, const char *folder, const char *stem,
                                 moiety_error *err);
 
@@ -17,29 +18,31 @@ typedef struct {
     size_t file;
 } listed_tensor;
 
-/* All zero is an empty one. Free it even after a failure. */
+/* The tensors of one or more files. A zeroed struct is an empty listing. */
 typedef struct {
-    text_list files, words; /* the second has the tensors' names and types */
-    listed_tensor *tensors; /* in the order in which they lie */
+    text_list files;
+    text_list strings;      /* owns the tensors' names and dtype names */
+    listed_tensor *tensors; /* sorted by file and offset */
     int64_t count;
-    json_object *index_of; /* by name */
+    json_object *index_of; /* maps a tensor's name to its index in `tensors` */
     input_file open;
-    size_t files_read; /* for their headers */
+    size_t files_read; /* the number of files whose headers have been read */
 } listing;
 
-/* With no stem, `path` is a single file. */
+/* Lists the tensor set `stem` in the folder `path` or, if `stem` is NULL, the single file `path`.
+ * Free the listing even after a failure. */
 moiety_status listing_open(listing *l, const char *path, const char *stem, moiety_error *err);
 
-/* For a file in memory, which it borrows. */
+/* Lists a safetensors file that is in memory. The bytes must outlive the listing. */
 moiety_status listing_from_memory(listing *l, const char *name, const void *bytes, size_t size,
                                   moiety_error *err);
 void listing_free(listing *l);
 
-/* NULL if there is none. */
+/* Returns NULL if no tensor has that name. */
 const listed_tensor *listing_find(const listing *l, const char *name);
 
 int64_t listing_bytes(const listing *l);
 
-/* Reads some of a tensor's bytes. */
+/* Reads a range of a tensor's bytes. The range is relative to the tensor's start. */
 moiety_status listing_read(listing *l, const listed_tensor *t, range bytes, void *to,
                            moiety_error *err);

@@ -1,4 +1,4 @@
-/* Listing a checkpoint's files, and holding them to the list. */
+/* Building a checkpoint's manifest, and verifying files against it. */
 #include "checkpoint/manifest.h"
 
 #include "base/checksum.h"
@@ -7,12 +7,12 @@
 #include <string.h>
 #include <sys/stat.h>
 
-void manifest_put(json_object *manifest, const char *name, file_facts facts)
+void manifest_put(json_object *manifest, const char *name, file_checksum file)
 {
     json_object_object_add(
         manifest, name,
-        JSON_OBJECT({"bytes", json_object_new_int64(facts.bytes)},
-                    {"sum", json_object_new_string(checksum_text(facts.sum).text)}));
+        JSON_OBJECT({"bytes", json_object_new_int64(file.bytes)},
+                    {"sum", json_object_new_string(checksum_text(file.sum).text)}));
 }
 
 static moiety_status add_file(json_object *manifest, const char *folder, const char *name,
@@ -21,13 +21,13 @@ static moiety_status add_file(json_object *manifest, const char *folder, const c
     input_file file;
     uint64_t sum = 0;
     moiety_status status = input_open(&file, path_join(folder, name).text, err);
-    if (!status) status = summed_scan(&file, (range){0, file.size}, &sum, NULL, err);
-    if (!status) manifest_put(manifest, name, (file_facts){file.size, sum});
+    if (!status) status = checksum_scan(&file, (range){0, file.size}, &sum, NULL, err);
+    if (!status) manifest_put(manifest, name, (file_checksum){file.size, sum});
     input_close(&file);
     return status;
 }
 
-moiety_status manifest_complete(json_object *manifest, const char *folder, moiety_error *err)
+moiety_status manifest_add_missing(json_object *manifest, const char *folder, moiety_error *err)
 {
     text_list names = {0};
     moiety_status status = folder_walk(folder, &names, err);
@@ -89,22 +89,24 @@ moiety_status manifest_compare(const json_object *manifest, const char *folder, 
     return explain_hard_links(path.text, err);
 }
 
-/* Readers, transformers too, take a single file in preference to an index. */
-static moiety_status check_not_hidden(file_path path, moiety_error *err)
+/* Fails if `path` is an index and the unsharded file exists too. Both moiety and transformers would
+ * load that file instead of the shards. */
+static moiety_status check_not_shadowed(file_path path, moiety_error *err)
 {
     if (!text_ends_with(path.text, ".safetensors.index.json")) return MOIETY_OK;
     path.text[strlen(path.text) - strlen(".index.json")] = '\0';
     if (!path_exists(path.text)) return MOIETY_OK;
-    return DAMAGED(err, "%s is not the checkpoint's own, and hides the shards that are", path.text);
+    return DAMAGED(err, "%s is not part of the checkpoint, and hides the shards that are",
+                   path.text);
 }
 
 moiety_status manifest_verify_file(const json_object *manifest, const char *folder,
-                                   const char *name, verification how, moiety_error *err)
+                                   const char *name, verification options, moiety_error *err)
 {
     const file_path path = path_join(folder, name);
     if (path_is_missing(path.text) || path_is_folder(path.text))
         return DAMAGED(err, "%s is missing, so the checkpoint is damaged", path.text);
-    moiety_status status = check_not_hidden(path, err);
+    moiety_status status = check_not_shadowed(path, err);
     if (status) return status;
     const long long expected = listed_bytes(json_object_object_get(manifest, name));
     input_file file;
@@ -115,16 +117,16 @@ moiety_status manifest_verify_file(const json_object *manifest, const char *fold
                   expected);
         status = explain_hard_links(path.text, err);
     }
-    if (!status && !(how.skims && text_ends_with(name, ".safetensors"))) {
+    if (!status && !(options.skims && text_ends_with(name, ".safetensors"))) {
         uint64_t sum = 0;
-        status = summed_scan(&file, (range){0, file.size}, &sum, how.progress, err);
+        status = checksum_scan(&file, (range){0, file.size}, &sum, options.progress, err);
         if (!status) status = manifest_compare(manifest, folder, name, sum, err);
     }
     input_close(&file);
     return status;
 }
 
-moiety_status manifest_verify(json_object *manifest, const char *folder, verification how,
+moiety_status manifest_verify(json_object *manifest, const char *folder, verification options,
                               moiety_error *err)
 {
     moiety_status status = MOIETY_OK;
@@ -132,9 +134,9 @@ moiety_status manifest_verify(json_object *manifest, const char *folder, verific
     const char *name;
     const json_object *entry;
     JSON_FOREACH (manifest, name, entry) {
-        if (!status && name_has_stem(name, how.stem) &&
-            number++ % moiety_comm_size(how.world) == moiety_comm_rank(how.world))
-            status = manifest_verify_file(manifest, folder, name, how, err);
+        if (!status && name_has_stem(name, options.stem) &&
+            number++ % moiety_comm_size(options.world) == moiety_comm_rank(options.world))
+            status = manifest_verify_file(manifest, folder, name, options, err);
     }
     return status;
 }

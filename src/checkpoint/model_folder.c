@@ -1,4 +1,4 @@
-/* Finding the folder that a path means, and the checkpoint behind it. */
+/* Resolving a model's name to a folder, and finding the checkpoint that the folder belongs to. */
 #include "checkpoint/model_folder.h"
 
 #include "base/hub.h"
@@ -8,17 +8,17 @@
 #include <stdlib.h>
 #include <string.h>
 
-static bool is_named(const char *path, const char *name)
+static bool has_name(const char *path, const char *name)
 {
     return strcmp(path_name(path), name) == 0;
 }
 
-static file_path past_latest(const char *path)
+static file_path resolve_latest(const char *path)
 {
     const file_path parent = path_parent(path);
-    if (is_named(path, EMA_FOLDER) && is_named(parent.text, LATEST_NAME))
-        return path_join(past_latest(parent.text).text, EMA_FOLDER);
-    const int64_t step = is_named(path, LATEST_NAME) ? latest_step(parent.text) : -1;
+    if (has_name(path, EMA_FOLDER) && has_name(parent.text, LATEST_NAME))
+        return path_join(resolve_latest(parent.text).text, EMA_FOLDER);
+    const int64_t step = has_name(path, LATEST_NAME) ? latest_step(parent.text) : -1;
     return step >= 0 ? step_folder(parent.text, step) : path_trimmed(path);
 }
 
@@ -27,9 +27,9 @@ static moiety_status refuse_run_without_latest(const char *path, moiety_error *e
     step_list list;
     moiety_status status = MOIETY_OK;
     if (list_steps(&list, path, NULL) == MOIETY_OK && list.count)
-        status =
-            REFUSE(err, "%s is missing, or names a checkpoint that is gone; name one, such as %s",
-                   path_join(path, LATEST_NAME).text, step_folder(path, list.steps[0]).text);
+        status = REFUSE(
+            err, "%s is missing, or points to a deleted checkpoint; name a checkpoint, such as %s",
+            path_join(path, LATEST_NAME).text, step_folder(path, list.steps[0]).text);
     free(list.steps);
     return status;
 }
@@ -53,7 +53,7 @@ moiety_status find_folder(file_path *folder, const char *named, moiety_error *er
     const file_path latest = path_join(path, LATEST_NAME);
     const bool is_model = has_tensor_files(path, "model"),
                is_run = !is_model && path_is_folder(latest.text);
-    *folder = past_latest(is_run ? latest.text : path_trimmed(path).text);
+    *folder = resolve_latest(is_run ? latest.text : path_trimmed(path).text);
     return is_model || is_run ? MOIETY_OK : refuse_run_without_latest(path, err);
 }
 
@@ -78,10 +78,11 @@ moiety_status origin_find(model_origin *o, const char *folder, moiety_error *err
 {
     *o = (model_origin){path_trimmed(folder), PART_WEIGHTS};
     file_path real;
-    if (!has_record(folder) && realpath(folder, real.text) && is_named(real.text, EMA_FOLDER))
-        *o = (model_origin){path_parent(is_named(folder, EMA_FOLDER) ? folder : real.text),
+    if (!has_record(folder) && realpath(folder, real.text) && has_name(real.text, EMA_FOLDER))
+        *o = (model_origin){path_parent(has_name(folder, EMA_FOLDER) ? folder : real.text),
                             PART_EMA};
-    /* Moments without a record are a checkpoint that has lost it. */
+    /* A folder with optimizer state but no trainer.json is a damaged checkpoint, which record_read
+     * reports. */
     if (!has_record(o->folder.text) && !path_exists(part_folder(folder, PART_EXP_AVG).text))
         return MOIETY_OK;
     const moiety_status status = record_read(&o->record, o->folder.text, err);
@@ -89,10 +90,10 @@ moiety_status origin_find(model_origin *o, const char *folder, moiety_error *err
     return status;
 }
 
-moiety_status origin_verify(const model_origin *o, verification how, moiety_error *err)
+moiety_status origin_verify(const model_origin *o, verification options, moiety_error *err)
 {
-    how.stem = names_of(o->part).stem;
-    const moiety_status status = manifest_verify(o->record.manifest, o->folder.text, how, err);
+    options.stem = names_of(o->part).stem;
+    const moiety_status status = manifest_verify(o->record.manifest, o->folder.text, options, err);
     if (status == MOIETY_DAMAGED)
         error_append(err, "; restore it or, if you changed it on purpose, use a copy of the folder "
                           "without " RECORD_NAME);

@@ -1,26 +1,28 @@
-/* A folder that is read as a model, and the checkpoint that it belongs to, if any. */
+/* Resolving a model's name to a folder, and finding the checkpoint that the folder belongs to. */
 #pragma once
 
 #include "checkpoint/checkpoint.h"
 
-/* The folder that is `named`, by its path or as a model in the hub's cache, or the newest
- * checkpoint if it is a run's output folder. A `latest` in it is followed once and for all, since a
- * running job moves that link. */
+/* Resolves a path, or the name of a model in the Hugging Face cache, to a folder. A run's output
+ * folder resolves to its newest checkpoint. The result never goes through the `latest` symlink,
+ * because a running job moves it. */
 moiety_status find_folder(file_path *folder, const char *named, moiety_error *err);
 
-/* Likewise, and refuses one without a config.json. */
+/* Resolves a name like find_folder, and rejects a folder that has no config.json. */
 moiety_status find_model_folder(file_path *folder, const char *path, moiety_error *err);
 
-/* All zero is none. */
+/* The checkpoint that a model's weights belong to. */
 typedef struct {
-    file_path folder; /* of the checkpoint */
-    state_part part;  /* that the model's weights are there: its weights, or their average */
+    file_path folder; /* the checkpoint's folder */
+    state_part part;  /* PART_WEIGHTS or PART_EMA */
     checkpoint_record record;
 } model_origin;
 
-/* The record stays all zero unless the folder is a checkpoint or the average in one, and
- * trainer.json can be read. Free it with record_free. */
+/* Finds the checkpoint that a model folder belongs to. `o->record` stays zeroed unless the folder
+ * is a checkpoint or its EMA folder, and trainer.json can be read. Free `o->record` with
+ * record_free. */
 moiety_status origin_find(model_origin *o, const char *folder, moiety_error *err);
 
-/* Holds the model's weights to their checksums, if it has any. `how.stem` is ignored. */
-moiety_status origin_verify(const model_origin *o, verification how, moiety_error *err);
+/* Verifies the checksums of the model's weights, if they belong to a checkpoint. `options.stem` is
+ * ignored. */
+moiety_status origin_verify(const model_origin *o, verification options, moiety_error *err);

@@ -1,4 +1,4 @@
-/* The names that the parts of a run's state go by. */
+/* The names of the parts of the training state: the weights, each optimizer moment, and the EMA. */
 #pragma once
 
 #include "base/file.h"
@@ -7,9 +7,9 @@
 #define EMA_FOLDER "ema"
 
 typedef struct {
-    const char *name;   /* in reports */
-    const char *stem;   /* of its files, from the checkpoint's folder */
-    const char *prefix; /* of its tensors, where all parts share one list of names */
+    const char *name;   /* shown by inspect, diff and convert */
+    const char *stem;   /* the start of its files' paths, relative to the checkpoint */
+    const char *prefix; /* precedes its tensor names where all parts share one namespace */
 } part_names;
 
 static inline part_names names_of(state_part part)
@@ -24,7 +24,7 @@ static inline part_names names_of(state_part part)
     return names[part];
 }
 
-/* The weights and their average: the parts that are Hugging Face folders. */
+/* Returns whether the part is saved as a Hugging Face folder, as the weights and the EMA are. */
 static inline bool part_is_model(state_part part)
 {
     return part == PART_WEIGHTS || part == PART_EMA;

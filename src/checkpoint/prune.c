@@ -1,4 +1,4 @@
-/* Removing a run's older checkpoints. */
+/* Pruning: deleting a run's old checkpoints, but no file that the user has added or edited. */
 #include "checkpoint/prune.h"
 
 #include "base/folder.h"
@@ -9,30 +9,31 @@
 #include <string.h>
 #include <unistd.h>
 
-/* As it was written, as far as can be told without reading tensors. */
-static bool is_ours(const char *folder, const checkpoint_record *record, const char *name)
+/* Returns whether a file is as moiety wrote it, as far as that can be checked without reading
+ * tensors. */
+static bool is_unmodified(const char *folder, const checkpoint_record *record, const char *name)
 {
     if (!json_object_object_get(record->manifest, name)) return strcmp(name, RECORD_NAME) == 0;
     return !manifest_verify_file(record->manifest, folder, name, (verification){.skims = true},
                                  NULL);
 }
 
-static moiety_status remove_ours(const char *folder, const checkpoint_record *record,
-                                 const text_list *files, moiety_error *err)
+static moiety_status remove_unmodified(const char *folder, const checkpoint_record *record,
+                                       const text_list *files, moiety_error *err)
 {
     for (size_t i = 0; i < files->count; i++) {
         const file_path path = path_join(folder, files->items[i]);
-        if (is_ours(folder, record, files->items[i]) && remove(path.text) != 0)
+        if (is_unmodified(folder, record, files->items[i]) && remove(path.text) != 0)
             return FAIL_IO(err, "remove", path.text);
-        /* rmdir leaves a folder that is not empty. */
-        file_path above = path_parent(files->items[i]);
-        while (strcmp(above.text, ".") != 0 && rmdir(path_join(folder, above.text).text) == 0)
-            above = path_parent(above.text);
+        /* rmdir fails on a folder that is not empty, which ends the loop. */
+        file_path parent = path_parent(files->items[i]);
+        while (strcmp(parent.text, ".") != 0 && rmdir(path_join(folder, parent.text).text) == 0)
+            parent = path_parent(parent.text);
     }
     return MOIETY_OK;
 }
 
-/* Whatever someone has added to a checkpoint, or changed in it, outlives it. */
+/* Deletes a checkpoint. Files that the user has added or edited are kept in pruned-step-N. */
 static moiety_status remove_checkpoint(const char *run, int64_t step,
                                        const checkpoint_record *record, text_list *notes,
                                        moiety_error *err)
@@ -40,31 +41,32 @@ static moiety_status remove_checkpoint(const char *run, int64_t step,
     const file_path path = step_folder(run, step);
     text_list files = {0};
     moiety_status status = folder_walk(path.text, &files, err);
-    bool all_ours = true;
+    bool all_unmodified = true;
     for (size_t i = 0; i < files.count; i++)
-        all_ours = all_ours && is_ours(path.text, record, files.items[i]);
+        all_unmodified = all_unmodified && is_unmodified(path.text, record, files.items[i]);
 
-    const file_path away =
-        all_ours ? path_join(run, PARTIAL_NAME) : step_folder_aside(run, "pruned", step);
-    if (!status) status = path_move(path.text, away.text, err);
+    const file_path renamed =
+        all_unmodified ? path_join(run, PARTIAL_NAME) : step_folder_aside(run, "pruned", step);
+    if (!status) status = path_move(path.text, renamed.text, err);
     if (!status) status = folder_sync(run, err);
     if (!status)
-        status =
-            all_ours ? folder_remove(away.text, err) : remove_ours(away.text, record, &files, err);
+        status = all_unmodified ? folder_remove(renamed.text, err)
+                                : remove_unmodified(renamed.text, record, &files, err);
     text_list_clear(&files);
-    if (status || all_ours) return status;
+    if (status || all_unmodified) return status;
     return text_list_add(notes, err,
-                         "%s is pruned; the files that were added or changed are now in %s",
-                         path.text, away.text);
+                         "%s was pruned; the files that were added or changed are now in %s",
+                         path.text, renamed.text);
 }
 
-static bool is_spared(checkpoints_to_keep keep, int64_t step)
+static bool is_protected(checkpoints_to_keep keep, int64_t step)
 {
     return step == keep.best ||
            (step > 0 && (step == keep.former_best || step <= keep.spared_until));
 }
 
-/* Only a folder with a sound record is known to be this program's, and no link is. */
+/* A folder is pruned only if its trainer.json is valid, which proves that moiety wrote it. A
+ * symlink is never pruned. */
 moiety_status prune_checkpoints(const char *run, checkpoints_to_keep keep, text_list *notes,
                                 moiety_error *err)
 {
@@ -79,7 +81,7 @@ moiety_status prune_checkpoints(const char *run, checkpoints_to_keep keep, text_
         const moiety_status read = record_read(&record, path.text, NULL);
         if (read == MOIETY_NO_MEMORY) status = FAIL_MEMORY(err);
         if (!read && record.progress.step == list.steps[i] && ++kept > keep.count &&
-            !is_spared(keep, list.steps[i]))
+            !is_protected(keep, list.steps[i]))
             status = remove_checkpoint(run, list.steps[i], &record, notes, err);
         record_free(&record);
     }

@@ -1,15 +1,16 @@
-/* Removing a run's older checkpoints. */
+/* Pruning: deleting a run's old checkpoints. */
 #pragma once
 
 #include "checkpoint/run_folder.h"
 
-/* Each is a step, but for `count`. */
+/* Says which checkpoints pruning keeps. Every field except `count` is a step number. */
 typedef struct {
-    int64_t count; /* how many of the newest stay; 0: all */
+    int64_t count; /* how many of the newest checkpoints to keep; 0 keeps all */
     int64_t newest, best;
-    int64_t spared_until, former_best; /* see retention_state; 0: none */
+    int64_t spared_until, former_best; /* see retention_state; 0 if unset */
 } checkpoints_to_keep;
 
-/* For rank 0: removes the others. It may add notes. */
+/* Deletes the checkpoints in the folder `run` that `keep` does not cover. It may add to `notes`.
+ * Call it on rank 0 only. */
 moiety_status prune_checkpoints(const char *run, checkpoints_to_keep keep, text_list *notes,
                                 moiety_error *err);

@@ -1,5 +1,4 @@
-/* Reading a model's tensors from a folder of safetensors files, or from a copy, in bounded memory.
- */
+/* Reading a model's tensors in bounded memory, from safetensors files or from a flat buffer. */
 #pragma once
 
 #include "base/text.h"
@@ -7,6 +6,7 @@
 #include "formats/safetensors.h"
 #include "model/param_names.h"
 
+/* Where one entry of the parameter table is stored. */
 typedef struct {
     bool found;
     size_t file;
@@ -14,60 +14,66 @@ typedef struct {
     int64_t offset;
 } tensor_source;
 
-/* All zero is a closed one. */
+/* A source of a model's tensors. A zeroed struct is a closed reader. */
 typedef struct {
     const param_table *params;
-    bool trainable_only; /* the files have nothing for the other tensors */
+    bool trainable_only; /* the files hold only the trainable tensors */
     text_list files;
-    tensor_source *sources;       /* one for each entry */
-    tensor_source duplicate_head; /* a head that a tied model's files carry as well */
-    const flat_buffer *whole;     /* or, in place of all those, a store that has the whole model */
-    uint64_t *sums;               /* one for each file, or NULL */
+    tensor_source *sources;       /* one for each entry of `params` */
+    tensor_source duplicate_head; /* the LM head, if a tied model's files store it too */
+    /* If set, the reader reads this unsharded buffer instead of files. */
+    const flat_buffer *whole;
+    uint64_t *checksums; /* each file's checksum so far, or NULL */
 } tensor_reader;
 
-/* Finds the catalog's tensors in a part's safetensors file, or in the shards that its index names.
- * A tensor that is missing, misshapen or left over is bad input. Close it even after a failure. */
+/* Finds the tensors of `params` in a part's safetensors file, or in the shards that its index
+ * names. A missing or unexpected tensor, or a wrong shape, gives MOIETY_BAD_INPUT. Close the reader
+ * even after a failure. */
 moiety_status reader_open(tensor_reader *r, const char *folder, state_part part,
-                          const param_table *c, moiety_error *err);
-moiety_status reader_open_buffer(tensor_reader *r, const flat_buffer *whole, const param_table *c,
-                                 moiety_error *err);
+                          const param_table *params, moiety_error *err);
+/* Opens a reader on a flat buffer that holds the unsharded model. */
+moiety_status reader_open_buffer(tensor_reader *r, const flat_buffer *whole,
+                                 const param_table *params, moiety_error *err);
 void reader_close(tensor_reader *r);
 
 /* Returns the dtype in which the reader's source stores a tensor. */
 dtype reader_stored_type(const tensor_reader *r, int64_t index);
 
-/* Lets the frozen tensors of `params`, the reader's table, keep the dtypes that they are stored in.
- */
+/* Sets the frozen tensors of `params`, which must be the reader's table, to the dtypes in which
+ * they are stored. */
 void reader_keep_stored_types(const tensor_reader *r, param_table *params);
 
-/* Has reader_load add what it reads to the files' `sums`. If one rank takes the headers, then over
- * all ranks they come to the checksums of files that hold nothing but the model's tensors. */
-moiety_status reader_start_sums(tensor_reader *r, bool headers, moiety_error *err);
+/* Makes reader_load add the checksums of the bytes that it reads to `r->checksums`. Exactly one
+ * rank must pass `headers`. The sums over all ranks are then the files' checksums, provided that
+ * the files hold only the model's tensors. */
+moiety_status reader_start_checksums(tensor_reader *r, bool headers, moiety_error *err);
 
-/* Reads the shards that this rank owns, and nothing else. */
+/* Loads the shards that this rank owns, and reads no others. */
 moiety_status reader_load(const tensor_reader *r, const flat_buffer *into, moiety_error *err);
 
-/* A checksum of the values, as fp32, in part `index` of `parts` of every tensor. Those of all parts
- * add up to one number, however many there are, and however the values are stored and split. */
+/* Splits every tensor into `parts` ranges, and hashes the fp32 values of range `index`. The results
+ * for all indices add up to the model's fingerprint, which does not depend on `parts`, the dtypes
+ * or the split into files. */
 moiety_status reader_fingerprint(const tensor_reader *r, int index, int parts,
                                  uint64_t *fingerprint, moiety_error *err);
 
-/* Reads elements of one entry of the catalog as floats, in any order. */
+/* Reads ranges of the parameter table's entries as floats, in any order. */
 typedef struct {
     const tensor_reader *reader;
     input_file file;
-    float *piece; /* what was read last */
+    float *chunk; /* the elements that the last cursor_read returned */
 } tensor_cursor;
 
-enum { CURSOR_PIECE = 1 << 18 }; /* the most elements at a time */
+enum { CURSOR_CHUNK = 1 << 18 }; /* the most elements that one cursor_read can return */
 
-/* Free it even after a failure. */
+/* Free the cursor even after a failure. */
 moiety_status cursor_init(tensor_cursor *c, const tensor_reader *r, moiety_error *err);
 moiety_status cursor_read(tensor_cursor *c, int64_t index, range elements, moiety_error *err);
 void cursor_free(tensor_cursor *c);
 
-/* Refuses a spare head that differs from the embedding in that part of it. */
-moiety_status cursor_check_head(tensor_cursor *c, range part, moiety_error *err);
+/* Fails if the files of a tied model store an LM head that differs from the embedding in the given
+ * elements. */
+moiety_status cursor_check_head(tensor_cursor *c, range elements, moiety_error *err);
 
-/* Of the saved tensor that has an entry. A vector has one axis. */
-shape saved_shape(const param_table *c, int64_t index);
+/* Returns the shape of the saved tensor that contains the entry `index`. A vector has one axis. */
+shape saved_shape(const param_table *params, int64_t index);

@@ -1,4 +1,5 @@
-/* A checkpoint's record, trainer.json. docs/checkpoint-format.md specifies it. */
+/* Reading and writing trainer.json, the record of a checkpoint's training state and checksums.
+ * docs/checkpoint-format.md specifies it. */
 #pragma once
 
 #include "base/text.h"
@@ -8,44 +9,46 @@
 
 enum {
     CHECKPOINT_FORMAT = 1,
-    NUMERICS_VERSION = 1, /* raise it with any change to a rounding */
-    DATA_VERSION = 2,     /* raise it when the same files can give other sequences */
+    NUMERICS_VERSION = 1, /* increment it with any change to rounding */
+    DATA_VERSION = 2,     /* increment it when the same files can give different sequences */
 };
 
-/* Where a run stands. */
+/* A run's progress. */
 typedef struct {
     int64_t step;
-    int64_t position;         /* sequences taken so far */
-    int64_t skipped_in_a_row; /* updates */
+    int64_t position;         /* the number of sequences consumed */
+    int64_t skipped_in_a_row; /* the number of consecutive skipped updates */
 } run_position;
 
-/* With the tensors, this is all of a run's state. All zero is none. */
+/* The content of trainer.json, which is all the training state besides the tensors. A zeroed struct
+ * means that there is no record. */
 typedef struct {
     run_position progress;
-    int64_t steps;   /* that the schedule spans */
-    int64_t updates; /* the optimizer's count */
+    int64_t steps;   /* the length of the learning rate schedule */
+    int64_t updates; /* the optimizer's step count */
     int64_t numerics;
-    json_object *settings; /* that decide the result */
-    json_object *manifest; /* NULL for a state that is in no folder */
+    json_object *settings; /* the settings that affect the result */
+    json_object *manifest; /* NULL if the state was not read from a folder */
     int64_t data_version;
 } checkpoint_record;
 
-/* All but the manifest, in values of its own. */
+/* Returns the record without its manifest, as a new JSON object that shares no values with it. */
 json_object *record_to_json(const checkpoint_record *record);
 
-/* These two fill a record that is to be freed, even after a failure. One that is missing or
- * malformed is MOIETY_DAMAGED, with no mend; one of a later format is bad input. */
-moiety_status record_from_json(checkpoint_record *record, json_object *value, const char *place,
+/* record_from_json and record_read fill a record, which must be freed even after a failure. A
+ * missing or malformed record gives MOIETY_DAMAGED, and the caller appends the advice on what to
+ * do. A newer format version gives MOIETY_BAD_INPUT. */
+moiety_status record_from_json(checkpoint_record *record, json_object *value, const char *source,
                                moiety_error *err);
 moiety_status record_read(checkpoint_record *record, const char *folder, moiety_error *err);
 void record_free(checkpoint_record *record);
 
 #define FREEZE_KEY "model.freeze"
 
-/* Adds the globs of the tensors that its run froze, and so has no moments for. */
+/* Adds the run's model.freeze globs to `globs`. The tensors that match have no optimizer state. */
 moiety_status record_freeze(const checkpoint_record *record, text_list *globs, moiety_error *err);
 
-/* The last step in writing a checkpoint: completes the manifest from the folder, and writes the
- * record with it. */
+/* Adds the folder's remaining files to the manifest, and writes trainer.json. Call it after all
+ * other files are written. */
 moiety_status record_write(const checkpoint_record *record, json_object *manifest,
                            const char *folder, moiety_error *err);

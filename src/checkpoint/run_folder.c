@@ -1,4 +1,4 @@
-/* Opening and claiming a run's output folder. */
+/* Opening, locking and cleaning up a run's output folder. */
 #include "checkpoint/run_folder.h"
 
 #include "base/checksum.h"
@@ -16,8 +16,8 @@
 #include <unistd.h>
 
 #define LOCK_NAME ".moiety-lock"
-#define LINK_NAME ".moiety-latest" /* a link on its way to its name */
-#define ANOTHER_FOLDER "choose another output.dir"
+#define TEMPORARY_LINK_NAME ".moiety-latest" /* a new symlink before it is renamed into place */
+#define USE_ANOTHER_FOLDER "choose another output.dir"
 
 static short_text step_name(int64_t step)
 {
@@ -26,8 +26,8 @@ static short_text step_name(int64_t step)
     return name;
 }
 
-/* -1 for any name that step_name does not give. */
-static int64_t step_of(const char *name)
+/* Returns the step in a checkpoint's name, or -1 for any name that step_name cannot return. */
+static int64_t parse_step_name(const char *name)
 {
     const int64_t step = strncmp(name, "step-", 5) == 0 ? strtoll(name + 5, NULL, 10) : -1;
     return step >= 0 && strcmp(name, step_name(step).text) == 0 ? step : -1;
@@ -38,10 +38,10 @@ file_path step_folder(const char *folder, int64_t step)
     return path_join(folder, step_name(step).text);
 }
 
-file_path step_folder_aside(const char *folder, const char *word, int64_t step)
+file_path step_folder_aside(const char *folder, const char *prefix, int64_t step)
 {
     char name[64];
-    snprintf(name, sizeof name, "%s-%s", word, step_name(step).text);
+    snprintf(name, sizeof name, "%s-%s", prefix, step_name(step).text);
     return path_unused(path_join(folder, name).text);
 }
 
@@ -49,7 +49,7 @@ int64_t linked_step(const char *folder, const char *link)
 {
     short_text name = {{0}};
     if (readlink(path_join(folder, link).text, name.text, sizeof name.text - 1) < 0) return -1;
-    return step_of(name.text);
+    return parse_step_name(name.text);
 }
 
 static int newest_first(const void *a, const void *b)
@@ -65,7 +65,8 @@ moiety_status list_steps(step_list *list, const char *folder, moiety_error *err)
     *list = (step_list){calloc(names.count + 1, sizeof *list->steps)};
     if (!status && !list->steps) status = FAIL_MEMORY(err);
     for (size_t i = 0; !status && i < names.count; i++) {
-        if (step_of(names.items[i]) >= 0) list->steps[list->count++] = step_of(names.items[i]);
+        if (parse_step_name(names.items[i]) >= 0)
+            list->steps[list->count++] = parse_step_name(names.items[i]);
     }
     if (!status) qsort(list->steps, list->count, sizeof *list->steps, newest_first);
     text_list_clear(&names);
@@ -77,7 +78,7 @@ bool step_list_has(step_list list, int64_t step)
     return list.count && bsearch(&step, list.steps, list.count, sizeof step, newest_first);
 }
 
-static bool has_our_record(const char *path)
+static bool has_valid_record(const char *path)
 {
     checkpoint_record record;
     const moiety_status status = record_read(&record, path, NULL);
@@ -85,7 +86,8 @@ static bool has_our_record(const char *path)
     return status != MOIETY_DAMAGED;
 }
 
-/* Whole or damaged, rather than something else under that name. */
+/* Returns whether step-N is a checkpoint, intact or damaged, rather than something else with that
+ * name. */
 static bool is_checkpoint(const run_folder *f, int64_t step)
 {
     const file_path path = step_folder(run_folder_path(f), step);
@@ -107,69 +109,74 @@ static bool is_finishing_save(const run_folder *f)
     return path_exists(path_join(run_folder_path(f), MESSAGES_NAME).text);
 }
 
-/* It waits for a job that has been stopped and is only saving, as long as the other ranks allow.
- * That job releases its lock a moment after its last sign of saving. */
+/* Takes the lock. If the holder is a stopped job that is finishing its save, this function waits
+ * for it, for up to half of the ranks' time-out. Such a job releases the lock shortly after it
+ * removes MESSAGES_NAME, hence the grace period. */
 static moiety_status take_lock(run_folder *f, moiety_error *err)
 {
-    enum { PATIENCE = 300, LINGER = 10, PAUSE_NS = 50000000 };
-    const double started = machine_seconds(), most = f->world ? f->world->timeout / 2 : PATIENCE;
+    enum { MAX_WAIT_SECONDS = 300, GRACE_SECONDS = 10, PAUSE_NS = 50000000 };
+    const double started = machine_seconds(),
+                 max_wait = f->world ? f->world->timeout / 2 : MAX_WAIT_SECONDS;
     moiety_status status = held_folder_hold(&f->place, err);
-    for (double saving_at = -INFINITY; !status; nanosleep(&(struct timespec){0, PAUSE_NS}, NULL)) {
+    for (double last_seen_saving = -INFINITY; !status;
+         nanosleep(&(struct timespec){0, PAUSE_NS}, NULL)) {
         bool busy = false;
         const double now = machine_seconds();
-        if (is_finishing_save(f)) saving_at = now;
+        if (is_finishing_save(f)) last_seen_saving = now;
         status = lock_take(&f->lock, path_join(run_folder_path(f), LOCK_NAME).text, &busy, err);
         if (!busy) break;
-        if (now - saving_at > LINGER || now - started > most)
-            return REFUSE(err, "another job is training in %s; wait for it, or " ANOTHER_FOLDER,
+        if (now - last_seen_saving > GRACE_SECONDS || now - started > max_wait)
+            return REFUSE(err, "another job is training in %s; wait for it, or " USE_ANOTHER_FOLDER,
                           f->place.name);
     }
     return status;
 }
 
-static moiety_status refuse_stranger(const char *path, moiety_error *err)
+static moiety_status refuse_foreign_entry(const char *path, moiety_error *err)
 {
     return REFUSE(err,
-                  "%s is in the way, and is not from a run of moiety; move it, or " ANOTHER_FOLDER,
+                  "%s is in the way, and moiety did not write it; move it, or " USE_ANOTHER_FOLDER,
                   path);
 }
 
-static moiety_status check_latest(const run_folder *f, bool ours, moiety_error *err)
+static moiety_status check_latest(const run_folder *f, bool is_run_folder, moiety_error *err)
 {
     const file_path latest = path_join(run_folder_path(f), LATEST_NAME);
     if (!path_exists(latest.text)) return MOIETY_OK;
-    if (!ours || !path_is_link(latest.text))
-        return REFUSE(
-            err,
-            "%s is in the way of the link to the newest checkpoint; move it, or " ANOTHER_FOLDER,
-            latest.text);
+    if (!is_run_folder || !path_is_link(latest.text))
+        return REFUSE(err,
+                      "%s is in the way of the link to the newest checkpoint; move it, "
+                      "or " USE_ANOTHER_FOLDER,
+                      latest.text);
     if (f->found >= 0) return MOIETY_OK;
     return REFUSE(
         err,
-        "the checkpoint that %s names is gone, and there is no other; put one back or, to "
-        "start afresh, remove that link",
+        "the checkpoint that %s points to is gone, and there is no other; restore one or, to "
+        "start a new run, remove that symlink",
         latest.text);
 }
 
-/* The lock marks a folder as a run's. A copy may have lost it, and is known by a checkpoint. */
-static moiety_status survey(run_folder *f, moiety_error *err)
+/* Sets `f->found`, and fails if the folder holds entries that moiety did not write under names that
+ * it needs. The lock file marks a folder as a run's. A copy that lacks it is recognized by a
+ * checkpoint. */
+static moiety_status scan_folder(run_folder *f, moiety_error *err)
 {
     step_list list;
     moiety_status status = list_steps(&list, run_folder_path(f), err);
-    bool ours = f->lock.held;
-    for (size_t i = 0; !ours && i < list.count; i++)
-        ours = has_our_record(step_folder(run_folder_path(f), list.steps[i]).text);
-    if (!ours && list.count)
-        status = refuse_stranger(step_folder(run_folder_path(f), list.steps[0]).text, err);
+    bool is_run_folder = f->lock.held;
+    for (size_t i = 0; !is_run_folder && i < list.count; i++)
+        is_run_folder = has_valid_record(step_folder(run_folder_path(f), list.steps[i]).text);
+    if (!is_run_folder && list.count)
+        status = refuse_foreign_entry(step_folder(run_folder_path(f), list.steps[0]).text, err);
     f->found = newest_before(f, list, INT64_MAX);
     free(list.steps);
 
     const file_path log = path_join(run_folder_path(f), METRICS_NAME);
-    struct stat facts;
-    const bool is_special = stat(log.text, &facts) == 0 && !S_ISREG(facts.st_mode);
-    if (!status && (!ours || is_special) && path_exists(log.text))
-        status = refuse_stranger(log.text, err);
-    return status ? status : check_latest(f, ours, err);
+    struct stat info;
+    const bool is_special = stat(log.text, &info) == 0 && !S_ISREG(info.st_mode);
+    if (!status && (!is_run_folder || is_special) && path_exists(log.text))
+        status = refuse_foreign_entry(log.text, err);
+    return status ? status : check_latest(f, is_run_folder, err);
 }
 
 moiety_status refuse_inside_checkpoint(const char *path, moiety_error *err)
@@ -182,32 +189,35 @@ moiety_status refuse_inside_checkpoint(const char *path, moiety_error *err)
         }
     }
     for (char *slash; (slash = strrchr(real.text, '/')); *slash = '\0') {
-        if (step_of(slash + 1) >= 0 && has_our_record(real.text))
-            return REFUSE(err,
-                          "%s lies in the checkpoint %s, which its run may remove; choose a folder "
-                          "outside it",
-                          path, real.text);
+        if (parse_step_name(slash + 1) >= 0 && has_valid_record(real.text))
+            return REFUSE(
+                err,
+                "%s is inside the checkpoint %s, which its run may prune; choose a folder "
+                "outside it",
+                path, real.text);
     }
     return MOIETY_OK;
 }
 
-static moiety_status look(run_folder *f, moiety_error *err)
+static moiety_status check_and_lock(run_folder *f, moiety_error *err)
 {
     const char *path = f->place.name;
     moiety_status status = refuse_inside_checkpoint(path, err);
     if (status || !path_exists(path)) return status;
     if (!path_is_folder(path))
-        return REFUSE(err, "%s is a file, not a folder; " ANOTHER_FOLDER, path);
+        return REFUSE(err, "%s is a file, not a folder; " USE_ANOTHER_FOLDER, path);
     if (has_tensor_files(path, "model"))
         return REFUSE(
-            err, "%s holds a model, which would hide the run's checkpoints; " ANOTHER_FOLDER, path);
+            err, "%s holds a model, which would hide the run's checkpoints; " USE_ANOTHER_FOLDER,
+            path);
     if (path_exists(path_join(path, LOCK_NAME).text)) status = take_lock(f, err);
-    return status ? status : survey(f, err);
+    return status ? status : scan_folder(f, err);
 }
 
-/* `step` and `status` are what rank 0 found. */
-static moiety_status share_newest(run_folder *f, int64_t step, moiety_status status,
-                                  moiety_error *err)
+/* Broadcasts rank 0's `step` as the newest checkpoint, and returns rank 0's `status` on all
+ * ranks. */
+static moiety_status broadcast_newest(run_folder *f, int64_t step, moiety_status status,
+                                      moiety_error *err)
 {
     if (status) held_folder_reword(&f->place, err);
     f->newest = moiety_comm_rank(f->world) == 0 ? step : 0;
@@ -220,17 +230,17 @@ moiety_status run_folder_open(run_folder *f, const char *path, moiety_comm *worl
 {
     *f = (run_folder){.world = world, .found = -1, .best = {-1, INFINITY}};
     moiety_status status = held_folder_init(&f->place, path, err);
-    if (!status && moiety_comm_rank(world) == 0) status = look(f, err);
-    status = share_newest(f, f->found, status, err);
+    if (!status && moiety_comm_rank(world) == 0) status = check_and_lock(f, err);
+    status = broadcast_newest(f, f->found, status, err);
     f->found = f->newest;
     return status;
 }
 
 void run_folder_set_own(run_folder *f, int64_t step, const json_object *manifest)
 {
-    json_object_put(f->own_manifest);
-    f->own_manifest = json_copy(manifest);
-    f->own_step = step;
+    json_object_put(f->previous_manifest);
+    f->previous_manifest = json_copy(manifest);
+    f->previous_step = step;
 }
 
 void run_folder_close(run_folder *f)
@@ -248,13 +258,13 @@ moiety_status run_folder_skip_newest(run_folder *f, moiety_error *err)
         moiety_comm_rank(f->world) == 0 ? list_steps(&list, run_folder_path(f), err) : MOIETY_OK;
     const int64_t older = newest_before(f, list, f->newest);
     free(list.steps);
-    return share_newest(f, older, status, err);
+    return broadcast_newest(f, older, status, err);
 }
 
 moiety_status run_folder_sign(run_folder *f, moiety_error *err)
 {
-    const double facts[] = {machine_seconds(), getpid()};
-    f->signature = checksum_text(checksum_of(facts, sizeof facts, machine_id()));
+    const double unique[] = {machine_seconds(), getpid()};
+    f->signature = checksum_text(checksum_of(unique, sizeof unique, machine_id()));
     f->signature.text[SIGNATURE_BYTES - 1] = '\n';
     if (pwrite(f->lock.descriptor, f->signature.text, SIGNATURE_BYTES, 0) == SIGNATURE_BYTES)
         return MOIETY_OK;
@@ -289,7 +299,7 @@ static moiety_status point_link(const run_folder *f, const char *name, int64_t s
 {
     const char *folder = run_folder_path(f);
     if (linked_step(folder, name) == step) return MOIETY_OK;
-    const file_path next = path_join(folder, LINK_NAME), link = path_join(folder, name);
+    const file_path next = path_join(folder, TEMPORARY_LINK_NAME), link = path_join(folder, name);
     unlink(next.text);
     if (symlink(step_name(step).text, next.text) != 0)
         return FAIL_IO(err, "make the link", link.text);
@@ -319,47 +329,48 @@ moiety_status run_folder_repair_best(const run_folder *f, moiety_error *err)
     return FAIL_IO(err, "remove", link.text);
 }
 
-/* Another job may have come and gone since the folder was opened without a lock. */
+/* The folder was opened without a lock, so another job may have saved in it since. */
 moiety_status run_folder_claim(run_folder *f, moiety_error *err)
 {
     if (f->lock.held) return MOIETY_OK;
     const int64_t seen = f->found;
     moiety_status status = folder_make(run_folder_path(f), err);
     if (!status) status = take_lock(f, err);
-    if (!status) status = survey(f, err);
+    if (!status) status = scan_folder(f, err);
     if (status || f->found == seen) return status;
     return REFUSE(err, "another job has just saved in %s; run the command again",
                   run_folder_path(f));
 }
 
-static moiety_status set_aside(const run_folder *f, int64_t step, text_list *notes,
-                               moiety_error *err)
+static moiety_status rename_damaged(const run_folder *f, int64_t step, text_list *notes,
+                                    moiety_error *err)
 {
     const file_path from = step_folder(run_folder_path(f), step),
                     to = step_folder_aside(run_folder_path(f), "damaged", step);
     const moiety_status status = path_move(from.text, to.text, err);
-    return status ? status : text_list_add(notes, err, "%s is set aside as %s", from.text, to.text);
+    return status ? status : text_list_add(notes, err, "%s was renamed to %s", from.text, to.text);
 }
 
-/* Deals with all that is named like a checkpoint and newer than the newest whole one. */
-static moiety_status clear_the_way(const run_folder *f, step_list list, int64_t last_step,
-                                   text_list *notes, moiety_error *err)
+/* Handles the step-N entries that are newer than the newest intact checkpoint: it renames damaged
+ * checkpoints, and fails on any other entry that the run would overwrite. */
+static moiety_status clear_newer_entries(const run_folder *f, step_list list, int64_t last_step,
+                                         text_list *notes, moiety_error *err)
 {
     size_t damaged = 0;
     for (size_t i = 0; i < list.count && list.steps[i] > f->newest; i++) {
         if (is_checkpoint(f, list.steps[i]))
             list.steps[damaged++] = list.steps[i];
         else if (list.steps[i] <= last_step)
-            return refuse_stranger(step_folder(run_folder_path(f), list.steps[i]).text, err);
+            return refuse_foreign_entry(step_folder(run_folder_path(f), list.steps[i]).text, err);
     }
     moiety_status status = MOIETY_OK;
-    const int64_t named = latest_step(run_folder_path(f));
-    if (named > f->found)
+    const int64_t linked = latest_step(run_folder_path(f));
+    if (linked > f->found)
         status = text_list_add(notes, err, "%s, which was the newest checkpoint, is gone",
-                               step_folder(run_folder_path(f), named).text);
+                               step_folder(run_folder_path(f), linked).text);
     if (!status && f->newest >= 0) status = run_folder_point_links(f, f->newest, -1, err);
     for (size_t i = 0; !status && i < damaged; i++)
-        status = set_aside(f, list.steps[i], notes, err);
+        status = rename_damaged(f, list.steps[i], notes, err);
     return status;
 }
 
@@ -367,7 +378,7 @@ moiety_status run_folder_tidy(run_folder *f, int64_t last_step, text_list *notes
 {
     step_list list;
     moiety_status status = list_steps(&list, run_folder_path(f), err);
-    if (!status) status = clear_the_way(f, list, last_step, notes, err);
+    if (!status) status = clear_newer_entries(f, list, last_step, notes, err);
     free(list.steps);
     if (!status) status = folder_remove(path_join(run_folder_path(f), MESSAGES_NAME).text, err);
     return status ? status : folder_remove(path_join(run_folder_path(f), PARTIAL_NAME).text, err);

@@ -1,5 +1,5 @@
-/* A checkpoint's tensor files in their writers' memory, so that they can be written later, by a
- * thread that exchanges no message. */
+/* A snapshot: in-memory copies of the tensor files that this rank writes. A background thread can
+ * then write them without communicating with other ranks. */
 #pragma once
 
 #include "base/range.h"
@@ -7,40 +7,42 @@
 #include "comm/comm.h"
 #include "formats/json.h"
 
-/* All zero is none. Names are from the checkpoint's folder. */
+/* A zeroed struct is an empty snapshot. File names are relative to the checkpoint's folder. */
 typedef struct {
-    bool taken; /* alike on all ranks */
+    bool taken; /* whether the snapshot is in use; equal on all ranks */
     char *memory;
-    size_t room, used;
-    text_list names; /* of this rank's files, which lie end to end */
-    range *places;
-    text_list others;        /* on rank 0: the names of the other ranks' */
-    json_object *indexes;    /* on rank 0: by their names */
-    _Atomic int64_t written; /* bytes so far */
+    size_t capacity, used;
+    text_list names;             /* this rank's files, which are contiguous in `memory` */
+    range *extents;              /* each file's bytes in `memory` */
+    text_list other_ranks_files; /* on rank 0: the files that the other ranks write */
+    json_object *indexes;        /* on rank 0: maps each index file's name to its content */
+    _Atomic int64_t written;     /* the bytes written to disk so far */
 } snapshot;
 
-/* Collective, with the same status on all ranks: makes room for this rank's files. It leaves
- * `taken` false if any machine would have to give more than half of its free memory. */
+/* Allocates memory for this rank's files. It leaves `taken` false if any machine would need more
+ * than half of its free memory. Collective, with the same status on all ranks. */
 moiety_status snapshot_reserve(snapshot *s, moiety_comm *world, int64_t files, int64_t bytes,
                                moiety_error *err);
 
-/* Forgets the files, and keeps their memory for the next ones: in a virtual machine, touching fresh
- * memory can take longer than writing to the disk. */
-void snapshot_empty(snapshot *s);
+/* Discards the files but keeps the buffer for the next snapshot. In a virtual machine, page faults
+ * on fresh memory can take longer than writing to the disk. */
+void snapshot_clear(snapshot *s);
 void snapshot_free(snapshot *s);
 
 moiety_status snapshot_start_file(snapshot *s, const char *name, moiety_error *err);
 
-/* Where the latest file goes on, and the count of what has been put there. */
+/* Returns where the current file's next bytes go. */
 static inline char *snapshot_end(const snapshot *s)
 {
     return s->memory + s->used;
 }
 
+/* Adds the bytes that the caller has stored at snapshot_end to the current file. */
 void snapshot_grow(snapshot *s, size_t bytes);
 
-/* Writes and syncs this rank's files. A tensor file gets its name only once it is synced. */
+/* Writes and syncs this rank's files. A tensor file gets its final name only after it is synced. */
 moiety_status snapshot_write(snapshot *s, const char *folder, moiety_error *err);
 
-/* Tells rank 0, by their names, whether the other ranks have synced all of theirs. */
+/* Returns whether all files of the other ranks exist under their final names, and so are synced.
+ * Rank 0 only. */
 bool snapshot_others_written(const snapshot *s, const char *folder);

@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { HEADER_OVERHEAD = 64 }; /* bytes of punctuation and keys, for a file or for one tensor */
+enum { HEADER_OVERHEAD = 64 }; /* the bytes of JSON syntax and keys, per file and per tensor */
 
 /* Returns an upper bound on a tensor's part of the header. */
 static int64_t max_header_bytes(const stored_tensor *t)
@@ -15,7 +15,7 @@ static int64_t max_header_bytes(const stored_tensor *t)
 }
 
 /* Returns the tensors of the file that starts with `first`. */
-static range fill_file(const tensor_set *set, int64_t first, int64_t file_bytes)
+static range fill_file(const tensor_set *set, int64_t first, int64_t shard_bytes)
 {
     const int64_t limit = first < set->frozen_count ? set->frozen_count : set->count;
     int64_t end = first, data = 0, header = HEADER_OVERHEAD;
@@ -24,23 +24,23 @@ static range fill_file(const tensor_set *set, int64_t first, int64_t file_bytes)
         const stored_tensor t = set->describe(set, end, &name);
         data += t.bytes;
         header += max_header_bytes(&t);
-        if ((header + data > file_bytes || header > MAX_HEADER_BYTES) && end > first) break;
+        if ((header + data > shard_bytes || header > MAX_HEADER_BYTES) && end > first) break;
     }
     return (range){first, end - first};
 }
 
-static int count_files(const tensor_set *set, int64_t file_bytes)
+static int count_files(const tensor_set *set, int64_t shard_bytes)
 {
     int count = 1;
-    for (range r = fill_file(set, 0, file_bytes); range_end(r) < set->count; count++)
-        r = fill_file(set, range_end(r), file_bytes);
+    for (range r = fill_file(set, 0, shard_bytes); range_end(r) < set->count; count++)
+        r = fill_file(set, range_end(r), shard_bytes);
     return count;
 }
 
-moiety_status tensor_files_add(tensor_file_list *files, const tensor_set *set, int64_t file_bytes,
+moiety_status tensor_files_add(tensor_file_list *files, const tensor_set *set, int64_t shard_bytes,
                                moiety_error *err)
 {
-    const int count = count_files(set, file_bytes);
+    const int count = count_files(set, shard_bytes);
     tensor_file *grown = realloc(files->at, (size_t)(files->count + count) * sizeof *grown);
     if (!grown) return FAIL_MEMORY(err);
     files->at = grown;
@@ -48,7 +48,7 @@ moiety_status tensor_files_add(tensor_file_list *files, const tensor_set *set, i
     for (int number = 1; number <= count; number++) {
         tensor_file *f = &files->at[files->count++];
         *f = (tensor_file){.set = set,
-                           .tensors = fill_file(set, first, file_bytes),
+                           .tensors = fill_file(set, first, shard_bytes),
                            .number = number,
                            .files_in_set = count};
         if (count == 1)

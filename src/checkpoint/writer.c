@@ -1,9 +1,10 @@
 /* Writing sets of tensors as safetensors files.
  *
- * Files are written in waves, in which each rank writes one. In each round of a wave, every writer
- * gathers the next piece of its file from the ranks that own it, and writes it. A writer that has
- * failed goes on receiving, so that no rank waits for it. Files are synced many waves at a time, so
- * that the disk works on the earlier files while the later ones are gathered. */
+ * Files are written in waves, and in a wave each rank writes one file. In each round of a wave,
+ * every rank gathers the next chunk of its file from the ranks that own the shards, and writes it.
+ * A rank whose write has failed keeps receiving, so that no other rank blocks. Files are synced
+ * only after many waves, so that the disk writes the earlier files while the later ones are
+ * gathered. */
 #include "checkpoint/writer.h"
 
 #include "base/folder.h"
@@ -13,24 +14,24 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { WIDEST_ELEMENT = 8, ROUNDS_BEFORE_WRITEBACK = 8, WAVES_BEFORE_SYNC = 32 };
+enum { MAX_ELEMENT_BYTES = 8, ROUNDS_BEFORE_WRITEBACK = 8, WAVES_BEFORE_SYNC = 32 };
 
-/* A file that has to be written, and how far it is gathered. */
+/* A file that has to be written, and the position up to which it has been gathered. */
 typedef struct {
     tensor_file *file;
     int64_t tensor;
-    range bytes_left; /* of that tensor */
+    range bytes_left; /* the bytes of `tensor` that are not gathered yet */
 } pending_file;
 
 typedef struct {
     moiety_comm *world;
     const char *folder;
     tensor_file_list files;
-    pending_file *pending; /* the i-th is written by rank i % ranks */
-    file_facts *facts;     /* of each pending file */
+    pending_file *pending;    /* file i is written by rank i % ranks */
+    file_checksum *checksums; /* one for each pending file */
     int64_t pending_count;
-    char *piece;
-    snapshot *snapshot; /* that takes the files in place of the disk, or NULL */
+    char *chunk;
+    snapshot *snapshot; /* if set, the files go here instead of to disk */
 } writer;
 
 static int64_t bytes_of(const tensor_set *set, int64_t index)
@@ -39,16 +40,16 @@ static int64_t bytes_of(const tensor_set *set, int64_t index)
     return index < set->count ? set->describe(set, index, &name).bytes : 0;
 }
 
-static moiety_status prepare(writer *w, const tensor_set *sets, int set_count, int64_t file_bytes,
+static moiety_status prepare(writer *w, const tensor_set *sets, int set_count, int64_t shard_bytes,
                              moiety_error *err)
 {
     moiety_status status = MOIETY_OK;
     for (int i = 0; !status && i < set_count; i++)
-        status = tensor_files_add(&w->files, &sets[i], file_bytes, err);
+        status = tensor_files_add(&w->files, &sets[i], shard_bytes, err);
     w->pending = calloc((size_t)w->files.count + 1, sizeof *w->pending);
-    w->facts = calloc((size_t)w->files.count + 1, sizeof *w->facts);
-    w->piece = malloc(WRITER_PIECE);
-    return status || (w->pending && w->facts && w->piece) ? status : FAIL_MEMORY(err);
+    w->checksums = calloc((size_t)w->files.count + 1, sizeof *w->checksums);
+    w->chunk = malloc(WRITER_CHUNK);
+    return status || (w->pending && w->checksums && w->chunk) ? status : FAIL_MEMORY(err);
 }
 
 static void list_pending(writer *w)
@@ -73,15 +74,15 @@ static moiety_status reserve_snapshot(writer *w, snapshot *s, moiety_error *err)
     return status;
 }
 
-/* On rank 0: creates the folders or, for a snapshot, notes the files that other ranks will write.
- */
+/* Runs on rank 0. It creates the folders or, for a snapshot, lists the files that other ranks will
+ * write. */
 static moiety_status prepare_folders(const writer *w, moiety_error *err)
 {
     moiety_status status = MOIETY_OK;
     for (int64_t i = 0; !status && i < w->pending_count; i++) {
         const tensor_file *f = w->pending[i].file;
         if (w->snapshot && i % moiety_comm_size(w->world))
-            status = text_list_add(&w->snapshot->others, err, "%s", f->name);
+            status = text_list_add(&w->snapshot->other_ranks_files, err, "%s", f->name);
         if (!w->snapshot && f->number == 1)
             status = folder_make(path_parent(path_join(w->folder, f->name).text).text, err);
     }
@@ -93,15 +94,15 @@ static bool is_gathered(const pending_file *p)
     return p->tensor == range_end(p->file->tensors);
 }
 
-/* Posts this rank's messages for moving a file's next piece to the rank that writes it. Returns the
- * piece's length. */
-static size_t gather_piece(pending_file *p, int rank, char *to, moiety_status *status,
+/* Posts this rank's messages for sending a file's next chunk to the rank that writes the file.
+ * Returns the chunk's size in bytes. */
+static size_t gather_chunk(pending_file *p, int rank, char *to, moiety_status *status,
                            moiety_error *err)
 {
     const tensor_set *set = p->file->set;
     int64_t filled = 0;
-    while (!is_gathered(p) && WRITER_PIECE - filled >= WIDEST_ELEMENT) {
-        const int64_t free_bytes = (WRITER_PIECE - filled) / WIDEST_ELEMENT * WIDEST_ELEMENT;
+    while (!is_gathered(p) && WRITER_CHUNK - filled >= MAX_ELEMENT_BYTES) {
+        const int64_t free_bytes = (WRITER_CHUNK - filled) / MAX_ELEMENT_BYTES * MAX_ELEMENT_BYTES;
         const range bytes = {p->bytes_left.begin, min_i64(p->bytes_left.count, free_bytes)};
         const moiety_status gathered =
             set->gather(set, p->tensor, bytes, rank, to + filled, *status ? NULL : err);
@@ -113,10 +114,10 @@ static size_t gather_piece(pending_file *p, int rank, char *to, moiety_status *s
     return (size_t)filled;
 }
 
-static moiety_status append(const writer *w, output_file *out, running_sum *sum, const char *bytes,
-                            size_t size, moiety_error *err)
+static moiety_status append(const writer *w, output_file *out, running_checksum *sum,
+                            const char *bytes, size_t size, moiety_error *err)
 {
-    running_sum_add(sum, bytes, size);
+    running_checksum_add(sum, bytes, size);
     if (!w->snapshot) return output_write(out, bytes, size, err);
     if (bytes != snapshot_end(w->snapshot)) memcpy(snapshot_end(w->snapshot), bytes, size);
     snapshot_grow(w->snapshot, size);
@@ -124,7 +125,7 @@ static moiety_status append(const writer *w, output_file *out, running_sum *sum,
 }
 
 static moiety_status start_file(const writer *w, const tensor_file *f, output_file *out,
-                                running_sum *sum, moiety_error *err)
+                                running_checksum *sum, moiety_error *err)
 {
     moiety_status status = w->snapshot
                                ? snapshot_start_file(w->snapshot, f->name, err)
@@ -143,38 +144,38 @@ static moiety_status write_wave(writer *w, range wave, output_file *out, moiety_
     const int rank = moiety_comm_rank(w->world);
     const bool writes = rank < wave.count;
     pending_file *files = &w->pending[wave.begin];
-    running_sum sum = {0};
+    running_checksum sum = {0};
     moiety_status status = writes ? start_file(w, files[rank].file, out, &sum, err) : MOIETY_OK;
 
     bool more = true;
     for (int64_t round = 1; more && !comm_lost(w->world) && (w->world || !status); round++) {
         size_t bytes = 0;
-        char *piece = w->snapshot && writes && !status ? snapshot_end(w->snapshot) : w->piece;
+        char *chunk = w->snapshot && writes && !status ? snapshot_end(w->snapshot) : w->chunk;
         more = false;
         for (int i = 0; i < wave.count; i++) {
             const size_t length =
-                gather_piece(&files[i], i, i == rank ? piece : w->piece, &status, err);
+                gather_chunk(&files[i], i, i == rank ? chunk : w->chunk, &status, err);
             if (i == rank) bytes = length;
             more = more || !is_gathered(&files[i]);
         }
-        comm_complete(w->world, GATHERING_FILES);
+        comm_complete(w->world, GATHER_DESCRIPTION);
         if (status || bytes == 0) continue;
-        status = append(w, out, &sum, piece, bytes, err);
+        status = append(w, out, &sum, chunk, bytes, err);
         if (!status && !w->snapshot && round % ROUNDS_BEFORE_WRITEBACK == 0) output_hurry(out);
     }
-    if (writes) w->facts[wave.begin + rank] = running_sum_facts(&sum);
+    if (writes) w->checksums[wave.begin + rank] = running_checksum_result(&sum);
     return moiety_comm_agree(w->world, status, err);
 }
 
 static moiety_status write_and_sync(writer *w, range files, moiety_error *err)
 {
     const int ranks = moiety_comm_size(w->world);
-    output_file open[WAVES_BEFORE_SYNC] = {0};
+    output_file outputs[WAVES_BEFORE_SYNC] = {0};
     moiety_status status = MOIETY_OK;
     for (int64_t i = 0; !status && i * ranks < files.count; i++)
         status = write_wave(w, range_overlap(files, (range){files.begin + i * ranks, ranks}),
-                            &open[i], err);
-    for (int i = 0; i < WAVES_BEFORE_SYNC; i++) status = output_close(&open[i], status, err);
+                            &outputs[i], err);
+    for (int i = 0; i < WAVES_BEFORE_SYNC; i++) status = output_close(&outputs[i], status, err);
     return moiety_comm_agree(w->world, status, err);
 }
 
@@ -195,18 +196,19 @@ static moiety_status write_index(const writer *w, const tensor_file *first, moie
 static moiety_status write_all(writer *w, json_object *manifest, moiety_error *err)
 {
     const bool is_rank_zero = moiety_comm_rank(w->world) == 0;
-    const int64_t at_once = (int64_t)moiety_comm_size(w->world) * WAVES_BEFORE_SYNC;
+    const int64_t files_per_sync = (int64_t)moiety_comm_size(w->world) * WAVES_BEFORE_SYNC;
     moiety_status status =
         moiety_comm_agree(w->world, is_rank_zero ? prepare_folders(w, err) : MOIETY_OK, err);
-    for (int64_t first = 0; !status && first < w->pending_count; first += at_once)
-        status = write_and_sync(w, (range){first, min_i64(at_once, w->pending_count - first)}, err);
+    for (int64_t first = 0; !status && first < w->pending_count; first += files_per_sync)
+        status = write_and_sync(
+            w, (range){first, min_i64(files_per_sync, w->pending_count - first)}, err);
     if (status) return status;
 
-    comm_sum(w->world, w->facts, (size_t)w->pending_count * sizeof *w->facts,
+    comm_sum(w->world, w->checksums, (size_t)w->pending_count * sizeof *w->checksums,
              "the gathering of a checkpoint's checksums");
-    for (int64_t i = 0; i < w->pending_count; i++) w->pending[i].file->facts = w->facts[i];
+    for (int64_t i = 0; i < w->pending_count; i++) w->pending[i].file->checksum = w->checksums[i];
     for (const tensor_file *f = w->files.at; f < w->files.at + w->files.count; f++) {
-        manifest_put(manifest, f->name, f->facts);
+        manifest_put(manifest, f->name, f->checksum);
         if (!status && is_rank_zero && f->number == 1 && f->files_in_set > 1)
             status = write_index(w, f, err);
     }
@@ -217,8 +219,8 @@ moiety_status write_tensors(moiety_comm *world, const char *folder, const tensor
                             int set_count, const write_options *options, json_object *manifest,
                             moiety_error *err)
 {
-    writer w = {world, folder};
-    const moiety_status prepared = prepare(&w, sets, set_count, options->file_bytes, err);
+    writer w = {.world = world, .folder = folder};
+    const moiety_status prepared = prepare(&w, sets, set_count, options->shard_bytes, err);
     moiety_status status = moiety_comm_agree(world, prepared, err);
     if (!status && !prepared) {
         status = link_frozen_files(world, folder, w.files, &options->previous, options->notes, err);
@@ -228,7 +230,7 @@ moiety_status write_tensors(moiety_comm *world, const char *folder, const tensor
     }
     free(w.files.at);
     free(w.pending);
-    free(w.facts);
-    free(w.piece);
+    free(w.checksums);
+    free(w.chunk);
     return status;
 }

@@ -5,14 +5,14 @@
 #include "checkpoint/snapshot.h"
 
 /* The largest file that a run saves, unless one tensor is larger. */
-#define USUAL_FILE_BYTES ((int64_t)1 << 30)
+#define DEFAULT_SHARD_BYTES ((int64_t)1 << 30)
 
-enum { WRITER_PIECE = 2 << 20 }; /* the bytes that a writer gathers at a time */
+enum { WRITER_CHUNK = 2 << 20 }; /* the most bytes that a rank gathers at a time */
 
-#define GATHERING_FILES "the gathering of a checkpoint's files"
+#define GATHER_DESCRIPTION "the gathering of a checkpoint's files"
 
 typedef struct {
-    int64_t file_bytes;
+    int64_t shard_bytes;
     /* For an async save, or NULL. If memory allows, the files go into this snapshot and not to
      * disk. */
     snapshot *snapshot;

@@ -4,7 +4,7 @@
 #include "log/history.h"
 #include "log/metrics.h"
 #include "log/page.h"
-#include "tools/subject.h"
+#include "tools/tool_input.h"
 
 #include <math.h>
 

@@ -1,7 +1,7 @@
-/* Writing a model or a checkpoint anew: in another type, in other files, as weights alone, or
- * upcycled. */
-#include "tools/recast.h"
-#include "tools/subject.h"
+/* `moiety convert`: copying a model or a checkpoint with another dtype or shard size, without its
+ * training state, or upcycled to an MoE. */
+#include "tools/tensor_cast.h"
+#include "tools/tool_input.h"
 #include "tools/upcycle.h"
 
 #include "base/float_mode.h"
@@ -15,45 +15,47 @@
 #include <unistd.h>
 
 typedef struct {
-    subject from; /* with only the parts that are wanted */
+    tool_input from; /* `from.has` lists only the parts to convert */
     model_origin origin;
     bool keeps_record;
-    dtype type; /* DTYPE_OTHER: as it is */
-    int64_t file_bytes;
+    dtype type; /* DTYPE_OTHER keeps each tensor's dtype */
+    int64_t shard_bytes;
     progress_counter progress;
-    recast parts[PART_COUNT];
-    upcycling upcycled; /* in the place of those */
+    tensor_cast parts[PART_COUNT];
+    upcycling upcycled; /* used instead of `parts` when upcycling */
     tensor_set sets[PART_COUNT];
     int set_count;
     json_object *manifest, *new_config;
 } conversion;
 
-static moiety_status read_request(conversion *c, const moiety_conversion *how, moiety_error *err)
+static moiety_status parse_options(conversion *c, const moiety_conversion *options,
+                                   moiety_error *err)
 {
     static const char *const short_names[] = {
         [DTYPE_F32] = "fp32", [DTYPE_BF16] = "bf16", [DTYPE_F16] = "fp16"};
     c->type = DTYPE_OTHER;
-    for (dtype type = 0; how->dtype && type < COUNT_OF(short_names); type++) {
-        if (strcmp(how->dtype, short_names[type]) == 0 ||
-            strcmp(how->dtype, dtype_torch_name(type)) == 0)
+    for (dtype type = 0; options->dtype && type < COUNT_OF(short_names); type++) {
+        if (strcmp(options->dtype, short_names[type]) == 0 ||
+            strcmp(options->dtype, dtype_torch_name(type)) == 0)
             c->type = type;
     }
-    if (how->dtype && c->type == DTYPE_OTHER)
-        return REFUSE(err, "the type is '%s'; use fp32, bf16 or fp16", how->dtype);
-    if (how->shard_bytes < 0)
+    if (options->dtype && c->type == DTYPE_OTHER)
+        return REFUSE(err, "the dtype is '%s'; use fp32, bf16 or fp16", options->dtype);
+    if (options->shard_bytes < 0)
         return REFUSE(err, "the shard size is %lld; use 1 or more bytes",
-                      (long long)how->shard_bytes);
-    c->file_bytes = how->shard_bytes ? how->shard_bytes : USUAL_FILE_BYTES;
+                      (long long)options->shard_bytes);
+    c->shard_bytes = options->shard_bytes ? options->shard_bytes : DEFAULT_SHARD_BYTES;
     return MOIETY_OK;
 }
 
-static moiety_status open_source(conversion *c, const char *path, const moiety_conversion *how,
+static moiety_status open_source(conversion *c, const char *path, const moiety_conversion *options,
                                  moiety_error *err)
 {
-    const bool upcycles = how->experts || how->top_k, weights_only = how->weights_only || upcycles;
+    const bool upcycles = options->experts || options->top_k,
+               weights_only = options->weights_only || upcycles;
     file_path folder;
     moiety_status status = find_model_folder(&folder, path, err);
-    if (!status) status = subject_find(&c->from, folder.text, err);
+    if (!status) status = tool_input_find(&c->from, folder.text, err);
     if (status) return status;
     status = origin_find(&c->origin, folder.text, err);
     if (status && !weights_only) {
@@ -66,36 +68,39 @@ static moiety_status open_source(conversion *c, const char *path, const moiety_c
         c->from.has[part] = c->from.has[part] && (part == PART_WEIGHTS || !weights_only);
         if (c->keeps_record) c->from.has[part] = checkpoint_has(&c->origin.record, part);
         if (!c->from.has[part] || upcycles) continue;
-        recast *r = &c->parts[part];
-        *r =
-            (recast){.type = part_is_model(part) ? c->type : DTYPE_OTHER, .progress = &c->progress};
-        status = subject_list(&r->from, &c->from, part, err);
-        if (!status) status = recast_as_set(r, names_of(part).stem, &c->sets[c->set_count++], err);
-        c->progress.total += listing_bytes(&r->from);
+        tensor_cast *cast = &c->parts[part];
+        *cast = (tensor_cast){.type = part_is_model(part) ? c->type : DTYPE_OTHER,
+                              .progress = &c->progress};
+        status = tool_input_list(&cast->from, &c->from, part, err);
+        if (!status)
+            status = tensor_cast_as_set(cast, names_of(part).stem, &c->sets[c->set_count++], err);
+        c->progress.total += listing_bytes(&cast->from);
     }
     if (status || !upcycles) return status;
-    status = upcycling_open(&c->upcycled, folder.text, how, c->type, &c->progress,
+    status = upcycling_open(&c->upcycled, folder.text, options, c->type, &c->progress,
                             &c->sets[c->set_count++], err);
     c->type = c->upcycled.type;
     return status;
 }
 
-/* Or else new checksums would vouch for damaged numbers. */
+/* Verifies the source's checksums. Otherwise the copy would get valid checksums for damaged
+ * values. */
 static moiety_status verify_source(conversion *c, moiety_error *err)
 {
     json_object *manifest = c->origin.record.manifest;
-    const verification how = {.progress = &c->progress};
+    const verification options = {.progress = &c->progress};
     c->progress.total +=
         manifest_bytes(manifest, c->keeps_record ? NULL : names_of(c->origin.part).stem);
-    if (!c->keeps_record) return origin_verify(&c->origin, how, err);
-    const moiety_status status = manifest_verify(manifest, c->origin.folder.text, how, err);
+    if (!c->keeps_record) return origin_verify(&c->origin, options, err);
+    const moiety_status status = manifest_verify(manifest, c->origin.folder.text, options, err);
     if (status == MOIETY_DAMAGED)
         error_append(err,
-                     "; restore it from a copy or, if the weights are sound, use --weights-only");
+                     "; restore it from a copy or, if the weights are intact, use --weights-only");
     return status;
 }
 
-/* Whether the weights have a layer after the last of the config's. */
+/* Returns whether the weights have a multi-token prediction layer, which follows the config's last
+ * layer. */
 static bool has_prediction_layer(const listing *weights, const json_object *config)
 {
     char prefix[64];
@@ -107,8 +112,8 @@ static bool has_prediction_layer(const listing *weights, const json_object *conf
     return false;
 }
 
-static moiety_status describe_new_weights(const conversion *c, json_object *config,
-                                          const char *path, moiety_error *err)
+static moiety_status update_config(const conversion *c, json_object *config, const char *path,
+                                   moiety_error *err)
 {
     json_remove(config, "transformers_weights");
     if (family_named(json_as_string(json_object_object_get(config, "model_type"))) &&
@@ -118,8 +123,8 @@ static moiety_status describe_new_weights(const conversion *c, json_object *conf
     if (json_object_is_type(json_object_object_get(config, "quantization_config"),
                             json_type_object))
         return REFUSE(err,
-                      "%s has a quantization_config, and another type would round its scales and "
-                      "leave its weights; leave the type out, or convert the unquantized model",
+                      "%s has a quantization_config, and a cast would round its scales but not its "
+                      "quantized weights; omit the dtype, or convert the unquantized model",
                       path);
     json_object_object_add(config, "dtype", json_object_new_string(dtype_torch_name(c->type)));
     json_object_object_add(config, "torch_dtype",
@@ -127,22 +132,23 @@ static moiety_status describe_new_weights(const conversion *c, json_object *conf
     return MOIETY_OK;
 }
 
-/* Leaves `new_config` NULL if the old file still describes the weights. */
+/* Leaves `new_config` NULL if the source's config.json still describes the new weights. */
 static moiety_status make_config(conversion *c, moiety_error *err)
 {
     const file_path path = path_join(c->from.path.text, "config.json");
     json_object *old;
     moiety_status status = json_read_object(&old, path.text, SHORT_JSON, err);
     json_object *config = status ? NULL : json_copy(c->upcycled.config ? c->upcycled.config : old);
-    if (!status) status = describe_new_weights(c, config, path.text, err);
+    if (!status) status = update_config(c, config, path.text, err);
     if (!status && !json_object_equal(config, old)) c->new_config = json_object_get(config);
     json_object_put(config);
     json_object_put(old);
     return status;
 }
 
-/* Weights in any form would be stale beside the new ones. */
-static bool goes_along(const char *name)
+/* Returns whether a file is copied unchanged. Weight files in any format are not, because they
+ * would be stale next to the new weights. */
+static bool is_copied(const char *name)
 {
     static const char *const weights[] = {".safetensors", ".index.json", ".bin", ".pt",
                                           ".pth",         ".ckpt",       ".h5",  ".msgpack",
@@ -153,8 +159,8 @@ static bool goes_along(const char *name)
     return name[0] != '.' && strcmp(name, RECORD_NAME) != 0;
 }
 
-/* Adds the files of a folder, and of its folder of chat templates, by their paths from there. */
-static moiety_status list_surroundings(const char *folder, text_list *names, moiety_error *err)
+/* Adds the relative paths of the files in a folder and in its subfolder of chat templates. */
+static moiety_status list_other_files(const char *folder, text_list *names, moiety_error *err)
 {
     const file_path templates = path_join(folder, TEMPLATE_FOLDER);
     text_list inner = {0};
@@ -173,20 +179,21 @@ static moiety_status copy_file(const conversion *c, const char *from, const char
     const file_path source = path_join(from, name), copy = path_join(into, name);
     if (c->new_config && strcmp(name, "config.json") == 0)
         return json_write_file(c->new_config, copy.text, err);
-    if (!goes_along(path_name(name)) || path_is_folder(source.text) ||
+    if (!is_copied(path_name(name)) || path_is_folder(source.text) ||
         tokenizer_find(&c->upcycled.tokenizer, name))
         return MOIETY_OK;
     const moiety_status status = folder_make(path_parent(copy.text).text, err);
     return status ? status : file_copy(source.text, copy.text, err);
 }
 
-/* Either the files that the record lists, or the others. */
-static moiety_status copy_surroundings(const conversion *c, state_part part, const char *to,
-                                       bool listed, moiety_error *err)
+/* Copies the files other than tensors: those that the source's manifest lists if `listed` is true,
+ * and otherwise those that it does not list. */
+static moiety_status copy_other_files(const conversion *c, state_part part, const char *to,
+                                      bool listed, moiety_error *err)
 {
     const file_path from = part_folder(c->from.path.text, part), into = part_folder(to, part);
     text_list names = {0};
-    moiety_status status = list_surroundings(from.text, &names, err);
+    moiety_status status = list_other_files(from.text, &names, err);
     for (size_t i = 0; !status && i < names.count; i++) {
         const char *name = names.items[i];
         const file_path inner = path_join(EMA_FOLDER, name);
@@ -200,16 +207,18 @@ static moiety_status copy_surroundings(const conversion *c, state_part part, con
 
 static moiety_status copy_files(const conversion *c, const char *to, bool listed, moiety_error *err)
 {
-    const moiety_status status = copy_surroundings(c, PART_WEIGHTS, to, listed, err);
+    const moiety_status status = copy_other_files(c, PART_WEIGHTS, to, listed, err);
     return status || !c->from.has[PART_EMA] ? status
-                                            : copy_surroundings(c, PART_EMA, to, listed, err);
+                                            : copy_other_files(c, PART_EMA, to, listed, err);
 }
 
-/* Files that someone added come after the record, so that they stay theirs and are never pruned. */
-static moiety_status fill(conversion *c, const char *folder, moiety_error *err)
+/* Writes the new folder. Files that the user added to the source are copied after trainer.json is
+ * written, so that the manifest does not list them and pruning never deletes them. */
+static moiety_status write_folder(conversion *c, const char *folder, moiety_error *err)
 {
-    moiety_status status = write_tensors(NULL, folder, c->sets, c->set_count,
-                                         &(write_options){c->file_bytes}, c->manifest, err);
+    moiety_status status =
+        write_tensors(NULL, folder, c->sets, c->set_count,
+                      &(write_options){.shard_bytes = c->shard_bytes}, c->manifest, err);
     if (!status) status = tokenizer_write(&c->upcycled.tokenizer, folder, err);
     if (!status) status = copy_files(c, folder, true, err);
     if (!status && c->keeps_record)
@@ -229,24 +238,24 @@ static moiety_status check_target(const char *to, moiety_error *err)
     const bool plain_name =
         *path_name(to) && strcmp(path_name(to), ".") != 0 && strcmp(path_name(to), "..") != 0;
     text_list names = {0};
-    const bool vacant =
+    const bool is_unused =
         !path_exists(to) || (path_is_folder(to) && !path_is_link(to) &&
                              folder_list(to, &names, NULL) == MOIETY_OK && names.count == 0);
     text_list_clear(&names);
-    if (!plain_name || !vacant)
-        return REFUSE(err, "'%s' exists already, and nothing is written over; name a new folder",
+    if (!plain_name || !is_unused)
+        return REFUSE(err, "'%s' already exists, and convert overwrites nothing; name a new folder",
                       to);
     return refuse_inside_checkpoint(to, err);
 }
 
-/* The work goes on beside the target, under a lock, so that what a killed one left can be told from
- * what another is writing. */
-static moiety_status write_whole(conversion *c, const char *to, moiety_error *err)
+/* Writes into a temporary folder next to the target, and renames it. A lock distinguishes the
+ * folder of a running conversion from one that a killed conversion left. */
+static moiety_status write_atomically(conversion *c, const char *to, moiety_error *err)
 {
     char name[NAME_MAX + 32];
     snprintf(name, sizeof name, PARTIAL_NAME "-%s", path_name(to));
     const file_path parent = path_parent(to), work = path_join(parent.text, name),
-                    made = path_join(work.text, "new"), lock_path = path_join(work.text, "lock");
+                    staging = path_join(work.text, "new"), lock_path = path_join(work.text, "lock");
     file_lock lock = {0};
     bool busy = false;
     moiety_status status = folder_make(work.text, err);
@@ -254,18 +263,19 @@ static moiety_status write_whole(conversion *c, const char *to, moiety_error *er
     if (busy)
         return REFUSE(err, "another conversion is writing %s; wait for it, or name another folder",
                       to);
-    if (!status) status = folder_remove(made.text, err);
-    if (!status) status = fill(c, made.text, err);
-    if (!status) status = path_move(made.text, to, err);
+    if (!status) status = folder_remove(staging.text, err);
+    if (!status) status = write_folder(c, staging.text, err);
+    if (!status) status = path_move(staging.text, to, err);
     if (!status) status = folder_sync(parent.text, err);
-    /* Walking a folder takes memory, so a finished conversion does without. */
+    /* folder_remove allocates memory and so can fail. After a success, unlink and rmdir are
+     * enough. */
     unlink(lock_path.text);
     if (rmdir(work.text) != 0) folder_remove(work.text, NULL);
     lock_release(&lock);
     return status;
 }
 
-static json_object *describe(const conversion *c, const char *to)
+static json_object *result_to_json(const conversion *c, const char *to)
 {
     json_object *parts = json_object_new_array();
     int64_t bytes = 0;
@@ -279,26 +289,26 @@ static json_object *describe(const conversion *c, const char *to)
 }
 
 moiety_status moiety_convert(char **json, const char *from, const char *to,
-                             const moiety_conversion *how, moiety_progress_callback report,
+                             const moiety_conversion *options, moiety_progress_callback report,
                              void *user, moiety_error *err)
 {
-    const fenv_t callers = float_mode_pin();
+    const fenv_t caller_mode = float_mode_pin();
     const file_path target = path_trimmed(to);
     conversion c = {.progress = {report, user}, .manifest = json_object_new_object()};
     moiety_status status = refuse_unexpanded(to, err);
-    if (!status) status = read_request(&c, how, err);
-    if (!status) status = open_source(&c, from, how, err);
+    if (!status) status = parse_options(&c, options, err);
+    if (!status) status = open_source(&c, from, options, err);
     if (!status) status = check_target(target.text, err);
     if (!status) status = verify_source(&c, err);
     if (!status) status = make_config(&c, err);
-    if (!status) status = write_whole(&c, target.text, err);
-    json_object *out = describe(&c, target.text);
-    for (state_part part = 0; part < PART_COUNT; part++) recast_free(&c.parts[part]);
+    if (!status) status = write_atomically(&c, target.text, err);
+    json_object *out = result_to_json(&c, target.text);
+    for (state_part part = 0; part < PART_COUNT; part++) tensor_cast_free(&c.parts[part]);
     upcycling_free(&c.upcycled);
     record_free(&c.origin.record);
     json_object_put(c.manifest);
     json_object_put(c.new_config);
     status = return_json(json, out, status, err);
-    float_mode_restore(&callers);
+    float_mode_restore(&caller_mode);
     return status;
 }

@@ -1,5 +1,5 @@
-/* Describing a model or a checkpoint, and verifying its checksums. */
-#include "tools/subject.h"
+/* `moiety inspect`: describing a model or a checkpoint, and verifying its checksums. */
+#include "tools/tool_input.h"
 
 #include "base/float_mode.h"
 #include "checkpoint/reader.h"
@@ -10,21 +10,22 @@
 #include <stdlib.h>
 
 typedef struct {
-    subject subject;
+    tool_input input;
     model_origin origin;
     json_object *out, *damage;
-    moiety_error bad_config; /* empty unless it is no config at all, or is past the limits */
+    /* Set if config.json cannot be read as a config, or exceeds moiety's limits. */
+    moiety_error bad_config;
     moiety_status status;
     moiety_error *err;
 } inspection;
 
-static void put(inspection *in, const char *key, json_object *value)
+static void add_field(inspection *in, const char *key, json_object *value)
 {
     json_object_object_add(in->out, key, value);
 }
 
-/* Damage is a finding, and any other failure ends the inspection. */
-static void take(inspection *in, moiety_status status, const moiety_error *problem)
+/* Adds damage to the report. Any other failure ends the inspection. */
+static void handle_status(inspection *in, moiety_status status, const moiety_error *problem)
 {
     if (status == MOIETY_DAMAGED)
         json_object_array_add(in->damage, json_lossy_string(problem->message));
@@ -32,24 +33,24 @@ static void take(inspection *in, moiety_status status, const moiety_error *probl
         in->status = FAIL(in->err, status, "%s", problem->message);
 }
 
-static void verify_files(inspection *in, progress_counter work)
+static void verify_files(inspection *in, progress_counter progress)
 {
     json_object *manifest = in->origin.record.manifest;
     const char *stem = in->origin.part == PART_EMA ? names_of(PART_EMA).stem : NULL;
-    work.total = manifest_bytes(manifest, stem);
+    progress.total = manifest_bytes(manifest, stem);
     int64_t checked = 0;
     const char *name;
     const json_object *entry;
     JSON_FOREACH (manifest, name, entry) {
         if (in->status || !name_has_stem(name, stem)) continue;
         moiety_error problem;
-        take(in,
-             manifest_verify_file(manifest, in->origin.folder.text, name,
-                                  (verification){.progress = &work}, &problem),
-             &problem);
+        handle_status(in,
+                      manifest_verify_file(manifest, in->origin.folder.text, name,
+                                           (verification){.progress = &progress}, &problem),
+                      &problem);
         checked++;
     }
-    put(in, "checked_files", json_object_new_int64(checked));
+    add_field(in, "checked_files", json_object_new_int64(checked));
 }
 
 static json_object *describe_part(const listing *l, state_part part)
@@ -69,44 +70,45 @@ static json_object *describe_part(const listing *l, state_part part)
                        {"files", json_object_new_int64((int64_t)l->files.count)}, {"types", types});
 }
 
-/* In a damaged checkpoint, the parts that can still be listed. */
+/* Describes each part. In a damaged checkpoint, a part that cannot be listed is left out. */
 static void describe_parts(inspection *in)
 {
     json_object *parts = json_object_new_array();
     for (state_part part = 0; !in->status && part < PART_COUNT; part++) {
-        if (!in->subject.has[part]) continue;
+        if (!in->input.has[part]) continue;
         listing l;
-        const moiety_status status = subject_list(&l, &in->subject, part, in->err);
+        const moiety_status status = tool_input_list(&l, &in->input, part, in->err);
         if (!status) json_object_array_add(parts, describe_part(&l, part));
         if (status && (status != MOIETY_BAD_INPUT || json_item_count(in->damage) == 0))
             in->status = status;
         listing_free(&l);
     }
-    put(in, "parts", parts);
+    add_field(in, "parts", parts);
 }
 
 static moiety_status check_tensors(const char *folder, const model_spec *spec, moiety_error *err)
 {
-    param_table c;
+    param_table params;
     tensor_reader reader = {0};
-    moiety_status status = param_table_init(&c, spec, err);
-    if (!status) status = reader_open(&reader, folder, PART_WEIGHTS, &c, err);
+    moiety_status status = param_table_init(&params, spec, err);
+    if (!status) status = reader_open(&reader, folder, PART_WEIGHTS, &params, err);
     reader_close(&reader);
-    param_table_free(&c);
+    param_table_free(&params);
     return status;
 }
 
-/* A model that this program cannot run is still described, with the reason. */
+/* A model that moiety cannot run is still described, with the reason under "unusable". */
 static void describe_model(inspection *in)
 {
-    const char *folder = in->subject.path.text;
+    const char *folder = in->input.path.text;
     model_config config = {0};
     model_spec spec;
     moiety_error problem;
     moiety_status status = config_add_folder(&config, folder, &problem);
-    const bool unread = status && path_exists(path_join(folder, "config.json").text);
+    const bool is_unreadable = status && path_exists(path_join(folder, "config.json").text);
     json_object *type = json_object_object_get(config.values, "model_type");
-    if (json_object_is_type(type, json_type_string)) put(in, "model_type", json_object_get(type));
+    if (json_object_is_type(type, json_type_string))
+        add_field(in, "model_type", json_object_get(type));
     if (!status) status = config_describe(&config, &spec, NULL, &problem);
     if (!status) {
         const struct {
@@ -120,15 +122,16 @@ static void describe_model(inspection *in)
                      {"parameters", count_parameters(&spec, false)},
                      {"active_parameters", count_parameters(&spec, true)}};
         for (size_t i = 0; i < COUNT_OF(sizes); i++)
-            put(in, sizes[i].key, json_object_new_int64((int64_t)fmin(sizes[i].value, 0x1p62)));
+            add_field(in, sizes[i].key,
+                      json_object_new_int64((int64_t)fmin(sizes[i].value, 0x1p62)));
         status = check_tensors(folder, &spec, &problem);
     }
-    if (status == MOIETY_BAD_INPUT && (unread || config_is_past_limits(&config)))
+    if (status == MOIETY_BAD_INPUT && (is_unreadable || config_is_past_limits(&config)))
         in->bad_config = problem;
     if (status == MOIETY_BAD_INPUT)
-        put(in, "unusable", json_lossy_string(problem.message));
+        add_field(in, "unusable", json_lossy_string(problem.message));
     else
-        take(in, status, &problem);
+        handle_status(in, status, &problem);
     config_free(&config);
 }
 
@@ -140,44 +143,44 @@ static void list_checkpoints(inspection *in, const char *run)
     for (size_t i = list.count; i > 0; i--)
         json_object_array_add(
             names, json_object_new_string(path_name(step_folder(run, list.steps[i - 1]).text)));
-    put(in, "checkpoints", names);
+    add_field(in, "checkpoints", names);
     free(list.steps);
 }
 
-static void inspect_folder(inspection *in, const char *named, progress_counter work)
+static void inspect_folder(inspection *in, const char *given_path, progress_counter progress)
 {
     moiety_error problem;
-    const moiety_status status = origin_find(&in->origin, in->subject.path.text, &problem);
+    const moiety_status status = origin_find(&in->origin, in->input.path.text, &problem);
     const bool has_record = in->origin.record.manifest;
     const char *kind = in->origin.part == PART_EMA ? "average" : "checkpoint";
-    put(in, "kind", json_object_new_string(has_record || status ? kind : "model"));
-    take(in, status, &problem);
+    add_field(in, "kind", json_object_new_string(has_record || status ? kind : "model"));
+    handle_status(in, status, &problem);
     describe_model(in);
     if (has_record) {
-        put(in, "trainer", record_to_json(&in->origin.record));
-        verify_files(in, work);
+        add_field(in, "trainer", record_to_json(&in->origin.record));
+        verify_files(in, progress);
     }
     if (*in->bad_config.message && json_item_count(in->damage) == 0)
-        take(in, MOIETY_BAD_INPUT, &in->bad_config);
-    if (latest_step(named) >= 0) list_checkpoints(in, named);
+        handle_status(in, MOIETY_BAD_INPUT, &in->bad_config);
+    if (latest_step(given_path) >= 0) list_checkpoints(in, given_path);
 }
 
 moiety_status moiety_inspect(char **json, const char *path, moiety_progress_callback report,
                              void *user, moiety_error *err)
 {
-    const fenv_t callers = float_mode_pin();
+    const fenv_t caller_mode = float_mode_pin();
     inspection in = {
         .out = json_object_new_object(), .damage = json_object_new_array(), .err = err};
-    in.status = subject_find(&in.subject, path, err);
-    put(&in, "path", json_lossy_string(in.subject.path.text));
-    if (in.subject.is_file)
-        put(&in, "kind", json_object_new_string("file"));
+    in.status = tool_input_find(&in.input, path, err);
+    add_field(&in, "path", json_lossy_string(in.input.path.text));
+    if (in.input.is_file)
+        add_field(&in, "kind", json_object_new_string("file"));
     else if (!in.status)
         inspect_folder(&in, path, (progress_counter){report, user});
     describe_parts(&in);
-    put(&in, "damage", in.damage);
+    add_field(&in, "damage", in.damage);
     record_free(&in.origin.record);
     const moiety_status status = return_json(json, in.out, in.status, err);
-    float_mode_restore(&callers);
+    float_mode_restore(&caller_mode);
     return status;
 }

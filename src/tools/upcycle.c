@@ -1,30 +1,34 @@
-/* The tensors of an upcycled model, which are read from the dense model as they are written. */
+/* Producing an upcycled model's tensors from the dense model's, one chunk at a time as they are
+ * written. */
 #include "tools/upcycle.h"
 
 #include "config/upcycled.h"
 #include "tokenizer/saving.h"
-#include "tools/recast.h"
+#include "tools/tensor_cast.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-/* Small enough that all experts start out nearly as likely, whatever the model's own range is. */
-#define ROUTER_DEVIATION 0.02
+/* The standard deviation of the new router weights. It is small enough that routing starts out
+ * nearly uniform, and does not depend on the model's initializer_range. */
+#define ROUTER_INIT_STD 0.02
 
-static moiety_status check_request(const moiety_conversion *how, moiety_error *err)
+static moiety_status check_options(const moiety_conversion *options, moiety_error *err)
 {
-    if (how->experts < 1 || how->experts > MAX_EXPERTS)
-        return REFUSE(err, "the number of experts is %lld; use 1 to %d", (long long)how->experts,
-                      MAX_EXPERTS);
-    if (how->top_k < 1 || how->top_k > how->experts)
+    if (options->experts < 1 || options->experts > MAX_EXPERTS)
+        return REFUSE(err, "the number of experts is %lld; use 1 to %d",
+                      (long long)options->experts, MAX_EXPERTS);
+    if (options->top_k < 1 || options->top_k > options->experts)
         return REFUSE(err, "top-k is %lld, and there are %lld experts; use 1 to %lld",
-                      (long long)how->top_k, (long long)how->experts, (long long)how->experts);
+                      (long long)options->top_k, (long long)options->experts,
+                      (long long)options->experts);
     return MOIETY_OK;
 }
 
-/* Files that cannot be read give no ids before or after, and are copied with the others. */
-static moiety_status move_tokenizer(upcycling *u, const char *folder, moiety_error *err)
+/* Adapts the tokenizer's files to the new family. If they cannot be parsed, there are no token ids
+ * to preserve, and convert copies them unchanged. */
+static moiety_status adapt_tokenizer(upcycling *u, const char *folder, moiety_error *err)
 {
     moiety_status status = tokenizer_read(&u->tokenizer, folder, err);
     if (status) tokenizer_free(&u->tokenizer);
@@ -52,22 +56,22 @@ static stored_tensor describe(const tensor_set *set, int64_t index, tensor_name 
     return stored_as(name->text, u->type, saved_shape(&u->moe, u->entries[index]));
 }
 
-/* Reads elements of one entry of the new model into the cursor's piece.
+/* Reads elements of one entry of the MoE model into the cursor's chunk.
  *
- * A sibling that must have a shared expert gets one more copy of the MLP, whose down projection is
- * zero. So it adds nothing at first, and still has a gradient. */
+ * A family that requires a shared expert gets one more copy of the MLP, with a zero down
+ * projection. That expert adds nothing to the output at first, but still gets a gradient. */
 static moiety_status read_elements(upcycling *u, int64_t index, range elements, moiety_error *err)
 {
     const param_info *p = &u->moe.entries[index];
     tensor_name name = param_declared_name(p);
     if (strcmp(name.text, "mlp.gate.weight") == 0) {
         random_normals(random_key_for(u->seed, param_saved_name(&u->moe, index).text),
-                       (uint64_t)elements.begin, elements.count, ROUTER_DEVIATION, u->cursor.piece);
+                       (uint64_t)elements.begin, elements.count, ROUTER_INIT_STD, u->cursor.chunk);
         return MOIETY_OK;
     }
     if (strcmp(name.text, "mlp.shared_expert.down_proj.weight") == 0 ||
         strcmp(name.text, "mlp.shared_expert_gate.weight") == 0) {
-        memset(u->cursor.piece, 0, (size_t)elements.count * sizeof(float));
+        memset(u->cursor.chunk, 0, (size_t)elements.count * sizeof(float));
         return MOIETY_OK;
     }
     if (p->decl->experts || strcmp(p->decl->prefix, "mlp.shared_expert.") == 0)
@@ -87,19 +91,19 @@ static moiety_status gather(const tensor_set *set, int64_t index, range bytes, i
     for (int64_t done = 0; !status && done < count;) {
         const int64_t at = bytes.begin / size + done, offset = at % entry_size;
         const range elements = {offset,
-                                min_i64(min_i64(CURSOR_PIECE, count - done), entry_size - offset)};
+                                min_i64(min_i64(CURSOR_CHUNK, count - done), entry_size - offset)};
         status = read_elements(u, first + at / entry_size, elements, err);
         if (!status)
-            status = narrow((char *)to + done * size, u->type, u->cursor.piece, elements.count,
-                            param_saved_name(&u->moe, first).text, err);
+            status = cast_floats((char *)to + done * size, u->type, u->cursor.chunk, elements.count,
+                                 param_saved_name(&u->moe, first).text, err);
         done += elements.count;
     }
     progress_add(u->progress, bytes.count);
     return status;
 }
 
-static moiety_status describe_models(upcycling *u, const char *folder, const moiety_conversion *how,
-                                     moiety_error *err)
+static moiety_status describe_models(upcycling *u, const char *folder,
+                                     const moiety_conversion *options, moiety_error *err)
 {
     model_config config = {0};
     model_spec spec;
@@ -107,20 +111,20 @@ static moiety_status describe_models(upcycling *u, const char *folder, const moi
     if (!status) status = config_describe(&config, &spec, NULL, err);
     if (!status) status = param_table_init(&u->dense, &spec, err);
     if (!status)
-        status = config_upcycle(&u->config, &spec, &config, &u->dense.spec, how->experts,
-                                how->top_k, folder, err);
+        status = config_upcycle(&u->config, &spec, &config, &u->dense.spec, options->experts,
+                                options->top_k, folder, err);
     config_free(&config);
     return status ? status : param_table_init(&u->moe, &spec, err);
 }
 
-moiety_status upcycling_open(upcycling *u, const char *folder, const moiety_conversion *how,
+moiety_status upcycling_open(upcycling *u, const char *folder, const moiety_conversion *options,
                              dtype type, progress_counter *progress, tensor_set *set,
                              moiety_error *err)
 {
-    *u = (upcycling){.seed = how->seed, .progress = progress};
-    moiety_status status = check_request(how, err);
-    if (!status) status = describe_models(u, folder, how, err);
-    if (!status) status = move_tokenizer(u, folder, err);
+    *u = (upcycling){.seed = options->seed, .progress = progress};
+    moiety_status status = check_options(options, err);
+    if (!status) status = describe_models(u, folder, options, err);
+    if (!status) status = adapt_tokenizer(u, folder, err);
     if (!status) status = reader_open(&u->reader, folder, PART_WEIGHTS, &u->dense, err);
     if (!status) status = cursor_init(&u->cursor, &u->reader, err);
     if (!status && u->dense.tied_embedding >= 0)

@@ -2,7 +2,7 @@
 #include "workloads.h"
 
 #include "base/checksum.h"
-#include "checkpoint/file_sum.h"
+#include "checkpoint/file_checksum.h"
 #include "checkpoint/record.h"
 
 #define CHECKPOINT "out/step-000002"

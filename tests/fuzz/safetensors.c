@@ -2,7 +2,7 @@
  * convert and diff on them, and generates tokens. */
 #include "workloads.h"
 
-#include "checkpoint/file_sum.h"
+#include "checkpoint/file_checksum.h"
 
 #include <stdlib.h>
 

@@ -1,4 +1,4 @@
-"""Tests async saves: training continues meanwhile, with the guarantees of a blocking save."""
+"""Tests async saves: training continues, with the guarantees of a synchronous save."""
 
 import json
 import os
@@ -35,14 +35,15 @@ from test_crashes import (
 SAVING_RARELY = {**ENDLESS, "output.save_every": 50, "output.keep": 0, "optimizer.ema": 0.9}
 
 
-def on_three_ranks(special, variables, *overrides):
-    words = ["env", *(f"{name}={value}" for name, value in variables.items())]
+def on_three_ranks(faulty_rank, variables, *overrides):
+    """Returns mpiexec's arguments for three ranks. Only `faulty_rank` gets the `variables`."""
+    env_prefix = ["env", *(f"{name}={value}" for name, value in variables.items())]
     ranks = [
         [
             ":",
             "-n",
             1,
-            *(words if rank == special else []),
+            *(env_prefix if rank == faulty_rank else []),
             RELEASE,
             "train",
             "run.yaml",
@@ -50,34 +51,34 @@ def on_three_ranks(special, variables, *overrides):
         ]
         for rank in range(3)
     ]
-    return [word for rank in ranks for word in rank][1:]
+    return [argument for rank in ranks for argument in rank][1:]
 
 
 @sweep(("mpi", "slow"), [(None, 0), ("openmpi", 2), ("mpich", 1)], quick=[(None, 0), ("mpich", 1)])
 def test_training_continues_while_the_disk_is_stalled(mpi, slow):
-    train(SAVING_RARELY, "output.dir=blocking", "train.stop_at=50", program=RELEASE)
+    train(SAVING_RARELY, "output.dir=synchronous", "train.stop_at=50", program=RELEASE)
     Path("held").touch()
     variables = {"LD_PRELOAD": str(FAULTS), "FAULT_UNDER": ".part", "FAULT_HOLDS": "held"}
     command = on_three_ranks(slow, variables) if mpi else [RELEASE, "train", "run.yaml"]
     with started(mpi, *command, env=None if mpi else variables) as job:
-        wait_until(lambda: logged_steps() == 100)  # where the next save has to wait for this one
+        wait_until(lambda: logged_steps() == 100)  # the save of step 100 waits for step 50's
         assert checkpoints() == []
         Path("held").unlink()
         wait_until(lambda: logged_steps() > 100)
         job.send_signal(signal.SIGUSR1)
         finish(job)
-    assert digests("out/step-000050") == digests("blocking/step-000050")
+    assert digests("out/step-000050") == digests("synchronous/step-000050")
 
 
 @sweep("ranks", [1, 2, 5], quick=[1, 2])
-def test_an_async_save_writes_the_same_bytes_as_a_blocking_save(ranks):
+def test_an_async_save_writes_the_same_bytes_as_a_synchronous_save(ranks):
     settings = {**SETTINGS, "train.steps": 4, "output.keep": 0}
-    train(settings, "output.dir=blocking", "output.async_save=false", program=RELEASE)
+    train(settings, "output.dir=synchronous", "output.async_save=false", program=RELEASE)
     launcher = ("openmpi", "-n", ranks) if ranks > 1 else (None,)
     launch(*launcher, SANITIZED, "train", "run.yaml", "parallel.zero=3", "output.async_save=true")
     assert len(checkpoints()) == 4
     for name in checkpoints():
-        assert digests(f"out/{name}") == digests(f"blocking/{name}")
+        assert digests(f"out/{name}") == digests(f"synchronous/{name}")
 
 
 def test_everything_is_synced_before_the_folder_is_renamed():
@@ -132,10 +133,10 @@ def test_another_ranks_failure_ends_the_run_before_the_next_save(number):
 
 
 def test_closing_a_trainer_lets_its_save_finish():
-    train(SAVING_RARELY, "output.dir=blocking", "train.stop_at=1", program=RELEASE)
+    train(SAVING_RARELY, "output.dir=synchronous", "train.stop_at=1", program=RELEASE)
     with package.Trainer("run.yaml", "output.save_every=1") as trainer:
         trainer.step()
-    assert results() == results("blocking")
+    assert results() == results("synchronous")
 
 
 def one_step_in_python(ending, variables, **options):
@@ -144,8 +145,8 @@ def one_step_in_python(ending, variables, **options):
     write_run({**SAVING_RARELY, "output.save_every": 1})
     script = "import moiety, tempfile; tempfile.TemporaryDirectory().cleanup(); "
     rank = [sys.executable, "-c", f"{script}t = moiety.Trainer('run.yaml'); t.step(); {ending}"]
-    words = [f"{name}={value}" for name, value in variables.items()]
-    return launch("openmpi", "-n", 1, *rank, ":", "-n", 1, "env", *words, *rank, **options)
+    assignments = [f"{name}={value}" for name, value in variables.items()]
+    return launch("openmpi", "-n", 1, *rank, ":", "-n", 1, "env", *assignments, *rank, **options)
 
 
 def test_a_trainer_that_is_never_closed_still_saves():
@@ -179,18 +180,18 @@ def test_a_slow_disk_does_not_trigger_the_time_out():
     assert checkpoints() == ["step-000001", "step-000002"]
 
 
-LARGE = {  # the run's state takes 400 MB, and a snapshot of it 240
+LARGE = {  # the run's state takes 400 MB, and its snapshot 240 MB
     "model.config": {**ODD_MODEL, "hidden_size": 100, "vocab_size": 100_000},
     "output.save_every": 1,
     "parallel.threads": 1,
 }
 
 
-def train_within(megabytes, *words):
+def train_within(megabytes, *overrides):
     def limit_memory():
         resource.setrlimit(resource.RLIMIT_DATA, (megabytes * 10**6,) * 2)
 
-    return train(LARGE, *words, program=RELEASE, preexec_fn=limit_memory)
+    return train(LARGE, *overrides, program=RELEASE, preexec_fn=limit_memory)
 
 
 @pytest.mark.slow
@@ -204,5 +205,5 @@ def test_with_too_little_memory_training_waits_and_says_so():
 
 @pytest.mark.slow
 def test_the_previous_snapshots_buffer_does_not_count_against_the_next():
-    """A snapshot needs twice its size free. That fits the limit, but not with a second snapshot."""
+    """A snapshot needs twice its size in free memory. The limit allows that for only one."""
     assert "training waits" not in train_within(1050).stderr

@@ -59,7 +59,7 @@ def calls_in(log):
 
 
 def prepare():
-    """Leaves the run after its first step in `first`, and after its last in `unbroken`."""
+    """Trains one step into `first` and all steps into `unbroken`. Returns the digests of both."""
     train(SETTINGS, "output.dir=first", "train.stop_at=1", program=RELEASE)
     train(SETTINGS, "output.dir=unbroken", program=RELEASE)
     return {
@@ -68,7 +68,7 @@ def prepare():
 
 
 def assert_intact_and_resumes(intact, had_checkpoint=True):
-    """`intact` has the digests of each checkpoint of a run without failures."""
+    """`intact` maps each checkpoint's name to its digests in a run without failures."""
     for name in checkpoints():
         assert digests(f"out/{name}") == intact[name]
     if had_checkpoint or Path("out/latest").is_symlink():
@@ -145,7 +145,7 @@ def test_a_fault_in_each_io_call_of_another_rank(mpi, faulty):
             [":", "-n", 1, *(faults if rank == faulty else []), RELEASE, "train", "run.yaml"]
             for rank in range(3)
         ]
-        return launch(mpi, *[word for rank in ranks for word in rank][1:], **options)
+        return launch(mpi, *[argument for rank in ranks for argument in rank][1:], **options)
 
     run("FAULT_LOG=log")
     assert [call[0] for call in calls_in("log")] == ["write", "write", "sync"]
@@ -178,9 +178,13 @@ def test_sigkill_at_random_moments(mpi, ranks, kills):
     train(settings, "train.stop_at=1")
     for _ in range(kills):
         command = [RELEASE, "train", "run.yaml", f"parallel.zero={draw.randrange(4)}"]
-        enough = logged_steps() + draw.randint(1 if mpi else 0, 3)
+        target_step = logged_steps() + draw.randint(1 if mpi else 0, 3)
         with started(mpi, *(["-n", ranks, *RECORD_PID] if mpi else []), *command) as job:
-            wait_until(lambda enough=enough: logged_steps() >= enough or job.poll() is not None)
+            wait_until(
+                lambda target_step=target_step: (
+                    logged_steps() >= target_step or job.poll() is not None
+                )
+            )
             time.sleep(draw.uniform(0, 0.03))
             pids = [pid_of(rank) for rank in range(ranks)] if mpi else [job.pid]
             os.kill(draw.choice(pids), signal.SIGKILL)
@@ -193,7 +197,7 @@ def test_sigkill_at_random_moments(mpi, ranks, kills):
 
 
 @pytest.mark.parametrize("mpi", [None, *MPIS])
-def test_a_second_job_is_refused_and_the_first_goes_on(mpi):
+def test_a_second_job_is_refused_and_the_first_continues(mpi):
     with started(mpi, *(["-n", 2] if mpi else []), SANITIZED, "train", write_run(ENDLESS)) as job:
         wait_until(logged_steps)
         refused("train", "run.yaml", saying=["another job is training in out"])

@@ -1,4 +1,4 @@
-"""Each library exports its interface and nothing else."""
+"""Tests that each shared library exports its interface and no other symbol."""
 
 import re
 import subprocess
@@ -19,7 +19,7 @@ def exported(name):
 
 
 def declared(header):
-    """The functions that a header declares, whether or not they are marked for export."""
+    """Returns the functions that a header declares, even if they are not marked for export."""
     code = re.sub(r"/\*.*?\*/", "", (ROOT / header).read_text(), flags=re.S)
     return set(re.findall(r"\b(moiety_\w+)\(", code))
 
@@ -41,6 +41,6 @@ def test_the_python_library_also_exports_its_private_interface():
         ("nccl", "comm/nccl_loader.h", "NCCL_LIBRARY"),
     ],
 )
-def test_a_module_exports_one_entry(module, header, macro):
+def test_a_module_exports_only_its_entry_point(module, header, macro):
     (entry,) = re.findall(rf'#define {macro} "(\w+)"', (ROOT / "src" / header).read_text())
     assert exported(f"libmoiety_{module}.so") == {entry}

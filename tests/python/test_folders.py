@@ -47,7 +47,7 @@ def test_starting_weights_are_read_exactly(dtype, shard):
     assert AutoModelForCausalLM.from_pretrained("out/latest").dtype == torch.float32
 
 
-def test_every_half_precision_number():
+def test_every_fp16_value_is_loaded_exactly():
     reference.save_model(vocab_size=2048, hidden_size=32, dtype=torch.float16)
     every = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.float16).reshape(2048, 32)
     edit_weights(lambda w: w.update({"lm_head.weight": every}))
@@ -56,7 +56,7 @@ def test_every_half_precision_number():
     torch.testing.assert_close(got, every.float(), rtol=0, atol=0, equal_nan=True)
 
 
-def test_stacked_experts():
+def test_stacked_experts_are_saved_as_separate_tensors():
     model = reference.load_model(reference.save_model()).float()
     want = tensors("start")
     save_file(model.state_dict(), "start/model.safetensors")
@@ -76,7 +76,7 @@ def test_transformers_opens_a_trained_folder(tied):
 
 
 @pytest.mark.parametrize("scaling", [{"rope_theta": 50}, {}])
-def test_the_rope_base_under_its_old_name(scaling):
+def test_rope_theta_is_read_from_the_legacy_rope_scaling_key(scaling):
     reference.save_model(rope_theta=700)
     edit_json("start/config.json", rope_scaling={"rope_type": "default", **scaling})
     ids = random_ids(70)
@@ -91,10 +91,12 @@ def test_the_generation_config_is_copied_and_its_end_token_stops_generation():
         )
         return json.loads(done.stdout)["ids"]
 
-    free = generated(reference.save_model(eos_token_id=None))
-    edit_json("start/generation_config.json", eos_token_id=[258, free[3]], top_k=7, do_sample=True)
+    unstopped = generated(reference.save_model(eos_token_id=None))
+    edit_json(
+        "start/generation_config.json", eos_token_id=[258, unstopped[3]], top_k=7, do_sample=True
+    )
     train(COPY)
-    assert generated("out") == free[: free.index(free[3])]
+    assert generated("out") == unstopped[: unstopped.index(unstopped[3])]
     assert AutoModelForCausalLM.from_pretrained("out/latest").generation_config.top_k == 7
 
 
@@ -152,7 +154,7 @@ def test_the_bytes_tokenizer_works_in_transformers():
     assert moiety("generate", "out", "--prompt", "a", "--max-tokens", 1).stdout.startswith("a")
 
 
-def test_another_tokenizer_is_copied_but_never_taken_for_bytes():
+def test_another_tokenizer_is_copied_but_never_treated_as_the_bytes_tokenizer():
     reference.save_model()
     Path("start/tokenizer.json").write_text('{"model": {"type": "WordLevel", "vocab": {"a": 0}}}')
     Path("start/tokenizer_config.json").write_text('{"bos_token": "a"}')
@@ -184,42 +186,42 @@ DAMAGE = {
         lambda: edit_json("start/config.json", num_hidden_layers=1),
         ["model.layers.1", "no place"],
     ),
-    "tied, but different": (
+    "tied head that differs from the embedding": (
         lambda: edit_json("start/config.json", tie_word_embeddings=True),
         ["lm_head.weight", "tie_word_embeddings"],
     ),
-    "cut in the data": (
+    "truncated in the data": (
         lambda: truncate("start/model.safetensors", -1),
         ["model.safetensors", "truncated"],
     ),
-    "cut in the header": (
+    "truncated in the header": (
         lambda: truncate("start/model.safetensors", 90),
         ["model.safetensors", "truncated"],
     ),
     "empty weights": (lambda: truncate("start/model.safetensors", 0), ["truncated"]),
-    "a pointer": (
+    "a git lfs pointer": (
         lambda: Path("start/model.safetensors").write_text("version 1\noid 5"),
         ["git lfs"],
     ),
     "no weights": (lambda: Path("start/model.safetensors").unlink(), ["model.safetensors"]),
     "no config": (lambda: Path("start/config.json").unlink(), ["start", "config.json"]),
-    "cut config": (lambda: truncate("start/config.json", 90), ["config.json:", "JSON"]),
-    "cut tokenizer": (
+    "truncated config": (lambda: truncate("start/config.json", 90), ["config.json:", "JSON"]),
+    "truncated tokenizer": (
         lambda: Path("start/tokenizer.json").write_text(
             '{"model": {"merges": [' + '"a b",' * 20000
         ),
         ["tokenizer.json", "JSON"],
     ),
-    "no tokenizer inside": (
+    "tokenizer.json without a vocabulary": (
         lambda: shutil.copy("start/config.json", "start/tokenizer.json"),
         ["tokenizer.json", "vocab"],
     ),
     "no folder": (lambda: shutil.rmtree("start"), ["no folder start"]),
-    "other family": (
+    "unsupported family": (
         lambda: edit_json("start/config.json", model_type="gpt2"),
         ["config.json", "gpt2", "mixtral"],
     ),
-    "scaled positions": (
+    "unsupported rope scaling": (
         lambda: edit_json("start/config.json", rope_scaling={"type": "yarn", "factor": 4}),
         ["config.json", "rope_scaling", "yarn"],
     ),
@@ -229,14 +231,14 @@ DAMAGE = {
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_damaged_folder_is_refused(damage):
     reference.save_model()
-    do, message = DAMAGE[damage]
-    do()
+    corrupt, message = DAMAGE[damage]
+    corrupt()
     refused("train", write_run(COPY), saying=message)
     refused("eval", "start", "--data", "ids.npy", saying=message)
     assert not Path("out").exists()
 
 
-def test_a_missing_shard_is_named():
+def test_a_missing_shard_is_reported_by_name():
     reference.save_model(save={"max_shard_size": "30KB"})
     shard = sorted(Path("start").glob("model-*"))[1]
     shard.unlink()

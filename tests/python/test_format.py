@@ -1,6 +1,6 @@
 """Tests the checkpoint format against its specification and against what earlier releases wrote.
 
-Nothing in tests/formats may ever change: each is a run as a release of that format saved it."""
+Nothing in tests/formats may ever change: each folder is a run that a release saved."""
 
 import ctypes
 import json
@@ -55,8 +55,8 @@ def test_trainer_json_is_as_specified():
 
 def test_the_fingerprints_are_as_specified():
     reference.save_model(dtype=torch.bfloat16)
-    words = json.dumps({"model": {"vocab": {"a": 0}}}).encode()
-    Path("start/tokenizer.json").write_bytes(words)
+    tokenizer = json.dumps({"model": {"vocab": {"a": 0}}}).encode()
+    Path("start/tokenizer.json").write_bytes(tokenizer)
     train({"model.config": None, "model.from": "start"})
     weights = sum(
         block_sum(value.float().numpy().tobytes(), xxh3(name.encode()))
@@ -66,7 +66,7 @@ def test_the_fingerprints_are_as_specified():
     settings = record()["settings"]
     assert settings["model.from"] == f"{weights % 2**64:016x}"
     assert settings["data.train"] == f"2000 tokens, checksum {ids:016x}"
-    assert settings["data.tokenizer"] == f"{xxh3(words):016x}"
+    assert settings["data.tokenizer"] == f"{xxh3(tokenizer):016x}"
 
 
 def test_another_numerics_version_resumes_and_says_so():
@@ -84,17 +84,17 @@ def test_a_removed_setting_that_had_one_value_does_not_prevent_resuming():
 def test_trainer_json_cannot_point_outside_its_folder():
     train()
     edit_trainer_json("out/latest", checksums={"../../ids.npy": {"bytes": 0, "sum": ""}})
-    assert "list of files is impossible" in moiety("inspect", "out", status=1).stdout
+    assert "has a path outside the folder" in moiety("inspect", "out", status=1).stdout
 
 
 @pytest.mark.parametrize(("ranks", "step"), [(1, 2), (2, 1)])
 @pytest.mark.parametrize("stored", STORED, ids=lambda path: path.name)
 def test_a_stored_run_resumes(stored, ranks, step):
-    """The first step's checkpoint is in shards."""
+    """The stored checkpoint of step 1 is sharded, and that of step 2 is not."""
     shutil.copytree(stored, ".", dirs_exist_ok=True)
     if step == 1:
         shutil.rmtree("out/step-000002")
-    then = record(f"out/step-00000{step}")
+    resumed = record(f"out/step-00000{step}")
     assert "all match" in moiety("inspect", f"out/step-00000{step}").stdout
     command = [SANITIZED, "train", "run.yaml"]
     done = launch("openmpi", "-n", ranks, *command) if ranks > 1 else launch(None, *command)
@@ -103,7 +103,7 @@ def test_a_stored_run_resumes(stored, ranks, step):
     ending = json.loads(Path("ending.json").read_text())
     for line, want in zip(metrics(), ending["metrics"], strict=True):
         assert {key: line[key] for key in want} == pytest.approx(want, rel=1e-5)
-    if record()["numerics_version"] == then["numerics_version"]:
+    if record()["numerics_version"] == resumed["numerics_version"]:
         assert ending["sha256"].items() <= digests("out/latest/").items()
 
 

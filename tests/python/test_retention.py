@@ -21,7 +21,7 @@ from support import (
     write_run,
 )
 
-OFTEN = {"train.steps": 12, "output.save_every": 1, "optimizer.schedule": "constant"}
+SAVING_EVERY_STEP = {"train.steps": 12, "output.save_every": 1, "optimizer.schedule": "constant"}
 
 
 def steps_kept(folder="out"):
@@ -41,10 +41,13 @@ def steps_kept(folder="out"):
     ],
 )
 def test_only_a_deliberate_change_lowers_keep(first, second, kept):
-    """Each job is output.keep as (value in the run file, override). The second job runs twice."""
+    """`first` and `second` give a job's output.keep as (value in the run file, override). The
+    second job runs twice."""
     for (in_file, override), stop in ((first, 2), (second, 9), (second, 0)):
         overrides = [] if override is None else [f"output.keep={override}"]
-        done = train({**OFTEN, "output.keep": in_file}, *overrides, f"train.stop_at={stop}")
+        done = train(
+            {**SAVING_EVERY_STEP, "output.keep": in_file}, *overrides, f"train.stop_at={stop}"
+        )
     assert steps_kept() == list(kept)
     assert ("output.keep stays" in done.stderr) == (len(kept) > 3)
 
@@ -59,14 +62,15 @@ def test_only_a_deliberate_change_lowers_keep(first, second, kept):
     ],
 )
 def test_a_folder_with_no_record_of_its_keep_setting(keep, stop, overrides, kept):
-    train(OFTEN, f"output.keep={keep}", f"train.stop_at={stop}")
+    train(SAVING_EVERY_STEP, f"output.keep={keep}", f"train.stop_at={stop}")
     Path("out/.moiety-lock").unlink()
-    train(OFTEN, "train.stop_at=8", *overrides)
-    train(OFTEN, *overrides)
+    train(SAVING_EVERY_STEP, "train.stop_at=8", *overrides)
+    train(SAVING_EVERY_STEP, *overrides)
     assert steps_kept() == kept
 
 
 def overfitting():
+    """Writes data and returns settings with which the validation loss falls and then rises."""
     np.save("ids.npy", random_ids(96, 30))
     np.save("valid.npy", random_ids(300, 30, seed=1))
     return {
@@ -106,7 +110,7 @@ def test_the_best_checkpoint_is_linked_and_never_pruned():
 
 
 @pytest.mark.parametrize(("every", "validated"), [(0, [7]), (3, [3, 6, 7])])
-def test_eval_every_decides_when_it_is_given(every, validated):
+def test_an_explicit_eval_every_decides_which_steps_are_validated(every, validated):
     train(overfitting(), "train.steps=7", f"train.eval_every={every}", "output.keep=0")
     assert [line["step"] for line in metrics() if "valid_loss" in line] == validated
     assert linked_best() == best_step(x for x in metrics() if x["step"] in steps_kept())
@@ -123,7 +127,7 @@ def test_losses_on_other_validation_data_are_not_compared():
     assert best_step(metrics()) in steps_kept()
 
 
-def test_the_best_checkpoint_outlives_its_log():
+def test_the_best_checkpoint_is_kept_after_the_log_is_deleted():
     settings = overfitting()
     train(settings, "train.stop_at=30")
     best = linked_best()
@@ -134,7 +138,7 @@ def test_the_best_checkpoint_outlives_its_log():
 
 
 @pytest.mark.parametrize("name", ["best", "best-valid"])
-def test_a_users_own_folder_stays_theirs(name):
+def test_a_folder_that_the_user_created_is_left_alone(name):
     settings = overfitting()
     train(settings, "train.stop_at=2")
     Path("out/best-valid").unlink()
@@ -153,6 +157,8 @@ def start_job_with_stallable_disk(ranks):
 
 
 def stall_a_save():
+    """Stalls the job's disk, and returns the step at which the job blocks. The job counts as
+    blocked once it logs no step during a whole short run of another job."""
     wait_until(lambda: logged_steps() > 20)
     Path("hold").touch()
     steps = -1
@@ -183,7 +189,7 @@ def test_a_job_follows_its_renamed_folder_and_leaves_the_next_job_alone(ranks):
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_a_job_whose_folder_is_deleted_ends_and_harms_no_other(ranks):
+def test_a_job_whose_folder_is_deleted_ends_and_leaves_the_next_job_alone(ranks):
     with start_job_with_stallable_disk(ranks) as job:
         stall_a_save()
         shutil.rmtree("out")
@@ -196,7 +202,7 @@ def test_a_job_whose_folder_is_deleted_ends_and_harms_no_other(ranks):
     assert "/proc/" not in done.stderr
 
 
-def test_a_job_whose_folder_is_emptied_gives_way_to_the_next():
+def test_a_job_whose_folder_is_emptied_stops_when_another_job_starts():
     with started(None, RELEASE, "train", write_run({**ENDLESS, "output.save_every": 0})) as job:
         wait_until(logged_steps)
         job.send_signal(signal.SIGSTOP)
@@ -209,7 +215,7 @@ def test_a_job_whose_folder_is_emptied_gives_way_to_the_next():
     assert digests("out") == before
 
 
-def test_without_locks_the_earlier_of_two_jobs_gives_way():
+def test_without_locks_the_earlier_of_two_jobs_stops():
     lockless = {"LD_PRELOAD": str(FAULTS), "FAULT_NO_LOCKS": "1"}
     train(ENDLESS, "train.steps=3")
     with started(None, RELEASE, "train", "run.yaml", "output.save_every=0", env=lockless) as job:

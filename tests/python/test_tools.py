@@ -59,7 +59,7 @@ def test_inspecting_a_run():
     assert report("inspect", "out/latest/ema/")["kind"] == "average"
 
 
-def test_inspect_names_all_the_damage_and_changes_nothing():
+def test_inspect_lists_every_damaged_file_and_changes_nothing():
     train(WITH_EMA)
     damaged = ["config.json", "ema/model.safetensors", "optimizer/exp_avg.safetensors"]
     for name, at in zip(damaged, [0, 0, -1], strict=True):
@@ -90,7 +90,7 @@ def test_inspecting_what_moiety_did_not_write():
     refused("inspect", "in/config.json", saying=["in/config.json", "safetensors"])
 
 
-def test_diff_finds_the_first_and_the_worst():
+def test_diff_reports_the_first_and_the_largest_difference():
     train(WITH_EMA)
     shutil.copytree("out/latest/", "other")
     assert report("diff", "out", "other")["tensors"] == 4 * len(tensors())
@@ -113,12 +113,12 @@ def test_diff_finds_the_first_and_the_worst():
 
 ONE = torch.ones(2)
 PAIRS = {
-    "another type": (ONE, ONE.bfloat16(), None),
+    "another dtype": (ONE, ONE.bfloat16(), None),
     "both NaN": (ONE * torch.nan, -(ONE * torch.nan).half(), None),
     "no elements": (torch.zeros(0, 3), torch.zeros(0, 3), None),
     "one NaN": (ONE, ONE * torch.nan, "values"),
     "signed zero": (ONE * 0, ONE * -0.0, "values"),
-    "past fp32": (ONE, ONE.double() + 1e-12, "values"),
+    "below fp32 precision": (ONE, ONE.double() + 1e-12, "values"),
     "a scalar": (torch.tensor(1.0), torch.tensor(2.0), "values"),
     "in a later chunk": (torch.zeros(200_001), torch.eye(1, 200_001)[0].flip(0).half(), "values"),
     "shape": (ONE, ONE[None], "shape"),
@@ -152,14 +152,14 @@ def test_every_rounding_matches_pytorch(name):
     assert got.view(torch.int16)[~want.isnan()].equal(want.view(torch.int16)[~want.isnan()])
 
 
-def test_a_number_too_large_for_the_type_is_refused():
+def test_a_number_too_large_for_the_dtype_is_refused():
     folder_of({"fits": torch.tensor([65519.0]), "large": torch.tensor([1.0, 65520.0])})
     refused("convert", "in", "out", "--dtype=fp16", saying=["large holds 65520", "bf16"])
     assert [path.name for path in Path().iterdir()] == ["in"]
 
 
 @pytest.mark.parametrize("name", TYPES)
-def test_converted_weights_open_in_transformers_and_here(name):
+def test_converted_weights_open_in_transformers_and_in_moiety(name):
     train(WITH_EMA, "data.tokenizer=bytes")
     made = report(
         "convert", "out", "deep/er/", f"--dtype={name}", "--shard-size=50kB", "--weights-only"
@@ -187,19 +187,21 @@ def test_converted_weights_open_in_transformers_and_here(name):
     assert report("diff", "out", "deep/er", status=int(name != "fp32"))["not_compared"][1] == []
 
 
-def test_a_config_may_hold_what_only_python_writes():
+def test_a_config_may_hold_nan_infinity_and_huge_integers():
     reference.save_model()
-    odd = {"bounds": [-float("inf"), float("inf")], "longest": int(1e30)}
+    nonstandard = {"bounds": [-float("inf"), float("inf")], "longest": int(1e30)}
     config = Path("start/config.json")
-    config.write_text(json.dumps({**json.loads(config.read_text()), **odd, "no": float("nan")}))
+    config.write_text(
+        json.dumps({**json.loads(config.read_text()), **nonstandard, "no": float("nan")})
+    )
     assert "unusable" not in report("inspect", "start")
     moiety("convert", "start", "bf16-model", "--dtype=bf16")
     again = AutoConfig.from_pretrained("bf16-model")
-    assert {key: getattr(again, key) for key in odd} == odd
+    assert {key: getattr(again, key) for key in nonstandard} == nonstandard
     assert np.isnan(again.no)
 
 
-def test_a_checkpoint_in_other_shards_resumes_with_the_same_bits():
+def test_a_resharded_checkpoint_resumes_with_the_same_bits():
     train(WITH_EMA, "output.dir=unbroken")
     train(WITH_EMA, "output.dir=first", "train.stop_at=2")
     moiety("convert", "first", "out/step-000002", "--shard-size=1")
@@ -241,7 +243,7 @@ def test_any_familys_tensors_and_files_are_copied():
 
 
 @pytest.mark.parametrize("target", ["out", "out/latest", "out/latest/inside", "ids.npy", ".", ""])
-def test_convert_writes_over_nothing(target):
+def test_convert_overwrites_nothing(target):
     train()
     before = digests(".")
     refused("convert", "out", target, saying=[target])
@@ -269,7 +271,7 @@ def test_a_conversion_that_is_interrupted_leaves_no_folder_and_can_be_repeated(k
     assert set(Path().iterdir()) - before == {Path("new")}
 
 
-def test_a_tensor_far_larger_than_the_memory_allowed():
+def test_the_tools_stream_a_tensor_that_exceeds_the_memory_limit():
     def limit_memory():
         resource.setrlimit(resource.RLIMIT_AS, (64 << 20, 64 << 20))
 

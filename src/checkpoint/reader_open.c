@@ -1,5 +1,5 @@
-/* Finding where each of a model's tensors lies in a folder, and refusing folders that do not fit.
- */
+/* Opening a tensor_reader: finding the file and offset of each parameter, and rejecting files that
+ * do not match the model. */
 #include "checkpoint/reader.h"
 
 #include "checkpoint/listing.h"
@@ -7,9 +7,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-static shape shape_as(const param_table *c, int64_t index, bool stacked)
+static shape stored_shape(const param_table *params, int64_t index, bool stacked)
 {
-    const param_info *p = &c->entries[index];
+    const param_info *p = &params->entries[index];
     const param_decl *decl = p->decl;
     const int64_t kernel = decl->conv_kernel;
     if (kernel) return (shape){4, {p->rows, p->cols / (kernel * kernel), kernel, kernel}};
@@ -19,41 +19,43 @@ static shape shape_as(const param_table *c, int64_t index, bool stacked)
     return (shape){3, {decl->experts, decl->parts * p->rows, p->cols}};
 }
 
-shape saved_shape(const param_table *c, int64_t index)
+shape saved_shape(const param_table *params, int64_t index)
 {
-    return shape_as(c, index, c->spec.family->moe.saves_stacked);
+    return stored_shape(params, index, params->spec.family->moe.saves_stacked);
 }
 
 typedef struct {
     tensor_reader *reader;
-    json_object *entry_of; /* by name; a stacked name gives the first entry in it */
+    /* maps a name to its entry; a stacked tensor's name maps to its first entry */
+    json_object *entry_of;
     size_t file;
     /* A layer after the last is skipped if it is a multi-token prediction (MTP) layer. */
     tensor_name mtp_prefix, mtp_marker;
     bool has_mtp_marker;
-    moiety_error mtp_refusal; /* of a tensor in that layer; it stands unless the marker is found */
-} search;
+    /* The error for a tensor in that layer. It is reported unless the marker is found. */
+    moiety_error mtp_error;
+} tensor_search;
 
-static bool is_wanted(const tensor_reader *r, int64_t index)
+static bool is_expected(const tensor_reader *r, int64_t index)
 {
     return !r->trainable_only || param_is_trainable(&r->params->entries[index]);
 }
 
-static moiety_status index_names(search *s, const char *folder, moiety_error *err)
+static moiety_status index_names(tensor_search *s, const char *folder, moiety_error *err)
 {
-    const param_table *c = s->reader->params;
-    const family *f = c->spec.family;
+    const param_table *params = s->reader->params;
+    const family *f = params->spec.family;
     enum { BYTES_EACH = 200 };
     moiety_status status =
-        require_room(folder, (double)c->count * BYTES_EACH,
+        require_room(folder, (double)params->count * BYTES_EACH,
                      "use the config that belongs to these weights, or more memory", err);
-    for (int64_t i = c->count - 1; !status && i >= 0; i--) {
-        if (!is_wanted(s->reader, i)) continue;
+    for (int64_t i = params->count - 1; !status && i >= 0; i--) {
+        if (!is_expected(s->reader, i)) continue;
         for (name_form form = NAME_SAVED; form <= NAME_STATE_DICT; form++)
-            json_object_object_add(s->entry_of, param_name(c, i, form).text,
+            json_object_object_add(s->entry_of, param_name(params, i, form).text,
                                    json_object_new_int64(i));
     }
-    const int32_t after_last = (int32_t)c->spec.layers;
+    const int32_t after_last = (int32_t)params->spec.layers;
     s->mtp_prefix = fill_name_pattern(block_name_pattern(f, "", NAME_SAVED).text, after_last, -1);
     if (f->mtp_marker)
         s->mtp_marker = fill_name_pattern(block_name_pattern(f, f->mtp_marker, NAME_SAVED).text,
@@ -61,58 +63,60 @@ static moiety_status index_names(search *s, const char *folder, moiety_error *er
     return status;
 }
 
-static moiety_status record_unknown(search *s, const char *name, moiety_error *err)
+static moiety_status visit_unknown_tensor(tensor_search *s, const char *name, moiety_error *err)
 {
     const bool may_be_mtp =
         *s->mtp_marker.text && strncmp(name, s->mtp_prefix.text, strlen(s->mtp_prefix.text)) == 0;
     s->has_mtp_marker |= strcmp(name, s->mtp_marker.text) == 0;
-    error_set(may_be_mtp ? &s->mtp_refusal : err,
+    error_set(may_be_mtp ? &s->mtp_error : err,
               "%s holds %s, for which the model has no place; use the config that belongs "
               "to these weights",
               s->reader->files.items[s->file], name);
     return may_be_mtp ? MOIETY_OK : MOIETY_BAD_INPUT;
 }
 
-static moiety_status check_tensor(const char *path, const stored_tensor *found, shape wanted,
+static moiety_status check_tensor(const char *path, const stored_tensor *found, shape expected,
                                   moiety_error *err)
 {
     if (found->type == DTYPE_OTHER)
-        return REFUSE(err, "%s: %s is of type %s; use weights in F32, BF16 or F16", path,
+        return REFUSE(err, "%s: %s has the dtype %s; use weights in F32, BF16 or F16", path,
                       found->name, found->type_name);
-    if (!shape_equal(found->shape, wanted))
+    if (!shape_equal(found->shape, expected))
         return REFUSE(err,
                       "%s: %s has shape %s, but the config gives it %s; use the config that "
                       "belongs to these weights",
-                      path, found->name, shape_text(found->shape).text, shape_text(wanted).text);
+                      path, found->name, shape_text(found->shape).text, shape_text(expected).text);
     return MOIETY_OK;
 }
 
-static moiety_status record(void *user, const stored_tensor *found, moiety_error *err)
+static moiety_status visit_tensor(void *user, const stored_tensor *found, moiety_error *err)
 {
-    search *s = user;
+    tensor_search *s = user;
     tensor_reader *r = s->reader;
-    const param_table *c = r->params;
+    const param_table *params = r->params;
     const char *path = r->files.items[s->file];
     const tensor_source source = {true, s->file, found->type, found->offset};
     if (text_ends_with(found->name, "rotary_emb.inv_freq"))
-        return MOIETY_OK; /* a table, not a weight */
-    if (c->spec.tied && strcmp(found->name, task_of(&c->spec)->tied_head_name) == 0) {
+        return MOIETY_OK; /* a precomputed table, not a weight */
+    if (params->spec.tied && strcmp(found->name, task_of(&params->spec)->tied_head_name) == 0) {
         r->duplicate_head = source;
-        return check_tensor(path, found, saved_shape(c, c->tied_embedding), err);
+        return check_tensor(path, found, saved_shape(params, params->tied_embedding), err);
     }
     const json_object *known = json_object_object_get(s->entry_of, found->name);
-    if (!known) return record_unknown(s, found->name, err);
+    if (!known) return visit_unknown_tensor(s, found->name, err);
 
-    /* A stacked tensor is all the entries of one declaration, end to end. */
+    /* A stacked tensor is the concatenation of all entries of one declaration. */
     const int64_t first = json_as_int(known);
-    const param_info *entry = &c->entries[first];
-    const bool stacked = c->spec.family->moe.saves_stacked ||
-                         strcmp(found->name, param_saved_name(c, first).text) != 0;
-    const moiety_status status = check_tensor(path, found, shape_as(c, first, stacked), err);
-    for (int64_t i = 0; !status && i < (stacked ? params_stacked_with(c, first).count : 1); i++) {
+    const param_info *entry = &params->entries[first];
+    const bool stacked = params->spec.family->moe.saves_stacked ||
+                         strcmp(found->name, param_saved_name(params, first).text) != 0;
+    const moiety_status status =
+        check_tensor(path, found, stored_shape(params, first, stacked), err);
+    for (int64_t i = 0; !status && i < (stacked ? params_stacked_with(params, first).count : 1);
+         i++) {
         if (r->sources[first + i].found)
-            return REFUSE(err, "%s holds %s, which %s holds already; keep one", path,
-                          param_saved_name(c, first + i).text,
+            return REFUSE(err, "%s contains %s, which is also in %s; remove one of the two", path,
+                          param_saved_name(params, first + i).text,
                           r->files.items[r->sources[first + i].file]);
         r->sources[first + i] = source;
         r->sources[first + i].offset += i * param_size(entry) * (int64_t)dtype_size(found->type);
@@ -122,7 +126,7 @@ static moiety_status record(void *user, const stored_tensor *found, moiety_error
 
 static moiety_status check_complete(tensor_reader *r, const char *folder, moiety_error *err)
 {
-    /* Of two tied names, safetensors' own helper may keep either. */
+    /* When safetensors saves tied tensors, it may keep either of the two names. */
     const int64_t tied = r->params->tied_embedding;
     if (tied >= 0 && !r->sources[tied].found) {
         r->sources[tied] = r->duplicate_head;
@@ -131,7 +135,7 @@ static moiety_status check_complete(tensor_reader *r, const char *folder, moiety
     int64_t first = -1, missing = 0;
     for (int64_t i = 0; i < r->params->count; i++) {
         if (params_saved_with(r->params, i).begin != i) continue;
-        if (!r->sources[i].found && is_wanted(r, i) && missing++ == 0) first = i;
+        if (!r->sources[i].found && is_expected(r, i) && missing++ == 0) first = i;
     }
     if (!missing) return MOIETY_OK;
     error_set(err, "%s lacks the tensor %s", r->files.count == 1 ? r->files.items[0] : folder,
@@ -149,36 +153,38 @@ static moiety_status check_complete(tensor_reader *r, const char *folder, moiety
 }
 
 moiety_status reader_open(tensor_reader *r, const char *folder, state_part part,
-                          const param_table *c, moiety_error *err)
+                          const param_table *params, moiety_error *err)
 {
-    *r = (tensor_reader){c, !part_is_model(part),
-                         .sources = calloc((size_t)c->count, sizeof *r->sources)};
-    search s = {r, json_object_new_object(), 0};
+    *r = (tensor_reader){.params = params,
+                         .trainable_only = !part_is_model(part),
+                         .sources = calloc((size_t)params->count, sizeof *r->sources)};
+    tensor_search s = {.reader = r, .entry_of = json_object_new_object()};
     moiety_status status = r->sources ? index_names(&s, folder, err) : FAIL_MEMORY(err);
     if (!status) status = list_tensor_files(&r->files, folder, names_of(part).stem, err);
     for (; !status && s.file < r->files.count; s.file++) {
         input_file file;
         status = input_open(&file, r->files.items[s.file], err);
-        if (!status) status = safetensors_visit(&file, record, &s, err);
+        if (!status) status = safetensors_visit(&file, visit_tensor, &s, err);
         input_close(&file);
     }
     json_object_put(s.entry_of);
-    if (!status && *s.mtp_refusal.message && !s.has_mtp_marker)
-        status = REFUSE(err, "%s", s.mtp_refusal.message);
+    if (!status && *s.mtp_error.message && !s.has_mtp_marker)
+        status = REFUSE(err, "%s", s.mtp_error.message);
     return status ? status : check_complete(r, folder, err);
 }
 
-moiety_status reader_open_buffer(tensor_reader *r, const flat_buffer *whole, const param_table *c,
-                                 moiety_error *err)
+moiety_status reader_open_buffer(tensor_reader *r, const flat_buffer *whole,
+                                 const param_table *params, moiety_error *err)
 {
-    *r = (tensor_reader){.params = c, .whole = whole};
-    const param_table *theirs = whole->plan->params;
-    for (int64_t i = 0; i < c->count; i++) {
-        if (theirs->count != c->count ||
-            strcmp(param_saved_name(c, i).text, param_saved_name(theirs, i).text) != 0 ||
-            !shape_equal(saved_shape(c, i), saved_shape(theirs, i)))
-            return REFUSE(err, "the config gives the model other tensors than it has; leave its "
-                               "sizes as they are");
+    *r = (tensor_reader){.params = params, .whole = whole};
+    const param_table *buffer_params = whole->plan->params;
+    for (int64_t i = 0; i < params->count; i++) {
+        if (buffer_params->count != params->count ||
+            strcmp(param_saved_name(params, i).text, param_saved_name(buffer_params, i).text) !=
+                0 ||
+            !shape_equal(saved_shape(params, i), saved_shape(buffer_params, i)))
+            return REFUSE(err, "the config describes different tensors than the model has; do not "
+                               "change the model's dimensions");
     }
     return MOIETY_OK;
 }
@@ -198,6 +204,6 @@ void reader_close(tensor_reader *r)
 {
     text_list_clear(&r->files);
     free(r->sources);
-    free(r->sums);
+    free(r->checksums);
     *r = (tensor_reader){0};
 }
