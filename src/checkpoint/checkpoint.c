@@ -83,8 +83,7 @@ static void add_tensors(tensor_set *set, saved_buffer *s, bool frozen, bool fp32
     }
 }
 
-/* Among the frozen tensors, those in fp32 come first, so that every tensor is aligned in its file.
- */
+/* Frozen fp32 tensors precede frozen 16-bit tensors, so that every tensor is aligned. */
 static tensor_set as_tensor_set(saved_buffer *s, state_part part)
 {
     tensor_set set = {

@@ -64,8 +64,8 @@ int64_t manifest_bytes(json_object *manifest, const char *stem)
     return (int64_t)total;
 }
 
-/* Checkpoints share their files of frozen weights, so falling back to an older one does not help.
- */
+/* Appends advice to the error for a damaged file that has several hard links, as frozen weights
+ * do. Falling back to an older checkpoint does not help then. Returns MOIETY_DAMAGED. */
 static moiety_status explain_hard_links(const char *path, moiety_error *err)
 {
     struct stat info;
