@@ -61,7 +61,7 @@ static moiety_status compare_values(comparison *c, difference *d, const listed_t
                same_dtype = d->sides[0]->type == d->sides[1]->type;
     int64_t size[SIDES];
     for (int side = 0; side < SIDES; side++)
-        size[side] = floats ? (int64_t)dtype_size(d->sides[side]->type) : 1;
+        size[side] = max_i64((int64_t)dtype_size(d->sides[side]->type), 1);
     const int64_t count = d->sides[0]->bytes / size[0];
     for (int64_t done = 0; done < count; done += CHUNK) {
         const range next = {done, min_i64(CHUNK, count - done)};

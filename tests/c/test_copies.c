@@ -122,7 +122,7 @@ TEST(copies_train_on_their_own)
                    "train.seed was 0");
     expect_refusal(train_from(collect(MOIETY_WEIGHTS, MOIETY_ALL_RANKS), "output.dir=no",
                               "model.config.hidden_size=8"),
-                   "other tensors");
+                   "different tensors");
 }
 
 TEST(damaged_bytes_are_refused)
