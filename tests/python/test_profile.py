@@ -16,7 +16,7 @@ COMMON_SECTIONS = {
     "experts: backward",
     "experts: weight gradients",
     "experts: activation",
-    "head: products",
+    "head: GEMMs",
     "head: cross-entropy",
     "gradient norm",
     "optimizer",
