@@ -63,8 +63,7 @@ static moiety_status gather(const tensor_set *set, int64_t index, range bytes, i
     const saved_buffer *s = set->source;
     const int64_t entry = s->entries[index];
     const param_info *param = &s->buffer->plan->params->entries[entry];
-    const int64_t size = (int64_t)dtype_size(param->saved_type);
-    const range elements = {bytes.begin / size, bytes.count / size};
+    const range elements = elements_in(bytes, param->saved_type);
     if (param->type == param->saved_type)
         flat_buffer_gather_to(s->buffer, entry, elements, rank, to);
     else

@@ -23,6 +23,13 @@ struct tensor_set {
     int64_t frozen_count;
 };
 
+/* Returns the elements that a range of a tensor's bytes holds. Those of DTYPE_OTHER are bytes. */
+static inline range elements_in(range bytes, dtype type)
+{
+    const int64_t size = max_i64((int64_t)dtype_size(type), 1);
+    return (range){bytes.begin / size, bytes.count / size};
+}
+
 typedef struct {
     const tensor_set *set;
     range tensors;

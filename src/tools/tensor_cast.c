@@ -37,10 +37,9 @@ static moiety_status gather(const tensor_set *set, int64_t index, range bytes, i
         progress_add(cast->progress, bytes.count);
         return listing_read(&cast->from, t, bytes, to, err);
     }
-    const int64_t size = (int64_t)dtype_size(cast->type),
-                  stored_size = (int64_t)dtype_size(t->stored.type);
-    const int64_t count = bytes.count / size;
-    const range stored = {bytes.begin / size * stored_size, count * stored_size};
+    const range elements = elements_in(bytes, cast->type);
+    const int64_t count = elements.count, stored_size = (int64_t)dtype_size(t->stored.type);
+    const range stored = {elements.begin * stored_size, count * stored_size};
     const moiety_status status = listing_read(&cast->from, t, stored, cast->chunk, err);
     if (status) return status;
     progress_add(cast->progress, stored.count);

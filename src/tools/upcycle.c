@@ -86,10 +86,11 @@ static moiety_status gather(const tensor_set *set, int64_t index, range bytes, i
     (void)rank;
     upcycling *u = set->source;
     const int64_t first = u->entries[index], entry_size = param_size(&u->moe.entries[first]);
-    const int64_t size = (int64_t)dtype_size(u->type), count = bytes.count / size;
+    const range wanted = elements_in(bytes, u->type);
+    const int64_t size = (int64_t)dtype_size(u->type), count = wanted.count;
     moiety_status status = MOIETY_OK;
     for (int64_t done = 0; !status && done < count;) {
-        const int64_t at = bytes.begin / size + done, offset = at % entry_size;
+        const int64_t at = wanted.begin + done, offset = at % entry_size;
         const range elements = {offset,
                                 min_i64(min_i64(CURSOR_CHUNK, count - done), entry_size - offset)};
         status = read_elements(u, first + at / entry_size, elements, err);
