@@ -11,6 +11,7 @@ from pathlib import Path
 
 SOURCES = {".c", ".h", ".cu", ".cuh"}
 PUBLIC = "include/moiety"
+JSON_HELPERS = Path("src/formats/json.h")  # the command reads and prints JSON with these
 
 
 def listed_folders(root: Path) -> list[str]:
@@ -36,7 +37,7 @@ def violation(folders: list[str], source: Path, header: Path) -> str | None:
         return None
     if folders.index(other) > folders.index(own):
         return f"{other} comes after {own}; move what is needed up, or pass it in"
-    if own == "cli" and other != PUBLIC:
+    if own == "cli" and other != PUBLIC and header != JSON_HELPERS:
         return "the command uses only the public interface"
     return f"that is private to {other}" if header.parent != Path(other) else None
 
