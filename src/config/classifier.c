@@ -1,21 +1,22 @@
-/* From a classifier's config, which has its encoders under `stack`, to its description. */
+/* Builds an image classifier's spec from its config, which has the encoders under the key
+ * `stack`. */
 #include "config/encoders.h"
 #include "config/keys.h"
 
 #include <string.h>
 
-static void check_typed_keys(key_reader *r)
+static void check_override_keys(key_reader *r)
 {
     static const char *const known[] = {"model_type", "stack",      "image_size", "num_channels",
                                         "num_labels", "patch_size", "image_mean", "image_std",
                                         "id2label",   "label2id"};
     const char *key;
     const json_object *unused;
-    JSON_FOREACH (r->config->typed, key, unused) {
+    JSON_FOREACH (r->config->overrides, key, unused) {
         if (r->status) break;
         nearest_word nearest = {.typed = key};
         for (size_t i = 0; i < COUNT_OF(known); i++) nearest_offer(&nearest, known[i]);
-        refuse_unless_known(r, nearest);
+        reject_unknown_key(r, nearest);
     }
 }
 
@@ -27,32 +28,32 @@ static void read_image_size(key_reader *r, image_form *form)
     for (size_t i = 0; i < COUNT_OF(sides); i++) {
         const int64_t side = json_as_int(json_item_count(size) == 2 ? json_item(size, i) : size);
         REQUIRE(r, side >= 1 && side <= MAX_SIDE, "image_size",
-                "; use a whole number from 1 to %d, or [height, width]", MAX_SIDE);
+                "; use an integer from 1 to %d, or [height, width]", MAX_SIDE);
         *sides[i] = clamp_i64(side, 1, MAX_SIDE);
     }
 }
 
-static void read_for_channels(key_reader *r, const char *key, int64_t channels, double least,
-                              float usual, float *out)
+static void read_per_channel(key_reader *r, const char *key, int64_t channels, double min,
+                             float default_value, float *out)
 {
     const json_object *given = key_given(r, key);
     for (int64_t i = 0; i < channels; i++) {
-        const bool each = json_item_count(given) == (size_t)channels;
-        const json_object *value = each ? json_item(given, (size_t)i) : given;
-        const double number = !given ? usual : json_as_double(value);
-        const bool sound = (!given || json_is_number(value)) && number >= least && number <= 1e30;
-        REQUIRE(r, sound, key, "; use a number from %g to 1e30, or a list of %lld", least,
+        const bool is_per_channel = json_item_count(given) == (size_t)channels;
+        const json_object *value = is_per_channel ? json_item(given, (size_t)i) : given;
+        const double number = !given ? default_value : json_as_double(value);
+        const bool valid = (!given || json_is_number(value)) && number >= min && number <= 1e30;
+        REQUIRE(r, valid, key, "; use a number from %g to 1e30, or a list of %lld", min,
                 (long long)channels);
-        out[i] = sound ? (float)number : usual;
+        out[i] = valid ? (float)number : default_value;
     }
 }
 
-/* A stack that has no patch embedding gets a plain one. */
+/* If the first stack has no patch embedding, it gets non-overlapping patches of patch_size. */
 static void read_patches(key_reader *r, encoder_spec *first, image_form *form)
 {
     patch_spec *p = &first->patches;
-    const bool plain = key_given(r, "patch_size") != NULL;
-    REQUIRE(r, plain != (p->kernel > 0), "patch_size",
+    const bool has_patch_size = key_given(r, "patch_size") != NULL;
+    REQUIRE(r, has_patch_size != (p->kernel > 0), "patch_size",
             "; give either that, such as model.config.patch_size=4, or the first stack's "
             "patch_embedding_config");
     if (!p->kernel) {
@@ -72,17 +73,17 @@ static void read_patches(key_reader *r, encoder_spec *first, image_form *form)
             ", which makes more than %d patches; use larger ones", MAX_SIZE);
 }
 
-/* Of a side of this length. */
-static int64_t pixels_unseen(const image_form *form, int64_t length)
+/* Returns the number of trailing pixels that no patch covers, along a side of `length` pixels. */
+static int64_t uncovered_pixels(const image_form *form, int64_t length)
 {
-    const int64_t reach = (patches_along(form, length) - 1) * form->stride + form->kernel;
-    return max_i64(length + form->padding - reach, 0);
+    const int64_t covered = (patches_along(form, length) - 1) * form->stride + form->kernel;
+    return max_i64(length + form->padding - covered, 0);
 }
 
-static void note_unseen_pixels(key_reader *r, const image_form *form)
+static void note_uncovered_pixels(key_reader *r, const image_form *form)
 {
-    const long long rows = pixels_unseen(form, form->height),
-                    cols = pixels_unseen(form, form->width);
+    const long long rows = uncovered_pixels(form, form->height),
+                    cols = uncovered_pixels(form, form->width);
     if (!r->status && r->notes && rows + cols)
         r->status = text_list_add(r->notes, r->err,
                                   "the patches do not fill an image, so the model never sees its "
@@ -90,8 +91,9 @@ static void note_unseen_pixels(key_reader *r, const image_form *form)
                                   rows, cols);
 }
 
-/* Starts the message about a key of an encoder, and says whether to go on with it. */
-static bool complain_of(key_reader *r, const model_spec *spec, int encoder, const char *key)
+/* Starts the error message for a key of an encoder, and returns true so that the caller appends the
+ * rest. Returns false if the reader already has an error. */
+static bool start_encoder_error(key_reader *r, const model_spec *spec, int encoder, const char *key)
 {
     if (r->status) return false;
     r->status = REFUSE(r->err, "%sstack.", config_place(r->config, "stack"));
@@ -104,11 +106,12 @@ static void check_embeddings(key_reader *r, const model_spec *spec)
 {
     const position_spec *p = &spec->encoders.at->positions;
     const long long patches = image_tokens(&spec->image) - p->class_token;
-    if (p->kind == POSITIONS_VOCAB && complain_of(r, spec, 0, "position_encoding_config.name"))
+    if (p->kind == POSITIONS_VOCAB &&
+        start_encoder_error(r, spec, 0, "position_encoding_config.name"))
         error_append(r->err, "is vocab, for token ids, but the command gives a stack images; use "
                              "learnable or sine, or moiety.torch.Stack");
     if (p->length && p->length != patches &&
-        complain_of(r, spec, 0, "position_encoding_config.seq_len"))
+        start_encoder_error(r, spec, 0, "position_encoding_config.seq_len"))
         error_append(r->err,
                      "is %lld, but an image_size of %lld x %lld makes %lld patches; use that",
                      (long long)p->length, (long long)spec->image.height,
@@ -116,13 +119,13 @@ static void check_embeddings(key_reader *r, const model_spec *spec)
     for (int i = 1; i < spec->encoders.count; i++) {
         const encoder_spec *e = &spec->encoders.at[i];
         const char *key = e->patches.kernel ? "patch_embedding_config" : "position_encoding_config";
-        if ((e->patches.kernel || e->positions.kind) && complain_of(r, spec, i, key))
+        if ((e->patches.kernel || e->positions.kind) && start_encoder_error(r, spec, i, key))
             error_append(r->err, "is set, but in the command only the first stack can have one; "
                                  "remove it, or use moiety.torch.Stack");
     }
 }
 
-static void gather_layers(key_reader *r, model_spec *spec)
+static void collect_layers(key_reader *r, model_spec *spec)
 {
     for (int i = 0; i < spec->encoders.count; i++) {
         const encoder_spec *e = &spec->encoders.at[i];
@@ -130,10 +133,10 @@ static void gather_layers(key_reader *r, model_spec *spec)
         memset(spec->layer_flags + spec->layers, moe->experts ? 0 : LAYER_DENSE, (size_t)e->layers);
         spec->layers += e->layers;
         if (!spec->moe.experts) spec->moe = *moe;
-        const bool alike =
+        const bool same_routing =
             moe->experts == spec->moe.experts && moe->router.top_k == spec->moe.router.top_k;
-        if (moe->experts && !alike && complain_of(r, spec, i, "feedforward_config"))
-            error_append(r->err, "has another number_of_experts or gate than an earlier stack; "
+        if (moe->experts && !same_routing && start_encoder_error(r, spec, i, "feedforward_config"))
+            error_append(r->err, "has a different number_of_experts or gate than an earlier stack; "
                                  "make them equal, or use moiety.torch.Stack");
     }
 }
@@ -141,7 +144,7 @@ static void gather_layers(key_reader *r, model_spec *spec)
 void describe_classifier(key_reader *r, model_spec *spec)
 {
     *spec = (model_spec){.family = &classifier_family, .pad_id = -1, .init_stddev = 0.02};
-    check_typed_keys(r);
+    check_override_keys(r);
     if (!r->status)
         r->status = encoders_describe(&spec->encoders, key_given(r, "stack"),
                                       config_place(r->config, "stack"), r->notes, r->err);
@@ -153,10 +156,10 @@ void describe_classifier(key_reader *r, model_spec *spec)
     spec->vocab = key_integer(r, "num_labels", 1, MAX_SIZE);
     form->channels = key_integer(r, "num_channels", 1, MAX_CHANNELS);
     read_image_size(r, form);
-    read_for_channels(r, "image_mean", form->channels, -1e30, 0, form->mean);
-    read_for_channels(r, "image_std", form->channels, 1e-30, 1, form->deviation);
+    read_per_channel(r, "image_mean", form->channels, -1e30, 0, form->mean);
+    read_per_channel(r, "image_std", form->channels, 1e-30, 1, form->deviation);
     read_patches(r, first, form);
-    note_unseen_pixels(r, form);
+    note_uncovered_pixels(r, form);
     check_embeddings(r, spec);
-    gather_layers(r, spec);
+    collect_layers(r, spec);
 }

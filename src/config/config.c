@@ -1,4 +1,4 @@
-/* Gathering a config's keys from files and settings. */
+/* Merges a config's keys from files and overrides, and records where each key was set. */
 #include "config/config.h"
 
 #include "base/file.h"
@@ -10,46 +10,50 @@ const char *const expert_count_keys[] = {"num_experts", "num_local_experts", "n_
                                          NULL};
 
 /* transformers 5 keeps these inside rope_parameters, whose old name is rope_scaling. */
-static const char *const moved_keys[] = {"rope_theta", "partial_rotary_factor"};
+static const char *const nested_rope_keys[] = {"rope_theta", "partial_rotary_factor"};
 
-static void put(model_config *config, const char *key, const json_object *value, const char *place)
+static void set_key(model_config *config, const char *key, const json_object *value,
+                    const char *location)
 {
     if (!config->values) config->values = json_object_new_object();
-    if (!config->places) config->places = json_object_new_object();
+    if (!config->locations) config->locations = json_object_new_object();
     const bool is_rope = strcmp(key, "rope_parameters") == 0 || strcmp(key, "rope_scaling") == 0;
-    for (size_t i = 0; is_rope && i < COUNT_OF(moved_keys); i++) {
+    for (size_t i = 0; is_rope && i < COUNT_OF(nested_rope_keys); i++) {
         json_object *inner;
-        if (json_object_object_get_ex(value, moved_keys[i], &inner))
-            put(config, moved_keys[i], inner, place);
+        if (json_object_object_get_ex(value, nested_rope_keys[i], &inner))
+            set_key(config, nested_rope_keys[i], inner, location);
     }
     if (is_rope) {
         json_remove(config->values, "rope_parameters");
         json_remove(config->values, "rope_scaling");
     }
     json_object_object_add(config->values, key, json_copy(value));
-    json_object_object_add(config->places, key, json_object_new_string(place));
+    json_object_object_add(config->locations, key, json_object_new_string(location));
 }
 
-/* Takes over `values`. */
+/* Adds every key of `values`, and takes ownership of `values`. */
 static moiety_status add_values(model_config *config, json_object *values, const char *source,
                                 moiety_error *err)
 {
     free(config->source);
     config->source = text_format("%s: ", source);
     const moiety_status status = config->source ? MOIETY_OK : FAIL_MEMORY(err);
-    /* Where a file says it twice, transformers takes the old name, and the inner values. */
-    const json_object *old = json_object_object_get(values, "rope_scaling");
-    const bool by_old_name =
-        json_object_is_type(old, json_type_object) ? json_key_count(old) > 0 : old != NULL;
-    json_remove(values, by_old_name ? "rope_parameters" : "rope_scaling");
-    const json_object *rope = by_old_name ? old : json_object_object_get(values, "rope_parameters");
-    for (size_t i = 0; i < COUNT_OF(moved_keys); i++) {
-        if (json_has(rope, moved_keys[i])) json_remove(values, moved_keys[i]);
+    /* If a file has both, transformers prefers rope_scaling to rope_parameters, and a nested key to
+     * the top-level key of the same name. */
+    const json_object *rope_scaling = json_object_object_get(values, "rope_scaling");
+    const bool uses_rope_scaling = json_object_is_type(rope_scaling, json_type_object)
+                                       ? json_key_count(rope_scaling) > 0
+                                       : rope_scaling != NULL;
+    json_remove(values, uses_rope_scaling ? "rope_parameters" : "rope_scaling");
+    const json_object *rope =
+        uses_rope_scaling ? rope_scaling : json_object_object_get(values, "rope_parameters");
+    for (size_t i = 0; i < COUNT_OF(nested_rope_keys); i++) {
+        if (json_has(rope, nested_rope_keys[i])) json_remove(values, nested_rope_keys[i]);
     }
     const char *key;
     json_object *value;
     JSON_FOREACH (values, key, value) {
-        if (!status) put(config, key, value, config->source);
+        if (!status) set_key(config, key, value, config->source);
     }
     json_object_put(values);
     return status;
@@ -79,46 +83,46 @@ moiety_status config_add_folder(model_config *config, const char *folder, moiety
 }
 
 moiety_status config_set(model_config *config, const char *key, json_object *value,
-                         const char *place, moiety_error *err)
+                         const char *location, moiety_error *err)
 {
-    if (!config->typed) config->typed = json_object_new_object();
-    if (!config->source) config->source = strdup(place);
+    if (!config->overrides) config->overrides = json_object_new_object();
+    if (!config->source) config->source = strdup(location);
     if (!config->source) return FAIL_MEMORY(err);
-    put(config, key, value, place);
-    json_object_object_add(config->typed, key, json_object_new_boolean(true));
+    set_key(config, key, value, location);
+    json_object_object_add(config->overrides, key, json_object_new_boolean(true));
     return MOIETY_OK;
 }
 
-moiety_status config_take(model_config *config, const char *key, json_object *value, char *place,
+moiety_status config_take(model_config *config, const char *key, json_object *value, char *location,
                           moiety_error *err)
 {
     const moiety_status status =
-        place ? config_set(config, key, value, place, err) : FAIL_MEMORY(err);
+        location ? config_set(config, key, value, location, err) : FAIL_MEMORY(err);
     json_object_put(value);
-    free(place);
+    free(location);
     return status;
 }
 
 const char *config_place(const model_config *config, const char *key)
 {
-    const char *place = json_as_string(json_object_object_get(config->places, key));
-    return place ? place : config->source ? config->source : "";
+    const char *location = json_as_string(json_object_object_get(config->locations, key));
+    return location ? location : config->source ? config->source : "";
 }
 
 json_object *config_defaults(const family *f)
 {
     json_object *all = json_tokener_parse(family_common_defaults);
-    json_object *own = json_tokener_parse(f->defaults);
-    json_merge(all, own);
-    json_object_put(own);
+    json_object *family_defaults = json_tokener_parse(f->defaults);
+    json_merge(all, family_defaults);
+    json_object_put(family_defaults);
     return all;
 }
 
 void config_free(model_config *config)
 {
     json_object_put(config->values);
-    json_object_put(config->places);
-    json_object_put(config->typed);
+    json_object_put(config->locations);
+    json_object_put(config->overrides);
     json_object_put(config->generation);
     free(config->source);
     *config = (model_config){0};

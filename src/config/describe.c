@@ -1,9 +1,10 @@
-/* From a config to a model's description, for any task. */
+/* Builds the model_spec from a config of any task, and checks the model's total size. */
 #include "config/task_config.h"
 #include "model/modules.h"
 
 enum { MAX_TENSORS = 1 << 20 };
-#define MAX_PARAMETERS 1e15 /* so that their bytes can be counted in 64 bits */
+/* This limit keeps a model's size in bytes within 64 bits. */
+#define MAX_PARAMETERS 1e15
 
 const task_config *task_config_of(task_kind kind)
 {
@@ -26,27 +27,28 @@ const task_config *task_config_of(task_kind kind)
 task_kind config_task(const model_config *config)
 {
     const json_object *type = json_object_object_get(config->values, "model_type");
-    return is_text(type, classifier_family.model_type) ? classifier_family.task
-                                                       : TASK_LANGUAGE_MODEL;
+    return string_equals(type, classifier_family.model_type) ? classifier_family.task
+                                                             : TASK_LANGUAGE_MODEL;
 }
 
 static void check_totals(key_reader *r, const model_spec *spec)
 {
     const task_config *keys = task_config_of(spec->family->task);
-    const char *place = config_place(r->config, keys->layers_key), *layers = keys->layers_phrase;
+    const char *location = config_place(r->config, keys->layers_key), *layers = keys->layers_phrase;
     const long long tensors = count_tensors(spec);
     const double parameters = count_parameters(spec, false);
     if (tensors > MAX_TENSORS)
-        r->status = REFUSE(r->err,
-                           "%s%s %lld tensors with the experts', and the limit is %d; use fewer "
-                           "layers or experts",
-                           place, layers, tensors, MAX_TENSORS);
+        r->status = REFUSE(
+            r->err,
+            "%s%s %lld tensors, including those of the experts, and the limit is %d; use fewer "
+            "layers or experts",
+            location, layers, tensors, MAX_TENSORS);
     else if (parameters > MAX_PARAMETERS)
         r->status = REFUSE(r->err,
                            "%s%s %.3g parameters at these sizes, and the limit is %g; use smaller "
-                           "ones",
-                           place, layers, parameters, MAX_PARAMETERS);
-    r->past_limit = r->status;
+                           "sizes",
+                           location, layers, parameters, MAX_PARAMETERS);
+    r->exceeds_limit = r->status;
 }
 
 static void describe(key_reader *r, model_spec *spec)
@@ -67,5 +69,5 @@ bool config_is_past_limits(const model_config *config)
 {
     key_reader r = {.config = config};
     describe(&r, &(model_spec){0});
-    return r.past_limit;
+    return r.exceeds_limit;
 }

@@ -1,10 +1,9 @@
-/* The keys of a config that describe the feed-forward part: dense layers, experts and the router.
- */
+/* Reads the config keys for the feed-forward part: dense MLPs, experts and the router. */
 #include "config/keys.h"
 
-/* Returns the key that has the number of experts. If several of its names are given, they must
- * agree. */
-static const char *count_key(key_reader *r, const family *f)
+/* Returns the key that holds the number of experts. If the config has several of the alternative
+ * keys, their values must agree. */
+static const char *find_expert_count_key(key_reader *r, const family *f)
 {
     const char *found = key_is_given(r, f->moe.count_key) ? f->moe.count_key : NULL;
     for (const char *const *key = expert_count_keys; *key; key++) {
@@ -19,9 +18,9 @@ static const char *count_key(key_reader *r, const family *f)
 
 static void mark_listed_dense_layers(key_reader *r, model_spec *spec)
 {
-    const int64_t every = key_integer_or(r, "decoder_sparse_step", 1, INT32_MAX, 1);
+    const int64_t sparse_step = key_integer_or(r, "decoder_sparse_step", 1, INT32_MAX, 1);
     for (int64_t layer = 0; layer < spec->layers; layer++) {
-        if ((layer + 1) % every != 0) spec->layer_flags[layer] |= LAYER_DENSE;
+        if ((layer + 1) % sparse_step != 0) spec->layer_flags[layer] |= LAYER_DENSE;
     }
     const json_object *listed = key_given(r, "mlp_only_layers");
     bool valid = !listed || json_object_is_type(listed, json_type_array);
@@ -52,13 +51,14 @@ static void read_deepseek_router(key_reader *r, moe_spec *moe)
     rule->scale = (float)key_number(r, "routed_scaling_factor", 1e-30);
     rule->groups = key_integer_or(r, "n_group", 1, MAX_EXPERTS, 1);
     rule->top_groups = key_integer_or(r, "topk_group", 1, rule->groups, 1);
-    const int64_t size = moe->experts / rule->groups;
-    REQUIRE(r, moe->experts % rule->groups == 0 && size >= 2, "n_group",
-            ", which does not cut %lld experts into equal groups of 2 or more; change either",
-            (long long)moe->experts);
-    REQUIRE(r, moe->router.top_k <= rule->top_groups * size, "num_experts_per_tok",
-            ", more than topk_group's groups hold; use 1 to %lld",
-            (long long)(rule->top_groups * size));
+    const int64_t group_size = moe->experts / rule->groups;
+    REQUIRE(
+        r, moe->experts % rule->groups == 0 && group_size >= 2, "n_group",
+        ", which does not split %lld experts into equal groups of 2 or more; change either number",
+        (long long)moe->experts);
+    REQUIRE(r, moe->router.top_k <= rule->top_groups * group_size, "num_experts_per_tok",
+            ", more than the experts in topk_group groups; use 1 to %lld",
+            (long long)(rule->top_groups * group_size));
 }
 
 static mlp_spec read_shared_expert(key_reader *r, shared_expert_kind kind, int64_t expert_hidden)
@@ -72,15 +72,15 @@ static mlp_spec read_shared_expert(key_reader *r, shared_expert_kind kind, int64
     return shared;
 }
 
-static void read_experts(key_reader *r, model_spec *spec, const char *count)
+static void read_experts(key_reader *r, model_spec *spec, const char *count_key)
 {
     const moe_parts *parts = &spec->family->moe;
     moe_spec *moe = &spec->moe;
     moe->router.top_k = key_size(r, "num_experts_per_tok", MAX_EXPERTS);
     REQUIRE(r, moe->router.top_k <= moe->experts, "num_experts_per_tok",
-            ", more than %s; use 1 to %lld", count, (long long)moe->experts);
+            ", more than %s; use 1 to %lld", count_key, (long long)moe->experts);
     moe->expert = (experts_spec){key_size(r, parts->hidden_key, MAX_SIZE), ACTIVATION_SWIGLU};
-    moe->router.scoring = (scoring){.normalise = key_switch(r, parts->normalizes_gates),
+    moe->router.scoring = (scoring){.normalise = key_enables_part(r, parts->normalizes_gates),
                                     .scale = 1,
                                     .groups = 1,
                                     .top_groups = 1};
@@ -94,19 +94,21 @@ void describe_feed_forward(key_reader *r, model_spec *spec)
 {
     const family *f = spec->family;
     const json_object *activation_name = key_value(r, "hidden_act");
-    REQUIRE(r, is_text(activation_name, "silu") || is_text(activation_name, "swish"), "hidden_act",
-            "; this version computes only silu");
-    const char *count = family_has_experts(f) ? count_key(r, f) : NULL;
-    const int64_t fewest_experts = f->moe.dense_layers == DENSE_LAYERS_LISTED ? 0 : 1;
-    if (count) spec->moe.experts = key_limited(r, key_noted(r, count), fewest_experts, MAX_EXPERTS);
+    REQUIRE(r, string_equals(activation_name, "silu") || string_equals(activation_name, "swish"),
+            "hidden_act", "; this version supports only silu");
+    const char *count_key = family_has_experts(f) ? find_expert_count_key(r, f) : NULL;
+    const int64_t min_experts = f->moe.dense_layers == DENSE_LAYERS_LISTED ? 0 : 1;
+    if (count_key)
+        spec->moe.experts =
+            key_bounded_size(r, note_if_defaulted(r, count_key), min_experts, MAX_EXPERTS);
     mark_dense_layers(r, spec);
     const int64_t routed = routed_layers(spec);
     if (routed)
-        read_experts(r, spec, count);
+        read_experts(r, spec, count_key);
     else
         spec->moe.experts = 0;
     if (routed == spec->layers) return;
     spec->dense_mlp.expert =
         (experts_spec){key_size(r, "intermediate_size", MAX_SIZE), ACTIVATION_SWIGLU};
-    spec->dense_mlp.expert.bias = key_switch(r, f->mlp_bias);
+    spec->dense_mlp.expert.bias = key_enables_part(r, f->mlp_bias);
 }

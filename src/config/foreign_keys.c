@@ -1,5 +1,5 @@
-/* The usual keys of transformers' TrainingArguments, TRL, axolotl, torchtitan and Megatron, and
- * what takes the place of each in a run file. */
+/* Maps the common keys of transformers' TrainingArguments, TRL, axolotl, torchtitan and Megatron to
+ * their equivalents in a run file. */
 #include "config/foreign_keys.h"
 
 #include "base/integer.h"
@@ -8,9 +8,11 @@
 #include <string.h>
 
 typedef struct {
-    const char *names; /* separated by spaces; one with a dot counts only in that section */
-    const char *ours;  /* or NULL */
-    const char *note;  /* where the meaning differs, or there is no such key; or NULL */
+    /* The other trainers' names, separated by spaces. A dotted name matches only in that
+     * section. */
+    const char *names;
+    const char *equivalent; /* The run file's key, or NULL if there is none. */
+    const char *note;       /* Explains a different meaning or a missing equivalent, or is NULL. */
 } foreign_key;
 
 static const foreign_key foreign_keys[] = {
@@ -38,7 +40,7 @@ static const foreign_key foreign_keys[] = {
     {"num_local_experts num_experts", "model.config.num_local_experts",
      "Some families call it num_experts or n_routed_experts"},
     {"num_experts_per_tok moe_router_topk top_k", "model.config.num_experts_per_tok"},
-    {"unfrozen_parameters", "model.freeze", "It names the tensors that do not learn"},
+    {"unfrozen_parameters", "model.freeze", "It names the frozen tensors"},
     {"adapter use_peft peft_config lora lora_r lora_rank lora_alpha lora_dropout "
      "lora_target_modules load_in_4bit load_in_8bit",
      NULL, "there are no adapters or quantized weights; model.freeze trains a part of a model"},
@@ -53,7 +55,7 @@ static const foreign_key foreign_keys[] = {
      "data.eval data.test",
      "data.valid"},
     {"val_set_size validation_split_percentage split", "data.valid",
-     "It takes files of their own, and no share of data.train"},
+     "It takes separate files, not a fraction of data.train"},
     {"tokenizer_name tokenizer_name_or_path tokenizer_path tokenizer_model tokenizer_type "
      "tokenizer_config hf_assets_path",
      "data.tokenizer"},
@@ -77,8 +79,8 @@ static const foreign_key foreign_keys[] = {
     {"train_samples", "train.steps", "It counts steps of train.global_batch sequences each"},
     {"global_batch_size", "train.global_batch"},
     {"batch_size train_batch_size", "train.global_batch",
-     "It counts a step's sequences on all ranks together, and train.micro_batch those that a "
-     "rank takes at once"},
+     "It counts a step's sequences on all ranks together, and train.micro_batch those in one "
+     "forward pass on a rank"},
     {"per_device_train_batch_size micro_batch_size local_batch_size "
      "train_micro_batch_size_per_gpu",
      "train.micro_batch",
@@ -94,7 +96,7 @@ static const foreign_key foreign_keys[] = {
     {"eval_steps eval_interval validation.freq", "train.eval_every"},
     {"eval_strategy evaluation_strategy evals_per_epoch do_eval", "train.eval_every",
      "It counts the steps between validations on data.valid"},
-    {"exit_interval", "train.stop_at", "It is the one step at which the run saves and ends"},
+    {"exit_interval", "train.stop_at", "It is the single step at which the run saves and exits"},
     {"use_cpu no_cuda device_map", "train.device", "It is cpu or cuda"},
     {"bf16 fp16 tf32 mixed_precision mixed_precision_param torch_dtype train.dtype training.dtype "
      "model.dtype",
@@ -162,7 +164,8 @@ static const foreign_key foreign_keys[] = {
      "It counts the steps between checkpoints"},
     {"save_total_limit keep_latest_k", "output.keep"},
     {"async_mode", "output.async_save", "It is true or false"},
-    {"overwrite_output_dir", NULL, "a run resumes from output.dir; name another to start afresh"},
+    {"overwrite_output_dir", NULL,
+     "a run resumes from output.dir; name another folder to start a new run"},
     {"report_to use_tensorboard enable_tensorboard tensorboard_dir logging_dir",
      "output.tensorboard", "It is true or false, and the events go into output.dir"},
     {"logging_steps logging_strategy log_interval log_freq wandb_project run_name", NULL,
@@ -172,18 +175,20 @@ static const foreign_key foreign_keys[] = {
 static bool has_name(const foreign_key *entry, const char *name)
 {
     const size_t length = strlen(name);
-    for (const char *at = entry->names; *at; at += strspn(at, " ")) {
-        size_t same = 0;
-        while (same < length && at[same] != ' ' && at[same] == key_letter(name[same])) same++;
-        const size_t whole = strcspn(at, " ");
-        if (same == length && same == whole) return true;
-        at += whole;
+    for (const char *cursor = entry->names; *cursor; cursor += strspn(cursor, " ")) {
+        size_t matched = 0;
+        while (matched < length && cursor[matched] != ' ' &&
+               cursor[matched] == key_letter(name[matched]))
+            matched++;
+        const size_t name_length = strcspn(cursor, " ");
+        if (matched == length && matched == name_length) return true;
+        cursor += name_length;
     }
     return false;
 }
 
-/* Tries the whole key first, and then without each of its sections in turn. */
-static const foreign_key *find_foreign(const char *key)
+/* Looks up the full dotted key, and then the key with each leading section removed in turn. */
+static const foreign_key *find_foreign_key(const char *key)
 {
     for (; key; key = strchr(key, '.') ? strchr(key, '.') + 1 : NULL) {
         for (size_t i = 0; i < COUNT_OF(foreign_keys); i++) {
@@ -195,17 +200,18 @@ static const foreign_key *find_foreign(const char *key)
 
 bool foreign_key_advise(const char *key, moiety_error *err)
 {
-    const foreign_key *found = find_foreign(key);
+    const foreign_key *found = find_foreign_key(key);
     if (!found) return false;
-    if (found->ours) error_append(err, "did you mean %s?", found->ours);
-    if (found->note) error_append(err, "%s%s", found->ours ? " " : "", found->note);
+    if (found->equivalent) error_append(err, "did you mean %s?", found->equivalent);
+    if (found->note) error_append(err, "%s%s", found->equivalent ? " " : "", found->note);
     return true;
 }
 
 const char *foreign_config_key(const char *key)
 {
     static const char section[] = "model.config.";
-    const foreign_key *found = find_foreign(key);
-    const bool is_inside = found && found->ours && strstr(found->ours, section) == found->ours;
-    return is_inside ? found->ours + strlen(section) : NULL;
+    const foreign_key *found = find_foreign_key(key);
+    const bool is_config_key =
+        found && found->equivalent && strstr(found->equivalent, section) == found->equivalent;
+    return is_config_key ? found->equivalent + strlen(section) : NULL;
 }

@@ -1,11 +1,12 @@
-/* What other trainers call the settings of a run file. */
+/* Suggests the run file's equivalent for a key from another trainer. */
 #pragma once
 
 #include "base/error.h"
 
-/* If `key` is another trainer's, in any section, appends what takes its place here to the message
- * and returns true. Case does not count, and a hyphen stands for an underscore. */
+/* If `key` belongs to another trainer, in any section, appends moiety's equivalent to the error
+ * message and returns true. The comparison ignores case, and treats a hyphen as an underscore. */
 bool foreign_key_advise(const char *key, moiety_error *err);
 
-/* The key of config.json that takes the place of `key`, or NULL if that is no such key. */
+/* Returns the config.json key that is equivalent to another trainer's `key`, or NULL if there is
+ * none. */
 const char *foreign_config_key(const char *key);

@@ -1,61 +1,62 @@
-/* From a language model's config to its description, refusing whatever would not be computed as
- * transformers computes it. */
+/* Builds a language model's spec from its config. It rejects any option for which moiety's outputs
+ * would differ from those of transformers. */
 #include "config/keys.h"
 
-/* Keys that transformers writes for any model, or that only have another key's meaning. */
-static const char *const general_keys[] = {"model_type",
-                                           "architectures",
-                                           "dtype",
-                                           "torch_dtype",
-                                           "transformers_version",
-                                           "_name_or_path",
-                                           "use_cache",
-                                           "output_router_logits",
-                                           "output_hidden_states",
-                                           "output_attentions",
-                                           "return_dict",
-                                           "is_encoder_decoder",
-                                           "chunk_size_feed_forward",
-                                           "id2label",
-                                           "label2id",
-                                           "problem_type",
-                                           "attn_implementation",
-                                           "experts_implementation",
-                                           "rope_parameters",
-                                           "rope_scaling",
-                                           "partial_rotary_factor",
-                                           "pretraining_tp",
-                                           "num_nextn_predict_layers",
-                                           "num_mtp_layers"};
+/* Keys that are valid in every family: transformers writes them for any model, or they are aliases
+ * of other keys. */
+static const char *const common_keys[] = {"model_type",
+                                          "architectures",
+                                          "dtype",
+                                          "torch_dtype",
+                                          "transformers_version",
+                                          "_name_or_path",
+                                          "use_cache",
+                                          "output_router_logits",
+                                          "output_hidden_states",
+                                          "output_attentions",
+                                          "return_dict",
+                                          "is_encoder_decoder",
+                                          "chunk_size_feed_forward",
+                                          "id2label",
+                                          "label2id",
+                                          "problem_type",
+                                          "attn_implementation",
+                                          "experts_implementation",
+                                          "rope_parameters",
+                                          "rope_scaling",
+                                          "partial_rotary_factor",
+                                          "pretraining_tp",
+                                          "num_nextn_predict_layers",
+                                          "num_mtp_layers"};
 
 static const family *find_family(key_reader *r)
 {
     const family *found = family_named(json_as_string(key_given(r, "model_type")));
     if (found) return found;
-    REQUIRE(r, false, "model_type", "; this version knows");
+    REQUIRE(r, false, "model_type", "; this version supports");
     for (size_t i = 0; family_at(i); i++)
         error_append(r->err, "%s %s", i ? "," : "", family_at(i)->model_type);
     return NULL;
 }
 
-static void check_typed_keys(key_reader *r, const family *f)
+static void check_override_keys(key_reader *r, const family *f)
 {
     const char *key, *known;
     json_object *unused;
-    JSON_FOREACH (r->config->typed, key, unused) {
+    JSON_FOREACH (r->config->overrides, key, unused) {
         if (r->status) break;
         nearest_word nearest = {.typed = key};
         JSON_FOREACH (r->defaults, known, unused) nearest_offer(&nearest, known);
-        for (size_t i = 0; i < COUNT_OF(general_keys); i++)
-            nearest_offer(&nearest, general_keys[i]);
+        for (size_t i = 0; i < COUNT_OF(common_keys); i++) nearest_offer(&nearest, common_keys[i]);
         for (size_t i = 0; f->moe.count_key && expert_count_keys[i]; i++)
             nearest_offer(&nearest, expert_count_keys[i]);
-        refuse_unless_known(r, nearest);
+        reject_unknown_key(r, nearest);
     }
 }
 
-/* These mean nothing here, but transformers would not open a saved config that has them wrong. */
-static void check_carried_keys(key_reader *r)
+/* moiety ignores these keys and saves them unchanged, but transformers would fail to load a saved
+ * config in which they have the wrong type. */
+static void check_passthrough_keys(key_reader *r)
 {
     static const char *const flags[] = {
         "use_cache",         "output_router_logits", "output_hidden_states",
@@ -73,22 +74,22 @@ static void check_carried_keys(key_reader *r)
     }
 }
 
-static void refuse_unsupported(key_reader *r)
+static void reject_unsupported(key_reader *r)
 {
     REQUIRE(r, !key_given(r, "quantization_config"), "quantization_config",
             "; use the model's unquantized weights");
     REQUIRE(r, json_key_count(key_given(r, "per_layer_config")) == 0, "per_layer_config",
-            ", which this version does not compute; use a model whose layers share their sizes");
+            ", which this version does not support; use a model whose layers share their sizes");
 }
 
-static bool read_end_ids(const json_object *ends, model_spec *spec)
+static bool read_eos_ids(const json_object *eos, model_spec *spec)
 {
     const size_t count =
-        json_object_is_type(ends, json_type_array) ? json_item_count(ends) : ends != NULL;
+        json_object_is_type(eos, json_type_array) ? json_item_count(eos) : eos != NULL;
     for (spec->end_count = 0; (size_t)spec->end_count < count; spec->end_count++) {
-        const json_object *id = json_object_is_type(ends, json_type_array)
-                                    ? json_item(ends, (size_t)spec->end_count)
-                                    : ends;
+        const json_object *id = json_object_is_type(eos, json_type_array)
+                                    ? json_item(eos, (size_t)spec->end_count)
+                                    : eos;
         if (!json_object_is_type(id, json_type_int) || count > MAX_END_IDS) return false;
         spec->end_ids[spec->end_count] = json_as_int(id);
     }
@@ -97,7 +98,7 @@ static bool read_end_ids(const json_object *ends, model_spec *spec)
 
 static void read_special_ids(key_reader *r, model_spec *spec)
 {
-    /* As in PyTorch, a negative one counts from the end. */
+    /* As with padding_idx in PyTorch, a negative id counts from the end of the vocabulary. */
     spec->pad_id = -1;
     if (key_value(r, "pad_token_id"))
         spec->pad_id =
@@ -105,14 +106,14 @@ static void read_special_ids(key_reader *r, model_spec *spec)
             spec->vocab;
     key_integer_or(r, "bos_token_id", INT32_MIN, INT32_MAX, 0);
 
-    REQUIRE(r, read_end_ids(key_value(r, "eos_token_id"), spec), "eos_token_id",
+    REQUIRE(r, read_eos_ids(key_value(r, "eos_token_id"), spec), "eos_token_id",
             "; use null, an id, or a list of up to %d", MAX_END_IDS);
-    const json_object *ends = json_object_object_get(r->config->generation, "eos_token_id");
-    if (!r->status && json_has(r->config->generation, "eos_token_id") && !read_end_ids(ends, spec))
+    const json_object *eos = json_object_object_get(r->config->generation, "eos_token_id");
+    if (!r->status && json_has(r->config->generation, "eos_token_id") && !read_eos_ids(eos, spec))
         r->status =
             REFUSE(r->err,
                    GENERATION_CONFIG ": eos_token_id is %s; use null, an id, or a list of up to %d",
-                   json_quote(ends).text, MAX_END_IDS);
+                   json_quote(eos).text, MAX_END_IDS);
 }
 
 static void read_model(key_reader *r, model_spec *spec)
@@ -140,9 +141,9 @@ void describe_language_model(key_reader *r, model_spec *spec)
     *spec = (model_spec){.family = find_family(r)};
     if (!spec->family) return;
     r->defaults = config_defaults(spec->family);
-    check_typed_keys(r, spec->family);
-    check_carried_keys(r);
-    refuse_unsupported(r);
+    check_override_keys(r, spec->family);
+    check_passthrough_keys(r);
+    reject_unsupported(r);
     read_model(r, spec);
     json_object_put(r->defaults);
 }

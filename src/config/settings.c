@@ -1,4 +1,4 @@
-/* A model's description as flat settings. */
+/* Flattens a model_spec into key-value settings. */
 #include "config/settings.h"
 
 #include "config/encoders.h"
@@ -7,48 +7,49 @@
 #include <math.h>
 #include <stdio.h>
 
-/* One of a model's settings. It is left out where it has its usual value, as in the records from
- * before it existed. */
+/* One setting of a model. It is not recorded if it has its default value, so that the record
+ * matches those of checkpoints from before the setting existed. */
 typedef struct {
     const char *key;
-    double value, usual;
-    enum { INTEGER, REAL, FLAG, WORD } type;
-    bool shapes; /* the tensors */
-    const char *word;
+    double value, default_value;
+    enum { INTEGER, REAL, FLAG, STRING } type;
+    bool affects_shapes; /* The setting affects the shapes of the tensors. */
+    const char *string;
 } setting;
 
-#define ALWAYS NAN
-enum { MODEL_SETTINGS = 34 };
+/* NaN equals no value, so a setting with this default is always recorded. */
+#define NO_DEFAULT NAN
+enum { MODEL_SETTING_COUNT = 34 };
 
-static void list_model(setting *out, const model_spec *s)
+static void list_model_settings(setting *out, const model_spec *s)
 {
     const attention_spec *a = &s->attention;
     const scoring rule = s->moe.experts ? s->moe.router.scoring : (scoring){false, true, 1, 1, 1};
     const setting all[] = {
-        {"model.vocab_size", (double)s->vocab, ALWAYS, INTEGER, true},
-        {"model.hidden_size", (double)s->width, ALWAYS, INTEGER, true},
-        {"model.num_hidden_layers", (double)s->layers, ALWAYS, INTEGER, true},
-        {"model.num_attention_heads", (double)a->heads, ALWAYS, INTEGER, true},
-        {"model.num_key_value_heads", (double)a->kv_heads, ALWAYS, INTEGER, true},
-        {"model.head_dim", (double)a->head_dim, ALWAYS, INTEGER, true},
-        {"model.num_local_experts", (double)s->moe.experts, ALWAYS, INTEGER, true},
+        {"model.vocab_size", (double)s->vocab, NO_DEFAULT, INTEGER, true},
+        {"model.hidden_size", (double)s->width, NO_DEFAULT, INTEGER, true},
+        {"model.num_hidden_layers", (double)s->layers, NO_DEFAULT, INTEGER, true},
+        {"model.num_attention_heads", (double)a->heads, NO_DEFAULT, INTEGER, true},
+        {"model.num_key_value_heads", (double)a->kv_heads, NO_DEFAULT, INTEGER, true},
+        {"model.head_dim", (double)a->head_dim, NO_DEFAULT, INTEGER, true},
+        {"model.num_local_experts", (double)s->moe.experts, NO_DEFAULT, INTEGER, true},
         {"model.intermediate_size",
          (double)(s->dense_mlp.expert.hidden ? s->dense_mlp.expert.hidden : s->moe.expert.hidden),
-         ALWAYS, INTEGER, true},
+         NO_DEFAULT, INTEGER, true},
         {"model.moe_intermediate_size",
          s->dense_mlp.expert.hidden ? (double)s->moe.expert.hidden : 0, 0, INTEGER, true},
         {"model.shared_expert_intermediate_size", (double)s->shared_expert.expert.hidden, 0,
          INTEGER, true},
-        {"model.tie_word_embeddings", s->tied, ALWAYS, FLAG, true},
+        {"model.tie_word_embeddings", s->tied, NO_DEFAULT, FLAG, true},
         {"model.qkv_bias", s->attention.qkv_bias, 0, FLAG, true},
         {"model.mlp_bias", s->dense_mlp.expert.bias, 0, FLAG, true},
         {"model.use_qk_norm", s->attention.qk_norm != QK_NORM_NONE, 0, FLAG, true},
-        {"model.sliding_window", (double)a->window, ALWAYS},
-        {"model.num_experts_per_tok", (double)s->moe.router.top_k, ALWAYS},
-        {"model.pad_token_id", (double)s->pad_id, ALWAYS},
-        {"model.rms_norm_eps", s->norm_eps, ALWAYS, REAL},
-        {"model.initializer_range", s->init_stddev, ALWAYS, REAL},
-        {"model.rope_theta", s->attention.rope.theta, ALWAYS, REAL},
+        {"model.sliding_window", (double)a->window, NO_DEFAULT},
+        {"model.num_experts_per_tok", (double)s->moe.router.top_k, NO_DEFAULT},
+        {"model.pad_token_id", (double)s->pad_id, NO_DEFAULT},
+        {"model.rms_norm_eps", s->norm_eps, NO_DEFAULT, REAL},
+        {"model.initializer_range", s->init_stddev, NO_DEFAULT, REAL},
+        {"model.rope_theta", s->attention.rope.theta, NO_DEFAULT, REAL},
         {"model.rope.factor", s->attention.rope.factor, 0, REAL},
         {"model.rope.low_freq_factor", s->attention.rope.low_freq_factor, 0, REAL},
         {"model.rope.high_freq_factor", s->attention.rope.high_freq_factor, 0, REAL},
@@ -66,67 +67,68 @@ static void list_model(setting *out, const model_spec *s)
         {"model.n_group", (double)rule.groups, 1},
         {"model.topk_group", (double)rule.top_groups, 1},
     };
-    _Static_assert(COUNT_OF(all) == MODEL_SETTINGS, "the count is that of the list");
+    _Static_assert(COUNT_OF(all) == MODEL_SETTING_COUNT, "the count must match the list");
     memcpy(out, all, sizeof all);
 }
 
-enum { ENCODER_SETTINGS = 29 };
+enum { ENCODER_SETTING_COUNT = 29 };
 
-/* The rate as it was typed, which gives the same float again. */
-static double typed(float rate)
+/* Returns the rate rounded to six decimals, as the user probably wrote it, if that converts back to
+ * the same float. */
+static double as_decimal(float rate)
 {
     const double rounded = rint(rate * 1e6) / 1e6;
     return (float)rounded == rate ? rounded : rate;
 }
 
-static void list_encoder(setting *out, const encoder_spec *e)
+static void list_encoder_settings(setting *out, const encoder_spec *e)
 {
-    static const char *const places[] = {"before", "after_sum", "after_branch"};
+    static const char *const norm_places[] = {"before", "after_sum", "after_branch"};
     static const char *const kinds[] = {"none", "sine", "learnable", "vocab"};
-    const block_spec *l = &e->block;
-    const attention_spec *a = &l->mixer.attention;
-    const experts_spec ffn = encoder_experts(l);
+    const block_spec *block = &e->block;
+    const attention_spec *a = &block->mixer.attention;
+    const experts_spec ffn = encoder_experts(block);
     const setting all[] = {
-        {"num_layers", (double)e->layers, ALWAYS, INTEGER, true},
-        {"dim_model", (double)l->width, ALWAYS, INTEGER, true},
-        {"reversible", l->reversible, ALWAYS, FLAG},
-        {"norm_place", 0, ALWAYS, .type = WORD, .word = places[l->norm_place]},
-        {"final_norm", l->final_norm, ALWAYS, FLAG, true},
-        {"skip_scale", l->residual_scale, ALWAYS, REAL},
-        {"start_gain", e->block.init.deepnorm_gain, ALWAYS, REAL},
-        {"num_heads", (double)a->heads, ALWAYS},
-        {"causal", !a->bidirectional, ALWAYS, FLAG},
-        {"window", (double)a->window, ALWAYS},
-        {"rotary", a->rope.width > 0, ALWAYS, FLAG},
-        {"attention_bias", a->qkv_bias, ALWAYS, FLAG, true},
-        {"attention_dropout", typed(a->dropout), ALWAYS, REAL},
-        {"residual_dropout", typed(l->mixer_dropout), ALWAYS, REAL},
-        {"activation", 0, ALWAYS, .type = WORD, .word = activation_names[ffn.activation]},
-        {"hidden", (double)ffn.hidden, ALWAYS, INTEGER, true},
-        {"feedforward_bias", ffn.bias, ALWAYS, FLAG, true},
-        {"feedforward_dropout", typed(l->ffn_dropout), ALWAYS, REAL},
-        {"number_of_experts", (double)l->ffn.moe.experts, ALWAYS, INTEGER, true},
-        {"top_k", (double)l->ffn.moe.router.top_k, ALWAYS},
-        {"positions", 0, ALWAYS, WORD, true, kinds[e->positions.kind]},
-        {"seq_len", (double)e->positions.length, ALWAYS, INTEGER, true},
-        {"add_class_token", e->positions.class_token, ALWAYS, FLAG, true},
-        {"vocab_size", (double)e->positions.vocab, ALWAYS, INTEGER, true},
-        {"position_dropout", typed(e->positions.dropout), ALWAYS, REAL},
-        {"in_channels", (double)e->patches.channels, ALWAYS, INTEGER, true},
-        {"kernel_size", (double)e->patches.kernel, ALWAYS, INTEGER, true},
-        {"stride", (double)e->patches.stride, ALWAYS},
-        {"padding", (double)e->patches.padding, ALWAYS},
+        {"num_layers", (double)e->layers, NO_DEFAULT, INTEGER, true},
+        {"dim_model", (double)block->width, NO_DEFAULT, INTEGER, true},
+        {"reversible", block->reversible, NO_DEFAULT, FLAG},
+        {"norm_place", 0, NO_DEFAULT, .type = STRING, .string = norm_places[block->norm_place]},
+        {"final_norm", block->final_norm, NO_DEFAULT, FLAG, true},
+        {"skip_scale", block->residual_scale, NO_DEFAULT, REAL},
+        {"start_gain", e->block.init.deepnorm_gain, NO_DEFAULT, REAL},
+        {"num_heads", (double)a->heads, NO_DEFAULT},
+        {"causal", !a->bidirectional, NO_DEFAULT, FLAG},
+        {"window", (double)a->window, NO_DEFAULT},
+        {"rotary", a->rope.width > 0, NO_DEFAULT, FLAG},
+        {"attention_bias", a->qkv_bias, NO_DEFAULT, FLAG, true},
+        {"attention_dropout", as_decimal(a->dropout), NO_DEFAULT, REAL},
+        {"residual_dropout", as_decimal(block->mixer_dropout), NO_DEFAULT, REAL},
+        {"activation", 0, NO_DEFAULT, .type = STRING, .string = activation_names[ffn.activation]},
+        {"hidden", (double)ffn.hidden, NO_DEFAULT, INTEGER, true},
+        {"feedforward_bias", ffn.bias, NO_DEFAULT, FLAG, true},
+        {"feedforward_dropout", as_decimal(block->ffn_dropout), NO_DEFAULT, REAL},
+        {"number_of_experts", (double)block->ffn.moe.experts, NO_DEFAULT, INTEGER, true},
+        {"top_k", (double)block->ffn.moe.router.top_k, NO_DEFAULT},
+        {"positions", 0, NO_DEFAULT, STRING, true, kinds[e->positions.kind]},
+        {"seq_len", (double)e->positions.length, NO_DEFAULT, INTEGER, true},
+        {"add_class_token", e->positions.class_token, NO_DEFAULT, FLAG, true},
+        {"vocab_size", (double)e->positions.vocab, NO_DEFAULT, INTEGER, true},
+        {"position_dropout", as_decimal(e->positions.dropout), NO_DEFAULT, REAL},
+        {"in_channels", (double)e->patches.channels, NO_DEFAULT, INTEGER, true},
+        {"kernel_size", (double)e->patches.kernel, NO_DEFAULT, INTEGER, true},
+        {"stride", (double)e->patches.stride, NO_DEFAULT},
+        {"padding", (double)e->patches.padding, NO_DEFAULT},
     };
-    _Static_assert(COUNT_OF(all) == ENCODER_SETTINGS, "the count is that of the list");
+    _Static_assert(COUNT_OF(all) == ENCODER_SETTING_COUNT, "the count must match the list");
     memcpy(out, all, sizeof all);
 }
 
-static void put_settings(json_object *out, const setting *all, size_t count)
+static void add_settings(json_object *out, const setting *all, size_t count)
 {
     for (const setting *s = all; s < all + count; s++) {
-        if (s->value == s->usual) continue;
+        if (s->value == s->default_value) continue;
         json_object_object_add(out, s->key,
-                               s->type == WORD   ? json_object_new_string(s->word)
+                               s->type == STRING ? json_object_new_string(s->string)
                                : s->type == REAL ? json_object_new_double(s->value)
                                : s->type == FLAG ? json_object_new_boolean(s->value != 0)
                                                  : json_object_new_int64((int64_t)s->value));
@@ -135,16 +137,16 @@ static void put_settings(json_object *out, const setting *all, size_t count)
 
 json_object *encoder_to_json(const encoder_spec *e)
 {
-    setting all[ENCODER_SETTINGS];
-    list_encoder(all, e);
+    setting all[ENCODER_SETTING_COUNT];
+    list_encoder_settings(all, e);
     json_object *out = json_object_new_object();
-    put_settings(out, all, ENCODER_SETTINGS);
+    add_settings(out, all, ENCODER_SETTING_COUNT);
     return out;
 }
 
 #define DENSE_LAYERS "model.mlp_only_layers"
 
-static void put_layers(json_object *out, const char *key, const model_spec *s, int flag)
+static void add_flagged_layers(json_object *out, const char *key, const model_spec *s, int flag)
 {
     json_object *layers = json_object_new_array();
     for (int64_t layer = 0; layer < s->layers; layer++) {
@@ -183,12 +185,13 @@ void add_classifier_settings(json_object *out, const model_spec *s)
 
 void add_language_model_settings(json_object *out, const model_spec *s)
 {
-    setting all[MODEL_SETTINGS];
-    list_model(all, s);
+    setting all[MODEL_SETTING_COUNT];
+    list_model_settings(all, s);
     json_object_object_add(out, "model.model_type", json_object_new_string(s->family->model_type));
-    put_settings(out, all, MODEL_SETTINGS);
-    if (s->moe.experts) put_layers(out, DENSE_LAYERS, s, LAYER_DENSE);
-    if (s->attention.window) put_layers(out, "model.full_attention_layers", s, LAYER_NO_WINDOW);
+    add_settings(out, all, MODEL_SETTING_COUNT);
+    if (s->moe.experts) add_flagged_layers(out, DENSE_LAYERS, s, LAYER_DENSE);
+    if (s->attention.window)
+        add_flagged_layers(out, "model.full_attention_layers", s, LAYER_NO_WINDOW);
 }
 
 void model_settings(json_object *out, const model_spec *spec)
@@ -196,21 +199,22 @@ void model_settings(json_object *out, const model_spec *spec)
     task_config_of(spec->family->task)->add_settings(out, spec);
 }
 
-static bool shapes_by(const setting *all, size_t count, const char *key)
+static bool key_affects_shapes(const setting *all, size_t count, const char *key)
 {
     for (const setting *s = all; s < all + count; s++) {
-        if (strcmp(key, s->key) == 0) return s->shapes;
+        if (strcmp(key, s->key) == 0) return s->affects_shapes;
     }
     return false;
 }
 
 bool setting_shapes_tensors(const char *key)
 {
-    setting of_encoder[ENCODER_SETTINGS], of_model[MODEL_SETTINGS];
-    list_encoder(of_encoder, &(encoder_spec){0});
-    list_model(of_model, &(model_spec){0});
+    setting encoder_settings[ENCODER_SETTING_COUNT], language_model_settings[MODEL_SETTING_COUNT];
+    list_encoder_settings(encoder_settings, &(encoder_spec){0});
+    list_model_settings(language_model_settings, &(model_spec){0});
     if (strncmp(key, STACK, strlen(STACK)) == 0)
-        return shapes_by(of_encoder, ENCODER_SETTINGS, strrchr(key, '.') + 1);
-    return shapes_by(of_model, MODEL_SETTINGS, key) || strcmp(key, "model.model_type") == 0 ||
-           strcmp(key, DENSE_LAYERS) == 0 || strcmp(key, CLASSES) == 0;
+        return key_affects_shapes(encoder_settings, ENCODER_SETTING_COUNT, strrchr(key, '.') + 1);
+    return key_affects_shapes(language_model_settings, MODEL_SETTING_COUNT, key) ||
+           strcmp(key, "model.model_type") == 0 || strcmp(key, DENSE_LAYERS) == 0 ||
+           strcmp(key, CLASSES) == 0;
 }

@@ -1,14 +1,14 @@
-/* A model's description as flat settings: all that its mathematics depends on. A checkpoint records
- * them, and ranks compare them. */
+/* Flattens a model_spec into key-value settings, which cover everything that affects the model's
+ * outputs. A checkpoint records the settings, and the ranks compare them. */
 #pragma once
 
 #include "config/config.h"
 
-/* Adds them to `out`, under keys that begin with "model.". */
+/* Adds the model's settings to `out`, under keys that begin with "model.". */
 void model_settings(json_object *out, const model_spec *spec);
 
-/* One encoder's, in an object of their own. */
+/* Returns a new object with the settings of one encoder. */
 json_object *encoder_to_json(const encoder_spec *e);
 
-/* Whether the tensors' shapes depend on one of the first function's keys. */
+/* Returns whether a key from model_settings affects the shapes of the tensors. */
 bool setting_shapes_tensors(const char *key);

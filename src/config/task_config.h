@@ -1,16 +1,17 @@
-/* How each task's config is read, saved and recorded. model/task.h says what a task is. */
+/* The functions that read, save and record the config of each task. model/task.h defines a task. */
 #pragma once
 
 #include "config/keys.h"
 
 typedef struct {
     void (*describe)(key_reader *r, model_spec *spec);
-    json_object *(*for_saving)(const model_config *config,
-                               const model_spec *spec);             /* config_for_saving */
-    void (*add_settings)(json_object *out, const model_spec *spec); /* model_settings */
-    const char *outputs_key;   /* that has the head's number of outputs */
-    const char *layers_key;    /* that decides the number of layers */
-    const char *layers_phrase; /* starts a message about their size, as "num_hidden_layers makes" */
+    /* Implements config_for_saving. */
+    json_object *(*for_saving)(const model_config *config, const model_spec *spec);
+    void (*add_settings)(json_object *out, const model_spec *spec); /* Implements model_settings. */
+    const char *outputs_key; /* The key for the head's number of outputs. */
+    const char *layers_key;  /* The key that determines the number of layers. */
+    /* The start of the error for a model that is too large, such as "num_hidden_layers makes". */
+    const char *layers_phrase;
 } task_config;
 
 const task_config *task_config_of(task_kind kind);

@@ -1,9 +1,9 @@
-/* The config of the MoE model that upcycling makes of a dense one. */
+/* Derives the config of the MoE model that upcycling makes from a dense model. */
 #include "config/upcycled.h"
 
 #include "model/task.h"
 
-static moiety_status refuse_family(const family *f, const char *folder, moiety_error *err)
+static moiety_status reject_family(const family *f, const char *folder, moiety_error *err)
 {
     if (f->task != TASK_LANGUAGE_MODEL)
         error_set(err, "%s classifies images", folder);
@@ -17,21 +17,23 @@ static moiety_status refuse_family(const family *f, const char *folder, moiety_e
     return MOIETY_BAD_INPUT;
 }
 
-/* Removes the keys that mean nothing in the sibling, and stray ones that would mean something
- * there. */
+/* Removes the keys that only the dense family has. It also removes keys that the dense model may
+ * ignore, but that would take effect in the MoE family. */
 static void remove_keys(json_object *values, const family *dense, const family *moe)
 {
-    static const char *const stray[] = {"pretraining_tp", "is_llama_config", "router_jitter_noise",
-                                        "attention_bias", "mlp_bias",        "layer_types"};
-    json_object *own = config_defaults(dense), *siblings = config_defaults(moe), *unused;
+    static const char *const stray_keys[] = {
+        "pretraining_tp", "is_llama_config", "router_jitter_noise",
+        "attention_bias", "mlp_bias",        "layer_types"};
+    json_object *dense_defaults = config_defaults(dense), *moe_defaults = config_defaults(moe),
+                *unused;
     const char *key;
-    JSON_FOREACH (own, key, unused) {
-        if (!json_has(siblings, key)) json_remove(values, key);
+    JSON_FOREACH (dense_defaults, key, unused) {
+        if (!json_has(moe_defaults, key)) json_remove(values, key);
     }
-    for (size_t i = 0; i < COUNT_OF(stray); i++) json_remove(values, stray[i]);
+    for (size_t i = 0; i < COUNT_OF(stray_keys); i++) json_remove(values, stray_keys[i]);
     for (const char *const *count = expert_count_keys; *count; count++) json_remove(values, *count);
-    json_object_put(own);
-    json_object_put(siblings);
+    json_object_put(dense_defaults);
+    json_object_put(moe_defaults);
 }
 
 static void set_integer(json_object *values, const char *key, int64_t value)
@@ -39,7 +41,7 @@ static void set_integer(json_object *values, const char *key, int64_t value)
     json_object_object_add(values, key, json_object_new_int64(value));
 }
 
-/* `key` may be NULL. */
+/* Does nothing if `key` is NULL. */
 static void set_flag(json_object *values, const char *key, bool value)
 {
     if (key) json_object_object_add(values, key, json_object_new_boolean(value));
@@ -86,21 +88,21 @@ static void set_expert_keys(json_object *values, const moe_parts *parts, int64_t
 static moiety_status check_same_outputs(const model_spec *dense, const model_spec *moe,
                                         const char *folder, moiety_error *err)
 {
-    const char *sibling = moe->family->model_type;
+    const char *moe_type = moe->family->model_type;
     const bool loses_attention_bias = dense->attention.qkv_bias != moe->attention.qkv_bias ||
                                       dense->attention.out_bias != moe->attention.out_bias;
     if (loses_attention_bias || dense->dense_mlp.expert.bias)
         return REFUSE(err,
-                      "%s has %s, and a %s has no place for those biases, so its outputs would "
+                      "%s has %s, and a %s does not have those biases, so its outputs would "
                       "differ; upcycle a model without them",
-                      folder, loses_attention_bias ? "attention_bias" : "mlp_bias", sibling);
+                      folder, loses_attention_bias ? "attention_bias" : "mlp_bias", moe_type);
     for (int64_t layer = 0; layer < dense->layers; layer++) {
         if (window_at(dense, layer) != window_at(moe, layer))
             return REFUSE(
                 err,
                 "%s has a sliding window in only some layers, and a %s has it in all or none, so "
                 "its outputs would differ; upcycle a model whose layer_types are all the same",
-                folder, sibling);
+                folder, moe_type);
     }
     return MOIETY_OK;
 }
@@ -109,15 +111,15 @@ moiety_status config_upcycle(json_object **saved, model_spec *moe, const model_c
                              const model_spec *dense, int64_t experts, int64_t top_k,
                              const char *folder, moiety_error *err)
 {
-    const family *sibling = family_named(dense->family->upcycles_to);
-    if (!sibling) return refuse_family(dense->family, folder, err);
-    /* The saved form spells out every key, which matters because the two families' defaults differ.
-     */
+    const family *moe_family = family_named(dense->family->upcycles_to);
+    if (!moe_family) return reject_family(dense->family, folder, err);
+    /* The saved config has every key explicitly, which matters because the two families have
+     * different defaults. */
     json_object *values = config_for_saving(config, dense);
-    remove_keys(values, dense->family, sibling);
-    json_object_object_add(values, "model_type", json_object_new_string(sibling->model_type));
-    set_attention_keys(values, dense, sibling);
-    set_expert_keys(values, &sibling->moe, dense->dense_mlp.expert.hidden, experts, top_k);
+    remove_keys(values, dense->family, moe_family);
+    json_object_object_add(values, "model_type", json_object_new_string(moe_family->model_type));
+    set_attention_keys(values, dense, moe_family);
+    set_expert_keys(values, &moe_family->moe, dense->dense_mlp.expert.hidden, experts, top_k);
 
     model_config upcycled = {0};
     moiety_status status = config_add_copy(&upcycled, values, NULL, "the upcycled model", err);

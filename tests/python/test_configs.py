@@ -1,4 +1,4 @@
-"""Tests reading each family's config as transformers 4 and 5 write it, and the hub's cache."""
+"""Tests reading each family's config as transformers 4 and 5 write it, and the Hub cache."""
 
 import json
 import shutil
@@ -21,6 +21,7 @@ def config_of(folder):
 
 
 def rewrite(folder="start", without=(), **changes):
+    """Edits a folder's config.json: removes the keys in `without`, and applies `changes`."""
     config = {key: value for key, value in config_of(folder).items() if key not in without}
     Path(folder, "config.json").write_text(json.dumps({**config, **changes}))
 
@@ -69,7 +70,7 @@ def test_rope_is_read_in_the_old_form_and_written_in_both(rope):
 
 
 @sweep("family", FAMILIES, quick=["mixtral", "llama"])
-def test_keys_that_are_left_out_mean_what_they_do_in_transformers(family):
+def test_missing_keys_have_the_defaults_of_transformers(family):
     sizes = {"vocab_size": 50280, "hidden_size": 192, "num_hidden_layers": 2}
     sizes |= {key: 4 for key in FAMILIES[family] if "intermediate_size" in key}
     Path("config.json").write_text(json.dumps({"model_type": family, **sizes}))
@@ -89,13 +90,13 @@ UNSUPPORTED = [
     ("llama", {"rope_parameters": {"rope_type": "linear"}}, "factor"),
     ("llama", {"rope_parameters": {"factor": 4.0}}, "has no factor"),
     ("llama", {"rope_parameters": {**LLAMA3_ROPE, "high_freq_factor": 1.0}}, "high_freq_factor"),
-    ("llama", {"partial_rotary_factor": 0.5}, "whole heads"),
+    ("llama", {"partial_rotary_factor": 0.5}, "all dimensions of a head"),
     ("llama", {"hidden_act": "gelu"}, "silu"),
     ("llama", {"is_causal": False}, "next token"),
     ("llama", {"num_attention_heads": 4}, "must divide hidden_size"),
     ("mistral", {"layer_types": ["sliding_attention", "full_attention"]}, "every layer"),
     ("olmoe", {"clip_qkv": 8.0}, "null"),
-    ("olmoe", {"head_dim": 12}, "fill hidden_size"),
+    ("olmoe", {"head_dim": 12}, "must equal hidden_size"),
     ("qwen2_moe", {"layer_types": ["full_attention"]}, "3 layers"),
     ("qwen2_moe", {"mlp_only_layers": "1"}, "list"),
     ("qwen3_moe", {"quantization_config": {"quant_method": "fp8"}}, "unquantized"),
@@ -120,22 +121,24 @@ def test_dropout_acts_only_in_training():
     zero_lr = {**START, "optimizer.lr": 0, "data.valid": "ids.npy", "train.steps": 1}
     train(zero_lr)
     train(zero_lr, "model.config.attention_dropout=0", "output.dir=without")
-    (dropped,), (whole,) = metrics(), metrics("without")
-    assert dropped["valid_loss"] == whole["valid_loss"]
-    assert dropped["loss"] != whole["loss"]
+    (with_dropout,), (without,) = metrics(), metrics("without")
+    assert with_dropout["valid_loss"] == without["valid_loss"]
+    assert with_dropout["loss"] != without["loss"]
 
 
-def test_a_multi_token_prediction_layer_is_left_out_but_no_other_layer_is():
+def test_only_a_multi_token_prediction_layer_is_skipped_on_loading():
     reference.save_model(family="glm4_moe")
-    whole = tensors("start")
+    all_layers = tensors("start")
     rewrite(num_hidden_layers=2)
     refused("train", write_run(START), saying=["model.layers.2.", "no place"])
-    save_file({**whole, "model.layers.2.eh_proj.weight": torch.ones(2)}, "start/model.safetensors")
+    save_file(
+        {**all_layers, "model.layers.2.eh_proj.weight": torch.ones(2)}, "start/model.safetensors"
+    )
     train(START)
-    assert tensors().keys() == {name for name in whole if "layers.2." not in name}
+    assert tensors().keys() == {name for name in all_layers if "layers.2." not in name}
 
 
-def test_a_change_of_a_familys_own_setting_is_noticed_on_resuming():
+def test_resuming_detects_a_changed_family_specific_setting():
     train({"model.config": FAMILIES["qwen2_moe"]}, "train.stop_at=1")
     change = "model.config.norm_topk_prob=true"
     refused("train", "run.yaml", change, saying=["norm_topk_prob", "--accept-changes"])
@@ -160,7 +163,7 @@ def cache_model(cache, name):
     ("variable", "cache"),
     [("HF_HUB_CACHE", "x"), ("HF_HOME", "x/hub"), ("HOME", "x/.cache/huggingface/hub")],
 )
-def test_a_name_is_looked_up_in_the_hubs_cache(variable, cache):
+def test_a_name_is_looked_up_in_the_hub_cache(variable, cache):
     reference.save_model(family="llama", save={"max_shard_size": "40KB"})
     snapshot = cache_model(cache, "owner/tiny-1.0")
     others = ["HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_HOME", "XDG_CACHE_HOME"]

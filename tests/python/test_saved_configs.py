@@ -1,6 +1,5 @@
 """Tests that a saved config.json describes the tensors that are saved with it."""
 
-import json
 from pathlib import Path
 
 import pytest
@@ -8,13 +7,9 @@ import reference
 import torch
 from safetensors.torch import save_file
 from support import FAMILIES, assert_same_tensors, moiety, refused, tensors, train
-from test_configs import rewrite
+from test_configs import config_of, rewrite
 from test_tokenizer_config import FROM_START
 from transformers import AutoConfig
-
-
-def saved(folder):
-    return json.loads(Path(folder, "config.json").read_text())
 
 
 def prediction_layers(folder):
@@ -40,7 +35,7 @@ def test_glms_prediction_layer_is_counted_only_where_it_is_saved(key):
         assert prediction_layers(folder) == 0
 
 
-def test_the_weights_that_a_config_names_are_read_and_not_named_again():
+def test_transformers_weights_selects_the_file_to_load_and_is_not_saved():
     reference.save_model(family="llama")
     want = {name: 2 * value for name, value in tensors("start").items()}
     save_file(want, "start/tuned.safetensors", {"format": "pt"})
@@ -53,13 +48,13 @@ def test_the_weights_that_a_config_names_are_read_and_not_named_again():
         assert reference.load_model(folder).lm_head.weight.float().equal(want["lm_head.weight"])
 
 
-def test_a_saved_config_names_its_own_class_and_type_and_no_missing_code():
+def test_a_saved_config_has_its_own_architecture_and_dtype_and_no_auto_map():
     reference.save_model(family="llama", dtype=torch.bfloat16)
     rewrite(auto_map={"AutoModelForCausalLM": "own.Model"}, architectures=["Model"])
     train({**FROM_START, "train.steps": 0})
     moiety("convert", "start", "moe", "--experts", 2, "--dtype", "fp16")
     for folder, name, dtype in [("out/latest", "Llama", "float32"), ("moe", "Mixtral", "float16")]:
-        config = saved(folder)
+        config = config_of(folder)
         assert config["architectures"] == [f"{name}ForCausalLM"]
         assert config["dtype"] == config["torch_dtype"] == dtype
         assert {value.dtype for value in tensors(folder).values()} == {getattr(torch, dtype)}

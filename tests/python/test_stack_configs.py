@@ -37,14 +37,14 @@ REFUSED = [
     (encoder(residual_norm_style="post"), "keep one"),
     (encoder(normalization="skip"), '"skip"'),
     (encoder(simplicial_embeddings={"L": 2}), "simplicial_embeddings"),
-    (encoder("deepnorm", reversible=True), "does not go with deepnorm"),
+    (encoder("deepnorm", reversible=True), "cannot be combined with deepnorm"),
     (encoder(position_encoding_config={"name": "learnable"}), "seq_len is not set"),
     (encoder(patch_embedding_config={**PATCHES, "out_channels": 4}), "out_channels is 4"),
     ([encoder(), encoder(reversible=True)], r"stack\.1\.reversible"),
     ([encoder("deepnorm"), encoder()], "deepnorm in all"),
-    ([encoder(), encoder(dim=9)], "the stack before gives 18"),
+    ([encoder(), encoder(dim=9)], "previous stack's dim_model is 18"),
     ([encoder(), encoder(patch_embedding_config=PATCHES)], "in_channels"),
-    ([encoder(reversible=True, position_encoding_config=SINE)] * 2, "the first alone"),
+    ([encoder(reversible=True, position_encoding_config=SINE)] * 2, "only in the first stack"),
     ({"stack_configs": [encoder()], "tied": True}, "tied is not a key"),
     ({"model_type": "llama"}, "llama"),
     ([], "list of 1 to"),
@@ -63,7 +63,7 @@ def output(config):
     return mt.Stack.from_config(config)(torch.randn(2, 5, 18))
 
 
-def test_every_form_of_a_config():
+def test_every_form_of_a_config_gives_the_same_model():
     first, second = encoder(), encoder("post", layers=3)
     want = output([first, second])
     newer = {**encoder(None), "residual_norm_style": "pre", "normalization": "layernorm"}
@@ -115,7 +115,7 @@ def test_a_message_names_the_file():
 def test_importing_embeddings_and_the_experts_of_two_ranks(embedding):
     configs = [encoder(**embedding), encoder(feed={**EXPERTS, "number_of_experts": 4})]
     state = mt.Stack.from_config(configs).state_dict()
-    ranks = [as_xformers(state, held) for held in (range(2), range(2, 4))]
+    ranks = [as_xformers(state, local) for local in (range(2), range(2, 4))]
     assert_same_tensors(mt.import_checkpoint(ranks), state)
     with pytest.raises(ValueError, match=r"2 experts.*has 4"):
         mt.import_checkpoint(ranks[0], "model")
@@ -148,7 +148,7 @@ def test_importing_separate_projections_and_fused_mlps():
         ("encoders.0.wrap_att.layer.sublayer.proj.bias", "two different values"),
     ],
 )
-def test_importing_loses_nothing_silently(key, saying):
+def test_importing_rejects_unknown_and_conflicting_tensors(key, saying):
     theirs = as_xformers(mt.Stack.from_config(encoder()).state_dict())
     with pytest.raises(ValueError, match=saying):
         mt.import_checkpoint({**theirs, f"model.{key}": torch.ones(18)})

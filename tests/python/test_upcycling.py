@@ -93,9 +93,9 @@ def test_the_shared_expert_that_qwen2_moe_needs_starts_at_zero_and_trains():
 @pytest.mark.parametrize(
     ("changes", "options", "message"),
     [
-        ({"family": "llama", "attention_bias": True}, [], ["attention_bias", "no place"]),
-        ({"family": "llama", "mlp_bias": True}, [], ["mlp_bias", "no place"]),
-        ({"family": "granite", "mlp_bias": True}, [], ["mlp_bias", "granitemoe has no place"]),
+        ({"family": "llama", "attention_bias": True}, [], ["attention_bias", "those biases"]),
+        ({"family": "llama", "mlp_bias": True}, [], ["mlp_bias", "those biases"]),
+        ({"family": "granite", "mlp_bias": True}, [], ["mlp_bias", "granitemoe does not have"]),
         ({"family": "qwen3", **WINDOW, "max_window_layers": 1}, [], ["only some layers"]),
         ({"family": "olmoe"}, [], ["olmoe", "llama, mistral, qwen2, qwen3, granite"]),
         ({"family": "llama"}, ["--top-k", 5], ["5", "1 to 4"]),

@@ -1,7 +1,7 @@
-/* The ids at which a saved model stops generating. */
+/* Sets the EOS ids in generation_config.json, at which a saved model stops generating. */
 #include "config/keys.h"
 
-/* Without a generation config, transformers takes these from config.json. */
+/* If a model has no generation config, transformers takes these keys from config.json. */
 static const char *const inherited_keys[] = {"bos_token_id",
                                              "pad_token_id",
                                              "use_cache",
@@ -24,7 +24,7 @@ static const char *const inherited_keys[] = {"bos_token_id",
                                              "forced_eos_token_id",
                                              NULL};
 
-static void start_generation_config(model_config *config, const model_spec *spec)
+static void create_generation_config(model_config *config, const model_spec *spec)
 {
     json_object *saved = config_for_saving(config, spec);
     config->generation = json_object_new_object();
@@ -35,7 +35,7 @@ static void start_generation_config(model_config *config, const model_spec *spec
     json_object_put(saved);
 }
 
-static void add_once(json_object *ids, int64_t id)
+static void append_unique(json_object *ids, int64_t id)
 {
     for (size_t i = 0; i < json_item_count(ids); i++) {
         if (json_as_int(json_item(ids, i)) == id) return;
@@ -43,36 +43,37 @@ static void add_once(json_object *ids, int64_t id)
     json_object_array_add(ids, json_object_new_int64(id));
 }
 
-/* The model's own ids stay first, since the first can be the one that ends records. */
-static moiety_status list_end_ids(json_object *ids, const model_config *config,
-                                  const model_spec *spec, int64_t end, moiety_error *err)
+/* Appends all EOS ids to `ids`. The model's own ids stay first, because the first id can be the one
+ * that is appended to each training record. */
+static moiety_status list_eos_ids(json_object *ids, const model_config *config,
+                                  const model_spec *spec, int64_t eos_id, moiety_error *err)
 {
     for (int i = 0; i < spec->end_count; i++)
         json_object_array_add(ids, json_object_new_int64(spec->end_ids[i]));
-    const json_object *typed = json_has(config->typed, "eos_token_id")
-                                   ? json_object_object_get(config->values, "eos_token_id")
-                                   : NULL;
-    if (json_object_is_type(typed, json_type_int)) add_once(ids, json_as_int(typed));
-    for (size_t i = 0; i < json_item_count(typed); i++)
-        add_once(ids, json_as_int(json_item(typed, i)));
-    if (end >= 0) add_once(ids, end);
+    const json_object *overridden = json_has(config->overrides, "eos_token_id")
+                                        ? json_object_object_get(config->values, "eos_token_id")
+                                        : NULL;
+    if (json_object_is_type(overridden, json_type_int)) append_unique(ids, json_as_int(overridden));
+    for (size_t i = 0; i < json_item_count(overridden); i++)
+        append_unique(ids, json_as_int(json_item(overridden, i)));
+    if (eos_id >= 0) append_unique(ids, eos_id);
     if (json_item_count(ids) <= MAX_END_IDS) return MOIETY_OK;
     return REFUSE(err,
-                  "with the tokenizer's end token, the model has more than the limit of %d ids in "
+                  "with the tokenizer's EOS token, the model has more than the limit of %d ids in "
                   "eos_token_id; remove some from " GENERATION_CONFIG " or config.json",
                   MAX_END_IDS);
 }
 
-moiety_status config_stop_at(model_config *config, const model_spec *spec, int64_t end,
+moiety_status config_stop_at(model_config *config, const model_spec *spec, int64_t eos_id,
                              moiety_error *err)
 {
-    if (end >= spec->vocab) end = -1;
+    if (eos_id >= spec->vocab) eos_id = -1;
     json_object *ids = json_object_new_array();
-    const moiety_status status = list_end_ids(ids, config, spec, end, err);
+    const moiety_status status = list_eos_ids(ids, config, spec, eos_id, err);
     const size_t count = json_item_count(ids);
     const bool changes = count > (size_t)spec->end_count ||
-                         (end >= 0 && !json_has(config->generation, "eos_token_id"));
-    if (!status && changes && !config->generation) start_generation_config(config, spec);
+                         (eos_id >= 0 && !json_has(config->generation, "eos_token_id"));
+    if (!status && changes && !config->generation) create_generation_config(config, spec);
     if (!status && changes)
         json_object_object_add(config->generation, "eos_token_id",
                                json_object_get(count == 1 ? json_item(ids, 0) : ids));
