@@ -1,22 +1,23 @@
-/* Finding the subcommand, and running it. */
+/* Finds the subcommand that the command line names, and runs it. */
 #include "command.h"
 
 #include <signal.h>
 #include <string.h>
 
-static int import_elsewhere(int argc, char **argv);
+static int print_import_help(int argc, char **argv);
 
 static const command import_command = {
-    "import", "turn a ColossalAI Mixtral, or .bin weights, into a safetensors folder",
-    "This reads PyTorch's files, and so needs the Python package (docs/pytorch.md):\n"
+    "import", "convert a ColossalAI Mixtral or .bin weights to a safetensors folder",
+    "This command reads PyTorch files, so it needs the Python package (docs/pytorch.md):\n"
     "  python -m moiety import --help\n",
-    import_elsewhere};
+    print_import_help};
 
-static int import_elsewhere(int argc, char **argv)
+static int print_import_help(int argc, char **argv)
 {
-    const bool asks = argc > 1 && (strcmp(argv[1], "--help") == 0 || strcmp(argv[1], "-h") == 0);
-    fputs(import_command.help, asks ? stdout : stderr);
-    return asks ? EXIT_DONE : EXIT_BAD_INPUT;
+    const bool wants_help =
+        argc > 1 && (strcmp(argv[1], "--help") == 0 || strcmp(argv[1], "-h") == 0);
+    fputs(import_command.help, wants_help ? stdout : stderr);
+    return wants_help ? EXIT_DONE : EXIT_BAD_INPUT;
 }
 
 static const command *const commands[] = {&train_command,
@@ -31,21 +32,20 @@ static const command *const commands[] = {&train_command,
                                           &import_command,
                                           NULL};
 
-static void print_help(FILE *to)
+static void print_help(FILE *stream)
 {
     fputs("usage: moiety COMMAND [arguments]\n"
           "\n"
-          "Trains Mixture-of-Experts transformers into folders that Hugging Face transformers "
-          "opens.\n"
+          "Trains Mixture-of-Experts transformers, and saves them as Hugging Face model folders.\n"
           "\n"
           "commands:\n",
-          to);
+          stream);
     for (size_t i = 0; commands[i]; i++)
-        fprintf(to, "  %-10s  %s\n", commands[i]->name, commands[i]->summary);
+        fprintf(stream, "  %-10s  %s\n", commands[i]->name, commands[i]->summary);
     fputs("\n"
           "options:\n"
-          "  --help      this text; after a command, that command's\n"
-          "  --version   the version, and the instruction sets that run here\n"
+          "  --help      print this help or, after a command, the help for that command\n"
+          "  --version   print the version and the instruction sets that this CPU can use\n"
           "\n"
           "examples:\n"
           "  moiety train run.yaml train.steps=200\n"
@@ -56,8 +56,8 @@ static void print_help(FILE *to)
           "  moiety tokenize --tokenizer models/mixtral corpus.jsonl -o corpus.npy\n"
           "  moiety convert runs/first models/first --dtype bf16 --weights-only\n"
           "\n"
-          "exit status: 0 done, 1 failed while running, 2 bad usage or input\n",
-          to);
+          "exit status: 0 success, 1 failure while running, 2 bad usage or input\n",
+          stream);
 }
 
 static void print_version(void)
@@ -81,18 +81,19 @@ static int dispatch(int argc, char **argv, moiety_comm *world)
         print_help(stderr);
         return EXIT_BAD_INPUT;
     }
-    const char *word = argv[1];
-    if (world && find_command(word) == &train_command) return train_in(world, argc - 1, argv + 1);
-    if (find_command(word)) return find_command(word)->run(argc - 1, argv + 1);
-    if (strcmp(word, "--version") == 0) {
+    const char *name = argv[1];
+    if (world && find_command(name) == &train_command)
+        return train_with_comm(world, argc - 1, argv + 1);
+    if (find_command(name)) return find_command(name)->run(argc - 1, argv + 1);
+    if (strcmp(name, "--version") == 0) {
         print_version();
-    } else if (strcmp(word, "help") == 0 && find_command(argv[2])) {
+    } else if (strcmp(name, "help") == 0 && find_command(argv[2])) {
         fputs(find_command(argv[2])->help, stdout);
-    } else if (strcmp(word, "help") == 0 || strcmp(word, "--help") == 0 ||
-               strcmp(word, "-h") == 0) {
+    } else if (strcmp(name, "help") == 0 || strcmp(name, "--help") == 0 ||
+               strcmp(name, "-h") == 0) {
         print_help(stdout);
     } else {
-        fprintf(stderr, "moiety: unknown command '%s'; there are", word);
+        fprintf(stderr, "moiety: unknown command '%s'; the commands are", name);
         for (size_t i = 0; commands[i]; i++)
             fprintf(stderr, "%s %s", i ? "," : "", commands[i]->name);
         fputs("\nSee `moiety --help`.\n", stderr);
@@ -103,10 +104,10 @@ static int dispatch(int argc, char **argv, moiety_comm *world)
 
 int run_command_line(int argc, char **argv, moiety_comm *world)
 {
-    /* Past a file-size limit, a write should fail with a message rather than kill the process. */
+    /* A write that exceeds RLIMIT_FSIZE should fail with a message, and not kill the process. */
     signal(SIGXFSZ, SIG_IGN);
-    const int outcome = dispatch(argc, argv, world);
-    if (fflush(stdout) == 0 && !ferror(stdout)) return outcome;
+    const int exit_status = dispatch(argc, argv, world);
+    if (fflush(stdout) == 0 && !ferror(stdout)) return exit_status;
     perror("moiety: error: cannot write the result");
-    return outcome == EXIT_DONE ? EXIT_FAILED : outcome;
+    return exit_status == EXIT_DONE ? EXIT_FAILED : exit_status;
 }

@@ -1,5 +1,5 @@
-/* moiety convert */
-#include "findings.h"
+/* `moiety convert` copies a model or a checkpoint, and can change its dtype or upcycle it. */
+#include "result.h"
 #include "sizes.h"
 
 #include <math.h>
@@ -9,17 +9,21 @@ static const char help[] =
     "usage: moiety convert IN OUT [--dtype TYPE] [--shard-size SIZE] [--weights-only] [--json]\n"
     "       moiety convert DENSE OUT --experts N --top-k K [--seed N] ...\n"
     "\n"
-    "Writes a model or a checkpoint to the new folder OUT. IN is a Hugging Face folder, a\n"
-    "checkpoint or a run's output.dir. A checkpoint stays one that resumes, unless --weights-only\n"
-    "is given. With --experts, a Llama or a Mistral becomes a Mixtral with the same outputs.\n"
+    "Copies a model or a checkpoint to the new folder OUT. IN is a Hugging Face folder, a\n"
+    "checkpoint or a run's output.dir. A converted checkpoint can still be resumed, unless\n"
+    "--weights-only is given.\n"
+    "\n"
+    "--experts upcycles a dense model into an MoE model with the same outputs: llama and mistral\n"
+    "become mixtral, qwen2 becomes qwen2_moe, qwen3 becomes qwen3_moe, and granite becomes\n"
+    "granitemoe.\n"
     "\n"
     "options:\n"
-    "  --dtype TYPE         of the weights and their average: bf16, fp16 or fp32 (default: as is)\n"
-    "  --shard-size SIZE    the most in one file, such as 5GB or 200MiB (default: 1GiB)\n"
-    "  --weights-only       leave out the optimizer's moments, the average and trainer.json\n"
-    "  --experts N          in each layer, all copies of its MLP\n"
-    "  --top-k K            experts for each token (default: 2)\n"
-    "  --seed N             of the new routers (default: 0)\n"
+    "  --dtype TYPE         bf16, fp16 or fp32, for the weights and the EMA (default: unchanged)\n"
+    "  --shard-size SIZE    the maximum file size, such as 5GB or 200MiB (default: 1GiB)\n"
+    "  --weights-only       leave out the optimizer state, the EMA and trainer.json\n"
+    "  --experts N          experts per layer; each is a copy of the layer's MLP\n"
+    "  --top-k K            experts per token (default: 2)\n"
+    "  --seed N             the seed for the new routers' weights (default: 0)\n"
     "  --json               print the result as JSON\n"
     "\n"
     "examples:\n"
@@ -27,68 +31,70 @@ static const char help[] =
     "  moiety convert runs/first/latest/ema models/averaged --dtype fp16 --shard-size 5GB\n"
     "  moiety convert HuggingFaceTB/SmolLM2-135M-Instruct models/smol-4x --experts 4 --top-k 2\n";
 
-static int convert(const char *const *paths, const moiety_conversion *how, bool json)
+static int convert(const char *const *paths, const moiety_conversion *conversion, bool json)
 {
     moiety_error err;
     char *text;
-    json_object *made;
+    json_object *result;
     progress_meter meter = progress_start("MB", 0, 0);
     const moiety_status status =
-        moiety_convert(&text, paths[0], paths[1], how, show_megabytes, &meter, &err);
-    const int outcome = take_findings(&made, status, text, &err, &meter, json);
-    if (outcome != GO_ON) return outcome;
-    const json_object *parts = json_object_object_get(made, "parts");
-    if (how->dtype && json_item_count(parts) > 1)
-        fputs("moiety: the trainer's state is kept, with the moments in their own type; "
+        moiety_convert(&text, paths[0], paths[1], conversion, report_megabytes, &meter, &err);
+    const int exit_status = parse_result(&result, status, text, &err, &meter, json);
+    if (exit_status != NO_EXIT) return exit_status;
+    const json_object *parts = json_object_object_get(result, "parts");
+    if (conversion->dtype && json_item_count(parts) > 1)
+        fputs("moiety: the optimizer state is kept, and its dtype is unchanged; "
               "--weights-only leaves it out\n",
               stderr);
-    if (how->top_k == 1 && how->experts > 1)
-        fputs("moiety: with one expert for each token its gate is always 1, so the routers will "
+    if (conversion->top_k == 1 && conversion->experts > 1)
+        fputs("moiety: with one expert per token, the routing weight is always 1, so the routers "
+              "will "
               "learn from the balance loss alone\n",
               stderr);
     if (!json) {
-        printf("%s: %s of ", text_at(made, "path"),
-               show_size((double)count_at(made, "bytes")).text);
-        print_words(parts);
+        printf("%s: %s of ", string_field(result, "path"),
+               format_size((double)integer_field(result, "bytes")).text);
+        print_string_list(parts);
         putchar('\n');
     }
-    json_object_put(made);
+    json_object_put(result);
     return EXIT_DONE;
 }
 
 static int run(int argc, char **argv)
 {
     bool json = false;
-    const char *size = NULL;
+    const char *shard_size = NULL;
     int64_t seed = -1;
-    words paths = {0};
-    moiety_conversion how = {0};
-    const option options[] = {{"--dtype", .text = &how.dtype},
-                              {"--shard-size", .text = &size},
-                              {"--weights-only", .flag = &how.weights_only},
-                              {"--experts", .integer = &how.experts, .least = 1, .most = 65536},
-                              {"--top-k", .integer = &how.top_k, .least = 1, .most = 65536},
-                              {"--seed", .integer = &seed, .least = 0, .most = 0x1p62},
+    string_list paths = {0};
+    moiety_conversion conversion = {0};
+    const option options[] = {{"--dtype", .text = &conversion.dtype},
+                              {"--shard-size", .text = &shard_size},
+                              {"--weights-only", .flag = &conversion.weights_only},
+                              {"--experts", .integer = &conversion.experts, .min = 1, .max = 65536},
+                              {"--top-k", .integer = &conversion.top_k, .min = 1, .max = 65536},
+                              {"--seed", .integer = &seed, .min = 0, .max = 0x1p62},
                               {"--json", .flag = &json},
                               {0}};
-    int outcome = read_arguments(&convert_command, argc, argv, options, &paths);
-    const double bytes = size ? read_size(size) : 0;
-    if (outcome == GO_ON && isnan(bytes))
-        outcome = usage_error(&convert_command,
-                              "--shard-size is '%s'; use a size such as 5GB or 200MiB", size);
-    if (outcome == GO_ON && !how.experts && (how.top_k || seed >= 0))
-        outcome =
+    int exit_status = parse_arguments_or_report(&convert_command, argc, argv, options, &paths);
+    const double bytes = shard_size ? parse_size(shard_size) : 0;
+    if (exit_status == NO_EXIT && isnan(bytes))
+        exit_status = usage_error(
+            &convert_command, "--shard-size is '%s'; use a size such as 5GB or 200MiB", shard_size);
+    if (exit_status == NO_EXIT && !conversion.experts && (conversion.top_k || seed >= 0))
+        exit_status =
             usage_error(&convert_command, "--top-k and --seed are for upcycling; add --experts N");
-    if (how.experts && !how.top_k) how.top_k = how.experts > 1 ? 2 : 1;
-    how.seed = seed < 0 ? 0 : (uint64_t)seed;
-    how.shard_bytes = (int64_t)fmin(ceil(bytes), 0x1p62);
-    if (outcome == GO_ON)
-        outcome = paths.count == 2 ? convert(paths.items, &how, json)
-                                   : usage_error(&convert_command,
-                                                 "name the folder to read, and a new one to write");
+    if (conversion.experts && !conversion.top_k) conversion.top_k = conversion.experts > 1 ? 2 : 1;
+    conversion.seed = seed < 0 ? 0 : (uint64_t)seed;
+    conversion.shard_bytes = (int64_t)fmin(ceil(bytes), 0x1p62);
+    if (exit_status == NO_EXIT)
+        exit_status =
+            paths.count == 2
+                ? convert(paths.items, &conversion, json)
+                : usage_error(&convert_command, "name an input folder and a new output folder");
     free(paths.items);
-    return outcome;
+    return exit_status;
 }
 
 const command convert_command = {
-    "convert", "change a model's type or shard size, drop trainer state, or upcycle", help, run};
+    "convert", "change a model's dtype or shard size, drop optimizer state, or upcycle", help, run};

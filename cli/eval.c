@@ -1,4 +1,4 @@
-/* moiety eval */
+/* `moiety eval` computes a model's loss on data files, and a classifier's accuracy. */
 #include "command.h"
 #include "progress.h"
 
@@ -10,19 +10,20 @@ static const char help[] =
     "                   [--threads N] [--json]\n"
     "       moiety eval MODEL --data IMAGES [--labels FILE] [--threads N] [--json]\n"
     "\n"
-    "Prints a model's mean loss over the whole of the data, and its perplexity or, for a\n"
-    "classifier, its accuracy. MODEL is a Hugging Face folder, a name in the local hub\n"
-    "cache, or a run's output.dir.\n"
+    "Prints a model's mean loss over all of the data, and its perplexity or, for a classifier,\n"
+    "its accuracy. MODEL is a Hugging Face folder, the name of a model in the local Hub cache, or\n"
+    "a run's output.dir.\n"
     "\n"
     "options:\n"
-    "  --data FILE    text, JSON Lines, token ids, or images as IDX or .npy; a quoted glob, or\n"
-    "                 several --data, join files\n"
-    "  --labels FILE  of the images (default: their file's name, with labels for images)\n"
-    "  --seq-len N    tokens in a sequence (default: as trained, or else at most 1024)\n"
-    "  --dtype TYPE   of the ids in a .bin file, such as uint16\n"
-    "  --tokenizer T  a tokenizer.json, its folder, a name in the hub cache, or bytes\n"
+    "  --data FILE    text, JSON Lines, token ids, or images as IDX or .npy; for several files,\n"
+    "                 quote a glob or repeat --data\n"
+    "  --labels FILE  the images' labels (default: the image file's name, with \"images\"\n"
+    "                 replaced by \"labels\")\n"
+    "  --seq-len N    tokens per sequence (default: as in training, or else at most 1024)\n"
+    "  --dtype TYPE   the dtype of the token ids in a .bin file, such as uint16\n"
+    "  --tokenizer T  a tokenizer.json, its folder, a name in the Hub cache, or bytes\n"
     "                 (default: the model's)\n"
-    "  --threads N    (default: every core)\n"
+    "  --threads N    the number of threads (default: one per core)\n"
     "  --json         print the result as JSON\n"
     "\n"
     "examples:\n"
@@ -31,11 +32,11 @@ static const char help[] =
     "  moiety eval runs/fashion/latest/ema --data t10k-images-idx3-ubyte.gz\n";
 
 typedef struct {
-    words models, data, labels;
+    string_list models, data, labels;
     const char *dtype, *tokenizer;
     int64_t seq_len, threads;
     bool json;
-} request;
+} command_options;
 
 static void show_progress(void *user, int64_t done, int64_t total)
 {
@@ -47,21 +48,21 @@ static void show_progress(void *user, int64_t done, int64_t total)
     progress_update(meter, done, details, false);
 }
 
-static int evaluate_images(moiety_model *model, const request *r)
+static int evaluate_images(moiety_model *model, const command_options *opts)
 {
-    if (moiety_model_class_count(model) && (r->seq_len || r->dtype))
+    if (moiety_model_class_count(model) && (opts->seq_len || opts->dtype))
         return usage_error(&eval_command,
                            "%s is for text, and this model reads images; leave it out",
-                           r->seq_len ? "--seq-len" : "--dtype");
+                           opts->seq_len ? "--seq-len" : "--dtype");
     moiety_error err;
     moiety_classification result;
     progress_meter meter = progress_start("image", 0, 0);
     const moiety_status status =
-        moiety_model_evaluate_images(model, r->data.items, r->data.count, r->labels.items,
-                                     r->labels.count, show_progress, &meter, &result, &err);
+        moiety_model_evaluate_images(model, opts->data.items, opts->data.count, opts->labels.items,
+                                     opts->labels.count, show_progress, &meter, &result, &err);
     progress_clear(&meter);
     if (status) return report_failure(status, &err);
-    if (r->json)
+    if (opts->json)
         return print_json(JSON_OBJECT({"loss", json_object_new_double(result.loss)},
                                       {"accuracy", json_object_new_double(result.accuracy)},
                                       {"images", json_object_new_int64(result.images)}));
@@ -70,24 +71,24 @@ static int evaluate_images(moiety_model *model, const request *r)
     return EXIT_DONE;
 }
 
-static int evaluate_text(moiety_model *model, const request *r)
+static int evaluate_text(moiety_model *model, const command_options *opts)
 {
     moiety_error err;
     moiety_evaluation result = {0};
     progress_meter meter = progress_start("token", 0, 0);
     const moiety_status status =
-        moiety_model_evaluate(model, r->data.items, r->data.count, r->dtype, r->seq_len,
+        moiety_model_evaluate(model, opts->data.items, opts->data.count, opts->dtype, opts->seq_len,
                               show_progress, &meter, &result, &err);
     progress_clear(&meter);
     if (status) return report_failure(status, &err);
 
     if (result.cut)
         fprintf(stderr,
-                "moiety: %lld examples are longer than %lld tokens, and lost their end; --seq-len "
-                "raises that\n",
+                "moiety: %lld examples are longer than %lld tokens and were truncated; "
+                "--seq-len raises that limit\n",
                 (long long)result.cut, (long long)result.seq_len);
     const double perplexity = exp(result.loss);
-    if (r->json)
+    if (opts->json)
         return print_json(JSON_OBJECT(
             {"loss", json_object_new_double(result.loss)},
             {"perplexity", isfinite(perplexity) ? json_object_new_double(perplexity) : NULL},
@@ -99,46 +100,48 @@ static int evaluate_text(moiety_model *model, const request *r)
     return EXIT_DONE;
 }
 
-static int evaluate(const request *r)
+static int evaluate(const command_options *opts)
 {
     moiety_error err;
     moiety_model *model;
-    moiety_status status = moiety_model_load(&model, r->models.items[0], (int)r->threads, &err);
+    moiety_status status =
+        moiety_model_load(&model, opts->models.items[0], (int)opts->threads, &err);
     if (status) return report_failure(status, &err);
-    if (r->tokenizer) status = moiety_model_set_tokenizer(model, r->tokenizer, &err);
-    const bool images = moiety_model_class_count(model) || r->labels.count;
-    const int outcome = status   ? report_failure(status, &err)
-                        : images ? evaluate_images(model, r)
-                                 : evaluate_text(model, r);
+    if (opts->tokenizer) status = moiety_model_set_tokenizer(model, opts->tokenizer, &err);
+    const bool images = moiety_model_class_count(model) || opts->labels.count;
+    const int exit_status = status   ? report_failure(status, &err)
+                            : images ? evaluate_images(model, opts)
+                                     : evaluate_text(model, opts);
     moiety_model_free(model);
-    return outcome;
+    return exit_status;
 }
 
 static int run(int argc, char **argv)
 {
-    request r = {0};
-    const option options[] = {{"--data", .list = &r.data},
-                              {"--labels", .list = &r.labels},
-                              {"--seq-len", .integer = &r.seq_len, .least = 1, .most = 1 << 24},
-                              {"--dtype", .text = &r.dtype},
-                              {"--tokenizer", .text = &r.tokenizer},
-                              {"--threads", .integer = &r.threads, .least = 1, .most = 1024},
-                              {"--json", .flag = &r.json},
+    command_options opts = {0};
+    const option options[] = {{"--data", .list = &opts.data},
+                              {"--labels", .list = &opts.labels},
+                              {"--seq-len", .integer = &opts.seq_len, .min = 1, .max = 1 << 24},
+                              {"--dtype", .text = &opts.dtype},
+                              {"--tokenizer", .text = &opts.tokenizer},
+                              {"--threads", .integer = &opts.threads, .min = 1, .max = 1024},
+                              {"--json", .flag = &opts.json},
                               {0}};
-    int outcome = read_arguments(&eval_command, argc, argv, options, &r.models);
-    if (outcome == GO_ON && r.models.count == 0)
-        outcome = usage_error(&eval_command, "name a model's folder");
-    if (outcome == GO_ON && r.models.count > 1)
-        outcome = usage_error(&eval_command,
-                              "unexpected '%s'; name one model, and quote a glob after --data",
-                              r.models.items[1]);
-    if (outcome == GO_ON)
-        outcome = r.data.count ? evaluate(&r)
-                               : usage_error(&eval_command, "name the data with --data FILE");
-    free(r.models.items);
-    free(r.data.items);
-    free(r.labels.items);
-    return outcome;
+    int exit_status = parse_arguments_or_report(&eval_command, argc, argv, options, &opts.models);
+    if (exit_status == NO_EXIT && opts.models.count == 0)
+        exit_status = usage_error(&eval_command, "name a model's folder");
+    if (exit_status == NO_EXIT && opts.models.count > 1)
+        exit_status = usage_error(&eval_command,
+                                  "unexpected '%s'; name one model, and quote a glob after --data",
+                                  opts.models.items[1]);
+    if (exit_status == NO_EXIT)
+        exit_status = opts.data.count
+                          ? evaluate(&opts)
+                          : usage_error(&eval_command, "name the data with --data FILE");
+    free(opts.models.items);
+    free(opts.data.items);
+    free(opts.labels.items);
+    return exit_status;
 }
 
-const command eval_command = {"eval", "measure a model's loss or accuracy on a file", help, run};
+const command eval_command = {"eval", "compute a model's loss or accuracy on a file", help, run};

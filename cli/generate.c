@@ -1,4 +1,4 @@
-/* moiety generate */
+/* `moiety generate` continues a prompt, and streams the text or prints it as JSON. */
 #include "command.h"
 
 #include <stdlib.h>
@@ -7,21 +7,20 @@
 static const char help[] =
     "usage: moiety generate MODEL --prompt TEXT [options]\n"
     "\n"
-    "Prints the prompt and continues it, token by token. MODEL is a Hugging Face folder, or a "
-    "run's\n"
-    "output.dir. Without --temperature, --top-k or --top-p, it takes the likeliest token each "
-    "time.\n"
+    "Prints the prompt and streams the generated tokens. MODEL is a Hugging Face folder, or a\n"
+    "run's output.dir. Decoding is greedy unless --temperature, --top-k or --top-p is given.\n"
     "\n"
     "options:\n"
     "  --prompt TEXT      the text to continue\n"
     "  --max-tokens N     stop after this many new tokens (default: 256)\n"
-    "  --temperature T    sample; 0 is greedy (default: 1 with --top-k or --top-p, otherwise 0)\n"
-    "  --top-k K          sample among the K likeliest tokens\n"
-    "  --top-p P          sample among the fewest tokens that hold probability P\n"
-    "  --seed N           of the sampling (default: 0)\n"
-    "  --tokenizer T      a tokenizer.json, its folder, a name in the hub cache, or bytes\n"
+    "  --temperature T    the sampling temperature; 0 is greedy\n"
+    "                     (default: 1 with --top-k or --top-p, otherwise 0)\n"
+    "  --top-k K          sample from the K most likely tokens\n"
+    "  --top-p P          sample from the most likely tokens whose probabilities sum to P\n"
+    "  --seed N           the seed for sampling (default: 0)\n"
+    "  --tokenizer T      a tokenizer.json, its folder, a name in the Hub cache, or bytes\n"
     "                     (default: the model's)\n"
-    "  --threads N        (default: every core)\n"
+    "  --threads N        the number of threads (default: one per core)\n"
     "  --json             print the prompt, the new text and its ids as JSON, at the end\n"
     "\n"
     "examples:\n"
@@ -33,102 +32,105 @@ typedef struct {
     moiety_sampling sampling;
     int64_t threads;
     bool json;
-} request;
+} command_options;
 
-/* The prompt waits for the first token, so that a refusal leaves stdout empty. */
+/* The state of the token callback. The prompt is printed together with the first token, so that
+ * stdout stays empty if the input is rejected. */
 typedef struct {
     const char *prompt;
     FILE *text;
-    json_object *ids; /* or NULL */
+    json_object *ids; /* NULL unless the ids are collected for --json. */
     bool failed;
-} transcript;
+} token_writer;
 
-static bool take_token(void *user, int32_t id, const char *text, size_t size)
+static bool write_token(void *user, int32_t id, const char *text, size_t size)
 {
-    transcript *t = user;
-    fputs(t->prompt, t->text);
-    t->prompt = "";
-    t->failed = (t->ids && json_object_array_add(t->ids, json_object_new_int64(id)) != 0) ||
-                fwrite(text, 1, size, t->text) != size || fflush(t->text) != 0;
-    return !t->failed;
+    token_writer *writer = user;
+    fputs(writer->prompt, writer->text);
+    writer->prompt = "";
+    writer->failed =
+        (writer->ids && json_object_array_add(writer->ids, json_object_new_int64(id)) != 0) ||
+        fwrite(text, 1, size, writer->text) != size || fflush(writer->text) != 0;
+    return !writer->failed;
 }
 
-static int stream_text(moiety_model *model, const request *r)
+static int stream_text(moiety_model *model, const command_options *opts)
 {
     moiety_error err;
-    transcript t = {r->prompt, stdout, NULL};
+    token_writer writer = {opts->prompt, stdout, NULL};
     const moiety_status status =
-        moiety_model_generate(model, r->prompt, &r->sampling, take_token, &t, &err);
+        moiety_model_generate(model, opts->prompt, &opts->sampling, write_token, &writer, &err);
     if (status) return report_failure(status, &err);
-    printf("%s\n", t.prompt);
+    printf("%s\n", writer.prompt);
     return EXIT_DONE;
 }
 
-static int collect_json(moiety_model *model, const request *r)
+static int collect_json(moiety_model *model, const command_options *opts)
 {
     moiety_error err = {"out of memory"};
     char *text = NULL;
     size_t size = 0;
-    transcript t = {"", open_memstream(&text, &size), json_object_new_array()};
-    moiety_status status =
-        t.text ? moiety_model_generate(model, r->prompt, &r->sampling, take_token, &t, &err)
-               : MOIETY_NO_MEMORY;
-    if (t.text && (fclose(t.text) != 0 || t.failed || !text) && !status) status = MOIETY_NO_MEMORY;
-    const int outcome =
+    token_writer writer = {"", open_memstream(&text, &size), json_object_new_array()};
+    moiety_status status = writer.text ? moiety_model_generate(model, opts->prompt, &opts->sampling,
+                                                               write_token, &writer, &err)
+                                       : MOIETY_NO_MEMORY;
+    if (writer.text && (fclose(writer.text) != 0 || writer.failed || !text) && !status)
+        status = MOIETY_NO_MEMORY;
+    const int exit_status =
         status ? report_failure(status, &err)
-               : print_json(JSON_OBJECT({"prompt", json_lossy_string(r->prompt)},
+               : print_json(JSON_OBJECT({"prompt", json_lossy_string(opts->prompt)},
                                         {"text", json_lossy_span((text_span){text, size})},
-                                        {"ids", json_object_get(t.ids)}));
-    json_object_put(t.ids);
+                                        {"ids", json_object_get(writer.ids)}));
+    json_object_put(writer.ids);
     free(text);
-    return outcome;
+    return exit_status;
 }
 
-static int generate(const char *folder, const request *r)
+static int generate(const char *folder, const command_options *opts)
 {
     moiety_error err;
     moiety_model *model;
-    moiety_status status = moiety_model_load(&model, folder, (int)r->threads, &err);
+    moiety_status status = moiety_model_load(&model, folder, (int)opts->threads, &err);
     if (status) return report_failure(status, &err);
-    if (r->tokenizer) status = moiety_model_set_tokenizer(model, r->tokenizer, &err);
-    const int outcome = status    ? report_failure(status, &err)
-                        : r->json ? collect_json(model, r)
-                                  : stream_text(model, r);
+    if (opts->tokenizer) status = moiety_model_set_tokenizer(model, opts->tokenizer, &err);
+    const int exit_status = status       ? report_failure(status, &err)
+                            : opts->json ? collect_json(model, opts)
+                                         : stream_text(model, opts);
     moiety_model_free(model);
-    return outcome;
+    return exit_status;
 }
 
 static int run(int argc, char **argv)
 {
-    request r = {.sampling = {.max_tokens = 256, .temperature = -1}};
-    moiety_sampling *s = &r.sampling;
+    command_options opts = {.sampling = {.max_tokens = 256, .temperature = -1}};
+    moiety_sampling *s = &opts.sampling;
     int64_t seed = 0;
-    words models = {0};
-    const option options[] = {{"--prompt", .text = &r.prompt},
-                              {"--max-tokens", .integer = &s->max_tokens, .most = 1 << 24},
-                              {"--temperature", .number = &s->temperature, .most = 1e6},
-                              {"--top-k", .integer = &s->top_k, .most = 1 << 24},
-                              {"--top-p", .number = &s->top_p, .least = 1e-9, .most = 1},
-                              {"--seed", .integer = &seed, .most = 0x1p63},
-                              {"--tokenizer", .text = &r.tokenizer},
-                              {"--threads", .integer = &r.threads, .least = 1, .most = 1024},
-                              {"--json", .flag = &r.json},
+    string_list models = {0};
+    const option options[] = {{"--prompt", .text = &opts.prompt},
+                              {"--max-tokens", .integer = &s->max_tokens, .max = 1 << 24},
+                              {"--temperature", .number = &s->temperature, .max = 1e6},
+                              {"--top-k", .integer = &s->top_k, .max = 1 << 24},
+                              {"--top-p", .number = &s->top_p, .min = 1e-9, .max = 1},
+                              {"--seed", .integer = &seed, .max = 0x1p63},
+                              {"--tokenizer", .text = &opts.tokenizer},
+                              {"--threads", .integer = &opts.threads, .min = 1, .max = 1024},
+                              {"--json", .flag = &opts.json},
                               {0}};
-    int outcome = read_arguments(&generate_command, argc, argv, options, &models);
+    int exit_status = parse_arguments_or_report(&generate_command, argc, argv, options, &models);
     s->seed = (uint64_t)seed;
     if (s->temperature < 0) s->temperature = s->top_k > 0 || s->top_p > 0 ? 1 : 0;
-    if (outcome == GO_ON && models.count == 0)
-        outcome = usage_error(&generate_command, "name a model's folder");
-    if (outcome == GO_ON && models.count > 1)
-        outcome = usage_error(&generate_command,
-                              "unexpected '%s'; name one model, and put the prompt in quotes",
-                              models.items[1]);
-    if (outcome == GO_ON)
-        outcome = r.prompt ? generate(models.items[0], &r)
-                           : usage_error(&generate_command,
-                                         "give the text to continue with --prompt TEXT");
+    if (exit_status == NO_EXIT && models.count == 0)
+        exit_status = usage_error(&generate_command, "name a model's folder");
+    if (exit_status == NO_EXIT && models.count > 1)
+        exit_status = usage_error(&generate_command,
+                                  "unexpected '%s'; name one model, and put the prompt in quotes",
+                                  models.items[1]);
+    if (exit_status == NO_EXIT)
+        exit_status = opts.prompt ? generate(models.items[0], &opts)
+                                  : usage_error(&generate_command,
+                                                "give the text to continue with --prompt TEXT");
     free(models.items);
-    return outcome;
+    return exit_status;
 }
 
-const command generate_command = {"generate", "continue a text", help, run};
+const command generate_command = {"generate", "generate text from a prompt", help, run};

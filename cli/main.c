@@ -1,4 +1,4 @@
-/* The moiety command. The Python package has another way in. */
+/* The entry point of the moiety executable. `python -m moiety` calls run_command_line itself. */
 #include "command.h"
 
 int main(int argc, char **argv)

@@ -1,4 +1,4 @@
-/* Printing failures and JSON. */
+/* Prints error messages and JSON results, and maps a library status to an exit status. */
 #include "command.h"
 
 #include <stdio.h>

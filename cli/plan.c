@@ -1,4 +1,4 @@
-/* moiety plan */
+/* `moiety plan` lists the memory and communication of each parallel layout, and recommends one. */
 #include "command.h"
 #include "sizes.h"
 
@@ -8,21 +8,20 @@
 static const char help[] =
     "usage: moiety plan RUN.yaml [key=value ...] --ranks N [--memory SIZE] [--json]\n"
     "\n"
-    "Lists what each layout of N ranks needs, and recommends one. It reads only the model's "
-    "config,\n"
-    "and allocates nothing.\n"
+    "Lists the memory and communication of each layout of N ranks, and recommends one. It reads\n"
+    "only the model's config, and does not allocate the model.\n"
     "\n"
     "options:\n"
-    "  --ranks N       processes in the job\n"
-    "  --memory SIZE   that each has, such as 80GB or 512MiB\n"
-    "  --json          print the result as JSON, in bytes\n"
+    "  --ranks N       the number of processes in the job\n"
+    "  --memory SIZE   the memory per rank, such as 80GB or 512MiB\n"
+    "  --json          print the result as JSON, with sizes in bytes\n"
     "\n"
-    "columns, each for the rank where it is largest:\n"
+    "columns (each is the maximum over the ranks):\n"
     "  memory          weights + gradients + optimizer + activations + the program itself\n"
-    "  worst routing   how much more it takes if all tokens choose this rank's experts\n"
-    "  sent            in one step\n"
-    "  bubble          the part of a step in which a pipeline stage waits\n"
-    "  time            a rough estimate for a step, relative to the fastest layout\n"
+    "  worst routing   the extra memory if every token is routed to one rank's experts\n"
+    "  sent            the bytes sent per step\n"
+    "  bubble          the fraction of a step in which a pipeline stage is idle\n"
+    "  time            a rough estimate of the step time, relative to the fastest layout\n"
     "\n"
     "examples:\n"
     "  moiety plan run.yaml --ranks 8\n"
@@ -33,7 +32,7 @@ typedef enum { COUNT, FLAG, BYTES, FRACTION, RATIO } column_kind;
 static const struct {
     const char *name, *heading;
     column_kind kind;
-    int width; /* 0: only in the JSON */
+    int width; /* A column of width 0 appears only in the JSON. */
 } columns[] = {{"dp", "dp", COUNT, 4},
                {"ep", "ep", COUNT, 4},
                {"pp", "pp", COUNT, 4},
@@ -55,10 +54,10 @@ typedef struct {
     char text[32];
 } cell;
 
-static cell show(column_kind kind, double value)
+static cell format_cell(column_kind kind, double value)
 {
     cell c;
-    if (kind == BYTES) snprintf(c.text, sizeof c.text, "%s", show_size(value).text);
+    if (kind == BYTES) snprintf(c.text, sizeof c.text, "%s", format_size(value).text);
     if (kind == COUNT) snprintf(c.text, sizeof c.text, "%.0f", value);
     if (kind == FLAG) snprintf(c.text, sizeof c.text, "%s", value != 0 ? "true" : "false");
     if (kind == FRACTION) snprintf(c.text, sizeof c.text, "%.0f%%", 100 * value);
@@ -98,45 +97,49 @@ static void print_table(const moiety_plan *plan, size_t best)
     putchar('\n');
     for (size_t row = 0; row < moiety_plan_layout_count(plan); row++) {
         for (size_t i = 0; i < COLUMNS; i++) {
-            const cell c = show(columns[i].kind, moiety_plan_value(plan, row, columns[i].name));
+            const cell c =
+                format_cell(columns[i].kind, moiety_plan_value(plan, row, columns[i].name));
             if (columns[i].width) printf(" %*s", columns[i].width - 1, c.text);
         }
         puts(row == best ? "  <-" : "");
     }
 }
 
-static void print_advice(const moiety_plan *plan, size_t best, double limit)
+static void print_recommendation(const moiety_plan *plan, size_t best, double memory_limit)
 {
     if (best == moiety_plan_layout_count(plan)) {
-        double least = INFINITY;
-        for (size_t i = 0; i < best; i++) least = fmin(least, moiety_plan_value(plan, i, "memory"));
+        double smallest = INFINITY;
+        for (size_t i = 0; i < best; i++)
+            smallest = fmin(smallest, moiety_plan_value(plan, i, "memory"));
         printf("\nNo layout fits in %s: the smallest needs %s. Use more ranks, or lower "
                "train.micro_batch or data.seq_len.\n",
-               show(BYTES, limit).text, show(BYTES, least).text);
+               format_cell(BYTES, memory_limit).text, format_cell(BYTES, smallest).text);
         return;
     }
     const double memory = moiety_plan_value(plan, best, "memory");
     const double worst = memory + moiety_plan_value(plan, best, "worst_routing");
     printf("\nRecommended%s%s: parallel.ep=%.0f parallel.pp=%.0f parallel.zero=%.0f "
            "parallel.recompute=%s\nA rank needs %s",
-           limit > 0 ? " for " : ", with no --memory given",
-           limit > 0 ? show(BYTES, limit).text : "", moiety_plan_value(plan, best, "ep"),
-           moiety_plan_value(plan, best, "pp"), moiety_plan_value(plan, best, "zero"),
-           show(FLAG, moiety_plan_value(plan, best, "recompute")).text, show(BYTES, memory).text);
+           memory_limit > 0 ? " for " : ", with no --memory given",
+           memory_limit > 0 ? format_cell(BYTES, memory_limit).text : "",
+           moiety_plan_value(plan, best, "ep"), moiety_plan_value(plan, best, "pp"),
+           moiety_plan_value(plan, best, "zero"),
+           format_cell(FLAG, moiety_plan_value(plan, best, "recompute")).text,
+           format_cell(BYTES, memory).text);
     if (worst > memory)
-        printf(", or %s with the worst routing%s", show(BYTES, worst).text,
-               limit > 0 && worst > limit ? ", for which no layout has room" : "");
+        printf(", or %s with the worst routing%s", format_cell(BYTES, worst).text,
+               memory_limit > 0 && worst > memory_limit ? ", for which no layout has room" : "");
     puts(".");
 }
 
-static int make_plan(const words *rest, int64_t ranks, double limit, bool json)
+static int make_plan(const string_list *positional, int64_t ranks, double memory_limit, bool json)
 {
     moiety_error err;
     moiety_run *run;
     moiety_plan *plan = NULL;
-    moiety_status status =
-        moiety_run_load(&run, rest->items[0], rest->items + 1, rest->count - 1, &err);
-    if (!status) status = moiety_plan_make(&plan, run, (int)ranks, limit, &err);
+    moiety_status status = moiety_run_load(&run, positional->items[0], positional->items + 1,
+                                           positional->count - 1, &err);
+    if (!status) status = moiety_plan_make(&plan, run, (int)ranks, memory_limit, &err);
     moiety_run_free(run);
     if (status) return report_failure(status, &err);
 
@@ -144,13 +147,13 @@ static int make_plan(const words *rest, int64_t ranks, double limit, bool json)
         fprintf(stderr, "moiety: %s\n", moiety_plan_note(plan, i));
     size_t best = 0;
     while (moiety_plan_value(plan, best, "recommended") == 0) best++;
-    const int outcome = json ? print_as_json(plan, ranks, best) : EXIT_DONE;
+    const int exit_status = json ? print_as_json(plan, ranks, best) : EXIT_DONE;
     if (!json) {
         print_table(plan, best);
-        print_advice(plan, best, limit);
+        print_recommendation(plan, best, memory_limit);
     }
     moiety_plan_free(plan);
-    return outcome;
+    return exit_status;
 }
 
 static int run(int argc, char **argv)
@@ -158,23 +161,23 @@ static int run(int argc, char **argv)
     bool json = false;
     int64_t ranks = 0;
     const char *memory = NULL;
-    words rest = {0};
-    const option options[] = {{"--ranks", .integer = &ranks, .least = 1, .most = 1 << 20},
+    string_list positional = {0};
+    const option options[] = {{"--ranks", .integer = &ranks, .min = 1, .max = 1 << 20},
                               {"--memory", .text = &memory},
                               {"--json", .flag = &json},
-                              {.takes_overrides = true}};
-    int outcome = read_arguments(&plan_command, argc, argv, options, &rest);
-    const double limit = memory ? read_size(memory) : 0;
-    if (outcome == GO_ON && rest.count == 0)
-        outcome = usage_error(&plan_command, "name a run file");
-    if (outcome == GO_ON && ranks == 0)
-        outcome = usage_error(&plan_command, "say how many ranks there are, with --ranks N");
-    if (outcome == GO_ON && isnan(limit))
-        outcome = usage_error(&plan_command, "--memory is '%s'; use a size such as 80GB or 512MiB",
-                              memory);
-    if (outcome == GO_ON) outcome = make_plan(&rest, ranks, limit, json);
-    free(rest.items);
-    return outcome;
+                              {.accepts_overrides = true}};
+    int exit_status = parse_arguments_or_report(&plan_command, argc, argv, options, &positional);
+    const double memory_limit = memory ? parse_size(memory) : 0;
+    if (exit_status == NO_EXIT && positional.count == 0)
+        exit_status = usage_error(&plan_command, "name a run file");
+    if (exit_status == NO_EXIT && ranks == 0)
+        exit_status = usage_error(&plan_command, "say how many ranks there are, with --ranks N");
+    if (exit_status == NO_EXIT && isnan(memory_limit))
+        exit_status = usage_error(&plan_command,
+                                  "--memory is '%s'; use a size such as 80GB or 512MiB", memory);
+    if (exit_status == NO_EXIT) exit_status = make_plan(&positional, ranks, memory_limit, json);
+    free(positional.items);
+    return exit_status;
 }
 
 const command plan_command = {"plan", "compare the layouts for a number of ranks", help, run};

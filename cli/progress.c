@@ -1,4 +1,4 @@
-/* Progress on stderr. */
+/* Shows progress on stderr: as a bar on a terminal, and as plain lines if stderr is redirected. */
 #include "progress.h"
 
 #include <stdio.h>
@@ -8,7 +8,8 @@
 #include <time.h>
 #include <unistd.h>
 
-#define BAR_PERIOD 0.1 /* seconds */
+/* The minimum seconds between two redraws of the bar, and between two plain lines. */
+#define BAR_PERIOD 0.1
 #define LOG_PERIOD 5.0
 
 static double now(void)
@@ -20,9 +21,9 @@ static double now(void)
 
 progress_meter progress_start(const char *unit, int64_t done, int64_t total)
 {
-    const char *kind = getenv("TERM");
-    const bool terminal = isatty(STDERR_FILENO) && !(kind && strcmp(kind, "dumb") == 0);
-    return (progress_meter){unit, terminal, false, done, total, now(), now()};
+    const char *term = getenv("TERM");
+    const bool is_terminal = isatty(STDERR_FILENO) && !(term && strcmp(term, "dumb") == 0);
+    return (progress_meter){unit, is_terminal, false, done, total, now(), now()};
 }
 
 double progress_seconds(const progress_meter *meter)
@@ -36,16 +37,18 @@ void progress_clear(progress_meter *meter)
     meter->bar_shown = false;
 }
 
-/* A line that wrapped could not be drawn over, so the bar gives way and then the text is cut. */
+/* A line that wraps cannot be redrawn. On a narrow terminal the bar therefore shrinks or disappears
+ * first, and then the text is truncated. */
 static void draw_bar(double fraction, const char *text)
 {
-    enum { WIDEST = 30, NARROWEST = 5 };
+    enum { MAX_WIDTH = 30, MIN_WIDTH = 5 };
     struct winsize window;
     const int columns =
         ioctl(STDERR_FILENO, TIOCGWINSZ, &window) == 0 && window.ws_col ? window.ws_col : 80;
-    const int room = columns - (int)strlen(text) - 4, width = room < WIDEST ? room : WIDEST;
-    char bar[WIDEST + 4] = "";
-    if (width >= NARROWEST) {
+    const int available = columns - (int)strlen(text) - 4,
+              width = available < MAX_WIDTH ? available : MAX_WIDTH;
+    char bar[MAX_WIDTH + 4] = "";
+    if (width >= MIN_WIDTH) {
         for (int i = 0; i < width; i++) bar[1 + i] = i < (int)(fraction * width) ? '#' : '.';
         bar[0] = '[';
         memcpy(bar + 1 + width, "] ", 3);
@@ -53,26 +56,27 @@ static void draw_bar(double fraction, const char *text)
     fprintf(stderr, "\r%s%.*s\033[K", bar, columns - 1, text);
 }
 
-void progress_update(progress_meter *meter, int64_t done, const char *details, bool stays)
+void progress_update(progress_meter *meter, int64_t done, const char *details, bool permanent)
 {
-    if (done <= meter->first) return;
-    const bool first_bar = meter->terminal && !meter->bar_shown;
-    if (!stays && !first_bar &&
-        now() - meter->last_shown < (meter->terminal ? BAR_PERIOD : LOG_PERIOD))
+    if (done <= meter->initial) return;
+    const bool first_bar = meter->is_terminal && !meter->bar_shown;
+    if (!permanent && !first_bar &&
+        now() - meter->last_shown < (meter->is_terminal ? BAR_PERIOD : LOG_PERIOD))
         return;
     meter->last_shown = now();
-    const long left = (long)(progress_seconds(meter) * (double)(meter->total - done) /
-                                 (double)(done - meter->first) +
-                             0.5);
-    char clock[32], text[256];
-    if (left >= 3600)
-        snprintf(clock, sizeof clock, "%ld:%02ld:%02ld", left / 3600, left / 60 % 60, left % 60);
+    const long seconds_left = (long)(progress_seconds(meter) * (double)(meter->total - done) /
+                                         (double)(done - meter->initial) +
+                                     0.5);
+    char eta[32], text[256];
+    if (seconds_left >= 3600)
+        snprintf(eta, sizeof eta, "%ld:%02ld:%02ld", seconds_left / 3600, seconds_left / 60 % 60,
+                 seconds_left % 60);
     else
-        snprintf(clock, sizeof clock, "%ld:%02ld", left / 60, left % 60);
+        snprintf(eta, sizeof eta, "%ld:%02ld", seconds_left / 60, seconds_left % 60);
     snprintf(text, sizeof text, "%s %lld/%lld  %s  %s left", meter->unit, (long long)done,
-             (long long)meter->total, details, clock);
+             (long long)meter->total, details, eta);
 
-    if (stays || !meter->terminal) {
+    if (permanent || !meter->is_terminal) {
         progress_clear(meter);
         fprintf(stderr, "%s\n", text);
     } else {

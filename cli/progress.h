@@ -1,4 +1,4 @@
-/* Progress on stderr: a bar that redraws itself on a terminal, and plain lines in a log. */
+/* Shows progress on stderr: as a bar on a terminal, and as plain lines if stderr is redirected. */
 #pragma once
 
 #include <stdbool.h>
@@ -6,19 +6,20 @@
 
 typedef struct {
     const char *unit;
-    bool terminal, bar_shown;
-    int64_t first, total;
+    bool is_terminal, bar_shown;
+    int64_t initial, total;
     double started, last_shown;
 } progress_meter;
 
-/* `done` of the `total` were finished before. */
+/* Starts a meter. `done` is the amount of work that was finished earlier, as in a resumed run. */
 progress_meter progress_start(const char *unit, int64_t done, int64_t total);
 
-/* Shows the count, `details` and the time left, unless the last update was only a moment ago.
- * One that `stays` is always printed, on a line of its own. */
-void progress_update(progress_meter *meter, int64_t done, const char *details, bool stays);
+/* Shows the count, `details` and the estimated time left. Updates are rate-limited, except that a
+ * `permanent` update is always printed, on a line of its own. */
+void progress_update(progress_meter *meter, int64_t done, const char *details, bool permanent);
 
-/* Takes the bar away, so that something else can be printed. */
+/* Erases the bar, so that other output can be printed. */
 void progress_clear(progress_meter *meter);
 
+/* Returns the seconds since progress_start. */
 double progress_seconds(const progress_meter *meter);

@@ -1,4 +1,4 @@
-/* Noting signals. The handler may run on any thread. */
+/* Handles the signals that stop a run. The handler may run on any thread. */
 #include "signals.h"
 
 #include <errno.h>
@@ -9,84 +9,87 @@
 #include <time.h>
 #include <unistd.h>
 
-/* `timeout` and other wrappers pass one Ctrl-C on twice, faster than any finger. */
-enum { ECHO_MILLISECONDS = 20 };
+/* `timeout` and other wrappers deliver one Ctrl-C twice. A second SIGINT within this time counts as
+ * such a duplicate, because no person presses keys that quickly. */
+enum { DUPLICATE_SIGINT_MS = 20 };
 
 static const struct {
     int number;
     const char *name;
-} watched[] = {{SIGUSR1, "SIGUSR1"}, {SIGINT, "Ctrl-C"},   {SIGTERM, "SIGTERM"},
-               {SIGHUP, "SIGHUP"},   {SIGUSR2, "SIGUSR2"}, {SIGXCPU, "SIGXCPU"}};
-enum { WATCHED = sizeof watched / sizeof *watched };
+} handled_signals[] = {{SIGUSR1, "SIGUSR1"}, {SIGINT, "Ctrl-C"},   {SIGTERM, "SIGTERM"},
+                       {SIGHUP, "SIGHUP"},   {SIGUSR2, "SIGUSR2"}, {SIGXCPU, "SIGXCPU"}};
+enum { SIGNAL_COUNT = sizeof handled_signals / sizeof *handled_signals };
 
-static moiety_trainer *_Atomic running;
-static atomic_int received;
-static atomic_long first_interrupt; /* in milliseconds */
-static atomic_bool acknowledges;
+static moiety_trainer *_Atomic active_trainer;
+static atomic_int first_signal;
+static atomic_long first_sigint_ms;
+static atomic_bool prints_message;
 
-static void end_if_repeated(void)
+static void terminate_on_second_sigint(void)
 {
     struct timespec clock;
     clock_gettime(CLOCK_MONOTONIC, &clock);
     const long now = 1 + clock.tv_sec * 1000 + clock.tv_nsec / 1000000;
     long first = 0;
-    if (atomic_compare_exchange_strong(&first_interrupt, &first, now) ||
-        now - first < ECHO_MILLISECONDS)
+    if (atomic_compare_exchange_strong(&first_sigint_ms, &first, now) ||
+        now - first < DUPLICATE_SIGINT_MS)
         return;
     signal(SIGINT, SIG_DFL);
     raise(SIGINT);
 }
 
-static void say(const char *text)
+static void write_stderr(const char *text)
 {
     (void)!write(STDERR_FILENO, text, strlen(text));
 }
 
-static void note(int number)
+static void handle_signal(int number)
 {
-    const int callers = errno;
-    if (number == SIGINT) end_if_repeated();
+    const int saved_errno = errno;
+    if (number == SIGINT) terminate_on_second_sigint();
     int none = 0;
-    const bool is_first = atomic_compare_exchange_strong(&received, &none, number);
-    moiety_trainer *trainer = running;
+    const bool is_first = atomic_compare_exchange_strong(&first_signal, &none, number);
+    moiety_trainer *trainer = active_trainer;
     if (trainer && number != SIGUSR1) moiety_trainer_interrupt(trainer);
-    if (is_first && acknowledges) {
-        say(number == SIGUSR1 ? "\nmoiety: finishing this step, saving it and ending\n"
-                              : "\nmoiety: saving the last finished step and ending\n");
-        if (number == SIGINT) say("moiety: Ctrl-C again ends at once, without saving\n");
+    if (is_first && prints_message) {
+        write_stderr(number == SIGUSR1 ? "\nmoiety: finishing this step, saving it and exiting\n"
+                                       : "\nmoiety: saving the last finished step and exiting\n");
+        if (number == SIGINT)
+            write_stderr("moiety: press Ctrl-C again to exit immediately, without saving\n");
     }
-    errno = callers;
+    errno = saved_errno;
 }
 
-void signals_watch(void)
+void signals_install_handlers(void)
 {
-    const struct sigaction action = {.sa_handler = note, .sa_flags = SA_RESTART};
+    const struct sigaction action = {.sa_handler = handle_signal, .sa_flags = SA_RESTART};
     struct sigaction on_hangup;
     sigaction(SIGHUP, NULL, &on_hangup);
-    for (int i = 0; i < WATCHED; i++) {
-        /* Under nohup, the run is meant to outlive its terminal. */
-        if (watched[i].number != SIGHUP || on_hangup.sa_handler != SIG_IGN)
-            sigaction(watched[i].number, &action, NULL);
+    for (int i = 0; i < SIGNAL_COUNT; i++) {
+        /* nohup ignores SIGHUP so that the run outlives its terminal, and it must stay ignored. */
+        if (handled_signals[i].number != SIGHUP || on_hangup.sa_handler != SIG_IGN)
+            sigaction(handled_signals[i].number, &action, NULL);
     }
-    /* Ctrl-C also ends the `tee` that reads stderr, and the next message must not end the save. */
+    /* Ctrl-C also terminates a `tee` that reads stderr. The next message would then raise SIGPIPE
+     * and kill the process during the save. */
     signal(SIGPIPE, SIG_IGN);
 }
 
-void signals_acknowledge(void)
+void signals_enable_message(void)
 {
-    acknowledges = true;
+    prints_message = true;
 }
 
-void signals_interrupt(moiety_trainer *trainer)
+void signals_set_trainer(moiety_trainer *trainer)
 {
-    running = trainer;
-    if (trainer && received && received != SIGUSR1) moiety_trainer_interrupt(trainer);
+    active_trainer = trainer;
+    if (trainer && first_signal && first_signal != SIGUSR1) moiety_trainer_interrupt(trainer);
 }
 
 const char *signal_received(void)
 {
-    for (int i = 0; i < WATCHED; i++) {
-        if (watched[i].number == received) return watched[i].name;
+    for (int i = 0; i < SIGNAL_COUNT; i++) {
+        if (handled_signals[i].number == first_signal) return handled_signals[i].name;
     }
     return NULL;
 }

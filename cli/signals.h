@@ -1,17 +1,18 @@
-/* The signals that stop a run. SIGUSR1 lets it finish its step. The others may be followed by a
- * kill, and so interrupt the step. */
+/* Handles the signals that stop a run. After SIGUSR1, the run finishes its current step. The other
+ * signals interrupt the step, because SIGKILL may follow them. */
 #pragma once
 
 #include <moiety/moiety.h>
 
-/* From now on they are only noted. A second Ctrl-C still ends the process at once. */
-void signals_watch(void);
+/* Installs handlers that record the first signal and do not terminate the process. A second Ctrl-C
+ * still terminates it immediately. */
+void signals_install_handlers(void);
 
-/* Names the trainer that they interrupt, or with NULL none. */
-void signals_interrupt(moiety_trainer *trainer);
+/* Sets the trainer that a signal interrupts. Pass NULL to unset it. */
+void signals_set_trainer(moiety_trainer *trainer);
 
-/* Has this process tell the user when the first one comes. */
-void signals_acknowledge(void);
+/* Makes this process print a message when the first signal arrives. */
+void signals_enable_message(void);
 
-/* The name of the first that came, or NULL. */
+/* Returns the name of the first signal that arrived, or NULL if none has. */
 const char *signal_received(void);

@@ -1,4 +1,4 @@
-/* Reading and showing sizes in bytes. */
+/* Parses and formats byte counts with units, such as "5GB". */
 #include "sizes.h"
 
 #include <math.h>
@@ -10,7 +10,7 @@
 static const char *const units[] = {"B", "kB", "MB", "GB", "TB", "PB"};
 enum { UNITS = sizeof units / sizeof *units };
 
-double read_size(const char *text)
+double parse_size(const char *text)
 {
     char *unit;
     const double number = strtod(text, &unit);
@@ -26,7 +26,7 @@ double read_size(const char *text)
     return NAN;
 }
 
-size_text show_size(double bytes)
+size_text format_size(double bytes)
 {
     int power = 0;
     for (; bytes >= 999.5 && power + 1 < UNITS; power++) bytes /= 1000;

@@ -1,12 +1,13 @@
-/* Sizes in bytes, as people write them. */
+/* Parses and formats byte counts with units, such as "5GB". */
 #pragma once
 
-/* NaN unless it is a positive number with a unit such as G, GB or GiB, or with none. */
-double read_size(const char *text);
+/* Returns the number of bytes, or NaN unless `text` is a positive number with an optional unit such
+ * as G, GB or GiB. */
+double parse_size(const char *text);
 
 typedef struct {
     char text[32];
 } size_text;
 
-/* "3.21 GB" */
-size_text show_size(double bytes);
+/* Formats a byte count with three significant digits and a decimal unit, as in "3.21 GB". */
+size_text format_size(double bytes);

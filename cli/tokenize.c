@@ -1,18 +1,18 @@
-/* moiety tokenize */
-#include "findings.h"
+/* `moiety tokenize` converts text files to a .npy file of token ids. */
+#include "result.h"
 
 #include <stdlib.h>
 
 static const char help[] =
     "usage: moiety tokenize --tokenizer T FILE... -o OUT.npy [--threads N] [--json]\n"
     "\n"
-    "Writes the token ids of the files, end to end, to one NumPy file. A FILE is text, or JSON\n"
-    "Lines with a \"text\" in each record; it may be packed as .gz or .zst, or be a quoted glob.\n"
+    "Writes the concatenated token ids of the files to one NumPy file. A FILE is text, or JSON\n"
+    "Lines with a \"text\" field. It may be compressed as .gz or .zst, and may be a quoted glob.\n"
     "\n"
     "options:\n"
     "  --tokenizer T        a tokenizer.json, its folder, or bytes\n"
     "  -o, --output FILE    the .npy file to write\n"
-    "  --threads N          (default: every core)\n"
+    "  --threads N          the number of threads (default: one per core)\n"
     "  --json               print the result as JSON\n"
     "\n"
     "examples:\n"
@@ -21,46 +21,49 @@ static const char help[] =
 
 typedef struct {
     const char *tokenizer, *output;
-    words files;
+    string_list files;
     int64_t threads;
     bool json;
-} request;
+} command_options;
 
-static int tokenize(const request *r)
+static int tokenize(const command_options *opts)
 {
     moiety_error err;
     char *text;
-    json_object *made;
+    json_object *result;
     progress_meter meter = progress_start("MB", 0, 0);
     const moiety_status status =
-        moiety_tokenize(&text, r->tokenizer, r->files.items, r->files.count, r->output,
-                        (int)r->threads, show_megabytes, &meter, &err);
-    const int outcome = take_findings(&made, status, text, &err, &meter, r->json);
-    if (outcome != GO_ON) return outcome;
-    if (!r->json)
-        printf("%s: %lld tokens as %s, from a vocabulary of %lld\n", r->output,
-               count_at(made, "tokens"), text_at(made, "dtype"), count_at(made, "vocab_size"));
-    json_object_put(made);
+        moiety_tokenize(&text, opts->tokenizer, opts->files.items, opts->files.count, opts->output,
+                        (int)opts->threads, report_megabytes, &meter, &err);
+    const int exit_status = parse_result(&result, status, text, &err, &meter, opts->json);
+    if (exit_status != NO_EXIT) return exit_status;
+    if (!opts->json)
+        printf("%s: %lld tokens as %s, from a vocabulary of %lld\n", opts->output,
+               integer_field(result, "tokens"), string_field(result, "dtype"),
+               integer_field(result, "vocab_size"));
+    json_object_put(result);
     return EXIT_DONE;
 }
 
 static int run(int argc, char **argv)
 {
-    request r = {0};
-    const option options[] = {{"--tokenizer", .text = &r.tokenizer},
-                              {"--output", .text = &r.output, .short_name = "-o"},
-                              {"--threads", .integer = &r.threads, .least = 1, .most = 1024},
-                              {"--json", .flag = &r.json},
+    command_options opts = {0};
+    const option options[] = {{"--tokenizer", .text = &opts.tokenizer},
+                              {"--output", .text = &opts.output, .short_name = "-o"},
+                              {"--threads", .integer = &opts.threads, .min = 1, .max = 1024},
+                              {"--json", .flag = &opts.json},
                               {0}};
-    int outcome = read_arguments(&tokenize_command, argc, argv, options, &r.files);
-    const char *missing = !r.tokenizer     ? "a tokenizer with --tokenizer T"
-                          : !r.files.count ? "the files to read"
-                          : !r.output      ? "the file to write with -o OUT.npy"
-                                           : NULL;
-    if (outcome == GO_ON)
-        outcome = missing ? usage_error(&tokenize_command, "name %s", missing) : tokenize(&r);
-    free(r.files.items);
-    return outcome;
+    int exit_status =
+        parse_arguments_or_report(&tokenize_command, argc, argv, options, &opts.files);
+    const char *missing = !opts.tokenizer     ? "a tokenizer with --tokenizer T"
+                          : !opts.files.count ? "the files to read"
+                          : !opts.output      ? "the file to write with -o OUT.npy"
+                                              : NULL;
+    if (exit_status == NO_EXIT)
+        exit_status =
+            missing ? usage_error(&tokenize_command, "name %s", missing) : tokenize(&opts);
+    free(opts.files.items);
+    return exit_status;
 }
 
 const command tokenize_command = {"tokenize", "turn text into token ids", help, run};

@@ -1,6 +1,6 @@
-/* moiety train */
-#include "breakdown.h"
-#include "findings.h"
+/* `moiety train` runs the training loop, with progress output and a clean stop on signals. */
+#include "profile.h"
+#include "result.h"
 #include "signals.h"
 
 #include <math.h>
@@ -10,15 +10,16 @@
 static const char help[] =
     "usage: moiety train RUN.yaml [key=value ...] [--accept-changes] [--profile] [--json]\n"
     "\n"
-    "Trains the model that the run file describes. The same command again resumes from the newest\n"
-    "checkpoint in output.dir. An override is a dotted key and a YAML value.\n"
-    "Under mpiexec or srun the ranks share the work, and the result keeps the same bits.\n"
-    "Ctrl-C, SIGTERM or SIGHUP saves the last finished step at once, and ends. SIGUSR1 first\n"
-    "finishes the step that is under way.\n"
+    "Trains the model that the run file describes. If output.dir has a checkpoint, the run "
+    "resumes\n"
+    "from the newest one. An override is a dotted key and a YAML value.\n"
+    "Under mpiexec or srun, the ranks share the work, and the result is bit-identical.\n"
+    "On Ctrl-C, SIGTERM or SIGHUP, the run immediately saves the last finished step and exits.\n"
+    "On SIGUSR1, it first finishes the current step.\n"
     "\n"
     "options:\n"
-    "  --accept-changes    resume although settings or data that decide the result have changed\n"
-    "  --profile           print where a step's time goes, at the end\n"
+    "  --accept-changes    resume even if settings or data that affect the result have changed\n"
+    "  --profile           print a breakdown of the step time when the run ends\n"
     "  --json              print the result as JSON\n"
     "\n"
     "a run file (docs/run-file.md has every key):\n"
@@ -38,44 +39,45 @@ static const char help[] =
     "  mpiexec -n 8 moiety train run.yaml parallel.ep=2 parallel.pp=2\n";
 
 typedef struct {
-    bool accepts, profiles, json;
-} choices;
+    bool accept_changes, profile, json;
+} train_flags;
 
-static void print_notes(moiety_trainer *trainer, bool speaks, progress_meter *meter)
+static void print_notes(moiety_trainer *trainer, bool is_rank_zero, progress_meter *meter)
 {
     for (const char *note; (note = moiety_trainer_next_note(trainer));) {
         progress_clear(meter);
-        if (speaks) fprintf(stderr, "moiety: %s\n", note);
+        if (is_rank_zero) fprintf(stderr, "moiety: %s\n", note);
     }
 }
 
-/* Of the log, which are shown where it has them. */
-static const char *const fields[] = {"loss", "valid_loss", "ema_valid_loss", "valid_accuracy",
-                                     "ema_valid_accuracy"};
-enum { FIELDS = sizeof fields / sizeof *fields };
+/* The fields of metrics.jsonl that the progress line and the result show, if the step has them. */
+static const char *const shown_metrics[] = {"loss", "valid_loss", "ema_valid_loss",
+                                            "valid_accuracy", "ema_valid_accuracy"};
+enum { METRIC_COUNT = sizeof shown_metrics / sizeof *shown_metrics };
 
 static void show_step(const moiety_trainer *trainer, progress_meter *meter)
 {
     const int64_t step = (int64_t)moiety_trainer_value(trainer, "step");
-    const double valid = moiety_trainer_value(trainer, "valid_loss");
+    const double valid_loss = moiety_trainer_value(trainer, "valid_loss");
     char details[256];
     size_t used = 0;
-    for (size_t i = 0; i < FIELDS; i++) {
-        const double value = moiety_trainer_value(trainer, fields[i]);
+    for (size_t i = 0; i < METRIC_COUNT; i++) {
+        const double value = moiety_trainer_value(trainer, shown_metrics[i]);
         if (i == 0 || !isnan(value))
-            used += (size_t)snprintf(details + used, sizeof details - used, "%s %.4f  ", fields[i],
-                                     value);
+            used += (size_t)snprintf(details + used, sizeof details - used, "%s %.4f  ",
+                                     shown_metrics[i], value);
         if (used >= sizeof details) used = sizeof details - 1;
     }
     snprintf(details + used, sizeof details - used, "%.0f tokens/s",
              moiety_trainer_value(trainer, "tokens_per_s"));
-    const bool first_in_log = !meter->terminal && step == meter->first + 1;
-    progress_update(meter, step, details, first_in_log || !isnan(valid) || step == meter->total);
+    const bool first_in_log = !meter->is_terminal && step == meter->initial + 1;
+    progress_update(meter, step, details,
+                    first_in_log || !isnan(valid_loss) || step == meter->total);
 }
 
-static int print_result(const moiety_trainer *trainer, choices chosen, int64_t profiled)
+static int print_result(const moiety_trainer *trainer, train_flags flags, int64_t profiled_steps)
 {
-    const bool json = chosen.json;
+    const bool json = flags.json;
     const char *checkpoint = moiety_trainer_checkpoint(trainer);
     const int64_t step = (int64_t)moiety_trainer_value(trainer, "step");
     json_object *result =
@@ -84,70 +86,74 @@ static int print_result(const moiety_trainer *trainer, choices chosen, int64_t p
              : NULL;
     if (!json) printf("step %lld", (long long)step);
     const bool skipped = moiety_trainer_value(trainer, "skipped") == 1;
-    for (size_t i = 0; i < FIELDS; i++) {
-        const double value = moiety_trainer_value(trainer, fields[i]);
+    for (size_t i = 0; i < METRIC_COUNT; i++) {
+        const double value = moiety_trainer_value(trainer, shown_metrics[i]);
         if (isnan(value) && !(i == 0 && skipped)) continue;
         if (json)
-            json_object_object_add(result, fields[i],
+            json_object_object_add(result, shown_metrics[i],
                                    isnan(value) ? NULL : json_object_new_double(value));
         else
-            printf("  %s %.4f", fields[i], value);
+            printf("  %s %.4f", shown_metrics[i], value);
     }
     if (json && !moiety_trainer_done(trainer))
         json_object_object_add(result, "interrupted", json_object_new_boolean(true));
-    json_object *parts = chosen.profiles ? breakdown_of(trainer, profiled) : NULL;
-    if (json && chosen.profiles) json_object_object_add(result, "profile", parts);
+    json_object *sections = flags.profile ? profile_to_json(trainer, profiled_steps) : NULL;
+    if (json && flags.profile) json_object_object_add(result, "profile", sections);
     if (json) return print_json(result);
     printf("  checkpoint %s\n", checkpoint ? checkpoint : "none");
-    if (parts) print_breakdown(parts, profiled);
-    json_object_put(parts);
+    if (sections) print_profile(sections, profiled_steps);
+    json_object_put(sections);
     return EXIT_DONE;
 }
 
-/* A signal on any one rank stops all of them. They hear of it as they would of a failure. */
-static moiety_status agree_on_signal(moiety_comm *world, bool *stops, moiety_error *news)
+/* Collective: sets `*should_stop` on all ranks if any rank has received a signal. The signal is
+ * propagated like an error, so `reason` names it on every rank. */
+static moiety_status agree_on_signal(moiety_comm *world, bool *should_stop, moiety_error *reason)
 {
     const char *name = signal_received();
-    if (name) snprintf(news->message, sizeof news->message, "stopped by %s", name);
+    if (name) snprintf(reason->message, sizeof reason->message, "stopped by %s", name);
     const moiety_status status =
-        moiety_comm_agree(world, name ? MOIETY_INTERRUPTED : MOIETY_OK, news);
-    *stops = status == MOIETY_INTERRUPTED;
-    return *stops ? MOIETY_OK : status;
+        moiety_comm_agree(world, name ? MOIETY_INTERRUPTED : MOIETY_OK, reason);
+    *should_stop = status == MOIETY_INTERRUPTED;
+    return *should_stop ? MOIETY_OK : status;
 }
 
-/* Its mpiexec kills the ranks one second after it has signalled them. */
+/* Open MPI's mpiexec kills the ranks one second after it forwards a signal to them. */
 static bool is_under_open_mpi(void)
 {
     return getenv("OMPI_COMM_WORLD_SIZE") != NULL;
 }
 
-/* Before the first step there is nothing worth a checkpoint, which would bind the folder to these
- * settings. */
-static moiety_status stop_early(moiety_trainer *trainer, bool speaks, progress_meter *meter,
+/* Saves the last finished step after a signal. Nothing is saved before the first step: there is no
+ * progress to keep, and a checkpoint would tie the output folder to these settings. */
+static moiety_status stop_early(moiety_trainer *trainer, bool is_rank_zero, progress_meter *meter,
                                 moiety_error *err)
 {
-    const moiety_error news = *err;
-    const bool saves = moiety_trainer_value(trainer, "step") > 0;
-    if (speaks && saves && is_under_open_mpi())
-        fputs("moiety: if mpiexec ends first, a save from CPUs goes on in the background\n",
+    const moiety_error reason = *err;
+    const bool should_save = moiety_trainer_value(trainer, "step") > 0;
+    if (is_rank_zero && should_save && is_under_open_mpi())
+        fputs("moiety: if mpiexec ends first, a save from CPUs continues in the background\n",
               stderr);
-    const moiety_status status = saves ? moiety_trainer_save(trainer, err) : MOIETY_OK;
-    print_notes(trainer, speaks, meter);
-    if (speaks && !status)
-        fprintf(stderr, "moiety: %s; the same command goes on from here\n", news.message);
+    const moiety_status status = should_save ? moiety_trainer_save(trainer, err) : MOIETY_OK;
+    print_notes(trainer, is_rank_zero, meter);
+    if (is_rank_zero && !status)
+        fprintf(stderr, "moiety: %s; the same command resumes from here\n", reason.message);
     return status;
 }
 
-/* Only one rank speaks. `*profiled` counts the steps in the profile, unless it is NULL. The first
- * step is slow, since it touches all memory for the first time, and counts only if it is alone. */
-static moiety_status take_steps(moiety_trainer *trainer, moiety_comm *world, int64_t *profiled,
-                                moiety_error *err)
+/* Trains until the run ends, fails or receives a signal. Only rank 0 prints.
+ *
+ * Unless `profiled_steps` is NULL, the steps are profiled, and it receives their number. The first
+ * step is slow because it page-faults all memory in, so it is profiled only if it is the only
+ * step. */
+static moiety_status train_loop(moiety_trainer *trainer, moiety_comm *world,
+                                int64_t *profiled_steps, moiety_error *err)
 {
-    const bool speaks = moiety_comm_rank(world) == 0;
+    const bool is_rank_zero = moiety_comm_rank(world) == 0;
     progress_meter meter = progress_start("step", (int64_t)moiety_trainer_value(trainer, "step"),
                                           (int64_t)moiety_trainer_value(trainer, "last_step"));
-    print_notes(trainer, speaks, &meter);
-    if (speaks && !moiety_trainer_done(trainer))
+    print_notes(trainer, is_rank_zero, &meter);
+    if (is_rank_zero && !moiety_trainer_done(trainer))
         fprintf(stderr,
                 "moiety: %.0f parameters, of which %.0f are trainable and %.0f are active for each "
                 "token\n",
@@ -156,26 +162,28 @@ static moiety_status take_steps(moiety_trainer *trainer, moiety_comm *world, int
                 moiety_trainer_value(trainer, "active_parameters"));
     moiety_status status =
         is_under_open_mpi() ? moiety_trainer_protect_saves(trainer, err) : MOIETY_OK;
-    bool stops = false;
-    signals_interrupt(trainer);
-    for (int64_t taken = 0; !status && !moiety_trainer_done(trainer); taken++) {
-        status = agree_on_signal(world, &stops, err);
-        if (status || stops) break;
-        if (profiled && taken < 2) moiety_trainer_start_profile(trainer);
-        if (profiled) *profiled = taken ? taken : 1;
+    bool should_stop = false;
+    signals_set_trainer(trainer);
+    for (int64_t steps_done = 0; !status && !moiety_trainer_done(trainer); steps_done++) {
+        status = agree_on_signal(world, &should_stop, err);
+        if (status || should_stop) break;
+        if (profiled_steps && steps_done < 2) moiety_trainer_start_profile(trainer);
+        if (profiled_steps) *profiled_steps = steps_done ? steps_done : 1;
         status = moiety_trainer_step(trainer, err);
-        print_notes(trainer, speaks, &meter);
-        if (speaks && !status) show_step(trainer, &meter);
-        if (status == MOIETY_INTERRUPTED) status = MOIETY_OK; /* the next round hears by whom */
+        print_notes(trainer, is_rank_zero, &meter);
+        if (is_rank_zero && !status) show_step(trainer, &meter);
+        /* The next agree_on_signal finds out which signal interrupted the step. */
+        if (status == MOIETY_INTERRUPTED) status = MOIETY_OK;
     }
     progress_clear(&meter);
-    if (stops) status = stop_early(trainer, speaks, &meter, err);
-    signals_interrupt(NULL);
+    if (should_stop) status = stop_early(trainer, is_rank_zero, &meter, err);
+    signals_set_trainer(NULL);
     return status;
 }
 
-/* A failure that the ranks agreed on is printed by the first. A lost rank ends them all. */
-static int fail(moiety_comm *world, moiety_status status, const moiety_error *err)
+/* Prints an error and returns the exit status. Rank 0 prints an error that all ranks agreed on. A
+ * rank that finds another rank lost prints that error itself, and aborts the job. */
+static int report_job_failure(moiety_comm *world, moiety_status status, const moiety_error *err)
 {
     if (moiety_comm_rank(world) == 0 || status == MOIETY_RANK_LOST) report_failure(status, err);
     if (status == MOIETY_RANK_LOST) moiety_comm_abort(world, EXIT_FAILED);
@@ -185,95 +193,100 @@ static int fail(moiety_comm *world, moiety_status status, const moiety_error *er
 typedef struct {
     moiety_comm *world;
     progress_meter meter;
-} tokenizing;
+} tokenize_progress;
 
-/* It can take hours, and there is nothing to save yet, so a signal ends it at once. */
-static void watch_tokenizing(void *user, int64_t done, int64_t total)
+/* Tokenizing can take hours, and there is nothing to save yet, so a signal ends the job
+ * immediately. */
+static void on_tokenize_progress(void *user, int64_t done, int64_t total)
 {
-    tokenizing *t = user;
-    show_megabytes(&t->meter, done, total);
+    tokenize_progress *t = user;
+    report_megabytes(&t->meter, done, total);
     if (!signal_received()) return;
     progress_clear(&t->meter);
-    fprintf(stderr, "moiety: stopped by %s while tokenizing; the files that are done stay cached\n",
+    fprintf(stderr, "moiety: stopped by %s while tokenizing; the finished files stay cached\n",
             signal_received());
     moiety_comm_abort(t->world, EXIT_FAILED);
     _Exit(EXIT_FAILED);
 }
 
-static int train_on(moiety_comm *world, const words *rest, choices chosen)
+static int open_and_train(moiety_comm *world, const string_list *positional, train_flags flags)
 {
-    const bool speaks = moiety_comm_rank(world) == 0;
+    const bool is_rank_zero = moiety_comm_rank(world) == 0;
     moiety_error err;
     moiety_run *run;
     moiety_trainer *trainer = NULL;
-    moiety_status status =
-        moiety_run_load(&run, rest->items[0], rest->items + 1, rest->count - 1, &err);
+    moiety_status status = moiety_run_load(&run, positional->items[0], positional->items + 1,
+                                           positional->count - 1, &err);
     status = moiety_comm_agree(world, status, &err);
-    if (!status && chosen.accepts) moiety_run_accept_changes(run);
-    tokenizing watched = {world, progress_start("tokenized MB", 0, 0)};
-    if (!status) moiety_run_watch_tokenizing(run, watch_tokenizing, &watched);
+    if (!status && flags.accept_changes) moiety_run_accept_changes(run);
+    tokenize_progress progress = {world, progress_start("tokenized MB", 0, 0)};
+    if (!status) moiety_run_watch_tokenizing(run, on_tokenize_progress, &progress);
     if (!status) status = moiety_trainer_open(&trainer, run, world, &err);
-    progress_clear(&watched.meter);
-    int outcome = status ? fail(world, status, &err) : EXIT_DONE;
-    int64_t profiled = 0;
+    progress_clear(&progress.meter);
+    int exit_status = status ? report_job_failure(world, status, &err) : EXIT_DONE;
+    int64_t profiled_steps = 0;
     if (!status &&
-        (status = take_steps(trainer, world, chosen.profiles ? &profiled : NULL, &err))) {
-        fail(world, status, &err);
-        outcome = EXIT_FAILED;
+        (status = train_loop(trainer, world, flags.profile ? &profiled_steps : NULL, &err))) {
+        report_job_failure(world, status, &err);
+        exit_status = EXIT_FAILED;
     }
-    if (!status && speaks) outcome = print_result(trainer, chosen, profiled);
+    if (!status && is_rank_zero) exit_status = print_result(trainer, flags, profiled_steps);
     moiety_trainer_free(trainer);
     moiety_run_free(run);
-    return outcome;
+    return exit_status;
 }
 
-/* Ranks can be given different arguments, and one that left alone would hang the others. */
-static int agree_on_usage(moiety_comm *world, int outcome, moiety_error *problem)
+/* Collective: agrees on whether the arguments are valid. Ranks can be given different arguments,
+ * and a rank that exited alone would hang the others. */
+static int agree_on_usage(moiety_comm *world, int exit_status, moiety_error *err)
 {
-    const moiety_status own = outcome == EXIT_FAILED ? MOIETY_NO_MEMORY : MOIETY_BAD_INPUT;
+    const moiety_status local_status =
+        exit_status == EXIT_FAILED ? MOIETY_NO_MEMORY : MOIETY_BAD_INPUT;
     const moiety_status status =
-        moiety_comm_agree(world, outcome == GO_ON ? MOIETY_OK : own, problem);
-    if (!status) return GO_ON;
-    if (status != MOIETY_BAD_INPUT) return fail(world, status, problem);
-    if (outcome == GO_ON) outcome = EXIT_BAD_INPUT;
-    return moiety_comm_rank(world) == 0 ? explain_usage(&train_command, outcome, problem) : outcome;
+        moiety_comm_agree(world, exit_status == NO_EXIT ? MOIETY_OK : local_status, err);
+    if (!status) return NO_EXIT;
+    if (status != MOIETY_BAD_INPUT) return report_job_failure(world, status, err);
+    if (exit_status == NO_EXIT) exit_status = EXIT_BAD_INPUT;
+    return moiety_comm_rank(world) == 0 ? print_parse_result(&train_command, exit_status, err)
+                                        : exit_status;
 }
 
-static int run_on(moiety_comm *world, int argc, char **argv)
+static int parse_and_train(moiety_comm *world, int argc, char **argv)
 {
-    choices chosen = {0};
-    words rest = {0};
-    const option options[] = {{"--accept-changes", .flag = &chosen.accepts},
-                              {"--profile", .flag = &chosen.profiles},
-                              {"--json", .flag = &chosen.json},
-                              {.takes_overrides = true}};
-    moiety_error problem = {"name a run file"};
-    int outcome = parse_arguments(argc, argv, options, &rest, &problem);
-    if (outcome == GO_ON && rest.count == 0) outcome = EXIT_BAD_INPUT;
-    outcome = agree_on_usage(world, outcome, &problem);
-    if (outcome == GO_ON && rest.items) outcome = train_on(world, &rest, chosen);
-    free(rest.items);
-    return outcome;
+    train_flags flags = {0};
+    string_list positional = {0};
+    const option options[] = {{"--accept-changes", .flag = &flags.accept_changes},
+                              {"--profile", .flag = &flags.profile},
+                              {"--json", .flag = &flags.json},
+                              {.accepts_overrides = true}};
+    moiety_error err = {"name a run file"};
+    int exit_status = parse_arguments(argc, argv, options, &positional, &err);
+    if (exit_status == NO_EXIT && positional.count == 0) exit_status = EXIT_BAD_INPUT;
+    exit_status = agree_on_usage(world, exit_status, &err);
+    if (exit_status == NO_EXIT && positional.items)
+        exit_status = open_and_train(world, &positional, flags);
+    free(positional.items);
+    return exit_status;
 }
 
-int train_in(moiety_comm *world, int argc, char **argv)
+int train_with_comm(moiety_comm *world, int argc, char **argv)
 {
     moiety_error err;
-    signals_watch();
-    if (moiety_comm_rank(world) == 0) signals_acknowledge();
-    const int outcome = run_on(world, argc, argv);
+    signals_install_handlers();
+    if (moiety_comm_rank(world) == 0) signals_enable_message();
+    const int exit_status = parse_and_train(world, argc, argv);
     fflush(stdout);
     const moiety_status status = moiety_comm_close(world, &err);
-    return status ? fail(world, status, &err) : outcome;
+    return status ? report_job_failure(world, status, &err) : exit_status;
 }
 
 static int run(int argc, char **argv)
 {
     moiety_error err;
     moiety_comm *world;
-    signals_watch(); /* MPI can take seconds to start */
+    signals_install_handlers(); /* This comes first because MPI can take seconds to start. */
     const moiety_status status = moiety_comm_open(&world, &err);
-    return status ? report_failure(status, &err) : train_in(world, argc, argv);
+    return status ? report_failure(status, &err) : train_with_comm(world, argc, argv);
 }
 
 const command train_command = {"train", "train a model, or resume training", help, run};

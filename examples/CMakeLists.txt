@@ -1,4 +1,4 @@
-# A project of its own, which uses an installed moiety.
+# A standalone CMake project that builds the examples against an installed moiety.
 cmake_minimum_required(VERSION 3.18)
 project(moiety_examples LANGUAGES C)
 find_package(moiety 0.1 REQUIRED)

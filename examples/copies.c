@@ -1,11 +1,10 @@
-/* Takes a copy of a run halfway, sends it through bytes, and lets it finish on its own.
+/* Copies a run's state halfway through training, serializes it, and trains the copy to the end.
  *
  *     cc copies.c -o copies -lmoiety
  *     mpiexec -n 4 ./copies run.yaml heldout.txt output.dir=runs/copy
  *
- * The run goes on in its own output.dir. The copy ends in the one that is given, with the same
- * bits.
- */
+ * The original run continues in its own output.dir. The copy is trained in a single process, in the
+ * output.dir from the command line, and ends with bit-identical weights. */
 #include <moiety/moiety.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -24,16 +23,16 @@ static void train_until(moiety_trainer *trainer, double step)
     while (moiety_trainer_value(trainer, "step") < step) check(moiety_trainer_step(trainer, &err));
 }
 
-static void finish(const char *name, moiety_trainer *trainer, bool speaks)
+static void finish(const char *name, moiety_trainer *trainer, bool prints)
 {
     train_until(trainer, moiety_trainer_value(trainer, "last_step"));
-    if (speaks) printf("%s ends with loss %.9f\n", name, moiety_trainer_value(trainer, "loss"));
+    if (prints) printf("%s ends with loss %.9f\n", name, moiety_trainer_value(trainer, "loss"));
     moiety_trainer_free(trainer);
 }
 
-/* This needs no other rank, and could as well be another program on another machine. */
-static void use_bytes(const void *bytes, size_t size, const char *run_file, const char *data,
-                      const char *output)
+/* This function needs no other rank, so it could also run in another program on another machine. */
+static void evaluate_and_resume(const void *bytes, size_t size, const char *run_file,
+                                const char *data, const char *output)
 {
     moiety_model *model, *copy;
     check(moiety_model_deserialize(&model, bytes, size, 0, &err));
@@ -42,12 +41,12 @@ static void use_bytes(const void *bytes, size_t size, const char *run_file, cons
 
     moiety_evaluation result;
     check(moiety_model_evaluate(copy, &data, 1, NULL, 0, NULL, NULL, &result, &err));
-    printf("halfway, the copy measures loss %.9f\n", result.loss);
+    printf("halfway, the copy has validation loss %.9f\n", result.loss);
 
     moiety_run *run;
     moiety_trainer *trainer;
-    const char *alone[] = {output, "parallel={ep: 1, pp: 1}"};
-    check(moiety_run_load(&run, run_file, alone, 2, &err));
+    const char *overrides[] = {output, "parallel={ep: 1, pp: 1}"};
+    check(moiety_run_load(&run, run_file, overrides, 2, &err));
     check(moiety_trainer_open_from(&trainer, run, copy, NULL, &err));
     moiety_model_free(copy);
     finish("the copy", trainer, true);
@@ -68,18 +67,18 @@ int main(int argc, char **argv)
     check(moiety_trainer_open(&trainer, run, world, &err));
     train_until(trainer, moiety_trainer_value(trainer, "last_step") / 2);
 
-    moiety_model *whole; /* NULL on the other ranks */
-    check(moiety_trainer_collect(&whole, trainer, MOIETY_WEIGHTS_AND_OPTIMIZER, 0, &err));
+    moiety_model *gathered; /* This is NULL on all ranks but rank 0. */
+    check(moiety_trainer_collect(&gathered, trainer, MOIETY_WEIGHTS_AND_OPTIMIZER, 0, &err));
     finish("the run", trainer, moiety_comm_rank(world) == 0);
     moiety_run_free(run);
     check(moiety_comm_close(world, &err));
-    if (!whole) return EXIT_SUCCESS;
+    if (!gathered) return EXIT_SUCCESS;
 
     void *bytes;
     size_t size;
-    check(moiety_model_serialize(whole, &bytes, &size, &err));
-    moiety_model_free(whole);
-    use_bytes(bytes, size, argv[1], argv[2], argv[3]);
+    check(moiety_model_serialize(gathered, &bytes, &size, &err));
+    moiety_model_free(gathered);
+    evaluate_and_resume(bytes, size, argv[1], argv[2], argv[3]);
     free(bytes);
     return EXIT_SUCCESS;
 }

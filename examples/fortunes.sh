@@ -1,5 +1,6 @@
 #!/bin/sh
-# Prints requests for a saying, with their answers, as JSON Lines. Needs Debian's fortunes and jq.
+# Prints prompt-completion records as JSON Lines. Each prompt asks for a saying on some topic.
+# It needs the Debian packages fortunes and jq.
 for topic in computers food science wisdom; do
     jq -Rsc --arg topic "$topic" '
         split("\n%\n") | map(select(length < 120 and (test("\t") | not)) | gsub("\\s+"; " "))[:80][]

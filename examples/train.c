@@ -1,4 +1,4 @@
-/* Trains a run file, alone or under mpiexec. It is C, and C++ as well.
+/* Trains from a run file, in one process or under mpiexec. This file compiles as C and as C++.
  *
  *     cc train.c -o train $(pkg-config --cflags --libs moiety)
  *     ./train demo.yaml data.train=book.txt

@@ -1,4 +1,4 @@
-/* Copying a model, out of one process or out of the shards of many. */
+/* Copies a model, either within one process or by gathering the shards of many ranks. */
 #include "infer/model.h"
 
 #include "base/float_mode.h"
@@ -13,7 +13,7 @@ static moiety_status allocate_copy(moiety_model *m, const run_state *from, moiet
     m->record.manifest = NULL;
     m->record.settings = json_copy(from->record.settings);
 
-    if (!status) status = model_describe(m, err);
+    if (!status) status = model_build_params(m, err);
     const param_table *source = from->parts[PART_WEIGHTS]->plan->params;
     for (int64_t i = 0; !status && i < source->count; i++)
         param_set_stored_type(&m->params.entries[i], source->entries[i].saved_type);
@@ -23,16 +23,18 @@ static moiety_status allocate_copy(moiety_model *m, const run_state *from, moiet
     return status ? status : model_allocate(m, has, err);
 }
 
-/* `into` is NULL on a rank that only gives. */
+/* Collective: gathers every tensor of `from` on the ranks `recipients`. `into` is NULL on a rank
+ * that only sends. */
 static void gather(const flat_buffer *into, const flat_buffer *from, range recipients)
 {
-    const param_table *c = from->plan->params;
-    for (int64_t i = 0; i < c->count; i++) {
+    const param_table *params = from->plan->params;
+    for (int64_t i = 0; i < params->count; i++) {
         if (!flat_buffer_has(from, i)) continue;
         void *to = into ? flat_buffer_slice(into, i, WHOLE).data : NULL;
         for (int64_t rank = recipients.begin; rank < range_end(recipients); rank++)
-            flat_buffer_gather_to(from, i, (range){0, param_size(&c->entries[i])}, (int)rank, to);
-        comm_complete(from->plan->mesh.world, "the collecting of a model");
+            flat_buffer_gather_to(from, i, (range){0, param_size(&params->entries[i])}, (int)rank,
+                                  to);
+        comm_complete(from->plan->mesh.world, "the gather of a model");
     }
 }
 
@@ -42,16 +44,16 @@ moiety_status model_collect(moiety_model **out, const run_state *from, int recip
     const mesh *m = &from->parts[PART_WEIGHTS]->plan->mesh;
     moiety_comm *world = m->world;
     const bool to_all = recipient == MOIETY_ALL_RANKS;
-    const fenv_t callers = float_mode_pin();
+    const fenv_t caller_fenv = float_mode_pin();
     *out = NULL;
     moiety_status status = MOIETY_OK;
     if (to_all || recipient == moiety_comm_rank(world))
-        status = model_begin(out, "the copied model", threads, err);
+        status = model_create(out, "the copied model", threads, err);
     if (!status && *out) {
         (*out)->trained_length = trained_length;
         status = allocate_copy(*out, from, err);
     }
-    float_mode_restore(&callers);
+    float_mode_restore(&caller_fenv);
     status = moiety_comm_agree(world, status, err);
     for (state_part part = 0; !status && part < PART_COUNT; part++) {
         if (from->parts[part])
@@ -67,18 +69,19 @@ moiety_status moiety_model_copy(moiety_model **out, const moiety_model *m, moiet
     return model_collect(out, &state, 0, m->trained_length, m->threads, err);
 }
 
-int64_t moiety_model_tensor(const moiety_model *m, const char *name, float *values, size_t room)
+int64_t moiety_model_tensor(const moiety_model *m, const char *name, float *values, size_t capacity)
 {
-    const param_table *c = &m->params;
+    const param_table *params = &m->params;
     for (state_part part = 0; part < PART_COUNT; part++) {
-        const size_t skipped = strlen(names_of(part).prefix);
-        if (!m->parts[part].plan || strncmp(name, names_of(part).prefix, skipped) != 0) continue;
-        for (int64_t i = 0; i < c->count; i++) {
+        const size_t prefix_length = strlen(names_of(part).prefix);
+        if (!m->parts[part].plan || strncmp(name, names_of(part).prefix, prefix_length) != 0)
+            continue;
+        for (int64_t i = 0; i < params->count; i++) {
             if (!flat_buffer_has(&m->parts[part], i) ||
-                strcmp(name + skipped, param_saved_name(c, i).text) != 0)
+                strcmp(name + prefix_length, param_saved_name(params, i).text) != 0)
                 continue;
-            const int64_t count = saved_size(c, i);
-            const range wanted = {0, room < (size_t)count ? (int64_t)room : count};
+            const int64_t count = saved_size(params, i);
+            const range wanted = {0, capacity < (size_t)count ? (int64_t)capacity : count};
             flat_buffer_read_floats(&m->parts[part], i, wanted, values);
             return count;
         }

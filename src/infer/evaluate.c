@@ -1,4 +1,4 @@
-/* Measuring a model's loss, and a classifier's accuracy. */
+/* Computes a model's loss on data files, and a classifier's accuracy. */
 #include "infer/model.h"
 
 #include "base/float_mode.h"
@@ -12,26 +12,26 @@
 
 static int64_t default_length(const moiety_model *m)
 {
-    enum { LONGEST_DEFAULT = 1024 };
+    enum { MAX_DEFAULT_LENGTH = 1024 };
     if (m->trained_length > 0) return m->trained_length;
     const int64_t positions =
         json_as_int(json_object_object_get(m->config.values, "max_position_embeddings"));
-    return positions > 0 ? min_i64(positions, LONGEST_DEFAULT) : LONGEST_DEFAULT;
+    return positions > 0 ? min_i64(positions, MAX_DEFAULT_LENGTH) : MAX_DEFAULT_LENGTH;
 }
 
-static moiety_status measure(moiety_model *m, const sequence_order *order, int64_t longest,
-                             moiety_progress_callback report, void *user, eval_result *found,
-                             moiety_error *err)
+static moiety_status run_evaluation(moiety_model *m, const sequence_order *order,
+                                    int64_t max_length, moiety_progress_callback progress,
+                                    void *user, eval_result *totals, moiety_error *err)
 {
     enum { BATCH_TOKENS = 2048 };
-    const runner_limits limits = {.sequences = clamp_i64(BATCH_TOKENS / longest, 1, order->count),
-                                  .length = longest};
+    const runner_limits limits = {
+        .sequences = clamp_i64(BATCH_TOKENS / max_length, 1, order->count), .length = max_length};
     runner r;
     moiety_status status = model_open_runner(m, &r, limits, "use shorter sequences", err);
-    if (!status) *found = pipeline_evaluate(&r, order, report, user);
+    if (!status) *totals = pipeline_evaluate(&r, order, progress, user);
     if (!status && r.data_status)
         status = FAIL(err, r.data_status, "%s; run the command again", r.data_error.message);
-    if (!status && !isfinite(found->loss))
+    if (!status && !isfinite(totals->loss))
         status =
             FAIL(err, MOIETY_DIVERGED,
                  "the loss of %s is not finite; its weights hold NaN or huge values", m->name.text);
@@ -39,7 +39,7 @@ static moiety_status measure(moiety_model *m, const sequence_order *order, int64
     return status;
 }
 
-static moiety_status refuse_empty(const corpus *c, const char *path, moiety_error *err)
+static moiety_status reject_no_targets(const corpus *c, const char *path, moiety_error *err)
 {
     if (c->example_count == 0)
         return REFUSE(err, "too little data: %s holds %lld tokens, and a loss needs 2; give more",
@@ -52,7 +52,7 @@ static moiety_status refuse_empty(const corpus *c, const char *path, moiety_erro
 
 moiety_status moiety_model_evaluate(moiety_model *m, const char *const *data, size_t data_count,
                                     const char *id_type, int64_t seq_len,
-                                    moiety_progress_callback report, void *user,
+                                    moiety_progress_callback progress, void *user,
                                     moiety_evaluation *result, moiety_error *err)
 {
     const model_spec *spec = &m->params.spec;
@@ -71,43 +71,43 @@ moiety_status moiety_model_evaluate(moiety_model *m, const char *const *data, si
         return REFUSE(err,
                       "the type of the ids in .bin files is given as '%s'; use one of " RAW_TYPES,
                       id_type);
-    const fenv_t callers = float_mode_pin();
+    const fenv_t caller_fenv = float_mode_pin();
     corpus c;
     moiety_status status = corpus_open(&c, &(text_list){(char **)data, data_count}, &rules, err);
     const sequence_order order = order_of(&c, seq_len ? seq_len : default_length(m), true);
     const order_counts size = order_size(&order, (range){0, status ? 0 : order.count});
     *result = (moiety_evaluation){NAN, size.targets, order.length, size.cut};
-    if (!status && size.targets == 0) status = refuse_empty(&c, data[0], err);
-    eval_result found = {NAN};
-    if (!status) status = measure(m, &order, size.longest, report, user, &found, err);
-    result->loss = found.loss;
+    if (!status && size.targets == 0) status = reject_no_targets(&c, data[0], err);
+    eval_result totals = {NAN};
+    if (!status) status = run_evaluation(m, &order, size.longest, progress, user, &totals, err);
+    result->loss = totals.loss;
     corpus_close(&c);
-    float_mode_restore(&callers);
+    float_mode_restore(&caller_fenv);
     return status;
 }
 
 moiety_status moiety_model_evaluate_images(moiety_model *m, const char *const *images,
                                            size_t image_count, const char *const *labels,
-                                           size_t label_count, moiety_progress_callback report,
+                                           size_t label_count, moiety_progress_callback progress,
                                            void *user, moiety_classification *result,
                                            moiety_error *err)
 {
     const model_spec *spec = &m->params.spec;
     if (task_of(spec)->input != INPUT_IMAGES)
-        return REFUSE(err,
-                      "%s is a language model, and knows no images or labels; evaluate it on text",
-                      m->name.text);
+        return REFUSE(
+            err, "%s is a language model, and cannot read images or labels; evaluate it on text",
+            m->name.text);
     if (image_count == 0) return REFUSE(err, "there is no data; name a file");
-    const fenv_t callers = float_mode_pin();
+    const fenv_t caller_fenv = float_mode_pin();
     const image_sources from = {&(text_list){(char **)images, image_count},
                                 &(text_list){(char **)labels, label_count}, "--labels labels.npy"};
     corpus c = {0};
     moiety_status status = images_open(&c.images, from, &spec->image, spec->vocab, err);
     const sequence_order order = order_of(&c, image_tokens(&spec->image), true);
-    eval_result found = {NAN, NAN};
-    if (!status) status = measure(m, &order, order.length, report, user, &found, err);
-    *result = (moiety_classification){found.loss, found.accuracy, order.count};
+    eval_result totals = {NAN, NAN};
+    if (!status) status = run_evaluation(m, &order, order.length, progress, user, &totals, err);
+    *result = (moiety_classification){totals.loss, totals.accuracy, order.count};
     corpus_close(&c);
-    float_mode_restore(&callers);
+    float_mode_restore(&caller_fenv);
     return status;
 }

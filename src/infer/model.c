@@ -1,4 +1,4 @@
-/* Making a model, and loading one from a folder. */
+/* Builds a moiety_model, and loads one from a folder. */
 #include "infer/model.h"
 
 #include "base/float_mode.h"
@@ -9,7 +9,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-moiety_status model_begin(moiety_model **m, const char *name, int threads, moiety_error *err)
+moiety_status model_create(moiety_model **m, const char *name, int threads, moiety_error *err)
 {
     *m = calloc(1, sizeof **m);
     if (!*m) return FAIL_MEMORY(err);
@@ -18,8 +18,8 @@ moiety_status model_begin(moiety_model **m, const char *name, int threads, moiet
     return cpu_open(&(*m)->dev, threads, NULL, err);
 }
 
-static moiety_status check_fit(const moiety_model *m, double bytes, const char *qualifier,
-                               moiety_error *err)
+static moiety_status check_fits_in_memory(const moiety_model *m, double bytes,
+                                          const char *qualifier, moiety_error *err)
 {
     const double available = m->dev->memory->available(m->dev);
     if (bytes <= available) return MOIETY_OK;
@@ -29,13 +29,13 @@ static moiety_status check_fit(const moiety_model *m, double bytes, const char *
                   m->name.text, qualifier, text_bytes(bytes).text, text_bytes(available).text);
 }
 
-moiety_status model_describe(moiety_model *m, moiety_error *err)
+moiety_status model_build_params(moiety_model *m, moiety_error *err)
 {
     model_spec spec;
     moiety_status status = config_describe(&m->config, &spec, NULL, err);
     if (!status)
-        status = check_fit(m, count_parameters(&spec, false) * (double)dtype_size(DTYPE_BF16),
-                           "at least ", err);
+        status = check_fits_in_memory(
+            m, count_parameters(&spec, false) * (double)dtype_size(DTYPE_BF16), "at least ", err);
     if (!status) status = param_table_init(&m->params, &spec, err);
     if (status) return status;
     if (!m->record.settings) {
@@ -59,7 +59,7 @@ moiety_status model_allocate(moiety_model *m, const bool has[PART_COUNT], moiety
         if (has[part])
             bytes += part_is_model(part) ? (double)m->plan.weight_bytes[WHOLE] : moment_bytes;
     }
-    if (!status) status = check_fit(m, bytes, "", err);
+    if (!status) status = check_fits_in_memory(m, bytes, "", err);
     for (state_part part = 0; !status && part < PART_COUNT; part++) {
         if (has[part])
             status = flat_buffer_allocate(&m->parts[part], m->dev, &m->plan, WHOLE,
@@ -92,12 +92,12 @@ static moiety_status read_folder(moiety_model *m, moiety_error *err)
 {
     const char *folder = m->name.text;
     model_origin origin;
-    /* Weights outlive a record that cannot be read. */
+    /* The weights can still be loaded if trainer.json is unreadable. */
     if (origin_find(&origin, folder, NULL) == MOIETY_NO_MEMORY) return FAIL_MEMORY(err);
     m->trained_length = json_as_int(json_object_object_get(origin.record.settings, "data.seq_len"));
     tensor_reader reader = {0};
     moiety_status status = config_add_folder(&m->config, folder, err);
-    if (!status) status = model_describe(m, err);
+    if (!status) status = model_build_params(m, err);
     if (!status) status = tokenizer_read(&m->tokenizer, folder, err);
     if (!status) status = reader_open(&reader, folder, PART_WEIGHTS, &m->params, err);
     if (!status) reader_keep_stored_types(&reader, &m->params);
@@ -113,17 +113,18 @@ moiety_status moiety_model_load(moiety_model **out, const char *folder, int thre
                                 moiety_error *err)
 {
     *out = NULL;
-    const fenv_t callers = float_mode_pin();
-    file_path found;
-    moiety_status status = find_model_folder(&found, folder, err);
-    if (!status) status = model_begin(out, found.text, threads, err);
+    const fenv_t caller_fenv = float_mode_pin();
+    file_path resolved;
+    moiety_status status = find_model_folder(&resolved, folder, err);
+    if (!status) status = model_create(out, resolved.text, threads, err);
     if (!status) status = read_folder(*out, err);
-    float_mode_restore(&callers);
+    float_mode_restore(&caller_fenv);
     return model_finish(out, status);
 }
 
-/* A copy reads the tokenizer's files as if they lay beside the model's config. */
-static moiety_status fit_tokenizer(tokenizer *t, const moiety_model *m, moiety_error *err)
+/* Adapts the tokenizer's files to the model's config, so that they keep giving the same ids. A copy
+ * of the model reads those files as if they were in one folder with that config. */
+static moiety_status adapt_tokenizer(tokenizer *t, const moiety_model *m, moiety_error *err)
 {
     const run_state state = model_state(m);
     json_object *config = state_config(&state);
@@ -134,15 +135,15 @@ static moiety_status fit_tokenizer(tokenizer *t, const moiety_model *m, moiety_e
 
 moiety_status moiety_model_set_tokenizer(moiety_model *m, const char *name, moiety_error *err)
 {
-    const fenv_t callers = float_mode_pin();
-    tokenizer named = {0};
+    const fenv_t caller_fenv = float_mode_pin();
+    tokenizer replacement = {0};
     moiety_status status = model_require_text(m, err);
-    if (!status) status = tokenizer_read_named(&named, name, err);
-    if (!status && named.file_count && (status = fit_tokenizer(&named, m, err)))
+    if (!status) status = tokenizer_read_named(&replacement, name, err);
+    if (!status && replacement.file_count && (status = adapt_tokenizer(&replacement, m, err)))
         error_prefix(err, "%s", name);
-    tokenizer_free(status ? &named : &m->tokenizer);
-    if (!status) m->tokenizer = named;
-    float_mode_restore(&callers);
+    tokenizer_free(status ? &replacement : &m->tokenizer);
+    if (!status) m->tokenizer = replacement;
+    float_mode_restore(&caller_fenv);
     return status;
 }
 
@@ -173,7 +174,7 @@ int64_t moiety_model_class_count(const moiety_model *m)
 moiety_status model_require_text(const moiety_model *m, moiety_error *err)
 {
     if (task_of(&m->params.spec)->input == INPUT_TEXT) return MOIETY_OK;
-    return REFUSE(err, "%s classifies images, and knows no text; evaluate it on images",
+    return REFUSE(err, "%s classifies images, and cannot read text; evaluate it on images",
                   m->name.text);
 }
 
@@ -185,7 +186,8 @@ moiety_status model_open_runner(moiety_model *m, runner *r, runner_limits limits
     const double available = m->dev->memory->available(m->dev);
     if ((double)r->worst_bytes > available)
         return REFUSE(
-            err, "too big for memory: this takes %s beside the weights, and %s is available; %s",
+            err,
+            "too big for memory: this takes %s in addition to the weights, and %s is available; %s",
             text_bytes((double)r->worst_bytes).text, text_bytes(available).text, fix);
     return runner_allocate(r, m->dev, err);
 }

@@ -1,45 +1,49 @@
-/* A whole model in one process: for measuring and generating, and for carrying a run's state. */
+/* An unsharded model in one process. It is used to evaluate, to generate and to copy a run's
+ * state. */
 #pragma once
 
 #include "checkpoint/checkpoint.h"
 #include "model/runner.h"
 
 struct moiety_model {
-    file_path name; /* for messages: its folder, if it has one */
+    file_path name; /* The model's name in messages: its folder, if it has one. */
     model_config config;
     tokenizer tokenizer;
-    int64_t trained_length;   /* 0: unknown */
-    checkpoint_record record; /* all zero unless it has a run's state */
+    int64_t trained_length;   /* The sequence length in training, or 0 if that is unknown. */
+    checkpoint_record record; /* The record is zeroed unless the model has a run's state. */
     flat_buffer parts[PART_COUNT];
     int threads;
-    device *dev; /* the CPU */
+    device *dev; /* The device is always the CPU. */
     param_table params;
     local_model local;
     shard_plan plan;
 };
 
-/* A model is made in steps:
- *  1. model_begin.
- *  2. The caller sets its config, tokenizer and record.
- *  3. model_describe builds the parameter table, in which the caller may then set stored dtypes.
- * The frozen tensors are those of the record's run or, with no record, all.
- *  4. model_allocate, after which the caller fills the tensors.
- *  5. model_finish, whatever the status. It frees the model after a failure. */
-moiety_status model_begin(moiety_model **m, const char *name, int threads, moiety_error *err);
-moiety_status model_describe(moiety_model *m, moiety_error *err);
+/* A model is built in five steps:
+ *  1. model_create allocates the struct.
+ *  2. The caller sets the config, the tokenizer and the record.
+ *  3. model_build_params builds the parameter table, in which the caller may then set the stored
+ *     dtypes. If the model has a record, the tensors that its run froze are frozen. Otherwise all
+ *     tensors are frozen.
+ *  4. model_allocate allocates the tensors, and the caller fills them.
+ *  5. model_finish must be called with the status so far. It frees the model after a failure. */
+moiety_status model_create(moiety_model **m, const char *name, int threads, moiety_error *err);
+moiety_status model_build_params(moiety_model *m, moiety_error *err);
 moiety_status model_allocate(moiety_model *m, const bool has[PART_COUNT], moiety_error *err);
 moiety_status model_finish(moiety_model **m, moiety_status status);
 
+/* Returns a view of the model's config, tokenizer and tensors, which borrows from the model. */
 run_state model_state(const moiety_model *m);
 
-/* Refuses a classifier. */
+/* Fails if the model is an image classifier. */
 moiety_status model_require_text(const moiety_model *m, moiety_error *err);
 
-/* Collective over the state's ranks, with the same status on all: gives `recipient`, or
- * MOIETY_ALL_RANKS, a whole copy. The others get NULL. */
+/* Collective over the state's ranks, which all get the same status. Gathers an unsharded copy on
+ * the rank `recipient`, or on every rank if that is MOIETY_ALL_RANKS. The other ranks get NULL. */
 moiety_status model_collect(moiety_model **out, const run_state *from, int recipient,
                             int64_t trained_length, int threads, moiety_error *err);
 
-/* Plans and allocates a runner, or refuses with `mend` if it is too big. Free it even then. */
+/* Plans and allocates a runner. If it does not fit in memory, the error message ends with `fix`.
+ * Free the runner even after a failure. */
 moiety_status model_open_runner(moiety_model *model, runner *r, runner_limits limits,
                                 const char *fix, moiety_error *err);

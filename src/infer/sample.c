@@ -1,4 +1,4 @@
-/* Choosing the next token from its logits. */
+/* Samples the next token from its logits, with temperature, top-k and top-p. */
 #include "infer/sample.h"
 
 #include "base/pinned_math.h"
@@ -19,7 +19,7 @@ moiety_status sampling_check(const moiety_sampling *s, moiety_error *err)
     return MOIETY_OK;
 }
 
-static int likeliest_first(const void *left, const void *right)
+static int by_descending_weight(const void *left, const void *right)
 {
     const candidate *a = left, *b = right;
     if (a->weight != b->weight) return a->weight > b->weight ? -1 : 1;
@@ -33,17 +33,18 @@ static double total_weight(const candidate *candidates, int64_t count)
     return total;
 }
 
-/* How many candidates it takes for their weights to pass `goal`. */
-static int64_t count_to_pass(const candidate *candidates, int64_t count, double goal)
+/* Returns the smallest number of leading candidates whose weights sum to more than `threshold`, or
+ * `count` if there is no such number. */
+static int64_t count_to_exceed(const candidate *candidates, int64_t count, double threshold)
 {
     int64_t taken = 1;
-    for (double sum = candidates[0].weight; taken < count && sum <= goal; taken++)
+    for (double sum = candidates[0].weight; taken < count && sum <= threshold; taken++)
         sum += candidates[taken].weight;
     return taken;
 }
 
 int32_t sample_token(const moiety_sampling *s, uint64_t index, const float *logits, int64_t vocab,
-                     candidate *room)
+                     candidate *scratch)
 {
     int32_t best = 0;
     for (int32_t id = 0; id < vocab; id++) {
@@ -53,14 +54,15 @@ int32_t sample_token(const moiety_sampling *s, uint64_t index, const float *logi
     if (s->temperature == 0) return best;
 
     for (int32_t id = 0; id < vocab; id++)
-        room[id] =
+        scratch[id] =
             (candidate){pinned_exp(((double)logits[id] - logits[best]) / s->temperature), id};
-    const bool by_count = s->top_k > 0 && s->top_k < vocab;
-    const bool by_weight = s->top_p > 0 && s->top_p < 1;
-    if (by_count || by_weight) qsort(room, (size_t)vocab, sizeof *room, likeliest_first);
-    int64_t count = by_count ? s->top_k : vocab;
-    if (by_weight) count = count_to_pass(room, count, s->top_p * total_weight(room, count));
+    const bool has_top_k = s->top_k > 0 && s->top_k < vocab;
+    const bool has_top_p = s->top_p > 0 && s->top_p < 1;
+    if (has_top_k || has_top_p)
+        qsort(scratch, (size_t)vocab, sizeof *scratch, by_descending_weight);
+    int64_t count = has_top_k ? s->top_k : vocab;
+    if (has_top_p) count = count_to_exceed(scratch, count, s->top_p * total_weight(scratch, count));
 
     const double draw = random_uniform(random_key_for(s->seed, "sampling"), index);
-    return room[count_to_pass(room, count, draw * total_weight(room, count)) - 1].id;
+    return scratch[count_to_exceed(scratch, count, draw * total_weight(scratch, count)) - 1].id;
 }

@@ -1,5 +1,5 @@
-/* A model as one array of bytes, which is a safetensors file. docs/checkpoint-format.md has its
- * contents. */
+/* Serializes a model to the bytes of a safetensors file, and back. docs/checkpoint-format.md
+ * specifies the contents. */
 #include "infer/model.h"
 
 #include "base/float_mode.h"
@@ -20,22 +20,22 @@ static const char *const tokenizer_kinds[] = {
 
 typedef struct {
     char text[sizeof(tensor_name) + LONGEST_TOKENIZER_NAME];
-} long_name;
+} prefixed_name;
 
-static long_name with_prefix(const char *prefix, const char *name)
+static prefixed_name with_prefix(const char *prefix, const char *name)
 {
-    long_name out;
+    prefixed_name out;
     snprintf(out.text, sizeof out.text, "%s%s", prefix, name);
     return out;
 }
 
-static long_name name_in(const param_table *c, state_part part, int64_t index)
+static prefixed_name serialized_name(const param_table *params, state_part part, int64_t index)
 {
-    return with_prefix(names_of(part).prefix, param_saved_name(c, index).text);
+    return with_prefix(names_of(part).prefix, param_saved_name(params, index).text);
 }
 
-/* NULL without memory. */
-static char *describe(const moiety_model *m)
+/* Returns the JSON text of the DESCRIPTION tensor, or NULL if memory runs out. */
+static char *description_text(const moiety_model *m)
 {
     const run_state state = model_state(m);
     json_object *all =
@@ -51,46 +51,50 @@ static char *describe(const moiety_model *m)
     return text;
 }
 
-/* The model is gone through twice: without `at` to make the header, and then to fill the bytes. */
+/* Serialization makes two passes over the model. The first pass, with `cursor` NULL, builds the
+ * header. The second pass writes the tensors at `cursor`. */
 typedef struct {
     safetensors_header header;
-    char *at;
+    char *cursor;
     moiety_status status;
     moiety_error *err;
-} packer;
+} serializer;
 
-/* Returns where the tensor's bytes go, or NULL the first time through. */
-static void *place(packer *p, stored_tensor next)
+/* Returns the address for the tensor's bytes. In the first pass, adds the tensor to the header and
+ * returns NULL. */
+static void *reserve_tensor(serializer *s, stored_tensor next)
 {
-    if (p->at) return (p->at += next.bytes) - next.bytes;
-    if (!p->status) p->status = safetensors_add(&p->header, &next, p->err);
+    if (s->cursor) return (s->cursor += next.bytes) - next.bytes;
+    if (!s->status) s->status = safetensors_add(&s->header, &next, s->err);
     return NULL;
 }
 
-static void pack_bytes(packer *p, const char *name, const void *bytes, size_t size)
+static void write_bytes(serializer *s, const char *name, const void *bytes, size_t size)
 {
-    void *to = place(
-        p, (stored_tensor){name, "U8", DTYPE_OTHER, {1, {(int64_t)size}}, .bytes = (int64_t)size});
+    void *to = reserve_tensor(
+        s, (stored_tensor){name, "U8", DTYPE_OTHER, {1, {(int64_t)size}}, .bytes = (int64_t)size});
     if (to) memcpy(to, bytes, size);
 }
 
-static void pack(packer *p, const moiety_model *m, const char *description)
+static void write_model(serializer *s, const moiety_model *m, const char *description)
 {
-    const param_table *c = &m->params;
+    const param_table *params = &m->params;
     for (state_part part = 0; part < PART_COUNT; part++) {
-        for (int64_t i = 0; m->parts[part].plan && i < c->count;
-             i = range_end(params_saved_with(c, i))) {
+        for (int64_t i = 0; m->parts[part].plan && i < params->count;
+             i = range_end(params_saved_with(params, i))) {
             if (!flat_buffer_has(&m->parts[part], i)) continue;
-            float *to = place(p, stored_as(name_in(c, part, i).text, DTYPE_F32, saved_shape(c, i)));
-            if (to) flat_buffer_read_floats(&m->parts[part], i, (range){0, saved_size(c, i)}, to);
+            float *to = reserve_tensor(s, stored_as(serialized_name(params, part, i).text,
+                                                    DTYPE_F32, saved_shape(params, i)));
+            if (to)
+                flat_buffer_read_floats(&m->parts[part], i, (range){0, saved_size(params, i)}, to);
         }
     }
     for (int i = 0; i < m->tokenizer.file_count; i++) {
         const tokenizer_file *f = &m->tokenizer.files[i];
-        pack_bytes(p, with_prefix(TOKENIZER_PREFIX, f->name).text, f->bytes, f->size);
+        write_bytes(s, with_prefix(TOKENIZER_PREFIX, f->name).text, f->bytes, f->size);
     }
-    pack_bytes(p, DESCRIPTION, description, strlen(description));
-    pack_bytes(p, CHECKSUM, &(uint64_t){0}, sizeof(uint64_t));
+    write_bytes(s, DESCRIPTION, description, strlen(description));
+    write_bytes(s, CHECKSUM, &(uint64_t){0}, sizeof(uint64_t));
 }
 
 moiety_status moiety_model_serialize(const moiety_model *m, void **bytes, size_t *size,
@@ -98,19 +102,19 @@ moiety_status moiety_model_serialize(const moiety_model *m, void **bytes, size_t
 {
     *bytes = NULL;
     *size = 0;
-    const fenv_t callers = float_mode_pin();
-    char *description = describe(m), *header = NULL, *all = NULL;
-    float_mode_restore(&callers);
+    const fenv_t caller_fenv = float_mode_pin();
+    char *description = description_text(m), *header = NULL, *all = NULL;
+    float_mode_restore(&caller_fenv);
     if (!description) return FAIL_MEMORY(err);
-    packer p = {.err = err};
-    pack(&p, m, description);
+    serializer s = {.err = err};
+    write_model(&s, m, description);
     size_t header_size = 0;
-    if (!p.status) p.status = safetensors_encode(&p.header, &header, &header_size, err);
-    const size_t total = header_size + (size_t)p.header.data_bytes;
-    if (!p.status && !(all = realloc(header, total))) p.status = FAIL_MEMORY(err);
+    if (!s.status) s.status = safetensors_encode(&s.header, &header, &header_size, err);
+    const size_t total = header_size + (size_t)s.header.data_bytes;
+    if (!s.status && !(all = realloc(header, total))) s.status = FAIL_MEMORY(err);
     if (all) {
-        p.at = all + header_size;
-        pack(&p, m, description);
+        s.cursor = all + header_size;
+        write_model(&s, m, description);
         const uint64_t sum = file_sum_of(all, total - sizeof sum);
         memcpy(all + total - sizeof sum, &sum, sizeof sum);
         *bytes = all;
@@ -118,110 +122,113 @@ moiety_status moiety_model_serialize(const moiety_model *m, void **bytes, size_t
     } else {
         free(header);
     }
-    json_object_put(p.header.entries);
+    json_object_put(s.header.entries);
     free(description);
-    return p.status;
+    return s.status;
 }
 
-static moiety_status refuse_lacking(const char *what, moiety_error *err)
+static moiety_status reject_missing(const char *what, moiety_error *err)
 {
-    return REFUSE(err, NAME " has no sound %s; pass bytes from moiety_model_serialize", what);
+    return REFUSE(err, NAME " has no valid %s; pass bytes from moiety_model_serialize", what);
 }
 
-static moiety_status unpack_tokenizer(tokenizer *t, const listing *l, const char *kind,
-                                      moiety_error *err)
+static moiety_status read_tokenizer(tokenizer *t, const listing *contents, const char *kind,
+                                    moiety_error *err)
 {
     while (t->kind < TOKENIZER_OTHER && strcmp(kind, tokenizer_kinds[t->kind]) != 0) t->kind++;
     moiety_status status = MOIETY_OK;
-    for (int64_t i = 0; !status && i < l->count; i++) {
-        const stored_tensor *file = &l->tensors[i].stored;
+    for (int64_t i = 0; !status && i < contents->count; i++) {
+        const stored_tensor *file = &contents->tensors[i].stored;
         if (strncmp(file->name, TOKENIZER_PREFIX, strlen(TOKENIZER_PREFIX)) != 0) continue;
         const char *name = file->name + strlen(TOKENIZER_PREFIX);
-        status =
-            is_tokenizer_file(name)
-                ? tokenizer_put(t, name, l->open.memory + file->offset, (size_t)file->bytes, err)
-                : REFUSE(err, "%.200s is not among a tokenizer's files; leave it out", name);
+        status = is_tokenizer_file(name)
+                     ? tokenizer_put(t, name, contents->open.memory + file->offset,
+                                     (size_t)file->bytes, err)
+                     : REFUSE(err, "%.200s is not among a tokenizer's files; leave it out", name);
     }
     return status;
 }
 
-static moiety_status take_description(moiety_model *m, const listing *l, json_object *all,
+static moiety_status read_description(moiety_model *m, const listing *contents, json_object *all,
                                       moiety_error *err)
 {
     if (json_as_int(json_object_object_get(all, "format_version")) > CHECKPOINT_FORMAT)
-        return REFUSE(err, NAME " is of a later format; upgrade moiety");
+        return REFUSE(err, NAME " has a newer format version; upgrade moiety");
     json_object *config = json_object_object_get(all, "config"),
                 *record = json_object_object_get(all, "trainer");
     const json_object *generation = json_object_object_get(all, "generation_config");
     const json_object *length = json_object_object_get(all, "seq_len");
     const char *kind = json_as_string(json_object_object_get(all, "tokenizer"));
     if (generation && !json_object_is_type(generation, json_type_object))
-        return refuse_lacking(DESCRIPTION, err);
+        return reject_missing(DESCRIPTION, err);
     if (!config || !kind || !json_object_is_type(length, json_type_int))
-        return refuse_lacking(DESCRIPTION, err);
+        return reject_missing(DESCRIPTION, err);
     m->trained_length = json_as_int(length);
     moiety_status status = config_add_copy(&m->config, config, generation, NAME, err);
     if (!status && record) status = record_from_json(&m->record, record, NAME, err);
     if (status == MOIETY_DAMAGED) error_append(err, "; pass bytes from moiety_model_serialize");
     m->tokenizer.context = tokenizer_context_of(config);
-    return status ? status : unpack_tokenizer(&m->tokenizer, l, kind, err);
+    return status ? status : read_tokenizer(&m->tokenizer, contents, kind, err);
 }
 
-static moiety_status unpack_part(const moiety_model *m, const listing *l, state_part part,
-                                 moiety_error *err)
+static moiety_status read_part(const moiety_model *m, const listing *contents, state_part part,
+                               moiety_error *err)
 {
-    const param_table *c = &m->params;
-    for (int64_t i = 0; i < c->count; i++) {
+    const param_table *params = &m->params;
+    for (int64_t i = 0; i < params->count; i++) {
         if (!flat_buffer_has(&m->parts[part], i)) continue;
-        const long_name name = name_in(c, part, i);
-        const listed_tensor *t = listing_find(l, name.text);
-        if (!t || t->stored.type != DTYPE_F32 || !shape_equal(t->stored.shape, saved_shape(c, i)))
-            return refuse_lacking(name.text, err);
-        const int64_t bytes = param_size(&c->entries[i]) * (int64_t)sizeof(float);
-        const int64_t offset = t->stored.offset + (i - params_saved_with(c, i).begin) * bytes;
+        const prefixed_name name = serialized_name(params, part, i);
+        const listed_tensor *t = listing_find(contents, name.text);
+        if (!t || t->stored.type != DTYPE_F32 ||
+            !shape_equal(t->stored.shape, saved_shape(params, i)))
+            return reject_missing(name.text, err);
+        const int64_t bytes = param_size(&params->entries[i]) * (int64_t)sizeof(float);
+        const int64_t offset = t->stored.offset + (i - params_saved_with(params, i).begin) * bytes;
         m->dev->memory->upload(m->dev, flat_buffer_slice(&m->parts[part], i, WHOLE).data,
-                               l->open.memory + offset, (size_t)bytes);
+                               contents->open.memory + offset, (size_t)bytes);
     }
     return MOIETY_OK;
 }
 
-static bool lists_part(const listing *l, state_part part)
+static bool has_part(const listing *contents, state_part part)
 {
     const char *prefix = names_of(part).prefix;
-    for (int64_t i = 0; i < l->count; i++) {
-        if (strncmp(l->tensors[i].stored.name, prefix, strlen(prefix)) == 0) return true;
+    for (int64_t i = 0; i < contents->count; i++) {
+        if (strncmp(contents->tensors[i].stored.name, prefix, strlen(prefix)) == 0) return true;
     }
     return false;
 }
 
-/* Before memory is set aside for a model that the bytes cannot hold. */
-static moiety_status check_holds_weights(const moiety_model *m, const listing *l, moiety_error *err)
+/* Rejects a config whose weights are larger than the serialized bytes, before they are
+ * allocated. */
+static moiety_status check_weights_size(const moiety_model *m, const listing *contents,
+                                        moiety_error *err)
 {
     model_spec spec;
     const moiety_status status = config_describe(&m->config, &spec, NULL, err);
-    if (status || count_parameters(&spec, false) * sizeof(float) <= (double)listing_bytes(l))
+    if (status || count_parameters(&spec, false) * sizeof(float) <= (double)listing_bytes(contents))
         return status;
-    return refuse_lacking("weights", err);
+    return reject_missing("weights", err);
 }
 
-static moiety_status unpack(moiety_model *m, const listing *l, moiety_error *err)
+static moiety_status read_model(moiety_model *m, const listing *contents, moiety_error *err)
 {
-    const listed_tensor *description = listing_find(l, DESCRIPTION);
-    if (!description) return refuse_lacking(DESCRIPTION, err);
+    const listed_tensor *description = listing_find(contents, DESCRIPTION);
+    if (!description) return reject_missing(DESCRIPTION, err);
     json_object *all;
     moiety_status status =
-        json_parse_object(&all, l->open.memory + description->stored.offset,
+        json_parse_object(&all, contents->open.memory + description->stored.offset,
                           (size_t)description->stored.bytes, NAME, LONG_JSON, err);
-    if (!status) status = take_description(m, l, all, err);
+    if (!status) status = read_description(m, contents, all, err);
     json_object_put(all);
-    if (!status) status = check_holds_weights(m, l, err);
+    if (!status) status = check_weights_size(m, contents, err);
 
     bool has[PART_COUNT];
-    for (state_part part = 0; part < PART_COUNT; part++) has[part] = lists_part(l, part);
-    if (!status) status = model_describe(m, err);
+    for (state_part part = 0; part < PART_COUNT; part++) has[part] = has_part(contents, part);
+    if (!status) status = model_build_params(m, err);
     if (!status) status = model_allocate(m, has, err);
     for (state_part part = 0; !status && part < PART_COUNT; part++) {
-        if (has[part]) status = unpack_part(m, l, part, err);
+        if (has[part]) status = read_part(m, contents, part, err);
     }
     return status;
 }
@@ -234,15 +241,15 @@ moiety_status moiety_model_deserialize(moiety_model **out, const void *bytes, si
     if (size > sizeof sum) memcpy(&sum, (const char *)bytes + size - sizeof sum, sizeof sum);
     if (size <= sizeof sum || sum != file_sum_of(bytes, size - sizeof sum))
         return DAMAGED(err,
-                       "these %zu bytes do not match their checksum; pass all that "
-                       "moiety_model_serialize gave, unchanged",
+                       "these %zu bytes do not match their checksum; pass the complete output "
+                       "of moiety_model_serialize, unchanged",
                        size);
-    const fenv_t callers = float_mode_pin();
-    listing l;
-    moiety_status status = listing_from_memory(&l, NAME, bytes, size, err);
-    if (!status) status = model_begin(out, NAME, threads, err);
-    if (!status) status = unpack(*out, &l, err);
-    listing_free(&l);
-    float_mode_restore(&callers);
+    const fenv_t caller_fenv = float_mode_pin();
+    listing contents;
+    moiety_status status = listing_from_memory(&contents, NAME, bytes, size, err);
+    if (!status) status = model_create(out, NAME, threads, err);
+    if (!status) status = read_model(*out, &contents, err);
+    listing_free(&contents);
+    float_mode_restore(&caller_fenv);
     return model_finish(out, status);
 }

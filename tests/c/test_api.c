@@ -1,4 +1,4 @@
-/* Tests of the public interface, through the shared library, as a C program would use it. */
+/* Tests the public API through the shared library, as a C program would use it. */
 #include "unit.h"
 
 #include <fenv.h>
@@ -20,7 +20,7 @@ static int write_text(const char *path, const char *text, int times)
     return file ? fclose(file) : -1;
 }
 
-static int enter_folder(void **state)
+static int set_up_folder(void **state)
 {
     (void)state;
     if (!mkdtemp(folder) || chdir(folder) != 0) return -1;
@@ -41,13 +41,13 @@ static int remove_entry(const char *path, const struct stat *info, int kind, str
     return remove(path);
 }
 
-static int leave_folder(void **state)
+static int remove_folder(void **state)
 {
     (void)state;
     return chdir("..") || nftw(folder, remove_entry, 8, FTW_DEPTH | FTW_PHYS);
 }
 
-/* Returns the last loss. */
+/* Trains run.yaml with the override `output`, and returns the last loss. */
 static double train(const char *output)
 {
     moiety_run *run;
@@ -67,14 +67,14 @@ static double train(const char *output)
     return loss;
 }
 
-static bool keep_five(void *user, int32_t id, const char *text, size_t size)
+static bool collect_five_tokens(void *user, int32_t id, const char *text, size_t size)
 {
     assert_true(size == 1 && id == text[0]);
     strncat(user, text, 1);
     return strlen(user) < 5;
 }
 
-TEST(a_trained_model_loads_measures_and_generates)
+TEST(a_trained_model_loads_evaluates_and_generates)
 {
     assert_true(train("output.dir=learned") < 0.2);
     moiety_model *model;
@@ -88,7 +88,7 @@ TEST(a_trained_model_loads_measures_and_generates)
 
     char text[8] = "";
     assert_int_equal(moiety_model_generate(model, "ab", &(moiety_sampling){.max_tokens = 100},
-                                           keep_five, text, NULL),
+                                           collect_five_tokens, text, NULL),
                      MOIETY_OK);
     assert_string_equal(text, "cdefg");
 
@@ -100,7 +100,7 @@ TEST(a_trained_model_loads_measures_and_generates)
     moiety_model_free(model);
 }
 
-TEST(the_callers_rounding_mode_changes_nothing_and_is_kept)
+TEST(the_callers_rounding_mode_is_preserved_and_does_not_affect_results)
 {
     const double nearest = train("output.dir=nearest");
     fesetround(FE_UPWARD);
@@ -111,7 +111,7 @@ TEST(the_callers_rounding_mode_changes_nothing_and_is_kept)
     assert_true(nearest == upward);
 }
 
-TEST(a_save_that_failed_can_be_tried_again)
+TEST(a_failed_save_can_be_retried)
 {
     moiety_run *run;
     moiety_trainer *trainer;
@@ -128,7 +128,7 @@ TEST(a_save_that_failed_can_be_tried_again)
     moiety_run_free(run);
 }
 
-TEST(a_failure_leaves_null)
+TEST(a_failure_sets_the_output_to_null)
 {
     moiety_error err;
     moiety_run *run = (moiety_run *)&err;
@@ -142,10 +142,10 @@ TEST(a_failure_leaves_null)
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(a_trained_model_loads_measures_and_generates),
-        cmocka_unit_test(the_callers_rounding_mode_changes_nothing_and_is_kept),
-        cmocka_unit_test(a_save_that_failed_can_be_tried_again),
-        cmocka_unit_test(a_failure_leaves_null),
+        cmocka_unit_test(a_trained_model_loads_evaluates_and_generates),
+        cmocka_unit_test(the_callers_rounding_mode_is_preserved_and_does_not_affect_results),
+        cmocka_unit_test(a_failed_save_can_be_retried),
+        cmocka_unit_test(a_failure_sets_the_output_to_null),
     };
-    return cmocka_run_group_tests(tests, enter_folder, leave_folder);
+    return cmocka_run_group_tests(tests, set_up_folder, remove_folder);
 }

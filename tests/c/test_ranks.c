@@ -1,5 +1,5 @@
-/* Tests of what two ranks do together that the command cannot be made to show. The Python tests
- * start it under each MPI. */
+/* Tests behavior on two ranks that cannot be observed through the command. The Python tests run
+ * this program under each MPI. */
 #include "unit.h"
 
 #include "model/param_names.h"
@@ -16,23 +16,24 @@ static uint8_t marker(int64_t element)
     return (uint8_t)(1 + element % 251);
 }
 
-/* Each shard is longer than an int counts, and the array longer than an unsigned one does. */
-TEST(counts_go_past_two_to_the_31)
+/* Each shard has more than INT32_MAX elements, and the array has more than UINT32_MAX. */
+TEST(all_gather_handles_counts_above_two_to_the_31)
 {
     const int64_t size = ((int64_t)1 << 32) + (int64_t)3 * SUMS_BLOCK, gap = 1 << 27;
     const mesh m = {world, moiety_comm_rank(world), 2, 1, 1};
     const group both = mesh_dense_dp_group(&m, 0);
-    const range mine = shard_of(size, both, m.rank), theirs = shard_of(size, both, 1 - m.rank);
+    const range own_shard = shard_of(size, both, m.rank),
+                other_shard = shard_of(size, both, 1 - m.rank);
     device_buffer buffer;
     assert_int_equal(device_buffer_allocate(&buffer, dev, (size_t)size, NULL), MOIETY_OK);
-    uint8_t *whole = buffer.memory;
-    for (int64_t i = range_end(mine) - 1; i >= mine.begin; i -= gap) whole[i] = marker(i);
+    uint8_t *array = buffer.memory;
+    for (int64_t i = range_end(own_shard) - 1; i >= own_shard.begin; i -= gap) array[i] = marker(i);
 
-    all_gather(&m, both, whole, whole + mine.begin, size, 1, "the test");
+    all_gather(&m, both, array, array + own_shard.begin, size, 1, "the test");
     assert_int_equal(comm_status(world, NULL), MOIETY_OK);
-    assert_true(theirs.count > INT32_MAX);
-    for (int64_t i = range_end(theirs) - 1; i >= theirs.begin; i -= gap)
-        assert_true(whole[i] == marker(i) && whole[i - 1] == 0);
+    assert_true(other_shard.count > INT32_MAX);
+    for (int64_t i = range_end(other_shard) - 1; i >= other_shard.begin; i -= gap)
+        assert_true(array[i] == marker(i) && array[i - 1] == 0);
     device_buffer_free(&buffer);
 }
 
@@ -41,7 +42,7 @@ static void add_gradient(const weight *w, double value)
     w->grad.sums[0] += llround(value / GRAD_UNIT);
 }
 
-/* A model of one block on ep = 2. Holds pointers to itself. */
+/* A model of one block, with ep = 2. The struct points into itself, so it must not be copied. */
 typedef struct {
     param_table params;
     local_model model;
@@ -84,7 +85,8 @@ static const weight *block_weight(const sharded_model *s, const char *name)
     return &s->model.weights[param_find(&s->params, (module_id){MODULE_BLOCK, 0}, name)];
 }
 
-/* Norms of 12 on the dense weights, 3 on rank 0's expert and 4 on rank 1's make 13 on both. */
+/* The gradient norms are 12 for the dense weights, 3 for rank 0's expert and 4 for rank 1's expert,
+ * so the global norm is 13 on both ranks. */
 static void check_clipping(int zero_stage)
 {
     const int rank = moiety_comm_rank(world);
@@ -114,7 +116,8 @@ TEST(clipping_uses_the_norm_over_all_ranks)
 static const operations *real_ops;
 static int grouped_gemms;
 
-/* A GPU's bits depend on the segments, but no CPU's do, so only this check can see them missing. */
+/* Checks that a grouped GEMM gets one segment per source rank. The segments affect the rounding on
+ * a GPU but not on a CPU, so no comparison of CPU results would notice if they were missing. */
 static void check_segments(matrices w)
 {
     if (!w.spans) return;
@@ -142,8 +145,8 @@ static void checked_linear_backward(device *on, tensor dx, indexed_rows dy, matr
     real_ops->linear_backward(on, dx, dy, w);
 }
 
-/* Each rank's 8 experts work in 4 chunks of 2, and each chunk has two GEMMs in each direction. */
-TEST(every_chunk_of_experts_keeps_the_micro_batches_apart)
+/* Each rank's 8 experts run in 4 chunks of 2. Each chunk has two forward and two backward GEMMs. */
+TEST(every_chunk_of_experts_gets_its_micro_batch_segments)
 {
     enum { LENGTH = 32, STREAM = 2 * LENGTH + 1 };
     real_ops = dev->ops;
@@ -175,9 +178,9 @@ TEST(every_chunk_of_experts_keeps_the_micro_batches_apart)
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(counts_go_past_two_to_the_31),
+        cmocka_unit_test(all_gather_handles_counts_above_two_to_the_31),
         cmocka_unit_test(clipping_uses_the_norm_over_all_ranks),
-        cmocka_unit_test(every_chunk_of_experts_keeps_the_micro_batches_apart),
+        cmocka_unit_test(every_chunk_of_experts_gets_its_micro_batch_segments),
     };
     if (moiety_comm_open(&world, NULL) || moiety_comm_size(world) != 2) return 2;
     if (cpu_open(&dev, 1, NULL, NULL) || cmocka_run_group_tests(tests, NULL, NULL))

@@ -38,7 +38,8 @@ LEARNED_POSITIONS = {"name": "learnable", "seq_len": 12}
 ROTARY = {"use_rotary_embeddings": True}
 
 
-def first(style, positions=None, **keys):
+def first_encoder(style, positions=None, **keys):
+    """Returns the config of an encoder that has the patch embedding."""
     return encoder(
         style, **PATCHES, **keys, **({"position_encoding_config": positions} if positions else {})
     )
@@ -46,22 +47,28 @@ def first(style, positions=None, **keys):
 
 STACKS = {
     "class token": [
-        first("pre", {**LEARNED_POSITIONS, "add_class_token": True}, feed=EXPERTS),
+        first_encoder("pre", {**LEARNED_POSITIONS, "add_class_token": True}, feed=EXPERTS),
         encoder(layers=1),
     ],
     "mean": [
-        first("post", {"name": "sine"}, heads=ROTARY, attention={"name": "local"}),
+        first_encoder("post", {"name": "sine"}, heads=ROTARY, attention={"name": "local"}),
         encoder("pre", layers=1, heads={**ROTARY, "num_heads": 1}, feed=EXPERTS),
     ],
-    "deepnorm": [first("deepnorm", LEARNED_POSITIONS, layers=3, feed={**EXPERTS, "gate": "top_1"})],
+    "deepnorm": [
+        first_encoder("deepnorm", LEARNED_POSITIONS, layers=3, feed={**EXPERTS, "gate": "top_1"})
+    ],
     "reversible": [
-        first("pre", {**LEARNED_POSITIONS, "add_class_token": True}, reversible=True, feed=EXPERTS),
+        first_encoder(
+            "pre", {**LEARNED_POSITIONS, "add_class_token": True}, reversible=True, feed=EXPERTS
+        ),
         encoder("post", reversible=True, feed={**EXPERTS, "hidden_layer_multiplier": 1}),
     ],
-    "reversible mean": [first("post", layers=3, reversible=True, heads=ROTARY, feed=EXPERTS)],
+    "reversible mean": [
+        first_encoder("post", layers=3, reversible=True, heads=ROTARY, feed=EXPERTS)
+    ],
 }
-DRAW = np.random.default_rng(0)
-PIXELS = DRAW.integers(256, size=(COUNT, 2, 9, 13), dtype=np.uint8)
+RNG = np.random.default_rng(0)
+PIXELS = RNG.integers(256, size=(COUNT, 2, 9, 13), dtype=np.uint8)
 LABELS = np.arange(COUNT) * 3 % CLASSES
 
 
@@ -72,7 +79,8 @@ def write_idx(path, array):
     Path(path).write_bytes(gzip.compress(data) if path.endswith(".gz") else data)
 
 
-def run_of(stack=STACKS["class token"], **more):
+def classifier_run(stack=STACKS["class token"], **more):
+    """Writes the images and returns the run's settings. `data_valid=x` sets data.valid."""
     np.save("images.npy", PIXELS)
     np.save("labels.npy", LABELS)
     return {
@@ -91,8 +99,8 @@ def normalized(pixels):
 @pytest.mark.parametrize("name", STACKS)
 def test_an_sgd_step_and_the_accuracy_match_float64(name):
     sgd = "optimizer={name: sgd, lr: 0.3, weight_decay: 0, clip: 0, schedule: constant}"
-    run = run_of(STACKS[name], data_shuffle=False, router_balance_weight=0.5)
-    train(run, sgd, "train.steps=2", "output.dir=start")  # so that no bias is zero
+    run = classifier_run(STACKS[name], data_shuffle=False, router_balance_weight=0.5)
+    train(run, sgd, "train.steps=2", "output.dir=start")  # This makes every bias nonzero.
     run = {**run, "model.from": "start", "model.stack": None, "data.valid": "images.npy"}
     train(run, sgd, "train.steps=1", "optimizer.lr=2")
     weights, labels = doubles(tensors("start/latest")), torch.from_numpy(LABELS)
@@ -135,7 +143,7 @@ LAYOUTS = [
 )
 def test_dropout_gives_the_same_bits_on_every_layout_and_across_resumes(name, variant):
     number = list(STACKS).index(name)
-    run = run_of(
+    run = classifier_run(
         [with_dropout(config) for config in STACKS[name]],
         model_freeze=["*patches*", "layers.0.*", "head.weight"] if variant and number % 2 else [],
         data_valid="images.npy",
@@ -149,7 +157,7 @@ def test_dropout_gives_the_same_bits_on_every_layout_and_across_resumes(name, va
     )
     train(
         run,
-        "output.dir=alone",
+        "output.dir=single",
         "parallel.threads=1",
         program=RELEASE,
         env={"MOIETY_ISA": "portable"},
@@ -166,7 +174,7 @@ def test_dropout_gives_the_same_bits_on_every_layout_and_across_resumes(name, va
         train_on(ranks, run, *overrides, mpi=MPIS[job % 2], program=program)
     assert len(metrics()) == 6
     assert "ema_valid_accuracy" in metrics()[-1]
-    assert results() == results("alone")
+    assert results() == results("single")
 
 
 @pytest.mark.parametrize(
@@ -179,7 +187,7 @@ def test_dropout_gives_the_same_bits_on_every_layout_and_across_resumes(name, va
     ],
 )
 def test_dropout_masks_are_new_in_each_step_and_absent_from_validation(key):
-    run = run_of(
+    run = classifier_run(
         data_valid="images.npy", data_shuffle=False, train_global_batch=COUNT, optimizer_lr=0
     )
     train(run, "output.dir=without", program=RELEASE)
@@ -190,7 +198,7 @@ def test_dropout_masks_are_new_in_each_step_and_absent_from_validation(key):
 
 
 def test_every_way_of_storing_images_gives_the_same_run():
-    run = run_of()
+    run = classifier_run()
     train(run, "output.dir=npy", program=RELEASE)
     write_idx("a-images-idx4-ubyte.gz", PIXELS)
     write_idx("a-labels-idx1-ubyte.gz", LABELS.astype(np.uint8))
@@ -217,7 +225,7 @@ def test_a_stack_without_a_patch_embedding_gets_the_default_one():
     np.save("grey-images.npy", PIXELS[:, 0])
     np.save("grey-labels.npy", LABELS)
     Path("stack.yaml").write_text(json.dumps({"z": encoder(), "a": encoder("post")}))
-    run = run_of("stack.yaml", model_config={"patch_size": 4}, data_train="grey-images.npy")
+    run = classifier_run("stack.yaml", model_config={"patch_size": 4}, data_train="grey-images.npy")
     notes = train(run).stderr
     assert "image_size; taking [9, 13]" in notes
     assert "last 1 rows and 1 columns" in notes
@@ -230,7 +238,7 @@ def test_a_stack_without_a_patch_embedding_gets_the_default_one():
 
 def test_random_init_has_the_variance_of_mt_stack():
     train(
-        run_of([first("deepnorm", LEARNED_POSITIONS, dim=192, feed=EXPERTS)]),
+        classifier_run([first_encoder("deepnorm", LEARNED_POSITIONS, dim=192, feed=EXPERTS)]),
         "train.steps=0",
         program=RELEASE,
     )
@@ -241,8 +249,8 @@ def test_random_init_has_the_variance_of_mt_stack():
                 assert 0.7 < ours.square().mean() / part.square().mean() < 1.4, name
 
 
-def test_the_other_commands():
-    run = run_of(STACKS["reversible"], optimizer_ema=0.9)
+def test_inspect_convert_eval_and_plan_accept_a_classifier():
+    run = classifier_run(STACKS["reversible"], optimizer_ema=0.9)
     assert "ema_valid_accuracy" in json.loads(train(run, "data.valid=images.npy", "--json").stdout)
     found = json.loads(moiety("inspect", "out", "--json").stdout)
     assert found["parameters"] == sum(value.numel() for value in tensors().values())
@@ -263,8 +271,8 @@ def test_the_other_commands():
     )
 
 
-def test_a_classifier_goes_through_pytorch_and_back():
-    train(run_of(), f"model.stack.1={json.dumps(encoder('post'))}", program=RELEASE)
+def test_a_classifier_survives_a_round_trip_through_pytorch():
+    train(classifier_run(), f"model.stack.1={json.dumps(encoder('post'))}", program=RELEASE)
     mt.save("saved", mt.from_pretrained("out"))
     assert len(mt.from_pretrained("saved").layers) == 4
     first, second = (moiety("eval", name, "--data", "images.npy") for name in ("out", "saved"))
@@ -272,7 +280,7 @@ def test_a_classifier_goes_through_pytorch_and_back():
 
 
 def test_a_changed_run_resumes_only_with_accept_changes():
-    run = run_of()
+    run = classifier_run()
     train(run, "train.stop_at=1", program=RELEASE)
     drop = "model.stack.1.feedforward_config.dropout=0.5"
     refused(
@@ -287,7 +295,7 @@ def test_a_changed_run_resumes_only_with_accept_changes():
     assert len(metrics()) == 3
 
 
-WRONG = {
+BAD_OVERRIDES = {
     "data.seq_len=5": ["data.seq_len", "13 tokens"],
     "data.tokenizer=bytes": ["data.tokenizer", "reads images"],
     "data.train=labels.npy": ["labels.npy", "no images"],
@@ -297,7 +305,7 @@ WRONG = {
     "data.train_labels=short.npy": ["23 images", "22 labels"],
     "data.train_labels=huge.npy": ["huge.npy", "index 1"],
     "data.train_labels=images.npy": ["not a list of whole numbers"],
-    "data.train_labels=[labels.npy, labels.npy]": ["one for each"],
+    "data.train_labels=[labels.npy, labels.npy]": ["one label file for each"],
     "data={train: wide.npy, train_labels: labels.npy}": ["wide.npy", "uint8"],
     "data={train: nan.npy, train_labels: labels.npy}": ["image 4", "not finite"],
     "data={train: fortran.npy, train_labels: labels.npy}": ["Fortran"],
@@ -319,7 +327,7 @@ WRONG = {
 }
 
 
-@pytest.mark.parametrize("override", WRONG)
+@pytest.mark.parametrize("override", BAD_OVERRIDES)
 def test_bad_input_is_explained(override):
     with_nan = PIXELS / 255
     with_nan[4, 1, 2, 3] = np.nan
@@ -335,7 +343,7 @@ def test_bad_input_is_explained(override):
     for name, array in arrays.items():
         np.save(name, array)
     Path("cut.gz").write_bytes(gzip.compress(Path("unnamed.npy").read_bytes()[:-1]))
-    refused("train", write_run(run_of()), override, saying=WRONG[override])
+    refused("train", write_run(classifier_run()), override, saying=BAD_OVERRIDES[override])
     assert not Path("out").exists()
 
 

@@ -1,6 +1,7 @@
-"""The command line: options, usage errors, help and the progress display."""
+"""Tests the command line: options, usage errors, help and the progress display."""
 
 import contextlib
+import json
 import os
 import pty
 import re
@@ -43,11 +44,23 @@ def test_version():
         ("generate model --top-p 1 --seed 1 --top-p 1", "--top-p is given twice"),
         ("report run -o a.html --output b.html", "--output is given twice"),
         ("tokenize a --output a.npy -o b.npy", "-o is given twice"),
-        ("eval model --dat a", "unknown option --dat; there are --data,"),
+        ("eval model --dat a", "unknown option --dat; the options are --data,"),
         ("generate model --prompt a --top 3", "unknown option --top;"),
         ("train run.yaml --a", "unknown option --a;"),
         ("report run -output a.html", "unknown option -output;"),
         ("report run -o", "-o needs a value"),
+        ("report run --output", "--output needs a value"),
+        ("report run -oa.html", "unknown option -oa.html;"),
+        ("inspect a -x", "unknown option -x; the options are --json, --help\n"),
+        ("inspect a -1", "unknown option -1;"),
+        ("inspect a --=b", "unknown option --=b;"),
+        ("inspect a --help=b", "unknown option --help=b;"),
+        ("generate model --prompt a --seed=", "--seed is ''; use an integer from 0"),
+        ("generate model --prompt a --temperature=-0.5", "'-0.5'; use a number from 0"),
+        ("generate model --prompt a --top-p nan", "--top-p is 'nan'"),
+        ("generate absent --prompt --", "there is no folder absent"),
+        ("generate absent --prompt --help", "there is no folder absent"),
+        ("train -- --json", "--json"),
         ("inspect -o a", "unknown option -o;"),
         ("inspect -- --json", "there is no folder --json"),
         ("inspect a -- b", "name one folder"),
@@ -64,7 +77,7 @@ def test_version():
         ("inspect", "name one folder"),
         ("inspect absent", "there is no folder absent"),
         ("diff one", "name two"),
-        ("convert one", "a new one to write"),
+        ("convert one", "a new output folder"),
         ("convert one other --dtype int8", "use fp32, bf16 or fp16"),
         ("convert one other --shard-size big", "--shard-size is 'big'"),
     ],
@@ -81,7 +94,7 @@ def test_bad_usage(arguments, message):
         "tokenize --tokenizer bytes run.yaml -o ${DATA}/ids.npy",
     ],
 )
-def test_nothing_is_written_under_a_name_that_no_shell_has_expanded(arguments):
+def test_an_output_path_with_unexpanded_shell_syntax_is_rejected(arguments):
     train()
     refused(*arguments.split(), saying=["which only a shell expands"])
     assert sorted(os.listdir()) == ["ids.npy", "out", "run.yaml"]
@@ -96,18 +109,30 @@ def test_values_and_files_may_start_with_a_hyphen(output):
     assert Path("-b.npy").read_bytes().endswith(b"dabc")
 
 
-def test_an_unknown_instruction_set():
+def test_options_may_come_before_between_and_after_the_overrides():
+    arguments = ["--json", write_run(), "train.steps=1", "--profile", "--", "output.dir=-out"]
+    result = json.loads(moiety("train", *arguments).stdout)
+    assert result["checkpoint"] == "-out/step-000001"
+    assert result["profile"]
+
+
+@pytest.mark.parametrize("arguments", ["eval -h", "eval model --data a --help", "help eval"])
+def test_every_way_to_ask_for_help(arguments):
+    assert moiety(*arguments.split()).stdout.startswith("usage: moiety eval ")
+
+
+def test_an_unknown_instruction_set_is_rejected():
     refused("train", write_run(), env={"MOIETY_ISA": "mmx"}, saying=["mmx", "portable"])
 
 
-def test_a_log_gets_plain_lines():
+def test_redirected_progress_is_plain_lines():
     done = train(text=False)
     assert re.search(rb"^step 3/3  loss \d\.\d+  \d+ tokens/s  0:00 left$", done.stderr, re.M)
     assert not re.search(rb"[\r\x1b]", done.stderr)
     assert re.fullmatch(rb"step 3  loss [\d.]+  checkpoint out/step-000003\n", done.stdout)
 
 
-def test_a_terminal_gets_a_bar():
+def test_progress_on_a_terminal_is_a_bar():
     screen, terminal = pty.openpty()
     command = [SANITIZED, "train", write_run()]
     subprocess.run(command, stderr=terminal, env={"TERM": "xterm"}, check=True, timeout=60)

@@ -31,7 +31,7 @@ def run_line(line):
 
 
 @pytest.mark.slow
-def test_the_guides_examples():
+def test_the_examples_in_the_pytorch_guide():
     write_colossal_mixtral("stacked")
     shutil.move("colossal", "checkpoints/epoch-0_step-500")
     save_model("models/mixtral")
@@ -56,11 +56,11 @@ def test_the_guides_examples():
     assert not names["model"].lm_head.weight.equal(tensors("models/mixtral")["lm_head.weight"])
     assert names["moe"].experts.down_proj.equal(theirs["experts.down_proj"])
     load_model("models/imported")
-    train({"train.steps": 5}, "output.dir=unbroken", program=RELEASE)
-    assert results() == results("unbroken")
+    train({"train.steps": 5}, "output.dir=uninterrupted", program=RELEASE)
+    assert results() == results("uninterrupted")
 
 
-def test_the_examples_of_stacks():
+def test_the_examples_in_the_stacks_guide():
     np.save("images.npy", np.zeros((4, 28, 28), np.uint8))
     np.save("labels.npy", np.arange(4))
     short = ["data={train: images.npy, valid: null}", "train.steps=1"]

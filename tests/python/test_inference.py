@@ -34,7 +34,7 @@ def test_eval_covers_the_whole_file(length):
     assert result["tokens"] == len(ids) - 1
 
 
-def test_eval_repeats_a_runs_validation():
+def test_eval_reproduces_a_runs_validation_loss():
     train({"data.valid": "ids.npy"})
     assert evaluate("out", "--data=ids.npy")["loss"] == metrics()[-1]["valid_loss"]
     assert moiety("eval", "out/latest", "--data", "ids.npy").stdout.startswith("loss 5.")
@@ -55,14 +55,14 @@ def test_greedy_generation_matches_transformers(changes, prompt):
     assert streamed.stdout == prompt.encode() + raw + b"\n"
 
 
-def test_generation_stops_at_the_end_token():
+def test_generation_stops_at_an_eos_token():
     reference.save_model(eos_token_id=None)
-    endless = generate("--prompt", "a", "--max-tokens", 9)["ids"]
-    reference.save_model(eos_token_id=[258, endless[5]])
-    assert generate("--prompt", "a")["ids"] == endless[: endless.index(endless[5])]
+    without_eos = generate("--prompt", "a", "--max-tokens", 9)["ids"]
+    reference.save_model(eos_token_id=[258, without_eos[5]])
+    assert generate("--prompt", "a")["ids"] == without_eos[: without_eos.index(without_eos[5])]
 
 
-def test_sampling_follows_the_seed():
+def test_sampling_is_determined_by_the_seed():
     reference.save_model(eos_token_id=None)
     arguments = ["--prompt", "a", "--max-tokens", 30, "--temperature", 1]
     assert generate(*arguments, "--threads", 1) == generate(*arguments, "--seed", 0)
@@ -80,7 +80,7 @@ SAMPLERS = [
 
 @sweep(("arguments", "want"), SAMPLERS, quick=SAMPLERS[-1:])
 def test_samples_have_the_right_distribution(arguments, want):
-    """The model is made to give the same four probabilities after any text."""
+    """The weights are set so that the model predicts the same four probabilities after any text."""
     model = reference.load_model(reference.save_model(vocab_size=4, eos_token_id=None))
     with torch.no_grad():
         for parameter in model.parameters():
@@ -96,7 +96,7 @@ def test_samples_have_the_right_distribution(arguments, want):
         assert abs(Counter(ids)[token] - draws * p) <= 4 * (draws * p * (1 - p)) ** 0.5
 
 
-def test_bad_input():
+def test_bad_input_is_explained():
     reference.save_model(vocab_size=100)
     Path("one.txt").write_text("A")
     refused("eval", "start", "--data", "one.txt", BYTES, saying=["one.txt", "too little"])

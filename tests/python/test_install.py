@@ -1,4 +1,7 @@
-"""This build, installed: staged with DESTDIR, and then moved. tests/install has the packages."""
+"""Tests this build after it is installed with DESTDIR and then moved to another prefix.
+
+tests/install tests the Debian package and the wheel.
+"""
 
 import os
 import shlex
@@ -33,7 +36,7 @@ def expected():
 
 
 @pytest.mark.parametrize("mpi", MPIS)
-def test_the_command_finds_its_mpi_even_through_a_link(prefix, expected, mpi):
+def test_the_command_finds_its_mpi_module_even_through_a_symlink(prefix, expected, mpi):
     link = Path("link").absolute()
     link.symlink_to(prefix / "bin/moiety")
     assert "2 ranks" in train_on(2, mpi=mpi, program=link).stderr
@@ -41,20 +44,20 @@ def test_the_command_finds_its_mpi_even_through_a_link(prefix, expected, mpi):
 
 
 @pytest.mark.skipif(not (BUILD / "libmoiety_cuda.so").exists(), reason="built without CUDA")
-def test_the_command_finds_its_cuda(prefix):
+def test_the_command_finds_its_cuda_module(prefix):
     options = {"program": prefix / "bin/moiety", "env": {"CUDA_VISIBLE_DEVICES": ""}, "status": 2}
-    said = train({"train.device": "cuda"}, **options).stderr
-    assert "no NVIDIA driver" in said or "no GPU is in sight" in said
+    stderr = train({"train.device": "cuda"}, **options).stderr
+    assert "no NVIDIA driver" in stderr or "no GPU is in sight" in stderr
 
 
 @pytest.mark.parametrize("compiler", ["cc -std=c99", "c++ -std=c++11 -x c++"])
 def test_pkg_config_builds_a_program_that_trains(prefix, expected, compiler):
-    (description,) = prefix.rglob("moiety.pc")
-    search = {"PKG_CONFIG_PATH": str(description.parent)}
+    (pc_file,) = prefix.rglob("moiety.pc")
+    search = {"PKG_CONFIG_PATH": str(pc_file.parent)}
     flags = shlex.split(run("pkg-config", "--cflags", "--libs", "moiety", env=search).stdout)
     source = prefix / "share/doc/moiety/examples/train.c"
     run(*compiler.split(), "-Wall", "-Wextra", "-pedantic", "-Werror", source, *flags)
-    run("./a.out", "run.yaml", env={"LD_LIBRARY_PATH": str(description.parents[1])})
+    run("./a.out", "run.yaml", env={"LD_LIBRARY_PATH": str(pc_file.parents[1])})
     assert results() == expected
     version = run("pkg-config", "--modversion", "moiety", env=search).stdout.strip()
     assert version in run(RELEASE, "--version").stdout.split()
@@ -68,17 +71,17 @@ def test_find_package_builds_a_program_that_trains_on_two_ranks(prefix, expected
     assert results() == expected
 
 
-def test_find_package_takes_a_later_release_and_no_earlier_one(prefix):
+def test_find_package_accepts_a_later_release_but_not_an_earlier_one(prefix):
     project = "cmake_minimum_required(VERSION 3.18)\nproject(other C)\n"
     search = f"-Dmoiety_DIR={next(prefix.rglob('moietyConfig.cmake')).parent}"
     Path("CMakeLists.txt").write_text(project + "find_package(moiety 0.0 REQUIRED)")
     run("cmake", ".", search)
     Path("CMakeLists.txt").write_text(project + "find_package(moiety 99 REQUIRED)")
-    said = run("cmake", ".", search, status=1).stderr
-    assert 'compatible with requested version "99"' in " ".join(said.split())
+    stderr = run("cmake", ".", search, status=1).stderr
+    assert 'compatible with requested version "99"' in " ".join(stderr.split())
 
 
-def test_uninstalling_leaves_only_what_is_not_moietys():
+def test_uninstalling_removes_all_of_moiety_and_nothing_else():
     stage = Path("stage").absolute()
     install(stage, "/usr/local")
     (stage / "usr/local/bin/other").touch()
@@ -87,7 +90,7 @@ def test_uninstalling_leaves_only_what_is_not_moietys():
     assert not list(stage.rglob("*moiety*"))
 
 
-def test_the_python_package_names_every_library_that_it_lacks():
+def test_the_python_package_names_every_missing_library():
     shutil.copytree(BUILD / "python/moiety", "moiety", ignore=shutil.ignore_patterns("torch"))
     library = Path("moiety/libmoiety_python.so")
     code = library.read_bytes().replace(b"libyaml-0.so.2", b"libyaml-0.so.9")

@@ -22,7 +22,7 @@ from support import (
 )
 
 
-def test_the_folder_after_a_run():
+def test_the_output_folder_has_checkpoints_and_metrics():
     np.save("valid.npy", random_ids(100, seed=1))
     settings = {"data.valid": "valid.npy", "train.eval_every": 3, "output.save_every": 2}
     done = train(settings, "train.steps=7", "output.keep=2", "--json")
@@ -44,18 +44,18 @@ def test_the_folder_after_a_run():
 
 
 @pytest.mark.parametrize("optimizer", ["{name: adamw}", "{name: sgd, momentum: 0.9}"])
-def test_stopping_and_resuming_changes_nothing(optimizer):
+def test_a_resumed_run_equals_an_uninterrupted_run(optimizer):
     overrides = ["train.steps=6", f"optimizer={optimizer}"]
-    train({}, *overrides, "output.dir=unbroken")
+    train({}, *overrides, "output.dir=uninterrupted")
     train({}, *overrides, "train.stop_at=2")
     assert checkpoints() == ["step-000002"]
     with Path("out/metrics.jsonl").open("a") as log:
         log.write('{"step": 3, "loss": 1}\n{"step": 4, "lo')
     assert "resuming" in train({}, *overrides).stderr
-    assert results() == results("unbroken")
+    assert results() == results("uninterrupted")
 
 
-def test_a_finished_run_changes_nothing():
+def test_rerunning_a_finished_run_changes_no_file():
     train()
     before = digests("out")
     assert "already finished" in train().stderr
@@ -74,7 +74,7 @@ def test_other_settings_do_not_overwrite_a_run():
 
 def test_a_run_resumes_from_its_own_starting_weights_only():
     settings = {"model.config": None, "model.from": reference.save_model()}
-    train(settings, "output.dir=unbroken")
+    train(settings, "output.dir=uninterrupted")
     train(settings, "train.stop_at=1")
     reference.save_model(dtype=reference.torch.bfloat16)
     refused("train", "run.yaml", saying=["model.from was"])
@@ -82,11 +82,11 @@ def test_a_run_resumes_from_its_own_starting_weights_only():
     assert "are gone" in train(settings, "train.stop_at=2").stderr
     shutil.rmtree("start")
     train(settings)
-    assert results() == results("unbroken")
+    assert results() == results("uninterrupted")
 
 
 @pytest.mark.parametrize("name", ["metrics.jsonl", "latest", "step-000003/mine.txt"])
-def test_files_of_someone_else_are_left_alone(name):
+def test_unrelated_files_are_not_overwritten(name):
     Path("out", name).parent.mkdir(parents=True)
     Path("out", name).write_text("precious")
     before = digests("out")
@@ -94,7 +94,7 @@ def test_files_of_someone_else_are_left_alone(name):
     assert digests("out") == before
 
 
-def test_a_log_that_is_not_the_runs_own_is_set_aside():
+def test_an_unrelated_metrics_file_is_renamed():
     train({}, "train.stop_at=1")
     Path("out/metrics.jsonl").write_text("precious\n")
     assert "metrics.jsonl.1" in train().stderr
@@ -138,7 +138,7 @@ def test_a_second_job_in_the_folder_is_refused():
         refused("train", "run.yaml", saying=["another job"])
 
 
-def test_an_output_folder_that_cannot_be_made():
+def test_an_output_folder_that_cannot_be_created_is_refused():
     refused("train", write_run(), "output.dir=ids.npy", saying=["output.dir", "ids.npy"])
     refused("train", "run.yaml", "output.dir=ids.npy/out", saying=["output.dir", "ids.npy"])
 
@@ -159,7 +159,7 @@ def test_files_that_a_user_added_or_edited_survive_pruning():
     ]
 
 
-def test_a_checkpoint_that_was_moved_and_linked_resumes_and_stays():
+def test_a_symlinked_checkpoint_resumes_and_is_not_pruned():
     train({}, "train.stop_at=1")
     Path("out/step-000001").rename("archive")
     Path("out/step-000001").symlink_to("../archive")
@@ -169,7 +169,7 @@ def test_a_checkpoint_that_was_moved_and_linked_resumes_and_stays():
     assert digests("archive") == before
 
 
-def test_a_foreign_step_folder_is_refused_only_where_the_run_could_save():
+def test_an_unrelated_step_folder_is_refused_only_where_the_run_could_save():
     train({}, "train.stop_at=1")
     reference.save_model("out/step-000009")
     train({}, "output.keep=1")

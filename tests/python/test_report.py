@@ -208,7 +208,7 @@ def test_bad_lines_are_skipped_and_an_incomplete_last_line_is_not_bad():
     good = '{"step": %d, "loss": 1}\n'
     bad = ["\0\0\0\n", good % 1, '{"step": 9, "expert_load": [[1], [1, 2]]}\n', '{"loss": 1}\n']
     Path("log").write_text("".join([good % 1, "\n", *bad, good % 2, '{"step": 3, "lo']))
-    assert "passed over 4 of the log's lines, from line 3 on" in moiety("report", "log").stderr
+    assert "skipped 4 of the log's lines, from line 3 on" in moiety("report", "log").stderr
     assert summary("log")[0]["step"] == 2
 
 

@@ -1,9 +1,9 @@
-/* Progress and results of the commands that read folders. */
-#include "findings.h"
+/* Helpers for the subcommands whose library call reports progress in bytes and returns JSON. */
+#include "result.h"
 
 #include <stdlib.h>
 
-void show_megabytes(void *meter, int64_t done, int64_t total)
+void report_megabytes(void *meter, int64_t done, int64_t total)
 {
     enum { MEGABYTE = 1000000 };
     progress_meter *m = meter;
@@ -14,18 +14,18 @@ void show_megabytes(void *meter, int64_t done, int64_t total)
     progress_update(m, done / MEGABYTE, details, false);
 }
 
-int take_findings(json_object **findings, moiety_status status, char *text, const moiety_error *err,
-                  progress_meter *meter, bool json)
+int parse_result(json_object **result, moiety_status status, char *text, const moiety_error *err,
+                 progress_meter *meter, bool json)
 {
     progress_clear(meter);
     if (status) return report_failure(status, err);
     if (json) puts(text);
-    json_parse(findings, (text_span){text, strlen(text)}, "the result", LONG_JSON, NULL, NULL);
+    json_parse(result, (text_span){text, strlen(text)}, "the result", LONG_JSON, NULL, NULL);
     free(text);
-    return *findings ? GO_ON : report_no_memory();
+    return *result ? NO_EXIT : report_no_memory();
 }
 
-void print_words(const json_object *array)
+void print_string_list(const json_object *array)
 {
     for (size_t i = 0; i < json_item_count(array); i++)
         printf("%s%s", i ? ", " : "", json_as_string(json_item(array, i)));
