@@ -62,6 +62,7 @@ _for_recompute: "weakref.WeakKeyDictionary[Any, Tensor | None]" = weakref.WeakKe
 def _capture_mask(attention: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
     _captured.mask = None
     if (mask := keywords.get("attention_mask")) is not None:
+        # Earlier releases of transformers 5 call the KV cache past_key_values.
         cache = keywords.get("cache", keywords.get("past_key_values"))
         layer_index = getattr(attention, "layer_idx", None)
         cached = (
