@@ -143,8 +143,8 @@ def test_importing_separate_projections_and_fused_mlps():
 @pytest.mark.parametrize(
     ("key", "saying"),
     [
-        ("decoders.0.mha.proj.weight", "decoders.*no place"),
-        ("encoders.0.mha.attention.E.weight", r"attention\.E.*no place"),
+        ("decoders.0.mha.proj.weight", "decoders.*which no Stack has"),
+        ("encoders.0.mha.attention.E.weight", r"attention\.E.*which no Stack has"),
         ("encoders.0.wrap_att.layer.sublayer.proj.bias", "two different values"),
     ],
 )
