@@ -1,8 +1,9 @@
-/* Writing and recognising the tokenizer.json of `bytes`.
+/* Builds and recognizes the tokenizer.json of the `bytes` tokenizer.
  *
- * transformers makes an eos_token an added token, which is found by its text. Under its byte-level
- * spelling, U+010A, the newline would also match that letter. So an added token is spelled as
- * itself in the vocabulary. It is not special, or else decoding would drop it. */
+ * transformers turns the eos_token into an added token, and added tokens are matched in the raw
+ * text. If the newline were stored as its byte-level character, U+010A, that letter would also get
+ * the newline's id. The vocabulary therefore stores an added byte as itself. The added tokens are
+ * not special, because decoding would then drop them. */
 #include "formats/byte_tokenizer.h"
 
 #include "formats/tokenizer.h"
@@ -14,7 +15,7 @@ static short_text vocabulary_key(int byte, bool is_added)
 {
     short_text key = {""};
     if (is_added && byte == 0) return (short_text){JSON_KEY_NUL};
-    utf8_encode(is_added ? byte : byte_spelling((unsigned char)byte), key.text);
+    utf8_encode(is_added ? byte : byte_level_char((unsigned char)byte), key.text);
     return key;
 }
 
@@ -35,11 +36,11 @@ static json_object *added_token(char byte)
         {"special", json_object_new_boolean(false)});
 }
 
-json_object *byte_tokenizer_new(unsigned char end)
+json_object *byte_tokenizer_new(unsigned char eos)
 {
     json_object *vocabulary = json_object_new_object(), *added = json_object_new_array();
     for (int byte = 0; byte < BYTE_IDS; byte++) {
-        const bool is_added = byte == '\n' || byte == end;
+        const bool is_added = byte == '\n' || byte == eos;
         json_object_object_add(vocabulary, vocabulary_key(byte, is_added).text,
                                json_object_new_int64(byte));
         if (is_added) json_object_array_add(added, added_token((char)byte));
@@ -62,7 +63,7 @@ static bool adds_ids(const json_object *processor)
            json_has(processor, "cls");
 }
 
-static bool only_spells_bytes(const json_object *step)
+static bool is_plain_byte_level(const json_object *step)
 {
     const char *type = json_as_string(json_object_object_get(step, "type"));
     return json_key_count(step) == 4 && type && strcmp(type, "ByteLevel") == 0 &&
@@ -71,7 +72,8 @@ static bool only_spells_bytes(const json_object *step)
            json_is_false(json_object_object_get(step, "use_regex"));
 }
 
-/* False unless the added tokens are none, or the newline and other ASCII characters. */
+/* Sets `is_added` for each added token. Returns true if there are no added tokens, or if they are
+ * plain ASCII characters that include the newline. */
 static bool mark_added_bytes(bool is_added[BYTE_IDS], const json_object *tokens)
 {
     for (size_t i = 0; i < json_item_count(tokens); i++) {
@@ -86,20 +88,21 @@ static bool mark_added_bytes(bool is_added[BYTE_IDS], const json_object *tokens)
     return is_added['\n'] || json_item_count(tokens) == 0;
 }
 
-/* Looks only at what decides the ids, since the library adds keys when it saves a file again. */
+/* Only the keys that decide the ids are compared, because the tokenizers library adds other keys
+ * when it saves the file again. */
 bool is_byte_tokenizer(const json_object *file)
 {
     const json_object *model = json_object_object_get(file, "model"),
                       *vocab = json_object_object_get(model, "vocab");
     bool is_added[BYTE_IDS] = {0};
-    bool same = json_key_count(vocab) == BYTE_IDS &&
-                mark_added_bytes(is_added, json_object_object_get(file, "added_tokens"));
-    for (int byte = 0; same && byte < BYTE_IDS; byte++) {
+    bool matches = json_key_count(vocab) == BYTE_IDS &&
+                   mark_added_bytes(is_added, json_object_object_get(file, "added_tokens"));
+    for (int byte = 0; matches && byte < BYTE_IDS; byte++) {
         const json_object *id =
             json_object_object_get(vocab, vocabulary_key(byte, is_added[byte]).text);
-        same = json_object_is_type(id, json_type_int) && json_as_int(id) == byte;
+        matches = json_object_is_type(id, json_type_int) && json_as_int(id) == byte;
     }
-    return same && only_spells_bytes(json_object_object_get(file, "pre_tokenizer")) &&
+    return matches && is_plain_byte_level(json_object_object_get(file, "pre_tokenizer")) &&
            json_item_count(json_object_object_get(model, "merges")) == 0 &&
            !json_object_is_type(json_object_object_get(file, "normalizer"), json_type_object) &&
            !adds_ids(json_object_object_get(file, "post_processor"));

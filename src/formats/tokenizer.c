@@ -1,4 +1,4 @@
-/* A tokenizer's files in memory: parsing, replacing, copying and writing them. */
+/* Parses, replaces, copies and writes the files of a tokenizer that is held in memory. */
 #include "formats/tokenizer.h"
 
 #include "base/buffer.h"
@@ -45,7 +45,7 @@ moiety_status tokenizer_put(tokenizer *t, const char *name, const void *bytes, s
     return MOIETY_OK;
 }
 
-/* Keys stay in their order, which numbers the special tokens that a vocabulary lacks. */
+/* Keys keep their order, because it decides the ids of special tokens that the vocabulary lacks. */
 moiety_status tokenizer_put_json(tokenizer *t, const char *name, const json_object *value,
                                  moiety_error *err)
 {
@@ -53,8 +53,8 @@ moiety_status tokenizer_put_json(tokenizer *t, const char *name, const json_obje
     if (!text) return FAIL_MEMORY(err);
     byte_buffer out = {0};
     const char *at = text;
-    for (const char *zero; (zero = strstr(at, JSON_KEY_NUL)); at = zero + strlen(JSON_KEY_NUL)) {
-        buffer_add(&out, at, (size_t)(zero - at));
+    for (const char *nul; (nul = strstr(at, JSON_KEY_NUL)); at = nul + strlen(JSON_KEY_NUL)) {
+        buffer_add(&out, at, (size_t)(nul - at));
         buffer_add(&out, "\\u0000", 6);
     }
     buffer_add(&out, at, strlen(at));
@@ -79,17 +79,17 @@ moiety_status tokenizer_copy(tokenizer *to, const tokenizer *from, moiety_error 
 
 tokenizer_context tokenizer_context_of(const json_object *config)
 {
-    static const char *const mistrals[] = {"mistral", "mistral3", "ministral", "pixtral",
-                                           "voxtral"};
+    static const char *const mistral_types[] = {"mistral", "mistral3", "ministral", "pixtral",
+                                                "voxtral"};
     const char *type = json_as_string(json_object_object_get(config, "model_type")),
                *class = json_as_string(json_object_object_get(config, "tokenizer_class")),
                *version = json_as_string(json_object_object_get(config, "transformers_version"));
     tokenizer_context context = {.is_old_mistral = !type};
     snprintf(context.model_type, sizeof context.model_type, "%s", type ? type : "");
     snprintf(context.tokenizer_class, sizeof context.tokenizer_class, "%s", class ? class : "");
-    for (size_t i = 0; i < COUNT_OF(mistrals); i++)
-        context.is_old_mistral |= strcmp(context.model_type, mistrals[i]) == 0;
-    /* The previews of 5.0.0, such as 5.0.0rc1 and 5.0.0.dev0, come before it. */
+    for (size_t i = 0; i < COUNT_OF(mistral_types); i++)
+        context.is_old_mistral |= strcmp(context.model_type, mistral_types[i]) == 0;
+    /* Pre-releases such as 5.0.0rc1 and 5.0.0.dev0 count as older than 5.0.0. */
     context.is_old_mistral &= !version || strtol(version, NULL, 10) < 5 ||
                               (strncmp(version, "5.0.0", 5) == 0 && version[5]);
     return context;

@@ -1,5 +1,5 @@
-/* A model's tokenizer: `bytes`, in which each byte is its own id, or files that are carried along.
- */
+/* A model's tokenizer as a set of files in memory, or the built-in tokenizer `bytes`, in which each
+ * byte is its own token id. The code in src/tokenizer interprets the files. */
 #pragma once
 
 #include "base/text.h"
@@ -17,52 +17,59 @@ struct json_object;
 typedef enum {
     TOKENIZER_NONE,
     TOKENIZER_BYTES,
-    TOKENIZER_OTHER, /* one that its files define */
+    TOKENIZER_OTHER, /* The tokenizer's files define it. */
 } tokenizer_kind;
 
 typedef struct {
-    char name[LONGEST_TOKENIZER_NAME + 1]; /* its path from the tokenizer's folder */
+    char name[LONGEST_TOKENIZER_NAME + 1]; /* The path is relative to the folder. */
     char *bytes;
     size_t size;
 } tokenizer_file;
 
-/* What AutoTokenizer takes from the config.json beside a tokenizer. All zero: there is none. */
+/* The facts from a model's config.json that affect how AutoTokenizer loads the tokenizer in the
+ * same folder. A zeroed struct stands for a folder without a config.json. */
 typedef struct {
     char model_type[64], tokenizer_class[64];
-    bool is_old_mistral; /* fix_mistral_regex has an effect only then */
-    bool ignores_class;  /* transformers makes an exception of its name on the hub */
+    /* Whether the config is one for which transformers applies fix_mistral_regex: it is from before
+     * transformers 5, and its model_type is a Mistral type or absent. */
+    bool is_old_mistral;
+    /* Whether transformers always uses the generic class for this Hub name. */
+    bool forces_generic_class;
 } tokenizer_context;
 
-/* All zero is none. A `bytes` one needs no files, and one of no kind may still have templates. */
+/* A zeroed struct has the kind TOKENIZER_NONE. The `bytes` tokenizer needs no files, and
+ * TOKENIZER_NONE may still have chat template files. */
 typedef struct {
     tokenizer_kind kind;
     int file_count;
     tokenizer_file *files;
     tokenizer_context context;
-    const char *naming_option; /* see tokenizer_require */
+    const char *naming_option; /* `naming_option` is NULL unless tokenizer_require has set it. */
 } tokenizer;
 
-/* Reads all tokenizer and template files of a folder, which may have none. The path of a file that
- * is called tokenizer.json stands for its folder, and any other file is read alone. */
+/* Reads all tokenizer and chat template files of a folder, which may have none. If `path` is a file
+ * named tokenizer.json, its whole folder is read. Any other file is read on its own. */
 moiety_status tokenizer_read(tokenizer *t, const char *path, moiety_error *err);
 
-/* The one that a user names: `bytes`, a path, or a model in the hub's cache. Refuses none. */
+/* Reads the tokenizer that a user names: `bytes`, a path, or a model in the Hub cache. It is an
+ * error if there is no tokenizer there. */
 moiety_status tokenizer_read_named(tokenizer *t, const char *name, moiety_error *err);
 
-/* Whether a file of that name, from the folder, can be one of a tokenizer's. */
+/* Whether a path, relative to the model's folder, is a valid name for a tokenizer file. */
 bool is_tokenizer_file(const char *name);
 
-/* For a trained model. If it has no tokenizer, and other ids than the bytes, encoder_open will
- * refuse it and point to `option`, which is how the user names a tokenizer. */
+/* Call this for a pretrained model. If the model has no tokenizer and its vocabulary size is not
+ * 256, encoder_open will fail and tell the user to name a tokenizer with `option`. */
 static inline void tokenizer_require(tokenizer *t, int64_t vocab, const char *option)
 {
     t->naming_option = t->kind == TOKENIZER_NONE && vocab != BYTE_IDS ? option : NULL;
 }
 
-/* `config` is what a config.json holds. */
+/* `config` is the parsed config.json of a model. */
 tokenizer_context tokenizer_context_of(const struct json_object *config);
 
-/* Each adds a file, or replaces the one of that name, and leaves the kind to the caller. */
+/* These two functions add a file, or replace the file of that name. They do not update
+ * `t->kind`. */
 moiety_status tokenizer_put(tokenizer *t, const char *name, const void *bytes, size_t size,
                             moiety_error *err);
 moiety_status tokenizer_put_json(tokenizer *t, const char *name, const struct json_object *value,
@@ -70,25 +77,27 @@ moiety_status tokenizer_put_json(tokenizer *t, const char *name, const struct js
 
 moiety_status tokenizer_copy(tokenizer *to, const tokenizer *from, moiety_error *err);
 
-const tokenizer_file *tokenizer_find(const tokenizer *t, const char *name); /* or NULL */
+/* Returns the file of that name, or NULL. */
+const tokenizer_file *tokenizer_find(const tokenizer *t, const char *name);
 
-/* Parses one of its JSON files. A token may hold U+0000, which is JSON_KEY_NUL in a key. */
+/* Parses a JSON file of a tokenizer. Tokens may contain U+0000, which becomes JSON_KEY_NUL in an
+ * object key. Error messages name the file as `place`. */
 moiety_status tokenizer_parse(struct json_object **out, const tokenizer_file *file,
                               const char *place, moiety_error *err);
 
-/* A byte-level vocabulary spells a visible Latin-1 byte as itself, and the others as the
- * characters from U+0100 on. */
-static inline int32_t byte_spelling(unsigned char byte)
+/* The character that stands for a byte in a byte-level vocabulary, as in GPT-2's bytes_to_unicode.
+ * Visible Latin-1 bytes map to themselves, and the other bytes to characters from U+0100 on. */
+static inline int32_t byte_level_char(unsigned char byte)
 {
     if (byte <= ' ') return 0x100 + byte;
     if (byte >= 0x7f && byte <= 0xa0) return 0x121 + byte - 0x7f;
     return byte == 0xad ? 0x143 : byte;
 }
 
-/* Writes its files into a folder. */
+/* Writes the tokenizer's files into a folder. */
 moiety_status tokenizer_write(const tokenizer *t, const char *folder, moiety_error *err);
 
-/* The setting data.tokenizer of trainer.json, as docs/checkpoint-format.md defines it. */
+/* Returns the value of data.tokenizer in trainer.json, as docs/checkpoint-format.md defines it. */
 short_text tokenizer_fingerprint(const tokenizer *t);
 
 void tokenizer_free(tokenizer *t);

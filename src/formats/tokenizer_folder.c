@@ -1,4 +1,4 @@
-/* Finding and reading the tokenizer and template files of a folder. */
+/* Finds and reads the tokenizer and chat template files in a folder. */
 #include "formats/tokenizer.h"
 
 #include "base/checksum.h"
@@ -15,14 +15,15 @@
 #include <stdlib.h>
 #include <strings.h>
 
-#define IDENTIFIER "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789_"
+#define IDENTIFIER_CHARS "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789_"
 
-/* A folder with one of these has a tokenizer. The checkpoint format fixes them and their order. */
-static const char *const fingerprinted[] = {
-    TOKENIZER_JSON,    "tokenizer.model", TOKENIZER_CONFIG, SPECIAL_TOKENS_MAP,
-    ADDED_TOKENS_JSON, "vocab.json",      "merges.txt",     "chat_template.jinja"};
+/* A folder has a tokenizer if it has one of these files. The checkpoint format fixes this list and
+ * its order, because tokenizer_fingerprint depends on them. */
+static const char *const core_files[] = {TOKENIZER_JSON,     "tokenizer.model",    TOKENIZER_CONFIG,
+                                         SPECIAL_TOKENS_MAP, ADDED_TOKENS_JSON,    "vocab.json",
+                                         "merges.txt",       "chat_template.jinja"};
 
-static const char *const other_patterns[] = {
+static const char *const other_file_patterns[] = {
     "tokenizer.*.json",   "tokenizer.model*",  "*tok*.model",
     "*piece*.model",      "sp*.model",         "*.spm",
     "*.tiktoken",         "*tekken*.json",     "vocab.txt",
@@ -36,8 +37,8 @@ static bool matches(const char *pattern, const char *name)
 
 static bool matches_other_pattern(const char *name)
 {
-    for (size_t i = 0; i < COUNT_OF(other_patterns); i++) {
-        if (matches(other_patterns[i], name)) return true;
+    for (size_t i = 0; i < COUNT_OF(other_file_patterns); i++) {
+        if (matches(other_file_patterns[i], name)) return true;
     }
     return false;
 }
@@ -46,19 +47,20 @@ bool is_tokenizer_file(const char *name)
 {
     const size_t size = strlen(name);
     if (size > LONGEST_TOKENIZER_NAME || utf8_valid_size(name, size) < size) return false;
-    for (size_t i = 0; i < COUNT_OF(fingerprinted); i++) {
-        if (strcmp(name, fingerprinted[i]) == 0) return true;
+    for (size_t i = 0; i < COUNT_OF(core_files); i++) {
+        if (strcmp(name, core_files[i]) == 0) return true;
     }
     return matches_other_pattern(name) || matches("*.py", name);
 }
 
-static bool holds_text(const char *name)
+static bool is_text_file(const char *name)
 {
     return text_ends_with(name, ".json") || text_ends_with(name, ".txt") ||
            text_ends_with(name, ".jinja");
 }
 
-/* Text is kept as plain UTF-8, which is all that transformers reads. What is not text stays. */
+/* Text files are converted to UTF-8 without a byte order mark, because transformers reads nothing
+ * else. Other files, and text that cannot be decoded, are kept unchanged. */
 static moiety_status read_file(tokenizer *t, const char *name, const char *path, moiety_error *err)
 {
     char *bytes = NULL;
@@ -66,7 +68,7 @@ static moiety_status read_file(tokenizer *t, const char *name, const char *path,
     byte_buffer text = {0};
     moiety_status status = file_read_all(path, LONG_JSON.bytes, &bytes, &size, err);
     const bool is_text =
-        !status && holds_text(name) && !transcode_all(&text, bytes, size, path, NULL);
+        !status && is_text_file(name) && !transcode_all(&text, bytes, size, path, NULL);
     if (!status) status = buffer_status(&text, err);
     if (!status)
         status = is_text ? tokenizer_put(t, name, text.bytes, text.size, err)
@@ -76,29 +78,30 @@ static moiety_status read_file(tokenizer *t, const char *name, const char *path,
     return status;
 }
 
-static moiety_status read_if_there(tokenizer *t, const char *folder, const char *name,
-                                   moiety_error *err)
+static moiety_status read_if_present(tokenizer *t, const char *folder, const char *name,
+                                     moiety_error *err)
 {
     const file_path path = path_join(folder, name);
     if (tokenizer_find(t, name) || !path_exists(path.text)) return MOIETY_OK;
     if (is_tokenizer_file(name)) return read_file(t, name, path.text, err);
-    return REFUSE(err, "%s cannot go into a checkpoint; give it a UTF-8 name of at most %d bytes",
+    return REFUSE(err,
+                  "%s cannot be saved in a checkpoint; give it a UTF-8 name of at most %d bytes",
                   path.text, LONGEST_TOKENIZER_NAME);
 }
 
-/* `inner` is a subfolder's name with its slash, or empty. */
-static moiety_status read_matching(tokenizer *t, const char *folder, const char *inner,
+/* Reads the files that match other_file_patterns. `subfolder` is empty or ends with a slash. */
+static moiety_status read_matching(tokenizer *t, const char *folder, const char *subfolder,
                                    moiety_error *err)
 {
-    const file_path listed = path_join(folder, inner);
-    if (!path_is_folder(listed.text)) return MOIETY_OK;
+    const file_path path = path_join(folder, subfolder);
+    if (!path_is_folder(path.text)) return MOIETY_OK;
     text_list names = {0};
-    moiety_status status = folder_list(listed.text, &names, err);
+    moiety_status status = folder_list(path.text, &names, err);
     for (size_t i = 0; !status && i < names.count; i++) {
         char name[2 * NAME_MAX];
-        snprintf(name, sizeof name, "%s%s", inner, names.items[i]);
+        snprintf(name, sizeof name, "%s%s", subfolder, names.items[i]);
         if (matches_other_pattern(name) && !path_is_folder(path_join(folder, name).text))
-            status = read_if_there(t, folder, name, err);
+            status = read_if_present(t, folder, name, err);
     }
     text_list_clear(&names);
     return status;
@@ -106,18 +109,18 @@ static moiety_status read_matching(tokenizer *t, const char *folder, const char 
 
 /* ---- Tokenizer code, which is copied and never run ---- */
 
-/* `module` starts with the module's name. */
+/* Reads the Python file of the module whose name is at the start of the string `module`. */
 static moiety_status read_module(tokenizer *t, const char *folder, const char *module,
                                  moiety_error *err)
 {
-    const size_t length = strspn(module, IDENTIFIER "-");
+    const size_t length = strspn(module, IDENTIFIER_CHARS "-");
     if (length == 0 || length > NAME_MAX) return MOIETY_OK;
     char name[2 * NAME_MAX];
     snprintf(name, sizeof name, "%.*s.py", (int)length, module);
-    return read_if_there(t, folder, name, err);
+    return read_if_present(t, folder, name, err);
 }
 
-/* The list of files grows as this goes through it, so the imports of imports are found too. */
+/* The file list grows during the loop, so indirect imports are found too. */
 static moiety_status read_imported_modules(tokenizer *t, const char *folder, moiety_error *err)
 {
     static const char *const imports[] = {"from .", "from . import "};
@@ -131,9 +134,9 @@ static moiety_status read_imported_modules(tokenizer *t, const char *folder, moi
     return status;
 }
 
-/* auto_map has references such as "module.Class". A config that cannot be parsed is refused only
- * once a text needs it. */
-static moiety_status read_code(tokenizer *t, const char *folder, moiety_error *err)
+/* Reads the modules that auto_map refers to, in the form "module.Class". An invalid
+ * tokenizer_config.json is ignored here, and is reported only when text is tokenized. */
+static moiety_status read_remote_code(tokenizer *t, const char *folder, moiety_error *err)
 {
     const tokenizer_file *file = tokenizer_find(t, TOKENIZER_CONFIG);
     json_object *config = NULL;
@@ -153,7 +156,7 @@ static moiety_status read_code(tokenizer *t, const char *folder, moiety_error *e
     return status ? status : read_imported_modules(t, folder, err);
 }
 
-/* ---- The whole ---- */
+/* ---- Reading a tokenizer ---- */
 
 static moiety_status read_context(tokenizer *t, const char *folder, moiety_error *err)
 {
@@ -169,24 +172,24 @@ static moiety_status read_context(tokenizer *t, const char *folder, moiety_error
 static moiety_status read_folder(tokenizer *t, const char *folder, moiety_error *err)
 {
     moiety_status status = MOIETY_OK;
-    for (size_t i = 0; !status && i < COUNT_OF(fingerprinted); i++)
-        status = read_if_there(t, folder, fingerprinted[i], err);
+    for (size_t i = 0; !status && i < COUNT_OF(core_files); i++)
+        status = read_if_present(t, folder, core_files[i], err);
     if (t->file_count) t->kind = TOKENIZER_OTHER;
     if (!status) status = read_matching(t, folder, "", err);
     if (!status) status = read_matching(t, folder, TEMPLATE_FOLDER "/", err);
-    return status ? status : read_code(t, folder, err);
+    return status ? status : read_remote_code(t, folder, err);
 }
 
-static moiety_status recognise(tokenizer *t, const char *path, moiety_error *err)
+static moiety_status detect_kind(tokenizer *t, const char *path, moiety_error *err)
 {
     const tokenizer_file *file = tokenizer_find(t, TOKENIZER_JSON);
     if (!file) return MOIETY_OK;
-    json_object *found;
-    moiety_status status = tokenizer_parse(&found, file, path, err);
-    t->kind = is_byte_tokenizer(found) ? TOKENIZER_BYTES : TOKENIZER_OTHER;
-    if (!status && !json_object_object_get(json_object_object_get(found, "model"), "vocab"))
+    json_object *json;
+    moiety_status status = tokenizer_parse(&json, file, path, err);
+    t->kind = is_byte_tokenizer(json) ? TOKENIZER_BYTES : TOKENIZER_OTHER;
+    if (!status && !json_object_object_get(json_object_object_get(json, "model"), "vocab"))
         status = REFUSE(err, "%s has no model.vocab; give a tokenizer.json", path);
-    json_object_put(found);
+    json_object_put(json);
     return status;
 }
 
@@ -196,15 +199,16 @@ moiety_status tokenizer_read(tokenizer *t, const char *path, moiety_error *err)
     if (path_is_folder(path)) {
         moiety_status status = read_folder(t, path, err);
         if (!status && t->file_count) status = read_context(t, path, err);
-        return status ? status : recognise(t, path_join(path, TOKENIZER_JSON).text, err);
+        return status ? status : detect_kind(t, path_join(path, TOKENIZER_JSON).text, err);
     }
     moiety_status status = read_file(t, TOKENIZER_JSON, path, err);
     if (!status && strcasecmp(path_name(path), TOKENIZER_JSON) == 0)
         status = read_folder(t, path_parent(path).text, err);
-    /* A config.json beside a bare tokenizer.json may be a new model's, or nothing to do with it. */
+    /* Without a tokenizer_config.json, a config.json in the same folder may describe a new model or
+     * be unrelated to the tokenizer, so it is ignored. */
     if (!status && tokenizer_find(t, TOKENIZER_CONFIG))
         status = read_context(t, path_parent(path).text, err);
-    return status ? status : recognise(t, path, err);
+    return status ? status : detect_kind(t, path, err);
 }
 
 moiety_status tokenizer_read_named(tokenizer *t, const char *name, moiety_error *err)
@@ -214,7 +218,7 @@ moiety_status tokenizer_read_named(tokenizer *t, const char *name, moiety_error 
     const file_path path = hub_resolve(name);
     const moiety_status status =
         path_exists(path.text) ? tokenizer_read(t, path.text, err) : MOIETY_OK;
-    t->context.ignores_class = strcasecmp(name, "allenai/dolma2-tokenizer") == 0;
+    t->context.forces_generic_class = strcasecmp(name, "allenai/dolma2-tokenizer") == 0;
     if (status || t->kind != TOKENIZER_NONE) return status;
     error_set(err,
               "there is no tokenizer at %.1000s; use bytes, or the path of a tokenizer.json or its "
@@ -228,10 +232,10 @@ short_text tokenizer_fingerprint(const tokenizer *t)
 {
     if (t->kind != TOKENIZER_OTHER)
         return t->kind == TOKENIZER_BYTES ? (short_text){"bytes"} : (short_text){"none"};
-    const size_t deciding = tokenizer_find(t, TOKENIZER_JSON) ? 1 : COUNT_OF(fingerprinted);
+    const size_t hashed_count = tokenizer_find(t, TOKENIZER_JSON) ? 1 : COUNT_OF(core_files);
     uint64_t sum = 0;
-    for (size_t i = 0; i < deciding; i++) {
-        const tokenizer_file *file = tokenizer_find(t, fingerprinted[i]);
+    for (size_t i = 0; i < hashed_count; i++) {
+        const tokenizer_file *file = tokenizer_find(t, core_files[i]);
         if (file) sum = checksum_of(file->bytes, file->size, sum);
     }
     return checksum_text(sum);

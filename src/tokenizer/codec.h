@@ -1,26 +1,30 @@
-/* All that a tokenizer.json says about turning text into ids. It is only read once it is open, so
- * threads share it. */
+/* The codec is a loaded tokenizer.json: its added tokens, normalizer, pre-tokenizer, BPE model and
+ * post-processor. It is read-only once it is open, so threads can share it. */
 #pragma once
 
-#include "tokenizer/stages.h"
+#include "tokenizer/preprocess.h"
 
 typedef struct text_codec {
-    json_object *file; /* less its model */
-    stage_list stages;
+    json_object *file; /* `file` is tokenizer.json without its `model`. */
+    preprocess_list stages;
     bpe_model model;
-    added_set raw, normalised;  /* tokens that are found before the normalisers, and after them */
-    vocabulary added, specials; /* by their content */
-    vocabulary shown;           /* the text of each added id, for decoding */
-    byte_buffer leading, trailing; /* the ids that the post-processor puts around a text */
-    int64_t id_count;
-    bool splits_specials; /* special tokens in a text are ordinary text */
+    /* These added tokens are matched before and after the normalizer, respectively. */
+    added_token_set raw_tokens, normalized_tokens;
+    /* These hold all added tokens, and the special ones, by their `content`. */
+    vocabulary added_vocab, special_vocab;
+    vocabulary decoded_vocab; /* `decoded_vocab` holds the text that each added token decodes to. */
+    /* The post-processor puts these int32_t ids before and after a text, such as BOS and EOS. */
+    byte_buffer prefix_ids, suffix_ids;
+    int64_t vocab_size;
+    bool split_special_tokens; /* Special tokens in the input are encoded as ordinary text. */
 } text_codec;
 
-/* Shares `file`, a tokenizer.json from setup_build, and removes its model. Free `*out` with
- * codec_free. */
-moiety_status codec_open(text_codec **out, json_object *file, bool splits_specials,
+/* `file` is a tokenizer.json from auto_tokenizer_build_json. The codec keeps a reference to it, and
+ * removes its `model` key. Free `*out` with codec_free. */
+moiety_status codec_open(text_codec **out, json_object *file, bool split_special_tokens,
                          moiety_error *err);
 void codec_free(text_codec *c);
 
-int32_t codec_id(const text_codec *c, text_span token); /* or NO_ID */
-text_span codec_text(const text_codec *c, int64_t id);  /* or all zero */
+/* These return NO_ID for an unknown token, and a zeroed span for an unknown id. */
+int32_t codec_token_to_id(const text_codec *c, text_span token);
+text_span codec_id_to_token(const text_codec *c, int64_t id);

@@ -1,17 +1,20 @@
-/* Turning ids back into text as they come, one at a time. */
+/* A streaming decoder, which turns token ids into text as they are generated. */
 #pragma once
 
 #include "tokenizer/codec.h"
 
 typedef struct text_decoder text_decoder;
 
-/* The text will go on from that of `prompt`. `codec` is borrowed; NULL stands for `bytes`. */
+/* Opens a decoder whose output continues the text of the `prompt` ids. `codec` is borrowed, and is
+ * NULL for the `bytes` tokenizer. */
 moiety_status decoder_open(text_decoder **out, const text_codec *codec, const int32_t *prompt,
                            size_t count, moiety_error *err);
 void decoder_free(text_decoder *d);
 
-/* Sets `*waits` if the next id could still change this one's text, as when a character is split. */
-moiety_status decoder_add(text_decoder *d, int32_t id, bool *waits, moiety_error *err);
+/* Appends one id. Sets `*is_incomplete` if a later id could still change the pending text, as when
+ * the token ends in the middle of a UTF-8 character. */
+moiety_status decoder_add(text_decoder *d, int32_t id, bool *is_incomplete, moiety_error *err);
 
-/* The text of the ids that were added since it was last taken. Valid until the next call. */
+/* Returns the text of the ids that were added since the previous call. The text is valid until the
+ * next call on this decoder. */
 moiety_status decoder_take(text_decoder *d, text_span *text, moiety_error *err);

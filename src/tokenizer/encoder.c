@@ -1,104 +1,107 @@
-/* Opening an encoder, and finding its end token. */
-#include "tokenizer/rules.h"
+/* Opens an encoder, chooses its EOS token and computes its fingerprint. */
+#include "tokenizer/encoder_internal.h"
 
 #include "base/checksum.h"
 #include "base/integer.h"
 #include "formats/byte_tokenizer.h"
 #include "formats/text_file.h"
-#include "tokenizer/parts.h"
-#include "tokenizer/setup.h"
+#include "tokenizer/auto_tokenizer.h"
+#include "tokenizer/components.h"
 
 #include <stdlib.h>
 
-/* Raise it with any change that gives some file other ids, so that cached ones are made again. */
-enum { RULES_VERSION = 3 };
+/* Increase this version whenever some file gets different ids, to invalidate cached ids. */
+enum { ENCODING_VERSION = 3 };
 
-static const char *const well_known_ends[] = {
+static const char *const well_known_eos_tokens[] = {
     "<|endoftext|>", "<|end_of_text|>", "</s>",  "<eos>",     "<｜end▁of▁sentence｜>",
     "<|eos|>",       "<EOS>",           "[EOS]", "<|im_end|>"};
 
-static int32_t named_end(const text_codec *c, const json_object *file)
+static int32_t configured_eos_id(const text_codec *c, const json_object *file)
 {
     const text_span text = json_span(token_content(json_object_object_get(file, "eos_token")));
-    return text.size ? codec_id(c, text) : NO_ID;
+    return text.size ? codec_token_to_id(c, text) : NO_ID;
 }
 
-static int32_t find_end(const text_codec *c, const tokenizer_setup *s, int32_t models)
+static int32_t find_eos_id(const text_codec *c, const auto_tokenizer *settings,
+                           int32_t model_eos_id)
 {
-    int32_t end = named_end(c, s->config);
-    if (end == NO_ID) end = named_end(c, s->map);
-    if (end != NO_ID) return end;
-    /* A model's id that is an ordinary token here is most likely another tokenizer's. */
-    const text_span text = models == NO_ID ? (text_span){0} : codec_text(c, models);
-    if (text.bytes) end = vocabulary_id(&c->added, text.bytes, text.size);
-    for (size_t i = 0; end == NO_ID && i < COUNT_OF(well_known_ends); i++)
-        end = vocabulary_id(&c->specials, well_known_ends[i], strlen(well_known_ends[i]));
-    return end == NO_ID ? models : end;
+    int32_t eos_id = configured_eos_id(c, settings->config);
+    if (eos_id == NO_ID) eos_id = configured_eos_id(c, settings->special_tokens_map);
+    if (eos_id != NO_ID) return eos_id;
+    /* If the model's EOS id is an ordinary token here, it probably belongs to another tokenizer. */
+    const text_span text =
+        model_eos_id == NO_ID ? (text_span){0} : codec_id_to_token(c, model_eos_id);
+    if (text.bytes) eos_id = vocabulary_find_id(&c->added_vocab, text.bytes, text.size);
+    for (size_t i = 0; eos_id == NO_ID && i < COUNT_OF(well_known_eos_tokens); i++)
+        eos_id = vocabulary_find_id(&c->special_vocab, well_known_eos_tokens[i],
+                                    strlen(well_known_eos_tokens[i]));
+    return eos_id == NO_ID ? model_eos_id : eos_id;
 }
 
-static moiety_status list_closing_ids(text_encoder *e, moiety_error *err)
+static moiety_status build_record_suffix(text_encoder *e, moiety_error *err)
 {
-    const byte_buffer *ids = &e->codec->trailing;
-    buffer_add(&e->closing, ids->bytes, ids->size);
-    if (ids->size == 0 || ((const int32_t *)(ids->bytes + ids->size))[-1] != e->end)
-        add_id(&e->closing, e->end);
-    return buffer_status(&e->closing, err);
+    const byte_buffer *ids = &e->codec->suffix_ids;
+    buffer_add(&e->record_suffix, ids->bytes, ids->size);
+    if (ids->size == 0 || ((const int32_t *)(ids->bytes + ids->size))[-1] != e->eos_id)
+        add_id(&e->record_suffix, e->eos_id);
+    return buffer_status(&e->record_suffix, err);
 }
 
-/* The files beside the tokenizer.json of `bytes` can add to it, and then it needs a codec too. */
+/* A `bytes` tokenizer needs no codec, unless its config files add tokens to it. */
 static moiety_status read_files(text_encoder *e, const tokenizer *t, moiety_error *err)
 {
-    tokenizer_setup s;
+    auto_tokenizer settings;
     json_object *file = NULL;
-    moiety_status status = setup_read(&s, t, &t->context, err);
-    if (!status) status = setup_build(&file, &s, err);
+    moiety_status status = auto_tokenizer_read(&settings, t, &t->context, err);
+    if (!status) status = auto_tokenizer_build_json(&file, &settings, err);
     if (!status && !(t->kind == TOKENIZER_BYTES && is_byte_tokenizer(file)))
-        status =
-            codec_open(&e->codec, file, part_flag(s.options, "split_special_tokens", false), err);
+        status = codec_open(&e->codec, file,
+                            option_flag(settings.options, "split_special_tokens", false), err);
     if (e->codec) {
-        e->end = find_end(e->codec, &s, e->end);
-        status = list_closing_ids(e, err);
-        const uint64_t facts[] = {unicode_versions(), s.fixes_regex};
-        e->fingerprint =
-            checksum_of(s.class->name, strlen(s.class->name), checksum_of(facts, sizeof facts, 0));
+        e->eos_id = find_eos_id(e->codec, &settings, e->eos_id);
+        status = build_record_suffix(e, err);
+        const uint64_t inputs[] = {unicode_versions_hash(), settings.fix_mistral_regex};
+        e->fingerprint = checksum_of(settings.class->name, strlen(settings.class->name),
+                                     checksum_of(inputs, sizeof inputs, 0));
     }
     json_object_put(file);
-    setup_free(&s);
+    auto_tokenizer_free(&settings);
     return status;
 }
 
 static void complete_fingerprint(text_encoder *e, const tokenizer *t)
 {
-    static const char *const deciding[] = {TOKENIZER_JSON, TOKENIZER_CONFIG, SPECIAL_TOKENS_MAP,
-                                           ADDED_TOKENS_JSON};
-    const uint64_t facts[] = {RULES_VERSION, (uint64_t)e->end, e->end_is_newline};
-    e->fingerprint = checksum_of(facts, sizeof facts, e->fingerprint);
-    for (size_t i = 0; e->codec && i < COUNT_OF(deciding); i++) {
-        const tokenizer_file *file = tokenizer_find(t, deciding[i]);
+    static const char *const hashed_files[] = {TOKENIZER_JSON, TOKENIZER_CONFIG, SPECIAL_TOKENS_MAP,
+                                               ADDED_TOKENS_JSON};
+    const uint64_t inputs[] = {ENCODING_VERSION, (uint64_t)e->eos_id, e->eos_is_newline};
+    e->fingerprint = checksum_of(inputs, sizeof inputs, e->fingerprint);
+    for (size_t i = 0; e->codec && i < COUNT_OF(hashed_files); i++) {
+        const tokenizer_file *file = tokenizer_find(t, hashed_files[i]);
         if (file) e->fingerprint = checksum_of(file->bytes, file->size, e->fingerprint + i);
     }
 }
 
-moiety_status encoder_open(text_encoder **out, const tokenizer *t, int64_t fallback_end,
+moiety_status encoder_open(text_encoder **out, const tokenizer *t, int64_t model_eos_id,
                            moiety_error *err)
 {
     *out = NULL;
     if (t->naming_option)
         return REFUSE(err,
-                      "the model has no tokenizer.json, and its vocabulary is not the 256 bytes; "
-                      "name its tokenizer with %s, or name bytes there if it was trained on bytes",
+                      "the model has no tokenizer.json, and its vocabulary size is not 256; "
+                      "set %s to its tokenizer, or to bytes if it was trained on bytes",
                       t->naming_option);
     text_encoder *e = calloc(1, sizeof *e);
     if (!e) return FAIL_MEMORY(err);
-    e->end = fallback_end >= 0 && fallback_end < INT32_MAX ? (int32_t)fallback_end : NO_ID;
+    e->eos_id = model_eos_id >= 0 && model_eos_id < INT32_MAX ? (int32_t)model_eos_id : NO_ID;
     const bool has_files = t->kind == TOKENIZER_OTHER || tokenizer_find(t, TOKENIZER_JSON);
     const moiety_status status = has_files ? read_files(e, t, err) : MOIETY_OK;
     if (status) {
         encoder_free(e);
         return status;
     }
-    e->end_is_newline = !e->codec && e->end == NO_ID;
-    if (e->end_is_newline) e->end = '\n';
+    e->eos_is_newline = !e->codec && e->eos_id == NO_ID;
+    if (e->eos_is_newline) e->eos_id = '\n';
     complete_fingerprint(e, t);
     *out = e;
     return MOIETY_OK;
@@ -108,20 +111,20 @@ void encoder_free(text_encoder *e)
 {
     if (!e) return;
     codec_free(e->codec);
-    buffer_free(&e->closing);
-    for (int i = 0; i < e->bench_count; i++) workbench_free(e->benches[i]);
+    buffer_free(&e->record_suffix);
+    for (int i = 0; i < e->scratch_count; i++) encode_scratch_free(e->benches[i]);
     free(e->benches);
     free(e);
 }
 
 int64_t encoder_id_count(const text_encoder *e)
 {
-    return max_i64(e->codec ? e->codec->id_count : BYTE_IDS, (int64_t)e->end + 1);
+    return max_i64(e->codec ? e->codec->vocab_size : BYTE_IDS, (int64_t)e->eos_id + 1);
 }
 
 int32_t encoder_end_id(const text_encoder *e)
 {
-    return e->end;
+    return e->eos_id;
 }
 
 const text_codec *encoder_codec(const text_encoder *e)
@@ -134,31 +137,31 @@ uint64_t encoder_fingerprint(const text_encoder *e)
     return e->fingerprint;
 }
 
-moiety_status encoder_is_verbatim(bool *is, const text_encoder *e, const char *path,
+moiety_status encoder_is_verbatim(bool *is_verbatim, const text_encoder *e, const char *path,
                                   moiety_error *err)
 {
-    *is = false;
+    *is_verbatim = false;
     if (e->codec) return MOIETY_OK;
     text_file file;
     byte_buffer start = {0};
     moiety_status status = text_file_open(&file, path, true, NULL);
     if (!status && file.raw && file.source.packing == PACKING_NONE) {
         status = text_file_read(&file, &start, NULL);
-        *is = !status;
+        *is_verbatim = !status;
     }
     buffer_free(&start);
     text_file_close(&file);
     return status == MOIETY_NO_MEMORY ? FAIL_MEMORY(err) : MOIETY_OK;
 }
 
-moiety_status encoder_reserve_benches(text_encoder *e, int count, moiety_error *err)
+moiety_status encoder_reserve_scratch(text_encoder *e, int count, moiety_error *err)
 {
-    if (count <= e->bench_count) return MOIETY_OK;
+    if (count <= e->scratch_count) return MOIETY_OK;
     workbench **grown = realloc(e->benches, (size_t)count * sizeof(workbench *));
     if (!grown) return FAIL_MEMORY(err);
-    for (e->benches = grown; e->bench_count < count; e->bench_count++) {
-        grown[e->bench_count] = workbench_new();
-        if (!grown[e->bench_count]) return FAIL_MEMORY(err);
+    for (e->benches = grown; e->scratch_count < count; e->scratch_count++) {
+        grown[e->scratch_count] = encode_scratch_new();
+        if (!grown[e->scratch_count]) return FAIL_MEMORY(err);
     }
     return MOIETY_OK;
 }

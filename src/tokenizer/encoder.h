@@ -1,4 +1,4 @@
-/* Turning files of text and of JSON Lines into token ids, by the rules of docs/tokenizers.md. */
+/* The encoder turns text and JSON Lines files into token ids, as docs/tokenizers.md specifies. */
 #pragma once
 
 #include "base/buffer.h"
@@ -7,52 +7,59 @@
 typedef struct text_encoder text_encoder;
 typedef struct text_codec text_codec;
 
-/* The ids are AutoTokenizer's. TOKENIZER_NONE counts as `bytes`, unless tokenizer_require forbids
- * that. `fallback_end` ends records if the tokenizer's files name no end token; a negative one is
- * none. Nothing is borrowed from `t`. Messages name a tokenizer's file but not its folder. Use an
- * encoder from one thread at a time. */
-moiety_status encoder_open(text_encoder **out, const tokenizer *t, int64_t fallback_end,
+/* Opens an encoder that gives the same ids as AutoTokenizer. TOKENIZER_NONE is treated as `bytes`,
+ * unless tokenizer_require forbids that. `model_eos_id` is a candidate for the EOS token if the
+ * tokenizer's files name none; pass a negative value if the model has none.
+ *
+ * The encoder keeps no pointer into `t`. Error messages name the tokenizer's file but not its
+ * folder. Use an encoder from one thread at a time. */
+moiety_status encoder_open(text_encoder **out, const tokenizer *t, int64_t model_eos_id,
                            moiety_error *err);
 void encoder_free(text_encoder *e);
 
-/* Every id that it gives is below this. */
+/* Returns an upper bound, exclusive, of the ids that the encoder produces. */
 int64_t encoder_id_count(const text_encoder *e);
 
-/* The id that ends a record, or a negative number. */
+/* Returns the id that is appended to records, or a negative number if there is none. */
 int32_t encoder_end_id(const text_encoder *e);
 
-/* For a decoder. NULL under `bytes`. */
+/* Returns the codec to pass to decoder_open. It is NULL for the `bytes` tokenizer. */
 const text_codec *encoder_codec(const text_encoder *e);
 
-/* Adds the int32_t ids of a prompt to continue, which need not be valid UTF-8 under `bytes`. */
+/* Appends the int32_t ids of a generation prompt. The prompt must be valid UTF-8, except with the
+ * `bytes` tokenizer. */
 moiety_status encode_prompt(text_encoder *e, const char *prompt, byte_buffer *ids,
                             moiety_error *err);
 
-/* Of all that decides the ids, besides a file's name and bytes. */
+/* Returns a hash of everything that decides a file's ids, other than the file's name and
+ * content. */
 uint64_t encoder_fingerprint(const text_encoder *e);
 
-/* Whether the file's ids are its own bytes. False also if it cannot be read or is refused, which
- * encoder_stream then reports. */
-moiety_status encoder_is_verbatim(bool *is, const text_encoder *e, const char *path,
+/* Reports whether the file's ids equal its stored bytes, so that it needs no encoding. The result
+ * is false for an unreadable or invalid file, whose error encoder_stream reports. */
+moiety_status encoder_is_verbatim(bool *is_verbatim, const text_encoder *e, const char *path,
                                   moiety_error *err);
 
-/* A piece of a packed stream, or one whole prompt record. One file has only one of the two. */
+/* Either the next ids of a packed token stream, or one whole prompt-completion record. A file
+ * yields only one of the two kinds. */
 typedef struct {
-    const int32_t *ids; /* valid during the call */
-    int64_t count;      /* 0 only for an empty record under `bytes` */
+    const int32_t *ids; /* The ids are valid only during the callback. */
+    int64_t count;      /* `count` is 0 only for an empty record with the `bytes` tokenizer. */
     bool is_record;
-    int64_t prompt_count; /* of a record: how many of the ids come before the completion */
-    int64_t line;         /* of a record, from 1 */
+    int64_t prompt_count; /* This many of a record's ids come before its completion. */
+    int64_t line;         /* `line` is a record's line number, counted from 1. */
 } encoded_ids;
 
-/* Both are called on the caller's thread. A failure of `take` ends the stream with that status. */
+/* The callbacks of encoder_stream, which both run on the calling thread. If `on_ids` fails,
+ * encoder_stream stops and returns its status. */
 typedef struct {
-    moiety_status (*take)(void *user, const encoded_ids *ids, moiety_error *err);
-    moiety_progress_callback report; /* hears bytes of the file as it is stored; may be NULL */
+    moiety_status (*on_ids)(void *user, const encoded_ids *ids, moiety_error *err);
+    /* This optional callback counts bytes of the file on disk, before decompression. */
+    moiety_progress_callback on_progress;
     void *user;
 } id_receiver;
 
-/* Hands over a file's ids in order. `threads` is at least 1, and changes neither the ids nor which
- * error is reported. Ids may have been handed over before a failure. */
+/* Encodes a file and passes its ids to `receiver` in order. `threads` is at least 1, and affects
+ * neither the ids nor which error is reported. Some ids may be delivered before a failure. */
 moiety_status encoder_stream(text_encoder *e, const char *path, int threads,
                              const id_receiver *receiver, moiety_error *err);

@@ -1,24 +1,24 @@
-/* A hash table from two numbers to two numbers, none of them negative. */
+/* A hash table whose keys and values are pairs of non-negative integers. */
 #pragma once
 
 #include "base/error.h"
 
 typedef struct {
     int32_t first, second;
-} number_pair;
+} int_pair;
 
 typedef struct {
-    uint64_t key; /* 0: vacant */
-    number_pair value;
+    uint64_t key; /* `key` is 0 in an empty slot. */
+    int_pair value;
 } pair_slot;
 
-/* Never grows. All zero may only be freed. */
+/* The table has a fixed capacity. A zeroed struct can be freed, but not searched. */
 typedef struct {
     pair_slot *slots;
     int bits;
 } pair_map;
 
-moiety_status pair_map_init(pair_map *map, size_t most_keys, moiety_error *err);
+moiety_status pair_map_init(pair_map *map, size_t max_keys, moiety_error *err);
 void pair_map_free(pair_map *map);
 
 static inline uint64_t pair_key(int32_t a, int32_t b)
@@ -26,7 +26,7 @@ static inline uint64_t pair_key(int32_t a, int32_t b)
     return ((uint64_t)a + 1) << 32 | (uint32_t)b;
 }
 
-/* The slot that has the key, or the vacant one where it belongs. */
+/* Returns the slot that holds the key, or the empty slot where it would be inserted. */
 static inline pair_slot *pair_map_slot(const pair_map *map, uint64_t key)
 {
     const size_t mask = ((size_t)1 << map->bits) - 1;
@@ -35,11 +35,11 @@ static inline pair_slot *pair_map_slot(const pair_map *map, uint64_t key)
     return &map->slots[i];
 }
 
-static inline const number_pair *pair_map_find(const pair_map *map, int32_t a, int32_t b)
+static inline const int_pair *pair_map_find(const pair_map *map, int32_t a, int32_t b)
 {
     const pair_slot *slot = pair_map_slot(map, pair_key(a, b));
     return slot->key ? &slot->value : NULL;
 }
 
-/* The value of a key, which is added with zeros if it is new. */
-number_pair *pair_map_put(pair_map *map, int32_t a, int32_t b);
+/* Returns the value of a key. A new key is inserted with a zeroed value. */
+int_pair *pair_map_put(pair_map *map, int32_t a, int32_t b);

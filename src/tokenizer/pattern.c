@@ -1,15 +1,16 @@
-/* Matching patterns, through PCRE2.
+/* Searches for patterns with PCRE2, within a budget of steps.
  *
- * PCRE2's own limit holds for each starting place alone, and overlooks long scans. So a pattern is
- * compiled twice. The metered code counts its steps in callouts. The quick one has none, and only
- * tries the first place, briefly, which is enough for nearly every word. Now and then the metered
- * one takes its turn, and that counts for all the turns between. */
+ * PCRE2's own match limit applies to each start position separately, and does not count long scans.
+ * Each pattern is therefore compiled twice. The metered version counts its steps in callouts. The
+ * fast version has no callouts, is anchored at the first position and has a low match limit, which
+ * is enough for nearly every word. Every SAMPLE_INTERVAL-th search uses the metered version
+ * instead, and its cost is charged for the whole interval. */
 #include "tokenizer/pattern.h"
 
 #include "base/checksum.h"
 #include "base/machine.h"
 #include "formats/utf8.h"
-#include "tokenizer/dialect.h"
+#include "tokenizer/regex_translation.h"
 
 #define PCRE2_CODE_UNIT_WIDTH 8
 #include <math.h>
@@ -17,24 +18,25 @@
 #include <stdlib.h>
 #include <utf8proc.h>
 
-enum { FREE_STEPS = 1 << 30, STEPS_A_BYTE = 256, CALLOUT_STEPS = 16 };
-enum { QUICK_LIMIT = 200, QUICK_REACH = 128 << 10, QUICK_TURNS = 61 };
+enum { BASE_STEP_BUDGET = 1 << 30, STEPS_PER_BYTE = 256, STEPS_PER_CALLOUT = 16 };
+enum { FAST_MATCH_LIMIT = 200, FAST_MAX_TEXT_BYTES = 128 << 10, SAMPLE_INTERVAL = 61 };
 
 struct text_pattern {
-    translation translation;
+    regex_translation translated;
     pcre2_code *metered, *atoms[MAX_ATOMS];
-    pcre2_code *quick; /* NULL if the metered one has no callout, or is not native */
-    bool native;       /* compiled to machine code, which some systems forbid */
+    /* `fast` is NULL if the metered version has no callout or is not JIT-compiled. */
+    pcre2_code *fast;
+    bool is_jit; /* Whether JIT compilation succeeded. Some systems forbid it. */
 };
 
 struct matcher {
     pcre2_match_data *data;
-    pcre2_match_context *context, *quick_context;
+    pcre2_match_context *context, *fast_context;
     pcre2_jit_stack *stack;
-    int quick_turns;
-    int64_t credit;            /* in steps */
-    int64_t steps, most_steps; /* of the search under way */
-    size_t start, place;       /* of its last callout */
+    int searches_since_sample;
+    int64_t step_budget;
+    int64_t steps, max_steps; /* These two apply to the current search. */
+    size_t start, position;   /* These are the match start and the position at the last callout. */
     moiety_status status;
 };
 
@@ -44,26 +46,27 @@ static moiety_status compile(pcre2_code **out, const char *text, uint32_t option
     pcre2_compile_context *context = pcre2_compile_context_create(NULL);
     if (!context) return FAIL_MEMORY(err);
     pcre2_set_newline(context, PCRE2_NEWLINE_LF);
-    /* The shortcuts of PCRE2 10.42's machine code can backtrack into an atomic group. */
-    const uint32_t shortcuts =
+    /* The start-of-match optimizations in the JIT of PCRE2 10.42 can backtrack into an atomic
+     * group, so they are disabled for patterns that could trigger that. */
+    const uint32_t start_options =
         strstr(text, "(?>") || strstr(text, "){") ? PCRE2_NO_START_OPTIMIZE : 0;
-    int problem;
+    int error_code;
     PCRE2_SIZE offset;
     *out = pcre2_compile((PCRE2_SPTR)text, PCRE2_ZERO_TERMINATED,
-                         PCRE2_UTF | PCRE2_MULTILINE | shortcuts | options, &problem, &offset,
-                         context);
+                         PCRE2_UTF | PCRE2_MULTILINE | start_options | options, &error_code,
+                         &offset, context);
     pcre2_compile_context_free(context);
     if (*out) return MOIETY_OK;
-    if (problem == PCRE2_ERROR_HEAP_FAILED) return FAIL_MEMORY(err);
+    if (error_code == PCRE2_ERROR_HEAP_FAILED) return FAIL_MEMORY(err);
     PCRE2_UCHAR message[128];
-    pcre2_get_error_message(problem, message, sizeof message);
+    pcre2_get_error_message(error_code, message, sizeof message);
     return REFUSE(err, "%s", (const char *)message);
 }
 
-static moiety_status compile_quick(text_pattern *p, moiety_error *err)
+static moiety_status compile_fast(text_pattern *p, moiety_error *err)
 {
-    if (!p->native || !strstr(p->translation.text.bytes, CALLOUT)) return MOIETY_OK;
-    char *text = strdup(p->translation.text.bytes), *to = text;
+    if (!p->is_jit || !strstr(p->translated.text.bytes, CALLOUT)) return MOIETY_OK;
+    char *text = strdup(p->translated.text.bytes), *to = text;
     if (!text) return FAIL_MEMORY(err);
     for (const char *at = text; *at;) {
         if (strncmp(at, CALLOUT, strlen(CALLOUT)) == 0)
@@ -72,11 +75,11 @@ static moiety_status compile_quick(text_pattern *p, moiety_error *err)
             *to++ = *at++;
     }
     *to = '\0';
-    const moiety_status status = compile(&p->quick, text, PCRE2_ANCHORED, err);
+    const moiety_status status = compile(&p->fast, text, PCRE2_ANCHORED, err);
     free(text);
-    if (status || pcre2_jit_compile(p->quick, PCRE2_JIT_COMPLETE) == 0) return status;
-    pcre2_code_free(p->quick);
-    p->quick = NULL;
+    if (status || pcre2_jit_compile(p->fast, PCRE2_JIT_COMPLETE) == 0) return status;
+    pcre2_code_free(p->fast);
+    p->fast = NULL;
     return MOIETY_OK;
 }
 
@@ -86,13 +89,13 @@ moiety_status pattern_compile(text_pattern **out, const char *text, size_t size,
     text_pattern *p = calloc(1, sizeof *p);
     *out = NULL;
     if (!p) return FAIL_MEMORY(err);
-    const translation *t = &p->translation;
-    moiety_status status = dialect_translate(&p->translation, text, size, literal, err);
+    const regex_translation *t = &p->translated;
+    moiety_status status = regex_translate(&p->translated, text, size, literal, err);
     if (!status) status = compile(&p->metered, t->text.bytes, 0, err);
     for (size_t i = 0; !status && i < t->atoms.count; i++)
         status = compile(&p->atoms[i], t->atoms.items[i], 0, err);
-    p->native = !status && pcre2_jit_compile(p->metered, PCRE2_JIT_COMPLETE) == 0;
-    if (!status) status = compile_quick(p, err);
+    p->is_jit = !status && pcre2_jit_compile(p->metered, PCRE2_JIT_COMPLETE) == 0;
+    if (!status) status = compile_fast(p, err);
     if (status) {
         pattern_free(p);
         return status;
@@ -105,20 +108,21 @@ void pattern_free(text_pattern *p)
 {
     if (!p) return;
     pcre2_code_free(p->metered);
-    pcre2_code_free(p->quick);
+    pcre2_code_free(p->fast);
     for (int i = 0; i < MAX_ATOMS; i++) pcre2_code_free(p->atoms[i]);
-    translation_free(&p->translation);
+    regex_translation_free(&p->translated);
     free(p);
 }
 
 static int count_steps(pcre2_callout_block *callout, void *user)
 {
     matcher *m = user;
-    const size_t now = callout->current_position;
-    if (callout->start_match != m->start) m->place = m->start = callout->start_match;
-    m->steps += CALLOUT_STEPS + (int64_t)(now > m->place ? now - m->place : m->place - now);
-    m->place = now;
-    return m->steps > m->most_steps ? PCRE2_ERROR_CALLOUT : 0;
+    const size_t current = callout->current_position;
+    if (callout->start_match != m->start) m->position = m->start = callout->start_match;
+    m->steps += STEPS_PER_CALLOUT +
+                (int64_t)(current > m->position ? current - m->position : m->position - current);
+    m->position = current;
+    return m->steps > m->max_steps ? PCRE2_ERROR_CALLOUT : 0;
 }
 
 matcher *matcher_new(void)
@@ -127,15 +131,15 @@ matcher *matcher_new(void)
     matcher *m = malloc(sizeof *m);
     if (!m) return NULL;
     *m = (matcher){pcre2_match_data_create(1, NULL), pcre2_match_context_create(NULL),
-                   pcre2_match_context_create(NULL), .credit = FREE_STEPS};
-    if (!m->data || !m->context || !m->quick_context) {
+                   pcre2_match_context_create(NULL), .step_budget = BASE_STEP_BUDGET};
+    if (!m->data || !m->context || !m->fast_context) {
         matcher_free(m);
         return NULL;
     }
     pcre2_set_match_limit(m->context, UINT32_MAX);
     pcre2_set_heap_limit(m->context, HEAP_KIB);
     pcre2_set_callout(m->context, count_steps, m);
-    pcre2_set_match_limit(m->quick_context, QUICK_LIMIT);
+    pcre2_set_match_limit(m->fast_context, FAST_MATCH_LIMIT);
     return m;
 }
 
@@ -144,7 +148,7 @@ void matcher_free(matcher *m)
     if (!m) return;
     pcre2_match_data_free(m->data);
     pcre2_match_context_free(m->context);
-    pcre2_match_context_free(m->quick_context);
+    pcre2_match_context_free(m->fast_context);
     pcre2_jit_stack_free(m->stack);
     free(m);
 }
@@ -154,18 +158,19 @@ moiety_status matcher_status(const matcher *m, moiety_error *err)
     if (m->status != MOIETY_BAD_INPUT) return m->status ? FAIL_MEMORY(err) : MOIETY_OK;
     return REFUSE(err,
                   "a pattern of tokenizer.json backtracks past the limit of 2^30 steps and %d for "
-                  "each byte, or past its stack; simplify the pattern's repeats",
-                  STEPS_A_BYTE);
+                  "each byte, or overflows its stack; simplify the pattern's quantifiers",
+                  STEPS_PER_BYTE);
 }
 
-void matcher_renew(matcher *m)
+void matcher_reset(matcher *m)
 {
-    m->credit = FREE_STEPS;
-    m->quick_turns = 0;
+    m->step_budget = BASE_STEP_BUDGET;
+    m->searches_since_sample = 0;
     m->status = MOIETY_OK;
 }
 
-/* Only a repeated group needs more than the machine's stack. Pages are touched as they are used. */
+/* Only a repeated group can overflow the default JIT stack. The large stack takes physical memory
+ * only as it is used. */
 static bool add_large_stack(matcher *m)
 {
     if (m->stack) return false;
@@ -182,21 +187,21 @@ static text_match last_match(const matcher *m)
 }
 
 static text_match find_metered(const text_pattern *p, matcher *m, const char *text, size_t size,
-                               size_t from, bool stands_in)
+                               size_t from, bool is_sample)
 {
-    int outcome;
+    int result;
     do {
         m->steps = 0;
-        m->most_steps = m->credit + STEPS_A_BYTE * (int64_t)(size - from);
-        m->place = m->start = from;
-        outcome = (p->native ? pcre2_jit_match : pcre2_match)(
+        m->max_steps = m->step_budget + STEPS_PER_BYTE * (int64_t)(size - from);
+        m->position = m->start = from;
+        result = (p->is_jit ? pcre2_jit_match : pcre2_match)(
             p->metered, (PCRE2_SPTR)text, size, from, PCRE2_NO_UTF_CHECK, m->data, m->context);
-    } while (outcome == PCRE2_ERROR_JIT_STACKLIMIT && add_large_stack(m));
-    const text_match found = outcome < 0 ? (text_match){size, size} : last_match(m);
-    const int64_t turns = stands_in && found.start == from ? QUICK_TURNS : 1;
-    m->credit += turns * (STEPS_A_BYTE * (int64_t)(found.end - from) - m->steps);
-    if (outcome < PCRE2_ERROR_NOMATCH || m->credit < 0)
-        m->status = outcome == PCRE2_ERROR_NOMEMORY ? MOIETY_NO_MEMORY : MOIETY_BAD_INPUT;
+    } while (result == PCRE2_ERROR_JIT_STACKLIMIT && add_large_stack(m));
+    const text_match found = result < 0 ? (text_match){size, size} : last_match(m);
+    const int64_t weight = is_sample && found.start == from ? SAMPLE_INTERVAL : 1;
+    m->step_budget += weight * (STEPS_PER_BYTE * (int64_t)(found.end - from) - m->steps);
+    if (result < PCRE2_ERROR_NOMATCH || m->step_budget < 0)
+        m->status = result == PCRE2_ERROR_NOMEMORY ? MOIETY_NO_MEMORY : MOIETY_BAD_INPUT;
     return found;
 }
 
@@ -204,13 +209,13 @@ text_match pattern_find(const text_pattern *p, matcher *m, const char *text, siz
                         size_t from)
 {
     if (m->status) return (text_match){size, size};
-    const bool near = p->quick && size - from <= QUICK_REACH;
-    const bool stands_in = near && ++m->quick_turns == QUICK_TURNS;
-    if (stands_in) m->quick_turns = 0;
-    if (near && !stands_in &&
-        pcre2_jit_match(p->quick, (PCRE2_SPTR)text, size, from, 0, m->data, m->quick_context) >= 0)
+    const bool can_use_fast = p->fast && size - from <= FAST_MAX_TEXT_BYTES;
+    const bool is_sample = can_use_fast && ++m->searches_since_sample == SAMPLE_INTERVAL;
+    if (is_sample) m->searches_since_sample = 0;
+    if (can_use_fast && !is_sample &&
+        pcre2_jit_match(p->fast, (PCRE2_SPTR)text, size, from, 0, m->data, m->fast_context) >= 0)
         return last_match(m);
-    return find_metered(p, m, text, size, from, stands_in);
+    return find_metered(p, m, text, size, from, is_sample);
 }
 
 static atom_set atoms_matching(const text_pattern *p, matcher *m, int32_t code)
@@ -218,37 +223,39 @@ static atom_set atoms_matching(const text_pattern *p, matcher *m, int32_t code)
     char bytes[4];
     const size_t size = utf8_encode(code, bytes);
     atom_set set = 0;
-    for (size_t i = 0; i < p->translation.atoms.count; i++) {
-        const int outcome = pcre2_match(p->atoms[i], (PCRE2_SPTR)bytes, size, 0, 0, m->data, NULL);
-        if (outcome < PCRE2_ERROR_NOMATCH) m->status = MOIETY_NO_MEMORY;
-        set |= (atom_set)(outcome >= 0) << i;
+    for (size_t i = 0; i < p->translated.atoms.count; i++) {
+        const int result = pcre2_match(p->atoms[i], (PCRE2_SPTR)bytes, size, 0, 0, m->data, NULL);
+        if (result < PCRE2_ERROR_NOMATCH) m->status = MOIETY_NO_MEMORY;
+        set |= (atom_set)(result >= 0) << i;
     }
     return set;
 }
 
-/* An attempt that starts before the cut sees past it only by trying an atom on `b` after one has
- * matched `a`. If all such tries fail, they fail at the end of a text as well. */
-bool pattern_keeps_apart(const text_pattern *p, matcher *m, int32_t a, int32_t b,
-                         matched verdicts[2])
+/* A match attempt that starts before the boundary can see past it only by trying an atom on `b`
+ * after another atom has matched `a`. If no such atom matches `b`, the attempt behaves as it does
+ * at the end of a text. */
+bool pattern_allows_boundary(const text_pattern *p, matcher *m, int32_t a, int32_t b,
+                             match_coverage coverage[2])
 {
-    const translation *t = &p->translation;
-    if (t->opaque) return false;
-    const atom_set sets[2] = {atoms_matching(p, m, a), atoms_matching(p, m, b)};
+    const regex_translation *t = &p->translated;
+    if (t->sets_unusable) return false;
+    const atom_set matching[2] = {atoms_matching(p, m, a), atoms_matching(p, m, b)};
     for (int i = 0; i < MAX_ATOMS; i++) {
-        if (sets[0] >> i & 1 && t->follow[i] & sets[1]) return false;
+        if (matching[0] >> i & 1 && t->follow[i] & matching[1]) return false;
     }
-    const atom_set edges[2] = {t->whole.last, t->whole.first};
+    const atom_set edges[2] = {t->sets.last, t->sets.first};
     for (int side = 0; side < 2; side++)
-        verdicts[side] = sets[side] & t->whole.sure ? MATCHED_ALWAYS
-                         : sets[side] & edges[side] ? MATCHED_MAYBE
-                                                    : MATCHED_NEVER;
+        coverage[side] = matching[side] & t->sets.sufficient ? MATCHED_ALWAYS
+                         : matching[side] & edges[side]      ? MATCHED_MAYBE
+                                                             : MATCHED_NEVER;
     return true;
 }
 
-uint64_t unicode_versions(void)
+uint64_t unicode_versions_hash(void)
 {
-    char ours[32] = "";
-    pcre2_config(PCRE2_CONFIG_UNICODE_VERSION, ours);
-    const char *theirs = utf8proc_unicode_version();
-    return checksum_of(ours, strlen(ours), checksum_of(theirs, strlen(theirs), 0));
+    char pcre2_version[32] = "";
+    pcre2_config(PCRE2_CONFIG_UNICODE_VERSION, pcre2_version);
+    const char *utf8proc_version_text = utf8proc_unicode_version();
+    return checksum_of(pcre2_version, strlen(pcre2_version),
+                       checksum_of(utf8proc_version_text, strlen(utf8proc_version_text), 0));
 }

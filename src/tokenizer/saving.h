@@ -1,20 +1,20 @@
-/* The tokenizer that is saved beside a model.
+/* Prepares the tokenizer files that are saved with a model.
  *
- * AutoTokenizer chooses a class by the model's type, so the same files can give other ids beside
- * another model. Files are changed only where that would happen, or to name the end token. */
+ * AutoTokenizer chooses its class by the model's type, so the same files can give different ids in
+ * another model's folder. The files are modified only to prevent that, or to set the eos_token. */
 #pragma once
 
 #include "tokenizer/encoder.h"
 
-/* Gives `out` the files that a checkpoint gets beside `model_config`, and sets `*end` to the id
- * that ends records, or to NO_ID if that is not a token at which to stop generating. `fallback_end`
- * is as for encoder_open. A tokenizer that cannot be applied is copied. Free `out` even after a
- * failure. */
-moiety_status tokenizer_for_saving(tokenizer *out, int32_t *end, const tokenizer *t,
-                                   const struct json_object *model_config, int64_t fallback_end,
+/* Fills `out` with the tokenizer files for a checkpoint whose config.json is `model_config`. Sets
+ * `*eos_id` to the id that ends records, or to NO_ID if generation should not stop at that id.
+ * `model_eos_id` is as in encoder_open. An unsupported tokenizer is copied unchanged. Free `out`
+ * even after a failure. */
+moiety_status tokenizer_for_saving(tokenizer *out, int32_t *eos_id, const tokenizer *t,
+                                   const struct json_object *model_config, int64_t model_eos_id,
                                    moiety_error *err);
 
-/* Changes the files so that they give the same ids beside `model_config` as they did where they
- * were read, or refuses if that cannot be done. */
+/* Modifies the tokenizer's files so that they give the same ids with `model_config` as in the
+ * folder that they were read from. Fails if that needs an unsupported feature. */
 moiety_status tokenizer_move(tokenizer *t, const struct json_object *model_config,
                              moiety_error *err);

@@ -1,4 +1,5 @@
-/* General categories as of Unicode 16, over libraries that know Unicode 14 or later. */
+/* Looks up general categories as of Unicode 16, using libraries that implement Unicode 14 or
+ * later. */
 #include "tokenizer/unicode.h"
 
 #include "base/integer.h"
@@ -11,8 +12,9 @@ typedef struct {
     char category[3];
 } recent_range;
 
-/* What Unicode 15 and 16 assigned, and U+1171E, which they moved from Mn to Mc. */
-static const recent_range recent[] = {
+/* These are the characters that Unicode 15 and 16 assigned, and U+1171E, which they moved from Mn
+ * to Mc. */
+static const recent_range recent_ranges[] = {
     {0x897, 0x897, "Mn"},     {0xcf3, 0xcf3, "Mc"},     {0xece, 0xece, "Mn"},
     {0x1b4e, 0x1b4f, "Po"},   {0x1b7f, 0x1b7f, "Po"},   {0x1c89, 0x1c89, "Lu"},
     {0x1c8a, 0x1c8a, "Ll"},   {0x2427, 0x2429, "So"},   {0x2ffc, 0x2fff, "So"},
@@ -85,8 +87,9 @@ const void *find_range(const void *rows, size_t count, size_t row_size, int32_t 
     return bsearch(&code, rows, count, row_size, compare_to_range);
 }
 
-/* A name of one letter covers all the categories that start with it. */
-static bool lists(const char *names, const char *category)
+/* Whether the space-separated `names` include a category. A one-letter name includes every category
+ * that starts with that letter. */
+static bool includes_category(const char *names, const char *category)
 {
     for (const char *at = names; (at = strchr(at, category[0])); at++) {
         if (at[1] == category[1] || at[1] == ' ' || !at[1]) return true;
@@ -101,14 +104,15 @@ bool is_category_name(const char *name)
     return name[0] >= 'A' && name[0] <= 'Z' && strlen(name) <= 2 && strstr(all, name);
 }
 
-bool set_holds(const character_set *set, int32_t code)
+bool character_set_contains(const character_set *set, int32_t code)
 {
     for (const code_range *range = set->ranges; range && range->last; range++) {
         if (code >= range->first && code <= range->last) return true;
     }
     if (!*set->categories) return false;
-    const recent_range *row = find_range(recent, COUNT_OF(recent), sizeof *recent, code);
-    return lists(set->categories, row ? row->category : utf8proc_category_string(code));
+    const recent_range *row =
+        find_range(recent_ranges, COUNT_OF(recent_ranges), sizeof *recent_ranges, code);
+    return includes_category(set->categories, row ? row->category : utf8proc_category_string(code));
 }
 
 static void add_range(byte_buffer *out, int32_t first, int32_t last)
@@ -116,12 +120,12 @@ static void add_range(byte_buffer *out, int32_t first, int32_t last)
     buffer_format(out, "\\x{%x}-\\x{%x}", (unsigned)first, (unsigned)last);
 }
 
-static void add_each_range(byte_buffer *out, const character_set *set, bool complement)
+static void add_explicit_ranges(byte_buffer *out, const character_set *set, bool complement)
 {
     int32_t first = -1;
     for (int32_t code = 0; code <= CODE_POINTS; code++) {
-        const bool member =
-            code < CODE_POINTS && !is_surrogate(code) && set_holds(set, code) != complement;
+        const bool member = code < CODE_POINTS && !is_surrogate(code) &&
+                            character_set_contains(set, code) != complement;
         if (member && first < 0) first = code;
         if (member || first < 0) continue;
         add_range(out, first, code - 1);
@@ -131,22 +135,25 @@ static void add_each_range(byte_buffer *out, const character_set *set, bool comp
 
 static void add_recent_members(byte_buffer *out, const char *categories)
 {
-    for (size_t i = 0; i < COUNT_OF(recent); i++) {
-        if (!lists(categories, recent[i].category)) continue;
-        const int32_t first = recent[i].first;
-        while (i + 1 < COUNT_OF(recent) && recent[i + 1].first == recent[i].last + 1 &&
-               lists(categories, recent[i + 1].category))
+    for (size_t i = 0; i < COUNT_OF(recent_ranges); i++) {
+        if (!includes_category(categories, recent_ranges[i].category)) continue;
+        const int32_t first = recent_ranges[i].first;
+        while (i + 1 < COUNT_OF(recent_ranges) &&
+               recent_ranges[i + 1].first == recent_ranges[i].last + 1 &&
+               includes_category(categories, recent_ranges[i + 1].category))
             i++;
-        add_range(out, first, recent[i].last);
+        add_range(out, first, recent_ranges[i].last);
     }
 }
 
-/* PCRE2's own categories are much faster than ranges, but a class can only add to them. */
-void set_add_members(byte_buffer *out, const character_set *set, bool complement)
+/* PCRE2's built-in categories are much faster than explicit ranges, but a character class can only
+ * add characters to them. Sets that would need characters removed are written as ranges. */
+void character_set_to_pcre2(byte_buffer *out, const character_set *set, bool complement)
 {
     const char *names = set->categories;
-    if (complement || lists(names, "Cn") || (lists(names, "Mn") && !lists(names, "Mc"))) {
-        add_each_range(out, set, complement);
+    if (complement || includes_category(names, "Cn") ||
+        (includes_category(names, "Mn") && !includes_category(names, "Mc"))) {
+        add_explicit_ranges(out, set, complement);
         return;
     }
     for (const code_range *range = set->ranges; range && range->last; range++)

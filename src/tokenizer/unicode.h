@@ -1,5 +1,6 @@
-/* Unicode as the tokenizers library sees it. Its patterns know Unicode 16, its case and digits 17,
- * its normal forms 9 and its punctuation 8, whatever the system's libraries know. */
+/* Unicode character properties as the tokenizers library sees them, whatever version the system's
+ * libraries implement. The tokenizers library uses Unicode 16 for regular expressions, 17 for case
+ * and digits, 9 for normalization and 8 for punctuation. */
 #pragma once
 
 #include "formats/utf8.h"
@@ -10,10 +11,12 @@ typedef struct {
     int32_t first, last;
 } code_range;
 
-/* The one of `count` sorted rows that holds `code`, or NULL. Each row starts with a code_range. */
+/* Returns the row whose range contains `code`, or NULL. The rows are sorted, and each starts with a
+ * code_range. */
 const void *find_range(const void *rows, size_t count, size_t row_size, int32_t code);
 
-/* A set of characters: general categories, such as "L Nd", and ranges that end with a zero one. */
+/* A set of characters: the union of general categories, such as "L Nd", and of a list of ranges
+ * that ends with a zeroed range. */
 typedef struct {
     const char *categories;
     const code_range *ranges;
@@ -22,16 +25,17 @@ typedef struct {
 extern const character_set white_space, word_characters;
 
 bool is_category_name(const char *name);
-bool set_holds(const character_set *set, int32_t code);
+bool character_set_contains(const character_set *set, int32_t code);
 
-/* Adds the set, or all but the set, as the inside of a PCRE2 class. */
-void set_add_members(byte_buffer *out, const character_set *set, bool complement);
+/* Appends the set or its complement in PCRE2 syntax, without the brackets of a character class. */
+void character_set_to_pcre2(byte_buffer *out, const character_set *set, bool complement);
 
 static inline bool is_white_space(int32_t code)
 {
-    return set_holds(&white_space, code);
+    return character_set_contains(&white_space, code);
 }
 
-/* Where the white space at the start of a text ends, and where that at its end starts. */
+/* These return the start of a text without its leading white space, and the end of a text without
+ * its trailing white space. */
 const char *skip_white_space(const char *start, const char *end);
 const char *trim_white_space(const char *start, const char *end);

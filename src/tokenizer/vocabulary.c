@@ -1,4 +1,4 @@
-/* Tokens by their text and by their id. */
+/* Stores a vocabulary's tokens, with a hash table by text and an array by id. */
 #include "tokenizer/vocabulary.h"
 
 #include "base/checksum.h"
@@ -46,7 +46,7 @@ moiety_status vocabulary_add(vocabulary *v, const char *text, size_t size, int32
     buffer_reserve(&v->texts, size);
     buffer_add(&v->texts, text, size);
     buffer_add(&v->entries, &entry, sizeof entry);
-    while (!v->by_id.failed && vocabulary_end(v) <= id)
+    while (!v->by_id.failed && vocabulary_id_limit(v) <= id)
         buffer_add(&v->by_id, &(uint32_t){0}, sizeof(uint32_t));
     if (v->texts.failed || v->entries.failed || v->by_id.failed) return FAIL_MEMORY(err);
     ((uint32_t *)v->by_id.bytes)[id] = (uint32_t)++v->count;
@@ -63,15 +63,16 @@ void vocabulary_free(vocabulary *v)
     *v = (vocabulary){0};
 }
 
-int32_t vocabulary_id(const vocabulary *v, const char *text, size_t size)
+int32_t vocabulary_find_id(const vocabulary *v, const char *text, size_t size)
 {
     const uint32_t number = v->count ? *slot_of(v, text, size) : 0;
     return number ? entry_of(v, number)->id : NO_ID;
 }
 
-text_span vocabulary_text(const vocabulary *v, int64_t id)
+text_span vocabulary_find_text(const vocabulary *v, int64_t id)
 {
-    const uint32_t number = id < vocabulary_end(v) ? ((const uint32_t *)v->by_id.bytes)[id] : 0;
+    const uint32_t number =
+        id < vocabulary_id_limit(v) ? ((const uint32_t *)v->by_id.bytes)[id] : 0;
     if (!number) return (text_span){0};
     return (text_span){v->texts.bytes + entry_of(v, number)->offset, entry_of(v, number)->size};
 }

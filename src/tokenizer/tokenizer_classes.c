@@ -1,14 +1,15 @@
-/* The pipelines that transformers' tokenizer classes build, and the choice among the classes. */
-#include "tokenizer/classes.h"
+/* Defines the pipeline that each transformers tokenizer class builds, and chooses among the
+ * classes. */
+#include "tokenizer/tokenizer_classes.h"
 
 #include "base/integer.h"
-#include "tokenizer/parts.h"
+#include "tokenizer/components.h"
 
-/* Spares the quotes their backslashes. */
+/* This macro lets JSON text be written without escaping its quotes. */
 #define JSON(...) "{" #__VA_ARGS__ "}"
-#define SPACE_MARK "\xe2\x96\x81"
-#define CONTRACTIONS "(?i:'s|'t|'re|'ve|'m|'ll|'d)|"
-#define SPACES "|\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+"
+#define METASPACE_CHAR "\xe2\x96\x81"
+#define CONTRACTIONS_REGEX "(?i:'s|'t|'re|'ve|'m|'ll|'d)|"
+#define WHITE_SPACE_REGEX "|\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+"
 
 /* ---- Pipelines ---- */
 
@@ -16,13 +17,13 @@ static json_object *byte_level(const json_object *options, bool use_regex)
 {
     return JSON_OBJECT({"type", json_object_new_string("ByteLevel")},
                        {"add_prefix_space",
-                        json_object_new_boolean(part_flag(options, "add_prefix_space", false))},
+                        json_object_new_boolean(option_flag(options, "add_prefix_space", false))},
                        {"trim_offsets", json_object_new_boolean(true)},
                        {"use_regex", json_object_new_boolean(use_regex)});
 }
 
-/* Takes over both parts. */
-static json_object *byte_pipeline(json_object *normalizer, json_object *pre_tokenizer)
+/* Takes ownership of both arguments. */
+static json_object *byte_level_pipeline(json_object *normalizer, json_object *pre_tokenizer)
 {
     return JSON_OBJECT({"normalizer", normalizer}, {"pre_tokenizer", pre_tokenizer},
                        {"decoder", byte_level(NULL, true)}, {"model", json_object_new_object()});
@@ -30,23 +31,23 @@ static json_object *byte_pipeline(json_object *normalizer, json_object *pre_toke
 
 static json_object *gpt2_pipeline(const json_object *options)
 {
-    return byte_pipeline(NULL, byte_level(options, true));
+    return byte_level_pipeline(NULL, byte_level(options, true));
 }
 
 static json_object *neox_pipeline(const json_object *options)
 {
-    return byte_pipeline(JSON_OBJECT({"type", json_object_new_string("NFC")}),
-                         byte_level(options, true));
+    return byte_level_pipeline(JSON_OBJECT({"type", json_object_new_string("NFC")}),
+                               byte_level(options, true));
 }
 
-static json_object *qwen_pipeline(const json_object *options, const char *words)
+static json_object *qwen_pipeline(const json_object *options, const char *regex)
 {
     json_object *split =
         JSON_OBJECT({"type", json_object_new_string("Split")},
-                    {"pattern", JSON_OBJECT({"Regex", json_object_new_string(words)})},
+                    {"pattern", JSON_OBJECT({"Regex", json_object_new_string(regex)})},
                     {"behavior", json_object_new_string("Isolated")},
                     {"invert", json_object_new_boolean(false)});
-    return byte_pipeline(
+    return byte_level_pipeline(
         JSON_OBJECT({"type", json_object_new_string("NFC")}),
         JSON_OBJECT({"type", json_object_new_string("Sequence")},
                     {"pretokenizers", JSON_ARRAY(split, byte_level(options, false))}));
@@ -55,26 +56,27 @@ static json_object *qwen_pipeline(const json_object *options, const char *words)
 static json_object *qwen2_pipeline(const json_object *options)
 {
     return qwen_pipeline(
-        options,
-        CONTRACTIONS "[^\\r\\n\\p{L}\\p{N}]?\\p{L}+|\\p{N}| ?[^\\s\\p{L}\\p{N}]+[\\r\\n]*" SPACES);
+        options, CONTRACTIONS_REGEX
+        "[^\\r\\n\\p{L}\\p{N}]?\\p{L}+|\\p{N}| ?[^\\s\\p{L}\\p{N}]+[\\r\\n]*" WHITE_SPACE_REGEX);
 }
 
 static json_object *qwen3_5_pipeline(const json_object *options)
 {
-    return qwen_pipeline(options, CONTRACTIONS "[^\\r\\n\\p{L}\\p{N}]?[\\p{L}\\p{M}]+|\\p{N}|"
-                                               " ?[^\\s\\p{L}\\p{M}\\p{N}]+[\\r\\n]*" SPACES);
+    return qwen_pipeline(options, CONTRACTIONS_REGEX
+                         "[^\\r\\n\\p{L}\\p{N}]?[\\p{L}\\p{M}]+|\\p{N}|"
+                         " ?[^\\s\\p{L}\\p{M}\\p{N}]+[\\r\\n]*" WHITE_SPACE_REGEX);
 }
 
-static json_object *replacement(const char *text, const char *by)
+static json_object *replace_component(const char *text, const char *content)
 {
     return JSON_OBJECT({"type", json_object_new_string("Replace")},
                        {"pattern", JSON_OBJECT({"String", json_object_new_string(text)})},
-                       {"content", json_object_new_string(by)});
+                       {"content", json_object_new_string(content)});
 }
 
 static json_object *sentencepiece_decoder(bool strips_space)
 {
-    json_object *steps = JSON_ARRAY(replacement(SPACE_MARK, " "),
+    json_object *steps = JSON_ARRAY(replace_component(METASPACE_CHAR, " "),
                                     JSON_OBJECT({"type", json_object_new_string("ByteFallback")}),
                                     JSON_OBJECT({"type", json_object_new_string("Fuse")}));
     if (strips_space)
@@ -87,30 +89,32 @@ static json_object *sentencepiece_decoder(bool strips_space)
 
 static json_object *llama_pipeline(const json_object *options)
 {
-    const bool prefixes = part_flag(options, "add_prefix_space", true);
-    const char *scheme = !prefixes                             ? "never"
-                         : part_flag(options, "legacy", false) ? "always"
-                                                               : "first";
+    const bool add_prefix_space = option_flag(options, "add_prefix_space", true);
+    const char *scheme = !add_prefix_space                       ? "never"
+                         : option_flag(options, "legacy", false) ? "always"
+                                                                 : "first";
     return JSON_OBJECT(
         {"normalizer", NULL},
         {"pre_tokenizer", JSON_OBJECT({"type", json_object_new_string("Metaspace")},
-                                      {"replacement", json_object_new_string(SPACE_MARK)},
+                                      {"replacement", json_object_new_string(METASPACE_CHAR)},
                                       {"prepend_scheme", json_object_new_string(scheme)},
                                       {"split", json_object_new_boolean(false)})},
-        {"decoder", sentencepiece_decoder(prefixes)},
+        {"decoder", sentencepiece_decoder(add_prefix_space)},
         {"model", JSON_OBJECT({"fuse_unk", json_object_new_boolean(true)},
                               {"byte_fallback", json_object_new_boolean(true)})});
 }
 
-/* The class also splits at spaces, of which its normalizer leaves none. */
+/* GemmaTokenizer also splits at spaces. That step is omitted, because its normalizer has already
+ * replaced every space. */
 static json_object *gemma_pipeline(const json_object *options)
 {
-    json_object *unknown = token_content(json_object_object_get(options, "unk_token"));
+    json_object *unk_token = token_content(json_object_object_get(options, "unk_token"));
     json_object *model = JSON_OBJECT({"fuse_unk", json_object_new_boolean(true)},
                                      {"byte_fallback", json_object_new_boolean(true)},
-                                     {"unk_token", json_object_get(unknown)});
-    return JSON_OBJECT({"normalizer", replacement(" ", SPACE_MARK)}, {"pre_tokenizer", NULL},
-                       {"decoder", sentencepiece_decoder(false)}, {"model", model});
+                                     {"unk_token", json_object_get(unk_token)});
+    return JSON_OBJECT({"normalizer", replace_component(" ", METASPACE_CHAR)},
+                       {"pre_tokenizer", NULL}, {"decoder", sentencepiece_decoder(false)},
+                       {"model", model});
 }
 
 /* clang-format off */
@@ -143,14 +147,15 @@ static const tokenizer_class classes[] = {
 };
 /* clang-format on */
 
-/* ---- The choice ---- */
+/* ---- Choosing a class ---- */
 
-/* The class that each model type is registered with. A type that is not here has none, as llama,
- * or one for a vocabulary that is refused in any case. */
+/* The class that transformers registers for each model type. A type that is not listed either has
+ * no registered class, like llama, or has one whose vocabulary is not BPE and is rejected
+ * anyway. */
 static const struct {
-    const char *class, *types;
-    bool overrules; /* the class that the folder declares */
-} registered[] = {
+    const char *class, *model_types;
+    bool overrides_declared; /* Whether this class wins over the folder's tokenizer_class. */
+} registered_classes[] = {
     {GENERIC_CLASS,
      "arctic aria beam bigbird_pegasus canary chatlm cohere_asr ernie4_5 ernie4_5_moe EvollaModel "
      "flex_olmo fuyu glm glm4 glm4_moe glm4_moe_lite glm4v glm4v_moe glm_image glmasr got_ocr2 "
@@ -201,34 +206,36 @@ static bool has_word(const char *words, const char *word, size_t length)
     return false;
 }
 
-/* The last row if there is none. */
+/* Returns the model type's row, or the terminating row if the type is not listed. */
 static size_t registered_row(const tokenizer_context *context)
 {
     const char *type = context->model_type;
     size_t row = 0;
-    while (registered[row].class && !has_word(registered[row].types, type, strlen(type))) row++;
+    while (registered_classes[row].class &&
+           !has_word(registered_classes[row].model_types, type, strlen(type)))
+        row++;
     return row;
 }
 
-/* `names` have no "Fast" at their end, which changes nothing. */
-static bool is_among(const char *name, const char *names)
+/* Whether `name` is in the space-separated list `names`. A "Fast" suffix on `name` is ignored. */
+static bool is_class_in(const char *name, const char *names)
 {
     const size_t length = strlen(name) - (text_ends_with(name, "Fast") ? strlen("Fast") : 0);
     return has_word(names, name, length);
 }
 
-const tokenizer_class *class_named(const char *name)
+const tokenizer_class *tokenizer_class_find(const char *name)
 {
-    if (is_among(name, "PreTrainedTokenizer TokenizersBackend PythonBackend BloomTokenizer"))
+    if (is_class_in(name, "PreTrainedTokenizer TokenizersBackend PythonBackend BloomTokenizer"))
         return classes;
-    if (is_among(name, "BartTokenizer LEDTokenizer MvpTokenizer")) name = "RobertaTokenizer";
+    if (is_class_in(name, "BartTokenizer LEDTokenizer MvpTokenizer")) name = "RobertaTokenizer";
     for (size_t i = 0; i < COUNT_OF(classes); i++) {
-        if (is_among(name, classes[i].name)) return &classes[i];
+        if (is_class_in(name, classes[i].name)) return &classes[i];
     }
     return NULL;
 }
 
-static bool names_code(const json_object *config)
+static bool has_auto_map(const json_object *config)
 {
     const json_object *map = json_object_object_get(config, "auto_map");
     return json_object_is_type(json_object_is_type(map, json_type_object)
@@ -237,27 +244,28 @@ static bool names_code(const json_object *config)
                                json_type_array);
 }
 
-bool class_needs_code(const json_object *config, const tokenizer_context *context)
+bool needs_remote_code(const json_object *config, const tokenizer_context *context)
 {
-    const char *declared = part_text(config, "tokenizer_class").bytes;
-    return names_code(config) && !registered[registered_row(context)].class &&
-           !(declared && class_named(declared));
+    const char *declared = option_text(config, "tokenizer_class").bytes;
+    return has_auto_map(config) && !registered_classes[registered_row(context)].class &&
+           !(declared && tokenizer_class_find(declared));
 }
 
-const char *class_choose(const tokenizer *t, const json_object *config,
-                         const tokenizer_context *context)
+const char *tokenizer_class_choose(const tokenizer *t, const json_object *config,
+                                   const tokenizer_context *context)
 {
-    const char *declared = part_text(config, "tokenizer_class").bytes;
+    const char *declared = option_text(config, "tokenizer_class").bytes;
     if (!declared || !*declared) declared = context->tokenizer_class;
     const size_t row = registered_row(context);
-    if (!*declared) return registered[row].class ? registered[row].class : GENERIC_CLASS;
+    if (!*declared)
+        return registered_classes[row].class ? registered_classes[row].class : GENERIC_CLASS;
 
-    /* Unless it is told to trust the code, AutoTokenizer takes its own class of that name. */
-    if (names_code(config)) return class_named(declared) ? declared : GENERIC_CLASS;
-    if (context->ignores_class) return GENERIC_CLASS;
-    if (registered[row].overrules) return registered[row].class;
+    /* Without trust_remote_code, AutoTokenizer uses its built-in class of the declared name. */
+    if (has_auto_map(config)) return tokenizer_class_find(declared) ? declared : GENERIC_CLASS;
+    if (context->forces_generic_class) return GENERIC_CLASS;
+    if (registered_classes[row].overrides_declared) return registered_classes[row].class;
     const tokenizer_file *file = tokenizer_find(t, TOKENIZER_JSON);
-    const bool is_mislabelled =
-        is_among(declared, "LlamaTokenizer") && file && strstr(file->bytes, "\"ByteLevel\"");
-    return is_mislabelled ? GENERIC_CLASS : declared;
+    const bool is_mislabeled_llama =
+        is_class_in(declared, "LlamaTokenizer") && file && strstr(file->bytes, "\"ByteLevel\"");
+    return is_mislabeled_llama ? GENERIC_CLASS : declared;
 }
