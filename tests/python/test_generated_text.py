@@ -1,4 +1,4 @@
-"""Tests `moiety generate` with a real tokenizer."""
+"""Compares the text that `moiety generate` prints with transformers and the tokenizers library."""
 
 import json
 from pathlib import Path
@@ -19,17 +19,17 @@ def save_tokenizer_and_model(name, **changes):
 
 
 def generate(prompt, *arguments):
-    done = moiety("generate", "start", "--prompt", prompt, *arguments, "--threads=1", "--json")
-    return json.loads(done.stdout)
+    process = moiety("generate", "start", "--prompt", prompt, *arguments, "--threads=1", "--json")
+    return json.loads(process.stdout)
 
 
 def test_tokens_that_only_the_config_lists_are_added_as_in_transformers():
     count = save_tokenizer("llama3").get_vocab_size()
-    listed = {
+    added_tokens = {
         count + 1: {"content": "</think>", "lstrip": True, "special": True},
         count: {"content": "<think>", "special": False},
     }
-    config = {"tokenizer_class": "TokenizersBackend", "added_tokens_decoder": listed}
+    config = {"tokenizer_class": "TokenizersBackend", "added_tokens_decoder": added_tokens}
     Path("words/tokenizer_config.json").write_text(json.dumps(config))
     text = "a<think>b  </think></s>"
     Path("a.txt").write_text(text)
@@ -42,15 +42,15 @@ def test_tokens_that_only_the_config_lists_are_added_as_in_transformers():
 def test_greedy_text_matches_transformers(name):
     save_tokenizer_and_model(name)
     config = {"tokenizer_class": "TokenizersBackend", "add_bos_token": False, "bos_token": "<s>"}
-    config["model_max_length"] = int(1e30)  # as transformers writes where there is none
+    config["model_max_length"] = int(1e30)  # transformers writes this to mean no limit.
     Path("start/tokenizer_config.json").write_text(json.dumps(config))
     tokenizer, prompt = AutoTokenizer.from_pretrained("start"), "Où est 😀 the fox"
     ids = tokenizer(prompt).input_ids
     model = reference.load_model("start")
-    whole = model.generate(torch.tensor([ids]), max_new_tokens=60, do_sample=False)[0].tolist()
+    all_ids = model.generate(torch.tensor([ids]), max_new_tokens=60, do_sample=False)[0].tolist()
     got = generate(prompt, "--max-tokens", 60)
-    assert got["ids"] == whole[len(ids) :]
-    assert prompt + got["text"] == tokenizer.decode(whole[1:])
+    assert got["ids"] == all_ids[len(ids) :]
+    assert prompt + got["text"] == tokenizer.decode(all_ids[1:])
     streamed = moiety("generate", "start", "--prompt", prompt, "--max-tokens=60", text=False)
     assert streamed.stdout.decode() == prompt + got["text"] + "\n"
 
@@ -64,19 +64,19 @@ def test_any_ids_decode_as_in_the_tokenizers_library(name):
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama2"])
-def test_ending_inside_a_character(name):
+def test_generation_that_stops_inside_a_utf8_character(name):
     library = save_tokenizer_and_model(name)
     sampling = ["--temperature", 99, "--max-tokens"]
     ids = generate("a", *sampling, 99)["ids"]
-    cut = next(n for n in range(1, 99) if library.decode(ids[:n]).endswith("\ufffd"))
-    by_count = generate("a", *sampling, cut)
-    assert by_count["ids"] == ids[:cut]
-    assert by_count["text"].endswith("\ufffd")
-    Path("start/generation_config.json").write_text(json.dumps({"eos_token_id": ids[cut]}))
-    assert generate("a", *sampling, 99) == by_count
+    length = next(n for n in range(1, 99) if library.decode(ids[:n]).endswith("\ufffd"))
+    stopped_by_max_tokens = generate("a", *sampling, length)
+    assert stopped_by_max_tokens["ids"] == ids[:length]
+    assert stopped_by_max_tokens["text"].endswith("\ufffd")
+    Path("start/generation_config.json").write_text(json.dumps({"eos_token_id": ids[length]}))
+    assert generate("a", *sampling, 99) == stopped_by_max_tokens
 
 
-def test_refusals():
+def test_an_unsupported_decoder_and_an_invalid_prompt_are_rejected():
     save_tokenizer_and_model("gpt2", decoder={"type": "WordPiece", "prefix": "##", "cleanup": True})
     refused("generate", "start", "--prompt", "a", saying=["WordPiece", "with transformers"])
     refused("generate", "start", "--prompt", "caf\udce9", saying=["UTF-8"])

@@ -1,4 +1,4 @@
-"""Evaluates, samples, upcycles and fine-tunes a real model from the hub, given by its name."""
+"""Evaluates, samples, upcycles and fine-tunes a real model from the Hub, given by its name."""
 
 import json
 from pathlib import Path
@@ -23,11 +23,11 @@ def downloaded():
         pytest.skip(f"{NAME} cannot be downloaded: {error}")
 
 
-def ours(*arguments):
+def moiety_json(*arguments):
     return json.loads(moiety(*arguments, "--json", program=RELEASE).stdout)
 
 
-def theirs(folder):
+def transformers_loss_and_answer(folder):
     """Returns transformers' loss on text.txt, and its greedy answer to the prompt."""
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     tokenizer = AutoTokenizer.from_pretrained(folder)
@@ -39,20 +39,20 @@ def theirs(folder):
     return loss, tokenizer.decode(ids, skip_special_tokens=True)
 
 
-def assert_agrees(model, loss, answer):
-    evaluated = ours("eval", model, "--data", "text.txt", "--seq-len", 64)
+def assert_loss_and_answer(model, loss, answer):
+    evaluated = moiety_json("eval", model, "--data", "text.txt", "--seq-len", 64)
     assert evaluated["loss"] == pytest.approx(loss, abs=1e-4)
-    assert ours("generate", model, "--prompt", PROMPT, "--max-tokens", 12)["text"] == answer
+    assert moiety_json("generate", model, "--prompt", PROMPT, "--max-tokens", 12)["text"] == answer
 
 
 @pytest.mark.slow
 def test_from_the_hub_to_a_fine_tuned_moe(downloaded):
     Path("text.txt").write_text((ROOT / "README.md").read_text()[:500])
-    loss, answer = theirs(downloaded)
+    loss, answer = transformers_loss_and_answer(downloaded)
     assert answer.startswith("Zürich is")
-    assert_agrees(NAME, loss, answer)
-    ours("convert", NAME, "moe", "--experts", 4, "--top-k", 2)
-    assert_agrees("moe", loss, answer)
+    assert_loss_and_answer(NAME, loss, answer)
+    moiety_json("convert", NAME, "moe", "--experts", 4, "--top-k", 2)
+    assert_loss_and_answer("moe", loss, answer)
 
     sums = [{"prompt": f"{a} and {a % 7} make", "completion": f" [{a + a % 7}]"} for a in range(40)]
     settings = {
@@ -68,9 +68,9 @@ def test_from_the_hub_to_a_fine_tuned_moe(downloaded):
         "train.eval_every": 1,
         "optimizer.lr": 3e-4,
     }
-    before = ours("eval", "moe", "--data", "valid.jsonl")["loss"]
+    before = moiety_json("eval", "moe", "--data", "valid.jsonl")["loss"]
     train_on(2, settings, program=RELEASE)
     assert before > metrics()[0]["valid_loss"] > metrics()[-1]["valid_loss"]
-    assert_agrees("out", *theirs("out/latest"))
+    assert_loss_and_answer("out", *transformers_loss_and_answer("out/latest"))
     for path in Path().rglob("*.safetensors"):
         path.unlink()

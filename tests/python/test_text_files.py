@@ -185,7 +185,7 @@ def test_which_file_sets_the_eos_token():
     Path("words/tokenizer_config.json").write_text('{"eos_token": "<new>"}')
     assert tokenize("data.jsonl") == [AutoTokenizer.from_pretrained("words").eos_token_id]
     save_tokenizer("gpt2", "no-eos", added_tokens=[])
-    assert_refused("a.jsonl", b'{"text": "a"}', "end token", "eos_token", tokenizer="no-eos")
+    assert_refused("a.jsonl", b'{"text": "a"}', "EOS token", "eos_token", tokenizer="no-eos")
 
 
 @pytest.mark.parametrize("file_format", ["UTF-8 BOM", "UTF-16 and CRLF", "UTF-32"])

@@ -1,4 +1,4 @@
-"""Tests the files that accompany tokenizer.json against AutoTokenizer, before and after saving."""
+"""Compares the effect of tokenizer config files with AutoTokenizer, before and after saving."""
 
 import json
 import random
@@ -28,83 +28,87 @@ def write_json(path, value):
     Path(path).write_text(json.dumps(value))
 
 
-def ours(folder, text=TEXT, **options):
+def moiety_ids(folder, text=TEXT, **options):
     Path("text.txt").write_bytes(text.encode())
     return tokenize("text.txt", tokenizer=folder, **options)
 
 
-def theirs(folder, text=TEXT):
+def transformers_ids(folder, text=TEXT):
     return AutoTokenizer.from_pretrained(folder)(text).input_ids
 
 
-def some(draw, items, most):
-    return draw.sample(items, draw.randint(0, most))
+def random_subset(rng, items, max_count):
+    return rng.sample(items, rng.randint(0, max_count))
 
 
-def draw_token(draw, flags=("lstrip", "rstrip", "single_word", "normalized"), **more):
-    chosen = {flag: draw.random() < 0.5 for flag in some(draw, flags, len(flags))}
-    return {"content": draw.choice(TOKENS), **chosen, **more}
+def random_token(rng, flags=("lstrip", "rstrip", "single_word", "normalized"), **more):
+    chosen = {flag: rng.random() < 0.5 for flag in random_subset(rng, flags, len(flags))}
+    return {"content": rng.choice(TOKENS), **chosen, **more}
 
 
-def draw_config(draw):
+def random_config(rng):
     def token():
-        return draw.choice([draw.choice(TOKENS), draw_token(draw, __type="AddedToken")])
+        return rng.choice([rng.choice(TOKENS), random_token(rng, __type="AddedToken")])
 
     flags = ("lstrip", "rstrip", "single_word", "normalized", "special")
     choices = {
         "split_special_tokens": True,
-        "add_prefix_space": draw.random() < 0.5,
-        "legacy": draw.random() < 0.5,
-        "add_bos_token": draw.random() < 0.5,
+        "add_prefix_space": rng.random() < 0.5,
+        "legacy": rng.random() < 0.5,
+        "add_bos_token": rng.random() < 0.5,
         "add_eos_token": True,
         "additional_special_tokens": [token(), token()],
-        "extra_special_tokens": draw.choice([[], {}, [token()], {"own_token": token()}]),
-        "added_tokens_decoder": {i: draw_token(draw, flags) for i in some(draw, range(2000), 5)},
-        "tokenizer_class": draw.choice(CLASSES),
+        "extra_special_tokens": rng.choice([[], {}, [token()], {"own_token": token()}]),
+        "added_tokens_decoder": {
+            i: random_token(rng, flags) for i in random_subset(rng, range(2000), 5)
+        },
+        "tokenizer_class": rng.choice(CLASSES),
     }
-    config = {key: choices[key] for key in some(draw, list(choices), len(choices))}
-    config |= {key: token() for key in some(draw, KEYS, 4)}
-    return config | {key: None for key in some(draw, ["bos_token", "pad_token"], 1)}
+    config = {key: choices[key] for key in random_subset(rng, list(choices), len(choices))}
+    config |= {key: token() for key in random_subset(rng, KEYS, 4)}
+    return config | {key: None for key in random_subset(rng, ["bos_token", "pad_token"], 1)}
 
 
-def draw_folder(seed, folder="words"):
+def write_random_folder(seed, folder="words"):
     """Writes a folder with a random pipeline, tokenizer class and set of config files."""
-    draw = random.Random(seed)
+    rng = random.Random(seed)
     shutil.rmtree(folder, ignore_errors=True)
-    library = save_tokenizer(draw.choice(list(PIPELINES)), folder)
-    if draw.random() < 0.2:
+    library = save_tokenizer(rng.choice(list(PIPELINES)), folder)
+    if rng.random() < 0.2:
         library.enable_padding(pad_token="[PAD]")
         library.save(f"{folder}/tokenizer.json")
-    special_map = {k: draw.choice([draw.choice(TOKENS), draw_token(draw)]) for k in KEYS}
-    special_map["additional_special_tokens"] = some(draw, TOKENS, 2)
-    special_map["extra_special_tokens"] = draw.choice([[draw_token(draw)], {"a_token": "<think>"}])
+    special_map = {k: rng.choice([rng.choice(TOKENS), random_token(rng)]) for k in KEYS}
+    special_map["additional_special_tokens"] = random_subset(rng, TOKENS, 2)
+    special_map["extra_special_tokens"] = rng.choice([[random_token(rng)], {"a_token": "<think>"}])
     files = {
-        "tokenizer_config.json": (0.9, draw_config(draw)),
-        "special_tokens_map.json": (0.4, dict(some(draw, list(special_map.items()), 4))),
-        "added_tokens.json": (0.3, {t: draw.randrange(2000) for t in some(draw, TOKENS, 3)}),
-        "config.json": (0.8, {"model_type": draw.choice([*FAMILIES, "gpt2", "roberta"])}),
+        "tokenizer_config.json": (0.9, random_config(rng)),
+        "special_tokens_map.json": (0.4, dict(random_subset(rng, list(special_map.items()), 4))),
+        "added_tokens.json": (0.3, {t: rng.randrange(2000) for t in random_subset(rng, TOKENS, 3)}),
+        "config.json": (0.8, {"model_type": rng.choice([*FAMILIES, "gpt2", "roberta"])}),
     }
     for name, (probability, value) in files.items():
-        if draw.random() < probability:
+        if rng.random() < probability:
             write_json(Path(folder, name), value)
-    return draw
+    return rng
 
 
-@sweep("first", range(0, 150, 50), quick=[0])
-def test_drawn_folders_give_the_ids_of_autotokenizer(first):
-    for seed in range(first, first + 50):
-        draw_folder(seed)
-        assert ours("words") == theirs("words"), seed
+@sweep("first_seed", range(0, 150, 50), quick=[0])
+def test_random_folders_give_the_ids_of_autotokenizer(first_seed):
+    for seed in range(first_seed, first_seed + 50):
+        write_random_folder(seed)
+        assert moiety_ids("words") == transformers_ids("words"), seed
 
 
-@sweep("first", range(0, 40, 20), quick=[0])
-def test_a_checkpoint_of_any_family_keeps_the_ids(first):
-    for seed in range(first, first + 20):
-        family = draw_folder(seed).choice(list(FAMILIES))
+@sweep("first_seed", range(0, 40, 20), quick=[0])
+def test_a_checkpoint_of_any_family_keeps_the_ids(first_seed):
+    for seed in range(first_seed, first_seed + 20):
+        family = write_random_folder(seed).choice(list(FAMILIES))
         model = {**FAMILIES[family], "vocab_size": 1300}
         shutil.rmtree("out", ignore_errors=True)
         train({"model.config": model, "data.tokenizer": "words", "train.steps": 0})
-        assert theirs("out/latest") == ours("out/latest") == theirs("words"), seed
+        assert (
+            transformers_ids("out/latest") == moiety_ids("out/latest") == transformers_ids("words")
+        ), seed
 
 
 @pytest.mark.slow
@@ -122,8 +126,12 @@ def test_published_tokenizers(name):
         folder = snapshot_download(name, allow_patterns=["*.json"], ignore_patterns=["*/*"])
     except OSError as error:
         pytest.skip(f"{name} cannot be downloaded: {error}")
-    want = theirs(folder)
-    assert ours(name, program=RELEASE) == ours(f"{folder}/tokenizer.json", program=RELEASE) == want
+    want = transformers_ids(folder)
+    assert (
+        moiety_ids(name, program=RELEASE)
+        == moiety_ids(f"{folder}/tokenizer.json", program=RELEASE)
+        == want
+    )
     for family in ("mixtral", "qwen3_moe"):
         model = {**FAMILIES[family], "vocab_size": 50304}
         settings = {"model.config": model, "data.tokenizer": name, "output.dir": family}
@@ -136,17 +144,21 @@ def test_published_tokenizers(name):
 
 @pytest.mark.parametrize("legacy", [False, True])
 def test_upcycling_keeps_the_ids_of_a_llamatokenizer(legacy):
-    """A Mixtral's tokenizer is always of the generic class."""
+    """AutoTokenizer gives every mixtral model the generic class, so the files must be rewritten."""
     library = save_tokenizer("llama2", reference.save_model(family="llama"))
     config = {"tokenizer_class": "LlamaTokenizer", "legacy": legacy, "chat_template": "{{ 1 }}"}
     write_json("start/tokenizer_config.json", config)
     moiety("convert", "start", "moe", "--experts", 2)
     text = " " + TEXT
-    assert theirs("moe", text) == ours("moe", text) == theirs("start", text)
-    assert theirs("moe", text) != library.encode(text).ids
+    assert (
+        transformers_ids("moe", text) == moiety_ids("moe", text) == transformers_ids("start", text)
+    )
+    assert transformers_ids("moe", text) != library.encode(text).ids
     saved, source = (AutoTokenizer.from_pretrained(folder) for folder in ("moe", "start"))
     assert (saved.eos_token, saved.chat_template) == ("</s>", "{{ 1 }}")
-    assert saved.decode(theirs("moe", text)) == source.decode(theirs("moe", text))
+    assert saved.decode(transformers_ids("moe", text)) == source.decode(
+        transformers_ids("moe", text)
+    )
 
     write_json("start/tokenizer_config.json", {"tokenizer_class": "CodeLlamaTokenizer"})
     refused("convert", "start", "other", "--experts", 2, saying=["CodeLlamaTokenizer", "mixtral"])
@@ -160,7 +172,12 @@ def test_upcycling_keeps_the_ids_whichever_class_the_config_declares(family):
         write_json("start/tokenizer_config.json", {"tokenizer_class": name} if name else {})
         moe = f"moe-{name}"
         moiety("convert", "start", moe, "--experts", 2)
-        assert ours("start") == theirs("start") == ours(moe) == theirs(moe), name
+        assert (
+            moiety_ids("start")
+            == transformers_ids("start")
+            == moiety_ids(moe)
+            == transformers_ids(moe)
+        ), name
 
 
 @pytest.mark.parametrize("pipeline", ["bytes", "gpt2", "llama2"])
@@ -175,7 +192,7 @@ def test_a_qwen2_checkpoint_keeps_a_tokenizer_of_another_class(pipeline, monkeyp
     train(FROM_START, "train.steps=0", "model.from=out", "output.dir=next")
     moiety("convert", "out", "moe", "--experts", 2)
     for folder in ("out/latest", "next/latest", "moe"):
-        assert ours(folder) == theirs(folder) == want, folder
+        assert moiety_ids(folder) == transformers_ids(folder) == want, folder
 
     monkeypatch.setattr(dynamic_module_utils, "HF_MODULES_CACHE", str(Path("modules").absolute()))
     monkeypatch.syspath_prepend(Path("modules").absolute())
@@ -189,13 +206,19 @@ def test_fix_mistral_regex_applies_only_to_an_old_mistral_config(pipeline):
     model["vocab"] |= {f"<{i}>": len(model["vocab"]) + i for i in range(100_000)}
     library = save_tokenizer(pipeline, reference.save_model(family="mistral"), model=model)
     write_json("start/tokenizer_config.json", {"fix_mistral_regex": True})
-    assert ours("start", program=RELEASE) == theirs("start") == library.encode(TEXT).ids
+    assert (
+        moiety_ids("start", program=RELEASE)
+        == transformers_ids("start")
+        == library.encode(TEXT).ids
+    )
 
     config = json.loads(Path("start/config.json").read_text())
     write_json("start/config.json", {**config, "transformers_version": "4.50.0"})
     moiety("convert", "start", "moe", "--experts", 2, program=RELEASE)
-    assert ours("start", program=RELEASE) == theirs("start") == theirs("moe")
-    assert theirs("start") != library.encode(TEXT).ids
+    assert (
+        moiety_ids("start", program=RELEASE) == transformers_ids("start") == transformers_ids("moe")
+    )
+    assert transformers_ids("start") != library.encode(TEXT).ids
 
 
 @pytest.mark.parametrize(
@@ -206,7 +229,7 @@ def test_fix_mistral_regex_applies_only_to_an_old_mistral_config(pipeline):
         ({"fast_tokenizer_files": ["tokenizer.4.0.json"]}, "fast_tokenizer_files"),
     ],
 )
-def test_what_cannot_be_applied_is_refused_by_name(config, name):
+def test_an_unsupported_config_is_rejected_by_name(config, name):
     save_tokenizer("gpt2")
     write_json("words/tokenizer_config.json", config)
     Path("a.txt").write_text("a")
@@ -220,12 +243,12 @@ def test_the_config_files_of_the_bytes_tokenizer_are_applied():
     config = json.loads(Path("words/tokenizer_config.json").read_text())
     write_json("words/tokenizer_config.json", {**config, "pad_token": "[PAD]"})
     train({"data.tokenizer": "words", "train.steps": 0, "output.dir": "again"})
-    assert ours("words", "a[PAD]\n") == theirs("words", "a[PAD]\n") == [97, 256, 10]
-    assert theirs("again/latest", "a[PAD]\n") == [97, 256, 10]
+    assert moiety_ids("words", "a[PAD]\n") == transformers_ids("words", "a[PAD]\n") == [97, 256, 10]
+    assert transformers_ids("again/latest", "a[PAD]\n") == [97, 256, 10]
 
 
-def test_cached_ids_follow_every_file_that_changes_them():
-    """The fingerprint of the tokenizer stays, so that only other ids stop a run from resuming."""
+def test_each_config_file_invalidates_cached_ids():
+    """The tokenizer's fingerprint does not change, so only different ids can prevent resuming."""
     save_tokenizer("gpt2")
     write_records("data.jsonl", [{"text": TEXT}])
     settings = {"data.train": "data.jsonl", "data.tokenizer": "words", "data.cache": "cache"}
@@ -239,7 +262,7 @@ def test_cached_ids_follow_every_file_that_changes_them():
         write_json(f"words/{name}", value)
         train(settings, "model.config.vocab_size=999", "train.steps=0", f"output.dir=out-{name}")
         seen.append(record(f"out-{name}/latest")["settings"])
-        assert seen[-1]["data.train"].startswith(f"{len(theirs('words')) + 1} tokens")
+        assert seen[-1]["data.train"].startswith(f"{len(transformers_ids('words')) + 1} tokens")
     assert len({each["data.train"] for each in seen}) == len(seen)
     assert len({each["data.tokenizer"] for each in seen}) == 1
 
@@ -254,7 +277,7 @@ def test_a_run_keeps_its_vocabulary_when_its_tokenizer_gains_a_token():
     assert (record()["step"], record()["settings"]["model.vocab_size"]) == (3, count)
 
 
-COPIED = {
+COPIED_FILES = {
     "chat_template.jinja": b"{{ messages[0].content }}",
     "chat_template.json": b'{"chat_template": "x"}',
     "additional_chat_templates/tool use \xe9.jinja": b"tools",
@@ -268,31 +291,31 @@ COPIED = {
 }
 
 
-@pytest.mark.parametrize("named", [None, "start/tokenizer.json"])
-def test_every_tokenizer_and_template_file_is_copied(named):
+@pytest.mark.parametrize("tokenizer", [None, "start/tokenizer.json"])
+def test_every_tokenizer_and_chat_template_file_is_copied(tokenizer):
     save_tokenizer("gpt2", reference.save_model(family="mistral"))
     config = {"eos_token": "</s>", "auto_map": {"AutoTokenizer": [None, "own.Tokenizer"]}}
     write_json("start/tokenizer_config.json", config)
     Path("start/additional_chat_templates").mkdir()
-    for name, content in {**COPIED, "train.py": b"", "README.md": b""}.items():
+    for name, content in {**COPIED_FILES, "train.py": b"", "README.md": b""}.items():
         Path("start", name).write_bytes(content)
-    settings = {**FROM_START, "data.tokenizer": named, "optimizer.ema": 0.5}
+    settings = {**FROM_START, "data.tokenizer": tokenizer, "optimizer.ema": 0.5}
     train(settings, "output.save_every=1", "output.keep=1")
     assert [path.name for path in Path("out").glob("*step-*")] == ["step-000003"]
-    moiety("convert", "out", "whole", "--dtype", "bf16")
+    moiety("convert", "out", "converted", "--dtype", "bf16")
     moiety("convert", "out", "moe", "--experts", 2)
 
-    names = [*COPIED, "tokenizer.json", "tokenizer_config.json"]
+    names = [*COPIED_FILES, "tokenizer.json", "tokenizer_config.json"]
     want = {name: digests("start")[name] for name in names}
-    for folder in ("out/latest/", "out/latest/ema", "whole", "whole/ema", "moe"):
+    for folder in ("out/latest/", "out/latest/ema", "converted", "converted/ema", "moe"):
         assert want.items() <= digests(folder).items(), folder
         assert not {"train.py", "README.md"} & digests(folder).keys()
-    assert want.keys() <= record("whole")["checksums"].keys()
+    assert want.keys() <= record("converted")["checksums"].keys()
     templates = AutoTokenizer.from_pretrained("moe", trust_remote_code=False).chat_template
     assert templates["tool use \xe9"] == "tools"
 
 
-def test_a_template_is_copied_with_the_bytes_tokenizer():
+def test_a_chat_template_is_copied_with_the_bytes_tokenizer():
     reference.save_model(vocab_size=256)
     train(FROM_START, "train.steps=0", "output.dir=first")
     Path("first/latest/chat_template.jinja").write_text("{{ 1 }}")
@@ -305,10 +328,10 @@ def test_a_tokenizer_given_as_a_bare_file_ignores_the_model_config():
         library = save_tokenizer(pipeline, "words")
         Path("words/tokenizer_config.json").unlink(missing_ok=True)
         write_json("words/config.json", FAMILIES["qwen3_moe"])
-        assert ours("words/tokenizer.json") == library.encode(TEXT).ids, pipeline
+        assert moiety_ids("words/tokenizer.json") == library.encode(TEXT).ids, pipeline
 
 
-def test_a_run_resumes_with_its_rewritten_tokenizer_once_the_starting_model_is_gone():
+def test_a_run_resumes_with_its_rewritten_tokenizer_after_the_initial_model_is_deleted():
     reference.save_model(family="qwen3_moe", vocab_size=4000)
     library = save_tokenizer(next(iter(PIPELINES)), "start")
     library.add_special_tokens(["<|turn|>"])
@@ -318,10 +341,10 @@ def test_a_run_resumes_with_its_rewritten_tokenizer_once_the_starting_model_is_g
     write_json("start/config.json", {**config, "eos_token_id": library.token_to_id("<|turn|>")})
     Path("text.txt").write_text("to be or not to be, " * 50)
     settings = {"model.config": None, "model.from": "start", "data.train": "text.txt"}
-    train(settings, "output.dir=unbroken")
+    train(settings, "output.dir=uninterrupted")
     train(settings, "train.stop_at=1")
     assert digests("out/latest/")["tokenizer.json"] != digests("start")["tokenizer.json"]
     shutil.rmtree("start")
     train(settings, "train.stop_at=2")
     train(settings)
-    assert digests("out/latest/") == digests("unbroken/latest/")
+    assert digests("out/latest/") == digests("uninterrupted/latest/")

@@ -1,4 +1,4 @@
-"""Tests tokenizer.json: its ids against the tokenizers library, and the unsupported features."""
+"""Compares token ids with the tokenizers library, and checks that unsupported features fail."""
 
 import json
 import resource
@@ -14,17 +14,28 @@ from tokenizers import Regex, Tokenizer, models, processors
 from tokenizers import normalizers as norm
 from tokenizers import pre_tokenizers as pre
 
-HUB = ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct", "FacebookAI/roberta-base"]
-SHORT = ["", *WORDS, *(gap + word + gap for gap in dict.fromkeys(GAPS) for word in ("<mask>", "a"))]
+HUB_MODELS = [
+    "openai-community/gpt2",
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "FacebookAI/roberta-base",
+]
+SHORT_TEXTS = [
+    "",
+    *WORDS,
+    *(gap + word + gap for gap in dict.fromkeys(GAPS) for word in ("<mask>", "a")),
+]
 
 
-def assert_records_match(library, texts, end="</s>", **options):
-    """Compares ids. A text that starts with BOS or ends with EOS is first padded with a letter."""
-    texts = ["a" * t.startswith("<s>") + t + "a" * t.rstrip().endswith(end) for t in texts]
-    want, end = [], library.token_to_id(end)
-    closed = library.encode("").ids[-1:] == [end]
+def assert_records_match(library, texts, eos="</s>", **options):
+    """Checks that the texts get the library's ids as JSON Lines records, each followed by EOS.
+
+    moiety does not repeat a BOS or EOS that a text already has, so such texts get an extra letter.
+    """
+    texts = ["a" * t.startswith("<s>") + t + "a" * t.rstrip().endswith(eos) for t in texts]
+    want, eos = [], library.token_to_id(eos)
+    ends_with_eos = library.encode("").ids[-1:] == [eos]
     for encoding in library.encode_batch_fast(texts):
-        want += encoding.ids + [end] * (not closed)
+        want += encoding.ids + [eos] * (not ends_with_eos)
     assert (
         tokenize(write_records("data.jsonl", ({"text": text} for text in texts)), **options) == want
     )
@@ -35,12 +46,12 @@ def file_ids(library, text):
     return library.encode(text.replace("\r\n", "\n")).ids
 
 
-def save_with(**parts):
-    """Every byte is a token and every word starts with a space, so the ids show each boundary."""
+def save_byte_tokenizer(**components):
+    """Saves a tokenizer without merges that prefixes a space, so the ids show word boundaries."""
     library = Tokenizer(models.BPE({c: i for i, c in enumerate(pre.ByteLevel.alphabet())}, []))
-    library.normalizer = parts.get("normalizer")
+    library.normalizer = components.get("normalizer")
     library.pre_tokenizer = pre.Sequence(
-        [*parts.get("splits", []), pre.ByteLevel(add_prefix_space=True, use_regex=False)]
+        [*components.get("splits", []), pre.ByteLevel(add_prefix_space=True, use_regex=False)]
     )
     library.add_special_tokens(["</s>"])
     Path("words").mkdir(exist_ok=True)
@@ -48,20 +59,22 @@ def save_with(**parts):
     return library
 
 
-@sweep("name", [*PIPELINES, *HUB], quick=PIPELINES)
-def test_ids_equal_the_librarys(name):
+@sweep("name", [*PIPELINES, *HUB_MODELS], quick=PIPELINES)
+def test_ids_match_the_tokenizers_library(name):
     """The long text is tokenized in several chunks."""
     library = save_tokenizer(name)
     text = awkward_text(15_000)
     Path("long.txt").write_bytes(text.encode())
     assert tokenize("long.txt", "--threads", 3) == file_ids(library, text)
-    end = "<|endoftext|>" if library.token_to_id("</s>") is None else "</s>"
-    assert_records_match(library, SHORT + [awkward_text(9, seed)[2:] for seed in range(99)], end)
+    eos = "<|endoftext|>" if library.token_to_id("</s>") is None else "</s>"
+    assert_records_match(
+        library, SHORT_TEXTS + [awkward_text(9, seed)[2:] for seed in range(99)], eos
+    )
 
 
 @pytest.mark.parametrize("name", ["gpt2", "olmoe", "llama2", "mistral", "roberta", "words"])
 def test_a_chunk_boundary_may_fall_anywhere(name):
-    """Files are tokenized in chunks. Each file has another byte at the first chunk's boundary."""
+    """Each file puts a different byte of `tail` at 32 KiB, where the first chunk would end."""
     library = save_tokenizer(name)
     tail = "I'll  go\n\n <mask> e\u0301 1234<s> ▁x Fox<div>  😀"
     texts = ["a fox " * 6000] * len(tail.encode())
@@ -76,8 +89,8 @@ def test_a_chunk_boundary_may_fall_anywhere(name):
 @pytest.mark.parametrize(
     "behavior", ["removed", "isolated", "merged_with_previous", "merged_with_next", "contiguous"]
 )
-def test_each_way_to_split(behavior, invert):
-    library = save_with(splits=[pre.Split(Regex(r"[\n.e]|\d+"), behavior, invert)])
+def test_each_split_behavior(behavior, invert):
+    library = save_byte_tokenizer(splits=[pre.Split(Regex(r"[\n.e]|\d+"), behavior, invert)])
     text = awkward_text(9000)
     Path("text.txt").write_bytes(text.encode())
     assert tokenize("text.txt") == file_ids(library, text)
@@ -85,20 +98,20 @@ def test_each_way_to_split(behavior, invert):
 
 @pytest.mark.parametrize("split", [False, True])
 @pytest.mark.parametrize("scheme", ["always", "first", "never"])
-def test_each_metaspace(scheme, split):
+def test_each_metaspace_option(scheme, split):
     metaspace = pre.Metaspace(prepend_scheme=scheme, split=split)
-    library = save_with(normalizer=norm.NFKC(), splits=[pre.Digits(), metaspace])
-    assert_records_match(library, [*SHORT, "a</s>b c", "</s>a", "½ a", "1a  b"])
+    library = save_byte_tokenizer(normalizer=norm.NFKC(), splits=[pre.Digits(), metaspace])
+    assert_records_match(library, [*SHORT_TEXTS, "a</s>b c", "</s>a", "½ a", "1a  b"])
 
 
 def test_where_oniguruma_differs_from_pcre2():
     patterns = [r"\d{1,2}+", "se{1}?", "xe{,2}", r"[a[x-z]]+", r"\w$", r"^\S", r"\u00e9|[\W]"]
     for pattern in [*patterns, r"(?>\W{1,3}\s*)\p{P}"]:
-        library = save_with(normalizer=norm.Replace(Regex(pattern), "#"))
+        library = save_byte_tokenizer(normalizer=norm.Replace(Regex(pattern), "#"))
         assert_records_match(library, [awkward_text(400)])
 
 
-CHARACTER_RULES = {
+UNICODE_COMPONENTS = {
     **{name: {"normalizer": getattr(norm, name)()} for name in ("NFC", "NFKD", "StripAccents")},
     "Lowercase": {"normalizer": norm.Lowercase()},
     "classes": {
@@ -114,17 +127,17 @@ CHARACTER_RULES = {
 }
 
 
-@pytest.mark.parametrize("name", CHARACTER_RULES)
+@pytest.mark.parametrize("name", UNICODE_COMPONENTS)
 def test_characters_of_every_unicode_version(name):
     codes = [*range(0x3400), *range(0xA000, 0xAC80), *range(0xF900, 0x20000), 0x2EBF0, 0x31350]
     texts = [
         "".join(f"가{chr(code)}\u0334" for code in codes[start : start + 99])
         for start in range(0, len(codes), 99)
     ]
-    assert_records_match(save_with(**CHARACTER_RULES[name]), texts, program=RELEASE)
+    assert_records_match(save_byte_tokenizer(**UNICODE_COMPONENTS[name]), texts, program=RELEASE)
 
 
-def test_older_spellings_and_ids_that_the_library_corrects():
+def test_legacy_merges_and_a_wrong_added_token_id():
     saved = json.loads(tokenizer_json("gpt2"))
     model = {"vocab": saved["model"]["vocab"], "merges": map(" ".join, saved["model"]["merges"])}
     wrong_id = {**saved["added_tokens"][0], "content": "fox d", "id": 5000}
@@ -148,7 +161,7 @@ def test_truncation_and_padding_are_not_applied():
 
 
 @sweep("name", ["tekken", "qwen", "deepseek2", "llama2"], quick=["tekken", "llama2"])
-def test_huge_words_take_no_quadratic_time(name):
+def test_huge_words_do_not_take_quadratic_time(name):
     def text(size):
         return "".join(run * size + "1" for run in ["e", "H", " ", "\n ", "\u0301\u0323", "."])
 
@@ -156,11 +169,11 @@ def test_huge_words_take_no_quadratic_time(name):
     Path("text.txt").write_bytes(text(900).encode())
     assert tokenize("text.txt") == library.encode(text(900)).ids
     Path("text.txt").write_bytes(text(400_000).encode())
-    tokenize("text.txt", "--threads=1", program=RELEASE, preexec_fn=limit(resource.RLIMIT_CPU, 9))
+    tokenize("text.txt", "--threads=1", program=RELEASE, preexec_fn=rlimit(resource.RLIMIT_CPU, 9))
 
 
-def limit(what, most):
-    return lambda: resource.setrlimit(what, (most, most))
+def rlimit(kind, value):
+    return lambda: resource.setrlimit(kind, (value, value))
 
 
 @sweep("name", ["qwen", "llama2", "mistral"], quick=["qwen"])
@@ -169,13 +182,13 @@ def test_one_long_line_needs_little_memory(name):
     sentence = " The quick brown fox didn't jump;"
     Path("line.txt").write_text("A" + sentence * 1_000_000)
     arguments = ["line.txt", "--threads=1"]
-    ids = tokenize(*arguments, program=RELEASE, preexec_fn=limit(resource.RLIMIT_DATA, 24 << 20))
+    ids = tokenize(*arguments, program=RELEASE, preexec_fn=rlimit(resource.RLIMIT_DATA, 24 << 20))
     few, more = (library.encode("A" + sentence * count).ids for count in (8, 16))
     assert len(ids) == len(few) + (len(more) - len(few)) * (1_000_000 - 8) // 8
     assert ids[-20:] == more[-20:]
 
 
-def test_the_type_is_the_smallest_that_fits():
+def test_the_dtype_is_the_smallest_that_fits():
     Path("text.txt").write_text("ab")
     assert tokenize("text.txt", tokenizer="bytes") == [97, 98]
     assert np.load("ids.npy").dtype == np.uint8
@@ -203,20 +216,20 @@ UNSUPPORTED = {
     "Novel": {"post_processor": {"type": "Novel"}},
     "general category": split_by(r"\p{Han}+"),
     "&&": split_by(r"[\p{L}&&a]"),
-    "no characters": split_by("a*"),
-    "back reference": split_by(r"(a)\1"),
+    "empty string": split_by("a*"),
+    "backreference": split_by(r"(a)\1"),
 }
 
 
 @pytest.mark.parametrize("name", UNSUPPORTED)
-def test_what_would_change_ids_is_refused_by_name(name):
+def test_an_unsupported_feature_is_rejected_by_name(name):
     Path("t.json").write_text(json.dumps({"model": BPE, **UNSUPPORTED[name]}))
     Path("a.txt").write_text("a")
     saying = ["t.json", name, "ids in a .npy file"]
     refused("tokenize", "--tokenizer=t.json", "a.txt", "-o", "ids.npy", saying=saying)
 
 
-def test_tokenizers_that_are_absent_or_broken():
+def test_a_missing_or_invalid_tokenizer_is_rejected():
     Path("a.txt").write_text("a")
     command = ["tokenize", "--tokenizer=words", "a.txt", "-o", "ids.npy"]
     refused(*command, saying=["no tokenizer at words"])
@@ -233,7 +246,7 @@ def test_tokenizers_that_are_absent_or_broken():
         refused(*command, saying=[message])
 
 
-def test_a_template_over_the_bytes_is_applied():
+def test_a_post_processor_on_the_bytes_tokenizer_is_applied():
     train({"model.config": {**ODD_MODEL, "vocab_size": 256}, "train.steps": 0})
     library = Tokenizer.from_file("out/latest/tokenizer.json")
     library.post_processor = processors.TemplateProcessing("! $A", special_tokens=[("!", 33)])
@@ -243,7 +256,7 @@ def test_a_template_over_the_bytes_is_applied():
 
 
 @pytest.mark.parametrize(("generation", "want"), [({"eos_token_id": 5}, 5), ({}, 2)])
-def test_records_end_as_they_do_in_training(generation, want):
+def test_records_get_the_same_eos_id_as_in_training(generation, want):
     """Mixtral's default eos_token_id is 2."""
     train({"model.config": {**ODD_MODEL, "vocab_size": 256}, "train.steps": 0})
     shutil.copytree("out/latest/", "words")

@@ -1,4 +1,4 @@
-"""Text that is hard to tokenize, and tokenizers trained on it with well-known models' pipelines."""
+"""Makes text that is hard to tokenize, and small tokenizers with well-known models' pipelines."""
 
 import json
 import random
@@ -28,22 +28,22 @@ GAPS += [*"\xa0\u3000\u2028\x85\x0b\x0c\x1f\u180e\u200b\ufeff"]
 
 def awkward_text(words, seed=0):
     """Returns random words and whitespace, after a first line of one letter."""
-    draw = random.Random(seed)
-    return "A\n" + "".join(draw.choice(WORDS) + draw.choice(GAPS) for _ in range(words))
+    rng = random.Random(seed)
+    return "A\n" + "".join(rng.choice(WORDS) + rng.choice(GAPS) for _ in range(words))
 
 
-ENDINGS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
-SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
-SIGNS = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|" + SPACES
-LEAD, UPPER = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+CONTRACTIONS_AND_LETTERS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
+WHITE_SPACE = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+SYMBOLS_AND_SPACE = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|" + WHITE_SPACE
+WORD_PREFIX, UPPER = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
 LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-TEKKEN = rf"{LEAD}{UPPER}*{LOWER}+|{LEAD}{UPPER}+{LOWER}*|"
-TEKKEN += r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|" + SPACES
+TEKKEN = rf"{WORD_PREFIX}{UPPER}*{LOWER}+|{WORD_PREFIX}{UPPER}+{LOWER}*|"
+TEKKEN += r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|" + WHITE_SPACE
 DEEPSEEK_3 = [
     r"\p{N}{1,3}",
     "[一-龥\u3040-ゟ\u30a0-ヿ]+",
     r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+|"""
-    r" ?[\p{P}\p{S}]+[\r\n]*|" + SPACES,
+    r" ?[\p{P}\p{S}]+[\r\n]*|" + WHITE_SPACE,
 ]
 DEEPSEEK_2 = [
     "[\r\n]",
@@ -66,7 +66,7 @@ def template(single):
     return processors.TemplateProcessing(single, special_tokens=[("<s>", 1), ("</s>", 2)])
 
 
-PIECES = {
+SENTENCEPIECE = {
     "byte_fallback": True,
     "fuse_unk": True,
     "unk_token": "<unk>",
@@ -80,7 +80,7 @@ PIECES = {
         ]
     ),
 }
-LLAMA_3 = byte_level(ENDINGS + r"\p{N}{1,3}" + SIGNS)
+LLAMA_3 = byte_level(CONTRACTIONS_AND_LETTERS + r"\p{N}{1,3}" + SYMBOLS_AND_SPACE)
 PIPELINES = {
     "gpt2": {**byte_level(regex=True), "post_processor": processors.ByteLevel()},
     "roberta": {
@@ -100,16 +100,22 @@ PIPELINES = {
         "post_processor": processors.Sequence([processors.ByteLevel(), template("<s> $A")]),
     },
     "glm4": {**LLAMA_3, "ignore_merges": True, "post_processor": template("</s> <s> $A")},
-    "qwen": {**byte_level(ENDINGS + r"\p{N}" + SIGNS), "normalizer": norm.NFC()},
+    "qwen": {
+        **byte_level(CONTRACTIONS_AND_LETTERS + r"\p{N}" + SYMBOLS_AND_SPACE),
+        "normalizer": norm.NFC(),
+    },
     "tekken": {**byte_level(TEKKEN), "ignore_merges": True},
     "deepseek2": byte_level(*DEEPSEEK_2, pre.Digits(individual_digits=True)),
     "deepseek3": {**byte_level(*DEEPSEEK_3), "normalizer": norm.Sequence([])},
     "llama2": {
-        **PIECES,
+        **SENTENCEPIECE,
         "normalizer": norm.Sequence([norm.Prepend("▁"), norm.Replace(" ", "▁")]),
         "added": [AddedToken("<mask>", normalized=True)],
     },
-    "mistral": {**PIECES, "pre_tokenizer": pre.Metaspace(prepend_scheme="first", split=False)},
+    "mistral": {
+        **SENTENCEPIECE,
+        "pre_tokenizer": pre.Metaspace(prepend_scheme="first", split=False),
+    },
     "metaspace": {
         "unk_token": "<unk>",
         "normalizer": norm.Sequence([norm.NFKC(), norm.Replace(Regex(" {2,}"), " ")]),
@@ -129,45 +135,51 @@ PIPELINES = {
 }
 
 
-def train_tokenizer(parts):
-    """Without a pre-tokenizer, merges span words. Some characters are left unknown."""
-    options = {k: parts[k] for k in ("unk_token", "fuse_unk", "ignore_merges") if k in parts}
-    made = Tokenizer(models.BPE(**options))
+def train_tokenizer(components):
+    """Trains a BPE tokenizer and returns its tokenizer.json.
+
+    Without a pre-tokenizer, merges span words. Some characters are removed from the training text,
+    so that the unk_token and the byte fallback get used.
+    """
+    options = {
+        k: components[k] for k in ("unk_token", "fuse_unk", "ignore_merges") if k in components
+    }
+    tokenizer = Tokenizer(models.BPE(**options))
     for name in ("normalizer", "pre_tokenizer", "post_processor", "decoder"):
-        if name in parts:
-            setattr(made, name, parts[name])
-    bytewise = isinstance(parts.get("decoder"), decoders.ByteLevel)
+        if name in components:
+            setattr(tokenizer, name, components[name])
+    is_byte_level = isinstance(components.get("decoder"), decoders.ByteLevel)
     trainer = trainers.BpeTrainer(
         vocab_size=900,
         special_tokens=["<unk>", "<s>", "</s>", "<|im_start|>"],
-        initial_alphabet=pre.ByteLevel.alphabet() if bytewise else [],
+        initial_alphabet=pre.ByteLevel.alphabet() if is_byte_level else [],
         show_progress=False,
     )
     corpus = awkward_text(3000, seed=99).replace("😀", "").replace("東", "").replace("<0x", "")
-    made.train_from_iterator(corpus.split("\x0c"), trainer)
-    saved = json.loads(made.to_str())
-    if parts.get("byte_fallback"):
+    tokenizer.train_from_iterator(corpus.split("\x0c"), trainer)
+    saved = json.loads(tokenizer.to_str())
+    if components.get("byte_fallback"):
         vocab = saved["model"]["vocab"]
         vocab.update({f"<0x{byte:02X}>": len(vocab) + byte for byte in range(256)})
         saved["model"]["byte_fallback"] = True
-    made = Tokenizer.from_str(json.dumps(saved))
-    made.add_tokens(parts.get("added", []))
-    return made.to_str()
+    tokenizer = Tokenizer.from_str(json.dumps(saved))
+    tokenizer.add_tokens(components.get("added", []))
+    return tokenizer.to_str()
 
 
 @cache
 def tokenizer_json(name):
-    """Returns the tokenizer.json of a pipeline in PIPELINES, or of a model on the hub."""
+    """Returns the tokenizer.json of a pipeline in PIPELINES, or of a model on the Hub."""
     if name in PIPELINES:
         return train_tokenizer(PIPELINES[name])
-    problem = None
+    last_error = None
     for cached in (True, False):
         try:
             path = hf_hub_download(name, "tokenizer.json", local_files_only=cached)
             return Path(path).read_text()
         except OSError as error:
-            problem = error
-    return pytest.skip(f"{name} cannot be downloaded: {problem}")
+            last_error = error
+    return pytest.skip(f"{name} cannot be downloaded: {last_error}")
 
 
 def save_tokenizer(name, folder="words", **changes):
@@ -180,5 +192,6 @@ def save_tokenizer(name, folder="words", **changes):
 
 
 def tokenize(*arguments, tokenizer="words", **options):
+    """Runs `moiety tokenize` and returns the ids as a list."""
     moiety("tokenize", "--tokenizer", tokenizer, *arguments, "-o", "ids.npy", **options)
     return np.load("ids.npy").tolist()
