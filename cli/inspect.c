@@ -51,8 +51,8 @@ static void print_model(const json_object *result)
                string_field(result, "model_type"), integer_field(result, "layers"),
                integer_field(result, "width"), outputs, kind, integer_field(result, "parameters"));
     else if (json_object_object_get(result, "parameters"))
-        printf("%s: %lld layers of width %lld, %lld of %lld experts for each token, %lld %s\n"
-               "%lld parameters, %lld of them for each token\n",
+        printf("%s: %lld layers of width %lld, %lld of %lld experts per token, %lld %s\n"
+               "%lld parameters, %lld of them active per token\n",
                string_field(result, "model_type"), integer_field(result, "layers"),
                integer_field(result, "width"), integer_field(result, "experts_per_token"),
                integer_field(result, "experts"), outputs, kind, integer_field(result, "parameters"),

@@ -128,7 +128,8 @@ static void print_recommendation(const moiety_plan *plan, size_t best, double me
            format_cell(BYTES, memory).text);
     if (worst > memory)
         printf(", or %s with the worst routing%s", format_cell(BYTES, worst).text,
-               memory_limit > 0 && worst > memory_limit ? ", for which no layout has room" : "");
+               memory_limit > 0 && worst > memory_limit ? ", for which no layout has enough memory"
+                                                        : "");
     puts(".");
 }
 

@@ -6,9 +6,8 @@
 static const char help[] =
     "usage: moiety report DIR... [-o FILE] [--json]\n"
     "\n"
-    "Plots runs on one self-contained HTML page: losses, learning rate, gradient norm, "
-    "throughput,\n"
-    "dropped tokens, and each expert's load over time. Several runs share the same plots.\n"
+    "Plots runs on one self-contained HTML page: losses, learning rate, gradient norm,\n"
+    "throughput, dropped tokens, and each expert's load over time. Several runs are overlaid.\n"
     "A DIR is a run's output.dir, or its metrics.jsonl. The run may still be in progress.\n"
     "\n"
     "options:\n"

@@ -10,9 +10,8 @@
 static const char help[] =
     "usage: moiety train RUN.yaml [key=value ...] [--accept-changes] [--profile] [--json]\n"
     "\n"
-    "Trains the model that the run file describes. If output.dir has a checkpoint, the run "
-    "resumes\n"
-    "from the newest one. An override is a dotted key and a YAML value.\n"
+    "Trains the model that the run file describes. If output.dir has a checkpoint, the run\n"
+    "resumes from the newest one. An override is a dotted key and a YAML value.\n"
     "Under mpiexec or srun, the ranks share the work, and the result is bit-identical.\n"
     "On Ctrl-C, SIGTERM or SIGHUP, the run immediately saves the last finished step and exits.\n"
     "On SIGUSR1, it first finishes the current step.\n"

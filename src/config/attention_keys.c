@@ -25,8 +25,7 @@ static void read_heads(key_reader *r, model_spec *spec)
     if (!key_value(r, "head_dim"))
         REQUIRE(r, usable, "num_attention_heads",
                 ", so head_dim is %lld for a hidden_size of %lld, but RoPE rotates pairs of "
-                "dimensions; "
-                "set head_dim to an even number up to %d",
+                "dimensions; set head_dim to an even number up to %d",
                 (long long)a->head_dim, (long long)spec->width, MAX_HEAD_DIM);
     REQUIRE(r, usable, "head_dim", ", but RoPE rotates pairs of dimensions; use an even number");
     REQUIRE(r,
