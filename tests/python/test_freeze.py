@@ -20,7 +20,7 @@ from support import (
     train,
     write_run,
 )
-from test_copies import numbers_in, run_program
+from test_copies import model_tensors, run_program
 from test_data import peak_megabytes
 from test_scenarios import RUN, SGD, gradients
 
@@ -87,7 +87,7 @@ def test_collected_state_equals_the_checkpoint(family):
     settings = {**RUN, "train.steps": 4, "optimizer.ema": 0.5, "model.freeze": ["*.1.*"]}
     write_run({**settings, "parallel.ep": 2, "parallel.zero": 3})
     run_program("test_copies", "mpich", 2)
-    state = numbers_in("state.0")
+    state = model_tensors("state.0")
     for prefix, stem in [("ema/", "ema/model"), ("optimizer/exp_avg/", "optimizer/exp_avg")]:
         part = {k.removeprefix(prefix): v for k, v in state.items() if k.startswith(prefix)}
         assert_same_tensors(part, tensors("out/step-000002", stem))

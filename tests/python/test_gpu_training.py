@@ -20,7 +20,7 @@ from support import (
     write_examples,
 )
 from sweeps import sweep
-from test_classifiers import STACKS, run_of
+from test_classifiers import STACKS, classifier_run
 from test_families import SHAPES, check_gradients, our_step, their_step
 from test_optimizers import save_model_with_nan_embedding
 
@@ -81,7 +81,7 @@ RUNS = {
         "router.balance": "pooled",
     },
     "all options": all_options,
-    "images": lambda: run_of(
+    "images": lambda: classifier_run(
         [with_dropout(config) for config in STACKS["reversible"]], data_valid="images.npy"
     ),
 }
