@@ -48,8 +48,7 @@ static int convert(const char *const *paths, const moiety_conversion *conversion
               stderr);
     if (conversion->top_k == 1 && conversion->experts > 1)
         fputs("moiety: with one expert per token, the routing weight is always 1, so the routers "
-              "will "
-              "learn from the balance loss alone\n",
+              "will learn from the balance loss alone\n",
               stderr);
     if (!json) {
         printf("%s: %s of ", string_field(result, "path"),
