@@ -3,7 +3,7 @@
 
 #include "formats/utf8.h"
 #include "tokenizer/decoder.h"
-#include "tokenizer/rules.h"
+#include "tokenizer/encoder_internal.h"
 #include "tokenizer/saving.h"
 
 #include <stdlib.h>
