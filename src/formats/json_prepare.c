@@ -132,14 +132,21 @@ static const char *mistake_at(const rewriter *r, const char *at)
     switch (*at) {
     case '\0': return "unexpected zero byte";
     case '\'': return "strings need double quotes";
+    case '`': return "JSON does not allow a Markdown code fence";
     case '#':
     case '/': return "JSON does not allow comments";
     case ',': {
         const char next = next_token(r, at + 1);
         return next == ']' || next == '}' ? "JSON does not allow a trailing comma" : NULL;
     }
-    default: return NULL;
+    default: break;
     }
+    if (!(*at & 0x80)) return NULL;
+    enum { NO_BREAK = 0xa0, LEFT_CURLY_QUOTE = 0x201c, RIGHT_CURLY_QUOTE = 0x201d };
+    const int32_t code = utf8_at(at);
+    if (code == LEFT_CURLY_QUOTE || code == RIGHT_CURLY_QUOTE)
+        return "strings need straight double quotes, not curly ones";
+    return code == NO_BREAK ? "unexpected no-break space (U+00A0)" : "unexpected character";
 }
 
 void json_prepare(json_prepared *p, text_span input, json_limits limits)

@@ -4,6 +4,7 @@
 #include "base/buffer.h"
 
 #define REPLACEMENT_CHARACTER "\xef\xbf\xbd"
+#define NO_BREAK_SPACE "\xc2\xa0"
 #define BYTE_ORDER_MARK "\xef\xbb\xbf"
 
 /* Returns whether a byte is a continuation byte, which cannot start a character. */

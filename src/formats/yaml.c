@@ -13,6 +13,26 @@
 #include <string.h>
 #include <strings.h>
 
+/* Appends the fix for a syntax error in `line`. libyaml does not name the characters that come with
+ * pasted text, and some of them are invisible. A no-break space fails only in the line after it. */
+static void append_fix(const char *text, size_t size, size_t line, moiety_error *err)
+{
+    for (size_t i = 0, current = 1; i < size && current <= line; current += text[i++] == '\n') {
+        if (current + 1 >= line && i + 1 < size && memcmp(text + i, NO_BREAK_SPACE, 2) == 0) {
+            error_append(err, "; replace the no-break space (U+00A0) in line %zu by a space",
+                         current);
+            return;
+        }
+        const bool starts_line = current == line && (i == 0 || text[i - 1] == '\n');
+        if (starts_line && (text[i] == '\t' || text[i] == '`')) {
+            error_append(err, text[i] == '`' ? "; remove the Markdown code fence"
+                                             : "; indent with spaces instead of tabs");
+            return;
+        }
+    }
+    error_append(err, "; indent with spaces, close brackets, and quote a value that starts with *");
+}
+
 static moiety_status parse_failure(const yaml_parser_t *parser, const char *text, size_t size,
                                    const char *name, moiety_error *err)
 {
@@ -25,7 +45,7 @@ static moiety_status parse_failure(const yaml_parser_t *parser, const char *text
     error_set(err, "%s:%zu: not valid YAML: %s", name, line, parser->problem);
     if (parser->context)
         error_append(err, " %s from line %zu", parser->context, parser->context_mark.line + 1);
-    error_append(err, "; indent with spaces, close brackets, and quote a value that starts with *");
+    append_fix(text, size, line, err);
     return MOIETY_BAD_INPUT;
 }
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import reference
-from support import moiety, refused, train, write_records
+from support import moiety, refused, train, write_records, write_run
 from texts import awkward_text, save_tokenizer, tokenize
 from transformers import AutoTokenizer
 
@@ -199,6 +199,20 @@ def test_a_models_json_files_may_have_a_byte_order_mark(file_format):
     os.remove("ids.npy")
     train({"model.config": None, "model.from": "start", "train.steps": 1})
     assert AutoTokenizer.from_pretrained("out/latest")(TEXT).input_ids == library.encode(TEXT).ids
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "saying"),
+    [
+        ("  seq_len", "\tseq_len", "instead of tabs"),
+        ("model:", "```yaml\nmodel:", "Markdown"),
+        ("  train: ", "  train:\xa0", "no-break space (U+00A0) in line 4"),
+    ],
+)
+def test_a_yaml_error_names_the_character_that_was_pasted(old, new, saying):
+    run = Path(write_run())
+    run.write_text(run.read_text().replace(old, new, 1))
+    refused("train", run, saying=["not valid YAML", saying])
 
 
 def test_the_tokenize_command():
