@@ -84,15 +84,14 @@ json_object *json_float_array(const float *values, int64_t count)
     return array;
 }
 
-/* If memory for the replacements runs out, the string ends before its first invalid byte. */
+/* If memory for the replacements runs out, the invalid bytes stay until json_format writes them. */
 json_object *json_lossy_span(text_span text)
 {
     byte_buffer clean = {0};
-    const size_t valid = utf8_valid_size(text.bytes, text.size);
-    if (valid < text.size) utf8_add_lossy(&clean, text.bytes, text.size);
-    json_object *string = clean.size && !clean.failed
-                              ? json_object_new_string_len(clean.bytes, (int)clean.size)
-                              : json_object_new_string_len(text.bytes, (int)valid);
+    if (utf8_valid_size(text.bytes, text.size) < text.size)
+        utf8_add_lossy(&clean, text.bytes, text.size);
+    if (clean.size && !clean.failed) text = (text_span){clean.bytes, clean.size};
+    json_object *string = json_object_new_string_len(text.bytes, (int)text.size);
     buffer_free(&clean);
     return string;
 }

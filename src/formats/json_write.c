@@ -6,6 +6,7 @@
 
 #include "base/file.h"
 #include "base/text.h"
+#include "formats/utf8.h"
 
 #include <errno.h>
 #include <locale.h>
@@ -82,7 +83,11 @@ static bool styled_copy(json_object **copy, const json_object *value, json_style
         *copy = json_object_new_array_ext((int)json_item_count(value) + 1);
         return *copy && copy_items(*copy, value, style);
     case json_type_double: *copy = formatted_double(json_as_double(value), style.digits); break;
-    case json_type_string: *copy = json_lossy_span(json_span(value)); break;
+    case json_type_string: {
+        *copy = json_lossy_span(json_span(value));
+        const text_span text = json_span(*copy);
+        return *copy && utf8_valid_size(text.bytes, text.size) == text.size;
+    }
     default: *copy = json_copy(value);
     }
     return *copy || !value;

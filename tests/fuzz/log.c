@@ -6,8 +6,8 @@
 static void exercise(void)
 {
     char *json;
-    check_json_result(moiety_report(&lson, NAMES("."), 1, "report.html", NULL, NULL, &last_error),
-                      &lson);
+    check_json_result(moiety_report(&json, NAMES("."), 1, "report.html", NULL, NULL, &last_error),
+                      &json);
     logger l;
     text_list notes = {0};
     succeeded(logger_open(&l, (logger_request){".", 2, .tensorboard = true}, &notes, &last_error));

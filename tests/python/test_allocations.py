@@ -3,7 +3,7 @@
 The command must either give the same result, or say that memory ran out. It must never crash, hang,
 leak, blame its input or damage a checkpoint.
 
-Most cases fail an evenly spaced sample of their allocations. FAIL_EVERY_ALLOCATION=1 fails all.
+`make test` fails an evenly spaced sample of the allocations, and `make test-slow` fails them all.
 """
 
 import os
@@ -16,10 +16,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support import BUILD, RELEASE, SANITIZERS, digests, moiety, write_examples, write_run
+from sweeps import sweep
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
 
 FAIL_ALLOCATION = BUILD / "sanitized" / "tests" / "c" / "fail_allocation"
-SAMPLE_SIZE = 120
+SAMPLE_SIZE = 60
 MODEL = {
     "model_type": "mixtral",
     "vocab_size": 256,
@@ -168,8 +169,9 @@ def checkpoints_are_intact(want):
 
 
 @pytest.mark.timeout(3600)
+@sweep("coverage", ["sample", "all"], quick=["sample"])
 @pytest.mark.parametrize("case", CASES)
-def test_failing_allocations(case):
+def test_failing_allocations(case, coverage):
     ranks, rank, has_checkpoint, command = CASES[case]
     write_inputs()
     Path("start").mkdir()
@@ -180,8 +182,8 @@ def test_failing_allocations(case):
         statuses, count = run(0)
         assert statuses == {0}, Path("stderr").read_text()
         want = result()
-        fails_all = case == "a first run" or os.environ.get("FAIL_EVERY_ALLOCATION")
-        for failing in range(1, count + 1, 1 if fails_all else count // SAMPLE_SIZE + 1):
+        stride = 1 if coverage == "all" else count // SAMPLE_SIZE + 1
+        for failing in range(1, count + 1, stride):
             statuses, _ = run(failing)
             stderr = Path("stderr").read_text(errors="replace")
             failures += statuses != {0}
