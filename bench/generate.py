@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 from arguments import parser_for
-from contenders import write_model
+from contenders import run_measured, write_model
 from machine import measure_limit
 from transformers import MixtralForCausalLM
 from workload import Workload, load_workloads
@@ -24,9 +24,11 @@ def peer_rate(model: MixtralForCausalLM) -> float:
     return TOKENS / (time.perf_counter() - started)
 
 
-def table_row(args: argparse.Namespace, workload: Workload) -> str:
+def table_row(args: argparse.Namespace, workload: Workload, dtype: str) -> str:
     with tempfile.TemporaryDirectory() as name:
-        folder = write_model(args.build / "moiety", workload, Path(name))
+        moiety, folder = args.build / "moiety", Path(name) / dtype
+        saved = write_model(moiety, workload, Path(name))
+        run_measured([str(moiety), "convert", str(saved), str(folder), "--dtype", dtype])
         timer = [args.build / "generate_timer", folder, str(TOKENS), str(args.threads)]
         model = MixtralForCausalLM.from_pretrained(folder, experts_implementation="eager")
         repeats = [
@@ -38,11 +40,11 @@ def table_row(args: argparse.Namespace, workload: Workload) -> str:
             for _ in range(args.repeats)
         ]
     limit, ours, peer = map(max, zip(*repeats, strict=True))
-    gigabytes = 4 * workload.active_weights / 1e9
+    gigabytes = model.dtype.itemsize * workload.active_weights / 1e9
     cells = f"{1e3 * gigabytes:.0f} | {ours:.1f} | {peer:.1f} | {ours / peer:.2f} | {limit:.1f}"
     fractions = [rate * gigabytes / bandwidth for bandwidth, rate, _ in repeats]
     typical = f"{statistics.median(fractions):.0%} | {min(fractions):.0%} to {max(fractions):.0%}"
-    return f"| {workload.name} | {cells} | {ours * gigabytes / limit:.0%} | {typical} |"
+    return f"| {workload.name}, {dtype} | {cells} | {ours * gigabytes / limit:.0%} | {typical} |"
 
 
 def main() -> None:
@@ -54,7 +56,9 @@ def main() -> None:
     print("|---" * 9 + "|")
     for name in ("coarse", "fine"):
         hidden = 2 * workloads[name].config["intermediate_size"]
-        print(table_row(args, workloads[name].with_sizes(**WIDER, intermediate_size=hidden)))
+        workload = workloads[name].with_sizes(**WIDER, intermediate_size=hidden)
+        for dtype in ("fp32", "bf16"):
+            print(table_row(args, workload, dtype), flush=True)
 
 
 if __name__ == "__main__":
