@@ -126,7 +126,7 @@ int parse_arguments(int argc, char **argv, const option *options, string_list *p
             exit_status = append_argument(positional, argument, argc, err);
         } else if (strcmp(argument, "--help") == 0 || strcmp(argument, "-h") == 0) {
             set_usage_error(err, "--help was given");
-            exit_status = EXIT_DONE;
+            exit_status = EXIT_OK;
         } else if (!o) {
             exit_status = reject_unknown_option(options, argument, err);
         } else {
@@ -142,7 +142,7 @@ int parse_arguments(int argc, char **argv, const option *options, string_list *p
 
 int print_parse_result(const command *c, int exit_status, const moiety_error *err)
 {
-    if (exit_status == EXIT_DONE) fputs(c->help, stdout);
+    if (exit_status == EXIT_OK) fputs(c->help, stdout);
     if (exit_status == EXIT_BAD_INPUT) usage_error(c, "%s", err->message);
     if (exit_status == EXIT_FAILED) report_no_memory();
     return exit_status;

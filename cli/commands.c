@@ -17,7 +17,7 @@ static int print_import_help(int argc, char **argv)
     const bool wants_help =
         argc > 1 && (strcmp(argv[1], "--help") == 0 || strcmp(argv[1], "-h") == 0);
     fputs(import_command.help, wants_help ? stdout : stderr);
-    return wants_help ? EXIT_DONE : EXIT_BAD_INPUT;
+    return wants_help ? EXIT_OK : EXIT_BAD_INPUT;
 }
 
 static const command *const commands[] = {&train_command,
@@ -99,7 +99,7 @@ static int dispatch(int argc, char **argv, moiety_comm *world)
         fputs("\nSee `moiety --help`.\n", stderr);
         return EXIT_BAD_INPUT;
     }
-    return EXIT_DONE;
+    return EXIT_OK;
 }
 
 int run_command_line(int argc, char **argv, moiety_comm *world)
@@ -109,5 +109,5 @@ int run_command_line(int argc, char **argv, moiety_comm *world)
     const int exit_status = dispatch(argc, argv, world);
     if (fflush(stdout) == 0 && !ferror(stdout)) return exit_status;
     perror("moiety: error: cannot write the result");
-    return exit_status == EXIT_DONE ? EXIT_FAILED : exit_status;
+    return exit_status == EXIT_OK ? EXIT_FAILED : exit_status;
 }

@@ -57,7 +57,7 @@ static int convert(const char *const *paths, const moiety_conversion *conversion
         putchar('\n');
     }
     json_object_put(result);
-    return EXIT_DONE;
+    return EXIT_OK;
 }
 
 static int run(int argc, char **argv)

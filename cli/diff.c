@@ -93,7 +93,7 @@ static int compare(const char *const *paths, bool json)
     if (!json) print_result(result, paths);
     const bool same = integer_field(result, "differing") == 0;
     json_object_put(result);
-    return same ? EXIT_DONE : EXIT_FAILED;
+    return same ? EXIT_OK : EXIT_FAILED;
 }
 
 static int run(int argc, char **argv)

@@ -68,7 +68,7 @@ static int evaluate_images(moiety_model *model, const command_options *opts)
                                       {"images", json_object_new_int64(result.images)}));
     printf("loss %.6f  accuracy %.4f  images %lld\n", result.loss, result.accuracy,
            (long long)result.images);
-    return EXIT_DONE;
+    return EXIT_OK;
 }
 
 static int evaluate_text(moiety_model *model, const command_options *opts)
@@ -97,7 +97,7 @@ static int evaluate_text(moiety_model *model, const command_options *opts)
             {"cut", json_object_new_int64(result.cut)}));
     printf("loss %.6f  perplexity %.4f  tokens %lld  seq_len %lld\n", result.loss, perplexity,
            (long long)result.tokens, (long long)result.seq_len);
-    return EXIT_DONE;
+    return EXIT_OK;
 }
 
 static int evaluate(const command_options *opts)

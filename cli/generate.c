@@ -62,7 +62,7 @@ static int stream_text(moiety_model *model, const command_options *opts)
         moiety_model_generate(model, opts->prompt, &opts->sampling, write_token, &writer, &err);
     if (status) return report_failure(status, &err);
     printf("%s\n", writer.prompt);
-    return EXIT_DONE;
+    return EXIT_OK;
 }
 
 static int collect_json(moiety_model *model, const command_options *opts)

@@ -112,7 +112,7 @@ static int inspect(const char *path, bool json)
         fprintf(stderr, "moiety: error: %s; restore it from a copy, or use an older checkpoint\n",
                 damage);
     json_object_put(result);
-    return damage ? EXIT_FAILED : EXIT_DONE;
+    return damage ? EXIT_FAILED : EXIT_OK;
 }
 
 static int run(int argc, char **argv)

@@ -27,5 +27,5 @@ int print_json(json_object *value)
     if (!line) return report_no_memory();
     puts(line);
     free(line);
-    return EXIT_DONE;
+    return EXIT_OK;
 }

@@ -148,7 +148,7 @@ static int make_plan(const string_list *positional, int64_t ranks, double memory
         fprintf(stderr, "moiety: %s\n", moiety_plan_note(plan, i));
     size_t best = 0;
     while (moiety_plan_value(plan, best, "recommended") == 0) best++;
-    const int exit_status = json ? print_as_json(plan, ranks, best) : EXIT_DONE;
+    const int exit_status = json ? print_as_json(plan, ranks, best) : EXIT_OK;
     if (!json) {
         print_table(plan, best);
         print_recommendation(plan, best, memory_limit);

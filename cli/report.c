@@ -49,7 +49,7 @@ static int plot(const string_list *runs, const char *output, bool json)
     for (size_t i = 0; i < json_item_count(plotted); i++) print_warnings(json_item(plotted, i));
     if (!json) puts(output);
     json_object_put(result);
-    return EXIT_DONE;
+    return EXIT_OK;
 }
 
 static int run(int argc, char **argv)

@@ -42,7 +42,7 @@ static int tokenize(const command_options *opts)
                integer_field(result, "tokens"), string_field(result, "dtype"),
                integer_field(result, "vocab_size"));
     json_object_put(result);
-    return EXIT_DONE;
+    return EXIT_OK;
 }
 
 static int run(int argc, char **argv)

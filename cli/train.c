@@ -102,7 +102,7 @@ static int print_result(const moiety_trainer *trainer, train_flags flags, int64_
     printf("  checkpoint %s\n", checkpoint ? checkpoint : "none");
     if (sections) print_profile(sections, profiled_steps);
     json_object_put(sections);
-    return EXIT_DONE;
+    return EXIT_OK;
 }
 
 /* Collective: sets `*should_stop` on all ranks if any rank has received a signal. The signal is
@@ -222,7 +222,7 @@ static int open_and_train(moiety_comm *world, const string_list *positional, tra
     if (!status) moiety_run_watch_tokenizing(run, on_tokenize_progress, &progress);
     if (!status) status = moiety_trainer_open(&trainer, run, world, &err);
     progress_clear(&progress.meter);
-    int exit_status = status ? report_job_failure(world, status, &err) : EXIT_DONE;
+    int exit_status = status ? report_job_failure(world, status, &err) : EXIT_OK;
     int64_t profiled_steps = 0;
     if (!status &&
         (status = train_loop(trainer, world, flags.profile ? &profiled_steps : NULL, &err))) {

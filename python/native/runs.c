@@ -59,14 +59,14 @@ moiety_status moiety_py_folder_is_free(bool *is_free, const moiety_run *run, int
 
 bool moiety_py_is_saving(const moiety_trainer *trainer)
 {
-    return trainer->saving.under_way;
+    return trainer->saving.in_progress;
 }
 
 moiety_status moiety_py_wait_for_local_save(moiety_trainer *trainer, moiety_error *err)
 {
     if (!trainer) return MOIETY_OK;
-    const moiety_status status = commit_leave(&trainer->saving, err);
-    if (status) held_folder_reword(&trainer->folder.place, err);
+    const moiety_status status = commit_finish_local(&trainer->saving, err);
+    if (status) held_folder_reword(&trainer->folder.dir, err);
     return status;
 }
 

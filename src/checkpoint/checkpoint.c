@@ -34,7 +34,8 @@ static stored_tensor describe(const tensor_set *set, int64_t index, tensor_name 
     const param_table *params = s->buffer->plan->params;
     const int64_t entry = s->entries[index];
     *name = param_saved_name(params, entry);
-    return stored_as(name->text, params->entries[entry].saved_type, saved_shape(params, entry));
+    return stored_tensor_make(name->text, params->entries[entry].saved_type,
+                              saved_shape(params, entry));
 }
 
 /* Gathers a frozen vector, which is fp32 in memory, and casts it to its saved dtype. The cast is
@@ -86,7 +87,7 @@ static void add_tensors(tensor_set *set, saved_buffer *s, bool frozen, bool fp32
 static tensor_set as_tensor_set(saved_buffer *s, state_part part)
 {
     tensor_set set = {
-        .stem = names_of(part).stem, .source = s, .describe = describe, .gather = gather};
+        .stem = state_part_names(part).stem, .source = s, .describe = describe, .gather = gather};
     add_tensors(&set, s, true, true);
     add_tensors(&set, s, true, false);
     set.frozen_count = set.count;
@@ -169,7 +170,7 @@ moiety_status checkpoint_load(const char *folder, const checkpoint_record *recor
                               const flat_buffer *into, moiety_error *err)
 {
     moiety_comm *world = into->plan->mesh.world;
-    const char *stem = names_of(part).stem;
+    const char *stem = state_part_names(part).stem;
     tensor_reader reader;
     moiety_status status = reader_open(&reader, folder, part, into->plan->params, err);
     if (!status) status = reader_start_checksums(&reader, moiety_comm_rank(world) == 0, err);

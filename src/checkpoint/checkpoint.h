@@ -37,7 +37,7 @@ moiety_status checkpoint_write_metadata(const char *folder, const run_state *sta
 
 static inline bool checkpoint_has(const checkpoint_record *record, state_part part)
 {
-    return manifest_bytes(record->manifest, names_of(part).stem) > 0;
+    return manifest_bytes(record->manifest, state_part_names(part).stem) > 0;
 }
 
 /* Loads this rank's shards of one part of the state, and verifies the files' checksums while it

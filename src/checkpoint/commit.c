@@ -137,7 +137,7 @@ static void join_thread(commit *c, int command)
 
 static void commit_close(commit *c)
 {
-    if (!c->under_way) return;
+    if (!c->in_progress) return;
     join_thread(c, comm_lost(world_of(c)) ? CANCELLED : DETACHED);
     snapshot_clear(&c->files);
     json_object_put(c->manifest);
@@ -158,9 +158,9 @@ static moiety_status close_with_error(commit *c, moiety_status status, moiety_er
     return status;
 }
 
-moiety_status commit_leave(commit *c, moiety_error *err)
+moiety_status commit_finish_local(commit *c, moiety_error *err)
 {
-    if (!c->under_way) return MOIETY_OK;
+    if (!c->in_progress) return MOIETY_OK;
     join_thread(c, comm_lost(world_of(c)) ? CANCELLED : DETACHED);
     const phase_result *local = c->written.status ? &c->written : &c->renamed;
     if (local->status) {
@@ -183,7 +183,7 @@ static moiety_status abort_save(commit *c, moiety_status status, moiety_error *e
 moiety_status commit_start(commit *c, const save_request *request, bool is_async, moiety_error *err)
 {
     if (!is_async) snapshot_free(&c->files);
-    *c = (commit){.under_way = true,
+    *c = (commit){.in_progress = true,
                   .request = *request,
                   .manifest = json_object_new_object(),
                   .files = c->files};
@@ -247,7 +247,7 @@ static void wait_for_writers(const commit *c)
 
 moiety_status commit_finish(commit *c, bool waits, text_list *notes, moiety_error *err)
 {
-    if (!c->under_way) return MOIETY_OK;
+    if (!c->in_progress) return MOIETY_OK;
     if (comm_lost(world_of(c)) || (!waits && is_still_running(c)))
         return comm_status(world_of(c), err);
 
@@ -261,7 +261,7 @@ moiety_status commit_finish(commit *c, bool waits, text_list *notes, moiety_erro
     if (status) return abort_save(c, status, err);
 
     c->request.folder->newest = step_of(c);
-    run_folder_set_own(c->request.folder, step_of(c), c->manifest);
+    run_folder_set_previous(c->request.folder, step_of(c), c->manifest);
     c->request.folder->best = c->request.best;
     for (size_t i = 0; !c->links_updated.status && i < c->notes.count; i++)
         c->links_updated.status =

@@ -28,7 +28,7 @@ typedef struct {
 
 /* A save in progress. A zeroed struct means that there is none. */
 typedef struct {
-    bool under_way, has_thread;
+    bool in_progress, has_thread;
     save_request request;
     json_object *manifest;
     snapshot files;
@@ -54,7 +54,7 @@ moiety_status commit_finish(commit *c, bool waits, text_list *notes, moiety_erro
 
 /* Waits for this rank's part of the save in progress, without communicating with other ranks, and
  * returns the status of that part. */
-moiety_status commit_leave(commit *c, moiety_error *err);
+moiety_status commit_finish_local(commit *c, moiety_error *err);
 
-/* Waits like commit_leave but ignores the status. It also frees the snapshot's buffer. */
+/* Waits like commit_finish_local but ignores the status. It also frees the snapshot's buffer. */
 void commit_free(commit *c);

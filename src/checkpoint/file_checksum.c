@@ -16,7 +16,7 @@ static uint64_t sum_blocks(const char *bytes, range in_file)
     return sum;
 }
 
-uint64_t file_sum_of(const void *bytes, size_t size)
+uint64_t file_checksum_of(const void *bytes, size_t size)
 {
     return sum_blocks(bytes, (range){0, (int64_t)size});
 }

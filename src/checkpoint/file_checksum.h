@@ -11,7 +11,7 @@
 
 enum { CHECKSUM_BLOCK = 4096 };
 
-uint64_t file_sum_of(const void *bytes, size_t size);
+uint64_t file_checksum_of(const void *bytes, size_t size);
 
 /* Reads a range of the file into `to`, and adds the hashes of the blocks that start in that range
  * to `*sum`. The last block may end after the range, so `to` needs CHECKSUM_BLOCK spare bytes. */

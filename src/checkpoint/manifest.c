@@ -117,7 +117,7 @@ moiety_status manifest_verify_file(const json_object *manifest, const char *fold
                   expected);
         status = explain_hard_links(path.text, err);
     }
-    if (!status && !(options.skims && text_ends_with(name, ".safetensors"))) {
+    if (!status && !(options.size_only && text_ends_with(name, ".safetensors"))) {
         uint64_t sum = 0;
         status = checksum_scan(&file, (range){0, file.size}, &sum, options.progress, err);
         if (!status) status = manifest_compare(manifest, folder, name, sum, err);

@@ -27,7 +27,7 @@ moiety_status manifest_compare(const json_object *manifest, const char *folder, 
 typedef struct {
     /* Only files that match this stem are verified. NULL matches all files. */
     const char *stem;
-    bool skims; /* verifies only the size of a tensor file */
+    bool size_only; /* verifies only the size of a tensor file */
     /* If set, the files are divided among its ranks. The caller must combine the ranks'
      * statuses. */
     const moiety_comm *world;

@@ -74,7 +74,7 @@ static bool has_record(const char *folder)
     return path_exists(path_join(folder, RECORD_NAME).text);
 }
 
-moiety_status origin_find(model_origin *o, const char *folder, moiety_error *err)
+moiety_status model_origin_find(model_origin *o, const char *folder, moiety_error *err)
 {
     *o = (model_origin){path_trimmed(folder), PART_WEIGHTS};
     file_path real;
@@ -90,9 +90,9 @@ moiety_status origin_find(model_origin *o, const char *folder, moiety_error *err
     return status;
 }
 
-moiety_status origin_verify(const model_origin *o, verification options, moiety_error *err)
+moiety_status model_origin_verify(const model_origin *o, verification options, moiety_error *err)
 {
-    options.stem = names_of(o->part).stem;
+    options.stem = state_part_names(o->part).stem;
     const moiety_status status = manifest_verify(o->record.manifest, o->folder.text, options, err);
     if (status == MOIETY_DAMAGED)
         error_append(err, "; restore it or, if you changed it on purpose, use a copy of the folder "

@@ -21,8 +21,8 @@ typedef struct {
 /* Finds the checkpoint that a model folder belongs to. `o->record` stays zeroed unless the folder
  * is a checkpoint or its EMA folder, and trainer.json can be read. Free `o->record` with
  * record_free. */
-moiety_status origin_find(model_origin *o, const char *folder, moiety_error *err);
+moiety_status model_origin_find(model_origin *o, const char *folder, moiety_error *err);
 
 /* Verifies the checksums of the model's weights, if they belong to a checkpoint. `options.stem` is
  * ignored. */
-moiety_status origin_verify(const model_origin *o, verification options, moiety_error *err);
+moiety_status model_origin_verify(const model_origin *o, verification options, moiety_error *err);

@@ -12,7 +12,7 @@ typedef struct {
     const char *prefix; /* precedes its tensor names where all parts share one namespace */
 } part_names;
 
-static inline part_names names_of(state_part part)
+static inline part_names state_part_names(state_part part)
 {
     static const part_names names[PART_COUNT] = {
         [PART_WEIGHTS] = {"weights", "model", ""},
@@ -32,5 +32,5 @@ static inline bool part_is_model(state_part part)
 
 static inline file_path part_folder(const char *checkpoint, state_part part)
 {
-    return path_parent(path_join(checkpoint, names_of(part).stem).text);
+    return path_parent(path_join(checkpoint, state_part_names(part).stem).text);
 }

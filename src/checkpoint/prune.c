@@ -14,7 +14,7 @@
 static bool is_unmodified(const char *folder, const checkpoint_record *record, const char *name)
 {
     if (!json_object_object_get(record->manifest, name)) return strcmp(name, RECORD_NAME) == 0;
-    return !manifest_verify_file(record->manifest, folder, name, (verification){.skims = true},
+    return !manifest_verify_file(record->manifest, folder, name, (verification){.size_only = true},
                                  NULL);
 }
 
@@ -46,7 +46,7 @@ static moiety_status remove_checkpoint(const char *run, int64_t step,
         all_unmodified = all_unmodified && is_unmodified(path.text, record, files.items[i]);
 
     const file_path renamed =
-        all_unmodified ? path_join(run, PARTIAL_NAME) : step_folder_aside(run, "pruned", step);
+        all_unmodified ? path_join(run, PARTIAL_NAME) : step_folder_prefixed(run, "pruned", step);
     if (!status) status = path_move(path.text, renamed.text, err);
     if (!status) status = folder_sync(run, err);
     if (!status)

@@ -34,7 +34,7 @@ static const tensor_source *source_of(const tensor_reader *r, int64_t index)
 /* Returns the dtype of the elements that read_raw returns. */
 static dtype raw_type(const tensor_reader *r, int64_t index)
 {
-    return r->whole ? r->whole->plan->params->entries[index].type : source_of(r, index)->type;
+    return r->buffer ? r->buffer->plan->params->entries[index].type : source_of(r, index)->type;
 }
 
 /* Reads elements of an entry, or of DUPLICATE_HEAD, into the cursor's chunk without converting
@@ -43,8 +43,8 @@ static moiety_status read_raw(tensor_cursor *c, int64_t index, range elements, b
                               moiety_error *err)
 {
     const tensor_reader *r = c->reader;
-    if (r->whole) {
-        flat_buffer_gather_to(r->whole, index, elements, 0, c->chunk);
+    if (r->buffer) {
+        flat_buffer_gather_to(r->buffer, index, elements, 0, c->chunk);
         return MOIETY_OK;
     }
     const tensor_source *source = source_of(r, index);

@@ -22,7 +22,7 @@ typedef struct {
     tensor_source *sources;       /* one for each entry of `params` */
     tensor_source duplicate_head; /* the LM head, if a tied model's files store it too */
     /* If set, the reader reads this unsharded buffer instead of files. */
-    const flat_buffer *whole;
+    const flat_buffer *buffer;
     uint64_t *checksums; /* each file's checksum so far, or NULL */
 } tensor_reader;
 
@@ -32,7 +32,7 @@ typedef struct {
 moiety_status reader_open(tensor_reader *r, const char *folder, state_part part,
                           const param_table *params, moiety_error *err);
 /* Opens a reader on a flat buffer that holds the unsharded model. */
-moiety_status reader_open_buffer(tensor_reader *r, const flat_buffer *whole,
+moiety_status reader_open_buffer(tensor_reader *r, const flat_buffer *buffer,
                                  const param_table *params, moiety_error *err);
 void reader_close(tensor_reader *r);
 

@@ -160,7 +160,7 @@ moiety_status reader_open(tensor_reader *r, const char *folder, state_part part,
                          .sources = calloc((size_t)params->count, sizeof *r->sources)};
     tensor_search s = {.reader = r, .entry_of = json_object_new_object()};
     moiety_status status = r->sources ? index_names(&s, folder, err) : FAIL_MEMORY(err);
-    if (!status) status = list_tensor_files(&r->files, folder, names_of(part).stem, err);
+    if (!status) status = list_tensor_files(&r->files, folder, state_part_names(part).stem, err);
     for (; !status && s.file < r->files.count; s.file++) {
         input_file file;
         status = input_open(&file, r->files.items[s.file], err);
@@ -173,11 +173,11 @@ moiety_status reader_open(tensor_reader *r, const char *folder, state_part part,
     return status ? status : check_complete(r, folder, err);
 }
 
-moiety_status reader_open_buffer(tensor_reader *r, const flat_buffer *whole,
+moiety_status reader_open_buffer(tensor_reader *r, const flat_buffer *buffer,
                                  const param_table *params, moiety_error *err)
 {
-    *r = (tensor_reader){.params = params, .whole = whole};
-    const param_table *buffer_params = whole->plan->params;
+    *r = (tensor_reader){.params = params, .buffer = buffer};
+    const param_table *buffer_params = buffer->plan->params;
     for (int64_t i = 0; i < params->count; i++) {
         if (buffer_params->count != params->count ||
             strcmp(param_saved_name(params, i).text, param_saved_name(buffer_params, i).text) !=
@@ -191,7 +191,7 @@ moiety_status reader_open_buffer(tensor_reader *r, const flat_buffer *whole,
 
 dtype reader_stored_type(const tensor_reader *r, int64_t index)
 {
-    return r->whole ? r->whole->plan->params->entries[index].saved_type : r->sources[index].type;
+    return r->buffer ? r->buffer->plan->params->entries[index].saved_type : r->sources[index].type;
 }
 
 void reader_keep_stored_types(const tensor_reader *r, param_table *params)

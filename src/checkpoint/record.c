@@ -79,7 +79,7 @@ static bool matches_own_checksum(char *text, size_t size)
     char *digits = quote + 1, stored[CHECKSUM_DIGITS];
     memcpy(stored, digits, CHECKSUM_DIGITS);
     memset(digits, '0', CHECKSUM_DIGITS);
-    return memcmp(stored, checksum_text(file_sum_of(text, size)).text, CHECKSUM_DIGITS) == 0;
+    return memcmp(stored, checksum_text(file_checksum_of(text, size)).text, CHECKSUM_DIGITS) == 0;
 }
 
 static bool has_valid_paths(json_object *manifest)
@@ -141,7 +141,8 @@ void record_free(checkpoint_record *record)
     *record = (checkpoint_record){0};
 }
 
-moiety_status record_freeze(const checkpoint_record *record, text_list *globs, moiety_error *err)
+moiety_status record_freeze_globs(const checkpoint_record *record, text_list *globs,
+                                  moiety_error *err)
 {
     const json_object *list = json_object_object_get(record->settings, FREEZE_KEY);
     moiety_status status = MOIETY_OK;
@@ -164,7 +165,7 @@ moiety_status record_write(const checkpoint_record *record, json_object *manifes
     if (!text) return status ? status : FAIL_MEMORY(err);
 
     const size_t size = strlen(text);
-    const short_text sum = checksum_text(file_sum_of(text, size));
+    const short_text sum = checksum_text(file_checksum_of(text, size));
     memcpy(strstr(strstr(text, "\n  \"" OWN_CHECKSUM_KEY "\""), ZERO_CHECKSUM), sum.text,
            CHECKSUM_DIGITS);
     status = file_write_all(path_join(folder, RECORD_NAME).text, text, size, err);

@@ -46,7 +46,8 @@ void record_free(checkpoint_record *record);
 #define FREEZE_KEY "model.freeze"
 
 /* Adds the run's model.freeze globs to `globs`. The tensors that match have no optimizer state. */
-moiety_status record_freeze(const checkpoint_record *record, text_list *globs, moiety_error *err);
+moiety_status record_freeze_globs(const checkpoint_record *record, text_list *globs,
+                                  moiety_error *err);
 
 /* Adds the folder's remaining files to the manifest, and writes trainer.json. Call it after all
  * other files are written. */

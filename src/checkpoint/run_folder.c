@@ -38,7 +38,7 @@ file_path step_folder(const char *folder, int64_t step)
     return path_join(folder, step_name(step).text);
 }
 
-file_path step_folder_aside(const char *folder, const char *prefix, int64_t step)
+file_path step_folder_prefixed(const char *folder, const char *prefix, int64_t step)
 {
     char name[64];
     snprintf(name, sizeof name, "%s-%s", prefix, step_name(step).text);
@@ -117,7 +117,7 @@ static moiety_status take_lock(run_folder *f, moiety_error *err)
     enum { MAX_WAIT_SECONDS = 300, GRACE_SECONDS = 10, PAUSE_NS = 50000000 };
     const double started = machine_seconds(),
                  max_wait = f->world ? f->world->timeout / 2 : MAX_WAIT_SECONDS;
-    moiety_status status = held_folder_hold(&f->place, err);
+    moiety_status status = held_folder_hold(&f->dir, err);
     for (double last_seen_saving = -INFINITY; !status;
          nanosleep(&(struct timespec){0, PAUSE_NS}, NULL)) {
         bool busy = false;
@@ -127,7 +127,7 @@ static moiety_status take_lock(run_folder *f, moiety_error *err)
         if (!busy) break;
         if (now - last_seen_saving > GRACE_SECONDS || now - started > max_wait)
             return REFUSE(err, "another job is training in %s; wait for it, or " USE_ANOTHER_FOLDER,
-                          f->place.name);
+                          f->dir.name);
     }
     return status;
 }
@@ -201,7 +201,7 @@ moiety_status refuse_inside_checkpoint(const char *path, moiety_error *err)
 
 static moiety_status check_and_lock(run_folder *f, moiety_error *err)
 {
-    const char *path = f->place.name;
+    const char *path = f->dir.name;
     moiety_status status = refuse_inside_checkpoint(path, err);
     if (status || !path_exists(path)) return status;
     if (!path_is_folder(path))
@@ -219,7 +219,7 @@ static moiety_status check_and_lock(run_folder *f, moiety_error *err)
 static moiety_status broadcast_newest(run_folder *f, int64_t step, moiety_status status,
                                       moiety_error *err)
 {
-    if (status) held_folder_reword(&f->place, err);
+    if (status) held_folder_reword(&f->dir, err);
     f->newest = moiety_comm_rank(f->world) == 0 ? step : 0;
     comm_sum(f->world, &f->newest, sizeof f->newest, "the broadcast of the newest checkpoint");
     return moiety_comm_agree(f->world, status, err);
@@ -229,14 +229,14 @@ moiety_status run_folder_open(run_folder *f, const char *path, moiety_comm *worl
                               moiety_error *err)
 {
     *f = (run_folder){.world = world, .found = -1, .best = {-1, INFINITY}};
-    moiety_status status = held_folder_init(&f->place, path, err);
+    moiety_status status = held_folder_init(&f->dir, path, err);
     if (!status && moiety_comm_rank(world) == 0) status = check_and_lock(f, err);
     status = broadcast_newest(f, f->found, status, err);
     f->found = f->newest;
     return status;
 }
 
-void run_folder_set_own(run_folder *f, int64_t step, const json_object *manifest)
+void run_folder_set_previous(run_folder *f, int64_t step, const json_object *manifest)
 {
     json_object_put(f->previous_manifest);
     f->previous_manifest = json_copy(manifest);
@@ -245,9 +245,9 @@ void run_folder_set_own(run_folder *f, int64_t step, const json_object *manifest
 
 void run_folder_close(run_folder *f)
 {
-    run_folder_set_own(f, 0, NULL);
+    run_folder_set_previous(f, 0, NULL);
     lock_release(&f->lock);
-    held_folder_close(&f->place);
+    held_folder_close(&f->dir);
     *f = (run_folder){0};
 }
 
@@ -268,7 +268,7 @@ moiety_status run_folder_sign(run_folder *f, moiety_error *err)
     f->signature.text[SIGNATURE_BYTES - 1] = '\n';
     if (pwrite(f->lock.descriptor, f->signature.text, SIGNATURE_BYTES, 0) == SIGNATURE_BYTES)
         return MOIETY_OK;
-    return FAIL_IO(err, "write in", f->place.name);
+    return FAIL_IO(err, "write in", f->dir.name);
 }
 
 static bool has_other_signature(const run_folder *f)
@@ -282,9 +282,9 @@ static bool has_other_signature(const run_folder *f)
 moiety_status run_folder_check_owner(const run_folder *f, moiety_error *err)
 {
     const file_path lock = path_join(run_folder_path(f), LOCK_NAME);
-    if (held_folder_is_deleted(&f->place))
+    if (held_folder_is_deleted(&f->dir))
         return REFUSE(err, "%s was deleted while this job was training in it, so the job ends",
-                      f->place.name);
+                      f->dir.name);
     const bool is_replaced =
         path_exists(lock.text) && !path_is_open_as(lock.text, f->lock.descriptor);
     if (!is_replaced && !has_other_signature(f)) return MOIETY_OK;
@@ -346,7 +346,7 @@ static moiety_status rename_damaged(const run_folder *f, int64_t step, text_list
                                     moiety_error *err)
 {
     const file_path from = step_folder(run_folder_path(f), step),
-                    to = step_folder_aside(run_folder_path(f), "damaged", step);
+                    to = step_folder_prefixed(run_folder_path(f), "damaged", step);
     const moiety_status status = path_move(from.text, to.text, err);
     return status ? status : text_list_add(notes, err, "%s was renamed to %s", from.text, to.text);
 }
@@ -374,7 +374,8 @@ static moiety_status clear_newer_entries(const run_folder *f, step_list list, in
     return status;
 }
 
-moiety_status run_folder_tidy(run_folder *f, int64_t last_step, text_list *notes, moiety_error *err)
+moiety_status run_folder_clean_up(run_folder *f, int64_t last_step, text_list *notes,
+                                  moiety_error *err)
 {
     step_list list;
     moiety_status status = list_steps(&list, run_folder_path(f), err);

@@ -23,7 +23,7 @@
 /* Returns the path of step-N in `folder`. */
 file_path step_folder(const char *folder, int64_t step);
 /* Returns an unused path such as damaged-step-N, for a checkpoint that is moved out of the way. */
-file_path step_folder_aside(const char *folder, const char *prefix, int64_t step);
+file_path step_folder_prefixed(const char *folder, const char *prefix, int64_t step);
 
 /* Returns the step that the symlink `link` in the folder points to, or -1. */
 int64_t linked_step(const char *folder, const char *link);
@@ -50,7 +50,7 @@ typedef struct {
 
 /* An open output folder. A zeroed struct is a closed folder. */
 typedef struct {
-    held_folder place;
+    held_folder dir;
     moiety_comm *world;
     file_lock lock;
     short_text signature; /* this job's signature in the lock file, or empty */
@@ -69,7 +69,7 @@ typedef struct {
  * held_folder_reword. */
 static inline const char *run_folder_path(const run_folder *f)
 {
-    return held_folder_path(&f->place);
+    return held_folder_path(&f->dir);
 }
 
 /* Finds the newest checkpoint, without changing the folder, which need not exist. It fails if
@@ -81,7 +81,7 @@ moiety_status run_folder_open(run_folder *f, const char *path, moiety_comm *worl
 void run_folder_close(run_folder *f);
 
 /* Records that the job has saved or loaded this checkpoint. It keeps a copy of the manifest. */
-void run_folder_set_own(run_folder *f, int64_t step, const json_object *manifest);
+void run_folder_set_previous(run_folder *f, int64_t step, const json_object *manifest);
 
 /* Treats the newest checkpoint as damaged, and sets `f->newest` to the one before it. It does not
  * change the folder. Collective. */
@@ -93,8 +93,8 @@ moiety_status run_folder_claim(run_folder *f, moiety_error *err);
 /* Prepares for training up to `last_step`: renames the skipped checkpoints to damaged-step-N, with
  * a note for each, and deletes what an interrupted save left. Call it on rank 0, after
  * run_folder_claim. */
-moiety_status run_folder_tidy(run_folder *f, int64_t last_step, text_list *notes,
-                              moiety_error *err);
+moiety_status run_folder_clean_up(run_folder *f, int64_t last_step, text_list *notes,
+                                  moiety_error *err);
 
 /* The lock file starts with the signature of the job that last wrote to the folder. On a file
  * system without locks, a job detects another job by a changed signature. */

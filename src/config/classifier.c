@@ -96,7 +96,7 @@ static void note_uncovered_pixels(key_reader *r, const image_form *form)
 static bool start_encoder_error(key_reader *r, const model_spec *spec, int encoder, const char *key)
 {
     if (r->status) return false;
-    r->status = REFUSE(r->err, "%sstack.", config_place(r->config, "stack"));
+    r->status = REFUSE(r->err, "%sstack.", config_key_location(r->config, "stack"));
     if (spec->encoders.count > 1) error_append(r->err, "%d.", encoder);
     error_append(r->err, "%s ", key);
     return true;
@@ -147,7 +147,7 @@ void describe_classifier(key_reader *r, model_spec *spec)
     check_override_keys(r);
     if (!r->status)
         r->status = encoders_describe(&spec->encoders, key_given(r, "stack"),
-                                      config_place(r->config, "stack"), r->notes, r->err);
+                                      config_key_location(r->config, "stack"), r->notes, r->err);
     if (r->status) return;
     encoder_spec *first = spec->encoders.at;
     image_form *form = &spec->image;

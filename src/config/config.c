@@ -93,8 +93,8 @@ moiety_status config_set(model_config *config, const char *key, json_object *val
     return MOIETY_OK;
 }
 
-moiety_status config_take(model_config *config, const char *key, json_object *value, char *location,
-                          moiety_error *err)
+moiety_status config_set_owned(model_config *config, const char *key, json_object *value,
+                               char *location, moiety_error *err)
 {
     const moiety_status status =
         location ? config_set(config, key, value, location, err) : FAIL_MEMORY(err);
@@ -103,7 +103,7 @@ moiety_status config_take(model_config *config, const char *key, json_object *va
     return status;
 }
 
-const char *config_place(const model_config *config, const char *key)
+const char *config_key_location(const model_config *config, const char *key)
 {
     const char *location = json_as_string(json_object_object_get(config->locations, key));
     return location ? location : config->source ? config->source : "";

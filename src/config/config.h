@@ -31,11 +31,11 @@ moiety_status config_set(model_config *config, const char *key, json_object *val
 
 /* Like config_set, but takes ownership of `value` and `location`. A NULL `location` is reported as
  * a failed allocation. */
-moiety_status config_take(model_config *config, const char *key, json_object *value, char *location,
-                          moiety_error *err);
+moiety_status config_set_owned(model_config *config, const char *key, json_object *value,
+                               char *location, moiety_error *err);
 
 /* Returns where a key was set, as the prefix for the key's name in an error message. */
-const char *config_place(const model_config *config, const char *key);
+const char *config_key_location(const model_config *config, const char *key);
 
 /* Returns the task of the config's model_type. An unknown type counts as a language model. */
 task_kind config_task(const model_config *config);
@@ -47,7 +47,7 @@ moiety_status config_describe(const model_config *config, model_spec *spec, text
 
 /* Returns true if config_describe rejects the config because a size exceeds its limit, and not
  * because a feature is unsupported. */
-bool config_is_past_limits(const model_config *config);
+bool config_exceeds_limits(const model_config *config);
 
 /* Returns the config.json to save, in a form that transformers 4 and 5 both read. The result shares
  * no JSON value with `config`, so the thread of an async save may call this. */
@@ -55,11 +55,11 @@ json_object *config_for_saving(const model_config *config, const model_spec *spe
 
 /* Adds EOS ids to the generation config, which is created if necessary. Its eos_token_id then has
  * the ids of `spec`, those of an overridden eos_token_id, and `eos_id` unless that is negative. */
-moiety_status config_stop_at(model_config *config, const model_spec *spec, int64_t eos_id,
-                             moiety_error *err);
+moiety_status config_add_eos_ids(model_config *config, const model_spec *spec, int64_t eos_id,
+                                 moiety_error *err);
 
 /* Sets a config's number of multi-token prediction layers to 0, if it has or implies that key. */
-void config_drop_prediction_layers(json_object *values);
+void config_drop_mtp_layers(json_object *values);
 
 /* Returns a new object with every key of the family's config, and its default in transformers. */
 json_object *config_defaults(const family *f);

@@ -34,7 +34,8 @@ task_kind config_task(const model_config *config)
 static void check_totals(key_reader *r, const model_spec *spec)
 {
     const task_config *keys = task_config_of(spec->family->task);
-    const char *location = config_place(r->config, keys->layers_key), *layers = keys->layers_phrase;
+    const char *location = config_key_location(r->config, keys->layers_key),
+               *layers = keys->layers_phrase;
     const long long tensors = count_tensors(spec);
     const double parameters = count_parameters(spec, false);
     if (tensors > MAX_TENSORS)
@@ -65,7 +66,7 @@ moiety_status config_describe(const model_config *config, model_spec *spec, text
     return r.status;
 }
 
-bool config_is_past_limits(const model_config *config)
+bool config_exceeds_limits(const model_config *config)
 {
     key_reader r = {.config = config};
     describe(&r, &(model_spec){0});

@@ -57,8 +57,8 @@ static moiety_status set_nested(json_object *object, const char *key, json_objec
     return key[length] ? set_nested(inner, key + length + 1, value, err) : MOIETY_OK;
 }
 
-moiety_status encoders_edit(json_object **stacks, const char *key, json_object *value,
-                            moiety_error *err)
+moiety_status encoders_set_key(json_object **stacks, const char *key, json_object *value,
+                               moiety_error *err)
 {
     json_object *list = encoders_to_list(*stacks);
     json_object_put(*stacks);

@@ -18,8 +18,8 @@ json_object *encoders_to_list(const json_object *stacks);
 
 /* Sets a dotted key to `value`. If the key starts with a number, it is set in the stack with that
  * index, and otherwise in every stack. `*stacks` is replaced by its list form. */
-moiety_status encoders_edit(json_object **stacks, const char *key, json_object *value,
-                            moiety_error *err);
+moiety_status encoders_set_key(json_object **stacks, const char *key, json_object *value,
+                               moiety_error *err);
 
 /* The config's name for each value of the enum `activation`. */
 extern const char *const activation_names[ACTIVATION_COUNT];

@@ -198,7 +198,7 @@ static const foreign_key *find_foreign_key(const char *key)
     return NULL;
 }
 
-bool foreign_key_advise(const char *key, moiety_error *err)
+bool foreign_key_suggest(const char *key, moiety_error *err)
 {
     const foreign_key *found = find_foreign_key(key);
     if (!found) return false;

@@ -5,7 +5,7 @@
 
 /* If `key` belongs to another trainer, in any section, appends moiety's equivalent to the error
  * message and returns true. The comparison ignores case, and treats a hyphen as an underscore. */
-bool foreign_key_advise(const char *key, moiety_error *err);
+bool foreign_key_suggest(const char *key, moiety_error *err);
 
 /* Returns the config.json key that is equivalent to another trainer's `key`, or NULL if there is
  * none. */

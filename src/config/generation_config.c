@@ -64,8 +64,8 @@ static moiety_status list_eos_ids(json_object *ids, const model_config *config,
                   MAX_END_IDS);
 }
 
-moiety_status config_stop_at(model_config *config, const model_spec *spec, int64_t eos_id,
-                             moiety_error *err)
+moiety_status config_add_eos_ids(model_config *config, const model_spec *spec, int64_t eos_id,
+                                 moiety_error *err)
 {
     if (eos_id >= spec->vocab) eos_id = -1;
     json_object *ids = json_object_new_array();

@@ -29,7 +29,7 @@ bool key_start_error(key_reader *r, const char *key)
 {
     if (r->status) return false;
     const bool is_default = !key_is_given(r, key) && json_has(r->defaults, key);
-    r->status = REFUSE(r->err, "%s%s is %s%s", config_place(r->config, key), key,
+    r->status = REFUSE(r->err, "%s%s is %s%s", config_key_location(r->config, key), key,
                        json_quote_key(is_default ? r->defaults : r->config->values, key).text,
                        is_default ? " (transformers' default)" : "");
     return true;
@@ -39,12 +39,12 @@ void reject_unknown_key(key_reader *r, nearest_word nearest)
 {
     if (r->status || (nearest.best && nearest.distance == 0)) return;
     r->status = REFUSE(r->err, "%s%.200s is not a key of this model's config; ",
-                       config_place(r->config, nearest.typed), nearest.typed);
+                       config_key_location(r->config, nearest.typed), nearest.typed);
     const char *equivalent = foreign_config_key(nearest.typed);
     if (equivalent && json_has(r->defaults, equivalent)) nearest.best = equivalent;
     if (nearest.best)
         error_append(r->err, "did you mean %s?", nearest.best);
-    else if (equivalent || !foreign_key_advise(nearest.typed, r->err))
+    else if (equivalent || !foreign_key_suggest(nearest.typed, r->err))
         error_append(r->err, "remove it");
 }
 

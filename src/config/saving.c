@@ -63,7 +63,7 @@ json_object *classifier_for_saving(const model_config *config, const model_spec 
 }
 
 /* A GLM config needs the key even if it had none, because the default there is 1. */
-void config_drop_prediction_layers(json_object *values)
+void config_drop_mtp_layers(json_object *values)
 {
     const family *f = family_named(json_as_string(json_object_object_get(values, "model_type")));
     const bool had_alias = json_remove(values, "num_mtp_layers");
@@ -89,7 +89,7 @@ json_object *language_model_for_saving(const model_config *config, const model_s
     convert_integers_to_floats(out, defaults);
     write_rope_keys(out, &spec->attention.rope);
     if (spec->family->moe.count_key) write_expert_count(out, config, spec->family);
-    config_drop_prediction_layers(out);
+    config_drop_mtp_layers(out);
     /* These keys name files, code and kernels that belong to the starting model. */
     static const char *const stale_keys[] = {
         "_name_or_path",    "transformers_weights", "auto_map",

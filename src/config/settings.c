@@ -207,7 +207,7 @@ static bool key_affects_shapes(const setting *all, size_t count, const char *key
     return false;
 }
 
-bool setting_shapes_tensors(const char *key)
+bool setting_affects_shapes(const char *key)
 {
     setting encoder_settings[ENCODER_SETTING_COUNT], language_model_settings[MODEL_SETTING_COUNT];
     list_encoder_settings(encoder_settings, &(encoder_spec){0});

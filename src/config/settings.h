@@ -11,4 +11,4 @@ void model_settings(json_object *out, const model_spec *spec);
 json_object *encoder_to_json(const encoder_spec *e);
 
 /* Returns whether a key from model_settings affects the shapes of the tensors. */
-bool setting_shapes_tensors(const char *key);
+bool setting_affects_shapes(const char *key);

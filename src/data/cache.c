@@ -115,7 +115,7 @@ static moiety_status write_ids(cached_ids *out, const token_cache *cache, const 
 {
     cache_writer w = {.file = to,
                       .digest = checksum_new(),
-                      .footer.id_size = encoder_id_count(cache->encoder) <= 1 << 16 ? 2 : 4,
+                      .footer.id_size = encoder_vocab_size(cache->encoder) <= 1 << 16 ? 2 : 4,
                       .progress = cache->progress};
     moiety_status status = w.digest ? MOIETY_OK : FAIL_MEMORY(err);
     if (!status)

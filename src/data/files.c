@@ -80,8 +80,8 @@ static moiety_status add_text(const corpus_loader *loader, token_stream *stream,
                   "%s has the token id %lld, of the tokenizer's %lld, and the model's "
                   "vocabulary is %lld; use the model's own tokenizer, or raise vocab_size; if "
                   "tokenizer_config.json adds that token, name a copy of the tokenizer without it",
-                  source, (long long)invalid.id, (long long)encoder_id_count(loader->cache.encoder),
-                  vocab);
+                  source, (long long)invalid.id,
+                  (long long)encoder_vocab_size(loader->cache.encoder), vocab);
 }
 
 static moiety_status add_examples(corpus *c, const cached_ids *cached, moiety_error *err)
@@ -121,7 +121,7 @@ static moiety_status note_misnamed(const data_rules *rules, const char *path, co
 {
     const bool like_record =
         *start == '{' && (strstr(start, "\"text\"") || strstr(start, "\"prompt\""));
-    if (!rules->notes || !like_record || holds_records(path)) return MOIETY_OK;
+    if (!rules->notes || !like_record || is_json_lines_path(path)) return MOIETY_OK;
     return text_list_add(rules->notes, err,
                          "%s starts like JSON Lines, but is read as plain text "
                          "unless its name ends in .jsonl",

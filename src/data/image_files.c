@@ -57,7 +57,7 @@ static moiety_status open_pixels(stored_array *a, const char *path, bool with_da
                       "%s has %d ax%ss, and so holds no images; give [count, height, width], or "
                       "that with channels after the count or at the end",
                       path, a->axes, a->axes == 1 ? "i" : "e");
-    if (a->is_real || (a->layout.size == 1 && !a->layout.is_signed)) return MOIETY_OK;
+    if (a->is_float || (a->layout.size == 1 && !a->layout.is_signed)) return MOIETY_OK;
     return REFUSE(err,
                   "%s holds integers that are not bytes; save the pixels as uint8, from 0 to "
                   "255, or as float32",
@@ -111,7 +111,7 @@ static bool checksum_pixels(const image_set *set, const image_file *file, checks
             const int64_t count = min_i64(PIECE, form->width - col);
             image_read(set, file, row, (range){col, count}, pixels);
             checksum_add(sum, pixels, (size_t)count * sizeof *pixels);
-            for (int64_t i = 0; file->array.is_real && i < count; i++)
+            for (int64_t i = 0; file->array.is_float && i < count; i++)
                 finite = finite && isfinite(pixels[i]);
         }
     }
@@ -144,7 +144,7 @@ static moiety_status open_labels(stored_array *a, const char *path, moiety_error
 {
     const moiety_status status = array_open(a, path, true, err);
     if (status) return status;
-    if (!a->is_real && a->axes > 0 && a->layout.count == a->length[0])
+    if (!a->is_float && a->axes > 0 && a->layout.count == a->length[0])
         return mapped_load(&a->values, err);
     return REFUSE(err,
                   "%s is not a list of whole numbers; save each image's class, from 0, as an "

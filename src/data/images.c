@@ -20,7 +20,8 @@ void image_read(const image_set *set, const image_file *file, int64_t row, range
     const stored_array *a = &file->array;
     for (int64_t i = 0; i < cols.count; i++) {
         const int64_t at = first + i * step;
-        out[i] = a->is_real ? (float)array_real(a, set->stored, at) : (float)set->stored[at] / 255;
+        out[i] =
+            a->is_float ? (float)array_float_at(a, set->stored, at) : (float)set->stored[at] / 255;
     }
 }
 

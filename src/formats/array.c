@@ -25,7 +25,7 @@ static moiety_status read_idx_header(stored_array *a, const byte_buffer *head, c
         return REFUSE(err, "%s is neither an IDX file nor a .npy array; give one of those", path);
     if (bytes[3] > MAX_ARRAY_AXES) return refuse_axes(path, err);
     a->axes = bytes[3];
-    a->is_real = bytes[2] >= 0x0d;
+    a->is_float = bytes[2] >= 0x0d;
     a->layout = (integer_layout){.offset = 4 + 4 * a->axes,
                                  .size = sizes[bytes[2]],
                                  .is_signed = bytes[2] != 0x08,
@@ -54,7 +54,7 @@ static moiety_status read_npy_header(stored_array *a, const byte_buffer *head, c
     if (found.column_major && found.axes > 1)
         return REFUSE(err, "%s is in Fortran order; save numpy.ascontiguousarray of it", path);
     a->axes = found.axes;
-    a->is_real = found.is_real;
+    a->is_float = found.is_float;
     a->layout = found.layout;
     memcpy(a->length, found.length, sizeof a->length);
     return MOIETY_OK;
@@ -92,7 +92,7 @@ static moiety_status read_data(stored_array *a, decompressor *d, byte_buffer *de
 {
     const int64_t data_bytes = a->layout.count * a->layout.size,
                   end = a->layout.offset + data_bytes;
-    const bool is_uncompressed = d->packing == PACKING_NONE;
+    const bool is_uncompressed = d->format == COMPRESSION_NONE;
     moiety_status status = is_uncompressed ? MOIETY_OK : decompress_data(decompressed, d, end, err);
     if (status) return status;
     const int64_t size = is_uncompressed ? d->file.size : (int64_t)decompressed->size;

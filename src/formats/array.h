@@ -13,7 +13,7 @@ enum { MAX_ARRAY_AXES = 4 };
 typedef struct {
     int axes;
     int64_t length[MAX_ARRAY_AXES];
-    bool is_real;          /* The values are floats of 4 or 8 bytes, not integers. */
+    bool is_float;         /* The values are floats of 4 or 8 bytes, not integers. */
     integer_layout layout; /* It describes floats too. */
     mapped_file values;
 } stored_array;
@@ -23,7 +23,8 @@ moiety_status array_open(stored_array *a, const char *path, bool with_data, moie
 void array_close(stored_array *a);
 
 /* Decodes element `index` of `values`, which were read from an array of floats. */
-static inline double array_real(const stored_array *a, const unsigned char *values, int64_t index)
+static inline double array_float_at(const stored_array *a, const unsigned char *values,
+                                    int64_t index)
 {
     uint64_t bits = 0;
     const int size = a->layout.size;

@@ -39,7 +39,7 @@ static json_object *added_token(char byte)
 json_object *byte_tokenizer_new(unsigned char eos)
 {
     json_object *vocabulary = json_object_new_object(), *added = json_object_new_array();
-    for (int byte = 0; byte < BYTE_IDS; byte++) {
+    for (int byte = 0; byte < BYTE_VOCAB_SIZE; byte++) {
         const bool is_added = byte == '\n' || byte == eos;
         json_object_object_add(vocabulary, vocabulary_key(byte, is_added).text,
                                json_object_new_int64(byte));
@@ -74,7 +74,7 @@ static bool is_plain_byte_level(const json_object *step)
 
 /* Sets `is_added` for each added token. Returns true if there are no added tokens, or if they are
  * plain ASCII characters that include the newline. */
-static bool mark_added_bytes(bool is_added[BYTE_IDS], const json_object *tokens)
+static bool mark_added_bytes(bool is_added[BYTE_VOCAB_SIZE], const json_object *tokens)
 {
     for (size_t i = 0; i < json_item_count(tokens); i++) {
         const json_object *token = json_item(tokens, i),
@@ -94,10 +94,10 @@ bool is_byte_tokenizer(const json_object *file)
 {
     const json_object *model = json_object_object_get(file, "model"),
                       *vocab = json_object_object_get(model, "vocab");
-    bool is_added[BYTE_IDS] = {0};
-    bool matches = json_key_count(vocab) == BYTE_IDS &&
+    bool is_added[BYTE_VOCAB_SIZE] = {0};
+    bool matches = json_key_count(vocab) == BYTE_VOCAB_SIZE &&
                    mark_added_bytes(is_added, json_object_object_get(file, "added_tokens"));
-    for (int byte = 0; matches && byte < BYTE_IDS; byte++) {
+    for (int byte = 0; matches && byte < BYTE_VOCAB_SIZE; byte++) {
         const json_object *id =
             json_object_object_get(vocab, vocabulary_key(byte, is_added[byte]).text);
         matches = json_object_is_type(id, json_type_int) && json_as_int(id) == byte;

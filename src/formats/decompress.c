@@ -48,12 +48,12 @@ moiety_status decompressor_open(decompressor *d, const char *path, moiety_error 
         strcmp(without_compression_suffix(path).text, path) != 0)
         return REFUSE(err, TRUNCATED, path);
     if ((magic & 0xffffff) == 0x088b1f) {
-        d->packing = COMPRESSION_GZIP;
+        d->format = COMPRESSION_GZIP;
         d->stream = calloc(1, sizeof(z_stream));
         if (!d->stream || inflateInit2(d->stream, 16 + MAX_WBITS)) return FAIL_MEMORY(err);
     } else if (magic == ZSTD_MAGICNUMBER ||
                (magic & ZSTD_MAGIC_SKIPPABLE_MASK) == ZSTD_MAGIC_SKIPPABLE_START) {
-        d->packing = COMPRESSION_ZSTD;
+        d->format = COMPRESSION_ZSTD;
         if (!(d->stream = ZSTD_createDCtx())) return FAIL_MEMORY(err);
         /* The window may take half of the free memory, from 8 MiB up to zstd's 2 GiB. */
         const int64_t bits = clamp_i64(ilogb(machine_free_memory() / 2), 23, 31);
@@ -115,7 +115,7 @@ static moiety_status step_zstd(decompressor *d, ZSTD_outBuffer *to, ZSTD_inBuffe
 moiety_status decompressor_read(decompressor *d, size_t size, byte_buffer *out, moiety_error *err)
 {
     moiety_status status = MOIETY_OK;
-    if (d->packing == PACKING_NONE) {
+    if (d->format == COMPRESSION_NONE) {
         status = read_file_bytes(d, size, out, err);
         d->ended = d->offset == d->file.size;
         return status;
@@ -127,7 +127,7 @@ moiety_status decompressor_read(decompressor *d, size_t size, byte_buffer *out, 
         if (status || d->ended) break;
         ZSTD_inBuffer from = {d->input.bytes, d->input.size};
         ZSTD_outBuffer to = {out->bytes + out->size, goal - out->size};
-        status = (d->packing == COMPRESSION_GZIP ? step_gzip : step_zstd)(d, &to, &from, err);
+        status = (d->format == COMPRESSION_GZIP ? step_gzip : step_zstd)(d, &to, &from, err);
         buffer_drop(&d->input, from.pos);
         out->size += to.pos;
         d->decompressed += (int64_t)to.pos;
@@ -145,8 +145,8 @@ moiety_status decompressor_read(decompressor *d, size_t size, byte_buffer *out, 
 
 void decompressor_close(decompressor *d)
 {
-    if (d->packing == COMPRESSION_ZSTD) ZSTD_freeDCtx(d->stream);
-    if (d->packing == COMPRESSION_GZIP) {
+    if (d->format == COMPRESSION_ZSTD) ZSTD_freeDCtx(d->stream);
+    if (d->format == COMPRESSION_GZIP) {
         inflateEnd(d->stream);
         free(d->stream);
     }

@@ -4,12 +4,12 @@
 #include "base/buffer.h"
 #include "base/file.h"
 
-typedef enum { PACKING_NONE, COMPRESSION_GZIP, COMPRESSION_ZSTD } compression_format;
+typedef enum { COMPRESSION_NONE, COMPRESSION_GZIP, COMPRESSION_ZSTD } compression_format;
 
 /* A zeroed struct is a closed file. */
 typedef struct {
     input_file file;
-    compression_format packing;
+    compression_format format;
     int64_t offset;       /* bytes read from the file */
     int64_t decompressed; /* bytes that the decompressor has produced */
     bool ended;           /* All of the content has been returned. */

@@ -24,7 +24,7 @@ static void parse_dtype(npy_array *a, const char *type)
     if (strlen(type) < 5 || !strchr("<>|=", type[1]) || !strchr("iuf", type[2]) ||
         !strchr(type[2] == 'f' ? "48" : "1248", type[3]) || type[4] != type[0])
         return;
-    a->is_real = type[2] == 'f';
+    a->is_float = type[2] == 'f';
     a->layout.big_endian = type[1] == '>';
     a->layout.is_signed = type[2] == 'i';
     a->layout.size = type[3] - '0';
@@ -87,7 +87,7 @@ moiety_status npy_read_layout(integer_layout *layout, const input_file *file, mo
     npy_array a;
     const moiety_status status = npy_read_array(&a, file, err);
     if (status) return status;
-    if (!a.layout.size || a.is_real)
+    if (!a.layout.size || a.is_float)
         return REFUSE(err,
                       "%s holds values of type %s, but token ids are integers; save them with "
                       "array.astype('int32')",

@@ -18,7 +18,7 @@ enum { NPY_MAX_AXES = 64 };
 /* What a .npy header says about its array. */
 typedef struct {
     integer_layout layout; /* `count` is not set; `size` is 0 for an unsupported dtype. */
-    bool is_real, column_major;
+    bool is_float, column_major;
     char type[32], shape[96]; /* the header's text, for messages */
     int axes;
     int64_t length[NPY_MAX_AXES];

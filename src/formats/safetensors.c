@@ -186,7 +186,7 @@ moiety_status safetensors_visit(const input_file *file, tensor_visitor visit, vo
     return status;
 }
 
-stored_tensor stored_as(const char *name, dtype type, shape s)
+stored_tensor stored_tensor_make(const char *name, dtype type, shape s)
 {
     return (stored_tensor){name, dtype_name(type), type, s,
                            .bytes = (int64_t)shape_elements(s) * (int64_t)dtype_size(type)};

@@ -29,7 +29,7 @@ typedef struct {
 } stored_tensor;
 
 /* Describes a tensor that is to be written, and so has no offset yet. */
-stored_tensor stored_as(const char *name, dtype type, shape s);
+stored_tensor stored_tensor_make(const char *name, dtype type, shape s);
 
 /* The strings in `found` are valid only during the call. */
 typedef moiety_status (*tensor_visitor)(void *user, const stored_tensor *found, moiety_error *err);

@@ -24,7 +24,7 @@ static bool has_json_lines_suffix(const char *name)
     return text_ends_with(name, ".jsonl") || text_ends_with(name, ".ndjson");
 }
 
-bool holds_records(const char *path)
+bool is_json_lines_path(const char *path)
 {
     const file_path name = without_compression_suffix(path);
     return has_json_lines_suffix(name.text) || text_ends_with(name.text, ".json");
@@ -65,7 +65,7 @@ moiety_status text_file_open(text_file *f, const char *path, bool raw, moiety_er
     }
     if (text_ends_with(name.text, ".npy") || text_ends_with(name.text, ".bin"))
         return refuse_token_ids(path, err);
-    f->records = holds_records(path);
+    f->records = is_json_lines_path(path);
     f->raw = raw && !f->records;
     f->transcoder.name = f->source.file.path;
     return MOIETY_OK;

@@ -16,7 +16,7 @@ typedef struct {
 } text_file;
 
 /* Returns whether the file's name says that it is JSON Lines. */
-bool holds_records(const char *path);
+bool is_json_lines_path(const char *path);
 
 /* Appends the files that a path or a glob matches. A folder expands to its JSON Lines files. */
 moiety_status data_paths_expand(const char *pattern, text_list *paths, moiety_error *err);

@@ -27,8 +27,8 @@ const tokenizer_file *tokenizer_find(const tokenizer *t, const char *name)
     return NULL;
 }
 
-moiety_status tokenizer_put(tokenizer *t, const char *name, const void *bytes, size_t size,
-                            moiety_error *err)
+moiety_status tokenizer_put_file(tokenizer *t, const char *name, const void *bytes, size_t size,
+                                 moiety_error *err)
 {
     tokenizer_file *grown = realloc(t->files, (size_t)(t->file_count + 1) * sizeof *grown);
     if (!grown) return FAIL_MEMORY(err);
@@ -61,7 +61,7 @@ moiety_status tokenizer_put_json(tokenizer *t, const char *name, const json_obje
     buffer_add(&out, "\n", 1);
     free(text);
     const moiety_status status =
-        out.failed ? FAIL_MEMORY(err) : tokenizer_put(t, name, out.bytes, out.size, err);
+        out.failed ? FAIL_MEMORY(err) : tokenizer_put_file(t, name, out.bytes, out.size, err);
     buffer_free(&out);
     return status;
 }
@@ -72,7 +72,7 @@ moiety_status tokenizer_copy(tokenizer *to, const tokenizer *from, moiety_error 
     moiety_status status = MOIETY_OK;
     for (int i = 0; !status && i < from->file_count; i++) {
         const tokenizer_file *file = &from->files[i];
-        status = tokenizer_put(to, file->name, file->bytes, file->size, err);
+        status = tokenizer_put_file(to, file->name, file->bytes, file->size, err);
     }
     return status;
 }

@@ -10,18 +10,18 @@
 #define ADDED_TOKENS_JSON "added_tokens.json"
 #define TEMPLATE_FOLDER "additional_chat_templates"
 
-enum { BYTE_IDS = 256, LONGEST_TOKENIZER_NAME = 160 };
+enum { BYTE_VOCAB_SIZE = 256, MAX_TOKENIZER_FILE_NAME = 160 };
 
 struct json_object;
 
 typedef enum {
     TOKENIZER_NONE,
     TOKENIZER_BYTES,
-    TOKENIZER_OTHER, /* The tokenizer's files define it. */
+    TOKENIZER_FROM_FILES, /* The tokenizer's files define it. */
 } tokenizer_kind;
 
 typedef struct {
-    char name[LONGEST_TOKENIZER_NAME + 1]; /* The path is relative to the folder. */
+    char name[MAX_TOKENIZER_FILE_NAME + 1]; /* The path is relative to the folder. */
     char *bytes;
     size_t size;
 } tokenizer_file;
@@ -62,7 +62,7 @@ bool is_tokenizer_file(const char *name);
  * 256, encoder_open will fail and tell the user to name a tokenizer with `option`. */
 static inline void tokenizer_require(tokenizer *t, int64_t vocab, const char *option)
 {
-    t->naming_option = t->kind == TOKENIZER_NONE && vocab != BYTE_IDS ? option : NULL;
+    t->naming_option = t->kind == TOKENIZER_NONE && vocab != BYTE_VOCAB_SIZE ? option : NULL;
 }
 
 /* `config` is the parsed config.json of a model. */
@@ -70,8 +70,8 @@ tokenizer_context tokenizer_context_of(const struct json_object *config);
 
 /* These two functions add a file, or replace the file of that name. They do not update
  * `t->kind`. */
-moiety_status tokenizer_put(tokenizer *t, const char *name, const void *bytes, size_t size,
-                            moiety_error *err);
+moiety_status tokenizer_put_file(tokenizer *t, const char *name, const void *bytes, size_t size,
+                                 moiety_error *err);
 moiety_status tokenizer_put_json(tokenizer *t, const char *name, const struct json_object *value,
                                  moiety_error *err);
 

@@ -46,7 +46,7 @@ static bool matches_other_pattern(const char *name)
 bool is_tokenizer_file(const char *name)
 {
     const size_t size = strlen(name);
-    if (size > LONGEST_TOKENIZER_NAME || utf8_valid_size(name, size) < size) return false;
+    if (size > MAX_TOKENIZER_FILE_NAME || utf8_valid_size(name, size) < size) return false;
     for (size_t i = 0; i < COUNT_OF(core_files); i++) {
         if (strcmp(name, core_files[i]) == 0) return true;
     }
@@ -71,8 +71,8 @@ static moiety_status read_file(tokenizer *t, const char *name, const char *path,
         !status && is_text_file(name) && !transcode_all(&text, bytes, size, path, NULL);
     if (!status) status = buffer_status(&text, err);
     if (!status)
-        status = is_text ? tokenizer_put(t, name, text.bytes, text.size, err)
-                         : tokenizer_put(t, name, bytes, size, err);
+        status = is_text ? tokenizer_put_file(t, name, text.bytes, text.size, err)
+                         : tokenizer_put_file(t, name, bytes, size, err);
     buffer_free(&text);
     free(bytes);
     return status;
@@ -86,7 +86,7 @@ static moiety_status read_if_present(tokenizer *t, const char *folder, const cha
     if (is_tokenizer_file(name)) return read_file(t, name, path.text, err);
     return REFUSE(err,
                   "%s cannot be saved in a checkpoint; give it a UTF-8 name of at most %d bytes",
-                  path.text, LONGEST_TOKENIZER_NAME);
+                  path.text, MAX_TOKENIZER_FILE_NAME);
 }
 
 /* Reads the files that match other_file_patterns. `subfolder` is empty or ends with a slash. */
@@ -174,7 +174,7 @@ static moiety_status read_folder(tokenizer *t, const char *folder, moiety_error 
     moiety_status status = MOIETY_OK;
     for (size_t i = 0; !status && i < COUNT_OF(core_files); i++)
         status = read_if_present(t, folder, core_files[i], err);
-    if (t->file_count) t->kind = TOKENIZER_OTHER;
+    if (t->file_count) t->kind = TOKENIZER_FROM_FILES;
     if (!status) status = read_matching(t, folder, "", err);
     if (!status) status = read_matching(t, folder, TEMPLATE_FOLDER "/", err);
     return status ? status : read_remote_code(t, folder, err);
@@ -186,7 +186,7 @@ static moiety_status detect_kind(tokenizer *t, const char *path, moiety_error *e
     if (!file) return MOIETY_OK;
     json_object *json;
     moiety_status status = tokenizer_parse(&json, file, path, err);
-    t->kind = is_byte_tokenizer(json) ? TOKENIZER_BYTES : TOKENIZER_OTHER;
+    t->kind = is_byte_tokenizer(json) ? TOKENIZER_BYTES : TOKENIZER_FROM_FILES;
     if (!status && !json_object_object_get(json_object_object_get(json, "model"), "vocab"))
         status = REFUSE(err, "%s has no model.vocab; give a tokenizer.json", path);
     json_object_put(json);
@@ -230,7 +230,7 @@ moiety_status tokenizer_read_named(tokenizer *t, const char *name, moiety_error 
 
 short_text tokenizer_fingerprint(const tokenizer *t)
 {
-    if (t->kind != TOKENIZER_OTHER)
+    if (t->kind != TOKENIZER_FROM_FILES)
         return t->kind == TOKENIZER_BYTES ? (short_text){"bytes"} : (short_text){"none"};
     const size_t hashed_count = tokenizer_find(t, TOKENIZER_JSON) ? 1 : COUNT_OF(core_files);
     uint64_t sum = 0;

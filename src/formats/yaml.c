@@ -101,8 +101,8 @@ moiety_status yaml_parse(yaml_document_t *document, const char *text, size_t siz
     return status ? status : check_aliases_or_delete(document, name, err);
 }
 
-moiety_status yaml_parse_typed(yaml_document_t *document, const char *text, const char *name,
-                               moiety_error *err)
+moiety_status yaml_parse_override(yaml_document_t *document, const char *text, const char *name,
+                                  moiety_error *err)
 {
     const moiety_status status = load(document, text, strlen(text), name, err);
     if (!status) return check_aliases_or_delete(document, name, err);

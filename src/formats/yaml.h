@@ -15,8 +15,8 @@ moiety_status yaml_parse(yaml_document_t *document, const char *text, size_t siz
 
 /* Parses the value of a command-line override, as yaml_parse does. A value that is not valid YAML
  * and does not start with a bracket, such as the glob *.txt, becomes a string. */
-moiety_status yaml_parse_typed(yaml_document_t *document, const char *text, const char *name,
-                               moiety_error *err);
+moiety_status yaml_parse_override(yaml_document_t *document, const char *text, const char *name,
+                                  moiety_error *err);
 
 static inline size_t yaml_line(const yaml_node_t *node)
 {

@@ -38,8 +38,8 @@ static void gather(const flat_buffer *into, const flat_buffer *from, range recip
     }
 }
 
-moiety_status model_collect(moiety_model **out, const run_state *from, int recipient,
-                            int64_t trained_length, int threads, moiety_error *err)
+moiety_status model_gather(moiety_model **out, const run_state *from, int recipient,
+                           int64_t trained_length, int threads, moiety_error *err)
 {
     const mesh *m = &from->parts[PART_WEIGHTS]->plan->mesh;
     moiety_comm *world = m->world;
@@ -66,15 +66,16 @@ moiety_status model_collect(moiety_model **out, const run_state *from, int recip
 moiety_status moiety_model_copy(moiety_model **out, const moiety_model *m, moiety_error *err)
 {
     const run_state state = model_state(m);
-    return model_collect(out, &state, 0, m->trained_length, m->threads, err);
+    return model_gather(out, &state, 0, m->trained_length, m->threads, err);
 }
 
 int64_t moiety_model_tensor(const moiety_model *m, const char *name, float *values, size_t capacity)
 {
     const param_table *params = &m->params;
     for (state_part part = 0; part < PART_COUNT; part++) {
-        const size_t prefix_length = strlen(names_of(part).prefix);
-        if (!m->parts[part].plan || strncmp(name, names_of(part).prefix, prefix_length) != 0)
+        const size_t prefix_length = strlen(state_part_names(part).prefix);
+        if (!m->parts[part].plan ||
+            strncmp(name, state_part_names(part).prefix, prefix_length) != 0)
             continue;
         for (int64_t i = 0; i < params->count; i++) {
             if (!flat_buffer_has(&m->parts[part], i) ||

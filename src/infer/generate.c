@@ -87,7 +87,7 @@ typedef struct {
 static moiety_status emit_token(generation *g, int32_t id, bool with_text, moiety_error *err)
 {
     text_span text = {""};
-    const moiety_status status = with_text ? decoder_take(g->decoder, &text, err) : MOIETY_OK;
+    const moiety_status status = with_text ? decoder_take_text(g->decoder, &text, err) : MOIETY_OK;
     if (status) return status;
     float_mode_restore(&g->caller_fenv);
     g->stopped = !g->emit(g->user, id, text.bytes, text.size);

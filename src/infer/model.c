@@ -43,7 +43,7 @@ moiety_status model_build_params(moiety_model *m, moiety_error *err)
         return MOIETY_OK;
     }
     text_list globs = {0};
-    status = record_freeze(&m->record, &globs, err);
+    status = record_freeze_globs(&m->record, &globs, err);
     if (!status) status = param_table_freeze(&m->params, &globs, err);
     text_list_clear(&globs);
     return status;
@@ -93,7 +93,7 @@ static moiety_status read_folder(moiety_model *m, moiety_error *err)
     const char *folder = m->name.text;
     model_origin origin;
     /* The weights can still be loaded if trainer.json is unreadable. */
-    if (origin_find(&origin, folder, NULL) == MOIETY_NO_MEMORY) return FAIL_MEMORY(err);
+    if (model_origin_find(&origin, folder, NULL) == MOIETY_NO_MEMORY) return FAIL_MEMORY(err);
     m->trained_length = json_as_int(json_object_object_get(origin.record.settings, "data.seq_len"));
     tensor_reader reader = {0};
     moiety_status status = config_add_folder(&m->config, folder, err);
@@ -102,7 +102,7 @@ static moiety_status read_folder(moiety_model *m, moiety_error *err)
     if (!status) status = reader_open(&reader, folder, PART_WEIGHTS, &m->params, err);
     if (!status) reader_keep_stored_types(&reader, &m->params);
     if (!status) status = model_allocate(m, (bool[PART_COUNT]){[PART_WEIGHTS] = true}, err);
-    if (!status) status = origin_verify(&origin, (verification){0}, err);
+    if (!status) status = model_origin_verify(&origin, (verification){0}, err);
     if (!status) status = reader_load(&reader, &m->parts[PART_WEIGHTS], err);
     reader_close(&reader);
     record_free(&origin.record);
@@ -128,7 +128,7 @@ static moiety_status adapt_tokenizer(tokenizer *t, const moiety_model *m, moiety
 {
     const run_state state = model_state(m);
     json_object *config = state_config(&state);
-    const moiety_status status = tokenizer_move(t, config, err);
+    const moiety_status status = tokenizer_adapt_to_model(t, config, err);
     json_object_put(config);
     return status;
 }

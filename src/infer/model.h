@@ -40,8 +40,8 @@ moiety_status model_require_text(const moiety_model *m, moiety_error *err);
 
 /* Collective over the state's ranks, which all get the same status. Gathers an unsharded copy on
  * the rank `recipient`, or on every rank if that is MOIETY_ALL_RANKS. The other ranks get NULL. */
-moiety_status model_collect(moiety_model **out, const run_state *from, int recipient,
-                            int64_t trained_length, int threads, moiety_error *err);
+moiety_status model_gather(moiety_model **out, const run_state *from, int recipient,
+                           int64_t trained_length, int threads, moiety_error *err);
 
 /* Plans and allocates a runner. If it does not fit in memory, the error message ends with `fix`.
  * Free the runner even after a failure. */

@@ -16,10 +16,10 @@
 #define NAME "the serialized model"
 
 static const char *const tokenizer_kinds[] = {
-    [TOKENIZER_NONE] = "none", [TOKENIZER_BYTES] = "bytes", [TOKENIZER_OTHER] = "files"};
+    [TOKENIZER_NONE] = "none", [TOKENIZER_BYTES] = "bytes", [TOKENIZER_FROM_FILES] = "files"};
 
 typedef struct {
-    char text[sizeof(tensor_name) + LONGEST_TOKENIZER_NAME];
+    char text[sizeof(tensor_name) + MAX_TOKENIZER_FILE_NAME];
 } prefixed_name;
 
 static prefixed_name with_prefix(const char *prefix, const char *name)
@@ -31,7 +31,7 @@ static prefixed_name with_prefix(const char *prefix, const char *name)
 
 static prefixed_name serialized_name(const param_table *params, state_part part, int64_t index)
 {
-    return with_prefix(names_of(part).prefix, param_saved_name(params, index).text);
+    return with_prefix(state_part_names(part).prefix, param_saved_name(params, index).text);
 }
 
 /* Returns the JSON text of the DESCRIPTION tensor, or NULL if memory runs out. */
@@ -83,8 +83,8 @@ static void write_model(serializer *s, const moiety_model *m, const char *descri
         for (int64_t i = 0; m->parts[part].plan && i < params->count;
              i = range_end(params_saved_with(params, i))) {
             if (!flat_buffer_has(&m->parts[part], i)) continue;
-            float *to = reserve_tensor(s, stored_as(serialized_name(params, part, i).text,
-                                                    DTYPE_F32, saved_shape(params, i)));
+            float *to = reserve_tensor(s, stored_tensor_make(serialized_name(params, part, i).text,
+                                                             DTYPE_F32, saved_shape(params, i)));
             if (to)
                 flat_buffer_read_floats(&m->parts[part], i, (range){0, saved_size(params, i)}, to);
         }
@@ -115,7 +115,7 @@ moiety_status moiety_model_serialize(const moiety_model *m, void **bytes, size_t
     if (all) {
         s.cursor = all + header_size;
         write_model(&s, m, description);
-        const uint64_t sum = file_sum_of(all, total - sizeof sum);
+        const uint64_t sum = file_checksum_of(all, total - sizeof sum);
         memcpy(all + total - sizeof sum, &sum, sizeof sum);
         *bytes = all;
         *size = total;
@@ -135,15 +135,15 @@ static moiety_status reject_missing(const char *what, moiety_error *err)
 static moiety_status read_tokenizer(tokenizer *t, const listing *contents, const char *kind,
                                     moiety_error *err)
 {
-    while (t->kind < TOKENIZER_OTHER && strcmp(kind, tokenizer_kinds[t->kind]) != 0) t->kind++;
+    while (t->kind < TOKENIZER_FROM_FILES && strcmp(kind, tokenizer_kinds[t->kind]) != 0) t->kind++;
     moiety_status status = MOIETY_OK;
     for (int64_t i = 0; !status && i < contents->count; i++) {
         const stored_tensor *file = &contents->tensors[i].stored;
         if (strncmp(file->name, TOKENIZER_PREFIX, strlen(TOKENIZER_PREFIX)) != 0) continue;
         const char *name = file->name + strlen(TOKENIZER_PREFIX);
         status = is_tokenizer_file(name)
-                     ? tokenizer_put(t, name, contents->open.memory + file->offset,
-                                     (size_t)file->bytes, err)
+                     ? tokenizer_put_file(t, name, contents->open.memory + file->offset,
+                                          (size_t)file->bytes, err)
                      : REFUSE(err, "%.200s is not among a tokenizer's files; leave it out", name);
     }
     return status;
@@ -192,7 +192,7 @@ static moiety_status read_part(const moiety_model *m, const listing *contents, s
 
 static bool has_part(const listing *contents, state_part part)
 {
-    const char *prefix = names_of(part).prefix;
+    const char *prefix = state_part_names(part).prefix;
     for (int64_t i = 0; i < contents->count; i++) {
         if (strncmp(contents->tensors[i].stored.name, prefix, strlen(prefix)) == 0) return true;
     }
@@ -239,7 +239,7 @@ moiety_status moiety_model_deserialize(moiety_model **out, const void *bytes, si
     *out = NULL;
     uint64_t sum = 0;
     if (size > sizeof sum) memcpy(&sum, (const char *)bytes + size - sizeof sum, sizeof sum);
-    if (size <= sizeof sum || sum != file_sum_of(bytes, size - sizeof sum))
+    if (size <= sizeof sum || sum != file_checksum_of(bytes, size - sizeof sum))
         return DAMAGED(err,
                        "these %zu bytes do not match their checksum; pass the complete output "
                        "of moiety_model_serialize, unchanged",

@@ -5,7 +5,7 @@
 
 enum { MAX_REPORT_INTERVAL = 5000 };
 
-moiety_status logger_open(logger *l, logger_request options, text_list *notes, moiety_error *err)
+moiety_status logger_open(logger *l, logger_options options, text_list *notes, moiety_error *err)
 {
     *l = (logger){.report_interval = MIN_WINDOW_STEPS};
     const int64_t step = max_i64(options.step, 0);

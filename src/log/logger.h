@@ -18,11 +18,11 @@ typedef struct {
     int64_t step; /* the step of the checkpoint that the run resumes from, or -1 */
     int64_t layers, experts;
     bool tensorboard;
-} logger_request;
+} logger_options;
 
 /* Opens the logs, and removes the steps after `options.step` from them. Close the logger even after
  * a failure. */
-moiety_status logger_open(logger *l, logger_request options, text_list *notes, moiety_error *err);
+moiety_status logger_open(logger *l, logger_options options, text_list *notes, moiety_error *err);
 void logger_close(logger *l);
 
 /* Logs a step. `loads` holds its expert loads, [layers][experts]. Messages for the user are

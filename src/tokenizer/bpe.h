@@ -11,8 +11,9 @@ typedef struct {
     pair_map merges; /* `merges` maps two ids to (rank, merged id). */
     /* The keys are the pairs of characters that meet where a merge joins its two tokens. */
     pair_map merge_junctions;
-    int32_t unk_id;                      /* `unk_id` is NO_ID if the model has no unk_token. */
-    int32_t byte_fallback_ids[BYTE_IDS]; /* These are the ids of <0x00> to <0xFF>, or NO_ID. */
+    int32_t unk_id; /* `unk_id` is NO_ID if the model has no unk_token. */
+    int32_t
+        byte_fallback_ids[BYTE_VOCAB_SIZE]; /* These are the ids of <0x00> to <0xFF>, or NO_ID. */
     /* Whether every byte has a fallback token, and no fallback token takes part in a merge. */
     bool fallback_is_context_free;
     /* Whether two tokens share an id. Each of them then merges wherever the other would. */

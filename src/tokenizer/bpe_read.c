@@ -60,7 +60,7 @@ static moiety_status read_unk_and_byte_fallback(bpe_model *m, const json_object 
 {
     const bool byte_fallback = option_flag(model, "byte_fallback", false);
     m->fallback_is_context_free = true;
-    for (unsigned byte = 0; byte < BYTE_IDS; byte++) {
+    for (unsigned byte = 0; byte < BYTE_VOCAB_SIZE; byte++) {
         char name[8];
         snprintf(name, sizeof name, "<0x%02X>", byte);
         m->byte_fallback_ids[byte] =
@@ -74,7 +74,7 @@ static moiety_status read_unk_and_byte_fallback(bpe_model *m, const json_object 
     /* The tokenizers library reports a missing unk_token only when it needs the token. A byte-level
      * model that has all 256 bytes never needs it. */
     bool needed = !m->is_byte_level;
-    for (int byte = 0; !needed && byte < BYTE_IDS; byte++) {
+    for (int byte = 0; !needed && byte < BYTE_VOCAB_SIZE; byte++) {
         char text[4];
         const size_t size = utf8_encode(byte_level_char((unsigned char)byte), text);
         needed = vocabulary_find_id(&m->tokens, text, size) == NO_ID;

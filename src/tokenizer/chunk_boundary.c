@@ -83,8 +83,8 @@ static int count_continued_steps(const preprocess_list *list, const bpe_model *m
     return bpe_allows_boundary(model, a, b) ? list->count + 1 : 0;
 }
 
-text_cut stages_find_cut(const preprocess_list *list, const bpe_model *model, matcher *m,
-                         const char *text, size_t size, size_t from)
+chunk_boundary find_chunk_boundary(const preprocess_list *list, const bpe_model *model, matcher *m,
+                                   const char *text, size_t size, size_t from)
 {
     enum { CACHE_SLOTS = 1021 };
     uint64_t unsafe_pairs[CACHE_SLOTS] = {0};
@@ -94,8 +94,8 @@ text_cut stages_find_cut(const preprocess_list *list, const bpe_model *model, ma
         const uint64_t pair = pair_key(a, b);
         if (unsafe_pairs[pair % CACHE_SLOTS] == pair) continue;
         const int step_count = count_continued_steps(list, model, m, a, b);
-        if (step_count) return (text_cut){at, step_count};
+        if (step_count) return (chunk_boundary){at, step_count};
         unsafe_pairs[pair % CACHE_SLOTS] = pair;
     }
-    return (text_cut){0};
+    return (chunk_boundary){0};
 }

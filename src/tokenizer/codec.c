@@ -30,7 +30,7 @@ text_span codec_id_to_token(const text_codec *c, int64_t id)
 typedef struct {
     text_codec *codec;
     preprocess_list normalizers; /* These steps are shallow copies of the codec's. */
-    workbench *scratch;
+    encode_scratch *scratch;
     byte_buffer text;
 } added_token_reader;
 
@@ -68,9 +68,9 @@ static moiety_status register_added_token(added_token_reader *r, const json_obje
     const bool normalized = option_flag(token, "normalized", false);
     if (normalized) {
         r->text.size = 0;
-        preprocess_and_encode(&r->normalizers, NULL, r->scratch, whole_text(text.bytes, text.size),
-                              &r->text);
-        const moiety_status status = workbench_status(r->scratch, &r->text, err);
+        preprocess_and_encode(&r->normalizers, NULL, r->scratch,
+                              piece_from_text(text.bytes, text.size), &r->text);
+        const moiety_status status = encode_scratch_status(r->scratch, &r->text, err);
         if (status) return status;
         if (r->text.size == 0)
             return REFUSE(err, "the normalizer turns \"%.200s\" into an empty string" USE_NPY_HINT,
@@ -92,7 +92,7 @@ static moiety_status read_added_tokens(text_codec *c, int normalizer_count, moie
 {
     const json_object *list = json_object_object_get(c->file, "added_tokens");
     added_token_reader r = {c, {.count = normalizer_count}, encode_scratch_new()};
-    memcpy(r.normalizers.steps, c->stages.steps + 1,
+    memcpy(r.normalizers.steps, c->preprocessing.steps + 1,
            (size_t)normalizer_count * sizeof(preprocess_step));
     moiety_status status = r.scratch ? assign_added_token_ids(c, list, err) : FAIL_MEMORY(err);
     for (size_t i = json_item_count(list); !status && i > 0; i--)
@@ -187,7 +187,7 @@ static void drop_empty_added_token_steps(preprocess_list *list)
 
 static moiety_status read_components(text_codec *c, moiety_error *err)
 {
-    preprocess_list *list = &c->stages;
+    preprocess_list *list = &c->preprocessing;
     const json_object *file = c->file;
     moiety_status status = check_component_options(
         file,
@@ -244,7 +244,7 @@ void codec_free(text_codec *c)
 {
     if (!c) return;
     json_object_put(c->file);
-    preprocess_list_free(&c->stages);
+    preprocess_list_free(&c->preprocessing);
     bpe_free(&c->model);
     added_tokens_free(&c->raw_tokens);
     added_tokens_free(&c->normalized_tokens);

@@ -6,7 +6,7 @@
 
 typedef struct text_codec {
     json_object *file; /* `file` is tokenizer.json without its `model`. */
-    preprocess_list stages;
+    preprocess_list preprocessing;
     bpe_model model;
     /* These added tokens are matched before and after the normalizer, respectively. */
     added_token_set raw_tokens, normalized_tokens;

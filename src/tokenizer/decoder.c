@@ -151,8 +151,8 @@ static void add_byte_level_bytes(byte_buffer *out, text_span token)
     for (const char *at = token.bytes; at < token.bytes + token.size;) {
         const int32_t code = utf8_next(&at);
         int byte = 0;
-        while (byte < BYTE_IDS && byte_level_char((unsigned char)byte) != code) byte++;
-        if (byte == BYTE_IDS) {
+        while (byte < BYTE_VOCAB_SIZE && byte_level_char((unsigned char)byte) != code) byte++;
+        if (byte == BYTE_VOCAB_SIZE) {
             out->size = start;
             buffer_add(out, token.bytes, token.size);
             return;
@@ -229,8 +229,8 @@ static moiety_status decode(text_decoder *d, size_t first, size_t end, byte_buff
     if (d->ids.failed || !buffer_reserve(out, 1)) return FAIL_MEMORY(err);
     for (size_t i = first; !d->codec && i < end; i++) {
         const char byte = (char)ids[i];
-        buffer_add(out, ids[i] < BYTE_IDS ? &byte : REPLACEMENT_CHARACTER,
-                   ids[i] < BYTE_IDS ? 1 : 3);
+        buffer_add(out, ids[i] < BYTE_VOCAB_SIZE ? &byte : REPLACEMENT_CHARACTER,
+                   ids[i] < BYTE_VOCAB_SIZE ? 1 : 3);
     }
     for (size_t i = first; d->codec && i < end; i++) {
         const text_span token = codec_id_to_token(d->codec, ids[i]);
@@ -273,7 +273,7 @@ moiety_status decoder_add(text_decoder *d, int32_t id, bool *is_incomplete, moie
 
 /* An invalid byte fallback token also changes the text of the byte tokens before it. Text that was
  * already returned cannot change, so in that case the new ids are decoded without their context. */
-moiety_status decoder_take(text_decoder *d, text_span *text, moiety_error *err)
+moiety_status decoder_take_text(text_decoder *d, text_span *text, moiety_error *err)
 {
     moiety_status status = decode(d, 0, d->context_count, &d->other_text, err);
     if (!status) status = decode(d, 0, id_count(d), &d->text, err);

@@ -22,7 +22,7 @@ typedef struct {
 typedef struct {
     byte_buffer text, ids;
     byte_buffer records; /* `records` is an array of record_entry. */
-    int depth;           /* The boundary before the chunk supplies this count. */
+    int continued_steps; /* The boundary before the chunk supplies this count. */
     bool is_first, is_last;
     int64_t line;        /* `line` is the line number at the start of the chunk. */
     int64_t file_offset; /* Reading the chunk advanced the file on disk to this offset. */
@@ -43,7 +43,7 @@ typedef struct {
     /* `pending` holds text from the file. Its bytes from `consumed` on are not in a chunk yet. */
     byte_buffer pending;
     size_t consumed;
-    int depth;
+    int continued_steps;
     int64_t line;
     bool started, ended;
     record_entry first_record;
@@ -53,20 +53,22 @@ typedef struct {
 
 /* Returns the first chunk boundary at or after `from`. Raw bytes can be divided anywhere, and JSON
  * Lines after any line. */
-static text_cut find_boundary(const file_stream *s, const char *text, size_t size, size_t from)
+static chunk_boundary find_boundary(const file_stream *s, const char *text, size_t size,
+                                    size_t from)
 {
-    if (from >= size) return (text_cut){0};
-    if (s->file.raw) return (text_cut){from};
+    if (from >= size) return (chunk_boundary){0};
+    if (s->file.raw) return (chunk_boundary){from};
     if (s->file.records) {
         const char *newline = memchr(text + from, '\n', size - from);
-        return (text_cut){newline ? (size_t)(newline - text) + 1 : 0};
+        return (chunk_boundary){newline ? (size_t)(newline - text) + 1 : 0};
     }
     const text_codec *c = s->encoder->codec;
     for (;;) {
-        const text_cut boundary = stages_find_cut(
-            &c->stages, &c->model, s->encoder->benches[0]->matcher, text, size, from);
-        if (!ends_with_suffix_token(s->encoder, (text_span){text, boundary.at})) return boundary;
-        from = (size_t)(skip_white_space(text + boundary.at, text + size) - text) + 1;
+        const chunk_boundary boundary = find_chunk_boundary(
+            &c->preprocessing, &c->model, s->encoder->thread_scratch[0]->matcher, text, size, from);
+        if (!ends_with_suffix_token(s->encoder, (text_span){text, boundary.offset}))
+            return boundary;
+        from = (size_t)(skip_white_space(text + boundary.offset, text + size) - text) + 1;
     }
 }
 
@@ -95,11 +97,11 @@ static moiety_status check_pending_size(const file_stream *s, moiety_error *err)
 
 static moiety_status read_chunk(file_stream *s, chunk *c, moiety_error *err)
 {
-    text_cut boundary;
+    chunk_boundary boundary;
     for (size_t from = CHUNK_BYTES;;) {
         const size_t size = s->pending.size - s->consumed;
         boundary = find_boundary(s, s->pending.bytes + s->consumed, size, from);
-        if (boundary.at || s->file.ended) break;
+        if (boundary.offset || s->file.ended) break;
         if (size > from) from = size;
         buffer_drop(&s->pending, s->consumed);
         s->consumed = 0;
@@ -108,13 +110,14 @@ static moiety_status read_chunk(file_stream *s, chunk *c, moiety_error *err)
         if (status) return status;
     }
     const bool used_matcher = s->encoder->codec && !s->file.records;
-    if (used_matcher && matcher_status(s->encoder->benches[0]->matcher, NULL) == MOIETY_NO_MEMORY)
+    if (used_matcher &&
+        matcher_status(s->encoder->thread_scratch[0]->matcher, NULL) == MOIETY_NO_MEMORY)
         return FAIL_MEMORY(err);
-    c->is_last = boundary.at == 0;
+    c->is_last = boundary.offset == 0;
     buffer_add(&c->text, s->pending.bytes + s->consumed,
-               c->is_last ? s->pending.size - s->consumed : boundary.at);
+               c->is_last ? s->pending.size - s->consumed : boundary.offset);
     s->consumed += c->text.size;
-    s->depth = boundary.depth;
+    s->continued_steps = boundary.continued_steps;
     if (!s->file.raw) s->line += count_newlines(c->text.bytes, c->text.size);
     c->file_offset = s->file.source.offset;
     return buffer_status(&c->text, err);
@@ -137,7 +140,7 @@ static void read_batch(file_stream *s, chunk_batch *batch, int threads)
         chunk *c = &batch->chunks[batch->count];
         clear_chunk(c);
         c->is_first = !s->started;
-        c->depth = s->depth;
+        c->continued_steps = s->continued_steps;
         c->line = s->line;
         c->status = read_chunk(s, c, &c->error);
         s->started = true;
@@ -148,7 +151,7 @@ static void read_batch(file_stream *s, chunk_batch *batch, int threads)
 
 /* ---- Encoding ---- */
 
-static moiety_status encode_lines(const file_stream *s, workbench *scratch, chunk *c,
+static moiety_status encode_lines(const file_stream *s, encode_scratch *scratch, chunk *c,
                                   moiety_error *err)
 {
     int64_t line = c->line;
@@ -167,7 +170,7 @@ static moiety_status encode_lines(const file_stream *s, workbench *scratch, chun
         const size_t before = c->ids.size;
         record_entry entry = {record.kind, line};
         if (!status) entry.prompt_count = encode_record(s->encoder, scratch, &record, &c->ids);
-        if (!status) status = workbench_status(scratch, &c->ids, err);
+        if (!status) status = encode_scratch_status(scratch, &c->ids, err);
         if (status) {
             error_prefix(err, "%s:%lld", s->path, (long long)line);
             return status;
@@ -178,18 +181,18 @@ static moiety_status encode_lines(const file_stream *s, workbench *scratch, chun
     return MOIETY_OK;
 }
 
-static void encode_chunk(const file_stream *s, workbench *scratch, chunk *c)
+static void encode_chunk(const file_stream *s, encode_scratch *scratch, chunk *c)
 {
     if (c->status) return;
-    text_piece piece = {c->text.bytes, c->text.size, .depth = c->depth};
-    if (c->is_first && !s->file.raw) piece = whole_text(piece.text, piece.size);
+    text_piece piece = {c->text.bytes, c->text.size, .continued_steps = c->continued_steps};
+    if (c->is_first && !s->file.raw) piece = piece_from_text(piece.text, piece.size);
     buffer_reserve(&c->ids, CHUNK_BYTES);
     encode_scratch_reset(scratch);
     if (s->file.records) {
         c->status = encode_lines(s, scratch, c, &c->error);
     } else {
-        encode_part(s->encoder, scratch, piece, c->is_first, c->is_last, &c->ids);
-        c->status = workbench_status(scratch, &c->ids, &c->error);
+        encode_text_chunk(s->encoder, scratch, piece, c->is_first, c->is_last, &c->ids);
+        c->status = encode_scratch_status(scratch, &c->ids, &c->error);
         if (c->status) error_prefix(&c->error, "%s:%lld", s->path, (long long)c->line);
     }
     if (!c->ids.failed && !c->records.failed) return;
@@ -256,7 +259,7 @@ static void encode_batch(void *argument, int thread)
         t->status = deliver_chunk(s, &t->other->chunks[i], t->err);
     if (thread == 0 && !t->status) read_batch(s, t->other, t->threads);
     for (int i; (i = t->next_chunk++) < t->current->count;)
-        encode_chunk(s, s->encoder->benches[thread], &t->current->chunks[i]);
+        encode_chunk(s, s->encoder->thread_scratch[thread], &t->current->chunks[i]);
 }
 
 static moiety_status run_batches(file_stream *s, chunk_batch batches[2], int threads,

@@ -82,20 +82,20 @@ static void append_missing_suffix(const text_codec *c, text_span text, id_span s
 
 /* Appends the prefix ids if `is_first`, and then the ids of `piece`. Returns the byte offset in
  * `ids` at which the ids of `piece` begin. */
-static size_t encode_body(const text_encoder *e, workbench *scratch, text_piece piece,
+static size_t encode_body(const text_encoder *e, encode_scratch *scratch, text_piece piece,
                           bool is_first, byte_buffer *ids)
 {
     const text_codec *c = e->codec;
     if (c && is_first) buffer_add(ids, c->prefix_ids.bytes, c->prefix_ids.size);
     const size_t start = ids->size;
     for (size_t i = 0; !c && i < piece.size; i++) add_id(ids, (unsigned char)piece.text[i]);
-    if (c) preprocess_and_encode(&c->stages, &c->model, scratch, piece, ids);
+    if (c) preprocess_and_encode(&c->preprocessing, &c->model, scratch, piece, ids);
     if (c && is_first) drop_duplicate_prefix(c, ids, start);
     return start;
 }
 
-void encode_part(const text_encoder *e, workbench *scratch, text_piece piece, bool is_first,
-                 bool is_last, byte_buffer *ids)
+void encode_text_chunk(const text_encoder *e, encode_scratch *scratch, text_piece piece,
+                       bool is_first, bool is_last, byte_buffer *ids)
 {
     const size_t start = encode_body(e, scratch, piece, is_first, ids);
     if (e->codec && is_last)
@@ -105,17 +105,17 @@ void encode_part(const text_encoder *e, workbench *scratch, text_piece piece, bo
 
 /* A newline that replaces EOS is only a separator, so it is added even if the record ends with
  * one. */
-static void encode_text_record(const text_encoder *e, workbench *scratch, text_span text,
+static void encode_text_record(const text_encoder *e, encode_scratch *scratch, text_span text,
                                byte_buffer *ids)
 {
-    const size_t start = encode_body(e, scratch, whole_text(text.bytes, text.size), true, ids);
+    const size_t start = encode_body(e, scratch, piece_from_text(text.bytes, text.size), true, ids);
     if (e->codec)
         append_missing_suffix(e->codec, text, ids_from(&e->record_suffix, 0), ids, start);
     else if (e->eos_is_newline || !overlap_count(ids_from(ids, start), (id_span){&e->eos_id, 1}))
         add_id(ids, e->eos_id);
 }
 
-size_t encode_record(const text_encoder *e, workbench *scratch, const line_record *r,
+size_t encode_record(const text_encoder *e, encode_scratch *scratch, const line_record *r,
                      byte_buffer *ids)
 {
     if (r->kind == LINE_TEXT) {
@@ -123,11 +123,11 @@ size_t encode_record(const text_encoder *e, workbench *scratch, const line_recor
         return 0;
     }
     const size_t start = ids->size;
-    encode_body(e, scratch, whole_text(r->prompt.bytes, r->prompt.size), true, ids);
+    encode_body(e, scratch, piece_from_text(r->prompt.bytes, r->prompt.size), true, ids);
     const size_t completion_start = ids->size;
     /* The completion continues the prompt, so no step may prepend a space to it. */
-    text_piece completion = whole_text(r->completion.bytes, r->completion.size);
-    if (r->prompt.size) completion.depth = INT_MAX;
+    text_piece completion = piece_from_text(r->completion.bytes, r->completion.size);
+    if (r->prompt.size) completion.continued_steps = INT_MAX;
     encode_body(e, scratch, completion, false, ids);
     if (e->codec && r->prompt.size == 0) drop_duplicate_prefix(e->codec, ids, completion_start);
     if (e->codec)
@@ -144,8 +144,8 @@ moiety_status encode_prompt(text_encoder *e, const char *prompt, byte_buffer *id
         return REFUSE(err, "the prompt is not valid UTF-8 at byte %zu; give it in UTF-8", valid);
     const moiety_status status = encoder_reserve_scratch(e, 1, err);
     if (status) return status;
-    const text_piece piece = e->codec ? whole_text(prompt, size) : (text_piece){prompt, size};
-    encode_scratch_reset(e->benches[0]);
-    encode_body(e, e->benches[0], piece, true, ids);
-    return workbench_status(e->benches[0], ids, err);
+    const text_piece piece = e->codec ? piece_from_text(prompt, size) : (text_piece){prompt, size};
+    encode_scratch_reset(e->thread_scratch[0]);
+    encode_body(e, e->thread_scratch[0], piece, true, ids);
+    return encode_scratch_status(e->thread_scratch[0], ids, err);
 }

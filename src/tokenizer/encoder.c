@@ -94,7 +94,7 @@ moiety_status encoder_open(text_encoder **out, const tokenizer *t, int64_t model
     text_encoder *e = calloc(1, sizeof *e);
     if (!e) return FAIL_MEMORY(err);
     e->eos_id = model_eos_id >= 0 && model_eos_id < INT32_MAX ? (int32_t)model_eos_id : NO_ID;
-    const bool has_files = t->kind == TOKENIZER_OTHER || tokenizer_find(t, TOKENIZER_JSON);
+    const bool has_files = t->kind == TOKENIZER_FROM_FILES || tokenizer_find(t, TOKENIZER_JSON);
     const moiety_status status = has_files ? read_files(e, t, err) : MOIETY_OK;
     if (status) {
         encoder_free(e);
@@ -112,17 +112,17 @@ void encoder_free(text_encoder *e)
     if (!e) return;
     codec_free(e->codec);
     buffer_free(&e->record_suffix);
-    for (int i = 0; i < e->scratch_count; i++) encode_scratch_free(e->benches[i]);
-    free(e->benches);
+    for (int i = 0; i < e->scratch_count; i++) encode_scratch_free(e->thread_scratch[i]);
+    free(e->thread_scratch);
     free(e);
 }
 
-int64_t encoder_id_count(const text_encoder *e)
+int64_t encoder_vocab_size(const text_encoder *e)
 {
-    return max_i64(e->codec ? e->codec->vocab_size : BYTE_IDS, (int64_t)e->eos_id + 1);
+    return max_i64(e->codec ? e->codec->vocab_size : BYTE_VOCAB_SIZE, (int64_t)e->eos_id + 1);
 }
 
-int32_t encoder_end_id(const text_encoder *e)
+int32_t encoder_eos_id(const text_encoder *e)
 {
     return e->eos_id;
 }
@@ -145,7 +145,7 @@ moiety_status encoder_is_verbatim(bool *is_verbatim, const text_encoder *e, cons
     text_file file;
     byte_buffer start = {0};
     moiety_status status = text_file_open(&file, path, true, NULL);
-    if (!status && file.raw && file.source.packing == PACKING_NONE) {
+    if (!status && file.raw && file.source.format == COMPRESSION_NONE) {
         status = text_file_read(&file, &start, NULL);
         *is_verbatim = !status;
     }
@@ -157,9 +157,9 @@ moiety_status encoder_is_verbatim(bool *is_verbatim, const text_encoder *e, cons
 moiety_status encoder_reserve_scratch(text_encoder *e, int count, moiety_error *err)
 {
     if (count <= e->scratch_count) return MOIETY_OK;
-    workbench **grown = realloc(e->benches, (size_t)count * sizeof(workbench *));
+    encode_scratch **grown = realloc(e->thread_scratch, (size_t)count * sizeof(encode_scratch *));
     if (!grown) return FAIL_MEMORY(err);
-    for (e->benches = grown; e->scratch_count < count; e->scratch_count++) {
+    for (e->thread_scratch = grown; e->scratch_count < count; e->scratch_count++) {
         grown[e->scratch_count] = encode_scratch_new();
         if (!grown[e->scratch_count]) return FAIL_MEMORY(err);
     }

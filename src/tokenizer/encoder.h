@@ -18,10 +18,10 @@ moiety_status encoder_open(text_encoder **out, const tokenizer *t, int64_t model
 void encoder_free(text_encoder *e);
 
 /* Returns an upper bound, exclusive, of the ids that the encoder produces. */
-int64_t encoder_id_count(const text_encoder *e);
+int64_t encoder_vocab_size(const text_encoder *e);
 
 /* Returns the id that is appended to records, or a negative number if there is none. */
-int32_t encoder_end_id(const text_encoder *e);
+int32_t encoder_eos_id(const text_encoder *e);
 
 /* Returns the codec to pass to decoder_open. It is NULL for the `bytes` tokenizer. */
 const text_codec *encoder_codec(const text_encoder *e);

@@ -13,7 +13,7 @@ struct text_encoder {
     /* These ids follow a `text` record: the post-processor's suffix ids, and then EOS. */
     byte_buffer record_suffix;
     uint64_t fingerprint;
-    workbench **benches; /* There is one entry for each thread that has been used. */
+    encode_scratch **thread_scratch; /* There is one entry for each thread that has been used. */
     int scratch_count;
 };
 
@@ -23,8 +23,8 @@ moiety_status encoder_reserve_scratch(text_encoder *e, int count, moiety_error *
 
 /* Encodes one chunk of a text. The first chunk gets the post-processor's prefix ids and the last
  * chunk its suffix ids, unless the text already has them. */
-void encode_part(const text_encoder *e, workbench *scratch, text_piece piece, bool is_first,
-                 bool is_last, byte_buffer *ids);
+void encode_text_chunk(const text_encoder *e, encode_scratch *scratch, text_piece piece,
+                       bool is_first, bool is_last, byte_buffer *ids);
 
 /* Whether a text ends with one of the post-processor's suffix tokens, ignoring trailing white
  * space. A chunk must not end there, because the last chunk alone has to show whether the file
@@ -33,5 +33,5 @@ bool ends_with_suffix_token(const text_encoder *e, text_span text);
 
 /* Encodes a JSON Lines record, and returns how many of its ids belong to the prompt. The encoder
  * must have an EOS token. */
-size_t encode_record(const text_encoder *e, workbench *scratch, const line_record *record,
+size_t encode_record(const text_encoder *e, encode_scratch *scratch, const line_record *record,
                      byte_buffer *ids);

@@ -8,13 +8,13 @@ enum { GROWTH_PER_BYTE = 32, BASE_GROWTH = 256 };
 typedef struct {
     const preprocess_list *list;
     const bpe_model *model;
-    workbench *scratch;
+    encode_scratch *scratch;
     byte_buffer *out;
 } preprocess_run;
 
 static void run_from(const preprocess_run *run, int index, text_piece piece);
 
-text_piece whole_text(const char *text, size_t size)
+text_piece piece_from_text(const char *text, size_t size)
 {
     const char *second = text;
     if (size) utf8_next(&second);
@@ -26,7 +26,7 @@ static text_piece slice_piece(text_piece piece, size_t start, size_t end)
     const size_t first_char_bytes = piece.first_char_bytes < end ? piece.first_char_bytes : end;
     return (text_piece){piece.text + start, end - start,
                         first_char_bytes > start ? first_char_bytes - start : 0,
-                        start == 0 ? piece.depth : 0};
+                        start == 0 ? piece.continued_steps : 0};
 }
 
 static void extract_added_tokens(const preprocess_run *run, int index, text_piece piece)
@@ -140,7 +140,8 @@ static text_piece rewrite(const preprocess_run *run, int index, text_piece piece
     if (first_char_bytes > out->size) first_char_bytes = out->size;
     while (first_char_bytes < out->size && utf8_continues(out->bytes[first_char_bytes]))
         first_char_bytes++;
-    return (text_piece){out->bytes, out->failed ? 0 : out->size, first_char_bytes, piece.depth};
+    return (text_piece){out->bytes, out->failed ? 0 : out->size, first_char_bytes,
+                        piece.continued_steps};
 }
 
 static bool needs_prefix(const preprocess_step *s, text_piece piece)
@@ -164,7 +165,7 @@ static void run_from(const preprocess_run *run, int index, text_piece piece)
     if (run->scratch->status) return;
     for (; piece.size && index < run->list->count; index++) {
         const preprocess_step *s = &run->list->steps[index];
-        const bool continues = index < piece.depth;
+        const bool continues = index < piece.continued_steps;
         if (s->kind == PREPROCESS_ADDED_TOKENS || s->kind == PREPROCESS_SPLIT) {
             (s->kind == PREPROCESS_ADDED_TOKENS ? extract_added_tokens : split)(run, index, piece);
             return;
@@ -181,14 +182,15 @@ static void run_from(const preprocess_run *run, int index, text_piece piece)
         buffer_add(run->out, piece.text, piece.size);
 }
 
-void preprocess_and_encode(const preprocess_list *list, const bpe_model *model, workbench *scratch,
-                           text_piece piece, byte_buffer *out)
+void preprocess_and_encode(const preprocess_list *list, const bpe_model *model,
+                           encode_scratch *scratch, text_piece piece, byte_buffer *out)
 {
     scratch->growth_left = (int64_t)max_text_growth(piece.size);
     run_from(&(preprocess_run){list, model, scratch, out}, 0, piece);
 }
 
-moiety_status workbench_status(const workbench *scratch, const byte_buffer *out, moiety_error *err)
+moiety_status encode_scratch_status(const encode_scratch *scratch, const byte_buffer *out,
+                                    moiety_error *err)
 {
     const moiety_status status = matcher_status(scratch->matcher, err);
     if (status) return status;
@@ -196,21 +198,21 @@ moiety_status workbench_status(const workbench *scratch, const byte_buffer *out,
                            : buffer_status(out, err);
 }
 
-void encode_scratch_reset(workbench *scratch)
+void encode_scratch_reset(encode_scratch *scratch)
 {
     scratch->status = MOIETY_OK;
     matcher_reset(scratch->matcher);
 }
 
-workbench *encode_scratch_new(void)
+encode_scratch *encode_scratch_new(void)
 {
-    workbench *scratch = calloc(1, sizeof *scratch);
+    encode_scratch *scratch = calloc(1, sizeof *scratch);
     if (scratch && (scratch->matcher = matcher_new())) return scratch;
     free(scratch);
     return NULL;
 }
 
-void encode_scratch_free(workbench *scratch)
+void encode_scratch_free(encode_scratch *scratch)
 {
     if (!scratch) return;
     matcher_free(scratch->matcher);

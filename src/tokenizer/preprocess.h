@@ -63,11 +63,11 @@ typedef struct {
     /* A piece that starts at a chunk boundary continues the previous chunk's last piece for this
      * many initial steps. Those steps neither prepend to it nor strip its
      * start. */
-    int depth;
+    int continued_steps;
 } text_piece;
 
 /* Returns the piece for a complete text, which continues no earlier chunk. */
-text_piece whole_text(const char *text, size_t size);
+text_piece piece_from_text(const char *text, size_t size);
 
 /* One thread's buffers and error state for encoding. */
 typedef struct {
@@ -77,20 +77,21 @@ typedef struct {
     int64_t growth_left; /* The steps may still add this many bytes to the current text. */
     moiety_status status;
     moiety_error error;
-} workbench;
+} encode_scratch;
 
-workbench *encode_scratch_new(void); /* encode_scratch_new returns NULL if allocation fails. */
-void encode_scratch_free(workbench *scratch);
+encode_scratch *encode_scratch_new(void); /* encode_scratch_new returns NULL if allocation fails. */
+void encode_scratch_free(encode_scratch *scratch);
 
 /* Returns the error since the last reset, if any: an exceeded limit, or an allocation failure in a
  * search or in `out`. */
-moiety_status workbench_status(const workbench *scratch, const byte_buffer *out, moiety_error *err);
-void encode_scratch_reset(workbench *scratch);
+moiety_status encode_scratch_status(const encode_scratch *scratch, const byte_buffer *out,
+                                    moiety_error *err);
+void encode_scratch_reset(encode_scratch *scratch);
 
 /* Runs the steps on a piece, and appends the ids of the resulting words to `out`. If `model` is
  * NULL, appends the text of the words instead. */
-void preprocess_and_encode(const preprocess_list *list, const bpe_model *model, workbench *scratch,
-                           text_piece piece, byte_buffer *out);
+void preprocess_and_encode(const preprocess_list *list, const bpe_model *model,
+                           encode_scratch *scratch, text_piece piece, byte_buffer *out);
 
 /* Returns how many bytes all steps of a tokenizer together may add to a text of this size. */
 size_t max_text_growth(size_t size);
@@ -103,11 +104,12 @@ size_t add_replaced(byte_buffer *out, size_t max_size, const text_pattern *patte
 
 /* An offset at which a text can be divided into chunks without changing its ids. */
 typedef struct {
-    size_t at;
-    int depth; /* `depth` is the value for the text_piece that starts at the boundary. */
-} text_cut;
+    size_t offset;
+    int continued_steps; /* `continued_steps` is the value for the text_piece that starts at the
+                            boundary. */
+} chunk_boundary;
 
 /* Returns the first boundary at or after the offset `from`, which must be positive. Returns a
  * zeroed struct if there is none. */
-text_cut stages_find_cut(const preprocess_list *list, const bpe_model *model, matcher *m,
-                         const char *text, size_t size, size_t from);
+chunk_boundary find_chunk_boundary(const preprocess_list *list, const bpe_model *model, matcher *m,
+                                   const char *text, size_t size, size_t from);

@@ -65,7 +65,7 @@ static moiety_status add_auto_map(tokenizer *out, json_object *config, moiety_er
         auto_map, "AutoTokenizer",
         JSON_ARRAY(NULL, json_object_new_string("tokenization_generic.GenericTokenizer")));
     json_object_object_add(config, "auto_map", auto_map);
-    return tokenizer_put(out, "tokenization_generic.py", code, strlen(code), err);
+    return tokenizer_put_file(out, "tokenization_generic.py", code, strlen(code), err);
 }
 
 /* Stores a tokenizer_config.json that selects the generic class in `context`. Also stores `file` as
@@ -142,7 +142,8 @@ static bool depends_on_context(const auto_tokenizer *settings, const tokenizer_c
     return !same_class || fix_mistral_regex != settings->fix_mistral_regex;
 }
 
-moiety_status tokenizer_move(tokenizer *t, const json_object *model_config, moiety_error *err)
+moiety_status tokenizer_adapt_to_model(tokenizer *t, const json_object *model_config,
+                                       moiety_error *err)
 {
     const tokenizer_context new_context = tokenizer_context_of(model_config);
     auto_tokenizer settings;
@@ -184,9 +185,9 @@ static json_object *added_token_content(const text_codec *c, int32_t id)
 static moiety_status save_files(tokenizer *out, const auto_tokenizer *settings,
                                 const text_encoder *e, moiety_error *err)
 {
-    if (e && !encoder_codec(e)) return save_bytes(out, settings, encoder_end_id(e), err);
+    if (e && !encoder_codec(e)) return save_bytes(out, settings, encoder_eos_id(e), err);
     if (!tokenizer_find(out, TOKENIZER_JSON)) return MOIETY_OK;
-    json_object *eos = e ? added_token_content(encoder_codec(e), encoder_end_id(e)) : NULL;
+    json_object *eos = e ? added_token_content(encoder_codec(e), encoder_eos_id(e)) : NULL;
     if (json_object_equal(
             eos, token_content(json_object_object_get(settings->named_tokens, "eos_token"))))
         eos = NULL;
@@ -208,7 +209,7 @@ moiety_status tokenizer_for_saving(tokenizer *out, int32_t *eos_id, const tokeni
     if (status || t->kind == TOKENIZER_NONE) return status;
     text_encoder *e;
     if (encoder_open(&e, t, model_eos_id, NULL) == MOIETY_NO_MEMORY) return FAIL_MEMORY(err);
-    if (e && encoder_codec(e)) *eos_id = encoder_end_id(e);
+    if (e && encoder_codec(e)) *eos_id = encoder_eos_id(e);
     auto_tokenizer settings;
     status = auto_tokenizer_read(&settings, t, &t->context, err);
     if (!status) status = save_files(out, &settings, e, err);

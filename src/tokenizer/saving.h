@@ -16,5 +16,5 @@ moiety_status tokenizer_for_saving(tokenizer *out, int32_t *eos_id, const tokeni
 
 /* Modifies the tokenizer's files so that they give the same ids with `model_config` as in the
  * folder that they were read from. Fails if that needs an unsupported feature. */
-moiety_status tokenizer_move(tokenizer *t, const struct json_object *model_config,
-                             moiety_error *err);
+moiety_status tokenizer_adapt_to_model(tokenizer *t, const struct json_object *model_config,
+                                       moiety_error *err);

@@ -57,7 +57,7 @@ static moiety_status open_source(conversion *c, const char *path, const moiety_c
     moiety_status status = find_model_folder(&folder, path, err);
     if (!status) status = tool_input_find(&c->from, folder.text, err);
     if (status) return status;
-    status = origin_find(&c->origin, folder.text, err);
+    status = model_origin_find(&c->origin, folder.text, err);
     if (status && !weights_only) {
         error_append(err, "; the weights alone can still be converted, with --weights-only");
         return status;
@@ -73,7 +73,8 @@ static moiety_status open_source(conversion *c, const char *path, const moiety_c
                               .progress = &c->progress};
         status = tool_input_list(&cast->from, &c->from, part, err);
         if (!status)
-            status = tensor_cast_as_set(cast, names_of(part).stem, &c->sets[c->set_count++], err);
+            status = tensor_cast_as_set(cast, state_part_names(part).stem, &c->sets[c->set_count++],
+                                        err);
         c->progress.total += listing_bytes(&cast->from);
     }
     if (status || !upcycles) return status;
@@ -90,8 +91,8 @@ static moiety_status verify_source(conversion *c, moiety_error *err)
     json_object *manifest = c->origin.record.manifest;
     const verification options = {.progress = &c->progress};
     c->progress.total +=
-        manifest_bytes(manifest, c->keeps_record ? NULL : names_of(c->origin.part).stem);
-    if (!c->keeps_record) return origin_verify(&c->origin, options, err);
+        manifest_bytes(manifest, c->keeps_record ? NULL : state_part_names(c->origin.part).stem);
+    if (!c->keeps_record) return model_origin_verify(&c->origin, options, err);
     const moiety_status status = manifest_verify(manifest, c->origin.folder.text, options, err);
     if (status == MOIETY_DAMAGED)
         error_append(err,
@@ -118,7 +119,7 @@ static moiety_status update_config(const conversion *c, json_object *config, con
     json_remove(config, "transformers_weights");
     if (family_named(json_as_string(json_object_object_get(config, "model_type"))) &&
         !has_prediction_layer(&c->parts[PART_WEIGHTS].from, config))
-        config_drop_prediction_layers(config);
+        config_drop_mtp_layers(config);
     if (c->type == DTYPE_OTHER) return MOIETY_OK;
     if (json_object_is_type(json_object_object_get(config, "quantization_config"),
                             json_type_object))
@@ -281,8 +282,8 @@ static json_object *result_to_json(const conversion *c, const char *to)
     int64_t bytes = 0;
     for (state_part part = 0; part < PART_COUNT; part++) {
         if (c->from.has[part])
-            json_object_array_add(parts, json_object_new_string(names_of(part).name));
-        bytes += manifest_bytes(c->manifest, names_of(part).stem);
+            json_object_array_add(parts, json_object_new_string(state_part_names(part).name));
+        bytes += manifest_bytes(c->manifest, state_part_names(part).stem);
     }
     return JSON_OBJECT({"path", json_lossy_string(to)}, {"parts", parts},
                        {"bytes", json_object_new_int64(bytes)});

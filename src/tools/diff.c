@@ -145,7 +145,7 @@ static json_object *difference_to_json(const difference *d)
     if (!d->differs_in) return NULL;
     const stored_tensor *either = d->sides[0] ? d->sides[0] : d->sides[1];
     char name[2 * MAX_NAME_BYTES];
-    snprintf(name, sizeof name, "%s%s", names_of(d->part).prefix, either->name);
+    snprintf(name, sizeof name, "%s%s", state_part_names(d->part).prefix, either->name);
     json_object *out = JSON_OBJECT(
         {"name", json_object_new_string(name)},
         {"differs_in", json_object_new_string(d->differs_in)},
@@ -164,7 +164,7 @@ static json_object *parts_only_in(const comparison *c, int side)
     json_object *names = json_object_new_array();
     for (state_part part = 0; part < PART_COUNT; part++) {
         if (c->inputs[side].has[part] && !c->inputs[1 - side].has[part])
-            json_object_array_add(names, json_object_new_string(names_of(part).name));
+            json_object_array_add(names, json_object_new_string(state_part_names(part).name));
     }
     return names;
 }

@@ -36,7 +36,7 @@ static void handle_status(inspection *in, moiety_status status, const moiety_err
 static void verify_files(inspection *in, progress_counter progress)
 {
     json_object *manifest = in->origin.record.manifest;
-    const char *stem = in->origin.part == PART_EMA ? names_of(PART_EMA).stem : NULL;
+    const char *stem = in->origin.part == PART_EMA ? state_part_names(PART_EMA).stem : NULL;
     progress.total = manifest_bytes(manifest, stem);
     int64_t checked = 0;
     const char *name;
@@ -63,7 +63,7 @@ static json_object *describe_part(const listing *l, state_part part)
         json_object_object_add(types, t->type_name, json_object_new_int64(so_far + 1));
         elements += shape_elements(t->shape);
     }
-    return JSON_OBJECT({"name", json_object_new_string(names_of(part).name)},
+    return JSON_OBJECT({"name", json_object_new_string(state_part_names(part).name)},
                        {"tensors", json_object_new_int64(l->count)},
                        {"elements", json_object_new_int64((int64_t)fmin(elements, 0x1p62))},
                        {"bytes", json_object_new_int64(listing_bytes(l))},
@@ -126,7 +126,7 @@ static void describe_model(inspection *in)
                       json_object_new_int64((int64_t)fmin(sizes[i].value, 0x1p62)));
         status = check_tensors(folder, &spec, &problem);
     }
-    if (status == MOIETY_BAD_INPUT && (is_unreadable || config_is_past_limits(&config)))
+    if (status == MOIETY_BAD_INPUT && (is_unreadable || config_exceeds_limits(&config)))
         in->bad_config = problem;
     if (status == MOIETY_BAD_INPUT)
         add_field(in, "unusable", json_lossy_string(problem.message));
@@ -150,7 +150,7 @@ static void list_checkpoints(inspection *in, const char *run)
 static void inspect_folder(inspection *in, const char *given_path, progress_counter progress)
 {
     moiety_error problem;
-    const moiety_status status = origin_find(&in->origin, in->input.path.text, &problem);
+    const moiety_status status = model_origin_find(&in->origin, in->input.path.text, &problem);
     const bool has_record = in->origin.record.manifest;
     const char *kind = in->origin.part == PART_EMA ? "average" : "checkpoint";
     add_field(in, "kind", json_object_new_string(has_record || status ? kind : "model"));

@@ -17,7 +17,7 @@ static stored_tensor as_written(const tensor_cast *cast, const listed_tensor *t)
 {
     const stored_tensor *from = &t->stored;
     if (cast->type == DTYPE_OTHER || from->type == DTYPE_OTHER) return *from;
-    return stored_as(from->name, cast->type, from->shape);
+    return stored_tensor_make(from->name, cast->type, from->shape);
 }
 
 static stored_tensor describe(const tensor_set *set, int64_t index, tensor_name *name)

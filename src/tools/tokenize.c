@@ -145,7 +145,7 @@ static moiety_status write_header(tokenize_job *t, moiety_error *err)
 
 static moiety_status write_ids(tokenize_job *t, const char *path, moiety_error *err)
 {
-    const int64_t vocab_size = encoder_id_count(t->encoder);
+    const int64_t vocab_size = encoder_vocab_size(t->encoder);
     t->id_size = vocab_size <= 1 << 8 ? 1 : vocab_size <= 1 << 16 ? 2 : 4;
     moiety_status status = output_continue(&t->out, path, 0, err);
     if (!status) status = write_header(t, err);
@@ -188,7 +188,7 @@ static char *summary_json(const tokenize_job *t, const char *to)
     json_object *summary =
         JSON_OBJECT({"path", json_lossy_string(to)}, {"tokens", json_object_new_int64(t->count)},
                     {"dtype", json_object_new_string(dtype_text)},
-                    {"vocab_size", json_object_new_int64(encoder_id_count(t->encoder))},
+                    {"vocab_size", json_object_new_int64(encoder_vocab_size(t->encoder))},
                     {"files", json_object_new_int64((int64_t)t->paths.count)},
                     {"bytes", json_object_new_int64(t->bytes)});
     char *line = json_line(summary);

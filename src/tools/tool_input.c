@@ -10,14 +10,15 @@ moiety_status tool_input_find(tool_input *input, const char *path, moiety_error 
     if (input->is_file) return MOIETY_OK;
     const moiety_status status = find_folder(&input->path, path, err);
     for (state_part part = PART_WEIGHTS + 1; part < PART_COUNT; part++)
-        input->has[part] = has_tensor_files(input->path.text, names_of(part).stem);
+        input->has[part] = has_tensor_files(input->path.text, state_part_names(part).stem);
     return status;
 }
 
 moiety_status tool_input_list(listing *l, const tool_input *input, state_part part,
                               moiety_error *err)
 {
-    return listing_open(l, input->path.text, input->is_file ? NULL : names_of(part).stem, err);
+    return listing_open(l, input->path.text, input->is_file ? NULL : state_part_names(part).stem,
+                        err);
 }
 
 moiety_status return_json(char **json, json_object *result, moiety_status status, moiety_error *err)

@@ -33,7 +33,7 @@ static moiety_status adapt_tokenizer(upcycling *u, const char *folder, moiety_er
     moiety_status status = tokenizer_read(&u->tokenizer, folder, err);
     if (status) tokenizer_free(&u->tokenizer);
     if (status) return status == MOIETY_BAD_INPUT ? MOIETY_OK : status;
-    status = tokenizer_move(&u->tokenizer, u->config, err);
+    status = tokenizer_adapt_to_model(&u->tokenizer, u->config, err);
     if (status == MOIETY_BAD_INPUT)
         error_prefix(err, "the tokenizer of %s could give a %s other ids", folder,
                      u->moe.spec.family->model_type);
@@ -53,7 +53,7 @@ static stored_tensor describe(const tensor_set *set, int64_t index, tensor_name 
 {
     const upcycling *u = set->source;
     *name = param_saved_name(&u->moe, u->entries[index]);
-    return stored_as(name->text, u->type, saved_shape(&u->moe, u->entries[index]));
+    return stored_tensor_make(name->text, u->type, saved_shape(&u->moe, u->entries[index]));
 }
 
 /* Reads elements of one entry of the MoE model into the cursor's chunk.
@@ -138,8 +138,10 @@ moiety_status upcycling_open(upcycling *u, const char *folder, const moiety_conv
     u->type = type == DTYPE_OTHER ? common_type(&u->reader) : type;
     progress->total +=
         (int64_t)count_parameters(&u->moe.spec, false) * (int64_t)dtype_size(u->type);
-    *set = (tensor_set){
-        .stem = names_of(PART_WEIGHTS).stem, .source = u, .describe = describe, .gather = gather};
+    *set = (tensor_set){.stem = state_part_names(PART_WEIGHTS).stem,
+                        .source = u,
+                        .describe = describe,
+                        .gather = gather};
     for (int64_t i = 0; i < u->moe.count; i = range_end(params_saved_with(&u->moe, i)))
         u->entries[set->count++] = i;
     return MOIETY_OK;

@@ -96,7 +96,7 @@ static moiety_status list_changes(json_object *fingerprint, json_object *saved, 
                                         json_object_object_get(fingerprint, key)))
             continue;
         *needs_acceptance = *needs_acceptance || !is_device_key(key);
-        *changes_shapes = *changes_shapes || setting_shapes_tensors(key);
+        *changes_shapes = *changes_shapes || setting_affects_shapes(key);
         status =
             text_list_add(changes, err, "%s was %s and is now %s", key,
                           json_quote_key(saved, key).text, json_quote_key(fingerprint, key).text);

@@ -26,9 +26,9 @@ static moiety_status default_from_data(run_inputs *in, const moiety_run *run, co
                                "the model's config leaves out %s; taking %s, from data.train", key,
                                json_quote(value).text);
     if (!status && config_lacks(in, key))
-        return config_take(&in->config, key, value,
-                           text_format("%s: data.train: ", run_key_location(run, "data.train")),
-                           err);
+        return config_set_owned(
+            &in->config, key, value,
+            text_format("%s: data.train: ", run_key_location(run, "data.train")), err);
     json_object_put(value);
     return status;
 }

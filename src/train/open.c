@@ -134,9 +134,10 @@ static moiety_status verify_initial_weights(const moiety_trainer *t, moiety_erro
     if (!t->inputs.has_initial_weights || t->inputs.copied_model) return MOIETY_OK;
     model_origin origin;
     /* The weights are still usable if their trainer.json is unreadable. */
-    if (origin_find(&origin, t->inputs.model_folder.text, NULL) == MOIETY_NO_MEMORY)
+    if (model_origin_find(&origin, t->inputs.model_folder.text, NULL) == MOIETY_NO_MEMORY)
         return FAIL_MEMORY(err);
-    const moiety_status status = origin_verify(&origin, (verification){.world = t->world}, err);
+    const moiety_status status =
+        model_origin_verify(&origin, (verification){.world = t->world}, err);
     record_free(&origin.record);
     return run_prefix_error(t->run, "model.from", status, err);
 }
@@ -184,7 +185,7 @@ static bool will_write(const moiety_trainer *t)
  * rank 0 calls it. */
 static moiety_status prepare_folder(moiety_trainer *t, moiety_error *err)
 {
-    moiety_status status = run_folder_tidy(&t->folder, t->last_step, &t->notes, err);
+    moiety_status status = run_folder_clean_up(&t->folder, t->last_step, &t->notes, err);
     if (!status) status = retention_resume(t, err);
     if (status || !will_write(t)) return status;
     status = run_folder_sign(&t->folder, err);
@@ -196,7 +197,7 @@ static moiety_status claim_folder(moiety_trainer *t, moiety_error *err)
     moiety_status status = trainer_is_rank_zero(t) ? run_folder_claim(&t->folder, err) : MOIETY_OK;
     status = moiety_comm_agree(t->world, status, err);
     if (!status && will_write(t))
-        status = require_same_folder(t->world, &t->folder.place, PARTIAL_NAME, err);
+        status = require_same_folder(t->world, &t->folder.dir, PARTIAL_NAME, err);
     if (!status && trainer_is_rank_zero(t)) status = prepare_folder(t, err);
     status = moiety_comm_agree(t->world, status, err);
     if (status == MOIETY_IO_FAILED) {
@@ -220,7 +221,7 @@ static moiety_status open_log(moiety_trainer *t, moiety_error *err)
 {
     if (!trainer_is_rank_zero(t) || !will_write(t)) return MOIETY_OK;
     const model_spec *spec = &t->inputs.spec;
-    const logger_request request = {run_folder_path(&t->folder), resumes(t) ? t->progress.step : -1,
+    const logger_options request = {run_folder_path(&t->folder), resumes(t) ? t->progress.step : -1,
                                     spec->layers, spec->moe.experts, t->run->output.tensorboard};
     return logger_open(&t->logger, request, &t->notes, err);
 }
@@ -264,7 +265,7 @@ static moiety_status open_run(moiety_trainer *t, moiety_error *err)
      * caller gets no trainer to read them from. */
     for (size_t i = 0; status && i < t->notes.count; i++)
         error_append(err, "\n  note: %s", t->notes.items[i]);
-    if (status) held_folder_reword(&t->folder.place, err);
+    if (status) held_folder_reword(&t->folder.dir, err);
     t->last_save_time = machine_seconds();
     return status;
 }

@@ -20,10 +20,10 @@ static moiety_status check_newest(moiety_trainer *t, moiety_error *err)
                          (long long)t->saved_record.progress.step);
     if (!status && trainer_is_rank_zero(t))
         status =
-            manifest_verify(t->saved_record.manifest, path, (verification){.skims = true}, err);
+            manifest_verify(t->saved_record.manifest, path, (verification){.size_only = true}, err);
     status = moiety_comm_agree(t->world, status, err);
     if (!status && read_status == MOIETY_DAMAGED)
-        status = refuse_unshared_folder(t->folder.place.name, err);
+        status = refuse_unshared_folder(t->folder.dir.name, err);
     return moiety_comm_agree(t->world, status ? status : read_status, err);
 }
 
@@ -38,7 +38,7 @@ static moiety_status skip_damaged(moiety_trainer *t, moiety_error *err)
     return DAMAGED(err,
                    "every checkpoint in %s is damaged, and nothing was changed; restore one from a "
                    "backup or, to start a new run, choose another output.dir",
-                   t->folder.place.name);
+                   t->folder.dir.name);
 }
 
 moiety_status resume_choose_checkpoint(moiety_trainer *t, moiety_error *err)
@@ -142,7 +142,7 @@ static moiety_status load_state(moiety_trainer *t, moiety_error *err)
             t->optimizer.updates = 0; /* the moment stays zero */
     }
     if (!status && resumes_from_checkpoint(t))
-        run_folder_set_own(&t->folder, t->folder.newest, t->saved_record.manifest);
+        run_folder_set_previous(&t->folder, t->folder.newest, t->saved_record.manifest);
     return status;
 }
 
@@ -162,7 +162,7 @@ static const char *resume_caveat(const moiety_trainer *t)
     if (!resumes_from_checkpoint(t)) return "";
     /* Unfreezing a bf16 tensor also makes the weights larger than in the checkpoint. */
     if (same_tensors_are_frozen(t) &&
-        manifest_bytes(t->saved_record.manifest, names_of(PART_WEIGHTS).stem) <
+        manifest_bytes(t->saved_record.manifest, state_part_names(PART_WEIGHTS).stem) <
             saved_weight_bytes(&t->params))
         return ", whose weights were rounded to a narrower type";
     return t->inputs.copied_model ? ", and not from the copied model" : "";
@@ -230,7 +230,8 @@ static void inherit_tokenizer(moiety_trainer *t)
     const run_inputs *in = &t->inputs;
     json_object *saved = json_object_object_get(source_record(t)->settings, key);
     const bool is_from_run = copied_record(t) || (!in->has_initial_weights && !in->random_init);
-    if (saved && is_from_run && !t->run->data.tokenizer && in->tokenizer.kind == TOKENIZER_OTHER)
+    if (saved && is_from_run && !t->run->data.tokenizer &&
+        in->tokenizer.kind == TOKENIZER_FROM_FILES)
         json_object_object_add(t->config_fingerprint, key, json_copy(saved));
 }
 

@@ -43,7 +43,7 @@ moiety_status retention_write(const moiety_trainer *t, moiety_error *err)
     if (pwrite(descriptor, text, (size_t)size, SIGNATURE_BYTES) == size &&
         fdatasync(descriptor) == 0)
         return MOIETY_OK;
-    return FAIL_IO(err, "write in", t->folder.place.name);
+    return FAIL_IO(err, "write in", t->folder.dir.name);
 }
 
 /* Compares two values of output.keep, where 0 keeps every checkpoint. */
@@ -93,7 +93,7 @@ static moiety_status spare_former_best(moiety_trainer *t, int64_t step, moiety_e
         &t->notes, err,
         "%s was the best, but the validation data has changed or its loss is not in "
         "the log; it stays, and " BEST_NAME " is chosen again",
-        step_folder(t->folder.place.name, step).text);
+        step_folder(t->folder.dir.name, step).text);
 }
 
 /* Exempts the existing checkpoints from pruning when the previous output.keep is unknown, unless
@@ -110,7 +110,7 @@ static moiety_status spare_existing(moiety_trainer *t, step_list found, moiety_e
     return text_list_add(&t->notes, err,
                          "%s does not say how many checkpoints it was to keep, so those up to step "
                          "%lld stay; the override " KEEP_KEY "=%lld prunes them too",
-                         t->folder.place.name, (long long)found.steps[0],
+                         t->folder.dir.name, (long long)found.steps[0],
                          (long long)t->retention.keep);
 }
 
@@ -161,7 +161,7 @@ moiety_status retention_resume(moiety_trainer *t, moiety_error *err)
         status = text_list_add(&t->notes, err,
                                "%s is not this run's link and stays as it is; the best checkpoint "
                                "is still never pruned",
-                               path_join(f->place.name, BEST_NAME).text);
+                               path_join(f->dir.name, BEST_NAME).text);
     step_list checkpoints = {0};
     if (!status && f->newest >= 0) status = list_steps(&checkpoints, run_folder_path(f), err);
     drop_non_checkpoints(&checkpoints, f);

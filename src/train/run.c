@@ -237,7 +237,7 @@ static moiety_status read_override(moiety_run *run, const char *override, moiety
             "'%.200s' is not an override; write key=value without spaces, such as train.steps=100",
             override);
     yaml_document_t document;
-    moiety_status status = yaml_parse_typed(&document, equals + 1, "its value", err);
+    moiety_status status = yaml_parse_override(&document, equals + 1, "its value", err);
     if (status) {
         error_prefix(err, "override %.200s", override);
         return status;

@@ -23,7 +23,7 @@ const moiety_run run_defaults = {
 
 #define KEY(field, value_kind)                                                                     \
     .name = #field, .kind = (value_kind), .offset = offsetof(moiety_run, field)
-#define DECIDES .affects_result = true
+#define AFFECTS_RESULT .affects_result = true
 #define PER_RANK .per_rank = true
 #define BILLION 1e9
 #define BELOW_ONE 0.999999999
@@ -31,7 +31,7 @@ const moiety_run run_defaults = {
 /* Each list of choices is in the order of its C enum. */
 static const run_key keys[] = {
     {KEY(model.from, KEY_PATH), PER_RANK},
-    {KEY(model.freeze, KEY_PATHS), 0, BILLION, DECIDES},
+    {KEY(model.freeze, KEY_PATHS), 0, BILLION, AFFECTS_RESULT},
 
     {KEY(data.train, KEY_PATHS), 1, BILLION, .example = "corpus/*.txt", PER_RANK},
     {KEY(data.valid, KEY_PATHS), 0, BILLION, PER_RANK},
@@ -40,41 +40,42 @@ static const run_key keys[] = {
     {KEY(data.tokenizer, KEY_PATH), PER_RANK},
     {KEY(data.dtype, KEY_CHOICE), .choices = RAW_TYPES},
     {KEY(data.cache, KEY_PATH), PER_RANK},
-    {KEY(data.seq_len, KEY_INTEGER), 1, 1 << 24, DECIDES},
-    {KEY(data.shuffle, KEY_FLAG), DECIDES},
+    {KEY(data.seq_len, KEY_INTEGER), 1, 1 << 24, AFFECTS_RESULT},
+    {KEY(data.shuffle, KEY_FLAG), AFFECTS_RESULT},
 
     {KEY(train.steps, KEY_INTEGER), 0, MAX_STEPS},
     {KEY(train.epochs, KEY_INTEGER), 1, BILLION},
-    {KEY(train.global_batch, KEY_INTEGER), 1, BILLION, .example = "16", DECIDES},
-    {KEY(train.micro_batch, KEY_INTEGER), 1, BILLION, DECIDES},
-    {KEY(train.seed, KEY_INTEGER), 0, 0x1p63, DECIDES},
-    {KEY(train.device, KEY_CHOICE), .choices = "cpu, cuda", DECIDES},
-    {KEY(train.precision, KEY_CHOICE), .choices = "fp32, bf16", DECIDES},
-    {KEY(train.exact, KEY_FLAG), DECIDES},
+    {KEY(train.global_batch, KEY_INTEGER), 1, BILLION, .example = "16", AFFECTS_RESULT},
+    {KEY(train.micro_batch, KEY_INTEGER), 1, BILLION, AFFECTS_RESULT},
+    {KEY(train.seed, KEY_INTEGER), 0, 0x1p63, AFFECTS_RESULT},
+    {KEY(train.device, KEY_CHOICE), .choices = "cpu, cuda", AFFECTS_RESULT},
+    {KEY(train.precision, KEY_CHOICE), .choices = "fp32, bf16", AFFECTS_RESULT},
+    {KEY(train.exact, KEY_FLAG), AFFECTS_RESULT},
     {KEY(train.eval_every, KEY_INTEGER), 0, BILLION},
     {KEY(train.stop_at, KEY_INTEGER), 0, BILLION},
 
-    {KEY(optimizer.name, KEY_CHOICE), .choices = "adamw, sgd", DECIDES},
-    {KEY(optimizer.lr, KEY_NUMBER), 0, 1e30, .example = "3e-4", DECIDES},
-    {KEY(optimizer.betas, KEY_PAIR), 0, BELOW_ONE, DECIDES},
-    {KEY(optimizer.eps, KEY_NUMBER), 1e-30, 1e30, DECIDES},
-    {KEY(optimizer.momentum, KEY_NUMBER), 0, BELOW_ONE, DECIDES},
-    {KEY(optimizer.weight_decay, KEY_NUMBER), 0, 1e30, DECIDES},
-    {KEY(optimizer.clip, KEY_NUMBER), 0, 1e30, DECIDES},
-    {KEY(optimizer.schedule, KEY_CHOICE), .choices = "constant, linear, cosine, wsd", DECIDES},
-    {KEY(optimizer.warmup, KEY_INTEGER), 0, BILLION, DECIDES},
-    {KEY(optimizer.min_lr, KEY_NUMBER), 0, 1e30, DECIDES},
-    {KEY(optimizer.ema, KEY_NUMBER), 0, BELOW_ONE, DECIDES},
+    {KEY(optimizer.name, KEY_CHOICE), .choices = "adamw, sgd", AFFECTS_RESULT},
+    {KEY(optimizer.lr, KEY_NUMBER), 0, 1e30, .example = "3e-4", AFFECTS_RESULT},
+    {KEY(optimizer.betas, KEY_PAIR), 0, BELOW_ONE, AFFECTS_RESULT},
+    {KEY(optimizer.eps, KEY_NUMBER), 1e-30, 1e30, AFFECTS_RESULT},
+    {KEY(optimizer.momentum, KEY_NUMBER), 0, BELOW_ONE, AFFECTS_RESULT},
+    {KEY(optimizer.weight_decay, KEY_NUMBER), 0, 1e30, AFFECTS_RESULT},
+    {KEY(optimizer.clip, KEY_NUMBER), 0, 1e30, AFFECTS_RESULT},
+    {KEY(optimizer.schedule, KEY_CHOICE), .choices = "constant, linear, cosine, wsd",
+     AFFECTS_RESULT},
+    {KEY(optimizer.warmup, KEY_INTEGER), 0, BILLION, AFFECTS_RESULT},
+    {KEY(optimizer.min_lr, KEY_NUMBER), 0, 1e30, AFFECTS_RESULT},
+    {KEY(optimizer.ema, KEY_NUMBER), 0, BELOW_ONE, AFFECTS_RESULT},
 
     {KEY(router.balance, KEY_CHOICE), .choices = "layer, first_choice, pooled, bias, none",
-     DECIDES},
-    {KEY(router.balance_weight, KEY_NUMBER), 0, 1e30, DECIDES},
-    {KEY(router.bias_rate, KEY_NUMBER), 0, 1e30, DECIDES},
-    {KEY(router.z_weight, KEY_NUMBER), 0, 1e30, DECIDES},
-    {KEY(router.capacity_factor, KEY_NUMBER), -BILLION, BILLION, DECIDES},
-    {KEY(router.drop_order, KEY_CHOICE), .choices = "token, priority", DECIDES},
-    {KEY(router.noise, KEY_NUMBER), 0, 1e30, DECIDES},
-    {KEY(router.jitter, KEY_NUMBER), 0, 1, DECIDES},
+     AFFECTS_RESULT},
+    {KEY(router.balance_weight, KEY_NUMBER), 0, 1e30, AFFECTS_RESULT},
+    {KEY(router.bias_rate, KEY_NUMBER), 0, 1e30, AFFECTS_RESULT},
+    {KEY(router.z_weight, KEY_NUMBER), 0, 1e30, AFFECTS_RESULT},
+    {KEY(router.capacity_factor, KEY_NUMBER), -BILLION, BILLION, AFFECTS_RESULT},
+    {KEY(router.drop_order, KEY_CHOICE), .choices = "token, priority", AFFECTS_RESULT},
+    {KEY(router.noise, KEY_NUMBER), 0, 1e30, AFFECTS_RESULT},
+    {KEY(router.jitter, KEY_NUMBER), 0, 1, AFFECTS_RESULT},
 
     {KEY(parallel.ep, KEY_OR_AUTO), 1, MAX_RANKS},
     {KEY(parallel.pp, KEY_INTEGER), 1, MAX_RANKS},

@@ -65,7 +65,7 @@ static const char *likely_key(const char *name)
 
 static bool append_suggestion(const char *name, moiety_error *err)
 {
-    if (foreign_key_advise(name, err)) return true;
+    if (foreign_key_suggest(name, err)) return true;
     const char *suggestion = likely_key(name);
     if (suggestion) error_append(err, "did you mean %s?", suggestion);
     return suggestion != NULL;

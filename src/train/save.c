@@ -131,11 +131,10 @@ moiety_status moiety_trainer_wait(moiety_trainer *t, moiety_error *err)
 moiety_status trainer_explain_failure(const moiety_trainer *t, moiety_status status,
                                       moiety_error *err)
 {
-    if (status) held_folder_reword(&t->folder.place, err);
+    if (status) held_folder_reword(&t->folder.dir, err);
     if (status != MOIETY_IO_FAILED) return status;
-    if (held_folder_is_deleted(&t->folder.place))
-        error_append(err, "; %s was deleted while this job was training in it",
-                     t->folder.place.name);
+    if (held_folder_is_deleted(&t->folder.dir))
+        error_append(err, "; %s was deleted while this job was training in it", t->folder.dir.name);
     else if (trainer_has_checkpoint(t))
         error_append(err, "; fix that, and the same command resumes from %s", t->checkpoint.text);
     else
@@ -177,5 +176,5 @@ moiety_status moiety_trainer_collect(moiety_model **out, moiety_trainer *t, moie
         state = (run_state){state.config,
                             state.tokenizer,
                             {state.parts[what == MOIETY_AVERAGE ? PART_EMA : PART_WEIGHTS]}};
-    return model_collect(out, &state, recipient, t->run->data.seq_len, t->threads, err);
+    return model_gather(out, &state, recipient, t->run->data.seq_len, t->threads, err);
 }

@@ -70,7 +70,7 @@ static void save_for_killed_rank(moiety_trainer *t)
     const file_path messages = path_join(run_folder_path(&t->folder), MESSAGES_NAME);
     if (!folder_make(messages.text, NULL) && rendezvous(t->world, messages.text)) {
         const commit *async_save = &t->saving;
-        if (async_save->under_way)
+        if (async_save->in_progress)
             adopt_checkpoint(t, async_save->request.state.record.progress.step,
                              async_save->request.best);
         adopt_checkpoint(t, t->progress.step, validation_best(t));

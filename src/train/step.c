@@ -144,7 +144,7 @@ static moiety_status report_skip(moiety_trainer *t, update_result update, moiety
 /* Fails if the output folder was deleted, and adds a note if it was moved. Only rank 0 calls it. */
 static moiety_status check_folder(moiety_trainer *t, moiety_error *err)
 {
-    const held_folder *folder = &t->folder.place;
+    const held_folder *folder = &t->folder.dir;
     const moiety_status status = run_folder_check_owner(&t->folder, err);
     if (status || t->noted_folder_move || path_is_open_as(folder->name, folder->descriptor))
         return status;

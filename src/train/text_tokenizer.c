@@ -63,8 +63,8 @@ moiety_status text_complete_config(run_inputs *in, const moiety_run *run, const 
     text_encoder *e = NULL;
     moiety_status status = encoder_open(&e, &in->tokenizer, -1, err);
     if (!e) return status == MOIETY_BAD_INPUT ? MOIETY_OK : status;
-    long long vocab_size = encoder_id_count(e);
-    const long long eos_id = encoder_end_id(e);
+    long long vocab_size = encoder_vocab_size(e);
+    const long long eos_id = encoder_eos_id(e);
     const bool is_bytes = !encoder_codec(e);
     encoder_free(e);
     if (checkpoint && !is_bytes) status = read_saved_vocab(&vocab_size, checkpoint, err);
@@ -86,7 +86,7 @@ moiety_status text_complete_config(run_inputs *in, const moiety_run *run, const 
 static moiety_status refuse_text_without_tokenizer(const run_inputs *in, const moiety_run *run,
                                                    moiety_error *err)
 {
-    if (!in->valid.has_text || in->train.stream.largest_id < BYTE_IDS) return MOIETY_OK;
+    if (!in->valid.has_text || in->train.stream.largest_id < BYTE_VOCAB_SIZE) return MOIETY_OK;
     return REFUSE(err,
                   "%s: data.valid is text, but no tokenizer is named for the ids of data.train; "
                   "name it with data.tokenizer, or give data.valid as ids too",
@@ -98,7 +98,7 @@ static moiety_status refuse_text_without_tokenizer(const run_inputs *in, const m
 static moiety_status assume_bytes(run_inputs *in, const moiety_run *run, text_list *notes,
                                   moiety_error *err)
 {
-    const bool has_byte_vocab = in->spec.vocab == BYTE_IDS;
+    const bool has_byte_vocab = in->spec.vocab == BYTE_VOCAB_SIZE;
     if (in->tokenizer.kind != TOKENIZER_NONE) return MOIETY_OK;
     if (!has_byte_vocab && !in->train.has_text) return refuse_text_without_tokenizer(in, run, err);
     in->tokenizer.kind = TOKENIZER_BYTES;
@@ -119,6 +119,6 @@ moiety_status text_prepare_saving(run_inputs *in, const moiety_run *run, text_li
         status = tokenizer_for_saving(&in->saved_tokenizer, &eos_id, &in->tokenizer, config,
                                       first_end_id(&in->spec), err);
     json_object_put(config);
-    if (!status) status = config_stop_at(&in->config, &in->spec, eos_id, err);
+    if (!status) status = config_add_eos_ids(&in->config, &in->spec, eos_id, err);
     return status ? status : note_different_tokenizer(in, run, notes, err);
 }

@@ -11,7 +11,7 @@
  * inode and the same ctime, which no program can set. */
 static uint64_t files_id(const tensor_reader *r, int rank)
 {
-    uint64_t id = r->whole ? (uint64_t)rank : 0;
+    uint64_t id = r->buffer ? (uint64_t)rank : 0;
     for (size_t i = 0; i < r->files.count; i++) {
         struct stat s;
         if (stat(r->files.items[i], &s) != 0) return (uint64_t)rank;

@@ -212,5 +212,5 @@ int main(int argc, char **argv)
         failing_index = strtol(line, NULL, 10);
         run_job(&j);
     }
-    return EXIT_DONE;
+    return EXIT_OK;
 }

@@ -10,7 +10,7 @@ static void exercise(void)
                       &json);
     logger l;
     text_list notes = {0};
-    succeeded(logger_open(&l, (logger_request){".", 2, .tensorboard = true}, &notes, &last_error));
+    succeeded(logger_open(&l, (logger_options){".", 2, .tensorboard = true}, &notes, &last_error));
     logger_close(&l);
     text_list_clear(&notes);
 }

@@ -13,7 +13,7 @@ static uint64_t input_sum; /* the checksum of the input's last file */
 static void fix_up(const char *name, byte_buffer *file)
 {
     (void)name;
-    input_sum = file_sum_of(file->bytes, file->size);
+    input_sum = file_checksum_of(file->bytes, file->size);
     char *digits = memmem(file->bytes, file->size, BLANK_SUM, strlen(BLANK_SUM));
     if (digits) memcpy(digits, checksum_text(input_sum).text, strlen(BLANK_SUM));
 }

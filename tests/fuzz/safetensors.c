@@ -12,7 +12,7 @@ static void fix_up(const char *name, byte_buffer *file)
 {
     fill_length(file, 0, sizeof(uint64_t));
     if (strcmp(name, SERIALIZED) != 0) return;
-    const uint64_t sum = file_sum_of(file->bytes, file->size);
+    const uint64_t sum = file_checksum_of(file->bytes, file->size);
     buffer_add(file, &sum, sizeof sum);
 }
 

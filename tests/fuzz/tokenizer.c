@@ -13,7 +13,7 @@ static void decode(const text_encoder *e, const byte_buffer *bytes)
     enum { MAX_IDS = 64 };
     const int32_t *ids = (const int32_t *)bytes->bytes;
     const size_t count = bytes->size / sizeof *ids;
-    for (size_t i = 0; i < count; i++) EXPECT(ids[i] >= 0 && ids[i] < encoder_id_count(e));
+    for (size_t i = 0; i < count; i++) EXPECT(ids[i] >= 0 && ids[i] < encoder_vocab_size(e));
     text_decoder *d;
     bool ok = count && succeeded(decoder_open(&d, e->codec, ids, 1, &last_error));
     if (!ok) return;
@@ -22,7 +22,7 @@ static void decode(const text_encoder *e, const byte_buffer *bytes)
         text_span text;
         ok = succeeded(decoder_add(d, ids[i], &is_pending, &last_error));
         if (!ok || is_pending) continue;
-        ok = succeeded(decoder_take(d, &text, &last_error));
+        ok = succeeded(decoder_take_text(d, &text, &last_error));
         EXPECT(!ok || !e->codec || utf8_valid_size(text.bytes, text.size) == text.size);
     }
     decoder_free(d);
@@ -32,15 +32,17 @@ static void decode(const text_encoder *e, const byte_buffer *bytes)
 static void compare_with_split(const text_encoder *e, const char *text, const byte_buffer *want)
 {
     const size_t size = strlen(text);
-    workbench *w = e->benches[0];
-    const text_cut cut =
-        stages_find_cut(&e->codec->stages, &e->codec->model, w->matcher, text, size, size / 2 + 1);
-    if (!cut.at) return;
+    encode_scratch *w = e->thread_scratch[0];
+    const chunk_boundary cut = find_chunk_boundary(&e->codec->preprocessing, &e->codec->model,
+                                                   w->matcher, text, size, size / 2 + 1);
+    if (!cut.offset) return;
     byte_buffer ids = {0};
-    encode_part(e, w, whole_text(text, cut.at), true, false, &ids);
-    encode_part(e, w, (text_piece){text + cut.at, size - cut.at, .depth = cut.depth}, false, false,
-                &ids);
-    const bool within_limits = succeeded(workbench_status(w, &ids, &last_error));
+    encode_text_chunk(e, w, piece_from_text(text, cut.offset), true, false, &ids);
+    encode_text_chunk(
+        e, w,
+        (text_piece){text + cut.offset, size - cut.offset, .continued_steps = cut.continued_steps},
+        false, false, &ids);
+    const bool within_limits = succeeded(encode_scratch_status(w, &ids, &last_error));
     EXPECT(!within_limits || ids.size == want->size);
     EXPECT(!within_limits || !ids.size || memcmp(ids.bytes, want->bytes, ids.size) == 0);
     buffer_free(&ids);

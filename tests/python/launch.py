@@ -78,7 +78,7 @@ def train_on(ranks, settings=None, *overrides, mpi="openmpi", program=SANITIZED,
     return launch(mpi, "-n", ranks, program, "train", write_run(settings), *overrides, **options)
 
 
-def the_error(done):
+def error_message_of(done):
     """Returns a failed job's error message, and asserts that it was printed exactly once."""
     assert done.stderr.count("moiety: error:") == 1, done.stderr
     return done.stderr.split("moiety: error: ")[1]
@@ -114,7 +114,7 @@ def logged_steps(folder="out"):
     return log.read_bytes().count(b"\n") if log.exists() else 0
 
 
-def assert_resumes_unharmed(settings=ENDLESS):
+def assert_resumes_to_same_bits(settings=ENDLESS):
     """Resumes `out` for two more steps, and compares it with a run that was never interrupted."""
     steps = int(checkpoints()[-1][5:]) + 2
     train(settings, f"train.steps={steps}", program=RELEASE)

@@ -18,7 +18,7 @@ ACTIVATIONS = {
 }
 
 
-def admitted(probs, choice, factor, by_priority):
+def within_capacity(probs, choice, factor, by_priority):
     """Which of the choices [tokens, top_k] fit into their experts' capacity, by Tutel's rule."""
     tokens, top_k = choice.shape
     capacity = top_k * math.floor(abs(factor) * math.ceil(tokens / probs.shape[1]))
@@ -50,7 +50,7 @@ def plain_moe(moe, w, x):
     gates = scores.gather(1, choice)
     gates = moe.scale * (gates / gates.sum(1, keepdim=True) if moe.normalize else gates)
     factor = moe.capacity_factor if moe.training else 0
-    kept = admitted(probs, choice, factor, moe.drop_order == "priority")
+    kept = within_capacity(probs, choice, factor, moe.drop_order == "priority")
 
     up = "experts.gate_up_proj" if moe.activation == "swiglu" else "experts.up_proj"
     pre = torch.einsum("td,ehd->teh", rows, w[up]) + w.get(f"{up}_bias", 0)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import moiety as package
 import pytest
-from launch import ENDLESS, finish, launch, logged_steps, started, the_error, wait_until
+from launch import ENDLESS, error_message_of, finish, launch, logged_steps, started, wait_until
 from support import (
     FAULTS,
     ODD_MODEL,
@@ -123,7 +123,7 @@ def test_another_ranks_failure_ends_the_run_before_the_next_save(number):
         {**SAVING_RARELY, "output.save_every": 1000, "train.global_batch": 2, "data.seq_len": 2}
     )
     variables = {"LD_PRELOAD": FAULTS, "FAULT_UNDER": ".part", "FAULT_AT": number}
-    message = the_error(launch("openmpi", *on_three_ranks(2, variables), status=1))
+    message = error_message_of(launch("openmpi", *on_three_ranks(2, variables), status=1))
     assert "step 1000 was not saved: rank 2: cannot" in message
     assert 1000 < logged_steps() < 2000
     assert sorted(name for name in os.listdir("out") if "tfevents" not in name) == [

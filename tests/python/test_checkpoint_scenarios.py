@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import reference
 import torch
-from launch import MPIS, launch, the_error, train_on
+from launch import MPIS, error_message_of, launch, train_on
 from safetensors.torch import save_file
 from support import (
     FAULTS,
@@ -90,7 +90,7 @@ def test_the_only_checkpoint_survives_a_save_that_fails_on_one_rank(mpi):
     command = [RELEASE, "train", "run.yaml"]
     done = launch(mpi, "-n", 1, *command, ":", "-n", 1, "env", *full, *command, status=1)
     for piece in ("rank 1", "out/", "exp_avg.safetensors", "No space left", "out/step-000001"):
-        assert piece in the_error(done)
+        assert piece in error_message_of(done)
     left = {path.name for path in Path("out").iterdir() if "tfevents" not in path.name}
     assert left == {".moiety-lock", "latest", "metrics.jsonl", "step-000001"}
     assert digests("out/latest/") == first

@@ -13,14 +13,14 @@ from launch import (
     ENDLESS,
     MPIS,
     RECORD_PID,
-    assert_resumes_unharmed,
+    assert_resumes_to_same_bits,
+    error_message_of,
     finish,
     is_running,
     launch,
     logged_steps,
     pid_of,
     started,
-    the_error,
     wait_until,
 )
 from support import (
@@ -129,8 +129,8 @@ def test_a_fault_in_each_io_call_of_a_save(start, kills):
         done = moiety(
             *command, program=RELEASE, env={**faults, "FAULT_AT": str(number)}, status=status
         )
-        assert kills or "No space left on device" in the_error(done)
-        assert kills or faults["FAULT_UNDER"] in the_error(done)
+        assert kills or "No space left on device" in error_message_of(done)
+        assert kills or faults["FAULT_UNDER"] in error_message_of(done)
         assert_intact_and_resumes(intact, had_checkpoint=bool(start))
 
 
@@ -150,7 +150,7 @@ def test_a_fault_in_each_io_call_of_another_rank(mpi, faulty):
     run("FAULT_LOG=log")
     assert [call[0] for call in calls_in("log")] == ["write", "write", "sync"]
     for number, call in enumerate(calls_in("log"), 1):
-        message = the_error(run(f"FAULT_AT={number}", status=1))
+        message = error_message_of(run(f"FAULT_AT={number}", status=1))
         assert f"rank {faulty}: cannot {call[0]} {call[1]}: No space left" in message
         assert_intact_and_resumes(intact)
 
@@ -193,7 +193,7 @@ def test_sigkill_at_random_moments(mpi, ranks, kills):
         for folder in ["latest", *checkpoints()]:
             assert "all match" in moiety("inspect", f"out/{folder}", program=RELEASE).stdout
     assert not list(Path("out").glob("damaged-*"))
-    assert_resumes_unharmed({**settings, "output.save_every": 0})
+    assert_resumes_to_same_bits({**settings, "output.save_every": 0})
 
 
 @pytest.mark.parametrize("mpi", [None, *MPIS])
@@ -203,4 +203,4 @@ def test_a_second_job_is_refused_and_the_first_continues(mpi):
         refused("train", "run.yaml", saying=["another job is training in out"])
         job.send_signal(signal.SIGUSR1)
         finish(job)
-    assert_resumes_unharmed()
+    assert_resumes_to_same_bits()

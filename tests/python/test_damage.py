@@ -7,7 +7,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from launch import MPIS, launch, the_error, train_on
+from launch import MPIS, error_message_of, launch, train_on
 from support import (
     ODD_MODEL,
     RELEASE,
@@ -104,7 +104,7 @@ def test_without_an_intact_checkpoint_the_run_fails_and_changes_nothing(ranks):
         flip(Path("out", name, file), -3)
     before = digests("out")
     for _ in range(2):
-        message = the_error(train_on(ranks, SETTINGS, status=2))
+        message = error_message_of(train_on(ranks, SETTINGS, status=2))
         assert "every checkpoint in out is damaged" in message
         assert all(f"out/{name}/" in message for name in checkpoints())
         assert digests("out") == before
@@ -178,7 +178,7 @@ def test_a_rank_with_a_different_output_folder_marks_no_checkpoint_as_damaged(se
         f"data.train={Path('ids.npy').resolve()}",
     ]
     done = launch("openmpi", *command, ":", "-wdir", "elsewhere", *command, status=2)
-    assert "not the folder that rank 0 writes in" in the_error(done)
+    assert "not the folder that rank 0 writes in" in error_message_of(done)
     assert digests("out") == before
 
 

@@ -12,7 +12,7 @@ import pytest
 import reference
 import torch
 from compare import same
-from launch import the_error, train_on
+from launch import error_message_of, train_on
 from safetensors.torch import load_file, save_file
 from support import (
     FAULTS,
@@ -170,7 +170,7 @@ def test_damage_to_a_shared_file_stops_a_resume_until_the_documented_repair():
     train(SETTINGS, "train.stop_at=3")
     flip(f"out/step-000001/{FROZEN_FILE}", -1)
     before = digests("out")
-    assert "the file has 5 hard links" in the_error(train(SETTINGS, status=2))
+    assert "the file has 5 hard links" in error_message_of(train(SETTINGS, status=2))
     assert digests("out") == before
 
     train(SETTINGS, "output.dir=repair", "train.stop_at=1")

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import reference
 import torch
-from launch import launch, the_error, train_on
+from launch import error_message_of, launch, train_on
 from stored_dtypes import MIXED, assert_same_values, convert, matching
 from support import (
     FAMILIES,
@@ -146,7 +146,7 @@ def test_ranks_with_different_numbers_of_tensors_are_refused():
     """The ranks compare a dtype for each tensor, so they must first have the same tensors."""
     command = ["-n", 1, SANITIZED, "train", write_run({"model.freeze": ["*embed*"]})]
     done = launch("mpich", *command, ":", *command, "model.config.num_hidden_layers=3", status=2)
-    assert "num_hidden_layers is 3 here and 2 on rank 0" in the_error(done)
+    assert "num_hidden_layers is 3 here and 2 on rank 0" in error_message_of(done)
 
 
 def test_plan_counts_two_bytes_for_a_frozen_weight_as_the_run_does():

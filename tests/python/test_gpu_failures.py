@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from gpu import needs_emulation, train_alone, train_on_gpus
-from launch import the_error
+from launch import error_message_of
 from support import ODD_MODEL, RELEASE, checkpoints, results, train
 from sweeps import sweep
 
@@ -18,8 +18,8 @@ SMALL = {"data.seq_len": 5, "train.global_batch": 4, "output.save_every": 1}
 def test_with_no_gpu_nothing_falls_back_to_the_cpu(gpus, saying):
     env = {"EMULATED_GPUS": str(gpus)}
     for done in (train_alone(env=env, status=2), train_on_gpus(2, "hosts", env=env, status=2)):
-        assert saying in the_error(done)
-        assert "train.device" in the_error(done)
+        assert saying in error_message_of(done)
+        assert "train.device" in error_message_of(done)
     assert not checkpoints()
 
 
@@ -41,7 +41,9 @@ def test_only_a_run_on_a_gpu_needs_the_library():
     [(10**5, 2, "too big for the GPU's memory"), (10**7, 1, "GPU 0 is out of memory")],
 )
 def test_too_little_memory(gpu_bytes, status, saying):
-    assert saying in the_error(train_alone(env={"EMULATED_BYTES": str(gpu_bytes)}, status=status))
+    assert saying in error_message_of(
+        train_alone(env={"EMULATED_BYTES": str(gpu_bytes)}, status=status)
+    )
     assert not checkpoints()
 
 
@@ -53,7 +55,7 @@ def test_too_little_memory(gpu_bytes, status, saying):
 def test_results_of_a_broken_gpu_are_never_saved(fault):
     name, number = f"EMULATED_{fault}".split("=")
     train_alone(SMALL, "output.dir=unbroken")
-    assert "GPU 0 failed" in the_error(train_alone(SMALL, env={name: number}, status=1))
+    assert "GPU 0 failed" in error_message_of(train_alone(SMALL, env={name: number}, status=1))
     train_alone(SMALL)
     assert results() == results("unbroken")
 

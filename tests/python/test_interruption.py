@@ -11,7 +11,7 @@ import pytest
 from launch import (
     ENDLESS,
     RECORD_PID,
-    assert_resumes_unharmed,
+    assert_resumes_to_same_bits,
     finish,
     is_running,
     is_unlocked,
@@ -101,7 +101,7 @@ def test_stopping_at_any_moment_changes_no_result(ranks):
             os.kill(pid_of(attempt % ranks), signal.SIGINT)
             finish(job)
         assert checkpoints()[-1] == f"step-{logged_steps():06}"
-    assert_resumes_unharmed(settings)
+    assert_resumes_to_same_bits(settings)
 
 
 @sweep("ranks", [1, 2], quick=[2])
@@ -169,7 +169,7 @@ def test_a_save_that_is_slower_than_open_mpis_kill_is_completed(ranks, number, s
     finally:
         Path("hold").unlink(missing_ok=True)
     assert not list(Path("out").glob(".moiety-[mp]*"))
-    assert_resumes_unharmed(settings)
+    assert_resumes_to_same_bits(settings)
 
 
 @pytest.mark.parametrize("ranks", [1, 3])
@@ -181,7 +181,7 @@ def test_a_run_is_also_saved_by_time(ranks):
         os.kill(pid_of(0), signal.SIGKILL)
         finish(job, status=None)
     assert not any("valid_loss" in line for line in metrics())
-    assert_resumes_unharmed(settings)
+    assert_resumes_to_same_bits(settings)
 
 
 def test_no_save_is_due_before_its_minutes_are_over():

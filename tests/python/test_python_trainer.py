@@ -14,12 +14,12 @@ import pytest
 import torch.distributed as dist
 from launch import (
     ENDLESS,
-    assert_resumes_unharmed,
+    assert_resumes_to_same_bits,
+    error_message_of,
     finish,
     launch,
     logged_steps,
     started,
-    the_error,
     train_on,
     wait_until,
 )
@@ -79,13 +79,13 @@ def test_sigterm_under_torchrun_saves_a_checkpoint():
         job.send_signal(signal.SIGTERM)
         assert "stopped by SIGTERM" in finish(job, None).stderr
     assert checkpoints()[-1] == f"step-{logged_steps():06}"
-    assert_resumes_unharmed()
+    assert_resumes_to_same_bits()
 
 
 def test_the_other_commands_and_their_exit_status():
     python = [sys.executable, "-m", "moiety"]
     assert f"moiety {moiety.__version__}\n" in launch(None, *python, "--version").stdout
-    assert "gone" in the_error(launch(None, *python, "inspect", "gone", status=2))
+    assert "gone" in error_message_of(launch(None, *python, "inspect", "gone", status=2))
     assert "python -m moiety import" in launch(None, RELEASE, "import", "a", status=2).stderr
 
 
@@ -214,4 +214,4 @@ def test_ctrl_c_leaves_the_finished_steps_to_be_saved(caught_inside):
             train_until_ctrl_c(trainer)
         trainer.save()
     assert checkpoints() == [f"step-{logged_steps():06}"]
-    assert_resumes_unharmed(settings)
+    assert_resumes_to_same_bits(settings)

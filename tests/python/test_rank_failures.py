@@ -15,13 +15,13 @@ from launch import (
     ENDLESS,
     MPIS,
     RECORD_PID,
-    assert_resumes_unharmed,
+    assert_resumes_to_same_bits,
+    error_message_of,
     finish,
     is_running,
     launch,
     pid_of,
     started,
-    the_error,
     train_on,
     wait_until,
 )
@@ -45,28 +45,28 @@ def test_a_killed_rank_ends_the_job(mpi):
     with training(mpi, 4, "parallel={ep: 2, pp: 2}") as job:
         os.kill(pid_of(2), signal.SIGKILL)
         finish(job, status=None)
-    assert_resumes_unharmed()
+    assert_resumes_to_same_bits()
 
 
 @sweep(("mpi", "stopped"), [("openmpi", 3), ("mpich", 0)], quick=[("mpich", 0)])
 def test_a_hung_rank_is_named_with_the_collective(mpi, stopped):
     with training(mpi, 4, "parallel={ep: 2, pp: 2, timeout: 5}") as job:
         os.kill(pid_of(stopped), signal.SIGSTOP)
-        message = the_error(finish(job, status=1))
+        message = error_message_of(finish(job, status=1))
     assert f"rank {stopped} has not answered for 5 seconds" in message
     assert f"rank {int(stopped == 0)}, in the " in message
     assert "parallel.timeout" in message
-    assert_resumes_unharmed()
+    assert_resumes_to_same_bits()
 
 
 @pytest.mark.parametrize("mpi", MPIS)
 def test_a_write_that_fails_on_one_rank_ends_all_with_its_cause(mpi):
     with training(mpi, 3) as job:
         resource.prlimit(pid_of(1), resource.RLIMIT_FSIZE, (1000, 1000))
-        message = the_error(finish(job, status=1))
+        message = error_message_of(finish(job, status=1))
     for piece in ("was not saved", "rank 1:", "exp_avg.safetensors", "File too large"):
         assert piece in message
-    assert_resumes_unharmed()
+    assert_resumes_to_same_bits()
 
 
 DISAGREEMENTS = {
@@ -86,7 +86,7 @@ def test_a_rank_with_different_input_is_refused_at_the_start(override):
     command = [SANITIZED, "train", write_run()]
     mpi = MPIS[list(DISAGREEMENTS).index(override) % 2]
     done = launch(mpi, "-n", 2, *command, ":", "-n", 1, *command, override, status=2)
-    message = the_error(done)
+    message = error_message_of(done)
     assert message.startswith("rank 2: ")
     assert all(piece in message for piece in DISAGREEMENTS[override]), message
     assert not Path("out").exists()
@@ -96,7 +96,7 @@ def test_a_setting_that_only_rank_0_has_is_refused():
     command = [SANITIZED, "train", write_run()]
     first = [*command, "model.config.attention_dropout=0.5"]
     done = launch("mpich", "-n", 1, *first, ":", "-n", 1, *command, status=2)
-    assert "attention_dropout is not set here and 0.5 on rank 0" in the_error(done)
+    assert "attention_dropout is not set here and 0.5 on rank 0" in error_message_of(done)
 
 
 def test_ranks_may_keep_the_same_data_in_different_places():
@@ -117,7 +117,7 @@ def from_folders(mpi, first, second, *overrides, **options):
 def test_ranks_with_different_initial_weights_are_refused():
     reference.save_model("one")
     reference.save_model("other", dtype=torch.bfloat16)
-    message = the_error(from_folders("openmpi", "one", "other", status=2))
+    message = error_message_of(from_folders("openmpi", "one", "other", status=2))
     assert message.startswith("rank 1: ")
     assert "model.from is" in message
     assert not Path("out").exists()
@@ -131,7 +131,7 @@ def test_one_different_value_in_a_ranks_initial_weights_is_refused(name, index):
     weights = tensors("one")
     weights[name].view(-1)[index] += 1e-3
     save_file(weights, "other/model.safetensors", {"format": "pt"})
-    assert "model.from is" in the_error(from_folders("mpich", "one", "other", status=2))
+    assert "model.from is" in error_message_of(from_folders("mpich", "one", "other", status=2))
 
 
 @pytest.mark.parametrize("mpi", MPIS)
@@ -158,7 +158,7 @@ def test_ranks_that_do_not_share_the_output_folder_are_refused():
     run = Path(write_run({"data.train": str(Path("ids.npy").resolve())})).resolve()
     command = ["-n", 1, SANITIZED, "train", run]
     done = launch("openmpi", *command, ":", "-wdir", "elsewhere", *command, status=2)
-    assert "not the folder that rank 0 writes in" in the_error(done)
+    assert "not the folder that rank 0 writes in" in error_message_of(done)
 
 
 @pytest.mark.parametrize(
@@ -171,7 +171,7 @@ def test_ranks_that_do_not_share_the_output_folder_are_refused():
     ],
 )
 def test_an_impossible_layout_is_refused_with_the_possible_ones(layout, fault):
-    message = the_error(train_on(6, {}, f"parallel={layout}", program=RELEASE, status=2))
+    message = error_message_of(train_on(6, {}, f"parallel={layout}", program=RELEASE, status=2))
     assert fault in message
     assert "pp=1 with ep=1, ep=2, ep=3\n  pp=2 with ep=1, ep=3\n" in message
 

@@ -12,7 +12,7 @@ import texts
 import torch
 import torch.nn.functional as F
 from compare import close
-from launch import finish, started, the_error, train_on, wait_until
+from launch import error_message_of, finish, started, train_on, wait_until
 from support import (
     ODD_MODEL,
     RELEASE,
@@ -286,7 +286,7 @@ def test_ranks_wait_past_their_time_out_while_tokenizing_makes_progress():
     Path("bad.jsonl").write_text('{"text": "a"}\n{"txt": "b"}\n')
     settings = {"data.train": ["long.txt.gz", "bad.jsonl"], "data.tokenizer": "words"}
     done = train_on(2, settings, "parallel={timeout: 2, threads: 1}", status=2, program=RELEASE)
-    assert "bad.jsonl:2" in the_error(done)
+    assert "bad.jsonl:2" in error_message_of(done)
 
 
 def test_a_bad_record_leaves_no_files_behind(tmp_path):

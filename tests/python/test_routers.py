@@ -8,7 +8,7 @@ import reference
 import torch
 from compare import close
 from launch import train_on
-from plain_moe import admitted
+from plain_moe import within_capacity
 from safetensors.torch import save_file
 from support import (
     FAMILIES,
@@ -51,7 +51,7 @@ def test_expert_capacity_applies_to_each_micro_batch(factor, order):
 
     def drop(_, __, out):
         logits, gates, choice = out
-        kept = admitted(logits.softmax(1), choice, factor, order == "priority")
+        kept = within_capacity(logits.softmax(1), choice, factor, order == "priority")
         dropped.append((~kept).sum().item())
         return logits, gates * kept, choice
 

@@ -11,7 +11,7 @@ from launch import (
     ENDLESS,
     MPIS,
     RECORD_PID,
-    assert_resumes_unharmed,
+    assert_resumes_to_same_bits,
     finish,
     is_unlocked,
     logged_steps,
@@ -29,7 +29,7 @@ MORE_SIGNALS = {signal.SIGHUP: "SIGHUP", signal.SIGUSR2: "SIGUSR2", signal.SIGXC
 
 def assert_saved_where_it_stopped():
     assert checkpoints() == [f"step-{metrics()[-1]['step']:06d}"]
-    assert_resumes_unharmed(NO_PERIODIC_SAVES)
+    assert_resumes_to_same_bits(NO_PERIODIC_SAVES)
 
 
 @pytest.mark.parametrize("number", SIGNALS | MORE_SIGNALS)
