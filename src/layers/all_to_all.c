@@ -1,5 +1,5 @@
-/* The uneven all-to-all. Each expert's rows are a message of their own, which lands in its place.
- */
+/* The uneven all-to-all. Each expert's rows are a separate message, received directly at their
+ * final offset. */
 #include "layers/all_to_all.h"
 
 #define TO_THE_EXPERTS "the all-to-all to the experts"
@@ -16,7 +16,7 @@ static void post(const mesh *m, bool sends, int rank, tensor t, row_span span)
         mesh_receive(m, rank, tensor_row(t, span.begin), bytes);
 }
 
-/* Each rank starts with itself and goes round the group, so that not all address one peer first. */
+/* Each rank visits its peers in ring order from itself, so they do not all start with one peer. */
 static int peer_at(const mesh *m, const token_dispatcher *d, int step)
 {
     return (group_index(d->ep_group, m->rank) + step) % d->ep_group.size;
@@ -68,7 +68,7 @@ void dispatch_token_index(const context *cx, token_dispatcher *d, const routing 
     int32_t *send = alloc_integers(cx->scratch, d->send_rows);
     const int32_t first_token = d->token_spans[group_index(d->ep_group, cx->mesh->rank)].begin;
     COMPUTE(cx, shift_indices, send, d->send_tokens, d->send_rows, first_token);
-    /* An index travels as a row of one float. */
+    /* Each int32 index is sent as a row of one float. */
     send_and_wait(cx, d, tensor_at((float *)send, d->send_rows, 1),
                   tensor_at((float *)recv, d->recv_rows, 1));
     if (comm_lost(cx->mesh->world)) MEMORY(cx, clear, recv, (size_t)d->recv_rows * sizeof *recv);

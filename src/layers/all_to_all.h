@@ -6,18 +6,18 @@
 
 #include "layers/dispatcher.h"
 
-/* Sends each row's token index, if tokens are all-gathered. It comes before the calls below. */
+/* Sends each row's token index, if tokens are all-gathered. Call it before all_to_all_begin. */
 void dispatch_token_index(const context *cx, token_dispatcher *d, const routing *r);
 
-/* Sends a narrow tensor that has a row for each sent row, such as the gates, and waits for it.
- * Returns the received rows, which lie among the activations. */
+/* Sends a few values for each row, such as its gate, to the row's expert, and waits for them.
+ * Returns the received values, which are allocated from `cx->activations`. */
 tensor dispatch_blocking(const context *cx, const token_dispatcher *d, tensor send);
 
 enum { MAX_RETURNED_TENSORS = 2 };
 
-/* An all-to-all to the experts and back, while it is under way. From all_to_all_begin until
- * all_to_all_finish, no other message may be sent or received, and its buffers must not be freed.
- */
+/* The state of a dispatch and its combine, the all-to-alls to and from the experts. From
+ * all_to_all_begin until all_to_all_finish, no other message may be sent or received, and the
+ * buffers must not be freed. */
 typedef struct {
     const context *cx;
     const token_dispatcher *dispatcher;
@@ -30,7 +30,7 @@ typedef struct {
 } all_to_all;
 
 /* Starts sending x, which has a row for each token. Returns the rows that the local experts will
- * read, in memory from `into`. */
+ * read, allocated from the arena `into`. */
 indexed_rows all_to_all_begin(all_to_all *a, const context *cx, const token_dispatcher *d, tensor x,
                               arena *into);
 

@@ -23,7 +23,7 @@ static tensor q_or_k(const attention_spec *spec, tensor t, int which)
                             : tensor_cols(t, q_cols(spec), k_cols(spec));
 }
 
-/* As xFormers does it: Xavier's rule, and under DeepNorm the value rows at DeepNorm's gain. */
+/* Initializes as xFormers does: Xavier, with the value rows scaled by DeepNorm's gain. */
 static initializer fused_qkv_initializer(init_scheme scheme, const attention_spec *spec,
                                          int64_t width)
 {

@@ -1,7 +1,6 @@
 /* The auxiliary load-balancing losses. Each is E * sum_e f_e * P_e. P_e is an expert's mean routing
- * probability. f_e has no gradient, and is the expert's fraction of the assignments, dropped or
- * not.
- */
+ * probability. f_e has no gradient, and is the expert's fraction of the assignments, including
+ * dropped ones. */
 #pragma once
 
 #include "layers/router.h"
@@ -18,14 +17,14 @@ typedef enum {
 /* One micro-batch's load-balancing loss. */
 typedef struct {
     balance_kind kind;
-    int64_t layers; /* that have a router */
+    int64_t layers; /* the number of layers that have a router */
     int64_t experts, top_k, tokens;
     const int64_t *pooled_counts; /* [experts]: assignments, summed over all layers */
-    double weight;                /* of this loss in the objective */
+    double weight;                /* this loss's coefficient in the objective */
 } balance_loss;
 
-/* Returns the derivative of the unweighted loss by one token's probability of `expert`, in the
- * layer that has these router_stats `counts`. */
+/* Returns the derivative of the unweighted loss with respect to one token's probability of
+ * `expert`, in the layer that has these router_stats `counts`. */
 double balance_derivative(const balance_loss *b, const int32_t *counts, int64_t expert);
 
 /* Returns one layer's term of the unweighted loss. Writes the gradient of the weighted loss with

@@ -65,13 +65,13 @@ static void all_to_all_counts(const mesh *m, token_dispatcher *d, const int32_t 
     if (comm_lost(world)) memset(d->recv_counts, 0, (size_t)ep * bytes);
 }
 
-/* Returns a chunk's experts, numbered among the local ones. */
+/* Returns a chunk's experts, as local expert indices. */
 static range chunk_experts(const token_dispatcher *d, int chunk)
 {
     return range_part(d->local_experts.count, d->chunks, chunk);
 }
 
-/* Each chunk has a [sources][experts] table of its own, which is the form that a GEMM takes. */
+/* Each chunk has its own [sources][experts] table, which is what the grouped GEMM takes. */
 static row_span *chunk_segments(const token_dispatcher *d, int chunk)
 {
     return d->segments + chunk_experts(d, chunk).begin * d->ep_group.size;

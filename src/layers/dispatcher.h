@@ -1,4 +1,4 @@
-/* The token dispatcher: which of a micro-batch's rows go to which rank, and which rows come here. A
+/* The token dispatcher: which rows this rank sends to each rank, and which rows it receives. A
  * row is one token for one expert. all_to_all.h moves the rows.
  *
  * On the sending rank, rows are sorted by expert and then by token. On the receiving rank they are
@@ -12,8 +12,7 @@
 
 enum { MAX_CHUNKS = 4 };
 
-/* Where one micro-batch's rows go, and which rows come here. Arrays are on the host unless marked.
- */
+/* One micro-batch's send and receive layouts. Arrays are on the host unless marked. */
 typedef struct {
     group ep_group;
     int64_t experts;
@@ -23,15 +22,14 @@ typedef struct {
     row_span *send_spans;  /* [experts] */
     row_span *recv_spans;  /* [local experts] */
     int32_t *recv_counts;  /* [ep][local experts] */
-    row_span *segments;    /* for each chunk in turn, as expert_chunk has them */
+    row_span *segments;    /* expert_chunk.segments of all chunks, concatenated */
     row_span *token_spans; /* [ep]: each rank's tokens among all of the group's */
     int64_t group_tokens;
     const int32_t *send_tokens; /* device, [send_rows]: each row's token */
-    const int32_t
-        *recv_tokens; /* device, [recv_rows]: the same if tokens are all-gathered, or NULL */
+    const int32_t *recv_tokens; /* device, [recv_rows]; NULL unless tokens are all-gathered */
 } token_dispatcher;
 
-/* A token's top_k rows are equal on the way out. So with ep <= top_k it is less traffic to
+/* A token's top_k rows are copies of one vector. So with ep <= top_k it takes less traffic to
  * all-gather the tokens, and to let the experts read their rows through an index. */
 static inline bool all_gathers_tokens(int64_t ep, int64_t top_k)
 {
@@ -44,7 +42,7 @@ range local_experts(const mesh *m, int64_t experts);
 /* Returns the most rows that a rank can receive when each rank of its group routes `tokens`. */
 int64_t max_recv_rows(const mesh *m, int64_t experts, int64_t top_k, int64_t tokens);
 
-/* Free it even after a failure. */
+/* Call dispatcher_free even after a failure. */
 moiety_status dispatcher_init(token_dispatcher *d, const mesh *m, int64_t experts,
                               moiety_error *err);
 void dispatcher_free(token_dispatcher *d);
@@ -54,7 +52,7 @@ void dispatcher_free(token_dispatcher *d);
 void dispatcher_exchange_counts(const context *cx, token_dispatcher *d, const routing *r,
                                 const int32_t *counts);
 
-/* These save and restore the result of that exchange, as ep * (1 + local experts) integers. */
+/* Save and restore the exchanged counts, which are ep * (1 + local experts) integers. */
 void dispatcher_save_counts(const token_dispatcher *d, int32_t *saved);
 void dispatcher_restore_counts(token_dispatcher *d, const int32_t *counts, const int32_t *saved);
 

@@ -108,8 +108,8 @@ void experts_input_grads(const context *cx, const experts_spec *spec, const expe
                          experts_grad_scratch scratch, indexed_rows dy, tensor dx, float *dgates)
 {
     const expert_rows *rows = &saved->rows;
-    /* `scratch.hidden` first holds its gradient, which activate_backward replaces with its value.
-     */
+    /* `scratch.hidden` first holds the gradient of the hidden values. activate_backward overwrites
+     * that with the recomputed hidden values. */
     profile_section(cx->dev, SECTION_EXPERTS_BACKWARD);
     linear_input_grad(cx, down_call(p, chunk, rows), dy, scratch.hidden); /* [R,F] */
     profile_section(cx->dev, SECTION_ACTIVATION);

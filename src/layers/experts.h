@@ -11,7 +11,7 @@ typedef struct {
     int64_t hidden; /* an expert's intermediate size */
     activation activation;
     bool bias;
-    float dropout; /* of the hidden values */
+    float dropout; /* the dropout rate of the hidden values */
 } experts_spec;
 
 typedef struct {
@@ -37,7 +37,7 @@ typedef struct {
     tensor hidden, dpre;
 } experts_grad_scratch;
 
-/* The number of matrices in the up projection. */
+/* Returns the number of matrices in the up projection. */
 static inline int up_parts(const experts_spec *spec)
 {
     return spec->activation == ACTIVATION_SWIGLU ? 2 : 1;

@@ -33,7 +33,8 @@ linear_params linear_declare(param_scope scope, linear_spec spec)
     return p;
 }
 
-/* How many source micro-batches have to be kept apart, so that the layout changes no bit. */
+/* Returns how many source micro-batches are computed separately. Exact mode separates them, so
+ * that results are bitwise the same in any parallel layout. */
 static int separate_sources(const context *cx, linear_call call)
 {
     return call.chunk && !cx->mode.inexact ? call.chunk->sources : 1;

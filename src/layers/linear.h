@@ -27,12 +27,12 @@ typedef struct {
     bool overwrites_grads;
 } linear_params;
 
-/* Some consecutive local experts, and their rows among all that are sorted by expert. */
+/* A range of local experts, and the range of their rows among the received rows. */
 typedef struct {
     range experts, rows;
     const row_span *spans; /* host, [experts.count]: each expert's rows */
-    /* Host, [sources][experts.count]: each span, cut by the micro-batch that its rows came from. In
-     * exact mode every segment gets the result that it would get alone, on any layout. */
+    /* Host, [sources][experts.count]: each expert's rows, split by the rank that sent them. In
+     * exact mode a segment's result is independent of the other segments, in any layout. */
     const row_span *segments;
     int sources;
 } expert_chunk;
@@ -67,7 +67,7 @@ void linear_input_grad(const context *cx, linear_call call, indexed_rows dy, ten
 /* Accumulates the gradients of the weights and biases, once for each source micro-batch. */
 void linear_param_grads(const context *cx, linear_call call, indexed_rows dy, indexed_rows x);
 
-/* Does both for a dense layer. */
+/* Computes a dense layer's weight gradients and input gradient. */
 void linear_backward(const context *cx, const linear_params *p, tensor dy, tensor x, tensor dx);
 
 /* Like linear_param_grads, for a dense layer whose micro-batch comes in several calls. */

@@ -37,7 +37,7 @@ void moe_saved_free(moe_saved *saved)
     dispatcher_free(&saved->dispatcher);
 }
 
-/* The RNG gives the same factors each time, so this function is also its own backward pass. */
+/* The RNG gives the same jitter each time, so this function is also its own backward pass. */
 static void apply_jitter(const context *cx, const moe_spec *spec, tensor x, tensor y)
 {
     COMPUTE(cx, apply_noise, NOISE_JITTER, y, x, (float)spec->router.training.jitter,
@@ -57,7 +57,7 @@ void moe_route(const context *cx, const moe_spec *spec, const moe_params *p, ten
                                saved->stats.counts + COUNT_ROWS * spec->experts);
 }
 
-/* Sends each row's RNG key to its expert, so that dropout does not depend on the layout. */
+/* Sends each row's RNG key to its expert, so that dropout is the same in any parallel layout. */
 static row_rng dispatch_rng(const context *cx, const token_dispatcher *d, const routing *r)
 {
     const int64_t floats_per_key = sizeof(random_key) / sizeof(float);

@@ -5,7 +5,7 @@
 #include "layers/experts.h"
 #include "layers/router.h"
 
-/* All zero is no MoE layer. */
+/* A zeroed spec means that the block has no MoE layer. */
 typedef struct {
     int64_t experts;
     router_spec router;
@@ -14,10 +14,11 @@ typedef struct {
 
 typedef struct {
     router_params router;
-    experts_params experts; /* this rank's */
+    experts_params experts; /* the local experts */
 } moe_params;
 
-/* It owns its host arrays, so a pass allocates nothing. It serves any number of passes. */
+/* What the forward pass saves for the backward pass. The struct owns its host arrays and is reused
+ * by every pass, so a pass allocates no host memory. */
 typedef struct {
     router_stats stats;
     aux_loss_grad aux_grad; /* the caller fills this before the backward pass */
@@ -28,7 +29,7 @@ typedef struct {
 
 moe_params moe_declare(param_scope scope, const moe_spec *spec, int64_t width);
 
-/* Free it even after a failure. */
+/* Call moe_saved_free even after a failure. */
 moiety_status moe_saved_init(moe_saved *saved, const moe_spec *spec, const mesh *m,
                              moiety_error *err);
 void moe_saved_free(moe_saved *saved);

@@ -3,8 +3,7 @@
  * Each layer has a `declare` function, which returns pointers to its weights. The model calls those
  * functions first to build its parameter table, when the pointers are NULL, and again to bind the
  * layers to their weights. Sharding, initializing, saving, loading and `plan` follow from the
- * table.
- */
+ * table. */
 #pragma once
 
 #include "base/range.h"
@@ -27,7 +26,7 @@ typedef enum {
 typedef struct {
     enum { INIT_ZEROS, INIT_ONES, INIT_NORMAL } kind;
     double stddev;
-    /* These rows are then multiplied by `row_factor`, as the padding token's embedding is by 0. */
+    /* Rows to multiply by `row_factor` afterwards, such as the padding token's embedding by 0. */
     range scaled_rows;
     double row_factor;
 } initializer;
@@ -59,10 +58,10 @@ typedef struct {
     module_id module;
     const char *prefix;
     int64_t experts; /* 0 outside routed experts */
-    range tensors;   /* its place in the parameter table, expert by expert and then part by part */
+    range tensors;   /* its entries in the parameter table, ordered by expert and then part */
 } param_decl;
 
-/* Collects a model's declarations. All zero only counts them. */
+/* Collects a model's declarations. A zeroed registry only counts them. */
 typedef struct {
     param_decl *decls;     /* NULL, or room for all declarations */
     const weight *weights; /* NULL, or one for each tensor of the parameter table */

@@ -9,7 +9,7 @@ typedef enum {
     ROPE_LLAMA3, /* only the low frequencies are */
 } rope_kind;
 
-/* All zero is no RoPE. */
+/* A zeroed spec turns RoPE off. */
 typedef struct {
     double theta;
     int64_t width; /* how many of a head's elements are rotated; an odd count takes one more */
@@ -26,7 +26,7 @@ static inline int64_t rope_cols(const rope_spec *spec)
     return spec->width + spec->width % 2;
 }
 
-/* The original RoPE over whole heads, which xFormers' encoders use. */
+/* The original RoPE over all dimensions of a head, which xFormers' encoders use. */
 static inline rope_spec default_rope(int64_t head_dim)
 {
     return (rope_spec){.theta = 1e4, .width = head_dim};

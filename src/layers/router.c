@@ -1,4 +1,4 @@
-/* The router. T tokens, E experts. */
+/* The router's forward and backward passes. T tokens, E experts. */
 #include "layers/router.h"
 
 #include <math.h>

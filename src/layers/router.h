@@ -1,15 +1,15 @@
-/* The router: which experts each token goes to, and with what weights, the gates. */
+/* The router chooses each token's experts and their routing weights, which are called gates. */
 #pragma once
 
 #include "layers/cosine.h"
 #include "layers/linear.h"
 
-/* What a router does only in training. All zero turns everything off. */
+/* The router options that apply only in training. A zeroed struct turns them all off. */
 typedef struct {
     double capacity_factor; /* 0: dropless */
     bool by_priority;       /* an expert that is over capacity drops the least certain tokens */
-    double noise;           /* Gaussian noise on the logits has the deviation noise / experts */
-    double jitter;          /* the MoE layer's input is multiplied by 1 - jitter to 1 + jitter */
+    double noise;           /* Gaussian noise on the logits has stddev noise / experts */
+    double jitter;          /* scales the input by a random factor in [1 - jitter, 1 + jitter] */
     bool computes_z_loss;
 } router_training;
 
@@ -33,7 +33,7 @@ typedef struct {
     float z_sum;      /* logsumexp(logits)^2 summed over the tokens, with `computes_z_loss` */
 } router_stats;
 
-/* The gradient of the auxiliary losses with respect to those statistics. */
+/* The gradient of the auxiliary losses with respect to router_stats. */
 typedef struct {
     float *prob_sums; /* host, [experts]; NULL: zeros */
     float z_sum;
@@ -55,6 +55,6 @@ router_params router_declare(param_scope scope, const router_spec *spec, int64_t
 void router_forward(const context *cx, const router_spec *spec, const router_params *p, tensor x,
                     router_stats *stats, router_saved *saved);
 
-/* `dgates` has the gradient of each row's gate. */
+/* Computes dx and the router's weight gradients. `dgates` has the gradient of each row's gate. */
 void router_backward(const context *cx, const router_params *p, const router_saved *saved,
                      const float *dgates, aux_loss_grad aux_grad, tensor dx);

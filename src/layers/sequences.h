@@ -1,4 +1,4 @@
-/* How a micro-batch's rows form sequences. The sequences lie end to end, one token to a row. */
+/* How a micro-batch's rows form sequences. The sequences are concatenated, one token per row. */
 #pragma once
 
 #include <stdint.h>

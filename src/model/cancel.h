@@ -10,7 +10,7 @@
 
 #include <stdatomic.h>
 
-/* All zero is a cancellation with no peers. */
+/* A zeroed cancellation has no peers. */
 typedef struct {
     atomic_bool requested; /* any thread, or a signal handler, may set it */
     bool agreed;           /* this rank and its peers all know of the request */

@@ -14,7 +14,7 @@ typedef struct {
     float dropout; /* only for POSITIONS_VOCAB */
 } position_spec;
 
-/* The patch embedding, which is a convolution. All zero is none. */
+/* The patch embedding, which is a convolution. It is zeroed in a model without patches. */
 typedef struct {
     int64_t channels, kernel, stride, padding;
 } patch_spec;

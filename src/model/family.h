@@ -45,7 +45,7 @@ typedef enum {
     SHARED_EXPERT_COUNTED, /* as wide as `n_shared_experts` routed experts, with no gate */
 } shared_expert_kind;
 
-/* All zero is a dense family. */
+/* A dense family leaves this struct zeroed. */
 typedef struct {
     const char *count_key;  /* of the number of experts */
     const char *hidden_key; /* of an expert's intermediate size */

@@ -10,11 +10,11 @@ typedef struct {
     double logit_scale;
 } output_head;
 
-/* Returns the normalized rows, in scratch memory. They are multiplied by the logits' scale, because
- * they are narrower than the logits. */
+/* Returns the normalized rows, in scratch memory. They are multiplied by `logit_scale`, which is
+ * cheaper than scaling the logits. */
 tensor head_norm(const context *cx, const output_head *h, tensor x, norm_saved *saved);
 
-/* It overwrites `dnormed`. */
+/* Backpropagates through the head's norm, and overwrites `dnormed`. */
 void head_norm_backward(const context *cx, const output_head *h, const norm_saved *saved,
                         tensor dnormed, tensor dx);
 

@@ -18,7 +18,7 @@ typedef struct {
 typedef struct {
     context cx;
     arena activations;
-    size_t activations_floor; /* below this offset lie x and d, which keep their place */
+    size_t activations_floor; /* x and d are allocated below this offset and are never freed */
     batch batch;
     sequences sequences;
     tensor x, y; /* the stage's input and output */
@@ -43,8 +43,8 @@ typedef struct {
     int64_t pending;
 } microbatch;
 
-/* Makes room for `count` sequences of `tokens` in all, in the stage that has these layers. Free it
- * even after a failure. */
+/* Makes room for `count` sequences of `tokens` in all, in the stage that has these layers. Call
+ * microbatch_free even after a failure. */
 moiety_status microbatch_init(microbatch *mb, const model_spec *spec, const mesh *m, range layers,
                               int64_t count, int64_t tokens, moiety_error *err);
 void microbatch_free(microbatch *mb);

@@ -1,4 +1,4 @@
-/* Declaring a whole model. */
+/* Declares the parameters of all of a model's modules. */
 #include "model/modules.h"
 
 static param_scope scope_of(param_registry *registry, module_kind kind, int64_t layer)

@@ -33,7 +33,7 @@ void param_table_free(param_table *t);
  * leave nothing trainable. */
 moiety_status param_table_freeze(param_table *t, const text_list *globs, moiety_error *err);
 
-/* Tells the table the type in which a tensor's values are stored. If the tensor is frozen and that
+/* Records the type in which a tensor's values are stored. If the tensor is frozen and that
  * type is bf16 or fp16, it is saved in that type. It also stays in that type in memory if the
  * operation that reads it can widen it. */
 void param_set_stored_type(param_info *p, dtype stored);
@@ -49,12 +49,10 @@ static inline bool param_is_trainable(const param_info *p)
     return !p->frozen && p->decl->group != GROUP_BUFFER;
 }
 
-/* Returns NULL if there is none. */
+/* Returns NULL if no parameter is trainable. */
 const param_info *first_trainable_param(const param_table *t);
 
-/* Returns the entries that lie end to end in one tensor with this entry when the experts are
- * stacked.
- */
+/* Returns the entries that share one tensor with this entry when the experts are stacked. */
 static inline range params_stacked_with(const param_table *t, int64_t index)
 {
     const param_decl *decl = t->entries[index].decl;

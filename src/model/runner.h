@@ -32,7 +32,7 @@ typedef struct {
     moiety_error data_error;
 } runner;
 
-/* Measures the memory that the limits need, by dry runs. Free it even after a failure. */
+/* Measures the memory that the limits need, by dry runs. Call runner_free even after a failure. */
 moiety_status runner_plan(runner *r, const local_model *model, runner_limits limits,
                           moiety_error *err);
 moiety_status runner_allocate(runner *r, device *dev, moiety_error *err);

@@ -1,4 +1,4 @@
-/* One micro-batch through a pipeline stage. */
+/* Runs one micro-batch through a pipeline stage. */
 #include "model/stage.h"
 
 #include <stdlib.h>
@@ -57,13 +57,13 @@ static void reshard(const pipeline_stage *s)
     if (s->zero) s->zero->reshard(s->zero);
 }
 
-/* After a rank is lost the pass is of no use, and finishing it would only delay the error. */
+/* After a rank has failed the pass is useless, and finishing it would only delay the error. */
 static bool is_abandoned(const pipeline_stage *s, const microbatch *mb)
 {
     return comm_lost(mb->cx.mesh->world) || s->cancel->agreed;
 }
 
-/* Collective over the cancellation's peers, before each block. */
+/* Polls for cancellation before each block. Collective over the cancellation's peers. */
 static bool may_continue(const pipeline_stage *s, const microbatch *mb)
 {
     if (mb->cx.dev) cancellation_poll(s->cancel, mb->cx.mesh);
@@ -118,7 +118,7 @@ static void compute_loss(const pipeline_stage *s, microbatch *mb, float scale, t
 
 /* ---- The blocks ---- */
 
-/* Returns the stage's block `i`, as it runs in training or outside it. */
+/* Returns the stage's block `i`, configured for training or for evaluation. */
 static block block_for(const pipeline_stage *s, int64_t i, bool trains)
 {
     block b = s->modules.blocks[i];
@@ -138,10 +138,10 @@ static context block_context(const pipeline_stage *s, const microbatch *mb, int6
     return cx;
 }
 
-/* A block's activations are freed at once, unless the backward pass will use them as they are. */
+/* A block's activations are freed at once, unless they are saved for the backward pass. */
 static tensor blocks_forward(const pipeline_stage *s, microbatch *mb, tensor x, bool trains)
 {
-    /* Outside training, two buffers take turns as the blocks' input and output. */
+    /* Outside training, two buffers alternate as the blocks' input and output. */
     tensor spare = trains ? NO_TENSOR : alloc_tensor(&mb->activations, x.rows, x.cols);
     for (int64_t i = 0; i < mb->layers && may_continue(s, mb); i++) {
         const int64_t layer = s->model->layers.begin + i;
@@ -221,7 +221,7 @@ static void add_aux_losses(const pipeline_stage *s, microbatch *mb, const object
     }
 }
 
-/* ---- Whole passes ---- */
+/* ---- Forward, backward and evaluation ---- */
 
 void stage_forward(const pipeline_stage *s, microbatch *mb, const objective *goal,
                    loss_totals *totals)

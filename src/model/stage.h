@@ -1,5 +1,5 @@
-/* One micro-batch through this rank's pipeline stage: the embedding if it is the first stage, its
- * blocks, and the head if it is the last. With pp = 1, that is the whole model. */
+/* Runs one micro-batch through this rank's pipeline stage: the embedding if it is the first stage,
+ * its blocks, and the head if it is the last. With pp = 1, that is the whole model. */
 #pragma once
 
 #include "layers/balance.h"
@@ -8,7 +8,7 @@
 
 /* How a micro-batch's losses enter its step's objective. */
 typedef struct {
-    int64_t step_tokens, step_targets; /* of all the step's micro-batches */
+    int64_t step_tokens, step_targets; /* totals over the global batch */
     balance_kind balance;
     double balance_weight, z_weight;
 } objective;
@@ -19,7 +19,7 @@ typedef enum {
     NEEDS_BOTH = NEEDS_WEIGHTS | NEEDS_GRADS
 } module_needs;
 
-/* Under ZeRO, a module's whole weights and gradient buffers exist only while the module runs. The
+/* Under ZeRO, a module's full weights and gradient buffers exist only while the module runs. The
  * stage calls `unshard` before it runs a module, and `reshard` after. */
 typedef struct zero_hooks zero_hooks;
 struct zero_hooks {
@@ -32,15 +32,14 @@ typedef struct {
     model_modules modules;
     zero_hooks *zero; /* or NULL */
     cancellation *cancel;
-    /* With activation recomputation, one block's activations at a time live here. Otherwise NULL.
-     */
+    /* With activation recomputation, the arena for one block's activations; otherwise NULL. */
     arena *recompute;
     router_training training;
     random_key key;
     int64_t *expert_loads; /* host, [layers][experts]: training adds each expert's assignments */
 } pipeline_stage;
 
-/* Binds the stage's modules to the weights of `s->model`. Free it even after a failure. */
+/* Binds the stage's modules to the weights of `s->model`. Call stage_free even after a failure. */
 moiety_status stage_init(pipeline_stage *s, moiety_error *err);
 void stage_free(pipeline_stage *s);
 

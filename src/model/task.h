@@ -1,4 +1,4 @@
-/* A task: what lies before and after a model's blocks. A language model embeds tokens and predicts
+/* A task: the embedding, head and loss of a model. A language model embeds tokens and predicts
  * the next ones. An image classifier embeds patches and predicts a class.
  *
  * Nothing else in the model asks which task it has. config/task_config.h reads a task's config, and
@@ -8,10 +8,10 @@
 #include "model/head.h"
 
 typedef struct {
-    const weight *tokens;  /* a language model's embedding table */
-    linear_params patches; /* a classifier's, with the next two, which may be NULL */
-    const weight *class_token, *positions;
-    tensor position_table; /* constant, and the stage's to allocate; see task.position_table_cols */
+    const weight *tokens;                  /* a language model's embedding table */
+    linear_params patches;                 /* a classifier's patch embedding */
+    const weight *class_token, *positions; /* a classifier's; each may be NULL */
+    tensor position_table; /* constant; the stage allocates it; see task.position_table_cols */
 } input_embedding;
 
 typedef enum { INPUT_TEXT, INPUT_IMAGES } input_kind;
@@ -24,7 +24,7 @@ typedef struct {
     const char *tied_embedding_name, *tied_head_name;
 
     block_spec (*block_at)(const model_spec *spec, int64_t layer);
-    /* Returns the number of tokens that every sequence has, or 0 if it is the run's choice. */
+    /* Returns the number of tokens that every sequence has, or 0 if the run file sets it. */
     int64_t (*fixed_length)(const model_spec *spec);
     /* Returns the columns of the sinusoidal position table, or 0 if there is none. */
     int64_t (*position_table_cols)(const model_spec *spec);
