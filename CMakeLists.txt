@@ -32,7 +32,7 @@ if(MOIETY_CUDA AND NOT MOIETY_ENGINE_ONLY AND NOT MOIETY_SANITIZE)
   include(scripts/cuda.cmake)
 endif()
 
-# The same bits everywhere rest on the first two flags. They come after the user's, and so win.
+# Bitwise reproducibility needs the first two flags. They follow the user's flags, to override them.
 set(host_flags -fno-fast-math -ffp-contract=off -fno-math-errno
                -Wall -Wextra -Wshadow -Wconversion -Wno-missing-field-initializers)
 if(MOIETY_WERROR)
@@ -49,7 +49,7 @@ include_directories(include)
 
 include(GNUInstallDirs)
 
-# A module is loaded only when it is needed, from where src/base/module.c looks.
+# A module is loaded only when it is needed, from the folders that src/base/module.c searches.
 function(install_module target)
   if(SKBUILD)
     install(TARGETS ${target} DESTINATION moiety COMPONENT python)
@@ -85,7 +85,7 @@ if(NOT MOIETY_ENGINE_ONLY)
   endif()
 endif()
 
-# For `make bench`. Unlike the library, they are built for this very processor, and may fuse freely.
+# Programs for `make bench`. Unlike the library, they use -march=native and may contract to FMA.
 foreach(limit fma_limit read_limit)
   add_executable(${limit} EXCLUDE_FROM_ALL bench/${limit}.c)
   target_compile_options(${limit} PRIVATE -march=native -ffp-contract=fast)

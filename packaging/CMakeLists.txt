@@ -1,5 +1,5 @@
-# What `cmake --install` and CPack lay out, besides the modules. No installed file names the prefix,
-# so it can be staged or moved.
+# The files that `cmake --install` and CPack install, besides the modules. No installed file names
+# the prefix, so an installation can be staged or moved.
 install(TARGETS moiety_cli)
 install(TARGETS moiety EXPORT moiety INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 install(DIRECTORY ../include/moiety TYPE INCLUDE)
@@ -32,7 +32,7 @@ endif()
 list(JOIN launchers " | " CPACK_DEBIAN_PACKAGE_RECOMMENDS)
 
 set(suggested "")
-if(TARGET moiety_cuda) # by NVIDIA's name for it, or by Debian's
+if(TARGET moiety_cuda) # NVIDIA's and Debian's package names differ
   set(cuda ${CUDAToolkit_VERSION_MAJOR})
   list(APPEND suggested "libcublas-${cuda}-${CUDAToolkit_VERSION_MINOR} | libcublaslt${cuda}")
 endif()
@@ -56,7 +56,7 @@ set(CPACK_INSTALL_DEFAULT_DIRECTORY_PERMISSIONS
 
 get_target_property(soversion moiety SOVERSION)
 set(control ${CMAKE_CURRENT_BINARY_DIR}/debian)
-file(WRITE ${control}/control "") # dpkg-shlibdeps wants one
+file(WRITE ${control}/control "") # dpkg-shlibdeps requires this file
 file(WRITE ${control}/triggers "activate-noawait ldconfig\n")
 file(WRITE ${control}/shlibs "libmoiety ${soversion} moiety (>= ${PROJECT_VERSION})\n")
 set(CPACK_DEBIAN_PACKAGE_CONTROL_EXTRA ${control}/triggers ${control}/shlibs)

@@ -1,4 +1,5 @@
-# CPack runs this as it packs. Its own search for dependencies would take in the modules' too.
+# Computes the .deb's dependencies while CPack runs. CPack's own search would also include the
+# dependencies of the optional modules.
 execute_process(COMMAND dpkg-shlibdeps -O ../moiety ../libmoiety.so
                 WORKING_DIRECTORY ${CPACK_MOIETY_BUILD}/packaging
                 RESULT_VARIABLE status OUTPUT_VARIABLE found ERROR_VARIABLE why)

@@ -1,4 +1,5 @@
-# Stops the build for want of `what`, with a mend that needs no checkout: pip's user has none.
+# Stops the build because `what` is missing. The message's fix needs no checkout, since a user who
+# installs with pip has none.
 function(stop_for_missing what)
   file(STRINGS ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/build-packages.txt packages)
   list(JOIN packages " " packages)

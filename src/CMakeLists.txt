@@ -18,7 +18,7 @@ if(NOT MOIETY_ENGINE_ONLY)
   include_directories(SYSTEM ${XXHASH_HEADERS} ${RANDOM123_HEADERS})
 endif()
 
-# The engine: all that a training step computes. It needs only headers from other packages.
+# The engine: everything that a training step computes. It needs only headers from other packages.
 file(GLOB engine_sources CONFIGURE_DEPENDS
      base/*.c compute/*.c compute/cpu/*.c comm/*.c formats/npy.c
      data/*.c layers/*.c model/*.c parallel/*.c optim/*.c)
@@ -74,6 +74,6 @@ if(NOT MOIETY_ENGINE_ONLY)
   set_target_properties(moiety PROPERTIES VERSION 1.${PROJECT_VERSION} SOVERSION 1)
 endif()
 
-# For the command, so that it runs wherever it is copied, and for tests of the inner parts.
+# The static library is for the command, so that it runs wherever it is copied, and for unit tests.
 add_library(moiety_static STATIC ${objects})
 target_link_libraries(moiety_static PUBLIC ${libraries})

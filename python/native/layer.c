@@ -15,7 +15,7 @@
 typedef struct {
     py_layer *call;
     py_phase phase;
-    device *dev; /* It is NULL in a dry run. */
+    device *dev; /* NULL in a dry run */
     mesh mesh;
     block block;
     block_saved saved;

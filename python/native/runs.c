@@ -66,7 +66,7 @@ moiety_status moiety_py_wait_for_local_save(moiety_trainer *trainer, moiety_erro
 {
     if (!trainer) return MOIETY_OK;
     const moiety_status status = commit_finish_local(&trainer->saving, err);
-    if (status) held_folder_reword(&trainer->folder.dir, err);
+    if (status) held_folder_rewrite_message(&trainer->folder.dir, err);
     return status;
 }
 

@@ -64,7 +64,7 @@ moiety_status input_open(input_file *file, const char *path, moiety_error *err)
     return status;
 }
 
-moiety_status input_turn_to(input_file *file, const char *path, moiety_error *err)
+moiety_status input_switch_to(input_file *file, const char *path, moiety_error *err)
 {
     if (file->path && strcmp(file->path, path) == 0) return MOIETY_OK;
     input_close(file);
@@ -166,8 +166,8 @@ static moiety_status read_to_end(int descriptor, const char *path, size_t expect
 }
 
 /* A device is accepted only if it is empty, as /dev/null is. */
-static moiety_status read_whole(const char *path, size_t limit, int timeout_ms, char **bytes,
-                                size_t *size, moiety_error *err)
+static moiety_status read_all(const char *path, size_t limit, int timeout_ms, char **bytes,
+                              size_t *size, moiety_error *err)
 {
     *bytes = NULL;
     *size = 0;
@@ -195,14 +195,14 @@ static moiety_status read_whole(const char *path, size_t limit, int timeout_ms, 
 moiety_status file_read_all(const char *path, size_t limit, char **bytes, size_t *size,
                             moiety_error *err)
 {
-    return read_whole(path, limit, 0, bytes, size, err);
+    return read_all(path, limit, 0, bytes, size, err);
 }
 
 moiety_status file_await_all(const char *path, size_t limit, char **bytes, size_t *size,
                              moiety_error *err)
 {
     enum { TIMEOUT_MS = 3000 };
-    return read_whole(path, limit, TIMEOUT_MS, bytes, size, err);
+    return read_all(path, limit, TIMEOUT_MS, bytes, size, err);
 }
 
 static moiety_status open_to_write(output_file *file, const char *path, int flags,
@@ -246,7 +246,7 @@ moiety_status output_write(output_file *file, const void *bytes, size_t size, mo
     return MOIETY_OK;
 }
 
-void output_hurry(const output_file *file)
+void output_start_writeback(const output_file *file)
 {
     posix_fadvise(file->descriptor, 0, 0, POSIX_FADV_DONTNEED);
 }

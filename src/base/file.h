@@ -16,7 +16,7 @@ typedef struct {
 moiety_status input_open(input_file *file, const char *path, moiety_error *err);
 /* Closes `file` and opens `path`, unless `file` is that path already. Consecutive tensors are
  * mostly in the same file. */
-moiety_status input_turn_to(input_file *file, const char *path, moiety_error *err);
+moiety_status input_switch_to(input_file *file, const char *path, moiety_error *err);
 moiety_status input_from_memory(input_file *file, const char *name, const void *bytes, size_t size,
                                 moiety_error *err);
 moiety_status input_read(const input_file *file, int64_t offset, void *bytes, size_t size,
@@ -56,7 +56,7 @@ moiety_status output_sync(output_file *file, moiety_error *err);
 
 /* Starts writing the file's dirty pages to disk without waiting, and evicts the clean pages from
  * the page cache, so that a large file takes little memory. Only a later sync reports errors. */
-void output_hurry(const output_file *file);
+void output_start_writeback(const output_file *file);
 
 /* Closes the file, syncing it first unless `status` is a failure. Returns the first failure. */
 moiety_status output_close(output_file *file, moiety_status status, moiety_error *err);

@@ -43,7 +43,7 @@ bool held_folder_is_deleted(const held_folder *f)
     return fstat(f->descriptor, &info) == 0 ? info.st_nlink == 0 : errno == ESTALE;
 }
 
-file_path held_folder_place(const held_folder *f)
+file_path held_folder_display_path(const held_folder *f)
 {
     file_path moved = {""};
     if (!f->is_held || path_is_open_as(f->name, f->descriptor) || held_folder_is_deleted(f) ||
@@ -52,11 +52,11 @@ file_path held_folder_place(const held_folder *f)
     return moved;
 }
 
-void held_folder_reword(const held_folder *f, moiety_error *message)
+void held_folder_rewrite_message(const held_folder *f, moiety_error *message)
 {
     if (!message || !f->name || !strstr(message->message, DESCRIPTORS)) return;
     const moiety_error old = *message;
-    const file_path place = held_folder_place(f);
+    const file_path place = held_folder_display_path(f);
     const char *rest = old.message;
     message->message[0] = '\0';
     for (const char *found; (found = strstr(rest, DESCRIPTORS));) {

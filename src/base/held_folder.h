@@ -26,10 +26,10 @@ static inline const char *held_folder_path(const held_folder *f)
 }
 
 /* The path to show to the user: the given name, or the new path if the folder has moved. */
-file_path held_folder_place(const held_folder *f);
+file_path held_folder_display_path(const held_folder *f);
 
 bool held_folder_is_deleted(const held_folder *f);
 
 /* Replaces the /proc paths in a message with the path to show to the user. The message may come
  * from another rank. */
-void held_folder_reword(const held_folder *f, moiety_error *message);
+void held_folder_rewrite_message(const held_folder *f, moiety_error *message);

@@ -28,8 +28,8 @@ static file_path own_folder(void)
 file_path module_folder(void)
 {
     const file_path own = own_folder();
-    const char *from_own = own_library() ? "moiety" : MOIETY_LIBDIR_FROM_BINDIR "/moiety";
-    const file_path installed = path_join(own.text, from_own);
+    const char *relative_dir = own_library() ? "moiety" : MOIETY_LIBDIR_FROM_BINDIR "/moiety";
+    const file_path installed = path_join(own.text, relative_dir);
     return path_is_folder(installed.text) ? installed : own;
 }
 

@@ -27,7 +27,7 @@ static inline range range_part(int64_t total, int64_t parts, int64_t index)
 }
 
 /* The index of the part that contains `item`. */
-static inline int64_t range_part_with(int64_t total, int64_t parts, int64_t item)
+static inline int64_t range_part_containing(int64_t total, int64_t parts, int64_t item)
 {
     const int64_t each = total / parts, remainder = total % parts;
     return item < remainder * (each + 1) || each == 0 ? item / (each + 1)

@@ -2,7 +2,7 @@
  *
  * A worker increments `working` before it reads `is_open`, and the caller clears `is_open` before
  * it reads `working`. So no worker is in a task once the caller has returned, and a worker that is
- * asleep or preempted delays nobody. */
+ * asleep or preempted delays no other thread. */
 #include "base/thread_pool.h"
 
 #include "base/integer.h"

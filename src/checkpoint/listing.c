@@ -151,7 +151,7 @@ static moiety_status read_headers(listing *l, moiety_error *err)
     l->index_of = json_object_new_object();
     moiety_status status = MOIETY_OK;
     for (; !status && l->files_read < l->files.count; l->files_read++) {
-        status = input_turn_to(&l->open, l->files.items[l->files_read], err);
+        status = input_switch_to(&l->open, l->files.items[l->files_read], err);
         if (!status) status = safetensors_visit(&l->open, add_tensor, l, err);
     }
     if (!status) sort_by_location(l);
@@ -201,7 +201,7 @@ int64_t listing_bytes(const listing *l)
 moiety_status listing_read(listing *l, const listed_tensor *t, range bytes, void *to,
                            moiety_error *err)
 {
-    const moiety_status status = input_turn_to(&l->open, l->files.items[t->file], err);
+    const moiety_status status = input_switch_to(&l->open, l->files.items[t->file], err);
     if (status) return status;
     return input_read(&l->open, t->stored.offset + bytes.begin, to, (size_t)bytes.count, err);
 }

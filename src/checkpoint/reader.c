@@ -50,7 +50,7 @@ static moiety_status read_raw(tensor_cursor *c, int64_t index, range elements, b
     const tensor_source *source = source_of(r, index);
     const int64_t size = (int64_t)dtype_size(source->type);
     const range bytes = {source->offset + elements.begin * size, elements.count * size};
-    const moiety_status status = input_turn_to(&c->file, r->files.items[source->file], err);
+    const moiety_status status = input_switch_to(&c->file, r->files.items[source->file], err);
     if (status) return status;
     return checksummed ? checksum_read(&c->file, bytes, c->chunk, &r->checksums[source->file], err)
                        : input_read(&c->file, bytes.begin, c->chunk, (size_t)bytes.count, err);
@@ -116,7 +116,7 @@ static moiety_status checksum_headers(tensor_reader *r, moiety_error *err)
     input_file open_file = {0};
     moiety_status status = MOIETY_OK;
     for (size_t file = 0; !status && file < r->files.count; file++) {
-        status = input_turn_to(&open_file, r->files.items[file], err);
+        status = input_switch_to(&open_file, r->files.items[file], err);
         if (!status)
             status =
                 checksum_scan(&open_file, (range){0, ends[file]}, &r->checksums[file], NULL, err);

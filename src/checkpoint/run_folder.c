@@ -219,7 +219,7 @@ static moiety_status check_and_lock(run_folder *f, moiety_error *err)
 static moiety_status broadcast_newest(run_folder *f, int64_t step, moiety_status status,
                                       moiety_error *err)
 {
-    if (status) held_folder_reword(&f->dir, err);
+    if (status) held_folder_rewrite_message(&f->dir, err);
     f->newest = moiety_comm_rank(f->world) == 0 ? step : 0;
     comm_sum(f->world, &f->newest, sizeof f->newest, "the broadcast of the newest checkpoint");
     return moiety_comm_agree(f->world, status, err);

@@ -66,7 +66,7 @@ typedef struct {
 } run_folder;
 
 /* Returns the folder's path for system calls. Pass any message that contains it through
- * held_folder_reword. */
+ * held_folder_rewrite_message. */
 static inline const char *run_folder_path(const run_folder *f)
 {
     return held_folder_path(&f->dir);

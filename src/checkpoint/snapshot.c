@@ -83,7 +83,7 @@ static moiety_status write_chunks(snapshot *s, range extent, output_file *out, m
         const range chunk = range_overlap(extent, (range){at, CHUNK});
         status = output_write(out, s->memory + chunk.begin, (size_t)chunk.count, err);
         s->written += chunk.count;
-        if (chunk.count == CHUNK) output_hurry(out);
+        if (chunk.count == CHUNK) output_start_writeback(out);
     }
     return status;
 }

@@ -161,7 +161,8 @@ static moiety_status write_wave(writer *w, range wave, output_file *out, moiety_
         comm_complete(w->world, GATHER_DESCRIPTION);
         if (status || bytes == 0) continue;
         status = append(w, out, &sum, chunk, bytes, err);
-        if (!status && !w->snapshot && round % ROUNDS_BEFORE_WRITEBACK == 0) output_hurry(out);
+        if (!status && !w->snapshot && round % ROUNDS_BEFORE_WRITEBACK == 0)
+            output_start_writeback(out);
     }
     if (writes) w->checksums[wave.begin + rank] = running_checksum_result(&sum);
     return moiety_comm_agree(w->world, status, err);

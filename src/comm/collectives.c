@@ -8,12 +8,12 @@ range shard_of(int64_t size, group g, int index)
     return (range){blocks.begin * SUMS_BLOCK, blocks.count * SUMS_BLOCK};
 }
 
-int shard_with(int64_t size, group g, int64_t element)
+int shard_owner(int64_t size, group g, int64_t element)
 {
-    return (int)range_part_with(size / SUMS_BLOCK, g.size, element / SUMS_BLOCK);
+    return (int)range_part_containing(size / SUMS_BLOCK, g.size, element / SUMS_BLOCK);
 }
 
-void all_gather(const mesh *m, group g, void *whole, const void *mine, int64_t size,
+void all_gather(const mesh *m, group g, void *full, const void *mine, int64_t size,
                 size_t element_bytes, const char *what)
 {
     const int me = group_index(g, m->rank);
@@ -21,7 +21,7 @@ void all_gather(const mesh *m, group g, void *whole, const void *mine, int64_t s
     for (int step = 0; step < g.size; step++) {
         const int peer = (me + step) % g.size;
         const range shard = shard_of(size, g, peer);
-        char *destination = (char *)whole + (size_t)shard.begin * element_bytes;
+        char *destination = (char *)full + (size_t)shard.begin * element_bytes;
         if (peer == me && destination == mine) continue;
         mesh_receive(m, group_rank(g, peer), destination, (size_t)shard.count * element_bytes);
         mesh_send(m, group_rank(g, peer), mine, my_bytes);
@@ -37,18 +37,18 @@ size_t staging_bytes(const mesh *m, bool gpu)
                            (int64_t)mesh_dense_dp_size(m) * MIN_BYTES_PER_PEER);
 }
 
-void reduce_scatter(const mesh *m, group g, grad_buffer whole, grad_buffer mine, int64_t size,
+void reduce_scatter(const mesh *m, group g, grad_buffer full, grad_buffer mine, int64_t size,
                     const device_buffer *staging)
 {
     device *dev = staging->dev;
     const int me = group_index(g, m->rank);
     const range own = shard_of(size, g, me);
-    const grad_buffer in_place = grad_buffer_from(whole, own.begin);
+    const grad_buffer in_place = grad_buffer_from(full, own.begin);
     if (mine.data != in_place.data) dev->ops->add_grads(dev, mine, in_place, own.count);
     if (g.size == 1) return;
 
-    const grad_buffer received = {staging->memory, whole.fp32};
-    const int64_t chunk = (int64_t)(staging->bytes / grad_element_bytes(whole.fp32)) / (g.size - 1);
+    const grad_buffer received = {staging->memory, full.fp32};
+    const int64_t chunk = (int64_t)(staging->bytes / grad_element_bytes(full.fp32)) / (g.size - 1);
     for (int64_t done = 0; done < shard_of(size, g, 0).count; done += chunk) {
         const range wanted = range_overlap(own, (range){own.begin + done, chunk});
         for (int step = 1; step < g.size; step++) {
@@ -56,9 +56,9 @@ void reduce_scatter(const mesh *m, group g, grad_buffer whole, grad_buffer mine,
             const range shard = shard_of(size, g, peer);
             const range theirs = range_overlap(shard, (range){shard.begin + done, chunk});
             mesh_receive(m, rank, grad_buffer_from(received, (step - 1) * chunk).data,
-                         grad_buffer_bytes(whole, wanted.count));
-            mesh_send(m, rank, grad_buffer_from(whole, theirs.begin).data,
-                      grad_buffer_bytes(whole, theirs.count));
+                         grad_buffer_bytes(full, wanted.count));
+            mesh_send(m, rank, grad_buffer_from(full, theirs.begin).data,
+                      grad_buffer_bytes(full, theirs.count));
         }
         comm_complete(m->world, "the reduce-scatter of gradients");
         for (int step = 1; step < g.size; step++)

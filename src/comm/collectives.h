@@ -13,19 +13,19 @@
 range shard_of(int64_t size, group g, int index);
 
 /* The index in the group of the rank that owns an element. */
-int shard_with(int64_t size, group g, int64_t element);
+int shard_owner(int64_t size, group g, int64_t element);
 
-/* Fills `whole` from every rank's shard. `mine` is this rank's shard, and may point into `whole`
+/* Fills `full` from every rank's shard. `mine` is this rank's shard, and may point into `full`
  * for an in-place all-gather. */
-void all_gather(const mesh *m, group g, void *whole, const void *mine, int64_t size,
+void all_gather(const mesh *m, group g, void *full, const void *mine, int64_t size,
                 size_t element_bytes, const char *what);
 
 /* The size of the staging buffer that reductions receive into. It does not grow with the array. */
 size_t staging_bytes(const mesh *m, bool gpu);
 
-/* Sums this rank's shard of `whole` over the group, and adds the sum to `mine`. For an in-place
- * reduce-scatter, `mine` points to this rank's shard within `whole`. */
-void reduce_scatter(const mesh *m, group g, grad_buffer whole, grad_buffer mine, int64_t size,
+/* Sums this rank's shard of `full` over the group, and adds the sum to `mine`. For an in-place
+ * reduce-scatter, `mine` points to this rank's shard within `full`. */
+void reduce_scatter(const mesh *m, group g, grad_buffer full, grad_buffer mine, int64_t size,
                     const device_buffer *staging);
 
 /* All-reduces gradients between this rank and one peer. */

@@ -40,7 +40,7 @@ moiety_status comm_new(moiety_comm **out, transport *t, moiety_error *err);
 /* Closes the transport, which may wait for the other ranks with no timeout. */
 void comm_free(moiety_comm *world);
 
-/* These two only post a message in host memory; comm_complete transfers it. Empty messages are
+/* Post a send or a receive in host memory; comm_complete transfers it. Empty messages are
  * ignored. */
 void comm_send(moiety_comm *world, int to, const void *data, size_t bytes);
 void comm_receive(moiety_comm *world, int from, void *data, size_t bytes);

@@ -12,19 +12,19 @@ typedef struct {
     uint64_t value;
 } entry;
 
-moiety_status host_survey(moiety_comm *world, host_share *local, moiety_error *err)
+moiety_status host_survey(moiety_comm *world, host_info *local, moiety_error *err)
 {
     const entry mine = {machine_id(), machine_cores_id()};
     entry *all;
     const moiety_status status = comm_gather(world, &mine, sizeof mine, (void **)&all, err);
     const int size = moiety_comm_size(world);
     int on_same_cores = 1;
-    *local = (host_share){.ranks = 1, .block = size};
+    *local = (host_info){.ranks = 1, .block = size};
     for (int rank = 0; !status && rank < size; rank++) {
         const bool is_local_peer =
             rank != moiety_comm_rank(world) && all[rank].machine == mine.machine;
         local->ranks += is_local_peer;
-        local->place += is_local_peer && rank < moiety_comm_rank(world);
+        local->local_rank += is_local_peer && rank < moiety_comm_rank(world);
         on_same_cores += is_local_peer && all[rank].value == mine.value;
         if (rank > 0 && all[rank].machine != all[rank - 1].machine)
             local->block = (int)common_divisor(local->block, rank);

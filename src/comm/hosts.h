@@ -4,15 +4,15 @@
 #include "comm/comm.h"
 
 typedef struct {
-    int ranks; /* the number of ranks on this machine */
-    int place; /* this rank's index among them */
-    int cores; /* the cores that this rank gets of its affinity mask; at least 1 */
+    int ranks;      /* the number of ranks on this machine */
+    int local_rank; /* this rank's index among them */
+    int cores;      /* the cores that this rank gets of its affinity mask; at least 1 */
     /* The largest size for which every aligned block of consecutive ranks is on one machine. */
     int block;
-} host_share;
+} host_info;
 
 /* Describes this rank's machine. Collective: all ranks get the same status. */
-moiety_status host_survey(moiety_comm *world, host_share *local, moiety_error *err);
+moiety_status host_survey(moiety_comm *world, host_info *local, moiety_error *err);
 
 /* Sums `*bytes` over the ranks on this machine. Collective: all ranks get the same status. */
 moiety_status host_total(moiety_comm *world, double *bytes, moiety_error *err);

@@ -38,7 +38,7 @@ enum { MAX_RANKS = 1 << 20 };
 
 #define SINGLE_RANK_MESH ((mesh){.dp = 1, .ep = 1, .pp = 1})
 
-/* These two post a message that is in device memory. */
+/* Post a send or a receive of a message in device memory. */
 static inline void mesh_send(const mesh *m, int to, const void *data, size_t bytes)
 {
     comm_post(m->world, m->tensors, false,

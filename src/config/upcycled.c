@@ -21,7 +21,7 @@ static moiety_status reject_family(const family *f, const char *folder, moiety_e
  * ignore, but that would take effect in the MoE family. */
 static void remove_keys(json_object *values, const family *dense, const family *moe)
 {
-    static const char *const stray_keys[] = {
+    static const char *const ignored_keys[] = {
         "pretraining_tp", "is_llama_config", "router_jitter_noise",
         "attention_bias", "mlp_bias",        "layer_types"};
     json_object *dense_defaults = config_defaults(dense), *moe_defaults = config_defaults(moe),
@@ -30,7 +30,7 @@ static void remove_keys(json_object *values, const family *dense, const family *
     JSON_FOREACH (dense_defaults, key, unused) {
         if (!json_has(moe_defaults, key)) json_remove(values, key);
     }
-    for (size_t i = 0; i < COUNT_OF(stray_keys); i++) json_remove(values, stray_keys[i]);
+    for (size_t i = 0; i < COUNT_OF(ignored_keys); i++) json_remove(values, ignored_keys[i]);
     for (const char *const *count = expert_count_keys; *count; count++) json_remove(values, *count);
     json_object_put(dense_defaults);
     json_object_put(moe_defaults);

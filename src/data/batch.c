@@ -31,7 +31,7 @@ moiety_status batch_init(batch *b, int64_t sequences, int64_t tokens, int64_t pi
     b->sequence_of = b->positions + tokens;
     b->targets = b->sequence_of + tokens;
     b->scored_rows = b->targets + tokens;
-    b->scored_places = b->scored_rows + tokens;
+    b->target_of_row = b->scored_rows + tokens;
     return MOIETY_OK;
 }
 
@@ -54,7 +54,7 @@ int32_t *batch_add(batch *b, int64_t length)
     for (int64_t i = 0; i < length; i++) {
         b->positions[row + i] = (int32_t)(b->past + i);
         b->sequence_of[row + i] = (int32_t)b->sequences;
-        b->scored_places[row + i] = -1;
+        b->target_of_row[row + i] = -1;
     }
     b->tokens += length;
     b->starts[++b->sequences] = (int32_t)b->tokens;
@@ -64,7 +64,7 @@ int32_t *batch_add(batch *b, int64_t length)
 int32_t *batch_score(batch *b, int64_t count)
 {
     for (int64_t row = b->tokens - count; row < b->tokens; row++) {
-        b->scored_places[row] = (int32_t)b->scored;
+        b->target_of_row[row] = (int32_t)b->scored;
         b->scored_rows[b->scored++] = (int32_t)row;
     }
     return b->targets + b->scored - count;

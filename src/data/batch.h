@@ -15,14 +15,14 @@ typedef struct {
 
     int64_t scored;                 /* how many of the tokens have a target */
     int32_t *targets, *scored_rows; /* [scored]: the targets, and the rows that predict them */
-    int32_t *scored_places;         /* [tokens]: each row's index in `targets`, or -1 */
+    int32_t *target_of_row;         /* [tokens]: each row's index in `targets`, or -1 */
 } batch;
 
 /* Refuses a micro-batch that does not fit in the host's memory. */
 moiety_status batch_check_room(double tokens, int64_t pixels, moiety_error *err);
 
 /* Allocates an empty batch for up to `sequences` and `tokens`, with `pixels` floats for each token.
- * Free it even after a failure. */
+ * Call batch_free even after a failure. */
 moiety_status batch_init(batch *b, int64_t sequences, int64_t tokens, int64_t pixels,
                          moiety_error *err);
 void batch_free(batch *b);

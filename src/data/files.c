@@ -32,7 +32,7 @@ static moiety_status find_raw_layout(integer_layout *layout, const input_file *f
 {
     if (rules->raw_type == 0)
         return REFUSE(err, "%s holds raw ids, whose type is not stored; state the type, as in %s",
-                      file->path, rules->raw_type_mend);
+                      file->path, rules->raw_type_hint);
     const int size = 1 << (rules->raw_type - 1) % 4;
     *layout = (integer_layout){
         .count = file->size / size, .size = size, .is_signed = rules->raw_type > 4};

@@ -15,7 +15,7 @@ typedef struct {
     int64_t vocab;
     int64_t end_id; /* the model's EOS id, used if the tokenizer names none; or -1 */
     int raw_type;
-    const char *raw_type_mend; /* for messages: how the user sets the type */
+    const char *raw_type_hint; /* for messages: how the user sets the type */
     const char *cache;         /* the cache folder, or NULL */
     int threads;
     progress_counter *progress; /* counts the bytes tokenized; may be NULL */

@@ -39,7 +39,7 @@ static moiety_status pair_files(text_list *images, text_list *labels, image_sour
     moiety_status status = data_files_list(images, from.images, glob_expand, err);
     if (!status) status = data_files_list(labels, from.labels, glob_expand, err);
     for (size_t i = 0; !status && !from.labels->count && i < images->count; i++)
-        status = add_labels_beside(labels, images->items[i], from.labels_mend, err);
+        status = add_labels_beside(labels, images->items[i], from.labels_hint, err);
     if (status || images->count == labels->count) return status;
     return REFUSE(err,
                   "there are %zu files of images and %zu of labels; give one label file for each "

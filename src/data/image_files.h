@@ -8,7 +8,7 @@
  * "labels" instead of "images". */
 typedef struct {
     const text_list *images, *labels;
-    const char *labels_mend; /* for messages: how the user names the label files */
+    const char *labels_hint; /* for messages: how the user names the label files */
 } image_sources;
 
 /* Opens the files, and checks the image sizes, pixels and labels against the model. Close the set

@@ -14,7 +14,7 @@ typedef struct {
     int axes;
     int64_t length[MAX_ARRAY_AXES];
     bool is_float;         /* The values are floats of 4 or 8 bytes, not integers. */
-    integer_layout layout; /* It describes floats too. */
+    integer_layout layout; /* The layout of floats is described in the same way. */
     mapped_file values;
 } stored_array;
 

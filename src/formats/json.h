@@ -91,7 +91,7 @@ bool json_is_number(const json_object *value);
 bool json_is_true(const json_object *value);
 bool json_is_false(const json_object *value);
 int64_t json_as_int(const json_object *value);
-double json_as_double(const json_object *value); /* It also converts an integer. */
+double json_as_double(const json_object *value); /* Integers are converted too. */
 const char *json_as_string(const json_object *value);
 text_span json_span(const json_object *string); /* Use it for a string that may hold U+0000. */
 

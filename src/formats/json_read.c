@@ -27,7 +27,8 @@ static json_syntax_error locate(const char *problem, text_span input, size_t off
 
 static moiety_status check_limits(const json_prepared *p, const char *name, moiety_error *err)
 {
-    /* These are about the bytes that json-c allocates, and the copies of the text that it holds. */
+    /* These constants estimate the bytes that json-c allocates, and the copies of the text that it
+     * holds. */
     enum { VALUE_BYTES = 128, OBJECT_BYTES = 768, TEXT_COPIES = 2 };
     if (p->max_depth > p->limits.depth)
         return REFUSE(err, "%s nests deeper than the limit of %d levels; is it the right file?",

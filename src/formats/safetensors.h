@@ -17,7 +17,7 @@ typedef struct {
 bool shape_equal(shape a, shape b);
 double shape_elements(shape s);
 json_object *shape_to_json(shape s);
-json_excerpt shape_text(shape s); /* It formats a shape as "[64, 32]". */
+json_excerpt shape_text(shape s); /* Formats a shape as "[64, 32]". */
 
 /* A tensor's entry in a header. */
 typedef struct {

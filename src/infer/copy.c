@@ -30,7 +30,7 @@ static void gather(const flat_buffer *into, const flat_buffer *from, range recip
     const param_table *params = from->plan->params;
     for (int64_t i = 0; i < params->count; i++) {
         if (!flat_buffer_has(from, i)) continue;
-        void *to = into ? flat_buffer_slice(into, i, WHOLE).data : NULL;
+        void *to = into ? flat_buffer_slice(into, i, FULL).data : NULL;
         for (int64_t rank = recipients.begin; rank < range_end(recipients); rank++)
             flat_buffer_gather_to(from, i, (range){0, param_size(&params->entries[i])}, (int)rank,
                                   to);

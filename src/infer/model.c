@@ -53,16 +53,16 @@ moiety_status model_allocate(moiety_model *m, const bool has[PART_COUNT], moiety
 {
     moiety_status status = local_model_init(&m->local, &m->params, SINGLE_RANK_MESH, err);
     if (!status) status = shard_plan_init(&m->plan, &m->params, SINGLE_RANK_MESH, err);
-    const double moment_bytes = (double)m->plan.trainable_elements[WHOLE] * sizeof(float);
+    const double moment_bytes = (double)m->plan.trainable_elements[FULL] * sizeof(float);
     double bytes = 0;
     for (state_part part = 0; part < PART_COUNT; part++) {
         if (has[part])
-            bytes += part_is_model(part) ? (double)m->plan.weight_bytes[WHOLE] : moment_bytes;
+            bytes += part_is_model(part) ? (double)m->plan.weight_bytes[FULL] : moment_bytes;
     }
     if (!status) status = check_fits_in_memory(m, bytes, "", err);
     for (state_part part = 0; !status && part < PART_COUNT; part++) {
         if (has[part])
-            status = flat_buffer_allocate(&m->parts[part], m->dev, &m->plan, WHOLE,
+            status = flat_buffer_allocate(&m->parts[part], m->dev, &m->plan, FULL,
                                           !part_is_model(part), err);
     }
     if (!status) flat_buffer_bind(&m->parts[PART_WEIGHTS], &m->local);

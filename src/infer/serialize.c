@@ -184,7 +184,7 @@ static moiety_status read_part(const moiety_model *m, const listing *contents, s
             return reject_missing(name.text, err);
         const int64_t bytes = param_size(&params->entries[i]) * (int64_t)sizeof(float);
         const int64_t offset = t->stored.offset + (i - params_saved_with(params, i).begin) * bytes;
-        m->dev->memory->upload(m->dev, flat_buffer_slice(&m->parts[part], i, WHOLE).data,
+        m->dev->memory->upload(m->dev, flat_buffer_slice(&m->parts[part], i, FULL).data,
                                contents->open.memory + offset, (size_t)bytes);
     }
     return MOIETY_OK;

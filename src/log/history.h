@@ -18,7 +18,7 @@ typedef struct {
 typedef struct {
     int64_t lines, first_step, last_step;
     int64_t bad_lines, first_bad_line;
-    double latest[CURVE_COUNT]; /* It is NaN for a curve without values. */
+    double latest[CURVE_COUNT]; /* NaN for a curve without values */
 
     int64_t bin_width;
     curve_bin (*bins)[CURVE_COUNT];

@@ -75,7 +75,7 @@ static void next_token_loss(const model_spec *spec, const output_head *h, microb
     const tensor normed = head_norm(cx, h, mb->y, &saved);
     const tensor dnormed = dy.data ? alloc_tensor(cx->scratch, b->tokens, spec->width) : NO_TENSOR;
     const int32_t *target_rows = upload_integers(cx, cx->scratch, b->scored_rows, b->scored);
-    const int32_t *target_of_row = upload_integers(cx, cx->scratch, b->scored_places, b->tokens);
+    const int32_t *target_of_row = upload_integers(cx, cx->scratch, b->target_of_row, b->tokens);
     if (all_have_targets) {
         head_loss(h, mb, all_rows(normed), scale, dnormed, totals);
     } else {

@@ -6,11 +6,12 @@
 
 /* Adds `rate` to the bias of each expert that got fewer assignments than its layer's mean, and
  * subtracts it for each that got more. `loads` [layers][experts] counts a whole step on all ranks.
- * Every rank updates the elements that it keeps, with no message. Frozen biases do not change. */
+ * Every rank updates the elements that it keeps, without communication. Frozen biases do not
+ * change. */
 void update_expert_biases(const flat_buffer *weights, const int64_t *loads, double rate);
 
-/* Does that for a slice of one layer's biases, with that layer's loads. */
+/* Like update_expert_biases, for a slice of one layer's biases and that layer's loads. */
 void update_expert_bias(device *dev, slice bias, const int64_t *loads, int64_t experts, float rate);
 
-/* Whether the model has a selection bias that is not frozen. */
+/* Returns whether the model has a selection bias that is not frozen. */
 bool has_expert_bias_to_update(const param_table *params);

@@ -1,4 +1,4 @@
-/* The range, the reduction and the norm of a step's gradient. */
+/* The overflow check, the reduction and the norm of a step's gradient. */
 #include "optim/gradients.h"
 
 #include <math.h>
@@ -41,9 +41,9 @@ void gradients_discard(gradient_check *g)
     gradients_reset_shifts(g);
 }
 
-/* ---- The range ---- */
+/* ---- The overflow check ---- */
 
-/* Returns the least shift with which a tensor's int64 gradient stays in range, or NOT_FINITE. */
+/* Returns the smallest shift with which a tensor's int64 gradient stays in range, or NOT_FINITE. */
 static int32_t shift_for(const grad_bound *bound)
 {
     for (int level = 0; level < BOUND_LEVELS; level++) {
@@ -69,7 +69,7 @@ static int64_t first_not_finite(const gradient_check *g)
 }
 
 /* Checks that no int64 gradient has overflowed, and resets the bounds. */
-static gradient_result check_range(gradient_check *g)
+static gradient_result check_overflow(gradient_check *g)
 {
     const zero_state *z = g->zero;
     const device_buffer *bounds = &g->zero->bounds;
@@ -113,10 +113,11 @@ static void add_tensor_squares(const gradient_check *g, int64_t index)
 {
     const shard_plan *p = g->zero->plan;
     const range part = shard_plan_elements(p, index, OWNED);
-    add_squares(g, bucket_of(p, index), (range){p->places[index].offset + part.begin, part.count});
+    add_squares(g, bucket_of(p, index),
+                (range){p->locations[index].offset + part.begin, part.count});
 }
 
-static double all_ranks_squares(const gradient_check *g)
+static double all_reduce_squares(const gradient_check *g)
 {
     exact_sum squares = collect_squares(g);
     comm_sum(g->zero->plan->mesh.world, &squares, sizeof squares,
@@ -124,7 +125,7 @@ static double all_ranks_squares(const gradient_check *g)
     return exact_sum_value(&squares);
 }
 
-/* Sums the squares of the tensors that have each shift separately, from the least shift up. */
+/* Returns the squared norm. It sums the tensors of each shift separately, smallest shift first. */
 static double shifted_squares(const gradient_check *g)
 {
     const zero_state *z = g->zero;
@@ -136,7 +137,7 @@ static double shifted_squares(const gradient_check *g)
             if (own == shift) add_tensor_squares(g, i);
             if (own > shift && own < next) next = own;
         }
-        total += ldexp(all_ranks_squares(g), 2 * shift);
+        total += ldexp(all_reduce_squares(g), 2 * shift);
     }
     return total;
 }
@@ -147,7 +148,7 @@ static double gradient_norm(const gradient_check *g)
     const shard_plan *p = g->zero->plan;
     for (const bucket *b = p->buckets; b < p->buckets + p->bucket_count; b++)
         add_squares(g, b, b->elements[OWNED]);
-    return sqrt(all_ranks_squares(g));
+    return sqrt(all_reduce_squares(g));
 }
 
 /* Handles fp32 gradients whose squares overflow, although the gradients may be finite. */
@@ -173,7 +174,7 @@ gradient_result gradients_finish(gradient_check *g)
 {
     zero_state *z = g->zero;
     gradient_result result =
-        z->fp32_grads ? (gradient_result){GRADIENT_READY, NAN, -1} : check_range(g);
+        z->fp32_grads ? (gradient_result){GRADIENT_READY, NAN, -1} : check_overflow(g);
     if (result.state != GRADIENT_READY) return result;
     if (z->plan->mesh.world) profile_section(z->grads.dev, SECTION_ZERO);
     zero_reduce_grads(z);

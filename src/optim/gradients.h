@@ -1,13 +1,14 @@
-/* Completing a step's gradient on all ranks: its range, its reduction and its norm.
+/* Finalizes a step's gradient on all ranks: checks for overflow, reduces it and computes its norm.
  *
- * An int64 gradient has a limited range. When a tensor's gradient overflows it, that tensor's
- * accumulator gets a shift, which makes its unit coarser, and the step's passes must be repeated.
- * The shift follows from bounds that are the same on every layout, and lasts for that one step. */
+ * In exact mode gradients accumulate in int64 fixed point. When a tensor's gradient overflows, the
+ * tensor gets a *shift*: as in dynamic loss scaling, its gradient is scaled by 2^-shift, and the
+ * step's passes are repeated. The shift is computed from bounds on the gradient that are the same
+ * in every parallel layout, and lasts for that one step. */
 #pragma once
 
 #include "parallel/zero.h"
 
-/* All zero is a freed one. */
+/* The state of the overflow check and the norm. A zeroed struct is safe to free. */
 typedef struct {
     zero_state *zero;
     grad_bound *host_bounds; /* one for each tensor */
@@ -15,7 +16,7 @@ typedef struct {
     bool shifted;            /* some tensor has a shift */
 } gradient_check;
 
-/* Free it even after a failure. */
+/* Call gradient_check_free even after a failure. */
 moiety_status gradient_check_init(gradient_check *g, zero_state *z, moiety_error *err);
 void gradient_check_free(gradient_check *g);
 
@@ -28,7 +29,7 @@ typedef enum {
 typedef struct {
     gradient_state state;
     double norm;    /* of a gradient that is ready; otherwise NaN */
-    int64_t tensor; /* the first whose gradient is not finite */
+    int64_t tensor; /* the first tensor whose gradient is not finite */
 } gradient_result;
 
 /* Collective, after a step's last backward pass. A gradient that is ready has been reduced over the

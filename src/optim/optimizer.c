@@ -26,17 +26,17 @@ int optimizer_bytes_per_parameter(const optimizer_settings *settings, compute_mo
            (int)sizeof(float) * (1 + optimizer_floats(settings));
 }
 
-moiety_status optimizer_init(optimizer *o, const optimizer_settings *settings, zero_state *s,
+moiety_status optimizer_init(optimizer *o, const optimizer_settings *settings, zero_state *z,
                              moiety_error *err)
 {
-    *o = (optimizer){*settings, s};
-    moiety_status status = gradient_check_init(&o->gradients, s, err);
+    *o = (optimizer){*settings, z};
+    moiety_status status = gradient_check_init(&o->gradients, z, err);
     for (state_part part = 0; !status && part < PART_COUNT; part++) {
         if (has_part(settings, part))
-            status = flat_buffer_allocate(&o->buffers[part], s->grads.dev, s->plan,
-                                          zero_moment_extent(s->zero_stage), true, err);
+            status = flat_buffer_allocate(&o->buffers[part], z->grads.dev, z->plan,
+                                          zero_moment_extent(z->zero_stage), true, err);
     }
-    o->buffers[PART_EMA].fallback = &s->weights;
+    o->buffers[PART_EMA].fallback = &z->weights;
     return status;
 }
 
@@ -70,24 +70,24 @@ void optimizer_swap_ema(const optimizer *o)
  * part. */
 static float *updated_elements(const optimizer *o, state_part part, int64_t index)
 {
-    const flat_buffer *s = optimizer_part(o, part);
-    return s ? flat_buffer_slice(s, index, zero_moment_extent(o->zero->zero_stage)).data : NULL;
+    const flat_buffer *f = optimizer_part(o, part);
+    return f ? flat_buffer_slice(f, index, zero_moment_extent(o->zero->zero_stage)).data : NULL;
 }
 
 static update_range range_of(const optimizer *o, int64_t index)
 {
-    const zero_state *s = o->zero;
-    const shard_plan *p = s->plan;
-    const slice value = flat_buffer_slice(&s->weights, index, zero_moment_extent(s->zero_stage));
+    const zero_state *z = o->zero;
+    const shard_plan *p = z->plan;
+    const slice value = flat_buffer_slice(&z->weights, index, zero_moment_extent(z->zero_stage));
     if (value.count == 0 || !bucket_of(p, index)->trainable) return (update_range){0};
     const bool adam = o->settings.kind == OPTIMIZER_ADAMW;
     return (update_range){
         value.data, updated_elements(o, adam ? PART_EXP_AVG : PART_MOMENTUM_BUFFER, index),
         updated_elements(o, PART_EXP_AVG_SQ, index),
-        zero_grads(s, bucket_of(p, index), p->places[index].offset + value.begin), value.count};
+        zero_grads(z, bucket_of(p, index), p->locations[index].offset + value.begin), value.count};
 }
 
-static void apply(const optimizer *o, double lr, double grad_scale)
+static void apply_update(const optimizer *o, double lr, double grad_scale)
 {
     const optimizer_settings *s = &o->settings;
     const param_table *params = o->zero->plan->params;
@@ -120,7 +120,7 @@ static void apply(const optimizer *o, double lr, double grad_scale)
     }
 }
 
-/* AdamW squares the gradient in fp32. */
+/* Returns the largest gradient norm that cannot overflow the update. AdamW squares it in fp32. */
 static double max_safe_norm(const optimizer_settings *settings)
 {
     return settings->kind == OPTIMIZER_ADAMW ? 0x1p63 : FLT_MAX;
@@ -141,7 +141,7 @@ update_result optimizer_update(optimizer *o, double lr)
     } else {
         profile_section(o->zero->grads.dev, SECTION_UPDATE);
         o->updates++;
-        apply(o, lr, scale);
+        apply_update(o, lr, scale);
         zero_gather_weights(o->zero);
         gradients_reset_shifts(&o->gradients);
     }

@@ -10,7 +10,7 @@ typedef struct {
     double betas[2], eps;
     double momentum;
     double weight_decay; /* not applied to norm gains and biases */
-    double clip;         /* of the whole gradient's 2-norm; 0: no clipping */
+    double clip;         /* the maximum global 2-norm of the gradient; 0: no clipping */
     double ema;          /* the EMA's decay; 0: there is no EMA */
 } optimizer_settings;
 
@@ -38,12 +38,12 @@ int optimizer_floats(const optimizer_settings *settings);
 /* Returns the bytes of a trainable parameter's weight, gradient, moments and EMA. */
 int optimizer_bytes_per_parameter(const optimizer_settings *settings, compute_mode mode);
 
-/* Free it even after a failure. */
-moiety_status optimizer_init(optimizer *o, const optimizer_settings *settings, zero_state *s,
+/* Call optimizer_free even after a failure. */
+moiety_status optimizer_init(optimizer *o, const optimizer_settings *settings, zero_state *z,
                              moiety_error *err);
 void optimizer_free(optimizer *o);
 
-/* Returns NULL if the settings have no use for that part. */
+/* Returns the buffer of a state part, or NULL if these settings do not use that part. */
 const flat_buffer *optimizer_part(const optimizer *o, state_part part);
 
 /* If there is an EMA, sets its owned shards to those of the weights. */
@@ -62,7 +62,7 @@ typedef enum {
 typedef struct {
     update_outcome outcome;
     double grad_norm; /* before clipping; NaN if the gradient is not finite */
-    int64_t tensor;   /* the first whose gradient is not finite, or -1 */
+    int64_t tensor;   /* the first tensor whose gradient is not finite, or -1 */
 } update_result;
 
 /* Collective: reduces the gradients and updates the weights. It always clears the gradients. */

@@ -30,15 +30,15 @@ slice flat_buffer_slice(const flat_buffer *f, int64_t index, extent which)
     const range local = shard_plan_elements(f->plan, index, which);
     const bucket *b = bucket_of(f->plan, index);
     if (local.count == 0 || (f->trainable_only && !b->trainable)) return (slice){0};
-    return (slice){element_at(f, b, f->plan->places[index].offset + local.begin), local.begin,
+    return (slice){element_at(f, b, f->plan->locations[index].offset + local.begin), local.begin,
                    local.count};
 }
 
 void bind_bucket(local_model *model, const shard_plan *p, const bucket *b, void *values)
 {
-    for (int64_t i = b->first_tensor; i >= 0; i = p->places[i].next) {
+    for (int64_t i = b->first_tensor; i >= 0; i = p->locations[i].next) {
         tensor *t = &model->weights[i].value;
-        void *data = values ? (char *)values + dtype_bytes(b->type, p->places[i].offset) : NULL;
+        void *data = values ? (char *)values + dtype_bytes(b->type, p->locations[i].offset) : NULL;
         *t = tensor_of(data, b->type, t->rows, t->cols);
     }
 }
@@ -47,8 +47,8 @@ void flat_buffer_bind(const flat_buffer *f, local_model *model)
 {
     const shard_plan *p = f->plan;
     for (const bucket *b = p->buckets; b < p->buckets + p->bucket_count; b++) {
-        if (b->is_local && (f->kept == WHOLE || !bucket_is_sharded(b)))
-            bind_bucket(model, p, b, flat_buffer_bucket(f, b, WHOLE));
+        if (b->is_local && (f->kept == FULL || !bucket_is_sharded(b)))
+            bind_bucket(model, p, b, flat_buffer_bucket(f, b, FULL));
     }
 }
 
@@ -56,8 +56,8 @@ void flat_buffer_all_gather(const flat_buffer *f, bool trainable_only)
 {
     const shard_plan *p = f->plan;
     for (const bucket *b = p->buckets; b < p->buckets + p->bucket_count; b++) {
-        if (b->is_local && f->kept == WHOLE && (b->trainable || !trainable_only))
-            all_gather(&p->mesh, b->dp_group, flat_buffer_bucket(f, b, WHOLE),
+        if (b->is_local && f->kept == FULL && (b->trainable || !trainable_only))
+            all_gather(&p->mesh, b->dp_group, flat_buffer_bucket(f, b, FULL),
                        flat_buffer_bucket(f, b, OWNED), b->size, dtype_bytes(b->type, 1),
                        "the all-gather of weights");
     }
@@ -91,9 +91,9 @@ void flat_buffer_swap(const flat_buffer *a, const flat_buffer *b, extent which)
 static int source_rank(const flat_buffer *f, int64_t index, int recipient, range *elements)
 {
     const bucket *b = bucket_of(f->plan, index);
-    if (f->kept == WHOLE && group_index(b->primary_group, recipient) >= 0) return recipient;
-    const int64_t first = f->plan->places[index].offset + elements->begin;
-    const int owner = shard_with(b->size, b->primary_group, first);
+    if (f->kept == FULL && group_index(b->primary_group, recipient) >= 0) return recipient;
+    const int64_t first = f->plan->locations[index].offset + elements->begin;
+    const int owner = shard_owner(b->size, b->primary_group, first);
     elements->count =
         min_i64(elements->count, range_end(shard_of(b->size, b->primary_group, owner)) - first);
     return group_rank(b->primary_group, owner);
@@ -115,7 +115,7 @@ void flat_buffer_gather_to(const flat_buffer *f, int64_t index, range elements, 
         char *target = recipient == m->rank ? (char *)to + dtype_bytes(param->type, done) : NULL;
         if (source == m->rank) {
             const void *from = element_at(f, bucket_of(f->plan, entry),
-                                          f->plan->places[entry].offset + next.begin);
+                                          f->plan->locations[entry].offset + next.begin);
             if (recipient == m->rank)
                 dev->memory->download(dev, target, from, bytes);
             else

@@ -14,55 +14,55 @@ typedef struct {
     int64_t begin, count;
 } slice;
 
-/* All zero is no buffer. */
+/* A zeroed flat_buffer has no memory, and is safe to free. */
 typedef struct flat_buffer flat_buffer;
 struct flat_buffer {
     device_buffer memory;
     const shard_plan *plan;
-    extent kept;         /* of each of the rank's buckets */
-    bool trainable_only; /* it has no memory for the other tensors */
-    /* If set, flat_buffer_gather_to takes the other tensors from there. An EMA uses this, since the
-     * EMA of a frozen tensor equals the tensor. */
+    extent kept;         /* how much of each local bucket is stored */
+    bool trainable_only; /* non-trainable tensors are not stored */
+    /* If set, flat_buffer_gather_to reads non-trainable tensors from it. An EMA uses this, since
+     * the EMA of a frozen tensor equals the tensor. */
     const flat_buffer *fallback;
 };
 
-/* The buffer starts as zeros. Free it even after a failure. */
+/* The buffer starts as zeros. Call flat_buffer_free even after a failure. */
 moiety_status flat_buffer_allocate(flat_buffer *f, device *dev, const shard_plan *p, extent kept,
                                    bool trainable_only, moiety_error *err);
 void flat_buffer_free(flat_buffer *f);
 
-/* Whether flat_buffer_gather_to can supply a tensor. */
+/* Returns whether flat_buffer_gather_to can supply a tensor. */
 static inline bool flat_buffer_has(const flat_buffer *f, int64_t index)
 {
     return !f->trainable_only || f->fallback || bucket_of(f->plan, index)->trainable;
 }
 
-/* These return this rank's elements of a tensor, or of a bucket. `which` must not be more than the
- * buffer keeps. A tensor that the buffer has no memory for has an empty slice. */
+/* Return this rank's elements of a tensor, or of a bucket. `which` may be FULL only if the buffer
+ * stores full buckets. A tensor that the buffer does not store has an empty slice. */
 slice flat_buffer_slice(const flat_buffer *f, int64_t index, extent which);
 void *flat_buffer_bucket(const flat_buffer *f, const bucket *b, extent which);
 
-/* Points the weights of a bucket's tensors at memory that has the whole bucket, or at NULL. */
+/* Points the weights of a bucket's tensors at memory that has the full bucket, or at NULL. */
 void bind_bucket(local_model *model, const shard_plan *p, const bucket *b, void *values);
 
-/* Does that for every bucket that the buffer has all of. */
+/* Calls bind_bucket for every bucket that the buffer stores in full. */
 void flat_buffer_bind(const flat_buffer *f, local_model *model);
 
-/* Collective: if the buffer keeps whole buckets, fills in the shards that other ranks own. */
+/* Collective: if the buffer stores full buckets, fills in the shards that other ranks own. */
 void flat_buffer_all_gather(const flat_buffer *f, bool trainable_only);
 
-/* These work on that extent of every trainable bucket, in two buffers of one shard plan. */
+/* Copy or swap the extent `which` of every trainable bucket. Both buffers have one shard plan. */
 void flat_buffer_copy(const flat_buffer *to, const flat_buffer *from, extent which);
 void flat_buffer_swap(const flat_buffer *a, const flat_buffer *b, extent which);
 
 /* Posts this rank's messages for copying some elements of a tensor, in the tensor's dtype, to host
  * memory on rank `recipient`. They are there after the next comm_complete. The elements are counted
- * from the entry `index`, and may go on into the entries that are saved in one tensor with it. */
+ * from the entry `index`, and may continue into the entries that are saved in one tensor with it.
+ */
 void flat_buffer_gather_to(const flat_buffer *f, int64_t index, range elements, int recipient,
                            void *to);
 
-/* Like flat_buffer_gather_to, for a model on one rank. It gives fp32, whatever the tensor's dtype.
- */
+/* Like flat_buffer_gather_to, for a model on one rank. It converts any dtype to fp32. */
 void flat_buffer_read_floats(const flat_buffer *f, int64_t index, range elements, float *to);
 
 /* Initializes the owned shards of a new fp32 buffer, as the layers declare it. An element depends

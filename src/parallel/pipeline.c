@@ -17,14 +17,14 @@ int64_t pipeline_in_flight(const mesh *m, int64_t rounds)
  * cancelled step early, so that all stages run the same number of rounds. */
 enum { KEEP_GOING, CANCEL_REQUESTED, LAST_ROUND };
 
-/* One step or validation on its way through this rank. */
+/* This rank's state during one training step or one validation. */
 typedef struct {
     runner *runner;
     const sequence_order *order;
     range positions;
     const char *what;
     int64_t rounds;
-    int64_t sent, received; /* statuses, which must stay here while their messages are posted */
+    int64_t sent, received; /* statuses; they must outlive their posted messages */
 } schedule_state;
 
 static schedule_state start(runner *r, const sequence_order *order, range positions,
@@ -118,8 +118,8 @@ static loss_totals finish(const schedule_state *s, loss_totals totals)
     return all.totals;
 }
 
-/* One pass's send and the next pass's receive complete together. So two stages that each have
- * something for the other cannot deadlock. */
+/* One pass's send and the next pass's receive complete together, so two stages that send to each
+ * other cannot deadlock. */
 loss_totals pipeline_train(runner *r, const sequence_order *order, range step,
                            const objective *goal)
 {

@@ -1,5 +1,5 @@
-/* The pipeline schedule: dealing micro-batches to the data-parallel ranks, and running them through
- * the stages.
+/* The pipeline schedule: assigning micro-batches to the data-parallel ranks, and running them
+ * through the stages.
  *
  * With D = dp * ep, micro-batch i goes to data-parallel rank i % D in round i / D. Every rank runs
  * every round, with an empty micro-batch if none is left for it, so that it joins every collective.

@@ -18,7 +18,7 @@ static int64_t unit_of(const shard_plan *p, module_id module, int ep_rank)
 static int stage_of(const shard_plan *p, module_id module)
 {
     if (module.kind == MODULE_BLOCK)
-        return (int)range_part_with(p->params->spec.layers, p->mesh.pp, module.layer);
+        return (int)range_part_containing(p->params->spec.layers, p->mesh.pp, module.layer);
     return module.kind == MODULE_EMBEDDING ? 0 : p->mesh.pp - 1;
 }
 
@@ -28,20 +28,20 @@ static int bucket_in_unit(const param_info *param)
     return param->type == DTYPE_BF16 ? 2 : param->type == DTYPE_F16 ? 3 : 1;
 }
 
-static void place_tensor(shard_plan *p, int64_t index)
+static void assign_to_bucket(shard_plan *p, int64_t index)
 {
     const param_info *param = &p->params->entries[index];
     const mesh *m = &p->mesh;
     const module_id module = param->decl->module;
     const int stage = stage_of(p, module);
-    const int ep_rank = param->expert < 0
-                            ? DENSE
-                            : (int)range_part_with(param->decl->experts, m->ep, param->expert);
-    tensor_place *place = &p->places[index];
-    place->bucket = unit_of(p, module, ep_rank) * BUCKETS_PER_UNIT + bucket_in_unit(param);
+    const int ep_rank =
+        param->expert < 0 ? DENSE
+                          : (int)range_part_containing(param->decl->experts, m->ep, param->expert);
+    tensor_location *location = &p->locations[index];
+    location->bucket = unit_of(p, module, ep_rank) * BUCKETS_PER_UNIT + bucket_in_unit(param);
 
-    bucket *b = &p->buckets[place->bucket];
-    place->offset = b->size;
+    bucket *b = &p->buckets[location->bucket];
+    location->offset = b->size;
     b->size += round_up(param_size(param), SUMS_BLOCK);
     b->type = param->type;
     b->trainable = param_is_trainable(param);
@@ -53,14 +53,14 @@ static void place_tensor(shard_plan *p, int64_t index)
 static void link_tensors(shard_plan *p)
 {
     for (int64_t i = p->params->count - 1; i >= 0; i--) {
-        bucket *b = &p->buckets[p->places[i].bucket];
-        p->places[i].next = b->first_tensor;
+        bucket *b = &p->buckets[p->locations[i].bucket];
+        p->locations[i].next = b->first_tensor;
         b->first_tensor = i;
     }
 }
 
-/* Gives this rank's trainable buckets, or its other ones, their places in the flat buffers. */
-static void place_local_buckets(shard_plan *p, bool trainable)
+/* Assigns flat-buffer offsets to this rank's trainable buckets, or to its non-trainable ones. */
+static void assign_local_offsets(shard_plan *p, bool trainable)
 {
     for (bucket *b = p->buckets; b < p->buckets + p->bucket_count; b++) {
         if (b->size == 0 || b->trainable != trainable) continue;
@@ -68,8 +68,8 @@ static void place_local_buckets(shard_plan *p, bool trainable)
         if (dp_rank < 0) continue;
         b->is_local = true;
         b->elements[OWNED] = shard_of(b->size, b->dp_group, dp_rank);
-        b->elements[WHOLE] = (range){0, b->size};
-        for (extent e = OWNED; e <= WHOLE; e++) {
+        b->elements[FULL] = (range){0, b->size};
+        for (extent e = OWNED; e <= FULL; e++) {
             b->byte_offset[e] = p->weight_bytes[e];
             p->weight_bytes[e] += (int64_t)dtype_bytes(b->type, b->elements[e].count);
             if (trainable) p->trainable_elements[e] += b->elements[e].count;
@@ -82,22 +82,22 @@ moiety_status shard_plan_init(shard_plan *p, const param_table *params, mesh m, 
     *p = (shard_plan){.params = params, .mesh = m};
     p->bucket_count = BUCKETS_PER_UNIT * (unit_of(p, (module_id){MODULE_HEAD}, DENSE) + 1);
     p->buckets = calloc((size_t)p->bucket_count, sizeof *p->buckets);
-    p->places = calloc((size_t)params->count, sizeof *p->places);
-    if (!p->buckets || !p->places) return FAIL_MEMORY(err);
-    for (int64_t i = 0; i < params->count; i++) place_tensor(p, i);
+    p->locations = calloc((size_t)params->count, sizeof *p->locations);
+    if (!p->buckets || !p->locations) return FAIL_MEMORY(err);
+    for (int64_t i = 0; i < params->count; i++) assign_to_bucket(p, i);
     link_tensors(p);
     if (params->tied_embedding >= 0 && mesh_is_last_stage(&m))
-        p->buckets[p->places[params->tied_embedding].bucket].dp_group =
+        p->buckets[p->locations[params->tied_embedding].bucket].dp_group =
             mesh_dense_dp_group(&m, m.pp - 1);
-    place_local_buckets(p, true);
-    place_local_buckets(p, false);
+    assign_local_offsets(p, true);
+    assign_local_offsets(p, false);
     return MOIETY_OK;
 }
 
 void shard_plan_free(shard_plan *p)
 {
     free(p->buckets);
-    free(p->places);
+    free(p->locations);
     *p = (shard_plan){0};
 }
 
@@ -123,7 +123,7 @@ bucket_list sharded_buckets_of(const shard_plan *p, module_id module)
 
 range shard_plan_elements(const shard_plan *p, int64_t index, extent which)
 {
-    const range all = {p->places[index].offset, param_size(&p->params->entries[index])};
+    const range all = {p->locations[index].offset, param_size(&p->params->entries[index])};
     const range local = range_overlap(all, bucket_of(p, index)->elements[which]);
     return (range){local.begin - all.begin, local.count};
 }

@@ -4,10 +4,9 @@
  * A *unit* is a set of tensors that the same ranks use at the same moment, as in FSDP: the
  * embedding, a block's dense weights, one expert-parallel rank's experts of a block, or the head.
  *
- * A unit's tensors lie in *buckets*: one for the trainable tensors, and one for the other tensors
- * of each dtype. In a bucket they lie end to end, each padded to a multiple of SUMS_BLOCK elements.
- * The ranks that use a bucket form its data-parallel group, and each of them *owns* one shard of
- * it.
+ * A unit's tensors are grouped in *buckets*: one for the trainable tensors, and one per dtype for
+ * the others. A bucket concatenates its tensors, each padded to a multiple of SUMS_BLOCK elements.
+ * The ranks that use a bucket form its data-parallel group, and each *owns* one shard of it.
  *
  * With tied embeddings and pp > 1, the last stage has a replica of the first stage's embedding,
  * which is sharded in the same way. */
@@ -16,8 +15,8 @@
 #include "comm/collectives.h"
 #include "model/param_table.h"
 
-/* How much of a bucket is meant: the shard that this rank owns, or the whole bucket. */
-typedef enum { OWNED, WHOLE } extent;
+/* Selects a part of a bucket: the shard that this rank owns, or the full bucket. */
+typedef enum { OWNED, FULL } extent;
 
 typedef struct {
     int64_t size; /* in elements; 0 for a bucket with no tensor */
@@ -36,13 +35,14 @@ typedef struct {
     int64_t byte_offset[2];
 } bucket;
 
+/* A tensor's location among the buckets. */
 typedef struct {
     int64_t bucket;
     int64_t offset; /* in the bucket, in elements */
     int64_t next;   /* the bucket's next tensor, or -1 */
-} tensor_place;
+} tensor_location;
 
-/* The trainable bucket, and those of the other tensors in fp32, bf16 and fp16. */
+/* A unit has a trainable bucket, and one each for its other fp32, bf16 and fp16 tensors. */
 enum { BUCKETS_PER_UNIT = 4 };
 
 typedef struct {
@@ -50,12 +50,12 @@ typedef struct {
     mesh mesh;
     bucket *buckets; /* of the whole model, unit after unit */
     int64_t bucket_count;
-    tensor_place *places; /* one for each entry of the parameter table */
+    tensor_location *locations; /* one for each entry of the parameter table */
     /* By extent: the bytes of this rank's weights, and the number of its trainable elements. */
     int64_t weight_bytes[2], trainable_elements[2];
 } shard_plan;
 
-/* Free it even after a failure. */
+/* Call shard_plan_free even after a failure. */
 moiety_status shard_plan_init(shard_plan *p, const param_table *params, mesh m, moiety_error *err);
 void shard_plan_free(shard_plan *p);
 
@@ -66,7 +66,8 @@ typedef struct {
     int count;
 } bucket_list;
 
-/* Returns the buckets that this rank needs to run a module, and shares with other ranks. */
+/* Returns the buckets that this rank needs to run a module, if they are sharded over several ranks.
+ */
 bucket_list sharded_buckets_of(const shard_plan *p, module_id module);
 
 /* Returns this rank's elements of a tensor. */
@@ -74,11 +75,10 @@ range shard_plan_elements(const shard_plan *p, int64_t index, extent which);
 
 static inline const bucket *bucket_of(const shard_plan *p, int64_t index)
 {
-    return &p->buckets[p->places[index].bucket];
+    return &p->buckets[p->locations[index].bucket];
 }
 
-/* Whether this rank shares the bucket with others. If it does not, its shard is the whole bucket.
- */
+/* Returns whether the bucket is sharded between this rank and at least one other. */
 static inline bool bucket_is_sharded(const bucket *b)
 {
     return b->is_local && b->dp_group.size > 1;
@@ -89,7 +89,7 @@ static inline bool bucket_is_tied_replica(const bucket *b)
     return b->dp_group.first != b->primary_group.first;
 }
 
-/* Returns where a bucket's element lies in a flat buffer that keeps this extent of every bucket. */
+/* Returns an element's offset in a flat buffer that stores the extent `kept` of every bucket. */
 static inline int64_t bucket_byte_offset(const bucket *b, extent kept, int64_t element)
 {
     return b->byte_offset[kept] + (int64_t)dtype_bytes(b->type, element - b->elements[kept].begin);

@@ -20,8 +20,7 @@ static void grow_to_fit(module_size *largest, const shard_plan *p, module_id mod
     largest->grad_elements = max_i64(largest->grad_elements, size.grad_elements);
 }
 
-/* Returns the sizes of the buffers that hold any one of this rank's modules while it is unsharded.
- */
+/* Returns the buffer sizes that this rank's largest module needs while it is unsharded. */
 static module_size unsharded_size(const shard_plan *p, int zero_stage)
 {
     module_size largest = {0};
@@ -29,8 +28,8 @@ static module_size unsharded_size(const shard_plan *p, int zero_stage)
     grow_to_fit(&largest, p, (module_id){MODULE_HEAD});
     for (int32_t layer = 0; layer < p->params->spec.layers; layer++)
         grow_to_fit(&largest, p, (module_id){MODULE_BLOCK, layer});
-    if (zero_weight_extent(zero_stage) == WHOLE) largest.weight_bytes = 0;
-    if (zero_grad_extent(zero_stage) == WHOLE) largest.grad_elements = 0;
+    if (zero_weight_extent(zero_stage) == FULL) largest.weight_bytes = 0;
+    if (zero_grad_extent(zero_stage) == FULL) largest.grad_elements = 0;
     return largest;
 }
 
@@ -49,7 +48,7 @@ zero_bytes zero_memory(const shard_plan *p, int zero_stage, compute_mode mode)
 
 grad_buffer zero_grads(const zero_state *z, const bucket *b, int64_t element)
 {
-    /* Trainable weights are fp32, and their gradients lie in the same order. */
+    /* Trainable weights are fp32, and their gradients have the same layout. */
     const int64_t weight_offset = bucket_byte_offset(b, zero_grad_extent(z->zero_stage), element);
     return grad_buffer_from((grad_buffer){z->grads.memory, z->fp32_grads},
                             weight_offset / (int64_t)sizeof(float));
@@ -65,16 +64,16 @@ static void clear_grads(const zero_state *z, grad_buffer grads, int64_t count)
     z->grads.dev->memory->clear(z->grads.dev, grads.data, grad_buffer_bytes(grads, count));
 }
 
-/* Makes a bucket's tensors accumulate their gradients in `grads`, which has room for the whole
- * bucket, or with no data in nothing. Their shifts stay. */
+/* Makes a bucket's tensors accumulate their gradients in `grads`, which has room for the full
+ * bucket. If `grads.data` is NULL, it unbinds them. Their shifts (optim/gradients.h) are kept. */
 static void bind_grads(const zero_state *z, const bucket *b, grad_buffer grads)
 {
-    const tensor_place *places = z->plan->places;
-    for (int64_t i = b->first_tensor; i >= 0; i = places[i].next) {
+    const tensor_location *locations = z->plan->locations;
+    for (int64_t i = b->first_tensor; i >= 0; i = locations[i].next) {
         grad_accum *accum = &z->model->weights[i].grad;
         *accum = (grad_accum){.shift = accum->shift};
         if (!grads.data) continue;
-        void *data = grad_buffer_from(grads, places[i].offset).data;
+        void *data = grad_buffer_from(grads, locations[i].offset).data;
         if (grads.fp32) {
             accum->fp32 = data;
         } else {
@@ -86,7 +85,7 @@ static void bind_grads(const zero_state *z, const bucket *b, grad_buffer grads)
 
 /* ---- Around each module, in ZeRO-2 and ZeRO-3 ---- */
 
-/* All-gathers the module's weights in ZeRO-3. From ZeRO-2 on, gives it zeroed, whole gradients. */
+/* All-gathers the module's weights in ZeRO-3. From ZeRO-2 on, gives it zeroed, full gradients. */
 static void unshard(zero_hooks *hooks, module_id module, module_needs needs)
 {
     zero_state *z = (zero_state *)hooks;
@@ -158,8 +157,8 @@ moiety_status zero_init(zero_state *z, device *dev, local_model *model, const sh
 
     flat_buffer_bind(&z->weights, model);
     for (const bucket *b = p->buckets; b < p->buckets + p->bucket_count; b++) {
-        const bool has_whole_grads = zero_grad_extent(zero_stage) == WHOLE || !bucket_is_sharded(b);
-        if (b->is_local && b->trainable && has_whole_grads) bind_grads(z, b, zero_grads(z, b, 0));
+        const bool has_full_grads = zero_grad_extent(zero_stage) == FULL || !bucket_is_sharded(b);
+        if (b->is_local && b->trainable && has_full_grads) bind_grads(z, b, zero_grads(z, b, 0));
     }
     return MOIETY_OK;
 }
@@ -197,14 +196,14 @@ void zero_reduce_grads(zero_state *z)
 {
     const shard_plan *p = z->plan;
     for (const bucket *b = p->buckets; b < p->buckets + p->bucket_count; b++) {
-        if (has_sharded_grads(b) && zero_grad_extent(z->zero_stage) == WHOLE)
+        if (has_sharded_grads(b) && zero_grad_extent(z->zero_stage) == FULL)
             reduce_scatter(&p->mesh, b->dp_group, zero_grads(z, b, 0), owned_grads(z, b), b->size,
                            &z->staging);
     }
     all_reduce_tied_embedding(z);
-    /* In ZeRO-0 every rank updates whole buckets, so the reduce-scatter becomes an all-reduce. */
+    /* In ZeRO-0 every rank updates full buckets, so the reduce-scatter becomes an all-reduce. */
     for (const bucket *b = p->buckets; b < p->buckets + p->bucket_count; b++) {
-        if (has_sharded_grads(b) && zero_moment_extent(z->zero_stage) == WHOLE)
+        if (has_sharded_grads(b) && zero_moment_extent(z->zero_stage) == FULL)
             all_gather(&p->mesh, b->dp_group, zero_grads(z, b, 0).data, owned_grads(z, b).data,
                        b->size, grad_element_bytes(z->fp32_grads), "the all-gather of gradients");
     }
@@ -213,7 +212,7 @@ void zero_reduce_grads(zero_state *z)
 void zero_gather_weights(zero_state *z)
 {
     const shard_plan *p = z->plan;
-    if (zero_moment_extent(z->zero_stage) == WHOLE) return;
+    if (zero_moment_extent(z->zero_stage) == FULL) return;
     flat_buffer_all_gather(&z->weights, true);
     for (const bucket *b = p->buckets; b < p->buckets + p->bucket_count; b++) {
         if (!has_sharded_grads(b) || zero_grad_extent(z->zero_stage) == OWNED) continue;

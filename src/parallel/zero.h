@@ -1,10 +1,10 @@
-/* ZeRO: a rank's weights and gradients. Each stage shards more of the state over a bucket's
- * data-parallel group, so that a rank keeps only the shard that it owns:
+/* ZeRO: a rank's weights and gradients. Each stage shards more of the state over the data-parallel
+ * ranks, so that a rank keeps only the shard that it owns (see shard_plan.h):
  *
  *     stage   optimizer   gradients   weights
- *       0     whole       whole       whole
- *       1     owned       whole       whole
- *       2     owned       owned       whole     gradients are reduce-scattered after each module
+ *       0     full        full        full
+ *       1     owned       full        full
+ *       2     owned       owned       full      gradients are reduce-scattered after each module
  *       3     owned       owned       owned     and weights are all-gathered before each module
  *
  * Only trainable tensors have gradients and optimizer state. In exact mode gradients accumulate as
@@ -16,27 +16,28 @@
 
 static inline extent zero_moment_extent(int zero_stage)
 {
-    return zero_stage >= 1 ? OWNED : WHOLE;
+    return zero_stage >= 1 ? OWNED : FULL;
 }
 
 static inline extent zero_grad_extent(int zero_stage)
 {
-    return zero_stage >= 2 ? OWNED : WHOLE;
+    return zero_stage >= 2 ? OWNED : FULL;
 }
 
 static inline extent zero_weight_extent(int zero_stage)
 {
-    return zero_stage >= 3 ? OWNED : WHOLE;
+    return zero_stage >= 3 ? OWNED : FULL;
 }
 
 typedef struct {
     double weights, gradients;
 } zero_bytes;
 
-/* Returns a rank's memory, including the buffers for one unsharded module. */
+/* Returns a rank's bytes of weights and gradients, including the buffers for one unsharded module.
+ */
 zero_bytes zero_memory(const shard_plan *p, int zero_stage, compute_mode mode);
 
-/* Holds pointers to itself: do not copy it. */
+/* A rank's ZeRO state. It holds pointers to itself, so do not copy it. */
 typedef struct {
     zero_hooks hooks; /* for the pipeline stage; it must be the first field */
     local_model *model;
@@ -46,7 +47,7 @@ typedef struct {
     flat_buffer weights;
     device_buffer grads;   /* of the trainable buckets, in the order of a flat buffer */
     device_buffer bounds;  /* a grad_bound for each tensor */
-    device_buffer staging; /* that reductions receive into */
+    device_buffer staging; /* the receive buffer of reductions */
 
     /* The module that is unsharded now. */
     bucket_list unsharded;
@@ -54,8 +55,8 @@ typedef struct {
     device_buffer unsharded_weights, unsharded_grads;
 } zero_state;
 
-/* Allocates the weights and the gradients, and binds the model to them. Free it even after a
- * failure. */
+/* Allocates the weights and the gradients, and binds the model to them. Call zero_free even after
+ * a failure. */
 moiety_status zero_init(zero_state *z, device *dev, local_model *model, const shard_plan *p,
                         int zero_stage, compute_mode mode, moiety_error *err);
 void zero_free(zero_state *z);
@@ -63,11 +64,10 @@ void zero_free(zero_state *z);
 /* Returns the gradient of a trainable bucket, from `element` on. */
 grad_buffer zero_grads(const zero_state *z, const bucket *b, int64_t element);
 
-/* Collective, after a step's last backward pass: completes the gradient of all that this rank
- * updates.
- */
+/* Collective, after a step's last backward pass: finishes reducing the gradients of the elements
+ * that this rank updates. */
 void zero_reduce_grads(zero_state *z);
 
-/* Collective, after the update: all-gathers the new weights if ranks keep whole ones. The update
- * has cleared the gradients that it used, and this clears the rest. */
+/* Collective, after the update: all-gathers the new weights in ZeRO-1 and ZeRO-2. The update
+ * has zeroed the gradients that it used, and this function zeroes the rest. */
 void zero_gather_weights(zero_state *z);

@@ -12,8 +12,7 @@ typedef struct {
     /* The keys are the pairs of characters that meet where a merge joins its two tokens. */
     pair_map merge_junctions;
     int32_t unk_id; /* `unk_id` is NO_ID if the model has no unk_token. */
-    int32_t
-        byte_fallback_ids[BYTE_VOCAB_SIZE]; /* These are the ids of <0x00> to <0xFF>, or NO_ID. */
+    int32_t byte_fallback_ids[BYTE_VOCAB_SIZE]; /* <0x00> to <0xFF>, or NO_ID */
     /* Whether every byte has a fallback token, and no fallback token takes part in a merge. */
     bool fallback_is_context_free;
     /* Whether two tokens share an id. Each of them then merges wherever the other would. */
@@ -23,8 +22,8 @@ typedef struct {
     bool is_byte_level;
 } bpe_model;
 
-/* Reads the `model` of a tokenizer.json. `m` must be zeroed except for `is_byte_level`. Free it
- * even after a failure. */
+/* Reads the `model` of a tokenizer.json. `m` must be zeroed except for `is_byte_level`. Call
+ * bpe_free even after a failure. */
 moiety_status bpe_read(bpe_model *m, const json_object *model, moiety_error *err);
 void bpe_free(bpe_model *m);
 

@@ -10,7 +10,7 @@ typedef struct text_codec {
     bpe_model model;
     /* These added tokens are matched before and after the normalizer, respectively. */
     added_token_set raw_tokens, normalized_tokens;
-    /* These hold all added tokens, and the special ones, by their `content`. */
+    /* These objects hold all added tokens, and the special ones, by their `content`. */
     vocabulary added_vocab, special_vocab;
     vocabulary decoded_vocab; /* `decoded_vocab` holds the text that each added token decodes to. */
     /* The post-processor puts these int32_t ids before and after a text, such as BOS and EOS. */

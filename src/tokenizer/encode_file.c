@@ -16,7 +16,7 @@ enum { CHUNK_BYTES = 32 << 10, CHUNKS_PER_THREAD = 16, MAX_CHUNK_BYTES = 256 << 
 typedef struct {
     line_kind kind;
     int64_t line;
-    size_t count, prompt_count; /* These count all the record's ids, and its prompt's ids. */
+    size_t count, prompt_count; /* the numbers of ids in the record and in its prompt */
 } record_entry;
 
 typedef struct {

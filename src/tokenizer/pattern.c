@@ -35,8 +35,8 @@ struct matcher {
     pcre2_jit_stack *stack;
     int searches_since_sample;
     int64_t step_budget;
-    int64_t steps, max_steps; /* These two apply to the current search. */
-    size_t start, position;   /* These are the match start and the position at the last callout. */
+    int64_t steps, max_steps; /* of the current search */
+    size_t start, position;   /* the match start and the position at the last callout */
     moiety_status status;
 };
 

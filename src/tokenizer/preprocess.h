@@ -33,7 +33,7 @@ typedef struct {
     unicode_normalizer normalizer;
     bool strip_left, strip_right;
     text_span content; /* This borrowed text is prepended to a piece, or replaces each match. */
-    bool skip_if_present, only_at_text_start; /* These two are conditions of a Prepend step. */
+    bool skip_if_present, only_at_text_start; /* the conditions of a Prepend step */
     text_pattern *pattern;
     split_behavior behavior;
     bool invert; /* If it is set, the text between the matches is the delimiter. */

@@ -265,7 +265,7 @@ static moiety_status open_run(moiety_trainer *t, moiety_error *err)
      * caller gets no trainer to read them from. */
     for (size_t i = 0; status && i < t->notes.count; i++)
         error_append(err, "\n  note: %s", t->notes.items[i]);
-    if (status) held_folder_reword(&t->folder.dir, err);
+    if (status) held_folder_rewrite_message(&t->folder.dir, err);
     t->last_save_time = machine_seconds();
     return status;
 }

@@ -29,7 +29,7 @@ static moiety_status note_mixed_gpus(moiety_trainer *t, const gpu_device *gpu, m
 static moiety_status open_gpu(moiety_trainer *t, moiety_error *err)
 {
     gpu_device *gpu;
-    moiety_status status = gpu_open(&gpu, t->host.place, mode_of(t->run).bf16, err);
+    moiety_status status = gpu_open(&gpu, t->host.local_rank, mode_of(t->run).bf16, err);
     if (gpu) t->dev = t->gpu_transport.dev = &gpu->base;
     if (gpu && !status) status = text_list_add(&t->notes, err, "on %s", gpu->description);
     status =

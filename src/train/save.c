@@ -131,7 +131,7 @@ moiety_status moiety_trainer_wait(moiety_trainer *t, moiety_error *err)
 moiety_status trainer_explain_failure(const moiety_trainer *t, moiety_status status,
                                       moiety_error *err)
 {
-    if (status) held_folder_reword(&t->folder.dir, err);
+    if (status) held_folder_rewrite_message(&t->folder.dir, err);
     if (status != MOIETY_IO_FAILED) return status;
     if (held_folder_is_deleted(&t->folder.dir))
         error_append(err, "; %s was deleted while this job was training in it", t->folder.dir.name);

@@ -150,7 +150,7 @@ static moiety_status check_folder(moiety_trainer *t, moiety_error *err)
         return status;
     t->noted_folder_move = true;
     return text_list_add(&t->notes, err, "%s has moved to %s, and the run continues there",
-                         folder->name, held_folder_place(folder).text);
+                         folder->name, held_folder_display_path(folder).text);
 }
 
 /* Collective: trains one step, validates it if that is due, and logs it. */

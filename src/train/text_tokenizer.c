@@ -17,12 +17,12 @@ static moiety_status note_different_tokenizer(const run_inputs *in, const moiety
                                               text_list *notes, moiety_error *err)
 {
     if (!run->data.tokenizer || !in->has_initial_weights || in->copied_model) return MOIETY_OK;
-    tokenizer models_own;
-    const bool differs = tokenizer_read(&models_own, in->model_folder.text, NULL) == MOIETY_OK &&
-                         models_own.kind != TOKENIZER_NONE &&
-                         !have_same_fingerprint(&models_own, &in->tokenizer) &&
-                         !have_same_fingerprint(&models_own, &in->saved_tokenizer);
-    tokenizer_free(&models_own);
+    tokenizer from_model;
+    const bool differs = tokenizer_read(&from_model, in->model_folder.text, NULL) == MOIETY_OK &&
+                         from_model.kind != TOKENIZER_NONE &&
+                         !have_same_fingerprint(&from_model, &in->tokenizer) &&
+                         !have_same_fingerprint(&from_model, &in->saved_tokenizer);
+    tokenizer_free(&from_model);
     if (!differs) return MOIETY_OK;
     return text_list_add(notes, err,
                          "data.tokenizer is not the tokenizer of %s, whose weights may "

@@ -31,7 +31,7 @@ void moiety_trainer_interrupt(moiety_trainer *t)
 
 void trainer_update_checkpoint_path(moiety_trainer *t)
 {
-    t->checkpoint = step_folder(held_folder_place(&t->folder.dir).text, t->folder.newest);
+    t->checkpoint = step_folder(held_folder_display_path(&t->folder.dir).text, t->folder.newest);
 }
 
 static double count_trainable(const param_table *params)
@@ -75,7 +75,7 @@ const char *moiety_trainer_next_note(moiety_trainer *t)
 {
     if (t->notes_read < t->notes.count) {
         error_set(&t->current_note, "%s", t->notes.items[t->notes_read++]);
-        held_folder_reword(&t->folder.dir, &t->current_note);
+        held_folder_rewrite_message(&t->folder.dir, &t->current_note);
         return t->current_note.message;
     }
     text_list_clear(&t->notes);

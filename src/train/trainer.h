@@ -34,7 +34,7 @@ struct moiety_trainer {
     checkpoint_record saved_record; /* the trainer.json of `checkpoint` */
 
     moiety_comm *world;
-    host_share host;
+    host_info host;
     int threads;
     layout layout;
 

@@ -27,13 +27,13 @@ add_executable(test_api test_api.c)
 target_link_libraries(test_api PRIVATE moiety PkgConfig::CMOCKA m)
 add_test(NAME api COMMAND test_api)
 
-# Started by the Python tests, under each MPI. It lies beside the libraries for those.
+# The Python tests start this program under each MPI. It is built beside the MPI modules.
 add_executable(test_ranks test_ranks.c)
 set_target_properties(test_ranks PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 target_include_directories(test_ranks PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(test_ranks PRIVATE moiety_static PkgConfig::CMOCKA)
 
-# These too, and the example as a user's program would be built, against the shared library.
+# The Python tests also start these. The example links the shared library, as a user's program does.
 add_executable(test_copies test_copies.c)
 target_link_libraries(test_copies PRIVATE moiety PkgConfig::CMOCKA)
 add_executable(example_copies ${PROJECT_SOURCE_DIR}/examples/copies.c)

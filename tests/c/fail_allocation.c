@@ -27,7 +27,7 @@ enum { LEAKED = 98, TIMEOUT_SECONDS = 20, MAX_DESCRIPTORS = 64 };
 
 size_t bytes_in_use(void) __asm__("__sanitizer_get_current_allocated_bytes");
 
-static _Atomic long *allocations; /* It is shared with the parent, and NULL while not counting. */
+static _Atomic long *allocations; /* shared with the parent; NULL while not counting */
 static long failing_index;
 static _Atomic long mappings;
 

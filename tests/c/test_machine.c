@@ -227,7 +227,7 @@ TEST(the_users_wait_policy_gets_openmps_threads)
     }
 }
 
-TEST(a_pool_can_be_told_to_use_openmps_threads)
+TEST(a_pool_can_use_openmps_threads)
 {
     thread_pool *pool;
     assert_int_equal(thread_pool_open(&pool, THREADS, NULL), MOIETY_OK);
@@ -246,7 +246,7 @@ int main(void)
         cmocka_unit_test(idle_threads_sleep_and_wake_for_the_next_task),
         cmocka_unit_test(a_forked_child_can_use_or_close_the_pool),
         cmocka_unit_test(the_users_wait_policy_gets_openmps_threads),
-        cmocka_unit_test(a_pool_can_be_told_to_use_openmps_threads),
+        cmocka_unit_test(a_pool_can_use_openmps_threads),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

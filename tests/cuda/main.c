@@ -1,6 +1,6 @@
 /* Runs the operation tests on the first GPU, with rows that are aligned and rows that are not.
- * Their tensors lie in pinned memory, which both the GPU and the checks can reach, except those of
- * the training test, which lie on the GPU. A second run must give the same bits.
+ * Their tensors are in pinned memory, which both the GPU and the checks can reach, except those of
+ * the training test, which are on the GPU. A second run must give the same bits.
  *
  * usage: test_gpu_operations fp32|bf16|nccl [PART OF A TEST'S NAME] */
 #include "gpu_tests.h"

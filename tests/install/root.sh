@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Runs a command in a minimal root of this machine's release of Debian or Ubuntu, which debootstrap
-# makes first if FOLDER is not there. It has only `make`, and this machine's way to the network.
+# makes first if FOLDER is not there. It has only `make`, and the host's network settings.
 # Its mounts and processes end with the command.
 #
 # usage: root.sh FOLDER COMMAND...
@@ -12,7 +12,7 @@ if ((EUID != 0)); then
     exit 2
 fi
 
-# What this machine's apt has as FIELD for the release, such as its mirror.
+# Prints FIELD of the host's apt source for the release, such as its mirror.
 apt_setting() {
     apt-get indextargets --no-release-info --format "\$($1)" "Release: $release" | awk '!seen[$0]++'
 }

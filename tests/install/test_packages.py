@@ -36,15 +36,15 @@ def trains(root, build, tmp_path):
     output(build / "moiety", "train", *RUN.split(), cwd=tmp_path)
 
     def check(command):
-        said = root(f"rm -rf out; {command} {RUN}")
+        printed = root(f"rm -rf out; {command} {RUN}")
         assert (root.home / WEIGHTS).read_bytes() == (tmp_path / WEIGHTS).read_bytes()
-        return said
+        return printed
 
     return check
 
 
-def the_mend(said):
-    return re.search(r"apt-get install (.+)", said)[1]
+def suggested_packages(printed):
+    return re.search(r"apt-get install (.+)", printed)[1]
 
 
 def test_the_deb(root, trains):
@@ -69,7 +69,7 @@ def test_the_deb(root, trains):
 def test_the_wheel(root, trains):
     root.install("python3-venv")
     root("python3 -m venv env; env/bin/pip install --no-index ./*.whl")
-    root.install(the_mend(root("env/bin/moiety --version", fails=True)))
+    root.install(suggested_packages(root("env/bin/moiety --version", fails=True)))
     trains("env/bin/moiety train")
     assert "pip install torch" in root("env/bin/python -c 'import moiety.torch'", fails=True)
     assert "pip install torch" in root("env/bin/moiety import a b", fails=True)
@@ -90,9 +90,9 @@ def test_the_sdist_and_the_repository(root, trains, source, packages):
     root.install("gcc libc6-dev pkg-config")
     without_headers = root(f"env/bin/pip install {origins[1]}", fails=True)
     assert "without the headers" in without_headers
-    assert the_mend(without_headers) == the_mend(without_compiler)
+    assert suggested_packages(without_headers) == suggested_packages(without_compiler)
 
-    root.install(the_mend(without_headers))
+    root.install(suggested_packages(without_headers))
     for origin in origins:
         root(f"env/bin/pip install {origin}")
         trains("env/bin/moiety train")

@@ -3,7 +3,7 @@
 function(add_mpi kind includes libraries)
   add_library(moiety_${kind} MODULE transport.c)
   target_include_directories(moiety_${kind} SYSTEM PRIVATE ${includes})
-  if(NOT SKBUILD) # a wheel depends on no MPI: launcher.c opens the machine's
+  if(NOT SKBUILD) # a wheel depends on no MPI: launcher.c loads the system's
     target_link_libraries(moiety_${kind} PRIVATE ${libraries})
   endif()
   install_module(moiety_${kind})
@@ -11,7 +11,7 @@ endfunction()
 
 if(MOIETY_MPI)
   # The MPI whose mpicc is on the path comes first, as on a cluster with modules. One that is not
-  # Open MPI is taken to be started like MPICH, as its relatives are.
+  # Open MPI is assumed to launch like MPICH, as MPICH's derivatives do.
   find_package(MPI QUIET COMPONENTS C)
   if(MPI_C_FOUND)
     include(CheckSymbolExists)

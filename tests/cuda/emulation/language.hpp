@@ -1,5 +1,5 @@
-/* As much of CUDA C++ as the kernels use, for an ordinary compiler. It is included before each of
- * their sources. The declarations of CUDA's calls are NVIDIA's own. */
+/* The subset of CUDA C++ that the kernels use, for an ordinary compiler. It is included before each
+ * of their sources. The declarations of CUDA's calls are NVIDIA's own. */
 #pragma once
 
 #include "threads.hpp"
@@ -19,7 +19,8 @@
 #define threadIdx (emulation::current.thread)
 #define blockIdx (emulation::current.block)
 /* These are not macros, since a launch's configuration has fields of the same names. */
-static const dim3 &blockDim = emulation::current.block_size, &gridDim = emulation::current.grid_size;
+static const dim3 &blockDim = emulation::current.block_size,
+                  &gridDim = emulation::current.grid_size;
 
 using std::max;
 using std::min;

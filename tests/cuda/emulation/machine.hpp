@@ -35,7 +35,7 @@ void enter_error_state();
 
 enum class memory { UNKNOWN, DEVICE, PINNED };
 
-/* The kind of memory at an address. It is UNKNOWN unless all the bytes lie in one allocation. */
+/* The kind of memory at an address. It is UNKNOWN unless all the bytes are in one allocation. */
 memory memory_at(const void *address, size_t bytes);
 
 /* Makes device memory accessible, while a stream's work runs, or inaccessible again. */

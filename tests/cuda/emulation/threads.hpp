@@ -21,7 +21,7 @@ struct thread_state {
 
 extern thread_state current;
 
-/* Reports a misuse that a GPU might punish with wrong numbers or a hang, and aborts. */
+/* Reports a misuse that on a GPU might cause wrong numbers or a hang, and aborts. */
 [[noreturn]] void report_misuse(const char *what);
 
 inline int lane()
