@@ -55,7 +55,7 @@ attention_params attention_declare(param_scope scope, const attention_spec *spec
     return p;
 }
 
-/* Stores new keys (column 0) or values (column K) in the KV cache, and returns all so far. */
+/* Stores new keys (column 0) or values (column K) in the KV cache, and returns the cache so far. */
 static tensor append_to_cache(const context *cx, tensor kv_cache, int64_t past, int64_t column,
                               tensor fresh)
 {

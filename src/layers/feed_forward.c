@@ -1,7 +1,7 @@
 /* A block's feed-forward part.
  *
- * Padding is not routed, so it takes no capacity and counts in no auxiliary loss. The rows that are
- * left draw their noise and dropout by their new indices, which depend on the batch's padding. */
+ * Padding is not routed, so it takes no capacity and counts in no auxiliary loss. The RNG keys of
+ * the remaining rows use their indices after compaction, which depend on the batch's padding. */
 #include "layers/feed_forward.h"
 
 static bool has_mlp(const ffn_spec *spec)

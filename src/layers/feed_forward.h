@@ -7,8 +7,8 @@
 #include "layers/sequences.h"
 
 typedef struct {
-    mlp_spec mlp; /* the dense MLP or, beside `moe`, the shared expert; all zero if there is none */
-    moe_spec moe; /* all zero in a dense layer */
+    mlp_spec mlp; /* the dense MLP or, beside `moe`, the shared expert; zeroed if there is none */
+    moe_spec moe; /* zeroed in a dense layer */
 } ffn_spec;
 
 typedef struct {

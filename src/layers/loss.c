@@ -1,9 +1,9 @@
 /* The output projection fused with its cross-entropy. C tokens in a chunk, V ids, D model width. */
 #include "layers/loss.h"
 
-/* Each chunk reads the whole head three times, so it should not be small, but its logits should not
- * be large. On a CPU the chunk size changes no bit, unless the head has a bias. On a GPU it does,
- * so it depends on the model alone. */
+/* Each chunk reads the head's matrix three times, so it should not be small, but its logits should
+ * not be large. On a CPU the chunk size changes no bit, unless the head has a bias. On a GPU it
+ * does, so the size depends on the model alone. */
 static int64_t chunk_tokens(const context *cx, int64_t vocab)
 {
     enum { LOGITS = 16 << 20, MIN_TOKENS = 128, MAX_TOKENS = 1024, GPU_FACTOR = 16 };

@@ -1,6 +1,5 @@
 /* The output projection fused with its cross-entropy. It takes a chunk of tokens at a time, so that
- * all the logits never exist at once. That is why its backward pass runs inside the forward pass.
- */
+ * all the logits never exist at once. So its backward pass runs inside the forward pass. */
 #pragma once
 
 #include "layers/linear.h"
@@ -19,6 +18,7 @@ typedef struct {
 } loss_outputs;
 
 /* Writes the outputs. Unless dx is NO_TENSOR, it also backpropagates `scale` times the sum of the
- * losses to dx and to the head's parameters. `is_trainable` says whether the head's matrix is. */
+ * losses to dx and to the head's parameters. `is_trainable` is false if the head's matrix is
+ * frozen. */
 void linear_cross_entropy(const context *cx, const linear_params *head, bool is_trainable,
                           loss_rows rows, float scale, loss_outputs out, tensor dx);

@@ -39,8 +39,8 @@ typedef struct {
                             float norm_eps);
 
     /* Allocates the cache from `cx->activations` and fills its tables, for sequences of up to
-     * `positions` tokens. It shares the tables of `like`, another layer's mixer or NULL, if it can.
-     */
+     * `positions` tokens. If it can, it shares the tables of `like`, which is another layer's
+     * mixer or NULL. */
     void (*init_cache)(const context *cx, mixer *m, const mixer *like, int64_t positions,
                        bool decodes);
 

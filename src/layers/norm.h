@@ -26,7 +26,7 @@ norm_params norm_declare(param_scope scope, const char *name, norm_spec spec, in
 
 void norm_forward(const context *cx, norm_params p, tensor x, tensor y, norm_saved *saved);
 
-/* Adds `dresidual`, the gradient of the residual stream, to dx. It may be NO_TENSOR or dx itself.
- */
+/* Adds `dresidual`, the gradient of the residual stream, to dx. `dresidual` may be NO_TENSOR
+ * or dx itself. */
 void norm_backward(const context *cx, norm_params p, const norm_saved *saved, tensor dy,
                    tensor dresidual, tensor dx);

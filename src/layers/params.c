@@ -34,7 +34,7 @@ const weight *declare_vector(param_scope scope, const char *name, const char *su
                                              .group = GROUP_NO_DECAY});
 }
 
-/* xFormers draws some of these from a uniform distribution. Ours are normal, with its variance. */
+/* xFormers draws some matrices from a uniform distribution. These are normal, of equal variance. */
 initializer matrix_initializer(init_scheme scheme, int64_t outputs, int64_t inputs)
 {
     if (!scheme.by_fan_in) return (initializer){INIT_NORMAL, scheme.stddev};

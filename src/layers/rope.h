@@ -6,13 +6,13 @@
 typedef enum {
     ROPE_DEFAULT,
     ROPE_LINEAR, /* every frequency is divided by `factor` */
-    ROPE_LLAMA3, /* only the low frequencies are */
+    ROPE_LLAMA3, /* only the low frequencies are divided */
 } rope_kind;
 
 /* A zeroed spec turns RoPE off. */
 typedef struct {
     double theta;
-    int64_t width; /* how many of a head's elements are rotated; an odd count takes one more */
+    int64_t width; /* how many of a head's elements are rotated; an odd count is rounded up */
     rope_kind kind;
     double factor;
     /* Llama 3 scales a frequency fully if it makes fewer than `low_freq_factor` rotations in

@@ -19,13 +19,13 @@ typedef struct {
     ffn_saved ffn;
 } block_saved;
 
-/* The caller still has to initialize the mixer's cache. */
+/* Declares a block's parameters. The caller still has to initialize the mixer's cache. */
 block block_declare(param_scope scope, const block_spec *spec);
 
-/* Turns off all dropout, as outside training. */
+/* Turns off all dropout, for evaluation. */
 void block_disable_dropout(block *b);
 
-/* x must stay valid until the backward pass. */
+/* y = block(x). x must stay valid until the backward pass. */
 void block_forward(const context *cx, const block *b, const sequences *s, tensor x, tensor y,
                    block_saved *saved);
 
@@ -35,8 +35,8 @@ void block_route(const context *cx, const block *b, const sequences *s, tensor x
 void block_apply(const context *cx, const block *b, const sequences *s, tensor y,
                  block_saved *saved);
 
-/* Activation recomputation: fills `saved` again from its x. The bits are those of the first pass,
- * and so is the routing. */
+/* Activation recomputation: fills `saved` again from its x. The activations and the routing are
+ * bitwise those of the first pass. */
 void block_recompute(const context *cx, const block *b, const sequences *s, block_saved *saved);
 
 /* In place, turns `d` from the gradient of y into that of x. */

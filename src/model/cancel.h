@@ -21,5 +21,5 @@ typedef struct {
 moiety_status cancellation_set_peers(cancellation *c, group peers, moiety_error *err);
 void cancellation_free(cancellation *c);
 
-/* Returns whether the peers have agreed to cancel. Until they have, it is collective over them. */
+/* Returns whether the peers have agreed to cancel. Until then, it is collective over the peers. */
 bool cancellation_poll(cancellation *c, const mesh *m);

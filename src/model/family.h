@@ -6,7 +6,7 @@
 
 typedef enum { TASK_LANGUAGE_MODEL, TASK_IMAGE_CLASSIFIER, TASK_COUNT } task_kind;
 
-/* A part that a family never has (all zero), always has, or has if a key of its config is true. */
+/* A part that a family never has (zeroed), always has, or has if a key of its config is true. */
 typedef struct {
     bool always;
     const char *key;
@@ -16,7 +16,7 @@ typedef struct {
 typedef enum {
     WINDOW_NONE,
     WINDOW_ALL_LAYERS,
-    /* In the next two, `layer_types` says which. These are the rules if that is left out. */
+    /* The next two rules apply only if the config has no `layer_types` list. */
     WINDOW_EVEN_LAYERS_BELOW_MAX, /* layers 0, 2, 4 and so on below `max_window_layers` */
     WINDOW_LAYERS_FROM_MAX,       /* the layers from `max_window_layers` on */
 } window_rule;
@@ -59,8 +59,8 @@ typedef struct {
     bool saves_stacked; /* one saved tensor holds a projection of all of a layer's experts */
 } moe_parts;
 
-/* Within a block, replaces the start of a name that the layers declare. # is the expert's number.
- */
+/* Within a block, replaces the start of a name that the layers declare. # stands for the
+ * expert's index. */
 typedef struct {
     const char *declared, *saved;
     const char *in_state_dict; /* in a loaded model of transformers 5; NULL: as it is saved */
@@ -71,8 +71,7 @@ enum { MAX_NAME_RULES = 8 };
 typedef struct {
     const char *model_type, *architecture;
     task_kind task;
-    /* JSON: transformers' defaults for the keys that family_common_defaults lacks or has otherwise.
-     */
+    /* JSON: transformers' defaults for the keys that family_common_defaults lacks or differs on. */
     const char *defaults;
 
     attention_parts attention;
@@ -82,8 +81,8 @@ typedef struct {
 
     const char *block_prefix; /* # is the layer's number; NULL: "model.layers.#." */
     name_rule names[MAX_NAME_RULES];
-    /* A tensor that marks a layer after the last as a multi-token prediction layer. It is skipped.
-     */
+    /* A tensor that marks a layer after the last as a multi-token prediction layer. Such a layer
+     * is not loaded. */
     const char *mtp_marker;
     const char *upcycles_to; /* of a dense family: the model_type of its MoE sibling */
 } family;

@@ -1,4 +1,4 @@
-/* Putting the names of tensors together. */
+/* Builds the full names of tensors. */
 #include "model/param_names.h"
 
 #include <stdio.h>

@@ -1,5 +1,5 @@
 /* The names of a model's tensors. Layers declare the names that most of transformers' families use,
- * and a family's rules rename those that it has otherwise. */
+ * and a family's rules rename those that differ in that family. */
 #pragma once
 
 #include "model/param_table.h"
@@ -24,8 +24,8 @@ static inline tensor_name param_saved_name(const param_table *t, int64_t index)
  * "mlp.experts.#.up_proj.weight". It is the same in every family. */
 tensor_name param_declared_name(const param_info *p);
 
-/* Returns the module's entry that has this declared name, of its first expert if it has one, or -1.
- */
+/* Returns the module's entry that has this declared name, or -1. For routed experts, that is the
+ * first expert's entry. */
 int64_t param_find(const param_table *t, module_id module, const char *declared_name);
 
 /* Turns a name that a block's layers declare into the family's full name. The first # in the result

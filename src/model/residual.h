@@ -1,8 +1,8 @@
 /* A residual branch: the norm, dropout and residual connection around a block's mixer or FFN.
  *
  * In the forward pass, call branch_begin. Have the sublayer read `saved->input`, add
- * branch_fused_residual and write to branch_output. Then call branch_end. The backward pass goes
- * the other way round. */
+ * branch_fused_residual and write to branch_output. Then call branch_end. The backward pass runs
+ * in the reverse order. */
 #pragma once
 
 #include "model/block_spec.h"

@@ -21,8 +21,8 @@ typedef struct {
     pipeline_stage stage;
     microbatch *microbatches; /* [limits.in_flight] */
     arena caches, scratch, recompute;
-    size_t even_bytes;  /* the memory that it touches when all experts get equally many rows */
-    size_t worst_bytes; /* the same when this rank's experts get all they can; this is allocated */
+    size_t even_bytes;  /* the memory in use when all experts get equally many rows */
+    size_t worst_bytes; /* the memory for the worst routing, which is what is allocated */
     device_buffer memory;
     cancellation cancel;
     /* How the last step or validation ended. Any rank's request cancels it, and so does a data file

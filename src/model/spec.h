@@ -16,8 +16,7 @@ typedef struct {
     int64_t vocab; /* or a classifier's number of classes */
     int64_t width, layers;
     uint8_t layer_flags[MAX_LAYERS];
-    moe_spec
-        moe; /* all zero if every layer is dense; all routed layers share its count and top_k */
+    moe_spec moe; /* zeroed if all layers are dense; the expert count and top_k are uniform */
     double norm_eps;
     double init_stddev;
 

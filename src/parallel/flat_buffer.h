@@ -57,8 +57,7 @@ void flat_buffer_swap(const flat_buffer *a, const flat_buffer *b, extent which);
 
 /* Posts this rank's messages for copying some elements of a tensor, in the tensor's dtype, to host
  * memory on rank `recipient`. They are there after the next comm_complete. The elements are counted
- * from the entry `index`, and may continue into the entries that are saved in one tensor with it.
- */
+ * from the entry `index`, and may continue into the entries saved in one tensor with it. */
 void flat_buffer_gather_to(const flat_buffer *f, int64_t index, range elements, int recipient,
                            void *to);
 

@@ -66,8 +66,7 @@ typedef struct {
     int count;
 } bucket_list;
 
-/* Returns the buckets that this rank needs to run a module, if they are sharded over several ranks.
- */
+/* Returns the sharded buckets that this rank needs to run a module. */
 bucket_list sharded_buckets_of(const shard_plan *p, module_id module);
 
 /* Returns this rank's elements of a tensor. */

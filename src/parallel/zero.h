@@ -33,8 +33,7 @@ typedef struct {
     double weights, gradients;
 } zero_bytes;
 
-/* Returns a rank's bytes of weights and gradients, including the buffers for one unsharded module.
- */
+/* Returns a rank's bytes of weights and gradients, including one unsharded module. */
 zero_bytes zero_memory(const shard_plan *p, int zero_stage, compute_mode mode);
 
 /* A rank's ZeRO state. It holds pointers to itself, so do not copy it. */

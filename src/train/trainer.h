@@ -105,8 +105,7 @@ moiety_status trainer_save(moiety_trainer *t, bool is_async, moiety_error *err);
  * files are written already. See commit_finish. */
 moiety_status trainer_finish_save(moiety_trainer *t, bool wait, moiety_error *err);
 
-/* Collective: saves if output.save_every, output.save_minutes or the end of the job calls for it.
- */
+/* Collective: saves if output.save_every, output.save_minutes or the end of the job needs it. */
 moiety_status trainer_save_if_due(moiety_trainer *t, moiety_error *err);
 
 /* Replaces the /proc paths in an error with the output folder's name. For a failed write, it also

@@ -1,5 +1,5 @@
-/* NCCL with one rank, which sends itself messages of uneven sizes between other work on the stream.
- */
+/* Tests NCCL with one rank, which sends itself messages of uneven sizes between other work on the
+ * stream. */
 #include "comm/nccl_loader.h"
 #include "gpu_tests.h"
 

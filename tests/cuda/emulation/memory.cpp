@@ -1,5 +1,5 @@
-/* Devices and their memory. Each allocation ends as near to a guard page as its alignment allows.
- */
+/* Emulates devices and their memory. Each allocation ends as near to a guard page as its alignment
+ * allows. */
 #include "machine.hpp"
 
 #include <cstdio>
