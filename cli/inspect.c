@@ -36,16 +36,16 @@ static void print_heading(const json_object *result)
                integer_field(trainer, "numerics_version"));
     putchar('\n');
     if (!checkpoints) return;
-    fputs("the run has: ", stdout);
+    fputs("checkpoints in the run: ", stdout);
     print_string_list(checkpoints);
     putchar('\n');
 }
 
 static void print_model(const json_object *result)
 {
-    const bool is_classifier = json_object_object_get(result, "num_labels");
-    const long long outputs = integer_field(result, is_classifier ? "num_labels" : "vocab_size");
-    const char *kind = is_classifier ? "classes" : "ids";
+    const bool has_labels = json_object_object_get(result, "num_labels");
+    const long long outputs = integer_field(result, has_labels ? "num_labels" : "vocab_size");
+    const char *kind = has_labels ? "classes" : "ids";
     if (json_object_object_get(result, "parameters") && integer_field(result, "experts") == 0)
         printf("%s: %lld dense layers of width %lld, %lld %s\n%lld parameters\n",
                string_field(result, "model_type"), integer_field(result, "layers"),

@@ -49,7 +49,7 @@ void print_profile(json_object *sections, int64_t steps)
     print_row("all", total, total);
     JSON_FOREACH (sections, name, seconds) {
         if (is_listed_separately(name))
-            printf("besides, %s took %.2f s in all\n", name,
+            printf("outside the steps, %s took %.2f s in total\n", name,
                    json_as_double(seconds) * (double)steps);
     }
 }

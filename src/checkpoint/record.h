@@ -10,7 +10,7 @@
 enum {
     CHECKPOINT_FORMAT = 1,
     NUMERICS_VERSION = 1, /* increment it with any change to rounding */
-    DATA_VERSION = 2,     /* increment it when the same files can give different sequences */
+    DATA_VERSION = 3,     /* increment it when the same files can give different sequences */
 };
 
 /* A run's progress. */

@@ -17,13 +17,13 @@ const char *section_name(section_id section)
         [SECTION_ACTIVATION] = "experts: activation",
         [SECTION_HEAD] = "head: GEMMs",
         [SECTION_LOSS] = "head: cross-entropy",
-        [SECTION_ZERO] = "adding up the ranks' gradients",
+        [SECTION_ZERO] = "gradient reduction",
         [SECTION_GRADIENT_NORM] = "gradient norm",
         [SECTION_UPDATE] = "optimizer",
         [SECTION_WAITING] = "messages and waiting",
         [SECTION_VALIDATION] = "validation",
         [SECTION_SAVING] = "saving",
-        [SECTION_OTHER] = "data, log and the rest",
+        [SECTION_OTHER] = "data loading, logging, other",
     };
     return names[section];
 }

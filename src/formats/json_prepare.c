@@ -116,8 +116,11 @@ static const char *scan_number(rewriter *r, const char *start)
     const bool is_negative = start > r->out->input.bytes && start[-1] == '-';
     const char *largest = is_negative ? "9223372036854775808" : "9223372036854775807", *at = start;
     bool is_integer = true;
-    for (; at < r->end && (isdigit((unsigned char)*at) || (*at && strchr(".eE+-", *at))); at++)
+    for (; at < r->end && (isdigit((unsigned char)*at) || (*at && strchr(".eE+-", *at))); at++) {
         is_integer &= isdigit((unsigned char)*at) != 0;
+        if (*at == '.' && (at + 1 == r->end || !isdigit((unsigned char)at[1])))
+            return stop_at(r, at, "a number needs a digit after its decimal point");
+    }
     const size_t digits = (size_t)(at - start), max_digits = strlen(largest);
     if (is_integer &&
         (digits > max_digits || (digits == max_digits && memcmp(start, largest, digits) > 0)))

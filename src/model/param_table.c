@@ -87,7 +87,8 @@ moiety_status param_table_freeze(param_table *t, const text_list *globs, moiety_
         if (!matched[g]) return refuse_glob(t, globs->items[g], err);
     }
     if (first_trainable_param(t)) return MOIETY_OK;
-    return REFUSE(err, "every weight is frozen, so there is nothing to train; match fewer");
+    return REFUSE(err,
+                  "every weight is frozen, so there is nothing to train; freeze fewer tensors");
 }
 
 void param_set_stored_type(param_info *p, dtype stored)

@@ -1,8 +1,8 @@
 /* A task: the embedding, head and loss of a model. A language model embeds tokens and predicts
  * the next ones. An image classifier embeds patches and predicts a class.
  *
- * Nothing else in the model asks which task it has. config/task_config.h reads a task's config, and
- * train/data_source.h opens its data. */
+ * Other code uses a task only through the `task` struct. config/task_config.h reads a task's
+ * config, and train/data_source.h opens its data. */
 #pragma once
 
 #include "model/head.h"
@@ -50,6 +50,12 @@ const task *task_of(const model_spec *spec);
 static inline block_spec block_at(const model_spec *spec, int64_t layer)
 {
     return task_of(spec)->block_at(spec, layer);
+}
+
+/* Returns how many of the tokens of these sequences can have a target. */
+static inline int64_t most_targets(const model_spec *spec, int64_t sequences, int64_t length)
+{
+    return task_of(spec)->classifies ? sequences : sequences * length;
 }
 
 /* Returns the columns of what one block hands to the next. */

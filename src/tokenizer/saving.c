@@ -148,7 +148,7 @@ moiety_status tokenizer_adapt_to_model(tokenizer *t, const json_object *model_co
     const tokenizer_context new_context = tokenizer_context_of(model_config);
     auto_tokenizer settings;
     moiety_status status = auto_tokenizer_read(&settings, t, &t->context, err);
-    if (!status && depends_on_context(&settings, &new_context))
+    if (!status && t->file_count && depends_on_context(&settings, &new_context))
         status = make_generic(t, &settings, &new_context, NULL, err);
     auto_tokenizer_free(&settings);
     t->context = new_context;

@@ -125,7 +125,7 @@ static double multiply_adds(const layout *l, const moiety_run *run, const local_
                   rows * (double)b.ffn.moe.router.top_k *
                       experts_multiply_adds(&b.ffn.moe.expert, s->width);
     }
-    const double scored_rows = task_of(s)->classifies ? tokens / (double)length : tokens;
+    const double scored_rows = tokens / (double)length * (double)most_targets(s, 1, length);
     const double head = mesh_is_last_stage(&l->mesh) ? scored_rows * width * (double)s->vocab : 0;
     return (l->recompute ? 4 : 3) * blocks + 3 * head;
 }

@@ -213,12 +213,13 @@ static moiety_status explain_changed_data(const moiety_trainer *t, moiety_status
 {
     if (status != MOIETY_BAD_INPUT || !data_differs_by_version(t)) return status;
     error_append(
-        err, "\nAn earlier version of moiety saved it, and the same files can now give other "
-             "ids: begin and end tokens are no longer doubled, the tokenizer's class and all of "
-             "tokenizer_config.json count as in transformers, a file that several globs match "
-             "counts once, and validation files and examples without a target are left out. If "
-             "the files are unchanged, --accept-changes resumes from this step with the corrected "
-             "data.");
+        err,
+        "\nAn earlier version of moiety saved it, and the same files can now give other "
+        "ids: CRLF always becomes LF, BOS and EOS tokens are not doubled, the tokenizer's class "
+        "and all of tokenizer_config.json count as in transformers, a file that several globs "
+        "match counts once, and validation files and examples without a target are left out. If "
+        "the files are unchanged, --accept-changes resumes from this step with the corrected "
+        "data.");
     return status;
 }
 

@@ -228,13 +228,14 @@ def test_a_run_of_the_first_release_is_told_why_its_data_differs():
     assert "An earlier version" not in refused("train", "run.yaml", saying=["data.train"]).stderr
 
 
-def test_a_run_of_the_first_release_keeps_its_data_position():
+@pytest.mark.parametrize("data_version", [1, 2])
+def test_a_run_of_an_earlier_version_keeps_its_data_position(data_version):
     """The first release counted the ten examples without a target, and so had 20 in an epoch."""
     useful = [{"prompt": "q", "completion": "a" * n} for n in range(1, 11)]
     settings = {"data.train": "data.jsonl", "train.steps": None, "train.epochs": 2}
     write_records("data.jsonl", useful * 2)
     train({**settings, "train.global_batch": 2}, "train.stop_at=12")
-    edit_trainer_json("out/latest", data_version=1)
+    edit_trainer_json("out/latest", data_version=data_version)
     write_records("data.jsonl", useful + [{"prompt": "x" * 50, "completion": "a"}] * 10)
     moiety("train", "run.yaml", "--accept-changes")
     assert (record()["step"], record()["data_position"]) == (16, 20)

@@ -55,6 +55,7 @@ def test_nan_is_refused_where_a_number_is_needed():
 @pytest.mark.parametrize(
     ("line", "column", "saying"),
     [
+        ('"a": 1.}', 7, "digit after its decimal point"),
         ('"a": 1,}', 7, "trailing comma"),
         ('"a": [1, ]}', 8, "trailing comma"),
         ('"a": 1 // one\n}', 8, "comments"),

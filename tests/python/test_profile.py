@@ -20,7 +20,7 @@ COMMON_SECTIONS = {
     "head: cross-entropy",
     "gradient norm",
     "optimizer",
-    "data, log and the rest",
+    "data loading, logging, other",
 }
 
 
@@ -29,9 +29,9 @@ def test_the_sections_cover_the_steps_after_the_first():
     sections = json.loads(train(settings, "--profile", "--json").stdout)["profile"]
     assert set(sections) == COMMON_SECTIONS | {"validation", "saving"}
     logged = sum(line["tokens"] / line["tokens_per_s"] for line in metrics()[1:]) / 3
-    untimed = ("saving", "validation", "data, log and the rest")
+    untimed = ("saving", "validation", "data loading, logging, other")
     within = sum(seconds for name, seconds in sections.items() if name not in untimed)
-    assert within <= logged <= within + sections["data, log and the rest"]
+    assert within <= logged <= within + sections["data loading, logging, other"]
     train(settings, "output.dir=unprofiled", program=RELEASE)
     assert results() == results("unprofiled")
 
@@ -40,12 +40,12 @@ def test_the_sections_cover_the_steps_after_the_first():
 def test_the_table_is_printed_once_and_adds_up(steps, heading):
     done = train_on(2, {"train.steps": steps}, "--profile")
     _, _, first, *rows, last, besides = done.stdout.splitlines()
-    assert besides.startswith("besides, saving took")
+    assert besides.startswith("outside the steps, saving took")
     assert first.startswith(heading)
     percentages = {row.rsplit(None, 2)[0]: float(row.split()[-1][:-1]) for row in rows}
     assert set(percentages) == COMMON_SECTIONS | {
         "messages and waiting",
-        "adding up the ranks' gradients",
+        "gradient reduction",
     }
     assert sum(percentages.values()) == pytest.approx(100, abs=0.05 * len(percentages))
     assert last.split()[::2] == ["all", "100.0%"]

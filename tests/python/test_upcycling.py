@@ -62,6 +62,14 @@ def test_upcycling_keeps_the_logits(source, experts, top_k):
     assert (reference.our_logits("moe", random_ids(90)) - want).abs().max() < 1e-4
 
 
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3", "granite"])
+def test_a_model_without_a_tokenizer_gets_no_tokenizer_files(family):
+    reference.save_model(family=family, vocab_size=256)
+    moiety("convert", "start", "moe", "--experts", 2)
+    assert not [name for name in digests("moe") if "token" in name]
+    moiety("generate", "moe", "--prompt=a", "--max-tokens=1", text=False)
+
+
 def test_a_run_is_upcycled_and_its_experts_diverge_in_training():
     reference.save_model(family="llama")
     settings = {"model.config": None, "model.from": "start", "data.tokenizer": "bytes"}
