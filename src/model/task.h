@@ -52,10 +52,10 @@ static inline block_spec block_at(const model_spec *spec, int64_t layer)
     return task_of(spec)->block_at(spec, layer);
 }
 
-/* Returns how many of the tokens of these sequences can have a target. */
-static inline int64_t most_targets(const model_spec *spec, int64_t sequences, int64_t length)
+/* Returns how many of the tokens of `count` sequences can have a target. */
+static inline int64_t most_targets(const model_spec *spec, int64_t count, int64_t length)
 {
-    return task_of(spec)->classifies ? sequences : sequences * length;
+    return task_of(spec)->classifies ? count : count * length;
 }
 
 /* Returns the columns of what one block hands to the next. */
