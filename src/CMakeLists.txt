@@ -46,6 +46,18 @@ foreach(isa IN LISTS instruction_sets)
   target_compile_options(kernels_${isa} PRIVATE ${${isa}_flags})
   list(APPEND objects $<TARGET_OBJECTS:kernels_${isa}>)
 endforeach()
+
+# The microkernels for bf16 matrix units, if the compiler knows their instructions.
+include(CheckCCompilerFlag)
+check_c_compiler_flag(-mamx-bf16 HAS_MATRIX_UNITS)
+if(HAS_MATRIX_UNITS)
+  add_library(units OBJECT compute/cpu/units/amx.c compute/cpu/units/avx512_bf16.c)
+  target_compile_definitions(units PRIVATE "UNIT_INTRINSICS=<immintrin.h>")
+  set_source_files_properties(compute/cpu/units/amx.c PROPERTIES COMPILE_OPTIONS "-mamx-tile;-mamx-bf16")
+  set_source_files_properties(compute/cpu/units/avx512_bf16.c PROPERTIES COMPILE_OPTIONS -mavx512bf16)
+  set_source_files_properties(compute/cpu/matrix_unit.c PROPERTIES COMPILE_DEFINITIONS HAS_MATRIX_UNITS)
+  list(APPEND objects $<TARGET_OBJECTS:units>)
+endif()
 set(libraries OpenMP::OpenMP_C m)
 
 if(NOT MOIETY_ENGINE_ONLY)

@@ -62,6 +62,17 @@ moiety_status device_status(const device *dev, moiety_error *err);
  * set (NULL: the one in MOIETY_ISA, or else the fastest). Neither changes a bit of any result. */
 moiety_status cpu_open(device **out, int threads, const char *isa, moiety_error *err);
 
+/* Switches the CPU device to bf16 precision, on the named matrix unit (NULL: the one in
+ * MOIETY_MATRIX_UNIT, or else the fastest). The unit must first pass a test GEMM. */
+moiety_status cpu_use_bf16(device *dev, const char *unit, moiety_error *err);
+
+/* The name of the CPU device's matrix unit, or NULL in fp32 precision. */
+const char *cpu_matrix_unit(const device *dev);
+
+/* Names this machine's matrix units, fastest first. The last is "none", and then it returns NULL.
+ */
+const char *cpu_matrix_unit_at(size_t index);
+
 /* Makes the CPU device run on OpenMP's threads instead of its own. Use it when its operations
  * alternate with other OpenMP code, such as PyTorch's, whose threads would keep spinning on the
  * cores. */

@@ -8,8 +8,10 @@
  * otherwise. An output must not overlap an input unless marked "in place". Any count of rows may be
  * zero. A tensor that "may be none" can be NO_TENSOR.
  *
- * On a GPU in bf16 precision, the activations given to the GEMMs, bias_gradient, activate,
- * activate_backward, apply_noise and cross_entropy may be bf16. */
+ * In bf16 precision, the GEMMs and attention round their inputs to bf16 and sum in fp32. The
+ * activations given to the GEMMs, bias_gradient, activate, activate_backward, apply_noise and
+ * cross_entropy may then be bf16. On a CPU, so may the tensors of scale, combine and apply_rope,
+ * attention's q, k, v, out and dout, the y of both norms, and the x of RMSNorm. */
 #pragma once
 
 #include "base/exact_sum.h"
@@ -45,6 +47,8 @@ typedef struct {
      * gradient operations ignore this field. */
     const row_span *segments;
     int sources;
+    /* On a CPU, the GEMM is fp32 even in bf16 precision. Its activations must then be fp32. */
+    bool stays_fp32;
 } matrices;
 
 enum { MAX_PARTS = 3 };
@@ -68,7 +72,7 @@ static inline matrices with_biases(matrices w, const weight *biases)
 }
 
 /* Lets linear_gradient sum one micro-batch's gradient of a single weight over several calls, each
- * on a chunk of the rows. On a CPU the result has the bits of one call on all the rows. */
+ * on a chunk of the rows. On a CPU in fp32, the result has the bits of one call on all the rows. */
 typedef struct {
     /* The partial sum, shaped like the weight. It is needed for `resume` or `hold`. */
     tensor partial;
@@ -220,6 +224,8 @@ enum {
     NORM_BLOCK_ROWS = 64,
     /* sum_squares adds this many squares in fp32, and then adds those sums exactly. */
     SUMS_BLOCK = 1024,
+    /* On a CPU, cross_entropy takes bf16 logits only up to this many columns. */
+    MAX_BF16_LOGITS = 1 << 20,
 };
 
 typedef struct {

@@ -15,7 +15,7 @@
 /* A view of a row-major matrix. It owns no memory. A tensor that is all zero stands for "none".
  *
  * An operand is fp32 unless operations.h says otherwise. Weight matrices and embedding tables may
- * also be bf16 or fp16, and on a GPU in bf16 precision the activations around a GEMM may be bf16.
+ * also be bf16 or fp16, and in bf16 precision many activations are bf16.
  */
 typedef struct {
     float *data; /* The first element. Unless `type` is fp32, offset it only with tensor_element. */

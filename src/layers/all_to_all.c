@@ -9,11 +9,11 @@ typedef enum { TO_EXPERTS, FROM_EXPERTS } direction;
 
 static void post(const mesh *m, bool sends, int rank, tensor t, row_span span)
 {
-    const size_t bytes = (size_t)(span.count * t.cols) * sizeof(float);
+    const size_t bytes = dtype_bytes(t.type, span.count * t.cols);
     if (sends)
-        mesh_send(m, rank, tensor_row(t, span.begin), bytes);
+        mesh_send(m, rank, tensor_element(t, span.begin, 0), bytes);
     else
-        mesh_receive(m, rank, tensor_row(t, span.begin), bytes);
+        mesh_receive(m, rank, tensor_element(t, span.begin, 0), bytes);
 }
 
 /* Each rank visits its peers in ring order from itself, so they do not all start with one peer. */
@@ -93,9 +93,10 @@ indexed_rows all_to_all_begin(all_to_all *a, const context *cx, const token_disp
     a->overlaps = a->communicates && comm_overlaps(m->world, m->tensors);
 
     const bool all_gathers = d->recv_tokens;
-    const tensor recv = alloc_tensor(into, all_gathers ? d->group_tokens : d->recv_rows, x.cols);
+    const tensor recv =
+        alloc_typed(into, x.type, all_gathers ? d->group_tokens : d->recv_rows, x.cols);
     const tensor permuted =
-        all_gathers ? NO_TENSOR : alloc_tensor(cx->scratch, d->send_rows, x.cols);
+        all_gathers ? NO_TENSOR : alloc_typed(cx->scratch, x.type, d->send_rows, x.cols);
     if (!all_gathers) COMPUTE(cx, combine, permuted, x, d->send_tokens, 1, NO_TENSOR);
     if (all_gathers && a->communicates) post_token_all_gather(m, d, x, recv);
     for (int chunk = 0; a->communicates && chunk < d->chunks; chunk++) {
@@ -108,7 +109,8 @@ indexed_rows all_to_all_begin(all_to_all *a, const context *cx, const token_disp
 tensor all_to_all_add_result(all_to_all *a, tensor computed)
 {
     if (a->dispatcher->ep_group.size == 1) return computed;
-    const tensor returned = alloc_tensor(a->cx->scratch, a->dispatcher->send_rows, computed.cols);
+    const tensor returned =
+        alloc_typed(a->cx->scratch, computed.type, a->dispatcher->send_rows, computed.cols);
     a->results[a->result_count].computed = computed;
     a->results[a->result_count++].returned = returned;
     return returned;

@@ -70,11 +70,11 @@ void attention_forward(const context *cx, const attention_spec *spec, const atte
 {
     const int64_t tokens = x.rows, q = q_cols(spec), k = k_cols(spec);
     const bool has_norms = spec->qk_norm != QK_NORM_NONE;
-    const tensor qkv = alloc_tensor(cx->activations, tokens, q + 2 * k);
+    const tensor qkv = alloc_activation(cx, cx->activations, tokens, q + 2 * k);
     profile_section(cx->dev, SECTION_PROJECTIONS);
     linear_forward(cx, dense(&p->qkv), all_rows(x), NO_TENSOR, qkv); /* [T,Q+2K] */
-    const tensor qk =
-        has_norms ? alloc_tensor(cx->activations, tokens, q + k) : tensor_cols(qkv, 0, q + k);
+    const tensor qk = has_norms ? alloc_activation(cx, cx->activations, tokens, q + k)
+                                : tensor_cols(qkv, 0, q + k);
     for (int i = QUERIES; has_norms && i <= KEYS; i++)
         norm_forward(cx, p->qk_norms[i], q_or_k(spec, qkv, i), q_or_k(spec, qk, i),
                      &saved->qk_norms[i]);
@@ -87,7 +87,7 @@ void attention_forward(const context *cx, const attention_spec *spec, const atte
         keys = append_to_cache(cx, cache->kv_cache, s->past, 0, keys);
         values = append_to_cache(cx, cache->kv_cache, s->past, k, values);
     }
-    const tensor out = alloc_tensor(cx->activations, tokens, q);
+    const tensor out = alloc_activation(cx, cx->activations, tokens, q);
     const tensor stats = alloc_tensor(cx->activations, tokens, 2 * spec->heads);
     saved->x = x;
     saved->problem = (attention_problem){.heads = spec->heads,
@@ -119,7 +119,7 @@ void attention_backward(const context *cx, const attention_spec *spec, const att
     const size_t mark = cx->scratch->used;
     const int64_t tokens = dy.rows, q = q_cols(spec), k = k_cols(spec);
     const bool has_norms = spec->qk_norm != QK_NORM_NONE;
-    const tensor dout = alloc_tensor(cx->scratch, tokens, q);
+    const tensor dout = alloc_activation(cx, cx->scratch, tokens, q);
     const tensor dqkv = alloc_tensor(cx->scratch, tokens, q + 2 * k);
     const tensor dqk =
         has_norms ? alloc_tensor(cx->scratch, tokens, q + k) : tensor_cols(dqkv, 0, q + k);

@@ -84,6 +84,32 @@ static inline tensor alloc_gemm_activation(const context *cx, arena *a, int64_t 
     return tensor_cols(tensor_of(memory, DTYPE_BF16, rows, stride), 0, cols);
 }
 
+/* The dtype of the other activations that backward needs, and of the rows that travel to the
+ * experts and back. The residual stream is fp32 in any precision. */
+static inline dtype activation_type(const context *cx)
+{
+    return cx->mode.bf16 && !cx->mode.gpu ? DTYPE_BF16 : DTYPE_F32;
+}
+
+static inline tensor alloc_typed(arena *a, dtype type, int64_t rows, int64_t cols)
+{
+    return tensor_of(arena_alloc(a, dtype_bytes(type, rows * cols)), type, rows, cols);
+}
+
+static inline tensor alloc_activation(const context *cx, arena *a, int64_t rows, int64_t cols)
+{
+    return alloc_typed(a, activation_type(cx), rows, cols);
+}
+
+/* Returns x if it has that dtype, and otherwise a converted copy in the arena. */
+static inline tensor converted(const context *cx, arena *a, tensor x, dtype type)
+{
+    if (x.type == type) return x;
+    const tensor copy = alloc_typed(a, type, x.rows, x.cols);
+    COMPUTE(cx, scale, copy, x, 1, NO_TENSOR);
+    return copy;
+}
+
 static inline int32_t *upload_integers(const context *cx, arena *a, const int32_t *host,
                                        int64_t count)
 {

@@ -12,7 +12,7 @@ void cosine_forward(const context *cx, const cosine_params *p, tensor u, tensor 
     COMPUTE(cx, l2_normalize, saved->unit_u, u, NULL); /* [T,P] */
     COMPUTE(cx, l2_normalize, anchors.value, p->anchors->value,
             p->temperature->value.data); /* [E,P] */
-    const linear_params similarity = {.weights = &anchors, .parts = 1};
+    const linear_params similarity = {.weights = &anchors, .parts = 1, .stays_fp32 = true};
     linear_forward(cx, dense(&similarity), all_rows(saved->unit_u), NO_TENSOR, logits); /* [T,E] */
 }
 
@@ -28,8 +28,8 @@ void cosine_backward(const context *cx, const cosine_params *p, const cosine_sav
     const weight anchors = {saved->scaled_anchors, {.fp32 = dscaled.data}};
 
     MEMORY(cx, clear, dscaled.data, (size_t)size * sizeof(float));
-    linear_backward(cx, &(linear_params){.weights = &anchors, .parts = 1}, dlogits, saved->unit_u,
-                    dunit);
+    linear_backward(cx, &(linear_params){.weights = &anchors, .parts = 1, .stays_fp32 = true},
+                    dlogits, saved->unit_u, dunit);
     COMPUTE(cx, l2_normalize_backward, danchors, dtemperature.data, dscaled, p->anchors->value,
             p->temperature->value.data);
     COMPUTE(cx, l2_normalize_backward, du, NULL, dunit, saved->u, NULL);

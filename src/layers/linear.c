@@ -53,7 +53,8 @@ static matrices gemm_operand(const context *cx, linear_call call)
                       .biases = p->biases ? p->biases + first : NULL,
                       .bias_gate = call.bias_scale,
                       .segments = chunk && sources > 1 ? chunk->segments : NULL,
-                      .sources = sources};
+                      .sources = sources,
+                      .stays_fp32 = p->stays_fp32};
 }
 
 void linear_forward(const context *cx, linear_call call, indexed_rows x, tensor residual, tensor y)

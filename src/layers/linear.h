@@ -25,6 +25,7 @@ typedef struct {
     /* The weights' gradients are uninitialized fp32 memory, which backward overwrites. That needs
      * an inexact compute mode. */
     bool overwrites_grads;
+    bool stays_fp32; /* as in `matrices` */
 } linear_params;
 
 /* A range of local experts, and the range of their rows among the received rows. */

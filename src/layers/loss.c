@@ -2,8 +2,8 @@
 #include "layers/loss.h"
 
 /* Each chunk reads the head's matrix three times, so it should not be small, but its logits should
- * not be large. On a CPU the chunk size changes no bit, unless the head has a bias. On a GPU it
- * does, so the size depends on the model alone. */
+ * not be large. On a CPU in fp32 the chunk size changes no bit, unless the head has a bias.
+ * Elsewhere it does, so the size depends on the model alone. */
 static int64_t chunk_tokens(const context *cx, int64_t vocab)
 {
     enum { LOGITS = 16 << 20, MIN_TOKENS = 128, MAX_TOKENS = 1024, GPU_FACTOR = 16 };
@@ -11,12 +11,18 @@ static int64_t chunk_tokens(const context *cx, int64_t vocab)
     return clamp_i64(factor * LOGITS / vocab, MIN_TOKENS, factor * MAX_TOKENS);
 }
 
+tensor alloc_logits(const context *cx, int64_t rows, int64_t vocab)
+{
+    if (!cx->mode.gpu && vocab > MAX_BF16_LOGITS) return alloc_tensor(cx->scratch, rows, vocab);
+    return alloc_gemm_activation(cx, cx->scratch, rows, vocab);
+}
+
 void linear_cross_entropy(const context *cx, const linear_params *head, bool is_trainable,
                           loss_rows rows, float scale, loss_outputs out, tensor dx)
 {
     const int64_t vocab = linear_outputs(head), chunk = chunk_tokens(cx, vocab);
     const size_t mark = cx->scratch->used;
-    const tensor buffer = alloc_gemm_activation(cx, cx->scratch, min_i64(chunk, rows.count), vocab);
+    const tensor buffer = alloc_logits(cx, min_i64(chunk, rows.count), vocab);
     grad_chunking chunking = WHOLE_GRADIENT;
     if (dx.data && is_trainable && rows.count > chunk)
         chunking.partial = alloc_tensor(cx->scratch, vocab, dx.cols);

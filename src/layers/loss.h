@@ -22,3 +22,6 @@ typedef struct {
  * frozen. */
 void linear_cross_entropy(const context *cx, const linear_params *head, bool is_trainable,
                           loss_rows rows, float scale, loss_outputs out, tensor dx);
+
+/* Allocates logits in the scratch arena, in the dtype that the loss computes with. */
+tensor alloc_logits(const context *cx, int64_t rows, int64_t vocab);

@@ -22,7 +22,7 @@ static void init_attention_cache(const context *cx, mixer *m, const mixer *like,
     }
     if (decodes)
         cache->kv_cache =
-            alloc_tensor(cx->activations, positions, 2 * spec->kv_heads * spec->head_dim);
+            alloc_activation(cx, cx->activations, positions, 2 * spec->kv_heads * spec->head_dim);
 }
 
 static void forward_attention(const context *cx, const mixer *m, const sequences *s, tensor x,

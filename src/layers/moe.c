@@ -48,7 +48,7 @@ void moe_route(const context *cx, const moe_spec *spec, const moe_params *p, ten
                moe_saved *saved)
 {
     if (spec->router.training.jitter != 0) {
-        const tensor jittered = alloc_tensor(cx->activations, x.rows, x.cols);
+        const tensor jittered = alloc_typed(cx->activations, x.type, x.rows, x.cols);
         apply_jitter(cx, spec, x, jittered);
         x = jittered;
     }
@@ -78,10 +78,11 @@ void moe_apply(const context *cx, const moe_spec *spec, const moe_params *p, ten
     if (spec->expert.dropout != 0) rows.rng = dispatch_rng(cx, d, r);
 
     const size_t mark = cx->scratch->used;
+    const tensor x = converted(cx, cx->activations, saved->router.x, activation_type(cx));
     all_to_all exchange;
-    rows.x = all_to_all_begin(&exchange, cx, d, saved->router.x, cx->activations); /* [R,D] */
+    rows.x = all_to_all_begin(&exchange, cx, d, x, cx->activations); /* [R,D] */
     const tensor out =
-        y.data ? alloc_tensor(cx->scratch, rows.count, y.cols) : NO_TENSOR;             /* [R,D] */
+        y.data ? alloc_activation(cx, cx->scratch, rows.count, y.cols) : NO_TENSOR;     /* [R,D] */
     const tensor returned = y.data ? all_to_all_add_result(&exchange, out) : NO_TENSOR; /* [S,D] */
     saved->experts = experts_begin_forward(cx, &spec->expert, rows);
     for (int i = 0; i < d->chunks; i++) {
@@ -104,9 +105,10 @@ void moe_backward(const context *cx, const moe_spec *spec, const moe_params *p,
     const token_dispatcher *d = &saved->dispatcher;
     const size_t mark = cx->scratch->used;
     profile_section(cx->dev, SECTION_ROUTING);
+    dy = converted(cx, cx->scratch, dy, activation_type(cx));
     all_to_all exchange;
     const indexed_rows dout = all_to_all_begin(&exchange, cx, d, dy, cx->scratch); /* [R,D] */
-    const tensor drows = alloc_tensor(cx->scratch, d->recv_rows, dx.cols);         /* [R,D] */
+    const tensor drows = alloc_activation(cx, cx->scratch, d->recv_rows, dx.cols); /* [R,D] */
     const tensor dgates = alloc_tensor(cx->scratch, d->recv_rows, 1);              /* [R,1] */
     const tensor returned_drows = all_to_all_add_result(&exchange, drows);         /* [S,D] */
     const tensor returned_dgates = all_to_all_add_result(&exchange, dgates);       /* [S,1] */

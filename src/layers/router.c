@@ -24,11 +24,23 @@ router_params router_declare(param_scope scope, const router_spec *spec, int64_t
     return p;
 }
 
+/* The logits are computed in fp32, because rounding them would change which experts are chosen. */
+static linear_params fp32_projection(const router_params *p)
+{
+    linear_params linear = p->linear;
+    linear.stays_fp32 = true;
+    return linear;
+}
+
 static tensor compute_logits(const context *cx, const router_params *p, tensor x,
                              router_saved *saved)
 {
     const tensor projected = alloc_tensor(cx->activations, x.rows, linear_outputs(&p->linear));
-    linear_forward(cx, dense(&p->linear), all_rows(x), NO_TENSOR, projected);
+    const linear_params linear = fp32_projection(p);
+    const size_t mark = cx->scratch->used;
+    linear_forward(cx, dense(&linear), all_rows(converted(cx, cx->scratch, x, DTYPE_F32)),
+                   NO_TENSOR, projected);
+    cx->scratch->used = mark;
     if (!p->cosine.anchors) return projected;
     const tensor logits = alloc_tensor(cx->activations, x.rows, p->cosine.anchors->value.rows);
     cosine_forward(cx, &p->cosine, projected, logits, &saved->cosine);
@@ -116,6 +128,7 @@ void router_backward(const context *cx, const router_params *p, const router_sav
         dprojected = alloc_tensor(cx->scratch, dx.rows, linear_outputs(&p->linear));
         cosine_backward(cx, &p->cosine, &saved->cosine, dlogits, dprojected);
     }
-    linear_backward(cx, &p->linear, dprojected, saved->x, dx);
+    const linear_params linear = fp32_projection(p);
+    linear_backward(cx, &linear, dprojected, converted(cx, cx->scratch, saved->x, DTYPE_F32), dx);
     cx->scratch->used = mark;
 }

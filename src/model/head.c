@@ -41,8 +41,9 @@ void head_logits(const context *cx, const output_head *h, tensor x, float *logit
     const size_t mark = cx->scratch->used;
     norm_saved unused;
     const tensor normed = head_norm(cx, h, x, &unused);
-    const tensor out = alloc_tensor(cx->scratch, x.rows, linear_outputs(&h->projection));
+    const tensor out = alloc_logits(cx, x.rows, linear_outputs(&h->projection));
     linear_forward(cx, dense(&h->projection), all_rows(normed), NO_TENSOR, out);
-    MEMORY(cx, download, logits, out.data, (size_t)(x.rows * out.cols) * sizeof *logits);
+    const tensor widened = converted(cx, cx->scratch, out, DTYPE_F32);
+    MEMORY(cx, download, logits, widened.data, (size_t)(x.rows * out.cols) * sizeof *logits);
     cx->scratch->used = mark;
 }

@@ -14,7 +14,7 @@ void branch_begin(const context *cx, const branch *b, tensor x, tensor residual,
 {
     *saved = (branch_saved){x, residual};
     if (b->spec->norm_place != NORM_BEFORE) return;
-    saved->input = alloc_tensor(cx->activations, x.rows, x.cols);
+    saved->input = alloc_activation(cx, cx->activations, x.rows, x.cols);
     norm_forward(cx, b->norm, x, saved->input, &saved->norm);
 }
 

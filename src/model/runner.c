@@ -12,7 +12,8 @@ static const model_spec *spec_of(const runner *r)
 static void init_caches(runner *r, device *dev)
 {
     const bool decodes = r->limits.cached > 0;
-    stage_init_caches(&r->stage, &(context){.dev = dev, .activations = &r->caches},
+    stage_init_caches(&r->stage,
+                      &(context){.dev = dev, .activations = &r->caches, .mode = r->limits.mode},
                       decodes ? r->limits.cached : r->limits.length, decodes);
 }
 

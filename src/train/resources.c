@@ -54,6 +54,7 @@ moiety_status resources_open_device(moiety_trainer *t, moiety_error *err)
     if (t->threads == AUTO) t->threads = cpu_default_threads(t->host.cores);
     if (mode_of(t->run).gpu) return open_gpu(t, err);
     status = cpu_open(&t->dev, t->threads, NULL, err);
+    if (!status && mode_of(t->run).bf16) status = cpu_use_bf16(t->dev, NULL, err);
     if (status || !t->world || t->threads <= t->host.cores) return status;
     return text_list_add(&t->notes, err,
                          "each rank has %d threads but only %d core%s, which is slow; lower "

@@ -287,11 +287,6 @@ static moiety_status check_combinations(moiety_run *run, moiety_error *err)
     if (run->optimizer.momentum != 0 && run->optimizer.name != OPTIMIZER_SGD)
         return REFUSE(err, "%s: optimizer.momentum is for sgd; with adamw, set optimizer.betas",
                       run_key_location(run, "optimizer.momentum"));
-    if (run->train.precision == PRECISION_BF16 && run->train.device != DEVICE_CUDA)
-        return REFUSE(err,
-                      "%s: train.precision is bf16, which is for a GPU; set train.device=cuda, or "
-                      "train.precision=fp32",
-                      run_key_location(run, "train.precision"));
     if (run->train.micro_batch == 0 || run->train.micro_batch > run->train.global_batch)
         run->train.micro_batch = run->train.global_batch;
     if (!run_has_key(run, "train.eval_every")) run->train.eval_every = run->output.save_every;

@@ -6,6 +6,19 @@ add_executable(test_operations operations/main.c)
 target_link_libraries(test_operations PRIVATE operation_tests moiety_static)
 add_test(NAME operations COMMAND test_operations)
 
+# The matrix units' microkernels are compiled again over emulated intrinsics.
+set(units ${PROJECT_SOURCE_DIR}/src/compute/cpu/units)
+add_library(emulated_units OBJECT ${units}/amx.c ${units}/avx512_bf16.c)
+target_include_directories(emulated_units PRIVATE ${PROJECT_SOURCE_DIR}/src bf16)
+target_compile_definitions(emulated_units PRIVATE "UNIT_INTRINSICS=<emulated_intrinsics.h>"
+                           amx_unit=emulated_amx_unit avx512_bf16_unit=emulated_avx512_bf16_unit)
+add_executable(test_bf16_operations bf16/main.c)
+target_include_directories(test_bf16_operations PRIVATE operations)
+target_link_libraries(test_bf16_operations PRIVATE operation_tests emulated_units moiety_static)
+foreach(unit amx avx512_bf16 none)
+  add_test(NAME bf16_${unit} COMMAND test_bf16_operations ${unit})
+endforeach()
+
 if(MOIETY_ENGINE_ONLY)
   return()
 endif()

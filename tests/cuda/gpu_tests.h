@@ -4,5 +4,4 @@
 #include "compute/gpu.h"
 #include "trial.h"
 
-void test_bf16_activations(trial *t);
 void test_one_rank(trial *t);

@@ -13,8 +13,9 @@ typedef struct {
     device base;
     int threads;
     thread_pool *pool;
-    int64_t cache_bytes; /* The size of one core's L2 cache. */
-    char *scratch;       /* SCRATCH_BYTES for each thread */
+    int64_t cache_bytes;            /* The size of one core's L2 cache. */
+    char *scratch;                  /* SCRATCH_BYTES for each thread */
+    const struct matrix_unit *unit; /* In bf16 precision, what multiplies. In fp32 it is NULL. */
 } cpu_device;
 
 static inline const cpu_device *as_cpu(const device *dev)

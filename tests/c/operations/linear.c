@@ -184,7 +184,7 @@ static void test_chunking(trial *t)
             all_rows(tensor_rows(p.x.from, cuts[i], count)),
             (grad_chunking){partial, i > 0, i < 2});
     }
-    if (t->mode.gpu) { /* On a GPU, chunking does change the last bits. */
+    if (t->mode.gpu || t->mode.bf16) { /* There, chunking does change the last bits. */
         p.w.weights = &chunked;
         check_gradients(t, &p, 1);
         return;

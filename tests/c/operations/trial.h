@@ -62,6 +62,12 @@ void expect_close(trial *t, const char *what, tensor got, const double *want, do
 void expect_same_bits(trial *t, const char *what, tensor a, tensor b);
 void expect(trial *t, const char *what, bool holds);
 
+/* These make a blank bf16 tensor of x's shape, and a bf16 copy of x. */
+tensor bf16_like(trial *t, tensor x);
+tensor to_bf16(trial *t, tensor x);
+/* The bf16 tensor must equal the fp32 one after rounding. */
+void expect_rounded(trial *t, const char *what, tensor bf16, tensor fp32);
+
 void test_linear(trial *t);
 void test_linear_gradient(trial *t);
 void test_segments(trial *t);
@@ -91,3 +97,6 @@ void test_sum_squares(trial *t);
 void test_optimizers(trial *t);
 void test_memory(trial *t);
 void test_training(trial *t);
+void test_bf16_activations(trial *t);
+void test_bf16_rows(trial *t);
+void test_bf16_rounding(trial *t);

@@ -4,6 +4,7 @@
  * backward pass needs only the pre-activations: neither the hidden values nor the outputs are
  * saved. */
 #include "compute/cpu/kernels/kernels.h"
+#include "compute/cpu/kernels/typed_row.h"
 
 typedef struct {
     vec value, slope;
@@ -86,15 +87,14 @@ static void forward_rows(const void *job, int64_t begin, int64_t end, void *scra
     const activation_job j = *(const activation_job *)job;
     const int64_t width = j.hidden.cols;
     for (int64_t row = begin; row < end; row++) {
-        const float *pre = tensor_row(j.pre, row);
-        float *hidden = tensor_row(j.hidden, row);
+        const typed_row pre = typed_row_at(j.pre, row, 0), hidden = typed_row_at(j.hidden, row, 0);
         const vec gate = vec_splat(j.gate ? j.gate[row] : 1);
         for (int64_t i = 0; i < width; i += LANES) {
             const int64_t left = width - i;
-            vec value = activation_at(j.kind, vec_load_n(pre + i, left)).value;
+            vec value = activation_at(j.kind, typed_load(pre, i, left)).value;
             if (j.kind == ACTIVATION_SWIGLU)
-                value = vec_mul(value, vec_load_n(pre + width + i, left));
-            vec_store_n(hidden + i, vec_mul(value, gate), left);
+                value = vec_mul(value, typed_load(pre, width + i, left));
+            typed_store(hidden, i, vec_mul(value, gate), left);
         }
     }
 }
@@ -112,20 +112,20 @@ static void backward_rows(const void *job, int64_t begin, int64_t end, void *scr
     const int64_t width = j.hidden.cols;
     const bool is_glu = j.kind == ACTIVATION_SWIGLU;
     for (int64_t row = begin; row < end; row++) {
-        const float *pre = tensor_row(j.pre, row);
-        float *hidden = tensor_row(j.hidden, row), *dpre = tensor_row(j.dpre, row);
+        const typed_row pre = typed_row_at(j.pre, row, 0), hidden = typed_row_at(j.hidden, row, 0);
+        const typed_row dpre = typed_row_at(j.dpre, row, 0);
         const vec gate = vec_splat(j.gate ? j.gate[row] : 1);
         vec dgate = vec_zero();
         for (int64_t i = 0; i < width; i += LANES) {
             const int64_t left = width - i;
-            const value_and_slope a = activation_at(j.kind, vec_load_n(pre + i, left));
-            const vec b = is_glu ? vec_load_n(pre + width + i, left) : vec_splat(1);
+            const value_and_slope a = activation_at(j.kind, typed_load(pre, i, left));
+            const vec b = is_glu ? typed_load(pre, width + i, left) : vec_splat(1);
             const vec ungated = vec_mul(a.value, b);
-            const vec dhidden = vec_load_n(hidden + i, left), d = vec_mul(dhidden, gate);
+            const vec dhidden = typed_load(hidden, i, left), d = vec_mul(dhidden, gate);
             dgate = vec_fma(dhidden, ungated, dgate);
-            vec_store_n(dpre + i, vec_mul(vec_mul(d, b), a.slope), left);
-            if (is_glu) vec_store_n(dpre + width + i, vec_mul(d, a.value), left);
-            vec_store_n(hidden + i, vec_mul(ungated, gate), left);
+            typed_store(dpre, i, vec_mul(vec_mul(d, b), a.slope), left);
+            if (is_glu) typed_store(dpre, width + i, vec_mul(d, a.value), left);
+            typed_store(hidden, i, vec_mul(ungated, gate), left);
         }
         if (j.dgate) j.dgate[row] = vec_sum(dgate);
     }

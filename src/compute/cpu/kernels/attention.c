@@ -1,7 +1,6 @@
 /* Attention's forward pass, as in FlashAttention: a block of keys at a time, with an online
  * softmax. */
-#include "compute/cpu/kernels/attention_block.h"
-#include "compute/cpu/kernels/row.h"
+#include "compute/cpu/kernels/bf16_attention.h"
 
 #include <float.h>
 
@@ -84,6 +83,7 @@ static void attend(const attention_problem *p, const query_block *q, float *scra
 typedef struct {
     const attention_problem *p;
     int64_t blocks;
+    const device *dev;
 } attention_job;
 
 /* In causal attention the late blocks of queries see the most keys, so they go first. */
@@ -94,12 +94,16 @@ static void run_tasks(const void *job, int64_t begin, int64_t end, void *scratch
         const int64_t head = task / j->blocks, block = j->blocks - 1 - task % j->blocks;
         const query_block q =
             ISA(query_block_at)(j->p, head / j->p->heads, head % j->p->heads, block);
-        if (q.count > 0) attend(j->p, &q, scratch);
+        if (q.count <= 0) continue;
+        if (as_cpu(j->dev)->unit)
+            ISA(bf16_attend)(j->dev, j->p, &q, scratch);
+        else
+            attend(j->p, &q, scratch);
     }
 }
 
 void ISA(attention)(device *dev, const attention_problem *p)
 {
-    const attention_job job = {p, ISA(max_query_blocks)(p)};
+    const attention_job job = {p, ISA(max_query_blocks)(p), dev};
     parallel_for(dev, run_tasks, &job, p->sequences * p->heads * job.blocks, 1);
 }

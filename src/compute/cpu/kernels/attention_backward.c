@@ -5,30 +5,13 @@
  * the query heads that share it, and within each head over the queries. One task for each sequence
  * and KV head computes all three gradients at once. Where that would leave threads idle, queries
  * and keys get separate, smaller tasks, which do more arithmetic but sum in the same order. */
-#include "compute/cpu/kernels/attention_block.h"
-#include "compute/cpu/kernels/row.h"
+#include "compute/cpu/kernels/bf16_attention.h"
+#include "compute/cpu/kernels/typed_row.h"
 
 enum { KEYS_PER_TASK = 4 * BLOCK };
 
-typedef struct {
-    const attention_problem *p;
-    tensor dout, dq, dk, dv;
-    int64_t blocks;
-} backward_job;
-
-/* Which gradients a task computes: those of the queries that it visits, those of a range of keys,
- * or both. */
-typedef struct {
-    bool queries, keys;
-    int64_t key_from, key_to;
-} wanted_grads;
-
-/* For each query: its saved softmax statistics, and delta = dot(dout, out). */
-typedef struct {
-    float largest[BLOCK], inverse_sum[BLOCK], delta[BLOCK];
-} query_stats;
-
-static void load_query_stats(query_stats *saved, const backward_job *j, const query_block *q)
+void ISA(load_query_stats)(query_stats *saved, const attention_backward_job *j,
+                           const query_block *q)
 {
     const tensor dout = block_of(j->p, q, j->dout), out = block_of(j->p, q, j->p->out);
     memset(saved, 0, sizeof *saved);
@@ -36,13 +19,11 @@ static void load_query_stats(query_stats *saved, const backward_job *j, const qu
         const float *stats = tensor_row(j->p->stats, q->row + i) + 2 * q->head;
         saved->largest[i] = stats[0];
         saved->inverse_sum[i] = stats[1];
-        saved->delta[i] = row_dot(tensor_row(dout, i), tensor_row(out, i), out.cols);
+        saved->delta[i] = typed_dot(typed_row_at(dout, i, 0), typed_row_at(out, i, 0), out.cols);
     }
 }
 
-/* In place, the scores become probabilities, and the probabilities' gradients become the scores'
- * gradients. The probabilities are those after the dropout `mask`, which may be none. */
-static void softmax_backward(const query_stats *saved, tensor scores, tensor grads, tensor mask)
+void ISA(softmax_backward)(const query_stats *saved, tensor scores, tensor grads, tensor mask)
 {
     for (int64_t i = 0; i < scores.cols; i += LANES) {
         const vec largest = vec_load(saved->largest + i), delta = vec_load(saved->delta + i);
@@ -58,22 +39,20 @@ static void softmax_backward(const query_stats *saved, tensor scores, tensor gra
     }
 }
 
-static void scale_rows(tensor t, float factor)
-{
-    for (int64_t row = 0; row < t.rows; row++)
-        row_scale(tensor_row(t, row), tensor_row(t, row), factor, t.cols);
-}
-
-static void backward_block(const backward_job *j, const query_block *q, wanted_grads want,
+static void backward_block(const attention_backward_job *j, const query_block *q, wanted_grads want,
                            float *scratch)
 {
     const attention_problem *p = j->p;
     const int64_t from = max_i64(q->key_from, want.key_from), to = min_i64(q->key_to, want.key_to);
     if (q->count <= 0 || from >= to) return;
+    if (as_cpu(j->dev)->unit) {
+        ISA(bf16_backward_block)(j, q, (wanted_grads){want.queries, want.keys, from, to}, scratch);
+        return;
+    }
 
     _Static_assert(MAX_SCRATCH_BLOCKS >= 7, "the blocks below fit in a thread's scratch");
     const tensor queries = ISA(block_copy)(alloc_block(&scratch, p), block_of(p, q, p->q));
-    scale_rows(queries, p->scale);
+    block_scale(queries, p->scale);
     const tensor dout = ISA(block_copy)(alloc_block(&scratch, p), block_of(p, q, j->dout));
     const tensor queries_t = ISA(block_transpose)(alloc_block(&scratch, p), queries);
     const tensor dout_t = ISA(block_transpose)(alloc_block(&scratch, p), dout);
@@ -82,7 +61,7 @@ static void backward_block(const backward_job *j, const query_block *q, wanted_g
     _Alignas(64) float score_buffer[BLOCK * BLOCK], dscore_buffer[BLOCK * BLOCK],
         mask_buffer[BLOCK * BLOCK];
     query_stats saved;
-    load_query_stats(&saved, j, q);
+    ISA(load_query_stats)(&saved, j, q);
 
     for (int64_t key = from; key < to; key += BLOCK) {
         const tensor keys = ISA(block_copy)(key_buffer, keys_of(p, q, key, p->k));
@@ -96,10 +75,9 @@ static void backward_block(const backward_job *j, const query_block *q, wanted_g
         ISA(block_multiply)(scores, keys, false, queries_t, false, next_keys);
         ISA(block_multiply)(grads, values, false, dout_t, false, dv);
         ISA(block_mask)(p, q, key, scores);
-        softmax_backward(&saved, scores, grads,
-                         p->dropout != 0
-                             ? ISA(block_dropout_mask)(mask_buffer, p, q, key, keys.rows)
-                             : NO_TENSOR);
+        ISA(softmax_backward)
+        (&saved, scores, grads,
+         p->dropout != 0 ? ISA(block_dropout_mask)(mask_buffer, p, q, key, keys.rows) : NO_TENSOR);
         if (want.keys) {
             ISA(block_multiply)(dv, scores, false, dout, true, dk);
             ISA(block_multiply)(dk, grads, false, queries, true, next_values);
@@ -107,14 +85,15 @@ static void backward_block(const backward_job *j, const query_block *q, wanted_g
         if (want.queries) ISA(block_multiply)(dq_t, keys, true, grads, key > from, NO_TENSOR);
     }
     if (want.queries) {
-        scale_rows(dq_t, p->scale);
+        block_scale(dq_t, p->scale);
         ISA(block_untranspose)(block_of(p, q, j->dq), dq_t);
     }
 }
 
 /* Visits every query that reads one KV head of one sequence. `pair` is sequence * kv_heads +
  * kv_head. */
-static void backward_kv_head(const backward_job *j, int64_t pair, wanted_grads want, float *scratch)
+static void backward_kv_head(const attention_backward_job *j, int64_t pair, wanted_grads want,
+                             float *scratch)
 {
     const attention_problem *p = j->p;
     const int64_t sequence = pair / p->kv_heads, kv_head = pair % p->kv_heads;
@@ -140,7 +119,7 @@ static void fused_tasks(const void *job, int64_t begin, int64_t end, void *scrat
         backward_kv_head(job, pair, (wanted_grads){true, true, 0, INT64_MAX}, scratch);
 }
 
-static int64_t key_task_count(const backward_job *j)
+static int64_t key_task_count(const attention_backward_job *j)
 {
     return j->p->sequences * j->p->kv_heads * ceil_div(j->blocks * BLOCK, KEYS_PER_TASK);
 }
@@ -148,7 +127,7 @@ static int64_t key_task_count(const backward_job *j)
 /* The tasks for keys come first, because they are longer than those for queries. */
 static void split_tasks(const void *job, int64_t begin, int64_t end, void *scratch)
 {
-    const backward_job *j = job;
+    const attention_backward_job *j = job;
     const int64_t pairs = j->p->sequences * j->p->kv_heads, heads = j->p->heads;
     for (int64_t task = begin; task < end; task++) {
         const int64_t query_task = task - key_task_count(j);
@@ -169,7 +148,7 @@ void ISA(attention_backward)(device *dev, const attention_problem *p, tensor dou
                              tensor dk, tensor dv)
 {
     enum { FUSED_GEMMS = 5, SPLIT_GEMMS = 7 };
-    const backward_job job = {p, dout, dq, dk, dv, ISA(max_query_blocks)(p)};
+    const attention_backward_job job = {p, dout, dq, dk, dv, ISA(max_query_blocks)(p), dev};
     const int64_t pairs = p->sequences * p->kv_heads, threads = as_cpu(dev)->threads;
     if (FUSED_GEMMS * round_up(pairs, threads) <= SPLIT_GEMMS * pairs)
         parallel_for(dev, fused_tasks, &job, pairs, 1);

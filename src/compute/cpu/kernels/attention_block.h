@@ -7,6 +7,7 @@
 #pragma once
 
 #include "compute/cpu/kernels/kernels.h"
+#include "compute/cpu/kernels/row.h"
 
 enum { BLOCK = 64 };
 
@@ -63,6 +64,49 @@ void ISA(block_mask)(const attention_problem *p, const query_block *q, int64_t k
  * Each element is keyed by its query's row, its head and its key's position. */
 tensor ISA(block_dropout_mask)(float *buffer, const attention_problem *p, const query_block *q,
                                int64_t key, int64_t keys);
+
+static inline void block_scale(tensor t, float factor)
+{
+    for (int64_t row = 0; row < t.rows; row++)
+        row_scale(tensor_row(t, row), tensor_row(t, row), factor, t.cols);
+}
+
+/* The largest score of each of the LANES queries from `i` on, ignoring NaN. */
+VEC_INLINE vec block_largest(tensor scores, int64_t i)
+{
+    vec even = vec_splat(-INFINITY), odd = even;
+    for (int64_t key = 0; key < scores.rows; key += 2) {
+        even = vec_max(vec_load(tensor_row(scores, key) + i), even);
+        odd = vec_max(vec_load(tensor_row(scores, min_i64(key + 1, scores.rows - 1)) + i), odd);
+    }
+    return vec_max(even, odd);
+}
+
+typedef struct {
+    const attention_problem *p;
+    tensor dout, dq, dk, dv;
+    int64_t blocks;
+    const device *dev;
+} attention_backward_job;
+
+/* Which gradients a task computes: those of the queries that it visits, those of a range of keys,
+ * or both. */
+typedef struct {
+    bool queries, keys;
+    int64_t key_from, key_to;
+} wanted_grads;
+
+/* For each query: its saved softmax statistics, and delta = dot(dout, out). */
+typedef struct {
+    float largest[BLOCK], inverse_sum[BLOCK], delta[BLOCK];
+} query_stats;
+
+void ISA(load_query_stats)(query_stats *saved, const attention_backward_job *j,
+                           const query_block *q);
+
+/* In place, the scores become probabilities, and the probabilities' gradients become the scores'
+ * gradients. The probabilities are those after the dropout `mask`, which may be none. */
+void ISA(softmax_backward)(const query_stats *saved, tensor scores, tensor grads, tensor mask);
 
 /* Takes the space for one block of one head from a thread's scratch memory. */
 static inline float *alloc_block(float **scratch, const attention_problem *p)

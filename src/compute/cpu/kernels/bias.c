@@ -3,6 +3,7 @@
 #include "compute/cpu/kernels/kernels.h"
 #include "compute/cpu/kernels/pack.h"
 #include "compute/cpu/kernels/row.h"
+#include "compute/cpu/kernels/typed_row.h"
 
 enum {
     PIECE = 256,       /* columns that a task sums */
@@ -28,8 +29,9 @@ static void sum_pieces(const void *job, int64_t begin, int64_t end, void *scratc
         if (!wants_grad(bias->grad)) continue;
         memset(sum, 0, sizeof(float[2][PIECE]));
         for (int64_t i = 1, row = span.begin; i <= span.count; i++, row++) {
-            row_add_scaled(partial, indexed_row(j->dy, row) + j->dy_col + col,
-                           j->w.bias_gate ? j->w.bias_gate[row] : 1, partial, cols);
+            const typed_row dy = typed_row_at(j->dy.from, source_row(j->dy, row), j->dy_col + col);
+            typed_add_scaled(fp32_row(partial), dy, j->w.bias_gate ? j->w.bias_gate[row] : 1,
+                             fp32_row(partial), cols);
             if (i % PARTIAL_ROWS && i < span.count) continue;
             row_add(sum, sum, partial, cols);
             memset(partial, 0, (size_t)cols * sizeof *partial);

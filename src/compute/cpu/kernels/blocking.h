@@ -58,6 +58,11 @@ static inline task_shape split_for_threads(const device *dev, task_shape task, i
     return task;
 }
 
+static inline bool computes_in_bf16(const device *dev, matrices w)
+{
+    return as_cpu(dev)->unit && !w.stays_fp32;
+}
+
 static inline int64_t stacked_rows(matrices w)
 {
     int64_t rows = 0;

@@ -1,6 +1,7 @@
 /* Scaling and adding rows; dropout, noise and jitter; and the random keys of routed rows. */
 #include "compute/cpu/kernels/kernels.h"
 #include "compute/cpu/kernels/row.h"
+#include "compute/cpu/kernels/typed_row.h"
 #include "compute/row_rng.h"
 
 typedef struct {
@@ -12,12 +13,16 @@ static void scale_rows(const void *job, int64_t begin, int64_t end, void *scratc
 {
     (void)scratch;
     const scale_job *j = job;
+    const int64_t cols = j->y.cols;
+    const vec factor = vec_splat(j->factor);
     for (int64_t row = begin; row < end; row++) {
-        float *y = tensor_row(j->y, row);
-        if (j->add.data)
-            row_add_scaled(y, tensor_row(j->x, row), j->factor, tensor_row(j->add, row), j->y.cols);
-        else
-            row_scale(y, tensor_row(j->x, row), j->factor, j->y.cols);
+        const typed_row y = typed_row_at(j->y, row, 0), x = typed_row_at(j->x, row, 0);
+        if (j->add.data) {
+            typed_add_scaled(y, x, j->factor, typed_row_at(j->add, row, 0), cols);
+            continue;
+        }
+        for (int64_t i = 0; i < cols; i += LANES)
+            typed_store(y, i, vec_mul(typed_load(x, i, cols - i), factor), cols - i);
     }
 }
 
@@ -37,24 +42,23 @@ static void noise_rows(const void *job, int64_t begin, int64_t end, void *scratc
 {
     enum { PIECE = 4096 };
     const noise_job *j = job;
-    float *drawn = scratch;
+    float *drawn = scratch, *x = drawn + PIECE;
     for (int64_t row = begin; row < end; row++) {
         const random_key key = key_of_row(&j->rng, row);
         for (int64_t col = 0; col < j->y.cols; col += PIECE) {
             const int64_t count = min_i64(PIECE, j->y.cols - col);
-            const float *x = tensor_row(j->x, row) + col;
-            float *y = tensor_row(j->y, row) + col;
+            typed_copy(fp32_row(x), typed_row_at(j->x, row, col), count);
             if (j->kind == NOISE_GAUSSIAN) {
                 random_normals(key, (uint64_t)col, count, j->size, drawn);
-                row_add(y, x, drawn, count);
+                row_add(x, x, drawn, count);
             } else if (j->kind == NOISE_DROPOUT) {
                 random_factors(key, (uint64_t)col, count, j->size, drawn);
-                row_multiply(y, x, drawn, count);
+                row_multiply(x, x, drawn, count);
             } else {
                 random_uniforms(key, (uint64_t)col, count, drawn);
-                for (int64_t i = 0; i < count; i++)
-                    y[i] = x[i] * (1 + j->size * (2 * drawn[i] - 1));
+                for (int64_t i = 0; i < count; i++) x[i] *= 1 + j->size * (2 * drawn[i] - 1);
             }
+            typed_copy(typed_row_at(j->y, row, col), fp32_row(x), count);
         }
     }
 }

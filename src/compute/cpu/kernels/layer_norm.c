@@ -1,6 +1,6 @@
 /* LayerNorm. The variance is taken about the mean, in a second pass over the row. */
 #include "compute/cpu/kernels/kernels.h"
-#include "compute/cpu/kernels/row.h"
+#include "compute/cpu/kernels/typed_row.h"
 
 /* x - mean, and zero past the row's end. */
 VEC_INLINE vec centred(const float *x, int64_t left, float mean)
@@ -22,7 +22,7 @@ static void forward_rows(const void *job, int64_t begin, int64_t end, void *scra
     const int64_t width = j.x.cols;
     for (int64_t row = begin; row < end; row++) {
         const float *x = tensor_row(j.x, row);
-        float *y = tensor_row(j.y, row);
+        const typed_row y = typed_row_at(j.y, row, 0);
         vec sum = vec_zero(), squares = vec_zero();
         for (int64_t i = 0; i < width; i += LANES) sum = vec_add(sum, vec_load_n(x + i, width - i));
         const float mean = vec_sum(sum) / (float)width;
@@ -35,7 +35,7 @@ static void forward_rows(const void *job, int64_t begin, int64_t end, void *scra
             const int64_t left = width - i;
             const vec normed = vec_mul(centred(x + i, left, mean), vec_splat(scale));
             const vec gain = vec_load_n(j.gain + i, left), bias = vec_load_n(j.bias + i, left);
-            vec_store_n(y + i, vec_fma(normed, gain, bias), left);
+            typed_store(y, i, vec_fma(normed, gain, bias), left);
         }
         j.stats[2 * row] = mean;
         j.stats[2 * row + 1] = scale;

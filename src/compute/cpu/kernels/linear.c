@@ -4,77 +4,12 @@
  * A task packs a block of one weight matrix, and runs the microkernel over that matrix's input
  * rows, which are read in place. For up to 4 rows (decoding), the forward pass uses the GEMV
  * instead. */
-#include "base/range.h"
-#include "compute/cpu/kernels/blocking.h"
+#include "compute/cpu/kernels/gemm_job.h"
 #include "compute/cpu/kernels/gemv.h"
 #include "compute/cpu/kernels/kernels.h"
-#include "compute/cpu/kernels/pack.h"
 #include "compute/cpu/kernels/row.h"
 
-typedef struct {
-    tensor out, add;
-    indexed_rows in;
-    matrices w;
-    bool forward;
-    int64_t depth, block_depth;
-    task_shape task;
-    const device *dev;
-} gemm_job;
-
-/* A block of the output, with the stacked parts of the matrix that computes it. */
-typedef struct {
-    const weight *parts;
-    int64_t row, rows, col, cols;
-} task;
-
-static int64_t tasks_of(const gemm_job *g, row_span span)
-{
-    if (span.count == 0) return 0;
-    return ceil_div(span.count, g->task.rows) * ceil_div(g->out.cols, g->task.cols);
-}
-
-static task find_task(const gemm_job *g, int64_t number)
-{
-    int64_t matrix = 0;
-    row_span span = span_of(g->w, 0, g->out.rows);
-    while (number >= tasks_of(g, span)) {
-        number -= tasks_of(g, span);
-        span = span_of(g->w, ++matrix, g->out.rows);
-    }
-    const int64_t across = ceil_div(g->out.cols, g->task.cols);
-    const int64_t down = ceil_div(span.count, g->task.rows);
-    const int64_t first = span.count * (number / across) / down;
-    const int64_t last = span.count * (number / across + 1) / down;
-    const int64_t col = number % across * g->task.cols;
-    return (task){g->w.weights + matrix * g->w.parts, span.begin + first, last - first, col,
-                  min_i64(g->task.cols, g->out.cols - col)};
-}
-
-/* A block of weights: `length` elements from column `at` of each of `count` rows. The rows can come
- * from several stacked parts, and so each has its own dtype. */
-typedef struct {
-    const float *rows[MAX_COLS];
-    dtype types[MAX_COLS];
-    int64_t count, at, length;
-} weight_block;
-
-/* Finds the task's block of weights that starts at depth `k`. */
-static void find_block(weight_block *b, const gemm_job *g, const task *t, int64_t k)
-{
-    _Static_assert(MAX_COLS >= MAX_DEPTH, "the table of rows serves both directions");
-    const int64_t depth = min_i64(g->block_depth, g->depth - k);
-    b->count = g->forward ? t->cols : depth;
-    b->at = g->forward ? k : t->col;
-    b->length = g->forward ? depth : t->cols;
-    const weight *part = t->parts;
-    for (int64_t i = 0, row = g->forward ? t->col : k; i < b->count; i++, row++) {
-        for (; row >= part->value.rows; part++) row -= part->value.rows;
-        b->rows[i] = tensor_element(part->value, row, 0);
-        b->types[i] = part->value.type;
-    }
-}
-
-static void pack_weights(float *packed, const gemm_job *g, const weight_block *b)
+static void pack_weights(float *packed, const gemm_job *g, const row_block *b)
 {
     if (g->forward)
         ISA(pack_transposed)(packed, PANEL, b->rows, b->types, b->at, b->length, b->count);
@@ -84,42 +19,27 @@ static void pack_weights(float *packed, const gemm_job *g, const weight_block *b
 
 /* Weights come from main memory, so the last rows of a block prefetch the next block. This lists
  * the part of it that falls to `height` rows, when `left` of the task's `rows` remain. */
-static void prefetch_weights(prefetch_list *prefetch, const weight_block *next, int64_t rows,
+static void prefetch_weights(prefetch_list *prefetch, const row_block *next, int64_t rows,
                              int64_t left, int64_t height)
 {
     enum { PREFETCHING_ROWS = 192 };
     const int64_t over = min_i64(rows, PREFETCHING_ROWS);
     const int64_t until = next->count * (over - left + height) / over;
-    for (int64_t i = max_i64(next->count * (over - left) / over, 0); i < until; i++)
-        prefetch_add(prefetch, row_element(next->rows[i], next->types[i], next->at),
-                     (int64_t)dtype_bytes(next->types[i], next->length));
+    row_block_prefetch(prefetch, next, max_i64(next->count * (over - left) / over, 0), until);
 }
 
-static void add_biases(const gemm_job *g, const task *t, int64_t row)
-{
-    const weight *bias = g->w.biases + (t->parts - g->w.weights);
-    for (int64_t first = 0; first < t->col + t->cols; first += bias++->value.cols) {
-        const range cols =
-            range_overlap((range){first, bias->value.cols}, (range){t->col, t->cols});
-        if (cols.count == 0) continue;
-        float *out = tensor_row(g->out, row) + cols.begin;
-        row_add_scaled(out, bias->value.data + (cols.begin - first),
-                       g->w.bias_gate ? g->w.bias_gate[row] : 1, out, cols.count);
-    }
-}
-
-static void epilogue(const gemm_job *g, const task *t, int64_t first, int64_t count)
+static void epilogue(const gemm_job *g, const gemm_task *t, int64_t first, int64_t count)
 {
     for (int64_t row = first; row < first + count; row++) {
         float *out = tensor_row(g->out, row) + t->col;
-        if (g->forward && g->w.biases) add_biases(g, t, row);
+        if (g->w.biases) ISA(gemm_add_biases)(g, t, row, out);
         if (g->add.data) row_add(out, out, tensor_row(g->add, row) + t->col, t->cols);
     }
 }
 
 /* Adds the terms of one block of depth, from `k` on, to the task's outputs. */
-static void multiply_block(const gemm_job *g, const task *t, const float *packed, int64_t k,
-                           const weight_block *following)
+static void multiply_block(const gemm_job *g, const gemm_task *t, const float *packed, int64_t k,
+                           const row_block *following)
 {
     const int64_t depth = min_i64(g->block_depth, g->depth - k);
     const bool is_last_block = k + depth == g->depth, adds = is_last_block && g->add.data;
@@ -155,20 +75,13 @@ static void multiply_block(const gemm_job *g, const task *t, const float *packed
 static void run_gemm_tasks(const void *job, int64_t begin, int64_t end, void *scratch)
 {
     const gemm_job *g = job;
-    weight_block block;
-    task next = find_task(g, begin);
-    find_block(&block, g, &next, 0);
+    row_block block;
     for (int64_t number = begin; number < end && !device_is_cancelled(g->dev); number++) {
-        const task t = next;
+        const gemm_task t = ISA(gemm_task_at)(g, number);
+        if (number == begin) ISA(gemm_find_weights)(&block, g, &t, 0);
         for (int64_t k = 0; k < g->depth; k += g->block_depth) {
             pack_weights(scratch, g, &block);
-            block.count = 0;
-            if (k + g->block_depth < g->depth) {
-                find_block(&block, g, &t, k + g->block_depth);
-            } else if (number + 1 < end) {
-                next = find_task(g, number + 1);
-                find_block(&block, g, &next, 0);
-            }
+            ISA(gemm_find_next_weights)(&block, g, &t, k, number, end);
             multiply_block(g, &t, scratch, k, &block);
         }
     }
@@ -180,7 +93,7 @@ static void run_gemv_tasks(const void *job, int64_t begin, int64_t end, void *sc
     const gemm_job *g = job;
     const float *in[GEMV_MAX_ROWS];
     for (int64_t number = begin; number < end; number++) {
-        const task t = find_task(g, number);
+        const gemm_task t = ISA(gemm_task_at)(g, number);
         const tensor out = tensor_rows(g->out, t.row, t.rows);
         point_at_rows(in, g->in, t.row, t.rows);
         const weight *part = t.parts;
@@ -197,7 +110,7 @@ static void run_gemv_tasks(const void *job, int64_t begin, int64_t end, void *sc
 
 static void run_gemm(device *dev, gemm_job *g)
 {
-    int64_t rows = 0, most = 0, tasks = 0;
+    int64_t rows = 0, most = 0;
     for (int m = 0; m < g->w.count; m++) {
         rows += span_of(g->w, m, g->out.rows).count;
         most = max_i64(most, span_of(g->w, m, g->out.rows).count);
@@ -205,6 +118,10 @@ static void run_gemm(device *dev, gemm_job *g)
     if (rows == 0) return;
     g->dev = dev;
     g->depth = g->in.from.cols;
+    if (computes_in_bf16(dev, g->w)) {
+        ISA(bf16_gemm)(dev, g, rows, most);
+        return;
+    }
     g->block_depth = even_piece(g->depth, MAX_DEPTH, LANES);
     /* A wide register tile stalls on cache misses, so its block leaves space for the next block,
      * which is being prefetched. */
@@ -213,8 +130,8 @@ static void run_gemm(device *dev, gemm_job *g)
     const bool use_gemv = g->forward && most <= GEMV_MAX_ROWS;
     g->task = use_gemv ? (task_shape){most, COLS_MULTIPLE}
                        : split_for_threads(dev, largest, rows, g->out.cols);
-    for (int m = 0; m < g->w.count; m++) tasks += tasks_of(g, span_of(g->w, m, g->out.rows));
-    parallel_for_guided(dev, use_gemv ? run_gemv_tasks : run_gemm_tasks, g, tasks);
+    parallel_for_guided(dev, use_gemv ? run_gemv_tasks : run_gemm_tasks, g,
+                        ISA(gemm_task_count)(g));
 }
 
 void ISA(linear)(device *dev, tensor y, indexed_rows x, matrices w, tensor add)

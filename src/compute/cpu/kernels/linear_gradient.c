@@ -4,7 +4,7 @@
  * columns at a time, and adds each finished group of rows to the accumulator while it is in the
  * cache. */
 #include "compute/cpu/kernels/accumulate.h"
-#include "compute/cpu/kernels/blocking.h"
+#include "compute/cpu/kernels/gradient_job.h"
 #include "compute/cpu/kernels/kernels.h"
 #include "compute/cpu/kernels/pack.h"
 
@@ -21,60 +21,11 @@ typedef struct {
 } workspace;
 _Static_assert(sizeof(workspace) <= SCRATCH_BYTES, "a thread's scratch holds the workspace");
 
-typedef struct {
-    matrices w;
-    indexed_rows dy, x;
-    grad_chunking chunking;
-    task_shape task;
-    int64_t tasks_per_matrix;
-} gradient_job;
-
-typedef struct {
-    grad_accum out;
-    row_span span;                /* the tokens to sum over */
-    int64_t row, rows, col, cols; /* the block of the weight */
-    int64_t dy_col;               /* the column of dy that belongs to `row` */
-    tensor partial;               /* the partial sums, between blocks of tokens */
-} task;
-
 /* One block of tokens within a task. `finish` says that its results go to the accumulator. */
 typedef struct {
     int64_t depth;
     bool resume, finish;
 } token_block;
-
-static int64_t tasks_of(const gradient_job *g, int part)
-{
-    const tensor shape = g->w.weights[part].value;
-    return ceil_div(shape.rows, g->task.rows) * ceil_div(shape.cols, g->task.cols);
-}
-
-static task find_task(const gradient_job *g, int64_t number, workspace *work)
-{
-    const int64_t each = g->tasks_per_matrix, matrix = number / each;
-    task t = {.span = span_of(g->w, matrix, g->dy.from.rows)};
-    int part = 0;
-    for (number %= each; number >= tasks_of(g, part); part++) {
-        number -= tasks_of(g, part);
-        t.dy_col += g->w.weights[part].value.rows;
-    }
-    const weight *w = &g->w.weights[matrix * g->w.parts + part];
-    const int64_t across = ceil_div(w->value.cols, g->task.cols);
-    t.out = w->grad;
-    t.row = number / across * g->task.rows;
-    t.col = number % across * g->task.cols;
-    t.rows = min_i64(g->task.rows, w->value.rows - t.row);
-    t.cols = min_i64(g->task.cols, w->value.cols - t.col);
-    t.dy_col += t.row;
-    t.partial = tensor_at(work->partial, t.rows, t.cols);
-    if (g->chunking.resume || g->chunking.hold)
-        t.partial = tensor_cols(tensor_rows(g->chunking.partial, t.row, t.rows), t.col, t.cols);
-    if (g->chunking.overwrite && t.out.fp32) {
-        const tensor whole = tensor_at(t.out.fp32, w->value.rows, w->value.cols);
-        t.partial = tensor_cols(tensor_rows(whole, t.row, t.rows), t.col, t.cols);
-    }
-    return t;
-}
 
 /* Packs a band of dy. The TILE_ROWS columns of each microkernel call lie together, so that they
  * stay in the L1 cache while x streams past. */
@@ -98,8 +49,8 @@ static void pack_band(workspace *work, int64_t at, int64_t depth, int64_t cols)
 }
 
 /* Multiplies the packed band that starts at row `first` of the task's block. */
-static vec multiply_band(const gradient_job *g, const task *t, token_block r, workspace *work,
-                         int64_t first, vec peak)
+static vec multiply_band(const gradient_job *g, const gradient_task *t, token_block r,
+                         workspace *work, int64_t first, vec peak)
 {
     const int64_t end = min_i64(first + BAND, t->rows), width = g->x.from.cols;
     /* In a single pass no partial sum is kept, so every call can reuse the same rows of it. */
@@ -143,7 +94,7 @@ static vec multiply_band(const gradient_job *g, const task *t, token_block r, wo
     return peak;
 }
 
-static void run_task(const gradient_job *g, const task *t, workspace *work)
+static void run_task(const gradient_job *g, const gradient_task *t, workspace *work)
 {
     const int64_t step = even_piece(t->span.count, MAX_DEPTH, 1);
     vec peak = vec_zero();
@@ -166,12 +117,12 @@ static void run_task(const gradient_job *g, const task *t, workspace *work)
 
 static void run_tasks(const void *job, int64_t begin, int64_t end, void *scratch)
 {
-    const gradient_job *g = job;
+    workspace *work = scratch;
+    gradient_task t;
     for (int64_t number = begin; number < end; number++) {
-        const task t = find_task(g, number, scratch);
-        const bool has_work =
-            t.span.count > 0 || g->chunking.resume || g->chunking.hold || g->chunking.overwrite;
-        if (has_work && wants_grad(t.out)) run_task(g, &t, scratch);
+        if (!ISA(gradient_task_at)(&t, job, number)) continue;
+        if (!t.partial.data) t.partial = tensor_at(work->partial, t.rows, t.cols);
+        run_task(job, &t, work);
     }
 }
 
@@ -179,24 +130,17 @@ void ISA(linear_gradient)(device *dev, matrices w, indexed_rows dy, indexed_rows
                           grad_chunking chunking)
 {
     if (w.count == 0) return;
-    int64_t busy = 0, most = 1, tallest = 1;
-    for (int m = 0; m < w.count; m++) {
-        busy += span_of(w, m, dy.from.rows).count > 0;
-        most = max_i64(most, span_of(w, m, dy.from.rows).count);
-    }
+    int64_t most = 1, tallest = 1;
+    for (int m = 0; m < w.count; m++) most = max_i64(most, span_of(w, m, dy.from.rows).count);
     for (int part = 0; part < w.parts; part++)
         tallest = max_i64(tallest, w.weights[part].value.rows);
-
+    gradient_job g = {.w = w, .dy = dy, .x = x, .chunking = chunking, .dev = dev};
+    if (computes_in_bf16(dev, w)) {
+        ISA(bf16_gradient)(dev, &g, most, tallest);
+        return;
+    }
     const int64_t depth = min_i64(most, MAX_DEPTH);
     task_shape largest = {.cols = block_cols(as_cpu(dev)->cache_bytes, x.from.cols, depth)};
     largest.rows = even_piece(tallest, MAX_PARTIAL / largest.cols / BAND * BAND, TILE_ROWS);
-    const int64_t rows = max_i64(busy, 1) * stacked_rows(w);
-    gradient_job g = {.w = w,
-                      .dy = dy,
-                      .x = x,
-                      .chunking = chunking,
-                      .task = split_for_threads(dev, largest, rows, x.from.cols)};
-    for (int part = 0; part < w.parts; part++) g.tasks_per_matrix += tasks_of(&g, part);
-    parallel_for(dev, run_tasks, &g, w.count * g.tasks_per_matrix, 1);
-    for (int i = 0; i < w.count * w.parts; i++) ISA(grad_accum_commit)(w.weights[i].grad);
+    ISA(gradient_run_tasks)(dev, &g, largest, run_tasks);
 }

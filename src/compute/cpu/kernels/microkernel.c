@@ -52,10 +52,7 @@ VEC_INLINE int tile(int rows, int vecs, const microkernel_args *s, const float *
     for (int64_t at = 0; at < end;) {
         int64_t pause = end;
         if (prefetched < s->prefetch_count) {
-            const char *wanted = s->prefetch[prefetched++];
-            UNROLLED
-            for (int line = 0; line < PREFETCH_BYTES; line += 64)
-                __builtin_prefetch(wanted + line, 0, 2);
+            prefetch_entry(s->prefetch[prefetched++]);
             if (at + PREFETCH_PERIOD * a_step < end) pause = at + PREFETCH_PERIOD * a_step;
         }
         do {

@@ -5,12 +5,10 @@
  * bit. */
 #pragma once
 
+#include "compute/cpu/prefetch.h"
 #include "compute/cpu/vec/vec.h"
 
-enum {
-    PANEL = TILE_VECS * LANES, /* The columns of B that a register tile takes at once. */
-    PREFETCH_BYTES = 256,      /* The bytes that are prefetched from each address in a list. */
-};
+enum { PANEL = TILE_VECS * LANES }; /* The columns of B that a register tile takes at once. */
 
 typedef struct {
     int rows;
@@ -37,17 +35,4 @@ static inline int microkernel_rows(int64_t left)
 {
     if (left <= TILE_ROWS) return (int)left;
     return left < TILE_ROWS + 4 ? (int)(left + 1) / 2 : TILE_ROWS;
-}
-
-/* A list of addresses to prefetch. What does not fit is left to the hardware prefetcher. */
-enum { MAX_PREFETCHES = 256 };
-typedef struct {
-    const char *at[MAX_PREFETCHES];
-    int count;
-} prefetch_list;
-
-static inline void prefetch_add(prefetch_list *list, const void *start, int64_t bytes)
-{
-    for (int64_t done = 0; done < bytes && list->count < MAX_PREFETCHES; done += PREFETCH_BYTES)
-        list->at[list->count++] = (const char *)start + done;
 }

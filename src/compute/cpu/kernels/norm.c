@@ -1,6 +1,6 @@
 /* RMSNorm, over whole rows or over each of their heads. */
 #include "compute/cpu/kernels/kernels.h"
-#include "compute/cpu/kernels/row.h"
+#include "compute/cpu/kernels/typed_row.h"
 
 typedef struct {
     tensor y, x, gain;
@@ -8,14 +8,14 @@ typedef struct {
     float eps;
 } forward_job;
 
-static float forward_head(float *y, const float *x, tensor gain, float eps)
+static float forward_head(typed_row y, typed_row x, tensor gain, float eps)
 {
     const int64_t width = gain.cols;
-    const float scale = 1 / sqrtf(row_dot(x, x, width) / (float)width + eps);
+    const float scale = 1 / sqrtf(typed_dot(x, x, width) / (float)width + eps);
     for (int64_t i = 0; i < width; i += LANES) {
         const int64_t left = width - i;
-        const vec normed = vec_mul(vec_load_n(x + i, left), vec_splat(scale));
-        vec_store_n(y + i, vec_mul(normed, vec_load_n(gain.data + i, left)), left);
+        const vec normed = vec_mul(typed_load(x, i, left), vec_splat(scale));
+        typed_store(y, i, vec_mul(normed, vec_load_n(gain.data + i, left)), left);
     }
     return scale;
 }
@@ -27,8 +27,8 @@ static void forward_rows(const void *job, int64_t begin, int64_t end, void *scra
     float *scale = j.scale + begin * (j.x.cols / j.gain.cols);
     for (int64_t row = begin; row < end; row++) {
         for (int64_t col = 0; col < j.x.cols; col += j.gain.cols)
-            *scale++ =
-                forward_head(tensor_row(j.y, row) + col, tensor_row(j.x, row) + col, j.gain, j.eps);
+            *scale++ = forward_head(typed_row_at(j.y, row, col), typed_row_at(j.x, row, col),
+                                    j.gain, j.eps);
     }
 }
 
@@ -47,7 +47,8 @@ typedef struct {
 static void backward_head(const backward_job *j, int64_t row, int64_t col, float *dgain)
 {
     const int64_t width = j->gain_parts.cols;
-    const float *x = tensor_row(j->x, row) + col, *dy = tensor_row(j->dy, row) + col;
+    const typed_row x = typed_row_at(j->x, row, col);
+    const float *dy = tensor_row(j->dy, row) + col;
     const float *add = j->add.data ? tensor_row(j->add, row) + col : NULL, *gain = j->gain;
     float *dx = tensor_row(j->dx, row) + col;
     const vec scale = vec_splat(j->scale[(row * j->x.cols + col) / width]);
@@ -55,14 +56,14 @@ static void backward_head(const backward_job *j, int64_t row, int64_t col, float
     vec g_dot_normed = vec_zero();
     for (int64_t i = 0; i < width; i += LANES) {
         const int64_t left = width - i;
-        const vec normed = vec_mul(vec_load_n(x + i, left), scale), d = vec_load_n(dy + i, left);
+        const vec normed = vec_mul(typed_load(x, i, left), scale), d = vec_load_n(dy + i, left);
         g_dot_normed = vec_fma(vec_mul(d, vec_load_n(gain + i, left)), normed, g_dot_normed);
         vec_store_n(dgain + i, vec_fma(d, normed, vec_load_n(dgain + i, left)), left);
     }
     const vec minus_mean = vec_splat(-vec_sum(g_dot_normed) / (float)width);
     for (int64_t i = 0; i < width; i += LANES) {
         const int64_t left = width - i;
-        const vec normed = vec_mul(vec_load_n(x + i, left), scale);
+        const vec normed = vec_mul(typed_load(x, i, left), scale);
         const vec g = vec_mul(vec_load_n(dy + i, left), vec_load_n(gain + i, left));
         const vec rest = add ? vec_load_n(add + i, left) : vec_zero();
         vec_store_n(dx + i, vec_fma(vec_fma(normed, minus_mean, g), scale, rest), left);

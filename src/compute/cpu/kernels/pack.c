@@ -9,16 +9,6 @@ static dtype type_of_row(const dtype *types, int64_t row)
     return types ? types[row] : DTYPE_F32;
 }
 
-/* Up to LANES of the `left` elements that remain in a row, widened. The other lanes are zero. */
-VEC_INLINE vec load_widened(dtype type, const void *from, int64_t left)
-{
-    if (type == DTYPE_F32) return vec_load_n(from, left);
-    if (__builtin_expect(left >= LANES, 1)) return vec_load_weights(type, from);
-    float lanes[LANES] = {0};
-    dtype_widen(lanes, type, from, left);
-    return vec_load(lanes);
-}
-
 /* Spreads one row over the panels, while it prefetches the row `later`. */
 VEC_INLINE void pack_row(dtype type, float *to, int64_t panel, int64_t depth, const void *from,
                          const void *later, int64_t cols)
@@ -28,7 +18,8 @@ VEC_INLINE void pack_row(dtype type, float *to, int64_t panel, int64_t depth, co
         const int64_t end = min_i64(first + panel, cols);
         for (int64_t j = first; j < end; j += LANES) {
             __builtin_prefetch(row_element(later, type, j));
-            vec_store(out + (j - first), load_widened(type, row_element(from, type, j), cols - j));
+            vec_store(out + (j - first),
+                      vec_load_widened(type, row_element(from, type, j), cols - j));
         }
     }
 }

@@ -21,9 +21,15 @@ static inline const void *row_element(const float *row, dtype type, int64_t at)
     return (const char *)row + dtype_bytes(type, at);
 }
 
+/* The row of `x.from` that is row `row` of x. */
+static inline int64_t source_row(indexed_rows x, int64_t row)
+{
+    return x.index ? x.index[row] : row;
+}
+
 static inline const float *indexed_row(indexed_rows x, int64_t row)
 {
-    return tensor_row(x.from, x.index ? x.index[row] : row);
+    return tensor_row(x.from, source_row(x, row));
 }
 
 /* Fills a table with the addresses of `count` rows of x, from row `first` on. */

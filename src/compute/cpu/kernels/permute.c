@@ -4,6 +4,7 @@
 
 #include "compute/cpu/kernels/kernels.h"
 #include "compute/cpu/kernels/row.h"
+#include "compute/cpu/kernels/typed_row.h"
 
 #include <stdlib.h>
 
@@ -70,25 +71,33 @@ typedef struct {
     int64_t k;
 } combine_job;
 
-VEC_INLINE vec load_row(tensor rows, int32_t row, int64_t col)
+/* Sums some columns of a token's rows. The rows are read one after another, which
+ * the hardware prefetcher follows. */
+static void combine_piece(const combine_job *j, int64_t token, int64_t col, int64_t cols,
+                          float *sum)
 {
-    return row == NO_ROW ? vec_zero() : vec_load_n(tensor_row(rows, row) + col, rows.cols - col);
+    for (int64_t slot = 0; slot < j->k; slot++) {
+        const int32_t row = j->choice_row[token * j->k + slot];
+        const typed_row from = typed_row_at(j->rows, max_i64(row, 0), col);
+        for (int64_t i = 0; i < cols; i += LANES) {
+            const vec x = row == NO_ROW ? vec_zero() : typed_load(from, i, cols - i);
+            vec_store(sum + i, slot ? vec_add(vec_load(sum + i), x) : x);
+        }
+    }
+    const typed_row y = typed_row_at(j->y, token, col);
+    if (j->add.data)
+        typed_add_scaled(y, typed_row_at(j->add, token, col), 1, fp32_row(sum), cols);
+    else
+        typed_copy(y, fp32_row(sum), cols);
 }
 
 static void combine_tokens(const void *job, int64_t begin, int64_t end, void *scratch)
 {
-    (void)scratch;
-    const combine_job j = *(const combine_job *)job;
-    for (int64_t t = begin; t < end; t++) {
-        const int32_t *choice_row = j.choice_row + t * j.k;
-        for (int64_t i = 0; i < j.y.cols; i += LANES) {
-            const int64_t left = j.y.cols - i;
-            vec sum = load_row(j.rows, choice_row[0], i);
-            for (int64_t slot = 1; slot < j.k; slot++)
-                sum = vec_add(sum, load_row(j.rows, choice_row[slot], i));
-            if (j.add.data) sum = vec_add(sum, vec_load_n(tensor_row(j.add, t) + i, left));
-            vec_store_n(tensor_row(j.y, t) + i, sum, left);
-        }
+    enum { PIECE = 4096 };
+    const combine_job *j = job;
+    for (int64_t token = begin; token < end; token++) {
+        for (int64_t col = 0; col < j->y.cols; col += PIECE)
+            combine_piece(j, token, col, min_i64(PIECE, j->y.cols - col), scratch);
     }
 }
 

@@ -1,5 +1,6 @@
 /* RoPE. With n angles, element i of a head is rotated together with element i + n. */
 #include "compute/cpu/kernels/kernels.h"
+#include "compute/cpu/kernels/typed_row.h"
 
 typedef struct {
     tensor x, angles;
@@ -15,15 +16,17 @@ static void rotate_rows(const void *job, int64_t begin, int64_t end, void *scrat
     const int64_t half = j.angles.cols / 2;
     for (int64_t row = begin; row < end; row++) {
         const float *angle = tensor_row(j.angles, j.positions[row]);
+        const typed_row x = typed_row_at(j.x, row, 0);
         for (int64_t i = 0; i < half; i += LANES) {
             const int64_t left = half - i;
             const vec cosine = vec_load_n(angle + i, left);
             const vec sine = vec_mul(vec_load_n(angle + half + i, left), vec_splat(j.sine_sign));
             for (int64_t head = 0; head < j.x.cols; head += j.head_dim) {
-                float *x = tensor_row(j.x, row) + head + i;
-                const vec a = vec_load_n(x, left), b = vec_load_n(x + half, left);
-                vec_store_n(x, vec_sub(vec_mul(a, cosine), vec_mul(b, sine)), left);
-                vec_store_n(x + half, vec_add(vec_mul(b, cosine), vec_mul(a, sine)), left);
+                const vec a = typed_load(x, head + i, left),
+                          b = typed_load(x, head + i + half, left);
+                typed_store(x, head + i, vec_sub(vec_mul(a, cosine), vec_mul(b, sine)), left);
+                typed_store(x, head + i + half, vec_add(vec_mul(b, cosine), vec_mul(a, sine)),
+                            left);
             }
         }
     }

@@ -33,6 +33,16 @@ VEC_INLINE vec vec_load_weights(dtype type, const void *from)
     return type == DTYPE_F16 ? vec_load_f16(from) : vec_load(from);
 }
 
+/* Up to LANES of the `left` elements that remain in a row, widened. The other lanes are zero. */
+VEC_INLINE vec vec_load_widened(dtype type, const void *from, int64_t left)
+{
+    if (type == DTYPE_F32) return vec_load_n(from, left);
+    if (__builtin_expect(left >= LANES, 1)) return vec_load_weights(type, from);
+    float lanes[LANES] = {0};
+    dtype_widen(lanes, type, from, left);
+    return vec_load(lanes);
+}
+
 /* Fills one row of a tile with the weight_tile_depth(type) elements at `from`. */
 VEC_INLINE void weight_tile_load_row(dtype type, weight_tile *tile, int64_t row, const void *from)
 {

@@ -193,6 +193,46 @@ VEC_INLINE vec vec_widen_odd_bf16(vec pairs)
     return (vec){_mm256_and_ps(pairs.low, upper), _mm256_and_ps(pairs.high, upper)};
 }
 
+VEC_INLINE __m256 half_round_upper_halves(__m256 x)
+{
+    const __m256i bits = _mm256_castps_si256(x);
+    const __m256i odd = _mm256_and_si256(_mm256_srli_epi32(bits, 16), _mm256_set1_epi32(1));
+    const __m256i rounded =
+        _mm256_add_epi32(_mm256_add_epi32(bits, _mm256_set1_epi32(0x7fff)), odd);
+    const __m256i quiet = _mm256_or_si256(bits, _mm256_set1_epi32(0x400000));
+    return _mm256_blendv_ps(_mm256_castsi256_ps(rounded), _mm256_castsi256_ps(quiet),
+                            _mm256_cmp_ps(x, x, _CMP_UNORD_Q));
+}
+
+VEC_INLINE vec vec_round_upper_halves(vec x)
+{
+    return (vec){half_round_upper_halves(x.low), half_round_upper_halves(x.high)};
+}
+
+VEC_INLINE __m256i half_shift_down(__m256 x)
+{
+    return _mm256_srli_epi32(_mm256_castps_si256(x), 16);
+}
+
+/* The pack instruction works within 128-bit halves, so a permutation restores the order. */
+VEC_INLINE void vec_store_upper_halves(void *to, vec x)
+{
+    const __m256i packed = _mm256_packus_epi32(half_shift_down(x.low), half_shift_down(x.high));
+    _mm256_storeu_si256(to, _mm256_permute4x64_epi64(packed, 0xd8));
+}
+
+VEC_INLINE __m256 half_join_upper_halves(__m256 even, __m256 odd)
+{
+    return _mm256_castsi256_ps(
+        _mm256_blend_epi16(half_shift_down(even), _mm256_castps_si256(odd), 0xaa));
+}
+
+VEC_INLINE vec vec_join_upper_halves(vec even, vec odd)
+{
+    return (vec){half_join_upper_halves(even.low, odd.low),
+                 half_join_upper_halves(even.high, odd.high)};
+}
+
 /* Four columns of eight rows. The loads put each 128-bit half in its final place, which leaves a
  * 4 x 4 transpose within each half. */
 VEC_INLINE void half_load_four_columns(__m256 *columns, const float *const *rows, int64_t at)

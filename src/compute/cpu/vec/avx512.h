@@ -127,6 +127,29 @@ VEC_INLINE vec vec_widen_odd_bf16(vec pairs)
     return _mm512_and_ps(pairs, _mm512_castsi512_ps(_mm512_set1_epi32(~0xffff)));
 }
 
+VEC_INLINE vec vec_round_upper_halves(vec x)
+{
+    const __m512i bits = _mm512_castps_si512(x);
+    const __mmask16 is_odd = _mm512_test_epi32_mask(bits, _mm512_set1_epi32(0x10000));
+    const __m512i rounded = _mm512_mask_add_epi32(_mm512_add_epi32(bits, _mm512_set1_epi32(0x7fff)),
+                                                  is_odd, bits, _mm512_set1_epi32(0x8000));
+    return _mm512_castsi512_ps(_mm512_mask_or_epi32(rounded, _mm512_cmp_ps_mask(x, x, _CMP_UNORD_Q),
+                                                    bits, _mm512_set1_epi32(0x400000)));
+}
+
+VEC_INLINE void vec_store_upper_halves(void *to, vec x)
+{
+    _mm256_storeu_si256(to, _mm512_cvtepi32_epi16(_mm512_srli_epi32(_mm512_castps_si512(x), 16)));
+}
+
+VEC_INLINE vec vec_join_upper_halves(vec even, vec odd)
+{
+    enum { FIRST_OR_SECOND_AND_THIRD = 0xf8 };
+    return _mm512_castsi512_ps(_mm512_ternarylogic_epi32(
+        _mm512_srli_epi32(_mm512_castps_si512(even), 16), _mm512_castps_si512(odd),
+        _mm512_set1_epi32(~0xffff), FIRST_OR_SECOND_AND_THIRD));
+}
+
 /* The loads put each 128-bit quarter in its final place, which leaves a 4 x 4 transpose within each
  * quarter. */
 VEC_INLINE void vec_load_four_columns(vec *columns, const float *const *rows, int64_t at)

@@ -199,6 +199,38 @@ VEC_INLINE vec vec_widen_odd_bf16(vec pairs)
     return EACH(quarter_widen_odd, pairs);
 }
 
+VEC_INLINE float32x4_t quarter_round_upper_halves(float32x4_t x)
+{
+    const uint32x4_t bits = vreinterpretq_u32_f32(x);
+    const uint32x4_t odd = vandq_u32(vshrq_n_u32(bits, 16), vdupq_n_u32(1));
+    const uint32x4_t rounded = vaddq_u32(vaddq_u32(bits, vdupq_n_u32(0x7fff)), odd);
+    const uint32x4_t quiet = vorrq_u32(bits, vdupq_n_u32(0x400000));
+    return vreinterpretq_f32_u32(vbslq_u32(vceqq_f32(x, x), rounded, quiet));
+}
+
+VEC_INLINE vec vec_round_upper_halves(vec x)
+{
+    return EACH(quarter_round_upper_halves, x);
+}
+
+VEC_INLINE void vec_store_upper_halves(void *to, vec x)
+{
+    uint16_t *halves = to;
+    vst1q_u16(halves, vuzp2q_u16(vreinterpretq_u16_f32(x.q0), vreinterpretq_u16_f32(x.q1)));
+    vst1q_u16(halves + 8, vuzp2q_u16(vreinterpretq_u16_f32(x.q2), vreinterpretq_u16_f32(x.q3)));
+}
+
+VEC_INLINE float32x4_t quarter_join_upper_halves(float32x4_t even, float32x4_t odd)
+{
+    return vreinterpretq_f32_u16(
+        vtrn2q_u16(vreinterpretq_u16_f32(even), vreinterpretq_u16_f32(odd)));
+}
+
+VEC_INLINE vec vec_join_upper_halves(vec even, vec odd)
+{
+    return EACH_PAIR(quarter_join_upper_halves, even, odd);
+}
+
 /* Four columns of four rows. */
 VEC_INLINE void quarter_load_four_columns(float32x4_t *columns, const float *const *rows,
                                           int64_t at)

@@ -178,6 +178,39 @@ VEC_INLINE vec vec_widen_odd_bf16(vec pairs)
     return pairs;
 }
 
+/* Rounds to bf16, to the nearest and ties to even, and leaves the result in the upper half of each
+ * lane. The lower halves are then unspecified. A NaN stays a NaN. */
+VEC_INLINE vec vec_round_upper_halves(vec x)
+{
+    uint32_t bits[LANES];
+    memcpy(bits, &x, sizeof x);
+    for (int i = 0; i < LANES; i++)
+        bits[i] = isnan(x.lane[i]) ? bits[i] | 0x400000 : bits[i] + 0x7fff + (bits[i] >> 16 & 1);
+    memcpy(&x, bits, sizeof x);
+    return x;
+}
+
+/* Stores the upper half of each lane, as LANES bf16 values. `to` is aligned to two bytes. */
+VEC_INLINE void vec_store_upper_halves(void *to, vec x)
+{
+    uint32_t bits[LANES];
+    uint16_t halves[LANES];
+    memcpy(bits, &x, sizeof x);
+    for (int i = 0; i < LANES; i++) halves[i] = (uint16_t)(bits[i] >> 16);
+    memcpy(to, halves, sizeof halves);
+}
+
+/* Makes a pair of bf16 values in each lane, from the upper halves of `even` and `odd`. */
+VEC_INLINE vec vec_join_upper_halves(vec even, vec odd)
+{
+    uint32_t first[LANES], second[LANES];
+    memcpy(first, &even, sizeof even);
+    memcpy(second, &odd, sizeof odd);
+    for (int i = 0; i < LANES; i++) first[i] = first[i] >> 16 | (second[i] & 0xffff0000U);
+    memcpy(&even, first, sizeof even);
+    return even;
+}
+
 /* Lane i of columns[j] becomes rows[i][at + j], for LANES rows and four columns. */
 VEC_INLINE void vec_load_four_columns(vec *columns, const float *const *rows, int64_t at)
 {

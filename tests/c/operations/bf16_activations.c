@@ -1,11 +1,11 @@
 /* Tests of bf16 activations. An operation on them must give, rounded to bf16, what it gives on fp32
  * tensors of the same values, which the other tests check. */
-#include "gpu_tests.h"
+#include "trial.h"
 
 /* Half a unit in bf16's last place, and a little for another order of a sum. */
 #define ROUNDING (0x1p-8 + 1e-5)
 
-static tensor bf16_like(trial *t, tensor x)
+tensor bf16_like(trial *t, tensor x)
 {
     tensor bf16 = blank(t, x.rows, ceil_div(x.cols, 2));
     bf16.cols = x.cols;
@@ -14,10 +14,13 @@ static tensor bf16_like(trial *t, tensor x)
     return bf16;
 }
 
-static tensor to_bf16(trial *t, tensor x)
+tensor to_bf16(trial *t, tensor x)
 {
     const tensor bf16 = bf16_like(t, x);
-    RUN_MEMORY_OP(t, copy, bf16, x);
+    if (t->mode.gpu)
+        RUN_MEMORY_OP(t, copy, bf16, x);
+    else
+        RUN(t, scale, bf16, x, 1, NO_TENSOR);
     return bf16;
 }
 
@@ -29,7 +32,7 @@ static void expect_near(trial *t, const char *what, tensor got, tensor want, dou
     expect_close(t, what, copy_of(t, got), wanted, tolerance);
 }
 
-static void expect_rounded(trial *t, const char *what, tensor bf16, tensor fp32)
+void expect_rounded(trial *t, const char *what, tensor bf16, tensor fp32)
 {
     const tensor want = copy_of(t, fp32);
     round_to_bf16(want);

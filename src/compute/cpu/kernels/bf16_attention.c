@@ -1,0 +1,110 @@
+/* The forward pass of one block of queries, in bf16 precision. */
+#include "compute/cpu/kernels/bf16_attention.h"
+
+#include "compute/cpu/kernels/typed_row.h"
+
+#include <float.h>
+
+void ISA(bf16_store_transposed)(tensor to, tensor from)
+{
+    _Alignas(64) float tile[LANES][LANES];
+    for (int64_t col = 0; col < to.cols; col += LANES) {
+        const float *columns[LANES];
+        point_at_rows(columns, all_rows(from), col, LANES);
+        for (int64_t row = 0; row < to.rows; row += LANES) {
+            vec_transpose((float *)tile, LANES, columns, row);
+            for (int64_t i = 0; i < min_i64(LANES, to.rows - row); i++)
+                typed_store(typed_row_at(to, row + i, col), 0, vec_load(tile[i]), to.cols - col);
+        }
+    }
+}
+
+/* For each query: the largest scaled score so far, and the sum of exp(scaled score - largest). */
+typedef struct {
+    _Alignas(64) float largest[BLOCK], sum[BLOCK];
+} online_softmax;
+
+/* Returns a key's unnormalised probabilities for LANES queries, after dropout and rounded to bf16.
+ * It adds them to `sum` before both. */
+VEC_INLINE vec probabilities(tensor scores, tensor dropout, int64_t key, int64_t i, vec largest,
+                             vec *sum)
+{
+    if (key >= scores.rows) return vec_zero();
+    vec p = vec_exp(vec_sub(vec_load(tensor_row(scores, key) + i), largest));
+    *sum = vec_add(*sum, p);
+    if (dropout.data) p = vec_mul(p, vec_load(tensor_row(dropout, key) + i));
+    return vec_round_upper_halves(p);
+}
+
+/* Packs a block's probabilities as B, and rescales the weighted sum of the earlier values. */
+static void online_softmax_update(online_softmax *state, bf16_tile *packed, tensor scores,
+                                  tensor dropout, tensor weighted_sum)
+{
+    const int64_t steps = depth_tiles(scores.rows);
+    for (int64_t i = 0; i < scores.cols; i += LANES, packed += steps) {
+        const vec before = vec_load(state->largest + i);
+        const vec largest = vec_max(block_largest(scores, i), before);
+        vec sum = vec_zero();
+        float *words = (float *)packed;
+        for (int64_t key = 0; key < steps * TILE_DEPTH; key += 2, words += LANES) {
+            const vec even = probabilities(scores, dropout, key, i, largest, &sum);
+            const vec odd = probabilities(scores, dropout, key + 1, i, largest, &sum);
+            vec_store(words, vec_join_upper_halves(even, odd));
+        }
+        const vec rescale = vec_exp(vec_sub(before, largest));
+        vec_store(state->largest + i, largest);
+        vec_store(state->sum + i, vec_fma(vec_load(state->sum + i), rescale, sum));
+        for (int64_t d = 0; d < weighted_sum.rows; d++) {
+            float *at = tensor_row(weighted_sum, d) + i;
+            vec_store(at, vec_mul(vec_load(at), rescale));
+        }
+    }
+}
+
+static void store_results(const attention_problem *p, const query_block *q, online_softmax *state,
+                          tensor weighted_sum)
+{
+    for (int64_t i = 0; i < q->count; i++) {
+        float *stats = tensor_row(p->stats, q->row + i) + 2 * q->head;
+        stats[0] = state->largest[i];
+        stats[1] = state->sum[i] = state->sum[i] == 0 ? 0 : 1 / state->sum[i];
+    }
+    for (int64_t d = 0; d < weighted_sum.rows; d++) {
+        float *row = tensor_row(weighted_sum, d);
+        row_multiply(row, row, state->sum, q->lanes);
+    }
+    ISA(bf16_store_transposed)(block_of(p, q, p->out), weighted_sum);
+}
+
+void ISA(bf16_attend)(const device *dev, const attention_problem *p, const query_block *q,
+                      void *scratch)
+{
+    attention_workspace *work = scratch;
+    work->unit = as_cpu(dev)->unit;
+    float *rest = (float *)(work + 1);
+    bf16_tile *queries = alloc_tiles(&rest, p), *packed = alloc_tiles(&rest, p);
+    const tensor weighted_sum = {alloc_block(&rest, p), p->head_dim, q->lanes, BLOCK};
+    ISA(bf16_pack_b)(queries, block_rows(work, block_of(p, q, p->q)), true);
+    memset(weighted_sum.data, 0, (size_t)round_up(p->head_dim, LANES) * BLOCK * sizeof(float));
+    online_softmax state = {0};
+    for (int i = 0; i < BLOCK; i++) state.largest[i] = -FLT_MAX;
+
+    unit_begin(work->unit);
+    for (int64_t key = q->key_from; key < q->key_to; key += BLOCK) {
+        const tensor keys = keys_of(p, q, key, p->k), values = keys_of(p, q, key, p->v);
+        const tensor scores = {work->scores[0], keys.rows, q->lanes, BLOCK};
+        ISA(bf16_pack_a)(packed, block_rows(work, keys), false);
+        multiply_tiles(work, scores, packed, queries, p->head_dim, false, values);
+        block_scale(scores, p->scale);
+        ISA(block_mask)(p, q, key, scores);
+        const tensor dropout = p->dropout != 0
+                                   ? ISA(block_dropout_mask)(work->scores[1], p, q, key, keys.rows)
+                                   : NO_TENSOR;
+        online_softmax_update(&state, work->packed_scores, scores, dropout, weighted_sum);
+        ISA(bf16_pack_a)(packed, block_rows(work, values), true);
+        multiply_tiles(work, weighted_sum, packed, work->packed_scores, keys.rows, true,
+                       keys_of(p, q, key + BLOCK, p->k));
+    }
+    unit_end(work->unit);
+    store_results(p, q, &state, weighted_sum);
+}

@@ -1,0 +1,102 @@
+/* The dense and grouped GEMMs with weights, in bf16 precision.
+ *
+ * A task packs a block of one weight matrix as B, which stays in the L2 cache. It then packs a
+ * strip of the input's rows at a time as A, and multiplies that into fp32 sums. After the last
+ * block of depth, the sums get their bias and residual, and are stored in the output's dtype. */
+#include "compute/cpu/kernels/bf16_gemm.h"
+#include "compute/cpu/kernels/gemm_job.h"
+#include "compute/cpu/kernels/typed_row.h"
+
+enum {
+    BLOCK_DEPTH = 512,
+    BLOCK_COLS = 512,
+    /* A task that has several blocks of depth keeps the sums of all its rows between them. */
+    MAX_KEPT_ROWS = 768,
+    SUMS_STRIDE = BLOCK_COLS + LANES, /* padded for the cache */
+};
+
+typedef struct {
+    bf16_tile weights[BLOCK_COLS / TILE_SIDE * (BLOCK_DEPTH / TILE_DEPTH)];
+    bf16_tile strip[MAX_STRIP_ROWS / TILE_SIDE * (BLOCK_DEPTH / TILE_DEPTH)];
+    float sums[MAX_KEPT_ROWS * SUMS_STRIDE];
+    widened_operands widened;
+    row_block weight_rows, input_rows;
+} workspace;
+_Static_assert(sizeof(workspace) <= SCRATCH_BYTES, "a thread's scratch holds the workspace");
+
+static void epilogue(const gemm_job *g, const gemm_task *t, int64_t row, float *sums)
+{
+    const typed_row out = typed_row_at(g->out, row, t->col);
+    if (g->w.biases) ISA(gemm_add_biases)(g, t, row, sums);
+    if (!g->add.data) {
+        typed_copy(out, fp32_row(sums), t->cols);
+        return;
+    }
+    const typed_row add = typed_row_at(g->add, row, t->col);
+    for (int64_t i = 0, cols = t->cols; i < cols; i += LANES)
+        typed_store(out, i, vec_add(vec_load(sums + i), typed_load(add, i, cols - i)), cols - i);
+}
+
+/* Adds the terms of one block of depth to the task's sums. `work->weight_rows` is the next block of
+ * weights, which is prefetched meanwhile. */
+static void multiply_block(const gemm_job *g, const gemm_task *t, range depth, workspace *work)
+{
+    const matrix_unit *unit = as_cpu(g->dev)->unit;
+    const bool is_last = range_end(depth) == g->depth, is_only = is_last && depth.begin == 0;
+    const int64_t step = unit->strip_rows;
+    prefetch_list prefetch;
+    unit_gemm m = {.cols = t->cols,
+                   .depth = depth.count,
+                   .a = work->strip,
+                   .b = work->weights,
+                   .c_stride = round_up(t->cols, LANES) + LANES,
+                   .resume = depth.begin > 0,
+                   .prefetch = prefetch.at};
+    row_block *input = &work->input_rows;
+    row_block_init(input, g->in, (range){t->row, min_i64(step, t->rows)}, depth);
+    for (int64_t first = 0; first < t->rows; first += m.rows) {
+        m.rows = input->count;
+        m.c = work->sums + (is_only ? 0 : first * m.c_stride);
+        ISA(bf16_pack_a)(work->strip, input, false);
+
+        const int64_t next = first + m.rows, weight_rows = work->weight_rows.count;
+        row_block_init(input, g->in, (range){t->row + next, min_i64(step, t->rows - next)}, depth);
+        prefetch.count = 0;
+        row_block_prefetch(&prefetch, input, 0, input->count);
+        row_block_prefetch(&prefetch, &work->weight_rows, weight_rows * first / t->rows,
+                           weight_rows * next / t->rows);
+        m.prefetch_count = prefetch.count;
+        bf16_multiply(unit, &m, &work->widened);
+        for (int64_t i = 0; is_last && i < m.rows; i++)
+            epilogue(g, t, t->row + first + i, m.c + i * m.c_stride);
+    }
+}
+
+static void run_tasks(const void *job, int64_t begin, int64_t end, void *scratch)
+{
+    const gemm_job *g = job;
+    workspace *work = scratch;
+    unit_begin(as_cpu(g->dev)->unit);
+    for (int64_t number = begin; number < end && !device_is_cancelled(g->dev); number++) {
+        const gemm_task t = ISA(gemm_task_at)(g, number);
+        if (number == begin) ISA(gemm_find_weights)(&work->weight_rows, g, &t, 0);
+        for (int64_t k = 0; k < g->depth; k += g->block_depth) {
+            ISA(bf16_pack_b)(work->weights, &work->weight_rows, g->forward);
+            ISA(gemm_find_next_weights)(&work->weight_rows, g, &t, k, number, end);
+            multiply_block(g, &t, (range){k, min_i64(g->block_depth, g->depth - k)}, work);
+        }
+    }
+    unit_end(as_cpu(g->dev)->unit);
+}
+
+void ISA(bf16_gemm)(device *dev, gemm_job *g, int64_t rows, int64_t most)
+{
+    g->block_depth = even_piece(g->depth, BLOCK_DEPTH, TILE_DEPTH);
+    const int64_t fitting =
+        block_cols(as_cpu(dev)->cache_bytes / 2, g->out.cols, g->block_depth / 2);
+    const task_shape largest = {
+        g->block_depth < g->depth ? min_i64(most, MAX_KEPT_ROWS) : most,
+        even_piece(g->out.cols, min_i64(fitting, BLOCK_COLS), COLS_MULTIPLE)};
+    g->task = split_for_threads(dev, largest, rows, g->out.cols);
+    parallel_for_guided(dev, run_tasks, g, ISA(gemm_task_count)(g));
+}
