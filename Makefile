@@ -4,8 +4,8 @@
 #   make test       the quick tests; PYTHON=... names a Python that has torch and transformers
 #   make test-slow  the long sweeps, and real pretrained models; it downloads 3 GB
 #   make fuzz       the parsers under libFuzzer, briefly; FUZZ='600 run' gives seconds and targets
-#   make bench      bench-peer, -scaling, -generate, -layer, -vit, -tokenize, -report, -growth,
-#                   -sharing, -ranks, -checkpoints and -endurance; BENCH= adds arguments to one
+#   make bench      bench-peer, -bf16, -scaling, -generate, -layer, -vit, -tokenize, -report,
+#                   -growth, -sharing, -ranks, -checkpoints and -endurance; BENCH= adds arguments
 #   make gpu-check  tests and a benchmark on a real GPU; PARTS= picks some; docs/gpu.md has more
 #   make gpu-kit    packs gpu-check's programs into gpu-kit.tar.gz, for a machine with no compiler
 #   make lint       formatters, linters and the type checker
@@ -52,7 +52,7 @@ build = echo "Building in $(1)" >&2 && \
 	cmake --build $(1) --parallel $(JOBS) $(3)
 
 .PHONY: all packages demo test test-build test-c test-neon test-python test-slow test-network
-.PHONY: bench bench-peer bench-scaling bench-generate bench-layer bench-vit bench-tokenize
+.PHONY: bench bench-peer bench-bf16 bench-scaling bench-generate bench-layer bench-vit bench-tokenize
 .PHONY: bench-report bench-growth bench-sharing bench-ranks bench-checkpoints bench-endurance
 .PHONY: fuzz gpu-kit gpu-check lint install uninstall deb dist clean
 .PHONY: test-install test-packages test-readme test-tools
@@ -105,6 +105,9 @@ ifneq ($(shell uname -m),aarch64)
 	$(BUILD)/tests/c/test_operations --digests >$(BUILD)/arm/native.txt
 	qemu-aarch64 -L /usr/aarch64-linux-gnu $(BUILD)/arm/tests/c/test_operations \
 		$(if $(filter test-neon,$@),--digests,neon) | diff $(BUILD)/arm/native.txt -
+	$(BUILD)/tests/c/test_bf16_operations none --digests >$(BUILD)/arm/native-bf16.txt
+	qemu-aarch64 -L /usr/aarch64-linux-gnu $(BUILD)/arm/tests/c/test_bf16_operations none --digests | \
+		diff $(BUILD)/arm/native-bf16.txt -
 	@echo "NEON under qemu passes every operation test, with this machine's bits"
 endif
 
@@ -136,15 +139,15 @@ test-readme: test-tools
 test-tools:
 	@$(NEED) debootstrap git $(openmpi_packages) $(mpich_packages)
 
-bench: bench-peer bench-scaling bench-generate bench-layer bench-vit bench-tokenize bench-report \
-	bench-growth bench-sharing \
+bench: bench-peer bench-bf16 bench-scaling bench-generate bench-layer bench-vit bench-tokenize \
+	bench-report bench-growth bench-sharing \
 	$(if $(filter none,$(MPI)),,bench-ranks bench-checkpoints bench-endurance)
 
 bench-peer: all
 	@$(call build,$(BUILD),,--target fma_limit)
 	@$(PY) bench/steps.py --build $(BUILD) $(BENCH)
 
-bench-scaling bench-report bench-growth bench-layer bench-vit bench-ranks bench-endurance: all
+bench-bf16 bench-scaling bench-report bench-growth bench-layer bench-vit bench-ranks bench-endurance: all
 	@PYTHONPATH=$(BUILD)/python $(PY) bench/$(@:bench-%=%).py --build $(BUILD) $(BENCH)
 
 bench-generate: all

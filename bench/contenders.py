@@ -41,10 +41,12 @@ def summarize(workload: Workload, step_seconds: list[float], peak_mb: float) -> 
     return Timing(workload.step_tokens / statistics.median(step_seconds[1:]), peak_mb)
 
 
-def time_peer(workload: Workload, expert_path: str, threads: int) -> Timing:
+def time_peer(
+    workload: Workload, expert_path: str, threads: int, precision: str = "fp32"
+) -> Timing:
     script = str(Path(__file__).with_name("peer.py"))
     output, peak_mb = run_measured(
-        [sys.executable, script, workload.name, expert_path, str(threads)]
+        [sys.executable, script, workload.name, expert_path, str(threads), precision]
     )
     return summarize(workload, json.loads(output), peak_mb)
 

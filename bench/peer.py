@@ -1,6 +1,6 @@
 """Times training steps of transformers' Mixtral, and prints the seconds of each step.
 
-usage: peer.py WORKLOAD EXPERT_PATH THREADS
+usage: peer.py WORKLOAD EXPERT_PATH THREADS PRECISION
 """
 
 import ctypes
@@ -35,9 +35,13 @@ def cast_experts_for_each_pass(model: torch.nn.Module) -> None:
 
 
 def peer_step(
-    workload: Workload, expert_path: str, device: str = "cpu", dtype: torch.dtype = torch.float32
+    workload: Workload,
+    expert_path: str,
+    device: str = "cpu",
+    dtype: torch.dtype = torch.float32,
+    autocast: bool = True,
 ) -> Callable[[], None]:
-    """Returns a training step. On a GPU its matmuls are in bf16, whatever the weights' dtype."""
+    """Returns a training step. With `autocast` its matmuls are in bf16, whatever `dtype` is."""
     torch.manual_seed(0)
     config = MixtralConfig(
         **workload.config,
@@ -47,7 +51,7 @@ def peer_step(
     )
     with torch.device(device):
         model = MixtralForCausalLM(config).to(dtype).train()
-    if device == "cuda" and expert_path == "grouped_mm" and dtype == torch.float32:
+    if autocast and expert_path == "grouped_mm" and dtype == torch.float32:
         cast_experts_for_each_pass(model)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
 
@@ -55,7 +59,7 @@ def peer_step(
         shape = workload.global_batch, workload.seq_len
         batch = torch.randint(config.vocab_size, shape, device=device)
         for ids in torch.split(batch, workload.micro_batch):
-            with torch.autocast(device, torch.bfloat16, enabled=device == "cuda"):
+            with torch.autocast(device, torch.bfloat16, enabled=autocast):
                 loss = model(input_ids=ids, labels=ids).loss
             (loss * (len(ids) / len(batch))).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
@@ -65,8 +69,8 @@ def peer_step(
     return step
 
 
-def time_steps(workload: Workload, expert_path: str) -> list[float]:
-    step, seconds = peer_step(workload, expert_path), []
+def time_steps(workload: Workload, expert_path: str, precision: str) -> list[float]:
+    step, seconds = peer_step(workload, expert_path, autocast=precision == "bf16"), []
     for _ in range(1 + workload.timed_steps):
         started = time.perf_counter()
         step()
@@ -75,7 +79,7 @@ def time_steps(workload: Workload, expert_path: str) -> list[float]:
 
 
 if __name__ == "__main__":
-    name, path, threads = sys.argv[1:]
+    name, path, threads, precision = sys.argv[1:]
     keep_freed_memory()
     torch.set_num_threads(int(threads))
-    print(json.dumps(time_steps(load_workloads()[name], path)))
+    print(json.dumps(time_steps(load_workloads()[name], path, precision)))

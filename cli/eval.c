@@ -7,8 +7,9 @@
 
 static const char help[] =
     "usage: moiety eval MODEL --data FILE [--seq-len N] [--dtype TYPE] [--tokenizer T]\n"
-    "                   [--threads N] [--json]\n"
-    "       moiety eval MODEL --data IMAGES [--labels FILE] [--threads N] [--json]\n"
+    "                   [--precision P] [--threads N] [--json]\n"
+    "       moiety eval MODEL --data IMAGES [--labels FILE] [--precision P] [--threads N] "
+    "[--json]\n"
     "\n"
     "Prints a model's mean loss over all of the data, and its perplexity or, for a classifier,\n"
     "its accuracy. MODEL is a Hugging Face folder, the name of a model in the local Hub cache, or\n"
@@ -23,6 +24,7 @@ static const char help[] =
     "  --dtype TYPE   the dtype of the token ids in a .bin file, such as uint16\n"
     "  --tokenizer T  a tokenizer.json, its folder, a name in the Hub cache, or bytes\n"
     "                 (default: the model's)\n"
+    "  --precision P  of the GEMMs and attention: fp32 (default) or bf16\n"
     "  --threads N    the number of threads (default: one per core)\n"
     "  --json         print the result as JSON\n"
     "\n"
@@ -33,7 +35,7 @@ static const char help[] =
 
 typedef struct {
     string_list models, data, labels;
-    const char *dtype, *tokenizer;
+    const char *dtype, *tokenizer, *precision;
     int64_t seq_len, threads;
     bool json;
 } command_options;
@@ -108,6 +110,8 @@ static int evaluate(const command_options *opts)
         moiety_model_load(&model, opts->models.items[0], (int)opts->threads, &err);
     if (status) return report_failure(status, &err);
     if (opts->tokenizer) status = moiety_model_set_tokenizer(model, opts->tokenizer, &err);
+    if (!status && opts->precision)
+        status = moiety_model_set_precision(model, opts->precision, &err);
     const bool images = moiety_model_class_count(model) || opts->labels.count;
     const int exit_status = status   ? report_failure(status, &err)
                             : images ? evaluate_images(model, opts)
@@ -124,6 +128,7 @@ static int run(int argc, char **argv)
                               {"--seq-len", .integer = &opts.seq_len, .min = 1, .max = 1 << 24},
                               {"--dtype", .text = &opts.dtype},
                               {"--tokenizer", .text = &opts.tokenizer},
+                              {"--precision", .text = &opts.precision},
                               {"--threads", .integer = &opts.threads, .min = 1, .max = 1024},
                               {"--json", .flag = &opts.json},
                               {0}};

@@ -20,6 +20,7 @@ static const char help[] =
     "  --seed N           the seed for sampling (default: 0)\n"
     "  --tokenizer T      a tokenizer.json, its folder, a name in the Hub cache, or bytes\n"
     "                     (default: the model's)\n"
+    "  --precision P      of the GEMMs and attention: fp32 (default) or bf16\n"
     "  --threads N        the number of threads (default: one per core)\n"
     "  --json             print the prompt, the new text and its ids as JSON, at the end\n"
     "\n"
@@ -28,7 +29,7 @@ static const char help[] =
     "  moiety generate runs/first --prompt 'The ' --temperature 0.8 --top-k 40 --seed 7\n";
 
 typedef struct {
-    const char *prompt, *tokenizer;
+    const char *prompt, *tokenizer, *precision;
     moiety_sampling sampling;
     int64_t threads;
     bool json;
@@ -93,6 +94,8 @@ static int generate(const char *folder, const command_options *opts)
     moiety_status status = moiety_model_load(&model, folder, (int)opts->threads, &err);
     if (status) return report_failure(status, &err);
     if (opts->tokenizer) status = moiety_model_set_tokenizer(model, opts->tokenizer, &err);
+    if (!status && opts->precision)
+        status = moiety_model_set_precision(model, opts->precision, &err);
     const int exit_status = status       ? report_failure(status, &err)
                             : opts->json ? collect_json(model, opts)
                                          : stream_text(model, opts);
@@ -113,6 +116,7 @@ static int run(int argc, char **argv)
                               {"--top-p", .number = &s->top_p, .min = 1e-9, .max = 1},
                               {"--seed", .integer = &seed, .max = 0x1p63},
                               {"--tokenizer", .text = &opts.tokenizer},
+                              {"--precision", .text = &opts.precision},
                               {"--threads", .integer = &opts.threads, .min = 1, .max = 1024},
                               {"--json", .flag = &opts.json},
                               {0}};

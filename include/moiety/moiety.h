@@ -220,6 +220,12 @@ MOIETY_API void moiety_model_free(moiety_model *model);
 MOIETY_API moiety_status moiety_model_set_tokenizer(moiety_model *model, const char *tokenizer,
                                                     moiety_error *err);
 
+/* Sets the precision in which the model is evaluated and generates: "fp32", which every loaded or
+ * copied model starts with, or "bf16", as for train.precision. The weights keep their dtype. A
+ * failure leaves the model unchanged. */
+MOIETY_API moiety_status moiety_model_set_precision(moiety_model *model, const char *precision,
+                                                    moiety_error *err);
+
 /* The vocabulary size of a classifier is 0, and so is the class count of a language model. */
 MOIETY_API int64_t moiety_model_vocab_size(const moiety_model *model);
 MOIETY_API int64_t moiety_model_class_count(const moiety_model *model);

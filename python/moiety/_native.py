@@ -215,7 +215,7 @@ C_FUNCTIONS = {
         "moiety_comm **, int, int, double, py_send_recv *, py_all_reduce *"
     ),
     "moiety_py_comm_free": "void (moiety_comm *)",
-    "moiety_py_cpu_open": _fallible("device **, int"),
+    "moiety_py_cpu_open": _fallible("device **, int, bool"),
     "moiety_py_gpu_open": _fallible("device **, int"),
     "moiety_py_gpu_enter": "void (gpu_device *, void *, scratch_allocator *, bool)",
     "moiety_py_gpu_leave": _fallible("gpu_device *"),

@@ -1,10 +1,15 @@
 /* Opens and closes the CPU and GPU devices that `moiety.torch` computes on. */
 #include "native.h"
 
-moiety_status moiety_py_cpu_open(device **out, int threads, moiety_error *err)
+moiety_status moiety_py_cpu_open(device **out, int threads, bool bf16, moiety_error *err)
 {
-    const moiety_status status = cpu_open(out, (int)min_i64(threads, MAX_THREADS), NULL, err);
-    if (!status) cpu_use_openmp(*out);
+    moiety_status status = cpu_open(out, (int)min_i64(threads, MAX_THREADS), NULL, err);
+    if (status) return status;
+    cpu_use_openmp(*out);
+    if (bf16 && (status = cpu_use_bf16(*out, NULL, err))) {
+        device_close(*out);
+        *out = NULL;
+    }
     return status;
 }
 

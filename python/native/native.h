@@ -25,7 +25,8 @@ MOIETY_API void moiety_py_comm_free(moiety_comm *world);
 
 /* ---- Devices ---- */
 
-MOIETY_API moiety_status moiety_py_cpu_open(device **out, int threads, moiety_error *err);
+MOIETY_API moiety_status moiety_py_cpu_open(device **out, int threads, bool bf16,
+                                            moiety_error *err);
 MOIETY_API moiety_status moiety_py_gpu_open(device **out, int index, moiety_error *err);
 MOIETY_API void moiety_py_device_close(device *dev);
 

@@ -30,6 +30,7 @@ typedef struct {
     json_object *settings; /* the settings that affect the result */
     json_object *manifest; /* NULL if the state was not read from a folder */
     int64_t data_version;
+    char matrix_unit[32]; /* of a CPU that computed in bf16; otherwise empty */
 } checkpoint_record;
 
 /* Returns the record without its manifest, as a new JSON object that shares no values with it. */

@@ -65,11 +65,14 @@ moiety_status cpu_open(device **out, int threads, const char *isa, moiety_error 
 /* Switches the CPU device to bf16 precision, on the named matrix unit (NULL: the one in
  * MOIETY_MATRIX_UNIT, or else the fastest). The unit must first pass a test GEMM. */
 moiety_status cpu_use_bf16(device *dev, const char *unit, moiety_error *err);
+void cpu_use_fp32(device *dev);
+
+#define NO_MATRIX_UNIT "none"
 
 /* The name of the CPU device's matrix unit, or NULL in fp32 precision. */
 const char *cpu_matrix_unit(const device *dev);
 
-/* Names this machine's matrix units, fastest first. The last is "none", and then it returns NULL.
+/* Names this machine's matrix units, fastest first, down to NO_MATRIX_UNIT. Then it returns NULL.
  */
 const char *cpu_matrix_unit_at(size_t index);
 

@@ -100,7 +100,7 @@ static const foreign_key foreign_keys[] = {
     {"use_cpu no_cuda device_map", "train.device", "It is cpu or cuda"},
     {"bf16 fp16 tf32 mixed_precision mixed_precision_param torch_dtype train.dtype training.dtype "
      "model.dtype",
-     "train.precision", "It is fp32, or bf16 with train.device=cuda"},
+     "train.precision", "It is fp32 or bf16"},
     {"deterministic deterministic_mode full_determinism", NULL,
      "every run is deterministic; leave it out"},
 

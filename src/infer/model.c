@@ -147,6 +147,15 @@ moiety_status moiety_model_set_tokenizer(moiety_model *m, const char *name, moie
     return status;
 }
 
+moiety_status moiety_model_set_precision(moiety_model *m, const char *precision, moiety_error *err)
+{
+    if (strcmp(precision, "bf16") == 0) return cpu_use_bf16(m->dev, NULL, err);
+    if (strcmp(precision, "fp32") != 0)
+        return REFUSE(err, "the precision is '%s'; use fp32 or bf16", precision);
+    cpu_use_fp32(m->dev);
+    return MOIETY_OK;
+}
+
 void moiety_model_free(moiety_model *m)
 {
     if (!m) return;
@@ -181,6 +190,7 @@ moiety_status model_require_text(const moiety_model *m, moiety_error *err)
 moiety_status model_open_runner(moiety_model *m, runner *r, runner_limits limits, const char *fix,
                                 moiety_error *err)
 {
+    limits.mode.bf16 = cpu_matrix_unit(m->dev) != NULL;
     const moiety_status status = runner_plan(r, &m->local, limits, err);
     if (status) return status;
     const double available = m->dev->memory->available(m->dev);

@@ -86,9 +86,9 @@ static inline tensor alloc_gemm_activation(const context *cx, arena *a, int64_t 
 
 /* The dtype of the other activations that backward needs, and of the rows that travel to the
  * experts and back. The residual stream is fp32 in any precision. */
-static inline dtype activation_type(const context *cx)
+static inline dtype activation_type(compute_mode mode)
 {
-    return cx->mode.bf16 && !cx->mode.gpu ? DTYPE_BF16 : DTYPE_F32;
+    return mode.bf16 && !mode.gpu ? DTYPE_BF16 : DTYPE_F32;
 }
 
 static inline tensor alloc_typed(arena *a, dtype type, int64_t rows, int64_t cols)
@@ -98,7 +98,7 @@ static inline tensor alloc_typed(arena *a, dtype type, int64_t rows, int64_t col
 
 static inline tensor alloc_activation(const context *cx, arena *a, int64_t rows, int64_t cols)
 {
-    return alloc_typed(a, activation_type(cx), rows, cols);
+    return alloc_typed(a, activation_type(cx->mode), rows, cols);
 }
 
 /* Returns x if it has that dtype, and otherwise a converted copy in the arena. */

@@ -78,7 +78,7 @@ void moe_apply(const context *cx, const moe_spec *spec, const moe_params *p, ten
     if (spec->expert.dropout != 0) rows.rng = dispatch_rng(cx, d, r);
 
     const size_t mark = cx->scratch->used;
-    const tensor x = converted(cx, cx->activations, saved->router.x, activation_type(cx));
+    const tensor x = converted(cx, cx->activations, saved->router.x, activation_type(cx->mode));
     all_to_all exchange;
     rows.x = all_to_all_begin(&exchange, cx, d, x, cx->activations); /* [R,D] */
     const tensor out =
@@ -105,7 +105,7 @@ void moe_backward(const context *cx, const moe_spec *spec, const moe_params *p,
     const token_dispatcher *d = &saved->dispatcher;
     const size_t mark = cx->scratch->used;
     profile_section(cx->dev, SECTION_ROUTING);
-    dy = converted(cx, cx->scratch, dy, activation_type(cx));
+    dy = converted(cx, cx->scratch, dy, activation_type(cx->mode));
     all_to_all exchange;
     const indexed_rows dout = all_to_all_begin(&exchange, cx, d, dy, cx->scratch); /* [R,D] */
     const tensor drows = alloc_activation(cx, cx->scratch, d->recv_rows, dx.cols); /* [R,D] */

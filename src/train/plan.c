@@ -101,13 +101,15 @@ static double activation_traffic(const layout *l, const moiety_run *run, const l
     const bool gathers_tokens = all_gathers_tokens(m->ep, spec->moe.router.top_k);
     const double rows_dispatched = gathers_tokens ? own_tokens * (m->ep - 1) : rows_sent,
                  forward_passes = l->recompute ? 2 : 1;
+    const double wide_rows = (forward_passes + 1) * rows_dispatched + 2 * rows_received;
+    const double element_bytes = (double)dtype_size(activation_type(mode_of(run)));
     /* Each row is sent with its routing weight. When tokens are all-gathered, a row's token index
      * is sent too. */
-    const double floats = ((forward_passes + 1) * rows_dispatched + 2 * rows_received) * width +
-                          forward_passes * (1 + gathers_tokens) * rows_sent + rows_received;
+    const double floats = forward_passes * (1 + gathers_tokens) * rows_sent + rows_received;
     const double layers = (double)routed_among(spec, model->layers);
     const int neighbours = !mesh_is_first_stage(m) + !mesh_is_last_stage(m);
-    return (layers * floats + neighbours * own_tokens * (double)stream_cols(spec)) * sizeof(float);
+    return layers * wide_rows * width * element_bytes +
+           (layers * floats + neighbours * own_tokens * (double)stream_cols(spec)) * sizeof(float);
 }
 
 /* Returns the multiply-adds of a rank in a step. A backward pass counts as two forward passes. */

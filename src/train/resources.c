@@ -46,6 +46,28 @@ static moiety_status open_gpu(moiety_trainer *t, moiety_error *err)
     return status ? status : note_mixed_gpus(t, gpu, err);
 }
 
+/* Collective: each kind of matrix unit rounds differently, so the ranks must all have one kind. */
+static moiety_status open_matrix_unit(moiety_trainer *t, moiety_error *err)
+{
+    moiety_status status = moiety_comm_agree(t->world, cpu_use_bf16(t->dev, NULL, err), err);
+    if (status) return status;
+    const char *own = cpu_matrix_unit(t->dev);
+    char *of_rank_zero = NULL;
+    status = comm_broadcast_text(t->world, own, &of_rank_zero, err);
+    if (!status && strcmp(own, of_rank_zero) != 0)
+        status = REFUSE(err,
+                        "its bf16 matrix unit is %s and rank 0's is %s, which rounds differently; "
+                        "set MOIETY_MATRIX_UNIT on all ranks to one that they all have, such as "
+                        "none, or set train.precision=fp32",
+                        own, of_rank_zero);
+    free(of_rank_zero);
+    if (status) return status;
+    if (strcmp(own, NO_MATRIX_UNIT) != 0)
+        return text_list_add(&t->notes, err, "computing in bf16 with %s", own);
+    return text_list_add(&t->notes, err,
+                         "computing in bf16 without a matrix unit, which saves memory but no time");
+}
+
 moiety_status resources_open_device(moiety_trainer *t, moiety_error *err)
 {
     moiety_status status = host_survey(t->world, &t->host, err);
@@ -54,7 +76,10 @@ moiety_status resources_open_device(moiety_trainer *t, moiety_error *err)
     if (t->threads == AUTO) t->threads = cpu_default_threads(t->host.cores);
     if (mode_of(t->run).gpu) return open_gpu(t, err);
     status = cpu_open(&t->dev, t->threads, NULL, err);
-    if (!status && mode_of(t->run).bf16) status = cpu_use_bf16(t->dev, NULL, err);
+    if (mode_of(t->run).bf16) {
+        status = moiety_comm_agree(t->world, status, err);
+        if (!status) status = open_matrix_unit(t, err);
+    }
     if (status || !t->world || t->threads <= t->host.cores) return status;
     return text_list_add(&t->notes, err,
                          "each rank has %d threads but only %d core%s, which is slow; lower "
@@ -84,6 +109,19 @@ static moiety_status note_layout(moiety_trainer *t, moiety_error *err)
                           (long long)micro_batches, micro_batches == 1 ? "" : "es",
                           mesh_dense_dp_size(m), mesh_dense_dp_size(m));
     return status;
+}
+
+/* Tells a new run that has not chosen its precision that bf16 would be faster. */
+static moiety_status note_unused_matrix_unit(moiety_trainer *t, moiety_error *err)
+{
+    const char *unit = cpu_matrix_unit_at(0);
+    if (mode_of(t->run).gpu || run_has_key(t->run, "train.precision") ||
+        trainer_has_checkpoint(t) || strcmp(unit, NO_MATRIX_UNIT) == 0)
+        return MOIETY_OK;
+    return text_list_add(&t->notes, err,
+                         "this processor has %s, with which train.precision=bf16 trains all but "
+                         "tiny models %s as fast",
+                         unit, strcmp(unit, "amx") == 0 ? "2 to 4 times" : "up to twice");
 }
 
 static moiety_status note_capacity(moiety_trainer *t, moiety_error *err)
@@ -184,6 +222,7 @@ static moiety_status plan_this_rank(moiety_trainer *t, memory_budget *b, moiety_
     *b = (memory_budget){.ranks = 1, .available = t->dev->memory->available(t->dev)};
     moiety_status status = shard_model(t, &memory, err);
     if (!status) status = note_capacity(t, err);
+    if (!status) status = note_unused_matrix_unit(t, err);
     if (status) return status;
     *b = (memory_budget){1, model_state_bytes(memory), memory.activations, memory.imbalance,
                          b->available};

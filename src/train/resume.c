@@ -178,6 +178,12 @@ static moiety_status note_resumption(moiety_trainer *t, const text_list *changes
         text_list_add(&t->notes, err, "resuming from %s%s", name, resume_caveat(t));
     for (size_t i = 0; !status && i < changes->count; i++)
         status = text_list_add(&t->notes, err, "accepted: %s", changes->items[i]);
+    const char *unit = trainer_matrix_unit(t);
+    if (!status && *unit && *record->matrix_unit && strcmp(unit, record->matrix_unit) != 0)
+        status = text_list_add(&t->notes, err,
+                               "the bf16 matrix unit was %s and is now %s, so the last bits will "
+                               "differ from those of an uninterrupted run",
+                               record->matrix_unit, unit);
     if (!status && !same_tensors_are_frozen(t))
         status =
             text_list_add(&t->notes, err,

@@ -4,12 +4,16 @@
 #include "train/standby.h"
 #include "train/validation.h"
 
+#include <stdio.h>
+
 static run_state state_of(const moiety_trainer *t)
 {
     run_state state = {&t->inputs.config, &t->inputs.saved_tokenizer,
                        .record = {t->progress, t->total_steps, t->optimizer.updates,
                                   NUMERICS_VERSION, t->config_fingerprint,
                                   .data_version = DATA_VERSION}};
+    snprintf(state.record.matrix_unit, sizeof state.record.matrix_unit, "%s",
+             trainer_matrix_unit(t));
     for (state_part part = 0; part < PART_COUNT; part++)
         state.parts[part] = optimizer_part(&t->optimizer, part);
     return state;

@@ -112,3 +112,10 @@ moiety_status trainer_save_if_due(moiety_trainer *t, moiety_error *err);
  * appends how to resume the run. Returns `status`. */
 moiety_status trainer_explain_failure(const moiety_trainer *t, moiety_status status,
                                       moiety_error *err);
+
+/* The name of the matrix unit of a run in bf16 on CPUs, and otherwise "". */
+static inline const char *trainer_matrix_unit(const moiety_trainer *t)
+{
+    const compute_mode mode = mode_of(t->run);
+    return mode.bf16 && !mode.gpu ? cpu_matrix_unit(t->dev) : "";
+}

@@ -27,6 +27,7 @@ from support import (
     write_records,
 )
 
+MATRIX_UNITS = ["amx", "avx512_bf16", "none"]
 LINEAR_ROPE = {"rope_type": "linear", "factor": 2.0}
 LLAMA3_ROPE = {
     "rope_type": "llama3",
@@ -151,12 +152,21 @@ def run_digest(name):
     return digest.hexdigest()[:32]
 
 
-def operation_digests():
-    """`make test-c` shows that every instruction set and thread count gives the same digests."""
-    program = BUILD / "tests" / "c" / "test_operations"
-    listed = subprocess.run([program, "--digests"], capture_output=True, text=True, check=True)
+def listed_digests(program, *arguments):
+    command = [BUILD / "tests" / "c" / program, *arguments, "--digests"]
+    listed = subprocess.run(command, capture_output=True, text=True, check=True)
     rows = [line.split(maxsplit=2) for line in listed.stdout.splitlines() if line.startswith("ok")]
     return {name: digest for _, digest, name in rows}
+
+
+def operation_digests():
+    """`make test-c` shows that every instruction set and thread count gives the same digests."""
+    return listed_digests("test_operations")
+
+
+def bf16_digests(unit):
+    """A matrix unit that this machine lacks is emulated."""
+    return listed_digests("test_bf16_operations", unit)
 
 
 def digest_file():
@@ -172,6 +182,8 @@ def add_missing_digests():
         path = digest_file()
         stored = json.loads(path.read_text()) if path.exists() else {"operations": {}, "runs": {}}
         stored["operations"] = operation_digests() | stored["operations"]
+        for unit in MATRIX_UNITS:
+            stored[f"bf16 on {unit}"] = bf16_digests(unit) | stored.get(f"bf16 on {unit}", {})
         for name in RUNS:
             if name not in stored["runs"]:
                 os.chdir(tempfile.mkdtemp(dir=folder))

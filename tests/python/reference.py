@@ -150,12 +150,14 @@ def mean_loss(model, ids, length):
     return total / (len(ids) - 1)
 
 
-def our_logits(folder, ids):
+def our_logits(folder, ids, precision="fp32"):
     """Returns moiety's logits for `ids`, computed through the public C API."""
     library = ctypes.CDLL(str(BUILD / "libmoiety.so"))
     library.moiety_model_vocab_size.restype = ctypes.c_int64
     model, message = ctypes.c_void_p(), ctypes.create_string_buffer(2048)
     status = library.moiety_model_load(ctypes.byref(model), str(folder).encode(), 0, message)
+    assert status == 0, message.value
+    status = library.moiety_model_set_precision(model, precision.encode(), message)
     assert status == 0, message.value
     ids = np.asarray(ids, np.int32)
     logits = np.empty((len(ids), library.moiety_model_vocab_size(model)), np.float32)

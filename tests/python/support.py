@@ -185,6 +185,13 @@ def instruction_sets():
     return moiety("--version").stdout.split("instruction sets:")[1].split()
 
 
+def matrix_units():
+    """Returns this machine's values of MOIETY_MATRIX_UNIT, fastest first."""
+    flags = Path("/proc/cpuinfo").read_text().split()
+    needs = {"amx": "amx_bf16", "avx512_bf16": "avx512_bf16"}
+    return [*(unit for unit, flag in needs.items() if flag in flags), "none"]
+
+
 def checkpoints(folder="out"):
     return sorted(path.name for path in Path(folder).glob("step-*"))
 

@@ -3,7 +3,14 @@
 import json
 
 import pytest
-from digest_cases import RUNS, digest_file, operation_digests, run_digest
+from digest_cases import (
+    MATRIX_UNITS,
+    RUNS,
+    bf16_digests,
+    digest_file,
+    operation_digests,
+    run_digest,
+)
 
 
 @pytest.fixture
@@ -13,6 +20,11 @@ def stored():
 
 def test_every_operation_gives_the_stored_bits(stored):
     assert operation_digests() == stored["operations"]
+
+
+@pytest.mark.parametrize("unit", MATRIX_UNITS)
+def test_every_operation_in_bf16_gives_the_stored_bits(stored, unit):
+    assert bf16_digests(unit) == stored[f"bf16 on {unit}"]
 
 
 @pytest.mark.parametrize("name", RUNS)

@@ -19,6 +19,7 @@ from support import (
     ODD_MODEL,
     RELEASE,
     SANITIZED,
+    matrix_units,
     metrics,
     random_ids,
     results,
@@ -84,6 +85,22 @@ def test_drawn_layouts_save_and_log_what_one_process_does(mpi, seed):
     assert results() == results("alone"), layout
 
 
+@sweep("seed", range(DRAWS), quick=[1, 3, 5])
+def test_drawn_layouts_in_bf16_precision(seed):
+    """Each run stops after one step, and resumes on another drawn layout."""
+    np.save("valid.npy", random_ids(100))
+    ranks, settings, layout = draw_case(seed)
+    settings["train.precision"] = "bf16"
+    env = {"MOIETY_MATRIX_UNIT": matrix_units()[seed // 2 % len(matrix_units())]}
+    train(settings, "output.dir=alone", program=RELEASE, env=env)
+    jobs = [(1, ranks, layout), (0, *draw_layout(random.Random(seed), settings["model.config"]))]
+    for job, (stop, ranks, layout) in enumerate(jobs):
+        overrides = [f"parallel={json.dumps(layout)}", f"train.stop_at={stop}"]
+        program = SANITIZED if job == seed % 3 else RELEASE
+        train_on(ranks, settings, *overrides, mpi=MPIS[(seed + job) % 2], program=program, env=env)
+    assert results() == results("alone"), jobs
+
+
 FREEZABLE = ["*embed*", "*.experts.*", "*.experts.1.w3.*", "*self_attn*", "*.layers.0.*", "*gate*"]
 
 
@@ -119,11 +136,14 @@ FROZEN = [[], ["*embed*", "*.layers.0.*", "*norm*"], ["*.1.*", "*k_proj*"]]
 
 
 @sweep(
-    ("family", "variant"),
-    itertools.product(FAMILIES, range(3)),
-    quick=[(family, number % 3) for number, family in enumerate(FAMILIES)],
+    ("family", "variant", "precision"),
+    itertools.product(FAMILIES, range(3), ["fp32", "bf16"]),
+    quick=[
+        *((family, number % 3, "fp32") for number, family in enumerate(FAMILIES)),
+        ("qwen2_moe", 1, "bf16"),
+    ],
 )
-def test_every_family_with_every_router_and_kind_of_data(family, variant):
+def test_every_family_with_every_router_and_kind_of_data(family, variant, precision):
     """Each run also stops halfway, and resumes on another layout."""
     number = list(FAMILIES).index(family)
     write_examples("examples.jsonl", 11)
@@ -135,6 +155,7 @@ def test_every_family_with_every_router_and_kind_of_data(family, variant):
         "train.steps": None,
         "train.epochs": 2,
         "train.global_batch": 9,
+        "train.precision": precision,
         "optimizer.ema": 0.5,
         **ROUTERS[variant],
         **({"router.balance": "bias"} if family == "glm4_moe" and variant else {}),

@@ -26,11 +26,15 @@ def test_shakespeare():
         "num_local_experts": 8,
         "num_experts_per_tok": 2,
     }
-    train(
-        {"model.config": model},
-        "data={train: train.txt, valid: valid.txt, seq_len: 64}",
-        "train={steps: 2000, global_batch: 12, micro_batch: 12}",
-        "optimizer={lr: 1e-3, warmup: 100}",
-        program=RELEASE,
-    )
-    assert metrics()[-1]["valid_loss"] < 1.74
+    for precision in ("fp32", "bf16"):
+        train(
+            {"model.config": model, "output.dir": precision},
+            "data={train: train.txt, valid: valid.txt, seq_len: 64}",
+            "train={steps: 2000, global_batch: 12, micro_batch: 12}",
+            "optimizer={lr: 1e-3, warmup: 100}",
+            f"train.precision={precision}",
+            program=RELEASE,
+        )
+    fp32, bf16 = (metrics(precision)[-1]["valid_loss"] for precision in ("fp32", "bf16"))
+    assert fp32 < 1.74
+    assert bf16 == pytest.approx(fp32, abs=0.02)

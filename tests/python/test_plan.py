@@ -111,6 +111,12 @@ def test_traffic_agrees_with_what_mpi_counts(layout):
     assert_traffic_is_as_planned({"model.config": {**ODD_MODEL, **BALANCED}}, layout)
 
 
+def test_rows_travel_in_bf16_in_that_precision():
+    settings = {"model.config": {**ODD_MODEL, **BALANCED}, "train.precision": "bf16"}
+    settings["data.seq_len"] = 100  # so that most of the traffic is rows
+    assert_traffic_is_as_planned(settings, {"ep": 4, "pp": 1, "zero": 1, "recompute": False})
+
+
 def test_zero_3_all_gathers_frozen_weights_in_bf16():
     reference.save_model(dtype=torch.bfloat16, intermediate_size=200, **BALANCED)
     settings = {

@@ -22,7 +22,7 @@ BAD_OVERRIDES = {
     "train.global_batch=0": ["train.global_batch", "from 1"],
     "train.seed=99999999999999999999": ["train.seed"],
     "train.device=gpu": ["train.device", "cpu, cuda"],
-    "train.precision=bf16": ["train.precision", "train.device=cuda"],
+    "train.precision=fp16": ["train.precision", "fp32, bf16"],
     "data.shuffle=maybe": ["data.shuffle", "true or false"],
     "data.tokenizer=gpt2": ["data.tokenizer", "gpt2", "bytes"],
     "optimizer.lr=nan": ["optimizer.lr"],

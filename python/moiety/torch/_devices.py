@@ -16,32 +16,33 @@ HOST = torch.device("cpu")
 
 
 class _Device:
-    def __init__(self, opener: Any, number: int) -> None:
+    def __init__(self, opener: Any, number: int, *options: bool) -> None:
         self.number = number
-        self.handle = _native.create(opener, number)
+        self.handle = _native.create(opener, number, *options)
         weakref.finalize(self, library.moiety_py_device_close, self.handle).atexit = False
 
 
 class _ThreadDevices(threading.local):
     def __init__(self) -> None:
-        self.cpu: _Device | None = None
+        self.cpus: dict[bool, _Device] = {}  # keyed by whether it computes in bf16
         self.gpus: dict[int, _Device] = {}
 
 
 _devices = _ThreadDevices()
 
 
-def cpu_handle() -> ctypes.c_void_p:
-    if _devices.cpu is None or _devices.cpu.number != torch.get_num_threads():
-        _devices.cpu = _Device(library.moiety_py_cpu_open, torch.get_num_threads())
-    return _devices.cpu.handle
+def cpu_handle(bf16: bool = False) -> ctypes.c_void_p:
+    threads = torch.get_num_threads()
+    if bf16 not in _devices.cpus or _devices.cpus[bf16].number != threads:
+        _devices.cpus[bf16] = _Device(library.moiety_py_cpu_open, threads, bf16)
+    return _devices.cpus[bf16].handle
 
 
 @contextmanager
 def native_device(device: torch.device, bf16: bool = False) -> Iterator[ctypes.c_void_p]:
     """Yields the C device for one call. On a GPU it uses PyTorch's current stream and allocator."""
     if device == HOST:
-        yield cpu_handle()
+        yield cpu_handle(bf16)
         return
     scratch: list[torch.Tensor] = []
     failures: list[BaseException] = []
@@ -74,6 +75,7 @@ def native_device(device: torch.device, bf16: bool = False) -> Iterator[ctypes.c
 
 
 def uses_bf16_gemm(x: torch.Tensor) -> bool:
-    """Whether PyTorch would run a GEMM on `x` in bf16. On the CPU, moiety never does."""
-    casts = x.is_cuda and torch.is_autocast_enabled("cuda")
-    return x.is_cuda and (torch.get_autocast_dtype("cuda") if casts else x.dtype) == torch.bfloat16
+    """Whether GEMMs on `x` run in bf16: under bf16 autocast, or on a GPU if `x` is bf16."""
+    if torch.is_autocast_enabled(x.device.type):
+        return torch.get_autocast_dtype(x.device.type) == torch.bfloat16
+    return x.is_cuda and x.dtype == torch.bfloat16

@@ -148,7 +148,7 @@ class _NativeCall:
         self.set_buffer("scratch")
         with (
             self.comm.raising_failures(),
-            native_device(self.device, self.call.bf16) as self.call.dev,
+            native_device(self.device, bool(self.call.bf16)) as self.call.dev,
         ):
             _native.call(library.moiety_py_layer, ctypes.byref(self.call), phase, False)
         self._alive.pop()  # frees the scratch buffer

@@ -5,7 +5,7 @@
 
 #include <stdlib.h>
 
-static const matrix_unit no_unit = {"none", .strip_rows = MAX_STRIP_ROWS};
+static const matrix_unit no_unit = {NO_MATRIX_UNIT, .strip_rows = MAX_STRIP_ROWS};
 
 #ifdef HAS_MATRIX_UNITS
 #include <cpuid.h>
@@ -83,9 +83,10 @@ static bool agrees_with_fp32(device *dev)
 moiety_status cpu_use_matrix_unit(device *dev, const matrix_unit *unit, moiety_error *err)
 {
     cpu_device *cpu = (cpu_device *)dev;
+    const matrix_unit *before = cpu->unit;
     cpu->unit = unit;
     if (agrees_with_fp32(dev)) return MOIETY_OK;
-    cpu->unit = NULL;
+    cpu->unit = before;
     return REFUSE(err,
                   "this processor's %s instructions gave a wrong result in a test GEMM; set "
                   "MOIETY_MATRIX_UNIT=none to compute in bf16 without them",
@@ -109,4 +110,9 @@ moiety_status cpu_use_bf16(device *dev, const char *name, moiety_error *err)
     for (size_t i = 0; usable_unit(i); i++)
         error_append(err, "%s %s", i ? "," : "", usable_unit(i)->name);
     return MOIETY_BAD_INPUT;
+}
+
+void cpu_use_fp32(device *dev)
+{
+    ((cpu_device *)dev)->unit = NULL;
 }
