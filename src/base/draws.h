@@ -9,10 +9,10 @@
 
 enum { UNIFORMS_PER_DRAW = 8, NORMALS_PER_DRAW = 8 };
 
-typedef philox4x64_ctr_t drawn_words;
+typedef philox4x64_ctr_t random_words;
 
-HOST_DEVICE __attribute__((always_inline)) drawn_words draw(random_key key, uint64_t a, uint64_t b,
-                                                            uint64_t c)
+HOST_DEVICE __attribute__((always_inline)) random_words draw(random_key key, uint64_t a, uint64_t b,
+                                                             uint64_t c)
 {
     const philox4x64_ctr_t counter = {{a, b, c, 0}};
     const philox4x64_key_t philox_key = {{key.seed, key.purpose}};
@@ -21,11 +21,11 @@ HOST_DEVICE __attribute__((always_inline)) drawn_words draw(random_key key, uint
 
 HOST_DEVICE random_key draw_key(random_key key, uint64_t a, uint64_t b)
 {
-    const drawn_words words = draw(key, a, b, UINT64_MAX);
+    const random_words words = draw(key, a, b, UINT64_MAX);
     return (random_key){words.v[0], words.v[1]};
 }
 
-HOST_DEVICE float drawn_uniform(const drawn_words *words, int which)
+HOST_DEVICE float drawn_uniform(const random_words *words, int which)
 {
     const uint32_t bits = (uint32_t)(words->v[which / 2] >> which % 2 * 32);
     return (float)(bits >> 8 | 1) * 0x1p-24F;

@@ -25,7 +25,7 @@ double random_uniform(random_key key, uint64_t index)
 
 void random_uniforms(random_key key, uint64_t first, int64_t count, float *out)
 {
-    drawn_words words = {{0}};
+    random_words words = {{0}};
     for (int64_t i = 0; i < count; i++) {
         const uint64_t at = first + (uint64_t)i, half = at % UNIFORMS_PER_DRAW;
         if (i == 0 || half == 0) words = draw(key, at / UNIFORMS_PER_DRAW, 0, 0);
@@ -38,7 +38,7 @@ void random_factors(random_key key, uint64_t first, int64_t count, float rate, f
     const int32_t below = dropped_below(rate);
     const float kept = kept_factor(rate);
     for (int64_t done = 0; done < count; done += FACTORS_PER_DRAW) {
-        const drawn_words words = draw(key, (first + (uint64_t)done) / FACTORS_PER_DRAW, 0, 0);
+        const random_words words = draw(key, (first + (uint64_t)done) / FACTORS_PER_DRAW, 0, 0);
         uint16_t numbers[FACTORS_PER_DRAW];
         memcpy(numbers, &words, sizeof numbers);
         for (int i = 0; i < FACTORS_PER_DRAW; i++) out[done + i] = numbers[i] < below ? 0 : kept;
@@ -47,7 +47,7 @@ void random_factors(random_key key, uint64_t first, int64_t count, float rate, f
 
 static void draw_normals(random_key key, uint64_t index, double out[NORMALS_PER_DRAW])
 {
-    const drawn_words words = draw(key, index, 0, 0);
+    const random_words words = draw(key, index, 0, 0);
     for (size_t i = 0; i < 4; i++) drawn_normals(words.v[i], &out[2 * i], &out[2 * i + 1]);
 }
 

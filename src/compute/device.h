@@ -46,8 +46,8 @@ static inline bool device_is_cancelled(const device *dev)
     return dev->cancelled && __atomic_load_n((const bool *)dev->cancelled, __ATOMIC_RELAXED);
 }
 
-/* The properties of the device that the layers adapt to, also in a dry run with no device. All zero
- * means the CPU with exact gradient sums. */
+/* The properties of the device that the layers adapt to, also in a dry run with no device. A zeroed
+ * struct means the CPU with exact gradient sums. */
 typedef struct {
     bool gpu;
     bool bf16; /* The inputs of GEMMs are rounded to bf16. */
@@ -91,7 +91,7 @@ static inline void device_close(device *dev)
     if (dev) dev->close(dev);
 }
 
-/* An allocation of device memory, with what is needed to free it. All zero means none. */
+/* An allocation of device memory, with what is needed to free it. A zeroed struct means none. */
 typedef struct {
     device *dev;
     void *memory;

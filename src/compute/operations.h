@@ -41,7 +41,7 @@ typedef struct {
     const row_span *spans;
     const weight *biases; /* Host, [count][parts], each a single fp32 row; or NULL for no bias. */
     /* [rows]: the factor by which each row's bias is multiplied. NULL means 1. */
-    const float *bias_gate;
+    const float *bias_scale;
     /* Host, [sources][count], or NULL: each span cut into segments, one for each rank that sent
      * rows to the expert. A segment gets the bits of a call that has only that segment's rows. The
      * gradient operations ignore this field. */
@@ -84,7 +84,7 @@ typedef struct {
 } grad_chunking;
 
 /* No chunking: one call adds the whole gradient to the accumulators. */
-#define WHOLE_GRADIENT ((grad_chunking){0})
+#define UNCHUNKED_GRADIENT ((grad_chunking){0})
 
 enum { MAX_HEAD_DIM = 2048, MAX_EXPERTS = 65536 };
 
@@ -96,7 +96,7 @@ typedef struct {
     int64_t first;
     const int32_t *sequence, *position; /* [rows] each */
     /* [rows], or NULL: each row's key, from choice_rng. If set, the other fields are unused. */
-    const random_key *made;
+    const random_key *row_keys;
 } row_rng;
 
 /* In an array of row numbers, this marks an entry that has no row. */
@@ -148,13 +148,13 @@ typedef struct {
     /* [E], or NULL: added to the scores to choose experts, but not part of the gates. */
     const float *bias;
 
-    tensor probs;    /* [T,E]: the scores divided by their sum. */
-    tensor gates;    /* [T,k]: the routing weight of each choice. */
-    int32_t *choice; /* [T,k]: the chosen experts, best first. Ties go to the lower index. */
-    int32_t *place;  /* [T,k]: the row of each choice, or NO_ROW if it was dropped. */
-    int32_t *token;  /* [R]: the token of each row. */
-    float *row_gate; /* [R]: the gate of each row. */
-    int32_t *counts; /* [COUNT_KINDS][E] */
+    tensor probs;        /* [T,E]: the scores divided by their sum. */
+    tensor gates;        /* [T,k]: the routing weight of each choice. */
+    int32_t *choice;     /* [T,k]: the chosen experts, best first. Ties go to the lower index. */
+    int32_t *choice_row; /* [T,k]: the row of each choice, or NO_ROW if it was dropped. */
+    int32_t *token;      /* [R]: the token of each row. */
+    float *row_gate;     /* [R]: the gate of each row. */
+    int32_t *counts;     /* [COUNT_KINDS][E] */
 } routing;
 
 /* The limit on each expert's rows. All tokens' first choices are admitted before any second choice,
@@ -198,11 +198,11 @@ typedef struct {
 
 /* The scalars of AdamW's step t. */
 typedef struct {
-    float grad_scale; /* The factor on every gradient, which does the clipping. */
-    float keep;       /* 1 - lr * weight decay */
+    float grad_scale;   /* The factor on every gradient, which does the clipping. */
+    float decay_factor; /* 1 - lr * weight decay */
     float beta1, beta2, one_minus_beta1, one_minus_beta2;
-    float step_size;   /* lr / (1 - beta1^t) */
-    float second_root; /* 1 / sqrt(1 - beta2^t) */
+    float step_size;                 /* lr / (1 - beta1^t) */
+    float inv_sqrt_bias_correction2; /* 1 / sqrt(1 - beta2^t) */
     float eps;
 } adamw_rule;
 

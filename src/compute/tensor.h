@@ -12,7 +12,7 @@
 #include <stdint.h>
 #include <string.h>
 
-/* A view of a row-major matrix. It owns no memory. A tensor that is all zero stands for "none".
+/* A view of a row-major matrix. It owns no memory. A zeroed struct stands for "none".
  *
  * An operand is fp32 unless operations.h says otherwise. Weight matrices and embedding tables may
  * also be bf16 or fp16, and in bf16 precision many activations are bf16.

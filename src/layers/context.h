@@ -17,11 +17,11 @@ typedef struct {
     const mesh *mesh;
     /* In a dry run, this rank's experts get as many rows as they can, and not an even share. */
     bool assumes_worst_routing;
-    row_rng rng; /* keyed by the block */
+    row_rng rng; /* Its key depends on the block. */
     compute_mode mode;
 } context;
 
-/* The places in a block that draw random numbers. Their values are part of the numerics. */
+/* The call sites in a block that draw random numbers. Their values are part of the numerics. */
 typedef enum {
     RNG_ROUTER_JITTER,
     RNG_ROUTER_NOISE,
@@ -39,7 +39,8 @@ static inline row_rng rng_for(const context *cx, rng_site site)
     return rng;
 }
 
-/* These call an operation or a memory operation of the device, and do nothing in a dry run. */
+/* COMPUTE and MEMORY call an operation or a memory operation of the device. They do nothing in a
+ * dry run. */
 #define COMPUTE(cx, op, ...) ((cx)->dev ? (cx)->dev->ops->op((cx)->dev, __VA_ARGS__) : (void)0)
 #define MEMORY(cx, op, ...) ((cx)->dev ? (cx)->dev->memory->op((cx)->dev, __VA_ARGS__) : (void)0)
 

@@ -40,7 +40,7 @@ static void hidden_dropout(const context *cx, const experts_spec *spec, const ex
                            const expert_rows *rows, tensor hidden)
 {
     row_rng rng = rows->rng;
-    if (rng.made) rng.made += first_row(chunk);
+    if (rng.row_keys) rng.row_keys += first_row(chunk);
     dropout_in_place(cx, chunk_rows(chunk, hidden), spec->dropout, rng);
 }
 

@@ -51,7 +51,7 @@ static matrices gemm_operand(const context *cx, linear_call call)
                       .count = chunk ? (int)chunk->experts.count : 1,
                       .spans = chunk ? chunk->spans : NULL,
                       .biases = p->biases ? p->biases + first : NULL,
-                      .bias_gate = call.bias_scale,
+                      .bias_scale = call.bias_scale,
                       .segments = chunk && sources > 1 ? chunk->segments : NULL,
                       .sources = sources,
                       .stays_fp32 = p->stays_fp32};

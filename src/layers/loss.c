@@ -23,7 +23,7 @@ void linear_cross_entropy(const context *cx, const linear_params *head, bool is_
     const int64_t vocab = linear_outputs(head), chunk = chunk_tokens(cx, vocab);
     const size_t mark = cx->scratch->used;
     const tensor buffer = alloc_logits(cx, min_i64(chunk, rows.count), vocab);
-    grad_chunking chunking = WHOLE_GRADIENT;
+    grad_chunking chunking = UNCHUNKED_GRADIENT;
     if (dx.data && is_trainable && rows.count > chunk)
         chunking.partial = alloc_tensor(cx->scratch, vocab, dx.cols);
 

@@ -63,7 +63,7 @@ static row_rng dispatch_rng(const context *cx, const token_dispatcher *d, const 
     const int64_t floats_per_key = sizeof(random_key) / sizeof(float);
     const tensor keys = alloc_tensor(cx->activations, d->send_rows, floats_per_key);
     COMPUTE(cx, choice_rng, (void *)keys.data, r, rng_for(cx, RNG_HIDDEN_DROPOUT));
-    return (row_rng){.made = (void *)dispatch_blocking(cx, d, keys).data};
+    return (row_rng){.row_keys = (void *)dispatch_blocking(cx, d, keys).data};
 }
 
 void moe_apply(const context *cx, const moe_spec *spec, const moe_params *p, tensor residual,
@@ -94,7 +94,7 @@ void moe_apply(const context *cx, const moe_spec *spec, const moe_params *p, ten
     all_to_all_finish(&exchange);
     profile_section(cx->dev, SECTION_ROUTING);
     if (y.data)
-        COMPUTE(cx, combine, y, returned, r->place, spec->router.top_k, residual); /* [T,D] */
+        COMPUTE(cx, combine, y, returned, r->choice_row, spec->router.top_k, residual); /* [T,D] */
     cx->scratch->used = mark;
 }
 
@@ -129,7 +129,7 @@ void moe_backward(const context *cx, const moe_spec *spec, const moe_params *p,
     const tensor dx_of_router = alloc_tensor(cx->scratch, dx.rows, dx.cols);
     router_backward(cx, &p->router, &saved->router, returned_dgates.data, saved->aux_grad,
                     dx_of_router);
-    COMPUTE(cx, combine, dx, returned_drows, r->place, spec->router.top_k,
+    COMPUTE(cx, combine, dx, returned_drows, r->choice_row, spec->router.top_k,
             dx_of_router); /* [T,D] */
     if (spec->router.training.jitter != 0) apply_jitter(cx, spec, dx, dx);
     cx->scratch->used = mark;

@@ -93,7 +93,7 @@ void router_forward(const context *cx, const router_spec *spec, const router_par
     r->probs = alloc_tensor(cx->activations, tokens, experts);
     r->gates = alloc_tensor(cx->activations, tokens, spec->top_k);
     r->choice = alloc_integers(cx->activations, rows);
-    r->place = alloc_integers(cx->activations, rows);
+    r->choice_row = alloc_integers(cx->activations, rows);
     r->token = alloc_integers(cx->activations, rows);
     r->row_gate = alloc_floats(cx->activations, rows);
     r->counts = alloc_integers(cx->activations, COUNT_KINDS * experts);

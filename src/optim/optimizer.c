@@ -98,7 +98,8 @@ static void apply_update(const optimizer *o, double lr, double grad_scale)
                         .one_minus_beta1 = (float)(1 - s->betas[0]),
                         .one_minus_beta2 = (float)(1 - s->betas[1]),
                         .step_size = (float)(lr / (1 - pinned_pow(s->betas[0], t))),
-                        .second_root = (float)(1 / sqrt(1 - pinned_pow(s->betas[1], t))),
+                        .inv_sqrt_bias_correction2 =
+                            (float)(1 / sqrt(1 - pinned_pow(s->betas[1], t))),
                         .eps = (float)s->eps};
     sgd_rule sgd = {.lr = (float)lr, .momentum = (float)s->momentum};
 
@@ -108,7 +109,7 @@ static void apply_update(const optimizer *o, double lr, double grad_scale)
         const double decay = params->entries[i].decl->group == GROUP_DECAY ? s->weight_decay : 0;
         const int32_t shift = o->zero->model->weights[i].grad.shift;
         adamw.grad_scale = sgd.grad_scale = (float)ldexp(grad_scale, shift);
-        adamw.keep = (float)(1 - lr * decay);
+        adamw.decay_factor = (float)(1 - lr * decay);
         sgd.weight_decay = (float)decay;
         if (s->kind == OPTIMIZER_ADAMW)
             dev->ops->adamw(dev, elements, &adamw);

@@ -69,7 +69,7 @@ def philox(key, *counter):
     return np.random.Philox(key=key, counter=(number - 1) % 2**256).random_raw(4)
 
 
-def drawn_words(layer, site, count):
+def random_words(layer, site, count):
     """Returns the random words for each token of step 1, as docs/numerics.md defines them."""
     xxh64 = ctypes.CDLL("libxxhash.so.0").XXH64
     xxh64.restype = ctypes.c_uint64
@@ -84,7 +84,7 @@ def drawn_words(layer, site, count):
 def test_jitter_multiplies_the_layers_input_as_in_transformers():
     model = reference.load_model(reference.save_model(router_jitter_noise=0.3))
     for number, layer in enumerate(model.model.layers):
-        uniform = torch.from_numpy(drawn_words(number, 0, 38)[:, :38] / 2**32)
+        uniform = torch.from_numpy(random_words(number, 0, 38)[:, :38] / 2**32)
         factors = (0.7 + 0.6 * uniform).view(8, LENGTH, 38)
         layer.mlp.register_forward_pre_hook(lambda _, inputs, by=factors: inputs[0] * by)
     compare(model, {})
@@ -102,7 +102,7 @@ def test_noise_is_added_to_the_logits_as_in_tutel():
         return hook
 
     for number, router in enumerate(reference.routers_of(model)):
-        words = drawn_words(number, 1, 5)
+        words = random_words(number, 1, 5)
         radius = np.sqrt(-2 * np.log((words[:, 1::2] + 0.5) / 2**32))
         pairs = radius * np.exp(2j * np.pi * words[:, ::2] / 2**32)
         normals = np.ascontiguousarray(pairs).view(np.float64)[:, :5]

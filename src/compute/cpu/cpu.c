@@ -31,7 +31,7 @@ static bool has_f16c(void)
 #endif
 
 /* Returns number `index` of the instruction sets that this machine runs, fastest first. Past the
- * last it returns all zero. */
+ * last it returns a zeroed struct. */
 static instruction_set usable_set(size_t index)
 {
     instruction_set sets[3];

@@ -109,7 +109,7 @@ void bias_gradient(device *dev, matrices w, indexed_rows dy)
         int64_t first = 0;
         for (int part = 0; part < w.parts; part++) {
             const weight &bias = w.biases[matrix * w.parts + part];
-            add_sum_of_rows(dev, {bias.grad, dy, span_of(w, matrix, dy.from.rows), w.bias_gate,
+            add_sum_of_rows(dev, {bias.grad, dy, span_of(w, matrix, dy.from.rows), w.bias_scale,
                                   first, bias.value.cols});
             first += bias.value.cols;
         }

@@ -11,7 +11,7 @@ namespace on_gpu
 /* A bit for each of the FACTORS_PER_DRAW elements from `first` on: whether dropout keeps it. */
 __device__ __forceinline__ uint32_t dropout_keep_bits(random_key key, uint64_t first, float rate)
 {
-    const drawn_words words = draw(key, first / FACTORS_PER_DRAW, 0, 0);
+    const random_words words = draw(key, first / FACTORS_PER_DRAW, 0, 0);
     const int32_t below = dropped_below(rate);
     uint32_t bits = 0;
     UNROLLED

@@ -78,7 +78,7 @@ void linear(device *dev, tensor y, indexed_rows x, matrices w, tensor add)
         gemm p = gemm_with_weights(b, y, x, w, matrix, false);
         if (add.data) p.add = tensor_rows(add, span.begin, span.count);
         if (w.biases) p.biases = w.biases + int64_t{matrix} * w.parts;
-        if (w.bias_gate) p.gate = w.bias_gate + span.begin;
+        if (w.bias_scale) p.gate = w.bias_scale + span.begin;
         p.parts = w.parts;
         b.add(p);
     });

@@ -56,7 +56,7 @@ __global__ static void __launch_bounds__(MAX_THREADS, 1) apply_capacity(const ca
     const int chosen = number_matches(
         tokens * k, [&](int64_t arrival) { return r.choice[choice_at(arrival)] == expert; },
         [&](int64_t arrival, int ahead) {
-            r.place[choice_at(arrival)] = ahead < job.limit.capacity ? 0 : NO_ROW;
+            r.choice_row[choice_at(arrival)] = ahead < job.limit.capacity ? 0 : NO_ROW;
             first += arrival < tokens;
         });
     first = block_reduce<sum_op>(first);
@@ -76,11 +76,12 @@ __global__ static void __launch_bounds__(MAX_THREADS, 1) assign_rows(const routi
         first_row += r.counts[COUNT_ROWS * r.probs.cols + other];
     first_row = block_reduce<sum_op>(first_row);
     number_matches(
-        r.probs.rows * k, [&](int64_t i) { return r.choice[i] == expert && r.place[i] != NO_ROW; },
+        r.probs.rows * k,
+        [&](int64_t i) { return r.choice[i] == expert && r.choice_row[i] != NO_ROW; },
         [&](int64_t i, int before) {
             const position_2d at = vec_position<1>(i, k);
             const int row = first_row + before;
-            r.place[i] = row;
+            r.choice_row[i] = row;
             r.token[row] = static_cast<int32_t>(at.row);
             r.row_gate[row] = tensor_row(r.gates, at.row)[at.col];
         });

@@ -9,7 +9,7 @@ static_assert(NORMALS_PER_DRAW == 8 && UNIFORMS_PER_DRAW == 8 && FACTORS_PER_DRA
 
 __device__ static vec<8> normals(random_key key, int64_t first, double deviation)
 {
-    const drawn_words words = draw(key, static_cast<uint64_t>(first / 8), 0, 0);
+    const random_words words = draw(key, static_cast<uint64_t>(first / 8), 0, 0);
     vec<8> r;
     UNROLLED
     for (int i = 0; i < 8; i += 2) {
@@ -31,7 +31,8 @@ static void add_noise(device *dev, tensor y, tensor x, float size, row_rng rng)
 static void jitter(device *dev, tensor y, tensor x, float size, row_rng rng)
 {
     for_each_vec<8>(dev, y.rows, y.cols, [=] __device__(int64_t row, int64_t col) {
-        const drawn_words words = draw(key_of_row(&rng, row), static_cast<uint64_t>(col / 8), 0, 0);
+        const random_words words =
+            draw(key_of_row(&rng, row), static_cast<uint64_t>(col / 8), 0, 0);
         const vec<8> a = load<8>(x, row, col);
         store(y, row, col, make_vec<8>([&](int i) {
                   return a.at[i] * (1 + size * (2 * drawn_uniform(&words, i) - 1));
@@ -62,7 +63,7 @@ void apply_noise(device *dev, noise_kind kind, tensor y, tensor x, float size, r
 
 void choice_rng(device *dev, random_key *row_keys, const routing *r, row_rng rng)
 {
-    const int32_t *place = r->place;
+    const int32_t *place = r->choice_row;
     const int64_t k = r->gates.cols;
     for_each_vec<1>(dev, r->gates.rows, k, [=] __device__(int64_t token, int64_t slot) {
         const int32_t row = place[token * k + slot];

@@ -126,7 +126,7 @@ void route_backward(device *dev, tensor dlogits, const routing *given, const flo
     const int64_t experts = dlogits.cols, k = r.gates.cols;
     for_each_by_warp(dev, dlogits.rows, 1, [=] __device__(int64_t token, int64_t) {
         const float *probs = tensor_row(r.probs, token), *gates = tensor_row(r.gates, token);
-        const int32_t *choice = r.choice + token * k, *place = r.place + token * k;
+        const int32_t *choice = r.choice + token * k, *place = r.choice_row + token * k;
         const auto dgate = [&](int64_t slot) {
             return place[slot] == NO_ROW ? 0 : drow_gate[place[slot]];
         };

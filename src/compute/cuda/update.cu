@@ -99,9 +99,10 @@ void adamw(device *dev, update_range r, const adamw_rule *given)
                 flush_tiny(fmaf(g.at[i], rule.one_minus_beta1, exp_avg.at[i] * rule.beta1));
             exp_avg_sq.at[i] = flush_tiny(
                 fmaf(g.at[i] * g.at[i], rule.one_minus_beta2, exp_avg_sq.at[i] * rule.beta2));
-            const float denominator = fmaf(sqrtf(exp_avg_sq.at[i]), rule.second_root, rule.eps);
+            const float denominator =
+                fmaf(sqrtf(exp_avg_sq.at[i]), rule.inv_sqrt_bias_correction2, rule.eps);
             value.at[i] =
-                fmaf(exp_avg.at[i] / denominator, -rule.step_size, value.at[i] * rule.keep);
+                fmaf(exp_avg.at[i] / denominator, -rule.step_size, value.at[i] * rule.decay_factor);
         }
         store(r.value + at, left, value);
         store(r.first + at, left, exp_avg);

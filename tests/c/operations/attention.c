@@ -55,7 +55,7 @@ static double factor_at(const attention_problem *p, int64_t row, int64_t head, i
     if (p->dropout == 0) return 1;
     float drawn[FACTORS_PER_DRAW];
     const int64_t within = key % FACTORS_PER_DRAW;
-    random_factors(p->keys.made[row], (uint64_t)((head << 32) + key - within), 1, p->dropout,
+    random_factors(p->keys.row_keys[row], (uint64_t)((head << 32) + key - within), 1, p->dropout,
                    drawn);
     return drawn[within];
 }
@@ -130,7 +130,7 @@ static void add_options(trial *t, const attention_case *c, attention_problem *p,
     p->bidirectional = c->bidirectional;
     p->key_padding_mask = c->padding ? key_padding_mask : NULL;
     p->dropout = c->dropout;
-    p->keys.made = keys;
+    p->keys.row_keys = keys;
 }
 
 void test_attention(trial *t)

@@ -58,7 +58,7 @@ static void check_gemms(trial *t, int64_t rows, int64_t width, bool biased)
                            d = all_rows(bf16 ? to_bf16(t, dy) : dy);
         RUN(t, linear, y[bf16], in, m, NO_TENSOR);
         RUN(t, linear_backward, dx[bf16], d, m);
-        RUN(t, linear_gradient, m, d, in, WHOLE_GRADIENT);
+        RUN(t, linear_gradient, m, d, in, UNCHUNKED_GRADIENT);
         if (biased) RUN(t, bias_gradient, m, d);
     }
     expect_near(t, "y", y[1], y[0], ROUNDING);

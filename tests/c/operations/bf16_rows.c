@@ -124,7 +124,7 @@ static void check_gemms_round_their_inputs(trial *t)
         const matrices m = single_matrix(&w, 1);
         RUN(t, linear, y[i] = blank(t, ROWS, OUTPUTS), all_rows(x), m, NO_TENSOR);
         RUN(t, linear_backward, dx[i] = blank(t, ROWS, INPUTS), all_rows(dy), m);
-        RUN(t, linear_gradient, m, all_rows(dy), all_rows(x), WHOLE_GRADIENT);
+        RUN(t, linear_gradient, m, all_rows(dy), all_rows(x), UNCHUNKED_GRADIENT);
         dw[i] = accumulated_values(t, w.grad, OUTPUTS, INPUTS);
         round_to_bf16(x);
         round_to_bf16(dy);

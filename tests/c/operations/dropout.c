@@ -69,7 +69,7 @@ void test_choice_rng(trial *t)
     start_case(t, "in two orders of the rows");
     const row_rng rng = rng_of_rows(t, TOKENS);
     int32_t *choice_row = room(t, ALL, sizeof *choice_row);
-    const routing r = {.gates = {.rows = TOKENS, .cols = CHOICES}, .place = choice_row};
+    const routing r = {.gates = {.rows = TOKENS, .cols = CHOICES}, .choice_row = choice_row};
     random_key *row_keys = room(t, ALL, sizeof *row_keys),
                *reversed = room(t, ALL - 1, sizeof *row_keys);
     for (int32_t i = 0; i < ALL; i++) choice_row[i] = i;

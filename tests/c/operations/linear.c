@@ -173,7 +173,7 @@ static void test_chunking(trial *t)
 {
     const gemm_case c = {"summed over three calls", 1, {700}, {50}, 70};
     problem p = make_problem(t, &c);
-    RUN(t, linear_gradient, p.w, p.dy, p.x, WHOLE_GRADIENT);
+    RUN(t, linear_gradient, p.w, p.dy, p.x, UNCHUNKED_GRADIENT);
     const weight chunked = {p.w.weights->value, new_accumulator(t, (int64_t)50 * 70)};
     const tensor partial = blank(t, 50, 70);
     const int64_t cuts[] = {0, 13, 650, 700};
@@ -212,8 +212,8 @@ void test_linear_gradient(trial *t)
 {
     for (const gemm_case *c = cases; c < cases + COUNT_OF(cases); c++) {
         const problem p = make_problem(t, c);
-        RUN(t, linear_gradient, p.w, p.dy, p.x, WHOLE_GRADIENT);
-        RUN(t, linear_gradient, p.w, p.dy, p.x, WHOLE_GRADIENT);
+        RUN(t, linear_gradient, p.w, p.dy, p.x, UNCHUNKED_GRADIENT);
+        RUN(t, linear_gradient, p.w, p.dy, p.x, UNCHUNKED_GRADIENT);
         check_gradients(t, &p, 2);
         check_overwriting(t, c);
     }
@@ -231,7 +231,7 @@ static void check_biases(trial *t, const gemm_case *c, bool gated)
         biases[i] = (weight){normal(t, 1, cols, 5), new_accumulator(t, cols)};
     }
     p.w.biases = biases;
-    p.w.bias_gate = gated ? normal(t, 1, p.rows, 1).data : NULL;
+    p.w.bias_scale = gated ? normal(t, 1, p.rows, 1).data : NULL;
     RUN(t, linear, y, p.x, p.w, NO_TENSOR);
     RUN(t, bias_gradient, p.w, p.dy);
 
@@ -241,7 +241,7 @@ static void check_biases(trial *t, const gemm_case *c, bool gated)
         double *want_grad = doubles(t, cols);
         for (int64_t n = 0; n < rows * cols; n++) {
             const int64_t row = first + n / cols, col = n % cols;
-            const double gate = gated ? p.w.bias_gate[row] : 1;
+            const double gate = gated ? p.w.bias_scale[row] : 1;
             want[row * p.outputs + at + col] =
                 AT(unbiased, row, at + col) + gate * biases[i].value.data[col];
             want_grad[col] += gate * element(p.dy, row, at + col);

@@ -97,8 +97,8 @@ static void check_capacity(trial *t, const routing *r, const route_case *c)
                      (j % c->k < i % c->k || (j % c->k == i % c->k && sooner));
         }
         expect(t, "the wrong choices are dropped",
-               (r->place[i] == NO_ROW) == (c->capacity && ahead >= c->capacity));
-        dropped += r->place[i] == NO_ROW;
+               (r->choice_row[i] == NO_ROW) == (c->capacity && ahead >= c->capacity));
+        dropped += r->choice_row[i] == NO_ROW;
     }
     expect(t, "the case drops nothing", dropped > 0 || !c->capacity || !c->tokens);
 }
@@ -113,9 +113,10 @@ static void check_rows(trial *t, const routing *r, const route_case *c)
             if (r->choice[i] != e) continue;
             counts[COUNT_CHOSEN]++;
             counts[COUNT_FIRST] += i % c->k == 0;
-            if (r->place[i] == NO_ROW) continue;
+            if (r->choice_row[i] == NO_ROW) continue;
             counts[COUNT_ROWS]++;
-            expect(t, "a row is out of order", r->place[i] == row && r->token[row] == i / c->k);
+            expect(t, "a row is out of order",
+                   r->choice_row[i] == row && r->token[row] == i / c->k);
             expect_same_bits(t, "a row has the wrong gate", tensor_at(&r->row_gate[row++], 1, 1),
                              tensor_at(&AT(r->gates, i / c->k, i % c->k), 1, 1));
         }
@@ -137,7 +138,7 @@ static void check_numbers(trial *t, const routing *r, const route_case *c)
     double *probs = doubles(t, c->tokens * n), *gates = doubles(t, c->tokens * k),
            *want = doubles(t, c->tokens * n), *z = doubles(t, n);
     for (int64_t token = 0; token < c->tokens; token++) {
-        const int32_t *choice = r->choice + token * k, *place = r->place + token * k;
+        const int32_t *choice = r->choice + token * k, *place = r->choice_row + token * k;
         double *p = probs + token * n, *g = gates + token * k;
         for (int64_t e = 0; e < n; e++) z[e] = AT(r->logits, token, e);
         for (int64_t probe = 0; probe < 2 * n; probe++) {
@@ -174,7 +175,7 @@ void test_route(trial *t)
         r.probs = blank(t, c->tokens, c->experts);
         r.gates = blank(t, c->tokens, c->k);
         r.choice = room(t, rows, sizeof(int32_t));
-        r.place = room(t, rows, sizeof(int32_t));
+        r.choice_row = room(t, rows, sizeof(int32_t));
         r.token = room(t, rows, sizeof(int32_t));
         r.row_gate = room(t, rows, sizeof(float));
         r.counts = indices(t, COUNT_KINDS * c->experts, 9);

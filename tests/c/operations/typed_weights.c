@@ -110,7 +110,7 @@ static void check_linear(trial *t, const typed_case *c, const dtype *types)
         dx[i] = blank(t, p.rows, c->inputs);
         RUN(t, linear, y[i], x, w, NO_TENSOR);
         RUN(t, linear_backward, dx[i], dy, w);
-        RUN(t, linear_gradient, w, dy, x, WHOLE_GRADIENT);
+        RUN(t, linear_gradient, w, dy, x, UNCHUNKED_GRADIENT);
     }
     expect_same_results(t, "y differs from that of fp32 weights", y[0], y[1]);
     expect_same_results(t, "dx differs from that of fp32 weights", dx[0], dx[1]);

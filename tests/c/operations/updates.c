@@ -113,13 +113,13 @@ static void expect_cleared(trial *t, update_range r)
 static void check_adamw(trial *t, int64_t count, double deviation, bool fp32)
 {
     const adamw_rule rule = {.grad_scale = 0.5F,
-                             .keep = 0.99F,
+                             .decay_factor = 0.99F,
                              .beta1 = 0.875F,
                              .beta2 = 0.75F,
                              .one_minus_beta1 = 0.125F,
                              .one_minus_beta2 = 0.25F,
                              .step_size = 0.3F,
-                             .second_root = 1.5F,
+                             .inv_sqrt_bias_correction2 = 1.5F,
                              .eps = 1e-8F};
     const tensor value = normal(t, 1, count, 1), exp_avg = normal(t, 1, count, deviation),
                  exp_avg_sq = normal(t, 1, count, deviation);
@@ -132,7 +132,7 @@ static void check_adamw(trial *t, int64_t count, double deviation, bool fp32)
         r.second[i] = r.second[i] * r.second[i] + r.first[i] * r.first[i];
         want_exp_avg[i] = 0.875 * r.first[i] + 0.125 * g;
         want_exp_avg_sq[i] = 0.75 * r.second[i] + 0.25 * g * g;
-        want[i] = (double)r.value[i] * rule.keep -
+        want[i] = (double)r.value[i] * rule.decay_factor -
                   rule.step_size * want_exp_avg[i] / (sqrt(want_exp_avg_sq[i]) * 1.5 + rule.eps);
     }
     RUN(t, adamw, r, &rule);

@@ -30,7 +30,7 @@ static void sum_pieces(const void *job, int64_t begin, int64_t end, void *scratc
         memset(sum, 0, sizeof(float[2][PIECE]));
         for (int64_t i = 1, row = span.begin; i <= span.count; i++, row++) {
             const typed_row dy = typed_row_at(j->dy.from, source_row(j->dy, row), j->dy_col + col);
-            typed_add_scaled(fp32_row(partial), dy, j->w.bias_gate ? j->w.bias_gate[row] : 1,
+            typed_add_scaled(fp32_row(partial), dy, j->w.bias_scale ? j->w.bias_scale[row] : 1,
                              fp32_row(partial), cols);
             if (i % PARTIAL_ROWS && i < span.count) continue;
             row_add(sum, sum, partial, cols);

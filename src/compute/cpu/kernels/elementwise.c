@@ -83,7 +83,7 @@ static void derive_choice_keys(const void *job, int64_t begin, int64_t end, void
     for (int64_t t = begin; t < end; t++) {
         const random_key key = key_of_row(&j->rng, t);
         for (int64_t slot = 0; slot < k; slot++) {
-            const int32_t row = j->r->place[t * k + slot];
+            const int32_t row = j->r->choice_row[t * k + slot];
             if (row != NO_ROW) j->row_keys[row] = random_key_at(key, (uint64_t)slot, 0);
         }
     }

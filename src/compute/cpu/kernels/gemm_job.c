@@ -70,6 +70,6 @@ void ISA(gemm_add_biases)(const gemm_job *g, const gemm_task *t, int64_t row, fl
         if (cols.count == 0) continue;
         float *out = sums + (cols.begin - t->col);
         row_add_scaled(out, bias->value.data + (cols.begin - first),
-                       g->w.bias_gate ? g->w.bias_gate[row] : 1, out, cols.count);
+                       g->w.bias_scale ? g->w.bias_scale[row] : 1, out, cols.count);
     }
 }

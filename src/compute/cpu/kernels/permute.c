@@ -37,7 +37,7 @@ static void apply_capacity(const routing *r, expert_capacity limit)
     for (int64_t slot = 0; slot < k; slot++) {
         for (int64_t i = 0; i < tokens; i++) {
             const int64_t at = (limit.order ? limit.order[i] & INT32_MAX : i) * k + slot;
-            r->place[at] = chosen[r->choice[at]]++ < limit.capacity ? 0 : NO_ROW;
+            r->choice_row[at] = chosen[r->choice[at]]++ < limit.capacity ? 0 : NO_ROW;
         }
         if (slot == 0)
             memcpy(r->counts + COUNT_FIRST * experts, chosen, (size_t)experts * sizeof *chosen);
@@ -55,9 +55,9 @@ void ISA(permute_choices)(const routing *r, expert_capacity limit)
         rows[e] = rows[e - 1] + (int32_t)min_i64(chosen[e - 1], limit.capacity);
     for (int64_t t = 0; t < r->probs.rows; t++) {
         for (int64_t slot = 0; slot < k; slot++) {
-            if (r->place[t * k + slot] == NO_ROW) continue;
+            if (r->choice_row[t * k + slot] == NO_ROW) continue;
             const int32_t row = rows[r->choice[t * k + slot]]++;
-            r->place[t * k + slot] = row;
+            r->choice_row[t * k + slot] = row;
             r->token[row] = (int32_t)t;
             r->row_gate[row] = tensor_row(r->gates, t)[slot];
         }

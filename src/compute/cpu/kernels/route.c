@@ -122,7 +122,7 @@ static void route_token_backward(const backward_job *j, int64_t t)
     const routing *r = j->r;
     const int64_t experts = j->dlogits.cols, k = r->gates.cols;
     const float *probs = tensor_row(r->probs, t), *gates = tensor_row(r->gates, t);
-    const int32_t *choice = r->choice + t * k, *place = r->place + t * k;
+    const int32_t *choice = r->choice + t * k, *place = r->choice_row + t * k;
     float *dlogits = tensor_row(j->dlogits, t);
 
     float gates_dot_dgates = 0;

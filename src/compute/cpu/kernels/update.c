@@ -112,9 +112,9 @@ static void adamw_range(const void *job, int64_t begin, int64_t end, void *scrat
         exp_avg = flush_tiny(vec_fma(g, vec_splat(rule.one_minus_beta1), exp_avg));
         exp_avg_sq =
             flush_tiny(vec_fma(vec_mul(g, g), vec_splat(rule.one_minus_beta2), exp_avg_sq));
-        const vec denominator =
-            vec_fma(vec_sqrt(exp_avg_sq), vec_splat(rule.second_root), vec_splat(rule.eps));
-        const vec decayed = vec_mul(vec_load_n(r.value + i, left), vec_splat(rule.keep));
+        const vec denominator = vec_fma(
+            vec_sqrt(exp_avg_sq), vec_splat(rule.inv_sqrt_bias_correction2), vec_splat(rule.eps));
+        const vec decayed = vec_mul(vec_load_n(r.value + i, left), vec_splat(rule.decay_factor));
         vec_store_n(r.value + i,
                     vec_fma(vec_div(exp_avg, denominator), vec_splat(-rule.step_size), decayed),
                     left);
