@@ -43,6 +43,8 @@ add_compile_options("$<$<COMPILE_LANGUAGE:C,CXX>:${host_flags}>"
 add_compile_definitions(_GNU_SOURCE _FILE_OFFSET_BITS=64)
 if(MOIETY_SANITIZE)
   add_compile_options(-O1 -fsanitize=address,undefined -fno-sanitize-recover=all)
+  # Without this, GCC at -O1 emits no vzeroupper, and SSE code is then very slow on Intel CPUs.
+  add_compile_options($<$<C_COMPILER_ID:GNU>:-fexpensive-optimizations>)
   add_link_options(-fsanitize=address,undefined)
 endif()
 include_directories(include)

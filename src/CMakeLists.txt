@@ -49,7 +49,9 @@ endforeach()
 
 # The microkernels for bf16 matrix units, if the compiler knows their instructions.
 include(CheckCCompilerFlag)
-check_c_compiler_flag(-mamx-bf16 HAS_MATRIX_UNITS)
+if("avx512" IN_LIST instruction_sets)
+  check_c_compiler_flag(-mamx-bf16 HAS_MATRIX_UNITS)
+endif()
 if(HAS_MATRIX_UNITS)
   add_library(units OBJECT compute/cpu/units/amx.c compute/cpu/units/avx512_bf16.c)
   target_compile_definitions(units PRIVATE "UNIT_INTRINSICS=<immintrin.h>")

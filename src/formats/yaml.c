@@ -63,10 +63,10 @@ static moiety_status parse_utf8(yaml_document_t *document, const char *text, siz
         status = parse_failure(&parser, text, size, name, err);
         yaml_document_delete(document);
     } else {
-        const yaml_node_t *inv_sqrt_bias_correction2 = yaml_document_get_root_node(&next);
-        if (inv_sqrt_bias_correction2 && !yaml_is_null(inv_sqrt_bias_correction2)) {
+        const yaml_node_t *second_root = yaml_document_get_root_node(&next);
+        if (second_root && !yaml_is_null(second_root)) {
             status = REFUSE(err, "%s:%zu: a second document starts here; remove the --- before it",
-                            name, yaml_line(inv_sqrt_bias_correction2));
+                            name, yaml_line(second_root));
             yaml_document_delete(document);
         }
         yaml_document_delete(&next);

@@ -26,7 +26,8 @@ moiety_status dispatcher_init(token_dispatcher *d, const mesh *m, int64_t expert
     const int64_t local = d->local_experts.count, segments = m->ep * local;
     d->send_spans = calloc((size_t)(experts + local + segments + m->ep), sizeof(row_span));
     d->recv_counts = calloc((size_t)segments + 1, sizeof *d->recv_counts);
-    if (!d->send_spans || !d->recv_counts) return FAIL_MEMORY(err);
+    d->senders = calloc((size_t)m->ep, sizeof *d->senders);
+    if (!d->send_spans || !d->recv_counts || !d->senders) return FAIL_MEMORY(err);
     d->recv_spans = d->send_spans + experts;
     d->segments = d->recv_spans + local;
     d->token_spans = d->segments + segments;
@@ -37,15 +38,30 @@ void dispatcher_free(token_dispatcher *d)
 {
     free(d->send_spans);
     free(d->recv_counts);
+    free(d->senders);
+}
+
+#define EXCHANGE_OF_COUNTS "the all-to-all of the experts' counts"
+
+/* Under PyTorch, each rank chooses its precision. If they differ, all ranks of the group fail. */
+static void require_one_row_type(moiety_comm *world, const token_dispatcher *d, sender_info own)
+{
+    for (int peer = 0; peer < d->ep_group.size && !comm_lost(world); peer++) {
+        if (d->senders[peer].row_type == own.row_type) continue;
+        error_set(&world->cause,
+                  "rank %d computes in another precision; call the layer under autocast on all "
+                  "ranks or on none, even with an empty input",
+                  group_rank(d->ep_group, peer));
+        comm_fail(world, EXCHANGE_OF_COUNTS);
+    }
 }
 
 static void all_to_all_counts(const mesh *m, token_dispatcher *d, const int32_t *counts,
-                              int32_t tokens)
+                              sender_info own)
 {
     moiety_comm *world = m->world;
     const int ep = d->ep_group.size;
-    int32_t *own_tokens = &d->token_spans[group_index(d->ep_group, m->rank)].count;
-    *own_tokens = tokens;
+    d->senders[group_index(d->ep_group, m->rank)] = own;
     const size_t bytes = (size_t)d->local_experts.count * sizeof *counts;
     if (ep == 1) {
         memcpy(d->recv_counts, counts, bytes);
@@ -58,10 +74,11 @@ static void all_to_all_counts(const mesh *m, token_dispatcher *d, const int32_t 
         comm_send(world, rank, counts + peer_experts.begin,
                   (size_t)peer_experts.count * sizeof *counts);
         if (rank == m->rank) continue;
-        comm_receive(world, rank, &d->token_spans[peer].count, sizeof *own_tokens);
-        comm_send(world, rank, own_tokens, sizeof *own_tokens);
+        comm_receive(world, rank, &d->senders[peer], sizeof own);
+        comm_send(world, rank, &own, sizeof own);
     }
-    comm_complete(world, "the all-to-all of the experts' counts");
+    comm_complete(world, EXCHANGE_OF_COUNTS);
+    require_one_row_type(world, d, own);
     if (comm_lost(world)) memset(d->recv_counts, 0, (size_t)ep * bytes);
 }
 
@@ -114,7 +131,10 @@ void dispatcher_exchange_counts(const context *cx, token_dispatcher *d, const ro
 {
     const int64_t tokens = r->gates.rows, top_k = r->gates.cols;
     if (cx->dev) {
-        all_to_all_counts(cx->mesh, d, counts, (int32_t)tokens);
+        all_to_all_counts(cx->mesh, d, counts,
+                          (sender_info){(int32_t)tokens, (int32_t)activation_type(cx->mode)});
+        for (int peer = 0; peer < d->ep_group.size; peer++)
+            d->token_spans[peer].count = d->senders[peer].tokens;
         lay_out_rows(d, counts);
         return;
     }

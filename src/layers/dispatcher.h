@@ -12,6 +12,12 @@
 
 enum { MAX_CHUNKS = 4 };
 
+/* What each rank tells the others of its group, along with the counts. */
+typedef struct {
+    int32_t tokens;
+    int32_t row_type; /* the dtype of the rows that it sends and expects */
+} sender_info;
+
 /* One micro-batch's send and receive layouts. Arrays are on the host unless marked. */
 typedef struct {
     group ep_group;
@@ -25,6 +31,7 @@ typedef struct {
     row_span *segments;    /* expert_chunk.segments of all chunks, concatenated */
     row_span *token_spans; /* [ep]: each rank's tokens among all of the group's */
     int64_t group_tokens;
+    sender_info *senders;       /* [ep] */
     const int32_t *send_tokens; /* device, [send_rows]: each row's token */
     const int32_t *recv_tokens; /* device, [recv_rows]; NULL unless tokens are all-gathered */
 } token_dispatcher;

@@ -25,8 +25,8 @@ ffn_params ffn_declare(param_scope scope, const ffn_spec *spec, int64_t width)
 static tensor remove_padding(const context *cx, const sequences *s, tensor t, arena *into)
 {
     if (!s->unpadded_rows) return t;
-    const tensor unpadded = alloc_tensor(into, s->unpadded_count, t.cols);
-    COMPUTE(cx, embed, unpadded, t, s->unpadded_rows);
+    const tensor unpadded = alloc_typed(into, t.type, s->unpadded_count, t.cols);
+    COMPUTE(cx, combine, unpadded, t, s->unpadded_rows, 1, NO_TENSOR);
     return unpadded;
 }
 

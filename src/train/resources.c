@@ -118,10 +118,10 @@ static moiety_status note_unused_matrix_unit(moiety_trainer *t, moiety_error *er
     if (mode_of(t->run).gpu || run_has_key(t->run, "train.precision") ||
         trainer_has_checkpoint(t) || strcmp(unit, NO_MATRIX_UNIT) == 0)
         return MOIETY_OK;
-    return text_list_add(&t->notes, err,
-                         "this processor has %s, with which train.precision=bf16 trains all but "
-                         "tiny models %s as fast",
-                         unit, strcmp(unit, "amx") == 0 ? "2 to 4 times" : "up to twice");
+    return text_list_add(
+        &t->notes, err, "this processor has %s, with which train.precision=bf16 %s", unit,
+        strcmp(unit, "amx") == 0 ? "trains all but tiny models 2 to 3 times as fast"
+                                 : "may train faster, in less memory");
 }
 
 static moiety_status note_capacity(moiety_trainer *t, moiety_error *err)

@@ -218,6 +218,17 @@ def test_the_torch_layer_gives_the_same_output_on_two_ranks(top_k):
         same(found, outputs_under_autocast(1, top_k))
 
 
+def call_with_autocast_on_rank_0():
+    mesh = mt.Mesh(2)
+    autocast = torch.autocast("cpu", torch.bfloat16, mesh.rank == 0)
+    with torch.no_grad(), autocast, pytest.raises(RuntimeError, match="autocast on all ranks"):
+        mt.MoE(19, 33, 6, mesh=mesh)(torch.zeros(5 * (mesh.rank == 0), 19))
+
+
+def test_ranks_that_disagree_on_autocast_all_fail():
+    on_ranks(2, call_with_autocast_on_rank_0)
+
+
 @pytest.mark.parametrize("name", TORCH_STACKS)
 def test_a_stack_computes_in_bf16_under_autocast(name):
     stack, x = build_stack(TORCH_STACKS[name]), input_for(name)
