@@ -37,7 +37,9 @@ typedef struct {
 
 typedef struct matrix_unit {
     const char *name;
-    int64_t strip_rows; /* The rows of A that make an efficient call, a multiple of TILE_SIDE. */
+    /* The rows of A that make an efficient call: a multiple of TILE_SIDE that divides
+     * MAX_STRIP_ROWS. */
+    int64_t strip_rows;
     /* NULL if there is no unit, and the fp32 microkernel multiplies the widened operands. */
     void (*multiply)(const unit_gemm *g);
     /* A thread calls `begin` before it multiplies and `end` after. Both may be NULL. */

@@ -8,7 +8,7 @@
 #include "compute/cpu/kernels/typed_row.h"
 
 enum {
-    BLOCK_DEPTH = 512,
+    BLOCK_DEPTH = 1024,
     BLOCK_COLS = 512,
     /* A task that has several blocks of depth keeps the sums of all its rows between them. */
     MAX_KEPT_ROWS = 768,
@@ -16,13 +16,18 @@ enum {
 };
 
 typedef struct {
-    bf16_tile weights[BLOCK_COLS / TILE_SIDE * (BLOCK_DEPTH / TILE_DEPTH)];
+    bf16_tile weights[MAX_PACKED / (TILE_SIDE * TILE_SIDE)];
     bf16_tile strip[MAX_STRIP_ROWS / TILE_SIDE * (BLOCK_DEPTH / TILE_DEPTH)];
     float sums[MAX_KEPT_ROWS * SUMS_STRIDE];
     widened_operands widened;
     row_block weight_rows, input_rows;
 } workspace;
 _Static_assert(sizeof(workspace) <= SCRATCH_BYTES, "a thread's scratch holds the workspace");
+_Static_assert(BLOCK_DEPTH % TILE_DEPTH == 0 && BLOCK_COLS % COLS_MULTIPLE == 0 &&
+                   MAX_KEPT_ROWS % TILE_SIDE == 0,
+               "rounding a block up to whole tiles keeps it within the limits");
+_Static_assert((int)BLOCK_DEPTH <= (int)MAX_COLS && (int)BLOCK_COLS <= (int)MAX_COLS,
+               "a row_block holds a block of weights in either direction");
 
 static void epilogue(const gemm_job *g, const gemm_task *t, int64_t row, float *sums)
 {

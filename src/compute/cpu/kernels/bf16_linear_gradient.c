@@ -21,6 +21,9 @@ typedef struct {
     row_block rows;
 } workspace;
 _Static_assert(sizeof(workspace) <= SCRATCH_BYTES, "a thread's scratch holds the workspace");
+_Static_assert(BLOCK_TOKENS % TILE_DEPTH == 0 && (int)BLOCK_TOKENS <= (int)MAX_COLS,
+               "a block of tokens is whole tiles, and fits in a row_block");
+_Static_assert(MAX_KEPT_SUMS >= BAND * (MAX_COLS + LANES), "the sums of a band can be kept");
 
 /* The distance between rows of sums, which is padded for the cache. */
 static int64_t sums_stride(int64_t cols)

@@ -107,19 +107,6 @@ static dtype common_type(const row_block *b, int64_t first)
     return b->types[first];
 }
 
-/* Tiles are read across many rows at once, which the hardware prefetcher does not follow. So each
- * tile prefetches its part of the next TILE_DEPTH rows, in the order of their addresses. */
-static void prefetch_next_rows(const row_block *b, int64_t first, int64_t col)
-{
-    const int64_t begin = first + TILE_DEPTH + TILE_DEPTH * col / b->length;
-    const int64_t end = first + TILE_DEPTH + TILE_DEPTH * (col + TILE_SIDE) / b->length;
-    for (int64_t k = begin; k < min_i64(end, b->count); k++) {
-        const char *row = row_element(b->rows[k], b->types[k], b->at);
-        const size_t bytes = dtype_bytes(b->types[k], b->length);
-        for (size_t done = 0; done < bytes; done += 64) __builtin_prefetch(row + done, 0, 2);
-    }
-}
-
 /* Packs a block whose depth runs down its columns. */
 static void pack_down_columns(bf16_tile *to, const row_block *b, bool as_a)
 {
@@ -129,7 +116,6 @@ static void pack_down_columns(bf16_tile *to, const row_block *b, bool as_a)
         for (int64_t col = 0; col < b->length; col += TILE_SIDE) {
             bf16_tile staged, *tile = to + col / TILE_SIDE * steps, *out = as_a ? &staged : tile;
             const float *const *rows = b->rows + first;
-            if (b->count > 2 * TILE_DEPTH) prefetch_next_rows(b, first, col);
             switch (col + TILE_SIDE <= b->length ? common : DTYPE_OTHER) {
             case DTYPE_F32: interleave_whole(DTYPE_F32, out, rows, b->at + col); break;
             case DTYPE_BF16: interleave_whole(DTYPE_BF16, out, rows, b->at + col); break;
