@@ -5,7 +5,7 @@
 
 #include <stdlib.h>
 
-static const matrix_unit no_unit = {NO_MATRIX_UNIT, .strip_rows = MAX_STRIP_ROWS};
+static const matrix_unit no_unit = {NO_MATRIX_UNIT, .strip_rows = (int64_t)3 * TILE_SIDE};
 
 #ifdef HAS_MATRIX_UNITS
 #include <cpuid.h>

@@ -31,13 +31,14 @@ typedef struct {
     float *c; /* It has room for the rows and columns rounded up to TILE_SIDE. */
     int64_t c_stride;
     bool resume; /* Start from what C holds, not from zero. */
+    bool same_b; /* B is unchanged since this thread's previous call. */
     const char *const *prefetch;
     int prefetch_count;
 } unit_gemm;
 
 typedef struct matrix_unit {
     const char *name;
-    /* The rows of A that make an efficient call: a multiple of TILE_SIDE that divides
+    /* The rows of A that make an efficient call: a multiple of TILE_SIDE, and at most
      * MAX_STRIP_ROWS. */
     int64_t strip_rows;
     /* NULL if there is no unit, and the fp32 microkernel multiplies the widened operands. */
@@ -47,7 +48,7 @@ typedef struct matrix_unit {
     void (*end)(void);
 } matrix_unit;
 
-enum { MAX_STRIP_ROWS = 96 };
+enum { MAX_STRIP_ROWS = 48 };
 
 extern const matrix_unit amx_unit, avx512_bf16_unit;
 

@@ -9,12 +9,22 @@
 void ISA(bf16_pack_a)(bf16_tile *to, const row_block *b, bool transposed);
 void ISA(bf16_pack_b)(bf16_tile *to, const row_block *b, bool transposed);
 
+enum { MAX_WIDENED_DEPTH = MAX_HEAD_DIM };
+
 /* The scratch memory in which operands are widened if the CPU has no matrix unit. */
-enum { WIDENED_DEPTH = 256 };
 typedef struct {
-    _Alignas(64) float a[MAX_STRIP_ROWS][WIDENED_DEPTH + LANES]; /* padded for the cache */
-    float b[WIDENED_DEPTH][PANEL];
+    _Alignas(64) float a[TILE_ROWS][MAX_WIDENED_DEPTH + LANES]; /* padded for the cache */
+    float b[MAX_PACKED];
 } widened_operands;
+
+/* The columns of a block of B of this depth, so that it fits the L2 cache in the form that the unit
+ * reads, beside the prefetched next block. */
+static inline int64_t bf16_block_cols(const device *dev, int64_t cols, int64_t depth)
+{
+    const int64_t padded = round_up(depth, TILE_DEPTH);
+    return block_cols(as_cpu(dev)->cache_bytes / 2, cols,
+                      as_cpu(dev)->unit->multiply ? padded / 2 : padded);
+}
 
 /* Multiplies with the fp32 microkernel. */
 void ISA(bf16_multiply_widened)(const unit_gemm *g, widened_operands *scratch);

@@ -61,6 +61,7 @@ static void multiply_block(const gemm_job *g, const gemm_task *t, range depth, w
     row_block_init(input, g->in, (range){t->row, min_i64(step, t->rows)}, depth);
     for (int64_t first = 0; first < t->rows; first += m.rows) {
         m.rows = input->count;
+        m.same_b = first > 0;
         m.c = work->sums + (is_only ? 0 : first * m.c_stride);
         ISA(bf16_pack_a)(work->strip, input, false);
 
@@ -96,9 +97,9 @@ static void run_tasks(const void *job, int64_t begin, int64_t end, void *scratch
 
 void ISA(bf16_gemm)(device *dev, gemm_job *g, int64_t rows, int64_t most)
 {
-    g->block_depth = even_piece(g->depth, BLOCK_DEPTH, TILE_DEPTH);
-    const int64_t fitting =
-        block_cols(as_cpu(dev)->cache_bytes / 2, g->out.cols, g->block_depth / 2);
+    const bool widens = !as_cpu(dev)->unit->multiply;
+    g->block_depth = even_piece(g->depth, widens ? BLOCK_DEPTH / 2 : BLOCK_DEPTH, TILE_DEPTH);
+    const int64_t fitting = bf16_block_cols(dev, g->out.cols, g->block_depth);
     const task_shape largest = {
         g->block_depth < g->depth ? min_i64(most, MAX_KEPT_ROWS) : most,
         even_piece(g->out.cols, min_i64(fitting, BLOCK_COLS), COLS_MULTIPLE)};

@@ -8,7 +8,7 @@
 
 enum {
     BLOCK_TOKENS = 768,
-    BAND = 2 * MAX_STRIP_ROWS, /* columns of dy packed together; whole strips for every unit */
+    BAND = 192, /* columns of dy packed together; whole strips for every unit */
     /* A task that has several blocks of tokens keeps all its sums between them. */
     MAX_KEPT_SUMS = 256 * 1024,
 };
@@ -87,6 +87,7 @@ static vec multiply_band(const gradient_job *g, const gradient_task *t, token_bl
                    .prefetch = prefetch.at};
     for (int64_t first = band.begin; first < range_end(band); first += m.rows) {
         m.rows = min_i64(unit->strip_rows, range_end(band) - first);
+        m.same_b = first > 0;
         m.a = work->dy + (first - band.begin) / TILE_SIDE * depth_tiles(m.depth);
         m.c = work->sums + (b.is_first && b.is_last ? 0 : first * m.c_stride);
         if (needs_start) start_strip(g, t, &m, first);
@@ -135,8 +136,8 @@ static void run_tasks(const void *job, int64_t begin, int64_t end, void *scratch
 
 void ISA(bf16_gradient)(device *dev, gradient_job *g, int64_t most, int64_t tallest)
 {
-    const int64_t words = round_up(min_i64(most, BLOCK_TOKENS), TILE_DEPTH) / 2;
-    task_shape largest = {tallest, block_cols(as_cpu(dev)->cache_bytes / 2, g->x.from.cols, words)};
+    task_shape largest = {tallest,
+                          bf16_block_cols(dev, g->x.from.cols, min_i64(most, BLOCK_TOKENS))};
     if (most > BLOCK_TOKENS)
         largest.rows =
             even_piece(tallest, MAX_KEPT_SUMS / sums_stride(largest.cols) / BAND * BAND, TILE_SIDE);

@@ -7,6 +7,9 @@
 
 _Static_assert((int)TILE_SIDE == (int)LANES, "a row of a tile is one vector");
 
+/* Tiles that need a transpose are first filled on the stack, this many at a time. */
+enum { STAGED_TILES = 16 };
+
 /* Up to LANES of the `left` elements from `at` on, as bf16 in the upper halves of the lanes. */
 VEC_INLINE vec load_rounded(dtype type, const float *row, int64_t at, int64_t left)
 {
@@ -64,7 +67,7 @@ static void spread_rows(bf16_tile *to, const row_block *b, int64_t first, range 
 /* Packs a block whose depth runs along its rows. */
 static void pack_along_rows(bf16_tile *to, const row_block *b, bool as_b)
 {
-    enum { STAGED_TILES = 16, STAGED_DEPTH = STAGED_TILES * TILE_DEPTH };
+    enum { STAGED_DEPTH = STAGED_TILES * TILE_DEPTH };
     bf16_tile staged[STAGED_TILES];
     for (int64_t first = 0; first < b->count; first += TILE_SIDE) {
         for (int64_t k = 0; k < b->length; k += STAGED_DEPTH) {
@@ -77,52 +80,59 @@ static void pack_along_rows(bf16_tile *to, const row_block *b, bool as_b)
     }
 }
 
-/* Fills a tile, [pair][source column], from TILE_DEPTH rows of one dtype. */
-VEC_INLINE void interleave_whole(dtype type, bf16_tile *to, const float *const *rows, int64_t at)
+/* Interleaves two source rows of one dtype into row `p` of tiles that are `stride` tiles apart. */
+VEC_INLINE void interleave_rows(dtype type, bf16_tile *to, int64_t stride, int64_t p,
+                                const float *const *rows, range cols)
 {
-    for (int64_t p = 0; p < TILE_SIDE; p++)
-        vec_store(to->words[p],
-                  vec_join_upper_halves(load_rounded(type, rows[2 * p], at, LANES),
-                                        load_rounded(type, rows[2 * p + 1], at, LANES)));
+    const float *even = rows[0], *odd = rows[1];
+    for (int64_t at = cols.begin, left = cols.count; left > 0;
+         at += LANES, left -= LANES, to += stride)
+        vec_store(to->words[p], vec_join_upper_halves(load_rounded(type, even, at, left),
+                                                      load_rounded(type, odd, at, left)));
 }
 
-/* Does the same at the edge of a block, or for rows of several dtypes. */
-static void interleave_any(bf16_tile *to, const row_block *b, int64_t first, int64_t col)
+/* Does the same for source rows `k` and `k + 1` if their dtypes differ, or the block lacks them. */
+static void interleave_any(bf16_tile *to, int64_t stride, const row_block *b, int64_t k, range cols)
 {
-    for (int64_t p = 0; p < TILE_SIDE; p++) {
+    for (int64_t at = cols.begin; at < range_end(cols); at += LANES, to += stride) {
         vec pair[2] = {vec_zero(), vec_zero()};
-        for (int64_t i = 0, k = first + 2 * p; i < 2 && k < b->count; i++, k++)
-            pair[i] = load_rounded(b->types[k], b->rows[k], b->at + col, b->length - col);
-        vec_store(to->words[p], vec_join_upper_halves(pair[0], pair[1]));
+        for (int64_t i = 0; i < min_i64(2, b->count - k); i++)
+            pair[i] = load_rounded(b->types[k + i], b->rows[k + i], at, range_end(cols) - at);
+        vec_store(to->words[k % TILE_DEPTH / 2], vec_join_upper_halves(pair[0], pair[1]));
     }
 }
 
-/* The dtype of the TILE_DEPTH rows from `first` on, or DTYPE_OTHER if they differ or are fewer. */
-static dtype common_type(const row_block *b, int64_t first)
+/* Fills tiles, [pair][source column], from the TILE_DEPTH source rows from `first` on. */
+static void interleave_tiles(bf16_tile *to, int64_t stride, const row_block *b, int64_t first,
+                             range cols)
 {
-    if (first + TILE_DEPTH > b->count) return DTYPE_OTHER;
-    for (int64_t k = first; k < first + TILE_DEPTH; k++) {
-        if (b->types[k] != b->types[first]) return DTYPE_OTHER;
+    enum { ROWS_AHEAD = 8 };
+    for (int64_t p = 0, k = first; p < TILE_SIDE; p++, k += 2) {
+        for (int64_t i = k + ROWS_AHEAD; i < min_i64(k + ROWS_AHEAD + 2, b->count); i++)
+            prefetch_entry(row_element(b->rows[i], b->types[i], cols.begin));
+        const bool are_alike = k + 1 < b->count && b->types[k] == b->types[k + 1];
+        switch (are_alike ? b->types[k] : DTYPE_OTHER) {
+        case DTYPE_F32: interleave_rows(DTYPE_F32, to, stride, p, b->rows + k, cols); break;
+        case DTYPE_BF16: interleave_rows(DTYPE_BF16, to, stride, p, b->rows + k, cols); break;
+        case DTYPE_F16: interleave_rows(DTYPE_F16, to, stride, p, b->rows + k, cols); break;
+        default: interleave_any(to, stride, b, k, cols);
+        }
     }
-    return b->types[first];
 }
 
 /* Packs a block whose depth runs down its columns. */
 static void pack_down_columns(bf16_tile *to, const row_block *b, bool as_a)
 {
+    enum { STAGED_COLS = STAGED_TILES * TILE_SIDE };
+    bf16_tile staged[STAGED_TILES];
     const int64_t steps = depth_tiles(b->count);
     for (int64_t first = 0; first < b->count; first += TILE_DEPTH, to++) {
-        const dtype common = common_type(b, first);
-        for (int64_t col = 0; col < b->length; col += TILE_SIDE) {
-            bf16_tile staged, *tile = to + col / TILE_SIDE * steps, *out = as_a ? &staged : tile;
-            const float *const *rows = b->rows + first;
-            switch (col + TILE_SIDE <= b->length ? common : DTYPE_OTHER) {
-            case DTYPE_F32: interleave_whole(DTYPE_F32, out, rows, b->at + col); break;
-            case DTYPE_BF16: interleave_whole(DTYPE_BF16, out, rows, b->at + col); break;
-            case DTYPE_F16: interleave_whole(DTYPE_F16, out, rows, b->at + col); break;
-            default: interleave_any(out, b, first, col);
-            }
-            if (as_a) transpose_words(tile, &staged);
+        if (!as_a) interleave_tiles(to, steps, b, first, (range){b->at, b->length});
+        for (int64_t col = 0; as_a && col < b->length; col += STAGED_COLS) {
+            const range cols = {b->at + col, min_i64(STAGED_COLS, b->length - col)};
+            interleave_tiles(staged, 1, b, first, cols);
+            for (int64_t t = 0; t < ceil_div(cols.count, TILE_SIDE); t++)
+                transpose_words(to + (col / TILE_SIDE + t) * steps, staged + t);
         }
     }
 }
