@@ -7,7 +7,7 @@
 static int64_t chunk_tokens(const context *cx, int64_t vocab)
 {
     enum { LOGITS = 16 << 20, MIN_TOKENS = 128, MAX_TOKENS = 1024, GPU_FACTOR = 16 };
-    const int64_t factor = cx->mode.gpu ? GPU_FACTOR : 1;
+    const int64_t factor = cx->mode.gpu ? GPU_FACTOR : cx->mode.bf16 ? 2 : 1;
     return clamp_i64(factor * LOGITS / vocab, MIN_TOKENS, factor * MAX_TOKENS);
 }
 

@@ -71,17 +71,6 @@ static inline void block_scale(tensor t, float factor)
         row_scale(tensor_row(t, row), tensor_row(t, row), factor, t.cols);
 }
 
-/* The largest score of each of the LANES queries from `i` on, ignoring NaN. */
-VEC_INLINE vec block_largest(tensor scores, int64_t i)
-{
-    vec even = vec_splat(-INFINITY), odd = even;
-    for (int64_t key = 0; key < scores.rows; key += 2) {
-        even = vec_max(vec_load(tensor_row(scores, key) + i), even);
-        odd = vec_max(vec_load(tensor_row(scores, min_i64(key + 1, scores.rows - 1)) + i), odd);
-    }
-    return vec_max(even, odd);
-}
-
 typedef struct {
     const attention_problem *p;
     tensor dout, dq, dk, dv;

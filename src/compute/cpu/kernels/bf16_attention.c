@@ -19,6 +19,17 @@ void ISA(bf16_store_transposed)(tensor to, tensor from)
     }
 }
 
+/* The largest score of each of the LANES queries from `i` on, ignoring NaN. */
+VEC_INLINE vec block_largest(tensor scores, int64_t i)
+{
+    vec even = vec_splat(-INFINITY), odd = even;
+    for (int64_t key = 0; key < scores.rows; key += 2) {
+        even = vec_max(vec_load(tensor_row(scores, key) + i), even);
+        odd = vec_max(vec_load(tensor_row(scores, min_i64(key + 1, scores.rows - 1)) + i), odd);
+    }
+    return vec_max(even, odd);
+}
+
 /* For each query: the largest scaled score so far, and the sum of exp(scaled score - largest). */
 typedef struct {
     _Alignas(64) float largest[BLOCK], sum[BLOCK];
