@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 from arguments import parser_for
@@ -11,9 +12,9 @@ from machine import describe_machine
 from workload import load_workloads
 
 
-def peer_precision() -> str:
-    """Autocast is faster than fp32 only on a processor that has a bf16 matrix unit."""
-    return "bf16" if "avx512_bf16" in Path("/proc/cpuinfo").read_text() else "fp32"
+def peer_precisions() -> list[str]:
+    """Autocast can be faster than fp32 only on a processor that has a bf16 matrix unit."""
+    return ["fp32", "bf16"] if "avx512_bf16" in Path("/proc/cpuinfo").read_text() else ["fp32"]
 
 
 def table_row(name: str, best: dict[str, Timing]) -> str:
@@ -42,9 +43,9 @@ def main() -> None:
         for precision in ("bf16", "fp32"):
             overrides = [threads, f"train.precision={precision}"]
             contenders[precision] = partial(time_moiety, workload, [str(moiety)], overrides)
-        for path in EXPERT_PATHS:
-            peer = partial(time_peer, workload, path, args.threads, peer_precision())
-            contenders[f"{path} in {peer_precision()}"] = peer
+        for path, precision in product(EXPERT_PATHS, peer_precisions()):
+            peer = partial(time_peer, workload, path, args.threads, precision)
+            contenders[f"{path} in {precision}"] = peer
         best = best_of_repeats(workload.name, contenders, args.repeats)
         print(table_row(workload.name, best), flush=True)
 
