@@ -15,8 +15,10 @@ target_compile_definitions(emulated_units PRIVATE "UNIT_INTRINSICS=<emulated_int
 add_executable(test_bf16_operations bf16/main.c)
 target_include_directories(test_bf16_operations PRIVATE operations)
 target_link_libraries(test_bf16_operations PRIVATE operation_tests emulated_units moiety_static)
-foreach(unit amx avx512_bf16 none)
-  add_test(NAME bf16_${unit} COMMAND test_bf16_operations ${unit})
+foreach(unit amx avx512_bf16 none) # The slow sanitized build runs each test only once.
+  add_test(NAME bf16_${unit}
+           COMMAND test_bf16_operations ${unit} $<$<BOOL:${MOIETY_SANITIZE}>:--digests>
+           COMMAND_EXPAND_LISTS)
 endforeach()
 
 if(MOIETY_ENGINE_ONLY)

@@ -117,7 +117,8 @@ def test_a_fault_in_each_io_call_of_an_async_save(kills):
         assert_intact_and_resumes(intact, had_checkpoint=not kills)
 
 
-@sweep("number", range(1, 4), quick=[1], ids=["write", "sync", "rename"])
+@pytest.mark.slow
+@pytest.mark.parametrize("number", range(1, 4), ids=["write", "sync", "rename"])
 def test_another_ranks_failure_ends_the_run_before_the_next_save(number):
     write_run(
         {**SAVING_RARELY, "output.save_every": 1000, "train.global_batch": 2, "data.seq_len": 2}

@@ -212,7 +212,8 @@ def outputs_under_autocast(ep, top_k):
         return moe(torch.linspace(-9, 9, 19 * 40).sin().view(40, 19))
 
 
-@sweep("top_k", [1, 3], quick=[1])
+@pytest.mark.slow
+@pytest.mark.parametrize("top_k", [1, 3])
 def test_the_torch_layer_gives_the_same_output_on_two_ranks(top_k):
     for found in on_ranks(2, outputs_under_autocast, 2, top_k):
         same(found, outputs_under_autocast(1, top_k))
@@ -229,7 +230,7 @@ def test_ranks_that_disagree_on_autocast_all_fail():
     on_ranks(2, call_with_autocast_on_rank_0)
 
 
-@pytest.mark.parametrize("name", TORCH_STACKS)
+@sweep("name", TORCH_STACKS, quick=list(TORCH_STACKS)[:2])
 def test_a_stack_computes_in_bf16_under_autocast(name):
     stack, x = build_stack(TORCH_STACKS[name]), input_for(name)
     with torch.autocast("cpu", torch.bfloat16):

@@ -86,7 +86,7 @@ def test_collected_state_equals_the_checkpoint_and_resumes_training(mpi, ranks, 
 HALF_CASES = [(dtype, *layout) for layout in LAYOUTS[:2] for dtype in ("bfloat16", "float16")]
 
 
-@sweep(("dtype", "mpi", "ranks", "layout"), HALF_CASES, quick=HALF_CASES[1:3])
+@sweep(("dtype", "mpi", "ranks", "layout"), HALF_CASES, quick=HALF_CASES[1:2])
 def test_copies_of_16_bit_weights_equal_copies_of_the_same_values_in_fp32(
     dtype, mpi, ranks, layout
 ):

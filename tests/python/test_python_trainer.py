@@ -58,6 +58,7 @@ def command_on_a_rank(*arguments):
     ("ranks", "layout"),
     [(3, "ep=3 zero=3"), (4, "ep=1 pp=2 zero=2 recompute=true"), (2, "ep=1 zero=0")],
 )
+@pytest.mark.slow
 def test_layouts_over_torch_distributed(ranks, layout):
     want = uninterrupted_results()
     arguments = ["train", "run.yaml", *(f"parallel.{each}" for each in layout.split())]
@@ -185,6 +186,7 @@ def test_the_output_folder_does_not_follow_the_working_directory(monkeypatch):
     assert (os.listdir(), checkpoints("../out")) == ([], ["step-000001"])
 
 
+@pytest.mark.slow
 def test_ranks_that_are_children_of_the_launcher():
     Path("rank.py").write_text("import moiety\nmoiety.Trainer('run.yaml', 'parallel.pp=2').save()")
     write_run()
@@ -202,6 +204,8 @@ def test_an_error_in_a_copy_names_the_original_run_file():
 
 @pytest.mark.parametrize("caught_inside", [True, False])
 def test_ctrl_c_leaves_the_finished_steps_to_be_saved(caught_inside):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores SIGINT
+
     def train_until_ctrl_c(trainer):
         trainer.step()
         threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()

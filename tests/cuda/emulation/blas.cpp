@@ -199,13 +199,15 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t /*lightHandle*/, cublasLtMatmulDe
     const float alpha_value = *static_cast<const float *>(alpha),
                 beta_value = *static_cast<const float *>(beta);
     enqueue(stream, [=] {
-        const std::vector<float> left = a.vectors(A, a_transposed), right = b.vectors(B, !b_transposed);
+        const std::vector<float> left = a.vectors(A, a_transposed),
+                                 right = b.vectors(B, !b_transposed);
         const int64_t piece = 3 + (d.rows + 5 * d.cols) % 29;
         for (int64_t col = 0; col < d.cols; col++) {
             for (int64_t row = 0; row < d.rows; row++) {
                 const float sum = sum_in_pieces(left.data() + row * depth,
                                                 right.data() + col * depth, depth, piece);
-                d.put(D, row, col, alpha_value * sum + (beta_value == 0 ? 0 : beta_value * c.at(C, row, col)));
+                d.put(D, row, col,
+                      alpha_value * sum + (beta_value == 0 ? 0 : beta_value * c.at(C, row, col)));
             }
         }
         return true;
