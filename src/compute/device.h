@@ -64,7 +64,7 @@ moiety_status cpu_open(device **out, int threads, const char *isa, moiety_error 
 
 /* Switches the CPU device to bf16 precision, on the named matrix unit (NULL: the one in
  * MOIETY_MATRIX_UNIT, or else the fastest). The unit must first pass a test GEMM. */
-moiety_status cpu_use_bf16(device *dev, const char *unit, moiety_error *err);
+moiety_status cpu_use_bf16(device *dev, const char *name, moiety_error *err);
 void cpu_use_fp32(device *dev);
 
 #define NO_MATRIX_UNIT "none"
