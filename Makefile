@@ -36,6 +36,7 @@ mpich_packages := libmpich-dev mpich
 NEED := scripts/need-packages.sh
 PY := scripts/python.sh
 RUN_PYTEST = MAKEFLAGS= MOIETY_BUILD=$(BUILD) $(PY) -m pytest
+CTEST = ctest --parallel $(JOBS) --output-on-failure
 PYTEST_WORKERS = --numprocesses $(JOBS) --maxprocesses 4 --dist worksteal
 # Pytest exits with 5 if it selects no test, which PYTEST= may cause in one of test-slow's two runs.
 OR_NONE_SELECTED = $(if $(PYTEST),|| [ $$? = 5 ])
@@ -56,7 +57,7 @@ build = echo "Building in $(1)" >&2 && \
 .PHONY: bench-report bench-growth bench-sharing bench-ranks bench-checkpoints bench-endurance
 .PHONY: fuzz gpu-kit gpu-check lint install uninstall deb dist clean
 .PHONY: test-install test-packages test-readme test-tools
-.PHONY: test-python-slow test-neon-threads neon-build browser
+.PHONY: test-c-slow test-python-slow test-neon-threads neon-build browser
 
 # Targets share the build folder and apt's lock, so they run one at a time. A recipe whose
 # prerequisites have done all building and installing may pass TWO_AT_ONCE to a second make.
@@ -79,7 +80,7 @@ test: test-build neon-build browser
 	@$(MAKE) $(TWO_AT_ONCE) test-python test-c test-neon
 
 test-slow: test-build neon-build browser
-	@$(MAKE) $(TWO_AT_ONCE) test-python-slow test-neon-threads
+	@$(MAKE) $(TWO_AT_ONCE) test-python-slow test-c-slow test-neon-threads
 	$(RUN_PYTEST) -m 'slow and exclusive' $(PYTEST) $(OR_NONE_SELECTED)
 
 test-build: packages
@@ -89,8 +90,13 @@ test-build: packages
 	@$(call build,$(BUILD)/sanitized,-DMOIETY_TESTS=ON -DMOIETY_SANITIZE=ON)
 
 test-c: test-build
-	cd $(BUILD) && ctest --parallel $(JOBS) --output-on-failure --no-tests=error
-	cd $(BUILD)/sanitized && ctest --parallel $(JOBS) --output-on-failure --no-tests=error
+	cd $(BUILD) && $(CTEST) --no-tests=error --label-exclude slow
+	cd $(BUILD)/sanitized && $(CTEST) --no-tests=error --label-exclude slow
+
+# Only a build with CUDA has slow tests outside the sanitized folder.
+test-c-slow: test-build
+	cd $(BUILD) && $(CTEST) --label-regex slow
+	cd $(BUILD)/sanitized && $(CTEST) --no-tests=error --label-regex slow
 
 # On an Arm machine, test-c has run the NEON kernels already.
 neon-build: packages

@@ -24,6 +24,7 @@ int main(int argc, char **argv)
     moiety_model *model;
     stopwatch watch = {0};
     check(moiety_model_load(&model, argv[1], (int)strtol(argv[3], NULL, 10), &err));
+    check(moiety_model_set_tokenizer(model, "bytes", &err));
     check(moiety_model_generate(model, "The", &greedy, count_token, &watch, &err));
     printf("%f\n", (double)(watch.tokens - 1) / (watch.last - watch.first));
     moiety_model_free(model);

@@ -5,6 +5,10 @@ target_include_directories(operation_tests PUBLIC ${PROJECT_SOURCE_DIR}/src)
 add_executable(test_operations operations/main.c)
 target_link_libraries(test_operations PRIVATE operation_tests moiety_static)
 add_test(NAME operations COMMAND test_operations)
+if(MOIETY_SANITIZE) # `make test` runs only the fastest kernels under the sanitizers.
+  set_tests_properties(operations PROPERTIES LABELS slow)
+  add_test(NAME fastest_operations COMMAND test_operations --digests)
+endif()
 
 # The matrix units' microkernels are compiled again over emulated intrinsics.
 set(units ${PROJECT_SOURCE_DIR}/src/compute/cpu/units)

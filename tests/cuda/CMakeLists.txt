@@ -33,6 +33,7 @@ target_link_libraries(emulated_operations PRIVATE gpu_tests operation_tests moie
 set_target_properties(emulated_operations PROPERTIES OUTPUT_NAME test_gpu_operations)
 add_test(NAME emulated_fp32 COMMAND emulated_operations fp32)
 add_test(NAME emulated_bf16 COMMAND emulated_operations bf16)
+set_tests_properties(emulated_bf16 PROPERTIES LABELS slow)
 
 add_executable(emulated_command ${PROJECT_SOURCE_DIR}/cli/main.c)
 target_link_libraries(emulated_command PRIVATE commands)

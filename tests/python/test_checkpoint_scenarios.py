@@ -33,6 +33,7 @@ def train_with_layout(ranks, layout, settings, *overrides):
     return train_on(ranks, settings, f"parallel={json.dumps(layout)}", *overrides, program=RELEASE)
 
 
+@pytest.mark.slow
 def test_a_restart_in_the_warm_up_changes_no_loss_weight_or_moment():
     reference.save_model(**MODEL)
     layout = {"ep": 2, "zero": 1}
@@ -43,6 +44,7 @@ def test_a_restart_in_the_warm_up_changes_no_loss_weight_or_moment():
     assert results() == results("unbroken")
 
 
+@pytest.mark.slow
 def test_one_checkpoint_resumes_on_three_other_layouts():
     reference.save_model(**MODEL)
     train(TWENTY_STEPS, "output.dir=unbroken")

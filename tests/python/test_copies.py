@@ -55,7 +55,7 @@ def model_tensors(path):
     return {k: v for k, v in load_file(path).items() if not k.startswith("moiety/")}
 
 
-@sweep(("mpi", "ranks", "layout"), LAYOUTS, quick=LAYOUTS[:2])
+@sweep(("mpi", "ranks", "layout"), LAYOUTS, quick=LAYOUTS[:1])
 def test_collected_state_equals_the_checkpoint_and_resumes_training(mpi, ranks, layout):
     reference.save_model(tie_word_embeddings=ranks == 4)
     write_placeholder_tokenizer()

@@ -34,6 +34,7 @@ def uninterrupted_results(settings=RUN):
     return results("uninterrupted")
 
 
+@pytest.mark.slow
 def test_a_run_begun_under_torchrun_ends_under_mpiexec():
     want = uninterrupted_results()
     layout = ["parallel.ep=2", "parallel.pp=2", "train.stop_at=3"]
@@ -74,6 +75,7 @@ def test_bad_input_is_reported_once():
     assert ["moiety: error:" in stderr for _, stderr in outcomes] == [True, False]
 
 
+@pytest.mark.slow
 def test_sigterm_under_torchrun_saves_a_checkpoint():
     with started(None, *torchrun(2), "-m", "moiety", "train", write_run(ENDLESS)) as job:
         wait_until(lambda: logged_steps() > 1)

@@ -281,6 +281,7 @@ def test_a_file_that_changes_while_it_is_read_is_not_cached():
     assert not Path("out").exists()
 
 
+@pytest.mark.slow
 def test_ranks_wait_past_their_time_out_while_tokenizing_makes_progress():
     write_long_text()
     Path("bad.jsonl").write_text('{"text": "a"}\n{"txt": "b"}\n')

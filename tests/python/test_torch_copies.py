@@ -89,6 +89,7 @@ def spawn_from_a_rank():
         torch.multiprocessing.spawn(run_in_child, (full, model, x))
 
 
+@pytest.mark.slow
 def test_an_unsharded_model_works_in_a_spawned_process():
     on_ranks(2, spawn_from_a_rank)
     model = Net()
