@@ -190,8 +190,8 @@ typedef enum {
 /* A contiguous range of trainable fp32 elements, with their optimizer state and gradients. */
 typedef struct {
     float *value;
-    float *first;  /* Adam's first moment; or SGD's momentum buffer, NULL without momentum. */
-    float *second; /* Adam's second moment. */
+    float *exp_avg;    /* Adam's first moment; or SGD's momentum buffer, NULL without momentum. */
+    float *exp_avg_sq; /* Adam's second moment. */
     grad_buffer sums;
     int64_t count;
 } update_range;

@@ -90,7 +90,8 @@ void adamw(device *dev, update_range r, const adamw_rule *given)
     for_each_vec<4>(dev, 1, r.count, [=] __device__(int64_t, int64_t at) {
         const int64_t left = r.count - at;
         vec<4> value = load<4>(r.value + at, left);
-        vec<4> exp_avg = load<4>(r.first + at, left), exp_avg_sq = load<4>(r.second + at, left);
+        vec<4> exp_avg = load<4>(r.exp_avg + at, left),
+               exp_avg_sq = load<4>(r.exp_avg_sq + at, left);
         const vec<4> g =
             load_and_clear_gradient(grad_buffer_from(r.sums, at), left, rule.grad_scale);
         UNROLLED
@@ -105,8 +106,8 @@ void adamw(device *dev, update_range r, const adamw_rule *given)
                 fmaf(exp_avg.at[i] / denominator, -rule.step_size, value.at[i] * rule.decay_factor);
         }
         store(r.value + at, left, value);
-        store(r.first + at, left, exp_avg);
-        store(r.second + at, left, exp_avg_sq);
+        store(r.exp_avg + at, left, exp_avg);
+        store(r.exp_avg_sq + at, left, exp_avg_sq);
     });
 }
 
@@ -118,11 +119,11 @@ void sgd(device *dev, update_range r, const sgd_rule *given)
         const vec<4> value = load<4>(r.value + at, left);
         vec<4> g = load_and_clear_gradient(grad_buffer_from(r.sums, at), left, rule.grad_scale);
         g = make_vec<4>([&](int i) { return fmaf(value.at[i], rule.weight_decay, g.at[i]); });
-        if (r.first) {
-            const vec<4> before = load<4>(r.first + at, left);
+        if (r.exp_avg) {
+            const vec<4> before = load<4>(r.exp_avg + at, left);
             g = make_vec<4>(
                 [&](int i) { return flush_tiny(fmaf(before.at[i], rule.momentum, g.at[i])); });
-            store(r.first + at, left, g);
+            store(r.exp_avg + at, left, g);
         }
         store(r.value + at, left,
               make_vec<4>([&](int i) { return fmaf(g.at[i], -rule.lr, value.at[i]); }));

@@ -129,9 +129,9 @@ static void check_adamw(trial *t, int64_t count, double deviation, bool fp32)
            *want_exp_avg_sq = doubles(t, count);
     for (int64_t i = 0; i < count; i++) {
         const double g = 0.5 * value_of(r.sums, i);
-        r.second[i] = r.second[i] * r.second[i] + r.first[i] * r.first[i];
-        want_exp_avg[i] = 0.875 * r.first[i] + 0.125 * g;
-        want_exp_avg_sq[i] = 0.75 * r.second[i] + 0.25 * g * g;
+        r.exp_avg_sq[i] = r.exp_avg_sq[i] * r.exp_avg_sq[i] + r.exp_avg[i] * r.exp_avg[i];
+        want_exp_avg[i] = 0.875 * r.exp_avg[i] + 0.125 * g;
+        want_exp_avg_sq[i] = 0.75 * r.exp_avg_sq[i] + 0.25 * g * g;
         want[i] = (double)r.value[i] * rule.decay_factor -
                   rule.step_size * want_exp_avg[i] / (sqrt(want_exp_avg_sq[i]) * 1.5 + rule.eps);
     }
@@ -155,7 +155,7 @@ static void check_sgd(trial *t, int64_t count, double deviation, bool fp32, floa
     }
     RUN(t, sgd, r, &(sgd_rule){0.5F, 0.75F, 0.125F, momentum});
     expect_close(t, "sgd's value", value, want, 3e-7);
-    if (r.first) expect_close(t, "momentum", buffer, want_buffer, 3e-7);
+    if (r.exp_avg) expect_close(t, "momentum", buffer, want_buffer, 3e-7);
     expect_cleared(t, r);
 }
 

@@ -4,18 +4,12 @@
 
 #include <float.h>
 
-/* For each query: the largest score so far, and the sum of exp(score - largest). */
-typedef struct {
-    float largest[BLOCK], sum[BLOCK];
-} online_softmax;
-
 /* Turns a block of scores into unnormalised probabilities, and rescales the weighted sum of the
  * earlier blocks' values. */
 static void online_softmax_update(online_softmax *state, tensor scores, tensor weighted_sum)
 {
     for (int64_t i = 0; i < scores.cols; i += LANES) {
-        const vec before = vec_load(state->largest + i);
-        vec largest = before, sum = vec_zero();
+        vec largest = vec_load(state->largest + i), sum = vec_zero();
         for (int64_t key = 0; key < scores.rows; key++)
             largest = vec_max(vec_load(tensor_row(scores, key) + i), largest);
         for (int64_t key = 0; key < scores.rows; key++) {
@@ -24,13 +18,7 @@ static void online_softmax_update(online_softmax *state, tensor scores, tensor w
             vec_store(at, probability);
             sum = vec_add(sum, probability);
         }
-        const vec rescale = vec_exp(vec_sub(before, largest));
-        vec_store(state->largest + i, largest);
-        vec_store(state->sum + i, vec_fma(vec_load(state->sum + i), rescale, sum));
-        for (int64_t d = 0; d < weighted_sum.rows; d++) {
-            float *at = tensor_row(weighted_sum, d) + i;
-            vec_store(at, vec_mul(vec_load(at), rescale));
-        }
+        online_softmax_merge(state, i, largest, sum, weighted_sum);
     }
 }
 

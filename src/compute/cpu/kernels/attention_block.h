@@ -71,6 +71,26 @@ static inline void block_scale(tensor t, float factor)
         row_scale(tensor_row(t, row), tensor_row(t, row), factor, t.cols);
 }
 
+/* For each query: the largest score so far, and the sum of exp(score - largest). */
+typedef struct {
+    float largest[BLOCK], sum[BLOCK];
+} online_softmax;
+
+/* Merges a block of keys into the state of the LANES queries from `i` on, and rescales their
+ * weighted sum of the earlier values. `largest` includes the block, and `sum` is the block's own.
+ */
+VEC_INLINE void online_softmax_merge(online_softmax *state, int64_t i, vec largest, vec sum,
+                                     tensor weighted_sum)
+{
+    const vec rescale = vec_exp(vec_sub(vec_load(state->largest + i), largest));
+    vec_store(state->largest + i, largest);
+    vec_store(state->sum + i, vec_fma(vec_load(state->sum + i), rescale, sum));
+    for (int64_t d = 0; d < weighted_sum.rows; d++) {
+        float *at = tensor_row(weighted_sum, d) + i;
+        vec_store(at, vec_mul(vec_load(at), rescale));
+    }
+}
+
 typedef struct {
     const attention_problem *p;
     tensor dout, dq, dk, dv;

@@ -30,11 +30,6 @@ VEC_INLINE vec block_largest(tensor scores, int64_t i)
     return vec_max(even, odd);
 }
 
-/* For each query: the largest scaled score so far, and the sum of exp(scaled score - largest). */
-typedef struct {
-    _Alignas(64) float largest[BLOCK], sum[BLOCK];
-} online_softmax;
-
 /* Returns a key's unnormalised probabilities for LANES queries, after dropout and rounded to bf16.
  * It adds them to `sum` before both. */
 VEC_INLINE vec probabilities(tensor scores, tensor dropout, int64_t key, int64_t i, vec largest,
@@ -53,8 +48,7 @@ static void online_softmax_update(online_softmax *state, bf16_tile *packed, tens
 {
     const int64_t steps = depth_tiles(scores.rows);
     for (int64_t i = 0; i < scores.cols; i += LANES, packed += steps) {
-        const vec before = vec_load(state->largest + i);
-        const vec largest = vec_max(block_largest(scores, i), before);
+        const vec largest = vec_max(block_largest(scores, i), vec_load(state->largest + i));
         vec sum = vec_zero();
         float *words = (float *)packed;
         for (int64_t key = 0; key < steps * TILE_DEPTH; key += 2, words += LANES) {
@@ -62,13 +56,7 @@ static void online_softmax_update(online_softmax *state, bf16_tile *packed, tens
             const vec odd = probabilities(scores, dropout, key + 1, i, largest, &sum);
             vec_store(words, vec_join_upper_halves(even, odd));
         }
-        const vec rescale = vec_exp(vec_sub(before, largest));
-        vec_store(state->largest + i, largest);
-        vec_store(state->sum + i, vec_fma(vec_load(state->sum + i), rescale, sum));
-        for (int64_t d = 0; d < weighted_sum.rows; d++) {
-            float *at = tensor_row(weighted_sum, d) + i;
-            vec_store(at, vec_mul(vec_load(at), rescale));
-        }
+        online_softmax_merge(state, i, largest, sum, weighted_sum);
     }
 }
 

@@ -107,8 +107,8 @@ static void adamw_range(const void *job, int64_t begin, int64_t end, void *scrat
     for (int64_t i = begin; i < end; i += LANES) {
         const int64_t left = end - i;
         const vec g = vec_mul(load_gradient(r.sums, i, left), vec_splat(rule.grad_scale));
-        vec exp_avg = vec_mul(vec_load_n(r.first + i, left), vec_splat(rule.beta1));
-        vec exp_avg_sq = vec_mul(vec_load_n(r.second + i, left), vec_splat(rule.beta2));
+        vec exp_avg = vec_mul(vec_load_n(r.exp_avg + i, left), vec_splat(rule.beta1));
+        vec exp_avg_sq = vec_mul(vec_load_n(r.exp_avg_sq + i, left), vec_splat(rule.beta2));
         exp_avg = flush_tiny(vec_fma(g, vec_splat(rule.one_minus_beta1), exp_avg));
         exp_avg_sq =
             flush_tiny(vec_fma(vec_mul(g, g), vec_splat(rule.one_minus_beta2), exp_avg_sq));
@@ -118,8 +118,8 @@ static void adamw_range(const void *job, int64_t begin, int64_t end, void *scrat
         vec_store_n(r.value + i,
                     vec_fma(vec_div(exp_avg, denominator), vec_splat(-rule.step_size), decayed),
                     left);
-        vec_store_n(r.first + i, exp_avg, left);
-        vec_store_n(r.second + i, exp_avg_sq, left);
+        vec_store_n(r.exp_avg + i, exp_avg, left);
+        vec_store_n(r.exp_avg_sq + i, exp_avg_sq, left);
     }
     memset(grad_buffer_from(r.sums, begin).data, 0, grad_buffer_bytes(r.sums, end - begin));
 }
@@ -139,9 +139,9 @@ static void sgd_range(const void *job, int64_t begin, int64_t end, void *scratch
         const vec value = vec_load_n(r.value + i, left);
         vec g = vec_mul(load_gradient(r.sums, i, left), vec_splat(rule.grad_scale));
         g = vec_fma(value, vec_splat(rule.weight_decay), g);
-        if (r.first) {
-            g = flush_tiny(vec_fma(vec_load_n(r.first + i, left), vec_splat(rule.momentum), g));
-            vec_store_n(r.first + i, g, left);
+        if (r.exp_avg) {
+            g = flush_tiny(vec_fma(vec_load_n(r.exp_avg + i, left), vec_splat(rule.momentum), g));
+            vec_store_n(r.exp_avg + i, g, left);
         }
         vec_store_n(r.value + i, vec_fma(g, vec_splat(-rule.lr), value), left);
     }
