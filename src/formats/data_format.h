@@ -1,0 +1,21 @@
+/* Deciding how a data file is read, from its name and its first bytes. */
+#pragma once
+
+#include "base/error.h"
+
+typedef enum {
+    FORMAT_TEXT,
+    FORMAT_JSON_LINES,
+    FORMAT_JSON_ARRAY,
+    FORMAT_CSV,
+    FORMAT_TSV,
+    FORMAT_PARQUET,
+    FORMAT_ARROW,
+    FORMAT_TOKEN_IDS,
+} data_format;
+
+/* Finds a file's format, and refuses a file that is not data, such as a PDF or a Git LFS pointer.
+ * With `allows_binary`, a file whose name gives no other format is FORMAT_TEXT whatever its bytes.
+ * It reads only the start of the file. */
+moiety_status data_format_of(data_format *format, const char *path, bool allows_binary,
+                             moiety_error *err);
