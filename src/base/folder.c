@@ -1,6 +1,7 @@
 /* Making, listing, syncing and removing folders, and expanding globs. */
 #include "base/folder.h"
 
+#include "base/buffer.h"
 #include "base/file.h"
 
 #include <dirent.h>
@@ -81,6 +82,54 @@ moiety_status folder_walk(const char *path, text_list *files, moiety_error *err)
     return walk(path, strlen(path_join(path, "").text), files, err);
 }
 
+/* Only root can read lost+found, which lies at the top of many volumes. */
+static void drop_hidden(text_list *names)
+{
+    size_t kept = 0;
+    for (size_t i = 0; i < names->count; i++) {
+        if (names->items[i][0] == '.' || strcmp(names->items[i], "lost+found") == 0)
+            free(names->items[i]);
+        else
+            names->items[kept++] = names->items[i];
+    }
+    names->count = kept;
+}
+
+typedef struct entered_folder {
+    dev_t device;
+    ino_t inode;
+    const struct entered_folder *parent;
+} entered_folder;
+
+static moiety_status visit_below(const char *path, const entered_folder *parent,
+                                 folder_visitor *visit, void *user, moiety_error *err)
+{
+    struct stat info;
+    if (stat(path, &info) != 0 || !S_ISDIR(info.st_mode)) return MOIETY_OK;
+    for (const entered_folder *f = parent; f; f = f->parent) {
+        if (f->device == info.st_dev && f->inode == info.st_ino) return MOIETY_OK;
+    }
+    const entered_folder entered = {info.st_dev, info.st_ino, parent};
+    text_list names = {0};
+    bool descends = true;
+    moiety_status status = folder_list(path, &names, err);
+    drop_hidden(&names);
+    if (!status) status = visit(user, path, &names, &descends, err);
+    for (size_t i = 0; !status && descends && i < names.count; i++) {
+        char *inner =
+            text_format("%s%s%s", path, text_ends_with(path, "/") ? "" : "/", names.items[i]);
+        status = inner ? visit_below(inner, &entered, visit, user, err) : FAIL_MEMORY(err);
+        free(inner);
+    }
+    text_list_clear(&names);
+    return status;
+}
+
+moiety_status folder_visit(const char *path, folder_visitor *visit, void *user, moiety_error *err)
+{
+    return visit_below(path, NULL, visit, user, err);
+}
+
 moiety_status folder_sync(const char *path, moiety_error *err)
 {
     const int descriptor = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
@@ -118,24 +167,88 @@ moiety_status folder_remove(const char *path, moiety_error *err)
     return FAIL_IO(err, "remove", path);
 }
 
-moiety_status glob_expand(const char *pattern, text_list *paths, moiety_error *err)
+/* Returns the pattern's first component that is two stars, or NULL. */
+static const char *find_globstar(const char *pattern)
 {
-    if (path_exists(pattern) || !strpbrk(pattern, "*?["))
-        return text_list_add(paths, err, "%s", pattern);
+    for (const char *at = pattern; (at = strstr(at, "**")); at++) {
+        if ((at == pattern || at[-1] == '/') && (at[2] == '/' || at[2] == '\0')) return at;
+    }
+    return NULL;
+}
+
+static moiety_status add_matches(const char *pattern, text_list *paths, moiety_error *err);
+
+typedef struct {
+    const char *rest; /* what follows the two stars */
+    size_t skipped;   /* the length of a leading "./" that the pattern does not have */
+    text_list *paths;
+} globstar_search;
+
+static moiety_status match_in_folder(void *user, const char *folder, const text_list *names,
+                                     bool *descends, moiety_error *err)
+{
+    (void)names, (void)descends;
+    const globstar_search *s = user;
+    byte_buffer pattern = {0};
+    for (const char *at = folder + s->skipped; *at; at++)
+        buffer_format(&pattern, "%s%c", strchr("*?[\\", *at) ? "\\" : "", *at);
+    buffer_format(&pattern, "%s%s", text_ends_with(folder, "/") ? "" : "/",
+                  *s->rest ? s->rest + strspn(s->rest, "/") : "*");
+    moiety_status status = buffer_status(&pattern, err);
+    if (!status) status = add_matches(pattern.bytes, s->paths, err);
+    buffer_free(&pattern);
+    return status;
+}
+
+static moiety_status add_globstar_matches(const char *pattern, const char *stars, text_list *paths,
+                                          moiety_error *err)
+{
+    globstar_search s = {.rest = stars + 2, .skipped = stars == pattern ? 2 : 0, .paths = paths};
+    if (stars == pattern) return folder_visit("./", match_in_folder, &s, err);
+    text_list tops = {0};
+    char *prefix = strndup(pattern, (size_t)(stars - pattern));
+    moiety_status status = prefix ? add_matches(prefix, &tops, err) : FAIL_MEMORY(err);
+    for (size_t i = 0; !status && i < tops.count; i++) {
+        if (!path_is_folder(tops.items[i])) continue;
+        if (!*s.rest) status = text_list_add(paths, err, "%s", tops.items[i]);
+        if (!status) status = folder_visit(tops.items[i], match_in_folder, &s, err);
+    }
+    text_list_clear(&tops);
+    free(prefix);
+    return status;
+}
+
+static moiety_status add_matches(const char *pattern, text_list *paths, moiety_error *err)
+{
+    const char *stars = find_globstar(pattern);
+    if (stars) return add_globstar_matches(pattern, stars, paths, err);
     glob_t found;
     const int outcome = glob(pattern, GLOB_NOSORT, NULL, &found);
-    if (outcome == GLOB_NOSPACE) return FAIL_MEMORY(err);
-    if (outcome != 0)
-        return REFUSE(
-            err,
-            "no file matches %.1000s; check the pattern (relative paths start at the working "
-            "directory)",
-            pattern);
-    const size_t first = paths->count;
+    if (outcome != 0) return outcome == GLOB_NOSPACE ? FAIL_MEMORY(err) : MOIETY_OK;
     moiety_status status = MOIETY_OK;
     for (size_t i = 0; !status && i < found.gl_pathc; i++)
         status = text_list_add(paths, err, "%s", found.gl_pathv[i]);
     globfree(&found);
-    text_list_sort(paths, first);
+    return status;
+}
+
+moiety_status glob_expand(const char *pattern, text_list *paths, moiety_error *err)
+{
+    if (path_exists(pattern) || !strpbrk(pattern, "*?["))
+        return text_list_add(paths, err, "%s", pattern);
+    text_list found = {0};
+    moiety_status status = add_matches(pattern, &found, err);
+    if (!status && found.count == 0)
+        status = REFUSE(err,
+                        "no file matches %.1000s; check the pattern (relative paths start at the "
+                        "working directory)",
+                        pattern);
+    text_list_sort(&found, 0);
+    /* A pattern that has two stars twice can reach a path in several ways. */
+    for (size_t i = 0; !status && i < found.count; i++) {
+        if (i == 0 || strcmp(found.items[i], found.items[i - 1]) != 0)
+            status = text_list_add(paths, err, "%s", found.items[i]);
+    }
+    text_list_clear(&found);
     return status;
 }

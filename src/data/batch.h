@@ -9,6 +9,11 @@ typedef struct {
     int64_t past;    /* the tokens already in the KV cache, when decoding one sequence */
     int32_t *starts; /* [sequences + 1]: the first row of each sequence, as in cu_seqlens */
     int32_t *ids, *positions, *sequence_of; /* [tokens] */
+    /* A segment is a sequence, or one document of it: attention and `positions` restart there. */
+    int64_t segments;
+    int32_t *segment_starts; /* [segments + 1] */
+    int32_t
+        *offsets; /* [tokens]: each token's index in its sequence, which keys its random numbers */
     /* For images: [tokens][patch_size], or NULL on a rank that does not embed them. The ids are
      * then the row numbers, and each image has one target. */
     float *patches;
@@ -31,6 +36,13 @@ void batch_clear(batch *b, int64_t past);
 
 /* Adds a sequence, and returns where the caller puts its ids. */
 int32_t *batch_add(batch *b, int64_t length);
+
+/* Starts a new segment at `row`, which is inside the last sequence and after its first row. Rows
+ * must be given in ascending order. The runner must have been planned with `splits_documents`. */
+void batch_start_document(batch *b, int64_t row);
+
+/* Gives one row a target. Rows must be given in ascending order. */
+void batch_add_target(batch *b, int64_t row, int32_t id);
 
 /* Gives the last `count` tokens a target, and returns where the caller writes the targets. */
 int32_t *batch_score(batch *b, int64_t count);

@@ -2,6 +2,8 @@
  * apart. */
 #include "data/file_list.h"
 
+#include "formats/data_paths.h"
+
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -22,6 +24,11 @@ typedef struct {
     found_file *files; /* one for each path */
     size_t patterns;
 } search;
+
+moiety_status expand_data_path(const char *pattern, text_list *paths, moiety_error *err)
+{
+    return data_paths_expand(pattern, paths, NULL, err);
+}
 
 static moiety_status add_pattern(search *s, const char *pattern, int side, pattern_expander *expand,
                                  moiety_error *err)

@@ -9,6 +9,8 @@
 /* Adds the files that one pattern matches. A plain path matches itself. */
 typedef moiety_status pattern_expander(const char *pattern, text_list *paths, moiety_error *err);
 
+pattern_expander expand_data_path; /* data_paths_expand without its notes */
+
 /* Expands the patterns. Clear `paths` even after a failure. */
 moiety_status data_files_list(text_list *paths, const text_list *patterns, pattern_expander *expand,
                               moiety_error *err);

@@ -10,16 +10,6 @@
 #include <string.h>
 #include <sys/stat.h>
 
-int raw_type_named(const char *name)
-{
-    static const char *const names[] = {"none", "uint8", "uint16", "uint32", "uint64",
-                                        "int8", "int16", "int32",  "int64"};
-    for (size_t i = 0; i < COUNT_OF(names); i++) {
-        if (strcmp(name, names[i]) == 0) return (int)i;
-    }
-    return -1;
-}
-
 typedef struct {
     corpus *corpus;
     const data_rules *rules;
@@ -190,7 +180,7 @@ moiety_status corpus_open(corpus *c, const text_list *patterns, const data_rules
 {
     *c = (corpus){0};
     text_list paths;
-    moiety_status status = data_files_list(&paths, patterns, data_paths_expand, err);
+    moiety_status status = data_files_list(&paths, patterns, expand_data_path, err);
     if (!status) status = corpus_open_files(c, &paths, rules, err);
     text_list_clear(&paths);
     return status;

@@ -4,11 +4,8 @@
 
 #include "base/progress.h"
 #include "data/corpus.h"
+#include "formats/token_file.h"
 #include "formats/tokenizer.h"
-
-/* The types that the ids in a .bin file can have. A `raw_type` is an index into this list. */
-#define RAW_TYPES "none, uint8, uint16, uint32, uint64, int8, int16, int32, int64"
-int raw_type_named(const char *name); /* Returns -1 for an unknown name. */
 
 typedef struct {
     const tokenizer *tokenizer;

@@ -30,25 +30,6 @@ bool is_json_lines_path(const char *path)
     return has_json_lines_suffix(name.text) || text_ends_with(name.text, ".json");
 }
 
-moiety_status data_paths_expand(const char *pattern, text_list *paths, moiety_error *err)
-{
-    if (!path_is_folder(pattern)) return glob_expand(pattern, paths, err);
-    const size_t before = paths->count;
-    text_list names = {0};
-    moiety_status status = folder_list(pattern, &names, err);
-    for (size_t i = 0; !status && i < names.count; i++) {
-        if (names.items[i][0] != '.' &&
-            has_json_lines_suffix(without_compression_suffix(names.items[i]).text))
-            status = text_list_add(paths, err, "%s",
-                                   path_join(path_trimmed(pattern).text, names.items[i]).text);
-    }
-    text_list_clear(&names);
-    if (status || paths->count > before) return status;
-    return REFUSE(err,
-                  "%s is a folder with no .jsonl files; name a file in it, or a glob such as '%s'",
-                  pattern, path_join(path_trimmed(pattern).text, "*.txt").text);
-}
-
 moiety_status text_file_open(text_file *f, const char *path, bool raw, moiety_error *err)
 {
     *f = (text_file){0};

@@ -18,9 +18,6 @@ typedef struct {
 /* Returns whether the file's name says that it is JSON Lines. */
 bool is_json_lines_path(const char *path);
 
-/* Appends the files that a path or a glob matches. A folder expands to its JSON Lines files. */
-moiety_status data_paths_expand(const char *pattern, text_list *paths, moiety_error *err);
-
 /* Opens a file, unless its name is that of a binary format. `raw` applies only to plain text: JSON
  * Lines is always decoded. Close the file even after a failure. */
 moiety_status text_file_open(text_file *f, const char *path, bool raw, moiety_error *err);

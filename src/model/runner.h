@@ -13,6 +13,7 @@ typedef struct {
     router_training training;
     uint64_t seed;
     compute_mode mode;
+    bool splits_documents; /* Its batches may have more segments than sequences. */
 } runner_limits;
 
 /* Holds pointers to itself: do not copy it. */

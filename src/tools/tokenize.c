@@ -209,7 +209,7 @@ moiety_status moiety_tokenize(char **json, const char *tokenizer_name, const cha
                       .user = user};
     moiety_status status = open_encoder(&t.encoder, tokenizer_name, err);
     const text_list patterns = {(char **)data, data_count};
-    if (!status) status = data_files_list(&t.paths, &patterns, data_paths_expand, err);
+    if (!status) status = data_files_list(&t.paths, &patterns, expand_data_path, err);
     if (!status) status = write_atomically(&t, to, err);
     if (!status && !(*json = summary_json(&t, to))) status = FAIL_MEMORY(err);
     buffer_free(&t.unwritten);

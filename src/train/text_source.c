@@ -159,7 +159,7 @@ static moiety_status require_seq_len(const model_spec *spec, const moiety_run *r
 
 const data_source text_source = {.noun = "text",
                                  .refused_keys = {"data.train_labels", "data.valid_labels"},
-                                 .expand_path = data_paths_expand,
+                                 .expand_path = expand_data_path,
                                  .complete_config = text_complete_config,
                                  .check_seq_len = require_seq_len,
                                  .prepare = tokenize_into_cache,

@@ -36,6 +36,11 @@ target_include_directories(test_base PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(test_base PRIVATE moiety_static PkgConfig::CMOCKA)
 add_test(NAME base COMMAND test_base)
 
+add_executable(test_data_files test_data_files.c)
+target_include_directories(test_data_files PRIVATE ${PROJECT_SOURCE_DIR}/src)
+target_link_libraries(test_data_files PRIVATE moiety_static PkgConfig::CMOCKA PkgConfig::TEXT)
+add_test(NAME data_files COMMAND test_data_files)
+
 add_executable(test_machine test_machine.c)
 target_include_directories(test_machine PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(test_machine PRIVATE moiety_static PkgConfig::CMOCKA)
