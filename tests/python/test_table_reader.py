@@ -246,3 +246,13 @@ def test_a_missing_pyarrow_is_named_and_csv_needs_none():
     with Child(job("parquet"), prelude=prelude) as child:
         assert child.receive() == ("M", b"pyarrow")
     assert rows("csv", "text\na\n", prelude=prelude) == [{"text": "a"}]
+
+
+@pytest.mark.slow
+def test_a_pyarrow_that_unpickles_is_refused():
+    prelude = "import pyarrow; pyarrow.__version__ = '14.0.0'"
+    with (
+        Child(job("parquet"), prelude=prelude) as child,
+        pytest.raises(ChildError, match="too old"),
+    ):
+        child.receive()

@@ -25,7 +25,13 @@ def import_pyarrow() -> Any:
             unwanted.append("numpy")  # optional since pyarrow 18
     for name in unwanted:
         sys.modules.setdefault(name, None)  # type: ignore[arg-type]
-    return importlib.import_module("pyarrow")
+    module = importlib.import_module("pyarrow")
+    if int(module.__version__.partition(".")[0]) < 15:
+        # Up to 14.0.0, a file can make pyarrow unpickle an object, and so run code.
+        raise InputError(
+            f"pyarrow {module.__version__} is too old; run: pip install --upgrade pyarrow"
+        )
+    return module
 
 
 pa = import_pyarrow()
@@ -51,7 +57,7 @@ def nullable(convert: Convert | None) -> Convert:
 
 def struct_converter(kind: Any) -> Convert:
     """A struct has the keys of all rows, with null for those that this row did not have."""
-    converters = [(field.name, each) for field in kind if (each := converter(field.type))]
+    converters = [(field.name, each) for field in kind if (each := converter(field))]
 
     def convert(value: dict[str, Any]) -> dict[str, Any]:
         if None in value.values():
@@ -64,26 +70,28 @@ def struct_converter(kind: Any) -> Convert:
     return convert
 
 
-def converter(kind: Any) -> Convert | None:
-    """The function for values of this type that are not null, or None if they need none."""
-    types = pa.types
+def converter(field: Any) -> Convert | None:
+    """The function for this field's values that are not null, or None if they need none."""
+    kind, types = field.type, pa.types
+    if (field.metadata or {}).get(b"ARROW:extension:name") == b"arrow.json":
+        return from_json  # older versions of pyarrow do not know the type
     if isinstance(kind, pa.BaseExtensionType):
         named: dict[str, Convert] = {
             "arrow.json": from_json,
             "arrow.uuid": str,
             "arrow.bool8": bool,
         }
-        return named.get(kind.extension_name) or converter(kind.storage_type)
+        return named.get(kind.extension_name) or converter(pa.field("", kind.storage_type))
     if types.is_struct(kind):
         return struct_converter(kind)
     if types.is_map(kind):
-        key, item = nullable(converter(kind.key_type)), nullable(converter(kind.item_type))
+        key, item = nullable(converter(kind.key_field)), nullable(converter(kind.item_field))
         return lambda pairs: {str(key(k)): item(v) for k, v in pairs}
-    if hasattr(kind, "value_type"):
-        inner = converter(kind.value_type)
-        if inner is None or not hasattr(kind, "value_field"):  # a dictionary has no such field
-            return inner
-        return lambda items: [None if each is None else inner(each) for each in items]
+    if types.is_dictionary(kind):
+        return converter(pa.field("", kind.value_type))
+    if hasattr(kind, "value_field"):  # any of the types of lists
+        inner = converter(kind.value_field)
+        return inner and (lambda items: [None if each is None else inner(each) for each in items])
     if types.is_floating(kind):
         return lambda value: float(value) if math.isfinite(value) else None
     if types.is_decimal(kind):
@@ -97,7 +105,7 @@ def converter(kind: Any) -> Convert | None:
 
 def column_reader(field: Any) -> Callable[[Any, int], list[Any]]:
     """Returns a function of a column's array and the number of rows before it."""
-    convert = converter(field.type)
+    convert = converter(field)
 
     def values_of(array: Any) -> list[Any]:
         if pa.types.is_timestamp(field.type) and field.type.unit == "ns":

@@ -78,6 +78,16 @@ def text_parts(parts: list[Any], name: str) -> list[dict[str, Any]]:
     return result
 
 
+def is_parts(content: Any) -> bool:
+    """Whether the content is a list of parts, each of which holds text."""
+    return isinstance(content, list) and all(
+        isinstance(part, dict)
+        and part.get("type") in ("text", "thinking")
+        and isinstance(part.get(part["type"]), str)
+        for part in content
+    )
+
+
 def tool_calls(value: Any, name: str) -> list[dict[str, Any]]:
     value = decoded(value, name)
     calls = []

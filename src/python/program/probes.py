@@ -5,7 +5,7 @@ import re
 from functools import cached_property
 from typing import Any
 
-from conversation import Message
+from conversation import Message, is_parts
 from frames import InputError
 from sandbox import OTHER_TEMPLATE, RenderError, Template
 
@@ -93,9 +93,12 @@ class Prober:
 
     @cached_property
     def _needs_content(self) -> bool:
+        """Whether a call without content makes the template fail, or leave the turn unfinished."""
         message = self._adapt_calls(call())
+        whole = self._try_call(message)
         del message["content"]
-        return not self._try_call(message)
+        text = self._try_call(message)
+        return not text or (len(text) < len(whole.rstrip()) and whole.startswith(text))
 
     @cached_property
     def renders_calls(self) -> bool:
@@ -136,12 +139,13 @@ class Prober:
             content = ""
         if isinstance(content, str) and self._needs_parts:
             content = [{"type": "text", "text": content}]
-        elif (
-            is_text_parts(content)
-            and not self._needs_parts
-            and not self.reads_parts(message["role"])
-        ):
-            content = "".join(part["text"] for part in message["content"])
+        elif is_parts(content) and not self._needs_parts and not self.reads_parts(message["role"]):
+            content, thinking = (
+                "".join(part[kind] for part in message["content"] if part["type"] == kind)
+                for kind in ("text", "thinking")
+            )
+            if thinking:
+                message = {"thinking": thinking, "reasoning_content": thinking, **message}
         return message if content is None else {**message, "content": content}
 
     def adapt(self, messages: list[Message]) -> list[Message]:
@@ -153,10 +157,3 @@ class Prober:
                 message = self._adapt_content(message)
             adapted.append(message)
         return adapted
-
-
-def is_text_parts(content: Any) -> bool:
-    return isinstance(content, list) and all(
-        isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)
-        for part in content
-    )

@@ -6,11 +6,12 @@ if filling in its placeholders gives the real text."""
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator
 from enum import Enum
 from typing import Any, NamedTuple
 
-from conversation import REASONING_KEYS, SYSTEM_ROLES, Conversation, Message
+from conversation import REASONING_KEYS, SYSTEM_ROLES, Conversation, Message, is_parts
 
 PLACEHOLDER = re.compile(r"~@(\d{5,})@~")
 HARMLESS = re.compile(r"[\w .,/()'-]*")  # text that cannot hold a header or a special token
@@ -23,7 +24,7 @@ class Method(Enum):
 
     REPLACE = 1  # conversations of one shape share a skeleton
     BRACKET = 2  # the texts stay, between brackets, so the template may escape or edit them
-    BRACKET_AROUND_MARKERS = 3  # the template also sees blank texts and every message's markers
+    BRACKET_AROUND_MARKERS = 3  # the template also sees blank and equal texts, and all markers
 
 
 # For one text: the index of its message, or NO_MESSAGE for tools and documents; and whether it is
@@ -47,6 +48,7 @@ class Masker:
         self.slots: list[Slot] = []
         self.exposed: list[tuple[int, str]] = []  # the copies of other roles' texts with markers
         self._ids: dict[str, str] = {}
+        self._twins: dict[int, list[int]] = {}  # a text's number, and those that share its mark
         self._bracket = self._rendered = ""
         if method is not Method.REPLACE:
             used = set(re.findall(r"~(\d+)@", text))
@@ -114,12 +116,30 @@ class Masker:
                 return self._label(value, message, key in ID_KEYS)
         elif key == "function" and isinstance(value, dict):
             return self._fields(value, message, role)
-        elif key in ("content", "tool_calls") and is_typed_list(value, key):
+        elif (key == "content" and is_parts(value)) or (
+            key == "tool_calls" and isinstance(value, list)
+        ):
             return [self._fields(item, message, role) for item in value]
         return self._data(value, message, key in ("content", "arguments"))
 
     def _fields(self, fields: dict[str, Any], message: int, role: str) -> dict[str, Any]:
         return {key: self._field(key, value, message, role) for key, value in fields.items()}
+
+    def _keep_equal(self, messages: list[Message], copies: list[Message]) -> None:
+        """Gives equal questions equal copies, because Mistral's templates compare them."""
+        numbers: list[list[int]] = [[] for _ in messages]
+        for number, (message, _) in enumerate(self.slots):
+            if message != NO_MESSAGE:
+                numbers[message].append(number)
+        firsts: dict[str, int] = {}
+        for index, fields in enumerate(messages):
+            if (
+                fields["role"] == "user"
+                and (first := firsts.setdefault(repr(fields), index)) < index
+            ):
+                copies[index] = copies[first]
+                for shared, own in zip(numbers[first], numbers[index], strict=False):
+                    self._twins.setdefault(shared, [shared]).append(own)
 
     def conversation(self, chat: Conversation) -> tuple[list[Message], dict[str, Any]]:
         copies = []
@@ -129,6 +149,8 @@ class Masker:
                 copies.append({**message, "content": self._text(content, index, role)})
             else:
                 copies.append(self._fields(message, index, role))
+        if self._method is Method.BRACKET_AROUND_MARKERS:
+            self._keep_equal(chat.messages, copies)
         variables = dict(chat.variables)
         for name in ("tools", "documents"):
             if name in variables:
@@ -147,6 +169,12 @@ class Masker:
         slots = [int(number) for number in pieces[1::step]]
         if any(slot >= len(self.texts) for slot in slots):
             return None
+        if self._twins:
+            counts = Counter(slots)
+            if any(counts[shared] not in (0, len(twins)) for shared, twins in self._twins.items()):
+                return None
+            order = {shared: iter(twins) for shared, twins in self._twins.items()}
+            slots = [next(order[slot]) if slot in order else slot for slot in slots]
         return Skeleton(pieces[::step], slots), pieces[2::3] if self._bracket else []
 
     def skeleton_of(self, copy: str) -> list[str]:
@@ -161,14 +189,6 @@ class Masker:
         brackets = re.compile(f"{self._bracket}(\\d+\\(|\\))")
         begin = len(brackets.sub("", self._rendered.partition(copy)[0]))
         return begin, begin + len(brackets.sub("", copy))
-
-
-def is_typed_list(value: Any, key: str) -> bool:
-    """Whether the value is a list of tool calls or of content parts."""
-    return isinstance(value, list) and all(
-        isinstance(item, dict) and (key == "tool_calls" or item.get("type") in ("text", "thinking"))
-        for item in value
-    )
 
 
 def renderings(text: str) -> Iterator[str]:

@@ -124,8 +124,8 @@ class TurnSyntax:
         if role is not None:
             return between(self._render([*messages, say(role, AFTER)]), own, (AFTER,))
         gap = between(self._render(messages), own, None)
-        prompt = self._after("user", [], prompt=True)
-        if gap and prompt and prompt == self._after("user", []):
+        header, prompt = self.header("user"), self._after("user", [], prompt=True)
+        if gap and header and header.closes and prompt and prompt == self._after("user", []):
             # Some templates write the generation prompt whether or not it is asked for.
             opening = "".join(self.vocabulary.added.split(prompt.lstrip())[1:])
             return gap.removesuffix(opening) if opening.strip() else gap

@@ -19,6 +19,7 @@ class Entry(NamedTuple):
     role: str
     anchors: list[int]  # the positions of its texts
     calls: bool = False
+    resumes: bool = False  # it is the rest of a message, after the replies to its calls
 
 
 class Span(NamedTuple):
@@ -97,7 +98,7 @@ def in_text_order(entries: list[Entry]) -> list[Entry]:
         ):
             split = bisect_left(entry.anchors, reply.anchors[0])
             if split < len(entry.anchors):
-                deferred = [Entry(entry.message, entry.role, entry.anchors[split:])]
+                deferred = [Entry(entry.message, entry.role, entry.anchors[split:], resumes=True)]
                 entry = entry._replace(anchors=entry.anchors[:split])
         ordered.append(entry)
         previous = max([previous, *entry.anchors])
@@ -113,60 +114,63 @@ class Locator:
         for index in reversed(range(len(entries))):
             self._limits[index] = min([self._limits[index + 1], *entries[index].anchors])
 
+    def _last_token(self, text: str) -> str:
+        """The text from its last added token on."""
+        starts = [begin for begin, _ in self._syntax.vocabulary.added.find(text, 0, len(text))]
+        return text[max(starts, default=0) :]
+
     def _after_header(self, header: Header | None, low: int, high: int) -> int | None:
         if header is None:
             return None
         wanted = header.text
+        if header.closes and self._text.find(wanted, low, high) < 0:
+            wanted = self._last_token(wanted)  # how a tool's reply closes can depend on its type
         found = self._text.find(wanted, low, high)
-        if found < 0 and header.closes:  # how a tool's reply closes can depend on its type
-            added = self._syntax.vocabulary.added
-            starts = [begin for begin, _ in added.find(wanted, 0, len(wanted))]
-            wanted = wanted[max(starts, default=0) :]
-            found = self._text.find(wanted, low, high)
         if found < 0:
             return None
         end = found + len(wanted)
-        return end + next(
-            (len(x) for x in header.extensions if self._text.startswith(x, end, high)), 0
-        )
+        present = (each for each in header.extensions if self._text.startswith(each, end, high))
+        return end + len(next(present, ""))
+
+    def _begin_after_message(self, index: int, low: int, high: int) -> int | None:
+        """The begin of a turn that follows a user's or a tool's message."""
+        entry, before = self._entries[index], self._entries[index - 1]
+        usual = self._syntax.header("user")
+        header = self._syntax.header(before.role) or usual
+        if header and header.closes and not before.anchors:
+            # Several messages may close alike, and no text shows where the last of them is.
+            is_alone = index < 2 or self._entries[index - 2].role != before.role
+            if not header.text.strip() or not (is_alone or entry.anchors):
+                return None
+            if not is_alone:
+                low = max(low, self._text.rfind(self._last_token(header.text), low, high))
+        begin = self._after_header(header, low, high)
+        if usual is None or usual is header:
+            return begin
+        if begin is None or (not usual.closes and self._text.startswith(usual.text, begin)):
+            begin = self._after_header(usual, begin or low, high)
+        return high if begin is None and entry.resumes else begin
+
+    def _begin_without_header(self, index: int, low: int, high: int) -> int | None:
+        """Some templates write a header only after a user's message."""
+        entry, vocabulary = self._entries[index], self._syntax.vocabulary
+        if index and self._entries[index - 1].role == "assistant":
+            return low if self._syntax.continues_turns() else None
+        units = vocabulary.added.split(self._text[low:high])
+        only_tokens = all(unit.isspace() or unit in vocabulary.special for unit in units)
+        return high if only_tokens and entry.anchors and not entry.calls else None
 
     def _begin(self, index: int, low: int, previous_end: int) -> int:
-        entry, high = self._entries[index], self._limits[index]
-        before = self._entries[index - 1] if index else None
-        usual = self._syntax.header("user")
-        if before is not None and before.role not in ("assistant", *SYSTEM_ROLES):
-            header = self._syntax.header(before.role) or usual
-            if header and header.closes and not before.anchors:
-                follows_turn = index < 2 or self._entries[index - 2].role != before.role
-                if not (follows_turn and header.text.strip()):
-                    raise refusal(entry, "begins")
-                low = max(low, previous_end)
-            begin = self._after_header(header, low, high)
-            if (
-                usual
-                and header is not usual
-                and (begin is None or self._text.startswith(usual.text, begin))
-            ):
-                begin = self._after_header(usual, begin or low, high)
+        high = self._limits[index]
+        if index and self._entries[index - 1].role not in ("assistant", *SYSTEM_ROLES):
+            begin = self._begin_after_message(index, max(low, previous_end), high)
         else:
-            begin = self._after_header(usual, low, high)
-            if begin is None and usual is not None:
-                begin = self._begin_without_header(entry, max(low, previous_end), high, before)
+            begin = self._after_header(self._syntax.header("user"), low, high)
+            if begin is None:
+                begin = self._begin_without_header(index, max(low, previous_end), high)
         if begin is None:
-            raise refusal(entry, "begins")
+            raise refusal(self._entries[index], "begins")
         return max(begin, previous_end)
-
-    def _begin_without_header(
-        self, entry: Entry, low: int, high: int, before: Entry | None
-    ) -> int | None:
-        """Some templates write a header only after a user's message."""
-        if before is not None and before.role == "assistant":
-            return low if self._syntax.continues_turns() else None
-        units = self._syntax.vocabulary.added.split(self._text[low:high])
-        only_tokens = all(
-            unit.isspace() or unit in self._syntax.vocabulary.special for unit in units
-        )
-        return high if only_tokens and entry.anchors and not entry.calls else None
 
     def _end(self, index: int, begin: int) -> tuple[int, bool, int]:
         """The turn's end, whether it needs an EOS token, and where the next header may start."""
@@ -174,23 +178,26 @@ class Locator:
         low = entry.anchors[-1] + 1 if entry.anchors else begin
         role = self._entries[index + 1].role if index + 1 < len(self._entries) else None
         ending = self._syntax.ending(entry.calls, role)
+        if ending and ending.is_token and self._text.find(ending.text, low, high) < 0:
+            # The template can end a turn by a message that follows, even if it drops that message.
+            inner = self._syntax.ending(entry.calls, "user")
+            ending = inner if inner and inner.is_token and inner.is_own else ending
         if ending is None or low > high:
             raise refusal(entry, "ends")
-        if ending.is_token:
-            found = self._text.find(ending.text, low, high)
-            if found >= 0:
-                end = found + len(ending.text)
-                return end, False, found if role == "assistant" and not ending.is_own else end
-        else:
-            search = self._text.find if role and ending.text.strip() else self._text.rfind
-            found = search(ending.text, low, high)
-        for start, end in self._syntax.vocabulary.stop.find(
-            self._text, low, high if found < 0 else found
-        ):
-            return end, False, start  # the template ends this turn with another stop token
+        is_merged = role == "assistant" and self._syntax.continues_turns()
+        is_first = (
+            ending.is_token or (role and ending.text.strip()) or (is_merged and not entry.calls)
+        )
+        found = (self._text.find if is_first else self._text.rfind)(ending.text, low, high)
+        if ending.is_token and found >= 0:
+            end = found + len(ending.text)
+            return end, False, end if ending.is_own else found
+        stops = self._syntax.vocabulary.stop.find(self._text, low, high if found < 0 else found)
+        if stop := next(stops, None):  # the template ends this turn with another token
+            return stop[1], False, stop[0]
         if found < 0:
             raise refusal(entry, "ends")
-        return found, not (role == "assistant" and self._syntax.continues_turns()), found
+        return found, not is_merged, found
 
     def spans(self) -> list[Span]:
         spans, low, end = [], 0, 0
