@@ -3,6 +3,7 @@
 
 #include "base/checksum.h"
 #include "checkpoint/file_checksum.h"
+#include "checkpoint/new_tokens.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -74,6 +75,7 @@ static moiety_status add_fingerprint(tensor_cursor *c, int64_t index, range elem
     const int64_t blocks_before = (entry - params_saved_with(params, entry).begin) *
                                   ceil_div(param_size(&params->entries[entry]), FINGERPRINT_BLOCK);
     const uint64_t seed = checksum_of(name.text, strlen(name.text), 0) + (uint64_t)blocks_before;
+    elements = range_overlap(elements, (range){0, reader_stored_size(c->reader, entry)});
     moiety_status status = MOIETY_OK;
     for (int64_t first = elements.begin; !status && first < range_end(elements);
          first += CURSOR_CHUNK) {
@@ -138,7 +140,8 @@ static moiety_status load_shard(tensor_cursor *c, const flat_buffer *into, int64
 {
     const tensor_reader *r = c->reader;
     const param_info *param = &r->params->entries[index];
-    const range owned = shard_plan_elements(into->plan, index, OWNED);
+    const range owned = range_overlap(shard_plan_elements(into->plan, index, OWNED),
+                                      (range){0, reader_stored_size(r, index)});
     char *to = flat_buffer_slice(into, index, OWNED).data;
     const bool checksummed = r->checksums && r->sources[index].found &&
                              !bucket_is_tied_replica(bucket_of(into->plan, index));
@@ -158,7 +161,7 @@ static moiety_status load_shard(tensor_cursor *c, const flat_buffer *into, int64
         dev->memory->upload(dev, to + dtype_bytes(param->type, done), c->chunk,
                             dtype_bytes(param->type, count));
     }
-    return status;
+    return status ? status : load_new_rows(c, into, index, err);
 }
 
 moiety_status reader_load(const tensor_reader *r, const flat_buffer *into, moiety_error *err)

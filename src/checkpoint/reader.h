@@ -23,6 +23,9 @@ typedef struct {
     tensor_source duplicate_head; /* the LM head, if a tied model's files store it too */
     /* If set, the reader reads this unsharded buffer instead of files. */
     const flat_buffer *buffer;
+    /* How many tokens the model has beyond the source's. reader_load gives them the mean of the
+     * source's rows, and reader_fingerprint leaves them out. */
+    int64_t new_tokens;
     uint64_t *checksums; /* each file's checksum so far, or NULL */
 } tensor_reader;
 
@@ -34,6 +37,13 @@ moiety_status reader_open(tensor_reader *r, const char *folder, state_part part,
 /* Opens a reader on a flat buffer that holds the unsharded model. */
 moiety_status reader_open_buffer(tensor_reader *r, const flat_buffer *buffer,
                                  const param_table *params, moiety_error *err);
+
+/* Like the two functions above, for the weights that a run starts from, whose vocabulary may be
+ * smaller than that of `params`. `base_vocab` is the vocab_size in the folder's own config. */
+moiety_status reader_open_initial(tensor_reader *r, const char *folder, int64_t base_vocab,
+                                  const param_table *params, moiety_error *err);
+moiety_status reader_open_initial_buffer(tensor_reader *r, const flat_buffer *buffer,
+                                         const param_table *params, moiety_error *err);
 void reader_close(tensor_reader *r);
 
 /* Returns the dtype in which the reader's source stores a tensor. */

@@ -3,6 +3,7 @@
 #include "checkpoint/reader.h"
 
 #include "checkpoint/listing.h"
+#include "checkpoint/new_tokens.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -29,6 +30,9 @@ typedef struct {
     /* maps a name to its entry; a stacked tensor's name maps to its first entry */
     json_object *entry_of;
     size_t file;
+    /* The vocab_size in the folder's own config. It is 0 if the model's must match the files, and
+     * once the first tensor has shown which of the two the files have. */
+    int64_t base_vocab;
     /* A layer after the last is skipped if it is a multi-token prediction (MTP) layer. */
     tensor_name mtp_prefix, mtp_marker;
     bool has_mtp_marker;
@@ -89,6 +93,33 @@ static moiety_status check_tensor(const char *path, const stored_tensor *found, 
     return MOIETY_OK;
 }
 
+static moiety_status refuse_smaller_vocab(int64_t vocab, int64_t stored, const char *source,
+                                          moiety_error *err)
+{
+    return REFUSE(err,
+                  "model.config.vocab_size is %lld, but %s has %lld tokens; a vocabulary can grow "
+                  "but not shrink, so raise vocab_size or leave it out",
+                  (long long)vocab, source, (long long)stored);
+}
+
+/* Checks the embedding or the LM head, which may lack the rows of new tokens. */
+static moiety_status check_token_rows(tensor_search *s, const stored_tensor *found, int64_t index,
+                                      moiety_error *err)
+{
+    tensor_reader *r = s->reader;
+    const char *path = r->files.items[s->file];
+    const param_info *p = &r->params->entries[index];
+    if (s->base_vocab && shape_equal(found->shape, (shape){2, {s->base_vocab, p->cols}})) {
+        if (p->rows < s->base_vocab) return refuse_smaller_vocab(p->rows, s->base_vocab, path, err);
+        r->new_tokens = p->rows - s->base_vocab;
+    }
+    /* A tensor that matches neither config is reported against the folder's own. */
+    const bool is_whole = shape_equal(found->shape, saved_shape(r->params, index));
+    const int64_t rows = s->base_vocab && !is_whole ? s->base_vocab : p->rows - r->new_tokens;
+    s->base_vocab = 0;
+    return check_tensor(path, found, (shape){2, {rows, p->cols}}, err);
+}
+
 static moiety_status visit_tensor(void *user, const stored_tensor *found, moiety_error *err)
 {
     tensor_search *s = user;
@@ -100,7 +131,7 @@ static moiety_status visit_tensor(void *user, const stored_tensor *found, moiety
         return MOIETY_OK; /* a precomputed table, not a weight */
     if (params->spec.tied && strcmp(found->name, task_of(&params->spec)->tied_head_name) == 0) {
         r->duplicate_head = source;
-        return check_tensor(path, found, saved_shape(params, params->tied_embedding), err);
+        return check_token_rows(s, found, params->tied_embedding, err);
     }
     const json_object *known = json_object_object_get(s->entry_of, found->name);
     if (!known) return visit_unknown_tensor(s, found->name, err);
@@ -111,7 +142,9 @@ static moiety_status visit_tensor(void *user, const stored_tensor *found, moiety
     const bool stacked = params->spec.family->moe.saves_stacked ||
                          strcmp(found->name, param_saved_name(params, first).text) != 0;
     const moiety_status status =
-        check_tensor(path, found, stored_shape(params, first, stacked), err);
+        has_token_rows(params, first)
+            ? check_token_rows(s, found, first, err)
+            : check_tensor(path, found, stored_shape(params, first, stacked), err);
     for (int64_t i = 0; !status && i < (stacked ? params_stacked_with(params, first).count : 1);
          i++) {
         if (r->sources[first + i].found)
@@ -152,13 +185,13 @@ static moiety_status check_complete(tensor_reader *r, const char *folder, moiety
     return MOIETY_BAD_INPUT;
 }
 
-moiety_status reader_open(tensor_reader *r, const char *folder, state_part part,
-                          const param_table *params, moiety_error *err)
+static moiety_status open_files(tensor_reader *r, const char *folder, state_part part,
+                                int64_t base_vocab, const param_table *params, moiety_error *err)
 {
     *r = (tensor_reader){.params = params,
                          .trainable_only = !part_is_model(part),
                          .sources = calloc((size_t)params->count, sizeof *r->sources)};
-    tensor_search s = {.reader = r, .entry_of = json_object_new_object()};
+    tensor_search s = {.reader = r, .entry_of = json_object_new_object(), .base_vocab = base_vocab};
     moiety_status status = r->sources ? index_names(&s, folder, err) : FAIL_MEMORY(err);
     if (!status) status = list_tensor_files(&r->files, folder, state_part_names(part).stem, err);
     for (; !status && s.file < r->files.count; s.file++) {
@@ -173,20 +206,54 @@ moiety_status reader_open(tensor_reader *r, const char *folder, state_part part,
     return status ? status : check_complete(r, folder, err);
 }
 
-moiety_status reader_open_buffer(tensor_reader *r, const flat_buffer *buffer,
-                                 const param_table *params, moiety_error *err)
+moiety_status reader_open(tensor_reader *r, const char *folder, state_part part,
+                          const param_table *params, moiety_error *err)
 {
-    *r = (tensor_reader){.params = params, .buffer = buffer};
-    const param_table *buffer_params = buffer->plan->params;
+    return open_files(r, folder, part, 0, params, err);
+}
+
+moiety_status reader_open_initial(tensor_reader *r, const char *folder, int64_t base_vocab,
+                                  const param_table *params, moiety_error *err)
+{
+    return open_files(r, folder, PART_WEIGHTS, base_vocab, params, err);
+}
+
+static moiety_status check_buffer(const tensor_reader *r, moiety_error *err)
+{
+    const param_table *params = r->params, *buffer_params = r->buffer->plan->params;
     for (int64_t i = 0; i < params->count; i++) {
+        const param_info *p = &params->entries[i];
+        const shape expected = has_token_rows(params, i)
+                                   ? (shape){2, {p->rows - r->new_tokens, p->cols}}
+                                   : saved_shape(params, i);
         if (buffer_params->count != params->count ||
             strcmp(param_saved_name(params, i).text, param_saved_name(buffer_params, i).text) !=
                 0 ||
-            !shape_equal(saved_shape(params, i), saved_shape(buffer_params, i)))
+            !shape_equal(expected, saved_shape(buffer_params, i)))
             return REFUSE(err, "the config describes different tensors than the model has; do not "
                                "change the model's dimensions");
     }
     return MOIETY_OK;
+}
+
+moiety_status reader_open_buffer(tensor_reader *r, const flat_buffer *buffer,
+                                 const param_table *params, moiety_error *err)
+{
+    *r = (tensor_reader){.params = params, .buffer = buffer};
+    return check_buffer(r, err);
+}
+
+moiety_status reader_open_initial_buffer(tensor_reader *r, const flat_buffer *buffer,
+                                         const param_table *params, moiety_error *err)
+{
+    const model_spec *stored = &buffer->plan->params->spec;
+    const bool has_tokens = params->spec.family->task == TASK_LANGUAGE_MODEL;
+    *r = (tensor_reader){.params = params,
+                         .buffer = buffer,
+                         .new_tokens = has_tokens ? params->spec.vocab - stored->vocab : 0};
+    return r->new_tokens < 0
+               ? refuse_smaller_vocab(params->spec.vocab, stored->vocab, "the copied model", err)
+               : check_buffer(r, err);
 }
 
 dtype reader_stored_type(const tensor_reader *r, int64_t index)

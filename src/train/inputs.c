@@ -96,11 +96,27 @@ static moiety_status add_config_file(run_inputs *in, const char *given_path, moi
     return status;
 }
 
+/* Returns the config's vocab_size, which may be its family's default, or 0 if it has no valid
+ * one. */
+static int64_t vocab_of(const model_config *config)
+{
+    const json_object *type = json_object_object_get(config->values, "model_type");
+    const family *f =
+        json_object_is_type(type, json_type_string) ? family_named(json_as_string(type)) : NULL;
+    json_object *defaults = f ? config_defaults(f) : NULL;
+    const json_object *size = json_object_object_get(
+        json_has(config->values, "vocab_size") ? config->values : defaults, "vocab_size");
+    const int64_t vocab = json_object_is_type(size, json_type_int) ? json_as_int(size) : 0;
+    json_object_put(defaults);
+    return max_i64(vocab, 0);
+}
+
 /* Merges the base model's config, the model.config file and the inline keys. A later source
  * overrides an earlier one. */
 static moiety_status merge_config(run_inputs *in, const moiety_run *run, moiety_error *err)
 {
     moiety_status status = add_base_config(in, err);
+    if (!status) in->base_vocab = vocab_of(&in->config);
     if (!status && run->model.config_path)
         status = run_prefix_error(run, "model.config",
                                   add_config_file(in, run->model.config_path, err), err);

@@ -14,6 +14,8 @@ typedef struct {
     bool has_initial_weights; /* they can be read, from `model_folder` or from `copied_model` */
     /* The folder of model.from or, if its weights were deleted, the checkpoint to resume from. */
     file_path model_folder;
+    /* The vocab_size of the model in `model_folder` before model.config overrides it, or 0. */
+    int64_t base_vocab;
     model_config config;
     model_spec spec;
     double balance_weight;     /* router.balance_weight, or the default from the model's config */

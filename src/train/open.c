@@ -10,6 +10,7 @@
 #include "config/settings.h"
 #include "train/config_fingerprint.h"
 #include "train/data.h"
+#include "train/params.h"
 #include "train/rank_consistency.h"
 #include "train/resources.h"
 #include "train/resume.h"
@@ -95,10 +96,7 @@ static moiety_status open_initial_weights(moiety_trainer *t, moiety_error *err)
     comm_sum(t->world, &ranks_without, sizeof ranks_without, "the search for the initial weights");
     if (ranks_without) in->has_initial_weights = false;
     if (!in->has_initial_weights) return MOIETY_OK;
-    return in->copied_model
-               ? reader_open_buffer(&t->initial_weights, in->copied_model->parts, &t->params, err)
-               : reader_open(&t->initial_weights, in->model_folder.text, PART_WEIGHTS, &t->params,
-                             err);
+    return run_params_open_initial(&t->initial_weights, &t->params, in, err);
 }
 
 static moiety_status checksum_initial_weights(moiety_trainer *t, moiety_error *err)
@@ -152,7 +150,13 @@ static moiety_status init_new_run(moiety_trainer *t, moiety_error *err)
     else
         flat_buffer_init_random(&t->zero.weights, (uint64_t)t->run->train.seed);
     optimizer_init_ema(&t->optimizer);
-    return status;
+    const long long vocab = t->inputs.spec.vocab, added = t->initial_weights.new_tokens;
+    if (status || !added) return status;
+    return text_list_add(
+        &t->notes, err,
+        "vocab_size grows from %lld to %lld; the new tokens start from the mean of "
+        "the old rows in the embedding%s",
+        vocab - added, vocab, t->inputs.spec.tied ? "" : " and in the LM head");
 }
 
 static moiety_status load_shards(moiety_trainer *t, moiety_error *err)

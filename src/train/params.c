@@ -1,7 +1,6 @@
 /* Building a run's parameter table, with the stored dtypes of its frozen tensors. */
 #include "train/params.h"
 
-#include "checkpoint/reader.h"
 #include "optim/expert_bias.h"
 
 static moiety_status check_bias_balancing(const moiety_run *run, const param_table *params,
@@ -38,14 +37,23 @@ static bool has_frozen(const param_table *params)
     return false;
 }
 
-/* Reads the frozen tensors' dtypes from `folder` or, if that is NULL, from the copied model. */
-static moiety_status read_dtypes(param_table *params, const run_inputs *in, const char *folder)
+moiety_status run_params_open_initial(tensor_reader *reader, const param_table *params,
+                                      const run_inputs *in, moiety_error *err)
+{
+    return in->copied_model
+               ? reader_open_initial_buffer(reader, in->copied_model->parts, params, err)
+               : reader_open_initial(reader, in->model_folder.text, in->base_vocab, params, err);
+}
+
+/* Reads the frozen tensors' dtypes from `checkpoint` or, if that is NULL, from the initial
+ * weights. */
+static moiety_status read_dtypes(param_table *params, const run_inputs *in, const char *checkpoint)
 {
     tensor_reader reader;
     moiety_error ignored;
     const moiety_status status =
-        folder ? reader_open(&reader, folder, PART_WEIGHTS, params, &ignored)
-               : reader_open_buffer(&reader, in->copied_model->parts, params, &ignored);
+        checkpoint ? reader_open(&reader, checkpoint, PART_WEIGHTS, params, &ignored)
+                   : run_params_open_initial(&reader, params, in, &ignored);
     if (!status) reader_keep_stored_types(&reader, params);
     reader_close(&reader);
     return status;
@@ -59,7 +67,7 @@ moiety_status run_params_read_dtypes(param_table *params, const run_inputs *in,
         param_set_stored_type(&params->entries[i], DTYPE_F32);
     moiety_status status = checkpoint ? read_dtypes(params, in, checkpoint) : MOIETY_BAD_INPUT;
     if (status && status != MOIETY_NO_MEMORY && in->has_initial_weights)
-        status = read_dtypes(params, in, in->copied_model ? NULL : in->model_folder.text);
+        status = read_dtypes(params, in, NULL);
     return status == MOIETY_NO_MEMORY ? FAIL_MEMORY(err) : MOIETY_OK;
 }
 

@@ -1,12 +1,18 @@
 /* Building a run's parameter table: which tensors are frozen, and in which dtypes they are kept. */
 #pragma once
 
+#include "checkpoint/reader.h"
 #include "train/inputs.h"
 
 /* Builds the table with every tensor in fp32, and freezes those that model.freeze matches. Free the
  * table even after a failure. */
 moiety_status run_params_init(param_table *params, const moiety_run *run, const model_spec *spec,
                               moiety_error *err);
+
+/* Opens the weights that the run starts from: those of model.from, or of the copied model. Close
+ * the reader even after a failure. */
+moiety_status run_params_open_initial(tensor_reader *reader, const param_table *params,
+                                      const run_inputs *in, moiety_error *err);
 
 /* Gives each frozen tensor the dtype that it has in `checkpoint`. If `checkpoint` is NULL or
  * unreadable, the dtypes come from the initial weights. If those are unreadable too, the tensors
