@@ -8,7 +8,7 @@
 moiety_status batch_check_room(double tokens, int64_t pixels, moiety_error *err)
 {
     enum {
-        WORDS_PER_TOKEN = 10
+        WORDS_PER_TOKEN = 9
     }; /* 32-bit words for each token: the batch's arrays and the losses */
     return require_room("the input of a micro-batch",
                         tokens * (double)(WORDS_PER_TOKEN + pixels) * 4,
@@ -23,23 +23,23 @@ moiety_status batch_init(batch *b, int64_t sequences, int64_t tokens, int64_t pi
     *b = (batch){0};
     const moiety_status status = batch_check_room((double)tokens, pixels, err);
     if (status) return status;
-    b->starts = calloc((size_t)(2 * (sequences + 1) + 8 * tokens), sizeof(int32_t));
+    /* Each token can start a segment. */
+    b->segment_starts = calloc((size_t)(sequences + 1 + 8 * tokens), sizeof(int32_t));
     if (pixels) b->patches = calloc((size_t)tokens, (size_t)pixels * sizeof(float));
-    if (!b->starts || (pixels && !b->patches)) return FAIL_MEMORY(err);
-    b->ids = b->starts + sequences + 1;
+    if (!b->segment_starts || (pixels && !b->patches)) return FAIL_MEMORY(err);
+    b->ids = b->segment_starts + sequences + 1 + tokens;
     b->positions = b->ids + tokens;
     b->sequence_of = b->positions + tokens;
     b->targets = b->sequence_of + tokens;
     b->scored_rows = b->targets + tokens;
     b->target_of_row = b->scored_rows + tokens;
     b->offsets = b->target_of_row + tokens;
-    b->segment_starts = b->offsets + tokens;
     return MOIETY_OK;
 }
 
 void batch_free(batch *b)
 {
-    free(b->starts);
+    free(b->segment_starts);
     free(b->patches);
     *b = (batch){0};
 }
@@ -54,12 +54,12 @@ int32_t *batch_add(batch *b, int64_t length)
 {
     const int64_t row = b->tokens;
     for (int64_t i = 0; i < length; i++) {
-        b->positions[row + i] = b->offsets[row + i] = (int32_t)(b->past + i);
+        b->offsets[row + i] = (int32_t)(b->past + i);
         b->sequence_of[row + i] = (int32_t)b->sequences;
         b->target_of_row[row + i] = -1;
     }
     b->tokens += length;
-    b->starts[++b->sequences] = (int32_t)b->tokens;
+    b->sequences++;
     b->segment_starts[++b->segments] = (int32_t)b->tokens;
     return b->ids + row;
 }
@@ -68,7 +68,15 @@ void batch_start_document(batch *b, int64_t row)
 {
     b->segment_starts[b->segments] = (int32_t)row;
     b->segment_starts[++b->segments] = (int32_t)b->tokens;
-    for (int64_t i = row; i < b->tokens; i++) b->positions[i] = (int32_t)(i - row);
+}
+
+void batch_fill_positions(batch *b)
+{
+    for (const int32_t *start = b->segment_starts; start < b->segment_starts + b->segments;
+         start++) {
+        for (int32_t row = start[0]; row < start[1]; row++)
+            b->positions[row] = (int32_t)b->past + row - start[0];
+    }
 }
 
 void batch_add_target(batch *b, int64_t row, int32_t id)

@@ -5,15 +5,17 @@
 
 typedef struct {
     int64_t sequences, tokens;
-    int64_t first;   /* the position of its first sequence in the data order */
-    int64_t past;    /* the tokens already in the KV cache, when decoding one sequence */
-    int32_t *starts; /* [sequences + 1]: the first row of each sequence, as in cu_seqlens */
-    int32_t *ids, *positions, *sequence_of; /* [tokens] */
-    /* A segment is a sequence, or one document of it: attention and `positions` restart there. */
+    int64_t first;              /* the position of its first sequence in the data order */
+    int64_t past;               /* the tokens already in the KV cache, when decoding one sequence */
+    int32_t *ids, *sequence_of; /* [tokens] */
+    /* [tokens]: each token's index in its sequence, which keys its random numbers */
+    int32_t *offsets;
+
+    /* A segment is a sequence, or one document of it. Attention and positions restart there. */
     int64_t segments;
     int32_t *segment_starts; /* [segments + 1] */
-    int32_t
-        *offsets; /* [tokens]: each token's index in its sequence, which keys its random numbers */
+    int32_t *positions;      /* [tokens], which batch_fill_positions fills */
+
     /* For images: [tokens][patch_size], or NULL on a rank that does not embed them. The ids are
      * then the row numbers, and each image has one target. */
     float *patches;
@@ -40,6 +42,9 @@ int32_t *batch_add(batch *b, int64_t length);
 /* Starts a new segment at `row`, which is inside the last sequence and after its first row. Rows
  * must be given in ascending order. The runner must have been planned with `splits_documents`. */
 void batch_start_document(batch *b, int64_t row);
+
+/* Sets each token's position in its segment. */
+void batch_fill_positions(batch *b);
 
 /* Gives one row a target. Rows must be given in ascending order. */
 void batch_add_target(batch *b, int64_t row, int32_t id);

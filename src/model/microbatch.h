@@ -20,9 +20,9 @@ typedef struct {
     arena activations;
     size_t activations_floor; /* x and d are allocated below this offset and are never freed */
     batch batch;
-    sequences sequences;
-    tensor x, y; /* the stage's input and output */
-    tensor d;    /* the gradient of y, which the backward pass turns into that of x */
+    sequences sequences; /* the batch's segments */
+    tensor x, y;         /* the stage's input and output */
+    tensor d;            /* the gradient of y, which the backward pass turns into that of x */
 
     /* On the host, [experts]: each expert's assignments, summed over the layers up to this stage,
      * and over all layers. The first goes forward between stages with y, and the second back with
@@ -34,6 +34,7 @@ typedef struct {
 
     /* On the device. */
     const int32_t *sequence_of; /* each row's sequence */
+    const int32_t *offsets;     /* each row's index in its sequence, whatever its document */
     const int32_t *ids;         /* a language model's input */
     tensor patches;             /* a classifier's input */
 

@@ -34,6 +34,7 @@ static size_t dry_run(runner *r, bool worst_routing)
     mb->cx.assumes_worst_routing = worst_routing;
     mb->batch.sequences = r->limits.sequences;
     mb->batch.tokens = mb->x.rows;
+    mb->batch.segments = r->limits.splits_documents ? mb->batch.tokens : mb->batch.sequences;
     mb->batch.scored = most_targets(spec_of(r), r->limits.sequences, r->limits.length);
     const objective goal = {.step_tokens = mb->batch.tokens};
     loss_totals unused = {0};

@@ -76,15 +76,19 @@ static bool may_continue(const pipeline_stage *s, const microbatch *mb)
 static tensor begin_forward(const pipeline_stage *s, microbatch *mb)
 {
     const context *cx = &mb->cx;
-    const batch *b = &mb->batch;
+    batch *b = &mb->batch;
+    batch_fill_positions(b);
     mb->activations.used = mb->activations_floor;
     mb->x.rows = mb->d.rows = b->tokens;
     mb->sequences =
-        (sequences){.count = b->sequences,
+        (sequences){.count = b->segments,
                     .past = b->past,
-                    .starts = b->starts,
+                    .starts = b->segment_starts,
                     .positions = upload_integers(cx, cx->activations, b->positions, b->tokens)};
     mb->sequence_of = upload_integers(cx, cx->activations, b->sequence_of, b->tokens);
+    mb->offsets = b->segments == b->sequences
+                      ? mb->sequences.positions
+                      : upload_integers(cx, cx->activations, b->offsets, b->tokens);
     if (!mesh_is_first_stage(cx->mesh) || s->cancel->agreed) return mb->x;
 
     const size_t mark = cx->scratch->used;
@@ -133,7 +137,7 @@ static context block_context(const pipeline_stage *s, const microbatch *mb, int6
 {
     context cx = mb->cx;
     cx.rng = (row_rng){random_key_at(s->key, (uint64_t)layer, 0), mb->batch.first, mb->sequence_of,
-                       mb->sequences.positions};
+                       mb->offsets};
     if (s->recompute) cx.activations = s->recompute;
     return cx;
 }

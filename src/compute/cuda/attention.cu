@@ -69,20 +69,20 @@ __global__ void __launch_bounds__(2 * OWN) attend(const __grid_constant__ attent
     w.store_rows(job.out, weighted_sum, factors);
 }
 
-template <class Cores, int OWN> static void start(cuda_device *g, const attention_job &job)
+template <class Cores, int OWN> static void start(cuda_device *g, const attention_problem &p)
 {
+    attention_job job;
+    if (!prepare_attention(g, &job, p, {}, OWN)) return;
     launch(g, attend<Cores, OWN>, tile_loop<Cores, OWN, false>::grid_for(job, 1), job);
 }
 
 void attention(device *dev, const attention_problem *p)
 {
     cuda_device *g = as_cuda(dev);
-    attention_job job;
-    if (!prepare_attention(g, &job, *p, {})) return;
     switch (tensor_core_width(g, *p)) {
-    case 64: return start<tensor_cores<64>, 128>(g, job);
-    case 128: return start<tensor_cores<128>, 128>(g, job);
-    default: return start<cuda_cores, 64>(g, job);
+    case 64: return start<tensor_cores<64>, 128>(g, *p);
+    case 128: return start<tensor_cores<128>, 128>(g, *p);
+    default: return start<cuda_cores, 64>(g, *p);
     }
 }
 

@@ -113,16 +113,17 @@ void attention_backward(device *dev, const attention_problem *p, tensor dout, te
                         tensor dv)
 {
     cuda_device *g = as_cuda(dev);
+    constexpr int OWN = 64;
     attention_job job;
-    if (!prepare_attention(g, &job, *p, dout)) return;
+    if (!prepare_attention(g, &job, *p, dout, OWN)) return;
     job.dq = dq;
     job.dk = dk;
     job.dv = dv;
     compute_query_stats(dev, job.saved, *p, dout);
     switch (tensor_core_width(g, *p)) {
-    case 64: return start<tensor_cores<64>, 64>(g, job);
-    case 128: return start<tensor_cores<128>, 64>(g, job);
-    default: return start<cuda_cores, 64>(g, job);
+    case 64: return start<tensor_cores<64>, OWN>(g, job);
+    case 128: return start<tensor_cores<128>, OWN>(g, job);
+    default: return start<cuda_cores, OWN>(g, job);
     }
 }
 

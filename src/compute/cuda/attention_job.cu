@@ -2,6 +2,8 @@
  * kernels take any head_dim and any alignment. */
 #include "compute/cuda/attention_job.cuh"
 
+#include "compute/attention_slots.h"
+
 namespace on_gpu
 {
 
@@ -27,40 +29,87 @@ static attention_job job_for(const attention_problem &p)
     job.out = p.out;
     job.stats = p.stats;
     job.key_padding_mask = p.key_padding_mask;
-    job.sequences = static_cast<int>(p.sequences);
     job.heads = static_cast<int>(p.heads);
     job.kv_heads = static_cast<int>(p.kv_heads);
     job.head_dim = static_cast<int>(p.head_dim);
     job.past = static_cast<int>(p.past);
     job.look_back = static_cast<int>(p.window ? min_i64(p.window - 1, NO_WINDOW) : NO_WINDOW);
     job.look_ahead = p.bidirectional ? job.look_back : 0;
-    for (int64_t s = 0; s < p.sequences; s++)
-        job.longest = static_cast<int>(max_i64(job.longest, p.starts[s + 1] - p.starts[s]));
     job.scale = p.scale;
     job.dropout = p.dropout;
     job.rng = p.keys;
     return job;
 }
 
-bool prepare_attention(cuda_device *g, attention_job *job, const attention_problem &p, tensor dout)
+/* The order of the thread blocks. Sequences of similar lengths take turns, and each has as many
+ * blocks as the longest. Where most of those would be empty, the sequences follow each other in
+ * slots instead, from the longest on. */
+struct block_order {
+    block_slots slots;
+    int64_t count, longest;
+    bool uses_slots;
+
+    __device__ row_block at(int64_t index) const
+    {
+        int64_t sequence = index % slots.sequences, block = index / slots.sequences;
+        int64_t blocks = count / slots.sequences;
+        if (uses_slots) {
+            const int64_t slot = (first_slot(slots, longest) + index) % count;
+            sequence = sequence_of_slot(slots, slot);
+            block = slot - first_slot(slots, sequence);
+            blocks = first_slot(slots, sequence + 1) - first_slot(slots, sequence);
+        }
+        const int32_t *start = slots.starts + sequence;
+        return {start[0], start[1] - start[0], static_cast<int>(block),
+                static_cast<int>(blocks - 1 - block)};
+    }
+};
+
+static block_order order_blocks(const attention_problem &p, int own_rows)
 {
+    const block_slots slots = {p.starts, p.sequences, own_rows};
+    const int64_t longest = longest_sequence(p.starts, p.sequences);
+    const int64_t padded =
+        ceil_div(p.starts[longest + 1] - p.starts[longest], own_rows) * p.sequences;
+    const int64_t slot_count = first_slot(slots, p.sequences);
+    const bool uses_slots = padded > 2 * slot_count;
+    return {slots, uses_slots ? slot_count : padded, longest, uses_slots};
+}
+
+static void list_blocks(device *dev, row_block *blocks, block_order order, int32_t *starts)
+{
+    upload(dev, starts, order.slots.starts,
+           static_cast<size_t>(order.slots.sequences + 1) * sizeof *starts);
+    order.slots.starts = starts;
+    for_each_vec<1>(dev, order.count, 1,
+                    [=] __device__(int64_t i, int64_t) { blocks[i] = order.at(i); });
+}
+
+bool prepare_attention(cuda_device *g, attention_job *job, const attention_problem &p, tensor dout,
+                       int own_rows)
+{
+    if (p.sequences == 0) return false;
+    const block_order order = order_blocks(p, own_rows);
     device *dev = &g->gpu.base;
     const bool bf16 = tensor_core_width(g, p) > 0;
     const int64_t padded = round_up(p.head_dim, bf16 ? tensor_core_width(g, p) : cuda_cores::WIDTH);
     *job = job_for(p);
     job->head_words = static_cast<int>(bf16 ? padded / 2 : padded);
     const dtype type = bf16 ? DTYPE_BF16 : DTYPE_F32;
+    job->block_count = static_cast<int>(order.count);
     int32_t *starts = nullptr;
+    row_block *blocks = nullptr;
     const auto carve = [&](arena *buffers) {
         job->q = alloc_aligned(buffers, p.q.rows, p.heads * padded, type);
         job->k = alloc_aligned(buffers, p.past + p.q.rows, p.kv_heads * padded, type);
         job->v = alloc_aligned(buffers, p.past + p.q.rows, p.kv_heads * padded, type);
         job->dout = alloc_aligned(buffers, dout.rows, p.heads * padded, type);
         job->saved = alloc_array<query_stats>(buffers, dout.rows * p.heads);
-        job->starts = starts = alloc_array<int32_t>(buffers, p.sequences + 1);
+        job->blocks = blocks = alloc_array<row_block>(buffers, order.count);
+        starts = alloc_array<int32_t>(buffers, p.sequences + 1);
     };
-    if (job->longest == 0 || !alloc_scratch(g, carve)) return false;
-    upload(dev, starts, p.starts, static_cast<size_t>(p.sequences + 1) * sizeof *starts);
+    if (order.count == 0 || !alloc_scratch(g, carve)) return false;
+    list_blocks(dev, blocks, order, starts);
     pack(dev, job->q, p.q, p.head_dim, padded);
     pack(dev, job->k, p.k, p.head_dim, padded);
     pack(dev, job->v, p.v, p.head_dim, padded);

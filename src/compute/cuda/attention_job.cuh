@@ -14,14 +14,22 @@ namespace on_gpu
 /* For one query: the log2 of its softmax's denominator, and delta = dot(out, dout). */
 typedef packet<float, 2> query_stats;
 
+/* The rows of one thread block. They may lie past the end of the sequence. */
+struct alignas(16) row_block {
+    int start, length; /* of the sequence */
+    /* The block's number in its sequence, if it owns keys and if it owns queries. Blocks with the
+     * most work start first: those of early keys, and of late queries. */
+    int of_keys, of_queries;
+};
+
 struct attention_job {
     tensor q, k, v, dout; /* packed, so that each head takes `head_words` 32-bit words */
     tensor out, stats, dq, dk, dv;
-    query_stats *saved; /* [heads][T] */
-    const int32_t *starts, *key_padding_mask;
-    int sequences, heads, kv_heads, head_dim, head_words, past;
+    query_stats *saved;      /* [heads][T] */
+    const row_block *blocks; /* [block_count], for each head */
+    const int32_t *key_padding_mask;
+    int block_count, heads, kv_heads, head_dim, head_words, past;
     int look_ahead, look_back; /* how many keys after and before itself a query sees */
-    int longest;               /* the length of the longest sequence */
     float scale, dropout;
     row_rng rng;
 
@@ -48,19 +56,16 @@ template <class Cores, int OWN, bool KEYS> struct tile_loop {
     int col;                  /* the first column of the head that this block computes */
     int from, to;             /* the range of the other rows */
 
-    /* Blocks with the most work start first: those of late queries, and of early keys. */
     __device__ __forceinline__ explicit tile_loop(const attention_job &j) : job(j)
     {
         const auto heads = static_cast<unsigned>(KEYS ? job.kv_heads : job.heads);
-        const unsigned sequence = blockIdx.x / heads % static_cast<unsigned>(job.sequences);
-        const auto iteration =
-            static_cast<int>(blockIdx.x / heads / static_cast<unsigned>(job.sequences));
+        const row_block block = job.blocks[blockIdx.x / heads];
         head = static_cast<int>(blockIdx.x % heads);
         col = static_cast<int>(blockIdx.y) * Cores::WIDTH;
-        start = job.starts[sequence];
-        queries = job.starts[sequence + 1] - start;
+        start = block.start;
+        queries = block.length;
         keys = queries + job.past;
-        own = OWN * (KEYS ? iteration : (job.longest - 1) / OWN - iteration);
+        own = OWN * (KEYS ? block.of_keys : block.of_queries);
         const int position = KEYS ? own : own + job.past;
         from = max(position - (KEYS ? job.look_ahead : job.look_back), 0) / TILE * TILE;
         to = position + min(OWN + (KEYS ? job.look_back : job.look_ahead), keys - position);
@@ -209,7 +214,7 @@ template <class Cores, int OWN, bool KEYS> struct tile_loop {
     /* The launch configuration. This runs on the host. */
     static grid grid_for(const attention_job &j, int own_tiles)
     {
-        return {ceil_div(j.longest, OWN) * j.sequences * (KEYS ? j.kv_heads : j.heads), THREADS,
+        return {int64_t{j.block_count} * (KEYS ? j.kv_heads : j.heads), THREADS,
                 static_cast<int>(ceil_div(j.head_dim, Cores::WIDTH)),
                 static_cast<size_t>(OWN_AT + own_tiles * OWN_BYTES)};
     }
@@ -218,8 +223,9 @@ template <class Cores, int OWN, bool KEYS> struct tile_loop {
 /* The width to which heads are padded for the tensor cores, or 0 if this problem runs in fp32. */
 int tensor_core_width(const cuda_device *g, const attention_problem &p);
 
-/* Packs the problem's inputs into scratch memory, and `dout` too unless it is none. Returns false
- * if there is nothing to compute, or no memory. */
-bool prepare_attention(cuda_device *g, attention_job *job, const attention_problem &p, tensor dout);
+/* Packs the problem's inputs into scratch memory, and `dout` too unless it is none, and lists the
+ * blocks of `own_rows` rows. Returns false if there is nothing to compute, or no memory. */
+bool prepare_attention(cuda_device *g, attention_job *job, const attention_problem &p, tensor dout,
+                       int own_rows);
 
 } // namespace on_gpu

@@ -12,6 +12,7 @@ typedef struct {
     bool bidirectional;
     int padding; /* If not 0, each row whose number is a multiple of this is padding. */
     float dropout;
+    int short_ones; /* This many sequences of 1 to 5 rows surround the first one. */
 } attention_case;
 
 static const attention_case cases[] = {
@@ -37,6 +38,11 @@ static const attention_case cases[] = {
     {"padding that leaves a query no key", 1, 1, 6, 0, {70}, 1, false, 3},
     {"dropout", 4, 2, 10, 0, {70, 1, 33}, 1, false, 0, 0.3F},
     {"dropout with a window and padding", 1, 1, 6, 90, {290}, 1, true, 5, 0.5F},
+};
+
+static const attention_case uneven_cases[] = {
+    {"short documents around a long one", 2, 1, 6, 0, {530}, 1, .short_ones = 60},
+    {"short documents, bidirectional with dropout", 2, 2, 4, 0, {300}, 1, true, 0, 0.2F, 24},
 };
 
 typedef struct {
@@ -133,20 +139,29 @@ static void add_options(trial *t, const attention_case *c, attention_problem *p,
     p->keys.row_keys = keys;
 }
 
-void test_attention(trial *t)
+static void add_sequences(trial *t, const attention_case *c, attention_problem *p)
 {
-    for (const attention_case *c = cases; c < cases + COUNT_OF(cases); c++) {
+    p->sequences = c->short_ones ? c->short_ones + 1 : c->lengths[2] ? 3 : 1;
+    int32_t *starts = room(t, p->sequences + 1, sizeof *starts);
+    for (int s = 0; s < p->sequences; s++)
+        starts[s + 1] = starts[s] + (!c->short_ones           ? c->lengths[s]
+                                     : s == c->short_ones / 2 ? c->lengths[0]
+                                                              : 5 - s % 5);
+    p->starts = starts;
+}
+
+static void check_cases(trial *t, const attention_case *first, size_t count)
+{
+    for (const attention_case *c = first; c < first + count; c++) {
         start_case(t, c->label);
-        int32_t starts[5] = {0};
-        for (int s = 0; s < 4; s++) starts[s + 1] = starts[s] + c->lengths[s];
-        const int64_t rows = starts[4], q_cols = c->heads * c->head_dim,
-                      k_cols = c->kv_heads * c->head_dim;
         attention_problem p = {.heads = c->heads,
                                .kv_heads = c->kv_heads,
                                .head_dim = c->head_dim,
-                               .window = c->window,
-                               .sequences = c->lengths[2] ? 3 : 1,
-                               .starts = starts};
+                               .window = c->window};
+        add_sequences(t, c, &p);
+        const int32_t *starts = p.starts;
+        const int64_t rows = starts[p.sequences], q_cols = c->heads * c->head_dim,
+                      k_cols = c->kv_heads * c->head_dim;
         p.scale = 1 / sqrtf((float)c->head_dim);
         add_options(t, c, &p, rows);
         p.q = normal(t, rows, q_cols, c->deviation);
@@ -173,4 +188,14 @@ void test_attention(trial *t)
         expect_close(t, "dv", dv, r.dv, TOLERANCE);
         if (!c->bidirectional && c->dropout == 0) check_cached(t, p);
     }
+}
+
+void test_attention(trial *t)
+{
+    check_cases(t, cases, COUNT_OF(cases));
+}
+
+void test_uneven_attention(trial *t)
+{
+    check_cases(t, uneven_cases, COUNT_OF(uneven_cases));
 }

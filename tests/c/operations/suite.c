@@ -20,6 +20,7 @@ const test tests[] = {
     {"choice_rng", test_choice_rng, 1},
     {"apply_rope", test_rope, 1},
     {"attention, attention_backward", test_attention, 2, true},
+    {"attention over many short sequences", test_uneven_attention, 0, true},
     {"route, route_backward", test_route, 2},
     {"z_loss", test_z_loss, 1},
     {"l2_normalize, l2_normalize_backward", test_l2_normalize, 2},
@@ -33,6 +34,7 @@ const test tests[] = {
     {"adamw, sgd, ema_update", test_optimizers, 3},
     {"moving memory", test_memory, 0},
     {"training a whole model", test_training, 0, true},
+    {"documents within a sequence", test_documents, 0, true},
 };
 
 const size_t test_count = COUNT_OF(tests);

@@ -70,18 +70,15 @@ static void attend(const attention_problem *p, const query_block *q, float *scra
 
 typedef struct {
     const attention_problem *p;
-    int64_t blocks;
+    attention_tasks tasks;
     const device *dev;
 } attention_job;
 
-/* In causal attention the late blocks of queries see the most keys, so they go first. */
 static void run_tasks(const void *job, int64_t begin, int64_t end, void *scratch)
 {
     const attention_job *j = job;
     for (int64_t task = begin; task < end; task++) {
-        const int64_t head = task / j->blocks, block = j->blocks - 1 - task % j->blocks;
-        const query_block q =
-            ISA(query_block_at)(j->p, head / j->p->heads, head % j->p->heads, block);
+        const query_block q = query_task_at(j->p, &j->tasks, task);
         if (q.count <= 0) continue;
         if (as_cpu(j->dev)->unit)
             ISA(bf16_attend)(j->dev, j->p, &q, scratch);
@@ -92,6 +89,6 @@ static void run_tasks(const void *job, int64_t begin, int64_t end, void *scratch
 
 void ISA(attention)(device *dev, const attention_problem *p)
 {
-    const attention_job job = {p, ISA(max_query_blocks)(p), dev};
-    parallel_for(dev, run_tasks, &job, p->sequences * p->heads * job.blocks, 1);
+    const attention_job job = {p, ISA(attention_tasks_of)(p, p->heads, BLOCK), dev};
+    parallel_for(dev, run_tasks, &job, job.tasks.count, 1);
 }

@@ -90,14 +90,13 @@ static void backward_block(const attention_backward_job *j, const query_block *q
     }
 }
 
-/* Visits every query that reads one KV head of one sequence. `pair` is sequence * kv_heads +
- * kv_head. */
-static void backward_kv_head(const attention_backward_job *j, int64_t pair, wanted_grads want,
-                             float *scratch)
+/* Visits every query that reads one KV head of one sequence. */
+static void backward_kv_head(const attention_backward_job *j, int64_t sequence, int64_t kv_head,
+                             wanted_grads want, float *scratch)
 {
     const attention_problem *p = j->p;
-    const int64_t sequence = pair / p->kv_heads, kv_head = pair % p->kv_heads;
     const int64_t start = p->starts[sequence], length = p->starts[sequence + 1] - start;
+    if (want.key_from >= length) return;
     const size_t head_bytes = (size_t)p->head_dim * sizeof(float);
     for (int64_t key = want.key_from; key < min_i64(want.key_to, length); key++) {
         memset(tensor_row(j->dk, start + key) + kv_head * p->head_dim, 0, head_bytes);
@@ -115,44 +114,72 @@ static void backward_kv_head(const attention_backward_job *j, int64_t pair, want
 
 static void fused_tasks(const void *job, int64_t begin, int64_t end, void *scratch)
 {
-    for (int64_t pair = begin; pair < end; pair++)
-        backward_kv_head(job, pair, (wanted_grads){true, true, 0, INT64_MAX}, scratch);
-}
-
-static int64_t key_task_count(const attention_backward_job *j)
-{
-    return j->p->sequences * j->p->kv_heads * ceil_div(j->blocks * BLOCK, KEYS_PER_TASK);
+    const attention_backward_job *j = job;
+    const attention_problem *p = j->p;
+    for (int64_t task = begin; task < end; task++)
+        backward_kv_head(j, (j->longest + task / p->kv_heads) % p->sequences, task % p->kv_heads,
+                         (wanted_grads){true, true, 0, INT64_MAX}, scratch);
 }
 
 /* The tasks for keys come first, because they are longer than those for queries. */
 static void split_tasks(const void *job, int64_t begin, int64_t end, void *scratch)
 {
     const attention_backward_job *j = job;
-    const int64_t pairs = j->p->sequences * j->p->kv_heads, heads = j->p->heads;
     for (int64_t task = begin; task < end; task++) {
-        const int64_t query_task = task - key_task_count(j);
-        if (query_task < 0) {
-            const int64_t from = task / pairs * KEYS_PER_TASK;
-            backward_kv_head(j, task % pairs,
+        if (task < j->key_tasks.count) {
+            const attention_task keys = ISA(attention_task_at)(&j->key_tasks, task, false);
+            const int64_t from = keys.block * KEYS_PER_TASK;
+            backward_kv_head(j, keys.sequence, keys.head,
                              (wanted_grads){false, true, from, from + KEYS_PER_TASK}, scratch);
         } else {
-            const int64_t head = query_task / j->blocks;
-            const query_block q =
-                ISA(query_block_at)(j->p, head / heads, head % heads, query_task % j->blocks);
+            const query_block q = query_task_at(j->p, &j->query_tasks, task - j->key_tasks.count);
             backward_block(j, &q, (wanted_grads){true, false, 0, INT64_MAX}, scratch);
         }
     }
 }
 
+/* An estimate of a sequence's work, in pairs of a query and a key. */
+static double work_of(const attention_problem *p, int64_t sequence)
+{
+    const int64_t length = p->starts[sequence + 1] - p->starts[sequence];
+    return (double)length * (double)(BLOCK + (p->window ? min_i64(2 * p->window, length) : length));
+}
+
+/* Fused tasks of long sequences keep the threads busy only if their number is near a multiple of
+ * the threads', or if short sequences fill the gap. */
+static bool fusing_is_faster(const attention_problem *p, int64_t longest, int64_t threads)
+{
+    enum { FUSED_GEMMS = 5, SPLIT_GEMMS = 7 };
+    const double most = work_of(p, longest);
+    double total = 0, long_total = 0;
+    int64_t long_tasks = 0;
+    for (int64_t s = 0; s < p->sequences; s++) {
+        const double work = work_of(p, s);
+        total += work;
+        if (2 * work < most) continue;
+        long_total += work;
+        long_tasks += p->kv_heads;
+    }
+    return FUSED_GEMMS * long_total * (double)round_up(long_tasks, threads) <=
+           SPLIT_GEMMS * total * (double)long_tasks;
+}
+
 void ISA(attention_backward)(device *dev, const attention_problem *p, tensor dout, tensor dq,
                              tensor dk, tensor dv)
 {
-    enum { FUSED_GEMMS = 5, SPLIT_GEMMS = 7 };
-    const attention_backward_job job = {p, dout, dq, dk, dv, ISA(max_query_blocks)(p), dev};
-    const int64_t pairs = p->sequences * p->kv_heads, threads = as_cpu(dev)->threads;
-    if (FUSED_GEMMS * round_up(pairs, threads) <= SPLIT_GEMMS * pairs)
-        parallel_for(dev, fused_tasks, &job, pairs, 1);
+    if (p->sequences == 0) return;
+    const attention_backward_job job = {p,
+                                        dout,
+                                        dq,
+                                        dk,
+                                        dv,
+                                        dev,
+                                        .longest = longest_sequence(p->starts, p->sequences),
+                                        .key_tasks =
+                                            ISA(attention_tasks_of)(p, p->kv_heads, KEYS_PER_TASK),
+                                        .query_tasks = ISA(attention_tasks_of)(p, p->heads, BLOCK)};
+    if (fusing_is_faster(p, job.longest, as_cpu(dev)->threads))
+        parallel_for(dev, fused_tasks, &job, p->sequences * p->kv_heads, 1);
     else
-        parallel_for(dev, split_tasks, &job,
-                     key_task_count(&job) + p->sequences * p->heads * job.blocks, 1);
+        parallel_for(dev, split_tasks, &job, job.key_tasks.count + job.query_tasks.count, 1);
 }

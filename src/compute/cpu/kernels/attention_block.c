@@ -24,12 +24,28 @@ query_block ISA(query_block_at)(const attention_problem *p, int64_t sequence, in
     return q;
 }
 
-int64_t ISA(max_query_blocks)(const attention_problem *p)
+attention_tasks ISA(attention_tasks_of)(const attention_problem *p, int64_t heads,
+                                        int64_t block_rows)
 {
-    int64_t longest = 0;
-    for (int64_t s = 0; s < p->sequences; s++)
-        longest = max_i64(longest, p->starts[s + 1] - p->starts[s]);
-    return ceil_div(longest, BLOCK);
+    const block_slots slots = {p->starts, p->sequences, block_rows};
+    if (p->sequences == 0) return (attention_tasks){0};
+    return (attention_tasks){.slots = slots,
+                             .heads = heads,
+                             .count = heads * first_slot(slots, p->sequences),
+                             .shift = heads *
+                                      first_slot(slots, longest_sequence(p->starts, p->sequences))};
+}
+
+attention_task ISA(attention_task_at)(const attention_tasks *tasks, int64_t index,
+                                      bool last_block_first)
+{
+    index = (index + tasks->shift) % tasks->count;
+    const int64_t sequence = sequence_of_slot(tasks->slots, index / tasks->heads);
+    const int64_t first = first_slot(tasks->slots, sequence);
+    const int64_t blocks = first_slot(tasks->slots, sequence + 1) - first;
+    const int64_t within = index - first * tasks->heads, block = within % blocks;
+    return (attention_task){sequence, within / blocks,
+                            last_block_first ? blocks - 1 - block : block};
 }
 
 tensor ISA(block_copy)(float *to, tensor from)

@@ -6,6 +6,7 @@
  * training. */
 #pragma once
 
+#include "compute/attention_slots.h"
 #include "compute/cpu/kernels/kernels.h"
 #include "compute/cpu/kernels/row.h"
 
@@ -25,8 +26,32 @@ typedef struct {
 query_block ISA(query_block_at)(const attention_problem *p, int64_t sequence, int64_t head,
                                 int64_t block);
 
-/* The number of query blocks in the longest sequence. */
-int64_t ISA(max_query_blocks)(const attention_problem *p);
+/* A list of tasks, one for each head and each slot of `block_rows` rows. The tasks of one head of a
+ * sequence are consecutive, and those of the longest sequence come first. */
+typedef struct {
+    block_slots slots;
+    int64_t heads, count;
+    int64_t shift; /* how far the list is rotated */
+} attention_tasks;
+
+/* The block may lie past the end of the sequence. */
+typedef struct {
+    int64_t sequence, head, block;
+} attention_task;
+
+attention_tasks ISA(attention_tasks_of)(const attention_problem *p, int64_t heads,
+                                        int64_t block_rows);
+attention_task ISA(attention_task_at)(const attention_tasks *tasks, int64_t index,
+                                      bool last_block_first);
+
+/* The block of queries for a task of a list that has BLOCK rows in a slot. In causal attention the
+ * late blocks see the most keys, so they go first. */
+static inline query_block query_task_at(const attention_problem *p, const attention_tasks *tasks,
+                                        int64_t index)
+{
+    const attention_task task = ISA(attention_task_at)(tasks, index, true);
+    return ISA(query_block_at)(p, task.sequence, task.head, task.block);
+}
 
 /* The rows and columns of t, shaped like the queries, that belong to a block. */
 static inline tensor block_of(const attention_problem *p, const query_block *q, tensor t)
@@ -94,8 +119,9 @@ VEC_INLINE void online_softmax_merge(online_softmax *state, int64_t i, vec large
 typedef struct {
     const attention_problem *p;
     tensor dout, dq, dk, dv;
-    int64_t blocks;
     const device *dev;
+    int64_t longest; /* the sequence whose fused tasks start first */
+    attention_tasks key_tasks, query_tasks;
 } attention_backward_job;
 
 /* Which gradients a task computes: those of the queries that it visits, those of a range of keys,
