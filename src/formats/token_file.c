@@ -141,8 +141,9 @@ static moiety_status read_index_header(token_file *t, moiety_error *err)
     t->bounds = fits ? header.bounds : 0;
     const int64_t extra = size - bounds_at(t) - 8 * t->bounds;
     if (size >= INDEX_HEADER_BYTES && header.version != 1)
-        return REFUSE(err, "%s is a Megatron index of version %llu, and only version 1 is read",
-                      path, (unsigned long long)header.version);
+        return REFUSE(
+            err, "%s is a Megatron index of version %llu, but only version 1 is read; " COPY_AGAIN,
+            path, (unsigned long long)header.version);
     if (!fits || (extra != 0 && extra != t->sequences))
         return REFUSE(err,
                       "%s is truncated or damaged: its %lld bytes do not match the counts in its "

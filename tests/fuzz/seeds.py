@@ -174,6 +174,10 @@ def npy(kind, shape, values, start=b"\1\0##"):
 
 def npy_seeds():
     yield files(npy("<i2", (9,), range(9)), {"ids.bin": bytes(8)})
+    shard = struct.pack("<3i", 20240520, 1, 4).ljust(1024 + 8, b"\0")
+    yield files(npy("<i2", (1,), [0]), {"ids.bin": shard})
+    index = b"MMIDIDX\0\0" + struct.pack("<QB2Q3i6q", 1, 8, 3, 3, 2, 1, 3, 0, 4, 6, 0, 2, 3)
+    yield files(npy("<i2", (1,), [0]), {"ids.bin": bytes(12), "ids.idx": index})
     yield npy(">u4", (1, 3), range(3), b"\2\0####")
     labels = {"labels.npy": npy("<i8", (2, 1), [1, 0])}
     yield files(npy("<f4", (2, 1, 2, 2), range(8)), labels)
