@@ -200,7 +200,7 @@ static moiety_status report_left_out(const file_search *s, const char *pattern, 
         status = REFUSE(err,
                         "%s holds no data files%s%s; in a folder, those end in .jsonl, .ndjson, "
                         ".json, .parquet, .arrow, .feather, .csv, .tsv, .txt, .text, .md, .npy or "
-                        ".bin; name any other file by its path or by a glob",
+                        ".bin; name a file of any other kind by its path or by a glob",
                         pattern, count ? ", only " : "", count ? names.bytes : "");
     else if (!status && notes && count)
         status = text_list_add(notes, err, "%s: left out %zu %s: %s", pattern, count,
