@@ -15,7 +15,11 @@
 
 #define COPY_AGAIN "copy or download it again"
 
-enum { SHARD_HEADER_WORDS = 256, INDEX_HEADER_BYTES = 34 };
+enum {
+    SHARD_HEADER_WORDS = 256,
+    SHARD_HEADER_BYTES = 4 * SHARD_HEADER_WORDS,
+    INDEX_HEADER_BYTES = 34
+};
 
 static const char *const type_names[] = {"none", "uint8", "uint16", "uint32", "uint64",
                                          "int8", "int16", "int32",  "int64"};
@@ -79,7 +83,7 @@ static int shard_id_size(const int32_t *header)
  */
 static bool is_other_llm_c_file(const int32_t *header, int64_t size)
 {
-    if (size < SHARD_HEADER_WORDS * 4 || header[0] / 10000 != 2024) return false;
+    if (size < SHARD_HEADER_BYTES || header[0] / 10000 != 2024) return false;
     for (int i = SHARD_HEADER_WORDS / 2; i < SHARD_HEADER_WORDS; i++) {
         if (header[i]) return false;
     }
@@ -89,9 +93,8 @@ static bool is_other_llm_c_file(const int32_t *header, int64_t size)
 static moiety_status open_shard(token_file *t, const input_file *file, const int32_t *header,
                                 moiety_error *err)
 {
-    t->layout = (integer_layout){.offset = SHARD_HEADER_WORDS * 4,
-                                 .count = (uint32_t)header[2],
-                                 .size = shard_id_size(header)};
+    t->layout = (integer_layout){
+        .offset = SHARD_HEADER_BYTES, .count = (uint32_t)header[2], .size = shard_id_size(header)};
     const int64_t expected = t->layout.offset + t->layout.count * t->layout.size;
     if (file->size == expected) return MOIETY_OK;
     return REFUSE(
@@ -116,8 +119,12 @@ static int64_t bounds_at(const token_file *t)
 static moiety_status read_index_header(token_file *t, moiety_error *err)
 {
     /* Megatron's codes 6 and 7 are floating-point types. */
-    static const char *const type_of_code[] = {
-        [1] = "uint8", [2] = "int8", [3] = "int16", [4] = "int32", [5] = "int64", [8] = "uint16"};
+    static const integer_layout layouts[] = {[1] = {.size = 1},
+                                             [2] = {.size = 1, .is_signed = true},
+                                             [3] = {.size = 2, .is_signed = true},
+                                             [4] = {.size = 4, .is_signed = true},
+                                             [5] = {.size = 8, .is_signed = true},
+                                             [8] = {.size = 2}};
     struct __attribute__((packed)) {
         char magic[sizeof MEGATRON_INDEX_MAGIC - 1];
         uint64_t version;
@@ -149,12 +156,12 @@ static moiety_status read_index_header(token_file *t, moiety_error *err)
                       "%s is truncated or damaged: its %lld bytes do not match the counts in its "
                       "header; " COPY_AGAIN,
                       path, (long long)size);
-    if (header.type_code >= COUNT_OF(type_of_code) || !type_of_code[header.type_code])
+    if (header.type_code >= COUNT_OF(layouts) || !layouts[header.type_code].size)
         return REFUSE(err,
                       "%s has the type code %d, which is not one of Megatron's integer types; "
                       "write the dataset with uint16 or int32 ids",
                       path, header.type_code);
-    t->layout = layout_of_type(raw_type_named(type_of_code[header.type_code]));
+    t->layout = layouts[header.type_code];
     t->documents = t->bounds > 1 ? t->bounds - 1 : t->sequences;
     return MOIETY_OK;
 }

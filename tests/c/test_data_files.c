@@ -270,7 +270,7 @@ TEST(a_megatron_index_gives_the_documents_in_any_range)
         char starts[IDS] = {0};
         for (int64_t i = 0, at = 0; i < SEQUENCES; at += i++ % 4)
             if (i % max_i64(per_document, 1) == 0) starts[at] = 1;
-        for (int64_t part = 7; part < 2 * IDS; part *= 9) {
+        for (int64_t part = 7; part / 2 < IDS; part *= 9) {
             char visits[IDS] = {0};
             for (int64_t at = 0; at < IDS; at += part)
                 assert_false(
