@@ -20,17 +20,10 @@ static int print_import_help(int argc, char **argv)
     return wants_help ? EXIT_OK : EXIT_BAD_INPUT;
 }
 
-static const command *const commands[] = {&train_command,
-                                          &eval_command,
-                                          &generate_command,
-                                          &plan_command,
-                                          &tokenize_command,
-                                          &inspect_command,
-                                          &diff_command,
-                                          &convert_command,
-                                          &report_command,
-                                          &import_command,
-                                          NULL};
+static const command *const commands[] = {&train_command,   &eval_command,    &generate_command,
+                                          &plan_command,    &preview_command, &tokenize_command,
+                                          &inspect_command, &diff_command,    &convert_command,
+                                          &report_command,  &import_command,  NULL};
 
 static void print_help(FILE *stream)
 {
@@ -49,6 +42,7 @@ static void print_help(FILE *stream)
           "\n"
           "examples:\n"
           "  moiety train run.yaml train.steps=200\n"
+          "  moiety preview run.yaml\n"
           "  mpiexec -n 4 moiety train run.yaml parallel.ep=2\n"
           "  moiety report runs/first\n"
           "  moiety eval runs/first --data heldout.txt\n"

@@ -1,12 +1,12 @@
 /* `moiety eval` computes a model's loss on data files, and a classifier's accuracy. */
-#include "command.h"
-#include "progress.h"
+#include "result.h"
 
 #include <math.h>
 #include <stdlib.h>
 
 static const char help[] =
     "usage: moiety eval MODEL --data FILE [--seq-len N] [--dtype TYPE] [--tokenizer T]\n"
+    "                   [--columns MAP] [--chat-template FILE] [--document-mask]\n"
     "                   [--precision P] [--threads N] [--json]\n"
     "       moiety eval MODEL --data IMAGES [--labels FILE] [--precision P] [--threads N] "
     "[--json]\n"
@@ -16,14 +16,17 @@ static const char help[] =
     "a run's output.dir.\n"
     "\n"
     "options:\n"
-    "  --data FILE    text, JSON Lines, token ids, or images as IDX or .npy; for several files,\n"
-    "                 quote a glob or repeat --data\n"
+    "  --data FILE    text, records, token ids, or images as IDX or .npy; for several files,\n"
+    "                 name a folder, quote a glob or repeat --data\n"
     "  --labels FILE  the images' labels (default: the image file's name, with \"images\"\n"
     "                 replaced by \"labels\")\n"
     "  --seq-len N    tokens per sequence (default: as in training, or else at most 1024)\n"
-    "  --dtype TYPE   the dtype of the token ids in a .bin file, such as uint16\n"
+    "  --dtype TYPE   the dtype of the token ids in a file without a header, such as uint16\n"
     "  --tokenizer T  a tokenizer.json, its folder, a name in the Hub cache, or bytes\n"
     "                 (default: the model's)\n"
+    "  --columns MAP  the records' column names, such as '{prompt: question, completion: answer}'\n"
+    "  --chat-template FILE  the template for conversations (default: the tokenizer's)\n"
+    "  --document-mask       keep packed documents apart (default: as in training)\n"
     "  --precision P  of the GEMMs and attention: fp32 (default) or bf16\n"
     "  --threads N    the number of threads (default: one per core)\n"
     "  --json         print the result as JSON\n"
@@ -35,9 +38,9 @@ static const char help[] =
 
 typedef struct {
     string_list models, data, labels;
-    const char *dtype, *tokenizer, *precision;
+    const char *dtype, *tokenizer, *precision, *columns, *chat_template;
     int64_t seq_len, threads;
-    bool json;
+    bool document_mask, json;
 } command_options;
 
 static void show_progress(void *user, int64_t done, int64_t total)
@@ -52,10 +55,16 @@ static void show_progress(void *user, int64_t done, int64_t total)
 
 static int evaluate_images(moiety_model *model, const command_options *opts)
 {
-    if (moiety_model_class_count(model) && (opts->seq_len || opts->dtype))
+    const char *text_option = opts->seq_len         ? "--seq-len"
+                              : opts->dtype         ? "--dtype"
+                              : opts->columns       ? "--columns"
+                              : opts->chat_template ? "--chat-template"
+                              : opts->document_mask ? "--document-mask"
+                                                    : NULL;
+    if (moiety_model_class_count(model) && text_option)
         return usage_error(&eval_command,
                            "%s is for text, and this model reads images; leave it out",
-                           opts->seq_len ? "--seq-len" : "--dtype");
+                           text_option);
     moiety_error err;
     moiety_classification result;
     progress_meter meter = progress_start("image", 0, 0);
@@ -78,9 +87,16 @@ static int evaluate_text(moiety_model *model, const command_options *opts)
     moiety_error err;
     moiety_evaluation result = {0};
     progress_meter meter = progress_start("token", 0, 0);
-    const moiety_status status =
-        moiety_model_evaluate(model, opts->data.items, opts->data.count, opts->dtype, opts->seq_len,
-                              show_progress, &meter, &result, &err);
+    const moiety_data_options options = {.id_type = opts->dtype,
+                                         .columns = opts->columns,
+                                         .chat_template = opts->chat_template,
+                                         .seq_len = opts->seq_len,
+                                         .document_mask = opts->document_mask,
+                                         .progress = show_progress,
+                                         .note = print_note,
+                                         .user = &meter};
+    const moiety_status status = moiety_model_evaluate_with(
+        model, opts->data.items, opts->data.count, &options, &result, &err);
     progress_clear(&meter);
     if (status) return report_failure(status, &err);
 
@@ -128,6 +144,9 @@ static int run(int argc, char **argv)
                               {"--seq-len", .integer = &opts.seq_len, .min = 1, .max = 1 << 24},
                               {"--dtype", .text = &opts.dtype},
                               {"--tokenizer", .text = &opts.tokenizer},
+                              {"--columns", .text = &opts.columns},
+                              {"--chat-template", .text = &opts.chat_template},
+                              {"--document-mask", .flag = &opts.document_mask},
                               {"--precision", .text = &opts.precision},
                               {"--threads", .integer = &opts.threads, .min = 1, .max = 1024},
                               {"--json", .flag = &opts.json},

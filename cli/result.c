@@ -14,6 +14,12 @@ void report_megabytes(void *meter, int64_t done, int64_t total)
     progress_update(m, done / MEGABYTE, details, false);
 }
 
+void print_note(void *meter, const char *text)
+{
+    progress_clear(meter);
+    fprintf(stderr, "moiety: %s\n", text);
+}
+
 int parse_result(json_object **result, moiety_status status, char *text, const moiety_error *err,
                  progress_meter *meter, bool json)
 {

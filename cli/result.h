@@ -7,6 +7,9 @@
 /* A moiety_progress_callback that shows megabytes and throughput. `meter` is a progress_meter. */
 void report_megabytes(void *meter, int64_t done, int64_t total);
 
+/* The `note` callback of moiety_data_options, whose `user` is a progress_meter. */
+void print_note(void *meter, const char *text);
+
 /* Clears the progress bar, and parses and frees the JSON `text` that a library call returned with
  * `status`. If `json` is set, it also prints that text.
  *

@@ -4,14 +4,16 @@
 #include <stdlib.h>
 
 static const char help[] =
-    "usage: moiety tokenize --tokenizer T FILE... -o OUT.npy [--threads N] [--json]\n"
+    "usage: moiety tokenize --tokenizer T FILE... -o OUT.npy [--columns MAP] [--threads N] "
+    "[--json]\n"
     "\n"
-    "Writes the concatenated token ids of the files to one NumPy file. A FILE is text, or JSON\n"
-    "Lines with a \"text\" field. It may be compressed as .gz or .zst, and may be a quoted glob.\n"
+    "Writes the concatenated token ids of the files to one NumPy file. A FILE is text, or records\n"
+    "with a \"text\" column as JSON, Parquet, Arrow or CSV. It may be a folder or a quoted glob.\n"
     "\n"
     "options:\n"
     "  --tokenizer T        a tokenizer.json, its folder, or bytes\n"
     "  -o, --output FILE    the .npy file to write\n"
+    "  --columns MAP        the records' name for the text, such as '{text: content}'\n"
     "  --threads N          the number of threads (default: one per core)\n"
     "  --json               print the result as JSON\n"
     "\n"
@@ -20,7 +22,7 @@ static const char help[] =
     "  moiety tokenize --tokenizer tokenizer.json 'corpus/*.jsonl.zst' -o corpus.npy\n";
 
 typedef struct {
-    const char *tokenizer, *output;
+    const char *tokenizer, *output, *columns;
     string_list files;
     int64_t threads;
     bool json;
@@ -32,9 +34,11 @@ static int tokenize(const command_options *opts)
     char *text;
     json_object *result;
     progress_meter meter = progress_start("MB", 0, 0);
+    const moiety_data_options options = {
+        .columns = opts->columns, .progress = report_megabytes, .note = print_note, .user = &meter};
     const moiety_status status =
-        moiety_tokenize(&text, opts->tokenizer, opts->files.items, opts->files.count, opts->output,
-                        (int)opts->threads, report_megabytes, &meter, &err);
+        moiety_tokenize_with(&text, opts->tokenizer, opts->files.items, opts->files.count,
+                             opts->output, (int)opts->threads, &options, &err);
     const int exit_status = parse_result(&result, status, text, &err, &meter, opts->json);
     if (exit_status != NO_EXIT) return exit_status;
     if (!opts->json)
@@ -50,6 +54,7 @@ static int run(int argc, char **argv)
     command_options opts = {0};
     const option options[] = {{"--tokenizer", .text = &opts.tokenizer},
                               {"--output", .text = &opts.output, .short_name = "-o"},
+                              {"--columns", .text = &opts.columns},
                               {"--threads", .integer = &opts.threads, .min = 1, .max = 1024},
                               {"--json", .flag = &opts.json},
                               {0}};

@@ -21,9 +21,10 @@ endif()
 # The engine: everything that a training step computes. It needs only headers from other packages.
 file(GLOB engine_sources CONFIGURE_DEPENDS
      base/*.c compute/*.c compute/cpu/*.c comm/*.c formats/npy.c
-     data/*.c layers/*.c model/*.c parallel/*.c optim/*.c)
+     data/batch.c data/corpus.c data/images.c data/order.c
+     layers/*.c model/*.c parallel/*.c optim/*.c)
 list(FILTER engine_sources EXCLUDE REGEX 
-     "(base/module|compute/gpu|comm/nccl_loader|comm/launcher|data/cache|data/files|data/image_files)\\.c$")
+     "(base/module|compute/gpu|comm/nccl_loader|comm/launcher)\\.c$")
 add_library(engine OBJECT ${engine_sources})
 target_compile_definitions(engine PRIVATE MOIETY_VERSION="${PROJECT_VERSION}")
 target_link_libraries(engine PRIVATE OpenMP::OpenMP_C)
@@ -80,7 +81,7 @@ if(NOT MOIETY_ENGINE_ONLY)
   file(RELATIVE_PATH libdir ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
   target_compile_definitions(others PRIVATE MOIETY_LIBDIR_FROM_BINDIR="${libdir}")
   list(APPEND objects $<TARGET_OBJECTS:others>)
-  include(log/page.cmake)
+  include(embed.cmake)
 
   add_library(moiety SHARED ${objects})
   target_link_libraries(moiety PRIVATE ${libraries})

@@ -111,6 +111,12 @@ MOIETY_API void moiety_run_accept_changes(moiety_run *run);
 MOIETY_API void moiety_run_watch_tokenizing(moiety_run *run, moiety_progress_callback progress,
                                             void *user);
 
+/* Describes the first `count` sequences that the run trains on, without loading any weights.
+ *
+ * `*json` is what `moiety preview --json` prints. Free it with free(). */
+MOIETY_API moiety_status moiety_run_preview(char **json, const moiety_run *run, int64_t count,
+                                            moiety_error *err);
+
 typedef struct moiety_trainer moiety_trainer;
 
 /* Opens a run, from the newest complete checkpoint in its output folder if there is one.
@@ -238,7 +244,7 @@ typedef struct moiety_evaluation {
     double loss;     /* The mean cross-entropy, in nats. */
     int64_t tokens;  /* The number of predicted tokens. */
     int64_t seq_len; /* The sequence length that was used. */
-    int64_t cut;     /* The number of prompt-completion examples that were truncated to seq_len. */
+    int64_t cut;     /* The number of examples that were truncated to seq_len. */
 } moiety_evaluation;
 
 /* Computes the mean loss over the files that `data` names by path or glob. The files are
@@ -252,6 +258,25 @@ MOIETY_API moiety_status moiety_model_evaluate(moiety_model *model, const char *
                                                int64_t seq_len, moiety_progress_callback progress,
                                                void *user, moiety_evaluation *result,
                                                moiety_error *err);
+
+/* How data files are read. A zeroed struct gives the defaults. */
+typedef struct moiety_data_options {
+    const char *id_type;       /* As data.dtype, such as "uint16". */
+    const char *columns;       /* As data.columns, in YAML: "{prompt: q, completion: a}". */
+    const char *chat_template; /* As data.chat_template. */
+    int64_t seq_len;           /* As in moiety_model_evaluate. */
+    bool document_mask;        /* The mask also applies if the model was trained with it. */
+    moiety_progress_callback progress;
+    /* Receives each note for the user, such as which files of a folder were left out. */
+    void (*note)(void *user, const char *text);
+    void *user; /* for both callbacks */
+} moiety_data_options;
+
+/* Like moiety_model_evaluate, with all the options. */
+MOIETY_API moiety_status moiety_model_evaluate_with(moiety_model *model, const char *const *data,
+                                                    size_t data_count,
+                                                    const moiety_data_options *options,
+                                                    moiety_evaluation *result, moiety_error *err);
 
 typedef struct moiety_classification {
     double loss;     /* The mean cross-entropy, in nats. */
@@ -347,6 +372,13 @@ MOIETY_API moiety_status moiety_tokenize(char **json, const char *tokenizer,
                                          const char *const *data, size_t data_count, const char *to,
                                          int threads, moiety_progress_callback progress, void *user,
                                          moiety_error *err);
+
+/* Like moiety_tokenize. Of the options, it uses `columns` and the callbacks. */
+MOIETY_API moiety_status moiety_tokenize_with(char **json, const char *tokenizer,
+                                              const char *const *data, size_t data_count,
+                                              const char *to, int threads,
+                                              const moiety_data_options *options,
+                                              moiety_error *err);
 
 /* ---- Reports ---- */
 

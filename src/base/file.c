@@ -1,6 +1,7 @@
 /* Reading and writing files, with errors that name the path. */
 #include "base/file.h"
 
+#include "base/checksum.h"
 #include "base/integer.h"
 #include "base/machine.h"
 #include "base/text.h"
@@ -109,9 +110,32 @@ void input_close(input_file *file)
     *file = (input_file){0};
 }
 
-moiety_status input_map(const input_file *file, int64_t size, void **bytes, moiety_error *err)
+uint64_t input_version(const input_file *file)
 {
-    void *mapped = mmap(NULL, (size_t)size, PROT_READ, MAP_SHARED, file->descriptor, 0);
+    struct stat s = {0};
+    fstat(file->descriptor, &s);
+    /* The device is left out, because its number differs between the clients of a file server. */
+    const int64_t fields[] = {(int64_t)s.st_ino, s.st_size,        s.st_mtim.tv_sec,
+                              s.st_mtim.tv_nsec, s.st_ctim.tv_sec, s.st_ctim.tv_nsec};
+    return checksum_of(fields, sizeof fields, 0);
+}
+
+void input_await_new_version(const input_file *file)
+{
+    struct stat s = {0};
+    struct timespec now;
+    fstat(file->descriptor, &s);
+    clock_gettime(CLOCK_REALTIME, &now);
+    const double resolution = s.st_ctim.tv_nsec ? 0.02 : 2;
+    const double age =
+        (double)(now.tv_sec - s.st_ctim.tv_sec) + 1e-9 * (double)(now.tv_nsec - s.st_ctim.tv_nsec);
+    if (age > -resolution && age < resolution) poll(NULL, 0, (int)(1e3 * (resolution - age)) + 1);
+}
+
+moiety_status input_map(const input_file *file, int64_t offset, int64_t size, void **bytes,
+                        moiety_error *err)
+{
+    void *mapped = mmap(NULL, (size_t)size, PROT_READ, MAP_SHARED, file->descriptor, offset);
     *bytes = mapped == MAP_FAILED ? NULL : mapped;
     if (*bytes) return MOIETY_OK;
     if (errno != ENOMEM) return FAIL_IO(err, "map", file->path);

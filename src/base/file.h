@@ -23,8 +23,17 @@ moiety_status input_read(const input_file *file, int64_t offset, void *bytes, si
                          moiety_error *err);
 void input_close(input_file *file);
 
-/* Maps the first `size` bytes of a file; `size` must not be 0. Release the mapping with munmap. */
-moiety_status input_map(const input_file *file, int64_t size, void **bytes, moiety_error *err);
+/* Maps `size` bytes, which must not be 0, from a page-aligned offset. Release the mapping with
+ * munmap. */
+moiety_status input_map(const input_file *file, int64_t offset, int64_t size, void **bytes,
+                        moiety_error *err);
+
+/* A hash of an open file's inode, size and times, which any write to the file changes. */
+uint64_t input_version(const input_file *file);
+
+/* Waits until a further write would change input_version. The clock of file times is coarse, so
+ * that is not so just after a write. */
+void input_await_new_version(const input_file *file);
 
 /* Reads a whole file or pipe of at most `limit` bytes, and appends a NUL. Free `*bytes`.
  * file_await_all also waits a few seconds for a writer to open a pipe. */

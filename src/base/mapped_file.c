@@ -17,57 +17,107 @@ static uint32_t block_checksum(const unsigned char *bytes, int64_t size)
     return (uint32_t)checksum_of(bytes, (size_t)size, 0);
 }
 
-static moiety_status load(mapped_file *m, const input_file *file, range part, piece_visitor *visit,
-                          void *user, moiety_error *err)
+void add_block_checksums(byte_buffer *checksums, const void *bytes, size_t size)
 {
-    *m = (mapped_file){.memory = malloc((size_t)part.count + 1), .part = {0, part.count}};
-    if (!m->memory) return FAIL_MEMORY(err);
-    const moiety_status status = input_read(file, part.begin, m->memory, (size_t)part.count, err);
-    return status || !visit ? status : visit(user, m->memory, m->part, err);
+    for (int64_t at = 0; at < (int64_t)size; at += MAPPED_BLOCK) {
+        const uint32_t sum = block_checksum((const unsigned char *)bytes + at,
+                                            min_i64(MAPPED_BLOCK, (int64_t)size - at));
+        buffer_add(checksums, &sum, sizeof sum);
+    }
 }
 
-/* Computes the blocks' checksums. It reads through the descriptor, so that a large file does not
- * become resident. */
-static moiety_status first_pass(const mapped_file *m, const input_file *file, piece_visitor *visit,
-                                void *user, moiety_error *err)
+int64_t block_checksums_size(int64_t size)
 {
-    unsigned char *bytes = malloc((size_t)min_i64(PIECE, m->part.count));
-    moiety_status status = bytes ? MOIETY_OK : FAIL_MEMORY(err);
-    for (int64_t done = 0; !status && done < m->part.count; done += PIECE) {
-        const int64_t size = min_i64(PIECE, m->part.count - done);
-        status = input_read(file, m->part.begin + done, bytes, (size_t)size, err);
-        for (int64_t at = 0; !status && at < size; at += MAPPED_BLOCK)
-            m->checksums[(done + at) / MAPPED_BLOCK] =
-                block_checksum(bytes + at, min_i64(MAPPED_BLOCK, size - at));
-        if (!status && visit) status = visit(user, bytes, (range){done, size}, err);
-    }
-    free(bytes);
+    return ceil_div(size, MAPPED_BLOCK) * (int64_t)sizeof(uint32_t);
+}
+
+static moiety_status load(unsigned char **memory, const input_file *file, range part,
+                          moiety_error *err)
+{
+    *memory = malloc((size_t)part.count + 1);
+    return *memory ? input_read(file, part.begin, *memory, (size_t)part.count, err)
+                   : FAIL_MEMORY(err);
+}
+
+/* Sets `*within` to where the range lies in the mapping. */
+static moiety_status map(unsigned char **memory, range *within, const input_file *file, range part,
+                         moiety_error *err)
+{
+    *within = (range){part.begin % sysconf(_SC_PAGESIZE), part.count};
+    void *mapping;
+    const moiety_status status =
+        input_map(file, part.begin - within->begin, range_end(*within), &mapping, err);
+    if (!status) madvise(mapping, (size_t)range_end(*within), MADV_RANDOM);
+    *memory = mapping;
     return status;
 }
 
-moiety_status mapped_open(mapped_file *m, const input_file *file, range part, piece_visitor *visit,
-                          void *user, moiety_error *err)
+static moiety_status load_or_map(mapped_file *m, const input_file *file, range part,
+                                 moiety_error *err)
 {
-    if (part.count <= SMALL) return load(m, file, part, visit, user, err);
-    *m = (mapped_file){.part = part, .path = strdup(file->path)};
-    if (!m->path) return FAIL_MEMORY(err);
-    void *memory;
-    const moiety_status status = input_map(file, range_end(part), &memory, err);
-    if (status) return status;
-    m->memory = memory;
-    m->checksums = malloc((size_t)ceil_div(part.count, MAPPED_BLOCK) * sizeof *m->checksums);
-    if (!m->checksums) return FAIL_MEMORY(err);
-    madvise(memory, (size_t)range_end(part), MADV_RANDOM);
-    return first_pass(m, file, visit, user, err);
+    *m = (mapped_file){.part = {0, part.count}, .offset = part.begin};
+    if (part.count <= SMALL) return load(&m->memory, file, part, err);
+    m->path = strdup(file->path);
+    return m->path ? map(&m->memory, &m->part, file, part, err) : FAIL_MEMORY(err);
+}
+
+/* It reads through the descriptor, so that a large file does not become resident. */
+moiety_status mapped_open(mapped_file *m, const input_file *file, range part, moiety_error *err)
+{
+    moiety_status status = load_or_map(m, file, part, err);
+    if (status || !m->path) return status;
+    byte_buffer checksums = {0};
+    unsigned char *bytes = malloc((size_t)min_i64(PIECE, part.count));
+    if (!bytes) return FAIL_MEMORY(err);
+    for (int64_t done = 0; !status && done < part.count; done += PIECE) {
+        const size_t size = (size_t)min_i64(PIECE, part.count - done);
+        status = input_read(file, part.begin + done, bytes, size, err);
+        if (!status) add_block_checksums(&checksums, bytes, size);
+    }
+    free(bytes);
+    m->checksums = (unsigned char *)checksums.bytes;
+    return status ? status : buffer_status(&checksums, err);
+}
+
+static moiety_status refuse_change(const char *path, int64_t offset, moiety_error *err)
+{
+    return FAIL(err, MOIETY_IO_FAILED,
+                "%s was changed while it was in use, or can no longer be read, near byte %lld",
+                path, (long long)offset);
+}
+
+moiety_status mapped_open_checked(mapped_file *m, const input_file *file, range part,
+                                  const input_file *checksums, int64_t offset, moiety_error *err)
+{
+    const range stored = {offset, block_checksums_size(part.count)};
+    moiety_status status = load_or_map(m, file, part, err);
+    if (!status)
+        status = stored.count <= SMALL
+                     ? load(&m->checksums, checksums, stored, err)
+                     : map(&m->checksums, &m->checksum_part, checksums, stored, err);
+    if (status || m->path) return status;
+    for (int64_t at = 0; !status && at < part.count; at += MAPPED_BLOCK) {
+        const uint32_t sum = block_checksum(m->memory + at, min_i64(MAPPED_BLOCK, part.count - at));
+        if (memcmp(&sum, m->checksums + block_checksums_size(at), sizeof sum) != 0)
+            status = refuse_change(file->path, part.begin + at, err);
+    }
+    free(m->checksums);
+    m->checksums = NULL;
+    return status;
+}
+
+static void release(unsigned char *memory, bool is_mapped, range within)
+{
+    if (!is_mapped)
+        free(memory);
+    else if (memory)
+        munmap(memory, (size_t)range_end(within));
 }
 
 void mapped_close(mapped_file *m)
 {
-    if (!m->path)
-        free(m->memory);
-    else if (m->memory)
-        munmap(m->memory, (size_t)range_end(m->part));
-    free(m->checksums);
+    release(m->memory, m->path, m->part);
+    release(m->checksums, m->checksum_part.count, m->checksum_part);
     free(m->path);
     *m = (mapped_file){0};
 }
@@ -95,11 +145,14 @@ static moiety_status read_block(mapped_reader *r, const mapped_file *m, int64_t 
     const int64_t in_page = begin % sysconf(_SC_PAGESIZE);
     /* This makes one disk request for the block, instead of one for each page. */
     madvise(m->memory + begin - in_page, (size_t)(in_page + size), MADV_WILLNEED);
+    const int64_t at = number * MAPPED_BLOCK;
+    uint32_t sum;
     if (!copy_through_pipe(r->pipe, r->block, m->memory + begin, (size_t)size) ||
-        block_checksum(r->block, size) != m->checksums[number])
-        return FAIL(&r->cause, MOIETY_IO_FAILED,
-                    "%s was changed while it was in use, or can no longer be read, near byte %lld",
-                    m->path, (long long)begin);
+        !copy_through_pipe(r->pipe, (unsigned char *)&sum,
+                           m->checksums + m->checksum_part.begin + block_checksums_size(at),
+                           sizeof sum) ||
+        block_checksum(r->block, size) != sum)
+        return refuse_change(m->path, m->offset + at, &r->cause);
     r->file = m;
     r->number = number;
     return MOIETY_OK;
@@ -107,7 +160,7 @@ static moiety_status read_block(mapped_reader *r, const mapped_file *m, int64_t 
 
 void mapped_read(mapped_reader *r, const mapped_file *m, range bytes, void *out)
 {
-    if (!m->checksums && !r->status) {
+    if (!m->path && !r->status) {
         memcpy(out, m->memory + m->part.begin + bytes.begin, (size_t)bytes.count);
         return;
     }
@@ -130,7 +183,7 @@ moiety_status mapped_reader_close(mapped_reader *r, moiety_error *err)
 
 moiety_status mapped_load(mapped_file *m, moiety_error *err)
 {
-    if (!m->checksums) return MOIETY_OK;
+    if (!m->path) return MOIETY_OK;
     const mapped_file loaded = {.memory = malloc((size_t)m->part.count),
                                 .part = {0, m->part.count}};
     if (!loaded.memory) return FAIL_MEMORY(err);

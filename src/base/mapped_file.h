@@ -1,32 +1,40 @@
 /* A byte range of a file that is read many times, while another program may overwrite the file.
  *
  * The file is memory-mapped, so it needs no descriptor and may be renamed, replaced or deleted.
- * Opening it computes a checksum of each block, and every later read verifies that checksum. So a
- * read returns the original bytes, or fails. */
+ * Each block has a checksum, which every read verifies. So a read returns the original bytes, or
+ * fails. */
 #pragma once
 
+#include "base/buffer.h"
 #include "base/file.h"
 #include "base/range.h"
 
 enum { MAPPED_BLOCK = 16 << 10 };
 
-/* A zeroed struct is a closed file. If `path` and `checksums` are NULL, `memory` is a private copy
- * from malloc. */
+/* A zeroed struct is a closed file. If `path` is NULL, `memory` is a private copy from malloc, and
+ * there are no checksums. */
 typedef struct {
     unsigned char *memory;
     range part; /* the byte range within `memory` */
-    uint32_t *checksums;
     char *path;
+    int64_t offset; /* of `part` in the file */
+    unsigned char *checksums;
+    range checksum_part; /* The count is 0 unless `checksums` is a mapping too. */
 } mapped_file;
 
-/* Receives the file's bytes, in order, while mapped_open computes the checksums. Every piece but
- * the last is a whole number of blocks. */
-typedef moiety_status piece_visitor(void *user, const unsigned char *bytes, range piece,
-                                    moiety_error *err);
+/* Appends the checksums of consecutive blocks, the last of which may be short. */
+void add_block_checksums(byte_buffer *checksums, const void *bytes, size_t size);
 
-/* `visit` may be NULL. Close `m` even after a failure. */
-moiety_status mapped_open(mapped_file *m, const input_file *file, range part, piece_visitor *visit,
-                          void *user, moiety_error *err);
+/* The bytes that the checksums of `size` bytes take. */
+int64_t block_checksums_size(int64_t size);
+
+/* Opens a range, and reads it once to compute its checksums. Close `m` even after a failure. */
+moiety_status mapped_open(mapped_file *m, const input_file *file, range part, moiety_error *err);
+
+/* Opens a range whose checksums are stored in the file `checksums`, from `offset` on. It reads only
+ * a small range, which it verifies at once. Close `m` even after a failure. */
+moiety_status mapped_open_checked(mapped_file *m, const input_file *file, range part,
+                                  const input_file *checksums, int64_t offset, moiety_error *err);
 void mapped_close(mapped_file *m);
 
 /* Replaces the mapping with a private copy, so that `memory` can be read directly. */

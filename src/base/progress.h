@@ -7,6 +7,7 @@ typedef struct {
     moiety_progress_callback report; /* or NULL */
     void *user;
     int64_t done, total;
+    bool is_cancelled; /* The callback may set it, to ask that the work stop. */
 } progress_counter;
 
 /* Adds to the work done, and calls the callback. `counter` may be NULL. */

@@ -10,7 +10,7 @@
 enum {
     CHECKPOINT_FORMAT = 1,
     NUMERICS_VERSION = 1, /* increment it with any change to rounding */
-    DATA_VERSION = 3,     /* increment it when the same files can give different sequences */
+    DATA_VERSION = 4,     /* increment it when the same files can give another fingerprint */
 };
 
 /* A run's progress. */
@@ -45,6 +45,7 @@ moiety_status record_read(checkpoint_record *record, const char *folder, moiety_
 void record_free(checkpoint_record *record);
 
 #define FREEZE_KEY "model.freeze"
+#define CHAT_DATE_KEY "data.chat_date"
 
 /* Adds the run's model.freeze globs to `globs`. The tensors that match have no optimizer state. */
 moiety_status record_freeze_globs(const checkpoint_record *record, text_list *globs,

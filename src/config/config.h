@@ -54,9 +54,10 @@ bool config_exceeds_limits(const model_config *config);
 json_object *config_for_saving(const model_config *config, const model_spec *spec);
 
 /* Adds EOS ids to the generation config, which is created if necessary. Its eos_token_id then has
- * the ids of `spec`, those of an overridden eos_token_id, and `eos_id` unless that is negative. */
-moiety_status config_add_eos_ids(model_config *config, const model_spec *spec, int64_t eos_id,
-                                 moiety_error *err);
+ * the ids of `spec`, those of an overridden eos_token_id, and those of `eos_ids` that are in the
+ * vocabulary. */
+moiety_status config_add_eos_ids(model_config *config, const model_spec *spec,
+                                 const int64_t *eos_ids, size_t eos_count, moiety_error *err);
 
 /* Sets a config's number of multi-token prediction layers to 0, if it has or implies that key. */
 void config_drop_mtp_layers(json_object *values);

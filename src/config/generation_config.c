@@ -46,7 +46,8 @@ static void append_unique(json_object *ids, int64_t id)
 /* Appends all EOS ids to `ids`. The model's own ids stay first, because the first id can be the one
  * that is appended to each training record. */
 static moiety_status list_eos_ids(json_object *ids, const model_config *config,
-                                  const model_spec *spec, int64_t eos_id, moiety_error *err)
+                                  const model_spec *spec, const json_object *added,
+                                  moiety_error *err)
 {
     for (int i = 0; i < spec->end_count; i++)
         json_object_array_add(ids, json_object_new_int64(spec->end_ids[i]));
@@ -56,7 +57,8 @@ static moiety_status list_eos_ids(json_object *ids, const model_config *config,
     if (json_object_is_type(overridden, json_type_int)) append_unique(ids, json_as_int(overridden));
     for (size_t i = 0; i < json_item_count(overridden); i++)
         append_unique(ids, json_as_int(json_item(overridden, i)));
-    if (eos_id >= 0) append_unique(ids, eos_id);
+    for (size_t i = 0; i < json_item_count(added); i++)
+        append_unique(ids, json_as_int(json_item(added, i)));
     if (json_item_count(ids) <= MAX_END_IDS) return MOIETY_OK;
     return REFUSE(err,
                   "with the tokenizer's EOS token, the model has more than the limit of %d ids in "
@@ -64,19 +66,22 @@ static moiety_status list_eos_ids(json_object *ids, const model_config *config,
                   MAX_END_IDS);
 }
 
-moiety_status config_add_eos_ids(model_config *config, const model_spec *spec, int64_t eos_id,
-                                 moiety_error *err)
+moiety_status config_add_eos_ids(model_config *config, const model_spec *spec,
+                                 const int64_t *eos_ids, size_t eos_count, moiety_error *err)
 {
-    if (eos_id >= spec->vocab) eos_id = -1;
-    json_object *ids = json_object_new_array();
-    const moiety_status status = list_eos_ids(ids, config, spec, eos_id, err);
+    json_object *ids = json_object_new_array(), *added = json_object_new_array();
+    for (size_t i = 0; i < eos_count; i++) {
+        if (eos_ids[i] >= 0 && eos_ids[i] < spec->vocab) append_unique(added, eos_ids[i]);
+    }
+    const moiety_status status = list_eos_ids(ids, config, spec, added, err);
     const size_t count = json_item_count(ids);
     const bool changes = count > (size_t)spec->end_count ||
-                         (eos_id >= 0 && !json_has(config->generation, "eos_token_id"));
+                         (json_item_count(added) && !json_has(config->generation, "eos_token_id"));
     if (!status && changes && !config->generation) create_generation_config(config, spec);
     if (!status && changes)
         json_object_object_add(config->generation, "eos_token_id",
                                json_object_get(count == 1 ? json_item(ids, 0) : ids));
     json_object_put(ids);
+    json_object_put(added);
     return status;
 }

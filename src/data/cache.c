@@ -1,35 +1,37 @@
-/* The cache of token ids. A cache file holds the ids, then the examples, and then a footer. */
+/* Finding, verifying and making the files of the token cache. */
 #include "data/cache.h"
 
-#include "base/buffer.h"
 #include "base/folder.h"
 #include "base/machine.h"
 
 #include <stdio.h>
 #include <stdlib.h>
-#include <sys/stat.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 #define PARTIAL ".partial"
 
-enum { CACHE_FORMAT = 1, PIECE = 1 << 20 };
+/* A file of up to SMALL bytes is verified whenever it is opened, and so need not be synced. */
+enum { CACHE_FORMAT = 2, PIECE = 1 << 20, SMALL = 32 << 10, MAX_PARTS = 1 << 24 };
 
-typedef struct {
-    int64_t ids, id_size, examples;
-    uint64_t digest; /* the checksum of all the bytes before it */
-} footer;
+static file_path path_in_cache(const data_loader *loader, uint64_t key, const char *extension)
+{
+    char name[sizeof(short_text) + 8];
+    snprintf(name, sizeof name, "%s.%s", checksum_text(key).text, extension);
+    return path_join(loader->rules.cache, name);
+}
 
-static moiety_status checksum_file(uint64_t *value, const input_file *file, int64_t size,
-                                   progress_counter *progress, moiety_error *err)
+static moiety_status checksum_range(uint64_t *value, const data_loader *loader,
+                                    const input_file *file, range bytes, moiety_error *err)
 {
     checksum *digest = checksum_new();
-    char *piece = malloc(PIECE);
+    char *piece = malloc((size_t)min_i64(PIECE, bytes.count) + 1);
     moiety_status status = digest && piece ? MOIETY_OK : FAIL_MEMORY(err);
-    for (int64_t at = 0; !status && at < size; at += PIECE) {
-        const size_t count = (size_t)min_i64(PIECE, size - at);
+    for (int64_t at = bytes.begin; !status && at < range_end(bytes); at += PIECE) {
+        const size_t count = (size_t)min_i64(PIECE, range_end(bytes) - at);
         status = input_read(file, at, piece, count, err);
         if (!status) checksum_add(digest, piece, count);
-        progress_add(progress, 0);
+        if (!status) status = loader_add_progress(loader, 0, err);
     }
     if (!status) *value = checksum_value(digest);
     checksum_free(digest);
@@ -37,183 +39,257 @@ static moiety_status checksum_file(uint64_t *value, const input_file *file, int6
     return status;
 }
 
-static void apply_footer(cached_ids *out, const footer *s)
-{
-    out->ids = (integer_layout){.count = s->ids, .size = (int)s->id_size};
-    out->examples = s->examples;
-}
-
-/* Checks the footer against the file's size. A matching checksum does not prove that the sizes are
- * valid. */
-static bool matches_size(const footer *s, int64_t size)
-{
-    return (s->id_size == 2 || s->id_size == 4) && s->ids >= 0 && s->ids < size &&
-           s->examples >= 0 && s->examples < size &&
-           s->ids * s->id_size + s->examples * (int64_t)sizeof(example) + (int64_t)sizeof *s ==
-               size;
-}
-
-static bool open_if_valid(cached_ids *out, const char *path, progress_counter *progress)
-{
-    footer s;
-    uint64_t digest = 0;
-    const input_file *file = &out->file;
-    if (input_open(&out->file, path, NULL) || file->size < (int64_t)sizeof s ||
-        input_read(file, file->size - (int64_t)sizeof s, &s, sizeof s, NULL) ||
-        !matches_size(&s, file->size) ||
-        checksum_file(&digest, file, file->size - (int64_t)sizeof digest, progress, NULL) ||
-        digest != s.digest) {
-        input_close(&out->file);
-        return false;
-    }
-    apply_footer(out, &s);
-    return true;
-}
+/* ---- Stamps ---- */
 
 typedef struct {
-    output_file file;
-    checksum *digest;
-    footer footer;
-    byte_buffer pending, examples;
-    progress_counter *progress;
-    int64_t reported;
-} cache_writer;
+    int64_t part_count;
+    uint64_t content, ids_version;
+    uint64_t digest; /* of the fields above */
+} stamp;
 
-static moiety_status flush(cache_writer *w, byte_buffer *bytes, moiety_error *err)
+static uint64_t stamp_key(const source_file *s, int index, int count)
 {
-    moiety_status status = buffer_status(bytes, err);
-    if (status || bytes->size == 0) return status;
-    checksum_add(w->digest, bytes->bytes, bytes->size);
-    status = output_write(&w->file, bytes->bytes, bytes->size, err);
-    bytes->size = 0;
+    const uint64_t fields[] = {CACHE_FORMAT, s->version, s->rules_hash, (uint64_t)index,
+                               index ? (uint64_t)count : 0};
+    return checksum_of(fields, sizeof fields, 0);
+}
+
+static bool stamp_read(stamp *out, const data_loader *loader, const source_file *s, int index,
+                       int count)
+{
+    if (!loader->rules.uses_stamps) return false;
+    input_file file;
+    const file_path path = path_in_cache(loader, stamp_key(s, index, count), "stamp");
+    const bool is_valid =
+        !input_open(&file, path.text, NULL) && !input_read(&file, 0, out, sizeof *out, NULL) &&
+        out->digest == checksum_of(out, offsetof(stamp, digest), 0) && out->part_count > 0 &&
+        out->part_count <= MAX_PARTS && (count == 0 || out->part_count == count);
+    input_close(&file);
+    return is_valid;
+}
+
+/* A stamp only saves time, so a cache that cannot be written to is still of use. */
+static void stamp_write(stamp new_stamp, const data_loader *loader, const source_file *s, int index)
+{
+    const file_path path =
+        path_in_cache(loader, stamp_key(s, index, (int)new_stamp.part_count), "stamp");
+    output_file file = {0};
+    new_stamp.digest = checksum_of(&new_stamp, offsetof(stamp, digest), 0);
+    if (!output_continue(&file, path.text, 0, NULL))
+        output_write(&file, &new_stamp, sizeof new_stamp, NULL);
+    output_abandon(&file);
+}
+
+int cache_part_count(const data_loader *loader, const source_file *s)
+{
+    stamp first;
+    return stamp_read(&first, loader, s, 0, 0) ? (int)first.part_count : 0;
+}
+
+/* ---- Finding a part ---- */
+
+/* What a part's ids depend on is known only once it has been read. So it is stored under the name
+ * for its own scope, and is looked for under each. */
+typedef enum { ANY_RUN, SAME_LENGTH, SAME_LENGTH_AND_TEMPLATE, SCOPE_COUNT } scope;
+
+static scope scope_of(record_form form)
+{
+    if (form_is_chat(form)) return SAME_LENGTH_AND_TEMPLATE;
+    return form_is_example(form) ? SAME_LENGTH : ANY_RUN;
+}
+
+static file_path ids_path(const data_loader *loader, const source_file *s, uint64_t content,
+                          scope in)
+{
+    const chat_renderer *chat = in == SAME_LENGTH_AND_TEMPLATE ? loader->encoder.chat : NULL;
+    const uint64_t fields[] = {CACHE_FORMAT,
+                               content,
+                               s->rules_hash,
+                               in,
+                               in == ANY_RUN ? 0 : (uint64_t)loader->rules.seq_len,
+                               chat ? chat_renderer_fingerprint(chat) : 0};
+    return path_in_cache(loader, checksum_of(fields, sizeof fields, 0), "ids");
+}
+
+static bool open_existing(ids_file *out, const data_loader *loader, const source_file *s,
+                          uint64_t content)
+{
+    for (scope in = ANY_RUN; in < SCOPE_COUNT; in++) {
+        if (!input_open(&out->file, ids_path(loader, s, content, in).text, NULL) &&
+            ids_file_read_footer(out) && out->footer.is_external == s->holds_ids)
+            return true;
+        input_close(&out->file);
+    }
+    return false;
+}
+
+static bool is_intact(const ids_file *f, const data_loader *loader)
+{
+    uint64_t digest = 0;
+    const range bytes = {0, f->file.size - (int64_t)sizeof digest};
+    return !checksum_range(&digest, loader, &f->file, bytes, NULL) && digest == f->footer.digest;
+}
+
+static bool is_stamped(const ids_file *f, const data_loader *loader, const stamp *known)
+{
+    return input_version(&f->file) == known->ids_version &&
+           (f->file.size > SMALL || is_intact(f, loader));
+}
+
+bool cache_is_current(const data_loader *loader, const source_file *s, int index, int count)
+{
+    stamp known;
+    ids_file f = {0};
+    const bool is_current = stamp_read(&known, loader, s, index, count) &&
+                            open_existing(&f, loader, s, known.content) &&
+                            is_stamped(&f, loader, &known);
+    input_close(&f.file);
+    return is_current;
+}
+
+/* Scanning ids costs no more than a checksum of them, and the rows of a columnar file have no range
+ * of bytes. So such parts are known by the file's version instead of their content. */
+static moiety_status checksum_content(uint64_t *content, const data_loader *loader,
+                                      const source_file *s, const file_part *part,
+                                      moiety_error *err)
+{
+    uint64_t fields[] = {s->version, (uint64_t)part->index, (uint64_t)part->count};
+    moiety_status status = MOIETY_OK;
+    if (!s->holds_ids && (part->count == 1 || !format_is_columnar(s->format))) {
+        status = checksum_range(&fields[0], loader, &s->file, part->bytes, err);
+        fields[1] = (uint64_t)part->continued_steps;
+        fields[2] = (uint64_t)(part->is_first + 2 * part->is_last);
+    }
+    *content = checksum_of(fields, sizeof fields, 0);
     return status;
 }
 
-static moiety_status append_ids(void *user, const encoded_ids *ids, moiety_error *err)
-{
-    cache_writer *w = user;
-    const example next = {{w->footer.ids, ids->count}, ids->prompt_count};
-    if (ids->is_record) buffer_add(&w->examples, &next, sizeof next);
-    w->footer.examples += ids->is_record;
-    w->footer.ids += ids->count;
-    for (int64_t i = 0; i < ids->count; i++)
-        buffer_add(&w->pending, &ids->ids[i], (size_t)w->footer.id_size);
-    return w->pending.size < PIECE ? MOIETY_OK : flush(w, &w->pending, err);
-}
+/* ---- Making a part ---- */
 
-static void report_bytes(void *user, int64_t done, int64_t total)
+static moiety_status require_unchanged(const source_file *s, moiety_error *err)
 {
-    (void)total;
-    cache_writer *w = user;
-    progress_add(w->progress, done - w->reported);
-    w->reported = done;
-}
-
-/* Tokenizes `source` into `to`, closes `to`, and describes its content in `out`. */
-static moiety_status write_ids(cached_ids *out, const token_cache *cache, const char *source,
-                               output_file to, moiety_error *err)
-{
-    cache_writer w = {.file = to,
-                      .digest = checksum_new(),
-                      .footer.id_size = encoder_vocab_size(cache->encoder) <= 1 << 16 ? 2 : 4,
-                      .progress = cache->progress};
-    moiety_status status = w.digest ? MOIETY_OK : FAIL_MEMORY(err);
-    if (!status)
-        status = encoder_stream(cache->encoder, source, cache->threads,
-                                &(id_receiver){append_ids, report_bytes, &w}, err);
-    buffer_add(&w.examples, &w.footer, offsetof(footer, digest));
-    if (!status) status = flush(&w, &w.pending, err);
-    if (!status) status = flush(&w, &w.examples, err);
-    if (!status) w.footer.digest = checksum_value(w.digest);
-    if (!status) status = output_write(&w.file, &w.footer.digest, sizeof w.footer.digest, err);
-    out->file.size = lseek(to.descriptor, 0, SEEK_CUR);
-    apply_footer(out, &w.footer);
-    out->is_new = true;
-    /* No sync is needed: the checksum detects a file that a crash truncated. */
-    output_abandon(&w.file);
-    buffer_free(&w.pending);
-    buffer_free(&w.examples);
-    checksum_free(w.digest);
-    return status;
+    input_file now;
+    const bool is_same = !input_open(&now, s->file.path, NULL) && input_version(&now) == s->version;
+    input_close(&now);
+    if (is_same) return MOIETY_OK;
+    return REFUSE(err, "%s changed while it was read; start again once it is complete",
+                  s->file.path);
 }
 
 /* The file is opened for reading at once, so it stays readable if it is renamed or deleted. */
-static moiety_status tokenize_to(cached_ids *out, const token_cache *cache, const char *source,
-                                 const char *path, moiety_error *err)
+static moiety_status write_file(ids_file *out, data_loader *loader, const source_file *s,
+                                const file_part *part, const char *path, bool is_temporary,
+                                moiety_error *err)
 {
-    output_file to = {0};
-    moiety_status status = output_continue(&to, path, 0, err);
+    ids_writer w;
+    moiety_status status =
+        ids_writer_open(&w, path, is_temporary ? NULL : loader->rules.cache, err);
     if (!status) status = input_open(&out->file, path, err);
-    if (!cache->folder) unlink(path);
-    if (!status) return write_ids(out, cache, source, to, err);
-    output_abandon(&to);
+    if (is_temporary) unlink(path);
+    if (!status) status = source_write_part(&w, s, loader, part, err);
+    if (!status) status = ids_writer_finish(&w, err);
+    if (!status) out->file.size = lseek(w.file.descriptor, 0, SEEK_CUR);
+    if (!status && loader->rules.uses_stamps && out->file.size > SMALL)
+        status = output_sync(&w.file, err);
+    out->footer = w.footer;
+    ids_writer_close(&w);
     return status;
 }
 
-static moiety_status tokenize_to_temporary(cached_ids *out, const token_cache *cache,
-                                           const char *source, moiety_error *err)
+static moiety_status write_to_memory(ids_file *out, data_loader *loader, const source_file *s,
+                                     const file_part *part, moiety_error *err)
 {
-    const char *folder = getenv("TMPDIR");
-    file_path path = path_join(folder && *folder ? folder : "/tmp", "moiety-XXXXXX");
-    const int descriptor = mkstemp(path.text);
-    if (descriptor >= 0) close(descriptor);
-    const moiety_status status = descriptor < 0 ? FAIL_IO(err, "make", path.text)
-                                                : tokenize_to(out, cache, source, path.text, err);
+    const int descriptor = memfd_create("moiety-checksums", MFD_CLOEXEC);
+    if (descriptor < 0) return FAIL_IO(err, "keep the checksums of", s->file.path);
+    char path[32];
+    snprintf(path, sizeof path, "/proc/self/fd/%d", descriptor);
+    const moiety_status status = write_file(out, loader, s, part, path, true, err);
+    close(descriptor);
+    return status;
+}
+
+static moiety_status write_temporary(ids_file *out, data_loader *loader, const source_file *s,
+                                     const file_part *part, moiety_error *err)
+{
+    file_path path;
+    moiety_status status = make_temporary_file(&path, NULL, err);
+    if (!status) status = write_file(out, loader, s, part, path.text, true, err);
     if (status == MOIETY_IO_FAILED) error_append(err, "; TMPDIR names another folder for the ids");
     return status;
 }
 
-static bool is_unchanged(const char *path, const struct stat *before)
-{
-    struct stat now;
-    return stat(path, &now) == 0 && now.st_ino == before->st_ino &&
-           now.st_size == before->st_size && now.st_mtim.tv_sec == before->st_mtim.tv_sec &&
-           now.st_mtim.tv_nsec == before->st_mtim.tv_nsec;
-}
-
-static moiety_status tokenize_to_cache(cached_ids *out, const token_cache *cache,
-                                       const char *source, const struct stat *before,
-                                       const char *path, moiety_error *err)
+static moiety_status write_to_cache(ids_file *out, data_loader *loader, const source_file *s,
+                                    const file_part *part, uint64_t content, moiety_error *err)
 {
     char name[96];
-    snprintf(name, sizeof name, "%.32s-%s" PARTIAL, path_name(path),
+    snprintf(name, sizeof name, "%.32s-%s" PARTIAL,
+             path_name(ids_path(loader, s, content, ANY_RUN).text),
              checksum_text(machine_id() + (uint64_t)getpid()).text);
-    const file_path partial = path_join(cache->folder, name);
+    const file_path partial = path_join(loader->rules.cache, name);
     file_lock lock = {0}; /* The lock tells cache_sweep that the writer is alive. */
-    moiety_status status = folder_make(cache->folder, err);
+    moiety_status status = folder_make(loader->rules.cache, err);
     if (!status) status = lock_take(&lock, partial.text, &(bool){false}, err);
-    if (!status) status = tokenize_to(out, cache, source, partial.text, err);
-    if (!status && !is_unchanged(source, before))
-        status =
-            REFUSE(err, "%s changed while it was read; start again once it is complete", source);
-    if (!status && path_exists(partial.text)) status = path_move(partial.text, path, err);
+    if (!status) status = write_file(out, loader, s, part, partial.text, false, err);
+    if (!status) status = require_unchanged(s, err);
+    if (!status && path_exists(partial.text))
+        status = path_move(
+            partial.text, ids_path(loader, s, content, scope_of(out->footer.facts.form)).text, err);
     if (status) unlink(partial.text);
     lock_release(&lock);
+    if (status == MOIETY_IO_FAILED)
+        error_append(err, "; token ids are cached in %s, and data.cache names another folder",
+                     loader->rules.cache);
     return status;
 }
 
-moiety_status cache_open(cached_ids *out, const token_cache *cache, const input_file *source,
-                         moiety_error *err)
+/* `known` is the part's stamp, or NULL. */
+static moiety_status verify_or_write(ids_file *out, data_loader *loader, const source_file *s,
+                                     const file_part *part, const stamp *known, moiety_error *err)
 {
-    *out = (cached_ids){0};
-    if (!cache->folder) return tokenize_to_temporary(out, cache, source->path, err);
-    struct stat before;
-    if (fstat(source->descriptor, &before) != 0) return FAIL_IO(err, "read", source->path);
-    uint64_t key_parts[] = {CACHE_FORMAT, encoder_fingerprint(cache->encoder), 0};
-    moiety_status status = checksum_file(&key_parts[2], source, source->size, cache->progress, err);
+    uint64_t content = known ? known->content : 0;
+    if (loader->rules.uses_stamps) input_await_new_version(&s->file);
+    moiety_status status = known ? MOIETY_OK : checksum_content(&content, loader, s, part, err);
     if (status) return status;
-    /* The extension decides how the file is read. */
-    const char *extension = strchr(path_name(source->path), '.');
-    const short_text key = checksum_text(checksum_of(
-        key_parts, sizeof key_parts, extension ? checksum_of(extension, strlen(extension), 0) : 0));
-    char name[sizeof key.text + 8];
-    snprintf(name, sizeof name, "%s.ids", key.text);
-    const file_path path = path_join(cache->folder, name);
-    if (!open_if_valid(out, path.text, cache->progress))
-        return tokenize_to_cache(out, cache, source->path, &before, path.text, err);
-    if (cache->progress) cache->progress->total -= source->size;
-    return MOIETY_OK;
+    if (open_existing(out, loader, s, content) && is_intact(out, loader)) {
+        if (loader->rules.progress) loader->rules.progress->total -= s->file.size / part->count;
+        status = require_unchanged(s, err);
+    } else {
+        input_close(&out->file);
+        status = write_to_cache(out, loader, s, part, content, err);
+    }
+    if (!status && loader->rules.uses_stamps)
+        stamp_write((stamp){part->count, content, input_version(&out->file)}, loader, s,
+                    part->index);
+    return status;
 }
+
+static moiety_status open_or_make(ids_file *out, data_loader *loader, const source_file *s,
+                                  int index, int count, moiety_error *err)
+{
+    stamp known;
+    const bool has_stamp = stamp_read(&known, loader, s, index, count);
+    if (has_stamp && open_existing(out, loader, s, known.content) &&
+        is_stamped(out, loader, &known))
+        return MOIETY_OK;
+    input_close(&out->file);
+    file_part part;
+    const moiety_status status = source_find_part(&part, s, loader, index, count, err);
+    if (status) return status;
+    if (s->holds_ids && !loader->rules.uses_stamps)
+        return write_to_memory(out, loader, s, &part, err);
+    if (!loader->rules.cache) return write_temporary(out, loader, s, &part, err);
+    return verify_or_write(out, loader, s, &part, has_stamp ? &known : NULL, err);
+}
+
+moiety_status cache_open(ids_file *out, data_loader *loader, const source_file *s, int index,
+                         int count, moiety_error *err)
+{
+    *out = (ids_file){0};
+    const moiety_status status = open_or_make(out, loader, s, index, count, err);
+    return status ? status : source_check_ids(s, loader, &out->footer, index, count, err);
+}
+
+/* ---- Sweeping ---- */
 
 static bool is_partial_name(const char *name)
 {
@@ -237,19 +313,4 @@ void cache_sweep(const char *folder)
         lock_release(&lock);
     }
     text_list_clear(&names);
-}
-
-moiety_status cache_read_examples(const cached_ids *cached, example *examples, moiety_error *err)
-{
-    const moiety_status status =
-        input_read(&cached->file, cached->ids.count * cached->ids.size, examples,
-                   (size_t)cached->examples * sizeof *examples, err);
-    int64_t end = 0;
-    for (const example *e = examples; !status && e < examples + cached->examples; e++) {
-        if (e->ids.begin != end || e->prompt < 0 || e->prompt > e->ids.count ||
-            e->ids.count > cached->ids.count - end)
-            return REFUSE(err, "%s is damaged; remove it, and it is made again", cached->file.path);
-        end += e->ids.count;
-    }
-    return status;
 }

@@ -1,37 +1,26 @@
-/* The cache of token ids. Each text or JSON Lines file has one cache file, named by a checksum of
- * the source's content and of everything else that decides its ids. A cache file is written
- * atomically, and is rebuilt if it does not match its own checksum. */
+/* The token cache: a folder with an ids_file for each part of each data file.
+ *
+ * An ids_file is named by a checksum of the part's content and of everything else that decides its
+ * ids. It is written atomically, and is made again if it does not match its own checksum.
+ *
+ * Finding and verifying it that way reads everything. So a *stamp*, named by the data file's
+ * input_version, records the checksum of the content and the input_version of the verified
+ * ids_file. While neither file changes, a start reads only stamps and footers. The stamp of part 0
+ * also says how many parts the file was divided into. */
 #pragma once
 
-#include "base/buffer.h"
-#include "base/progress.h"
-#include "data/corpus.h"
-#include "tokenizer/encoder.h"
+#include "data/source_file.h"
 
-typedef struct {
-    const char *folder; /* If NULL, the ids go to an unlinked file in TMPDIR. */
-    text_encoder *encoder;
-    int threads;
-    progress_counter
-        /* Counts bytes of the source files. Other work calls it too, without advancing it. */
-        *progress;
-} token_cache;
+/* Returns the number of parts that the file has in the cache, or 0 if that is not recorded. */
+int cache_part_count(const data_loader *loader, const source_file *s);
 
-/* A zeroed struct is a closed file. */
-typedef struct {
-    input_file file;
-    integer_layout ids;
-    int64_t examples; /* If this is not 0, all the ids belong to examples. */
-    bool is_new;
-} cached_ids;
+/* Returns whether cache_open would have nothing to read. */
+bool cache_is_current(const data_loader *loader, const source_file *s, int index, int count);
 
-/* Opens a file's ids, and first tokenizes the file if they are not cached. Close `out->file` even
- * after a failure. */
-moiety_status cache_open(cached_ids *out, const token_cache *cache, const input_file *source,
-                         moiety_error *err);
-
-/* Reads the examples. Their ranges are relative to the file's first id. */
-moiety_status cache_read_examples(const cached_ids *cached, example *examples, moiety_error *err);
+/* Opens a part's ids_file, and first makes it if need be. Without a cache folder, the file is
+ * temporary. Close `out->file` even after a failure. */
+moiety_status cache_open(ids_file *out, data_loader *loader, const source_file *s, int index,
+                         int count, moiety_error *err);
 
 /* Removes the unfinished files of jobs that were killed. */
 void cache_sweep(const char *folder);

@@ -1,27 +1,85 @@
-/* The content of a set of data files: a token stream that can be split anywhere, and
- * prompt-completion examples; or else images. */
+/* The content of a set of data files: a token stream that can be split anywhere, and examples; or
+ * else images. Ids and indexes stay in their files, so memory does not grow with the corpus.
+ *
+ * Wherever ids are read from a corpus, an id that is not a target is given as ~id. */
 #pragma once
 
-#include "base/range.h"
+#include "base/id_hash.h"
+#include "base/mapped_file.h"
 #include "data/images.h"
-#include "data/stream.h"
+#include "formats/npy.h"
 
 typedef struct {
-    range ids;      /* its range in the corpus's `example_ids` */
-    int64_t prompt; /* how many of its ids are the prompt */
+    int64_t first;   /* the position of its first id in its part */
+    int32_t count;   /* of its ids, before any truncation */
+    int32_t targets; /* after truncation; at least 1 */
 } example;
+
+/* A part of one data file. */
+typedef struct {
+    mapped_file ids;
+    integer_layout layout;
+    /* The part's place in its list, which counts ids in a stream, and otherwise examples. */
+    int64_t first, count;
+    int64_t skipped; /* the ids before those that are in the stream */
+    /* The part's examples. In a stream, the int64 positions at which documents start. */
+    mapped_file index;
+    bool has_markers;     /* In addition, marker tokens delimit its documents. */
+    bool starts_document; /* A document starts with the part, whatever came before. */
+} corpus_part;
+
+typedef struct {
+    corpus_part *parts;
+    size_t part_count;
+    int64_t length;
+    /* The hashes of the ids and of where documents or examples start, however they are stored. */
+    id_hash ids, starts;
+} part_list;
+
+enum { MAX_MARKERS = 24, MAX_TURN_ENDS = 5 };
+
+/* A document ends with any of `ends`, and starts with `start` unless that is negative. */
+typedef struct {
+    int32_t ends[MAX_MARKERS], start;
+    int end_count;
+} document_markers;
+
+typedef struct {
+    int64_t tokens, targets;
+    int64_t cut;     /* the examples that are truncated to the sequence length */
+    int64_t dropped; /* the examples that are left out, because they have no target */
+    int64_t longest; /* in tokens */
+} example_totals;
 
 /* A zeroed struct is an empty corpus. */
 typedef struct {
-    token_stream stream, example_ids;
-    example *examples;
-    int64_t example_count;
-    bool has_text; /* Some ids were tokenized from text, and not read from a token file. */
+    part_list stream, examples;
+    example_totals totals;
+    bool masks_documents; /* A document's first id is not a target. */
+    document_markers markers;
+    int64_t largest_id;
+    bool has_text; /* Some ids were tokenized from text. */
+    /* The lowest special tokens that end an assistant's turn, each plus 1, and then zeros. */
+    int32_t turn_ends[MAX_TURN_ENDS];
     image_set images;
 } corpus;
 
-static inline uint64_t examples_fingerprint(const corpus *c)
+/* Reads `count` ids of the stream. The first is read as a target, even if it starts a document. */
+void corpus_read_stream(const corpus *c, mapped_reader *reader, int64_t first, int64_t count,
+                        int32_t *ids);
+
+/* Returns an example, and sets `*part` to the part that has its ids. */
+example corpus_find_example(const corpus *c, mapped_reader *reader, int64_t number,
+                            const corpus_part **part);
+
+/* Reads ids as the part stores them. */
+void corpus_read_part(const corpus *c, const corpus_part *part, mapped_reader *reader,
+                      int64_t first, int64_t count, int32_t *ids);
+
+uint64_t corpus_stream_fingerprint(const corpus *c);
+uint64_t corpus_examples_fingerprint(const corpus *c);
+
+static inline int32_t plain_id(int32_t id)
 {
-    return checksum_of(c->examples, (size_t)c->example_count * sizeof *c->examples,
-                       stream_fingerprint(&c->example_ids));
+    return id < 0 ? ~id : id;
 }

@@ -2,7 +2,7 @@
  * apart. */
 #include "data/file_list.h"
 
-#include "formats/data_paths.h"
+#include "base/folder.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -13,7 +13,7 @@ typedef enum { KEPT, REPEATED, LEFT_OUT } decision;
 typedef struct {
     uint64_t device, inode; /* both zero for a path that does not exist */
     size_t index;           /* its index among all the paths */
-    size_t pattern;
+    size_t pattern, group;  /* within its side */
     int side;
     bool is_named, is_shared;
     decision decision;
@@ -22,19 +22,23 @@ typedef struct {
 typedef struct {
     text_list paths;
     found_file *files; /* one for each path */
-    size_t patterns;
+    pattern_expander *expand;
+    text_list *notes;
 } search;
 
-moiety_status expand_data_path(const char *pattern, text_list *paths, moiety_error *err)
+moiety_status expand_globs(const char *pattern, text_list *paths, text_list *notes,
+                           moiety_error *err)
 {
-    return data_paths_expand(pattern, paths, NULL, err);
+    (void)notes;
+    return glob_expand(pattern, paths, err);
 }
 
-static moiety_status add_pattern(search *s, const char *pattern, int side, pattern_expander *expand,
+static moiety_status add_pattern(search *s, pattern_list list, size_t index, int side,
                                  moiety_error *err)
 {
     const size_t first = s->paths.count;
-    const moiety_status status = expand(pattern, &s->paths, err);
+    const char *pattern = list.patterns->items[index];
+    const moiety_status status = s->expand(pattern, &s->paths, s->notes, err);
     if (status) return status;
     found_file *grown = realloc(s->files, (s->paths.count + 1) * sizeof *grown);
     if (!grown) return FAIL_MEMORY(err);
@@ -45,11 +49,11 @@ static moiety_status add_pattern(search *s, const char *pattern, int side, patte
         grown[i] = (found_file){.device = exists ? info.st_dev : 0,
                                 .inode = exists ? info.st_ino : 0,
                                 .index = i,
-                                .pattern = s->patterns,
+                                .pattern = index,
+                                .group = list.groups ? list.groups[index] : 0,
                                 .side = side,
                                 .is_named = strcmp(s->paths.items[i], pattern) == 0};
     }
-    s->patterns++;
     return MOIETY_OK;
 }
 
@@ -74,18 +78,18 @@ static int by_inode(const void *a, const void *b)
  * it that one glob matches are all kept, since that is how a folder gives a file more weight. */
 static void decide(found_file *same, size_t count)
 {
-    bool named[2] = {false, false};
-    size_t first_match[2] = {SIZE_MAX, SIZE_MAX}; /* a pattern's index */
-    for (const found_file *f = same; f < same + count; f++) {
-        named[f->side] |= f->is_named;
-        if (!f->is_named && first_match[f->side] == SIZE_MAX) first_match[f->side] = f->pattern;
-    }
+    bool named[2] = {false, false}, matched[2] = {false, false};
+    for (const found_file *f = same; f < same + count; f++)
+        (f->is_named ? named : matched)[f->side] = true;
+    const found_file *first_match = NULL; /* in the current side and group */
     for (found_file *f = same; f < same + count; f++) {
         f->is_shared = named[TRAIN_FILES] && named[VALID_FILES];
         if (f->is_named) continue;
+        if (!first_match || first_match->side != f->side || first_match->group != f->group)
+            first_match = f;
         const bool belongs_to_other_side =
-            named[!f->side] || (f->side == TRAIN_FILES && first_match[VALID_FILES] != SIZE_MAX);
-        if (f->pattern != first_match[f->side])
+            named[!f->side] || (f->side == TRAIN_FILES && matched[VALID_FILES]);
+        if (f->pattern != first_match->pattern)
             f->decision = REPEATED;
         else if (belongs_to_other_side && !named[f->side])
             f->decision = LEFT_OUT;
@@ -104,22 +108,27 @@ static void decide_all(found_file *files, size_t count)
     qsort(files, count, sizeof *files, by_index);
 }
 
-moiety_status data_files_split(data_split *split, const text_list *train, const text_list *valid,
-                               pattern_expander *expand, moiety_error *err)
+moiety_status data_files_split(data_split *split, pattern_list train, pattern_list valid,
+                               pattern_expander *expand, text_list *notes, moiety_error *err)
 {
     *split = (data_split){0};
-    search s = {0};
+    search s = {.expand = expand, .notes = notes};
     moiety_status status = MOIETY_OK;
-    for (size_t i = 0; !status && i < train->count + valid->count; i++) {
-        const int side = split->failed_side = i < train->count ? TRAIN_FILES : VALID_FILES;
-        const char *pattern =
-            side == TRAIN_FILES ? train->items[i] : valid->items[i - train->count];
-        status = add_pattern(&s, pattern, side, expand, err);
+    for (int side = TRAIN_FILES; !status && side <= VALID_FILES; side++) {
+        const pattern_list list = side == TRAIN_FILES ? train : valid;
+        split->failed_side = side;
+        for (size_t i = 0; !status && i < list.patterns->count; i++)
+            status = add_pattern(&s, list, i, side, err);
+    }
+    for (int side = TRAIN_FILES; !status && side <= VALID_FILES; side++) {
+        split->patterns[side] = calloc(s.paths.count + 1, sizeof(size_t));
+        if (!split->patterns[side]) status = FAIL_MEMORY(err);
     }
     if (!status && s.files) decide_all(s.files, s.paths.count);
     for (size_t i = 0; !status && s.files && i < s.paths.count; i++) {
         const found_file *f = &s.files[i];
         text_list *lists = f->decision == KEPT ? split->paths : split->left_out;
+        if (f->decision == KEPT) split->patterns[f->side][lists[f->side].count] = f->pattern;
         if (f->decision != REPEATED)
             status = text_list_add(&lists[f->side], err, "%s", s.paths.items[i]);
         if (!status && f->is_shared)
@@ -135,15 +144,20 @@ void data_split_clear(data_split *split)
     for (int side = TRAIN_FILES; side <= VALID_FILES; side++) {
         text_list_clear(&split->paths[side]);
         text_list_clear(&split->left_out[side]);
+        free(split->patterns[side]);
+        split->patterns[side] = NULL;
     }
     text_list_clear(&split->shared);
 }
 
 moiety_status data_files_list(text_list *paths, const text_list *patterns, pattern_expander *expand,
-                              moiety_error *err)
+                              text_list *notes, moiety_error *err)
 {
     data_split split;
-    const moiety_status status = data_files_split(&split, patterns, &(text_list){0}, expand, err);
+    const moiety_status status = data_files_split(
+        &split, (pattern_list){patterns}, (pattern_list){&(text_list){0}}, expand, notes, err);
     *paths = split.paths[TRAIN_FILES];
+    split.paths[TRAIN_FILES] = (text_list){0};
+    data_split_clear(&split);
     return status;
 }

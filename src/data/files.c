@@ -1,196 +1,242 @@
-/* Loading token files, text and JSON Lines into a corpus. */
+/* Joining the parts of data files into a corpus. */
 #include "data/files.h"
 
 #include "data/cache.h"
-#include "data/file_list.h"
 #include "data/image_files.h"
-#include "formats/text_file.h"
 
+#include <math.h>
 #include <stdlib.h>
-#include <string.h>
-#include <sys/stat.h>
 
 typedef struct {
     corpus *corpus;
-    const data_rules *rules;
-    token_cache cache; /* Its encoder is opened when the first file needs it. */
-    int64_t tokenized_files, tokenized_ids;
-} corpus_loader;
+    data_loader *loader;
+    record_split split;
+    bool follows_shard; /* The stream so far ends with a token file that may end inside a document.
+                         */
+} corpus_job;
 
-static moiety_status find_raw_layout(integer_layout *layout, const input_file *file,
-                                     const data_rules *rules, moiety_error *err)
+/* Returns a new, zeroed part at the end of the list, or NULL if memory runs out. */
+static corpus_part *append_part(part_list *list)
 {
-    if (rules->raw_type == 0)
-        return REFUSE(err, "%s holds raw ids, whose type is not stored; state the type, as in %s",
-                      file->path, rules->raw_type_hint);
-    const int size = 1 << (rules->raw_type - 1) % 4;
-    *layout = (integer_layout){
-        .count = file->size / size, .size = size, .is_signed = rules->raw_type > 4};
-    if (file->size % size == 0) return MOIETY_OK;
-    return REFUSE(err,
-                  "%s has %lld bytes, which is not a multiple of the id size %d; state its true "
-                  "type, or copy it again",
-                  file->path, (long long)file->size, size);
+    /* The capacity is at least the next power of two. */
+    const size_t count = list->part_count;
+    if ((count & (count - 1)) == 0) {
+        corpus_part *grown = realloc(list->parts, (count ? 2 * count : 1) * sizeof *grown);
+        if (!grown) return NULL;
+        list->parts = grown;
+    }
+    list->parts[count] = (corpus_part){.first = list->length};
+    return &list->parts[list->part_count++];
 }
 
-static moiety_status add_ids(const corpus_loader *loader, const input_file *file, bool raw,
-                             moiety_error *err)
+static void close_part(corpus_part *part)
 {
-    integer_layout layout = {0};
-    invalid_id invalid = {-1};
-    const long long vocab = loader->rules->vocab;
-    moiety_status status = raw ? find_raw_layout(&layout, file, loader->rules, err)
-                               : npy_read_layout(&layout, file, err);
-    if (!status && loader->corpus)
-        status = stream_add(&loader->corpus->stream, file, layout, vocab, &invalid, err);
-    if (status || invalid.index < 0) return status;
-    error_set(err, layout.is_signed ? "%s: id %lld" : "%s: id %llu", file->path,
-              (long long)invalid.id);
-    error_append(err,
-                 " at index %lld is outside the vocabulary, 0 to %lld; %stokenize with this "
-                 "model's tokenizer, or raise vocab_size",
-                 (long long)invalid.index, vocab - 1, raw ? "state the file's true type, " : "");
-    return MOIETY_BAD_INPUT;
+    mapped_close(&part->ids);
+    mapped_close(&part->index);
 }
 
-static moiety_status add_text(const corpus_loader *loader, token_stream *stream, const char *source,
-                              const input_file *file, integer_layout layout, moiety_error *err)
+static void add_totals(example_totals *sum, example_totals more)
 {
-    invalid_id invalid;
-    const long long vocab = loader->rules->vocab;
-    const moiety_status status = stream_add(stream, file, layout, vocab, &invalid, err);
-    loader->corpus->has_text |= layout.count > 0;
-    if (status || invalid.index < 0) return status;
-    if (layout.size == 1)
+    sum->tokens += more.tokens;
+    sum->targets += more.targets;
+    sum->cut += more.cut;
+    sum->dropped += more.dropped;
+    sum->longest = max_i64(sum->longest, more.longest);
+}
+
+/* A shard has no index, and its documents may continue in the next shard. */
+static bool is_shard(const source_file *s)
+{
+    return s->format == FORMAT_TOKEN_IDS && !s->tokens.index.path;
+}
+
+static moiety_status add_part(corpus_job *job, const source_file *s, const ids_file *f, int index,
+                              int count, moiety_error *err)
+{
+    corpus *c = job->corpus;
+    const ids_footer *footer = &f->footer;
+    const record_form form = footer->facts.form;
+    const bool has_examples = form_is_example(form);
+    const integer_layout external = source_part_layout(s, index, count);
+    if (s->holds_ids && external.count != footer->ids.length)
+        return REFUSE(err, "%s is damaged; remove it, and it is made again", f->file.path);
+    add_totals(&c->totals, footer->totals);
+    if (footer->ids.length == 0) return MOIETY_OK;
+
+    part_list *list = has_examples ? &c->examples : &c->stream;
+    corpus_part *part = append_part(list);
+    if (!part) return FAIL_MEMORY(err);
+    part->count =
+        has_examples ? footer->index_bytes / (int64_t)sizeof(example) : footer->ids.length;
+    part->has_markers = form == FORM_NONE && !s->tokens.index.path;
+    part->starts_document =
+        part->has_markers && index == 0 && !(is_shard(s) && (job->follows_shard || !part->first));
+    id_hash starts = {footer->starts + part->starts_document, footer->ids.length};
+    list->length += part->count;
+    list->ids = id_hash_join(list->ids, footer->ids);
+    list->starts = id_hash_join(list->starts, starts);
+    if (!has_examples) job->follows_shard = is_shard(s);
+    c->largest_id = max_i64(c->largest_id, footer->largest_id);
+    c->has_text |= s->format != FORMAT_TOKEN_IDS && form != FORM_IDS && form != FORM_LABELLED_IDS;
+    return ids_file_map(part, f, &s->file, external, has_examples || c->masks_documents, err);
+}
+
+/* Keeps one side of the split in the stream's parts from `first_part` on, which are one file's. */
+static void split_by_position(part_list *stream, size_t first_part, record_split split)
+{
+    if (first_part == stream->part_count) return;
+    const int64_t start = stream->parts[first_part].first, total = stream->length - start;
+    const int64_t held = llround((double)total * split.fraction);
+    const range kept =
+        split.is_held_out ? (range){stream->length - held, held} : (range){start, total - held};
+    const size_t end = stream->part_count;
+    stream->part_count = first_part;
+    stream->length = start;
+    for (size_t i = first_part; i < end; i++) {
+        corpus_part part = stream->parts[i];
+        const range used = range_overlap(kept, (range){part.first, part.count});
+        if (used.count == 0) {
+            close_part(&part);
+            continue;
+        }
+        part.skipped = used.begin - part.first;
+        part.starts_document |= stream->length == start;
+        part.first = stream->length;
+        part.count = used.count;
+        stream->length += used.count;
+        stream->parts[stream->part_count++] = part;
+    }
+}
+
+static moiety_status note_passed_over(data_loader *loader, const char *path, column other,
+                                      moiety_error *err)
+{
+    const char *option = loader->rules.records.columns_option, *name = column_names[other];
+    const char *quote = *option == '-' ? "'" : "";
+    if (other == COLUMN_TEXT || !loader->rules.notes || loader->has_noted_text) return MOIETY_OK;
+    loader->has_noted_text = true;
+    return text_list_add(loader->rules.notes, err,
+                         "%s has both \"text\" and \"%s\", and all of its \"text\" is used; "
+                         "`%s%s{%s: %s}%s` uses the other form",
+                         path, name, option, quote, name, name, quote);
+}
+
+/* `seen` gathers the facts of the file's parts. */
+static moiety_status add_facts(corpus_job *job, record_facts *seen, const source_file *s,
+                               const ids_footer *footer, moiety_error *err)
+{
+    const record_facts *facts = &footer->facts;
+    job->loader->mapped |= facts->mapped;
+    job->loader->has_conversations |= form_is_chat(facts->form);
+    for (int i = 0; i < MAX_TURN_ENDS && footer->turn_ends[i] > 0; i++)
+        turn_ends_add(job->corpus->turn_ends, footer->turn_ends[i] - 1);
+    if (facts->form && seen->form && facts->form != seen->form)
         return REFUSE(err,
-                      "%s: byte %lld at offset %lld is outside the vocabulary of %lld; text "
-                      "needs a vocab_size of 256",
-                      source, (long long)invalid.id, (long long)invalid.index, vocab);
+                      "%s has records with %s, and later ones with %s; use only one kind of record "
+                      "in a file",
+                      s->file.path, form_description(seen->form), form_description(facts->form));
+    if (facts->form) seen->form = facts->form;
+    return note_passed_over(job->loader, s->file.path, facts->passed_over, err);
+}
+
+static moiety_status require_markers(const corpus_job *job, const source_file *s, moiety_error *err)
+{
+    const document_markers *markers = &job->corpus->markers;
+    if (!job->corpus->masks_documents || !is_shard(s) || markers->end_count || markers->start >= 0)
+        return MOIETY_OK;
     return REFUSE(err,
-                  "%s has the token id %lld, of the tokenizer's %lld, and the model's "
-                  "vocabulary is %lld; use the model's own tokenizer, or raise vocab_size; if "
-                  "tokenizer_config.json adds that token, name a copy of the tokenizer without it",
-                  source, (long long)invalid.id,
-                  (long long)encoder_vocab_size(loader->cache.encoder), vocab);
+                  "the document mask needs the id that ends each document of %s; name the "
+                  "tokenizer, or set eos_token_id in the model's config",
+                  s->file.path);
 }
 
-static moiety_status add_examples(corpus *c, const cached_ids *cached, moiety_error *err)
+static moiety_status add_file(corpus_job *job, const source_file *s, moiety_error *err)
 {
-    example *all =
-        realloc(c->examples, (size_t)(c->example_count + cached->examples) * sizeof *all);
-    if (!all) return FAIL_MEMORY(err);
-    c->examples = all;
-    const moiety_status status = cache_read_examples(cached, all + c->example_count, err);
-    for (int64_t i = 0; !status && i < cached->examples; i++)
-        all[c->example_count++].ids.begin += c->example_ids.length;
+    part_list *stream = &job->corpus->stream;
+    const size_t first_part = stream->part_count;
+    const int count = (int)max_i64(cache_part_count(job->loader, s), 1);
+    record_facts seen = {0};
+    moiety_status status = require_markers(job, s, err);
+    for (int index = 0; !status && index < count; index++) {
+        ids_file f;
+        status = cache_open(&f, job->loader, s, index, count, err);
+        if (!status) status = add_facts(job, &seen, s, &f.footer, err);
+        if (!status) status = add_part(job, s, &f, index, count, err);
+        input_close(&f.file);
+    }
+    if (!status && job->split.fraction && !s->split.fraction)
+        split_by_position(stream, first_part, job->split);
     return status;
 }
 
-static moiety_status add_cached(corpus_loader *loader, const input_file *file, moiety_error *err)
+static void add_end_marker(document_markers *markers, int64_t id, int64_t vocab)
 {
-    corpus *c = loader->corpus;
-    cached_ids cached;
-    moiety_status status = cache_open(&cached, &loader->cache, file, err);
-    loader->tokenized_files += cached.is_new;
-    loader->tokenized_ids += cached.is_new ? cached.ids.count : 0;
-    if (!status && c && cached.examples) status = add_examples(c, &cached, err);
-    if (!status && c)
-        status = add_text(loader, cached.examples ? &c->example_ids : &c->stream, file->path,
-                          &cached.file, cached.ids, err);
-    input_close(&cached.file);
+    for (int i = 0; i < markers->end_count; i++) {
+        if (markers->ends[i] == id) return;
+    }
+    if (id == markers->start) markers->start = -1;
+    if (id >= 0 && id < vocab) markers->ends[markers->end_count++] = (int32_t)id;
+}
+
+/* A model's EOS id that is an ordinary token of the tokenizer belongs to some other tokenizer. */
+static moiety_status find_markers(document_markers *markers, data_loader *loader, moiety_error *err)
+{
+    const data_rules *rules = &loader->rules;
+    const moiety_status status = loader_open_encoder(loader, err);
+    const text_encoder *e = loader->encoder.text;
+    const bool has_tokens = e && e->codec;
+    *markers = (document_markers){.start = has_tokens ? encoder_bos_id(e) : NO_ID};
+    if (has_tokens) add_end_marker(markers, e->eos_id, rules->vocab);
+    for (size_t i = 0; i < rules->records.end_count; i++) {
+        const int64_t id = rules->records.end_ids[i];
+        if (!has_tokens || encoder_is_special(e, (int32_t)id))
+            add_end_marker(markers, id, rules->vocab);
+    }
     return status;
 }
 
-static bool holds_ids(const char *path)
+moiety_status corpus_load(corpus *c, data_loader *loader, const text_list *paths,
+                          record_split split, moiety_error *err)
 {
-    return text_ends_with(path, ".npy") || text_ends_with(path, ".bin");
-}
-
-static moiety_status note_misnamed(const data_rules *rules, const char *path, const char *start,
-                                   moiety_error *err)
-{
-    const bool like_record =
-        *start == '{' && (strstr(start, "\"text\"") || strstr(start, "\"prompt\""));
-    if (!rules->notes || !like_record || is_json_lines_path(path)) return MOIETY_OK;
-    return text_list_add(rules->notes, err,
-                         "%s starts like JSON Lines, but is read as plain text "
-                         "unless its name ends in .jsonl",
-                         path);
-}
-
-static moiety_status add_file(corpus_loader *loader, const input_file *file, moiety_error *err)
-{
-    const data_rules *rules = loader->rules;
-    char start[16] = {0};
-    moiety_status status =
-        input_read(file, 0, start, (size_t)min_i64(file->size, sizeof start - 1), err);
-    const bool is_npy = memcmp(start, NPY_MAGIC, NPY_MAGIC_SIZE) == 0;
-    if (status) return status;
-    if (is_npy || holds_ids(file->path))
-        return add_ids(loader, file, !is_npy && text_ends_with(file->path, ".bin"), err);
-
-    if ((status = note_misnamed(rules, file->path, start, err))) return status;
-    if (!loader->cache.encoder)
-        status = encoder_open(&loader->cache.encoder, rules->tokenizer, rules->end_id, err);
-    if (status) {
-        error_prefix(err, "%s needs the tokenizer", file->path);
-        return status;
-    }
-    bool is_verbatim;
-    if (encoder_is_verbatim(&is_verbatim, loader->cache.encoder, file->path, err))
-        return MOIETY_NO_MEMORY;
-    if (!is_verbatim) return add_cached(loader, file, err);
-    if (rules->progress) rules->progress->total -= file->size;
-    return loader->corpus ? add_text(loader, &loader->corpus->stream, file->path, file,
-                                     (integer_layout){.count = file->size, .size = 1}, err)
-                          : MOIETY_OK;
-}
-
-moiety_status corpus_open_files(corpus *c, const text_list *paths, const data_rules *rules,
-                                moiety_error *err)
-{
-    corpus_loader loader = {
-        .corpus = c,
-        .rules = rules,
-        .cache = {.folder = rules->cache, .threads = rules->threads, .progress = rules->progress}};
-    if (c) *c = (corpus){0};
-    moiety_status status = MOIETY_OK;
-    for (size_t i = 0; rules->progress && i < paths->count; i++) {
-        struct stat info;
-        if (!holds_ids(paths->items[i]) && stat(paths->items[i], &info) == 0)
-            rules->progress->total += info.st_size;
-    }
+    *c = (corpus){.masks_documents = loader->rules.masks_documents};
+    corpus_job job = {.corpus = c, .loader = loader, .split = split};
+    moiety_status status = c->masks_documents ? find_markers(&c->markers, loader, err) : MOIETY_OK;
     for (size_t i = 0; !status && i < paths->count; i++) {
-        input_file file;
-        status = input_open(&file, paths->items[i], err);
-        if (!status) status = add_file(&loader, &file, err);
-        input_close(&file);
+        source_file s;
+        status = source_open(&s, loader, paths->items[i], split, err);
+        if (!status) status = add_file(&job, &s, err);
+        source_close(&s);
     }
-    if (!status && rules->notes && loader.tokenized_files)
-        status =
-            text_list_add(rules->notes, err, "tokenized %s%s into %lld ids, which are kept in %s",
-                          paths->items[0], paths->count > 1 ? " and the other files" : "",
-                          (long long)loader.tokenized_ids, rules->cache);
-    encoder_free(loader.cache.encoder);
     return status;
 }
 
-moiety_status corpus_open(corpus *c, const text_list *patterns, const data_rules *rules,
-                          moiety_error *err)
+static void close_list(part_list *list)
 {
-    *c = (corpus){0};
-    text_list paths;
-    moiety_status status = data_files_list(&paths, patterns, expand_data_path, err);
-    if (!status) status = corpus_open_files(c, &paths, rules, err);
-    text_list_clear(&paths);
-    return status;
+    for (size_t i = 0; i < list->part_count; i++) close_part(&list->parts[i]);
+    free(list->parts);
 }
 
 void corpus_close(corpus *c)
 {
-    stream_close(&c->stream);
-    stream_close(&c->example_ids);
-    free(c->examples);
+    close_list(&c->stream);
+    close_list(&c->examples);
     images_close(&c->images);
     *c = (corpus){0};
+}
+
+moiety_status loader_check_columns(const data_loader *loader, moiety_error *err)
+{
+    return column_map_check_used(loader->rules.records.columns, loader->mapped, err);
+}
+
+/* A type that is stated for raw files need not be that of the .npy files beside them. */
+moiety_status loader_check_type(const data_loader *loader, moiety_error *err)
+{
+    if (loader->has_raw_ids || !*loader->type_error.message) return MOIETY_OK;
+    return REFUSE(err, "%s", loader->type_error.message);
+}
+
+void loader_close(data_loader *loader)
+{
+    record_encoder_close(&loader->encoder);
 }

@@ -36,8 +36,8 @@ static moiety_status add_labels_beside(text_list *labels, const char *images, co
 static moiety_status pair_files(text_list *images, text_list *labels, image_sources from,
                                 moiety_error *err)
 {
-    moiety_status status = data_files_list(images, from.images, glob_expand, err);
-    if (!status) status = data_files_list(labels, from.labels, glob_expand, err);
+    moiety_status status = data_files_list(images, from.images, expand_globs, NULL, err);
+    if (!status) status = data_files_list(labels, from.labels, expand_globs, NULL, err);
     for (size_t i = 0; !status && !from.labels->count && i < images->count; i++)
         status = add_labels_beside(labels, images->items[i], from.labels_hint, err);
     if (status || images->count == labels->count) return status;
@@ -233,7 +233,7 @@ moiety_status images_find_sizes(image_form *form, image_sources from, moiety_err
 {
     text_list paths = {0};
     image_file file = {0};
-    moiety_status status = data_files_list(&paths, from.images, glob_expand, err);
+    moiety_status status = data_files_list(&paths, from.images, expand_globs, NULL, err);
     if (!status) status = open_pixels(&file.array, paths.items[0], false, err);
     file.channels_last = looks_channels_last(&file.array);
     read_sizes(form, &file);

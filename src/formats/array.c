@@ -106,7 +106,7 @@ static moiety_status read_data(stored_array *a, decompressor *d, byte_buffer *de
             err, "%s has extra bytes after the values that its header declares; save one array",
             d->file.path);
     const range part = {a->layout.offset, data_bytes};
-    if (is_uncompressed) return mapped_open(&a->values, &d->file, part, NULL, NULL, err);
+    if (is_uncompressed) return mapped_open(&a->values, &d->file, part, err);
     a->values = (mapped_file){.memory = (unsigned char *)decompressed->bytes, .part = part};
     *decompressed = (byte_buffer){0};
     return MOIETY_OK;

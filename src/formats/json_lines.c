@@ -1,37 +1,37 @@
-/* Reads one record of a JSON Lines file. */
+/* Parses the records of JSON Lines, and turns a JSON array into JSON Lines. */
 #include "formats/json_lines.h"
 
-#include "formats/json.h"
 #include "formats/utf8.h"
 
-enum { TEXT, PROMPT, COMPLETION, FIELDS };
-static const char *const field_names[FIELDS + 1] = {"text", "prompt", "completion", NULL};
-
 /* Files that were concatenated keep a byte order mark at the start of each part. */
-static text_span without_bom(const char *line, size_t size)
+static text_span without_bom(text_span line)
 {
     const size_t bom = strlen(BYTE_ORDER_MARK);
-    const bool has_bom = size >= bom && memcmp(line, BYTE_ORDER_MARK, bom) == 0;
-    return has_bom ? (text_span){line + bom, size - bom} : (text_span){line, size};
+    const bool has_bom = line.size >= bom && memcmp(line.bytes, BYTE_ORDER_MARK, bom) == 0;
+    return has_bom ? (text_span){line.bytes + bom, line.size - bom} : line;
+}
+
+static bool is_space(char byte)
+{
+    return byte == ' ' || byte == '\t' || byte == '\r' || byte == '\n';
 }
 
 /* Returns the first byte that is not white space, or -1 for a blank line. */
 static int first_byte(text_span line)
 {
     for (size_t i = 0; i < line.size; i++) {
-        if (!line.bytes[i] || !strchr(" \t\r\n", line.bytes[i]))
-            return (unsigned char)line.bytes[i];
+        if (!is_space(line.bytes[i])) return (unsigned char)line.bytes[i];
     }
     return -1;
 }
 
-moiety_status json_line_check_start(const char *line, size_t size, moiety_error *err)
+moiety_status json_line_check_start(text_span line, moiety_error *err)
 {
-    const int first = first_byte(without_bom(line, size));
+    const int first = first_byte(without_bom(line));
     if (first < 0 || first == '{') return MOIETY_OK;
     if (first == '[')
-        return REFUSE(err, "this is a JSON array, but JSON Lines has one object on each line; "
-                           "convert the file with jq -c '.[]'");
+        return REFUSE(err, "this is a JSON array, but a record is an object; write a list of "
+                           "messages as {\"messages\": [...]}");
     return REFUSE(err, "this line is not a JSON object; write one such as {\"text\": \"...\"} on "
                        "each line, or rename the file to .txt if it is plain text");
 }
@@ -47,58 +47,8 @@ static moiety_status refuse_syntax(json_syntax_error syntax, moiety_error *err)
                   syntax.problem);
 }
 
-static bool is_string(const json_object *fields, int field)
-{
-    return json_as_string(json_object_object_get(fields, field_names[field]));
-}
-
-static moiety_status refuse_keys(const json_object *fields, moiety_error *err)
-{
-    enum { SHOWN_KEYS = 16 };
-    error_set(err, "the record has %s", json_key_count(fields) ? "the keys " : "no keys");
-    int count = 0;
-    const char *key;
-    const json_object *value;
-    JSON_FOREACH (fields, key, value) {
-        if (count++ < SHOWN_KEYS) error_append(err, "%s\"%.40s\"", count > 1 ? ", " : "", key);
-    }
-    for (int field = 0; field < FIELDS; field++) {
-        if (json_has(fields, field_names[field]) && !is_string(fields, field))
-            error_append(err, ", and \"%s\" is not a string", field_names[field]);
-    }
-    error_append(err, "; give it a string under \"text\", or strings under \"prompt\" and "
-                      "\"completion\"");
-    return MOIETY_BAD_INPUT;
-}
-
-/* Copies a field's string to `to` in the line. It fits, since unescaping never lengthens text. */
-static moiety_status copy_field(text_span *out, char *to, const json_object *fields, int field,
-                                moiety_error *err)
-{
-    const text_span text = json_span(json_object_object_get(fields, field_names[field]));
-    const char *bad = memchr(text.bytes, JSON_BAD_ESCAPE[0], text.size);
-    if (bad)
-        return REFUSE(err, "\"%s\" holds \\%.5s, which is half a character; remove it",
-                      field_names[field], bad + 1);
-    *out = (text_span){memcpy(to, text.bytes, text.size), text.size};
-    return MOIETY_OK;
-}
-
-static moiety_status read_fields(line_record *record, char *line, const json_object *fields,
-                                 moiety_error *err)
-{
-    if (is_string(fields, PROMPT) && is_string(fields, COMPLETION)) {
-        record->kind = LINE_PROMPT;
-        const moiety_status status = copy_field(&record->prompt, line, fields, PROMPT, err);
-        if (status) return status;
-        return copy_field(&record->completion, line + record->prompt.size, fields, COMPLETION, err);
-    }
-    if (!is_string(fields, TEXT)) return refuse_keys(fields, err);
-    record->kind = LINE_TEXT;
-    return copy_field(&record->text, line, fields, TEXT, err);
-}
-
-moiety_status json_line_read(line_record *record, char *line, size_t size, moiety_error *err)
+moiety_status json_line_parse(json_object **record, text_span *line, const char *const *unique_keys,
+                              moiety_error *err)
 {
     /* The caller already limits a line to about 256 MiB. */
     const json_limits limits = {.bytes = 1 << 29,
@@ -106,16 +56,60 @@ moiety_status json_line_read(line_record *record, char *line, size_t size, moiet
                                 .depth = 200,
                                 .allows_nul = true,
                                 .allows_lone_surrogates = true,
-                                .unique_keys = field_names};
-    *record = (line_record){LINE_BLANK};
-    const text_span text = without_bom(line, size);
-    moiety_status status = json_line_check_start(line, size, err);
-    if (status || first_byte(text) < 0) return status;
-    json_object *fields;
+                                .unique_keys = unique_keys};
+    *record = NULL;
+    moiety_status status = json_line_check_start(*line, err);
+    *line = without_bom(*line);
+    if (status || first_byte(*line) < 0) return status;
     json_syntax_error syntax;
-    status = json_parse(&fields, text, "the record", limits, &syntax, err);
-    if (syntax.problem) return refuse_syntax(syntax, err);
-    if (!status) status = read_fields(record, line, fields, err);
-    json_object_put(fields);
-    return status;
+    status = json_parse(record, *line, "the record", limits, &syntax, err);
+    return syntax.problem ? refuse_syntax(syntax, err) : status;
+}
+
+static moiety_status split_in_item(json_array_splitter *s, char byte, byte_buffer *lines,
+                                   moiety_error *err)
+{
+    if (s->in_string && byte == '\n')
+        return REFUSE(err, "not valid JSON: a string has a line break; write it as \\n, or close "
+                           "the string");
+    if (s->in_string) {
+        s->in_string = s->is_escaped || byte != '"';
+        s->is_escaped = !s->is_escaped && byte == '\\';
+    } else {
+        s->in_string = byte == '"';
+        s->depth += (byte == '{' || byte == '[') - (byte == '}' || byte == ']');
+    }
+    buffer_add(lines, byte == '\n' ? " " : &byte, 1);
+    s->in_item = s->depth > 1;
+    if (!s->in_item) buffer_add(lines, "\n", 1);
+    return MOIETY_OK;
+}
+
+/* The first byte is known to be the array's opening bracket. Arrays that were concatenated are read
+ * one after the other. */
+static moiety_status split_between_items(json_array_splitter *s, char byte, byte_buffer *lines,
+                                         moiety_error *err)
+{
+    if (is_space(byte) || (s->depth && byte == ',')) return MOIETY_OK;
+    if (byte == (s->depth ? ']' : '[')) {
+        s->depth = !s->depth;
+        return MOIETY_OK;
+    }
+    s->items++;
+    if (s->depth && byte == '{') return split_in_item(s, byte, lines, err);
+    if (!s->depth) return REFUSE(err, "text follows the end of the JSON array; remove it");
+    return REFUSE(err, "this item of the JSON array is not an object; write one such as "
+                       "{\"text\": \"...\"} or {\"messages\": [...]}");
+}
+
+moiety_status json_array_split(json_array_splitter *s, text_span chunk, bool is_last,
+                               byte_buffer *lines, moiety_error *err)
+{
+    moiety_status status = MOIETY_OK;
+    for (size_t i = 0; !status && i < chunk.size; i++)
+        status = (s->in_item ? split_in_item : split_between_items)(s, chunk.bytes[i], lines, err);
+    if (!status && is_last && s->depth)
+        return REFUSE(err, "the file ends before its JSON array does, so it is truncated; copy it "
+                           "again");
+    return status ? status : buffer_status(lines, err);
 }

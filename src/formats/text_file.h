@@ -1,28 +1,33 @@
-/* Reads a text or JSON Lines file in chunks, which it decompresses and decodes. */
+/* Reads a text file in chunks, which it decompresses and decodes. */
 #pragma once
 
-#include "base/text.h"
+#include "base/range.h"
 #include "formats/decompress.h"
 #include "formats/encoding.h"
+
+typedef enum {
+    READ_BYTES, /* The bytes are returned without decoding. */
+    READ_TEXT,  /* CRLF becomes LF. */
+    READ_LINES, /* A lone CR becomes LF too. */
+} text_mode;
 
 /* A zeroed struct is a closed file. */
 typedef struct {
     decompressor source;
-    bool records; /* The file is JSON Lines. */
-    bool raw;     /* Its bytes are returned without decoding. */
-    bool ended;   /* The last chunk has been returned. */
+    text_mode mode;
+    bool ended; /* The last chunk has been returned. */
     transcoder transcoder;
     byte_buffer undecoded, decoded;
 } text_file;
 
-/* Returns whether the file's name says that it is JSON Lines. */
-bool is_json_lines_path(const char *path);
+/* Close the file even after a failure. */
+moiety_status text_file_open(text_file *f, const char *path, text_mode mode, moiety_error *err);
 
-/* Opens a file, unless its name is that of a binary format. `raw` applies only to plain text: JSON
- * Lines is always decoded. Close the file even after a failure. */
-moiety_status text_file_open(text_file *f, const char *path, bool raw, moiety_error *err);
+/* Limits an open file to a range of its bytes, which starts on `line`. The file must be
+ * uncompressed UTF-8. */
+void text_file_limit(text_file *f, range bytes, int64_t line);
 
-/* Appends the next chunk to `out`. Unless the file is `raw`, a chunk consists of complete UTF-8
- * characters, without the byte order mark, and with each CRLF replaced by LF. */
+/* Appends the next chunk to `out`. Except with READ_BYTES, a chunk consists of complete UTF-8
+ * characters, without the byte order mark. */
 moiety_status text_file_read(text_file *f, byte_buffer *out, moiety_error *err);
 void text_file_close(text_file *f);

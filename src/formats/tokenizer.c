@@ -66,6 +66,14 @@ moiety_status tokenizer_put_json(tokenizer *t, const char *name, const json_obje
     return status;
 }
 
+void tokenizer_remove_file(tokenizer *t, const char *name)
+{
+    tokenizer_file *file = (tokenizer_file *)tokenizer_find(t, name);
+    if (!file) return;
+    free(file->bytes);
+    memmove(file, file + 1, (size_t)(t->files + --t->file_count - file) * sizeof *file);
+}
+
 moiety_status tokenizer_copy(tokenizer *to, const tokenizer *from, moiety_error *err)
 {
     *to = (tokenizer){.kind = from->kind, .context = from->context};

@@ -44,6 +44,7 @@ typedef struct {
     int file_count;
     tokenizer_file *files;
     tokenizer_context context;
+    bool is_named_bytes;       /* The user has asked for `bytes`, and so any file can be data. */
     const char *naming_option; /* `naming_option` is NULL unless tokenizer_require has set it. */
 } tokenizer;
 
@@ -74,6 +75,8 @@ moiety_status tokenizer_put_file(tokenizer *t, const char *name, const void *byt
                                  moiety_error *err);
 moiety_status tokenizer_put_json(tokenizer *t, const char *name, const struct json_object *value,
                                  moiety_error *err);
+
+void tokenizer_remove_file(tokenizer *t, const char *name);
 
 moiety_status tokenizer_copy(tokenizer *to, const tokenizer *from, moiety_error *err);
 

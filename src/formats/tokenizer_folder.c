@@ -214,6 +214,7 @@ moiety_status tokenizer_read(tokenizer *t, const char *path, moiety_error *err)
 moiety_status tokenizer_read_named(tokenizer *t, const char *name, moiety_error *err)
 {
     *t = (tokenizer){strcmp(name, "bytes") == 0 ? TOKENIZER_BYTES : TOKENIZER_NONE};
+    t->is_named_bytes = t->kind == TOKENIZER_BYTES;
     if (t->kind == TOKENIZER_BYTES) return MOIETY_OK;
     const file_path path = hub_resolve(name);
     const moiety_status status =

@@ -133,6 +133,20 @@ static bool is_one_of(const yaml_node_t *node, const char *a, const char *b, con
     return text && (!strcasecmp(text, a) || !strcasecmp(text, b) || !strcasecmp(text, c));
 }
 
+size_t yaml_item_count(const yaml_node_t *node)
+{
+    return node->type == YAML_SEQUENCE_NODE
+               ? (size_t)(node->data.sequence.items.top - node->data.sequence.items.start)
+               : 1;
+}
+
+const yaml_node_t *yaml_item(yaml_document_t *document, const yaml_node_t *node, size_t index)
+{
+    return node->type == YAML_SEQUENCE_NODE
+               ? yaml_document_get_node(document, node->data.sequence.items.start[index])
+               : node;
+}
+
 bool yaml_is_null(const yaml_node_t *node)
 {
     return !node || (is_plain(node) && is_one_of(node, "", "~", "null"));

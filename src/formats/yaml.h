@@ -26,6 +26,10 @@ static inline size_t yaml_line(const yaml_node_t *node)
 /* Returns a scalar's text, or NULL for a list or a mapping. */
 const char *yaml_text(const yaml_node_t *node);
 
+/* These treat a node that is not a list as a list of one. */
+size_t yaml_item_count(const yaml_node_t *node);
+const yaml_node_t *yaml_item(yaml_document_t *document, const yaml_node_t *node, size_t index);
+
 /* These return whether the node is a scalar of that type, and store its value. A number may be
  * written as 3e-4 or 1_000, an integer also as 1e3, and a boolean as true, True, yes or on. */
 bool yaml_is_null(const yaml_node_t *node);

@@ -39,7 +39,7 @@ static void gather(const flat_buffer *into, const flat_buffer *from, range recip
 }
 
 moiety_status model_gather(moiety_model **out, const run_state *from, int recipient,
-                           int64_t trained_length, int threads, moiety_error *err)
+                           training_format trained, int threads, moiety_error *err)
 {
     const mesh *m = &from->parts[PART_WEIGHTS]->plan->mesh;
     moiety_comm *world = m->world;
@@ -50,7 +50,7 @@ moiety_status model_gather(moiety_model **out, const run_state *from, int recipi
     if (to_all || recipient == moiety_comm_rank(world))
         status = model_create(out, "the copied model", threads, err);
     if (!status && *out) {
-        (*out)->trained_length = trained_length;
+        (*out)->trained = trained;
         status = allocate_copy(*out, from, err);
     }
     float_mode_restore(&caller_fenv);
@@ -66,7 +66,7 @@ moiety_status model_gather(moiety_model **out, const run_state *from, int recipi
 moiety_status moiety_model_copy(moiety_model **out, const moiety_model *m, moiety_error *err)
 {
     const run_state state = model_state(m);
-    return model_gather(out, &state, 0, m->trained_length, m->threads, err);
+    return model_gather(out, &state, 0, m->trained, m->threads, err);
 }
 
 int64_t moiety_model_tensor(const moiety_model *m, const char *name, float *values, size_t capacity)

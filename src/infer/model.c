@@ -9,6 +9,16 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+training_format training_format_of(const json_object *settings)
+{
+    training_format format = {
+        .length = json_as_int(json_object_object_get(settings, "data.seq_len")),
+        .document_mask = json_is_true(json_object_object_get(settings, "data.document_mask"))};
+    chat_date_parse(&format.chat_date,
+                    json_as_string(json_object_object_get(settings, CHAT_DATE_KEY)));
+    return format;
+}
+
 moiety_status model_create(moiety_model **m, const char *name, int threads, moiety_error *err)
 {
     *m = calloc(1, sizeof **m);
@@ -94,7 +104,7 @@ static moiety_status read_folder(moiety_model *m, moiety_error *err)
     model_origin origin;
     /* The weights can still be loaded if trainer.json is unreadable. */
     if (model_origin_find(&origin, folder, NULL) == MOIETY_NO_MEMORY) return FAIL_MEMORY(err);
-    m->trained_length = json_as_int(json_object_object_get(origin.record.settings, "data.seq_len"));
+    m->trained = training_format_of(origin.record.settings);
     tensor_reader reader = {0};
     moiety_status status = config_add_folder(&m->config, folder, err);
     if (!status) status = model_build_params(m, err);

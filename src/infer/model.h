@@ -4,12 +4,24 @@
 
 #include "checkpoint/checkpoint.h"
 #include "model/runner.h"
+#include "records/chat_renderer.h"
+
+/* How a model's training data was made into sequences, which evaluation does likewise. What is
+ * unknown is zero. */
+typedef struct {
+    int64_t length;
+    bool document_mask;
+    chat_date chat_date;
+} training_format;
+
+/* `settings` are a run's, as in trainer.json, and may be NULL. */
+training_format training_format_of(const json_object *settings);
 
 struct moiety_model {
     file_path name; /* The model's name in messages: its folder, if it has one. */
     model_config config;
     tokenizer tokenizer;
-    int64_t trained_length;   /* The sequence length in training, or 0 if that is unknown. */
+    training_format trained;
     checkpoint_record record; /* The record is zeroed unless the model has a run's state. */
     flat_buffer parts[PART_COUNT];
     int threads;
@@ -41,7 +53,7 @@ moiety_status model_require_text(const moiety_model *m, moiety_error *err);
 /* Collective over the state's ranks, which all get the same status. Gathers an unsharded copy on
  * the rank `recipient`, or on every rank if that is MOIETY_ALL_RANKS. The other ranks get NULL. */
 moiety_status model_gather(moiety_model **out, const run_state *from, int recipient,
-                           int64_t trained_length, int threads, moiety_error *err);
+                           training_format trained, int threads, moiety_error *err);
 
 /* Plans and allocates a runner. If it does not fit in memory, the error message ends with `fix`.
  * Free the runner even after a failure. */

@@ -42,7 +42,12 @@ static char *description_text(const moiety_model *m)
         JSON_OBJECT({"format_version", json_object_new_int64(CHECKPOINT_FORMAT)},
                     {"config", state_config(&state)},
                     {"tokenizer", json_object_new_string(tokenizer_kinds[m->tokenizer.kind])},
-                    {"seq_len", json_object_new_int64(m->trained_length)});
+                    {"seq_len", json_object_new_int64(m->trained.length)});
+    if (m->trained.document_mask)
+        json_object_object_add(all, "data.document_mask", json_object_new_boolean(true));
+    if (*m->trained.chat_date.text)
+        json_object_object_add(all, CHAT_DATE_KEY,
+                               json_object_new_string(m->trained.chat_date.text));
     if (m->config.generation)
         json_object_object_add(all, "generation_config", json_copy(m->config.generation));
     if (m->record.settings) json_object_object_add(all, "trainer", record_to_json(&m->record));
@@ -163,7 +168,8 @@ static moiety_status read_description(moiety_model *m, const listing *contents, 
         return reject_missing(DESCRIPTION, err);
     if (!config || !kind || !json_object_is_type(length, json_type_int))
         return reject_missing(DESCRIPTION, err);
-    m->trained_length = json_as_int(length);
+    m->trained = training_format_of(all);
+    m->trained.length = json_as_int(length);
     moiety_status status = config_add_copy(&m->config, config, generation, NAME, err);
     if (!status && record) status = record_from_json(&m->record, record, NAME, err);
     if (status == MOIETY_DAMAGED) error_append(err, "; pass bytes from moiety_model_serialize");

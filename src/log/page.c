@@ -6,7 +6,7 @@
 #include "base/folder.h"
 #include "base/integer.h"
 #include "base/unexpanded.h"
-#include "page_parts.h" /* page.cmake generates this header. */
+#include "page_parts.h" /* embed.cmake generates this header. */
 
 #include <stdio.h>
 #include <stdlib.h>

@@ -1,6 +1,9 @@
 /* The 1F1B pipeline schedule, and the forward-only schedule of evaluation. */
 #include "parallel/pipeline.h"
 
+#include "base/progress.h"
+
+#include <stdlib.h>
 #include <string.h>
 
 int64_t pipeline_rounds(const mesh *m, int64_t count, int64_t micro_batch)
@@ -17,41 +20,66 @@ int64_t pipeline_in_flight(const mesh *m, int64_t rounds)
  * cancelled step early, so that all stages run the same number of rounds. */
 enum { KEEP_GOING, CANCEL_REQUESTED, LAST_ROUND };
 
-/* This rank's state during one training step or one validation. */
+/* This rank's state during one training step, or one stretch of a validation. */
 typedef struct {
     runner *runner;
-    const sequence_order *order;
     range positions;
     const char *what;
     int64_t rounds;
+    sequence_place *places; /* [rounds][micro_batch]: this rank's */
+    order_counts size;      /* over all ranks */
     int64_t sent, received; /* statuses; they must outlive their posted messages */
 } schedule_state;
 
+static range positions_in_round(const schedule_state *s, int64_t round)
+{
+    const mesh *m = s->runner->microbatches->cx.mesh;
+    const int64_t number = round * mesh_dense_dp_size(m) + mesh_dense_dp_rank(m),
+                  each = s->runner->limits.sequences;
+    return range_overlap(s->positions, (range){s->positions.begin + number * each, each});
+}
+
+static void fail_on_data(runner *r, moiety_status status)
+{
+    if (!status) return;
+    r->data_status = status;
+    r->cancel.requested = true;
+}
+
+/* Collective: looks up this rank's sequences. If any rank fails to, no round runs, because the
+ * stages would disagree on the sizes of their messages. */
 static schedule_state start(runner *r, const sequence_order *order, range positions,
                             const char *what)
 {
+    const mesh *m = r->microbatches->cx.mesh;
+    const int64_t each = r->limits.sequences;
     r->data_status = MOIETY_OK;
     r->microbatches->cx.dev->cancelled = &r->cancel.requested;
-    return (schedule_state){
-        .runner = r,
-        .order = order,
-        .positions = positions,
-        .what = what,
-        .rounds = pipeline_rounds(r->microbatches->cx.mesh, positions.count, r->limits.sequences)};
+    schedule_state s = {.runner = r,
+                        .positions = positions,
+                        .what = what,
+                        .rounds = pipeline_rounds(m, positions.count, each)};
+    s.places = calloc((size_t)(s.rounds * each) + 1, sizeof *s.places);
+    moiety_status status = s.places ? MOIETY_OK : FAIL_MEMORY(&r->data_error);
+    for (int64_t round = 0; !status && round < s.rounds; round++)
+        status = order_look_up(order, positions_in_round(&s, round), s.places + round * each,
+                               &s.size, &r->data_error);
+    fail_on_data(r, status);
+    struct {
+        order_counts size;
+        int64_t failures;
+    } all = {mesh_is_first_stage(m) ? s.size : (order_counts){0}, status != MOIETY_OK};
+    comm_sum(m->world, &all, sizeof all, "the all-reduce of the batch's size");
+    s.size = all.size;
+    if (all.failures || status) s.rounds = 0;
+    return s;
 }
 
 static void load_batch(const schedule_state *s, microbatch *mb, int64_t round)
 {
     runner *r = s->runner;
-    const mesh *m = mb->cx.mesh;
-    const int64_t number = round * mesh_dense_dp_size(m) + mesh_dense_dp_rank(m),
-                  each = r->limits.sequences;
-    const range all = s->positions;
-    const range mine = range_overlap(all, (range){all.begin + number * each, each});
-    const moiety_status status = order_fill(s->order, mine, &mb->batch, &r->data_error);
-    if (!status) return;
-    r->data_status = status;
-    r->cancel.requested = true;
+    fail_on_data(r, order_fill(s->places + round * r->limits.sequences,
+                               positions_in_round(s, round), &mb->batch, &r->data_error));
 }
 
 /* Posts the messages to or from the stage at `offset` from this one, if there is such a stage. */
@@ -105,6 +133,7 @@ static loss_totals finish(const schedule_state *s, loss_totals totals)
     runner *r = s->runner;
     moiety_comm *world = r->microbatches->cx.mesh->world;
     comm_complete(world, s->what);
+    free(s->places);
     for (int64_t i = 0; i < r->limits.in_flight; i++)
         microbatch_collect_losses(&r->microbatches[i], &totals);
     r->microbatches->cx.dev->cancelled = NULL;
@@ -120,10 +149,11 @@ static loss_totals finish(const schedule_state *s, loss_totals totals)
 
 /* One pass's send and the next pass's receive complete together, so two stages that send to each
  * other cannot deadlock. */
-loss_totals pipeline_train(runner *r, const sequence_order *order, range step,
-                           const objective *goal)
+loss_totals pipeline_train(runner *r, const sequence_order *order, range step, objective *goal)
 {
     schedule_state s = start(r, order, step, "the exchange between pipeline stages");
+    goal->step_tokens = s.size.tokens;
+    goal->step_targets = s.size.targets;
     const mesh *m = r->microbatches->cx.mesh;
     const model_spec *spec = &r->stage.model->params->spec;
     const size_t load_bytes =
@@ -153,26 +183,53 @@ loss_totals pipeline_train(runner *r, const sequence_order *order, range step,
     return totals;
 }
 
-eval_result pipeline_evaluate(runner *r, const sequence_order *order,
-                              moiety_progress_callback report, void *user)
+void eval_add(eval_result *sum, const eval_result *more)
 {
-    const range all = {0, order->count};
-    schedule_state s = start(r, order, all, "the exchange between pipeline stages, in validation");
+    for (int i = 0; i < EXACT_SUM_WORDS; i++)
+        sum->cross_entropy.words[i] += more->cross_entropy.words[i];
+    sum->cross_entropy.not_finite += more->cross_entropy.not_finite;
+    sum->targets += more->targets;
+    sum->correct += more->correct;
+}
+
+/* `progress` counts targets. */
+static eval_result evaluate_stretch(runner *r, const sequence_order *order, range positions,
+                                    progress_counter *progress)
+{
+    schedule_state s =
+        start(r, order, positions, "the exchange between pipeline stages, in validation");
     microbatch *mb = r->microbatches;
     const mesh *m = mb->cx.mesh;
     loss_totals totals = {0};
-    const int64_t targets = order_size(order, all).targets;
-    int64_t done = 0;
+    if (range_end(positions) == order->count) progress->total = progress->done + s.size.targets;
     for (int64_t round = 0; round < s.rounds && !comm_lost(m->world); round++) {
         load_batch(&s, mb, round);
         receive(&s, mb, -1, mb->x, NULL);
         stage_evaluate(&r->stage, mb, &totals);
         send_forward(&s, mb, round, NULL);
         comm_complete(m->world, s.what);
-        done += mb->batch.scored;
-        if (report) report(user, done, targets);
+        progress_add(progress, mb->batch.scored);
     }
     totals = finish(&s, totals);
-    return (eval_result){exact_sum_value(&totals.cross_entropy) / (double)targets,
-                         (double)totals.correct / (double)targets};
+    return (eval_result){totals.cross_entropy, s.size.targets, totals.correct};
+}
+
+/* The sequences are looked up a stretch at a time, so that memory does not grow with their
+ * number. */
+eval_result pipeline_evaluate(runner *r, const sequence_order *order,
+                              moiety_progress_callback report, void *user)
+{
+    enum { STRETCH_ROUNDS = 256 };
+    const mesh *m = r->microbatches->cx.mesh;
+    const int64_t stretch = STRETCH_ROUNDS * r->limits.sequences * mesh_dense_dp_size(m);
+    progress_counter progress = {report, user, .total = order_epoch_counts(order).targets};
+    eval_result all = {0};
+    r->was_cancelled = false;
+    for (int64_t at = 0; at < order->count && !r->was_cancelled && !comm_lost(m->world);
+         at += stretch) {
+        const eval_result result =
+            evaluate_stretch(r, order, (range){at, min_i64(stretch, order->count - at)}, &progress);
+        eval_add(&all, &result);
+    }
+    return all;
 }

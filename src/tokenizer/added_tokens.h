@@ -7,7 +7,7 @@
 
 typedef struct {
     int32_t id;
-    bool single_word, lstrip, rstrip;
+    bool is_special, single_word, lstrip, rstrip;
     /* Whether a match is left in the text, as split_special_tokens does for special tokens. */
     bool is_plain_text;
     /* added_tokens_add sets these two, which locate the token in the set's `texts`. */

@@ -59,6 +59,7 @@ static moiety_status register_added_token(added_token_reader *r, const json_obje
     text_codec *c = r->codec;
     text_span text = option_text(token, "content");
     const added_token flags = {.id = codec_token_to_id(c, text),
+                               .is_special = option_flag(token, "special", false),
                                .single_word = option_flag(token, "single_word", false),
                                .lstrip = option_flag(token, "lstrip", false),
                                .rstrip = option_flag(token, "rstrip", false),
@@ -66,6 +67,7 @@ static moiety_status register_added_token(added_token_reader *r, const json_obje
                                    c->split_special_tokens && option_flag(token, "special", false)};
     if (vocabulary_find_text(&c->decoded_vocab, flags.id).bytes) return MOIETY_OK;
     const bool normalized = option_flag(token, "normalized", false);
+    c->normalizes_special_tokens |= normalized && flags.is_special && r->normalizers.count;
     if (normalized) {
         r->text.size = 0;
         preprocess_and_encode(&r->normalizers, NULL, r->scratch,

@@ -16,7 +16,8 @@ typedef struct text_codec {
     /* The post-processor puts these int32_t ids before and after a text, such as BOS and EOS. */
     byte_buffer prefix_ids, suffix_ids;
     int64_t vocab_size;
-    bool split_special_tokens; /* Special tokens in the input are encoded as ordinary text. */
+    bool split_special_tokens;      /* Special tokens in the input are encoded as ordinary text. */
+    bool normalizes_special_tokens; /* Some special token is matched in the normalizer's output. */
 } text_codec;
 
 /* `file` is a tokenizer.json from auto_tokenizer_build_json. The codec keeps a reference to it, and

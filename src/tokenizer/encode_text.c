@@ -1,5 +1,5 @@
 /* Encodes texts, records and prompts, and adds BOS and EOS tokens where the text lacks them. */
-#include "tokenizer/encoder_internal.h"
+#include "tokenizer/encode.h"
 
 #include "tokenizer/unicode.h"
 
@@ -105,8 +105,8 @@ void encode_text_chunk(const text_encoder *e, encode_scratch *scratch, text_piec
 
 /* A newline that replaces EOS is only a separator, so it is added even if the record ends with
  * one. */
-static void encode_text_record(const text_encoder *e, encode_scratch *scratch, text_span text,
-                               byte_buffer *ids)
+void encode_text_record(const text_encoder *e, encode_scratch *scratch, text_span text,
+                        byte_buffer *ids)
 {
     const size_t start = encode_body(e, scratch, piece_from_text(text.bytes, text.size), true, ids);
     if (e->codec)
@@ -115,25 +115,22 @@ static void encode_text_record(const text_encoder *e, encode_scratch *scratch, t
         add_id(ids, e->eos_id);
 }
 
-size_t encode_record(const text_encoder *e, encode_scratch *scratch, const line_record *r,
-                     byte_buffer *ids)
+void encode_completion_record(const text_encoder *e, encode_scratch *scratch, text_span prompt,
+                              text_span completion_text, byte_buffer *ids)
 {
-    if (r->kind == LINE_TEXT) {
-        encode_text_record(e, scratch, r->text, ids);
-        return 0;
-    }
     const size_t start = ids->size;
-    encode_body(e, scratch, piece_from_text(r->prompt.bytes, r->prompt.size), true, ids);
+    encode_body(e, scratch, piece_from_text(prompt.bytes, prompt.size), true, ids);
     const size_t completion_start = ids->size;
     /* The completion continues the prompt, so no step may prepend a space to it. */
-    text_piece completion = piece_from_text(r->completion.bytes, r->completion.size);
-    if (r->prompt.size) completion.continued_steps = INT_MAX;
+    text_piece completion = piece_from_text(completion_text.bytes, completion_text.size);
+    if (prompt.size) completion.continued_steps = INT_MAX;
     encode_body(e, scratch, completion, false, ids);
-    if (e->codec && r->prompt.size == 0) drop_duplicate_prefix(e->codec, ids, completion_start);
+    if (e->codec && prompt.size == 0) drop_duplicate_prefix(e->codec, ids, completion_start);
     if (e->codec)
-        append_missing_suffix(e->codec, r->completion, (id_span){&e->eos_id, 1}, ids,
+        append_missing_suffix(e->codec, completion_text, (id_span){&e->eos_id, 1}, ids,
                               completion_start);
-    return (completion_start - start) / sizeof(int32_t);
+    for (size_t i = start / sizeof(int32_t); i < completion_start / sizeof(int32_t); i++)
+        ((int32_t *)ids->bytes)[i] = ~((int32_t *)ids->bytes)[i];
 }
 
 moiety_status encode_prompt(text_encoder *e, const char *prompt, byte_buffer *ids,

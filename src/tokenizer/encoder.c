@@ -1,10 +1,9 @@
 /* Opens an encoder, chooses its EOS token and computes its fingerprint. */
-#include "tokenizer/encoder_internal.h"
+#include "tokenizer/encode.h"
 
 #include "base/checksum.h"
 #include "base/integer.h"
 #include "formats/byte_tokenizer.h"
-#include "formats/text_file.h"
 #include "tokenizer/auto_tokenizer.h"
 #include "tokenizer/components.h"
 
@@ -60,6 +59,7 @@ static moiety_status read_files(text_encoder *e, const tokenizer *t, moiety_erro
                             option_flag(settings.options, "split_special_tokens", false), err);
     if (e->codec) {
         e->eos_id = find_eos_id(e->codec, &settings, e->eos_id);
+        e->named_tokens = json_copy(settings.named_tokens);
         status = build_record_suffix(e, err);
         const uint64_t inputs[] = {unicode_versions_hash(), settings.fix_mistral_regex};
         e->fingerprint = checksum_of(settings.class->name, strlen(settings.class->name),
@@ -111,6 +111,7 @@ void encoder_free(text_encoder *e)
 {
     if (!e) return;
     codec_free(e->codec);
+    json_object_put(e->named_tokens);
     buffer_free(&e->record_suffix);
     for (int i = 0; i < e->scratch_count; i++) encode_scratch_free(e->thread_scratch[i]);
     free(e->thread_scratch);
@@ -127,6 +128,13 @@ int32_t encoder_eos_id(const text_encoder *e)
     return e->eos_id;
 }
 
+int32_t encoder_bos_id(const text_encoder *e)
+{
+    const text_span text =
+        json_span(token_content(json_object_object_get(e->named_tokens, "bos_token")));
+    return text.size ? codec_token_to_id(e->codec, text) : NO_ID;
+}
+
 const text_codec *encoder_codec(const text_encoder *e)
 {
     return e->codec;
@@ -137,21 +145,49 @@ uint64_t encoder_fingerprint(const text_encoder *e)
     return e->fingerprint;
 }
 
-moiety_status encoder_is_verbatim(bool *is_verbatim, const text_encoder *e, const char *path,
-                                  moiety_error *err)
+static json_object *token_as_json(const text_encoder *e, int64_t id)
 {
-    *is_verbatim = false;
-    if (e->codec) return MOIETY_OK;
-    text_file file;
-    byte_buffer start = {0};
-    moiety_status status = text_file_open(&file, path, true, NULL);
-    if (!status && file.raw && file.source.format == COMPRESSION_NONE) {
-        status = text_file_read(&file, &start, NULL);
-        *is_verbatim = !status;
+    const char byte = (char)id;
+    text_span text = {id >= 0 && id < 128 ? &byte : NULL, 1};
+    if (e->codec) text = vocabulary_find_text(&e->codec->added_vocab, id);
+    return text.bytes ? json_lossy_span(text) : NULL;
+}
+
+static void add_token(json_object *list, const text_encoder *e, int64_t id)
+{
+    json_object *token = token_as_json(e, id);
+    if (token) json_object_array_add(list, token);
+}
+
+static json_object *list_tokens(const text_encoder *e, bool only_special)
+{
+    json_object *list = json_object_new_array();
+    for (int32_t id = 0; e->codec && id < vocabulary_id_limit(&e->codec->added_vocab); id++) {
+        if (!only_special || encoder_is_special(e, id)) add_token(list, e, id);
     }
-    buffer_free(&start);
-    text_file_close(&file);
-    return status == MOIETY_NO_MEMORY ? FAIL_MEMORY(err) : MOIETY_OK;
+    return list;
+}
+
+json_object *encoder_describe_tokens(const text_encoder *e, const int64_t *stop_ids,
+                                     size_t stop_count)
+{
+    json_object *tokens = json_object_new_object(), *stop = json_object_new_array(), *token;
+    const char *key;
+    JSON_FOREACH (e->named_tokens, key, token) {
+        if (token_content(token))
+            json_object_object_add(tokens, key, json_copy(token_content(token)));
+    }
+    if (!json_has(tokens, "eos_token") && (token = token_as_json(e, e->eos_id)))
+        json_object_object_add(tokens, "eos_token", token);
+    add_token(stop, e, e->eos_id);
+    for (size_t i = 0; i < stop_count; i++) add_token(stop, e, stop_ids[i]);
+    return JSON_OBJECT({"tokens", tokens}, {"special", list_tokens(e, true)},
+                       {"added", list_tokens(e, false)}, {"stop", stop});
+}
+
+bool encoder_is_special(const text_encoder *e, int32_t id)
+{
+    return e->codec && vocabulary_find_text(&e->codec->special_vocab, id).bytes;
 }
 
 moiety_status encoder_reserve_scratch(text_encoder *e, int count, moiety_error *err)

@@ -1,4 +1,4 @@
-/* The encoder turns text and JSON Lines files into token ids, as docs/tokenizers.md specifies. */
+/* The encoder turns text into token ids, as docs/tokenizers.md specifies. */
 #pragma once
 
 #include "base/buffer.h"
@@ -23,6 +23,9 @@ int64_t encoder_vocab_size(const text_encoder *e);
 /* Returns the id that is appended to records, or a negative number if there is none. */
 int32_t encoder_eos_id(const text_encoder *e);
 
+/* Returns the id of the tokenizer's bos_token, or a negative number if it names none. */
+int32_t encoder_bos_id(const text_encoder *e);
+
 /* Returns the codec to pass to decoder_open. It is NULL for the `bytes` tokenizer. */
 const text_codec *encoder_codec(const text_encoder *e);
 
@@ -35,31 +38,10 @@ moiety_status encode_prompt(text_encoder *e, const char *prompt, byte_buffer *id
  * content. */
 uint64_t encoder_fingerprint(const text_encoder *e);
 
-/* Reports whether the file's ids equal its stored bytes, so that it needs no encoding. The result
- * is false for an unreadable or invalid file, whose error encoder_stream reports. */
-moiety_status encoder_is_verbatim(bool *is_verbatim, const text_encoder *e, const char *path,
-                                  moiety_error *err);
+/* Returns what a chat template needs to know of the tokens: `tokens`, which is transformers'
+ * special_tokens_map, and the lists `special`, `added` and `stop`. The last has the EOS token and
+ * `stop_ids`. Release the object with json_object_put. */
+struct json_object *encoder_describe_tokens(const text_encoder *e, const int64_t *stop_ids,
+                                            size_t stop_count);
 
-/* Either the next ids of a packed token stream, or one whole prompt-completion record. A file
- * yields only one of the two kinds. */
-typedef struct {
-    const int32_t *ids; /* The ids are valid only during the callback. */
-    int64_t count;      /* `count` is 0 only for an empty record with the `bytes` tokenizer. */
-    bool is_record;
-    int64_t prompt_count; /* This many of a record's ids come before its completion. */
-    int64_t line;         /* `line` is a record's line number, counted from 1. */
-} encoded_ids;
-
-/* The callbacks of encoder_stream, which both run on the calling thread. If `on_ids` fails,
- * encoder_stream stops and returns its status. */
-typedef struct {
-    moiety_status (*on_ids)(void *user, const encoded_ids *ids, moiety_error *err);
-    /* This optional callback counts bytes of the file on disk, before decompression. */
-    moiety_progress_callback on_progress;
-    void *user;
-} id_receiver;
-
-/* Encodes a file and passes its ids to `receiver` in order. `threads` is at least 1, and affects
- * neither the ids nor which error is reported. Some ids may be delivered before a failure. */
-moiety_status encoder_stream(text_encoder *e, const char *path, int threads,
-                             const id_receiver *receiver, moiety_error *err);
+bool encoder_is_special(const text_encoder *e, int32_t id);

@@ -29,17 +29,41 @@ static text_piece slice_piece(text_piece piece, size_t start, size_t end)
                         start == 0 ? piece.continued_steps : 0};
 }
 
+static bool overlaps_quoted(const token_watch *watch, size_t begin, size_t end)
+{
+    size_t low = 0;
+    for (size_t high = watch->quoted_count; low < high;) {
+        const size_t middle = (low + high) / 2;
+        if (watch->quoted[middle].end <= begin)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return low < watch->quoted_count && watch->quoted[low].begin < end;
+}
+
 static void extract_added_tokens(const preprocess_run *run, int index, text_piece piece)
 {
     const added_token_set *set = run->list->steps[index].added_tokens;
+    const token_watch *watch = &run->scratch->watch;
+    const size_t offset = (uintptr_t)piece.text - (uintptr_t)watch->text.bytes;
+    const bool is_watched = offset < watch->text.size;
     size_t from = 0, consumed = 0;
     text_match match;
     for (const added_token *token;
-         (token = added_tokens_find(set, piece.text, piece.size, &from, consumed, &match));
-         consumed = match.end) {
+         (token = added_tokens_find(set, piece.text, piece.size, &from, consumed, &match));) {
+        if (is_watched && token->is_special &&
+            overlaps_quoted(watch, offset + from - token->size, offset + from))
+            continue;
         if (consumed < match.start)
             run_from(run, index + 1, slice_piece(piece, consumed, match.start));
-        if (match.start < match.end) add_id(run->out, token->id);
+        consumed = match.end;
+        if (match.start >= match.end) continue;
+        add_id(run->out, token->id);
+        if (!is_watched || !watch->found) continue;
+        const found_token found = {
+            {(uint32_t)(offset + match.start), (uint32_t)(offset + match.end)}, run->out->size};
+        buffer_add(watch->found, &found, sizeof found);
     }
     run_from(run, index + 1, slice_piece(piece, consumed, piece.size));
 }

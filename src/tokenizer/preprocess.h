@@ -69,12 +69,31 @@ typedef struct {
 /* Returns the piece for a complete text, which continues no earlier chunk. */
 text_piece piece_from_text(const char *text, size_t size);
 
+typedef struct {
+    uint32_t begin, end;
+} byte_span;
+
+/* An added token that was found in a text before any step rewrote it. */
+typedef struct {
+    byte_span match; /* the token, with the white space that it consumes */
+    size_t id_end;   /* the size of the output after the token's id */
+} found_token;
+
+/* What a caller states and learns about the added tokens in one text. */
+typedef struct {
+    text_span text;
+    const byte_span *quoted; /* These ascending spans yield no special token. */
+    size_t quoted_count;
+    byte_buffer *found; /* It receives a found_token for each token, unless it is NULL. */
+} token_watch;
+
 /* One thread's buffers and error state for encoding. */
 typedef struct {
     matcher *matcher;
     byte_buffer rewritten[MAX_TOKENIZER_STEPS];
     bpe_scratch bpe;
     int64_t growth_left; /* The steps may still add this many bytes to the current text. */
+    token_watch watch;   /* It is zeroed unless a conversation is being encoded. */
     moiety_status status;
     moiety_error error;
 } encode_scratch;

@@ -1,4 +1,4 @@
-/* Implements moiety_tokenize, which writes the token ids of text files to a .npy file. */
+/* Implements moiety_tokenize, which writes the token ids of text and records to a .npy file. */
 #include "base/folder.h"
 #include "base/hub.h"
 #include "base/machine.h"
@@ -6,25 +6,29 @@
 #include "compute/device.h"
 #include "config/config.h"
 #include "data/file_list.h"
+#include "formats/data_paths.h"
 #include "formats/npy.h"
-#include "formats/text_file.h"
-#include "tokenizer/encoder.h"
+#include "records/encode_file.h"
+#include "records/part_reader.h"
 
 #include <fcntl.h>
+#include <math.h>
 #include <stdio.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 typedef struct {
-    text_encoder *encoder;
-    text_list paths;
-    const char *path; /* `path` is the input that is being read. */
+    tokenizer tokenizer;
+    int64_t eos_id;
+    column_map columns;
+    record_encoder encoder;
+    text_list paths, notes;
+    file_part input; /* the whole file that is being read */
+    column_set mapped;
     int threads;
-    moiety_progress_callback report;
-    void *user;
+    const moiety_data_options *options;
     int64_t bytes;        /* `bytes` is the total size of the inputs. */
-    int64_t bytes_before; /* `bytes_before` is the size of the inputs before `path`. */
-    int64_t bytes_read;
+    int64_t bytes_before; /* `bytes_before` is the size of the inputs before `input`. */
     output_file out;
     byte_buffer unwritten; /* These ids are already in the output dtype. */
     size_t id_size;
@@ -55,21 +59,28 @@ static moiety_status read_model_eos_id(int64_t *eos_id, const char *path_text, m
     return status;
 }
 
-static moiety_status open_encoder(text_encoder **out, const char *tokenizer_name, moiety_error *err)
+static moiety_status open_encoder(tokenize_job *t, const char *tokenizer_name, moiety_error *err)
 {
-    tokenizer t;
-    int64_t eos_id = -1;
     const file_path path = hub_resolve(tokenizer_name);
     const char *path_text = path.text;
-    moiety_status status = tokenizer_read_named(&t, tokenizer_name, err);
+    t->eos_id = -1;
+    moiety_status status = column_map_parse(&t->columns, t->options->columns, err);
+    if (status) error_prefix(err, "--columns");
+    if (!status) status = tokenizer_read_named(&t->tokenizer, tokenizer_name, err);
     if (!status && strcmp(tokenizer_name, "bytes") != 0)
-        status = read_model_eos_id(&eos_id, path_text, err);
-    if (!status && (status = encoder_open(out, &t, eos_id, err)))
-        error_prefix(err, "%s",
-                     strcmp(path_name(path_text), "tokenizer.json") ? path_text
-                                                                    : path_parent(path_text).text);
-    tokenizer_free(&t);
-    return status;
+        status = read_model_eos_id(&t->eos_id, path_text, err);
+    const record_rules rules = {.tokenizer = &t->tokenizer,
+                                .end_ids = &t->eos_id,
+                                .end_count = 1,
+                                .columns = &t->columns,
+                                .refuses_examples = true,
+                                .columns_option = "--columns "};
+    if (!status) status = record_encoder_open(&t->encoder, &rules, err);
+    if (status || t->encoder.text) return status;
+    return REFUSE(err, "%s: %s",
+                  strcmp(path_name(path_text), "tokenizer.json") ? path_text
+                                                                 : path_parent(path_text).text,
+                  t->encoder.why_no_text.message);
 }
 
 static bool is_same_file(const struct stat *one, const char *path)
@@ -111,11 +122,16 @@ static moiety_status append_ids(void *user, const encoded_ids *ids, moiety_error
 {
     enum { WRITE_BYTES = 1 << 20 };
     tokenize_job *t = user;
-    if (ids->is_record)
-        return REFUSE(err,
-                      "%s:%lld: this record has a prompt, which a .npy file cannot mark; give the "
-                      "file itself to data.train",
-                      t->path, (long long)ids->line);
+    const int64_t vocab_size = encoder_vocab_size(t->encoder.text);
+    for (int64_t i = 0; ids->form == FORM_IDS && i < ids->count; i++) {
+        if (ids->ids[i] < vocab_size) continue;
+        error_set(err,
+                  "the id %d is outside the tokenizer's vocabulary of %lld; name the tokenizer "
+                  "that made it",
+                  ids->ids[i], (long long)vocab_size);
+        prefix_with_place(err, &t->input, ids->line);
+        return MOIETY_BAD_INPUT;
+    }
 
     /* Ids are little-endian, so each 4-byte copy overwrites the previous id's high zero bytes. */
     const size_t count = (size_t)ids->count, size = t->id_size;
@@ -127,12 +143,33 @@ static moiety_status append_ids(void *user, const encoded_ids *ids, moiety_error
     return t->unwritten.size < WRITE_BYTES ? MOIETY_OK : flush_ids(t, err);
 }
 
-static void report_bytes(void *user, int64_t file_bytes_read, int64_t total)
+static moiety_status report_bytes(void *user, double fraction, moiety_error *err)
 {
-    tokenize_job *t = user;
-    (void)total;
-    t->bytes_read = t->bytes_before + file_bytes_read;
-    if (t->report) t->report(t->user, t->bytes_read, t->bytes);
+    (void)err;
+    const tokenize_job *t = user;
+    const int64_t done = t->bytes_before + llround(fraction * (double)t->input.bytes.count);
+    if (t->options->progress) t->options->progress(t->options->user, done, t->bytes);
+    return MOIETY_OK;
+}
+
+static moiety_status append_file(tokenize_job *t, const char *path, moiety_error *err)
+{
+    input_file file;
+    data_format format = FORMAT_TEXT;
+    record_facts facts = {0};
+    moiety_status status = input_open(&file, path, err);
+    if (!status) status = data_format_of(&format, path, t->tokenizer.is_named_bytes, err);
+    if (!status && format == FORMAT_TOKEN_IDS)
+        status = REFUSE(err, "%s holds token ids rather than text; name it directly in data.train",
+                        path);
+    if (!status) status = file_part_find(&t->input, &t->encoder, &file, format, 0, 1, err);
+    if (!status)
+        status = encode_file(&facts, &t->encoder, &t->input, (record_split){0}, t->threads,
+                             &(id_receiver){append_ids, report_bytes, t}, err);
+    t->bytes_before += file.size;
+    t->mapped |= facts.mapped;
+    input_close(&file);
+    return status;
 }
 
 static moiety_status write_header(tokenize_job *t, moiety_error *err)
@@ -145,16 +182,13 @@ static moiety_status write_header(tokenize_job *t, moiety_error *err)
 
 static moiety_status write_ids(tokenize_job *t, const char *path, moiety_error *err)
 {
-    const int64_t vocab_size = encoder_vocab_size(t->encoder);
+    const int64_t vocab_size = encoder_vocab_size(t->encoder.text);
     t->id_size = vocab_size <= 1 << 8 ? 1 : vocab_size <= 1 << 16 ? 2 : 4;
     moiety_status status = output_continue(&t->out, path, 0, err);
     if (!status) status = write_header(t, err);
-    for (size_t i = 0; !status && i < t->paths.count; i++) {
-        t->path = t->paths.items[i];
-        t->bytes_before = t->bytes_read;
-        status = encoder_stream(t->encoder, t->path, t->threads,
-                                &(id_receiver){append_ids, report_bytes, t}, err);
-    }
+    for (size_t i = 0; !status && i < t->paths.count; i++)
+        status = append_file(t, t->paths.items[i], err);
+    if (!status) status = column_map_check_used(&t->columns, t->mapped, err);
     if (!status) status = flush_ids(t, err);
     if (!status) status = write_header(t, err);
     return output_close(&t->out, status, err);
@@ -188,7 +222,7 @@ static char *summary_json(const tokenize_job *t, const char *to)
     json_object *summary =
         JSON_OBJECT({"path", json_lossy_string(to)}, {"tokens", json_object_new_int64(t->count)},
                     {"dtype", json_object_new_string(dtype_text)},
-                    {"vocab_size", json_object_new_int64(encoder_vocab_size(t->encoder))},
+                    {"vocab_size", json_object_new_int64(encoder_vocab_size(t->encoder.text))},
                     {"files", json_object_new_int64((int64_t)t->paths.count)},
                     {"bytes", json_object_new_int64(t->bytes)});
     char *line = json_line(summary);
@@ -196,24 +230,36 @@ static char *summary_json(const tokenize_job *t, const char *to)
     return line;
 }
 
-moiety_status moiety_tokenize(char **json, const char *tokenizer_name, const char *const *data,
-                              size_t data_count, const char *to, int threads,
-                              moiety_progress_callback report, void *user, moiety_error *err)
+moiety_status moiety_tokenize_with(char **json, const char *tokenizer_name, const char *const *data,
+                                   size_t data_count, const char *to, int threads,
+                                   const moiety_data_options *options, moiety_error *err)
 {
     *json = NULL;
     if (threads < 0 || threads > MAX_THREADS)
         return REFUSE(err, "the thread count is %d; use 1 to %d", threads, MAX_THREADS);
     if (data_count == 0) return REFUSE(err, "no input file was given; name at least one");
     tokenize_job t = {.threads = threads ? threads : cpu_default_threads(machine_cores()),
-                      .report = report,
-                      .user = user};
-    moiety_status status = open_encoder(&t.encoder, tokenizer_name, err);
+                      .options = options};
+    moiety_status status = open_encoder(&t, tokenizer_name, err);
     const text_list patterns = {(char **)data, data_count};
-    if (!status) status = data_files_list(&t.paths, &patterns, expand_data_path, err);
+    if (!status) status = data_files_list(&t.paths, &patterns, data_paths_expand, &t.notes, err);
+    for (size_t i = 0; options->note && i < t.notes.count; i++)
+        options->note(options->user, t.notes.items[i]);
     if (!status) status = write_atomically(&t, to, err);
     if (!status && !(*json = summary_json(&t, to))) status = FAIL_MEMORY(err);
     buffer_free(&t.unwritten);
     text_list_clear(&t.paths);
-    encoder_free(t.encoder);
+    text_list_clear(&t.notes);
+    record_encoder_close(&t.encoder);
+    column_map_clear(&t.columns);
+    tokenizer_free(&t.tokenizer);
     return status;
+}
+
+moiety_status moiety_tokenize(char **json, const char *tokenizer_name, const char *const *data,
+                              size_t data_count, const char *to, int threads,
+                              moiety_progress_callback report, void *user, moiety_error *err)
+{
+    const moiety_data_options options = {.progress = report, .user = user};
+    return moiety_tokenize_with(json, tokenizer_name, data, data_count, to, threads, &options, err);
 }

@@ -18,11 +18,30 @@ static json_object *describe_corpus(const corpus *c)
             ? snprintf(text, sizeof text, "%lld images, checksum %s", (long long)c->images.count,
                        checksum_text(c->images.fingerprint).text)
             : snprintf(text, sizeof text, "%lld tokens, checksum %s", (long long)c->stream.length,
-                       checksum_text(stream_fingerprint(&c->stream)).text);
-    if (!c->images.count && c->example_count)
+                       checksum_text(corpus_stream_fingerprint(c)).text);
+    if (!c->images.count && c->examples.length)
         snprintf(text + length, sizeof text - (size_t)length, "; %lld examples, checksum %s",
-                 (long long)c->example_count, checksum_text(examples_fingerprint(c)).text);
+                 (long long)c->examples.length, checksum_text(corpus_examples_fingerprint(c)).text);
     return json_object_new_string(text);
+}
+
+/* Each source of a mixture gets a key of its own, so that a message shows which has changed. */
+static void add_training_data(json_object *out, const source_list *train)
+{
+    if (train->count == 1) {
+        json_object_object_add(out, "data.train", describe_corpus(train->corpora));
+        return;
+    }
+    json_object_object_add(out, "data.train", json_object_new_string("a mixture"));
+    const double total = (double)range_end(train->orders[train->count - 1].share);
+    for (size_t i = 0; i < train->count; i++) {
+        char key[64];
+        snprintf(key, sizeof key, "data.train[%zu]", i);
+        json_object_object_add(out, key, describe_corpus(&train->corpora[i]));
+        snprintf(key, sizeof key, "data.train[%zu].weight", i);
+        json_object_object_add(
+            out, key, json_object_new_double((double)train->orders[i].share.count / total));
+    }
 }
 
 int64_t config_fingerprint_epoch_sequences(const json_object *saved)
@@ -52,7 +71,11 @@ json_object *config_fingerprint_make(const moiety_run *run, const run_inputs *in
     /* The number of epochs is left out, because it may be raised on resuming, like train.steps. */
     if (run->train.epochs)
         json_object_object_add(out, "train.epochs", json_object_new_string("set"));
-    json_object_object_add(out, "data.train", describe_corpus(&in->train));
+    add_training_data(out, &in->train);
+    if (run->data.valid.fraction)
+        json_object_object_add(out, "data.valid", json_object_new_double(run->data.valid.fraction));
+    if (in->uses_chat_date)
+        json_object_object_add(out, CHAT_DATE_KEY, json_object_new_string(in->chat_date.text));
     json_object_object_add(out, "data.tokenizer",
                            json_object_new_string(tokenizer_fingerprint(&in->tokenizer).text));
     return out;
@@ -66,7 +89,12 @@ void config_fingerprint_set_weights(json_object *fingerprint, const char *weight
 json_object *config_fingerprint_for_ranks(json_object *fingerprint, const run_inputs *in)
 {
     json_object *copy = json_copy(fingerprint);
-    json_object_object_add(copy, "data.valid", describe_corpus(&in->valid));
+    json_object *sources = json_object_new_array();
+    for (size_t i = 0; i < in->valid.count; i++) {
+        json_object_array_add(sources, describe_corpus(&in->valid.corpora[i]));
+        json_object_array_add(sources, json_object_new_double(in->valid.weights[i]));
+    }
+    json_object_object_add(copy, "data.valid", sources);
     return copy;
 }
 
@@ -92,8 +120,10 @@ static moiety_status list_changes(json_object *fingerprint, json_object *saved, 
     const char *key;
     const json_object *value;
     JSON_FOREACH (all_keys, key, value) {
-        if (status || json_object_equal(json_object_object_get(saved, key),
-                                        json_object_object_get(fingerprint, key)))
+        /* The date matters only if it changes the ids, which have a key of their own. */
+        if (status || strcmp(key, CHAT_DATE_KEY) == 0 ||
+            json_object_equal(json_object_object_get(saved, key),
+                              json_object_object_get(fingerprint, key)))
             continue;
         *needs_acceptance = *needs_acceptance || !is_device_key(key);
         *changes_shapes = *changes_shapes || setting_affects_shapes(key);

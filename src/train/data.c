@@ -10,11 +10,6 @@ const data_source *data_source_of(task_kind kind)
     return sources[kind];
 }
 
-const char *data_key(int split)
-{
-    return split == TRAIN_FILES ? "data.train" : "data.valid";
-}
-
 static const data_source *source_of(const run_inputs *in)
 {
     return data_source_of(in->spec.family->task);
@@ -44,8 +39,11 @@ static moiety_status report_left_out(const data_split *files, int split, text_li
 moiety_status data_find_files(data_split *files, const run_inputs *in, const moiety_run *run,
                               text_list *notes, moiety_error *err)
 {
-    moiety_status status = data_files_split(files, &run->data.train, &run->data.valid,
-                                            source_of(in)->expand_path, err);
+    const data_entries *train = &run->data.train, *valid = &run->data.valid;
+    moiety_status status = data_files_split(
+        files, (pattern_list){&train->patterns, train->has_weights ? train->entry_of : NULL},
+        (pattern_list){&valid->patterns, valid->has_mappings ? valid->entry_of : NULL},
+        source_of(in)->expand_path, notes, err);
     if (status) return run_prefix_error(run, data_key(files->failed_side), status, err);
     for (int split = TRAIN_FILES; !status && split <= VALID_FILES; split++)
         status =
@@ -57,12 +55,26 @@ moiety_status data_find_files(data_split *files, const run_inputs *in, const moi
                          files->shared.items[0]);
 }
 
-moiety_status data_prepare(const run_inputs *in, const data_split *files, const moiety_run *run,
-                           moiety_comm *world, int threads, text_list *notes, moiety_error *err)
+void data_choose_date(run_inputs *in, const moiety_run *run, const json_object *saved_settings,
+                      moiety_comm *world)
+{
+    union {
+        chat_date date;
+        int64_t words[2];
+    } today = {.words = {0}};
+    if (moiety_comm_rank(world) == 0) today.date = chat_date_today();
+    comm_sum(world, &today, sizeof today, "the broadcast of the date");
+    in->chat_date = today.date;
+    chat_date_parse(&in->chat_date,
+                    json_as_string(json_object_object_get(saved_settings, CHAT_DATE_KEY)));
+    if (*run->data.chat_date.text) in->chat_date = run->data.chat_date;
+}
+
+moiety_status data_prepare(run_inputs *in, const data_split *files, const moiety_run *run,
+                           data_workers workers, text_list *notes, moiety_error *err)
 {
     const data_source *source = source_of(in);
-    return source->prepare ? source->prepare(in, files, run, world, threads, notes, err)
-                           : MOIETY_OK;
+    return source->prepare ? source->prepare(in, files, run, workers, notes, err) : MOIETY_OK;
 }
 
 moiety_status data_open(run_inputs *in, const data_split *files, const moiety_run *run,
@@ -70,11 +82,14 @@ moiety_status data_open(run_inputs *in, const data_split *files, const moiety_ru
 {
     const moiety_status status = source_of(in)->open(in, files, run, notes, err);
     if (status) return status;
-    if (run->data.shuffle)
-        in->train_order = order_shuffled(in->train_order, (uint64_t)run->train.seed);
-    if (run->train.epochs || in->train_order.count >= run->train.global_batch) return MOIETY_OK;
+    source_list *train = &in->train;
+    for (size_t i = 0; run->data.shuffle && i < train->count; i++)
+        train->orders[i] = order_shuffled(train->orders[i], (uint64_t)run->train.seed, i);
+    train->order = train->count > 1 ? order_mixed(train->orders, train->weights, train->count)
+                                    : *train->orders;
+    if (run->train.epochs || train->order.count >= run->train.global_batch) return MOIETY_OK;
     return text_list_add(notes, err,
                          "data.train holds only %lld sequences, fewer than train.global_batch, so "
                          "every step repeats some",
-                         (long long)in->train_order.count);
+                         (long long)train->order.count);
 }

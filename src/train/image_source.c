@@ -1,14 +1,14 @@
 /* The data source of an image classifier, which reads arrays of images and of their labels. */
 #include "train/data_source.h"
 
-#include "base/folder.h"
 #include "data/image_files.h"
 
 #define TRAIN_LABELS_EXAMPLE "data.train_labels=labels.npy"
 
 static image_sources training_sources(const moiety_run *run)
 {
-    return (image_sources){&run->data.train, &run->data.train_labels, TRAIN_LABELS_EXAMPLE};
+    return (image_sources){&run->data.train.patterns, &run->data.train_labels,
+                           TRAIN_LABELS_EXAMPLE};
 }
 
 static bool config_lacks(const run_inputs *in, const char *key)
@@ -56,14 +56,26 @@ static moiety_status complete_config(run_inputs *in, const moiety_run *run, cons
                                       err);
 }
 
+static moiety_status open_side(source_list *list, image_sources from, const model_spec *spec,
+                               moiety_error *err)
+{
+    moiety_status status = source_list_init(list, 1, err);
+    if (!status) status = images_open(&list->corpora->images, from, &spec->image, spec->vocab, err);
+    if (status) return status;
+    *list->orders = order_of(list->corpora, image_tokens(&spec->image), true);
+    if (list->orders->count == 0) source_list_free(list);
+    return MOIETY_OK;
+}
+
 static moiety_status open_images(run_inputs *in, const data_split *files, const moiety_run *run,
                                  text_list *notes, moiety_error *err)
 {
     (void)notes;
     const model_spec *spec = &in->spec;
     data_split labels;
-    moiety_status status = data_files_split(&labels, &run->data.train_labels,
-                                            &run->data.valid_labels, glob_expand, err);
+    moiety_status status =
+        data_files_split(&labels, (pattern_list){&run->data.train_labels},
+                         (pattern_list){&run->data.valid_labels}, expand_globs, NULL, err);
     const char *key = labels.failed_side == TRAIN_FILES ? "data.train_labels" : "data.valid_labels";
     const image_sources train = {&files->paths[TRAIN_FILES], &labels.paths[TRAIN_FILES],
                                  TRAIN_LABELS_EXAMPLE};
@@ -71,21 +83,24 @@ static moiety_status open_images(run_inputs *in, const data_split *files, const 
                                  "data.valid_labels=labels.npy"};
     if (!status) {
         key = "data.train";
-        status = images_open(&in->train.images, train, &spec->image, spec->vocab, err);
+        status = open_side(&in->train, train, spec, err);
     }
     if (!status) {
         key = "data.valid";
-        status = images_open(&in->valid.images, valid, &spec->image, spec->vocab, err);
+        status = open_side(&in->valid, valid, spec, err);
     }
     data_split_clear(&labels);
-    in->train_order = order_of(&in->train, image_tokens(&spec->image), true);
-    in->valid_order = order_of(&in->valid, image_tokens(&spec->image), true);
     return run_prefix_error(run, key, status, err);
 }
 
-static moiety_status refuse_seq_len(const model_spec *spec, const moiety_run *run,
-                                    moiety_error *err)
+static moiety_status refuse_text_settings(const model_spec *spec, const moiety_run *run,
+                                          moiety_error *err)
 {
+    const bool mixes = run->data.train.has_mappings;
+    if (mixes || run->data.valid.has_mappings || run->data.valid.fraction)
+        return run_prefix_error(
+            run, data_key(mixes ? TRAIN_FILES : VALID_FILES),
+            REFUSE(err, "mixtures and fractions are for text; give the images' paths"), err);
     if (!run->data.seq_len) return MOIETY_OK;
     return REFUSE(err,
                   "%s: data.seq_len is set, but an image always makes %lld tokens; leave it out",
@@ -93,8 +108,10 @@ static moiety_status refuse_seq_len(const model_spec *spec, const moiety_run *ru
 }
 
 const data_source image_source = {.noun = "images",
-                                  .refused_keys = {"data.tokenizer", "data.dtype"},
-                                  .expand_path = glob_expand,
+                                  .refused_keys = {"data.tokenizer", "data.dtype", "data.columns",
+                                                   "data.chat_template", "data.chat_date",
+                                                   "data.document_mask"},
+                                  .expand_path = expand_globs,
                                   .complete_config = complete_config,
-                                  .check_seq_len = refuse_seq_len,
+                                  .check_keys = refuse_text_settings,
                                   .open = open_images};

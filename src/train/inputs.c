@@ -5,6 +5,7 @@
 #include "checkpoint/listing.h"
 #include "checkpoint/model_folder.h"
 #include "data/files.h"
+#include "tokenizer/chat_templates.h"
 #include "train/data_source.h"
 #include "train/layout.h"
 #include "train/stack_keys.h"
@@ -134,11 +135,11 @@ static moiety_status check_data_keys(const model_spec *spec, const moiety_run *r
     const data_source *source = data_source_of(spec->family->task);
     for (size_t i = 0; i < COUNT_OF(source->refused_keys); i++) {
         const char *key = source->refused_keys[i];
-        if (run_has_key(run, key))
+        if (key && run_has_key(run, key))
             return REFUSE(err, "%s: %s is set, but this model reads %s; leave it out",
                           run_key_location(run, key), key, source->noun);
     }
-    return source->check_seq_len(spec, run, err);
+    return source->check_keys(spec, run, err);
 }
 
 /* Checks that the input of one micro-batch fits in memory, since even `plan` allocates it. A
@@ -176,6 +177,10 @@ moiety_status inputs_read_model(run_inputs *in, const moiety_run *run, const cha
     if (!status && is_pretrained(in))
         tokenizer_require(&in->tokenizer, in->spec.vocab, "data.tokenizer");
     if (!status) status = check_data_keys(&in->spec, run, err);
+    if (!status && run->data.chat_template)
+        status = run_prefix_error(
+            run, "data.chat_template",
+            chat_templates_read(&in->chat_templates, run->data.chat_template, err), err);
     if (!status) status = check_batch(&in->spec, run, err);
     json_object *model_coef;
     const bool model_has_coef =
@@ -192,6 +197,8 @@ void inputs_free(run_inputs *in)
     tokenizer_free(&in->saved_tokenizer);
     config_free(&in->config);
     tokenizer_free(&in->tokenizer);
-    corpus_close(&in->train);
-    corpus_close(&in->valid);
+    json_object_put(in->chat_templates);
+    loader_close(&in->loader);
+    source_list_free(&in->train);
+    source_list_free(&in->valid);
 }

@@ -2,9 +2,9 @@
 #pragma once
 
 #include "base/file.h"
-#include "data/order.h"
+#include "data/source_file.h"
 #include "infer/model.h"
-#include "train/run.h"
+#include "train/sources.h"
 
 /* A zeroed struct is empty. Once filled it holds pointers to itself, so do not copy it. */
 typedef struct {
@@ -18,11 +18,16 @@ typedef struct {
     int64_t base_vocab;
     model_config config;
     model_spec spec;
-    double balance_weight;     /* router.balance_weight, or the default from the model's config */
-    tokenizer tokenizer;       /* as it was read */
-    tokenizer saved_tokenizer; /* as it is stored in checkpoints and in collected models */
-    corpus train, valid;
-    sequence_order train_order, valid_order;
+    double balance_weight;       /* router.balance_weight, or the default from the model's config */
+    tokenizer tokenizer;         /* as it was read */
+    tokenizer saved_tokenizer;   /* as it is stored in checkpoints and in collected models */
+    json_object *chat_templates; /* those of data.chat_template, or NULL */
+    chat_date chat_date;
+    bool uses_chat_date;
+    source_list train, valid;
+    /* These two are used only while the data is being opened. */
+    data_loader loader;
+    file_path cache;
 } run_inputs;
 
 /* Reads the model's config and tokenizer, and checks the run's keys against them. `checkpoint` is

@@ -82,7 +82,8 @@ moiety_status layout_plan_memory(const layout *l, const moiety_run *run, const l
                                   .recompute = l->recompute,
                                   .training = router_training_of(run, &model->params->spec),
                                   .seed = (uint64_t)run->train.seed,
-                                  .mode = mode_of(run)};
+                                  .mode = mode_of(run),
+                                  .splits_documents = run->data.document_mask};
     const moiety_status status =
         run_prefix_error(run, "train.micro_batch", runner_plan(r, model, limits, err), err);
     if (status) return status;

@@ -15,6 +15,7 @@
 #include "train/resources.h"
 #include "train/resume.h"
 #include "train/retention.h"
+#include "train/run_size.h"
 #include "train/standby.h"
 #include "train/weights_checksum.h"
 
@@ -40,7 +41,7 @@ static moiety_status open_output_folder(moiety_trainer *t, moiety_error *err)
 static moiety_status count_steps(moiety_trainer *t, moiety_error *err)
 {
     const moiety_run *run = t->run;
-    const int64_t steps_per_epoch = ceil_div(t->inputs.train_order.count, run->train.global_batch);
+    const int64_t steps_per_epoch = ceil_div(t->inputs.train.order.count, run->train.global_batch);
     if ((double)steps_per_epoch * (double)run->train.epochs > MAX_STEPS)
         return REFUSE(err,
                       "%s: train.epochs is %lld, of %lld steps each; use at most %d steps in all",
@@ -71,13 +72,16 @@ static moiety_status compare_models(moiety_trainer *t, moiety_error *err)
 
 static moiety_status find_data(moiety_trainer *t, moiety_error *err)
 {
+    const checkpoint_record *record =
+        copied_record(t) && !trainer_has_checkpoint(t) ? copied_record(t) : &t->saved_record;
+    data_choose_date(&t->inputs, t->run, record->settings, t->world);
     return data_find_files(&t->files, &t->inputs, t->run, &t->notes, err);
 }
 
 static moiety_status tokenize_data(moiety_trainer *t, moiety_error *err)
 {
-    const int threads = t->run->parallel.threads == AUTO ? 0 : t->threads;
-    return data_prepare(&t->inputs, &t->files, t->run, t->world, threads, &t->notes, err);
+    const data_workers workers = {.world = t->world, .host = &t->host, .threads = t->threads};
+    return data_prepare(&t->inputs, &t->files, t->run, workers, &t->notes, err);
 }
 
 static moiety_status read_data(moiety_trainer *t, moiety_error *err)
@@ -221,6 +225,14 @@ static moiety_status finish_resuming(moiety_trainer *t, moiety_error *err)
     return resumes(t) ? resume_note_if_finished(t, err) : MOIETY_OK;
 }
 
+static moiety_status note_size(moiety_trainer *t, moiety_error *err)
+{
+    if (!trainer_is_rank_zero(t) || t->progress.step >= t->last_step ||
+        task_of(&t->inputs.spec)->input != INPUT_TEXT)
+        return MOIETY_OK;
+    return note_run_size(&t->inputs, t->run, t->total_steps, &t->notes, err);
+}
+
 static moiety_status open_log(moiety_trainer *t, moiety_error *err)
 {
     if (!trainer_is_rank_zero(t) || !will_write(t)) return MOIETY_OK;
@@ -260,6 +272,7 @@ static moiety_status open_run(moiety_trainer *t, moiety_error *err)
                                     all_gather_shards,
                                     claim_folder,
                                     finish_resuming,
+                                    note_size,
                                     open_log,
                                     save_if_no_steps_left};
     moiety_status status = MOIETY_OK;

@@ -3,6 +3,7 @@
 
 #include "optim/schedule.h"
 #include "train/config_fingerprint.h"
+#include "train/data_migration.h"
 #include "train/rank_consistency.h"
 #include "train/resources.h"
 
@@ -97,24 +98,23 @@ static moiety_status load_part(moiety_trainer *t, state_part part, const flat_bu
     return moiety_comm_agree(t->world, status, err);
 }
 
-static bool data_differs_by_version(const moiety_trainer *t)
+/* `settings` are the source's, as migrate_settings returns them. */
+static bool data_differs_by_version(const moiety_trainer *t, const json_object *settings)
 {
-    const checkpoint_record *record = source_record(t);
-    return record->data_version < DATA_VERSION &&
-           !json_object_equal(json_object_object_get(record->settings, "data.train"),
+    return source_record(t)->data_version < DATA_VERSION &&
+           !json_object_equal(json_object_object_get(settings, "data.train"),
                               json_object_object_get(t->config_fingerprint, "data.train"));
 }
 
 /* A new DATA_VERSION can make a different number of sequences from the same files. A run with
  * train.epochs then keeps its fractional epoch, so that it does not end early. */
-static void rescale_position(moiety_trainer *t)
+static void rescale_position(moiety_trainer *t, const json_object *settings)
 {
-    const json_object *settings = source_record(t)->settings;
     if (!t->run->train.epochs || !json_object_object_get(settings, "train.epochs") ||
-        !data_differs_by_version(t))
+        !data_differs_by_version(t, settings))
         return;
     const int64_t saved = config_fingerprint_epoch_sequences(settings),
-                  current = t->inputs.train_order.count;
+                  current = t->inputs.train.order.count;
     if (saved <= 0) return;
     const double fraction = (double)(t->progress.position % saved) / (double)saved;
     const int64_t epochs_done = min_i64(t->progress.position / saved, t->run->train.epochs);
@@ -123,11 +123,11 @@ static void rescale_position(moiety_trainer *t)
 
 /* Loads the weights, the moments and the EMA. A part that the source lacks was turned on by an
  * accepted change, and is initialized as in a new run. */
-static moiety_status load_state(moiety_trainer *t, moiety_error *err)
+static moiety_status load_state(moiety_trainer *t, const json_object *settings, moiety_error *err)
 {
     const checkpoint_record *record = source_record(t);
     t->progress = record->progress;
-    rescale_position(t);
+    rescale_position(t, settings);
     trainer_count_steps(t);
     t->optimizer.updates = record->updates;
     moiety_status status = MOIETY_OK;
@@ -214,17 +214,19 @@ moiety_status resume_note_if_finished(moiety_trainer *t, moiety_error *err)
 }
 
 /* The data files may be unchanged, so the message explains why their token ids differ. */
-static moiety_status explain_changed_data(const moiety_trainer *t, moiety_status status,
-                                          moiety_error *err)
+static moiety_status explain_changed_data(const moiety_trainer *t, const json_object *settings,
+                                          moiety_status status, moiety_error *err)
 {
-    if (status != MOIETY_BAD_INPUT || !data_differs_by_version(t)) return status;
+    if (status != MOIETY_BAD_INPUT || !data_differs_by_version(t, settings)) return status;
     error_append(
         err,
         "\nAn earlier version of moiety saved it, and the same files can now give other "
         "ids: CRLF always becomes LF, BOS and EOS tokens are not doubled, the tokenizer's class "
         "and all of tokenizer_config.json count as in transformers, a file that several globs "
-        "match counts once, and validation files and examples without a target are left out. If "
-        "the files are unchanged, --accept-changes resumes from this step with the corrected "
+        "match counts once, validation files and examples without a target are left out, a "
+        "folder means all data files below it, and tables, JSON Lines under another name and the "
+        "headers of token shards are no longer read as text or ids. If the files are unchanged, "
+        "--accept-changes resumes from this step with the corrected "
         "data.");
     return status;
 }
@@ -242,23 +244,38 @@ static void inherit_tokenizer(moiety_trainer *t)
         json_object_object_add(t->config_fingerprint, key, json_copy(saved));
 }
 
+/* This run will prune the folder's checkpoints, so they must not belong to a different run. */
+static moiety_status check_folder_settings(moiety_trainer *t, text_list *changes, moiety_error *err)
+{
+    json_object *settings;
+    moiety_status status =
+        migrate_settings(&settings, &t->saved_record, &t->inputs, t->config_fingerprint, err);
+    if (!status)
+        status = config_fingerprint_check(t->config_fingerprint, settings, t->checkpoint.text,
+                                          false, changes, err);
+    json_object_put(settings);
+    return status;
+}
+
 static moiety_status try_load(moiety_trainer *t, moiety_error *err)
 {
     text_list changes = {0};
+    json_object *settings;
     inherit_tokenizer(t);
     moiety_status status =
-        config_fingerprint_check(t->config_fingerprint, source_record(t)->settings, source_name(t),
-                                 t->run->accepts_changes, &changes, err);
-    status = explain_changed_data(t, status, err);
-    /* This run will prune the folder's checkpoints, so they must not belong to a different run. */
+        migrate_settings(&settings, source_record(t), &t->inputs, t->config_fingerprint, err);
+    if (!status)
+        status = config_fingerprint_check(t->config_fingerprint, settings, source_name(t),
+                                          t->run->accepts_changes, &changes, err);
+    status = explain_changed_data(t, settings, status, err);
     if (!status && trainer_has_checkpoint(t) && !resumes_from_checkpoint(t) &&
         !t->run->accepts_changes)
-        status = config_fingerprint_check(t->config_fingerprint, t->saved_record.settings,
-                                          t->checkpoint.text, false, &changes, err);
+        status = check_folder_settings(t, &changes, err);
     status = moiety_comm_agree(t->world, status, err);
-    if (!status) status = load_state(t, err);
+    if (!status) status = load_state(t, settings, err);
     if (!status) status = moiety_comm_agree(t->world, note_resumption(t, &changes, err), err);
     text_list_clear(&changes);
+    json_object_put(settings);
     return status;
 }
 

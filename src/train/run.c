@@ -12,6 +12,7 @@
 
 #define CONFIG "model.config"
 #define STACK "model.stack"
+#define COLUMNS "data.columns"
 #define OVERRIDE "override"
 enum { MAX_KEY_BYTES = 200, MAX_EDIT_BYTES = 8 << 10 };
 
@@ -143,6 +144,17 @@ static moiety_status set_stack(const yaml_source *s, const yaml_node_t *node)
     return status;
 }
 
+static moiety_status set_column(const yaml_source *s, const char *ours, const yaml_node_t *node)
+{
+    if (!yaml_is_null(node) && !yaml_text(node))
+        return REFUSE(s->err, COLUMNS ".%s is a list or a mapping; give the name of one column",
+                      ours);
+    const moiety_status status = column_map_set(
+        &s->run->data.columns, ours, yaml_is_null(node) ? NULL : yaml_text(node), s->err);
+    if (status) error_prefix(s->err, COLUMNS);
+    return status;
+}
+
 static moiety_status assign(const yaml_source *s, const char *name, const yaml_node_t *value)
 {
     if (strlen(name) > MAX_KEY_BYTES)
@@ -151,6 +163,7 @@ static moiety_status assign(const yaml_source *s, const char *name, const yaml_n
     if (utf8_valid_size(name, strlen(name)) < strlen(name))
         return REFUSE(s->err, "the key %s is not valid UTF-8; type it again", name);
     if (find_key(name)) return run_key_assign(s->run, find_key(name), s->document, value, s->err);
+    if (is_inside(name, COLUMNS)) return set_column(s, name + sizeof COLUMNS, value);
     if (is_inside(name, CONFIG)) return set_config_key(s, name + sizeof CONFIG, value);
     if (strcmp(name, CONFIG) == 0) return reset_config(s, value);
     if (is_inside(name, STACK)) return edit_stack(s, name + sizeof STACK, value);
@@ -182,8 +195,9 @@ static moiety_status apply(const yaml_source *s, const char *name, size_t line,
     if (status && location) error_prefix(s->err, "%s", location);
     free(location);
 
-    const bool is_opaque_value =
-        is_inside(name, CONFIG) || is_inside(name, STACK) || strcmp(name, STACK) == 0;
+    const bool is_opaque_value = is_inside(name, CONFIG) || is_inside(name, STACK) ||
+                                 strcmp(name, STACK) == 0 ||
+                                 (find_key(name) && find_key(name)->kind == KEY_DATA);
     const bool is_section = value && value->type == YAML_MAPPING_NODE && !is_opaque_value;
     return !status && is_section ? apply_mapping(s, name, value) : status;
 }

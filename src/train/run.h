@@ -3,6 +3,8 @@
 
 #include "base/text.h"
 #include "formats/json.h"
+#include "records/chat_renderer.h"
+#include "train/data_entries.h"
 
 enum { AUTO = 0, MAX_STEPS = 1000000000 };
 enum { DROP_BY_TOKEN, DROP_BY_PRIORITY };
@@ -26,11 +28,14 @@ struct moiety_run {
         text_list freeze;
     } model;
     struct {
-        text_list train, valid, train_labels, valid_labels;
-        char *tokenizer, *cache;
+        data_entries train, valid;
+        text_list train_labels, valid_labels;
+        char *tokenizer, *chat_template, *cache;
+        column_map columns;
+        chat_date chat_date; /* empty unless it is set */
         int dtype;
         int64_t seq_len;
-        bool shuffle;
+        bool shuffle, document_mask;
     } data;
     struct {
         int64_t steps, epochs, global_batch, micro_batch, seed, eval_every, stop_at;

@@ -4,7 +4,7 @@
 #include "base/integer.h"
 #include "comm/mesh.h"
 #include "compute/device.h"
-#include "data/files.h"
+#include "formats/token_file.h"
 #include "optim/schedule.h"
 
 const moiety_run run_defaults = {
@@ -33,15 +33,19 @@ static const run_key keys[] = {
     {KEY(model.from, KEY_PATH), PER_RANK},
     {KEY(model.freeze, KEY_PATHS), 0, BILLION, AFFECTS_RESULT},
 
-    {KEY(data.train, KEY_PATHS), 1, BILLION, .example = "corpus/*.txt", PER_RANK},
-    {KEY(data.valid, KEY_PATHS), 0, BILLION, PER_RANK},
+    {KEY(data.train, KEY_DATA), 1, BILLION, .example = "corpus/*.txt", PER_RANK},
+    {KEY(data.valid, KEY_DATA), 0, BILLION, PER_RANK},
     {KEY(data.train_labels, KEY_PATHS), 0, BILLION, PER_RANK},
     {KEY(data.valid_labels, KEY_PATHS), 0, BILLION, PER_RANK},
     {KEY(data.tokenizer, KEY_PATH), PER_RANK},
+    {KEY(data.columns, KEY_COLUMNS)},
+    {KEY(data.chat_template, KEY_PATH), PER_RANK},
+    {KEY(data.chat_date, KEY_DATE)},
     {KEY(data.dtype, KEY_CHOICE), .choices = RAW_TYPES},
     {KEY(data.cache, KEY_PATH), PER_RANK},
     {KEY(data.seq_len, KEY_INTEGER), 1, 1 << 24, AFFECTS_RESULT},
     {KEY(data.shuffle, KEY_FLAG), AFFECTS_RESULT},
+    {KEY(data.document_mask, KEY_FLAG), AFFECTS_RESULT},
 
     {KEY(train.steps, KEY_INTEGER), 0, MAX_STEPS},
     {KEY(train.epochs, KEY_INTEGER), 1, BILLION},

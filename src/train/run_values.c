@@ -16,12 +16,16 @@ static void *field_of(const moiety_run *run, const run_key *key)
 void run_key_reset(moiety_run *run, const run_key *key)
 {
     static const size_t sizes[] = {
-        [KEY_INTEGER] = sizeof(int64_t), [KEY_OR_AUTO] = sizeof(int64_t),
-        [KEY_NUMBER] = sizeof(double),   [KEY_PAIR] = 2 * sizeof(double),
-        [KEY_FLAG] = sizeof(bool),       [KEY_CHOICE] = sizeof(int),
-        [KEY_PATH] = sizeof(char *),     [KEY_PATHS] = sizeof(text_list)};
+        [KEY_INTEGER] = sizeof(int64_t),   [KEY_OR_AUTO] = sizeof(int64_t),
+        [KEY_NUMBER] = sizeof(double),     [KEY_PAIR] = 2 * sizeof(double),
+        [KEY_FLAG] = sizeof(bool),         [KEY_CHOICE] = sizeof(int),
+        [KEY_PATH] = sizeof(char *),       [KEY_PATHS] = sizeof(text_list),
+        [KEY_DATA] = sizeof(data_entries), [KEY_COLUMNS] = sizeof(column_map),
+        [KEY_DATE] = sizeof(chat_date)};
     if (key->kind == KEY_PATH) free(*(char **)field_of(run, key));
     if (key->kind == KEY_PATHS) text_list_clear(field_of(run, key));
+    if (key->kind == KEY_DATA) data_entries_clear(field_of(run, key));
+    if (key->kind == KEY_COLUMNS) column_map_clear(field_of(run, key));
     memcpy(field_of(run, key), field_of(&run_defaults, key), sizes[key->kind]);
 }
 
@@ -61,21 +65,6 @@ static bool read_number(const run_key *key, const yaml_node_t *node, double *val
     return yaml_to_number(node, value) && in_range(key, *value);
 }
 
-/* A scalar counts as a list of one. */
-static size_t item_count(const yaml_node_t *node)
-{
-    return node->type == YAML_SEQUENCE_NODE
-               ? (size_t)(node->data.sequence.items.top - node->data.sequence.items.start)
-               : 1;
-}
-
-static const yaml_node_t *item_at(yaml_document_t *document, const yaml_node_t *node, size_t index)
-{
-    return node->type == YAML_SEQUENCE_NODE
-               ? yaml_document_get_node(document, node->data.sequence.items.start[index])
-               : node;
-}
-
 static bool is_path(const yaml_node_t *node)
 {
     return yaml_text(node) && *yaml_text(node) && !yaml_is_null(node);
@@ -95,14 +84,19 @@ static bool read_value(void *field, const run_key *key, yaml_document_t *documen
         return yaml_to_integer(node, field) && in_range(key, (double)*(int64_t *)field);
     case KEY_NUMBER: return read_number(key, node, field);
     case KEY_PAIR:
-        return item_count(node) == 2 && read_number(key, item_at(document, node, 0), field) &&
-               read_number(key, item_at(document, node, 1), (double *)field + 1);
+        return yaml_item_count(node) == 2 &&
+               read_number(key, yaml_item(document, node, 0), field) &&
+               read_number(key, yaml_item(document, node, 1), (double *)field + 1);
     case KEY_FLAG: return yaml_to_bool(node, field);
     case KEY_CHOICE: return read_choice(key, yaml_text(node), field);
     case KEY_PATH: return is_path(node);
+    case KEY_DATE: return chat_date_parse(field, yaml_text(node));
+    case KEY_DATA: break;
+    case KEY_COLUMNS: return node->type == YAML_MAPPING_NODE; /* Its keys are set one by one. */
     case KEY_PATHS:
-        for (size_t i = 0; i < item_count(node); i++) valid &= is_path(item_at(document, node, i));
-        return valid && in_range(key, (double)item_count(node));
+        for (size_t i = 0; i < yaml_item_count(node); i++)
+            valid &= is_path(yaml_item(document, node, i));
+        return valid && in_range(key, (double)yaml_item_count(node));
     }
     return false;
 }
@@ -116,6 +110,10 @@ static void append_fix(const run_key *key, moiety_error *err)
         error_append(err, "give one path");
     else if (key->kind == KEY_PATHS)
         error_append(err, "give a path, a glob, or a list of them");
+    else if (key->kind == KEY_COLUMNS)
+        error_append(err, "give a mapping such as {prompt: question, completion: answer}");
+    else if (key->kind == KEY_DATE)
+        error_append(err, "give a date such as 2026-01-31");
     else if (key->kind == KEY_FLAG)
         error_append(err, "use true or false");
     else if (key->kind == KEY_PAIR)
@@ -144,13 +142,15 @@ moiety_status run_key_assign(moiety_run *run, const run_key *key, yaml_document_
     run_key_reset(run, key);
     if (yaml_is_null(value)) return MOIETY_OK;
     void *field = field_of(run, key);
+    if (key->kind == KEY_DATA)
+        return data_entries_read(field, key->name, key->min == 0, document, value, err);
     if (!read_value(field, key, document, value)) return refuse_value(key, document, value, err);
 
     if (key->kind == KEY_PATH && !(*(char **)field = expand_home(yaml_text(value))))
         return FAIL_MEMORY(err);
     moiety_status status = MOIETY_OK;
-    for (size_t i = 0; !status && key->kind == KEY_PATHS && i < item_count(value); i++) {
-        char *path = expand_home(yaml_text(item_at(document, value, i)));
+    for (size_t i = 0; !status && key->kind == KEY_PATHS && i < yaml_item_count(value); i++) {
+        char *path = expand_home(yaml_text(yaml_item(document, value, i)));
         status = path ? text_list_add(field, err, "%s", path) : FAIL_MEMORY(err);
         free(path);
     }
@@ -171,8 +171,10 @@ moiety_status run_check_paths(const moiety_run *run, moiety_error *err)
         const run_key *key = run_key_at(i);
         const void *field = field_of(run, key);
         if (key->kind == KEY_PATH) status = check_path(run, key->name, *(char *const *)field, err);
-        if (key->kind != KEY_PATHS || field == &run->model.freeze) continue;
-        const text_list *paths = field;
+        if ((key->kind != KEY_PATHS && key->kind != KEY_DATA) || field == &run->model.freeze)
+            continue;
+        const text_list *paths =
+            key->kind == KEY_DATA ? &((const data_entries *)field)->patterns : field;
         for (size_t item = 0; !status && item < paths->count; item++)
             status = check_path(run, key->name, paths->items[item], err);
     }
@@ -211,6 +213,9 @@ static json_object *value_as_json(const run_key *key, const void *field)
         return json_object_new_string_len(word, (int)length);
     case KEY_PATH: return path_as_json(*(char *const *)field);
     case KEY_PATHS: return paths_as_json(field);
+    case KEY_DATA: return paths_as_json(&((const data_entries *)field)->patterns);
+    case KEY_COLUMNS: return column_map_as_json(field);
+    case KEY_DATE: return json_object_new_string(((const chat_date *)field)->text);
     default: return json_object_new_int64(*(const int64_t *)field);
     }
 }

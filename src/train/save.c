@@ -180,5 +180,6 @@ moiety_status moiety_trainer_collect(moiety_model **out, moiety_trainer *t, moie
         state = (run_state){state.config,
                             state.tokenizer,
                             {state.parts[what == MOIETY_AVERAGE ? PART_EMA : PART_WEIGHTS]}};
-    return model_gather(out, &state, recipient, t->run->data.seq_len, t->threads, err);
+    return model_gather(out, &state, recipient, training_format_of(t->config_fingerprint),
+                        t->threads, err);
 }

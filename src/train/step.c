@@ -13,7 +13,7 @@ enum { MAX_SKIPS_IN_A_ROW = 5 };
  * epoch. */
 static range next_sequences(const moiety_trainer *t)
 {
-    const int64_t per_epoch = t->inputs.train_order.count,
+    const int64_t per_epoch = t->inputs.train.order.count,
                   global_batch = t->run->train.global_batch;
     return (range){t->progress.position,
                    t->run->train.epochs
@@ -71,13 +71,13 @@ static moiety_status compute_and_update(moiety_trainer *t, step_result *result, 
                                   run->optimizer.min_lr, run->optimizer.warmup, t->total_steps};
     const double started = machine_seconds();
     const range positions = next_sequences(t);
-    *result = (step_result){.size = order_size(&t->inputs.train_order, positions),
-                            .lr = schedule_rate(&lr_schedule, t->progress.step + 1)};
-    const objective goal = {result->size.tokens, result->size.targets,
-                            (balance_kind)run->router.balance, t->inputs.balance_weight,
-                            run->router.z_weight};
+    *result = (step_result){.lr = schedule_rate(&lr_schedule, t->progress.step + 1)};
+    objective goal = {.balance = (balance_kind)run->router.balance,
+                      .balance_weight = t->inputs.balance_weight,
+                      .z_weight = run->router.z_weight};
     do {
-        result->totals = pipeline_train(&t->runner, &t->inputs.train_order, positions, &goal);
+        result->totals = pipeline_train(&t->runner, &t->inputs.train.order, positions, &goal);
+        result->size = (order_counts){goal.step_tokens, goal.step_targets};
         if (comm_lost(t->world)) return comm_status(t->world, err);
         if (t->runner.was_cancelled) return mesh_agree_on_devices(&t->layout.mesh, err);
         result->update = optimizer_update(&t->optimizer, result->lr);

@@ -1,151 +1,157 @@
-/* The data source of a language model, which reads text and token files. */
+/* The data source of a language model, which reads text, records and token files. */
 #include "train/data_source.h"
 
-#include "base/folder.h"
 #include "base/machine.h"
-#include "data/cache.h"
 #include "data/files.h"
-#include "formats/text_file.h"
+#include "formats/data_paths.h"
+#include "train/shared_caching.h"
 #include "train/text_tokenizer.h"
 
-#include <math.h>
-#include <unistd.h>
+#include <sys/stat.h>
 
-static file_path cache_folder(const moiety_run *run)
+/* A smaller corpus is read at each start, which is quicker than keeping stamps for it. */
+static bool is_large(const data_split *files)
 {
-    return run->data.cache ? path_trimmed(run->data.cache) : path_join(run->output.dir, "tokens");
-}
-
-static data_rules rules_of(const run_inputs *in, const moiety_run *run, const char *cache)
-{
-    return (data_rules){&in->tokenizer,  in->spec.vocab,      first_end_id(&in->spec),
-                        run->data.dtype, "data.dtype=uint16", cache,
-                        .threads = 1};
-}
-
-static moiety_status open_splits(corpus *train, corpus *valid, const data_split *files,
-                                 const moiety_run *run, const data_rules *rules, moiety_error *err)
-{
-    int split = TRAIN_FILES;
-    moiety_status status = corpus_open_files(train, &files->paths[split], rules, err);
-    if (!status) {
-        split = VALID_FILES;
-        status = corpus_open_files(valid, &files->paths[split], rules, err);
+    enum { SMALL_CORPUS_BYTES = 1 << 20 };
+    int64_t bytes = 0;
+    for (int side = TRAIN_FILES; side <= VALID_FILES; side++) {
+        for (size_t i = 0; i < files->paths[side].count && bytes <= SMALL_CORPUS_BYTES; i++) {
+            struct stat info;
+            if (stat(files->paths[side].items[i], &info) == 0) bytes += info.st_size;
+        }
     }
-    if (status == MOIETY_IO_FAILED)
-        error_append(err, "; token ids are cached in %s, and data.cache names another folder",
-                     rules->cache);
-    return run_prefix_error(run, data_key(split), status, err);
+    return bytes > SMALL_CORPUS_BYTES;
 }
 
-typedef struct {
-    const moiety_run *run;
-    moiety_comm *world;
-    double last_heartbeat;
-} tokenizing_state;
-
-/* Collective: returns whether rank 0 is still tokenizing. Each call restarts the time-out of the
- * waiting ranks. */
-static bool heartbeat(moiety_comm *world, bool busy)
+static moiety_status prepare_text(run_inputs *in, const data_split *files, const moiety_run *run,
+                                  data_workers workers, text_list *notes, moiety_error *err)
 {
-    int64_t flag = busy;
-    comm_sum(world, &flag, sizeof flag, "the wait for the data to be tokenized");
-    return flag && !comm_lost(world);
-}
-
-static void report_progress(void *user, int64_t done, int64_t total)
-{
-    tokenizing_state *p = user;
-    if (p->run->on_progress && done > 0) p->run->on_progress(p->run->progress_user, done, total);
-    if (machine_seconds() - p->last_heartbeat < fmin(1, p->run->parallel.timeout / 8)) return;
-    heartbeat(p->world, true);
-    p->last_heartbeat = machine_seconds();
-}
-
-static moiety_status tokenize_into_cache(const run_inputs *in, const data_split *files,
-                                         const moiety_run *run, moiety_comm *world, int threads,
-                                         text_list *notes, moiety_error *err)
-{
-    if (moiety_comm_rank(world) > 0) {
-        while (heartbeat(world, false)) continue;
-        return MOIETY_OK;
-    }
-    const file_path cache = cache_folder(run);
-    const bool had_cache = path_exists(cache.text), had_folder = path_exists(run->output.dir);
-    data_rules rules = rules_of(in, run, cache.text);
-    rules.threads = threads ? threads : cpu_default_threads(machine_cores());
-    rules.progress =
-        &(progress_counter){report_progress, &(tokenizing_state){run, world, machine_seconds()}};
-    rules.notes = notes;
-    cache_sweep(cache.text);
-    const moiety_status status = open_splits(NULL, NULL, files, run, &rules, err);
-    /* rmdir removes only empty folders. */
-    if (status && !had_cache) rmdir(cache.text);
-    if (status && !had_folder) rmdir(run->output.dir);
-    heartbeat(world, false);
-    return status;
+    in->cache =
+        run->data.cache ? path_trimmed(run->data.cache) : path_join(run->output.dir, "tokens");
+    data_rules *rules = &in->loader.rules;
+    *rules = (data_rules){.records = {.tokenizer = &in->tokenizer,
+                                      .end_ids = in->spec.end_ids,
+                                      .end_count = (size_t)in->spec.end_count,
+                                      .columns = &run->data.columns,
+                                      .chat_templates = in->chat_templates,
+                                      .date = in->chat_date,
+                                      .columns_option = "data.columns: ",
+                                      .template_option = "data.chat_template"},
+                          .vocab = in->spec.vocab,
+                          .seq_len = run->data.seq_len,
+                          .masks_documents = run->data.document_mask,
+                          .raw_type = run->data.dtype,
+                          .raw_type_hint = "data.dtype=uint16",
+                          .cache = in->cache.text,
+                          .uses_stamps = is_large(files),
+                          .threads = workers.threads,
+                          .notes = notes};
+    if (!workers.avoids_writing || rules->uses_stamps || path_exists(rules->cache))
+        return fill_cache(&in->loader, run, files, workers.world, workers.host, workers.threads,
+                          err);
+    rules->cache = NULL;
+    return MOIETY_OK;
 }
 
 /* Refuses data that has nothing to predict. */
-static moiety_status check_order(const sequence_order *order, const text_list *paths,
-                                 int64_t dropped, bool keeps_tail, moiety_error *err)
+static moiety_status refuse_empty(const sequence_order *order, source_files from, bool keeps_tail,
+                                  moiety_error *err)
 {
-    const char *others = paths->count > 1 ? " with the other files" : "";
-    if (order->count) return MOIETY_OK;
-    if (dropped)
+    if (from.paths.count == 0)
+        return REFUSE(err, "every file of %s is also in data.valid; use separate files", from.name);
+    const corpus *c = order->corpus;
+    const char *path = from.paths.items[0];
+    const char *others = from.paths.count > 1 ? " with the other files" : "";
+    if (c->totals.dropped)
         return REFUSE(err,
                       "%s%s has nothing to predict; raise data.seq_len if the prompts alone fill "
-                      "it, and give completions that are not empty",
-                      paths->items[0], others);
+                      "it, and give completions or assistant's turns that are not empty",
+                      path, others);
+    if (from.split.is_held_out)
+        return REFUSE(err, "%g of %s%s is too little to validate on; raise the fraction",
+                      from.split.fraction, path, others);
     return REFUSE(err,
-                  "too little data: %s%s holds %lld tokens, and one sequence needs %lld; "
+                  "too little data: %s%s holds %lld tokens%s, and one sequence needs %lld; "
                   "give more data%s",
-                  paths->items[0], others, (long long)order->corpus->stream.length,
+                  path, others, (long long)c->stream.length,
+                  from.split.fraction ? " that are not held out" : "",
                   keeps_tail ? 2 : (long long)order->length + 1,
                   keeps_tail ? "" : ", or lower data.seq_len");
 }
 
-static moiety_status note_long_examples(const sequence_order *order, const char *key,
-                                        long long dropped, text_list *notes, moiety_error *err)
+static moiety_status note_long_examples(const source_list *list, const char *key, text_list *notes,
+                                        moiety_error *err)
 {
-    const long long kept = order->corpus->example_count;
-    const long long truncated = order_size(order, (range){order->packed, kept}).cut;
+    long long all = 0, dropped = 0, truncated = 0;
+    for (const corpus *c = list->corpora; c < list->corpora + list->count; c++) {
+        all += c->examples.length + c->totals.dropped;
+        dropped += c->totals.dropped;
+        truncated += c->totals.cut;
+    }
     moiety_status status = MOIETY_OK;
     if (dropped)
         status = text_list_add(notes, err,
                                "%lld of the %lld examples in %s are left out, because they have no "
-                               "target: the prompt fills data.seq_len, or the completion is empty",
-                               dropped, dropped + kept, key);
+                               "target: the prompt fills data.seq_len, or there is no answer",
+                               dropped, all, key);
     if (status || truncated == 0) return status;
     return text_list_add(notes, err,
                          "%lld of the %lld examples in %s are longer than data.seq_len, "
                          "and are truncated",
-                         truncated, dropped + kept, key);
+                         truncated, all, key);
 }
 
-static moiety_status make_order(sequence_order *order, corpus *c, const data_split *files,
-                                int split, const moiety_run *run, text_list *notes,
-                                moiety_error *err)
+/* Plain validation paths are one stream, like those of training and of `eval`. */
+static moiety_status join_validation(run_inputs *in, const data_split *files, const moiety_run *run,
+                                     moiety_error *err)
 {
-    const bool keeps_tail = split == VALID_FILES || run->train.epochs > 0;
-    const int64_t dropped = drop_examples_without_target(c, run->data.seq_len);
-    *order = order_of(c, run->data.seq_len, keeps_tail);
-    if (files->paths[split].count == 0) return MOIETY_OK;
-    moiety_status status = check_order(order, &files->paths[split], dropped, keeps_tail, err);
-    if (!status) status = note_long_examples(order, data_key(split), dropped, notes, err);
-    return run_prefix_error(run, data_key(split), status, err);
+    source_list *list = &in->valid;
+    size_t streams = 0;
+    for (size_t i = 0; i < list->count; i++) streams += list->corpora[i].stream.length > 0;
+    if (streams < 2 || run->data.valid.has_mappings || run->data.valid.fraction) return MOIETY_OK;
+    const moiety_status status =
+        corpus_load(&list->joined, &in->loader, &files->paths[VALID_FILES], (record_split){0}, err);
+    list->order = order_of(&list->joined, run->data.seq_len, true);
+    return status;
+}
+
+/* Every training source needs a sequence. Of the validation sources, any one does. */
+static moiety_status open_side(run_inputs *in, const data_split *files, const moiety_run *run,
+                               int side, text_list *notes, moiety_error *err)
+{
+    source_list *list = side == TRAIN_FILES ? &in->train : &in->valid;
+    const bool keeps_tail = side == VALID_FILES || run->train.epochs > 0;
+    moiety_status status = source_list_init(list, source_count(run, side), err);
+    int64_t total = 0;
+    for (size_t i = 0; !status && i < list->count; i++) {
+        const source_files from = source_files_at(run, files, side, i);
+        list->names[i] = from.name;
+        list->weights[i] = from.weight;
+        status = corpus_load(&list->corpora[i], &in->loader, &from.paths, from.split, err);
+        list->orders[i] = order_of(&list->corpora[i], run->data.seq_len, keeps_tail);
+        total += list->orders[i].count;
+        if (!status && side == TRAIN_FILES && list->orders[i].count == 0)
+            status = refuse_empty(&list->orders[i], from, keeps_tail, err);
+    }
+    if (!status && side == VALID_FILES) status = join_validation(in, files, run, err);
+    if (!status && list->count && total + list->order.count == 0)
+        status = refuse_empty(list->orders, source_files_at(run, files, side, 0), keeps_tail, err);
+    if (!status) status = note_long_examples(list, data_key(side), notes, err);
+    return run_prefix_error(run, data_key(side), status, err);
 }
 
 static moiety_status open_text(run_inputs *in, const data_split *files, const moiety_run *run,
                                text_list *notes, moiety_error *err)
 {
-    const file_path cache = cache_folder(run);
-    const data_rules rules = rules_of(in, run, cache.text);
-    moiety_status status = open_splits(&in->train, &in->valid, files, run, &rules, err);
+    data_loader *loader = &in->loader;
+    moiety_status status = open_side(in, files, run, TRAIN_FILES, notes, err);
+    if (!status) status = open_side(in, files, run, VALID_FILES, notes, err);
+    if (!status) status = run_prefix_error(run, "data.dtype", loader_check_type(loader, err), err);
     if (!status)
-        status = make_order(&in->train_order, &in->train, files, TRAIN_FILES, run, notes, err);
-    if (!status)
-        status = make_order(&in->valid_order, &in->valid, files, VALID_FILES, run, notes, err);
+        status = run_prefix_error(run, "data.columns", loader_check_columns(loader, err), err);
+    in->uses_chat_date = loader->has_conversations && loader->encoder.chat &&
+                         chat_renderer_uses_date(loader->encoder.chat);
+    loader_close(loader);
     return status ? status : text_prepare_saving(in, run, notes, err);
 }
 
@@ -159,8 +165,8 @@ static moiety_status require_seq_len(const model_spec *spec, const moiety_run *r
 
 const data_source text_source = {.noun = "text",
                                  .refused_keys = {"data.train_labels", "data.valid_labels"},
-                                 .expand_path = expand_data_path,
+                                 .expand_path = data_paths_expand,
                                  .complete_config = text_complete_config,
-                                 .check_seq_len = require_seq_len,
-                                 .prepare = tokenize_into_cache,
+                                 .check_keys = require_seq_len,
+                                 .prepare = prepare_text,
                                  .open = open_text};

@@ -1,7 +1,7 @@
 /* Completing a language model's config from its tokenizer, and preparing both for saving. */
 #include "train/text_tokenizer.h"
 
-#include "data/files.h"
+#include "tokenizer/chat_templates.h"
 #include "tokenizer/saving.h"
 
 #include <string.h>
@@ -81,12 +81,22 @@ moiety_status text_complete_config(run_inputs *in, const moiety_run *run, const 
     return status ? status : set_default(in, run, "pad_token_id", NULL, err);
 }
 
+static bool has_text(const source_list *list)
+{
+    bool found = false;
+    for (size_t i = 0; i < list->count; i++) found |= list->corpora[i].has_text;
+    return found;
+}
+
 /* Training ids above 255 come from some tokenizer, so the loss on validation text that is read as
  * bytes would be meaningless. */
 static moiety_status refuse_text_without_tokenizer(const run_inputs *in, const moiety_run *run,
                                                    moiety_error *err)
 {
-    if (!in->valid.has_text || in->train.stream.largest_id < BYTE_VOCAB_SIZE) return MOIETY_OK;
+    int64_t largest_id = 0;
+    for (size_t i = 0; i < in->train.count; i++)
+        largest_id = max_i64(largest_id, in->train.corpora[i].largest_id);
+    if (!has_text(&in->valid) || largest_id < BYTE_VOCAB_SIZE) return MOIETY_OK;
     return REFUSE(err,
                   "%s: data.valid is text, but no tokenizer is named for the ids of data.train; "
                   "name it with data.tokenizer, or give data.valid as ids too",
@@ -100,13 +110,26 @@ static moiety_status assume_bytes(run_inputs *in, const moiety_run *run, text_li
 {
     const bool has_byte_vocab = in->spec.vocab == BYTE_VOCAB_SIZE;
     if (in->tokenizer.kind != TOKENIZER_NONE) return MOIETY_OK;
-    if (!has_byte_vocab && !in->train.has_text) return refuse_text_without_tokenizer(in, run, err);
+    if (!has_byte_vocab && !has_text(&in->train))
+        return refuse_text_without_tokenizer(in, run, err);
     in->tokenizer.kind = TOKENIZER_BYTES;
     if (has_byte_vocab) return MOIETY_OK;
     return text_list_add(notes, err,
                          "the model has %lld ids and no tokenizer; reading the text as bytes, "
                          "unless data.tokenizer names one",
                          (long long)in->spec.vocab);
+}
+
+/* The model learns to end its turns as the template does, so generation must stop there too. */
+static moiety_status add_stop_ids(run_inputs *in, int32_t eos_id, moiety_error *err)
+{
+    int32_t turn_ends[MAX_TURN_ENDS] = {0};
+    for (const corpus *c = in->train.corpora; c < in->train.corpora + in->train.count; c++) {
+        for (int i = 0; i < MAX_TURN_ENDS; i++) turn_ends_add(turn_ends, c->turn_ends[i] - 1);
+    }
+    int64_t ids[1 + MAX_TURN_ENDS] = {eos_id};
+    for (int i = 0; i < MAX_TURN_ENDS; i++) ids[1 + i] = turn_ends[i] - 1;
+    return config_add_eos_ids(&in->config, &in->spec, ids, COUNT_OF(ids), err);
 }
 
 moiety_status text_prepare_saving(run_inputs *in, const moiety_run *run, text_list *notes,
@@ -119,6 +142,8 @@ moiety_status text_prepare_saving(run_inputs *in, const moiety_run *run, text_li
         status = tokenizer_for_saving(&in->saved_tokenizer, &eos_id, &in->tokenizer, config,
                                       first_end_id(&in->spec), err);
     json_object_put(config);
-    if (!status) status = config_add_eos_ids(&in->config, &in->spec, eos_id, err);
+    if (!status && in->chat_templates)
+        status = chat_templates_store(&in->saved_tokenizer, in->chat_templates, err);
+    if (!status) status = add_stop_ids(in, eos_id, err);
     return status ? status : note_different_tokenizer(in, run, notes, err);
 }

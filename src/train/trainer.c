@@ -8,7 +8,7 @@
 void trainer_count_steps(moiety_trainer *t)
 {
     const moiety_run *run = t->run;
-    const int64_t per_epoch = t->inputs.train_order.count, global_batch = run->train.global_batch;
+    const int64_t per_epoch = t->inputs.train.order.count, global_batch = run->train.global_batch;
     const int64_t remaining = max_i64(run->train.epochs * per_epoch - t->progress.position, 0);
     t->total_steps = run->train.epochs
                          ? t->progress.step + ceil_div(remaining % per_epoch, global_batch) +

@@ -2,6 +2,7 @@
 #include "train/validation.h"
 
 #include "base/checksum.h"
+#include "formats/utf8.h"
 #include "parallel/pipeline.h"
 
 #include <math.h>
@@ -12,53 +13,90 @@
 
 bool validation_is_due(const moiety_trainer *t)
 {
-    return t->inputs.valid_order.count &&
+    return t->inputs.valid.count &&
            step_is_due(t->progress.step, t->run->train.eval_every, t->total_steps);
 }
 
-static eval_result evaluate(moiety_trainer *t)
+/* Adds a loss under `prefix`, and under the source's name unless that is NULL. */
+static void add_loss(json_object *fields, const char *prefix, const char *source, double loss)
 {
-    return pipeline_evaluate(&t->runner, &t->inputs.valid_order, NULL, NULL);
+    char key[512];
+    int length = snprintf(key, sizeof key, "%s" LOSS_FIELD "%s%s", prefix, source ? "/" : "",
+                          source ? source : "");
+    if (length >= (int)sizeof key) key[utf8_valid_size(key, sizeof key - 1)] = '\0';
+    json_object_object_add(fields, key, metrics_number(loss));
 }
 
-static void add_metrics(const moiety_trainer *t, json_object *fields, bool of_ema,
-                        eval_result result)
+static size_t count_evaluated(const source_list *valid)
 {
-    json_object_object_add(fields, of_ema ? "ema_" LOSS_FIELD : LOSS_FIELD,
-                           metrics_number(result.loss));
+    size_t count = 0;
+    for (size_t i = 0; i < valid->count; i++) count += valid->orders[i].count > 0;
+    return count;
+}
+
+/* Adds the metrics of the weights that the model has now, under names that start with `prefix`. */
+static void evaluate(moiety_trainer *t, json_object *fields, const char *prefix)
+{
+    const source_list *valid = &t->inputs.valid;
+    json_object *of_sources = json_object_new_object();
+    eval_result all = {0};
+    double weighted = 0, weights = 0;
+    for (size_t i = 0; i < valid->count && !t->runner.was_cancelled; i++) {
+        if (valid->orders[i].count == 0) continue;
+        const eval_result result = pipeline_evaluate(&t->runner, &valid->orders[i], NULL, NULL);
+        eval_add(&all, &result);
+        if (result.targets == 0) continue;
+        weighted += valid->weights[i] * eval_loss(&result);
+        weights += valid->weights[i];
+        if (count_evaluated(valid) > 1)
+            add_loss(of_sources, prefix, valid->names[i], eval_loss(&result));
+    }
+    if (valid->order.count && !t->runner.was_cancelled)
+        all = pipeline_evaluate(&t->runner, &valid->order, NULL, NULL);
+    add_loss(fields, prefix, NULL,
+             t->run->data.valid.has_weights ? weighted / weights : eval_loss(&all));
     if (task_of(&t->inputs.spec)->classifies)
-        json_object_object_add(fields, of_ema ? "ema_valid_accuracy" : "valid_accuracy",
-                               metrics_number(result.accuracy));
+        json_object_object_add(fields, *prefix ? "ema_valid_accuracy" : "valid_accuracy",
+                               metrics_number(eval_accuracy(&all)));
+    json_merge(fields, of_sources);
+    json_object_put(of_sources);
 }
 
 moiety_status validate(moiety_trainer *t, json_object *fields, moiety_error *err)
 {
     profile_section(t->dev, SECTION_VALIDATION);
-    const bool has_ema = optimizer_part(&t->optimizer, PART_EMA);
-    eval_result of_weights = evaluate(t), of_ema = {0};
-    if (has_ema && !t->runner.was_cancelled) {
+    json_object *metrics = json_object_new_object();
+    t->runner.was_cancelled = false;
+    evaluate(t, metrics, "");
+    if (optimizer_part(&t->optimizer, PART_EMA) && !t->runner.was_cancelled) {
         optimizer_swap_ema(&t->optimizer);
-        of_ema = evaluate(t);
+        evaluate(t, metrics, "ema_");
         optimizer_swap_ema(&t->optimizer);
     }
     profile_section(t->dev, SECTION_OTHER);
     moiety_error device_error;
     const moiety_status status = mesh_agree_on_devices(&t->layout.mesh, &device_error);
-    if (status) return FAIL(err, status, "%s", device_error.message);
-    t->validation_is_pending = t->runner.was_cancelled;
-    if (t->validation_is_pending) return MOIETY_OK;
-    add_metrics(t, fields, false, of_weights);
-    if (has_ema) add_metrics(t, fields, true, of_ema);
-    return MOIETY_OK;
+    if (!status) t->validation_is_pending = t->runner.was_cancelled;
+    if (!status && !t->validation_is_pending) json_merge(fields, metrics);
+    json_object_put(metrics);
+    return status ? FAIL(err, status, "%s", device_error.message) : MOIETY_OK;
 }
 
 int64_t validation_fingerprint(const run_inputs *in)
 {
-    if (in->valid_order.count == 0) return 0;
-    const uint64_t parts[] = {stream_fingerprint(&in->valid.stream),
-                              examples_fingerprint(&in->valid), in->valid.images.fingerprint,
-                              (uint64_t)in->valid_order.length};
-    return (int64_t)(checksum_of(parts, sizeof parts, 0) >> 1 | 1);
+    const source_list *valid = &in->valid;
+    uint64_t hash = 0;
+    for (size_t i = 0; i < (valid->order.count ? 1 : valid->count); i++) {
+        const sequence_order *order = valid->order.count ? &valid->order : &valid->orders[i];
+        const corpus *c = order->corpus;
+        const uint64_t parts[] = {corpus_stream_fingerprint(c), corpus_examples_fingerprint(c),
+                                  c->images.fingerprint, (uint64_t)c->stream.length,
+                                  (uint64_t)order->length};
+        if (order->count)
+            hash = checksum_of(parts, sizeof parts,
+                               checksum_of(&valid->weights[i], sizeof(double), hash));
+    }
+    return valid->count ? (int64_t)(hash >> 1 | 1) : 0;
 }
 
 /* Rounds a loss to the digits in the log, so that a resumed run picks the same best checkpoint as
@@ -109,7 +147,7 @@ static moiety_status read_line(void *user, text_span text, int64_t next, moiety_
         t->folder.best = better_of(t->folder.best, step, line.loss);
         search->has_loss |= step == search->queried_step;
     }
-    if (step != t->progress.step || line.pending != 1 || t->inputs.valid_order.count == 0)
+    if (step != t->progress.step || line.pending != 1 || t->inputs.valid.count == 0)
         return MOIETY_OK;
     json_object_put(t->latest_line);
     const moiety_status status =

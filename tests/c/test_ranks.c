@@ -157,8 +157,8 @@ TEST(every_chunk_of_experts_gets_its_micro_batch_segments)
 
     unsigned char text[STREAM];
     for (int i = 0; i < STREAM; i++) text[i] = (unsigned char)(i * i / 3 % 8);
-    stream_file file = {{text, {0, STREAM}}, {.count = STREAM, .size = 1}};
-    const corpus data = {{&file, 1, STREAM}};
+    corpus_part part = {{text, {0, STREAM}}, {.count = STREAM, .size = 1}, .count = STREAM};
+    const corpus data = {{&part, 1, STREAM}, .largest_id = 255};
     const sequence_order order = order_of(&data, LENGTH, false);
     sharded_model s;
     runner r;
@@ -167,7 +167,7 @@ TEST(every_chunk_of_experts_gets_its_micro_batch_segments)
     flat_buffer_all_gather(&s.zero.weights, false);
     assert_int_equal(runner_plan(&r, &s.model, (runner_limits){true, 1, LENGTH}, NULL), MOIETY_OK);
     assert_int_equal(runner_allocate(&r, dev, NULL), MOIETY_OK);
-    pipeline_train(&r, &order, (range){0, 2}, &(objective){STREAM - 1, STREAM - 1, BALANCE_NONE});
+    pipeline_train(&r, &order, (range){0, 2}, &(objective){.balance = BALANCE_NONE});
 
     assert_int_equal(grouped_gemms, MAX_CHUNKS * 4);
     dev->ops = real_ops;

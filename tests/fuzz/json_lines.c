@@ -1,9 +1,9 @@
-/* Fuzzes JSON Lines and plain text, in any encoding and compression, and then reads sequences.
- * The strings of every record that is accepted must be valid UTF-8. */
+/* Fuzzes JSON Lines, JSON arrays and plain text, in any encoding and compression, and then reads
+ * sequences. */
 #include "workloads.h"
 
 #include "formats/json_lines.h"
-#include "formats/utf8.h"
+#include "records/columns.h"
 
 #include <stdlib.h>
 
@@ -19,19 +19,16 @@ static void fix_up(const char *name, byte_buffer *file)
     }
 }
 
-static void expect_utf8(text_span text)
+static void check_line(const char *line, size_t size)
 {
-    EXPECT(utf8_valid_size(text.bytes, text.size) == text.size);
-}
-
-static void check_line(char *line, size_t size)
-{
-    line_record record;
-    if (!succeeded(json_line_read(&record, line, size, &last_error))) return;
-    if (record.kind == LINE_TEXT) expect_utf8(record.text);
-    if (record.kind != LINE_PROMPT) return;
-    expect_utf8(record.prompt);
-    expect_utf8(record.completion);
+    json_object *object;
+    record_columns record;
+    if (succeeded(json_line_parse(&object, &(text_span){line, size}, column_names, &last_error)) &&
+        object && succeeded(columns_find(&record, object, &(column_map){0}, "", &last_error))) {
+        const double draw = columns_draw(&record);
+        EXPECT(draw >= 0 && draw < 1);
+    }
+    json_object_put(object);
 }
 
 static void exercise(void)

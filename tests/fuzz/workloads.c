@@ -92,14 +92,19 @@ void write_sample_data(void)
     write_uint8_npy("labels.npy", "(2,)", 2);
 }
 
+enum { LENGTH = 7, SEQUENCES = 3 };
+
 static void read_sequences(const corpus *c, int64_t vocab)
 {
-    enum { LENGTH = 7, SEQUENCES = 3 };
     const sequence_order order = order_of(c, LENGTH, true);
     batch b;
     EXPECT(!batch_init(&b, SEQUENCES, (int64_t)SEQUENCES * LENGTH, 0, &last_error));
-    if (order.count)
-        EXPECT(!order_fill(&order, (range){order.count - 1, SEQUENCES}, &b, &last_error));
+    const range positions = {order.count - 1, order.count ? SEQUENCES : 0};
+    sequence_place places[SEQUENCES];
+    order_counts counts = {0};
+    EXPECT(!order_look_up(&order, positions, places, &counts, &last_error));
+    EXPECT(!order_fill(places, positions, &b, &last_error));
+    EXPECT(b.tokens == counts.tokens && b.scored == counts.targets);
     for (int64_t i = 0; i < b.tokens; i++) EXPECT(b.ids[i] >= 0 && b.ids[i] < vocab);
     for (int64_t i = 0; i < b.scored; i++) EXPECT(b.targets[i] >= 0 && b.targets[i] < vocab);
     batch_free(&b);
@@ -110,11 +115,25 @@ void exercise_corpus(const char *path, const char *tokenizer_name, const char *r
     enum { VOCAB = 300 };
     tokenizer t;
     EXPECT(!tokenizer_read_named(&t, tokenizer_name, &last_error));
-    const data_rules rules = {&t, VOCAB, -1, raw_type_named(raw_type), "uint16", "tokens", 1};
+    data_loader loader = {{.records = {.tokenizer = &t,
+                                       .end_ids = (const int64_t[]){1},
+                                       .end_count = 1,
+                                       .columns = &(column_map){0},
+                                       .columns_option = "",
+                                       .template_option = ""},
+                           .vocab = VOCAB,
+                           .seq_len = LENGTH,
+                           .masks_documents = true,
+                           .raw_type = raw_type_named(raw_type),
+                           .raw_type_hint = "uint16",
+                           .cache = "tokens",
+                           .threads = 1}};
+    const text_list paths = {(char *[]){(char *)path}, 1};
     corpus c;
-    if (succeeded(corpus_open(&c, &(text_list){(char *[]){(char *)path}, 1}, &rules, &last_error)))
+    if (succeeded(corpus_load(&c, &loader, &paths, (record_split){0}, &last_error)))
         read_sequences(&c, VOCAB);
     corpus_close(&c);
+    loader_close(&loader);
     tokenizer_free(&t);
 }
 

@@ -13,14 +13,13 @@ static void train(trial *t, runner *r, optimizer *o)
 {
     unsigned char *text = room(t, STREAM, 1);
     for (int i = 0; i < STREAM; i++) text[i] = (unsigned char)(i * i % 23);
-    stream_file file = {{text, {0, STREAM}}, {.count = STREAM, .size = 1}};
-    const corpus data = {{&file, 1, STREAM}};
-    const sequence_order order = order_shuffled(order_of(&data, LENGTH, false), 3);
-    const int64_t tokens = (int64_t)SEQUENCES * LENGTH;
+    corpus_part part = {{text, {0, STREAM}}, {.count = STREAM, .size = 1}, .count = STREAM};
+    const corpus data = {{&part, 1, STREAM}, .largest_id = 255};
+    const sequence_order order = order_shuffled(order_of(&data, LENGTH, false), 3, 0);
 
     double losses[STEPS];
     for (int64_t step = 0; step < STEPS; step++) {
-        const objective goal = {tokens, tokens, BALANCE_LAYER, 0.01, 0.001};
+        objective goal = {0, 0, BALANCE_LAYER, 0.01, 0.001};
         const loss_totals totals =
             pipeline_train(r, &order, (range){step * SEQUENCES, SEQUENCES}, &goal);
         const update_result update = optimizer_update(

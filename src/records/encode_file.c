@@ -1,22 +1,23 @@
-/* Encodes one file on several threads.
+/* Encodes a part of a file on several threads.
  *
- * The file is divided into chunks at boundaries that depend only on its content. While the other
+ * The part is divided into chunks at boundaries that depend only on its content. While the other
  * threads encode one batch of chunks, the calling thread delivers the previous batch, reads the
  * next one, and then encodes too. Each chunk stores its own error, so the error that comes first in
  * the file is the one that is reported. */
+#include "records/encode_file.h"
+
 #include "base/thread_pool.h"
-#include "formats/text_file.h"
-#include "tokenizer/encoder_internal.h"
-#include "tokenizer/unicode.h"
+#include "records/part_reader.h"
 
 #include <stdlib.h>
 
 enum { CHUNK_BYTES = 32 << 10, CHUNKS_PER_THREAD = 16, MAX_CHUNK_BYTES = 256 << 20 };
 
 typedef struct {
-    line_kind kind;
+    record_facts facts;
+    bool is_selected;
     int64_t line;
-    size_t count, prompt_count; /* the numbers of ids in the record and in its prompt */
+    size_t count; /* of its ids */
 } record_entry;
 
 typedef struct {
@@ -24,8 +25,8 @@ typedef struct {
     byte_buffer records; /* `records` is an array of record_entry. */
     int continued_steps; /* The boundary before the chunk supplies this count. */
     bool is_first, is_last;
-    int64_t line;        /* `line` is the line number at the start of the chunk. */
-    int64_t file_offset; /* Reading the chunk advanced the file on disk to this offset. */
+    int64_t line;    /* `line` is the line number at the start of the chunk. */
+    double fraction; /* Reading the chunk advanced the reader to this fraction of the part. */
     moiety_status status;
     moiety_error error;
 } chunk;
@@ -36,17 +37,20 @@ typedef struct {
 } chunk_batch;
 
 typedef struct {
-    text_encoder *encoder;
+    record_encoder *encoder;
+    const file_part *part;
+    record_split split;
     const id_receiver *receiver;
-    const char *path;
-    text_file file;
+    record_facts *facts;
+    part_reader reader;
+    bool has_records, is_raw;
     /* `pending` holds text from the file. Its bytes from `consumed` on are not in a chunk yet. */
     byte_buffer pending;
     size_t consumed;
     int continued_steps;
     int64_t line;
     bool started, ended;
-    record_entry first_record;
+    int64_t first_record_line;
 } file_stream;
 
 /* ---- Reading ---- */
@@ -57,41 +61,32 @@ static chunk_boundary find_boundary(const file_stream *s, const char *text, size
                                     size_t from)
 {
     if (from >= size) return (chunk_boundary){0};
-    if (s->file.raw) return (chunk_boundary){from};
-    if (s->file.records) {
-        const char *newline = memchr(text + from, '\n', size - from);
-        return (chunk_boundary){newline ? (size_t)(newline - text) + 1 : 0};
-    }
-    const text_codec *c = s->encoder->codec;
-    for (;;) {
-        const chunk_boundary boundary = find_chunk_boundary(
-            &c->preprocessing, &c->model, s->encoder->thread_scratch[0]->matcher, text, size, from);
-        if (!ends_with_suffix_token(s->encoder, (text_span){text, boundary.offset}))
-            return boundary;
-        from = (size_t)(skip_white_space(text + boundary.offset, text + size) - text) + 1;
-    }
+    if (s->is_raw) return (chunk_boundary){from};
+    if (!s->has_records) return find_text_boundary(s->encoder->text, (text_span){text, size}, from);
+    const char *newline = memchr(text + from, '\n', size - from);
+    return (chunk_boundary){newline ? (size_t)(newline - text) + 1 : 0};
 }
 
 /* Rejects text without a chunk boundary before it grows past the limit or the free memory. */
 static moiety_status check_pending_size(const file_stream *s, moiety_error *err)
 {
-    const bool long_line = s->file.records && s->pending.size > CHUNK_BYTES &&
+    const bool long_line = s->has_records && s->pending.size > CHUNK_BYTES &&
                            !memchr(s->pending.bytes, '\n', CHUNK_BYTES);
-    if (long_line && json_line_check_start(s->pending.bytes, CHUNK_BYTES, err)) {
-        error_prefix(err, "%s:%lld", s->path, (long long)s->line);
+    if (long_line && json_line_check_start((text_span){s->pending.bytes, CHUNK_BYTES}, err)) {
+        prefix_with_place(err, s->part, s->line);
         return MOIETY_BAD_INPUT;
     }
-    const char *hint = s->file.records ? "split it into several records, each on a line of its own"
-                                       : "split it into records of JSON Lines";
+    const char *hint = s->has_records ? "split it into several records, each on a line of its own"
+                                      : "split it into records of JSON Lines";
     const char *what =
-        s->file.records ? "this line" : "the text from here to the next possible chunk boundary";
+        s->has_records ? "this line" : "the text from here to the next possible chunk boundary";
     /* The factor 12 covers the chunk's copy of the text, its ids, and the spare capacity of
      * both. */
     const moiety_status status = s->pending.size > MAX_CHUNK_BYTES
                                      ? REFUSE(err, "%s is longer than the limit of %d MiB; %s",
                                               what, MAX_CHUNK_BYTES >> 20, hint)
                                      : require_room(what, 12 * (double)s->pending.size, hint, err);
-    if (status) error_prefix(err, "%s:%lld", s->path, (long long)s->line);
+    if (status) prefix_with_place(err, s->part, s->line);
     return status;
 }
 
@@ -101,25 +96,24 @@ static moiety_status read_chunk(file_stream *s, chunk *c, moiety_error *err)
     for (size_t from = CHUNK_BYTES;;) {
         const size_t size = s->pending.size - s->consumed;
         boundary = find_boundary(s, s->pending.bytes + s->consumed, size, from);
-        if (boundary.offset || s->file.ended) break;
+        if (boundary.offset || s->reader.ended) break;
         if (size > from) from = size;
         buffer_drop(&s->pending, s->consumed);
         s->consumed = 0;
         moiety_status status = check_pending_size(s, err);
-        if (!status) status = text_file_read(&s->file, &s->pending, err);
+        if (!status) status = part_reader_read(&s->reader, &s->pending, err);
         if (status) return status;
     }
-    const bool used_matcher = s->encoder->codec && !s->file.records;
-    if (used_matcher &&
-        matcher_status(s->encoder->thread_scratch[0]->matcher, NULL) == MOIETY_NO_MEMORY)
+    if (!s->has_records && !s->is_raw &&
+        matcher_status(s->encoder->text->thread_scratch[0]->matcher, NULL) == MOIETY_NO_MEMORY)
         return FAIL_MEMORY(err);
     c->is_last = boundary.offset == 0;
     buffer_add(&c->text, s->pending.bytes + s->consumed,
                c->is_last ? s->pending.size - s->consumed : boundary.offset);
     s->consumed += c->text.size;
     s->continued_steps = boundary.continued_steps;
-    if (!s->file.raw) s->line += count_newlines(c->text.bytes, c->text.size);
-    c->file_offset = s->file.source.offset;
+    if (!s->is_raw) s->line += count_newlines(c->text.bytes, c->text.size);
+    c->fraction = s->reader.fraction;
     return buffer_status(&c->text, err);
 }
 
@@ -139,7 +133,7 @@ static void read_batch(file_stream *s, chunk_batch *batch, int threads)
         if (batch->count >= threads && bytes > (size_t)max_chunks * 2 * CHUNK_BYTES) break;
         chunk *c = &batch->chunks[batch->count];
         clear_chunk(c);
-        c->is_first = !s->started;
+        c->is_first = !s->started && s->part->is_first;
         c->continued_steps = s->continued_steps;
         c->line = s->line;
         c->status = read_chunk(s, c, &c->error);
@@ -151,50 +145,62 @@ static void read_batch(file_stream *s, chunk_batch *batch, int threads)
 
 /* ---- Encoding ---- */
 
-static moiety_status encode_lines(const file_stream *s, encode_scratch *scratch, chunk *c,
-                                  moiety_error *err)
+static moiety_status encode_line(const file_stream *s, int thread, chunk *c, text_span text,
+                                 int64_t line, moiety_error *err)
 {
-    int64_t line = c->line;
-    for (size_t at = 0, size; at < c->text.size; at += size + 1, line++) {
-        char *start = c->text.bytes + at;
-        const char *newline = memchr(start, '\n', c->text.size - at);
-        size = newline ? (size_t)(newline - start) : c->text.size - at;
-        line_record record;
-        moiety_status status = json_line_read(&record, start, size, err);
-        if (!status && record.kind == LINE_BLANK) continue;
-        if (!status && s->encoder->eos_id == NO_ID)
-            status = REFUSE(
-                err,
-                "records need an EOS token, and the tokenizer names none; put a "
-                "tokenizer_config.json with {\"eos_token\": \"...\"} beside its tokenizer.json");
+    const record_rules *rules = &s->encoder->rules;
+    json_object *object;
+    record_columns record;
+    moiety_status status = json_line_parse(&object, &text, column_names, err);
+    if (!status && object)
+        status = columns_find(&record, object, rules->columns, rules->columns_option, err);
+    if (!status && object) {
+        const bool is_held_out = s->split.fraction && columns_draw(&record) < s->split.fraction;
+        record_entry entry = {.facts = {record.form, record.mapped, record.passed_over},
+                              .is_selected = is_held_out == s->split.is_held_out,
+                              .line = line};
         const size_t before = c->ids.size;
-        record_entry entry = {record.kind, line};
-        if (!status) entry.prompt_count = encode_record(s->encoder, scratch, &record, &c->ids);
-        if (!status) status = encode_scratch_status(scratch, &c->ids, err);
-        if (status) {
-            error_prefix(err, "%s:%lld", s->path, (long long)line);
-            return status;
-        }
+        if (entry.is_selected)
+            status = record_encode(s->encoder, thread, &record, text, &c->ids, err);
         entry.count = (c->ids.size - before) / sizeof(int32_t);
-        buffer_add(&c->records, &entry, sizeof entry);
+        if (!status) buffer_add(&c->records, &entry, sizeof entry);
     }
-    return MOIETY_OK;
+    json_object_put(object);
+    if (status) prefix_with_place(err, s->part, line);
+    return status;
 }
 
-static void encode_chunk(const file_stream *s, encode_scratch *scratch, chunk *c)
+static moiety_status encode_lines(const file_stream *s, int thread, chunk *c, moiety_error *err)
+{
+    moiety_status status = MOIETY_OK;
+    int64_t line = c->line;
+    for (size_t at = 0, size; !status && at < c->text.size; at += size + 1, line++) {
+        const char *start = c->text.bytes + at, *newline = memchr(start, '\n', c->text.size - at);
+        size = newline ? (size_t)(newline - start) : c->text.size - at;
+        status = encode_line(s, thread, c, (text_span){start, size}, line, err);
+    }
+    return status;
+}
+
+static moiety_status encode_plain_text(const file_stream *s, int thread, chunk *c,
+                                       moiety_error *err)
+{
+    const text_encoder *e = s->encoder->text;
+    text_piece piece = {c->text.bytes, c->text.size, .continued_steps = c->continued_steps};
+    if (c->is_first && !s->is_raw) piece = piece_from_text(piece.text, piece.size);
+    encode_text_chunk(e, e->thread_scratch[thread], piece, c->is_first,
+                      c->is_last && s->part->is_last, &c->ids);
+    const moiety_status status = encode_scratch_status(e->thread_scratch[thread], &c->ids, err);
+    if (status) prefix_with_place(err, s->part, c->line);
+    return status;
+}
+
+static void encode_chunk(const file_stream *s, int thread, chunk *c)
 {
     if (c->status) return;
-    text_piece piece = {c->text.bytes, c->text.size, .continued_steps = c->continued_steps};
-    if (c->is_first && !s->file.raw) piece = piece_from_text(piece.text, piece.size);
     buffer_reserve(&c->ids, CHUNK_BYTES);
-    encode_scratch_reset(scratch);
-    if (s->file.records) {
-        c->status = encode_lines(s, scratch, c, &c->error);
-    } else {
-        encode_text_chunk(s->encoder, scratch, piece, c->is_first, c->is_last, &c->ids);
-        c->status = encode_scratch_status(scratch, &c->ids, &c->error);
-        if (c->status) error_prefix(&c->error, "%s:%lld", s->path, (long long)c->line);
-    }
+    if (s->encoder->text) encode_scratch_reset(s->encoder->text->thread_scratch[thread]);
+    c->status = (s->has_records ? encode_lines : encode_plain_text)(s, thread, c, &c->error);
     if (!c->ids.failed && !c->records.failed) return;
     c->records.size = 0;
     c->status = FAIL_MEMORY(&c->error);
@@ -202,18 +208,21 @@ static void encode_chunk(const file_stream *s, encode_scratch *scratch, chunk *c
 
 /* ---- Delivering ---- */
 
-static moiety_status check_record_kind(file_stream *s, const record_entry *record,
-                                       moiety_error *err)
+static moiety_status add_facts(file_stream *s, const record_entry *record, moiety_error *err)
 {
-    static const char *const keys[] = {
-        [LINE_TEXT] = "\"text\"", [LINE_PROMPT] = "\"prompt\" and \"completion\""};
-    if (s->first_record.kind == LINE_BLANK) s->first_record = *record;
-    if (record->kind == s->first_record.kind) return MOIETY_OK;
-    return REFUSE(err,
-                  "%s:%lld: this record has %s, but the record on line %lld has %s; use only "
-                  "one kind of record in a file",
-                  s->path, (long long)record->line, keys[record->kind],
-                  (long long)s->first_record.line, keys[s->first_record.kind]);
+    record_facts *facts = s->facts;
+    if (facts->form == FORM_NONE) {
+        facts->form = record->facts.form;
+        s->first_record_line = record->line;
+    }
+    facts->mapped |= record->facts.mapped;
+    if (!facts->passed_over) facts->passed_over = record->facts.passed_over;
+    if (record->facts.form == facts->form) return MOIETY_OK;
+    error_set(err, "this record has %s, but %s %lld has %s; use only one kind of record in a file",
+              form_description(record->facts.form), place_noun(s->part),
+              (long long)s->first_record_line, form_description(facts->form));
+    prefix_with_place(err, s->part, record->line);
+    return MOIETY_BAD_INPUT;
 }
 
 static moiety_status deliver_chunk(file_stream *s, const chunk *c, moiety_error *err)
@@ -224,20 +233,18 @@ static moiety_status deliver_chunk(file_stream *s, const chunk *c, moiety_error 
     moiety_status status = MOIETY_OK;
     for (size_t i = 0, at = 0; !status && i < c->records.size / sizeof *records; i++) {
         const record_entry *r = &records[i];
-        const encoded_ids record = {ids + at, (int64_t)r->count, true, (int64_t)r->prompt_count,
-                                    r->line};
-        status = check_record_kind(s, r, err);
-        if (!status && r->kind == LINE_PROMPT)
-            status = receiver->on_ids(receiver->user, &record, err);
+        status = add_facts(s, r, err);
+        if (!status && r->is_selected)
+            status = receiver->on_ids(
+                receiver->user, &(encoded_ids){ids + at, (int64_t)r->count, r->facts.form, r->line},
+                err);
         at += r->count;
     }
     if (!status && c->status) status = FAIL(err, c->status, "%s", c->error.message);
-    if (!status && c->ids.size && s->first_record.kind != LINE_PROMPT)
+    if (!status && c->ids.size && !s->has_records)
         status = receiver->on_ids(receiver->user,
                                   &(encoded_ids){ids, (int64_t)(c->ids.size / sizeof *ids)}, err);
-    if (!status && receiver->on_progress)
-        receiver->on_progress(receiver->user, c->file_offset, s->file.source.file.size);
-    return status;
+    return status ? status : receiver->on_progress(receiver->user, c->fraction, err);
 }
 
 typedef struct {
@@ -259,7 +266,7 @@ static void encode_batch(void *argument, int thread)
         t->status = deliver_chunk(s, &t->other->chunks[i], t->err);
     if (thread == 0 && !t->status) read_batch(s, t->other, t->threads);
     for (int i; (i = t->next_chunk++) < t->current->count;)
-        encode_chunk(s, s->encoder->thread_scratch[thread], &t->current->chunks[i]);
+        encode_chunk(s, thread, &t->current->chunks[i]);
 }
 
 static moiety_status run_batches(file_stream *s, chunk_batch batches[2], int threads,
@@ -280,22 +287,32 @@ static moiety_status run_batches(file_stream *s, chunk_batch batches[2], int thr
     return status;
 }
 
-moiety_status encoder_stream(text_encoder *e, const char *path, int threads,
-                             const id_receiver *receiver, moiety_error *err)
+moiety_status encode_file(record_facts *facts, record_encoder *e, const file_part *part,
+                          record_split split, int threads, const id_receiver *receiver,
+                          moiety_error *err)
 {
     const size_t batch_capacity = (size_t)threads * CHUNKS_PER_THREAD;
-    file_stream s = {e, receiver, path, .line = 1};
+    *facts = (record_facts){0};
+    file_stream s = {.encoder = e,
+                     .part = part,
+                     .split = split,
+                     .receiver = receiver,
+                     .facts = facts,
+                     .has_records = part->format != FORMAT_TEXT,
+                     .is_raw = part->format == FORMAT_TEXT && !e->text->codec,
+                     .continued_steps = part->continued_steps};
     chunk *chunks = calloc(2 * batch_capacity, sizeof *chunks);
-    moiety_status status = chunks && buffer_reserve(&s.pending, CHUNK_BYTES)
-                               ? encoder_reserve_scratch(e, threads, err)
-                               : FAIL_MEMORY(err);
-    if (!status) status = text_file_open(&s.file, path, !e->codec, err);
+    moiety_status status =
+        chunks && buffer_reserve(&s.pending, CHUNK_BYTES) ? MOIETY_OK : FAIL_MEMORY(err);
+    if (!status && e->text) status = encoder_reserve_scratch(e->text, threads, err);
+    if (!status) status = part_reader_open(&s.reader, part, e->rules.columns, s.is_raw, err);
+    s.line = s.reader.first_line;
     if (!status)
         status =
             run_batches(&s, (chunk_batch[]){{chunks}, {chunks + batch_capacity}}, threads, err);
     for (size_t i = 0; chunks && i < 2 * batch_capacity; i++) clear_chunk(&chunks[i]);
     free(chunks);
     buffer_free(&s.pending);
-    text_file_close(&s.file);
+    part_reader_close(&s.reader);
     return status;
 }

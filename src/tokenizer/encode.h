@@ -1,7 +1,6 @@
-/* The encoder's state and the functions that its source files share. */
+/* The encoder's state, and the functions with which several threads encode at once. */
 #pragma once
 
-#include "formats/json_lines.h"
 #include "tokenizer/codec.h"
 #include "tokenizer/encoder.h"
 
@@ -12,6 +11,7 @@ struct text_encoder {
     bool eos_is_newline;
     /* These ids follow a `text` record: the post-processor's suffix ids, and then EOS. */
     byte_buffer record_suffix;
+    json_object *named_tokens; /* as in auto_tokenizer */
     uint64_t fingerprint;
     encode_scratch **thread_scratch; /* There is one entry for each thread that has been used. */
     int scratch_count;
@@ -31,7 +31,30 @@ void encode_text_chunk(const text_encoder *e, encode_scratch *scratch, text_piec
  * already ends with those tokens. */
 bool ends_with_suffix_token(const text_encoder *e, text_span text);
 
-/* Encodes a JSON Lines record, and returns how many of its ids belong to the prompt. The encoder
- * must have an EOS token. */
-size_t encode_record(const text_encoder *e, encode_scratch *scratch, const line_record *record,
-                     byte_buffer *ids);
+/* The encoder must have an EOS token for the functions below. Where only some ids are targets, the
+ * others are appended as their complement, ~id. */
+
+void encode_text_record(const text_encoder *e, encode_scratch *scratch, text_span text,
+                        byte_buffer *ids);
+
+void encode_completion_record(const text_encoder *e, encode_scratch *scratch, text_span prompt,
+                              text_span completion_text, byte_buffer *ids);
+
+typedef struct {
+    byte_span text;
+    uint32_t needs_eos; /* 1 if no token ends the turn, so that EOS is inserted after it */
+} assistant_turn;
+
+/* A conversation as its chat template renders it. All spans are ascending and within the text. */
+typedef struct {
+    text_span text;
+    const assistant_turn *turns;
+    size_t turn_count;
+    const byte_span *quoted; /* where a user or a tool has spelled out a special token */
+    size_t quoted_count;
+} rendered_chat;
+
+/* Encodes the text in one piece and without the post-processor, as apply_chat_template does. A
+ * token is a target if any part of it lies in an assistant's turn. */
+void encode_chat(const text_encoder *e, encode_scratch *scratch, const rendered_chat *chat,
+                 byte_buffer *ids);
