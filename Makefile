@@ -70,7 +70,7 @@ all: packages
 	@$(call build,$(BUILD))
 
 packages:
-	@$(NEED) $(shell cat packaging/build-packages.txt) $($(MPI)_packages)
+	@$(NEED) $(shell cat packaging/build-packages.txt) python3-jinja2 $($(MPI)_packages)
 
 demo: all
 	@scripts/demo.sh $(BUILD)/moiety

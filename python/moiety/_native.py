@@ -271,6 +271,10 @@ def _load() -> ctypes.CDLL:
 
 library = _load()
 
+# The library starts Python for chat templates and tables, and this one has the dependencies.
+if sys.executable:
+    os.environ.setdefault("MOIETY_PYTHON", sys.executable)
+
 
 def check(status: int, error: Error) -> None:
     if status != OK:

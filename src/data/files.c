@@ -121,6 +121,16 @@ static moiety_status note_passed_over(data_loader *loader, const char *path, col
                          path, name, option, quote, name, name, quote);
 }
 
+static moiety_status note_dropped_calls(data_loader *loader, const char *path, moiety_error *err)
+{
+    if (!loader->rules.notes || loader->has_noted_calls) return MOIETY_OK;
+    loader->has_noted_calls = true;
+    return text_list_add(loader->rules.notes, err,
+                         "%s has tool calls that the chat template leaves out, so they are not "
+                         "trained on; %s can name a template that renders them",
+                         path, loader->rules.records.template_option);
+}
+
 /* `seen` gathers the facts of the file's parts. */
 static moiety_status add_facts(corpus_job *job, record_facts *seen, const source_file *s,
                                const ids_footer *footer, moiety_error *err)
@@ -136,7 +146,9 @@ static moiety_status add_facts(corpus_job *job, record_facts *seen, const source
                       "in a file",
                       s->file.path, form_description(seen->form), form_description(facts->form));
     if (facts->form) seen->form = facts->form;
-    return note_passed_over(job->loader, s->file.path, facts->passed_over, err);
+    return facts->lacks_calls
+               ? note_dropped_calls(job->loader, s->file.path, err)
+               : note_passed_over(job->loader, s->file.path, facts->passed_over, err);
 }
 
 static moiety_status require_markers(const corpus_job *job, const source_file *s, moiety_error *err)

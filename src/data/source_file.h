@@ -26,7 +26,7 @@ typedef struct {
     /* What the files have shown so far. */
     int64_t tokenized_ids, tokenized_parts;
     column_set mapped;
-    bool has_raw_ids, has_conversations, has_noted_text;
+    bool has_raw_ids, has_conversations, has_noted_text, has_noted_calls;
     moiety_error type_error; /* of the first .npy file whose header contradicts `raw_type` */
 } data_loader;
 

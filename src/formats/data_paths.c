@@ -5,6 +5,7 @@
 
 #include "base/buffer.h"
 #include "base/folder.h"
+#include "base/integer.h"
 #include "base/path.h"
 #include "formats/data_format.h"
 #include "formats/token_file.h"
@@ -240,6 +241,16 @@ static moiety_status note_splits(const file_search *s, const char *pattern, text
         pattern, train, held_out);
 }
 
+/* Puts a folder's own files before those of its subfolders. */
+static int by_folder_and_name(const void *a, const void *b)
+{
+    const char *first = *(char *const *)a, *second = *(char *const *)b;
+    const int64_t lengths[] = {path_name(first) - first, path_name(second) - second};
+    const int order = memcmp(first, second, (size_t)min_i64(lengths[0], lengths[1]));
+    if (order || lengths[0] == lengths[1]) return order ? order : strcmp(first, second);
+    return lengths[0] < lengths[1] ? -1 : 1;
+}
+
 static bool is_megatron_prefix(const char *prefix)
 {
     file_path index;
@@ -259,6 +270,8 @@ moiety_status data_paths_expand(const char *pattern, text_list *paths, text_list
     file_search s = {.named_length = strlen(path_trimmed(pattern).text)};
     moiety_status status = (is_folder ? search_folder : search_glob)(&s, pattern, err);
     text_list_sort(&s.files, 0);
+    if (s.files.count && (s.has_folders || strstr(pattern, "**")))
+        qsort(s.files.items, s.files.count, sizeof *s.files.items, by_folder_and_name);
     text_list_sort(&s.left_out, 0);
     if (!status) status = report_left_out(&s, pattern, notes, err);
     if (!status && notes && s.has_folders) status = note_splits(&s, pattern, notes, err);

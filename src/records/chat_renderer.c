@@ -128,21 +128,24 @@ static bool follows(byte_span span, uint32_t *end, text_span text)
 /* The answer is followed by a NUL. */
 static bool parse_answer(rendered_chat *chat, const byte_buffer *answer)
 {
-    uint32_t counts[2];
+    struct {
+        uint32_t turns, quoted, lacks_calls;
+    } counts;
     if (answer->size < sizeof counts) return false;
-    memcpy(counts, answer->bytes, sizeof counts);
-    const size_t quoted_at = sizeof counts + counts[0] * sizeof(assistant_turn);
-    const size_t text_at = quoted_at + counts[1] * sizeof(byte_span);
+    memcpy(&counts, answer->bytes, sizeof counts);
+    const size_t quoted_at = sizeof counts + counts.turns * sizeof(assistant_turn);
+    const size_t text_at = quoted_at + counts.quoted * sizeof(byte_span);
     if (text_at > answer->size) return false;
     *chat = (rendered_chat){.text = {answer->bytes + text_at, answer->size - text_at},
                             .turns = (const assistant_turn *)(answer->bytes + sizeof counts),
-                            .turn_count = counts[0],
+                            .turn_count = counts.turns,
                             .quoted = (const byte_span *)(answer->bytes + quoted_at),
-                            .quoted_count = counts[1]};
+                            .quoted_count = counts.quoted,
+                            .lacks_calls = counts.lacks_calls};
     bool is_valid = utf8_valid_size(chat->text.bytes, chat->text.size) == chat->text.size;
-    for (uint32_t i = 0, end = 0; is_valid && i < counts[0]; i++)
+    for (uint32_t i = 0, end = 0; is_valid && i < counts.turns; i++)
         is_valid = follows(chat->turns[i].text, &end, chat->text);
-    for (uint32_t i = 0, end = 0; is_valid && i < counts[1]; i++)
+    for (uint32_t i = 0, end = 0; is_valid && i < counts.quoted; i++)
         is_valid = follows(chat->quoted[i], &end, chat->text) && end > chat->quoted[i].begin;
     return is_valid;
 }

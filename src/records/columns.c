@@ -66,19 +66,15 @@ static void match_keys(record_columns *all, match matches[COLUMN_COUNT], const j
     const char *key;
     const json_object *value;
     JSON_FOREACH (record, key, value) {
-        column_set mapped = 0;
-        match found[COLUMN_COUNT];
+        const int initial = tolower((unsigned char)key[strspn(key, " ")]);
         for (column c = 0; c < COLUMN_COUNT; c++) {
-            found[c] = map->names[c] ? match_name(key, map->names[c]) : NO_MATCH;
-            if (found[c]) mapped |= COLUMN_BIT(c);
-            found[c] = found[c] ? found[c] + EXACT : NO_MATCH;
-        }
-        for (column c = 0; c < COLUMN_COUNT; c++) {
-            /* A key that is mapped to one column does not also stand for its namesake. */
-            if (!mapped && tolower((unsigned char)key[strspn(key, " ")]) == column_names[c][0])
-                found[c] = match_name(key, column_names[c]);
-            if (found[c] <= matches[c]) continue;
-            matches[c] = found[c];
+            match found = map->names[c] ? match_name(key, map->names[c]) : NO_MATCH;
+            if (found)
+                found += EXACT;
+            else if (initial == column_names[c][0])
+                found = match_name(key, column_names[c]);
+            if (found <= matches[c]) continue;
+            matches[c] = found;
             all->keys[c] = key;
             all->values[c] = value;
         }
@@ -212,7 +208,11 @@ static void keep_columns(record_columns *r, const record_columns *all, const for
     const column_set used = COLUMN_BIT(rule->first) | COLUMN_BIT(rule->second) | rule->optional;
     *r = (record_columns){.form = rule->form};
     for (column c = 0; c < COLUMN_COUNT; c++) {
-        if (!(used & COLUMN_BIT(c))) continue;
+        /* With {instruction: input}, the key `input` does not also stand for its namesake. */
+        const bool is_taken =
+            (rule->optional & COLUMN_BIT(c)) && matches[c] <= EXACT &&
+            (all->keys[c] == all->keys[rule->first] || all->keys[c] == all->keys[rule->second]);
+        if (!(used & COLUMN_BIT(c)) || is_taken) continue;
         r->values[c] = all->values[c];
         r->keys[c] = all->keys[c];
         if (matches[c] > EXACT) r->mapped |= COLUMN_BIT(c);

@@ -82,6 +82,7 @@ typedef struct {
     const char *keys[COLUMN_COUNT]; /* the record's own spellings */
     column_set mapped;              /* the columns that were found through the map */
     column passed_over; /* the main column of an example that `text` hides, or COLUMN_TEXT */
+    bool lacks_calls;   /* The chat template has left out a call of a tool. */
 } record_columns;
 
 /* Finds a record's form. If it has none, the message suggests a mapping in the words of

@@ -156,12 +156,13 @@ static moiety_status encode_line(const file_stream *s, int thread, chunk *c, tex
         status = columns_find(&record, object, rules->columns, rules->columns_option, err);
     if (!status && object) {
         const bool is_held_out = s->split.fraction && columns_draw(&record) < s->split.fraction;
-        record_entry entry = {.facts = {record.form, record.mapped, record.passed_over},
+        record_entry entry = {.facts = {record.form, record.mapped, (uint16_t)record.passed_over},
                               .is_selected = is_held_out == s->split.is_held_out,
                               .line = line};
         const size_t before = c->ids.size;
         if (entry.is_selected)
             status = record_encode(s->encoder, thread, &record, text, &c->ids, err);
+        entry.facts.lacks_calls = record.lacks_calls;
         entry.count = (c->ids.size - before) / sizeof(int32_t);
         if (!status) buffer_add(&c->records, &entry, sizeof entry);
     }
@@ -216,6 +217,7 @@ static moiety_status add_facts(file_stream *s, const record_entry *record, moiet
         s->first_record_line = record->line;
     }
     facts->mapped |= record->facts.mapped;
+    facts->lacks_calls |= record->facts.lacks_calls;
     if (!facts->passed_over) facts->passed_over = record->facts.passed_over;
     if (record->facts.form == facts->form) return MOIETY_OK;
     error_set(err, "this record has %s, but %s %lld has %s; use only one kind of record in a file",

@@ -125,9 +125,8 @@ static moiety_status check_strings(const record_columns *r, moiety_error *err)
     return MOIETY_OK;
 }
 
-static moiety_status encode_conversation(const record_encoder *e, int thread,
-                                         const record_columns *r, text_span line, byte_buffer *ids,
-                                         moiety_error *err)
+static moiety_status encode_conversation(const record_encoder *e, int thread, record_columns *r,
+                                         text_span line, byte_buffer *ids, moiety_error *err)
 {
     if (*e->why_no_chat.message) return REFUSE(err, "%s", e->why_no_chat.message);
     if (!e->chat)
@@ -139,6 +138,7 @@ static moiety_status encode_conversation(const record_encoder *e, int thread,
     byte_buffer storage = {0};
     const moiety_status status = chat_render(e->chat, thread, r, line, &chat, &storage, err);
     if (!status) encode_chat(e->text, e->text->thread_scratch[thread], &chat, ids);
+    r->lacks_calls = !status && chat.lacks_calls;
     buffer_free(&storage);
     return status;
 }
@@ -168,8 +168,8 @@ static void encode_plain_instruction(const text_encoder *text, encode_scratch *s
     buffer_free(&prompt);
 }
 
-moiety_status record_encode(const record_encoder *e, int thread, const record_columns *r,
-                            text_span line, byte_buffer *ids, moiety_error *err)
+moiety_status record_encode(const record_encoder *e, int thread, record_columns *r, text_span line,
+                            byte_buffer *ids, moiety_error *err)
 {
     if (e->rules.refuses_examples && form_is_example(r->form))
         return REFUSE(err,

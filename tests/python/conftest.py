@@ -17,6 +17,7 @@ sys.path.insert(0, str(PACKAGE))
 os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [str(PACKAGE), str(HERE), os.environ.get("PYTHONPATH")])
 )
+os.environ["MOIETY_PYTHON"] = sys.executable
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 
 # Tests share the cores, so PyTorch's threads must not spin here. OpenMP reads the variable as it

@@ -157,6 +157,15 @@ def train(settings=None, *overrides, **options):
     return moiety("train", write_run(settings), *overrides, **options)
 
 
+def preview(settings=None, *overrides, count=1000, **options):
+    """Returns the sequences of one unshuffled epoch, unless the settings say otherwise."""
+    run = write_run(
+        {"data.shuffle": False, "train.steps": None, "train.epochs": 1, **(settings or {})}
+    )
+    done = moiety("preview", run, *overrides, "--count", count, "--json", **options)
+    return json.loads(done.stdout)["sequences"]
+
+
 def metrics(folder="out"):
     return [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
 

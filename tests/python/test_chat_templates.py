@@ -56,8 +56,8 @@ class Chat(Child):
         kind, payload = self.receive()
         assert kind == "T"
         spans, pairs = struct.unpack_from("<II", payload)
-        numbers = struct.unpack_from(f"<{3 * spans + 2 * pairs}I", payload, 8)
-        data = payload[8 + 4 * len(numbers) :]
+        numbers = struct.unpack_from(f"<{3 * spans + 2 * pairs}I", payload, 12)
+        data = payload[12 + 4 * len(numbers) :]
 
         def place(at):
             return len(data[: numbers[at]].decode()), len(data[: numbers[at + 1]].decode())

@@ -38,11 +38,13 @@ def test_text_is_read_as_bytes_and_files_are_concatenated_in_bytewise_order():
         "b9.txt": raw[900:],
     }.items():
         Path(name).write_bytes(piece)
-    train({}, "data.train=*.txt", "output.dir=glob")
+    train({"data.tokenizer": "bytes"}, "data.train=*.txt", "output.dir=glob")
     assert results("glob") == results()
 
     np.save("tail.npy", np.load("ids.npy")[900:])
-    train({"data.train": ["B é.txt", "b1*", "tail.npy"], "output.dir": "list"})
+    train(
+        {"data.train": ["B é.txt", "b1*", "tail.npy"], "output.dir": "list"}, "data.tokenizer=bytes"
+    )
     assert results("list") == results()
 
 
@@ -115,9 +117,7 @@ def test_a_path_that_is_not_a_data_file_is_refused():
     Path("table.PARQUET").write_text("PAR1" * 50)
     Path("folder").mkdir()
     os.mkfifo("pipe")
-    refused(
-        "train", write_run(), "data.train=table.PARQUET", saying=["table.PARQUET", "JSON Lines"]
-    )
+    refused("train", write_run(), "data.train=table.PARQUET", saying=["table.PARQUET", "damaged"])
     refused("train", "run.yaml", "data.train=folder", saying=["folder", "name a file"])
     refused("train", "run.yaml", "data.train=pipe", saying=["pipe"])
     refused("train", "run.yaml", "data.train=*.text", saying=["no file matches *.text"])

@@ -12,7 +12,19 @@ import pytest
 import reference
 import torch
 from launch import launch
-from support import BUILD, ROOT, SANITIZED, digests, metrics, moiety, record, tensors, train
+from support import (
+    BUILD,
+    ROOT,
+    SANITIZED,
+    digests,
+    metrics,
+    moiety,
+    record,
+    results,
+    tensors,
+    train,
+    write_records,
+)
 
 STORED = sorted((ROOT / "tests" / "formats").glob("[0-9]*"))
 
@@ -53,6 +65,41 @@ def test_trainer_json_is_as_specified():
     assert [key for key in saved if f"| `{key}` |" not in specification] == []
 
 
+def polynomial(values):
+    prime, base = 2**61 - 1, 0x1E3779B97F4A7C15
+    return sum(int(value) % 2**32 * pow(base, i, prime) for i, value in enumerate(values)) % prime
+
+
+PAIRS = [("a question", "yes"), ("", "no prompt"), ("x" * 30, "no target"), ("q", "a" * 40)]
+
+
+def train_on_pairs(*overrides):
+    write_records("pairs.jsonl", [{"prompt": a, "completion": b} for a, b in PAIRS])
+    return train({"data.train": ["ids.npy", "pairs.jsonl"]}, *overrides)
+
+
+def test_the_fingerprint_of_examples_is_as_specified():
+    train_on_pairs()
+    ids = [i for a, b in PAIRS for i in [*(~byte for byte in a.encode()), *b.encode()]]
+    starts = [i == 0 for a, b in PAIRS for i in range(len(a + b))]
+    both = xxh3(np.array([polynomial(ids), polynomial(starts)], "<u8").tobytes())
+    assert record()["settings"]["data.train"].endswith(f"; 3 examples, checksum {both:016x}")
+
+
+def test_unchanged_data_is_recognized_by_its_fingerprint_of_data_version_3():
+    train_on_pairs("output.dir=expected")
+    train_on_pairs("train.stop_at=1")
+    stream = xxh3(np.load("ids.npy").astype("<i4").tobytes())
+    ids = xxh3(np.array(list("".join(a + b for a, b in PAIRS).encode()), "<i4").tobytes())
+    examples = xxh3(np.array([[0, 13, 10], [13, 9, 0], [61, 41, 1]], "<i8").tobytes(), ids)
+    for checksum in (examples ^ 1, examples):
+        old = f"2000 tokens, checksum {stream:016x}; 3 examples, checksum {checksum:016x}"
+        settings = {**record()["settings"], "data.train": old}
+        edit_trainer_json("out/latest", data_version=3, settings=settings)
+        moiety("train", "run.yaml", "train.stop_at=0", status=0 if checksum == examples else 2)
+    assert results() == results("expected")
+
+
 def test_the_fingerprints_are_as_specified():
     reference.save_model(dtype=torch.bfloat16)
     tokenizer = json.dumps({"model": {"vocab": {"a": 0}}}).encode()
@@ -62,7 +109,7 @@ def test_the_fingerprints_are_as_specified():
         block_sum(value.float().numpy().tobytes(), xxh3(name.encode()))
         for name, value in tensors("start").items()
     )
-    ids = xxh3(np.load("ids.npy").astype("<i4").tobytes())
+    ids = polynomial(np.load("ids.npy"))
     settings = record()["settings"]
     assert settings["model.from"] == f"{weights % 2**64:016x}"
     assert settings["data.train"] == f"2000 tokens, checksum {ids:016x}"

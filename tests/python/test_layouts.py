@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import reference
 import torch
+from chat_cases import say, source_of, tokenizer_of
 from compare import close
 from launch import MPIS, launch, train_on
 from stored_dtypes import MIXED, assert_same_values, convert
@@ -26,6 +27,7 @@ from support import (
     tensors,
     train,
     write_examples,
+    write_records,
 )
 from sweeps import sweep
 from test_resume import draw_layout
@@ -98,6 +100,47 @@ def test_drawn_layouts_in_bf16_precision(seed):
         overrides = [f"parallel={json.dumps(layout)}", f"train.stop_at={stop}"]
         program = SANITIZED if job == seed % 3 else RELEASE
         train_on(ranks, settings, *overrides, mpi=MPIS[(seed + job) % 2], program=program, env=env)
+    assert results() == results("alone"), jobs
+
+
+def write_mixed_data(draw):
+    """Writes documents, conversations and ids, and returns settings that mix them."""
+    tokenizer_of(source_of("qwen3")).save_pretrained("words")
+
+    def words():
+        return "ab " * draw.randint(0, 5) + str(draw.random())[: draw.randint(0, 6)]
+
+    write_records("texts.jsonl", [{"text": f"{n}{words()}"} for n in range(40)])
+    roles = ["user", "assistant"]
+    chats = [[say(role, words()) for role in roles * draw.randint(1, 2)] for _ in range(20)]
+    write_records("chats.jsonl", [{"messages": messages} for messages in chats])
+    np.save("ids.npy", random_ids(400, 12) + 250)
+    paths = ["texts.jsonl", "chats.jsonl", "ids.npy"]
+    return {
+        "data.train": [{"path": path, "weight": draw.uniform(0.3, 3)} for path in paths],
+        "data.valid": 0.2,
+        "data.tokenizer": "words",
+        "data.seq_len": draw.randint(40, 70),
+        "data.document_mask": draw.random() < 0.8,
+        "router.jitter": 0.1,
+        "train.precision": draw.choice(["fp32", "fp32", "bf16"]),
+    }
+
+
+@sweep("seed", range(DRAWS), quick=[1, 5])
+def test_drawn_layouts_with_mixtures_chats_and_document_masks(seed):
+    """Each run stops after one step, and resumes on another drawn layout."""
+    ranks, settings, layout = draw_case(seed)
+    draw = random.Random(seed)
+    settings |= write_mixed_data(draw)
+    settings["model.config"] |= {"vocab_size": 270, "attention_dropout": 0.1}
+    train(settings, "output.dir=alone", program=RELEASE)
+    jobs = [(1, ranks, layout), (0, *draw_layout(draw, settings["model.config"]))]
+    for job, (stop, ranks, layout) in enumerate(jobs):
+        overrides = [f"parallel={json.dumps(layout)}", f"train.stop_at={stop}"]
+        program = SANITIZED if job == seed % 3 else RELEASE
+        train_on(ranks, settings, *overrides, mpi=MPIS[(seed + job) % 2], program=program)
+    assert "valid_loss/chats.jsonl" in metrics()[-1]
     assert results() == results("alone"), jobs
 
 

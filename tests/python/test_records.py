@@ -146,10 +146,9 @@ def test_no_space_comes_between_a_prompt_and_its_completion(pipeline):
 def test_likely_mistakes_get_a_warning():
     reference.save_model()
     save_tokenizer("start")
-    write_records("records.txt", [{"text": text} for text in TEXTS])
-    settings = {"data.train": "records.txt", "data.tokenizer": "bytes"}
+    write_records("records.jsonl", [{"text": text} for text in TEXTS])
+    settings = {"data.train": "records.jsonl", "data.tokenizer": "bytes"}
     warnings = train({**RUN, **settings, "router.capacity_factor": 0.001}).stderr
-    assert "records.txt starts like JSON Lines" in warnings
     assert "not the tokenizer of start" in warnings
     assert "no room at all" in warnings
 

@@ -121,15 +121,15 @@ def test_invalid_text_and_binary_files_are_refused():
     assert_refused("a.txt", "a\nb".encode("utf-32") + b"\0\0\x11\0", "a.txt:2:", "UTF-32")
     assert_refused("a.txt", "a\n\nb".encode("utf-16")[:-1], "a.txt:3:", "UTF-16")
     assert_refused("a.txt", b"\x93NUMPY\x01", "token ids", tokenizer="bytes")
-    for name in ("a.PARQUET", "a.xz", "a.tar.gz"):
-        assert_refused(name, b"some bytes", name, "does not read", tokenizer="bytes")
+    for name in ("a.XZ", "a.zip", "a.tar.gz"):
+        assert_refused(name, b"some bytes", name, tokenizer="bytes")
 
 
 def test_a_long_record_after_a_blank_line():
     Path("a.jsonl").write_text("\n" + json.dumps({"text": TEXT * 99}))
     assert bytes(tokenize("a.jsonl", tokenizer="bytes")).decode() == TEXT * 99 + "\n"
     assert_refused(
-        "a.json", json.dumps([TEXT] * 99).encode(), "a.json:1:", "array", tokenizer="bytes"
+        "a.json", json.dumps([TEXT] * 99).encode(), "a.json: record 1:", "array", tokenizer="bytes"
     )
 
 
@@ -147,15 +147,16 @@ def test_other_keys_may_hold_anything():
     ("line", "saying"),
     [
         ('{"content": "a", "id": 1}', ['"content", "id"', '"text"']),
-        ('{"prompt": "a"}', ['keys "prompt"', '"completion"']),
+        ('{"prompt": "a"}', ['columns "prompt"', '"completion"']),
         ('{"text": null}', ["not a string"]),
-        ('{"text": "a", "prompt": "b", "completion": "c"}', ["line 1", "one kind"]),
+        ('{"text": "a", "prompt": "b", "completion": "c"}', ["cannot mark"]),
+        ('{"input_ids": [1]}', ["line 1", "one kind"]),
         ('{"text": "a", "text": "b"}', ["twice"]),
         (r'{"text": "\ud83d"}', ["half a character"]),
         ('{"text": "a"} {"text": "b"}', ["column 15"]),
         ('{"text": "a', ["closing quote", "one line"]),
         ("{'text': 'a'}", ["double quotes"]),
-        ('[{"text": "a"}]', ["JSON array", "jq"]),
+        ('[{"text": "a"}]', ["JSON array", "object"]),
         ("plain words", ["not a JSON object"]),
     ],
 )

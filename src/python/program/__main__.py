@@ -1,4 +1,17 @@
-"""The child process of the C library: reads one job, and serves it until the library hangs up."""
+"""The child process of the C library: reads one job, and serves it until the library hangs up.
+
+A frame's first byte is its kind. The library sends 'J' with the job as JSON, and the child answers
+'K' (accepted) or 'M' (the name of a missing module). 'E' with a message can replace any answer.
+
+For a table, the child sends 'F' (a uint64: the rows before its part, unless that is the first),
+'R' (a uint32 progress in millionths, and rows as JSON Lines) and at last 'D'. For CSV it asks for
+text with 'N', and gets 'T', which is empty at the end.
+
+For a conversation, the library sends 'C': a line of JSON that maps our columns to the record's
+keys, and then the record. The child answers 'T': as uint32 the numbers of turns and of quoted
+special tokens and whether tool calls were dropped, each turn's begin, end and need of an EOS token,
+and each quoted token's begin and end; and then the text. Offsets count bytes.
+"""
 
 import json
 import os

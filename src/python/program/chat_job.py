@@ -9,7 +9,7 @@ from functools import lru_cache
 from typing import Any
 
 from chat_format import ChatFormat, Rendered
-from conversation import read_conversation
+from conversation import Conversation, read_conversation
 from frames import Channel, InputError, describe
 from sandbox import OTHER_TEMPLATE, Sandbox, Template
 from spellings import Spellings, Vocabulary
@@ -60,7 +60,8 @@ class Chats:
         if not self._formats:
             raise InputError(f'none of the chat templates is named "default"; {OTHER_TEMPLATE}')
 
-    def render(self, payload: bytes) -> Rendered:
+    def render(self, payload: bytes) -> bytes:
+        """Returns the payload of a 'T' frame."""
         names, _, record = payload.partition(b"\n")
         try:
             fields = json.loads(record.decode())
@@ -68,13 +69,30 @@ class Chats:
             raise InputError(f"the record is not valid JSON ({error}); repair it") from None
         chat = read_conversation(fields, column_names(names))
         if not any(message["role"] == "assistant" for message in chat.messages):
-            return Rendered("", [], [])
+            return encode(Rendered("", [], []), False)
         chosen = self._formats.get("tool_use") if "tools" in chat.variables else None
         chosen = chosen or self._formats.get("default")
         if chosen is None:
             raise InputError(f"the model has a chat template only for tool use; {OTHER_TEMPLATE}")
         chosen.template.max_output = OUTPUT_CHARACTERS + OUTPUT_PER_BYTE * len(record)
-        return chosen.render(chat)
+        rendered = chosen.render(chat)
+        return encode(rendered, drops_calls(chat, rendered))
+
+
+def drops_calls(chat: Conversation, rendered: Rendered) -> bool:
+    """Whether the assistant calls a tool whose name is in none of the targets."""
+    calls = [
+        call
+        for index, message in enumerate(chat.messages)
+        if message["role"] == "assistant" and index not in chat.untrained
+        for call in message.get("tool_calls", ())
+    ]
+    if not calls:
+        return False
+    targets = "".join(rendered.text[begin:end] for begin, end, _ in rendered.spans)
+    functions = (call.get("function", call) for call in calls)
+    names = (each.get("name") for each in functions if isinstance(each, dict))
+    return any(isinstance(name, str) and name not in targets for name in names)
 
 
 def byte_offsets(text: str, offsets: list[int]) -> dict[int, int]:
@@ -85,8 +103,7 @@ def byte_offsets(text: str, offsets: list[int]) -> dict[int, int]:
     return result
 
 
-def encode(rendered: Rendered) -> bytes:
-    """The payload of a 'T' frame."""
+def encode(rendered: Rendered, lacks_calls: bool) -> bytes:
     text, spans, plain = rendered
     try:
         data = text.encode()
@@ -99,7 +116,8 @@ def encode(rendered: Rendered) -> bytes:
         spans = [(to_bytes[begin], to_bytes[end], add_end) for begin, end, add_end in spans]
         plain = [(to_bytes[begin], to_bytes[end]) for begin, end in plain]
     numbers = [number for each in (*spans, *plain) for number in each]
-    return struct.pack(f"<{2 + len(numbers)}I", len(spans), len(plain), *numbers) + data
+    header = struct.pack("<III", len(spans), len(plain), lacks_calls)
+    return header + struct.pack(f"<{len(numbers)}I", *numbers) + data
 
 
 def serve(channel: Channel, job: dict[str, Any]) -> None:
@@ -111,7 +129,7 @@ def serve(channel: Channel, job: dict[str, Any]) -> None:
         payload = channel.receive(b"C")
         limits.start(len(payload))
         try:
-            kind, answer = b"T", encode(chats.render(payload))
+            kind, answer = b"T", chats.render(payload)
         except Exception as error:
             kind, answer = b"E", describe(error)
         channel.send(kind, answer)
