@@ -5,7 +5,7 @@
 #   make test-slow  the long sweeps, and real pretrained models; it downloads 3 GB
 #   make fuzz       the parsers under libFuzzer, briefly; FUZZ='600 run' gives seconds and targets
 #   make bench      bench-peer, -bf16, -scaling, -generate, -layer, -vit, -tokenize, -report,
-#                   -growth, -sharing, -ranks, -checkpoints and -endurance; BENCH= adds arguments
+#                   -data, -growth, -sharing, -ranks, -checkpoints and -endurance; BENCH= adds arguments
 #   make gpu-check  tests and a benchmark on a real GPU; PARTS= picks some; docs/gpu.md has more
 #   make gpu-kit    packs gpu-check's programs into gpu-kit.tar.gz, for a machine with no compiler
 #   make lint       formatters, linters and the type checker
@@ -54,7 +54,7 @@ build = echo "Building in $(1)" >&2 && \
 
 .PHONY: all packages demo test test-build test-c test-neon test-python test-slow test-network
 .PHONY: bench bench-peer bench-bf16 bench-scaling bench-generate bench-layer bench-vit bench-tokenize
-.PHONY: bench-report bench-growth bench-sharing bench-ranks bench-checkpoints bench-endurance
+.PHONY: bench-data bench-report bench-growth bench-sharing bench-ranks bench-checkpoints bench-endurance
 .PHONY: fuzz gpu-kit gpu-check lint install uninstall deb dist clean
 .PHONY: test-install test-packages test-readme test-tools
 .PHONY: test-c-slow test-python-slow test-neon-threads neon-build browser
@@ -146,14 +146,14 @@ test-tools:
 	@$(NEED) debootstrap git $(openmpi_packages) $(mpich_packages)
 
 bench: bench-peer bench-bf16 bench-scaling bench-generate bench-layer bench-vit bench-tokenize \
-	bench-report bench-growth bench-sharing \
+	bench-data bench-report bench-growth bench-sharing \
 	$(if $(filter none,$(MPI)),,bench-ranks bench-checkpoints bench-endurance)
 
 bench-peer: all
 	@$(call build,$(BUILD),,--target fma_limit)
 	@$(PY) bench/steps.py --build $(BUILD) $(BENCH)
 
-bench-bf16 bench-scaling bench-report bench-growth bench-layer bench-vit bench-ranks bench-endurance: all
+bench-bf16 bench-scaling bench-data bench-report bench-growth bench-layer bench-vit bench-ranks bench-endurance: all
 	@PYTHONPATH=$(BUILD)/python $(PY) bench/$(@:bench-%=%).py --build $(BUILD) $(BENCH)
 
 bench-generate: all

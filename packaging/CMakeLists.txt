@@ -29,7 +29,8 @@ endif()
 if(TARGET moiety_mpich)
   list(APPEND launchers mpich)
 endif()
-list(JOIN launchers " | " CPACK_DEBIAN_PACKAGE_RECOMMENDS)
+list(JOIN launchers " | " any_launcher)
+string(JOIN ", " CPACK_DEBIAN_PACKAGE_RECOMMENDS python3-jinja2 ${any_launcher})
 
 set(suggested "")
 if(TARGET moiety_cuda) # NVIDIA's and Debian's package names differ

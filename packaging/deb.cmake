@@ -6,7 +6,7 @@ execute_process(COMMAND dpkg-shlibdeps -O ../moiety ../libmoiety.so
 if(NOT found MATCHES "shlibs:Depends=([^\n]+)")
   message(FATAL_ERROR "dpkg-shlibdeps, of the package dpkg-dev, failed: ${status}\n${why}")
 endif()
-set(CPACK_DEBIAN_PACKAGE_DEPENDS "${CMAKE_MATCH_1}, python3, python3-jinja2")
+set(CPACK_DEBIAN_PACKAGE_DEPENDS ${CMAKE_MATCH_1})
 
 set(CPACK_DEBIAN_PACKAGE_MAINTAINER moiety)
 if(DEFINED ENV{DEBFULLNAME} AND DEFINED ENV{DEBEMAIL})

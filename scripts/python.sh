@@ -35,4 +35,5 @@ else
     install_once "$cache/venv/requirements.txt" "$scripts/requirements.txt"
     install_once "$cache/venv/tools.txt" "$scripts/tools.txt"
 fi
+export MOIETY_PYTHON=$python # for the chat templates and tables of the commands that it starts
 exec "$python" "$@"

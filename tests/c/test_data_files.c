@@ -360,7 +360,7 @@ TEST(a_folder_stands_for_the_data_files_below_it)
     make_files("s/b.TXT s/a/x.jsonl.zst s/a-b.csv s/c.bin s/c.idx s/.d.txt s/.e/f.txt blob "
                "s/README.md s/a/licenses.jsonl s/a/g.py");
     assert_false(symlink("../blob", "s/h.parquet") || symlink("..", "s/a/up"));
-    const char *files = "s/a-b.csv s/a/licenses.jsonl s/a/x.jsonl.zst s/b.TXT s/c.bin s/h.parquet";
+    const char *files = "s/a-b.csv s/b.TXT s/c.bin s/h.parquet s/a/licenses.jsonl s/a/x.jsonl.zst";
 #define LEFT_OUT ": left out 2 files or folders that are not data: s/README.md, s/a/g.py"
     assert_data("s/", files, "s/" LEFT_OUT);
     assert_data("s/**", files, "s/**" LEFT_OUT);

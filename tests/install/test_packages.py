@@ -68,7 +68,7 @@ def test_the_deb(root, trains):
 
 def test_the_wheel(root, trains):
     root.install("python3-venv")
-    root("python3 -m venv env; env/bin/pip install --no-index ./*.whl")
+    root("python3 -m venv env; env/bin/pip install ./*.whl; env/bin/python -c 'import jinja2'")
     root.install(suggested_packages(root("env/bin/moiety --version", fails=True)))
     trains("env/bin/moiety train")
     assert "pip install torch" in root("env/bin/python -c 'import moiety.torch'", fails=True)
