@@ -33,6 +33,11 @@ MODEL = {
     "vocab_size": 32_064,
 }
 LENGTH = 1024
+# A child's peak memory starts at its parent's, so a small process stands between them.
+PRINT_PEAK = (
+    "import os, sys; child = os.spawnv(os.P_NOWAIT, sys.argv[1], sys.argv[1:]); "
+    "_, status, usage = os.wait4(child, 0); print(usage.ru_maxrss / 1024); sys.exit(bool(status))"
+)
 
 
 def write_tokenizer(folder: Path, documents: list[str]) -> None:
@@ -84,8 +89,9 @@ def run_moiety(
     }
     (folder / "run.yaml").write_text(json.dumps(run))
     began = time.perf_counter()
-    _, peak_mb = run_measured([str(args.build / "moiety"), "train", str(folder / "run.yaml")])
-    return time.perf_counter() - began, peak_mb
+    command = [str(args.build / "moiety"), "train", str(folder / "run.yaml")]
+    output, _ = run_measured([sys.executable, "-S", "-c", PRINT_PEAK, *command])
+    return time.perf_counter() - began, float(output.split()[-1])
 
 
 def prepare_in_trl(folder: Path, data: Path, processes: int) -> float:
@@ -145,11 +151,8 @@ def print_start_and_resume(args: argparse.Namespace, folder: Path, name: str, da
     start, start_peak = min(run_moiety(args, folder, data, 1) for _ in range(args.repeats))
     evict(data, *(folder / "out/tokens").iterdir())
     resume, resume_peak = run_moiety(args, folder, data, 2)
-    size = data.stat().st_size / 1e9
-    print(
-        f"| {name} | {size:.1f} | {start:.1f} | {start_peak:.0f} | {resume:.2f} | {resume_peak:.0f} |",
-        flush=True,
-    )
+    cells = f"{start:.1f} | {start_peak:.0f} | {resume:.2f} | {resume_peak:.0f}"
+    print(f"| {name} | {data.stat().st_size / 1e9:.1f} | {cells} |", flush=True)
     data.unlink()
 
 

@@ -1,4 +1,4 @@
-# Fine-tunes an upcycled model on prompt-completion records; docs/fine-tuning.md explains each step.
+# Fine-tunes an upcycled model on conversations; docs/fine-tuning.md explains each step.
 model:
   from: models/smol-4x
   freeze: ["*embed_tokens*"]

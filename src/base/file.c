@@ -110,14 +110,24 @@ void input_close(input_file *file)
     *file = (input_file){0};
 }
 
-uint64_t input_version(const input_file *file)
+static uint64_t version_of(struct stat s)
 {
-    struct stat s = {0};
-    fstat(file->descriptor, &s);
     /* The device is left out, because its number differs between the clients of a file server. */
     const int64_t fields[] = {(int64_t)s.st_ino, s.st_size,        s.st_mtim.tv_sec,
                               s.st_mtim.tv_nsec, s.st_ctim.tv_sec, s.st_ctim.tv_nsec};
     return checksum_of(fields, sizeof fields, 0);
+}
+
+uint64_t input_version(const input_file *file)
+{
+    struct stat s;
+    return fstat(file->descriptor, &s) == 0 ? version_of(s) : 0;
+}
+
+uint64_t path_version(const char *path)
+{
+    struct stat s;
+    return stat(path, &s) == 0 ? version_of(s) : 0;
 }
 
 void input_await_new_version(const input_file *file)

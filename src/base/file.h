@@ -30,6 +30,7 @@ moiety_status input_map(const input_file *file, int64_t offset, int64_t size, vo
 
 /* A hash of an open file's inode, size and times, which any write to the file changes. */
 uint64_t input_version(const input_file *file);
+uint64_t path_version(const char *path); /* Likewise; 0 if there is no such file or folder. */
 
 /* Waits until a further write would change input_version. The clock of file times is coarse, so
  * that is not so just after a write. */

@@ -135,6 +135,17 @@ static bool copy_through_pipe(const int pipe[2], unsigned char *to, const unsign
     return true;
 }
 
+/* Leaves the pages that a read has touched to the page cache, so that the process's resident size
+ * does not grow with the file. A fault can also map the pages around it, up to a huge page. */
+static void unmap_pages(const mapped_file *m, int64_t begin, int64_t size)
+{
+    enum { AROUND = 2 << 20 };
+    const range pages =
+        range_overlap((range){(begin / AROUND - 1) * AROUND, size + 3 * (int64_t)AROUND},
+                      (range){0, range_end(m->part)});
+    madvise(m->memory + pages.begin, (size_t)pages.count, MADV_DONTNEED);
+}
+
 static moiety_status read_block(mapped_reader *r, const mapped_file *m, int64_t number)
 {
     if (!r->has_pipe && pipe2(r->pipe, O_CLOEXEC | O_NONBLOCK) != 0)
@@ -153,6 +164,7 @@ static moiety_status read_block(mapped_reader *r, const mapped_file *m, int64_t 
                            sizeof sum) ||
         block_checksum(r->block, size) != sum)
         return refuse_change(m->path, m->offset + at, &r->cause);
+    unmap_pages(m, begin, size);
     r->file = m;
     r->number = number;
     return MOIETY_OK;

@@ -12,7 +12,7 @@
 #define PARTIAL ".partial"
 
 /* A file of up to SMALL bytes is verified whenever it is opened, and so need not be synced. */
-enum { CACHE_FORMAT = 2, PIECE = 1 << 20, SMALL = 32 << 10, MAX_PARTS = 1 << 24 };
+enum { CACHE_FORMAT = 2, PIECE = 1 << 20, SMALL = 32 << 10, MAX_PARTS = 1 << 24, VERSIONS = 4 };
 
 static file_path path_in_cache(const data_loader *loader, uint64_t key, const char *extension)
 {
@@ -43,8 +43,10 @@ static moiety_status checksum_range(uint64_t *value, const data_loader *loader,
 
 typedef struct {
     int64_t part_count;
-    uint64_t content, ids_version;
-    uint64_t digest; /* of the fields above */
+    uint64_t content;
+    uint64_t
+        ids_versions[VERSIONS]; /* the latest, since each length and template has an ids_file */
+    uint64_t digest;            /* of the fields above */
 } stamp;
 
 static uint64_t stamp_key(const source_file *s, int index, int count)
@@ -54,36 +56,61 @@ static uint64_t stamp_key(const source_file *s, int index, int count)
     return checksum_of(fields, sizeof fields, 0);
 }
 
-static bool stamp_read(stamp *out, const data_loader *loader, const source_file *s, int index,
-                       int count)
+static uint64_t size_key(const source_file *s)
+{
+    return checksum_of(&s->file.size, sizeof s->file.size, s->rules_hash + CACHE_FORMAT);
+}
+
+static bool may_have_parts(const source_file *s)
+{
+    return !s->holds_ids && s->file.size >= 2 * (int64_t)MIN_PART_BYTES;
+}
+
+static bool stamp_read(stamp *out, const data_loader *loader, uint64_t key)
 {
     if (!loader->rules.uses_stamps) return false;
     input_file file;
-    const file_path path = path_in_cache(loader, stamp_key(s, index, count), "stamp");
-    const bool is_valid =
-        !input_open(&file, path.text, NULL) && !input_read(&file, 0, out, sizeof *out, NULL) &&
-        out->digest == checksum_of(out, offsetof(stamp, digest), 0) && out->part_count > 0 &&
-        out->part_count <= MAX_PARTS && (count == 0 || out->part_count == count);
+    const bool is_valid = !input_open(&file, path_in_cache(loader, key, "stamp").text, NULL) &&
+                          !input_read(&file, 0, out, sizeof *out, NULL) &&
+                          out->digest == checksum_of(out, offsetof(stamp, digest), 0) &&
+                          out->part_count > 0 && out->part_count <= MAX_PARTS;
     input_close(&file);
     return is_valid;
 }
 
-/* A stamp only saves time, so a cache that cannot be written to is still of use. */
-static void stamp_write(stamp new_stamp, const data_loader *loader, const source_file *s, int index)
+static bool find_stamp(stamp *out, const data_loader *loader, const source_file *s, int index,
+                       int count)
 {
-    const file_path path =
-        path_in_cache(loader, stamp_key(s, index, (int)new_stamp.part_count), "stamp");
+    return stamp_read(out, loader, stamp_key(s, index, count)) && out->part_count == count;
+}
+
+/* A stamp only saves time, so a cache that cannot be written to is still of use. */
+static void stamp_write(stamp new_stamp, const data_loader *loader, uint64_t key)
+{
     output_file file = {0};
     new_stamp.digest = checksum_of(&new_stamp, offsetof(stamp, digest), 0);
-    if (!output_continue(&file, path.text, 0, NULL))
+    if (!output_continue(&file, path_in_cache(loader, key, "stamp").text, 0, NULL))
         output_write(&file, &new_stamp, sizeof new_stamp, NULL);
     output_abandon(&file);
+}
+
+static void stamp_part(stamp known, const data_loader *loader, const source_file *s, int index,
+                       const ids_file *f)
+{
+    memmove(known.ids_versions + 1, known.ids_versions, (VERSIONS - 1) * sizeof(uint64_t));
+    known.ids_versions[0] = input_version(&f->file);
+    stamp_write(known, loader, stamp_key(s, index, (int)known.part_count));
+    if (index == 0 && may_have_parts(s))
+        stamp_write((stamp){known.part_count}, loader, size_key(s));
 }
 
 int cache_part_count(const data_loader *loader, const source_file *s)
 {
     stamp first;
-    return stamp_read(&first, loader, s, 0, 0) ? (int)first.part_count : 0;
+    const bool is_known = stamp_read(&first, loader, stamp_key(s, 0, 0)) ||
+                          (may_have_parts(s) && stamp_read(&first, loader, size_key(s)) &&
+                           file_is_divisible(&s->file, s->format));
+    return is_known ? (int)first.part_count : 0;
 }
 
 /* ---- Finding a part ---- */
@@ -132,15 +159,17 @@ static bool is_intact(const ids_file *f, const data_loader *loader)
 
 static bool is_stamped(const ids_file *f, const data_loader *loader, const stamp *known)
 {
-    return input_version(&f->file) == known->ids_version &&
-           (f->file.size > SMALL || is_intact(f, loader));
+    const uint64_t version = input_version(&f->file);
+    bool is_known = false;
+    for (int i = 0; i < VERSIONS; i++) is_known |= known->ids_versions[i] == version;
+    return is_known && (f->file.size > SMALL || is_intact(f, loader));
 }
 
 bool cache_is_current(const data_loader *loader, const source_file *s, int index, int count)
 {
     stamp known;
     ids_file f = {0};
-    const bool is_current = stamp_read(&known, loader, s, index, count) &&
+    const bool is_current = find_stamp(&known, loader, s, index, count) &&
                             open_existing(&f, loader, s, known.content) &&
                             is_stamped(&f, loader, &known);
     input_close(&f.file);
@@ -168,10 +197,7 @@ static moiety_status checksum_content(uint64_t *content, const data_loader *load
 
 static moiety_status require_unchanged(const source_file *s, moiety_error *err)
 {
-    input_file now;
-    const bool is_same = !input_open(&now, s->file.path, NULL) && input_version(&now) == s->version;
-    input_close(&now);
-    if (is_same) return MOIETY_OK;
+    if (path_version(s->file.path) == s->version) return MOIETY_OK;
     return REFUSE(err, "%s changed while it was read; start again once it is complete",
                   s->file.path);
 }
@@ -258,8 +284,7 @@ static moiety_status verify_or_write(ids_file *out, data_loader *loader, const s
         status = write_to_cache(out, loader, s, part, content, err);
     }
     if (!status && loader->rules.uses_stamps)
-        stamp_write((stamp){part->count, content, input_version(&out->file)}, loader, s,
-                    part->index);
+        stamp_part(known ? *known : (stamp){part->count, content}, loader, s, part->index, out);
     return status;
 }
 
@@ -267,7 +292,7 @@ static moiety_status open_or_make(ids_file *out, data_loader *loader, const sour
                                   int index, int count, moiety_error *err)
 {
     stamp known;
-    const bool has_stamp = stamp_read(&known, loader, s, index, count);
+    const bool has_stamp = find_stamp(&known, loader, s, index, count);
     if (has_stamp && open_existing(out, loader, s, known.content) &&
         is_stamped(out, loader, &known))
         return MOIETY_OK;

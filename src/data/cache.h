@@ -6,10 +6,13 @@
  * Finding and verifying it that way reads everything. So a *stamp*, named by the data file's
  * input_version, records the checksum of the content and the input_version of the verified
  * ids_file. While neither file changes, a start reads only stamps and footers. The stamp of part 0
- * also says how many parts the file was divided into. */
+ * also says how many parts the file was divided into. So does a stamp that is named by the file's
+ * size alone, so that a copied or touched file is divided as before, and its parts are found. */
 #pragma once
 
 #include "data/source_file.h"
+
+enum { MIN_PART_BYTES = 256 << 10 };
 
 /* Returns the number of parts that the file has in the cache, or 0 if that is not recorded. */
 int cache_part_count(const data_loader *loader, const source_file *s);

@@ -57,6 +57,7 @@ typedef struct {
     example_totals totals;
     bool masks_documents; /* A document's first id is not a target. */
     document_markers markers;
+    int64_t indexed_documents;
     int64_t largest_id;
     bool has_text; /* Some ids were tokenized from text. */
     /* The lowest special tokens that end an assistant's turn, each plus 1, and then zeros. */

@@ -33,6 +33,13 @@ moiety_status expand_globs(const char *pattern, text_list *paths, text_list *not
     return glob_expand(pattern, paths, err);
 }
 
+/* A Megatron dataset is named by its path without the extension. */
+static bool is_own_path(const char *pattern, const char *path)
+{
+    const size_t length = strlen(pattern);
+    return strncmp(path, pattern, length) == 0 && (!path[length] || !strcmp(path + length, ".bin"));
+}
+
 static moiety_status add_pattern(search *s, pattern_list list, size_t index, int side,
                                  moiety_error *err)
 {
@@ -52,7 +59,7 @@ static moiety_status add_pattern(search *s, pattern_list list, size_t index, int
                                 .pattern = index,
                                 .group = list.groups ? list.groups[index] : 0,
                                 .side = side,
-                                .is_named = strcmp(s->paths.items[i], pattern) == 0};
+                                .is_named = is_own_path(pattern, s->paths.items[i])};
     }
     return MOIETY_OK;
 }

@@ -3,6 +3,7 @@
 
 #include "data/cache.h"
 #include "data/image_files.h"
+#include "data/record_notes.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -11,8 +12,7 @@ typedef struct {
     corpus *corpus;
     data_loader *loader;
     record_split split;
-    bool follows_shard; /* The stream so far ends with a token file that may end inside a document.
-                         */
+    bool follows_shard; /* The stream so far ends with a shard. */
 } corpus_job;
 
 /* Returns a new, zeroed part at the end of the list, or NULL if memory runs out. */
@@ -61,9 +61,13 @@ static moiety_status add_part(corpus_job *job, const source_file *s, const ids_f
     if (s->holds_ids && external.count != footer->ids.length)
         return REFUSE(err, "%s is damaged; remove it, and it is made again", f->file.path);
     add_totals(&c->totals, footer->totals);
-    if (footer->ids.length == 0) return MOIETY_OK;
-
     part_list *list = has_examples ? &c->examples : &c->stream;
+    if (footer->ids.length == 0) {
+        /* Examples start even if they are empty. */
+        list->starts = id_hash_join(list->starts, (id_hash){footer->starts});
+        return MOIETY_OK;
+    }
+
     corpus_part *part = append_part(list);
     if (!part) return FAIL_MEMORY(err);
     part->count =
@@ -76,6 +80,7 @@ static moiety_status add_part(corpus_job *job, const source_file *s, const ids_f
     list->ids = id_hash_join(list->ids, footer->ids);
     list->starts = id_hash_join(list->starts, starts);
     if (!has_examples) job->follows_shard = is_shard(s);
+    if (!has_examples) c->indexed_documents += footer->index_bytes / (int64_t)sizeof(int64_t);
     c->largest_id = max_i64(c->largest_id, footer->largest_id);
     c->has_text |= s->format != FORMAT_TOKEN_IDS && form != FORM_IDS && form != FORM_LABELLED_IDS;
     return ids_file_map(part, f, &s->file, external, has_examples || c->masks_documents, err);
@@ -108,29 +113,6 @@ static void split_by_position(part_list *stream, size_t first_part, record_split
     }
 }
 
-static moiety_status note_passed_over(data_loader *loader, const char *path, column other,
-                                      moiety_error *err)
-{
-    const char *option = loader->rules.records.columns_option, *name = column_names[other];
-    const char *quote = *option == '-' ? "'" : "";
-    if (other == COLUMN_TEXT || !loader->rules.notes || loader->has_noted_text) return MOIETY_OK;
-    loader->has_noted_text = true;
-    return text_list_add(loader->rules.notes, err,
-                         "%s has both \"text\" and \"%s\", and all of its \"text\" is used; "
-                         "`%s%s{%s: %s}%s` uses the other form",
-                         path, name, option, quote, name, name, quote);
-}
-
-static moiety_status note_dropped_calls(data_loader *loader, const char *path, moiety_error *err)
-{
-    if (!loader->rules.notes || loader->has_noted_calls) return MOIETY_OK;
-    loader->has_noted_calls = true;
-    return text_list_add(loader->rules.notes, err,
-                         "%s has tool calls that the chat template leaves out, so they are not "
-                         "trained on; %s can name a template that renders them",
-                         path, loader->rules.records.template_option);
-}
-
 /* `seen` gathers the facts of the file's parts. */
 static moiety_status add_facts(corpus_job *job, record_facts *seen, const source_file *s,
                                const ids_footer *footer, moiety_error *err)
@@ -146,9 +128,7 @@ static moiety_status add_facts(corpus_job *job, record_facts *seen, const source
                       "in a file",
                       s->file.path, form_description(seen->form), form_description(facts->form));
     if (facts->form) seen->form = facts->form;
-    return facts->lacks_calls
-               ? note_dropped_calls(job->loader, s->file.path, err)
-               : note_passed_over(job->loader, s->file.path, facts->passed_over, err);
+    return note_records(job->loader, s->file.path, facts, err);
 }
 
 static moiety_status require_markers(const corpus_job *job, const source_file *s, moiety_error *err)
@@ -190,19 +170,27 @@ static void add_end_marker(document_markers *markers, int64_t id, int64_t vocab)
     if (id >= 0 && id < vocab) markers->ends[markers->end_count++] = (int32_t)id;
 }
 
-/* A model's EOS id that is an ordinary token of the tokenizer belongs to some other tokenizer. */
+/* With a tokenizer, only the model's first EOS id counts, because training on conversations adds
+ * others. If that id is an ordinary token, it belongs to some other tokenizer. A chat model's EOS
+ * token ends a turn, and its documents end as they did in pretraining. */
 static moiety_status find_markers(document_markers *markers, data_loader *loader, moiety_error *err)
 {
-    const data_rules *rules = &loader->rules;
+    static const char *const ends_of_text[] = {"<|endoftext|>", "<|end_of_text|>"};
+    const record_rules *model = &loader->rules.records;
+    const int64_t vocab = loader->rules.vocab;
     const moiety_status status = loader_open_encoder(loader, err);
     const text_encoder *e = loader->encoder.text;
     const bool has_tokens = e && e->codec;
     *markers = (document_markers){.start = has_tokens ? encoder_bos_id(e) : NO_ID};
-    if (has_tokens) add_end_marker(markers, e->eos_id, rules->vocab);
-    for (size_t i = 0; i < rules->records.end_count; i++) {
-        const int64_t id = rules->records.end_ids[i];
-        if (!has_tokens || encoder_is_special(e, (int32_t)id))
-            add_end_marker(markers, id, rules->vocab);
+    for (size_t i = 0; i < model->end_count; i++) {
+        if (!has_tokens || (i == 0 && encoder_is_special(e, (int32_t)*model->end_ids)))
+            add_end_marker(markers, model->end_ids[i], vocab);
+    }
+    if (has_tokens) add_end_marker(markers, e->eos_id, vocab);
+    for (size_t i = 0; has_tokens && i < COUNT_OF(ends_of_text); i++) {
+        const char *token = ends_of_text[i];
+        add_end_marker(markers, vocabulary_find_id(&e->codec->special_vocab, token, strlen(token)),
+                       vocab);
     }
     return status;
 }

@@ -21,8 +21,7 @@ typedef struct {
     uint64_t digest;                  /* the checksum of all the file's bytes before it */
 } ids_footer;
 
-/* Adds an id to such a list as `turn_ends`. The result does not depend on the order of the calls.
- */
+/* Adds an id to a list of `turn_ends`. The order of the calls does not matter. */
 void turn_ends_add(int32_t turn_ends[MAX_TURN_ENDS], int32_t id);
 
 /* ---- Writing ---- */

@@ -1,4 +1,4 @@
-/* Splitting a corpus into sequences, and the order in which training reads them. */
+/* Maps a position in the order to a sequence, and reads sequences into a batch. */
 #include "data/order.h"
 
 #include <math.h>

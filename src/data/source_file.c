@@ -5,6 +5,7 @@
 #include "records/part_reader.h"
 
 #include <stdlib.h>
+#include <sys/mman.h>
 
 enum { PIECE = 64 * MAPPED_BLOCK };
 
@@ -123,6 +124,16 @@ static moiety_status add_document(void *user, int64_t position, moiety_error *er
     return status ? status : ids_writer_start_document(job->writer, position - job->first_id, err);
 }
 
+/* Finds out before a long scan whether the file can be mapped after it. */
+static moiety_status check_mappable(const input_file *file, moiety_error *err)
+{
+    if (file->size <= PIECE) return MOIETY_OK;
+    void *mapping;
+    const moiety_status status = input_map(file, 0, file->size, &mapping, err);
+    if (!status) munmap(mapping, (size_t)file->size);
+    return status;
+}
+
 static moiety_status scan_ids(part_job *job, const source_file *s, const file_part *part,
                               moiety_error *err)
 {
@@ -130,7 +141,7 @@ static moiety_status scan_ids(part_job *job, const source_file *s, const file_pa
     job->writer->footer.is_external = 1;
     job->writer->footer.id_size = piece.size;
     unsigned char *stored = malloc((size_t)min_i64(PIECE, part->bytes.count) + 1);
-    moiety_status status = stored ? MOIETY_OK : FAIL_MEMORY(err);
+    moiety_status status = stored ? check_mappable(&s->file, err) : FAIL_MEMORY(err);
     for (int64_t done = 0; !status && done < part->bytes.count; done += PIECE) {
         const int64_t size = min_i64(PIECE, part->bytes.count - done);
         piece.count = size / piece.size;

@@ -26,7 +26,8 @@ typedef struct {
     /* What the files have shown so far. */
     int64_t tokenized_ids, tokenized_parts;
     column_set mapped;
-    bool has_raw_ids, has_conversations, has_noted_text, has_noted_calls;
+    bool has_raw_ids, has_conversations, has_noted_form;
+    uint16_t noted_omissions;
     moiety_error type_error; /* of the first .npy file whose header contradicts `raw_type` */
 } data_loader;
 

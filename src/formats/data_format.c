@@ -122,7 +122,8 @@ static moiety_status find_records(data_format *format, const byte_buffer *text, 
     const bool is_one_line = !memchr(start, '\n', (size_t)(value_end - start));
     if (*start == '[' && next == end)
         *format = FORMAT_JSON_ARRAY;
-    else if (is_one_line && (next == end || *next == *start))
+    else if (is_one_line &&
+             (end - next < 8 ? next == end || *next == *start : starts_like_records(next, end)))
         *format = FORMAT_JSON_LINES;
     return MOIETY_OK;
 }
@@ -199,7 +200,9 @@ static moiety_status find_format(data_format *format, sampled_file *f, bool allo
     if (status) return status;
     if (may_be_ids || *format == FORMAT_PARQUET || *format == FORMAT_ARROW)
         return is_compressed ? refuse_compressed(s->path, *format, err) : MOIETY_OK;
-    if (!takes_any_bytes && (status = refuse_unknown_binary(s, err))) return status;
+    /* The reader of records can name the line of a fault. */
+    const bool is_json = *format == FORMAT_JSON_LINES && STARTS_WITH(s, "{\"");
+    if (!takes_any_bytes && !is_json && (status = refuse_unknown_binary(s, err))) return status;
     return *format == FORMAT_CSV || *format == FORMAT_TSV ? MOIETY_OK
                                                           : find_json_format(format, f, err);
 }

@@ -274,7 +274,8 @@ moiety_status data_paths_expand(const char *pattern, text_list *paths, text_list
         qsort(s.files.items, s.files.count, sizeof *s.files.items, by_folder_and_name);
     text_list_sort(&s.left_out, 0);
     if (!status) status = report_left_out(&s, pattern, notes, err);
-    if (!status && notes && s.has_folders) status = note_splits(&s, pattern, notes, err);
+    if (!status && notes && (s.has_folders || strstr(pattern, "**")))
+        status = note_splits(&s, pattern, notes, err);
     for (size_t i = 0; !status && i < s.files.count; i++)
         status = text_list_add(paths, err, "%s", s.files.items[i]);
     text_list_clear(&s.files);

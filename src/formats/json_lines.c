@@ -32,8 +32,10 @@ moiety_status json_line_check_start(text_span line, moiety_error *err)
     if (first == '[')
         return REFUSE(err, "this is a JSON array, but a record is an object; write a list of "
                            "messages as {\"messages\": [...]}");
-    return REFUSE(err, "this line is not a JSON object; write one such as {\"text\": \"...\"} on "
-                       "each line, or rename the file to .txt if it is plain text");
+    return REFUSE(
+        err,
+        "this line is not a JSON object; write one such as {\"text\": \"...\"} on "
+        "each line. A file is plain text if it is named .txt and does not start with such lines");
 }
 
 static moiety_status refuse_syntax(json_syntax_error syntax, moiety_error *err)

@@ -157,7 +157,7 @@ json_excerpt json_quote(const json_object *value)
     json_excerpt out;
     char *text = json_format(value, (json_style){0});
     if (snprintf(out.text, sizeof out.text, "%s", text ? text : "...") >= (int)sizeof out.text)
-        memcpy(out.text + sizeof out.text - 4, "...", 4);
+        memcpy(out.text + utf8_valid_size(out.text, sizeof out.text - 4), "...", 4);
     free(text);
     return out;
 }

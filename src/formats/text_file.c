@@ -37,12 +37,13 @@ static moiety_status read_decoded(text_file *f, byte_buffer *out, moiety_error *
 {
     size_t used = 0;
     moiety_status status = decompressor_read(&f->source, CHUNK_BYTES, &f->undecoded, err);
+    byte_buffer *decoded = f->mode == READ_DECODED ? out : &f->decoded;
     if (!status)
         status = transcode_chunk(&f->transcoder, f->undecoded.bytes, f->undecoded.size,
-                                 f->source.ended, &f->decoded, &used, err);
+                                 f->source.ended, decoded, &used, err);
     if (status) return status;
     buffer_drop(&f->undecoded, used);
-    normalize_line_ends(f, out);
+    if (decoded != out) normalize_line_ends(f, out);
     return buffer_status(out, err);
 }
 

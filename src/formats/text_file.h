@@ -6,9 +6,10 @@
 #include "formats/encoding.h"
 
 typedef enum {
-    READ_BYTES, /* The bytes are returned without decoding. */
-    READ_TEXT,  /* CRLF becomes LF. */
-    READ_LINES, /* A lone CR becomes LF too. */
+    READ_BYTES,   /* The bytes are returned without decoding. */
+    READ_DECODED, /* Line ends stay as they are. */
+    READ_TEXT,    /* CRLF becomes LF. */
+    READ_LINES,   /* A lone CR becomes LF too. */
 } text_mode;
 
 /* A zeroed struct is a closed file. */

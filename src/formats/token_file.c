@@ -79,8 +79,7 @@ static int shard_id_size(const int32_t *header)
     return 0;
 }
 
-/* llm.c's models, tokenizers and evaluation sets are .bin files too. Each kind's magic is a date.
- */
+/* llm.c's models, tokenizers and evaluation sets are .bin files too, with a date as magic. */
 static bool is_other_llm_c_file(const int32_t *header, int64_t size)
 {
     if (size < SHARD_HEADER_BYTES || header[0] / 10000 != 2024) return false;

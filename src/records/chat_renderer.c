@@ -129,7 +129,7 @@ static bool follows(byte_span span, uint32_t *end, text_span text)
 static bool parse_answer(rendered_chat *chat, const byte_buffer *answer)
 {
     struct {
-        uint32_t turns, quoted, lacks_calls;
+        uint32_t turns, quoted, omissions;
     } counts;
     if (answer->size < sizeof counts) return false;
     memcpy(&counts, answer->bytes, sizeof counts);
@@ -141,7 +141,7 @@ static bool parse_answer(rendered_chat *chat, const byte_buffer *answer)
                             .turn_count = counts.turns,
                             .quoted = (const byte_span *)(answer->bytes + quoted_at),
                             .quoted_count = counts.quoted,
-                            .lacks_calls = counts.lacks_calls};
+                            .omissions = counts.omissions};
     bool is_valid = utf8_valid_size(chat->text.bytes, chat->text.size) == chat->text.size;
     for (uint32_t i = 0, end = 0; is_valid && i < counts.turns; i++)
         is_valid = follows(chat->turns[i].text, &end, chat->text);

@@ -6,6 +6,17 @@
 
 typedef struct chat_renderer chat_renderer;
 
+/* What a template has left out of a conversation, as bits of a set. */
+typedef enum {
+    OMITS_CALLS,
+    OMITS_REASONING,
+    OMITS_TOOLS,
+    OMITS_MESSAGE,
+    OMITS_ROLE,      /* The messages of some role are no targets. */
+    OMITS_END_TOKEN, /* What ends a turn is not a token of the tokenizer. */
+    OMISSION_COUNT,
+} chat_omission;
+
 /* A calendar day, such as "2026-01-31". */
 typedef struct {
     char text[11];

@@ -1,7 +1,7 @@
 /* The mapping from our column names to those of the user's files. */
 #include "records/columns.h"
 
-#include "base/text.h"
+#include "base/buffer.h"
 #include "formats/yaml.h"
 
 #include <stdlib.h>
@@ -49,17 +49,30 @@ static moiety_status refuse_unknown(const char *ours, const char *theirs, moiety
     return MOIETY_BAD_INPUT;
 }
 
-moiety_status column_map_set(column_map *map, const char *ours, const char *theirs,
+moiety_status column_map_set(column_map *map, const char *ours, const json_object *theirs,
                              moiety_error *err)
 {
     const column c = column_named(ours);
-    if (c == COLUMN_COUNT) return refuse_unknown(ours, theirs, err);
+    if (c == COLUMN_COUNT) return refuse_unknown(ours, json_as_string(theirs), err);
     free(map->names[c]);
-    map->names[c] = theirs ? strdup(theirs) : NULL;
-    return theirs && !map->names[c] ? FAIL_MEMORY(err) : MOIETY_OK;
+    map->names[c] = NULL;
+    byte_buffer names = {0};
+    moiety_status status = MOIETY_OK;
+    for (size_t i = 0; theirs && !status && (i == 0 || i < json_item_count(theirs)); i++) {
+        const char *name = json_as_string(json_item_count(theirs) ? json_item(theirs, i) : theirs);
+        if (name && *name && !strchr(name, '\n'))
+            buffer_format(&names, "%s%s", i ? "\n" : "", name);
+        else
+            status = REFUSE(err, "%s is %s; give a column's name in quotes, or a list of names",
+                            ours, json_quote(theirs).text);
+    }
+    if (!status) status = buffer_status(&names, err);
+    if (status) buffer_free(&names);
+    map->names[c] = names.bytes;
+    return status;
 }
 
-moiety_status column_map_add(column_map *map, const json_object *pairs, moiety_error *err)
+static moiety_status add_pairs(column_map *map, const json_object *pairs, moiety_error *err)
 {
     if (pairs && !json_object_is_type(pairs, json_type_object))
         return REFUSE(err, "%s is not a mapping; write one such as " EXAMPLE,
@@ -68,10 +81,7 @@ moiety_status column_map_add(column_map *map, const json_object *pairs, moiety_e
     const char *ours;
     const json_object *theirs;
     JSON_FOREACH (pairs, ours, theirs) {
-        if (!status && theirs && !json_as_string(theirs))
-            status = REFUSE(err, "%.80s is %s; give the name of one column, in quotes", ours,
-                            json_quote(theirs).text);
-        if (!status) status = column_map_set(map, ours, json_as_string(theirs), err);
+        if (!status) status = column_map_set(map, ours, theirs, err);
     }
     return status;
 }
@@ -85,7 +95,7 @@ moiety_status column_map_parse(column_map *map, const char *text, moiety_error *
     json_object *pairs = NULL;
     const yaml_node_t *root = yaml_document_get_root_node(&document);
     if (root) status = yaml_to_json(&pairs, &document, root, err);
-    if (!status) status = column_map_add(map, pairs, err);
+    if (!status) status = add_pairs(map, pairs, err);
     json_object_put(pairs);
     yaml_document_delete(&document);
     return status;
@@ -112,9 +122,9 @@ moiety_status column_map_check_used(const column_map *map, column_set used, moie
     for (column c = 0; c < COLUMN_COUNT; c++) {
         if (map->names[c] && !(used & COLUMN_BIT(c)))
             return REFUSE(err,
-                          "%s is mapped to \"%.80s\", but no record was read from such a column; "
+                          "%s is mapped to \"%.*s\", but no record was read from such a column; "
                           "check its spelling and that the columns make up a form, or remove it",
-                          column_names[c], map->names[c]);
+                          column_names[c], (int)strcspn(map->names[c], "\n"), map->names[c]);
     }
     return MOIETY_OK;
 }

@@ -25,12 +25,14 @@ typedef struct {
 static const form_rule rules[] = {
     {FORM_COMPLETION, COLUMN_PROMPT, COLUMN_COMPLETION, STRINGS},
     {FORM_TEXT, COLUMN_TEXT, COLUMN_TEXT, STRINGS},
+    {FORM_LABELLED_IDS, COLUMN_INPUT_IDS, COLUMN_INPUT_IDS, LISTS,
+     TARGET_MASKS | HAS(ATTENTION_MASK)},
     {FORM_CONVERSATION, COLUMN_PROMPT, COLUMN_COMPLETION, STRINGS_OR_LISTS, CHAT_EXTRAS},
     {FORM_CONVERSATION, COLUMN_MESSAGES, COLUMN_MESSAGES, STRINGS_OR_LISTS, CHAT_EXTRAS},
     {FORM_CONVERSATION, COLUMN_CONVERSATIONS, COLUMN_CONVERSATIONS, STRINGS_OR_LISTS, CHAT_EXTRAS},
     {FORM_INSTRUCTION, COLUMN_INSTRUCTION, COLUMN_OUTPUT, STRINGS,
      CHAT_EXTRAS | HAS(INPUT) | HAS(HISTORY)},
-    {FORM_IDS, COLUMN_INPUT_IDS, COLUMN_INPUT_IDS, LISTS, TARGET_MASKS | HAS(ATTENTION_MASK)},
+    {FORM_IDS, COLUMN_INPUT_IDS, COLUMN_INPUT_IDS, LISTS, HAS(ATTENTION_MASK)},
 };
 
 const char *form_description(record_form form)
@@ -49,14 +51,19 @@ const char *form_description(record_form form)
 /* How well a key matches a column. A loose match ignores case and surrounding spaces. */
 typedef enum { NO_MATCH, LOOSE, EXACT, MAPPED_LOOSE, MAPPED_EXACT } match;
 
-static match match_name(const char *key, const char *name)
+/* `names` has one name on each line. */
+static match match_name(const char *key, const char *names)
 {
-    if (strcmp(key, name) == 0) return EXACT;
-    key += strspn(key, " ");
-    const size_t length = strlen(name);
-    return strncasecmp(key, name, length) == 0 && !key[length + strspn(key + length, " ")]
-               ? LOOSE
-               : NO_MATCH;
+    const char *trimmed = key + strspn(key, " ");
+    match best = NO_MATCH;
+    for (size_t length; *names; names += length + (names[length] == '\n')) {
+        length = strcspn(names, "\n");
+        if (strncmp(key, names, length) == 0 && !key[length]) return EXACT;
+        if (strncasecmp(trimmed, names, length) == 0 &&
+            !trimmed[length + strspn(trimmed + length, " ")])
+            best = LOOSE;
+    }
+    return best;
 }
 
 /* Fills in every column of the record, whatever form it belongs to. */
@@ -89,7 +96,10 @@ static bool has_type(const json_object *value, value_types types)
 
 static bool fits(const form_rule *rule, const record_columns *all)
 {
-    return has_type(all->values[rule->first], rule->types) &&
+    const bool has_mask = all->values[COLUMN_LABELS] || all->values[COLUMN_COMPLETION_MASK] ||
+                          all->values[COLUMN_ASSISTANT_MASKS];
+    return (has_mask || rule->form != FORM_LABELLED_IDS) &&
+           has_type(all->values[rule->first], rule->types) &&
            has_type(all->values[rule->second], rule->types);
 }
 
@@ -113,11 +123,14 @@ static bool is_among(const char *key, const char *const *words)
 static const char *likely_key(const json_object *record, const char *const *words, json_type type,
                               const char *taken)
 {
+    static const char *const labels[] = {"id",  "idx",    "index",    "uuid",
+                                         "url", "source", "category", NULL};
     const char *key, *longest = NULL;
     const json_object *value;
     size_t most = 0;
     JSON_FOREACH (record, key, value) {
-        if (key == taken || (value && !json_object_is_type(value, type))) continue;
+        if (key == taken || is_among(key, labels) || (value && !json_object_is_type(value, type)))
+            continue;
         if (is_among(key, words)) return key;
         const size_t size = 1 + json_span(value).size + json_item_count(value);
         if (size > most) longest = key;
@@ -144,7 +157,8 @@ static bool comes_before(const json_object *record, const char *a, const char *b
     return false;
 }
 
-static void append_likely_pairs(const json_object *record, moiety_error *err)
+/* Returns whether it has suggested a prompt and a completion. */
+static bool append_likely_pairs(const json_object *record, moiety_error *err)
 {
     static const char *const chats[] = {"chat", "dialog", "dialogue", "conversation", NULL};
     static const char *const texts[] = {"content", "body", "document", "story", "code", NULL};
@@ -161,19 +175,28 @@ static void append_likely_pairs(const json_object *record, moiety_error *err)
         append_pair(COLUMN_MESSAGES, list, err);
     } else if (!prompt || (is_among(text, texts) && !is_among(answer, answers))) {
         append_pair(COLUMN_TEXT, text ? text : "COLUMN", err);
+    } else if (match_name(prompt, "instruction")) {
+        if (json_has(record, "context")) error_append(err, "input: context, ");
+        append_pair(COLUMN_OUTPUT, answer, err);
     } else {
         const bool swaps = !is_among(answer, answers) && !is_among(prompt, prompts) &&
                            comes_before(record, answer, prompt);
         append_pair(COLUMN_PROMPT, swaps ? answer : prompt, err);
         error_append(err, ", ");
         append_pair(COLUMN_COMPLETION, swaps ? prompt : answer, err);
+        return true;
     }
+    return false;
 }
 
 static moiety_status refuse_type(const form_rule *rule, const record_columns *all,
                                  moiety_error *err)
 {
     const column c = has_type(all->values[rule->first], rule->types) ? rule->second : rule->first;
+    if (json_has(all->values[c], "0"))
+        return REFUSE(err,
+                      "\"%.80s\" holds a whole column; save a DataFrame with orient=\"records\"",
+                      all->keys[c]);
     return REFUSE(err, "\"%.80s\" is %s, which is not a %s; fix or remove that record",
                   all->keys[c], json_quote(all->values[c]).text,
                   rule->types == STRINGS ? "string" : "list");
@@ -183,6 +206,10 @@ static moiety_status refuse_keys(const json_object *record, const char *map_opti
                                  moiety_error *err)
 {
     enum { SHOWN_KEYS = 24 };
+    if ((json_has(record, "role") && json_has(record, "content")) ||
+        (json_has(record, "from") && json_has(record, "value")))
+        return REFUSE(err, "this is one message, but a record is a whole conversation; write each "
+                           "as {\"messages\": [...]}");
     error_set(err, "the record has %s", json_key_count(record) ? "the columns " : "no columns");
     int count = 0;
     const char *key;
@@ -195,8 +222,11 @@ static moiety_status refuse_keys(const json_object *record, const char *map_opti
     if (count == 0) return MOIETY_BAD_INPUT;
     const char *quote = *map_option == '-' ? "'" : "";
     error_append(err, "; say which column is which, as with `%s%s{", map_option, quote);
-    append_likely_pairs(record, err);
+    const bool is_pair = append_likely_pairs(record, err);
     error_append(err, "}%s`", quote);
+    if (is_pair)
+        error_append(
+            err, "; to put the two in the chat template, map `instruction` and `output` instead");
     return MOIETY_BAD_INPUT;
 }
 
@@ -216,11 +246,11 @@ static void keep_columns(record_columns *r, const record_columns *all, const for
         r->values[c] = all->values[c];
         r->keys[c] = all->keys[c];
         if (matches[c] > EXACT) r->mapped |= COLUMN_BIT(c);
-        if (r->values[c] && (COLUMN_BIT(c) & TARGET_MASKS)) r->form = FORM_LABELLED_IDS;
     }
-    if (r->form != FORM_TEXT || r->mapped) return;
+    if (r->mapped) return;
     for (const form_rule *other = rules + COUNT_OF(rules) - 1; other > rule; other--) {
-        if (fits(other, all)) r->passed_over = other->first;
+        if (other->first != rule->first && other->first != COLUMN_TEXT && fits(other, all))
+            r->passed_over = other->first;
     }
 }
 

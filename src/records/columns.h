@@ -30,17 +30,15 @@ typedef uint32_t column_set;
 
 extern const char *const column_names[COLUMN_COUNT + 1]; /* The last is NULL. */
 
-/* The value of data.columns: the files' name for each of our columns, or NULL. A zeroed struct maps
- * nothing. */
+/* The value of data.columns: the files' names for each of our columns, one on a line, or NULL. A
+ * zeroed struct maps nothing. */
 typedef struct {
     char *names[COLUMN_COUNT];
 } column_map;
 
-/* Maps the column that we call `ours`. A NULL `theirs` removes the mapping. */
-moiety_status column_map_set(column_map *map, const char *ours, const char *theirs,
+/* Maps the column that we call `ours` to a name or a list of names. NULL removes the mapping. */
+moiety_status column_map_set(column_map *map, const char *ours, const json_object *theirs,
                              moiety_error *err);
-/* Adds the pairs of a JSON object. */
-moiety_status column_map_add(column_map *map, const json_object *pairs, moiety_error *err);
 /* Adds the pairs of a YAML mapping, such as "{prompt: question}". `text` may be NULL. */
 moiety_status column_map_parse(column_map *map, const char *text, moiety_error *err);
 json_object *column_map_as_json(const column_map *map);
@@ -81,8 +79,8 @@ typedef struct {
     const json_object *values[COLUMN_COUNT];
     const char *keys[COLUMN_COUNT]; /* the record's own spellings */
     column_set mapped;              /* the columns that were found through the map */
-    column passed_over; /* the main column of an example that `text` hides, or COLUMN_TEXT */
-    bool lacks_calls;   /* The chat template has left out a call of a tool. */
+    column passed_over; /* the main column of another form that the record fits, or COLUMN_TEXT */
+    uint16_t omissions; /* of the chat template, as bits of chat_omission */
 } record_columns;
 
 /* Finds a record's form. If it has none, the message suggests a mapping in the words of

@@ -162,7 +162,7 @@ static moiety_status encode_line(const file_stream *s, int thread, chunk *c, tex
         const size_t before = c->ids.size;
         if (entry.is_selected)
             status = record_encode(s->encoder, thread, &record, text, &c->ids, err);
-        entry.facts.lacks_calls = record.lacks_calls;
+        entry.facts.omissions = record.omissions;
         entry.count = (c->ids.size - before) / sizeof(int32_t);
         if (!status) buffer_add(&c->records, &entry, sizeof entry);
     }
@@ -217,7 +217,7 @@ static moiety_status add_facts(file_stream *s, const record_entry *record, moiet
         s->first_record_line = record->line;
     }
     facts->mapped |= record->facts.mapped;
-    facts->lacks_calls |= record->facts.lacks_calls;
+    facts->omissions |= record->facts.omissions;
     if (!facts->passed_over) facts->passed_over = record->facts.passed_over;
     if (record->facts.form == facts->form) return MOIETY_OK;
     error_set(err, "this record has %s, but %s %lld has %s; use only one kind of record in a file",

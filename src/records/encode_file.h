@@ -26,9 +26,9 @@ typedef struct {
 
 /* What a part's records were like, whether or not the split selected them. */
 typedef struct {
-    uint32_t form;                     /* a record_form */
-    column_set mapped;                 /* as in record_columns, for any record */
-    uint16_t passed_over, lacks_calls; /* likewise */
+    uint32_t form;                   /* a record_form */
+    column_set mapped;               /* as in record_columns, for any record */
+    uint16_t passed_over, omissions; /* likewise */
 } record_facts;
 
 /* Passes the part's ids to `receiver` in order. `threads` is at least 1, and affects neither the

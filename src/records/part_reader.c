@@ -86,9 +86,10 @@ moiety_status part_reader_open(part_reader *r, const file_part *part, const colu
 {
     *r = (part_reader){.part = part, .first_line = part->line};
     if (format_is_columnar(part->format)) return start_child(r, columns, err);
-    const text_mode mode = part->format != FORMAT_TEXT ? READ_LINES
-                           : as_bytes                  ? READ_BYTES
-                                                       : READ_TEXT;
+    const text_mode mode = table_format_of(part->format).name ? READ_DECODED
+                           : part->format != FORMAT_TEXT      ? READ_LINES
+                           : as_bytes                         ? READ_BYTES
+                                                              : READ_TEXT;
     const moiety_status status = text_file_open(&r->text, part->path, mode, err);
     if (!status && part->count > 1) text_file_limit(&r->text, part->bytes, part->line);
     return status || !table_format_of(part->format).name ? status : start_child(r, columns, err);

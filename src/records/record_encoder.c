@@ -138,7 +138,7 @@ static moiety_status encode_conversation(const record_encoder *e, int thread, re
     byte_buffer storage = {0};
     const moiety_status status = chat_render(e->chat, thread, r, line, &chat, &storage, err);
     if (!status) encode_chat(e->text, e->text->thread_scratch[thread], &chat, ids);
-    r->lacks_calls = !status && chat.lacks_calls;
+    r->omissions = status ? 0 : (uint16_t)chat.omissions;
     buffer_free(&storage);
     return status;
 }

@@ -36,7 +36,7 @@ moiety_status record_encoder_require_text(const record_encoder *e, moiety_error 
 uint64_t record_encoder_fingerprint(const record_encoder *e);
 
 /* Appends a record's int32_t ids. In an example, an id that is not a target is stored as ~id.
- * `line` is the record's JSON. It sets `record->lacks_calls`. Threads may call this at once, each
+ * `line` is the record's JSON. It sets `record->omissions`. Threads may call this at once, each
  * with a number for which encoder_reserve_scratch has made room. */
 moiety_status record_encode(const record_encoder *e, int thread, record_columns *record,
                             text_span line, byte_buffer *ids, moiety_error *err);

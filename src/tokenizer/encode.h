@@ -52,7 +52,7 @@ typedef struct {
     size_t turn_count;
     const byte_span *quoted; /* where a user or a tool has spelled out a special token */
     size_t quoted_count;
-    bool lacks_calls; /* The template has left out a call of a tool. */
+    uint32_t omissions; /* the bits of chat_omission */
 } rendered_chat;
 
 /* Encodes the text in one piece and without the post-processor, as apply_chat_template does. A

@@ -52,7 +52,10 @@ static moiety_status add_name(const entry_reader *r, const char *name)
     byte_buffer text = {0};
     utf8_add_lossy(&text, name, strlen(name));
     buffer_add(&text, "", 1);
-    if (text.failed) return FAIL_MEMORY(r->err);
+    if (text.failed) {
+        buffer_free(&text);
+        return FAIL_MEMORY(r->err);
+    }
     bool is_taken = false;
     for (size_t i = 0; i < names->count && names->count < 1000; i++)
         is_taken |= strcmp(names->items[i], text.bytes) == 0;
@@ -121,6 +124,9 @@ moiety_status data_entries_read(data_entries *list, const char *key, bool allows
         list->fraction = fraction;
         return MOIETY_OK;
     }
+    if (allows_fraction && yaml_text(node) && text_ends_with(yaml_text(node), "%") &&
+        !path_exists(yaml_text(node)))
+        return refuse_node(&r, "is", node, "write a percentage as a fraction, such as 0.02");
     moiety_status status = MOIETY_OK;
     for (size_t i = 0; !status && i < yaml_item_count(node); i++) {
         const yaml_node_t *item = yaml_item(document, node, i);

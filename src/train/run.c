@@ -146,11 +146,10 @@ static moiety_status set_stack(const yaml_source *s, const yaml_node_t *node)
 
 static moiety_status set_column(const yaml_source *s, const char *ours, const yaml_node_t *node)
 {
-    if (!yaml_is_null(node) && !yaml_text(node))
-        return REFUSE(s->err, COLUMNS ".%s is a list or a mapping; give the name of one column",
-                      ours);
-    const moiety_status status = column_map_set(
-        &s->run->data.columns, ours, yaml_is_null(node) ? NULL : yaml_text(node), s->err);
+    json_object *theirs;
+    moiety_status status = yaml_to_json(&theirs, s->document, node, s->err);
+    if (!status) status = column_map_set(&s->run->data.columns, ours, theirs, s->err);
+    json_object_put(theirs);
     if (status) error_prefix(s->err, COLUMNS);
     return status;
 }

@@ -78,7 +78,11 @@ moiety_status note_run_size(const run_inputs *in, const moiety_run *run, int64_t
                            total.tokens_are_estimated || size.tokens_are_estimated,
                            total.targets_are_estimated || size.targets_are_estimated};
     }
-    return status ? status
-                  : add_note(notes, "the run", "comes to", total,
-                             (double)count / (double)train->order.count, err);
+    if (!status)
+        status = add_note(notes, "the run", "comes to", total,
+                          (double)count / (double)train->order.count, err);
+    if (status || !run->data.valid.fraction) return status;
+    long long held_out = 0;
+    for (size_t i = 0; i < in->valid.count; i++) held_out += in->valid.orders[i].count;
+    return text_list_add(notes, err, "%lld sequences are held out for validation", held_out);
 }

@@ -9,14 +9,13 @@
 #include "base/machine.h"
 #include "data/cache.h"
 
-#include <fcntl.h>
 #include <math.h>
 #include <stdlib.h>
 #include <unistd.h>
 
 #define WAIT "the wait for the data to be tokenized"
 
-enum { MIN_PART_BYTES = 256 << 10, PARTS_PER_RANK = 2 };
+enum { PARTS_PER_RANK = 2 };
 
 /* A file that has parts to be made. */
 typedef struct {
@@ -74,25 +73,16 @@ static void on_progress(void *user, int64_t done, int64_t total)
 
 /* ---- Groups ---- */
 
-static uint64_t version_of(const char *path)
-{
-    const input_file file = {.descriptor = open(path, O_PATH | O_CLOEXEC)};
-    if (file.descriptor < 0) return 0;
-    const uint64_t version = input_version(&file);
-    close(file.descriptor);
-    return version;
-}
-
 /* Collective. Without stamps the corpus is small, and the first rank does all the work. */
 static moiety_status find_group(caching_job *job, const data_split *files, moiety_error *err)
 {
     const data_rules *rules = &job->loader->rules;
     if (rules->uses_stamps) folder_make(rules->cache, NULL);
     heartbeat(job, false, false);
-    uint64_t key = rules->uses_stamps ? version_of(rules->cache) : 0;
+    uint64_t key = rules->uses_stamps ? path_version(rules->cache) : 0;
     for (int side = TRAIN_FILES; rules->uses_stamps && side <= VALID_FILES; side++) {
         for (size_t i = 0; i < files->paths[side].count; i++)
-            key = checksum_of(&key, sizeof key, version_of(files->paths[side].items[i]));
+            key = checksum_of(&key, sizeof key, path_version(files->paths[side].items[i]));
     }
     void *keys;
     const moiety_status status = comm_gather(job->world, &key, sizeof key, &keys, err);
@@ -207,18 +197,14 @@ static moiety_status make_parts(caching_job *job, const host_info *host, int thr
     return status == MOIETY_INTERRUPTED ? MOIETY_OK : status; /* Another rank has the cause. */
 }
 
-static moiety_status note_tokenizing(const caching_job *job, const data_split *files,
-                                     moiety_error *err)
+static moiety_status note_tokenizing(const caching_job *job, moiety_error *err)
 {
     const data_loader *loader = job->loader;
     int64_t counts[] = {loader->tokenized_parts, loader->tokenized_ids};
     comm_sum(job->world, counts, sizeof counts, WAIT);
     if (job->has_failed || counts[0] == 0) return MOIETY_OK;
-    const bool has_others = files->paths[TRAIN_FILES].count + files->paths[VALID_FILES].count > 1;
-    return text_list_add(
-        loader->rules.notes, err, "tokenized %s%s into %lld ids, which are kept in %s",
-        files->paths[TRAIN_FILES].items[0], has_others ? " and the other files" : "",
-        (long long)counts[1], loader->rules.cache);
+    return text_list_add(loader->rules.notes, err, "tokenized %lld ids, which are kept in %s",
+                         (long long)counts[1], loader->rules.cache);
 }
 
 moiety_status fill_cache(data_loader *loader, const moiety_run *run, const data_split *files,
@@ -236,7 +222,7 @@ moiety_status fill_cache(data_loader *loader, const moiety_run *run, const data_
     if (!job.has_failed) status = make_parts(&job, host, threads, err);
     while (heartbeat(&job, false, status)) tell_caller(&job);
     buffer_free(&job.work);
-    const moiety_status note_status = note_tokenizing(&job, files, status ? NULL : err);
+    const moiety_status note_status = note_tokenizing(&job, status ? NULL : err);
     /* rmdir removes only empty folders. */
     if (job.has_failed && !had_cache) rmdir(cache);
     if (job.has_failed && !had_folder) rmdir(run->output.dir);

@@ -53,6 +53,13 @@ static moiety_status prepare_text(run_inputs *in, const data_split *files, const
     return MOIETY_OK;
 }
 
+static bool has_targets(const sequence_order *order)
+{
+    const corpus *c = order->corpus;
+    return c->examples.length ||
+           (order->packed && !(c->masks_documents && c->indexed_documents == c->stream.length));
+}
+
 /* Refuses data that has nothing to predict. */
 static moiety_status refuse_empty(const sequence_order *order, source_files from, bool keeps_tail,
                                   moiety_error *err)
@@ -66,6 +73,11 @@ static moiety_status refuse_empty(const sequence_order *order, source_files from
         return REFUSE(err,
                       "%s%s has nothing to predict; raise data.seq_len if the prompts alone fill "
                       "it, and give completions or assistant's turns that are not empty",
+                      path, others);
+    if (order->count)
+        return REFUSE(err,
+                      "%s%s has nothing to predict, because every document is one token long; "
+                      "check that its records have text",
                       path, others);
     if (from.split.is_held_out)
         return REFUSE(err, "%g of %s%s is too little to validate on; raise the fraction",
@@ -129,8 +141,8 @@ static moiety_status open_side(run_inputs *in, const data_split *files, const mo
         list->weights[i] = from.weight;
         status = corpus_load(&list->corpora[i], &in->loader, &from.paths, from.split, err);
         list->orders[i] = order_of(&list->corpora[i], run->data.seq_len, keeps_tail);
-        total += list->orders[i].count;
-        if (!status && side == TRAIN_FILES && list->orders[i].count == 0)
+        total += has_targets(&list->orders[i]);
+        if (!status && side == TRAIN_FILES && !has_targets(&list->orders[i]))
             status = refuse_empty(&list->orders[i], from, keeps_tail, err);
     }
     if (!status && side == VALID_FILES) status = join_validation(in, files, run, err);

@@ -15,7 +15,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import BUILD, RELEASE, SANITIZERS, digests, moiety, write_examples, write_run
+from support import (
+    BUILD,
+    RELEASE,
+    SANITIZERS,
+    digests,
+    moiety,
+    write_examples,
+    write_records,
+    write_run,
+)
 from sweeps import sweep
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
 
@@ -60,6 +69,7 @@ CASES = {
         f"{TRAIN} model.from={SAVED} output.dir=work/new data.train=a.jsonl",
     ),
     "a tokenizer's class": (1, 0, False, f"{TRAIN} data.tokenizer=llama train.steps=0"),
+    "a preview": (1, 0, False, "preview mixture.yaml"),
     "a classifier": (1, 0, False, "train images.yaml --json"),
     "plan": (1, 0, False, "plan run.yaml --ranks 2 --json"),
     "eval": (1, 0, True, f"eval {SAVED} --data a.jsonl --seq-len 30 --json"),
@@ -94,6 +104,20 @@ def write_inputs():
     write_examples("a.jsonl", 5)
     Path("odd.jsonl").write_text('{"step": 9}\n{"step": 1}\n{"step": 2}\n')
     write_run(RUN)
+    write_records("chat.json", [[{"chat": [{"role": "assistant", "content": "a"}]}]])
+    Path("b.csv").write_text("text\nsome words\n")
+    Path("a.jinja").write_text(
+        "{% for m in messages %}{{ m.role }}:{{ m.content }};{% endfor %}"
+        "{{ 'assistant:' * add_generation_prompt }}"
+    )
+    mixture = {
+        "data.train": [{"path": "chat.json", "weight": 2}, {"path": "b.csv"}],
+        "data.columns": {"messages": "chat"},
+        "data.chat_template": "a.jinja",
+        "data.document_mask": True,
+        "data.seq_len": 12,
+    }
+    write_run({**RUN, **mixture}, "mixture.yaml")
     words = Tokenizer(models.BPE({"?": 0, "a": 1, "t": 2, "at": 3}, [("a", "t")], unk_token="?"))
     words.normalizer = normalizers.NFC()
     words.pre_tokenizer = pre_tokenizers.Split(Regex(r"\s+"), "isolated")
@@ -170,7 +194,7 @@ def checkpoints_are_intact(want):
 
 @pytest.mark.timeout(3600)
 @sweep("coverage", ["sample", "all"], quick=["sample"])
-@pytest.mark.parametrize("case", CASES)
+@sweep("case", CASES, quick=[case for case in CASES if case != "a preview"])  # it starts Python
 def test_failing_allocations(case, coverage):
     ranks, rank, has_checkpoint, command = CASES[case]
     write_inputs()

@@ -4,6 +4,7 @@ import datetime
 import json
 import os
 import random
+import shutil
 from pathlib import Path
 
 import pytest
@@ -193,9 +194,39 @@ def test_conversations_without_an_answer_and_dropped_tool_calls_are_reported():
     assert len(sequences_of([{"messages": EXCHANGE[:1]}, {"messages": CONVERSATION}])) == 1
     notes = moiety("preview", "run.yaml").stderr
     assert "1 of the 2 examples in data.train are left out" in notes
-    assert "tool calls that the chat template leaves out" in notes
+    assert "has tool calls that the chat template leaves out" in notes
+    assert "has reasoning that" in notes
     tokenizer_of(source_of("qwen3")).save_pretrained("words")
-    assert "tool calls" not in moiety("preview", "run.yaml").stderr
+    assert "chat template" not in moiety("preview", "run.yaml").stderr
+
+
+def test_other_surprises_of_a_template_are_reported():
+    tokenizer_of("").save_pretrained("words")
+    Path("words/chat_template.jinja").write_text(
+        CHATML.replace("in messages", "in messages if m.role != 'system'")
+    )
+    messages = [say("system", "Hush."), say("narrator", "Once"), *EXCHANGE]
+    sequences_of([{"messages": messages, "tools": TOOLS}])
+    notes = moiety("preview", "run.yaml").stderr
+    for note in (
+        "has tools that",
+        "has system or tool messages",
+        "has roles other",
+        "not tokens of",
+    ):
+        assert note in notes
+    write_records("chats.jsonl", [{"messages": [EXCHANGE[0], say("asistant", "Hi.")]}])
+    refused("preview", "run.yaml", saying=["chats.jsonl:1", 'write "assistant"'])
+
+
+def test_a_developer_is_the_system_and_a_turn_can_be_left_untrained():
+    tokenizer_of(source_of("qwen3")).save_pretrained("words")
+    turns = [EXCHANGE[0], say("assistant", "No.", train=False), *EXCHANGE]
+    got, want = sequences_of(
+        [{"messages": [say(role, "Hush."), *turns]} for role in ("developer", "system")]
+    )
+    assert got == want
+    assert sum(span["trained"] for span in got["spans"]) == 1
 
 
 @pytest.mark.parametrize("given", ["own.jinja", "own", "own/config.json"])
@@ -215,6 +246,18 @@ def test_the_checkpoint_has_the_template_that_was_used_and_stops_where_its_turns
     assert stops == tokenizer.convert_tokens_to_ids(["</s>", "<|im_end|>"])
     result = json.loads(moiety("eval", "out", "--data", "chats.jsonl", "--json").stdout)
     assert result["loss"] == pytest.approx(metrics()[-1]["valid_loss"], rel=1e-8)
+
+
+def test_the_added_stop_ids_do_not_change_the_documents_of_a_resumed_run():
+    tokenizer = tokenizer_of(CHATML)
+    reference.save_model(vocab_size=len(tokenizer), eos_token_id=tokenizer.eos_token_id)
+    tokenizer.save_pretrained("start")
+    Path("a.txt").write_text("a<|im_end|>b</s>" * 20)
+    data = ["a.txt", write_records("chats.jsonl", [{"messages": EXCHANGE}])]
+    settings = {**RUN, "data.train": data, "data.seq_len": 40, "data.document_mask": True}
+    train({**settings, "train.steps": 2}, "train.stop_at=1")
+    shutil.rmtree("start")
+    assert "resuming from" in moiety("train", "run.yaml").stderr
 
 
 def test_a_template_works_with_the_bytes_tokenizer():

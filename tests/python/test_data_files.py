@@ -173,8 +173,8 @@ def test_text_that_starts_with_a_brace_is_text():
 @pytest.mark.parametrize("data", ["set", "set/**", "set/**/*.json*"])
 def test_files_are_found_at_any_depth(data):
     write("set/a.jsonl", lines(RECORDS[:3]))
-    write("set/b/c/d.jsonl.gz", gzip.compress(lines(RECORDS[3:6]).encode()))
-    write("blobs/0123", lines(RECORDS[6:]))
+    write("set/b/c/d.jsonl.gz", gzip.compress(lines(RECORDS[6:]).encode()))
+    write("blobs/0123", lines(RECORDS[3:6]))
     Path("set/b/e.jsonl").symlink_to("../../blobs/0123")
     Path("set/b/c/loop").symlink_to("../..")
     for other in ("README.md", "b/load.py", ".cache/x.jsonl"):

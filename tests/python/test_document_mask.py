@@ -77,6 +77,11 @@ def test_a_record_is_one_document_whatever_it_holds():
     assert first_tokens({"data.train": "ids.jsonl"}, f"model.config.eos_token_id={EOS}") == [0, 3]
 
 
+def test_documents_of_one_token_are_refused():
+    run = write_run({**MASKED, "data.train": write_records("empty.jsonl", [{"text": ""}] * 50)})
+    refused("train", run, saying=["empty.jsonl has nothing to predict"])
+
+
 def test_text_files_and_special_tokens_delimit_documents():
     tokenizer_of(source_of("qwen3")).save_pretrained("words")
     Path("a.txt").write_text("ab</s>c<s>d</s><s>e")

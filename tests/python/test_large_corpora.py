@@ -124,6 +124,28 @@ def test_text_stays_cached_for_another_length_or_template_and_examples_do_not():
         assert ("tokenized" in train(settings, *changes, program=RELEASE).stderr) != is_reused
 
 
+def test_a_touched_file_keeps_its_parts():
+    texts.save_tokenizer("gpt2")
+    settings = {
+        **SETTINGS,
+        "data.train": [write_corpus(f"{n}.jsonl", 600_000 + n * 30_000) for n in range(3)],
+    }
+    train_on(3, settings, "train.stop_at=1", program=RELEASE)
+    Path("0.jsonl").touch()
+    assert "tokenized" not in train(settings, program=RELEASE).stderr
+
+
+@pytest.mark.slow
+def test_a_part_without_ids_changes_no_fingerprint():
+    empty = [{"input_ids": [], "labels": [], "note": "x" * 300}] * 4000
+    settings = {
+        "data.train": write_records("a.jsonl", [*empty, {"input_ids": [1, 2], "labels": [1, 2]}])
+    }
+    train(settings, "output.dir=alone", program=RELEASE)
+    train_on(2, settings, program=RELEASE)
+    assert results() == results("alone")
+
+
 def test_ranks_with_caches_of_their_own_each_fill_theirs():
     settings = {"data.train": write_corpus("a.npy"), "model.config": MODEL}
     train(settings, "output.dir=alone", program=RELEASE)

@@ -22,7 +22,7 @@ SETTINGS = {
     "data.tokenizer": "words",
     "data.seq_len": 2000,
 }
-QUESTION, ANSWER = 'Is "2; 3"\ta pair,\nor not?', ' "Yes",\nsürely'
+QUESTION, ANSWER = 'Is "2; 3"\ta pair,\nor not?', ' "Yes",\r\nsür\rely'
 EXCHANGE = [say("user", QUESTION), say("assistant", ANSWER)]
 BRIEFLY = say("system", "Briefly.")
 
@@ -171,6 +171,12 @@ def test_ids_need_no_tokenizer_and_labels_choose_the_targets():
             {"question": "a", "id": 1, "answer": "b"},
             ["`data.columns: {prompt: question, completion: answer}`", '"id"'],
         ),
+        (
+            {"instruction": "a", "context": "b", "response": "c"},
+            ["{input: context, output: response}"],
+        ),
+        ({"id": "0", "data": ["Hi", "Hello"]}, ["{text: COLUMN}"]),
+        ({"text": {"0": "é" * 99}}, ['orient="records"']),
         ({"My text": "a"}, ['`data.columns: {text: "My text"}`']),
         ({"id": "a", "turns": EXCHANGE}, ["`data.columns: {messages: turns}`"]),
         ({"prompt": "a", "completion": 5}, ['"completion" is 5', "not a string"]),
@@ -190,6 +196,7 @@ def test_a_bad_record_is_refused(record, saying):
         ('[{"text": "a\nb"}]', ["record 1", "line break"]),
         ('[{"text": "a"}, {"txt": "}"}]', ["record 2", '"txt"']),
         ('[{"text": "a"}] x', ["follows the end"]),
+        ('[{"role": "user", "content": "a"}]\n' * 2, ["one message", '{"messages": [...]}']),
     ],
 )
 def test_a_bad_json_array_is_refused(text, saying):
@@ -215,6 +222,9 @@ def test_columns_are_mapped_in_the_files_that_have_them():
     assert sequences_of(renamed, "data.columns={prompt: text, completion: a 1}") == want
     assert sequences_of(renamed, "data.columns.prompt=text", "data.columns.completion=A 1") == want
 
+    differing = [{"q": "a", "r": "b"}, {"x": "c", "y": "d"}]
+    got = sequences_of(differing, "data.columns={prompt: [q, x], completion: [r, y]}")
+    assert [each["spans"][1]["text"] for each in got] == ["b</s>", "d</s>"]
     alpaca = sequences_of([{"input": "a", "output": "b"}], "data.columns={instruction: input}")
     assert alpaca == sequences_of([{"instruction": "a", "output": "b"}])
 
@@ -237,6 +247,9 @@ def test_text_comes_before_messages_and_a_note_says_so():
     assert "`data.columns: {messages: messages}`" in moiety("preview", "run.yaml").stderr
     chosen = sequences_of(records, "data.columns={messages: messages}")
     assert chosen == sequences_of([{"messages": EXCHANGE}])
+    (tokenized,) = sequences_of([{"messages": EXCHANGE, **FORMS["labels"][1]}])
+    assert tokenized["ids"] == [299, 1]
+    assert 'although it also has "messages"' in moiety("preview", "run.yaml").stderr
 
 
 def test_eval_and_tokenize_take_the_same_records(tokenizer):

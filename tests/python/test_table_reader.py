@@ -73,6 +73,15 @@ READABLE = {
     ),
     "declared": ("csv", "sep=:\nprompt:completion\n1,2:3\n", pairs(("1,2", "3"))),
     "tabs in a csv": ("csv", TSV + "1,2\t3\n", pairs(("1,2", "3"))),
+    "one column": ("csv", 'text\na, b\n"c\n""d"""\n', [{"text": "a, b"}, {"text": 'c\n"d"'}]),
+    "unused labels": ("csv", "text,labels\na,[x y]\n", [{"text": "a", "labels": "[x y]"}]),
+    "old mac": ("csv", 'prompt,completion\ra,"b\rc"\r', pairs(("a", "b\nc"))),
+    "converted": ("csv", 'prompt,completion\r\na,"b\r\nc\rd"\r\n', pairs(("a", "b\nc\rd"))),
+    "carriage returns": (
+        "csv",
+        'prompt,completion\r\n"a\n","b\r\n"\r\nc\rd,e\r\n',
+        pairs(("a\n", "b\r\n"), ("c\rd", "e")),
+    ),
     "no rows": ("csv", "text\n", []),
     "empty": ("csv", "", []),
     "quoted tsv": (
@@ -92,22 +101,25 @@ READABLE = {
 }
 
 
-@sweep("name", READABLE, quick=["semicolons", "declared", "quoted tsv", "quotation"])
+@sweep("name", READABLE, quick=["semicolons", "carriage returns", "quoted tsv", "quotation"])
 def test_dialects(name):
     kind, text, expected = READABLE[name]
     assert rows(kind, text) == expected
 
 
 UNREADABLE = {
-    "more": ("csv", 'text\n"a\nb"\nc,d\n', "line 4: the row has 2 cells, but the header has 1"),
+    "more": (
+        "csv",
+        'text,x\n"a\nb",\nc,d,e\n',
+        "line 4: the row has 3 cells, but the header has 2",
+    ),
     "fewer": ("csv", "prompt,completion\na\n", "line 2: the row has 1 cell, but"),
     "unclosed": ("csv", 'text\na\n"b\nc\n', "line 3: a quote is not closed"),
     "merged": ("csv", 'text\n"a\n"b" c\n', "line 2: a quote is not closed"),
     "duplicate": ("csv", "text,x,x, text\n", 'line 1: two columns are named "text"'),
     "ambiguous": ("tsv", TSV + '"a\tb\nc"\td\n', "line 2: cannot tell whether the quotes"),
     "elided": ("csv", "input_ids\n[1 2 ... 9]\n", 'line 2: the cell of "input_ids" has lost'),
-    "code": ("csv", "tools\n[open('x')]\n", 'line 2: the cell of "tools" is neither JSON'),
-    "old mac": ("csv", "text\ra\rb\r", "line 1: lines end with CR alone"),
+    "code": ("csv", "messages\n[open('x')]\n", 'line 2: the cell of "messages" is neither JSON'),
 }
 
 

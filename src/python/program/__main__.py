@@ -9,7 +9,7 @@ text with 'N', and gets 'T', which is empty at the end.
 
 For a conversation, the library sends 'C': a line of JSON that maps our columns to the record's
 keys, and then the record. The child answers 'T': as uint32 the numbers of turns and of quoted
-special tokens and whether tool calls were dropped, each turn's begin, end and need of an EOS token,
+special tokens and the bits of omissions.Omission, each turn's begin, end and need of an EOS token,
 and each quoted token's begin and end; and then the text. Offsets count bytes.
 """
 

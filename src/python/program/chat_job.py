@@ -9,8 +9,9 @@ from functools import lru_cache
 from typing import Any
 
 from chat_format import ChatFormat, Rendered
-from conversation import Conversation, read_conversation
+from conversation import read_conversation
 from frames import Channel, InputError, describe
+from omissions import Omission, omissions
 from sandbox import OTHER_TEMPLATE, Sandbox, Template
 from spellings import Spellings, Vocabulary
 
@@ -69,30 +70,16 @@ class Chats:
             raise InputError(f"the record is not valid JSON ({error}); repair it") from None
         chat = read_conversation(fields, column_names(names))
         if not any(message["role"] == "assistant" for message in chat.messages):
-            return encode(Rendered("", [], []), False)
+            return encode(
+                Rendered("", [], []), omissions(chat, Rendered("", [], [])) & Omission.ROLE
+            )
         chosen = self._formats.get("tool_use") if "tools" in chat.variables else None
         chosen = chosen or self._formats.get("default")
         if chosen is None:
             raise InputError(f"the model has a chat template only for tool use; {OTHER_TEMPLATE}")
         chosen.template.max_output = OUTPUT_CHARACTERS + OUTPUT_PER_BYTE * len(record)
         rendered = chosen.render(chat)
-        return encode(rendered, drops_calls(chat, rendered))
-
-
-def drops_calls(chat: Conversation, rendered: Rendered) -> bool:
-    """Whether the assistant calls a tool whose name is in none of the targets."""
-    calls = [
-        call
-        for index, message in enumerate(chat.messages)
-        if message["role"] == "assistant" and index not in chat.untrained
-        for call in message.get("tool_calls", ())
-    ]
-    if not calls:
-        return False
-    targets = "".join(rendered.text[begin:end] for begin, end, _ in rendered.spans)
-    functions = (call.get("function", call) for call in calls)
-    names = (each.get("name") for each in functions if isinstance(each, dict))
-    return any(isinstance(name, str) and name not in targets for name in names)
+        return encode(rendered, omissions(chat, rendered))
 
 
 def byte_offsets(text: str, offsets: list[int]) -> dict[int, int]:
@@ -103,7 +90,7 @@ def byte_offsets(text: str, offsets: list[int]) -> dict[int, int]:
     return result
 
 
-def encode(rendered: Rendered, lacks_calls: bool) -> bytes:
+def encode(rendered: Rendered, omitted: int) -> bytes:
     text, spans, plain = rendered
     try:
         data = text.encode()
@@ -116,7 +103,7 @@ def encode(rendered: Rendered, lacks_calls: bool) -> bytes:
         spans = [(to_bytes[begin], to_bytes[end], add_end) for begin, end, add_end in spans]
         plain = [(to_bytes[begin], to_bytes[end]) for begin, end in plain]
     numbers = [number for each in (*spans, *plain) for number in each]
-    header = struct.pack("<III", len(spans), len(plain), lacks_calls)
+    header = struct.pack("<III", len(spans), len(plain), omitted)
     return header + struct.pack(f"<{len(numbers)}I", *numbers) + data
 
 

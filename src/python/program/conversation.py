@@ -2,6 +2,7 @@
 
 import json
 import re
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from frames import InputError, quote
@@ -103,13 +104,25 @@ def tool_calls(value: Any, name: str) -> list[dict[str, Any]]:
     return calls
 
 
+@lru_cache(maxsize=256)
+def is_misspelled_assistant(role: str) -> bool:
+    """A template may render any role, but only the assistant's turns are targets."""
+    from difflib import SequenceMatcher
+
+    return SequenceMatcher(None, role, "assistant").ratio() >= 0.85
+
+
 def standard_role(role: Any, name: str) -> str:
     if not isinstance(role, str) or not re.fullmatch(r"[\w .-]+", role):
         raise InputError(
             f'{name} has no valid role; give it "role" and "content", or "from" and "value"'
         )
     lower = role.lower()
-    return lower if lower in STANDARD_ROLES else ROLE_SYNONYMS.get(lower, role)
+    if lower in STANDARD_ROLES or lower in ROLE_SYNONYMS:
+        return ROLE_SYNONYMS.get(lower, lower)
+    if is_misspelled_assistant(lower.strip()):
+        raise InputError(f'{name} has the role "{role}"; write "assistant"')
+    return role
 
 
 def standard_message(given: dict[str, Any], name: str) -> Message:
@@ -253,6 +266,8 @@ def read_conversation(record: dict[str, Any], names: dict[str, str]) -> Conversa
         in_prompt += 1
     untrained = set(range(in_prompt))
     for index, message in enumerate(messages):
+        if message.get("train") is False or message.get("training") is False:  # Axolotl's keys
+            untrained.add(index)
         if "weight" in message:
             weight = message.pop("weight")
             if weight not in (0, 1):

@@ -14,21 +14,42 @@ from rows import Columns, RowWriter
 DELIMITERS = ",;\t|"
 MAX_ROW_CHARACTERS = 256 << 20  # stops an unclosed quote from reading the whole file into memory
 SAMPLE_CHARACTERS = 4 << 20
+START_CHARACTERS = 1 << 20  # of the text that decides what the line ends are
+STRUCTURED_FORMS = frozenset(["messages", "conversations", "input_ids"])
 HOW_TO_QUOTE = "put the cell in quotes, and double each quote inside it"
 # The csv module ends a row at a lone \r, and before Python 3.11 it rejects \0. Surrogates, which
 # UTF-8 cannot encode, stand in for both.
-STAND_INS = (("\r", "\udc0d"), ("\0", "\udc00"))
+CR = "\udc0d"
+STAND_INS = (("\r", CR), ("\0", "\udc00"))
+NO_DELIMITER = "\udc1f"
 TSV_CELL = re.compile(r'(?:^|(?<=[\t\n]))(?:"([^"]*(?:""[^"]*)*)"|([^\t\n]*))')
 
 
-def text_lines(channel: Channel) -> Iterator[str]:
-    """Lines with their newlines. Only \\n ends a line."""
-    unfinished: list[str] = []
+def text_pieces(channel: Channel) -> Iterator[str]:
     while True:
         channel.send(b"N")
         text = channel.receive(b"T").decode()
         if not text:
-            break
+            return
+        yield text
+
+
+def text_lines(channel: Channel) -> Iterator[str]:
+    """Lines, each of which ends in \\n or \\r\\n.
+
+    A file that starts without any bare \\n may have had all its line ends converted, also those in
+    its cells, so they become \\n. In any other file, a cell keeps its carriage returns."""
+    pieces, start = text_pieces(channel), ""
+    while len(start) < START_CHARACTERS and (piece := next(pieces, "")):
+        start += piece
+    ends_with_cr = "\n" not in start
+    line_end = "\r\n" if start.count("\n") > start.count("\r\n") else "\n"
+    unfinished: list[str] = []
+    for text in chain([start], pieces):
+        if ends_with_cr and "\n" not in text:
+            text = text.replace("\r", "\n")
+        else:
+            ends_with_cr = False
         for character, stand_in in STAND_INS:
             text = text.replace(character, stand_in)
         *lines, rest = text.split("\n")
@@ -36,7 +57,7 @@ def text_lines(channel: Channel) -> Iterator[str]:
             lines[0] = "".join([*unfinished, lines[0]])
             unfinished = []
         unfinished.append(rest)
-        yield from (line + "\n" for line in lines)
+        yield from (each[:-1] + line_end if each[-1:] == CR else each + "\n" for each in lines)
     if last := "".join(unfinished):
         yield last + "\n"
 
@@ -47,14 +68,19 @@ def restored(cell: str) -> str:
     return cell
 
 
-def choose_delimiter(header: str, columns: Columns) -> str:
-    """The delimiter that reveals the most known columns, or else the most columns."""
+def choose_delimiter(header: str, columns: Columns, is_tsv: bool) -> str:
+    """The delimiter that reveals the most known columns, or else the most columns.
+
+    A table of one column has none, so its cells need no quotes for a comma."""
 
     def score(delimiter: str) -> tuple[int, int]:
         names = next(csv.reader([header], delimiter=delimiter))
         return sum(bool(columns.our_names(name)) for name in names), len(names)
 
-    return max(DELIMITERS, key=score)
+    best = max(DELIMITERS, key=score)
+    if is_tsv and score(best)[0] <= score("\t")[0]:
+        return "\t"
+    return NO_DELIMITER if score(best) == (1, 1) else best
 
 
 class Table:
@@ -149,7 +175,7 @@ class Table:
                 self._has_bare_quote = True
         if '"' in line and self._quoted:
             return self._read_quoted(line)
-        return line[:-1].split(self._delimiter)
+        return line[:-1].removesuffix("\r").split(self._delimiter)
 
     def rows(self) -> Iterator[list[str]]:
         while line := self._take():
@@ -169,16 +195,15 @@ class Table:
 
 
 def open_table(lines: Iterator[str], is_tsv: bool, columns: Columns) -> Table | None:
-    delimiter = "\t" if is_tsv else None
+    delimiter = None
     for number, line in enumerate(lines, 1):
-        if number == 1 and (declared := re.fullmatch(r'"?sep=([^"\n])"?\n', line, re.IGNORECASE)):
+        if number == 1 and (
+            declared := re.fullmatch(r'"?sep=([^"\r\n])"?\r?\n', line, re.IGNORECASE)
+        ):
             delimiter = declared[1]
-        elif "\r" in restored(line).strip():
-            raise InputError(
-                f"line {number}: lines end with CR alone; save the file with LF or CRLF"
-            )
-        elif line.strip(DELIMITERS + " \n"):
-            return Table(chain([line], lines), delimiter or choose_delimiter(line, columns), number)
+        elif line.strip(DELIMITERS + " \r\n"):
+            delimiter = delimiter or choose_delimiter(line, columns, is_tsv)
+            return Table(chain([line], lines), delimiter, number)
     return None
 
 
@@ -201,6 +226,9 @@ def send_rows(channel: Channel, job: dict[str, Any], columns: Columns, writer: R
             try:
                 row[name] = decode(cell) if decode else cell
             except InputError as error:
+                if STRUCTURED_FORMS.isdisjoint(columns.our_names(name)):
+                    row[name] = cell  # an error only if the record's form uses the column
+                    continue
                 raise table.error(f'the cell of "{name}" {error}') from None
         writer.skip_lines(table.line - written - 1)
         writer.write(row)

@@ -104,6 +104,10 @@ class Prober:
     def renders_calls(self) -> bool:
         return NAME in self.render([say("user", QUESTION), call()])
 
+    @cached_property
+    def _drops_developer(self) -> bool:
+        return BEFORE not in self._try([say("developer", BEFORE), say("user", QUESTION)])
+
     def _adapt_function(self, function: dict[str, Any]) -> dict[str, Any]:
         arguments = function["arguments"]
         if isinstance(arguments, self._argument_types):
@@ -151,6 +155,8 @@ class Prober:
     def adapt(self, messages: list[Message]) -> list[Message]:
         adapted = []
         for message in messages:
+            if message["role"] == "developer" and self._drops_developer:
+                message = {**message, "role": "system"}
             if "tool_calls" in message:
                 message = self._adapt_calls(message)
             if type(message.get("content")) is not str or self._needs_parts:

@@ -15,7 +15,11 @@ class Columns:
 
     def __init__(self, job: dict[str, Any]) -> None:
         self._ours: dict[str, set[str]] = {name.lower(): {name} for name in job["known"]}
-        renamed = [(ours, theirs.strip().lower()) for ours, theirs in job["columns"].items()]
+        renamed = [
+            (ours, theirs.strip().lower())
+            for ours, alternatives in job["columns"].items()
+            for theirs in alternatives.split("\n")
+        ]
         self._ours.update((theirs, set()) for _, theirs in renamed)
         for ours, theirs in renamed:
             self._ours[theirs].add(ours)

@@ -17,7 +17,7 @@ from jinja2.runtime import Context, LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment, SandboxedFormatter
 from jinja2.utils import Namespace
 
-OTHER_TEMPLATE = "set data.chat_template to another template"
+OTHER_TEMPLATE = "name another with data.chat_template or --chat-template"
 DICT_ATTRIBUTES = frozenset(dir(dict))
 LOOP_ATTRIBUTES = frozenset(["first", "last", "index", "index0", "previtem", "nextitem", "length"])
 TEXT_METHODS = frozenset(
