@@ -1,9 +1,6 @@
 /* Tests of a micro-batch whose sequence holds several documents, through a whole model. */
-#include "model/runner.h"
-#include "optim/optimizer.h"
-#include "trial.h"
+#include "small_trainer.h"
 
-#include <stdlib.h>
 #include <string.h>
 
 enum { LENGTH = 96, VOCAB = 29 };
@@ -37,9 +34,9 @@ typedef struct {
     uint64_t weights; /* their checksum after one step */
 } step_result;
 
-static step_result run_step(trial *t, runner *r, optimizer *o, const device_buffer *weights,
-                            packing how)
+static step_result run_step(trial *t, small_trainer *s, packing how)
 {
+    runner *r = &s->runner;
     microbatch *mb = r->microbatches;
     const objective goal = {LENGTH, LENGTH};
     loss_totals totals = {0};
@@ -47,58 +44,31 @@ static step_result run_step(trial *t, runner *r, optimizer *o, const device_buff
     stage_forward(&r->stage, mb, &goal, &totals);
     stage_backward(&r->stage, mb, &goal, &totals);
     microbatch_collect_losses(mb, &totals);
-    step_result result = {.grad_norm = optimizer_update(o, 0.1).grad_norm};
+    step_result result = {.grad_norm = optimizer_update(&s->optimizer, 0.1).grad_norm};
     memcpy(result.losses, mb->losses, (size_t)mb->batch.scored * sizeof *mb->losses);
-    void *copy = room(t, 1, weights->bytes);
-    t->dev->memory->download(t->dev, copy, weights->memory, weights->bytes);
-    result.weights = checksum_of(copy, weights->bytes, 0);
+    result.weights = checksum_of(small_trainer_weights(s, t), s->zero.weights.memory.bytes, 0);
     checksum_add(t->digest, &result, sizeof result);
     return result;
 }
 
 static step_result train_one_step(trial *t, packing how, float jitter)
 {
-    const model_spec spec = {
-        .family = family_named("mixtral"),
-        .vocab = VOCAB,
-        .width = 22,
-        .layers = 1,
-        .attention = {.heads = 2, .kv_heads = 1, .head_dim = 6, .scale = 0.4F, .rope = {1e4, 6}},
-        .moe = {3, .router = {2, {.normalise = true, 1}}, .expert = {.hidden = 19}},
-        .norm_eps = 1e-5,
-        .embedding_scale = 1,
-        .branch_scale = 1,
-        .logit_scale = 1,
-        .pad_id = -1,
-        .init_stddev = 0.2};
+    model_spec spec = small_mixtral();
+    spec.layers = 1;
+    spec.attention.heads = 2;
+    spec.attention.kv_heads = 1;
+    spec.moe.experts = 3;
+    spec.init_stddev = 0.2;
     const runner_limits limits = {.trains = true,
                                   .sequences = how == APART ? DOCUMENTS : 1,
                                   .length = LENGTH,
                                   .training.jitter = jitter,
                                   .mode = t->mode,
                                   .splits_documents = how != APART};
-    const optimizer_settings settings = {OPTIMIZER_ADAMW, {0.9, 0.95}, 1e-8, 0, 0.1, 1};
-    param_table params;
-    local_model model;
-    shard_plan plan;
-    zero_state zero;
-    optimizer o;
-    runner r;
-    if (param_table_init(&params, &spec, NULL) ||
-        local_model_init(&model, &params, SINGLE_RANK_MESH, NULL) ||
-        shard_plan_init(&plan, &params, SINGLE_RANK_MESH, NULL) ||
-        zero_init(&zero, t->dev, &model, &plan, 1, t->mode, NULL) ||
-        optimizer_init(&o, &settings, &zero, NULL) || runner_plan(&r, &model, limits, NULL) ||
-        runner_allocate(&r, t->dev, NULL))
-        abort();
-    flat_buffer_init_random(&zero.weights, 5);
-    const step_result result = run_step(t, &r, &o, &zero.weights.memory, how);
-    runner_free(&r);
-    optimizer_free(&o);
-    zero_free(&zero);
-    shard_plan_free(&plan);
-    local_model_free(&model);
-    param_table_free(&params);
+    small_trainer s;
+    small_trainer_open(&s, t, &spec, limits);
+    const step_result result = run_step(t, &s, how);
+    small_trainer_close(&s);
     return result;
 }
 

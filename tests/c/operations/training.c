@@ -3,7 +3,7 @@
 #include "optim/optimizer.h"
 #include "optim/schedule.h"
 #include "parallel/pipeline.h"
-#include "trial.h"
+#include "small_trainer.h"
 
 #include <stdlib.h>
 
@@ -34,52 +34,18 @@ static void train(trial *t, runner *r, optimizer *o)
 static void train_family(trial *t, const model_spec *spec, router_training training)
 {
     start_case(t, spec->family->model_type);
-    const optimizer_settings settings = {OPTIMIZER_ADAMW, {0.9, 0.95}, 1e-8, 0, 0.1, 1};
-    param_table params;
-    local_model model;
-    shard_plan plan;
-    zero_state zero;
-    optimizer o;
-    runner r;
-    if (param_table_init(&params, spec, NULL) ||
-        local_model_init(&model, &params, SINGLE_RANK_MESH, NULL) ||
-        shard_plan_init(&plan, &params, SINGLE_RANK_MESH, NULL) ||
-        zero_init(&zero, t->dev, &model, &plan, 1, t->mode, NULL) ||
-        optimizer_init(&o, &settings, &zero, NULL) ||
-        runner_plan(&r, &model,
-                    (runner_limits){true, SEQUENCES, LENGTH, .training = training, .mode = t->mode},
-                    NULL) ||
-        runner_allocate(&r, t->dev, NULL))
-        abort();
-    flat_buffer_init_random(&zero.weights, 5);
-    train(t, &r, &o);
-    const device_buffer *weights = &zero.weights.memory;
-    void *copy = room(t, 1, weights->bytes);
-    t->dev->memory->download(t->dev, copy, weights->memory, weights->bytes);
-    checksum_add(t->digest, copy, weights->bytes);
-    runner_free(&r);
-    optimizer_free(&o);
-    zero_free(&zero);
-    shard_plan_free(&plan);
-    local_model_free(&model);
-    param_table_free(&params);
+    small_trainer s;
+    small_trainer_open(
+        &s, t, spec,
+        (runner_limits){true, SEQUENCES, LENGTH, .training = training, .mode = t->mode});
+    train(t, &s.runner, &s.optimizer);
+    checksum_add(t->digest, small_trainer_weights(&s, t), s.zero.weights.memory.bytes);
+    small_trainer_close(&s);
 }
 
 void test_training(trial *t)
 {
-    model_spec spec = {
-        .family = family_named("mixtral"),
-        .vocab = 29,
-        .width = 22,
-        .layers = 2,
-        .attention = {.heads = 4, .kv_heads = 2, .head_dim = 6, .scale = 0.4F, .rope = {1e4, 6}},
-        .moe = {6, .router = {2, {.normalise = true, 1}}, .expert = {.hidden = 19}},
-        .norm_eps = 1e-5,
-        .embedding_scale = 1,
-        .branch_scale = 1,
-        .logit_scale = 1,
-        .pad_id = -1,
-        .init_stddev = 0.02};
+    model_spec spec = small_mixtral();
     train_family(t, &spec, (router_training){0});
 
     spec.family = family_named("glm4_moe");
