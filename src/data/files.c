@@ -156,7 +156,7 @@ static moiety_status add_file(corpus_job *job, const source_file *s, moiety_erro
         if (!status) status = add_part(job, s, &f, index, count, err);
         input_close(&f.file);
     }
-    if (!status && job->split.fraction && !s->split.fraction)
+    if (!status && job->split.fraction > 0 && s->split.fraction == 0)
         split_by_position(stream, first_part, job->split);
     return status;
 }

@@ -53,6 +53,22 @@ moiety_status token_file_refuse_type(const token_file *t, const char *path, int 
         path, stored, t->index.path ? t->index.path : "its header", type_names[raw_type], stored);
 }
 
+/* Read as 16-bit ids, 32-bit ids stay within the vocabulary, but every second one is a high half.
+ */
+static bool starts_like_32_bit_ids(const int32_t *header, int64_t size)
+{
+    enum { LARGE_VOCAB = 1 << 18, MIN_DISTINCT = 32 };
+    if (size < SHARD_HEADER_BYTES) return false;
+    bool is_seen[256] = {false};
+    int distinct = 0;
+    for (int i = 0; i < SHARD_HEADER_WORDS; i++) {
+        if (header[i] < 0 || header[i] >= LARGE_VOCAB) return false;
+        distinct += !is_seen[header[i] % 256];
+        is_seen[header[i] % 256] = true;
+    }
+    return distinct >= MIN_DISTINCT;
+}
+
 static moiety_status open_raw(token_file *t, const input_file *file, int raw_type,
                               const char *raw_type_hint, moiety_error *err)
 {
@@ -226,6 +242,12 @@ moiety_status token_file_open(token_file *t, const input_file *file, int raw_typ
             "%s has an llm.c header with the magic number %d and version %d, which is not "
             "that of a shard of token ids; leave it out",
             file->path, header[0], header[1]);
+    else if (raw_type && layout_of_type(raw_type).size == 2 &&
+             starts_like_32_bit_ids(header, file->size))
+        return REFUSE(
+            err,
+            "read as %s, every second id of %s is below 4; its ids have 32 bits, so give uint32",
+            type_names[raw_type], file->path);
     else
         return open_raw(t, file, raw_type, raw_type_hint, err);
     if (status) return status;

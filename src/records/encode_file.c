@@ -155,7 +155,7 @@ static moiety_status encode_line(const file_stream *s, int thread, chunk *c, tex
     if (!status && object)
         status = columns_find(&record, object, rules->columns, rules->columns_option, err);
     if (!status && object) {
-        const bool is_held_out = s->split.fraction && columns_draw(&record) < s->split.fraction;
+        const bool is_held_out = s->split.fraction > 0 && columns_draw(&record) < s->split.fraction;
         record_entry entry = {.facts = {record.form, record.mapped, (uint16_t)record.passed_over},
                               .is_selected = is_held_out == s->split.is_held_out,
                               .line = line};
@@ -200,7 +200,8 @@ static void encode_chunk(const file_stream *s, int thread, chunk *c)
 {
     if (c->status) return;
     buffer_reserve(&c->ids, CHUNK_BYTES);
-    if (s->encoder->text) encode_scratch_reset(s->encoder->text->thread_scratch[thread]);
+    if (!s->has_records || s->encoder->text)
+        encode_scratch_reset(s->encoder->text->thread_scratch[thread]);
     c->status = (s->has_records ? encode_lines : encode_plain_text)(s, thread, c, &c->error);
     if (!c->ids.failed && !c->records.failed) return;
     c->records.size = 0;

@@ -109,7 +109,7 @@ moiety_status file_part_find(file_part *part, const record_encoder *e, const inp
     if (status) error_prefix(err, "%s", file->path);
     if (status || count == 1 || format_is_columnar(format)) return status;
     chunk_boundary start, end;
-    if (e->text) status = encoder_reserve_scratch(e->text, 1, err);
+    if (format == FORMAT_TEXT) status = encoder_reserve_scratch(e->text, 1, err);
     if (!status) status = find_start(&start, e, file, part, index, err);
     if (!status) status = find_start(&end, e, file, part, index + 1, err);
     if (status) return status;

@@ -79,7 +79,7 @@ static size_t ids_before(chat_job *j, size_t offset, bool rounds_up)
 static void emit(const chat_job *j, size_t *done, size_t end, bool are_targets, byte_buffer *out)
 {
     const int32_t *ids = (const int32_t *)j->ids.bytes;
-    for (; *done < end; ++*done) add_id(out, are_targets ? ids[*done] : ~ids[*done]);
+    for (; ids && *done < end; ++*done) add_id(out, are_targets ? ids[*done] : ~ids[*done]);
 }
 
 void encode_chat(const text_encoder *e, encode_scratch *scratch, const rendered_chat *chat,

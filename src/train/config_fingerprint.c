@@ -72,7 +72,7 @@ json_object *config_fingerprint_make(const moiety_run *run, const run_inputs *in
     if (run->train.epochs)
         json_object_object_add(out, "train.epochs", json_object_new_string("set"));
     add_training_data(out, &in->train);
-    if (run->data.valid.fraction)
+    if (run->data.valid.fraction > 0)
         json_object_object_add(out, "data.valid", json_object_new_double(run->data.valid.fraction));
     if (in->uses_chat_date)
         json_object_object_add(out, CHAT_DATE_KEY, json_object_new_string(in->chat_date.text));

@@ -97,7 +97,7 @@ static moiety_status refuse_text_settings(const model_spec *spec, const moiety_r
                                           moiety_error *err)
 {
     const bool mixes = run->data.train.has_mappings;
-    if (mixes || run->data.valid.has_mappings || run->data.valid.fraction)
+    if (mixes || run->data.valid.has_mappings || run->data.valid.fraction > 0)
         return run_prefix_error(
             run, data_key(mixes ? TRAIN_FILES : VALID_FILES),
             REFUSE(err, "mixtures and fractions are for text; give the images' paths"), err);

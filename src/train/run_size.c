@@ -81,7 +81,7 @@ moiety_status note_run_size(const run_inputs *in, const moiety_run *run, int64_t
     if (!status)
         status = add_note(notes, "the run", "comes to", total,
                           (double)count / (double)train->order.count, err);
-    if (status || !run->data.valid.fraction) return status;
+    if (status || run->data.valid.fraction == 0) return status;
     long long held_out = 0;
     for (size_t i = 0; i < in->valid.count; i++) held_out += in->valid.orders[i].count;
     return text_list_add(notes, err, "%lld sequences are held out for validation", held_out);

@@ -119,11 +119,11 @@ static moiety_status survey(caching_job *job, const data_split *files, moiety_er
 {
     const double fraction = job->run->data.valid.fraction;
     for (int side = TRAIN_FILES; side <= VALID_FILES; side++) {
-        const text_list *paths = &files->paths[fraction ? TRAIN_FILES : side];
+        const text_list *paths = &files->paths[fraction > 0 ? TRAIN_FILES : side];
         for (size_t i = 0; i < paths->count; i++) {
             const file_work work = {.path = paths->items[i],
-                                    .side = fraction ? TRAIN_FILES : side,
-                                    .split = {fraction, fraction && side == VALID_FILES}};
+                                    .side = fraction > 0 ? TRAIN_FILES : side,
+                                    .split = {fraction, fraction > 0 && side == VALID_FILES}};
             const moiety_status status = survey_file(job, work, err);
             if (status) return run_prefix_error(job->run, data_key(work.side), status, err);
         }

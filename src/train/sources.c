@@ -35,7 +35,7 @@ void source_list_free(source_list *list)
 /* A held-out fraction has the sources of the training data. */
 static int side_of_files(const moiety_run *run, int side)
 {
-    return run->data.valid.fraction ? TRAIN_FILES : side;
+    return run->data.valid.fraction > 0 ? TRAIN_FILES : side;
 }
 
 size_t source_count(const moiety_run *run, int side)
@@ -67,7 +67,7 @@ source_files source_files_at(const moiety_run *run, const data_split *files, int
     source_files source = {.name = entries->names.items[index],
                            .weight = entries->weights[index],
                            .paths = files->paths[from],
-                           .split = {fraction, fraction && side == VALID_FILES}};
+                           .split = {fraction, fraction > 0 && side == VALID_FILES}};
     if (source_count(run, side) == 1 || source.paths.count == 0) return source;
     const size_t first = paths_before(entries, files, from, index);
     source.paths = (text_list){source.paths.items + first,

@@ -86,7 +86,7 @@ static moiety_status refuse_empty(const sequence_order *order, source_files from
                   "too little data: %s%s holds %lld tokens%s, and one sequence needs %lld; "
                   "give more data%s",
                   path, others, (long long)c->stream.length,
-                  from.split.fraction ? " that are not held out" : "",
+                  from.split.fraction > 0 ? " that are not held out" : "",
                   keeps_tail ? 2 : (long long)order->length + 1,
                   keeps_tail ? "" : ", or lower data.seq_len");
 }
@@ -120,7 +120,8 @@ static moiety_status join_validation(run_inputs *in, const data_split *files, co
     source_list *list = &in->valid;
     size_t streams = 0;
     for (size_t i = 0; i < list->count; i++) streams += list->corpora[i].stream.length > 0;
-    if (streams < 2 || run->data.valid.has_mappings || run->data.valid.fraction) return MOIETY_OK;
+    if (streams < 2 || run->data.valid.has_mappings || run->data.valid.fraction > 0)
+        return MOIETY_OK;
     const moiety_status status =
         corpus_load(&list->joined, &in->loader, &files->paths[VALID_FILES], (record_split){0}, err);
     list->order = order_of(&list->joined, run->data.seq_len, true);

@@ -3,7 +3,7 @@
 
 #include "formats/utf8.h"
 #include "tokenizer/decoder.h"
-#include "tokenizer/encoder_internal.h"
+#include "tokenizer/encode.h"
 #include "tokenizer/saving.h"
 
 #include <stdlib.h>

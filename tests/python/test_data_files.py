@@ -96,6 +96,11 @@ def test_a_type_that_contradicts_a_header_is_refused():
     train({"data.train": ["c.npy", raw], "data.dtype": "uint32"})
 
 
+def test_32_bit_ids_are_not_read_as_16_bit_ids():
+    path = write("a.npy", np.arange(1000, dtype="<u4").clip(0, 255).tobytes())
+    assert_run_refused(path, path, "give uint32", overrides=["data.dtype=uint16"])
+
+
 def test_incomplete_shards_are_refused():
     for path in (write_llm_c("a.bin"), write_megatron("b")):
         write(path, Path(path).read_bytes()[:-4])
