@@ -105,7 +105,7 @@ def write_inputs():
     Path("odd.jsonl").write_text('{"step": 9}\n{"step": 1}\n{"step": 2}\n')
     write_run(RUN)
     write_records("chat.json", [[{"chat": [{"role": "assistant", "content": "a"}]}]])
-    Path("b.csv").write_text("text\nsome words\n")
+    Path("b.csv").write_text("text\nsome more words\n")
     Path("a.jinja").write_text(
         "{% for m in messages %}{{ m.role }}:{{ m.content }};{% endfor %}"
         "{{ 'assistant:' * add_generation_prompt }}"
