@@ -47,6 +47,14 @@ def suggested_packages(printed):
     return re.search(r"apt-get install (.+)", printed)[1]
 
 
+def assert_reads_a_conversation(root, command):
+    template = "{% for m in messages %}{{ m.role }}:{{ m.content }};{% endfor %}"
+    (root.home / "a.jinja").write_text(template + "{{ 'assistant:' * add_generation_prompt }}")
+    (root.home / "a.jsonl").write_text('{"instruction": "Hi", "output": "Hello"}')
+    overrides = "data.train=a.jsonl data.chat_template=a.jinja"
+    assert "assistant:⟦Hello" in root(f"{command} preview demo.yaml {overrides}")
+
+
 def test_the_deb(root, trains):
     root.install("./*.deb")
     assert not re.search("mpi|cublas|nccl", root("dpkg-query --show"))
@@ -54,9 +62,10 @@ def test_the_deb(root, trains):
     root("cmp demo.yaml /usr/share/doc/moiety/examples/demo.yaml")
     root("test -s /usr/share/doc/moiety/docs/install.md")
 
-    recommended = root("dpkg-query --show --showformat='${Recommends}' moiety").split(" | ")
-    assert recommended == list(TWO_RANKS)
-    root.install(" ".join([*recommended, "gcc libc6-dev pkg-config"]))
+    recommended = root("dpkg-query --show --showformat='${Recommends}' moiety")
+    assert recommended == f"python3-jinja2, {' | '.join(TWO_RANKS)}"
+    root.install(" ".join(["python3-jinja2", *TWO_RANKS, "gcc libc6-dev pkg-config"]))
+    assert_reads_a_conversation(root, "moiety")
     root("cc /usr/share/doc/moiety/examples/train.c $(pkg-config --cflags --libs moiety)")
     for launcher in TWO_RANKS.values():
         assert "2 ranks" in trains(f"{launcher} moiety train")
@@ -68,9 +77,10 @@ def test_the_deb(root, trains):
 
 def test_the_wheel(root, trains):
     root.install("python3-venv")
-    root("python3 -m venv env; env/bin/pip install ./*.whl; env/bin/python -c 'import jinja2'")
+    root("python3 -m venv env; env/bin/pip install ./*.whl")
     root.install(suggested_packages(root("env/bin/moiety --version", fails=True)))
     trains("env/bin/moiety train")
+    assert_reads_a_conversation(root, "env/bin/moiety")
     assert "pip install torch" in root("env/bin/python -c 'import moiety.torch'", fails=True)
     assert "pip install torch" in root("env/bin/moiety import a b", fails=True)
 
