@@ -85,12 +85,3 @@ void batch_add_target(batch *b, int64_t row, int32_t id)
     b->targets[b->scored] = id;
     b->scored_rows[b->scored++] = (int32_t)row;
 }
-
-int32_t *batch_score(batch *b, int64_t count)
-{
-    for (int64_t row = b->tokens - count; row < b->tokens; row++) {
-        b->target_of_row[row] = (int32_t)b->scored;
-        b->scored_rows[b->scored++] = (int32_t)row;
-    }
-    return b->targets + b->scored - count;
-}

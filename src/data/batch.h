@@ -48,6 +48,3 @@ void batch_fill_positions(batch *b);
 
 /* Gives one row a target. Rows must be given in ascending order. */
 void batch_add_target(batch *b, int64_t row, int32_t id);
-
-/* Gives the last `count` tokens a target, and returns where the caller writes the targets. */
-int32_t *batch_score(batch *b, int64_t count);
