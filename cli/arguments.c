@@ -74,7 +74,7 @@ static const option *find_option(const option *options, const char *argument)
 
 static int reject_unknown_option(const option *options, const char *argument, moiety_error *err)
 {
-    char known[256] = "";
+    char known[512] = "";
     for (; options->name; options++)
         snprintf(known + strlen(known), sizeof known - strlen(known), "%s, ", options->name);
     const char *name = argument + strspn(argument, "-");

@@ -1,4 +1,5 @@
 /* `moiety eval` computes a model's loss on data files, and a classifier's accuracy. */
+#include "model_options.h"
 #include "result.h"
 
 #include <math.h>
@@ -16,20 +17,16 @@ static const char help[] =
     "a run's output.dir.\n"
     "\n"
     "options:\n"
-    "  --data FILE    text, records, token ids, or images as IDX or .npy; for several files,\n"
-    "                 name a folder, quote a glob or repeat --data\n"
-    "  --labels FILE  the images' labels (default: the image file's name, with \"images\"\n"
-    "                 replaced by \"labels\")\n"
-    "  --seq-len N    tokens per sequence (default: as in training, or else at most 1024)\n"
-    "  --dtype TYPE   the dtype of the token ids in a file without a header, such as uint16\n"
-    "  --tokenizer T  a tokenizer.json, its folder, a name in the Hub cache, or bytes\n"
-    "                 (default: the model's)\n"
-    "  --columns MAP  the records' column names, such as '{prompt: question, completion: answer}'\n"
-    "  --chat-template FILE  the template for conversations (default: the tokenizer's)\n"
-    "  --document-mask       keep packed documents apart (default: as in training)\n"
-    "  --precision P  of the GEMMs and attention: fp32 (default) or bf16\n"
-    "  --threads N    the number of threads (default: one per core)\n"
-    "  --json         print the result as JSON\n"
+    "  --data FILE        text, records, token ids, or images as IDX or .npy; for several files,\n"
+    "                     name a folder, quote a glob or repeat --data\n"
+    "  --labels FILE      the images' labels (default: the image file's name, with \"images\"\n"
+    "                     replaced by \"labels\")\n"
+    "  --seq-len N        tokens per sequence (default: as in training, or else at most 1024)\n"
+    "  --dtype TYPE       the dtype of the token ids in a file without a header, such as uint16\n"
+    "  --columns MAP      the records' column names, such as '{prompt: q, completion: a}'\n"
+    "  --chat-template F  the template for conversations (default: the tokenizer's)\n"
+    "  --document-mask    keep packed documents apart (default: as in "
+    "training)\n" MODEL_OPTIONS_HELP "  --json             print the result as JSON\n"
     "\n"
     "examples:\n"
     "  moiety eval runs/first --data heldout.txt\n"
@@ -38,8 +35,9 @@ static const char help[] =
 
 typedef struct {
     string_list models, data, labels;
-    const char *dtype, *tokenizer, *precision, *columns, *chat_template;
-    int64_t seq_len, threads;
+    const char *dtype, *columns, *chat_template;
+    model_options model;
+    int64_t seq_len;
     bool document_mask, json;
 } command_options;
 
@@ -120,18 +118,11 @@ static int evaluate_text(moiety_model *model, const command_options *opts)
 
 static int evaluate(const command_options *opts)
 {
-    moiety_error err;
     moiety_model *model;
-    moiety_status status =
-        moiety_model_load(&model, opts->models.items[0], (int)opts->threads, &err);
-    if (status) return report_failure(status, &err);
-    if (opts->tokenizer) status = moiety_model_set_tokenizer(model, opts->tokenizer, &err);
-    if (!status && opts->precision)
-        status = moiety_model_set_precision(model, opts->precision, &err);
+    int exit_status = load_model(&model, opts->models.items[0], &opts->model);
+    if (exit_status != NO_EXIT) return exit_status;
     const bool images = moiety_model_class_count(model) || opts->labels.count;
-    const int exit_status = status   ? report_failure(status, &err)
-                            : images ? evaluate_images(model, opts)
-                                     : evaluate_text(model, opts);
+    exit_status = images ? evaluate_images(model, opts) : evaluate_text(model, opts);
     moiety_model_free(model);
     return exit_status;
 }
@@ -143,12 +134,10 @@ static int run(int argc, char **argv)
                               {"--labels", .list = &opts.labels},
                               {"--seq-len", .integer = &opts.seq_len, .min = 1, .max = 1 << 24},
                               {"--dtype", .text = &opts.dtype},
-                              {"--tokenizer", .text = &opts.tokenizer},
                               {"--columns", .text = &opts.columns},
                               {"--chat-template", .text = &opts.chat_template},
                               {"--document-mask", .flag = &opts.document_mask},
-                              {"--precision", .text = &opts.precision},
-                              {"--threads", .integer = &opts.threads, .min = 1, .max = 1024},
+                              MODEL_OPTIONS(opts.model),
                               {"--json", .flag = &opts.json},
                               {0}};
     int exit_status = parse_arguments_or_report(&eval_command, argc, argv, options, &opts.models);

@@ -1,5 +1,5 @@
 /* `moiety generate` continues a prompt, and streams the text or prints it as JSON. */
-#include "command.h"
+#include "model_options.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -17,11 +17,7 @@ static const char help[] =
     "                     (default: 1 with --top-k or --top-p, otherwise 0)\n"
     "  --top-k K          sample from the K most likely tokens\n"
     "  --top-p P          sample from the most likely tokens whose probabilities sum to P\n"
-    "  --seed N           the seed for sampling (default: 0)\n"
-    "  --tokenizer T      a tokenizer.json, its folder, a name in the Hub cache, or bytes\n"
-    "                     (default: the model's)\n"
-    "  --precision P      of the GEMMs and attention: fp32 (default) or bf16\n"
-    "  --threads N        the number of threads (default: one per core)\n"
+    "  --seed N           the seed for sampling (default: 0)\n" MODEL_OPTIONS_HELP
     "  --json             print the prompt, the new text and its ids as JSON, at the end\n"
     "\n"
     "examples:\n"
@@ -29,9 +25,9 @@ static const char help[] =
     "  moiety generate runs/first --prompt 'The ' --temperature 0.8 --top-k 40 --seed 7\n";
 
 typedef struct {
-    const char *prompt, *tokenizer, *precision;
+    const char *prompt;
     moiety_sampling sampling;
-    int64_t threads;
+    model_options model;
     bool json;
 } command_options;
 
@@ -89,16 +85,10 @@ static int collect_json(moiety_model *model, const command_options *opts)
 
 static int generate(const char *folder, const command_options *opts)
 {
-    moiety_error err;
     moiety_model *model;
-    moiety_status status = moiety_model_load(&model, folder, (int)opts->threads, &err);
-    if (status) return report_failure(status, &err);
-    if (opts->tokenizer) status = moiety_model_set_tokenizer(model, opts->tokenizer, &err);
-    if (!status && opts->precision)
-        status = moiety_model_set_precision(model, opts->precision, &err);
-    const int exit_status = status       ? report_failure(status, &err)
-                            : opts->json ? collect_json(model, opts)
-                                         : stream_text(model, opts);
+    int exit_status = load_model(&model, folder, &opts->model);
+    if (exit_status != NO_EXIT) return exit_status;
+    exit_status = opts->json ? collect_json(model, opts) : stream_text(model, opts);
     moiety_model_free(model);
     return exit_status;
 }
@@ -115,9 +105,7 @@ static int run(int argc, char **argv)
                               {"--top-k", .integer = &s->top_k, .max = 1 << 24},
                               {"--top-p", .number = &s->top_p, .min = 1e-9, .max = 1},
                               {"--seed", .integer = &seed, .max = 0x1p63},
-                              {"--tokenizer", .text = &opts.tokenizer},
-                              {"--precision", .text = &opts.precision},
-                              {"--threads", .integer = &opts.threads, .min = 1, .max = 1024},
+                              MODEL_OPTIONS(opts.model),
                               {"--json", .flag = &opts.json},
                               {0}};
     int exit_status = parse_arguments_or_report(&generate_command, argc, argv, options, &models);

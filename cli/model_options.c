@@ -1,0 +1,16 @@
+/* Loads the model of `eval`, `generate` or `chat`. */
+#include "model_options.h"
+
+int load_model(moiety_model **model, const char *folder, const model_options *opts)
+{
+    moiety_error err;
+    moiety_status status = moiety_model_load(model, folder, (int)opts->threads, &err);
+    if (!status && opts->tokenizer)
+        status = moiety_model_set_tokenizer(*model, opts->tokenizer, &err);
+    if (!status && opts->precision)
+        status = moiety_model_set_precision(*model, opts->precision, &err);
+    if (!status) return NO_EXIT;
+    moiety_model_free(*model);
+    *model = NULL;
+    return report_failure(status, &err);
+}

@@ -1,0 +1,27 @@
+/* The options with which `eval`, `generate` and `chat` load a model. */
+#pragma once
+
+#include "command.h"
+
+typedef struct {
+    const char *tokenizer, *precision;
+    int64_t threads;
+} model_options;
+
+/* The entries of a subcommand's `option` table that fill the model_options `o`. */
+// clang-format off
+#define MODEL_OPTIONS(o) \
+    {"--tokenizer", .text = &(o).tokenizer}, \
+    {"--precision", .text = &(o).precision}, \
+    {"--threads", .integer = &(o).threads, .min = 1, .max = 1024}
+// clang-format on
+
+#define MODEL_OPTIONS_HELP                                                                         \
+    "  --tokenizer T      a tokenizer.json, its folder, a name in the Hub cache, or bytes\n"       \
+    "                     (default: the model's)\n"                                                \
+    "  --precision P      of the GEMMs and attention: fp32 (default) or bf16\n"                    \
+    "  --threads N        the number of threads (default: one per core)\n"
+
+/* Returns NO_EXIT, and the caller then frees `*model`. Otherwise it has printed the error, and
+ * returns the exit status. */
+int load_model(moiety_model **model, const char *folder, const model_options *opts);
