@@ -79,7 +79,7 @@ dtype dtype_named(const char *name)
 {
     dtype type = 0;
     while (type < DTYPE_OTHER && strcmp(name, types[type].name) != 0) type++;
-    return type;
+    return dtype_is_quantized(type) ? DTYPE_OTHER : type;
 }
 
 void dtype_widen(float *to, dtype type, const void *from, int64_t count)
@@ -107,9 +107,10 @@ void dtype_to_floats(void *numbers, dtype type, int64_t count)
 double dtype_value_at(const void *numbers, dtype type, int64_t index)
 {
     if (type == DTYPE_F64) return load_double(numbers, index);
-    float value;
-    dtype_widen(&value, type, (const char *)numbers + dtype_bytes(type, index), 1);
-    return value;
+    float block[MAX_QUANTIZED_BLOCK];
+    const int64_t within = index % dtype_block_size(type);
+    dtype_widen(block, type, (const char *)numbers + dtype_bytes(type, index - within), within + 1);
+    return block[within];
 }
 
 static uint32_t shift_rounding(uint32_t bits, uint32_t by)
@@ -127,6 +128,8 @@ static uint32_t to_half(uint32_t magnitude)
 
 int64_t dtype_from_floats(void *to, dtype type, const float *from, int64_t count)
 {
+    if (type == DTYPE_Q8_0) return q8_0_from_floats(to, from, count);
+    if (type == DTYPE_NF4) return nf4_from_floats(to, from, count);
     if (type == DTYPE_F32) {
         memcpy(to, from, (size_t)count * sizeof *from);
         return count;

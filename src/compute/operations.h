@@ -49,6 +49,9 @@ typedef struct {
     int sources;
     /* On a CPU, the GEMM is fp32 even in bf16 precision. Its activations must then be fp32. */
     bool stays_fp32;
+    /* linear and linear_backward add their product to what the output holds, and must then have no
+     * biases and no `add`. On a CPU in fp32, each chain of multiply-adds starts from that value. */
+    bool accumulates;
 } matrices;
 
 enum { MAX_PARTS = 3 };

@@ -44,7 +44,8 @@ HOST_DEVICE float *tensor_row(tensor t, int64_t row)
     return t.data + row * t.stride;
 }
 
-/* The address of an element of a tensor of any dtype. */
+/* The address of an element of a tensor of any dtype. In a quantized tensor the element must be
+ * the first of a block, here and in the two views below. */
 HOST_DEVICE void *tensor_element(tensor t, int64_t row, int64_t col)
 {
     return (char *)t.data + dtype_bytes(t.type, row * t.stride + col);

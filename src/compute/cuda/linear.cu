@@ -64,6 +64,7 @@ static gemm gemm_with_weights(gemm_batch &b, tensor out, indexed_rows x, const m
     gemm p = {tensor_rows(out, span.begin, span.count),
               {b.rows(x, span)},
               {b.stacked(w.weights + int64_t{matrix} * w.parts, w.parts), !backward}};
+    if (w.accumulates) p.add = p.out;
     p.segments = w.segments ? w.segments + matrix : nullptr;
     p.sources = w.sources;
     p.segment_stride = w.count;

@@ -97,6 +97,7 @@ static void run_tasks(const void *job, int64_t begin, int64_t end, void *scratch
 
 void ISA(bf16_gemm)(device *dev, gemm_job *g, int64_t rows, int64_t most)
 {
+    if (g->w.accumulates) g->add = g->out;
     const bool widens = !as_cpu(dev)->unit->multiply;
     g->block_depth = even_piece(g->depth, widens ? BLOCK_DEPTH / 2 : BLOCK_DEPTH, TILE_DEPTH);
     const int64_t fitting = bf16_block_cols(dev, g->out.cols, g->block_depth);

@@ -68,11 +68,13 @@ static void pack_edge(float *packed, tensor weights, int64_t k, int64_t depth)
 }
 
 /* Computes up to LANES outputs. `rows` is a constant, so that the sums stay in registers. */
-VEC_INLINE void gemv_lanes(int rows, tensor out, const float *const *in, tensor weights)
+VEC_INLINE void gemv_lanes(int rows, tensor out, const float *const *in, tensor weights,
+                           bool accumulates)
 {
     vec sums[GEMV_MAX_ROWS];
     UNROLLED
-    for (int i = 0; i < rows; i++) sums[i] = vec_zero();
+    for (int i = 0; i < rows; i++)
+        sums[i] = accumulates ? vec_load_n(tensor_row(out, i), out.cols) : vec_zero();
     int64_t k = 0;
     if (weights.rows == LANES) {
         k = weights.type == DTYPE_BF16  ? add_tiles(rows, DTYPE_BF16, sums, in, weights)
@@ -90,17 +92,17 @@ VEC_INLINE void gemv_lanes(int rows, tensor out, const float *const *in, tensor 
     for (int i = 0; i < rows; i++) vec_store_n(tensor_row(out, i), sums[i], out.cols);
 }
 
-void ISA(gemv)(tensor out, const float *const *in, tensor weights)
+void ISA(gemv)(tensor out, const float *const *in, tensor weights, bool accumulates)
 {
     _Static_assert(GEMV_MAX_ROWS == 4, "one case for each count of rows");
     for (int64_t j = 0; j < out.cols; j += LANES) {
         const int64_t count = min_i64(LANES, out.cols - j);
         const tensor y = tensor_cols(out, j, count), w = tensor_rows(weights, j, count);
         switch (out.rows) {
-        case 1: gemv_lanes(1, y, in, w); break;
-        case 2: gemv_lanes(2, y, in, w); break;
-        case 3: gemv_lanes(3, y, in, w); break;
-        default: gemv_lanes(4, y, in, w);
+        case 1: gemv_lanes(1, y, in, w, accumulates); break;
+        case 2: gemv_lanes(2, y, in, w, accumulates); break;
+        case 3: gemv_lanes(3, y, in, w, accumulates); break;
+        default: gemv_lanes(4, y, in, w, accumulates);
         }
     }
 }

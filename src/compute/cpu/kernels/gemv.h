@@ -6,5 +6,6 @@
 enum { GEMV_MAX_ROWS = 4 };
 
 /* out[i][j] = dot(in[i], row j of `weights`), with the same bits as the GEMM's microkernel. `out`
- * has at most GEMV_MAX_ROWS rows. `weights` is fp32, bf16 or fp16. */
-void ISA(gemv)(tensor out, const float *const *in, tensor weights);
+ * has at most GEMV_MAX_ROWS rows. `weights` is fp32, bf16 or fp16. With `accumulates`, each
+ * sum starts from what `out` holds. */
+void ISA(gemv)(tensor out, const float *const *in, tensor weights, bool accumulates);

@@ -52,7 +52,7 @@ static void multiply_block(const gemm_job *g, const gemm_task *t, const float *p
                           .b_step = PANEL,
                           .b_panel = PANEL * depth,
                           .c_stride = g->out.stride,
-                          .resume = k > 0,
+                          .resume = k > 0 || g->w.accumulates,
                           .prefetch = prefetch.at};
     for (int64_t row = t->row; row < end; row += s.rows) {
         s.rows = microkernel_rows(end - row);
@@ -102,7 +102,7 @@ static void run_gemv_tasks(const void *job, int64_t begin, int64_t end, void *sc
                 range_overlap((range){first, part->value.rows}, (range){t.col, t.cols});
             if (cols.count == 0) continue;
             const tensor weights = tensor_rows(part->value, cols.begin - first, cols.count);
-            ISA(gemv)(tensor_cols(out, cols.begin, cols.count), in, weights);
+            ISA(gemv)(tensor_cols(out, cols.begin, cols.count), in, weights, g->w.accumulates);
         }
         epilogue(g, &t, t.row, t.rows);
     }
