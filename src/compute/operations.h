@@ -31,8 +31,10 @@ typedef struct {
  * expert, each of which multiplies its own span of the input's rows.
  *
  * A matrix is `parts` weights stacked along the output dimension, as Q, K and V are. Each of those
- * weights may be fp32, bf16 or fp16, whatever the others are. They are widened exactly, so the
- * result has the bits that the same values give in fp32. */
+ * weights may be fp32, bf16, fp16 or quantized, whatever the others are. They are widened exactly,
+ * so the result has the bits that the same values give in fp32. A quantized weight is contiguous
+ * and starts with a block, at an address that is aligned as the block's struct is. It is fast if
+ * both its sides are multiples of 64. */
 typedef struct {
     const weight *weights; /* Host, [count][parts]. */
     int parts;

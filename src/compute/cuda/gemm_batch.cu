@@ -50,6 +50,27 @@ bool gemm_batch::is_full() const
     return gemm_count == BATCH_MATRICES || buffers.used >= 8 << 20;
 }
 
+/* Element `index` of a quantized matrix, counted through all its rows. */
+__device__ static float quantized_element(const tensor &t, int64_t index)
+{
+    static const float table[] = NF4_TABLE;
+    const auto at = static_cast<uint64_t>(index);
+    if (t.type == DTYPE_Q8_0) {
+        const q8_0_block &block = reinterpret_cast<const q8_0_block *>(t.data)[at / Q8_0_BLOCK];
+        return widen_f16(block.scale) * static_cast<float>(block.codes[at % Q8_0_BLOCK]);
+    }
+    const nf4_block &block = reinterpret_cast<const nf4_block *>(t.data)[at / NF4_BLOCK];
+    return block.scale * table[nf4_code(block.words[at % NF4_WORDS], index & (NF4_BLOCK - 1))];
+}
+
+__device__ static vec<8> load_operand(const tensor &t, int64_t row, int64_t col)
+{
+    if (!dtype_is_quantized(t.type)) return load_any<8>(t, row, col);
+    return make_vec<8>([&](int i) {
+        return col + i < t.cols ? quantized_element(t, row * t.stride + col + i) : 0;
+    });
+}
+
 __global__ static void __launch_bounds__(BLOCK_THREADS)
     stage(const __grid_constant__ staging_list list)
 {
@@ -57,7 +78,7 @@ __global__ static void __launch_bounds__(BLOCK_THREADS)
     const int64_t vecs = s.to.rows * ceil_div(s.to.cols, 8);
     for (int64_t i = thread_in_grid(); i < vecs; i += int64_t{gridDim.x} * BLOCK_THREADS) {
         const position_2d at = vec_position<8>(i, s.to.cols);
-        store(s.to, at.row, at.col, load_any<8>(s.from.from, source_row(s.from, at.row), at.col));
+        store(s.to, at.row, at.col, load_operand(s.from.from, source_row(s.from, at.row), at.col));
     }
 }
 

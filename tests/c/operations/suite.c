@@ -9,6 +9,8 @@ const test tests[] = {
     {"biases in linear, bias_gradient", test_biases, 1, true},
     {"segments in linear and linear_backward", test_segments, 0, true},
     {"bf16 and fp16 weights in linear", test_typed_linear, 0, true},
+    {"q8_0 and nf4 weights in linear", test_quantized_linear, 0, true},
+    {"the thin GEMMs of LoRA", test_thin_gemms, 0, true},
     {"bf16 and fp16 tables in embed and copy", test_typed_tables, 0},
     {"embed, embed_gradient", test_embedding, 2},
     {"rms_norm, rms_norm_backward", test_norm, 2},

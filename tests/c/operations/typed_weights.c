@@ -1,4 +1,5 @@
-/* Tests of bf16 and fp16 weights, which must give the very bits of the same values in fp32. */
+/* Tests of bf16, fp16 and quantized weights, which must give the very bits of the same values in
+ * fp32. */
 #include "trial.h"
 
 enum { MAX_MATRICES = 3, MAX_WEIGHTS = MAX_MATRICES * MAX_PARTS };
@@ -34,6 +35,26 @@ static const dtype mixtures[][4] = {{DTYPE_BF16, DTYPE_BF16, DTYPE_BF16, DTYPE_B
                                     {DTYPE_BF16, DTYPE_F32, DTYPE_F16, DTYPE_F32},
                                     {DTYPE_F32, DTYPE_F16, DTYPE_BF16, DTYPE_BF16}};
 
+static const typed_case quantized_cases[] = {
+    {"GEMV, whole blocks", {1, 0, 2}, {32, 64}, 128, 1},
+    {"GEMV, 3 and 4 rows", {3, 4}, {32}, 64, 1},
+    {"few rows, blocks run across rows", {2}, {32}, 45, 1},
+    {"few rows, outputs that fill no tile", {1}, {7, 32}, 64, 1},
+    {"GEMM, whole blocks", {7, 5}, {64, 32}, 128, 1},
+    {"GEMM, rows of one and a half NF4 blocks", {5}, {32}, 96, 1},
+    {"GEMM, odd sizes", {7, 1}, {37, 11, 3}, 53, 1},
+    {"GEMM, less than a block", {5}, {3}, 5, 1},
+    {"GEMM, deeper than a block", {5}, {32}, 1088, 1},
+    {"GEMM, deeper than a block and odd", {5}, {5}, 1075, 1},
+    {"GEMM, wider than a block", {5}, {544, 512}, 64, 1},
+    {"GEMV, subnormal fp16 scales", {1}, {32}, 64, 0x1p-14},
+    {"GEMM, subnormal fp16 scales", {5}, {32}, 64, 0x1p-14},
+};
+
+static const dtype quantized_mixtures[][4] = {{DTYPE_NF4, DTYPE_NF4, DTYPE_NF4, DTYPE_NF4},
+                                              {DTYPE_Q8_0, DTYPE_Q8_0, DTYPE_Q8_0, DTYPE_Q8_0},
+                                              {DTYPE_NF4, DTYPE_F32, DTYPE_Q8_0, DTYPE_BF16}};
+
 /* Rounds `values` to `type` in place, and returns them as a tensor of that type at `memory`. */
 static tensor store_as(trial *t, void *memory, dtype type, int64_t stride, tensor values)
 {
@@ -48,9 +69,24 @@ static tensor store_as(trial *t, void *memory, dtype type, int64_t stride, tenso
     return typed;
 }
 
+/* Like store_as, for a quantized dtype, whose blocks run across the rows. */
+static tensor quantized_copy(trial *t, dtype type, tensor values)
+{
+    const int64_t count = values.rows * values.cols;
+    const tensor flat = tensor_at(room(t, count, sizeof(float)), values.rows, values.cols);
+    void *blocks = room(t, 1, dtype_bytes(type, count));
+    RUN_MEMORY_OP(t, copy, flat, values);
+    expect(t, "a value is too large for its dtype",
+           dtype_from_floats(blocks, type, flat.data, count) == count);
+    dtype_widen(flat.data, type, blocks, count);
+    RUN_MEMORY_OP(t, copy, values, flat);
+    return tensor_of(blocks, type, values.rows, values.cols);
+}
+
 /* Like store_as, in new memory that ends with the last element. */
 static tensor typed_copy(trial *t, dtype type, tensor values)
 {
+    if (dtype_is_quantized(type)) return quantized_copy(t, type, values);
     const int64_t stride = t->aligns_rows ? round_up(values.cols, 8) : values.cols + 3;
     void *memory = room(t, (values.rows - 1) * stride + values.cols, dtype_size(type));
     return store_as(t, memory, type, stride, values);
@@ -87,7 +123,7 @@ static void expect_same_results(trial *t, const char *what, tensor got, tensor w
     expect_same_bits(t, what, got, want);
 }
 
-static void check_linear(trial *t, const typed_case *c, const dtype *types)
+static void check_linear(trial *t, const typed_case *c, const dtype *types, bool accumulates)
 {
     start_case(t, c->label);
     problem p = {0};
@@ -102,15 +138,17 @@ static void check_linear(trial *t, const typed_case *c, const dtype *types)
     const indexed_rows dy = all_rows(normal(t, p.rows, p.outputs, 1));
     tensor y[2], dx[2];
     for (int i = 0; i < 2; i++) {
-        const matrices w = {.weights = i ? p.widened : p.typed,
-                            .parts = p.parts,
-                            .count = p.count,
-                            .spans = p.spans};
+        matrices w = {.weights = i ? p.widened : p.typed,
+                      .parts = p.parts,
+                      .count = p.count,
+                      .spans = p.spans};
         y[i] = blank(t, p.rows, p.outputs);
         dx[i] = blank(t, p.rows, c->inputs);
         RUN(t, linear, y[i], x, w, NO_TENSOR);
         RUN(t, linear_backward, dx[i], dy, w);
         RUN(t, linear_gradient, w, dy, x, UNCHUNKED_GRADIENT);
+        w.accumulates = true;
+        if (accumulates) RUN(t, linear, y[i], x, w, NO_TENSOR);
     }
     expect_same_results(t, "y differs from that of fp32 weights", y[0], y[1]);
     expect_same_results(t, "dx differs from that of fp32 weights", dx[0], dx[1]);
@@ -126,7 +164,15 @@ static void check_linear(trial *t, const typed_case *c, const dtype *types)
 void test_typed_linear(trial *t)
 {
     for (const typed_case *c = cases; c < cases + COUNT_OF(cases); c++) {
-        for (size_t i = 0; i < COUNT_OF(mixtures); i++) check_linear(t, c, mixtures[i]);
+        for (size_t i = 0; i < COUNT_OF(mixtures); i++) check_linear(t, c, mixtures[i], false);
+    }
+}
+
+void test_quantized_linear(trial *t)
+{
+    for (size_t c = 0; c < COUNT_OF(quantized_cases); c++) {
+        for (size_t i = 0; i < COUNT_OF(quantized_mixtures); i++)
+            check_linear(t, &quantized_cases[c], quantized_mixtures[i], c < 2);
     }
 }
 

@@ -5,6 +5,7 @@
  * block of depth, the sums get their bias and residual, and are stored in the output's dtype. */
 #include "compute/cpu/kernels/bf16_gemm.h"
 #include "compute/cpu/kernels/gemm_job.h"
+#include "compute/cpu/kernels/quantized_pack.h"
 #include "compute/cpu/kernels/typed_row.h"
 
 enum {
@@ -20,6 +21,7 @@ typedef struct {
     bf16_tile strip[MAX_STRIP_ROWS / TILE_SIDE * (BLOCK_DEPTH / TILE_DEPTH)];
     float sums[MAX_KEPT_ROWS * SUMS_STRIDE];
     widened_operands widened;
+    float dequantized[2 * MAX_PACKED]; /* as many elements as `weights` has */
     row_block weight_rows, input_rows;
 } workspace;
 _Static_assert(sizeof(workspace) <= SCRATCH_BYTES, "a thread's scratch holds the workspace");
@@ -28,6 +30,14 @@ _Static_assert(BLOCK_DEPTH % TILE_DEPTH == 0 && BLOCK_COLS % COLS_MULTIPLE == 0 
                "rounding a block up to whole tiles keeps it within the limits");
 _Static_assert((int)BLOCK_DEPTH <= (int)MAX_COLS && (int)BLOCK_COLS <= (int)MAX_COLS,
                "a row_block holds a block of weights in either direction");
+
+static void pack_weights(const gemm_job *g, workspace *work)
+{
+    if (g->quantized && ISA(quantized_prepare)(&work->weight_rows, work->dequantized))
+        ISA(quantized_pack_bf16)(work->weights, &work->weight_rows, g->forward);
+    else
+        ISA(bf16_pack_b)(work->weights, &work->weight_rows, g->forward);
+}
 
 static void epilogue(const gemm_job *g, const gemm_task *t, int64_t row, float *sums)
 {
@@ -87,7 +97,7 @@ static void run_tasks(const void *job, int64_t begin, int64_t end, void *scratch
         const gemm_task t = ISA(gemm_task_at)(g, number);
         if (number == begin) ISA(gemm_find_weights)(&work->weight_rows, g, &t, 0);
         for (int64_t k = 0; k < g->depth; k += g->block_depth) {
-            ISA(bf16_pack_b)(work->weights, &work->weight_rows, g->forward);
+            pack_weights(g, work);
             ISA(gemm_find_next_weights)(&work->weight_rows, g, &t, k, number, end);
             multiply_block(g, &t, (range){k, min_i64(g->block_depth, g->depth - k)}, work);
         }
@@ -99,7 +109,7 @@ void ISA(bf16_gemm)(device *dev, gemm_job *g, int64_t rows, int64_t most)
 {
     if (g->w.accumulates) g->add = g->out;
     const bool widens = !as_cpu(dev)->unit->multiply;
-    g->block_depth = even_piece(g->depth, widens ? BLOCK_DEPTH / 2 : BLOCK_DEPTH, TILE_DEPTH);
+    g->block_depth = gemm_block_depth(g, widens ? BLOCK_DEPTH / 2 : BLOCK_DEPTH, TILE_DEPTH);
     const int64_t fitting = bf16_block_cols(dev, g->out.cols, g->block_depth);
     const task_shape largest = {
         g->block_depth < g->depth ? min_i64(most, MAX_KEPT_ROWS) : most,

@@ -33,6 +33,24 @@ gemm_task ISA(gemm_task_at)(const gemm_job *g, int64_t number)
                        min_i64(g->task.cols, g->out.cols - col)};
 }
 
+/* Fills the block's table, from entry `at` on, with these rows of one weight. */
+static void list_rows(row_block *b, int64_t at, tensor weights, range rows)
+{
+    const int64_t size = dtype_block_size(weights.type), start = rows.begin * weights.stride;
+    const size_t block_bytes = dtype_bytes(weights.type, size);
+    const size_t stride_bytes = (size_t)(weights.stride / size) * block_bytes;
+    const int64_t stride_rest = weights.stride % size;
+    size_t offset = (size_t)(start / size) * block_bytes;
+    for (int64_t i = at, skipped = start % size; i < at + rows.count; i++) {
+        b->rows[i] = (const float *)((const char *)weights.data + offset);
+        b->types[i] = weights.type;
+        b->skipped[i] = (uint8_t)skipped;
+        skipped += stride_rest;
+        offset += stride_bytes + (skipped >= size ? block_bytes : 0);
+        if (skipped >= size) skipped -= size;
+    }
+}
+
 void ISA(gemm_find_weights)(row_block *b, const gemm_job *g, const gemm_task *t, int64_t k)
 {
     _Static_assert(MAX_COLS >= MAX_DEPTH, "the table of rows serves both directions");
@@ -41,10 +59,12 @@ void ISA(gemm_find_weights)(row_block *b, const gemm_job *g, const gemm_task *t,
     b->at = g->forward ? k : t->col;
     b->length = g->forward ? depth : t->cols;
     const weight *part = t->parts;
-    for (int64_t i = 0, row = g->forward ? t->col : k; i < b->count; i++, row++) {
-        for (; row >= part->value.rows; part++) row -= part->value.rows;
-        b->rows[i] = tensor_element(part->value, row, 0);
-        b->types[i] = part->value.type;
+    const range wanted = {g->forward ? t->col : k, b->count};
+    for (int64_t first = 0; first < range_end(wanted); first += part++->value.rows) {
+        const range rows = range_overlap((range){first, part->value.rows}, wanted);
+        if (rows.count > 0)
+            list_rows(b, rows.begin - wanted.begin, part->value,
+                      (range){rows.begin - first, rows.count});
     }
 }
 

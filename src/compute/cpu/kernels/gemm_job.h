@@ -9,6 +9,7 @@ typedef struct {
     indexed_rows in;
     matrices w;
     bool forward;
+    bool quantized; /* Whether any weight that has rows to multiply is quantized. */
     int64_t depth, block_depth;
     task_shape task;
     const device *dev;
@@ -19,6 +20,12 @@ typedef struct {
     const weight *parts;
     int64_t row, rows, col, cols;
 } gemm_task;
+
+/* The depth of the job's blocks, which is at most `most` and cuts no quantized block in two. */
+static inline int64_t gemm_block_depth(const gemm_job *g, int64_t most, int64_t multiple)
+{
+    return even_piece(g->depth, most, g->quantized ? MAX_QUANTIZED_BLOCK : multiple);
+}
 
 /* The number of tasks, once `g->task` is set. */
 int64_t ISA(gemm_task_count)(const gemm_job *g);

@@ -7,11 +7,14 @@
 #include "compute/cpu/kernels/gemm_job.h"
 #include "compute/cpu/kernels/gemv.h"
 #include "compute/cpu/kernels/kernels.h"
+#include "compute/cpu/kernels/quantized_pack.h"
 #include "compute/cpu/kernels/row.h"
 
-static void pack_weights(float *packed, const gemm_job *g, const row_block *b)
+static void pack_weights(float *packed, const gemm_job *g, row_block *b)
 {
-    if (g->forward)
+    if (g->quantized && ISA(quantized_prepare)(b, packed + MAX_PACKED))
+        ISA(quantized_pack)(packed, b, g->forward);
+    else if (g->forward)
         ISA(pack_transposed)(packed, PANEL, b->rows, b->types, b->at, b->length, b->count);
     else
         ISA(pack_rows)(packed, PANEL, b->rows, b->types, b->at, b->count, b->length);
@@ -102,10 +105,20 @@ static void run_gemv_tasks(const void *job, int64_t begin, int64_t end, void *sc
                 range_overlap((range){first, part->value.rows}, (range){t.col, t.cols});
             if (cols.count == 0) continue;
             const tensor weights = tensor_rows(part->value, cols.begin - first, cols.count);
-            ISA(gemv)(tensor_cols(out, cols.begin, cols.count), in, weights, g->w.accumulates);
+            (dtype_is_quantized(weights.type) ? ISA(quantized_gemv) : ISA(gemv))(
+                tensor_cols(out, cols.begin, cols.count), in, weights, g->w.accumulates);
         }
         epilogue(g, &t, t.row, t.rows);
     }
+}
+
+/* Whether the GEMV takes the shapes of the job's weights. */
+static bool suits_gemv(const gemm_job *g)
+{
+    for (int part = 0; g->quantized && part < g->w.parts; part++) {
+        if (g->w.weights[part].value.rows % QUANTIZED_GEMV_OUTPUTS) return false;
+    }
+    return !g->quantized || g->depth % MAX_QUANTIZED_BLOCK == 0;
 }
 
 static void run_gemm(device *dev, gemm_job *g)
@@ -114,6 +127,8 @@ static void run_gemm(device *dev, gemm_job *g)
     for (int m = 0; m < g->w.count; m++) {
         rows += span_of(g->w, m, g->out.rows).count;
         most = max_i64(most, span_of(g->w, m, g->out.rows).count);
+        for (int part = 0; span_of(g->w, m, g->out.rows).count && part < g->w.parts; part++)
+            g->quantized |= dtype_is_quantized(g->w.weights[m * g->w.parts + part].value.type);
     }
     if (rows == 0) return;
     g->dev = dev;
@@ -122,12 +137,12 @@ static void run_gemm(device *dev, gemm_job *g)
         ISA(bf16_gemm)(dev, g, rows, most);
         return;
     }
-    g->block_depth = even_piece(g->depth, MAX_DEPTH, LANES);
+    g->block_depth = gemm_block_depth(g, MAX_DEPTH, LANES);
     /* A wide register tile stalls on cache misses, so its block leaves space for the next block,
      * which is being prefetched. */
     const int64_t cache = as_cpu(dev)->cache_bytes, bytes = TILE_VECS > 1 ? cache * 3 / 8 : cache;
     const task_shape largest = {most, block_cols(bytes, g->out.cols, g->block_depth)};
-    const bool use_gemv = g->forward && most <= GEMV_MAX_ROWS;
+    const bool use_gemv = g->forward && most <= GEMV_MAX_ROWS && suits_gemv(g);
     g->task = use_gemv ? (task_shape){most, COLS_MULTIPLE}
                        : split_for_threads(dev, largest, rows, g->out.cols);
     parallel_for_guided(dev, use_gemv ? run_gemv_tasks : run_gemm_tasks, g,

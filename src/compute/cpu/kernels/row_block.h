@@ -10,6 +10,9 @@
 typedef struct {
     const float *rows[MAX_COLS];
     dtype types[MAX_COLS];
+    /* Only for a block of a GEMM that has quantized weights: rows[i] is then the quantized block in
+     * which the row starts, after this many elements. */
+    uint8_t skipped[MAX_COLS];
     int64_t count, at, length;
 } row_block;
 

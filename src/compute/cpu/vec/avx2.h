@@ -233,6 +233,57 @@ VEC_INLINE vec vec_join_upper_halves(vec even, vec odd)
                  half_join_upper_halves(even.high, odd.high)};
 }
 
+VEC_INLINE vec vec_splat_f16(const void *from)
+{
+    int16_t bits;
+    memcpy(&bits, from, sizeof bits);
+    const __m256 all = _mm256_cvtph_ps(_mm_set1_epi16(bits));
+    return (vec){all, all};
+}
+
+VEC_INLINE __m256 half_load_int8(const void *from)
+{
+    return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadu_si64(from)));
+}
+
+VEC_INLINE vec vec_load_int8(const void *from)
+{
+    return (vec){half_load_int8(from), half_load_int8((const char *)from + 8)};
+}
+
+VEC_INLINE vec vec_load_nibble_words(const void *from)
+{
+    const __m256i words = _mm256_loadu_si256(from);
+    return (vec){_mm256_castsi256_ps(words), _mm256_castsi256_ps(_mm256_srli_epi32(words, 4))};
+}
+
+VEC_INLINE __m256 half_widen_int8(__m256 words, int byte)
+{
+    const __m256i top = _mm256_slli_epi32(_mm256_castps_si256(words), 24 - 8 * byte);
+    return _mm256_cvtepi32_ps(_mm256_srai_epi32(top, 24));
+}
+
+VEC_INLINE vec vec_widen_int8(vec words, int byte)
+{
+    return (vec){half_widen_int8(words.low, byte), half_widen_int8(words.high, byte)};
+}
+
+/* The lower three bits choose within each half of the table, and the fourth between the halves. */
+VEC_INLINE __m256 half_look_up_nibble(vec table, __m256 words, int nibble)
+{
+    const __m256i index =
+        _mm256_srlv_epi32(_mm256_castps_si256(words), _mm256_set1_epi32(4 * nibble));
+    return _mm256_blendv_ps(_mm256_permutevar8x32_ps(table.low, index),
+                            _mm256_permutevar8x32_ps(table.high, index),
+                            _mm256_castsi256_ps(_mm256_slli_epi32(index, 28)));
+}
+
+VEC_INLINE vec vec_look_up_nibble(vec table, vec words, int nibble)
+{
+    return (vec){half_look_up_nibble(table, words.low, nibble),
+                 half_look_up_nibble(table, words.high, nibble)};
+}
+
 /* Four columns of eight rows. The loads put each 128-bit half in its final place, which leaves a
  * 4 x 4 transpose within each half. */
 VEC_INLINE void half_load_four_columns(__m256 *columns, const float *const *rows, int64_t at)

@@ -150,6 +150,37 @@ VEC_INLINE vec vec_join_upper_halves(vec even, vec odd)
         _mm512_set1_epi32(~0xffff), FIRST_OR_SECOND_AND_THIRD));
 }
 
+VEC_INLINE vec vec_splat_f16(const void *from)
+{
+    int16_t bits;
+    memcpy(&bits, from, sizeof bits);
+    return _mm512_cvtph_ps(_mm256_set1_epi16(bits));
+}
+
+VEC_INLINE vec vec_load_int8(const void *from)
+{
+    return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(from)));
+}
+
+VEC_INLINE vec vec_load_nibble_words(const void *from)
+{
+    const __m512i shifts = _mm512_setr_epi32(0, 0, 0, 0, 0, 0, 0, 0, 4, 4, 4, 4, 4, 4, 4, 4);
+    return _mm512_castsi512_ps(
+        _mm512_srlv_epi32(_mm512_broadcast_i32x8(_mm256_loadu_si256(from)), shifts));
+}
+
+VEC_INLINE vec vec_widen_int8(vec words, int byte)
+{
+    const __m512i top = _mm512_slli_epi32(_mm512_castps_si512(words), (uint8_t)(24 - 8 * byte));
+    return _mm512_cvtepi32_ps(_mm512_srai_epi32(top, 24));
+}
+
+VEC_INLINE vec vec_look_up_nibble(vec table, vec words, int nibble)
+{
+    return _mm512_permutexvar_ps(
+        _mm512_srlv_epi32(_mm512_castps_si512(words), _mm512_set1_epi32(4 * nibble)), table);
+}
+
 /* The loads put each 128-bit quarter in its final place, which leaves a 4 x 4 transpose within each
  * quarter. */
 VEC_INLINE void vec_load_four_columns(vec *columns, const float *const *rows, int64_t at)

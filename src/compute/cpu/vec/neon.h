@@ -231,6 +231,62 @@ VEC_INLINE vec vec_join_upper_halves(vec even, vec odd)
     return EACH_PAIR(quarter_join_upper_halves, even, odd);
 }
 
+VEC_INLINE vec vec_splat_f16(const void *from)
+{
+    uint16_t bits;
+    memcpy(&bits, from, sizeof bits);
+    const float32x4_t all = vcvt_f32_f16(vreinterpret_f16_u16(vdup_n_u16(bits)));
+    return (vec){all, all, all, all};
+}
+
+VEC_INLINE vec vec_load_int8(const void *from)
+{
+    const int8x16_t bytes = vld1q_s8(from);
+    const int16x8_t low = vmovl_s8(vget_low_s8(bytes)), high = vmovl_high_s8(bytes);
+    return (vec){vcvtq_f32_s32(vmovl_s16(vget_low_s16(low))), vcvtq_f32_s32(vmovl_high_s16(low)),
+                 vcvtq_f32_s32(vmovl_s16(vget_low_s16(high))), vcvtq_f32_s32(vmovl_high_s16(high))};
+}
+
+VEC_INLINE vec vec_load_nibble_words(const void *from)
+{
+    const uint32x4_t low = vreinterpretq_u32_u8(vld1q_u8(from));
+    const uint32x4_t high = vreinterpretq_u32_u8(vld1q_u8((const uint8_t *)from + 16));
+    return (vec){vreinterpretq_f32_u32(low), vreinterpretq_f32_u32(high),
+                 vreinterpretq_f32_u32(vshrq_n_u32(low, 4)),
+                 vreinterpretq_f32_u32(vshrq_n_u32(high, 4))};
+}
+
+VEC_INLINE float32x4_t quarter_widen_int8(float32x4_t words, int byte)
+{
+    const int32x4_t top = vshlq_s32(vreinterpretq_s32_f32(words), vdupq_n_s32(24 - 8 * byte));
+    return vcvtq_f32_s32(vshrq_n_s32(top, 24));
+}
+
+VEC_INLINE vec vec_widen_int8(vec words, int byte)
+{
+    return (vec){quarter_widen_int8(words.q0, byte), quarter_widen_int8(words.q1, byte),
+                 quarter_widen_int8(words.q2, byte), quarter_widen_int8(words.q3, byte)};
+}
+
+/* NEON looks up bytes, so nibble n becomes the four byte indices 4n to 4n + 3. */
+VEC_INLINE float32x4_t quarter_look_up_nibble(uint8x16x4_t table, float32x4_t words, int nibble)
+{
+    const uint32x4_t moved = vshlq_u32(vreinterpretq_u32_f32(words), vdupq_n_s32(-4 * nibble));
+    const uint32x4_t bytes =
+        vmlaq_n_u32(vdupq_n_u32(0x03020100), vandq_u32(moved, vdupq_n_u32(15)), 0x04040404);
+    return vreinterpretq_f32_u8(vqtbl4q_u8(table, vreinterpretq_u8_u32(bytes)));
+}
+
+VEC_INLINE vec vec_look_up_nibble(vec table, vec words, int nibble)
+{
+    const uint8x16x4_t bytes = {{vreinterpretq_u8_f32(table.q0), vreinterpretq_u8_f32(table.q1),
+                                 vreinterpretq_u8_f32(table.q2), vreinterpretq_u8_f32(table.q3)}};
+    return (vec){quarter_look_up_nibble(bytes, words.q0, nibble),
+                 quarter_look_up_nibble(bytes, words.q1, nibble),
+                 quarter_look_up_nibble(bytes, words.q2, nibble),
+                 quarter_look_up_nibble(bytes, words.q3, nibble)};
+}
+
 /* Four columns of four rows. */
 VEC_INLINE void quarter_load_four_columns(float32x4_t *columns, const float *const *rows,
                                           int64_t at)

@@ -211,11 +211,59 @@ VEC_INLINE vec vec_join_upper_halves(vec even, vec odd)
     return even;
 }
 
-/* Lane i of columns[j] becomes rows[i][at + j], for LANES rows and four columns. */
+/* The fp16 value at `from` in every lane. `from` need not be aligned, here and in the next two. */
+VEC_INLINE vec vec_splat_f16(const void *from)
+{
+    float value;
+    dtype_widen(&value, DTYPE_F16, from, 1);
+    return vec_splat(value);
+}
+
+/* LANES signed bytes, as floats. */
+VEC_INLINE vec vec_load_int8(const void *from)
+{
+    vec out;
+    for (int i = 0; i < LANES; i++) out.lane[i] = ((const int8_t *)from)[i];
+    return out;
+}
+
+/* The bits of eight 32-bit words, and then of the same words shifted right by one nibble. */
+VEC_INLINE vec vec_load_nibble_words(const void *from)
+{
+    uint32_t bits[LANES];
+    memcpy(bits, from, sizeof bits / 2);
+    for (int i = 0; i < LANES / 2; i++) bits[LANES / 2 + i] = bits[i] >> 4;
+    vec out;
+    memcpy(&out, bits, sizeof out);
+    return out;
+}
+
+/* The signed byte of each lane that has this number, from the lowest, as a float. */
+VEC_INLINE vec vec_widen_int8(vec words, int byte)
+{
+    uint32_t bits[LANES];
+    memcpy(bits, &words, sizeof words);
+    for (int i = 0; i < LANES; i++) words.lane[i] = (int8_t)(bits[i] >> 8 * byte);
+    return words;
+}
+
+/* Each lane takes the lane of `table` that its nibble of this number names. */
+VEC_INLINE vec vec_look_up_nibble(vec table, vec words, int nibble)
+{
+    uint32_t bits[LANES];
+    memcpy(bits, &words, sizeof words);
+    for (int i = 0; i < LANES; i++)
+        memcpy(&words.lane[i], &table.lane[bits[i] >> 4 * nibble & 15], sizeof(float));
+    return words;
+}
+
+/* Lane i of columns[j] gets the bits of rows[i][at + j], for LANES rows and four columns. The rows
+ * need not be aligned. */
 VEC_INLINE void vec_load_four_columns(vec *columns, const float *const *rows, int64_t at)
 {
     for (int i = 0; i < LANES; i++) {
-        for (int j = 0; j < 4; j++) columns[j].lane[i] = rows[i][at + j];
+        for (int j = 0; j < 4; j++)
+            memcpy(&columns[j].lane[i], (const char *)rows[i] + 4 * (at + j), sizeof(float));
     }
 }
 
