@@ -2,8 +2,8 @@
 #include "data/record_notes.h"
 
 static const char *const omission_notes[OMISSION_COUNT] = {
-    [OMITS_CALLS] = "has tool calls that the chat template leaves out, so their turns are trained "
-                    "on without them",
+    [OMITS_CALLS] = "has tool calls that the chat template leaves out, so only the text of their "
+                    "turns is trained on, and a turn without text is not a target",
     [OMITS_REASONING] = "has reasoning that the chat template leaves out",
     [OMITS_TOOLS] = "has tools that the chat template leaves out",
     [OMITS_MESSAGE] = "has system or tool messages that the chat template leaves out",

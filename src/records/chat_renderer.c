@@ -11,7 +11,7 @@
 #include <time.h>
 
 /* Increase RENDERING_VERSION whenever some conversation gets other ids or targets. */
-enum { MAX_CHILDREN = 32, RENDERING_VERSION = 1 };
+enum { MAX_CHILDREN = 32, RENDERING_VERSION = 2 };
 
 typedef struct {
     pthread_mutex_t lock;

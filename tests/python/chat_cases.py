@@ -7,6 +7,8 @@ import json
 import re
 from pathlib import Path
 
+from support import ODD_MODEL, preview, write_records
+
 FOLDER = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
 TEMPLATES = sorted(path.stem for path in FOLDER.glob("*.jinja"))
 BAR = "\N{FULLWIDTH VERTICAL LINE}"
@@ -40,6 +42,13 @@ CONVERSATION = [
     reply("Drizzle at 9 °C"),
     say("assistant", "Take an umbrella.", reasoning_content="So it rains."),
 ]
+
+SETTINGS = {
+    "model.config": {key: value for key, value in ODD_MODEL.items() if key != "vocab_size"},
+    "data.train": "chats.jsonl",
+    "data.tokenizer": "words",
+    "data.seq_len": 4000,
+}
 
 SPECIAL = re.compile(
     rf"<[|{BAR}][^<>\s]+>|<\w+\|>|</?s>|\[/?[A-Z_]{{4,}}\]|<(?:start|end)_of_\w+>|<sop>|</?assistant>"
@@ -158,6 +167,8 @@ def expected_spans(tokenizer, record):
     indices = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
     spans = []
     for index, (begin, end, add_end) in zip(indices, turns, strict=True):
+        if "tool_calls" in messages[index] and "Kloten" not in text[begin:end]:
+            continue  # the template has dropped the call, which is all that the message has
         prompt = text_of(
             tokenizer, {**record, "messages": messages[:index]}, add_generation_prompt=True
         )
@@ -172,3 +183,27 @@ def expected_spans(tokenizer, record):
                 spans.append((begin + len(prefix), end, add_end))
                 break
     return spans
+
+
+def sequences_of(records, *overrides, **options):
+    write_records("chats.jsonl", records)
+    return preview(SETTINGS, *overrides, **options)
+
+
+def expected_ids(tokenizer, chat, spans):
+    """transformers' ids, in which a token is a target if its offsets overlap a span."""
+    encoded = tokenizer(
+        text_of(tokenizer, chat), add_special_tokens=False, return_offsets_mapping=True
+    )
+    assert encoded.input_ids == text_of(tokenizer, chat, tokenize=True)["input_ids"]
+    ids = list(encoded.input_ids)
+    trained = [
+        int(any(a < end and begin < b for begin, end, _ in spans))
+        for a, b in encoded.offset_mapping
+    ]
+    for _, end, needs_eos in reversed(spans):
+        if needs_eos:
+            at = sum(a < end for a, _ in encoded.offset_mapping)
+            ids.insert(at, tokenizer.eos_token_id)
+            trained.insert(at, 1)
+    return ids, trained

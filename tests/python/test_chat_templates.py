@@ -13,10 +13,12 @@ from chat_cases import (
     TOOLS,
     call,
     changed,
+    expected_ids,
     expected_spans,
     record_for,
     reply,
     say,
+    sequences_of,
     source_of,
     text_of,
     tokenizer_of,
@@ -25,6 +27,8 @@ from chat_cases import (
     with_string_arguments,
 )
 from child_program import Child, ChildError
+from downloads import download
+from support import RELEASE
 from sweeps import sweep
 
 HI = [say("user", "Hi"), say("assistant", "Yes")]
@@ -73,12 +77,15 @@ class Chat(Child):
         return [text[begin:end] + "<EOS>" * add_end for begin, end, add_end in spans]
 
 
-def check_against_transformers(chat, tokenizer):
+def check_against_transformers(chat, tokenizer, folder):
+    """Checks the child's text and spans, and the ids and targets that the command makes of them."""
     record = record_for(tokenizer)
     text, spans, plain = chat.render(record)
     assert text == text_of(tokenizer, record)
     assert spans == expected_spans(tokenizer, record)
     assert plain == []
+    (got,) = sequences_of([record], f"data.tokenizer={folder}", program=RELEASE)
+    assert (got["ids"], got["trained"]) == expected_ids(tokenizer, record, spans)
     return record, text, spans
 
 
@@ -115,12 +122,17 @@ def check_that_quotations_move_nothing(chat, record, text):
     ]
 
 
-@sweep("name", TEMPLATES, quick=["qwen3", "gptoss", "glm4moe", "deepseekv3", "qwen3_6_training"])
+@sweep(
+    "name",
+    TEMPLATES,
+    quick=["qwen3", "gptoss", "glm4moe", "deepseekv3", "llama3_1", "qwen3_6_training"],
+)
 def test_the_templates_of_trl(name):
     source = source_of(name)
     tokenizer = tokenizer_of(source)
+    tokenizer.save_pretrained("words")
     with Chat(source) as chat:
-        record, text, spans = check_against_transformers(chat, tokenizer)
+        record, text, spans = check_against_transformers(chat, tokenizer, "words")
         if re.search(r"\{%-?\s*generation\s*-?%\}", source):
             check_against_generation_tags(tokenizer, record, text, spans)
         check_that_quotations_move_nothing(chat, record, text)
@@ -131,16 +143,13 @@ def test_the_templates_of_trl(name):
     "name", ["ibm-granite/granite-3.1-1b-a400m-instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"]
 )
 def test_real_models(name):
-    from huggingface_hub import snapshot_download
     from transformers import AutoTokenizer
 
-    try:
-        folder = snapshot_download(name, allow_patterns=["*.json", "*.txt"])
-    except OSError as error:
-        pytest.skip(f"{name} cannot be downloaded: {error}")
+    folder = download(name, "*.json", "*.txt")
     tokenizer = AutoTokenizer.from_pretrained(folder)
     with Chat(tokenizer.chat_template, tokenizer) as chat:
-        record, text, _ = check_against_transformers(chat, tokenizer)
+        record, text, spans = check_against_transformers(chat, tokenizer, folder)
+        assert len(spans) == 2  # both templates drop the tool call
         assert record == {"messages": CONVERSATION, "tools": TOOLS}
         check_that_quotations_move_nothing(chat, record, text)
         record = {"messages": HI, "documents": [{"title": "A", "text": "B <|end_of_text|>"}]}

@@ -14,23 +14,22 @@ import torch
 import torch.nn.functional as F
 from chat_cases import (
     CONVERSATION,
-    TEMPLATES,
+    SETTINGS,
     TOOLS,
+    call,
+    expected_ids,
     expected_spans,
-    record_for,
+    reply,
     say,
+    sequences_of,
     source_of,
     text_of,
     tokenizer_of,
 )
 from compare import close
-from huggingface_hub import snapshot_download
 from support import (
-    ODD_MODEL,
-    RELEASE,
     metrics,
     moiety,
-    preview,
     record,
     refused,
     results,
@@ -48,63 +47,6 @@ CHATML = (
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 EXCHANGE = [say("user", "Hello?"), say("assistant", "Hi.")]
-SETTINGS = {
-    "model.config": {key: value for key, value in ODD_MODEL.items() if key != "vocab_size"},
-    "data.train": "chats.jsonl",
-    "data.tokenizer": "words",
-    "data.seq_len": 4000,
-}
-
-
-def sequences_of(records, *overrides, **options):
-    write_records("chats.jsonl", records)
-    return preview(SETTINGS, *overrides, **options)
-
-
-def expected(tokenizer, chat, spans):
-    """transformers' ids, in which a token is a target if its offsets overlap a span."""
-    encoded = tokenizer(
-        text_of(tokenizer, chat), add_special_tokens=False, return_offsets_mapping=True
-    )
-    assert encoded.input_ids == text_of(tokenizer, chat, tokenize=True)["input_ids"]
-    ids = list(encoded.input_ids)
-    trained = [
-        int(any(a < end and begin < b for begin, end, _ in spans))
-        for a, b in encoded.offset_mapping
-    ]
-    for _, end, needs_eos in reversed(spans):
-        if needs_eos:
-            at = sum(a < end for a, _ in encoded.offset_mapping)
-            ids.insert(at, tokenizer.eos_token_id)
-            trained.insert(at, 1)
-    return ids, trained
-
-
-def assert_as_transformers(tokenizer, *overrides):
-    chat = record_for(tokenizer)
-    (got,) = sequences_of([chat], *overrides, program=RELEASE)
-    assert (got["ids"], got["trained"]) == expected(
-        tokenizer, chat, expected_spans(tokenizer, chat)
-    )
-
-
-@sweep("name", TEMPLATES, quick=["qwen3", "gptoss", "glm4moe", "llama3_1"])
-def test_the_templates_in_trl(name):
-    tokenizer = tokenizer_of(source_of(name))
-    tokenizer.save_pretrained("words")
-    assert_as_transformers(tokenizer)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "name", ["ibm-granite/granite-3.1-1b-a400m-instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"]
-)
-def test_real_tokenizers_and_templates(name):
-    try:
-        folder = snapshot_download(name, allow_patterns=["*.json", "*.txt"])
-    except OSError as error:
-        pytest.skip(f"{name} cannot be downloaded: {error}")
-    assert_as_transformers(AutoTokenizer.from_pretrained(folder), f"data.tokenizer={folder}")
 
 
 def save_pipeline(pipeline, template, normalized=False):
@@ -146,7 +88,7 @@ def test_a_token_is_a_target_if_it_overlaps_a_turn(pipeline, header):
         text = text_of(tokenizer, chat)
         begins = [at + len(header) for at in range(len(text)) if text.startswith(header, at)]
         spans = [(begin, text.index(end, begin) + len(end), False) for begin in begins]
-        assert (got["ids"], got["trained"]) == expected(tokenizer, chat, spans)
+        assert (got["ids"], got["trained"]) == expected_ids(tokenizer, chat, spans)
 
 
 @pytest.mark.parametrize(
@@ -176,7 +118,9 @@ def test_the_loss_and_gradients_are_those_of_the_assistants_tokens():
     model = reference.load_model("start")
     total, count = 0, 0
     for chat in chats:
-        ids, trained = map(torch.tensor, expected(tokenizer, chat, expected_spans(tokenizer, chat)))
+        ids, trained = map(
+            torch.tensor, expected_ids(tokenizer, chat, expected_spans(tokenizer, chat))
+        )
         losses = F.cross_entropy(
             model(input_ids=ids[None]).logits[0, :-1], ids[1:], reduction="none"
         )
@@ -198,6 +142,25 @@ def test_conversations_without_an_answer_and_dropped_tool_calls_are_reported():
     assert "has reasoning that" in notes
     tokenizer_of(source_of("qwen3")).save_pretrained("words")
     assert "chat template" not in moiety("preview", "run.yaml").stderr
+
+
+@pytest.mark.parametrize("content", ["", " \n", [{"type": "text", "text": ""}]])
+def test_a_turn_that_the_template_has_emptied_is_not_a_target(content):
+    """Each function's name also stands in an end token or in another turn."""
+    tokenizer_of(CHATML).save_pretrained("words")
+    question, answer = EXCHANGE[0], say("assistant", "The weather is dry.")
+    chats = [
+        [question, call({}, content), reply("Dry"), answer],
+        [question, call({}, "I look up the weather."), reply("Dry"), answer],
+        [question, call({}, content, name="end")],
+    ]
+    got = sequences_of([{"messages": messages} for messages in chats])
+    assert [[span["text"] for span in each["spans"] if span["trained"]] for each in got] == [
+        ["The weather is dry.<|im_end|>"],
+        ["I look up the weather.<|im_end|>", "The weather is dry.<|im_end|>"],
+    ]
+    write_records("chats.jsonl", [{"messages": chats[0]}])
+    assert "a turn without text is not a target" in moiety("preview", "run.yaml").stderr
 
 
 def test_other_surprises_of_a_template_are_reported():

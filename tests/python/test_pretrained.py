@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import reference
 import torch
-from huggingface_hub import snapshot_download
+from downloads import download
 from launch import train_on
 from support import RELEASE, ROOT, metrics, moiety, write_records
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -17,10 +17,7 @@ PROMPT = "<|im_start|>user\nWhere is Zürich?<|im_end|>\n<|im_start|>assistant\n
 
 @pytest.fixture(scope="module")
 def downloaded():
-    try:
-        return snapshot_download(NAME, allow_patterns=["*.json", "*.txt", "model.safetensors"])
-    except OSError as error:
-        pytest.skip(f"{NAME} cannot be downloaded: {error}")
+    return download(NAME, "*.json", "*.txt", "model.safetensors")
 
 
 def moiety_json(*arguments):

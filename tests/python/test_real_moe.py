@@ -8,7 +8,7 @@ import signal
 import moiety as package
 import pytest
 import torch
-from huggingface_hub import snapshot_download
+from downloads import download
 from launch import is_unlocked, logged_steps, started, train_on, wait_until
 from support import RELEASE, checkpoints, metrics, moiety, write_records, write_run
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -44,10 +44,7 @@ def settings():
         pytest.skip("it needs 16 GB of memory")
     if shutil.disk_usage(".").free < 20e9:
         pytest.skip("it needs 20 GB of free disk")
-    try:
-        snapshot_download(NAME, allow_patterns=["*.json", "*.txt", "model.safetensors"])
-    except OSError as error:
-        pytest.skip(f"{NAME} cannot be downloaded: {error}")
+    download(NAME, "*.json", "*.txt", "model.safetensors")
     yield {
         "model.config": None,
         "model.from": NAME,

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import reference
-from huggingface_hub import snapshot_download
+from downloads import download
 from support import FAMILIES, RELEASE, digests, moiety, record, refused, train, write_records
 from sweeps import sweep
 from texts import PIPELINES, awkward_text, save_tokenizer, tokenize, tokenizer_json
@@ -122,10 +122,7 @@ def test_a_checkpoint_of_any_family_keeps_the_ids(first_seed):
     ],
 )
 def test_published_tokenizers(name):
-    try:
-        folder = snapshot_download(name, allow_patterns=["*.json"], ignore_patterns=["*/*"])
-    except OSError as error:
-        pytest.skip(f"{name} cannot be downloaded: {error}")
+    folder = download(name, "*.json", ignore_patterns=["*/*"])
     want = transformers_ids(folder)
     assert (
         moiety_ids(name, program=RELEASE)

@@ -5,6 +5,7 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 from conversation import SYSTEM_ROLES, Conversation, Message
+from emptied_turns import is_emptied
 from frames import InputError
 from probes import Prober, example_tools
 from sandbox import OTHER_TEMPLATE, RenderError, Template
@@ -24,6 +25,7 @@ class Rendered(NamedTuple):
     text: str
     spans: list[tuple[int, int, bool]]
     plain: list[tuple[int, int]]  # spellings of special tokens that are to stay text
+    has_emptied_turns: bool = False
 
 
 class Layout(NamedTuple):
@@ -146,18 +148,22 @@ class ChatFormat:
         return result._replace(plain=sorted(plain))
 
     def _fill(self, chat: Conversation, text: str, layout: Layout, offsets: list[int]) -> Rendered:
-        spans = [
-            (offsets[first] + begin, offsets[last] + end, add_end)
-            for message, first, begin, last, end, add_end in layout.turns
-            if message not in chat.untrained
-        ]
+        spans, has_emptied_turns = [], False
+        for message, first, begin, last, end, add_end in layout.turns:
+            if message in chat.untrained:
+                continue
+            begin, end = offsets[first] + begin, offsets[last] + end
+            if is_emptied(chat.messages[message], text[begin:end], self._vocabulary.added):
+                has_emptied_turns = True
+            elif begin < end or add_end:
+                spans.append((begin, end, add_end))
         literals = layout.skeleton.literals
         plain: list[tuple[int, int]] = []
         for before, after in layout.untrusted:
             plain += self._special.find(
                 text, offsets[before] + len(literals[before]), offsets[after]
             )
-        return Rendered(text, [span for span in spans if span[0] < span[1] or span[2]], plain)
+        return Rendered(text, spans, plain, has_emptied_turns)
 
     def render(self, chat: Conversation) -> Rendered:
         prober, syntax = self._learned(chat.variables)

@@ -91,7 +91,7 @@ def byte_offsets(text: str, offsets: list[int]) -> dict[int, int]:
 
 
 def encode(rendered: Rendered, omitted: int) -> bytes:
-    text, spans, plain = rendered
+    text, spans, plain, _ = rendered
     try:
         data = text.encode()
     except UnicodeEncodeError:

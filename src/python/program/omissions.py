@@ -5,8 +5,8 @@ from enum import IntFlag
 
 from chat_format import Rendered
 from conversation import STANDARD_ROLES, Conversation, Message
+from emptied_turns import WORD
 
-WORD = re.compile(r"[A-Za-z0-9]+")
 ENDS_WITH_MARKER = re.compile(r"<\|[^<>\s]+\|>\s*\Z")
 
 
@@ -43,7 +43,9 @@ def omissions(chat: Conversation, rendered: Rendered) -> int:
             found |= Omission.ROLE
         elif role not in ("user", "assistant") and is_missing(message.get("content"), text):
             found |= Omission.MESSAGE
-    if calls:
+    if rendered.has_emptied_turns:
+        found |= Omission.CALLS
+    elif calls:
         targets = "".join(text[begin:end] for begin, end, _ in rendered.spans)
         found |= Omission.CALLS if any(lacks_name(call, targets) for call in calls) else 0
     # Many templates drop the reasoning of earlier turns by design.
