@@ -44,6 +44,17 @@ static file_path cache_folder(void)
     return path_join(home, ".cache/huggingface/hub");
 }
 
+file_path hub_main_revision(const char *repository)
+{
+    file_path revision = {{0}};
+    char *text = NULL;
+    size_t size;
+    if (!file_read_all(path_join(repository, "refs/main").text, LONGEST_PART, &text, &size, NULL))
+        memcpy(revision.text, text, strspn(text, LETTERS));
+    free(text);
+    return revision;
+}
+
 file_path hub_resolve(const char *path)
 {
     file_path found;
@@ -55,16 +66,9 @@ file_path hub_resolve(const char *path)
     snprintf(entry, sizeof entry, MODELS "%.*s%s%.*s", name == path ? 0 : (int)(name - path) - 1,
              path, name == path ? "" : "--", LONGEST_PART, name);
     const file_path model = path_join(cache_folder().text, entry);
-    char *revision = NULL;
-    size_t size;
-    if (!file_read_all(path_join(model.text, "refs/main").text, LONGEST_PART, &revision, &size,
-                       NULL)) {
-        revision[strspn(revision, LETTERS)] = '\0';
-        const file_path snapshot = path_join(path_join(model.text, "snapshots").text, revision);
-        if (*revision && path_is_folder(snapshot.text)) found = snapshot;
-    }
-    free(revision);
-    return found;
+    const file_path revision = hub_main_revision(model.text);
+    const file_path snapshot = path_join(path_join(model.text, "snapshots").text, revision.text);
+    return *revision.text && path_is_folder(snapshot.text) ? snapshot : found;
 }
 
 void hub_append_fix(const char *path, moiety_error *err)

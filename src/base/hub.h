@@ -7,6 +7,10 @@
  * model's main branch. Otherwise it returns `path`. */
 file_path hub_resolve(const char *path);
 
+/* Returns the revision that refs/main names in a repository's folder, which is empty if there is
+ * none. */
+file_path hub_main_revision(const char *repository);
+
 /* Appends the `hf download` command to the message, if the missing `path` looks like a model's name
  * or is inside the cache. */
 void hub_append_fix(const char *path, moiety_error *err);

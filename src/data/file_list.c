@@ -3,6 +3,7 @@
 #include "data/file_list.h"
 
 #include "base/folder.h"
+#include "formats/data_splits.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -22,7 +23,6 @@ typedef struct {
 typedef struct {
     text_list paths;
     found_file *files; /* one for each path */
-    pattern_expander *expand;
     text_list *notes;
 } search;
 
@@ -45,7 +45,7 @@ static moiety_status add_pattern(search *s, pattern_list list, size_t index, int
 {
     const size_t first = s->paths.count;
     const char *pattern = list.patterns->items[index];
-    const moiety_status status = s->expand(pattern, &s->paths, s->notes, err);
+    const moiety_status status = list.expand(pattern, &s->paths, s->notes, err);
     if (status) return status;
     found_file *grown = realloc(s->files, (s->paths.count + 1) * sizeof *grown);
     if (!grown) return FAIL_MEMORY(err);
@@ -115,11 +115,26 @@ static void decide_all(found_file *files, size_t count)
     qsort(files, count, sizeof *files, by_index);
 }
 
+/* Notes each pattern that still has several splits after the other side has taken its files. */
+static moiety_status note_splits(const data_split *split, int side, const text_list *patterns,
+                                 text_list *notes, moiety_error *err)
+{
+    const text_list *paths = &split->paths[side];
+    const size_t *pattern_of = split->patterns[side];
+    moiety_status status = MOIETY_OK;
+    for (size_t begin = 0, end = 0; !status && begin < paths->count; begin = end) {
+        while (end < paths->count && pattern_of[end] == pattern_of[begin]) end++;
+        status = note_mixed_splits(&(text_list){paths->items + begin, end - begin},
+                                   patterns->items[pattern_of[begin]], notes, err);
+    }
+    return status;
+}
+
 moiety_status data_files_split(data_split *split, pattern_list train, pattern_list valid,
-                               pattern_expander *expand, text_list *notes, moiety_error *err)
+                               text_list *notes, moiety_error *err)
 {
     *split = (data_split){0};
-    search s = {.expand = expand, .notes = notes};
+    search s = {.notes = notes};
     moiety_status status = MOIETY_OK;
     for (int side = TRAIN_FILES; !status && side <= VALID_FILES; side++) {
         const pattern_list list = side == TRAIN_FILES ? train : valid;
@@ -141,6 +156,8 @@ moiety_status data_files_split(data_split *split, pattern_list train, pattern_li
         if (!status && f->is_shared)
             status = text_list_add(&split->shared, err, "%s", s.paths.items[i]);
     }
+    if (!status) status = note_splits(split, TRAIN_FILES, train.patterns, notes, err);
+    if (!status) status = note_splits(split, VALID_FILES, valid.patterns, notes, err);
     text_list_clear(&s.paths);
     free(s.files);
     return status;
@@ -161,8 +178,8 @@ moiety_status data_files_list(text_list *paths, const text_list *patterns, patte
                               text_list *notes, moiety_error *err)
 {
     data_split split;
-    const moiety_status status = data_files_split(
-        &split, (pattern_list){patterns}, (pattern_list){&(text_list){0}}, expand, notes, err);
+    const moiety_status status = data_files_split(&split, (pattern_list){patterns, expand},
+                                                  (pattern_list){&(text_list){0}}, notes, err);
     *paths = split.paths[TRAIN_FILES];
     split.paths[TRAIN_FILES] = (text_list){0};
     data_split_clear(&split);

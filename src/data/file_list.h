@@ -16,10 +16,9 @@ pattern_expander expand_globs;
 
 typedef struct {
     const text_list *patterns;
+    pattern_expander *expand;
     const size_t *groups; /* one for each pattern; NULL puts them all in one group */
 } pattern_list;
-
-pattern_expander expand_data_path; /* data_paths_expand without its notes */
 
 /* Expands the patterns. Clear `paths` even after a failure. */
 moiety_status data_files_list(text_list *paths, const text_list *patterns, pattern_expander *expand,
@@ -39,5 +38,5 @@ typedef struct {
  * goes to the side that gives its own path, or else to validation. It stays on both sides only if
  * both give its own path. Clear `split` even after a failure. */
 moiety_status data_files_split(data_split *split, pattern_list train, pattern_list valid,
-                               pattern_expander *expand, text_list *notes, moiety_error *err);
+                               text_list *notes, moiety_error *err);
 void data_split_clear(data_split *split);

@@ -8,9 +8,9 @@
 #include "base/integer.h"
 #include "base/path.h"
 #include "formats/data_format.h"
+#include "formats/data_splits.h"
 #include "formats/token_file.h"
 
-#include <ctype.h>
 #include <fnmatch.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -87,22 +87,6 @@ typedef struct {
     text_list files, left_out;
 } file_search;
 
-static moiety_status refuse_several_splits(const char *folder, const text_list *names,
-                                           moiety_error *err)
-{
-    const char *example = NULL;
-    int splits = 0;
-    for (size_t i = 0; i < names->count; i++) {
-        if (!holds(path_join(folder, names->items[i]).text, "state.json")) continue;
-        if (splits++ == 0 || strcmp(names->items[i], "train") == 0) example = names->items[i];
-    }
-    if (splits < 2) return MOIETY_OK;
-    return REFUSE(err,
-                  "%s is a DatasetDict with %d splits, which would all be read as one; name a "
-                  "single split, such as %s",
-                  folder, splits, path_join(folder, example).text);
-}
-
 /* The folder that the user names is searched even if it also holds a model or a run's output. */
 static moiety_status add_folder(void *user, const char *folder, const text_list *names,
                                 bool *descends, moiety_error *err)
@@ -110,8 +94,7 @@ static moiety_status add_folder(void *user, const char *folder, const text_list 
     file_search *s = user;
     *descends = strlen(folder) <= s->named_length || !is_model_or_output(folder, names);
     if (!*descends) return text_list_add(&s->left_out, err, "%s", path_join(folder, "").text);
-    moiety_status status =
-        holds(folder, "dataset_dict.json") ? refuse_several_splits(folder, names, err) : MOIETY_OK;
+    moiety_status status = MOIETY_OK;
     for (size_t i = 0; !status && i < names->count; i++) {
         const char *name = names->items[i];
         const file_path path = path_join(folder, name);
@@ -212,33 +195,27 @@ static moiety_status report_left_out(const file_search *s, const char *pattern, 
     return status;
 }
 
-/* Returns the first file in whose path, after the part that the user named, one of `words` stands
- * between characters other than letters. */
-static const char *file_with_word(const file_search *s, const char *words)
+/* A glob that version 0.1.0 could read keeps its meaning, which is every file that it matches. That
+ * version took `**` for `*`, and refused folders, Parquet and Arrow among the matches. */
+static bool is_plain_glob(const file_search *s, const char *pattern)
 {
-    for (size_t i = 0; i < s->files.count; i++) {
-        for (const char *at = s->files.items[i] + s->named_length; *at; at += *at != '\0') {
-            char word[16] = {0};
-            for (size_t n = 0; isalpha((unsigned char)*at); at++) {
-                if (n + 1 < sizeof word) word[n++] = *at;
-            }
-            if (*word && matches_any(word, words)) return s->files.items[i];
-        }
+    for (size_t i = 0; !s->has_folders && i < s->files.count; i++) {
+        data_format format;
+        data_format_named(&format, s->files.items[i]);
+        if (format == FORMAT_PARQUET || format == FORMAT_ARROW) return false;
+        if (strstr(pattern, "**") && fnmatch(pattern, s->files.items[i], FNM_PATHNAME) != 0)
+            return false;
     }
-    return NULL;
+    return !s->has_folders;
 }
 
-static moiety_status note_splits(const file_search *s, const char *pattern, text_list *notes,
-                                 moiety_error *err)
+static moiety_status choose_files(file_search *s, const char *pattern, data_purpose purpose,
+                                  text_list *notes, moiety_error *err)
 {
-    const char *train = file_with_word(s, "train training");
-    const char *held_out = train ? file_with_word(s, "test val valid validation dev eval") : NULL;
-    if (!held_out || held_out == train) return MOIETY_OK;
-    return text_list_add(
-        notes, err,
-        "%s seems to hold several splits, such as %s and %s, and stands for all of "
-        "them; to read one split, name its files",
-        pattern, train, held_out);
+    if (is_plain_glob(s, pattern)) return MOIETY_OK;
+    moiety_status status = keep_current_snapshots(&s->files, pattern, notes, err);
+    if (!status) status = keep_split(&s->files, purpose, pattern, notes, err);
+    return status || !s->has_folders ? status : refuse_dataset_dict(&s->files, err);
 }
 
 /* Puts a folder's own files before those of its subfolders. */
@@ -258,8 +235,8 @@ static bool is_megatron_prefix(const char *prefix)
     return path_exists(index.text) && is_megatron_index_path(index.text);
 }
 
-moiety_status data_paths_expand(const char *pattern, text_list *paths, text_list *notes,
-                                moiety_error *err)
+static moiety_status expand(const char *pattern, data_purpose purpose, text_list *paths,
+                            text_list *notes, moiety_error *err)
 {
     if (strcmp(pattern, "**") == 0) pattern = ".";
     const bool is_folder = path_is_folder(pattern), exists = path_exists(pattern);
@@ -270,15 +247,26 @@ moiety_status data_paths_expand(const char *pattern, text_list *paths, text_list
     file_search s = {.named_length = strlen(path_trimmed(pattern).text)};
     moiety_status status = (is_folder ? search_folder : search_glob)(&s, pattern, err);
     text_list_sort(&s.files, 0);
-    if (s.files.count && (s.has_folders || strstr(pattern, "**")))
-        qsort(s.files.items, s.files.count, sizeof *s.files.items, by_folder_and_name);
     text_list_sort(&s.left_out, 0);
     if (!status) status = report_left_out(&s, pattern, notes, err);
-    if (!status && notes && (s.has_folders || strstr(pattern, "**")))
-        status = note_splits(&s, pattern, notes, err);
+    if (!status) status = choose_files(&s, pattern, purpose, notes, err);
+    if (s.files.count && (s.has_folders || strstr(pattern, "**")))
+        qsort(s.files.items, s.files.count, sizeof *s.files.items, by_folder_and_name);
     for (size_t i = 0; !status && i < s.files.count; i++)
         status = text_list_add(paths, err, "%s", s.files.items[i]);
     text_list_clear(&s.files);
     text_list_clear(&s.left_out);
     return status;
+}
+
+moiety_status data_paths_expand(const char *pattern, text_list *paths, text_list *notes,
+                                moiety_error *err)
+{
+    return expand(pattern, FOR_TRAINING, paths, notes, err);
+}
+
+moiety_status data_paths_expand_held_out(const char *pattern, text_list *paths, text_list *notes,
+                                         moiety_error *err)
+{
+    return expand(pattern, FOR_VALIDATION, paths, notes, err);
 }

@@ -88,7 +88,8 @@ static moiety_status load_data(corpus *c, data_rules rules, const text_list *pat
     rules.records.chat_templates = templates;
     rules.notes = &notes;
     data_loader loader = {.rules = rules};
-    if (!status) status = data_files_list(&paths, patterns, data_paths_expand, &notes, err);
+    if (!status)
+        status = data_files_list(&paths, patterns, data_paths_expand_held_out, &notes, err);
     if (!status) status = corpus_load(c, &loader, &paths, (record_split){0}, err);
     if (!status) status = loader_check_type(&loader, err);
     if (!status) status = loader_check_columns(&loader, err);

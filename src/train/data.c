@@ -40,10 +40,14 @@ moiety_status data_find_files(data_split *files, const run_inputs *in, const moi
                               text_list *notes, moiety_error *err)
 {
     const data_entries *train = &run->data.train, *valid = &run->data.valid;
-    moiety_status status = data_files_split(
-        files, (pattern_list){&train->patterns, train->has_weights ? train->entry_of : NULL},
-        (pattern_list){&valid->patterns, valid->has_mappings ? valid->entry_of : NULL},
-        source_of(in)->expand_path, notes, err);
+    pattern_expander *const *expand = source_of(in)->expand_path;
+    moiety_status status =
+        data_files_split(files,
+                         (pattern_list){&train->patterns, expand[TRAIN_FILES],
+                                        train->has_weights ? train->entry_of : NULL},
+                         (pattern_list){&valid->patterns, expand[VALID_FILES],
+                                        valid->has_mappings ? valid->entry_of : NULL},
+                         notes, err);
     if (status) return run_prefix_error(run, data_key(files->failed_side), status, err);
     for (int split = TRAIN_FILES; !status && split <= VALID_FILES; split++)
         status =

@@ -5,9 +5,10 @@
 #include "train/data.h"
 
 typedef struct {
-    const char *noun;              /* "text" or "images", for messages */
-    const char *refused_keys[6];   /* run-file keys that apply only to another data source */
-    pattern_expander *expand_path; /* turns an entry of data.train or data.valid into files */
+    const char *noun;            /* "text" or "images", for messages */
+    const char *refused_keys[6]; /* run-file keys that apply only to another data source */
+    pattern_expander
+        *expand_path[2]; /* turn an entry of data.train, and of data.valid, into files */
 
     /* Fills in the sizes that the config of a randomly initialized model leaves out. `checkpoint`
      * is the folder that the run resumes from, or NULL. */

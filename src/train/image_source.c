@@ -74,8 +74,8 @@ static moiety_status open_images(run_inputs *in, const data_split *files, const 
     const model_spec *spec = &in->spec;
     data_split labels;
     moiety_status status =
-        data_files_split(&labels, (pattern_list){&run->data.train_labels},
-                         (pattern_list){&run->data.valid_labels}, expand_globs, NULL, err);
+        data_files_split(&labels, (pattern_list){&run->data.train_labels, expand_globs},
+                         (pattern_list){&run->data.valid_labels, expand_globs}, NULL, err);
     const char *key = labels.failed_side == TRAIN_FILES ? "data.train_labels" : "data.valid_labels";
     const image_sources train = {&files->paths[TRAIN_FILES], &labels.paths[TRAIN_FILES],
                                  TRAIN_LABELS_EXAMPLE};
@@ -111,7 +111,7 @@ const data_source image_source = {.noun = "images",
                                   .refused_keys = {"data.tokenizer", "data.dtype", "data.columns",
                                                    "data.chat_template", "data.chat_date",
                                                    "data.document_mask"},
-                                  .expand_path = expand_globs,
+                                  .expand_path = {expand_globs, expand_globs},
                                   .complete_config = complete_config,
                                   .check_keys = refuse_text_settings,
                                   .open = open_images};

@@ -178,7 +178,7 @@ static moiety_status require_seq_len(const model_spec *spec, const moiety_run *r
 
 const data_source text_source = {.noun = "text",
                                  .refused_keys = {"data.train_labels", "data.valid_labels"},
-                                 .expand_path = data_paths_expand,
+                                 .expand_path = {data_paths_expand, data_paths_expand_held_out},
                                  .complete_config = text_complete_config,
                                  .check_keys = require_seq_len,
                                  .prepare = prepare_text,

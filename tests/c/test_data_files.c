@@ -7,6 +7,7 @@
 #include "formats/token_file.h"
 #include "unit.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
 #include <zlib.h>
@@ -383,20 +384,70 @@ TEST(models_and_a_runs_output_are_not_data)
     assert_data("out/*.txt", "out/samples.txt", "");
 }
 
-TEST(splits_are_not_mixed_silently)
+static void assert_held_out(const char *pattern, const char *expected)
+{
+    text_list paths = {0};
+    if (data_paths_expand_held_out(pattern, &paths, NULL, &err)) fail_msg("%s", err.message);
+    assert_list(&paths, expected);
+}
+
+#define ONLY_TRAINING " has several splits, so only its training split is read; left out "
+
+TEST(a_folder_gives_the_split_that_is_asked_for)
+{
+    make_files("test/train-0.csv test/latest.csv");
+    assert_data("test", "test/latest.csv test/train-0.csv", "");
+    assert_held_out("test", "test/latest.csv test/train-0.csv");
+    make_files("test/TEST/train_tools.csv");
+    assert_held_out("test", "test/TEST/train_tools.csv");
+    make_files("test/x_val_0.csv");
+    assert_data("test", "test/latest.csv test/train-0.csv",
+                "test" ONLY_TRAINING "test/TEST/train_tools.csv and 1 more");
+    assert_held_out("test", "test/x_val_0.csv");
+
+    make_files("a/dev/eval_train.txt a/dev/eval_test.txt");
+    assert_data("a", "a/dev/eval_train.txt", "a" ONLY_TRAINING "a/dev/eval_test.txt");
+    make_files("b/notes.txt b/train_test/test.txt b/train_test/valid.txt");
+    assert_data("b", "b/notes.txt b/train_test/test.txt b/train_test/valid.txt", "");
+    assert_held_out("b", "b/notes.txt b/train_test/valid.txt");
+}
+
+TEST(a_glob_that_the_first_release_read_keeps_all_its_matches)
+{
+    make_files("d/test.jsonl d/train.jsonl d/test.parquet d/train.parquet e/test/a.txt "
+               "e/train/a.txt");
+    assert_data("d/*.jsonl", "d/test.jsonl d/train.jsonl", "");
+    assert_data("e/**/*.txt", "e/test/a.txt e/train/a.txt", "");
+    assert_data("d/*.parquet", "d/train.parquet", "d/*.parquet" ONLY_TRAINING "d/test.parquet");
+    assert_held_out("d/**/*.jsonl", "d/test.jsonl");
+    assert_held_out("e/*", "e/test/a.txt");
+}
+
+TEST(a_dataset_dict_gives_one_split)
 {
     make_files("d/dataset_dict.json d/train/state.json d/train/dataset_info.json "
-               "d/train/data-0.arrow d/train/cache-1.arrow d/test/state.json");
-    assert_refused(data_paths_expand("d", &(text_list){0}, NULL, &err), "such as d/train");
+               "d/train/data-0.arrow d/train/cache-1.arrow d/test/data-0.arrow");
     assert_data("d/train", "d/train/data-0.arrow",
                 "d/train: left out 3 files or folders that are not data: d/train/cache-1.arrow, "
                 "d/train/dataset_info.json, d/train/state.json");
-    make_files("test/train-0.csv test/latest.csv");
-    assert_data("test", "test/latest.csv test/train-0.csv", "");
-    make_files("test/x_val_0.csv");
-    assert_data("test", "test/latest.csv test/train-0.csv test/x_val_0.csv",
-                "test seems to hold several splits, such as test/train-0.csv and test/x_val_0.csv, "
-                "and stands for all of them; to read one split, name its files");
+    assert_held_out("d", "d/test/data-0.arrow");
+    make_files("d/unsupervised/data-0.arrow");
+    assert_refused(data_paths_expand("d", &(text_list){0}, NULL, &err), "such as d/train");
+}
+
+TEST(a_repository_in_the_hub_cache_gives_its_current_snapshot)
+{
+    make_files("r/blobs/0 r/refs/main r/snapshots/a1/x.parquet r/snapshots/a12/x.parquet "
+               "s/snapshots/a/x.parquet s/snapshots/b/x.parquet");
+    assert_refused(data_paths_expand("r", &(text_list){0}, NULL, &err), "such as r/snapshots/a1");
+    FILE *reference = fopen("r/refs/main", "w");
+    assert_false(!reference || fputs("a1\n", reference) < 0 || fclose(reference));
+    assert_held_out("r", "r/snapshots/a1/x.parquet");
+    assert_held_out("r/snapshots/a12", "r/snapshots/a12/x.parquet");
+    assert_data("*/**/*.parquet",
+                "r/snapshots/a1/x.parquet s/snapshots/a/x.parquet s/snapshots/b/x.parquet",
+                "*/**/*.parquet has several snapshots, so only r/snapshots/a1 is read, which "
+                "refs/main names");
 }
 
 #define IN_FOLDER(test) cmocka_unit_test_setup_teardown(test, enter_empty_folder, remove_folder)
@@ -414,7 +465,10 @@ int main(void)
         IN_FOLDER(two_stars_match_any_number_of_folders),
         IN_FOLDER(a_folder_stands_for_the_data_files_below_it),
         IN_FOLDER(models_and_a_runs_output_are_not_data),
-        IN_FOLDER(splits_are_not_mixed_silently),
+        IN_FOLDER(a_folder_gives_the_split_that_is_asked_for),
+        IN_FOLDER(a_glob_that_the_first_release_read_keeps_all_its_matches),
+        IN_FOLDER(a_dataset_dict_gives_one_split),
+        IN_FOLDER(a_repository_in_the_hub_cache_gives_its_current_snapshot),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

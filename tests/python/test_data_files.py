@@ -17,7 +17,17 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
-from support import RELEASE, moiety, random_ids, refused, results, train, write_records, write_run
+from support import (
+    RELEASE,
+    metrics,
+    moiety,
+    random_ids,
+    refused,
+    results,
+    train,
+    write_records,
+    write_run,
+)
 
 IDS = random_ids(400)
 RECORDS = [{"text": f"Record {i} is a line of words."} for i in range(9)]
@@ -197,12 +207,22 @@ def test_a_run_on_its_working_directory_resumes():
     assert results() == results("whole")
 
 
-def test_a_folder_without_data_and_several_splits():
+def test_a_folder_without_data():
     write("papers/a.pdf", "%PDF-1.4")
     assert_run_refused("papers", "no data files", "papers/a.pdf")
-    write("saved/dataset_dict.json", '{"splits": ["train", "test"]}')
-    for split in ("train", "test"):
-        write(f"saved/{split}/state.json", "{}")
-        write(f"set/{split}-00000.jsonl", lines(RECORDS))
-    assert_run_refused("saved", "DatasetDict", "saved/train")
-    assert "several splits" in trained_on("set", "out")[1]
+
+
+def test_each_key_takes_its_own_split_of_a_folder():
+    train_file = write("set/train-00000.jsonl", lines(RECORDS))
+    test_file = write("set/test-00000.jsonl", lines(RECORDS[::-2]))
+    train({"data.train": train_file, "data.valid": test_file, "output.dir": "named"})
+    notes = train({"data.train": "set", "data.valid": "set"}).stderr
+    assert results() == results("named")
+    assert f"only its training split is read; left out {test_file}" in notes
+    assert f"only its test split is read; left out {train_file}" in notes
+    result = json.loads(moiety("eval", "out", "--data", "set", "--json").stdout)
+    assert result["loss"] == pytest.approx(metrics()[-1]["valid_loss"], rel=1e-8)
+
+    preview = ["preview", "run.yaml", "data.train=set/*.jsonl"]
+    assert "all of them are read" in moiety(*preview, "data.valid=null").stderr
+    assert "all of them are read" not in moiety(*preview).stderr
