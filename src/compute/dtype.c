@@ -30,6 +30,13 @@ static float from_bits(uint32_t bits)
     return value;
 }
 
+static uint32_t to_bits(float value)
+{
+    uint32_t bits;
+    memcpy(&bits, &value, sizeof bits);
+    return bits;
+}
+
 static void f32_to_float(float *to, const void *from, int64_t count)
 {
     memcpy(to, from, (size_t)count * sizeof *to);
@@ -37,18 +44,20 @@ static void f32_to_float(float *to, const void *from, int64_t count)
 
 static void bf16_to_float(float *to, const void *from, int64_t count)
 {
+#pragma omp simd
     for (int64_t i = 0; i < count; i++) to[i] = from_bits(load_16_bits(from, i) << 16);
 }
 
 static void f16_to_float(float *to, const void *from, int64_t count)
 {
+#pragma omp simd
     for (int64_t i = 0; i < count; i++) {
         const uint32_t half = load_16_bits(from, i);
         const uint32_t exponent = half >> 10 & 0x1f, fraction = half & 0x3ff;
-        const uint32_t wide_exponent = exponent == 0x1f ? 0xff : exponent + 112;
-        const float magnitude =
-            exponent ? from_bits(wide_exponent << 23 | fraction << 13) : (float)fraction * 0x1p-24F;
-        to[i] = half >> 15 ? -magnitude : magnitude;
+        const uint32_t normal = (exponent == 0x1f ? 0xff : exponent + 112) << 23 | fraction << 13;
+        const uint32_t subnormal = to_bits((float)(int32_t)fraction * 0x1p-24F);
+        const uint32_t if_normal = exponent ? UINT32_MAX : 0; /* A branch would not vectorize. */
+        to[i] = from_bits(half >> 15 << 31 | (normal & if_normal) | (subnormal & ~if_normal));
     }
 }
 

@@ -63,6 +63,10 @@ target_link_libraries(test_copies PRIVATE moiety PkgConfig::CMOCKA)
 add_executable(example_copies ${PROJECT_SOURCE_DIR}/examples/copies.c)
 target_link_libraries(example_copies PRIVATE moiety)
 
+add_executable(quantize quantize.c)
+target_include_directories(quantize PRIVATE ${PROJECT_SOURCE_DIR}/src)
+target_link_libraries(quantize PRIVATE moiety_static)
+
 add_library(faults MODULE faults.c)
 
 if(MOIETY_SANITIZE)
