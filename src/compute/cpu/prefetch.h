@@ -15,8 +15,10 @@ typedef struct {
 
 static inline void prefetch_add(prefetch_list *list, const void *start, int64_t bytes)
 {
-    for (int64_t done = 0; done < bytes && list->count < MAX_PREFETCHES; done += PREFETCH_BYTES)
-        list->at[list->count++] = (const char *)start + done;
+    int count = list->count;
+    for (int64_t done = 0; done < bytes && count < MAX_PREFETCHES; done += PREFETCH_BYTES)
+        list->at[count++] = (const char *)start + done;
+    list->count = count;
 }
 
 /* Prefetches one entry of a list into the L2 cache. */

@@ -24,7 +24,8 @@ static const thin_case cases[] = {
     {"rank 16, decoding", {2, 3}, 64, 16},
     {"rank 19", {14}, 50, 19},
     {"rank 48", {15}, 70, 48},
-    {"wider than a block", {7}, 1100, 2},
+    {"rank 32", {7, 18}, 67, 32},
+    {"wider than a block", {7}, 2100, 2},
     {"more rows than a block", {790}, 20, 2, true},
 };
 

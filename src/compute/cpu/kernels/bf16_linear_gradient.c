@@ -141,5 +141,6 @@ void ISA(bf16_gradient)(device *dev, gradient_job *g, int64_t most, int64_t tall
     if (most > BLOCK_TOKENS)
         largest.rows =
             even_piece(tallest, MAX_KEPT_SUMS / sums_stride(largest.cols) / BAND * BAND, TILE_SIDE);
-    ISA(gradient_run_tasks)(dev, g, largest, run_tasks);
+    g->task = gradient_task_shape(g, largest);
+    ISA(gradient_run_tasks)(dev, g, run_tasks);
 }

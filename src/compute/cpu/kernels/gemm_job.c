@@ -3,29 +3,29 @@
 
 #include "compute/cpu/kernels/row.h"
 
-static int64_t tasks_of(const gemm_job *g, row_span span)
+/* How many tasks share the rows of a span. Most spans need no division, which is slow. */
+static int64_t tasks_down(const gemm_job *g, row_span span)
 {
-    if (span.count == 0) return 0;
-    return ceil_div(span.count, g->task.rows) * ceil_div(g->out.cols, g->task.cols);
+    return span.count <= g->task.rows ? span.count > 0 : ceil_div(span.count, g->task.rows);
 }
 
 int64_t ISA(gemm_task_count)(const gemm_job *g)
 {
-    int64_t tasks = 0;
-    for (int m = 0; m < g->w.count; m++) tasks += tasks_of(g, span_of(g->w, m, g->out.rows));
-    return tasks;
+    int64_t down = 0;
+    for (int m = 0; m < g->w.count; m++) down += tasks_down(g, span_of(g->w, m, g->out.rows));
+    return down * ceil_div(g->out.cols, g->task.cols);
 }
 
 gemm_task ISA(gemm_task_at)(const gemm_job *g, int64_t number)
 {
+    const int64_t across = ceil_div(g->out.cols, g->task.cols);
     int64_t matrix = 0;
     row_span span = span_of(g->w, 0, g->out.rows);
-    while (number >= tasks_of(g, span)) {
-        number -= tasks_of(g, span);
+    while (number >= tasks_down(g, span) * across) {
+        number -= tasks_down(g, span) * across;
         span = span_of(g->w, ++matrix, g->out.rows);
     }
-    const int64_t across = ceil_div(g->out.cols, g->task.cols);
-    const int64_t down = ceil_div(span.count, g->task.rows);
+    const int64_t down = tasks_down(g, span);
     const int64_t first = span.count * (number / across) / down;
     const int64_t last = span.count * (number / across + 1) / down;
     const int64_t col = number % across * g->task.cols;

@@ -44,3 +44,9 @@ void ISA(gemm_add_biases)(const gemm_job *g, const gemm_task *t, int64_t row, fl
 
 /* Runs the job in bf16 precision. It has `rows` rows, of which one matrix has at most `most`. */
 void ISA(bf16_gemm)(device *dev, gemm_job *g, int64_t rows, int64_t most);
+
+/* Whether thin_gemm takes an fp32 job. It leaves a deep job that suits the GEMV to that. */
+bool ISA(is_thin_gemm)(const gemm_job *g, bool suits_gemv);
+
+/* Its arguments are those of bf16_gemm. */
+void ISA(thin_gemm)(device *dev, gemm_job *g, int64_t rows, int64_t most);

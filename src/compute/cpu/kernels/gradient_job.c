@@ -36,12 +36,16 @@ bool ISA(gradient_task_at)(gradient_task *t, const gradient_job *g, int64_t numb
     return wants_grad(t->out) && (t->span.count > 0 || t->partial.data);
 }
 
-void ISA(gradient_run_tasks)(device *dev, gradient_job *g, task_shape largest, parallel_body body)
+int64_t ISA(gradient_busy_matrices)(const gradient_job *g)
+{
+    int64_t busy = 0;
+    for (int m = 0; m < g->w.count; m++) busy += span_of(g->w, m, g->dy.from.rows).count > 0;
+    return max_i64(busy, 1);
+}
+
+void ISA(gradient_run_tasks)(device *dev, gradient_job *g, parallel_body body)
 {
     const matrices w = g->w;
-    int64_t busy = 0;
-    for (int m = 0; m < w.count; m++) busy += span_of(w, m, g->dy.from.rows).count > 0;
-    g->task = split_for_threads(dev, largest, max_i64(busy, 1) * stacked_rows(w), g->x.from.cols);
     for (int part = 0; part < w.parts; part++) g->tasks_per_matrix += tasks_of(g, part);
     parallel_for(dev, body, g, w.count * g->tasks_per_matrix, 1);
     for (int i = 0; i < w.count * w.parts; i++) ISA(grad_accum_commit)(w.weights[i].grad);

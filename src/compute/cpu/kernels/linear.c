@@ -137,12 +137,16 @@ static void run_gemm(device *dev, gemm_job *g)
         ISA(bf16_gemm)(dev, g, rows, most);
         return;
     }
+    const bool use_gemv = g->forward && most <= GEMV_MAX_ROWS && suits_gemv(g);
+    if (ISA(is_thin_gemm)(g, use_gemv)) {
+        ISA(thin_gemm)(dev, g, rows, most);
+        return;
+    }
     g->block_depth = gemm_block_depth(g, MAX_DEPTH, LANES);
     /* A wide register tile stalls on cache misses, so its block leaves space for the next block,
      * which is being prefetched. */
     const int64_t cache = as_cpu(dev)->cache_bytes, bytes = TILE_VECS > 1 ? cache * 3 / 8 : cache;
     const task_shape largest = {most, block_cols(bytes, g->out.cols, g->block_depth)};
-    const bool use_gemv = g->forward && most <= GEMV_MAX_ROWS && suits_gemv(g);
     g->task = use_gemv ? (task_shape){most, COLS_MULTIPLE}
                        : split_for_threads(dev, largest, rows, g->out.cols);
     parallel_for_guided(dev, use_gemv ? run_gemv_tasks : run_gemm_tasks, g,

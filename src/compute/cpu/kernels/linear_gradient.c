@@ -139,8 +139,13 @@ void ISA(linear_gradient)(device *dev, matrices w, indexed_rows dy, indexed_rows
         ISA(bf16_gradient)(dev, &g, most, tallest);
         return;
     }
+    if (ISA(is_thin_gradient)(&g, tallest)) {
+        ISA(thin_gradient)(dev, &g, tallest);
+        return;
+    }
     const int64_t depth = min_i64(most, MAX_DEPTH);
     task_shape largest = {.cols = block_cols(as_cpu(dev)->cache_bytes, x.from.cols, depth)};
     largest.rows = even_piece(tallest, MAX_PARTIAL / largest.cols / BAND * BAND, TILE_ROWS);
-    ISA(gradient_run_tasks)(dev, &g, largest, run_tasks);
+    g.task = gradient_task_shape(&g, largest);
+    ISA(gradient_run_tasks)(dev, &g, run_tasks);
 }

@@ -82,6 +82,20 @@ void ISA(quantized_pack)(float *to, const row_block *b, bool transposed)
         pack_panels(DTYPE_Q8_0, to, b, transposed);
 }
 
+/* Fills tiles that are `stride` tiles apart from the blocks at column `at` of TILE_DEPTH rows. */
+VEC_INLINE void interleave_blocks(dtype type, bf16_tile *to, int64_t stride,
+                                  const float *const *rows, int64_t at)
+{
+    for (int64_t p = 0; p < TILE_SIDE; p++) {
+        vec even[MAX_BLOCK_VECS], odd[MAX_BLOCK_VECS];
+        widen_block(type, even, row_element(rows[2 * p], type, at), true);
+        widen_block(type, odd, row_element(rows[2 * p + 1], type, at), true);
+        UNROLLED
+        for (int64_t v = 0; v < dtype_block_size(type) / LANES; v++)
+            vec_store(to[v * stride].words[p], vec_join_upper_halves(even[v], odd[v]));
+    }
+}
+
 VEC_INLINE void pack_tiles(dtype type, bf16_tile *to, const row_block *b, bool transposed)
 {
     const int64_t size = dtype_block_size(type), count = b->count, length = b->length;
@@ -89,17 +103,9 @@ VEC_INLINE void pack_tiles(dtype type, bf16_tile *to, const row_block *b, bool t
     for (int64_t j = 0; transposed && j < count; j += TILE_SIDE)
         transpose_rows(type, true, (float *)(to + j / TILE_SIDE * steps), TILE_SIDE, b->rows + j,
                        (range){b->at, length});
-    for (int64_t k = 0; !transposed && k < count; k += 2) {
-        const float *even_row = b->rows[k], *odd_row = b->rows[k + 1];
-        bf16_tile *tile = to + k / TILE_DEPTH;
-        for (int64_t at = b->at, end = at + length; at < end; at += size) {
-            vec even[MAX_BLOCK_VECS], odd[MAX_BLOCK_VECS];
-            widen_block(type, even, row_element(even_row, type, at), true);
-            widen_block(type, odd, row_element(odd_row, type, at), true);
-            UNROLLED
-            for (int64_t v = 0; v < size / LANES; v++, tile += steps)
-                vec_store(tile->words[k % TILE_DEPTH / 2], vec_join_upper_halves(even[v], odd[v]));
-        }
+    for (int64_t first = 0; !transposed && first < count; first += TILE_DEPTH, to++) {
+        for (int64_t j = 0; j < length; j += size)
+            interleave_blocks(type, to + j / TILE_SIDE * steps, steps, b->rows + first, b->at + j);
     }
 }
 
