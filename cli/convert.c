@@ -1,17 +1,22 @@
-/* `moiety convert` copies a model or a checkpoint, and can change its dtype or upcycle it. */
+/* `moiety convert` copies a model or a checkpoint, and can change its dtype, upcycle it, or merge
+ * its adapter. */
 #include "result.h"
 #include "sizes.h"
 
 #include <math.h>
 #include <stdlib.h>
+#include <string.h>
 
 static const char help[] =
     "usage: moiety convert IN OUT [--dtype TYPE] [--shard-size SIZE] [--weights-only] [--json]\n"
+    "       moiety convert ADAPTER OUT --merge [--base MODEL] [--quantize Q] ...\n"
     "       moiety convert DENSE OUT --experts N --top-k K [--seed N] ...\n"
     "\n"
     "Copies a model or a checkpoint to the new folder OUT. IN is a Hugging Face folder, a\n"
     "checkpoint or a run's output.dir. A converted checkpoint can still be resumed, unless\n"
     "--weights-only is given.\n"
+    "\n"
+    "--merge writes the base of a LoRA adapter with the adapter merged in, as a plain model.\n"
     "\n"
     "--experts upcycles a dense model into an MoE model with the same outputs: llama and mistral\n"
     "become mixtral, qwen2 becomes qwen2_moe, qwen3 becomes qwen3_moe, and granite becomes\n"
@@ -21,6 +26,9 @@ static const char help[] =
     "  --dtype TYPE         bf16, fp16 or fp32, for the weights and the EMA (default: unchanged)\n"
     "  --shard-size SIZE    the maximum file size, such as 5GB or 200MiB (default: 1GiB)\n"
     "  --weights-only       leave out the optimizer state, the EMA and trainer.json\n"
+    "  --merge              merge the adapter into its base\n"
+    "  --base MODEL         the adapter's base, if it is not where the adapter says\n"
+    "  --quantize Q         merge into the experts' values in q8_0 or nf4 (default: none)\n"
     "  --experts N          experts per layer; each is a copy of the layer's MLP\n"
     "  --top-k K            experts per token (default: 2)\n"
     "  --seed N             the seed for the new routers' weights (default: 0)\n"
@@ -28,6 +36,7 @@ static const char help[] =
     "\n"
     "examples:\n"
     "  moiety convert runs/first models/first --dtype bf16 --weights-only\n"
+    "  moiety convert runs/lora models/tuned --merge\n"
     "  moiety convert runs/first/latest/ema models/averaged --dtype fp16 --shard-size 5GB\n"
     "  moiety convert HuggingFaceTB/SmolLM2-135M-Instruct models/smol-4x --experts 4 --top-k 2\n";
 
@@ -50,6 +59,16 @@ static int convert(const char *const *paths, const moiety_conversion *conversion
         fputs("moiety: with one expert per token, the routing weight is always 1, so the routers "
               "will learn from the balance loss alone\n",
               stderr);
+    const char *trained_over = string_field(result, "trained_over");
+    if (trained_over && strcmp(trained_over, "none") != 0 && !conversion->quantize)
+        fprintf(stderr,
+                "moiety: the adapter was trained over %s experts, and is merged into the stored "
+                "ones; --quantize %s merges it into the values that it was trained over\n",
+                trained_over, trained_over);
+    if (json_object_object_get(result, "adapter"))
+        fputs(
+            "moiety: the copy is an adapter, which needs its base; --merge writes a whole model\n",
+            stderr);
     if (!json) {
         printf("%s: %s of ", string_field(result, "path"),
                format_size((double)integer_field(result, "bytes")).text);
@@ -70,6 +89,9 @@ static int run(int argc, char **argv)
     const option options[] = {{"--dtype", .text = &conversion.dtype},
                               {"--shard-size", .text = &shard_size},
                               {"--weights-only", .flag = &conversion.weights_only},
+                              {"--merge", .flag = &conversion.merge},
+                              {"--base", .text = &conversion.base},
+                              {"--quantize", .text = &conversion.quantize},
                               {"--experts", .integer = &conversion.experts, .min = 1, .max = 65536},
                               {"--top-k", .integer = &conversion.top_k, .min = 1, .max = 65536},
                               {"--seed", .integer = &seed, .min = 0, .max = 0x1p62},
@@ -96,4 +118,4 @@ static int run(int argc, char **argv)
 }
 
 const command convert_command = {
-    "convert", "change a model's dtype or shard size, drop optimizer state, or upcycle", help, run};
+    "convert", "change a model's dtype or shard size, merge an adapter, or upcycle", help, run};

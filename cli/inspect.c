@@ -6,14 +6,15 @@
 #include <string.h>
 
 static const char help[] =
-    "usage: moiety inspect PATH [--json]\n"
+    "usage: moiety inspect PATH [--base MODEL] [--json]\n"
     "\n"
-    "Describes a model, a checkpoint or a safetensors file, and verifies a checkpoint's\n"
-    "checksums. Given a run's output.dir, it uses the newest checkpoint.\n"
+    "Describes a model, an adapter, a checkpoint or a safetensors file, and verifies a\n"
+    "checkpoint's checksums. Given a run's output.dir, it uses the newest checkpoint.\n"
     "The exit status is 1 if the checkpoint is damaged.\n"
     "\n"
     "options:\n"
-    "  --json    print the result as JSON, with the run's settings\n"
+    "  --base MODEL   an adapter's base model, if it is not where the adapter says\n"
+    "  --json         print the result as JSON, with the run's settings\n"
     "\n"
     "examples:\n"
     "  moiety inspect runs/first\n"
@@ -39,6 +40,19 @@ static void print_heading(const json_object *result)
     fputs("checkpoints in the run: ", stdout);
     print_string_list(checkpoints);
     putchar('\n');
+}
+
+static void print_adapter(const json_object *adapter)
+{
+    if (!adapter) return;
+    const char *base = string_field(adapter, "base"), *type = string_field(adapter, "trained_over");
+    printf("a LoRA adapter for %s", *base ? base : "a base that it does not name");
+    if (strcmp(type, "none") != 0) printf(", trained over %s experts", type);
+    putchar('\n');
+    if (!json_object_object_get(adapter, "rank")) return;
+    printf("rank %lld, alpha %g, expert rank %lld, %lld trainable parameters\n",
+           integer_field(adapter, "rank"), json_as_double(json_object_object_get(adapter, "alpha")),
+           integer_field(adapter, "expert_rank"), integer_field(adapter, "trainable_parameters"));
 }
 
 static void print_model(const json_object *result)
@@ -91,17 +105,19 @@ static void print_checksum_status(const json_object *result)
         puts("checksums: none to verify; only a checkpoint has them");
 }
 
-static int inspect(const char *path, bool json)
+static int inspect(const char *path, const char *base, bool json)
 {
     moiety_error err;
     char *text;
     json_object *result;
     progress_meter meter = progress_start("MB", 0, 0);
-    const moiety_status status = moiety_inspect(&text, path, report_megabytes, &meter, &err);
+    const moiety_status status =
+        moiety_inspect_with(&text, path, base, report_megabytes, &meter, &err);
     const int exit_status = parse_result(&result, status, text, &err, &meter, json);
     if (exit_status != NO_EXIT) return exit_status;
     if (!json) {
         print_heading(result);
+        print_adapter(json_object_object_get(result, "adapter"));
         print_model(result);
         print_parts(json_object_object_get(result, "parts"));
         print_checksum_status(result);
@@ -119,10 +135,11 @@ static int run(int argc, char **argv)
 {
     bool json = false;
     string_list paths = {0};
-    const option options[] = {{"--json", .flag = &json}, {0}};
+    const char *base = NULL;
+    const option options[] = {{"--base", .text = &base}, {"--json", .flag = &json}, {0}};
     int exit_status = parse_arguments_or_report(&inspect_command, argc, argv, options, &paths);
     if (exit_status == NO_EXIT)
-        exit_status = paths.count == 1 ? inspect(paths.items[0], json)
+        exit_status = paths.count == 1 ? inspect(paths.items[0], base, json)
                                        : usage_error(&inspect_command, "name one folder or file");
     free(paths.items);
     return exit_status;

@@ -4,7 +4,8 @@
 int load_model(moiety_model **model, const char *folder, const model_options *opts)
 {
     moiety_error err;
-    moiety_status status = moiety_model_load(model, folder, (int)opts->threads, &err);
+    const moiety_load_options options = {(int)opts->threads, opts->quantize, opts->base};
+    moiety_status status = moiety_model_load_with(model, folder, &options, &err);
     if (!status && opts->tokenizer)
         status = moiety_model_set_tokenizer(*model, opts->tokenizer, &err);
     if (!status && opts->precision)

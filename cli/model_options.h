@@ -4,7 +4,7 @@
 #include "command.h"
 
 typedef struct {
-    const char *tokenizer, *precision;
+    const char *tokenizer, *precision, *quantize, *base;
     int64_t threads;
 } model_options;
 
@@ -13,6 +13,8 @@ typedef struct {
 #define MODEL_OPTIONS(o) \
     {"--tokenizer", .text = &(o).tokenizer}, \
     {"--precision", .text = &(o).precision}, \
+    {"--quantize", .text = &(o).quantize}, \
+    {"--base", .text = &(o).base}, \
     {"--threads", .integer = &(o).threads, .min = 1, .max = 1024}
 // clang-format on
 
@@ -20,6 +22,9 @@ typedef struct {
     "  --tokenizer T      a tokenizer.json, its folder, a name in the Hub cache, or bytes\n"       \
     "                     (default: the model's)\n"                                                \
     "  --precision P      of the GEMMs and attention: fp32 (default) or bf16\n"                    \
+    "  --quantize Q       hold the routed experts in q8_0 or nf4, or none (default: what an\n"     \
+    "                     adapter was trained over, or none)\n"                                    \
+    "  --base MODEL       an adapter's base model, if it is not where the adapter says\n"          \
     "  --threads N        the number of threads (default: one per core)\n"
 
 /* Returns NO_EXIT, and the caller then frees `*model`. Otherwise it has printed the error, and

@@ -1,4 +1,4 @@
-/* `moiety plan` lists the memory and communication of each parallel layout, and recommends one. */
+/* `moiety plan` lists the memory, communication and time of each layout, and recommends one. */
 #include "command.h"
 #include "sizes.h"
 
@@ -6,14 +6,16 @@
 #include <stdlib.h>
 
 static const char help[] =
-    "usage: moiety plan RUN.yaml [key=value ...] --ranks N [--memory SIZE] [--json]\n"
+    "usage: moiety plan RUN.yaml [key=value ...] [--ranks N] [--memory SIZE] [--json]\n"
     "\n"
-    "Lists the memory and communication of each layout of N ranks, and recommends one. It reads\n"
-    "only the model's config, and does not allocate the model.\n"
+    "Lists the memory, communication and time of each layout, and recommends one. If none fits, "
+    "it\n"
+    "gives overrides that would make the run fit. It does not load the model.\n"
     "\n"
     "options:\n"
-    "  --ranks N       the number of processes in the job\n"
-    "  --memory SIZE   the memory per rank, such as 80GB or 512MiB\n"
+    "  --ranks N       the number of processes in the job (default: one, on this machine)\n"
+    "  --memory SIZE   the memory per rank, such as 80GB or 512MiB (default: no limit with\n"
+    "                  --ranks, and otherwise what is free here)\n"
     "  --json          print the result as JSON, with sizes in bytes\n"
     "\n"
     "columns (each is the maximum over the ranks):\n"
@@ -22,8 +24,10 @@ static const char help[] =
     "  sent            the bytes sent per step\n"
     "  bubble          the fraction of a step in which a pipeline stage is idle\n"
     "  time            a rough estimate of the step time, relative to the fastest layout\n"
+    "  hours           a rough estimate of the whole run, from this machine's speed\n"
     "\n"
     "examples:\n"
+    "  moiety plan run.yaml\n"
     "  moiety plan run.yaml --ranks 8\n"
     "  moiety plan run.yaml train.micro_batch=1 --ranks 80 --memory 64GB\n";
 
@@ -47,7 +51,9 @@ static const struct {
                {"worst_routing", "worst routing", BYTES, 14},
                {"sent", "sent", BYTES, 10},
                {"bubble", "bubble", FRACTION, 7},
-               {"time", "time", RATIO, 7}};
+               {"time", "time", RATIO, 7},
+               {"step_seconds", "", RATIO, 0},
+               {"hours", "hours", RATIO, 9}};
 enum { COLUMNS = sizeof columns / sizeof *columns };
 
 typedef struct {
@@ -62,7 +68,7 @@ static cell format_cell(column_kind kind, double value)
     if (kind == FLAG) snprintf(c.text, sizeof c.text, "%s", value != 0 ? "true" : "false");
     if (kind == FRACTION) snprintf(c.text, sizeof c.text, "%.0f%%", 100 * value);
     if (kind == RATIO) snprintf(c.text, sizeof c.text, "%.2f", value);
-    return c;
+    return isnan(value) ? (cell){"?"} : c;
 }
 
 static json_object *layout_as_json(const moiety_plan *plan, size_t index)
@@ -71,7 +77,8 @@ static json_object *layout_as_json(const moiety_plan *plan, size_t index)
     for (size_t i = 0; i < COLUMNS; i++) {
         const double value = moiety_plan_value(plan, index, columns[i].name);
         const column_kind kind = columns[i].kind;
-        json_object *field = kind == FLAG ? json_object_new_boolean(value != 0)
+        json_object *field = isnan(value)   ? NULL
+                             : kind == FLAG ? json_object_new_boolean(value != 0)
                              : (kind == COUNT || kind == BYTES) && value < 0x1p62
                                  ? json_object_new_int64(llround(value))
                                  : json_object_new_double(value);
@@ -87,7 +94,9 @@ static int print_as_json(const moiety_plan *plan, int64_t ranks, size_t best)
         json_object_array_add(layouts, layout_as_json(plan, i));
     json_object *recommended =
         best < moiety_plan_layout_count(plan) ? layout_as_json(plan, best) : NULL;
-    return print_json(JSON_OBJECT({"ranks", json_object_new_int64(ranks)},
+    const char *advice = moiety_plan_advice(plan);
+    return print_json(JSON_OBJECT({"ranks", json_object_new_int64(ranks ? ranks : 1)},
+                                  {"advice", advice ? json_object_new_string(advice) : NULL},
                                   {"recommended", recommended}, {"layouts", layouts}));
 }
 
@@ -105,15 +114,33 @@ static void print_table(const moiety_plan *plan, size_t best)
     }
 }
 
-static void print_recommendation(const moiety_plan *plan, size_t best, double memory_limit)
+static void print_duration(const moiety_plan *plan, size_t best)
 {
+    const double seconds = moiety_plan_value(plan, best, "step_seconds"),
+                 hours = moiety_plan_value(plan, best, "hours");
+    if (isnan(seconds)) return;
+    printf("At this machine's speed, a step takes roughly %.*f s", seconds < 1 ? 3 : seconds < 10,
+           seconds);
+    if (hours >= 1) printf(", and the run %.1f hours", hours);
+    if (hours < 1) printf(", and the run %.1f minutes", 60 * hours);
+    puts(".");
+}
+
+static void print_recommendation(const moiety_plan *plan, size_t best)
+{
+    const double available = moiety_plan_value(plan, 0, "available"),
+                 memory_limit = isinf(available) ? 0 : available;
     if (best == moiety_plan_layout_count(plan)) {
         double smallest = INFINITY;
         for (size_t i = 0; i < best; i++)
             smallest = fmin(smallest, moiety_plan_value(plan, i, "memory"));
-        printf("\nNo layout fits in %s: the smallest needs %s. Use more ranks, or lower "
-               "train.micro_batch or data.seq_len.\n",
+        printf("\nNo layout fits in %s: the smallest needs %s. ",
                format_cell(BYTES, memory_limit).text, format_cell(BYTES, smallest).text);
+        if (moiety_plan_advice(plan))
+            printf("It fits with the overrides on any one of these lines:\n%s\n",
+                   moiety_plan_advice(plan));
+        else
+            puts("Use more ranks, a smaller model, or a lower data.seq_len.");
         return;
     }
     const double memory = moiety_plan_value(plan, best, "memory");
@@ -131,6 +158,7 @@ static void print_recommendation(const moiety_plan *plan, size_t best, double me
                memory_limit > 0 && worst > memory_limit ? ", for which no layout has enough memory"
                                                         : "");
     puts(".");
+    print_duration(plan, best);
 }
 
 static int make_plan(const string_list *positional, int64_t ranks, double memory_limit, bool json)
@@ -140,7 +168,8 @@ static int make_plan(const string_list *positional, int64_t ranks, double memory
     moiety_plan *plan = NULL;
     moiety_status status = moiety_run_load(&run, positional->items[0], positional->items + 1,
                                            positional->count - 1, &err);
-    if (!status) status = moiety_plan_make(&plan, run, (int)ranks, memory_limit, &err);
+    const moiety_plan_options options = {(int)ranks, memory_limit, .estimates_hours = true};
+    if (!status) status = moiety_plan_make_with(&plan, run, &options, &err);
     moiety_run_free(run);
     if (status) return report_failure(status, &err);
 
@@ -151,7 +180,7 @@ static int make_plan(const string_list *positional, int64_t ranks, double memory
     const int exit_status = json ? print_as_json(plan, ranks, best) : EXIT_OK;
     if (!json) {
         print_table(plan, best);
-        print_recommendation(plan, best, memory_limit);
+        print_recommendation(plan, best);
     }
     moiety_plan_free(plan);
     return exit_status;
@@ -171,8 +200,6 @@ static int run(int argc, char **argv)
     const double memory_limit = memory ? parse_size(memory) : 0;
     if (exit_status == NO_EXIT && positional.count == 0)
         exit_status = usage_error(&plan_command, "name a run file");
-    if (exit_status == NO_EXIT && ranks == 0)
-        exit_status = usage_error(&plan_command, "say how many ranks there are, with --ranks N");
     if (exit_status == NO_EXIT && isnan(memory_limit))
         exit_status = usage_error(&plan_command,
                                   "--memory is '%s'; use a size such as 80GB or 512MiB", memory);
@@ -181,4 +208,5 @@ static int run(int argc, char **argv)
     return exit_status;
 }
 
-const command plan_command = {"plan", "compare the layouts for a number of ranks", help, run};
+const command plan_command = {"plan", "estimate a run's memory and hours, and compare its layouts",
+                              help, run};

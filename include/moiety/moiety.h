@@ -198,14 +198,33 @@ MOIETY_API moiety_status moiety_plan_make(moiety_plan **out, const moiety_run *r
                                           double memory, moiety_error *err);
 MOIETY_API void moiety_plan_free(moiety_plan *plan);
 
+/* What a plan is for. A zeroed struct means one process, in the memory that is free here. */
+typedef struct moiety_plan_options {
+    int ranks;     /* 0 means one process on this machine. */
+    double memory; /* For each rank. 0 means no limit, unless `ranks` is 0 too. */
+    /* Times GEMMs on this machine, and reads the data if it is small, to estimate "step_seconds"
+     * and "hours". */
+    bool estimates_hours;
+} moiety_plan_options;
+
+/* Like moiety_plan_make, with all the options. */
+MOIETY_API moiety_status moiety_plan_make_with(moiety_plan **out, const moiety_run *run,
+                                               const moiety_plan_options *options,
+                                               moiety_error *err);
+
+/* If no layout fits, returns lines of overrides, each of which would make the run fit. Returns NULL
+ * if a layout fits, or if there are no such overrides. */
+MOIETY_API const char *moiety_plan_advice(const moiety_plan *plan);
+
 /* Returns a note for the user, such as a default that was used, or NULL if `index` is past the
  * last. */
 MOIETY_API const char *moiety_plan_note(const moiety_plan *plan, size_t index);
 
 MOIETY_API size_t moiety_plan_layout_count(const moiety_plan *plan);
 
-/* Returns a field of the layout `index`. `name` is "recommended", or a field in the JSON of `moiety
- * plan`, such as "ep" or "memory". A boolean is 0 or 1. Returns NaN if there is no such field. */
+/* Returns a field of the layout `index`. `name` is "recommended", "available" (the memory limit),
+ * or a field in the JSON of `moiety plan`, such as "ep" or "memory". A boolean is 0 or 1. Returns
+ * NaN if there is no such field. */
 MOIETY_API double moiety_plan_value(const moiety_plan *plan, size_t index, const char *name);
 
 /* ---- Trained models ---- */
@@ -213,11 +232,26 @@ MOIETY_API double moiety_plan_value(const moiety_plan *plan, size_t index, const
 typedef struct moiety_model moiety_model;
 
 /* Loads a Hugging Face folder, a model in the local Hub cache by its name, or the newest checkpoint
- * in a run's output folder. A checkpoint's weights are verified against their checksums. Weight
- * matrices that are stored in bf16 or fp16 keep that dtype in memory. If `threads` is 0, every
- * available core is used. Free `*out` with moiety_model_free. */
+ * in a run's output folder. A PEFT folder is loaded together with its base. A checkpoint's weights
+ * are verified against their checksums. Weight matrices that are stored in bf16 or fp16 keep that
+ * dtype in memory. If `threads` is 0, every available core is used. Free `*out` with
+ * moiety_model_free. */
 MOIETY_API moiety_status moiety_model_load(moiety_model **out, const char *folder, int threads,
                                            moiety_error *err);
+
+/* How a model is loaded. A zeroed struct gives the defaults. */
+typedef struct moiety_load_options {
+    int threads; /* As in moiety_model_load. */
+    /* "none", "q8_0" or "nf4": how the routed experts are held in memory. NULL means what an
+     * adapter was trained over, and otherwise "none". */
+    const char *quantize;
+    const char *base; /* The base model of an adapter, if it is not where the adapter says. */
+} moiety_load_options;
+
+/* Like moiety_model_load, with all the options. */
+MOIETY_API moiety_status moiety_model_load_with(moiety_model **out, const char *folder,
+                                                const moiety_load_options *options,
+                                                moiety_error *err);
 MOIETY_API void moiety_model_free(moiety_model *model);
 
 /* Replaces the model's tokenizer. `tokenizer` is "bytes", a tokenizer.json, its folder or a name in
@@ -406,6 +440,11 @@ MOIETY_API moiety_status moiety_inspect(char **json, const char *path,
                                         moiety_progress_callback progress, void *user,
                                         moiety_error *err);
 
+/* Like moiety_inspect. `base` is as in moiety_load_options, and may be NULL. */
+MOIETY_API moiety_status moiety_inspect_with(char **json, const char *path, const char *base,
+                                             moiety_progress_callback progress, void *user,
+                                             moiety_error *err);
+
 /* Compares the tensors of two models. A difference is reported in `*json`, and is not a failure. */
 MOIETY_API moiety_status moiety_diff(char **json, const char *first, const char *second,
                                      moiety_progress_callback progress, void *user,
@@ -424,6 +463,11 @@ typedef struct moiety_conversion {
      * from `seed`. */
     int64_t experts, top_k;
     uint64_t seed;
+    bool merge;       /* Writes an adapter's base with the adapter merged in. */
+    const char *base; /* With `merge`: as in moiety_load_options. */
+    /* With `merge`: "q8_0" or "nf4" adds the adapter to the values that quantizing gives the routed
+     * experts. NULL or "none" adds it to the stored values. */
+    const char *quantize;
 } moiety_conversion;
 
 /* Writes a converted copy of `from` to the folder `to`, atomically. `to` must not exist, or be

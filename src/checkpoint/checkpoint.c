@@ -2,6 +2,8 @@
 #include "checkpoint/checkpoint.h"
 
 #include "base/folder.h"
+#include "checkpoint/adapter_config.h"
+#include "checkpoint/adapter_tensors.h"
 #include "checkpoint/reader.h"
 
 #include <stdlib.h>
@@ -38,21 +40,18 @@ static stored_tensor describe(const tensor_set *set, int64_t index, tensor_name 
                               saved_shape(params, entry));
 }
 
-/* Gathers a frozen vector, which is fp32 in memory, and casts it to its saved dtype. The cast is
- * exact, because the values were loaded from that dtype. All ranks call this function together, so
- * it can wait for its own messages. */
+/* Gathers a tensor that has another dtype in memory: a frozen vector, which was widened from its
+ * saved dtype, or a quantized matrix, which is saved in fp32. So the cast is exact. */
 static void gather_and_cast(const flat_buffer *from, int64_t entry, range elements, int rank,
                             char *to)
 {
     enum { CHUNK = 4096 };
-    const mesh *m = &from->plan->mesh;
     const dtype type = from->plan->params->entries[entry].saved_type;
     for (int64_t done = 0; done < elements.count; done += CHUNK) {
-        float values[CHUNK] = {0};
+        float values[CHUNK];
         const range chunk = {elements.begin + done, min_i64(CHUNK, elements.count - done)};
-        flat_buffer_gather_to(from, entry, chunk, rank, values);
-        comm_complete(m->world, GATHER_DESCRIPTION);
-        if (rank == m->rank)
+        flat_buffer_gather_floats(from, entry, chunk, rank, values);
+        if (rank == from->plan->mesh.rank)
             dtype_from_floats(to + dtype_bytes(type, done), type, values, chunk.count);
     }
 }
@@ -95,11 +94,33 @@ static tensor_set as_tensor_set(saved_buffer *s, state_part part)
     return set;
 }
 
+/* PEFT reads only an adapter that is in one file. */
+static moiety_status write_adapter(const char *folder, const run_state *state,
+                                   write_options options, json_object *manifest, moiety_error *err)
+{
+    const mesh *m = &state->parts[PART_WEIGHTS]->plan->mesh;
+    adapter_tensors sources[PART_COUNT] = {0};
+    tensor_set sets[PART_COUNT];
+    int count = 0;
+    moiety_status status = MOIETY_OK;
+    for (state_part part = 0; !status && part < PART_COUNT; part++) {
+        if (state->parts[part])
+            status = adapter_tensors_as_set(&sources[part], state->parts[part], part,
+                                            &sets[count++], err);
+    }
+    status = moiety_comm_agree(m->world, status, err);
+    options.shard_bytes = INT64_MAX;
+    if (!status) status = write_tensors(m->world, folder, sets, count, &options, manifest, err);
+    for (state_part part = 0; part < PART_COUNT; part++) adapter_tensors_free(&sources[part]);
+    return status ? status : mesh_agree_on_devices(m, err);
+}
+
 moiety_status checkpoint_write_tensors(const char *folder, const run_state *state,
                                        const write_options *options, json_object *manifest,
                                        moiety_error *err)
 {
     const shard_plan *p = state->parts[PART_WEIGHTS]->plan;
+    if (has_adapters(p->params)) return write_adapter(folder, state, *options, manifest, err);
     int64_t *entries = malloc((size_t)(PART_COUNT * p->params->count) * sizeof *entries);
     saved_buffer buffers[PART_COUNT];
     tensor_set sets[PART_COUNT];
@@ -119,8 +140,11 @@ moiety_status checkpoint_write_tensors(const char *folder, const run_state *stat
 static moiety_status write_configs_and_tokenizer(const char *folder, const run_state *state,
                                                  moiety_error *err)
 {
+    const param_table *params = state->parts[PART_WEIGHTS]->plan->params;
     json_object *config = state_config(state);
-    moiety_status status = json_write_file(config, path_join(folder, "config.json").text, err);
+    moiety_status status =
+        has_adapters(params) ? adapter_config_write(folder, params, state->base, err)
+                             : json_write_file(config, path_join(folder, "config.json").text, err);
     json_object_put(config);
     if (!status && state->config->generation)
         status = json_write_file(state->config->generation,
@@ -166,9 +190,26 @@ static moiety_status check_rejected_files(const char *folder, json_object *manif
     return status ? FAIL(err, status, "%s", damage.message) : MOIETY_BAD_INPUT;
 }
 
+/* An adapter's file has copies and interleaved tensors, so it is verified before it is read. */
+static moiety_status load_adapter(const char *folder, const checkpoint_record *record,
+                                  state_part part, const flat_buffer *into, moiety_error *err)
+{
+    moiety_comm *world = into->plan->mesh.world;
+    const verification options = {part_stem(part, true), .world = world};
+    moiety_status status =
+        moiety_comm_agree(world, manifest_verify(record->manifest, folder, options, err), err);
+    if (status) return status;
+    tensor_reader reader;
+    status = reader_open(&reader, folder, part, into->plan->params, err);
+    if (!status) status = reader_load(&reader, into, err);
+    reader_close(&reader);
+    return moiety_comm_agree(world, status, err);
+}
+
 moiety_status checkpoint_load(const char *folder, const checkpoint_record *record, state_part part,
                               const flat_buffer *into, moiety_error *err)
 {
+    if (has_adapters(into->plan->params)) return load_adapter(folder, record, part, into, err);
     moiety_comm *world = into->plan->mesh.world;
     const char *stem = state_part_names(part).stem;
     tensor_reader reader;

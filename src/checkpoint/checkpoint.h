@@ -1,7 +1,8 @@
-/* Writing and loading a checkpoint: a Hugging Face folder that also holds the rest of the training
- * state. */
+/* Writing and loading a checkpoint: a Hugging Face or PEFT folder that also holds the rest of the
+ * training state. */
 #pragma once
 
+#include "checkpoint/adapter_folder.h"
 #include "checkpoint/manifest.h"
 #include "checkpoint/parts.h"
 #include "checkpoint/record.h"
@@ -15,6 +16,7 @@ typedef struct {
     const tokenizer *tokenizer;
     const flat_buffer *parts[PART_COUNT]; /* NULL for a part that the state does not have */
     checkpoint_record record;             /* zeroed if there are only weights */
+    const base_identity *base;            /* of the model's adapters, if it has or gets any */
 } run_state;
 
 /* Returns the content of the state's config.json. Release it with json_object_put. */
@@ -35,12 +37,18 @@ moiety_status checkpoint_write_tensors(const char *folder, const run_state *stat
 moiety_status checkpoint_write_metadata(const char *folder, const run_state *state,
                                         json_object *manifest, moiety_error *err);
 
+static inline const char *checkpoint_stem(const checkpoint_record *record, state_part part)
+{
+    return part_stem(part, record_has_lora(record));
+}
+
 static inline bool checkpoint_has(const checkpoint_record *record, state_part part)
 {
-    return manifest_bytes(record->manifest, state_part_names(part).stem) > 0;
+    return manifest_bytes(record->manifest, checkpoint_stem(record, part)) > 0;
 }
 
 /* Loads this rank's shards of one part of the state, and verifies the files' checksums while it
- * reads them. Collective, with the same status on all ranks. */
+ * reads them. With LoRA, it loads only the adapter. Collective, with the same status on all ranks.
+ */
 moiety_status checkpoint_load(const char *folder, const checkpoint_record *record, state_part part,
                               const flat_buffer *into, moiety_error *err);

@@ -34,6 +34,13 @@ static moiety_status refuse_run_without_latest(const char *path, moiety_error *e
     return status;
 }
 
+bool is_adapter_folder(const char *folder)
+{
+    return !has_tensor_files(folder, "model") &&
+           (has_tensor_files(folder, ADAPTER_STEM) ||
+            path_exists(path_join(folder, ADAPTER_CONFIG).text));
+}
+
 moiety_status find_folder(file_path *folder, const char *named, moiety_error *err)
 {
     const file_path resolved = hub_resolve(named);
@@ -51,7 +58,7 @@ moiety_status find_folder(file_path *folder, const char *named, moiety_error *er
                       "%s is not a folder; name the folder that holds config.json and the weights",
                       path);
     const file_path latest = path_join(path, LATEST_NAME);
-    const bool is_model = has_tensor_files(path, "model"),
+    const bool is_model = has_tensor_files(path, "model") || is_adapter_folder(path),
                is_run = !is_model && path_is_folder(latest.text);
     *folder = resolve_latest(is_run ? latest.text : path_trimmed(path).text);
     return is_model || is_run ? MOIETY_OK : refuse_run_without_latest(path, err);
@@ -60,7 +67,9 @@ moiety_status find_folder(file_path *folder, const char *named, moiety_error *er
 moiety_status find_model_folder(file_path *folder, const char *path, moiety_error *err)
 {
     const moiety_status status = find_folder(folder, path, err);
-    if (status || path_exists(path_join(folder->text, "config.json").text)) return status;
+    if (status || path_exists(path_join(folder->text, "config.json").text) ||
+        is_adapter_folder(folder->text))
+        return status;
     error_set(err,
               "%s has no config.json; name a Hugging Face model folder, or a run's output.dir "
               "once it has a checkpoint",
@@ -92,10 +101,20 @@ moiety_status model_origin_find(model_origin *o, const char *folder, moiety_erro
 
 moiety_status model_origin_verify(const model_origin *o, verification options, moiety_error *err)
 {
-    options.stem = state_part_names(o->part).stem;
+    options.stem = checkpoint_stem(&o->record, o->part);
     const moiety_status status = manifest_verify(o->record.manifest, o->folder.text, options, err);
     if (status == MOIETY_DAMAGED)
         error_append(err, "; restore it or, if you changed it on purpose, use a copy of the folder "
                           "without " RECORD_NAME);
+    return status;
+}
+
+moiety_status model_folder_verify(const char *folder, verification options, moiety_error *err)
+{
+    model_origin origin;
+    /* The weights are still usable if their trainer.json is unreadable. */
+    if (model_origin_find(&origin, folder, NULL) == MOIETY_NO_MEMORY) return FAIL_MEMORY(err);
+    const moiety_status status = model_origin_verify(&origin, options, err);
+    record_free(&origin.record);
     return status;
 }

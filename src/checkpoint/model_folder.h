@@ -8,7 +8,10 @@
  * because a running job moves it. */
 moiety_status find_folder(file_path *folder, const char *named, moiety_error *err);
 
-/* Resolves a name like find_folder, and rejects a folder that has no config.json. */
+/* Returns whether a folder holds a PEFT adapter, and no whole model. */
+bool is_adapter_folder(const char *folder);
+
+/* Resolves a name like find_folder, and rejects a folder that has no config.json and no adapter. */
 moiety_status find_model_folder(file_path *folder, const char *path, moiety_error *err);
 
 /* The checkpoint that a model's weights belong to. */
@@ -26,3 +29,6 @@ moiety_status model_origin_find(model_origin *o, const char *folder, moiety_erro
 /* Verifies the checksums of the model's weights, if they belong to a checkpoint. `options.stem` is
  * ignored. */
 moiety_status model_origin_verify(const model_origin *o, verification options, moiety_error *err);
+
+/* Calls model_origin_find and model_origin_verify. */
+moiety_status model_folder_verify(const char *folder, verification options, moiety_error *err);

@@ -5,6 +5,7 @@
 #include "optim/optimizer.h"
 
 #define EMA_FOLDER "ema"
+#define ADAPTER_STEM "adapter_model"
 
 typedef struct {
     const char *name;   /* shown by inspect, diff and convert */
@@ -28,6 +29,13 @@ static inline part_names state_part_names(state_part part)
 static inline bool part_is_model(state_part part)
 {
     return part == PART_WEIGHTS || part == PART_EMA;
+}
+
+/* Returns the part's stem in a Hugging Face folder, or in a PEFT folder. */
+static inline const char *part_stem(state_part part, bool of_adapter)
+{
+    if (!of_adapter || !part_is_model(part)) return state_part_names(part).stem;
+    return part == PART_EMA ? EMA_FOLDER "/" ADAPTER_STEM : ADAPTER_STEM;
 }
 
 static inline file_path part_folder(const char *checkpoint, state_part part)

@@ -25,6 +25,7 @@ void cursor_free(tensor_cursor *c)
 {
     input_close(&c->file);
     free(c->chunk);
+    free(c->interleaved);
 }
 
 static const tensor_source *source_of(const tensor_reader *r, int64_t index)
@@ -36,6 +37,29 @@ static const tensor_source *source_of(const tensor_reader *r, int64_t index)
 static dtype raw_type(const tensor_reader *r, int64_t index)
 {
     return r->buffer ? r->buffer->plan->params->entries[index].type : source_of(r, index)->type;
+}
+
+/* The stored tensor is read once for all the entries that are interleaved in it. */
+static moiety_status read_interleaved(tensor_cursor *c, const tensor_source *source, range elements,
+                                      moiety_error *err)
+{
+    const range whole = source->interleaved;
+    const tensor_source *last = c->interleaved_source;
+    if (!last || last->file != source->file || last->interleaved.begin != whole.begin) {
+        c->interleaved_source = NULL;
+        free(c->interleaved);
+        if (!(c->interleaved = malloc((size_t)whole.count))) return FAIL_MEMORY(err);
+        const moiety_status status =
+            input_read(&c->file, whole.begin, c->interleaved, (size_t)whole.count, err);
+        if (status) return status;
+        c->interleaved_source = source;
+    }
+    const size_t size = dtype_size(source->type);
+    const char *first = c->interleaved + (source->offset - whole.begin);
+    for (int64_t i = 0; i < elements.count; i++)
+        memcpy((char *)c->chunk + (size_t)i * size,
+               first + (size_t)((elements.begin + i) * source->step) * size, size);
+    return MOIETY_OK;
 }
 
 /* Reads elements of an entry, or of DUPLICATE_HEAD, into the cursor's chunk without converting
@@ -53,6 +77,7 @@ static moiety_status read_raw(tensor_cursor *c, int64_t index, range elements, b
     const range bytes = {source->offset + elements.begin * size, elements.count * size};
     const moiety_status status = input_switch_to(&c->file, r->files.items[source->file], err);
     if (status) return status;
+    if (source->step > 1) return read_interleaved(c, source, elements, err);
     return checksummed ? checksum_read(&c->file, bytes, c->chunk, &r->checksums[source->file], err)
                        : input_read(&c->file, bytes.begin, c->chunk, (size_t)bytes.count, err);
 }
@@ -64,30 +89,48 @@ moiety_status cursor_read(tensor_cursor *c, int64_t index, range elements, moiet
     return status;
 }
 
-/* Adds the fingerprint of some elements to `*total`, as docs/checkpoint-format.md defines it. The
- * duplicate head is hashed under the embedding's name. */
+/* Returns the fingerprint of the fp32 values of some elements of an entry, as
+ * docs/checkpoint-format.md defines it. They start at a multiple of FINGERPRINT_BLOCK. */
+static uint64_t fingerprint_of(const param_table *params, int64_t entry, range elements,
+                               const float *values)
+{
+    const tensor_name name = param_saved_name(params, entry);
+    const int64_t blocks_before = (entry - params_saved_with(params, entry).begin) *
+                                  ceil_div(param_size(&params->entries[entry]), FINGERPRINT_BLOCK);
+    const uint64_t seed = checksum_of(name.text, strlen(name.text), 0) + (uint64_t)blocks_before;
+    uint64_t sum = 0;
+    for (int64_t at = 0; at < elements.count; at += FINGERPRINT_BLOCK) {
+        const size_t bytes =
+            (size_t)min_i64(FINGERPRINT_BLOCK, elements.count - at) * sizeof(float);
+        sum += checksum_of(values + at, bytes,
+                           seed + (uint64_t)((elements.begin + at) / FINGERPRINT_BLOCK));
+    }
+    return sum;
+}
+
+/* Reads some elements and adds their fingerprint to `*total`. The duplicate head is hashed under
+ * the embedding's name. */
 static moiety_status add_fingerprint(tensor_cursor *c, int64_t index, range elements,
                                      uint64_t *total, moiety_error *err)
 {
     const param_table *params = c->reader->params;
     const int64_t entry = index == DUPLICATE_HEAD ? params->tied_embedding : index;
-    const tensor_name name = param_saved_name(params, entry);
-    const int64_t blocks_before = (entry - params_saved_with(params, entry).begin) *
-                                  ceil_div(param_size(&params->entries[entry]), FINGERPRINT_BLOCK);
-    const uint64_t seed = checksum_of(name.text, strlen(name.text), 0) + (uint64_t)blocks_before;
     elements = range_overlap(elements, (range){0, reader_stored_size(c->reader, entry)});
     moiety_status status = MOIETY_OK;
     for (int64_t first = elements.begin; !status && first < range_end(elements);
          first += CURSOR_CHUNK) {
-        const int64_t count = min_i64(CURSOR_CHUNK, range_end(elements) - first);
-        status = cursor_read(c, index, (range){first, count}, err);
-        for (int64_t at = 0; !status && at < count; at += FINGERPRINT_BLOCK) {
-            const size_t bytes = (size_t)min_i64(FINGERPRINT_BLOCK, count - at) * sizeof(float);
-            *total += checksum_of(c->chunk + at, bytes,
-                                  seed + (uint64_t)((first + at) / FINGERPRINT_BLOCK));
-        }
+        const range next = {first, min_i64(CURSOR_CHUNK, range_end(elements) - first)};
+        status = cursor_read(c, index, next, err);
+        if (!status) *total += fingerprint_of(params, entry, next, c->chunk);
     }
     return status;
+}
+
+/* The head that an adapter has untied is no tensor of the base. */
+static bool is_fingerprinted(const tensor_reader *r, int64_t index)
+{
+    return reader_has(r, index) && !(r->contents == CONTENTS_BASE && r->params->unties_head &&
+                                     index == untied_head(r->params));
 }
 
 /* transformers unties a head that differs from the embedding, even if the config ties them. */
@@ -135,6 +178,23 @@ moiety_status reader_start_checksums(tensor_reader *r, bool headers, moiety_erro
     return headers ? checksum_headers(r, err) : MOIETY_OK;
 }
 
+/* Stores the elements that read_raw has left in the cursor. `to` is their place in `into`. */
+static moiety_status store_chunk(const tensor_cursor *c, const flat_buffer *into, int64_t index,
+                                 range elements, void *to, moiety_error *err)
+{
+    const tensor_reader *r = c->reader;
+    const dtype type = r->params->entries[index].type;
+    const bool converts = type != raw_type(r, index),
+               fingerprints = r->fingerprint && is_fingerprinted(r, index);
+    device *dev = into->memory.dev;
+    if (!converts) dev->memory->upload(dev, to, c->chunk, dtype_bytes(type, elements.count));
+    if (converts || fingerprints) dtype_to_floats(c->chunk, raw_type(r, index), elements.count);
+    if (fingerprints) *r->fingerprint += fingerprint_of(r->params, index, elements, c->chunk);
+    if (!converts || flat_buffer_store_floats(into, index, elements, c->chunk)) return MOIETY_OK;
+    return REFUSE(err, "%s holds a NaN or a value too large for %s; do not quantize this model",
+                  param_saved_name(r->params, index).text, dtype_torch_name(type));
+}
+
 static moiety_status load_shard(tensor_cursor *c, const flat_buffer *into, int64_t index,
                                 moiety_error *err)
 {
@@ -151,15 +211,12 @@ static moiety_status load_shard(tensor_cursor *c, const flat_buffer *into, int64
             err, "the dtype of %s changed while the model was being opened; run the command again",
             param_saved_name(r->params, index).text);
 
-    device *dev = into->memory.dev;
     moiety_status status = MOIETY_OK;
     for (int64_t done = 0; !status && done < owned.count; done += CURSOR_CHUNK) {
-        const int64_t count = min_i64(CURSOR_CHUNK, owned.count - done);
-        status = read_raw(c, index, (range){owned.begin + done, count}, checksummed, err);
-        if (status || !to) continue;
-        if (param->type == DTYPE_F32) dtype_to_floats(c->chunk, raw_type(r, index), count);
-        dev->memory->upload(dev, to + dtype_bytes(param->type, done), c->chunk,
-                            dtype_bytes(param->type, count));
+        const range next = {owned.begin + done, min_i64(CURSOR_CHUNK, owned.count - done)};
+        status = read_raw(c, index, next, checksummed, err);
+        if (!status && to)
+            status = store_chunk(c, into, index, next, to + dtype_bytes(param->type, done), err);
     }
     return status ? status : load_new_rows(c, into, index, err);
 }
@@ -171,7 +228,9 @@ moiety_status reader_load(const tensor_reader *r, const flat_buffer *into, moiet
     moiety_status status = cursor_init(&c, r, err);
     if (!status && tied >= 0)
         status = cursor_check_head(&c, shard_plan_elements(into->plan, tied, OWNED), err);
-    for (int64_t i = 0; !status && i < r->params->count; i++) status = load_shard(&c, into, i, err);
+    for (int64_t i = 0; !status && i < r->params->count; i++) {
+        if (reader_has(r, i)) status = load_shard(&c, into, i, err);
+    }
     cursor_free(&c);
     return status;
 }
@@ -183,6 +242,7 @@ moiety_status reader_fingerprint(const tensor_reader *r, int index, int parts,
     moiety_status status = cursor_init(&c, r, err);
     *fingerprint = 0;
     for (int64_t i = 0; !status && i < r->params->count; i++) {
+        if (!is_fingerprinted(r, i)) continue;
         const int64_t size = param_size(&r->params->entries[i]);
         const range blocks = range_part(ceil_div(size, FINGERPRINT_BLOCK), parts, index);
         const range part = {blocks.begin * FINGERPRINT_BLOCK, blocks.count * FINGERPRINT_BLOCK};

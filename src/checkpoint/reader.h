@@ -12,11 +12,19 @@ typedef struct {
     size_t file;
     dtype type;
     int64_t offset;
+    /* If `step` is above 1, the entry has every step-th element of the file's bytes `interleaved`.
+     */
+    int64_t step;
+    range interleaved;
 } tensor_source;
+
+/* Which entries of a table with adapters a reader has. */
+typedef enum { CONTENTS_BASE, CONTENTS_ADAPTER, CONTENTS_ALL } reader_contents;
 
 /* A source of a model's tensors. A zeroed struct is a closed reader. */
 typedef struct {
     const param_table *params;
+    reader_contents contents;
     bool trainable_only; /* the files hold only the trainable tensors */
     text_list files;
     tensor_source *sources;       /* one for each entry of `params` */
@@ -27,11 +35,22 @@ typedef struct {
      * source's rows, and reader_fingerprint leaves them out. */
     int64_t new_tokens;
     uint64_t *checksums; /* each file's checksum so far, or NULL */
+    /* If set, reader_load adds the fingerprint of the shards that it loads. */
+    uint64_t *fingerprint;
 } tensor_reader;
 
+static inline bool reader_has(const tensor_reader *r, int64_t index)
+{
+    const param_info *p = &r->params->entries[index];
+    if (r->trainable_only && !param_is_trainable(p)) return false;
+    if (r->contents == CONTENTS_ADAPTER) return p->in_adapter;
+    return r->contents == CONTENTS_ALL || index < r->params->base_count;
+}
+
 /* Finds the tensors of `params` in a part's safetensors file, or in the shards that its index
- * names. A missing or unexpected tensor, or a wrong shape, gives MOIETY_BAD_INPUT. Close the reader
- * even after a failure. */
+ * names. If `params` has adapters, the folder is a PEFT folder, and has only the adapter. A missing
+ * or unexpected tensor, or a wrong shape, gives MOIETY_BAD_INPUT. Close the reader even after a
+ * failure. */
 moiety_status reader_open(tensor_reader *r, const char *folder, state_part part,
                           const param_table *params, moiety_error *err);
 /* Opens a reader on a flat buffer that holds the unsharded model. */
@@ -39,7 +58,8 @@ moiety_status reader_open_buffer(tensor_reader *r, const flat_buffer *buffer,
                                  const param_table *params, moiety_error *err);
 
 /* Like the two functions above, for the weights that a run starts from, whose vocabulary may be
- * smaller than that of `params`. `base_vocab` is the vocab_size in the folder's own config. */
+ * smaller than that of `params`. `base_vocab` is the vocab_size in the folder's own config, or 0 if
+ * it must be equal. The folder holds the base of any adapters. */
 moiety_status reader_open_initial(tensor_reader *r, const char *folder, int64_t base_vocab,
                                   const param_table *params, moiety_error *err);
 moiety_status reader_open_initial_buffer(tensor_reader *r, const flat_buffer *buffer,
@@ -72,6 +92,10 @@ typedef struct {
     const tensor_reader *reader;
     input_file file;
     float *chunk; /* the elements that the last cursor_read returned */
+    /* The stored tensor that holds the interleaved entry that was read last, and that entry's
+     * source. */
+    char *interleaved;
+    const tensor_source *interleaved_source;
 } tensor_cursor;
 
 enum { CURSOR_CHUNK = 1 << 18 }; /* the most elements that one cursor_read can return */
@@ -87,3 +111,6 @@ moiety_status cursor_check_head(tensor_cursor *c, range elements, moiety_error *
 
 /* Returns the shape of the saved tensor that contains the entry `index`. A vector has one axis. */
 shape saved_shape(const param_table *params, int64_t index);
+
+/* Returns that shape in a loaded model of transformers 5, which stacks the experts. */
+shape stacked_shape(const param_table *params, int64_t index);

@@ -2,6 +2,7 @@
  * do not match the model. */
 #include "checkpoint/reader.h"
 
+#include "checkpoint/adapter_reader.h"
 #include "checkpoint/listing.h"
 #include "checkpoint/new_tokens.h"
 
@@ -22,7 +23,13 @@ static shape stored_shape(const param_table *params, int64_t index, bool stacked
 
 shape saved_shape(const param_table *params, int64_t index)
 {
-    return stored_shape(params, index, params->spec.family->moe.saves_stacked);
+    return stored_shape(params, index,
+                        params->spec.family->moe.saves_stacked && index < params->base_count);
+}
+
+shape stacked_shape(const param_table *params, int64_t index)
+{
+    return stored_shape(params, index, true);
 }
 
 typedef struct {
@@ -40,11 +47,6 @@ typedef struct {
     moiety_error mtp_error;
 } tensor_search;
 
-static bool is_expected(const tensor_reader *r, int64_t index)
-{
-    return !r->trainable_only || param_is_trainable(&r->params->entries[index]);
-}
-
 static moiety_status index_names(tensor_search *s, const char *folder, moiety_error *err)
 {
     const param_table *params = s->reader->params;
@@ -54,7 +56,7 @@ static moiety_status index_names(tensor_search *s, const char *folder, moiety_er
         require_room(folder, (double)params->count * BYTES_EACH,
                      "use the config that belongs to these weights, or more memory", err);
     for (int64_t i = params->count - 1; !status && i >= 0; i--) {
-        if (!is_expected(s->reader, i)) continue;
+        if (!reader_has(s->reader, i)) continue;
         for (name_form form = NAME_SAVED; form <= NAME_STATE_DICT; form++)
             json_object_object_add(s->entry_of, param_name(params, i, form).text,
                                    json_object_new_int64(i));
@@ -165,10 +167,14 @@ static moiety_status check_complete(tensor_reader *r, const char *folder, moiety
         r->sources[tied] = r->duplicate_head;
         r->duplicate_head.found = false;
     }
+    if (r->params->unties_head) {
+        tensor_source *embedding = r->sources, *head = &r->sources[untied_head(r->params)];
+        *(head->found ? embedding : head) = *(embedding->found ? embedding : head);
+    }
     int64_t first = -1, missing = 0;
     for (int64_t i = 0; i < r->params->count; i++) {
         if (params_saved_with(r->params, i).begin != i) continue;
-        if (!r->sources[i].found && is_expected(r, i) && missing++ == 0) first = i;
+        if (!r->sources[i].found && reader_has(r, i) && missing++ == 0) first = i;
     }
     if (!missing) return MOIETY_OK;
     error_set(err, "%s lacks the tensor %s", r->files.count == 1 ? r->files.items[0] : folder,
@@ -209,7 +215,8 @@ static moiety_status open_files(tensor_reader *r, const char *folder, state_part
 moiety_status reader_open(tensor_reader *r, const char *folder, state_part part,
                           const param_table *params, moiety_error *err)
 {
-    return open_files(r, folder, part, 0, params, err);
+    return has_adapters(params) ? reader_open_adapter(r, folder, part, params, err)
+                                : open_files(r, folder, part, 0, params, err);
 }
 
 moiety_status reader_open_initial(tensor_reader *r, const char *folder, int64_t base_vocab,
@@ -221,12 +228,13 @@ moiety_status reader_open_initial(tensor_reader *r, const char *folder, int64_t 
 static moiety_status check_buffer(const tensor_reader *r, moiety_error *err)
 {
     const param_table *params = r->params, *buffer_params = r->buffer->plan->params;
-    for (int64_t i = 0; i < params->count; i++) {
+    const int64_t count = r->contents == CONTENTS_ALL ? params->count : params->base_count;
+    for (int64_t i = 0; i < count; i++) {
         const param_info *p = &params->entries[i];
         const shape expected = has_token_rows(params, i)
                                    ? (shape){2, {p->rows - r->new_tokens, p->cols}}
                                    : saved_shape(params, i);
-        if (buffer_params->count != params->count ||
+        if (buffer_params->count != count ||
             strcmp(param_saved_name(params, i).text, param_saved_name(buffer_params, i).text) !=
                 0 ||
             !shape_equal(expected, saved_shape(buffer_params, i)))
@@ -239,7 +247,7 @@ static moiety_status check_buffer(const tensor_reader *r, moiety_error *err)
 moiety_status reader_open_buffer(tensor_reader *r, const flat_buffer *buffer,
                                  const param_table *params, moiety_error *err)
 {
-    *r = (tensor_reader){.params = params, .buffer = buffer};
+    *r = (tensor_reader){.params = params, .contents = CONTENTS_ALL, .buffer = buffer};
     return check_buffer(r, err);
 }
 
@@ -249,6 +257,8 @@ moiety_status reader_open_initial_buffer(tensor_reader *r, const flat_buffer *bu
     const model_spec *stored = &buffer->plan->params->spec;
     const bool has_tokens = params->spec.family->task == TASK_LANGUAGE_MODEL;
     *r = (tensor_reader){.params = params,
+                         .contents =
+                             has_adapters(buffer->plan->params) ? CONTENTS_ALL : CONTENTS_BASE,
                          .buffer = buffer,
                          .new_tokens = has_tokens ? params->spec.vocab - stored->vocab : 0};
     return r->new_tokens < 0
@@ -263,7 +273,7 @@ dtype reader_stored_type(const tensor_reader *r, int64_t index)
 
 void reader_keep_stored_types(const tensor_reader *r, param_table *params)
 {
-    for (int64_t i = 0; i < params->count; i++)
+    for (int64_t i = 0; i < params->base_count; i++)
         param_set_stored_type(&params->entries[i], reader_stored_type(r, i));
 }
 

@@ -16,17 +16,18 @@ enum { CHECKSUM_DIGITS = sizeof ZERO_CHECKSUM - 1 };
 
 json_object *record_to_json(const checkpoint_record *r)
 {
-    json_object *value =
-        JSON_OBJECT({"program", json_object_new_string("moiety")},
-                    {"format_version", json_object_new_int64(CHECKPOINT_FORMAT)},
-                    {"numerics_version", json_object_new_int64(r->numerics)},
-                    {"data_version", json_object_new_int64(r->data_version)},
-                    {"step", json_object_new_int64(r->progress.step)},
-                    {"steps", json_object_new_int64(r->steps)},
-                    {"data_position", json_object_new_int64(r->progress.position)},
-                    {"updates", json_object_new_int64(r->updates)},
-                    {"skipped_in_a_row", json_object_new_int64(r->progress.skipped_in_a_row)},
-                    {"settings", json_copy(r->settings)});
+    json_object *value = JSON_OBJECT(
+        {"program", json_object_new_string("moiety")},
+        {"format_version",
+         json_object_new_int64(record_has_lora(r) ? CHECKPOINT_FORMAT : FORMAT_WITHOUT_LORA)},
+        {"numerics_version", json_object_new_int64(r->numerics)},
+        {"data_version", json_object_new_int64(r->data_version)},
+        {"step", json_object_new_int64(r->progress.step)},
+        {"steps", json_object_new_int64(r->steps)},
+        {"data_position", json_object_new_int64(r->progress.position)},
+        {"updates", json_object_new_int64(r->updates)},
+        {"skipped_in_a_row", json_object_new_int64(r->progress.skipped_in_a_row)},
+        {"settings", json_copy(r->settings)});
     if (*r->matrix_unit)
         json_object_object_add(value, "matrix_unit", json_object_new_string(r->matrix_unit));
     return value;

@@ -8,9 +8,10 @@
 #define RECORD_NAME "trainer.json"
 
 enum {
-    CHECKPOINT_FORMAT = 1,
-    NUMERICS_VERSION = 1, /* increment it with any change to rounding */
-    DATA_VERSION = 4,     /* increment it when the same files can give another fingerprint */
+    CHECKPOINT_FORMAT = 2,
+    FORMAT_WITHOUT_LORA = 1, /* Format 2 added only LoRA, so other checkpoints keep format 1. */
+    NUMERICS_VERSION = 1,    /* increment it with any change to rounding */
+    DATA_VERSION = 4,        /* increment it when the same files can give another fingerprint */
 };
 
 /* A run's progress. */
@@ -46,6 +47,13 @@ void record_free(checkpoint_record *record);
 
 #define FREEZE_KEY "model.freeze"
 #define CHAT_DATE_KEY "data.chat_date"
+#define QUANTIZE_KEY "model.quantize"
+#define LORA_TENSORS_KEY "lora.tensors"
+
+static inline bool record_has_lora(const checkpoint_record *record)
+{
+    return json_has(record->settings, LORA_TENSORS_KEY);
+}
 
 /* Adds the run's model.freeze globs to `globs`. The tensors that match have no optimizer state. */
 moiety_status record_freeze_globs(const checkpoint_record *record, text_list *globs,

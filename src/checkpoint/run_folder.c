@@ -5,6 +5,7 @@
 #include "base/folder.h"
 #include "base/machine.h"
 #include "checkpoint/listing.h"
+#include "checkpoint/parts.h"
 #include "checkpoint/record.h"
 
 #include <math.h>
@@ -86,6 +87,11 @@ static bool has_valid_record(const char *path)
     return status != MOIETY_DAMAGED;
 }
 
+static bool has_weights(const char *folder)
+{
+    return has_tensor_files(folder, "model") || has_tensor_files(folder, ADAPTER_STEM);
+}
+
 /* Returns whether step-N is a checkpoint, intact or damaged, rather than something else with that
  * name. */
 static bool is_checkpoint(const run_folder *f, int64_t step)
@@ -93,7 +99,7 @@ static bool is_checkpoint(const run_folder *f, int64_t step)
     const file_path path = step_folder(run_folder_path(f), step);
     if (path_exists(path_join(path.text, RECORD_NAME).text)) return true;
     const int64_t latest = latest_step(run_folder_path(f));
-    return step == latest || (step < latest && has_tensor_files(path.text, "model"));
+    return step == latest || (step < latest && has_weights(path.text));
 }
 
 static int64_t newest_before(const run_folder *f, step_list list, int64_t step)
@@ -206,7 +212,7 @@ static moiety_status check_and_lock(run_folder *f, moiety_error *err)
     if (status || !path_exists(path)) return status;
     if (!path_is_folder(path))
         return REFUSE(err, "%s is a file, not a folder; " USE_ANOTHER_FOLDER, path);
-    if (has_tensor_files(path, "model"))
+    if (has_weights(path))
         return REFUSE(
             err, "%s holds a model, which would hide the run's checkpoints; " USE_ANOTHER_FOLDER,
             path);

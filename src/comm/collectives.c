@@ -14,16 +14,17 @@ int shard_owner(int64_t size, group g, int64_t element)
 }
 
 void all_gather(const mesh *m, group g, void *full, const void *mine, int64_t size,
-                size_t element_bytes, const char *what)
+                size_t block_bytes, const char *what)
 {
     const int me = group_index(g, m->rank);
-    const size_t my_bytes = (size_t)shard_of(size, g, me).count * element_bytes;
+    const size_t my_bytes = (size_t)shard_of(size, g, me).count / SUMS_BLOCK * block_bytes;
     for (int step = 0; step < g.size; step++) {
         const int peer = (me + step) % g.size;
         const range shard = shard_of(size, g, peer);
-        char *destination = (char *)full + (size_t)shard.begin * element_bytes;
+        char *destination = (char *)full + (size_t)shard.begin / SUMS_BLOCK * block_bytes;
         if (peer == me && destination == mine) continue;
-        mesh_receive(m, group_rank(g, peer), destination, (size_t)shard.count * element_bytes);
+        mesh_receive(m, group_rank(g, peer), destination,
+                     (size_t)shard.count / SUMS_BLOCK * block_bytes);
         mesh_send(m, group_rank(g, peer), mine, my_bytes);
     }
     comm_complete(m->world, what);

@@ -16,9 +16,9 @@ range shard_of(int64_t size, group g, int index);
 int shard_owner(int64_t size, group g, int64_t element);
 
 /* Fills `full` from every rank's shard. `mine` is this rank's shard, and may point into `full`
- * for an in-place all-gather. */
+ * for an in-place all-gather. `block_bytes` is the size of SUMS_BLOCK elements. */
 void all_gather(const mesh *m, group g, void *full, const void *mine, int64_t size,
-                size_t element_bytes, const char *what);
+                size_t block_bytes, const char *what);
 
 /* The size of the staging buffer that reductions receive into. It does not grow with the array. */
 size_t staging_bytes(const mesh *m, bool gpu);

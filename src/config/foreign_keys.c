@@ -41,9 +41,15 @@ static const foreign_key foreign_keys[] = {
      "Some families call it num_experts or n_routed_experts"},
     {"num_experts_per_tok moe_router_topk top_k", "model.config.num_experts_per_tok"},
     {"unfrozen_parameters", "model.freeze", "It names the frozen tensors"},
-    {"adapter use_peft peft_config lora lora_r lora_rank lora_alpha lora_dropout "
-     "lora_target_modules load_in_4bit load_in_8bit",
-     NULL, "there are no adapters or quantized weights; model.freeze trains a part of a model"},
+    {"adapter use_peft peft_config use_lora finetuning_type lora_r lora_rank lora.r", "lora.rank"},
+    {"lora_alpha", "lora.alpha"},
+    {"lora_target_modules target_modules lora_target lora_target_linear target_parameters",
+     "lora.targets"},
+    {"lora_modules_to_save modules_to_save additional_target", "lora.also_train"},
+    {"lora_dropout lora.dropout use_dora use_rslora", NULL,
+     "moiety computes plain LoRA, without dropout; leave it out"},
+    {"load_in_4bit load_in_8bit quantization_bit quantization quantization_config",
+     "model.quantize", "It takes q8_0 or nf4"},
     {"attn_implementation flash_attention use_flash_attn torch_compile compile trust_remote_code",
      NULL, "moiety runs its own kernels; leave it out"},
 

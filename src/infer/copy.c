@@ -2,6 +2,8 @@
 #include "infer/model.h"
 
 #include "base/float_mode.h"
+#include "checkpoint/adapter_tensors.h"
+#include "model/lora.h"
 
 #include <string.h>
 
@@ -13,10 +15,16 @@ static moiety_status allocate_copy(moiety_model *m, const run_state *from, moiet
     m->record.manifest = NULL;
     m->record.settings = json_copy(from->record.settings);
 
-    if (!status) status = model_build_params(m, err);
+    if (from->base) m->base = *from->base;
+
     const param_table *source = from->parts[PART_WEIGHTS]->plan->params;
-    for (int64_t i = 0; !status && i < source->count; i++)
-        param_set_stored_type(&m->params.entries[i], source->entries[i].saved_type);
+    if (!status) status = model_build_params(m, source->quantized_type, err);
+    if (!status) status = lora_copy(&m->params, source, err);
+    m->params.quantized_type = source->quantized_type;
+    for (int64_t i = 0; !status && i < source->count; i++) {
+        m->params.entries[i].type = source->entries[i].type;
+        m->params.entries[i].saved_type = source->entries[i].saved_type;
+    }
 
     bool has[PART_COUNT];
     for (state_part part = 0; part < PART_COUNT; part++) has[part] = from->parts[part];
@@ -69,21 +77,47 @@ moiety_status moiety_model_copy(moiety_model **out, const moiety_model *m, moiet
     return model_gather(out, &state, 0, m->trained, m->threads, err);
 }
 
+static range first_elements(int64_t count, size_t capacity)
+{
+    return (range){0, capacity < (size_t)count ? (int64_t)capacity : count};
+}
+
+/* Reads a tensor as the adapter's file has it. Returns its number of elements, or -1. */
+static int64_t read_adapter_tensor(const flat_buffer *from, state_part part, const char *name,
+                                   float *values, size_t capacity)
+{
+    adapter_tensors source;
+    tensor_set set;
+    int64_t count = -1;
+    const bool is_open = !adapter_tensors_as_set(&source, from, part, &set, NULL);
+    for (int64_t i = 0; is_open && count < 0 && i < set.count; i++) {
+        tensor_name own_name;
+        const stored_tensor t = set.describe(&set, i, &own_name);
+        if (strcmp(name, t.name) != 0) continue;
+        count = t.bytes / (int64_t)sizeof *values;
+        const range bytes = {0, first_elements(count, capacity).count * (int64_t)sizeof *values};
+        set.gather(&set, i, bytes, 0, values, NULL);
+    }
+    adapter_tensors_free(&source);
+    return count;
+}
+
 int64_t moiety_model_tensor(const moiety_model *m, const char *name, float *values, size_t capacity)
 {
     const param_table *params = &m->params;
     for (state_part part = 0; part < PART_COUNT; part++) {
+        const flat_buffer *from = &m->parts[part];
         const size_t prefix_length = strlen(state_part_names(part).prefix);
-        if (!m->parts[part].plan ||
-            strncmp(name, state_part_names(part).prefix, prefix_length) != 0)
+        if (!from->plan || strncmp(name, state_part_names(part).prefix, prefix_length) != 0)
             continue;
-        for (int64_t i = 0; i < params->count; i++) {
-            if (!flat_buffer_has(&m->parts[part], i) ||
-                strcmp(name + prefix_length, param_saved_name(params, i).text) != 0)
+        const char *rest = name + prefix_length;
+        if (has_adapters(params) && strncmp(rest, PEFT_PREFIX, strlen(PEFT_PREFIX)) == 0)
+            return read_adapter_tensor(from, part, rest, values, capacity);
+        for (int64_t i = 0; i < params->base_count; i++) {
+            if (!flat_buffer_has(from, i) || strcmp(rest, param_saved_name(params, i).text) != 0)
                 continue;
             const int64_t count = saved_size(params, i);
-            const range wanted = {0, capacity < (size_t)count ? (int64_t)capacity : count};
-            flat_buffer_read_floats(&m->parts[part], i, wanted, values);
+            flat_buffer_gather_floats(from, i, first_elements(count, capacity), 0, values);
             return count;
         }
     }

@@ -1,9 +1,7 @@
-/* Builds a moiety_model, and loads one from a folder. */
+/* Builds a moiety_model, and changes its tokenizer and precision. */
 #include "infer/model.h"
 
 #include "base/float_mode.h"
-#include "checkpoint/model_folder.h"
-#include "checkpoint/reader.h"
 #include "tokenizer/saving.h"
 
 #include <stdio.h>
@@ -29,23 +27,27 @@ moiety_status model_create(moiety_model **m, const char *name, int threads, moie
 }
 
 static moiety_status check_fits_in_memory(const moiety_model *m, double bytes,
-                                          const char *qualifier, moiety_error *err)
+                                          const char *qualifier, bool could_quantize,
+                                          moiety_error *err)
 {
     const double available = m->dev->memory->available(m->dev);
     if (bytes <= available) return MOIETY_OK;
     return REFUSE(err,
                   "%s is too big for memory: it takes %s%s, and %s is available; "
-                  "free some, or use a larger machine",
-                  m->name.text, qualifier, text_bytes(bytes).text, text_bytes(available).text);
+                  "%sfree some, or use a larger machine",
+                  m->name.text, qualifier, text_bytes(bytes).text, text_bytes(available).text,
+                  could_quantize ? "load it with --quantize nf4, " : "");
 }
 
-moiety_status model_build_params(moiety_model *m, moiety_error *err)
+moiety_status model_build_params(moiety_model *m, dtype quantized_type, moiety_error *err)
 {
+    const dtype narrowest = quantized_type == DTYPE_F32 ? DTYPE_BF16 : quantized_type;
     model_spec spec;
     moiety_status status = config_describe(&m->config, &spec, NULL, err);
     if (!status)
-        status = check_fits_in_memory(
-            m, count_parameters(&spec, false) * (double)dtype_size(DTYPE_BF16), "at least ", err);
+        status =
+            check_fits_in_memory(m, count_parameters(&spec, false) * dtype_bytes_each(narrowest),
+                                 "at least ", spec.moe.experts && quantized_type != DTYPE_NF4, err);
     if (!status) status = param_table_init(&m->params, &spec, err);
     if (status) return status;
     if (!m->record.settings) {
@@ -69,7 +71,9 @@ moiety_status model_allocate(moiety_model *m, const bool has[PART_COUNT], moiety
         if (has[part])
             bytes += part_is_model(part) ? (double)m->plan.weight_bytes[FULL] : moment_bytes;
     }
-    if (!status) status = check_fits_in_memory(m, bytes, "", err);
+    if (!status)
+        status = check_fits_in_memory(
+            m, bytes, "", m->params.spec.moe.experts && m->params.quantized_type != DTYPE_NF4, err);
     for (state_part part = 0; !status && part < PART_COUNT; part++) {
         if (has[part])
             status = flat_buffer_allocate(&m->parts[part], m->dev, &m->plan, FULL,
@@ -92,44 +96,10 @@ moiety_status model_finish(moiety_model **m, moiety_status status)
 
 run_state model_state(const moiety_model *m)
 {
-    run_state state = {&m->config, &m->tokenizer, .record = m->record};
+    run_state state = {&m->config, &m->tokenizer, .record = m->record, .base = &m->base};
     for (state_part part = 0; part < PART_COUNT; part++)
         state.parts[part] = m->parts[part].plan ? &m->parts[part] : NULL;
     return state;
-}
-
-static moiety_status read_folder(moiety_model *m, moiety_error *err)
-{
-    const char *folder = m->name.text;
-    model_origin origin;
-    /* The weights can still be loaded if trainer.json is unreadable. */
-    if (model_origin_find(&origin, folder, NULL) == MOIETY_NO_MEMORY) return FAIL_MEMORY(err);
-    m->trained = training_format_of(origin.record.settings);
-    tensor_reader reader = {0};
-    moiety_status status = config_add_folder(&m->config, folder, err);
-    if (!status) status = model_build_params(m, err);
-    if (!status) status = tokenizer_read(&m->tokenizer, folder, err);
-    if (!status) status = reader_open(&reader, folder, PART_WEIGHTS, &m->params, err);
-    if (!status) reader_keep_stored_types(&reader, &m->params);
-    if (!status) status = model_allocate(m, (bool[PART_COUNT]){[PART_WEIGHTS] = true}, err);
-    if (!status) status = model_origin_verify(&origin, (verification){0}, err);
-    if (!status) status = reader_load(&reader, &m->parts[PART_WEIGHTS], err);
-    reader_close(&reader);
-    record_free(&origin.record);
-    return status;
-}
-
-moiety_status moiety_model_load(moiety_model **out, const char *folder, int threads,
-                                moiety_error *err)
-{
-    *out = NULL;
-    const fenv_t caller_fenv = float_mode_pin();
-    file_path resolved;
-    moiety_status status = find_model_folder(&resolved, folder, err);
-    if (!status) status = model_create(out, resolved.text, threads, err);
-    if (!status) status = read_folder(*out, err);
-    float_mode_restore(&caller_fenv);
-    return model_finish(out, status);
 }
 
 /* Adapts the tokenizer's files to the model's config, so that they keep giving the same ids. A copy

@@ -22,6 +22,8 @@ struct moiety_model {
     model_config config;
     tokenizer tokenizer;
     training_format trained;
+    /* The base of its adapters. A model without adapters has only its own name there, if any. */
+    base_identity base;
     checkpoint_record record; /* The record is zeroed unless the model has a run's state. */
     flat_buffer parts[PART_COUNT];
     int threads;
@@ -34,13 +36,14 @@ struct moiety_model {
 /* A model is built in five steps:
  *  1. model_create allocates the struct.
  *  2. The caller sets the config, the tokenizer and the record.
- *  3. model_build_params builds the parameter table, in which the caller may then set the stored
- *     dtypes. If the model has a record, the tensors that its run froze are frozen. Otherwise all
+ *  3. model_build_params builds the parameter table, in which the caller may then add adapters
+ *     and set the dtypes. `quantized_type` only tells it how little memory the model may need.
+ *     If the model has a record, the tensors that its run froze are frozen. Otherwise all
  *     tensors are frozen.
  *  4. model_allocate allocates the tensors, and the caller fills them.
  *  5. model_finish must be called with the status so far. It frees the model after a failure. */
 moiety_status model_create(moiety_model **m, const char *name, int threads, moiety_error *err);
-moiety_status model_build_params(moiety_model *m, moiety_error *err);
+moiety_status model_build_params(moiety_model *m, dtype quantized_type, moiety_error *err);
 moiety_status model_allocate(moiety_model *m, const bool has[PART_COUNT], moiety_error *err);
 moiety_status model_finish(moiety_model **m, moiety_status status);
 

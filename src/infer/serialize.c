@@ -5,6 +5,7 @@
 #include "base/float_mode.h"
 #include "checkpoint/listing.h"
 #include "checkpoint/reader.h"
+#include "config/lora_json.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -38,11 +39,12 @@ static prefixed_name serialized_name(const param_table *params, state_part part,
 static char *description_text(const moiety_model *m)
 {
     const run_state state = model_state(m);
-    json_object *all =
-        JSON_OBJECT({"format_version", json_object_new_int64(CHECKPOINT_FORMAT)},
-                    {"config", state_config(&state)},
-                    {"tokenizer", json_object_new_string(tokenizer_kinds[m->tokenizer.kind])},
-                    {"seq_len", json_object_new_int64(m->trained.length)});
+    json_object *all = JSON_OBJECT(
+        {"format_version",
+         json_object_new_int64(has_adapters(&m->params) ? CHECKPOINT_FORMAT : FORMAT_WITHOUT_LORA)},
+        {"config", state_config(&state)},
+        {"tokenizer", json_object_new_string(tokenizer_kinds[m->tokenizer.kind])},
+        {"seq_len", json_object_new_int64(m->trained.length)});
     if (m->trained.document_mask)
         json_object_object_add(all, "data.document_mask", json_object_new_boolean(true));
     if (*m->trained.chat_date.text)
@@ -51,6 +53,12 @@ static char *description_text(const moiety_model *m)
     if (m->config.generation)
         json_object_object_add(all, "generation_config", json_copy(m->config.generation));
     if (m->record.settings) json_object_object_add(all, "trainer", record_to_json(&m->record));
+    if (has_adapters(&m->params)) {
+        json_object *base = base_record_to_json(&m->base, m->params.quantized_type);
+        json_object_object_add(base, "name", json_lossy_string(m->base.name.text));
+        json_object_object_add(all, "base", base);
+        json_object_object_add(all, "lora", lora_to_json(&m->params));
+    }
     char *text = json_file_text(all);
     json_object_put(all);
     return text;
@@ -91,7 +99,8 @@ static void write_model(serializer *s, const moiety_model *m, const char *descri
             float *to = reserve_tensor(s, stored_tensor_make(serialized_name(params, part, i).text,
                                                              DTYPE_F32, saved_shape(params, i)));
             if (to)
-                flat_buffer_read_floats(&m->parts[part], i, (range){0, saved_size(params, i)}, to);
+                flat_buffer_gather_floats(&m->parts[part], i, (range){0, saved_size(params, i)}, 0,
+                                          to);
         }
     }
     for (int i = 0; i < m->tokenizer.file_count; i++) {
@@ -188,10 +197,16 @@ static moiety_status read_part(const moiety_model *m, const listing *contents, s
         if (!t || t->stored.type != DTYPE_F32 ||
             !shape_equal(t->stored.shape, saved_shape(params, i)))
             return reject_missing(name.text, err);
-        const int64_t bytes = param_size(&params->entries[i]) * (int64_t)sizeof(float);
-        const int64_t offset = t->stored.offset + (i - params_saved_with(params, i).begin) * bytes;
-        m->dev->memory->upload(m->dev, flat_buffer_slice(&m->parts[part], i, FULL).data,
-                               contents->open.memory + offset, (size_t)bytes);
+        const int64_t size = param_size(&params->entries[i]);
+        const char *bytes = contents->open.memory + t->stored.offset +
+                            dtype_bytes(DTYPE_F32, (i - params_saved_with(params, i).begin) * size);
+        for (int64_t done = 0; done < size; done += SUMS_BLOCK) {
+            float aligned[SUMS_BLOCK];
+            const range next = {done, min_i64(SUMS_BLOCK, size - done)};
+            dtype_widen(aligned, DTYPE_F32, bytes + dtype_bytes(DTYPE_F32, done), next.count);
+            if (!flat_buffer_store_floats(&m->parts[part], i, next, aligned))
+                return reject_missing(name.text, err);
+        }
     }
     return MOIETY_OK;
 }
@@ -217,6 +232,19 @@ static moiety_status check_weights_size(const moiety_model *m, const listing *co
     return reject_missing("weights", err);
 }
 
+/* The serialized values of quantized experts quantize to the same values again. */
+static moiety_status read_adapters(moiety_model *m, const json_object *all, moiety_error *err)
+{
+    const json_object *base = json_object_object_get(all, "base");
+    const char *name = json_as_string(json_object_object_get(base, "name"));
+    snprintf(m->base.name.text, sizeof m->base.name.text, "%s", name ? name : "");
+    dtype quantized_type;
+    moiety_status status = base_record_from_json(&m->base, &quantized_type, base, err);
+    if (!status) status = lora_from_json(&m->params, json_object_object_get(all, "lora"), err);
+    if (!status) status = param_table_quantize(&m->params, quantized_type, err);
+    return status == MOIETY_BAD_INPUT ? reject_missing("adapter", err) : status;
+}
+
 static moiety_status read_model(moiety_model *m, const listing *contents, moiety_error *err)
 {
     const listed_tensor *description = listing_find(contents, DESCRIPTION);
@@ -226,12 +254,13 @@ static moiety_status read_model(moiety_model *m, const listing *contents, moiety
         json_parse_object(&all, contents->open.memory + description->stored.offset,
                           (size_t)description->stored.bytes, NAME, LONG_JSON, err);
     if (!status) status = read_description(m, contents, all, err);
-    json_object_put(all);
     if (!status) status = check_weights_size(m, contents, err);
+    if (!status) status = model_build_params(m, DTYPE_F32, err);
+    if (!status && json_has(all, "lora")) status = read_adapters(m, all, err);
+    json_object_put(all);
 
     bool has[PART_COUNT];
     for (state_part part = 0; part < PART_COUNT; part++) has[part] = has_part(contents, part);
-    if (!status) status = model_build_params(m, err);
     if (!status) status = model_allocate(m, has, err);
     for (state_part part = 0; !status && part < PART_COUNT; part++) {
         if (has[part]) status = read_part(m, contents, part, err);

@@ -39,6 +39,7 @@ attention_params attention_declare(param_scope scope, const attention_spec *spec
                                    float norm_eps)
 {
     scope = scope_named(scope, "self_attn.");
+    scope.projection = PROJECTION_ATTENTION;
     const int64_t q = q_cols(spec), k = k_cols(spec);
     const initializer fused_init = fused_qkv_initializer(scope.init, spec, width);
     const linear_spec fused = {

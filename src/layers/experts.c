@@ -7,6 +7,7 @@
 experts_params experts_declare(param_scope scope, const experts_spec *spec, int64_t width)
 {
     const int64_t hidden = spec->hidden;
+    scope.projection = scope.experts ? PROJECTION_EXPERTS : PROJECTION_MLP;
     const linear_spec gated = {{"gate_proj", "up_proj"},
                                {hidden, hidden},
                                width,
@@ -44,16 +45,16 @@ static void hidden_dropout(const context *cx, const experts_spec *spec, const ex
     dropout_in_place(cx, chunk_rows(chunk, hidden), spec->dropout, rng);
 }
 
-static linear_call up_call(const experts_params *p, const expert_chunk *chunk)
+static linear_call up_call(const experts_params *p, const expert_chunk *chunk, tensor dreduced)
 {
-    return (linear_call){&p->up, chunk};
+    return (linear_call){&p->up, chunk, .dreduced = dreduced};
 }
 
 /* The hidden values include the gate already, so only the bias is still to be scaled by it. */
 static linear_call down_call(const experts_params *p, const expert_chunk *chunk,
-                             const expert_rows *rows)
+                             const expert_rows *rows, tensor dreduced)
 {
-    return (linear_call){&p->down, chunk, .bias_scale = rows->gates};
+    return (linear_call){&p->down, chunk, .bias_scale = rows->gates, .dreduced = dreduced};
 }
 
 experts_saved experts_begin_forward(const context *cx, const experts_spec *spec, expert_rows rows)
@@ -68,7 +69,7 @@ void experts_forward(const context *cx, const experts_spec *spec, const experts_
 {
     const expert_rows *rows = &saved->rows;
     profile_section(cx->dev, SECTION_EXPERTS_FORWARD);
-    linear_forward(cx, up_call(p, chunk), rows->x, NO_TENSOR, saved->pre); /* [R,2F] or [R,F] */
+    linear_forward(cx, up_call(p, chunk, NO_TENSOR), rows->x, NO_TENSOR, saved->pre); /* [R,2F] */
     if (!y.data) return;
 
     const size_t mark = cx->scratch->used;
@@ -78,17 +79,20 @@ void experts_forward(const context *cx, const experts_spec *spec, const experts_
             chunk_rows(chunk, saved->pre), chunk_gates(chunk, rows)); /* [R,F] */
     hidden_dropout(cx, spec, chunk, rows, hidden);
     profile_section(cx->dev, SECTION_EXPERTS_FORWARD);
-    linear_forward(cx, down_call(p, chunk, rows), all_rows(hidden), residual, y); /* [R,D] */
+    linear_forward(cx, down_call(p, chunk, rows, NO_TENSOR), all_rows(hidden), residual,
+                   y); /* [R,D] */
     cx->scratch->used = mark;
 }
 
 experts_grad_scratch experts_begin_backward(const context *cx, const experts_spec *spec,
-                                            const experts_saved *saved)
+                                            const experts_params *p, const experts_saved *saved)
 {
     const int64_t rows = saved->rows.count;
-    const tensor hidden = alloc_gemm_activation(cx, cx->scratch, rows, spec->hidden);
-    return (experts_grad_scratch){hidden,
-                                  alloc_gemm_activation(cx, cx->scratch, rows, saved->pre.cols)};
+    experts_grad_scratch s = {.hidden = alloc_gemm_activation(cx, cx->scratch, rows, spec->hidden)};
+    s.dpre = alloc_gemm_activation(cx, cx->scratch, rows, saved->pre.cols);
+    s.up_dreduced = linear_alloc_reduced(cx, &p->up, rows);
+    s.down_dreduced = linear_alloc_reduced(cx, &p->down, rows);
+    return s;
 }
 
 /* dgates += dy . bias, computed as a linear layer with one output whose weight is the down bias. */
@@ -111,7 +115,8 @@ void experts_input_grads(const context *cx, const experts_spec *spec, const expe
     /* `scratch.hidden` first holds the gradient of the hidden values. activate_backward overwrites
      * that with the recomputed hidden values. */
     profile_section(cx->dev, SECTION_EXPERTS_BACKWARD);
-    linear_input_grad(cx, down_call(p, chunk, rows), dy, scratch.hidden); /* [R,F] */
+    linear_input_grad(cx, down_call(p, chunk, rows, scratch.down_dreduced), dy,
+                      scratch.hidden); /* [R,F] */
     profile_section(cx->dev, SECTION_ACTIVATION);
     hidden_dropout(cx, spec, chunk, rows, scratch.hidden);
     COMPUTE(cx, activate_backward, spec->activation, chunk_rows(chunk, scratch.dpre),
@@ -121,13 +126,16 @@ void experts_input_grads(const context *cx, const experts_spec *spec, const expe
     profile_section(cx->dev, SECTION_EXPERTS_BACKWARD);
     if (dgates && p->down.biases)
         add_gate_grad_from_bias(cx, p, chunk, dy, tensor_at(dgates, rows->count, 1));
-    linear_input_grad(cx, up_call(p, chunk), all_rows(scratch.dpre), dx); /* [R,D] */
+    linear_input_grad(cx, up_call(p, chunk, scratch.up_dreduced), all_rows(scratch.dpre),
+                      dx); /* [R,D] */
 }
 
 void experts_param_grads(const context *cx, const experts_params *p, const expert_chunk *chunk,
                          const experts_saved *saved, experts_grad_scratch scratch, indexed_rows dy)
 {
     profile_section(cx->dev, SECTION_EXPERTS_GRADIENTS);
-    linear_param_grads(cx, down_call(p, chunk, &saved->rows), dy, all_rows(scratch.hidden));
-    linear_param_grads(cx, up_call(p, chunk), all_rows(scratch.dpre), saved->rows.x);
+    linear_param_grads(cx, down_call(p, chunk, &saved->rows, scratch.down_dreduced), dy,
+                       all_rows(scratch.hidden));
+    linear_param_grads(cx, up_call(p, chunk, scratch.up_dreduced), all_rows(scratch.dpre),
+                       saved->rows.x);
 }

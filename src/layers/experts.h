@@ -35,6 +35,7 @@ typedef struct {
 /* What the weight gradients need from the computation of the input gradients. */
 typedef struct {
     tensor hidden, dpre;
+    tensor up_dreduced, down_dreduced; /* see linear_call */
 } experts_grad_scratch;
 
 /* Returns the number of matrices in the up projection. */
@@ -62,7 +63,7 @@ void experts_forward(const context *cx, const experts_spec *spec, const experts_
 
 /* Allocates from `cx->scratch`, which the caller frees. */
 experts_grad_scratch experts_begin_backward(const context *cx, const experts_spec *spec,
-                                            const experts_saved *saved);
+                                            const experts_params *p, const experts_saved *saved);
 
 /* Computes dx and the gradient of the gates. `dgates` is NULL if the rows have no gates. */
 void experts_input_grads(const context *cx, const experts_spec *spec, const experts_params *p,

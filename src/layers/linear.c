@@ -8,6 +8,25 @@ int64_t linear_outputs(const linear_params *p)
     return outputs;
 }
 
+static void bind_adapters(linear_params *p, param_scope scope, const param_decl *decl)
+{
+    int64_t reduced = 0;
+    for (; p->adapter_count < decl->pair_count; p->adapter_count++) {
+        const lora_pair *pair = &decl->pairs[p->adapter_count];
+        range outputs = {0};
+        for (int part = 0; part < pair->first_part + pair->parts; part++)
+            *(part < pair->first_part ? &outputs.begin : &outputs.count) += decl->outputs[part];
+        p->adapters[p->adapter_count] =
+            (linear_adapter){.a = bound_weights(scope, pair->a, 1),
+                             .b = bound_weights(scope, pair->b, pair->parts),
+                             .parts = pair->parts,
+                             .outputs = outputs,
+                             .reduced = {reduced, pair->rank},
+                             .scale = (float)(pair->alpha / (double)pair->rank)};
+        reduced += pair->rank;
+    }
+}
+
 linear_params linear_declare(param_scope scope, linear_spec spec)
 {
     param_decl matrix = {.suffix = ".weight",
@@ -18,7 +37,8 @@ linear_params linear_declare(param_scope scope, linear_spec spec)
                          .init = spec.init
                                      ? *spec.init
                                      : matrix_initializer(scope.init, spec.outputs[0], spec.inputs),
-                         .reads_any_dtype = true};
+                         .reads_any_dtype = true,
+                         .projection = scope.projection};
     param_decl bias = {.suffix = ".bias",
                        .stacked_name = spec.stacked_name,
                        .stacked_suffix = "_bias",
@@ -28,6 +48,8 @@ linear_params linear_declare(param_scope scope, linear_spec spec)
         matrix.names[p.parts] = bias.names[p.parts] = spec.names[p.parts];
         matrix.outputs[p.parts] = bias.outputs[p.parts] = spec.outputs[p.parts];
     }
+    const param_registry *r = scope.registry;
+    if (r->table_decls) bind_adapters(&p, scope, &r->table_decls[r->decl_count]);
     p.weights = declare_param(scope, matrix);
     if (spec.bias) p.biases = declare_param(scope, bias);
     return p;
@@ -40,31 +62,92 @@ static int separate_sources(const context *cx, linear_call call)
     return call.chunk && !cx->mode.inexact ? call.chunk->sources : 1;
 }
 
+/* Returns the call's matrices among `weights`, which are the layer's own or an adapter's. */
+static matrices operand_of(const context *cx, linear_call call, const weight *weights, int parts)
+{
+    const expert_chunk *chunk = call.chunk;
+    const int sources = separate_sources(cx, call);
+    return (matrices){.weights = weights + (chunk ? chunk->experts.begin * parts : 0),
+                      .parts = parts,
+                      .count = chunk ? (int)chunk->experts.count : 1,
+                      .spans = chunk ? chunk->spans : NULL,
+                      .segments = chunk && sources > 1 ? chunk->segments : NULL,
+                      .sources = sources,
+                      .stays_fp32 = call.params->stays_fp32};
+}
+
 static matrices gemm_operand(const context *cx, linear_call call)
 {
     const linear_params *p = call.params;
+    matrices w = operand_of(cx, call, p->weights, p->parts);
+    w.biases = p->biases ? p->biases + (w.weights - p->weights) : NULL;
+    w.bias_scale = call.bias_scale;
+    return w;
+}
+
+static matrices accumulating(matrices w)
+{
+    w.accumulates = true;
+    return w;
+}
+
+static tensor columns(tensor t, range cols)
+{
+    return tensor_cols(t, cols.begin, cols.count);
+}
+
+static indexed_rows adapter_outputs(const linear_adapter *a, indexed_rows dy)
+{
+    return (indexed_rows){columns(dy.from, a->outputs), dy.index};
+}
+
+static void apply_scale(const context *cx, linear_call call, const linear_adapter *a, tensor t)
+{
     const expert_chunk *chunk = call.chunk;
-    const int64_t first = chunk ? chunk->experts.begin * p->parts : 0;
-    const int sources = separate_sources(cx, call);
-    return (matrices){.weights = p->weights + first,
-                      .parts = p->parts,
-                      .count = chunk ? (int)chunk->experts.count : 1,
-                      .spans = chunk ? chunk->spans : NULL,
-                      .biases = p->biases ? p->biases + first : NULL,
-                      .bias_scale = call.bias_scale,
-                      .segments = chunk && sources > 1 ? chunk->segments : NULL,
-                      .sources = sources,
-                      .stays_fp32 = p->stays_fp32};
+    scale_in_place(cx, chunk ? tensor_rows(t, chunk->rows.begin, chunk->rows.count) : t, a->scale);
+}
+
+/* Returns scale * x A^T, in scratch memory. Backward computes it again, which costs little. */
+static tensor reduce(const context *cx, linear_call call, const linear_adapter *a, indexed_rows x,
+                     int64_t rows)
+{
+    const tensor reduced = alloc_tensor(cx->scratch, rows, a->reduced.count);
+    COMPUTE(cx, linear, reduced, x, operand_of(cx, call, a->a, 1), NO_TENSOR);
+    apply_scale(cx, call, a, reduced);
+    return reduced;
 }
 
 void linear_forward(const context *cx, linear_call call, indexed_rows x, tensor residual, tensor y)
 {
+    const linear_params *p = call.params;
     COMPUTE(cx, linear, y, x, gemm_operand(cx, call), residual);
+    for (const linear_adapter *a = p->adapters; a < p->adapters + p->adapter_count; a++) {
+        const size_t mark = cx->scratch->used;
+        const tensor reduced = reduce(cx, call, a, x, y.rows);
+        COMPUTE(cx, linear, columns(y, a->outputs), all_rows(reduced),
+                accumulating(operand_of(cx, call, a->b, a->parts)), NO_TENSOR);
+        cx->scratch->used = mark;
+    }
+}
+
+tensor linear_alloc_reduced(const context *cx, const linear_params *p, int64_t rows)
+{
+    if (!p->adapter_count) return NO_TENSOR;
+    return alloc_tensor(cx->scratch, rows, range_end(p->adapters[p->adapter_count - 1].reduced));
 }
 
 void linear_input_grad(const context *cx, linear_call call, indexed_rows dy, tensor dx)
 {
+    const linear_params *p = call.params;
     COMPUTE(cx, linear_backward, dx, dy, gemm_operand(cx, call));
+    for (const linear_adapter *a = p->adapters; a < p->adapters + p->adapter_count; a++) {
+        const tensor dreduced = columns(call.dreduced, a->reduced);
+        COMPUTE(cx, linear_backward, dreduced, adapter_outputs(a, dy),
+                operand_of(cx, call, a->b, a->parts));
+        apply_scale(cx, call, a, dreduced);
+        COMPUTE(cx, linear_backward, dx, all_rows(dreduced),
+                accumulating(operand_of(cx, call, a->a, 1)));
+    }
 }
 
 static void accumulate(const context *cx, matrices w, indexed_rows dy, indexed_rows x,
@@ -74,9 +157,9 @@ static void accumulate(const context *cx, matrices w, indexed_rows dy, indexed_r
     if (w.biases) COMPUTE(cx, bias_gradient, w, dy);
 }
 
-void linear_param_grads(const context *cx, linear_call call, indexed_rows dy, indexed_rows x)
+static void accumulate_each_source(const context *cx, linear_call call, matrices all,
+                                   indexed_rows dy, indexed_rows x)
 {
-    const matrices all = gemm_operand(cx, call);
     for (int64_t source = 0; source < all.sources; source++) {
         matrices one = all;
         if (all.segments) one.spans = all.segments + source * all.count;
@@ -86,10 +169,28 @@ void linear_param_grads(const context *cx, linear_call call, indexed_rows dy, in
     }
 }
 
+void linear_param_grads(const context *cx, linear_call call, indexed_rows dy, indexed_rows x)
+{
+    const linear_params *p = call.params;
+    accumulate_each_source(cx, call, gemm_operand(cx, call), dy, x);
+    for (const linear_adapter *a = p->adapters; a < p->adapters + p->adapter_count; a++) {
+        const size_t mark = cx->scratch->used;
+        const tensor reduced = reduce(cx, call, a, x, call.dreduced.rows);
+        accumulate_each_source(cx, call, operand_of(cx, call, a->a, 1),
+                               all_rows(columns(call.dreduced, a->reduced)), x);
+        accumulate_each_source(cx, call, operand_of(cx, call, a->b, a->parts),
+                               adapter_outputs(a, dy), all_rows(reduced));
+        cx->scratch->used = mark;
+    }
+}
+
 void linear_backward(const context *cx, const linear_params *p, tensor dy, tensor x, tensor dx)
 {
-    linear_param_grads(cx, dense(p), all_rows(dy), all_rows(x));
-    linear_input_grad(cx, dense(p), all_rows(dy), dx);
+    const size_t mark = cx->scratch->used;
+    const linear_call call = {p, .dreduced = linear_alloc_reduced(cx, p, dy.rows)};
+    linear_input_grad(cx, call, all_rows(dy), dx);
+    linear_param_grads(cx, call, all_rows(dy), all_rows(x));
+    cx->scratch->used = mark;
 }
 
 void linear_param_grads_in_chunks(const context *cx, const linear_params *p, indexed_rows dy,

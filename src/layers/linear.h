@@ -2,7 +2,9 @@
  *
  * A dense layer has one matrix. A grouped layer has one for each local expert, and multiplies each
  * by that expert's rows in one grouped GEMM. A matrix may be fused from several parts, which are
- * stacked along their outputs, as the query, key and value projections are. */
+ * stacked along their outputs, as the query, key and value projections are.
+ *
+ * A LoRA adapter adds scale * (x A^T) B^T to some of the outputs. B A is never formed. */
 #pragma once
 
 #include "layers/context.h"
@@ -19,6 +21,15 @@ typedef struct {
 } linear_spec;
 
 typedef struct {
+    const weight *a; /* [matrices] */
+    const weight *b; /* [matrices][parts] */
+    int parts;
+    range outputs; /* the layer's outputs that it adds to */
+    range reduced; /* its columns among those of all the layer's x A^T */
+    float scale;
+} linear_adapter;
+
+typedef struct {
     const weight *weights; /* [matrices][parts] */
     const weight *biases;  /* [matrices][parts], or NULL */
     int parts;
@@ -26,6 +37,8 @@ typedef struct {
      * an inexact compute mode. */
     bool overwrites_grads;
     bool stays_fp32; /* as in `matrices` */
+    linear_adapter adapters[MAX_PARTS];
+    int adapter_count;
 } linear_params;
 
 /* A range of local experts, and the range of their rows among the received rows. */
@@ -43,6 +56,9 @@ typedef struct {
     const linear_params *params;
     const expert_chunk *chunk; /* NULL for a dense layer */
     const float *bias_scale;   /* NULL, or a factor for each row's bias */
+    /* In backward, from linear_alloc_reduced: the gradient of x A^T, which linear_input_grad leaves
+     * for linear_param_grads. */
+    tensor dreduced;
 } linear_call;
 
 static inline linear_call dense(const linear_params *params)
@@ -62,15 +78,20 @@ linear_params linear_declare(param_scope scope, linear_spec spec);
 /* y = x W^T + bias + residual, where `residual` may be NO_TENSOR. */
 void linear_forward(const context *cx, linear_call call, indexed_rows x, tensor residual, tensor y);
 
+/* Allocates a scratch tensor that has a column for each row of the adapters' A. */
+tensor linear_alloc_reduced(const context *cx, const linear_params *p, int64_t rows);
+
 /* dx = dy W */
 void linear_input_grad(const context *cx, linear_call call, indexed_rows dy, tensor dx);
 
-/* Accumulates the gradients of the weights and biases, once for each source micro-batch. */
+/* Accumulates the gradients of the weights, biases and adapters, once for each source micro-batch.
+ * Call linear_input_grad first. */
 void linear_param_grads(const context *cx, linear_call call, indexed_rows dy, indexed_rows x);
 
 /* Computes a dense layer's weight gradients and input gradient. */
 void linear_backward(const context *cx, const linear_params *p, tensor dy, tensor x, tensor dx);
 
-/* Like linear_param_grads, for a dense layer whose micro-batch comes in several calls. */
+/* Like linear_param_grads, for a dense layer without adapters, whose micro-batch comes in several
+ * calls. */
 void linear_param_grads_in_chunks(const context *cx, const linear_params *p, indexed_rows dy,
                                   indexed_rows x, grad_chunking chunking);

@@ -8,6 +8,7 @@ mlp_params mlp_declare(param_scope scope, const mlp_spec *spec, int64_t width,
 {
     const char *prefix = is_shared_expert ? "mlp.shared_expert." : "mlp.";
     mlp_params p = {.expert = experts_declare(scope_named(scope, prefix), &spec->expert, width)};
+    scope.projection = PROJECTION_SHARED_GATE;
     if (spec->has_sigmoid_gate)
         p.gate.linear = linear_declare(scope_named(scope, "mlp."),
                                        (linear_spec){{"shared_expert_gate"}, {1}, width});
@@ -32,7 +33,8 @@ void mlp_backward(const context *cx, const mlp_spec *spec, const mlp_params *p,
     const size_t mark = cx->scratch->used;
     float *dgates = spec->has_sigmoid_gate ? alloc_floats(cx->scratch, dy.rows) : NULL;
     const size_t after_gates = cx->scratch->used;
-    const experts_grad_scratch scratch = experts_begin_backward(cx, &spec->expert, &saved->expert);
+    const experts_grad_scratch scratch =
+        experts_begin_backward(cx, &spec->expert, &p->expert, &saved->expert);
     experts_input_grads(cx, &spec->expert, &p->expert, NULL, &saved->expert, scratch, all_rows(dy),
                         dx, dgates);
     experts_param_grads(cx, &p->expert, NULL, &saved->expert, scratch, all_rows(dy));

@@ -114,7 +114,8 @@ void moe_backward(const context *cx, const moe_spec *spec, const moe_params *p,
     const tensor returned_dgates = all_to_all_add_result(&exchange, dgates);       /* [S,1] */
 
     const size_t before_experts = cx->scratch->used;
-    const experts_grad_scratch scratch = experts_begin_backward(cx, &spec->expert, &saved->experts);
+    const experts_grad_scratch scratch =
+        experts_begin_backward(cx, &spec->expert, &p->experts, &saved->experts);
     for (int i = 0; i < d->chunks; i++) {
         const expert_chunk chunk = dispatcher_chunk(d, i);
         all_to_all_wait(&exchange, i);

@@ -3,6 +3,12 @@
 
 #include <math.h>
 
+const weight *bound_weights(param_scope scope, int64_t first_entry, int parts)
+{
+    const param_registry *r = scope.registry;
+    return r->weights + first_entry + (scope.experts ? r->first_local_expert * parts : 0);
+}
+
 const weight *declare_param(param_scope scope, param_decl decl)
 {
     param_registry *r = scope.registry;
@@ -19,9 +25,7 @@ const weight *declare_param(param_scope scope, param_decl decl)
     r->tensor_count += decl.tensors.count;
     if (decl.group != GROUP_BUFFER)
         *(decl.experts ? &r->elements_per_expert : &r->dense_elements) += elements;
-    if (!r->weights) return NULL;
-    return r->weights + decl.tensors.begin +
-           (decl.experts ? r->first_local_expert * decl.parts : 0);
+    return r->weights ? bound_weights(scope, decl.tensors.begin, decl.parts) : NULL;
 }
 
 const weight *declare_vector(param_scope scope, const char *name, const char *suffix, int64_t size,

@@ -38,6 +38,27 @@ typedef struct {
     double deepnorm_gain; /* with `by_fan_in`: DeepNorm's beta, or 0 */
 } init_scheme;
 
+/* What a linear layer's matrices are part of. LoRA's targets are chosen by it. */
+typedef enum {
+    PROJECTION_NONE, /* not a matrix that can have an adapter */
+    PROJECTION_ATTENTION,
+    PROJECTION_MLP, /* of a dense layer or a shared expert */
+    PROJECTION_EXPERTS,
+    PROJECTION_ROUTER,
+    PROJECTION_SHARED_GATE, /* the sigmoid gate of a shared expert */
+} projection_kind;
+
+/* A LoRA adapter, which adds alpha / rank * B A to one or more consecutive parts of a declaration.
+ * Those parts share A, and each has its own B. */
+typedef struct {
+    int first_part, parts;
+    int64_t rank;
+    double alpha;
+    int64_t a, b; /* the first entries of A and of B in the parameter table */
+} lora_pair;
+
+typedef enum { FACTOR_NONE, FACTOR_A, FACTOR_B } lora_factor;
+
 /* One declaration: up to MAX_PARTS tensors that one operation takes together, such as the query,
  * key and value projections. Routed experts have that many tensors each. */
 typedef struct {
@@ -59,12 +80,23 @@ typedef struct {
     const char *prefix;
     int64_t experts; /* 0 outside routed experts */
     range tensors;   /* its entries in the parameter table, ordered by expert and then part */
+    projection_kind projection;
+
+    /* model/lora.h adds adapters to a finished table. A matrix then lists its adapters, and each
+     * factor of those has a declaration of its own, which refers back to the matrix's. */
+    lora_pair pairs[MAX_PARTS];
+    int pair_count;
+    lora_factor factor;
+    int64_t adapted_decl;
+    int adapted_pair;
 } param_decl;
 
 /* Collects a model's declarations. A zeroed registry only counts them. */
 typedef struct {
     param_decl *decls;     /* NULL, or room for all declarations */
     const weight *weights; /* NULL, or one for each tensor of the parameter table */
+    const param_decl
+        *table_decls; /* with `weights`: the table's declarations, for their adapters */
     int64_t first_local_expert;
     int64_t decl_count, tensor_count;
     double dense_elements, elements_per_expert; /* without buffers */
@@ -77,6 +109,7 @@ typedef struct {
     const char *prefix; /* of the names within the module, such as "self_attn." */
     init_scheme init;
     int64_t experts; /* if set, each of that many routed experts has the parameters */
+    projection_kind projection;
 } param_scope;
 
 static inline param_scope scope_named(param_scope scope, const char *prefix)
@@ -88,6 +121,9 @@ static inline param_scope scope_named(param_scope scope, const char *prefix)
 /* Returns the declaration's weights as [parts], or for routed experts as [local experts][parts].
  * Returns NULL if the registry has no weights. */
 const weight *declare_param(param_scope scope, param_decl decl);
+
+/* Returns the bound weights of a declaration that has `parts` parts and starts at this entry. */
+const weight *bound_weights(param_scope scope, int64_t first_entry, int parts);
 
 /* Declares a vector with no weight decay, which starts as zeros or as ones. */
 const weight *declare_vector(param_scope scope, const char *name, const char *suffix, int64_t size,

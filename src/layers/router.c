@@ -14,6 +14,7 @@ router_params router_declare(param_scope scope, const router_spec *spec, int64_t
                              int64_t width)
 {
     scope.init.deepnorm_gain = 0; /* DeepNorm does not scale the router */
+    scope.projection = PROJECTION_ROUTER;
     router_params p = {.linear = linear_declare(scope, (linear_spec){{"gate"}, {experts}, width})};
     if (spec->has_selection_bias)
         p.selection_bias =

@@ -5,9 +5,13 @@
 
 static int64_t first_trainable_layer(const param_table *params)
 {
-    const param_info *first = first_trainable_param(params);
-    if (!first || first->decl->module.kind == MODULE_HEAD) return params->spec.layers;
-    return first->decl->module.kind == MODULE_BLOCK ? first->decl->module.layer : -1;
+    int64_t first = params->spec.layers;
+    for (const param_info *p = params->entries; p < params->entries + params->count; p++) {
+        const module_id module = p->decl->module;
+        if (param_is_trainable(p) && module.kind != MODULE_HEAD)
+            first = min_i64(first, module.kind == MODULE_BLOCK ? module.layer : -1);
+    }
+    return first;
 }
 
 moiety_status local_model_init(local_model *model, const param_table *params, mesh m,

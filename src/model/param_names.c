@@ -23,7 +23,7 @@ tensor_name param_declared_name(const param_info *p)
 
 int64_t param_find(const param_table *t, module_id module, const char *declared_name)
 {
-    for (const param_decl *decl = t->decls; decl < t->decls + t->decl_count; decl++) {
+    for (const param_decl *decl = t->decls; decl < t->decls + t->base_decl_count; decl++) {
         if (decl->module.kind != module.kind || decl->module.layer != module.layer) continue;
         for (int part = 0; part < decl->parts; part++) {
             if (strcmp(declared_name_of(decl, part).text, declared_name) == 0)
@@ -62,16 +62,44 @@ tensor_name fill_name_pattern(const char *pattern, int32_t layer, int32_t expert
     return name;
 }
 
+tensor_name param_name_pattern(const param_table *t, const param_decl *decl, int part,
+                               name_form form)
+{
+    const family *f = t->spec.family;
+    if (decl->module.kind != MODULE_BLOCK) return declared_name_of(decl, part);
+    const bool stacked = decl->experts && form != NAME_UNSTACKED &&
+                         (form == NAME_STATE_DICT || f->moe.saves_stacked);
+    const tensor_name declared =
+        stacked ? joined(decl->prefix, decl->stacked_name, decl->stacked_suffix, "")
+                : declared_name_of(decl, part);
+    return block_name_pattern(f, declared.text, form);
+}
+
+tensor_name module_of(tensor_name name)
+{
+    *strrchr(name.text, '.') = '\0';
+    return name;
+}
+
+tensor_name peft_name(const char *name, lora_factor factor)
+{
+    static const char *const suffixes[] = {"", ".lora_A.weight", ".lora_B.weight"};
+    tensor_name full;
+    snprintf(full.text, sizeof full.text, PEFT_PREFIX "%.120s%s", name, suffixes[factor]);
+    return full;
+}
+
 tensor_name param_name(const param_table *t, int64_t index, name_form form)
 {
     const param_info *p = &t->entries[index];
     const param_decl *decl = p->decl;
-    const family *f = t->spec.family;
-    if (decl->module.kind != MODULE_BLOCK) return param_declared_name(p);
-    const bool stacked = decl->experts && (form == NAME_STATE_DICT || f->moe.saves_stacked);
-    const tensor_name declared =
-        stacked ? joined(decl->prefix, decl->stacked_name, decl->stacked_suffix, "")
-                : param_declared_name(p);
-    return fill_name_pattern(block_name_pattern(f, declared.text, form).text, decl->module.layer,
-                             p->expert);
+    const int32_t layer = decl->module.layer;
+    if (!decl->factor)
+        return fill_name_pattern(param_name_pattern(t, decl, p->part, form).text, layer, p->expert);
+    const param_decl *matrix = &t->decls[decl->adapted_decl];
+    const int part = matrix->pairs[decl->adapted_pair].first_part + p->part;
+    const tensor_name pattern =
+        param_name_pattern(t, matrix, part, decl->experts ? NAME_UNSTACKED : NAME_STATE_DICT);
+    return peft_name(module_of(fill_name_pattern(pattern.text, layer, p->expert)).text,
+                     decl->factor);
 }

@@ -11,8 +11,11 @@ typedef struct {
 typedef enum {
     NAME_SAVED,      /* in the family's safetensors files */
     NAME_STATE_DICT, /* in a loaded model of transformers 5, which stacks the experts */
+    NAME_UNSTACKED,  /* like NAME_SAVED, but each expert has its own name in every family */
 } name_form;
 
+/* A LoRA factor has one name in every form: the one that PEFT gives it if each expert is a module.
+ * An A that two parts share is named after the first. */
 tensor_name param_name(const param_table *t, int64_t index, name_form form);
 
 static inline tensor_name param_saved_name(const param_table *t, int64_t index)
@@ -31,6 +34,18 @@ int64_t param_find(const param_table *t, module_id module, const char *declared_
 /* Turns a name that a block's layers declare into the family's full name. The first # in the result
  * stands for the layer, and the second for the expert. */
 tensor_name block_name_pattern(const family *f, const char *declared_name, name_form form);
+
+/* Returns the name of a part of a declaration that is no LoRA factor, as such a pattern. */
+tensor_name param_name_pattern(const param_table *t, const param_decl *decl, int part,
+                               name_form form);
+
+/* Returns the name without its last component, which is the name of the tensor's module. */
+tensor_name module_of(tensor_name name);
+
+#define PEFT_PREFIX "base_model.model."
+
+/* Returns the name in a PEFT file of a module's LoRA factor or, with FACTOR_NONE, of a tensor. */
+tensor_name peft_name(const char *name, lora_factor factor);
 
 /* Replaces the first # of a pattern with `layer`, and the second with `expert`. */
 tensor_name fill_name_pattern(const char *pattern, int32_t layer, int32_t expert);

@@ -5,10 +5,11 @@
 
 #include <fnmatch.h>
 #include <stdlib.h>
+#include <string.h>
 
 enum { MAX_GLOBS = 4096 };
 
-static void add_entries(param_table *t, const param_decl *decl)
+void param_table_fill_entries(param_table *t, const param_decl *decl)
 {
     for (int64_t i = 0; i < decl->tensors.count; i++) {
         const int32_t part = (int32_t)(i % decl->parts);
@@ -30,10 +31,12 @@ moiety_status param_table_init(param_table *t, const model_spec *spec, moiety_er
                        .decl_count = counted.decl_count,
                        .entries = calloc((size_t)counted.tensor_count, sizeof *t->entries),
                        .count = counted.tensor_count,
-                       .tied_embedding = -1};
+                       .tied_embedding = -1,
+                       .base_decl_count = counted.decl_count,
+                       .base_count = counted.tensor_count};
     if (!t->decls || !t->entries) return FAIL_MEMORY(err);
     model_declare(&(param_registry){.decls = t->decls}, spec, &(model_modules){0});
-    for (int64_t i = 0; i < t->decl_count; i++) add_entries(t, &t->decls[i]);
+    for (int64_t i = 0; i < t->decl_count; i++) param_table_fill_entries(t, &t->decls[i]);
     if (spec->tied)
         t->tied_embedding =
             param_find(t, (module_id){MODULE_EMBEDDING}, task_of(spec)->tied_embedding_name);
@@ -86,22 +89,46 @@ moiety_status param_table_freeze(param_table *t, const text_list *globs, moiety_
     for (size_t g = 0; g < globs->count; g++) {
         if (!matched[g]) return refuse_glob(t, globs->items[g], err);
     }
-    if (first_trainable_param(t)) return MOIETY_OK;
+    for (int64_t i = 0; i < t->count; i++) {
+        if (param_is_trainable(&t->entries[i])) return MOIETY_OK;
+    }
     return REFUSE(err,
                   "every weight is frozen, so there is nothing to train; freeze fewer tensors");
 }
 
-void param_set_stored_type(param_info *p, dtype stored)
+const char *quantization_name(dtype type)
 {
-    const bool keeps_type = p->frozen && (stored == DTYPE_BF16 || stored == DTYPE_F16);
-    p->saved_type = keeps_type ? stored : DTYPE_F32;
-    p->type = p->decl->reads_any_dtype ? p->saved_type : DTYPE_F32;
+    return dtype_is_quantized(type) ? dtype_torch_name(type) : "none";
 }
 
-const param_info *first_trainable_param(const param_table *t)
+moiety_status quantization_named(dtype *type, const char *name, moiety_error *err)
 {
-    for (const param_info *p = t->entries; p < t->entries + t->count; p++) {
-        if (param_is_trainable(p)) return p;
+    for (*type = 0; *type < DTYPE_OTHER; ++*type) {
+        if (strcmp(name, quantization_name(*type)) == 0) return MOIETY_OK;
     }
-    return NULL;
+    *type = DTYPE_F32;
+    return REFUSE(err, "the quantization is '%.100s'; use none, q8_0 or nf4", name);
+}
+
+moiety_status param_table_quantize(param_table *t, dtype type, moiety_error *err)
+{
+    for (param_info *p = t->entries; type != DTYPE_F32 && p < t->entries + t->count; p++) {
+        if (p->decl->projection != PROJECTION_EXPERTS || !p->frozen || p->in_adapter) continue;
+        p->saved_type = DTYPE_F32;
+        p->type = t->quantized_type = type;
+    }
+    if (t->quantized_type == type) return MOIETY_OK;
+    return REFUSE(err, "%s is for frozen routed experts, and %s", quantization_name(type),
+                  t->spec.moe.experts && routed_layers(&t->spec)
+                      ? "none is frozen; set lora.rank, or freeze them with model.freeze"
+                      : "this model has no experts; use none");
+}
+
+void param_set_stored_type(param_info *p, dtype stored)
+{
+    if (dtype_is_quantized(p->type)) return;
+    const bool keeps_type =
+        p->frozen && !p->in_adapter && (stored == DTYPE_BF16 || stored == DTYPE_F16);
+    p->saved_type = keeps_type ? stored : DTYPE_F32;
+    p->type = p->decl->reads_any_dtype ? p->saved_type : DTYPE_F32;
 }

@@ -18,6 +18,7 @@ moiety_status stage_init(pipeline_stage *s, moiety_error *err)
     s->expert_loads = calloc((size_t)(spec->layers * spec->moe.experts) + 1, sizeof(int64_t));
     if (!s->modules.blocks || !s->expert_loads) return FAIL_MEMORY(err);
     param_registry registry = {.weights = model->weights,
+                               .table_decls = model->params->decls,
                                .first_local_expert =
                                    local_experts(&model->mesh, spec->moe.experts).begin};
     model_declare(&registry, spec, &s->modules);

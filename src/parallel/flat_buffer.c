@@ -58,7 +58,7 @@ void flat_buffer_all_gather(const flat_buffer *f, bool trainable_only)
     for (const bucket *b = p->buckets; b < p->buckets + p->bucket_count; b++) {
         if (b->is_local && f->kept == FULL && (b->trainable || !trainable_only))
             all_gather(&p->mesh, b->dp_group, flat_buffer_bucket(f, b, FULL),
-                       flat_buffer_bucket(f, b, OWNED), b->size, dtype_bytes(b->type, 1),
+                       flat_buffer_bucket(f, b, OWNED), b->size, dtype_bytes(b->type, SUMS_BLOCK),
                        "the all-gather of weights");
     }
 }
@@ -127,8 +127,42 @@ void flat_buffer_gather_to(const flat_buffer *f, int64_t index, range elements, 
     }
 }
 
-void flat_buffer_read_floats(const flat_buffer *f, int64_t index, range elements, float *to)
+/* The conversions below work on this many elements at a time. It is a multiple of every dtype's
+ * block size. */
+enum { CONVERSION_CHUNK = 8 * SUMS_BLOCK };
+
+void flat_buffer_gather_floats(const flat_buffer *f, int64_t index, range elements, int recipient,
+                               float *to)
 {
-    flat_buffer_gather_to(f, index, elements, 0, to);
-    dtype_to_floats(to, f->plan->params->entries[index].type, elements.count);
+    const mesh *m = &f->plan->mesh;
+    const int64_t size = param_size(&f->plan->params->entries[index]);
+    for (int64_t done = 0, count; done < elements.count; done += count) {
+        const int64_t entry = index + (elements.begin + done) / size,
+                      at = (elements.begin + done) % size;
+        const dtype type = f->plan->params->entries[entry].type;
+        const int64_t skipped = at % dtype_block_size(type);
+        count = min_i64(min_i64(elements.count - done, size - at), CONVERSION_CHUNK - skipped);
+        float chunk[CONVERSION_CHUNK] = {0};
+        flat_buffer_gather_to(f, entry, (range){at - skipped, skipped + count}, recipient, chunk);
+        comm_complete(m->world, "the gathering of a tensor");
+        if (recipient != m->rank) continue;
+        dtype_to_floats(chunk, type, skipped + count);
+        memcpy(to + done, chunk + skipped, (size_t)count * sizeof *to);
+    }
+}
+
+bool flat_buffer_store_floats(const flat_buffer *f, int64_t index, range elements,
+                              const float *values)
+{
+    const bucket *b = bucket_of(f->plan, index);
+    device *dev = f->memory.dev;
+    for (int64_t done = 0; done < elements.count; done += CONVERSION_CHUNK) {
+        const int64_t count = min_i64(CONVERSION_CHUNK, elements.count - done);
+        float converted[CONVERSION_CHUNK];
+        if (dtype_from_floats(converted, b->type, values + done, count) < count) return false;
+        dev->memory->upload(
+            dev, element_at(f, b, f->plan->locations[index].offset + elements.begin + done),
+            converted, dtype_bytes(b->type, count));
+    }
+    return true;
 }

@@ -57,13 +57,22 @@ void flat_buffer_swap(const flat_buffer *a, const flat_buffer *b, extent which);
 
 /* Posts this rank's messages for copying some elements of a tensor, in the tensor's dtype, to host
  * memory on rank `recipient`. They are there after the next comm_complete. The elements are counted
- * from the entry `index`, and may continue into the entries saved in one tensor with it. */
+ * from the entry `index`, and may continue into the entries saved in one tensor with it. Of a
+ * quantized tensor, they must start at a block and stay within the entry. */
 void flat_buffer_gather_to(const flat_buffer *f, int64_t index, range elements, int recipient,
                            void *to);
 
-/* Like flat_buffer_gather_to, for a model on one rank. It converts any dtype to fp32. */
-void flat_buffer_read_floats(const flat_buffer *f, int64_t index, range elements, float *to);
+/* Like flat_buffer_gather_to, but it converts any dtype to fp32, takes any range, and waits for its
+ * messages. So all ranks must call it together. */
+void flat_buffer_gather_floats(const flat_buffer *f, int64_t index, range elements, int recipient,
+                               float *to);
 
-/* Initializes the owned shards of a new fp32 buffer, as the layers declare it. An element depends
- * only on the seed, its tensor's name and its own index. */
-void flat_buffer_init_random(const flat_buffer *f, uint64_t seed);
+/* Converts host values to a tensor's dtype, and stores them in elements that this rank keeps. Those
+ * must start at a block. Returns false if a value does not fit the dtype. */
+bool flat_buffer_store_floats(const flat_buffer *f, int64_t index, range elements,
+                              const float *values);
+
+/* Initializes the owned shards of some entries of a new buffer, as the layers declare it. An
+ * element depends only on the seed, its tensor's name and its own index. */
+moiety_status flat_buffer_init_random(const flat_buffer *f, range entries, uint64_t seed,
+                                      moiety_error *err);

@@ -98,8 +98,8 @@ static void unshard(zero_hooks *hooks, module_id module, module_needs needs)
         const bucket *b = z->unsharded.at[i];
         if (gathers_weights) {
             all_gather(&z->plan->mesh, b->dp_group, weights,
-                       flat_buffer_bucket(&z->weights, b, OWNED), b->size, dtype_bytes(b->type, 1),
-                       "the all-gather of weights");
+                       flat_buffer_bucket(&z->weights, b, OWNED), b->size,
+                       dtype_bytes(b->type, SUMS_BLOCK), "the all-gather of weights");
             bind_bucket(z->model, z->plan, b, weights);
             weights += dtype_bytes(b->type, b->size);
         }
@@ -205,7 +205,8 @@ void zero_reduce_grads(zero_state *z)
     for (const bucket *b = p->buckets; b < p->buckets + p->bucket_count; b++) {
         if (has_sharded_grads(b) && zero_moment_extent(z->zero_stage) == FULL)
             all_gather(&p->mesh, b->dp_group, zero_grads(z, b, 0).data, owned_grads(z, b).data,
-                       b->size, grad_element_bytes(z->fp32_grads), "the all-gather of gradients");
+                       b->size, SUMS_BLOCK * grad_element_bytes(z->fp32_grads),
+                       "the all-gather of gradients");
     }
 }
 

@@ -1,5 +1,6 @@
 /* `moiety convert`: copying a model or a checkpoint with another dtype or shard size, without its
- * training state, or upcycled to an MoE. */
+ * training state, upcycled to an MoE, or with its adapter merged. */
+#include "tools/merge.h"
 #include "tools/tensor_cast.h"
 #include "tools/tool_input.h"
 #include "tools/upcycle.h"
@@ -23,6 +24,8 @@ typedef struct {
     progress_counter progress;
     tensor_cast parts[PART_COUNT];
     upcycling upcycled; /* used instead of `parts` when upcycling */
+    bool merges;        /* Then `from` is the base, and `origin` is the adapter's. */
+    merging merged;
     tensor_set sets[PART_COUNT];
     int set_count;
     json_object *manifest, *new_config;
@@ -48,20 +51,53 @@ static moiety_status parse_options(conversion *c, const moiety_conversion *optio
     return MOIETY_OK;
 }
 
+static moiety_status check_options_fit(conversion *c, const moiety_conversion *options,
+                                       moiety_error *err)
+{
+    const char *path = c->from.path.text;
+    if (!c->merges && (options->base || options->quantize))
+        return REFUSE(err, "--base and --quantize are for merging; add --merge");
+    if (c->merges && !c->from.is_adapter)
+        return REFUSE(err, "%s is a whole model, with no adapter to merge; leave out --merge",
+                      path);
+    if (!c->from.is_adapter) return MOIETY_OK;
+    if (options->experts || options->top_k)
+        return REFUSE(
+            err, "%s is an adapter; first convert it with --merge alone, and upcycle that", path);
+    if (c->merges) return MOIETY_OK;
+    c->shard_bytes = INT64_MAX;
+    if (!options->shard_bytes) return MOIETY_OK;
+    return REFUSE(
+        err,
+        "%s is an adapter, which PEFT reads only from one file; leave out the shard size, "
+        "or add --merge for a whole model",
+        path);
+}
+
+static moiety_status open_merge(conversion *c, const moiety_conversion *options, moiety_error *err)
+{
+    const moiety_status status = merging_open(&c->merged, c->from.path.text, options, c->type,
+                                              &c->progress, &c->sets[c->set_count++], err);
+    c->from = (tool_input){c->merged.model.folder.base_folder, .has = {[PART_WEIGHTS] = true}};
+    return status;
+}
+
 static moiety_status open_source(conversion *c, const char *path, const moiety_conversion *options,
                                  moiety_error *err)
 {
     const bool upcycles = options->experts || options->top_k,
-               weights_only = options->weights_only || upcycles;
+               weights_only = options->weights_only || upcycles || c->merges;
     file_path folder;
     moiety_status status = find_model_folder(&folder, path, err);
     if (!status) status = tool_input_find(&c->from, folder.text, err);
+    if (!status) status = check_options_fit(c, options, err);
     if (status) return status;
     status = model_origin_find(&c->origin, folder.text, err);
     if (status && !weights_only) {
         error_append(err, "; the weights alone can still be converted, with --weights-only");
         return status;
     }
+    if (c->merges) return open_merge(c, options, err);
     c->keeps_record = !weights_only && c->origin.record.manifest && c->origin.part == PART_WEIGHTS;
     status = MOIETY_OK;
     for (state_part part = 0; !status && part < PART_COUNT; part++) {
@@ -73,8 +109,8 @@ static moiety_status open_source(conversion *c, const char *path, const moiety_c
                               .progress = &c->progress};
         status = tool_input_list(&cast->from, &c->from, part, err);
         if (!status)
-            status = tensor_cast_as_set(cast, state_part_names(part).stem, &c->sets[c->set_count++],
-                                        err);
+            status = tensor_cast_as_set(cast, tool_input_stem(&c->from, part),
+                                        &c->sets[c->set_count++], err);
         c->progress.total += listing_bytes(&cast->from);
     }
     if (status || !upcycles) return status;
@@ -90,8 +126,8 @@ static moiety_status verify_source(conversion *c, moiety_error *err)
 {
     json_object *manifest = c->origin.record.manifest;
     const verification options = {.progress = &c->progress};
-    c->progress.total +=
-        manifest_bytes(manifest, c->keeps_record ? NULL : state_part_names(c->origin.part).stem);
+    c->progress.total += manifest_bytes(
+        manifest, c->keeps_record ? NULL : checkpoint_stem(&c->origin.record, c->origin.part));
     if (!c->keeps_record) return model_origin_verify(&c->origin, options, err);
     const moiety_status status = manifest_verify(manifest, c->origin.folder.text, options, err);
     if (status == MOIETY_DAMAGED)
@@ -120,6 +156,8 @@ static moiety_status update_config(const conversion *c, json_object *config, con
     if (family_named(json_as_string(json_object_object_get(config, "model_type"))) &&
         !has_prediction_layer(&c->parts[PART_WEIGHTS].from, config))
         config_drop_mtp_layers(config);
+    if (c->merged.model.params.unties_head)
+        json_object_object_add(config, "tie_word_embeddings", json_object_new_boolean(false));
     if (c->type == DTYPE_OTHER) return MOIETY_OK;
     if (json_object_is_type(json_object_object_get(config, "quantization_config"),
                             json_type_object))
@@ -136,6 +174,7 @@ static moiety_status update_config(const conversion *c, json_object *config, con
 /* Leaves `new_config` NULL if the source's config.json still describes the new weights. */
 static moiety_status make_config(conversion *c, moiety_error *err)
 {
+    if (c->from.is_adapter) return MOIETY_OK;
     const file_path path = path_join(c->from.path.text, "config.json");
     json_object *old;
     moiety_status status = json_read_object(&old, path.text, SHORT_JSON, err);
@@ -174,14 +213,31 @@ static moiety_status list_other_files(const char *folder, text_list *names, moie
     return status;
 }
 
+/* A merged model has the adapter's tokenizer and generation config. */
+static bool is_replaced(const conversion *c, const char *name)
+{
+    if (!c->merges) return tokenizer_find(&c->upcycled.tokenizer, name);
+    return is_tokenizer_file(name) || strcmp(name, GENERATION_CONFIG) == 0;
+}
+
+static moiety_status write_replaced_files(const conversion *c, const char *folder,
+                                          moiety_error *err)
+{
+    const json_object *generation = c->merged.model.config.generation;
+    const moiety_status status =
+        tokenizer_write(c->merges ? &c->merged.tokenizer : &c->upcycled.tokenizer, folder, err);
+    return status || !generation
+               ? status
+               : json_write_file(generation, path_join(folder, GENERATION_CONFIG).text, err);
+}
+
 static moiety_status copy_file(const conversion *c, const char *from, const char *into,
                                const char *name, moiety_error *err)
 {
     const file_path source = path_join(from, name), copy = path_join(into, name);
     if (c->new_config && strcmp(name, "config.json") == 0)
         return json_write_file(c->new_config, copy.text, err);
-    if (!is_copied(path_name(name)) || path_is_folder(source.text) ||
-        tokenizer_find(&c->upcycled.tokenizer, name))
+    if (!is_copied(path_name(name)) || path_is_folder(source.text) || is_replaced(c, name))
         return MOIETY_OK;
     const moiety_status status = folder_make(path_parent(copy.text).text, err);
     return status ? status : file_copy(source.text, copy.text, err);
@@ -220,7 +276,7 @@ static moiety_status write_folder(conversion *c, const char *folder, moiety_erro
     moiety_status status =
         write_tensors(NULL, folder, c->sets, c->set_count,
                       &(write_options){.shard_bytes = c->shard_bytes}, c->manifest, err);
-    if (!status) status = tokenizer_write(&c->upcycled.tokenizer, folder, err);
+    if (!status) status = write_replaced_files(c, folder, err);
     if (!status) status = copy_files(c, folder, true, err);
     if (!status && c->keeps_record)
         status = record_write(&c->origin.record, c->manifest, folder, err);
@@ -283,10 +339,17 @@ static json_object *result_to_json(const conversion *c, const char *to)
     for (state_part part = 0; part < PART_COUNT; part++) {
         if (c->from.has[part])
             json_object_array_add(parts, json_object_new_string(state_part_names(part).name));
-        bytes += manifest_bytes(c->manifest, state_part_names(part).stem);
+        bytes += manifest_bytes(c->manifest, tool_input_stem(&c->from, part));
     }
-    return JSON_OBJECT({"path", json_lossy_string(to)}, {"parts", parts},
-                       {"bytes", json_object_new_int64(bytes)});
+    json_object *result = JSON_OBJECT({"path", json_lossy_string(to)}, {"parts", parts},
+                                      {"bytes", json_object_new_int64(bytes)});
+    if (c->from.is_adapter)
+        json_object_object_add(result, "adapter", json_object_new_boolean(true));
+    if (c->merges)
+        json_object_object_add(
+            result, "trained_over",
+            json_object_new_string(quantization_name(c->merged.model.folder.trained_over)));
+    return result;
 }
 
 moiety_status moiety_convert(char **json, const char *from, const char *to,
@@ -295,17 +358,20 @@ moiety_status moiety_convert(char **json, const char *from, const char *to,
 {
     const fenv_t caller_mode = float_mode_pin();
     const file_path target = path_trimmed(to);
-    conversion c = {.progress = {report, user}, .manifest = json_object_new_object()};
+    conversion c = {
+        .merges = options->merge, .progress = {report, user}, .manifest = json_object_new_object()};
     moiety_status status = refuse_unexpanded(to, err);
     if (!status) status = parse_options(&c, options, err);
     if (!status) status = open_source(&c, from, options, err);
     if (!status) status = check_target(target.text, err);
     if (!status) status = verify_source(&c, err);
+    if (!status && c.merges) status = adapted_model_check_base(&c.merged.model, err);
     if (!status) status = make_config(&c, err);
     if (!status) status = write_atomically(&c, target.text, err);
     json_object *out = result_to_json(&c, target.text);
     for (state_part part = 0; part < PART_COUNT; part++) tensor_cast_free(&c.parts[part]);
     upcycling_free(&c.upcycled);
+    merging_free(&c.merged);
     record_free(&c.origin.record);
     json_object_put(c.manifest);
     json_object_put(c.new_config);

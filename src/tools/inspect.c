@@ -1,16 +1,19 @@
 /* `moiety inspect`: describing a model or a checkpoint, and verifying its checksums. */
+#include "tools/adapted_model.h"
 #include "tools/tool_input.h"
 
 #include "base/float_mode.h"
 #include "checkpoint/reader.h"
 #include "checkpoint/run_folder.h"
 #include "config/task_config.h"
+#include "model/lora.h"
 
 #include <math.h>
 #include <stdlib.h>
 
 typedef struct {
     tool_input input;
+    const char *base; /* of an adapter, if the user names it */
     model_origin origin;
     json_object *out, *damage;
     /* Set if config.json cannot be read as a config, or exceeds moiety's limits. */
@@ -36,7 +39,8 @@ static void handle_status(inspection *in, moiety_status status, const moiety_err
 static void verify_files(inspection *in, progress_counter progress)
 {
     json_object *manifest = in->origin.record.manifest;
-    const char *stem = in->origin.part == PART_EMA ? state_part_names(PART_EMA).stem : NULL;
+    const char *stem =
+        in->origin.part == PART_EMA ? checkpoint_stem(&in->origin.record, PART_EMA) : NULL;
     progress.total = manifest_bytes(manifest, stem);
     int64_t checked = 0;
     const char *name;
@@ -97,7 +101,31 @@ static moiety_status check_tensors(const char *folder, const model_spec *spec, m
     return status;
 }
 
+static void add_sizes(inspection *in, const model_spec *spec)
+{
+    const struct {
+        const char *key;
+        double value;
+    } sizes[] = {{"layers", (double)spec->layers},
+                 {"width", (double)spec->width},
+                 {"experts", (double)spec->moe.experts},
+                 {"experts_per_token", (double)spec->moe.router.top_k},
+                 {task_config_of(spec->family->task)->outputs_key, (double)spec->vocab},
+                 {"parameters", count_parameters(spec, false)},
+                 {"active_parameters", count_parameters(spec, true)}};
+    for (size_t i = 0; i < COUNT_OF(sizes); i++)
+        add_field(in, sizes[i].key, json_object_new_int64((int64_t)fmin(sizes[i].value, 0x1p62)));
+}
+
 /* A model that moiety cannot run is still described, with the reason under "unusable". */
+static void note_if_unusable(inspection *in, moiety_status status, const moiety_error *problem)
+{
+    if (status == MOIETY_BAD_INPUT)
+        add_field(in, "unusable", json_lossy_string(problem->message));
+    else
+        handle_status(in, status, problem);
+}
+
 static void describe_model(inspection *in)
 {
     const char *folder = in->input.path.text;
@@ -110,29 +138,44 @@ static void describe_model(inspection *in)
     if (json_object_is_type(type, json_type_string))
         add_field(in, "model_type", json_object_get(type));
     if (!status) status = config_describe(&config, &spec, NULL, &problem);
-    if (!status) {
-        const struct {
-            const char *key;
-            double value;
-        } sizes[] = {{"layers", (double)spec.layers},
-                     {"width", (double)spec.width},
-                     {"experts", (double)spec.moe.experts},
-                     {"experts_per_token", (double)spec.moe.router.top_k},
-                     {task_config_of(spec.family->task)->outputs_key, (double)spec.vocab},
-                     {"parameters", count_parameters(&spec, false)},
-                     {"active_parameters", count_parameters(&spec, true)}};
-        for (size_t i = 0; i < COUNT_OF(sizes); i++)
-            add_field(in, sizes[i].key,
-                      json_object_new_int64((int64_t)fmin(sizes[i].value, 0x1p62)));
-        status = check_tensors(folder, &spec, &problem);
-    }
+    if (!status) add_sizes(in, &spec);
+    if (!status) status = check_tensors(folder, &spec, &problem);
     if (status == MOIETY_BAD_INPUT && (is_unreadable || config_exceeds_limits(&config)))
         in->bad_config = problem;
-    if (status == MOIETY_BAD_INPUT)
-        add_field(in, "unusable", json_lossy_string(problem.message));
-    else
-        handle_status(in, status, &problem);
+    note_if_unusable(in, status, &problem);
     config_free(&config);
+}
+
+static void describe_factors(json_object *out, const param_table *t)
+{
+    const lora_pair *dense = lora_first_pair(t, false), *experts = lora_first_pair(t, true),
+                    *first = dense ? dense : experts;
+    int64_t elements = 0;
+    for (const param_info *p = t->entries; p < t->entries + t->count; p++)
+        elements += param_is_trainable(p) ? param_size(p) : 0;
+    json_object_object_add(out, "rank", json_object_new_int64(first->rank));
+    json_object_object_add(out, "alpha", json_object_new_double(first->alpha));
+    json_object_object_add(out, "expert_rank", json_object_new_int64(experts ? experts->rank : 0));
+    json_object_object_add(out, "trainable_parameters", json_object_new_int64(elements));
+}
+
+static void describe_adapter(inspection *in)
+{
+    adapted_model m = {0};
+    moiety_error problem;
+    moiety_status status = adapted_model_open(&m, in->input.path.text, in->base, &problem);
+    json_object *out = JSON_OBJECT(
+        {"base", json_lossy_string(m.folder.base.name.text)},
+        {"trained_over", json_object_new_string(quantization_name(m.folder.trained_over))});
+    if (!status) {
+        add_field(in, "model_type", json_object_new_string(m.params.spec.family->model_type));
+        add_sizes(in, &m.params.spec);
+        describe_factors(out, &m.params);
+        status = adapted_model_check_base(&m, &problem);
+    }
+    add_field(in, "adapter", out);
+    note_if_unusable(in, status, &problem);
+    adapted_model_close(&m);
 }
 
 static void list_checkpoints(inspection *in, const char *run)
@@ -155,7 +198,7 @@ static void inspect_folder(inspection *in, const char *given_path, progress_coun
     const char *kind = in->origin.part == PART_EMA ? "average" : "checkpoint";
     add_field(in, "kind", json_object_new_string(has_record || status ? kind : "model"));
     handle_status(in, status, &problem);
-    describe_model(in);
+    (in->input.is_adapter ? describe_adapter : describe_model)(in);
     if (has_record) {
         add_field(in, "trainer", record_to_json(&in->origin.record));
         verify_files(in, progress);
@@ -165,13 +208,17 @@ static void inspect_folder(inspection *in, const char *given_path, progress_coun
     if (latest_step(given_path) >= 0) list_checkpoints(in, given_path);
 }
 
-moiety_status moiety_inspect(char **json, const char *path, moiety_progress_callback report,
-                             void *user, moiety_error *err)
+moiety_status moiety_inspect_with(char **json, const char *path, const char *base,
+                                  moiety_progress_callback report, void *user, moiety_error *err)
 {
     const fenv_t caller_mode = float_mode_pin();
-    inspection in = {
-        .out = json_object_new_object(), .damage = json_object_new_array(), .err = err};
+    inspection in = {.base = base,
+                     .out = json_object_new_object(),
+                     .damage = json_object_new_array(),
+                     .err = err};
     in.status = tool_input_find(&in.input, path, err);
+    if (!in.status && base && !in.input.is_adapter)
+        in.status = REFUSE(err, "%s is no adapter, and so has no base; leave out --base", path);
     add_field(&in, "path", json_lossy_string(in.input.path.text));
     if (in.input.is_file)
         add_field(&in, "kind", json_object_new_string("file"));
@@ -183,4 +230,10 @@ moiety_status moiety_inspect(char **json, const char *path, moiety_progress_call
     const moiety_status status = return_json(json, in.out, in.status, err);
     float_mode_restore(&caller_mode);
     return status;
+}
+
+moiety_status moiety_inspect(char **json, const char *path, moiety_progress_callback report,
+                             void *user, moiety_error *err)
+{
+    return moiety_inspect_with(json, path, NULL, report, user, err);
 }

@@ -9,15 +9,16 @@ moiety_status tool_input_find(tool_input *input, const char *path, moiety_error 
     snprintf(input->path.text, sizeof input->path.text, "%s", path);
     if (input->is_file) return MOIETY_OK;
     const moiety_status status = find_folder(&input->path, path, err);
+    input->is_adapter = !status && is_adapter_folder(input->path.text);
     for (state_part part = PART_WEIGHTS + 1; part < PART_COUNT; part++)
-        input->has[part] = has_tensor_files(input->path.text, state_part_names(part).stem);
+        input->has[part] = has_tensor_files(input->path.text, tool_input_stem(input, part));
     return status;
 }
 
 moiety_status tool_input_list(listing *l, const tool_input *input, state_part part,
                               moiety_error *err)
 {
-    return listing_open(l, input->path.text, input->is_file ? NULL : state_part_names(part).stem,
+    return listing_open(l, input->path.text, input->is_file ? NULL : tool_input_stem(input, part),
                         err);
 }
 

@@ -7,13 +7,18 @@
 
 typedef struct {
     file_path path;
-    bool is_file;
+    bool is_file, is_adapter;
     bool has[PART_COUNT];
 } tool_input;
 
 /* Resolves `path` and finds its parts. A folder always counts as having weights, so that
  * tool_input_list reports their absence with a helpful message. */
 moiety_status tool_input_find(tool_input *input, const char *path, moiety_error *err);
+
+static inline const char *tool_input_stem(const tool_input *input, state_part part)
+{
+    return part_stem(part, input->is_adapter);
+}
 
 /* Lists the tensors of one part. Free the listing even after a failure. */
 moiety_status tool_input_list(listing *l, const tool_input *input, state_part part,

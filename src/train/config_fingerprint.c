@@ -8,8 +8,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define WEIGHTS_KEY "model.from"
-
 static json_object *describe_corpus(const corpus *c)
 {
     char text[256];
@@ -81,9 +79,9 @@ json_object *config_fingerprint_make(const moiety_run *run, const run_inputs *in
     return out;
 }
 
-void config_fingerprint_set_weights(json_object *fingerprint, const char *weights)
+void config_fingerprint_set_weights(json_object *fingerprint, const char *key, const char *weights)
 {
-    json_object_object_add(fingerprint, WEIGHTS_KEY, json_object_new_string(weights));
+    json_object_object_add(fingerprint, key, json_object_new_string(weights));
 }
 
 json_object *config_fingerprint_for_ranks(json_object *fingerprint, const run_inputs *in)
@@ -98,10 +96,15 @@ json_object *config_fingerprint_for_ranks(json_object *fingerprint, const run_in
     return copy;
 }
 
-void config_fingerprint_inherit_weights(json_object *fingerprint, const json_object *saved)
+void config_fingerprint_inherit_weights(json_object *fingerprint, const json_object *saved,
+                                        bool replaces)
 {
-    const char *weights = json_as_string(json_object_object_get(saved, WEIGHTS_KEY));
-    if (weights) config_fingerprint_set_weights(fingerprint, weights);
+    static const char *const keys[] = {WEIGHTS_KEY, ADAPTER_WEIGHTS_KEY};
+    for (size_t i = 0; i < COUNT_OF(keys); i++) {
+        const char *weights = json_as_string(json_object_object_get(saved, keys[i]));
+        if (weights && (replaces || !json_has(fingerprint, keys[i])))
+            config_fingerprint_set_weights(fingerprint, keys[i], weights);
+    }
 }
 
 /* Returns whether a key may change without --accept-changes, so that a run can move between a CPU
@@ -126,7 +129,8 @@ static moiety_status list_changes(json_object *fingerprint, json_object *saved, 
                               json_object_object_get(fingerprint, key)))
             continue;
         *needs_acceptance = *needs_acceptance || !is_device_key(key);
-        *changes_shapes = *changes_shapes || setting_affects_shapes(key);
+        *changes_shapes =
+            *changes_shapes || setting_affects_shapes(key) || strcmp(key, LORA_TENSORS_KEY) == 0;
         status =
             text_list_add(changes, err, "%s was %s and is now %s", key,
                           json_quote_key(saved, key).text, json_quote_key(fingerprint, key).text);
@@ -139,7 +143,7 @@ moiety_status config_fingerprint_check(json_object *fingerprint, json_object *sa
                                        const char *source, bool accepts_changes, text_list *changes,
                                        moiety_error *err)
 {
-    if (!json_has(fingerprint, WEIGHTS_KEY)) config_fingerprint_inherit_weights(fingerprint, saved);
+    config_fingerprint_inherit_weights(fingerprint, saved, false);
     bool needs_acceptance = false, changes_shapes = false;
     json_object *saved_with_defaults = json_object_new_object();
     run_add_result_defaults(saved_with_defaults);

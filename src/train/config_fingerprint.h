@@ -5,15 +5,20 @@
 
 #include "train/inputs.h"
 
+/* The keys of the fingerprints of the initial weights, and of the initial adapter. */
+#define WEIGHTS_KEY "model.from"
+#define ADAPTER_WEIGHTS_KEY "lora.from"
+
 /* Returns the fingerprint, still without its entry for the initial weights. */
 json_object *config_fingerprint_make(const moiety_run *run, const run_inputs *in);
 
 /* Adds the entry for the initial weights. `weights` is their checksum, or "random". A resumed run
  * whose initial weights were deleted does not call this. */
-void config_fingerprint_set_weights(json_object *fingerprint, const char *weights);
+void config_fingerprint_set_weights(json_object *fingerprint, const char *key, const char *weights);
 
 /* Copies the entry for the initial weights from a saved fingerprint, if that has one. */
-void config_fingerprint_inherit_weights(json_object *fingerprint, const json_object *saved);
+void config_fingerprint_inherit_weights(json_object *fingerprint, const json_object *saved,
+                                        bool replaces);
 
 /* Returns a copy for comparing ranks. It also covers the validation data, which may change when a
  * run resumes, but must be the same on all ranks. */

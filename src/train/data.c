@@ -1,6 +1,7 @@
 /* Listing and opening a run's data, through its task's data source. */
 #include "train/data.h"
 
+#include "base/machine.h"
 #include "train/data_source.h"
 
 const data_source *data_source_of(task_kind kind)
@@ -96,4 +97,16 @@ moiety_status data_open(run_inputs *in, const data_split *files, const moiety_ru
                          "data.train holds only %lld sequences, fewer than train.global_batch, so "
                          "every step repeats some",
                          (long long)train->order.count);
+}
+
+moiety_status data_open_alone(run_inputs *in, const data_split *files, const moiety_run *run,
+                              text_list *notes, moiety_error *err)
+{
+    const data_workers workers = {.host = &(host_info){.ranks = 1},
+                                  .threads = run->parallel.threads == AUTO
+                                                 ? cpu_default_threads(machine_cores())
+                                                 : (int)run->parallel.threads,
+                                  .avoids_writing = true};
+    const moiety_status status = data_prepare(in, files, run, workers, notes, err);
+    return status ? status : data_open(in, files, run, notes, err);
 }

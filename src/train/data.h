@@ -26,6 +26,10 @@ typedef struct {
 moiety_status data_prepare(run_inputs *in, const data_split *files, const moiety_run *run,
                            data_workers workers, text_list *notes, moiety_error *err);
 
+/* Does the work of data_prepare and data_open in a single process that will not train. */
+moiety_status data_open_alone(run_inputs *in, const data_split *files, const moiety_run *run,
+                              text_list *notes, moiety_error *err);
+
 /* Opens the training and validation data, and sets the order of their sequences. */
 moiety_status data_open(run_inputs *in, const data_split *files, const moiety_run *run,
                         text_list *notes, moiety_error *err);

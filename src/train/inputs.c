@@ -8,6 +8,7 @@
 #include "tokenizer/chat_templates.h"
 #include "train/data_source.h"
 #include "train/layout.h"
+#include "train/lora_inputs.h"
 #include "train/stack_keys.h"
 
 #include <math.h>
@@ -19,10 +20,27 @@ static bool weight_files_exist(const char *path)
     file_path folder;
     text_list files = {0};
     bool exist = !find_model_folder(&folder, path, NULL) &&
-                 !list_tensor_files(&files, folder.text, "model", NULL);
+                 !list_tensor_files(&files, folder.text,
+                                    part_stem(PART_WEIGHTS, is_adapter_folder(folder.text)), NULL);
     for (size_t i = 0; exist && i < files.count; i++) exist = !path_is_missing(files.items[i]);
     text_list_clear(&files);
     return exist;
+}
+
+/* An adapter's base is needed in every job, also to resume. */
+static moiety_status open_adapter(run_inputs *in, const moiety_run *run, moiety_error *err)
+{
+    in->adapter_is_initial = in->has_initial_weights;
+    in->has_initial_weights = true;
+    moiety_status status = adapter_open(&in->adapter, in->model_folder.text, err);
+    if (!status)
+        status = adapter_find_base(&in->adapter, run->model.base,
+                                   in->adapter_is_initial
+                                       ? "model.base"
+                                       : "model.from (or model.base, if that is an adapter)",
+                                   err);
+    in->model_folder = in->adapter.base_folder;
+    return status;
 }
 
 static moiety_status find_initial_weights(run_inputs *in, const moiety_run *run,
@@ -41,14 +59,19 @@ static moiety_status find_initial_weights(run_inputs *in, const moiety_run *run,
                       "%s: there is no model; give model.from, a Hugging Face folder, or "
                       "model.config, or model.stack",
                       run->path);
-    if (from && !in->has_initial_weights &&
-        text_list_add(notes, err,
-                      "the initial weights in %s are gone, but resuming does not need them", from))
-        return MOIETY_NO_MEMORY;
-    return run_prefix_error(
-        run, "model.from",
-        find_model_folder(&in->model_folder, in->has_initial_weights ? from : checkpoint, err),
-        err);
+    const bool is_gone = from && !in->has_initial_weights;
+    moiety_status status =
+        find_model_folder(&in->model_folder, in->has_initial_weights ? from : checkpoint, err);
+    if (!status && is_adapter_folder(in->model_folder.text)) status = open_adapter(in, run, err);
+    if (status || !is_gone) return run_prefix_error(run, "model.from", status, err);
+    return text_list_add(
+        notes, err, "the initial weights in %s are gone, but resuming does not need them", from);
+}
+
+moiety_status inputs_read_own_tokenizer(tokenizer *t, const run_inputs *in, moiety_error *err)
+{
+    return in->adapter.config ? adapter_read_tokenizer(&in->adapter, t, err)
+                              : tokenizer_read(t, in->model_folder.text, err);
 }
 
 static moiety_status read_tokenizer(run_inputs *in, const moiety_run *run, moiety_error *err)
@@ -57,8 +80,7 @@ static moiety_status read_tokenizer(run_inputs *in, const moiety_run *run, moiet
     if (!given_path && in->copied_model)
         return tokenizer_copy(&in->tokenizer, &in->copied_model->tokenizer, err);
     if (!given_path)
-        return in->random_init ? MOIETY_OK
-                               : tokenizer_read(&in->tokenizer, in->model_folder.text, err);
+        return in->random_init ? MOIETY_OK : inputs_read_own_tokenizer(&in->tokenizer, in, err);
     return run_prefix_error(run, "data.tokenizer",
                             tokenizer_read_named(&in->tokenizer, given_path, err), err);
 }
@@ -80,6 +102,7 @@ moiety_status inputs_set_config_key(run_inputs *in, const moiety_run *run, const
 
 static moiety_status add_base_config(run_inputs *in, moiety_error *err)
 {
+    if (in->adapter.config) return adapter_read_config(&in->adapter, &in->config, err);
     if (!in->copied_model)
         return in->random_init ? MOIETY_OK
                                : config_add_folder(&in->config, in->model_folder.text, err);
@@ -118,6 +141,10 @@ static moiety_status merge_config(run_inputs *in, const moiety_run *run, moiety_
 {
     moiety_status status = add_base_config(in, err);
     if (!status) in->base_vocab = vocab_of(&in->config);
+    if (!status && run_uses_lora(run, in) && !in->random_init) {
+        status = config_describe(&in->config, &in->spec, NULL, err);
+        if (!status) in->unedited_config = base_config_checksum(&in->spec);
+    }
     if (!status && run->model.config_path)
         status = run_prefix_error(run, "model.config",
                                   add_config_file(in, run->model.config_path, err), err);
@@ -167,6 +194,7 @@ moiety_status inputs_read_model(run_inputs *in, const moiety_run *run, const cha
                                 text_list *notes, moiety_error *err)
 {
     moiety_status status = find_initial_weights(in, run, checkpoint, notes, err);
+    if (!status) status = lora_check_keys(run, in, err);
     if (!status) status = read_tokenizer(in, run, err);
     if (!status) status = merge_config(in, run, err);
     if (!status) status = apply_stack_keys(&in->config, run, err);
@@ -174,6 +202,7 @@ moiety_status inputs_read_model(run_inputs *in, const moiety_run *run, const cha
         status = data_source_of(config_task(&in->config))
                      ->complete_config(in, run, checkpoint, notes, err);
     if (!status) status = config_describe(&in->config, &in->spec, notes, err);
+    if (!status && run_uses_lora(run, in)) status = lora_identify_base(in, run, err);
     if (!status && is_pretrained(in))
         tokenizer_require(&in->tokenizer, in->spec.vocab, "data.tokenizer");
     if (!status) status = check_data_keys(&in->spec, run, err);
@@ -194,6 +223,7 @@ moiety_status inputs_read_model(run_inputs *in, const moiety_run *run, const cha
 
 void inputs_free(run_inputs *in)
 {
+    adapter_close(&in->adapter);
     tokenizer_free(&in->saved_tokenizer);
     config_free(&in->config);
     tokenizer_free(&in->tokenizer);

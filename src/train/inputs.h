@@ -12,8 +12,13 @@ typedef struct {
     const moiety_model *copied_model;
     bool random_init;
     bool has_initial_weights; /* they can be read, from `model_folder` or from `copied_model` */
-    /* The folder of model.from or, if its weights were deleted, the checkpoint to resume from. */
+    /* The folder of model.from or, if its weights were deleted, the checkpoint to resume from. If
+     * that is an adapter, this is the folder of its base. */
     file_path model_folder;
+    peft_folder adapter;
+    bool adapter_is_initial; /* `adapter` is model.from, and not the checkpoint */
+    base_identity base;
+    short_text unedited_config; /* with LoRA: the config's checksum before model.config edits it */
     /* The vocab_size of the model in `model_folder` before model.config overrides it, or 0. */
     int64_t base_vocab;
     model_config config;
@@ -34,6 +39,9 @@ typedef struct {
  * the folder that the run resumes from, or NULL. Free `in` even after a failure. */
 moiety_status inputs_read_model(run_inputs *in, const moiety_run *run, const char *checkpoint,
                                 text_list *notes, moiety_error *err);
+
+/* Reads the tokenizer that comes with model.from. */
+moiety_status inputs_read_own_tokenizer(tokenizer *t, const run_inputs *in, moiety_error *err);
 
 /* Sets a key of the model's config, as if the run file had it under model.config. The caller keeps
  * ownership of `value`. */

@@ -39,6 +39,21 @@ static inline double model_state_bytes(rank_memory memory)
     return memory.weights + memory.gradients + memory.optimizer;
 }
 
+/* Returns the memory of a process apart from its tensors: its code, its file buffers and thread
+ * stacks, and MPI's buffers. */
+static inline double program_bytes(const mesh *m)
+{
+    return mesh_dense_dp_size(m) * m->pp > 1 ? 24e6 : 8e6;
+}
+
+/* Three ranks bound all the others: the first rank of the first, second and last pipeline stage. A
+ * stage's first rank has the most experts, the largest shards and the most micro-batches. Of the
+ * middle stages, the first has the most layers and the most micro-batches in flight. */
+static inline bool is_bounding_stage(const mesh *m, int stage)
+{
+    return stage <= 1 || stage == m->pp - 1;
+}
+
 /* Plans the runner for `model`'s rank and fills in `memory`, without allocating any tensor. Free
  * `r` even after a failure. */
 moiety_status layout_plan_memory(const layout *l, const moiety_run *run, const local_model *model,

@@ -3,21 +3,19 @@
  *
  * Opening is a list of phases. A phase may fail on some ranks only, so the ranks agree on a status
  * after each. Within a phase, no collective follows a step that can fail on one rank alone. */
-#include "base/checksum.h"
 #include "base/float_mode.h"
 #include "base/machine.h"
-#include "checkpoint/model_folder.h"
 #include "config/settings.h"
 #include "train/config_fingerprint.h"
 #include "train/data.h"
-#include "train/params.h"
+#include "train/initial_weights.h"
+#include "train/lora_inputs.h"
 #include "train/rank_consistency.h"
 #include "train/resources.h"
 #include "train/resume.h"
 #include "train/retention.h"
 #include "train/run_size.h"
 #include "train/standby.h"
-#include "train/weights_checksum.h"
 
 #include <stdlib.h>
 
@@ -70,6 +68,14 @@ static moiety_status compare_models(moiety_trainer *t, moiety_error *err)
     return require_same_settings(t->world, settings, err);
 }
 
+static moiety_status compare_adapters(moiety_trainer *t, moiety_error *err)
+{
+    if (!t->world) return MOIETY_OK;
+    json_object *settings = json_object_new_object();
+    lora_add_settings(settings, &t->params);
+    return require_same_settings(t->world, settings, err);
+}
+
 static moiety_status find_data(moiety_trainer *t, moiety_error *err)
 {
     const checkpoint_record *record =
@@ -88,29 +94,10 @@ static moiety_status read_data(moiety_trainer *t, moiety_error *err)
 {
     const moiety_status status = data_open(&t->inputs, &t->files, t->run, &t->notes, err);
     data_split_clear(&t->files);
-    if (!status) t->config_fingerprint = config_fingerprint_make(t->run, &t->inputs);
-    return status;
-}
-
-/* Opens the initial weights only if every rank has them. A resumed run does not need them. */
-static moiety_status open_initial_weights(moiety_trainer *t, moiety_error *err)
-{
-    run_inputs *in = &t->inputs;
-    int64_t ranks_without = !in->has_initial_weights;
-    comm_sum(t->world, &ranks_without, sizeof ranks_without, "the search for the initial weights");
-    if (ranks_without) in->has_initial_weights = false;
-    if (!in->has_initial_weights) return MOIETY_OK;
-    return run_params_open_initial(&t->initial_weights, &t->params, in, err);
-}
-
-static moiety_status checksum_initial_weights(moiety_trainer *t, moiety_error *err)
-{
-    if (t->inputs.random_init) config_fingerprint_set_weights(t->config_fingerprint, "random");
-    if (!t->inputs.has_initial_weights) return MOIETY_OK;
-    uint64_t sum;
-    const moiety_status status = weights_checksum(&sum, &t->initial_weights, t->world, err);
-    if (!status) config_fingerprint_set_weights(t->config_fingerprint, checksum_text(sum).text);
-    return status;
+    if (status) return status;
+    t->config_fingerprint = config_fingerprint_make(t->run, &t->inputs);
+    lora_add_settings(t->config_fingerprint, &t->params);
+    return MOIETY_OK;
 }
 
 static moiety_status compare_inputs(moiety_trainer *t, moiety_error *err)
@@ -126,47 +113,14 @@ static moiety_status inherit_weights_checksum(moiety_trainer *t, moiety_error *e
 {
     (void)err;
     if (copied_record(t))
-        config_fingerprint_inherit_weights(t->config_fingerprint, copied_record(t)->settings);
+        config_fingerprint_inherit_weights(t->config_fingerprint, copied_record(t)->settings, true);
     return MOIETY_OK;
-}
-
-/* If model.from is a checkpoint, verifies its files against its manifest. */
-static moiety_status verify_initial_weights(const moiety_trainer *t, moiety_error *err)
-{
-    if (!t->inputs.has_initial_weights || t->inputs.copied_model) return MOIETY_OK;
-    model_origin origin;
-    /* The weights are still usable if their trainer.json is unreadable. */
-    if (model_origin_find(&origin, t->inputs.model_folder.text, NULL) == MOIETY_NO_MEMORY)
-        return FAIL_MEMORY(err);
-    const moiety_status status =
-        model_origin_verify(&origin, (verification){.world = t->world}, err);
-    record_free(&origin.record);
-    return run_prefix_error(t->run, "model.from", status, err);
-}
-
-static moiety_status init_new_run(moiety_trainer *t, moiety_error *err)
-{
-    moiety_status status = verify_initial_weights(t, err);
-    if (!status) status = resources_allocate(t, err);
-    if (status) return status;
-    if (t->inputs.has_initial_weights)
-        status = reader_load(&t->initial_weights, &t->zero.weights, err);
-    else
-        flat_buffer_init_random(&t->zero.weights, (uint64_t)t->run->train.seed);
-    optimizer_init_ema(&t->optimizer);
-    const long long vocab = t->inputs.spec.vocab, added = t->initial_weights.new_tokens;
-    if (status || !added) return status;
-    return text_list_add(
-        &t->notes, err,
-        "vocab_size grows from %lld to %lld; the new tokens start from the mean of "
-        "the old rows in the embedding%s",
-        vocab - added, vocab, t->inputs.spec.tied ? "" : " and in the LM head");
 }
 
 static moiety_status load_shards(moiety_trainer *t, moiety_error *err)
 {
-    const moiety_status status = resumes(t) ? resume_load(t, err) : init_new_run(t, err);
-    reader_close(&t->initial_weights);
+    const moiety_status status = resumes(t) ? resume_load(t, err) : initial_weights_load(t, err);
+    initial_weights_close(t);
     record_free(&t->saved_record);
     return status;
 }
@@ -259,13 +213,14 @@ static moiety_status open_run(moiety_trainer *t, moiety_error *err)
                                     read_model,
                                     compare_models,
                                     resources_describe_model,
+                                    compare_adapters,
                                     resources_plan,
-                                    open_initial_weights,
+                                    initial_weights_open,
                                     find_data,
                                     tokenize_data,
                                     read_data,
                                     count_steps,
-                                    checksum_initial_weights,
+                                    initial_weights_fingerprint,
                                     compare_inputs,
                                     inherit_weights_checksum,
                                     load_shards,
@@ -339,7 +294,7 @@ void moiety_trainer_free(moiety_trainer *t)
     standby_free(t);
     logger_close(&t->logger);
     run_folder_close(&t->folder);
-    reader_close(&t->initial_weights);
+    initial_weights_close(t);
     record_free(&t->saved_record);
     if (t->gpu_transport.direct) t->gpu_transport.direct->close(t->gpu_transport.direct);
     resources_free(t);

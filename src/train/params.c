@@ -2,6 +2,8 @@
 #include "train/params.h"
 
 #include "optim/expert_bias.h"
+#include "train/lora_inputs.h"
+#include "train/settings.h"
 
 static moiety_status check_bias_balancing(const moiety_run *run, const param_table *params,
                                           moiety_error *err)
@@ -9,7 +11,10 @@ static moiety_status check_bias_balancing(const moiety_run *run, const param_tab
     const family *f = params->spec.family;
     if (run->router.balance != BALANCE_BIAS || has_expert_bias_to_update(params)) return MOIETY_OK;
     error_set(err, "%s: router.balance is bias, but ", run_key_location(run, "router.balance"));
-    if (f->moe.deepseek_router)
+    if (f->moe.deepseek_router && has_adapters(params))
+        error_append(err, "LoRA freezes the selection bias; add e_score_correction_bias to "
+                          "lora.also_train, or use layer");
+    else if (f->moe.deepseek_router)
         error_append(err, "the model has no selection bias that is not frozen; match fewer tensors "
                           "in model.freeze, or use layer");
     else
@@ -19,13 +24,31 @@ static moiety_status check_bias_balancing(const moiety_run *run, const param_tab
     return MOIETY_BAD_INPUT;
 }
 
-moiety_status run_params_init(param_table *params, const moiety_run *run, const model_spec *spec,
+/* A random base is drawn in the dtype that its config names, as if it had been saved in that. */
+static void set_random_base_type(param_table *params, const model_config *config)
+{
+    const json_object *name = json_object_object_get(
+        config->values, json_has(config->values, "dtype") ? "dtype" : "torch_dtype");
+    if (!json_as_string(name) || strcmp(json_as_string(name), dtype_torch_name(DTYPE_BF16)) != 0)
+        return;
+    for (int64_t i = 0; i < params->base_count; i++)
+        param_set_stored_type(&params->entries[i], DTYPE_BF16);
+}
+
+moiety_status run_params_init(param_table *params, const moiety_run *run, const run_inputs *in,
                               moiety_error *err)
 {
-    moiety_status status = param_table_init(params, spec, err);
+    moiety_status status = param_table_init(params, &in->spec, err);
+    if (status) return status;
+    status = run_uses_lora(run, in)
+                 ? lora_add_to_table(params, run, in, err)
+                 : run_prefix_error(run, FREEZE_KEY,
+                                    param_table_freeze(params, &run->model.freeze, err), err);
     if (!status)
-        status = run_prefix_error(run, "model.freeze",
-                                  param_table_freeze(params, &run->model.freeze, err), err);
+        status = run_prefix_error(
+            run, QUANTIZE_KEY, param_table_quantize(params, run_quantized_type(run, in), err), err);
+    if (!status && has_adapters(params) && in->random_init)
+        set_random_base_type(params, &in->config);
     return status ? status : check_bias_balancing(run, params, err);
 }
 
@@ -62,7 +85,8 @@ static moiety_status read_dtypes(param_table *params, const run_inputs *in, cons
 moiety_status run_params_read_dtypes(param_table *params, const run_inputs *in,
                                      const char *checkpoint, moiety_error *err)
 {
-    if (!has_frozen(params)) return MOIETY_OK;
+    if (!has_frozen(params) || (has_adapters(params) && in->random_init)) return MOIETY_OK;
+    if (has_adapters(params)) checkpoint = NULL;
     for (int64_t i = 0; i < params->count; i++)
         param_set_stored_type(&params->entries[i], DTYPE_F32);
     moiety_status status = checkpoint ? read_dtypes(params, in, checkpoint) : MOIETY_BAD_INPUT;
@@ -88,4 +112,14 @@ moiety_status run_params_agree_on_dtypes(param_table *params, moiety_comm *world
         }
     }
     return comm_status(world, err);
+}
+
+double least_state_bytes(const moiety_run *run, const run_inputs *in)
+{
+    const optimizer_settings settings = optimizer_settings_of(run);
+    const dtype quantized = run_quantized_type(run, in);
+    return count_parameters(&in->spec, false) *
+           (run->model.freeze.count || run_uses_lora(run, in)
+                ? dtype_bytes_each(quantized == DTYPE_F32 ? DTYPE_BF16 : quantized)
+                : optimizer_bytes_per_parameter(&settings, mode_of(run)));
 }

@@ -3,18 +3,14 @@
  * assume balanced routing. */
 #include "base/float_mode.h"
 #include "parallel/pipeline.h"
-#include "train/inputs.h"
-#include "train/layout.h"
+#include "train/duration.h"
+#include "train/fit_advice.h"
 #include "train/params.h"
+#include "train/step_work.h"
 
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
-
-/* The memory of a process apart from its tensors: its code, its file buffers and thread stacks, and
- * MPI's buffers. */
-#define PROGRAM_BYTES 8e6
-#define MPI_BYTES 16e6
 
 /* Sending one byte is assumed to take as long as this many multiply-adds, which is the ratio of
  * 1 TFLOP/s to 10 GB/s. */
@@ -33,6 +29,9 @@ struct moiety_plan {
     estimate *layouts;
     size_t count, recommended; /* `recommended` equals `count` if no layout fits */
     double best_time;
+    double available; /* the bytes for each rank, or infinity */
+    run_pace pace;
+    moiety_error advice;
     text_list notes;
 };
 
@@ -45,7 +44,7 @@ static double bucket_traffic(const layout *l, const bucket *b, double rounds, do
         (double)shard_of(b->size, b->dp_group, is_last_rank ? b->dp_group.size - 1 : 0).count;
     const double gathered = owned * (b->dp_group.size - 1), unowned = (double)b->size - owned;
     if (!b->trainable)
-        return l->zero == 3 ? rounds * gathers * gathered * (double)dtype_size(b->type) : 0;
+        return l->zero == 3 ? rounds * gathers * gathered * dtype_bytes_each(b->type) : 0;
     const double reduce_bytes = (l->zero >= 2 ? rounds * reductions : 1) * unowned * grad_bytes;
     if (l->zero == 0) return reduce_bytes + gathered * grad_bytes;
     return reduce_bytes + (l->zero == 3 ? rounds * gathers : 1) * gathered * sizeof(float);
@@ -112,24 +111,17 @@ static double activation_traffic(const layout *l, const moiety_run *run, const l
            (layers * floats + neighbours * own_tokens * (double)stream_cols(spec)) * sizeof(float);
 }
 
-/* Returns the multiply-adds of a rank in a step. A backward pass counts as two forward passes. */
+/* Returns the multiply-adds of a rank in a step. */
 static double multiply_adds(const layout *l, const moiety_run *run, const local_model *model)
 {
     const model_spec *s = &model->params->spec;
     const int64_t length = sequence_length(run, s);
-    const double width = (double)s->width, tokens = tokens_per_step(run, model, 1);
+    const token_work work = work_per_token(model->params, model->layers, length, l->recompute);
+    const double tokens = tokens_per_step(run, model, 1);
     const double rows = tokens_per_step(run, model, l->mesh.ep) * fraction_of_experts(model);
-    double blocks = 0;
-    for (int64_t i = model->layers.begin; i < range_end(model->layers); i++) {
-        const block_spec b = block_at(s, i);
-        const double in_mixer = methods_of(&b.mixer)->multiply_adds(&b.mixer, s->width, length);
-        blocks += tokens * (in_mixer + experts_multiply_adds(&b.ffn.mlp.expert, s->width)) +
-                  rows * (double)b.ffn.moe.router.top_k *
-                      experts_multiply_adds(&b.ffn.moe.expert, s->width);
-    }
     const double scored_rows = tokens / (double)length * (double)most_targets(s, 1, length);
-    const double head = mesh_is_last_stage(&l->mesh) ? scored_rows * width * (double)s->vocab : 0;
-    return (l->recompute ? 4 : 3) * blocks + 3 * head;
+    return tokens * work.dense + rows * work.experts +
+           (mesh_is_last_stage(&l->mesh) ? scored_rows * work.head : 0);
 }
 
 /* Raises each figure of the estimate to at least the figure of `model`'s rank. */
@@ -159,11 +151,7 @@ static moiety_status add_rank(estimate *e, const moiety_run *run, const local_mo
     return MOIETY_OK;
 }
 
-/* Adds an estimate for each ZeRO stage on this mesh, with and without recomputation.
- *
- * Three ranks bound all the others: the first rank of the first, second and last pipeline stage. A
- * stage's first rank has the most experts, the largest shards and the most micro-batches. Of the
- * middle stages, the first has the most layers and the most micro-batches in flight. */
+/* Adds an estimate for each ZeRO stage on this mesh, with and without recomputation. */
 static moiety_status add_mesh(moiety_plan *plan, const moiety_run *run, const param_table *params,
                               mesh m, moiety_error *err)
 {
@@ -174,14 +162,14 @@ static moiety_status add_mesh(moiety_plan *plan, const moiety_run *run, const pa
     plan->layouts = grown;
     estimate *variants = grown + plan->count;
     plan->count += (size_t)count;
-    const double other = PROGRAM_BYTES + (mesh_dense_dp_size(&m) * m.pp > 1 ? MPI_BYTES : 0);
+    const double other = program_bytes(&m);
     for (int variant = 0; variant < count; variant++)
         variants[variant] =
             (estimate){{m, variant % ZERO_STAGES, variant >= count - ZERO_STAGES}, .other = other};
 
     moiety_status status = MOIETY_OK;
     for (int stage = 0; !status && stage < m.pp; stage++) {
-        if (stage > 1 && stage < m.pp - 1) continue;
+        if (!is_bounding_stage(&m, stage)) continue;
         local_model model;
         shard_plan sharding = {0};
         m.rank = mesh_rank_at_stage(&m, stage);
@@ -217,14 +205,52 @@ static void recommend(moiety_plan *plan, double limit)
     }
 }
 
-static moiety_status estimate_layouts(moiety_plan *plan, const moiety_run *run, int ranks,
-                                      moiety_error *err)
+/* Advises from the layout that needs the least memory. */
+static void advise(moiety_plan *plan, const moiety_run *run, const model_spec *spec, int ranks)
 {
+    const estimate *least = plan->layouts;
+    for (const estimate *e = least; e < plan->layouts + plan->count; e++)
+        least = e->memory < least->memory ? e : least;
+    const fit_problem problem = {.run = run,
+                                 .layout = {least->layout.mesh, (int)run->parallel.zero,
+                                            run->parallel.recompute || must_recompute(spec)},
+                                 .names_layout = ranks > 1,
+                                 .available = plan->available};
+    append_fitting_overrides(&problem, &plan->advice);
+}
+
+/* A plan may be for another machine, so a device that is missing here only leaves the time out. */
+static moiety_status ask_device(moiety_plan *plan, const moiety_run *run, run_inputs *inputs,
+                                const param_table *params, const moiety_plan_options *options,
+                                moiety_error *err)
+{
+    device *dev = NULL;
+    moiety_error reason;
+    moiety_status status =
+        open_device_for_plan(&dev, run, (int)max_i64(options->ranks, 1), &reason);
+    const bool has_device = !status;
+    if (status)
+        status = status == MOIETY_NO_MEMORY
+                     ? FAIL_MEMORY(err)
+                     : text_list_add(&plan->notes, err, "the time cannot be estimated here: %s",
+                                     reason.message);
+    if (has_device && !options->ranks && options->memory == 0)
+        plan->available = dev->memory->available(dev);
+    if (has_device && options->estimates_hours)
+        status = estimate_pace(&plan->pace, dev, run, inputs, params, &plan->notes, err);
+    device_close(dev);
+    return status;
+}
+
+static moiety_status fill_plan(moiety_plan *plan, const moiety_run *run,
+                               const moiety_plan_options *options, moiety_error *err)
+{
+    const int ranks = (int)max_i64(options->ranks, 1);
     run_inputs inputs = {0};
     moiety_status status = inputs_read_model(&inputs, run, NULL, &plan->notes, err);
     const model_spec *spec = &inputs.spec;
     param_table params = {0};
-    if (!status) status = run_params_init(&params, run, spec, err);
+    if (!status) status = run_params_init(&params, run, &inputs, err);
     if (!status) status = run_params_read_dtypes(&params, &inputs, NULL, err);
     for (int pp = 1; !status && pp <= min_i64(ranks, spec->layers); pp++) {
         for (int ep = 1; !status && ranks % pp == 0 && ep <= ranks / pp; ep++) {
@@ -233,8 +259,38 @@ static moiety_status estimate_layouts(moiety_plan *plan, const moiety_run *run, 
                     add_mesh(plan, run, &params, (mesh){NULL, 0, ranks / (ep * pp), ep, pp}, err);
         }
     }
+    if (!status && (options->estimates_hours || !options->ranks))
+        status = ask_device(plan, run, &inputs, &params, options, err);
     param_table_free(&params);
+    if (!status) recommend(plan, plan->available);
+    if (!status && plan->recommended == plan->count) advise(plan, run, spec, ranks);
     inputs_free(&inputs);
+    return status;
+}
+
+static moiety_status refuse_ranks(int ranks, moiety_error *err)
+{
+    return REFUSE(err, "a plan for %d ranks was asked for; use 1 to %d", ranks, MAX_RANKS);
+}
+
+moiety_status moiety_plan_make_with(moiety_plan **out, const moiety_run *run,
+                                    const moiety_plan_options *options, moiety_error *err)
+{
+    *out = NULL;
+    if (options->ranks < 0 || options->ranks > MAX_RANKS) return refuse_ranks(options->ranks, err);
+    if (!(options->memory >= 0))
+        return REFUSE(err, "the memory is %g; give bytes, or 0 for no limit", options->memory);
+    moiety_plan *plan = calloc(1, sizeof *plan);
+    if (!plan) return FAIL_MEMORY(err);
+    plan->available = options->memory > 0 ? options->memory : INFINITY;
+    plan->pace = (run_pace){NAN, NAN};
+    const fenv_t caller_mode = float_mode_pin();
+    const moiety_status status = fill_plan(plan, run, options, err);
+    float_mode_restore(&caller_mode);
+    if (status)
+        moiety_plan_free(plan);
+    else
+        *out = plan;
     return status;
 }
 
@@ -242,21 +298,13 @@ moiety_status moiety_plan_make(moiety_plan **out, const moiety_run *run, int ran
                                moiety_error *err)
 {
     *out = NULL;
-    if (ranks < 1 || ranks > MAX_RANKS)
-        return REFUSE(err, "a plan for %d ranks was asked for; use 1 to %d", ranks, MAX_RANKS);
-    if (!(memory >= 0))
-        return REFUSE(err, "the memory is %g; give bytes, or 0 for no limit", memory);
-    moiety_plan *plan = calloc(1, sizeof *plan);
-    if (!plan) return FAIL_MEMORY(err);
-    const fenv_t caller_mode = float_mode_pin();
-    const moiety_status status = estimate_layouts(plan, run, ranks, err);
-    if (!status) recommend(plan, memory > 0 ? memory : INFINITY);
-    float_mode_restore(&caller_mode);
-    if (status)
-        moiety_plan_free(plan);
-    else
-        *out = plan;
-    return status;
+    return ranks ? moiety_plan_make_with(out, run, &(moiety_plan_options){ranks, memory}, err)
+                 : refuse_ranks(ranks, err);
+}
+
+const char *moiety_plan_advice(const moiety_plan *plan)
+{
+    return *plan->advice.message ? plan->advice.message + 1 : NULL;
 }
 
 void moiety_plan_free(moiety_plan *plan)
@@ -281,6 +329,7 @@ double moiety_plan_value(const moiety_plan *plan, size_t index, const char *name
 {
     if (index >= plan->count) return NAN;
     const estimate *e = &plan->layouts[index];
+    const double step_seconds = e->time * plan->pace.seconds_per_work;
     const struct {
         const char *name;
         double value;
@@ -299,6 +348,9 @@ double moiety_plan_value(const moiety_plan *plan, size_t index, const char *name
                   {"sent", e->sent},
                   {"bubble", e->bubble},
                   {"time", e->time / plan->best_time},
+                  {"step_seconds", step_seconds},
+                  {"hours", step_seconds * plan->pace.steps / 3600},
+                  {"available", plan->available},
                   {"recommended", index == plan->recommended}};
     for (size_t i = 0; i < COUNT_OF(fields); i++) {
         if (strcmp(fields[i].name, name) == 0) return fields[i].value;

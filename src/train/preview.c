@@ -1,6 +1,5 @@
 /* Implements moiety_run_preview, which shows a run's first sequences without loading weights. */
 #include "base/float_mode.h"
-#include "base/machine.h"
 #include "checkpoint/record.h"
 #include "tokenizer/decoder.h"
 #include "train/data.h"
@@ -23,19 +22,13 @@ static moiety_status open_data(preview_job *job, moiety_error *err)
     checkpoint_record record;
     const bool resumes = record_read(&record, latest.text, NULL) == MOIETY_OK;
     data_split files = {0};
-    const data_workers workers = {.host = &(host_info){.ranks = 1},
-                                  .threads = run->parallel.threads == AUTO
-                                                 ? cpu_default_threads(machine_cores())
-                                                 : (int)run->parallel.threads,
-                                  .avoids_writing = true};
     moiety_status status =
         inputs_read_model(in, run, resumes ? latest.text : NULL, &job->notes, err);
     if (!status && task_of(&in->spec)->input != INPUT_TEXT)
         status = REFUSE(err, "%s trains on images, and a preview shows only text", run->path);
     data_choose_date(in, run, resumes ? record.settings : NULL, NULL);
     if (!status) status = data_find_files(&files, in, run, &job->notes, err);
-    if (!status) status = data_prepare(in, &files, run, workers, &job->notes, err);
-    if (!status) status = data_open(in, &files, run, &job->notes, err);
+    if (!status) status = data_open_alone(in, &files, run, &job->notes, err);
     if (!status) status = note_run_size(in, run, run->train.steps, &job->notes, err);
     if (!status && in->tokenizer.kind != TOKENIZER_NONE &&
         encoder_open(&job->encoder, &in->tokenizer, -1, NULL) == MOIETY_NO_MEMORY)

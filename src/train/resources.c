@@ -5,6 +5,7 @@
 #include "base/machine.h"
 #include "comm/nccl_loader.h"
 #include "parallel/pipeline.h"
+#include "train/fit_advice.h"
 #include "train/params.h"
 #include "train/resume.h"
 
@@ -149,17 +150,36 @@ static const char *memory_name(const moiety_trainer *t)
     return t->gpu_transport.dev ? "the GPU's memory" : "memory";
 }
 
+static void append_fix(const moiety_trainer *t, memory_budget b, const char *general_fix,
+                       moiety_error *err)
+{
+    const fit_problem problem = {.run = t->run,
+                                 .copied_model = t->inputs.copied_model,
+                                 .checkpoint = moiety_trainer_checkpoint(t),
+                                 .layout = t->layout,
+                                 .available = b.available / b.ranks};
+    moiety_error overrides = {0};
+    error_append(err, ", and %s is available; ", text_bytes(b.available).text);
+    if (append_fitting_overrides(&problem, &overrides))
+        error_append(err, "it fits with the overrides on any one of these lines:%s",
+                     overrides.message);
+    else
+        error_append(err, "%s", general_fix);
+}
+
 static moiety_status refuse_model_size(const moiety_trainer *t, memory_budget b, moiety_error *err)
 {
     error_set(err, "the model is too big for %s: training its %.0f parameters takes %s",
               memory_name(t), count_parameters(&t->inputs.spec, false), text_bytes(b.state).text);
     if (t->world && b.ranks == 1) error_append(err, " or more on one rank");
     if (b.ranks > 1) error_append(err, " for the %d ranks on this machine", b.ranks);
-    error_append(
-        err,
-        ", and %s is available; use a smaller hidden_size or intermediate_size, fewer "
-        "layers or experts, model.freeze, or a layout that fits according to `moiety plan`",
-        text_bytes(b.available).text);
+    append_fix(t, b,
+               t->inputs.random_init
+                   ? "use a smaller hidden_size or intermediate_size, fewer layers or experts, or "
+                     "a layout that fits according to `moiety plan`"
+                   : "use a smaller model, or a layout on more machines that fits according to "
+                     "`moiety plan`",
+               err);
     return run_prefix_error(t->run, t->run->model.from ? "model.from" : "model.config",
                             MOIETY_BAD_INPUT, err);
 }
@@ -168,12 +188,9 @@ static moiety_status check_fit(const moiety_trainer *t, memory_budget b, moiety_
 {
     if (b.state > b.available) return refuse_model_size(t, b, err);
     if (b.state + b.activations <= b.available) return MOIETY_OK;
-    error_set(err,
-              "the run is too big for %s: micro-batches take %s on top of the model's %s, and %s "
-              "is available; lower train.micro_batch or data.seq_len, set parallel.recompute, or "
-              "use a smaller model",
-              memory_name(t), text_bytes(b.activations).text, text_bytes(b.state).text,
-              text_bytes(b.available).text);
+    error_set(err, "the run is too big for %s: micro-batches take %s on top of the model's %s",
+              memory_name(t), text_bytes(b.activations).text, text_bytes(b.state).text);
+    append_fix(t, b, "lower data.seq_len, or use a smaller model", err);
     return run_prefix_error(t->run, "train.micro_batch", MOIETY_BAD_INPUT, err);
 }
 
@@ -183,24 +200,17 @@ static moiety_status read_frozen_dtypes(moiety_trainer *t, moiety_error *err)
     return run_params_read_dtypes(&t->params, &t->inputs, checkpoint, err);
 }
 
-/* A lower bound on the memory is checked first, because even the parameter table of a huge model
- * may not fit. */
 moiety_status resources_describe_model(moiety_trainer *t, moiety_error *err)
 {
-    const optimizer_settings settings = optimizer_settings_of(t->run);
     const model_spec *spec = &t->inputs.spec;
-    const int min_bytes_per_parameter =
-        t->run->model.freeze.count ? (int)dtype_size(DTYPE_BF16)
-                                   : optimizer_bytes_per_parameter(&settings, mode_of(t->run));
     const memory_budget lower_bound = {.ranks = 1,
-                                       .state = count_parameters(spec, false) *
-                                                min_bytes_per_parameter /
+                                       .state = least_state_bytes(t->run, &t->inputs) /
                                                 moiety_comm_size(t->world),
                                        .available = t->dev->memory->available(t->dev)};
     moiety_status status = layout_choose(&t->layout, t->run, spec, t->world, t->host.block, err);
     if (t->gpu_transport.dev) t->layout.mesh.tensors = &t->gpu_transport;
     if (!status) status = check_fit(t, lower_bound, err);
-    if (!status) status = run_params_init(&t->params, t->run, spec, err);
+    if (!status) status = run_params_init(&t->params, t->run, &t->inputs, err);
     return status ? status : read_frozen_dtypes(t, err);
 }
 

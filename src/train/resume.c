@@ -4,6 +4,7 @@
 #include "optim/schedule.h"
 #include "train/config_fingerprint.h"
 #include "train/data_migration.h"
+#include "train/initial_weights.h"
 #include "train/rank_consistency.h"
 #include "train/resources.h"
 
@@ -131,6 +132,8 @@ static moiety_status load_state(moiety_trainer *t, const json_object *settings, 
     trainer_count_steps(t);
     t->optimizer.updates = record->updates;
     moiety_status status = MOIETY_OK;
+    if (has_adapters(&t->params) && resumes_from_checkpoint(t))
+        status = moiety_comm_agree(t->world, initial_weights_load_base(t, err), err);
     for (state_part part = 0; !status && part < PART_COUNT; part++) {
         const flat_buffer *into = optimizer_part(&t->optimizer, part);
         if (!into) continue;
@@ -150,8 +153,10 @@ static moiety_status load_state(moiety_trainer *t, const json_object *settings, 
 static int64_t saved_weight_bytes(const param_table *params)
 {
     int64_t bytes = 0;
-    for (const param_info *p = params->entries; p < params->entries + params->count; p++)
-        bytes += (int64_t)dtype_bytes(p->saved_type, param_size(p));
+    for (const param_info *p = params->entries; p < params->entries + params->count; p++) {
+        if (p->in_adapter || !has_adapters(params))
+            bytes += (int64_t)dtype_bytes(p->saved_type, param_size(p));
+    }
     return bytes;
 }
 
@@ -162,7 +167,7 @@ static const char *resume_caveat(const moiety_trainer *t)
     if (!resumes_from_checkpoint(t)) return "";
     /* Unfreezing a bf16 tensor also makes the weights larger than in the checkpoint. */
     if (same_tensors_are_frozen(t) &&
-        manifest_bytes(t->saved_record.manifest, state_part_names(PART_WEIGHTS).stem) <
+        manifest_bytes(t->saved_record.manifest, checkpoint_stem(&t->saved_record, PART_WEIGHTS)) <
             saved_weight_bytes(&t->params))
         return ", whose weights were rounded to a narrower type";
     return t->inputs.copied_model ? ", and not from the copied model" : "";
@@ -238,7 +243,8 @@ static void inherit_tokenizer(moiety_trainer *t)
     static const char key[] = "data.tokenizer";
     const run_inputs *in = &t->inputs;
     json_object *saved = json_object_object_get(source_record(t)->settings, key);
-    const bool is_from_run = copied_record(t) || (!in->has_initial_weights && !in->random_init);
+    const bool is_from_run = copied_record(t) || (!in->has_initial_weights && !in->random_init) ||
+                             (in->adapter.config && !in->adapter_is_initial);
     if (saved && is_from_run && !t->run->data.tokenizer &&
         in->tokenizer.kind == TOKENIZER_FROM_FILES)
         json_object_object_add(t->config_fingerprint, key, json_copy(saved));
@@ -257,6 +263,21 @@ static moiety_status check_folder_settings(moiety_trainer *t, text_list *changes
     return status;
 }
 
+/* A LoRA checkpoint has no copy of its base, so the base decides what the run goes on with. */
+static moiety_status check_base(const moiety_trainer *t, moiety_error *err)
+{
+    const checkpoint_record *record = source_record(t);
+    if (!has_adapters(&t->params) || !record_has_lora(record) || t->run->accepts_changes ||
+        json_object_equal(json_object_object_get(record->settings, WEIGHTS_KEY),
+                          json_object_object_get(t->config_fingerprint, WEIGHTS_KEY)))
+        return MOIETY_OK;
+    return REFUSE(err,
+                  "the base model has changed: %s was trained over other weights than those of %s; "
+                  "restore the original, or pass --accept-changes to resume over these",
+                  source_name(t),
+                  *t->inputs.base.name.text ? t->inputs.base.name.text : "this run");
+}
+
 static moiety_status try_load(moiety_trainer *t, moiety_error *err)
 {
     text_list changes = {0};
@@ -264,6 +285,7 @@ static moiety_status try_load(moiety_trainer *t, moiety_error *err)
     inherit_tokenizer(t);
     moiety_status status =
         migrate_settings(&settings, source_record(t), &t->inputs, t->config_fingerprint, err);
+    if (!status) status = check_base(t, err);
     if (!status)
         status = config_fingerprint_check(t->config_fingerprint, settings, source_name(t),
                                           t->run->accepts_changes, &changes, err);

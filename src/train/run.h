@@ -3,6 +3,7 @@
 
 #include "base/text.h"
 #include "formats/json.h"
+#include "model/lora_settings.h"
 #include "records/chat_renderer.h"
 #include "train/data_entries.h"
 
@@ -11,6 +12,7 @@ enum { DROP_BY_TOKEN, DROP_BY_PRIORITY };
 
 enum { DEVICE_CPU, DEVICE_CUDA };
 enum { PRECISION_FP32, PRECISION_BF16 };
+enum { QUANTIZE_NONE, QUANTIZE_Q8_0, QUANTIZE_NF4 };
 
 struct moiety_run {
     char *path;
@@ -19,7 +21,8 @@ struct moiety_run {
     moiety_progress_callback on_progress; /* reports the progress of tokenizing */
     void *progress_user;
     struct {
-        char *from;
+        char *from, *base;
+        int quantize;
         char *config_path;
         json_object *config; /* the inline keys of model.config, or NULL */
         char *stack_path;
@@ -27,6 +30,7 @@ struct moiety_run {
         json_object *stack_edits; /* the model.stack.KEY overrides, or NULL */
         text_list freeze;
     } model;
+    lora_settings lora;
     struct {
         data_entries train, valid;
         text_list train_labels, valid_labels;

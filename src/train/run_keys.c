@@ -31,7 +31,16 @@ const moiety_run run_defaults = {
 /* Each list of choices is in the order of its C enum. */
 static const run_key keys[] = {
     {KEY(model.from, KEY_PATH), PER_RANK},
-    {KEY(model.freeze, KEY_PATHS), 0, BILLION, AFFECTS_RESULT},
+    {KEY(model.base, KEY_PATH), PER_RANK},
+    {KEY(model.freeze, KEY_GLOBS), 0, BILLION, AFFECTS_RESULT},
+    /* lora_add_settings records the effect of these six, which an initial adapter may give too. */
+    {KEY(model.quantize, KEY_CHOICE), .choices = "none, q8_0, nf4"},
+
+    {KEY(lora.rank, KEY_INTEGER), 0, MAX_LORA_RANK},
+    {KEY(lora.alpha, KEY_NUMBER), 1e-30, 1e30},
+    {KEY(lora.expert_rank, KEY_INTEGER), 1, MAX_LORA_RANK},
+    {KEY(lora.targets, KEY_GLOBS), 1, BILLION},
+    {KEY(lora.also_train, KEY_GLOBS), 0, BILLION},
 
     {KEY(data.train, KEY_DATA), 1, BILLION, .example = "corpus/*.txt", PER_RANK},
     {KEY(data.valid, KEY_DATA), 0, BILLION, PER_RANK},

@@ -13,6 +13,7 @@ typedef enum {
     KEY_CHOICE,  /* int: an index into `choices` */
     KEY_PATH,    /* char * */
     KEY_PATHS,   /* text_list */
+    KEY_GLOBS,   /* text_list, of globs over tensor names */
     KEY_DATA,    /* data_entries; a fraction is allowed if `min` is 0 */
     KEY_COLUMNS, /* column_map */
     KEY_DATE,    /* chat_date */

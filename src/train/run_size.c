@@ -3,11 +3,6 @@
 
 enum { SAMPLE_TOKENS = 1 << 22, SAMPLE_SEQUENCES = 2048 };
 
-typedef struct {
-    double tokens, targets;
-    bool tokens_are_estimated, targets_are_estimated;
-} run_size;
-
 /* Adds the size of `count` sequences from `first` on, which are at most an epoch, `times` times. */
 static moiety_status add_sequences(run_size *size, const sequence_order *order, int64_t first,
                                    int64_t count, double times, moiety_error *err)
@@ -59,25 +54,34 @@ static moiety_status add_note(text_list *notes, const char *subject, const char 
                          epochs, epochs == 1 ? "" : "s");
 }
 
+moiety_status run_size_of(run_size *total, const run_inputs *in, int64_t count, text_list *notes,
+                          moiety_error *err)
+{
+    const source_list *train = &in->train;
+    *total = (run_size){0};
+    moiety_status status = MOIETY_OK;
+    for (size_t i = 0; !status && i < train->count; i++) {
+        const int64_t drawn = train->count > 1 ? order_drawn_from(&train->order, i, count) : count;
+        run_size size = {0};
+        status = add_source(&size, &train->orders[i], drawn, err);
+        if (!status && notes && train->count > 1)
+            status = add_note(notes, train->names[i], "supplies", size,
+                              (double)drawn / (double)train->orders[i].count, err);
+        *total = (run_size){total->tokens + size.tokens, total->targets + size.targets,
+                            total->tokens_are_estimated || size.tokens_are_estimated,
+                            total->targets_are_estimated || size.targets_are_estimated};
+    }
+    return status;
+}
+
 moiety_status note_run_size(const run_inputs *in, const moiety_run *run, int64_t steps,
                             text_list *notes, moiety_error *err)
 {
     const source_list *train = &in->train;
     const int64_t count = run->train.epochs ? run->train.epochs * train->order.count
                                             : steps * run->train.global_batch;
-    run_size total = {0};
-    moiety_status status = MOIETY_OK;
-    for (size_t i = 0; !status && i < train->count; i++) {
-        const int64_t drawn = train->count > 1 ? order_drawn_from(&train->order, i, count) : count;
-        run_size size = {0};
-        status = add_source(&size, &train->orders[i], drawn, err);
-        if (!status && train->count > 1)
-            status = add_note(notes, train->names[i], "supplies", size,
-                              (double)drawn / (double)train->orders[i].count, err);
-        total = (run_size){total.tokens + size.tokens, total.targets + size.targets,
-                           total.tokens_are_estimated || size.tokens_are_estimated,
-                           total.targets_are_estimated || size.targets_are_estimated};
-    }
+    run_size total;
+    moiety_status status = run_size_of(&total, in, count, notes, err);
     if (!status)
         status = add_note(notes, "the run", "comes to", total,
                           (double)count / (double)train->order.count, err);

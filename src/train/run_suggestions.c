@@ -25,8 +25,8 @@ static const char *after_section(const char *name)
  * close. */
 static const char *nearest_section(const char *name)
 {
-    static const char *const sections[] = {"model",  "data",     "train", "optimizer",
-                                           "router", "parallel", "output"};
+    static const char *const sections[] = {"model",     "lora",   "data",     "train",
+                                           "optimizer", "router", "parallel", "output"};
     char section[64];
     snprintf(section, sizeof section, "%.*s", (int)strcspn(name, "."), name);
     nearest_word nearest = {.typed = section};

@@ -13,6 +13,11 @@ static void *field_of(const moiety_run *run, const run_key *key)
     return (char *)run + key->offset;
 }
 
+static bool is_text_list(const run_key *key)
+{
+    return key->kind == KEY_PATHS || key->kind == KEY_GLOBS;
+}
+
 void run_key_reset(moiety_run *run, const run_key *key)
 {
     static const size_t sizes[] = {
@@ -21,9 +26,9 @@ void run_key_reset(moiety_run *run, const run_key *key)
         [KEY_FLAG] = sizeof(bool),         [KEY_CHOICE] = sizeof(int),
         [KEY_PATH] = sizeof(char *),       [KEY_PATHS] = sizeof(text_list),
         [KEY_DATA] = sizeof(data_entries), [KEY_COLUMNS] = sizeof(column_map),
-        [KEY_DATE] = sizeof(chat_date)};
+        [KEY_DATE] = sizeof(chat_date),    [KEY_GLOBS] = sizeof(text_list)};
     if (key->kind == KEY_PATH) free(*(char **)field_of(run, key));
-    if (key->kind == KEY_PATHS) text_list_clear(field_of(run, key));
+    if (is_text_list(key)) text_list_clear(field_of(run, key));
     if (key->kind == KEY_DATA) data_entries_clear(field_of(run, key));
     if (key->kind == KEY_COLUMNS) column_map_clear(field_of(run, key));
     memcpy(field_of(run, key), field_of(&run_defaults, key), sizes[key->kind]);
@@ -93,6 +98,7 @@ static bool read_value(void *field, const run_key *key, yaml_document_t *documen
     case KEY_DATE: return chat_date_parse(field, yaml_text(node));
     case KEY_DATA: break;
     case KEY_COLUMNS: return node->type == YAML_MAPPING_NODE; /* Its keys are set one by one. */
+    case KEY_GLOBS:
     case KEY_PATHS:
         for (size_t i = 0; i < yaml_item_count(node); i++)
             valid &= is_path(yaml_item(document, node, i));
@@ -110,6 +116,8 @@ static void append_fix(const run_key *key, moiety_error *err)
         error_append(err, "give one path");
     else if (key->kind == KEY_PATHS)
         error_append(err, "give a path, a glob, or a list of them");
+    else if (key->kind == KEY_GLOBS)
+        error_append(err, "give a name, a glob, or a list of them");
     else if (key->kind == KEY_COLUMNS)
         error_append(err, "give a mapping such as {prompt: question, completion: answer}");
     else if (key->kind == KEY_DATE)
@@ -149,7 +157,7 @@ moiety_status run_key_assign(moiety_run *run, const run_key *key, yaml_document_
     if (key->kind == KEY_PATH && !(*(char **)field = expand_home(yaml_text(value))))
         return FAIL_MEMORY(err);
     moiety_status status = MOIETY_OK;
-    for (size_t i = 0; !status && key->kind == KEY_PATHS && i < yaml_item_count(value); i++) {
+    for (size_t i = 0; !status && is_text_list(key) && i < yaml_item_count(value); i++) {
         char *path = expand_home(yaml_text(yaml_item(document, value, i)));
         status = path ? text_list_add(field, err, "%s", path) : FAIL_MEMORY(err);
         free(path);
@@ -171,8 +179,7 @@ moiety_status run_check_paths(const moiety_run *run, moiety_error *err)
         const run_key *key = run_key_at(i);
         const void *field = field_of(run, key);
         if (key->kind == KEY_PATH) status = check_path(run, key->name, *(char *const *)field, err);
-        if ((key->kind != KEY_PATHS && key->kind != KEY_DATA) || field == &run->model.freeze)
-            continue;
+        if (key->kind != KEY_PATHS && key->kind != KEY_DATA) continue;
         const text_list *paths =
             key->kind == KEY_DATA ? &((const data_entries *)field)->patterns : field;
         for (size_t item = 0; !status && item < paths->count; item++)
@@ -212,6 +219,7 @@ static json_object *value_as_json(const run_key *key, const void *field)
         word = choice_at(key, *(const int *)field, &length);
         return json_object_new_string_len(word, (int)length);
     case KEY_PATH: return path_as_json(*(char *const *)field);
+    case KEY_GLOBS:
     case KEY_PATHS: return paths_as_json(field);
     case KEY_DATA: return paths_as_json(&((const data_entries *)field)->patterns);
     case KEY_COLUMNS: return column_map_as_json(field);

@@ -11,7 +11,8 @@ static run_state state_of(const moiety_trainer *t)
     run_state state = {&t->inputs.config, &t->inputs.saved_tokenizer,
                        .record = {t->progress, t->total_steps, t->optimizer.updates,
                                   NUMERICS_VERSION, t->config_fingerprint,
-                                  .data_version = DATA_VERSION}};
+                                  .data_version = DATA_VERSION},
+                       .base = &t->inputs.base};
     snprintf(state.record.matrix_unit, sizeof state.record.matrix_unit, "%s",
              trainer_matrix_unit(t));
     for (state_part part = 0; part < PART_COUNT; part++)
@@ -179,7 +180,8 @@ moiety_status moiety_trainer_collect(moiety_model **out, moiety_trainer *t, moie
     if (what != MOIETY_WEIGHTS_AND_OPTIMIZER)
         state = (run_state){state.config,
                             state.tokenizer,
-                            {state.parts[what == MOIETY_AVERAGE ? PART_EMA : PART_WEIGHTS]}};
+                            {state.parts[what == MOIETY_AVERAGE ? PART_EMA : PART_WEIGHTS]},
+                            .base = state.base};
     return model_gather(out, &state, recipient, training_format_of(t->config_fingerprint),
                         t->threads, err);
 }

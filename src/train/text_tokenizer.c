@@ -17,8 +17,8 @@ static moiety_status note_different_tokenizer(const run_inputs *in, const moiety
                                               text_list *notes, moiety_error *err)
 {
     if (!run->data.tokenizer || !in->has_initial_weights || in->copied_model) return MOIETY_OK;
-    tokenizer from_model;
-    const bool differs = tokenizer_read(&from_model, in->model_folder.text, NULL) == MOIETY_OK &&
+    tokenizer from_model = {0};
+    const bool differs = inputs_read_own_tokenizer(&from_model, in, NULL) == MOIETY_OK &&
                          from_model.kind != TOKENIZER_NONE &&
                          !have_same_fingerprint(&from_model, &in->tokenizer) &&
                          !have_same_fingerprint(&from_model, &in->saved_tokenizer);

@@ -28,8 +28,8 @@ struct moiety_trainer {
     run_inputs inputs;
     json_object *config_fingerprint;
 
-    /* These three are used only while the run is being opened. */
-    tensor_reader initial_weights;
+    /* These are used only while the run is being opened. */
+    tensor_reader initial_weights, initial_adapter;
     data_split files;
     checkpoint_record saved_record; /* the trainer.json of `checkpoint` */
 

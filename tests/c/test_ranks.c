@@ -29,7 +29,7 @@ TEST(all_gather_handles_counts_above_two_to_the_31)
     uint8_t *array = buffer.memory;
     for (int64_t i = range_end(own_shard) - 1; i >= own_shard.begin; i -= gap) array[i] = marker(i);
 
-    all_gather(&m, both, array, array + own_shard.begin, size, 1, "the test");
+    all_gather(&m, both, array, array + own_shard.begin, size, SUMS_BLOCK, "the test");
     assert_int_equal(comm_status(world, NULL), MOIETY_OK);
     assert_true(other_shard.count > INT32_MAX);
     for (int64_t i = range_end(other_shard) - 1; i >= other_shard.begin; i -= gap)
@@ -163,7 +163,7 @@ TEST(every_chunk_of_experts_gets_its_micro_batch_segments)
     sharded_model s;
     runner r;
     open_model(&s, dev, 16, 0);
-    flat_buffer_init_random(&s.zero.weights, 1);
+    flat_buffer_init_random(&s.zero.weights, (range){0, s.params.count}, 1, NULL);
     flat_buffer_all_gather(&s.zero.weights, false);
     assert_int_equal(runner_plan(&r, &s.model, (runner_limits){true, 1, LENGTH}, NULL), MOIETY_OK);
     assert_int_equal(runner_allocate(&r, dev, NULL), MOIETY_OK);

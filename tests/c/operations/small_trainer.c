@@ -32,7 +32,7 @@ void small_trainer_open(small_trainer *s, const trial *t, const model_spec *spec
         runner_plan(&s->runner, &s->model, limits, NULL) ||
         runner_allocate(&s->runner, t->dev, NULL))
         abort();
-    flat_buffer_init_random(&s->zero.weights, 5);
+    flat_buffer_init_random(&s->zero.weights, (range){0, s->params.count}, 5, NULL);
 }
 
 void small_trainer_close(small_trainer *s)
