@@ -46,6 +46,8 @@ typedef struct matrix_unit {
     /* A thread calls `begin` before it multiplies and `end` after. Both may be NULL. */
     void (*begin)(void);
     void (*end)(void);
+    /* Whether `multiply` takes long enough to get through a full prefetch list. */
+    bool prefetches_all;
 } matrix_unit;
 
 enum { MAX_STRIP_ROWS = 48 };

@@ -1,11 +1,14 @@
 /* A list of addresses that a microkernel prefetches between its multiply-adds. */
 #pragma once
 
+#include <stddef.h>
 #include <stdint.h>
 
 enum {
     PREFETCH_BYTES = 256, /* The bytes that are prefetched from each address in a list. */
-    MAX_PREFETCHES = 256, /* What does not fit in a list is left to the hardware prefetcher. */
+    LINE_BYTES = 64,
+    ENTRY_LINES = PREFETCH_BYTES / LINE_BYTES,
+    MAX_PREFETCHES = 2048, /* What does not fit in a list is left to the hardware prefetcher. */
 };
 
 typedef struct {
@@ -24,6 +27,13 @@ static inline void prefetch_add(prefetch_list *list, const void *start, int64_t 
 /* Prefetches one entry of a list into the L2 cache. */
 static inline __attribute__((always_inline)) void prefetch_entry(const char *at)
 {
-    _Pragma("GCC unroll 4") for (int line = 0; line < PREFETCH_BYTES; line += 64)
+    _Pragma("GCC unroll 4") for (int line = 0; line < PREFETCH_BYTES; line += LINE_BYTES)
         __builtin_prefetch(at + line, 0, 2);
+}
+
+/* Prefetches one cache line into the L2 cache. The lines are counted through all the entries. */
+static inline __attribute__((always_inline)) void prefetch_line(const char *const *entries,
+                                                                size_t line)
+{
+    __builtin_prefetch(entries[line / ENTRY_LINES] + line % ENTRY_LINES * LINE_BYTES, 0, 2);
 }

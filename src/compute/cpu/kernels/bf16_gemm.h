@@ -26,6 +26,12 @@ static inline int64_t bf16_block_cols(const device *dev, int64_t cols, int64_t d
                       as_cpu(dev)->unit->multiply ? padded / 2 : padded);
 }
 
+/* Whether the unit would get to another entry of the list. */
+static inline bool unit_prefetches_more(const matrix_unit *unit, const prefetch_list *list)
+{
+    return list->count < (unit->prefetches_all ? MAX_PREFETCHES : 256);
+}
+
 /* Multiplies with the fp32 microkernel. */
 void ISA(bf16_multiply_widened)(const unit_gemm *g, widened_operands *scratch);
 

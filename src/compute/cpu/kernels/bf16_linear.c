@@ -52,6 +52,13 @@ static void epilogue(const gemm_job *g, const gemm_task *t, int64_t row, float *
         typed_store(out, i, vec_add(vec_load(sums + i), typed_load(add, i, cols - i)), cols - i);
 }
 
+static void prefetch_rows(prefetch_list *list, const matrix_unit *unit, const row_block *b,
+                          int64_t first, int64_t end)
+{
+    for (int64_t i = first; i < end && unit_prefetches_more(unit, list); i++)
+        row_block_prefetch(list, b, i, i + 1);
+}
+
 /* Adds the terms of one block of depth to the task's sums. `work->weight_rows` is the next block of
  * weights, which is prefetched meanwhile. */
 static void multiply_block(const gemm_job *g, const gemm_task *t, range depth, workspace *work)
@@ -78,9 +85,12 @@ static void multiply_block(const gemm_job *g, const gemm_task *t, range depth, w
         const int64_t next = first + m.rows, weight_rows = work->weight_rows.count;
         row_block_init(input, g->in, (range){t->row + next, min_i64(step, t->rows - next)}, depth);
         prefetch.count = 0;
-        row_block_prefetch(&prefetch, input, 0, input->count);
-        row_block_prefetch(&prefetch, &work->weight_rows, weight_rows * first / t->rows,
-                           weight_rows * next / t->rows);
+        for (int64_t i = 0; is_last && g->add.data && i < m.rows; i++)
+            prefetch_add(&prefetch, tensor_element(g->add, t->row + first + i, t->col),
+                         (int64_t)dtype_bytes(g->add.type, t->cols));
+        prefetch_rows(&prefetch, unit, input, 0, input->count);
+        prefetch_rows(&prefetch, unit, &work->weight_rows, weight_rows * first / t->rows,
+                      weight_rows * next / t->rows);
         m.prefetch_count = prefetch.count;
         bf16_multiply(unit, &m, &work->widened);
         for (int64_t i = 0; is_last && i < m.rows; i++)

@@ -67,7 +67,8 @@ static void prefetch_accumulators(prefetch_list *list, const gradient_job *g,
                                   const gradient_task *t, range rows)
 {
     const grad_buffer all = {t->out.sums ? (void *)t->out.sums : t->out.fp32, !t->out.sums};
-    for (int64_t row = t->row + rows.begin; row < t->row + range_end(rows); row++)
+    for (int64_t row = t->row + rows.begin;
+         row < t->row + range_end(rows) && unit_prefetches_more(as_cpu(g->dev)->unit, list); row++)
         prefetch_add(list, grad_buffer_from(all, row * g->x.from.cols + t->col).data,
                      (int64_t)grad_buffer_bytes(all, t->cols));
 }
