@@ -303,7 +303,7 @@ def parse_and_free_json(address: c_void_p | int) -> Any:
 
 
 def find_model(name: PathName) -> Path:
-    """Finds a model's folder from its path, its run's output folder or its Hub name."""
+    """Finds a model or an adapter by its path, its run's output folder or its Hub name."""
     folder = ctypes.create_string_buffer(PATH_BYTES)
     call(library.moiety_py_find_model, folder, os.fsencode(name))
     return Path(os.fsdecode(folder.value))

@@ -138,8 +138,8 @@ MOIETY_API moiety_status moiety_py_describe_stack(char **json, const char *path,
 
 enum { PY_PATH_BYTES = 4096 };
 
-/* Finds a model's folder, and writes its path to `folder`, which has PY_PATH_BYTES. `name` is the
- * folder itself, a run's output folder, or the name of a model in the Hub cache. */
+/* Finds a model's or an adapter's folder, and writes its path to `folder`, of PY_PATH_BYTES. `name`
+ * is the folder itself, a run's output folder, or the name of a model in the Hub cache. */
 MOIETY_API moiety_status moiety_py_find_model(char *folder, const char *name, moiety_error *err);
 
 /* The weights of an MoE layer whose names moiety_py_tensor_name knows. */

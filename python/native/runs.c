@@ -11,7 +11,9 @@
 moiety_status moiety_py_find_model(char *folder, const char *name, moiety_error *err)
 {
     file_path found;
-    const moiety_status status = find_model_folder(&found, name, err);
+    moiety_status status = find_folder(&found, name, err);
+    if (!status && !path_exists(path_join(found.text, "adapter_config.json").text))
+        status = find_model_folder(&found, name, err);
     if (!status) snprintf(folder, PY_PATH_BYTES, "%.*s", PY_PATH_BYTES - 1, found.text);
     return status;
 }

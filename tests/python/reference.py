@@ -8,7 +8,8 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from support import BUILD, FAMILIES
-from transformers import AutoConfig, AutoModelForCausalLM
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
 
@@ -27,6 +28,14 @@ def save_model(folder="start", dtype=torch.float32, save=None, family="mixtral",
         model.model.embed_tokens.weight.normal_(0, keys["initializer_range"])
     model.to(dtype).save_pretrained(folder, **(save or {}))
     return folder
+
+
+def save_with_tokenizer(folder="start", **keys):
+    """Saves a random model, and a tokenizer whose words are a and b."""
+    words = Tokenizer(models.WordLevel({"a": 0, "b": 1, "end": 2}, "a"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, eos_token="end")
+    tokenizer.save_pretrained(save_model(folder, **keys))
 
 
 def load_model(folder):

@@ -16,8 +16,17 @@ import torch
 from foreign import as_xformers, tutel, write_colossal_mixtral, write_ranks
 from launch import launch
 from plain_stack import encoder
-from reference import load_model, save_model
-from support import RELEASE, ROOT, assert_same_tensors, results, tensors, train, write_run
+from reference import load_model, save_with_tokenizer
+from support import (
+    RELEASE,
+    ROOT,
+    assert_same_tensors,
+    results,
+    tensors,
+    train,
+    write_records,
+    write_run,
+)
 from torch_ranks import torchrun
 
 
@@ -31,10 +40,13 @@ def run_line(line):
 
 
 @pytest.mark.slow
-def test_the_examples_in_the_pytorch_guide():
+def test_the_examples_in_the_pytorch_guide(monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("HF_DATASETS_CACHE", "datasets")
     write_colossal_mixtral("stacked")
     shutil.move("colossal", "checkpoints/epoch-0_step-500")
-    save_model("models/mixtral")
+    save_with_tokenizer("models/mixtral")
+    write_records("examples.jsonl", [{"text": "a b a"}] * 16)
     write_run({"train.steps": 5})
     Path("tutel").mkdir()
     theirs = mt.MoE(64, 128, 8, activation="relu", bias=True).state_dict()
@@ -56,6 +68,9 @@ def test_the_examples_in_the_pytorch_guide():
     assert not names["model"].lm_head.weight.equal(tensors("models/mixtral")["lm_head.weight"])
     assert names["moe"].experts.down_proj.equal(theirs["experts.down_proj"])
     load_model("models/imported")
+    load_model("models/merged")
+    adapter = mt.from_pretrained("models/sft").named_parameters()
+    assert all(p.any() for name, p in adapter if "experts.lora_B" in name)
     train({"train.steps": 5}, "output.dir=uninterrupted", program=RELEASE)
     assert results() == results("uninterrupted")
 

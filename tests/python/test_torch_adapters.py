@@ -246,7 +246,6 @@ def adapt_on_ranks():
         torch.optim.SGD([p for p in unparallelized.parameters() if p.requires_grad]).step()
 
     for change in (
-        lambda moe: adapted(moe, target_modules=[], target_parameters=EXPERTS),
         lambda moe: prune.l1_unstructured(moe.experts, "down_proj", 0.5),
         lambda moe: parametrizations.spectral_norm(moe.experts, "down_proj"),
         lambda moe: parametrizations.weight_norm(moe.experts, "down_proj", dim=1),

@@ -19,7 +19,7 @@ TIMEOUT = 120
 # The ranks are forks of a process that has done the slow imports, and has started no thread.
 processes = multiprocessing.get_context("forkserver")
 processes.set_forkserver_preload(
-    ["toy_net", "pytest", "peft", "transformers.models.mixtral.modeling_mixtral"]
+    ["toy_net", "pytest", "peft", "bitsandbytes", "transformers.models.mixtral.modeling_mixtral"]
 )
 
 

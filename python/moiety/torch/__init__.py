@@ -16,6 +16,7 @@ from moiety.torch._moe import MoE
 from moiety.torch._optimizer import ShardedOptimizer
 from moiety.torch._pretrained import from_pretrained
 from moiety.torch._stack import Stack
+from moiety.torch._trainers import parallelize_trainer
 from moiety.torch._unshard import full_state_dict, unshard
 
 __all__ = [
@@ -30,6 +31,7 @@ __all__ = [
     "import_checkpoint",
     "load",
     "parallelize",
+    "parallelize_trainer",
     "save",
     "unshard",
     "update_selection_biases",

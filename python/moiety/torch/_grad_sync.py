@@ -17,12 +17,12 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from moiety.torch._collectives import STAGING_DEVICE, Communicator, bucketed, staged
+from moiety.torch._expert_shard import ExpertShard
 from moiety.torch._mesh import Mesh, communicator_of
 from moiety.torch._nccl import communicator_for_device
 from moiety.torch._replicas import drift_error, first_drifted, is_sharded_by_fsdp
 from moiety.torch._shard_gradients import propagate_overflow
 from moiety.torch._tensors import uncompiled
-from moiety.torch._weights import Experts
 
 SYNC_ATTRIBUTE = "_moiety_grad_sync"
 
@@ -150,7 +150,7 @@ class GradientSync:
         ep_sizes = {
             id(parameter): module.ep
             for module in model.modules()
-            if isinstance(module, Experts)
+            if isinstance(module, ExpertShard)
             for parameter in module.sharded_parameters()
         }
         self._hook_parameters(

@@ -5,7 +5,7 @@ tensors, so activation checkpointing can drop them and offloading can move them.
 """
 
 import ctypes
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -42,6 +42,11 @@ _EMPTY_ADDRESS = 64  # a dummy address for empty tensors, since C reads NULL as 
 
 # The weights that only GEMMs read. Those widen bf16 and fp16 as they load, so no fp32 copy is made.
 _GEMM_WEIGHTS = ("router", "up", "down", "qkv", "out")
+
+# The keys of the LoRA factors A and B of the experts' weights. They are no fields of LayerCall:
+# C gets W + B A, which exists only during a call, and is formed again for the backward pass.
+LORA_FIELDS = {"up": ("up_a", "up_b"), "down": ("down_a", "down_b")}
+_FACTORS = {field for pair in LORA_FIELDS.values() for field in pair}
 
 
 def _new_grad(field: str, shape: tuple[int, ...], device: torch.device) -> Tensor:
@@ -81,6 +86,9 @@ class LayerInputs:
             self.indices | other.indices,
         )
 
+    def without_lora(self) -> "LayerInputs":
+        return replace(self, weights={f: w for f, w in self.weights.items() if f not in _FACTORS})
+
 
 @dataclass(frozen=True)
 class LayerArgs:
@@ -109,12 +117,23 @@ class _NativeCall:
         self.shape = self.call.tokens, self.call.width * (1 + self.call.reversible)
         self._alive: list[Tensor] = []
         self.set_tensor("x", as_fp32("the input", x, self.shape, x.device))
+        self.weights: dict[str, Tensor] = {}
         for (field, (name, shape)), weight in zip(args.weights.items(), weights, strict=True):
             prepare = as_contiguous if field in _GEMM_WEIGHTS else as_fp32
-            self.set_tensor(field, prepare(name, weight, shape, x.device))
+            self.weights[field] = prepare(name, weight, shape, x.device)
+        for field, weight in self.weights.items():
+            if factors := self.factors_of(field):
+                a, b = factors
+                weight = weight.to(torch.float32, copy=True).baddbmm_(b, a)
+            if field not in _FACTORS:
+                self.set_tensor(field, weight)
         for field, indices in args.indices.items():
             where = HOST if field == "starts" else x.device
             setattr(self.call, field, self.keep_alive(indices.to(where, non_blocking=True)))
+
+    def factors_of(self, field: str) -> list[Tensor]:
+        """The A and B of a weight's adapter, or nothing."""
+        return [self.weights[f] for f in LORA_FIELDS.get(field, ()) if f in self.weights]
 
     def keep_alive(self, tensor: Tensor) -> int:
         """Holds a reference to the tensor, and returns its address."""
@@ -215,18 +234,26 @@ class LayerFunction(torch.autograd.Function):
         grad_sums = as_fp32("the losses' gradient", grad_sums, (native.call.experts + 1,), HOST)
         native.set_grad("sums", grad_sums)
         dx = native.set_grad("x", empty(*native.shape, device=x.device))
-        gradients = [
-            native.set_grad(field, _new_grad(field, shape, x.device)) if needs_grad else None
-            for (field, (_, shape)), needs_grad in zip(
-                args.weights.items(), ctx.needs_input_grad[2:], strict=True
-            )
-        ]
+        needed = {
+            f for f, needs in zip(args.weights, ctx.needs_input_grad[2:], strict=True) if needs
+        }
+        gradients = {
+            field: native.set_grad(field, _new_grad(field, shape, x.device))
+            for field, (_, shape) in args.weights.items()
+            if field not in _FACTORS and needed & {field, *LORA_FIELDS.get(field, ())}
+        }
         native.plan_memory(BACKWARD)
         native.set_buffer("route_activations", route_activations)
         native.set_buffer("apply_activations", apply_activations)
         native.run(BACKWARD)
         args.state.backward_done = True
-        return None, dx, *gradients
+        for field, (a_field, b_field) in LORA_FIELDS.items():
+            if field in gradients and (factors := native.factors_of(field)):
+                (a, b), grad = factors, gradients[field]
+                # Autocast leaves a call with `out` in fp32.
+                gradients[a_field] = torch.bmm(b.mT, grad, out=torch.empty_like(a))
+                gradients[b_field] = torch.bmm(grad, a.mT, out=torch.empty_like(b))
+        return None, dx, *(gradients[field] if field in needed else None for field in args.weights)
 
 
 def run_layer(

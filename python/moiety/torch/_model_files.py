@@ -10,6 +10,8 @@ from torch import Tensor, nn
 
 from moiety.torch._checks import abbreviated
 from moiety.torch._collectives import STAGING_DEVICE, Communicator
+from moiety.torch._expert_shard import SHARD_KEY
+from moiety.torch._mesh import communicator_of
 from moiety.torch._names import SavedNames, SavedPart, unwrapped_name
 from moiety.torch._placement import Placement, ShardingInfo, elements, gather_to, overlap
 from moiety.torch._tensor_files import TensorFiles, TensorToSave
@@ -80,9 +82,11 @@ def read_model(model: nn.Module, files: TensorFiles, rank: int) -> tuple[dict[st
             missing += [part.name for part in namings[0] if part.name not in files.names]
             continue
         unused -= {part.name for parts in available for part in parts}
-        read = partial(_read, files, span=placement.local_span(rank), dtype=tensor.dtype)
-        values = read(available[0])
-        if not all(values.equal(read(other)) for other in available[1:]):
+        values, *others = (
+            placement.read(partial(_read, files, p, dtype=tensor.dtype), placement.local_span(rank))
+            for p in available
+        )
+        if not all(map(values.equal, others)):
             raise ValueError(
                 f"{abbreviated(names)} are one tensor in the model, but differ in {files.folder}; "
                 "untie them"
@@ -98,3 +102,45 @@ def read_model(model: nn.Module, files: TensorFiles, rank: int) -> tuple[dict[st
         )
     state.update(shard_bounds_by_key(model))
     return state, sorted(unused)
+
+
+def accept_saved_names(
+    model: nn.Module,
+    state: dict[str, Any],
+    prefix: str,
+    _metadata: object,
+    _strict: bool,
+    missing_keys: list[str],
+    _unexpected_keys: list[str],
+    error_msgs: list[str],
+) -> None:
+    """A pre-hook that lets load_state_dict take routers and experts by their names in a checkpoint.
+
+    transformers' Trainer resumes by passing it the saved files one by one, without `strict`. The
+    experts would otherwise be skipped with only a warning.
+    """
+    naming, sharding = SavedNames.of(model), ShardingInfo(model)
+    rank, shard_bounds = communicator_of(sharding.mesh).rank, shard_bounds_by_key(model)
+    for name, parameter in model.named_parameters():
+        placement = sharding.placement(parameter)
+        parts = [] if prefix + name in state else naming.parts(name, placement.shape)
+        given = {
+            part: state.pop(prefix + part.name) for part in parts if prefix + part.name in state
+        }
+        if not given:
+            continue
+        missing_keys += [prefix + part.name for part in parts if part not in given]
+        values, span = parameter.detach().flatten().clone(), placement.local_span(rank)
+        for part, value in given.items():
+            wanted = overlap(part.span, span)
+            if value.shape != part.shape:
+                error_msgs.append(
+                    f"{part.name} has the shape {tuple(value.shape)}, and the model's has "
+                    f"{part.shape}; build the model with the sizes that were saved"
+                )
+            elif wanted:
+                elements(values, wanted, span.start).copy_(elements(value, wanted, part.span.start))
+        state[prefix + name] = values.view(parameter.shape)
+        if placement.ep > 1:
+            key = f"{name.rpartition('.')[0]}.{SHARD_KEY}"
+            state[prefix + key] = shard_bounds[key]

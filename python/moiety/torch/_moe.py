@@ -14,6 +14,7 @@ from moiety.torch._checks import MAX_SIZE, checked_choice, checked_float, checke
 from moiety.torch._devices import HOST
 from moiety.torch._grad_sync import is_parallelized, reinstall_hooks, reinstall_stale_hooks
 from moiety.torch._layer_function import (
+    LORA_FIELDS,
     LayerInputs,
     NamedWeights,
     PassState,
@@ -185,8 +186,9 @@ class MoE(nn.Module):
     def _weights(self, router_input: Callable[[], Tensor] | None) -> NamedWeights:
         """The layer's weights, by their fields in LayerCall."""
         router = self._router_name
+        expert_tensors, factors = experts_tensors(self.experts)
         tensors = {
-            "experts": experts_tensors(self.experts),
+            "experts": expert_tensors,
             router: router_tensors(
                 router, self.get_submodule(router), self._router_kinds, self.dim, router_input
             ),
@@ -215,6 +217,12 @@ class MoE(nn.Module):
                 weights[field] = f"{owner}.{name}", shape, tensor
             elif not field.endswith("bias"):
                 raise TypeError(f"{owner}.{name} is {tensor!r}, where a tensor is needed")
+        for field, (a_field, b_field) in LORA_FIELDS.items():
+            _, name, (_, outputs, inputs) = expected[field]
+            if name in factors:
+                a, b = factors[name]
+                weights[a_field] = f"lora_A of experts.{name}", (local, a.shape[1], inputs), a
+                weights[b_field] = f"lora_B of experts.{name}", (local, outputs, a.shape[1]), b
         return weights
 
     def _inputs(self, tokens: int, rows: Tensor | None = None) -> LayerInputs:

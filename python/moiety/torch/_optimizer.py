@@ -5,6 +5,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -223,14 +224,8 @@ class ShardedOptimizer(Optimizer):
             for index, state in states.items():
                 require_elementwise(state, placements[index], comm)
 
-        def consolidate(value: Any, placement: Placement) -> Any:
-            if not is_per_element(value):
-                return staged(value).clone() if isinstance(value, Tensor) else copy.deepcopy(value)
-            flat = gather_to(value, placement, comm, recipients)
-            return None if flat is None else flat.view(placement.shape)
-
         gathered = {
-            index: {key: consolidate(state[key], placements[index]) for key in sorted(state)}
+            index: gather_state(state, placements[index], comm, recipients)
             for index, state in states.items()
         }
         if comm.rank in recipients:
@@ -266,23 +261,11 @@ class ShardedOptimizer(Optimizer):
             )
         comm = communicator_of(self._mesh)
         numbers = (number for group in groups for number in group["params"])
-        placements = dict(zip(numbers, map(self._placements.get, parameters_of(self)), strict=True))
-
-        def local(number: int, key: str, value: Any) -> Any:
-            placement = placements[number]
-            if not is_per_element(value) or placement is None:
-                return copy.deepcopy(value)
-            if tuple(value.shape) != placement.shape:
-                raise ValueError(
-                    f"{key} of parameter {number} has the shape {tuple(value.shape)}, but the "
-                    f"unsharded parameter has {placement.shape}; load a consolidated state of "
-                    "this model"
-                )
-            values = elements(value, placement.span(comm.rank, comm.size)).clone()
-            return values if placement.sharded else values.view(placement.local_shape(comm.rank))
-
+        placements = {
+            n: self._placements[p] for n, p in zip(numbers, parameters_of(self), strict=True)
+        }
         state = {
-            number: {key: local(number, key, value) for key, value in saved.items()}
+            number: local_state(saved, number, placements[number], comm)
             for number, saved in state_dict["state"].items()
         }
         self._load_local({"state": state, "param_groups": groups})
@@ -295,6 +278,41 @@ class ShardedOptimizer(Optimizer):
             shard.data = parameter.new_empty(0)  # so that the state moves to the model's device
         self._inner.load_state_dict(state_dict)
         self._sync_from_inner()
+
+
+def gather_state(
+    state: dict[str, Any], placement: Placement, comm: Communicator, recipients: list[int]
+) -> dict[str, Any]:
+    """Copies one parameter's optimizer state, unsharded, to the recipients' host. Collective."""
+
+    def gather(value: Any) -> Any:
+        if not is_per_element(value):
+            return staged(value).clone() if isinstance(value, Tensor) else copy.deepcopy(value)
+        flat = gather_to(value, placement, comm, recipients)
+        return None if flat is None else flat.view(placement.shape)
+
+    return {key: gather(state[key]) for key in sorted(state)}
+
+
+def local_state(
+    state: dict[str, Any], number: int, placement: Placement, comm: Communicator
+) -> dict[str, Any]:
+    """Copies this rank's shard of the unsharded optimizer state of the parameter `number`."""
+
+    def local(key: str, value: Any) -> Any:
+        if not is_per_element(value):
+            return copy.deepcopy(value)
+        if tuple(value.shape) != placement.shape:
+            raise ValueError(
+                f"{key} of parameter {number} has the shape {tuple(value.shape)}, but the "
+                f"unsharded parameter has {placement.shape}; load a consolidated state of "
+                "this model"
+            )
+        span = placement.span(comm.rank, comm.size)
+        values = placement.read(partial(elements, value), span).clone()
+        return values if placement.sharded else values.view(placement.local_shape(comm.rank))
+
+    return {key: local(key, value) for key, value in state.items()}
 
 
 def require_elementwise(state: dict[str, Any], placement: Placement, comm: Communicator) -> None:

@@ -1,5 +1,6 @@
 """Saves and loads an optimizer's state, sharded or not, keyed by parameter names."""
 
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -107,7 +108,8 @@ def read_optimizer(
                 f"{stored} in {files.folder} is not one value for each element of its parameter, "
                 "so it cannot be sharded; load it on one process"
             )
-        values = files.read(stored, placement.span(comm.rank, comm.size)).clone()
+        span = placement.span(comm.rank, comm.size)
+        values = placement.read(partial(files.read, stored), span).clone()
         shape = placement.local_shape(comm.rank)
         state[name][key] = values if placement.sharded else values.view(shape)
     groups = [

@@ -1,20 +1,21 @@
 """Computes which rank holds which elements of a sharded tensor, and gathers them.
 
-A rank's part is always one contiguous range of the flattened tensor: its experts are a range of the
-first axis, and an optimizer's shard is a range within those.
+A rank's part is one contiguous range of the tensor in shard order, which is the flattened parts of
+the `ep` ranks, one after the other. An optimizer's shard is a range within such a part. Shard order
+is the flattened tensor's own order, unless the experts are interleaved, as in LoRA's B.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
 from moiety.torch._collectives import STAGING_DEVICE, Communicator
+from moiety.torch._expert_shard import live_shards, split_evenly
 from moiety.torch._grad_sync import live_gradient_syncs
 from moiety.torch._mesh import Mesh
-from moiety.torch._weights import live_experts, split_evenly
 
 
 def overlap(a: range, b: range) -> range:
@@ -31,32 +32,52 @@ def elements(tensor: Tensor, span: range, first: int = 0) -> Tensor:
 class Placement:
     """How a tensor of the unsharded `shape` is split over the ranks.
 
-    Its first axis is split over `ep` ranks. With `sharded`, as for ZeRO-1 optimizer state, the
-    replicas of each part split that part again.
+    Its `experts` are split over `ep` ranks, and lie in it as in an ExpertShard. With `sharded`, as
+    for ZeRO-1 optimizer state, the replicas of each part split that part again.
     """
 
     shape: tuple[int, ...]
     ep: int = 1
+    experts: int = 1
+    interleaved: bool = False
     sharded: bool = False
 
     @property
     def full_span(self) -> range:
         return range(math.prod(self.shape))
 
+    def _local_experts(self, rank: int) -> range:
+        return split_evenly(self.experts, self.ep, rank % self.ep)
+
     def local_shape(self, rank: int) -> tuple[int, ...]:
         if self.ep == 1:
             return self.shape
-        return len(split_evenly(self.shape[0], self.ep, rank % self.ep)), *self.shape[1:]
+        shape, axis = list(self.shape), -1 if self.interleaved else 0
+        shape[axis] = shape[axis] // self.experts * len(self._local_experts(rank))
+        return tuple(shape)
 
     def local_span(self, rank: int) -> range:
         """The elements of the parameter that a rank holds, before any optimizer sharding."""
-        if self.ep == 1:
-            return self.full_span
-        rows, row_size = (
-            split_evenly(self.shape[0], self.ep, rank % self.ep),
-            math.prod(self.shape[1:]),
-        )
-        return range(rows.start * row_size, rows.stop * row_size)
+        experts, size = self._local_experts(rank), len(self.full_span) // self.experts
+        return self.full_span if self.ep == 1 else range(experts.start * size, experts.stop * size)
+
+    def read(self, read_flat: Callable[[range], Tensor], span: range) -> Tensor:
+        """The elements `span` in shard order, from a reader of the flattened unsharded tensor."""
+        if not self.interleaved:
+            return read_flat(span)
+        counts = [len(self._local_experts(rank)) for rank in range(self.ep)]
+        parts = read_flat(self.full_span).view(-1, self.experts).split(counts, 1)
+        return elements(torch.cat([part.flatten() for part in parts]), span).clone()
+
+    def from_shard_order(self, flat: Tensor) -> Tensor:
+        if not self.interleaved:
+            return flat
+        rows = len(flat) // self.experts
+        parts = [
+            elements(flat, self.local_span(rank)).view(rows, len(self._local_experts(rank)))
+            for rank in range(self.ep)
+        ]
+        return torch.cat(parts, 1).flatten()
 
     def span(self, rank: int, size: int) -> range:
         """The elements that a rank holds, after the optimizer's sharding if there is any."""
@@ -79,7 +100,10 @@ def gather_to(
     recipients: Iterable[int],
     wanted: range | None = None,
 ) -> Tensor | None:
-    """Returns a flat copy of the `wanted` elements on each recipient, else None. Collective."""
+    """Returns a flat copy of the `wanted` elements on each recipient, else None. Collective.
+
+    Of an interleaved tensor, all elements must be wanted.
+    """
     wanted = placement.full_span if wanted is None else wanted
     local_range = placement.span(comm.rank, comm.size)
     outgoing = elements(local, overlap(local_range, wanted), local_range.start)
@@ -98,25 +122,26 @@ def gather_to(
             else:
                 receives.append((sender, target))
     comm.send_recv(sends, receives)
-    return result
+    return None if result is None else placement.from_shard_order(result)
 
 
 class ShardingInfo:
-    """The mesh and placements of some parameters, from the live Experts and GradientSyncs."""
+    """The mesh and placements of some parameters, from the live ExpertShards and GradientSyncs."""
 
     def __init__(self, subject: nn.Module | Iterable[Tensor]) -> None:
         self.parameters = list(subject.parameters() if isinstance(subject, nn.Module) else subject)
         ids = {id(parameter) for parameter in self.parameters}
         self._placements: dict[int, Placement] = {}
         meshes: list[Mesh] = []
-        for experts in list(live_experts):
-            if not experts.mesh or not any(id(p) in ids for p in experts.parameters()):
+        for module in list(live_shards):
+            if not module.mesh or not any(id(p) in ids for p in module.parameters()):
                 continue
-            meshes.append(experts.mesh)
-            for parameter in experts.sharded_parameters():
-                experts.check_ep_rank(experts.mesh.rank)
-                shape = (experts.total, *parameter.shape[1:])
-                self._placements[id(parameter)] = Placement(shape, experts.ep)
+            meshes.append(module.mesh)
+            for parameter in module.sharded_parameters():
+                module.check_ep_rank(module.mesh.rank)
+                self._placements[id(parameter)] = Placement(
+                    module.full_shape(parameter), module.ep, module.total, module.interleaved
+                )
         self.gradient_syncs = [
             sync for sync in list(live_gradient_syncs) if any(id(p) in ids for p in sync.parameters)
         ]

@@ -10,16 +10,22 @@ import torch
 from moiety._native import ROUTER, PathName, find_model
 from moiety.torch._checks import abbreviated
 from moiety.torch._mesh import Mesh, checked_mesh
-from moiety.torch._model_files import read_model
+from moiety.torch._model_files import accept_saved_names, read_model
 from moiety.torch._names import TOKENIZER_ATTRIBUTE, tensor_name
 from moiety.torch._padding import capture_attention_mask
+from moiety.torch._peft_models import (
+    ADAPTER_CONFIG,
+    base_of_adapter,
+    load_unsharded_adapter,
+    with_adapter,
+)
 from moiety.torch._saved_config import drop_prediction_layers
 from moiety.torch._sparse_block import SparseBlock
 from moiety.torch._stack import Stack
 from moiety.torch._tensor_files import TensorFiles, read_json
 from moiety.torch._tokenizer_files import read_tokenizer_files
 from moiety.torch._unparallelized import register_mesh
-from moiety.torch._unshard import refuse_save_pretrained
+from moiety.torch._unshard import save_if_unsharded
 
 # Keywords of transformers that only concern downloading. Nothing is downloaded here.
 _DOWNLOAD_KEYWORDS = ("token", "proxies", "local_files_only")
@@ -32,19 +38,25 @@ def _refuse_unknown(names: list[str]) -> None:
         raise TypeError(f"{abbreviated(names)} is not a key of the model's config; leave it out")
 
 
-def _in_hub_cache(name: str, revision: str | None, cache_dir: PathName | None, file: Path) -> Path:
-    """The hub cache's snapshot folder that contains `file`."""
+def _in_hub_cache(
+    name: str, revision: str | None, cache_dir: PathName | None, subfolder: str
+) -> Path:
+    """The hub cache's snapshot folder that has a model or an adapter in `subfolder`."""
     from huggingface_hub import try_to_load_from_cache
 
-    found = try_to_load_from_cache(name, str(file), str(cache_dir) if cache_dir else None, revision)
-    if not isinstance(found, str):
-        options = {"--revision": revision, "--cache-dir": cache_dir}
-        flags = "".join(f" {option} {value}" for option, value in options.items() if value)
-        raise ValueError(
-            f"the hub cache has no {file} for revision {revision or 'main'} of {name}; run "
-            f"`hf download {name}{flags}`"
+    files = [Path(subfolder, file) for file in ("config.json", ADAPTER_CONFIG)]
+    for file in files:
+        found = try_to_load_from_cache(
+            name, str(file), str(cache_dir) if cache_dir else None, revision
         )
-    return Path(found).parents[len(file.parts) - 1]
+        if isinstance(found, str):
+            return Path(found).parents[len(file.parts) - 1]
+    options = {"--revision": revision, "--cache-dir": cache_dir}
+    flags = "".join(f" {option} {value}" for option, value in options.items() if value)
+    raise ValueError(
+        f"the hub cache has no {files[0]} for revision {revision or 'main'} of {name}; run "
+        f"`hf download {name}{flags}`"
+    )
 
 
 def _locate(
@@ -56,7 +68,7 @@ def _locate(
             "model as the hub does, or the folder that holds that revision"
         )
     if not Path(name).exists() and (revision not in (None, "main") or cache_dir or subfolder):
-        name = _in_hub_cache(str(name), revision, cache_dir, Path(subfolder, "config.json"))
+        name = _in_hub_cache(str(name), revision, cache_dir, subfolder)
     return find_model(Path(name, subfolder) if subfolder else name)
 
 
@@ -69,10 +81,10 @@ def _read_config(transformers: Any, folder: Path, settings: dict[str, Any]) -> A
         )
     if stored.get("quantization_config") or settings.get("quantization_config"):
         raise ValueError(f"{folder} is, or would be, quantized; use floating-point weights")
-    if (folder / "adapter_config.json").exists():
+    if (folder / ADAPTER_CONFIG).exists():
         raise NotImplementedError(
             f"{folder} also holds a PEFT adapter, which would be left out; move it to a folder of "
-            "its own, and open that with peft.PeftModel.from_pretrained(model, folder)"
+            "its own, and open that"
         )
     # transformers drops some keywords without listing them as unused.
     stored_config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
@@ -133,13 +145,50 @@ def _language_model(
     if (folder / "generation_config.json").exists():
         model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
     vars(model)[TOKENIZER_ATTRIBUTE] = read_tokenizer_files(folder)
+    model.register_load_state_dict_pre_hook(accept_saved_names)
     if mesh:
         register_mesh([model], mesh)
     if mesh and mesh.ep > 1:
-        model.save_pretrained = model.model.save_pretrained = refuse_save_pretrained
+        for part in (model, model.model):
+            part.save_pretrained = partial(save_if_unsharded, part)
+        model.load_adapter = partial(load_unsharded_adapter, model)
         # A rank that has finished must still run its experts for the others.
         model.generate = partial(type(model).generate, model, synced_gpus=True)
     return model
+
+
+def _adapted_model(
+    folder: Path,
+    mesh: Mesh | None,
+    dtype: torch.dtype,
+    cache_dir: PathName | None,
+    settings: dict[str, Any],
+) -> Any:
+    name, revision = base_of_adapter(folder)
+    try:
+        is_adapter = _holds_only_an_adapter(_locate(name, revision, cache_dir, ""))
+    except ValueError as problem:
+        raise ValueError(
+            f"cannot find {name}, the base model that {folder / ADAPTER_CONFIG} names: {problem}. "
+            "If it has moved, use peft.PeftModel.from_pretrained(mt.from_pretrained(BASE), ADAPTER)"
+        ) from None
+    if is_adapter:
+        raise ValueError(
+            f"{folder / ADAPTER_CONFIG} names {name} as its base model, which is an adapter too; "
+            "merge that into its own base, and name the result"
+        )
+    base = from_pretrained(
+        name, mesh, dtype=dtype, revision=revision, cache_dir=cache_dir, **settings
+    )
+    # An adapter that was trained with new tokens or a new chat template has its own tokenizer.
+    vars(base)[TOKENIZER_ATTRIBUTE] = read_tokenizer_files(folder) or vars(base).get(
+        TOKENIZER_ATTRIBUTE, {}
+    )
+    return with_adapter(base, folder)
+
+
+def _holds_only_an_adapter(folder: Path) -> bool:
+    return (folder / ADAPTER_CONFIG).exists() and not any(folder.glob("model*.safetensors"))
 
 
 def from_pretrained(
@@ -157,12 +206,15 @@ def from_pretrained(
     `name` is a Hugging Face folder, a run's output folder, or a model in the local hub cache. Each
     rank reads only its own experts. `revision`, `cache_dir` and `subfolder` are as in transformers,
     but nothing is downloaded. `settings` override keys of the config. The model is in eval mode.
+    A PEFT adapter's folder gives a trainable PeftModel over the base model that it names.
     """
     if "torch_dtype" in settings:  # as a key of the config, it would be silently ignored
         raise TypeError("from_pretrained has no keyword torch_dtype; pass dtype")
     if not isinstance(dtype, torch.dtype):
         raise TypeError(f"dtype is {dtype!r}; use one such as torch.float32")
     mesh, folder = checked_mesh(mesh), _locate(name, revision, cache_dir, subfolder or "")
+    if _holds_only_an_adapter(folder):
+        return _adapted_model(folder, mesh, dtype, cache_dir, settings).eval()
     stored = read_json(folder / "config.json")
     if settings.pop("force_download", False):
         raise ValueError("force_download is set, but moiety downloads nothing; run `hf download`")
@@ -173,6 +225,10 @@ def from_pretrained(
         )
     settings = {key: value for key, value in settings.items() if key not in _DOWNLOAD_KEYWORDS}
     if stored.get("model_type") != "moiety_stack":
-        return _language_model(folder, mesh, dtype, settings).eval()
+        model = _language_model(folder, mesh, dtype, settings).eval()
+        if not (Path(name).exists() or revision or cache_dir or subfolder):
+            # PEFT records this name as an adapter's base. A path in the cache is not portable.
+            model.name_or_path = model.config.name_or_path = str(name)
+        return model
     _refuse_unknown([key for key in settings if key not in stored])
     return _classifier(folder, mesh, dtype, stored | settings).eval()

@@ -81,7 +81,9 @@ class SparseBlock(MoE):
         zero_experts: NamedWeights = {
             f: (f, s, empty(*s, device=rows.device).zero_()) for f, s in shapes.items()
         }
-        counted = counted.merged(LayerInputs({"hidden": 1, "ep": 1}, zero_experts, {}))
+        counted = counted.without_lora().merged(
+            LayerInputs({"hidden": 1, "ep": 1}, zero_experts, {})
+        )
         zeros, record = self._compute(counted, rows[token_indices])
         self._aux_losses.add(replace(record, versions=full_record.versions), self.training)
         # Under reentrant checkpointing, a router loss gets its gradient only if the second pass is

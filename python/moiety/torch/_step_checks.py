@@ -88,9 +88,13 @@ def _require_shardable(
     sharded_indices = tuple(index for index, is_sharded in enumerate(are_sharded) if is_sharded)
     if sharded_indices == check_state.probed_shards:
         return
+    # A norm along the rows of an interleaved tensor would mix its experts.
+    by_expert = not shards and not any(
+        sharding.placement(p).interleaved for p in sharding.parameters
+    )
     with comm.failing_together():
         reason = why_not_shardable(
-            inner, cloning_factory(inner), sharding.parameters, are_sharded, not shards
+            inner, cloning_factory(inner), sharding.parameters, are_sharded, by_expert
         )
         if reason:
             name = name_of(sharding.parameters[sharded_indices[0]])

@@ -2,7 +2,8 @@
 
 C takes the router's and the experts' weights, and never runs their `forward`. Anything that only
 changes those weights is supported: parametrizations, pruning, weight_norm, and PEFT's
-target_parameters and modules_to_save. Anything else that would change or observe them is refused.
+target_parameters and modules_to_save. LoRA on the experts' matrices is read as its factors.
+Anything else that would change or observe them is refused.
 """
 
 import weakref
@@ -15,6 +16,7 @@ from torch.nn.utils import parametrizations, prune
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
+from moiety.torch._lora import Factors, active_factors, is_per_expert
 from moiety.torch._weights import Experts
 
 Tensors = dict[str, Any]  # a module's tensors by attribute name, with None for a missing one
@@ -29,9 +31,14 @@ class UnsupportedModule(NotImplementedError, TypeError):
     """A submodule has a type or a hook that the C library would silently ignore."""
 
 
+def _peft_kind(module: nn.Module) -> str | None:
+    is_wrapper = type(module).__module__.startswith(("peft.", "moiety.torch._peft_wrappers"))
+    return type(module).__name__ if is_wrapper else None
+
+
 def peft_chain(module: Any) -> list[nn.Module]:
     """The module and, if it is a PEFT wrapper, the nested modules that its forward calls."""
-    kind = type(module).__name__ if type(module).__module__.startswith("peft.") else None
+    kind = _peft_kind(module)
     if kind == "ParamWrapper":
         return [module, *peft_chain(module.base_layer)]
     if kind == "ModulesToSaveWrapper":
@@ -145,13 +152,9 @@ def _acts_per_expert(function: nn.Module, shape: tuple[int, ...]) -> bool:
     return True
 
 
-def _refuse_over_shards(chain: list[nn.Module], experts: Experts) -> None:
-    """Refuses adapters on sharded experts: their tensors differ by rank, but count as replicas."""
-    what = None
-    if len(chain) > 1:
-        what = "a PEFT adapter"
-    elif experts._forward_pre_hooks:
-        what = "pruning or a weight hook"
+def _refuse_over_shards(experts: Experts) -> None:
+    """Refuses weight changes whose tensors would differ by rank, but count as replicas."""
+    what = "pruning or a weight hook" if experts._forward_pre_hooks else None
     for key, functions in getattr(experts, "parametrizations", {}).items():
         if not all(_acts_per_expert(function, experts.shapes[key]) for function in functions):
             what = "a parametrization that has tensors of its own, or mixes experts,"
@@ -162,7 +165,8 @@ def _refuse_over_shards(chain: list[nn.Module], experts: Experts) -> None:
         )
 
 
-def experts_tensors(module: nn.Module) -> Tensors:
+def experts_tensors(module: nn.Module) -> tuple[Tensors, dict[str, Factors]]:
+    """Returns the experts' weights, and the LoRA factors of each weight that has any."""
     chain = peft_chain(module)
     experts = chain[-1]
     require_kind("experts", experts, [Experts])
@@ -170,6 +174,9 @@ def experts_tensors(module: nn.Module) -> Tensors:
     for part in chain:
         refuse_hooks("experts", part)
     if experts.ep > 1:
-        _refuse_over_shards(chain, experts)
-    tensors: Tensors = experts.forward() if _is_unwrapped(chain) else module(None)
-    return tensors
+        _refuse_over_shards(experts)
+    wrappers: list[Any] = [part for part in chain if _peft_kind(part) == "ParamWrapper"]
+    if not all(map(is_per_expert, wrappers)):
+        return module(None), {}
+    factors = {w.parameter_name: found for w in wrappers if (found := active_factors(w))}
+    return experts.forward() if _is_unwrapped([experts]) else experts(None), factors

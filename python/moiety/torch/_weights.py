@@ -1,7 +1,6 @@
 """The modules that hold an MoE layer's weights, under transformers' names."""
 
 import math
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -9,21 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from moiety.torch._expert_shard import ExpertShard, has_shards, live_shards
 from moiety.torch._mesh import Mesh
 from moiety.torch._replicas import is_sharded_by_fsdp
 from moiety.torch._tensors import draw_seed
-
-SHARD_KEY = "shard"  # a sharded state dict's key for [first expert, end, total]
-
-# All live Experts modules, so that a parameter can be traced to its layer.
-live_experts: "weakref.WeakSet[Experts]" = weakref.WeakSet()
-
-
-def split_evenly(total: int, parts: int, index: int) -> range:
-    """Part `index` of range(total). The first parts are one longer, as in the C library."""
-    each, remainder = divmod(total, parts)
-    start = index * each + min(index, remainder)
-    return range(start, start + each + (index < remainder))
 
 
 def _generators() -> Callable[[int], torch.Generator]:
@@ -89,7 +77,7 @@ class Router(nn.Module):
         return self.temperature.float().clamp(max=math.log(100)).exp() * tokens @ anchors.T
 
 
-class Experts(nn.Module):
+class Experts(ExpertShard):
     """This rank's experts, stacked along the first axis. Each weight is [out, in].
 
     SwiGLU's gate_up_proj holds the gate projection, which goes through SiLU, and then the up
@@ -108,9 +96,7 @@ class Experts(nn.Module):
         mesh: Mesh | None,
         **factory_kwargs: Any,
     ) -> None:
-        super().__init__()
-        self.total, self.mesh = total, mesh
-        self.ep_rank = mesh.rank % mesh.ep if mesh and mesh.ep > 1 else 0
+        super().__init__(total, mesh)
         self.up_name = "gate_up_proj" if gated else "up_proj"
         self.shapes: dict[str, tuple[int, ...]] = {
             self.up_name: (2 * hidden if gated else hidden, dim),
@@ -124,12 +110,7 @@ class Experts(nn.Module):
                 name,
                 nn.Parameter(torch.empty(len(self.local_range), *shape, **factory_kwargs)),
             )
-        live_experts.add(self)
         self.reset_parameters()
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)  # type: ignore[no-untyped-call]
-        live_experts.add(self)
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Refuses fully_shard, which replaces each parameter through this method."""
@@ -147,24 +128,27 @@ class Experts(nn.Module):
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         return self
 
-    @property
-    def ep(self) -> int:
-        return self.mesh.ep if self.mesh else 1
-
-    @property
-    def local_range(self) -> range:
-        return split_evenly(self.total, self.ep, self.ep_rank)
-
     def sharded_parameters(self) -> list[nn.Parameter]:
         rows = (len(self.local_range),)
         return [p for p in self.parameters() if self.ep > 1 and p.shape[:1] == rows]
 
-    def check_ep_rank(self, rank: int) -> None:
-        if rank % self.ep != self.ep_rank:
-            raise RuntimeError(
-                f"rank {rank} has been given the experts of rank {self.ep_rank} of {self.mesh!r}; "
-                "to move a model between ranks, use moiety.torch.full_state_dict or unshard"
-            )
+    def full_shape(self, parameter: Tensor) -> tuple[int, ...]:
+        return self.total, *parameter.shape[1:]
+
+    def local_parts(self, state: dict[str, Any], prefix: str) -> dict[str, Tensor]:
+        parts = {}
+        for key in (prefix + name for name in self.shapes):
+            value = state.get(key)
+            if not isinstance(value, Tensor) or not value.ndim:
+                continue
+            if len(value) != self.total:
+                raise ValueError(f"{key} has {len(value)} experts, and not {self.total}")
+            parts[key] = value[self.local_range.start : self.local_range.stop]
+        return parts
+
+    def _load_from_state_dict(self, *arguments: Any, **keywords: Any) -> None:
+        self.hooks_stale = True
+        super()._load_from_state_dict(*arguments, **keywords)
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
@@ -177,59 +161,12 @@ class Experts(nn.Module):
                 fan_in = self.shapes[name.removesuffix("_bias")][1]
                 _init_uniform(getattr(self, name)[index], fan_in, generator)
 
-    def extra_repr(self) -> str:
-        return f"{self.local_range.start}:{self.local_range.stop} of {self.total}"
-
-    def shard_bounds(self) -> Tensor:
-        return torch.tensor(
-            [self.local_range.start, self.local_range.stop, self.total], device="cpu"
-        )
-
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        if self.ep > 1:
-            destination[prefix + SHARD_KEY] = self.shard_bounds()
-
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        local_metadata: dict[str, Any],
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
-    ) -> None:
-        self.hooks_stale = True
-        state = dict(state_dict)
-        bounds = state.pop(prefix + SHARD_KEY, None)
-        local = self.local_range
-        mine = f"this rank holds {local.start}:{local.stop} of {self.total}"
-        fix = "load what moiety.torch.full_state_dict gives, or use moiety.torch.save and load"
-        if bounds is not None and bounds.tolist() != self.shard_bounds().tolist():
-            theirs = "{}:{} of {}".format(*bounds.tolist())
-            error_msgs.append(f"{prefix}* is a shard with experts {theirs}, but {mine}; {fix}")
-            return
-        for key in () if bounds is not None else (prefix + name for name in self.shapes):
-            value = state.get(key)
-            if not isinstance(value, Tensor) or not value.ndim:
-                continue
-            if len(value) != self.total:
-                error_msgs.append(f"{key} has {len(value)} experts, and not {self.total}; {fix}")
-                return
-            state[key] = value[local.start : local.stop]
-            if local_metadata.get("assign_to_params_buffers") and self.ep > 1:
-                state[key] = state[key].clone()  # a view would keep all experts in memory
-        super()._load_from_state_dict(
-            state, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
-        )
-
 
 def _data_parallel_error(wrapper: str) -> NotImplementedError:
     return NotImplementedError(
         f"{wrapper} assumes that every parameter is the same on all ranks, but each rank has "
         "its own experts, which it would overwrite; use moiety.torch.parallelize(model, mesh) "
-        "instead, or a mesh with ep=1"
+        "instead, parallelize_trainer for a Trainer of transformers or TRL, or a mesh with ep=1"
     )
 
 
@@ -238,10 +175,9 @@ def _refuse_plain_data_parallel(parent: nn.Module, name: str, child: nn.Module |
     wrappers = {"DistributedDataParallel", "FullyShardedDataParallel"}
     wrapper = next((k.__name__ for k in type(parent).__mro__ if k.__name__ in wrappers), None)
     if wrapper and child is not None:
-        sharded = {id(p) for experts in list(live_experts) for p in experts.sharded_parameters()}
+        sharded = {id(p) for module in list(live_shards) for p in module.sharded_parameters()}
         # FSDP has flattened the parameters by now, and `replicate` passes a list of them alone.
-        has_shards = any(isinstance(part, Experts) and part.ep > 1 for part in child.modules())
-        if has_shards or any(id(parameter) in sharded for parameter in child.parameters()):
+        if has_shards(child) or any(id(parameter) in sharded for parameter in child.parameters()):
             raise _data_parallel_error(wrapper)
 
 
