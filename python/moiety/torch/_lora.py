@@ -27,8 +27,8 @@ class LoraShard(ExpertShard):
     def _local_part(self, full: Tensor) -> Tensor:
         local = slice(self.local_range.start, self.local_range.stop)
         if self.interleaved:
-            return full.unflatten(1, (-1, self.total))[..., local].flatten(1).contiguous()
-        return full.unflatten(0, (self.total, -1))[local].flatten(0, 1)
+            return full.reshape(len(full), -1, self.total)[..., local].flatten(1).contiguous()
+        return full.reshape(self.total, -1, full.shape[1])[local].flatten(0, 1)
 
     def sharded_parameters(self) -> list[nn.Parameter]:
         return [self.weight] if self.ep > 1 else []

@@ -41,7 +41,9 @@ class ParamWrapper(layer.ParamWrapper):
 class ModulesToSaveWrapper(other.ModulesToSaveWrapper):
     """A trainable copy of sharded experts. PEFT would require the shard keys in every adapter."""
 
-    def adapter_state_dict(self, adapter_name: str, state_dict: dict[str, Any]) -> dict[str, Any]:
+    def adapter_state_dict(  # type: ignore[override]
+        self, adapter_name: str, state_dict: dict[str, Any]
+    ) -> dict[str, Any]:
         return {
             key: state_dict[stored]
             for key, stored in self._stored_keys(adapter_name).items()
@@ -52,4 +54,4 @@ class ModulesToSaveWrapper(other.ModulesToSaveWrapper):
         return {k: v for k, v in self._stored_keys(adapter_name).items() if not is_shard_key(k)}
 
     def _stored_keys(self, adapter_name: str) -> dict[str, str]:
-        return dict(super().adapter_state_dict_load_map(adapter_name))
+        return dict(super().adapter_state_dict_load_map(adapter_name))  # type: ignore[no-untyped-call]
