@@ -334,7 +334,17 @@ typedef struct moiety_sampling {
     int64_t top_k;      /* Sample from this many most likely tokens; 0 means all. */
     double top_p;       /* The probability mass for nucleus sampling; 0 or 1 means all. */
     uint64_t seed;
+    double min_p; /* Leaves out the tokens below this fraction of the largest probability. */
+    /* As in transformers, for the tokens of the prompt and of the output. 0 or 1 means none. */
+    double repetition_penalty;
 } moiety_sampling;
+
+/* Fills `sampling` from the model's generation_config.json, with transformers' defaults for the
+ * missing keys. The temperature is 0 unless `do_sample` or the file's key of that name is true.
+ * `max_tokens` is left as it is unless the file has max_new_tokens, and `seed` always is. */
+MOIETY_API moiety_status moiety_model_default_sampling(const moiety_model *model, bool do_sample,
+                                                       moiety_sampling *sampling,
+                                                       moiety_error *err);
 
 /* Receives each new token and `size` bytes of its text. The bytes may end inside a UTF-8 character,
  * and `size` is 0 if the token's text depends on the next token. Return false to stop
@@ -347,6 +357,24 @@ MOIETY_API moiety_status moiety_model_generate(moiety_model *model, const char *
                                                const moiety_sampling *sampling,
                                                moiety_token_callback emit, void *user,
                                                moiety_error *err);
+
+/* Why a completion has ended. */
+typedef enum moiety_finish {
+    MOIETY_UNFINISHED = 0, /* The caller has stopped it. */
+    MOIETY_FINISHED_BY_EOS = 1,
+    MOIETY_FINISHED_BY_LENGTH = 2,
+} moiety_finish;
+
+/* What a model has generated for one prompt. The texts may hold NUL characters. */
+typedef struct moiety_completion {
+    const char *prompt, *text; /* The prompt of a conversation is as its template renders it. */
+    size_t prompt_size, text_size;
+    const int32_t *ids; /* The ids of `text`, without the EOS token. */
+    size_t id_count;
+    moiety_finish finish;
+    int64_t prompt_tokens;
+    int64_t cached_tokens; /* Those of the prompt's tokens that were in the KV cache already. */
+} moiety_completion;
 
 /* ---- Copies ----
  *

@@ -64,7 +64,7 @@ static void route(call_state *s)
     if (c->heads) {
         const int64_t length = c->tokens / max_i64(c->sequences, 1);
         /* This builds the RoPE table. There is no KV cache. */
-        methods_of(&b->mixer.spec)->init_cache(&cx, &b->mixer, NULL, length, false);
+        methods_of(&b->mixer.spec)->init_cache(&cx, &b->mixer, NULL, length, 0);
         s->sequences = (sequences){.count = c->sequences,
                                    .starts = c->starts,
                                    .positions = cx.rng.position,

@@ -113,9 +113,11 @@ typedef struct {
     int64_t window; /* A query sees itself and the window - 1 keys before it. 0 means no limit. */
     int64_t sequences;
     const int32_t *starts; /* Host, [sequences + 1]: the first row of each sequence, and then T. */
-    /* The length of the KV cache before the first query. It must be 0 for several sequences. */
-    int64_t past;
-    tensor q, k, v; /* q is [T, heads * head_dim]; k and v are [past + T, kv_heads * head_dim]. */
+    /* Host, [sequences], or NULL. In decoding, k and v are a KV cache with any number of rows. Each
+     * span holds a sequence's earlier tokens, and the rows of its queries' own keys and values
+     * follow directly. Attention is then causal, without padding, dropout or a backward pass. */
+    const row_span *cached;
+    tensor q, k, v; /* q is [T, heads * head_dim]; k and v are [T, kv_heads * head_dim]. */
     tensor out;     /* [T, heads * head_dim] */
     tensor stats;   /* [T, 2 * heads]: the softmax statistics, which the backward pass needs. */
     float scale;    /* The factor on q . k, such as 1 / sqrt(head_dim). */

@@ -59,6 +59,10 @@ json_object *config_for_saving(const model_config *config, const model_spec *spe
 moiety_status config_add_eos_ids(model_config *config, const model_spec *spec,
                                  const int64_t *eos_ids, size_t eos_count, moiety_error *err);
 
+/* Does the work of moiety_model_default_sampling. */
+moiety_status config_read_sampling(const model_config *config, bool do_sample,
+                                   moiety_sampling *sampling, moiety_error *err);
+
 /* Sets a config's number of multi-token prediction layers to 0, if it has or implies that key. */
 void config_drop_mtp_layers(json_object *values);
 

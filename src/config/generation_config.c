@@ -1,5 +1,8 @@
-/* Sets the EOS ids in generation_config.json, at which a saved model stops generating. */
+/* Reads the sampling settings of generation_config.json, and sets its EOS ids, at which a saved
+ * model stops generating. */
 #include "config/keys.h"
+
+#include <math.h>
 
 /* If a model has no generation config, transformers takes these keys from config.json. */
 static const char *const inherited_keys[] = {"bos_token_id",
@@ -84,4 +87,60 @@ moiety_status config_add_eos_ids(model_config *config, const model_spec *spec,
     json_object_put(ids);
     json_object_put(added);
     return status;
+}
+
+/* ---- Sampling ---- */
+
+typedef struct {
+    const char *key;
+    double fallback, least, most;
+    bool is_integer;
+} sampling_key_rule;
+
+typedef struct {
+    const json_object *values;
+    const char *file;
+    moiety_status status;
+    moiety_error *err;
+} sampling_reader;
+
+/* As in transformers, null stands for the default. */
+static double read_sampling_key(sampling_reader *r, sampling_key_rule rule)
+{
+    const json_object *value = json_object_object_get(r->values, rule.key);
+    const double number = json_as_double(value);
+    if (!value || r->status) return rule.fallback;
+    if (json_is_number(value) && number >= rule.least && number <= rule.most &&
+        (!rule.is_integer || number == floor(number)))
+        return number;
+    r->status = REFUSE(r->err, "%s: %s is %s; use %s from %.10g to %.10g", r->file, rule.key,
+                       json_quote(value).text, rule.is_integer ? "an integer" : "a number",
+                       rule.least, rule.most);
+    return rule.fallback;
+}
+
+moiety_status config_read_sampling(const model_config *config, bool do_sample, moiety_sampling *s,
+                                   moiety_error *err)
+{
+    sampling_reader r = {config->generation ? config->generation : config->values,
+                         config->generation ? GENERATION_CONFIG : "config.json", .err = err};
+    const json_object *flag = json_object_object_get(r.values, "do_sample");
+    if (flag && !json_object_is_type(flag, json_type_boolean))
+        return REFUSE(err, "%s: do_sample is %s; use true or false", r.file, json_quote(flag).text);
+    const double max_tokens =
+        read_sampling_key(&r, (sampling_key_rule){"max_new_tokens", 0, 1, INT32_MAX, true});
+    if (max_tokens != 0) s->max_tokens = (int64_t)max_tokens;
+    s->repetition_penalty =
+        read_sampling_key(&r, (sampling_key_rule){"repetition_penalty", 1, 1e-3, 1e3});
+    s->temperature = s->top_p = s->min_p = 0;
+    s->top_k = 0;
+    if (!do_sample && !json_is_true(flag)) return r.status;
+    s->temperature = read_sampling_key(&r, (sampling_key_rule){"temperature", 1, 0, 1e6});
+    /* Files that were written for vLLM turn top-k off with -1. */
+    s->top_k = (int64_t)fmax(
+        read_sampling_key(&r, (sampling_key_rule){"top_k", 50, -1, INT32_MAX, true}), 0);
+    s->top_p = read_sampling_key(&r, (sampling_key_rule){"top_p", 1, 0, 1});
+    if (s->top_p == 0) s->top_k = 1; /* transformers then keeps only the most likely token */
+    s->min_p = read_sampling_key(&r, (sampling_key_rule){"min_p", 0, 0, 1});
+    return r.status;
 }

@@ -25,8 +25,9 @@ moiety_status batch_init(batch *b, int64_t sequences, int64_t tokens, int64_t pi
     if (status) return status;
     /* Each token can start a segment. */
     b->segment_starts = calloc((size_t)(sequences + 1 + 8 * tokens), sizeof(int32_t));
+    b->cached = calloc((size_t)sequences + 1, sizeof *b->cached);
     if (pixels) b->patches = calloc((size_t)tokens, (size_t)pixels * sizeof(float));
-    if (!b->segment_starts || (pixels && !b->patches)) return FAIL_MEMORY(err);
+    if (!b->segment_starts || !b->cached || (pixels && !b->patches)) return FAIL_MEMORY(err);
     b->ids = b->segment_starts + sequences + 1 + tokens;
     b->positions = b->ids + tokens;
     b->sequence_of = b->positions + tokens;
@@ -40,21 +41,22 @@ moiety_status batch_init(batch *b, int64_t sequences, int64_t tokens, int64_t pi
 void batch_free(batch *b)
 {
     free(b->segment_starts);
+    free(b->cached);
     free(b->patches);
     *b = (batch){0};
 }
 
-void batch_clear(batch *b, int64_t past)
+void batch_clear(batch *b)
 {
     b->sequences = b->segments = b->tokens = b->scored = 0;
-    b->past = past;
+    b->decodes = false;
 }
 
 int32_t *batch_add(batch *b, int64_t length)
 {
     const int64_t row = b->tokens;
     for (int64_t i = 0; i < length; i++) {
-        b->offsets[row + i] = (int32_t)(b->past + i);
+        b->offsets[row + i] = (int32_t)i;
         b->sequence_of[row + i] = (int32_t)b->sequences;
         b->target_of_row[row + i] = -1;
     }
@@ -62,6 +64,15 @@ int32_t *batch_add(batch *b, int64_t length)
     b->sequences++;
     b->segment_starts[++b->segments] = (int32_t)b->tokens;
     return b->ids + row;
+}
+
+int32_t *batch_continue(batch *b, row_span cached, int64_t length)
+{
+    b->decodes = true;
+    b->cached[b->sequences] = cached;
+    int32_t *ids = batch_add(b, length);
+    for (int64_t row = b->tokens - length; row < b->tokens; row++) b->offsets[row] += cached.count;
+    return ids;
 }
 
 void batch_start_document(batch *b, int64_t row)
@@ -75,7 +86,7 @@ void batch_fill_positions(batch *b)
     for (const int32_t *start = b->segment_starts; start < b->segment_starts + b->segments;
          start++) {
         for (int32_t row = start[0]; row < start[1]; row++)
-            b->positions[row] = (int32_t)b->past + row - start[0];
+            b->positions[row] = b->decodes ? b->offsets[row] : row - start[0];
     }
 }
 

@@ -2,11 +2,11 @@
 #pragma once
 
 #include "base/error.h"
+#include "compute/operations.h"
 
 typedef struct {
     int64_t sequences, tokens;
     int64_t first;              /* the position of its first sequence in the data order */
-    int64_t past;               /* the tokens already in the KV cache, when decoding one sequence */
     int32_t *ids, *sequence_of; /* [tokens] */
     /* [tokens]: each token's index in its sequence, which keys its random numbers */
     int32_t *offsets;
@@ -15,6 +15,10 @@ typedef struct {
     int64_t segments;
     int32_t *segment_starts; /* [segments + 1] */
     int32_t *positions;      /* [tokens], which batch_fill_positions fills */
+
+    /* In decoding, each sequence continues the tokens in some rows of the mixers' caches. */
+    bool decodes;
+    row_span *cached; /* [sequences] */
 
     /* For images: [tokens][patch_size], or NULL on a rank that does not embed them. The ids are
      * then the row numbers, and each image has one target. */
@@ -34,10 +38,13 @@ moiety_status batch_init(batch *b, int64_t sequences, int64_t tokens, int64_t pi
                          moiety_error *err);
 void batch_free(batch *b);
 
-void batch_clear(batch *b, int64_t past);
+void batch_clear(batch *b);
 
 /* Adds a sequence, and returns where the caller puts its ids. */
 int32_t *batch_add(batch *b, int64_t length);
+
+/* Like batch_add, for decoding. A batch has either only such sequences, or none. */
+int32_t *batch_continue(batch *b, row_span cached, int64_t length);
 
 /* Starts a new segment at `row`, which is inside the last sequence and after its first row. Rows
  * must be given in ascending order. The runner must have been planned with `splits_documents`. */

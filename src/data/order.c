@@ -192,7 +192,7 @@ static void add_text(sequence_place s, mapped_reader *reader, batch *b)
 moiety_status order_fill(const sequence_place *places, range positions, batch *b, moiety_error *err)
 {
     mapped_reader reader = {0};
-    batch_clear(b, 0);
+    batch_clear(b);
     b->first = positions.begin;
     for (int64_t i = 0; i < positions.count; i++)
         (places[i].corpus->images.count ? add_image : add_text)(places[i], &reader, b);

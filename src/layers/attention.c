@@ -56,13 +56,15 @@ attention_params attention_declare(param_scope scope, const attention_spec *spec
     return p;
 }
 
-/* Stores new keys (column 0) or values (column K) in the KV cache, and returns the cache so far. */
-static tensor append_to_cache(const context *cx, tensor kv_cache, int64_t past, int64_t column,
-                              tensor fresh)
+/* Stores new keys or values in their columns of the KV cache, and returns those columns. */
+static tensor append_to_cache(const context *cx, const sequences *s, tensor cache, tensor fresh)
 {
-    const tensor all = tensor_cols(tensor_rows(kv_cache, 0, past + fresh.rows), column, fresh.cols);
-    MEMORY(cx, copy, tensor_rows(all, past, fresh.rows), fresh);
-    return all;
+    for (int64_t i = 0; cx->dev && i < s->count; i++) {
+        const tensor rows = tensor_rows(fresh, s->starts[i], s->starts[i + 1] - s->starts[i]);
+        MEMORY(cx, copy, tensor_rows(cache, s->cached[i].begin + s->cached[i].count, rows.rows),
+               rows);
+    }
+    return cache;
 }
 
 void attention_forward(const context *cx, const attention_spec *spec, const attention_params *p,
@@ -84,9 +86,9 @@ void attention_forward(const context *cx, const attention_spec *spec, const atte
         COMPUTE(cx, apply_rope, qk, spec->head_dim, cache->rope_table, s->positions, false);
 
     tensor keys = q_or_k(spec, qk, KEYS), values = tensor_cols(qkv, q + k, k);
-    if (cache->kv_cache.data) {
-        keys = append_to_cache(cx, cache->kv_cache, s->past, 0, keys);
-        values = append_to_cache(cx, cache->kv_cache, s->past, k, values);
+    if (s->cached) {
+        keys = append_to_cache(cx, s, tensor_cols(cache->kv_cache, 0, k), keys);
+        values = append_to_cache(cx, s, tensor_cols(cache->kv_cache, k, k), values);
     }
     const tensor out = alloc_activation(cx, cx->activations, tokens, q);
     const tensor stats = alloc_tensor(cx->activations, tokens, 2 * spec->heads);
@@ -97,7 +99,7 @@ void attention_forward(const context *cx, const attention_spec *spec, const atte
                                          .window = spec->window,
                                          .sequences = s->count,
                                          .starts = s->starts,
-                                         .past = s->past,
+                                         .cached = s->cached,
                                          .q = q_or_k(spec, qk, QUERIES),
                                          .k = keys,
                                          .v = values,

@@ -28,7 +28,7 @@ typedef struct {
 /* What an attention layer keeps from one micro-batch to the next. */
 typedef struct {
     tensor rope_table; /* [positions, rope_cols] */
-    tensor kv_cache;   /* [positions, 2 * kv_heads * head_dim] in decoding, or else NO_TENSOR */
+    tensor kv_cache;   /* [cache rows, 2 * kv_heads * head_dim] in decoding, or else NO_TENSOR */
 } attention_cache;
 
 typedef struct {
@@ -40,8 +40,8 @@ typedef struct {
 attention_params attention_declare(param_scope scope, const attention_spec *spec, int64_t width,
                                    float norm_eps);
 
-/* y = attention(x) + residual. With a KV cache, it appends the new keys and values after the first
- * `s->past` rows and attends to all of them. There is then no backward pass. */
+/* y = attention(x) + residual. With `s->cached`, it appends each sequence's new keys and values to
+ * its rows of the KV cache, and attends to all of them. There is then no backward pass. */
 void attention_forward(const context *cx, const attention_spec *spec, const attention_params *p,
                        const attention_cache *cache, const sequences *s, tensor x, tensor residual,
                        tensor y, attention_saved *saved);

@@ -8,7 +8,7 @@ static mixer_params declare_attention(param_scope scope, const mixer_spec *spec,
 }
 
 static void init_attention_cache(const context *cx, mixer *m, const mixer *like, int64_t positions,
-                                 bool decodes)
+                                 int64_t cache_rows)
 {
     const attention_spec *spec = &m->spec.attention;
     attention_cache *cache = &m->cache.attention;
@@ -20,9 +20,16 @@ static void init_attention_cache(const context *cx, mixer *m, const mixer *like,
         cache->rope_table = alloc_tensor(cx->activations, positions, rope_cols(&spec->rope));
         if (cx->dev) rope_fill(cx->dev, cache->rope_table, &spec->rope);
     }
-    if (decodes)
+    if (cache_rows)
         cache->kv_cache =
-            alloc_activation(cx, cx->activations, positions, 2 * spec->kv_heads * spec->head_dim);
+            alloc_activation(cx, cx->activations, cache_rows, 2 * spec->kv_heads * spec->head_dim);
+}
+
+static void copy_attention_prefix(const context *cx, const mixer *m, row_span from, int64_t to)
+{
+    const tensor cache = m->cache.attention.kv_cache;
+    MEMORY(cx, copy, tensor_rows(cache, to, from.count),
+           tensor_rows(cache, from.begin, from.count));
 }
 
 static void forward_attention(const context *cx, const mixer *m, const sequences *s, tensor x,
@@ -54,6 +61,7 @@ const mixer_methods *methods_of(const mixer_spec *spec)
     static const mixer_methods mixers[] = {
         [MIXER_ATTENTION] = {.declare = declare_attention,
                              .init_cache = init_attention_cache,
+                             .copy_prefix = copy_attention_prefix,
                              .forward = forward_attention,
                              .backward = backward_attention,
                              .disable_dropout = disable_attention_dropout,

@@ -40,9 +40,13 @@ typedef struct {
 
     /* Allocates the cache from `cx->activations` and fills its tables, for sequences of up to
      * `positions` tokens. If it can, it shares the tables of `like`, which is another layer's
-     * mixer or NULL. */
+     * mixer or NULL. The decoding cache has `cache_rows` rows, one for each token of any sequence.
+     */
     void (*init_cache)(const context *cx, mixer *m, const mixer *like, int64_t positions,
-                       bool decodes);
+                       int64_t cache_rows);
+    /* Copies the first tokens of a sequence in the decoding cache to the rows from `to` on, which
+     * do not overlap them. */
+    void (*copy_prefix)(const context *cx, const mixer *m, row_span from, int64_t to);
 
     /* y = mixer(x) + residual, where `residual` may be NO_TENSOR. */
     void (*forward)(const context *cx, const mixer *m, const sequences *s, tensor x,

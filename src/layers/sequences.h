@@ -1,13 +1,16 @@
 /* How a micro-batch's rows form sequences. The sequences are concatenated, one token per row. */
 #pragma once
 
-#include <stdint.h>
+#include "compute/operations.h"
 
 typedef struct {
     int64_t count;
-    int64_t past;             /* in decoding, the tokens that are in the cache already */
     const int32_t *starts;    /* host, [count + 1]: the first row of each sequence */
     const int32_t *positions; /* of each row in its sequence */
+
+    /* Host, [count], or NULL unless decoding: the rows of the mixers' caches that hold each
+     * sequence's earlier tokens. Its new tokens are stored in the rows after those. */
+    const row_span *cached;
 
     /* Only PyTorch's batches have padding. Without any, both pointers are NULL. */
     int64_t unpadded_count;

@@ -36,14 +36,17 @@ void head_loss(const output_head *h, microbatch *mb, indexed_rows normed, float 
     mb->pending = cx->dev ? count : 0;
 }
 
-void head_logits(const context *cx, const output_head *h, tensor x, float *logits)
+void head_logits(const output_head *h, const microbatch *mb, float *logits)
 {
+    const context *cx = &mb->cx;
+    const int64_t count = mb->batch.scored;
     const size_t mark = cx->scratch->used;
     norm_saved unused;
-    const tensor normed = head_norm(cx, h, x, &unused);
-    const tensor out = alloc_logits(cx, x.rows, linear_outputs(&h->projection));
-    linear_forward(cx, dense(&h->projection), all_rows(normed), NO_TENSOR, out);
+    const indexed_rows normed = {head_norm(cx, h, mb->y, &unused),
+                                 upload_integers(cx, cx->scratch, mb->batch.scored_rows, count)};
+    const tensor out = alloc_logits(cx, count, linear_outputs(&h->projection));
+    linear_forward(cx, dense(&h->projection), normed, NO_TENSOR, out);
     const tensor widened = converted(cx, cx->scratch, out, DTYPE_F32);
-    MEMORY(cx, download, logits, widened.data, (size_t)(x.rows * out.cols) * sizeof *logits);
+    MEMORY(cx, download, logits, widened.data, (size_t)(count * out.cols) * sizeof *logits);
     cx->scratch->used = mark;
 }

@@ -23,5 +23,5 @@ void head_norm_backward(const context *cx, const output_head *h, const norm_save
 void head_loss(const output_head *h, microbatch *mb, indexed_rows normed, float scale,
                tensor dnormed, loss_totals *totals);
 
-/* Writes the logits of these rows to the host. */
-void head_logits(const context *cx, const output_head *h, tensor x, float *logits);
+/* Writes the logits of the rows of `mb->y` that have a target to the host. */
+void head_logits(const output_head *h, const microbatch *mb, float *logits);

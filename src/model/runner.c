@@ -11,10 +11,10 @@ static const model_spec *spec_of(const runner *r)
 /* `dev` is NULL in a dry run. */
 static void init_caches(runner *r, device *dev)
 {
-    const bool decodes = r->limits.cached > 0;
+    const int64_t cache_rows = r->limits.cache_rows;
     stage_init_caches(&r->stage,
                       &(context){.dev = dev, .activations = &r->caches, .mode = r->limits.mode},
-                      decodes ? r->limits.cached : r->limits.length, decodes);
+                      cache_rows ? r->limits.positions : r->limits.length, cache_rows);
 }
 
 static void alloc_input_and_gradient(runner *r, microbatch *mb)
@@ -42,10 +42,12 @@ static size_t dry_run(runner *r, bool worst_routing)
         stage_forward(&r->stage, mb, &goal, &unused);
         stage_backward(&r->stage, mb, &goal, &unused);
     }
-    if (r->limits.logit_rows)
-        stage_logits(&r->stage, mb, r->limits.logit_rows, NULL);
-    else
+    if (r->limits.logit_rows) {
+        mb->batch.scored = r->limits.logit_rows;
+        stage_logits(&r->stage, mb, NULL);
+    } else {
         stage_evaluate(&r->stage, mb, &unused);
+    }
     return r->caches.peak + r->scratch.peak + r->recompute.peak +
            (size_t)r->limits.in_flight * mb->activations.peak;
 }

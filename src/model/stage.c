@@ -34,7 +34,7 @@ void stage_free(pipeline_stage *s)
     free(s->expert_loads);
 }
 
-void stage_init_caches(pipeline_stage *s, const context *cx, int64_t positions, bool decodes)
+void stage_init_caches(pipeline_stage *s, const context *cx, int64_t positions, int64_t cache_rows)
 {
     const int64_t cols = task_of(spec_of(s))->position_table_cols(spec_of(s));
     if (cols && mesh_is_first_stage(&s->model->mesh)) {
@@ -44,7 +44,15 @@ void stage_init_caches(pipeline_stage *s, const context *cx, int64_t positions, 
     for (int64_t i = 0; i < s->modules.layers.count; i++) {
         mixer *m = &s->modules.blocks[i].mixer;
         const mixer *before = i > 0 ? &s->modules.blocks[i - 1].mixer : NULL;
-        methods_of(&m->spec)->init_cache(cx, m, before, positions, decodes);
+        methods_of(&m->spec)->init_cache(cx, m, before, positions, cache_rows);
+    }
+}
+
+void stage_copy_prefix(const pipeline_stage *s, const context *cx, row_span from, int64_t to)
+{
+    for (int64_t i = 0; i < s->modules.layers.count; i++) {
+        const mixer *m = &s->modules.blocks[i].mixer;
+        methods_of(&m->spec)->copy_prefix(cx, m, from, to);
     }
 }
 
@@ -83,7 +91,7 @@ static tensor begin_forward(const pipeline_stage *s, microbatch *mb)
     mb->x.rows = mb->d.rows = b->tokens;
     mb->sequences =
         (sequences){.count = b->segments,
-                    .past = b->past,
+                    .cached = b->decodes ? b->cached : NULL,
                     .starts = b->segment_starts,
                     .positions = upload_integers(cx, cx->activations, b->positions, b->tokens)};
     mb->sequence_of = upload_integers(cx, cx->activations, b->sequence_of, b->tokens);
@@ -256,8 +264,8 @@ void stage_evaluate(const pipeline_stage *s, microbatch *mb, loss_totals *totals
         compute_loss(s, mb, 0, NO_TENSOR, totals);
 }
 
-void stage_logits(const pipeline_stage *s, microbatch *mb, int64_t rows, float *logits)
+void stage_logits(const pipeline_stage *s, microbatch *mb, float *logits)
 {
-    const tensor y = blocks_forward(s, mb, begin_forward(s, mb), false);
-    head_logits(&mb->cx, &s->modules.head, tensor_rows(y, y.rows - rows, rows), logits);
+    mb->y = blocks_forward(s, mb, begin_forward(s, mb), false);
+    if (!is_abandoned(s, mb)) head_logits(&s->modules.head, mb, logits);
 }

@@ -44,8 +44,11 @@ moiety_status stage_init(pipeline_stage *s, moiety_error *err);
 void stage_free(pipeline_stage *s);
 
 /* Allocates the modules' constant tables from `cx->activations` and fills them, for sequences of up
- * to `positions` tokens. With `decodes` it also allocates the decoding caches. */
-void stage_init_caches(pipeline_stage *s, const context *cx, int64_t positions, bool decodes);
+ * to `positions` tokens. It also allocates `cache_rows` rows of the decoding caches. */
+void stage_init_caches(pipeline_stage *s, const context *cx, int64_t positions, int64_t cache_rows);
+
+/* Copies the first tokens of a sequence in the decoding caches to the rows from `to` on. */
+void stage_copy_prefix(const pipeline_stage *s, const context *cx, row_span from, int64_t to);
 
 /* Each function below runs `mb->batch`, and is collective over the stage, even for an empty batch.
  * Once the stage is cancelled, they compute nothing and their results are undefined. */
@@ -61,5 +64,6 @@ void stage_backward(const pipeline_stage *s, microbatch *mb, const objective *go
 /* A forward pass that no backward pass follows. It may overwrite x. */
 void stage_evaluate(const pipeline_stage *s, microbatch *mb, loss_totals *totals);
 
-/* For a model on one rank: writes the logits of the batch's last `rows` tokens to the host. */
-void stage_logits(const pipeline_stage *s, microbatch *mb, int64_t rows, float *logits);
+/* For a model on one rank: writes the logits of the batch's tokens that have a target, whatever
+ * its id, to the host. */
+void stage_logits(const pipeline_stage *s, microbatch *mb, float *logits);

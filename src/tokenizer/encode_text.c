@@ -133,15 +133,15 @@ void encode_completion_record(const text_encoder *e, encode_scratch *scratch, te
         ((int32_t *)ids->bytes)[i] = ~((int32_t *)ids->bytes)[i];
 }
 
-moiety_status encode_prompt(text_encoder *e, const char *prompt, byte_buffer *ids,
-                            moiety_error *err)
+moiety_status encode_prompt(text_encoder *e, text_span prompt, byte_buffer *ids, moiety_error *err)
 {
-    const size_t size = strlen(prompt), valid = utf8_valid_size(prompt, size);
+    const size_t size = prompt.size, valid = utf8_valid_size(prompt.bytes, size);
     if (e->codec && valid < size)
         return REFUSE(err, "the prompt is not valid UTF-8 at byte %zu; give it in UTF-8", valid);
     const moiety_status status = encoder_reserve_scratch(e, 1, err);
     if (status) return status;
-    const text_piece piece = e->codec ? piece_from_text(prompt, size) : (text_piece){prompt, size};
+    const text_piece piece =
+        e->codec ? piece_from_text(prompt.bytes, size) : (text_piece){prompt.bytes, size};
     encode_scratch_reset(e->thread_scratch[0]);
     encode_body(e, e->thread_scratch[0], piece, true, ids);
     return encode_scratch_status(e->thread_scratch[0], ids, err);

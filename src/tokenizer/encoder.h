@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/buffer.h"
+#include "base/span.h"
 #include "formats/tokenizer.h"
 
 typedef struct text_encoder text_encoder;
@@ -31,8 +32,7 @@ const text_codec *encoder_codec(const text_encoder *e);
 
 /* Appends the int32_t ids of a generation prompt. The prompt must be valid UTF-8, except with the
  * `bytes` tokenizer. */
-moiety_status encode_prompt(text_encoder *e, const char *prompt, byte_buffer *ids,
-                            moiety_error *err);
+moiety_status encode_prompt(text_encoder *e, text_span prompt, byte_buffer *ids, moiety_error *err);
 
 /* Returns a hash of everything that decides a file's ids, other than the file's name and
  * content. */

@@ -58,7 +58,7 @@ static void compare_with_saved(const tokenizer *t, const char *prompt, const byt
     int32_t end;
     EXPECT(!tokenizer_for_saving(&saved, &end, t, config, 1, &last_error));
     if (succeeded(encoder_open(&e, &saved, 1, &last_error)) &&
-        succeeded(encode_prompt(e, prompt, &ids, &last_error)))
+        succeeded(encode_prompt(e, (text_span){prompt, strlen(prompt)}, &ids, &last_error)))
         EXPECT(ids.size == want->size && (!ids.size || !memcmp(ids.bytes, want->bytes, ids.size)));
     buffer_free(&ids);
     encoder_free(e);
@@ -77,7 +77,7 @@ static void exercise(void)
     const char *prompt = text ? text : " ab, Ab<s> 12\n\xc3\xa9  b";
     if (succeeded(tokenizer_read(&t, ".", &last_error)) &&
         succeeded(encoder_open(&e, &t, 1, &last_error)) &&
-        succeeded(encode_prompt(e, prompt, &ids, &last_error))) {
+        succeeded(encode_prompt(e, (text_span){prompt, strlen(prompt)}, &ids, &last_error))) {
         decode(e, &ids);
         compare_with_saved(&t, prompt, &ids);
         if (e->codec) compare_with_split(e, prompt, &ids);

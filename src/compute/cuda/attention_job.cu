@@ -32,7 +32,6 @@ static attention_job job_for(const attention_problem &p)
     job.heads = static_cast<int>(p.heads);
     job.kv_heads = static_cast<int>(p.kv_heads);
     job.head_dim = static_cast<int>(p.head_dim);
-    job.past = static_cast<int>(p.past);
     job.look_back = static_cast<int>(p.window ? min_i64(p.window - 1, NO_WINDOW) : NO_WINDOW);
     job.look_ahead = p.bidirectional ? job.look_back : 0;
     job.scale = p.scale;
@@ -48,6 +47,7 @@ struct block_order {
     block_slots slots;
     int64_t count, longest;
     bool uses_slots;
+    const row_span *cached;
 
     __device__ row_block at(int64_t index) const
     {
@@ -61,7 +61,8 @@ struct block_order {
         }
         const int32_t *start = slots.starts + sequence;
         return {start[0], start[1] - start[0], static_cast<int>(block),
-                static_cast<int>(blocks - 1 - block)};
+                static_cast<int>(blocks - 1 - block),
+                cached ? cached[sequence] : row_span{start[0], 0}};
     }
 };
 
@@ -73,16 +74,31 @@ static block_order order_blocks(const attention_problem &p, int own_rows)
         ceil_div(p.starts[longest + 1] - p.starts[longest], own_rows) * p.sequences;
     const int64_t slot_count = first_slot(slots, p.sequences);
     const bool uses_slots = padded > 2 * slot_count;
-    return {slots, uses_slots ? slot_count : padded, longest, uses_slots};
+    return {slots, uses_slots ? slot_count : padded, longest, uses_slots, p.cached};
 }
 
-static void list_blocks(device *dev, row_block *blocks, block_order order, int32_t *starts)
+static void list_blocks(device *dev, row_block *blocks, block_order order, int32_t *starts,
+                        row_span *cached)
 {
     upload(dev, starts, order.slots.starts,
            static_cast<size_t>(order.slots.sequences + 1) * sizeof *starts);
     order.slots.starts = starts;
+    if (order.cached) {
+        upload(dev, cached, order.cached,
+               static_cast<size_t>(order.slots.sequences) * sizeof *cached);
+        order.cached = cached;
+    }
     for_each_vec<1>(dev, order.count, 1,
                     [=] __device__(int64_t i, int64_t) { blocks[i] = order.at(i); });
+}
+
+/* The number of rows of k and v, up to the last that a query sees. */
+static int64_t key_rows(const attention_problem &p)
+{
+    int64_t rows = p.cached ? 0 : p.q.rows;
+    for (int64_t s = 0; p.cached && s < p.sequences; s++)
+        rows = max_i64(rows, p.cached[s].begin + p.cached[s].count + p.starts[s + 1] - p.starts[s]);
+    return rows;
 }
 
 bool prepare_attention(cuda_device *g, attention_job *job, const attention_problem &p, tensor dout,
@@ -98,18 +114,20 @@ bool prepare_attention(cuda_device *g, attention_job *job, const attention_probl
     const dtype type = bf16 ? DTYPE_BF16 : DTYPE_F32;
     job->block_count = static_cast<int>(order.count);
     int32_t *starts = nullptr;
+    row_span *cached = nullptr;
     row_block *blocks = nullptr;
     const auto carve = [&](arena *buffers) {
         job->q = alloc_aligned(buffers, p.q.rows, p.heads * padded, type);
-        job->k = alloc_aligned(buffers, p.past + p.q.rows, p.kv_heads * padded, type);
-        job->v = alloc_aligned(buffers, p.past + p.q.rows, p.kv_heads * padded, type);
+        job->k = alloc_aligned(buffers, key_rows(p), p.kv_heads * padded, type);
+        job->v = alloc_aligned(buffers, key_rows(p), p.kv_heads * padded, type);
         job->dout = alloc_aligned(buffers, dout.rows, p.heads * padded, type);
         job->saved = alloc_array<query_stats>(buffers, dout.rows * p.heads);
         job->blocks = blocks = alloc_array<row_block>(buffers, order.count);
         starts = alloc_array<int32_t>(buffers, p.sequences + 1);
+        cached = alloc_array<row_span>(buffers, p.cached ? p.sequences : 0);
     };
     if (order.count == 0 || !alloc_scratch(g, carve)) return false;
-    list_blocks(dev, blocks, order, starts);
+    list_blocks(dev, blocks, order, starts, cached);
     pack(dev, job->q, p.q, p.head_dim, padded);
     pack(dev, job->k, p.k, p.head_dim, padded);
     pack(dev, job->v, p.v, p.head_dim, padded);

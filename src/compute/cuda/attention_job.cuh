@@ -20,6 +20,7 @@ struct alignas(16) row_block {
     /* The block's number in its sequence, if it owns keys and if it owns queries. Blocks with the
      * most work start first: those of early keys, and of late queries. */
     int of_keys, of_queries;
+    row_span cached; /* the row of the sequence's first key, and the keys before its first query */
 };
 
 struct attention_job {
@@ -28,7 +29,7 @@ struct attention_job {
     query_stats *saved;      /* [heads][T] */
     const row_block *blocks; /* [block_count], for each head */
     const int32_t *key_padding_mask;
-    int block_count, heads, kv_heads, head_dim, head_words, past;
+    int block_count, heads, kv_heads, head_dim, head_words;
     int look_ahead, look_back; /* how many keys after and before itself a query sees */
     float scale, dropout;
     row_rng rng;
@@ -52,6 +53,7 @@ template <class Cores, int OWN, bool KEYS> struct tile_loop {
 
     const attention_job &job;
     int start, queries, keys; /* the sequence's first row, and its counts of queries and keys */
+    int key_start, past;      /* as in row_block.cached */
     int head, own;            /* the head, and the first own row */
     int col;                  /* the first column of the head that this block computes */
     int from, to;             /* the range of the other rows */
@@ -64,9 +66,11 @@ template <class Cores, int OWN, bool KEYS> struct tile_loop {
         col = static_cast<int>(blockIdx.y) * Cores::WIDTH;
         start = block.start;
         queries = block.length;
-        keys = queries + job.past;
+        key_start = block.cached.begin;
+        past = block.cached.count;
+        keys = queries + past;
         own = OWN * (KEYS ? block.of_keys : block.of_queries);
-        const int position = KEYS ? own : own + job.past;
+        const int position = KEYS ? own : own + past;
         from = max(position - (KEYS ? job.look_ahead : job.look_back), 0) / TILE * TILE;
         to = position + min(OWN + (KEYS ? job.look_back : job.look_ahead), keys - position);
     }
@@ -78,17 +82,19 @@ template <class Cores, int OWN, bool KEYS> struct tile_loop {
         return shared_address(shared_memory()) + static_cast<uint32_t>(at);
     }
 
+    template <bool OF_KEYS>
     __device__ head_rows rows(const tensor &t, int of_head, int first, int end) const
     {
         const int64_t stride = t.stride / Cores::ELEMENTS_PER_WORD;
-        return {t.data + (start + first) * stride + int64_t{of_head} * job.head_words,
+        return {t.data + ((OF_KEYS ? key_start : start) + first) * stride +
+                    int64_t{of_head} * job.head_words,
                 static_cast<int>(stride), end - first};
     }
 
     __device__ __forceinline__ typename Cores::tile load_own(const tensor &t, int which) const
     {
         return Cores::template load_tile<OWN, THREADS>(shared(OWN_AT + which * OWN_BYTES),
-                                                       rows(t, head, own, own + own_count()));
+                                                       rows<KEYS>(t, head, own, own + own_count()));
     }
 
     struct pair_of_tiles {
@@ -101,15 +107,16 @@ template <class Cores, int OWN, bool KEYS> struct tile_loop {
                                                          int iteration) const
     {
         const int at = iteration % 2 * 2 * TILE_BYTES, end = KEYS ? queries : keys;
-        return {Cores::template load_tile<TILE, THREADS>(shared(at), rows(a, of_head, first, end)),
+        return {Cores::template load_tile<TILE, THREADS>(shared(at),
+                                                         rows<!KEYS>(a, of_head, first, end)),
                 Cores::template load_tile<TILE, THREADS>(shared(at + TILE_BYTES),
-                                                         rows(b, of_head, first, end))};
+                                                         rows<!KEYS>(b, of_head, first, end))};
     }
 
     /* The key's position minus the query's. */
     __device__ int key_offset(int own_index, int other_index) const
     {
-        return (KEYS ? own_index - other_index : other_index - own_index) - job.past;
+        return (KEYS ? own_index - other_index : other_index - own_index) - past;
     }
 
     /* The smallest and the largest key_offset between this warp's rows and a tile. */

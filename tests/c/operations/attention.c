@@ -19,6 +19,7 @@ static const attention_case cases[] = {
     {"one whole block", 2, 2, 16, 0, {64}, 1},
     {"one token", 2, 1, 8, 0, {1}, 1},
     {"grouped heads, uneven sequences", 6, 2, 10, 0, {70, 1, 33}, 1},
+    {"a group of heads larger than a block", 67, 1, 2, 0, {3}, 1},
     {"an empty sequence", 1, 1, 2, 0, {5, 0, 4}, 1},
     {"a head wider than a block", 2, 1, 70, 0, {67}, 1},
     {"heads of 64", 4, 2, 64, 0, {200}, 1},
@@ -98,19 +99,33 @@ static void compute_reference(const reference *r, const attention_problem *p, te
     }
 }
 
-/* Computes the last queries of the first sequence again, with the earlier keys as a KV cache. */
-static void check_cached(trial *t, attention_problem p)
+/* Computes the last `most` queries of each sequence again, with the earlier keys as a KV cache. The
+ * sequences are taken last to first, so that their order differs from that in the cache. */
+static void check_cached(trial *t, attention_problem p, int32_t most)
 {
-    const int32_t length = p.starts[1], count = (int32_t)min_i64(length, 3), starts[] = {0, count};
-    const tensor whole = tensor_rows(p.out, length - count, count);
-    p.sequences = 1;
+    int32_t *starts = room(t, p.sequences + 1, sizeof *starts);
+    row_span *cached = room(t, p.sequences, sizeof *cached);
+    const tensor q = blank(t, p.q.rows, p.q.cols), whole = p.out;
+    for (int64_t i = 0; i < p.sequences; i++) {
+        const int32_t *own = p.starts + p.sequences - 1 - i;
+        const int32_t count = (int32_t)min_i64(own[1] - own[0], most);
+        cached[i] = (row_span){own[0], own[1] - own[0] - count};
+        starts[i + 1] = starts[i] + count;
+        for (int32_t row = 0; row < count; row++)
+            memcpy(tensor_row(q, starts[i] + row), tensor_row(p.q, own[1] - count + row),
+                   (size_t)q.cols * sizeof(float));
+    }
     p.starts = starts;
-    p.past = length - count;
-    p.q = tensor_rows(p.q, p.past, count);
-    p.out = blank(t, count, p.q.cols);
-    p.stats = blank(t, count, 2 * p.heads);
+    p.cached = cached;
+    p.q = tensor_rows(q, 0, starts[p.sequences]);
+    p.out = blank(t, p.q.rows, p.q.cols);
+    p.stats = blank(t, p.q.rows, 2 * p.heads);
     RUN(t, attention, &p);
-    expect_same_bits(t, "a cache changes the result", p.out, whole);
+    for (int64_t i = 0; i < p.sequences; i++) {
+        const int32_t count = starts[i + 1] - starts[i];
+        expect_same_bits(t, "a cache changes the result", tensor_rows(p.out, starts[i], count),
+                         tensor_rows(whole, cached[i].begin + cached[i].count, count));
+    }
 }
 
 /* Where a query sees only one key, its gradients cancel to zero. Adding 1 to both sides gives the
@@ -186,7 +201,9 @@ static void check_cases(trial *t, const attention_case *first, size_t count)
         check_gradient(t, c, "dq", dq, r.dq);
         check_gradient(t, c, "dk", dk, r.dk);
         expect_close(t, "dv", dv, r.dv, TOLERANCE);
-        if (!c->bidirectional && c->dropout == 0) check_cached(t, p);
+        if (c->bidirectional || c->padding || c->dropout != 0) continue;
+        check_cached(t, p, 1);
+        check_cached(t, p, 3);
     }
 }
 

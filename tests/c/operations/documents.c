@@ -14,7 +14,7 @@ typedef enum { APART, PACKED, UNMASKED, SINGLE_TOKENS } packing;
 /* Every token but a document's first is a target. */
 static void fill(batch *b, packing how)
 {
-    batch_clear(b, 0);
+    batch_clear(b);
     if (how != APART) batch_add(b, LENGTH);
     for (int64_t d = 0; d < DOCUMENTS; d++) {
         const int32_t start = document_starts[d], length = document_starts[d + 1] - start;

@@ -37,6 +37,7 @@ const test tests[] = {
     {"moving memory", test_memory, 0},
     {"training a whole model", test_training, 0, true},
     {"documents within a sequence", test_documents, 0, true},
+    {"decoding in batches", test_decoding, 0, true},
 };
 
 const size_t test_count = COUNT_OF(tests);

@@ -101,6 +101,7 @@ void test_optimizers(trial *t);
 void test_memory(trial *t);
 void test_training(trial *t);
 void test_documents(trial *t);
+void test_decoding(trial *t);
 void test_bf16_activations(trial *t);
 void test_bf16_rows(trial *t);
 void test_bf16_rounding(trial *t);

@@ -61,7 +61,7 @@ static void attend(const attention_problem *p, const query_block *q, float *scra
     const tensor out = block_of(p, q, p->out);
     ISA(block_untranspose)(out, weighted_sum);
     for (int64_t i = 0; i < q->count; i++) {
-        float *stats = tensor_row(p->stats, q->row + i) + 2 * q->head;
+        float *stats = stats_of(p, q, i);
         stats[0] = state.largest[i];
         stats[1] = state.sum[i] == 0 ? 0 : 1 / state.sum[i];
         row_scale(tensor_row(out, i), tensor_row(out, i), stats[1], p->head_dim);

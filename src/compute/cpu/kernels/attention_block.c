@@ -5,22 +5,32 @@
 #include "compute/cpu/kernels/pack.h"
 #include "compute/row_rng.h"
 
+/* A single query would leave most SIMD lanes idle, and each head would read the same keys again. */
+static void span_heads(query_block *q, int64_t group)
+{
+    const int64_t index = q->head % group;
+    q->spans_heads = true;
+    q->count = index % BLOCK ? 0 : min_i64(BLOCK, group - index);
+}
+
 query_block ISA(query_block_at)(const attention_problem *p, int64_t sequence, int64_t head,
                                 int64_t block)
 {
+    const row_span cached = p->cached ? p->cached[sequence] : (row_span){p->starts[sequence]};
     query_block q = {.row = p->starts[sequence] + block * BLOCK,
-                     .position = p->past + block * BLOCK,
+                     .position = cached.count + block * BLOCK,
                      .head = head,
                      .kv_col = head / (p->heads / p->kv_heads) * p->head_dim,
-                     .key_row = p->starts[sequence]};
+                     .key_row = cached.begin};
     q.count = min_i64(BLOCK, p->starts[sequence + 1] - q.row);
-    q.lanes = round_up(q.count, LANES);
     q.key_from = p->window ? max_i64(0, q.position - p->window + 1) / BLOCK * BLOCK : 0;
     q.key_to = q.position + q.count;
     if (p->bidirectional) {
         const int64_t length = p->starts[sequence + 1] - p->starts[sequence];
         q.key_to = p->window ? min_i64(q.key_to + p->window - 1, length) : length;
     }
+    if (p->cached && q.count == 1) span_heads(&q, p->heads / p->kv_heads);
+    q.lanes = round_up(q.count, LANES);
     return q;
 }
 
@@ -109,8 +119,22 @@ void ISA(block_multiply)(tensor c, tensor a, bool transposed, tensor b, bool res
     }
 }
 
+/* All queries have one position, so only the keys before its window are masked. */
+static void mask_one_position(const attention_problem *p, const query_block *q, int64_t key,
+                              tensor scores)
+{
+    for (int64_t row = 0; p->window && key + row <= q->position - p->window; row++) {
+        for (int64_t i = 0; i < q->lanes; i += LANES)
+            vec_store(tensor_row(scores, row) + i, vec_splat(-INFINITY));
+    }
+}
+
 void ISA(block_mask)(const attention_problem *p, const query_block *q, int64_t key, tensor scores)
 {
+    if (q->spans_heads) {
+        mask_one_position(p, q, key, scores);
+        return;
+    }
     const vec masked = vec_splat(-INFINITY);
     for (int64_t row = 0; row < scores.rows; row++) {
         /* The queries of this block that see the key are from `first` up to `end`. */

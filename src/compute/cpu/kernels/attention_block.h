@@ -12,9 +12,11 @@
 
 enum { BLOCK = 64 };
 
-/* Up to BLOCK queries of one head in one sequence. */
+/* Up to BLOCK queries of one head in one sequence, or of one token's heads that share their keys.
+ */
 typedef struct {
     int64_t row, count;
+    bool spans_heads;         /* the queries are those of `count` heads from `head` on */
     int64_t lanes;            /* count, rounded up to whole vectors */
     int64_t position;         /* the first query's position in its sequence */
     int64_t head, kv_col;     /* kv_col is where its keys and values start in a row */
@@ -22,7 +24,8 @@ typedef struct {
     int64_t key_from, key_to; /* positions that some query sees; key_from starts a block */
 } query_block;
 
-/* Block number `block` of a head's queries. Past the sequence's end, its count is zero or less. */
+/* Block number `block` of a head's queries. Its count is zero or less if it lies past the
+ * sequence's end, or if the block of an earlier head has its query. */
 query_block ISA(query_block_at)(const attention_problem *p, int64_t sequence, int64_t head,
                                 int64_t block);
 
@@ -56,7 +59,17 @@ static inline query_block query_task_at(const attention_problem *p, const attent
 /* The rows and columns of t, shaped like the queries, that belong to a block. */
 static inline tensor block_of(const attention_problem *p, const query_block *q, tensor t)
 {
+    if (q->spans_heads)
+        return tensor_of(tensor_element(t, q->row, q->head * p->head_dim), t.type, q->count,
+                         p->head_dim);
     return tensor_cols(tensor_rows(t, q->row, q->count), q->head * p->head_dim, p->head_dim);
+}
+
+/* The two softmax statistics of a block's query `i`. */
+static inline float *stats_of(const attention_problem *p, const query_block *q, int64_t i)
+{
+    return q->spans_heads ? tensor_row(p->stats, q->row) + 2 * (q->head + i)
+                          : tensor_row(p->stats, q->row + i) + 2 * q->head;
 }
 
 /* The rows and columns of t, shaped like the keys, for the block of keys from position `key`. Past

@@ -64,7 +64,7 @@ static void store_results(const attention_problem *p, const query_block *q, onli
                           tensor weighted_sum)
 {
     for (int64_t i = 0; i < q->count; i++) {
-        float *stats = tensor_row(p->stats, q->row + i) + 2 * q->head;
+        float *stats = stats_of(p, q, i);
         stats[0] = state->largest[i];
         stats[1] = state->sum[i] = state->sum[i] == 0 ? 0 : 1 / state->sum[i];
     }
