@@ -151,10 +151,10 @@ static bool parse_answer(rendered_chat *chat, const byte_buffer *answer)
 }
 
 /* `storage` holds the request, and is swapped for the answer. */
-static moiety_status exchange(python_child *c, rendered_chat *chat, byte_buffer *storage,
+static moiety_status exchange(python_child *c, char kind, rendered_chat *chat, byte_buffer *storage,
                               moiety_error *err)
 {
-    moiety_status status = child_send(c, 'C', (text_span){storage->bytes, storage->size}, err);
+    moiety_status status = child_send(c, kind, (text_span){storage->bytes, storage->size}, err);
     if (!status) status = child_receive(c, err);
     if (status) return status;
     const byte_buffer answer = c->payload;
@@ -169,12 +169,14 @@ moiety_status chat_render(chat_renderer *r, int thread, const record_columns *re
 {
     moiety_status status = write_request(storage, record, line, err);
     if (status) return status;
+    const char kind = record->is_prompt ? 'P' : 'C';
     child_slot *slot = &r->slots[thread % MAX_CHILDREN];
     pthread_mutex_lock(&slot->lock);
     if (!slot->status && !slot->child.pid)
         slot->status =
             child_start(&slot->child, (child_job){r->job, "a chat template", -1}, &slot->error);
-    status = slot->status ? slot->status : exchange(&slot->child, chat, storage, &slot->error);
+    status =
+        slot->status ? slot->status : exchange(&slot->child, kind, chat, storage, &slot->error);
     if (!slot->child.pid) slot->status = status;
     if (status) error_set(err, "%s", slot->error.message);
     pthread_mutex_unlock(&slot->lock);

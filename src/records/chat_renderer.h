@@ -37,7 +37,8 @@ bool chat_renderer_uses_date(const chat_renderer *r);
 /* A hash of everything that decides what is rendered. */
 uint64_t chat_renderer_fingerprint(const chat_renderer *r);
 
-/* Renders the record whose JSON is `line`. `chat` points into `storage`. Threads may call this at
+/* Renders the record whose JSON is `line`. A prompt ends with the generation prompt, and has no
+ * turns. `chat` points into `storage`. Threads may call this at
  * once, each with its own number. */
 moiety_status chat_render(chat_renderer *r, int thread, const record_columns *record,
                           text_span line, rendered_chat *chat, byte_buffer *storage,

@@ -21,8 +21,8 @@ typedef struct {
     column_set optional;
 } form_rule;
 
-/* If a record fits several rules equally well, the first one wins. */
-static const form_rule rules[] = {
+/* If a record fits several rules equally well, the first one wins. FORM_NONE ends a list. */
+static const form_rule training_rules[] = {
     {FORM_COMPLETION, COLUMN_PROMPT, COLUMN_COMPLETION, STRINGS},
     {FORM_TEXT, COLUMN_TEXT, COLUMN_TEXT, STRINGS},
     {FORM_LABELLED_IDS, COLUMN_INPUT_IDS, COLUMN_INPUT_IDS, LISTS,
@@ -33,6 +33,21 @@ static const form_rule rules[] = {
     {FORM_INSTRUCTION, COLUMN_INSTRUCTION, COLUMN_OUTPUT, STRINGS,
      CHAT_EXTRAS | HAS(INPUT) | HAS(HISTORY)},
     {FORM_IDS, COLUMN_INPUT_IDS, COLUMN_INPUT_IDS, LISTS, HAS(ATTENTION_MASK)},
+    {FORM_NONE},
+};
+
+/* A record of a training file keeps its form. Many datasets repeat the first of their `messages` as
+ * `prompt`, so a prompt without a completion comes last. */
+static const form_rule prompt_rules[] = {
+    {FORM_COMPLETION, COLUMN_PROMPT, COLUMN_COMPLETION, STRINGS},
+    {FORM_CONVERSATION, COLUMN_PROMPT, COLUMN_COMPLETION, STRINGS_OR_LISTS, CHAT_EXTRAS},
+    {FORM_CONVERSATION, COLUMN_MESSAGES, COLUMN_MESSAGES, STRINGS_OR_LISTS, CHAT_EXTRAS},
+    {FORM_CONVERSATION, COLUMN_CONVERSATIONS, COLUMN_CONVERSATIONS, STRINGS_OR_LISTS, CHAT_EXTRAS},
+    {FORM_INSTRUCTION, COLUMN_INSTRUCTION, COLUMN_INSTRUCTION, STRINGS,
+     CHAT_EXTRAS | HAS(INPUT) | HAS(HISTORY) | HAS(OUTPUT)},
+    {FORM_COMPLETION, COLUMN_PROMPT, COLUMN_PROMPT, STRINGS, HAS(COMPLETION)},
+    {FORM_CONVERSATION, COLUMN_PROMPT, COLUMN_PROMPT, LISTS, CHAT_EXTRAS | HAS(COMPLETION)},
+    {FORM_NONE},
 };
 
 const char *form_description(record_form form)
@@ -157,21 +172,42 @@ static bool comes_before(const json_object *record, const char *a, const char *b
     return false;
 }
 
+static const char *const chats[] = {"chat", "dialog", "dialogue", "conversation", NULL};
+static const char *const prompts[] = {"prompt",  "instruction", "question", "query",
+                                      "problem", "input",       "q",        NULL};
+
+/* Returns the key of a list that looks like messages, or NULL. */
+static const char *likely_messages(const json_object *record)
+{
+    const char *list = likely_key(record, chats, json_type_array, NULL);
+    const json_object *item = json_item(list ? json_object_object_get(record, list) : NULL, 0);
+    return list && (is_among(list, chats) || json_key_count(item)) ? list : NULL;
+}
+
+/* Returns whether it has suggested a prompt that is a string. */
+static bool append_likely_prompt(const json_object *record, moiety_error *err)
+{
+    const char *list = likely_messages(record);
+    const char *prompt = likely_key(record, prompts, json_type_string, NULL);
+    append_pair(list ? COLUMN_MESSAGES : COLUMN_PROMPT,
+                list     ? list
+                : prompt ? prompt
+                         : "COLUMN",
+                err);
+    return !list;
+}
+
 /* Returns whether it has suggested a prompt and a completion. */
 static bool append_likely_pairs(const json_object *record, moiety_error *err)
 {
-    static const char *const chats[] = {"chat", "dialog", "dialogue", "conversation", NULL};
     static const char *const texts[] = {"content", "body", "document", "story", "code", NULL};
-    static const char *const prompts[] = {"prompt",  "instruction", "question", "query",
-                                          "problem", "input",       "q",        NULL};
     static const char *const answers[] = {"completion", "output", "answer", "response",
                                           "solution",   "target", "a",      NULL};
-    const char *list = likely_key(record, chats, json_type_array, NULL);
+    const char *list = likely_messages(record);
     const char *text = likely_key(record, texts, json_type_string, NULL);
     const char *answer = likely_key(record, answers, json_type_string, NULL);
     const char *prompt = likely_key(record, prompts, json_type_string, answer);
-    const json_object *item = json_item(list ? json_object_object_get(record, list) : NULL, 0);
-    if (list && (is_among(list, chats) || json_key_count(item))) {
+    if (list) {
         append_pair(COLUMN_MESSAGES, list, err);
     } else if (!prompt || (is_among(text, texts) && !is_among(answer, answers))) {
         append_pair(COLUMN_TEXT, text ? text : "COLUMN", err);
@@ -202,7 +238,7 @@ static moiety_status refuse_type(const form_rule *rule, const record_columns *al
                   rule->types == STRINGS ? "string" : "list");
 }
 
-static moiety_status refuse_keys(const json_object *record, const char *map_option,
+static moiety_status refuse_keys(const json_object *record, bool is_prompt, const char *map_option,
                                  moiety_error *err)
 {
     enum { SHOWN_KEYS = 24 };
@@ -217,16 +253,18 @@ static moiety_status refuse_keys(const json_object *record, const char *map_opti
     JSON_FOREACH (record, key, value) {
         if (count++ < SHOWN_KEYS) error_append(err, "%s\"%.40s\"", count > 1 ? ", " : "", key);
     }
-    error_append(err, ", but needs \"text\", \"prompt\" and \"completion\", \"messages\", or "
-                      "another form in docs/data.md");
+    error_append(err, is_prompt ? ", but needs \"prompt\", \"messages\" or \"instruction\""
+                                : ", but needs \"text\", \"prompt\" and \"completion\", "
+                                  "\"messages\", or another form in docs/data.md");
     if (count == 0) return MOIETY_BAD_INPUT;
     const char *quote = *map_option == '-' ? "'" : "";
     error_append(err, "; say which column is which, as with `%s%s{", map_option, quote);
-    const bool is_pair = append_likely_pairs(record, err);
+    const bool is_plain = (is_prompt ? append_likely_prompt : append_likely_pairs)(record, err);
     error_append(err, "}%s`", quote);
-    if (is_pair)
-        error_append(
-            err, "; to put the two in the chat template, map `instruction` and `output` instead");
+    if (is_plain)
+        error_append(err, "; to put %s instead",
+                     is_prompt ? "it in the chat template, map `instruction`"
+                               : "the two in the chat template, map `instruction` and `output`");
     return MOIETY_BAD_INPUT;
 }
 
@@ -248,20 +286,20 @@ static void keep_columns(record_columns *r, const record_columns *all, const for
         if (matches[c] > EXACT) r->mapped |= COLUMN_BIT(c);
     }
     if (r->mapped) return;
-    for (const form_rule *other = rules + COUNT_OF(rules) - 1; other > rule; other--) {
+    for (const form_rule *other = rule + 1; other->form && !r->passed_over; other++) {
         if (other->first != rule->first && other->first != COLUMN_TEXT && fits(other, all))
             r->passed_over = other->first;
     }
 }
 
-moiety_status columns_find(record_columns *r, const json_object *record, const column_map *map,
-                           const char *map_option, moiety_error *err)
+static moiety_status find_form(record_columns *r, const json_object *record, bool is_prompt,
+                               const column_map *map, const char *map_option, moiety_error *err)
 {
     record_columns all = {0};
     match matches[COLUMN_COUNT] = {0};
     match_keys(&all, matches, record, map);
     const form_rule *best = NULL, *mistyped = NULL;
-    for (const form_rule *rule = rules; rule < rules + COUNT_OF(rules); rule++) {
+    for (const form_rule *rule = is_prompt ? prompt_rules : training_rules; rule->form; rule++) {
         if (!matches[rule->first] || !matches[rule->second]) continue;
         const form_rule **slot = fits(rule, &all) ? &best : &mistyped;
         if (!*slot || priority(rule, matches) > priority(*slot, matches)) *slot = rule;
@@ -269,9 +307,22 @@ moiety_status columns_find(record_columns *r, const json_object *record, const c
     const bool maps_another =
         best && mistyped && priority(mistyped, matches) > EXACT && priority(best, matches) <= EXACT;
     if (mistyped && (!best || maps_another)) return refuse_type(mistyped, &all, err);
-    if (!best) return refuse_keys(record, map_option, err);
+    if (!best) return refuse_keys(record, is_prompt, map_option, err);
     keep_columns(r, &all, best, matches);
+    r->is_prompt = is_prompt;
     return MOIETY_OK;
+}
+
+moiety_status columns_find(record_columns *r, const json_object *record, const column_map *map,
+                           const char *map_option, moiety_error *err)
+{
+    return find_form(r, record, false, map, map_option, err);
+}
+
+moiety_status columns_find_prompt(record_columns *r, const json_object *record,
+                                  const column_map *map, const char *map_option, moiety_error *err)
+{
+    return find_form(r, record, true, map, map_option, err);
 }
 
 /* ---- Hashing the content ---- */

@@ -78,6 +78,7 @@ typedef struct {
     record_form form;
     const json_object *values[COLUMN_COUNT];
     const char *keys[COLUMN_COUNT]; /* the record's own spellings */
+    bool is_prompt;                 /* The record is to be answered, and not trained on. */
     column_set mapped;              /* the columns that were found through the map */
     column passed_over; /* the main column of another form that the record fits, or COLUMN_TEXT */
     uint16_t omissions; /* of the chat template, as bits of chat_omission */
@@ -87,6 +88,11 @@ typedef struct {
  * `map_option`, such as "data.columns: ". */
 moiety_status columns_find(record_columns *r, const json_object *record, const column_map *map,
                            const char *map_option, moiety_error *err);
+
+/* Like columns_find, for a record that a model is to answer, which needs no completion. The form is
+ * FORM_COMPLETION for a prompt that is a string, or else one for which form_is_chat holds. */
+moiety_status columns_find_prompt(record_columns *r, const json_object *record,
+                                  const column_map *map, const char *map_option, moiety_error *err);
 
 /* Returns a number from 0 to below 1 that depends only on the values, and not on the file's format
  * or its names for the columns. */

@@ -125,8 +125,7 @@ static moiety_status check_strings(const record_columns *r, moiety_error *err)
     return MOIETY_OK;
 }
 
-static moiety_status encode_conversation(const record_encoder *e, int thread, record_columns *r,
-                                         text_span line, byte_buffer *ids, moiety_error *err)
+static moiety_status require_template(const record_encoder *e, moiety_error *err)
 {
     if (*e->why_no_chat.message) return REFUSE(err, "%s", e->why_no_chat.message);
     if (!e->chat)
@@ -134,9 +133,19 @@ static moiety_status encode_conversation(const record_encoder *e, int thread, re
                       "a conversation needs a chat template, and the tokenizer has none; name a "
                       ".jinja file or a chat model's folder with %s",
                       e->rules.template_option);
+    return MOIETY_OK;
+}
+
+/* The rendered text is appended to `text`, unless that is NULL. */
+static moiety_status encode_conversation(const record_encoder *e, int thread, record_columns *r,
+                                         text_span line, byte_buffer *text, byte_buffer *ids,
+                                         moiety_error *err)
+{
     rendered_chat chat;
     byte_buffer storage = {0};
-    const moiety_status status = chat_render(e->chat, thread, r, line, &chat, &storage, err);
+    moiety_status status = require_template(e, err);
+    if (!status) status = chat_render(e->chat, thread, r, line, &chat, &storage, err);
+    if (!status && text) buffer_add(text, chat.text.bytes, chat.text.size);
     if (!status) encode_chat(e->text, e->text->thread_scratch[thread], &chat, ids);
     r->omissions = status ? 0 : (uint16_t)chat.omissions;
     buffer_free(&storage);
@@ -151,16 +160,21 @@ static bool is_plain_instruction(const record_encoder *e, const record_columns *
            !json_item_count(r->values[COLUMN_HISTORY]) && !r->values[COLUMN_TOOLS];
 }
 
+static void write_plain_instruction(byte_buffer *prompt, const record_columns *r)
+{
+    static const column paragraphs[] = {COLUMN_SYSTEM, COLUMN_INSTRUCTION, COLUMN_INPUT};
+    for (size_t i = 0; i < COUNT_OF(paragraphs); i++) {
+        const text_span paragraph = json_span(r->values[paragraphs[i]]);
+        buffer_add(prompt, paragraph.bytes, paragraph.size);
+        if (paragraph.size) buffer_add(prompt, "\n\n", 2);
+    }
+}
+
 static void encode_plain_instruction(const text_encoder *text, encode_scratch *scratch,
                                      const record_columns *r, byte_buffer *ids)
 {
-    static const column paragraphs[] = {COLUMN_SYSTEM, COLUMN_INSTRUCTION, COLUMN_INPUT};
     byte_buffer prompt = {0};
-    for (size_t i = 0; i < COUNT_OF(paragraphs); i++) {
-        const text_span paragraph = json_span(r->values[paragraphs[i]]);
-        buffer_add(&prompt, paragraph.bytes, paragraph.size);
-        if (paragraph.size) buffer_add(&prompt, "\n\n", 2);
-    }
+    write_plain_instruction(&prompt, r);
     ids->failed |= prompt.failed;
     encode_completion_record(text, scratch,
                              (text_span){prompt.size ? prompt.bytes : "", prompt.size},
@@ -193,6 +207,51 @@ moiety_status record_encode(const record_encoder *e, int thread, record_columns 
     else if (r->form == FORM_INSTRUCTION && is_plain_instruction(e, r))
         encode_plain_instruction(e->text, scratch, r, ids);
     else
-        status = encode_conversation(e, thread, r, line, ids, err);
+        status = encode_conversation(e, thread, r, line, NULL, ids, err);
     return status ? status : encode_scratch_status(scratch, ids, err);
+}
+
+/* ---- Prompts ---- */
+
+static moiety_status encode_conversation_prompt(const record_encoder *e, record_columns *r,
+                                                text_span line, encoded_prompt *p,
+                                                moiety_error *err)
+{
+    moiety_status status = encoder_reserve_scratch(e->text, 1, err);
+    if (status) return status;
+    encode_scratch_reset(e->text->thread_scratch[0]);
+    status = encode_conversation(e, 0, r, line, &p->text, &p->ids, err);
+    if (!status) status = encode_scratch_status(e->text->thread_scratch[0], &p->ids, err);
+    /* No id is a target, so encode_chat has stored their complements. */
+    int32_t *ids = (int32_t *)p->ids.bytes;
+    for (size_t i = 0; i < p->ids.size / sizeof *ids; i++) ids[i] = ~ids[i];
+    return status;
+}
+
+moiety_status record_encode_prompt(const record_encoder *e, record_columns *r, text_span line,
+                                   encoded_prompt *p, moiety_error *err)
+{
+    p->text.size = p->ids.size = 0;
+    p->is_conversation = r->form == FORM_CONVERSATION ||
+                         (r->form == FORM_INSTRUCTION && !is_plain_instruction(e, r));
+    moiety_status status = record_encoder_require_text(e, err);
+    if (!status) status = check_strings(r, err);
+    if (status) return status;
+    if (!buffer_reserve(&p->text, 1)) return FAIL_MEMORY(err);
+    const text_span given = json_span(r->values[COLUMN_PROMPT]);
+    if (p->is_conversation)
+        status = encode_conversation_prompt(e, r, line, p, err);
+    else if (r->form == FORM_INSTRUCTION)
+        write_plain_instruction(&p->text, r);
+    else
+        buffer_add(&p->text, given.bytes, given.size);
+    if (!status) status = buffer_status(&p->text, err);
+    if (status || p->is_conversation) return status;
+    return encode_prompt(e->text, (text_span){p->text.bytes, p->text.size}, &p->ids, err);
+}
+
+void encoded_prompt_free(encoded_prompt *prompt)
+{
+    buffer_free(&prompt->text);
+    buffer_free(&prompt->ids);
 }

@@ -40,3 +40,15 @@ uint64_t record_encoder_fingerprint(const record_encoder *e);
  * with a number for which encoder_reserve_scratch has made room. */
 moiety_status record_encode(const record_encoder *e, int thread, record_columns *record,
                             text_span line, byte_buffer *ids, moiety_error *err);
+
+/* The text that a model is to continue, and its int32_t ids. A zeroed struct is empty. */
+typedef struct {
+    byte_buffer text, ids;
+    bool is_conversation;
+} encoded_prompt;
+
+/* Replaces `prompt` by that of a record from columns_find_prompt. It is otherwise like
+ * record_encode, for one thread. */
+moiety_status record_encode_prompt(const record_encoder *e, record_columns *record, text_span line,
+                                   encoded_prompt *prompt, moiety_error *err);
+void encoded_prompt_free(encoded_prompt *prompt);

@@ -53,10 +53,10 @@ class Chat(Child):
         assert self.receive() == ("K", b"")
         return self
 
-    def render(self, record, names=None):
+    def render(self, record, names=None, kind="C"):
         """The text, the spans and the plain spellings, with offsets in characters."""
         names = names or {key: key for key in record}
-        self.send("C", f"{json.dumps(names)}\n{json.dumps(record)}".encode())
+        self.send(kind, f"{json.dumps(names)}\n{json.dumps(record)}".encode())
         kind, payload = self.receive()
         assert kind == "T"
         spans, pairs = struct.unpack_from("<II", payload)
@@ -122,6 +122,19 @@ def check_that_quotations_move_nothing(chat, record, text):
     ]
 
 
+def check_prompts(chat, tokenizer, record):
+    """The record is answered for its last user turn, in which a special token then stays text."""
+    messages = record["messages"]
+    last = max(index for index, message in enumerate(messages) if message["role"] == "user")
+    asked = {**record, "messages": messages[: last + 1]}
+    want = text_of(tokenizer, asked, add_generation_prompt=True)
+    assert chat.render(record, kind="P") == (want, [], [])
+    quoted = {**record, "messages": [*messages[:last], say("user", f"QUOTE {chat.special[0]}")]}
+    text, _, plain = chat.render(quoted, kind="P")
+    begin = text.index("QUOTE ") + len("QUOTE ")
+    assert plain == [(begin, begin + len(chat.special[0]))]
+
+
 @sweep(
     "name",
     TEMPLATES,
@@ -136,6 +149,7 @@ def test_the_templates_of_trl(name):
         if re.search(r"\{%-?\s*generation\s*-?%\}", source):
             check_against_generation_tags(tokenizer, record, text, spans)
         check_that_quotations_move_nothing(chat, record, text)
+        check_prompts(chat, tokenizer, record)
 
 
 @pytest.mark.slow

@@ -10,7 +10,8 @@ text with 'N', and gets 'T', which is empty at the end.
 For a conversation, the library sends 'C': a line of JSON that maps our columns to the record's
 keys, and then the record. The child answers 'T': as uint32 the numbers of turns and of quoted
 special tokens and the bits of omissions.Omission, each turn's begin, end and need of an EOS token,
-and each quoted token's begin and end; and then the text. Offsets count bytes.
+and each quoted token's begin and end; and then the text. Offsets count bytes. 'P' is like 'C' for a
+prompt, whose text ends with the generation prompt and has no turns.
 """
 
 import json

@@ -66,33 +66,36 @@ class ChatFormat:
         return self._settings[key]
 
     def _layout(
-        self, syntax: TurnSyntax, skeleton: Skeleton, masker: Masker, messages: list[Message]
+        self, syntax: TurnSyntax, skeleton: Skeleton, masker: Masker, masked: Conversation
     ) -> Layout:
+        messages = masked.messages
         untrusted: list[tuple[int, int]] = []
         for index, slot in enumerate(skeleton.slots):
             message = masker.slots[slot][0]
             if message != NO_MESSAGE and messages[message]["role"] not in TRUSTED_ROLES:
                 joins = untrusted and untrusted[-1][1] == index and not skeleton.literals[index]
                 untrusted.append((untrusted.pop()[0] if joins else index, index + 1))
-        return Layout(skeleton, locate_turns(syntax, skeleton, masker.slots, messages), untrusted)
+        turns = [] if masked.is_prompt else locate_turns(syntax, skeleton, masker.slots, messages)
+        return Layout(skeleton, turns, untrusted)
 
-    def _parse(
-        self, masker: Masker, messages: list[Message], variables: dict[str, Any]
-    ) -> tuple[Skeleton, list[str]] | None:
+    def _text(self, chat: Conversation) -> str:
+        return self.template.render(chat.messages, chat.variables, chat.is_prompt)
+
+    def _parse(self, masker: Masker, masked: Conversation) -> tuple[Skeleton, list[str]] | None:
         try:
-            return masker.parse(self.template.render(messages, variables))
+            return masker.parse(self._text(masked))
         except RenderError:
             return None
 
     def _fit_shared(self, chat: Conversation, text: str, syntax: TurnSyntax) -> Rendered | None:
         """Fits the skeleton of all conversations of this shape, which needs no second render."""
         masker = Masker(Method.REPLACE, self._markers, text)
-        messages, variables = masker.conversation(chat)
-        key = f"{messages}{variables}"
+        masked = masker.conversation(chat)
+        key = f"{masked.messages}{masked.variables}{masked.is_prompt}"
         if key not in self._layouts:
-            parsed = self._parse(masker, messages, variables)
+            parsed = self._parse(masker, masked)
             try:
-                layout = parsed and self._layout(syntax, parsed[0], masker, messages)
+                layout = parsed and self._layout(syntax, parsed[0], masker, masked)
             except InputError:
                 layout = None  # the next method reports it, if its skeleton fits the real text
             if self._cached_characters > MAX_CACHED_CHARACTERS:
@@ -108,8 +111,9 @@ class ChatFormat:
 
     def _fit_brackets(self, chat: Conversation, text: str, method: Method) -> Rendered | None:
         masker = Masker(method, self._markers, text)
-        messages, variables = masker.conversation(chat)
-        parsed = self._parse(masker, messages, variables)
+        masked = masker.conversation(chat)
+        messages = masked.messages
+        parsed = self._parse(masker, masked)
         if parsed is None:
             return None
         skeleton, texts = parsed
@@ -125,7 +129,7 @@ class ChatFormat:
             for marker in self._markers.findall(copy)
         ]
         syntax = self._learned(chat.variables, " ".join(sorted(set(switches))))[1]
-        layout = self._layout(syntax, skeleton, masker, messages)
+        layout = self._layout(syntax, skeleton, masker, masked)
         result = self._fill(chat, text, layout, [0, *accumulate(map(len, pieces))])
         return self._with_exposed(result, masker, messages, syntax)
 
@@ -165,15 +169,28 @@ class ChatFormat:
             )
         return Rendered(text, spans, plain, has_emptied_turns)
 
+    def _unlocated_prompt(self, chat: Conversation, text: str) -> Rendered:
+        """A prompt has no targets, so its messages need locating only for the tokens they spell."""
+        said = str([each for each in chat.messages if each["role"] not in TRUSTED_ROLES])
+        for begin, end in self._special.find(said, 0, len(said)):
+            raise InputError(
+                f"a message spells out the special token {said[begin:end]}, and the chat template "
+                f"rewrites the messages so that it cannot be kept as text; remove it, or "
+                f"{OTHER_TEMPLATE}"
+            )
+        return Rendered(text, [], [])
+
     def render(self, chat: Conversation) -> Rendered:
         prober, syntax = self._learned(chat.variables)
-        chat = Conversation(prober.adapt(chat.messages), chat.variables, chat.untrained)
-        text = self.template.render(chat.messages, chat.variables)
+        chat = chat._replace(messages=prober.adapt(chat.messages))
+        text = self._text(chat)
         result = (
             self._fit_shared(chat, text, syntax)
             or self._fit_brackets(chat, text, Method.BRACKET)
             or self._fit_brackets(chat, text, Method.BRACKET_AROUND_MARKERS)
         )
+        if result is None and chat.is_prompt:
+            return self._unlocated_prompt(chat, text)
         if result is None:
             raise InputError(
                 "the chat template rewrites the messages so that the assistant's turns cannot be "

@@ -61,15 +61,15 @@ class Chats:
         if not self._formats:
             raise InputError(f'none of the chat templates is named "default"; {OTHER_TEMPLATE}')
 
-    def render(self, payload: bytes) -> bytes:
+    def render(self, payload: bytes, is_prompt: bool) -> bytes:
         """Returns the payload of a 'T' frame."""
         names, _, record = payload.partition(b"\n")
         try:
             fields = json.loads(record.decode())
         except ValueError as error:
             raise InputError(f"the record is not valid JSON ({error}); repair it") from None
-        chat = read_conversation(fields, column_names(names))
-        if not any(message["role"] == "assistant" for message in chat.messages):
+        chat = read_conversation(fields, column_names(names), is_prompt)
+        if not is_prompt and not any(message["role"] == "assistant" for message in chat.messages):
             return encode(
                 Rendered("", [], []), omissions(chat, Rendered("", [], [])) & Omission.ROLE
             )
@@ -113,10 +113,10 @@ def serve(channel: Channel, job: dict[str, Any]) -> None:
     chats = Chats(job)
     channel.send(b"K")
     while True:
-        payload = channel.receive(b"C")
+        request, payload = channel.receive_any(b"C", b"P")
         limits.start(len(payload))
         try:
-            kind, answer = b"T", chats.render(payload)
+            kind, answer = b"T", chats.render(payload, request == b"P")
         except Exception as error:
             kind, answer = b"E", describe(error)
         channel.send(kind, answer)

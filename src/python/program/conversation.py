@@ -20,12 +20,14 @@ ROLE_SYNONYMS = {
 }
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 RESERVED_VARIABLES = ("messages", "add_generation_prompt", "continue_final_message")
+NO_MESSAGES = "the record has no messages; give it some, or remove it"
 
 
 class Conversation(NamedTuple):
     messages: list[Message]
     variables: dict[str, Any]  # tools, documents and chat_template_kwargs
     untrained: set[int]  # the indices of the messages that are no targets
+    is_prompt: bool = False  # the model is to answer it
 
 
 def without_nulls(mapping: dict[str, Any]) -> dict[str, Any]:
@@ -190,7 +192,9 @@ def messages_or_text(value: Any, name: str, role: str) -> list[Message]:
     return [{"role": role, "content": text_of(value, name)}]
 
 
-def alpaca_messages(fields: dict[str, Any], names: dict[str, str]) -> tuple[list[Message], int]:
+def alpaca_messages(fields: dict[str, Any], names: dict[str, str]) -> list[Message]:
+    """The messages before the output."""
+
     def text(column: str) -> str:
         return text_of(fields.get(column), f'"{names.get(column, column)}"')
 
@@ -202,11 +206,12 @@ def alpaca_messages(fields: dict[str, Any], names: dict[str, str]) -> tuple[list
     question = text("instruction")
     if fields.get("input") not in (None, ""):
         question += "\n\n" + text("input")
-    return [
+    earlier = [
         {"role": role, "content": text_of(content, 'an item of "history"')}
-        for pair in [*history, (question, text("output"))]
+        for pair in history
         for role, content in zip(("user", "assistant"), pair, strict=True)
-    ], 0
+    ]
+    return [*earlier, {"role": "user", "content": question}]
 
 
 def messages_of(fields: dict[str, Any], names: dict[str, str]) -> tuple[list[Message], int]:
@@ -219,18 +224,37 @@ def messages_of(fields: dict[str, Any], names: dict[str, str]) -> tuple[list[Mes
         completion = messages_or_text(fields["completion"], f'"{names["completion"]}"', "assistant")
         return prompt + completion, len(prompt)
     if "instruction" in names:
+        question = alpaca_messages(fields, names)
+        output = text_of(fields.get("output"), f'"{names.get("output", "output")}"')
+        return [*question, {"role": "assistant", "content": output}], 0
+    raise InputError(NO_MESSAGES)
+
+
+def prompt_of(fields: dict[str, Any], names: dict[str, str]) -> list[Message]:
+    """The messages that the model is to answer, without the answer of a training record."""
+    if "instruction" in names:
         return alpaca_messages(fields, names)
-    raise InputError("the record has no messages; give it some, or remove it")
+    if "prompt" in names:
+        messages = messages_or_text(fields["prompt"], f'"{names["prompt"]}"', "user")
+    elif (messages := messages_of(fields, names)[0]) and messages[-1]["role"] == "assistant":
+        while messages and messages[-1]["role"] != "user":
+            messages.pop()
+        if not messages:
+            raise InputError("the conversation has no user message to answer; add one")
+    if not messages:
+        raise InputError(NO_MESSAGES)
+    return messages
 
 
-def template_variables(fields: dict[str, Any]) -> dict[str, Any]:
+def template_variables(fields: dict[str, Any], is_prompt: bool) -> dict[str, Any]:
     given = decoded(fields.get("chat_template_kwargs"), '"chat_template_kwargs"') or {}
     if not isinstance(given, dict):
         raise InputError('"chat_template_kwargs" is not an object; write it as {"name": value}')
     variables = without_nulls(given)
     for name in RESERVED_VARIABLES:
-        if variables.pop(name, None):
-            raise InputError(f'"chat_template_kwargs" cannot set {name} in training; remove it')
+        if variables.pop(name, None) and not (is_prompt and name == "add_generation_prompt"):
+            use = "a prompt" if is_prompt else "training"
+            raise InputError(f'"chat_template_kwargs" cannot set {name} in {use}; remove it')
     for name in ("tools", "documents"):
         value = decoded(fields.get(name), f'"{name}"') or variables.pop(name, None)
         if value:
@@ -252,10 +276,12 @@ def without_null_keys(schema: Any) -> Any:
     }
 
 
-def read_conversation(record: dict[str, Any], names: dict[str, str]) -> Conversation:
+def read_conversation(
+    record: dict[str, Any], names: dict[str, str], is_prompt: bool = False
+) -> Conversation:
     """`names` maps our column names to the record's keys."""
     fields = {ours: record.get(key) for ours, key in names.items()}
-    messages, in_prompt = messages_of(fields, names)
+    messages, in_prompt = (prompt_of(fields, names), 0) if is_prompt else messages_of(fields, names)
     if (
         fields.get("system") not in (None, "")
         and messages
@@ -274,4 +300,5 @@ def read_conversation(record: dict[str, Any], names: dict[str, str]) -> Conversa
                 raise InputError(f'a message has "weight": {quote(weight)}; use 0 or 1')
             if not weight:
                 untrained.add(index)
-    return Conversation(messages, template_variables(fields) if len(fields) > 1 else {}, untrained)
+    variables = template_variables(fields, is_prompt) if len(fields) > 1 else {}
+    return Conversation(messages, variables, untrained, is_prompt)

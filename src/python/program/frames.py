@@ -48,11 +48,15 @@ class Channel:
             os._exit(0)
         return data
 
-    def receive(self, expected: bytes) -> bytes:
+    def receive_any(self, *expected: bytes) -> tuple[bytes, bytes]:
+        """The kind and the payload of the next frame."""
         kind, size = HEADER.unpack(self._read(HEADER.size))
-        if kind != expected:
-            raise InputError(f"got frame {kind!r} in place of {expected!r}; reinstall moiety")
-        return self._read(size)
+        if kind not in expected:
+            raise InputError(f"got frame {kind!r} in place of {expected[0]!r}; reinstall moiety")
+        return kind, self._read(size)
+
+    def receive(self, expected: bytes) -> bytes:
+        return self.receive_any(expected)[1]
 
     def send(self, kind: bytes, payload: bytes = b"") -> None:
         if len(payload) >= 1 << 32:

@@ -141,7 +141,7 @@ class Masker:
                 for shared, own in zip(numbers[first], numbers[index], strict=False):
                     self._twins.setdefault(shared, [shared]).append(own)
 
-    def conversation(self, chat: Conversation) -> tuple[list[Message], dict[str, Any]]:
+    def conversation(self, chat: Conversation) -> Conversation:
         copies = []
         for index, message in enumerate(chat.messages):
             role, content = message["role"], message.get("content")
@@ -155,7 +155,7 @@ class Masker:
         for name in ("tools", "documents"):
             if name in variables:
                 variables[name] = self._data(variables[name], NO_MESSAGE, every_string=False)
-        return copies, variables
+        return chat._replace(messages=copies, variables=variables)
 
     def parse(self, rendered: str) -> tuple[Skeleton, list[str]] | None:
         """Splits the copy's text. With brackets, also returns the text that was in each pair."""
