@@ -14,8 +14,9 @@ typedef struct {
     int (*run)(int argc, char **argv); /* argv[0] is the subcommand's name. */
 } command;
 
-extern const command train_command, eval_command, generate_command, plan_command, preview_command,
-    tokenize_command, inspect_command, diff_command, convert_command, report_command;
+extern const command train_command, eval_command, generate_command, chat_command, plan_command,
+    preview_command, tokenize_command, inspect_command, diff_command, convert_command,
+    report_command;
 
 /* Runs a command line and returns the exit status. If `world` is set, `train` runs on that
  * communicator and closes it. Otherwise `train` joins the job of an MPI launcher, if there is

@@ -20,10 +20,19 @@ static int print_import_help(int argc, char **argv)
     return wants_help ? EXIT_OK : EXIT_BAD_INPUT;
 }
 
-static const command *const commands[] = {&train_command,   &eval_command,    &generate_command,
-                                          &plan_command,    &preview_command, &tokenize_command,
-                                          &inspect_command, &diff_command,    &convert_command,
-                                          &report_command,  &import_command,  NULL};
+static const command *const commands[] = {&train_command,
+                                          &eval_command,
+                                          &generate_command,
+                                          &chat_command,
+                                          &plan_command,
+                                          &preview_command,
+                                          &tokenize_command,
+                                          &inspect_command,
+                                          &diff_command,
+                                          &convert_command,
+                                          &report_command,
+                                          &import_command,
+                                          NULL};
 
 static void print_help(FILE *stream)
 {
@@ -47,6 +56,7 @@ static void print_help(FILE *stream)
           "  moiety report runs/first\n"
           "  moiety eval runs/first --data heldout.txt\n"
           "  moiety generate runs/first --prompt 'Once upon a time' --temperature 0.8\n"
+          "  moiety chat runs/chat\n"
           "  moiety tokenize --tokenizer models/mixtral corpus.jsonl -o corpus.npy\n"
           "  moiety convert runs/first models/first --dtype bf16 --weights-only\n"
           "\n"

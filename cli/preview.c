@@ -1,4 +1,5 @@
 /* `moiety preview` shows a run's first sequences as text, with the trained tokens marked. */
+#include "escaping.h"
 #include "result.h"
 
 #include <string.h>
@@ -23,20 +24,11 @@ typedef struct {
     const char *begin, *end, *newline;
 } marks;
 
-/* Control characters are shown as escapes, so that data cannot drive the terminal. */
 static void print_text(text_span text, const char *newline)
 {
-    const unsigned char *at = (const unsigned char *)text.bytes, *end = at + text.size;
-    for (; at < end; at++) {
-        if (*at == '\n')
-            fputs(newline, stdout);
-        else if ((*at < ' ' && *at != '\t') || *at == 0x7f)
-            printf("\\x%02x", *at);
-        else if (*at == 0xc2 && at + 1 < end && at[1] < 0xa0)
-            printf("\\u%04x", *++at);
-        else
-            putchar(*at);
-    }
+    text_printer printer = {.escapes = true, .newline = newline};
+    print_piece(&printer, text);
+    print_end(&printer);
 }
 
 static void print_sequence(const json_object *sequence, size_t number, marks trained)

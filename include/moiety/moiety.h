@@ -376,6 +376,60 @@ typedef struct moiety_completion {
     int64_t cached_tokens; /* Those of the prompt's tokens that were in the KV cache already. */
 } moiety_completion;
 
+/* The completion is valid only during the call. Return false to stop generating. */
+typedef bool (*moiety_completion_callback)(void *user, const moiety_completion *completion);
+
+/* Generates a completion for each record of the files that `data` names by path or glob, and passes
+ * the completions to `emit` in the records' order. Every record is checked before the first
+ * completion is generated. Up to `batch` sequences are decoded at once; 0 means 32. A completion
+ * depends only on its prompt, `sampling` and its record's number among all the records.
+ *
+ * Of the options, it uses `columns`, `chat_template` and the callbacks. `progress` counts records,
+ * and `emit` also gets `options->user`. */
+MOIETY_API moiety_status
+moiety_model_generate_records(moiety_model *model, const char *const *data, size_t data_count,
+                              const moiety_data_options *options, const moiety_sampling *sampling,
+                              int64_t batch, moiety_completion_callback emit, moiety_error *err);
+
+/* ---- Chats ---- */
+
+/* A conversation with a model, and its KV cache. */
+typedef struct moiety_chat moiety_chat;
+
+/* A zeroed struct gives the defaults. */
+typedef struct moiety_chat_options {
+    const char *system;               /* The system message. */
+    const char *chat_template;        /* As data.chat_template. */
+    const char *chat_template_kwargs; /* A JSON object of variables for the template. */
+    /* The most tokens of a prompt with its answer. The default is the smallest of the model's
+     * max_position_embeddings, 32768, and what fits in half of the available memory. */
+    int64_t context;
+    /* Receives each note for the user, such as that old messages were dropped. It may be NULL. */
+    void (*note)(void *user, const char *text);
+    void *user; /* for `note`, and for the callback of moiety_chat_answer */
+} moiety_chat_options;
+
+/* Fails if there is no chat template. `model` is borrowed, and must outlive the chat and keep its
+ * tokenizer and precision. Free `*out` with moiety_chat_free. */
+MOIETY_API moiety_status moiety_chat_open(moiety_chat **out, moiety_model *model,
+                                          const moiety_chat_options *options, moiety_error *err);
+MOIETY_API void moiety_chat_free(moiety_chat *chat);
+
+/* Adds the user's message and the model's answer to the conversation. The answer is streamed to
+ * `emit`, which may be NULL, and `*answer` is valid until the next call. If the conversation nearly
+ * fills the context, its oldest turns are dropped first.
+ *
+ * After a failure, or if the answer is stopped before its first token, the conversation is as it
+ * was before the call. */
+MOIETY_API moiety_status moiety_chat_answer(moiety_chat *chat, const char *message,
+                                            const moiety_sampling *sampling,
+                                            moiety_token_callback emit, moiety_completion *answer,
+                                            moiety_error *err);
+
+/* Makes the current moiety_chat_answer promptly return what it has, as MOIETY_UNFINISHED. It is
+ * safe to call from a signal handler or from another thread. */
+MOIETY_API void moiety_chat_interrupt(moiety_chat *chat);
+
 /* ---- Copies ----
  *
  * A model is plain data: it holds no reference to a communicator, a trainer or a folder. Free each

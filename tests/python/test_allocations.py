@@ -74,6 +74,7 @@ CASES = {
     "plan": (1, 0, False, "plan run.yaml --ranks 2 --json"),
     "eval": (1, 0, True, f"eval {SAVED} --data a.jsonl --seq-len 30 --json"),
     "generate": (1, 0, True, f"generate {SAVED} --prompt a --max-tokens 3 --json"),
+    "generate for records": (1, 0, True, f"generate {SAVED} --data a.jsonl --max-tokens 2 --json"),
     "a named tokenizer": (
         1,
         0,

@@ -14,7 +14,19 @@ from support import SANITIZED, moiety, refused, train, write_run
 
 @pytest.mark.parametrize(
     "command",
-    ["", "train", "eval", "generate", "plan", "tokenize", "inspect", "diff", "convert", "report"],
+    [
+        "",
+        "train",
+        "eval",
+        "generate",
+        "chat",
+        "plan",
+        "tokenize",
+        "inspect",
+        "diff",
+        "convert",
+        "report",
+    ],
 )
 def test_help_has_examples(command):
     assert re.search(r"examples:\n  moiety \w+", moiety(*command.split(), "--help").stdout)
@@ -68,6 +80,9 @@ def test_version():
         ("generate model --prompt --json --json --seed x", "--seed is 'x'"),
         ("eval model --data a --data b --seq-len 0", "--seq-len is '0'"),
         ("eval model", "--data"),
+        ("generate model --prompt a --data b", "keep one"),
+        ("generate model --prompt a --batch 2", "--batch is for the records of --data"),
+        ("chat model hello", "unexpected 'hello'"),
         ("eval model --data", "needs a value"),
         ("eval model --data a.txt b.txt", "quote a glob"),
         ("eval model --data a --seq-len 0", "--seq-len"),
