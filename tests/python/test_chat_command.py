@@ -13,6 +13,7 @@ import reference
 import torch
 from chat_cases import say
 from chat_model import ChatModel, json_lines
+from lora_cases import edit_config, save_adapter, save_dequantized
 from support import SANITIZED, SANITIZERS, moiety, refused, train, write_records
 from sweeps import sweep
 
@@ -97,13 +98,14 @@ def test_bad_settings_and_input_are_explained():
 
 
 @pytest.mark.slow
-def test_a_trained_model_has_the_date_and_end_token_of_its_training():
+@pytest.mark.parametrize("how", [[], ["lora.rank=8", "lora.also_train=[lm_head*]"]])
+def test_a_trained_model_has_the_date_and_end_token_of_its_training(how):
     ChatModel()
     conversation = {"messages": [say("user", "Hi"), say("assistant", "Yes.")]}
     write_records("chats.jsonl", [{**conversation, "chat_template_kwargs": {"dated": True}}] * 5)
     data = {"data.train": "chats.jsonl", "data.seq_len": 60, "data.chat_date": "2020-02-03"}
     run = {"model.config": None, "model.from": "start", "train.steps": 30, "optimizer.lr": 0.02}
-    train({**data, **run})
+    train({**data, **run}, *how)
     (got,) = answers(["Hi"], '--chat-template-kwargs={"dated": true}', model="out")
     assert got["prompt"].startswith("On 2020-02-03")
     assert (got["text"], got["finish_reason"]) == ("Yes.", "stop")
@@ -173,3 +175,23 @@ def test_a_terminal_shows_escapes_and_ctrl_c_stops_only_the_answer():
     assert b"was cut" not in terminal.shown
     with Terminal("generate", "start", "--prompt=\n", "--max-tokens=5") as terminal:
         terminal.wait_for(escaped)
+
+
+@sweep("quantize", ["none", "q8_0", "nf4"], quick=["nf4"])
+def test_an_adapter_answers_as_in_peft_in_a_chat_and_in_a_batch(quantize):
+    """The adapter is PEFT's own, so the template and the end tokens are those of its base."""
+    model = ChatModel({"eos_token_id": list(range(3, 160, 20))})
+    questions = ["Hi", "Où est-il?", "Why is the sky blue?"]
+    prompts = [model.render([say("user", question)]) for question in questions]
+    unadapted = [model.greedy(prompt, 12) for prompt in prompts]
+    base = "start" if quantize == "none" else save_dequantized("start", "rounded", quantize)
+    model.model = save_adapter(base=base)
+    edit_config("adapter", base_model_name_or_path="start")
+    want = [model.greedy(prompt, 12) for prompt in prompts]
+    assert want != unadapted
+
+    options = ["--max-tokens=12", "--quantize", quantize]
+    write_records("a.jsonl", [{"messages": [say("user", question)]} for question in questions])
+    assert json_lines(moiety("generate", "adapter", "--data=a.jsonl", "--json", *options)) == want
+    (answer,) = answers(questions[:1], *options, model="adapter")
+    assert answer.items() >= want[0].items()
