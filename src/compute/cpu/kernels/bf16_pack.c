@@ -120,15 +120,27 @@ static void interleave_tiles(bf16_tile *to, int64_t stride, const row_block *b, 
     }
 }
 
-/* Packs a block whose depth runs down its columns. */
-static void pack_down_columns(bf16_tile *to, const row_block *b, bool as_a)
+/* Packs as B a block whose depth runs down its columns. Each tile of columns is a separate stream
+ * of stores, and the cache handles only a few of those well. */
+static void pack_b_down_columns(bf16_tile *to, const row_block *b)
+{
+    enum { COLS_AT_ONCE = 8 * TILE_SIDE };
+    const int64_t steps = depth_tiles(b->count);
+    for (int64_t col = 0; col < b->length; col += COLS_AT_ONCE) {
+        const range cols = {b->at + col, min_i64(COLS_AT_ONCE, b->length - col)};
+        for (int64_t step = 0; step < steps; step++)
+            interleave_tiles(to + col / TILE_SIDE * steps + step, steps, b, step * TILE_DEPTH, cols);
+    }
+}
+
+/* Packs as A a block whose depth runs down its columns. */
+static void pack_a_down_columns(bf16_tile *to, const row_block *b)
 {
     enum { STAGED_COLS = STAGED_TILES * TILE_SIDE };
     bf16_tile staged[STAGED_TILES];
     const int64_t steps = depth_tiles(b->count);
     for (int64_t first = 0; first < b->count; first += TILE_DEPTH, to++) {
-        if (!as_a) interleave_tiles(to, steps, b, first, (range){b->at, b->length});
-        for (int64_t col = 0; as_a && col < b->length; col += STAGED_COLS) {
+        for (int64_t col = 0; col < b->length; col += STAGED_COLS) {
             const range cols = {b->at + col, min_i64(STAGED_COLS, b->length - col)};
             interleave_tiles(staged, 1, b, first, cols);
             for (int64_t t = 0; t < ceil_div(cols.count, TILE_SIDE); t++)
@@ -140,7 +152,7 @@ static void pack_down_columns(bf16_tile *to, const row_block *b, bool as_a)
 void ISA(bf16_pack_a)(bf16_tile *to, const row_block *b, bool transposed)
 {
     if (transposed)
-        pack_down_columns(to, b, true);
+        pack_a_down_columns(to, b);
     else
         pack_along_rows(to, b, false);
 }
@@ -150,5 +162,5 @@ void ISA(bf16_pack_b)(bf16_tile *to, const row_block *b, bool transposed)
     if (transposed)
         pack_along_rows(to, b, true);
     else
-        pack_down_columns(to, b, false);
+        pack_b_down_columns(to, b);
 }
