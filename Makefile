@@ -11,7 +11,7 @@
 #   make lint       formatters, linters and the type checker
 #   make install    into PREFIX, under DESTDIR; `make uninstall` takes it out again
 #   make deb        a Debian package, in dist/
-#   make dist       the Python package's sdist and wheel, in dist/
+#   make dist       the Python package's sdist and manylinux wheel, in dist/
 #   make test-install    the packages and the README's commands, in minimal Debian roots; needs root
 #   make test-network    ranks in two network namespaces, over TCP; needs root
 

@@ -6,6 +6,7 @@ compiles every declaration and constant against the headers.
 """
 
 import ctypes
+import importlib.util
 import json
 import os
 import re
@@ -254,10 +255,27 @@ def _loading_advice(path: Path) -> str:
     return f"on Debian or Ubuntu, run as root: apt-get install {' '.join(packages)}"
 
 
+def _load_shared_openmp() -> None:
+    """Loads the OpenMP runtime that the rest of the process will want, before the C library does.
+
+    The first library of a name serves the whole process, and the wheel's copy of libgomp may be too
+    old for others. So PyTorch's comes first, whether or not torch is imported yet, and then the
+    system's. PyTorch's is global, as torch makes it, because some releases give it another name."""
+    with suppress(ValueError, OSError):
+        torch = importlib.util.find_spec("torch")
+        for folder in (torch and torch.submodule_search_locations) or ():
+            for libraries in (Path(folder, "lib"), Path(f"{folder}.libs")):
+                for path in libraries.glob("libgomp*.so*"):
+                    ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL)
+    with suppress(OSError):
+        ctypes.CDLL("libgomp.so.1")
+
+
 def _load() -> ctypes.CDLL:
     # An editable install keeps the library apart from the source.
     paths = [Path(folder, "libmoiety_python.so") for folder in sys.modules["moiety"].__path__]
     path = next((path for path in paths if path.exists()), paths[0])
+    _load_shared_openmp()
     try:
         loaded = ctypes.CDLL(str(path))
     except OSError as error:

@@ -44,12 +44,12 @@ static long number_in_environment(const char *name)
 /* RTLD_GLOBAL is for MPI's own plug-ins. The module is never closed, since MPI leaves handlers
  * installed. The modules in a wheel are not linked to an MPI, so they open only after this
  * machine's MPI library is loaded. */
-static void *open_library(const mpi_kind *mpi, const char *path)
+static void *open_library(const mpi_kind *mpi, const char *path, bool *has_runtime)
 {
     const int flags = RTLD_NOW | RTLD_GLOBAL;
     void *library = dlopen(path, flags);
     for (const char *const *runtime = mpi->runtimes; !library && *runtime; runtime++) {
-        dlopen(*runtime, flags);
+        if (dlopen(*runtime, flags)) *has_runtime = true;
         library = dlopen(path, flags);
     }
     return library;
@@ -66,7 +66,14 @@ static moiety_status load(const mpi_kind *mpi, transport **out, moiety_error *er
             "mpiexec of the MPI that it was built with",
             mpi->name, mpi->library, module_folder().text, mpi->package);
 
-    void *library = open_library(mpi, path.text);
+    bool has_runtime = false;
+    void *library = open_library(mpi, path.text, &has_runtime);
+    if (!library && !has_runtime)
+        return REFUSE(
+            err,
+            "this job was started by a launcher for %s, whose library %s cannot be loaded; install "
+            "%s on every host, or add the folder of its libraries to LD_LIBRARY_PATH",
+            mpi->name, mpi->runtimes[0], mpi->name);
     transport_opener *opener = NULL;
     if (library) *(void **)&opener = dlsym(library, TRANSPORT_OPENER);
     if (!opener)

@@ -17,6 +17,11 @@ def source():
 
 
 @pytest.fixture(scope="session")
+def build():
+    return SOURCE / os.environ.get("MOIETY_BUILD", "build")
+
+
+@pytest.fixture(scope="session")
 def packages():
     """The newest of each kind."""
     folder = SOURCE / os.environ.get("MOIETY_DIST", "dist")

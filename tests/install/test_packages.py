@@ -1,17 +1,21 @@
 """Each package, installed where nothing else is, trains with the bits of the build."""
 
-import os
+import json
 import re
 import shutil
 import subprocess
 import tarfile
-import zipfile
+from contextlib import contextmanager
 
 import pytest
 
 pytestmark = pytest.mark.timeout(3600)
 
 RUN = "demo.yaml data.train=README.md train.steps=3 train.micro_batch=2 output.dir=out"
+CHAT_RUN = (
+    "demo.yaml data.train=a.jsonl data.chat_template=a.jinja model.config.eos_token_id=0 "
+    "train.steps=30 train.global_batch=1 optimizer.warmup=0"
+)
 WEIGHTS = "out/latest/model.safetensors"
 TWO_RANKS = {
     "openmpi-bin": "mpiexec.openmpi --allow-run-as-root --oversubscribe --mca pml ob1 "
@@ -22,11 +26,6 @@ TWO_RANKS = {
 
 def output(*command, **options):
     return subprocess.check_output(command, text=True, **options)
-
-
-@pytest.fixture(scope="module")
-def build(source):
-    return source / os.environ.get("MOIETY_BUILD", "build")
 
 
 @pytest.fixture
@@ -47,12 +46,22 @@ def suggested_packages(printed):
     return re.search(r"apt-get install (.+)", printed)[1]
 
 
-def assert_reads_a_conversation(root, command):
+def write_conversation(root):
     template = "{% for m in messages %}{{ m.role }}:{{ m.content }};{% endfor %}"
     (root.home / "a.jinja").write_text(template + "{{ 'assistant:' * add_generation_prompt }}")
-    (root.home / "a.jsonl").write_text('{"instruction": "Hi", "output": "Hello"}')
-    overrides = "data.train=a.jsonl data.chat_template=a.jinja"
-    assert "assistant:⟦Hello" in root(f"{command} preview demo.yaml {overrides}")
+    messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
+    (root.home / "a.jsonl").write_text(json.dumps({"messages": messages}))
+
+
+@contextmanager
+def only_python(root):
+    """Takes away the libraries that Debian has for apt and grep, and Python does not need."""
+    pattern = re.compile(r"lib(gomp|json-c|yaml|pcre2|utf8proc|zstd|xxhash|mpi)")
+    found = [path for path in root.folder.glob("usr/lib/*/*.so*") if pattern.match(path.name)]
+    hidden = {path: path.rename(path.with_name(f"hidden-{path.name}")) for path in found}
+    yield
+    for path, renamed in hidden.items():
+        renamed.rename(path)
 
 
 def test_the_deb(root, trains):
@@ -65,7 +74,8 @@ def test_the_deb(root, trains):
     recommended = root("dpkg-query --show --showformat='${Recommends}' moiety")
     assert recommended == f"python3-jinja2, {' | '.join(TWO_RANKS)}"
     root.install(" ".join(["python3-jinja2", *TWO_RANKS, "gcc libc6-dev pkg-config"]))
-    assert_reads_a_conversation(root, "moiety")
+    write_conversation(root)
+    assert "assistant:⟦Hello" in root(f"moiety preview {CHAT_RUN}")
     root("cc /usr/share/doc/moiety/examples/train.c $(pkg-config --cflags --libs moiety)")
     for launcher in TWO_RANKS.values():
         assert "2 ranks" in trains(f"{launcher} moiety train")
@@ -75,14 +85,25 @@ def test_the_deb(root, trains):
     assert not root("find /usr -name '*moiety*'")
 
 
-def test_the_wheel(root, trains):
+def test_the_wheel(root, trains, build):
     root.install("python3-venv")
     root("python3 -m venv env; env/bin/pip install ./*.whl")
-    root.install(suggested_packages(root("env/bin/moiety --version", fails=True)))
-    trains("env/bin/moiety train")
-    assert_reads_a_conversation(root, "env/bin/moiety")
-    assert "pip install torch" in root("env/bin/python -c 'import moiety.torch'", fails=True)
-    assert "pip install torch" in root("env/bin/moiety import a b", fails=True)
+    with only_python(root):
+        trains("env/bin/python -m moiety train")
+        write_conversation(root)
+        output(build / "moiety", "train", *CHAT_RUN.split(), "output.dir=expected", cwd=root.home)
+        root(f"env/bin/moiety train {CHAT_RUN} output.dir=chat")
+        root("cmp chat/latest/model.safetensors expected/latest/model.safetensors")
+        assert "Hello" in root("env/bin/moiety generate chat --prompt 'user:Hi;assistant:'")
+
+        assert "pip install torch" in root("env/bin/python -c 'import moiety.torch'", fails=True)
+        assert "pip install torch" in root("env/bin/moiety import a b", fails=True)
+        for variable, library in (("OMPI_COMM_WORLD_SIZE", "libmpi"), ("PMI_SIZE", "libmpich")):
+            printed = root(f"{variable}=2 env/bin/moiety train {RUN}", fails=True)
+            assert re.search(rf"{library}\.so\.\d+ cannot be loaded; install", printed)
+        if (build / "libmoiety_cuda.so").exists():
+            printed = root(f"env/bin/moiety train {CHAT_RUN} train.device=cuda", fails=True)
+            assert "libcublasLt" in printed
 
     root.install(" ".join(TWO_RANKS))
     for launcher in TWO_RANKS.values():
@@ -114,21 +135,3 @@ def test_the_sdist_has_the_repositorys_files_and_no_others(source, packages):
     with tarfile.open(packages["sdist"]) as archive:
         packed = {name.partition("/")[2] for name in archive.getnames()}
     assert packed == {"PKG-INFO", *output("git", "ls-files", cwd=source).splitlines()}
-
-
-def test_the_wheel_has_the_package_and_is_tied_to_no_python_torch_or_mpi(
-    source, build, packages, tmp_path
-):
-    assert "-py3-none-linux" in packages["wheel"].name
-    with zipfile.ZipFile(packages["wheel"]) as wheel:
-        wheel.extractall(tmp_path)
-        packed = {name for name in wheel.namelist() if ".dist-info/" not in name}
-    libraries = {f"moiety/{path.name}" for path in build.glob("libmoiety_*.so")}
-    assert packed == {
-        *libraries,
-        *output("git", "ls-files", "moiety", cwd=source / "python").split(),
-    }
-    for library in libraries:
-        needed = re.findall(r"NEEDED +(\S+)", output("objdump", "-p", tmp_path / library))
-        assert needed
-        assert not re.search("mpi|torch|c10|python", " ".join(needed))
