@@ -25,7 +25,7 @@ gemm_task ISA(gemm_task_at)(const gemm_job *g, int64_t number)
         number -= tasks_down(g, span) * across;
         span = span_of(g->w, ++matrix, g->out.rows);
     }
-    const int64_t down = tasks_down(g, span);
+    const int64_t down = ceil_div(span.count, g->task.rows);
     const int64_t first = span.count * (number / across) / down;
     const int64_t last = span.count * (number / across + 1) / down;
     const int64_t col = number % across * g->task.cols;
