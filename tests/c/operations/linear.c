@@ -14,15 +14,15 @@ typedef struct {
 
 static const gemm_case cases[] = {
     {"balanced", 3, {8, 8, 8}, {64}, 32},
-    {"one idle expert", 3, {5, 0, 19}, {32, 32}, 48, .gathered = true},
+    {"one idle expert", 3, {5, 0, 61}, {32, 32}, 48, .gathered = true},
     {"nothing routed here", 3, {0, 0, 0}, {64}, 32},
-    {"no size divides tiles", 3, {1, 7, 13}, {67, 67}, 17, .gathered = true, .adds = true},
-    {"microkernels of 2, 3 and 4 rows", 3, {2, 3, 4}, {45}, 20, .fp32 = true},
-    {"GEMV, deep and wide", 3, {1, 4, 0}, {40, 100}, 530, .gathered = true, .adds = true},
+    {"no size divides tiles", 3, {1, 7, 97}, {67, 67}, 17, .gathered = true, .adds = true},
+    {"microkernels of 2, 3 and 4 rows", 3, {2, 3, 100}, {45}, 70, .fp32 = true},
+    {"GEMV, deep and wide", 3, {1, 13, 0}, {40, 100}, 530, .gathered = true, .adds = true},
     {"one of everything", 1, {1}, {1}, 1},
-    {"three unequal parts", 1, {23}, {40, 10, 10}, 33, .adds = true},
-    {"deeper than a block", 1, {11}, {19}, 1100, .adds = true},
-    {"wider than a block", 2, {9, 3}, {700, 650}, 21},
+    {"three unequal parts", 1, {35}, {40, 10, 10}, 33, .adds = true},
+    {"deeper than a block", 1, {35}, {19}, 1100, .adds = true},
+    {"wider than a block", 2, {63, 3}, {700, 650}, 21},
     {"more rows than a block", 2, {1030, 5}, {53}, 18, .gathered = true},
     {"large enough to split among threads", 1, {100}, {150}, 140, .fp32 = true},
 };

@@ -2,13 +2,16 @@
  * pass.
  *
  * A task packs a block of one weight matrix, and runs the microkernel over that matrix's input
- * rows, which are read in place. For up to 4 rows (decoding), the forward pass uses the GEMV
- * instead. */
+ * rows, which are read in place. With few rows for each matrix, as in decoding, the forward pass
+ * uses the GEMV instead. */
 #include "compute/cpu/kernels/gemm_job.h"
 #include "compute/cpu/kernels/gemv.h"
 #include "compute/cpu/kernels/kernels.h"
 #include "compute/cpu/kernels/quantized_pack.h"
 #include "compute/cpu/kernels/row.h"
+
+/* With more rows than this for each matrix, on average, packing the weights pays. */
+enum { GEMV_MEAN_ROWS = 4 * GEMV_MAX_ROWS };
 
 static void pack_weights(float *packed, const gemm_job *g, row_block *b)
 {
@@ -90,24 +93,33 @@ static void run_gemm_tasks(const void *job, int64_t begin, int64_t end, void *sc
     }
 }
 
+/* Computes a task's outputs for up to GEMV_MAX_ROWS of its rows. */
+static void gemv_rows(const gemm_job *g, const gemm_task *t, range rows)
+{
+    const float *in[GEMV_MAX_ROWS];
+    const tensor out = tensor_rows(g->out, rows.begin, rows.count);
+    point_at_rows(in, g->in, rows.begin, rows.count);
+    const weight *part = t->parts;
+    for (int64_t first = 0; first < t->col + t->cols; first += part++->value.rows) {
+        const range cols =
+            range_overlap((range){first, part->value.rows}, (range){t->col, t->cols});
+        if (cols.count == 0) continue;
+        const tensor weights = tensor_rows(part->value, cols.begin - first, cols.count);
+        (dtype_is_quantized(weights.type) ? ISA(quantized_gemv) : ISA(gemv))(
+            tensor_cols(out, cols.begin, cols.count), in, weights, g->w.accumulates);
+    }
+}
+
+/* Every pass over a task's weights but the first finds them in the L2 cache. */
 static void run_gemv_tasks(const void *job, int64_t begin, int64_t end, void *scratch)
 {
     (void)scratch;
     const gemm_job *g = job;
-    const float *in[GEMV_MAX_ROWS];
-    for (int64_t number = begin; number < end; number++) {
+    for (int64_t number = begin; number < end && !device_is_cancelled(g->dev); number++) {
         const gemm_task t = ISA(gemm_task_at)(g, number);
-        const tensor out = tensor_rows(g->out, t.row, t.rows);
-        point_at_rows(in, g->in, t.row, t.rows);
-        const weight *part = t.parts;
-        for (int64_t first = 0; first < t.col + t.cols; first += part++->value.rows) {
-            const range cols =
-                range_overlap((range){first, part->value.rows}, (range){t.col, t.cols});
-            if (cols.count == 0) continue;
-            const tensor weights = tensor_rows(part->value, cols.begin - first, cols.count);
-            (dtype_is_quantized(weights.type) ? ISA(quantized_gemv) : ISA(gemv))(
-                tensor_cols(out, cols.begin, cols.count), in, weights, g->w.accumulates);
-        }
+        const int64_t step = even_piece(t.rows, GEMV_MAX_ROWS, 1);
+        for (int64_t done = 0; done < t.rows; done += step)
+            gemv_rows(g, &t, (range){t.row + done, min_i64(step, t.rows - done)});
         epilogue(g, &t, t.row, t.rows);
     }
 }
@@ -123,9 +135,10 @@ static bool suits_gemv(const gemm_job *g)
 
 static void run_gemm(device *dev, gemm_job *g)
 {
-    int64_t rows = 0, most = 0;
+    int64_t rows = 0, most = 0, active = 0;
     for (int m = 0; m < g->w.count; m++) {
         rows += span_of(g->w, m, g->out.rows).count;
+        active += span_of(g->w, m, g->out.rows).count > 0;
         most = max_i64(most, span_of(g->w, m, g->out.rows).count);
         for (int part = 0; span_of(g->w, m, g->out.rows).count && part < g->w.parts; part++)
             g->quantized |= dtype_is_quantized(g->w.weights[m * g->w.parts + part].value.type);
@@ -137,8 +150,8 @@ static void run_gemm(device *dev, gemm_job *g)
         ISA(bf16_gemm)(dev, g, rows, most);
         return;
     }
-    const bool use_gemv = g->forward && most <= GEMV_MAX_ROWS && suits_gemv(g);
-    if (ISA(is_thin_gemm)(g, use_gemv)) {
+    const bool use_gemv = g->forward && rows <= active * GEMV_MEAN_ROWS && suits_gemv(g);
+    if (ISA(is_thin_gemm)(g, use_gemv && most <= GEMV_MAX_ROWS)) {
         ISA(thin_gemm)(dev, g, rows, most);
         return;
     }

@@ -68,13 +68,7 @@ VEC_INLINE void gemv_outputs(int rows, dtype type, tensor out, const float *cons
 VEC_INLINE void gemv_of_type(dtype type, tensor out, const float *const *in, tensor weights,
                              bool accumulates)
 {
-    _Static_assert(GEMV_MAX_ROWS == 4, "one case for each count of rows");
-    switch (out.rows) {
-    case 1: gemv_outputs(1, type, out, in, weights, accumulates); break;
-    case 2: gemv_outputs(2, type, out, in, weights, accumulates); break;
-    case 3: gemv_outputs(3, type, out, in, weights, accumulates); break;
-    default: gemv_outputs(4, type, out, in, weights, accumulates);
-    }
+    GEMV_FOR_ROWS(gemv_outputs, out.rows, type, out, in, weights, accumulates)
 }
 
 void ISA(quantized_gemv)(tensor out, const float *const *in, tensor weights, bool accumulates)
