@@ -77,7 +77,7 @@ if(NOT MOIETY_ENGINE_ONLY)
   target_link_libraries(moiety_cli PRIVATE commands)
   add_subdirectory(python)
 
-  foreach(timer checkpoint_timer generate_timer)
+  foreach(timer checkpoint_timer generate_timer records_timer)
     add_executable(${timer} EXCLUDE_FROM_ALL bench/${timer}.c)
     target_link_libraries(${timer} PRIVATE moiety)
   endforeach()

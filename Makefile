@@ -157,8 +157,9 @@ bench-bf16 bench-scaling bench-data bench-report bench-growth bench-layer bench-
 	@PYTHONPATH=$(BUILD)/python $(PY) bench/$(@:bench-%=%).py --build $(BUILD) $(BENCH)
 
 bench-generate: all
-	@$(call build,$(BUILD),,--target read_limit generate_timer)
+	@$(call build,$(BUILD),,--target read_limit generate_timer records_timer)
 	@$(PY) bench/generate.py --build $(BUILD) $(BENCH)
+	@$(PY) bench/generate_batch.py --build $(BUILD) $(BENCH)
 
 bench-sharing: all
 	@$(PY) bench/sharing.py --build $(BUILD) $(BENCH)
