@@ -10,8 +10,9 @@
 #include "compute/cpu/kernels/quantized_pack.h"
 #include "compute/cpu/kernels/row.h"
 
-/* With more rows than this for each matrix, on average, packing the weights pays. */
-enum { GEMV_MEAN_ROWS = 4 * GEMV_MAX_ROWS };
+/* With more rows than this for each matrix, on average, packing the weights pays. It pays sooner
+ * for quantized weights, which each pass of the GEMV decodes again. */
+enum { GEMV_MEAN_ROWS = 4 * GEMV_MAX_ROWS, QUANTIZED_GEMV_MEAN_ROWS = 16 };
 
 static void pack_weights(float *packed, const gemm_job *g, row_block *b)
 {
@@ -150,7 +151,8 @@ static void run_gemm(device *dev, gemm_job *g)
         ISA(bf16_gemm)(dev, g, rows, most);
         return;
     }
-    const bool use_gemv = g->forward && rows <= active * GEMV_MEAN_ROWS && suits_gemv(g);
+    const int64_t mean_rows = g->quantized ? QUANTIZED_GEMV_MEAN_ROWS : GEMV_MEAN_ROWS;
+    const bool use_gemv = g->forward && rows <= active * mean_rows && suits_gemv(g);
     if (ISA(is_thin_gemm)(g, use_gemv && most <= GEMV_MAX_ROWS)) {
         ISA(thin_gemm)(dev, g, rows, most);
         return;
