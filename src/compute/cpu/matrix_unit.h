@@ -36,6 +36,18 @@ typedef struct {
     int prefetch_count;
 } unit_gemm;
 
+enum { UNIT_GEMV_OUTPUTS = 2 * TILE_SIDE };
+
+/* C = A W^T for few rows of A, where W is not packed. C has the bits of a unit_gemm. */
+typedef struct {
+    int64_t rows;
+    const bf16_tile *a;
+    /* In bf16, with a multiple of UNIT_GEMV_OUTPUTS rows and of TILE_DEPTH columns. */
+    tensor weights;
+    float *c; /* It has room for the rows rounded up to TILE_SIDE. */
+    int64_t c_stride;
+} unit_gemv;
+
 typedef struct matrix_unit {
     const char *name;
     /* The rows of A that make an efficient call: a multiple of TILE_SIDE, and at most
@@ -48,6 +60,7 @@ typedef struct matrix_unit {
     void (*end)(void);
     /* Whether `multiply` takes long enough to get through a full prefetch list. */
     bool prefetches_all;
+    void (*gemv)(const unit_gemv *g); /* It may be NULL. */
 } matrix_unit;
 
 enum { MAX_STRIP_ROWS = 48 };

@@ -19,7 +19,7 @@ static const typed_case cases[] = {
     {"GEMV, odd sizes", {3, 0, 4}, {37, 50, 16}, 117, 1},
     {"GEMV, adjacent parts", {1, 2}, {32, 16}, 64, 1, true},
     {"GEMV, 5 to 7 rows", {5, 6, 7}, {80}, 70, 1},
-    {"GEMV, several passes over the weights", {8, 0, 23}, {48, 32}, 64, 1},
+    {"GEMV, several passes over the weights", {3, 6, 39}, {288, 32}, 64, 1},
     {"GEMM, whole tiles", {36}, {64}, 64, 1},
     {"GEMM, odd sizes", {7, 1, 97}, {37, 50, 3}, 53, 1},
     {"GEMM, adjacent parts", {61, 5}, {32, 16, 16}, 40, 1, true},

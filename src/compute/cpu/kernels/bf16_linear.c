@@ -2,7 +2,10 @@
  *
  * A task packs a block of one weight matrix as B, which stays in the L2 cache. It then packs a
  * strip of the input's rows at a time as A, and multiplies that into fp32 sums. After the last
- * block of depth, the sums get their bias and residual, and are stored in the output's dtype. */
+ * block of depth, the sums get their bias and residual, and are stored in the output's dtype.
+ *
+ * With few rows for each matrix, as in decoding, a unit that has a GEMV reads bf16 weights in
+ * place. */
 #include "compute/cpu/kernels/bf16_gemm.h"
 #include "compute/cpu/kernels/gemm_job.h"
 #include "compute/cpu/kernels/quantized_pack.h"
@@ -115,9 +118,69 @@ static void run_tasks(const void *job, int64_t begin, int64_t end, void *scratch
     unit_end(as_cpu(g->dev)->unit);
 }
 
+/* ---- The GEMV ---- */
+
+enum { GEMV_TASK_ROWS = 32, GEMV_TASK_COLS = 256, MAX_GEMV_DEPTH = 32768 };
+
+typedef struct {
+    bf16_tile input[GEMV_TASK_ROWS / TILE_SIDE * (MAX_GEMV_DEPTH / TILE_DEPTH)];
+    float sums[GEMV_TASK_ROWS][GEMV_TASK_COLS];
+    row_block input_rows;
+} gemv_workspace;
+_Static_assert(sizeof(gemv_workspace) <= SCRATCH_BYTES, "a thread's scratch holds the workspace");
+
+static void run_gemv_tasks(const void *job, int64_t begin, int64_t end, void *scratch)
+{
+    const gemm_job *g = job;
+    gemv_workspace *work = scratch;
+    for (int64_t number = begin; number < end && !device_is_cancelled(g->dev); number++) {
+        const gemm_task t = ISA(gemm_task_at)(g, number);
+        if (number == begin || t.col == 0) { /* Otherwise the task before had the same rows. */
+            row_block_init(&work->input_rows, g->in, (range){t.row, t.rows}, (range){0, g->depth});
+            ISA(bf16_pack_a)(work->input, &work->input_rows, false);
+        }
+        const weight *part = t.parts;
+        for (int64_t first = 0; first < t.col + t.cols; first += part++->value.rows) {
+            const range cols =
+                range_overlap((range){first, part->value.rows}, (range){t.col, t.cols});
+            if (cols.count == 0) continue;
+            as_cpu(g->dev)->unit->gemv(
+                &(unit_gemv){.rows = t.rows,
+                             .a = work->input,
+                             .weights = tensor_rows(part->value, cols.begin - first, cols.count),
+                             .c = *work->sums + (cols.begin - t.col),
+                             .c_stride = GEMV_TASK_COLS});
+        }
+        for (int64_t i = 0; i < t.rows; i++) epilogue(g, &t, t.row + i, work->sums[i]);
+    }
+}
+
+/* Whether the unit's GEMV takes the job, and a matrix has few enough rows on average. */
+static bool suits_gemv(const gemm_job *g, int64_t rows)
+{
+    if (!g->forward || !as_cpu(g->dev)->unit->gemv) return false;
+    if (g->depth % TILE_DEPTH || g->depth > MAX_GEMV_DEPTH) return false;
+    int64_t active = 0;
+    for (int m = 0; m < g->w.count; m++) {
+        if (span_of(g->w, m, g->out.rows).count == 0) continue;
+        active++;
+        for (int part = 0; part < g->w.parts; part++) {
+            const tensor w = g->w.weights[m * g->w.parts + part].value;
+            if (w.type != DTYPE_BF16 || w.rows % UNIT_GEMV_OUTPUTS) return false;
+        }
+    }
+    return rows <= active * GEMV_TASK_ROWS;
+}
+
 void ISA(bf16_gemm)(device *dev, gemm_job *g, int64_t rows, int64_t most)
 {
     if (g->w.accumulates) g->add = g->out;
+    if (suits_gemv(g, rows)) {
+        g->task =
+            split_for_threads(dev, (task_shape){GEMV_TASK_ROWS, GEMV_TASK_COLS}, rows, g->out.cols);
+        parallel_for_guided(dev, run_gemv_tasks, g, ISA(gemm_task_count)(g));
+        return;
+    }
     const bool widens = !as_cpu(dev)->unit->multiply;
     g->block_depth = gemm_block_depth(g, widens ? BLOCK_DEPTH / 2 : BLOCK_DEPTH, TILE_DEPTH);
     const int64_t fitting = bf16_block_cols(dev, g->out.cols, g->block_depth);

@@ -1,11 +1,9 @@
 /* The microkernel for AVX512-BF16. Its register tile is up to 6 rows by 4 vectors of columns, or
- * 16 rows by 1 vector. */
+ * 16 rows by 1 vector. The GEMV is at the end. */
 #include "compute/cpu/matrix_unit.h"
+#include "compute/cpu/vec/vec.h"
 
 #include UNIT_INTRINSICS
-
-#define INLINE static inline __attribute__((always_inline))
-#define UNROLLED _Pragma("GCC unroll 16")
 
 enum { MAX_ROWS = 6, MAX_VECS = 4 };
 
@@ -19,8 +17,8 @@ typedef struct {
 typedef __m512 tile_sums[TILE_SIDE][MAX_VECS];
 
 /* Adds one pair of depths. `a` points to the first row's word, and `b` to the first vector. */
-INLINE void add_pair(int rows, int vecs, tile_sums sums, const float *a, const float *b,
-                     int64_t b_stride)
+VEC_INLINE void add_pair(int rows, int vecs, tile_sums sums, const float *a, const float *b,
+                         int64_t b_stride)
 {
     __m512 columns[MAX_VECS];
     UNROLLED
@@ -35,7 +33,7 @@ INLINE void add_pair(int rows, int vecs, tile_sums sums, const float *a, const f
 }
 
 /* `rows` and `vecs` are constants wherever this is inlined, so that the sums stay in registers. */
-INLINE void multiply_tile(int rows, int vecs, const unit_gemm *g, position *at)
+VEC_INLINE void multiply_tile(int rows, int vecs, const unit_gemm *g, position *at)
 {
     const int64_t steps = depth_tiles(g->depth), pairs = ceil_div(g->depth, 2);
     const bf16_tile *a = g->a + at->row / TILE_SIDE * steps;
@@ -68,7 +66,7 @@ INLINE void multiply_tile(int rows, int vecs, const unit_gemm *g, position *at)
     at->row += rows;
 }
 
-INLINE void multiply_rows(int rows, const unit_gemm *g, position *at)
+VEC_INLINE void multiply_rows(int rows, const unit_gemm *g, position *at)
 {
     switch (ceil_div(g->cols - at->col, TILE_SIDE)) {
     case 1: multiply_tile(rows, 1, g, at); break;
@@ -110,5 +108,94 @@ static void multiply(const unit_gemm *g)
     }
 }
 
+/* ---- The GEMV ----
+ *
+ * Transposing the 32-bit words of bf16 weights gives the pairs that the instruction takes. As in
+ * kernels/gemv.c, the next weights are copied and later ones prefetched between the products. */
+
+enum { GEMV_ROWS = TILE_SIDE / 2, GROUPS = UNIT_GEMV_OUTPUTS / TILE_SIDE, STEP_PAIRS = 4 };
+
+typedef __m512 gemv_sums[GEMV_ROWS][GROUPS];
+typedef struct {
+    _Alignas(64) float words[UNIT_GEMV_OUTPUTS][TILE_SIDE];
+} staged_weights;
+
+/* Adds STEP_PAIRS pairs of depths from pair `p` on. `a` points to the first row of A's tile. */
+VEC_INLINE void add_step(int rows, gemv_sums sums, const float *a, const staged_weights *w,
+                         int64_t p)
+{
+    __m512 columns[GROUPS][STEP_PAIRS];
+    UNROLLED
+    for (int group = 0; group < GROUPS; group++) {
+        const float *from[LANES];
+        UNROLLED
+        for (int i = 0; i < LANES; i++) from[i] = w->words[group * LANES + i];
+        vec words[STEP_PAIRS];
+        vec_load_four_columns(words, from, p);
+        UNROLLED
+        for (int j = 0; j < STEP_PAIRS; j++) memcpy(&columns[group][j], &words[j], sizeof *words);
+    }
+    UNROLLED
+    for (int64_t j = 0; j < STEP_PAIRS; j++) {
+        UNROLLED
+        for (int64_t i = 0; i < rows; i++) {
+            const __m512 pair = _mm512_set1_ps(a[i * TILE_SIDE + p + j]);
+            UNROLLED
+            for (int group = 0; group < GROUPS; group++)
+                sums[i][group] =
+                    _mm512_dpbf16_ps(sums[i][group], (__m512bh)pair, (__m512bh)columns[group][j]);
+        }
+    }
+}
+
+VEC_INLINE void gemv_tile(int rows, const unit_gemv *g, position at)
+{
+    enum { STEP_OUTPUTS = UNIT_GEMV_OUTPUTS * STEP_PAIRS / TILE_SIDE, TILE_BYTES = 2 * TILE_DEPTH };
+    const int64_t steps = depth_tiles(g->weights.cols), stride = 2 * g->weights.stride;
+    const bf16_tile *a = g->a + at.row / TILE_SIDE * steps;
+    const char *first = (const char *)g->weights.data + at.col * stride;
+    uintptr_t prefetch = (uintptr_t)first + (uintptr_t)(UNIT_GEMV_OUTPUTS * stride);
+    staged_weights staged[2];
+    for (int64_t i = 0; i < UNIT_GEMV_OUTPUTS; i++)
+        vec_store(staged[0].words[i], vec_load_bf16_pairs(first + i * stride));
+    gemv_sums sums;
+    UNROLLED
+    for (int i = 0; i < rows * GROUPS; i++) sums[i / GROUPS][i % GROUPS] = _mm512_set1_ps(0);
+
+    for (int64_t k = 0; k < steps; k++) {
+        const char *next = first + min_i64(k + 1, steps - 1) * TILE_BYTES;
+        NOT_UNROLLED
+        for (int64_t step = 0; step < TILE_SIDE / STEP_PAIRS; step++) {
+            UNROLLED
+            for (int i = 0; i < STEP_OUTPUTS; i++, next += stride, prefetch += TILE_BYTES) {
+                __builtin_prefetch((const void *)prefetch, 0, 2);
+                vec_store(staged[(k + 1) & 1].words[step * STEP_OUTPUTS + i],
+                          vec_load_bf16_pairs(next));
+            }
+            add_step(rows, sums, a[k].words[at.row % TILE_SIDE], &staged[k & 1], step * STEP_PAIRS);
+        }
+    }
+    float *c = g->c + at.row * g->c_stride + at.col;
+    UNROLLED
+    for (int64_t i = 0; i < (int64_t)rows * GROUPS; i++)
+        _mm512_storeu_ps(c + i / GROUPS * g->c_stride + i % GROUPS * TILE_SIDE,
+                         sums[i / GROUPS][i % GROUPS]);
+}
+
+/* The rows at the end of A are rounded up to an even number. */
+static void gemv(const unit_gemv *g)
+{
+    for (position at = {0}; at.col < g->weights.rows; at.col += UNIT_GEMV_OUTPUTS) {
+        for (at.row = 0; at.row < g->rows; at.row += GEMV_ROWS) {
+            switch (ceil_div(g->rows - at.row, 2)) {
+            case 1: gemv_tile(2, g, at); break;
+            case 2: gemv_tile(4, g, at); break;
+            case 3: gemv_tile(6, g, at); break;
+            default: gemv_tile(GEMV_ROWS, g, at);
+            }
+        }
+    }
+}
+
 const matrix_unit avx512_bf16_unit = {"avx512_bf16", (int64_t)3 * TILE_SIDE, multiply,
-                                      .prefetches_all = true};
+                                      .prefetches_all = true, .gemv = gemv};
