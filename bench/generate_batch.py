@@ -7,7 +7,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -30,14 +29,11 @@ TOPICS = (
     "Rail transport, Sculpture, Taxation, Urban planning, Volcanology, Weaving, X-ray imaging, "
     "Yoga, Zoology, Cryptography, Mining, Poetry, Football, Banking, Cartography"
 )
-BATCH = len(TOPICS.split(", "))
-# The prompts start with different tokens. The conversations share the template's system message.
-RECORDS: dict[str, Callable[[str], dict[str, Any]]] = {
-    "prompts": lambda topic: {"prompt": f"{topic} has a long history, which this essay traces. It"},
-    "conversations": lambda topic: {
-        "messages": [{"role": "user", "content": f"{topic}: write a long essay on its history."}]
-    },
-}
+# The prompts start with different tokens, so that moiety has no shared prefix to reuse.
+PROMPTS = [
+    f"{topic} has a long history, which this essay traces. It" for topic in TOPICS.split(", ")
+]
+BATCH = len(PROMPTS)
 
 
 @dataclass(frozen=True)
@@ -50,26 +46,22 @@ class Result:
         return sum(map(len, self.completions)) / self.seconds
 
 
-def time_moiety(
-    args: argparse.Namespace, folder: str, records: list[dict[str, Any]], batch: int, precision: str
-) -> Result:
+def time_moiety(args: argparse.Namespace, folder: str, batch: int, precision: str) -> Result:
     with tempfile.TemporaryDirectory() as name:
         data = Path(name) / "records.jsonl"
-        data.write_text("".join(json.dumps(record) + "\n" for record in records))
+        data.write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in PROMPTS))
         command = [args.build / "records_timer", folder, data, TOKENS, batch, args.threads]
         output = subprocess.check_output([*map(str, command), precision], text=True)
     *lines, seconds = output.splitlines()
     return Result([list(map(int, line.split())) for line in lines], float(seconds))
 
 
-def time_peer(folder: str, records: list[dict[str, Any]], dtype: str, experts: str) -> Result:
+def time_peer(folder: str, dtype: str, experts: str) -> Result:
     tokenizer: Any = AutoTokenizer.from_pretrained(folder, padding_side="left")
     model: Any = AutoModelForCausalLM.from_pretrained(
         folder, dtype=DTYPES[dtype], experts_implementation=experts
     )
-    render = partial(tokenizer.apply_chat_template, tokenize=False, add_generation_prompt=True)
-    texts = [record.get("prompt") or render(record["messages"]) for record in records]
-    inputs = tokenizer(texts, return_tensors="pt", padding=True)
+    inputs = tokenizer(PROMPTS, return_tensors="pt", padding=True)
     # This pages the weights in, and lets oneDNN build its kernels.
     model.generate(**inputs, max_new_tokens=2, do_sample=False)
     started = time.perf_counter()
@@ -80,9 +72,8 @@ def time_peer(folder: str, records: list[dict[str, Any]], dtype: str, experts: s
     return Result([row[: row.index(eos)] if eos in row else row for row in rows], seconds)
 
 
-def compare(args: argparse.Namespace, folder: str, form: str) -> None:
-    records = [RECORDS[form](topic) for topic in TOPICS.split(", ")]
-    ours = partial(time_moiety, args, folder, records)
+def compare(args: argparse.Namespace, folder: str) -> None:
+    ours = partial(time_moiety, args, folder)
     contenders = {
         f"moiety, {BATCH} at once": partial(ours, BATCH, "fp32"),
         f"moiety, {BATCH} at once, `--precision bf16`": partial(ours, BATCH, "bf16"),
@@ -90,17 +81,15 @@ def compare(args: argparse.Namespace, folder: str, form: str) -> None:
     }
     for dtype, experts in itertools.product(DTYPES, EXPERT_PATHS):
         name = f"transformers, {dtype}, `{experts}`"
-        contenders[name] = partial(time_peer, folder, records, dtype, experts)
+        contenders[name] = partial(time_peer, folder, dtype, experts)
 
     rounds: dict[str, list[Result]] = {name: [] for name in contenders}
     for _, (name, contender) in itertools.product(range(args.repeats), contenders.items()):
         rounds[name].append(contender())
-        print(f"{form}: {name}: {rounds[name][-1].rate:.1f} tokens/s", file=sys.stderr)
+        print(f"{name}: {rounds[name][-1].rate:.1f} tokens/s", file=sys.stderr)
     best = {name: max(results, key=lambda each: each.rate) for name, results in rounds.items()}
     first = next(iter(best.values()))
-    print(
-        f"\n| {form} | seconds | tokens/s | speedup of the first row | completions equal to its |"
-    )
+    print("| implementation | seconds | tokens/s | speedup of the first row | equal completions |")
     print("|---" * 5 + "|")
     for name, result in best.items():
         equal = sum(a == b for a, b in zip(first.completions, result.completions, strict=True))
@@ -113,9 +102,8 @@ def main() -> None:
     torch.set_num_threads(args.threads)
     keep_freed_memory()
     folder = snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors", "*.txt"])
-    print(describe_machine(args.build / "moiety", args.threads))
-    for form in RECORDS:
-        compare(args, folder, form)
+    print("\n" + describe_machine(args.build / "moiety", args.threads))
+    compare(args, folder)
 
 
 if __name__ == "__main__":
