@@ -189,7 +189,7 @@ static int converse(session *s)
     return exit_status;
 }
 
-static int chat(const char *folder, command_options *opts)
+static int chat(const char *folder, const command_options *opts)
 {
     moiety_model *model;
     int exit_status = load_model(&model, folder, &opts->model);
@@ -198,13 +198,14 @@ static int chat(const char *folder, command_options *opts)
                  .json = opts->json,
                  .is_interactive = isatty(STDIN_FILENO),
                  .printer = printer_for_stdout()};
-    opts->chat.note = print_chat_note;
-    opts->chat.user = &s;
+    moiety_chat_options chat_options = opts->chat;
+    chat_options.note = print_chat_note;
+    chat_options.user = &s;
     moiety_error err;
     moiety_status status =
         moiety_model_default_sampling(model, asks_for_sampling(&opts->sampling), &s.sampling, &err);
     override_sampling(&s.sampling, &opts->sampling);
-    if (!status) status = moiety_chat_open(&s.chat, model, &opts->chat, &err);
+    if (!status) status = moiety_chat_open(&s.chat, model, &chat_options, &err);
     exit_status = status ? report_failure(status, &err) : converse(&s);
     moiety_chat_free(s.chat);
     moiety_model_free(model);

@@ -144,7 +144,7 @@ static void run_gemm(device *dev, gemm_job *g)
         for (int part = 0; span_of(g->w, m, g->out.rows).count && part < g->w.parts; part++)
             g->quantized |= dtype_is_quantized(g->w.weights[m * g->w.parts + part].value.type);
     }
-    if (rows == 0) return;
+    if (most == 0) return;
     g->dev = dev;
     g->depth = g->in.from.cols;
     if (computes_in_bf16(dev, g->w)) {
