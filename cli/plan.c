@@ -100,11 +100,13 @@ static int print_as_json(const moiety_plan *plan, int64_t ranks, size_t best)
                                   {"recommended", recommended}, {"layouts", layouts}));
 }
 
-static void print_table(const moiety_plan *plan, size_t best)
+/* In a single process, all ZeRO stages are alike. */
+static void print_table(const moiety_plan *plan, size_t best, bool is_alone)
 {
     for (size_t i = 0; i < COLUMNS; i++) printf("%*s", columns[i].width, columns[i].heading);
     putchar('\n');
     for (size_t row = 0; row < moiety_plan_layout_count(plan); row++) {
+        if (is_alone && row != best && moiety_plan_value(plan, row, "zero") > 0) continue;
         for (size_t i = 0; i < COLUMNS; i++) {
             const cell c =
                 format_cell(columns[i].kind, moiety_plan_value(plan, row, columns[i].name));
@@ -179,7 +181,7 @@ static int make_plan(const string_list *positional, int64_t ranks, double memory
     while (moiety_plan_value(plan, best, "recommended") == 0) best++;
     const int exit_status = json ? print_as_json(plan, ranks, best) : EXIT_OK;
     if (!json) {
-        print_table(plan, best);
+        print_table(plan, best, ranks == 0);
         print_recommendation(plan, best);
     }
     moiety_plan_free(plan);

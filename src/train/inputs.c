@@ -19,9 +19,11 @@ static bool weight_files_exist(const char *path)
 {
     file_path folder;
     text_list files = {0};
-    bool exist = !find_model_folder(&folder, path, NULL) &&
-                 !list_tensor_files(&files, folder.text,
-                                    part_stem(PART_WEIGHTS, is_adapter_folder(folder.text)), NULL);
+    moiety_status status = find_model_folder(&folder, path, NULL);
+    if (!status)
+        status = list_tensor_files(&files, folder.text,
+                                   part_stem(PART_WEIGHTS, is_adapter_folder(folder.text)), NULL);
+    bool exist = !status || status == MOIETY_NO_MEMORY;
     for (size_t i = 0; exist && i < files.count; i++) exist = !path_is_missing(files.items[i]);
     text_list_clear(&files);
     return exist;

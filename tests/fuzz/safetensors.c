@@ -1,12 +1,14 @@
-/* Fuzzes a safetensors file, shards with their index, and a serialized model. It then runs inspect,
- * convert and diff on them, and generates tokens. */
+/* Fuzzes a safetensors file, shards with their index, an adapter, and a serialized model. It then
+ * runs inspect, convert and diff on them, and generates tokens. */
 #include "workloads.h"
 
 #include "checkpoint/file_checksum.h"
+#include "formats/json.h"
 
 #include <stdlib.h>
 
 #define SERIALIZED "serialized"
+#define ADAPTER_CONFIG "lora/adapter_config.json"
 
 static void fix_up(const char *name, byte_buffer *file)
 {
@@ -47,6 +49,16 @@ static void exercise_serialized(void)
     free(bytes);
 }
 
+static bool names_local_base(void)
+{
+    json_object *config;
+    json_read_object(&config, ADAPTER_CONFIG, SHORT_JSON, NULL);
+    const char *base = json_as_string(json_object_object_get(config, "base_model_name_or_path"));
+    const bool is_local = !base || strcmp(base, "in") == 0;
+    json_object_put(config);
+    return is_local;
+}
+
 static void exercise_folder(void)
 {
     write_text("in/config.json",
@@ -54,14 +66,17 @@ static void exercise_folder(void)
                "\"intermediate_size\": 1, \"num_hidden_layers\": 1, \"num_attention_heads\": 1, "
                "\"num_key_value_heads\": 1, \"num_local_experts\": 1, \"num_experts_per_tok\": 1, "
                "\"tie_word_embeddings\": true}");
+    const bool has_adapter = path_exists(ADAPTER_CONFIG);
+    const char *folder = has_adapter ? "lora" : "in";
+    if (has_adapter && !names_local_base()) return;
     char *json;
-    check_json_result(moiety_inspect(&json, "in", NULL, NULL, &last_error), &json);
-    const moiety_conversion how = {"bf16", .shard_bytes = 32};
-    check_json_result(moiety_convert(&json, "in", "out", &how, NULL, NULL, &last_error), &json);
+    check_json_result(moiety_inspect(&json, folder, NULL, NULL, &last_error), &json);
+    const moiety_conversion how = {"bf16", .shard_bytes = 32, .merge = has_adapter};
+    check_json_result(moiety_convert(&json, folder, "out", &how, NULL, NULL, &last_error), &json);
     const char *other = path_exists("out") ? "out" : "in/a.safetensors";
     check_json_result(moiety_diff(&json, "in", other, NULL, NULL, &last_error), &json);
     moiety_model *model;
-    if (succeeded(moiety_model_load(&model, "in", 1, &last_error))) exercise_model(model);
+    if (succeeded(moiety_model_load(&model, folder, 1, &last_error))) exercise_model(model);
 }
 
 static void exercise(void)
@@ -70,5 +85,7 @@ static void exercise(void)
 }
 
 const fuzz_target target = {NAMES("in/model.safetensors", "in/model.safetensors.index.json",
-                                  "in/a.safetensors", "in/b.safetensors", SERIALIZED),
+                                  "in/a.safetensors", "in/b.safetensors", ADAPTER_CONFIG,
+                                  "lora/adapter_model.safetensors", "lora/base_model.json",
+                                  SERIALIZED),
                             .fix_up = fix_up, .exercise = exercise};

@@ -142,6 +142,21 @@ def safetensors_seeds():
     }
     yield files("", shards)
 
+    options = {"peft_type": "LORA", "base_model_name_or_path": "in", "r": 1, "use_rslora": True}
+    options |= {"rank_pattern": {"o_proj": 2}, "modules_to_save": ["norm"]}
+    record = {"weights": "", "config": "", "quantize": "nf4"}
+    for experts in ("mlp.experts", "block_sparse_moe.experts.0.w2"):
+        factors = {f"{experts}.lora_A": [1, 1], f"{experts}.lora_B": [2, 1]}
+        factors |= {"self_attn.o_proj.lora_A": [2, 2], "self_attn.o_proj.lora_B": [2, 2]}
+        shapes = in_layer(factors) | {"model.norm.weight": [2]}
+        named = {f"base_model.model.{name}": shape for name, shape in shapes.items()}
+        adapter = {
+            "lora/adapter_config.json": options,
+            "lora/adapter_model.safetensors": safetensors(floats(named)),
+            "lora/base_model.json": record,
+        }
+        yield files(safetensors(floats(dense | per_expert)), adapter)
+
     config = {**dict.fromkeys([*LLAMA, "num_experts", "num_experts_per_tok"], 1), "vocab_size": 2}
     config |= {"model_type": "mixtral", "hidden_size": 2, "tie_word_embeddings": True}
     counts = ["format_version", "numerics_version", "step", "steps", "data_position", "updates"]

@@ -7,6 +7,7 @@ leak, blame its input or damage a checkpoint.
 """
 
 import os
+import re
 import shutil
 import subprocess
 import tempfile
@@ -53,6 +54,10 @@ RUN = {
 }
 TRAIN = "train run.yaml --json"
 SAVED = "work/out/latest"
+FROM_ADAPTER = "model.config=null model.from=work/adapter"
+NEW_ADAPTER = (
+    "model.config=null model.from=start/out lora.rank=2 lora.expert_rank=1 model.quantize=nf4"
+)
 
 # Each case has the number of ranks, the rank whose allocations fail, whether a checkpoint exists
 # beforehand, and the command.
@@ -85,6 +90,12 @@ CASES = {
     "inspect": (1, 0, True, f"inspect {SAVED} --json"),
     "diff": (1, 0, True, f"diff {SAVED} {SAVED} --json"),
     "convert": (1, 0, True, f"convert {SAVED} work/new --dtype bf16 --json"),
+    "LoRA": (1, 0, True, f"{TRAIN} {NEW_ADAPTER} output.dir=work/new"),
+    "from an adapter": (1, 0, True, f"{TRAIN} {FROM_ADAPTER} output.dir=work/new"),
+    "resuming an adapter": (2, 1, True, f"{TRAIN} {NEW_ADAPTER} output.dir=work/adapter"),
+    "eval of an adapter": (1, 0, True, "eval work/adapter --data a.txt --json"),
+    "inspect of an adapter": (1, 0, True, "inspect work/adapter --json"),
+    "merging an adapter": (1, 0, True, "convert work/adapter work/new --merge --quantize nf4"),
     "report": (1, 0, True, "report work/out -o work/a.html --json"),
     "a log out of order": (1, 0, False, "report odd.jsonl -o work/a.html --json"),
 }
@@ -170,14 +181,14 @@ def allocation_failures(ranks, rank, command):
 
 
 def result():
-    """Returns the output and the digests of the files, except for the files that hold timings."""
+    """Returns the output and the digests of the files, without any timings."""
     timed = ("metrics.jsonl", "tfevents", ".moiety-lock")
     files = {
         name: digest
         for name, digest in digests("work").items()
         if not any(t in name for t in timed)
     }
-    return Path("stdout").read_text(), files
+    return re.sub(r'"(step_seconds|hours)": ?[-+.e\d]+', "", Path("stdout").read_text()), files
 
 
 def checkpoints_are_intact(want):
@@ -202,6 +213,9 @@ def test_failing_allocations(case, coverage):
     Path("start").mkdir()
     if has_checkpoint:
         moiety("train", "run.yaml", "train.stop_at=1", "output.dir=start/out", program=RELEASE)
+    if "adapter" in case:
+        overrides = [*NEW_ADAPTER.split(), "train.stop_at=1", "output.dir=start/adapter"]
+        moiety("train", "run.yaml", *overrides, program=RELEASE)
     wrong, failures = [], 0
     with allocation_failures(ranks, rank, command) as run:
         statuses, count = run(0)

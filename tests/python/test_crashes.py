@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 import pytest
+import reference
 from launch import (
     ENDLESS,
     MPIS,
@@ -58,10 +59,19 @@ def calls_in(log):
     return [line.split() for line in Path(log).read_text().splitlines()]
 
 
-def prepare():
+def settings_of(kind):
+    if kind == "full":
+        return SETTINGS
+    reference.save_model("base", vocab_size=256)
+    lora = {"model.config": None, "model.from": "base", "lora.rank": 2, "model.quantize": "nf4"}
+    return SETTINGS | lora
+
+
+def prepare(kind="full"):
     """Trains one step into `first` and all steps into `unbroken`. Returns the digests of both."""
-    train(SETTINGS, "output.dir=first", "train.stop_at=1", program=RELEASE)
-    train(SETTINGS, "output.dir=unbroken", program=RELEASE)
+    settings = settings_of(kind)
+    train(settings, "output.dir=first", "train.stop_at=1", program=RELEASE)
+    train(settings, "output.dir=unbroken", program=RELEASE)
     return {
         name: digests(f"{run}/{name}") for run in ("first", "unbroken") for name in checkpoints(run)
     }
@@ -109,8 +119,9 @@ def test_a_save_writes_syncs_renames_moves_latest_and_only_then_prunes():
 
 @sweep("kills", [False, True], quick=[True], ids=["fails", "is killed"])
 @sweep("start", [None, "first"], quick=["first"], ids=["first save", "later save"])
-def test_a_fault_in_each_io_call_of_a_save(start, kills):
-    intact = prepare()
+@sweep("kind", ["full", "lora"], quick=["full"])
+def test_a_fault_in_each_io_call_of_a_save(kind, start, kills):
+    intact = prepare(kind)
     command = ["train", "run.yaml", f"train.stop_at={2 if start else 1}"]
     faults = {
         **INJECT_FAULTS,
@@ -167,14 +178,20 @@ def test_a_file_size_limit_is_an_error_and_not_a_signal():
 
 
 @sweep(
-    ("mpi", "ranks", "kills"),
-    [(None, 1, 30), ("openmpi", 4, 5), ("mpich", 3, 8)],
-    quick=[(None, 1, 30)],
+    ("kind", "mpi", "ranks", "kills"),
+    [
+        ("full", None, 1, 30),
+        ("full", "openmpi", 4, 5),
+        ("full", "mpich", 3, 8),
+        ("lora", None, 1, 10),
+        ("lora", "mpich", 3, 5),
+    ],
+    quick=[("full", None, 1, 30), ("lora", None, 1, 10)],
 )
-def test_sigkill_at_random_moments(mpi, ranks, kills):
+def test_sigkill_at_random_moments(kind, mpi, ranks, kills):
     """A save at every step takes most of the time, so most kills happen during a save."""
     draw = random.Random(ranks)
-    settings = {**SETTINGS, **ENDLESS, "output.save_every": 1}
+    settings = {**settings_of(kind), **ENDLESS, "output.save_every": 1}
     train(settings, "train.stop_at=1")
     for _ in range(kills):
         command = [RELEASE, "train", "run.yaml", f"parallel.zero={draw.randrange(4)}"]

@@ -137,7 +137,7 @@ def test_trainer_json_cannot_point_outside_its_folder():
 @pytest.mark.parametrize(("ranks", "step"), [(1, 2), (2, 1)])
 @pytest.mark.parametrize("stored", STORED, ids=lambda path: path.name)
 def test_a_stored_run_resumes(stored, ranks, step):
-    """The stored checkpoint of step 1 is sharded, and that of step 2 is not."""
+    """In format 1, the checkpoint of step 1 is sharded, and that of step 2 is not."""
     shutil.copytree(stored, ".", dirs_exist_ok=True)
     if step == 1:
         shutil.rmtree("out/step-000002")
@@ -162,12 +162,12 @@ def test_a_stored_serialized_model_deserializes(stored):
     assert library.moiety_model_deserialize(ctypes.byref(model), data, size, 1, message) == 0, (
         message.value
     )
-    for prefix, stem in [
-        ("", "model"),
-        ("ema/", "ema/model"),
-        ("optimizer/exp_avg/", "optimizer/exp_avg"),
-    ]:
+    weights = "adapter_model" if (stored / "base").exists() else "model"
+    stems = {"": weights, "ema/": f"ema/{weights}", "optimizer/exp_avg/": "optimizer/exp_avg"}
+    for prefix, stem in stems.items():
         for name, want in tensors(stored / "out/step-000002", stem).items():
+            if "w3.lora_A" in name:  # It is a second copy of the A that it shares with w1.
+                continue
             got = torch.empty_like(want)
             pointer, capacity = ctypes.c_void_p(got.data_ptr()), ctypes.c_size_t(got.numel())
             assert (

@@ -75,6 +75,12 @@ def all_options():
     }
 
 
+def lora_over(kind):
+    reference.save_model("base", torch.bfloat16, family="qwen2_moe")
+    adapters = {"lora.rank": 5, "lora.expert_rank": 2, "lora.alpha": 9}
+    return {"model.config": None, "model.from": "base", "model.quantize": kind, **adapters}
+
+
 RUNS = {
     "mixtral": lambda: {
         "model.config": {**LARGE_INIT, "tie_word_embeddings": True},
@@ -84,6 +90,8 @@ RUNS = {
     "images": lambda: classifier_run(
         [with_dropout(config) for config in STACKS["reversible"]], data_valid="images.npy"
     ),
+    "LoRA over nf4": lambda: lora_over("nf4"),
+    "LoRA over q8_0": lambda: lora_over("q8_0"),
 }
 
 
@@ -111,7 +119,13 @@ LAYOUTS = [
 @pytest.mark.parametrize("transport", ["hosts", "NCCL"])
 @sweep(
     ("name", "precision"),
-    [("mixtral", "fp32"), ("mixtral", "bf16"), ("all options", "bf16"), ("images", "fp32")],
+    [
+        ("mixtral", "fp32"),
+        ("mixtral", "bf16"),
+        ("all options", "bf16"),
+        ("images", "fp32"),
+        ("LoRA over nf4", "bf16"),
+    ],
     quick=[("mixtral", "bf16")],
 )
 def test_1_2_and_4_ranks_give_the_same_bits(name, precision, transport):

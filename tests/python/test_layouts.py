@@ -87,20 +87,26 @@ def test_drawn_layouts_save_and_log_what_one_process_does(mpi, seed):
     assert results() == results("alone"), layout
 
 
+def assert_two_jobs_agree(seed, settings, *jobs, **options):
+    """Takes one step on the first ranks and layout, and the rest on the second. Compares the result
+    with the run in `alone`."""
+    for job, (ranks, layout) in enumerate(jobs):
+        overrides = [f"parallel={json.dumps(layout)}", f"train.stop_at={1 - job}"]
+        program = SANITIZED if job == seed % 3 else RELEASE
+        mpi = MPIS[(seed + job) % 2]
+        train_on(ranks, settings, *overrides, mpi=mpi, program=program, **options)
+    assert results() == results("alone"), jobs
+
+
 @sweep("seed", range(DRAWS), quick=[1, 3, 5])
 def test_drawn_layouts_in_bf16_precision(seed):
-    """Each run stops after one step, and resumes on another drawn layout."""
     np.save("valid.npy", random_ids(100))
     ranks, settings, layout = draw_case(seed)
     settings["train.precision"] = "bf16"
     env = {"MOIETY_MATRIX_UNIT": matrix_units()[seed // 2 % len(matrix_units())]}
     train(settings, "output.dir=alone", program=RELEASE, env=env)
-    jobs = [(1, ranks, layout), (0, *draw_layout(random.Random(seed), settings["model.config"]))]
-    for job, (stop, ranks, layout) in enumerate(jobs):
-        overrides = [f"parallel={json.dumps(layout)}", f"train.stop_at={stop}"]
-        program = SANITIZED if job == seed % 3 else RELEASE
-        train_on(ranks, settings, *overrides, mpi=MPIS[(seed + job) % 2], program=program, env=env)
-    assert results() == results("alone"), jobs
+    second = draw_layout(random.Random(seed), settings["model.config"])
+    assert_two_jobs_agree(seed, settings, (ranks, layout), second, env=env)
 
 
 def write_mixed_data(draw):
@@ -129,19 +135,14 @@ def write_mixed_data(draw):
 
 @sweep("seed", range(DRAWS), quick=[1, 5])
 def test_drawn_layouts_with_mixtures_chats_and_document_masks(seed):
-    """Each run stops after one step, and resumes on another drawn layout."""
     ranks, settings, layout = draw_case(seed)
     draw = random.Random(seed)
     settings |= write_mixed_data(draw)
     settings["model.config"] |= {"vocab_size": 270, "attention_dropout": 0.1}
     train(settings, "output.dir=alone", program=RELEASE)
-    jobs = [(1, ranks, layout), (0, *draw_layout(draw, settings["model.config"]))]
-    for job, (stop, ranks, layout) in enumerate(jobs):
-        overrides = [f"parallel={json.dumps(layout)}", f"train.stop_at={stop}"]
-        program = SANITIZED if job == seed % 3 else RELEASE
-        train_on(ranks, settings, *overrides, mpi=MPIS[(seed + job) % 2], program=program)
+    second = draw_layout(draw, settings["model.config"])
+    assert_two_jobs_agree(seed, settings, (ranks, layout), second)
     assert "valid_loss/chats.jsonl" in metrics()[-1]
-    assert results() == results("alone"), jobs
 
 
 FREEZABLE = ["*embed*", "*.experts.*", "*.experts.1.w3.*", "*self_attn*", "*.layers.0.*", "*gate*"]
@@ -149,7 +150,6 @@ FREEZABLE = ["*embed*", "*.experts.*", "*.experts.1.w3.*", "*self_attn*", "*.lay
 
 @sweep("seed", range(DRAWS), quick=[1, 2, 11])
 def test_drawn_layouts_with_frozen_weights_in_bf16_and_fp16(seed):
-    """Each run stops after one step, and resumes on another drawn layout."""
     np.save("valid.npy", random_ids(100))
     ranks, settings, layout = draw_case(seed)
     draw, model = random.Random(seed), settings["model.config"]
@@ -162,12 +162,40 @@ def test_drawn_layouts_with_frozen_weights_in_bf16_and_fp16(seed):
     train(settings, "output.dir=fp32", "model.from=widened", program=RELEASE)
     assert_same_values("alone", "fp32", ["model"])
 
-    jobs = [(1, ranks, layout), (0, *draw_layout(draw, model))]
-    for job, (stop, ranks, layout) in enumerate(jobs):
-        overrides = [f"parallel={json.dumps(layout)}", f"train.stop_at={stop}"]
-        program = SANITIZED if job == seed % 3 else RELEASE
-        train_on(ranks, settings, *overrides, mpi=MPIS[(seed + job) % 2], program=program)
-    assert results() == results("alone"), jobs
+    assert_two_jobs_agree(seed, settings, (ranks, layout), draw_layout(draw, model))
+
+
+LORA_KEYS = [
+    {},
+    {"lora.targets": ["experts"], "lora.also_train": ["*norm*", "o_proj"]},
+    {"lora.targets": ["*.layers.0.*", "v_proj"], "lora.also_train": ["embed_tokens"]},
+    {"lora.targets": ["attention"]},
+]
+
+
+@sweep("seed", range(DRAWS), quick=[1, 3, 11])
+def test_drawn_layouts_with_lora_and_quantized_experts(seed):
+    np.save("valid.npy", random_ids(100))
+    ranks, settings, layout = draw_case(seed)
+    draw, model = random.Random(seed), settings["model.config"]
+    family = draw.choice(["mixtral", "granitemoe"])  # per-expert keys, or fused ones
+    if seed % 4 == 3:  # ZeRO-3 then cuts the experts' matrices into several shards
+        model |= {"hidden_size": 64, "intermediate_size": draw.choice([64, 83])}
+    model |= {"model_type": family}
+    reference.save_model(dtype=draw.choice([torch.bfloat16, torch.float32]), **model)
+    settings |= {
+        "model.config": None,
+        "model.from": "start",
+        "model.quantize": ["none", "q8_0", "nf4"][seed % 3],
+        "lora.rank": draw.randint(1, 20),
+        "lora.expert_rank": draw.randint(1, 20),
+        "lora.alpha": draw.uniform(1, 30),
+        "train.precision": draw.choice(["fp32", "fp32", "bf16"]),
+        "optimizer.ema": draw.choice([0, 0.5]),
+        **draw.choice([{}, *LORA_KEYS]),
+    }
+    train(settings, "output.dir=alone", program=RELEASE)
+    assert_two_jobs_agree(seed, settings, (ranks, layout), draw_layout(draw, model))
 
 
 ROUTERS = [

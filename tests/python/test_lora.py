@@ -26,6 +26,11 @@ from peft import get_peft_model_state_dict
 from support import FAMILIES, RELEASE, digests, metrics, random_ids, train
 from sweeps import sweep
 
+# The patterns also have keys for each expert, for programs in which an expert is a module.
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:The following .*_pattern keys", "ignore:Model has `tie_word_embeddings"
+)
+
 IDS = random_ids(23, seed=3)
 
 

@@ -8,7 +8,8 @@ import pytest
 import reference
 import torch
 from launch import train_on
-from support import ODD_MODEL, RELEASE, moiety, refused, write_run
+from support import ODD_MODEL, RELEASE, metrics, moiety, refused, tensors, train, write_run
+from sweeps import sweep
 
 # transformers' defaults are Mixtral-8x7B.
 MIXTRAL = {
@@ -127,9 +128,95 @@ def test_zero_3_all_gathers_frozen_weights_in_bf16():
     assert_traffic_is_as_planned(settings, {"ep": 1, "pp": 1, "zero": 3, "recompute": False})
 
 
+def test_one_process_is_planned_for_the_memory_that_is_free():
+    result = plan({})
+    assert (result["ranks"], len(result["layouts"]), result["advice"]) == (1, 8, None)
+    assert not result["recommended"]["recompute"]
+    assert plan(MIXTRAL, program=RELEASE, preexec_fn=limit_memory)["recommended"] is None
+
+
+def test_the_hours_are_those_of_the_runs_steps():
+    def steps(settings):
+        best = plan(settings)["recommended"]
+        assert best["step_seconds"] > 0
+        return best["hours"] and round(best["hours"] * 3600 / best["step_seconds"])
+
+    by_epochs = {"train.steps": None, "train.epochs": 3}
+    assert steps({"train.steps": 77}) == steps({"train.steps": 77, "data.train": "no.npy"}) == 77
+    train(by_epochs, program=RELEASE)
+    assert steps(by_epochs) == len(metrics())
+    assert steps(by_epochs | {"data.train": "no.npy"}) is None
+    assert "the data was not read" in moiety("plan", "run.yaml").stderr
+    assert "minutes" in moiety("plan", write_run()).stdout
+
+
+def test_lora_and_quantizing_are_planned():
+    sizes = {"hidden_size": 128, "intermediate_size": 1024}
+    reference.save_model(dtype=torch.bfloat16, **sizes)
+    settings = {"model.config": None, "model.from": "start", "lora.rank": 8}
+    none, q8_0, nf4 = (
+        find(plan(settings | {"model.quantize": kind})["layouts"], zero=0)
+        for kind in ("none", "q8_0", "nf4")
+    )
+    experts = 2 * 5 * 3 * 128 * 1024
+    assert none["weights"] - q8_0["weights"] == experts * (2 - 34 / 32)
+    assert none["weights"] - nf4["weights"] == experts * (2 - 36 / 64)
+    train(settings, program=RELEASE)
+    trainable = sum(t.numel() for t in tensors(stem="optimizer/exp_avg").values())
+    assert none["optimizer"] == pytest.approx(8 * trainable, rel=0.05)
+    settings |= {"model.quantize": "nf4", "model.from": "balanced"}
+    reference.save_model("balanced", torch.bfloat16, **sizes, **BALANCED)
+    assert_traffic_is_as_planned(settings, {"ep": 1, "pp": 1, "zero": 3, "recompute": False})
+
+
+def advised(text):
+    """Returns the lists of overrides in a message."""
+    return [line.split("#")[0].split() for line in text.splitlines() if "# needs" in line]
+
+
+# Each case has the changes to a run of 27M parameters, the MiB it may take, and the advised keys.
+TOO_BIG = {
+    "LoRA": ({"model.freeze": ["*norm*"]}, 200, [{"lora.rank", "model.freeze"}]),
+    "activations": (
+        {"lora.rank": 4, "train.micro_batch": 16, "data.seq_len": 100},
+        260,
+        [{"train.micro_batch"}, {"parallel.recompute"}],
+    ),
+    "quantizing": ({"lora.rank": 1}, 75, [{"model.quantize"}]),
+}
+
+
+@sweep("case", TOO_BIG, quick=["LoRA"])
+def test_the_advised_overrides_make_a_run_fit(case):
+    changes, limit, keys = TOO_BIG[case]
+    sizes = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 7}
+    reference.save_model(dtype=torch.bfloat16, **sizes)
+    settings = {"model.config": None, "model.from": "start", "train.steps": 1, **changes}
+    settings |= {"train.global_batch": 16, "parallel.threads": 1}
+
+    def limited():
+        resource.setrlimit(resource.RLIMIT_AS, (limit << 20, limit << 20))
+
+    options = {"program": RELEASE, "preexec_fn": limited}
+    lines = advised(train(settings, status=2, **options).stderr)
+    assert [{override.split("=")[0] for override in line} for line in lines] == keys
+    for number, line in enumerate(lines):
+        train(settings, *line, f"output.dir=out{number}", **options)
+
+
+def test_plan_advises_overrides_that_fit_on_several_ranks():
+    reference.save_model(dtype=torch.bfloat16, hidden_size=256, intermediate_size=1024)
+    settings = {"model.config": None, "model.from": "start"}
+    options = ["--ranks=2", "--memory=45MB"]
+    lines = advised(plan(settings, *options)["advice"])
+    assert lines == advised(moiety("plan", "run.yaml", *options).stdout) != []
+    for line in lines:
+        assert plan(settings, *line, *options)["recommended"]
+    train_on(2, settings, *lines[0], program=RELEASE)
+
+
 def test_bad_usage():
-    refused("plan", write_run(), saying=["--ranks"])
-    refused("plan", "run.yaml", "--ranks=0", saying=["--ranks"])
+    refused("plan", write_run(), "--ranks=0", saying=["--ranks"])
     refused("plan", "run.yaml", "--ranks=2", "--memory=lots", saying=["'lots'", "80GB"])
 
 
