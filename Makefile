@@ -4,7 +4,7 @@
 #   make test       the quick tests; PYTHON=... names a Python that has torch and transformers
 #   make test-slow  the long sweeps, and real pretrained models; it downloads 3 GB
 #   make fuzz       the parsers under libFuzzer, briefly; FUZZ='600 run' gives seconds and targets
-#   make bench      bench-peer, -bf16, -scaling, -generate, -layer, -vit, -tokenize, -report,
+#   make bench      bench-peer, -bf16, -lora, -scaling, -generate, -layer, -vit, -tokenize, -report,
 #                   -data, -growth, -sharing, -ranks, -checkpoints and -endurance; BENCH= adds arguments
 #   make gpu-check  tests and a benchmark on a real GPU; PARTS= picks some; docs/gpu.md has more
 #   make gpu-kit    packs gpu-check's programs into gpu-kit.tar.gz, for a machine with no compiler
@@ -53,7 +53,7 @@ build = echo "Building in $(1)" >&2 && \
 	cmake --build $(1) --parallel $(JOBS) $(3)
 
 .PHONY: all packages demo test test-build test-c test-neon test-python test-slow test-network
-.PHONY: bench bench-peer bench-bf16 bench-scaling bench-generate bench-layer bench-vit bench-tokenize
+.PHONY: bench bench-peer bench-bf16 bench-lora bench-scaling bench-generate bench-layer bench-vit bench-tokenize
 .PHONY: bench-data bench-report bench-growth bench-sharing bench-ranks bench-checkpoints bench-endurance
 .PHONY: fuzz gpu-kit gpu-check lint install uninstall deb dist clean
 .PHONY: test-install test-packages test-readme test-tools
@@ -145,7 +145,7 @@ test-readme: test-tools
 test-tools:
 	@$(NEED) debootstrap git $(openmpi_packages) $(mpich_packages)
 
-bench: bench-peer bench-bf16 bench-scaling bench-generate bench-layer bench-vit bench-tokenize \
+bench: bench-peer bench-bf16 bench-lora bench-scaling bench-generate bench-layer bench-vit bench-tokenize \
 	bench-data bench-report bench-growth bench-sharing \
 	$(if $(filter none,$(MPI)),,bench-ranks bench-checkpoints bench-endurance)
 
@@ -160,6 +160,9 @@ bench-generate: all
 	@$(call build,$(BUILD),,--target read_limit generate_timer records_timer)
 	@$(PY) bench/generate.py --build $(BUILD) $(BENCH)
 	@$(PY) bench/generate_batch.py --build $(BUILD) $(BENCH)
+
+bench-lora: all
+	@$(PY) bench/lora.py --build $(BUILD) $(BENCH)
 
 bench-sharing: all
 	@$(PY) bench/sharing.py --build $(BUILD) $(BENCH)
