@@ -63,7 +63,7 @@ def test_version():
         ("report run -o", "-o needs a value"),
         ("report run --output", "--output needs a value"),
         ("report run -oa.html", "unknown option -oa.html;"),
-        ("inspect a -x", "unknown option -x; the options are --json, --help\n"),
+        ("inspect a -x", "unknown option -x; the options are --base, --json, --help\n"),
         ("inspect a -1", "unknown option -1;"),
         ("inspect a --=b", "unknown option --=b;"),
         ("inspect a --help=b", "unknown option --help=b;"),
