@@ -10,7 +10,7 @@ import pytest
 import torch
 from downloads import download
 from launch import is_unlocked, logged_steps, started, train_on, wait_until
-from support import RELEASE, checkpoints, metrics, moiety, write_records, write_run
+from support import RELEASE, ROOT, checkpoints, metrics, moiety, write_records, write_run
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 pytestmark = [pytest.mark.slow, pytest.mark.exclusive, pytest.mark.timeout(1200)]
@@ -60,6 +60,12 @@ def settings():
     shutil.rmtree("out", ignore_errors=True)
 
 
+def ids_and_labels(tokenizer, record):
+    prompt = tokenizer.encode(record["prompt"])
+    answer = [*tokenizer.encode(record["completion"]), tokenizer.eos_token_id]
+    return torch.tensor([prompt + answer]), torch.tensor([[-100] * len(prompt) + answer])
+
+
 def their_loss_and_norm(records):
     model = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32)
     tokenizer = AutoTokenizer.from_pretrained(NAME)
@@ -67,12 +73,11 @@ def their_loss_and_norm(records):
         parameter.requires_grad_(parameter.ndim < 3 and "experts" not in name)
     total, targets = 0.0, 0
     for record in records:
-        prompt = tokenizer.encode(record["prompt"])
-        answer = [*tokenizer.encode(record["completion"]), tokenizer.eos_token_id]
-        labels = torch.tensor([[-100] * len(prompt) + answer])
-        loss = model(torch.tensor([prompt + answer]), labels=labels).loss * len(answer)
+        ids, labels = ids_and_labels(tokenizer, record)
+        count = int((labels >= 0).sum())
+        loss = model(ids, labels=labels).loss * count
         loss.backward()
-        total, targets = total + loss.item(), targets + len(answer)
+        total, targets = total + loss.item(), targets + count
     gradients = [p.grad for p in model.parameters() if p.requires_grad]
     norm = sum(gradient.double().square().sum().item() for gradient in gradients) ** 0.5
     return total / targets, norm / targets, targets
@@ -109,3 +114,18 @@ def test_a_resumed_fine_tuning_generates_the_same_answer_as_transformers(setting
     tokenizer = AutoTokenizer.from_pretrained("out/latest")
     ids = model.generate(**tokenizer(prompt, return_tensors="pt"), max_new_tokens=40)[0]
     assert tokenizer.decode(ids) == prompt + ours["text"] + "<|end_of_text|>"
+
+
+def test_the_lora_example_learns_and_transformers_opens_its_adapter(settings):
+    examples = ROOT / "examples"
+    overrides = [f"data.train={examples}/pirate.jsonl", "model.quantize=nf4", "output.dir=out"]
+    moiety("train", examples / "lora.yaml", *overrides, "train.stop_at=4", program=RELEASE)
+    assert metrics()[-1]["loss"] < metrics()[0]["loss"] - 1
+
+    record = write_records("one.jsonl", RECORDS[:1])
+    options = ["--data", record, "--quantize", "none", "--json"]
+    ours = json.loads(moiety("eval", "out", *options, program=RELEASE).stdout)["loss"]
+    model = AutoModelForCausalLM.from_pretrained("out/latest", dtype=torch.float32)
+    ids, labels = ids_and_labels(AutoTokenizer.from_pretrained("out/latest"), RECORDS[0])
+    with torch.no_grad():
+        assert ours == pytest.approx(model(ids, labels=labels).loss.item(), abs=1e-4)
