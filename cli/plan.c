@@ -124,7 +124,7 @@ static void print_duration(const moiety_plan *plan, size_t best)
     printf("At this machine's speed, a step takes roughly %.*f s", seconds < 1 ? 3 : seconds < 10,
            seconds);
     if (hours >= 1) printf(", and the run %.1f hours", hours);
-    if (hours < 1) printf(", and the run %.1f minutes", 60 * hours);
+    if (hours < 1) printf(", and the run %.2g minutes", 60 * hours);
     puts(".");
 }
 

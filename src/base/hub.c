@@ -44,18 +44,24 @@ static file_path cache_folder(void)
     return path_join(home, ".cache/huggingface/hub");
 }
 
-file_path hub_main_revision(const char *repository)
+static file_path read_ref(const char *repository, const char *ref)
 {
     file_path revision = {{0}};
     char *text = NULL;
     size_t size;
-    if (!file_read_all(path_join(repository, "refs/main").text, LONGEST_PART, &text, &size, NULL))
+    if (!file_read_all(path_join(path_join(repository, "refs").text, ref).text, LONGEST_PART, &text,
+                       &size, NULL))
         memcpy(revision.text, text, strspn(text, LETTERS));
     free(text);
     return revision;
 }
 
-file_path hub_resolve(const char *path)
+file_path hub_main_revision(const char *repository)
+{
+    return read_ref(repository, "main");
+}
+
+file_path hub_resolve_at(const char *path, const char *ref)
 {
     file_path found;
     snprintf(found.text, sizeof found.text, "%s", path);
@@ -66,9 +72,15 @@ file_path hub_resolve(const char *path)
     snprintf(entry, sizeof entry, MODELS "%.*s%s%.*s", name == path ? 0 : (int)(name - path) - 1,
              path, name == path ? "" : "--", LONGEST_PART, name);
     const file_path model = path_join(cache_folder().text, entry);
-    const file_path revision = hub_main_revision(model.text);
+    file_path revision = read_ref(model.text, ref);
+    if (!*revision.text && is_part(ref, strlen(ref))) memcpy(revision.text, ref, strlen(ref));
     const file_path snapshot = path_join(path_join(model.text, "snapshots").text, revision.text);
     return *revision.text && path_is_folder(snapshot.text) ? snapshot : found;
+}
+
+file_path hub_resolve(const char *path)
+{
+    return hub_resolve_at(path, "main");
 }
 
 void hub_append_fix(const char *path, moiety_error *err)

@@ -7,6 +7,9 @@
  * model's main branch. Otherwise it returns `path`. */
 file_path hub_resolve(const char *path);
 
+/* Like hub_resolve, for a branch, a tag or a commit. */
+file_path hub_resolve_at(const char *path, const char *ref);
+
 /* Returns the revision that refs/main names in a repository's folder, which is empty if there is
  * none. */
 file_path hub_main_revision(const char *repository);

@@ -1,4 +1,4 @@
-/* Reading and writing the ranks, scales and targets in adapter_config.json.
+/* Writing the ranks, scales and targets in adapter_config.json.
  *
  * PEFT converts per-expert keys to its fused form as it loads them. It then gives the fused gate
  * and up projection twice the rank and twice the alpha, which keeps the scale. */
@@ -8,84 +8,6 @@
 
 #include <math.h>
 #include <stdio.h>
-#include <stdlib.h>
-
-#define PCRE2_CODE_UNIT_WIDTH 8
-#include <pcre2.h>
-
-/* ---- Reading ---- */
-
-static bool regex_matches(const pcre2_code *regex, pcre2_match_data *data, const char *name)
-{
-    return name && pcre2_match(regex, (PCRE2_SPTR)name, PCRE2_ZERO_TERMINATED, 0, PCRE2_ANCHORED,
-                               data, NULL) >= 0;
-}
-
-/* A pattern's key is a regular expression for the end of a name. */
-static moiety_status key_matches(bool *matches, const char *key, const char *parameter,
-                                 const char *module, moiety_error *err)
-{
-    char *text = text_format("(.*\\.)?(%s)$", key);
-    int problem = PCRE2_ERROR_HEAP_FAILED;
-    PCRE2_SIZE offset;
-    pcre2_code *regex =
-        text ? pcre2_compile((PCRE2_SPTR)text, PCRE2_ZERO_TERMINATED, 0, &problem, &offset, NULL)
-             : NULL;
-    pcre2_match_data *data = regex ? pcre2_match_data_create(1, NULL) : NULL;
-    *matches =
-        data && (regex_matches(regex, data, parameter) || regex_matches(regex, data, module));
-    const moiety_status status =
-        data ? MOIETY_OK
-        : regex || problem == PCRE2_ERROR_HEAP_FAILED
-            ? FAIL_MEMORY(err)
-            : REFUSE(err, "the key '%.200s' is not a regular expression; correct it", key);
-    pcre2_match_data_free(data);
-    pcre2_code_free(regex);
-    free(text);
-    return status;
-}
-
-/* The first key that matches counts. PEFT's default for both r and lora_alpha is 8. */
-static moiety_status look_up(double *number, const json_object *config, const char *default_key,
-                             const char *patterns_key, const char *parameter, const char *module,
-                             moiety_error *err)
-{
-    const json_object *chosen = json_object_object_get(config, default_key), *value;
-    moiety_status status = MOIETY_OK;
-    bool matches = false;
-    const char *key;
-    JSON_FOREACH (json_object_object_get(config, patterns_key), key, value) {
-        if (status || matches) break;
-        status = key_matches(&matches, key, parameter, module, err);
-        if (matches) chosen = value;
-    }
-    if (status == MOIETY_BAD_INPUT) error_prefix(err, "%s", patterns_key);
-    *number = chosen ? json_as_double(chosen) : 8;
-    if (status || !chosen || json_is_number(chosen)) return status;
-    return REFUSE(err, "%s has %s; use a number", matches ? patterns_key : default_key,
-                  json_quote(chosen).text);
-}
-
-moiety_status adapter_config_look_up(lora_pair *pair, const peft_folder *a, const char *parameter,
-                                     const char *module, moiety_error *err)
-{
-    double rank, alpha = 0;
-    moiety_status status = look_up(&rank, a->config, "r", "rank_pattern", parameter, module, err);
-    if (!status)
-        status = look_up(&alpha, a->config, "lora_alpha", "alpha_pattern", parameter, module, err);
-    if (!status && (rank < 1 || rank > MAX_LORA_RANK || rank != floor(rank)))
-        status = REFUSE(err, "r or rank_pattern gives %s the rank %g; use 1 to %d",
-                        module ? module : parameter, rank, MAX_LORA_RANK);
-    if (status) {
-        error_prefix(err, "%s", path_join(a->folder.text, ADAPTER_CONFIG).text);
-        return status;
-    }
-    const bool is_stabilized = json_is_true(json_object_object_get(a->config, "use_rslora"));
-    *pair = (lora_pair){.rank = (int64_t)rank, .alpha = is_stabilized ? alpha * sqrt(rank) : alpha};
-    return MOIETY_OK;
-}
-
-/* ---- Writing ---- */
 
 tensor_name inner_wrapper_of(tensor_name stacked)
 {
@@ -132,8 +54,8 @@ static bool pairs_are_alike(const lora_pair *a, const lora_pair *b)
 
 /* Returns whether every matrix with this part's last name has an adapter like this one. Unless
  * `anywhere`, only the same place in each layer counts. */
-static bool all_namesakes_are_alike(const param_table *t, const param_decl *matrix, int part,
-                                    bool anywhere)
+static bool is_uniform_by_name(const param_table *t, const param_decl *matrix, int part,
+                               bool anywhere)
 {
     for (const param_decl *d = t->decls; d < t->decls + t->base_decl_count; d++) {
         for (int i = 0; d->projection && i < d->parts; i++) {
@@ -156,7 +78,7 @@ static void add_pattern(const config_writer *w, const param_decl *matrix, int pa
     const lora_pair *pair = lora_pair_of(matrix, part);
     if (pairs_are_alike(pair, &w->usual)) return;
     char regex[3 * sizeof pattern] = "(", *out = regex + 1;
-    bool wants_layer = !all_namesakes_are_alike(w->table, matrix, part, false);
+    bool wants_layer = !is_uniform_by_name(w->table, matrix, part, false);
     for (const char *c = pattern.text; *c; c++) {
         const size_t room = (size_t)(regex + sizeof regex - out);
         out += *c != '#'     ? snprintf(out, room, *c == '.' ? "\\%c" : "%c", *c)
@@ -174,6 +96,16 @@ static const char *last_component(const tensor_name *name)
     return strrchr(name->text, '.') + 1;
 }
 
+tensor_name experts_target_name(const param_table *t, const param_decl *matrix, int part)
+{
+    const int64_t entry = matrix->tensors.begin + part;
+    const tensor_name first = module_of(param_name(t, entry, NAME_UNSTACKED));
+    tensor_name name = module_of(param_name(t, entry, NAME_STATE_DICT));
+    const size_t length = strlen(name.text);
+    snprintf(name.text + length, sizeof name.text - length, ".%s", last_component(&first));
+    return name;
+}
+
 static void add_target(const config_writer *w, const param_decl *matrix, int part)
 {
     const param_table *t = w->table;
@@ -182,20 +114,18 @@ static void add_target(const config_writer *w, const param_decl *matrix, int par
     const tensor_name full = fill_name_pattern(loaded.text, matrix->module.layer, 0);
     const bool is_expert = matrix->experts > 0;
     if (is_expert ? w->fuses : matrix->projection == PROJECTION_ROUTER) {
-        const bool in_all_layers = is_expert && all_namesakes_are_alike(t, matrix, part, false);
+        const bool in_all_layers = is_expert && is_uniform_by_name(t, matrix, part, false);
         json_object_object_add(w->parameters,
                                in_all_layers ? strstr(full.text, "experts.") : full.text, NULL);
         add_pattern(w, matrix, part, loaded, 1);
         return;
     }
     /* A bare name such as down_proj would make PEFT convert the fused experts too. */
-    const bool is_bare = all_namesakes_are_alike(t, matrix, part, true) &&
+    const bool is_bare = is_uniform_by_name(t, matrix, part, true) &&
                          !(w->fuses && matrix->projection == PROJECTION_MLP);
-    char name[2 * sizeof full];
-    snprintf(name, sizeof name, "%s.%s", module_of(full).text, last_component(&unstacked));
     json_object_object_add(w->modules,
                            is_bare     ? last_component(&unstacked)
-                           : is_expert ? name
+                           : is_expert ? experts_target_name(t, matrix, part).text
                                        : module_of(full).text,
                            NULL);
     add_pattern(w, matrix, part, unstacked, 1);
@@ -215,10 +145,9 @@ static json_object *keys_as_list(json_object *set)
 
 static json_object *config_of(const param_table *t, const base_identity *base)
 {
-    const lora_pair *dense = lora_first_pair(t, false);
     const config_writer w = {.table = t,
                              .fuses = adapter_fuses_experts(t),
-                             .usual = dense ? *dense : *lora_first_pair(t, true),
+                             .usual = *lora_usual_pair(t),
                              .modules = json_object_new_object(),
                              .parameters = json_object_new_object(),
                              .saved_modules = json_object_new_object(),
@@ -239,7 +168,7 @@ static json_object *config_of(const param_table *t, const base_identity *base)
     json_object *config = JSON_OBJECT(
         {"peft_type", json_object_new_string("LORA")},
         {"task_type", json_object_new_string("CAUSAL_LM")},
-        {"base_model_name_or_path", *base->name.text ? json_lossy_string(base->name.text) : NULL},
+        {BASE_NAME_KEY, *base->name.text ? json_lossy_string(base->name.text) : NULL},
         {"r", json_object_new_int64(w.usual.rank)}, {"lora_alpha", number_as_json(w.usual.alpha)},
         {"rank_pattern", w.ranks}, {"alpha_pattern", w.alphas},
         {"target_modules", modules ? modules : json_object_new_array()},

@@ -10,8 +10,16 @@
 moiety_status adapter_config_look_up(lora_pair *pair, const peft_folder *a, const char *parameter,
                                      const char *module, moiety_error *err);
 
+/* Refuses a linear module that has factors although the config does not target it. PEFT would
+ * ignore those factors. */
+moiety_status adapter_config_check_target(const peft_folder *a, const char *module, int32_t layer,
+                                          moiety_error *err);
+
 /* Returns whether the experts' factors are saved fused, and not with keys for each expert. */
 bool adapter_fuses_experts(const param_table *t);
+
+/* Returns the item of target_modules that PEFT takes for one projection of a layer's experts. */
+tensor_name experts_target_name(const param_table *t, const param_decl *matrix, int part);
 
 /* Returns the name of the inner one of PEFT's two wrappers of a stacked tensor's module. */
 tensor_name inner_wrapper_of(tensor_name stacked);

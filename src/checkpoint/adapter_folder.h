@@ -1,30 +1,30 @@
 /* Opening a PEFT folder: its options, and the base model that it names. */
 #pragma once
 
-#include "base/file.h"
+#include "checkpoint/parts.h"
 #include "config/config.h"
 #include "formats/tokenizer.h"
 #include "model/param_table.h"
 
-#define ADAPTER_CONFIG "adapter_config.json"
-#define BASE_RECORD "base_model.json"
-
 /* How an adapter knows its base model. What is unknown is empty. */
 typedef struct {
     file_path name;     /* a name on the Hub, or an absolute path */
+    char snapshot[64];  /* for a name on the Hub, the commit that it stood for */
     short_text weights; /* the weights' fingerprint, or RANDOM_WEIGHTS */
     short_text config;  /* the checksum of the model's settings */
 } base_identity;
 
 #define RANDOM_WEIGHTS "random"
 
-/* Returns the name under which an adapter finds the model that the user named as `given`, and that
+/* Sets the name under which an adapter finds the model that the user named as `given`, and that
  * is in `folder`. A path is made absolute, so that it works from any directory. */
-file_path base_name_of(const char *given, const char *folder);
+void base_set_name(base_identity *base, const char *given, const char *folder);
 
+/* The settings that matter only in training are left out. */
 short_text base_config_checksum(const model_spec *spec);
 
-/* The content of BASE_RECORD, which leaves the name to ADAPTER_CONFIG. */
+/* The content of BASE_RECORD. The name in ADAPTER_CONFIG, which users may edit, wins over its own.
+ */
 json_object *base_record_to_json(const base_identity *base, dtype quantized_type);
 moiety_status base_record_from_json(base_identity *base, dtype *quantized_type,
                                     const json_object *record, moiety_error *err);
@@ -56,10 +56,11 @@ moiety_status adapter_find_base(peft_folder *a, const char *given, const char *o
 /* Fills an empty config from the base and the adapter. Refuses a base whose config has changed. */
 moiety_status adapter_read_config(peft_folder *a, model_config *config, moiety_error *err);
 
-/* Reads the adapter's tokenizer, or the base's if it has none. */
+/* Reads the adapter's tokenizer. Without a tokenizer.json, its files replace some of the base's. */
 moiety_status adapter_read_tokenizer(const peft_folder *a, tokenizer *t, moiety_error *err);
 
-/* Records the fingerprint of the base's weights, and refuses one that has changed. */
+/* These record the fingerprint of the base's config or weights, and refuse one that has changed. */
+moiety_status adapter_check_config(peft_folder *a, const model_spec *spec, moiety_error *err);
 moiety_status adapter_check_base(peft_folder *a, uint64_t fingerprint, moiety_error *err);
 
 /* Returns whether modules_to_save names a module. */

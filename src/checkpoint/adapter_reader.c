@@ -7,6 +7,7 @@
 
 #include "checkpoint/adapter_config.h"
 #include "checkpoint/listing.h"
+#include "checkpoint/new_tokens.h"
 #include "model/lora.h"
 
 #include <stdio.h>
@@ -105,6 +106,25 @@ static moiety_status find_shared_a(bool *shares, listing *l, const param_table *
     return status;
 }
 
+/* PEFT takes the experts from target_parameters, or from their names as modules. */
+static moiety_status check_expert_target(const peft_folder *a, const param_table *t,
+                                         const param_decl *matrix, int part, moiety_error *err)
+{
+    const int64_t entry = matrix->tensors.begin + part;
+    const tensor_name stacked = param_name(t, entry, NAME_STATE_DICT);
+    const json_object *parameters = json_object_object_get(a->config, "target_parameters");
+    for (size_t i = 0; i < json_item_count(parameters); i++) {
+        const char *name = json_as_string(json_item(parameters, i));
+        if (name && name_ends_with_glob(stacked.text, name)) return MOIETY_OK;
+    }
+    const int32_t layer = matrix->module.layer;
+    const moiety_status status =
+        adapter_config_check_target(a, experts_target_name(t, matrix, part).text, layer, NULL);
+    if (status != MOIETY_BAD_INPUT) return status ? FAIL_MEMORY(err) : MOIETY_OK;
+    return adapter_config_check_target(a, module_of(param_name(t, entry, NAME_UNSTACKED)).text,
+                                       layer, err);
+}
+
 static moiety_status add_pairs(const peft_folder *a, listing *l, param_table *t, param_decl *matrix,
                                moiety_error *err)
 {
@@ -118,6 +138,10 @@ static moiety_status add_pairs(const peft_folder *a, listing *l, param_table *t,
         lora_pair pair;
         status = adapter_config_look_up(&pair, a, is_parameter ? found.name.text : NULL,
                                         found.is_fused ? NULL : module_of(found.name).text, err);
+        if (!status && !is_parameter && !matrix->experts)
+            status = adapter_config_check_target(a, module_of(found.name).text,
+                                                 matrix->module.layer, err);
+        if (!status && matrix->experts) status = check_expert_target(a, t, matrix, part, err);
         if (!status) lora_add_pair(matrix, part, parts, pair.rank, pair.alpha);
     }
     return status;
@@ -175,6 +199,12 @@ static moiety_status set_source(source_search *s, int64_t index, const listed_te
     if (stored->type == DTYPE_OTHER)
         return REFUSE(err, "%s: %s has the dtype %s; use an adapter in F32, BF16 or F16", path,
                       stored->name, stored->type_name);
+    if (!shape_equal(stored->shape, expected) && has_token_rows(s->reader->params, index))
+        return REFUSE(
+            err,
+            "%s: %s has shape %s, but in the base model %s; if the vocabulary was resized "
+            "for the adapter, save the resized model and name that as the base",
+            path, stored->name, shape_text(stored->shape).text, shape_text(expected).text);
     if (!shape_equal(stored->shape, expected))
         return REFUSE(err,
                       "%s: %s has shape %s, but the base model and the rank in " ADAPTER_CONFIG
@@ -227,13 +257,16 @@ static moiety_status refuse_unused(const source_search *s, moiety_error *err)
 {
     for (int64_t i = 0; i < s->tensors.count; i++) {
         const listed_tensor *t = &s->tensors.tensors[i];
-        if (!s->used[i])
-            return REFUSE(err,
-                          "%s holds %s of shape %s, which fits no projection in the base model's "
-                          "layers; if the base is the right one, merge the adapter with PEFT's "
-                          "merge_and_unload, and use that model",
-                          s->tensors.files.items[t->file], t->stored.name,
-                          shape_text(t->stored.shape).text);
+        if (s->used[i]) continue;
+        const bool is_outside = !strstr(t->stored.name, ".layers.");
+        return REFUSE(err,
+                      "%s holds %s of shape %s, %s; %smerge the adapter with PEFT's "
+                      "merge_and_unload, and use that model",
+                      s->tensors.files.items[t->file], t->stored.name,
+                      shape_text(t->stored.shape).text,
+                      is_outside ? "but moiety computes no adapter on an embedding or the LM head"
+                                 : "which fits no projection in the base model's layers",
+                      is_outside ? "" : "if the base is the right one, ");
     }
     return MOIETY_OK;
 }

@@ -3,7 +3,9 @@
 
 #include "base/checksum.h"
 #include "base/folder.h"
+#include "checkpoint/parts.h"
 
+#include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 
@@ -100,8 +102,8 @@ static moiety_status check_not_shadowed(file_path path, moiety_error *err)
                    path.text);
 }
 
-moiety_status manifest_verify_file(const json_object *manifest, const char *folder,
-                                   const char *name, verification options, moiety_error *err)
+static moiety_status verify_bytes(const json_object *manifest, const char *folder, const char *name,
+                                  verification options, moiety_error *err)
 {
     const file_path path = path_join(folder, name);
     if (path_is_missing(path.text) || path_is_folder(path.text))
@@ -124,6 +126,40 @@ moiety_status manifest_verify_file(const json_object *manifest, const char *fold
     }
     input_close(&file);
     return status;
+}
+
+/* PEFT finds a base that has moved only if its name is edited. So an adapter's config is verified
+ * with the name that it was written with. */
+static moiety_status verify_with_first_name(const json_object *manifest, const char *folder,
+                                            const char *name)
+{
+    const file_path path = path_join(folder, name);
+    json_object *config = NULL, *base = NULL;
+    moiety_status status = json_read_object(&config, path.text, SHORT_JSON, NULL);
+    if (!status)
+        status = json_read_object(&base, path_join(path_parent(path.text).text, BASE_RECORD).text,
+                                  SHORT_JSON, NULL);
+    if (!status)
+        json_object_object_add(config, BASE_NAME_KEY,
+                               json_object_get(json_object_object_get(base, "name")));
+    char *text = status ? NULL : json_file_text(config);
+    if (!status)
+        status = text ? manifest_compare(manifest, folder, name,
+                                         file_checksum_of(text, strlen(text)), NULL)
+                      : MOIETY_NO_MEMORY;
+    free(text);
+    json_object_put(config);
+    json_object_put(base);
+    return status;
+}
+
+moiety_status manifest_verify_file(const json_object *manifest, const char *folder,
+                                   const char *name, verification options, moiety_error *err)
+{
+    const moiety_status status = verify_bytes(manifest, folder, name, options, err);
+    if (status != MOIETY_DAMAGED || strcmp(path_name(name), ADAPTER_CONFIG) != 0) return status;
+    const moiety_status retried = verify_with_first_name(manifest, folder, name);
+    return retried == MOIETY_NO_MEMORY ? FAIL_MEMORY(err) : retried ? status : MOIETY_OK;
 }
 
 moiety_status manifest_verify(json_object *manifest, const char *folder, verification options,

@@ -1,6 +1,7 @@
 /* Resolving a model's name to a folder, and finding the checkpoint that the folder belongs to. */
 #include "checkpoint/model_folder.h"
 
+#include "base/folder.h"
 #include "base/hub.h"
 #include "checkpoint/listing.h"
 #include "checkpoint/run_folder.h"
@@ -64,16 +65,42 @@ moiety_status find_folder(file_path *folder, const char *named, moiety_error *er
     return is_model || is_run ? MOIETY_OK : refuse_run_without_latest(path, err);
 }
 
+moiety_status refuse_model_with_adapter(const char *folder, moiety_error *err)
+{
+    if (!has_tensor_files(folder, "model") || !path_exists(path_join(folder, ADAPTER_CONFIG).text))
+        return MOIETY_OK;
+    return REFUSE(err,
+                  "%s holds both a whole model and an adapter, which may or may not be merged into "
+                  "it already; move the adapter_* files to a folder of their own, and name that "
+                  "folder to use the adapter",
+                  folder);
+}
+
+/* PEFT saves a named adapter in a subfolder, and transformers' Trainer saves checkpoint-N. */
+static void append_subfolder(const char *folder, moiety_error *err)
+{
+    text_list names = {0};
+    folder_list(folder, &names, NULL);
+    for (size_t i = 0; i < names.count; i++) {
+        const file_path inner = path_join(folder, names.items[i]);
+        if (!path_exists(path_join(inner.text, ADAPTER_CONFIG).text)) continue;
+        error_append(err, "; there is an adapter in %s", inner.text);
+        break;
+    }
+    text_list_clear(&names);
+}
+
 moiety_status find_model_folder(file_path *folder, const char *path, moiety_error *err)
 {
     const moiety_status status = find_folder(folder, path, err);
-    if (status || path_exists(path_join(folder->text, "config.json").text) ||
-        is_adapter_folder(folder->text))
-        return status;
+    if (status || is_adapter_folder(folder->text)) return status;
+    if (path_exists(path_join(folder->text, "config.json").text))
+        return refuse_model_with_adapter(folder->text, err);
     error_set(err,
               "%s has no config.json; name a Hugging Face model folder, or a run's output.dir "
               "once it has a checkpoint",
               folder->text);
+    append_subfolder(folder->text, err);
     hub_append_fix(path_join(folder->text, "").text, err);
     return MOIETY_BAD_INPUT;
 }

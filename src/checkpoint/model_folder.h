@@ -11,6 +11,9 @@ moiety_status find_folder(file_path *folder, const char *named, moiety_error *er
 /* Returns whether a folder holds a PEFT adapter, and no whole model. */
 bool is_adapter_folder(const char *folder);
 
+/* Refuses a folder that holds both. transformers would apply the adapter, maybe a second time. */
+moiety_status refuse_model_with_adapter(const char *folder, moiety_error *err);
+
 /* Resolves a name like find_folder, and rejects a folder that has no config.json and no adapter. */
 moiety_status find_model_folder(file_path *folder, const char *path, moiety_error *err);
 

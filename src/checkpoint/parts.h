@@ -6,6 +6,9 @@
 
 #define EMA_FOLDER "ema"
 #define ADAPTER_STEM "adapter_model"
+#define ADAPTER_CONFIG "adapter_config.json"
+#define BASE_RECORD "base_model.json"
+#define BASE_NAME_KEY "base_model_name_or_path" /* in ADAPTER_CONFIG */
 
 typedef struct {
     const char *name;   /* shown by inspect, diff and convert */

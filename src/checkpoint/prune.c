@@ -4,6 +4,7 @@
 #include "base/folder.h"
 #include "checkpoint/checkpoint.h"
 
+#include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -59,9 +60,38 @@ static moiety_status remove_checkpoint(const char *run, int64_t step,
                          path.text, renamed.text);
 }
 
-static bool is_protected(checkpoints_to_keep keep, int64_t step)
+static file_path base_link(const char *run, int64_t step)
 {
-    return step == keep.best ||
+    char name[64];
+    snprintf(name, sizeof name, "lora-base-%06lld", (long long)step);
+    return path_join(run, name);
+}
+
+moiety_status spare_lora_base(const char *folder, text_list *notes, moiety_error *err)
+{
+    file_path step;
+    if (!realpath(folder, step.text)) return FAIL_IO(err, "find the base model", folder);
+    if (strcmp(path_name(step.text), EMA_FOLDER) == 0) step = path_parent(step.text);
+    const file_path run = path_parent(step.text);
+    const int64_t number = parse_step_name(path_name(step.text));
+    const file_path link = base_link(run.text, number);
+    if (number < 0 || latest_step(run.text) < 0 || path_exists(link.text)) return MOIETY_OK;
+    if (symlink(path_name(step.text), link.text) == 0 || errno == EEXIST)
+        return text_list_add(
+            notes, err,
+            "the adapter needs its base %s, which is now spared from pruning until "
+            "you remove the link %s",
+            step.text, link.text);
+    return text_list_add(
+        notes, err,
+        "the adapter needs its base %s, which its run may prune, since the link %s "
+        "cannot be made; keep a copy, with `moiety convert --weights-only`",
+        step.text, link.text);
+}
+
+static bool is_protected(const char *run, checkpoints_to_keep keep, int64_t step)
+{
+    return step == keep.best || path_exists(base_link(run, step).text) ||
            (step > 0 && (step == keep.former_best || step <= keep.spared_until));
 }
 
@@ -81,7 +111,7 @@ moiety_status prune_checkpoints(const char *run, checkpoints_to_keep keep, text_
         const moiety_status read = record_read(&record, path.text, NULL);
         if (read == MOIETY_NO_MEMORY) status = FAIL_MEMORY(err);
         if (!read && record.progress.step == list.steps[i] && ++kept > keep.count &&
-            !is_protected(keep, list.steps[i]))
+            !is_protected(run, keep, list.steps[i]))
             status = remove_checkpoint(run, list.steps[i], &record, notes, err);
         record_free(&record);
     }

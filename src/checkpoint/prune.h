@@ -14,3 +14,7 @@ typedef struct {
  * Call it on rank 0 only. */
 moiety_status prune_checkpoints(const char *run, checkpoints_to_keep keep, text_list *notes,
                                 moiety_error *err);
+
+/* If the base model of an adapter is a checkpoint in a run's folder, makes a link there that keeps
+ * the run from pruning it. Call it on rank 0 only. */
+moiety_status spare_lora_base(const char *folder, text_list *notes, moiety_error *err);

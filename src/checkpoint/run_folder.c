@@ -28,7 +28,7 @@ static short_text step_name(int64_t step)
 }
 
 /* Returns the step in a checkpoint's name, or -1 for any name that step_name cannot return. */
-static int64_t parse_step_name(const char *name)
+int64_t parse_step_name(const char *name)
 {
     const int64_t step = strncmp(name, "step-", 5) == 0 ? strtoll(name + 5, NULL, 10) : -1;
     return step >= 0 && strcmp(name, step_name(step).text) == 0 ? step : -1;

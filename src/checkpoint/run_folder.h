@@ -22,6 +22,7 @@
 
 /* Returns the path of step-N in `folder`. */
 file_path step_folder(const char *folder, int64_t step);
+int64_t parse_step_name(const char *name); /* -1 unless it is the name of such a folder */
 /* Returns an unused path such as damaged-step-N, for a checkpoint that is moved out of the way. */
 file_path step_folder_prefixed(const char *folder, const char *prefix, int64_t step);
 

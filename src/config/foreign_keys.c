@@ -46,7 +46,7 @@ static const foreign_key foreign_keys[] = {
     {"lora_target_modules target_modules lora_target lora_target_linear target_parameters",
      "lora.targets"},
     {"lora_modules_to_save modules_to_save additional_target", "lora.also_train"},
-    {"lora_dropout lora.dropout use_dora use_rslora", NULL,
+    {"lora_dropout use_dora use_rslora", NULL,
      "moiety computes plain LoRA, without dropout; leave it out"},
     {"load_in_4bit load_in_8bit quantization_bit quantization quantization_config",
      "model.quantize", "It takes q8_0 or nf4"},

@@ -7,8 +7,6 @@
 
 #include <stdio.h>
 
-#define BASE_OPTION "--base (in C and Python, base)"
-
 static moiety_status read_training_format(moiety_model *m, moiety_error *err)
 {
     model_origin origin;
@@ -74,14 +72,13 @@ static moiety_status read_folder(moiety_model *m, const char *given,
     if (!status && options->quantize) status = quantization_named(&type, options->quantize, err);
     if (status) return status;
     if (!is_adapter_folder(m->name.text)) {
-        m->base.name = base_name_of(given, m->name.text);
+        base_set_name(&m->base, given, m->name.text);
         if (!options->base) return read_model(m, type, err);
-        return REFUSE(err, "%s is no adapter, and so has no base; leave out " BASE_OPTION,
-                      m->name.text);
+        return REFUSE(err, "%s is no adapter, and so has no base; leave out --base", m->name.text);
     }
     peft_folder adapter;
     status = adapter_open(&adapter, m->name.text, err);
-    if (!status) status = adapter_find_base(&adapter, options->base, BASE_OPTION, err);
+    if (!status) status = adapter_find_base(&adapter, options->base, "--base", err);
     if (!status)
         status = read_adapter(m, &adapter, options->quantize ? type : adapter.trained_over, err);
     adapter_close(&adapter);

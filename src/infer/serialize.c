@@ -54,9 +54,8 @@ static char *description_text(const moiety_model *m)
         json_object_object_add(all, "generation_config", json_copy(m->config.generation));
     if (m->record.settings) json_object_object_add(all, "trainer", record_to_json(&m->record));
     if (has_adapters(&m->params)) {
-        json_object *base = base_record_to_json(&m->base, m->params.quantized_type);
-        json_object_object_add(base, "name", json_lossy_string(m->base.name.text));
-        json_object_object_add(all, "base", base);
+        json_object_object_add(all, "base",
+                               base_record_to_json(&m->base, m->params.quantized_type));
         json_object_object_add(all, "lora", lora_to_json(&m->params));
     }
     char *text = json_file_text(all);
@@ -236,8 +235,6 @@ static moiety_status check_weights_size(const moiety_model *m, const listing *co
 static moiety_status read_adapters(moiety_model *m, const json_object *all, moiety_error *err)
 {
     const json_object *base = json_object_object_get(all, "base");
-    const char *name = json_as_string(json_object_object_get(base, "name"));
-    snprintf(m->base.name.text, sizeof m->base.name.text, "%s", name ? name : "");
     dtype quantized_type;
     moiety_status status = base_record_from_json(&m->base, &quantized_type, base, err);
     if (!status) status = lora_from_json(&m->params, json_object_object_get(all, "lora"), err);

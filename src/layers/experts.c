@@ -45,16 +45,16 @@ static void hidden_dropout(const context *cx, const experts_spec *spec, const ex
     dropout_in_place(cx, chunk_rows(chunk, hidden), spec->dropout, rng);
 }
 
-static linear_call up_call(const experts_params *p, const expert_chunk *chunk, tensor dreduced)
+static linear_call up_call(const experts_params *p, const expert_chunk *chunk, tensor dlow_rank)
 {
-    return (linear_call){&p->up, chunk, .dreduced = dreduced};
+    return (linear_call){&p->up, chunk, .dlow_rank = dlow_rank};
 }
 
 /* The hidden values include the gate already, so only the bias is still to be scaled by it. */
 static linear_call down_call(const experts_params *p, const expert_chunk *chunk,
-                             const expert_rows *rows, tensor dreduced)
+                             const expert_rows *rows, tensor dlow_rank)
 {
-    return (linear_call){&p->down, chunk, .bias_scale = rows->gates, .dreduced = dreduced};
+    return (linear_call){&p->down, chunk, .bias_scale = rows->gates, .dlow_rank = dlow_rank};
 }
 
 experts_saved experts_begin_forward(const context *cx, const experts_spec *spec, expert_rows rows)
@@ -90,8 +90,8 @@ experts_grad_scratch experts_begin_backward(const context *cx, const experts_spe
     const int64_t rows = saved->rows.count;
     experts_grad_scratch s = {.hidden = alloc_gemm_activation(cx, cx->scratch, rows, spec->hidden)};
     s.dpre = alloc_gemm_activation(cx, cx->scratch, rows, saved->pre.cols);
-    s.up_dreduced = linear_alloc_reduced(cx, &p->up, rows);
-    s.down_dreduced = linear_alloc_reduced(cx, &p->down, rows);
+    s.up_dreduced = linear_alloc_low_rank(cx, &p->up, rows);
+    s.down_dreduced = linear_alloc_low_rank(cx, &p->down, rows);
     return s;
 }
 

@@ -10,7 +10,7 @@ int64_t linear_outputs(const linear_params *p)
 
 static void bind_adapters(linear_params *p, param_scope scope, const param_decl *decl)
 {
-    int64_t reduced = 0;
+    int64_t low_rank = 0;
     for (; p->adapter_count < decl->pair_count; p->adapter_count++) {
         const lora_pair *pair = &decl->pairs[p->adapter_count];
         range outputs = {0};
@@ -21,9 +21,9 @@ static void bind_adapters(linear_params *p, param_scope scope, const param_decl 
                              .b = bound_weights(scope, pair->b, pair->parts),
                              .parts = pair->parts,
                              .outputs = outputs,
-                             .reduced = {reduced, pair->rank},
+                             .low_rank = {low_rank, pair->rank},
                              .scale = (float)(pair->alpha / (double)pair->rank)};
-        reduced += pair->rank;
+        low_rank += pair->rank;
     }
 }
 
@@ -108,13 +108,13 @@ static void apply_scale(const context *cx, linear_call call, const linear_adapte
 }
 
 /* Returns scale * x A^T, in scratch memory. Backward computes it again, which costs little. */
-static tensor reduce(const context *cx, linear_call call, const linear_adapter *a, indexed_rows x,
-                     int64_t rows)
+static tensor project_down(const context *cx, linear_call call, const linear_adapter *a,
+                           indexed_rows x, int64_t rows)
 {
-    const tensor reduced = alloc_tensor(cx->scratch, rows, a->reduced.count);
-    COMPUTE(cx, linear, reduced, x, operand_of(cx, call, a->a, 1), NO_TENSOR);
-    apply_scale(cx, call, a, reduced);
-    return reduced;
+    const tensor low_rank = alloc_tensor(cx->scratch, rows, a->low_rank.count);
+    COMPUTE(cx, linear, low_rank, x, operand_of(cx, call, a->a, 1), NO_TENSOR);
+    apply_scale(cx, call, a, low_rank);
+    return low_rank;
 }
 
 void linear_forward(const context *cx, linear_call call, indexed_rows x, tensor residual, tensor y)
@@ -123,17 +123,17 @@ void linear_forward(const context *cx, linear_call call, indexed_rows x, tensor 
     COMPUTE(cx, linear, y, x, gemm_operand(cx, call), residual);
     for (const linear_adapter *a = p->adapters; a < p->adapters + p->adapter_count; a++) {
         const size_t mark = cx->scratch->used;
-        const tensor reduced = reduce(cx, call, a, x, y.rows);
-        COMPUTE(cx, linear, columns(y, a->outputs), all_rows(reduced),
+        const tensor low_rank = project_down(cx, call, a, x, y.rows);
+        COMPUTE(cx, linear, columns(y, a->outputs), all_rows(low_rank),
                 accumulating(operand_of(cx, call, a->b, a->parts)), NO_TENSOR);
         cx->scratch->used = mark;
     }
 }
 
-tensor linear_alloc_reduced(const context *cx, const linear_params *p, int64_t rows)
+tensor linear_alloc_low_rank(const context *cx, const linear_params *p, int64_t rows)
 {
     if (!p->adapter_count) return NO_TENSOR;
-    return alloc_tensor(cx->scratch, rows, range_end(p->adapters[p->adapter_count - 1].reduced));
+    return alloc_tensor(cx->scratch, rows, range_end(p->adapters[p->adapter_count - 1].low_rank));
 }
 
 void linear_input_grad(const context *cx, linear_call call, indexed_rows dy, tensor dx)
@@ -141,11 +141,11 @@ void linear_input_grad(const context *cx, linear_call call, indexed_rows dy, ten
     const linear_params *p = call.params;
     COMPUTE(cx, linear_backward, dx, dy, gemm_operand(cx, call));
     for (const linear_adapter *a = p->adapters; a < p->adapters + p->adapter_count; a++) {
-        const tensor dreduced = columns(call.dreduced, a->reduced);
-        COMPUTE(cx, linear_backward, dreduced, adapter_outputs(a, dy),
+        const tensor dlow_rank = columns(call.dlow_rank, a->low_rank);
+        COMPUTE(cx, linear_backward, dlow_rank, adapter_outputs(a, dy),
                 operand_of(cx, call, a->b, a->parts));
-        apply_scale(cx, call, a, dreduced);
-        COMPUTE(cx, linear_backward, dx, all_rows(dreduced),
+        apply_scale(cx, call, a, dlow_rank);
+        COMPUTE(cx, linear_backward, dx, all_rows(dlow_rank),
                 accumulating(operand_of(cx, call, a->a, 1)));
     }
 }
@@ -175,11 +175,11 @@ void linear_param_grads(const context *cx, linear_call call, indexed_rows dy, in
     accumulate_each_source(cx, call, gemm_operand(cx, call), dy, x);
     for (const linear_adapter *a = p->adapters; a < p->adapters + p->adapter_count; a++) {
         const size_t mark = cx->scratch->used;
-        const tensor reduced = reduce(cx, call, a, x, call.dreduced.rows);
+        const tensor low_rank = project_down(cx, call, a, x, call.dlow_rank.rows);
         accumulate_each_source(cx, call, operand_of(cx, call, a->a, 1),
-                               all_rows(columns(call.dreduced, a->reduced)), x);
+                               all_rows(columns(call.dlow_rank, a->low_rank)), x);
         accumulate_each_source(cx, call, operand_of(cx, call, a->b, a->parts),
-                               adapter_outputs(a, dy), all_rows(reduced));
+                               adapter_outputs(a, dy), all_rows(low_rank));
         cx->scratch->used = mark;
     }
 }
@@ -187,7 +187,7 @@ void linear_param_grads(const context *cx, linear_call call, indexed_rows dy, in
 void linear_backward(const context *cx, const linear_params *p, tensor dy, tensor x, tensor dx)
 {
     const size_t mark = cx->scratch->used;
-    const linear_call call = {p, .dreduced = linear_alloc_reduced(cx, p, dy.rows)};
+    const linear_call call = {p, .dlow_rank = linear_alloc_low_rank(cx, p, dy.rows)};
     linear_input_grad(cx, call, all_rows(dy), dx);
     linear_param_grads(cx, call, all_rows(dy), all_rows(x));
     cx->scratch->used = mark;

@@ -24,8 +24,8 @@ typedef struct {
     const weight *a; /* [matrices] */
     const weight *b; /* [matrices][parts] */
     int parts;
-    range outputs; /* the layer's outputs that it adds to */
-    range reduced; /* its columns among those of all the layer's x A^T */
+    range outputs;  /* the layer's outputs that it adds to */
+    range low_rank; /* its columns among those of all the layer's x A^T */
     float scale;
 } linear_adapter;
 
@@ -56,9 +56,9 @@ typedef struct {
     const linear_params *params;
     const expert_chunk *chunk; /* NULL for a dense layer */
     const float *bias_scale;   /* NULL, or a factor for each row's bias */
-    /* In backward, from linear_alloc_reduced: the gradient of x A^T, which linear_input_grad leaves
-     * for linear_param_grads. */
-    tensor dreduced;
+    /* In backward, from linear_alloc_low_rank: the gradient of x A^T, which linear_input_grad
+     * leaves for linear_param_grads. */
+    tensor dlow_rank;
 } linear_call;
 
 static inline linear_call dense(const linear_params *params)
@@ -79,7 +79,7 @@ linear_params linear_declare(param_scope scope, linear_spec spec);
 void linear_forward(const context *cx, linear_call call, indexed_rows x, tensor residual, tensor y);
 
 /* Allocates a scratch tensor that has a column for each row of the adapters' A. */
-tensor linear_alloc_reduced(const context *cx, const linear_params *p, int64_t rows);
+tensor linear_alloc_low_rank(const context *cx, const linear_params *p, int64_t rows);
 
 /* dx = dy W */
 void linear_input_grad(const context *cx, linear_call call, indexed_rows dy, tensor dx);

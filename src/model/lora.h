@@ -33,6 +33,12 @@ const lora_pair *lora_pair_of(const param_decl *matrix, int part);
 /* Returns the table's first adapter within routed experts, or outside them; or NULL. */
 const lora_pair *lora_first_pair(const param_table *t, bool of_experts);
 
+/* Returns the adapter whose rank and alpha stand for those of a table that has adapters. */
+static inline const lora_pair *lora_usual_pair(const param_table *t)
+{
+    return lora_first_pair(t, !lora_first_pair(t, false));
+}
+
 /* Adds the adapters that the settings ask for. Zero and empty values take their defaults. A target
  * that matches nothing is refused, and `*key` is then the name of the setting at fault. */
 moiety_status lora_choose(param_table *t, const lora_settings *settings, const char **key,

@@ -29,6 +29,8 @@ static bool glob_matches(const param_table *t, int64_t index, const char *glob)
         if (name_ends_with_glob(name.text, glob) || name_ends_with_glob(module_of(name).text, glob))
             return true;
     }
+    if (name_ends_with_glob(module_of(param_declared_name(&t->entries[index])).text, glob))
+        return true;
     const char *head = task_of(&t->spec)->tied_head_name;
     return index == t->tied_embedding &&
            (name_ends_with_glob(head, glob) || name_ends_with_glob("lm_head", glob));

@@ -139,6 +139,7 @@ static void describe_model(inspection *in)
         add_field(in, "model_type", json_object_get(type));
     if (!status) status = config_describe(&config, &spec, NULL, &problem);
     if (!status) add_sizes(in, &spec);
+    if (!status) status = refuse_model_with_adapter(folder, &problem);
     if (!status) status = check_tensors(folder, &spec, &problem);
     if (status == MOIETY_BAD_INPUT && (is_unreadable || config_exceeds_limits(&config)))
         in->bad_config = problem;
@@ -148,8 +149,7 @@ static void describe_model(inspection *in)
 
 static void describe_factors(json_object *out, const param_table *t)
 {
-    const lora_pair *dense = lora_first_pair(t, false), *experts = lora_first_pair(t, true),
-                    *first = dense ? dense : experts;
+    const lora_pair *experts = lora_first_pair(t, true), *first = lora_usual_pair(t);
     int64_t elements = 0;
     for (const param_info *p = t->entries; p < t->entries + t->count; p++)
         elements += param_is_trainable(p) ? param_size(p) : 0;

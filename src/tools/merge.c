@@ -141,9 +141,9 @@ static void list_tensors(merging *m, tensor_set *set)
                         .source = m,
                         .describe = describe,
                         .gather = gather};
-    for (int is_narrow = 0; is_narrow < 2; is_narrow++) {
+    for (int is_16_bit = 0; is_16_bit < 2; is_16_bit++) {
         for (int64_t i = 0; i < t->base_count; i = range_end(params_saved_with(t, i))) {
-            if ((merged_type(m, i) != DTYPE_F32) != is_narrow) continue;
+            if ((merged_type(m, i) != DTYPE_F32) != is_16_bit) continue;
             m->entries[set->count++] = i;
             m->progress->total += (int64_t)dtype_bytes(merged_type(m, i), saved_size(t, i));
         }

@@ -49,6 +49,9 @@ moiety_status lora_check_keys(const moiety_run *run, const run_inputs *in, moiet
                           "names the base of an adapter, but model.from is no adapter; leave it "
                           "out, and name the model in model.from",
                           err);
+    if (run->lora.dropout != 0)
+        return refuse_key(run, "lora.dropout", "is not 0, but moiety has no LoRA dropout; use 0",
+                          err);
     if (!run_uses_lora(run, in)) {
         static const char *const keys[] = {"lora.alpha", "lora.expert_rank", "lora.targets",
                                            "lora.also_train"};
@@ -76,7 +79,8 @@ moiety_status lora_check_keys(const moiety_run *run, const run_inputs *in, moiet
                           "differs from the type in which the copied model holds its experts; "
                           "leave it out, or load the model with that quantization",
                           err);
-    return in->adapter_is_initial ? adapter_check_training(&in->adapter, err) : MOIETY_OK;
+    if (!in->adapter_is_initial || run_has_key(run, "lora.dropout")) return MOIETY_OK;
+    return adapter_check_training(&in->adapter, err);
 }
 
 moiety_status lora_identify_base(run_inputs *in, const moiety_run *run, moiety_error *err)
@@ -85,11 +89,13 @@ moiety_status lora_identify_base(run_inputs *in, const moiety_run *run, moiety_e
         return refuse_key(run, "lora.rank", "is for language models; use model.freeze", err);
     const short_text config = base_config_checksum(&in->spec);
     if (!in->random_init && strcmp(config.text, in->unedited_config.text) != 0)
-        return REFUSE(err,
-                      "%s: model.config changes the model, which a LoRA checkpoint cannot record, "
-                      "since it only names its base; leave it out, or first save the changed model "
-                      "with lora.rank=0 and train.steps=0",
-                      run->path);
+        return REFUSE(
+            err,
+            "%s: model.config changes the model, which a LoRA checkpoint cannot record, "
+            "since it only names its base; leave it out, or first save the changed model "
+            "with the overrides lora.rank=0 model.quantize=none 'model.freeze=[\"*layers*\"]' "
+            "train.steps=0 output.dir=NEW, and then start from NEW",
+            run->path);
     const moiety_model *copy = in->copied_model;
     if (continues_adapter(in)) {
         in->base = copy ? copy->base : in->adapter.base;
@@ -98,9 +104,11 @@ moiety_status lora_identify_base(run_inputs *in, const moiety_run *run, moiety_e
     in->base = (base_identity){.config = config};
     if (in->random_init) in->base.weights = (short_text){RANDOM_WEIGHTS};
     /* A quantized copy no longer has the values of the folder that it was loaded from. */
-    if (copy && copy->params.quantized_type == DTYPE_F32) in->base.name = copy->base.name;
-    if (!copy && !in->random_init)
-        in->base.name = base_name_of(run->model.from, in->model_folder.text);
+    if (copy && copy->params.quantized_type == DTYPE_F32) {
+        in->base = copy->base;
+        in->base.config = config;
+    }
+    if (!copy && !in->random_init) base_set_name(&in->base, run->model.from, in->model_folder.text);
     return MOIETY_OK;
 }
 
@@ -193,8 +201,7 @@ void lora_add_settings(json_object *settings, const param_table *params)
         json_object_object_add(settings, QUANTIZE_KEY,
                                json_object_new_string(quantization_name(params->quantized_type)));
     if (!has_adapters(params)) return;
-    const lora_pair *dense = lora_first_pair(params, false),
-                    *experts = lora_first_pair(params, true), *first = dense ? dense : experts;
+    const lora_pair *experts = lora_first_pair(params, true), *first = lora_usual_pair(params);
     json_object_object_add(settings, "lora.rank", json_object_new_int64(first->rank));
     json_object_object_add(settings, "lora.alpha", json_object_new_double(first->alpha));
     if (experts)

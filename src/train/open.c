@@ -5,6 +5,7 @@
  * after each. Within a phase, no collective follows a step that can fail on one rank alone. */
 #include "base/float_mode.h"
 #include "base/machine.h"
+#include "checkpoint/prune.h"
 #include "config/settings.h"
 #include "train/config_fingerprint.h"
 #include "train/data.h"
@@ -150,7 +151,9 @@ static moiety_status prepare_folder(moiety_trainer *t, moiety_error *err)
     moiety_status status = run_folder_clean_up(&t->folder, t->last_step, &t->notes, err);
     if (!status) status = retention_resume(t, err);
     if (status || !will_write(t)) return status;
-    status = run_folder_sign(&t->folder, err);
+    if (has_adapters(&t->params) && *t->inputs.model_folder.text)
+        status = spare_lora_base(t->inputs.model_folder.text, &t->notes, err);
+    if (!status) status = run_folder_sign(&t->folder, err);
     return status ? status : retention_write(t, err);
 }
 

@@ -2,6 +2,7 @@
  * the trainer's own planning code. Traffic and time are counted from the same shard plan, and
  * assume balanced routing. */
 #include "base/float_mode.h"
+#include "checkpoint/run_folder.h"
 #include "parallel/pipeline.h"
 #include "train/duration.h"
 #include "train/fit_advice.h"
@@ -211,7 +212,9 @@ static void advise(moiety_plan *plan, const moiety_run *run, const model_spec *s
     const estimate *least = plan->layouts;
     for (const estimate *e = least; e < plan->layouts + plan->count; e++)
         least = e->memory < least->memory ? e : least;
+    const file_path latest = path_join(run->output.dir, LATEST_NAME);
     const fit_problem problem = {.run = run,
+                                 .checkpoint = path_is_folder(latest.text) ? latest.text : NULL,
                                  .layout = {least->layout.mesh, (int)run->parallel.zero,
                                             run->parallel.recompute || must_recompute(spec)},
                                  .names_layout = ranks > 1,

@@ -273,7 +273,8 @@ static moiety_status check_base(const moiety_trainer *t, moiety_error *err)
         return MOIETY_OK;
     return REFUSE(err,
                   "the base model has changed: %s was trained over other weights than those of %s; "
-                  "restore the original, or pass --accept-changes to resume over these",
+                  "set model.from to the original, which " BASE_RECORD
+                  " there names, or pass --accept-changes to resume over these",
                   source_name(t),
                   *t->inputs.base.name.text ? t->inputs.base.name.text : "this run");
 }

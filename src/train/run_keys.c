@@ -33,11 +33,12 @@ static const run_key keys[] = {
     {KEY(model.from, KEY_PATH), PER_RANK},
     {KEY(model.base, KEY_PATH), PER_RANK},
     {KEY(model.freeze, KEY_GLOBS), 0, BILLION, AFFECTS_RESULT},
-    /* lora_add_settings records the effect of these six, which an initial adapter may give too. */
+    /* lora_add_settings records the effect of these keys, which an initial adapter may give too. */
     {KEY(model.quantize, KEY_CHOICE), .choices = "none, q8_0, nf4"},
 
     {KEY(lora.rank, KEY_INTEGER), 0, MAX_LORA_RANK},
     {KEY(lora.alpha, KEY_NUMBER), 1e-30, 1e30},
+    {KEY(lora.dropout, KEY_NUMBER), 0, 1},
     {KEY(lora.expert_rank, KEY_INTEGER), 1, MAX_LORA_RANK},
     {KEY(lora.targets, KEY_GLOBS), 1, BILLION},
     {KEY(lora.also_train, KEY_GLOBS), 0, BILLION},

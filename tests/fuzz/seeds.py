@@ -144,7 +144,7 @@ def safetensors_seeds():
 
     options = {"peft_type": "LORA", "base_model_name_or_path": "in", "r": 1, "use_rslora": True}
     options |= {"rank_pattern": {"o_proj": 2}, "modules_to_save": ["norm"]}
-    record = {"weights": "", "config": "", "quantize": "nf4"}
+    record = {"name": "in", "snapshot": "", "weights": "", "config": "", "quantize": "nf4"}
     for experts in ("mlp.experts", "block_sparse_moe.experts.0.w2"):
         factors = {f"{experts}.lora_A": [1, 1], f"{experts}.lora_B": [2, 1]}
         factors |= {"self_attn.o_proj.lora_A": [2, 2], "self_attn.o_proj.lora_B": [2, 2]}

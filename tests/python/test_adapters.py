@@ -3,6 +3,7 @@
 import copy
 import json
 import pickle
+import shlex
 import shutil
 from pathlib import Path
 
@@ -24,6 +25,7 @@ from lora_cases import (
 )
 from support import (
     FAMILIES,
+    ODD_MODEL,
     RELEASE,
     assert_same_tensors,
     checkpoints,
@@ -206,9 +208,77 @@ def test_a_base_on_the_hub_keeps_its_name(monkeypatch):
     monkeypatch.setenv("HF_HUB_CACHE", str(Path("hub").resolve()))
     train(LORA | {"model.from": "maker/model"})
     assert adapter_config()["base_model_name_or_path"] == "maker/model"
-    assert loss_of("out") < loss_of("maker/model")
+    loss = loss_of("out")
+    assert loss < loss_of("maker/model")
+    reference.save_model(cached / "snapshots" / "def", initializer_range=0.1)
+    (cached / "refs" / "main").write_text("def")
+    assert loss_of("out") == loss
+    shutil.copytree("out/latest", "pefts", ignore=shutil.ignore_patterns("base_model.json"))
+    assert loss_of("pefts") != loss
+    edit_config("pefts", revision="abc")
+    assert loss_of("pefts") == loss
+    edit_config("pefts", revision="v2")
+    refused("eval", "pefts", "--data", "ids.npy", saying=["revision v2", "not cached"])
     shutil.rmtree(cached)
     refused(*USES[0], saying=["is missing", "hf download maker/model"])
+
+
+def test_the_bases_name_may_be_edited_in_a_checkpoint_but_nothing_else():
+    trained({"train.stop_at": 2, "optimizer.ema": 0.5})
+    Path("base").rename("moved")
+    edit_config("out/latest", base_model_name_or_path="moved")
+    assert "unusable" not in json_of("inspect", "out")
+    done = train(LORA | {"optimizer.ema": 0.5}, "model.from=moved")
+    assert "resuming from out/step-000002" in done.stderr
+    edit_config("out/latest", lora_alpha=1)
+    assert "adapter_config.json" in moiety("inspect", "out", status=1).stdout
+
+
+def test_a_run_does_not_prune_the_base_of_an_adapter():
+    full = {"output.dir": "full", "output.keep": 1, "output.save_every": 1, "train.steps": 5}
+    train(full, "train.stop_at=2", program=RELEASE)
+    assert "spared from pruning" in train(LORA, "model.from=full").stderr
+    loss = loss_of("out")
+    train(full, "train.stop_at=4")
+    assert checkpoints("full") == ["step-000002", "step-000004"]
+    assert loss_of("out") == loss
+    Path("full/lora-base-000002").unlink()
+    train(full)
+    assert checkpoints("full") == ["step-000005"]
+
+
+def test_the_advised_way_to_add_tokens():
+    reference.save_model("base", torch.bfloat16, attention_dropout=0.1)
+    run = write_run(LORA | {"model.quantize": "nf4"})
+    message = refused("train", run, "model.config.vocab_size=300", saying=["names its base"]).stderr
+    overrides = shlex.split(message.split("with the overrides")[1].split(", and then")[0])
+    moiety("train", run, "model.config.vocab_size=300", *overrides)
+    assert tensors("NEW/latest")["model.layers.0.self_attn.q_proj.weight"].dtype == torch.bfloat16
+    changes = ["lora.also_train=[embed_tokens, lm_head]", "model.config.attention_dropout=0"]
+    moiety("train", run, "model.from=NEW", *changes)
+    assert json_of("inspect", "out")["vocab_size"] == 300
+    assert loss_of("out") < loss_of("NEW")
+
+
+def test_an_adapter_beside_a_model_or_in_a_subfolder_is_pointed_out():
+    reference.save_model("base")
+    save_adapter("saved/named")
+    refused("eval", "saved", "--data", "ids.npy", saying=["an adapter in saved/named"])
+    shutil.copytree("saved/named", "base", dirs_exist_ok=True)
+    refused("eval", "base", "--data", "ids.npy", saying=["both a whole model and an adapter"])
+    assert "both a whole model" in json_of("inspect", "base")["unusable"]
+
+
+@pytest.mark.parametrize("name", ["chat_template.jinja", "tokenizer_config.json"])
+def test_an_adapters_chat_template_wins_also_without_its_tokenizer_json(name):
+    train({"model.config": ODD_MODEL | {"vocab_size": 256}, "data.tokenizer": "bytes"})
+    moiety("convert", "out", "base", "--weights-only")
+    Path("base/chat_template.jinja").write_text("the base's")
+    save_adapter()
+    config = json.loads(Path("base/tokenizer_config.json").read_text()) | {"chat_template": "own"}
+    Path("adapter", name).write_text(json.dumps(config) if name.endswith("json") else "own")
+    moiety("convert", "adapter", "merged", "--merge")
+    assert AutoTokenizer.from_pretrained("merged").chat_template == "own"
 
 
 # ---- Resuming and copies ----
@@ -347,6 +417,10 @@ BAD_OPTIONS = {
     "r": 2,
     "lora_alpha": "a lot",
     "rank_pattern": {"(": 1},
+    "target_modules": ["q_proj"],
+    "exclude_modules": r".*\.1\..*o_proj",
+    "layers_to_transform": [1],
+    "target_parameters": None,
 }
 
 
@@ -357,17 +431,19 @@ def test_what_moiety_does_not_compute_is_refused_by_name():
     write_run(FROM_ADAPTER)
     for key, value in BAD_OPTIONS.items():
         edit_config("adapter", **{key: value})
-        refused(*evaluate, saying=["adapter_config.json", "rank" if key == "r" else key])
+        named = {"r": "rank", "target_parameters": "experts"}.get(key, key)
+        refused(*evaluate, saying=["adapter_config.json", named])
         Path("adapter/adapter_config.json").write_text(json.dumps(good))
     refused("train", "run.yaml", "lora.rank=9", saying=["lora.rank does not fit", "rank 3"])
     refused("train", "run.yaml", "lora.rank=0", saying=["--merge"])
     edit_config("adapter", lora_dropout=0.05)
     moiety(*evaluate)
-    refused("train", "run.yaml", saying=["lora_dropout"])
+    refused("train", "run.yaml", saying=["lora_dropout", "lora.dropout=0"])
+    moiety("train", "run.yaml", "lora.dropout=0")
 
     extra = "base_model.model.lm_head.lora_A.weight"
     edit_tensors("adapter", lambda found: found | {extra: torch.zeros(3, 38)})
-    refused(*evaluate, saying=[extra, "merge_and_unload"])
+    refused(*evaluate, saying=[extra, "LM head", "merge_and_unload"])
     edit_tensors("adapter", lambda ts: {k: t for k, t in ts.items() if "q_proj.lora_B" not in k})
     refused(*evaluate, saying=["lacks", "q_proj.lora_B"])
     Path("adapter/adapter_model.safetensors").rename("adapter/adapter_model.bin")

@@ -106,6 +106,7 @@ KEYS = {
     "only experts": ("glm4_moe", {"lora.targets": ["experts"], "lora.expert_rank": 2}),
     "the last layer": ("glm4_moe", {"lora.targets": ["*.layers.2.*"], "lora.expert_rank": 2}),
     "PEFT's names": ("qwen2_moe", {"lora.targets": ["q_proj", "down_proj"]}),
+    "the usual names": ("mixtral", {"lora.targets": ["gate_proj", "up_proj", "down_proj"]}),
     "no down": ("qwen2_moe", {"lora.targets": ["gate_proj", "up_proj"], "lora.expert_rank": 2}),
     "the tied embedding": ("granitemoe", {"lora.also_train": ["lm_head", "*norm*"]}),
     "part of a module": ("glm4_moe", {"lora.also_train": ["*q_proj.bias", "*.gate.weight"]}),
