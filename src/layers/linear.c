@@ -11,18 +11,18 @@ int64_t linear_outputs(const linear_params *p)
 static void bind_adapters(linear_params *p, param_scope scope, const param_decl *decl)
 {
     int64_t low_rank = 0;
-    for (; p->adapter_count < decl->pair_count; p->adapter_count++) {
-        const lora_pair *pair = &decl->pairs[p->adapter_count];
+    p->adapter_count = decl->pair_count;
+    for (int i = 0; i < decl->pair_count; i++) {
+        const lora_pair *pair = &decl->pairs[i];
         range outputs = {0};
         for (int part = 0; part < pair->first_part + pair->parts; part++)
             *(part < pair->first_part ? &outputs.begin : &outputs.count) += decl->outputs[part];
-        p->adapters[p->adapter_count] =
-            (linear_adapter){.a = bound_weights(scope, pair->a, 1),
-                             .b = bound_weights(scope, pair->b, pair->parts),
-                             .parts = pair->parts,
-                             .outputs = outputs,
-                             .low_rank = {low_rank, pair->rank},
-                             .scale = (float)(pair->alpha / (double)pair->rank)};
+        p->adapters[i] = (linear_adapter){.a = bound_weights(scope, pair->a, 1),
+                                          .b = bound_weights(scope, pair->b, pair->parts),
+                                          .parts = pair->parts,
+                                          .outputs = outputs,
+                                          .low_rank = {low_rank, pair->rank},
+                                          .scale = (float)(pair->alpha / (double)pair->rank)};
         low_rank += pair->rank;
     }
 }

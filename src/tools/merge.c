@@ -123,7 +123,7 @@ static moiety_status allocate(merging *m, moiety_error *err)
     m->values = malloc((size_t)values * sizeof(float));
     m->a_values = malloc((size_t)a_values * sizeof(float));
     m->b_values = malloc((size_t)b_values * sizeof(float));
-    m->quantized = malloc(dtype_bytes(t->quantized_type, values));
+    m->quantized = malloc(dtype_bytes(DTYPE_Q8_0, values + NF4_BLOCK)); /* also enough for nf4 */
     m->entries = malloc((size_t)t->count * sizeof *m->entries);
     if (!m->values || !m->a_values || !m->b_values || !m->quantized || !m->entries)
         return FAIL_MEMORY(err);
