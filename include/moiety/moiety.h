@@ -382,7 +382,8 @@ typedef bool (*moiety_completion_callback)(void *user, const moiety_completion *
 /* Generates a completion for each record of the files that `data` names by path or glob, and passes
  * the completions to `emit` in the records' order. Every record is checked before the first
  * completion is generated. Up to `batch` sequences are decoded at once; 0 means 32. A completion
- * depends only on its prompt, `sampling` and its record's number among all the records.
+ * depends only on its prompt, `sampling` and, if it is sampled, how many earlier records have the
+ * same prompt.
  *
  * Of the options, it uses `columns`, `chat_template` and the callbacks. `progress` counts records,
  * and `emit` also gets `options->user`. */

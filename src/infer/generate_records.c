@@ -2,6 +2,7 @@
  *
  * The files are read twice. The first pass checks every record and finds the longest prompt. The
  * second keeps only a window of records in memory, from the oldest that is not delivered yet. */
+#include "base/checksum.h"
 #include "base/float_mode.h"
 #include "data/file_list.h"
 #include "formats/data_paths.h"
@@ -21,6 +22,7 @@ enum {
 
 typedef struct {
     encoded_prompt prompt;
+    random_key key;
     byte_buffer ids;
     moiety_finish finish;
     int64_t cached_tokens;
@@ -38,7 +40,8 @@ typedef struct {
     generation generation;
     record_reader reader;
     token_stream stream;
-    pending_record *window; /* Record n is at n % window_size. */
+    json_object *times_read; /* when sampling: for each prompt's checksum, its records so far */
+    pending_record *window;  /* Record n is at n % window_size. */
     int64_t window_size;
     int64_t read, started, delivered; /* counts of records */
     bool stopped;                     /* The callback has returned false. */
@@ -108,10 +111,23 @@ static pending_record *record_at(const records_job *j, int64_t number)
     return &j->window[number % j->window_size];
 }
 
+/* A sample depends on the prompt and not on its place in the file. A prompt that is repeated gets
+ * another sample each time. */
+static random_key next_key(const records_job *j, const encoded_prompt *prompt)
+{
+    const uint64_t sum = checksum_of(prompt->ids.bytes, prompt->ids.size, 0);
+    const short_text name = checksum_text(sum);
+    const int64_t earlier = json_as_int(json_object_object_get(j->times_read, name.text));
+    json_object_object_add(j->times_read, name.text, json_object_new_int64(earlier + 1));
+    return random_key_at(sampling_key(j->sampling->seed, 0), sum, (uint64_t)earlier);
+}
+
 static moiety_status read_next(records_job *j, moiety_error *err)
 {
-    encoded_prompt *prompt = &record_at(j, j->read++)->prompt;
+    pending_record *r = record_at(j, j->read++);
+    encoded_prompt *prompt = &r->prompt;
     const moiety_status status = read_prompt(j, &j->reader, prompt, err);
+    if (!status && j->sampling->temperature > 0) r->key = next_key(j, prompt);
     if (status || (j->reader.record && length_of(prompt) <= j->longest)) return status;
     return FAIL(err, MOIETY_IO_FAILED, "%s has changed while it was read; run the command again",
                 j->reader.part.path);
@@ -128,7 +144,7 @@ static moiety_status fill_batch(records_job *j, moiety_error *err)
         const decode_request request = {.prompt = (const int32_t *)r->prompt.ids.bytes,
                                         .length = length_of(&r->prompt),
                                         .sampling = *j->sampling,
-                                        .key = sampling_key(j->sampling->seed, j->started),
+                                        .key = r->key,
                                         .tag = j->started};
         if (j->sampling->max_tokens == 0)
             r->finish = MOIETY_FINISHED_BY_LENGTH;
@@ -194,6 +210,7 @@ static moiety_status generate_all(records_job *j, moiety_model *m, int64_t slots
     j->window_size = slots * WINDOW_PER_SEQUENCE;
     j->window = calloc((size_t)j->window_size, sizeof *j->window);
     if (!j->window) return FAIL_MEMORY(err);
+    j->times_read = json_object_new_object();
     const int64_t positions = j->longest + min_i64(j->sampling->max_tokens, MAX_POSITIONS);
     moiety_status status =
         generation_open(&j->generation, m, slots, positions,
@@ -209,6 +226,7 @@ static moiety_status generate_all(records_job *j, moiety_model *m, int64_t slots
     }
     for (int64_t i = 0; i < j->window_size; i++) clear_record(&j->window[i]);
     free(j->window);
+    json_object_put(j->times_read);
     generation_close(&j->generation);
     record_reader_close(&j->reader);
     token_stream_free(&j->stream);

@@ -21,7 +21,7 @@ typedef struct {
 
 moiety_status sampling_check(const moiety_sampling *sampling, moiety_error *err);
 
-/* Returns the key of a file's record or of a chat's answer, counted from 0. A single prompt is
+/* Returns the key of a chat's answer, counted from 0. A single prompt is
  * number 0. */
 random_key sampling_key(uint64_t seed, int64_t number);
 

@@ -47,7 +47,7 @@ def test_greedy_completions_match_transformers_and_a_single_prompt(family):
 
 
 @sweep("precision", ["fp32", "bf16"], quick=["fp32"])
-def test_a_sample_depends_only_on_the_seed_the_number_and_the_prompt(precision):
+def test_a_sample_depends_only_on_the_seed_and_the_prompt(precision):
     reference.save_model(**EVERY_TENTH)
     prompts = random_prompts(40)
     prompts[7] = prompts[5]
@@ -63,7 +63,9 @@ def test_a_sample_depends_only_on_the_seed_the_number_and_the_prompt(precision):
     assert sample("--batch=1", "--threads=1") == sample("--batch=7", "--threads=2") == want
     assert sample("--seed=1") != want
     write_prompts([prompt if i % 2 else "other" * i + "." for i, prompt in enumerate(prompts)])
-    assert sample()[1::2] == want[1::2]
+    assert [each["ids"] for each in sample()[1::2]] == [each["ids"] for each in want[1::2]]
+    write_prompts(prompts[:7:-1])
+    assert [each["ids"] for each in sample()] == [each["ids"] for each in want[:7:-1]]
 
 
 def test_each_form_of_record_has_the_prompt_of_transformers():
