@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from arguments import parser_for
-from contenders import EXPERT_PATHS, Timing, best_of_repeats, run_measured
+from contenders import Timing, best_of_repeats, run_measured
 from huggingface_hub import snapshot_download
 from machine import describe_machine
 
@@ -22,10 +22,7 @@ OURS = {
     "moiety, bf16": ["train.precision=bf16"],
     "moiety, nf4 and recomputation": ["model.quantize=nf4", "parallel.recompute=true"],
 }
-PEERS = [
-    *([dtype, path] for dtype in ("float32", "bfloat16") for path in EXPERT_PATHS),
-    ["bfloat16", "grouped_mm", "checkpointing"],
-]
+PEERS = [["float32"], ["bfloat16"], ["bfloat16", "checkpointing"]]
 QWEN3_30B_A3B = {
     "model_type": "qwen3_moe",
     "dtype": "bfloat16",

@@ -1,6 +1,6 @@
 """Times LoRA steps of transformers with PEFT, and prints the seconds of each step.
 
-usage: lora_peer.py TEXT THREADS DTYPE EXPERT_PATH [checkpointing]
+usage: lora_peer.py TEXT THREADS DTYPE [checkpointing]
 """
 
 import json
@@ -16,12 +16,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 
 def main() -> None:
-    text, threads, dtype, expert_path, *checkpointing = sys.argv[1:]
+    text, threads, dtype, *checkpointing = sys.argv[1:]
     torch.set_num_threads(int(threads))
     if not checkpointing:
         keep_freed_memory()
     base = AutoModelForCausalLM.from_pretrained(
-        MODEL, dtype=getattr(torch, dtype), experts_implementation=expert_path, use_cache=False
+        MODEL, dtype=getattr(torch, dtype), experts_implementation="grouped_mm", use_cache=False
     )
     if checkpointing:
         base.gradient_checkpointing_enable({"use_reentrant": False})
