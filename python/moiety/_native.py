@@ -231,6 +231,7 @@ C_FUNCTIONS = {
     "const int32_t *)",
     "moiety_py_describe_stack": _fallible("char **, const char *, const char *"),
     "moiety_py_find_model": _fallible("char *, const char *"),
+    "moiety_py_check_base": _fallible("const char *, const char *"),
     "moiety_py_tensor_name": "bool (char *, const char *, int, bool)",
     "moiety_py_main": "int (int, char **, moiety_comm *)",
     "moiety_py_output_dir": "const char *(const moiety_run *)",
@@ -318,6 +319,12 @@ def parse_and_free_json(address: c_void_p | int) -> Any:
         return json.loads(ctypes.string_at(address))
     finally:
         library.moiety_py_free(address)
+
+
+def check_base(adapter: Path, base: Path) -> None:
+    """Raises if the trainer saved the adapter, and trained it over another base."""
+    if (adapter / "base_model.json").exists():
+        call(library.moiety_py_check_base, os.fsencode(adapter), os.fsencode(base))
 
 
 def find_model(name: PathName) -> Path:

@@ -142,6 +142,10 @@ enum { PY_PATH_BYTES = 4096 };
  * is the folder itself, a run's output folder, or the name of a model in the Hub cache. */
 MOIETY_API moiety_status moiety_py_find_model(char *folder, const char *name, moiety_error *err);
 
+/* Refuses a base that differs from the one that the adapter was trained over. */
+MOIETY_API moiety_status moiety_py_check_base(const char *adapter, const char *base,
+                                              moiety_error *err);
+
 /* The weights of an MoE layer whose names moiety_py_tensor_name knows. */
 enum { PY_ROUTER, PY_EXPERT_GATE, PY_EXPERT_UP, PY_EXPERT_DOWN };
 

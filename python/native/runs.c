@@ -4,6 +4,7 @@
 #include "checkpoint/model_folder.h"
 #include "cli/command.h"
 #include "model/param_names.h"
+#include "tools/adapted_model.h"
 #include "train/trainer.h"
 
 #include <stdlib.h>
@@ -15,6 +16,15 @@ moiety_status moiety_py_find_model(char *folder, const char *name, moiety_error 
     if (!status && !path_exists(path_join(found.text, "adapter_config.json").text))
         status = find_model_folder(&found, name, err);
     if (!status) snprintf(folder, PY_PATH_BYTES, "%.*s", PY_PATH_BYTES - 1, found.text);
+    return status;
+}
+
+moiety_status moiety_py_check_base(const char *adapter, const char *base, moiety_error *err)
+{
+    adapted_model m = {0};
+    moiety_status status = adapted_model_open(&m, adapter, base, err);
+    if (!status) status = adapted_model_check_base(&m, err);
+    adapted_model_close(&m);
     return status;
 }
 

@@ -207,7 +207,7 @@ static moiety_status sample_next(batch_decoder *d, decoder_slot *s, moiety_error
     if (token.id < 0)
         return FAIL(err, MOIETY_DIVERGED,
                     "the logits are not finite; the weights hold NaN or huge values");
-    if (is_eos(spec, token.id))
+    if (is_eos(spec, token.id) || (request->stop_id && *request->stop_id == token.id))
         token.finish = MOIETY_FINISHED_BY_EOS;
     else if (sequence.generated + 1 == request->sampling.max_tokens)
         token.finish = MOIETY_FINISHED_BY_LENGTH;

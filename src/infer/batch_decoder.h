@@ -15,7 +15,8 @@ typedef struct {
     int64_t length;           /* at least 1 */
     moiety_sampling sampling; /* `max_tokens` is at least 1, and `key` replaces the seed */
     random_key key;
-    int64_t tag; /* the caller's name for the sequence */
+    int64_t tag;            /* the caller's name for the sequence */
+    const int32_t *stop_id; /* NULL, or one more EOS id, which is borrowed */
 } decode_request;
 
 /* What a step has sampled for one sequence. */

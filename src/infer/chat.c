@@ -73,10 +73,11 @@ static moiety_status read_options(moiety_chat *c, const moiety_chat_options *opt
                       MAX_POSITIONS);
     moiety_status status = system ? check_utf8(system, "the system message", err) : MOIETY_OK;
     if (!status && system) c->system = new_message("system", (text_span){system, strlen(system)});
-    if (!status && kwargs)
-        status = json_parse_object(&c->template_kwargs, kwargs, strlen(kwargs),
-                                   "--chat-template-kwargs", SHORT_JSON, err);
-    return status;
+    if (status || !kwargs) return status;
+    status = json_parse_object(&c->template_kwargs, kwargs, strlen(kwargs), "", SHORT_JSON, err);
+    if (status != MOIETY_BAD_INPUT) return status;
+    return REFUSE(err, "--chat-template-kwargs is not a JSON object; quote its keys, as in "
+                       "'{\"enable_thinking\": false}'");
 }
 
 static moiety_status choose_context(moiety_chat *c, const moiety_model *m, moiety_error *err)
@@ -177,7 +178,8 @@ static moiety_status generate_answer(moiety_chat *c, const moiety_sampling *samp
     decode_request request = {.prompt = (const int32_t *)c->prompt.ids.bytes,
                               .length = prompt_length(c),
                               .sampling = *sampling,
-                              .key = sampling_key(sampling->seed, c->answers)};
+                              .key = sampling_key(sampling->seed, c->answers),
+                              .stop_id = prompt_stop_id(&c->encoder, &c->prompt)};
     request.sampling.max_tokens = min_i64(sampling->max_tokens, c->context - request.length);
     moiety_status status =
         token_stream_begin(&c->stream, encoder_codec(c->encoder.records.text), NULL, 0, err);

@@ -11,6 +11,7 @@
 #include "records/record_reader.h"
 
 #include <stdlib.h>
+#include <sys/stat.h>
 
 enum {
     DEFAULT_BATCH = 32,
@@ -34,6 +35,7 @@ typedef struct {
     moiety_completion_callback emit;
     fenv_t caller_fenv;
     text_list paths;
+    uint64_t *versions; /* of each file, before the first pass */
     prompt_encoder encoder;
     int64_t total, longest; /* the number of records, and the tokens of the longest prompt */
 
@@ -70,13 +72,27 @@ static moiety_status read_prompt(records_job *j, record_reader *reader, encoded_
 
 /* ---- The first pass ---- */
 
+static bool is_empty_file(const char *path)
+{
+    struct stat facts;
+    return stat(path, &facts) == 0 && S_ISREG(facts.st_mode) && facts.st_size == 0;
+}
+
+/* An empty file is left out, because it may be the one that the completions are about to fill. */
 static moiety_status list_files(records_job *j, const text_list *patterns, moiety_error *err)
 {
-    text_list notes = {0};
-    const moiety_status status =
-        data_files_list(&j->paths, patterns, data_paths_expand, &notes, err);
+    text_list notes = {0}, all = {0};
+    moiety_status status = data_files_list(&all, patterns, data_paths_expand_held_out, &notes, err);
     for (size_t i = 0; i < notes.count; i++) note(j, notes.items[i]);
+    if (!status && !(j->versions = calloc(all.count, sizeof *j->versions)))
+        status = FAIL_MEMORY(err);
+    for (size_t i = 0; !status && i < all.count; i++) {
+        if (is_empty_file(all.items[i]) && (j->paths.count || i + 1 < all.count)) continue;
+        j->versions[j->paths.count] = path_version(all.items[i]);
+        status = text_list_add(&j->paths, err, "%s", all.items[i]);
+    }
     text_list_clear(&notes);
+    text_list_clear(&all);
     return status;
 }
 
@@ -98,6 +114,14 @@ static moiety_status check_records(records_job *j, moiety_error *err)
     if (!status) status = column_map_check_used(&j->encoder.columns, j->encoder.mapped, err);
     if (status) return status;
     note(j, prompt_encoder_note(&j->encoder));
+    if (j->encoder.passed_over) {
+        moiety_error text;
+        error_set(&text,
+                  "the column \"%s\" is ignored in records that have another kind of prompt "
+                  "too; --columns can choose it",
+                  column_names[j->encoder.passed_over]);
+        note(j, text.message);
+    }
     if (has_plain_prompts && j->encoder.records.chat)
         note(j, "a prompt that is a string is continued without the chat template; to make it a "
                 "user's message, map its column as with `--columns '{instruction: prompt}'`");
@@ -128,7 +152,11 @@ static moiety_status read_next(records_job *j, moiety_error *err)
     encoded_prompt *prompt = &r->prompt;
     const moiety_status status = read_prompt(j, &j->reader, prompt, err);
     if (!status && j->sampling->temperature > 0) r->key = next_key(j, prompt);
-    if (status || (j->reader.record && length_of(prompt) <= j->longest)) return status;
+    if (status) return status;
+    const size_t file = j->reader.opened - 1;
+    if (j->reader.record && length_of(prompt) <= j->longest &&
+        path_version(j->paths.items[file]) == j->versions[file])
+        return MOIETY_OK;
     return FAIL(err, MOIETY_IO_FAILED, "%s has changed while it was read; run the command again",
                 j->reader.part.path);
 }
@@ -145,6 +173,7 @@ static moiety_status fill_batch(records_job *j, moiety_error *err)
                                         .length = length_of(&r->prompt),
                                         .sampling = *j->sampling,
                                         .key = r->key,
+                                        .stop_id = prompt_stop_id(&j->encoder, &r->prompt),
                                         .tag = j->started};
         if (j->sampling->max_tokens == 0)
             r->finish = MOIETY_FINISHED_BY_LENGTH;
@@ -254,6 +283,7 @@ moiety_status moiety_model_generate_records(moiety_model *m, const char *const *
         status =
             generate_all(&j, m, min_i64(batch_size ? batch_size : DEFAULT_BATCH, j.total), err);
     text_list_clear(&j.paths);
+    free(j.versions);
     prompt_encoder_close(&j.encoder);
     float_mode_restore(&j.caller_fenv);
     return status;

@@ -17,7 +17,7 @@ static moiety_status check_tokenizer(const record_encoder *records, moiety_error
 moiety_status prompt_encoder_open(prompt_encoder *e, const moiety_model *m,
                                   const moiety_data_options *options, moiety_error *err)
 {
-    *e = (prompt_encoder){.model = m};
+    *e = (prompt_encoder){.model = m, .turn_end_id = NO_ID};
     moiety_status status = column_map_parse(&e->columns, options->columns, err);
     if (status) error_prefix(err, "--columns");
     if (!status && options->chat_template)
@@ -44,6 +44,32 @@ void prompt_encoder_close(prompt_encoder *e)
     column_map_clear(&e->columns);
 }
 
+/* A base model's config seldom lists the token with which a template ends a turn. That token is
+ * the last target of a conversation in training. */
+static moiety_status find_turn_end(prompt_encoder *e, moiety_error *err)
+{
+    static const char line[] = "{\"messages\": [{\"role\": \"user\", \"content\": \"Hello\"}, "
+                               "{\"role\": \"assistant\", \"content\": \"Hi\"}]}";
+    e->knows_turn_end = true;
+    json_object *record = NULL;
+    record_columns columns;
+    byte_buffer buffer = {0};
+    moiety_error ignored;
+    moiety_status status = json_parse_object(&record, line, strlen(line), "", SHORT_JSON, &ignored);
+    if (!status) status = columns_find(&columns, record, &(column_map){0}, "", &ignored);
+    if (!status)
+        status = record_encode(&e->records, 0, &columns, (text_span){line, strlen(line)}, &buffer,
+                               &ignored);
+    const int32_t *ids = (const int32_t *)buffer.bytes;
+    size_t count = status ? 0 : buffer.size / sizeof *ids;
+    while (count && ids[count - 1] < 0) count--;
+    if (count && encoder_is_special(e->records.text, ids[count - 1]))
+        e->turn_end_id = ids[count - 1];
+    buffer_free(&buffer);
+    json_object_put(record);
+    return status == MOIETY_NO_MEMORY ? FAIL_MEMORY(err) : MOIETY_OK;
+}
+
 moiety_status prompt_encode(prompt_encoder *e, const json_object *record, text_span line,
                             encoded_prompt *prompt, moiety_error *err)
 {
@@ -51,7 +77,9 @@ moiety_status prompt_encode(prompt_encoder *e, const json_object *record, text_s
     moiety_status status =
         columns_find_prompt(&columns, record, &e->columns, e->records.rules.columns_option, err);
     if (!status) status = record_encode_prompt(&e->records, &columns, line, prompt, err);
+    if (!status && prompt->is_conversation && !e->knows_turn_end) status = find_turn_end(e, err);
     if (status) return status;
+    if (!e->passed_over) e->passed_over = columns.passed_over;
     e->mapped |= columns.mapped;
     e->omissions |= columns.omissions;
     return check_prompt(e->model, prompt->text.size, &prompt->ids, err);

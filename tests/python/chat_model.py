@@ -22,6 +22,10 @@ class ChatModel:
         self.tokenizer = tokenizer_of(TEMPLATE)
         changes = {"vocab_size": len(self.tokenizer), "eos_token_id": None, **changes}
         reference.save_model(**changes)
+        model = reference.load_model("start").float()
+        end = self.tokenizer.convert_tokens_to_ids("<|im_end|>")
+        model.lm_head.weight.data[end] = 0  # so that answers do not end by chance
+        model.save_pretrained("start")
         self.tokenizer.save_pretrained("start")
         Path("start/generation_config.json").write_text(json.dumps(generation or {}))
         self.model = reference.load_model("start")
@@ -34,10 +38,17 @@ class ChatModel:
     def greedy(self, prompt, count, **options):
         """Returns what the JSON of a completion should be."""
         ids = self.tokenizer(prompt).input_ids
+        ends = list(self.model.generation_config.eos_token_id or [])
+        if prompt.endswith("<|im_start|>assistant\n"):
+            ends.append(self.tokenizer.convert_tokens_to_ids("<|im_end|>"))
         new = self.model.generate(
-            torch.tensor([ids]), max_new_tokens=count, do_sample=False, **options
+            torch.tensor([ids]),
+            max_new_tokens=count,
+            do_sample=False,
+            eos_token_id=ends or None,
+            **options,
         )[0, len(ids) :].tolist()
-        stops = new[-1] in (self.model.generation_config.eos_token_id or [])
+        stops = new[-1] in ends
         new = new[:-1] if stops else new
         return {
             "prompt": prompt,

@@ -8,6 +8,7 @@ import shutil
 from pathlib import Path
 
 import moiety as package
+import moiety.torch as mt
 import pytest
 import reference
 import torch
@@ -448,3 +449,15 @@ def test_what_moiety_does_not_compute_is_refused_by_name():
     refused(*evaluate, saying=["lacks", "q_proj.lora_B"])
     Path("adapter/adapter_model.safetensors").rename("adapter/adapter_model.bin")
     refused(*evaluate, saying=["adapter_model.safetensors", "save_pretrained"])
+
+
+def test_the_python_package_takes_the_adapters_generation_config_and_checks_its_base():
+    trained({"data.tokenizer": "bytes"}, vocab_size=256)
+    moiety("convert", "out", "copy", "--weights-only")
+    Path("copy/generation_config.json").write_text('{"eos_token_id": [7, 9]}')
+    model = mt.from_pretrained("copy")
+    close(logits_of(model, IDS), reference.our_logits("copy", IDS), 1e-4)
+    assert model.generation_config.eos_token_id == [7, 9]
+    flip("base/model.safetensors", -4)
+    with pytest.raises(ValueError, match="has changed"):
+        mt.from_pretrained("copy")

@@ -170,3 +170,31 @@ def test_memory_does_not_grow_with_the_number_of_records():
         return int(status.split("VmHWM:")[1].split()[0]) << 10
 
     assert peak_memory(20000) < peak_memory(2000) + (4 << 20)
+
+
+def test_an_answer_ends_with_its_turn_although_the_config_lists_no_such_token():
+    model = ChatModel()
+    end = model.tokenizer.convert_tokens_to_ids("<|im_end|>")
+    first = model.greedy(model.render(HI), 1)["ids"][0]
+    head = model.model.lm_head.weight.data
+    head[end] = 2 * head[first]
+    model.model.float().save_pretrained("start")
+    write_records("prompts.jsonl", [{"messages": HI}, {"prompt": model.render(HI)}])
+    answer, continuation = generate("--max-tokens=1")
+    assert (answer["ids"], answer["finish_reason"], continuation["ids"]) == ([], "stop", [end])
+    assert json_lines(moiety("chat", "start", "--json", input="Hi"))[0]["ids"] == []
+
+
+def test_completions_that_land_among_the_inputs_are_not_read():
+    reference.save_model()
+    Path("data").mkdir()
+    write_prompts(["a", "b", "c"], "data/a.jsonl")
+    write_prompts(["y", "z"], "data/z.jsonl")
+    command = [RELEASE, "generate", "start", "--data=data", "--batch=1", "--max-tokens=1", "--json"]
+    for mode, status in (("w", 0), ("a", 1)):
+        with Path("data/out.jsonl").open(mode) as out:
+            done = subprocess.run([*command, BYTES], stdout=out, stderr=subprocess.PIPE, timeout=60)
+        assert done.returncode == status
+    assert b"out.jsonl has changed" in done.stderr
+    lines = Path("data/out.jsonl").read_text().split("\n")[:5]
+    assert [json.loads(line)["prompt"] for line in lines] == list("abcyz")

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from moiety._native import ROUTER, PathName, find_model
+from moiety._native import ROUTER, PathName, check_base, find_model
 from moiety.torch._checks import abbreviated
 from moiety.torch._mesh import Mesh, checked_mesh
 from moiety.torch._model_files import accept_saved_names, read_model
@@ -119,6 +119,13 @@ def _load_weights(model: Any, folder: Path, mesh: Mesh | None) -> None:
         warnings.warn(f"the model does not use {abbreviated(unused)} of {folder}", stacklevel=4)
 
 
+def _load_generation_config(model: Any, folder: Path) -> None:
+    from transformers import GenerationConfig
+
+    if (folder / "generation_config.json").exists():
+        model.generation_config = GenerationConfig.from_pretrained(folder)
+
+
 def _classifier(folder: Path, mesh: Mesh | None, dtype: torch.dtype, config: dict[str, Any]) -> Any:
     with torch.device("meta"):
         model = Stack.from_config(config, mesh).to(dtype)
@@ -142,8 +149,7 @@ def _language_model(
     _load_weights(model, folder, mesh)
     for part in (*model.modules(), *model.parameters(), *model.buffers()):
         part._is_hf_initialized = True  # else a wrapping model's post_init reinitializes it
-    if (folder / "generation_config.json").exists():
-        model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
+    _load_generation_config(model, folder)
     vars(model)[TOKENIZER_ATTRIBUTE] = read_tokenizer_files(folder)
     model.register_load_state_dict_pre_hook(accept_saved_names)
     if mesh:
@@ -166,17 +172,18 @@ def _adapted_model(
 ) -> Any:
     name, revision = base_of_adapter(folder)
     try:
-        is_adapter = _holds_only_an_adapter(_locate(name, revision, cache_dir, ""))
+        base_folder = _locate(name, revision, cache_dir, "")
     except ValueError as problem:
         raise ValueError(
             f"cannot find {name}, the base model that {folder / ADAPTER_CONFIG} names: {problem}. "
             "If it has moved, use peft.PeftModel.from_pretrained(mt.from_pretrained(BASE), ADAPTER)"
         ) from None
-    if is_adapter:
+    if _holds_only_an_adapter(base_folder):
         raise ValueError(
             f"{folder / ADAPTER_CONFIG} names {name} as its base model, which is an adapter too; "
             "merge that into its own base, and name the result"
         )
+    check_base(folder, base_folder)
     base = from_pretrained(
         name, mesh, dtype=dtype, revision=revision, cache_dir=cache_dir, **settings
     )
@@ -184,6 +191,7 @@ def _adapted_model(
     vars(base)[TOKENIZER_ATTRIBUTE] = read_tokenizer_files(folder) or vars(base).get(
         TOKENIZER_ATTRIBUTE, {}
     )
+    _load_generation_config(base, folder)
     return with_adapter(base, folder)
 
 
