@@ -74,6 +74,7 @@ def test_merging_equals_pefts(family):
     close(reference.our_logits("merged", IDS), logits_of(model, IDS), 1e-4)
 
 
+@pytest.mark.slow
 def test_merging_rounds_once_to_the_bases_dtype_in_matrices_of_many_chunks():
     wide = {"hidden_size": 1030, "intermediate_size": 1100, "num_local_experts": 2}
     trained(dtype=torch.bfloat16, family="granitemoe", num_hidden_layers=1, **wide)
@@ -87,7 +88,7 @@ def test_merging_rounds_once_to_the_bases_dtype_in_matrices_of_many_chunks():
     assert not [name for name in digests("merged") if "adapter" in name or "trainer" in name]
 
 
-@pytest.mark.parametrize("kind", ["q8_0", "nf4"])
+@sweep("kind", ["q8_0", "nf4"], quick=["nf4"])
 def test_merging_into_the_stored_or_the_quantized_experts(kind):
     trained({"model.quantize": kind, "optimizer.ema": 0.5}, family="granitemoe")
     assert f"--quantize {kind}" in moiety("convert", "out", "stored", "--merge").stderr
@@ -160,6 +161,7 @@ USES = [
 ]
 
 
+@pytest.mark.slow
 def test_a_moved_base_is_named_and_is_known_by_its_values():
     trained({"train.stop_at": 2}, dtype=torch.bfloat16)
     train(LORA, "output.dir=unbroken", program=RELEASE)
@@ -179,7 +181,7 @@ def test_a_moved_base_is_named_and_is_known_by_its_values():
     assert adapter_config()["base_model_name_or_path"] == str(Path("moved").resolve())
 
 
-@pytest.mark.parametrize("change", ["other weights", "another config.json"])
+@sweep("change", ["other weights", "another config.json"], quick=["other weights"])
 def test_a_changed_base_is_refused(change):
     trained({"train.stop_at": 2})
     before = digests("out")
@@ -224,6 +226,7 @@ def test_a_base_on_the_hub_keeps_its_name(monkeypatch):
     refused(*USES[0], saying=["is missing", "hf download maker/model"])
 
 
+@pytest.mark.slow
 def test_the_bases_name_may_be_edited_in_a_checkpoint_but_nothing_else():
     trained({"train.stop_at": 2, "optimizer.ema": 0.5})
     Path("base").rename("moved")
@@ -235,6 +238,7 @@ def test_the_bases_name_may_be_edited_in_a_checkpoint_but_nothing_else():
     assert "adapter_config.json" in moiety("inspect", "out", status=1).stdout
 
 
+@pytest.mark.slow
 def test_a_run_does_not_prune_the_base_of_an_adapter():
     full = {"output.dir": "full", "output.keep": 1, "output.save_every": 1, "train.steps": 5}
     train(full, "train.stop_at=2", program=RELEASE)
@@ -248,6 +252,7 @@ def test_a_run_does_not_prune_the_base_of_an_adapter():
     assert checkpoints("full") == ["step-000005"]
 
 
+@pytest.mark.slow
 def test_the_advised_way_to_add_tokens():
     reference.save_model("base", torch.bfloat16, attention_dropout=0.1)
     run = write_run(LORA | {"model.quantize": "nf4"})
@@ -285,6 +290,7 @@ def test_an_adapters_chat_template_wins_also_without_its_tokenizer_json(name):
 # ---- Resuming and copies ----
 
 
+@pytest.mark.slow
 def test_resuming_refuses_other_adapters_and_falls_back_from_damage():
     settings = {"train.steps": 4, "output.save_every": 1, "output.keep": 3, "model.quantize": "nf4"}
     trained(settings | {"output.dir": "unbroken"})
@@ -299,6 +305,7 @@ def test_resuming_refuses_other_adapters_and_falls_back_from_damage():
     assert results() == results("unbroken")
 
 
+@pytest.mark.slow
 def test_a_run_from_an_adapter_resumes_after_that_adapter_is_gone():
     reference.save_model("base")
     save_adapter()
@@ -324,6 +331,7 @@ def test_a_pickled_trainer_continues_without_the_bases_folder(kind):
     assert results()[0] == results("unbroken")[0]
 
 
+@pytest.mark.slow
 def test_a_random_base_trains_and_resumes():
     settings = {"lora.rank": 2, "model.quantize": "nf4"}
     train(settings, "output.dir=unbroken")
@@ -341,7 +349,7 @@ def test_a_random_base_trains_and_resumes():
 @sweep(
     ("family", "width"),
     [("qwen2_moe", 38), ("granitemoe", 128), ("mixtral", 64), ("glm4_moe", 7)],
-    quick=[("qwen2_moe", 38), ("granitemoe", 128)],
+    quick=[("granitemoe", 128)],
 )
 def test_quantized_experts_give_the_bits_of_ggufs_and_bitsandbytes_values(
     family, width, precision, kind
@@ -358,6 +366,7 @@ def test_quantized_experts_give_the_bits_of_ggufs_and_bitsandbytes_values(
     assert loss_of("out") == loss_of("fp32") != loss_of("out", "--quantize", "none")
 
 
+@pytest.mark.slow
 def test_frozen_experts_are_quantized_without_lora_too():
     reference.save_model("base")
     save_dequantized("base", "values", "nf4")

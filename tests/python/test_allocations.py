@@ -206,7 +206,7 @@ def checkpoints_are_intact(want):
 
 @pytest.mark.timeout(3600)
 @sweep("coverage", ["sample", "all"], quick=["sample"])
-@sweep("case", CASES, quick=[case for case in CASES if case != "a preview"])  # it starts Python
+@sweep("case", CASES, quick=[c for c in CASES if c != "a preview" and "adapter" not in c])
 def test_failing_allocations(case, coverage):
     ranks, rank, has_checkpoint, command = CASES[case]
     write_inputs()
