@@ -9,7 +9,7 @@ foreach(part engine others)
   target_compile_options(${part} PRIVATE -fsanitize=fuzzer-no-link)
 endforeach()
 # Tracing the comparisons in the engine is slow, and seldom finds new paths.
-target_compile_options(engine PRIVATE -fno-sanitize-coverage=trace-cmp)
+target_compile_options(engine PRIVATE -fno-sanitize-coverage=trace-cmp -Wno-pass-failed)
 # The kernels read no file, and sanitizing their unrolled loops would take minutes.
 foreach(isa portable avx2 avx512 neon)
   if(TARGET kernels_${isa})

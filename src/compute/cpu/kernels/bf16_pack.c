@@ -129,7 +129,8 @@ static void pack_b_down_columns(bf16_tile *to, const row_block *b)
     for (int64_t col = 0; col < b->length; col += COLS_AT_ONCE) {
         const range cols = {b->at + col, min_i64(COLS_AT_ONCE, b->length - col)};
         for (int64_t step = 0; step < steps; step++)
-            interleave_tiles(to + col / TILE_SIDE * steps + step, steps, b, step * TILE_DEPTH, cols);
+            interleave_tiles(to + col / TILE_SIDE * steps + step, steps, b, step * TILE_DEPTH,
+                             cols);
     }
 }
 
