@@ -22,7 +22,7 @@ endif()
 file(GLOB engine_sources CONFIGURE_DEPENDS
      base/*.c compute/*.c compute/cpu/*.c comm/*.c formats/npy.c
      data/batch.c data/corpus.c data/images.c data/order.c infer/batch_decoder.c infer/sample.c
-     layers/*.c model/*.c parallel/*.c optim/*.c)
+     layers/*.c model/*.c model/families/*.c parallel/*.c optim/*.c)
 list(FILTER engine_sources EXCLUDE REGEX 
      "(base/module|compute/gpu|comm/nccl_loader|comm/launcher)\\.c$")
 add_library(engine OBJECT ${engine_sources})

@@ -130,7 +130,7 @@ static void collect_layers(key_reader *r, model_spec *spec)
     for (int i = 0; i < spec->encoders.count; i++) {
         const encoder_spec *e = &spec->encoders.at[i];
         const moe_spec *moe = &e->block.ffn.moe;
-        memset(spec->layer_flags + spec->layers, moe->experts ? 0 : LAYER_DENSE, (size_t)e->layers);
+        memset(spec->is_dense + spec->layers, !moe->experts, (size_t)e->layers);
         spec->layers += e->layers;
         if (!spec->moe.experts) spec->moe = *moe;
         const bool same_routing =

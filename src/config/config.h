@@ -72,9 +72,4 @@ json_object *config_defaults(const family *f);
 /* The alternative keys for the number of experts. The list ends with NULL. */
 extern const char *const expert_count_keys[];
 
-static inline const char *rope_type_name(rope_kind kind)
-{
-    return kind == ROPE_LLAMA3 ? "llama3" : kind == ROPE_LINEAR ? "linear" : "default";
-}
-
 void config_free(model_config *config);

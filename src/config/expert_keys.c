@@ -20,14 +20,14 @@ static void mark_listed_dense_layers(key_reader *r, model_spec *spec)
 {
     const int64_t sparse_step = key_integer_or(r, "decoder_sparse_step", 1, INT32_MAX, 1);
     for (int64_t layer = 0; layer < spec->layers; layer++) {
-        if ((layer + 1) % sparse_step != 0) spec->layer_flags[layer] |= LAYER_DENSE;
+        if ((layer + 1) % sparse_step != 0) spec->is_dense[layer] = true;
     }
     const json_object *listed = key_given(r, "mlp_only_layers");
     bool valid = !listed || json_object_is_type(listed, json_type_array);
     for (size_t i = 0; i < json_item_count(listed); i++) {
         const int64_t layer = json_as_int(json_item(listed, i));
         valid &= json_object_is_type(json_item(listed, i), json_type_int) && layer >= 0;
-        if (layer >= 0 && layer < spec->layers) spec->layer_flags[layer] |= LAYER_DENSE;
+        if (layer >= 0 && layer < spec->layers) spec->is_dense[layer] = true;
     }
     REQUIRE(r, valid, "mlp_only_layers", "; use a list of layers, counted from 0");
 }
@@ -39,7 +39,7 @@ static void mark_dense_layers(key_reader *r, model_spec *spec)
                               ? key_integer_or(r, "first_k_dense_replace", 0, INT32_MAX, 0)
                               : 0;
     for (int64_t layer = 0; layer < spec->layers; layer++) {
-        if (!spec->moe.experts || layer < first) spec->layer_flags[layer] |= LAYER_DENSE;
+        if (!spec->moe.experts || layer < first) spec->is_dense[layer] = true;
     }
     if (rule == DENSE_LAYERS_LISTED) mark_listed_dense_layers(r, spec);
 }

@@ -76,5 +76,5 @@ void describe_language_model(key_reader *r, model_spec *spec);
 void describe_classifier(key_reader *r, model_spec *spec);
 
 /* Each of these fills one part of a language model's spec, whose family and sizes must be set. */
-void describe_attention(key_reader *r, model_spec *spec);
+void describe_mixers(key_reader *r, model_spec *spec);
 void describe_feed_forward(key_reader *r, model_spec *spec);

@@ -121,7 +121,7 @@ static void read_model(key_reader *r, model_spec *spec)
     spec->vocab = key_size(r, "vocab_size", MAX_SIZE);
     spec->width = key_size(r, "hidden_size", MAX_SIZE);
     spec->layers = key_size(r, "num_hidden_layers", MAX_LAYERS);
-    describe_attention(r, spec);
+    describe_mixers(r, spec);
     describe_feed_forward(r, spec);
     spec->norm_eps = key_number(r, "rms_norm_eps", 0);
     spec->embedding_scale = spec->branch_scale = spec->logit_scale = 1;

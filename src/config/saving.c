@@ -1,29 +1,7 @@
 /* Builds the config.json of a saved model, in a form that transformers 4 and 5 both read. */
 #include "config/encoders.h"
+#include "config/mixer_keys.h"
 #include "config/task_config.h"
-
-/* transformers 4 reads rope_theta and rope_scaling, and transformers 5 reads rope_parameters. */
-static void write_rope_keys(json_object *out, const rope_spec *rope)
-{
-    json_object *settings =
-        JSON_OBJECT({"rope_type", json_object_new_string(rope_type_name(rope->kind))});
-    if (rope->kind != ROPE_DEFAULT)
-        json_object_object_add(settings, "factor", json_object_new_double(rope->factor));
-    if (rope->kind == ROPE_LLAMA3) {
-        json_object_object_add(settings, "low_freq_factor",
-                               json_object_new_double(rope->low_freq_factor));
-        json_object_object_add(settings, "high_freq_factor",
-                               json_object_new_double(rope->high_freq_factor));
-        json_object_object_add(settings, "original_max_position_embeddings",
-                               json_object_new_int64(rope->original_length));
-    }
-    json_remove(out, "rope_scaling");
-    if (rope->kind != ROPE_DEFAULT)
-        json_object_object_add(out, "rope_scaling", json_copy(settings));
-    json_object_object_add(out, "rope_theta", json_object_new_double(rope->theta));
-    json_object_object_add(settings, "rope_theta", json_object_new_double(rope->theta));
-    json_object_object_add(out, "rope_parameters", settings);
-}
 
 static void write_expert_count(json_object *out, const model_config *config, const family *f)
 {
@@ -81,13 +59,11 @@ json_object *language_model_for_saving(const model_config *config, const model_s
         {"model_type", json_object_new_string(spec->family->model_type)},
         {"architectures", JSON_ARRAY(json_object_new_string(spec->family->architecture))},
         {"dtype", json_object_new_string("float32")},
-        {"torch_dtype", json_object_new_string("float32")},
-        {"num_key_value_heads", json_object_new_int64(spec->attention.kv_heads)},
-        {"head_dim", json_object_new_int64(spec->attention.head_dim)});
+        {"torch_dtype", json_object_new_string("float32")});
     json_merge(out, config->values);
     json_merge(out, derived);
     convert_integers_to_floats(out, defaults);
-    write_rope_keys(out, &spec->attention.rope);
+    write_mixer_keys(out, spec);
     if (spec->family->moe.count_key) write_expert_count(out, config, spec->family);
     config_drop_mtp_layers(out);
     /* These keys name files, code and kernels that belong to the starting model. */
@@ -98,8 +74,6 @@ json_object *language_model_for_saving(const model_config *config, const model_s
     /* Without this key, transformers mistakes a Mistral's large tokenizer for a faulty one. */
     if (!json_has(out, "transformers_version"))
         json_object_object_add(out, "transformers_version", json_object_new_string("5.0.0"));
-    /* transformers treats a Mistral config with this key as another family, whatever its value. */
-    if (!family_has_layer_types(spec->family)) json_remove(out, "layer_types");
     json_object_put(derived);
     json_object_put(defaults);
     return out;

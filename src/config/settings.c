@@ -2,36 +2,19 @@
 #include "config/settings.h"
 
 #include "config/encoders.h"
+#include "config/mixer_keys.h"
 #include "config/task_config.h"
 
 #include <math.h>
 #include <stdio.h>
 
-/* One setting of a model. It is not recorded if it has its default value, so that the record
- * matches those of checkpoints from before the setting existed. */
-typedef struct {
-    const char *key;
-    double value, default_value;
-    enum { INTEGER, REAL, FLAG, STRING } type;
-    bool affects_shapes; /* The setting affects the shapes of the tensors. */
-    const char *string;
-} setting;
-
-/* NaN equals no value, so a setting with this default is always recorded. */
-#define NO_DEFAULT NAN
-enum { MODEL_SETTING_COUNT = 34 };
-
-static void list_model_settings(setting *out, const model_spec *s)
+static void add_sizes_and_feed_forward(settings_sink *sink, const model_spec *s)
 {
-    const attention_spec *a = &s->attention;
     const scoring rule = s->moe.experts ? s->moe.router.scoring : (scoring){false, true, 1, 1, 1};
     const setting all[] = {
         {"model.vocab_size", (double)s->vocab, NO_DEFAULT, INTEGER, true},
         {"model.hidden_size", (double)s->width, NO_DEFAULT, INTEGER, true},
         {"model.num_hidden_layers", (double)s->layers, NO_DEFAULT, INTEGER, true},
-        {"model.num_attention_heads", (double)a->heads, NO_DEFAULT, INTEGER, true},
-        {"model.num_key_value_heads", (double)a->kv_heads, NO_DEFAULT, INTEGER, true},
-        {"model.head_dim", (double)a->head_dim, NO_DEFAULT, INTEGER, true},
         {"model.num_local_experts", (double)s->moe.experts, NO_DEFAULT, INTEGER, true},
         {"model.intermediate_size",
          (double)(s->dense_mlp.expert.hidden ? s->dense_mlp.expert.hidden : s->moe.expert.hidden),
@@ -41,24 +24,11 @@ static void list_model_settings(setting *out, const model_spec *s)
         {"model.shared_expert_intermediate_size", (double)s->shared_expert.expert.hidden, 0,
          INTEGER, true},
         {"model.tie_word_embeddings", s->tied, NO_DEFAULT, FLAG, true},
-        {"model.qkv_bias", s->attention.qkv_bias, 0, FLAG, true},
         {"model.mlp_bias", s->dense_mlp.expert.bias, 0, FLAG, true},
-        {"model.use_qk_norm", s->attention.qk_norm != QK_NORM_NONE, 0, FLAG, true},
-        {"model.sliding_window", (double)a->window, NO_DEFAULT},
         {"model.num_experts_per_tok", (double)s->moe.router.top_k, NO_DEFAULT},
         {"model.pad_token_id", (double)s->pad_id, NO_DEFAULT},
         {"model.rms_norm_eps", s->norm_eps, NO_DEFAULT, REAL},
         {"model.initializer_range", s->init_stddev, NO_DEFAULT, REAL},
-        {"model.rope_theta", s->attention.rope.theta, NO_DEFAULT, REAL},
-        {"model.rope.factor", s->attention.rope.factor, 0, REAL},
-        {"model.rope.low_freq_factor", s->attention.rope.low_freq_factor, 0, REAL},
-        {"model.rope.high_freq_factor", s->attention.rope.high_freq_factor, 0, REAL},
-        {"model.rope.original_max_position_embeddings", (double)s->attention.rope.original_length,
-         0},
-        {"model.partial_rotary_factor", (double)s->attention.rope.width / (double)a->head_dim, 1,
-         REAL},
-        {"model.attention_multiplier", a->scale, 1 / sqrtf((float)a->head_dim), REAL},
-        {"model.attention_dropout", a->dropout, 0, REAL},
         {"model.embedding_multiplier", s->embedding_scale, 1, REAL},
         {"model.residual_multiplier", s->branch_scale, 1, REAL},
         {"model.logits_scaling", 1 / s->logit_scale, 1, REAL},
@@ -67,11 +37,8 @@ static void list_model_settings(setting *out, const model_spec *s)
         {"model.n_group", (double)rule.groups, 1},
         {"model.topk_group", (double)rule.top_groups, 1},
     };
-    _Static_assert(COUNT_OF(all) == MODEL_SETTING_COUNT, "the count must match the list");
-    memcpy(out, all, sizeof all);
+    settings_add(sink, all, COUNT_OF(all));
 }
-
-enum { ENCODER_SETTING_COUNT = 29 };
 
 /* Returns the rate rounded to six decimals, as the user probably wrote it, if that converts back to
  * the same float. */
@@ -81,7 +48,7 @@ static double as_decimal(float rate)
     return (float)rounded == rate ? rounded : rate;
 }
 
-static void list_encoder_settings(setting *out, const encoder_spec *e)
+static void add_encoder_settings(settings_sink *sink, const encoder_spec *e)
 {
     static const char *const norm_places[] = {"before", "after_sum", "after_branch"};
     static const char *const kinds[] = {"none", "sine", "learnable", "vocab"};
@@ -119,38 +86,26 @@ static void list_encoder_settings(setting *out, const encoder_spec *e)
         {"stride", (double)e->patches.stride, NO_DEFAULT},
         {"padding", (double)e->patches.padding, NO_DEFAULT},
     };
-    _Static_assert(COUNT_OF(all) == ENCODER_SETTING_COUNT, "the count must match the list");
-    memcpy(out, all, sizeof all);
-}
-
-static void add_settings(json_object *out, const setting *all, size_t count)
-{
-    for (const setting *s = all; s < all + count; s++) {
-        if (s->value == s->default_value) continue;
-        json_object_object_add(out, s->key,
-                               s->type == STRING ? json_object_new_string(s->string)
-                               : s->type == REAL ? json_object_new_double(s->value)
-                               : s->type == FLAG ? json_object_new_boolean(s->value != 0)
-                                                 : json_object_new_int64((int64_t)s->value));
-    }
+    settings_add(sink, all, COUNT_OF(all));
 }
 
 json_object *encoder_to_json(const encoder_spec *e)
 {
-    setting all[ENCODER_SETTING_COUNT];
-    list_encoder_settings(all, e);
-    json_object *out = json_object_new_object();
-    add_settings(out, all, ENCODER_SETTING_COUNT);
-    return out;
+    settings_sink sink = {.out = json_object_new_object()};
+    add_encoder_settings(&sink, e);
+    return sink.out;
 }
 
 #define DENSE_LAYERS "model.mlp_only_layers"
+#define LINEAR_LAYERS "model.linear_attention_layers"
 
-static void add_flagged_layers(json_object *out, const char *key, const model_spec *s, int flag)
+/* Lists the layers whose element of `kinds` is `kind`, if there are any. */
+static void add_layers(json_object *out, const char *key, const model_spec *s, const void *kinds,
+                       uint8_t kind)
 {
     json_object *layers = json_object_new_array();
     for (int64_t layer = 0; layer < s->layers; layer++) {
-        if (s->layer_flags[layer] & flag)
+        if (((const uint8_t *)kinds)[layer] == kind)
             json_object_array_add(layers, json_object_new_int64(layer));
     }
     if (json_item_count(layers)) json_object_object_add(out, key, json_object_get(layers));
@@ -185,13 +140,14 @@ void add_classifier_settings(json_object *out, const model_spec *s)
 
 void add_language_model_settings(json_object *out, const model_spec *s)
 {
-    setting all[MODEL_SETTING_COUNT];
-    list_model_settings(all, s);
+    settings_sink sink = {.out = out};
     json_object_object_add(out, "model.model_type", json_object_new_string(s->family->model_type));
-    add_settings(out, all, MODEL_SETTING_COUNT);
-    if (s->moe.experts) add_flagged_layers(out, DENSE_LAYERS, s, LAYER_DENSE);
-    if (s->attention.window)
-        add_flagged_layers(out, "model.full_attention_layers", s, LAYER_NO_WINDOW);
+    add_sizes_and_feed_forward(&sink, s);
+    add_mixer_settings(&sink, s);
+    if (s->moe.experts) add_layers(out, DENSE_LAYERS, s, s->is_dense, true);
+    if (s->mixers[LAYER_SLIDING].attention.window)
+        add_layers(out, "model.full_attention_layers", s, s->layer_types, LAYER_FULL);
+    add_layers(out, LINEAR_LAYERS, s, s->layer_types, LAYER_LINEAR);
 }
 
 void model_settings(json_object *out, const model_spec *spec)
@@ -199,22 +155,18 @@ void model_settings(json_object *out, const model_spec *spec)
     task_config_of(spec->family->task)->add_settings(out, spec);
 }
 
-static bool key_affects_shapes(const setting *all, size_t count, const char *key)
-{
-    for (const setting *s = all; s < all + count; s++) {
-        if (strcmp(key, s->key) == 0) return s->affects_shapes;
-    }
-    return false;
-}
-
 bool setting_affects_shapes(const char *key)
 {
-    setting encoder_settings[ENCODER_SETTING_COUNT], language_model_settings[MODEL_SETTING_COUNT];
-    list_encoder_settings(encoder_settings, &(encoder_spec){0});
-    list_model_settings(language_model_settings, &(model_spec){0});
-    if (strncmp(key, STACK, strlen(STACK)) == 0)
-        return key_affects_shapes(encoder_settings, ENCODER_SETTING_COUNT, strrchr(key, '.') + 1);
-    return key_affects_shapes(language_model_settings, MODEL_SETTING_COUNT, key) ||
-           strcmp(key, "model.model_type") == 0 || strcmp(key, DENSE_LAYERS) == 0 ||
+    const bool of_encoder = strncmp(key, STACK, strlen(STACK)) == 0;
+    settings_sink sink = {.asked = of_encoder ? strrchr(key, '.') + 1 : key};
+    if (of_encoder) {
+        add_encoder_settings(&sink, &(encoder_spec){0});
+        return sink.affects_shapes;
+    }
+    const model_spec blank = {0};
+    add_sizes_and_feed_forward(&sink, &blank);
+    add_mixer_settings(&sink, &blank);
+    return sink.affects_shapes || strcmp(key, "model.model_type") == 0 ||
+           strcmp(key, DENSE_LAYERS) == 0 || strcmp(key, LINEAR_LAYERS) == 0 ||
            strcmp(key, CLASSES) == 0;
 }

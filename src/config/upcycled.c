@@ -8,7 +8,8 @@ static moiety_status reject_family(const family *f, const char *folder, moiety_e
     if (f->task != TASK_LANGUAGE_MODEL)
         error_set(err, "%s classifies images", folder);
     else
-        error_set(err, "%s is a %s, which is a family with experts", folder, f->model_type);
+        error_set(err, "%s is a %s, which %s", folder, f->model_type,
+                  family_has_experts(f) ? "is a family with experts" : "cannot be upcycled");
     error_append(err, "; upcycle a dense model of one of these types:");
     for (size_t i = 0, listed = 0; family_at(i); i++) {
         if (family_at(i)->upcycles_to)
@@ -47,6 +48,11 @@ static void set_flag(json_object *values, const char *key, bool value)
     if (key) json_object_object_add(values, key, json_object_new_boolean(value));
 }
 
+static const attention_spec *attention_of(const model_spec *spec)
+{
+    return &spec->mixers[LAYER_FULL].attention;
+}
+
 static int64_t window_at(const model_spec *spec, int64_t layer)
 {
     return block_at(spec, layer).mixer.attention.window;
@@ -54,8 +60,8 @@ static int64_t window_at(const model_spec *spec, int64_t layer)
 
 static void set_attention_keys(json_object *values, const model_spec *dense, const family *moe)
 {
-    set_flag(values, moe->attention.qkv_bias.key, dense->attention.qkv_bias);
-    if (moe->attention.window == WINDOW_NONE) return;
+    set_flag(values, moe->attention.qkv_bias.key, attention_of(dense)->qkv_bias);
+    if (moe->layer_types.pattern == FULL_ALL) return;
     int64_t window = 0;
     json_object *types = json_object_new_array();
     for (int64_t layer = 0; layer < dense->layers; layer++) {
@@ -64,7 +70,7 @@ static void set_attention_keys(json_object *values, const model_spec *dense, con
                               json_object_new_string(window_at(dense, layer) ? "sliding_attention"
                                                                              : "full_attention"));
     }
-    set_flag(values, moe->attention.window_key, window > 0);
+    set_flag(values, moe->layer_types.window_key, window > 0);
     json_object_object_add(values, "sliding_window", window ? json_object_new_int64(window) : NULL);
     if (family_has_layer_types(moe))
         json_object_object_add(values, "layer_types", json_object_get(types));
@@ -89,8 +95,9 @@ static moiety_status check_same_outputs(const model_spec *dense, const model_spe
                                         const char *folder, moiety_error *err)
 {
     const char *moe_type = moe->family->model_type;
-    const bool loses_attention_bias = dense->attention.qkv_bias != moe->attention.qkv_bias ||
-                                      dense->attention.out_bias != moe->attention.out_bias;
+    const bool loses_attention_bias =
+        attention_of(dense)->qkv_bias != attention_of(moe)->qkv_bias ||
+        attention_of(dense)->out_bias != attention_of(moe)->out_bias;
     if (loses_attention_bias || dense->dense_mlp.expert.bias)
         return REFUSE(err,
                       "%s has %s, and a %s does not have those biases, so its outputs would "

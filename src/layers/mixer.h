@@ -1,11 +1,12 @@
 /* The token mixer: the part of a block in which tokens see each other. Each layer chooses its own.
  *
- * A new mixer adds a member to each union below, and a row to the table in mixer.c. */
+ * A new mixer adds a member to each union below, and a row to the tables in mixer.c and
+ * config/mixer_keys.c. */
 #pragma once
 
 #include "layers/attention.h"
 
-typedef enum { MIXER_ATTENTION } mixer_kind;
+typedef enum { MIXER_ATTENTION, MIXER_KIND_COUNT } mixer_kind;
 
 typedef struct {
     mixer_kind kind;

@@ -2,7 +2,7 @@
  * and switch them, and what transformers calls its tensors. */
 #pragma once
 
-#include "layers/attention.h"
+#include "layers/mixer.h"
 
 typedef enum { TASK_LANGUAGE_MODEL, TASK_IMAGE_CLASSIFIER, TASK_COUNT } task_kind;
 
@@ -12,24 +12,36 @@ typedef struct {
     const char *key;
 } part_switch;
 
-/* Which layers have sliding-window attention. Its width is `sliding_window`. */
+/* Which layers have sliding-window attention, of width `sliding_window`, or linear attention. All
+ * other layers have full attention. */
 typedef enum {
-    WINDOW_NONE,
-    WINDOW_ALL_LAYERS,
-    /* The next two rules apply only if the config has no `layer_types` list. */
-    WINDOW_EVEN_LAYERS_BELOW_MAX, /* layers 0, 2, 4 and so on below `max_window_layers` */
-    WINDOW_LAYERS_FROM_MAX,       /* the layers from `max_window_layers` on */
-} window_rule;
+    FULL_ALL,
+    SLIDING_ALL, /* if there is a window */
+    /* The following patterns apply only if the config has no `layer_types` list. */
+    SLIDING_EVEN_BELOW_MAX,  /* layers 0, 2, 4 and so on below `max_window_layers` */
+    SLIDING_FROM_MAX,        /* the layers from `max_window_layers` on */
+    SLIDING_EVEN,            /* layers 0, 2, 4 and so on */
+    SLIDING_FIVE_OF_SIX,     /* the last layer has full attention, even if the list differs */
+    LINEAR_BETWEEN_INTERVAL, /* all but the last of every `full_attention_interval` layers */
+} layer_pattern;
+
+typedef struct {
+    layer_pattern pattern;
+    const char *window_key;  /* a flag that can turn the window off, or NULL */
+    mixer_kind mixer;        /* of the full and sliding layers */
+    mixer_kind linear_mixer; /* of the linear layers */
+} layer_type_parts;
 
 typedef struct {
     part_switch qkv_bias, out_bias;
     qk_norm_kind qk_norm;
-    const char *qk_norm_key; /* a flag that can turn the norm off, or NULL */
-    window_rule window;
-    const char *window_key;  /* a flag that can turn the window off, or NULL */
-    bool partial_rope;       /* `partial_rotary_factor` may be below 1 */
+    const char *qk_norm_key;    /* a flag that can turn the norm off, or NULL */
+    bool partial_rope;          /* `partial_rotary_factor` may be below 1 */
+    const char *rope_width_key; /* gives that fraction as a number of dimensions, or is NULL */
+    bool mrope; /* the RoPE settings may divide a head among an image's axes; text is unaffected */
     bool clips_qkv;          /* if `clip_qkv` is set, which moiety refuses */
     bool heads_divide_width; /* transformers requires that, even with a head_dim */
+    bool heads_fill_width;   /* transformers requires that heads * head_dim is the width */
 } attention_parts;
 
 /* Which layers of an MoE family have a dense MLP. */
@@ -74,6 +86,7 @@ typedef struct {
     /* JSON: transformers' defaults for the keys that family_common_defaults lacks or differs on. */
     const char *defaults;
 
+    layer_type_parts layer_types;
     attention_parts attention;
     moe_parts moe;
     part_switch mlp_bias;
@@ -102,8 +115,7 @@ extern const char family_common_defaults[];
 /* Whether its config's `layer_types` can give each layer its own kind of attention. */
 static inline bool family_has_layer_types(const family *f)
 {
-    return f->attention.window == WINDOW_EVEN_LAYERS_BELOW_MAX ||
-           f->attention.window == WINDOW_LAYERS_FROM_MAX;
+    return f->layer_types.pattern > SLIDING_ALL;
 }
 
 static inline bool family_has_experts(const family *f)

@@ -7,10 +7,9 @@ static block_spec decoder_block_at(const model_spec *spec, int64_t layer)
                     .norm = {RMS_NORM, (float)spec->norm_eps},
                     .branch_scale = (float)spec->branch_scale,
                     .residual_scale = 1,
-                    .mixer = {MIXER_ATTENTION, .attention = spec->attention},
+                    .mixer = spec->mixers[spec->layer_types[layer]],
                     .ffn = {spec->dense_mlp},
                     .init = {spec->init_stddev}};
-    if (spec->layer_flags[layer] & LAYER_NO_WINDOW) b.mixer.attention.window = 0;
     if (layer_is_routed(spec, layer)) b.ffn = (ffn_spec){spec->shared_expert, spec->moe};
     return b;
 }

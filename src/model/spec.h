@@ -1,5 +1,5 @@
 /* The description of a model: all that its mathematics depends on, as plain data. A new field needs
- * a row in config/settings.c. */
+ * a setting (config/settings.h). */
 #pragma once
 
 #include "data/images.h"
@@ -8,20 +8,21 @@
 
 enum { MAX_END_IDS = 16, MAX_LAYERS = 4096 };
 
-/* Flags for how one layer differs from the model's description. */
-enum { LAYER_DENSE = 1, LAYER_NO_WINDOW = 2 };
+/* The entries of a config's `layer_types`. */
+typedef enum { LAYER_FULL, LAYER_SLIDING, LAYER_LINEAR, LAYER_TYPE_COUNT } layer_type;
 
 typedef struct {
     const family *family;
     int64_t vocab; /* or a classifier's number of classes */
     int64_t width, layers;
-    uint8_t layer_flags[MAX_LAYERS];
+    bool is_dense[MAX_LAYERS]; /* the layer has no routed experts */
     moe_spec moe; /* zeroed if all layers are dense; the expert count and top_k are uniform */
     double norm_eps;
     double init_stddev;
 
     /* Only a language model has these. */
-    attention_spec attention;
+    uint8_t layer_types[MAX_LAYERS]; /* a layer_type each */
+    mixer_spec mixers[LAYER_TYPE_COUNT];
     mlp_spec dense_mlp, shared_expert;
     double jitter; /* the router jitter that the config asks for in training */
     double embedding_scale, branch_scale, logit_scale;
@@ -42,7 +43,7 @@ static inline int64_t first_end_id(const model_spec *spec)
 
 static inline bool layer_is_routed(const model_spec *spec, int64_t layer)
 {
-    return !(spec->layer_flags[layer] & LAYER_DENSE);
+    return !spec->is_dense[layer];
 }
 
 static inline int64_t routed_among(const model_spec *spec, range layers)

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import save_file
 from support import FAMILIES, metrics, moiety, random_ids, refused, tensors, train, write_run
 from sweeps import sweep
-from test_families import LLAMA3_ROPE
+from test_families import LLAMA3_ROPE, YARN
 
 IDS = random_ids(100)
 START = {"model.config": None, "model.from": "start", "train.steps": 0}
@@ -48,7 +48,21 @@ def test_either_key_for_the_expert_count_with_separate_or_stacked_experts(family
     refused("train", write_run(START), "output.dir=no", saying=[*names[:2], "keep one"])
 
 
-@pytest.mark.parametrize("rope", [LLAMA3_ROPE, {"rope_type": "linear", "factor": 2.0}])
+@pytest.mark.parametrize(
+    "rope",
+    [
+        LLAMA3_ROPE,
+        {"rope_type": "linear", "factor": 2.0},
+        {
+            **YARN,
+            "beta_fast": 9.0,
+            "beta_slow": 2.0,
+            "truncate": False,
+            "mscale": 2.0,
+            "mscale_all_dim": 0.7,
+        },
+    ],
+)
 def test_rope_is_read_in_the_old_form_and_written_in_both(rope):
     rope = {"rope_theta": 500.0, **rope}
     reference.save_model(family="llama", rope_parameters=rope)
@@ -85,7 +99,11 @@ def test_missing_keys_have_the_defaults_of_transformers(family):
 
 
 UNSUPPORTED = [
-    ("llama", {"rope_scaling": {"rope_type": "yarn", "factor": 4.0}}, "yarn"),
+    ("llama", {"rope_scaling": {"rope_type": "longrope", "factor": 4.0}}, "longrope"),
+    ("llama", {"rope_scaling": {"rope_type": "yarn"}}, "factor"),
+    ("llama", {"rope_scaling": {"rope_type": "yarn", "factor": 4, "truncate": 1}}, "true or false"),
+    ("llama", {"rope_scaling": {"rope_type": "linear", "factor": 4, "mscale": 1}}, "no mscale"),
+    ("qwen3", {"rope_parameters": {"full_attention": {"rope_theta": 9.0}}}, "no full_attention"),
     ("llama", {"rope_scaling": {"type": "dynamic", "factor": 4.0}}, "dynamic"),
     ("llama", {"rope_parameters": {"rope_type": "linear"}}, "factor"),
     ("llama", {"rope_parameters": {"factor": 4.0}}, "has no factor"),

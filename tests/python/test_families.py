@@ -18,6 +18,12 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 100.0,
+    "factor": 8.0,
+    "original_max_position_embeddings": 256,
+}
 SHAPES = {
     "odd": {},
     "tied": {"tie_word_embeddings": True},
@@ -30,6 +36,15 @@ SHAPES = {
     "idle experts": {"num_local_experts": 203, "num_experts_per_tok": 3, "intermediate_size": 5},
     "padding id": {"pad_token_id": 3, "vocab_size": 11, "rms_norm_eps": 0.01},
     "linear rope": {"rope_parameters": {"rope_type": "linear", "factor": 3.0, "rope_theta": 100.0}},
+    "yarn": {"rope_parameters": YARN},
+    "yarn with mscale": {
+        "rope_parameters": {**YARN, "mscale": 2.0, "mscale_all_dim": 0.7, "truncate": False}
+    },
+    "yarn over part of a head": {
+        "family": "glm4_moe",
+        "partial_rotary_factor": 0.8,
+        "rope_parameters": {**YARN, "attention_factor": 0.8, "beta_fast": 9.0, "beta_slow": 2.0},
+    },
     **{family: {"family": family} for family in FAMILIES if family != "mixtral"},
     "qwen2_moe with windows": {
         "family": "qwen2_moe",

@@ -77,7 +77,7 @@ void test_decoding(trial *t)
         start_case(t, cases[i].label);
         model_spec spec = small_mixtral();
         spec.init_stddev = 0.2;
-        spec.attention.window = cases[i].window;
+        spec.mixers[LAYER_FULL].attention.window = cases[i].window;
         runner_limits limits = batch_decoder_limits(cases[i].slots, POSITIONS, cases[i].cache_rows);
         limits.length = cases[i].step_tokens / cases[i].slots;
         limits.mode = t->mode;

@@ -55,8 +55,8 @@ static step_result train_one_step(trial *t, packing how, float jitter)
 {
     model_spec spec = small_mixtral();
     spec.layers = 1;
-    spec.attention.heads = 2;
-    spec.attention.kv_heads = 1;
+    spec.mixers[LAYER_FULL].attention.heads = 2;
+    spec.mixers[LAYER_FULL].attention.kv_heads = 1;
     spec.moe.experts = 3;
     spec.init_stddev = 0.2;
     const runner_limits limits = {.trains = true,

@@ -5,19 +5,22 @@
 
 model_spec small_mixtral(void)
 {
-    return (model_spec){
-        .family = family_named("mixtral"),
-        .vocab = 29,
-        .width = 22,
-        .layers = 2,
-        .attention = {.heads = 4, .kv_heads = 2, .head_dim = 6, .scale = 0.4F, .rope = {1e4, 6}},
-        .moe = {6, .router = {2, {.normalise = true, 1}}, .expert = {.hidden = 19}},
-        .norm_eps = 1e-5,
-        .embedding_scale = 1,
-        .branch_scale = 1,
-        .logit_scale = 1,
-        .pad_id = -1,
-        .init_stddev = 0.02};
+    return (model_spec){.family = family_named("mixtral"),
+                        .vocab = 29,
+                        .width = 22,
+                        .layers = 2,
+                        .mixers[LAYER_FULL].attention = {.heads = 4,
+                                                         .kv_heads = 2,
+                                                         .head_dim = 6,
+                                                         .scale = 0.4F,
+                                                         .rope = {1e4, 6}},
+                        .moe = {6, .router = {2, {.normalise = true, 1}}, .expert = {.hidden = 19}},
+                        .norm_eps = 1e-5,
+                        .embedding_scale = 1,
+                        .branch_scale = 1,
+                        .logit_scale = 1,
+                        .pad_id = -1,
+                        .init_stddev = 0.02};
 }
 
 void small_trainer_open(small_trainer *s, const trial *t, const model_spec *spec,

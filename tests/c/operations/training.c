@@ -49,13 +49,13 @@ void test_training(trial *t)
     train_family(t, &spec, (router_training){0});
 
     spec.family = family_named("glm4_moe");
-    spec.attention.rope = (rope_spec){100, 4, ROPE_LLAMA3, 8, 1, 4, 40};
-    spec.attention.qk_norm = QK_NORM_EACH_HEAD;
-    spec.attention.qkv_bias = true;
+    spec.mixers[LAYER_FULL].attention.rope = (rope_spec){100, 4, ROPE_LLAMA3, 8, 1, 4, 40};
+    spec.mixers[LAYER_FULL].attention.qk_norm = QK_NORM_EACH_HEAD;
+    spec.mixers[LAYER_FULL].attention.qkv_bias = true;
     spec.moe.router.scoring = (scoring){true, true, 1.5F, 3, 2};
     spec.moe.router.has_selection_bias = true;
     spec.dense_mlp = (mlp_spec){{.hidden = 9}};
     spec.shared_expert = (mlp_spec){{.hidden = 9}, .has_sigmoid_gate = true};
-    spec.layer_flags[0] = LAYER_DENSE;
+    spec.is_dense[0] = true;
     train_family(t, &spec, (router_training){1, true, 0.5, 0.1, true});
 }
