@@ -10,8 +10,8 @@
  *
  * In bf16 precision, the GEMMs and attention round their inputs to bf16 and sum in fp32. The
  * activations given to the GEMMs, bias_gradient, activate, activate_backward, apply_noise and
- * cross_entropy may then be bf16. On a CPU, so may the tensors of scale, combine and apply_rope,
- * attention's q, k, v, out and dout, the y of both norms, and the x of RMSNorm. */
+ * cross_entropy may then be bf16. On a CPU, so may the tensors of scale, combine, apply_rope and
+ * expand_kv, attention's q, k, v, out and dout, the y of both norms, and the x of RMSNorm. */
 #pragma once
 
 #include "base/exact_sum.h"
@@ -117,19 +117,38 @@ typedef struct {
      * span holds a sequence's earlier tokens, and the rows of its queries' own keys and values
      * follow directly. Attention is then causal, without padding, dropout or a backward pass. */
     const row_span *cached;
-    tensor q, k, v; /* q is [T, heads * head_dim]; k and v are [T, kv_heads * head_dim]. */
-    tensor out;     /* [T, heads * head_dim] */
-    tensor stats;   /* [T, 2 * heads]: the softmax statistics, which the backward pass needs. */
-    float scale;    /* The factor on q . k, such as 1 / sqrt(head_dim). */
+    tensor q, k;   /* [T, heads * head_dim] and [T, kv_heads * head_dim] */
+    tensor v, out; /* [T, kv_heads * value_dim] and [T, heads * value_dim] */
+    tensor stats;  /* [T, 2 * heads]: the softmax statistics, which the backward pass needs. */
+    float scale;   /* The factor on q . k, such as 1 / sqrt(head_dim). */
     /* If true, a query also sees the keys after it, as far as `window`; otherwise attention is
      * causal. */
     bool bidirectional;
     /* [T], or NULL for no padding. No query sees a key that has NO_ROW here. The output of a query
      * that sees no key is zero. */
     const int32_t *key_padding_mask;
-    float dropout; /* The dropout rate of the attention probabilities. */
-    row_rng keys;  /* The generator of each query's dropout mask. */
+    float dropout;     /* The dropout rate of the attention probabilities. */
+    row_rng keys;      /* The generator of each query's dropout mask. */
+    int64_t value_dim; /* The size of a head's values. 0 means head_dim. */
+    /* [heads], or NULL: attention sinks. Each is one more logit in its head's softmax, which is not
+     * scaled and has no value. */
+    const float *sinks;
+    /* [T, heads], or none. With `sinks`, attention_backward fills it with each query's term of
+     * their gradient. The forward pass ignores it. */
+    tensor dsinks;
 } attention_problem;
+
+HOST_DEVICE int64_t value_dim_of(const attention_problem *p)
+{
+    return p->value_dim ? p->value_dim : p->head_dim;
+}
+
+/* Which elements of each head RoPE rotates. With n angles, those are the 2n from `first` on. */
+typedef struct {
+    int64_t head_dim, first;
+    /* Whether the pairs are neighbours, (2j, 2j + 1). Otherwise they are (j, j + n). */
+    bool interleaved;
+} rope_layout;
 
 /* How a token's router logits become its choice of experts and their gates (routing weights). */
 typedef struct scoring {
@@ -140,6 +159,7 @@ typedef struct scoring {
      * consecutive experts. A token chooses only within the `top_groups` groups whose best two
      * scores have the largest sum. */
     int64_t groups, top_groups;
+    bool groups_by_best; /* The groups are instead ranked by their best score alone. */
 } scoring;
 
 /* The rows of routing.counts. For each expert: the rows it gets, the choices of it before any was
@@ -282,11 +302,16 @@ typedef struct {
     void (*choice_rng)(device *dev, random_key *row_keys, const routing *r, row_rng rng);
 
     /* Applies RoPE in place to each head of x. Row positions[i] of `angles` serves row i of x, and
-     * holds n cosines and then n sines. Element j of a head is rotated with element j + n, and
-     * those from 2n on are unchanged. `reverse` rotates the other way, which is the backward
+     * holds n cosines and then n sines. `reverse` rotates the other way, which is the backward
      * pass. */
-    void (*apply_rope)(device *dev, tensor x, int64_t head_dim, tensor angles,
+    void (*apply_rope)(device *dev, tensor x, rope_layout layout, tensor angles,
                        const int32_t *positions, bool reverse);
+    /* Makes attention's k and v for heads whose keys all end in the same `shared` columns. Each
+     * head of `kv` holds the start of its key, and then its value. */
+    void (*expand_kv)(device *dev, tensor k, tensor v, tensor kv, tensor shared, int64_t heads);
+    /* Fills dkv, and dshared, which is a sum over the heads in their order. */
+    void (*expand_kv_backward)(device *dev, tensor dkv, tensor dshared, tensor dk, tensor dv,
+                               int64_t heads);
     /* Fills p->out and p->stats. */
     void (*attention)(device *dev, const attention_problem *p);
     /* Fills dq, dk and dv. `p` is as the forward pass left it. */
@@ -351,7 +376,8 @@ typedef struct {
 #define EACH_OPERATION(DO) \
     DO(linear) DO(linear_backward) DO(linear_gradient) DO(bias_gradient) DO(embed) \
     DO(embed_gradient) DO(rms_norm) DO(rms_norm_backward) DO(layer_norm) DO(layer_norm_backward) \
-    DO(sum_rows) DO(scale) DO(apply_noise) DO(choice_rng) DO(apply_rope) DO(attention) \
+    DO(sum_rows) DO(scale) DO(apply_noise) DO(choice_rng) DO(apply_rope) \
+    DO(expand_kv) DO(expand_kv_backward) DO(attention) \
     DO(attention_backward) DO(route) DO(route_backward) DO(z_loss) DO(l2_normalize) \
     DO(l2_normalize_backward) DO(combine) DO(shift_indices) DO(activate) DO(activate_backward) \
     DO(cross_entropy) DO(fill_normal) DO(add_grads) DO(sum_squares) DO(adamw) DO(sgd) DO(ema_update)

@@ -83,7 +83,8 @@ void attention_forward(const context *cx, const attention_spec *spec, const atte
                      &saved->qk_norms[i]);
     profile_section(cx->dev, SECTION_ATTENTION);
     if (spec->rope.width)
-        COMPUTE(cx, apply_rope, qk, spec->head_dim, cache->rope_table, s->positions, false);
+        COMPUTE(cx, apply_rope, qk, (rope_layout){spec->head_dim}, cache->rope_table, s->positions,
+                false);
 
     tensor keys = q_or_k(spec, qk, KEYS), values = tensor_cols(qkv, q + k, k);
     if (s->cached) {
@@ -133,7 +134,8 @@ void attention_backward(const context *cx, const attention_spec *spec, const att
     COMPUTE(cx, attention_backward, &saved->problem, dout, q_or_k(spec, dqk, QUERIES),
             q_or_k(spec, dqk, KEYS), tensor_cols(dqkv, q + k, k));
     if (spec->rope.width)
-        COMPUTE(cx, apply_rope, dqk, spec->head_dim, cache->rope_table, s->positions, true);
+        COMPUTE(cx, apply_rope, dqk, (rope_layout){spec->head_dim}, cache->rope_table, s->positions,
+                true);
     for (int i = QUERIES; has_norms && i <= KEYS; i++)
         norm_backward(cx, p->qk_norms[i], &saved->qk_norms[i], q_or_k(spec, dqk, i), NO_TENSOR,
                       q_or_k(spec, dqkv, i));

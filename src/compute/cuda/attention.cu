@@ -12,6 +12,14 @@ namespace on_gpu
 struct online_softmax {
     float largest[2] = {-FLT_MAX, -FLT_MAX}, sum[2] = {0, 0};
 
+    /* A sink counts as a key that comes first and has no value. One of a row's lanes counts it. */
+    __device__ __forceinline__ void start_with(float sink)
+    {
+        if (sink == -INFINITY) return;
+        largest[0] = largest[1] = sink * LOG2_E;
+        sum[0] = sum[1] = lane() % 4 == 0 ? 1 : 0;
+    }
+
     /* Turns a tile of scores into unnormalised probabilities, and rescales the weighted sum of the
      * earlier tiles' values. */
     template <int WIDTH>
@@ -43,6 +51,7 @@ __global__ void __launch_bounds__(2 * OWN) attend(const __grid_constant__ attent
     const auto queries = w.load_own(job.q, 0);
     auto next = w.load_others(job.k, job.v, kv_head, w.from, 0);
     online_softmax softmax;
+    if (job.sinks) softmax.start_with(job.sinks[w.head]);
     fragment<Cores::WIDTH> weighted_sum = {};
     for (int key = w.from, iteration = 1; key < w.to; key += TILE, iteration++) {
         const auto [keys, values] = next;
@@ -66,14 +75,15 @@ __global__ void __launch_bounds__(2 * OWN) attend(const __grid_constant__ attent
             tensor_row(job.stats, w.start + w.own + own_row(row_half))[w.head] =
                 sum == 0 ? 0 : softmax.largest[row_half] + log2f(sum);
     }
-    w.store_rows(job.out, weighted_sum, factors);
+    w.store_rows(job.out, job.value_dim, weighted_sum, factors);
 }
 
 template <class Cores, int OWN> static void start(cuda_device *g, const attention_problem &p)
 {
     attention_job job;
     if (!prepare_attention(g, &job, p, {}, OWN)) return;
-    launch(g, attend<Cores, OWN>, tile_loop<Cores, OWN, false>::grid_for(job, 1), job);
+    launch(g, attend<Cores, OWN>, tile_loop<Cores, OWN, false>::grid_for(job, job.value_dim, 1),
+           job);
 }
 
 void attention(device *dev, const attention_problem *p)

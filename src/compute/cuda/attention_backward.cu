@@ -6,15 +6,21 @@
 namespace on_gpu
 {
 
+/* It also fills p.dsinks. A sink's value is zero, so its dp is zero. */
 static void compute_query_stats(device *dev, query_stats *saved, const attention_problem &p,
                                 tensor dout)
 {
-    const tensor out = p.out, stats = p.stats;
-    const int64_t width = p.head_dim;
+    const tensor out = p.out, stats = p.stats, dsinks = p.dsinks;
+    const float *sinks = dsinks.data ? p.sinks : nullptr;
+    const int64_t width = value_dim_of(&p);
     for_each_by_warp(dev, out.rows, p.heads, [=] __device__(int64_t row, int64_t head) {
         const float delta = warp_dot(tensor_row(out, row) + head * width,
                                      tensor_row(dout, row) + head * width, width);
-        if (lane() == 0) saved[head * out.rows + row] = {{tensor_row(stats, row)[head], delta}};
+        if (lane() != 0) return;
+        const float log2_sum = tensor_row(stats, row)[head];
+        saved[head * out.rows + row] = {{log2_sum, delta}};
+        if (sinks)
+            tensor_row(dsinks, row)[head] = -fast_exp2(sinks[head] * LOG2_E - log2_sum) * delta;
     });
 }
 
@@ -42,14 +48,14 @@ __global__ void __launch_bounds__(2 * OWN) dq_kernel(const __grid_constant__ att
         w.draw_dropout(w.head, key);
         if (!w.warp_sees(key)) continue;
         const fragment<TILE> scores = w.scores(queries, keys, key);
-        fragment<TILE> d = Cores::dots(douts, values, job.head_dim);
+        fragment<TILE> d = Cores::dots(douts, values, job.value_dim);
         w.apply_dropout(d);
         d.each_with(scores, [&](float &dp, float score, int row_half, int) {
             dp = fast_exp2(score - saved[row_half].at[0]) * (dp - saved[row_half].at[1]);
         });
         Cores::add_weighted_rows(dq, d, keys, w.col);
     }
-    w.store_rows(job.dq, dq, {job.scale, job.scale});
+    w.store_rows(job.dq, job.head_dim, dq, {job.scale, job.scale});
 }
 
 /* A thread block loops over all the query heads that share its keys. */
@@ -85,7 +91,7 @@ __global__ void __launch_bounds__(2 * OWN) dkdv_kernel(const __grid_constant__ a
         const query_stats *saved = shared[iteration % 2];
         fragment<TILE> p = w.scores(keys, queries, other);
         p.each([&](float &score, int, int i) { score = fast_exp2(score - saved[i].at[0]); });
-        fragment<TILE> d = Cores::dots(values, douts, job.head_dim);
+        fragment<TILE> d = Cores::dots(values, douts, job.value_dim);
         w.apply_dropout(d);
         d.each_with(p, [&](float &dp, float probability, int, int i) {
             dp = probability * (dp - saved[i].at[1]);
@@ -94,17 +100,18 @@ __global__ void __launch_bounds__(2 * OWN) dkdv_kernel(const __grid_constant__ a
         Cores::add_weighted_rows(dv, p, douts, w.col);
         Cores::add_weighted_rows(dk, d, queries, w.col);
     }
-    w.store_rows(job.dk, dk, {job.scale, job.scale});
-    w.store_rows(job.dv, dv, {1, 1});
+    w.store_rows(job.dk, job.head_dim, dk, {job.scale, job.scale});
+    w.store_rows(job.dv, job.value_dim, dv, {1, 1});
 }
 
 template <class Cores, int OWN> static void start(cuda_device *g, const attention_job &job)
 {
+    const auto widest = static_cast<int>(max_i64(job.head_dim, job.value_dim));
     cudaStream_t side_stream = g->side_streams[0];
     order_streams(g, main_stream(g), side_stream);
-    launch(g, dkdv_kernel<Cores, OWN>, tile_loop<Cores, OWN, true>::grid_for(job, 2), job);
-    launch_on(g, side_stream, dq_kernel<Cores, OWN>, tile_loop<Cores, OWN, false>::grid_for(job, 2),
-              job);
+    launch(g, dkdv_kernel<Cores, OWN>, tile_loop<Cores, OWN, true>::grid_for(job, widest, 2), job);
+    launch_on(g, side_stream, dq_kernel<Cores, OWN>,
+              tile_loop<Cores, OWN, false>::grid_for(job, job.head_dim, 2), job);
     order_streams(g, side_stream, main_stream(g));
 }
 

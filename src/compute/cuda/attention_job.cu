@@ -7,9 +7,15 @@
 namespace on_gpu
 {
 
+/* The heads of the keys and of the values are padded to one width. */
+static int64_t widest_head(const attention_problem &p)
+{
+    return max_i64(p.head_dim, p.value_dim);
+}
+
 int tensor_core_width(const cuda_device *g, const attention_problem &p)
 {
-    return !g->bf16 || p.head_dim > 128 ? 0 : p.head_dim > 64 ? 128 : 64;
+    return !g->bf16 || widest_head(p) > 128 ? 0 : widest_head(p) > 64 ? 128 : 64;
 }
 
 static void pack(device *dev, tensor to, tensor from, int64_t head_dim, int64_t padded)
@@ -32,6 +38,8 @@ static attention_job job_for(const attention_problem &p)
     job.heads = static_cast<int>(p.heads);
     job.kv_heads = static_cast<int>(p.kv_heads);
     job.head_dim = static_cast<int>(p.head_dim);
+    job.value_dim = static_cast<int>(value_dim_of(&p));
+    job.sinks = p.sinks;
     job.look_back = static_cast<int>(p.window ? min_i64(p.window - 1, NO_WINDOW) : NO_WINDOW);
     job.look_ahead = p.bidirectional ? job.look_back : 0;
     job.scale = p.scale;
@@ -108,7 +116,8 @@ bool prepare_attention(cuda_device *g, attention_job *job, const attention_probl
     const block_order order = order_blocks(p, own_rows);
     device *dev = &g->gpu.base;
     const bool bf16 = tensor_core_width(g, p) > 0;
-    const int64_t padded = round_up(p.head_dim, bf16 ? tensor_core_width(g, p) : cuda_cores::WIDTH);
+    const int64_t padded =
+        round_up(widest_head(p), bf16 ? tensor_core_width(g, p) : cuda_cores::WIDTH);
     *job = job_for(p);
     job->head_words = static_cast<int>(bf16 ? padded / 2 : padded);
     const dtype type = bf16 ? DTYPE_BF16 : DTYPE_F32;
@@ -130,8 +139,8 @@ bool prepare_attention(cuda_device *g, attention_job *job, const attention_probl
     list_blocks(dev, blocks, order, starts, cached);
     pack(dev, job->q, p.q, p.head_dim, padded);
     pack(dev, job->k, p.k, p.head_dim, padded);
-    pack(dev, job->v, p.v, p.head_dim, padded);
-    pack(dev, job->dout, dout, p.head_dim, padded);
+    pack(dev, job->v, p.v, job->value_dim, padded);
+    pack(dev, job->dout, dout, job->value_dim, padded);
     return true;
 }
 

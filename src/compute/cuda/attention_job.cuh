@@ -23,18 +23,21 @@ struct alignas(16) row_block {
     row_span cached; /* the row of the sequence's first key, and the keys before its first query */
 };
 
+constexpr float LOG2_E = 1.44269504F;
+
 struct attention_job {
     tensor q, k, v, dout; /* packed, so that each head takes `head_words` 32-bit words */
     tensor out, stats, dq, dk, dv;
     query_stats *saved;      /* [heads][T] */
     const row_block *blocks; /* [block_count], for each head */
     const int32_t *key_padding_mask;
-    int block_count, heads, kv_heads, head_dim, head_words;
+    const float *sinks;
+    int block_count, heads, kv_heads, head_dim, value_dim, head_words;
     int look_ahead, look_back; /* how many keys after and before itself a query sees */
     float scale, dropout;
     row_rng rng;
 
-    __device__ float log2_scale() const { return scale * 1.44269504F; }
+    __device__ float log2_scale() const { return scale * LOG2_E; }
 };
 
 /* A thread block's loop over tiles. With KEYS, its own rows are keys and the other rows are
@@ -194,16 +197,18 @@ template <class Cores, int OWN, bool KEYS> struct tile_loop {
         });
     }
 
-    /* Stores x in the own rows of t. Each of a lane's two rows is multiplied by its factor. */
-    __device__ __forceinline__ void store_rows(const tensor &t, const fragment<Cores::WIDTH> &x,
+    /* Stores x in the own rows of t, whose heads have `width` columns. Each of a lane's two rows is
+     * multiplied by its factor. */
+    __device__ __forceinline__ void store_rows(const tensor &t, int width,
+                                               const fragment<Cores::WIDTH> &x,
                                                const float (&factors)[2]) const
     {
         UNROLLED
         for (int row_half = 0; row_half < 2; row_half++) {
-            if (own_row(row_half) >= own_count()) continue;
-            const int first = col + 2 * (lane() % 4), left = job.head_dim - first;
-            float *at = tensor_row(t, start + own + own_row(row_half)) +
-                        int64_t{head} * job.head_dim + first;
+            if (own_row(row_half) >= own_count() || col >= width) continue;
+            const int first = col + 2 * (lane() % 4), left = width - first;
+            float *at =
+                tensor_row(t, start + own + own_row(row_half)) + int64_t{head} * width + first;
             UNROLLED
             for (int j = 0; j < Cores::WIDTH; j += 8) {
                 const packet<float, 2> two = {{x.at[j / 8][2 * row_half] * factors[row_half],
@@ -218,11 +223,12 @@ template <class Cores, int OWN, bool KEYS> struct tile_loop {
         }
     }
 
-    /* The launch configuration. This runs on the host. */
-    static grid grid_for(const attention_job &j, int own_tiles)
+    /* The launch configuration for results of `width` columns in each head. This runs on the host.
+     */
+    static grid grid_for(const attention_job &j, int width, int own_tiles)
     {
         return {int64_t{j.block_count} * (KEYS ? j.kv_heads : j.heads), THREADS,
-                static_cast<int>(ceil_div(j.head_dim, Cores::WIDTH)),
+                static_cast<int>(ceil_div(width, Cores::WIDTH)),
                 static_cast<size_t>(OWN_AT + own_tiles * OWN_BYTES)};
     }
 };

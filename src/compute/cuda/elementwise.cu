@@ -1,4 +1,4 @@
-/* Copying, scaling and combining rows, and RoPE. */
+/* Copying, scaling and combining rows. */
 #include "compute/cuda/vec.cuh"
 
 namespace on_gpu
@@ -49,28 +49,6 @@ void combine(device *dev, tensor y, tensor rows, const int32_t *choice_row, int6
 void shift_indices(device *dev, int32_t *to, const int32_t *from, int64_t count, int32_t by)
 {
     for_each_vec<1>(dev, 1, count, [=] __device__(int64_t, int64_t i) { to[i] = from[i] + by; });
-}
-
-void apply_rope(device *dev, tensor x, int64_t head_dim, tensor angles, const int32_t *positions,
-                bool reverse)
-{
-    const int64_t pairs = angles.cols / 2, padded = round_up(pairs, 4);
-    const float sine_sign = reverse ? -1 : 1;
-    for_each_vec<4>(
-        dev, x.rows, x.cols / head_dim * padded, [=] __device__(int64_t row, int64_t col) {
-            const position_2d in = vec_position<4>(col / 4, pairs); /* the head, and the pair */
-            const int64_t left = pairs - in.col;
-            const float *angle = tensor_row(angles, positions[row]) + in.col;
-            float *at = tensor_row(x, row) + in.row * head_dim + in.col;
-            const vec<4> cosine = load<4>(angle, left), sine = load<4>(angle + pairs, left);
-            const vec<4> a = load<4>(at, left), b = load<4>(at + pairs, left);
-            store(at, left, make_vec<4>([&](int i) {
-                      return a.at[i] * cosine.at[i] - sine_sign * b.at[i] * sine.at[i];
-                  }));
-            store(at + pairs, left, make_vec<4>([&](int i) {
-                      return b.at[i] * cosine.at[i] + sine_sign * a.at[i] * sine.at[i];
-                  }));
-        });
 }
 
 } // namespace on_gpu

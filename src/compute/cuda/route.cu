@@ -54,7 +54,7 @@ __device__ static void mask_all_but_top_groups(float *choice_scores, int64_t exp
             second = fmaxf(second, fminf(best, *each));
             best = fmaxf(best, *each);
         }
-        group_scores[group] = best + second;
+        group_scores[group] = rule.groups_by_best ? best : best + second;
     }
     __syncwarp();
     sort_key last_top_group = MAX_SORT_KEY;

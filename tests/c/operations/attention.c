@@ -13,6 +13,8 @@ typedef struct {
     int padding; /* If not 0, each row whose number is a multiple of this is padding. */
     float dropout;
     int short_ones; /* This many sequences of 1 to 5 rows surround the first one. */
+    int64_t value_dim;
+    bool sinks;
 } attention_case;
 
 static const attention_case cases[] = {
@@ -46,8 +48,22 @@ static const attention_case uneven_cases[] = {
     {"short documents, bidirectional with dropout", 2, 2, 4, 0, {300}, 1, true, 0, 0.2F, 24},
 };
 
+static const attention_case sink_and_value_cases[] = {
+    {"sinks", 6, 2, 10, 0, {70, 1, 33}, 1, .sinks = true},
+    {"sinks in a window, with heads of 64", 2, 1, 64, 9, {140}, 1, .sinks = true},
+    {"sinks in a group of heads larger than a block", 67, 1, 2, 0, {3}, 1, .sinks = true},
+    {"sinks with dropout and padding", 2, 2, 6, 0, {70}, 1, false, 3, 0.3F, .sinks = true},
+    {"narrow values", 4, 2, 22, 0, {70, 1, 33}, 1, .value_dim = 7},
+    {"wide values, sinks and a window", 2, 1, 6, 20, {67}, 1, .value_dim = 70, .sinks = true},
+    {"narrow values with dropout", 2, 2, 70, 0, {66}, 1, .dropout = 0.3F, .value_dim = 20},
+    {"heads of 192 and 128", 2, 2, 192, 0, {66}, 1, .value_dim = 128},
+    {"heads of 256", 1, 1, 256, 0, {9}, 1, .value_dim = 256},
+    {"heads of 512", 2, 1, 512, 0, {5}, 1},
+    {"heads of 576 and 512", 2, 1, 576, 0, {5}, 1, .value_dim = 512},
+};
+
 typedef struct {
-    double *out, *dq, *dk, *dv, *probs;
+    double *out, *dq, *dk, *dv, *probs, *dsinks;
 } reference;
 
 static double dot(const float *a, const float *b, int64_t count)
@@ -70,13 +86,15 @@ static double factor_at(const attention_problem *p, int64_t row, int64_t head, i
 static void compute_reference(const reference *r, const attention_problem *p, tensor dout,
                               const int32_t *ends, int64_t row, int64_t head)
 {
-    const int64_t n = p->head_dim, col = head * n, kv_col = head / (p->heads / p->kv_heads) * n;
+    const int64_t n = p->head_dim, m = value_dim_of(p), kv_head = head / (p->heads / p->kv_heads);
+    const int64_t col = head * n, kv_col = kv_head * n, out_col = head * m, v_col = kv_head * m;
     const int64_t start = ends[0], reach = p->window ? p->window - 1 : INT32_MAX;
     const int64_t first = max_i64(start, row - reach);
     const int64_t last = p->bidirectional ? min_i64(ends[1] - 1, row + reach) : row;
-    const float *q = tensor_row(p->q, row) + col, *d = tensor_row(dout, row) + col;
+    const float *q = tensor_row(p->q, row) + col, *d = tensor_row(dout, row) + out_col;
     const double scale = 1 / sqrt((double)n);
-    double sum = 0, mean = 0;
+    const double sink = p->sinks ? exp(p->sinks[head]) : 0;
+    double sum = sink, mean = 0;
     for (int64_t key = first; key <= last; key++) {
         const bool seen = !p->key_padding_mask || p->key_padding_mask[key] != NO_ROW;
         sum += r->probs[key] = seen ? exp(scale * dot(q, tensor_row(p->k, key) + kv_col, n)) : 0;
@@ -84,17 +102,20 @@ static void compute_reference(const reference *r, const attention_problem *p, te
     if (sum == 0) return;
     for (int64_t key = first; key <= last; key++)
         mean += r->probs[key] / sum * factor_at(p, row, head, key - start) *
-                dot(d, tensor_row(p->v, key) + kv_col, n);
+                dot(d, tensor_row(p->v, key) + v_col, m);
+    r->dsinks[row * p->heads + head] = -sink / sum * mean;
     for (int64_t key = first; key <= last; key++) {
-        const float *k = tensor_row(p->k, key) + kv_col, *v = tensor_row(p->v, key) + kv_col;
+        const float *k = tensor_row(p->k, key) + kv_col, *v = tensor_row(p->v, key) + v_col;
         const double factor = factor_at(p, row, head, key - start);
         const double probability = factor * r->probs[key] / sum,
-                     dscore = scale * r->probs[key] / sum * (factor * dot(d, v, n) - mean);
+                     dscore = scale * r->probs[key] / sum * (factor * dot(d, v, m) - mean);
         for (int64_t i = 0; i < n; i++) {
-            r->out[row * p->q.cols + col + i] += probability * v[i];
             r->dq[row * p->q.cols + col + i] += dscore * k[i];
             r->dk[key * p->k.cols + kv_col + i] += dscore * q[i];
-            r->dv[key * p->k.cols + kv_col + i] += probability * d[i];
+        }
+        for (int64_t i = 0; i < m; i++) {
+            r->out[row * p->out.cols + out_col + i] += probability * v[i];
+            r->dv[key * p->v.cols + v_col + i] += probability * d[i];
         }
     }
 }
@@ -118,7 +139,7 @@ static void check_cached(trial *t, attention_problem p, int32_t most)
     p.starts = starts;
     p.cached = cached;
     p.q = tensor_rows(q, 0, starts[p.sequences]);
-    p.out = blank(t, p.q.rows, p.q.cols);
+    p.out = blank(t, p.q.rows, whole.cols);
     p.stats = blank(t, p.q.rows, 2 * p.heads);
     RUN(t, attention, &p);
     for (int64_t i = 0; i < p.sequences; i++) {
@@ -152,6 +173,9 @@ static void add_options(trial *t, const attention_case *c, attention_problem *p,
     p->key_padding_mask = c->padding ? key_padding_mask : NULL;
     p->dropout = c->dropout;
     p->keys.row_keys = keys;
+    if (!c->sinks) return;
+    p->sinks = normal(t, 1, c->heads, 2).data;
+    p->dsinks = blank(t, rows, c->heads);
 }
 
 static void add_sequences(trial *t, const attention_case *c, attention_problem *p)
@@ -172,35 +196,39 @@ static void check_cases(trial *t, const attention_case *first, size_t count)
         attention_problem p = {.heads = c->heads,
                                .kv_heads = c->kv_heads,
                                .head_dim = c->head_dim,
-                               .window = c->window};
+                               .window = c->window,
+                               .value_dim = c->value_dim};
         add_sequences(t, c, &p);
         const int32_t *starts = p.starts;
         const int64_t rows = starts[p.sequences], q_cols = c->heads * c->head_dim,
                       k_cols = c->kv_heads * c->head_dim;
+        const int64_t out_cols = c->heads * value_dim_of(&p),
+                      v_cols = c->kv_heads * value_dim_of(&p);
         p.scale = 1 / sqrtf((float)c->head_dim);
         add_options(t, c, &p, rows);
         p.q = normal(t, rows, q_cols, c->deviation);
         p.k = normal(t, rows, k_cols, c->deviation);
-        p.v = normal(t, rows, k_cols, 1);
-        p.out = blank(t, rows, q_cols);
+        p.v = normal(t, rows, v_cols, 1);
+        p.out = blank(t, rows, out_cols);
         p.stats = blank(t, rows, 2 * c->heads);
-        const tensor dout = normal(t, rows, q_cols, 1);
+        const tensor dout = normal(t, rows, out_cols, 1);
 
-        const reference r = {doubles(t, rows * q_cols), doubles(t, rows * q_cols),
-                             doubles(t, rows * k_cols), doubles(t, rows * k_cols),
-                             doubles(t, rows)};
+        const reference r = {
+            doubles(t, rows * out_cols), doubles(t, rows * q_cols), doubles(t, rows * k_cols),
+            doubles(t, rows * v_cols),   doubles(t, rows),          doubles(t, rows * c->heads)};
         for (int64_t s = 0; s < p.sequences; s++) {
             for (int64_t i = starts[s] * c->heads; i < starts[s + 1] * c->heads; i++)
                 compute_reference(&r, &p, dout, starts + s, i / c->heads, i % c->heads);
         }
         const tensor dq = blank(t, rows, q_cols), dk = blank(t, rows, k_cols),
-                     dv = blank(t, rows, k_cols);
+                     dv = blank(t, rows, v_cols);
         RUN(t, attention, &p);
         RUN(t, attention_backward, &p, dout, dq, dk, dv);
         expect_close(t, "out", p.out, r.out, TOLERANCE);
         check_gradient(t, c, "dq", dq, r.dq);
         check_gradient(t, c, "dk", dk, r.dk);
         expect_close(t, "dv", dv, r.dv, TOLERANCE);
+        if (c->sinks) expect_close(t, "dsinks", p.dsinks, r.dsinks, TOLERANCE);
         if (c->bidirectional || c->padding || c->dropout != 0) continue;
         check_cached(t, p, 1);
         check_cached(t, p, 3);
@@ -210,6 +238,11 @@ static void check_cases(trial *t, const attention_case *first, size_t count)
 void test_attention(trial *t)
 {
     check_cases(t, cases, COUNT_OF(cases));
+}
+
+void test_sinks_and_value_dims(trial *t)
+{
+    check_cases(t, sink_and_value_cases, COUNT_OF(sink_and_value_cases));
 }
 
 void test_uneven_attention(trial *t)

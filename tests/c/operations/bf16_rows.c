@@ -39,8 +39,8 @@ static void check_elementwise(trial *t, int64_t rows, int64_t width)
 
     const tensor angles = normal(t, 5, width / HEADS / 2 * 2, 1);
     const int32_t *positions = indices(t, rows, 5);
-    RUN(t, apply_rope, x, width / HEADS, angles, positions, false);
-    RUN(t, apply_rope, bf16_x, width / HEADS, angles, positions, false);
+    RUN(t, apply_rope, x, (rope_layout){width / HEADS}, angles, positions, false);
+    RUN(t, apply_rope, bf16_x, (rope_layout){width / HEADS}, angles, positions, false);
     expect_rounded(t, "RoPE", bf16_x, x);
 }
 

@@ -35,6 +35,11 @@ static const route_case cases[] = {
     {"drops by priority", 50, 5, 3, {false, false, 1}, 17, .by_priority = true},
 };
 
+static const route_case best_score_cases[] = {
+    {"softmax scores", 60, 20, 5, {false, false, 2, 5, 2, true}},
+    {"groups of two", 40, 8, 2, {false, true, 1, 4, 1, true}},
+};
+
 static double score_of(const route_case *c, const double *z, int64_t e)
 {
     double all = 0;
@@ -65,15 +70,17 @@ static void check_choice(trial *t, const routing *r, const route_case *c, const 
                          const int32_t *choice)
 {
     const int64_t groups = max_i64(c->rule.groups, 1), size = c->experts / groups;
-    double *choice_scores = doubles(t, c->experts), *best_two = doubles(t, groups);
+    double *choice_scores = doubles(t, c->experts), *group_scores = doubles(t, groups);
     for (int64_t e = 0; e < c->experts; e++)
         choice_scores[e] = score_of(c, z, e) + (r->bias ? r->bias[e] : 0);
     for (int64_t e = 0; e < c->experts; e++) {
-        if (rank_of(choice_scores + e / size * size, size, e % size) < 2)
-            best_two[e / size] += choice_scores[e];
+        if (rank_of(choice_scores + e / size * size, size, e % size) <
+            (c->rule.groups_by_best ? 1 : 2))
+            group_scores[e / size] += choice_scores[e];
     }
     for (int64_t e = 0; groups > 1 && e < c->experts; e++) {
-        if (rank_of(best_two, groups, e / size) >= c->rule.top_groups) choice_scores[e] = -INFINITY;
+        if (rank_of(group_scores, groups, e / size) >= c->rule.top_groups)
+            choice_scores[e] = -INFINITY;
     }
     for (int64_t slot = 0; slot < c->k; slot++)
         expect(t, "not the best experts in order",
@@ -162,9 +169,9 @@ static void check_numbers(trial *t, const routing *r, const route_case *c)
     expect_close(t, "dlogits", dlogits, want, TOLERANCE);
 }
 
-void test_route(trial *t)
+static void check_cases(trial *t, const route_case *first, size_t count)
 {
-    for (const route_case *c = cases; c < cases + COUNT_OF(cases); c++) {
+    for (const route_case *c = first; c < first + count; c++) {
         start_case(t, c->label);
         const int64_t rows = c->tokens * c->k;
         const tensor logits = normal(t, c->tokens, c->experts, 2);
@@ -196,6 +203,16 @@ void test_route(trial *t)
                 expect(t, "an expert is chosen twice", r.choice[i] != r.choice[j]);
         }
     }
+}
+
+void test_route(trial *t)
+{
+    check_cases(t, cases, COUNT_OF(cases));
+}
+
+void test_groups_by_best(trial *t)
+{
+    check_cases(t, best_score_cases, COUNT_OF(best_score_cases));
 }
 
 void test_shift_indices(trial *t)

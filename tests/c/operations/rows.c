@@ -153,7 +153,7 @@ void test_rope(trial *t)
                 want[i] = at < 2 * half ? AT(x, row, col) * cosine + sign * partner * sine
                                         : AT(x, row, col);
             }
-            RUN(t, apply_rope, x, head, angles, positions, sign < 0);
+            RUN(t, apply_rope, x, (rope_layout){head}, angles, positions, sign < 0);
             expect_close(t, "x", x, want, TOLERANCE);
         }
     }

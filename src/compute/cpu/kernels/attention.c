@@ -2,8 +2,6 @@
  * softmax. */
 #include "compute/cpu/kernels/bf16_attention.h"
 
-#include <float.h>
-
 /* Turns a block of scores into unnormalised probabilities, and rescales the weighted sum of the
  * earlier blocks' values. */
 static void online_softmax_update(online_softmax *state, tensor scores, tensor weighted_sum)
@@ -38,13 +36,13 @@ static void attend(const attention_problem *p, const query_block *q, float *scra
 {
     _Static_assert(MAX_SCRATCH_BLOCKS >= 4, "the blocks below fit in a thread's scratch");
     const tensor queries = ISA(block_transpose)(alloc_block(&scratch, p), block_of(p, q, p->q));
-    const tensor weighted_sum = {alloc_block(&scratch, p), p->head_dim, q->lanes, BLOCK};
+    const tensor weighted_sum = {alloc_block(&scratch, p), value_dim_of(p), q->lanes, BLOCK};
     float *score_buffer = alloc_block(&scratch, p), *key_buffer = alloc_block(&scratch, p);
     for (int64_t d = 0; d < p->head_dim; d++)
         row_scale(tensor_row(queries, d), tensor_row(queries, d), p->scale, q->lanes);
-    memset(weighted_sum.data, 0, (size_t)p->head_dim * BLOCK * sizeof(float));
-    online_softmax state = {0};
-    for (int i = 0; i < BLOCK; i++) state.largest[i] = -FLT_MAX;
+    memset(weighted_sum.data, 0, (size_t)weighted_sum.rows * BLOCK * sizeof(float));
+    online_softmax state;
+    online_softmax_init(&state, p, q);
 
     for (int64_t key = q->key_from; key < q->key_to; key += BLOCK) {
         const tensor keys = ISA(block_copy)(key_buffer, keys_of(p, q, key, p->k));
@@ -64,7 +62,7 @@ static void attend(const attention_problem *p, const query_block *q, float *scra
         float *stats = stats_of(p, q, i);
         stats[0] = state.largest[i];
         stats[1] = state.sum[i] == 0 ? 0 : 1 / state.sum[i];
-        row_scale(tensor_row(out, i), tensor_row(out, i), stats[1], p->head_dim);
+        row_scale(tensor_row(out, i), tensor_row(out, i), stats[1], out.cols);
     }
 }
 

@@ -23,6 +23,21 @@ void ISA(load_query_stats)(query_stats *saved, const attention_backward_job *j,
     }
 }
 
+/* A sink's value is zero, so its logit's gradient is its probability times -delta. */
+void ISA(store_sink_grads)(const attention_problem *p, const query_block *q,
+                           const query_stats *saved)
+{
+    if (!p->sinks || !p->dsinks.data) return;
+    const vec sink = vec_splat(p->sinks[q->head]);
+    float terms[BLOCK];
+    for (int64_t i = 0; i < q->lanes; i += LANES) {
+        const vec probability = vec_mul(vec_exp(vec_sub(sink, vec_load(saved->largest + i))),
+                                        vec_load(saved->inverse_sum + i));
+        vec_store(terms + i, vec_mul(probability, vec_load(saved->delta + i)));
+    }
+    for (int64_t i = 0; i < q->count; i++) tensor_row(p->dsinks, q->row + i)[q->head] = -terms[i];
+}
+
 void ISA(softmax_backward)(const query_stats *saved, tensor scores, tensor grads, tensor mask)
 {
     for (int64_t i = 0; i < scores.cols; i += LANES) {
@@ -62,6 +77,7 @@ static void backward_block(const attention_backward_job *j, const query_block *q
         mask_buffer[BLOCK * BLOCK];
     query_stats saved;
     ISA(load_query_stats)(&saved, j, q);
+    if (want.queries) ISA(store_sink_grads)(p, q, &saved);
 
     for (int64_t key = from; key < to; key += BLOCK) {
         const tensor keys = ISA(block_copy)(key_buffer, keys_of(p, q, key, p->k));
@@ -97,10 +113,12 @@ static void backward_kv_head(const attention_backward_job *j, int64_t sequence, 
     const attention_problem *p = j->p;
     const int64_t start = p->starts[sequence], length = p->starts[sequence + 1] - start;
     if (want.key_from >= length) return;
-    const size_t head_bytes = (size_t)p->head_dim * sizeof(float);
+    const int64_t key_dim = p->head_dim, value_dim = value_dim_of(p);
     for (int64_t key = want.key_from; key < min_i64(want.key_to, length); key++) {
-        memset(tensor_row(j->dk, start + key) + kv_head * p->head_dim, 0, head_bytes);
-        memset(tensor_row(j->dv, start + key) + kv_head * p->head_dim, 0, head_bytes);
+        memset(tensor_row(j->dk, start + key) + kv_head * key_dim, 0,
+               (size_t)key_dim * sizeof(float));
+        memset(tensor_row(j->dv, start + key) + kv_head * value_dim, 0,
+               (size_t)value_dim * sizeof(float));
     }
     const int64_t group = p->heads / p->kv_heads;
     const int64_t first_block = p->bidirectional ? 0 : want.key_from / BLOCK;

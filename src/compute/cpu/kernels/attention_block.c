@@ -20,7 +20,7 @@ query_block ISA(query_block_at)(const attention_problem *p, int64_t sequence, in
     query_block q = {.row = p->starts[sequence] + block * BLOCK,
                      .position = cached.count + block * BLOCK,
                      .head = head,
-                     .kv_col = head / (p->heads / p->kv_heads) * p->head_dim,
+                     .kv_head = head / (p->heads / p->kv_heads),
                      .key_row = cached.begin};
     q.count = min_i64(BLOCK, p->starts[sequence + 1] - q.row);
     q.key_from = p->window ? max_i64(0, q.position - p->window + 1) / BLOCK * BLOCK : 0;

@@ -10,16 +10,18 @@
 #include "compute/cpu/kernels/kernels.h"
 #include "compute/cpu/kernels/row.h"
 
+#include <float.h>
+
 enum { BLOCK = 64 };
 
 /* Up to BLOCK queries of one head in one sequence, or of one token's heads that share their keys.
  */
 typedef struct {
     int64_t row, count;
-    bool spans_heads;         /* the queries are those of `count` heads from `head` on */
-    int64_t lanes;            /* count, rounded up to whole vectors */
-    int64_t position;         /* the first query's position in its sequence */
-    int64_t head, kv_col;     /* kv_col is where its keys and values start in a row */
+    bool spans_heads; /* the queries are those of `count` heads from `head` on */
+    int64_t lanes;    /* count, rounded up to whole vectors */
+    int64_t position; /* the first query's position in its sequence */
+    int64_t head, kv_head;
     int64_t key_row;          /* the row of the sequence's first key */
     int64_t key_from, key_to; /* positions that some query sees; key_from starts a block */
 } query_block;
@@ -56,13 +58,13 @@ static inline query_block query_task_at(const attention_problem *p, const attent
     return ISA(query_block_at)(p, task.sequence, task.head, task.block);
 }
 
-/* The rows and columns of t, shaped like the queries, that belong to a block. */
+/* The rows and columns of t, shaped like the queries or the output, that belong to a block. */
 static inline tensor block_of(const attention_problem *p, const query_block *q, tensor t)
 {
+    const int64_t width = t.cols / p->heads;
     if (q->spans_heads)
-        return tensor_of(tensor_element(t, q->row, q->head * p->head_dim), t.type, q->count,
-                         p->head_dim);
-    return tensor_cols(tensor_rows(t, q->row, q->count), q->head * p->head_dim, p->head_dim);
+        return tensor_of(tensor_element(t, q->row, q->head * width), t.type, q->count, width);
+    return tensor_cols(tensor_rows(t, q->row, q->count), q->head * width, width);
 }
 
 /* The two softmax statistics of a block's query `i`. */
@@ -72,14 +74,14 @@ static inline float *stats_of(const attention_problem *p, const query_block *q, 
                           : tensor_row(p->stats, q->row + i) + 2 * q->head;
 }
 
-/* The rows and columns of t, shaped like the keys, for the block of keys from position `key`. Past
- * the last key that the queries see, it returns NO_TENSOR. */
+/* The rows and columns of t, shaped like the keys or the values, for the block of keys from
+ * position `key`. Past the last key that the queries see, it returns NO_TENSOR. */
 static inline tensor keys_of(const attention_problem *p, const query_block *q, int64_t key,
                              tensor t)
 {
-    const int64_t count = min_i64(BLOCK, q->key_to - key);
+    const int64_t count = min_i64(BLOCK, q->key_to - key), width = t.cols / p->kv_heads;
     if (count <= 0) return NO_TENSOR;
-    return tensor_cols(tensor_rows(t, q->key_row + key, count), q->kv_col, p->head_dim);
+    return tensor_cols(tensor_rows(t, q->key_row + key, count), q->kv_head * width, width);
 }
 
 /* These copy a block and pad it to whole vectors: the first as it is, the second as
@@ -113,6 +115,18 @@ static inline void block_scale(tensor t, float factor)
 typedef struct {
     float largest[BLOCK], sum[BLOCK];
 } online_softmax;
+
+/* The state before the first key. A sink counts as a key that comes first and has no value. */
+static inline void online_softmax_init(online_softmax *state, const attention_problem *p,
+                                       const query_block *q)
+{
+    for (int64_t i = 0; i < BLOCK; i++) {
+        const float sink =
+            p->sinks && i < q->count ? p->sinks[q->head + (q->spans_heads ? i : 0)] : -INFINITY;
+        state->largest[i] = sink == -INFINITY ? -FLT_MAX : sink;
+        state->sum[i] = sink == -INFINITY ? 0 : 1;
+    }
+}
 
 /* Merges a block of keys into the state of the LANES queries from `i` on, and rescales their
  * weighted sum of the earlier values. `largest` includes the block, and `sum` is the block's own.
@@ -152,15 +166,24 @@ typedef struct {
 void ISA(load_query_stats)(query_stats *saved, const attention_backward_job *j,
                            const query_block *q);
 
+/* Fills the block's part of p->dsinks, if the problem has that. */
+void ISA(store_sink_grads)(const attention_problem *p, const query_block *q,
+                           const query_stats *saved);
+
 /* In place, the scores become probabilities, and the probabilities' gradients become the scores'
  * gradients. The probabilities are those after the dropout `mask`, which may be none. */
 void ISA(softmax_backward)(const query_stats *saved, tensor scores, tensor grads, tensor mask);
+
+static inline int64_t widest_head(const attention_problem *p)
+{
+    return max_i64(p->head_dim, p->value_dim);
+}
 
 /* Takes the space for one block of one head from a thread's scratch memory. */
 static inline float *alloc_block(float **scratch, const attention_problem *p)
 {
     float *piece = *scratch;
-    *scratch += BLOCK * max_i64(round_up(p->head_dim, LANES), BLOCK);
+    *scratch += BLOCK * max_i64(round_up(widest_head(p), LANES), BLOCK);
     return piece;
 }
 

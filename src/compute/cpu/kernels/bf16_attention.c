@@ -3,8 +3,6 @@
 
 #include "compute/cpu/kernels/typed_row.h"
 
-#include <float.h>
-
 void ISA(bf16_store_transposed)(tensor to, tensor from)
 {
     _Alignas(64) float tile[LANES][LANES];
@@ -82,11 +80,12 @@ void ISA(bf16_attend)(const device *dev, const attention_problem *p, const query
     work->unit = as_cpu(dev)->unit;
     float *rest = (float *)(work + 1);
     bf16_tile *queries = alloc_tiles(&rest, p), *packed = alloc_tiles(&rest, p);
-    const tensor weighted_sum = {alloc_block(&rest, p), p->head_dim, q->lanes, BLOCK};
+    const tensor weighted_sum = {alloc_block(&rest, p), value_dim_of(p), q->lanes, BLOCK};
     ISA(bf16_pack_b)(queries, block_rows(work, block_of(p, q, p->q)), true);
-    memset(weighted_sum.data, 0, (size_t)round_up(p->head_dim, LANES) * BLOCK * sizeof(float));
-    online_softmax state = {0};
-    for (int i = 0; i < BLOCK; i++) state.largest[i] = -FLT_MAX;
+    memset(weighted_sum.data, 0,
+           (size_t)round_up(weighted_sum.rows, LANES) * BLOCK * sizeof(float));
+    online_softmax state;
+    online_softmax_init(&state, p, q);
 
     unit_begin(work->unit);
     for (int64_t key = q->key_from; key < q->key_to; key += BLOCK) {

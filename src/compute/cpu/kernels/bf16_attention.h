@@ -21,7 +21,7 @@ typedef struct {
 static inline bf16_tile *alloc_tiles(float **scratch, const attention_problem *p)
 {
     bf16_tile *tiles = (bf16_tile *)*scratch;
-    *scratch = (float *)(tiles + BLOCK / TILE_SIDE * depth_tiles(p->head_dim));
+    *scratch = (float *)(tiles + BLOCK / TILE_SIDE * depth_tiles(widest_head(p)));
     return tiles;
 }
 

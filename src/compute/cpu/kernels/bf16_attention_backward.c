@@ -48,6 +48,7 @@ void ISA(bf16_backward_block)(const attention_backward_job *j, const query_block
     _Alignas(64) float mask_buffer[BLOCK * BLOCK];
     query_stats saved;
     ISA(load_query_stats)(&saved, j, q);
+    if (want.queries) ISA(store_sink_grads)(p, q, &saved);
 
     unit_begin(work->unit);
     for (int64_t key = want.key_from; key < want.key_to; key += BLOCK) {
@@ -59,7 +60,7 @@ void ISA(bf16_backward_block)(const attention_backward_job *j, const query_block
         ISA(bf16_pack_a)(packed, block_rows(work, keys), false);
         multiply_tiles(work, scores, packed, own.queries_t, p->head_dim, false, dv);
         ISA(bf16_pack_a)(packed, block_rows(work, values), false);
-        multiply_tiles(work, grads, packed, own.dout_t, p->head_dim, false, dk);
+        multiply_tiles(work, grads, packed, own.dout_t, values.cols, false, dk);
         block_scale(scores, p->scale);
         ISA(block_mask)(p, q, key, scores);
         ISA(softmax_backward)

@@ -31,7 +31,8 @@ static void mask_all_but_top_groups(workspace *w, const scoring *rule, int64_t e
         const float *choice_scores = w->choice_scores + g * size;
         int32_t two[2] = {0};
         top_k(two, 2, choice_scores, size);
-        w->group_scores[g] = choice_scores[two[0]] + choice_scores[two[1]];
+        w->group_scores[g] =
+            choice_scores[two[0]] + (rule->groups_by_best ? 0 : choice_scores[two[1]]);
         w->is_top[g] = false;
     }
     top_k(w->best, rule->top_groups, w->group_scores, rule->groups);
