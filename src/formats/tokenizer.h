@@ -8,6 +8,7 @@
 #define TOKENIZER_CONFIG "tokenizer_config.json"
 #define SPECIAL_TOKENS_MAP "special_tokens_map.json"
 #define ADDED_TOKENS_JSON "added_tokens.json"
+#define PROCESSOR_CONFIG "processor_config.json"
 #define TEMPLATE_FOLDER "additional_chat_templates"
 
 enum { BYTE_VOCAB_SIZE = 256, MAX_TOKENIZER_FILE_NAME = 160 };
@@ -58,6 +59,9 @@ moiety_status tokenizer_read_named(tokenizer *t, const char *name, moiety_error 
 
 /* Whether a path, relative to the model's folder, is a valid name for a tokenizer file. */
 bool is_tokenizer_file(const char *name);
+
+/* Whether it is one of those that configure a multimodal model's processor. */
+bool is_processor_file(const char *name);
 
 /* Call this for a pretrained model. If the model has no tokenizer and its vocabulary size is not
  * 256, encoder_open will fail and tell the user to name a tokenizer with `option`. */

@@ -35,12 +35,17 @@ static bool matches(const char *pattern, const char *name)
     return fnmatch(pattern, name, FNM_PATHNAME | FNM_PERIOD) == 0;
 }
 
+bool is_processor_file(const char *name)
+{
+    return strcmp(name, PROCESSOR_CONFIG) == 0 || matches("*preprocessor_config.json", name);
+}
+
 static bool matches_other_pattern(const char *name)
 {
     for (size_t i = 0; i < COUNT_OF(other_file_patterns); i++) {
         if (matches(other_file_patterns[i], name)) return true;
     }
-    return false;
+    return is_processor_file(name);
 }
 
 bool is_tokenizer_file(const char *name)

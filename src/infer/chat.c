@@ -212,8 +212,9 @@ moiety_status moiety_chat_answer(moiety_chat *c, const char *question,
 
     if (dropped) json_object_array_del_idx(c->turns, 0, dropped);
     json_object_array_add(c->turns, new_message("user", (text_span){question, strlen(question)}));
-    json_object_array_add(c->turns,
-                          new_message("assistant", (text_span){answer->text, answer->text_size}));
+    json_object *reply = new_message("assistant", (text_span){answer->text, answer->text_size});
+    json_object_object_add(reply, "is_raw_answer", json_object_new_boolean(true));
+    json_object_array_add(c->turns, reply);
     c->answers++;
     return MOIETY_OK;
 }

@@ -2,6 +2,7 @@
 #include "infer/prompt_encoder.h"
 
 #include "infer/generate.h"
+#include "records/sample_turn.h"
 #include "tokenizer/chat_templates.h"
 
 /* A tokenizer whose ids cannot be decoded is refused before any work is done. */
@@ -48,26 +49,15 @@ void prompt_encoder_close(prompt_encoder *e)
  * the last target of a conversation in training. */
 static moiety_status find_turn_end(prompt_encoder *e, moiety_error *err)
 {
-    static const char line[] = "{\"messages\": [{\"role\": \"user\", \"content\": \"Hello\"}, "
-                               "{\"role\": \"assistant\", \"content\": \"Hi\"}]}";
     e->knows_turn_end = true;
-    json_object *record = NULL;
-    record_columns columns;
-    byte_buffer buffer = {0};
-    moiety_error ignored;
-    moiety_status status = json_parse_object(&record, line, strlen(line), "", SHORT_JSON, &ignored);
-    if (!status) status = columns_find(&columns, record, &(column_map){0}, "", &ignored);
-    if (!status)
-        status = record_encode(&e->records, 0, &columns, (text_span){line, strlen(line)}, &buffer,
-                               &ignored);
-    const int32_t *ids = (const int32_t *)buffer.bytes;
-    size_t count = status ? 0 : buffer.size / sizeof *ids;
-    while (count && ids[count - 1] < 0) count--;
+    byte_buffer targets = {0};
+    const moiety_status status = sample_turn_targets(&e->records, false, &targets, err);
+    const int32_t *ids = (const int32_t *)targets.bytes;
+    const size_t count = targets.size / sizeof *ids;
     if (count && encoder_is_special(e->records.text, ids[count - 1]))
         e->turn_end_id = ids[count - 1];
-    buffer_free(&buffer);
-    json_object_put(record);
-    return status == MOIETY_NO_MEMORY ? FAIL_MEMORY(err) : MOIETY_OK;
+    buffer_free(&targets);
+    return status;
 }
 
 moiety_status prompt_encode(prompt_encoder *e, const json_object *record, text_span line,

@@ -17,6 +17,13 @@
 static moiety_status check_supported(const auto_tokenizer *settings, moiety_error *err)
 {
     const tokenizer *t = settings->tokenizer;
+    /* save_pretrained would give these a default pattern, and so other ids. */
+    if (!tokenizer_find(t, TOKENIZER_JSON) && tokenizer_find(t, "tiktoken.model"))
+        return REFUSE(err,
+                      "the tokenizer has tiktoken.model but no tokenizer.json, and its pattern is "
+                      "in its code, which is never run; convert it with transformers' "
+                      "convert_tiktoken_to_fast, as docs/tokenizers.md shows, or give the ids in "
+                      "a .npy file");
     if (!tokenizer_find(t, TOKENIZER_JSON))
         return REFUSE(err,
                       "the tokenizer has %s but no tokenizer.json; make one with transformers' "

@@ -67,7 +67,7 @@ moiety_status chat_templates_of(json_object **templates, const tokenizer *t, moi
             continue;
         status = add_jinja(*templates, name, (text_span){f->bytes, f->size}, f->name, err);
     }
-    static const char *const configs[] = {TOKENIZER_CONFIG, PROCESSOR_FILE};
+    static const char *const configs[] = {TOKENIZER_CONFIG, PROCESSOR_FILE, PROCESSOR_CONFIG};
     for (size_t i = 0; !status && i < COUNT_OF(configs); i++)
         status = add_from_json(*templates, tokenizer_find(t, configs[i]), configs[i], err);
     return status;
@@ -107,14 +107,13 @@ moiety_status chat_templates_read(json_object **templates, const char *name, moi
                   name);
 }
 
-static moiety_status remove_from_config(tokenizer *t, moiety_error *err)
+static moiety_status remove_from_config(tokenizer *t, const char *name, moiety_error *err)
 {
-    const tokenizer_file *file = tokenizer_find(t, TOKENIZER_CONFIG);
+    const tokenizer_file *file = tokenizer_find(t, name);
     if (!file) return MOIETY_OK;
     json_object *config;
-    moiety_status status = tokenizer_parse(&config, file, TOKENIZER_CONFIG, err);
-    if (!status && json_remove(config, KEY))
-        status = tokenizer_put_json(t, TOKENIZER_CONFIG, config, err);
+    moiety_status status = tokenizer_parse(&config, file, name, err);
+    if (!status && json_remove(config, KEY)) status = tokenizer_put_json(t, name, config, err);
     json_object_put(config);
     return status;
 }
@@ -126,7 +125,8 @@ moiety_status chat_templates_store(tokenizer *t, const json_object *templates, m
     }
     tokenizer_remove_file(t, DEFAULT_FILE);
     tokenizer_remove_file(t, PROCESSOR_FILE);
-    moiety_status status = remove_from_config(t, err);
+    moiety_status status = remove_from_config(t, TOKENIZER_CONFIG, err);
+    if (!status) status = remove_from_config(t, PROCESSOR_CONFIG, err);
     const char *name;
     const json_object *source;
     JSON_FOREACH (templates, name, source) {

@@ -117,10 +117,11 @@ static void write_property(parser *p, bool complement, bool in_class)
     const bool has_brace = accept(p, "{");
     complement ^= accept(p, "^");
     for (int i = 0; i < 3 && p->at < p->end && *p->at != '}'; i++) name[i] = *p->at++;
-    if (has_brace && accept(p, "}") && is_category_name(name))
-        write_set(p, &(character_set){name}, complement, in_class);
+    const bool is_han = strcmp(name, "Han") == 0;
+    if (has_brace && accept(p, "}") && (is_han || is_category_name(name)))
+        write_set(p, is_han ? &han_script : &(character_set){name}, complement, in_class);
     else
-        reject(p, "a \\p{} other than a general category, such as \\p{L} or \\p{Nd}");
+        reject(p, "a \\p{} other than \\p{Han} or a general category, such as \\p{L} or \\p{Nd}");
 }
 
 /* Returns the next character. If an escape such as \s stands for a set, writes the set to the
@@ -147,6 +148,29 @@ static int32_t read_character_or_set(parser *p, bool in_class)
     default: reject(p, "a backreference or an uncommon escape");
     }
     return IS_CHARACTER_SET;
+}
+
+/* PCRE2 cannot intersect classes. So this translates a whole class of the form
+ * [\p{Lu}\p{M}&&[^\p{Han}]] after its opening [, or returns false for any other class. */
+static bool write_categories_without_han(parser *p)
+{
+    const char *start = p->at;
+    char names[96] = "";
+    for (size_t length = 0; length + 3 < sizeof names && accept(p, "\\p{");) {
+        char *name = names + length;
+        while (names + length < name + 2 && p->at < p->end && *p->at != '}')
+            names[length++] = *p->at++;
+        if (!is_category_name(name) || !accept(p, "}")) break;
+        if (!p->caseless && accept(p, "&&[^\\p{Han}]]")) {
+            buffer_format(p->out, "[");
+            character_difference_to_pcre2(p->out, &(character_set){names}, &han_script);
+            buffer_format(p->out, "]");
+            return true;
+        }
+        names[length++] = ' ';
+    }
+    p->at = start;
+    return false;
 }
 
 /* Translates a character class after its opening [ or [^. A nested class adds its members. */
@@ -184,6 +208,7 @@ static regex_sets parse_character(parser *p)
 {
     const size_t start = p->out->size;
     if (accept(p, "[")) {
+        if (write_categories_without_han(p)) return atom_from_output(p, start);
         if (p->caseless && peek(p, "^")) reject(p, "a negated class in (?i:)");
         buffer_format(p->out, accept(p, "^") ? "[^" : "[");
         write_class_members(p);

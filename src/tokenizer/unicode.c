@@ -72,8 +72,32 @@ static const code_range spaces[] = {{0x09, 0x0d},
                                     {0}};
 static const code_range enclosed_letters[] = {
     {0x24b6, 0x24e9}, {0x1f130, 0x1f149}, {0x1f150, 0x1f169}, {0x1f170, 0x1f189}, {0}};
+/* PCRE2's own \p{Han} also has the punctuation that several scripts share. */
+static const code_range han[] = {{0x2e80, 0x2e99},
+                                 {0x2e9b, 0x2ef3},
+                                 {0x2f00, 0x2fd5},
+                                 {0x3005, 0x3005},
+                                 {0x3007, 0x3007},
+                                 {0x3021, 0x3029},
+                                 {0x3038, 0x303b},
+                                 {0x3400, 0x4dbf},
+                                 {0x4e00, 0x9fff},
+                                 {0xf900, 0xfa6d},
+                                 {0xfa70, 0xfad9},
+                                 {0x16fe2, 0x16fe3},
+                                 {0x16ff0, 0x16ff1},
+                                 {0x20000, 0x2a6df},
+                                 {0x2a700, 0x2b739},
+                                 {0x2b740, 0x2b81d},
+                                 {0x2b820, 0x2cea1},
+                                 {0x2ceb0, 0x2ebe0},
+                                 {0x2ebf0, 0x2ee5d},
+                                 {0x2f800, 0x2fa1d},
+                                 {0x30000, 0x3134a},
+                                 {0x31350, 0x323af},
+                                 {0}};
 
-const character_set white_space = {"", spaces},
+const character_set white_space = {"", spaces}, han_script = {"", han},
                     word_characters = {"L M Nd Nl Pc", enclosed_letters};
 
 static int compare_to_range(const void *code, const void *row)
@@ -120,12 +144,14 @@ static void add_range(byte_buffer *out, int32_t first, int32_t last)
     buffer_format(out, "\\x{%x}-\\x{%x}", (unsigned)first, (unsigned)last);
 }
 
-static void add_explicit_ranges(byte_buffer *out, const character_set *set, bool complement)
+static void add_explicit_ranges(byte_buffer *out, const character_set *set, bool complement,
+                                const character_set *removed)
 {
     int32_t first = -1;
     for (int32_t code = 0; code <= CODE_POINTS; code++) {
         const bool member = code < CODE_POINTS && !is_surrogate(code) &&
-                            character_set_contains(set, code) != complement;
+                            character_set_contains(set, code) != complement &&
+                            !(removed && character_set_contains(removed, code));
         if (member && first < 0) first = code;
         if (member || first < 0) continue;
         add_range(out, first, code - 1);
@@ -153,7 +179,7 @@ void character_set_to_pcre2(byte_buffer *out, const character_set *set, bool com
     const char *names = set->categories;
     if (complement || includes_category(names, "Cn") ||
         (includes_category(names, "Mn") && !includes_category(names, "Mc"))) {
-        add_explicit_ranges(out, set, complement);
+        add_explicit_ranges(out, set, complement, NULL);
         return;
     }
     for (const code_range *range = set->ranges; range && range->last; range++)
@@ -164,6 +190,12 @@ void character_set_to_pcre2(byte_buffer *out, const character_set *set, bool com
         at += length;
     }
     add_recent_members(out, names);
+}
+
+void character_difference_to_pcre2(byte_buffer *out, const character_set *set,
+                                   const character_set *removed)
+{
+    add_explicit_ranges(out, set, false, removed);
 }
 
 const char *skip_white_space(const char *start, const char *end)

@@ -22,13 +22,17 @@ typedef struct {
     const code_range *ranges;
 } character_set;
 
-extern const character_set white_space, word_characters;
+extern const character_set white_space, word_characters, han_script;
 
 bool is_category_name(const char *name);
 bool character_set_contains(const character_set *set, int32_t code);
 
 /* Appends the set or its complement in PCRE2 syntax, without the brackets of a character class. */
 void character_set_to_pcre2(byte_buffer *out, const character_set *set, bool complement);
+
+/* Like character_set_to_pcre2, for the characters of `set` that `removed` lacks. */
+void character_difference_to_pcre2(byte_buffer *out, const character_set *set,
+                                   const character_set *removed);
 
 static inline bool is_white_space(int32_t code)
 {

@@ -29,6 +29,7 @@ typedef struct {
     json_object *chat_templates; /* those of data.chat_template, or NULL */
     chat_date chat_date;
     bool uses_chat_date;
+    int32_t turn_ends[MAX_TURN_ENDS]; /* as in a corpus: those at which generation is to stop */
     source_list train, valid;
     /* These two are used only while the data is being opened. */
     data_loader loader;

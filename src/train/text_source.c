@@ -164,6 +164,7 @@ static moiety_status open_text(run_inputs *in, const data_split *files, const mo
         status = run_prefix_error(run, "data.columns", loader_check_columns(loader, err), err);
     in->uses_chat_date = loader->has_conversations && loader->encoder.chat &&
                          chat_renderer_uses_date(loader->encoder.chat);
+    if (!status) status = text_find_turn_ends(in, err);
     loader_close(loader);
     return status ? status : text_prepare_saving(in, run, notes, err);
 }

@@ -1,6 +1,7 @@
 /* Completing a language model's config from its tokenizer, and preparing both for saving. */
 #include "train/text_tokenizer.h"
 
+#include "records/sample_turn.h"
 #include "tokenizer/chat_templates.h"
 #include "tokenizer/saving.h"
 
@@ -120,15 +121,45 @@ static moiety_status assume_bytes(run_inputs *in, const moiety_run *run, text_li
                          (long long)in->spec.vocab);
 }
 
+/* Whether the model could still generate past one of several tokens that end a turn. */
+static bool has_new_turn_end(const run_inputs *in)
+{
+    bool found = false;
+    for (int i = 0; in->turn_ends[1] && i < MAX_TURN_ENDS && in->turn_ends[i]; i++) {
+        bool is_known = false;
+        for (int k = 0; k < in->spec.end_count; k++)
+            is_known |= in->spec.end_ids[k] == in->turn_ends[i] - 1;
+        found |= !is_known;
+    }
+    return found;
+}
+
+/* A token that ends earlier turns may also end the reasoning within a turn, as gpt-oss's <|end|>
+ * does. Generation that stopped there would give no answer. */
+moiety_status text_find_turn_ends(run_inputs *in, moiety_error *err)
+{
+    for (const corpus *c = in->train.corpora; c < in->train.corpora + in->train.count; c++) {
+        for (int i = 0; i < MAX_TURN_ENDS; i++) turn_ends_add(in->turn_ends, c->turn_ends[i] - 1);
+    }
+    if (!has_new_turn_end(in) || !in->loader.encoder.chat) return MOIETY_OK;
+    byte_buffer targets = {0};
+    const moiety_status status = sample_turn_targets(&in->loader.encoder, true, &targets, err);
+    const int32_t *ids = (const int32_t *)targets.bytes;
+    const size_t count = targets.size / sizeof *ids;
+    for (size_t k = 0; k < count; k++) {
+        for (int i = 0; ids[k] != ids[count - 1] && i < MAX_TURN_ENDS; i++) {
+            if (in->turn_ends[i] - 1 == ids[k]) in->turn_ends[i] = 0;
+        }
+    }
+    buffer_free(&targets);
+    return status;
+}
+
 /* The model learns to end its turns as the template does, so generation must stop there too. */
 static moiety_status add_stop_ids(run_inputs *in, int32_t eos_id, moiety_error *err)
 {
-    int32_t turn_ends[MAX_TURN_ENDS] = {0};
-    for (const corpus *c = in->train.corpora; c < in->train.corpora + in->train.count; c++) {
-        for (int i = 0; i < MAX_TURN_ENDS; i++) turn_ends_add(turn_ends, c->turn_ends[i] - 1);
-    }
     int64_t ids[1 + MAX_TURN_ENDS] = {eos_id};
-    for (int i = 0; i < MAX_TURN_ENDS; i++) ids[1 + i] = turn_ends[i] - 1;
+    for (int i = 0; i < MAX_TURN_ENDS; i++) ids[1 + i] = in->turn_ends[i] - 1;
     return config_add_eos_ids(&in->config, &in->spec, ids, COUNT_OF(ids), err);
 }
 

@@ -362,6 +362,26 @@ def test_unusual_conversations(case):
         assert chat.targets(messages) == expected
 
 
+ANALYSIS, FINAL = "<|channel|>analysis<|message|>So.", "<|channel|>final<|message|>"
+RAW_ANSWERS = [
+    ("gptoss", f"{ANALYSIS}<|end|><|start|>assistant{FINAL}Yes", "Yes"),
+    ("gptoss", ANALYSIS, ""),
+    ("glm4moe", "\n<think>So.</think>\nYes", "Yes"),
+    ("qwen3_5_think", "So.\n</think>\n\nYes", "Yes"),
+    ("gemma4_v10", "<|channel>thought\nSo.<channel|>Yes", "Yes"),
+]
+
+
+@sweep(("name", "raw", "content"), RAW_ANSWERS, quick=RAW_ANSWERS[:2])
+def test_a_chat_goes_on_without_the_markup_of_its_answers(name, raw, content):
+    source = source_of(name)
+    asked = {"messages": [HI[0], say("assistant", content), HI[0]]}
+    want = text_of(tokenizer_of(source), asked, add_generation_prompt=True)
+    with Chat(source) as chat:
+        messages = [HI[0], say("assistant", raw, is_raw_answer=True), HI[0]]
+        assert chat.render({"messages": messages}, kind="P")[0] == want
+
+
 def loop(body):
     return "{% for m in messages %}" + body + "{% endfor %}"
 

@@ -211,6 +211,27 @@ def test_the_checkpoint_has_the_template_that_was_used_and_stops_where_its_turns
     assert result["loss"] == pytest.approx(metrics()[-1]["valid_loss"], rel=1e-8)
 
 
+def test_generation_does_not_stop_at_the_token_that_also_ends_the_reasoning():
+    """gpt-oss ends both an earlier turn and the reasoning of the last turn with <|end|>."""
+    tokenizer = tokenizer_of(source_of("gptoss"))
+    tokenizer.save_pretrained("words")
+    write_records("chats.jsonl", [{"messages": EXCHANGE * 2}])
+    train({**SETTINGS, "data.seq_len": 512, "train.steps": 0})
+    stops = GenerationConfig.from_pretrained("out/latest").eos_token_id
+    assert stops == tokenizer.convert_tokens_to_ids(["</s>", "<|return|>"])
+
+
+def test_a_template_in_the_processors_config_is_used_and_replaced():
+    want = tokenizer_of(CHATML)
+    want.save_pretrained("words")
+    Path("words/chat_template.jinja").rename("own.jinja")
+    Path("words/processor_config.json").write_text(json.dumps({"chat_template": CHATML, "a": 1}))
+    (got,) = sequences_of([{"messages": EXCHANGE}])
+    assert got["ids"] == want.apply_chat_template(EXCHANGE)["input_ids"]
+    train({**SETTINGS, "data.seq_len": 64, "train.steps": 0, "data.chat_template": "own.jinja"})
+    assert json.loads(Path("out/latest/processor_config.json").read_text()) == {"a": 1}
+
+
 def test_the_added_stop_ids_do_not_change_the_documents_of_a_resumed_run():
     tokenizer = tokenizer_of(CHATML)
     reference.save_model(vocab_size=len(tokenizer), eos_token_id=tokenizer.eos_token_id)

@@ -122,6 +122,14 @@ UNICODE_COMPONENTS = {
             ]
         )
     },
+    "Han": {
+        "normalizer": norm.Sequence(
+            [
+                norm.Replace(Regex(r"[\p{Lo}\p{Lm}\p{M}&&[^\p{Han}]]"), "a"),
+                norm.Replace(Regex(r"\p{Han}"), "b"),
+            ]
+        )
+    },
     "Digits and Punctuation": {"splits": [pre.Digits(True), pre.Punctuation()]},
     "Whitespace": {"splits": [pre.Whitespace()]},
 }
@@ -160,7 +168,7 @@ def test_truncation_and_padding_are_not_applied():
     assert tokenize("text.txt") == want
 
 
-@sweep("name", ["tekken", "qwen", "deepseek2", "llama2"], quick=["tekken", "llama2"])
+@sweep("name", ["tekken", "qwen", "deepseek2", "kimi", "llama2"], quick=["tekken", "llama2"])
 def test_huge_words_do_not_take_quadratic_time(name):
     def text(size):
         return "".join(run * size + "1" for run in ["e", "H", " ", "\n ", "\u0301\u0323", "."])
@@ -176,7 +184,7 @@ def rlimit(kind, value):
     return lambda: resource.setrlimit(kind, (value, value))
 
 
-@sweep("name", ["qwen", "llama2", "mistral"], quick=["qwen"])
+@sweep("name", ["qwen", "minimax", "kimi", "llama2", "mistral", "gemma"], quick=["qwen"])
 def test_one_long_line_needs_little_memory(name):
     library = save_tokenizer(name)
     sentence = " The quick brown fox didn't jump;"
@@ -214,7 +222,7 @@ UNSUPPORTED = {
     "Precompiled": {"normalizer": {"type": "Sequence", "normalizers": [{"type": "Precompiled"}]}},
     "UnicodeScripts": {"pre_tokenizer": {"type": "UnicodeScripts"}},
     "Novel": {"post_processor": {"type": "Novel"}},
-    "general category": split_by(r"\p{Han}+"),
+    "general category": split_by(r"\p{Greek}+"),
     "&&": split_by(r"[\p{L}&&a]"),
     "empty string": split_by("a*"),
     "backreference": split_by(r"(a)\1"),
@@ -236,6 +244,8 @@ def test_a_missing_or_invalid_tokenizer_is_rejected():
     Path("words").mkdir()
     Path("words/tokenizer.model").write_bytes(b"\n\x0e")
     refused(*command, saying=["tokenizer.model", "no tokenizer.json", ".npy"])
+    Path("words/tiktoken.model").write_text("IQ== 0")
+    refused(*command, saying=["tiktoken.model", "convert_tiktoken_to_fast"])
     for model, message in [
         ({**BPE, "merges": ["a b"]}, 'merge "a b"'),
         ({**BPE, "vocab": {"a": -1}}, 'id of "a"'),

@@ -39,6 +39,12 @@ WORD_PREFIX, UPPER = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
 LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 TEKKEN = rf"{WORD_PREFIX}{UPPER}*{LOWER}+|{WORD_PREFIX}{UPPER}+{LOWER}*|"
 TEKKEN += r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|" + WHITE_SPACE
+CONTRACTION = "(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+O200K = rf"{WORD_PREFIX}{UPPER}*{LOWER}+{CONTRACTION}|{WORD_PREFIX}{UPPER}+{LOWER}*{CONTRACTION}|"
+O200K += r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|" + WHITE_SPACE
+KIMI = r"[\p{Han}]+|" + O200K.replace(r"\p{M}]", r"\p{M}&&[^\p{Han}]]").replace("/]", "]")
+QWEN_3_5 = CONTRACTIONS_AND_LETTERS.replace(r"?\p{L}+", r"?[\p{L}\p{M}]+")
+QWEN_3_5 += r"\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|" + WHITE_SPACE
 DEEPSEEK_3 = [
     r"\p{N}{1,3}",
     "[一-龥\u3040-ゟ\u30a0-ヿ]+",
@@ -105,6 +111,13 @@ PIPELINES = {
         "normalizer": norm.NFC(),
     },
     "tekken": {**byte_level(TEKKEN), "ignore_merges": True},
+    "qwen3_5": {**byte_level(QWEN_3_5), "normalizer": norm.NFC()},
+    "gpt_oss": {**byte_level(O200K), "ignore_merges": True},
+    "minimax": {
+        **byte_level(pre.Split(Regex(O200K), "removed", invert=True)),
+        "normalizer": norm.NFC(),
+    },
+    "kimi": {**byte_level(KIMI), "ignore_merges": True},
     "deepseek2": byte_level(*DEEPSEEK_2, pre.Digits(individual_digits=True)),
     "deepseek3": {**byte_level(*DEEPSEEK_3), "normalizer": norm.Sequence([])},
     "llama2": {
@@ -115,6 +128,14 @@ PIPELINES = {
     "mistral": {
         **SENTENCEPIECE,
         "pre_tokenizer": pre.Metaspace(prepend_scheme="first", split=False),
+    },
+    "gemma": {
+        **SENTENCEPIECE,
+        "normalizer": norm.Replace(" ", "▁"),
+        "pre_tokenizer": pre.Split(" ", "merged_with_previous"),
+        "decoder": decoders.Sequence(
+            [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+        ),
     },
     "metaspace": {
         "unk_token": "<unk>",

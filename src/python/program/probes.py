@@ -7,13 +7,14 @@ from typing import Any
 
 from conversation import Message, is_parts
 from frames import InputError
-from sandbox import OTHER_TEMPLATE, RenderError, Template
+from sandbox import OTHER_TEMPLATE, THINK_TAGS, RenderError, Template
 
 # Each mark stands for one text. They have the 9 characters that Mistral demands of a call's id.
 QUESTION, ANSWER, THOUGHT, NAME, ARGUMENT, CALL_ID, BEFORE, AFTER, EARLIER = (
     f"m{number}x7q4zk0" for number in range(9)
 )
 MARK = re.compile(r"m\dx7q4zk0")
+RAW_ANSWER = "is_raw_answer"  # `chat` sets this key: the content is all that the model generated
 
 
 def example_tools() -> list[dict[str, Any]]:
@@ -152,9 +153,32 @@ class Prober:
                 message = {"thinking": thinking, "reasoning_content": thinking, **message}
         return message if content is None else {**message, "content": content}
 
+    @cached_property
+    def _answer_markup(self) -> str:
+        """What the template writes between the generation prompt and an earlier answer."""
+        question = [say("user", QUESTION)]
+        prompt = self.render(question, prompt=True)
+        text = self.render([*question, say("assistant", ANSWER), say("user", AFTER)])
+        if not prompt or not text.startswith(prompt) or ANSWER not in text:
+            return ""
+        return text[len(prompt) : text.index(ANSWER)].strip()
+
+    def _without_markup(self, answer: str) -> str:
+        """A model generates its reasoning, and the markup that the template would then repeat."""
+        first_tag = re.match(r"<[^<>]+>", self._answer_markup)
+        if not first_tag:
+            return answer
+        markup = self._answer_markup.removeprefix(THINK_TAGS[0]).strip()
+        if markup and markup in answer:
+            return answer.rpartition(markup)[2].lstrip("\n")
+        was_cut_off = answer.lstrip().startswith(first_tag[0])
+        return "" if was_cut_off else answer
+
     def adapt(self, messages: list[Message]) -> list[Message]:
         adapted = []
         for message in messages:
+            if message.get(RAW_ANSWER) and isinstance(message.get("content"), str):
+                message = say(message["role"], self._without_markup(message["content"]))
             if message["role"] == "developer" and self._drops_developer:
                 message = {**message, "role": "system"}
             if "tool_calls" in message:
