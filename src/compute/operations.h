@@ -21,6 +21,9 @@
 #include <assert.h>
 
 typedef struct device device;
+/* compute/delta_rule.h defines these. */
+typedef struct delta_problem delta_problem;
+typedef struct delta_gradients delta_gradients;
 
 /* A range of consecutive rows. */
 typedef struct {
@@ -368,6 +371,12 @@ typedef struct {
     void (*sgd)(device *dev, update_range range, const sgd_rule *rule);
     /* ema += rate * (value - ema) */
     void (*ema_update)(device *dev, float *ema, const float *value, int64_t count, float rate);
+
+    /* Fills p->out, p->errors and p->readouts. */
+    void (*gated_delta_rule)(device *dev, const delta_problem *p);
+    /* Fills the gradients in `d`. `p` is as the forward pass left it, apart from its scratch. */
+    void (*gated_delta_rule_backward)(device *dev, const delta_problem *p,
+                                      const delta_gradients *d);
 } operations;
 
 /* The operations, in the table's order. Each device declares its functions and fills its table from
@@ -380,7 +389,8 @@ typedef struct {
     DO(expand_kv) DO(expand_kv_backward) DO(attention) \
     DO(attention_backward) DO(route) DO(route_backward) DO(z_loss) DO(l2_normalize) \
     DO(l2_normalize_backward) DO(combine) DO(shift_indices) DO(activate) DO(activate_backward) \
-    DO(cross_entropy) DO(fill_normal) DO(add_grads) DO(sum_squares) DO(adamw) DO(sgd) DO(ema_update)
+    DO(cross_entropy) DO(fill_normal) DO(add_grads) DO(sum_squares) DO(adamw) DO(sgd) DO(ema_update) \
+    DO(gated_delta_rule) DO(gated_delta_rule_backward)
 // clang-format on
 
 #define ONE_BYTE(entry) char entry;

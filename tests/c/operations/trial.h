@@ -102,6 +102,7 @@ void test_add_grads(trial *t);
 void test_shift_indices(trial *t);
 void test_sum_squares(trial *t);
 void test_optimizers(trial *t);
+void test_delta_rule(trial *t);
 void test_memory(trial *t);
 void test_training(trial *t);
 void test_documents(trial *t);
