@@ -22,7 +22,9 @@
     ROW(DTYPE_F16, "F16", "float16", 1, 2, f16_to_float)                                           \
     ROW(DTYPE_F64, "F64", "float64", 1, 8, f64_to_float)                                           \
     ROW(DTYPE_Q8_0, "Q8_0", "q8_0", Q8_0_BLOCK, sizeof(q8_0_block), q8_0_to_float)                 \
-    ROW(DTYPE_NF4, "NF4", "nf4", NF4_BLOCK, sizeof(nf4_block), nf4_to_float)
+    ROW(DTYPE_NF4, "NF4", "nf4", NF4_BLOCK, sizeof(nf4_block), nf4_to_float)                       \
+    ROW(DTYPE_MXFP4, "MXFP4", "mxfp4", MXFP4_BLOCK, sizeof(mxfp4_block), mxfp4_to_float)           \
+    ROW(DTYPE_FP8, "FP8", "fp8", FP8_BLOCK, sizeof(fp8_block), fp8_to_float)
 
 /* DTYPE_F32 is 0. DTYPE_OTHER stands for any type that is not in the table, such as an integer. */
 #define DTYPE_ENUMERATOR(id, ...) id,
@@ -40,6 +42,12 @@ HOST_DEVICE int64_t dtype_block_size(dtype type)
 HOST_DEVICE bool dtype_is_quantized(dtype type)
 {
     return dtype_block_size(type) > 1;
+}
+
+/* Whether the dtype holds the codes of a quantized checkpoint. moiety never quantizes to these. */
+HOST_DEVICE bool dtype_is_prequantized(dtype type)
+{
+    return type == DTYPE_MXFP4 || type == DTYPE_FP8;
 }
 
 /* The bytes that `count` elements take, rounded up to whole blocks. It is 0 for DTYPE_OTHER. */
@@ -79,9 +87,9 @@ double dtype_value_at(const void *numbers, dtype type, int64_t index);
 /* Converts fp32 to fp32, bf16 or fp16, rounding to the nearest and ties to even. Returns how many
  * elements were stored: fewer than `count` if the next one is finite but too large for `type`.
  *
- * It also quantizes, into dtype_bytes(type, count) bytes. Then a result below `count` is the index
- * of a value that is not finite or is too large for the block's scale, and only the blocks before
- * that value's are stored. An array may be quantized in pieces that start at multiples of the block
- * size. Quantizing the widened values again gives the same values, except in an NF4 block whose
- * largest magnitude is a subnormal number. */
+ * It also quantizes to Q8_0 and NF4, into dtype_bytes(type, count) bytes. Then a result below
+ * `count` is the index of a value that is not finite or is too large for the block's scale, and
+ * only the blocks before that value's are stored. An array may be quantized in pieces that start at
+ * multiples of the block size. Quantizing the widened values again gives the same values, except in
+ * an NF4 block whose largest magnitude is a subnormal number. */
 int64_t dtype_from_floats(void *to, dtype type, const float *from, int64_t count);

@@ -98,7 +98,8 @@ moiety_status param_table_freeze(param_table *t, const text_list *globs, moiety_
 
 const char *quantization_name(dtype type)
 {
-    return dtype_is_quantized(type) ? dtype_torch_name(type) : "none";
+    return dtype_is_quantized(type) && !dtype_is_prequantized(type) ? dtype_torch_name(type)
+                                                                    : "none";
 }
 
 moiety_status quantization_named(dtype *type, const char *name, moiety_error *err)

@@ -25,6 +25,7 @@ static int stage_of(const shard_plan *p, module_id module)
 static int bucket_in_unit(const param_info *param)
 {
     if (param_is_trainable(param)) return 0;
+    if (dtype_is_prequantized(param->type)) return param->type == DTYPE_MXFP4 ? 5 : 6;
     if (dtype_is_quantized(param->type)) return 4;
     return param->type == DTYPE_BF16 ? 2 : param->type == DTYPE_F16 ? 3 : 1;
 }

@@ -42,9 +42,9 @@ typedef struct {
     int64_t next;   /* the bucket's next tensor, or -1 */
 } tensor_location;
 
-/* A unit has a trainable bucket, and one each for its other fp32, bf16, fp16 and quantized tensors.
- */
-enum { BUCKETS_PER_UNIT = 5 };
+/* A unit has a trainable bucket, and one each for its other tensors in fp32, bf16, fp16, MXFP4, FP8
+ * and the dtype of model.quantize. */
+enum { BUCKETS_PER_UNIT = 7 };
 
 typedef struct {
     const param_table *params; /* borrowed */

@@ -53,11 +53,22 @@ bool gemm_batch::is_full() const
 /* Element `index` of a quantized matrix, counted through all its rows. */
 __device__ static float quantized_element(const tensor &t, int64_t index)
 {
-    static const float table[] = NF4_TABLE;
+    static const float table[] = NF4_TABLE, mxfp4_table[] = MXFP4_TABLE;
     const auto at = static_cast<uint64_t>(index);
     if (t.type == DTYPE_Q8_0) {
         const q8_0_block &block = reinterpret_cast<const q8_0_block *>(t.data)[at / Q8_0_BLOCK];
         return widen_f16(block.scale) * static_cast<float>(block.codes[at % Q8_0_BLOCK]);
+    }
+    if (t.type == DTYPE_FP8) {
+        const fp8_block &block = reinterpret_cast<const fp8_block *>(t.data)[at / FP8_BLOCK];
+        return block.scale *
+               fp8_value(block.words[at % FP8_WORDS] >> at % FP8_BLOCK / FP8_WORDS * 8);
+    }
+    if (t.type == DTYPE_MXFP4) { /* Its words are not aligned, so this reads one byte. */
+        const mxfp4_block &block = reinterpret_cast<const mxfp4_block *>(t.data)[at / MXFP4_BLOCK];
+        const uint64_t i = at % MXFP4_BLOCK, nibble = i % NF4_WORDS * 8 + i / NF4_WORDS;
+        return mxfp4_scale(block.exponents[i / MXFP4_GROUP]) *
+               mxfp4_table[block.codes[nibble / 2] >> nibble % 2 * 4 & 15];
     }
     const nf4_block &block = reinterpret_cast<const nf4_block *>(t.data)[at / NF4_BLOCK];
     return block.scale * table[nf4_code(block.words[at % NF4_WORDS], index & (NF4_BLOCK - 1))];

@@ -10,6 +10,7 @@ const test tests[] = {
     {"segments in linear and linear_backward", test_segments, 0, true},
     {"bf16 and fp16 weights in linear", test_typed_linear, 0, true},
     {"q8_0 and nf4 weights in linear", test_quantized_linear, 0, true},
+    {"MXFP4 and FP8 weights in linear", test_prequantized_linear, 0, true},
     {"the thin GEMMs of LoRA", test_thin_gemms, 0, true},
     {"bf16 and fp16 tables in embed and copy", test_typed_tables, 0},
     {"embed, embed_gradient", test_embedding, 2},

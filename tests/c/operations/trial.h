@@ -73,6 +73,7 @@ void test_linear_gradient(trial *t);
 void test_segments(trial *t);
 void test_typed_linear(trial *t);
 void test_quantized_linear(trial *t);
+void test_prequantized_linear(trial *t);
 void test_thin_gemms(trial *t);
 void test_typed_tables(trial *t);
 void test_embedding(trial *t);

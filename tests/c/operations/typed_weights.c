@@ -59,6 +59,64 @@ static const dtype quantized_mixtures[][4] = {{DTYPE_NF4, DTYPE_NF4, DTYPE_NF4, 
                                               {DTYPE_Q8_0, DTYPE_Q8_0, DTYPE_Q8_0, DTYPE_Q8_0},
                                               {DTYPE_NF4, DTYPE_F32, DTYPE_Q8_0, DTYPE_BF16}};
 
+static const dtype prequantized_mixtures[][4] = {
+    {DTYPE_MXFP4, DTYPE_MXFP4, DTYPE_MXFP4, DTYPE_MXFP4},
+    {DTYPE_FP8, DTYPE_FP8, DTYPE_FP8, DTYPE_FP8},
+    {DTYPE_FP8, DTYPE_MXFP4, DTYPE_BF16, DTYPE_NF4}};
+
+static const typed_case extreme_scale_cases[] = {
+    {"GEMV, subnormal values", {1}, {32}, 64, 0x1p-127},
+    {"GEMM, subnormal values", {33}, {32}, 64, 0x1p-127},
+    {"GEMV, large scales", {1}, {32}, 64, 0x1p100},
+    {"GEMM, large scales", {33}, {32}, 64, 0x1p100},
+};
+
+/* The value of an E2M1 or E4M3 code, from the format's definition. */
+static float value_of_code(int code, int exponent_bits, int digits)
+{
+    const int bias = (1 << (exponent_bits - 1)) - 1, fraction = code & ((1 << digits) - 1);
+    const int exponent = code >> digits & ((1 << exponent_bits) - 1);
+    const double magnitude = exponent ? ldexp((1 << digits) + fraction, exponent - bias - digits)
+                                      : ldexp(fraction, 1 - bias - digits);
+    return (float)(code >> (exponent_bits + digits) ? -magnitude : magnitude);
+}
+
+/* Fills a block with codes and scales that are taken from the bits of `values`, and replaces those
+ * with what the block stands for. */
+static void draw_block(void *block, dtype type, float *values)
+{
+    uint32_t bits[MAX_QUANTIZED_BLOCK];
+    uint8_t codes[MAX_QUANTIZED_BLOCK] = {0};
+    memcpy(bits, values, sizeof bits);
+    const uint8_t exponents[] = {(uint8_t)(bits[0] >> 23), (uint8_t)(bits[1] >> 23)};
+    const float scale = values[0] / 64;
+    for (int i = 0; i < MAX_QUANTIZED_BLOCK; i++) {
+        const int code = (int)(bits[i] >> 3 & (type == DTYPE_FP8 ? 0xff : 15));
+        if (type == DTYPE_FP8) {
+            codes[i] = (uint8_t)(code % 128 == 127 ? code - 1 : code);
+            values[i] = scale * value_of_code(codes[i], 4, 3);
+        } else {
+            codes[i / 2] |= (uint8_t)(code << i % 2 * 4);
+            values[i] = ldexpf(value_of_code(code, 2, 1), exponents[i / MXFP4_GROUP] - 127);
+        }
+    }
+    if (type == DTYPE_FP8)
+        fp8_pack(block, codes, scale);
+    else
+        mxfp4_pack(block, codes, exponents);
+}
+
+static void draw_blocks(char *blocks, dtype type, float *values, int64_t count)
+{
+    for (int64_t first = 0; first < count; first += MAX_QUANTIZED_BLOCK) {
+        float block[MAX_QUANTIZED_BLOCK] = {0};
+        const size_t bytes = (size_t)min_i64(MAX_QUANTIZED_BLOCK, count - first) * sizeof *block;
+        memcpy(block, values + first, bytes);
+        draw_block(blocks + dtype_bytes(type, first), type, block);
+        memcpy(values + first, block, bytes);
+    }
+}
+
 /* Rounds `values` to `type` in place, and returns them as a tensor of that type at `memory`. */
 static tensor store_as(trial *t, void *memory, dtype type, int64_t stride, tensor values)
 {
@@ -80,9 +138,13 @@ static tensor quantized_copy(trial *t, dtype type, tensor values)
     const tensor flat = tensor_at(room(t, count, sizeof(float)), values.rows, values.cols);
     void *blocks = room(t, 1, dtype_bytes(type, count));
     RUN_MEMORY_OP(t, copy, flat, values);
-    expect(t, "a value is too large for its dtype",
-           dtype_from_floats(blocks, type, flat.data, count) == count);
-    dtype_widen(flat.data, type, blocks, count);
+    if (dtype_is_prequantized(type)) {
+        draw_blocks(blocks, type, flat.data, count);
+    } else {
+        expect(t, "a value is too large for its dtype",
+               dtype_from_floats(blocks, type, flat.data, count) == count);
+        dtype_widen(flat.data, type, blocks, count);
+    }
     RUN_MEMORY_OP(t, copy, values, flat);
     return tensor_of(blocks, type, values.rows, values.cols);
 }
@@ -177,6 +239,16 @@ void test_quantized_linear(trial *t)
     for (size_t c = 0; c < COUNT_OF(quantized_cases); c++) {
         for (size_t i = 0; i < COUNT_OF(quantized_mixtures); i++)
             check_linear(t, &quantized_cases[c], quantized_mixtures[i], c < 2);
+    }
+}
+
+void test_prequantized_linear(trial *t)
+{
+    for (size_t i = 0; i < COUNT_OF(prequantized_mixtures); i++) {
+        for (size_t c = 0; c < COUNT_OF(quantized_cases); c++)
+            check_linear(t, &quantized_cases[c], prequantized_mixtures[i], c < 2);
+        for (size_t c = 0; i < 2 && c < COUNT_OF(extreme_scale_cases); c++)
+            check_linear(t, &extreme_scale_cases[c], prequantized_mixtures[i], false);
     }
 }
 

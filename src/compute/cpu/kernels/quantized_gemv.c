@@ -76,9 +76,6 @@ void ISA(quantized_gemv)(tensor out, const float *const *in, tensor weights, boo
     for (int64_t j = 0; j < out.cols; j += QUANTIZED_GEMV_OUTPUTS) {
         const tensor y = tensor_cols(out, j, QUANTIZED_GEMV_OUTPUTS);
         const tensor w = tensor_rows(weights, j, QUANTIZED_GEMV_OUTPUTS);
-        if (weights.type == DTYPE_NF4)
-            gemv_of_type(DTYPE_NF4, y, in, w, accumulates);
-        else
-            gemv_of_type(DTYPE_Q8_0, y, in, w, accumulates);
+        FOR_QUANTIZED_TYPE(gemv_of_type, weights.type, y, in, w, accumulates)
     }
 }

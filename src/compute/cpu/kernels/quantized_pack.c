@@ -74,13 +74,8 @@ VEC_INLINE void pack_panels(dtype type, float *to, const row_block *b, bool tran
     }
 }
 
-void ISA(quantized_pack)(float *to, const row_block *b, bool transposed)
-{
-    if (b->types[0] == DTYPE_NF4)
-        pack_panels(DTYPE_NF4, to, b, transposed);
-    else
-        pack_panels(DTYPE_Q8_0, to, b, transposed);
-}
+void ISA(quantized_pack)(float *to, const row_block *b, bool transposed){
+    FOR_QUANTIZED_TYPE(pack_panels, b->types[0], to, b, transposed)}
 
 /* Fills tiles that are `stride` tiles apart from the blocks at column `at` of TILE_DEPTH rows. */
 VEC_INLINE void interleave_blocks(dtype type, bf16_tile *to, int64_t stride,
@@ -111,8 +106,5 @@ VEC_INLINE void pack_tiles(dtype type, bf16_tile *to, const row_block *b, bool t
 
 void ISA(quantized_pack_bf16)(bf16_tile *to, const row_block *b, bool transposed)
 {
-    if (b->types[0] == DTYPE_NF4)
-        pack_tiles(DTYPE_NF4, to, b, transposed);
-    else
-        pack_tiles(DTYPE_Q8_0, to, b, transposed);
+    FOR_QUANTIZED_TYPE(pack_tiles, b->types[0], to, b, transposed)
 }

@@ -268,6 +268,19 @@ VEC_INLINE vec vec_widen_int8(vec words, int byte)
     return (vec){half_widen_int8(words.low, byte), half_widen_int8(words.high, byte)};
 }
 
+VEC_INLINE __m256 half_spread_fp8(__m256 words, int byte)
+{
+    const __m256i top =
+        _mm256_sllv_epi32(_mm256_castps_si256(words), _mm256_set1_epi32(24 - 8 * byte));
+    return _mm256_castsi256_ps(
+        _mm256_and_si256(_mm256_srai_epi32(top, 4), _mm256_set1_epi32((int)FP8_FIELDS)));
+}
+
+VEC_INLINE vec vec_spread_fp8(vec words, int byte)
+{
+    return (vec){half_spread_fp8(words.low, byte), half_spread_fp8(words.high, byte)};
+}
+
 /* The lower three bits choose within each half of the table, and the fourth between the halves. */
 VEC_INLINE __m256 half_look_up_nibble(vec table, __m256 words, int nibble)
 {

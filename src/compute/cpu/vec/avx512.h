@@ -175,6 +175,14 @@ VEC_INLINE vec vec_widen_int8(vec words, int byte)
     return _mm512_cvtepi32_ps(_mm512_srai_epi32(top, 24));
 }
 
+VEC_INLINE vec vec_spread_fp8(vec words, int byte)
+{
+    const __m512i top =
+        _mm512_sllv_epi32(_mm512_castps_si512(words), _mm512_set1_epi32(24 - 8 * byte));
+    return _mm512_castsi512_ps(
+        _mm512_and_si512(_mm512_srai_epi32(top, 4), _mm512_set1_epi32((int)FP8_FIELDS)));
+}
+
 VEC_INLINE vec vec_look_up_nibble(vec table, vec words, int nibble)
 {
     return _mm512_permutexvar_ps(

@@ -268,6 +268,18 @@ VEC_INLINE vec vec_widen_int8(vec words, int byte)
                  quarter_widen_int8(words.q2, byte), quarter_widen_int8(words.q3, byte)};
 }
 
+VEC_INLINE float32x4_t quarter_spread_fp8(float32x4_t words, int byte)
+{
+    const int32x4_t top = vshlq_s32(vreinterpretq_s32_f32(words), vdupq_n_s32(24 - 8 * byte));
+    return vreinterpretq_f32_s32(vandq_s32(vshrq_n_s32(top, 4), vdupq_n_s32((int32_t)FP8_FIELDS)));
+}
+
+VEC_INLINE vec vec_spread_fp8(vec words, int byte)
+{
+    return (vec){quarter_spread_fp8(words.q0, byte), quarter_spread_fp8(words.q1, byte),
+                 quarter_spread_fp8(words.q2, byte), quarter_spread_fp8(words.q3, byte)};
+}
+
 /* NEON looks up bytes, so nibble n becomes the four byte indices 4n to 4n + 3. */
 VEC_INLINE float32x4_t quarter_look_up_nibble(uint8x16x4_t table, float32x4_t words, int nibble)
 {

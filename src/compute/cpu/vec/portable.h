@@ -247,6 +247,17 @@ VEC_INLINE vec vec_widen_int8(vec words, int byte)
     return words;
 }
 
+/* The FP8 E4M3 code in the byte of each lane that has this number, divided by FP8_REBIAS. */
+VEC_INLINE vec vec_spread_fp8(vec words, int byte)
+{
+    uint32_t bits[LANES];
+    memcpy(bits, &words, sizeof words);
+    for (int i = 0; i < LANES; i++)
+        bits[i] = (uint32_t)((int32_t)(bits[i] << (24 - 8 * byte)) >> 4) & FP8_FIELDS;
+    memcpy(&words, bits, sizeof words);
+    return words;
+}
+
 /* Each lane takes the lane of `table` that its nibble of this number names. */
 VEC_INLINE vec vec_look_up_nibble(vec table, vec words, int nibble)
 {
