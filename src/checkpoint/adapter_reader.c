@@ -34,6 +34,15 @@ static stored_pair pair_in_module(const listing *l, const char *module, tensor_n
                          listing_find(l, peft_name(module, FACTOR_B).text), is_fused, name};
 }
 
+/* Whether the experts have a later matrix, as the gate and up projections do. */
+static bool precedes_down(const param_table *t, const param_decl *matrix)
+{
+    for (const param_decl *d = matrix + 1; d < t->decls + t->base_decl_count && d->experts; d++) {
+        if (d->projection == PROJECTION_EXPERTS) return true;
+    }
+    return false;
+}
+
 /* PEFT wraps the experts' module once for each adapted parameter. If there are two, the gate and up
  * projections have the inner wrapper. Only the shapes tell what an outer wrapper adapts. */
 static stored_pair find_fused(const listing *l, const param_table *t, const param_decl *matrix)
@@ -41,7 +50,7 @@ static stored_pair find_fused(const listing *l, const param_table *t, const para
     const tensor_name name = param_name(t, matrix->tensors.begin, NAME_STATE_DICT);
     const stored_pair inner = pair_in_module(l, inner_wrapper_of(name).text, name, true),
                       outer = pair_in_module(l, module_of(name).text, name, true);
-    if (matrix->parts > 1 && (inner.a || inner.b)) return inner;
+    if ((inner.a || inner.b) && precedes_down(t, matrix)) return inner;
     const bool fits = outer.a && outer.b && outer.a->stored.shape.length[1] == matrix->inputs &&
                       outer.b->stored.shape.length[0] == total_outputs(matrix);
     return fits ? outer : (stored_pair){0};
@@ -247,10 +256,11 @@ static moiety_status locate_replacement(source_search *s, int64_t index, moiety_
     if (index == t->tied_embedding)
         mark_used(s, listing_find(&s->tensors,
                                   peft_name(task_of(&t->spec)->tied_head_name, FACTOR_NONE).text));
-    const int64_t first =
-        (index - params_stacked_with(t, index).begin) * param_size(&t->entries[index]);
-    return set_source(s, index, find_replacement(&s->tensors, t, index), stacked_shape(t, index),
-                      first, 1, err);
+    const moiety_status status = set_source(s, index, find_replacement(&s->tensors, t, index),
+                                            stacked_shape(t, index), 0, 1, err);
+    tensor_source *source = &s->reader->sources[index];
+    if (!status) *source = source_in_stack(t, index, *source);
+    return status;
 }
 
 static moiety_status refuse_unused(const source_search *s, moiety_error *err)

@@ -55,7 +55,10 @@ static stored_tensor describe(const tensor_set *set, int64_t index, tensor_name 
 {
     const adapter_tensors *s = set->source;
     *name = name_of(table_of(s), s->tensors[index]);
-    return stored_tensor_make(name->text, DTYPE_F32, shape_of(table_of(s), s->tensors[index]));
+    stored_tensor t =
+        stored_tensor_make(name->text, DTYPE_F32, shape_of(table_of(s), s->tensors[index]));
+    t.transposed = param_is_stacked_transposed(table_of(s), s->tensors[index].entries.begin);
+    return t;
 }
 
 /* Element i of expert e's B, with its parts stacked, is element i * E + e of the fused tensor. */

@@ -36,8 +36,7 @@ static stored_tensor describe(const tensor_set *set, int64_t index, tensor_name 
     const param_table *params = s->buffer->plan->params;
     const int64_t entry = s->entries[index];
     *name = param_saved_name(params, entry);
-    return stored_tensor_make(name->text, params->entries[entry].saved_type,
-                              saved_shape(params, entry));
+    return saved_tensor(params, entry, name->text, params->entries[entry].saved_type);
 }
 
 /* Gathers a tensor that has another dtype in memory: a frozen vector, which was widened from its

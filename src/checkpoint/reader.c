@@ -2,6 +2,7 @@
 #include "checkpoint/reader.h"
 
 #include "base/checksum.h"
+#include "base/transpose.h"
 #include "checkpoint/file_checksum.h"
 #include "checkpoint/new_tokens.h"
 
@@ -39,21 +40,50 @@ static dtype raw_type(const tensor_reader *r, int64_t index)
     return r->buffer ? r->buffer->plan->params->entries[index].type : source_of(r, index)->type;
 }
 
-/* The stored tensor is read once for all the entries that are interleaved in it. */
+/* Reads the bytes `source->interleaved`, once for all the entries in them. With `sum` it reads
+ * them in any case, and adds their checksum. */
+static moiety_status read_whole(tensor_cursor *c, const tensor_source *source, uint64_t *sum,
+                                moiety_error *err)
+{
+    const range whole = source->interleaved;
+    const tensor_source *last = c->interleaved_source;
+    if (!sum && last && last->file == source->file && last->interleaved.begin == whole.begin)
+        return MOIETY_OK;
+    c->interleaved_source = NULL;
+    if (!last || last->interleaved.count != whole.count) {
+        free(c->interleaved);
+        c->interleaved = malloc((size_t)whole.count + CHECKSUM_BLOCK);
+    }
+    if (!c->interleaved) return FAIL_MEMORY(err);
+    const moiety_status status =
+        sum ? checksum_read(&c->file, whole, c->interleaved, sum, err)
+            : input_read(&c->file, whole.begin, c->interleaved, (size_t)whole.count, err);
+    if (!status) c->interleaved_source = source;
+    return status;
+}
+
+/* An expert's matrix is checksummed by the one rank that owns its first element. */
+static moiety_status read_transposed(tensor_cursor *c, int64_t index, range elements,
+                                     bool checksummed, moiety_error *err)
+{
+    const tensor_source *source = &c->reader->sources[index];
+    const param_info *p = &c->reader->params->entries[index];
+    elements.begin += p->part * param_size(p);
+    const moiety_status status = read_whole(
+        c, source, checksummed && elements.begin == 0 ? &c->reader->checksums[source->file] : NULL,
+        err);
+    if (!status)
+        copy_transposed(c->chunk, elements, c->interleaved, p->cols, p->decl->parts * p->rows,
+                        dtype_size(source->type));
+    return status;
+}
+
 static moiety_status read_interleaved(tensor_cursor *c, const tensor_source *source, range elements,
                                       moiety_error *err)
 {
     const range whole = source->interleaved;
-    const tensor_source *last = c->interleaved_source;
-    if (!last || last->file != source->file || last->interleaved.begin != whole.begin) {
-        c->interleaved_source = NULL;
-        free(c->interleaved);
-        if (!(c->interleaved = malloc((size_t)whole.count))) return FAIL_MEMORY(err);
-        const moiety_status status =
-            input_read(&c->file, whole.begin, c->interleaved, (size_t)whole.count, err);
-        if (status) return status;
-        c->interleaved_source = source;
-    }
+    const moiety_status status = read_whole(c, source, NULL, err);
+    if (status) return status;
     const size_t size = dtype_size(source->type);
     const char *first = c->interleaved + (source->offset - whole.begin);
     for (int64_t i = 0; i < elements.count; i++)
@@ -77,6 +107,7 @@ static moiety_status read_raw(tensor_cursor *c, int64_t index, range elements, b
     const range bytes = {source->offset + elements.begin * size, elements.count * size};
     const moiety_status status = input_switch_to(&c->file, r->files.items[source->file], err);
     if (status) return status;
+    if (source->transposed) return read_transposed(c, index, elements, checksummed, err);
     if (source->step > 1) return read_interleaved(c, source, elements, err);
     return checksummed ? checksum_read(&c->file, bytes, c->chunk, &r->checksums[source->file], err)
                        : input_read(&c->file, bytes.begin, c->chunk, (size_t)bytes.count, err);

@@ -16,6 +16,8 @@ typedef struct {
      */
     int64_t step;
     range interleaved;
+    /* If set, `interleaved` is instead the transposed matrix that has all parts of its expert. */
+    bool transposed;
 } tensor_source;
 
 /* Which entries of a table with adapters a reader has. */
@@ -92,8 +94,8 @@ typedef struct {
     const tensor_reader *reader;
     input_file file;
     float *chunk; /* the elements that the last cursor_read returned */
-    /* The stored tensor that holds the interleaved entry that was read last, and that entry's
-     * source. */
+    /* The stored tensor that holds the interleaved or transposed entry that was read last, and that
+     * entry's source. */
     char *interleaved;
     const tensor_source *interleaved_source;
 } tensor_cursor;
@@ -112,5 +114,12 @@ moiety_status cursor_check_head(tensor_cursor *c, range elements, moiety_error *
 /* Returns the shape of the saved tensor that contains the entry `index`. A vector has one axis. */
 shape saved_shape(const param_table *params, int64_t index);
 
-/* Returns that shape in a loaded model of transformers 5, which stacks the experts. */
+/* Describes that tensor for a writer whose source supplies the entries as they are in memory. */
+stored_tensor saved_tensor(const param_table *params, int64_t index, const char *name, dtype type);
+
+/* Returns where an entry lies, given the start of the stored tensor that stacks it. */
+tensor_source source_in_stack(const param_table *params, int64_t index, tensor_source stack);
+
+/* Returns the shape of saved_shape in a loaded model of transformers 5, which stacks the experts.
+ */
 shape stacked_shape(const param_table *params, int64_t index);

@@ -18,6 +18,8 @@ static shape stored_shape(const param_table *params, int64_t index, bool stacked
     if (!stacked || !decl->experts)
         return decl->inputs ? (shape){2, {p->rows, p->cols}} : (shape){1, {p->cols}};
     if (!decl->inputs) return (shape){2, {decl->experts, decl->parts * p->cols}};
+    if (param_is_stacked_transposed(params, index))
+        return (shape){3, {decl->experts, p->cols, decl->parts * p->rows}};
     return (shape){3, {decl->experts, decl->parts * p->rows, p->cols}};
 }
 
@@ -30,6 +32,24 @@ shape saved_shape(const param_table *params, int64_t index)
 shape stacked_shape(const param_table *params, int64_t index)
 {
     return stored_shape(params, index, true);
+}
+
+stored_tensor saved_tensor(const param_table *params, int64_t index, const char *name, dtype type)
+{
+    stored_tensor t = stored_tensor_make(name, type, saved_shape(params, index));
+    t.transposed = param_is_stacked_transposed(params, index);
+    return t;
+}
+
+tensor_source source_in_stack(const param_table *params, int64_t index, tensor_source stack)
+{
+    const param_info *p = &params->entries[index];
+    const int64_t bytes = (int64_t)dtype_bytes(stack.type, param_size(p));
+    stack.offset += (index - params_stacked_with(params, index).begin) * bytes;
+    stack.transposed = param_is_stacked_transposed(params, index);
+    if (stack.transposed)
+        stack.interleaved = (range){stack.offset - p->part * bytes, p->decl->parts * bytes};
+    return stack;
 }
 
 typedef struct {
@@ -140,7 +160,6 @@ static moiety_status visit_tensor(void *user, const stored_tensor *found, moiety
 
     /* A stacked tensor is the concatenation of all entries of one declaration. */
     const int64_t first = json_as_int(known);
-    const param_info *entry = &params->entries[first];
     const bool stacked = params->spec.family->moe.saves_stacked ||
                          strcmp(found->name, param_saved_name(params, first).text) != 0;
     const moiety_status status =
@@ -153,8 +172,7 @@ static moiety_status visit_tensor(void *user, const stored_tensor *found, moiety
             return REFUSE(err, "%s contains %s, which is also in %s; remove one of the two", path,
                           param_saved_name(params, first + i).text,
                           r->files.items[r->sources[first + i].file]);
-        r->sources[first + i] = source;
-        r->sources[first + i].offset += i * param_size(entry) * (int64_t)dtype_size(found->type);
+        r->sources[first + i] = stacked ? source_in_stack(params, first + i, source) : source;
     }
     return status;
 }

@@ -16,7 +16,8 @@ struct tensor_set {
     stored_tensor (*describe)(const tensor_set *set, int64_t index, tensor_name *name);
     /* Starts gathering a range of a tensor's bytes into `to` on the rank `writer`. The bytes must
      * be there after the next comm_complete. All ranks call it in the same order. The range holds
-     * whole elements, and at most WRITER_CHUNK bytes. */
+     * whole elements, and at most WRITER_CHUNK bytes. The writer transposes a tensor that is
+     * described as `transposed`. */
     moiety_status (*gather)(const tensor_set *set, int64_t index, range bytes, int writer, void *to,
                             moiety_error *err);
     /* The number of frozen weights. They come first, and share no file with the other tensors. */

@@ -8,6 +8,7 @@
 #include "checkpoint/writer.h"
 
 #include "base/folder.h"
+#include "base/transpose.h"
 #include "checkpoint/manifest.h"
 
 #include <stdio.h>
@@ -20,7 +21,8 @@ enum { MAX_ELEMENT_BYTES = 8, ROUNDS_BEFORE_WRITEBACK = 8, WAVES_BEFORE_SYNC = 3
 typedef struct {
     tensor_file *file;
     int64_t tensor;
-    range bytes_left; /* the bytes of `tensor` that are not gathered yet */
+    stored_tensor stored; /* describes `tensor`, but has no name */
+    range bytes_left;     /* the bytes of `tensor` that are not gathered yet */
 } pending_file;
 
 typedef struct {
@@ -31,13 +33,30 @@ typedef struct {
     file_checksum *checksums; /* one for each pending file */
     int64_t pending_count;
     char *chunk;
+    char *matrix;       /* one matrix of the transposed tensor that this rank is writing, if any */
     snapshot *snapshot; /* if set, the files go here instead of to disk */
 } writer;
 
-static int64_t bytes_of(const tensor_set *set, int64_t index)
+static pending_file at_tensor(tensor_file *f, int64_t index)
 {
     tensor_name name;
-    return index < set->count ? set->describe(set, index, &name).bytes : 0;
+    stored_tensor t =
+        index < f->set->count ? f->set->describe(f->set, index, &name) : (stored_tensor){0};
+    t.name = NULL;
+    return (pending_file){f, index, t, {0, t.bytes}};
+}
+
+static int64_t largest_transposed_matrix(const tensor_set *sets, int set_count)
+{
+    int64_t bytes = 0;
+    for (const tensor_set *set = sets; set < sets + set_count; set++) {
+        for (int64_t i = 0; i < set->count; i++) {
+            tensor_name name;
+            const stored_tensor t = set->describe(set, i, &name);
+            if (t.transposed && t.bytes) bytes = max_i64(bytes, t.bytes / t.shape.length[0]);
+        }
+    }
+    return bytes;
 }
 
 static moiety_status prepare(writer *w, const tensor_set *sets, int set_count, int64_t shard_bytes,
@@ -49,15 +68,15 @@ static moiety_status prepare(writer *w, const tensor_set *sets, int set_count, i
     w->pending = calloc((size_t)w->files.count + 1, sizeof *w->pending);
     w->checksums = calloc((size_t)w->files.count + 1, sizeof *w->checksums);
     w->chunk = malloc(WRITER_CHUNK);
-    return status || (w->pending && w->checksums && w->chunk) ? status : FAIL_MEMORY(err);
+    w->matrix = malloc((size_t)largest_transposed_matrix(sets, set_count) + 1);
+    return status || (w->pending && w->checksums && w->chunk && w->matrix) ? status
+                                                                           : FAIL_MEMORY(err);
 }
 
 static void list_pending(writer *w)
 {
     for (tensor_file *f = w->files.at; f < w->files.at + w->files.count; f++) {
-        if (!f->is_linked)
-            w->pending[w->pending_count++] =
-                (pending_file){f, f->tensors.begin, {0, bytes_of(f->set, f->tensors.begin)}};
+        if (!f->is_linked) w->pending[w->pending_count++] = at_tensor(f, f->tensors.begin);
     }
 }
 
@@ -94,10 +113,47 @@ static bool is_gathered(const pending_file *p)
     return p->tensor == range_end(p->file->tensors);
 }
 
+/* Gathers a matrix of a transposed tensor, in its source's order, into `w->matrix` on `rank`. */
+static moiety_status gather_matrix(const writer *w, const pending_file *p, range bytes, int rank,
+                                   moiety_error *err)
+{
+    const tensor_set *set = p->file->set;
+    moiety_status status = MOIETY_OK;
+    for (int64_t done = 0; done < bytes.count && (w->world || !status); done += WRITER_CHUNK) {
+        const range next = {bytes.begin + done, min_i64(WRITER_CHUNK, bytes.count - done)};
+        const moiety_status gathered =
+            set->gather(set, p->tensor, next, rank, w->matrix + done, status ? NULL : err);
+        if (!status) status = gathered;
+        comm_complete(w->world, GATHER_DESCRIPTION);
+    }
+    return status;
+}
+
+/* A file's bytes are gathered in order, and a rank writes one file at a time. So a matrix is
+ * fetched when its first byte is asked for, and is still there for the others. */
+static moiety_status gather_transposed(const writer *w, const pending_file *p, range bytes,
+                                       int rank, char *to, moiety_error *err)
+{
+    const int64_t *length = p->stored.shape.length, size = p->stored.bytes / length[0];
+    moiety_status status = MOIETY_OK;
+    for (int64_t first = bytes.begin / size * size; first < range_end(bytes); first += size) {
+        const range matrix = {first, size}, part = range_overlap(bytes, matrix);
+        const moiety_status gathered = part.begin == first
+                                           ? gather_matrix(w, p, matrix, rank, status ? NULL : err)
+                                           : MOIETY_OK;
+        if (!status) status = gathered;
+        if (rank == moiety_comm_rank(w->world))
+            copy_transposed(to + (part.begin - bytes.begin),
+                            elements_in((range){part.begin - first, part.count}, p->stored.type),
+                            w->matrix, length[2], length[1], dtype_size(p->stored.type));
+    }
+    return status;
+}
+
 /* Posts this rank's messages for sending a file's next chunk to the rank that writes the file.
  * Returns the chunk's size in bytes. */
-static size_t gather_chunk(pending_file *p, int rank, char *to, moiety_status *status,
-                           moiety_error *err)
+static size_t gather_chunk(const writer *w, pending_file *p, int rank, char *to,
+                           moiety_status *status, moiety_error *err)
 {
     const tensor_set *set = p->file->set;
     int64_t filled = 0;
@@ -105,11 +161,13 @@ static size_t gather_chunk(pending_file *p, int rank, char *to, moiety_status *s
         const int64_t free_bytes = (WRITER_CHUNK - filled) / MAX_ELEMENT_BYTES * MAX_ELEMENT_BYTES;
         const range bytes = {p->bytes_left.begin, min_i64(p->bytes_left.count, free_bytes)};
         const moiety_status gathered =
-            set->gather(set, p->tensor, bytes, rank, to + filled, *status ? NULL : err);
+            p->stored.transposed && bytes.count
+                ? gather_transposed(w, p, bytes, rank, to + filled, *status ? NULL : err)
+                : set->gather(set, p->tensor, bytes, rank, to + filled, *status ? NULL : err);
         if (!*status) *status = gathered;
         filled += bytes.count;
         p->bytes_left = (range){range_end(bytes), p->bytes_left.count - bytes.count};
-        if (p->bytes_left.count == 0) p->bytes_left = (range){0, bytes_of(set, ++p->tensor)};
+        if (p->bytes_left.count == 0) *p = at_tensor(p->file, p->tensor + 1);
     }
     return (size_t)filled;
 }
@@ -154,7 +212,7 @@ static moiety_status write_wave(writer *w, range wave, output_file *out, moiety_
         more = false;
         for (int i = 0; i < wave.count; i++) {
             const size_t length =
-                gather_chunk(&files[i], i, i == rank ? chunk : w->chunk, &status, err);
+                gather_chunk(w, &files[i], i, i == rank ? chunk : w->chunk, &status, err);
             if (i == rank) bytes = length;
             more = more || !is_gathered(&files[i]);
         }
@@ -233,5 +291,6 @@ moiety_status write_tensors(moiety_comm *world, const char *folder, const tensor
     free(w.pending);
     free(w.checksums);
     free(w.chunk);
+    free(w.matrix);
     return status;
 }

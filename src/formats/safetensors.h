@@ -26,6 +26,9 @@ typedef struct {
     shape shape;
     int64_t offset; /* the position of the tensor's data in the file */
     int64_t bytes;
+    /* Never set in a header: the tensor has three axes, and its source supplies the elements with
+     * the last two swapped. */
+    bool transposed;
 } stored_tensor;
 
 /* Describes a tensor that is to be written, and so has no offset yet. */

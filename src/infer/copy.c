@@ -96,7 +96,11 @@ static int64_t read_adapter_tensor(const flat_buffer *from, state_part part, con
         if (strcmp(name, t.name) != 0) continue;
         count = t.bytes / (int64_t)sizeof *values;
         const range bytes = {0, first_elements(count, capacity).count * (int64_t)sizeof *values};
-        set.gather(&set, i, bytes, 0, values, NULL);
+        if (t.transposed)
+            flat_buffer_read_saved(from, source.tensors[i].entries.begin,
+                                   first_elements(count, capacity).count, values);
+        else
+            set.gather(&set, i, bytes, 0, values, NULL);
     }
     adapter_tensors_free(&source);
     return count;
@@ -117,7 +121,7 @@ int64_t moiety_model_tensor(const moiety_model *m, const char *name, float *valu
             if (!flat_buffer_has(from, i) || strcmp(rest, param_saved_name(params, i).text) != 0)
                 continue;
             const int64_t count = saved_size(params, i);
-            flat_buffer_gather_floats(from, i, first_elements(count, capacity), 0, values);
+            flat_buffer_read_saved(from, i, first_elements(count, capacity).count, values);
             return count;
         }
     }

@@ -3,6 +3,7 @@
 #include "infer/model.h"
 
 #include "base/float_mode.h"
+#include "base/transpose.h"
 #include "checkpoint/listing.h"
 #include "checkpoint/reader.h"
 #include "config/lora_json.h"
@@ -97,9 +98,7 @@ static void write_model(serializer *s, const moiety_model *m, const char *descri
             if (!flat_buffer_has(&m->parts[part], i)) continue;
             float *to = reserve_tensor(s, stored_tensor_make(serialized_name(params, part, i).text,
                                                              DTYPE_F32, saved_shape(params, i)));
-            if (to)
-                flat_buffer_gather_floats(&m->parts[part], i, (range){0, saved_size(params, i)}, 0,
-                                          to);
+            if (to) flat_buffer_read_saved(&m->parts[part], i, saved_size(params, i), to);
         }
     }
     for (int i = 0; i < m->tokenizer.file_count; i++) {
@@ -196,13 +195,19 @@ static moiety_status read_part(const moiety_model *m, const listing *contents, s
         if (!t || t->stored.type != DTYPE_F32 ||
             !shape_equal(t->stored.shape, saved_shape(params, i)))
             return reject_missing(name.text, err);
-        const int64_t size = param_size(&params->entries[i]);
+        const param_info *p = &params->entries[i];
+        const int64_t size = param_size(p);
         const char *bytes = contents->open.memory + t->stored.offset +
                             dtype_bytes(DTYPE_F32, (i - params_saved_with(params, i).begin) * size);
         for (int64_t done = 0; done < size; done += SUMS_BLOCK) {
             float aligned[SUMS_BLOCK];
             const range next = {done, min_i64(SUMS_BLOCK, size - done)};
-            dtype_widen(aligned, DTYPE_F32, bytes + dtype_bytes(DTYPE_F32, done), next.count);
+            if (param_is_stacked_transposed(params, i))
+                copy_transposed(aligned, (range){p->part * size + done, next.count},
+                                bytes - dtype_bytes(DTYPE_F32, p->part * size), p->cols,
+                                p->decl->parts * p->rows, sizeof(float));
+            else
+                dtype_widen(aligned, DTYPE_F32, bytes + dtype_bytes(DTYPE_F32, done), next.count);
             if (!flat_buffer_store_floats(&m->parts[part], i, next, aligned))
                 return reject_missing(name.text, err);
         }

@@ -69,6 +69,8 @@ typedef struct {
     bool deepseek_router;
     bool jitter;        /* `router_jitter_noise` */
     bool saves_stacked; /* one saved tensor holds a projection of all of a layer's experts */
+    /* With `saves_stacked`: that tensor is [experts, inputs, outputs]. */
+    bool saves_transposed;
 } moe_parts;
 
 /* Within a block, replaces the start of a name that the layers declare. # stands for the

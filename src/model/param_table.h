@@ -100,6 +100,15 @@ static inline range params_saved_with(const param_table *t, int64_t index)
                : (range){index, 1};
 }
 
+/* Returns whether the tensor that stacks this entry is [experts, inputs, outputs], in files and in
+ * transformers' model. In memory a matrix is always [outputs, inputs]. */
+static inline bool param_is_stacked_transposed(const param_table *t, int64_t index)
+{
+    const param_decl *decl = t->entries[index].decl;
+    return t->spec.family->moe.saves_transposed && index < t->base_count && decl->experts &&
+           decl->inputs;
+}
+
 /* Returns the number of elements in the saved tensor that has this entry. */
 static inline int64_t saved_size(const param_table *t, int64_t index)
 {

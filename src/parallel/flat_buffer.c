@@ -151,6 +151,26 @@ void flat_buffer_gather_floats(const flat_buffer *f, int64_t index, range elemen
     }
 }
 
+void flat_buffer_read_saved(const flat_buffer *f, int64_t index, int64_t count, float *to)
+{
+    const param_info *p = &f->plan->params->entries[index];
+    if (!param_is_stacked_transposed(f->plan->params, index)) {
+        flat_buffer_gather_floats(f, index, (range){0, count}, 0, to);
+        return;
+    }
+    const int64_t outputs = p->decl->parts * p->rows, size = outputs * p->cols;
+    const int64_t end = round_up(count, size);
+    for (int64_t first = 0; first < end; first += CONVERSION_CHUNK) {
+        float chunk[CONVERSION_CHUNK] = {0};
+        const range next = {first, min_i64(CONVERSION_CHUNK, end - first)};
+        flat_buffer_gather_floats(f, index, next, 0, chunk);
+        for (int64_t i = first; i < range_end(next); i++) {
+            const int64_t at = i - i % size + i % p->cols * outputs + i % size / p->cols;
+            if (at < count) to[at] = chunk[i - first];
+        }
+    }
+}
+
 bool flat_buffer_store_floats(const flat_buffer *f, int64_t index, range elements,
                               const float *values)
 {

@@ -67,6 +67,10 @@ void flat_buffer_gather_to(const flat_buffer *f, int64_t index, range elements, 
 void flat_buffer_gather_floats(const flat_buffer *f, int64_t index, range elements, int recipient,
                                float *to);
 
+/* Copies the first `count` elements of the saved tensor that starts at entry `index`, in fp32 and
+ * in a file's order. The buffer must hold an unsharded model. */
+void flat_buffer_read_saved(const flat_buffer *f, int64_t index, int64_t count, float *to);
+
 /* Converts host values to a tensor's dtype, and stores them in elements that this rank keeps. Those
  * must start at a block. Returns false if a value does not fit the dtype. */
 bool flat_buffer_store_floats(const flat_buffer *f, int64_t index, range elements,

@@ -80,8 +80,7 @@ static stored_tensor describe(const tensor_set *set, int64_t index, tensor_name 
     const merging *m = set->source;
     const int64_t entry = m->entries[index];
     *name = param_saved_name(&m->model.params, entry);
-    return stored_tensor_make(name->text, merged_type(m, entry),
-                              saved_shape(&m->model.params, entry));
+    return saved_tensor(&m->model.params, entry, name->text, merged_type(m, entry));
 }
 
 static moiety_status gather(const tensor_set *set, int64_t index, range bytes, int rank, void *to,

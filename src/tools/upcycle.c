@@ -53,7 +53,7 @@ static stored_tensor describe(const tensor_set *set, int64_t index, tensor_name 
 {
     const upcycling *u = set->source;
     *name = param_saved_name(&u->moe, u->entries[index]);
-    return stored_tensor_make(name->text, u->type, saved_shape(&u->moe, u->entries[index]));
+    return saved_tensor(&u->moe, u->entries[index], name->text, u->type);
 }
 
 /* Reads elements of one entry of the MoE model into the cursor's chunk.
