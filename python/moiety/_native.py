@@ -93,7 +93,11 @@ def _callback(c_name: str) -> Any:
 ACTIVATIONS = _enum_names(
     "ACTIVATION", "swiglu relu gelu gelu_tanh silu leaky_relu squared_relu star_relu smelu"
 )
-_constant("ACTIVATION_COUNT", len(ACTIVATIONS))
+GEGLU_TANH, GLU, CLAMPED_SWIGLU = (
+    _constant(f"ACTIVATION_{name}", len(ACTIVATIONS) + i)
+    for i, name in enumerate(["GEGLU_TANH", "GLU", "CLAMPED_SWIGLU"])
+)
+_constant("ACTIVATION_COUNT", CLAMPED_SWIGLU + 1)
 F32, BF16, F16 = _enum_values("DTYPE_F32 DTYPE_BF16 DTYPE_F16")
 BALANCE_KINDS = _enum_names("BALANCE", "layer first_choice pooled")
 NORM_PLACES = _enum_names("NORM", "before after_sum after_branch")

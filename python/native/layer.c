@@ -73,7 +73,8 @@ static void route(call_state *s)
                                    .unpadded_index = c->unpadded_index};
         block_route(&cx, b, &s->sequences, token_rows(c, c->x.value), &s->saved);
     } else {
-        moe_route(&cx, &b->spec.ffn.moe, &b->ffn.moe, token_rows(c, c->x.value), &s->saved.ffn.moe);
+        moe_route(&cx, &b->spec.ffn.moe, &b->ffn.moe, token_rows(c, c->x.value), NO_TENSOR,
+                  &s->saved.ffn.moe);
     }
     if (cx.dev && s->saved.ffn.moe.stats.counts) copy_out_router_stats(s);
 }
@@ -113,7 +114,7 @@ static void backward(call_state *s)
         MEMORY(&cx, copy, dx, dy);
         block_backward(&cx, b, &s->sequences, &s->saved, dx);
     } else {
-        moe_backward(&cx, &b->spec.ffn.moe, &b->ffn.moe, &s->saved.ffn.moe, dy, dx);
+        moe_backward(&cx, &b->spec.ffn.moe, &b->ffn.moe, &s->saved.ffn.moe, dy, dx, NO_TENSOR);
     }
 }
 

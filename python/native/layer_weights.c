@@ -125,8 +125,8 @@ block describe_layer(const py_layer *c, int64_t local_experts, weight *weights)
         attention->qkv =
             linear_of(next, c->qkv, c->qkv_bias, (linear_shape){1, 1, 3 * width, width});
         attention->out = linear_of(next, c->out, c->out_bias, (linear_shape){1, 1, width, width});
-        b.mixer_norm = norm_of(next, c->attention_norm, c->attention_norm_bias, &b.spec);
-        b.ffn_norm = norm_of(next, c->mlp_norm, c->mlp_norm_bias, &b.spec);
+        b.mixer_norms[0] = norm_of(next, c->attention_norm, c->attention_norm_bias, &b.spec);
+        b.ffn_norms[0] = norm_of(next, c->mlp_norm, c->mlp_norm_bias, &b.spec);
         b.final_norm = norm_of(next, c->final_norm, c->final_norm_bias, &b.spec);
     }
     describe_ffn(&b, next, c, local_experts);

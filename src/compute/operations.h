@@ -205,10 +205,26 @@ typedef enum {
     ACTIVATION_SILU,
     ACTIVATION_LEAKY_RELU, /* with a slope of 0.01 below zero */
     ACTIVATION_SQUARED_RELU,
-    ACTIVATION_STAR_RELU, /* 0.8944 * relu(a)^2 - 0.4472 */
-    ACTIVATION_SMELU,     /* (a + 2)^2 / 8 from -2 to 2, and a ReLU outside */
+    ACTIVATION_STAR_RELU,  /* 0.8944 * relu(a)^2 - 0.4472 */
+    ACTIVATION_SMELU,      /* (a + 2)^2 / 8 from -2 to 2, and a ReLU outside */
+    ACTIVATION_GEGLU_TANH, /* gelu_tanh(a) * b, where the input row is [a, b] */
+    ACTIVATION_GLU,        /* sigmoid(a) * b, where the input row is [a, b] */
+    /* a * sigmoid(alpha * a) * (b + 1), after a is clamped to at most `limit` and b to within
+     * +-limit. The input row is a[0], b[0], a[1], b[1] and so on. */
+    ACTIVATION_CLAMPED_SWIGLU,
     ACTIVATION_COUNT,
 } activation;
+
+typedef struct {
+    activation kind;
+    float alpha, limit; /* of ACTIVATION_CLAMPED_SWIGLU */
+} activation_fn;
+
+/* Whether an input row has two elements, a and b, for each of the output. */
+HOST_DEVICE bool activation_is_glu(activation kind)
+{
+    return kind == ACTIVATION_SWIGLU || kind >= ACTIVATION_GEGLU_TANH;
+}
 
 /* What apply_noise makes of each element x. */
 typedef enum {
@@ -298,6 +314,14 @@ typedef struct {
     void (*sum_rows)(device *dev, grad_accum out, tensor x);
     /* y = x * factor + add, where `add` may be none. In place if y is x or `add`. */
     void (*scale)(device *dev, tensor y, tensor x, float factor, tensor add);
+    /* y = x + constant. An x that is none counts as zeros. */
+    void (*add_constant)(device *dev, tensor y, tensor x, float constant);
+    /* x *= *factor, in place. */
+    void (*scale_by)(device *dev, tensor x, const float *factor);
+    /* Each head of `both` is a head of `first` followed by a head of `second`. It copies from
+     * `both` to those two or, with `reverse`, the other way. On a CPU any of them may be bf16. */
+    void (*split_heads)(device *dev, tensor first, tensor second, tensor both, int64_t head_dim,
+                        bool reverse);
     /* y = x with Gaussian noise, jitter or dropout applied. In place if y is x. */
     void (*apply_noise)(device *dev, noise_kind kind, tensor y, tensor x, float size, row_rng rng);
     /* Derives a random key for each of the routing's R rows, from its token's key and from which of
@@ -327,6 +351,12 @@ typedef struct {
      * `aux_loss_grad` [E] is the load-balancing loss's gradient of every token's probabilities. */
     void (*route_backward)(device *dev, tensor dlogits, const routing *r, const float *drow_gate,
                            const float *aux_loss_grad);
+    /* scaled[row] = gates[row] * scales[the row's expert], for each of the routing's R rows. In
+     * place if `scaled` is `gates`. Unless it is none, `terms` [T,E] gets gates[row] *
+     * r->row_gate[row] at each token's experts and zeros elsewhere. In the backward pass those are
+     * the tokens' terms of the scales' gradient. */
+    void (*scale_gates)(device *dev, float *scaled, tensor terms, const float *gates,
+                        const float *scales, const routing *r);
     /* The router z-loss: losses[i] = logsumexp(logits[i])^2, and `scale` times its gradient is
      * added to `dlogits`. `losses` may be NULL, and `dlogits` may be none. */
     void (*z_loss)(device *dev, float *losses, tensor dlogits, tensor logits, float scale);
@@ -344,17 +374,20 @@ typedef struct {
     void (*shift_indices)(device *dev, int32_t *to, const int32_t *from, int64_t count, int32_t by);
 
     /* hidden[i] = activation(pre[i]) * gate[i], for each row i. A NULL `gate` means 1. */
-    void (*activate)(device *dev, activation kind, tensor hidden, tensor pre, const float *gate);
+    void (*activate)(device *dev, activation_fn f, tensor hidden, tensor pre, const float *gate);
     /* Fills `dpre`, and `dgate` unless that is NULL. In place: `hidden` holds its own gradient on
      * entry, and the recomputed forward value on return. */
-    void (*activate_backward)(device *dev, activation kind, tensor dpre, float *dgate,
+    void (*activate_backward)(device *dev, activation_fn f, tensor dpre, float *dgate,
                               tensor hidden, tensor pre, const float *gate);
 
     /* Fills each row's loss and, in place, replaces the logits by `scale` times their gradient.
      * Unless `hits` is NULL, hits[i] is 1 if the target is row i's argmax (the first, on a tie),
-     * else 0. */
+     * else 0. If `cap` is not 0, the logits come from soft_cap, and the gradient is that of its
+     * input. */
     void (*cross_entropy)(device *dev, float *losses, int32_t *hits, tensor logits,
-                          const int32_t *targets, float scale);
+                          const int32_t *targets, float scale, float cap);
+    /* x = cap * tanh(x / cap), in place. x may be bf16. */
+    void (*soft_cap)(device *dev, tensor x, float cap);
 
     /* Fills `out` with the key's sequence of normal random numbers, from number `first` on. */
     void (*fill_normal)(device *dev, float *out, int64_t count, random_key key, int64_t first,
@@ -385,12 +418,13 @@ typedef struct {
 #define EACH_OPERATION(DO) \
     DO(linear) DO(linear_backward) DO(linear_gradient) DO(bias_gradient) DO(embed) \
     DO(embed_gradient) DO(rms_norm) DO(rms_norm_backward) DO(layer_norm) DO(layer_norm_backward) \
-    DO(sum_rows) DO(scale) DO(apply_noise) DO(choice_rng) DO(apply_rope) \
-    DO(expand_kv) DO(expand_kv_backward) DO(attention) \
-    DO(attention_backward) DO(route) DO(route_backward) DO(z_loss) DO(l2_normalize) \
-    DO(l2_normalize_backward) DO(combine) DO(shift_indices) DO(activate) DO(activate_backward) \
-    DO(cross_entropy) DO(fill_normal) DO(add_grads) DO(sum_squares) DO(adamw) DO(sgd) DO(ema_update) \
-    DO(gated_delta_rule) DO(gated_delta_rule_backward)
+    DO(sum_rows) DO(scale) DO(add_constant) DO(scale_by) DO(split_heads) DO(apply_noise) \
+    DO(choice_rng) DO(apply_rope) DO(expand_kv) DO(expand_kv_backward) DO(attention) \
+    DO(attention_backward) DO(route) DO(route_backward) DO(scale_gates) DO(z_loss) \
+    DO(l2_normalize) DO(l2_normalize_backward) DO(combine) DO(shift_indices) DO(activate) \
+    DO(activate_backward) DO(cross_entropy) DO(soft_cap) DO(fill_normal) DO(add_grads) \
+    DO(sum_squares) DO(adamw) DO(sgd) DO(ema_update) DO(gated_delta_rule) \
+    DO(gated_delta_rule_backward)
 // clang-format on
 
 #define ONE_BYTE(entry) char entry;

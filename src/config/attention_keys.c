@@ -1,4 +1,5 @@
 /* The config keys of grouped-query attention. */
+#include "config/layer_heads.h"
 #include "config/mixer_keys.h"
 #include "config/rope_keys.h"
 
@@ -28,8 +29,9 @@ static void read_heads(key_reader *r, const model_spec *spec, attention_spec *a)
     REQUIRE(r, !f->attention.heads_fill_width || a->heads * a->head_dim == spec->width, "head_dim",
             ", but in %s, num_attention_heads * head_dim must equal hidden_size; leave it out",
             f->model_type);
-    a->scale = f->multipliers ? (float)key_number(r, "attention_multiplier", 0)
-                              : 1 / sqrtf((float)a->head_dim);
+    a->scale = f->attention.unscaled ? 1
+               : f->multipliers      ? (float)key_number(r, "attention_multiplier", 0)
+                                     : 1 / sqrtf((float)a->head_dim);
 }
 
 static void describe_attention(key_reader *r, model_spec *spec)
@@ -42,7 +44,11 @@ static void describe_attention(key_reader *r, model_spec *spec)
     full->qkv_bias = key_enables_part(r, parts->qkv_bias);
     full->out_bias = key_enables_part(r, parts->out_bias);
     read_heads(r, spec, full);
-    full->rope = read_rope(r, spec->family, full->head_dim);
+    full->zero_centered_norms = spec->family->norm == RMS_NORM_ZERO_CENTERED;
+    full->values = parts->normalizes_values ? VALUES_NORMALIZED : VALUES_PROJECTED;
+    full->has_sinks = parts->sinks;
+    full->has_output_gate = parts->output_gate;
+    if (!parts->by_layer_type) full->rope = read_rope(r, spec->family, full->head_dim);
     full->dropout = key_dropout_rate(r, "attention_dropout");
     REQUIRE(r, !parts->clips_qkv || !key_value(r, "clip_qkv"), "clip_qkv",
             ", which this version does not support; set it to null");
@@ -50,6 +56,7 @@ static void describe_attention(key_reader *r, model_spec *spec)
     const int64_t window = sliding->window;
     *sliding = *full;
     sliding->window = window;
+    if (parts->by_layer_type) describe_heads_by_layer_type(r, spec);
 }
 
 static void add_attention_settings(settings_sink *sink, const model_spec *spec)
@@ -67,6 +74,7 @@ static void add_attention_settings(settings_sink *sink, const model_spec *spec)
     };
     settings_add(sink, all, COUNT_OF(all));
     add_rope_settings(sink, "model.", &a->rope, a->head_dim);
+    if (!spec->family || spec->family->attention.by_layer_type) add_full_layer_settings(sink, spec);
 }
 
 static void write_attention_keys(json_object *out, const model_spec *spec)
@@ -74,7 +82,10 @@ static void write_attention_keys(json_object *out, const model_spec *spec)
     const attention_spec *a = &spec->mixers[LAYER_SLIDING].attention;
     json_object_object_add(out, "num_key_value_heads", json_object_new_int64(a->kv_heads));
     json_object_object_add(out, "head_dim", json_object_new_int64(a->head_dim));
-    write_rope_keys(out, &a->rope);
+    if (spec->family->attention.by_layer_type)
+        write_heads_by_layer_type(out, spec);
+    else
+        write_rope_keys(out, &a->rope);
 }
 
 const mixer_keys attention_keys = {.describe = describe_attention,

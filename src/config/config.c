@@ -114,6 +114,8 @@ json_object *config_defaults(const family *f)
     json_object *all = json_tokener_parse(family_common_defaults);
     json_object *family_defaults = json_tokener_parse(f->defaults);
     json_merge(all, family_defaults);
+    if (f->activation_key) json_remove(all, "hidden_act");
+    if (f->attention.by_layer_type) json_remove(all, "rope_theta");
     json_object_put(family_defaults);
     return all;
 }

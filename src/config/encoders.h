@@ -21,5 +21,5 @@ json_object *encoders_to_list(const json_object *stacks);
 moiety_status encoders_set_key(json_object **stacks, const char *key, json_object *value,
                                moiety_error *err);
 
-/* The config's name for each value of the enum `activation`. */
+/* The config's name for each value of the enum `activation`, or NULL if encoders lack it. */
 extern const char *const activation_names[ACTIVATION_COUNT];

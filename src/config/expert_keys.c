@@ -66,26 +66,53 @@ static mlp_spec read_shared_expert(key_reader *r, shared_expert_kind kind, int64
     mlp_spec shared = {.has_sigmoid_gate = kind == SHARED_EXPERT_GATED};
     if (kind == SHARED_EXPERT_GATED)
         shared.expert.hidden = key_size(r, "shared_expert_intermediate_size", MAX_SIZE);
+    if (kind == SHARED_EXPERT_PARALLEL)
+        shared.expert.hidden = key_size(r, "intermediate_size", MAX_SIZE);
     if (kind == SHARED_EXPERT_COUNTED)
         shared.expert.hidden =
             expert_hidden * key_integer(r, "n_shared_experts", 1, MAX_SIZE / expert_hidden);
     return shared;
 }
 
+static experts_spec read_mlp(key_reader *r, const family *f, const char *hidden_key)
+{
+    experts_spec mlp = {key_size(r, hidden_key, MAX_SIZE), f->activation};
+    if (f->activation != ACTIVATION_CLAMPED_SWIGLU) return mlp;
+    mlp.alpha = (float)key_number(r, "swiglu_alpha", 0);
+    mlp.limit = (float)key_number(r, "swiglu_limit", 0);
+    return mlp;
+}
+
+static void check_activation(key_reader *r, const family *f)
+{
+    const bool is_gelu = f->activation == ACTIVATION_GEGLU_TANH;
+    const char *key = f->activation_key ? f->activation_key : "hidden_act";
+    const char *name = is_gelu ? "gelu_pytorch_tanh" : "silu";
+    REQUIRE(r,
+            string_equals(key_value(r, key), name) ||
+                string_equals(key_value(r, key), is_gelu ? "gelu_new" : "swish"),
+            key, "; this version supports only %s in %s", name, f->model_type);
+}
+
 static void read_experts(key_reader *r, model_spec *spec, const char *count_key)
 {
     const moe_parts *parts = &spec->family->moe;
     moe_spec *moe = &spec->moe;
-    moe->router.top_k = key_size(r, "num_experts_per_tok", MAX_EXPERTS);
-    REQUIRE(r, moe->router.top_k <= moe->experts, "num_experts_per_tok",
-            ", more than %s; use 1 to %lld", count_key, (long long)moe->experts);
-    moe->expert = (experts_spec){key_size(r, parts->hidden_key, MAX_SIZE), ACTIVATION_SWIGLU};
+    const char *top_k_key = parts->top_k_key ? parts->top_k_key : "num_experts_per_tok";
+    moe->router.top_k = key_size(r, top_k_key, MAX_EXPERTS);
+    REQUIRE(r, moe->router.top_k <= moe->experts, top_k_key, ", more than %s; use 1 to %lld",
+            count_key, (long long)moe->experts);
+    moe->expert = read_mlp(r, spec->family, parts->hidden_key);
+    moe->router.has_bias = moe->expert.bias = parts->biases;
+    moe->router.has_expert_scales = parts->expert_scales;
     moe->router.scoring = (scoring){.normalise = key_enables_part(r, parts->normalizes_gates),
                                     .scale = 1,
                                     .groups = 1,
                                     .top_groups = 1};
+    moe->router.has_selection_bias = moe->router.scoring.sigmoid = parts->sigmoid_router;
     if (parts->deepseek_router) read_deepseek_router(r, moe);
     spec->shared_expert = read_shared_expert(r, parts->shared_expert, moe->expert.hidden);
+    spec->shared_expert.expert.activation = spec->family->activation;
     if (parts->jitter) spec->jitter = key_number(r, "router_jitter_noise", 0);
     if (key_is_given(r, "router_aux_loss_coef")) key_number(r, "router_aux_loss_coef", 0);
 }
@@ -93,10 +120,11 @@ static void read_experts(key_reader *r, model_spec *spec, const char *count_key)
 void describe_feed_forward(key_reader *r, model_spec *spec)
 {
     const family *f = spec->family;
-    const json_object *activation_name = key_value(r, "hidden_act");
-    REQUIRE(r, string_equals(activation_name, "silu") || string_equals(activation_name, "swish"),
-            "hidden_act", "; this version supports only silu");
-    const char *count_key = family_has_experts(f) ? find_expert_count_key(r, f) : NULL;
+    check_activation(r, f);
+    const bool has_experts =
+        family_has_experts(f) && (f->moe.dense_layers != DENSE_LAYERS_ALL_OR_NONE ||
+                                  key_flag_or(r, "enable_moe_block", false));
+    const char *count_key = has_experts ? find_expert_count_key(r, f) : NULL;
     const int64_t min_experts = f->moe.dense_layers == DENSE_LAYERS_LISTED ? 0 : 1;
     if (count_key)
         spec->moe.experts =
@@ -108,7 +136,6 @@ void describe_feed_forward(key_reader *r, model_spec *spec)
     else
         spec->moe.experts = 0;
     if (routed == spec->layers) return;
-    spec->dense_mlp.expert =
-        (experts_spec){key_size(r, "intermediate_size", MAX_SIZE), ACTIVATION_SWIGLU};
+    spec->dense_mlp.expert = read_mlp(r, f, "intermediate_size");
     spec->dense_mlp.expert.bias = key_enables_part(r, f->mlp_bias);
 }

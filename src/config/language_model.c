@@ -2,6 +2,8 @@
  * would differ from those of transformers. */
 #include "config/keys.h"
 
+#include <math.h>
+
 /* Keys that are valid in every family: transformers writes them for any model, or they are aliases
  * of other keys. */
 static const char *const common_keys[] = {"model_type",
@@ -50,6 +52,7 @@ static void check_override_keys(key_reader *r, const family *f)
         for (size_t i = 0; i < COUNT_OF(common_keys); i++) nearest_offer(&nearest, common_keys[i]);
         for (size_t i = 0; f->moe.count_key && expert_count_keys[i]; i++)
             nearest_offer(&nearest, expert_count_keys[i]);
+        if (f->attention.by_layer_type) nearest_offer(&nearest, "per_layer_config");
         reject_unknown_key(r, nearest);
     }
 }
@@ -74,11 +77,15 @@ static void check_passthrough_keys(key_reader *r)
     }
 }
 
-static void reject_unsupported(key_reader *r)
+static void reject_unsupported(key_reader *r, const family *f)
 {
     REQUIRE(r, !key_given(r, "quantization_config"), "quantization_config",
             "; use the model's unquantized weights");
-    REQUIRE(r, json_key_count(key_given(r, "per_layer_config")) == 0, "per_layer_config",
+    for (const char *const *key = f->unsupported_sizes; *key; key++)
+        REQUIRE(r, json_is_number(key_value(r, *key)) && json_as_double(key_value(r, *key)) == 0,
+                *key, ", which this version does not support; use a model in which it is 0");
+    REQUIRE(r, f->attention.by_layer_type || json_key_count(key_given(r, "per_layer_config")) == 0,
+            "per_layer_config",
             ", which this version does not support; use a model whose layers share their sizes");
 }
 
@@ -130,6 +137,9 @@ static void read_model(key_reader *r, model_spec *spec)
         spec->branch_scale = key_number(r, "residual_multiplier", 0);
         spec->logit_scale = 1 / key_number(r, "logits_scaling", 1e-30);
     }
+    if (spec->family->scales_embeddings) spec->embedding_scale = sqrt((double)spec->width);
+    if (spec->family->caps_logits && key_value(r, "final_logit_softcapping"))
+        spec->logit_cap = key_number(r, "final_logit_softcapping", 1e-30);
     spec->init_stddev = key_number(r, "initializer_range", 0);
     key_integer(r, "max_position_embeddings", 1, INT32_MAX);
     spec->tied = key_flag_or(r, "tie_word_embeddings", false);
@@ -143,7 +153,7 @@ void describe_language_model(key_reader *r, model_spec *spec)
     r->defaults = config_defaults(spec->family);
     check_override_keys(r, spec->family);
     check_passthrough_keys(r);
-    reject_unsupported(r);
+    reject_unsupported(r, spec->family);
     read_model(r, spec);
     json_object_put(r->defaults);
 }

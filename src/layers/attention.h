@@ -1,4 +1,5 @@
-/* Grouped-query self-attention, causal or bidirectional, with optional RoPE and QK norm. */
+/* Grouped-query self-attention, causal or bidirectional, with optional RoPE, norms, sinks and an
+ * output gate. */
 #pragma once
 
 #include "layers/linear.h"
@@ -7,6 +8,13 @@
 #include "layers/sequences.h"
 
 typedef enum { QK_NORM_NONE, QK_NORM_EACH_HEAD, QK_NORM_ALL_HEADS } qk_norm_kind;
+
+typedef enum {
+    VALUES_PROJECTED,
+    VALUES_NORMALIZED, /* each head then goes through an RMSNorm without a gain */
+    /* The same, from the keys' projection before their QK norm, which they must have. */
+    VALUES_FROM_KEYS,
+} value_kind;
 
 typedef struct {
     int64_t heads, kv_heads, head_dim;
@@ -18,11 +26,18 @@ typedef struct {
     qk_norm_kind qk_norm; /* an RMSNorm of the queries and keys, before RoPE */
     bool fused_qkv;       /* the three projections are stored as one tensor */
     bool qkv_bias, out_bias;
+    bool zero_centered_norms; /* the QK norms' gains are 1 + their weights */
+    value_kind values;
+    bool has_sinks; /* each head's softmax has one more, learned logit, with no value */
+    /* Each head of the query projection is followed by a gate of its size. The gate's sigmoid
+     * multiplies the head's output. */
+    bool has_output_gate;
 } attention_spec;
 
 typedef struct {
     linear_params qkv, out;
-    norm_params qk_norms[2]; /* of the queries and of the keys */
+    norm_params norms[3]; /* of the queries, the keys and the values */
+    const weight *sinks;  /* [heads], or NULL */
 } attention_params;
 
 /* What an attention layer keeps from one micro-batch to the next. */
@@ -33,7 +48,8 @@ typedef struct {
 
 typedef struct {
     tensor x;
-    norm_saved qk_norms[2];
+    norm_saved norms[3];
+    tensor gate_and_out; /* [T, 2 * heads * head_dim], with an output gate */
     attention_problem problem;
 } attention_saved;
 

@@ -13,13 +13,19 @@ experts_params experts_declare(param_scope scope, const experts_spec *spec, int6
                                width,
                                spec->bias,
                                .stacked_name = "gate_up_proj"};
-    const linear_spec ungated = {
-        {"up_proj"}, {hidden}, width, spec->bias, .stacked_name = "up_proj"};
+    const char *name = activation_is_glu(spec->activation) ? "gate_up_proj" : "up_proj";
+    const linear_spec single = {
+        {name}, {up_outputs(spec)}, width, spec->bias, .stacked_name = name};
     const linear_spec down = {
         {"down_proj"}, {width}, hidden, spec->bias, .stacked_name = "down_proj"};
-    experts_params p = {.up = linear_declare(scope, up_parts(spec) == 2 ? gated : ungated)};
+    experts_params p = {.up = linear_declare(scope, up_parts(spec) == 2 ? gated : single)};
     p.down = linear_declare(scope, down);
     return p;
+}
+
+static activation_fn activation_of(const experts_spec *spec)
+{
+    return (activation_fn){spec->activation, spec->alpha, spec->limit};
 }
 
 static tensor chunk_rows(const expert_chunk *chunk, tensor t)
@@ -59,8 +65,8 @@ static linear_call down_call(const experts_params *p, const expert_chunk *chunk,
 
 experts_saved experts_begin_forward(const context *cx, const experts_spec *spec, expert_rows rows)
 {
-    return (experts_saved){rows, alloc_gemm_activation(cx, cx->activations, rows.count,
-                                                       up_parts(spec) * spec->hidden)};
+    return (experts_saved){
+        rows, alloc_gemm_activation(cx, cx->activations, rows.count, up_outputs(spec))};
 }
 
 void experts_forward(const context *cx, const experts_spec *spec, const experts_params *p,
@@ -75,7 +81,7 @@ void experts_forward(const context *cx, const experts_spec *spec, const experts_
     const size_t mark = cx->scratch->used;
     const tensor hidden = alloc_gemm_activation(cx, cx->scratch, rows->count, spec->hidden);
     profile_section(cx->dev, SECTION_ACTIVATION);
-    COMPUTE(cx, activate, spec->activation, chunk_rows(chunk, hidden),
+    COMPUTE(cx, activate, activation_of(spec), chunk_rows(chunk, hidden),
             chunk_rows(chunk, saved->pre), chunk_gates(chunk, rows)); /* [R,F] */
     hidden_dropout(cx, spec, chunk, rows, hidden);
     profile_section(cx->dev, SECTION_EXPERTS_FORWARD);
@@ -119,7 +125,7 @@ void experts_input_grads(const context *cx, const experts_spec *spec, const expe
                       scratch.hidden); /* [R,F] */
     profile_section(cx->dev, SECTION_ACTIVATION);
     hidden_dropout(cx, spec, chunk, rows, scratch.hidden);
-    COMPUTE(cx, activate_backward, spec->activation, chunk_rows(chunk, scratch.dpre),
+    COMPUTE(cx, activate_backward, activation_of(spec), chunk_rows(chunk, scratch.dpre),
             dgates ? dgates + first_row(chunk) : NULL, chunk_rows(chunk, scratch.hidden),
             chunk_rows(chunk, saved->pre), chunk_gates(chunk, rows));
     hidden_dropout(cx, spec, chunk, rows, scratch.hidden);

@@ -11,11 +11,12 @@ typedef struct {
     int64_t hidden; /* an expert's intermediate size */
     activation activation;
     bool bias;
-    float dropout; /* the dropout rate of the hidden values */
+    float dropout;      /* the dropout rate of the hidden values */
+    float alpha, limit; /* see activation_fn */
 } experts_spec;
 
 typedef struct {
-    linear_params up; /* for SwiGLU, fused from gate_proj and up_proj */
+    linear_params up; /* for a GLU, fused from gate_proj and up_proj */
     linear_params down;
 } experts_params;
 
@@ -38,16 +39,23 @@ typedef struct {
     tensor up_dreduced, down_dreduced; /* see linear_call */
 } experts_grad_scratch;
 
-/* Returns the number of matrices in the up projection. */
+/* Returns the number of matrices in the up projection. Interleaved gate and up rows are one. */
 static inline int up_parts(const experts_spec *spec)
 {
-    return spec->activation == ACTIVATION_SWIGLU ? 2 : 1;
+    return 1 +
+           (activation_is_glu(spec->activation) && spec->activation != ACTIVATION_CLAMPED_SWIGLU);
+}
+
+/* Returns the number of the up projection's outputs. */
+static inline int64_t up_outputs(const experts_spec *spec)
+{
+    return (1 + activation_is_glu(spec->activation)) * spec->hidden;
 }
 
 /* Counts a row's multiply-adds in the forward pass. */
 static inline double experts_multiply_adds(const experts_spec *spec, int64_t width)
 {
-    return (1 + up_parts(spec)) * (double)width * (double)spec->hidden;
+    return (double)width * (double)(up_outputs(spec) + spec->hidden);
 }
 
 experts_params experts_declare(param_scope scope, const experts_spec *spec, int64_t width);

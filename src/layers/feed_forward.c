@@ -4,6 +4,8 @@
  * the remaining rows use their indices after compaction, which depend on the batch's padding. */
 #include "layers/feed_forward.h"
 
+#include "layers/parallel_ffn.h"
+
 static bool has_mlp(const ffn_spec *spec)
 {
     return spec->mlp.expert.hidden > 0;
@@ -19,6 +21,7 @@ ffn_params ffn_declare(param_scope scope, const ffn_spec *spec, int64_t width)
     ffn_params p = {0};
     if (has_mlp(spec)) p.mlp = mlp_declare(scope, &spec->mlp, width, has_moe(spec));
     if (has_moe(spec)) p.moe = moe_declare(scope, &spec->moe, width);
+    if (spec->is_parallel) parallel_ffn_declare_norms(scope, spec, width, &p);
     return p;
 }
 
@@ -37,16 +40,23 @@ static tensor unpadded_output(const context *cx, const sequences *s, tensor t)
 }
 
 void ffn_route(const context *cx, const ffn_spec *spec, const ffn_params *p, const sequences *s,
-               tensor x, ffn_saved *saved)
+               tensor x, tensor stream, ffn_saved *saved)
 {
     saved->x = x;
-    if (has_moe(spec))
-        moe_route(cx, &spec->moe, &p->moe, remove_padding(cx, s, x, cx->activations), &saved->moe);
+    if (spec->is_parallel)
+        parallel_ffn_route(cx, spec, p, stream, saved);
+    else if (has_moe(spec))
+        moe_route(cx, &spec->moe, &p->moe, remove_padding(cx, s, x, cx->activations), NO_TENSOR,
+                  &saved->moe);
 }
 
 void ffn_apply(const context *cx, const ffn_spec *spec, const ffn_params *p, const sequences *s,
                tensor residual, tensor y, ffn_saved *saved)
 {
+    if (spec->is_parallel) {
+        parallel_ffn_apply(cx, spec, p, residual, y, saved);
+        return;
+    }
     const size_t mark = cx->scratch->used;
     if (has_mlp(spec)) {
         const tensor sum = has_moe(spec) && y.data ? alloc_tensor(cx->scratch, y.rows, y.cols) : y;
@@ -63,8 +73,12 @@ void ffn_apply(const context *cx, const ffn_spec *spec, const ffn_params *p, con
 }
 
 void ffn_backward(const context *cx, const ffn_spec *spec, const ffn_params *p, const sequences *s,
-                  const ffn_saved *saved, tensor dy, tensor dx)
+                  const ffn_saved *saved, tensor dy, tensor dx, tensor dstream)
 {
+    if (spec->is_parallel) {
+        parallel_ffn_backward(cx, spec, p, saved, dy, dx, dstream);
+        return;
+    }
     if (!has_moe(spec)) {
         mlp_backward(cx, &spec->mlp, &p->mlp, &saved->mlp, dy, dx);
         return;
@@ -72,7 +86,7 @@ void ffn_backward(const context *cx, const ffn_spec *spec, const ffn_params *p, 
     const size_t mark = cx->scratch->used;
     const tensor dinput = unpadded_output(cx, s, dx);
     moe_backward(cx, &spec->moe, &p->moe, &saved->moe, remove_padding(cx, s, dy, cx->scratch),
-                 dinput);
+                 dinput, NO_TENSOR);
     if (s->unpadded_rows) COMPUTE(cx, combine, dx, dinput, s->unpadded_index, 1, NO_TENSOR);
     if (has_mlp(spec)) {
         const tensor dx_of_shared = alloc_tensor(cx->scratch, dx.rows, dx.cols);

@@ -18,7 +18,7 @@ tensor alloc_logits(const context *cx, int64_t rows, int64_t vocab)
 }
 
 void linear_cross_entropy(const context *cx, const linear_params *head, bool is_trainable,
-                          loss_rows rows, float scale, loss_outputs out, tensor dx)
+                          loss_rows rows, float cap, float scale, loss_outputs out, tensor dx)
 {
     const int64_t vocab = linear_outputs(head), chunk = chunk_tokens(cx, vocab);
     const size_t mark = cx->scratch->used;
@@ -37,8 +37,9 @@ void linear_cross_entropy(const context *cx, const linear_params *head, bool is_
         profile_section(cx->dev, SECTION_HEAD);
         linear_forward(cx, dense(head), x, NO_TENSOR, logits); /* [C,V] */
         profile_section(cx->dev, SECTION_LOSS);
+        if (cap != 0) COMPUTE(cx, soft_cap, logits, cap);
         COMPUTE(cx, cross_entropy, out.losses + first, out.correct ? out.correct + first : NULL,
-                logits, rows.targets + first, scale); /* the logits become their gradient */
+                logits, rows.targets + first, scale, cap); /* the logits become their gradient */
         if (!dx.data) continue;
 
         chunking.resume = is_trainable && i > 0;

@@ -19,9 +19,9 @@ typedef struct {
 
 /* Writes the outputs. Unless dx is NO_TENSOR, it also backpropagates `scale` times the sum of the
  * losses to dx and to the head's parameters. `is_trainable` is false if the head's matrix is
- * frozen. */
+ * frozen. `cap` is that of the logits' soft cap, or 0. */
 void linear_cross_entropy(const context *cx, const linear_params *head, bool is_trainable,
-                          loss_rows rows, float scale, loss_outputs out, tensor dx);
+                          loss_rows rows, float cap, float scale, loss_outputs out, tensor dx);
 
 /* Allocates logits in the scratch arena, in the dtype that the loss computes with. */
 tensor alloc_logits(const context *cx, int64_t rows, int64_t vocab);

@@ -44,15 +44,20 @@ static void apply_jitter(const context *cx, const moe_spec *spec, tensor x, tens
             rng_for(cx, RNG_ROUTER_JITTER));
 }
 
-void moe_route(const context *cx, const moe_spec *spec, const moe_params *p, tensor x,
-               moe_saved *saved)
+static tensor jittered(const context *cx, const moe_spec *spec, tensor x)
 {
-    if (spec->router.training.jitter != 0) {
-        const tensor jittered = alloc_typed(cx->activations, x.type, x.rows, x.cols);
-        apply_jitter(cx, spec, x, jittered);
-        x = jittered;
-    }
-    router_forward(cx, &spec->router, &p->router, x, &saved->stats, &saved->router);
+    if (spec->router.training.jitter == 0) return x;
+    const tensor y = alloc_typed(cx->activations, x.type, x.rows, x.cols);
+    apply_jitter(cx, spec, x, y);
+    return y;
+}
+
+void moe_route(const context *cx, const moe_spec *spec, const moe_params *p, tensor x,
+               tensor router_x, moe_saved *saved)
+{
+    saved->x = jittered(cx, spec, x);
+    router_x = router_x.cols ? jittered(cx, spec, router_x) : saved->x;
+    router_forward(cx, &spec->router, &p->router, router_x, &saved->stats, &saved->router);
     dispatcher_exchange_counts(cx, &saved->dispatcher, &saved->router.routing,
                                saved->stats.counts + COUNT_ROWS * spec->experts);
 }
@@ -74,11 +79,11 @@ void moe_apply(const context *cx, const moe_spec *spec, const moe_params *p, ten
     profile_section(cx->dev, SECTION_ROUTING);
     dispatch_token_index(cx, d, r);
     expert_rows rows = {.count = d->recv_rows};
-    rows.gates = dispatch_blocking(cx, d, tensor_at(r->row_gate, d->send_rows, 1)).data;
+    rows.gates = dispatch_blocking(cx, d, tensor_at(saved->router.row_gates, d->send_rows, 1)).data;
     if (spec->expert.dropout != 0) rows.rng = dispatch_rng(cx, d, r);
 
     const size_t mark = cx->scratch->used;
-    const tensor x = converted(cx, cx->activations, saved->router.x, activation_type(cx->mode));
+    const tensor x = converted(cx, cx->activations, saved->x, activation_type(cx->mode));
     all_to_all exchange;
     rows.x = all_to_all_begin(&exchange, cx, d, x, cx->activations); /* [R,D] */
     const tensor out =
@@ -99,7 +104,7 @@ void moe_apply(const context *cx, const moe_spec *spec, const moe_params *p, ten
 }
 
 void moe_backward(const context *cx, const moe_spec *spec, const moe_params *p,
-                  const moe_saved *saved, tensor dy, tensor dx)
+                  const moe_saved *saved, tensor dy, tensor dx, tensor drouter_x)
 {
     const routing *r = &saved->router.routing;
     const token_dispatcher *d = &saved->dispatcher;
@@ -127,11 +132,15 @@ void moe_backward(const context *cx, const moe_spec *spec, const moe_params *p,
     cx->scratch->used = before_experts;
     all_to_all_finish(&exchange);
 
-    const tensor dx_of_router = alloc_tensor(cx->scratch, dx.rows, dx.cols);
+    const tensor dx_of_router =
+        drouter_x.cols ? drouter_x : alloc_tensor(cx->scratch, dx.rows, dx.cols);
     router_backward(cx, &p->router, &saved->router, returned_dgates.data, saved->aux_grad,
                     dx_of_router);
     COMPUTE(cx, combine, dx, returned_drows, r->choice_row, spec->router.top_k,
-            dx_of_router); /* [T,D] */
-    if (spec->router.training.jitter != 0) apply_jitter(cx, spec, dx, dx);
+            drouter_x.cols ? NO_TENSOR : dx_of_router); /* [T,D] */
+    if (spec->router.training.jitter != 0) {
+        apply_jitter(cx, spec, dx, dx);
+        if (drouter_x.cols) apply_jitter(cx, spec, drouter_x, drouter_x);
+    }
     cx->scratch->used = mark;
 }

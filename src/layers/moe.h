@@ -23,6 +23,7 @@ typedef struct {
     router_stats stats;
     aux_loss_grad aux_grad; /* the caller fills this before the backward pass */
     token_dispatcher dispatcher;
+    tensor x; /* what the experts read */
     router_saved router;
     experts_saved experts;
 } moe_saved;
@@ -38,11 +39,13 @@ void moe_saved_free(moe_saved *saved);
  * because the memory that the second needs is known only after the first. `residual` may be
  * NO_TENSOR. If y is NO_TENSOR, they only recompute the saved activations.
  *
+ * The router reads `router_x`, or x if that is NO_TENSOR. `drouter_x` is none in the same cases.
+ *
  * Forward and backward are collective over the expert-parallel group. */
 void moe_route(const context *cx, const moe_spec *spec, const moe_params *p, tensor x,
-               moe_saved *saved);
+               tensor router_x, moe_saved *saved);
 void moe_apply(const context *cx, const moe_spec *spec, const moe_params *p, tensor residual,
                tensor y, moe_saved *saved);
 
 void moe_backward(const context *cx, const moe_spec *spec, const moe_params *p,
-                  const moe_saved *saved, tensor dy, tensor dx);
+                  const moe_saved *saved, tensor dy, tensor dx, tensor drouter_x);

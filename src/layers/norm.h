@@ -4,7 +4,12 @@
 #include "layers/context.h"
 #include "layers/params.h"
 
-typedef enum { RMS_NORM, LAYER_NORM } norm_kind;
+typedef enum {
+    RMS_NORM,
+    LAYER_NORM,
+    RMS_NORM_ZERO_CENTERED, /* the gain is 1 + the weight */
+    RMS_NORM_WITHOUT_GAIN,
+} norm_kind;
 
 typedef struct {
     norm_kind kind;
@@ -12,9 +17,11 @@ typedef struct {
 } norm_spec;
 
 typedef struct {
-    const weight *gain;
+    const weight *gain; /* NULL for RMS_NORM_WITHOUT_GAIN */
     const weight *bias; /* NULL for RMSNorm */
     float eps;
+    bool adds_one; /* The gain is 1 plus the weight, if there is any, and has `size` elements. */
+    int64_t size;
 } norm_params;
 
 typedef struct {

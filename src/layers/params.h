@@ -72,7 +72,8 @@ typedef struct {
     int64_t conv_kernel; /* if set, the matrix is stored as [outputs, channels, kernel, kernel] */
     initializer init;
     optimizer_group group;
-    bool reads_any_dtype; /* its operation widens 16-bit values itself; others need fp32 */
+    bool is_selection_bias; /* a buffer that `router.balance: bias` updates */
+    bool reads_any_dtype;   /* its operation widens 16-bit values itself; others need fp32 */
 
     /* declare_param fills in the rest. */
     int parts;

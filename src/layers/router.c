@@ -15,13 +15,17 @@ router_params router_declare(param_scope scope, const router_spec *spec, int64_t
 {
     scope.init.deepnorm_gain = 0; /* DeepNorm does not scale the router */
     scope.projection = PROJECTION_ROUTER;
-    router_params p = {.linear = linear_declare(scope, (linear_spec){{"gate"}, {experts}, width})};
+    router_params p = {
+        .linear = linear_declare(scope, (linear_spec){{"gate"}, {experts}, width, spec->has_bias})};
     if (spec->has_selection_bias)
         p.selection_bias =
             declare_param(scope, (param_decl){.names = {"gate.e_score_correction_bias"},
                                               .suffix = "",
                                               .outputs = {experts},
-                                              .group = GROUP_BUFFER});
+                                              .group = GROUP_BUFFER,
+                                              .is_selection_bias = true});
+    if (spec->has_expert_scales)
+        p.expert_scales = declare_vector(scope, "gate.per_expert_scale", "", experts, true);
     return p;
 }
 
@@ -98,6 +102,7 @@ void router_forward(const context *cx, const router_spec *spec, const router_par
     r->token = alloc_integers(cx->activations, rows);
     r->row_gate = alloc_floats(cx->activations, rows);
     r->counts = alloc_integers(cx->activations, COUNT_KINDS * experts);
+    saved->row_gates = p->expert_scales ? alloc_floats(cx->activations, rows) : r->row_gate;
 
     const size_t mark = cx->scratch->used;
     const expert_capacity capacity = capacity_for(cx, spec, r->logits);
@@ -105,8 +110,22 @@ void router_forward(const context *cx, const router_spec *spec, const router_par
         COMPUTE(cx, apply_noise, NOISE_GAUSSIAN, r->logits, r->logits,
                 (float)(spec->training.noise / (double)experts), rng_for(cx, RNG_ROUTER_NOISE));
     COMPUTE(cx, route, r, capacity);
+    if (p->expert_scales)
+        COMPUTE(cx, scale_gates, saved->row_gates, NO_TENSOR, r->row_gate,
+                p->expert_scales->value.data, r);
     if (stats) download_stats(cx, r, spec->training.computes_z_loss, stats);
     cx->scratch->used = mark;
+}
+
+/* Accumulates the scales' gradient, and returns that of the gates before scaling. */
+static const float *expert_scales_backward(const context *cx, const weight *scales,
+                                           const routing *r, const float *dgates)
+{
+    float *dunscaled = alloc_floats(cx->scratch, r->gates.rows * r->gates.cols);
+    const tensor terms = alloc_tensor(cx->scratch, r->logits.rows, r->logits.cols);
+    COMPUTE(cx, scale_gates, dunscaled, terms, dgates, scales->value.data, r);
+    COMPUTE(cx, sum_rows, scales->grad, terms);
+    return dunscaled;
 }
 
 void router_backward(const context *cx, const router_params *p, const router_saved *saved,
@@ -121,6 +140,7 @@ void router_backward(const context *cx, const router_params *p, const router_sav
         MEMORY(cx, upload, dprobs, aux_grad.prob_sums, bytes);
     else
         MEMORY(cx, clear, dprobs, bytes);
+    if (p->expert_scales) dgates = expert_scales_backward(cx, p->expert_scales, r, dgates);
     COMPUTE(cx, route_backward, dlogits, r, dgates, dprobs);
     if (aux_grad.z_sum != 0) COMPUTE(cx, z_loss, NULL, dlogits, r->logits, aux_grad.z_sum);
 

@@ -18,12 +18,15 @@ typedef struct {
     scoring scoring;
     bool has_selection_bias; /* DeepSeek's e_score_correction_bias, for balancing without a loss */
     router_training training;
+    bool has_bias;          /* on the logits */
+    bool has_expert_scales; /* each expert's gates are multiplied by a parameter */
 } router_spec;
 
 typedef struct {
     linear_params linear;         /* [E,D]; for a cosine gate [P,D], which projects the tokens */
     const weight *selection_bias; /* [E], or NULL */
     cosine_params cosine;         /* all NULL for a linear gate */
+    const weight *expert_scales;  /* [E], or NULL */
 } router_params;
 
 /* One micro-batch's routing statistics, in host arrays that the caller provides. */
@@ -43,6 +46,7 @@ typedef struct {
     tensor x;
     cosine_saved cosine;
     routing routing;
+    float *row_gates; /* the routing's, times any expert scales */
 } router_saved;
 
 /* An expert's capacity in rows is k * floor(|factor| * ceil(T / E)), as in Tutel. */
@@ -51,7 +55,7 @@ int64_t router_capacity(double factor, int64_t tokens, int64_t experts, int64_t 
 router_params router_declare(param_scope scope, const router_spec *spec, int64_t experts,
                              int64_t width);
 
-/* Fills `saved->routing`, and `stats` unless it is NULL. */
+/* Fills `saved`, and `stats` unless it is NULL. */
 void router_forward(const context *cx, const router_spec *spec, const router_params *p, tensor x,
                     router_stats *stats, router_saved *saved);
 

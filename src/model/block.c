@@ -6,9 +6,22 @@ block block_declare(param_scope scope, const block_spec *spec)
     const int64_t width = spec->width;
     block b = {.spec = *spec, .mixer = {spec->mixer}};
     scope.init = spec->init;
-    b.mixer_norm = norm_declare(scope, "input_layernorm", spec->norm, width);
+    b.mixer_norms[0] = norm_declare(scope, "input_layernorm", spec->norm, width);
     b.mixer.params = methods_of(&spec->mixer)->declare(scope, &spec->mixer, width, spec->norm.eps);
-    b.ffn_norm = norm_declare(scope, "post_attention_layernorm", spec->norm, width);
+    const norm_params next = norm_declare(scope, "post_attention_layernorm", spec->norm, width);
+    if (spec->norm_place == NORM_AROUND) {
+        b.mixer_norms[1] = next;
+        b.ffn_norms[0] = norm_declare(scope, "pre_feedforward_layernorm", spec->norm, width);
+        b.ffn_norms[1] = norm_declare(scope, "post_feedforward_layernorm", spec->norm, width);
+    } else {
+        b.ffn_norms[0] = next;
+    }
+    if (spec->has_layer_scalar)
+        b.layer_scalar = declare_param(scope, (param_decl){.names = {"layer_scalar"},
+                                                           .suffix = "",
+                                                           .outputs = {1},
+                                                           .init = {INIT_ONES},
+                                                           .group = GROUP_BUFFER});
     if (spec->final_norm) b.final_norm = norm_declare(scope, "final_layernorm", spec->norm, width);
     b.ffn = ffn_declare(scope, &spec->ffn, width);
     return b;
@@ -23,13 +36,13 @@ void block_disable_dropout(block *b)
 
 static branch mixer_branch(const context *cx, const block *b)
 {
-    return (branch){&b->spec, b->mixer_norm, b->spec.mixer_dropout,
+    return (branch){&b->spec, b->mixer_norms, b->spec.mixer_dropout,
                     rng_for(cx, RNG_MIXER_OUTPUT_DROPOUT)};
 }
 
 static branch ffn_branch(const context *cx, const block *b)
 {
-    return (branch){&b->spec, b->ffn_norm, b->spec.ffn_dropout,
+    return (branch){&b->spec, b->ffn_norms, b->spec.ffn_dropout,
                     rng_for(cx, RNG_FFN_OUTPUT_DROPOUT)};
 }
 
@@ -54,7 +67,8 @@ void block_route(const context *cx, const block *b, const sequences *s, tensor x
 
     branch_begin(cx, &second, saved->after_mixer,
                  b->spec.reversible ? stream_of(b, x, 1) : saved->after_mixer, &saved->ffn_branch);
-    ffn_route(cx, &b->spec.ffn, &b->ffn, s, saved->ffn_branch.input, &saved->ffn);
+    ffn_route(cx, &b->spec.ffn, &b->ffn, s, saved->ffn_branch.input, saved->after_mixer,
+              &saved->ffn);
 }
 
 void block_apply(const context *cx, const block *b, const sequences *s, tensor y,
@@ -75,6 +89,7 @@ void block_apply(const context *cx, const block *b, const sequences *s, tensor y
     ffn_apply(cx, &spec->ffn, &b->ffn, s, residual, output, &saved->ffn);
     if (y.data) branch_end(cx, &second, output, after_ffn, &saved->ffn_branch);
     if (spec->final_norm) norm_forward(cx, b->final_norm, after_ffn, y, &saved->final_norm);
+    if (b->layer_scalar && y.data) COMPUTE(cx, scale_by, y, b->layer_scalar->value.data);
     if (spec->reversible && y.data) MEMORY(cx, copy, stream_of(b, y, 0), saved->after_mixer);
     cx->scratch->used = mark;
 }
@@ -98,6 +113,7 @@ void block_backward(const context *cx, const block *b, const sequences *s, const
     const size_t mark = cx->scratch->used;
     const tensor dinput = alloc_tensor(cx->scratch, d.rows, b->spec.width);
     const tensor d0 = stream_of(b, d, 0), d1 = stream_of(b, d, 1);
+    if (b->layer_scalar) COMPUTE(cx, scale_by, d, b->layer_scalar->value.data);
     if (b->spec.final_norm) {
         norm_backward(cx, b->final_norm, &saved->final_norm, d, NO_TENSOR, dinput);
         MEMORY(cx, copy, d, dinput);
@@ -105,7 +121,7 @@ void block_backward(const context *cx, const block *b, const sequences *s, const
 
     const size_t before_branch = cx->scratch->used;
     tensor doutput = branch_end_backward(cx, &second, &saved->ffn_branch, d1);
-    ffn_backward(cx, &b->spec.ffn, &b->ffn, s, &saved->ffn, doutput, dinput);
+    ffn_backward(cx, &b->spec.ffn, &b->ffn, s, &saved->ffn, doutput, dinput, d0);
     branch_begin_backward(cx, &second, &saved->ffn_branch, dinput, d0);
     cx->scratch->used = before_branch;
 

@@ -5,7 +5,8 @@
 
 typedef struct {
     block_spec spec;
-    norm_params mixer_norm, ffn_norm, final_norm;
+    norm_params mixer_norms[2], ffn_norms[2], final_norm;
+    const weight *layer_scalar; /* or NULL */
     mixer mixer;
     ffn_params ffn;
 } block;

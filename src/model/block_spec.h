@@ -5,11 +5,13 @@
 #include "layers/feed_forward.h"
 #include "layers/mixer.h"
 
-/* Where a residual branch f has its norm N. Python's stacks name these in the same order. */
+/* Where a residual branch f has its norm N. Python's stacks name the first three in the same order.
+ */
 typedef enum {
     NORM_BEFORE,       /* x + f(N(x)), or pre-norm */
     NORM_AFTER_SUM,    /* N(x + f(x)), or post-norm */
     NORM_AFTER_BRANCH, /* x + N(f(x)) */
+    NORM_AROUND,       /* x + N(f(N(x))), with two norms, or sandwich norm */
 } norm_place;
 
 typedef struct {
@@ -19,9 +21,10 @@ typedef struct {
     bool reversible;
     norm_spec norm;
     norm_place norm_place;
-    bool final_norm;      /* a third norm ends the block */
-    float branch_scale;   /* multiplies f; it is 1 unless the place is NORM_BEFORE */
-    float residual_scale; /* multiplies x, as DeepNorm's alpha; it is 1 unless NORM_AFTER_SUM */
+    bool final_norm;       /* a third norm ends the block */
+    bool has_layer_scalar; /* a buffer of one element multiplies the block's output */
+    float branch_scale;    /* multiplies f; it is 1 unless the place is NORM_BEFORE */
+    float residual_scale;  /* multiplies x, as DeepNorm's alpha; it is 1 unless NORM_AFTER_SUM */
 
     mixer_spec mixer;
     float mixer_dropout; /* of the mixer's output */

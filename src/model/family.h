@@ -2,7 +2,7 @@
  * and switch them, and what transformers calls its tensors. */
 #pragma once
 
-#include "layers/mixer.h"
+#include "model/block_spec.h"
 
 typedef enum { TASK_LANGUAGE_MODEL, TASK_IMAGE_CLASSIFIER, TASK_COUNT } task_kind;
 
@@ -42,19 +42,27 @@ typedef struct {
     bool clips_qkv;          /* if `clip_qkv` is set, which moiety refuses */
     bool heads_divide_width; /* transformers requires that, even with a head_dim */
     bool heads_fill_width;   /* transformers requires that heads * head_dim is the width */
+    bool sinks, output_gate; /* see attention_spec */
+    bool unscaled;           /* the scores are not divided by sqrt(head_dim) */
+    bool normalizes_values;
+    /* Full and sliding layers differ in their RoPE settings, head size and KV heads, and in whether
+     * `attention_k_eq_v` applies. */
+    bool by_layer_type;
 } attention_parts;
 
 /* Which layers of an MoE family have a dense MLP. */
 typedef enum {
     DENSE_LAYERS_NONE,
-    DENSE_LAYERS_FIRST,  /* the first `first_k_dense_replace` */
-    DENSE_LAYERS_LISTED, /* by `mlp_only_layers` and `decoder_sparse_step`; that may be all */
+    DENSE_LAYERS_FIRST,       /* the first `first_k_dense_replace` */
+    DENSE_LAYERS_LISTED,      /* by `mlp_only_layers` and `decoder_sparse_step`; that may be all */
+    DENSE_LAYERS_ALL_OR_NONE, /* all, unless `enable_moe_block` is true */
 } dense_layer_rule;
 
 typedef enum {
     SHARED_EXPERT_NONE,
-    SHARED_EXPERT_GATED,   /* of `shared_expert_intermediate_size`, with a sigmoid gate */
-    SHARED_EXPERT_COUNTED, /* as wide as `n_shared_experts` routed experts, with no gate */
+    SHARED_EXPERT_GATED,    /* of `shared_expert_intermediate_size`, with a sigmoid gate */
+    SHARED_EXPERT_COUNTED,  /* as wide as `n_shared_experts` routed experts, with no gate */
+    SHARED_EXPERT_PARALLEL, /* of `intermediate_size`, with the norms of layers/parallel_ffn.h */
 } shared_expert_kind;
 
 /* A dense family leaves this struct zeroed. */
@@ -67,8 +75,12 @@ typedef struct {
     /* DeepSeek-V3's router: sigmoid scores, a selection bias, `n_group`, `topk_group` and
      * `routed_scaling_factor`. */
     bool deepseek_router;
-    bool jitter;        /* `router_jitter_noise` */
-    bool saves_stacked; /* one saved tensor holds a projection of all of a layer's experts */
+    const char *top_k_key; /* NULL: `num_experts_per_tok` */
+    bool sigmoid_router;   /* sigmoid scores and a selection bias, without groups or a scale */
+    bool biases;           /* in the router's and the experts' projections */
+    bool expert_scales;    /* see router_spec */
+    bool jitter;           /* `router_jitter_noise` */
+    bool saves_stacked;    /* one saved tensor holds a projection of all of a layer's experts */
     /* With `saves_stacked`: that tensor is [experts, inputs, outputs]. */
     bool saves_transposed;
 } moe_parts;
@@ -92,6 +104,15 @@ typedef struct {
     attention_parts attention;
     moe_parts moe;
     part_switch mlp_bias;
+    activation activation;      /* of all MLPs and experts */
+    const char *activation_key; /* NULL: `hidden_act` */
+    norm_kind norm;             /* of the blocks, the QK norms and the head */
+    norm_place norm_place;
+    bool layer_scalar;      /* see block_spec */
+    bool scales_embeddings; /* by the square root of the width */
+    bool caps_logits;       /* by `final_logit_softcapping` */
+    /* Keys that turn on parts which moiety lacks, so they must be 0. The list ends with NULL. */
+    const char *unsupported_sizes[3];
     bool multipliers; /* Granite's, of the embeddings, attention scores, branches and logits */
 
     const char *block_prefix; /* # is the layer's number; NULL: "model.layers.#." */

@@ -27,7 +27,8 @@ void head_loss(const output_head *h, microbatch *mb, indexed_rows normed, float 
                             upload_integers(cx, cx->scratch, mb->batch.targets, count)};
     loss_outputs out = {alloc_floats(cx->scratch, count)};
     if (mb->correct) out.correct = alloc_integers(cx->scratch, count);
-    linear_cross_entropy(cx, &h->projection, h->is_trainable, rows, scale, out, dnormed);
+    linear_cross_entropy(cx, &h->projection, h->is_trainable, rows, h->logit_cap, scale, out,
+                         dnormed);
 
     microbatch_collect_losses(mb, totals);
     MEMORY(cx, download_async, mb->losses, out.losses, (size_t)count * sizeof *mb->losses);
@@ -46,6 +47,7 @@ void head_logits(const output_head *h, const microbatch *mb, float *logits)
                                  upload_integers(cx, cx->scratch, mb->batch.scored_rows, count)};
     const tensor out = alloc_logits(cx, count, linear_outputs(&h->projection));
     linear_forward(cx, dense(&h->projection), normed, NO_TENSOR, out);
+    if (h->logit_cap != 0) COMPUTE(cx, soft_cap, out, h->logit_cap);
     const tensor widened = converted(cx, cx->scratch, out, DTYPE_F32);
     MEMORY(cx, download, logits, widened.data, (size_t)(count * out.cols) * sizeof *logits);
     cx->scratch->used = mark;

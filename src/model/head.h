@@ -8,6 +8,7 @@ typedef struct {
     linear_params projection;
     bool is_trainable; /* the projection's matrix */
     double logit_scale;
+    float logit_cap; /* the logits become cap * tanh(logits / cap); 0: no soft cap */
 } output_head;
 
 /* Returns the normalized rows, in scratch memory. They are multiplied by `logit_scale`, which is

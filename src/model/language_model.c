@@ -3,14 +3,21 @@
 
 static block_spec decoder_block_at(const model_spec *spec, int64_t layer)
 {
+    const family *f = spec->family;
     block_spec b = {.width = spec->width,
-                    .norm = {RMS_NORM, (float)spec->norm_eps},
+                    .norm = {f->norm, (float)spec->norm_eps},
+                    .norm_place = f->norm_place,
+                    .has_layer_scalar = f->layer_scalar,
                     .branch_scale = (float)spec->branch_scale,
                     .residual_scale = 1,
                     .mixer = spec->mixers[spec->layer_types[layer]],
                     .ffn = {spec->dense_mlp},
                     .init = {spec->init_stddev}};
-    if (layer_is_routed(spec, layer)) b.ffn = (ffn_spec){spec->shared_expert, spec->moe};
+    if (layer_is_routed(spec, layer))
+        b.ffn = (ffn_spec){.mlp = spec->shared_expert,
+                           .moe = spec->moe,
+                           .is_parallel = f->moe.shared_expert == SHARED_EXPERT_PARALLEL,
+                           .norm_eps = b.norm.eps};
     return b;
 }
 
@@ -36,10 +43,11 @@ static input_embedding declare_embedding(param_scope scope, const model_spec *sp
 static output_head declare_head(param_scope scope, const model_spec *spec, const input_embedding *e)
 {
     scope.init.stddev = spec->init_stddev;
-    const norm_spec rms = {RMS_NORM, (float)spec->norm_eps};
+    const norm_spec rms = {spec->family->norm, (float)spec->norm_eps};
     output_head h = {.norm = norm_declare(scope, "model.norm", rms, spec->width),
                      .projection = {.weights = e->tokens, .parts = 1},
-                     .logit_scale = spec->logit_scale};
+                     .logit_scale = spec->logit_scale,
+                     .logit_cap = (float)spec->logit_cap};
     if (!spec->tied)
         h.projection =
             linear_declare(scope, (linear_spec){{"lm_head"}, {spec->vocab}, spec->width});

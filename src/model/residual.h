@@ -9,7 +9,7 @@
 
 typedef struct {
     const block_spec *spec;
-    norm_params norm;
+    const norm_params *norms; /* [2]; only NORM_AROUND has the second, for the output */
     float dropout;
     row_rng rng;
 } branch;
@@ -17,7 +17,7 @@ typedef struct {
 typedef struct {
     tensor input;    /* what the sublayer reads */
     tensor residual; /* what its output is added to */
-    norm_saved norm;
+    norm_saved norms[2];
 } branch_saved;
 
 void branch_begin(const context *cx, const branch *b, tensor x, tensor residual,

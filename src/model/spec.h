@@ -24,7 +24,8 @@ typedef struct {
     uint8_t layer_types[MAX_LAYERS]; /* a layer_type each */
     mixer_spec mixers[LAYER_TYPE_COUNT];
     mlp_spec dense_mlp, shared_expert;
-    double jitter; /* the router jitter that the config asks for in training */
+    double logit_cap; /* of the soft cap, or 0 */
+    double jitter;    /* the router jitter that the config asks for in training */
     double embedding_scale, branch_scale, logit_scale;
     bool tied;      /* the head's matrix is the embedding table */
     int64_t pad_id; /* its embedding starts as zeros and gets no gradient from lookups; or -1 */

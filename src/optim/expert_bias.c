@@ -1,10 +1,9 @@
 /* Load balancing without an auxiliary loss. */
 #include "optim/expert_bias.h"
 
-/* The routers' selection biases are the only buffers that layers declare. */
 static bool is_updated(const param_table *params, const param_decl *decl)
 {
-    return decl->group == GROUP_BUFFER && !params->entries[decl->tensors.begin].frozen;
+    return decl->is_selection_bias && !params->entries[decl->tensors.begin].frozen;
 }
 
 void update_expert_bias(device *dev, slice bias, const int64_t *loads, int64_t experts, float rate)

@@ -30,7 +30,7 @@ ONE_SGD_STEP = {
 
 
 def has_experts(family):
-    return "num_experts_per_tok" in FAMILIES[family]
+    return bool({"num_experts_per_tok", "top_k_experts"} & FAMILIES[family].keys())
 
 
 def everything(model):

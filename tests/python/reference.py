@@ -57,8 +57,17 @@ def sequences(ids, length, numbers):
 def routers_watched(model):
     """Yields a list to which each router's forward pass appends its logits and top-k indices."""
     seen = []
+    # Gemma's routers return probabilities, so their logits are taken from their projections.
+    logits = []
     hooks = [
-        module.register_forward_hook(lambda _, __, out: seen.append((out[0], out[2])))
+        router.proj.register_forward_hook(lambda _, __, out: logits.append(out))
+        for router in routers_of(model)
+        if hasattr(router, "proj")
+    ]
+    hooks += [
+        module.register_forward_hook(
+            lambda _, __, out: seen.append((logits.pop() if logits else out[0], out[2]))
+        )
         for module in routers_of(model)
     ]
     yield seen
@@ -71,7 +80,8 @@ def routers_of(model):
 
 
 def layer_balance(model, logits, chosen):
-    scores = logits.sigmoid() if model.config.model_type == "glm4_moe" else logits.exp()
+    has_sigmoid = any(name.endswith("correction_bias") for name, _ in model.named_buffers())
+    scores = logits.sigmoid() if has_sigmoid else logits.exp()
     experts = logits.shape[-1]
     load = torch.bincount(chosen.flatten(), minlength=experts) / chosen.numel()
     return experts * (load * (scores / scores.sum(-1, keepdim=True)).mean(0)).sum()
@@ -83,7 +93,7 @@ def router_losses(model, seen, balance):
         return torch.zeros(2)
     z = torch.stack([logits.logsumexp(-1).square().mean() for logits, _ in seen]).mean()
     if balance == "pooled":
-        top_k = model.config.num_experts_per_tok
+        top_k = seen[0][1].shape[-1]
         pooled = load_balancing_loss_func(tuple(x for x, _ in seen), seen[0][0].shape[-1], top_k)
         return torch.stack([pooled.to(z.dtype), z])
     counted = 1 if balance == "first_choice" else None
@@ -116,6 +126,7 @@ def parameter_groups(model, weight_decay):
 
 
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
+SAVED_STACKED = ("gpt_oss", "gemma4_text")
 GRANITE_NAMES = {
     "experts.gate_up_proj": "input_linear.weight",
     "experts.down_proj": "output_linear.weight",
@@ -125,15 +136,18 @@ GRANITE_NAMES = {
 
 def by_saved_name(named, family="mixtral"):
     """Gives the tensors of transformers' model the names and shapes that its family saves."""
-    gate, up, down = ("w1", "w3", "w2") if family == "mixtral" else PROJECTIONS
+    like_mixtral = family in ("mixtral", "minimax_m2")
+    gate, up, down = ("w1", "w3", "w2") if like_mixtral else PROJECTIONS
     out = {}
     for name, value in named:
-        if family == "mixtral":
+        if like_mixtral:
             name = name.replace(".mlp.", ".block_sparse_moe.")
         for theirs, saved in GRANITE_NAMES.items() if family == "granitemoe" else ():
             name = name.replace(theirs, saved)
         stem, _, last = name.rpartition(".")
-        if last == "gate_up_proj":
+        if family in SAVED_STACKED:
+            out[name] = value
+        elif last == "gate_up_proj":
             for e, both in enumerate(value):
                 out[f"{stem}.{e}.{gate}.weight"], out[f"{stem}.{e}.{up}.weight"] = both.chunk(2)
         elif last == "down_proj":

@@ -87,6 +87,7 @@ def test_rope_is_read_in_the_old_form_and_written_in_both(rope):
 def test_missing_keys_have_the_defaults_of_transformers(family):
     sizes = {"vocab_size": 50280, "hidden_size": 192, "num_hidden_layers": 2}
     sizes |= {key: 4 for key in FAMILIES[family] if "intermediate_size" in key}
+    sizes |= {key: 0 for key in FAMILIES[family] if key == "hidden_size_per_layer_input"}
     Path("config.json").write_text(json.dumps({"model_type": family, **sizes}))
     Path("tokenizer.json").write_text(json.dumps({"model": {"vocab": {"a": 0}}}))
     train({"model.config": "config.json", "data.tokenizer": "tokenizer.json", "train.steps": 0})
@@ -118,6 +119,14 @@ UNSUPPORTED = [
     ("qwen2_moe", {"layer_types": ["full_attention"]}, "3 layers"),
     ("qwen2_moe", {"mlp_only_layers": "1"}, "list"),
     ("qwen3_moe", {"quantization_config": {"quant_method": "fp8"}}, "unquantized"),
+    ("gemma4_text", {"hidden_size_per_layer_input": 8}, "in which it is 0"),
+    ("gemma4_text", {"num_kv_shared_layers": 1}, "in which it is 0"),
+    ("gemma4_text", {"use_bidirectional_attention": "all"}, "next token"),
+    ("gemma4_text", {"hidden_activation": "silu"}, "gelu_pytorch_tanh"),
+    ("gemma4_text", {"rope_parameters": {"rope_theta": 9.0}}, "its own settings"),
+    ("gemma4_text", {"per_layer_config": {"1": {"head_dim": 4}}}, "layer 2 differs"),
+    ("gemma4_text", {"per_layer_config": {"1": {"hidden_size": 4}}}, "remove hidden_size"),
+    ("gemma4_text", {"per_layer_config": {"3": {}}}, "from 0 to 2"),
     ("glm4_moe", {"n_group": 2}, "equal groups"),
     ("glm4_moe", {"num_experts_per_tok": 7}, "1 to 6"),
     ("granitemoe", {"logits_scaling": 0}, "number"),

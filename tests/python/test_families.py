@@ -79,6 +79,20 @@ SHAPES = {
         "first_k_dense_replace": 0,
         "partial_rotary_factor": 0.8,
     },
+    "gemma4 with values of their own": {
+        "family": "gemma4_text",
+        "attention_k_eq_v": False,
+        "attention_bias": True,
+        "layer_types": None,
+        "tie_word_embeddings": False,
+        "final_logit_softcapping": None,
+        "per_layer_config": {"2": {"head_dim": 14, "num_key_value_heads": 3}},
+        "rope_parameters": {
+            "sliding_attention": YARN,
+            "full_attention": {"rope_type": "proportional", "rope_theta": 50.0, "factor": 2.0},
+        },
+    },
+    "gemma4 without experts": {"family": "gemma4_text", "enable_moe_block": False},
     "llama with biases": {"family": "llama", "attention_bias": True, "mlp_bias": True},
     "qwen3 with layer_types": {
         "family": "qwen3",

@@ -12,7 +12,7 @@ struct loss_job {
     int32_t *hits;
     tensor logits;
     const int32_t *targets;
-    float scale;
+    float scale, cap;
 };
 
 /* Eight logits of this block's row. Past the row's end they are minus infinity. */
@@ -55,12 +55,14 @@ __global__ static void __launch_bounds__(MAX_THREADS) loss_rows(const loss_job j
     }
     sum = block_reduce<sum_op>(sum);
 
-    const float factor = job.scale / sum;
+    const float factor = job.scale / sum, inverse_cap = job.cap == 0 ? 0 : 1 / job.cap;
     const float of_target = (expf(target_logit - largest) / sum - 1) * job.scale;
     for (int64_t col = first; col < cols; col += step) {
         const vec<8> z = logits_at(job.logits, col);
         store(job.logits, row, col, make_vec<8>([&](int i) {
-                  return col + i == target ? of_target : expf(z.at[i] - largest) * factor;
+                  const float d = col + i == target ? of_target : expf(z.at[i] - largest) * factor;
+                  const float u = z.at[i] * inverse_cap;
+                  return job.cap == 0 ? d : d * ((1 - u) * (1 + u));
               }));
     }
     if (threadIdx.x > 0) return;
@@ -69,11 +71,19 @@ __global__ static void __launch_bounds__(MAX_THREADS) loss_rows(const loss_job j
 }
 
 void cross_entropy(device *dev, float *losses, int32_t *hits, tensor logits, const int32_t *targets,
-                   float scale)
+                   float scale, float cap)
 {
     const int64_t threads = min_i64(round_up(ceil_div(logits.cols, 32), WARP), MAX_THREADS);
     launch(as_cuda(dev), loss_rows, {logits.rows, static_cast<int>(threads)},
-           loss_job{losses, hits, logits, targets, scale});
+           loss_job{losses, hits, logits, targets, scale, cap});
+}
+
+void soft_cap(device *dev, tensor x, float cap)
+{
+    for_each_vec<8>(dev, x.rows, x.cols, [=] __device__(int64_t row, int64_t col) {
+        const vec<8> z = load<8>(x, row, col);
+        store(x, row, col, make_vec<8>([&](int i) { return cap * tanhf(z.at[i] / cap); }));
+    });
 }
 
 } // namespace on_gpu

@@ -11,6 +11,9 @@
     DO(olmoe) \
     DO(granitemoe) \
     DO(glm4_moe) \
+    DO(minimax_m2) \
+    DO(gpt_oss) \
+    DO(gemma4_text) \
     DO(llama) \
     DO(mistral) \
     DO(qwen2) \

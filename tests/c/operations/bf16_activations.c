@@ -71,16 +71,17 @@ static void check_gemms(trial *t, int64_t rows, int64_t width, bool biased)
 
 static void check_activation(trial *t, int64_t rows, int64_t width, activation kind)
 {
-    const tensor pre = normal(t, rows, (kind == ACTIVATION_SWIGLU ? 2 : 1) * width, 2);
+    const activation_fn f = {kind, 1.7F, 2};
+    const tensor pre = normal(t, rows, (activation_is_glu(kind) ? 2 : 1) * width, 2);
     const tensor d = normal(t, rows, width, 1), hidden = blank(t, rows, width),
                  dpre = blank(t, rows, pre.cols);
     const tensor bf16_pre = to_bf16(t, pre), bf16_d = to_bf16(t, d);
     const tensor bf16_hidden = bf16_like(t, hidden), bf16_dpre = bf16_like(t, pre);
     const tensor gates = normal(t, 1, rows, 1), dgates = blank(t, 2, rows);
-    RUN(t, activate, kind, hidden, pre, gates.data);
-    RUN(t, activate, kind, bf16_hidden, bf16_pre, gates.data);
-    RUN(t, activate_backward, kind, dpre, dgates.data, d, pre, gates.data);
-    RUN(t, activate_backward, kind, bf16_dpre, tensor_row(dgates, 1), bf16_d, bf16_pre, gates.data);
+    RUN(t, activate, f, hidden, pre, gates.data);
+    RUN(t, activate, f, bf16_hidden, bf16_pre, gates.data);
+    RUN(t, activate_backward, f, dpre, dgates.data, d, pre, gates.data);
+    RUN(t, activate_backward, f, bf16_dpre, tensor_row(dgates, 1), bf16_d, bf16_pre, gates.data);
     expect_rounded(t, "hidden", bf16_hidden, hidden);
     expect_rounded(t, "hidden again", bf16_d, hidden);
     expect_rounded(t, "dpre", bf16_dpre, dpre);
@@ -95,8 +96,8 @@ static void check_dropout_and_loss(trial *t, int64_t rows, int64_t width)
     const int32_t *targets = indices(t, rows, width);
     RUN(t, apply_noise, NOISE_DROPOUT, x, x, 0.3F, rng);
     RUN(t, apply_noise, NOISE_DROPOUT, bf16_x, bf16_x, 0.3F, rng);
-    RUN(t, cross_entropy, losses.data, NULL, logits, targets, 0.3F);
-    RUN(t, cross_entropy, tensor_row(losses, 1), NULL, bf16_logits, targets, 0.3F);
+    RUN(t, cross_entropy, losses.data, NULL, logits, targets, 0.3F, 0);
+    RUN(t, cross_entropy, tensor_row(losses, 1), NULL, bf16_logits, targets, 0.3F, 0);
     expect_rounded(t, "dropout", bf16_x, x);
     expect_rounded(t, "dlogits", bf16_logits, logits);
     expect_same_bits(t, "losses", tensor_rows(losses, 0, 1), tensor_rows(losses, 1, 1));

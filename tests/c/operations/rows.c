@@ -221,8 +221,8 @@ static void check_activation(trial *t, const rows_case *c, activation kind, bool
     }
     const tensor hidden = blank(t, c->rows, n), dpre = blank(t, c->rows, wide);
     const tensor dgate = gated ? blank(t, 1, c->rows) : NO_TENSOR;
-    RUN(t, activate, kind, hidden, pre, gate);
-    RUN(t, activate_backward, kind, dpre, dgate.data, dhidden, pre, gate);
+    RUN(t, activate, (activation_fn){kind}, hidden, pre, gate);
+    RUN(t, activate_backward, (activation_fn){kind}, dpre, dgate.data, dhidden, pre, gate);
     expect_close(t, "hidden", hidden, want, TOLERANCE);
     expect_same_bits(t, "backward rebuilds other hidden values", dhidden, hidden);
     expect_close(t, "dpre", dpre, want_dpre, TOLERANCE);
@@ -232,7 +232,7 @@ static void check_activation(trial *t, const rows_case *c, activation kind, bool
 void test_activate(trial *t)
 {
     EACH_CASE (t, c) {
-        for (activation kind = ACTIVATION_SWIGLU; kind < ACTIVATION_COUNT; kind++)
+        for (activation kind = ACTIVATION_SWIGLU; kind <= ACTIVATION_SMELU; kind++)
             check_activation(t, c, kind, c->rows != 3);
     }
 }
@@ -270,7 +270,7 @@ void test_cross_entropy(trial *t)
         }
         const tensor before = copy_of(t, logits);
         int32_t *hits = room(t, c->rows, sizeof *hits);
-        RUN(t, cross_entropy, losses.data, hits, logits, targets, scale);
+        RUN(t, cross_entropy, losses.data, hits, logits, targets, scale, 0);
         for (int64_t row = 0; row < c->rows; row++) {
             int64_t best = 0;
             for (int64_t i = 0; i < n; i++)

@@ -57,7 +57,30 @@ VEC_INLINE value_and_slope smelu(vec x)
                              vec_if_less(x, two, quadratic.slope, vec_splat(1))};
 }
 
-static_assert(ACTIVATION_COUNT == 9, "a new activation needs a case here");
+VEC_INLINE value_and_slope sigmoid(vec x)
+{
+    const vec s = vec_sigmoid(x);
+    return (value_and_slope){s, vec_mul(s, vec_sigmoid(vec_sub(vec_zero(), x)))};
+}
+
+/* As in PyTorch, a value that equals a clamp's limit keeps its slope, and NaN stays NaN. */
+VEC_INLINE value_and_slope clamped_silu(vec x, vec alpha, vec limit)
+{
+    const vec a = vec_if_less(limit, x, limit, x), s = vec_sigmoid(vec_mul(alpha, a));
+    const vec value = vec_mul(a, s);
+    const vec slope = vec_fma(vec_mul(alpha, value), vec_sub(vec_splat(1), s), s);
+    return (value_and_slope){value, vec_if_less(limit, x, vec_zero(), slope)};
+}
+
+VEC_INLINE value_and_slope clamped_plus_one(vec x, vec limit)
+{
+    const vec zero = vec_zero(), one = vec_splat(1), low = vec_sub(zero, limit);
+    return (value_and_slope){
+        vec_add(vec_if_less(limit, x, limit, vec_if_less(x, low, low, x)), one),
+        vec_if_less(limit, x, zero, vec_if_less(x, low, zero, one))};
+}
+
+static_assert(ACTIVATION_COUNT == 12, "a new activation needs a case here");
 
 VEC_INLINE value_and_slope activation_at(activation kind, vec x)
 {
@@ -66,7 +89,8 @@ VEC_INLINE value_and_slope activation_at(activation kind, vec x)
     if (kind == ACTIVATION_GELU) return gelu(x);
     if (kind == ACTIVATION_RELU)
         return (value_and_slope){vec_max(zero, x), vec_if_less(zero, x, one, zero)};
-    if (kind == ACTIVATION_GELU_TANH) return gelu_tanh(x);
+    if (kind == ACTIVATION_GELU_TANH || kind == ACTIVATION_GEGLU_TANH) return gelu_tanh(x);
+    if (kind == ACTIVATION_GLU) return sigmoid(x);
     if (kind == ACTIVATION_SQUARED_RELU) return squared_relu(x, 1, 0);
     if (kind == ACTIVATION_STAR_RELU) return squared_relu(x, 0.8944F, -0.4472F);
     if (kind == ACTIVATION_SMELU) return smelu(x);
@@ -75,11 +99,53 @@ VEC_INLINE value_and_slope activation_at(activation kind, vec x)
 }
 
 typedef struct {
-    activation kind;
+    activation_fn f;
     tensor hidden, pre, dpre;
     const float *gate;
     float *dgate;
 } activation_job;
+
+/* The output is a.value * b.value. */
+typedef struct {
+    value_and_slope a, b;
+} factors;
+
+/* Returns the factors of the outputs from number `i` on, in a row that has `width` outputs. */
+VEC_INLINE factors factors_at(activation_fn f, typed_row pre, int64_t i, int64_t width)
+{
+    const int64_t left = width - i;
+    const vec one = vec_splat(1);
+    if (f.kind != ACTIVATION_CLAMPED_SWIGLU)
+        return (factors){activation_at(f.kind, typed_load(pre, i, left)),
+                         {activation_is_glu(f.kind) ? typed_load(pre, width + i, left) : one, one}};
+    float pairs[2 * LANES], a[LANES], b[LANES];
+    vec_store(pairs, typed_load(pre, 2 * i, 2 * left));
+    vec_store(pairs + LANES,
+              2 * left > LANES ? typed_load(pre, 2 * i + LANES, 2 * left - LANES) : vec_zero());
+    UNROLLED
+    for (int64_t lane = 0; lane < LANES; lane++) {
+        a[lane] = pairs[2 * lane];
+        b[lane] = pairs[2 * lane + 1];
+    }
+    const vec limit = vec_splat(f.limit);
+    return (factors){clamped_silu(vec_load(a), vec_splat(f.alpha), limit),
+                     clamped_plus_one(vec_load(b), limit)};
+}
+
+VEC_INLINE void store_pairs(typed_row row, int64_t i, vec first, vec second, int64_t left)
+{
+    float pairs[2 * LANES], a[LANES], b[LANES];
+    vec_store(a, first);
+    vec_store(b, second);
+    UNROLLED
+    for (int64_t lane = 0; lane < LANES; lane++) {
+        pairs[2 * lane] = a[lane];
+        pairs[2 * lane + 1] = b[lane];
+    }
+    typed_store(row, 2 * i, vec_load(pairs), 2 * left);
+    if (2 * left > LANES)
+        typed_store(row, 2 * i + LANES, vec_load(pairs + LANES), 2 * left - LANES);
+}
 
 static void forward_rows(const void *job, int64_t begin, int64_t end, void *scratch)
 {
@@ -90,18 +156,15 @@ static void forward_rows(const void *job, int64_t begin, int64_t end, void *scra
         const typed_row pre = typed_row_at(j.pre, row, 0), hidden = typed_row_at(j.hidden, row, 0);
         const vec gate = vec_splat(j.gate ? j.gate[row] : 1);
         for (int64_t i = 0; i < width; i += LANES) {
-            const int64_t left = width - i;
-            vec value = activation_at(j.kind, typed_load(pre, i, left)).value;
-            if (j.kind == ACTIVATION_SWIGLU)
-                value = vec_mul(value, typed_load(pre, width + i, left));
-            typed_store(hidden, i, vec_mul(value, gate), left);
+            const factors x = factors_at(j.f, pre, i, width);
+            typed_store(hidden, i, vec_mul(vec_mul(x.a.value, x.b.value), gate), width - i);
         }
     }
 }
 
-void ISA(activate)(device *dev, activation kind, tensor hidden, tensor pre, const float *gate)
+void ISA(activate)(device *dev, activation_fn f, tensor hidden, tensor pre, const float *gate)
 {
-    const activation_job job = {kind, hidden, pre, .gate = gate};
+    const activation_job job = {f, hidden, pre, .gate = gate};
     parallel_for(dev, forward_rows, &job, hidden.rows, row_grain(hidden.cols));
 }
 
@@ -110,7 +173,6 @@ static void backward_rows(const void *job, int64_t begin, int64_t end, void *scr
     (void)scratch;
     const activation_job j = *(const activation_job *)job;
     const int64_t width = j.hidden.cols;
-    const bool is_glu = j.kind == ACTIVATION_SWIGLU;
     for (int64_t row = begin; row < end; row++) {
         const typed_row pre = typed_row_at(j.pre, row, 0), hidden = typed_row_at(j.hidden, row, 0);
         const typed_row dpre = typed_row_at(j.dpre, row, 0);
@@ -118,22 +180,26 @@ static void backward_rows(const void *job, int64_t begin, int64_t end, void *scr
         vec dgate = vec_zero();
         for (int64_t i = 0; i < width; i += LANES) {
             const int64_t left = width - i;
-            const value_and_slope a = activation_at(j.kind, typed_load(pre, i, left));
-            const vec b = is_glu ? typed_load(pre, width + i, left) : vec_splat(1);
-            const vec ungated = vec_mul(a.value, b);
+            const factors x = factors_at(j.f, pre, i, width);
+            const vec ungated = vec_mul(x.a.value, x.b.value);
             const vec dhidden = typed_load(hidden, i, left), d = vec_mul(dhidden, gate);
             dgate = vec_fma(dhidden, ungated, dgate);
-            typed_store(dpre, i, vec_mul(vec_mul(d, b), a.slope), left);
-            if (is_glu) typed_store(dpre, width + i, vec_mul(d, a.value), left);
+            const vec da = vec_mul(vec_mul(d, x.b.value), x.a.slope), db = vec_mul(d, x.a.value);
+            if (j.f.kind == ACTIVATION_CLAMPED_SWIGLU) {
+                store_pairs(dpre, i, da, vec_mul(db, x.b.slope), left);
+            } else {
+                typed_store(dpre, i, da, left);
+                if (activation_is_glu(j.f.kind)) typed_store(dpre, width + i, db, left);
+            }
             typed_store(hidden, i, vec_mul(ungated, gate), left);
         }
         if (j.dgate) j.dgate[row] = vec_sum(dgate);
     }
 }
 
-void ISA(activate_backward)(device *dev, activation kind, tensor dpre, float *dgate, tensor hidden,
+void ISA(activate_backward)(device *dev, activation_fn f, tensor dpre, float *dgate, tensor hidden,
                             tensor pre, const float *gate)
 {
-    const activation_job job = {kind, hidden, pre, dpre, gate, dgate};
+    const activation_job job = {f, hidden, pre, dpre, gate, dgate};
     parallel_for(dev, backward_rows, &job, hidden.rows, row_grain(hidden.cols));
 }
