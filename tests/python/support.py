@@ -81,6 +81,7 @@ FAMILIES = {
             "use_qk_norm": True,
         },
         "minimax_m2": {**ODD_MODEL, "rotary_dim": 6, "bos_token_id": 1, "eos_token_id": 2},
+        "gpt_oss": {**ODD_MODEL, "sliding_window": 9, "swiglu_limit": 1.0, "swiglu_alpha": 1.5},
         "gemma4_text": {
             **SIZES,
             "num_hidden_layers": 3,

@@ -79,6 +79,13 @@ SHAPES = {
         "first_k_dense_replace": 0,
         "partial_rotary_factor": 0.8,
     },
+    "gpt_oss without options": {
+        "family": "gpt_oss",
+        "attention_bias": False,
+        "layer_types": ["full_attention", "sliding_attention"],
+        "rope_parameters": {"rope_type": "default", "rope_theta": 100.0},
+        "swiglu_limit": 7.0,
+    },
     "gemma4 with values of their own": {
         "family": "gemma4_text",
         "attention_k_eq_v": False,
