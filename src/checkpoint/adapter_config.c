@@ -176,6 +176,10 @@ static json_object *config_of(const param_table *t, const base_identity *base)
         {"modules_to_save", keys_as_list(w.saved_modules)},
         {"lora_dropout", json_object_new_double(0)}, {"bias", json_object_new_string("none")},
         {"inference_mode", json_object_new_boolean(true)});
+    /* A vision tower has modules such as q_proj too. */
+    if (t->has_wrapped_modules)
+        json_object_object_add(config, "exclude_modules",
+                               json_object_new_string("(?!model\\.language_model\\.|lm_head).*"));
     if (trains_tied)
         json_object_object_add(config, "ensure_weight_tying", json_object_new_boolean(true));
     return config;

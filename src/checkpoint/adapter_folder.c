@@ -127,7 +127,8 @@ void adapter_close(peft_folder *a)
 static bool unties_head(const peft_folder *a)
 {
     return !json_is_true(json_object_object_get(a->config, "ensure_weight_tying")) &&
-           (adapter_saves_module(a, "lm_head") || adapter_saves_module(a, "model.embed_tokens"));
+           (adapter_saves_module(a, "lm_head") || adapter_saves_module(a, "model.embed_tokens") ||
+            adapter_saves_module(a, WRAPPED_PREFIX "embed_tokens"));
 }
 
 moiety_status adapter_read_config(peft_folder *a, model_config *config, moiety_error *err)

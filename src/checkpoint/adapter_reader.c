@@ -82,6 +82,16 @@ static const listed_tensor *find_replacement(const listing *l, const param_table
     return found;
 }
 
+/* PEFT may have been given a wrapper's class or its language model's, whatever the base's folder
+ * holds. */
+static bool has_wrapped_modules(const listing *l, const param_table *t)
+{
+    for (int64_t i = 0; wrapper_around(t->spec.family->model_type) && i < l->count; i++) {
+        if (name_has_prefix(l->tensors[i].stored.name, PEFT_PREFIX WRAPPED_PREFIX)) return true;
+    }
+    return false;
+}
+
 /* ---- Choosing the table's adapters ---- */
 
 static moiety_status compare_bytes(bool *equal, listing *l, const listed_tensor *first,
@@ -162,6 +172,8 @@ moiety_status adapter_add_to_table(const peft_folder *a, param_table *t, moiety_
     moiety_status status = listing_open(&l, a->folder.text, ADAPTER_STEM, err);
     lora_begin(t);
     t->unties_head = a->unties_head;
+    const bool saves_wrapped_modules = t->has_wrapped_modules;
+    t->has_wrapped_modules = has_wrapped_modules(&l, t);
     for (int64_t i = 0; !status && i < t->count; i++) {
         if (!find_replacement(&l, t, i)) continue;
         const bool trains =
@@ -173,6 +185,7 @@ moiety_status adapter_add_to_table(const peft_folder *a, param_table *t, moiety_
     for (param_decl *d = t->decls; !status && d < t->decls + t->decl_count; d++) {
         if (d->projection) status = add_pairs(a, &l, t, d, err);
     }
+    t->has_wrapped_modules = saves_wrapped_modules;
     if (!status) status = lora_finish(t, err);
     if (!status && !has_adapters(t))
         status = REFUSE(err,
@@ -263,6 +276,45 @@ static moiety_status locate_replacement(source_search *s, int64_t index, moiety_
     return status;
 }
 
+static moiety_status is_all_zeros(bool *is_zero, listing *l, const listed_tensor *t,
+                                  moiety_error *err)
+{
+    enum { CHUNK = 1 << 15 };
+    moiety_status status = MOIETY_OK;
+    *is_zero = true;
+    for (int64_t done = 0; !status && *is_zero && done < t->stored.bytes; done += CHUNK) {
+        char bytes[CHUNK];
+        const range next = {done, min_i64(CHUNK, t->stored.bytes - done)};
+        status = listing_read(l, t, next, bytes, err);
+        for (int64_t i = 0; !status && i < next.count; i++) *is_zero &= bytes[i] == 0;
+    }
+    return status;
+}
+
+/* PEFT's "all-linear" also adapts a vision tower. Training on text leaves its B at zero, and such
+ * an adapter is left out. */
+static moiety_status skip_untrained_towers(source_search *s, moiety_error *err)
+{
+    const wrapper *w = wrapper_around(s->reader->params->spec.family->model_type);
+    moiety_status status = MOIETY_OK;
+    for (int64_t i = 0; w && !status && i < s->tensors.count; i++) {
+        const listed_tensor *t = &s->tensors.tensors[i];
+        const char *name = t->stored.name;
+        if (!name_has_prefix(name, PEFT_PREFIX) ||
+            !name_has_prefix(name + strlen(PEFT_PREFIX), w->carried_prefixes))
+            continue;
+        s->used[i] = text_ends_with(name, ".lora_A.weight");
+        if (text_ends_with(name, ".lora_B.weight"))
+            status = is_all_zeros(&s->used[i], &s->tensors, t, err);
+        if (!status && !s->used[i])
+            status = REFUSE(err,
+                            "%s holds %s, but moiety adapts only the language model; merge the "
+                            "adapter with PEFT's merge_and_unload, and use that model",
+                            s->tensors.files.items[t->file], name);
+    }
+    return status;
+}
+
 static moiety_status refuse_unused(const source_search *s, moiety_error *err)
 {
     for (int64_t i = 0; i < s->tensors.count; i++) {
@@ -292,12 +344,17 @@ moiety_status reader_open_adapter(tensor_reader *r, const char *folder, state_pa
     moiety_status status = listing_open(&s.tensors, folder, part_stem(part, true), err);
     s.used = calloc((size_t)s.tensors.count + 1, sizeof *s.used);
     if (!status && (!r->sources || !s.used)) status = FAIL_MEMORY(err);
+    param_table as_stored = *params;
+    as_stored.has_wrapped_modules = has_wrapped_modules(&s.tensors, params);
+    r->params = &as_stored;
     for (int64_t i = 0; !status && i < params->count; i++) {
         if (!reader_has(r, i)) continue;
         status =
             i < params->base_count ? locate_replacement(&s, i, err) : locate_factor(&s, i, err);
     }
+    if (!status) status = skip_untrained_towers(&s, err);
     if (!status) status = refuse_unused(&s, err);
+    r->params = params;
     r->files = s.tensors.files;
     s.tensors.files = (text_list){0};
     listing_free(&s.tensors);

@@ -122,11 +122,14 @@ moiety_status checkpoint_write_tensors(const char *folder, const run_state *stat
     if (has_adapters(p->params)) return write_adapter(folder, state, *options, manifest, err);
     int64_t *entries = malloc((size_t)(PART_COUNT * p->params->count) * sizeof *entries);
     saved_buffer buffers[PART_COUNT];
+    carrying_set carrying[PART_COUNT];
     tensor_set sets[PART_COUNT];
     int count = 0;
     for (state_part part = 0; entries && part < PART_COUNT; part++) {
         buffers[part] = (saved_buffer){state->parts[part], entries + part * p->params->count};
         if (state->parts[part]) sets[count++] = as_tensor_set(&buffers[part], part);
+        if (state->parts[part] && part_is_model(part))
+            carried_prepend(&sets[count - 1], &carrying[part], state->carried, p->mesh.rank);
     }
     moiety_status status =
         moiety_comm_agree(p->mesh.world, entries ? MOIETY_OK : FAIL_MEMORY(err), err);
@@ -215,6 +218,7 @@ moiety_status checkpoint_load(const char *folder, const checkpoint_record *recor
     moiety_status status = reader_open(&reader, folder, part, into->plan->params, err);
     if (!status) status = reader_start_checksums(&reader, moiety_comm_rank(world) == 0, err);
     if (!status) status = reader_load(&reader, into, err);
+    if (!status && part_is_model(part)) status = carried_add_checksums(&reader, world, err);
     status = moiety_comm_agree(world, status, err);
     if (!status)
         status = verify_checksums(&reader, folder, record->manifest, world, err);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "checkpoint/adapter_folder.h"
+#include "checkpoint/carried.h"
 #include "checkpoint/manifest.h"
 #include "checkpoint/parts.h"
 #include "checkpoint/record.h"
@@ -17,6 +18,7 @@ typedef struct {
     const flat_buffer *parts[PART_COUNT]; /* NULL for a part that the state does not have */
     checkpoint_record record;             /* zeroed if there are only weights */
     const base_identity *base;            /* of the model's adapters, if it has or gets any */
+    carried_tensors *carried;             /* or NULL, as it is with adapters: their base has them */
 } run_state;
 
 /* Returns the content of the state's config.json. Release it with json_object_put. */

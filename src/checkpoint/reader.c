@@ -180,25 +180,19 @@ moiety_status cursor_check_head(tensor_cursor *c, range elements, moiety_error *
                   task_of(&r->params->spec)->tied_head_name);
 }
 
-/* Adds the checksums of the files' headers. A header is everything before the file's first
- * tensor. */
+/* Adds the checksums of the files' headers, each of which starts with its length. */
 static moiety_status checksum_headers(tensor_reader *r, moiety_error *err)
 {
-    int64_t *ends = calloc(r->files.count, sizeof *ends);
-    if (!ends) return FAIL_MEMORY(err);
-    for (const tensor_source *s = r->sources; s < r->sources + r->params->count; s++) {
-        if (s->found) ends[s->file] = ends[s->file] ? min_i64(ends[s->file], s->offset) : s->offset;
-    }
     input_file open_file = {0};
     moiety_status status = MOIETY_OK;
     for (size_t file = 0; !status && file < r->files.count; file++) {
+        int64_t length = 0;
         status = input_switch_to(&open_file, r->files.items[file], err);
-        if (!status)
-            status =
-                checksum_scan(&open_file, (range){0, ends[file]}, &r->checksums[file], NULL, err);
+        if (!status) status = input_read(&open_file, 0, &length, sizeof length, err);
+        const range header = {0, (int64_t)sizeof length + clamp_i64(length, 0, MAX_HEADER_BYTES)};
+        if (!status) status = checksum_scan(&open_file, header, &r->checksums[file], NULL, err);
     }
     input_close(&open_file);
-    free(ends);
     return status;
 }
 

@@ -77,9 +77,12 @@ static moiety_status index_names(tensor_search *s, const char *folder, moiety_er
                      "use the config that belongs to these weights, or more memory", err);
     for (int64_t i = params->count - 1; !status && i >= 0; i--) {
         if (!reader_has(s->reader, i)) continue;
-        for (name_form form = NAME_SAVED; form <= NAME_STATE_DICT; form++)
-            json_object_object_add(s->entry_of, param_name(params, i, form).text,
+        for (name_form form = NAME_SAVED; form <= NAME_STATE_DICT; form++) {
+            const tensor_name name = param_name(params, i, form);
+            json_object_object_add(s->entry_of,
+                                   with_saved_prefix(params, name.text, &(tensor_name){0}),
                                    json_object_new_int64(i));
+        }
     }
     const int32_t after_last = (int32_t)params->spec.layers;
     s->mtp_prefix = fill_name_pattern(block_name_pattern(f, "", NAME_SAVED).text, after_last, -1);
@@ -177,6 +180,16 @@ static moiety_status visit_tensor(void *user, const stored_tensor *found, moiety
     return status;
 }
 
+static moiety_status visit_stored_tensor(void *user, const stored_tensor *found, moiety_error *err)
+{
+    const param_table *params = ((const tensor_search *)user)->reader->params;
+    if (name_has_prefix(found->name, carried_prefixes(&params->spec))) return MOIETY_OK;
+    tensor_name storage;
+    stored_tensor renamed = *found;
+    renamed.name = with_saved_prefix(params, found->name, &storage);
+    return visit_tensor(user, &renamed, err);
+}
+
 static moiety_status check_complete(tensor_reader *r, const char *folder, moiety_error *err)
 {
     /* When safetensors saves tied tensors, it may keep either of the two names. */
@@ -221,7 +234,7 @@ static moiety_status open_files(tensor_reader *r, const char *folder, state_part
     for (; !status && s.file < r->files.count; s.file++) {
         input_file file;
         status = input_open(&file, r->files.items[s.file], err);
-        if (!status) status = safetensors_visit(&file, visit_tensor, &s, err);
+        if (!status) status = safetensors_visit(&file, visit_stored_tensor, &s, err);
         input_close(&file);
     }
     json_object_put(s.entry_of);

@@ -16,18 +16,18 @@ enum { CHECKSUM_DIGITS = sizeof ZERO_CHECKSUM - 1 };
 
 json_object *record_to_json(const checkpoint_record *r)
 {
-    json_object *value = JSON_OBJECT(
-        {"program", json_object_new_string("moiety")},
-        {"format_version",
-         json_object_new_int64(record_has_lora(r) ? CHECKPOINT_FORMAT : FORMAT_WITHOUT_LORA)},
-        {"numerics_version", json_object_new_int64(r->numerics)},
-        {"data_version", json_object_new_int64(r->data_version)},
-        {"step", json_object_new_int64(r->progress.step)},
-        {"steps", json_object_new_int64(r->steps)},
-        {"data_position", json_object_new_int64(r->progress.position)},
-        {"updates", json_object_new_int64(r->updates)},
-        {"skipped_in_a_row", json_object_new_int64(r->progress.skipped_in_a_row)},
-        {"settings", json_copy(r->settings)});
+    const int64_t least_format = record_has_lora(r) ? FORMAT_WITH_LORA : FORMAT_WITHOUT_LORA;
+    json_object *value =
+        JSON_OBJECT({"program", json_object_new_string("moiety")},
+                    {"format_version", json_object_new_int64(max_i64(r->format, least_format))},
+                    {"numerics_version", json_object_new_int64(r->numerics)},
+                    {"data_version", json_object_new_int64(r->data_version)},
+                    {"step", json_object_new_int64(r->progress.step)},
+                    {"steps", json_object_new_int64(r->steps)},
+                    {"data_position", json_object_new_int64(r->progress.position)},
+                    {"updates", json_object_new_int64(r->updates)},
+                    {"skipped_in_a_row", json_object_new_int64(r->progress.skipped_in_a_row)},
+                    {"settings", json_copy(r->settings)});
     if (*r->matrix_unit)
         json_object_object_add(value, "matrix_unit", json_object_new_string(r->matrix_unit));
     return value;
@@ -69,7 +69,8 @@ moiety_status record_from_json(checkpoint_record *record, json_object *value, co
                                   .steps = steps,
                                   .updates = updates,
                                   .numerics = numerics,
-                                  .settings = json_object_get(settings)};
+                                  .settings = json_object_get(settings),
+                                  .format = format};
     record->data_version = max_i64(json_as_int(json_object_object_get(value, "data_version")), 1);
     const char *unit = json_as_string(json_object_object_get(value, "matrix_unit"));
     snprintf(record->matrix_unit, sizeof record->matrix_unit, "%s", unit ? unit : "");

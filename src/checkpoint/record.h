@@ -8,10 +8,13 @@
 #define RECORD_NAME "trainer.json"
 
 enum {
-    CHECKPOINT_FORMAT = 2,
-    FORMAT_WITHOUT_LORA = 1, /* Format 2 added only LoRA, so other checkpoints keep format 1. */
-    NUMERICS_VERSION = 1,    /* increment it with any change to rounding */
-    DATA_VERSION = 4,        /* increment it when the same files can give another fingerprint */
+    /* A checkpoint has the lowest format that can hold it, so that earlier releases read it. */
+    FORMAT_WITHOUT_LORA = 1,
+    FORMAT_WITH_LORA = 2,
+    FORMAT_WITH_CARRIED = 3,
+    CHECKPOINT_FORMAT = 3, /* the newest */
+    NUMERICS_VERSION = 1,  /* increment it with any change to rounding */
+    DATA_VERSION = 4,      /* increment it when the same files can give another fingerprint */
 };
 
 /* A run's progress. */
@@ -32,6 +35,7 @@ typedef struct {
     json_object *manifest; /* NULL if the state was not read from a folder */
     int64_t data_version;
     char matrix_unit[32]; /* of a CPU that computed in bf16; otherwise empty */
+    int64_t format;       /* the least format that its tensors need, or 0 */
 } checkpoint_record;
 
 /* Returns the record without its manifest, as a new JSON object that shares no values with it. */

@@ -17,7 +17,9 @@ static int64_t max_header_bytes(const stored_tensor *t)
 /* Returns the tensors of the file that starts with `first`. */
 static range fill_file(const tensor_set *set, int64_t first, int64_t shard_bytes)
 {
-    const int64_t limit = first < set->frozen_count ? set->frozen_count : set->count;
+    const int64_t limit = first < set->carried_count  ? set->carried_count
+                          : first < set->frozen_count ? set->frozen_count
+                                                      : set->count;
     int64_t end = first, data = 0, header = HEADER_OVERHEAD;
     for (; end < limit; end++) {
         tensor_name name;

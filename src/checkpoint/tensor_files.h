@@ -22,6 +22,7 @@ struct tensor_set {
                             moiety_error *err);
     /* The number of frozen weights. They come first, and share no file with the other tensors. */
     int64_t frozen_count;
+    int64_t carried_count; /* The first of those are carried tensors, in files of their own too. */
 };
 
 /* Returns the elements that a range of a tensor's bytes holds. Those of DTYPE_OTHER are bytes. */

@@ -2,6 +2,7 @@
 #include "config/config.h"
 
 #include "base/file.h"
+#include "config/wrapper_config.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -31,12 +32,12 @@ static void set_key(model_config *config, const char *key, const json_object *va
     json_object_object_add(config->locations, key, json_object_new_string(location));
 }
 
-/* Adds every key of `values`, and takes ownership of `values`. */
-static moiety_status add_values(model_config *config, json_object *values, const char *source,
-                                moiety_error *err)
+/* Adds every key of `values`, and takes ownership of `values`. `path` leads to them in `source`. */
+static moiety_status add_keys(model_config *config, json_object *values, const char *source,
+                              const char *path, moiety_error *err)
 {
     free(config->source);
-    config->source = text_format("%s: ", source);
+    config->source = text_format("%s: %s", source, path);
     const moiety_status status = config->source ? MOIETY_OK : FAIL_MEMORY(err);
     /* If a file has both, transformers prefers rope_scaling to rope_parameters, and a nested key to
      * the top-level key of the same name. */
@@ -54,6 +55,30 @@ static moiety_status add_values(model_config *config, json_object *values, const
     json_object *value;
     JSON_FOREACH (values, key, value) {
         if (!status) set_key(config, key, value, config->source);
+    }
+    json_object_put(values);
+    return status;
+}
+
+/* Adds a whole config.json, and takes ownership of `values`. */
+static moiety_status add_values(model_config *config, json_object *values, const char *source,
+                                moiety_error *err)
+{
+    const json_object *type = json_object_object_get(values, "model_type"),
+                      *text = json_object_object_get(values, TEXT_CONFIG);
+    if (!wrapper_named(json_as_string(type)) && !(config->wrapper && text && !type))
+        return add_keys(config, values, source, "", err);
+    moiety_status status = MOIETY_OK;
+    if (text && !json_object_is_type(text, json_type_object)) {
+        status = REFUSE(err, "%s: " TEXT_CONFIG " is %s; use {...} with the language model's keys",
+                        source, json_quote(text).text);
+    } else {
+        json_object *winning, *inner = wrapper_config_split(config, values, &winning);
+        const char *key;
+        const json_object *unused;
+        JSON_FOREACH (winning, key, unused) json_remove(inner, key);
+        status = add_keys(config, winning, source, "", err);
+        if (add_keys(config, inner, source, TEXT_CONFIG ".", err)) status = MOIETY_NO_MEMORY;
     }
     json_object_put(values);
     return status;
@@ -82,9 +107,30 @@ moiety_status config_add_folder(model_config *config, const char *folder, moiety
     return json_read_object(&config->generation, generation.text, SHORT_JSON, err);
 }
 
+static moiety_status set_text_keys(model_config *config, const json_object *text,
+                                   const char *location, moiety_error *err)
+{
+    moiety_status status = MOIETY_OK;
+    const char *key;
+    json_object *value;
+    JSON_FOREACH (text, key, value) {
+        if (!status)
+            status = config_set_owned(config, key, json_object_get(value),
+                                      text_format("%s" TEXT_CONFIG ".", location), err);
+    }
+    return status;
+}
+
 moiety_status config_set(model_config *config, const char *key, json_object *value,
                          const char *location, moiety_error *err)
 {
+    if (strcmp(key, TEXT_CONFIG) == 0 && json_object_is_type(value, json_type_object))
+        return set_text_keys(config, value, location, err);
+    const wrapper *w = strcmp(key, "model_type") == 0 ? wrapper_named(json_as_string(value)) : NULL;
+    if (w && !config->wrapper) config->wrapper = JSON_OBJECT({key, json_copy(value)});
+    if (w)
+        return config_set_owned(config, key, json_object_new_string(w->text_type), strdup(location),
+                                err);
     if (!config->overrides) config->overrides = json_object_new_object();
     if (!config->source) config->source = strdup(location);
     if (!config->source) return FAIL_MEMORY(err);
@@ -126,6 +172,7 @@ void config_free(model_config *config)
     json_object_put(config->locations);
     json_object_put(config->overrides);
     json_object_put(config->generation);
+    json_object_put(config->wrapper);
     free(config->source);
     *config = (model_config){0};
 }

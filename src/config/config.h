@@ -17,6 +17,8 @@ typedef struct {
     char *source;           /* The prefix of the error message for a missing key. */
     /* The contents of GENERATION_CONFIG, which are saved with the model, or NULL. */
     json_object *generation;
+    /* If `values` came from a multimodal wrapper's text_config: the wrapper's other keys. */
+    json_object *wrapper;
 } model_config;
 
 /* These add keys to a config, and later keys replace earlier ones. Unknown keys from a file or a

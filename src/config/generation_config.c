@@ -1,6 +1,7 @@
 /* Reads the sampling settings of generation_config.json, and sets its EOS ids, at which a saved
  * model stops generating. */
 #include "config/keys.h"
+#include "config/wrapper_config.h"
 
 #include <math.h>
 
@@ -33,6 +34,8 @@ static void create_generation_config(model_config *config, const model_spec *spe
     config->generation = json_object_new_object();
     for (const char *const *key = inherited_keys; *key; key++) {
         json_object *value = json_object_object_get(saved, *key);
+        if (!value)
+            value = json_object_object_get(json_object_object_get(saved, TEXT_CONFIG), *key);
         if (value) json_object_object_add(config->generation, *key, json_object_get(value));
     }
     json_object_put(saved);

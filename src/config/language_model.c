@@ -1,6 +1,7 @@
 /* Builds a language model's spec from its config. It rejects any option for which moiety's outputs
  * would differ from those of transformers. */
 #include "config/keys.h"
+#include "config/wrapper_config.h"
 
 #include <math.h>
 
@@ -38,6 +39,7 @@ static const family *find_family(key_reader *r)
     REQUIRE(r, false, "model_type", "; this version supports");
     for (size_t i = 0; family_at(i); i++)
         error_append(r->err, "%s %s", i ? "," : "", family_at(i)->model_type);
+    for (size_t i = 0; wrapper_at(i); i++) error_append(r->err, ", %s", wrapper_at(i)->model_type);
     return NULL;
 }
 
@@ -148,7 +150,7 @@ static void read_model(key_reader *r, model_spec *spec)
 
 void describe_language_model(key_reader *r, model_spec *spec)
 {
-    *spec = (model_spec){.family = find_family(r)};
+    *spec = (model_spec){.family = find_family(r), .wrapper = config_wrapper(r->config)};
     if (!spec->family) return;
     r->defaults = config_defaults(spec->family);
     check_override_keys(r, spec->family);

@@ -2,6 +2,7 @@
 #include "config/encoders.h"
 #include "config/mixer_keys.h"
 #include "config/task_config.h"
+#include "config/wrapper_config.h"
 
 static void write_expert_count(json_object *out, const model_config *config, const family *f)
 {
@@ -49,6 +50,15 @@ void config_drop_mtp_layers(json_object *values)
         json_object_object_add(values, "num_nextn_predict_layers", json_object_new_int64(0));
 }
 
+static void remove_stale_keys(json_object *out)
+{
+    /* These keys name files, code and kernels that belong to the starting model. */
+    static const char *const stale_keys[] = {
+        "_name_or_path",    "transformers_weights", "auto_map",
+        "custom_pipelines", "attn_implementation",  "experts_implementation"};
+    for (size_t i = 0; i < COUNT_OF(stale_keys); i++) json_remove(out, stale_keys[i]);
+}
+
 json_object *language_model_for_saving(const model_config *config, const model_spec *spec)
 {
     json_object *defaults = config_defaults(spec->family), *out = json_copy(defaults);
@@ -66,16 +76,15 @@ json_object *language_model_for_saving(const model_config *config, const model_s
     write_mixer_keys(out, spec);
     if (spec->family->moe.count_key) write_expert_count(out, config, spec->family);
     config_drop_mtp_layers(out);
-    /* These keys name files, code and kernels that belong to the starting model. */
-    static const char *const stale_keys[] = {
-        "_name_or_path",    "transformers_weights", "auto_map",
-        "custom_pipelines", "attn_implementation",  "experts_implementation"};
-    for (size_t i = 0; i < COUNT_OF(stale_keys); i++) json_remove(out, stale_keys[i]);
+    remove_stale_keys(out);
     /* Without this key, transformers mistakes a Mistral's large tokenizer for a faulty one. */
     if (!json_has(out, "transformers_version"))
         json_object_object_add(out, "transformers_version", json_object_new_string("5.0.0"));
     json_object_put(derived);
     json_object_put(defaults);
+    if (!config_wrapper(config)) return out;
+    out = wrapper_config_join(config, out);
+    remove_stale_keys(out);
     return out;
 }
 

@@ -85,6 +85,17 @@ moiety_status tokenizer_copy(tokenizer *to, const tokenizer *from, moiety_error 
     return status;
 }
 
+moiety_status tokenizer_copy_processor(tokenizer *to, const tokenizer *from, moiety_error *err)
+{
+    moiety_status status = MOIETY_OK;
+    for (int i = 0; !status && i < from->file_count; i++) {
+        const tokenizer_file *file = &from->files[i];
+        if (is_processor_file(file->name))
+            status = tokenizer_put_file(to, file->name, file->bytes, file->size, err);
+    }
+    return status;
+}
+
 tokenizer_context tokenizer_context_of(const json_object *config)
 {
     static const char *const mistral_types[] = {"mistral", "mistral3", "ministral", "pixtral",

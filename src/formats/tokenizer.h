@@ -84,6 +84,9 @@ void tokenizer_remove_file(tokenizer *t, const char *name);
 
 moiety_status tokenizer_copy(tokenizer *to, const tokenizer *from, moiety_error *err);
 
+/* Adds the processor's files of `from`, which belong to its model and not to its vocabulary. */
+moiety_status tokenizer_copy_processor(tokenizer *to, const tokenizer *from, moiety_error *err);
+
 /* Returns the file of that name, or NULL. */
 const tokenizer_file *tokenizer_find(const tokenizer *t, const char *name);
 

@@ -16,6 +16,7 @@ static moiety_status allocate_copy(moiety_model *m, const run_state *from, moiet
     m->record.settings = json_copy(from->record.settings);
 
     if (from->base) m->base = *from->base;
+    m->carried = carried_share(from->carried);
 
     const param_table *source = from->parts[PART_WEIGHTS]->plan->params;
     if (!status) status = model_build_params(m, source->quantized_type, err);
@@ -117,6 +118,8 @@ int64_t moiety_model_tensor(const moiety_model *m, const char *name, float *valu
         const char *rest = name + prefix_length;
         if (has_adapters(params) && strncmp(rest, PEFT_PREFIX, strlen(PEFT_PREFIX)) == 0)
             return read_adapter_tensor(from, part, rest, values, capacity);
+        tensor_name storage;
+        rest = with_saved_prefix(params, rest, &storage);
         for (int64_t i = 0; i < params->base_count; i++) {
             if (!flat_buffer_has(from, i) || strcmp(rest, param_saved_name(params, i).text) != 0)
                 continue;

@@ -38,6 +38,7 @@ static moiety_status read_model(moiety_model *m, dtype quantized_type, moiety_er
     if (!status) status = tokenizer_read(&m->tokenizer, folder, err);
     if (!status) status = reader_open(&reader, folder, PART_WEIGHTS, &m->params, err);
     if (!status) status = load_base(m, &reader, folder, quantized_type, err);
+    if (!status) status = carried_open(&m->carried, folder, &m->params.spec, NULL, err);
     reader_close(&reader);
     return status;
 }

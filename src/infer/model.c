@@ -96,7 +96,8 @@ moiety_status model_finish(moiety_model **m, moiety_status status)
 
 run_state model_state(const moiety_model *m)
 {
-    run_state state = {&m->config, &m->tokenizer, .record = m->record, .base = &m->base};
+    run_state state = {&m->config, &m->tokenizer, .record = m->record, .base = &m->base,
+                       .carried = m->carried};
     for (state_part part = 0; part < PART_COUNT; part++)
         state.parts[part] = m->parts[part].plan ? &m->parts[part] : NULL;
     return state;
@@ -121,6 +122,7 @@ moiety_status moiety_model_set_tokenizer(moiety_model *m, const char *name, moie
     if (!status) status = tokenizer_read_named(&replacement, name, err);
     if (!status && replacement.file_count && (status = adapt_tokenizer(&replacement, m, err)))
         error_prefix(err, "%s", name);
+    if (!status) status = tokenizer_copy_processor(&replacement, &m->tokenizer, err);
     tokenizer_free(status ? &replacement : &m->tokenizer);
     if (!status) m->tokenizer = replacement;
     float_mode_restore(&caller_fenv);
@@ -145,6 +147,7 @@ void moiety_model_free(moiety_model *m)
     param_table_free(&m->params);
     device_close(m->dev);
     record_free(&m->record);
+    carried_release(m->carried);
     tokenizer_free(&m->tokenizer);
     config_free(&m->config);
     free(m);

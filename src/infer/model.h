@@ -26,6 +26,7 @@ struct moiety_model {
     base_identity base;
     checkpoint_record record; /* The record is zeroed unless the model has a run's state. */
     flat_buffer parts[PART_COUNT];
+    carried_tensors *carried; /* or NULL */
     int threads;
     device *dev; /* The device is always the CPU. */
     param_table params;

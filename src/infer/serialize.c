@@ -41,8 +41,9 @@ static char *description_text(const moiety_model *m)
 {
     const run_state state = model_state(m);
     json_object *all = JSON_OBJECT(
-        {"format_version",
-         json_object_new_int64(has_adapters(&m->params) ? CHECKPOINT_FORMAT : FORMAT_WITHOUT_LORA)},
+        {"format_version", json_object_new_int64(m->carried                 ? FORMAT_WITH_CARRIED
+                                                 : has_adapters(&m->params) ? FORMAT_WITH_LORA
+                                                                            : FORMAT_WITHOUT_LORA)},
         {"config", state_config(&state)},
         {"tokenizer", json_object_new_string(tokenizer_kinds[m->tokenizer.kind])},
         {"seq_len", json_object_new_int64(m->trained.length)});
@@ -89,6 +90,17 @@ static void write_bytes(serializer *s, const char *name, const void *bytes, size
     if (to) memcpy(to, bytes, size);
 }
 
+static void write_carried(serializer *s, const carried_tensors *carried)
+{
+    for (int64_t i = 0; i < carried_count(carried); i++) {
+        const stored_tensor t = carried_at(carried, i);
+        void *to = reserve_tensor(s, t);
+        if (to && !s->status)
+            s->status =
+                carried_read(carried, i, (range){0, t.bytes}, to, &(running_checksum){0}, s->err);
+    }
+}
+
 static void write_model(serializer *s, const moiety_model *m, const char *description)
 {
     const param_table *params = &m->params;
@@ -101,6 +113,7 @@ static void write_model(serializer *s, const moiety_model *m, const char *descri
             if (to) flat_buffer_read_saved(&m->parts[part], i, saved_size(params, i), to);
         }
     }
+    write_carried(s, m->carried);
     for (int i = 0; i < m->tokenizer.file_count; i++) {
         const tokenizer_file *f = &m->tokenizer.files[i];
         write_bytes(s, with_prefix(TOKENIZER_PREFIX, f->name).text, f->bytes, f->size);
@@ -129,8 +142,9 @@ moiety_status moiety_model_serialize(const moiety_model *m, void **bytes, size_t
         write_model(&s, m, description);
         const uint64_t sum = file_checksum_of(all, total - sizeof sum);
         memcpy(all + total - sizeof sum, &sum, sizeof sum);
-        *bytes = all;
-        *size = total;
+        *bytes = s.status ? NULL : all;
+        *size = s.status ? 0 : total;
+        if (s.status) free(all);
     } else {
         free(header);
     }
@@ -259,6 +273,7 @@ static moiety_status read_model(moiety_model *m, const listing *contents, moiety
     if (!status) status = check_weights_size(m, contents, err);
     if (!status) status = model_build_params(m, DTYPE_F32, err);
     if (!status && json_has(all, "lora")) status = read_adapters(m, all, err);
+    if (!status) status = carried_copy(&m->carried, contents, &m->params.spec, err);
     json_object_put(all);
 
     bool has[PART_COUNT];

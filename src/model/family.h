@@ -120,6 +120,9 @@ typedef struct {
     /* A tensor that marks a layer after the last as a multi-token prediction layer. Such a layer
      * is not loaded. */
     const char *mtp_marker;
+    /* Tensors whose names start with one of these, separated by spaces, are not loaded either, but
+     * are copied into every checkpoint. */
+    const char *carried_prefixes;
     const char *upcycles_to; /* of a dense family: the model_type of its MoE sibling */
 } family;
 

@@ -62,10 +62,29 @@ tensor_name fill_name_pattern(const char *pattern, int32_t layer, int32_t expert
     return name;
 }
 
-tensor_name param_name_pattern(const param_table *t, const param_decl *decl, int part,
-                               name_form form)
+static bool starts_with(const char *name, const char *prefix)
 {
-    const family *f = t->spec.family;
+    return strncmp(name, prefix, strlen(prefix)) == 0;
+}
+
+static tensor_name with_wrapping(const char *name, bool wraps)
+{
+    const char *own = starts_with(name, WRAPPED_PREFIX) ? WRAPPED_PREFIX : UNWRAPPED_PREFIX;
+    if (!starts_with(name, own)) return joined(name, "", "", "");
+    return joined(wraps ? WRAPPED_PREFIX : UNWRAPPED_PREFIX, name + strlen(own), "", "");
+}
+
+const char *with_saved_prefix(const param_table *t, const char *name, tensor_name *storage)
+{
+    const bool fits = strlen(name) + sizeof WRAPPED_PREFIX < sizeof *storage;
+    if (!fits || !wrapper_around(t->spec.family->model_type)) return name;
+    *storage = with_wrapping(name, t->spec.wrapper);
+    return storage->text;
+}
+
+static tensor_name unwrapped_pattern(const family *f, const param_decl *decl, int part,
+                                     name_form form)
+{
     if (decl->module.kind != MODULE_BLOCK) return declared_name_of(decl, part);
     const bool stacked = decl->experts && form != NAME_UNSTACKED &&
                          (form == NAME_STATE_DICT || f->moe.saves_stacked);
@@ -73,6 +92,14 @@ tensor_name param_name_pattern(const param_table *t, const param_decl *decl, int
         stacked ? joined(decl->prefix, decl->stacked_name, decl->stacked_suffix, "")
                 : declared_name_of(decl, part);
     return block_name_pattern(f, declared.text, form);
+}
+
+tensor_name param_name_pattern(const param_table *t, const param_decl *decl, int part,
+                               name_form form)
+{
+    const tensor_name name = unwrapped_pattern(t->spec.family, decl, part, form);
+    const bool wraps = form == NAME_SAVED ? t->spec.wrapper != NULL : t->has_wrapped_modules;
+    return wraps ? with_wrapping(name.text, true) : name;
 }
 
 tensor_name module_of(tensor_name name)

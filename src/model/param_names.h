@@ -10,7 +10,7 @@ typedef struct {
 
 typedef enum {
     NAME_SAVED,      /* in the family's safetensors files */
-    NAME_STATE_DICT, /* in a loaded model of transformers 5, which stacks the experts */
+    NAME_STATE_DICT, /* in the model that AutoModelForCausalLM loads, which stacks the experts */
     NAME_UNSTACKED,  /* like NAME_SAVED, but each expert has its own name in every family */
 } name_form;
 
@@ -38,6 +38,10 @@ tensor_name block_name_pattern(const family *f, const char *declared_name, name_
 /* Returns the name of a part of a declaration that is no LoRA factor, as such a pattern. */
 tensor_name param_name_pattern(const param_table *t, const param_decl *decl, int part,
                                name_form form);
+
+/* transformers reads and writes a language model that has a wrapper under either's prefix. This
+ * returns a name with the prefix that the table's model saves, possibly in `storage`. */
+const char *with_saved_prefix(const param_table *t, const char *name, tensor_name *storage);
 
 /* Returns the name without its last component, which is the name of the tensor's module. */
 tensor_name module_of(tensor_name name);

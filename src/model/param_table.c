@@ -33,7 +33,8 @@ moiety_status param_table_init(param_table *t, const model_spec *spec, moiety_er
                        .count = counted.tensor_count,
                        .tied_embedding = -1,
                        .base_decl_count = counted.decl_count,
-                       .base_count = counted.tensor_count};
+                       .base_count = counted.tensor_count,
+                       .has_wrapped_modules = spec->wrapper && spec->wrapper->is_causal_lm};
     if (!t->decls || !t->entries) return FAIL_MEMORY(err);
     model_declare(&(param_registry){.decls = t->decls}, spec, &(model_modules){0});
     for (int64_t i = 0; i < t->decl_count; i++) param_table_fill_entries(t, &t->decls[i]);

@@ -31,6 +31,8 @@ typedef struct {
     int64_t base_decl_count, base_count;
     /* The base ties its head to its embedding, and the adapter has trained them apart. */
     bool unties_head;
+    /* The names of its modules, which are PEFT's names, are those in its wrapper's class. */
+    bool has_wrapped_modules;
 } param_table;
 
 /* Every tensor starts out trainable and in fp32. Free the table even after a failure. */

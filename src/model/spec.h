@@ -5,6 +5,7 @@
 #include "data/images.h"
 #include "model/encoder_spec.h"
 #include "model/family.h"
+#include "model/wrapper.h"
 
 enum { MAX_END_IDS = 16, MAX_LAYERS = 4096 };
 
@@ -13,7 +14,8 @@ typedef enum { LAYER_FULL, LAYER_SLIDING, LAYER_LINEAR, LAYER_TYPE_COUNT } layer
 
 typedef struct {
     const family *family;
-    int64_t vocab; /* or a classifier's number of classes */
+    const wrapper *wrapper; /* or NULL; it changes only the names of tensors and the saved config */
+    int64_t vocab;          /* or a classifier's number of classes */
     int64_t width, layers;
     bool is_dense[MAX_LAYERS]; /* the layer has no routed experts */
     moe_spec moe; /* zeroed if all layers are dense; the expert count and top_k are uniform */
@@ -36,6 +38,17 @@ typedef struct {
     encoder_list encoders;
     image_form image;
 } model_spec;
+
+/* Returns the model_type of the model's config.json. */
+static inline const char *saved_model_type(const model_spec *spec)
+{
+    return spec->wrapper ? spec->wrapper->model_type : spec->family->model_type;
+}
+
+static inline const char *carried_prefixes(const model_spec *spec)
+{
+    return spec->wrapper ? spec->wrapper->carried_prefixes : spec->family->carried_prefixes;
+}
 
 static inline int64_t first_end_id(const model_spec *spec)
 {

@@ -9,6 +9,7 @@
 #include "base/folder.h"
 #include "base/unexpanded.h"
 #include "checkpoint/run_folder.h"
+#include "config/wrapper_config.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -26,6 +27,8 @@ typedef struct {
     upcycling upcycled; /* used instead of `parts` when upcycling */
     bool merges;        /* Then `from` is the base, and `origin` is the adapter's. */
     merging merged;
+    carried_tensors *carried; /* those of a merge's base */
+    carrying_set carrying;
     tensor_set sets[PART_COUNT];
     int set_count;
     json_object *manifest, *new_config;
@@ -76,10 +79,27 @@ static moiety_status check_options_fit(conversion *c, const moiety_conversion *o
 
 static moiety_status open_merge(conversion *c, const moiety_conversion *options, moiety_error *err)
 {
-    const moiety_status status = merging_open(&c->merged, c->from.path.text, options, c->type,
-                                              &c->progress, &c->sets[c->set_count++], err);
+    tensor_set *set = &c->sets[c->set_count++];
+    moiety_status status =
+        merging_open(&c->merged, c->from.path.text, options, c->type, &c->progress, set, err);
     c->from = (tool_input){c->merged.model.folder.base_folder, .has = {[PART_WEIGHTS] = true}};
+    if (!status)
+        status =
+            carried_open(&c->carried, c->from.path.text, &c->merged.model.params.spec, NULL, err);
+    carried_prepend(set, &c->carrying, c->carried, 0);
     return status;
+}
+
+/* A config that cannot be read is reported later, by make_config. */
+static moiety_status read_carried_prefixes(const char **prefixes, const char *folder,
+                                           moiety_error *err)
+{
+    json_object *config;
+    const moiety_status status =
+        json_read_object(&config, path_join(folder, "config.json").text, SHORT_JSON, NULL);
+    *prefixes = carried_prefixes_of(json_as_string(json_object_object_get(config, "model_type")));
+    json_object_put(config);
+    return status == MOIETY_NO_MEMORY ? FAIL_MEMORY(err) : MOIETY_OK;
 }
 
 static moiety_status open_source(conversion *c, const char *path, const moiety_conversion *options,
@@ -99,13 +119,15 @@ static moiety_status open_source(conversion *c, const char *path, const moiety_c
     }
     if (c->merges) return open_merge(c, options, err);
     c->keeps_record = !weights_only && c->origin.record.manifest && c->origin.part == PART_WEIGHTS;
-    status = MOIETY_OK;
+    const char *prefixes;
+    status = read_carried_prefixes(&prefixes, folder.text, err);
     for (state_part part = 0; !status && part < PART_COUNT; part++) {
         c->from.has[part] = c->from.has[part] && (part == PART_WEIGHTS || !weights_only);
         if (c->keeps_record) c->from.has[part] = checkpoint_has(&c->origin.record, part);
         if (!c->from.has[part] || upcycles) continue;
         tensor_cast *cast = &c->parts[part];
         *cast = (tensor_cast){.type = part_is_model(part) ? c->type : DTYPE_OTHER,
+                              .carried_prefixes = prefixes,
                               .progress = &c->progress};
         status = tool_input_list(&cast->from, &c->from, part, err);
         if (!status)
@@ -157,7 +179,7 @@ static moiety_status update_config(const conversion *c, json_object *config, con
         !has_prediction_layer(&c->parts[PART_WEIGHTS].from, config))
         config_drop_mtp_layers(config);
     if (c->merged.model.params.unties_head)
-        json_object_object_add(config, "tie_word_embeddings", json_object_new_boolean(false));
+        set_with_text_config(config, "tie_word_embeddings", json_object_new_boolean(false));
     if (c->type == DTYPE_OTHER) return MOIETY_OK;
     if (json_object_is_type(json_object_object_get(config, "quantization_config"),
                             json_type_object))
@@ -165,9 +187,8 @@ static moiety_status update_config(const conversion *c, json_object *config, con
                       "%s has a quantization_config, and a cast would round its scales but not its "
                       "quantized weights; omit the dtype, or convert the unquantized model",
                       path);
-    json_object_object_add(config, "dtype", json_object_new_string(dtype_torch_name(c->type)));
-    json_object_object_add(config, "torch_dtype",
-                           json_object_new_string(dtype_torch_name(c->type)));
+    set_with_text_config(config, "dtype", json_object_new_string(dtype_torch_name(c->type)));
+    set_with_text_config(config, "torch_dtype", json_object_new_string(dtype_torch_name(c->type)));
     return MOIETY_OK;
 }
 
@@ -217,6 +238,7 @@ static moiety_status list_other_files(const char *folder, text_list *names, moie
 static bool is_replaced(const conversion *c, const char *name)
 {
     if (!c->merges) return tokenizer_find(&c->upcycled.tokenizer, name);
+    if (is_processor_file(name)) return tokenizer_find(&c->merged.tokenizer, name);
     return is_tokenizer_file(name) || strcmp(name, GENERATION_CONFIG) == 0;
 }
 
@@ -372,6 +394,7 @@ moiety_status moiety_convert(char **json, const char *from, const char *to,
     for (state_part part = 0; part < PART_COUNT; part++) tensor_cast_free(&c.parts[part]);
     upcycling_free(&c.upcycled);
     merging_free(&c.merged);
+    carried_release(c.carried);
     record_free(&c.origin.record);
     json_object_put(c.manifest);
     json_object_put(c.new_config);

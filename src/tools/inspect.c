@@ -134,7 +134,8 @@ static void describe_model(inspection *in)
     moiety_error problem;
     moiety_status status = config_add_folder(&config, folder, &problem);
     const bool is_unreadable = status && path_exists(path_join(folder, "config.json").text);
-    json_object *type = json_object_object_get(config.values, "model_type");
+    json_object *type =
+        json_object_object_get(config.wrapper ? config.wrapper : config.values, "model_type");
     if (json_object_is_type(type, json_type_string))
         add_field(in, "model_type", json_object_get(type));
     if (!status) status = config_describe(&config, &spec, NULL, &problem);
@@ -168,7 +169,7 @@ static void describe_adapter(inspection *in)
         {"base", json_lossy_string(m.folder.base.name.text)},
         {"trained_over", json_object_new_string(quantization_name(m.folder.trained_over))});
     if (!status) {
-        add_field(in, "model_type", json_object_new_string(m.params.spec.family->model_type));
+        add_field(in, "model_type", json_object_new_string(saved_model_type(&m.params.spec)));
         add_sizes(in, &m.params.spec);
         describe_factors(out, &m.params);
         status = adapted_model_check_base(&m, &problem);

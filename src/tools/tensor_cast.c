@@ -16,7 +16,9 @@ moiety_status cast_floats(void *to, dtype type, const float *values, int64_t cou
 static stored_tensor as_written(const tensor_cast *cast, const listed_tensor *t)
 {
     const stored_tensor *from = &t->stored;
-    if (cast->type == DTYPE_OTHER || from->type == DTYPE_OTHER) return *from;
+    if (cast->type == DTYPE_OTHER || from->type == DTYPE_OTHER ||
+        name_has_prefix(from->name, cast->carried_prefixes))
+        return *from;
     return stored_tensor_make(from->name, cast->type, from->shape);
 }
 

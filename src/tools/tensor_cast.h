@@ -9,7 +9,8 @@
 /* The source of a tensor_set that casts. A zeroed struct is safe to free. */
 typedef struct {
     listing from;
-    dtype type; /* DTYPE_OTHER keeps each tensor's dtype */
+    dtype type;                   /* DTYPE_OTHER keeps each tensor's dtype */
+    const char *carried_prefixes; /* of tensors that keep their dtype anyway, or NULL */
     progress_counter *progress;
     const listed_tensor **order;
     void *chunk;

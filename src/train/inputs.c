@@ -4,6 +4,7 @@
 #include "base/hub.h"
 #include "checkpoint/listing.h"
 #include "checkpoint/model_folder.h"
+#include "config/wrapper_config.h"
 #include "data/files.h"
 #include "tokenizer/chat_templates.h"
 #include "train/data_source.h"
@@ -137,11 +138,26 @@ static int64_t vocab_of(const model_config *config)
     return max_i64(vocab, 0);
 }
 
+/* A wrapper's other parts can come only from initial weights that have them. */
+static moiety_status drop_wrapper(model_config *config, text_list *notes, moiety_error *err)
+{
+    const wrapper *w = config_wrapper(config);
+    json_object_put(config->wrapper);
+    config->wrapper = NULL;
+    if (!w) return MOIETY_OK;
+    return text_list_add(notes, err,
+                         "model.config is a %s, but there are no weights for its vision tower; "
+                         "training and saving its language model alone, as a %s",
+                         w->model_type, w->text_type);
+}
+
 /* Merges the base model's config, the model.config file and the inline keys. A later source
  * overrides an earlier one. */
-static moiety_status merge_config(run_inputs *in, const moiety_run *run, moiety_error *err)
+static moiety_status merge_config(run_inputs *in, const moiety_run *run, text_list *notes,
+                                  moiety_error *err)
 {
     moiety_status status = add_base_config(in, err);
+    const bool base_is_wrapper = in->config.wrapper;
     if (!status) in->base_vocab = vocab_of(&in->config);
     if (!status && run_uses_lora(run, in) && !in->random_init) {
         status = config_describe(&in->config, &in->spec, NULL, err);
@@ -155,7 +171,7 @@ static moiety_status merge_config(run_inputs *in, const moiety_run *run, moiety_
     JSON_FOREACH (run->model.config, key, value) {
         if (!status) status = inputs_set_config_key(in, run, key, value, err);
     }
-    return status;
+    return status || base_is_wrapper ? status : drop_wrapper(&in->config, notes, err);
 }
 
 static moiety_status check_data_keys(const model_spec *spec, const moiety_run *run,
@@ -198,7 +214,7 @@ moiety_status inputs_read_model(run_inputs *in, const moiety_run *run, const cha
     moiety_status status = find_initial_weights(in, run, checkpoint, notes, err);
     if (!status) status = lora_check_keys(run, in, err);
     if (!status) status = read_tokenizer(in, run, err);
-    if (!status) status = merge_config(in, run, err);
+    if (!status) status = merge_config(in, run, notes, err);
     if (!status) status = apply_stack_keys(&in->config, run, err);
     if (!status && in->random_init)
         status = data_source_of(config_task(&in->config))

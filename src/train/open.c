@@ -126,6 +126,20 @@ static moiety_status load_shards(moiety_trainer *t, moiety_error *err)
     return status;
 }
 
+/* The carried tensors come from where the weights came from. */
+static moiety_status open_carried(moiety_trainer *t, moiety_error *err)
+{
+    const run_inputs *in = &t->inputs;
+    if (has_adapters(&t->params) || !carried_prefixes(&in->spec)) return MOIETY_OK;
+    if (resumes_from_checkpoint(t))
+        return carried_open(&t->carried, t->checkpoint.text, &in->spec, t->world, err);
+    if (in->random_init) return MOIETY_OK;
+    if (!in->copied_model)
+        return carried_open(&t->carried, in->model_folder.text, &in->spec, t->world, err);
+    t->carried = carried_share(in->copied_model->carried);
+    return carried_agree(t->carried, t->world, err);
+}
+
 /* The moments of a new run are zero on every rank, so they need no all-gather. */
 static moiety_status all_gather_shards(moiety_trainer *t, moiety_error *err)
 {
@@ -227,6 +241,7 @@ static moiety_status open_run(moiety_trainer *t, moiety_error *err)
                                     compare_inputs,
                                     inherit_weights_checksum,
                                     load_shards,
+                                    open_carried,
                                     all_gather_shards,
                                     claim_folder,
                                     finish_resuming,
@@ -301,6 +316,7 @@ void moiety_trainer_free(moiety_trainer *t)
     record_free(&t->saved_record);
     if (t->gpu_transport.direct) t->gpu_transport.direct->close(t->gpu_transport.direct);
     resources_free(t);
+    carried_release(t->carried);
     param_table_free(&t->params);
     device_close(t->dev);
     data_split_clear(&t->files);

@@ -11,8 +11,9 @@ static run_state state_of(const moiety_trainer *t)
     run_state state = {&t->inputs.config, &t->inputs.saved_tokenizer,
                        .record = {t->progress, t->total_steps, t->optimizer.updates,
                                   NUMERICS_VERSION, t->config_fingerprint,
-                                  .data_version = DATA_VERSION},
-                       .base = &t->inputs.base};
+                                  .data_version = DATA_VERSION,
+                                  .format = t->carried ? FORMAT_WITH_CARRIED : 0},
+                       .base = &t->inputs.base, .carried = t->carried};
     snprintf(state.record.matrix_unit, sizeof state.record.matrix_unit, "%s",
              trainer_matrix_unit(t));
     for (state_part part = 0; part < PART_COUNT; part++)
@@ -181,7 +182,8 @@ moiety_status moiety_trainer_collect(moiety_model **out, moiety_trainer *t, moie
         state = (run_state){state.config,
                             state.tokenizer,
                             {state.parts[what == MOIETY_AVERAGE ? PART_EMA : PART_WEIGHTS]},
-                            .base = state.base};
+                            .base = state.base,
+                            .carried = state.carried};
     return model_gather(out, &state, recipient, training_format_of(t->config_fingerprint),
                         t->threads, err);
 }

@@ -163,6 +163,18 @@ static moiety_status add_stop_ids(run_inputs *in, int32_t eos_id, moiety_error *
     return config_add_eos_ids(&in->config, &in->spec, ids, COUNT_OF(ids), err);
 }
 
+/* A wrapper keeps its processor, even if the run names another tokenizer. */
+static moiety_status keep_processor(run_inputs *in, moiety_error *err)
+{
+    if (in->copied_model)
+        return tokenizer_copy_processor(&in->saved_tokenizer, &in->copied_model->tokenizer, err);
+    tokenizer own = {0};
+    moiety_status status = inputs_read_own_tokenizer(&own, in, err);
+    if (!status) status = tokenizer_copy_processor(&in->saved_tokenizer, &own, err);
+    tokenizer_free(&own);
+    return status;
+}
+
 moiety_status text_prepare_saving(run_inputs *in, const moiety_run *run, text_list *notes,
                                   moiety_error *err)
 {
@@ -173,6 +185,7 @@ moiety_status text_prepare_saving(run_inputs *in, const moiety_run *run, text_li
         status = tokenizer_for_saving(&in->saved_tokenizer, &eos_id, &in->tokenizer, config,
                                       first_end_id(&in->spec), err);
     json_object_put(config);
+    if (!status && in->spec.wrapper) status = keep_processor(in, err);
     if (!status && in->chat_templates)
         status = chat_templates_store(&in->saved_tokenizer, in->chat_templates, err);
     if (!status) status = add_stop_ids(in, eos_id, err);

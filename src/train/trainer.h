@@ -46,6 +46,7 @@ struct moiety_trainer {
     zero_state zero;
     optimizer optimizer;
     runner runner;
+    carried_tensors *carried; /* or NULL */
     run_position progress;
     int64_t total_steps; /* the length of the learning-rate schedule */
     int64_t last_step;   /* `total_steps`, or train.stop_at if that is earlier */

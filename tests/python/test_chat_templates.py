@@ -386,6 +386,12 @@ def loop(body):
     return "{% for m in messages %}" + body + "{% endfor %}"
 
 
+def test_a_call_that_is_written_with_its_id_and_not_its_name_is_a_target():
+    calls = "{% for c in m.tool_calls %}{{ c.id }} {{ c.function.arguments | tojson }}{% endfor %}"
+    with Chat(loop("{{ m.role }}:{{ m.content }}" + calls + "</s>") + PROMPT) as chat:
+        assert chat.targets(CALLING) == ['call12345 {"city": "Bern"}</s>', "Yes</s>"]
+
+
 PROMPT = "{{ 'assistant:' if add_generation_prompt }}"
 TWICE = [
     say("user", "assistant: a\n"),

@@ -5,7 +5,7 @@ from enum import IntFlag
 
 from chat_format import Rendered
 from conversation import STANDARD_ROLES, Conversation, Message
-from emptied_turns import WORD
+from emptied_turns import WORD, has_id
 
 ENDS_WITH_MARKER = re.compile(r"<\|[^<>\s]+\|>\s*\Z")
 
@@ -47,7 +47,8 @@ def omissions(chat: Conversation, rendered: Rendered) -> int:
         found |= Omission.CALLS
     elif calls:
         targets = "".join(text[begin:end] for begin, end, _ in rendered.spans)
-        found |= Omission.CALLS if any(lacks_name(call, targets) for call in calls) else 0
+        if any(lacks_name(call, targets) and not has_id(call, targets) for call in calls):
+            found |= Omission.CALLS
     # Many templates drop the reasoning of earlier turns by design.
     reasoning = chat.messages and chat.messages[-1].get("reasoning_content")
     if reasoning and rendered.spans and is_missing(reasoning, text[rendered.spans[-1][0] :]):

@@ -103,7 +103,9 @@ class Prober:
 
     @cached_property
     def renders_calls(self) -> bool:
-        return NAME in self.render([say("user", QUESTION), call()])
+        """Some templates write a call's id in place of its name."""
+        text = self.render([say("user", QUESTION), call()])
+        return NAME in text or (CALL_ID in text and ARGUMENT in text)
 
     @cached_property
     def _drops_developer(self) -> bool:
