@@ -143,6 +143,22 @@ static json_object *keys_as_list(json_object *set)
     return list;
 }
 
+/* PEFT saves a module with all that is inside it, and cannot save an inner module again. */
+static void add_saved_module(json_object *modules, tensor_name module)
+{
+    const char *key;
+    const json_object *unused;
+    JSON_FOREACH (modules, key, unused) {
+        if (is_in_module(module.text, key)) return;
+    }
+    json_object *before = json_copy(modules);
+    JSON_FOREACH (before, key, unused) {
+        if (is_in_module(key, module.text)) json_remove(modules, key);
+    }
+    json_object_put(before);
+    json_object_object_add(modules, module.text, NULL);
+}
+
 static json_object *config_of(const param_table *t, const base_identity *base)
 {
     const config_writer w = {.table = t,
@@ -159,9 +175,8 @@ static json_object *config_of(const param_table *t, const base_identity *base)
         }
     }
     for (int64_t i = 0; i < t->base_count; i++) {
-        if (!t->entries[i].frozen)
-            json_object_object_add(w.saved_modules,
-                                   module_of(param_name(t, i, NAME_STATE_DICT)).text, NULL);
+        if (!t->entries[i].frozen && params_stacked_with(t, i).begin == i)
+            add_saved_module(w.saved_modules, module_of(param_name(t, i, NAME_STATE_DICT)));
     }
     const bool trains_tied = t->tied_embedding >= 0 && !t->entries[t->tied_embedding].frozen;
     json_object *modules = keys_as_list(w.modules);

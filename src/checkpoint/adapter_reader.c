@@ -166,6 +166,14 @@ static moiety_status add_pairs(const peft_folder *a, listing *l, param_table *t,
     return status;
 }
 
+static bool is_in_saved_module(const peft_folder *a, tensor_name name)
+{
+    while (*(name = module_of(name)).text) {
+        if (adapter_saves_module(a, name.text)) return true;
+    }
+    return false;
+}
+
 moiety_status adapter_add_to_table(const peft_folder *a, param_table *t, moiety_error *err)
 {
     listing l;
@@ -176,10 +184,9 @@ moiety_status adapter_add_to_table(const peft_folder *a, param_table *t, moiety_
     t->has_wrapped_modules = has_wrapped_modules(&l, t);
     for (int64_t i = 0; !status && i < t->count; i++) {
         if (!find_replacement(&l, t, i)) continue;
-        const bool trains =
-            adapter_saves_module(a, module_of(param_name(t, i, NAME_STATE_DICT)).text) ||
-            adapter_saves_module(a, module_of(param_saved_name(t, i)).text) ||
-            (i == t->tied_embedding && adapter_saves_module(a, "lm_head"));
+        const bool trains = is_in_saved_module(a, param_name(t, i, NAME_STATE_DICT)) ||
+                            adapter_saves_module(a, module_of(param_saved_name(t, i)).text) ||
+                            (i == t->tied_embedding && adapter_saves_module(a, "lm_head"));
         lora_keep_in_adapter(&t->entries[i], trains);
     }
     for (param_decl *d = t->decls; !status && d < t->decls + t->decl_count; d++) {

@@ -108,7 +108,8 @@ static tensor_name decl_module(const param_table *t, int64_t index)
     return module_of(param_name(t, index, NAME_STATE_DICT));
 }
 
-/* PEFT saves whole modules, so the rest of a trained tensor's module goes into the file too. */
+/* PEFT saves whole modules, so the rest of a trained tensor's module goes into the file too, with
+ * the modules inside it. */
 static void complete_modules(param_table *t)
 {
     for (int64_t i = 0; i < t->count; i++) {
@@ -117,7 +118,7 @@ static void complete_modules(param_table *t)
         for (int64_t other = 0; other < t->count; other++) {
             param_info *p = &t->entries[other];
             if (!p->in_adapter && p->decl->module.layer == t->entries[i].decl->module.layer &&
-                strcmp(decl_module(t, other).text, module.text) == 0)
+                is_in_module(param_name(t, other, NAME_STATE_DICT).text, module.text))
                 lora_keep_in_adapter(p, false);
         }
     }

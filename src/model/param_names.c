@@ -104,8 +104,14 @@ tensor_name param_name_pattern(const param_table *t, const param_decl *decl, int
 
 tensor_name module_of(tensor_name name)
 {
-    *strrchr(name.text, '.') = '\0';
+    char *dot = strrchr(name.text, '.');
+    *(dot ? dot : name.text) = '\0';
     return name;
+}
+
+bool is_in_module(const char *name, const char *module)
+{
+    return starts_with(name, module) && name[strlen(module)] == '.';
 }
 
 tensor_name peft_name(const char *name, lora_factor factor)

@@ -46,6 +46,9 @@ const char *with_saved_prefix(const param_table *t, const char *name, tensor_nam
 /* Returns the name without its last component, which is the name of the tensor's module. */
 tensor_name module_of(tensor_name name);
 
+/* Whether a tensor or a module is part of `module`, at any depth. */
+bool is_in_module(const char *name, const char *module);
+
 #define PEFT_PREFIX "base_model.model."
 
 /* Returns the name in a PEFT file of a module's LoRA factor or, with FACTOR_NONE, of a tensor. */
