@@ -3,19 +3,25 @@
 #include "config/mixer_keys.h"
 #include "config/rope_keys.h"
 
+int64_t read_head_count(key_reader *r, const model_spec *spec)
+{
+    const family *f = spec->family;
+    const int64_t heads = key_size(r, "num_attention_heads", MAX_HEADS);
+    REQUIRE(r, !f->attention.heads_divide_width || spec->width % heads == 0, "num_attention_heads",
+            ", and in transformers' %s it must divide hidden_size, %lld; use a divisor",
+            f->model_type, (long long)spec->width);
+    return heads;
+}
+
 static void read_heads(key_reader *r, const model_spec *spec, attention_spec *a)
 {
     const family *f = spec->family;
-    a->heads = key_size(r, "num_attention_heads", MAX_HEADS);
+    a->heads = read_head_count(r, spec);
     a->kv_heads =
         key_integer_or(r, note_if_defaulted(r, "num_key_value_heads"), 1, MAX_HEADS, a->heads);
     REQUIRE(r, a->heads % a->kv_heads == 0, "num_key_value_heads",
             ", which does not divide num_attention_heads, %lld; use a divisor, such as 1 or %lld",
             (long long)a->heads, (long long)a->heads);
-    REQUIRE(r, !f->attention.heads_divide_width || spec->width % a->heads == 0,
-            "num_attention_heads",
-            ", and in transformers' %s it must divide hidden_size, %lld; use a divisor",
-            f->model_type, (long long)spec->width);
 
     a->head_dim = key_integer_or(r, "head_dim", 2, MAX_HEAD_DIM, spec->width / a->heads);
     const bool usable = a->head_dim >= 2 && a->head_dim <= MAX_HEAD_DIM && a->head_dim % 2 == 0;

@@ -1,5 +1,6 @@
 /* Reads the config keys for the feed-forward part: dense MLPs, experts and the router. */
 #include "config/keys.h"
+#include "config/router_keys.h"
 
 /* Returns the key that holds the number of experts. If the config has several of the alternative
  * keys, their values must agree. */
@@ -32,6 +33,24 @@ static void mark_listed_dense_layers(key_reader *r, model_spec *spec)
     REQUIRE(r, valid, "mlp_only_layers", "; use a list of layers, counted from 0");
 }
 
+static void mark_typed_dense_layers(key_reader *r, model_spec *spec)
+{
+    const json_object *types = key_given(r, "mlp_layer_types");
+    const json_object *first = key_given(r, "first_k_dense_replace");
+    REQUIRE(r, types || !first || json_as_double(first) == 1, "first_k_dense_replace",
+            ", but transformers ignores it in %s; list dense or sparse for each layer in "
+            "mlp_layer_types",
+            spec->family->model_type);
+    bool valid = !types || json_item_count(types) == (size_t)spec->layers;
+    for (int64_t layer = 0; layer < spec->layers; layer++) {
+        const json_object *type = json_item(types, (size_t)layer);
+        spec->is_dense[layer] = types ? string_equals(type, "dense") : layer == 0;
+        valid &= !types || spec->is_dense[layer] || string_equals(type, "sparse");
+    }
+    REQUIRE(r, valid, "mlp_layer_types",
+            "; give dense or sparse for each of the %lld layers, or null", (long long)spec->layers);
+}
+
 static void mark_dense_layers(key_reader *r, model_spec *spec)
 {
     const dense_layer_rule rule = spec->family->moe.dense_layers;
@@ -42,23 +61,7 @@ static void mark_dense_layers(key_reader *r, model_spec *spec)
         if (!spec->moe.experts || layer < first) spec->is_dense[layer] = true;
     }
     if (rule == DENSE_LAYERS_LISTED) mark_listed_dense_layers(r, spec);
-}
-
-static void read_deepseek_router(key_reader *r, moe_spec *moe)
-{
-    scoring *rule = &moe->router.scoring;
-    moe->router.has_selection_bias = rule->sigmoid = true;
-    rule->scale = (float)key_number(r, "routed_scaling_factor", 1e-30);
-    rule->groups = key_integer_or(r, "n_group", 1, MAX_EXPERTS, 1);
-    rule->top_groups = key_integer_or(r, "topk_group", 1, rule->groups, 1);
-    const int64_t group_size = moe->experts / rule->groups;
-    REQUIRE(
-        r, moe->experts % rule->groups == 0 && group_size >= 2, "n_group",
-        ", which does not split %lld experts into equal groups of 2 or more; change either number",
-        (long long)moe->experts);
-    REQUIRE(r, moe->router.top_k <= rule->top_groups * group_size, "num_experts_per_tok",
-            ", more than the experts in topk_group groups; use 1 to %lld",
-            (long long)(rule->top_groups * group_size));
+    if (rule == DENSE_LAYERS_TYPED) mark_typed_dense_layers(r, spec);
 }
 
 static mlp_spec read_shared_expert(key_reader *r, shared_expert_kind kind, int64_t expert_hidden)
@@ -110,8 +113,10 @@ static void read_experts(key_reader *r, model_spec *spec, const char *count_key)
                                     .groups = 1,
                                     .top_groups = 1};
     moe->router.has_selection_bias = moe->router.scoring.sigmoid = parts->sigmoid_router;
-    if (parts->deepseek_router) read_deepseek_router(r, moe);
+    if (parts->deepseek_router) read_deepseek_router(r, spec);
+    if (parts->scaled_softmax_router) read_scaled_softmax_router(r, spec);
     spec->shared_expert = read_shared_expert(r, parts->shared_expert, moe->expert.hidden);
+    spec->shared_expert.expert.bias = key_enables_part(r, spec->family->mlp_bias);
     spec->shared_expert.expert.activation = spec->family->activation;
     if (parts->jitter) spec->jitter = key_number(r, "router_jitter_noise", 0);
     if (key_is_given(r, "router_aux_loss_coef")) key_number(r, "router_aux_loss_coef", 0);

@@ -17,7 +17,10 @@ typedef struct {
     void (*write_keys)(json_object *out, const model_spec *spec);
 } mixer_keys;
 
-extern const mixer_keys attention_keys;
+extern const mixer_keys attention_keys, latent_keys;
+
+/* Reads `num_attention_heads`. */
+int64_t read_head_count(key_reader *r, const model_spec *spec);
 
 /* The names in `layer_types`. */
 extern const char *const layer_type_names[LAYER_TYPE_COUNT];

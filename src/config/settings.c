@@ -24,7 +24,7 @@ static void add_sizes_and_feed_forward(settings_sink *sink, const model_spec *s)
         {"model.shared_expert_intermediate_size", (double)s->shared_expert.expert.hidden, 0,
          INTEGER, true},
         {"model.tie_word_embeddings", s->tied, NO_DEFAULT, FLAG, true},
-        {"model.mlp_bias", s->dense_mlp.expert.bias, 0, FLAG, true},
+        {"model.mlp_bias", s->dense_mlp.expert.bias || s->shared_expert.expert.bias, 0, FLAG, true},
         {"model.num_experts_per_tok", (double)s->moe.router.top_k, NO_DEFAULT},
         {"model.pad_token_id", (double)s->pad_id, NO_DEFAULT},
         {"model.rms_norm_eps", s->norm_eps, NO_DEFAULT, REAL},

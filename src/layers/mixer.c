@@ -56,6 +56,61 @@ static double count_attention(const mixer_spec *spec, int64_t width, int64_t len
     return attention_multiply_adds(&spec->attention, width, length);
 }
 
+static mixer_params declare_latent(param_scope scope, const mixer_spec *spec, int64_t width,
+                                   float norm_eps)
+{
+    (void)norm_eps;
+    return (mixer_params){.latent = latent_declare(scope, &spec->latent, width)};
+}
+
+static void init_latent_cache(const context *cx, mixer *m, const mixer *like, int64_t positions,
+                              int64_t cache_rows)
+{
+    const latent_spec *spec = &m->spec.latent;
+    latent_cache *cache = &m->cache.latent;
+    *cache = (latent_cache){0};
+    if (like && like->spec.kind == MIXER_LATENT &&
+        rope_equal(&like->spec.latent.rope, &spec->rope)) {
+        cache->rope_table = like->cache.latent.rope_table;
+    } else {
+        cache->rope_table = alloc_tensor(cx->activations, positions, rope_cols(&spec->rope));
+        if (cx->dev) rope_fill(cx->dev, cache->rope_table, &spec->rope);
+    }
+    if (cache_rows)
+        cache->latents = alloc_activation(cx, cx->activations, cache_rows, latent_cache_cols(spec));
+}
+
+static void copy_latent_prefix(const context *cx, const mixer *m, row_span from, int64_t to)
+{
+    const tensor cache = m->cache.latent.latents;
+    MEMORY(cx, copy, tensor_rows(cache, to, from.count),
+           tensor_rows(cache, from.begin, from.count));
+}
+
+static void forward_latent(const context *cx, const mixer *m, const sequences *s, tensor x,
+                           tensor residual, tensor y, mixer_saved *saved)
+{
+    latent_forward(cx, &m->spec.latent, &m->params.latent, &m->cache.latent, s, x, residual, y,
+                   &saved->latent);
+}
+
+static void backward_latent(const context *cx, const mixer *m, const sequences *s,
+                            const mixer_saved *saved, tensor dy, tensor dx)
+{
+    latent_backward(cx, &m->spec.latent, &m->params.latent, &m->cache.latent, s, &saved->latent, dy,
+                    dx);
+}
+
+static void disable_latent_dropout(mixer_spec *spec)
+{
+    spec->latent.dropout = 0;
+}
+
+static double count_latent(const mixer_spec *spec, int64_t width, int64_t length)
+{
+    return latent_multiply_adds(&spec->latent, width, length);
+}
+
 const mixer_methods *methods_of(const mixer_spec *spec)
 {
     static const mixer_methods mixers[] = {
@@ -66,6 +121,13 @@ const mixer_methods *methods_of(const mixer_spec *spec)
                              .backward = backward_attention,
                              .disable_dropout = disable_attention_dropout,
                              .multiply_adds = count_attention},
+        [MIXER_LATENT] = {.declare = declare_latent,
+                          .init_cache = init_latent_cache,
+                          .copy_prefix = copy_latent_prefix,
+                          .forward = forward_latent,
+                          .backward = backward_latent,
+                          .disable_dropout = disable_latent_dropout,
+                          .multiply_adds = count_latent},
     };
     return &mixers[spec->kind];
 }

@@ -5,27 +5,32 @@
 #pragma once
 
 #include "layers/attention.h"
+#include "layers/latent_attention.h"
 
-typedef enum { MIXER_ATTENTION, MIXER_KIND_COUNT } mixer_kind;
+typedef enum { MIXER_ATTENTION, MIXER_LATENT, MIXER_KIND_COUNT } mixer_kind;
 
 typedef struct {
     mixer_kind kind;
     union {
         attention_spec attention;
+        latent_spec latent;
     };
 } mixer_spec;
 
 typedef union {
     attention_params attention;
+    latent_params latent;
 } mixer_params;
 
 /* What a mixer keeps from one micro-batch to the next: constant tables, and its decoding cache. */
 typedef union {
     attention_cache attention;
+    latent_cache latent;
 } mixer_cache;
 
 typedef union {
     attention_saved attention;
+    latent_saved latent;
 } mixer_saved;
 
 /* One layer's mixer. */

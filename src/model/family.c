@@ -39,6 +39,7 @@ const family *family_named(const char *model_type)
 {
     for (const family *const *f = families; model_type && *f; f++) {
         if (strcmp(model_type, (*f)->model_type) == 0) return *f;
+        if ((*f)->alias && strcmp(model_type, (*f)->alias) == 0) return *f;
     }
     return NULL;
 }

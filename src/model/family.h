@@ -48,6 +48,7 @@ typedef struct {
     /* Full and sliding layers differ in their RoPE settings, head size and KV heads, and in whether
      * `attention_k_eq_v` applies. */
     bool by_layer_type;
+    part_switch interleaves_rope; /* of latent attention */
 } attention_parts;
 
 /* Which layers of an MoE family have a dense MLP. */
@@ -56,6 +57,7 @@ typedef enum {
     DENSE_LAYERS_FIRST,       /* the first `first_k_dense_replace` */
     DENSE_LAYERS_LISTED,      /* by `mlp_only_layers` and `decoder_sparse_step`; that may be all */
     DENSE_LAYERS_ALL_OR_NONE, /* all, unless `enable_moe_block` is true */
+    DENSE_LAYERS_TYPED,       /* by `mlp_layer_types`; without that, the first layer */
 } dense_layer_rule;
 
 typedef enum {
@@ -75,6 +77,9 @@ typedef struct {
     /* DeepSeek-V3's router: sigmoid scores, a selection bias, `n_group`, `topk_group` and
      * `routed_scaling_factor`. */
     bool deepseek_router;
+    /* DeepSeek-V2's router: softmax scores times `routed_scaling_factor`. Its `topk_method` can
+     * limit the choice to the groups that have the best experts. */
+    bool scaled_softmax_router;
     const char *top_k_key; /* NULL: `num_experts_per_tok` */
     bool sigmoid_router;   /* sigmoid scores and a selection bias, without groups or a scale */
     bool biases;           /* in the router's and the experts' projections */
@@ -123,6 +128,8 @@ typedef struct {
     /* Tensors whose names start with one of these, separated by spaces, are not loaded either, but
      * are copied into every checkpoint. */
     const char *carried_prefixes;
+    /* Another model_type, which published models have and transformers lacks; or NULL. */
+    const char *alias;
     const char *upcycles_to; /* of a dense family: the model_type of its MoE sibling */
 } family;
 

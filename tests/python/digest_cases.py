@@ -80,6 +80,7 @@ RUNS = {family: {} for family in FAMILIES} | {
         "model.freeze": ["*.layers.0.*"],
     },
     "glm4_moe": {"router.balance": "bias", "optimizer.schedule": "constant"},
+    "deepseek_v3": {"router.balance": "bias"},
     "llama": {
         "model.config": {**FAMILIES["llama"], "rope_scaling": LLAMA3_ROPE, "mlp_bias": True},
         "optimizer.name": "sgd",

@@ -42,6 +42,20 @@ FINE_GRAINED = {
     "moe_intermediate_size": 13,
     "num_experts_per_tok": 2,
 }
+LATENT = {
+    **{k: v for k, v in FINE_GRAINED.items() if k != "head_dim"},
+    "num_attention_heads": 3,
+    "num_key_value_heads": 3,
+    "q_lora_rank": 17,
+    "kv_lora_rank": 23,
+    "qk_nope_head_dim": 7,
+    "qk_rope_head_dim": 10,
+    "v_head_dim": 11,
+    "n_routed_experts": 9,
+    "num_experts_per_tok": 3,
+    "n_group": 3,
+    "topk_group": 2,
+}
 GRANITE_MULTIPLIERS = {
     "embedding_multiplier": 3.0,
     "attention_multiplier": 0.2,
@@ -97,6 +111,20 @@ FAMILIES = {
             "attention_k_eq_v": True,
             "final_logit_softcapping": 2.5,
         },
+        "deepseek_v2": {
+            **LATENT,
+            "hidden_size": 39,
+            "q_lora_rank": None,
+            "kv_lora_rank": 26,  # In fp32, transformers needs RoPE to start at an even column.
+            "qk_nope_head_dim": 6,
+            "first_k_dense_replace": 1,
+            "topk_method": "group_limited_greedy",
+            "routed_scaling_factor": 3.0,
+            "attention_bias": True,
+            "mlp_bias": True,
+        },
+        "deepseek_v3": {**LATENT, "first_k_dense_replace": 1, "attention_bias": True},
+        "glm4_moe_lite": {**LATENT, "rope_interleave": False},
         "llama": {**SIZES, "hidden_size": 42},
         "mistral": {**SIZES, "sliding_window": 9},
         "qwen2": {**SIZES, "use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1},

@@ -54,6 +54,8 @@ def save_without_routing_choices(family):
     counts = [keys[key] for key in keys if key.endswith("experts") and "shared" not in key]
     changes = {"num_experts_per_tok": counts[0]} if counts else {}
     groups = {"n_group": 1, "topk_group": 1} if "n_group" in keys else {}
+    if "v_head_dim" in keys:  # With values of another size, PyTorch's attention is in fp32.
+        changes["v_head_dim"] = keys["qk_nope_head_dim"] + keys["qk_rope_head_dim"]
     return reference.save_model(family=family, **changes, **groups)
 
 

@@ -33,7 +33,7 @@ def test_either_key_for_the_expert_count_with_separate_or_stacked_experts(family
     assert tensors("stacked").keys() != tensors("start").keys()
     want = reference.our_logits("start", IDS)
     names = ["num_experts", "num_local_experts", "n_routed_experts"]
-    count = 9 if family == "glm4_moe" else 5
+    count = next(FAMILIES[family][name] for name in names if name in FAMILIES[family])
     for folder in ("start", "stacked"):
         for name in names[:2]:
             rewrite(folder, names, **{name: count})
@@ -86,7 +86,9 @@ def test_rope_is_read_in_the_old_form_and_written_in_both(rope):
 @sweep("family", FAMILIES, quick=["mixtral", "llama"])
 def test_missing_keys_have_the_defaults_of_transformers(family):
     sizes = {"vocab_size": 50280, "hidden_size": 192, "num_hidden_layers": 2}
-    sizes |= {key: 4 for key in FAMILIES[family] if "intermediate_size" in key}
+    sizes |= {key: 4 for key in FAMILIES[family] if "intermediate_size" in key or "rank" in key}
+    if family == "deepseek_v2":  # It has no default.
+        sizes["num_experts_per_tok"] = 2
     sizes |= {key: 0 for key in FAMILIES[family] if key == "hidden_size_per_layer_input"}
     Path("config.json").write_text(json.dumps({"model_type": family, **sizes}))
     Path("tokenizer.json").write_text(json.dumps({"model": {"vocab": {"a": 0}}}))
@@ -129,6 +131,17 @@ UNSUPPORTED = [
     ("gemma4_text", {"per_layer_config": {"3": {}}}, "from 0 to 2"),
     ("glm4_moe", {"n_group": 2}, "equal groups"),
     ("glm4_moe", {"num_experts_per_tok": 7}, "1 to 6"),
+    ("deepseek_v2", {"norm_topk_prob": True}, "use false"),
+    ("deepseek_v2", {"scoring_func": "sigmoid"}, "softmax"),
+    ("deepseek_v2", {"topk_method": "noaux_tc"}, "group_limited_greedy"),
+    ("deepseek_v2", {"n_group": None}, "integer"),
+    ("deepseek_v3", {"topk_method": "greedy"}, "noaux_tc"),
+    ("deepseek_v3", {"moe_layer_freq": 2}, "use 1"),
+    ("deepseek_v3", {"num_key_value_heads": 1}, "a key for each head"),
+    ("deepseek_v3", {"head_dim": 17}, "qk_rope_head_dim"),
+    ("deepseek_v3", {"qk_rope_head_dim": 9}, "even"),
+    ("glm4_moe_lite", {"first_k_dense_replace": 2}, "mlp_layer_types"),
+    ("glm4_moe_lite", {"mlp_layer_types": ["dense", "sparse"]}, "3 layers"),
     ("granitemoe", {"logits_scaling": 0}, "number"),
 ]
 

@@ -35,7 +35,11 @@ def loss_and_gradients_apart(pieces):
     return total.item() / targets, targets, reference.gradients_of(model)
 
 
-@sweep("family", ["mixtral", "mistral", "qwen3_moe", "granitemoe"], quick=["mixtral", "mistral"])
+@sweep(
+    "family",
+    ["mixtral", "mistral", "qwen3_moe", "granitemoe", "deepseek_v3"],
+    quick=["mixtral", "mistral"],
+)
 @sweep("length", [50, 400], quick=[50])
 def test_packed_documents_give_the_loss_and_gradients_of_the_documents_apart(family, length):
     """A document that crosses the end of a sequence is two documents that share a token."""

@@ -100,6 +100,28 @@ SHAPES = {
         },
     },
     "gemma4 without experts": {"family": "gemma4_text", "enable_moe_block": False},
+    "deepseek_v2 as its lite model": {
+        "family": "deepseek_v2",
+        "topk_method": "greedy",
+        "attention_bias": False,
+        "mlp_bias": False,
+        "rope_parameters": {**YARN, "mscale": 0.707, "mscale_all_dim": 0.707},
+    },
+    "deepseek_v2 with groups of one": {
+        "family": "deepseek_v2",
+        "q_lora_rank": 5,
+        "n_group": 9,
+        "topk_group": 4,
+        "first_k_dense_replace": 0,
+        "rms_norm_eps": 0.01,
+    },
+    "glm4_moe_lite with mlp_layer_types": {
+        "family": "glm4_moe_lite",
+        "mlp_layer_types": ["sparse", "dense", "sparse"],
+        "rope_interleave": True,
+        "v_head_dim": 21,
+        "norm_topk_prob": False,
+    },
     "llama with biases": {"family": "llama", "attention_bias": True, "mlp_bias": True},
     "qwen3 with layer_types": {
         "family": "qwen3",

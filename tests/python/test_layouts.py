@@ -203,7 +203,8 @@ ROUTERS = [
     {"router.noise": 1, "router.jitter": 0.1, "router.balance": "pooled"},
     {"router.capacity_factor": 1, "router.drop_order": "priority", "router.noise": 0.5},
 ]
-FROZEN = [[], ["*embed*", "*.layers.0.*", "*norm*"], ["*.1.*", "*k_proj*"]]
+WITH_SELECTION_BIAS = ("glm4_moe", "deepseek_v3", "glm4_moe_lite")
+FROZEN = [[], ["*embed*", "*.layers.0.*", "*norm*"], ["*.1.*", "*self_attn.k*_proj*"]]
 
 
 @sweep(
@@ -229,7 +230,7 @@ def test_every_family_with_every_router_and_kind_of_data(family, variant, precis
         "train.precision": precision,
         "optimizer.ema": 0.5,
         **ROUTERS[variant],
-        **({"router.balance": "bias"} if family == "glm4_moe" and variant else {}),
+        **({"router.balance": "bias"} if family in WITH_SELECTION_BIAS and variant else {}),
     }
     np.save("ids.npy", random_ids(100))
     train(settings, "output.dir=alone", program=SANITIZED if variant == 0 else RELEASE)

@@ -11,6 +11,9 @@
     DO(olmoe) \
     DO(granitemoe) \
     DO(glm4_moe) \
+    DO(deepseek_v2) \
+    DO(deepseek_v3) \
+    DO(glm4_moe_lite) \
     DO(minimax_m2) \
     DO(gpt_oss) \
     DO(gemma4_text) \

@@ -67,17 +67,21 @@ void test_decoding(trial *t)
     static const struct {
         const char *label;
         int64_t slots, cache_rows, step_tokens, window;
+        bool latent;
     } cases[] = {
         {"one sequence at a time", 1, POSITIONS, 40},
         {"all sequences at once", REQUESTS, (int64_t)REQUESTS * POSITIONS, 512},
         {"a cache that makes sequences wait, and a window", 5, 150, 15, 11},
+        {"latent attention", 5, 200, 40, .latent = true},
     };
+    const mixer_spec latent = {MIXER_LATENT, .latent = {3, 9, 13, 5, 7, {1e4, 6}, true, 0.3F}};
     if (t->mode.gpu) return; /* There a GEMM's result depends on its number of rows. */
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
         start_case(t, cases[i].label);
         model_spec spec = small_mixtral();
         spec.init_stddev = 0.2;
         spec.mixers[LAYER_FULL].attention.window = cases[i].window;
+        if (cases[i].latent) spec.mixers[LAYER_FULL] = latent;
         runner_limits limits = batch_decoder_limits(cases[i].slots, POSITIONS, cases[i].cache_rows);
         limits.length = cases[i].step_tokens / cases[i].slots;
         limits.mode = t->mode;
