@@ -167,10 +167,11 @@ def test_an_error_in_a_later_part_names_its_line():
 @pytest.mark.slow
 @pytest.mark.parametrize("record", [{"text": "ab"}, {"prompt": "a", "completion": "b"}])
 def test_memory_does_not_grow_with_the_number_of_records(record):
+    """It uses one thread, because which of several does what moves the peak by up to 7 MB."""
     peaks = []
     for count in (300_000, 3_000_000):
         Path("many.jsonl").write_text((json.dumps(record) + "\n") * count)
-        settings = {"data.train": "many.jsonl", "data.document_mask": True}
+        settings = {"data.train": "many.jsonl", "data.document_mask": True, "parallel.threads": 1}
         peaks.append(peak_megabytes({**settings, "output.dir": f"out-{count}"}))
     assert peaks[1] < peaks[0] + 5
 
