@@ -49,10 +49,12 @@ def on_unit(unit):
 
 
 def save_without_routing_choices(family):
-    """Every token is routed to every expert, so that rounding cannot change the routing."""
+    """Every token is routed to every expert, so that rounding cannot change the routing. For the
+    same reason, no activation reaches a clamp."""
     keys = FAMILIES[family]
     counts = [keys[key] for key in keys if key.endswith("experts") and "shared" not in key]
-    changes = {"num_experts_per_tok": counts[0]} if counts else {}
+    changes = {key: counts[0] for key in ("num_experts_per_tok", "top_k_experts") if key in keys}
+    changes |= {"swiglu_limit": 100.0} if "swiglu_limit" in keys else {}
     groups = {"n_group": 1, "topk_group": 1} if "n_group" in keys else {}
     if "v_head_dim" in keys:  # With values of another size, PyTorch's attention is in fp32.
         changes["v_head_dim"] = keys["qk_nope_head_dim"] + keys["qk_rope_head_dim"]

@@ -3,6 +3,7 @@
 import itertools
 import json
 import random
+import re
 import shutil
 from pathlib import Path
 
@@ -13,6 +14,7 @@ import torch
 from chat_cases import say, source_of, tokenizer_of
 from compare import close
 from launch import MPIS, launch, train_on
+from lora_cases import has_experts
 from stored_dtypes import MIXED, assert_same_values, convert
 from support import (
     BUILD,
@@ -33,6 +35,7 @@ from sweeps import sweep
 from test_resume import draw_layout
 
 DRAWS = 24
+EXPERT_COUNT = "num_experts|num_local_experts|n_routed_experts"
 
 
 def draw_case(seed):
@@ -198,12 +201,34 @@ def test_drawn_layouts_with_lora_and_quantized_experts(seed):
     assert_two_jobs_agree(seed, settings, (ranks, layout), draw_layout(draw, model))
 
 
+@sweep(
+    "family",
+    [name for name in FAMILIES if has_experts(name) and name != "mixtral"],
+    quick=["gpt_oss"],
+)
+def test_drawn_layouts_of_each_family_with_document_masks_and_lora(family):
+    """Each family trains in full, and then adapters train over the result."""
+    seed = sum(family.encode())
+    draw, model = random.Random(seed), {**FAMILIES[family], "vocab_size": 270}
+    experts = next(value for key, value in model.items() if re.fullmatch(EXPERT_COUNT, key))
+    sizes = {"num_local_experts": experts, "num_hidden_layers": model["num_hidden_layers"]}
+    settings = {**draw_case(seed)[1], **write_mixed_data(draw), "data.document_mask": True}
+    settings |= {"model.config": model, "optimizer.ema": 0.5}
+    for changes in ({}, {"model.config": None, "model.from": "base/latest", "lora.rank": 3}):
+        settings |= changes
+        train(settings, "output.dir=alone", program=RELEASE)
+        assert_two_jobs_agree(seed, settings, draw_layout(draw, sizes), draw_layout(draw, sizes))
+        if not changes:
+            shutil.rmtree("alone")
+            shutil.move("out", "base")
+
+
 ROUTERS = [
     {"router.capacity_factor": 0.8, "router.z_weight": 0.01, "router.balance": "first_choice"},
     {"router.noise": 1, "router.jitter": 0.1, "router.balance": "pooled"},
     {"router.capacity_factor": 1, "router.drop_order": "priority", "router.noise": 0.5},
 ]
-WITH_SELECTION_BIAS = ("glm4_moe", "deepseek_v3", "glm4_moe_lite")
+WITH_SELECTION_BIAS = ("glm4_moe", "deepseek_v3", "glm4_moe_lite", "minimax_m2")
 FROZEN = [[], ["*embed*", "*.layers.0.*", "*norm*"], ["*.1.*", "*self_attn.k*_proj*"]]
 
 
