@@ -14,6 +14,7 @@ static shape stored_shape(const param_table *params, int64_t index, bool stacked
     const param_info *p = &params->entries[index];
     const param_decl *decl = p->decl;
     const int64_t kernel = decl->conv_kernel;
+    if (decl->is_depthwise) return (shape){3, {p->rows, 1, p->cols}};
     if (kernel) return (shape){4, {p->rows, p->cols / (kernel * kernel), kernel, kernel}};
     if (!stacked || !decl->experts)
         return decl->inputs ? (shape){2, {p->rows, p->cols}} : (shape){1, {p->cols}};

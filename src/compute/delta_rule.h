@@ -69,17 +69,17 @@ HOST_DEVICE int64_t delta_channel(delta_shape s, delta_part part, int64_t head)
 HOST_DEVICE int64_t delta_column(delta_shape s, delta_part part, int64_t head)
 {
     if (!s.grouped_by_key_head) return delta_channel(s, part, head);
-    const int64_t group = delta_group_size(s), group_cols = 2 * (s.key_dim + group * s.value_dim);
+    const int64_t size = delta_group_size(s), group_cols = 2 * (s.key_dim + size * s.value_dim);
     if (part < DELTA_V) return head * group_cols + part * s.key_dim;
-    return head / group * group_cols + 2 * s.key_dim +
-           ((part - DELTA_V) * group + head % group) * s.value_dim;
+    return head / size * group_cols + 2 * s.key_dim +
+           ((part - DELTA_V) * size + head % size) * s.value_dim;
 }
 
 /* The column of a value head's b or a in delta_problem.ba. */
 HOST_DEVICE int64_t delta_gate_column(delta_shape s, delta_gate gate, int64_t head)
 {
-    const int64_t group = s.grouped_by_key_head ? delta_group_size(s) : s.value_heads;
-    return (head / group * 2 + gate) * group + head % group;
+    const int64_t size = s.grouped_by_key_head ? delta_group_size(s) : s.value_heads;
+    return (head / size * 2 + gate) * size + head % size;
 }
 
 /* The stride of a kernel's own matrices: an odd number of cache lines, so that a column of them

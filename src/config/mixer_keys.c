@@ -4,6 +4,7 @@
 static const mixer_keys *const keys_of[MIXER_KIND_COUNT] = {
     [MIXER_ATTENTION] = &attention_keys,
     [MIXER_LATENT] = &latent_keys,
+    [MIXER_DELTA_NET] = &delta_net_keys,
 };
 
 const char *const layer_type_names[LAYER_TYPE_COUNT] = {"full_attention", "sliding_attention",

@@ -17,7 +17,7 @@ typedef struct {
     void (*write_keys)(json_object *out, const model_spec *spec);
 } mixer_keys;
 
-extern const mixer_keys attention_keys, latent_keys;
+extern const mixer_keys attention_keys, latent_keys, delta_net_keys;
 
 /* Reads `num_attention_heads`. */
 int64_t read_head_count(key_reader *r, const model_spec *spec);

@@ -24,7 +24,7 @@ moiety_status batch_init(batch *b, int64_t sequences, int64_t tokens, int64_t pi
     const moiety_status status = batch_check_room((double)tokens, pixels, err);
     if (status) return status;
     /* Each token can start a segment. */
-    b->segment_starts = calloc((size_t)(sequences + 1 + 8 * tokens), sizeof(int32_t));
+    b->segment_starts = calloc((size_t)(2 * sequences + 1 + 8 * tokens), sizeof(int32_t));
     b->cached = calloc((size_t)sequences + 1, sizeof *b->cached);
     if (pixels) b->patches = calloc((size_t)tokens, (size_t)pixels * sizeof(float));
     if (!b->segment_starts || !b->cached || (pixels && !b->patches)) return FAIL_MEMORY(err);
@@ -35,6 +35,7 @@ moiety_status batch_init(batch *b, int64_t sequences, int64_t tokens, int64_t pi
     b->scored_rows = b->targets + tokens;
     b->target_of_row = b->scored_rows + tokens;
     b->offsets = b->target_of_row + tokens;
+    b->state_slots = b->offsets + tokens;
     return MOIETY_OK;
 }
 
@@ -66,10 +67,11 @@ int32_t *batch_add(batch *b, int64_t length)
     return b->ids + row;
 }
 
-int32_t *batch_continue(batch *b, row_span cached, int64_t length)
+int32_t *batch_continue(batch *b, row_span cached, int32_t state_slot, int64_t length)
 {
     b->decodes = true;
     b->cached[b->sequences] = cached;
+    b->state_slots[b->sequences] = state_slot;
     int32_t *ids = batch_add(b, length);
     for (int64_t row = b->tokens - length; row < b->tokens; row++) b->offsets[row] += cached.count;
     return ids;

@@ -18,7 +18,8 @@ typedef struct {
 
     /* In decoding, each sequence continues the tokens in some rows of the mixers' caches. */
     bool decodes;
-    row_span *cached; /* [sequences] */
+    row_span *cached;     /* [sequences] */
+    int32_t *state_slots; /* [sequences]: where a recurrent mixer has the sequence's state */
 
     /* For images: [tokens][patch_size], or NULL on a rank that does not embed them. The ids are
      * then the row numbers, and each image has one target. */
@@ -44,7 +45,7 @@ void batch_clear(batch *b);
 int32_t *batch_add(batch *b, int64_t length);
 
 /* Like batch_add, for decoding. A batch has either only such sequences, or none. */
-int32_t *batch_continue(batch *b, row_span cached, int64_t length);
+int32_t *batch_continue(batch *b, row_span cached, int32_t state_slot, int64_t length);
 
 /* Starts a new segment at `row`, which is inside the last sequence and after its first row. Rows
  * must be given in ascending order. The runner must have been planned with `splits_documents`. */

@@ -9,7 +9,8 @@ enum {
     /* The tokens of a step. With fewer, an expert gets too few rows to pay for packing its weights.
      */
     STEP_TOKENS = 512,
-    /* A prompt waits for another's prefill only if that saves it this many tokens. */
+    /* A prompt waits for another's prefill only if that saves it this many tokens. A
+     * snapshot has to save as many. */
     WORTH_WAITING = 8,
 };
 
@@ -28,11 +29,48 @@ static int64_t length_of(const decoder_slot *s)
     return (int64_t)(s->ids.size / sizeof(int32_t));
 }
 
+/* The slot of a sequence's recurrent states, and that of their snapshot. */
+static int32_t state_of(const batch_decoder *d, const decoder_slot *s)
+{
+    return 2 * (int32_t)(s - d->slots);
+}
+
+static int32_t snapshot_of(const batch_decoder *d, const decoder_slot *s)
+{
+    return state_of(d, s) + 1;
+}
+
+static void copy_state(const batch_decoder *d, int32_t from, int32_t to)
+{
+    if (from != to) stage_copy_state(&d->runner->stage, &d->runner->microbatches->cx, from, to);
+}
+
+static void take_snapshot(const batch_decoder *d, decoder_slot *s)
+{
+    copy_state(d, state_of(d, s), snapshot_of(d, s));
+    s->snapshot = s->cached.count;
+}
+
+static void restore_snapshot(const batch_decoder *d, decoder_slot *s)
+{
+    if (s->snapshot) copy_state(d, snapshot_of(d, s), state_of(d, s));
+    s->cached.count = (int32_t)s->snapshot;
+}
+
+/* Returns the most of a sequence's first `wanted` ids that the caches can supply. */
+static int64_t reusable_prefix(const batch_decoder *d, const decoder_slot *s, int64_t wanted)
+{
+    if (wanted >= s->cached.count) return s->cached.count;
+    if (!d->is_recurrent) return wanted;
+    return s->snapshot <= wanted ? s->snapshot : 0;
+}
+
 runner_limits batch_decoder_limits(int64_t slots, int64_t positions, int64_t cache_rows)
 {
     return (runner_limits){.sequences = slots,
                            .length = ceil_div(min_i64(STEP_TOKENS + slots - 1, cache_rows), slots),
                            .cache_rows = cache_rows,
+                           .state_slots = 2 * slots,
                            .positions = positions,
                            .logit_rows = slots};
 }
@@ -42,6 +80,7 @@ moiety_status batch_decoder_init(batch_decoder *d, runner *r, moiety_error *err)
     const size_t count = (size_t)r->limits.sequences;
     const size_t vocab = (size_t)r->stage.model->params->spec.vocab;
     *d = (batch_decoder){.runner = r,
+                         .is_recurrent = stage_is_recurrent(&r->stage),
                          .slots = calloc(count, sizeof *d->slots),
                          .active = calloc(count, sizeof(decoder_slot *)),
                          .logits = calloc(count, vocab * sizeof *d->logits),
@@ -120,8 +159,13 @@ moiety_status batch_decoder_add(batch_decoder *d, const decode_request *request,
     assert(batch_decoder_has_room(d, request));
     decoder_slot *s = claim_rows(d, find_rows(d, request));
     /* The last token of a prompt is always computed, for its logits. */
-    s->reused =
+    const int64_t common =
         common_prefix(ids_of(s), request->prompt, min_i64(s->cached.count, request->length - 1));
+    if (s->snapshot > common) s->snapshot = 0;
+    s->reused = reusable_prefix(d, s, common);
+    if (d->is_recurrent && s->reused < s->cached.count) restore_snapshot(d, s);
+    const int64_t lasting = request->lasting_prefix > 0 ? request->lasting_prefix : common;
+    s->next_snapshot = d->is_recurrent && lasting >= s->reused + WORTH_WAITING ? lasting : 0;
     s->cached.count = (int32_t)s->reused;
     s->request = *request;
     s->request.prompt = NULL;
@@ -149,22 +193,43 @@ void batch_decoder_abandon(batch_decoder *d)
 static bool share_prefix(batch_decoder *d, decoder_slot *s)
 {
     runner *r = d->runner;
-    row_span best = s->cached;
-    int64_t coming = 0;
+    const decoder_slot *source = s;
+    int64_t best = s->cached.count, coming = 0;
     for (const decoder_slot *other = d->slots; other < d->slots + r->limits.sequences; other++) {
         const int64_t computed = other->cached.count + (other->is_active ? other->scheduled : 0);
         const int64_t common =
             common_prefix(ids_of(other), ids_of(s), min_i64(computed, length_of(s) - 1));
-        const int64_t ready = min_i64(common, other->cached.count);
-        if (ready > best.count) best = (row_span){other->cached.begin, (int32_t)ready};
-        coming = max_i64(coming, common);
+        const int64_t ready = reusable_prefix(d, other, common);
+        if (ready > best) {
+            best = ready;
+            source = other;
+        }
+        if (!d->is_recurrent || common == computed) coming = max_i64(coming, common);
     }
-    if (coming - best.count >= WORTH_WAITING) return false;
-    if (best.count > s->cached.count)
-        stage_copy_prefix(&r->stage, &r->microbatches->cx, best, s->cached.begin);
-    s->reused += best.count - s->cached.count;
-    s->cached.count = best.count;
+    if (coming - best >= WORTH_WAITING) return false;
+    if (source == s) return true;
+    const row_span prefix = {source->cached.begin, (int32_t)best};
+    stage_copy_prefix(&r->stage, &r->microbatches->cx, prefix, s->cached.begin);
+    s->reused += best - s->cached.count;
+    s->cached.count = prefix.count;
+    if (!d->is_recurrent) return true;
+    copy_state(d, best == source->cached.count ? state_of(d, source) : snapshot_of(d, source),
+               state_of(d, s));
+    take_snapshot(d, s);
     return true;
+}
+
+/* Brings the next snapshot forward to the nearest place where another sequence parts from the
+ * prompt. The prefill pauses there, so that waiting and future prompts can take its states. */
+static void plan_snapshot(const batch_decoder *d, decoder_slot *s)
+{
+    for (const decoder_slot *other = d->slots; other < d->slots + d->runner->limits.sequences;
+         other++) {
+        const int64_t most = other == s ? 0 : min_i64(length_of(other), length_of(s)) - 1;
+        const int64_t common = common_prefix(ids_of(other), ids_of(s), most);
+        const bool is_nearer = s->next_snapshot <= s->cached.count || common < s->next_snapshot;
+        if (common >= s->cached.count + WORTH_WAITING && is_nearer) s->next_snapshot = common;
+    }
 }
 
 /* Gives each decoding sequence a row, and the other rows to the oldest prompts. */
@@ -178,10 +243,12 @@ static void schedule(batch_decoder *d, batch *b)
         decoder_slot *s = d->active[i];
         const bool prefills = length_of(s) - s->cached.count > 1;
         if (prefills && ((spare == 0 && i > 0) || !share_prefix(d, s))) continue;
-        s->scheduled = min_i64(length_of(s) - s->cached.count, 1 + spare);
+        if (prefills && d->is_recurrent) plan_snapshot(d, s);
+        const int64_t end = s->next_snapshot > s->cached.count ? s->next_snapshot : length_of(s);
+        s->scheduled = min_i64(min_i64(end, length_of(s)) - s->cached.count, 1 + spare);
         spare -= s->scheduled - 1;
-        memcpy(batch_continue(b, s->cached, s->scheduled), ids_of(s) + s->cached.count,
-               (size_t)s->scheduled * sizeof(int32_t));
+        memcpy(batch_continue(b, s->cached, state_of(d, s), s->scheduled),
+               ids_of(s) + s->cached.count, (size_t)s->scheduled * sizeof(int32_t));
         if (s->cached.count + s->scheduled == length_of(s)) batch_add_target(b, b->tokens - 1, 0);
     }
 }
@@ -217,19 +284,29 @@ static moiety_status sample_next(batch_decoder *d, decoder_slot *s, moiety_error
     return buffer_status(&s->ids, err);
 }
 
+/* An interrupted step leaves some layers' states ahead of the others. */
+static moiety_status undo_step(batch_decoder *d, moiety_error *err)
+{
+    for (int64_t i = 0; d->is_recurrent && i < d->active_count; i++) {
+        if (d->active[i]->scheduled) restore_snapshot(d, d->active[i]);
+    }
+    return FAIL(err, MOIETY_INTERRUPTED, "generation was interrupted");
+}
+
 moiety_status batch_decoder_step(batch_decoder *d, moiety_error *err)
 {
     runner *r = d->runner;
     d->token_count = 0;
     schedule(d, &r->microbatches->batch);
     stage_logits(&r->stage, r->microbatches, d->logits);
-    if (r->cancel.agreed) return FAIL(err, MOIETY_INTERRUPTED, "generation was interrupted");
+    if (r->cancel.agreed) return undo_step(d, err);
 
     moiety_status status = device_status(r->microbatches->cx.dev, err);
     int64_t kept = 0;
     for (int64_t i = 0; i < d->active_count; i++) {
         decoder_slot *s = d->active[i];
         s->cached.count += (int32_t)s->scheduled;
+        if (s->scheduled && s->cached.count == s->next_snapshot) take_snapshot(d, s);
         if (!status && s->cached.count == length_of(s)) status = sample_next(d, s, err);
         if (s->is_active) d->active[kept++] = s;
     }

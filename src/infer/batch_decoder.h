@@ -3,7 +3,10 @@
  *
  * A row's result depends on no other row, so a sequence gets the logits that it gets alone, or in
  * training. For the same reason, a prompt can take a prefix that it shares with another sequence
- * from the KV cache. The decoder knows nothing of text, files or models in folders. */
+ * from the KV cache. The decoder knows nothing of text, files or models in folders.
+ *
+ * A recurrent mixer's state serves only the exact prefix that made it. So each sequence also has
+ * one snapshot of its states, which is taken where its prompt parts from another. */
 #pragma once
 
 #include "base/buffer.h"
@@ -17,6 +20,9 @@ typedef struct {
     random_key key;
     int64_t tag;            /* the caller's name for the sequence */
     const int32_t *stop_id; /* NULL, or one more EOS id, which is borrowed */
+    /* If positive: the next prompt will probably start with this many tokens of this one, so a
+     * recurrent model takes its snapshot there. */
+    int64_t lasting_prefix;
 } decode_request;
 
 /* What a step has sampled for one sequence. */
@@ -38,11 +44,14 @@ typedef struct {
     int64_t reserved;  /* rows from cached.begin on */
     int64_t scheduled; /* ids in the current step */
     int64_t reused;
+    /* In a recurrent model: the ids that the snapshot stands for, and that the next one will. */
+    int64_t snapshot, next_snapshot;
 } decoder_slot;
 
 /* A zeroed struct may be freed. */
 typedef struct {
     runner *runner;
+    bool is_recurrent;
     decoder_slot *slots;   /* [runner->limits.sequences] */
     decoder_slot **active; /* oldest first */
     int64_t active_count;

@@ -10,7 +10,12 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-enum { MAX_DEFAULT_CONTEXT = 32768 };
+enum {
+    MAX_DEFAULT_CONTEXT = 32768,
+    /* A prompt's last tokens, which open the answer. In the next prompt, a template that drops the
+     * reasoning of earlier turns has others in their place. */
+    ANSWER_OPENING = 16,
+};
 
 struct moiety_chat {
     void (*note)(void *user, const char *text);
@@ -179,7 +184,8 @@ static moiety_status generate_answer(moiety_chat *c, const moiety_sampling *samp
                               .length = prompt_length(c),
                               .sampling = *sampling,
                               .key = sampling_key(sampling->seed, c->answers),
-                              .stop_id = prompt_stop_id(&c->encoder, &c->prompt)};
+                              .stop_id = prompt_stop_id(&c->encoder, &c->prompt),
+                              .lasting_prefix = prompt_length(c) - ANSWER_OPENING};
     request.sampling.max_tokens = min_i64(sampling->max_tokens, c->context - request.length);
     moiety_status status =
         token_stream_begin(&c->stream, encoder_codec(c->encoder.records.text), NULL, 0, err);

@@ -43,7 +43,7 @@ static void compute_logits(runner *r, const int32_t *ids, int64_t count, float *
     for (int64_t done = 0; done < count; done += r->limits.length) {
         const int64_t length = min_i64(r->limits.length, count - done);
         batch_clear(b);
-        memcpy(batch_continue(b, (row_span){0, (int32_t)done}, length), ids + done,
+        memcpy(batch_continue(b, (row_span){0, (int32_t)done}, 0, length), ids + done,
                (size_t)length * sizeof *ids);
         for (int64_t row = 0; row < length; row++) batch_add_target(b, row, 0);
         stage_logits(&r->stage, r->microbatches, logits + done * vocab);
@@ -63,6 +63,7 @@ moiety_status moiety_model_logits(moiety_model *m, const int32_t *ids, size_t co
     const runner_limits limits = {.sequences = 1,
                                   .length = length,
                                   .cache_rows = (int64_t)count,
+                                  .state_slots = 1,
                                   .positions = (int64_t)count,
                                   .logit_rows = length};
     runner r;
@@ -79,6 +80,7 @@ moiety_status fit_cache_rows(const moiety_model *m, int64_t *rows, moiety_error 
 {
     enum { SAMPLE_ROWS = 1024, MAX_ROWS = 1 << 30 };
     runner_limits limits = batch_decoder_limits(1, 1, SAMPLE_ROWS);
+    limits.state_slots = 0; /* Those do not grow with the rows. */
     limits.mode.bf16 = cpu_matrix_unit(m->dev) != NULL;
     runner r;
     const moiety_status status = runner_plan(&r, &m->local, limits, err);

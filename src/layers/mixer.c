@@ -111,6 +111,42 @@ static double count_latent(const mixer_spec *spec, int64_t width, int64_t length
     return latent_multiply_adds(&spec->latent, width, length);
 }
 
+static mixer_params declare_delta_net(param_scope scope, const mixer_spec *spec, int64_t width,
+                                      float norm_eps)
+{
+    return (mixer_params){.delta_net = delta_net_declare(scope, &spec->delta_net, width, norm_eps)};
+}
+
+static int64_t size_delta_net_state(const mixer_spec *spec)
+{
+    return delta_state_floats(spec->delta_net);
+}
+
+static void forward_delta_net(const context *cx, const mixer *m, const sequences *s, tensor x,
+                              tensor residual, tensor y, mixer_saved *saved)
+{
+    delta_net_forward(cx, &m->spec.delta_net, &m->params.delta_net, m->states, s, x, residual, y,
+                      &saved->delta_net);
+}
+
+static void backward_delta_net(const context *cx, const mixer *m, const sequences *s,
+                               const mixer_saved *saved, tensor dy, tensor dx)
+{
+    (void)s;
+    delta_net_backward(cx, &m->params.delta_net, &saved->delta_net, dy, dx);
+}
+
+static void has_no_dropout(mixer_spec *spec)
+{
+    (void)spec;
+}
+
+static double count_delta_net(const mixer_spec *spec, int64_t width, int64_t length)
+{
+    (void)length;
+    return delta_net_multiply_adds(&spec->delta_net, width);
+}
+
 const mixer_methods *methods_of(const mixer_spec *spec)
 {
     static const mixer_methods mixers[] = {
@@ -128,6 +164,12 @@ const mixer_methods *methods_of(const mixer_spec *spec)
                           .backward = backward_latent,
                           .disable_dropout = disable_latent_dropout,
                           .multiply_adds = count_latent},
+        [MIXER_DELTA_NET] = {.declare = declare_delta_net,
+                             .state_floats = size_delta_net_state,
+                             .forward = forward_delta_net,
+                             .backward = backward_delta_net,
+                             .disable_dropout = has_no_dropout,
+                             .multiply_adds = count_delta_net},
     };
     return &mixers[spec->kind];
 }

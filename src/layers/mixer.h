@@ -5,21 +5,24 @@
 #pragma once
 
 #include "layers/attention.h"
+#include "layers/delta_net.h"
 #include "layers/latent_attention.h"
 
-typedef enum { MIXER_ATTENTION, MIXER_LATENT, MIXER_KIND_COUNT } mixer_kind;
+typedef enum { MIXER_ATTENTION, MIXER_LATENT, MIXER_DELTA_NET, MIXER_KIND_COUNT } mixer_kind;
 
 typedef struct {
     mixer_kind kind;
     union {
         attention_spec attention;
         latent_spec latent;
+        delta_net_spec delta_net;
     };
 } mixer_spec;
 
 typedef union {
     attention_params attention;
     latent_params latent;
+    delta_net_params delta_net;
 } mixer_params;
 
 /* What a mixer keeps from one micro-batch to the next: constant tables, and its decoding cache. */
@@ -31,6 +34,7 @@ typedef union {
 typedef union {
     attention_saved attention;
     latent_saved latent;
+    delta_net_saved delta_net;
 } mixer_saved;
 
 /* One layer's mixer. */
@@ -38,6 +42,7 @@ typedef struct {
     mixer_spec spec;
     mixer_params params;
     mixer_cache cache;
+    tensor states; /* [slots, state_floats] of a recurrent mixer in decoding */
 } mixer;
 
 typedef struct {
@@ -53,6 +58,9 @@ typedef struct {
     /* Copies the first tokens of a sequence in the decoding cache to the rows from `to` on, which
      * do not overlap them. */
     void (*copy_prefix)(const context *cx, const mixer *m, row_span from, int64_t to);
+    /* A recurrent mixer has this function instead of those two. It keeps no row for each token, but
+     * a state of this size for each sequence, which cannot be taken back to an earlier token. */
+    int64_t (*state_floats)(const mixer_spec *spec);
 
     /* y = mixer(x) + residual, where `residual` may be NO_TENSOR. */
     void (*forward)(const context *cx, const mixer *m, const sequences *s, tensor x,

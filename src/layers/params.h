@@ -24,11 +24,12 @@ typedef enum {
 } optimizer_group;
 
 typedef struct {
-    enum { INIT_ZEROS, INIT_ONES, INIT_NORMAL } kind;
+    enum { INIT_ZEROS, INIT_ONES, INIT_NORMAL, INIT_LOG_OF_UNIFORM } kind;
     double stddev;
     /* Rows to multiply by `row_factor` afterwards, such as the padding token's embedding by 0. */
     range scaled_rows;
     double row_factor;
+    double low, high; /* of the uniform number */
 } initializer;
 
 /* How a model's matrices are initialized. */
@@ -70,6 +71,7 @@ typedef struct {
     int64_t outputs[MAX_PARTS];
     int64_t inputs;      /* 0 for a vector */
     int64_t conv_kernel; /* if set, the matrix is stored as [outputs, channels, kernel, kernel] */
+    bool is_depthwise;   /* the matrix is stored as [outputs, 1, inputs] */
     initializer init;
     optimizer_group group;
     bool is_selection_bias; /* a buffer that `router.balance: bias` updates */

@@ -11,6 +11,8 @@ typedef struct {
     /* Host, [count], or NULL unless decoding: the rows of the mixers' caches that hold each
      * sequence's earlier tokens. Its new tokens are stored in the rows after those. */
     const row_span *cached;
+    /* Host, [count], in decoding: the row of the recurrent states that each sequence continues. */
+    const int32_t *state_slots;
 
     /* Only PyTorch's batches have padding. Without any, both pointers are NULL. */
     int64_t unpadded_count;

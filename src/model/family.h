@@ -27,9 +27,10 @@ typedef enum {
 
 typedef struct {
     layer_pattern pattern;
-    const char *window_key;  /* a flag that can turn the window off, or NULL */
-    mixer_kind mixer;        /* of the full and sliding layers */
-    mixer_kind linear_mixer; /* of the linear layers */
+    const char *window_key;   /* a flag that can turn the window off, or NULL */
+    mixer_kind mixer;         /* of the full and sliding layers */
+    mixer_kind linear_mixer;  /* of the linear layers */
+    bool grouped_by_key_head; /* a delta-net's projections; see delta_shape */
 } layer_type_parts;
 
 typedef struct {

@@ -15,6 +15,7 @@ static void init_caches(runner *r, device *dev)
     stage_init_caches(&r->stage,
                       &(context){.dev = dev, .activations = &r->caches, .mode = r->limits.mode},
                       cache_rows ? r->limits.positions : r->limits.length, cache_rows);
+    stage_init_states(&r->stage, &r->caches, r->limits.state_slots);
 }
 
 static void alloc_input_and_gradient(runner *r, microbatch *mb)

@@ -7,10 +7,11 @@ typedef struct {
     bool trains;
     int64_t sequences, length; /* of the largest micro-batch */
     /* For decoding, in which `sequences` * `length` bounds only a micro-batch's sum of tokens. */
-    int64_t cache_rows; /* tokens of all sequences in the decoding caches; 0: there are none */
-    int64_t positions;  /* tokens of the longest sequence */
-    int64_t logit_rows; /* the most that stage_logits is asked for */
-    int64_t in_flight;  /* micro-batches between their forward and backward passes; 0 counts as 1 */
+    int64_t cache_rows;  /* tokens of all sequences in the decoding caches; 0: there are none */
+    int64_t state_slots; /* the states that each recurrent mixer can hold */
+    int64_t positions;   /* tokens of the longest sequence */
+    int64_t logit_rows;  /* the most that stage_logits is asked for */
+    int64_t in_flight; /* micro-batches between their forward and backward passes; 0 counts as 1 */
     bool recompute;
     router_training training;
     uint64_t seed;

@@ -34,6 +34,11 @@ void stage_free(pipeline_stage *s)
     free(s->expert_loads);
 }
 
+static bool is_recurrent(const mixer *m)
+{
+    return methods_of(&m->spec)->state_floats;
+}
+
 void stage_init_caches(pipeline_stage *s, const context *cx, int64_t positions, int64_t cache_rows)
 {
     const int64_t cols = task_of(spec_of(s))->position_table_cols(spec_of(s));
@@ -44,7 +49,8 @@ void stage_init_caches(pipeline_stage *s, const context *cx, int64_t positions, 
     for (int64_t i = 0; i < s->modules.layers.count; i++) {
         mixer *m = &s->modules.blocks[i].mixer;
         const mixer *before = i > 0 ? &s->modules.blocks[i - 1].mixer : NULL;
-        methods_of(&m->spec)->init_cache(cx, m, before, positions, cache_rows);
+        if (!is_recurrent(m))
+            methods_of(&m->spec)->init_cache(cx, m, before, positions, cache_rows);
     }
 }
 
@@ -52,7 +58,33 @@ void stage_copy_prefix(const pipeline_stage *s, const context *cx, row_span from
 {
     for (int64_t i = 0; i < s->modules.layers.count; i++) {
         const mixer *m = &s->modules.blocks[i].mixer;
-        methods_of(&m->spec)->copy_prefix(cx, m, from, to);
+        if (!is_recurrent(m)) methods_of(&m->spec)->copy_prefix(cx, m, from, to);
+    }
+}
+
+bool stage_is_recurrent(const pipeline_stage *s)
+{
+    for (int64_t i = 0; i < s->modules.layers.count; i++) {
+        if (is_recurrent(&s->modules.blocks[i].mixer)) return true;
+    }
+    return false;
+}
+
+void stage_init_states(pipeline_stage *s, arena *memory, int64_t slots)
+{
+    for (int64_t i = 0; i < s->modules.layers.count; i++) {
+        mixer *m = &s->modules.blocks[i].mixer;
+        if (slots && is_recurrent(m))
+            m->states = alloc_tensor(memory, slots, methods_of(&m->spec)->state_floats(&m->spec));
+    }
+}
+
+void stage_copy_state(const pipeline_stage *s, const context *cx, int64_t from, int64_t to)
+{
+    for (int64_t i = 0; i < s->modules.layers.count; i++) {
+        const mixer *m = &s->modules.blocks[i].mixer;
+        if (is_recurrent(m))
+            MEMORY(cx, copy, tensor_rows(m->states, to, 1), tensor_rows(m->states, from, 1));
     }
 }
 
@@ -92,6 +124,7 @@ static tensor begin_forward(const pipeline_stage *s, microbatch *mb)
     mb->sequences =
         (sequences){.count = b->segments,
                     .cached = b->decodes ? b->cached : NULL,
+                    .state_slots = b->state_slots,
                     .starts = b->segment_starts,
                     .positions = upload_integers(cx, cx->activations, b->positions, b->tokens)};
     mb->sequence_of = upload_integers(cx, cx->activations, b->sequence_of, b->tokens);

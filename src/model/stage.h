@@ -50,6 +50,12 @@ void stage_init_caches(pipeline_stage *s, const context *cx, int64_t positions, 
 /* Copies the first tokens of a sequence in the decoding caches to the rows from `to` on. */
 void stage_copy_prefix(const pipeline_stage *s, const context *cx, row_span from, int64_t to);
 
+/* Whether any of the stage's mixers is recurrent. In decoding, those have a state in each of some
+ * slots, which the next two functions allocate and copy. */
+bool stage_is_recurrent(const pipeline_stage *s);
+void stage_init_states(pipeline_stage *s, arena *memory, int64_t slots);
+void stage_copy_state(const pipeline_stage *s, const context *cx, int64_t from, int64_t to);
+
 /* Each function below runs `mb->batch`, and is collective over the stage, even for an empty batch.
  * Once the stage is cancelled, they compute nothing and their results are undefined. */
 

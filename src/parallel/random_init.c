@@ -1,6 +1,7 @@
 /* Random initialization, for a model that has no starting weights. */
 #include "parallel/flat_buffer.h"
 
+#include "base/pinned_math.h"
 #include "model/param_names.h"
 
 #include <stdlib.h>
@@ -12,6 +13,17 @@ static void fill_with_ones(device *dev, slice part)
     for (int64_t done = 0; done < part.count; done += SUMS_BLOCK)
         dev->memory->upload(dev, (float *)part.data + done, ones,
                             (size_t)min_i64(SUMS_BLOCK, part.count - done) * sizeof *ones);
+}
+
+static void draw_logs(const flat_buffer *f, int64_t index, slice part, uint64_t seed)
+{
+    const initializer *init = &f->plan->params->entries[index].decl->init;
+    const random_key key = random_key_for(seed, param_saved_name(f->plan->params, index).text);
+    for (int64_t i = 0; i < part.count; i++) {
+        const double uniform = random_uniform(key, (uint64_t)(part.begin + i));
+        const float value = (float)pinned_log(init->low + (init->high - init->low) * uniform);
+        f->memory.dev->memory->upload(f->memory.dev, (float *)part.data + i, &value, sizeof value);
+    }
 }
 
 static void scale_rows(device *dev, const param_info *param, slice part)
@@ -80,6 +92,7 @@ moiety_status flat_buffer_init_random(const flat_buffer *f, range entries, uint6
         const slice part = flat_buffer_slice(f, i, OWNED);
         if (part.count == 0) continue;
         if (param->decl->init.kind == INIT_ONES) fill_with_ones(f->memory.dev, part);
+        if (param->decl->init.kind == INIT_LOG_OF_UNIFORM) draw_logs(f, i, part, seed);
         if (param->decl->init.kind != INIT_NORMAL) continue;
         if (param->type == DTYPE_F32)
             draw(f, i, part, seed);

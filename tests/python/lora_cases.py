@@ -37,7 +37,7 @@ def everything(model):
     """Returns LoraConfig's arguments for attention, the dense and shared MLPs, and the experts."""
     linear = [name for name, m in model.named_modules() if isinstance(m, torch.nn.Linear)]
     return {
-        "target_modules": [name for name in linear if name.endswith(("_proj", "_proj_with_mqa"))],
+        "target_modules": [name for name in linear if "_proj" in name],
         "target_parameters": FUSED if has_experts(model.config.model_type) else None,
     }
 

@@ -22,6 +22,10 @@ def save_model(folder="start", dtype=torch.float32, save=None, family="mixtral",
         for name, tensor in model.state_dict().items():
             if name.endswith("bias"):
                 tensor.normal_(0, 0.1)
+            elif name.endswith("A_log"):  # Some heads forget at once, and others hardly at all.
+                tensor.uniform_(-5, 2)
+            elif name.endswith("norm.weight") and not tensor.any():  # The gain is 1 + the weight.
+                tensor.uniform_(-0.5, 0.5)
             elif tensor.ndim == 1:
                 tensor.uniform_(0.5, 1.5)
         # A padding row of zeros would tie every expert, and topk breaks ties arbitrarily.

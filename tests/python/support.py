@@ -56,6 +56,20 @@ LATENT = {
     "n_group": 3,
     "topk_group": 2,
 }
+# On two pipeline stages, the first has only linear layers.
+DELTA_NET = {
+    "num_hidden_layers": 3,
+    "full_attention_interval": 3,
+    "partial_rotary_factor": 0.6,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 7,
+    "linear_value_head_dim": 11,
+    # The gated norm magnifies the rounding of a small readout by up to 1 / sqrt(eps). transformers
+    # computes the delta rule in fp32 even in a float64 model, and with 1e-6 is itself off by 1e-4.
+    "rms_norm_eps": 1e-4,
+}
+GATED_SHARED_EXPERT = {"num_experts": 5, "shared_expert_intermediate_size": 21}
 GRANITE_MULTIPLIERS = {
     "embedding_multiplier": 3.0,
     "attention_multiplier": 0.2,
@@ -130,6 +144,14 @@ FAMILIES = {
         "qwen2": {**SIZES, "use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1},
         "qwen3": {**SIZES, "attention_bias": True, "tie_word_embeddings": True},
         "granite": {**SIZES, **GRANITE_MULTIPLIERS, "attention_bias": True},
+        "qwen3_next": {**FINE_GRAINED, **DELTA_NET, **GATED_SHARED_EXPERT, "mlp_only_layers": [1]},
+        "qwen3_5_moe_text": {
+            **{k: v for k, v in FINE_GRAINED.items() if k != "intermediate_size"},
+            **DELTA_NET,
+            **GATED_SHARED_EXPERT,
+            "rope_parameters": {"mrope_section": [1, 1, 1], "mrope_interleaved": True},
+        },
+        "qwen3_5_text": {**SIZES, **DELTA_NET, "attention_bias": True, "tie_word_embeddings": True},
     }.items()
 }
 

@@ -37,8 +37,8 @@ def loss_and_gradients_apart(pieces):
 
 @sweep(
     "family",
-    ["mixtral", "mistral", "qwen3_moe", "granitemoe", "deepseek_v3"],
-    quick=["mixtral", "mistral"],
+    ["mixtral", "mistral", "qwen3_moe", "granitemoe", "deepseek_v3", "qwen3_next"],
+    quick=["mixtral", "mistral", "qwen3_next"],
 )
 @sweep("length", [50, 400], quick=[50])
 def test_packed_documents_give_the_loss_and_gradients_of_the_documents_apart(family, length):

@@ -122,6 +122,24 @@ SHAPES = {
         "v_head_dim": 21,
         "norm_topk_prob": False,
     },
+    "qwen3_next with other layer types": {
+        "family": "qwen3_next",
+        "layer_types": ["full_attention", "linear_attention", "linear_attention"],
+        "linear_num_key_heads": 3,
+        "linear_num_value_heads": 3,
+        "linear_key_head_dim": 35,
+        "linear_conv_kernel_dim": 2,
+        "norm_topk_prob": False,
+    },
+    "qwen3_5 with only linear layers": {
+        "family": "qwen3_5_text",
+        "num_hidden_layers": 2,
+        "use_cache": False,  # transformers has no cache without an attention layer
+        "linear_num_key_heads": 1,
+        "linear_num_value_heads": 2,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+    },
     "llama with biases": {"family": "llama", "attention_bias": True, "mlp_bias": True},
     "qwen3 with layer_types": {
         "family": "qwen3",
@@ -222,8 +240,22 @@ def test_random_init_matches_transformers():
     assert len(stacked.flatten(0, 1).unique(dim=0)) == 5 * 2 * 27
 
 
-def test_biases_and_norm_weights_get_no_weight_decay():
-    reference.save_model(family="llama", attention_bias=True, mlp_bias=True)
+def test_a_delta_net_starts_as_in_transformers():
+    config = {**FAMILIES["qwen3_5_text"], "linear_num_value_heads": 400}
+    train({"model.config": config, "train.steps": 0})
+    found = {name.removeprefix("model.layers.0."): value for name, value in tensors().items()}
+    rates = found["linear_attn.A_log"].exp().sort().values
+    assert rates[0] >= 0.01
+    assert (rates - torch.linspace(0.01, 16, 400)).abs().max() < 1.5
+    assert (found["linear_attn.dt_bias"] == 1).all()
+    assert (found["linear_attn.norm.weight"] == 1).all()
+    assert (found["input_layernorm.weight"] == 0).all()
+    assert 0.019 < found["linear_attn.conv1d.weight"].std() < 0.021
+
+
+@pytest.mark.parametrize("shape", ["llama with biases", "qwen3_5_text"])
+def test_biases_and_norm_weights_get_no_weight_decay(shape):
+    reference.save_model(**SHAPES[shape])
     settings = {"model.config": None, "model.from": "start", "train.steps": 1}
     train(settings)
     train(settings, "optimizer.weight_decay=0", "output.dir=undecayed")

@@ -35,7 +35,7 @@ def write_prompts(prompts, path="prompts.jsonl"):
     return write_records(path, [{"prompt": prompt} for prompt in prompts])
 
 
-@sweep("family", FAMILIES, quick=["qwen2"])
+@sweep("family", FAMILIES, quick=["qwen2", "qwen3_next"])
 def test_greedy_completions_match_transformers_and_a_single_prompt(family):
     model = ChatModel(EVERY_TENTH, family=family)
     prompts = [*random_prompts(6), "é\0 and a long prompt, " * 30]

@@ -31,7 +31,7 @@ MOMENTUM = "optimizer/momentum_buffer"
 SGD = {"optimizer.name": "sgd", "optimizer.momentum": 0.5, "optimizer.lr": 0.05}
 LARGE_INIT = {**ODD_MODEL, "initializer_range": 0.15}
 FEW_SHAPES = ["tied", "long window", "idle experts", "qwen2_moe", "olmoe with biases", "glm4_moe"]
-FEW_SHAPES += ["deepseek_v2", "deepseek_v3", "gpt_oss", "gemma4_text"]
+FEW_SHAPES += ["deepseek_v2", "deepseek_v3", "qwen3_next", "gpt_oss", "gemma4_text"]
 
 
 @sweep("shape", SHAPES if IS_REAL else FEW_SHAPES, quick=["tied", "glm4_moe"])

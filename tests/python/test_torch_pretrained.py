@@ -17,7 +17,7 @@ from support import FAMILIES, assert_same_tensors, moiety, random_ids, tensors, 
 from torch_ranks import on_ranks
 
 IDS = torch.from_numpy(random_ids(4 * 13)).view(4, 13)
-DENSE_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "granite")
+DENSE_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_5_text", "granite")
 
 
 @pytest.mark.parametrize("family", FAMILIES)

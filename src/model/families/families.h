@@ -8,6 +8,8 @@
     DO(mixtral) \
     DO(qwen2_moe) \
     DO(qwen3_moe) \
+    DO(qwen3_next) \
+    DO(qwen3_5_moe_text) \
     DO(olmoe) \
     DO(granitemoe) \
     DO(glm4_moe) \
@@ -21,6 +23,7 @@
     DO(mistral) \
     DO(qwen2) \
     DO(qwen3) \
+    DO(qwen3_5_text) \
     DO(granite)
 
 #define JSON(...) "{" #__VA_ARGS__ "}" /* so that quotes need no backslashes */

@@ -39,7 +39,7 @@ static typed_row input_row(const conv_task *t, int64_t row)
 }
 
 /* The rows of a head are too far apart for the hardware's prefetcher. */
-static void prefetch_ahead(tensor x, int64_t row)
+VEC_INLINE void prefetch_ahead(tensor x, int64_t row)
 {
     enum { ROWS_AHEAD = 6 };
     if (row + ROWS_AHEAD >= x.rows) return;
