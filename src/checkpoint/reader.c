@@ -18,6 +18,7 @@ _Static_assert(SUMS_BLOCK % FINGERPRINT_BLOCK == 0,
 moiety_status cursor_init(tensor_cursor *c, const tensor_reader *r, moiety_error *err)
 {
     *c = (tensor_cursor){.reader = r,
+                         .quantized = {&r->files},
                          .chunk = malloc(sizeof(double) * CURSOR_CHUNK + CHECKSUM_BLOCK)};
     return c->chunk ? MOIETY_OK : FAIL_MEMORY(err);
 }
@@ -25,6 +26,7 @@ moiety_status cursor_init(tensor_cursor *c, const tensor_reader *r, moiety_error
 void cursor_free(tensor_cursor *c)
 {
     input_close(&c->file);
+    quantized_reader_close(&c->quantized);
     free(c->chunk);
     free(c->interleaved);
 }
@@ -34,10 +36,25 @@ static const tensor_source *source_of(const tensor_reader *r, int64_t index)
     return index == DUPLICATE_HEAD ? &r->duplicate_head : &r->sources[index];
 }
 
+static dtype source_type(const tensor_source *source)
+{
+    return dtype_is_prequantized(source->type) && !quantized_fits_blocks(&source->quantized)
+               ? DTYPE_F32
+               : source->type;
+}
+
+dtype reader_stored_type(const tensor_reader *r, int64_t index)
+{
+    if (!r->buffer) return source_type(&r->sources[index]);
+    const param_info *p = &r->buffer->plan->params->entries[index];
+    return dtype_is_prequantized(p->type) ? p->type : p->saved_type;
+}
+
 /* Returns the dtype of the elements that read_raw returns. */
 static dtype raw_type(const tensor_reader *r, int64_t index)
 {
-    return r->buffer ? r->buffer->plan->params->entries[index].type : source_of(r, index)->type;
+    return r->buffer ? r->buffer->plan->params->entries[index].type
+                     : source_type(source_of(r, index));
 }
 
 /* Reads the bytes `source->interleaved`, once for all the entries in them. With `sum` it reads
@@ -92,6 +109,18 @@ static moiety_status read_interleaved(tensor_cursor *c, const tensor_source *sou
     return MOIETY_OK;
 }
 
+static moiety_status read_quantized(tensor_cursor *c, int64_t index, range elements, bool as_blocks,
+                                    moiety_error *err)
+{
+    const param_table *params = c->reader->params;
+    const tensor_source *source = source_of(c->reader, index);
+    elements.begin += source->offset;
+    return quantized_read(
+        &c->quantized, &source->quantized,
+        param_saved_name(params, index == DUPLICATE_HEAD ? params->tied_embedding : index).text,
+        elements, as_blocks, c->chunk, err);
+}
+
 /* Reads elements of an entry, or of DUPLICATE_HEAD, into the cursor's chunk without converting
  * them. */
 static moiety_status read_raw(tensor_cursor *c, int64_t index, range elements, bool checksummed,
@@ -103,6 +132,8 @@ static moiety_status read_raw(tensor_cursor *c, int64_t index, range elements, b
         return MOIETY_OK;
     }
     const tensor_source *source = source_of(r, index);
+    if (dtype_is_prequantized(source->type))
+        return read_quantized(c, index, elements, source_type(source) == source->type, err);
     const int64_t size = (int64_t)dtype_size(source->type);
     const range bytes = {source->offset + elements.begin * size, elements.count * size};
     const moiety_status status = input_switch_to(&c->file, r->files.items[source->file], err);
@@ -115,6 +146,8 @@ static moiety_status read_raw(tensor_cursor *c, int64_t index, range elements, b
 
 moiety_status cursor_read(tensor_cursor *c, int64_t index, range elements, moiety_error *err)
 {
+    if (!c->reader->buffer && dtype_is_prequantized(source_of(c->reader, index)->type))
+        return read_quantized(c, index, elements, false, err);
     const moiety_status status = read_raw(c, index, elements, false, err);
     if (!status) dtype_to_floats(c->chunk, raw_type(c->reader, index), elements.count);
     return status;
@@ -203,6 +236,27 @@ moiety_status reader_start_checksums(tensor_reader *r, bool headers, moiety_erro
     return headers ? checksum_headers(r, err) : MOIETY_OK;
 }
 
+/* Checks that the blocks which were loaded from the initial weights have a checkpoint's values. */
+static moiety_status verify_blocks(const tensor_cursor *c, device *dev, int64_t index,
+                                   int64_t count, const char *blocks, moiety_error *err)
+{
+    enum { PIECE = 8 * SUMS_BLOCK };
+    const dtype type = c->reader->params->entries[index].type;
+    for (int64_t done = 0; done < count; done += PIECE) {
+        float held[PIECE] = {0};
+        const int64_t length = min_i64(PIECE, count - done);
+        dev->memory->download(dev, held, blocks + dtype_bytes(type, done),
+                              dtype_bytes(type, length));
+        dtype_to_floats(held, type, length);
+        if (memcmp(held, c->chunk + done, (size_t)length * sizeof *held) != 0)
+            return REFUSE(err,
+                          "the checkpoint's %s is not that of model.from, though it is frozen; set "
+                          "model.from to the weights that the run started from, or leave it out",
+                          param_saved_name(c->reader->params, index).text);
+    }
+    return MOIETY_OK;
+}
+
 /* Stores the elements that read_raw has left in the cursor. `to` is their place in `into`. */
 static moiety_status store_chunk(const tensor_cursor *c, const flat_buffer *into, int64_t index,
                                  range elements, void *to, moiety_error *err)
@@ -215,9 +269,21 @@ static moiety_status store_chunk(const tensor_cursor *c, const flat_buffer *into
     if (!converts) dev->memory->upload(dev, to, c->chunk, dtype_bytes(type, elements.count));
     if (converts || fingerprints) dtype_to_floats(c->chunk, raw_type(r, index), elements.count);
     if (fingerprints) *r->fingerprint += fingerprint_of(r->params, index, elements, c->chunk);
+    if (converts && dtype_is_prequantized(type))
+        return verify_blocks(c, dev, index, elements.count, to, err);
     if (!converts || flat_buffer_store_floats(into, index, elements, c->chunk)) return MOIETY_OK;
     return REFUSE(err, "%s holds a NaN or a value too large for %s; do not quantize this model",
                   param_saved_name(r->params, index).text, dtype_torch_name(type));
+}
+
+/* A tensor that is held in MXFP4 or FP8 is widened in the run's own checkpoints. */
+static bool has_planned_type(const tensor_reader *r, int64_t index)
+{
+    const param_info *p = &r->params->entries[index];
+    const dtype stored = reader_stored_type(r, index);
+    if (dtype_is_prequantized(p->type))
+        return stored == p->type || (r->checksums && stored == p->saved_type);
+    return p->saved_type == DTYPE_F32 || p->saved_type == stored;
 }
 
 static moiety_status load_shard(tensor_cursor *c, const flat_buffer *into, int64_t index,
@@ -231,7 +297,7 @@ static moiety_status load_shard(tensor_cursor *c, const flat_buffer *into, int64
     const bool checksummed = r->checksums && r->sources[index].found &&
                              !bucket_is_tied_replica(bucket_of(into->plan, index));
     if (!to && !checksummed) return MOIETY_OK;
-    if (to && param->saved_type != DTYPE_F32 && param->saved_type != reader_stored_type(r, index))
+    if (to && !has_planned_type(r, index))
         return REFUSE(
             err, "the dtype of %s changed while the model was being opened; run the command again",
             param_saved_name(r->params, index).text);
@@ -254,6 +320,7 @@ moiety_status reader_load(const tensor_reader *r, const flat_buffer *into, moiet
     if (!status && tied >= 0)
         status = cursor_check_head(&c, shard_plan_elements(into->plan, tied, OWNED), err);
     for (int64_t i = 0; !status && i < r->params->count; i++) {
+        if (r->prequantized_only && !dtype_is_prequantized(r->params->entries[i].type)) continue;
         if (reader_has(r, i)) status = load_shard(&c, into, i, err);
     }
     cursor_free(&c);

@@ -3,7 +3,7 @@
 
 #include "base/text.h"
 #include "checkpoint/parts.h"
-#include "formats/safetensors.h"
+#include "checkpoint/quantized_tensor.h"
 #include "model/param_names.h"
 
 /* Where one entry of the parameter table is stored. */
@@ -18,6 +18,8 @@ typedef struct {
     range interleaved;
     /* If set, `interleaved` is instead the transposed matrix that has all parts of its expert. */
     bool transposed;
+    /* If `type` is MXFP4 or FP8, the entry is the elements of this tensor from `offset` on. */
+    quantized_tensor quantized;
 } tensor_source;
 
 /* Which entries of a table with adapters a reader has. */
@@ -27,7 +29,8 @@ typedef enum { CONTENTS_BASE, CONTENTS_ADAPTER, CONTENTS_ALL } reader_contents;
 typedef struct {
     const param_table *params;
     reader_contents contents;
-    bool trainable_only; /* the files hold only the trainable tensors */
+    bool trainable_only;    /* the files hold only the trainable tensors */
+    bool prequantized_only; /* reader_load skips what `params` does not hold in MXFP4 or FP8 */
     text_list files;
     tensor_source *sources;       /* one for each entry of `params` */
     tensor_source duplicate_head; /* the LM head, if a tied model's files store it too */
@@ -68,12 +71,20 @@ moiety_status reader_open_initial_buffer(tensor_reader *r, const flat_buffer *bu
                                          const param_table *params, moiety_error *err);
 void reader_close(tensor_reader *r);
 
-/* Returns the dtype in which the reader's source stores a tensor. */
+/* Returns the dtype in which the reader's source stores a tensor. It is fp32 for an FP8 tensor that
+ * does not fit the blocks of DTYPE_FP8. */
 dtype reader_stored_type(const tensor_reader *r, int64_t index);
 
 /* Sets the frozen tensors of `params`, which must be the reader's table, to the dtypes in which
  * they are stored. */
 void reader_keep_stored_types(const tensor_reader *r, param_table *params);
+
+/* A checkpoint has its frozen MXFP4 and FP8 tensors widened. Gives those of `params` their dtype
+ * again if `initial` seems to have the same values. They must then be loaded from `initial` before
+ * the checkpoint is loaded, which verifies them. */
+moiety_status reader_keep_prequantized_types(const tensor_reader *initial,
+                                             const tensor_reader *checkpoint, param_table *params,
+                                             moiety_error *err);
 
 /* Makes reader_load add the checksums of the bytes that it reads to `r->checksums`. Exactly one
  * rank must pass `headers`. The sums over all ranks are then the files' checksums, provided that
@@ -93,6 +104,7 @@ moiety_status reader_fingerprint(const tensor_reader *r, int index, int parts,
 typedef struct {
     const tensor_reader *reader;
     input_file file;
+    quantized_reader quantized;
     float *chunk; /* the elements that the last cursor_read returned */
     /* The stored tensor that holds the interleaved or transposed entry that was read last, and that
      * entry's source. */

@@ -45,8 +45,13 @@ stored_tensor saved_tensor(const param_table *params, int64_t index, const char 
 tensor_source source_in_stack(const param_table *params, int64_t index, tensor_source stack)
 {
     const param_info *p = &params->entries[index];
+    const int64_t before = index - params_stacked_with(params, index).begin;
+    if (dtype_is_prequantized(stack.type)) {
+        stack.offset = before * param_size(p);
+        return stack;
+    }
     const int64_t bytes = (int64_t)dtype_bytes(stack.type, param_size(p));
-    stack.offset += (index - params_stacked_with(params, index).begin) * bytes;
+    stack.offset += before * bytes;
     stack.transposed = param_is_stacked_transposed(params, index);
     if (stack.transposed)
         stack.interleaved = (range){stack.offset - p->part * bytes, p->decl->parts * bytes};
@@ -57,7 +62,9 @@ typedef struct {
     tensor_reader *reader;
     /* maps a name to its entry; a stacked tensor's name maps to its first entry */
     json_object *entry_of;
+    const text_list *files;
     size_t file;
+    quantized_tensor quantized; /* of the tensor that is being visited; otherwise zeroed */
     /* The vocab_size in the folder's own config. It is 0 if the model's must match the files, and
      * once the first tensor has shown which of the two the files have. */
     int64_t base_vocab;
@@ -78,7 +85,7 @@ static moiety_status index_names(tensor_search *s, const char *folder, moiety_er
                      "use the config that belongs to these weights, or more memory", err);
     for (int64_t i = params->count - 1; !status && i >= 0; i--) {
         if (!reader_has(s->reader, i)) continue;
-        for (name_form form = NAME_SAVED; form <= NAME_STATE_DICT; form++) {
+        for (name_form form = NAME_SAVED; form <= NAME_UNSTACKED; form++) {
             const tensor_name name = param_name(params, i, form);
             json_object_object_add(s->entry_of,
                                    with_saved_prefix(params, name.text, &(tensor_name){0}),
@@ -101,7 +108,7 @@ static moiety_status visit_unknown_tensor(tensor_search *s, const char *name, mo
     error_set(may_be_mtp ? &s->mtp_error : err,
               "%s holds %s, for which the model has no place; use the config that belongs "
               "to these weights",
-              s->reader->files.items[s->file], name);
+              s->files->items[s->file], name);
     return may_be_mtp ? MOIETY_OK : MOIETY_BAD_INPUT;
 }
 
@@ -133,7 +140,7 @@ static moiety_status check_token_rows(tensor_search *s, const stored_tensor *fou
                                       moiety_error *err)
 {
     tensor_reader *r = s->reader;
-    const char *path = r->files.items[s->file];
+    const char *path = s->files->items[s->file];
     const param_info *p = &r->params->entries[index];
     if (s->base_vocab && shape_equal(found->shape, (shape){2, {s->base_vocab, p->cols}})) {
         if (p->rows < s->base_vocab) return refuse_smaller_vocab(p->rows, s->base_vocab, path, err);
@@ -146,13 +153,14 @@ static moiety_status check_token_rows(tensor_search *s, const stored_tensor *fou
     return check_tensor(path, found, (shape){2, {rows, p->cols}}, err);
 }
 
-static moiety_status visit_tensor(void *user, const stored_tensor *found, moiety_error *err)
+static moiety_status visit_tensor(tensor_search *s, const stored_tensor *found, moiety_error *err)
 {
-    tensor_search *s = user;
     tensor_reader *r = s->reader;
     const param_table *params = r->params;
-    const char *path = r->files.items[s->file];
-    const tensor_source source = {true, s->file, found->type, found->offset};
+    const char *path = s->files->items[s->file];
+    const bool is_quantized = dtype_is_prequantized(s->quantized.type);
+    const tensor_source source = {true, s->file, is_quantized ? s->quantized.type : found->type,
+                                  found->offset, .quantized = s->quantized};
     if (text_ends_with(found->name, "rotary_emb.inv_freq"))
         return MOIETY_OK; /* a precomputed table, not a weight */
     if (params->spec.tied && strcmp(found->name, task_of(&params->spec)->tied_head_name) == 0) {
@@ -164,8 +172,15 @@ static moiety_status visit_tensor(void *user, const stored_tensor *found, moiety
 
     /* A stacked tensor is the concatenation of all entries of one declaration. */
     const int64_t first = json_as_int(known);
-    const bool stacked = params->spec.family->moe.saves_stacked ||
-                         strcmp(found->name, param_saved_name(params, first).text) != 0;
+    const tensor_name own_name = param_name(params, first, NAME_UNSTACKED);
+    const bool stacked =
+        strcmp(found->name, with_saved_prefix(params, own_name.text, &(tensor_name){0})) != 0;
+    if (is_quantized &&
+        found->transposed != (stacked && param_is_stacked_transposed(params, first)))
+        return REFUSE(
+            err,
+            "%s: %s is %s, which a %s model cannot have there; use the model's unquantized weights",
+            path, found->name, found->type_name, params->spec.family->model_type);
     const moiety_status status =
         has_token_rows(params, first)
             ? check_token_rows(s, found, first, err)
@@ -175,20 +190,50 @@ static moiety_status visit_tensor(void *user, const stored_tensor *found, moiety
         if (r->sources[first + i].found)
             return REFUSE(err, "%s contains %s, which is also in %s; remove one of the two", path,
                           param_saved_name(params, first + i).text,
-                          r->files.items[r->sources[first + i].file]);
+                          s->files->items[r->sources[first + i].file]);
         r->sources[first + i] = stacked ? source_in_stack(params, first + i, source) : source;
     }
     return status;
 }
 
-static moiety_status visit_stored_tensor(void *user, const stored_tensor *found, moiety_error *err)
+/* Codes and their scales are visited as the one tensor that they stand for. */
+static moiety_status visit_listed(tensor_search *s, const listing *l, const listed_tensor *t,
+                                  const quantization_config *config, moiety_error *err)
 {
-    const param_table *params = ((const tensor_search *)user)->reader->params;
-    if (name_has_prefix(found->name, carried_prefixes(&params->spec))) return MOIETY_OK;
-    tensor_name storage;
-    stored_tensor renamed = *found;
-    renamed.name = with_saved_prefix(params, found->name, &storage);
-    return visit_tensor(user, &renamed, err);
+    const param_table *params = s->reader->params;
+    if (holds_scales(l, &t->stored) ||
+        name_has_prefix(t->stored.name, carried_prefixes(&params->spec)))
+        return MOIETY_OK;
+    stored_tensor found = t->stored;
+    stored_name name;
+    s->file = t->file;
+    s->quantized = (quantized_tensor){0};
+    const moiety_status status =
+        holds_codes(&t->stored)
+            ? quantized_tensor_open(&s->quantized, &found, &name, l, t, config, err)
+            : MOIETY_OK;
+    if (status) return status;
+    tensor_name renamed;
+    found.name = with_saved_prefix(params, found.name, &renamed);
+    return visit_tensor(s, &found, err);
+}
+
+static moiety_status visit_files(tensor_search *s, const char *folder, state_part part,
+                                 moiety_error *err)
+{
+    listing l;
+    quantization_config config;
+    moiety_status status = listing_open(&l, folder, state_part_names(part).stem, err);
+    if (!status) status = quantization_config_read(&config, folder, err);
+    if (!status) status = refuse_other_quantization(&config, &l, err);
+    s->files = &l.files;
+    for (int64_t i = 0; !status && i < l.count; i++)
+        status = visit_listed(s, &l, &l.tensors[i], &config, err);
+    s->files = NULL;
+    s->reader->files = l.files;
+    l.files = (text_list){0};
+    listing_free(&l);
+    return status;
 }
 
 static moiety_status check_complete(tensor_reader *r, const char *folder, moiety_error *err)
@@ -231,13 +276,7 @@ static moiety_status open_files(tensor_reader *r, const char *folder, state_part
                          .sources = calloc((size_t)params->count, sizeof *r->sources)};
     tensor_search s = {.reader = r, .entry_of = json_object_new_object(), .base_vocab = base_vocab};
     moiety_status status = r->sources ? index_names(&s, folder, err) : FAIL_MEMORY(err);
-    if (!status) status = list_tensor_files(&r->files, folder, state_part_names(part).stem, err);
-    for (; !status && s.file < r->files.count; s.file++) {
-        input_file file;
-        status = input_open(&file, r->files.items[s.file], err);
-        if (!status) status = safetensors_visit(&file, visit_stored_tensor, &s, err);
-        input_close(&file);
-    }
+    if (!status) status = visit_files(&s, folder, part, err);
     json_object_put(s.entry_of);
     if (!status && *s.mtp_error.message && !s.has_mtp_marker)
         status = REFUSE(err, "%s", s.mtp_error.message);
@@ -296,17 +335,6 @@ moiety_status reader_open_initial_buffer(tensor_reader *r, const flat_buffer *bu
     return r->new_tokens < 0
                ? refuse_smaller_vocab(params->spec.vocab, stored->vocab, "the copied model", err)
                : check_buffer(r, err);
-}
-
-dtype reader_stored_type(const tensor_reader *r, int64_t index)
-{
-    return r->buffer ? r->buffer->plan->params->entries[index].saved_type : r->sources[index].type;
-}
-
-void reader_keep_stored_types(const tensor_reader *r, param_table *params)
-{
-    for (int64_t i = 0; i < params->base_count; i++)
-        param_set_stored_type(&params->entries[i], reader_stored_type(r, i));
 }
 
 void reader_close(tensor_reader *r)

@@ -12,9 +12,10 @@ enum {
     FORMAT_WITHOUT_LORA = 1,
     FORMAT_WITH_LORA = 2,
     FORMAT_WITH_CARRIED = 3,
-    CHECKPOINT_FORMAT = 3, /* the newest */
-    NUMERICS_VERSION = 1,  /* increment it with any change to rounding */
-    DATA_VERSION = 4,      /* increment it when the same files can give another fingerprint */
+    FORMAT_WITH_BLOCKS = 3, /* of MXFP4 or FP8, which only a serialized model has */
+    CHECKPOINT_FORMAT = 3,  /* the newest */
+    NUMERICS_VERSION = 1,   /* increment it with any change to rounding */
+    DATA_VERSION = 4,       /* increment it when the same files can give another fingerprint */
 };
 
 /* A run's progress. */

@@ -81,8 +81,6 @@ static void check_passthrough_keys(key_reader *r)
 
 static void reject_unsupported(key_reader *r, const family *f)
 {
-    REQUIRE(r, !key_given(r, "quantization_config"), "quantization_config",
-            "; use the model's unquantized weights");
     for (const char *const *key = f->unsupported_sizes; *key; key++)
         REQUIRE(r, json_is_number(key_value(r, *key)) && json_as_double(key_value(r, *key)) == 0,
                 *key, ", which this version does not support; use a model in which it is 0");

@@ -52,10 +52,10 @@ void config_drop_mtp_layers(json_object *values)
 
 static void remove_stale_keys(json_object *out)
 {
-    /* These keys name files, code and kernels that belong to the starting model. */
+    /* These keys name files, formats, code and kernels that belong to the starting model. */
     static const char *const stale_keys[] = {
-        "_name_or_path",    "transformers_weights", "auto_map",
-        "custom_pipelines", "attn_implementation",  "experts_implementation"};
+        "_name_or_path",       "transformers_weights",   "auto_map",           "custom_pipelines",
+        "attn_implementation", "experts_implementation", "quantization_config"};
     for (size_t i = 0; i < COUNT_OF(stale_keys); i++) json_remove(out, stale_keys[i]);
 }
 

@@ -19,7 +19,7 @@ static moiety_status allocate_copy(moiety_model *m, const run_state *from, moiet
     m->carried = carried_share(from->carried);
 
     const param_table *source = from->parts[PART_WEIGHTS]->plan->params;
-    if (!status) status = model_build_params(m, source->quantized_type, err);
+    if (!status) status = model_build_params(m, param_table_narrowest_type(source), err);
     if (!status) status = lora_copy(&m->params, source, err);
     m->params.quantized_type = source->quantized_type;
     for (int64_t i = 0; !status && i < source->count; i++) {

@@ -17,6 +17,14 @@ static moiety_status read_training_format(moiety_model *m, moiety_error *err)
     return MOIETY_OK;
 }
 
+static moiety_status build_params(moiety_model *m, const char *folder, dtype quantized_type,
+                                  moiety_error *err)
+{
+    dtype stored;
+    const moiety_status status = folder_quantization(&stored, folder, err);
+    return status ? status : model_build_params(m, narrower_type(stored, quantized_type), err);
+}
+
 /* Allocates the weights in the dtypes that `base` has or that the quantization gives, and loads
  * them. */
 static moiety_status load_base(moiety_model *m, const tensor_reader *base, const char *folder,
@@ -34,7 +42,7 @@ static moiety_status read_model(moiety_model *m, dtype quantized_type, moiety_er
     const char *folder = m->name.text;
     tensor_reader reader = {0};
     moiety_status status = config_add_folder(&m->config, folder, err);
-    if (!status) status = model_build_params(m, quantized_type, err);
+    if (!status) status = build_params(m, folder, quantized_type, err);
     if (!status) status = tokenizer_read(&m->tokenizer, folder, err);
     if (!status) status = reader_open(&reader, folder, PART_WEIGHTS, &m->params, err);
     if (!status) status = load_base(m, &reader, folder, quantized_type, err);
@@ -49,7 +57,7 @@ static moiety_status read_adapter(moiety_model *m, peft_folder *a, dtype quantiz
     tensor_reader base = {0}, factors = {0};
     uint64_t fingerprint = 0;
     moiety_status status = adapter_read_config(a, &m->config, err);
-    if (!status) status = model_build_params(m, quantized_type, err);
+    if (!status) status = build_params(m, a->base_folder.text, quantized_type, err);
     if (!status) status = adapter_read_tokenizer(a, &m->tokenizer, err);
     if (!status) status = model_folder_verify(a->folder.text, (verification){0}, err);
     if (!status) status = adapter_add_to_table(a, &m->params, err);

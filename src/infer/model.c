@@ -39,15 +39,20 @@ static moiety_status check_fits_in_memory(const moiety_model *m, double bytes,
                   could_quantize ? "load it with --quantize nf4, " : "");
 }
 
-moiety_status model_build_params(moiety_model *m, dtype quantized_type, moiety_error *err)
+static bool nf4_could_help(const model_spec *spec, dtype narrowest)
 {
-    const dtype narrowest = quantized_type == DTYPE_F32 ? DTYPE_BF16 : quantized_type;
+    return spec->moe.experts && dtype_bytes_each(DTYPE_NF4) < dtype_bytes_each(narrowest);
+}
+
+moiety_status model_build_params(moiety_model *m, dtype narrowest, moiety_error *err)
+{
+    narrowest = narrower_type(narrowest, DTYPE_BF16);
     model_spec spec;
     moiety_status status = config_describe(&m->config, &spec, NULL, err);
     if (!status)
         status =
             check_fits_in_memory(m, count_parameters(&spec, false) * dtype_bytes_each(narrowest),
-                                 "at least ", spec.moe.experts && quantized_type != DTYPE_NF4, err);
+                                 "at least ", nf4_could_help(&spec, narrowest), err);
     if (!status) status = param_table_init(&m->params, &spec, err);
     if (status) return status;
     if (!m->record.settings) {
@@ -73,7 +78,8 @@ moiety_status model_allocate(moiety_model *m, const bool has[PART_COUNT], moiety
     }
     if (!status)
         status = check_fits_in_memory(
-            m, bytes, "", m->params.spec.moe.experts && m->params.quantized_type != DTYPE_NF4, err);
+            m, bytes, "", nf4_could_help(&m->params.spec, param_table_narrowest_type(&m->params)),
+            err);
     for (state_part part = 0; !status && part < PART_COUNT; part++) {
         if (has[part])
             status = flat_buffer_allocate(&m->parts[part], m->dev, &m->plan, FULL,

@@ -38,13 +38,13 @@ struct moiety_model {
  *  1. model_create allocates the struct.
  *  2. The caller sets the config, the tokenizer and the record.
  *  3. model_build_params builds the parameter table, in which the caller may then add adapters
- *     and set the dtypes. `quantized_type` only tells it how little memory the model may need.
+ *     and set the dtypes. `narrowest` only tells it how little memory the model may need.
  *     If the model has a record, the tensors that its run froze are frozen. Otherwise all
  *     tensors are frozen.
  *  4. model_allocate allocates the tensors, and the caller fills them.
  *  5. model_finish must be called with the status so far. It frees the model after a failure. */
 moiety_status model_create(moiety_model **m, const char *name, int threads, moiety_error *err);
-moiety_status model_build_params(moiety_model *m, dtype quantized_type, moiety_error *err);
+moiety_status model_build_params(moiety_model *m, dtype narrowest, moiety_error *err);
 moiety_status model_allocate(moiety_model *m, const bool has[PART_COUNT], moiety_error *err);
 moiety_status model_finish(moiety_model **m, moiety_status status);
 

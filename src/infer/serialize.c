@@ -36,17 +36,39 @@ static prefixed_name serialized_name(const param_table *params, state_part part,
     return with_prefix(state_part_names(part).prefix, param_saved_name(params, index).text);
 }
 
+/* The blocks of a tensor that is held in MXFP4 or FP8 are stored as bytes, under this name. */
+static prefixed_name blocks_name(const param_table *params, state_part part, int64_t index,
+                                 dtype type)
+{
+    prefixed_name name = serialized_name(params, part, index);
+    const size_t length = strlen(name.text);
+    snprintf(name.text + length, sizeof name.text - length, "/%s", dtype_torch_name(type));
+    return name;
+}
+
+static size_t entry_bytes(const param_info *p)
+{
+    return dtype_bytes(p->type, param_size(p));
+}
+
+static int64_t least_format(const moiety_model *m)
+{
+    for (int64_t i = 0; i < m->params.count; i++) {
+        if (dtype_is_prequantized(m->params.entries[i].type)) return FORMAT_WITH_BLOCKS;
+    }
+    if (m->carried) return FORMAT_WITH_CARRIED;
+    return has_adapters(&m->params) ? FORMAT_WITH_LORA : FORMAT_WITHOUT_LORA;
+}
+
 /* Returns the JSON text of the DESCRIPTION tensor, or NULL if memory runs out. */
 static char *description_text(const moiety_model *m)
 {
     const run_state state = model_state(m);
-    json_object *all = JSON_OBJECT(
-        {"format_version", json_object_new_int64(m->carried                 ? FORMAT_WITH_CARRIED
-                                                 : has_adapters(&m->params) ? FORMAT_WITH_LORA
-                                                                            : FORMAT_WITHOUT_LORA)},
-        {"config", state_config(&state)},
-        {"tokenizer", json_object_new_string(tokenizer_kinds[m->tokenizer.kind])},
-        {"seq_len", json_object_new_int64(m->trained.length)});
+    json_object *all =
+        JSON_OBJECT({"format_version", json_object_new_int64(least_format(m))},
+                    {"config", state_config(&state)},
+                    {"tokenizer", json_object_new_string(tokenizer_kinds[m->tokenizer.kind])},
+                    {"seq_len", json_object_new_int64(m->trained.length)});
     if (m->trained.document_mask)
         json_object_object_add(all, "data.document_mask", json_object_new_boolean(true));
     if (*m->trained.chat_date.text)
@@ -101,6 +123,21 @@ static void write_carried(serializer *s, const carried_tensors *carried)
     }
 }
 
+static void write_blocks(serializer *s, const moiety_model *m, state_part part, int64_t first)
+{
+    const param_info *p = &m->params.entries[first];
+    const int64_t count = params_saved_with(&m->params, first).count,
+                  bytes = (int64_t)entry_bytes(p);
+    char *to = reserve_tensor(s, (stored_tensor){blocks_name(&m->params, part, first, p->type).text,
+                                                 "U8",
+                                                 DTYPE_OTHER,
+                                                 {2, {count, bytes}},
+                                                 .bytes = count * bytes});
+    for (int64_t i = 0; to && i < count; i++)
+        flat_buffer_gather_to(&m->parts[part], first + i, (range){0, param_size(p)}, 0,
+                              to + i * bytes);
+}
+
 static void write_model(serializer *s, const moiety_model *m, const char *description)
 {
     const param_table *params = &m->params;
@@ -108,6 +145,10 @@ static void write_model(serializer *s, const moiety_model *m, const char *descri
         for (int64_t i = 0; m->parts[part].plan && i < params->count;
              i = range_end(params_saved_with(params, i))) {
             if (!flat_buffer_has(&m->parts[part], i)) continue;
+            if (dtype_is_prequantized(params->entries[i].type)) {
+                write_blocks(s, m, part, i);
+                continue;
+            }
             float *to = reserve_tensor(s, stored_tensor_make(serialized_name(params, part, i).text,
                                                              DTYPE_F32, saved_shape(params, i)));
             if (to) flat_buffer_read_saved(&m->parts[part], i, saved_size(params, i), to);
@@ -198,35 +239,81 @@ static moiety_status read_description(moiety_model *m, const listing *contents, 
     return status ? status : read_tokenizer(&m->tokenizer, contents, kind, err);
 }
 
+static moiety_status read_blocks(const moiety_model *m, const listing *contents, state_part part,
+                                 int64_t index, moiety_error *err)
+{
+    const param_info *p = &m->params.entries[index];
+    const range entries = params_saved_with(&m->params, index);
+    const int64_t bytes = (int64_t)entry_bytes(p);
+    const prefixed_name name = blocks_name(&m->params, part, index, p->type);
+    const listed_tensor *t = listing_find(contents, name.text);
+    if (!t || t->stored.bytes != entries.count * bytes) return reject_missing(name.text, err);
+    m->dev->memory->upload(
+        m->dev, flat_buffer_slice(&m->parts[part], index, FULL).data,
+        contents->open.memory + t->stored.offset + (index - entries.begin) * bytes, (size_t)bytes);
+    return MOIETY_OK;
+}
+
+static void keep_prequantized_types(param_table *params, const listing *contents)
+{
+    for (dtype type = 0; type < DTYPE_OTHER; type++) {
+        for (int64_t i = 0; dtype_is_prequantized(type) && i < params->base_count; i++) {
+            if (listing_find(contents, blocks_name(params, PART_WEIGHTS, i, type).text))
+                param_set_stored_type(&params->entries[i], type);
+        }
+    }
+}
+
+static dtype narrowest_type(const listing *contents)
+{
+    dtype type = DTYPE_F32;
+    for (const listed_tensor *t = contents->tensors; t < contents->tensors + contents->count; t++) {
+        if (text_ends_with(t->stored.name, "/mxfp4")) return DTYPE_MXFP4;
+        if (text_ends_with(t->stored.name, "/fp8")) type = DTYPE_FP8;
+    }
+    return type;
+}
+
+static moiety_status read_values(const moiety_model *m, const listing *contents, state_part part,
+                                 int64_t index, moiety_error *err)
+{
+    const param_table *params = &m->params;
+    const param_info *p = &params->entries[index];
+    const prefixed_name name = serialized_name(params, part, index);
+    const listed_tensor *t = listing_find(contents, name.text);
+    if (!t || t->stored.type != DTYPE_F32 ||
+        !shape_equal(t->stored.shape, saved_shape(params, index)))
+        return reject_missing(name.text, err);
+    const int64_t size = param_size(p);
+    const char *bytes =
+        contents->open.memory + t->stored.offset +
+        dtype_bytes(DTYPE_F32, (index - params_saved_with(params, index).begin) * size);
+    for (int64_t done = 0; done < size; done += SUMS_BLOCK) {
+        float aligned[SUMS_BLOCK];
+        const range next = {done, min_i64(SUMS_BLOCK, size - done)};
+        if (param_is_stacked_transposed(params, index))
+            copy_transposed(aligned, (range){p->part * size + done, next.count},
+                            bytes - dtype_bytes(DTYPE_F32, p->part * size), p->cols,
+                            p->decl->parts * p->rows, sizeof(float));
+        else
+            dtype_widen(aligned, DTYPE_F32, bytes + dtype_bytes(DTYPE_F32, done), next.count);
+        if (!flat_buffer_store_floats(&m->parts[part], index, next, aligned))
+            return reject_missing(name.text, err);
+    }
+    return MOIETY_OK;
+}
+
 static moiety_status read_part(const moiety_model *m, const listing *contents, state_part part,
                                moiety_error *err)
 {
-    const param_table *params = &m->params;
-    for (int64_t i = 0; i < params->count; i++) {
+    moiety_status status = MOIETY_OK;
+    for (int64_t i = 0; !status && i < m->params.count; i++) {
         if (!flat_buffer_has(&m->parts[part], i)) continue;
-        const prefixed_name name = serialized_name(params, part, i);
-        const listed_tensor *t = listing_find(contents, name.text);
-        if (!t || t->stored.type != DTYPE_F32 ||
-            !shape_equal(t->stored.shape, saved_shape(params, i)))
-            return reject_missing(name.text, err);
-        const param_info *p = &params->entries[i];
-        const int64_t size = param_size(p);
-        const char *bytes = contents->open.memory + t->stored.offset +
-                            dtype_bytes(DTYPE_F32, (i - params_saved_with(params, i).begin) * size);
-        for (int64_t done = 0; done < size; done += SUMS_BLOCK) {
-            float aligned[SUMS_BLOCK];
-            const range next = {done, min_i64(SUMS_BLOCK, size - done)};
-            if (param_is_stacked_transposed(params, i))
-                copy_transposed(aligned, (range){p->part * size + done, next.count},
-                                bytes - dtype_bytes(DTYPE_F32, p->part * size), p->cols,
-                                p->decl->parts * p->rows, sizeof(float));
-            else
-                dtype_widen(aligned, DTYPE_F32, bytes + dtype_bytes(DTYPE_F32, done), next.count);
-            if (!flat_buffer_store_floats(&m->parts[part], i, next, aligned))
-                return reject_missing(name.text, err);
-        }
+        status = dtype_is_prequantized(m->params.entries[i].type)
+                     ? read_blocks(m, contents, part, i, err)
+                     : read_values(m, contents, part, i, err);
     }
-    return MOIETY_OK;
+    return status;
 }
 
 static bool has_part(const listing *contents, state_part part)
@@ -245,7 +332,8 @@ static moiety_status check_weights_size(const moiety_model *m, const listing *co
 {
     model_spec spec;
     const moiety_status status = config_describe(&m->config, &spec, NULL, err);
-    if (status || count_parameters(&spec, false) * sizeof(float) <= (double)listing_bytes(contents))
+    if (status || count_parameters(&spec, false) * dtype_bytes_each(narrowest_type(contents)) <=
+                      (double)listing_bytes(contents))
         return status;
     return reject_missing("weights", err);
 }
@@ -271,9 +359,10 @@ static moiety_status read_model(moiety_model *m, const listing *contents, moiety
                           (size_t)description->stored.bytes, NAME, LONG_JSON, err);
     if (!status) status = read_description(m, contents, all, err);
     if (!status) status = check_weights_size(m, contents, err);
-    if (!status) status = model_build_params(m, DTYPE_F32, err);
+    if (!status) status = model_build_params(m, narrowest_type(contents), err);
     if (!status && json_has(all, "lora")) status = read_adapters(m, all, err);
     if (!status) status = carried_copy(&m->carried, contents, &m->params.spec, err);
+    if (!status) keep_prequantized_types(&m->params, contents);
     json_object_put(all);
 
     bool has[PART_COUNT];

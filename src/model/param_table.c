@@ -128,9 +128,22 @@ moiety_status param_table_quantize(param_table *t, dtype type, moiety_error *err
 
 void param_set_stored_type(param_info *p, dtype stored)
 {
-    if (dtype_is_quantized(p->type)) return;
-    const bool keeps_type =
-        p->frozen && !p->in_adapter && (stored == DTYPE_BF16 || stored == DTYPE_F16);
+    if (dtype_is_quantized(p->type) && !dtype_is_prequantized(p->type)) return;
+    const bool is_fixed = p->frozen && !p->in_adapter;
+    if (is_fixed && dtype_is_prequantized(stored) && p->decl->projection) {
+        p->type = stored;
+        p->saved_type = stored == DTYPE_MXFP4 ? DTYPE_BF16 : DTYPE_F32; /* Both are exact. */
+        return;
+    }
+    const bool keeps_type = is_fixed && (stored == DTYPE_BF16 || stored == DTYPE_F16);
     p->saved_type = keeps_type ? stored : DTYPE_F32;
     p->type = p->decl->reads_any_dtype ? p->saved_type : DTYPE_F32;
+}
+
+dtype param_table_narrowest_type(const param_table *t)
+{
+    dtype narrowest = DTYPE_F32;
+    for (const param_info *p = t->entries; p < t->entries + t->count; p++)
+        narrowest = narrower_type(narrowest, p->type);
+    return narrowest;
 }

@@ -56,7 +56,8 @@ moiety_status param_table_quantize(param_table *t, dtype type, moiety_error *err
 
 /* Records the type in which a tensor's values are stored. If the tensor is frozen and that
  * type is bf16 or fp16, it is saved in that type. It also stays in that type in memory if the
- * operation that reads it can widen it. */
+ * operation that reads it can widen it. A frozen projection in MXFP4 or FP8 stays so in memory, and
+ * is saved widened. */
 void param_set_stored_type(param_info *p, dtype stored);
 
 /* Returns the mean bytes of an element, which in a quantized type is no whole number. */
@@ -64,6 +65,13 @@ static inline double dtype_bytes_each(dtype type)
 {
     return (double)dtype_bytes(type, SUMS_BLOCK) / SUMS_BLOCK;
 }
+
+static inline dtype narrower_type(dtype a, dtype b)
+{
+    return dtype_bytes_each(b) < dtype_bytes_each(a) ? b : a;
+}
+
+dtype param_table_narrowest_type(const param_table *t);
 
 static inline int64_t param_size(const param_info *p)
 {

@@ -171,8 +171,7 @@ static bool has_prediction_layer(const listing *weights, const json_object *conf
     return false;
 }
 
-static moiety_status update_config(const conversion *c, json_object *config, const char *path,
-                                   moiety_error *err)
+static void update_config(const conversion *c, json_object *config)
 {
     json_remove(config, "transformers_weights");
     if (family_named(json_as_string(json_object_object_get(config, "model_type"))) &&
@@ -180,16 +179,13 @@ static moiety_status update_config(const conversion *c, json_object *config, con
         config_drop_mtp_layers(config);
     if (c->merged.model.params.unties_head)
         set_with_text_config(config, "tie_word_embeddings", json_object_new_boolean(false));
-    if (c->type == DTYPE_OTHER) return MOIETY_OK;
-    if (json_object_is_type(json_object_object_get(config, "quantization_config"),
-                            json_type_object))
-        return REFUSE(err,
-                      "%s has a quantization_config, and a cast would round its scales but not its "
-                      "quantized weights; omit the dtype, or convert the unquantized model",
-                      path);
+    if (c->merges || c->type != DTYPE_OTHER) {
+        json_remove(config, "quantization_config");
+        json_remove(json_object_object_get(config, "text_config"), "quantization_config");
+    }
+    if (c->type == DTYPE_OTHER) return;
     set_with_text_config(config, "dtype", json_object_new_string(dtype_torch_name(c->type)));
     set_with_text_config(config, "torch_dtype", json_object_new_string(dtype_torch_name(c->type)));
-    return MOIETY_OK;
 }
 
 /* Leaves `new_config` NULL if the source's config.json still describes the new weights. */
@@ -200,7 +196,7 @@ static moiety_status make_config(conversion *c, moiety_error *err)
     json_object *old;
     moiety_status status = json_read_object(&old, path.text, SHORT_JSON, err);
     json_object *config = status ? NULL : json_copy(c->upcycled.config ? c->upcycled.config : old);
-    if (!status) status = update_config(c, config, path.text, err);
+    if (!status) update_config(c, config);
     if (!status && !json_object_equal(config, old)) c->new_config = json_object_get(config);
     json_object_put(config);
     json_object_put(old);

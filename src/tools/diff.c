@@ -1,4 +1,5 @@
 /* `moiety diff`: comparing two models or checkpoints tensor by tensor, in bounded memory. */
+#include "tools/dequantized.h"
 #include "tools/tool_input.h"
 
 #include "base/float_mode.h"
@@ -25,6 +26,7 @@ typedef struct {
 typedef struct {
     tool_input inputs[SIDES];
     listing parts[PART_COUNT][SIDES];
+    dequantized values[PART_COUNT][SIDES];
     char *chunks[SIDES];
     progress_counter progress;
     int64_t compared, differing;
@@ -68,7 +70,8 @@ static moiety_status compare_values(comparison *c, difference *d, const listed_t
         for (int side = 0; side < SIDES; side++) {
             const range bytes = {next.begin * size[side], next.count * size[side]};
             const moiety_status status =
-                listing_read(&c->parts[d->part][side], pair[side], bytes, c->chunks[side], err);
+                dequantized_read(&c->values[d->part][side], &c->parts[d->part][side], pair[side],
+                                 bytes, c->chunks[side], err);
             if (status) return status;
         }
         progress_add(&c->progress, next.count * size[0]);
@@ -169,13 +172,24 @@ static json_object *parts_only_in(const comparison *c, int side)
     return names;
 }
 
+/* Quantized tensors are compared by their values, or as they are stored if moiety cannot read them.
+ */
+static moiety_status list_side(comparison *c, state_part part, int side, moiety_error *err)
+{
+    listing *l = &c->parts[part][side];
+    const moiety_status status = tool_input_list(l, &c->inputs[side], part, err);
+    if (status) return status;
+    return dequantized_open(&c->values[part][side], l, NULL) == MOIETY_NO_MEMORY ? FAIL_MEMORY(err)
+                                                                                 : MOIETY_OK;
+}
+
 static moiety_status compare(comparison *c, moiety_error *err)
 {
     moiety_status status = c->chunks[0] && c->chunks[1] ? MOIETY_OK : FAIL_MEMORY(err);
     for (state_part part = 0; part < PART_COUNT; part++) {
         const bool in_both = c->inputs[0].has[part] && c->inputs[1].has[part];
         for (int side = 0; in_both && !status && side < SIDES; side++)
-            status = tool_input_list(&c->parts[part][side], &c->inputs[side], part, err);
+            status = list_side(c, part, side, err);
         c->progress.total += listing_bytes(&c->parts[part][0]);
     }
     for (state_part part = 0; !status && part < PART_COUNT; part++)
@@ -202,7 +216,10 @@ moiety_status moiety_diff(char **json, const char *first, const char *second,
     json_object_object_add(out, "not_compared",
                            JSON_ARRAY(parts_only_in(&c, 0), parts_only_in(&c, 1)));
     for (int side = 0; side < SIDES; side++) {
-        for (state_part part = 0; part < PART_COUNT; part++) listing_free(&c.parts[part][side]);
+        for (state_part part = 0; part < PART_COUNT; part++) {
+            dequantized_free(&c.values[part][side]);
+            listing_free(&c.parts[part][side]);
+        }
         free(c.chunks[side]);
     }
     status = return_json(json, out, status, err);

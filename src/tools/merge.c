@@ -9,8 +9,9 @@
 
 static dtype merged_type(const merging *m, int64_t entry)
 {
-    const dtype stored = reader_stored_type(&m->model.base, entry);
-    return m->type != DTYPE_OTHER ? m->type : stored == DTYPE_F64 ? DTYPE_F32 : stored;
+    const dtype stored = m->model.base.sources[entry].type;
+    if (m->type != DTYPE_OTHER) return m->type;
+    return dtype_is_prequantized(stored) ? DTYPE_BF16 : stored == DTYPE_F64 ? DTYPE_F32 : stored;
 }
 
 /* Returns how many rows are merged at a time. They start with a block of any quantized dtype. */

@@ -11,7 +11,8 @@
 typedef struct {
     adapted_model model;
     tokenizer tokenizer;
-    dtype type;       /* DTYPE_OTHER keeps the dtype of each of the base's tensors */
+    dtype type;       /* DTYPE_OTHER keeps the dtype of each of the base's tensors, with bf16 for
+                         quantized ones */
     int64_t *entries; /* the first entry of each saved tensor */
     tensor_cursor base, a, b;
     device *cpu;

@@ -16,8 +16,9 @@ moiety_status cast_floats(void *to, dtype type, const float *values, int64_t cou
 static stored_tensor as_written(const tensor_cast *cast, const listed_tensor *t)
 {
     const stored_tensor *from = &t->stored;
+    const bool is_dequantized = dtype_named(from->type_name) != from->type;
     if (cast->type == DTYPE_OTHER || from->type == DTYPE_OTHER ||
-        name_has_prefix(from->name, cast->carried_prefixes))
+        (name_has_prefix(from->name, cast->carried_prefixes) && !is_dequantized))
         return *from;
     return stored_tensor_make(from->name, cast->type, from->shape);
 }
@@ -37,12 +38,13 @@ static moiety_status gather(const tensor_set *set, int64_t index, range bytes, i
     const listed_tensor *t = cast->order[index];
     if (as_written(cast, t).type == t->stored.type) {
         progress_add(cast->progress, bytes.count);
-        return listing_read(&cast->from, t, bytes, to, err);
+        return dequantized_read(&cast->dequantized, &cast->from, t, bytes, to, err);
     }
     const range elements = elements_in(bytes, cast->type);
     const int64_t count = elements.count, stored_size = (int64_t)dtype_size(t->stored.type);
     const range stored = {elements.begin * stored_size, count * stored_size};
-    const moiety_status status = listing_read(&cast->from, t, stored, cast->chunk, err);
+    const moiety_status status =
+        dequantized_read(&cast->dequantized, &cast->from, t, stored, cast->chunk, err);
     if (status) return status;
     progress_add(cast->progress, stored.count);
     dtype_to_floats(cast->chunk, t->stored.type, count);
@@ -64,6 +66,10 @@ moiety_status tensor_cast_as_set(tensor_cast *cast, const char *stem, tensor_set
                                  moiety_error *err)
 {
     const listing *l = &cast->from;
+    const moiety_status status = cast->type == DTYPE_OTHER
+                                     ? MOIETY_OK
+                                     : dequantized_open(&cast->dequantized, &cast->from, err);
+    if (status) return status;
     if (l->count == 0)
         return REFUSE(err, "%s holds no tensors; is it the right file?", l->files.items[0]);
     cast->order = calloc((size_t)l->count, sizeof(const listed_tensor *));
@@ -83,6 +89,7 @@ moiety_status tensor_cast_as_set(tensor_cast *cast, const char *stem, tensor_set
 
 void tensor_cast_free(tensor_cast *cast)
 {
+    dequantized_free(&cast->dequantized);
     listing_free(&cast->from);
     free(cast->order);
     free(cast->chunk);

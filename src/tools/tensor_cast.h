@@ -3,8 +3,8 @@
 #pragma once
 
 #include "base/progress.h"
-#include "checkpoint/listing.h"
 #include "checkpoint/writer.h"
+#include "tools/dequantized.h"
 
 /* The source of a tensor_set that casts. A zeroed struct is safe to free. */
 typedef struct {
@@ -12,6 +12,7 @@ typedef struct {
     dtype type;                   /* DTYPE_OTHER keeps each tensor's dtype */
     const char *carried_prefixes; /* of tensors that keep their dtype anyway, or NULL */
     progress_counter *progress;
+    dequantized dequantized; /* A cast dequantizes. */
     const listed_tensor **order;
     void *chunk;
 } tensor_cast;

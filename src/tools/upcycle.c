@@ -46,7 +46,7 @@ static dtype common_type(const tensor_reader *r)
     for (int64_t i = 0; i < r->params->count; i++) {
         if (r->sources[i].type != first) return DTYPE_F32;
     }
-    return first == DTYPE_F64 ? DTYPE_F32 : first;
+    return first == DTYPE_F64 || dtype_is_quantized(first) ? DTYPE_F32 : first;
 }
 
 static stored_tensor describe(const tensor_set *set, int64_t index, tensor_name *name)

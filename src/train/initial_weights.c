@@ -75,6 +75,15 @@ moiety_status initial_weights_load_base(moiety_trainer *t, moiety_error *err)
                                          : draw(t, (range){0, t->params.base_count}, err);
 }
 
+moiety_status initial_weights_load_prequantized(moiety_trainer *t, moiety_error *err)
+{
+    if (!t->inputs.has_initial_weights || !dtype_is_quantized(t->inputs.stored_quantization))
+        return MOIETY_OK;
+    tensor_reader reader = t->initial_weights;
+    reader.prequantized_only = true;
+    return reader_load(&reader, &t->zero.weights, err);
+}
+
 /* If model.from or its base is a checkpoint, verifies its files against its manifest. */
 static moiety_status verify_files(const moiety_trainer *t, moiety_error *err)
 {

@@ -4,6 +4,7 @@
 #include "base/hub.h"
 #include "checkpoint/listing.h"
 #include "checkpoint/model_folder.h"
+#include "checkpoint/quantization_config.h"
 #include "config/wrapper_config.h"
 #include "data/files.h"
 #include "tokenizer/chat_templates.h"
@@ -56,6 +57,8 @@ static moiety_status find_initial_weights(run_inputs *in, const moiety_run *run,
     const bool has_config =
         run->model.config_path || json_key_count(run->model.config) || run_has_stack(run);
     in->random_init = !in->copied_model && !from && has_config;
+    if (in->copied_model)
+        in->stored_quantization = param_table_narrowest_type(&in->copied_model->params);
     if (in->copied_model || in->random_init) return MOIETY_OK;
     if (!from && !checkpoint)
         return REFUSE(err,
@@ -66,6 +69,7 @@ static moiety_status find_initial_weights(run_inputs *in, const moiety_run *run,
     moiety_status status =
         find_model_folder(&in->model_folder, in->has_initial_weights ? from : checkpoint, err);
     if (!status && is_adapter_folder(in->model_folder.text)) status = open_adapter(in, run, err);
+    if (!status) status = folder_quantization(&in->stored_quantization, in->model_folder.text, err);
     if (status || !is_gone) return run_prefix_error(run, "model.from", status, err);
     return text_list_add(
         notes, err, "the initial weights in %s are gone, but resuming does not need them", from);

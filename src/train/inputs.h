@@ -15,6 +15,7 @@ typedef struct {
     /* The folder of model.from or, if its weights were deleted, the checkpoint to resume from. If
      * that is an adapter, this is the folder of its base. */
     file_path model_folder;
+    dtype stored_quantization; /* the narrowest type that its weights may have, or DTYPE_F32 */
     peft_folder adapter;
     bool adapter_is_initial; /* `adapter` is model.from, and not the checkpoint */
     base_identity base;

@@ -82,6 +82,32 @@ static moiety_status read_dtypes(param_table *params, const run_inputs *in, cons
     return status;
 }
 
+/* A failure leaves the checkpoint's dtypes. Loading reports its cause. */
+static moiety_status keep_prequantized_types(param_table *params, const run_inputs *in,
+                                             const char *checkpoint)
+{
+    tensor_reader initial, saved = {0};
+    moiety_error ignored;
+    moiety_status status = run_params_open_initial(&initial, params, in, &ignored);
+    if (!status) status = reader_open(&saved, checkpoint, PART_WEIGHTS, params, &ignored);
+    if (!status) status = reader_keep_prequantized_types(&initial, &saved, params, &ignored);
+    reader_close(&initial);
+    reader_close(&saved);
+    return status == MOIETY_NO_MEMORY ? status : MOIETY_OK;
+}
+
+/* `plan` needs only config.json. Published checkpoints have bf16 where they are not quantized. */
+static void assume_published_types(param_table *params, dtype quantized)
+{
+    for (param_info *p = params->entries; p < params->entries + params->base_count; p++) {
+        const projection_kind kind = p->decl->projection;
+        const bool is_quantized =
+            kind == PROJECTION_EXPERTS ||
+            (quantized == DTYPE_FP8 && (kind == PROJECTION_ATTENTION || kind == PROJECTION_MLP));
+        param_set_stored_type(p, is_quantized ? quantized : DTYPE_BF16);
+    }
+}
+
 moiety_status run_params_read_dtypes(param_table *params, const run_inputs *in,
                                      const char *checkpoint, moiety_error *err)
 {
@@ -90,8 +116,13 @@ moiety_status run_params_read_dtypes(param_table *params, const run_inputs *in,
     for (int64_t i = 0; i < params->count; i++)
         param_set_stored_type(&params->entries[i], DTYPE_F32);
     moiety_status status = checkpoint ? read_dtypes(params, in, checkpoint) : MOIETY_BAD_INPUT;
+    const bool is_prequantized =
+        in->has_initial_weights && dtype_is_quantized(in->stored_quantization);
+    if (!status && is_prequantized) status = keep_prequantized_types(params, in, checkpoint);
     if (status && status != MOIETY_NO_MEMORY && in->has_initial_weights)
         status = read_dtypes(params, in, NULL);
+    if (status && is_prequantized && !in->copied_model)
+        assume_published_types(params, in->stored_quantization);
     return status == MOIETY_NO_MEMORY ? FAIL_MEMORY(err) : MOIETY_OK;
 }
 
@@ -103,12 +134,18 @@ moiety_status run_params_agree_on_dtypes(param_table *params, moiety_comm *world
         param_info *entries = params->entries + first;
         const int64_t count = min_i64(CHUNK, params->count - first);
         int64_t votes[CHUNK][DTYPE_OTHER] = {0};
-        for (int64_t i = 0; i < count; i++) votes[i][entries[i].saved_type] = 1;
+        for (int64_t i = 0; i < count; i++) {
+            votes[i][entries[i].saved_type] = 1;
+            if (dtype_is_prequantized(entries[i].type)) votes[i][entries[i].type] = 1;
+        }
         comm_sum(world, votes, (size_t)count * sizeof *votes,
                  "the comparison of the frozen weights' dtypes");
         for (int64_t i = 0; i < count; i++) {
             if (votes[i][entries[i].saved_type] != moiety_comm_size(world))
                 param_set_stored_type(&entries[i], DTYPE_F32);
+            if (dtype_is_prequantized(entries[i].type) &&
+                votes[i][entries[i].type] != moiety_comm_size(world))
+                param_set_stored_type(&entries[i], entries[i].saved_type);
         }
     }
     return comm_status(world, err);
@@ -117,9 +154,9 @@ moiety_status run_params_agree_on_dtypes(param_table *params, moiety_comm *world
 double least_state_bytes(const moiety_run *run, const run_inputs *in)
 {
     const optimizer_settings settings = optimizer_settings_of(run);
-    const dtype quantized = run_quantized_type(run, in);
+    const dtype quantized = narrower_type(run_quantized_type(run, in), in->stored_quantization);
     return count_parameters(&in->spec, false) *
            (run->model.freeze.count || run_uses_lora(run, in)
-                ? dtype_bytes_each(quantized == DTYPE_F32 ? DTYPE_BF16 : quantized)
+                ? dtype_bytes_each(narrower_type(quantized, DTYPE_BF16))
                 : optimizer_bytes_per_parameter(&settings, mode_of(run)));
 }

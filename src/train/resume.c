@@ -132,8 +132,12 @@ static moiety_status load_state(moiety_trainer *t, const json_object *settings, 
     trainer_count_steps(t);
     t->optimizer.updates = record->updates;
     moiety_status status = MOIETY_OK;
-    if (has_adapters(&t->params) && resumes_from_checkpoint(t))
-        status = moiety_comm_agree(t->world, initial_weights_load_base(t, err), err);
+    if (resumes_from_checkpoint(t))
+        status =
+            moiety_comm_agree(t->world,
+                              has_adapters(&t->params) ? initial_weights_load_base(t, err)
+                                                       : initial_weights_load_prequantized(t, err),
+                              err);
     for (state_part part = 0; !status && part < PART_COUNT; part++) {
         const flat_buffer *into = optimizer_part(&t->optimizer, part);
         if (!into) continue;

@@ -120,7 +120,6 @@ UNSUPPORTED = [
     ("olmoe", {"head_dim": 12}, "must equal hidden_size"),
     ("qwen2_moe", {"layer_types": ["full_attention"]}, "3 layers"),
     ("qwen2_moe", {"mlp_only_layers": "1"}, "list"),
-    ("qwen3_moe", {"quantization_config": {"quant_method": "fp8"}}, "unquantized"),
     ("gemma4_text", {"hidden_size_per_layer_input": 8}, "in which it is 0"),
     ("gemma4_text", {"num_kv_shared_layers": 1}, "in which it is 0"),
     ("gemma4_text", {"use_bidirectional_attention": "all"}, "next token"),

@@ -63,8 +63,6 @@ def test_a_saved_config_has_its_own_architecture_and_dtype_and_no_auto_map():
 
 def test_conversions_with_misleading_output_are_refused():
     reference.save_model()
-    rewrite(quantization_config={"quant_method": "fp8"})
-    refused("convert", "start", "new", "--dtype", "bf16", saying=["quantization_config"])
     for name in ("a.gguf", "A.GGUF/"):
         refused("convert", "start", name, saying=["Hugging Face folder", "convert_hf_to_gguf.py"])
     assert [path.name for path in Path().iterdir()] == ["start"]
