@@ -35,6 +35,7 @@ static const struct {
                   {"beta_slow", YARN},
                   {"truncate", YARN},
                   {"attention_factor", YARN, true},
+                  {"attn_factor", YARN, true}, /* vLLM reads it, and transformers does not */
                   {"mscale", YARN, true},
                   {"mscale_all_dim", YARN, true},
                   {"mrope_section", MROPE, true},

@@ -89,6 +89,8 @@ typedef struct {
     bool saves_stacked;    /* one saved tensor holds a projection of all of a layer's experts */
     /* With `saves_stacked`: that tensor is [experts, inputs, outputs]. */
     bool saves_transposed;
+    /* A `router_aux_loss_coef` of published configs that is too large to be a default, or 0. */
+    double excessive_aux_coef;
 } moe_parts;
 
 /* Within a block, replaces the start of a name that the layers declare. # stands for the

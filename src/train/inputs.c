@@ -212,6 +212,26 @@ static bool is_pretrained(const run_inputs *in)
                                  !strcmp(json_as_string(initial_weights), "random"));
 }
 
+static moiety_status choose_balance_weight(run_inputs *in, const moiety_run *run, text_list *notes,
+                                           moiety_error *err)
+{
+    static const char key[] = "router_aux_loss_coef";
+    const double coef = json_as_double(json_object_object_get(in->config.values, key));
+    in->balance_weight = run->router.balance_weight;
+    if (run_has_key(run, "router.balance_weight") || !json_has(in->config.values, key) ||
+        !isfinite(coef))
+        return MOIETY_OK;
+    if (coef == 0 || coef != in->spec.family->moe.excessive_aux_coef ||
+        json_has(in->config.overrides, key)) {
+        in->balance_weight = coef;
+        return MOIETY_OK;
+    }
+    return text_list_add(notes, err,
+                         "router.balance_weight is %g, and not the config's %s, %g, with which the "
+                         "balance loss would rival the cross-entropy",
+                         in->balance_weight, key, coef);
+}
+
 moiety_status inputs_read_model(run_inputs *in, const moiety_run *run, const char *checkpoint,
                                 text_list *notes, moiety_error *err)
 {
@@ -233,14 +253,7 @@ moiety_status inputs_read_model(run_inputs *in, const moiety_run *run, const cha
             run, "data.chat_template",
             chat_templates_read(&in->chat_templates, run->data.chat_template, err), err);
     if (!status) status = check_batch(&in->spec, run, err);
-    json_object *model_coef;
-    const bool model_has_coef =
-        json_object_object_get_ex(in->config.values, "router_aux_loss_coef", &model_coef) &&
-        isfinite(json_as_double(model_coef));
-    in->balance_weight = model_has_coef && !run_has_key(run, "router.balance_weight")
-                             ? json_as_double(model_coef)
-                             : run->router.balance_weight;
-    return status;
+    return status ? status : choose_balance_weight(in, run, notes, err);
 }
 
 void inputs_free(run_inputs *in)

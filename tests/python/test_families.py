@@ -272,6 +272,16 @@ def test_gradients_of_single_tokens():
     check_gradients({"num_hidden_layers": 1, "num_experts_per_tok": 3}, "layer", 2, 3, 1)
 
 
+def test_the_coefficient_that_gpt_oss_was_published_with_is_no_default():
+    reference.save_model(family="gpt_oss", router_aux_loss_coef=0.9)
+    settings = {"model.config": None, "model.from": "start"}
+    assert "router.balance_weight is 0.01" in train(settings).stderr
+    train(settings, "output.dir=same", "router.balance_weight=0.01")
+    train(settings, "output.dir=other", "model.config.router_aux_loss_coef=0.9")
+    norms = [metrics(folder)[0]["grad_norm"] for folder in ("out", "same", "other")]
+    assert norms[0] == norms[1] != norms[2]
+
+
 def test_the_models_own_balance_weight_is_the_default():
     reference.save_model(router_aux_loss_coef=0.25)
     settings = {"model.config": None, "model.from": "start"}

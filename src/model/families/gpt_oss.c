@@ -15,7 +15,7 @@ const family gpt_oss_family = {
     .layer_types = {SLIDING_EVEN},
     .attention = {ATTENTION_BIAS, .sinks = true},
     .moe = {"num_local_experts", "intermediate_size", .normalizes_gates = ALWAYS, .biases = true,
-            .saves_stacked = true, .saves_transposed = true},
+            .saves_stacked = true, .saves_transposed = true, .excessive_aux_coef = 0.9},
     .activation = ACTIVATION_CLAMPED_SWIGLU,
     .names = {{"mlp.gate.", "mlp.router."}}};
 /* clang-format on */
