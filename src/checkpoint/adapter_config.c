@@ -29,7 +29,8 @@ bool adapter_fuses_experts(const param_table *t)
         lacks_down |= d->parts == 1 && up && up->pair_count && !d->pair_count;
         up = d;
     }
-    return lacks_down || t->spec.family->moe.saves_stacked;
+    const moe_parts *parts = &t->spec.family->moe;
+    return lacks_down || parts->saves_stacked || parts->fuses_adapters;
 }
 
 typedef struct {

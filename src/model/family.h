@@ -91,6 +91,8 @@ typedef struct {
     bool saves_transposed;
     /* A `router_aux_loss_coef` of published configs that is too large to be a default, or 0. */
     double excessive_aux_coef;
+    /* Without `saves_stacked`: PEFT still reads adapters of the experts only in its fused form. */
+    bool fuses_adapters;
 } moe_parts;
 
 /* Within a block, replaces the start of a name that the layers declare. # stands for the

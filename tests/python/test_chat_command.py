@@ -12,7 +12,7 @@ import pytest
 import reference
 import torch
 from chat_cases import say
-from chat_model import ChatModel, json_lines
+from chat_model import TEMPLATE, ChatModel, json_lines
 from lora_cases import edit_config, save_adapter, save_dequantized
 from support import SANITIZED, SANITIZERS, moiety, refused, train, write_records
 from sweeps import sweep
@@ -43,6 +43,18 @@ def test_a_conversation_matches_transformers_and_reuses_its_cache():
         "chat", "start", "--system=Be brief.", input="\n".join(lines).encode(), text=False
     )
     assert plain.stdout.decode() == "".join(answer["text"] + "\n" for answer in got)
+
+
+def test_a_recurrent_model_resumes_before_the_part_that_its_template_rewrites():
+    model = ChatModel(family="qwen3_5_moe_text")
+    Path("a.jinja").write_text(TEMPLATE + "{{ '<think>' if add_generation_prompt }}")
+    got = answers(["Hello", "Where is it?", "Thanks"], "--chat-template=a.jinja", "--max-tokens=9")
+    reusable = 0
+    for answer in got:
+        assert answer["prompt"].count("<think>") == 1
+        assert answer.pop("cached_tokens") == reusable
+        assert answer == model.greedy(answer["prompt"], 9)
+        reusable = answer["prompt_tokens"] - 16
 
 
 QWEN = {"do_sample": True, "temperature": 0.7, "top_k": 20, "top_p": 0.8, "repetition_penalty": 1.3}

@@ -80,6 +80,7 @@ PEFT_CONFIGS = {
         },
     ),
     "one layer": ("granitemoe", {"target_modules": ["o_proj"], "layers_to_transform": [1]}),
+    "some of a delta-net": ("qwen3_5_text", {"target_modules": ["in_proj_z", "in_proj_b"]}),
     "only gate and up": ("mixtral", {"target_modules": [], "target_parameters": FUSED[:1]}),
     "only down": ("olmoe", {"target_modules": [], "target_parameters": FUSED[1:]}),
     "only down, fused": ("granitemoe", {"target_modules": [], "target_parameters": FUSED[1:]}),

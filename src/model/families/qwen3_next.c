@@ -34,7 +34,7 @@ const family qwen3_5_moe_text_family = {
     .layer_types = {HYBRID_LAYERS},
     .attention = {GATED_ATTENTION, .mrope = true},
     .moe = {"num_experts", "moe_intermediate_size", DENSE_LAYERS_NONE, SHARED_EXPERT_GATED,
-            .normalizes_gates = ALWAYS},
+            .normalizes_gates = ALWAYS, .fuses_adapters = true},
     .norm = RMS_NORM_ZERO_CENTERED};
 
 const family qwen3_5_text_family = {
