@@ -76,27 +76,43 @@ moiety_status moiety_model_logits(moiety_model *m, const int32_t *ids, size_t co
 
 /* ---- A model's decoder ---- */
 
-moiety_status fit_cache_rows(const moiety_model *m, int64_t *rows, moiety_error *err)
+/* Reduces `*count` so that its caches fit in this fraction of the available memory. The caches of
+ * `limits` are those of a count of `sample`. */
+static moiety_status fit_caches(const moiety_model *m, runner_limits limits, double sample,
+                                double fraction, int64_t *count, moiety_error *err)
 {
-    enum { SAMPLE_ROWS = 1024, MAX_ROWS = 1 << 30 };
-    runner_limits limits = batch_decoder_limits(1, 1, SAMPLE_ROWS);
-    limits.state_slots = 0; /* Those do not grow with the rows. */
+    enum { MAX_COUNT = 1 << 30 };
     limits.mode.bf16 = cpu_matrix_unit(m->dev) != NULL;
     runner r;
     const moiety_status status = runner_plan(&r, &m->local, limits, err);
     const double fitting =
-        m->dev->memory->available(m->dev) / 2 / (double)(r.caches.peak + 1) * SAMPLE_ROWS;
-    if (!status) *rows = min_i64(*rows, fitting < MAX_ROWS ? (int64_t)fitting + 1 : MAX_ROWS);
+        m->dev->memory->available(m->dev) * fraction / (double)(r.caches.peak + 1) * sample;
+    if (!status) *count = min_i64(*count, fitting < MAX_COUNT ? (int64_t)fitting + 1 : MAX_COUNT);
     runner_free(&r);
     return status;
+}
+
+moiety_status fit_cache_rows(const moiety_model *m, int64_t *rows, moiety_error *err)
+{
+    enum { SAMPLE_ROWS = 1024 };
+    runner_limits limits = batch_decoder_limits(1, 1, SAMPLE_ROWS);
+    limits.state_slots = 0;
+    return fit_caches(m, limits, SAMPLE_ROWS, 0.5, rows, err);
+}
+
+/* A recurrent model's states take memory for each sequence, however short. */
+static moiety_status fit_slots(const moiety_model *m, int64_t *slots, moiety_error *err)
+{
+    return fit_caches(m, batch_decoder_limits(1, 1, 1), 1, 0.25, slots, err);
 }
 
 moiety_status generation_open(generation *g, moiety_model *m, int64_t slots, int64_t positions,
                               const char *fix, moiety_error *err)
 {
     *g = (generation){.model = m};
-    int64_t rows = slots * positions;
     moiety_status status = check_positions(positions, err);
+    if (!status && slots > 1) status = fit_slots(m, &slots, err);
+    int64_t rows = slots * positions;
     if (!status && slots > 1) status = fit_cache_rows(m, &rows, err);
     if (status) return status;
     status = model_open_runner(

@@ -18,7 +18,7 @@ typedef struct {
 moiety_status fit_cache_rows(const moiety_model *m, int64_t *rows, moiety_error *err);
 
 /* Makes room for `slots` sequences of up to `positions` tokens each. If memory is short, the cache
- * holds fewer sequences of that length, but at least one. If even that is too much, the message
+ * holds fewer sequences, but at least one of that length. If even that is too much, the message
  * ends with `fix`. Close `g` even after a failure. */
 moiety_status generation_open(generation *g, moiety_model *m, int64_t slots, int64_t positions,
                               const char *fix, moiety_error *err);
