@@ -1,4 +1,4 @@
-"""Times LoRA steps of a real MoE beside PEFT, and of a model of Qwen3-30B-A3B's shape."""
+"""Times LoRA steps of a real MoE beside PEFT, and of models of two larger MoEs' shapes."""
 
 import json
 import statistics
@@ -14,9 +14,11 @@ from arguments import parser_for
 from contenders import Timing, best_of_repeats, run_measured
 from huggingface_hub import snapshot_download
 from machine import describe_machine
+from random_gpt_oss import LAYERS, write_model
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 SEQ_LEN, MICRO_BATCHES, RANK, STEPS = 512, 2, 16, 3
+GPT_OSS_BAR_MB = 16 * 1024
 OURS = {
     "moiety": [],
     "moiety, bf16": ["train.precision=bf16"],
@@ -94,17 +96,34 @@ def train_30b(moiety: Path, text: Path, threads: int) -> None:
     overrides += ["model.quantize=nf4", "lora={rank: 8, expert_rank: 1}", "train.global_batch=1"]
     overrides += ["parallel.recompute=true", f"data.tokenizer={MODEL}"]
     timing, planned = plan_and_train(moiety, text, threads, overrides)
-    print("\n| 30B model | measured | planned |\n|---|---|---|")
+    print_against_plan("30B model", timing, planned)
+
+
+def train_gpt_oss(moiety: Path, text: Path, threads: int, layers: int) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        write_model(Path(folder), layers)
+        overrides = [f"model.from={folder}", "data.tokenizer=bytes", "lora.rank=8"]
+        overrides += ["train.global_batch=1", "parallel.recompute=true"]
+        timing, planned = plan_and_train(moiety, text, threads, overrides)
+    print_against_plan(f"gpt-oss-20b's shape, {layers} layers", timing, planned)
+    verdict = "under" if timing.peak_mb < GPT_OSS_BAR_MB else "NOT under"
+    print(f"\nThe peak is {verdict} the bar of {GPT_OSS_BAR_MB:,} MiB.")
+
+
+def print_against_plan(title: str, timing: Timing, planned: dict[str, Any]) -> None:
+    print(f"\n| {title} | measured | planned |\n|---|---|---|")
     print(f"| tokens/s | {timing.tokens_per_s:.1f} | {SEQ_LEN / planned['step_seconds']:.1f} |")
     print(f"| peak MiB | {timing.peak_mb:,.0f} | {planned['memory'] / 2**20:,.0f} |")
 
 
 def main() -> None:
-    parser = parser_for(__doc__, ["granite", "30b"], threads=2, repeats=1)
+    parser = parser_for(__doc__, ["granite", "30b", "gpt-oss"], threads=2, repeats=1)
     real_text = Path("/usr/share/common-licenses/GPL-3")
     parser.add_argument("--text", type=Path, default=real_text, help="routing follows the text")
+    parser.add_argument("--layers", type=int, default=LAYERS, help="of the gpt-oss model")
     args = parser.parse_args()
-    snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+    if args.names != ["gpt-oss"]:
+        snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
     moiety = args.build / "moiety"
     print(f"{describe_machine(moiety, args.threads)}\n")
     with tempfile.NamedTemporaryFile(suffix=".txt") as file:
@@ -114,6 +133,8 @@ def main() -> None:
             compare_with_peft(moiety, text, args.threads, args.repeats)
         if "30b" in args.names:
             train_30b(moiety, text, args.threads)
+        if "gpt-oss" in args.names:
+            train_gpt_oss(moiety, text, args.threads, args.layers)
 
 
 if __name__ == "__main__":

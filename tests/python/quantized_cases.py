@@ -1,17 +1,19 @@
 """Writes small checkpoints in MXFP4 and FP8, each with the float model that it stands for."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
 import reference
 import torch
 from safetensors.torch import save_file
-from support import tensors
+from support import FAMILIES, tensors
 from transformers.integrations.finegrained_fp8 import _dequantize_fp8_weight
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 WIDE = {"hidden_size": 192, "head_dim": 32, "moe_intermediate_size": 64}
+WIDE_LATENT = {"hidden_size": 192, "moe_intermediate_size": 64, "kv_lora_rank": 64, "q_lora_rank": 64}
 
 # Each case has a family, its sizes, and for FP8 the block size and the scales' dtype.
 CASES = {
@@ -23,7 +25,11 @@ CASES = {
     "fp8 with ue8m0 scales": ("qwen3_moe", WIDE, [1, 64], torch.float8_e8m0fnu),
     "fp8 with scales in bytes": ("qwen3_moe", WIDE, [1, 32], torch.uint8),
     "fp8 with one scale a matrix": ("qwen3_moe", WIDE, None, torch.float32),
-    "fp8 stacked": ("gemma4_text", {**WIDE, "head_dim": 10}, [48, 64], torch.float32),
+    "fp8 in latent attention": ("deepseek_v3", WIDE_LATENT, [128, 128], torch.float32),
+    "fp8 in a delta-net": ("qwen3_5_moe_text", WIDE, [128, 128], torch.bfloat16),
+    "fp8 in a fused delta-net": ("qwen3_next", WIDE, [128, 128], torch.float32),
+    "fp8 stacked": ("gemma4_text", WIDE, [32, 64], torch.float32),
+    "fp8 stacked, blocks across gate and up": ("gemma4_text", WIDE, [48, 64], torch.float32),
 }
 
 
@@ -41,7 +47,7 @@ def in_mxfp4(name, value):
 
 def in_fp8(name, value, block, scale_type):
     """Like in_mxfp4. The first layer's output projection is one of modules_to_not_convert."""
-    if not name.endswith(("_proj.weight", "_proj", "w1.weight", "w2.weight", "w3.weight")):
+    if not re.search(r"(_proj\w*|\.w[123])\.weight$|_proj$", name):
         return {name: value}, value
     if ".0.self_attn.o_proj" in name or "router" in name:
         return {name: value}, value
@@ -65,10 +71,13 @@ def set_quantization(folder, keys):
     path.write_text(json.dumps(json.loads(path.read_text()) | {"quantization_config": keys}))
 
 
-def save_quantized(case):
+def save_quantized(case, **changes):
     """Writes the folders `base`, which is quantized, and `plain`, which has its values."""
     family, sizes, *fp8 = CASES[case]
-    reference.save_model("plain", torch.bfloat16, family=family, initializer_range=0.05, **sizes)
+    keys = {"initializer_range": 0.05, **sizes, **changes}
+    if "num_local_experts" in keys and "num_experts" in FAMILIES[family]:
+        keys["num_experts"] = keys.pop("num_local_experts")
+    reference.save_model("plain", torch.bfloat16, family=family, **keys)
     shutil.copytree("plain", "base")
     stored, plain = {}, {}
     for name, value in sorted(tensors("plain").items()):

@@ -16,6 +16,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from quantized_cases import save_quantized
 from support import (
     BUILD,
     RELEASE,
@@ -58,6 +59,7 @@ FROM_ADAPTER = "model.config=null model.from=work/adapter"
 NEW_ADAPTER = (
     "model.config=null model.from=start/out lora.rank=2 lora.expert_rank=1 model.quantize=nf4"
 )
+OVER_MXFP4 = 'model.config=null model.from=base model.freeze=["*down_proj"] data.tokenizer=bytes'
 
 # Each case has the number of ranks, the rank whose allocations fail, whether a checkpoint exists
 # beforehand, and the command.
@@ -96,6 +98,9 @@ CASES = {
     "eval of an adapter": (1, 0, True, "eval work/adapter --data a.txt --json"),
     "inspect of an adapter": (1, 0, True, "inspect work/adapter --json"),
     "merging an adapter": (1, 0, True, "convert work/adapter work/new --merge --quantize nf4"),
+    "resuming over MXFP4": (1, 0, False, f"{TRAIN} {OVER_MXFP4}"),
+    "dequantizing MXFP4": (1, 0, False, "convert base work/new --dtype bf16 --json"),
+    "diff of MXFP4": (1, 0, False, "diff base plain --json"),
     "report": (1, 0, True, "report work/out -o work/a.html --json"),
     "a log out of order": (1, 0, False, "report odd.jsonl -o work/a.html --json"),
 }
@@ -206,7 +211,11 @@ def checkpoints_are_intact(want):
 
 @pytest.mark.timeout(3600)
 @sweep("coverage", ["sample", "all"], quick=["sample"])
-@sweep("case", CASES, quick=[c for c in CASES if c != "a preview" and "adapter" not in c])
+@sweep(
+    "case",
+    CASES,
+    quick=[c for c in CASES if c != "a preview" and not re.search("adapter|MXFP4", c)],
+)
 def test_failing_allocations(case, coverage):
     ranks, rank, has_checkpoint, command = CASES[case]
     write_inputs()
@@ -215,6 +224,10 @@ def test_failing_allocations(case, coverage):
         moiety("train", "run.yaml", "train.stop_at=1", "output.dir=start/out", program=RELEASE)
     if "adapter" in case:
         overrides = [*NEW_ADAPTER.split(), "train.stop_at=1", "output.dir=start/adapter"]
+        moiety("train", "run.yaml", *overrides, program=RELEASE)
+    if "MXFP4" in case:
+        save_quantized("mxfp4", num_hidden_layers=1, num_local_experts=2, intermediate_size=32)
+        overrides = [*OVER_MXFP4.split(), "train.stop_at=1", "output.dir=start/out"]
         moiety("train", "run.yaml", *overrides, program=RELEASE)
     wrong, failures = [], 0
     with allocation_failures(ranks, rank, command) as run:

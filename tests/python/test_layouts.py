@@ -15,6 +15,7 @@ from chat_cases import say, source_of, tokenizer_of
 from compare import close
 from launch import MPIS, launch, train_on
 from lora_cases import has_experts
+from quantized_cases import CASES, save_quantized
 from stored_dtypes import MIXED, assert_same_values, convert
 from support import (
     BUILD,
@@ -221,6 +222,21 @@ def test_drawn_layouts_of_each_family_with_document_masks_and_lora(family):
         if not changes:
             shutil.rmtree("alone")
             shutil.move("out", "base")
+
+
+@sweep("seed", range(8), quick=[])
+def test_drawn_layouts_over_quantized_checkpoints(seed):
+    """MXFP4 experts are also saved transposed, and shards cut their matrices."""
+    np.save("valid.npy", random_ids(100))
+    ranks, settings, layout = draw_case(seed)
+    draw, model = random.Random(seed), settings["model.config"]
+    case = draw.choice([case for case in CASES if case.startswith(["mxfp4", "fp8 with"][seed % 2])])
+    sizes = {key: model[key] for key in ("num_hidden_layers", "num_local_experts")}
+    save_quantized(case, **sizes, num_experts_per_tok=1)
+    settings |= {"model.config": None, "model.from": "base", "optimizer.ema": draw.choice([0, 0.5])}
+    settings |= [{}, {"lora.rank": 3}, {"model.freeze": ["*.0.*"]}][seed % 3]
+    train(settings, "output.dir=alone", program=RELEASE)
+    assert_two_jobs_agree(seed, settings, (ranks, layout), draw_layout(draw, model))
 
 
 ROUTERS = [

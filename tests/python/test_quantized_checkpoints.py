@@ -248,3 +248,22 @@ def test_fp8_needs_its_config():
     ]:
         set_quantization("base", keys)
         refused("eval", "base", "--data", "ids.npy", saying=[saying])
+
+
+@pytest.mark.slow
+def test_experts_in_fp8_may_be_apart_in_a_family_that_stacks_them():
+    """Published Qwen3.5 has stacked experts in bf16, and separate ones in FP8."""
+    save_quantized("fp8 stacked")
+    stored = {}
+    for name, value in tensors("base").items():
+        stem, found, rest = name.partition(".experts.")
+        if not found:
+            stored[name] = value
+            continue
+        parts = ["down_proj"] if rest.startswith("down") else ["gate_proj", "up_proj"]
+        suffix = "weight_scale_inv" if "scale" in rest else "weight"
+        for expert, matrix in enumerate(value):
+            for part, half in zip(parts, matrix.chunk(len(parts)), strict=True):
+                stored[f"{stem}.experts.{expert}.{part}.{suffix}"] = half.clone()
+    rewrite("base", stored)
+    assert reference.our_logits("base", IDS).equal(reference.our_logits("plain", IDS))
