@@ -13,7 +13,12 @@ from transformers.integrations.finegrained_fp8 import _dequantize_fp8_weight
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 WIDE = {"hidden_size": 192, "head_dim": 32, "moe_intermediate_size": 64}
-WIDE_LATENT = {"hidden_size": 192, "moe_intermediate_size": 64, "kv_lora_rank": 64, "q_lora_rank": 64}
+WIDE_LATENT = {
+    "hidden_size": 192,
+    "moe_intermediate_size": 64,
+    "kv_lora_rank": 64,
+    "q_lora_rank": 64,
+}
 
 # Each case has a family, its sizes, and for FP8 the block size and the scales' dtype.
 CASES = {

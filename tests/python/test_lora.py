@@ -86,9 +86,15 @@ PEFT_CONFIGS = {
     "only down, fused": ("granitemoe", {"target_modules": [], "target_parameters": FUSED[1:]}),
     "routers and a norm in full": ("glm4_moe", {"modules_to_save": ["mlp.gate", "norm"]}),
     "experts in full": ("mixtral", {"target_modules": ATTENTION, "modules_to_save": ["experts"]}),
-    "only gate and up, transposed": ("gpt_oss", {"target_modules": [], "target_parameters": FUSED[:1]}),
+    "only gate and up, transposed": (
+        "gpt_oss",
+        {"target_modules": [], "target_parameters": FUSED[:1]},
+    ),
     "only down, transposed": ("gpt_oss", {"target_modules": [], "target_parameters": FUSED[1:]}),
-    "transposed experts in full": ("gpt_oss", {"target_modules": ATTENTION, "modules_to_save": ["experts"]}),
+    "transposed experts in full": (
+        "gpt_oss",
+        {"target_modules": ATTENTION, "modules_to_save": ["experts"]},
+    ),
     "the head untied": ("granitemoe", {"modules_to_save": ["lm_head"]}),
     "the embedding untied": ("qwen3", {"modules_to_save": ["embed_tokens"]}),
     "still tied": ("qwen3", {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),

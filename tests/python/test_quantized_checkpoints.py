@@ -32,7 +32,7 @@ from transformers import AutoModelForCausalLM
 IDS = random_ids(40)
 BOTH = ["mxfp4", "fp8"]
 LORA = FROM_BASE | {"lora.rank": 2}
-FROZEN = FROM_BASE | {"model.freeze": ["*experts*", "*q_proj*"], "optimizer.ema": 0.5}
+FROZEN = FROM_BASE | {"model.freeze": ["*experts*", "*self_attn.q*"], "optimizer.ema": 0.5}
 
 
 def config_of(folder):
