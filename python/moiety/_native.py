@@ -91,13 +91,11 @@ def _callback(c_name: str) -> Any:
 
 
 ACTIVATIONS = _enum_names(
-    "ACTIVATION", "swiglu relu gelu gelu_tanh silu leaky_relu squared_relu star_relu smelu"
+    "ACTIVATION",
+    "swiglu relu gelu gelu_tanh silu leaky_relu squared_relu star_relu smelu geglu_tanh glu "
+    "clamped_swiglu",
 )
-GEGLU_TANH, GLU, CLAMPED_SWIGLU = (
-    _constant(f"ACTIVATION_{name}", len(ACTIVATIONS) + i)
-    for i, name in enumerate(["GEGLU_TANH", "GLU", "CLAMPED_SWIGLU"])
-)
-_constant("ACTIVATION_COUNT", CLAMPED_SWIGLU + 1)
+_constant("ACTIVATION_COUNT", len(ACTIVATIONS))
 F32, BF16, F16 = _enum_values("DTYPE_F32 DTYPE_BF16 DTYPE_F16")
 BALANCE_KINDS = _enum_names("BALANCE", "layer first_choice pooled")
 NORM_PLACES = _enum_names("NORM", "before after_sum after_branch")
@@ -105,8 +103,11 @@ ROUTE, APPLY, BACKWARD = _enum_values("PHASE_ROUTE PHASE_APPLY PHASE_BACKWARD")
 COUNT_ROWS, COUNT_CHOSEN, COUNT_FIRST, COUNT_KINDS = _enum_values(
     "COUNT_ROWS COUNT_CHOSEN COUNT_FIRST COUNT_KINDS"
 )
-ROUTER, EXPERT_GATE, EXPERT_UP, EXPERT_DOWN = _enum_values(
-    "PY_ROUTER PY_EXPERT_GATE PY_EXPERT_UP PY_EXPERT_DOWN"
+ROUTER, SELECTION_BIAS, EXPERT_GATE, EXPERT_UP, EXPERT_DOWN = _enum_values(
+    "PY_ROUTER PY_SELECTION_BIAS PY_EXPERT_GATE PY_EXPERT_UP PY_EXPERT_DOWN"
+)
+NAME_SAVED, NAME_STATE_DICT, NAME_UNSTACKED = _enum_values(
+    "NAME_SAVED NAME_STATE_DICT NAME_UNSTACKED"
 )
 WEIGHTS_AND_OPTIMIZER = _constant("MOIETY_WEIGHTS_AND_OPTIMIZER", 2)
 MAX_EXPERTS = _constant("MAX_EXPERTS", 65536)
@@ -157,15 +158,16 @@ ScratchAllocator = _callback("scratch_allocator")
 
 @_struct(
     "py_layer",
-    ("int64_t", "width hidden experts top_k router_rows activation"),
-    ("int64_t", "sigmoid normalize groups top_groups by_priority"),
-    ("double", "scale capacity_factor noise jitter"),
+    ("int64_t", "width hidden experts top_k router_rows activation transposed"),
+    ("int64_t", "sigmoid normalize groups top_groups groups_by_best by_priority"),
+    ("double", "scale capacity_factor noise jitter alpha limit"),
     ("uint64_t", "seed"),
     ("int64_t", "first_sequence rank world_size ep tokens gpu bf16"),
     ("device *", "dev"),
     ("moiety_comm *", "world"),
     ("py_send_recv *", "gpu_send_recv"),
-    ("py_tensor", "x y router router_bias selection_bias anchors temperature"),
+    ("py_tensor", "x y router router_bias selection_bias anchors temperature expert_scales"),
+    ("py_tensor", "logits"),
     ("py_tensor", "up up_bias down down_bias"),
     ("const int32_t *", "token_positions"),
     ("int64_t", "heads bidirectional window rotary reversible norm_place"),
@@ -236,7 +238,7 @@ C_FUNCTIONS = {
     "moiety_py_describe_stack": _fallible("char **, const char *, const char *"),
     "moiety_py_find_model": _fallible("char *, const char *"),
     "moiety_py_check_base": _fallible("const char *, const char *"),
-    "moiety_py_tensor_name": "bool (char *, const char *, int, bool)",
+    "moiety_py_tensor_name": "bool (char *, const char *, int, int)",
     "moiety_py_main": "int (int, char **, moiety_comm *)",
     "moiety_py_output_dir": "const char *(const moiety_run *)",
     "moiety_py_folder_is_free": _fallible("bool *, const moiety_run *, int64_t, moiety_comm *"),

@@ -56,6 +56,12 @@ static tensor token_rows(const py_layer *c, float *data)
     return tensor_at(data, c->tokens, (c->reversible ? 2 : 1) * c->width);
 }
 
+/* Views the caller's logits or their gradient. */
+static tensor given_logits(const py_layer *c, float *data)
+{
+    return c->logits.value ? tensor_at(data, c->tokens, c->experts) : NO_TENSOR;
+}
+
 static void route(call_state *s)
 {
     const py_layer *c = s->call;
@@ -73,8 +79,8 @@ static void route(call_state *s)
                                    .unpadded_index = c->unpadded_index};
         block_route(&cx, b, &s->sequences, token_rows(c, c->x.value), &s->saved);
     } else {
-        moe_route(&cx, &b->spec.ffn.moe, &b->ffn.moe, token_rows(c, c->x.value), NO_TENSOR,
-                  &s->saved.ffn.moe);
+        moe_route(&cx, &b->spec.ffn.moe, &b->ffn.moe, token_rows(c, c->x.value),
+                  given_logits(c, c->logits.value), &s->saved.ffn.moe);
     }
     if (cx.dev && s->saved.ffn.moe.stats.counts) copy_out_router_stats(s);
 }
@@ -114,7 +120,8 @@ static void backward(call_state *s)
         MEMORY(&cx, copy, dx, dy);
         block_backward(&cx, b, &s->sequences, &s->saved, dx);
     } else {
-        moe_backward(&cx, &b->spec.ffn.moe, &b->ffn.moe, &s->saved.ffn.moe, dy, dx, NO_TENSOR);
+        moe_backward(&cx, &b->spec.ffn.moe, &b->ffn.moe, &s->saved.ffn.moe, dy, dx,
+                     given_logits(c, c->logits.grad));
     }
 }
 

@@ -5,7 +5,7 @@
 
 #include <math.h>
 
-enum { BLOCK_WEIGHTS = 10, ROUTER_WEIGHTS = 5, WEIGHTS_PER_EXPERT = 6 };
+enum { BLOCK_WEIGHTS = 10, ROUTER_WEIGHTS = 6, WEIGHTS_PER_EXPERT = 6 };
 
 size_t layer_weight_count(int64_t local_experts)
 {
@@ -27,6 +27,7 @@ static const weight *unstack(weight **next, py_tensor p, int64_t count, int64_t 
 
 typedef struct {
     int64_t matrices, parts, outputs, inputs;
+    bool transposed;
 } linear_shape;
 
 /* Python does not zero the gradient of a weight matrix, so the backward pass overwrites it. */
@@ -34,8 +35,10 @@ static linear_params linear_of(weight **next, py_tensor weights, py_tensor biase
                                linear_shape shape)
 {
     const int64_t count = shape.matrices * shape.parts;
-    linear_params p = {.parts = (int)shape.parts, .overwrites_grads = true};
-    p.weights = unstack(next, weights, count, shape.outputs, shape.inputs);
+    linear_params p = {
+        .parts = (int)shape.parts, .overwrites_grads = true, .transposed = shape.transposed};
+    p.weights = shape.transposed ? unstack(next, weights, count, shape.inputs, shape.outputs)
+                                 : unstack(next, weights, count, shape.outputs, shape.inputs);
     p.biases = unstack(next, biases, count, 1, shape.outputs);
     return p;
 }
@@ -49,10 +52,12 @@ static norm_params norm_of(weight **next, py_tensor gain, py_tensor bias, const 
 
 static router_params router_of(weight **next, const py_layer *c)
 {
+    const int64_t inputs = c->logits.value ? c->experts : c->width;
     router_params p = {.linear = linear_of(next, c->router, c->router_bias,
-                                           (linear_shape){1, 1, c->router_rows, c->width})};
+                                           (linear_shape){1, 1, c->router_rows, inputs})};
     p.linear.overwrites_grads = false; /* Python zeroes the router's gradients. */
     p.selection_bias = unstack(next, c->selection_bias, 1, 1, c->experts);
+    p.expert_scales = unstack(next, c->expert_scales, 1, 1, c->experts);
     p.cosine.anchors = unstack(next, c->anchors, 1, c->experts, c->router_rows);
     p.cosine.temperature = unstack(next, c->temperature, 1, 1, 1);
     return p;
@@ -60,15 +65,15 @@ static router_params router_of(weight **next, const py_layer *c)
 
 static router_spec router_spec_of(const py_layer *c)
 {
-    return (router_spec){
-        .top_k = c->top_k,
-        .scoring = {c->sigmoid, c->normalize, (float)c->scale, c->groups, c->top_groups},
-        .has_selection_bias = c->selection_bias.value,
-        .training = {.capacity_factor = c->capacity_factor,
-                     .by_priority = c->by_priority,
-                     .noise = c->noise,
-                     .jitter = c->jitter,
-                     .computes_z_loss = true}};
+    return (router_spec){.top_k = c->top_k,
+                         .scoring = {c->sigmoid, c->normalize, (float)c->scale, c->groups,
+                                     c->top_groups, c->groups_by_best},
+                         .has_selection_bias = c->selection_bias.value,
+                         .training = {.capacity_factor = c->capacity_factor,
+                                      .by_priority = c->by_priority,
+                                      .noise = c->noise,
+                                      .jitter = c->jitter,
+                                      .computes_z_loss = true}};
 }
 
 static void describe_ffn(block *b, weight **next, const py_layer *c, int64_t local_experts)
@@ -76,12 +81,16 @@ static void describe_ffn(block *b, weight **next, const py_layer *c, int64_t loc
     const experts_spec spec = {.hidden = c->hidden,
                                .activation = (activation)c->activation,
                                .bias = c->up_bias.value,
-                               .dropout = c->heads ? (float)c->ffn_dropout : 0};
+                               .dropout = c->heads ? (float)c->ffn_dropout : 0,
+                               .alpha = (float)c->alpha,
+                               .limit = (float)c->limit};
     const int64_t count = max_i64(local_experts, 1); /* A dense MLP is one expert. */
     experts_params p;
     p.up = linear_of(next, c->up, c->up_bias,
-                     (linear_shape){count, up_parts(&spec), c->hidden, c->width});
-    p.down = linear_of(next, c->down, c->down_bias, (linear_shape){count, 1, c->width, c->hidden});
+                     (linear_shape){count, up_parts(&spec), up_outputs(&spec) / up_parts(&spec),
+                                    c->width, c->transposed});
+    p.down = linear_of(next, c->down, c->down_bias,
+                       (linear_shape){count, 1, c->width, c->hidden, c->transposed});
     if (c->experts) {
         b->spec.ffn.moe = (moe_spec){c->experts, router_spec_of(c), spec};
         b->ffn.moe = (moe_params){router_of(next, c), p};

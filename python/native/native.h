@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "comm/transport.h"
 #include "compute/gpu.h"
+#include "model/param_names.h"
 
 /* ---- Communication ---- */
 
@@ -62,8 +63,10 @@ typedef enum { PHASE_ROUTE, PHASE_APPLY, PHASE_BACKWARD } py_phase;
  * the caller's buffers, so PyTorch may move those, or drop and recompute them. */
 typedef struct {
     int64_t width, hidden, experts, top_k, router_rows, activation;
-    int64_t sigmoid, normalize, groups, top_groups, by_priority;
+    int64_t transposed; /* Whether `up` and `down` are [experts, in, out]. */
+    int64_t sigmoid, normalize, groups, top_groups, groups_by_best, by_priority;
     double scale, capacity_factor, noise, jitter;
+    double alpha, limit; /* of a clamped SwiGLU */
     uint64_t seed;
     int64_t first_sequence; /* The RNG adds this to the number of each token's sequence. */
     int64_t rank, world_size, ep, tokens, gpu, bf16;
@@ -74,7 +77,10 @@ typedef struct {
     py_send_recv *gpu_send_recv;
 
     py_tensor x, y; /* The backward pass reads `y.grad` and writes `x.grad`. */
-    py_tensor router, router_bias, selection_bias, anchors, temperature;
+    py_tensor router, router_bias, selection_bias, anchors, temperature, expert_scales;
+    /* [tokens, experts], if the caller's own router has computed them. They take the place of `x`
+     * as the input of `router`, which is then the identity. Backward needs their `grad`. */
+    py_tensor logits;
     py_tensor up, up_bias, down, down_bias; /* This rank's experts are stacked on the first axis. */
     /* [2][tokens]: each token's sequence number and position, which key the RNG. It may be empty
      * for an MoE layer that has no noise and no jitter. */
@@ -147,15 +153,12 @@ MOIETY_API moiety_status moiety_py_check_base(const char *adapter, const char *b
                                               moiety_error *err);
 
 /* The weights of an MoE layer whose names moiety_py_tensor_name knows. */
-enum { PY_ROUTER, PY_EXPERT_GATE, PY_EXPERT_UP, PY_EXPERT_DOWN };
+enum { PY_ROUTER, PY_SELECTION_BIAS, PY_EXPERT_GATE, PY_EXPERT_UP, PY_EXPERT_DOWN };
 
-/* Writes a family's name for the weight `which` to `name`, which has PY_PATH_BYTES. That is its key
- * in a transformers state dict if `in_state_dict`, and otherwise its name in a checkpoint. The
- * first # in it stands for the layer, and the second for the expert. Returns false for an unknown
- * family.
- */
-MOIETY_API bool moiety_py_tensor_name(char *name, const char *model_type, int which,
-                                      bool in_state_dict);
+/* Writes a family's name for the weight `which` to `name`, which has PY_PATH_BYTES. `form` is a
+ * name_form. The first # in the name stands for the layer, and the second for the expert. Returns
+ * false for an unknown family. */
+MOIETY_API bool moiety_py_tensor_name(char *name, const char *model_type, int which, int form);
 
 /* ---- Training ---- */
 

@@ -3,7 +3,6 @@
 
 #include "checkpoint/model_folder.h"
 #include "cli/command.h"
-#include "model/param_names.h"
 #include "tools/adapted_model.h"
 #include "train/trainer.h"
 
@@ -28,22 +27,23 @@ moiety_status moiety_py_check_base(const char *adapter, const char *base, moiety
     return status;
 }
 
-bool moiety_py_tensor_name(char *name, const char *model_type, int which, bool in_state_dict)
+bool moiety_py_tensor_name(char *name, const char *model_type, int which, int form)
 {
     static const struct {
         const char *separate, *stacked;
     } declared[] = {
         [PY_ROUTER] = {"mlp.gate.weight", "mlp.gate.weight"},
+        [PY_SELECTION_BIAS] = {"mlp.gate.e_score_correction_bias",
+                               "mlp.gate.e_score_correction_bias"},
         [PY_EXPERT_GATE] = {"mlp.experts.#.gate_proj.weight", "mlp.experts.gate_up_proj"},
         [PY_EXPERT_UP] = {"mlp.experts.#.up_proj.weight", "mlp.experts.gate_up_proj"},
         [PY_EXPERT_DOWN] = {"mlp.experts.#.down_proj.weight", "mlp.experts.down_proj"},
     };
     const family *f = family_named(model_type);
     if (!f) return false;
-    const bool stacked = in_state_dict || f->moe.saves_stacked;
-    const tensor_name pattern =
-        block_name_pattern(f, stacked ? declared[which].stacked : declared[which].separate,
-                           in_state_dict ? NAME_STATE_DICT : NAME_SAVED);
+    const bool stacked = form == NAME_STATE_DICT || (form == NAME_SAVED && f->moe.saves_stacked);
+    const tensor_name pattern = block_name_pattern(
+        f, stacked ? declared[which].stacked : declared[which].separate, (name_form)form);
     snprintf(name, PY_PATH_BYTES, "%s", pattern.text);
     return true;
 }

@@ -117,10 +117,36 @@ static tensor project_down(const context *cx, linear_call call, const linear_ada
     return low_rank;
 }
 
+static matrices without_biases(matrices w)
+{
+    w.biases = NULL;
+    w.bias_scale = NULL;
+    return w;
+}
+
+/* With transposed weights the two GEMMs swap roles. The bias is one more such GEMM, whose single
+ * input is each row's factor. */
+static void transposed_forward(const context *cx, linear_call call, indexed_rows x, tensor y)
+{
+    COMPUTE(cx, linear_backward, y, x, without_biases(gemm_operand(cx, call)));
+    if (!call.params->biases) return;
+    const size_t mark = cx->scratch->used;
+    const tensor factors = alloc_tensor(cx->scratch, y.rows, 1);
+    const tensor given =
+        call.bias_scale ? tensor_at((float *)call.bias_scale, y.rows, 1) : NO_TENSOR;
+    COMPUTE(cx, add_constant, factors, given, call.bias_scale ? 0 : 1);
+    COMPUTE(cx, linear_backward, y, all_rows(factors),
+            accumulating(operand_of(cx, call, call.params->biases, 1)));
+    cx->scratch->used = mark;
+}
+
 void linear_forward(const context *cx, linear_call call, indexed_rows x, tensor residual, tensor y)
 {
     const linear_params *p = call.params;
-    COMPUTE(cx, linear, y, x, gemm_operand(cx, call), residual);
+    if (p->transposed)
+        transposed_forward(cx, call, x, y);
+    else
+        COMPUTE(cx, linear, y, x, gemm_operand(cx, call), residual);
     for (const linear_adapter *a = p->adapters; a < p->adapters + p->adapter_count; a++) {
         const size_t mark = cx->scratch->used;
         const tensor low_rank = project_down(cx, call, a, x, y.rows);
@@ -139,7 +165,10 @@ tensor linear_alloc_low_rank(const context *cx, const linear_params *p, int64_t 
 void linear_input_grad(const context *cx, linear_call call, indexed_rows dy, tensor dx)
 {
     const linear_params *p = call.params;
-    COMPUTE(cx, linear_backward, dx, dy, gemm_operand(cx, call));
+    if (p->transposed)
+        COMPUTE(cx, linear, dx, dy, without_biases(gemm_operand(cx, call)), NO_TENSOR);
+    else
+        COMPUTE(cx, linear_backward, dx, dy, gemm_operand(cx, call));
     for (const linear_adapter *a = p->adapters; a < p->adapters + p->adapter_count; a++) {
         const tensor dlow_rank = columns(call.dlow_rank, a->low_rank);
         COMPUTE(cx, linear_backward, dlow_rank, adapter_outputs(a, dy),
@@ -150,10 +179,10 @@ void linear_input_grad(const context *cx, linear_call call, indexed_rows dy, ten
     }
 }
 
-static void accumulate(const context *cx, matrices w, indexed_rows dy, indexed_rows x,
-                       grad_chunking chunking)
+static void accumulate(const context *cx, const linear_params *p, matrices w, indexed_rows dy,
+                       indexed_rows x, grad_chunking chunking)
 {
-    COMPUTE(cx, linear_gradient, w, dy, x, chunking);
+    COMPUTE(cx, linear_gradient, w, p->transposed ? x : dy, p->transposed ? dy : x, chunking);
     if (w.biases) COMPUTE(cx, bias_gradient, w, dy);
 }
 
@@ -165,7 +194,8 @@ static void accumulate_each_source(const context *cx, linear_call call, matrices
         if (all.segments) one.spans = all.segments + source * all.count;
         one.segments = NULL;
         one.sources = 1;
-        accumulate(cx, one, dy, x, (grad_chunking){.overwrite = call.params->overwrites_grads});
+        accumulate(cx, call.params, one, dy, x,
+                   (grad_chunking){.overwrite = call.params->overwrites_grads});
     }
 }
 
@@ -196,5 +226,5 @@ void linear_backward(const context *cx, const linear_params *p, tensor dy, tenso
 void linear_param_grads_in_chunks(const context *cx, const linear_params *p, indexed_rows dy,
                                   indexed_rows x, grad_chunking chunking)
 {
-    accumulate(cx, gemm_operand(cx, dense(p)), dy, x, chunking);
+    accumulate(cx, p, gemm_operand(cx, dense(p)), dy, x, chunking);
 }

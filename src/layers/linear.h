@@ -37,6 +37,9 @@ typedef struct {
      * an inexact compute mode. */
     bool overwrites_grads;
     bool stays_fp32; /* as in `matrices` */
+    /* The weights are [in, out] in memory that another framework owns. Such a layer is grouped, and
+     * has one part, no adapter and no residual. */
+    bool transposed;
     linear_adapter adapters[MAX_PARTS];
     int adapter_count;
 } linear_params;

@@ -5,6 +5,12 @@ import math
 import torch
 import torch.nn.functional as F
 
+
+def clamped_swiglu(x):
+    gate, up = x[..., ::2].clamp(max=7), x[..., 1::2].clamp(-7, 7)
+    return gate * (1.702 * gate).sigmoid() * (up + 1)
+
+
 ACTIVATIONS = {
     "swiglu": lambda x: F.silu(x.chunk(2, -1)[0]) * x.chunk(2, -1)[1],
     "gelu": F.gelu,
@@ -15,6 +21,9 @@ ACTIVATIONS = {
     "squared_relu": lambda x: F.relu(x) ** 2,
     "star_relu": lambda x: 0.8944 * F.relu(x) ** 2 - 0.4472,
     "smelu": lambda x: torch.where(x.abs() < 2, (x + 2) ** 2 / 8, F.relu(x)),
+    "geglu_tanh": lambda x: F.gelu(x.chunk(2, -1)[0], approximate="tanh") * x.chunk(2, -1)[1],
+    "glu": lambda x: x.chunk(2, -1)[0].sigmoid() * x.chunk(2, -1)[1],
+    "clamped_swiglu": clamped_swiglu,
 }
 
 
@@ -52,7 +61,7 @@ def plain_moe(moe, w, x):
     factor = moe.capacity_factor if moe.training else 0
     kept = within_capacity(probs, choice, factor, moe.drop_order == "priority")
 
-    up = "experts.gate_up_proj" if moe.activation == "swiglu" else "experts.up_proj"
+    up = "experts.gate_up_proj" if "glu" in moe.activation else "experts.up_proj"
     pre = torch.einsum("td,ehd->teh", rows, w[up]) + w.get(f"{up}_bias", 0)
     results = torch.einsum("teh,edh->ted", ACTIVATIONS[moe.activation](pre), w["experts.down_proj"])
     results = results + w.get("experts.down_proj_bias", 0)

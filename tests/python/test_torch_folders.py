@@ -14,7 +14,7 @@ from launch import launch
 from moiety.torch._importing import command
 from reference import load_model, save_model
 from safetensors.torch import save_file
-from support import tensors
+from support import assert_same_tensors, tensors
 from tokenizers import Tokenizer, models
 from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerFast
 
@@ -116,16 +116,34 @@ def test_a_config_lists_no_prediction_layer_that_is_not_saved():
     config = json.loads(Path("start/config.json").read_text())
     Path("start/config.json").write_text(json.dumps(config | {"num_nextn_predict_layers": 1}))
     assert command.run(["start", "imported"]) == 0
-    extra = {f"model.layers.{config['num_hidden_layers']}.enorm.weight": torch.ones(38)}
-    stored = {name: tensor.clone() for name, tensor in tensors("start").items()}
-    save_file(stored | extra, "start/model.safetensors")
-    with pytest.warns(UserWarning, match="does not use"):
-        model = mt.from_pretrained("start")
+    model = mt.from_pretrained("start")
     mt.save("saved", model)
     model.save_pretrained("theirs")
     for folder in ("saved", "theirs", "imported"):
         assert AutoConfig.from_pretrained(folder).num_nextn_predict_layers == 0
-        assert tensors(folder).keys() == stored.keys()
+
+
+def test_a_prediction_layer_is_saved_unchanged_while_it_follows_the_last_layer():
+    stored = tensors(save_model("plain", family="glm4_moe"))
+    save_model(family="glm4_moe", num_nextn_predict_layers=1)
+    whole = stored | {
+        f"model.layers.3.{name}.weight": torch.rand(38) for name in ("enorm", "hnorm")
+    }
+    save_file(whole, "start/model.safetensors")
+    model = mt.from_pretrained("start")
+    model.save_pretrained("start")
+    shutil.copytree("start", "theirs")
+    shutil.rmtree("start")
+    mt.save("saved", model)
+    mt.load("saved", model)
+    for folder in ("saved", "theirs"):
+        assert AutoConfig.from_pretrained(folder).num_nextn_predict_layers == 1
+        assert_same_tensors(tensors(folder), whole)
+    del model.model.layers[2]
+    model.config.num_hidden_layers = 2
+    mt.save("pruned", model)
+    assert AutoConfig.from_pretrained("pruned").num_nextn_predict_layers == 0
+    assert not any("enorm" in name for name in tensors("pruned"))
 
 
 def test_wrapped_tensors_are_saved_without_a_config_that_would_misread_them():

@@ -18,7 +18,7 @@ from support import FAMILIES, random_ids
 from torch_ranks import on_ranks
 
 IDS = torch.from_numpy(random_ids(12 * 7)).view(12, 7)
-MOE_FAMILIES = [name for name in FAMILIES if "moe" in name or name == "mixtral"]
+MOE_FAMILIES = [name for name, keys in FAMILIES.items() if any("experts" in key for key in keys)]
 EXPERTS = ["experts.gate_up_proj", "experts.down_proj"]
 TARGETS = {
     "all linear": {"target_modules": "all-linear"},

@@ -44,7 +44,7 @@ CONFIGS = {
     "reversible post": [encoder("post", reversible=True, feed=EXPERTS)],
     "reversible, two": [encoder(reversible=True, feed=EXPERTS), encoder("post", reversible=True)],
     "activations": [
-        encoder("post", layers=1, feed={"activation": a}) for a in ACTIVATIONS if a != "swiglu"
+        encoder("post", layers=1, feed={"activation": a}) for a in ACTIVATIONS if "glu" not in a
     ],
     "vocab": [encoder(**positions("vocab", vocab_size=11))],
     "class token": [encoder(**positions("learnable", add_class_token=True))],

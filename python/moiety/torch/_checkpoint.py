@@ -30,6 +30,8 @@ from moiety.torch._model_files import is_weight, model_items, read_model
 from moiety.torch._names import TOKENIZER_ATTRIBUTE, is_from_transformers, unwrapped, unwrapped_name
 from moiety.torch._optimizer_files import load_local_state, optimizer_items, read_optimizer
 from moiety.torch._placement import ShardingInfo
+from moiety.torch._prediction_layers import carried_items
+from moiety.torch._quantized_files import ModelFiles
 from moiety.torch._replicas import drift_error, first_drifted
 from moiety.torch._saved_config import write_config
 from moiety.torch._stack import Classifier
@@ -161,7 +163,7 @@ def save(
     refuse_fsdp(sharding.parameters)
     comm = communicator_of(sharding.mesh)
     with comm.failing_together():
-        weights = model_items(model, sharding, comm)
+        weights = model_items(model, sharding, comm) + carried_items(model, comm)
         optimizer_state: list[TensorToSave] = []
         options = None
         if optimizer is not None:
@@ -243,7 +245,7 @@ def load(folder: PathName, model: nn.Module, optimizer: Optimizer | None = None)
             if is_ours
             else {}
         )
-        state, unused = read_model(model, TensorFiles(path, "model"), comm.rank)
+        state, unused = read_model(model, ModelFiles(path), comm.rank)
         keys = {unwrapped_name(key): key for key in state}
         unused += [name for name in metadata.get("modules", ()) if name not in keys]
         if unused:

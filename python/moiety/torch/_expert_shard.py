@@ -34,6 +34,7 @@ class ExpertShard(nn.Module):
     """
 
     interleaved = False
+    is_transposed = False  # whether a weight matrix is [in, out]; PEFT reads this name
 
     def __init__(self, total: int, mesh: Mesh | None) -> None:
         super().__init__()

@@ -5,7 +5,7 @@ tensors, so activation checkpointing can drop them and offloading can move them.
 """
 
 import ctypes
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -47,6 +47,7 @@ _GEMM_WEIGHTS = ("router", "up", "down", "qkv", "out")
 # C gets W + B A, which exists only during a call, and is formed again for the backward pass.
 LORA_FIELDS = {"up": ("up_a", "up_b"), "down": ("down_a", "down_b")}
 _FACTORS = {field for pair in LORA_FIELDS.values() for field in pair}
+EXPERT_FIELDS = {"up", "up_bias", "down", "down_bias", *_FACTORS}
 
 
 def _new_grad(field: str, shape: tuple[int, ...], device: torch.device) -> Tensor:
@@ -85,9 +86,6 @@ class LayerInputs:
             self.weights | other.weights,
             self.indices | other.indices,
         )
-
-    def without_lora(self) -> "LayerInputs":
-        return replace(self, weights={f: w for f, w in self.weights.items() if f not in _FACTORS})
 
 
 @dataclass(frozen=True)
@@ -240,7 +238,8 @@ class LayerFunction(torch.autograd.Function):
         gradients = {
             field: native.set_grad(field, _new_grad(field, shape, x.device))
             for field, (_, shape) in args.weights.items()
-            if field not in _FACTORS and needed & {field, *LORA_FIELDS.get(field, ())}
+            if field == "logits"
+            or (field not in _FACTORS and needed & {field, *LORA_FIELDS.get(field, ())})
         }
         native.plan_memory(BACKWARD)
         native.set_buffer("route_activations", route_activations)

@@ -11,7 +11,9 @@ from torch import Tensor, nn
 
 from moiety.torch._expert_shard import ExpertShard
 
-Factors = tuple[Tensor, Tensor]  # A as [experts, r, in], and the scaled B as [experts, out, r]
+# A as [experts, r, in], and the scaled B as [experts, out, r], so that the update is B A. For a
+# transposed weight they are the transposes of B and of A.
+Factors = tuple[Tensor, Tensor]
 
 
 class LoraShard(ExpertShard):
@@ -50,6 +52,8 @@ class LoraShard(ExpertShard):
 
 def is_per_expert(wrapper: Any) -> bool:
     """Whether a ParamWrapper has the layout above. One on a bias has not."""
+    if wrapper.get_base_layer().is_transposed:
+        return vars(wrapper).get("_param_ndim") == 3
     return bool(vars(wrapper).get("_did_swap_in_out_features"))
 
 
@@ -57,8 +61,9 @@ def lora_factors(wrapper: Any, adapter: str) -> Factors:
     """The fp32 factors of one of a ParamWrapper's adapters, for this rank's experts."""
     experts, r = len(wrapper.get_base_layer().local_range), wrapper.r[adapter]
     a, b = (matrices[adapter].weight.float() for matrices in (wrapper.lora_A, wrapper.lora_B))
-    b = b.unflatten(1, (r, experts)).permute(2, 0, 1)
-    return a.unflatten(0, (experts, r)), wrapper.scaling[adapter] * b
+    a = a.unflatten(0, (experts, r))
+    b = wrapper.scaling[adapter] * b.unflatten(1, (r, experts)).permute(2, 0, 1)
+    return (b.mT, a.mT) if wrapper.get_base_layer().is_transposed else (a, b)
 
 
 def active_factors(wrapper: Any) -> Factors | None:

@@ -12,9 +12,11 @@ from moiety.torch._checks import abbreviated
 from moiety.torch._collectives import STAGING_DEVICE, Communicator
 from moiety.torch._expert_shard import SHARD_KEY
 from moiety.torch._mesh import communicator_of
-from moiety.torch._names import SavedNames, SavedPart, unwrapped_name
+from moiety.torch._names import SavedNames, SavedPart, is_from_transformers, unwrapped_name
 from moiety.torch._placement import Placement, ShardingInfo, elements, gather_to, overlap
-from moiety.torch._tensor_files import TensorFiles, TensorToSave
+from moiety.torch._prediction_layers import prediction_tensors
+from moiety.torch._quantized_files import ModelFiles
+from moiety.torch._tensor_files import TensorToSave
 from moiety.torch._unshard import local_state_dict, shard_bounds_by_key
 
 
@@ -53,9 +55,11 @@ def model_items(model: nn.Module, sharding: ShardingInfo, comm: Communicator) ->
     ]
 
 
-def _read(files: TensorFiles, parts: list[SavedPart], span: range, dtype: torch.dtype) -> Tensor:
+def _read(files: ModelFiles, parts: list[SavedPart], span: range, dtype: torch.dtype) -> Tensor:
     flat = torch.empty(len(span), dtype=dtype, device=STAGING_DEVICE)
     for part in parts:
+        if dtype.is_floating_point and dtype.itemsize > 1:
+            files.require_floats(part.name)
         if files.shape(part.name) != part.shape:
             raise ValueError(
                 f"{part.name} in {files.folder} has the shape {files.shape(part.name)}, and the "
@@ -67,14 +71,20 @@ def _read(files: TensorFiles, parts: list[SavedPart], span: range, dtype: torch.
     return flat
 
 
-def read_model(model: nn.Module, files: TensorFiles, rank: int) -> tuple[dict[str, Any], list[str]]:
-    """Returns a state dict with this rank's shards, and the stored names that the model lacks."""
+def read_model(model: nn.Module, files: ModelFiles, rank: int) -> tuple[dict[str, Any], list[str]]:
+    """Returns a state dict with this rank's shards, and the stored names that the model lacks.
+
+    Those leave out what transformers' models never load: prediction layers and RoPE tables.
+    """
     state, sharding, naming = local_state_dict(model), ShardingInfo(model), SavedNames.of(model)
     unused, missing = set(files.names), []
+    if is_from_transformers(model):
+        unused -= {name for name in unused if name.endswith("rotary_emb.inv_freq")}
+        unused -= set(prediction_tensors(model, files.names))
     for names, tensor in _weights(state):
         placement = sharding.placement(tensor)
         namings = [
-            (SavedNames() if name in files.names else naming).parts(name, placement.shape)
+            naming.stored_parts(name, placement.shape, files.names)
             for name in map(unwrapped_name, names)
         ]
         available = [parts for parts in namings if all(part.name in files.names for part in parts)]
@@ -121,9 +131,10 @@ def accept_saved_names(
     """
     naming, sharding = SavedNames.of(model), ShardingInfo(model)
     rank, shard_bounds = communicator_of(sharding.mesh).rank, shard_bounds_by_key(model)
-    for name, parameter in model.named_parameters():
+    names = {key.removeprefix(prefix) for key in state}
+    for name, parameter in (*model.named_parameters(), *model.named_buffers()):
         placement = sharding.placement(parameter)
-        parts = [] if prefix + name in state else naming.parts(name, placement.shape)
+        parts = [] if prefix + name in state else naming.stored_parts(name, placement.shape, names)
         given = {
             part: state.pop(prefix + part.name) for part in parts if prefix + part.name in state
         }

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable
 from functools import partial
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -21,10 +21,11 @@ from moiety.torch._layer_function import (
     apply_jitter,
     run_layer,
 )
+from moiety.torch._lora import Factors
 from moiety.torch._mesh import Mesh, checked_mesh, communicator_of
 from moiety.torch._padding import non_padding_indices
 from moiety.torch._replicas import checksums
-from moiety.torch._submodules import experts_tensors, peft_chain, router_tensors
+from moiety.torch._submodules import Tensors, experts_tensors, peft_chain, router_tensors
 from moiety.torch._tensors import (
     check_tensor,
     draw_seed,
@@ -41,6 +42,22 @@ from moiety.torch._unparallelized import (
 )
 from moiety.torch._weights import Experts, Router
 
+_GATED = ("swiglu", "geglu_tanh", "glu", "clamped_swiglu")
+
+
+def _named_weights(
+    owner: str, tensors: Tensors, expected: dict[str, tuple[str, tuple[int, ...]]]
+) -> NamedWeights:
+    """`expected` has each field's tensor name and shape. Only a bias may be missing."""
+    weights = {}
+    for field, (name, shape) in expected.items():
+        tensor = tensors[name]
+        if isinstance(tensor, Tensor):
+            weights[field] = f"{owner}.{name}", shape, tensor
+        elif not field.endswith("bias"):
+            raise TypeError(f"{owner}.{name} is {tensor!r}, where a tensor is needed")
+    return weights
+
 
 class MoE(nn.Module):
     """Routes each token to its `top_k` best experts, and sums their weighted outputs.
@@ -51,8 +68,8 @@ class MoE(nn.Module):
 
     Args:
         hidden: The intermediate size of an expert.
-        activation: "swiglu", or ungated "gelu", "gelu_tanh", "relu", "silu", "leaky_relu",
-            "squared_relu", "star_relu" or "smelu".
+        activation: "swiglu", "geglu_tanh", "glu" or "clamped_swiglu", or ungated "gelu",
+            "gelu_tanh", "relu", "silu", "leaky_relu", "squared_relu", "star_relu" or "smelu".
         bias: Whether the experts' up and down projections have biases.
         router_bias: Whether the router's projection has a bias.
         normalize: Whether a token's top-k scores are divided by their sum.
@@ -68,6 +85,10 @@ class MoE(nn.Module):
         cosine_dim: Makes the router a cosine router, which projects the tokens to this size.
     """
 
+    swiglu_alpha, swiglu_limit = 1.702, 7.0  # of "clamped_swiglu"
+
+    _groups_by_best = False  # whether a group's score is its best expert's, or the sum of two
+    _experts_class = Experts
     _router_name = "gate"
     _router_kinds: tuple[type[nn.Module], ...] = (Router, nn.Linear)
 
@@ -107,8 +128,9 @@ class MoE(nn.Module):
 
         where = {"device": device, "dtype": dtype}
         self.gate = Router(dim, experts, router_bias, selection_bias, cosine_dim, **where)
-        gated = activation == "swiglu"
-        self.experts = Experts(dim, hidden, experts, gated, bias, checked_mesh(mesh), **where)
+        self.experts = self._experts_class(
+            dim, hidden, experts, activation in _GATED, bias, checked_mesh(mesh), **where
+        )
         self._aux_losses = AuxLossTracker()
 
     @property
@@ -139,8 +161,18 @@ class MoE(nn.Module):
     def _experts(self) -> Experts:
         return cast(Experts, peft_chain(self.experts)[-1])
 
+    def _router_arguments(self) -> tuple[Any, ...]:
+        """What the router's forward takes after its input."""
+        return ()
+
+    def _own_parameters(self) -> list[nn.Parameter]:
+        return list(self.parameters())
+
+    def _selection_bias_owner(self) -> nn.Module:
+        return self._router()
+
     def _selection_bias(self) -> Tensor | None:
-        return getattr(self._router(), "e_score_correction_bias", None)
+        return getattr(self._selection_bias_owner(), "e_score_correction_bias", None)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "MoE":
         """Keeps the selection bias in float32, since its updates would round away in 16 bits."""
@@ -148,7 +180,7 @@ class MoE(nn.Module):
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         after = self._selection_bias()
         if before is not None and after is not None and after.dtype != before.dtype:
-            self._router().e_score_correction_bias = before.to(after.device)
+            self._selection_bias_owner().e_score_correction_bias = before.to(after.device)
         return self
 
     def _settings(self) -> dict[str, float]:
@@ -156,7 +188,7 @@ class MoE(nn.Module):
         experts = checked_int("experts", self.num_experts, maximum=MAX_EXPERTS)
         groups = checked_int("groups", self.groups)
         top_groups = checked_int("top_groups", self.top_groups, maximum=groups)
-        if groups > 1 and (experts % groups or experts == groups):
+        if groups > 1 and (experts % groups or (experts == groups and not self._groups_by_best)):
             raise ValueError(
                 f"groups is {groups}, which does not split {experts} experts into equal groups of "
                 "2 or more; change either"
@@ -174,56 +206,60 @@ class MoE(nn.Module):
             "top_k": checked_int("top_k", self.top_k, maximum=experts // groups * top_groups),
             "router_rows": experts if cosine_dim is None else checked_int("cosine_dim", cosine_dim),
             "activation": checked_choice("activation", self.activation, ACTIVATIONS),
+            "alpha": checked_float("swiglu_alpha", self.swiglu_alpha),
+            "limit": checked_float("swiglu_limit", self.swiglu_limit, minimum=0),
+            "transposed": self._experts_class.is_transposed,
             "sigmoid": checked_choice("scores", self.scores, ("softmax", "sigmoid")),
             "normalize": bool(self.normalize),
             "groups": groups,
             "top_groups": top_groups,
+            "groups_by_best": self._groups_by_best,
             "by_priority": checked_choice("drop_order", self.drop_order, ("token", "priority")),
             "scale": checked_float("scale", self.scale, minimum=1e-30),
             **(in_training if self.training else {}),
         }
 
-    def _weights(self, router_input: Callable[[], Tensor] | None) -> NamedWeights:
-        """The layer's weights, by their fields in LayerCall."""
-        router = self._router_name
-        expert_tensors, factors = experts_tensors(self.experts)
-        tensors = {
-            "experts": expert_tensors,
-            router: router_tensors(
-                router, self.get_submodule(router), self._router_kinds, self.dim, router_input
-            ),
-        }
+    def _router_weights(self, router_input: Callable[[], Tensor] | None) -> NamedWeights:
+        name, rows = self._router_name, self.cosine_dim or self.num_experts
+        tensors = router_tensors(
+            name,
+            self.get_submodule(name),
+            self._router_kinds,
+            self.dim,
+            router_input,
+            self._router_arguments(),
+        )
+        expected = {"router": ("weight", (rows, self.dim)), "router_bias": ("bias", (rows,))}
+        if self.cosine_dim:
+            expected["anchors"] = "anchors", (self.num_experts, rows)
+            expected["temperature"] = "temperature", (1,)
+        return _named_weights(name, tensors, expected)
+
+    def _expert_weights(self, tensors: Tensors, factors: dict[str, Factors]) -> NamedWeights:
         experts = self._experts()
-        local = len(experts.local_range)
+        local, order = len(experts.local_range), -1 if experts.is_transposed else 1
         if experts.total != self.num_experts:
             raise ValueError(f"num_experts is {self.num_experts}, but there are {experts.total}")
-        rows = self.cosine_dim or self.num_experts
-        up_rows = 2 * self.hidden if self.activation == "swiglu" else self.hidden
+        up_rows = 2 * self.hidden if self.activation in _GATED else self.hidden
         expected = {
-            "router": (router, "weight", (rows, self.dim)),
-            "router_bias": (router, "bias", (rows,)),
-            "up": ("experts", experts.up_name, (local, up_rows, self.dim)),
-            "up_bias": ("experts", f"{experts.up_name}_bias", (local, up_rows)),
-            "down": ("experts", "down_proj", (local, self.dim, self.hidden)),
-            "down_bias": ("experts", "down_proj_bias", (local, self.dim)),
+            "up": (experts.up_name, (local, *(up_rows, self.dim)[::order])),
+            "up_bias": (f"{experts.up_name}_bias", (local, up_rows)),
+            "down": ("down_proj", (local, *(self.dim, self.hidden)[::order])),
+            "down_bias": ("down_proj_bias", (local, self.dim)),
         }
-        if self.cosine_dim:
-            expected["anchors"] = router, "anchors", (self.num_experts, rows)
-            expected["temperature"] = router, "temperature", (1,)
-        weights = {}
-        for field, (owner, name, shape) in expected.items():
-            tensor = tensors[owner][name]
-            if isinstance(tensor, Tensor):
-                weights[field] = f"{owner}.{name}", shape, tensor
-            elif not field.endswith("bias"):
-                raise TypeError(f"{owner}.{name} is {tensor!r}, where a tensor is needed")
+        weights = _named_weights("experts", tensors, expected)
         for field, (a_field, b_field) in LORA_FIELDS.items():
-            _, name, (_, outputs, inputs) = expected[field]
+            name, (_, rows, columns) = expected[field]
             if name in factors:
                 a, b = factors[name]
-                weights[a_field] = f"lora_A of experts.{name}", (local, a.shape[1], inputs), a
-                weights[b_field] = f"lora_B of experts.{name}", (local, outputs, a.shape[1]), b
+                weights[a_field] = f"lora_A of experts.{name}", (local, a.shape[1], columns), a
+                weights[b_field] = f"lora_B of experts.{name}", (local, rows, a.shape[1]), b
         return weights
+
+    def _weights(self, router_input: Callable[[], Tensor] | None) -> NamedWeights:
+        """The layer's weights, by their fields in LayerCall."""
+        tensors, factors = experts_tensors(self.experts)
+        return self._router_weights(router_input) | self._expert_weights(tensors, factors)
 
     def _inputs(self, tokens: int, rows: Tensor | None = None) -> LayerInputs:
         """Collects a pass's inputs. `rows` is None inside a Block, where only C has that tensor."""
@@ -245,7 +281,7 @@ class MoE(nn.Module):
         """The version counters of the weights, and of the parameters behind computed weights."""
         tensors = [tensor for _, _, tensor in inputs.weights.values()]
         if not all(isinstance(tensor, nn.Parameter) for tensor in tensors):
-            tensors += [parameter for parameter in self.parameters() if parameter.requires_grad]
+            tensors += [p for p in self._own_parameters() if p.requires_grad]
         return tuple(tensor._version for tensor in tensors if not tensor.is_inference())
 
     def _check_unparallelized(self, mesh: Mesh, rows: Tensor, versions: tuple[int, ...]) -> None:
@@ -271,7 +307,9 @@ class MoE(nn.Module):
         is_on_mesh = experts.mesh and experts.mesh.size > 1 and inputs.settings["ep"] == experts.ep
         if experts.mesh and is_on_mesh and not any(map(is_parallelized, experts.parameters())):
             if is_sharded:  # an update through `.data` changes no version
-                versions += tuple(checksums([p for p in self.parameters() if not p.is_meta], 0))
+                versions += tuple(
+                    checksums([p for p in self._own_parameters() if not p.is_meta], 0)
+                )
             self._check_unparallelized(experts.mesh, rows, versions)
         experts.hooks_stale = False
         state, local_experts = PassState(), inputs.weights["up"][1][0]

@@ -4,15 +4,30 @@ import ctypes
 import math
 import re
 import sys
+from collections.abc import Container
 from dataclasses import dataclass
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from torch import nn
 
-from moiety._native import EXPERT_DOWN, EXPERT_GATE, EXPERT_UP, PATH_BYTES, ROUTER, library
+from moiety._native import (
+    EXPERT_DOWN,
+    EXPERT_GATE,
+    EXPERT_UP,
+    NAME_SAVED,
+    NAME_STATE_DICT,
+    NAME_UNSTACKED,
+    PATH_BYTES,
+    ROUTER,
+    SELECTION_BIAS,
+    library,
+)
 
 # from_pretrained sets this attribute on a language model, to hold the tokenizer's files.
 TOKENIZER_ATTRIBUTE = "_moiety_tokenizer_files"
+
+# Splits a name into its decoder layer and the rest. In a pattern, # is the layer's number.
+_IN_LAYER = re.compile(r"(model\.(?:language_model\.)?layers\.(?:\d+|#)\.)(.+)")
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -38,11 +53,16 @@ class SavedPart:
     span: range
 
 
-def tensor_name(model_type: str, which: int, in_state_dict: bool) -> str | None:
+def tensor_name(model_type: str, which: int, form: int = NAME_STATE_DICT) -> str | None:
     """A family's name for a weight, with # for the layer and then the expert; None if unknown."""
     name = ctypes.create_string_buffer(PATH_BYTES)
-    known = library.moiety_py_tensor_name(name, model_type.encode(), which, in_state_dict)
+    known = library.moiety_py_tensor_name(name, model_type.encode(), which, form)
     return name.value.decode() if known else None
+
+
+def text_model_type(config: Any) -> str:
+    """The family of a transformers config, or of the text model in a multimodal one."""
+    return str(config.get_text_config().model_type)
 
 
 def is_from_transformers(model: nn.Module) -> bool:
@@ -54,26 +74,45 @@ class SavedNames:
     """Maps a state dict's stacked expert tensors and routers to their names in a checkpoint."""
 
     def __init__(self, model_type: str = "") -> None:
-        self._saved: dict[str, list[str]] = {}
-        for which in (ROUTER, EXPERT_GATE, EXPERT_UP, EXPERT_DOWN):
-            memory, saved = (tensor_name(model_type, which, form) for form in (True, False))
-            if memory and saved and saved not in self._saved.setdefault(memory, []):
-                self._saved[memory].append(saved)
+        self._saved = self._renames(model_type, NAME_SAVED)
+        self._unstacked = self._renames(model_type, NAME_UNSTACKED)
+
+    @staticmethod
+    def _renames(model_type: str, form: int) -> dict[str, list[str]]:
+        """Maps names within a layer. A # in a result stands for the expert."""
+        renames: dict[str, list[str]] = {}
+        for which in (ROUTER, SELECTION_BIAS, EXPERT_GATE, EXPERT_UP, EXPERT_DOWN):
+            patterns = (tensor_name(model_type, which, f) or "" for f in (NAME_STATE_DICT, form))
+            memory, saved = map(_IN_LAYER.fullmatch, patterns)
+            if memory and saved and saved[2] not in renames.setdefault(memory[2], []):
+                renames[memory[2]].append(saved[2])
+        return renames
 
     @classmethod
     def of(cls, model: nn.Module) -> "SavedNames":
-        return cls(getattr(model.config, "model_type", "") if is_from_transformers(model) else "")
+        return cls(text_model_type(model.config) if is_from_transformers(model) else "")
 
     def parts(self, name: str, shape: tuple[int, ...]) -> list[SavedPart]:
         """The saved tensors for the state dict's tensor with this name and unsharded shape."""
-        span, layer = range(math.prod(shape)), re.search(r"\d+", name)
-        forms = self._saved.get(name.replace(layer[0], "#", 1), []) if layer else []
-        forms = [form.replace("#", layer[0], 1) for form in forms] if layer else []
-        if not forms or "#" not in forms[0]:
-            return [SavedPart(forms[0] if forms else name, shape, span)]
-        part_shape = (shape[1] // len(forms), *shape[2:])
-        names = [form.replace("#", str(expert)) for expert in range(shape[0]) for form in forms]
-        size = math.prod(part_shape)
-        return [
-            SavedPart(name, part_shape, span[i * size :][:size]) for i, name in enumerate(names)
-        ]
+        return _split(name, shape, self._saved)
+
+    def stored_parts(
+        self, name: str, shape: tuple[int, ...], stored: Container[str]
+    ) -> list[SavedPart]:
+        """Like `parts`, in whichever form is stored: experts may be stacked or separate."""
+        for renames in ({}, self._saved, self._unstacked):
+            parts = _split(name, shape, renames)
+            if any(part.name in stored for part in parts):
+                return parts
+        return self.parts(name, shape)
+
+
+def _split(name: str, shape: tuple[int, ...], renames: dict[str, list[str]]) -> list[SavedPart]:
+    span, in_layer = range(math.prod(shape)), _IN_LAYER.fullmatch(name)
+    forms = [in_layer[1] + form for form in renames.get(in_layer[2], [])] if in_layer else []
+    if not forms or "#" not in forms[0]:
+        return [SavedPart(forms[0] if forms else name, shape, span)]
+    part_shape = (shape[1] // len(forms), *shape[2:])
+    names = [form.replace("#", str(expert)) for expert in range(shape[0]) for form in forms]
+    size = math.prod(part_shape)
+    return [SavedPart(name, part_shape, span[i * size :][:size]) for i, name in enumerate(names)]

@@ -65,10 +65,10 @@ def _capture_mask(attention: Any, arguments: tuple[Any, ...], keywords: dict[str
         # Earlier releases of transformers 5 call the KV cache past_key_values.
         cache = keywords.get("cache", keywords.get("past_key_values"))
         layer_index = getattr(attention, "layer_idx", None)
-        cached = (
-            None if cache is None or layer_index is None else int(cache.get_seq_length(layer_index))
-        )
         batch, length, _ = (arguments[0] if arguments else keywords["hidden_states"]).shape
+        # A linear attention's mask has only the new tokens, and its cache has no length.
+        has_past = layer_index is not None and mask.shape[-1] > length
+        cached = int(cache.get_seq_length(layer_index)) if cache is not None and has_past else None
         _captured.mask = _token_mask(mask, batch, length, cached)
 
 
@@ -78,15 +78,16 @@ def capture_attention_mask(layer: Any, _: object = None) -> None:
 
     This also runs as the layer's forward pre-hook, because the user may replace the attention.
     """
-    if _capture_mask not in layer.self_attn._forward_pre_hooks.values():
-        layer.self_attn.register_forward_pre_hook(_capture_mask, with_kwargs=True)
+    attention = layer.self_attn if hasattr(layer, "self_attn") else layer.linear_attn
+    if _capture_mask not in attention._forward_pre_hooks.values():
+        attention.register_forward_pre_hook(_capture_mask, with_kwargs=True)
 
 
 def pop_captured_mask(x: Tensor) -> Tensor | None:
     """The token mask of the attention that ran just before the MoE block with input `x`, if any."""
     mask, _captured.mask = _captured.mask, None
     if mask is not None and mask.shape != x.shape[:-1]:
-        mask = None
+        mask = mask.flatten() if x.shape[:-1] == (mask.numel(),) else None
     if in_backward():
         return _for_recompute.get(x.untyped_storage(), mask)
     _for_recompute[x.untyped_storage()] = mask

@@ -17,6 +17,8 @@ from moiety.torch._expert_shard import has_shards, is_shard_key
 from moiety.torch._lora import LoraShard
 from moiety.torch._mesh import communicator_of
 from moiety.torch._placement import ShardingInfo
+from moiety.torch._routed_experts import RoutedExperts
+from moiety.torch._submodules import peft_chain
 from moiety.torch._tensor_files import read_json
 from moiety.torch._unshard import gathered_state_dict
 
@@ -106,6 +108,10 @@ def load_unsharded_adapter(model: Any, *arguments: Any, **options: Any) -> Any:
             )
 
 
+def _needs_our_wrapper(module: nn.Module) -> bool:
+    return has_shards(module) or isinstance(peft_chain(module)[-1], RoutedExperts)
+
+
 def _adapt_wrapper(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     if name not in ("base_layer", "original_module", "base_model") or child is None:
         return
@@ -113,7 +119,7 @@ def _adapt_wrapper(parent: nn.Module, name: str, child: nn.Module | None) -> Non
     if is_peft_model(parent):
         if has_shards(child):
             vars(parent)["save_pretrained"] = partial(_save_adapters, parent)
-    elif kind.__module__.startswith("peft.") and has_shards(child):
+    elif kind.__module__.startswith("peft.") and _needs_our_wrapper(child):
         from moiety.torch import _peft_wrappers
 
         for ours in (_peft_wrappers.ParamWrapper, _peft_wrappers.ModulesToSaveWrapper):

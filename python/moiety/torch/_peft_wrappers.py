@@ -1,4 +1,4 @@
-"""Subclasses of PEFT's wrappers, for modules that hold sharded experts.
+"""Subclasses of PEFT's wrappers, for experts that are sharded or that the model calls itself.
 
 They keep PEFT's class names, because PEFT recognizes its wrappers by name. Importing this module
 imports PEFT.
@@ -12,7 +12,8 @@ from peft.utils import other
 from torch import Tensor
 
 from moiety.torch._expert_shard import is_shard_key
-from moiety.torch._lora import LoraShard, is_per_expert, lora_factors
+from moiety.torch._lora import LoraShard, active_factors, is_per_expert, lora_factors
+from moiety.torch._routed_experts import RoutedExperts
 
 
 class ParamWrapper(layer.ParamWrapper):
@@ -23,6 +24,8 @@ class ParamWrapper(layer.ParamWrapper):
         experts: Any = self.get_base_layer()
         self.num_experts = experts.total
         super().update_layer(adapter_name, *arguments, **options)
+        if experts.ep == 1:
+            return
         if not is_per_expert(self):
             raise NotImplementedError(
                 f"PEFT's adapter on {self.parameter_name} cannot be sharded over ep={experts.ep} "
@@ -36,6 +39,15 @@ class ParamWrapper(layer.ParamWrapper):
         a, b = lora_factors(self, adapter_name)
         weight: Tensor = getattr(self.get_base_layer(), self.parameter_name)
         return torch.bmm(b, a).to(weight)
+
+    def forward(self, x: Tensor, *arguments: Any, **options: Any) -> Any:
+        """Passes the factors on to experts that take them, so that no adapted weight is kept."""
+        if not isinstance(self.get_base_layer(), RoutedExperts) or not is_per_expert(self):
+            return super().forward(x, *arguments, **options)
+        self._check_forward_args(x, *arguments, **options)
+        if factors := active_factors(self):
+            options["lora"] = options.get("lora", {}) | {self.parameter_name: factors}
+        return self.base_layer(x, *arguments, **options)
 
 
 class ModulesToSaveWrapper(other.ModulesToSaveWrapper):

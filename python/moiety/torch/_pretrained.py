@@ -1,5 +1,6 @@
 """mt.from_pretrained: transformers' own models, with mt.MoE in place of their MoE blocks."""
 
+import copy
 import warnings
 from functools import partial
 from pathlib import Path
@@ -10,27 +11,29 @@ import torch
 from moiety._native import ROUTER, PathName, check_base, find_model
 from moiety.torch._checks import abbreviated
 from moiety.torch._mesh import Mesh, checked_mesh
+from moiety.torch._model_building import empty_model
 from moiety.torch._model_files import accept_saved_names, read_model
-from moiety.torch._names import TOKENIZER_ATTRIBUTE, tensor_name
-from moiety.torch._padding import capture_attention_mask
+from moiety.torch._names import TOKENIZER_ATTRIBUTE, is_from_transformers, tensor_name
 from moiety.torch._peft_models import (
     ADAPTER_CONFIG,
     base_of_adapter,
     load_unsharded_adapter,
     with_adapter,
 )
-from moiety.torch._saved_config import drop_prediction_layers
-from moiety.torch._sparse_block import SparseBlock
+from moiety.torch._prediction_layers import carried_names, carry, prediction_tensors
+from moiety.torch._quantized_files import ModelFiles
 from moiety.torch._stack import Stack
-from moiety.torch._tensor_files import TensorFiles, read_json
+from moiety.torch._tensor_files import read_json
 from moiety.torch._tokenizer_files import read_tokenizer_files
 from moiety.torch._unparallelized import register_mesh
-from moiety.torch._unshard import save_if_unsharded
+from moiety.torch._unshard import save_whole_model
 
 # Keywords of transformers that only concern downloading. Nothing is downloaded here.
 _DOWNLOAD_KEYWORDS = ("token", "proxies", "local_files_only")
 # Keywords that transformers' configs accept without having an attribute of that name.
 _IMPLEMENTATION_KEYWORDS = ("attn_implementation", "experts_implementation")
+# Published model types that transformers knows under another name.
+_ALIASES = {"kimi_k2": "deepseek_v3"}
 
 
 def _refuse_unknown(names: list[str]) -> None:
@@ -72,51 +75,59 @@ def _locate(
     return find_model(Path(name, subfolder) if subfolder else name)
 
 
+def _config_class(transformers: Any, stored: dict[str, Any], path: Path) -> Any:
+    model_type, text_config = str(stored.get("model_type")), stored.get("text_config")
+    model_type = _ALIASES.get(model_type, model_type)
+    family = f"{model_type}_text" if isinstance(text_config, dict) else model_type
+    if not tensor_name(family, ROUTER):
+        raise ValueError(
+            f"{path}: model_type is {stored.get('model_type')!r}, which is not one of moiety's "
+            "families; put moiety.torch.MoE into that model yourself"
+        )
+    if model_type not in transformers.CONFIG_MAPPING:
+        raise ImportError(
+            f"transformers {transformers.__version__} has no {model_type}; run "
+            "`pip install -U transformers`"
+        )
+    return transformers.CONFIG_MAPPING[model_type]
+
+
 def _read_config(transformers: Any, folder: Path, settings: dict[str, Any]) -> Any:
     stored = read_json(folder / "config.json")
-    if not tensor_name(str(stored.get("model_type")), ROUTER, True):
-        raise ValueError(
-            f"{folder / 'config.json'}: model_type is {stored.get('model_type')!r}, which is not "
-            "one of moiety's families; put moiety.torch.MoE into that model yourself"
-        )
-    if stored.get("quantization_config") or settings.get("quantization_config"):
-        raise ValueError(f"{folder} is, or would be, quantized; use floating-point weights")
+    config_class = _config_class(transformers, stored, folder / "config.json")
+    if settings.get("quantization_config"):
+        raise ValueError(f"{folder} would be quantized; leave quantization_config out")
     if (folder / ADAPTER_CONFIG).exists():
         raise NotImplementedError(
             f"{folder} also holds a PEFT adapter, which would be left out; move it to a folder of "
             "its own, and open that"
         )
+    # The weights become floats, and the model is transformers' own.
+    for keys in (stored, stored.get("text_config") or {}):
+        keys.pop("quantization_config", None)
+        keys.pop("auto_map", None)
+    stored["model_type"] = config_class.model_type
     # transformers drops some keywords without listing them as unused.
-    stored_config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    _refuse_unknown(
-        [k for k in settings if not (k in _IMPLEMENTATION_KEYWORDS or hasattr(stored_config, k))]
-    )
-    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False, **settings)
-    drop_prediction_layers(config)
+    whole = config_class.from_dict(copy.deepcopy(stored))
+    text = whole.get_text_config()
+    own = {k: v for k, v in settings.items() if k in _IMPLEMENTATION_KEYWORDS or hasattr(whole, k)}
+    others = settings.keys() - own.keys() - {"quantization_config"}
+    _refuse_unknown(sorted(key for key in others if not hasattr(text, key)))
+    if others:
+        stored["text_config"] |= {key: settings[key] for key in others}
+    config = config_class.from_dict(stored, **own)
+    config.name_or_path = folder
     return config
 
 
-def _replace_blocks(model: Any, mesh: Mesh | None) -> None:
-    config = model.config
-    pattern = tensor_name(config.model_type, ROUTER, True) or ""
-    *_, block_name, router_name, _ = pattern.split(".")
-    for layer in model.model.layers:
-        block = getattr(layer, block_name)
-        if not hasattr(block, "experts"):
-            continue
-        if config.hidden_act not in ("silu", "swish"):
-            raise ValueError(f"hidden_act is {config.hidden_act!r}; gated experts need 'silu'")
-        setattr(layer, block_name, SparseBlock(block, router_name, config, mesh))
-        capture_attention_mask(layer)
-        layer.register_forward_pre_hook(capture_attention_mask)
-
-
-def _load_weights(model: Any, folder: Path, mesh: Mesh | None) -> None:
+def _load_weights(model: Any, files: ModelFiles, mesh: Mesh | None) -> None:
     """Loads the weights into a model that is on the meta device."""
-    state, unused = read_model(model, TensorFiles(folder, "model"), mesh.rank if mesh else 0)
+    state, unused = read_model(model, files, mesh.rank if mesh else 0)
     model.load_state_dict(state, assign=True)
-    if unused := [name for name in unused if not name.endswith("rotary_emb.inv_freq")]:
-        warnings.warn(f"the model does not use {abbreviated(unused)} of {folder}", stacklevel=4)
+    if unused:
+        warnings.warn(
+            f"the model does not use {abbreviated(unused)} of {files.folder}", stacklevel=4
+        )
 
 
 def _load_generation_config(model: Any, folder: Path) -> None:
@@ -129,7 +140,7 @@ def _load_generation_config(model: Any, folder: Path) -> None:
 def _classifier(folder: Path, mesh: Mesh | None, dtype: torch.dtype, config: dict[str, Any]) -> Any:
     with torch.device("meta"):
         model = Stack.from_config(config, mesh).to(dtype)
-    _load_weights(model, folder, mesh)
+    _load_weights(model, ModelFiles(folder), mesh)
     return model
 
 
@@ -140,13 +151,10 @@ def _language_model(
 
     if int(transformers.__version__.split(".")[0]) < 5:
         raise ImportError("from_pretrained needs transformers 5; run `pip install -U transformers`")
-    config = _read_config(transformers, folder, settings)
-    with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
-    _replace_blocks(model, mesh)
-    model.model.rotary_emb = type(model.model.rotary_emb)(config)  # its table is not saved
-
-    _load_weights(model, folder, mesh)
+    model = empty_model(_read_config(transformers, folder, settings), dtype, mesh)
+    files = ModelFiles(folder)
+    _load_weights(model, files, mesh)
+    carry(model, files, prediction_tensors(model, files.names))
     for part in (*model.modules(), *model.parameters(), *model.buffers()):
         part._is_hf_initialized = True  # else a wrapping model's post_init reinitializes it
     _load_generation_config(model, folder)
@@ -154,9 +162,11 @@ def _language_model(
     model.register_load_state_dict_pre_hook(accept_saved_names)
     if mesh:
         register_mesh([model], mesh)
+    if carried_names(model):
+        model.save_pretrained = partial(save_whole_model, model)
     if mesh and mesh.ep > 1:
-        for part in (model, model.model):
-            part.save_pretrained = partial(save_if_unsharded, part)
+        for part in filter(is_from_transformers, model.modules()):
+            part.save_pretrained = partial(save_whole_model, part)
         model.load_adapter = partial(load_unsharded_adapter, model)
         # A rank that has finished must still run its experts for the others.
         model.generate = partial(type(model).generate, model, synced_gpus=True)

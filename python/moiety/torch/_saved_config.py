@@ -5,18 +5,11 @@ import re
 from pathlib import Path
 from typing import Any
 
+from moiety.torch._prediction_layers import describe_prediction_layers
 from moiety.torch._sparse_block import describe_routing
-
-PREDICTION_LAYERS = "num_nextn_predict_layers"
 
 # Matches the name of a tensor that an adapter, a parametrization, pruning or weight_norm wraps.
 _WRAPPED = re.compile(r"\.(base_layer|original_module|parametrizations)\.|_(orig|g)$")
-
-
-def drop_prediction_layers(config: Any) -> None:
-    """GLM checkpoints have extra multi-token prediction layers, which the model does not load."""
-    if getattr(config, PREDICTION_LAYERS, 0):
-        setattr(config, PREDICTION_LAYERS, 0)
 
 
 def write_config(model: Any, folder: Path) -> None:
@@ -25,8 +18,8 @@ def write_config(model: Any, folder: Path) -> None:
         return
     config = copy.deepcopy(model.config)
     config.architectures, config.dtype = [type(model).__name__], model.dtype
-    drop_prediction_layers(config)
-    describe_routing(model, config)
+    describe_prediction_layers(model, config)
+    describe_routing(model, config.get_text_config())
     config.save_pretrained(folder)
     if generation := getattr(model, "generation_config", None):
         generation.to_json_file(folder / "generation_config.json")

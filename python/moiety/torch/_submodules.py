@@ -96,10 +96,12 @@ def router_tensors(
     kinds: Sequence[type[nn.Module]],
     dim: int,
     router_input: Callable[[], Tensor] | None,
+    arguments: tuple[Any, ...] = (),
 ) -> Tensors:
     """Returns the router's weights. If it has forward hooks, it also runs on `router_input()`.
 
     `router_input` is None where only C has the input, and forward hooks are then refused.
+    `arguments` are those that the router takes after its input.
     """
     chain = peft_chain(module)
     router = chain[-1]
@@ -118,12 +120,12 @@ def router_tensors(
         rows = next(router.parameters()).new_zeros(1, dim)
     given, seen = rows.clone(), []
 
-    def record(_: nn.Module, arguments: tuple[Any, ...], output: Any) -> None:
-        if arguments and arguments[0] is given:
+    def record(_: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
+        if list(map(id, inputs)) == list(map(id, (given, *arguments))):
             seen.append((read(), _as_list(output), [t.detach().clone() for t in _as_list(output)]))
 
     with router.register_forward_hook(record, prepend=True):
-        returned = _as_list(module(given))
+        returned = _as_list(module(given, *arguments))
     if len(seen) == 1:
         tensors, produced, values = seen[0]
         is_same = list(map(id, returned)) == list(map(id, produced))
@@ -152,7 +154,7 @@ def _acts_per_expert(function: nn.Module, shape: tuple[int, ...]) -> bool:
     return True
 
 
-def _refuse_over_shards(experts: Experts) -> None:
+def refuse_over_shards(experts: Experts) -> None:
     """Refuses weight changes whose tensors would differ by rank, but count as replicas."""
     what = "pruning or a weight hook" if experts._forward_pre_hooks else None
     for key, functions in getattr(experts, "parametrizations", {}).items():
@@ -174,7 +176,7 @@ def experts_tensors(module: nn.Module) -> tuple[Tensors, dict[str, Factors]]:
     for part in chain:
         refuse_hooks("experts", part)
     if experts.ep > 1:
-        _refuse_over_shards(experts)
+        refuse_over_shards(experts)
     wrappers: list[Any] = [part for part in chain if _peft_kind(part) == "ParamWrapper"]
     if not all(map(is_per_expert, wrappers)):
         return module(None), {}

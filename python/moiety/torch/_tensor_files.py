@@ -4,7 +4,7 @@ import json
 import math
 import os
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -153,14 +153,18 @@ class TensorFiles:
             if duplicates := self._files.keys() & file.keys():
                 raise ValueError(f"{path} holds {min(duplicates)}, as another shard does; keep one")
             self._files |= dict.fromkeys(file.keys(), file)
-        self.names = self._files.keys()
+        self.names: Set[str] = self._files.keys()
+
+    def dtype(self, name: str) -> str:
+        """The format's name for the stored dtype, such as BF16."""
+        return str(self._files[name].get_slice(name).get_dtype())
 
     def shape(self, name: str) -> tuple[int, ...]:
         return tuple(self._files[name].get_slice(name).get_shape())
 
     def read(self, name: str, span: range) -> Tensor:
         """Returns the elements `span` as a flat tensor, which may be a view of the mapped file."""
-        shape, file = self.shape(name), self._files[name]
+        shape, file = TensorFiles.shape(self, name), self._files[name]
         if not math.prod(shape) or not shape:
             return elements(file.get_tensor(name), span)
         row_size = math.prod(shape[1:])

@@ -9,6 +9,7 @@ _PATTERNS = (
     *("tokenizer*", "tokenization_*.py", "special_tokens_map.json", "added_tokens.json"),
     *("vocab*", "merges.txt", "*.model", "*.spm", "*.tiktoken", "tekken*.json"),
     *("chat_template*", "additional_chat_templates/**/*"),
+    "*processor_config.json",  # how a multimodal model prepares images and videos
 )
 
 

@@ -7,11 +7,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from moiety.torch._expert_shard import SHARD_KEY, ExpertShard, is_shard_key
+from moiety.torch._expert_shard import SHARD_KEY, ExpertShard, has_shards, is_shard_key
 from moiety.torch._grad_sync import SYNC_ATTRIBUTE
 from moiety.torch._mesh import communicator_of
 from moiety.torch._names import Model
 from moiety.torch._placement import ShardingInfo, gather_to
+from moiety.torch._prediction_layers import carried_names, carried_state
 
 
 def shard_bounds_by_key(model: nn.Module) -> dict[str, Tensor]:
@@ -95,16 +96,22 @@ def unshard(model: Model) -> Model:
         if isinstance(vars(module).get("save_pretrained"), partial):
             for method in ("save_pretrained", "load_adapter", "generate"):
                 vars(module).pop(method, None)
+            if carried_names(module):
+                vars(module)["save_pretrained"] = partial(save_whole_model, module)
     return full
 
 
-def save_if_unsharded(model: Any, *arguments: Any, **options: Any) -> None:
-    """save_pretrained for a transformers model with sharded experts. Needs a full state dict."""
+def save_whole_model(model: Any, *arguments: Any, **options: Any) -> None:
+    """save_pretrained with the prediction layers. Sharded experts need a full state dict."""
     state = options.get("state_dict")
-    if state is None or any(map(is_shard_key, state)):
+    if has_shards(model) and (state is None or any(map(is_shard_key, state))):
         raise RuntimeError(
             "save_pretrained would write only this rank's experts; call moiety.torch.save(folder, "
             "model) on all ranks, which writes a folder that transformers opens, or pass "
             "state_dict=moiety.torch.full_state_dict(model)"
+        )
+    if carried_names(model) and not getattr(model, "_hf_peft_config_loaded", False):
+        options["state_dict"] = (model.state_dict() if state is None else state) | carried_state(
+            model
         )
     type(model).save_pretrained(model, *arguments, **options)

@@ -81,7 +81,7 @@ class Experts(ExpertShard):
     """This rank's experts, stacked along the first axis. Each weight is [out, in].
 
     SwiGLU's gate_up_proj holds the gate projection, which goes through SiLU, and then the up
-    projection.
+    projection. A clamped SwiGLU's has a gate and an up output in turn.
     """
 
     hooks_stale = False  # set by conversion and loading, which can remove the gradient hooks
@@ -104,6 +104,8 @@ class Experts(ExpertShard):
         }
         if bias:
             self.shapes |= {f"{name}_bias": shape[:1] for name, shape in self.shapes.items()}
+        if self.is_transposed:
+            self.shapes = {name: shape[::-1] for name, shape in self.shapes.items()}
         for name, shape in self.shapes.items():
             setattr(
                 self,
@@ -158,8 +160,14 @@ class Experts(ExpertShard):
         for index, expert in enumerate(self.local_range):
             generator = generator_of(expert)
             for name in self.shapes:
-                fan_in = self.shapes[name.removesuffix("_bias")][1]
+                fan_in = self.shapes[name.removesuffix("_bias")][0 if self.is_transposed else 1]
                 _init_uniform(getattr(self, name)[index], fan_in, generator)
+
+
+class TransposedExperts(Experts):
+    """Each weight is [in, out]."""
+
+    is_transposed = True
 
 
 def _data_parallel_error(wrapper: str) -> NotImplementedError:

@@ -19,7 +19,7 @@ from moiety.torch._importing.layers import colossal, layers_in
 from moiety.torch._importing.rank_files import COLOSSAL_NAME, RankState, open_ranks
 from moiety.torch._names import SavedNames
 from moiety.torch._placement import elements
-from moiety.torch._saved_config import PREDICTION_LAYERS
+from moiety.torch._prediction_layers import PREDICTION_LAYERS
 from moiety.torch._tensor_files import (
     TensorToSave,
     indexed_files,

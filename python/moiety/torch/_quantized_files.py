@@ -1,0 +1,122 @@
+"""Reads a model's files in which MXFP4 or block-scaled FP8 weights appear as their float values."""
+
+import math
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from moiety.torch._placement import elements
+from moiety.torch._tensor_files import TensorFiles, read_json
+
+_FP8_SCALES = "_scale_inv"
+_MXFP4_BLOCKS, _MXFP4_SCALES = "_blocks", "_scales"
+_MXFP4_BLOCK = 32  # values that share a scale; two are in each byte
+_E2M1_MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
+_FLOATS = ("F64", "F32", "F16", "BF16")
+
+
+class ModelFiles(TensorFiles):
+    """`names` has a quantized weight under the name that it has in floats, and lacks its scales."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder, "model")
+        stored = set(self.names)
+        blocks = (name for name in stored if name.endswith(_MXFP4_BLOCKS))
+        stems = {name.removesuffix(_MXFP4_BLOCKS) for name in blocks} - stored
+        self._mxfp4 = {stem for stem in stems if stem + _MXFP4_SCALES in stored}
+        self._fp8 = {name for name in stored if name + _FP8_SCALES in stored}
+        parts = {stem + end for stem in self._mxfp4 for end in (_MXFP4_BLOCKS, _MXFP4_SCALES)}
+        parts |= {name + _FP8_SCALES for name in self._fp8}
+        # A static scale of the activations has no use once the weights are floats.
+        parts |= {name.removesuffix("weight") + "activation_scale" for name in self._fp8}
+        self.names = (stored - parts) | self._mxfp4
+        self._fp8_block = self._read_fp8_block() if self._fp8 else (1, 1)
+        for name in sorted(self._mxfp4):
+            self._check_mxfp4(name)
+        for name in sorted(self._fp8):
+            self._check_fp8(name)
+
+    def _read_fp8_block(self) -> tuple[int, int]:
+        path = self.folder / "config.json"
+        config = read_json(path).get("quantization_config") if path.exists() else None
+        size = config.get("weight_block_size", [128, 128]) if isinstance(config, dict) else None
+        if not isinstance(size, list) or [type(n) is int and n > 0 for n in size] != [True] * 2:
+            raise ValueError(
+                f"{min(self._fp8)} in {self.folder} has FP8 scales, but the "
+                f"quantization_config.weight_block_size of {path} is {size!r}; set it to the rows "
+                "and columns that share a scale, such as [128, 128]"
+            )
+        return size[0], size[1]
+
+    def _require(self, name: str, dtypes: tuple[str, ...], shape: tuple[int, ...]) -> None:
+        if self.dtype(name) not in dtypes or super().shape(name) != shape:
+            raise ValueError(
+                f"{name} in {self.folder} is {self.dtype(name)} {super().shape(name)}, where "
+                f"{' or '.join(dtypes)} {shape} is needed; restore the folder from a copy"
+            )
+
+    def _check_mxfp4(self, name: str) -> None:
+        scales = (*super().shape(name + _MXFP4_SCALES), 1, 1, 1)[:3]
+        self._require(name + _MXFP4_SCALES, ("U8",), scales)
+        self._require(name + _MXFP4_BLOCKS, ("U8",), (*scales, _MXFP4_BLOCK // 2))
+
+    def _check_fp8(self, name: str) -> None:
+        *experts, rows, columns = self.shape(name) if self.shape(name)[1:] else (1, 1)
+        self._require(name, ("F8_E4M3",), (*experts, rows, columns))
+        blocks = (-(-size // n) for size, n in zip((rows, columns), self._fp8_block, strict=True))
+        self._require(name + _FP8_SCALES, _FLOATS, (*experts, *blocks))
+
+    def is_quantized(self, name: str) -> bool:
+        return name in self._mxfp4 or name in self._fp8
+
+    def require_floats(self, name: str) -> None:
+        """Refuses a weight whose stored numbers are not its values."""
+        if not self.is_quantized(name) and self.dtype(name) not in _FLOATS:
+            raise ValueError(
+                f"{name} in {self.folder} is {self.dtype(name)}, so it is quantized in a form that "
+                "moiety cannot read; use floating-point, MXFP4 or block-scaled FP8 weights"
+            )
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        if name not in self._mxfp4:
+            return super().shape(name)
+        experts, outputs, blocks = super().shape(name + _MXFP4_SCALES)
+        return experts, blocks * _MXFP4_BLOCK, outputs
+
+    def _stored_matrix(self, name: str, index: int, axes: int = 2) -> Tensor:
+        """One of a stored tensor's matrices, each of which takes its last `axes` axes."""
+        shape = super().shape(name)[-axes:]
+        size = math.prod(shape)
+        return super().read(name, range(index * size, (index + 1) * size)).view(shape)
+
+    def _mxfp4_matrix(self, name: str, index: int) -> Tensor:
+        """The blocks lie along the inputs, and the float weight is [in, out]."""
+        pairs = self._stored_matrix(name + _MXFP4_BLOCKS, index, axes=3).int()
+        magnitudes = torch.tensor(_E2M1_MAGNITUDES, dtype=torch.float32, device="cpu")
+        codes = torch.stack([pairs & 15, pairs >> 4], -1).flatten(2)
+        exponents = self._stored_matrix(name + _MXFP4_SCALES, index).int() - 127
+        return torch.cat([magnitudes, -magnitudes])[codes].ldexp(exponents[..., None]).flatten(1).T
+
+    def _fp8_matrix(self, name: str, index: int) -> Tensor:
+        values = self._stored_matrix(name, index).float()
+        scales = self._stored_matrix(name + _FP8_SCALES, index).float()
+        rows, columns = (
+            torch.arange(size, device="cpu") // min(block, size)
+            for size, block in zip(values.shape, self._fp8_block, strict=True)
+        )
+        return values.mul_(scales[rows][:, columns])
+
+    def read(self, name: str, span: range) -> Tensor:
+        """Dequantizes only the matrices that `span` touches."""
+        if not self.is_quantized(name):
+            return super().read(name, span)
+        matrix = self._mxfp4_matrix if name in self._mxfp4 else self._fp8_matrix
+        size = math.prod(self.shape(name)[-2:])
+        touched = range(span.start // size, -(-span.stop // size)) if span else range(0)
+        values = torch.empty(
+            len(touched), *self.shape(name)[-2:], dtype=torch.float32, device="cpu"
+        )
+        for index, out in zip(touched, values, strict=True):
+            out.copy_(matrix(name, index))
+        return elements(values, span, touched.start * size)
