@@ -13,7 +13,7 @@ static const char *const type_names[ROPE_KIND_COUNT] = {"default", "linear", "ll
                                                         "proportional"};
 
 enum {
-    LLAMA3 = 1 << ROPE_LLAMA3,
+    LLAMA3 = 1 << ROPE_BY_PARTS,
     YARN = 1 << ROPE_YARN,
     ANY_TYPE = (1 << ROPE_KIND_COUNT) - 1,
     MROPE = 1 << ROPE_KIND_COUNT,
@@ -146,7 +146,7 @@ static void read_yarn(rope_reader in, rope_spec *rope, bool is_shared)
 static void read_scaling(rope_reader in, rope_spec *rope, bool is_shared)
 {
     if (rope->kind == ROPE_DEFAULT) return;
-    if (rope->kind == ROPE_LLAMA3 || rope->kind == ROPE_YARN)
+    if (rope->kind == ROPE_BY_PARTS || rope->kind == ROPE_YARN)
         rope->original_length = read_original_length(in, is_shared);
     if (rope->kind == ROPE_YARN) {
         read_yarn(in, rope, is_shared);
@@ -154,7 +154,7 @@ static void read_scaling(rope_reader in, rope_spec *rope, bool is_shared)
     }
     const bool is_unscaled = rope->kind == ROPE_PROPORTIONAL && !json_has(in.settings, "factor");
     rope->factor = is_unscaled ? 1 : number_above(in, "factor", 0);
-    if (rope->kind != ROPE_LLAMA3) return;
+    if (rope->kind != ROPE_BY_PARTS) return;
     rope->low_freq_factor = number_above(in, "low_freq_factor", 0);
     rope->high_freq_factor = number_above(in, "high_freq_factor", rope->low_freq_factor);
 }
@@ -223,7 +223,7 @@ static json_object *scaling_to_json(const rope_spec *rope, const json_object *gi
     json_object *out = JSON_OBJECT({"rope_type", json_object_new_string(type_names[rope->kind])});
     const bool is_yarn = rope->kind == ROPE_YARN;
     if (rope->kind != ROPE_DEFAULT) set_number(out, "factor", rope->factor);
-    if (rope->kind == ROPE_LLAMA3 || is_yarn) {
+    if (rope->kind == ROPE_BY_PARTS || is_yarn) {
         set_number(out, is_yarn ? "beta_slow" : "low_freq_factor", rope->low_freq_factor);
         set_number(out, is_yarn ? "beta_fast" : "high_freq_factor", rope->high_freq_factor);
         json_object_object_add(out, ORIGINAL_LENGTH, json_object_new_int64(rope->original_length));

@@ -6,8 +6,7 @@
 
 typedef struct {
     experts_spec expert;
-    bool
-        has_sigmoid_gate; /* the output is scaled by sigmoid(w . x), as Qwen2-MoE's shared expert */
+    bool has_sigmoid_gate; /* the output is scaled by sigmoid(w . x) */
 } mlp_spec;
 
 typedef struct {

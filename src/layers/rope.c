@@ -13,7 +13,7 @@ bool rope_equal(const rope_spec *a, const rope_spec *b)
            a->unrotated_pairs == b->unrotated_pairs;
 }
 
-static float llama3_frequency(float frequency, const rope_spec *spec)
+static float frequency_by_parts(float frequency, const rope_spec *spec)
 {
     const float factor = (float)spec->factor;
     const float period = 1 / frequency * (float)(2 * PINNED_PI);
@@ -48,7 +48,7 @@ static float frequency_of(int64_t pair, const rope_spec *spec)
     const float inverse =
         (float)pinned_pow((float)spec->theta, (float)(2 * pair) / (float)spec->width);
     if (spec->kind == ROPE_DEFAULT) return 1 / inverse;
-    if (spec->kind == ROPE_LLAMA3) return llama3_frequency(1 / inverse, spec);
+    if (spec->kind == ROPE_BY_PARTS) return frequency_by_parts(1 / inverse, spec);
     if (spec->kind == ROPE_YARN) return yarn_frequency(inverse, pair, spec);
     const bool rotates = pair < rope_cols(spec) / 2 - spec->unrotated_pairs;
     return rotates ? 1 / inverse / (float)spec->factor : 0;

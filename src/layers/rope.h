@@ -6,7 +6,7 @@
 typedef enum {
     ROPE_DEFAULT,
     ROPE_LINEAR,       /* every frequency is divided by `factor` */
-    ROPE_LLAMA3,       /* only the low frequencies are divided */
+    ROPE_BY_PARTS,     /* NTK-by-parts: only the low frequencies are divided */
     ROPE_YARN,         /* the same, with another ramp between the two, and a factor on the table */
     ROPE_PROPORTIONAL, /* like ROPE_LINEAR, but the lowest frequencies are zero */
     ROPE_KIND_COUNT,
@@ -18,9 +18,9 @@ typedef struct {
     int64_t width; /* how many of a head's elements are rotated; an odd count is rounded up */
     rope_kind kind;
     double factor;
-    /* Llama 3 and YaRN scale a frequency fully if it makes fewer than `low_freq_factor` rotations
-     * in `original_length` positions, and not at all if it makes more than `high_freq_factor`. YaRN
-     * calls these beta_slow and beta_fast. */
+    /* NTK-by-parts and YaRN scale a frequency fully if it makes fewer than `low_freq_factor`
+     * rotations in `original_length` positions, and not at all if it makes more than
+     * `high_freq_factor`. YaRN calls these beta_slow and beta_fast. */
     double low_freq_factor, high_freq_factor;
     int64_t original_length;
     double attention_factor; /* YaRN multiplies the cosines and sines by it */

@@ -16,7 +16,7 @@ typedef struct {
 typedef struct {
     int64_t top_k;
     scoring scoring;
-    bool has_selection_bias; /* DeepSeek's e_score_correction_bias, for balancing without a loss */
+    bool has_selection_bias; /* e_score_correction_bias, for balancing without a loss */
     router_training training;
     bool has_bias;          /* on the logits */
     bool has_expert_scales; /* each expert's gates are multiplied by a parameter */

@@ -49,7 +49,7 @@ void test_training(trial *t)
     train_family(t, &spec, (router_training){0});
 
     spec.family = family_named("glm4_moe");
-    spec.mixers[LAYER_FULL].attention.rope = (rope_spec){100, 4, ROPE_LLAMA3, 8, 1, 4, 40};
+    spec.mixers[LAYER_FULL].attention.rope = (rope_spec){100, 4, ROPE_BY_PARTS, 8, 1, 4, 40};
     spec.mixers[LAYER_FULL].attention.qk_norm = QK_NORM_EACH_HEAD;
     spec.mixers[LAYER_FULL].attention.qkv_bias = true;
     spec.moe.router.scoring = (scoring){true, true, 1.5F, 3, 2};
