@@ -3,9 +3,12 @@
 
 #include "base/checksum.h"
 
+#include <fcntl.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
 
 enum { CHUNK = 1 << 18 };
 
@@ -238,6 +241,21 @@ void carried_prepend(tensor_set *set, carrying_set *source, const carried_tensor
     set->carried_count = c->count;
     set->count += c->count;
     set->frozen_count += c->count;
+}
+
+void carried_follow_links(const carried_tensors *c, const char *folder)
+{
+    for (size_t i = 0; c && !c->memory && i < c->file_count; i++) {
+        const input_file *file = &c->files[i];
+        if (!file->path) continue;
+        const int link = open(path_join(folder, path_name(file->path)).text, O_RDONLY | O_CLOEXEC);
+        if (link < 0) continue;
+        struct stat old, new;
+        if (fstat(file->descriptor, &old) == 0 && fstat(link, &new) == 0 &&
+            old.st_dev == new.st_dev && old.st_ino == new.st_ino)
+            dup3(link, file->descriptor, O_CLOEXEC);
+        close(link);
+    }
 }
 
 /* ---- Verifying a checkpoint ---- */

@@ -48,6 +48,10 @@ typedef struct {
  * among the writers. `source` must outlive the set. */
 void carried_prepend(tensor_set *set, carrying_set *source, const carried_tensors *c, int rank);
 
+/* Holds each file by its hard link in a new checkpoint's folder, if it has one there. NFS cannot
+ * remove a folder with an open file, so the checkpoint that a run resumed could not be pruned. */
+void carried_follow_links(const carried_tensors *c, const char *folder);
+
 /* Adds this rank's part of the carried tensors to a reader's checksums, since reader_load skips
  * them. */
 moiety_status carried_add_checksums(const tensor_reader *r, moiety_comm *world, moiety_error *err);

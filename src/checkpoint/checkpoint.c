@@ -134,6 +134,7 @@ moiety_status checkpoint_write_tensors(const char *folder, const run_state *stat
     moiety_status status =
         moiety_comm_agree(p->mesh.world, entries ? MOIETY_OK : FAIL_MEMORY(err), err);
     if (!status) status = write_tensors(p->mesh.world, folder, sets, count, options, manifest, err);
+    if (!status) carried_follow_links(state->carried, folder);
     free(entries);
     return status ? status : mesh_agree_on_devices(&p->mesh, err);
 }

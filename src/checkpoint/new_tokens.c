@@ -12,7 +12,7 @@ bool has_token_rows(const param_table *params, int64_t index)
     const task *t = task_of(&params->spec);
     if (!t->tied_embedding_name || params->entries[index].decl->module.kind == MODULE_BLOCK)
         return false;
-    const tensor_name name = param_saved_name(params, index);
+    const tensor_name name = param_declared_name(&params->entries[index]);
     return strcmp(name.text, t->tied_embedding_name) == 0 ||
            strcmp(name.text, t->tied_head_name) == 0;
 }

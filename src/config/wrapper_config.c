@@ -4,8 +4,7 @@
 #include <string.h>
 
 /* transformers takes these from the wrapper, unless they are missing or null there. */
-static const char *const winning_keys[] = {"tie_word_embeddings", "eos_token_id",
-                                           "quantization_config"};
+static const char *const winning_keys[] = {"tie_word_embeddings", "eos_token_id"};
 
 static const char *type_of(const json_object *values)
 {
@@ -45,15 +44,10 @@ json_object *wrapper_config_join(const model_config *config, json_object *text)
 {
     /* The wrapper's class and the language model's class each read these from their own config. */
     static const char *const shared_keys[] = {"tie_word_embeddings", "dtype", "torch_dtype"};
-    static const char *const moved_keys[] = {"quantization_config", "transformers_version"};
     json_object *out = json_copy(config->wrapper);
-    json_remove(out, "quantization_config");
     for (size_t i = 0; i < COUNT_OF(shared_keys); i++) copy_key(out, text, shared_keys[i]);
-    for (size_t i = 0; i < COUNT_OF(moved_keys); i++) {
-        if (json_has(text, moved_keys[i]) && !json_has(out, moved_keys[i]))
-            copy_key(out, text, moved_keys[i]);
-        json_remove(text, moved_keys[i]);
-    }
+    if (!json_has(out, "transformers_version")) copy_key(out, text, "transformers_version");
+    json_remove(text, "transformers_version");
     const char *key;
     const json_object *unused;
     JSON_FOREACH (config->overrides, key, unused) {

@@ -57,7 +57,7 @@ static moiety_status refuse_glob(const param_table *t, const char *glob, moiety_
     const task *names = task_of(&t->spec);
     if (t->spec.tied && fnmatch(glob, names->tied_head_name, 0) == 0) {
         error_append(err, "the head is tied to the embedding, so name %s",
-                     names->tied_embedding_name);
+                     param_saved_name(t, t->tied_embedding).text);
         return MOIETY_BAD_INPUT;
     }
     /* The examples are the model's first tensor, and its blocks' first matrix and last tensor. */

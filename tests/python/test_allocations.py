@@ -29,6 +29,7 @@ from support import (
 )
 from sweeps import sweep
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
+from wrapper_models import save_wrapper
 
 FAIL_ALLOCATION = BUILD / "sanitized" / "tests" / "c" / "fail_allocation"
 SAMPLE_SIZE = 60
@@ -56,6 +57,7 @@ RUN = {
 TRAIN = "train run.yaml --json"
 SAVED = "work/out/latest"
 FROM_ADAPTER = "model.config=null model.from=work/adapter"
+FROM_WRAPPER = "model.config=null model.from=wrapper train.steps=1"
 NEW_ADAPTER = (
     "model.config=null model.from=start/out lora.rank=2 lora.expert_rank=1 model.quantize=nf4"
 )
@@ -101,6 +103,8 @@ CASES = {
     "resuming over MXFP4": (1, 0, False, f"{TRAIN} {OVER_MXFP4}"),
     "dequantizing MXFP4": (1, 0, False, "convert base work/new --dtype bf16 --json"),
     "diff of MXFP4": (1, 0, False, "diff base plain --json"),
+    "a wrapper": (2, 1, False, f"{TRAIN} {FROM_WRAPPER} data.tokenizer=bytes parallel.ep=1"),
+    "eval of a wrapper": (1, 0, False, "eval wrapper --data a.txt --tokenizer bytes --json"),
     "report": (1, 0, True, "report work/out -o work/a.html --json"),
     "a log out of order": (1, 0, False, "report odd.jsonl -o work/a.html --json"),
 }
@@ -214,7 +218,7 @@ def checkpoints_are_intact(want):
 @sweep(
     "case",
     CASES,
-    quick=[c for c in CASES if c != "a preview" and not re.search("adapter|MXFP4", c)],
+    quick=[c for c in CASES if c != "a preview" and not re.search("adapter|MXFP4|wrapper", c)],
 )
 def test_failing_allocations(case, coverage):
     ranks, rank, has_checkpoint, command = CASES[case]
@@ -229,6 +233,8 @@ def test_failing_allocations(case, coverage):
         save_quantized("mxfp4", num_hidden_layers=1, num_local_experts=2, intermediate_size=32)
         overrides = [*OVER_MXFP4.split(), "train.stop_at=1", "output.dir=start/out"]
         moiety("train", "run.yaml", *overrides, program=RELEASE)
+    if "wrapper" in case:
+        save_wrapper("gemma4", "wrapper", num_hidden_layers=1, layer_types=["full_attention"])
     wrong, failures = [], 0
     with allocation_failures(ranks, rank, command) as run:
         statuses, count = run(0)

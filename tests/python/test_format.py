@@ -168,6 +168,8 @@ def test_a_stored_serialized_model_deserializes(stored):
         for name, want in tensors(stored / "out/step-000002", stem).items():
             if "w3.lora_A" in name:  # It is a second copy of the A that it shares with w1.
                 continue
+            if "vision" in name:  # It is carried, and no weight of the model.
+                continue
             got = torch.empty_like(want)
             pointer, capacity = ctypes.c_void_p(got.data_ptr()), ctypes.c_size_t(got.numel())
             assert (

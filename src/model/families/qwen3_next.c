@@ -23,7 +23,7 @@ const family qwen3_next_family = {
     .attention = {GATED_ATTENTION},
     .moe = {"num_experts", "moe_intermediate_size", DENSE_LAYERS_LISTED, SHARED_EXPERT_GATED,
             .normalizes_gates = IF("norm_topk_prob")},
-    .norm = RMS_NORM_ZERO_CENTERED};
+    .norm = RMS_NORM_ZERO_CENTERED, .carried_prefixes = "mtp."};
 
 const family qwen3_5_moe_text_family = {
     "qwen3_5_moe_text", "Qwen3_5MoeForCausalLM", .defaults = HYBRID_DEFAULTS(
@@ -35,12 +35,12 @@ const family qwen3_5_moe_text_family = {
     .attention = {GATED_ATTENTION, .mrope = true},
     .moe = {"num_experts", "moe_intermediate_size", DENSE_LAYERS_NONE, SHARED_EXPERT_GATED,
             .normalizes_gates = ALWAYS, .fuses_adapters = true},
-    .norm = RMS_NORM_ZERO_CENTERED};
+    .norm = RMS_NORM_ZERO_CENTERED, .carried_prefixes = "mtp."};
 
 const family qwen3_5_text_family = {
     "qwen3_5_text", "Qwen3_5ForCausalLM", .defaults = HYBRID_DEFAULTS(
         "vocab_size": 248320, "intermediate_size": 12288, "num_key_value_heads": 4),
     .layer_types = {HYBRID_LAYERS},
     .attention = {GATED_ATTENTION, .mrope = true},
-    .norm = RMS_NORM_ZERO_CENTERED};
+    .norm = RMS_NORM_ZERO_CENTERED, .carried_prefixes = "mtp."};
 /* clang-format on */
