@@ -42,11 +42,15 @@ def summarize(workload: Workload, step_seconds: list[float], peak_mb: float) -> 
 
 
 def time_peer(
-    workload: Workload, expert_path: str, threads: int, precision: str = "fp32"
+    workload: Workload,
+    expert_path: str,
+    threads: int,
+    precision: str = "fp32",
+    attention: str = "sdpa",
 ) -> Timing:
     script = str(Path(__file__).with_name("peer.py"))
     output, peak_mb = run_measured(
-        [sys.executable, script, workload.name, expert_path, str(threads), precision]
+        [sys.executable, script, workload.name, expert_path, str(threads), precision, attention]
     )
     return summarize(workload, json.loads(output), peak_mb)
 
@@ -58,7 +62,7 @@ def write_run(workload: Workload, folder: Path) -> Path:
     ids = np.random.default_rng(0).integers(workload.config["vocab_size"], size=count)
     np.save(folder / "ids.npy", ids)
     run = {
-        "model": {"config": {"model_type": "mixtral", **workload.config}},
+        "model": {"config": {"model_type": workload.model_type, **workload.config}},
         "data": {"train": str(folder / "ids.npy"), "seq_len": workload.seq_len},
         "train": {
             "steps": steps,

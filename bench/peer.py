@@ -1,6 +1,6 @@
-"""Times training steps of transformers' Mixtral, and prints the seconds of each step.
+"""Times training steps of a model in transformers, and prints the seconds of each step.
 
-usage: peer.py WORKLOAD EXPERT_PATH THREADS PRECISION
+usage: peer.py WORKLOAD EXPERT_PATH THREADS PRECISION ATTENTION
 """
 
 import ctypes
@@ -11,8 +11,8 @@ from collections.abc import Callable
 
 import torch
 from torch.nn.utils.parametrize import register_parametrization
-from transformers import MixtralConfig, MixtralForCausalLM
-from workload import Workload, load_workloads
+from transformers import AutoConfig, AutoModelForCausalLM
+from workload import Workload, load_all_workloads
 
 
 def keep_freed_memory() -> None:
@@ -40,17 +40,18 @@ def peer_step(
     device: str = "cpu",
     dtype: torch.dtype = torch.float32,
     autocast: bool = True,
+    attention: str = "sdpa",
 ) -> Callable[[], None]:
     """Returns a training step. With `autocast` its matmuls are in bf16, whatever `dtype` is."""
     torch.manual_seed(0)
-    config = MixtralConfig(
-        **workload.config,
+    config = AutoConfig.for_model(
+        **workload.config | {"model_type": workload.model_type},
         experts_implementation=expert_path,
-        attn_implementation="sdpa",
+        attn_implementation=attention,
         use_cache=False,
     )
     with torch.device(device):
-        model = MixtralForCausalLM(config).to(dtype).train()
+        model = AutoModelForCausalLM.from_config(config).to(dtype).train()
     if autocast and expert_path == "grouped_mm" and dtype == torch.float32:
         cast_experts_for_each_pass(model)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
@@ -69,8 +70,9 @@ def peer_step(
     return step
 
 
-def time_steps(workload: Workload, expert_path: str, precision: str) -> list[float]:
-    step, seconds = peer_step(workload, expert_path, autocast=precision == "bf16"), []
+def time_steps(workload: Workload, expert_path: str, precision: str, attention: str) -> list[float]:
+    step = peer_step(workload, expert_path, autocast=precision == "bf16", attention=attention)
+    seconds = []
     for _ in range(1 + workload.timed_steps):
         started = time.perf_counter()
         step()
@@ -79,7 +81,7 @@ def time_steps(workload: Workload, expert_path: str, precision: str) -> list[flo
 
 
 if __name__ == "__main__":
-    name, path, threads, precision = sys.argv[1:]
+    name, path, threads, precision, attention = sys.argv[1:]
     keep_freed_memory()
     torch.set_num_threads(int(threads))
-    print(json.dumps(time_steps(load_workloads()[name], path, precision)))
+    print(json.dumps(time_steps(load_all_workloads()[name], path, precision, attention)))

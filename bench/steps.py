@@ -6,11 +6,23 @@ from functools import partial
 from arguments import parser_for
 from contenders import EXPERT_PATHS, Timing, best_of_repeats, time_moiety, time_peer
 from machine import describe_machine, measure_limit
-from workload import Workload, load_workloads
+from workload import Workload, load_all_workloads
+
+# The values of transformers' attn_implementation to time. Its gpt_oss has no sdpa, and with values
+# narrower than keys sdpa has no fused CPU kernel, so that eager may be faster.
+ATTENTION_PATHS = {"gpt_oss": ["eager"], "deepseek_v3": ["sdpa", "eager"]}
+
+
+def peers(workload: Workload, threads: int) -> dict[str, Callable[[], Timing]]:
+    return {
+        f"{experts}, {attention}": partial(time_peer, workload, experts, threads, "fp32", attention)
+        for experts in EXPERT_PATHS
+        for attention in ATTENTION_PATHS.get(workload.model_type, ["sdpa"])
+    }
 
 
 def table_row(workload: Workload, best: dict[str, Timing], limit: float) -> str:
-    path = max(EXPERT_PATHS, key=lambda name: best[name].tokens_per_s)
+    path = max(best.keys() - {"moiety"}, key=lambda name: best[name].tokens_per_s)
     ours, peer = best["moiety"], best[path]
     mfu_per_rate = workload.flops_per_token / (limit * 1e9)
     cells = [
@@ -25,7 +37,7 @@ def table_row(workload: Workload, best: dict[str, Timing], limit: float) -> str:
 
 
 def main() -> None:
-    workloads = load_workloads()
+    workloads = load_all_workloads()
     args = parser_for(__doc__, workloads, threads=2).parse_args()
 
     moiety = args.build / "moiety"
@@ -35,7 +47,7 @@ def main() -> None:
         threads = [f"parallel.threads={args.threads}"]
         contenders: dict[str, Callable[[], Timing]] = {
             "moiety": partial(time_moiety, workload, [str(moiety)], threads),
-            **{path: partial(time_peer, workload, path, args.threads) for path in EXPERT_PATHS},
+            **peers(workload, args.threads),
         }
         results.append((workload, best_of_repeats(workload.name, contenders, args.repeats)))
 

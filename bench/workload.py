@@ -1,14 +1,17 @@
-"""The benchmark's workloads: a Mixtral's sizes and a batch."""
+"""The benchmark's workloads: a model's config and a batch."""
 
 import json
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
+
+from multiply_adds import model_cost
 
 
 @dataclass(frozen=True)
 class Workload:
     name: str
-    config: dict[str, int]
+    config: dict[str, Any]
     seq_len: int
     micro_batch: int
     global_batch: int
@@ -18,21 +21,18 @@ class Workload:
         return self.global_batch * self.seq_len
 
     @property
+    def model_type(self) -> str:
+        return str(self.config.get("model_type", "mixtral"))
+
+    @property
     def active_weights(self) -> int:
         """The number of weights in the matrices that one token is multiplied by."""
-        c = self.config
-        width = c["hidden_size"]
-        key_width = width // c["num_attention_heads"] * c["num_key_value_heads"]
-        projections = 2 * width * (width + key_width)
-        router = width * c["num_local_experts"]
-        experts = 3 * width * c["intermediate_size"] * c["num_experts_per_tok"]
-        return c["num_hidden_layers"] * (projections + router + experts) + width * c["vocab_size"]
+        return model_cost(self.config, self.seq_len).weights
 
     @property
     def flops_per_token(self) -> int:
-        """Counts only the forward and backward matmuls, and only the causal half of attention."""
-        attention = self.config["num_hidden_layers"] * self.config["hidden_size"] * self.seq_len
-        return 3 * 2 * (self.active_weights + attention)
+        """Counts only the forward and backward matmuls, and only the unmasked part of attention."""
+        return 3 * 2 * sum(model_cost(self.config, self.seq_len))
 
     @property
     def timed_steps(self) -> int:
@@ -43,10 +43,16 @@ class Workload:
         return replace(self, config=self.config | sizes)
 
 
-def load_workloads(file: str = "workloads.json") -> dict[str, Workload]:
+def load_all_workloads(file: str = "workloads.json") -> dict[str, Workload]:
     table = json.loads(Path(__file__).with_name(file).read_text())
     workloads = {}
     for name, config in table.items():
         batch = {key: config.pop(key) for key in ("seq_len", "micro_batch", "global_batch")}
         workloads[name] = Workload(name, config, **batch)
     return workloads
+
+
+def load_workloads(file: str = "workloads.json") -> dict[str, Workload]:
+    """Returns the Mixtral workloads. The other families are only compared in steps.py."""
+    workloads = load_all_workloads(file)
+    return {name: each for name, each in workloads.items() if each.model_type == "mixtral"}
