@@ -97,6 +97,11 @@ def config_seeds():
         "glm4_moe": {"n_group": 2, "head_dim": 4, "partial_rotary_factor": 0.5},
     }.items():
         yield {**EXPERTS, "model_type": family, **keys}
+    latent = {**EXPERTS, "num_key_value_heads": None, "head_dim": None, "kv_lora_rank": 2}
+    latent |= {"q_lora_rank": 2, "qk_nope_head_dim": 2, "qk_rope_head_dim": 2, "v_head_dim": 3}
+    groups = {"topk_method": "group_limited_greedy", "n_group": 2, "topk_group": 2}
+    yield {**latent, "model_type": "deepseek_v2", "q_lora_rank": None, **groups}
+    yield {**latent, "model_type": "glm4_moe_lite", "mlp_layer_types": ["sparse", "dense"]}
     embedding = {
         "patch_embedding_config": {"in_channels": 1, "kernel_size": 2, "stride": 2, "padding": 0},
         "position_encoding_config": {"name": "learnable", "seq_len": 4, "add_class_token": True},

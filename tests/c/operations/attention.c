@@ -93,7 +93,7 @@ static void compute_reference(const reference *r, const attention_problem *p, te
     const int64_t last = p->bidirectional ? min_i64(ends[1] - 1, row + reach) : row;
     const float *q = tensor_row(p->q, row) + col, *d = tensor_row(dout, row) + out_col;
     const double scale = 1 / sqrt((double)n);
-    const double sink = p->sinks ? exp(p->sinks[head]) : 0;
+    const double sink = p->sinks ? exp((double)p->sinks[head]) : 0;
     double sum = sink, mean = 0;
     for (int64_t key = first; key <= last; key++) {
         const bool seen = !p->key_padding_mask || p->key_padding_mask[key] != NO_ROW;

@@ -29,7 +29,7 @@ void ISA(store_sink_grads)(const attention_problem *p, const query_block *q,
 {
     if (!p->sinks || !p->dsinks.data) return;
     const vec sink = vec_splat(p->sinks[q->head]);
-    float terms[BLOCK];
+    float terms[BLOCK] = {0};
     for (int64_t i = 0; i < q->lanes; i += LANES) {
         const vec probability = vec_mul(vec_exp(vec_sub(sink, vec_load(saved->largest + i))),
                                         vec_load(saved->inverse_sum + i));
