@@ -54,7 +54,7 @@ static moiety_status read_mxfp4(const reading *r, range elements, void *to, moie
 static moiety_status read_scales_around(reading *r, int64_t index, moiety_error *err)
 {
     const quantized_tensor *q = r->q;
-    const int64_t size = q->scale_type == DTYPE_OTHER ? 1 : (int64_t)dtype_size(q->scale_type);
+    const int64_t size = max_i64((int64_t)dtype_size(q->scale_type), 1);
     r->window = range_overlap((range){index - index % SCALE_WINDOW, SCALE_WINDOW},
                               (range){0, q->scale_bytes.count / size});
     const moiety_status status =

@@ -83,6 +83,11 @@ def save_quantized(case, **changes):
     if "num_local_experts" in keys and "num_experts" in FAMILIES[family]:
         keys["num_experts"] = keys.pop("num_local_experts")
     reference.save_model("plain", torch.bfloat16, family=family, **keys)
+    quantize_plain(*fp8)
+
+
+def quantize_plain(*fp8):
+    """Writes `base` in the shape of the model in `plain`, and gives that its values."""
     shutil.copytree("plain", "base")
     stored, plain = {}, {}
     for name, value in sorted(tensors("plain").items()):

@@ -14,7 +14,7 @@ import torch
 from compare import close
 from launch import train_on
 from lora_cases import FROM_BASE, adapter_tensors, logits_of
-from quantized_cases import CASES, rewrite, save_quantized, set_quantization
+from quantized_cases import CASES, WIDE, quantize_plain, rewrite, save_quantized, set_quantization
 from safetensors.torch import save_file
 from support import (
     assert_same_tensors,
@@ -28,6 +28,7 @@ from support import (
 )
 from sweeps import sweep
 from transformers import AutoModelForCausalLM
+from wrapper_models import load_wrapper, save_wrapper
 
 IDS = random_ids(40)
 BOTH = ["mxfp4", "fp8"]
@@ -267,3 +268,21 @@ def test_experts_in_fp8_may_be_apart_in_a_family_that_stacks_them():
                 stored[f"{stem}.experts.{expert}.{part}.{suffix}"] = half.clone()
     rewrite("base", stored)
     assert reference.our_logits("base", IDS).equal(reference.our_logits("plain", IDS))
+
+
+@pytest.mark.slow
+def test_a_wrapper_in_fp8_still_opens_as_its_class():
+    save_wrapper(folder="plain", **WIDE)
+    stored = {name: t for name, t in tensors("plain").items() if not name.startswith("mtp.")}
+    rewrite("plain", stored | {"mtp.layers.0.self_attn.q_proj.weight": torch.zeros(5, 7)})
+    quantize_plain([128, 128], torch.bfloat16)
+    assert reference.our_logits("base", IDS).equal(reference.our_logits("plain", IDS))
+    train(FROZEN, "train.stop_at=1")
+    train(FROZEN)
+    train(LORA, "output.dir=adapter")
+    moiety("convert", "adapter", "merged", "--merge")
+    moiety("convert", "base", "widened", "--dtype", "fp32")
+    moiety("diff", "widened", "plain")
+    for folder in ("out/latest", "merged", "widened"):
+        assert "quantization_config" not in Path(folder, "config.json").read_text()
+        load_wrapper(folder)
