@@ -10,12 +10,11 @@ import peft
 import pytest
 import torch
 from compare import close, gradients, same
-from reference import load_model, routers_of, save_model
-from safetensors.torch import save_file
-from support import assert_same_tensors, random_ids, tensors
+from reference import load_model, our_logits, routers_watched, save_model
+from support import random_ids, tensors, train
 from sweeps import sweep
 from torch_ranks import on_ranks
-from transformers import AutoConfig, AutoModelForImageTextToText
+from wrapper_models import PROCESSOR_FILES, VISION, carried, load_wrapper, save_wrapper
 
 IDS = torch.from_numpy(random_ids(4 * 13)).view(4, 13)
 MASK = (torch.arange(13) < torch.tensor([[13], [4], [9], [13]])).long()
@@ -26,18 +25,6 @@ LORA = {
     "target_parameters": ["experts.gate_up_proj", "experts.down_proj"],
     "init_lora_weights": False,
 }
-
-
-def watch_routers(model):
-    """Returns lists to which each router appends its logits and its choices."""
-    logits, choices = [], []
-    for router in routers_of(model):
-        linear = getattr(router, "proj", router)  # Gemma's router returns probabilities
-        linear.register_forward_hook(
-            lambda _, __, out: logits.append(out[0] if isinstance(out, tuple) else out)
-        )
-        router.register_forward_hook(lambda _, __, out: choices.append(out[2]))
-    return logits, choices
 
 
 def layers_of(model):
@@ -52,12 +39,12 @@ def test_router_losses_leave_out_padding_and_generation_is_the_same(family):
 
     ours = mt.from_pretrained("start").train()
     ours.gradient_checkpointing_enable()
-    (logits, choices), real = watch_routers(theirs), MASK.flatten().bool()
-    labels = IDS.masked_fill(MASK == 0, -100)
-    results = [model(IDS, attention_mask=MASK, labels=labels) for model in (ours, theirs)]
+    real, labels = MASK.flatten().bool(), IDS.masked_fill(MASK == 0, -100)
+    with routers_watched(theirs) as seen:
+        results = [model(IDS, attention_mask=MASK, labels=labels) for model in (ours, theirs)]
     close(*(result.logits[MASK.bool()] for result in results), 1e-4)
     terms = []
-    for layer, each, chosen in zip(layers_of(ours), logits, choices, strict=True):
+    for layer, (each, chosen) in zip(layers_of(ours), seen, strict=True):
         load = torch.bincount(chosen[real].flatten(), minlength=layer.num_experts)
         same(layer.expert_load, load)
         scores = each[real].sigmoid() if family in BIASED else each[real].exp()
@@ -111,12 +98,10 @@ def tune(families):
         mt.save(f"{family}-merged", lora.merge_and_unload())
 
 
-@sweep("families", [UNUSUAL[::3], UNUSUAL[1:3] + UNUSUAL[4:]], quick=[])
-def test_tuning_in_full_and_with_lora_on_two_ranks(families):
-    for family in families:
-        save_model(family, family=family)
-    on_ranks(2, tune, families)
-    for family in families:
+@pytest.mark.slow
+def test_tuning_in_full_and_with_lora_on_two_ranks():
+    on_ranks(2, tune, [save_model(family, family=family) for family in UNUSUAL])
+    for family in UNUSUAL:
         full, lora = load_model(family), adapted(load_model(family))
         for model in (full, lora):
             model(IDS, labels=IDS).loss.backward()
@@ -172,35 +157,9 @@ def test_gemmas_routing_follows_its_settings_and_refuses_a_hook_that_changes_it(
             model(IDS)
 
 
-VISION = {
-    "qwen3_5_moe": {"depth": 1, "num_heads": 1, "out_hidden_size": 38, "patch_size": 2},
-    "qwen3_5": {"depth": 1, "num_heads": 1, "out_hidden_size": 38, "patch_size": 2},
-    "gemma4": {"num_hidden_layers": 1, "head_dim": 8, "position_embedding_size": 4},
-}
-
-
-def open_multimodal(folder):
-    model, report = AutoModelForImageTextToText.from_pretrained(
-        folder, dtype=torch.float64, experts_implementation="eager", output_loading_info=True
-    )
-    assert not any(report.values()), report
-    return model
-
-
 @sweep("kind", VISION, quick=["qwen3_5_moe"])
 def test_a_multimodal_model_trains_its_text_model_and_saves_the_rest_unchanged(kind):
-    text = load_model(save_model("text", family=f"{kind}_text")).float()
-    vision = VISION[kind] | {"hidden_size": 8, "intermediate_size": 8}
-    config = AutoConfig.for_model(kind, text_config=text.config.to_dict(), vision_config=vision)
-    whole = AutoModelForImageTextToText.from_config(config)
-    whole.model.language_model.load_state_dict(text.model.state_dict())
-    whole.save_pretrained("start", save_original_format=False)
-    stored = {name: tensor.clone() for name, tensor in tensors("start").items()}
-    stored |= {"mtp.fc.weight": torch.randn(3, 5).half()} if kind != "gemma4" else {}
-    save_file(stored, "start/model.safetensors")
-    Path("start/preprocessor_config.json").write_text("{}")
-
-    ours, theirs = mt.from_pretrained("start", use_cache=False), open_multimodal("start")
+    ours, theirs = mt.from_pretrained(save_wrapper(kind), use_cache=False), load_wrapper("start")
     assert type(ours) is type(theirs)
     assert not ours.config.text_config.use_cache
     results = [model(IDS, labels=IDS) for model in (ours, theirs)]
@@ -208,20 +167,32 @@ def test_a_multimodal_model_trains_its_text_model_and_saves_the_rest_unchanged(k
         result.loss.backward()
     close(results[0].logits, results[1].logits, 1e-4)
     close(gradients(ours), gradients(theirs), 1e-4)
-    torch.optim.AdamW(mt.parallelize(ours, None).parameters()).step()
 
+    ours = mt.from_pretrained("start", dtype=torch.bfloat16)  # as the vision tower is stored
+    mt.parallelize(ours, None)(IDS, labels=IDS).loss.backward()
+    torch.optim.AdamW(ours.parameters(), lr=0.1).step()
     mt.save("ours", ours)
     mt.load("ours", ours)
     pickle.loads(pickle.dumps(copy.deepcopy(ours))).save_pretrained("theirs")
-    assert Path("ours/preprocessor_config.json").exists()
-    others = [name for name in stored if "language_model" not in name and "lm_head" not in name]
+    assert all(Path("ours", name).exists() for name in PROCESSOR_FILES)
+    want = {name: t.nan_to_num() for name, t in ours.state_dict().items()}
     for folder in ("ours", "theirs"):
-        saved = tensors(folder)
-        assert_same_tensors(*({name: each[name] for name in others} for each in (saved, stored)))
-        same(open_multimodal(folder).state_dict(), ours.state_dict())
-        same(mt.from_pretrained(folder).state_dict(), ours.state_dict())
-        architectures = json.loads(Path(folder, "config.json").read_text())["architectures"]
-        assert architectures == [type(theirs).__name__]
+        assert carried(folder) == carried("start")
+        for model in (load_wrapper(folder), mt.from_pretrained(folder)):
+            same({n: t.bfloat16().nan_to_num() for n, t in model.state_dict().items()}, want)
+
+
+@sweep("kind", ["qwen3_5_moe", "gemma4"], quick=["qwen3_5_moe"])
+def test_the_commands_adapter_merges_into_a_multimodal_model(kind):
+    lora = {"lora.rank": 3, "lora.expert_rank": 2, "lora.also_train": ["embed_tokens"]}
+    train({"model.config": None, "model.from": save_wrapper(kind), "optimizer.lr": 0.05, **lora})
+    model, want = mt.from_pretrained("out"), our_logits("out/latest", IDS[0])
+    close(model(IDS[:1]).logits[0], want, 1e-4)
+    model.save_pretrained("adapter")
+    close(our_logits("adapter", IDS[0]), want, 1e-4)
+    mt.save("merged", model.merge_and_unload())
+    close(load_wrapper("merged")(IDS[:1]).logits[0], want, 1e-4)
+    assert carried("merged").keys() == carried("start").keys()
 
 
 def test_kimi_k2_is_a_deepseek_v3():

@@ -116,7 +116,7 @@ def test_what_cannot_be_dequantized_is_named():
         ("fp8", fp8 | {q: fp8[q].flatten()}, FP8, q),
         ("fp8", fp8, FP8 | {"weight_block_size": [4, 8]}, r"_scale_inv in fp8 is F32 \(\d+, \d+\)"),
         ("fp8", fp8, FP8 | {"weight_block_size": [4, 0]}, r"weight_block_size .* is \[4, 0\]"),
-        ("fp8", fp8, None, "weight_block_size .* is None"),
+        ("fp8", fp8, None, "is F8_E4M3, .* with their scales and quantization_config"),
         ("mxfp4", mxfp4 | {f"{down}_scales": torch.ones(5, 64, 1)}, {}, "_scales in mxfp4 is F32"),
         (
             "mxfp4",

@@ -10,7 +10,7 @@ from moiety.torch._routed_experts import RoutedExperts, mark_routing
 from moiety.torch._tensors import uncompiled
 
 
-class Gemma4TextRouter(modeling_gemma4.Gemma4TextRouter):
+class Gemma4TextRouter(modeling_gemma4.Gemma4TextRouter):  # type: ignore[misc]
     """transformers' router, which also passes its logits on to the experts."""
 
     @uncompiled

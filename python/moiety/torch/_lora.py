@@ -53,7 +53,7 @@ class LoraShard(ExpertShard):
 def is_per_expert(wrapper: Any) -> bool:
     """Whether a ParamWrapper has the layout above. One on a bias has not."""
     if wrapper.get_base_layer().is_transposed:
-        return vars(wrapper).get("_param_ndim") == 3
+        return bool(vars(wrapper).get("_param_ndim") == 3)
     return bool(vars(wrapper).get("_did_swap_in_out_features"))
 
 

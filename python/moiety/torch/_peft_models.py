@@ -4,6 +4,7 @@ PEFT has no extension point for `target_parameters`. A wrapper registers the mod
 before it makes any tensor, so PyTorch's hook on module registration serves as one.
 """
 
+import re
 import sys
 from collections.abc import Iterable
 from functools import partial
@@ -24,6 +25,14 @@ from moiety.torch._unshard import gathered_state_dict
 
 ADAPTER_CONFIG = "adapter_config.json"
 _ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+# Finds where a name of the text model alone lacks the "language_model." that it has in a multimodal
+# model. The name may be a regular expression, in which the dots are escaped.
+_IN_TEXT_MODEL = r"\bmodel(\\?\.)(?=layers|embed_tokens|norm)"
+_IN_MULTIMODAL_MODEL = r"model\1language_model\1"
+_KEYS_WITH_NAMES = (
+    *("target_modules", "exclude_modules", "target_parameters", "modules_to_save"),
+    *("rank_pattern", "alpha_pattern", "trainable_token_indices"),
+)
 
 
 def is_peft_model(model: nn.Module) -> bool:
@@ -46,8 +55,19 @@ def base_of_adapter(folder: Path) -> tuple[str, str | None]:
     return name, config.get("revision")
 
 
-def with_adapter(base: nn.Module, folder: Path) -> Any:
-    """The PeftModel of the adapter in `folder`, in which every one of its tensors has been used."""
+def _with_multimodal_names(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {_with_multimodal_names(name): item for name, item in value.items()}
+    if isinstance(value, list | set):
+        return type(value)(map(_with_multimodal_names, value))
+    return re.sub(_IN_TEXT_MODEL, _IN_MULTIMODAL_MODEL, value) if isinstance(value, str) else value
+
+
+def with_adapter(base: Any, folder: Path) -> Any:
+    """The PeftModel of the adapter in `folder`, in which every one of its tensors has been used.
+
+    Over a multimodal model, the adapter may also have the names of the text model alone.
+    """
     try:
         import peft
     except ModuleNotFoundError as problem:
@@ -55,11 +75,16 @@ def with_adapter(base: nn.Module, folder: Path) -> Any:
             f"{folder} is an adapter, which needs PEFT; run `pip install peft`", name="peft"
         ) from problem
     config = peft.PeftConfig.from_pretrained(str(folder))
+    is_multimodal = hasattr(base.base_model, "language_model")
+    for key in _KEYS_WITH_NAMES if is_multimodal else ():
+        if hasattr(config, key):
+            setattr(config, key, _with_multimodal_names(getattr(config, key)))
     return peft.PeftModel.from_pretrained(
         base,
         folder,
         config=config,
         is_trainable=not config.is_prompt_learning,  # PEFT cannot train those further
+        key_mapping={_IN_TEXT_MODEL: _IN_MULTIMODAL_MODEL} if is_multimodal else None,
         strict_adapter_check="error",
     )
 

@@ -44,7 +44,7 @@ class ParamWrapper(layer.ParamWrapper):
         """Passes the factors on to experts that take them, so that no adapted weight is kept."""
         if not isinstance(self.get_base_layer(), RoutedExperts) or not is_per_expert(self):
             return super().forward(x, *arguments, **options)
-        self._check_forward_args(x, *arguments, **options)
+        self._check_forward_args(x, *arguments, **options)  # type: ignore[no-untyped-call]
         if factors := active_factors(self):
             options["lora"] = options.get("lora", {}) | {self.parameter_name: factors}
         return self.base_layer(x, *arguments, **options)

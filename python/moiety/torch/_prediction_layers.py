@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable
 from functools import partial
 from typing import Any
 
+import safetensors.torch
 import torch
 from torch import Tensor
 
@@ -56,7 +57,12 @@ class _Carried:
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_files": None, "_pickled": {n: self.tensor(n) for n in self.names}}
+        """The tensors travel in safetensors' format, since PyTorch cannot unpickle FP8."""
+        tensors = safetensors.torch.save({name: self.tensor(name) for name in self.names})
+        return vars(self) | {"_files": None, "_pickled": tensors}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _pickled=safetensors.torch.load(state["_pickled"]))
 
 
 def carry(model: Any, files: ModelFiles, names: list[str]) -> None:

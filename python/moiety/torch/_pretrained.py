@@ -103,9 +103,10 @@ def _read_config(transformers: Any, folder: Path, settings: dict[str, Any]) -> A
             "its own, and open that"
         )
     # The weights become floats, and the model is transformers' own.
-    for keys in (stored, stored.get("text_config") or {}):
-        keys.pop("quantization_config", None)
-        keys.pop("auto_map", None)
+    for keys in (stored, stored.get("text_config")):
+        if isinstance(keys, dict):
+            keys.pop("quantization_config", None)
+            keys.pop("auto_map", None)
     stored["model_type"] = config_class.model_type
     # transformers drops some keywords without listing them as unused.
     whole = config_class.from_dict(copy.deepcopy(stored))

@@ -25,27 +25,28 @@ class ModelFiles(TensorFiles):
         blocks = (name for name in stored if name.endswith(_MXFP4_BLOCKS))
         stems = {name.removesuffix(_MXFP4_BLOCKS) for name in blocks} - stored
         self._mxfp4 = {stem for stem in stems if stem + _MXFP4_SCALES in stored}
-        self._fp8 = {name for name in stored if name + _FP8_SCALES in stored}
+        path = folder / "config.json"
+        config = read_json(path).get("quantization_config") if path.exists() else None
+        # Without it the size of a block is unknown, and FP8 scales are tensors like any other.
+        self._fp8 = {name for name in stored if config and name + _FP8_SCALES in stored}
         parts = {stem + end for stem in self._mxfp4 for end in (_MXFP4_BLOCKS, _MXFP4_SCALES)}
         parts |= {name + _FP8_SCALES for name in self._fp8}
         # A static scale of the activations has no use once the weights are floats.
         parts |= {name.removesuffix("weight") + "activation_scale" for name in self._fp8}
         self.names = (stored - parts) | self._mxfp4
-        self._fp8_block = self._read_fp8_block() if self._fp8 else (1, 1)
+        self._fp8_block = self._fp8_block_of(config) if self._fp8 else (1, 1)
         for name in sorted(self._mxfp4):
             self._check_mxfp4(name)
         for name in sorted(self._fp8):
             self._check_fp8(name)
 
-    def _read_fp8_block(self) -> tuple[int, int]:
-        path = self.folder / "config.json"
-        config = read_json(path).get("quantization_config") if path.exists() else None
+    def _fp8_block_of(self, config: object) -> tuple[int, int]:
         size = config.get("weight_block_size", [128, 128]) if isinstance(config, dict) else None
         if not isinstance(size, list) or [type(n) is int and n > 0 for n in size] != [True] * 2:
             raise ValueError(
                 f"{min(self._fp8)} in {self.folder} has FP8 scales, but the "
-                f"quantization_config.weight_block_size of {path} is {size!r}; set it to the rows "
-                "and columns that share a scale, such as [128, 128]"
+                f"quantization_config.weight_block_size in its config.json is {size!r}; set it to "
+                "the rows and columns that share a scale, such as [128, 128]"
             )
         return size[0], size[1]
 
@@ -75,7 +76,8 @@ class ModelFiles(TensorFiles):
         if not self.is_quantized(name) and self.dtype(name) not in _FLOATS:
             raise ValueError(
                 f"{name} in {self.folder} is {self.dtype(name)}, so it is quantized in a form that "
-                "moiety cannot read; use floating-point, MXFP4 or block-scaled FP8 weights"
+                "moiety cannot read; use floating-point, MXFP4 or block-scaled FP8 weights, the "
+                "last with their scales and quantization_config"
             )
 
     def shape(self, name: str) -> tuple[int, ...]:
