@@ -102,6 +102,11 @@ def config_seeds():
     groups = {"topk_method": "group_limited_greedy", "n_group": 2, "topk_group": 2}
     yield {**latent, "model_type": "deepseek_v2", "q_lora_rank": None, **groups}
     yield {**latent, "model_type": "glm4_moe_lite", "mlp_layer_types": ["sparse", "dense"]}
+    hybrid = {**EXPERTS, "head_dim": 8, "shared_expert_intermediate_size": 3}
+    hybrid |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_conv_kernel_dim": 3}
+    hybrid |= {"linear_key_head_dim": 3, "linear_value_head_dim": 2, "full_attention_interval": 2}
+    yield {**hybrid, "model_type": "qwen3_next"}
+    yield {**hybrid, "model_type": "qwen3_5_moe_text", "layer_types": ["linear_attention"] * 2}
     embedding = {
         "patch_embedding_config": {"in_channels": 1, "kernel_size": 2, "stride": 2, "padding": 0},
         "position_encoding_config": {"name": "learnable", "seq_len": 4, "add_class_token": True},

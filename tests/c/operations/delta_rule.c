@@ -52,7 +52,7 @@ static int64_t column_in(delta_shape s, const int64_t *widths, int parts, int64_
     int64_t before = 0, all = 0;
     int part = 0;
     for (int i = 0; i < parts; i++) all += widths[i];
-    for (; element >= s.key_heads * widths[part]; before += widths[part++])
+    for (; part + 1 < parts && element >= s.key_heads * widths[part]; before += widths[part++])
         element -= s.key_heads * widths[part];
     return element / widths[part] * all + before + element % widths[part];
 }
