@@ -227,14 +227,16 @@ def keys(text, **more):
 USUAL = "attention_dropout=0.0 hidden_act=silu initializer_range=0.02 use_cache=true"
 FP8 = keys("quant_method=fp8 fmt=e4m3 activation_scheme=dynamic weight_block_size=[128,128]")
 
-# The published rope_scaling also has an attn_factor, which transformers ignores and moiety refuses.
 QWEN3_YARN = keys(
     f"""{USUAL} model_type=qwen3 architectures=["Qwen3ForCausalLM"] attention_bias=false
     bos_token_id=151643 eos_token_id=151645 head_dim=128 hidden_size=4096 intermediate_size=12288
     max_position_embeddings=131072 max_window_layers=36 num_attention_heads=32 num_hidden_layers=36
     num_key_value_heads=8 rms_norm_eps=1e-6 rope_theta=1000000 sliding_window=null
     tie_word_embeddings=false torch_dtype=bfloat16 use_sliding_window=false vocab_size=151936""",
-    rope_scaling=keys("rope_type=yarn factor=4.0 original_max_position_embeddings=32768"),
+    rope_scaling=keys(
+        "rope_type=yarn factor=4.0 original_max_position_embeddings=32768",
+        attn_factor=0.8782488562869419,
+    ),
 )
 GPT_OSS = keys(
     f"""{USUAL} model_type=gpt_oss architectures=["GptOssForCausalLM"] attention_bias=true

@@ -222,8 +222,8 @@ DAMAGE = {
         ["config.json", "gpt2", "mixtral"],
     ),
     "unsupported rope scaling": (
-        lambda: edit_json("start/config.json", rope_scaling={"type": "yarn", "factor": 4}),
-        ["config.json", "rope_scaling", "yarn"],
+        lambda: edit_json("start/config.json", rope_scaling={"type": "dynamic", "factor": 4}),
+        ["config.json", "rope_scaling", "dynamic"],
     ),
 }
 
