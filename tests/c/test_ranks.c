@@ -56,7 +56,7 @@ static void open_model(sharded_model *s, device *on, int64_t experts, int zero_s
                              .vocab = 8,
                              .width = 4,
                              .layers = 1,
-                             .attention = {1, 1, 4, .scale = 1},
+                             .mixers[LAYER_FULL].attention = {1, 1, 4, .scale = 1},
                              .moe = {experts, {2, {.scale = 1}}, {.hidden = 4}},
                              .embedding_scale = 1,
                              .branch_scale = 1,
