@@ -5,11 +5,13 @@
 /* transformers does not give rms_norm_eps to the latents' norms. */
 #define LATENT_NORM_EPS 1e-6F
 
-/* transformers derives these keys from the others, but a config that it saved has them. */
+/* A config that transformers saved has these keys, although they follow from the others. Unless it
+ * was set, num_key_value_heads is the largest model's, and has no effect on one with fewer heads.
+ */
 static void check_derived_keys(key_reader *r, const latent_spec *a, int64_t rope_dim)
 {
     const json_object *kv_heads = key_given(r, "num_key_value_heads");
-    REQUIRE(r, !kv_heads || json_as_double(kv_heads) == (double)a->heads, "num_key_value_heads",
+    REQUIRE(r, !kv_heads || json_as_int(kv_heads) >= a->heads, "num_key_value_heads",
             ", but latent attention makes a key for each head; use num_attention_heads, %lld",
             (long long)a->heads);
     const json_object *head_dim = key_given(r, "head_dim");

@@ -40,6 +40,15 @@ def test_a_kimi_k2_with_its_publishers_keys_is_saved_as_a_deepseek_v3():
     assert reference.load_model("out/latest")(input_ids=ids).logits[0].equal(want)
 
 
+@pytest.mark.parametrize(("family", "default"), [("deepseek_v3", 128), ("glm4_moe_lite", 20)])
+def test_transformers_default_number_of_kv_heads_has_no_effect(family, default):
+    reference.save_model(family=family, num_key_value_heads=default)
+    want = reference.load_model("start")(input_ids=torch.from_numpy(IDS)[None]).logits[0]
+    assert (reference.our_logits("start", IDS) - want).abs().max() < 1e-4
+    train(START)
+    assert config_of("out/latest")["num_key_value_heads"] == FAMILIES[family]["num_attention_heads"]
+
+
 def test_resuming_detects_changed_settings():
     train({"model.config": {**FAMILIES["deepseek_v3"], "rope_scaling": YARN}}, "train.stop_at=1")
     scaled = json.dumps({**YARN, "mscale_all_dim": 0.5})
