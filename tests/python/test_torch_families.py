@@ -195,6 +195,14 @@ def test_the_commands_adapter_merges_into_a_multimodal_model(kind):
     assert carried("merged").keys() == carried("start").keys()
 
 
+def test_a_text_model_that_transformers_took_out_of_its_wrapper_opens():
+    """transformers saves it with the text model's config and the wrapper's tensor names."""
+    want = load_model(save_wrapper())
+    want.save_pretrained("text")
+    assert "model.language_model.norm.weight" in tensors("text")
+    close(mt.from_pretrained("text")(IDS).logits, want(IDS).logits, 1e-4)
+
+
 def test_kimi_k2_is_a_deepseek_v3():
     want = mt.from_pretrained(save_model(family="deepseek_v3"))(IDS).logits
     config = {**json.loads(Path("start/config.json").read_text()), "model_type": "kimi_k2"}

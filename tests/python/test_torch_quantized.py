@@ -8,10 +8,13 @@ import moiety.torch as mt
 import pytest
 import torch
 from compare import same
+from moiety.torch._quantized_files import ModelFiles
 from moiety.torch._tensor_files import TensorFiles
+from quantized_cases import CASES, save_quantized
 from reference import load_model, save_model
 from safetensors.torch import save_file
 from support import assert_same_tensors, tensors
+from sweeps import sweep
 from torch_ranks import on_ranks
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
@@ -69,6 +72,27 @@ def test_weights_are_dequantized_and_saved_as_floats(save):
     for folder in ("ours", "theirs"):
         assert_same_tensors(tensors(folder), floats)
         assert "quantization_config" not in Path(folder, "config.json").read_text()
+
+
+@sweep("case", CASES, quick=["fp8 with scales in bytes", "fp8 with one scale a matrix"])
+def test_every_form_that_the_command_reads_has_the_same_values(case):
+    save_quantized(case)
+    same(mt.from_pretrained("base").state_dict(), mt.from_pretrained("plain").state_dict())
+
+
+def test_stacked_gate_and_up_that_were_quantized_apart_under_a_text_config():
+    stored = tensors(save_model(family="gemma4_text"))
+    name = "model.layers.0.experts.gate_up_proj"
+    codes = torch.randn(5, 2, 13, 38).to(torch.float8_e4m3fn)
+    scales = torch.rand(5, 2, 2, 1)
+    want = codes.float() * scales[:, :, torch.arange(13) // 10]
+    stored |= {name: codes.flatten(1, 2), f"{name}_scale_inv": scales.flatten(1, 2)}
+    rewrite("start", stored | {f"{name}_activation_scale": torch.ones(5)}, None)
+    keys = {"quantization_config": FP8 | {"weight_block_size": [10, 64]}}
+    Path("start/config.json").write_text(json.dumps({"text_config": keys}))
+    files = ModelFiles(Path("start"))
+    assert files.read(name, range(want.numel())).equal(want.flatten())
+    assert files.names == stored.keys() - {f"{name}_scale_inv"}
 
 
 def read_on_a_mesh():

@@ -6,6 +6,7 @@ import re
 import sys
 from collections.abc import Container
 from dataclasses import dataclass
+from itertools import product
 from typing import Any, TypeVar, cast
 
 from torch import nn
@@ -74,6 +75,7 @@ class SavedNames:
     """Maps a state dict's stacked expert tensors and routers to their names in a checkpoint."""
 
     def __init__(self, model_type: str = "") -> None:
+        self._may_be_wrapped = model_type.endswith("_text")
         self._saved = self._renames(model_type, NAME_SAVED)
         self._unstacked = self._renames(model_type, NAME_UNSTACKED)
 
@@ -99,12 +101,23 @@ class SavedNames:
     def stored_parts(
         self, name: str, shape: tuple[int, ...], stored: Container[str]
     ) -> list[SavedPart]:
-        """Like `parts`, in whichever form is stored: experts may be stacked or separate."""
-        for renames in ({}, self._saved, self._unstacked):
-            parts = _split(name, shape, renames)
+        """Like `parts`, in whichever form is stored: experts may be stacked or separate.
+
+        transformers saves a text model that it took out of a wrapper under the wrapper's names.
+        """
+        names = [name, _with_other_prefix(name)] if self._may_be_wrapped else [name]
+        for each, renames in product(names, ({}, self._saved, self._unstacked)):
+            parts = _split(each, shape, renames)
             if any(part.name in stored for part in parts):
                 return parts
         return self.parts(name, shape)
+
+
+def _with_other_prefix(name: str) -> str:
+    """A text model's tensor name as a multimodal wrapper has it, or the reverse."""
+    wrapped = "model.language_model."
+    old, new = (wrapped, "model.") if name.startswith(wrapped) else ("model.", wrapped)
+    return new + name.removeprefix(old) if name.startswith(old) else name
 
 
 def _split(name: str, shape: tuple[int, ...], renames: dict[str, list[str]]) -> list[SavedPart]:

@@ -14,6 +14,15 @@ _MXFP4_BLOCKS, _MXFP4_SCALES = "_blocks", "_scales"
 _MXFP4_BLOCK = 32  # values that share a scale; two are in each byte
 _E2M1_MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 _FLOATS = ("F64", "F32", "F16", "BF16")
+_E8M0 = ("F8_E8M0", "U8")  # a biased exponent alone
+
+
+def _quantization_config(path: Path) -> object:
+    config = read_json(path) if path.exists() else {}
+    for keys in (config, config.get("text_config")):
+        if isinstance(keys, dict) and keys.get("quantization_config"):
+            return keys["quantization_config"]
+    return None
 
 
 class ModelFiles(TensorFiles):
@@ -25,23 +34,26 @@ class ModelFiles(TensorFiles):
         blocks = (name for name in stored if name.endswith(_MXFP4_BLOCKS))
         stems = {name.removesuffix(_MXFP4_BLOCKS) for name in blocks} - stored
         self._mxfp4 = {stem for stem in stems if stem + _MXFP4_SCALES in stored}
-        path = folder / "config.json"
-        config = read_json(path).get("quantization_config") if path.exists() else None
+        config = _quantization_config(folder / "config.json")
         # Without it the size of a block is unknown, and FP8 scales are tensors like any other.
         self._fp8 = {name for name in stored if config and name + _FP8_SCALES in stored}
         parts = {stem + end for stem in self._mxfp4 for end in (_MXFP4_BLOCKS, _MXFP4_SCALES)}
         parts |= {name + _FP8_SCALES for name in self._fp8}
         # A static scale of the activations has no use once the weights are floats.
         parts |= {name.removesuffix("weight") + "activation_scale" for name in self._fp8}
+        parts |= {name + "_activation_scale" for name in self._fp8}
         self.names = (stored - parts) | self._mxfp4
-        self._fp8_block = self._fp8_block_of(config) if self._fp8 else (1, 1)
+        self._fp8_block = self._fp8_block_of(config) if self._fp8 else None
         for name in sorted(self._mxfp4):
             self._check_mxfp4(name)
         for name in sorted(self._fp8):
             self._check_fp8(name)
 
-    def _fp8_block_of(self, config: object) -> tuple[int, int]:
-        size = config.get("weight_block_size", [128, 128]) if isinstance(config, dict) else None
+    def _fp8_block_of(self, config: object) -> tuple[int, int] | None:
+        """None stands for one scale a matrix."""
+        size = config.get("weight_block_size", [128, 128]) if isinstance(config, dict) else config
+        if size is None:
+            return None
         if not isinstance(size, list) or [type(n) is int and n > 0 for n in size] != [True] * 2:
             raise ValueError(
                 f"{min(self._fp8)} in {self.folder} has FP8 scales, but the "
@@ -62,11 +74,29 @@ class ModelFiles(TensorFiles):
         self._require(name + _MXFP4_SCALES, ("U8",), scales)
         self._require(name + _MXFP4_BLOCKS, ("U8",), (*scales, _MXFP4_BLOCK // 2))
 
+    def _fp8_grid(self, name: str) -> tuple[int, int, int]:
+        """A matrix's parts, and the blocks down and across each part.
+
+        There are two parts if stacked gate and up projections were quantized apart.
+        """
+        *experts, rows, columns = self.shape(name)
+        block_rows, block_columns = self._fp8_block or (rows or 1, columns or 1)
+        down, across = -(-rows // block_rows), -(-columns // block_columns)
+        down_half = -(-(rows // 2) // block_rows)
+        stored = math.prod(super().shape(name + _FP8_SCALES))
+        can_split = experts and rows % 2 == 0 and 2 * down_half != down
+        if can_split and stored == math.prod(experts) * 2 * down_half * across:
+            return 2, down_half, across
+        return 1, down, across
+
     def _check_fp8(self, name: str) -> None:
         *experts, rows, columns = self.shape(name) if self.shape(name)[1:] else (1, 1)
         self._require(name, ("F8_E4M3",), (*experts, rows, columns))
-        blocks = (-(-size // n) for size, n in zip((rows, columns), self._fp8_block, strict=True))
-        self._require(name + _FP8_SCALES, _FLOATS, (*experts, *blocks))
+        parts, down, across = self._fp8_grid(name)
+        wanted, stored = (*experts, parts * down, across), super().shape(name + _FP8_SCALES)
+        # Without a block size, the axes of length 1 may be left out.
+        may_differ = not self._fp8_block and math.prod(stored) == math.prod(wanted)
+        self._require(name + _FP8_SCALES, _FLOATS + _E8M0, stored if may_differ else wanted)
 
     def is_quantized(self, name: str) -> bool:
         return name in self._mxfp4 or name in self._fp8
@@ -102,12 +132,19 @@ class ModelFiles(TensorFiles):
 
     def _fp8_matrix(self, name: str, index: int) -> Tensor:
         values = self._stored_matrix(name, index).float()
-        scales = self._stored_matrix(name + _FP8_SCALES, index).float()
+        parts, down, across = self._fp8_grid(name)
+        size = parts * down * across
+        scales = super().read(name + _FP8_SCALES, range(index * size, (index + 1) * size))
+        if scales.dtype == torch.uint8:
+            scales = (scales.double() - 127).exp2()
+        scales = scales.float().view(parts, down, across)
+        by_part = values.view(parts, -1, values.shape[1])
         rows, columns = (
             torch.arange(size, device="cpu") // min(block, size)
-            for size, block in zip(values.shape, self._fp8_block, strict=True)
+            for size, block in zip(by_part.shape[1:], self._fp8_block or values.shape, strict=True)
         )
-        return values.mul_(scales[rows][:, columns])
+        by_part.mul_(scales[:, rows][:, :, columns])
+        return values
 
     def read(self, name: str, span: range) -> Tensor:
         """Dequantizes only the matrices that `span` touches."""
