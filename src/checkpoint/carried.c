@@ -2,6 +2,7 @@
 #include "checkpoint/carried.h"
 
 #include "base/checksum.h"
+#include "checkpoint/float_towers.h"
 
 #include <fcntl.h>
 #include <stdatomic.h>
@@ -20,7 +21,7 @@ struct carried_tensors {
     text_list strings; /* owns the tensors' names and dtype names */
     input_file *files; /* those without a carried tensor are closed */
     size_t file_count;
-    char *memory; /* the bytes of the only file, if that is in memory */
+    char *memory; /* the bytes of the one file that is in memory, if any */
 };
 
 carried_tensors *carried_share(carried_tensors *c)
@@ -168,6 +169,29 @@ static moiety_status release_if_failed(carried_tensors **c, moiety_status status
     return status;
 }
 
+static moiety_status open_listed(carried_tensors **out, listing *all, const char *folder,
+                                 const model_spec *spec, moiety_error *err)
+{
+    byte_buffer floats = {0};
+    moiety_status status = dequantize_towers(all, &floats, folder, carried_prefixes(spec), err);
+    if (!status) status = select_tensors(out, all, spec, err);
+    carried_tensors *c = *out;
+    if (!status && c && floats.size) {
+        const size_t last = all->files.count - 1;
+        c->memory = floats.bytes;
+        status =
+            input_from_memory(&c->files[last], all->files.items[last], c->memory, floats.size, err);
+    } else {
+        buffer_free(&floats);
+    }
+    for (int64_t i = 0; !status && i < carried_count(c); i++) {
+        const size_t file = c->tensors[i].file;
+        if (!c->files[file].memory)
+            status = input_switch_to(&c->files[file], all->files.items[file], err);
+    }
+    return status;
+}
+
 moiety_status carried_open(carried_tensors **out, const char *folder, const model_spec *spec,
                            moiety_comm *world, moiety_error *err)
 {
@@ -175,11 +199,7 @@ moiety_status carried_open(carried_tensors **out, const char *folder, const mode
     if (!carried_prefixes(spec)) return MOIETY_OK;
     listing all;
     moiety_status status = listing_open(&all, folder, part_stem(PART_WEIGHTS, false), err);
-    if (!status) status = select_tensors(out, &all, spec, err);
-    for (int64_t i = 0; !status && i < carried_count(*out); i++) {
-        const size_t file = (*out)->tensors[i].file;
-        status = input_switch_to(&(*out)->files[file], all.files.items[file], err);
-    }
+    if (!status) status = open_listed(out, &all, folder, spec, err);
     listing_free(&all);
     status = moiety_comm_agree(world, status, err);
     if (!status) status = carried_agree(*out, world, err);
@@ -245,9 +265,9 @@ void carried_prepend(tensor_set *set, carrying_set *source, const carried_tensor
 
 void carried_follow_links(const carried_tensors *c, const char *folder)
 {
-    for (size_t i = 0; c && !c->memory && i < c->file_count; i++) {
+    for (size_t i = 0; c && i < c->file_count; i++) {
         const input_file *file = &c->files[i];
-        if (!file->path) continue;
+        if (!file->path || file->memory) continue;
         const int link = open(path_join(folder, path_name(file->path)).text, O_RDONLY | O_CLOEXEC);
         if (link < 0) continue;
         struct stat old, new;

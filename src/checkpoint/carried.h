@@ -1,5 +1,5 @@
 /* Tensors that a model's files hold beside the model that moiety computes, such as a vision tower.
- * They are copied bit for bit into whatever is saved.
+ * They are copied bit for bit into whatever is saved, but see float_towers.h.
  *
  * They stay on disk. Their files are held open, so deleting or renaming those does no harm. A
  * change to their bytes is noticed when they are read. */

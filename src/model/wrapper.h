@@ -9,6 +9,8 @@
 #define WRAPPED_PREFIX "model.language_model."
 #define UNWRAPPED_PREFIX "model."
 
+#define PREDICTION_PREFIX "mtp." /* of carried multi-token prediction layers */
+
 typedef struct {
     const char *model_type, *architecture;
     const char *text_type;        /* the family that its `text_config` describes */

@@ -226,6 +226,27 @@ def test_a_wrapper_in_fp8_is_read_and_its_quantized_prediction_layer_is_carried(
     assert carried("floats") == carried("plain")
 
 
+def test_a_tower_in_fp8_is_saved_as_its_values():
+    """Without a quantization_config, transformers would take the codes for the values."""
+    stored = tensors(save_wrapper("gemma4"))
+    want = dict(stored)
+    for name in [name for name in stored if name.endswith("_proj.linear.weight")]:
+        parts, want[name] = in_fp8("a_proj.weight", stored[name], [3, 4], torch.float32)
+        stored[name], stored[f"{name}_scale_inv"] = parts.values()
+    assert len(stored) > len(want)
+    shutil.copytree("start", "plain")
+    edit_weights("plain", lambda _: want)
+    edit_weights("start", lambda _: stored)
+    set_quantization("start", {"quant_method": "fp8", "weight_block_size": [3, 4]})
+    train(FROM_START, "output.save_every=1", "train.stop_at=2")
+    train(FROM_START)
+    train(FROM_START, "lora.rank=2", "output.dir=adapter")
+    moiety("convert", "adapter", "merged", "--merge")
+    for folder in ("out/latest", "merged"):
+        assert carried(folder) == carried("plain")
+        load_wrapper(folder)
+
+
 # ---- Configs and names ----
 
 
