@@ -64,13 +64,15 @@ static void check_override_keys(key_reader *r, const family *f)
 static void check_passthrough_keys(key_reader *r)
 {
     static const char *const flags[] = {
-        "use_cache",         "output_router_logits", "output_hidden_states",
-        "output_attentions", "return_dict",          "is_encoder_decoder"};
+        "use_cache",   "output_router_logits", "output_hidden_states", "output_attentions",
+        "return_dict", "is_encoder_decoder",   "use_double_wide_mlp"};
     for (size_t i = 0; i < COUNT_OF(flags); i++) {
         const json_object *value = key_given(r, flags[i]);
         REQUIRE(r, !value || json_object_is_type(value, json_type_boolean), flags[i],
                 "; use true or false");
     }
+    if (key_is_given(r, "vocab_size_per_layer_input"))
+        key_integer(r, "vocab_size_per_layer_input", 0, INT32_MAX);
     static const char *const maps[] = {"id2label", "label2id"};
     for (size_t i = 0; i < COUNT_OF(maps); i++) {
         const json_object *value = key_given(r, maps[i]);
@@ -82,7 +84,9 @@ static void check_passthrough_keys(key_reader *r)
 static void reject_unsupported(key_reader *r, const family *f)
 {
     for (const char *const *key = f->unsupported_sizes; *key; key++)
-        REQUIRE(r, json_is_number(key_value(r, *key)) && json_as_double(key_value(r, *key)) == 0,
+        REQUIRE(r,
+                json_object_is_type(key_value(r, *key), json_type_int) &&
+                    json_as_int(key_value(r, *key)) == 0,
                 *key, ", which this version does not support; use a model in which it is 0");
     REQUIRE(r, f->attention.by_layer_type || json_key_count(key_given(r, "per_layer_config")) == 0,
             "per_layer_config",

@@ -149,4 +149,10 @@ void write_heads_by_layer_type(json_object *out, const model_spec *spec)
     json_object *old = json_object_get(json_object_object_get(out, "rope_scaling"));
     json_remove(out, "rope_scaling");
     if (old) json_object_object_add(out, "rope_parameters", old);
+    for (layer_type type = LAYER_FULL; type <= LAYER_SLIDING; type++) {
+        json_object *settings = json_object_object_get(
+            json_object_object_get(out, "rope_parameters"), layer_type_names[type]);
+        if (settings && has_layers_of(spec, type))
+            complete_rope_of_type(settings, &spec->mixers[type].attention.rope);
+    }
 }

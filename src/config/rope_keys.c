@@ -185,6 +185,10 @@ rope_spec read_rope(key_reader *r, const family *f, int64_t head_dim)
     else
         set_width(r, f, &rope, head_dim, PARTIAL,
                   key_value(r, PARTIAL) ? key_number(r, PARTIAL, 0) : 1);
+    if (width_key && key_is_given(r, PARTIAL) && key_given(r, width_key) &&
+        json_has(r->config->overrides, width_key))
+        REQUIRE(r, json_as_int(key_given(r, width_key)) == rope.width - 2 * rope.unrotated_pairs,
+                width_key, ", but the config has " PARTIAL ", which replaces it; set that instead");
     read_scaling(in, &rope, true);
     return rope;
 }
@@ -253,6 +257,16 @@ void write_rope_keys(json_object *out, const rope_spec *rope)
     set_number(out, "rope_theta", rope->theta);
     set_number(settings, "rope_theta", rope->theta);
     json_object_object_add(out, "rope_parameters", settings);
+}
+
+void complete_rope_of_type(json_object *settings, const rope_spec *rope)
+{
+    if (!json_has(settings, "rope_type"))
+        json_object_object_add(settings, "rope_type",
+                               json_object_new_string(type_names[rope->kind]));
+    if (rope->original_length && !json_has(settings, ORIGINAL_LENGTH))
+        json_object_object_add(settings, ORIGINAL_LENGTH,
+                               json_object_new_int64(rope->original_length));
 }
 
 void add_rope_settings(settings_sink *sink, const char *prefix, const rope_spec *rope,

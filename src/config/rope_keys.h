@@ -17,6 +17,9 @@ double yarn_score_factor(key_reader *r, const rope_spec *rope);
 /* Writes the settings that all layers share into a config that is being saved. */
 void write_rope_keys(json_object *out, const rope_spec *rope);
 
+/* Adds the keys that transformers requires, and does not fill in, to a layer type's settings. */
+void complete_rope_of_type(json_object *settings, const rope_spec *rope);
+
 /* The settings' keys start with `prefix`, such as "model.". */
 void add_rope_settings(settings_sink *sink, const char *prefix, const rope_spec *rope,
                        int64_t head_dim);

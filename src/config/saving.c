@@ -73,6 +73,9 @@ json_object *language_model_for_saving(const model_config *config, const model_s
     json_merge(out, config->values);
     json_merge(out, derived);
     convert_integers_to_floats(out, defaults);
+    if (spec->logit_cap != 0) /* Its default is null, which tells no type. */
+        json_object_object_add(out, "final_logit_softcapping",
+                               json_object_new_double(spec->logit_cap));
     write_mixer_keys(out, spec);
     if (spec->family->moe.count_key) write_expert_count(out, config, spec->family);
     config_drop_mtp_layers(out);

@@ -101,6 +101,23 @@ def test_missing_keys_have_the_defaults_of_transformers(family):
     }
 
 
+def test_transformers_opens_a_gemma4_whose_config_was_written_tersely():
+    rope = {
+        "full_attention": {"type": "yarn", "factor": 4, "rope_theta": 100},
+        "sliding_attention": {"rope_theta": 100},
+    }
+    keys = {"final_logit_softcapping": 3, "rope_parameters": rope, "max_position_embeddings": 64}
+    train({"model.config": FAMILIES["gemma4_text"] | keys, "train.steps": 0})
+    want = reference.load_model("out/latest")(torch.from_numpy(IDS)[None]).logits[0]
+    assert (reference.our_logits("out/latest", IDS) - want).abs().max() < 1e-4
+
+
+def test_a_rotary_dim_that_would_have_no_effect_is_refused():
+    reference.save_model(family="minimax_m2")  # transformers adds partial_rotary_factor
+    refused("train", write_run(START), "model.config.rotary_dim=4", saying=["set that instead"])
+    train(START, "model.config.rotary_dim=6")
+
+
 UNSUPPORTED = [
     ("llama", {"rope_scaling": {"rope_type": "longrope", "factor": 4.0}}, "longrope"),
     ("llama", {"rope_scaling": {"rope_type": "yarn"}}, "factor"),
@@ -121,6 +138,8 @@ UNSUPPORTED = [
     ("qwen2_moe", {"layer_types": ["full_attention"]}, "3 layers"),
     ("qwen2_moe", {"mlp_only_layers": "1"}, "list"),
     ("gemma4_text", {"hidden_size_per_layer_input": 8}, "in which it is 0"),
+    ("gemma4_text", {"use_double_wide_mlp": 1}, "true or false"),
+    ("gemma4_text", {"vocab_size_per_layer_input": None}, "integer"),
     ("gemma4_text", {"num_kv_shared_layers": 1}, "in which it is 0"),
     ("gemma4_text", {"use_bidirectional_attention": "all"}, "next token"),
     ("gemma4_text", {"hidden_activation": "silu"}, "gelu_pytorch_tanh"),
