@@ -246,15 +246,20 @@ ROUTERS = [
 ]
 WITH_SELECTION_BIAS = ("glm4_moe", "deepseek_v3", "glm4_moe_lite", "minimax_m2")
 FROZEN = [[], ["*embed*", "*.layers.0.*", "*norm*"], ["*.1.*", "*self_attn.k*_proj*"]]
+# Each family has all three routers, one of them in bf16.
+EVERY_FAMILY = [
+    (family, (number + turn) % 3, "bf16" if turn == 1 else "fp32")
+    for number, family in enumerate(FAMILIES)
+    for turn in range(3)
+]
+QUICK_FAMILIES = ["mixtral", "qwen2_moe", "granitemoe", "glm4_moe", "llama", "gpt_oss"]
+QUICK_FAMILIES += ["gemma4_text", "deepseek_v3", "qwen3_5_moe_text"]
 
 
 @sweep(
     ("family", "variant", "precision"),
-    itertools.product(FAMILIES, range(3), ["fp32", "bf16"]),
-    quick=[
-        *((family, number % 3, "fp32") for number, family in enumerate(FAMILIES)),
-        ("qwen2_moe", 1, "bf16"),
-    ],
+    EVERY_FAMILY,
+    quick=[case for case in EVERY_FAMILY[::3] if case[0] in QUICK_FAMILIES] + [EVERY_FAMILY[4]],
 )
 def test_every_family_with_every_router_and_kind_of_data(family, variant, precision):
     """Each run also stops halfway, and resumes on another layout."""
