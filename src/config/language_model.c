@@ -84,10 +84,8 @@ static void check_passthrough_keys(key_reader *r)
 static void reject_unsupported(key_reader *r, const family *f)
 {
     for (const char *const *key = f->unsupported_sizes; *key; key++)
-        REQUIRE(r,
-                json_object_is_type(key_value(r, *key), json_type_int) &&
-                    json_as_int(key_value(r, *key)) == 0,
-                *key, ", which this version does not support; use a model in which it is 0");
+        REQUIRE(r, key_integer(r, *key, 0, INT32_MAX) == 0, *key,
+                ", which this version does not support; use a model in which it is 0");
     REQUIRE(r, f->attention.by_layer_type || json_key_count(key_given(r, "per_layer_config")) == 0,
             "per_layer_config",
             ", which this version does not support; use a model whose layers share their sizes");

@@ -138,6 +138,7 @@ UNSUPPORTED = [
     ("qwen2_moe", {"layer_types": ["full_attention"]}, "3 layers"),
     ("qwen2_moe", {"mlp_only_layers": "1"}, "list"),
     ("gemma4_text", {"hidden_size_per_layer_input": 8}, "in which it is 0"),
+    ("gemma4_text", {"hidden_size_per_layer_input": "0"}, "integer"),
     ("gemma4_text", {"use_double_wide_mlp": 1}, "true or false"),
     ("gemma4_text", {"vocab_size_per_layer_input": None}, "integer"),
     ("gemma4_text", {"num_kv_shared_layers": 1}, "in which it is 0"),
