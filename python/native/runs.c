@@ -84,7 +84,7 @@ moiety_status moiety_py_wait_for_local_save(moiety_trainer *trainer, moiety_erro
 
 char *moiety_py_metrics(const moiety_trainer *trainer)
 {
-    return trainer->latest_line ? json_line(trainer->latest_line) : NULL;
+    return trainer->latest_line ? json_line(trainer_full_line(trainer)) : NULL;
 }
 
 void moiety_py_free(void *memory)

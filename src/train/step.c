@@ -9,6 +9,8 @@
 
 enum { MAX_SKIPS_IN_A_ROW = 5 };
 
+#define DROPPED_FIELD "dropped" /* in the line of every training step of a model with experts */
+
 /* With train.epochs, the last batch of an epoch is cut short rather than filled from the next
  * epoch. */
 static range next_sequences(const moiety_trainer *t)
@@ -33,12 +35,18 @@ static json_object *moe_layer_numbers(const model_spec *spec)
 
 static void add_router_metrics(const moiety_trainer *t, const loss_totals *totals)
 {
-    const model_spec *spec = &t->inputs.spec;
-    if (spec->moe.experts == 0) return;
+    if (t->inputs.spec.moe.experts == 0) return;
     if (t->run->router.z_weight != 0)
         json_object_object_add(t->latest_line, "z_loss",
                                metrics_number(exact_sum_value(&totals->z)));
-    json_object_object_add(t->latest_line, "dropped", json_object_new_int64(totals->dropped));
+    json_object_object_add(t->latest_line, DROPPED_FIELD, json_object_new_int64(totals->dropped));
+}
+
+const json_object *trainer_full_line(const moiety_trainer *t)
+{
+    const model_spec *spec = &t->inputs.spec;
+    json_object *line = t->latest_line;
+    if (!json_has(line, DROPPED_FIELD) || json_has(line, LOADS_FIELD)) return line;
     json_object *layers = json_object_new_array();
     for (int64_t layer = 0; layer < spec->layers; layer++) {
         if (!layer_is_routed(spec, layer)) continue;
@@ -49,8 +57,9 @@ static void add_router_metrics(const moiety_trainer *t, const loss_totals *total
         json_object_array_add(layers, counts);
     }
     if (routed_layers(spec) < spec->layers)
-        json_object_object_add(t->latest_line, LAYERS_FIELD, moe_layer_numbers(spec));
-    json_object_object_add(t->latest_line, LOADS_FIELD, layers);
+        json_object_object_add(line, LAYERS_FIELD, moe_layer_numbers(spec));
+    json_object_object_add(line, LOADS_FIELD, layers);
+    return line;
 }
 
 /* The results of a step that go into its line of metrics.jsonl. */
@@ -166,7 +175,7 @@ static moiety_status take_step(moiety_trainer *t, moiety_error *err)
     add_router_metrics(t, &result.totals);
     if (!status && trainer_is_rank_zero(t)) status = check_folder(t, err);
     if (!status && trainer_is_rank_zero(t))
-        status = logger_write(&t->logger, t->latest_line, t->runner.stage.expert_loads,
+        status = logger_write(&t->logger, trainer_full_line(t), t->runner.stage.expert_loads,
                               t->progress.step >= t->last_step, &t->notes, err);
     if (status || result.update.outcome == UPDATE_DONE) return status;
     return report_skip(t, result.update, err);

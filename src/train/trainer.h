@@ -62,7 +62,8 @@ struct moiety_trainer {
     double last_save_time;     /* machine_seconds at the last save, or when the job started */
     retention_state retention; /* set only on rank 0 */
     logger logger;
-    json_object *latest_line; /* the latest step's line of metrics.jsonl */
+    /* The latest step's line of metrics.jsonl. Only trainer_full_line adds the expert loads. */
+    json_object *latest_line;
     text_list notes;
     size_t notes_read;
     moiety_error current_note; /* holds the text that moiety_trainer_next_note returned last */
@@ -98,6 +99,10 @@ void trainer_update_checkpoint_path(moiety_trainer *t);
 
 /* Sets `total_steps` and `last_step` from the run file and the run's progress. */
 void trainer_count_steps(moiety_trainer *t);
+
+/* Returns `latest_line`, which may be NULL, with the load of every expert. Call it before the next
+ * step starts. The loads are most of a line, so they are added only where they are needed. */
+const json_object *trainer_full_line(const moiety_trainer *t);
 
 /* Collective: saves the current step, unless it is saved already. See commit_start. */
 moiety_status trainer_save(moiety_trainer *t, bool is_async, moiety_error *err);

@@ -158,7 +158,8 @@ def test_a_copy_that_is_ahead_does_not_take_another_runs_folder():
 
 def step_on_ranks(stored):
     trainer = pickle.loads(stored) if stored else moiety.Trainer("run.yaml")
-    trainer.step(), trainer.step()
+    _, line = trainer.step(), trainer.step()
+    assert {**line, "tokens_per_s": 0} == {**metrics()[-1], "tokens_per_s": 0}  # on every rank
     with pytest.raises(RuntimeError, match=r"trainer.consolidate\(\d\)"):
         pickle.dumps(trainer)
     trainer.consolidate(1)
