@@ -1,6 +1,8 @@
 /* A model as one rank sees it. */
 #include "model/local_model.h"
 
+#include "model/stage_split.h"
+
 #include <stdlib.h>
 
 static int64_t first_trainable_layer(const param_table *params)
@@ -17,9 +19,10 @@ static int64_t first_trainable_layer(const param_table *params)
 moiety_status local_model_init(local_model *model, const param_table *params, mesh m,
                                moiety_error *err)
 {
+    const stage_split split = split_layers(params, m.pp);
     *model = (local_model){.params = params,
                            .mesh = m,
-                           .layers = range_part(params->spec.layers, m.pp, mesh_stage(&m)),
+                           .layers = layers_of_stage(&split, mesh_stage(&m)),
                            .weights = calloc((size_t)params->count, sizeof *model->weights),
                            .first_trainable_layer = first_trainable_layer(params)};
     if (!model->weights) return FAIL_MEMORY(err);

@@ -26,6 +26,9 @@ typedef struct {
     int64_t count;
     int64_t tied_embedding; /* the entry that is also the head's matrix, or -1 */
     dtype quantized_type;   /* of the frozen routed experts; DTYPE_F32 if they are not quantized */
+    /* The tokens of a training sequence, or 0. Attention's work depends on it, and so does the
+     * split of the layers among pipeline stages. */
+    int64_t sequence_length;
 
     /* The adapters' declarations and entries follow those that the layers declared. */
     int64_t base_decl_count, base_count;

@@ -17,8 +17,7 @@ static int64_t unit_of(const shard_plan *p, module_id module, int ep_rank)
 
 static int stage_of(const shard_plan *p, module_id module)
 {
-    if (module.kind == MODULE_BLOCK)
-        return (int)range_part_containing(p->params->spec.layers, p->mesh.pp, module.layer);
+    if (module.kind == MODULE_BLOCK) return stage_of_layer(&p->split, module.layer);
     return module.kind == MODULE_EMBEDDING ? 0 : p->mesh.pp - 1;
 }
 
@@ -81,7 +80,7 @@ static void assign_local_offsets(shard_plan *p, bool trainable)
 
 moiety_status shard_plan_init(shard_plan *p, const param_table *params, mesh m, moiety_error *err)
 {
-    *p = (shard_plan){.params = params, .mesh = m};
+    *p = (shard_plan){.params = params, .mesh = m, .split = split_layers(params, m.pp)};
     p->bucket_count = BUCKETS_PER_UNIT * (unit_of(p, (module_id){MODULE_HEAD}, DENSE) + 1);
     p->buckets = calloc((size_t)p->bucket_count, sizeof *p->buckets);
     p->locations = calloc((size_t)params->count, sizeof *p->locations);

@@ -13,7 +13,7 @@
 #pragma once
 
 #include "comm/collectives.h"
-#include "model/param_table.h"
+#include "model/stage_split.h"
 
 /* Selects a part of a bucket: the shard that this rank owns, or the full bucket. */
 typedef enum { OWNED, FULL } extent;
@@ -49,6 +49,7 @@ enum { BUCKETS_PER_UNIT = 7 };
 typedef struct {
     const param_table *params; /* borrowed */
     mesh mesh;
+    stage_split split;
     bucket *buckets; /* of the whole model, unit after unit */
     int64_t bucket_count;
     tensor_location *locations; /* one for each entry of the parameter table */

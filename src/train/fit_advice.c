@@ -86,8 +86,9 @@ static double bytes_needed(const candidate *c, step_choice choice)
     run.train.micro_batch = choice.micro_batch;
     layout l = {c->problem->layout.mesh, choice.zero, choice.recompute};
     double most = 0;
+    const stage_split split = split_layers(&c->params, l.mesh.pp);
     for (int stage = 0; stage < l.mesh.pp; stage++) {
-        if (!is_bounding_stage(&l.mesh, stage)) continue;
+        if (!is_bounding_stage(&c->params.spec, &split, stage)) continue;
         local_model model;
         shard_plan sharding = {0};
         runner r = {0};

@@ -58,6 +58,14 @@ moiety_status layout_choose(layout *out, const moiety_run *run, const model_spec
     return MOIETY_OK;
 }
 
+bool is_bounding_stage(const model_spec *spec, const stage_split *split, int stage)
+{
+    if (stage <= 1 || stage == split->stages - 1) return true;
+    const range own = layers_of_stage(split, stage), before = layers_of_stage(split, stage - 1);
+    const int64_t more_routed = routed_among(spec, own) - routed_among(spec, before);
+    return more_routed > 0 || own.count - before.count > more_routed;
+}
+
 /* Returns the scratch bytes that a GPU needs in exact mode. It computes a weight's whole gradient
  * in fp32 before adding it to the int64 accumulators. */
 static double gradient_scratch(const param_table *params, compute_mode mode)

@@ -2,6 +2,7 @@
  * A layout is a mesh, a ZeRO stage, and whether activations are recomputed. */
 #pragma once
 
+#include "model/stage_split.h"
 #include "train/settings.h"
 
 /* Returns whether the model has reversible blocks, which always recompute their activations. */
@@ -46,13 +47,11 @@ static inline double program_bytes(const mesh *m)
     return mesh_dense_dp_size(m) * m->pp > 1 ? 24e6 : 8e6;
 }
 
-/* Three ranks bound all the others: the first rank of the first, second and last pipeline stage. A
- * stage's first rank has the most experts, the largest shards and the most micro-batches. Of the
- * middle stages, the first has the most layers and the most micro-batches in flight. */
-static inline bool is_bounding_stage(const mesh *m, int stage)
-{
-    return stage <= 1 || stage == m->pp - 1;
-}
+/* Returns false for a stage that needs no more memory or time than the stage before it: both are in
+ * the middle of the pipeline, and the earlier one has at least as many dense layers, MoE layers and
+ * micro-batches in flight. The first ranks of the other stages bound all ranks, since a stage's
+ * first rank has the most experts, the largest shards and the most micro-batches. */
+bool is_bounding_stage(const model_spec *spec, const stage_split *split, int stage);
 
 /* Plans the runner for `model`'s rank and fills in `memory`, without allocating any tensor. Free
  * `r` even after a failure. */

@@ -40,6 +40,7 @@ moiety_status run_params_init(param_table *params, const moiety_run *run, const 
 {
     moiety_status status = param_table_init(params, &in->spec, err);
     if (status) return status;
+    params->sequence_length = sequence_length(run, &in->spec);
     status = run_uses_lora(run, in)
                  ? lora_add_to_table(params, run, in, err)
                  : run_prefix_error(run, FREEZE_KEY,

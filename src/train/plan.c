@@ -169,8 +169,9 @@ static moiety_status add_mesh(moiety_plan *plan, const moiety_run *run, const pa
             (estimate){{m, variant % ZERO_STAGES, variant >= count - ZERO_STAGES}, .other = other};
 
     moiety_status status = MOIETY_OK;
+    const stage_split split = split_layers(params, m.pp);
     for (int stage = 0; !status && stage < m.pp; stage++) {
-        if (!is_bounding_stage(&m, stage)) continue;
+        if (!is_bounding_stage(&params->spec, &split, stage)) continue;
         local_model model;
         shard_plan sharding = {0};
         m.rank = mesh_rank_at_stage(&m, stage);

@@ -47,6 +47,11 @@ target_link_libraries(test_machine PRIVATE moiety_static PkgConfig::CMOCKA)
 add_test(NAME machine COMMAND test_machine)
 set_tests_properties(machine PROPERTIES TIMEOUT 300)
 
+add_executable(test_stage_split test_stage_split.c)
+target_include_directories(test_stage_split PRIVATE ${PROJECT_SOURCE_DIR}/src)
+target_link_libraries(test_stage_split PRIVATE moiety_static PkgConfig::CMOCKA)
+add_test(NAME stage_split COMMAND test_stage_split)
+
 add_executable(test_api test_api.c)
 target_link_libraries(test_api PRIVATE moiety PkgConfig::CMOCKA m)
 add_test(NAME api COMMAND test_api)
