@@ -26,6 +26,21 @@ double parse_size(const char *text)
     return NAN;
 }
 
+double parse_bandwidth(const char *text)
+{
+    static const char *const endings[] = {"B/s", "b/s", "bit/s", "bps"};
+    const size_t length = strlen(text);
+    for (size_t i = 0; i < sizeof endings / sizeof *endings; i++) {
+        char size[64];
+        const size_t ending = strlen(endings[i]);
+        if (length < ending || length >= sizeof size) continue;
+        if (strcmp(text + length - ending, endings[i]) != 0) continue;
+        snprintf(size, sizeof size, "%.*sB", (int)(length - ending), text);
+        return parse_size(size) / (i == 0 ? 1 : 8);
+    }
+    return NAN;
+}
+
 size_text format_size(double bytes)
 {
     int power = 0;

@@ -205,6 +205,14 @@ typedef struct moiety_plan_options {
     /* Times GEMMs on this machine, and reads the data if it is small, to estimate "step_seconds"
      * and "hours". */
     bool estimates_hours;
+    /* Consecutive ranks share a node. 0 means 8 on GPUs, and one node for all ranks on CPUs. */
+    int ranks_per_node;
+    /* Bytes per second in each direction: of a rank within its node, and of a whole node to the
+     * other nodes. 0 means the default of `moiety plan`. */
+    double intra_node_bandwidth, inter_node_bandwidth;
+    /* The FLOP per second that a rank sustains. With 0 it is measured if `estimates_hours` is set
+     * and this machine has the device, and is otherwise typical of that kind of device. */
+    double flops;
 } moiety_plan_options;
 
 /* Like moiety_plan_make, with all the options. */
@@ -223,8 +231,8 @@ MOIETY_API const char *moiety_plan_note(const moiety_plan *plan, size_t index);
 MOIETY_API size_t moiety_plan_layout_count(const moiety_plan *plan);
 
 /* Returns a field of the layout `index`. `name` is "recommended", "available" (the memory limit),
- * or a field in the JSON of `moiety plan`, such as "ep" or "memory". A boolean is 0 or 1. Returns
- * NaN if there is no such field. */
+ * or a field of a layout or of "cluster" in the JSON of `moiety plan`, such as "ep", "memory" or
+ * "nodes". A boolean is 0 or 1. Returns NaN if there is no such field. */
 MOIETY_API double moiety_plan_value(const moiety_plan *plan, size_t index, const char *name);
 
 /* ---- Trained models ---- */

@@ -16,6 +16,17 @@
 #define GEMM_FRACTION 0.8
 #define MAX_DATA_BYTES 256e6
 
+run_pace pace_at(double flops, compute_mode mode)
+{
+    const double typical = !mode.gpu ? 1e12 : mode.bf16 ? 400e12 : 40e12;
+    const double speed = flops > 0 ? flops : typical;
+    return (run_pace){.seconds_per_work = 2 / speed,
+                      .flops = speed,
+                      .is_assumed = flops == 0,
+                      .fill = 1,
+                      .steps = NAN};
+}
+
 moiety_status open_device_for_plan(device **dev, const moiety_run *run, int ranks,
                                    moiety_error *err)
 {
@@ -108,19 +119,23 @@ moiety_status estimate_pace(run_pace *pace, device *dev, const moiety_run *run, 
     run_size mean = full;
     moiety_status status = read_sizes(&mean, &pace->steps, in, run, notes, err);
     const double tokens = mean.tokens * (double)run->train.micro_batch;
-    double dense_speed = 1, expert_speed = 1;
-    if (!status)
+    double dense_speed = pace->flops / 2, expert_speed = dense_speed;
+    if (!status && dev)
         status = measure_gemm_speed(&dense_speed, dev, first_shape(params, false, tokens), err);
-    if (!status && routed_layers(spec))
+    if (!status && dev && routed_layers(spec))
         status = measure_gemm_speed(&expert_speed, dev, first_shape(params, true, tokens), err);
 
     const range layers = {0, spec->layers};
     const token_work counted = work_per_token(params, layers, length, false),
                      real = work_per_token(params, layers, llround(mean.tokens), false);
-    const double seconds = (mean.tokens * real.dense + mean.targets * real.head) / dense_speed +
-                           mean.tokens * real.experts / expert_speed;
+    const double dense = mean.tokens * real.dense + mean.targets * real.head,
+                 experts = mean.tokens * real.experts;
+    const double seconds =
+        (dense / dense_speed + experts / expert_speed) / (dev ? GEMM_FRACTION : 1);
     pace->seconds_per_work =
-        seconds / GEMM_FRACTION /
-        (full.tokens * (counted.dense + counted.experts) + full.targets * counted.head);
+        seconds / (full.tokens * (counted.dense + counted.experts) + full.targets * counted.head);
+    if (dev) pace->flops = 2 * (dense + experts) / seconds;
+    pace->is_assumed = false;
+    pace->fill = mean.tokens / full.tokens;
     return status;
 }

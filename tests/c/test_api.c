@@ -128,6 +128,34 @@ TEST(a_failed_save_can_be_retried)
     moiety_run_free(run);
 }
 
+TEST(a_plan_takes_nodes_and_refuses_bad_ones)
+{
+    const char *output = "output.dir=planned";
+    moiety_run *run;
+    moiety_plan *plan;
+    assert_int_equal(moiety_run_load(&run, "run.yaml", &output, 1, NULL), MOIETY_OK);
+    assert_int_equal(moiety_plan_make(&plan, run, 4, 0, NULL), MOIETY_OK);
+    assert_true(moiety_plan_value(plan, 0, "sent") > 0);
+    assert_true(moiety_plan_value(plan, 0, "network") == 0);
+    assert_true(isnan(moiety_plan_value(plan, 0, "step_seconds")));
+    moiety_plan_free(plan);
+
+    const moiety_plan_options nodes = {.ranks = 4, .ranks_per_node = 2, .flops = 1e9};
+    assert_int_equal(moiety_plan_make_with(&plan, run, &nodes, NULL), MOIETY_OK);
+    assert_true(moiety_plan_value(plan, 0, "nodes") == 2);
+    assert_true(moiety_plan_value(plan, 0, "network") > 0);
+    assert_true(moiety_plan_value(plan, 0, "step_seconds") > 0);
+    moiety_plan_free(plan);
+
+    const moiety_plan_options bad[] = {{.ranks = 4, .ranks_per_node = -1},
+                                       {.ranks = 4, .intra_node_bandwidth = NAN},
+                                       {.ranks = 4, .inter_node_bandwidth = -1},
+                                       {.ranks = 4, .flops = INFINITY}};
+    for (size_t i = 0; i < sizeof bad / sizeof *bad; i++)
+        assert_int_equal(moiety_plan_make_with(&plan, run, &bad[i], NULL), MOIETY_BAD_INPUT);
+    moiety_run_free(run);
+}
+
 TEST(a_failure_sets_the_output_to_null)
 {
     moiety_error err;
@@ -145,6 +173,7 @@ int main(void)
         cmocka_unit_test(a_trained_model_loads_evaluates_and_generates),
         cmocka_unit_test(the_callers_rounding_mode_is_preserved_and_does_not_affect_results),
         cmocka_unit_test(a_failed_save_can_be_retried),
+        cmocka_unit_test(a_plan_takes_nodes_and_refuses_bad_ones),
         cmocka_unit_test(a_failure_sets_the_output_to_null),
     };
     return cmocka_run_group_tests(tests, set_up_folder, remove_folder);

@@ -128,6 +128,79 @@ def test_zero_3_all_gathers_frozen_weights_in_bf16():
     assert_traffic_is_as_planned(settings, {"ep": 1, "pp": 1, "zero": 3, "recompute": False})
 
 
+SMALL_MIXTRAL = {**MIXTRAL, "data.seq_len": 64, "train.global_batch": 12}
+SMALL_MIXTRAL["model.config"] = {**ODD_MODEL, "num_local_experts": 12, "num_hidden_layers": 4}
+
+
+def on_nodes(ranks_per_node, *arguments, ranks=12, tflops=1):
+    options = [f"--ranks={ranks}", f"--ranks-per-node={ranks_per_node}", f"--tflops={tflops}"]
+    return plan(SMALL_MIXTRAL, *options, *arguments, program=RELEASE)["layouts"]
+
+
+def test_only_bytes_that_leave_a_node_cross_the_network():
+    plans = {size: on_nodes(size) for size in (1, 4, 5, 12, 100)}
+    assert {row["network_total"] for row in plans[12] + plans[100]} == {0}
+    assert all(row["network"] == pytest.approx(row["sent"], abs=1) for row in plans[1])
+
+    # A ring leaves each node once.
+    for size, nodes in ((4, 3), (5, 3)):
+        ring = find(plans[size], ep=1, pp=1, zero=1)
+        assert ring["network"] == ring["sent"]
+        assert ring["network_total"] == pytest.approx(nodes * ring["sent"], abs=2)
+
+    # Within a stage nothing crosses. The middle node's four ranks send to both neighbours.
+    stream = 3 * 64 * 38 * 4
+    pipeline = find(plans[4], ep=4, pp=3, zero=3)
+    assert (pipeline["network"], pipeline["network_total"]) == (8 * stream, 16 * stream)
+
+
+def test_each_bandwidth_slows_only_its_own_traffic():
+    def seconds(intra, inter, **layout):
+        rates = [f"--intra-node-bandwidth={intra}", f"--inter-node-bandwidth={inter}"]
+        return find(on_nodes(4, *rates, tflops=1e6), **layout)
+
+    # The arithmetic takes no time, so the step is the time of the ring's slowest link.
+    ring = {"ep": 1, "pp": 1, "zero": 1}
+    for intra, inter, slowest in (("1GB/s", "8Mbit/s", 1e6), ("2 MB/s", "1Gbps", 2e6)):
+        row = seconds(intra, inter, **ring)
+        assert row["step_seconds"] == pytest.approx(row["sent"] / slowest, rel=1e-3)
+        assert row["waiting"] == pytest.approx(1, abs=1e-3)
+
+
+def test_traffic_is_hidden_behind_the_passes_that_it_overlaps():
+    """With 8 micro-batches, ZeRO-1 has only one forward and one backward pass to overlap."""
+    batch = "train.global_batch=96"
+    alone = find(on_nodes(1, batch, "--inter-node-bandwidth=1PB/s"), ep=1, pp=1, zero=1)
+    for zero, least, most in ((1, 0.1, 0.25), (3, 0.55, 0.8)):
+        sent = find(on_nodes(1, batch), ep=1, pp=1, zero=zero)["sent"]
+        traffic = alone["step_seconds"] / 2
+        row = find(
+            on_nodes(1, batch, f"--inter-node-bandwidth={sent / traffic}B/s"), ep=1, pp=1, zero=zero
+        )
+        assert least < 1 - (row["step_seconds"] - alone["step_seconds"]) / traffic < most
+
+
+def test_the_nodes_have_defaults_for_each_device_which_the_table_states():
+    def cluster(*arguments):
+        return plan(SMALL_MIXTRAL, "--ranks=12", "--tflops=2", *arguments)["cluster"]
+
+    assert cluster() == {
+        "nodes": 1,
+        "ranks_per_node": 12,
+        "intra_node_bandwidth": 10e9,
+        "inter_node_bandwidth": 25e9 / 8,
+        "flops": 2e12,
+    }
+    assert cluster("train.device=cuda").items() >= {"nodes": 2, "ranks_per_node": 8}.items()
+    options = ["plan", "run.yaml", "--ranks=12", "--tflops=2", "--inter-node-bandwidth=400Gb/s"]
+    done = moiety(*options)
+    assert "network" not in done.stdout
+    assert "bandwidth is unused" in done.stderr
+    table = moiety(*options, "--ranks-per-node=6").stdout
+    assert "network" in table.splitlines()[0]
+    assert "2 nodes of 6 with 50 GB/s" in table
+
+
 def test_one_process_is_planned_for_the_memory_that_is_free():
     result = plan({})
     assert (result["ranks"], len(result["layouts"]), result["advice"]) == (1, 8, None)
@@ -218,6 +291,10 @@ def test_plan_advises_overrides_that_fit_on_several_ranks():
 def test_bad_usage():
     refused("plan", write_run(), "--ranks=0", saying=["--ranks"])
     refused("plan", "run.yaml", "--ranks=2", "--memory=lots", saying=["'lots'", "80GB"])
+    refused("plan", "run.yaml", "--ranks-per-node=2", saying=["add --ranks"])
+    for flag, value in (("intra", "50GB"), ("inter", "0B/s"), ("inter", "b/s")):
+        option = f"--{flag}-node-bandwidth"
+        refused("plan", "run.yaml", "--ranks=2", option, value, saying=[option, "400Gbit/s"])
 
 
 def test_plan_reports_the_defaults_that_it_assumes():
