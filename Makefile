@@ -6,6 +6,7 @@
 #   make fuzz       the parsers under libFuzzer, briefly; FUZZ='600 run' gives seconds and targets
 #   make bench      bench-peer, -bf16, -lora, -scaling, -generate, -layer, -vit, -tokenize, -report,
 #                   -data, -growth, -sharing, -ranks, -checkpoints and -endurance; BENCH= adds arguments
+#   make bench-network   how much traffic two ranks hide on a slow link; may need root
 #   make gpu-check  tests and a benchmark on a real GPU; PARTS= picks some; docs/gpu.md has more
 #   make gpu-kit    packs gpu-check's programs into gpu-kit.tar.gz, for a machine with no compiler
 #   make lint       formatters, linters and the type checker
@@ -55,7 +56,7 @@ build = echo "Building in $(1)" >&2 && \
 .PHONY: all packages demo test test-build test-c test-neon test-python test-slow test-network
 .PHONY: bench bench-peer bench-bf16 bench-lora bench-scaling bench-generate bench-layer bench-vit bench-tokenize
 .PHONY: bench-data bench-report bench-growth bench-sharing bench-ranks bench-checkpoints bench-endurance
-.PHONY: fuzz gpu-kit gpu-check lint install uninstall deb dist clean
+.PHONY: bench-network fuzz gpu-kit gpu-check lint install uninstall deb dist clean
 .PHONY: test-install test-packages test-readme test-tools
 .PHONY: test-c-slow test-python-slow test-neon-threads neon-build browser
 
@@ -166,6 +167,11 @@ bench-lora: all
 
 bench-sharing: all
 	@$(PY) bench/sharing.py --build $(BUILD) $(BENCH)
+
+bench-network: all
+	@$(NEED) iproute2 $(openmpi_packages)
+	@$(call build,$(BUILD))
+	@$(PY) bench/network.py --build $(BUILD) $(BENCH)
 
 bench-tokenize: all
 	@$(PY) bench/tokenize_speed.py --build $(BUILD) $(BENCH)
