@@ -90,12 +90,11 @@ static moiety_status apply(call_state *s, moiety_error *err)
     const py_layer *c = s->call;
     const block *b = &s->block;
     token_dispatcher *d = &s->saved.ffn.moe.dispatcher;
-    if (c->experts)
-        dispatcher_restore_counts(d, c->counts + COUNT_ROWS * c->experts,
-                                  c->counts + COUNT_KINDS * c->experts);
-    if ((double)d->group_tokens * (double)c->top_k > INT32_MAX)
+    if (c->experts) dispatcher_restore_counts(d, c->counts + COUNT_KINDS * c->experts);
+    const int64_t group_tokens = d->ep * d->max_tokens;
+    if ((double)group_tokens * (double)c->top_k > INT32_MAX)
         return REFUSE(err, "%lld tokens are too many for one call of the layer; split the batch",
-                      (long long)d->group_tokens);
+                      (long long)group_tokens);
     const context cx = context_for(s, PHASE_APPLY);
     const tensor y = token_rows(c, c->y.value);
     if (c->heads)

@@ -1,83 +1,167 @@
-/* All-gather and reduce-scatter over sharded arrays. Each rank lists its peers starting from the
- * next rank, so that not all ranks send to the same peer first. */
+/* Making the mesh's groups, and starting collectives in them. A collective on GPU memory goes
+ * through NCCL, or else is staged through the host. */
 #include "comm/collectives.h"
 
-range shard_of(int64_t size, group g, int index)
+#include "base/machine.h"
+
+/* How the ranks are divided into the groups of one kind. */
+typedef struct {
+    int stride, size;
+} division;
+
+static division division_of(const mesh *m, group_kind kind)
 {
-    const range blocks = range_part(size / SUMS_BLOCK, g.size, index);
-    return (range){blocks.begin * SUMS_BLOCK, blocks.count * SUMS_BLOCK};
+    const int stage = mesh_dense_dp_size(m);
+    if (kind == OVER_EP) return (division){1, m->ep};
+    if (kind == OVER_EXPERT_DP) return (division){m->ep, m->dp};
+    if (kind != OVER_TIED_STAGES) return (division){1, stage};
+    return m->pp > 1 ? (division){(m->pp - 1) * stage, 2} : (division){1, 1};
 }
 
-int shard_owner(int64_t size, group g, int64_t element)
+static group members_of(const mesh *m, group_kind kind)
 {
-    return (int)range_part_containing(size / SUMS_BLOCK, g.size, element / SUMS_BLOCK);
+    const division d = division_of(m, kind);
+    return group_containing(m->rank, d.stride, d.size, mesh_dense_dp_size(m) * m->pp);
 }
 
-void all_gather(const mesh *m, group g, void *full, const void *mine, int64_t size,
-                size_t block_bytes, const char *what)
+static subgroup *find_subgroup(const transport *t, const mesh *m, group_kind kind)
 {
-    const int me = group_index(g, m->rank);
-    const size_t my_bytes = (size_t)shard_of(size, g, me).count / SUMS_BLOCK * block_bytes;
-    for (int step = 0; step < g.size; step++) {
-        const int peer = (me + step) % g.size;
-        const range shard = shard_of(size, g, peer);
-        char *destination = (char *)full + (size_t)shard.begin / SUMS_BLOCK * block_bytes;
-        if (peer == me && destination == mine) continue;
-        mesh_receive(m, group_rank(g, peer), destination,
-                     (size_t)shard.count / SUMS_BLOCK * block_bytes);
-        mesh_send(m, group_rank(g, peer), mine, my_bytes);
+    const group wanted = members_of(m, kind);
+    subgroup *g = t->subgroups;
+    while (g && (g->kind != kind || g->members.stride != wanted.stride ||
+                 g->members.size != wanted.size))
+        g = g->next;
+    return g;
+}
+
+static void make_group(const mesh *m, transport *t, group_kind kind)
+{
+    static const char what[] = "the making of the groups of ranks";
+    moiety_comm *world = m->world;
+    const division d = division_of(m, kind);
+    if (d.size == 1 || find_subgroup(t, m, kind)) return;
+    /* MPI cannot split a communicator with a timeout, and this barrier has one. */
+    comm_sum(world, &(int64_t){0}, sizeof(int64_t), what);
+    if (world->failed) return;
+    const group members = members_of(m, kind);
+    subgroup *g = t->split(t, members, d.stride, d.size, world->timeout, &world->cause);
+    if (!g) {
+        comm_fail(world, what);
+        return;
     }
-    comm_complete(m->world, what);
+    *g = (subgroup){.kind = kind, .members = members, .next = t->subgroups};
+    t->subgroups = g;
 }
 
-size_t staging_bytes(const mesh *m, bool gpu)
+moiety_status mesh_make_groups(const mesh *m, moiety_error *err)
 {
-    enum { CPU_BYTES = 4 << 20, GPU_BYTES = 64 << 20, MIN_BYTES_PER_PEER = 64 << 10 };
-    if (mesh_dense_dp_size(m) * m->pp == 1) return 0;
-    return (size_t)max_i64(gpu ? GPU_BYTES : CPU_BYTES,
-                           (int64_t)mesh_dense_dp_size(m) * MIN_BYTES_PER_PEER);
-}
-
-void reduce_scatter(const mesh *m, group g, grad_buffer full, grad_buffer mine, int64_t size,
-                    const device_buffer *staging)
-{
-    device *dev = staging->dev;
-    const int me = group_index(g, m->rank);
-    const range own = shard_of(size, g, me);
-    const grad_buffer in_place = grad_buffer_from(full, own.begin);
-    if (mine.data != in_place.data) dev->ops->add_grads(dev, mine, in_place, own.count);
-    if (g.size == 1) return;
-
-    const grad_buffer received = {staging->memory, full.fp32};
-    const int64_t chunk = (int64_t)(staging->bytes / grad_element_bytes(full.fp32)) / (g.size - 1);
-    for (int64_t done = 0; done < shard_of(size, g, 0).count; done += chunk) {
-        const range wanted = range_overlap(own, (range){own.begin + done, chunk});
-        for (int step = 1; step < g.size; step++) {
-            const int peer = (me + step) % g.size, rank = group_rank(g, peer);
-            const range shard = shard_of(size, g, peer);
-            const range theirs = range_overlap(shard, (range){shard.begin + done, chunk});
-            mesh_receive(m, rank, grad_buffer_from(received, (step - 1) * chunk).data,
-                         grad_buffer_bytes(full, wanted.count));
-            mesh_send(m, rank, grad_buffer_from(full, theirs.begin).data,
-                      grad_buffer_bytes(full, theirs.count));
-        }
-        comm_complete(m->world, "the reduce-scatter of gradients");
-        for (int step = 1; step < g.size; step++)
-            dev->ops->add_grads(dev, grad_buffer_from(mine, done),
-                                grad_buffer_from(received, (step - 1) * chunk), wanted.count);
+    for (group_kind kind = 0; m->world && kind < GROUP_KINDS; kind++) {
+        make_group(m, m->world->transport, kind);
+        if (m->tensors && m->tensors->direct && kind != OVER_STAGE)
+            make_group(m, m->tensors->direct, kind);
     }
+    return comm_status(m->world, err);
 }
 
-void sum_with_peer(const mesh *m, int peer, grad_buffer grads, int64_t count,
-                   const device_buffer *staging)
+static ticket start_on(transport *t, const mesh *m, group_kind over, const collective *c,
+                       const char *what)
 {
-    const grad_buffer received = {staging->memory, grads.fp32};
-    const int64_t chunk = (int64_t)(staging->bytes / grad_element_bytes(grads.fp32));
-    for (int64_t done = 0; done < count; done += chunk) {
-        const int64_t part = min_i64(chunk, count - done);
-        mesh_receive(m, peer, received.data, grad_buffer_bytes(grads, part));
-        mesh_send(m, peer, grad_buffer_from(grads, done).data, grad_buffer_bytes(grads, part));
-        comm_complete(m->world, "the exchange of the tied embedding's gradient");
-        staging->dev->ops->add_grads(staging->dev, grad_buffer_from(grads, done), received, part);
+    moiety_comm *world = m->world;
+    subgroup *g = find_subgroup(t, m, over);
+    const double started = machine_seconds();
+    if (!t->start(t, g, c, world->timeout, &world->cause)) comm_fail(world, what);
+    world->waited += machine_seconds() - started;
+    return (ticket){t, g, ++g->started, what};
+}
+
+static bool has_peers(const mesh *m, group_kind over)
+{
+    return m->world && !m->world->failed && members_of(m, over).size > 1;
+}
+
+ticket collective_start_on_host(const mesh *m, group_kind over, collective c, const char *what)
+{
+    return has_peers(m, over) ? start_on(m->world->transport, m, over, &c, what) : (ticket){0};
+}
+
+void collective_wait(const mesh *m, ticket *t)
+{
+    moiety_comm *world = m->world;
+    if (t->subgroup && !world->failed) {
+        const double started = machine_seconds();
+        if (!t->transport->wait(t->transport, t->subgroup, t->number, world->timeout,
+                                &world->cause))
+            comm_fail(world, t->what);
+        world->waited += machine_seconds() - started;
     }
+    *t = (ticket){0};
+}
+
+/* ---- Staging through the host ---- */
+
+static int64_t extent_of(const range *parts, int members)
+{
+    int64_t end = 0;
+    for (int i = 0; i < members; i++) end = max_i64(end, range_end(parts[i]));
+    return end;
+}
+
+static void download_units(device *dev, void *host, const void *from, range part, size_t unit)
+{
+    const size_t at = (size_t)part.begin * unit;
+    dev->memory->download(dev, (char *)host + at, (const char *)from + at,
+                          (size_t)part.count * unit);
+}
+
+static void upload_units(device *dev, void *to, const void *host, range part, size_t unit)
+{
+    const size_t at = (size_t)part.begin * unit;
+    if (part.count)
+        dev->memory->upload(dev, (char *)to + at, (const char *)host + at,
+                            (size_t)part.count * unit);
+}
+
+/* Runs a collective on copies of its buffers, and waits for it. */
+static void run_through_host(const mesh *m, group_kind over, collective c, const char *what)
+{
+    device *dev = m->tensors->dev;
+    const group g = members_of(m, over);
+    const bool reduces = c.kind == ALL_REDUCE || c.kind == REDUCE_SCATTER;
+    const range all = {0, c.kind == ALL_TO_ALL   ? extent_of(c.received, g.size)
+                          : c.kind == ALL_REDUCE ? c.count
+                                                 : c.count * g.size};
+    const int64_t sent = c.kind == ALL_TO_ALL ? extent_of(c.sent, g.size) : reduces ? 0 : c.count;
+    char *staging = comm_reserve_staging(m->world, (size_t)(all.count + sent) * c.unit, what);
+    if (!staging) return;
+    collective copy = c;
+    copy.data = staging;
+    copy.send = staging + (size_t)all.count * c.unit;
+    if (reduces)
+        download_units(dev, staging, c.data, all, c.unit);
+    else
+        download_units(dev, (void *)copy.send, c.send, (range){0, sent}, c.unit);
+
+    ticket t = collective_start_on_host(m, over, copy, what);
+    collective_wait(m, &t);
+    if (m->world->failed) return;
+    const range own = {group_index(g, m->rank) * c.count, c.count};
+    for (int i = 0; c.kind == ALL_TO_ALL && i < g.size; i++)
+        upload_units(dev, c.data, staging, c.received[i], c.unit);
+    if (c.kind != ALL_TO_ALL)
+        upload_units(dev, c.data, staging, c.kind == REDUCE_SCATTER ? own : all, c.unit);
+}
+
+ticket collective_start(const mesh *m, group_kind over, collective c, const char *what)
+{
+    const device_transport *on = m->tensors;
+    if (!on) return collective_start_on_host(m, over, c, what);
+    if (!has_peers(m, over)) return (ticket){0};
+    if (!on->direct) {
+        run_through_host(m, over, c, what);
+        return (ticket){0};
+    }
+    /* A failed device cannot take part, so this fails at once and leaves no rank waiting. */
+    if (!device_status(on->dev, &m->world->cause)) return start_on(on->direct, m, over, &c, what);
+    comm_fail(m->world, what);
+    return (ticket){0};
 }

@@ -1,33 +1,37 @@
-/* Collectives over a device array that is split into one shard for each rank of a group.
+/* Nonblocking collectives within the mesh's groups, on device memory. They are the collectives of
+ * MPI, NCCL or torch.distributed.
  *
- * Each shard is sent directly between its owner and each other rank. That moves as few bytes as a
- * ring does, and allows uneven and empty shards. */
+ * All members of a group must start the same collectives in the same order. A collective's buffers
+ * are in use until it, or a later one of its group, has been waited for. `what` names it in an
+ * error message. */
 #pragma once
 
-#include "base/range.h"
 #include "comm/mesh.h"
-#include "compute/device.h"
 
-/* The elements that the group's rank number `index` owns, of an array of `size` elements. Arrays
- * and shards are whole numbers of gradient blocks. */
-range shard_of(int64_t size, group g, int index);
+/* Collective over all ranks: makes the communicators of the mesh's groups, always in one order.
+ * Those that an earlier mesh has made are used again. All ranks get the same status. */
+moiety_status mesh_make_groups(const mesh *m, moiety_error *err);
 
-/* The index in the group of the rank that owns an element. */
-int shard_owner(int64_t size, group g, int64_t element);
+/* A collective that has been started. A zeroed ticket stands for one that is complete. */
+typedef struct {
+    transport *transport;
+    subgroup *subgroup;
+    int64_t number; /* from 1, within its group */
+    const char *what;
+} ticket;
 
-/* Fills `full` from every rank's shard. `mine` is this rank's shard, and may point into `full`
- * for an in-place all-gather. `block_bytes` is the size of SUMS_BLOCK elements. */
-void all_gather(const mesh *m, group g, void *full, const void *mine, int64_t size,
-                size_t block_bytes, const char *what);
+/* In a group of one rank it does nothing, so that an all-gather must then be in place, and an
+ * all-to-all is not allowed. */
+ticket collective_start(const mesh *m, group_kind over, collective c, const char *what);
 
-/* The size of the staging buffer that reductions receive into. It does not grow with the array. */
-size_t staging_bytes(const mesh *m, bool gpu);
+/* Like collective_start, for buffers in host memory. */
+ticket collective_start_on_host(const mesh *m, group_kind over, collective c, const char *what);
 
-/* Sums this rank's shard of `full` over the group, and adds the sum to `mine`. For an in-place
- * reduce-scatter, `mine` points to this rank's shard within `full`. */
-void reduce_scatter(const mesh *m, group g, grad_buffer full, grad_buffer mine, int64_t size,
-                    const device_buffer *staging);
+/* Waits until the collective is complete, and zeroes the ticket. */
+void collective_wait(const mesh *m, ticket *t);
 
-/* All-reduces gradients between this rank and one peer. */
-void sum_with_peer(const mesh *m, int peer, grad_buffer grads, int64_t count,
-                   const device_buffer *staging);
+static inline void collective_run(const mesh *m, group_kind over, collective c, const char *what)
+{
+    ticket t = collective_start(m, over, c, what);
+    collective_wait(m, &t);
+}

@@ -41,6 +41,7 @@ int moiety_comm_size(const moiety_comm *world)
 void comm_fail(moiety_comm *world, const char *what)
 {
     world->failed = true;
+    if (world->transport->abandon) world->transport->abandon(world->transport);
     error_prefix(&world->cause, "rank %d, in %s", moiety_comm_rank(world), what);
 }
 

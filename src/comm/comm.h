@@ -27,8 +27,7 @@ struct moiety_comm {
     posted_message *posted;
     message *transport_messages; /* scratch for the transport's argument */
     size_t posted_count, posted_capacity;
-    bool has_started; /* comm_start has sent messages that are not complete. */
-    char *staging;    /* the host buffer for staged device tensors */
+    char *staging; /* the host buffer for staged device tensors */
     size_t staging_bytes;
     bool failed;
     moiety_error cause;
@@ -53,19 +52,9 @@ void comm_post(moiety_comm *world, const device_transport *on, bool by_host, mes
  * message. */
 void comm_complete(moiety_comm *world, const char *what);
 
-/* Whether communication can overlap with this rank's compute. */
-static inline bool comm_overlaps(const moiety_comm *world, const device_transport *on)
-{
-    return world && world->transport->start && !on;
-}
-
-/* Starts the posted messages without waiting, and returns a ticket for comm_await. Requires
- * comm_overlaps. The buffers are in use until comm_complete. */
-size_t comm_start(moiety_comm *world, const char *what);
-
-/* Waits for the receives that were started up to and including the comm_start that returned
- * `ticket`. */
-void comm_await(moiety_comm *world, size_t ticket, const char *what);
+/* Returns a host buffer that lasts until the next transfer. Without memory it fails the
+ * communicator, and returns NULL. */
+char *comm_reserve_staging(moiety_comm *world, size_t bytes, const char *what);
 
 /* All-reduces (sums) `bytes` bytes of int64 values in host memory, in place. */
 void comm_sum(moiety_comm *world, void *words, size_t bytes, const char *what);

@@ -1,29 +1,10 @@
-/* The dp x ep x pp device mesh, and its groups of ranks. A group is computed from those three
- * sizes, so no collective call creates one, and groups cannot be created in the wrong order.
+/* The dp x ep x pp device mesh, and its groups of ranks. A group's members follow from those three
+ * sizes. collectives.h makes their communicators.
  *
  *     rank = (stage * dp + dp_rank) * ep + ep_rank */
 #pragma once
 
 #include "comm/comm.h"
-
-/* The `size` ranks first, first + stride, and so on. */
-typedef struct {
-    int first, stride, size;
-} group;
-
-static inline int group_rank(group g, int64_t index)
-{
-    return g.first + (int)index * g.stride;
-}
-
-/* Returns a rank's index in the group, or -1 if it is not a member. */
-static inline int group_index(group g, int rank)
-{
-    const int offset = rank - g.first;
-    /* NOLINTNEXTLINE(clang-analyzer-core.DivideZero): a stride is at least 1 */
-    return offset >= 0 && offset % g.stride == 0 && offset / g.stride < g.size ? offset / g.stride
-                                                                               : -1;
-}
 
 /* The mesh as one rank sees it. Memory planning uses a NULL `world`, to describe any rank of any
  * mesh. */

@@ -64,22 +64,28 @@ static bool start_direct(moiety_comm *world)
                                 &world->cause);
 }
 
-static bool reserve_staging(moiety_comm *world)
+char *comm_reserve_staging(moiety_comm *world, size_t bytes, const char *what)
+{
+    if (world->staging && bytes <= world->staging_bytes) return world->staging;
+    free(world->staging);
+    world->staging = malloc(bytes + 1);
+    world->staging_bytes = bytes;
+    if (world->staging) return world->staging;
+    error_set(&world->cause, "out of memory");
+    comm_fail(world, what);
+    return NULL;
+}
+
+static size_t staged_bytes(const moiety_comm *world)
 {
     size_t bytes = 0;
     for (const posted_message *p = world->posted; p < world->posted + world->posted_count; p++)
         bytes += p->on && !p->direct ? p->message.bytes : 0;
-    if (bytes <= world->staging_bytes) return true;
-    free(world->staging);
-    world->staging = malloc(bytes);
-    world->staging_bytes = world->staging ? bytes : 0;
-    if (!world->staging) error_set(&world->cause, "out of memory");
-    return world->staging;
+    return bytes;
 }
 
 static bool exchange_by_host(moiety_comm *world)
 {
-    if (!reserve_staging(world)) return false;
     const posted_message *end = world->posted + world->posted_count;
     size_t count = 0, staged = 0;
     for (const posted_message *p = world->posted; p < end; p++) {
@@ -93,9 +99,7 @@ static bool exchange_by_host(moiety_comm *world)
             p->on->dev->memory->download(p->on->dev, m->data, p->message.data, m->bytes);
     }
     transport *t = world->transport;
-    const bool any = count || world->has_started;
-    world->has_started = false;
-    if (any && !t->exchange(t, world->transport_messages, count, world->timeout, &world->cause))
+    if (count && !t->exchange(t, world->transport_messages, count, world->timeout, &world->cause))
         return false;
 
     const message *m = world->transport_messages;
@@ -110,34 +114,11 @@ static bool exchange_by_host(moiety_comm *world)
 void comm_complete(moiety_comm *world, const char *what)
 {
     if (!world || world->failed) return;
+    const size_t staged = staged_bytes(world);
+    if (staged && !comm_reserve_staging(world, staged, what)) return;
     const double started = machine_seconds();
     if (!start_direct(world) || !exchange_by_host(world)) comm_fail(world, what);
     world->posted_count = 0;
-    world->waited += machine_seconds() - started;
-}
-
-size_t comm_start(moiety_comm *world, const char *what)
-{
-    size_t ticket = 0;
-    if (world->failed) return ticket;
-    const double started = machine_seconds();
-    transport *t = world->transport;
-    for (size_t i = 0; i < world->posted_count; i++)
-        world->transport_messages[i] = world->posted[i].message;
-    if (!t->start(t, world->transport_messages, world->posted_count, &ticket, &world->cause))
-        comm_fail(world, what);
-    world->posted_count = 0;
-    world->has_started = true;
-    world->waited += machine_seconds() - started;
-    return ticket;
-}
-
-void comm_await(moiety_comm *world, size_t ticket, const char *what)
-{
-    if (world->failed) return;
-    const double started = machine_seconds();
-    transport *t = world->transport;
-    if (!t->await(t, ticket, world->timeout, &world->cause)) comm_fail(world, what);
     world->waited += machine_seconds() - started;
 }
 

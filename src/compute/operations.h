@@ -367,7 +367,8 @@ typedef struct {
     void (*l2_normalize_backward)(device *dev, tensor dx, float *dlog_length, tensor dy, tensor x,
                                   const float *log_length);
     /* Sums each token's expert outputs: y[t] = rows[choice_row[t][0]] + ... +
-     * rows[choice_row[t][k-1]] + add[t]. NO_ROW adds zero, and `add` may be none. */
+     * rows[choice_row[t][k-1]] + add[t]. NO_ROW adds zero, and `add` may be none. With k = 1 and
+     * no `add`, fp32 rows are copied bit for bit, so they may hold integers. */
     void (*combine)(device *dev, tensor y, tensor rows, const int32_t *choice_row, int64_t k,
                     tensor add);
     /* to[i] = from[i] + by */

@@ -17,6 +17,9 @@ typedef struct {
     const mesh *mesh;
     /* In a dry run, this rank's experts get as many rows as they can, and not an even share. */
     bool assumes_worst_routing;
+    /* What is left of the budget of rows whose activations this rank's experts may save (see
+     * dispatcher.h). NULL means that there is no limit. */
+    int64_t *savable_rows;
     row_rng rng; /* Its key depends on the block. */
     compute_mode mode;
 } context;

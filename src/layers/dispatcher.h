@@ -1,39 +1,63 @@
 /* The token dispatcher: which rows this rank sends to each rank, and which rows it receives. A
- * row is one token for one expert. all_to_all.h moves the rows.
+ * row is one token for one expert. expert_parallel.h moves the rows.
  *
- * On the sending rank, rows are sorted by expert and then by token. On the receiving rank they are
- * sorted by local expert, then by source rank, then by token. With ep = 1 both orders are the same.
+ * On the sending rank, rows are sorted by expert and then by token. A *segment* is the rows that
+ * one rank sends to one expert. It is the unit in which an expert's gradient is rounded, so a rank
+ * can work off its segments in *chunks* of any size without changing a bit. That bounds its memory
+ * whatever the routing is, and lets one chunk travel while another is computed.
  *
- * If the transport can move messages during computation, the local experts are cut into chunks, so
- * that the all-to-all of one chunk overlaps the computation of another. */
+ * All MoE layers of a micro-batch share one budget of rows whose activations are saved. A chunk
+ * that does not fit is sent and computed again in the backward pass.
+ *
+ * The ranks all-gather their counts, so each of them can work out every rank's chunks. */
 #pragma once
 
 #include "layers/linear.h"
 
-enum { MAX_CHUNKS = 4 };
+/* The integers that follow a rank's counts, in its row of `token_dispatcher.counts`. */
+enum { INFO_TOKENS, INFO_ROW_TYPE, INFO_SAVABLE_ROWS, INFO_FIELDS };
 
-/* What each rank tells the others of its group, along with the counts. */
+/* How far the chunks of one receiving rank have got. */
 typedef struct {
-    int32_t tokens;
-    int32_t row_type; /* the dtype of the rows that it sends and expects */
-} sender_info;
+    int64_t segment;      /* its next one, counted by expert and then by source */
+    int64_t sent;         /* this rank's next row for it */
+    int64_t savable_rows; /* what is left of its budget */
+} chunk_cursor;
 
-/* One micro-batch's send and receive layouts. Arrays are on the host unless marked. */
+/* One round of the all-to-all: the next chunk of every rank, some of which may be empty. */
 typedef struct {
-    group ep_group;
+    int64_t number;
+    range segments; /* this rank's */
+    int64_t rows;   /* in those segments */
+    bool is_saved;
+    int64_t first_saved_row;
+    bool all_are_saved, is_last;
+    /* [ep]: the rows that go to each rank, and where each rank's rows arrive. `resent` is `sent`
+     * without the ranks that save their chunk. */
+    range *sent, *received, *resent;
+} chunk_round;
+
+/* One micro-batch's send and receive layouts. All arrays are on the host. */
+typedef struct {
+    int ep, ep_rank;
     int64_t experts;
     range local_experts;
-    int chunks; /* the same on all ranks of the group */
-    int64_t send_rows, recv_rows;
-    row_span *send_spans;  /* [experts] */
-    row_span *recv_spans;  /* [local experts] */
-    int32_t *recv_counts;  /* [ep][local experts] */
-    row_span *segments;    /* expert_chunk.segments of all chunks, concatenated */
-    row_span *token_spans; /* [ep]: each rank's tokens among all of the group's */
-    int64_t group_tokens;
-    sender_info *senders;       /* [ep] */
-    const int32_t *send_tokens; /* device, [send_rows]: each row's token */
-    const int32_t *recv_tokens; /* device, [recv_rows]; NULL unless tokens are all-gathered */
+    int32_t *counts;  /* [ep][experts + INFO_FIELDS]: each rank's rows for each expert */
+    bool is_estimate; /* A dry run has no counts, and plans one round with the largest sizes. */
+    int64_t send_rows;
+    int64_t max_tokens; /* of any rank in the group */
+
+    /* From dispatcher_plan. */
+    int64_t target_rows; /* A chunk ends before it would exceed this, unless it is empty. */
+    bool splits_experts; /* A chunk may end between the segments of one expert. */
+    int64_t saved_rows, largest_chunk, largest_unsaved_chunk;
+    int chunks_in_flight; /* 1 or 2 */
+
+    /* Scratch for going through the rounds. */
+    chunk_cursor *cursors; /* [ep] */
+    range *round_ranges;   /* for two rounds */
+    range *no_rows;        /* [ep], all empty */
+    row_span *spans;       /* [1 + ep][local experts] */
 } token_dispatcher;
 
 /* A token's top_k rows are copies of one vector. So with ep <= top_k it takes less traffic to
@@ -46,22 +70,41 @@ static inline bool all_gathers_tokens(int64_t ep, int64_t top_k)
 /* Returns the experts that this rank holds. */
 range local_experts(const mesh *m, int64_t experts);
 
-/* Returns the most rows that a rank can receive when each rank of its group routes `tokens`. */
-int64_t max_recv_rows(const mesh *m, int64_t experts, int64_t top_k, int64_t tokens);
+/* The sizes of an MoE layer's input, on each rank of its group. */
+typedef struct {
+    int64_t experts, top_k, tokens, width;
+} routing_size;
+
+/* Returns the budget of saved rows for `layers` MoE layers: a little more than balanced routing
+ * needs. */
+int64_t savable_rows(const mesh *m, routing_size size, int64_t layers);
 
 /* Call dispatcher_free even after a failure. */
 moiety_status dispatcher_init(token_dispatcher *d, const mesh *m, int64_t experts,
                               moiety_error *err);
 void dispatcher_free(token_dispatcher *d);
 
-/* Collective over the expert-parallel group: exchanges `counts`, this rank's number of rows for
- * each expert, and lays out the rows on both sides. */
+/* Collective over the expert-parallel group: all-gathers `counts`, this rank's number of rows for
+ * each expert. */
 void dispatcher_exchange_counts(const context *cx, token_dispatcher *d, const routing *r,
                                 const int32_t *counts);
 
-/* Save and restore the exchanged counts, which are ep * (1 + local experts) integers. */
+/* Save and restore the exchanged counts, which are ep * (experts + INFO_FIELDS) integers. */
 void dispatcher_save_counts(const token_dispatcher *d, int32_t *saved);
-void dispatcher_restore_counts(token_dispatcher *d, const int32_t *counts, const int32_t *saved);
+void dispatcher_restore_counts(token_dispatcher *d, const int32_t *saved);
 
-/* Returns the experts and the received rows of a chunk. */
-expert_chunk dispatcher_chunk(const token_dispatcher *d, int chunk);
+/* Sizes this rank's chunks, and takes its saved rows from the context's budget. */
+void dispatcher_plan(const context *cx, token_dispatcher *d, int64_t top_k, int64_t width);
+
+/* Return the rounds in order. A round's arrays last until the round after the next is made. */
+chunk_round dispatcher_first_round(const token_dispatcher *d);
+chunk_round dispatcher_next_round(const token_dispatcher *d, const chunk_round *previous);
+
+/* Returns the experts of some segments, with their rows sorted by expert and then by source. The
+ * result lasts until the next call. */
+expert_chunk dispatcher_experts(const token_dispatcher *d, range segments);
+
+static inline range dispatcher_all_segments(const token_dispatcher *d)
+{
+    return (range){0, d->local_experts.count * d->ep};
+}

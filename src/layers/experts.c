@@ -28,29 +28,6 @@ static activation_fn activation_of(const experts_spec *spec)
     return (activation_fn){spec->activation, spec->alpha, spec->limit};
 }
 
-static tensor chunk_rows(const expert_chunk *chunk, tensor t)
-{
-    return chunk ? tensor_rows(t, chunk->rows.begin, chunk->rows.count) : t;
-}
-
-static int64_t first_row(const expert_chunk *chunk)
-{
-    return chunk ? chunk->rows.begin : 0;
-}
-
-static const float *chunk_gates(const expert_chunk *chunk, const expert_rows *rows)
-{
-    return rows->gates ? rows->gates + first_row(chunk) : NULL;
-}
-
-static void hidden_dropout(const context *cx, const experts_spec *spec, const expert_chunk *chunk,
-                           const expert_rows *rows, tensor hidden)
-{
-    row_rng rng = rows->rng;
-    if (rng.row_keys) rng.row_keys += first_row(chunk);
-    dropout_in_place(cx, chunk_rows(chunk, hidden), spec->dropout, rng);
-}
-
 static linear_call up_call(const experts_params *p, const expert_chunk *chunk, tensor dlow_rank)
 {
     return (linear_call){&p->up, chunk, .dlow_rank = dlow_rank};
@@ -81,9 +58,8 @@ void experts_forward(const context *cx, const experts_spec *spec, const experts_
     const size_t mark = cx->scratch->used;
     const tensor hidden = alloc_gemm_activation(cx, cx->scratch, rows->count, spec->hidden);
     profile_section(cx->dev, SECTION_ACTIVATION);
-    COMPUTE(cx, activate, activation_of(spec), chunk_rows(chunk, hidden),
-            chunk_rows(chunk, saved->pre), chunk_gates(chunk, rows)); /* [R,F] */
-    hidden_dropout(cx, spec, chunk, rows, hidden);
+    COMPUTE(cx, activate, activation_of(spec), hidden, saved->pre, rows->gates); /* [R,F] */
+    dropout_in_place(cx, hidden, spec->dropout, rows->rng);
     profile_section(cx->dev, SECTION_EXPERTS_FORWARD);
     linear_forward(cx, down_call(p, chunk, rows, NO_TENSOR), all_rows(hidden), residual,
                    y); /* [R,D] */
@@ -109,7 +85,7 @@ static void add_gate_grad_from_bias(const context *cx, const experts_params *p,
     const linear_params bias_as_weight = {.weights = p->down.biases, .parts = 1};
     const tensor dots = alloc_tensor(cx->scratch, dgates.rows, 1);
     linear_forward(cx, (linear_call){&bias_as_weight, chunk}, dy, NO_TENSOR, dots);
-    add_in_place(cx, chunk_rows(chunk, dgates), chunk_rows(chunk, dots));
+    add_in_place(cx, dgates, dots);
     cx->scratch->used = mark;
 }
 
@@ -124,11 +100,10 @@ void experts_input_grads(const context *cx, const experts_spec *spec, const expe
     linear_input_grad(cx, down_call(p, chunk, rows, scratch.down_dreduced), dy,
                       scratch.hidden); /* [R,F] */
     profile_section(cx->dev, SECTION_ACTIVATION);
-    hidden_dropout(cx, spec, chunk, rows, scratch.hidden);
-    COMPUTE(cx, activate_backward, activation_of(spec), chunk_rows(chunk, scratch.dpre),
-            dgates ? dgates + first_row(chunk) : NULL, chunk_rows(chunk, scratch.hidden),
-            chunk_rows(chunk, saved->pre), chunk_gates(chunk, rows));
-    hidden_dropout(cx, spec, chunk, rows, scratch.hidden);
+    dropout_in_place(cx, scratch.hidden, spec->dropout, rows->rng);
+    COMPUTE(cx, activate_backward, activation_of(spec), scratch.dpre, dgates, scratch.hidden,
+            saved->pre, rows->gates);
+    dropout_in_place(cx, scratch.hidden, spec->dropout, rows->rng);
     profile_section(cx->dev, SECTION_EXPERTS_BACKWARD);
     if (dgates && p->down.biases)
         add_gate_grad_from_bias(cx, p, chunk, dy, tensor_at(dgates, rows->count, 1));

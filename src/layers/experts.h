@@ -1,8 +1,7 @@
 /* The experts' arithmetic: an up projection, an activation and a down projection, on rows that are
  * sorted by expert. A dense MLP is one expert that takes every row.
  *
- * Each function that takes a `chunk` computes only the rows of that chunk's experts, within tensors
- * that have all rows. A NULL chunk stands for a dense MLP. */
+ * A `chunk` says which experts the rows are for. A NULL chunk stands for a dense MLP. */
 #pragma once
 
 #include "layers/linear.h"

@@ -101,19 +101,13 @@ static indexed_rows adapter_outputs(const linear_adapter *a, indexed_rows dy)
     return (indexed_rows){columns(dy.from, a->outputs), dy.index};
 }
 
-static void apply_scale(const context *cx, linear_call call, const linear_adapter *a, tensor t)
-{
-    const expert_chunk *chunk = call.chunk;
-    scale_in_place(cx, chunk ? tensor_rows(t, chunk->rows.begin, chunk->rows.count) : t, a->scale);
-}
-
 /* Returns scale * x A^T, in scratch memory. Backward computes it again, which costs little. */
 static tensor project_down(const context *cx, linear_call call, const linear_adapter *a,
                            indexed_rows x, int64_t rows)
 {
     const tensor low_rank = alloc_tensor(cx->scratch, rows, a->low_rank.count);
     COMPUTE(cx, linear, low_rank, x, operand_of(cx, call, a->a, 1), NO_TENSOR);
-    apply_scale(cx, call, a, low_rank);
+    scale_in_place(cx, low_rank, a->scale);
     return low_rank;
 }
 
@@ -173,7 +167,7 @@ void linear_input_grad(const context *cx, linear_call call, indexed_rows dy, ten
         const tensor dlow_rank = columns(call.dlow_rank, a->low_rank);
         COMPUTE(cx, linear_backward, dlow_rank, adapter_outputs(a, dy),
                 operand_of(cx, call, a->b, a->parts));
-        apply_scale(cx, call, a, dlow_rank);
+        scale_in_place(cx, dlow_rank, a->scale);
         COMPUTE(cx, linear_backward, dx, all_rows(dlow_rank),
                 accumulating(operand_of(cx, call, a->a, 1)));
     }

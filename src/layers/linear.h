@@ -44,9 +44,9 @@ typedef struct {
     int adapter_count;
 } linear_params;
 
-/* A range of local experts, and the range of their rows among the received rows. */
+/* A range of local experts, and their rows. */
 typedef struct {
-    range experts, rows;
+    range experts;
     const row_span *spans; /* host, [experts.count]: each expert's rows */
     /* Host, [sources][experts.count]: each expert's rows, split by the rank that sent them. In
      * exact mode a segment's result is independent of the other segments, in any layout. */

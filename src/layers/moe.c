@@ -1,10 +1,6 @@
-/* The Mixture-of-Experts layer. T tokens, D model width. A row is one token for one expert: this
- * rank sends S <= T * top_k rows, and its experts receive R.
- *
- * A row's gate is sent along with the row, and the gate's gradient comes back with the row's. */
+/* The Mixture-of-Experts layer. T tokens, D model width. A row is one token for one expert, and
+ * there are S <= T * top_k of them. */
 #include "layers/moe.h"
-
-#include "layers/all_to_all.h"
 
 #include <stdlib.h>
 
@@ -62,81 +58,91 @@ void moe_route(const context *cx, const moe_spec *spec, const moe_params *p, ten
                                saved->stats.counts + COUNT_ROWS * spec->experts);
 }
 
-/* Sends each row's RNG key to its expert, so that dropout is the same in any parallel layout. */
-static row_rng dispatch_rng(const context *cx, const token_dispatcher *d, const routing *r)
+static experts_call call_of(const moe_spec *spec, const moe_params *p, const moe_saved *saved)
 {
-    const int64_t floats_per_key = sizeof(random_key) / sizeof(float);
-    const tensor keys = alloc_tensor(cx->activations, d->send_rows, floats_per_key);
-    COMPUTE(cx, choice_rng, (void *)keys.data, r, rng_for(cx, RNG_HIDDEN_DROPOUT));
-    return (row_rng){.row_keys = (void *)dispatch_blocking(cx, d, keys).data};
+    return (experts_call){.spec = &spec->expert,
+                          .params = &p->experts,
+                          .dispatcher = &saved->dispatcher,
+                          .routing = &saved->router.routing,
+                          .gates = saved->router.row_gates,
+                          .x = saved->experts_x};
+}
+
+static expert_chunk all_experts(const token_dispatcher *d)
+{
+    return dispatcher_experts(d, dispatcher_all_segments(d));
+}
+
+/* With ep = 1, the experts read the tokens in place, through an index. */
+static tensor local_experts_forward(const context *cx, const experts_call *call, bool needs_results,
+                                    experts_saved *saved)
+{
+    expert_rows rows = {.count = call->dispatcher->send_rows,
+                        .x = {call->x, call->routing->token},
+                        .gates = call->gates};
+    if (call->spec->dropout != 0) {
+        random_key *keys = arena_alloc(cx->activations, (size_t)rows.count * sizeof *keys);
+        COMPUTE(cx, choice_rng, keys, call->routing, rng_for(cx, RNG_HIDDEN_DROPOUT));
+        rows.rng.row_keys = keys;
+    }
+    const tensor out = needs_results ? alloc_activation(cx, cx->scratch, rows.count, call->x.cols)
+                                     : NO_TENSOR; /* [S,D] */
+    const expert_chunk experts = all_experts(call->dispatcher);
+    *saved = experts_begin_forward(cx, call->spec, rows);
+    experts_forward(cx, call->spec, call->params, &experts, saved, NO_TENSOR, out);
+    return out;
+}
+
+static row_grads local_experts_backward(const context *cx, const experts_call *call,
+                                        const experts_saved *saved, tensor dy)
+{
+    const indexed_rows dout = {dy, call->routing->token};
+    const tensor drows = alloc_activation(cx, cx->scratch, saved->rows.count, dy.cols); /* [S,D] */
+    float *dgates = alloc_floats(cx->scratch, saved->rows.count);
+    const size_t mark = cx->scratch->used;
+    const expert_chunk experts = all_experts(call->dispatcher);
+    const experts_grad_scratch scratch =
+        experts_begin_backward(cx, call->spec, call->params, saved);
+    experts_input_grads(cx, call->spec, call->params, &experts, saved, scratch, dout, drows,
+                        dgates);
+    experts_param_grads(cx, call->params, &experts, saved, scratch, dout);
+    cx->scratch->used = mark;
+    return (row_grads){drows, dgates};
 }
 
 void moe_apply(const context *cx, const moe_spec *spec, const moe_params *p, tensor residual,
                tensor y, moe_saved *saved)
 {
-    const routing *r = &saved->router.routing;
-    token_dispatcher *d = &saved->dispatcher;
-    profile_section(cx->dev, SECTION_ROUTING);
-    dispatch_token_index(cx, d, r);
-    expert_rows rows = {.count = d->recv_rows};
-    rows.gates = dispatch_blocking(cx, d, tensor_at(saved->router.row_gates, d->send_rows, 1)).data;
-    if (spec->expert.dropout != 0) rows.rng = dispatch_rng(cx, d, r);
-
     const size_t mark = cx->scratch->used;
-    const tensor x = converted(cx, cx->activations, saved->x, activation_type(cx->mode));
-    all_to_all exchange;
-    rows.x = all_to_all_begin(&exchange, cx, d, x, cx->activations); /* [R,D] */
-    const tensor out =
-        y.data ? alloc_activation(cx, cx->scratch, rows.count, y.cols) : NO_TENSOR;     /* [R,D] */
-    const tensor returned = y.data ? all_to_all_add_result(&exchange, out) : NO_TENSOR; /* [S,D] */
-    saved->experts = experts_begin_forward(cx, &spec->expert, rows);
-    for (int i = 0; i < d->chunks; i++) {
-        const expert_chunk chunk = dispatcher_chunk(d, i);
-        all_to_all_wait(&exchange, i);
-        experts_forward(cx, &spec->expert, &p->experts, &chunk, &saved->experts, NO_TENSOR, out);
-        all_to_all_send_results(&exchange, i);
-    }
-    all_to_all_finish(&exchange);
+    const bool is_remote = saved->dispatcher.ep > 1;
+    profile_section(cx->dev, SECTION_ROUTING);
+    saved->experts_x = converted(cx, cx->activations, saved->x, activation_type(cx->mode));
+    if (is_remote) dispatcher_plan(cx, &saved->dispatcher, spec->router.top_k, saved->x.cols);
+    const experts_call call = call_of(spec, p, saved);
+    const tensor results = is_remote ? remote_experts_forward(cx, &call, y.data, &saved->remote)
+                                     : local_experts_forward(cx, &call, y.data, &saved->local);
     profile_section(cx->dev, SECTION_ROUTING);
     if (y.data)
-        COMPUTE(cx, combine, y, returned, r->choice_row, spec->router.top_k, residual); /* [T,D] */
+        COMPUTE(cx, combine, y, results, call.routing->choice_row, spec->router.top_k,
+                residual); /* [T,D] */
     cx->scratch->used = mark;
 }
 
 void moe_backward(const context *cx, const moe_spec *spec, const moe_params *p,
                   const moe_saved *saved, tensor dy, tensor dx, tensor drouter_x)
 {
-    const routing *r = &saved->router.routing;
-    const token_dispatcher *d = &saved->dispatcher;
     const size_t mark = cx->scratch->used;
     profile_section(cx->dev, SECTION_ROUTING);
     dy = converted(cx, cx->scratch, dy, activation_type(cx->mode));
-    all_to_all exchange;
-    const indexed_rows dout = all_to_all_begin(&exchange, cx, d, dy, cx->scratch); /* [R,D] */
-    const tensor drows = alloc_activation(cx, cx->scratch, d->recv_rows, dx.cols); /* [R,D] */
-    const tensor dgates = alloc_tensor(cx->scratch, d->recv_rows, 1);              /* [R,1] */
-    const tensor returned_drows = all_to_all_add_result(&exchange, drows);         /* [S,D] */
-    const tensor returned_dgates = all_to_all_add_result(&exchange, dgates);       /* [S,1] */
-
-    const size_t before_experts = cx->scratch->used;
-    const experts_grad_scratch scratch =
-        experts_begin_backward(cx, &spec->expert, &p->experts, &saved->experts);
-    for (int i = 0; i < d->chunks; i++) {
-        const expert_chunk chunk = dispatcher_chunk(d, i);
-        all_to_all_wait(&exchange, i);
-        experts_input_grads(cx, &spec->expert, &p->experts, &chunk, &saved->experts, scratch, dout,
-                            drows, dgates.data);
-        all_to_all_send_results(&exchange, i); /* this overlaps the weight gradients */
-        experts_param_grads(cx, &p->experts, &chunk, &saved->experts, scratch, dout);
-    }
-    cx->scratch->used = before_experts;
-    all_to_all_finish(&exchange);
+    const experts_call call = call_of(spec, p, saved);
+    const row_grads grads = saved->dispatcher.ep > 1
+                                ? remote_experts_backward(cx, &call, &saved->remote, dy)
+                                : local_experts_backward(cx, &call, &saved->local, dy);
 
     const tensor dx_of_router =
         drouter_x.cols ? drouter_x : alloc_tensor(cx->scratch, dx.rows, dx.cols);
-    router_backward(cx, &p->router, &saved->router, returned_dgates.data, saved->aux_grad,
-                    dx_of_router);
-    COMPUTE(cx, combine, dx, returned_drows, r->choice_row, spec->router.top_k,
+    router_backward(cx, &p->router, &saved->router, grads.dgates, saved->aux_grad, dx_of_router);
+    COMPUTE(cx, combine, dx, grads.drows, call.routing->choice_row, spec->router.top_k,
             drouter_x.cols ? NO_TENSOR : dx_of_router); /* [T,D] */
     if (spec->router.training.jitter != 0) {
         apply_jitter(cx, spec, dx, dx);

@@ -1,8 +1,7 @@
 /* The Mixture-of-Experts layer: route each token, run its experts, and add up their results. */
 #pragma once
 
-#include "layers/dispatcher.h"
-#include "layers/experts.h"
+#include "layers/expert_parallel.h"
 #include "layers/router.h"
 
 /* A zeroed spec means that the block has no MoE layer. */
@@ -23,9 +22,10 @@ typedef struct {
     router_stats stats;
     aux_loss_grad aux_grad; /* the caller fills this before the backward pass */
     token_dispatcher dispatcher;
-    tensor x; /* what the experts read */
+    tensor x, experts_x; /* what the experts read, and the same in the activations' dtype */
     router_saved router;
-    experts_saved experts;
+    experts_saved local; /* with ep = 1 */
+    remote_saved remote; /* otherwise */
 } moe_saved;
 
 moe_params moe_declare(param_scope scope, const moe_spec *spec, int64_t width);

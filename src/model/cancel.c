@@ -1,36 +1,23 @@
 /* Agreeing to cancel a step. */
 #include "model/cancel.h"
 
-#include <stdlib.h>
-
-moiety_status cancellation_set_peers(cancellation *c, group peers, moiety_error *err)
-{
-    c->peers = peers;
-    c->answers = calloc((size_t)peers.size, sizeof *c->answers);
-    return c->answers ? MOIETY_OK : FAIL_MEMORY(err);
-}
-
-void cancellation_free(cancellation *c)
-{
-    free(c->answers);
-    c->answers = NULL;
-}
-
+/* The all-reduce that one poll starts is read by the next, so that no layer waits for it. */
 bool cancellation_poll(cancellation *c, const mesh *m)
 {
     if (c->agreed) return true;
-    const int64_t mine = c->requested;
-    for (int i = 0; i < c->peers.size; i++) {
-        const int peer = group_rank(c->peers, i);
-        if (peer == m->rank) continue;
-        comm_send(m->world, peer, &mine, sizeof mine);
-        comm_receive(m->world, peer, &c->answers[i], sizeof *c->answers);
-    }
-    if (c->peers.size > 1) comm_complete(m->world, "the check for a signal before a layer");
-    c->agreed = mine;
-    for (int i = 0; i < c->peers.size; i++) {
-        c->agreed |= c->answers[i] != 0;
-        c->answers[i] = 0;
-    }
-    return c->agreed;
+    if (!c->has_peers) return c->agreed = c->requested;
+    collective_wait(m, &c->poll);
+    if (c->requests) return c->agreed = true;
+    c->requests = c->requested;
+    const collective sum = {
+        .kind = ALL_REDUCE, .unit = sizeof c->requests, .count = 1, .data = &c->requests};
+    c->poll = collective_start_on_host(m, c->peers, sum, "the check for a signal before a layer");
+    return false;
+}
+
+void cancellation_end_step(cancellation *c, const mesh *m)
+{
+    collective_wait(m, &c->poll);
+    c->requests = 0;
+    c->agreed = false;
 }

@@ -6,7 +6,7 @@
  * stages, the request is sent along with the activations and their gradients. */
 #pragma once
 
-#include "comm/mesh.h"
+#include "comm/collectives.h"
 
 #include <stdatomic.h>
 
@@ -14,12 +14,14 @@
 typedef struct {
     atomic_bool requested; /* any thread, or a signal handler, may set it */
     bool agreed;           /* this rank and its peers all know of the request */
-    group peers;
-    int64_t *answers; /* one for each peer */
+    bool has_peers;
+    group_kind peers;
+    ticket poll;
+    int64_t requests; /* the poll's result */
 } cancellation;
-
-moiety_status cancellation_set_peers(cancellation *c, group peers, moiety_error *err);
-void cancellation_free(cancellation *c);
 
 /* Returns whether the peers have agreed to cancel. Until then, it is collective over the peers. */
 bool cancellation_poll(cancellation *c, const mesh *m);
+
+/* Collective over the peers: finishes the last poll, and forgets the agreement. */
+void cancellation_end_step(cancellation *c, const mesh *m);

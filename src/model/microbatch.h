@@ -20,6 +20,7 @@ typedef struct {
     arena activations;
     size_t activations_floor; /* x and d are allocated below this offset and are never freed */
     batch batch;
+    bool ends_step;      /* It is this rank's last micro-batch of a training step. */
     sequences sequences; /* the batch's segments */
     tensor x, y;         /* the stage's input and output */
     tensor d;            /* the gradient of y, which the backward pass turns into that of x */

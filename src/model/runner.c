@@ -56,9 +56,8 @@ static size_t dry_run(runner *r, bool worst_routing)
 static moiety_status check_rows(const local_model *model, runner_limits limits, moiety_error *err)
 {
     const moe_spec *moe = &model->params->spec.moe;
-    const int64_t top_k = moe->router.top_k;
-    const int64_t per_token =
-        max_i64(max_i64(top_k, 1), max_recv_rows(&model->mesh, moe->experts, top_k, 1));
+    /* All-gathered tokens make no more rows than that, and a chunk up to 9/4 times as many. */
+    const int64_t per_token = max_i64(moe->router.top_k, 1) * (model->mesh.ep > 1 ? 3 : 1);
     if ((double)limits.sequences * (double)limits.length * (double)per_token <= INT32_MAX)
         return MOIETY_OK;
     return REFUSE(err,
@@ -66,6 +65,18 @@ static moiety_status check_rows(const local_model *model, runner_limits limits, 
                   "more than the 2^31 rows that one micro-batch can have; use fewer or shorter "
                   "sequences",
                   (long long)limits.sequences, (long long)limits.length, (long long)per_token);
+}
+
+/* With recomputation, one block's activations are saved at a time. */
+static int64_t budget_of_saved_rows(const local_model *model, runner_limits limits)
+{
+    const model_spec *spec = &model->params->spec;
+    const int64_t first = max_i64(model->first_trainable_layer, 0);
+    const int64_t layers =
+        routed_among(spec, range_overlap(model->layers, (range){first, spec->layers}));
+    const routing_size size = {spec->moe.experts, spec->moe.router.top_k,
+                               limits.sequences * limits.length, spec->width};
+    return savable_rows(&model->mesh, size, limits.recompute ? min_i64(layers, 1) : layers);
 }
 
 static moiety_status init_microbatch(runner *r, microbatch *mb, moiety_error *err)
@@ -90,6 +101,7 @@ moiety_status runner_plan(runner *r, const local_model *model, runner_limits lim
     if (!status) status = stage_init(&r->stage, err);
     if (!status) status = init_microbatch(r, r->microbatches, err);
     if (status) return status;
+    r->stage.savable_rows = budget_of_saved_rows(model, limits);
     init_caches(r, NULL);
     alloc_input_and_gradient(r, r->microbatches);
     r->even_bytes = dry_run(r, false);
@@ -129,6 +141,5 @@ void runner_free(runner *r)
     free(r->microbatches);
     stage_free(&r->stage);
     device_buffer_free(&r->memory);
-    cancellation_free(&r->cancel);
     *r = (runner){0};
 }

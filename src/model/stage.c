@@ -88,9 +88,39 @@ void stage_copy_state(const pipeline_stage *s, const context *cx, int64_t from, 
     }
 }
 
-static void unshard(const pipeline_stage *s, module_kind kind, int64_t layer, module_needs needs)
+static module_id block_id(int64_t layer)
 {
-    if (s->zero) s->zero->unshard(s->zero, (module_id){kind, (int32_t)layer}, needs);
+    return (module_id){MODULE_BLOCK, (int32_t)layer};
+}
+
+static void unshard(const pipeline_stage *s, module_use use)
+{
+    if (s->zero) s->zero->unshard(s->zero, use);
+}
+
+/* Describes a forward pass through a module, after which comes block `next_layer` or the head. */
+static module_use forward_use(const pipeline_stage *s, module_id module, int64_t next_layer)
+{
+    const bool is_block = next_layer < range_end(s->model->layers);
+    return (module_use){.module = module,
+                        .needs_weights = true,
+                        .has_next = is_block || mesh_is_last_stage(&s->model->mesh),
+                        .next = is_block ? block_id(next_layer) : (module_id){MODULE_HEAD}};
+}
+
+/* Describes a backward pass through a module, after which comes block `next_layer`. If the pass
+ * ends before that, a stage that is the whole model goes on to the next micro-batch. */
+static module_use backward_use(const pipeline_stage *s, const microbatch *mb, module_id module,
+                               int64_t next_layer)
+{
+    const local_model *model = s->model;
+    const bool is_block = next_layer >= max_i64(model->layers.begin, model->first_trainable_layer);
+    return (module_use){.module = module,
+                        .needs_weights = module.kind != MODULE_EMBEDDING,
+                        .needs_grads = true,
+                        .completes_grads = mb->ends_step,
+                        .has_next = is_block || (model->mesh.pp == 1 && !mb->ends_step),
+                        .next = is_block ? block_id(next_layer) : (module_id){MODULE_EMBEDDING}};
 }
 
 static void reshard(const pipeline_stage *s)
@@ -135,7 +165,7 @@ static tensor begin_forward(const pipeline_stage *s, microbatch *mb)
 
     const size_t mark = cx->scratch->used;
     profile_section(cx->dev, SECTION_EMBEDDING);
-    unshard(s, MODULE_EMBEDDING, 0, NEEDS_WEIGHTS);
+    unshard(s, forward_use(s, (module_id){MODULE_EMBEDDING}, 0));
     task_of(spec_of(s))->embed(spec_of(s), &s->modules.embedding, mb);
     reshard(s);
     cx->scratch->used = mark;
@@ -146,7 +176,7 @@ static void embedding_backward(const pipeline_stage *s, const microbatch *mb)
 {
     const size_t mark = mb->cx.scratch->used;
     profile_section(mb->cx.dev, SECTION_EMBEDDING);
-    unshard(s, MODULE_EMBEDDING, 0, NEEDS_GRADS);
+    unshard(s, backward_use(s, mb, (module_id){MODULE_EMBEDDING}, -1));
     task_of(spec_of(s))->embed_backward(spec_of(s), &s->modules.embedding, mb);
     reshard(s);
     mb->cx.scratch->used = mark;
@@ -156,7 +186,9 @@ static void compute_loss(const pipeline_stage *s, microbatch *mb, float scale, t
                          loss_totals *totals)
 {
     const size_t mark = mb->cx.scratch->used;
-    unshard(s, MODULE_HEAD, 0, dy.data ? NEEDS_BOTH : NEEDS_WEIGHTS);
+    const module_id head = {MODULE_HEAD};
+    unshard(s, dy.data ? backward_use(s, mb, head, spec_of(s)->layers - 1)
+                       : (module_use){head, .needs_weights = true});
     task_of(spec_of(s))->compute_loss(spec_of(s), &s->modules.head, mb, scale, dy, totals);
     reshard(s);
     mb->cx.scratch->used = mark;
@@ -175,9 +207,11 @@ static block block_for(const pipeline_stage *s, int64_t i, bool trains)
     return b;
 }
 
-static context block_context(const pipeline_stage *s, const microbatch *mb, int64_t layer)
+static context block_context(const pipeline_stage *s, const microbatch *mb, int64_t layer,
+                             int64_t *savable_rows)
 {
     context cx = mb->cx;
+    cx.savable_rows = savable_rows;
     cx.rng = (row_rng){random_key_at(s->key, (uint64_t)layer, 0), mb->batch.first, mb->sequence_of,
                        mb->offsets};
     if (s->recompute) cx.activations = s->recompute;
@@ -189,17 +223,18 @@ static tensor blocks_forward(const pipeline_stage *s, microbatch *mb, tensor x, 
 {
     /* Outside training, two buffers alternate as the blocks' input and output. */
     tensor spare = trains ? NO_TENSOR : alloc_tensor(&mb->activations, x.rows, x.cols);
+    int64_t budget = s->savable_rows, no_budget = 0;
     for (int64_t i = 0; i < mb->layers && may_continue(s, mb); i++) {
         const int64_t layer = s->model->layers.begin + i;
-        const context cx = block_context(s, mb, layer);
+        const bool saves = trains && !s->recompute && layer >= s->model->first_trainable_layer;
+        const context cx = block_context(s, mb, layer, saves ? &budget : &no_budget);
         const block b = block_for(s, i, trains);
         const tensor y = trains ? alloc_tensor(&mb->activations, x.rows, x.cols) : spare;
         const size_t mark = cx.activations->used;
-        unshard(s, MODULE_BLOCK, layer, NEEDS_WEIGHTS);
+        unshard(s, forward_use(s, block_id(layer), layer + 1));
         block_forward(&cx, &b, &mb->sequences, x, y, &mb->blocks[i]);
         reshard(s);
-        if (!trains || s->recompute || layer < s->model->first_trainable_layer)
-            cx.activations->used = mark;
+        if (!saves) cx.activations->used = mark;
         spare = x;
         x = y;
     }
@@ -211,10 +246,11 @@ static void blocks_backward(const pipeline_stage *s, microbatch *mb)
     for (int64_t i = mb->layers - 1; i >= 0; i--) {
         const int64_t layer = s->model->layers.begin + i;
         if (layer < s->model->first_trainable_layer || !may_continue(s, mb)) break;
-        const context cx = block_context(s, mb, layer);
+        int64_t budget = s->savable_rows;
+        const context cx = block_context(s, mb, layer, &budget);
         const block b = block_for(s, i, true);
         const size_t mark = cx.activations->used;
-        unshard(s, MODULE_BLOCK, layer, NEEDS_BOTH);
+        unshard(s, backward_use(s, mb, block_id(layer), layer - 1));
         if (s->recompute) block_recompute(&cx, &b, &mb->sequences, &mb->blocks[i]);
         block_backward(&cx, &b, &mb->sequences, &mb->blocks[i], mb->d);
         reshard(s);

@@ -13,18 +13,24 @@ typedef struct {
     double balance_weight, z_weight;
 } objective;
 
-typedef enum {
-    NEEDS_WEIGHTS = 1,
-    NEEDS_GRADS = 2,
-    NEEDS_BOTH = NEEDS_WEIGHTS | NEEDS_GRADS
-} module_needs;
+/* One use of a module in a forward or backward pass. */
+typedef struct {
+    module_id module;
+    bool needs_weights, needs_grads;
+    bool completes_grads; /* No later micro-batch of the step adds to the module's gradients. */
+    bool has_next;
+    module_id next; /* the next module whose weights are needed */
+} module_use;
 
 /* Under ZeRO, a module's full weights and gradient buffers exist only while the module runs. The
- * stage calls `unshard` before it runs a module, and `reshard` after. */
+ * stage calls `unshard` before it runs a module, and `reshard` after. The schedule calls `begin`
+ * and `end`, on all ranks, around the passes of a step or of a validation. */
 typedef struct zero_hooks zero_hooks;
 struct zero_hooks {
-    void (*unshard)(zero_hooks *self, module_id module, module_needs needs);
+    void (*unshard)(zero_hooks *self, module_use use);
     void (*reshard)(zero_hooks *self);
+    void (*begin)(zero_hooks *self);
+    void (*end)(zero_hooks *self, bool was_cancelled);
 };
 
 typedef struct {
@@ -34,6 +40,7 @@ typedef struct {
     cancellation *cancel;
     /* With activation recomputation, the arena for one block's activations; otherwise NULL. */
     arena *recompute;
+    int64_t savable_rows; /* the budget (dispatcher.h) of a micro-batch, or of a recomputed block */
     router_training training;
     random_key key;
     int64_t *expert_loads; /* host, [layers][experts]: training adds each expert's assignments */

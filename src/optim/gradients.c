@@ -173,11 +173,11 @@ static gradient_result scale_down_fp32_grads(gradient_check *g)
 gradient_result gradients_finish(gradient_check *g)
 {
     zero_state *z = g->zero;
+    if (z->plan->mesh.world) profile_section(z->grads.dev, SECTION_ZERO);
+    zero_reduce_grads(z);
     gradient_result result =
         z->fp32_grads ? (gradient_result){GRADIENT_READY, NAN, -1} : check_overflow(g);
     if (result.state != GRADIENT_READY) return result;
-    if (z->plan->mesh.world) profile_section(z->grads.dev, SECTION_ZERO);
-    zero_reduce_grads(z);
     profile_section(z->grads.dev, SECTION_GRADIENT_NORM);
     result.norm = gradient_norm(g);
     return z->fp32_grads && isnan(result.norm) ? scale_down_fp32_grads(g) : result;

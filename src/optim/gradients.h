@@ -1,4 +1,4 @@
-/* Finalizes a step's gradient on all ranks: checks for overflow, reduces it and computes its norm.
+/* Finalizes a step's gradient on all ranks: reduces it, checks for overflow and computes its norm.
  *
  * In exact mode gradients accumulate in int64 fixed point. When a tensor's gradient overflows, the
  * tensor gets a *shift*: as in dynamic loss scaling, its gradient is scaled by 2^-shift, and the

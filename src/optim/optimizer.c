@@ -63,7 +63,7 @@ void optimizer_swap_ema(const optimizer *o)
 {
     const flat_buffer *ema = &o->buffers[PART_EMA];
     flat_buffer_swap(&o->zero->weights, ema, ema->kept);
-    if (ema->kept == OWNED) flat_buffer_all_gather(&o->zero->weights, true);
+    o->zero->weights.is_stale = ema->kept != o->zero->weights.kept;
 }
 
 /* Returns the elements of a tensor's state that this rank updates, or NULL if there is no such
@@ -143,7 +143,7 @@ update_result optimizer_update(optimizer *o, double lr)
         profile_section(o->zero->grads.dev, SECTION_UPDATE);
         o->updates++;
         apply_update(o, lr, scale);
-        zero_gather_weights(o->zero);
+        zero_end_update(o->zero);
         gradients_reset_shifts(&o->gradients);
     }
     return result;

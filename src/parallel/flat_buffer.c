@@ -52,14 +52,24 @@ void flat_buffer_bind(const flat_buffer *f, local_model *model)
     }
 }
 
+ticket flat_buffer_start_all_gather(const flat_buffer *f, const bucket *b, void *full)
+{
+    const collective c = {.kind = ALL_GATHER,
+                          .unit = dtype_bytes(b->type, SUMS_BLOCK),
+                          .count = b->elements[OWNED].count / SUMS_BLOCK,
+                          .data = full,
+                          .send = flat_buffer_bucket(f, b, OWNED)};
+    return collective_start(&f->plan->mesh, b->over, c, "the all-gather of weights");
+}
+
 void flat_buffer_all_gather(const flat_buffer *f, bool trainable_only)
 {
     const shard_plan *p = f->plan;
     for (const bucket *b = p->buckets; b < p->buckets + p->bucket_count; b++) {
-        if (b->is_local && f->kept == FULL && (b->trainable || !trainable_only))
-            all_gather(&p->mesh, b->dp_group, flat_buffer_bucket(f, b, FULL),
-                       flat_buffer_bucket(f, b, OWNED), b->size, dtype_bytes(b->type, SUMS_BLOCK),
-                       "the all-gather of weights");
+        if (!bucket_is_sharded(b) || f->kept == OWNED || (trainable_only && !b->trainable))
+            continue;
+        ticket t = flat_buffer_start_all_gather(f, b, flat_buffer_bucket(f, b, FULL));
+        collective_wait(&p->mesh, &t);
     }
 }
 
@@ -91,7 +101,8 @@ void flat_buffer_swap(const flat_buffer *a, const flat_buffer *b, extent which)
 static int source_rank(const flat_buffer *f, int64_t index, int recipient, range *elements)
 {
     const bucket *b = bucket_of(f->plan, index);
-    if (f->kept == FULL && group_index(b->primary_group, recipient) >= 0) return recipient;
+    const bool has_all = f->kept == FULL && !(f->is_stale && b->trainable);
+    if (has_all && group_index(b->primary_group, recipient) >= 0) return recipient;
     const int64_t first = f->plan->locations[index].offset + elements->begin;
     const int owner = shard_owner(b->size, b->primary_group, first);
     elements->count =

@@ -21,6 +21,8 @@ struct flat_buffer {
     const shard_plan *plan;
     extent kept;         /* how much of each local bucket is stored */
     bool trainable_only; /* non-trainable tensors are not stored */
+    /* Of full trainable buckets, only the owned shards are up to date. */
+    bool is_stale;
     /* If set, flat_buffer_gather_to reads non-trainable tensors from it. An EMA uses this, since
      * the EMA of a frozen tensor equals the tensor. */
     const flat_buffer *fallback;
@@ -47,6 +49,9 @@ void bind_bucket(local_model *model, const shard_plan *p, const bucket *b, void 
 
 /* Calls bind_bucket for every bucket that the buffer stores in full. */
 void flat_buffer_bind(const flat_buffer *f, local_model *model);
+
+/* Starts the all-gather of a sharded bucket into memory that has room for all of it. */
+ticket flat_buffer_start_all_gather(const flat_buffer *f, const bucket *b, void *full);
 
 /* Collective: if the buffer stores full buckets, fills in the shards that other ranks own. */
 void flat_buffer_all_gather(const flat_buffer *f, bool trainable_only);

@@ -72,6 +72,7 @@ static schedule_state start(runner *r, const sequence_order *order, range positi
     comm_sum(m->world, &all, sizeof all, "the all-reduce of the batch's size");
     s.size = all.size;
     if (all.failures || status) s.rounds = 0;
+    if (r->stage.zero) r->stage.zero->begin(r->stage.zero);
     return s;
 }
 
@@ -131,19 +132,20 @@ static void send_forward(schedule_state *s, const microbatch *mb, int64_t round,
 static loss_totals finish(const schedule_state *s, loss_totals totals)
 {
     runner *r = s->runner;
-    moiety_comm *world = r->microbatches->cx.mesh->world;
-    comm_complete(world, s->what);
+    const mesh *m = r->microbatches->cx.mesh;
+    comm_complete(m->world, s->what);
     free(s->places);
     for (int64_t i = 0; i < r->limits.in_flight; i++)
         microbatch_collect_losses(&r->microbatches[i], &totals);
     r->microbatches->cx.dev->cancelled = NULL;
-    r->cancel.agreed = false;
+    cancellation_end_step(&r->cancel, m);
     struct {
         loss_totals totals;
         int64_t requests;
     } all = {totals, atomic_exchange(&r->cancel.requested, false)};
-    comm_sum(world, &all, sizeof all, "the all-reduce of losses");
+    comm_sum(m->world, &all, sizeof all, "the all-reduce of losses");
     r->was_cancelled = all.requests > 0;
+    if (r->stage.zero) r->stage.zero->end(r->stage.zero, r->was_cancelled);
     return all.totals;
 }
 
@@ -159,11 +161,13 @@ loss_totals pipeline_train(runner *r, const sequence_order *order, range step, o
     const size_t load_bytes =
         (size_t)(spec->layers * spec->moe.experts) * sizeof *r->stage.expert_loads;
     memset(r->stage.expert_loads, 0, load_bytes);
+    const int64_t planned_rounds = s.rounds; /* a cancelled step may run fewer */
     loss_totals totals = {0};
     for (int64_t started = 0, finished = 0; finished < s.rounds && !comm_lost(m->world);) {
         if (started < s.rounds && started - finished < r->limits.in_flight) {
             microbatch *mb = &r->microbatches[started % r->limits.in_flight];
             profile_section(mb->cx.dev, SECTION_OTHER);
+            mb->ends_step = started == planned_rounds - 1;
             load_batch(&s, mb, started);
             receive(&s, mb, -1, mb->x, mb->counts_so_far);
             stage_forward(&r->stage, mb, goal, &totals);

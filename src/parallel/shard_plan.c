@@ -47,6 +47,7 @@ static void assign_to_bucket(shard_plan *p, int64_t index)
     b->type = param->type;
     b->trainable = param_is_trainable(param);
     b->first_tensor = -1;
+    b->over = ep_rank == DENSE ? OVER_DENSE_DP : OVER_EXPERT_DP;
     b->dp_group = b->primary_group =
         ep_rank == DENSE ? mesh_dense_dp_group(m, stage) : mesh_expert_dp_group(m, stage, ep_rank);
 }
@@ -86,6 +87,9 @@ moiety_status shard_plan_init(shard_plan *p, const param_table *params, mesh m, 
     p->locations = calloc((size_t)params->count, sizeof *p->locations);
     if (!p->buckets || !p->locations) return FAIL_MEMORY(err);
     for (int64_t i = 0; i < params->count; i++) assign_to_bucket(p, i);
+    for (bucket *b = p->buckets; b < p->buckets + p->bucket_count; b++) {
+        if (b->size) b->size = round_up(b->size, (int64_t)b->dp_group.size * SUMS_BLOCK);
+    }
     link_tensors(p);
     if (params->tied_embedding >= 0 && mesh_is_last_stage(&m))
         p->buckets[p->locations[params->tied_embedding].bucket].dp_group =
@@ -120,6 +124,11 @@ bucket_list sharded_buckets_of(const shard_plan *p, module_id module)
     if (module.kind == MODULE_HEAD && p->params->tied_embedding >= 0)
         list_sharded(p, unit_of(p, (module_id){MODULE_EMBEDDING}, DENSE), &list);
     return list;
+}
+
+int64_t first_bucket_of(const shard_plan *p, module_id module)
+{
+    return unit_of(p, module, DENSE) * BUCKETS_PER_UNIT;
 }
 
 range shard_plan_elements(const shard_plan *p, int64_t index, extent which)

@@ -6,7 +6,8 @@
  *
  * A unit's tensors are grouped in *buckets*: one for the trainable tensors, and one per dtype for
  * the others. A bucket concatenates its tensors, each padded to a multiple of SUMS_BLOCK elements.
- * The ranks that use a bucket form its data-parallel group, and each *owns* one shard of it.
+ * The ranks that use a bucket form its data-parallel group, and each *owns* one shard of it. The
+ * libraries' collectives need equal shards, so a bucket is padded at its end.
  *
  * With tied embeddings and pp > 1, the last stage has a replica of the first stage's embedding,
  * which is sharded in the same way. */
@@ -24,6 +25,7 @@ typedef struct {
     bool trainable;
     int64_t first_tensor;
     group dp_group;
+    group_kind over; /* the kind of that group */
     /* The ranks whose copy is saved, and counted in the gradient's norm. That is `dp_group`, except
      * in the tied embedding's replica. */
     group primary_group;
@@ -70,6 +72,21 @@ typedef struct {
 
 /* Returns the sharded buckets that this rank needs to run a module. */
 bucket_list sharded_buckets_of(const shard_plan *p, module_id module);
+
+/* Returns the index of a module's first bucket. The buckets of later modules follow it. */
+int64_t first_bucket_of(const shard_plan *p, module_id module);
+
+/* Returns the elements that the group's rank number `index` owns, of a bucket of `size`. */
+static inline range shard_of(int64_t size, group g, int index)
+{
+    return (range){index * (size / g.size), size / g.size};
+}
+
+/* Returns the index in the group of the rank that owns an element. */
+static inline int shard_owner(int64_t size, group g, int64_t element)
+{
+    return (int)(element / (size / g.size));
+}
 
 /* Returns this rank's elements of a tensor. */
 range shard_plan_elements(const shard_plan *p, int64_t index, extent which);

@@ -33,8 +33,18 @@ typedef struct {
     double weights, gradients;
 } zero_bytes;
 
-/* Returns a rank's bytes of weights and gradients, including one unsharded module. */
+/* Returns a rank's bytes of weights and gradients, including two unsharded modules. */
 zero_bytes zero_memory(const shard_plan *p, int zero_stage, compute_mode mode);
+
+/* Room for one module's full weights, or for its full gradients. While one slot is computed with,
+ * the other is communicated. */
+typedef struct {
+    device_buffer memory;
+    bool is_taken; /* It has, or is getting, the weights of `module`. */
+    module_id module;
+    bucket_list buckets;
+    ticket tickets[MAX_MODULE_BUCKETS];
+} module_slot;
 
 /* A rank's ZeRO state. It holds pointers to itself, so do not copy it. */
 typedef struct {
@@ -44,14 +54,14 @@ typedef struct {
     int zero_stage;
     bool fp32_grads; /* in inexact mode */
     flat_buffer weights;
-    device_buffer grads;   /* of the trainable buckets, in the order of a flat buffer */
-    device_buffer bounds;  /* a grad_bound for each tensor */
-    device_buffer staging; /* the receive buffer of reductions */
+    device_buffer grads;  /* of the trainable buckets, in the order of a flat buffer */
+    device_buffer bounds; /* a grad_bound for each tensor */
 
-    /* The module that is unsharded now. */
-    bucket_list unsharded;
-    bool has_unsharded_grads;
-    device_buffer unsharded_weights, unsharded_grads;
+    ticket *tickets;   /* for each bucket, the collective on its full weights or gradients */
+    int64_t unreduced; /* the buckets below this have not started their reductions */
+    module_use use;    /* of the module that is unsharded now */
+    module_slot weight_slots[2], grad_slots[2];
+    int weight_turn, grad_turn; /* the slots for that module, or for the next one */
 } zero_state;
 
 /* Allocates the weights and the gradients, and binds the model to them. Call zero_free even after
@@ -67,6 +77,17 @@ grad_buffer zero_grads(const zero_state *z, const bucket *b, int64_t element);
  * that this rank updates. */
 void zero_reduce_grads(zero_state *z);
 
-/* Collective, after the update: all-gathers the new weights in ZeRO-1 and ZeRO-2. The update
- * has zeroed the gradients that it used, and this function zeroes the rest. */
-void zero_gather_weights(zero_state *z);
+/* Ends a step's update, which has zeroed the gradients that it used. This zeroes the rest. In
+ * ZeRO-1 and ZeRO-2, the next forward pass all-gathers the new weights. */
+void zero_end_update(zero_state *z);
+
+/* ---- Shared by zero.c and zero_hooks.c ---- */
+
+zero_hooks zero_hooks_table(void);
+
+/* Makes a bucket's tensors accumulate their gradients in `grads`, which has room for the full
+ * bucket. If `grads.data` is NULL, it unbinds them. Their shifts (optim/gradients.h) are kept. */
+void zero_bind_grads(const zero_state *z, const bucket *b, grad_buffer grads);
+
+/* Collective: starts the reductions of full gradients that have not started, and waits for all. */
+void zero_finish_reductions(zero_state *z);

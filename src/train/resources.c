@@ -98,6 +98,11 @@ static moiety_status note_layout(moiety_trainer *t, moiety_error *err)
                       moiety_comm_size(t->world), t->threads, t->threads == 1 ? "" : "s", m->dp,
                       m->ep, run->parallel.ep == AUTO ? " (auto)" : "", m->pp, t->layout.zero,
                       t->layout.recompute ? ", recomputing" : "");
+    if (!status && t->world->transport->lacks_progress && !m->tensors)
+        status = text_list_add(&t->notes, err,
+                               "MPI's thread level is below MPI_THREAD_SERIALIZED, so little "
+                               "communication will overlap with computation; ask MPI_Init_thread "
+                               "for that level, or let moiety initialize MPI");
     const int64_t micro_batches = ceil_div(run->train.global_batch, run->train.micro_batch);
     const int64_t slots =
         mesh_dense_dp_size(m) * pipeline_rounds(m, run->train.global_batch, run->train.micro_batch);
@@ -246,6 +251,7 @@ moiety_status resources_plan(moiety_trainer *t, moiety_error *err)
 {
     memory_budget b;
     moiety_status status = moiety_comm_agree(t->world, plan_this_rank(t, &b, err), err);
+    if (!status) status = mesh_make_groups(&t->layout.mesh, err);
     if (status || !t->world) return status;
     if (t->gpu_transport.dev) return note_layout(t, err);
 
@@ -275,10 +281,10 @@ moiety_status resources_allocate(moiety_trainer *t, moiety_error *err)
     /* The peers are the ranks that communicate within a layer. They exchange tokens, and from
      * ZeRO-2 on also gradients. */
     const mesh *m = &t->layout.mesh;
-    const group peers = zero_grad_extent(t->layout.zero) == OWNED
-                            ? mesh_dense_dp_group(m, mesh_stage(m))
-                            : mesh_ep_group(m);
-    return status ? status : cancellation_set_peers(&t->runner.cancel, peers, err);
+    const bool shards_grads = zero_grad_extent(t->layout.zero) == OWNED;
+    t->runner.cancel.peers = shards_grads ? OVER_STAGE : OVER_EP;
+    t->runner.cancel.has_peers = (shards_grads ? mesh_dense_dp_size(m) : m->ep) > 1;
+    return status;
 }
 
 void resources_free(moiety_trainer *t)

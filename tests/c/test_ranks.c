@@ -19,7 +19,7 @@ static uint8_t marker(int64_t element)
 /* Each shard has more than INT32_MAX elements, and the array has more than UINT32_MAX. */
 TEST(all_gather_handles_counts_above_two_to_the_31)
 {
-    const int64_t size = ((int64_t)1 << 32) + (int64_t)3 * SUMS_BLOCK, gap = 1 << 27;
+    const int64_t size = ((int64_t)1 << 32) + (int64_t)6 * SUMS_BLOCK, gap = 1 << 27;
     const mesh m = {world, moiety_comm_rank(world), 2, 1, 1};
     const group both = mesh_dense_dp_group(&m, 0);
     const range own_shard = shard_of(size, both, m.rank),
@@ -29,7 +29,13 @@ TEST(all_gather_handles_counts_above_two_to_the_31)
     uint8_t *array = buffer.memory;
     for (int64_t i = range_end(own_shard) - 1; i >= own_shard.begin; i -= gap) array[i] = marker(i);
 
-    all_gather(&m, both, array, array + own_shard.begin, size, SUMS_BLOCK, "the test");
+    const collective all_gather = {.kind = ALL_GATHER,
+                                   .unit = 1,
+                                   .count = own_shard.count,
+                                   .data = array,
+                                   .send = array + own_shard.begin};
+    assert_int_equal(mesh_make_groups(&m, NULL), MOIETY_OK);
+    collective_run(&m, OVER_DENSE_DP, all_gather, "the test");
     assert_int_equal(comm_status(world, NULL), MOIETY_OK);
     assert_true(other_shard.count > INT32_MAX);
     for (int64_t i = range_end(other_shard) - 1; i >= other_shard.begin; i -= gap)
@@ -64,6 +70,7 @@ static void open_model(sharded_model *s, device *on, int64_t experts, int zero_s
                              .norm_eps = 1e-5,
                              .init_stddev = 1};
     const mesh m = {world, moiety_comm_rank(world), 1, 2, 1};
+    assert_int_equal(mesh_make_groups(&m, NULL), MOIETY_OK);
     assert_int_equal(param_table_init(&s->params, &spec, NULL), MOIETY_OK);
     assert_int_equal(local_model_init(&s->model, &s->params, m, NULL), MOIETY_OK);
     assert_int_equal(shard_plan_init(&s->plan, &s->params, m, NULL), MOIETY_OK);
@@ -101,6 +108,7 @@ static void check_clipping(int zero_stage)
     add_gradient(expert, 3 + rank);
 
     assert_true(optimizer_update(&o, 1).grad_norm == 13);
+    flat_buffer_all_gather(&s.zero.weights, true);
     assert_true(fabs(query->value.data[0] + 12.0 / 13) < 1e-6);
     assert_true(fabs(expert->value.data[0] + (3.0 + rank) / 13) < 1e-6);
     optimizer_free(&o);
@@ -122,7 +130,7 @@ static void check_segments(matrices w)
 {
     if (!w.spans) return;
     grouped_gemms++;
-    assert_int_equal(w.count, 2);
+    assert_int_equal(w.count, 8);
     assert_int_equal(w.sources, 2);
     assert_non_null(w.segments);
     for (int e = 0; w.segments && e < w.count; e++) {
@@ -145,7 +153,7 @@ static void checked_linear_backward(device *on, tensor dx, indexed_rows dy, matr
     real_ops->linear_backward(on, dx, dy, w);
 }
 
-/* Each rank's 8 experts run in 4 chunks of 2. Each chunk has two forward and two backward GEMMs. */
+/* Each rank's 8 experts run in one chunk, which has two forward and two backward GEMMs. */
 TEST(every_chunk_of_experts_gets_its_micro_batch_segments)
 {
     enum { LENGTH = 32, STREAM = 2 * LENGTH + 1 };
@@ -169,7 +177,7 @@ TEST(every_chunk_of_experts_gets_its_micro_batch_segments)
     assert_int_equal(runner_allocate(&r, dev, NULL), MOIETY_OK);
     pipeline_train(&r, &order, (range){0, 2}, &(objective){.balance = BALANCE_NONE});
 
-    assert_int_equal(grouped_gemms, MAX_CHUNKS * 4);
+    assert_int_equal(grouped_gemms, 4);
     dev->ops = real_ops;
     runner_free(&r);
     close_model(&s);

@@ -16,7 +16,7 @@ import pytest
 from moiety import _native
 from support import ROOT
 
-HEADERS = ("native/native.h", "layers/balance.h", "model/block_spec.h")
+HEADERS = ("native/native.h", "layers/balance.h", "layers/dispatcher.h", "model/block_spec.h")
 INCLUDE_FOLDERS = ("include", "src", "python")
 
 # For each scalar's format character in ctypes, the C type that it passes.

@@ -17,6 +17,7 @@ from moiety._native import (
     APPLY,
     BACKWARD,
     COUNT_KINDS,
+    INFO_FIELDS,
     ROUTE,
     Buffer,
     LayerCall,
@@ -199,7 +200,7 @@ class LayerFunction(torch.autograd.Function):
             native.set_tensor("selection_bias", bias)
         y, sums = empty(*native.shape, device=x.device), empty(experts + 1)
         counts = empty(
-            COUNT_KINDS * experts + native.call.ep * (1 + args.local_experts), dtype=torch.int32
+            COUNT_KINDS * experts + native.call.ep * (experts + INFO_FIELDS), dtype=torch.int32
         )
         native.set_tensor("y", y)
         native.set_tensor("sums", sums)

@@ -1,7 +1,10 @@
 # A small library for each MPI that is installed. The launcher decides which one is loaded.
 
+find_package(Threads REQUIRED)
+
 function(add_mpi kind includes libraries)
-  add_library(moiety_${kind} MODULE transport.c)
+  add_library(moiety_${kind} MODULE transport.c collectives.c waiting.c)
+  target_link_libraries(moiety_${kind} PRIVATE Threads::Threads)
   target_include_directories(moiety_${kind} SYSTEM PRIVATE ${includes})
   if(NOT SKBUILD) # a wheel depends on no MPI: launcher.c loads the system's
     target_link_libraries(moiety_${kind} PRIVATE ${libraries})

@@ -37,6 +37,10 @@ void scale(device *dev, tensor y, tensor x, float factor, tensor add)
 void combine(device *dev, tensor y, tensor rows, const int32_t *choice_row, int64_t k, tensor add)
 {
     for_each_vec<4>(dev, y.rows, y.cols, [=] __device__(int64_t token, int64_t col) {
+        if (k == 1 && !add.data && choice_row[token] != NO_ROW) {
+            store(y, token, col, load<4>(rows, choice_row[token], col));
+            return;
+        }
         vec<4> sum = {};
         for (const int32_t *row = choice_row + token * k; row < choice_row + (token + 1) * k;
              row++) {

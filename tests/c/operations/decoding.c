@@ -34,11 +34,10 @@ typedef struct {
     int64_t steps;
 } interrupter;
 
-static void before_module(zero_hooks *hooks, module_id module, module_needs needs)
+static void before_module(zero_hooks *hooks, module_use use)
 {
-    (void)needs;
     interrupter *self = (interrupter *)hooks;
-    if (module.kind == MODULE_BLOCK && module.layer == 0 && ++self->steps % 7 == 0)
+    if (use.module.kind == MODULE_BLOCK && use.module.layer == 0 && ++self->steps % 7 == 0)
         self->cancel->requested = true;
 }
 
