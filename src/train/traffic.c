@@ -1,6 +1,7 @@
 /* Counting the bytes that a rank sends in a step. */
 #include "train/traffic.h"
 
+#include "layers/packed_rows.h"
 #include "parallel/pipeline.h"
 
 /* ---- Weights and gradients ---- */
@@ -59,7 +60,8 @@ static void add_model_state(rank_traffic *t, const layout *l, const stage_sizes 
             t->bytes[FORWARD_WEIGHTS][via] = s->trainable[via] * sizeof(float);
         }
     }
-    t->bytes[BLOCKING][TIED_STAGE] = s->tied / mesh_dense_dp_size(&l->mesh) * grad_bytes;
+    const int shards = l->zero == 0 ? 1 : mesh_dense_dp_size(&l->mesh);
+    t->bytes[BLOCKING][TIED_STAGE] = s->tied / shards * grad_bytes;
 }
 
 /* ---- Activations ---- */
@@ -94,17 +96,20 @@ static void add_moe_layers(rank_traffic *t, const layout *l, const moiety_run *r
     const double top_k = (double)spec->moe.router.top_k, dispatches = l->recompute ? 2 : 1;
     const double sent = top_k * tokens.own * (1 - tokens.expert_fraction),
                  received = top_k * (tokens.of_group - tokens.own) * tokens.expert_fraction;
-    const int64_t row = spec->width * (int64_t)dtype_size(activation_type(mode_of(run)));
-    const double plain_row = (double)round_up(row, 16), gated_row = (double)round_up(row + 4, 16);
+    const dtype type = activation_type(mode_of(run));
+    const bool gathers = all_gathers_tokens(ep, spec->moe.router.top_k);
+    /* A row has its gate, a token's index or vector, and with dropout an RNG key. */
+    const int64_t keyed = 2 + sizeof(random_key) / sizeof(float),
+                  fields = spec->moe.expert.dropout != 0 ? keyed : 1 + gathers;
+    const double input = (double)row_bytes((row_format){type, gathers ? 0 : spec->width, fields});
+    const double vector = (double)row_bytes((row_format){type, spec->width, 0}),
+                 input_grad = (double)row_bytes((row_format){type, spec->width, 1});
 
-    double gathered = rounds * (double)(spec->moe.experts + 4) * sizeof(int32_t);
-    double exchanged = received * (plain_row + gated_row);
-    if (all_gathers_tokens(ep, spec->moe.router.top_k)) {
-        gathered += (dispatches + 1) * tokens.of_group / ep * (double)row;
-        exchanged += dispatches * sent * (sizeof(float) + sizeof(int32_t));
-    } else {
-        exchanged += sent * (dispatches * gated_row + plain_row);
-    }
+    const double counts = (double)(spec->moe.experts + INFO_FIELDS) * sizeof(int32_t),
+                 own_tokens = tokens.own * (double)dtype_bytes(type, spec->width);
+    const double gathered = rounds * counts + (gathers ? (dispatches + 1) * own_tokens : 0);
+    const double exchanged =
+        sent * (dispatches * input + (gathers ? 0 : vector)) + received * (vector + input_grad);
     t->bytes[BLOCKING][EP_RING] = layers * gathered * (ep - 1);
     t->bytes[EXPERT_ROWS][EP_PEERS] = layers * exchanged;
 }
