@@ -340,15 +340,17 @@ static moiety_status refuse_unused(const source_search *s, moiety_error *err)
     return MOIETY_OK;
 }
 
-moiety_status reader_open_adapter(tensor_reader *r, const char *folder, state_part part,
-                                  const param_table *params, moiety_error *err)
+moiety_status reader_open_adapter(tensor_reader *r, const shared_headers *headers,
+                                  const char *folder, state_part part, const param_table *params,
+                                  moiety_error *err)
 {
     *r = (tensor_reader){.params = params,
                          .contents = CONTENTS_ADAPTER,
                          .trainable_only = !part_is_model(part),
                          .sources = calloc((size_t)params->count, sizeof *r->sources)};
     source_search s = {.reader = r};
-    moiety_status status = listing_open(&s.tensors, folder, part_stem(part, true), err);
+    moiety_status status =
+        listing_open_shared(&s.tensors, headers, folder, part_stem(part, true), err);
     s.used = calloc((size_t)s.tensors.count + 1, sizeof *s.used);
     if (!status && (!r->sources || !s.used)) status = FAIL_MEMORY(err);
     param_table as_stored = *params;

@@ -192,13 +192,14 @@ static moiety_status open_listed(carried_tensors **out, listing *all, const char
     return status;
 }
 
-moiety_status carried_open(carried_tensors **out, const char *folder, const model_spec *spec,
-                           moiety_comm *world, moiety_error *err)
+moiety_status carried_open(carried_tensors **out, const shared_headers *headers, const char *folder,
+                           const model_spec *spec, moiety_comm *world, moiety_error *err)
 {
     *out = NULL;
     if (!carried_prefixes(spec)) return MOIETY_OK;
     listing all;
-    moiety_status status = listing_open(&all, folder, part_stem(PART_WEIGHTS, false), err);
+    moiety_status status =
+        listing_open_shared(&all, headers, folder, part_stem(PART_WEIGHTS, false), err);
     if (!status) status = open_listed(out, &all, folder, spec, err);
     listing_free(&all);
     status = moiety_comm_agree(world, status, err);
@@ -280,32 +281,28 @@ void carried_follow_links(const carried_tensors *c, const char *folder)
 
 /* ---- Verifying a checkpoint ---- */
 
-typedef struct {
-    const char *prefixes;
-    moiety_comm *world;
-    int64_t seen;
-    input_file file;
-    uint64_t *sum; /* of `file` */
-} verifier;
-
-static moiety_status add_checksum(void *user, const stored_tensor *found, moiety_error *err)
+moiety_status carried_add_checksums(const tensor_reader *r, const shared_headers *headers,
+                                    const char *folder, const char *stem, const moiety_comm *world,
+                                    moiety_error *err)
 {
-    verifier *v = user;
-    if (!name_has_prefix(found->name, v->prefixes) ||
-        v->seen++ % moiety_comm_size(v->world) != moiety_comm_rank(v->world))
-        return MOIETY_OK;
-    return checksum_scan(&v->file, (range){found->offset, found->bytes}, v->sum, NULL, err);
-}
-
-moiety_status carried_add_checksums(const tensor_reader *r, moiety_comm *world, moiety_error *err)
-{
-    verifier v = {.prefixes = carried_prefixes(&r->params->spec), .world = world};
-    moiety_status status = MOIETY_OK;
-    for (size_t i = 0; !status && v.prefixes && i < r->files.count; i++) {
-        v.sum = &r->checksums[i];
-        status = input_switch_to(&v.file, r->files.items[i], err);
-        if (!status) status = safetensors_visit(&v.file, add_checksum, &v, err);
+    const char *prefixes = carried_prefixes(&r->params->spec);
+    if (!prefixes) return MOIETY_OK;
+    listing all;
+    input_file file = {0};
+    moiety_status status = listing_open_shared(&all, headers, folder, stem, err);
+    if (!status && all.files.count != r->files.count)
+        status = REFUSE(err, "%s changed while it was being read; run the command again", folder);
+    for (int64_t i = 0, seen = 0; !status && i < all.count; i++) {
+        const listed_tensor *t = &all.tensors[i];
+        if (!name_has_prefix(t->stored.name, prefixes) ||
+            seen++ % moiety_comm_size(world) != moiety_comm_rank(world))
+            continue;
+        status = input_switch_to(&file, r->files.items[t->file], err);
+        if (!status)
+            status = checksum_scan(&file, (range){t->stored.offset, t->stored.bytes},
+                                   &r->checksums[t->file], NULL, err);
     }
-    input_close(&v.file);
+    input_close(&file);
+    listing_free(&all);
     return status;
 }

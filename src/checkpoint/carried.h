@@ -13,9 +13,9 @@
 typedef struct carried_tensors carried_tensors;
 
 /* Finds the carried tensors among a folder's weights, and checksums them. Collective, with the
- * same status on all ranks. `*out` is NULL after a failure. */
-moiety_status carried_open(carried_tensors **out, const char *folder, const model_spec *spec,
-                           moiety_comm *world, moiety_error *err);
+ * same status on all ranks. `headers` may be NULL. `*out` is NULL after a failure. */
+moiety_status carried_open(carried_tensors **out, const shared_headers *headers, const char *folder,
+                           const model_spec *spec, moiety_comm *world, moiety_error *err);
 
 /* Copies the carried tensors of a listing that is in memory. */
 moiety_status carried_copy(carried_tensors **out, const listing *from, const model_spec *spec,
@@ -53,5 +53,7 @@ void carried_prepend(tensor_set *set, carrying_set *source, const carried_tensor
 void carried_follow_links(const carried_tensors *c, const char *folder);
 
 /* Adds this rank's part of the carried tensors to a reader's checksums, since reader_load skips
- * them. */
-moiety_status carried_add_checksums(const tensor_reader *r, moiety_comm *world, moiety_error *err);
+ * them. The reader has the set `stem` in `folder`. */
+moiety_status carried_add_checksums(const tensor_reader *r, const shared_headers *headers,
+                                    const char *folder, const char *stem, const moiety_comm *world,
+                                    moiety_error *err);

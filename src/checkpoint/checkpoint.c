@@ -195,7 +195,8 @@ static moiety_status check_rejected_files(const char *folder, json_object *manif
 
 /* An adapter's file has copies and interleaved tensors, so it is verified before it is read. */
 static moiety_status load_adapter(const char *folder, const checkpoint_record *record,
-                                  state_part part, const flat_buffer *into, moiety_error *err)
+                                  const shared_headers *headers, state_part part,
+                                  const flat_buffer *into, moiety_error *err)
 {
     moiety_comm *world = into->plan->mesh.world;
     const verification options = {part_stem(part, true), .world = world};
@@ -203,23 +204,25 @@ static moiety_status load_adapter(const char *folder, const checkpoint_record *r
         moiety_comm_agree(world, manifest_verify(record->manifest, folder, options, err), err);
     if (status) return status;
     tensor_reader reader;
-    status = reader_open(&reader, folder, part, into->plan->params, err);
+    status = reader_open_shared(&reader, headers, folder, part, into->plan->params, err);
     if (!status) status = reader_load(&reader, into, err);
     reader_close(&reader);
     return moiety_comm_agree(world, status, err);
 }
 
-moiety_status checkpoint_load(const char *folder, const checkpoint_record *record, state_part part,
-                              const flat_buffer *into, moiety_error *err)
+static moiety_status load_and_verify(const char *folder, const checkpoint_record *record,
+                                     const shared_headers *headers, state_part part,
+                                     const flat_buffer *into, moiety_error *err)
 {
-    if (has_adapters(into->plan->params)) return load_adapter(folder, record, part, into, err);
     moiety_comm *world = into->plan->mesh.world;
     const char *stem = state_part_names(part).stem;
     tensor_reader reader;
-    moiety_status status = reader_open(&reader, folder, part, into->plan->params, err);
-    if (!status) status = reader_start_checksums(&reader, moiety_comm_rank(world) == 0, err);
+    moiety_status status =
+        reader_open_shared(&reader, headers, folder, part, into->plan->params, err);
+    if (!status) status = reader_start_checksums(&reader, world, err);
     if (!status) status = reader_load(&reader, into, err);
-    if (!status && part_is_model(part)) status = carried_add_checksums(&reader, world, err);
+    if (!status && part_is_model(part))
+        status = carried_add_checksums(&reader, headers, folder, stem, world, err);
     status = moiety_comm_agree(world, status, err);
     if (!status)
         status = verify_checksums(&reader, folder, record->manifest, world, err);
@@ -227,5 +230,23 @@ moiety_status checkpoint_load(const char *folder, const checkpoint_record *recor
         status = check_rejected_files(folder, record->manifest,
                                       (verification){stem, .world = world}, world, err);
     reader_close(&reader);
+    return status;
+}
+
+moiety_status checkpoint_load(const char *folder, const checkpoint_record *record,
+                              const shared_headers *of_weights, state_part part,
+                              const flat_buffer *into, moiety_error *err)
+{
+    const bool is_adapter = has_adapters(into->plan->params);
+    const tensor_set_place place = {folder, part_stem(part, is_adapter)};
+    shared_headers of_part = {0};
+    const shared_headers *headers = part == PART_WEIGHTS ? of_weights : &of_part;
+    moiety_status status = part == PART_WEIGHTS
+                               ? MOIETY_OK
+                               : headers_share(&of_part, place, into->plan->mesh.world, err);
+    if (!status)
+        status = is_adapter ? load_adapter(folder, record, headers, part, into, err)
+                            : load_and_verify(folder, record, headers, part, into, err);
+    headers_free(&of_part);
     return status;
 }

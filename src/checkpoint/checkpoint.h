@@ -50,7 +50,8 @@ static inline bool checkpoint_has(const checkpoint_record *record, state_part pa
 }
 
 /* Loads this rank's shards of one part of the state, and verifies the files' checksums while it
- * reads them. With LoRA, it loads only the adapter. Collective, with the same status on all ranks.
- */
-moiety_status checkpoint_load(const char *folder, const checkpoint_record *record, state_part part,
+ * reads them. With LoRA, it loads only the adapter. `of_weights` are the headers of the weights'
+ * files, if the ranks have shared them. Collective, with the same status on all ranks. */
+moiety_status checkpoint_load(const char *folder, const checkpoint_record *record,
+                              const shared_headers *of_weights, state_part part,
                               const flat_buffer *into, moiety_error *err);

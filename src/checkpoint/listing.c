@@ -76,19 +76,19 @@ static moiety_status find_named_weights(file_path *path, const char *folder, moi
     return status == MOIETY_NO_MEMORY ? FAIL_MEMORY(err) : MOIETY_OK;
 }
 
-moiety_status list_tensor_files(text_list *files, const char *folder, const char *stem,
-                                moiety_error *err)
+moiety_status find_file_or_index(file_path *path, const char *folder, const char *stem,
+                                 moiety_error *err)
 {
-    file_path named_file = {""};
-    if (strcmp(stem, "model") == 0 && find_named_weights(&named_file, folder, err))
+    *path = (file_path){""};
+    if (strcmp(stem, "model") == 0 && find_named_weights(path, folder, err))
         return MOIETY_NO_MEMORY;
-    if (text_ends_with(named_file.text, ".safetensors"))
-        return text_list_add(files, err, "%s", named_file.text);
-    if (text_ends_with(named_file.text, ".safetensors.index.json"))
-        return list_shards(files, named_file.text, err);
-    const file_path single = single_file(folder, stem), index = index_file(folder, stem);
-    if (path_exists(single.text)) return text_list_add(files, err, "%s", single.text);
-    if (path_exists(index.text)) return list_shards(files, index.text, err);
+    if (text_ends_with(path->text, ".safetensors") ||
+        text_ends_with(path->text, ".safetensors.index.json"))
+        return MOIETY_OK;
+    *path = single_file(folder, stem);
+    if (path_exists(path->text)) return MOIETY_OK;
+    *path = index_file(folder, stem);
+    if (path_exists(path->text)) return MOIETY_OK;
     error_set(err,
               "%s has neither %s.safetensors nor %s.safetensors.index.json; download them, or "
               "save the model with transformers' save_pretrained",
@@ -97,21 +97,31 @@ moiety_status list_tensor_files(text_list *files, const char *folder, const char
     return MOIETY_BAD_INPUT;
 }
 
-static moiety_status add_tensor(void *user, const stored_tensor *found, moiety_error *err)
+moiety_status list_tensor_files(text_list *files, const char *folder, const char *stem,
+                                moiety_error *err)
 {
-    listing *l = user;
+    file_path path;
+    const moiety_status status = find_file_or_index(&path, folder, stem, err);
+    if (status) return status;
+    return text_ends_with(path.text, ".safetensors") ? text_list_add(files, err, "%s", path.text)
+                                                     : list_shards(files, path.text, err);
+}
+
+moiety_status listing_add(listing *l, const listed_tensor *added, moiety_error *err)
+{
+    const stored_tensor *found = &added->stored;
+    if (!l->index_of && !(l->index_of = json_object_new_object())) return FAIL_MEMORY(err);
     const listed_tensor *earlier = listing_find(l, found->name);
     if (earlier)
         return REFUSE(err, "%s contains %s, which is also in %s; remove one of the two",
-                      l->files.items[l->files_read], found->name, l->files.items[earlier->file]);
+                      l->files.items[added->file], found->name, l->files.items[earlier->file]);
     /* The capacity is a power of two, so the array is full when the count is zero or a power of
      * two. */
     if ((l->count & (l->count - 1)) == 0) {
         /* per tensor, including its strings and its entry in `index_of` */
         enum { BYTES_EACH = 512 };
-        const moiety_status fits =
-            require_room(l->files.items[l->files_read], (double)l->count * BYTES_EACH,
-                         RIGHT_FILE_OR_MEMORY, err);
+        const moiety_status fits = require_room(
+            l->files.items[added->file], (double)l->count * BYTES_EACH, RIGHT_FILE_OR_MEMORY, err);
         if (fits) return fits;
         listed_tensor *grown =
             realloc(l->tensors, (size_t)max_i64(2 * l->count, 1) * sizeof *grown);
@@ -125,7 +135,7 @@ static moiety_status add_tensor(void *user, const stored_tensor *found, moiety_e
         status = FAIL_MEMORY(err);
     if (status) return status;
     listed_tensor *t = &l->tensors[l->count++];
-    *t = (listed_tensor){*found, l->files_read};
+    *t = *added;
     t->stored.name = l->strings.items[l->strings.count - 2];
     t->stored.type_name = l->strings.items[l->strings.count - 1];
     return MOIETY_OK;
@@ -139,22 +149,27 @@ static int compare_locations(const void *first, const void *second)
     return strcmp(a->stored.name, b->stored.name);
 }
 
-static void sort_by_location(listing *l)
+void listing_sort(listing *l)
 {
     if (l->count) qsort(l->tensors, (size_t)l->count, sizeof *l->tensors, compare_locations);
     for (int64_t i = 0; i < l->count; i++)
         json_object_set_int64(json_object_object_get(l->index_of, l->tensors[i].stored.name), i);
 }
 
+static moiety_status add_tensor(void *user, const stored_tensor *found, moiety_error *err)
+{
+    listing *l = user;
+    return listing_add(l, &(listed_tensor){*found, l->files_read}, err);
+}
+
 static moiety_status read_headers(listing *l, moiety_error *err)
 {
-    l->index_of = json_object_new_object();
     moiety_status status = MOIETY_OK;
     for (; !status && l->files_read < l->files.count; l->files_read++) {
         status = input_switch_to(&l->open, l->files.items[l->files_read], err);
         if (!status) status = safetensors_visit(&l->open, add_tensor, l, err);
     }
-    if (!status) sort_by_location(l);
+    if (!status) listing_sort(l);
     return status;
 }
 

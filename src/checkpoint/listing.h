@@ -7,9 +7,12 @@
 
 bool has_tensor_files(const char *folder, const char *stem);
 
-/* Adds the path of `<stem>.safetensors` to `files` or, if that does not exist, the paths of the
- * shards in its index. The key transformers_weights in a model's config.json may name another file
- * or index. */
+/* Finds `<stem>.safetensors` or, if that does not exist, its index. The key transformers_weights in
+ * a model's config.json may name another file or index. */
+moiety_status find_file_or_index(file_path *path, const char *folder, const char *stem,
+                                 moiety_error *err);
+
+/* Adds the path of that file to `files`, or the paths of the shards in that index. */
 moiety_status list_tensor_files(text_list *files, const char *folder, const char *stem,
                                 moiety_error *err);
 
@@ -37,6 +40,11 @@ moiety_status listing_open(listing *l, const char *path, const char *stem, moiet
 moiety_status listing_from_memory(listing *l, const char *name, const void *bytes, size_t size,
                                   moiety_error *err);
 void listing_free(listing *l);
+
+/* Adds a copy of a tensor of one of `l->files`, and refuses a name that is listed already. Call
+ * listing_sort after the last tensor. */
+moiety_status listing_add(listing *l, const listed_tensor *added, moiety_error *err);
+void listing_sort(listing *l);
 
 /* Returns NULL if no tensor has that name. */
 const listed_tensor *listing_find(const listing *l, const char *name);

@@ -66,14 +66,15 @@ moiety_status refuse_other_quantization(const quantization_config *config, const
     return MOIETY_OK;
 }
 
-moiety_status folder_quantization(dtype *type, const char *folder, moiety_error *err)
+moiety_status folder_quantization(dtype *type, const shared_headers *headers, const char *folder,
+                                  moiety_error *err)
 {
     quantization_config config;
     moiety_status status = quantization_config_read(&config, folder, err);
     *type = config.type;
     if (status || !config.is_present || config.type != DTYPE_F32) return status;
     listing tensors;
-    status = listing_open(&tensors, folder, part_stem(PART_WEIGHTS, false), NULL);
+    status = listing_open_shared(&tensors, headers, folder, part_stem(PART_WEIGHTS, false), NULL);
     if (!status)
         status = refuse_other_quantization(&config, &tensors, err);
     else /* The reader reports files that cannot be listed. */

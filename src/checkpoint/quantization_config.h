@@ -4,7 +4,7 @@
  * say which tensors are quantized: their dtypes do. */
 #pragma once
 
-#include "checkpoint/listing.h"
+#include "checkpoint/shared_headers.h"
 
 typedef struct {
     file_path path; /* of config.json */
@@ -25,5 +25,7 @@ moiety_status quantization_config_read(quantization_config *config, const char *
 moiety_status refuse_other_quantization(const quantization_config *config, const listing *tensors,
                                         moiety_error *err);
 
-/* Calls both functions for a folder's weights, if it has any, and sets `*type` to the config's. */
-moiety_status folder_quantization(dtype *type, const char *folder, moiety_error *err);
+/* Calls both functions for a folder's weights, if it has any, and sets `*type` to the config's.
+ * `headers` may be NULL. */
+moiety_status folder_quantization(dtype *type, const shared_headers *headers, const char *folder,
+                                  moiety_error *err);

@@ -213,12 +213,12 @@ moiety_status cursor_check_head(tensor_cursor *c, range elements, moiety_error *
                   task_of(&r->params->spec)->tied_head_name);
 }
 
-/* Adds the checksums of the files' headers, each of which starts with its length. */
-static moiety_status checksum_headers(tensor_reader *r, moiety_error *err)
+/* Adds the checksums of some files' headers, each of which starts with its length. */
+static moiety_status checksum_headers(tensor_reader *r, range files, moiety_error *err)
 {
     input_file open_file = {0};
     moiety_status status = MOIETY_OK;
-    for (size_t file = 0; !status && file < r->files.count; file++) {
+    for (int64_t file = files.begin; !status && file < range_end(files); file++) {
         int64_t length = 0;
         status = input_switch_to(&open_file, r->files.items[file], err);
         if (!status) status = input_read(&open_file, 0, &length, sizeof length, err);
@@ -229,11 +229,11 @@ static moiety_status checksum_headers(tensor_reader *r, moiety_error *err)
     return status;
 }
 
-moiety_status reader_start_checksums(tensor_reader *r, bool headers, moiety_error *err)
+moiety_status reader_start_checksums(tensor_reader *r, const moiety_comm *world, moiety_error *err)
 {
     r->checksums = calloc(r->files.count, sizeof *r->checksums);
     if (!r->checksums) return FAIL_MEMORY(err);
-    return headers ? checksum_headers(r, err) : MOIETY_OK;
+    return checksum_headers(r, headers_of_this_rank(r->files.count, world), err);
 }
 
 /* Checks that the blocks which were loaded from the initial weights have a checkpoint's values. */
@@ -327,18 +327,29 @@ moiety_status reader_load(const tensor_reader *r, const flat_buffer *into, moiet
     return status;
 }
 
+static int64_t fingerprinted_blocks(const tensor_reader *r, int64_t index)
+{
+    return is_fingerprinted(r, index)
+               ? ceil_div(param_size(&r->params->entries[index]), FINGERPRINT_BLOCK)
+               : 0;
+}
+
 moiety_status reader_fingerprint(const tensor_reader *r, int index, int parts,
                                  uint64_t *fingerprint, moiety_error *err)
 {
+    int64_t total = 0;
+    for (int64_t i = 0; i < r->params->count; i++) total += fingerprinted_blocks(r, i);
+    const range own = range_part(total, parts, index);
     tensor_cursor c;
     moiety_status status = cursor_init(&c, r, err);
     *fingerprint = 0;
+    range blocks = {0};
     for (int64_t i = 0; !status && i < r->params->count; i++) {
-        if (!is_fingerprinted(r, i)) continue;
-        const int64_t size = param_size(&r->params->entries[i]);
-        const range blocks = range_part(ceil_div(size, FINGERPRINT_BLOCK), parts, index);
-        const range part = {blocks.begin * FINGERPRINT_BLOCK, blocks.count * FINGERPRINT_BLOCK};
-        status = add_fingerprint(&c, i, range_overlap(part, (range){0, size}), fingerprint, err);
+        blocks = (range){range_end(blocks), fingerprinted_blocks(r, i)};
+        const range part = range_overlap(blocks, own);
+        const range elements = {(part.begin - blocks.begin) * FINGERPRINT_BLOCK,
+                                part.count * FINGERPRINT_BLOCK};
+        if (part.count) status = add_fingerprint(&c, i, elements, fingerprint, err);
     }
     cursor_free(&c);
     return status;

@@ -4,6 +4,7 @@
 #include "base/text.h"
 #include "checkpoint/parts.h"
 #include "checkpoint/quantized_tensor.h"
+#include "checkpoint/shared_headers.h"
 #include "model/param_names.h"
 
 /* Where one entry of the parameter table is stored. */
@@ -58,15 +59,20 @@ static inline bool reader_has(const tensor_reader *r, int64_t index)
  * failure. */
 moiety_status reader_open(tensor_reader *r, const char *folder, state_part part,
                           const param_table *params, moiety_error *err);
+/* Like reader_open, but takes the files' headers from `headers` if that covers them. */
+moiety_status reader_open_shared(tensor_reader *r, const shared_headers *headers,
+                                 const char *folder, state_part part, const param_table *params,
+                                 moiety_error *err);
 /* Opens a reader on a flat buffer that holds the unsharded model. */
 moiety_status reader_open_buffer(tensor_reader *r, const flat_buffer *buffer,
                                  const param_table *params, moiety_error *err);
 
-/* Like the two functions above, for the weights that a run starts from, whose vocabulary may be
+/* Like the functions above, for the weights that a run starts from, whose vocabulary may be
  * smaller than that of `params`. `base_vocab` is the vocab_size in the folder's own config, or 0 if
- * it must be equal. The folder holds the base of any adapters. */
-moiety_status reader_open_initial(tensor_reader *r, const char *folder, int64_t base_vocab,
-                                  const param_table *params, moiety_error *err);
+ * it must be equal. The folder holds the base of any adapters. `headers` may be NULL. */
+moiety_status reader_open_initial(tensor_reader *r, const shared_headers *headers,
+                                  const char *folder, int64_t base_vocab, const param_table *params,
+                                  moiety_error *err);
 moiety_status reader_open_initial_buffer(tensor_reader *r, const flat_buffer *buffer,
                                          const param_table *params, moiety_error *err);
 void reader_close(tensor_reader *r);
@@ -81,22 +87,25 @@ void reader_keep_stored_types(const tensor_reader *r, param_table *params);
 
 /* A checkpoint has its frozen MXFP4 and FP8 tensors widened. Gives those of `params` their dtype
  * again if `initial` seems to have the same values. They must then be loaded from `initial` before
- * the checkpoint is loaded, which verifies them. */
+ * the checkpoint is loaded, which verifies them.
+ *
+ * Each rank of `world`, which may be NULL, compares only a part of the entries. So a tensor may
+ * keep its dtype only if it does on all ranks. */
 moiety_status reader_keep_prequantized_types(const tensor_reader *initial,
                                              const tensor_reader *checkpoint, param_table *params,
-                                             moiety_error *err);
+                                             const moiety_comm *world, moiety_error *err);
 
-/* Makes reader_load add the checksums of the bytes that it reads to `r->checksums`. Exactly one
- * rank must pass `headers`. The sums over all ranks are then the files' checksums, provided that
- * the files hold only the model's tensors. */
-moiety_status reader_start_checksums(tensor_reader *r, bool headers, moiety_error *err);
+/* Makes reader_load add the checksums of the bytes that it reads to `r->checksums`, which start as
+ * those of this rank's part of the headers. The sums over all ranks are then the files' checksums,
+ * provided that the files hold only the model's tensors. */
+moiety_status reader_start_checksums(tensor_reader *r, const moiety_comm *world, moiety_error *err);
 
 /* Loads the shards that this rank owns, and reads no others. */
 moiety_status reader_load(const tensor_reader *r, const flat_buffer *into, moiety_error *err);
 
-/* Splits every tensor into `parts` ranges, and hashes the fp32 values of range `index`. The results
- * for all indices add up to the model's fingerprint, which does not depend on `parts`, the dtypes
- * or the split into files. */
+/* Splits the concatenated tensors into `parts` ranges, and hashes the fp32 values of range `index`.
+ * The results for all indices add up to the model's fingerprint, which does not depend on `parts`,
+ * the dtypes or the split into files. */
 moiety_status reader_fingerprint(const tensor_reader *r, int index, int parts,
                                  uint64_t *fingerprint, moiety_error *err);
 

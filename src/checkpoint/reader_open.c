@@ -60,6 +60,7 @@ tensor_source source_in_stack(const param_table *params, int64_t index, tensor_s
 
 typedef struct {
     tensor_reader *reader;
+    const shared_headers *headers;
     /* maps a name to its entry; a stacked tensor's name maps to its first entry */
     json_object *entry_of;
     const text_list *files;
@@ -223,7 +224,8 @@ static moiety_status visit_files(tensor_search *s, const char *folder, state_par
 {
     listing l;
     quantization_config config;
-    moiety_status status = listing_open(&l, folder, state_part_names(part).stem, err);
+    moiety_status status =
+        listing_open_shared(&l, s->headers, folder, state_part_names(part).stem, err);
     if (!status) status = quantization_config_read(&config, folder, err);
     if (!status) status = refuse_other_quantization(&config, &l, err);
     s->files = &l.files;
@@ -268,13 +270,17 @@ static moiety_status check_complete(tensor_reader *r, const char *folder, moiety
     return MOIETY_BAD_INPUT;
 }
 
-static moiety_status open_files(tensor_reader *r, const char *folder, state_part part,
-                                int64_t base_vocab, const param_table *params, moiety_error *err)
+static moiety_status open_files(tensor_reader *r, const shared_headers *headers, const char *folder,
+                                state_part part, int64_t base_vocab, const param_table *params,
+                                moiety_error *err)
 {
     *r = (tensor_reader){.params = params,
                          .trainable_only = !part_is_model(part),
                          .sources = calloc((size_t)params->count, sizeof *r->sources)};
-    tensor_search s = {.reader = r, .entry_of = json_object_new_object(), .base_vocab = base_vocab};
+    tensor_search s = {.reader = r,
+                       .headers = headers,
+                       .entry_of = json_object_new_object(),
+                       .base_vocab = base_vocab};
     moiety_status status = r->sources ? index_names(&s, folder, err) : FAIL_MEMORY(err);
     if (!status) status = visit_files(&s, folder, part, err);
     json_object_put(s.entry_of);
@@ -283,17 +289,25 @@ static moiety_status open_files(tensor_reader *r, const char *folder, state_part
     return status ? status : check_complete(r, folder, err);
 }
 
+moiety_status reader_open_shared(tensor_reader *r, const shared_headers *headers,
+                                 const char *folder, state_part part, const param_table *params,
+                                 moiety_error *err)
+{
+    return has_adapters(params) ? reader_open_adapter(r, headers, folder, part, params, err)
+                                : open_files(r, headers, folder, part, 0, params, err);
+}
+
 moiety_status reader_open(tensor_reader *r, const char *folder, state_part part,
                           const param_table *params, moiety_error *err)
 {
-    return has_adapters(params) ? reader_open_adapter(r, folder, part, params, err)
-                                : open_files(r, folder, part, 0, params, err);
+    return reader_open_shared(r, NULL, folder, part, params, err);
 }
 
-moiety_status reader_open_initial(tensor_reader *r, const char *folder, int64_t base_vocab,
-                                  const param_table *params, moiety_error *err)
+moiety_status reader_open_initial(tensor_reader *r, const shared_headers *headers,
+                                  const char *folder, int64_t base_vocab, const param_table *params,
+                                  moiety_error *err)
 {
-    return open_files(r, folder, PART_WEIGHTS, base_vocab, params, err);
+    return open_files(r, headers, folder, PART_WEIGHTS, base_vocab, params, err);
 }
 
 static moiety_status check_buffer(const tensor_reader *r, moiety_error *err)

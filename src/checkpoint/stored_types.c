@@ -41,8 +41,10 @@ static moiety_status compare_starts(bool *equal, tensor_cursor *a, tensor_cursor
 
 moiety_status reader_keep_prequantized_types(const tensor_reader *initial,
                                              const tensor_reader *checkpoint, param_table *params,
-                                             moiety_error *err)
+                                             const moiety_comm *world, moiety_error *err)
 {
+    const range own =
+        range_part(params->base_count, moiety_comm_size(world), moiety_comm_rank(world));
     tensor_cursor a = {0}, b = {0};
     moiety_status status = cursor_init(&a, initial, err);
     if (!status) status = cursor_init(&b, checkpoint, err);
@@ -54,7 +56,8 @@ moiety_status reader_keep_prequantized_types(const tensor_reader *initial,
         param_set_stored_type(&held, type);
         bool equal = dtype_is_prequantized(held.type) &&
                      held.saved_type == reader_stored_type(checkpoint, i);
-        for (int64_t j = i; equal && j < range_end(entries); j++)
+        const range compared = range_overlap(entries, own);
+        for (int64_t j = compared.begin; equal && j < range_end(compared); j++)
             status = compare_starts(&equal, &a, &b, j, err);
         if (equal) set_stored_types(params, entries, type);
     }

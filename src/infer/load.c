@@ -21,7 +21,7 @@ static moiety_status build_params(moiety_model *m, const char *folder, dtype qua
                                   moiety_error *err)
 {
     dtype stored;
-    const moiety_status status = folder_quantization(&stored, folder, err);
+    const moiety_status status = folder_quantization(&stored, NULL, folder, err);
     return status ? status : model_build_params(m, narrower_type(stored, quantized_type), err);
 }
 
@@ -46,7 +46,7 @@ static moiety_status read_model(moiety_model *m, dtype quantized_type, moiety_er
     if (!status) status = tokenizer_read(&m->tokenizer, folder, err);
     if (!status) status = reader_open(&reader, folder, PART_WEIGHTS, &m->params, err);
     if (!status) status = load_base(m, &reader, folder, quantized_type, err);
-    if (!status) status = carried_open(&m->carried, folder, &m->params.spec, NULL, err);
+    if (!status) status = carried_open(&m->carried, NULL, folder, &m->params.spec, NULL, err);
     reader_close(&reader);
     return status;
 }
@@ -62,7 +62,7 @@ static moiety_status read_adapter(moiety_model *m, peft_folder *a, dtype quantiz
     if (!status) status = model_folder_verify(a->folder.text, (verification){0}, err);
     if (!status) status = adapter_add_to_table(a, &m->params, err);
     if (!status) status = reader_open(&factors, a->folder.text, PART_WEIGHTS, &m->params, err);
-    if (!status) status = reader_open_initial(&base, a->base_folder.text, 0, &m->params, err);
+    if (!status) status = reader_open_initial(&base, NULL, a->base_folder.text, 0, &m->params, err);
     base.fingerprint = &fingerprint;
     if (!status) status = load_base(m, &base, a->base_folder.text, quantized_type, err);
     if (!status) status = adapter_check_base(a, fingerprint, err);

@@ -15,7 +15,8 @@ moiety_status adapted_model_open(adapted_model *m, const char *folder, const cha
     if (!status) status = adapter_add_to_table(&m->folder, &m->params, err);
     if (!status) status = reader_open(&m->adapter, folder, PART_WEIGHTS, &m->params, err);
     return status ? status
-                  : reader_open_initial(&m->base, m->folder.base_folder.text, 0, &m->params, err);
+                  : reader_open_initial(&m->base, NULL, m->folder.base_folder.text, 0, &m->params,
+                                        err);
 }
 
 moiety_status adapted_model_check_base(adapted_model *m, moiety_error *err)

@@ -84,8 +84,8 @@ static moiety_status open_merge(conversion *c, const moiety_conversion *options,
         merging_open(&c->merged, c->from.path.text, options, c->type, &c->progress, set, err);
     c->from = (tool_input){c->merged.model.folder.base_folder, .has = {[PART_WEIGHTS] = true}};
     if (!status)
-        status =
-            carried_open(&c->carried, c->from.path.text, &c->merged.model.params.spec, NULL, err);
+        status = carried_open(&c->carried, NULL, c->from.path.text, &c->merged.model.params.spec,
+                              NULL, err);
     carried_prepend(set, &c->carrying, c->carried, 0);
     return status;
 }

@@ -8,6 +8,19 @@
 #include "train/resources.h"
 #include "train/weights_checksum.h"
 
+moiety_status initial_weights_share_headers(moiety_trainer *t, moiety_error *err)
+{
+    run_inputs *in = &t->inputs;
+    file_path folder = in->model_folder;
+    const bool has_folder =
+        in->adapter.config ||
+        (t->world && t->run->model.from && !in->copied_model &&
+         !find_model_folder(&folder, t->run->model.from, NULL) && !is_adapter_folder(folder.text));
+    const tensor_set_place weights = {has_folder ? folder.text : NULL,
+                                      part_stem(PART_WEIGHTS, false), .may_be_copies = true};
+    return headers_share(&in->initial_headers, weights, t->world, err);
+}
+
 moiety_status initial_weights_open(moiety_trainer *t, moiety_error *err)
 {
     run_inputs *in = &t->inputs;

@@ -3,6 +3,10 @@
 
 #include "train/trainer.h"
 
+/* Collective: shares the headers of the initial weights' files. Call it before inputs_read_model,
+ * which may need them, and again afterwards, since only that finds an adapter's base. */
+moiety_status initial_weights_share_headers(moiety_trainer *t, moiety_error *err);
+
 /* Collective: opens the initial weights and the initial adapter, each only if every rank has it. A
  * resumed run needs neither, except for the base of its adapters. */
 moiety_status initial_weights_open(moiety_trainer *t, moiety_error *err);

@@ -17,11 +17,12 @@
 #include <stdlib.h>
 #include <string.h>
 
-static bool weight_files_exist(const char *path)
+static bool weight_files_exist(const char *path, const shared_headers *headers)
 {
     file_path folder;
     text_list files = {0};
     moiety_status status = find_model_folder(&folder, path, NULL);
+    if (!status && headers_cover(headers, folder.text, part_stem(PART_WEIGHTS, false))) return true;
     if (!status)
         status = list_tensor_files(&files, folder.text,
                                    part_stem(PART_WEIGHTS, is_adapter_folder(folder.text)), NULL);
@@ -53,7 +54,8 @@ static moiety_status find_initial_weights(run_inputs *in, const moiety_run *run,
 {
     const char *from = run->model.from;
     in->has_initial_weights =
-        in->copied_model || (from && (!checkpoint || weight_files_exist(from)));
+        in->copied_model ||
+        (from && (!checkpoint || weight_files_exist(from, &in->initial_headers)));
     const bool has_config =
         run->model.config_path || json_key_count(run->model.config) || run_has_stack(run);
     in->random_init = !in->copied_model && !from && has_config;
@@ -69,7 +71,9 @@ static moiety_status find_initial_weights(run_inputs *in, const moiety_run *run,
     moiety_status status =
         find_model_folder(&in->model_folder, in->has_initial_weights ? from : checkpoint, err);
     if (!status && is_adapter_folder(in->model_folder.text)) status = open_adapter(in, run, err);
-    if (!status) status = folder_quantization(&in->stored_quantization, in->model_folder.text, err);
+    if (!status)
+        status = folder_quantization(&in->stored_quantization, &in->initial_headers,
+                                     in->model_folder.text, err);
     if (status || !is_gone) return run_prefix_error(run, "model.from", status, err);
     return text_list_add(
         notes, err, "the initial weights in %s are gone, but resuming does not need them", from);
@@ -258,6 +262,8 @@ moiety_status inputs_read_model(run_inputs *in, const moiety_run *run, const cha
 
 void inputs_free(run_inputs *in)
 {
+    headers_free(&in->initial_headers);
+    headers_free(&in->checkpoint_headers);
     adapter_close(&in->adapter);
     tokenizer_free(&in->saved_tokenizer);
     config_free(&in->config);

@@ -10,6 +10,10 @@
 typedef struct {
     /* An in-memory model that replaces model.from, or NULL. The caller sets it. */
     const moiety_model *copied_model;
+    /* While a run is being opened: its ranks, and the headers that they have shared of the initial
+     * weights and of the newest checkpoint's weights. The caller may set them. */
+    const moiety_comm *world;
+    shared_headers initial_headers, checkpoint_headers;
     bool random_init;
     bool has_initial_weights; /* they can be read, from `model_folder` or from `copied_model` */
     /* The folder of model.from or, if its weights were deleted, the checkpoint to resume from. If

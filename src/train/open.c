@@ -132,10 +132,12 @@ static moiety_status open_carried(moiety_trainer *t, moiety_error *err)
     const run_inputs *in = &t->inputs;
     if (has_adapters(&t->params) || !carried_prefixes(&in->spec)) return MOIETY_OK;
     if (resumes_from_checkpoint(t))
-        return carried_open(&t->carried, t->checkpoint.text, &in->spec, t->world, err);
+        return carried_open(&t->carried, &in->checkpoint_headers, t->checkpoint.text, &in->spec,
+                            t->world, err);
     if (in->random_init) return MOIETY_OK;
     if (!in->copied_model)
-        return carried_open(&t->carried, in->model_folder.text, &in->spec, t->world, err);
+        return carried_open(&t->carried, &in->initial_headers, in->model_folder.text, &in->spec,
+                            t->world, err);
     t->carried = carried_share(in->copied_model->carried);
     return carried_agree(t->carried, t->world, err);
 }
@@ -227,7 +229,9 @@ static moiety_status open_run(moiety_trainer *t, moiety_error *err)
                                     resources_open_device,
                                     open_output_folder,
                                     resume_choose_checkpoint,
+                                    initial_weights_share_headers,
                                     read_model,
+                                    initial_weights_share_headers,
                                     compare_models,
                                     resources_describe_model,
                                     compare_adapters,
@@ -273,10 +277,12 @@ static moiety_status open_trainer(moiety_trainer **out, const moiety_run *run,
     if (t && !status) {
         t->run = run;
         t->inputs.copied_model = copied_model;
-        t->world = world;
+        t->inputs.world = t->world = world;
         const fenv_t caller_mode = float_mode_pin();
         status = open_run(t, err);
         t->inputs.copied_model = NULL;
+        headers_free(&t->inputs.initial_headers);
+        headers_free(&t->inputs.checkpoint_headers);
         float_mode_restore(&caller_mode);
     }
     if (status)

@@ -66,7 +66,8 @@ moiety_status run_params_open_initial(tensor_reader *reader, const param_table *
 {
     return in->copied_model
                ? reader_open_initial_buffer(reader, in->copied_model->parts, params, err)
-               : reader_open_initial(reader, in->model_folder.text, in->base_vocab, params, err);
+               : reader_open_initial(reader, &in->initial_headers, in->model_folder.text,
+                                     in->base_vocab, params, err);
 }
 
 /* Reads the frozen tensors' dtypes from `checkpoint` or, if that is NULL, from the initial
@@ -76,7 +77,8 @@ static moiety_status read_dtypes(param_table *params, const run_inputs *in, cons
     tensor_reader reader;
     moiety_error ignored;
     const moiety_status status =
-        checkpoint ? reader_open(&reader, checkpoint, PART_WEIGHTS, params, &ignored)
+        checkpoint ? reader_open_shared(&reader, &in->checkpoint_headers, checkpoint, PART_WEIGHTS,
+                                        params, &ignored)
                    : run_params_open_initial(&reader, params, in, &ignored);
     if (!status) reader_keep_stored_types(&reader, params);
     reader_close(&reader);
@@ -90,8 +92,11 @@ static moiety_status keep_prequantized_types(param_table *params, const run_inpu
     tensor_reader initial, saved = {0};
     moiety_error ignored;
     moiety_status status = run_params_open_initial(&initial, params, in, &ignored);
-    if (!status) status = reader_open(&saved, checkpoint, PART_WEIGHTS, params, &ignored);
-    if (!status) status = reader_keep_prequantized_types(&initial, &saved, params, &ignored);
+    if (!status)
+        status = reader_open_shared(&saved, &in->checkpoint_headers, checkpoint, PART_WEIGHTS,
+                                    params, &ignored);
+    if (!status)
+        status = reader_keep_prequantized_types(&initial, &saved, params, in->world, &ignored);
     reader_close(&initial);
     reader_close(&saved);
     return status == MOIETY_NO_MEMORY ? status : MOIETY_OK;

@@ -21,8 +21,9 @@ moiety_status run_params_read_dtypes(param_table *params, const run_inputs *in,
                                      const char *checkpoint, moiety_error *err);
 
 /* Collective: switches a tensor to fp32 if its dtype differs between ranks. That happens when their
- * copies of the initial weights store the same values in different dtypes. All ranks must have the
- * same tensors. */
+ * copies of the initial weights store the same values in different dtypes. It also widens a tensor
+ * in MXFP4 or FP8 that any rank found to differ from the checkpoint's. All ranks must have the same
+ * tensors. */
 moiety_status run_params_agree_on_dtypes(param_table *params, moiety_comm *world,
                                          moiety_error *err);
 

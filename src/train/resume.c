@@ -8,6 +8,25 @@
 #include "train/rank_consistency.h"
 #include "train/resources.h"
 
+/* Collective: checks the sizes of the tensor files and the checksums of the others. The ranks
+ * divide the files. If one of them finds a fault, rank 0 checks all files and returns the result.
+ */
+static moiety_status check_files(const moiety_trainer *t, moiety_status read_status,
+                                 moiety_error *err)
+{
+    json_object *manifest = t->saved_record.manifest;
+    verification options = {.size_only = true, .world = t->world};
+    const moiety_status own =
+        read_status ? read_status : manifest_verify(manifest, t->checkpoint.text, options, err);
+    int64_t faults = own != MOIETY_OK;
+    comm_sum(t->world, &faults, sizeof faults, "the check of a checkpoint's files");
+    if (!t->world || own == MOIETY_NO_MEMORY) return own;
+    options.world = NULL;
+    return faults && trainer_is_rank_zero(t)
+               ? manifest_verify(manifest, t->checkpoint.text, options, err)
+               : MOIETY_OK;
+}
+
 /* Collective: checks the newest checkpoint without reading tensor data. Only rank 0 can declare it
  * damaged, since another rank that cannot read it may just be on a different file system. */
 static moiety_status check_newest(moiety_trainer *t, moiety_error *err)
@@ -20,10 +39,8 @@ static moiety_status check_newest(moiety_trainer *t, moiety_error *err)
     if (!status && trainer_is_rank_zero(t) && t->saved_record.progress.step != t->folder.newest)
         status = DAMAGED(err, "%s is damaged or misnamed: it holds step %lld", path,
                          (long long)t->saved_record.progress.step);
-    if (!status && trainer_is_rank_zero(t))
-        status =
-            manifest_verify(t->saved_record.manifest, path, (verification){.size_only = true}, err);
     status = moiety_comm_agree(t->world, status, err);
+    if (!status) status = moiety_comm_agree(t->world, check_files(t, read_status, err), err);
     if (!status && read_status == MOIETY_DAMAGED)
         status = refuse_unshared_folder(t->folder.dir.name, err);
     return moiety_comm_agree(t->world, status ? status : read_status, err);
@@ -51,7 +68,10 @@ moiety_status resume_choose_checkpoint(moiety_trainer *t, moiety_error *err)
         if (status != MOIETY_DAMAGED) break;
         status = skip_damaged(t, err);
     }
-    return status;
+    if (status || !trainer_has_checkpoint(t)) return status;
+    const tensor_set_place weights = {t->checkpoint.text,
+                                      checkpoint_stem(&t->saved_record, PART_WEIGHTS)};
+    return headers_share(&t->inputs.checkpoint_headers, weights, t->world, err);
 }
 
 bool resumes_from_checkpoint(const moiety_trainer *t)
@@ -90,7 +110,8 @@ static moiety_status load_part(moiety_trainer *t, state_part part, const flat_bu
                                moiety_error *err)
 {
     if (resumes_from_checkpoint(t))
-        return checkpoint_load(t->checkpoint.text, &t->saved_record, part, into, err);
+        return checkpoint_load(t->checkpoint.text, &t->saved_record, &t->inputs.checkpoint_headers,
+                               part, into, err);
     tensor_reader reader;
     moiety_status status =
         reader_open_buffer(&reader, &t->inputs.copied_model->parts[part], &t->params, err);
