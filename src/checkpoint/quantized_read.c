@@ -37,12 +37,12 @@ static moiety_status read_mxfp4(const reading *r, range elements, void *to, moie
     memset(codes + groups * GROUP_BYTES, 0, GROUP_BYTES); /* pads the last block */
     scales[groups] = 0;
 
-    for (int64_t group = 0; group < groups; group += MXFP4_BLOCK / MXFP4_GROUP) {
-        mxfp4_block own, *block = r->as_blocks ? (mxfp4_block *)to + group / 2 : &own;
-        mxfp4_pack(block, codes + group * GROUP_BYTES, scales + group);
+    for (int64_t g = 0; g < groups; g += MXFP4_BLOCK / MXFP4_GROUP) {
+        mxfp4_block own, *block = r->as_blocks ? (mxfp4_block *)to + g / 2 : &own;
+        mxfp4_pack(block, codes + g * GROUP_BYTES, scales + g);
         if (r->as_blocks) continue;
         float values[MXFP4_BLOCK];
-        const range all = {(first + group) * MXFP4_GROUP, MXFP4_BLOCK},
+        const range all = {(first + g) * MXFP4_GROUP, MXFP4_BLOCK},
                     wanted = range_overlap(all, elements);
         mxfp4_to_float(values, block, MXFP4_BLOCK);
         memcpy((float *)to + (wanted.begin - elements.begin), values + (wanted.begin - all.begin),
