@@ -37,12 +37,12 @@ static moiety_status read_mxfp4(const reading *r, range elements, void *to, moie
     memset(codes + groups * GROUP_BYTES, 0, GROUP_BYTES); /* pads the last block */
     scales[groups] = 0;
 
-    for (int64_t g = 0; g < groups; g += MXFP4_BLOCK / MXFP4_GROUP) {
-        mxfp4_block own, *block = r->as_blocks ? (mxfp4_block *)to + g / 2 : &own;
-        mxfp4_pack(block, codes + g * GROUP_BYTES, scales + g);
+    for (int64_t number = 0; number < groups; number += MXFP4_BLOCK / MXFP4_GROUP) {
+        mxfp4_block own, *block = r->as_blocks ? (mxfp4_block *)to + number / 2 : &own;
+        mxfp4_pack(block, codes + number * GROUP_BYTES, scales + number);
         if (r->as_blocks) continue;
         float values[MXFP4_BLOCK];
-        const range all = {(first + g) * MXFP4_GROUP, MXFP4_BLOCK},
+        const range all = {(first + number) * MXFP4_GROUP, MXFP4_BLOCK},
                     wanted = range_overlap(all, elements);
         mxfp4_to_float(values, block, MXFP4_BLOCK);
         memcpy((float *)to + (wanted.begin - elements.begin), values + (wanted.begin - all.begin),
