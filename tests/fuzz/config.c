@@ -29,7 +29,8 @@ static void save_and_reopen(const model_config *config, const model_spec *spec)
     EXPECT(!config_add_file(&again, "saved.json", &last_error));
     EXPECT(!config_describe(&again, &same, NULL, &last_error));
     EXPECT(count_parameters(&same, false) == count_parameters(spec, false));
-    EXPECT(memcmp(same.layer_flags, spec->layer_flags, sizeof same.layer_flags) == 0);
+    EXPECT(memcmp(same.is_dense, spec->is_dense, sizeof same.is_dense) == 0);
+    EXPECT(memcmp(same.layer_types, spec->layer_types, sizeof same.layer_types) == 0);
     config_free(&again);
     json_object_put(saved);
 }
