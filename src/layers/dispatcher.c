@@ -233,6 +233,7 @@ void dispatcher_plan(const context *cx, token_dispatcher *d, int64_t top_k, int6
         max_i64(ceil_div(even + even / SLACK, cx->mode.gpu ? 1 : CPU_CHUNKS), min_chunk_rows(size));
     d->splits_experts = cx->savable_rows;
     d->saved_rows = d->largest_chunk = d->largest_unsaved_chunk = 0;
+    d->chunks_in_flight = 1;
     if (d->is_estimate)
         estimate_chunks(cx, d, size);
     else
