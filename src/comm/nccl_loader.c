@@ -63,3 +63,22 @@ moiety_status nccl_open(transport **out, moiety_comm *world, const gpu_device *g
     if (!*out) comm_fail(world, "the start of NCCL"); /* The other ranks are blocked in NCCL. */
     return comm_status(world, err);
 }
+
+moiety_status nccl_connect_stages(const mesh *m, moiety_error *err)
+{
+    if (m->pp == 1 || !m->tensors || !m->tensors->direct) return MOIETY_OK;
+    device_buffer words;
+    moiety_status status =
+        device_buffer_allocate(&words, m->tensors->dev, 4 * sizeof(int32_t), err);
+    status = moiety_comm_agree(m->world, status, err);
+    for (int side = 0; !status && side < 2; side++) {
+        const int stage = mesh_stage(m) + 2 * side - 1, rank = mesh_rank_at_stage(m, stage);
+        if (stage < 0 || stage >= m->pp) continue;
+        mesh_send(m, rank, (int32_t *)words.memory + side, sizeof(int32_t));
+        mesh_receive(m, rank, (int32_t *)words.memory + 2 + side, sizeof(int32_t));
+    }
+    comm_complete(m->world, "the first messages between pipeline stages");
+    if (!status) status = mesh_agree_on_devices(m, err);
+    device_buffer_free(&words);
+    return status;
+}

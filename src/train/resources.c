@@ -252,6 +252,7 @@ moiety_status resources_plan(moiety_trainer *t, moiety_error *err)
     memory_budget b;
     moiety_status status = moiety_comm_agree(t->world, plan_this_rank(t, &b, err), err);
     if (!status) status = mesh_make_groups(&t->layout.mesh, err);
+    if (!status) status = nccl_connect_stages(&t->layout.mesh, err);
     if (status || !t->world) return status;
     if (t->gpu_transport.dev) return note_layout(t, err);
 

@@ -1,29 +1,64 @@
-/* Tests NCCL with one rank, which sends itself messages of uneven sizes between other work on the
- * stream. */
+/* Tests NCCL with one rank, which sends itself messages of uneven sizes and runs each collective,
+ * between other work on the compute stream. */
 #include "comm/nccl_loader.h"
 #include "gpu_tests.h"
 
 enum { COUNT = 300001, ROUNDS = 150, TIMEOUT = 60 };
 
+static const size_t FEW = 7 * sizeof(float), REST = (COUNT - 7) * sizeof(float);
+
+static bool rotate_by_messages(transport *link, float *a, float *b, moiety_error *why)
+{
+    const message messages[] = {{0, true, b + COUNT - 7, FEW},
+                                {0, false, a, FEW},
+                                {0, false, a + 7, REST},
+                                {0, true, b, REST}};
+    return link->exchange(link, messages, COUNT_OF(messages), TIMEOUT, why);
+}
+
+/* The two groups write different parts of `b`. A sum over one rank changes nothing. */
+static bool rotate_by_collectives(transport *link, subgroup *groups[2], float *a, float *b,
+                                  moiety_error *why)
+{
+    const range few = {0, 7}, at_end = {COUNT - 7, 7};
+    const collective calls[] = {
+        {ALL_TO_ALL, sizeof *a, .data = b, .send = a, .sent = &few, .received = &at_end},
+        {ALL_GATHER, sizeof *a, .count = COUNT - 7, .data = b, .send = a + 7},
+        {ALL_REDUCE, sizeof *a, .count = 7, .data = b + COUNT - 7},
+        {REDUCE_SCATTER, sizeof(int64_t), .count = (COUNT - 7) / 2, .data = b}};
+    bool ok = true;
+    for (size_t i = 0; ok && i < COUNT_OF(calls); i++) {
+        ok = link->start(link, groups[i % 2], &calls[i], TIMEOUT, why);
+        groups[i % 2]->started++;
+    }
+    for (int i = 0; ok && i < 2; i++)
+        ok = link->wait(link, groups[i], groups[i]->started, TIMEOUT, why);
+    return ok;
+}
+
 /* Each round moves the first 7 elements to the end and negates all, and the host never waits. */
 static void rotate_through_nccl(trial *t, transport *link, float *a, float *b)
 {
     moiety_error why = {""};
-    for (int round = 0; round < ROUNDS && !*why.message; round++) {
-        const size_t few = 7 * sizeof *a, rest = COUNT * sizeof *a - few;
-        const message messages[] = {{0, true, b + COUNT - 7, few},
-                                    {0, false, a, few},
-                                    {0, false, a + 7, rest},
-                                    {0, true, b, rest}};
-        expect(t, why.message, link->exchange(link, messages, COUNT_OF(messages), TIMEOUT, &why));
+    subgroup *groups[2];
+    bool ok = true;
+    for (int i = 0; ok && i < 2; i++) {
+        groups[i] = link->split(link, (group){0, 1, 1}, 1, 1, TIMEOUT, &why);
+        ok = groups[i];
+        if (ok) *groups[i] = (subgroup){.members = {0, 1, 1}};
+    }
+    for (int round = 0; ok && round < ROUNDS; round++) {
+        ok = round % 2 ? rotate_by_collectives(link, groups, a, b, &why)
+                       : rotate_by_messages(link, a, b, &why);
         t->dev->ops->scale(t->dev, tensor_at(a, 1, COUNT), tensor_at(b, 1, COUNT), round ? -1 : 1,
                            NO_TENSOR);
     }
+    expect(t, why.message, ok);
 }
 
 void test_one_rank(trial *t)
 {
-    start_case(t, "messages to itself");
+    start_case(t, "messages and collectives");
     moiety_error why;
     nccl_unique_id id;
     const nccl_library *nccl = nccl_load(&why);

@@ -136,9 +136,9 @@ def test_1_2_and_4_ranks_give_the_same_bits(name, precision, transport):
     first = 2 * list(RUNS).index(name) + (precision == "bf16") + (transport == "NCCL")
     for job, stop in enumerate([1, 2, 0]):
         ranks, layout = LAYOUTS[(first + job) % len(LAYOUTS)]
-        train_on_gpus(
-            ranks, transport, settings, f"parallel={json.dumps(layout)}", f"train.stop_at={stop}"
-        )
+        overrides = f"parallel={json.dumps(layout)}", f"train.stop_at={stop}"
+        env = {"NCCL_LAUNCH_ORDER_IMPLICIT": str(job % 2)}  # 1 lets the groups run concurrently
+        train_on_gpus(ranks, transport, settings, *overrides, env=env)
     assert results() == results("alone")
 
 

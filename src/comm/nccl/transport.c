@@ -1,198 +1,234 @@
-/* The transport over NCCL. It queues each exchange on the GPU's stream as one group of sends and
- * receives, and does not wait for it.
+/* The transport over NCCL. It queues operations on the GPU, and does not wait for them. Messages
+ * go on the compute stream. Each subgroup has a communicator and a stream of its own, which events
+ * order with the compute stream.
  *
- * If a peer never posts its side, the host can block in any later CUDA call. So a watchdog thread
- * checks for NCCL errors and for the timeout, and aborts the communicator, which ends its kernels.
- * That is safe only if the communicator is nonblocking and no other thread is in a call on it, so
- * every NCCL call is made under the lock. */
-#include "base/machine.h"
-#include "comm/nccl_loader.h"
+ * Kernels of several communicators can deadlock unless they start in one order on all GPUs. So each
+ * operation waits for the one that the host queued before it, unless NCCL keeps that order itself.
+ * Either way, the ranks must queue their operations in an order that would also work if each of
+ * them blocked. */
+#include "module.h"
 
-#include <cuda_runtime_api.h>
-#include <nccl.h>
-#include <pthread.h>
-#include <sched.h>
-#include <stdio.h>
+#include "base/machine.h"
+
 #include <stdlib.h>
-#include <time.h>
+#include <string.h>
 
 _Static_assert(sizeof(nccl_unique_id) == sizeof(ncclUniqueId),
                "nccl_unique_id must match ncclUniqueId");
 
-enum { MAX_QUEUED = 64 };
-
-typedef struct {
-    transport base;
-    const gpu_device *gpu;
-    pthread_t watchdog;
-    bool has_watchdog;
-
-    pthread_mutex_t lock; /* guards all the fields below */
-    ncclComm_t comm;      /* NULL once it has failed or is closed */
-    moiety_error cause;
-    cudaEvent_t ends[MAX_QUEUED]; /* a ring buffer: one event after each exchange */
-    int64_t queued, ended;
-    double timeout, idle, last_poll;
-} nccl_transport;
-
-static void abort_comm(nccl_transport *t)
+/* Takes the lock, and returns false if the transport has failed. `leave` must follow. */
+static bool enter(nccl_transport *t, double timeout)
 {
-    if (t->comm) ncclCommAbort(t->comm);
-    t->comm = NULL;
+    pthread_mutex_lock(&t->lock);
+    t->timeout = timeout;
+    return is_open(t) && check_cuda(t, cudaSetDevice(t->gpu->index));
 }
 
-static void write_nccl_error(moiety_error *why, ncclResult_t result)
+static bool leave(nccl_transport *t, moiety_error *why)
 {
-    snprintf(why->message, sizeof why->message,
-             "NCCL failed: %s (%s); set NCCL_DEBUG=WARN to learn more", ncclGetErrorString(result),
-             ncclGetLastError(NULL));
+    const bool ok = is_open(t);
+    if (!ok) *why = t->cause;
+    pthread_mutex_unlock(&t->lock);
+    return ok;
 }
 
-static bool check_nccl(nccl_transport *t, ncclResult_t result)
+/* ---- Queueing an operation ---- */
+
+static cudaStream_t stream_of(const nccl_transport *t, const communicator *c)
 {
-    if (result == ncclSuccess || result == ncclInProgress) return true;
-    write_nccl_error(&t->cause, result);
-    abort_comm(t);
-    return false;
+    return c->stream ? c->stream : t->gpu->stream;
 }
 
-static bool check_cuda(nccl_transport *t, cudaError_t result)
+/* Orders the communicator's stream after the work that is queued so far, and opens an NCCL group.
+ */
+static bool begin_operation(nccl_transport *t, communicator *c)
 {
-    if (result == cudaSuccess || result == cudaErrorNotReady) return true;
-    snprintf(t->cause.message, sizeof t->cause.message, "GPU %d failed: %s", t->gpu->index,
-             cudaGetErrorString(result));
-    abort_comm(t);
-    return false;
-}
-
-/* Aborts the communicator after an error or a timeout. Returns whether the host's latest NCCL call
- * is still in progress. */
-static bool poll_comm(nccl_transport *t)
-{
-    ncclResult_t state = ncclSuccess;
-    if (!t->comm || !check_nccl(t, ncclCommGetAsyncError(t->comm, &state)) || !check_nccl(t, state))
+    if (!wait_for_host(t, c)) return false;
+    if (c->stream && !(check_cuda(t, cudaEventRecord(t->computed, t->gpu->stream)) &&
+                       check_cuda(t, cudaStreamWaitEvent(c->stream, t->computed, 0))))
         return false;
-    /* A long gap means that this process was suspended, most likely with all the other ranks, so it
-     * counts as only a second. */
-    const double now = machine_seconds(), gap = now - t->last_poll;
-    t->last_poll = now;
-    t->idle += gap < 1 ? gap : 1;
-    for (; t->ended < t->queued; t->ended++, t->idle = 0) {
-        const cudaError_t result = cudaEventQuery(t->ends[t->ended % MAX_QUEUED]);
-        if (!check_cuda(t, result)) return false;
-        if (result == cudaErrorNotReady) break;
-    }
-    if (t->ended == t->queued && state == ncclSuccess) t->idle = 0;
-    if (t->idle < t->timeout) return state == ncclInProgress;
-    snprintf(t->cause.message, sizeof t->cause.message,
-             "NCCL has waited %g seconds for another rank; look for a frozen process or a broken "
-             "link, or raise parallel.timeout if the work is just slow",
-             t->timeout);
-    abort_comm(t);
-    return false;
-}
-
-static void *run_watchdog(void *self)
-{
-    nccl_transport *t = self;
-    cudaSetDevice(t->gpu->index);
-    for (bool open = true; open; nanosleep(&(struct timespec){0, 20000000}, NULL)) {
-        pthread_mutex_lock(&t->lock);
-        poll_comm(t);
-        open = t->comm;
-        pthread_mutex_unlock(&t->lock);
-    }
-    return NULL;
+    if (t->serializes && t->last_end &&
+        !check_cuda(t, cudaStreamWaitEvent(stream_of(t, c), t->last_end, 0)))
+        return false;
+    return check_nccl(t, ncclGroupStart());
 }
 
 /* Until NCCL has queued its kernels, nothing else may go on the stream. */
-static bool wait_for_host(nccl_transport *t)
+static void end_operation(nccl_transport *t, communicator *c, ncclResult_t posted)
 {
-    for (int64_t polls = 0; poll_comm(t) || (t->comm && t->queued - t->ended == MAX_QUEUED);
-         polls++) {
-        if (polls < 1000)
-            sched_yield();
-        else
-            nanosleep(&(struct timespec){0, 200000}, NULL);
-    }
-    return t->comm;
+    const ncclResult_t started = ncclGroupEnd();
+    if (!check_nccl(t, posted) || !check_nccl(t, started) || !wait_for_host(t, c)) return;
+    t->last_end = c->ends[c->queued % MAX_QUEUED];
+    if (check_cuda(t, cudaEventRecord(t->last_end, stream_of(t, c)))) c->queued++;
 }
 
-static void queue_group(nccl_transport *t, const message *messages, size_t count)
+/* Adds a message to the open group, unless it is empty or `before` is an error. */
+static ncclResult_t post(const communicator *c, cudaStream_t stream, message m, ncclResult_t before)
 {
-    cudaStream_t stream = t->gpu->stream;
-    if (!check_cuda(t, cudaSetDevice(t->gpu->index)) || !check_nccl(t, ncclGroupStart())) return;
-    ncclResult_t posted = ncclSuccess;
-    for (const message *m = messages; m < messages + count; m++) {
-        if (posted != ncclSuccess && posted != ncclInProgress) break;
-        posted = m->incoming ? ncclRecv(m->data, m->bytes, ncclUint8, m->rank, t->comm, stream)
-                             : ncclSend(m->data, m->bytes, ncclUint8, m->rank, t->comm, stream);
-    }
-    const ncclResult_t started = ncclGroupEnd();
-    if (check_nccl(t, posted) && check_nccl(t, started) && wait_for_host(t) &&
-        check_cuda(t, cudaEventRecord(t->ends[t->queued % MAX_QUEUED], stream)))
-        t->queued++;
+    if (!m.bytes || (before != ncclSuccess && before != ncclInProgress)) return before;
+    return m.incoming ? ncclRecv(m.data, m.bytes, ncclUint8, m.rank, c->comm, stream)
+                      : ncclSend(m.data, m.bytes, ncclUint8, m.rank, c->comm, stream);
 }
 
 static bool exchange(transport *base, const message *messages, size_t count, double timeout,
                      moiety_error *why)
 {
     nccl_transport *t = (nccl_transport *)base;
-    pthread_mutex_lock(&t->lock);
-    t->timeout = timeout;
-    if (wait_for_host(t) && count) queue_group(t, messages, count);
-    const bool ok = t->comm;
-    if (!ok) *why = t->cause;
-    pthread_mutex_unlock(&t->lock);
+    if (enter(t, timeout) && wait_for_host(t, &t->world) && count &&
+        begin_operation(t, &t->world)) {
+        ncclResult_t posted = ncclSuccess;
+        for (size_t i = 0; i < count; i++)
+            posted = post(&t->world, t->gpu->stream, messages[i], posted);
+        end_operation(t, &t->world, posted);
+    }
+    return leave(t, why);
+}
+
+/* ---- Collectives ---- */
+
+static message message_of(int member, bool incoming, const void *buffer, range part, size_t unit)
+{
+    return (message){member, incoming, (char *)buffer + (size_t)part.begin * unit,
+                     (size_t)part.count * unit};
+}
+
+static ncclResult_t post_all_to_all(const communicator *g, const collective *c)
+{
+    ncclResult_t posted = ncclSuccess;
+    for (int i = 0; i < g->base.members.size; i++) {
+        posted = post(g, g->stream, message_of(i, false, c->send, c->sent[i], c->unit), posted);
+        posted = post(g, g->stream, message_of(i, true, c->data, c->received[i], c->unit), posted);
+    }
+    return posted;
+}
+
+static ncclResult_t post_collective(const communicator *g, int rank, const collective *c)
+{
+    if (c->kind == ALL_TO_ALL) return post_all_to_all(g, c);
+    const size_t count = (size_t)c->count, bytes = count * c->unit;
+    if (!count) return ncclSuccess;
+    if (c->kind == ALL_GATHER)
+        return ncclAllGather(c->send, c->data, bytes, ncclUint8, g->comm, g->stream);
+    const ncclDataType_t type = c->unit == sizeof(float) ? ncclFloat32 : ncclUint64;
+    if (c->kind == ALL_REDUCE)
+        return ncclAllReduce(c->data, c->data, count, type, ncclSum, g->comm, g->stream);
+    char *own = (char *)c->data + (size_t)group_index(g->base.members, rank) * bytes;
+    return ncclReduceScatter(c->data, own, count, type, ncclSum, g->comm, g->stream);
+}
+
+static bool start_collective(transport *base, subgroup *in, const collective *c, double timeout,
+                             moiety_error *why)
+{
+    nccl_transport *t = (nccl_transport *)base;
+    communicator *g = (communicator *)in;
+    if (enter(t, timeout) && begin_operation(t, g))
+        end_operation(t, g, post_collective(g, base->rank, c));
+    return leave(t, why);
+}
+
+/* An event is recorded again only after its operation has ended. */
+static bool wait_for_collectives(transport *base, subgroup *in, int64_t count, double timeout,
+                                 moiety_error *why)
+{
+    nccl_transport *t = (nccl_transport *)base;
+    const communicator *g = (communicator *)in;
+    if (enter(t, timeout) && count > g->ended)
+        check_cuda(t, cudaStreamWaitEvent(t->gpu->stream, g->ends[(count - 1) % MAX_QUEUED], 0));
+    return leave(t, why);
+}
+
+/* ---- Making and closing communicators ---- */
+
+static bool create_event(nccl_transport *t, cudaEvent_t *event)
+{
+    return check_cuda(t, cudaEventCreateWithFlags(event, cudaEventDisableTiming));
+}
+
+static bool create_events(nccl_transport *t, communicator *c)
+{
+    bool ok = true;
+    for (int i = 0; ok && i < MAX_QUEUED; i++) ok = create_event(t, &c->ends[i]);
     return ok;
 }
 
-/* This aborts the communicator, since ncclCommDestroy may wait for the other ranks. */
+static ncclConfig_t nonblocking(void)
+{
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    config.blocking = 0;
+    return config;
+}
+
+/* The stream has the highest priority, so that a collective does not wait for the blocks of a large
+ * GEMM. The new communicator exists only once its parent is ready again. */
+static void split_world(nccl_transport *t, communicator *g, group members)
+{
+    int lowest, highest;
+    ncclConfig_t config = nonblocking();
+    if (create_events(t, g) && check_cuda(t, cudaDeviceGetStreamPriorityRange(&lowest, &highest)) &&
+        check_cuda(t, cudaStreamCreateWithPriority(&g->stream, cudaStreamNonBlocking, highest)) &&
+        check_nccl(
+            t, ncclCommSplit(t->world.comm, members.first, t->base.rank, &t->split_off, &config)) &&
+        wait_for_host(t, g)) {
+        g->comm = t->split_off;
+        wait_for_host(t, g);
+    }
+}
+
+static subgroup *split(transport *base, group members, int stride, int size, double timeout,
+                       moiety_error *why)
+{
+    (void)stride, (void)size;
+    nccl_transport *t = (nccl_transport *)base;
+    *why = (moiety_error){"out of memory"};
+    communicator *g = calloc(1, sizeof *g);
+    if (!g) return NULL;
+    const bool open = enter(t, timeout);
+    g->next = t->world.next;
+    t->world.next = g;
+    if (open) split_world(t, g, members);
+    return leave(t, why) ? &g->base : NULL;
+}
+
+/* This aborts the communicators, since ncclCommDestroy may wait for the other ranks. */
 static void close_transport(transport *base)
 {
     nccl_transport *t = (nccl_transport *)base;
     pthread_mutex_lock(&t->lock);
-    abort_comm(t);
+    abort_all(t);
     pthread_mutex_unlock(&t->lock);
     if (t->has_watchdog) pthread_join(t->watchdog, NULL);
-    for (int i = 0; i < MAX_QUEUED && t->ends[i]; i++) cudaEventDestroy(t->ends[i]);
+    for (communicator *c = &t->world, *next; c; c = next) {
+        next = c->next;
+        if (c->stream) cudaStreamDestroy(c->stream);
+        for (int i = 0; i < MAX_QUEUED && c->ends[i]; i++) cudaEventDestroy(c->ends[i]);
+        if (c != &t->world) free(c);
+    }
+    if (t->computed) cudaEventDestroy(t->computed);
     pthread_mutex_destroy(&t->lock);
     free(t);
 }
 
-/* NCCL connects two ranks at their first message, and blocks both hosts until then. In a pipeline,
- * the first send and its receive are posted at different times, so all pairs are connected here at
- * start-up. */
-static bool connect_all_pairs(nccl_transport *t, moiety_error *why)
+/* From version 2.26 on, this variable makes NCCL start its kernels in the host's order. */
+static bool nccl_orders_launches(void)
 {
-    device *dev = (device *)&t->gpu->base;
-    const size_t count = 2 * (size_t)t->base.size, bytes = count * sizeof(int32_t);
-    int32_t *words = dev->memory->allocate(dev, bytes);
-    message *all = calloc(count, sizeof *all);
-    for (size_t i = 0; words && all && i < count; i++)
-        all[i] = (message){(int)(i / 2), i % 2, words + i, sizeof *words};
-    bool ok = words && all && exchange(&t->base, all, count, t->timeout, why);
-    ok = ok && exchange(&t->base, NULL, 0, t->timeout, why);
-    dev->memory->release(dev, words, bytes);
-    free(all);
-    return ok;
+    const char *setting = getenv("NCCL_LAUNCH_ORDER_IMPLICIT");
+    int version = 0;
+    return setting && strcmp(setting, "1") == 0 && ncclGetVersion(&version) == ncclSuccess &&
+           version >= NCCL_VERSION(2, 26, 0);
 }
 
-static bool start(nccl_transport *t, const nccl_unique_id *unique_id)
+static bool open_world(nccl_transport *t, const nccl_unique_id *unique_id)
 {
-    if (!check_cuda(t, cudaSetDevice(t->gpu->index))) return false;
-    for (int i = 0; i < MAX_QUEUED; i++) {
-        if (!check_cuda(t, cudaEventCreateWithFlags(&t->ends[i], cudaEventDisableTiming)))
-            return false;
-    }
     ncclUniqueId id;
     memcpy(&id, unique_id, sizeof id);
-    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-    config.blocking = 0;
-    if (!check_nccl(t, ncclCommInitRankConfig(&t->comm, t->base.size, id, t->base.rank, &config)) ||
-        !wait_for_host(t))
-        return false;
-    t->has_watchdog = pthread_create(&t->watchdog, NULL, run_watchdog, t) == 0;
+    ncclConfig_t config = nonblocking();
+    communicator *world = &t->world;
+    t->has_watchdog =
+        check_cuda(t, cudaSetDevice(t->gpu->index)) && create_event(t, &t->computed) &&
+        create_events(t, world) &&
+        check_nccl(t,
+                   ncclCommInitRankConfig(&world->comm, t->base.size, id, t->base.rank, &config)) &&
+        wait_for_host(t, world) && pthread_create(&t->watchdog, NULL, run_watchdog, t) == 0;
     return t->has_watchdog;
 }
 
@@ -202,16 +238,21 @@ static transport *join(const nccl_unique_id *unique_id, int rank, int size, cons
     *why = (moiety_error){"out of memory"};
     nccl_transport *t = malloc(sizeof *t);
     if (!t) return NULL;
-    *t = (nccl_transport){
-        .base = {.rank = rank, .size = size, .exchange = exchange, .close = close_transport},
-        .gpu = gpu,
-        .lock = PTHREAD_MUTEX_INITIALIZER,
-        .cause = *why,
-        .timeout = timeout,
-        .last_poll = machine_seconds()};
-    const bool started = start(t, unique_id);
-    if (started && connect_all_pairs(t, why)) return &t->base;
-    if (!started) *why = t->cause;
+    *t = (nccl_transport){.base = {.rank = rank,
+                                   .size = size,
+                                   .exchange = exchange,
+                                   .close = close_transport,
+                                   .split = split,
+                                   .start = start_collective,
+                                   .wait = wait_for_collectives},
+                          .gpu = gpu,
+                          .serializes = !nccl_orders_launches(),
+                          .lock = PTHREAD_MUTEX_INITIALIZER,
+                          .cause = *why,
+                          .timeout = timeout,
+                          .last_poll = machine_seconds()};
+    if (open_world(t, unique_id)) return &t->base;
+    *why = t->cause;
     close_transport(&t->base);
     return NULL;
 }
@@ -227,4 +268,4 @@ static bool get_unique_id(nccl_unique_id *out, moiety_error *why)
     return result == ncclSuccess;
 }
 
-MOIETY_API const nccl_library moiety_nccl_v1 = {get_unique_id, join};
+MOIETY_API const nccl_library moiety_nccl_v2 = {get_unique_id, join};

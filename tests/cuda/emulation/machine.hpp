@@ -27,6 +27,12 @@ cudaError_t enqueue(cudaStream_t stream, work w);
 /* Runs as much of a stream's work as is not blocked. Returns whether the stream is then empty. */
 bool advance(cudaStream_t stream);
 
+/* Runs what is not blocked of one stream's work, and nothing of the others'. */
+void advance_alone(cudaStream_t stream);
+
+/* Whether the host or another stream has waited for this stream since the last call. */
+bool was_awaited(cudaStream_t stream);
+
 /* Waits for one stream, or with NULL for all. */
 cudaError_t wait_for(cudaStream_t stream);
 

@@ -9,14 +9,17 @@
 #include <map>
 #include <memory>
 #include <sched.h>
+#include <utility>
 
 struct CUstream_st {
     std::deque<emulation::work> queue;
+    bool is_awaited;
 };
 
 /* An event holds the flag of its latest cudaEventRecord, or null before the first. */
 struct CUevent_st {
     std::shared_ptr<std::atomic<bool>> reached;
+    cudaStream_t stream;
 };
 
 namespace emulation
@@ -71,6 +74,7 @@ bool advance(cudaStream_t stream)
     static bool others_first;
     if (stream->queue.empty()) return true;
     others_first = !others_first;
+    stream->is_awaited = true;
     open_memory(true);
     bool moved = others_first || !run(*stream);
     while (moved) {
@@ -85,6 +89,18 @@ bool advance(cudaStream_t stream)
     }
     open_memory(false);
     return stream->queue.empty();
+}
+
+void advance_alone(cudaStream_t stream)
+{
+    open_memory(true);
+    run(*stream);
+    open_memory(false);
+}
+
+bool was_awaited(cudaStream_t stream)
+{
+    return std::exchange(stream->is_awaited, false);
 }
 
 cudaError_t wait_for(cudaStream_t stream)
@@ -130,6 +146,17 @@ cudaError_t cudaStreamCreateWithFlags(cudaStream_t *pStream, unsigned /*flags*/)
     return cudaSuccess;
 }
 
+cudaError_t cudaDeviceGetStreamPriorityRange(int *leastPriority, int *greatestPriority)
+{
+    *leastPriority = *greatestPriority = 0;
+    return cudaSuccess;
+}
+
+cudaError_t cudaStreamCreateWithPriority(cudaStream_t *pStream, unsigned flags, int /*priority*/)
+{
+    return cudaStreamCreateWithFlags(pStream, flags);
+}
+
 cudaError_t cudaStreamDestroy(cudaStream_t stream)
 {
     wait_for(stream);
@@ -144,7 +171,11 @@ cudaError_t cudaStreamSynchronize(cudaStream_t stream)
 
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned /*flags*/)
 {
-    return enqueue(stream, [reached = event->reached] { return !reached || *reached; });
+    return enqueue(stream, [awaited = *event] {
+        if (!awaited.reached || *awaited.reached) return true;
+        awaited.stream->is_awaited = true;
+        return false;
+    });
 }
 
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned /*flags*/)
@@ -161,6 +192,7 @@ cudaError_t cudaEventDestroy(cudaEvent_t event)
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream)
 {
+    event->stream = stream;
     event->reached = std::make_shared<std::atomic<bool>>(false);
     return enqueue(stream, [reached = event->reached] { return *reached = true; });
 }
