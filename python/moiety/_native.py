@@ -38,6 +38,7 @@ C_TYPES: dict[str, Any] = {
     "moiety_status": ctypes.c_uint,
     "moiety_contents": ctypes.c_uint,
     "py_phase": ctypes.c_uint,
+    "collective_kind": ctypes.c_uint,
     "dtype": ctypes.c_uint,
 }
 
@@ -85,11 +86,6 @@ def _struct(c_name: str, *groups: tuple[str, str]) -> Callable[[_Struct], _Struc
     return declare
 
 
-def _callback(c_name: str) -> Any:
-    C_TYPES[f"{c_name} *"] = ctypes.CFUNCTYPE(*_signature(C_CALLBACKS[c_name]))
-    return C_TYPES[f"{c_name} *"]
-
-
 ACTIVATIONS = _enum_names(
     "ACTIVATION",
     "swiglu relu gelu gelu_tanh silu leaky_relu squared_relu star_relu smelu geglu_tanh glu "
@@ -100,6 +96,9 @@ F32, BF16, F16 = _enum_values("DTYPE_F32 DTYPE_BF16 DTYPE_F16")
 BALANCE_KINDS = _enum_names("BALANCE", "layer first_choice pooled")
 NORM_PLACES = _enum_names("NORM", "before after_sum after_branch")
 ROUTE, APPLY, BACKWARD = _enum_values("PHASE_ROUTE PHASE_APPLY PHASE_BACKWARD")
+ALL_REDUCE, REDUCE_SCATTER, ALL_GATHER, ALL_TO_ALL = _enum_values(
+    "ALL_REDUCE REDUCE_SCATTER ALL_GATHER ALL_TO_ALL"
+)
 COUNT_ROWS, COUNT_CHOSEN, COUNT_FIRST, COUNT_KINDS = _enum_values(
     "COUNT_ROWS COUNT_CHOSEN COUNT_FIRST COUNT_KINDS"
 )
@@ -137,6 +136,24 @@ class Message(ctypes.Structure):
     """One point-to-point send or receive."""
 
 
+@_struct("range", ("int64_t", "begin count"))
+class Range(ctypes.Structure):
+    """The `count` integers from `begin` on."""
+
+
+@_struct(
+    "collective",
+    ("collective_kind", "kind"),
+    ("size_t", "unit"),
+    ("int64_t", "count"),
+    ("void *", "data"),
+    ("const void *", "send"),
+    ("const range *", "sent received"),
+)
+class Collective(ctypes.Structure):
+    """One collective within a group of ranks."""
+
+
 @_struct("py_tensor", ("void *", "value"), ("float *", "grad"), ("dtype", "type"))
 class TensorPointers(ctypes.Structure):
     """The address of a tensor, the address of its fp32 gradient, and the tensor's dtype."""
@@ -150,11 +167,24 @@ class Buffer(ctypes.Structure):
 C_CALLBACKS = {
     "py_send_recv": "bool (const message *, size_t, double, moiety_error *)",
     "py_all_reduce": "bool (int64_t *, size_t, double, moiety_error *)",
+    "py_split": "bool (int, int, double, moiety_error *)",
+    "py_start": "bool (int, const collective *, double, moiety_error *)",
+    "py_wait": "bool (int, int64_t, double, moiety_error *)",
     "scratch_allocator": "void *(size_t)",
 }
-SendRecvCallback = _callback("py_send_recv")
-AllReduceCallback = _callback("py_all_reduce")
-ScratchAllocator = _callback("scratch_allocator")
+C_TYPES.update(
+    (f"{c_name} *", ctypes.CFUNCTYPE(*_signature(prototype)))
+    for c_name, prototype in C_CALLBACKS.items()
+)
+ScratchAllocator = C_TYPES["scratch_allocator *"]
+
+
+@_struct(
+    "py_callbacks",
+    *((f"py_{name} *", name) for name in ("send_recv", "all_reduce", "split", "start", "wait")),
+)
+class Callbacks(ctypes.Structure):
+    """The Python functions that implement a transport."""
 
 
 @_struct(
@@ -165,8 +195,7 @@ ScratchAllocator = _callback("scratch_allocator")
     ("uint64_t", "seed"),
     ("int64_t", "first_sequence rank world_size ep tokens gpu bf16"),
     ("device *", "dev"),
-    ("moiety_comm *", "world"),
-    ("py_send_recv *", "gpu_send_recv"),
+    ("moiety_comm *", "world gpu_world"),
     ("py_tensor", "x y router router_bias selection_bias anchors temperature expert_scales"),
     ("py_tensor", "logits"),
     ("py_tensor", "up up_bias down down_bias"),
@@ -219,9 +248,7 @@ C_FUNCTIONS = {
     "moiety_model_deserialize": _fallible("moiety_model **, const void *, size_t, int"),
     "moiety_model_free": "void (moiety_model *)",
     "moiety_inspect": _fallible("char **, const char *, moiety_progress_callback, void *"),
-    "moiety_py_comm_open": _fallible(
-        "moiety_comm **, int, int, double, py_send_recv *, py_all_reduce *"
-    ),
+    "moiety_py_comm_open": _fallible("moiety_comm **, int, int, int, double, const py_callbacks *"),
     "moiety_py_comm_free": "void (moiety_comm *)",
     "moiety_py_cpu_open": _fallible("device **, int, bool"),
     "moiety_py_gpu_open": _fallible("device **, int"),

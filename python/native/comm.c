@@ -9,9 +9,14 @@
 
 typedef struct {
     transport base;
-    py_send_recv *send_recv;
-    py_all_reduce *all_reduce;
+    py_callbacks python;
+    int subgroup_count;
 } python_transport;
+
+typedef struct {
+    subgroup base;
+    int number;
+} python_subgroup;
 
 /* Copies the n-th message that this rank sends to itself into the n-th that it receives from
  * itself. */
@@ -28,13 +33,45 @@ static bool exchange_messages(transport *t, const message *messages, size_t coun
                               moiety_error *why)
 {
     copy_messages_to_self(t->rank, messages, count);
-    return ((python_transport *)t)->send_recv(messages, count, timeout, why);
+    return ((python_transport *)t)->python.send_recv(messages, count, timeout, why);
 }
 
 static bool sum_integers(transport *t, int64_t *values, size_t count, double timeout,
                          moiety_error *why)
 {
-    return ((python_transport *)t)->all_reduce(values, count, timeout, why);
+    return ((python_transport *)t)->python.all_reduce(values, count, timeout, why);
+}
+
+static subgroup *new_subgroup(python_transport *t)
+{
+    python_subgroup *g = malloc(sizeof *g);
+    if (!g) return NULL;
+    *g = (python_subgroup){.number = t->subgroup_count++};
+    return &g->base;
+}
+
+static subgroup *split(transport *base, group members, int stride, int size, double timeout,
+                       moiety_error *why)
+{
+    (void)members;
+    python_transport *t = (python_transport *)base;
+    if (!t->python.split(stride, size, timeout, why)) return NULL;
+    subgroup *g = new_subgroup(t);
+    if (!g) error_set(why, "out of memory");
+    return g;
+}
+
+static bool start_collective(transport *t, subgroup *g, const collective *c, double timeout,
+                             moiety_error *why)
+{
+    return ((python_transport *)t)->python.start(((python_subgroup *)g)->number, c, timeout, why);
+}
+
+static bool wait_for_collectives(transport *t, subgroup *g, int64_t count, double timeout,
+                                 moiety_error *why)
+{
+    return ((python_transport *)t)
+        ->python.wait(((python_subgroup *)g)->number, count, timeout, why);
 }
 
 /* Exits this process. The other ranks then fail on their closed connections, and torchrun kills any
@@ -48,23 +85,42 @@ static void abort_job(transport *t, int exit_status)
 
 static void close_transport(transport *t)
 {
+    for (subgroup *g = t->subgroups, *next; g; g = next) {
+        next = g->next;
+        free(g);
+    }
     free(t);
 }
 
-moiety_status moiety_py_comm_open(moiety_comm **out, int rank, int size, double timeout,
-                                  py_send_recv *send_recv, py_all_reduce *all_reduce,
-                                  moiety_error *err)
+static moiety_status add_ep_group(python_transport *t, int ep, moiety_error *err)
+{
+    subgroup *g = t->base.subgroups = new_subgroup(t);
+    if (!g) return FAIL_MEMORY(err);
+    *g =
+        (subgroup){.kind = OVER_EP, .members = group_containing(t->base.rank, 1, ep, t->base.size)};
+    return MOIETY_OK;
+}
+
+moiety_status moiety_py_comm_open(moiety_comm **out, int rank, int size, int ep, double timeout,
+                                  const py_callbacks *callbacks, moiety_error *err)
 {
     *out = NULL;
     python_transport *t = malloc(sizeof *t);
     if (!t) return FAIL_MEMORY(err);
-    *t = (python_transport){
-        {rank, size, exchange_messages, sum_integers, abort_job, close_transport},
-        send_recv,
-        all_reduce};
-    const moiety_status status = comm_new(out, &t->base, err);
+    *t = (python_transport){.base = {.rank = rank,
+                                     .size = size,
+                                     .exchange = exchange_messages,
+                                     .sum = sum_integers,
+                                     .abort = abort_job,
+                                     .close = close_transport,
+                                     .split = split,
+                                     .start = start_collective,
+                                     .wait = wait_for_collectives},
+                            .python = *callbacks};
+    moiety_status status = ep > 1 ? add_ep_group(t, ep, err) : MOIETY_OK;
+    if (!status) status = comm_new(out, &t->base, err);
     if (status)
-        free(t);
+        close_transport(&t->base);
     else
         (*out)->timeout = timeout;
     return status;

@@ -137,23 +137,10 @@ static arena arena_over(py_buffer buffer, bool dry_run)
     return dry_run ? (arena){0} : (arena){buffer.data, buffer.bytes};
 }
 
-/* A transport that sends GPU tensors through PyTorch's NCCL. */
-typedef struct {
-    transport base;
-    py_send_recv *send_recv;
-} gpu_transport;
-
-static bool exchange_on_gpus(transport *t, const message *messages, size_t count, double timeout,
-                             moiety_error *why)
-{
-    return ((gpu_transport *)t)->send_recv(messages, count, timeout, why);
-}
-
 moiety_status moiety_py_layer(py_layer *c, py_phase phase, bool dry_run, moiety_error *err)
 {
     const fenv_t callers_mode = float_mode_pin();
-    gpu_transport nccl = {{.exchange = exchange_on_gpus}, c->gpu_send_recv};
-    const device_transport tensors = {c->dev, c->gpu_send_recv ? &nccl.base : NULL};
+    const device_transport tensors = {c->dev, c->gpu_world ? c->gpu_world->transport : NULL};
     call_state s = {.call = c,
                     .phase = phase,
                     .dev = dry_run ? NULL : c->dev,

@@ -11,16 +11,28 @@
 
 /* ---- Communication ---- */
 
-/* Python's implementations of a transport's `exchange` and `sum`. After an exception they write
- * `why` and return false, and Python re-raises that exception once the C call has returned. */
+/* Python's implementations of a transport's functions. After an exception they write `why` and
+ * return false, and Python re-raises that exception once the C call has returned. Subgroups are
+ * numbered from 0, in the order in which they are made. */
 typedef bool py_send_recv(const message *messages, size_t count, double timeout, moiety_error *why);
 typedef bool py_all_reduce(int64_t *values, size_t count, double timeout, moiety_error *why);
+typedef bool py_split(int stride, int size, double timeout, moiety_error *why);
+typedef bool py_start(int number, const collective *c, double timeout, moiety_error *why);
+typedef bool py_wait(int number, int64_t count, double timeout, moiety_error *why);
 
-/* Creates a communicator on top of Python's callbacks. C copies the messages that a rank sends to
- * itself, so `send_recv` must skip them. Free `*out` with moiety_comm_close, which is collective,
- * or with moiety_py_comm_free, which is not. */
-MOIETY_API moiety_status moiety_py_comm_open(moiety_comm **out, int rank, int size, double timeout,
-                                             py_send_recv *send_recv, py_all_reduce *all_reduce,
+typedef struct {
+    py_send_recv *send_recv; /* It skips a rank's messages to itself, which C copies. */
+    py_all_reduce *all_reduce;
+    py_split *split;
+    py_start *start;
+    py_wait *wait;
+} py_callbacks;
+
+/* Creates a communicator on top of Python's callbacks. If `ep` is above 1, it starts with the
+ * expert-parallel group of that size as subgroup 0, which Python has made already. Free `*out` with
+ * moiety_comm_close, which is collective, or with moiety_py_comm_free, which is not. */
+MOIETY_API moiety_status moiety_py_comm_open(moiety_comm **out, int rank, int size, int ep,
+                                             double timeout, const py_callbacks *callbacks,
                                              moiety_error *err);
 MOIETY_API void moiety_py_comm_free(moiety_comm *world);
 
@@ -72,9 +84,9 @@ typedef struct {
     int64_t rank, world_size, ep, tokens, gpu, bf16;
     device *dev;
     moiety_comm *world;
-    /* Sends GPU tensors directly, including those from a rank to itself. If it is NULL, GPU tensors
-     * are staged through host memory. */
-    py_send_recv *gpu_send_recv;
+    /* Its transport runs collectives on GPU tensors. If it is NULL, they are staged through host
+     * memory. */
+    moiety_comm *gpu_world;
 
     py_tensor x, y; /* The backward pass reads `y.grad` and writes `x.grad`. */
     py_tensor router, router_bias, selection_bias, anchors, temperature, expert_scales;

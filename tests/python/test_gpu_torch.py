@@ -187,7 +187,7 @@ def train_on_gpu_rank(backend):
     mesh = mt.Mesh(ep=2, timeout=60)
     model = mt.parallelize(Net(mesh).cuda(), mesh)
     optimizer = mt.ShardedOptimizer(model, torch.optim.SGD, lr=0.5, momentum=0.5)
-    with mock.patch.object(dist, "batch_isend_irecv", wraps=dist.batch_isend_irecv) as direct:
+    with mock.patch.object(dist, "all_to_all", wraps=dist.all_to_all) as direct:
         two_steps(model, optimizer, [mesh.rank])
     assert direct.called == (backend == "NCCL")
     mt.save("saved", model, optimizer)

@@ -83,7 +83,7 @@ def accumulate(way):
     if way == "copy":
         model = copy.deepcopy(model)
     inputs = [batch(step, mesh.rank, TOKENS[mesh.rank]) for step in range(2)]
-    averaged = mock.patch("moiety.torch._grad_sync._average", wraps=mt._grad_sync._average)
+    averaged = mock.patch("moiety.torch._reduction._AllReduce", wraps=mt._reduction._AllReduce)
     with averaged as calls:
         if way == "each":
             loss_of(model, inputs[0]).backward()
@@ -223,24 +223,25 @@ def test_misuse_is_explained():
 
 
 def lose_a_rank(how):
-    mesh = mt.Mesh(2)
+    mesh = mt.Mesh(dist.get_world_size())
     model = Net(mesh)
+    dist.barrier()
     mesh._timeout = 1  # only now, since ranks can be slow to start
-    if mesh.rank == 1:
-        return exit_abruptly() if how == "exits" else time.sleep(3)
+    if mesh.rank == mesh.size - 1:
+        return exit_abruptly() if how == "exits" else time.sleep(2)
     with pytest.raises(RuntimeError) as caught:
         model(batch(0, 0))
     return str(caught.value)
 
 
 @pytest.mark.parametrize(
-    ("how", "message"),
-    [("exits", "rank 1 has ended"), ("stalls", "rank 1 has not answered for 1 s")],
+    ("size", "how", "saying"),
+    [(2, "exits", "rank 1 has ended"), (3, "stalls", "rank 2 has not answered for 1 s")],
 )
-def test_a_lost_rank_is_an_exception(how, message):
-    message = on_ranks(2, lose_a_rank, how)[0]
-    assert "all-to-all" in message
-    assert message in message
+def test_a_lost_rank_is_an_exception_that_names_it(size, how, saying):
+    for message in on_ranks(size, lose_a_rank, how)[:-1]:
+        assert "counts" in message
+        assert saying in message
 
 
 def gradients_after(change):

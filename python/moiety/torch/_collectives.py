@@ -7,14 +7,17 @@ import hashlib
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from itertools import accumulate, pairwise, zip_longest
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import AllgatherOptions
+
+from moiety.torch._groups import find_group, find_silent_ranks
 
 STAGING_DEVICE = torch.device("cpu")  # the default groups use gloo
 BUCKET_BYTES = 32 << 20
@@ -37,32 +40,51 @@ def staged(tensor: Tensor, device: torch.device = STAGING_DEVICE) -> Tensor:
     return tensor.detach().to(device).contiguous()
 
 
-def bucketed(items: Iterable[T], tensor_of: Callable[[T], Tensor]) -> Iterator[list[T]]:
-    """Groups the items into buckets of one dtype and at most BUCKET_BYTES, to send each at once."""
+def bucketed(
+    items: Iterable[T], size_of: Callable[[T], tuple[torch.dtype, int]]
+) -> Iterator[list[T]]:
+    """Groups the items into buckets of one dtype and at most BUCKET_BYTES, to send each at once.
+
+    `size_of` gives an item's dtype and its number of elements.
+    """
     open_buckets: dict[torch.dtype, tuple[list[T], int]] = {}
     for item in items:
-        tensor = tensor_of(item)
-        bucket, size = open_buckets.get(tensor.dtype, ([], 0))
-        if bucket and size + tensor.nbytes > BUCKET_BYTES:
+        dtype, count = size_of(item)
+        bucket, held = open_buckets.get(dtype, ([], 0))
+        if bucket and (held + count) * dtype.itemsize > BUCKET_BYTES:
             yield bucket
-            bucket, size = [], 0
+            bucket, held = [], 0
         bucket.append(item)
-        open_buckets[tensor.dtype] = bucket, size + tensor.nbytes
+        open_buckets[dtype] = bucket, held + count
     yield from (bucket for bucket, _ in open_buckets.values())
 
 
 @dataclass(frozen=True)
+class Pending:
+    """A collective that has been started. Its result is valid after one call of `wait`."""
+
+    wait: Callable[[], object] = lambda: None
+    is_done: Callable[[], bool] = lambda: True
+
+    def then(self, action: Callable[[], object]) -> "Pending":
+        """Makes `wait` run `action` if the collective succeeds."""
+        return replace(self, wait=lambda: (self.wait(), action()))
+
+
+@dataclass(frozen=True)
 class Communicator:
-    """This rank and its process groups.
+    """This rank, and the process groups that were made for one purpose.
 
     A method that takes `ep` acts on `replica_group(ep)`, which for the default of 1 is all ranks.
+    The `start_` methods do not wait, and their tensors must be on the staging device.
     """
 
     rank: int = 0
     size: int = 1
     timeout: float = 0
-    group: Callable[[int], Any] = lambda ep: None
+    purpose: str = ""
     staging: torch.device = STAGING_DEVICE
+    backend: ClassVar[str] = "gloo"
 
     def replica_group(self, ep: int) -> range:
         """The ranks that hold the same experts as this one. For ep=1 that is all ranks."""
@@ -73,19 +95,83 @@ class Communicator:
         first = self.rank - self.rank % ep
         return range(first, first + ep)
 
+    def group(self, members: range) -> Any:
+        group = find_group(members, self.backend, self.purpose)
+        if group is None:
+            raise RuntimeError(
+                f"this process has no group of the ranks {list(members)}; first make each "
+                "moiety.torch.Mesh that the model uses, on all ranks"
+            )
+        return group
+
     @contextmanager
-    def _explaining_failure(self, peer: int | None = None) -> Iterator[None]:
+    def _explaining_failure(self, members: Iterable[int]) -> Iterator[None]:
         try:
             yield
         except RuntimeError as cause:
-            who = "another rank" if peer is None else f"rank {peer}"
-            waited = "timed out" in str(cause).lower()
+            peers = [rank for rank in members if rank != self.rank]
+            silent, waited = find_silent_ranks(self.rank, peers, "timed out" in str(cause).lower())
+            who = f"rank {silent[0]}" if silent else "another rank"
+            who += f" or one of {len(silent) - 1} more" if len(silent) > 1 else ""
             raise RuntimeError(
                 f"{who} has not answered for {self.timeout:g} seconds; look for a rank that is "
                 "frozen or left out a call, or raise the timeout if the work is just slow"
                 if waited
                 else f"{who} has ended, or cannot be reached; its own output has the cause"
             ) from cause
+
+    def _options(self, kind: Callable[[], Any], **fields: object) -> Any:
+        options = kind()
+        for name, value in {"timeout": timedelta(seconds=self.timeout), **fields}.items():
+            setattr(options, name, value)
+        return options
+
+    def _wait(self, work: Any) -> None:
+        work.wait(timedelta(seconds=self.timeout))
+
+    def _start(self, call: Callable[[], Any], members: range) -> Pending:
+        with self._explaining_failure(members):
+            work = call()
+
+        def wait() -> None:
+            with self._explaining_failure(members):
+                self._wait(work)
+
+        return Pending(wait, work.is_completed)
+
+    def start_all_reduce(
+        self, tensor: Tensor, members: range, op: object = dist.ReduceOp.SUM
+    ) -> Pending:
+        if len(members) == 1 or not tensor.numel():
+            return Pending()
+        group, options = self.group(members), self._options(dist.AllreduceOptions, reduceOp=op)
+        return self._start(lambda: group.allreduce([tensor], options), members)
+
+    def start_all_gather(self, gathered: Tensor, local: Tensor, members: range) -> Pending:
+        """Fills `gathered` with each member's `local`. Both are flat, of any dtype."""
+        if len(members) == 1 or not local.numel():
+            gathered.copy_(local)
+            return Pending()
+        group, options = self.group(members), self._options(AllgatherOptions)
+        into, own = gathered.view(torch.uint8), local.view(torch.uint8)
+        return self._start(lambda: group._allgather_base(into, own, options), members)
+
+    def start_all_to_all(
+        self, targets: Sequence[Tensor], sources: Sequence[Tensor], members: range
+    ) -> Pending:
+        """Sends `sources[i]` to member i, which fills `targets[i]`. All are flat bytes.
+
+        gloo takes one tensor each way, so it works on copies, and `wait` fills the targets.
+        """
+        own, targets, sources = members.index(self.rank), list(targets), list(sources)
+        targets[own].copy_(sources[own])
+        targets[own] = sources[own] = sources[own][:0]
+        sizes = [[len(part) for part in parts] for parts in (targets, sources)]
+        sent = torch.cat(sources)
+        received = sent.new_empty(sum(sizes[0]))
+        group, options = self.group(members), self._options(dist.AllToAllOptions)
+        started = self._start(lambda: group.alltoall_base(received, sent, *sizes, options), members)
+        return started.then(lambda: list(map(Tensor.copy_, targets, received.split(sizes[0]))))
 
     def send_recv(
         self, sends: Sequence[tuple[int, Tensor]], receives: Sequence[tuple[int, Tensor]]
@@ -94,34 +180,31 @@ class Communicator:
 
         The tensors in `receives` must be on the staging device.
         """
-        group = self.group(1)
+        if not sends and not receives:
+            return
+        group = self.group(range(self.size))
         posted: list[tuple[int, Any]] = []
         for post, messages in ((dist.irecv, receives), (dist.isend, sends)):
             for peer, tensor in ((p, staged(t)) for p, t in messages if t.numel()):
-                with self._explaining_failure(peer):
+                with self._explaining_failure([peer]):
                     posted.append((peer, post(tensor, peer, group)))
         for peer, work in posted:
-            with self._explaining_failure(peer):
-                work.wait(timedelta(seconds=self.timeout))
+            with self._explaining_failure([peer]):
+                self._wait(work)
 
     def all_reduce_(self, tensor: Tensor, ep: int = 1) -> Tensor:
         """Sums in place. The tensor must be on the staging device."""
-        if self.size > ep and tensor.numel():
-            options = dist.AllreduceOptions()
-            options.timeout = timedelta(seconds=self.timeout)
-            with self._explaining_failure():
-                self.group(ep).allreduce([tensor], options).wait()
+        self.start_all_reduce(tensor, self.replica_group(ep)).wait()
         return tensor
 
     def broadcast_(self, tensor: Tensor, ep: int = 1) -> None:
         """Broadcasts in place, from the first replica."""
         if self.size == ep or not tensor.numel():
             return
-        copy = staged(tensor)
-        options = dist.BroadcastOptions()
-        options.rootRank, options.timeout = 0, timedelta(seconds=self.timeout)
-        with self._explaining_failure():
-            self.group(ep).broadcast([copy.view(-1).view(torch.uint8)], options).wait()
+        copy, members = staged(tensor), self.replica_group(ep)
+        group, options = self.group(members), self._options(dist.BroadcastOptions, rootRank=0)
+        data = copy.view(-1).view(torch.uint8)
+        self._start(lambda: group.broadcast([data], options), members).wait()
         tensor.detach().copy_(copy)
 
     def all_gather_object(self, value: T) -> list[T]:

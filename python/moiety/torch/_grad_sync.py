@@ -1,4 +1,4 @@
-"""Averages a model's gradients over the ranks at the end of a backward pass.
+"""Averages a model's gradients over the ranks in each backward pass.
 
 An expert's gradient arrives summed over the `ep` ranks that sent it tokens, and a hook divides it
 by `ep`. After that, every gradient only needs a mean over its replicas. The mean does not change a
@@ -6,7 +6,6 @@ part that is equal on all replicas already, so gradients can accumulate over any
 """
 
 import weakref
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -16,10 +15,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
-from moiety.torch._collectives import STAGING_DEVICE, Communicator, bucketed, staged
+from moiety.torch._collectives import Communicator
 from moiety.torch._expert_shard import ExpertShard
 from moiety.torch._mesh import Mesh, communicator_of
-from moiety.torch._nccl import communicator_for_device
+from moiety.torch._reduction import Reducer
 from moiety.torch._replicas import drift_error, first_drifted, is_sharded_by_fsdp
 from moiety.torch._shard_gradients import propagate_overflow
 from moiety.torch._tensors import uncompiled
@@ -82,17 +81,6 @@ def _tensors_in(value: object) -> Iterator[Tensor]:
             yield from _tensors_in(item)
 
 
-def _average(gradients: list[Tensor], comm: Communicator, ep: int) -> None:
-    for bucket in bucketed(gradients, lambda gradient: gradient):
-        device_comm = communicator_for_device(comm, bucket[0].device, comm.replica_group(ep))
-        parts = [staged(gradient, device_comm.staging).view(-1) for gradient in bucket]
-        flat = torch.cat(parts) if len(parts) > 1 else parts[0]
-        flat = flat.to(torch.promote_types(flat.dtype, torch.float32))
-        device_comm.all_reduce_(flat, ep).div_(comm.size // ep)
-        for gradient, mean in zip(bucket, flat.split([len(p) for p in parts]), strict=True):
-            gradient.copy_(mean.view(gradient.shape))
-
-
 class GradientSync:
     """Holds the hooks that parallelize installs.
 
@@ -122,6 +110,7 @@ class GradientSync:
         self.mesh: Mesh | None = state["mesh"]
         self.handles = state["handles"]
         self._hooks: list[RemovableHandle] = []
+        self._reducer = Reducer()
         self._paused = self._accumulates = self.is_stale = False
         self._queued: Callable[[], object] = lambda: None
         self._hook_parameters(state["parameters"], state["ep_sizes"])
@@ -166,6 +155,7 @@ class GradientSync:
         for hook in self._hooks:
             hook.remove()
         self.parameters, self.ep_sizes, self._hooks = parameters, ep_sizes, []
+        self._reducer.parameters, self._reducer.ep_sizes = parameters, ep_sizes
         self.ids = set(map(id, parameters))
         self._checks = 0
         weak_self = weakref.ref(self)
@@ -173,18 +163,23 @@ class GradientSync:
         def divide(ep: int, gradient: Tensor) -> Tensor:
             return gradient / ep if weak_self() else gradient
 
-        def accumulated(_: Tensor) -> None:
+        def accumulated(index: int, parameter: Tensor) -> None:
             if sync := weak_self():
                 sync._accumulates = True
                 sync._queue_all_reduce()
+                # Another hook could still change the gradient unnoticed, through `.data`.
+                if not sync._paused and len(parameter._post_accumulate_grad_hooks or ()) == 1:
+                    sync._reducer.accumulated(index)
 
-        for parameter, ep in zip(parameters, ep_sizes, strict=True):
+        for index, (parameter, ep) in enumerate(zip(parameters, ep_sizes, strict=True)):
             is_differentiable = parameter.is_floating_point() or parameter.is_complex()
             if not is_differentiable or parameter.is_inference():
                 continue
             trainable = parameter.requires_grad  # hook frozen ones too, as they may be unfrozen
             parameter.requires_grad_(True)
-            self._hooks.append(parameter.register_post_accumulate_grad_hook(accumulated))
+            self._hooks.append(
+                parameter.register_post_accumulate_grad_hook(partial(accumulated, index))
+            )
             if ep > 1:
                 self._hooks.append(
                     parameter.register_hook(unserializable_hook(partial(divide, ep)))
@@ -223,26 +218,11 @@ class GradientSync:
         if self._paused or not accumulates:
             return
         comm = communicator_of(self.mesh)
-        if comm.size == 1:
-            return
-        self._require_no_drift(comm)
-        has_grad = [parameter.grad is not None for parameter in self.parameters]
-        used_anywhere = comm.all_reduce_(
-            torch.tensor(has_grad, dtype=torch.int32, device=STAGING_DEVICE)
-        ).tolist()
-        by_ep = defaultdict(list)
-        for parameter, ep, used in zip(self.parameters, self.ep_sizes, used_anywhere, strict=True):
-            if not used:
-                continue
-            gradient = parameter.grad
-            parameter.grad = (
-                torch.zeros_like(parameter) if gradient is None else gradient.to_dense()
-            )
-            by_ep[ep].append(parameter.grad)
-        for ep, gradients in by_ep.items():
-            if comm.size > ep:
-                _average(gradients, comm, ep)
-        propagate_overflow(self.parameters, self.ep_sizes, comm)
+        if comm.size > 1:
+            self._require_no_drift(comm)
+            self._reducer.finish(comm)
+            propagate_overflow(self.parameters, self.ep_sizes, comm)
+        self._reducer.forget_pass()
 
     def _require_no_drift(self, comm: Communicator) -> None:
         """Compares the parameters' replicas: all elements at first, and later one window."""

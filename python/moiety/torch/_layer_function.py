@@ -26,6 +26,8 @@ from moiety._native import (
 )
 from moiety.torch._collectives import Communicator
 from moiety.torch._devices import HOST, native_device, uses_bf16_gemm
+from moiety.torch._nccl import communicator_for_device
+from moiety.torch._reduction import start_agreed_buckets
 from moiety.torch._tensors import (
     NATIVE_DTYPES,
     as_contiguous,
@@ -97,7 +99,6 @@ class LayerArgs:
     weights: dict[str, tuple[str, tuple[int, ...]]]
     indices: dict[str, Tensor]
     selection_bias: Tensor | None
-    local_experts: int
     comm: Communicator
     state: PassState
 
@@ -108,11 +109,12 @@ class _NativeCall:
     def __init__(self, args: LayerArgs, x: Tensor, weights: tuple[Tensor, ...]) -> None:
         self.device = x.device
         self.call = LayerCall(**args.settings, gpu=x.is_cuda)
-        self.comm = TorchComm(args.comm if self.call.ep > 1 else Communicator())
+        comm = args.comm if self.call.ep > 1 else Communicator()
+        self.comm = TorchComm(comm, self.call.ep)
         self.call.world = self.comm.handle
-        if x.is_cuda and self.call.ep > 1:
-            ep_group = args.comm.ep_group(self.call.ep)
-            self.call.gpu_send_recv = self.comm.gpu_send_recv(x.device, ep_group)
+        if (device_comm := communicator_for_device(comm, x.device)) is not comm:
+            self._gpu_comm = TorchComm(device_comm, self.call.ep, self.comm.failures)
+            self.call.gpu_world = self._gpu_comm.handle
         self.shape = self.call.tokens, self.call.width * (1 + self.call.reversible)
         self._alive: list[Tensor] = []
         self.set_tensor("x", as_fp32("the input", x, self.shape, x.device))
@@ -246,6 +248,8 @@ class LayerFunction(torch.autograd.Function):
         native.set_buffer("route_activations", route_activations)
         native.set_buffer("apply_activations", apply_activations)
         native.run(BACKWARD)
+        if native.call.gpu_world:
+            start_agreed_buckets(args.comm, native.call.ep)
         args.state.backward_done = True
         for field, (a_field, b_field) in LORA_FIELDS.items():
             if field in gradients and (factors := native.factors_of(field)):
@@ -261,15 +265,12 @@ def run_layer(
     rows: Tensor,
     comm: Communicator,
     state: PassState,
-    local_experts: int = 0,
     selection_bias: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     layout = {"rank": comm.rank, "world_size": comm.size, "ep": 1, "tokens": len(rows)}
     layout["bf16"] = uses_bf16_gemm(rows)
     shapes = {field: (name, shape) for field, (name, shape, _) in inputs.weights.items()}
-    args = LayerArgs(
-        layout | inputs.settings, shapes, inputs.indices, selection_bias, local_experts, comm, state
-    )
+    args = LayerArgs(layout | inputs.settings, shapes, inputs.indices, selection_bias, comm, state)
     tensors = (tensor for _, _, tensor in inputs.weights.values())
     y, sums, counts = LayerFunction.apply(args, rows, *tensors)
     return y, sums, counts

@@ -4,9 +4,7 @@ rank = dp_rank * ep + ep_rank
 """
 
 import atexit
-import os
 import time
-import weakref
 from datetime import timedelta
 
 import torch.distributed as dist
@@ -14,28 +12,20 @@ import torch.distributed as dist
 from moiety._world import started_by_torchrun
 from moiety.torch._checks import checked_float, checked_int
 from moiety.torch._collectives import Communicator
-from moiety.torch._nccl import make_nccl_groups
+from moiety.torch._groups import find_group, make_groups
+from moiety.torch._nccl import job_has_nccl
 
-# Maps (pid, ep) to the group of ranks that hold the same experts as this one; for ep=1 that is all
-# ranks. The references are weak because torch.distributed owns the groups, and the pid is in the
-# key because a forked child cannot use its parent's groups.
-_groups: weakref.WeakValueDictionary[tuple[int, int], dist.ProcessGroup] = (
-    weakref.WeakValueDictionary()
-)
+# The purpose of the groups that reduce gradients during a backward pass. The ranks may start those
+# reductions at different points among their other collectives.
+OVERLAPPED = "overlapped"
 
 
-def _group(ep: int) -> dist.ProcessGroup | None:
-    return _groups.get((os.getpid(), ep)) if dist.is_initialized() else None
-
-
-def _make_groups(ep: int, timeout: float) -> None:
-    if _group(ep) is not None:
-        return
-    for ep_rank in range(ep):
-        members = list(range(ep_rank, dist.get_world_size(), ep))
-        group = dist.new_group(members, timedelta(seconds=timeout), backend="gloo")
-        if isinstance(group, dist.ProcessGroup):  # only the group's members get a ProcessGroup
-            _groups[os.getpid(), ep] = group
+def _make_mesh_groups(size: int, ep: int, timeout: float) -> None:
+    for backend in ("gloo", "nccl") if job_has_nccl() else ("gloo",):
+        make_groups(1, ep, timeout, backend)
+        for purpose in ("", OVERLAPPED):
+            make_groups(1, size, timeout, backend, purpose)
+            make_groups(ep, size // ep, timeout, backend, purpose)
 
 
 def destroy_process_group() -> None:
@@ -61,10 +51,8 @@ class Mesh:
             atexit.register(destroy_process_group)
         self._size = dist.get_world_size() if dist.is_initialized() else 1
         if self._size > 1:
-            _make_groups(1, timeout)
-            requested = Communicator(
-                dist.get_rank(), self._size, timeout, _group
-            ).all_gather_object(ep)
+            make_groups(1, self._size, timeout)
+            requested = Communicator(dist.get_rank(), self._size, timeout).all_gather_object(ep)
             if len(set(requested)) > 1:
                 raise ValueError(f"the ranks ask for ep={requested}; pass the same on all")
         if self._size % ep:
@@ -74,10 +62,8 @@ class Mesh:
                 if self._size > 1
                 else f"ep is {ep}, but there is only one process; use 1, or launch with torchrun"
             )
-        if 1 < ep < self._size:
-            _make_groups(ep, timeout)
         if self._size > 1:
-            make_nccl_groups(self._communicator(), ep)
+            _make_mesh_groups(self._size, ep, timeout)
 
     @property
     def size(self) -> int:
@@ -100,17 +86,18 @@ class Mesh:
         """Looks the groups up. It never creates one, because that would be collective."""
         if self._size == 1:
             return Communicator()
-        if (
-            _group(1) is None
-            or dist.get_world_size() != self._size
-            or (self.dp > 1 and _group(self._ep) is None)
+        rank = dist.get_rank() if dist.is_initialized() else 0
+        comm = Communicator(rank, self._size, self._timeout)
+        needed = range(self._size), comm.ep_group(self._ep), comm.replica_group(self._ep)
+        if any(len(members) > 1 and find_group(members) is None for members in needed) or (
+            dist.get_world_size() != self._size
         ):
             raise RuntimeError(
                 f"this was made for {self!r}, which this process does not have. For one process, "
                 "take moiety.torch.unshard(model) before saving or sending it; in a job of the "
                 f"same size, first make moiety.torch.Mesh(ep={self._ep}) on all ranks"
             )
-        return Communicator(dist.get_rank(), self._size, self._timeout, _group)
+        return comm
 
     def __repr__(self) -> str:
         return f"Mesh(ep={self._ep}, size={self._size})"

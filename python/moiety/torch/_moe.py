@@ -312,10 +312,8 @@ class MoE(nn.Module):
                 )
             self._check_unparallelized(experts.mesh, rows, versions)
         experts.hooks_stale = False
-        state, local_experts = PassState(), inputs.weights["up"][1][0]
-        y, sums, counts = run_layer(
-            inputs, rows, comm, state, local_experts, self._selection_bias()
-        )
+        state = PassState()
+        y, sums, counts = run_layer(inputs, rows, comm, state, self._selection_bias())
         token_count = len(inputs.indices.get("unpadded_rows", rows))
         return y, PassRecord(sums, counts, token_count, self.top_k, state, versions, rows.device)
 

@@ -5,78 +5,40 @@ taken as the user's promise that each rank has its own GPU; otherwise even creat
 can fail.
 """
 
-import os
-import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
-from datetime import timedelta
+from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from moiety.torch._collectives import Communicator, staged
-
-# Maps (pid, members) to their NCCL group.
-_groups: weakref.WeakValueDictionary[tuple[int, range], dist.ProcessGroup] = (
-    weakref.WeakValueDictionary()
-)
-_started: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()
-# Maps the job's gloo group to the member ranges that have an NCCL group, with or without this rank.
-_created: weakref.WeakKeyDictionary[dist.ProcessGroup, set[range]] = weakref.WeakKeyDictionary()
+from moiety.torch._collectives import Communicator, Pending
 
 
-def make_nccl_groups(comm: Communicator, ep: int) -> None:
-    """Creates NCCL groups for all ranks, each EP group and each replica group. Collective."""
-    if "nccl" not in dist.get_backend_config():
-        return
-    ep_groups = [range(first, first + ep) for first in range(0, comm.size, ep)]
-    replica_groups = [range(ep_rank, comm.size, ep) for ep_rank in range(ep)]
-    created = _created.setdefault(comm.group(1), set())
-    for members in (range(comm.size), *ep_groups, *replica_groups):
-        if len(members) > 1 and members not in created:
-            created.add(members)
-            group = dist.new_group(list(members), timedelta(seconds=comm.timeout), backend="nccl")
-            if isinstance(group, dist.ProcessGroup):  # only the group's members get a ProcessGroup
-                _groups[os.getpid(), members] = group
+def job_has_nccl() -> bool:
+    return "nccl" in dist.get_backend_config()
 
 
 @dataclass(frozen=True)
 class NcclCommunicator(Communicator):
-    """Runs `send_recv` and `all_reduce_` in one NCCL group, with that group's timeout."""
+    """Runs the collectives in NCCL groups, whose own timeout applies."""
 
-    def send_recv(
-        self, sends: Sequence[tuple[int, Tensor]], receives: Sequence[tuple[int, Tensor]]
-    ) -> None:
-        messages = [
-            dist.P2POp(post, staged(tensor, self.staging), peer, self.group(1))
-            for post, listed in ((dist.irecv, receives), (dist.isend, sends))
-            for peer, tensor in listed
-            if tensor.numel()
-        ]
-        with self._explaining_failure(), torch.cuda.device(self.staging):
-            for work in dist.batch_isend_irecv(messages) if messages else ():
-                work.wait()
+    backend: ClassVar[str] = "nccl"
 
-    def all_reduce_(self, tensor: Tensor, ep: int = 1) -> Tensor:
-        with self._explaining_failure():
-            dist.all_reduce(tensor, group=self.group(ep))
-        return tensor
+    def _wait(self, work: Any) -> None:
+        work.wait()  # with a timeout, it would block the host
+
+    def start_all_to_all(
+        self, targets: Sequence[Tensor], sources: Sequence[Tensor], members: range
+    ) -> Pending:
+        """NCCL takes a tensor for each member, so nothing is copied."""
+        group = self.group(members)
+        return self._start(lambda: dist.all_to_all([*targets], [*sources], group, True), members)
 
 
-def communicator_for_device(
-    comm: Communicator, device: torch.device, members: range
-) -> Communicator:
-    """The communicator for tensors on `device`: NCCL's if the members have a group, else `comm`.
-
-    Collective among the members.
-    """
-    group = _groups.get((os.getpid(), members)) if device.type == "cuda" else None
-    if group is None:
+def communicator_for_device(comm: Communicator, device: torch.device) -> Communicator:
+    """The communicator for tensors on `device`: NCCL's if the job has it, and otherwise `comm`."""
+    if device.type != "cuda" or comm.size == 1 or not job_has_nccl():
         return comm
-    nccl = NcclCommunicator(comm.rank, comm.size, comm.timeout, lambda _: group, device)
-    # All members must take part in a group's first call, which send_recv does not guarantee.
-    if group not in _started:
-        nccl.all_reduce_(torch.zeros(1, device=device))
-        _started.add(group)
-    return nccl
+    return NcclCommunicator(comm.rank, comm.size, comm.timeout, comm.purpose, device)

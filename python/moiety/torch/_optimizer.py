@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from moiety.torch._checks import checked_int
-from moiety.torch._collectives import Communicator, bucketed, staged
+from moiety.torch._collectives import Communicator, Pending, bucketed, staged
 from moiety.torch._elementwise import SKIP_CHECKS, non_elementwise_name, why_not_shardable
 from moiety.torch._mesh import communicator_of
 from moiety.torch._nccl import communicator_for_device
@@ -172,39 +172,40 @@ class ShardedOptimizer(Optimizer):
         setattr(self._inner, SKIP_CHECKS, True)
         try:
             self._inner.step()
+            # A bucket is packed and started while the one before it is in transit.
+            in_transit = Pending()
             for ep in sorted({self._placements[parameter].ep for parameter in updated}):
                 same_ep = (p for p in updated if self._placements[p].ep == ep)
-                for bucket in bucketed(same_ep, lambda parameter: parameter):
-                    self._all_gather_parameters(bucket, comm, ep)
+                for bucket in bucketed(same_ep, lambda p: (p.dtype, p.numel())):
+                    before, in_transit = in_transit, self._start_all_gather(bucket, comm, ep)
+                    before.wait()
+            in_transit.wait()
         finally:
             self._sync_from_inner()
         return loss
 
-    def _all_gather_parameters(self, bucket: list[Tensor], comm: Communicator, ep: int) -> None:
-        """All-gathers the updated shards among the replicas."""
-        flats = [parameter.detach().reshape(-1) for parameter in bucket]
-        targets = {
-            rank: [
-                self._shard_of(p, flat, comm, rank) for p, flat in zip(bucket, flats, strict=True)
-            ]
-            for rank in comm.replica_group(ep)
-        }
-        device_comm = communicator_for_device(comm, bucket[0].device, comm.replica_group(ep))
-        local = torch.cat(
-            [staged(self._shards[parameter], device_comm.staging) for parameter in bucket]
-        )
-        received = {
-            rank: local.new_empty(sum(map(len, target)))
-            for rank, target in targets.items()
-            if rank != comm.rank
-        }
-        device_comm.send_recv([(rank, local) for rank in received], list(received.items()))
-        for rank, values in {**received, comm.rank: local}.items():
-            sizes = [len(target) for target in targets[rank]]
-            for target, new in zip(targets[rank], values.split(sizes), strict=True):
-                target.copy_(new)
-        for parameter, flat in zip(bucket, flats, strict=True):
-            parameter.copy_(flat.view(parameter.shape))  # costs nothing where `flat` is a view
+    def _start_all_gather(self, bucket: list[Tensor], comm: Communicator, ep: int) -> Pending:
+        """All-gathers the updated shards among the replicas, padded to one length."""
+        members, flats = comm.replica_group(ep), [p.detach().reshape(-1) for p in bucket]
+        targets = [
+            [self._shard_of(p, flat, comm, rank) for p, flat in zip(bucket, flats, strict=True)]
+            for rank in members
+        ]
+        sizes = [[len(target) for target in of_rank] for of_rank in targets]
+        device_comm = communicator_for_device(comm, bucket[0].device)
+        shards = [staged(self._shards[parameter], device_comm.staging) for parameter in bucket]
+        longest = max(map(sum, sizes))
+        local = torch.cat([*shards, shards[0].new_zeros(longest - sum(map(len, shards)))])
+        gathered = local.new_empty(len(members), longest)
+
+        def unpack() -> None:
+            for of_rank, lengths, row in zip(targets, sizes, gathered, strict=True):
+                for target, new in zip(of_rank, row[: sum(lengths)].split(lengths), strict=True):
+                    target.copy_(new)
+            for parameter, flat in zip(bucket, flats, strict=True):
+                parameter.copy_(flat.view(parameter.shape))  # costs nothing where `flat` is a view
+
+        return device_comm.start_all_gather(gathered.view(-1), local, members).then(unpack)
 
     def consolidate_state_dict(self, recipient_rank: int = 0) -> None:
         """Gathers the full state on one rank, or with -1 on all, for `state_dict`. Collective.

@@ -6,7 +6,7 @@ is the flattened tensor's own order, unless the experts are interleaved, as in L
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 
 import torch
@@ -93,11 +93,23 @@ class Placement:
         return range(size) if self.sharded else range(first, first + self.ep)
 
 
+def _all_gather(local: Tensor, placement: Placement, comm: Communicator) -> Tensor:
+    """The flat tensor in shard order, on every rank. The parts are padded to one length."""
+    senders = placement.senders(comm.rank, comm.size)
+    spans = [placement.span(sender, comm.size) for sender in senders]
+    padded = torch.zeros(max(map(len, spans)), dtype=local.dtype, device=STAGING_DEVICE)
+    padded[: local.numel()] = local.detach().reshape(-1)
+    gathered = padded.new_empty(len(senders), len(padded))
+    comm.start_all_gather(gathered.view(-1), padded, senders).wait()
+    in_order = sorted(range(len(spans)), key=lambda i: spans[i].start)
+    return torch.cat([gathered[i, : len(spans[i])] for i in in_order])
+
+
 def gather_to(
     local: Tensor,
     placement: Placement,
     comm: Communicator,
-    recipients: Iterable[int],
+    recipients: Collection[int],
     wanted: range | None = None,
 ) -> Tensor | None:
     """Returns a flat copy of the `wanted` elements on each recipient, else None. Collective.
@@ -105,6 +117,8 @@ def gather_to(
     Of an interleaved tensor, all elements must be wanted.
     """
     wanted = placement.full_span if wanted is None else wanted
+    if len(set(recipients)) == comm.size > 1 and wanted == placement.full_span:
+        return placement.from_shard_order(_all_gather(local, placement, comm))
     local_range = placement.span(comm.rank, comm.size)
     outgoing = elements(local, overlap(local_range, wanted), local_range.start)
     result, sends, receives = None, [], []
