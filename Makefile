@@ -7,6 +7,7 @@
 #   make bench      bench-peer, -bf16, -lora, -scaling, -generate, -layer, -vit, -tokenize, -report,
 #                   -data, -growth, -sharing, -ranks, -checkpoints and -endurance; BENCH= adds arguments
 #   make bench-network   how much traffic two ranks hide on a slow link; may need root
+#   make bench-muon      Muon against AdamW; it needs BENCH='--text FILE', with the Shakespeare text
 #   make gpu-check  tests and a benchmark on a real GPU; PARTS= picks some; docs/gpu.md has more
 #   make gpu-kit    packs gpu-check's programs into gpu-kit.tar.gz, for a machine with no compiler
 #   make lint       formatters, linters and the type checker
@@ -56,7 +57,7 @@ build = echo "Building in $(1)" >&2 && \
 .PHONY: all packages demo test test-build test-c test-neon test-python test-slow test-network
 .PHONY: bench bench-peer bench-bf16 bench-lora bench-scaling bench-generate bench-layer bench-vit bench-tokenize
 .PHONY: bench-data bench-report bench-growth bench-sharing bench-ranks bench-checkpoints bench-endurance
-.PHONY: bench-network fuzz gpu-kit gpu-check lint install uninstall deb dist clean
+.PHONY: bench-network bench-muon fuzz gpu-kit gpu-check lint install uninstall deb dist clean
 .PHONY: test-install test-packages test-readme test-tools
 .PHONY: test-c-slow test-python-slow test-neon-threads neon-build browser
 
@@ -161,6 +162,9 @@ bench-generate: all
 	@$(call build,$(BUILD),,--target read_limit generate_timer records_timer)
 	@$(PY) bench/generate.py --build $(BUILD) $(BENCH)
 	@$(PY) bench/generate_batch.py --build $(BUILD) $(BENCH)
+
+bench-muon: all
+	@$(PY) bench/muon.py --build $(BUILD) $(BENCH)
 
 bench-lora: all
 	@$(PY) bench/lora.py --build $(BUILD) $(BENCH)

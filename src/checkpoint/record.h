@@ -13,7 +13,8 @@ enum {
     FORMAT_WITH_LORA = 2,
     FORMAT_WITH_CARRIED = 3,
     FORMAT_WITH_BLOCKS = 3, /* of MXFP4 or FP8, which only a serialized model has */
-    CHECKPOINT_FORMAT = 3,  /* the newest */
+    FORMAT_WITH_MUON = 4,   /* whose moments each have only some of the trainable tensors */
+    CHECKPOINT_FORMAT = 4,  /* the newest */
     NUMERICS_VERSION = 1,   /* increment it with any change to rounding */
     DATA_VERSION = 4,       /* increment it when the same files can give another fingerprint */
 };

@@ -236,7 +236,7 @@ typedef enum {
 /* A contiguous range of trainable fp32 elements, with their optimizer state and gradients. */
 typedef struct {
     float *value;
-    float *exp_avg;    /* Adam's first moment; or SGD's momentum buffer, NULL without momentum. */
+    float *exp_avg;    /* Adam's first moment; or a momentum buffer, NULL in SGD without one. */
     float *exp_avg_sq; /* Adam's second moment. */
     grad_buffer sums;
     int64_t count;
@@ -256,6 +256,15 @@ typedef struct {
 typedef struct {
     float grad_scale, lr, weight_decay, momentum;
 } sgd_rule;
+
+/* The scalars of Muon's momentum. `grad_scale` is the factor on every gradient. */
+typedef struct {
+    float grad_scale, momentum, one_minus_momentum;
+} nesterov_rule;
+
+/* normalize_matrices flushes a result of smaller magnitude to zero. Its fourth power, which the
+ * Newton-Schulz iteration forms, would be subnormal. */
+#define TINY_NORMALIZED 0x1p-31F
 
 /* An optimizer moment of smaller magnitude is flushed to zero on every device, to avoid
  * subnormals. */
@@ -403,6 +412,12 @@ typedef struct {
     void (*adamw)(device *dev, update_range range, const adamw_rule *rule);
     /* One SGD step on a range. It also zeroes the gradients. */
     void (*sgd)(device *dev, update_range range, const sgd_rule *rule);
+    /* Moves `exp_avg` towards the gradient g, as their EMA, and then stores the Nesterov direction
+     * (1 - momentum) g + momentum exp_avg in `value`. It also zeroes the gradients. */
+    void (*nesterov)(device *dev, update_range range, const nesterov_rule *rule);
+    /* x stacks `count` matrices of one shape. Divides each, in place, by its Frobenius norm or by
+     * `eps`, whichever is larger. `work` is scratch for x.rows floats. */
+    void (*normalize_matrices)(device *dev, tensor x, int64_t count, float *work, float eps);
     /* ema += rate * (value - ema) */
     void (*ema_update)(device *dev, float *ema, const float *value, int64_t count, float rate);
 
@@ -424,8 +439,8 @@ typedef struct {
     DO(attention_backward) DO(route) DO(route_backward) DO(scale_gates) DO(z_loss) \
     DO(l2_normalize) DO(l2_normalize_backward) DO(combine) DO(shift_indices) DO(activate) \
     DO(activate_backward) DO(cross_entropy) DO(soft_cap) DO(fill_normal) DO(add_grads) \
-    DO(sum_squares) DO(adamw) DO(sgd) DO(ema_update) DO(gated_delta_rule) \
-    DO(gated_delta_rule_backward)
+    DO(sum_squares) DO(adamw) DO(sgd) DO(nesterov) DO(normalize_matrices) DO(ema_update) \
+    DO(gated_delta_rule) DO(gated_delta_rule_backward)
 // clang-format on
 
 #define ONE_BYTE(entry) char entry;

@@ -64,8 +64,8 @@ attention_params attention_declare(param_scope scope, const attention_spec *spec
     scope.projection = PROJECTION_ATTENTION;
     const int64_t q = q_cols(spec), k = k_cols(spec);
     const initializer fused_init = fused_qkv_initializer(scope.init, spec, width);
-    const linear_spec fused = {
-        {"qkv_proj"}, {q + 2 * k}, width, spec->qkv_bias, .init = &fused_init};
+    const linear_spec fused = {{"qkv_proj"},   {q + 2 * k},         width,
+                               spec->qkv_bias, .init = &fused_init, .fused = {{q, k, k}}};
     const linear_spec separate = {
         {"q_proj", "k_proj", spec->values == VALUES_FROM_KEYS ? NULL : "v_proj"},
         {q_proj_cols(spec), k, k},

@@ -7,12 +7,18 @@ static void declare_projections(delta_net_params *p, param_scope scope, delta_sh
 {
     const int64_t channels = delta_channels(s), values = delta_value_cols(s), heads = s.value_heads;
     if (s.grouped_by_key_head) {
-        p->qkvz =
-            linear_declare(scope, (linear_spec){{"in_proj_qkvz"}, {channels + values}, width});
-        p->ba = linear_declare(scope, (linear_spec){{"in_proj_ba"}, {2 * heads}, width});
-    } else {
+        const int64_t gates = delta_group_size(s), group_values = values / s.key_heads;
+        const fused_rows qkvz = {{s.key_dim, s.key_dim, group_values, group_values}};
         p->qkvz = linear_declare(
-            scope, (linear_spec){{"in_proj_qkv", "in_proj_z"}, {channels, values}, width});
+            scope, (linear_spec){{"in_proj_qkvz"}, {channels + values}, width, .fused = qkvz});
+        p->ba = linear_declare(
+            scope, (linear_spec){{"in_proj_ba"}, {2 * heads}, width, .fused = {{gates, gates}}});
+    } else {
+        const int64_t keys = s.key_heads * s.key_dim;
+        p->qkvz = linear_declare(scope, (linear_spec){{"in_proj_qkv", "in_proj_z"},
+                                                      {channels, values},
+                                                      width,
+                                                      .fused = {{keys, keys, values}}});
         p->ba =
             linear_declare(scope, (linear_spec){{"in_proj_b", "in_proj_a"}, {heads, heads}, width});
     }

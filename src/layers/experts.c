@@ -14,8 +14,10 @@ experts_params experts_declare(param_scope scope, const experts_spec *spec, int6
                                spec->bias,
                                .stacked_name = "gate_up_proj"};
     const char *name = activation_is_glu(spec->activation) ? "gate_up_proj" : "up_proj";
+    const int64_t interleaved_rows = activation_is_glu(spec->activation);
     const linear_spec single = {
-        {name}, {up_outputs(spec)}, width, spec->bias, .stacked_name = name};
+        {name},     {up_outputs(spec)},   width,
+        spec->bias, .stacked_name = name, .fused = {{interleaved_rows, interleaved_rows}}};
     const linear_spec down = {
         {"down_proj"}, {width}, hidden, spec->bias, .stacked_name = "down_proj"};
     experts_params p = {.up = linear_declare(scope, up_parts(spec) == 2 ? gated : single)};

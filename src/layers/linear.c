@@ -34,6 +34,7 @@ linear_params linear_declare(param_scope scope, linear_spec spec)
                          .stacked_suffix = "",
                          .inputs = spec.inputs,
                          .conv_kernel = spec.conv_kernel,
+                         .fused = spec.fused,
                          .init = spec.init
                                      ? *spec.init
                                      : matrix_initializer(scope.init, spec.outputs[0], spec.inputs),

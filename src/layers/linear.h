@@ -18,6 +18,7 @@ typedef struct {
     const char *stacked_name; /* for routed experts; see param_decl */
     int64_t conv_kernel;      /* see param_decl */
     const initializer *init;  /* NULL: the scope's matrix_initializer */
+    fused_rows fused;         /* see param_decl */
 } linear_spec;
 
 typedef struct {

@@ -60,6 +60,15 @@ typedef struct {
 
 typedef enum { FACTOR_NONE, FACTOR_A, FACTOR_B } lora_factor;
 
+enum { MAX_FUSED = 4 };
+
+/* Describes a matrix that joins several projections, which Muon orthogonalizes separately. It has
+ * rows[0] rows of the first, then rows[1] of the second, and so on, and that pattern repeats to its
+ * end. All zeros means a single projection. */
+typedef struct {
+    int64_t rows[MAX_FUSED];
+} fused_rows;
+
 /* One declaration: up to MAX_PARTS tensors that one operation takes together, such as the query,
  * key and value projections. Routed experts have that many tensors each. */
 typedef struct {
@@ -72,6 +81,7 @@ typedef struct {
     int64_t inputs;      /* 0 for a vector */
     int64_t conv_kernel; /* if set, the matrix is stored as [outputs, channels, kernel, kernel] */
     bool is_depthwise;   /* the matrix is stored as [outputs, 1, inputs] */
+    fused_rows fused;    /* of the first part */
     initializer init;
     optimizer_group group;
     bool is_selection_bias; /* a buffer that `router.balance: bias` updates */

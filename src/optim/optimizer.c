@@ -1,4 +1,4 @@
-/* AdamW and SGD with gradient clipping, and the EMA of the weights. */
+/* AdamW, SGD and Muon with gradient clipping, and the EMA of the weights. */
 #include "optim/optimizer.h"
 
 #include "base/pinned_math.h"
@@ -9,12 +9,16 @@
 static bool has_part(const optimizer_settings *settings, state_part part)
 {
     if (part == PART_EMA) return settings->ema != 0;
-    if (settings->kind == OPTIMIZER_ADAMW) return part == PART_EXP_AVG || part == PART_EXP_AVG_SQ;
-    return part == PART_MOMENTUM_BUFFER && settings->momentum != 0;
+    if (part == PART_MOMENTUM_BUFFER)
+        return settings->kind == OPTIMIZER_MUON ||
+               (settings->kind == OPTIMIZER_SGD && settings->momentum != 0);
+    return part != PART_WEIGHTS && settings->kind != OPTIMIZER_SGD;
 }
 
-int optimizer_floats(const optimizer_settings *settings)
+/* Returns how many floats the moments and the EMA have at least for each trainable parameter. */
+static int least_floats(const optimizer_settings *settings)
 {
+    if (settings->kind == OPTIMIZER_MUON) return 1 + has_part(settings, PART_EMA);
     int count = 0;
     for (state_part part = 0; part < PART_COUNT; part++) count += has_part(settings, part);
     return count;
@@ -23,17 +27,66 @@ int optimizer_floats(const optimizer_settings *settings)
 int optimizer_bytes_per_parameter(const optimizer_settings *settings, compute_mode mode)
 {
     return (int)grad_element_bytes(mode.inexact) +
-           (int)sizeof(float) * (1 + optimizer_floats(settings));
+           (int)sizeof(float) * (1 + least_floats(settings));
+}
+
+static bool takes_adamw(const param_table *t, int64_t index)
+{
+    return !takes_muon(t, index);
+}
+
+/* Returns a bound on the elements in any rank's shards that have a second moment beside Muon. */
+static int64_t most_adamw_elements(const shard_plan *p)
+{
+    int64_t total = 0;
+    for (const bucket *b = p->buckets; b < p->buckets + p->bucket_count; b++) {
+        if (!b->is_local || !b->trainable) continue;
+        int64_t count = 0;
+        for (int64_t i = b->first_tensor; i >= 0; i = p->locations[i].next) {
+            if (takes_adamw(p->params, i))
+                count += round_up(param_size(&p->params->entries[i]), SUMS_BLOCK);
+        }
+        total += min_i64(count, b->elements[OWNED].count);
+    }
+    return total;
+}
+
+moiety_status optimizer_plan_memory(double *bytes, const optimizer_settings *settings,
+                                    const shard_plan *p, int zero_stage, moiety_error *err)
+{
+    const int64_t elements = p->trainable_elements[zero_moment_extent(zero_stage)];
+    *bytes = (double)elements * least_floats(settings) * sizeof(float);
+    if (settings->kind != OPTIMIZER_MUON) return MOIETY_OK;
+    muon_cost cost;
+    const moiety_status status = muon_plan(&cost, p, settings->gpu, err);
+    *bytes += (double)most_adamw_elements(p) * sizeof(float) + cost.scratch_bytes;
+    return status;
+}
+
+/* Returns the shard plan of the tensors that have a part, or NULL if none has it. */
+static const shard_plan *plan_of_part(const optimizer *o, state_part part)
+{
+    if (!has_part(&o->settings, part)) return NULL;
+    if (o->settings.kind != OPTIMIZER_MUON || part == PART_EMA) return o->zero->plan;
+    const param_group *g = part == PART_MOMENTUM_BUFFER ? &o->muon_group : &o->adamw_group;
+    return g->is_empty ? NULL : &g->plan;
 }
 
 moiety_status optimizer_init(optimizer *o, const optimizer_settings *settings, zero_state *z,
                              moiety_error *err)
 {
+    assert(z->zero_stage >= optimizer_least_zero_stage(settings->kind));
     *o = (optimizer){*settings, z};
     moiety_status status = gradient_check_init(&o->gradients, z, err);
+    if (settings->kind == OPTIMIZER_MUON) {
+        if (!status) status = param_group_init(&o->muon_group, z->plan, takes_muon, err);
+        if (!status) status = param_group_init(&o->adamw_group, z->plan, takes_adamw, err);
+        if (!status) status = muon_init(&o->muon, z, settings->gpu, err);
+    }
     for (state_part part = 0; !status && part < PART_COUNT; part++) {
-        if (has_part(settings, part))
-            status = flat_buffer_allocate(&o->buffers[part], z->grads.dev, z->plan,
+        const shard_plan *plan = plan_of_part(o, part);
+        if (plan)
+            status = flat_buffer_allocate(&o->buffers[part], z->grads.dev, plan,
                                           zero_moment_extent(z->zero_stage), true, err);
     }
     o->buffers[PART_EMA].fallback = &z->weights;
@@ -44,13 +97,16 @@ void optimizer_free(optimizer *o)
 {
     gradient_check_free(&o->gradients);
     for (state_part part = 0; part < PART_COUNT; part++) flat_buffer_free(&o->buffers[part]);
+    muon_free(&o->muon);
+    param_group_free(&o->muon_group);
+    param_group_free(&o->adamw_group);
     *o = (optimizer){0};
 }
 
 const flat_buffer *optimizer_part(const optimizer *o, state_part part)
 {
     if (part == PART_WEIGHTS) return &o->zero->weights;
-    return has_part(&o->settings, part) ? &o->buffers[part] : NULL;
+    return o->buffers[part].plan ? &o->buffers[part] : NULL;
 }
 
 void optimizer_init_ema(const optimizer *o)
@@ -80,7 +136,7 @@ static update_range range_of(const optimizer *o, int64_t index)
     const shard_plan *p = z->plan;
     const slice value = flat_buffer_slice(&z->weights, index, zero_moment_extent(z->zero_stage));
     if (value.count == 0 || !bucket_of(p, index)->trainable) return (update_range){0};
-    const bool adam = o->settings.kind == OPTIMIZER_ADAMW;
+    const bool adam = o->settings.kind != OPTIMIZER_SGD;
     return (update_range){
         value.data, updated_elements(o, adam ? PART_EXP_AVG : PART_MOMENTUM_BUFFER, index),
         updated_elements(o, PART_EXP_AVG_SQ, index),
@@ -102,6 +158,9 @@ static void apply_update(const optimizer *o, double lr, double grad_scale)
                             (float)(1 / sqrt(1 - pinned_pow(s->betas[1], t))),
                         .eps = (float)s->eps};
     sgd_rule sgd = {.lr = (float)lr, .momentum = (float)s->momentum};
+    if (s->kind == OPTIMIZER_MUON)
+        muon_update(&o->muon, &o->buffers[PART_MOMENTUM_BUFFER],
+                    &(muon_rule){lr, s->momentum, s->weight_decay, grad_scale});
 
     for (int64_t i = 0; i < params->count; i++) {
         const update_range elements = range_of(o, i);
@@ -111,20 +170,21 @@ static void apply_update(const optimizer *o, double lr, double grad_scale)
         adamw.grad_scale = sgd.grad_scale = (float)ldexp(grad_scale, shift);
         adamw.decay_factor = (float)(1 - lr * decay);
         sgd.weight_decay = (float)decay;
-        if (s->kind == OPTIMIZER_ADAMW)
-            dev->ops->adamw(dev, elements, &adamw);
-        else
+        if (s->kind == OPTIMIZER_SGD)
             dev->ops->sgd(dev, elements, &sgd);
+        else if (s->kind == OPTIMIZER_ADAMW || takes_adamw(params, i))
+            dev->ops->adamw(dev, elements, &adamw);
         float *ema = updated_elements(o, PART_EMA, i);
         if (ema)
             dev->ops->ema_update(dev, ema, elements.value, elements.count, (float)(1 - s->ema));
     }
 }
 
-/* Returns the largest gradient norm that cannot overflow the update. AdamW squares it in fp32. */
+/* Returns the largest gradient norm that cannot overflow the update. AdamW and Muon square it
+ * in fp32. */
 static double max_safe_norm(const optimizer_settings *settings)
 {
-    return settings->kind == OPTIMIZER_ADAMW ? 0x1p63 : FLT_MAX;
+    return settings->kind == OPTIMIZER_SGD ? FLT_MAX : 0x1p63;
 }
 
 update_result optimizer_update(optimizer *o, double lr)

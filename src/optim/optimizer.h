@@ -1,9 +1,12 @@
-/* AdamW and SGD by PyTorch's formulas, with gradient clipping, and the EMA of the weights. */
+/* AdamW, SGD and Muon by PyTorch's formulas, with gradient clipping, and the EMA of the weights. */
 #pragma once
 
 #include "optim/gradients.h"
+#include "optim/muon.h"
+#include "optim/param_group.h"
 
-typedef enum { OPTIMIZER_ADAMW, OPTIMIZER_SGD } optimizer_kind;
+/* With Muon, AdamW updates the tensors that takes_muon does not accept. */
+typedef enum { OPTIMIZER_ADAMW, OPTIMIZER_SGD, OPTIMIZER_MUON } optimizer_kind;
 
 typedef struct {
     optimizer_kind kind;
@@ -12,6 +15,7 @@ typedef struct {
     double weight_decay; /* not applied to norm gains and biases */
     double clip;         /* the maximum global 2-norm of the gradient; 0: no clipping */
     double ema;          /* the EMA's decay; 0: there is no EMA */
+    bool gpu;
 } optimizer_settings;
 
 /* The parts of a run's state that have a value for each parameter. Moments have PyTorch's names. */
@@ -30,20 +34,32 @@ typedef struct {
     gradient_check gradients;
     flat_buffer buffers[PART_COUNT]; /* all but the weights, which `zero` has */
     int64_t updates;                 /* Adam's step count */
+
+    /* With Muon: its state, and the tensors that each of the two rules has moments for. */
+    muon muon;
+    param_group muon_group, adamw_group;
 } optimizer;
 
-/* Returns how many floats the moments and the EMA have for each trainable parameter. */
-int optimizer_floats(const optimizer_settings *settings);
+/* Muon's owners need the shards of ZeRO-1, which also sends fewer bytes than ZeRO-0 would. */
+static inline int optimizer_least_zero_stage(optimizer_kind kind)
+{
+    return kind == OPTIMIZER_MUON;
+}
 
-/* Returns the bytes of a trainable parameter's weight, gradient, moments and EMA. */
+/* Returns the least bytes of a trainable parameter's weight, gradient, moments and EMA. */
 int optimizer_bytes_per_parameter(const optimizer_settings *settings, compute_mode mode);
 
-/* Call optimizer_free even after a failure. */
+/* Bounds the bytes of the moments, the EMA and the scratch memory on the ranks of the plan's
+ * pipeline stage. */
+moiety_status optimizer_plan_memory(double *bytes, const optimizer_settings *settings,
+                                    const shard_plan *p, int zero_stage, moiety_error *err);
+
+/* `o` holds pointers to itself, so do not copy it. Call optimizer_free even after a failure. */
 moiety_status optimizer_init(optimizer *o, const optimizer_settings *settings, zero_state *z,
                              moiety_error *err);
 void optimizer_free(optimizer *o);
 
-/* Returns the buffer of a state part, or NULL if these settings do not use that part. */
+/* Returns the buffer of a state part, or NULL if no tensor has that part. */
 const flat_buffer *optimizer_part(const optimizer *o, state_part part);
 
 /* If there is an EMA, sets its owned shards to those of the weights. */

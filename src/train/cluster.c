@@ -43,23 +43,35 @@ static int next_in_ring(group g, int rank)
     return rank == group_rank(g, g.size - 1) ? g.first : rank + g.stride;
 }
 
+/* Returns the fraction of a member's peers that are outside its node, whose ranks are `node`. */
+static double remote_fraction(group g, range node)
+{
+    const int64_t before = ceil_div(max_i64(node.begin - g.first, 0), g.stride),
+                  after = g.size - min_i64(ceil_div(range_end(node) - g.first, g.stride), g.size);
+    return before + after ? (double)(before + after) / (g.size - 1) : 0;
+}
+
 /* Adds the part of a rank's bytes on each route that leaves its node, whose ranks are `node`. */
 static void add_leaving(double leaving[ROUTES], const mesh *m, range node)
 {
     const int stage = mesh_stage(m), last = m->pp - 1;
-    const group ep = mesh_ep_group(m);
+    const group ep = mesh_ep_group(m), dense = mesh_dense_dp_group(m, stage),
+                experts = mesh_expert_dp_group(m, stage, m->rank - ep.first);
     const int peers[ROUTES] = {
-        [DENSE_RING] = next_in_ring(mesh_dense_dp_group(m, stage), m->rank),
-        [EXPERT_RING] = next_in_ring(mesh_expert_dp_group(m, stage, m->rank - ep.first), m->rank),
+        [DENSE_RING] = next_in_ring(dense, m->rank),
+        [EXPERT_RING] = next_in_ring(experts, m->rank),
         [EP_RING] = next_in_ring(ep, m->rank),
         [EP_PEERS] = m->rank,
+        [DENSE_PEERS] = m->rank,
+        [EXPERT_PEERS] = m->rank,
         [NEXT_STAGE] = mesh_rank_at_stage(m, stage < last ? stage + 1 : stage),
         [PREVIOUS_STAGE] = mesh_rank_at_stage(m, stage > 0 ? stage - 1 : stage),
         [TIED_STAGE] = mesh_rank_at_stage(m, stage == 0 || stage == last ? last - stage : stage)};
     for (route via = 0; via < ROUTES; via++)
         leaving[via] += peers[via] < node.begin || peers[via] >= range_end(node);
-    const int64_t remote = ep.size - range_overlap((range){ep.first, ep.size}, node).count;
-    if (remote) leaving[EP_PEERS] += (double)remote / (ep.size - 1);
+    leaving[EP_PEERS] += remote_fraction(ep, node);
+    leaving[DENSE_PEERS] += remote_fraction(dense, node);
+    leaving[EXPERT_PEERS] += remote_fraction(experts, node);
 }
 
 /* Appends the parts of a node, and raises each route's time to that of the node's links. */
@@ -78,7 +90,7 @@ static void place_node(mesh_placement *p, const cluster *c, mesh m, int node)
         for (int64_t i = first_part; i < p->part_count; i++) leaving += p->parts[i].leaving[via];
         const double staying = 1 - leaving / (double)ranks.count;
         /* Parts of one rank's bytes stay only in an all-to-all. Elsewhere whole ranks' bytes do. */
-        const double busiest = via == EP_PEERS ? staying : staying > 0;
+        const double busiest = via >= EP_PEERS && via <= EXPERT_PEERS ? staying : staying > 0;
         p->seconds_per_byte[via] =
             fmax(p->seconds_per_byte[via], fmax(leaving / c->inter_node, busiest / c->intra_node));
     }

@@ -26,7 +26,9 @@ typedef enum {
     DENSE_RING,
     EXPERT_RING,
     EP_RING,
-    EP_PEERS, /* all other ranks of the expert-parallel group, in equal parts */
+    EP_PEERS,     /* all other ranks of the expert-parallel group, in equal parts */
+    DENSE_PEERS,  /* the same in the data-parallel group of the dense weights */
+    EXPERT_PEERS, /* and in that of the experts */
     NEXT_STAGE,
     PREVIOUS_STAGE,
     TIED_STAGE, /* from the first pipeline stage to the last, and back */

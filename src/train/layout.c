@@ -98,13 +98,10 @@ moiety_status layout_plan_memory(const layout *l, const moiety_run *run, const l
 
     const optimizer_settings settings = optimizer_settings_of(run);
     const zero_bytes state = zero_memory(plan, l->zero, limits.mode);
-    const double moment_bytes =
-        (double)plan->trainable_elements[zero_moment_extent(l->zero)] * sizeof(float);
     *memory = (rank_memory){.weights = state.weights,
                             .gradients = state.gradients,
-                            .optimizer = optimizer_floats(&settings) * moment_bytes,
                             .activations = (double)r->even_bytes +
                                            gradient_scratch(model->params, limits.mode),
                             .imbalance = (double)(r->worst_bytes - r->even_bytes)};
-    return MOIETY_OK;
+    return optimizer_plan_memory(&memory->optimizer, &settings, plan, l->zero, err);
 }

@@ -29,11 +29,31 @@ struct moiety_plan {
     text_list notes;
 };
 
+/* Returns the layout with which a run would train if it asked for `l`. */
+static layout as_trained(layout l, const moiety_run *run)
+{
+    l.zero = (int)max_i64(l.zero, optimizer_least_zero_stage(optimizer_settings_of(run).kind));
+    return l;
+}
+
+/* Raises Muon's cost to at least that of the stage of `sharding`. */
+static moiety_status add_muon_stage(muon_cost *most, const moiety_run *run,
+                                    const shard_plan *sharding, moiety_error *err)
+{
+    if (optimizer_settings_of(run).kind != OPTIMIZER_MUON) return MOIETY_OK;
+    muon_cost own;
+    const moiety_status status = muon_plan(&own, sharding, mode_of(run).gpu, err);
+    most->multiply_adds = fmax(most->multiply_adds, own.multiply_adds);
+    for (int i = 0; i < MUON_GROUPS; i++)
+        most->sent_bytes[i] = fmax(most->sent_bytes[i], own.sent_bytes[i]);
+    return status;
+}
+
 /* Raises the estimate's memory to at least that of `model`'s rank. */
 static moiety_status add_rank(estimate *e, const moiety_run *run, const local_model *model,
                               const shard_plan *sharding, moiety_error *err)
 {
-    const layout l = {model->mesh, e->layout.zero, e->layout.recompute};
+    const layout l = as_trained((layout){model->mesh, e->layout.zero, e->layout.recompute}, run);
     runner r = {0};
     rank_memory breakdown;
     const moiety_status status = layout_plan_memory(&l, run, model, sharding, &r, &breakdown, err);
@@ -49,13 +69,14 @@ static moiety_status add_rank(estimate *e, const moiety_run *run, const local_mo
 
 static moiety_status add_step_costs(const moiety_plan *plan, estimate *variants, int count,
                                     const moiety_run *run, const shard_plan *sharding,
-                                    moiety_error *err)
+                                    muon_cost of_muon, moiety_error *err)
 {
     cost_model costs;
     const moiety_status status =
         cost_model_init(&costs, run, sharding, &plan->cluster, plan->pace, err);
+    costs.muon = of_muon;
     for (estimate *e = variants; !status && e < variants + count; e++)
-        e->step = estimate_step(&costs, e->layout);
+        e->step = estimate_step(&costs, as_trained(e->layout, run));
     cost_model_free(&costs);
     return status;
 }
@@ -77,6 +98,7 @@ static moiety_status add_mesh(moiety_plan *plan, const moiety_run *run, const pa
             (estimate){{m, variant % ZERO_STAGES, variant >= count - ZERO_STAGES}, .other = other};
 
     moiety_status status = MOIETY_OK;
+    muon_cost of_muon = {0};
     const stage_split split = split_layers(params, m.pp);
     for (int stage = 0; !status && stage < m.pp; stage++) {
         if (!is_bounding_stage(&params->spec, &split, stage)) continue;
@@ -87,8 +109,9 @@ static moiety_status add_mesh(moiety_plan *plan, const moiety_run *run, const pa
         if (!status) status = shard_plan_init(&sharding, params, m, err);
         for (int variant = 0; !status && variant < count; variant++)
             status = add_rank(&variants[variant], run, &model, &sharding, err);
-        if (!status && stage == 0)
-            status = add_step_costs(plan, variants, count, run, &sharding, err);
+        if (!status) status = add_muon_stage(&of_muon, run, &sharding, err);
+        if (!status && stage == m.pp - 1)
+            status = add_step_costs(plan, variants, count, run, &sharding, of_muon, err);
         shard_plan_free(&sharding);
         local_model_free(&model);
     }

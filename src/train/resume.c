@@ -106,6 +106,15 @@ static bool same_tensors_are_frozen(const moiety_trainer *t)
                : t->run->model.freeze.count == 0;
 }
 
+/* Two optimizers may have moments of one name, but not of one meaning or for the same tensors. */
+static bool can_use_saved_moments(const moiety_trainer *t)
+{
+    static const char key[] = "optimizer.name";
+    return same_tensors_are_frozen(t) &&
+           json_object_equal(json_object_object_get(source_record(t)->settings, key),
+                             json_object_object_get(t->config_fingerprint, key));
+}
+
 static moiety_status load_part(moiety_trainer *t, state_part part, const flat_buffer *into,
                                moiety_error *err)
 {
@@ -162,7 +171,7 @@ static moiety_status load_state(moiety_trainer *t, const json_object *settings, 
     for (state_part part = 0; !status && part < PART_COUNT; part++) {
         const flat_buffer *into = optimizer_part(&t->optimizer, part);
         if (!into) continue;
-        if (source_has(t, part) && (part_is_model(part) || same_tensors_are_frozen(t)))
+        if (source_has(t, part) && (part_is_model(part) || can_use_saved_moments(t)))
             status = load_part(t, part, into, err);
         else if (part == PART_EMA)
             optimizer_init_ema(&t->optimizer);

@@ -297,9 +297,14 @@ static moiety_status check_combinations(moiety_run *run, moiety_error *err)
         return REFUSE(err, "%s: optimizer.min_lr is %g, above optimizer.lr, %g; lower it",
                       run_key_location(run, "optimizer.min_lr"), run->optimizer.min_lr,
                       run->optimizer.lr);
-    if (run->optimizer.momentum != 0 && run->optimizer.name != OPTIMIZER_SGD)
-        return REFUSE(err, "%s: optimizer.momentum is for sgd; with adamw, set optimizer.betas",
+    if (run->optimizer.momentum != 0 && run->optimizer.name == OPTIMIZER_ADAMW)
+        return REFUSE(err,
+                      "%s: optimizer.momentum is for sgd and muon; with adamw, set optimizer.betas",
                       run_key_location(run, "optimizer.momentum"));
+    if (run->optimizer.name == OPTIMIZER_MUON && !run_has_key(run, "optimizer.momentum"))
+        run->optimizer.momentum = 0.95;
+    run->parallel.zero = max_i64(run->parallel.zero,
+                                 optimizer_least_zero_stage((optimizer_kind)run->optimizer.name));
     if (run->train.micro_batch == 0 || run->train.micro_batch > run->train.global_batch)
         run->train.micro_batch = run->train.global_batch;
     if (!run_has_key(run, "train.eval_every")) run->train.eval_every = run->output.save_every;

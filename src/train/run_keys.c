@@ -68,7 +68,7 @@ static const run_key keys[] = {
     {KEY(train.eval_every, KEY_INTEGER), 0, BILLION},
     {KEY(train.stop_at, KEY_INTEGER), 0, BILLION},
 
-    {KEY(optimizer.name, KEY_CHOICE), .choices = "adamw, sgd", AFFECTS_RESULT},
+    {KEY(optimizer.name, KEY_CHOICE), .choices = "adamw, sgd, muon", AFFECTS_RESULT},
     {KEY(optimizer.lr, KEY_NUMBER), 0, 1e30, .example = "3e-4", AFFECTS_RESULT},
     {KEY(optimizer.betas, KEY_PAIR), 0, BELOW_ONE, AFFECTS_RESULT},
     {KEY(optimizer.eps, KEY_NUMBER), 1e-30, 1e30, AFFECTS_RESULT},

@@ -9,7 +9,8 @@ optimizer_settings optimizer_settings_of(const moiety_run *run)
                                 .momentum = run->optimizer.momentum,
                                 .weight_decay = run->optimizer.weight_decay,
                                 .clip = run->optimizer.clip,
-                                .ema = run->optimizer.ema};
+                                .ema = run->optimizer.ema,
+                                .gpu = mode_of(run).gpu};
 }
 
 router_training router_training_of(const moiety_run *run, const model_spec *spec)

@@ -1,5 +1,5 @@
 /* Estimating a step's time from its multiply-adds, its traffic, and how the two overlap. Latency
- * and the optimizer's update are left out. */
+ * and the optimizer's update are left out, apart from Muon's GEMMs and all-to-alls. */
 #include "train/step_cost.h"
 
 #include "parallel/pipeline.h"
@@ -93,11 +93,13 @@ static void add_stage_time(step_cost *cost, const cost_model *model, const layou
         exposed(sending[FORWARD_WEIGHTS], gathers_once ? forward / rounds : forward, modules);
     const double reducing = exposed(sending[GRADIENTS] + sending[BACKWARD_WEIGHTS],
                                     reduces_once ? backward / rounds : backward, modules);
-    const double once = (gathers_once ? gathering : 0) + (reduces_once ? reducing : 0);
-    const double in_rounds = sending[BLOCKING] + gathering + reducing - once +
+    const double of_zero = (gathers_once ? gathering : 0) + (reduces_once ? reducing : 0);
+    const double once = of_zero + sending[OPTIMIZER_UPDATES];
+    const double in_rounds = sending[BLOCKING] + gathering + reducing - of_zero +
                              exposed(sending[EXPERT_ROWS], computing.experts, chunks);
     const double idle = (computing.all + in_rounds) / rounds * (m->pp - 1);
-    const double seconds = computing.all + in_rounds + idle + once;
+    const double orthogonalizing = 2 * model->muon.multiply_adds / model->pace.flops;
+    const double seconds = computing.all + in_rounds + idle + once + orthogonalizing;
     if (seconds <= cost->seconds) return;
     cost->seconds = seconds;
     cost->bubble = (m->pp - 1) / (rounds + m->pp - 1);
@@ -134,6 +136,9 @@ step_cost estimate_step(cost_model *model, layout l)
         l.mesh.rank = mesh_dense_dp_group(&l.mesh, stage).first;
         model->traffic[stage] = count_traffic(&l, model->run, &model->params->spec,
                                               &model->sizes[stage], model->pace.fill);
+        double *updates = model->traffic[stage].bytes[OPTIMIZER_UPDATES];
+        updates[DENSE_PEERS] = model->muon.sent_bytes[MUON_DENSE];
+        updates[EXPERT_PEERS] = model->muon.sent_bytes[MUON_EXPERTS];
         cost.sent = fmax(cost.sent, total_bytes(&model->traffic[stage]));
         add_stage_time(&cost, model, &l);
     }

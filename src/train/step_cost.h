@@ -18,6 +18,7 @@ typedef struct {
     const moiety_run *run;
     const param_table *params;
     run_pace pace;
+    muon_cost muon; /* The caller may set it to the most that Muon costs any stage. */
     mesh_placement placement;
     stage_sizes *sizes;    /* [pp] */
     rank_traffic *traffic; /* [pp]: scratch */

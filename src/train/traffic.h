@@ -29,6 +29,7 @@ typedef enum {
     GRADIENTS,
     EXPERT_ROWS,
     BLOCKING,
+    OPTIMIZER_UPDATES, /* Muon's, once a step. count_traffic leaves them out. */
     TRAFFIC_KINDS
 } traffic_kind;
 

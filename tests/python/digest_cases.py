@@ -93,6 +93,7 @@ RUNS = {family: {} for family in FAMILIES} | {
             "attention_dropout": 0.2,
         },
     },
+    "qwen3_next with muon": {"optimizer.name": "muon", "optimizer.ema": 0.5},
     "classifier": {
         **IMAGES,
         "model.stack": [

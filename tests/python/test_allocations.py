@@ -68,6 +68,7 @@ OVER_MXFP4 = 'model.config=null model.from=base model.freeze=["*down_proj"] data
 CASES = {
     "a first run": (1, 0, False, f"{TRAIN} train.steps=1"),
     "async save": (1, 0, False, f"{TRAIN} optimizer.ema=0.5"),
+    "Muon": (2, 1, False, f"{TRAIN} optimizer.name=muon parallel.ep=1 train.steps=1"),
     "resuming": (1, 0, True, TRAIN),
     "the first of two ranks": (2, 0, True, f"{TRAIN} parallel.ep=2"),
     "the second of two ranks": (2, 1, True, f"{TRAIN} parallel.ep=1 parallel.zero=3"),

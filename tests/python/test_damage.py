@@ -126,9 +126,9 @@ def test_a_checkpoint_renamed_to_another_step_counts_as_damaged():
 
 
 def test_a_newer_format_is_refused_but_not_treated_as_damage():
-    (NEWEST / "trainer.json").write_text(json.dumps({**record(), "format_version": 4}))
+    (NEWEST / "trainer.json").write_text(json.dumps({**record(), "format_version": 5}))
     before = digests("out")
-    refused("train", "run.yaml", saying=["format 4", "upgrade"])
+    refused("train", "run.yaml", saying=["format 5", "upgrade"])
     assert digests("out") == before
 
 

@@ -7,6 +7,7 @@ import reference
 import torch
 from compare import close
 from gpu import IS_REAL, PROGRAM, needs_cuda, train_alone, train_on_gpus
+from plain_muon import update_of
 from plain_stack import with_dropout
 from support import (
     FAMILIES,
@@ -106,6 +107,25 @@ def test_random_numbers_and_gradients_match_the_cpu(name):
         assert got.keys() == want.keys()
         for key in (key for key in want if isinstance(want[key], float)):
             assert got[key] == pytest.approx(want[key], rel=1e-4), key
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("precision", "tolerance", "transport"), [("fp32", 1e-4, "NCCL"), ("bf16", 0.15, "hosts")]
+)
+def test_muon_matches_float64_and_has_the_same_bits_on_two_ranks(precision, tolerance, transport):
+    """The direction of a first step is its momentum times 1.95."""
+    model = {**LARGE_INIT, "hidden_size": 40, "num_hidden_layers": 1, "num_local_experts": 3}
+    settings = {"model.config": model, "train.precision": precision, "train.steps": 1}
+    settings |= {"optimizer.name": "muon", "optimizer.lr": 0.5, "optimizer.weight_decay": 0}
+    train(settings, "output.dir=start", "train.steps=0", program=RELEASE)
+    train_alone(settings, "output.dir=alone")
+    start, end = tensors("start/latest"), tensors("alone/latest")
+    for name, momentum in tensors("alone/latest", MOMENTUM).items():
+        want = 0.5 * update_of(1.95 * momentum.double())
+        assert (start[name] - end[name] - want).norm() <= tolerance * want.norm(), name
+    train_on_gpus(2, transport, settings, "parallel={ep: 1, zero: 2}")
+    assert results() == results("alone")
 
 
 LAYOUTS = [

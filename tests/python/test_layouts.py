@@ -69,6 +69,8 @@ def draw_case(seed):
         "router.balance": ["layer", "pooled", "none"][seed % 3],
         "router.balance_weight": 0.1,
     }
+    if seed % 9 in (1, 4, 6):
+        settings["optimizer.name"] = "muon"
     settings["train.micro_batch"] = min(
         settings["train.micro_batch"], settings["train.global_batch"]
     )

@@ -27,6 +27,7 @@ from support import (
 from sweeps import sweep
 
 OPTIMIZERS = [{}, {"optimizer.name": "sgd"}, {"optimizer.name": "sgd", "optimizer.momentum": 0.9}]
+OPTIMIZERS += [{"optimizer.name": "muon"}] * 2
 
 
 def draw_layout(draw, model):
@@ -38,7 +39,7 @@ def draw_layout(draw, model):
     return ranks, {"ep": ep, "pp": pp, "zero": draw.randrange(4), "recompute": draw.random() < 0.3}
 
 
-@sweep("seed", range(12), quick=[0, 2])
+@sweep("seed", range(12), quick=[0, 2, 3])
 def test_stopping_and_resuming_through_drawn_layouts(seed):
     draw = random.Random(seed)
     model = {
@@ -59,7 +60,7 @@ def test_stopping_and_resuming_through_drawn_layouts(seed):
         "train.eval_every": 2,
         "optimizer.warmup": 3,
         "optimizer.ema": [0.9, 0, 0.5, 0.99][seed % 4],
-        **OPTIMIZERS[seed % 3],
+        **OPTIMIZERS[seed % 5],
     }
     train(settings, "output.dir=unbroken", program=RELEASE)
     jobs = [(stop, *draw_layout(draw, model)) for stop in [*sorted(draw.sample(range(1, 9), 3)), 0]]

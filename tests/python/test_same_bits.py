@@ -31,6 +31,7 @@ def draw_run(seed):
         "train.micro_batch": draw.randint(1, 4),
         "train.seed": seed,
         "router.balance": draw.choice(["layer", "pooled", "none"]),
+        "optimizer.name": "muon" if seed == 3 else "adamw",
     }
 
 

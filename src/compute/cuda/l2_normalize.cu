@@ -1,4 +1,4 @@
-/* L2 normalisation of rows, for the cosine router. */
+/* L2 normalisation of rows, for the cosine router, and of whole matrices, for Muon. */
 #include "compute/cuda/warps.cuh"
 
 namespace on_gpu
@@ -39,6 +39,32 @@ void l2_normalize_backward(device *dev, tensor dx, float *dlog_length, tensor dy
             tensor_row(dx, row)[i] = fmaf(from[i], away, d[i]) * (target / length);
         if (log_length && lane() == 0)
             dlog_length[row] = *log_length > MAX_LOG_LENGTH ? 0 : target * projection;
+    });
+}
+
+/* `work` first holds each row's sum of squares. Then a matrix's first entry holds its factor. */
+void normalize_matrices(device *dev, tensor x, int64_t count, float *work, float eps)
+{
+    if (x.rows == 0) return;
+    const int64_t rows = x.rows / count;
+    for_each_by_warp(dev, x.rows, 1, [=] __device__(int64_t row, int64_t) {
+        const float squares = warp_dot(tensor_row(x, row), tensor_row(x, row), x.cols);
+        if (lane() == 0) work[row] = squares;
+    });
+    for_each_by_warp(dev, count, 1, [=] __device__(int64_t matrix, int64_t) {
+        float *own = work + matrix * rows;
+        double squares = 0;
+        for (int64_t i = lane(); i < rows; i += WARP) squares += own[i];
+        const float norm = sqrtf(warp_reduce<sum_op>(static_cast<float>(squares)));
+        if (lane() == 0) own[0] = 1 / (norm < eps ? eps : norm);
+    });
+    for_each_vec<4>(dev, x.rows, x.cols, [=] __device__(int64_t row, int64_t col) {
+        const float factor = work[row - row % rows];
+        const vec<4> before = load<4>(x, row, col);
+        store(x, row, col, make_vec<4>([&](int i) {
+                  const float y = before.at[i] * factor;
+                  return fabsf(y) < TINY_NORMALIZED ? 0 : y;
+              }));
     });
 }
 

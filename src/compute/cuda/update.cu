@@ -130,6 +130,24 @@ void sgd(device *dev, update_range r, const sgd_rule *given)
     });
 }
 
+void nesterov(device *dev, update_range r, const nesterov_rule *given)
+{
+    const nesterov_rule rule = *given;
+    for_each_vec<4>(dev, 1, r.count, [=] __device__(int64_t, int64_t at) {
+        const int64_t left = r.count - at;
+        vec<4> average = load<4>(r.exp_avg + at, left);
+        vec<4> g = load_and_clear_gradient(grad_buffer_from(r.sums, at), left, rule.grad_scale);
+        UNROLLED
+        for (int i = 0; i < 4; i++) {
+            const float term = g.at[i] * rule.one_minus_momentum;
+            average.at[i] = flush_tiny(fmaf(average.at[i], rule.momentum, term));
+            g.at[i] = fmaf(average.at[i], rule.momentum, term);
+        }
+        store(r.exp_avg + at, left, average);
+        store(r.value + at, left, g);
+    });
+}
+
 void ema_update(device *dev, float *ema, const float *value, int64_t count, float rate)
 {
     for_each_vec<4>(dev, 1, count, [=] __device__(int64_t, int64_t at) {

@@ -43,6 +43,8 @@ const test tests[] = {
     {"shift_indices", test_shift_indices, 1},
     {"sum_squares", test_sum_squares, 1},
     {"adamw, sgd, ema_update", test_optimizers, 3},
+    {"nesterov", test_nesterov, 1},
+    {"normalize_matrices", test_normalize_matrices, 1},
     {"gated_delta_rule, gated_delta_rule_backward", test_delta_rule, 2},
     {"moving memory", test_memory, 0},
     {"training a whole model", test_training, 0, true},

@@ -107,6 +107,8 @@ void test_add_grads(trial *t);
 void test_shift_indices(trial *t);
 void test_sum_squares(trial *t);
 void test_optimizers(trial *t);
+void test_nesterov(trial *t);
+void test_normalize_matrices(trial *t);
 void test_delta_rule(trial *t);
 void test_memory(trial *t);
 void test_training(trial *t);

@@ -196,3 +196,56 @@ void test_optimizers(trial *t)
     }
     check_rounded_once(t);
 }
+
+void test_nesterov(trial *t)
+{
+    for (size_t c = 0; c < 2 * COUNT_OF(cases); c++) {
+        const int64_t count = cases[c / 2].count;
+        const double deviation = cases[c / 2].deviation;
+        start_case(t, cases[c / 2].label);
+        const tensor direction = blank(t, 1, count), buffer = normal(t, 1, count, deviation);
+        const update_range r = {direction.data, buffer.data, NULL,
+                                random_sums(t, count, deviation, c % 2), count};
+        double *want = doubles(t, count), *want_buffer = doubles(t, count);
+        for (int64_t i = 0; i < count; i++) {
+            const double g = 0.5 * value_of(r.sums, i);
+            want_buffer[i] = 0.875 * buffer.data[i] + 0.125 * g;
+            want[i] = 0.875 * want_buffer[i] + 0.125 * g;
+        }
+        RUN(t, nesterov, r, &(nesterov_rule){0.5F, 0.875F, 0.125F});
+        expect_close(t, "direction", direction, want, 3e-7);
+        expect_close(t, "momentum", buffer, want_buffer, 3e-7);
+        expect_cleared(t, r);
+    }
+}
+
+void test_normalize_matrices(trial *t)
+{
+    static const struct {
+        const char *label;
+        int64_t count, rows, cols;
+        double deviation;
+    } stacks[] = {{"no matrix", 0, 3, 5, 1},           {"single elements", 3, 1, 1, 1},
+                  {"tall", 3, 701, 19, 1e-3},          {"wide", 2, 37, 1043, 1e15},
+                  {"a norm below eps", 2, 7, 9, 1e-9}, {"zeros", 2, 5, 17, 0}};
+    for (size_t c = 0; c < COUNT_OF(stacks); c++) {
+        start_case(t, stacks[c].label);
+        const int64_t count = stacks[c].count, rows = stacks[c].rows, cols = stacks[c].cols;
+        const tensor x = normal(t, count * rows, cols, stacks[c].deviation);
+        const int64_t size = rows * cols;
+        double *want = doubles(t, count * size);
+        for (int64_t first = 0; first < count * size; first += size) {
+            double squares = 0;
+            for (int64_t i = first; i < first + size; i++)
+                squares += pow(AT(x, i / cols, i % cols), 2);
+            for (int64_t i = first; i < first + size; i++)
+                want[i] = AT(x, i / cols, i % cols) / fmax(sqrt(squares), 1e-7);
+        }
+        RUN(t, normalize_matrices, x, count, room(t, x.rows, sizeof(float)), 1e-7F);
+        expect_close(t, "normalized", x, want, 3e-7);
+    }
+    start_case(t, "tiny results");
+    const tensor x = normal(t, 3, 21, 1e-20);
+    RUN(t, normalize_matrices, x, 1, room(t, x.rows, sizeof(float)), 1e-7F);
+    expect_close(t, "not flushed to zero", x, doubles(t, x.rows * x.cols), 0);
+}

@@ -1,4 +1,4 @@
-/* L2 normalisation of rows, for the cosine router. */
+/* L2 normalisation of rows, for the cosine router, and of whole matrices, for Muon. */
 #include "base/pinned_math.h"
 #include "compute/cpu/kernels/kernels.h"
 #include "compute/cpu/kernels/row.h"
@@ -60,4 +60,57 @@ void ISA(l2_normalize_backward)(device *dev, tensor dx, float *dlog_length, tens
 {
     const normalize_job job = {dx, x, dy, log_length, dlog_length};
     parallel_for(dev, backward_rows, &job, x.rows, row_grain(x.cols));
+}
+
+/* `work` first holds each row's sum of squares. Then a matrix's first entry holds its factor. */
+typedef struct {
+    tensor x;
+    int64_t rows; /* of one matrix */
+    float *work;
+    float eps;
+} matrices_job;
+
+static void square_rows(const void *job, int64_t begin, int64_t end, void *scratch)
+{
+    (void)scratch;
+    const matrices_job *j = job;
+    for (int64_t row = begin; row < end; row++)
+        j->work[row] = row_dot(tensor_row(j->x, row), tensor_row(j->x, row), j->x.cols);
+}
+
+static void find_factors(const void *job, int64_t begin, int64_t end, void *scratch)
+{
+    (void)scratch;
+    const matrices_job *j = job;
+    for (float *rows = j->work + begin * j->rows; begin < end; begin++, rows += j->rows) {
+        double squares = 0;
+        for (int64_t i = 0; i < j->rows; i++) squares += rows[i];
+        rows[0] = (float)(1 / fmax(sqrt(squares), j->eps));
+    }
+}
+
+static void divide_rows(const void *job, int64_t begin, int64_t end, void *scratch)
+{
+    (void)scratch;
+    const matrices_job *j = job;
+    for (int64_t row = begin; row < end; row++) {
+        const vec factor = vec_splat(j->work[row - row % j->rows]);
+        float *x = tensor_row(j->x, row);
+        for (int64_t i = 0; i < j->x.cols; i += LANES) {
+            const vec y = vec_mul(vec_load_n(x + i, j->x.cols - i), factor);
+            vec_store_n(
+                x + i,
+                vec_if_less(vec_peak(vec_zero(), y), vec_splat(TINY_NORMALIZED), vec_zero(), y),
+                j->x.cols - i);
+        }
+    }
+}
+
+void ISA(normalize_matrices)(device *dev, tensor x, int64_t count, float *work, float eps)
+{
+    if (x.rows == 0) return;
+    const matrices_job job = {x, x.rows / count, work, eps};
+    parallel_for(dev, square_rows, &job, x.rows, row_grain(x.cols));
+    parallel_for(dev, find_factors, &job, count, row_grain(job.rows));
+    parallel_for(dev, divide_rows, &job, x.rows, row_grain(x.cols));
 }

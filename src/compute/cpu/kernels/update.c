@@ -153,6 +153,28 @@ void ISA(sgd)(device *dev, update_range range, const sgd_rule *rule)
     parallel_for(dev, sgd_range, &(update_job){range, rule}, range.count, GRAIN);
 }
 
+static void nesterov_range(const void *job, int64_t begin, int64_t end, void *scratch)
+{
+    (void)scratch;
+    const update_range r = ((const update_job *)job)->range;
+    const nesterov_rule rule = *(const nesterov_rule *)((const update_job *)job)->rule;
+    const vec momentum = vec_splat(rule.momentum);
+    for (int64_t i = begin; i < end; i += LANES) {
+        const int64_t left = end - i;
+        const vec g = vec_mul(load_gradient(r.sums, i, left), vec_splat(rule.grad_scale));
+        const vec term = vec_mul(g, vec_splat(rule.one_minus_momentum));
+        const vec average = flush_tiny(vec_fma(vec_load_n(r.exp_avg + i, left), momentum, term));
+        vec_store_n(r.exp_avg + i, average, left);
+        vec_store_n(r.value + i, vec_fma(average, momentum, term), left);
+    }
+    memset(grad_buffer_from(r.sums, begin).data, 0, grad_buffer_bytes(r.sums, end - begin));
+}
+
+void ISA(nesterov)(device *dev, update_range range, const nesterov_rule *rule)
+{
+    parallel_for(dev, nesterov_range, &(update_job){range, rule}, range.count, GRAIN);
+}
+
 typedef struct {
     float *ema;
     const float *value;
