@@ -74,6 +74,14 @@ target_link_libraries(quantize PRIVATE moiety_static)
 
 add_library(faults MODULE faults.c)
 
+if(TARGET moiety_openmpi)
+  find_package(Threads REQUIRED) # among the libraries of the MPI module
+  add_library(count_mpi_calls MODULE count_mpi_calls.c)
+  target_include_directories(count_mpi_calls SYSTEM PRIVATE
+                             $<TARGET_PROPERTY:moiety_openmpi,INCLUDE_DIRECTORIES>)
+  target_link_libraries(count_mpi_calls PRIVATE $<TARGET_PROPERTY:moiety_openmpi,LINK_LIBRARIES>)
+endif()
+
 if(MOIETY_SANITIZE)
   add_executable(fail_allocation fail_allocation.c)
 else()

@@ -2,12 +2,12 @@
 
 import json
 import resource
-from pathlib import Path
 
 import pytest
 import reference
 import torch
 from launch import train_on
+from mpi_counts import bytes_by_peer, calls_and_bytes
 from support import ODD_MODEL, RELEASE, metrics, moiety, refused, tensors, train, write_run
 from sweeps import sweep
 
@@ -73,17 +73,6 @@ def test_the_recommended_overrides_are_accepted_by_train():
     assert "No layout fits" in moiety("plan", "run.yaml", "--ranks=4", "--memory=1MB").stdout
 
 
-def bytes_sent(ranks, settings, *overrides):
-    """Yields the bytes that each rank sends to the others, as Open MPI's monitoring counts them."""
-    monitoring = {"enable": "1", "enable_output": "3", "filename": "sent"}
-    env = {f"OMPI_MCA_pml_monitoring_{name}": value for name, value in monitoring.items()}
-    env["OMPI_MCA_pml"] = "ob1,monitoring"
-    train_on(ranks, settings, *overrides, program=RELEASE, env=env)
-    for rank in range(ranks):
-        rows = [line.split() for line in Path(f"sent.{rank}.prof").read_text().splitlines()]
-        yield sum(int(row[3]) for row in rows if row[:1] == ["E"] and row[1] != row[2])
-
-
 # Every token goes to every expert, so that routing is as balanced as the plan assumes.
 BALANCED = {"num_local_experts": 4, "num_experts_per_tok": 4, "tie_word_embeddings": True}
 
@@ -91,17 +80,12 @@ BALANCED = {"num_local_experts": 4, "num_experts_per_tok": 4, "tie_word_embeddin
 def assert_traffic_is_as_planned(settings, layout):
     settings = {**settings, "train.global_batch": 16}
     planned = find(plan(settings, "--ranks=4")["layouts"], **layout)["sent"]
-    one, two = (
-        list(bytes_sent(4, settings, f"parallel={layout}", f"train.steps={n}", f"output.dir=o{n}"))
-        for n in (1, 2)
-    )
-    assert planned == pytest.approx(max(b - a for a, b in zip(one, two, strict=True)), rel=0.03)
+    assert planned == pytest.approx(calls_and_bytes(4, settings, layout)[1], rel=0.03)
 
 
 @pytest.mark.parametrize(
     "layout",
     [
-        {"ep": 1, "pp": 1, "zero": 0, "recompute": False},
         {"ep": 4, "pp": 1, "zero": 1, "recompute": True},
         {"ep": 1, "pp": 2, "zero": 2, "recompute": False},
         {"ep": 2, "pp": 1, "zero": 3, "recompute": False},
@@ -110,6 +94,30 @@ def assert_traffic_is_as_planned(settings, layout):
 )
 def test_traffic_agrees_with_what_mpi_counts(layout):
     assert_traffic_is_as_planned({"model.config": {**ODD_MODEL, **BALANCED}}, layout)
+
+
+@sweep("pp", [1, 2], quick=[2])
+def test_traffic_agrees_with_the_bytes_that_mpi_moves(pp):
+    settings = {"model.config": {**ODD_MODEL, **BALANCED}, "train.global_batch": 16}
+    layout = {"ep": 3 - pp, "pp": pp, "zero": 0}
+    planned = find(plan(settings, "--ranks=4", "--ranks-per-node=2")["layouts"], **layout)
+    sent = bytes_by_peer(4, settings, layout)
+    assert planned["sent"] == pytest.approx(sent.sum(axis=1).max(), rel=0.03)
+    if pp == 2:  # Only the pipeline's messages and the tied embedding's gradient cross.
+        assert planned["network"] == pytest.approx(sent[:2, 2:].sum(), rel=0.03)
+
+
+def test_the_rows_that_cross_the_network_are_as_planned():
+    """A token's rows go to their experts one by one. However uneven the routing is, the two nodes'
+    tokens route alike, so half of all rows cross."""
+    model = {**ODD_MODEL, "num_local_experts": 8}
+    settings = {"model.config": model, "model.freeze": ["*proj*", "*moe*", "*head*", "*embed*"]}
+    settings |= {"train.global_batch": 64, "data.seq_len": 100}
+    layout = {"ep": 4, "pp": 1, "zero": 0, "recompute": True}
+    planned = find(plan(settings, "--ranks=4", "--ranks-per-node=2")["layouts"], **layout)
+    sent = bytes_by_peer(4, settings, layout)
+    crossing = sent[:2, 2:].sum() + sent[2:, :2].sum()
+    assert planned["network_total"] == pytest.approx(crossing, rel=0.03)
 
 
 def test_rows_travel_in_bf16_in_that_precision():
