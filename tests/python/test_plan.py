@@ -43,8 +43,11 @@ def test_mixtral_on_80_ranks_needs_neither_memory_nor_data():
     assert len(found) == 8 * len(meshes)
 
     unsharded, sharded = (find(found, ep=1, pp=1, zero=zero) for zero in (0, 1))
-    assert unsharded["weights"] == 4 * MIXTRAL_PARAMETERS
-    assert unsharded["optimizer"] == 8 * MIXTRAL_PARAMETERS
+    alone = plan(MIXTRAL, "--ranks=1", "--tflops=1", program=RELEASE)["layouts"][0]
+    assert alone["weights"] == 4 * MIXTRAL_PARAMETERS
+    # Each of the 66 buckets is padded to 80 equal shards of whole blocks.
+    assert 0 <= unsharded["weights"] - alone["weights"] < 66 * 80 * 1024 * 4
+    assert unsharded["optimizer"] == 2 * unsharded["weights"]
     assert sharded["optimizer"] == pytest.approx(unsharded["optimizer"] / 80, rel=1e-3)
     assert unsharded["worst_routing"] == unsharded["bubble"] == 0
 
