@@ -61,6 +61,11 @@ static stored_tensor describe(const tensor_set *set, int64_t index, tensor_name 
     return t;
 }
 
+static bool is_interleaved(const adapter_tensors *s, adapter_tensor stored)
+{
+    return stored.is_fused && table_of(s)->entries[stored.entries.begin].decl->factor == FACTOR_B;
+}
+
 /* Element i of expert e's B, with its parts stacked, is element i * E + e of the fused tensor. */
 static void gather_interleaved(const adapter_tensors *s, const param_decl *decl, range elements,
                                int rank, float *to)
@@ -88,11 +93,23 @@ static moiety_status gather(const tensor_set *set, int64_t index, range bytes, i
     const adapter_tensor stored = s->tensors[index];
     const param_decl *decl = table_of(s)->entries[stored.entries.begin].decl;
     const range elements = elements_in(bytes, DTYPE_F32);
-    if (decl->factor == FACTOR_B && stored.is_fused)
+    if (is_interleaved(s, stored))
         gather_interleaved(s, decl, elements, rank, to);
     else
         flat_buffer_gather_to(s->buffer, stored.entries.begin, elements, rank, to);
     return MOIETY_OK;
+}
+
+/* Each expert's elements are spread over the whole of an interleaved tensor. */
+static range sent_bytes(const tensor_set *set, int64_t index, int rank)
+{
+    const adapter_tensors *s = set->source;
+    const adapter_tensor stored = s->tensors[index];
+    const param_info *first = &table_of(s)->entries[stored.entries.begin];
+    range elements = flat_buffer_sent_to(s->buffer, stored.entries, rank);
+    if (elements.count && is_interleaved(s, stored))
+        elements = (range){0, stored.entries.count * param_size(first)};
+    return bytes_of(elements, DTYPE_F32);
 }
 
 static bool has_copy(const param_table *t, int64_t index, bool fuses)
@@ -110,8 +127,11 @@ moiety_status adapter_tensors_as_set(adapter_tensors *source, const flat_buffer 
     const param_table *t = buffer->plan->params;
     *source = (adapter_tensors){buffer, malloc(2 * (size_t)t->count * sizeof *source->tensors),
                                 calloc(CHUNK_FLOATS, sizeof *source->chunk)};
-    *set = (tensor_set){
-        .stem = part_stem(part, true), .source = source, .describe = describe, .gather = gather};
+    *set = (tensor_set){.stem = part_stem(part, true),
+                        .source = source,
+                        .describe = describe,
+                        .gather = gather,
+                        .sent_bytes = sent_bytes};
     if (!source->tensors || !source->chunk) return FAIL_MEMORY(err);
     const bool fuses = adapter_fuses_experts(t);
     for (range entries = {0}; range_end(entries) < t->count;) {

@@ -252,6 +252,14 @@ static moiety_status gather(const tensor_set *set, int64_t index, range bytes, i
     return writer == s->rank ? carried_read(s->carried, index, bytes, to, &s->sum, err) : MOIETY_OK;
 }
 
+static range sent_bytes(const tensor_set *set, int64_t index, int writer)
+{
+    const carrying_set *s = set->source;
+    return index < set->carried_count
+               ? (range){0}
+               : s->rest.sent_bytes(&s->rest, index - set->carried_count, writer);
+}
+
 void carried_prepend(tensor_set *set, carrying_set *source, const carried_tensors *c, int rank)
 {
     if (!c) return;
@@ -259,6 +267,7 @@ void carried_prepend(tensor_set *set, carrying_set *source, const carried_tensor
     set->source = source;
     set->describe = describe;
     set->gather = gather;
+    set->sent_bytes = sent_bytes;
     set->carried_count = c->count;
     set->count += c->count;
     set->frozen_count += c->count;

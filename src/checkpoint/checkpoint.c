@@ -70,6 +70,15 @@ static moiety_status gather(const tensor_set *set, int64_t index, range bytes, i
     return MOIETY_OK;
 }
 
+static range sent_bytes(const tensor_set *set, int64_t index, int rank)
+{
+    const saved_buffer *s = set->source;
+    const param_table *params = s->buffer->plan->params;
+    const int64_t entry = s->entries[index];
+    return bytes_of(flat_buffer_sent_to(s->buffer, params_saved_with(params, entry), rank),
+                    params->entries[entry].saved_type);
+}
+
 static void add_tensors(tensor_set *set, saved_buffer *s, bool frozen, bool fp32)
 {
     const param_table *params = s->buffer->plan->params;
@@ -84,8 +93,11 @@ static void add_tensors(tensor_set *set, saved_buffer *s, bool frozen, bool fp32
 /* Frozen fp32 tensors precede frozen 16-bit tensors, so that every tensor is aligned. */
 static tensor_set as_tensor_set(saved_buffer *s, state_part part)
 {
-    tensor_set set = {
-        .stem = state_part_names(part).stem, .source = s, .describe = describe, .gather = gather};
+    tensor_set set = {.stem = state_part_names(part).stem,
+                      .source = s,
+                      .describe = describe,
+                      .gather = gather,
+                      .sent_bytes = sent_bytes};
     add_tensors(&set, s, true, true);
     add_tensors(&set, s, true, false);
     set.frozen_count = set.count;

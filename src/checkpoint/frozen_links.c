@@ -9,7 +9,7 @@
 #include <string.h>
 #include <unistd.h>
 
-/* All members are 64-bit integers, so that comm_sum can broadcast the struct. */
+/* All members are 64-bit integers, so that comm_sum can gather the structs. */
 typedef struct {
     file_checksum checksum; /* zeros if the file was not linked */
     int64_t source_is_damaged;
@@ -73,24 +73,24 @@ static moiety_status link_wave(moiety_comm *world, const char *folder, tensor_fi
                                moiety_error *err)
 {
     const int rank = moiety_comm_rank(world);
-    const link_result local =
-        rank < count ? try_link(folder, &files[rank], previous) : (link_result){0};
-    moiety_status status = MOIETY_OK;
+    link_result *results = calloc((size_t)count, sizeof *results);
+    moiety_status status = moiety_comm_agree(world, results ? MOIETY_OK : FAIL_MEMORY(err), err);
+    if (status || !results) {
+        free(results);
+        return status;
+    }
+    if (rank < count) results[rank] = try_link(folder, &files[rank], previous);
+    comm_sum(world, results, (size_t)count * sizeof *results,
+             "the linking of a checkpoint's frozen files");
     for (int64_t i = 0; i < count; i++) {
-        link_result result = i == rank ? local : (link_result){0};
-        comm_sum(world, &result, sizeof result, "the linking of a checkpoint's frozen files");
-        files[i].checksum = result.checksum;
-        files[i].is_linked = result.checksum.bytes > 0;
+        files[i].checksum = results[i].checksum;
+        files[i].is_linked = results[i].checksum.bytes > 0;
         const bool is_ema = source_name(&files[i]) != files[i].name;
-        if (!status && rank == 0 && result.source_is_damaged && !is_ema)
+        if (!status && rank == 0 && results[i].source_is_damaged && !is_ema)
             status = note_damage(&files[i], previous, notes, err);
     }
+    free(results);
     return moiety_comm_agree(world, status, err);
-}
-
-static bool is_frozen(const tensor_file *f)
-{
-    return f->tensors.begin < f->set->frozen_count;
 }
 
 moiety_status link_frozen_files(moiety_comm *world, const char *folder, tensor_file_list files,
@@ -101,7 +101,7 @@ moiety_status link_frozen_files(moiety_comm *world, const char *folder, tensor_f
     for (int64_t first = 0; !status && previous->manifest && first < files.count;) {
         int64_t count = 0;
         while (count < moiety_comm_size(world) && first + count < files.count &&
-               is_frozen(&files.at[first + count]))
+               file_is_frozen(&files.at[first + count]))
             count++;
         if (count) status = link_wave(world, folder, &files.at[first], count, previous, notes, err);
         first += max_i64(count, 1);

@@ -39,7 +39,10 @@ moiety_status snapshot_reserve(snapshot *s, moiety_comm *world, int64_t files, i
 {
     const size_t capacity = (size_t)max_i64(bytes, 1);
     double new_on_host = s->capacity < capacity ? (double)capacity : 0;
-    const moiety_status status = world ? host_total(world, &new_on_host, err) : MOIETY_OK;
+    int64_t growing_ranks = s->capacity < capacity;
+    comm_sum(world, &growing_ranks, sizeof growing_ranks, "the memory check for a snapshot");
+    const moiety_status status =
+        world && growing_ranks ? host_total(world, &new_on_host, err) : MOIETY_OK;
     if (status) return status;
     int64_t failed_ranks =
         2 * new_on_host > machine_shared_memory() || !allocate(s, files, capacity);

@@ -31,35 +31,35 @@ static range fill_file(const tensor_set *set, int64_t first, int64_t shard_bytes
     return (range){first, end - first};
 }
 
-static int count_files(const tensor_set *set, int64_t shard_bytes)
+static void name_files(tensor_file *files, int count)
 {
-    int count = 1;
-    for (range r = fill_file(set, 0, shard_bytes); range_end(r) < set->count; count++)
-        r = fill_file(set, range_end(r), shard_bytes);
-    return count;
+    for (tensor_file *f = files; f < files + count; f++) {
+        f->number = (int)(f - files) + 1;
+        f->files_in_set = count;
+        if (count == 1)
+            snprintf(f->name, sizeof f->name, "%s.safetensors", f->set->stem);
+        else
+            snprintf(f->name, sizeof f->name, "%s-%05d-of-%05d.safetensors", f->set->stem,
+                     f->number, count);
+    }
 }
 
 moiety_status tensor_files_add(tensor_file_list *files, const tensor_set *set, int64_t shard_bytes,
                                moiety_error *err)
 {
-    const int count = count_files(set, shard_bytes);
-    tensor_file *grown = realloc(files->at, (size_t)(files->count + count) * sizeof *grown);
-    if (!grown) return FAIL_MEMORY(err);
-    files->at = grown;
-    int64_t first = 0;
-    for (int number = 1; number <= count; number++) {
-        tensor_file *f = &files->at[files->count++];
-        *f = (tensor_file){.set = set,
-                           .tensors = fill_file(set, first, shard_bytes),
-                           .number = number,
-                           .files_in_set = count};
-        if (count == 1)
-            snprintf(f->name, sizeof f->name, "%s.safetensors", set->stem);
-        else
-            snprintf(f->name, sizeof f->name, "%s-%05d-of-%05d.safetensors", set->stem, number,
-                     count);
-        first = range_end(f->tensors);
-    }
+    const int64_t first_file = files->count;
+    range tensors = {0};
+    do {
+        if (files->count == files->capacity) {
+            const int64_t capacity = 2 * files->capacity + 8;
+            tensor_file *grown = realloc(files->at, (size_t)capacity * sizeof *grown);
+            if (!grown) return FAIL_MEMORY(err);
+            *files = (tensor_file_list){grown, files->count, capacity};
+        }
+        tensors = fill_file(set, range_end(tensors), shard_bytes);
+        files->at[files->count++] = (tensor_file){.set = set, .tensors = tensors};
+    } while (range_end(tensors) < set->count);
+    name_files(files->at + first_file, (int)(files->count - first_file));
     return MOIETY_OK;
 }
 

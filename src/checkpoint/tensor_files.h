@@ -15,11 +15,15 @@ struct tensor_set {
     /* Returns the name, dtype and shape of a tensor. The returned name may point into `name`. */
     stored_tensor (*describe)(const tensor_set *set, int64_t index, tensor_name *name);
     /* Starts gathering a range of a tensor's bytes into `to` on the rank `writer`. The bytes must
-     * be there after the next comm_complete. All ranks call it in the same order. The range holds
-     * whole elements, and at most WRITER_CHUNK bytes. The writer transposes a tensor that is
-     * described as `transposed`. */
+     * be there after the next comm_complete. The writer calls it, and so does every rank for which
+     * `sent_bytes` overlaps the range, all in the same order. The range holds whole elements, and
+     * at most WRITER_CHUNK bytes. The writer transposes a tensor that is described as `transposed`.
+     */
     moiety_status (*gather)(const tensor_set *set, int64_t index, range bytes, int writer, void *to,
                             moiety_error *err);
+    /* Returns a range of a tensor's bytes that contains all those that this rank sends to `writer`,
+     * which is another rank. A set that only a single process writes may leave it NULL. */
+    range (*sent_bytes)(const tensor_set *set, int64_t index, int writer);
     /* The number of frozen weights. They come first, and share no file with the other tensors. */
     int64_t frozen_count;
     int64_t carried_count; /* The first of those are carried tensors, in files of their own too. */
@@ -32,6 +36,12 @@ static inline range elements_in(range bytes, dtype type)
     return (range){bytes.begin / size, bytes.count / size};
 }
 
+static inline range bytes_of(range elements, dtype type)
+{
+    const int64_t size = (int64_t)dtype_size(type);
+    return (range){elements.begin * size, elements.count * size};
+}
+
 typedef struct {
     const tensor_set *set;
     range tensors;
@@ -41,9 +51,14 @@ typedef struct {
     file_checksum checksum;   /* valid once the file is written or linked */
 } tensor_file;
 
+static inline bool file_is_frozen(const tensor_file *f)
+{
+    return f->tensors.begin < f->set->frozen_count;
+}
+
 typedef struct {
     tensor_file *at; /* the files of one set are consecutive */
-    int64_t count;
+    int64_t count, capacity;
 } tensor_file_list;
 
 /* Adds a set's files: `<stem>.safetensors`, or numbered ones of at most `shard_bytes`. A larger

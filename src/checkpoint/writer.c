@@ -2,6 +2,9 @@
  *
  * Files are written in waves, and in a wave each rank writes one file. In each round of a wave,
  * every rank gathers the next chunk of its file from the ranks that own the shards, and writes it.
+ * A rank follows only its own file and the files to which it sends something. All ranks post their
+ * messages in the order of round, file and offset, so none waits for a message that comes later.
+ *
  * A rank whose write has failed keeps receiving, so that no other rank blocks. Files are synced
  * only after many waves, so that the disk writes the earlier files while the later ones are
  * gathered. */
@@ -17,46 +20,70 @@
 
 enum { MAX_ELEMENT_BYTES = 8, ROUNDS_BEFORE_WRITEBACK = 8, WAVES_BEFORE_SYNC = 32 };
 
-/* A file that has to be written, and the position up to which it has been gathered. */
+/* A file that this rank writes or sends to, and the position up to which it has been gathered. */
 typedef struct {
-    tensor_file *file;
+    const tensor_file *file;
+    int rank; /* the file's writer */
     int64_t tensor;
     stored_tensor stored; /* describes `tensor`, but has no name */
     range bytes_left;     /* the bytes of `tensor` that are not gathered yet */
-} pending_file;
+    range involved;       /* contains the bytes of `tensor` that this rank sends or writes */
+} file_cursor;
 
 typedef struct {
     moiety_comm *world;
     const char *folder;
     tensor_file_list files;
-    pending_file *pending;    /* file i is written by rank i % ranks */
+    tensor_file **pending;    /* the files to write; file i is written by rank i % ranks */
     file_checksum *checksums; /* one for each pending file */
     int64_t pending_count;
+    file_cursor *cursors; /* of the current wave */
+    int cursor_count;
     char *chunk;
     char *matrix;       /* one matrix of the transposed tensor that this rank is writing, if any */
     snapshot *snapshot; /* if set, the files go here instead of to disk */
 } writer;
 
-static pending_file at_tensor(tensor_file *f, int64_t index)
+static bool is_writer(const writer *w, const file_cursor *p)
 {
-    tensor_name name;
-    stored_tensor t =
-        index < f->set->count ? f->set->describe(f->set, index, &name) : (stored_tensor){0};
-    t.name = NULL;
-    return (pending_file){f, index, t, {0, t.bytes}};
+    return p->rank == moiety_comm_rank(w->world);
 }
 
-static int64_t largest_transposed_matrix(const tensor_set *sets, int set_count)
+static bool is_gathered(const file_cursor *p)
 {
-    int64_t bytes = 0;
-    for (const tensor_set *set = sets; set < sets + set_count; set++) {
-        for (int64_t i = 0; i < set->count; i++) {
-            tensor_name name;
-            const stored_tensor t = set->describe(set, i, &name);
-            if (t.transposed && t.bytes) bytes = max_i64(bytes, t.bytes / t.shape.length[0]);
-        }
+    return p->tensor == range_end(p->file->tensors);
+}
+
+static void move_to_tensor(const writer *w, file_cursor *p, int64_t index)
+{
+    const tensor_set *set = p->file->set;
+    p->tensor = index;
+    if (is_gathered(p)) return;
+    tensor_name name;
+    p->stored = set->describe(set, index, &name);
+    p->stored.name = NULL;
+    p->bytes_left = (range){0, p->stored.bytes};
+    p->involved = is_writer(w, p) ? p->bytes_left : set->sent_bytes(set, index, p->rank);
+}
+
+static bool sends_to(const tensor_file *f, int rank)
+{
+    for (int64_t i = f->tensors.begin; i < range_end(f->tensors); i++) {
+        if (f->set->sent_bytes(f->set, i, rank).count) return true;
     }
-    return bytes;
+    return false;
+}
+
+/* Makes a cursor for each of the wave's files that this rank writes or sends to. */
+static void start_cursors(writer *w, range wave)
+{
+    w->cursor_count = 0;
+    for (int rank = 0; rank < wave.count; rank++) {
+        file_cursor p = {w->pending[wave.begin + rank], rank};
+        if (!is_writer(w, &p) && !sends_to(p.file, rank)) continue;
+        move_to_tensor(w, &p, p.file->tensors.begin);
+        w->cursors[w->cursor_count++] = p;
+    }
 }
 
 static moiety_status prepare(writer *w, const tensor_set *sets, int set_count, int64_t shard_bytes,
@@ -65,19 +92,37 @@ static moiety_status prepare(writer *w, const tensor_set *sets, int set_count, i
     moiety_status status = MOIETY_OK;
     for (int i = 0; !status && i < set_count; i++)
         status = tensor_files_add(&w->files, &sets[i], shard_bytes, err);
-    w->pending = calloc((size_t)w->files.count + 1, sizeof *w->pending);
+    const int64_t wave = min_i64(w->files.count, moiety_comm_size(w->world));
+    w->pending = calloc((size_t)w->files.count + 1, sizeof(tensor_file *));
     w->checksums = calloc((size_t)w->files.count + 1, sizeof *w->checksums);
+    w->cursors = malloc((size_t)(wave + 1) * sizeof *w->cursors);
     w->chunk = malloc(WRITER_CHUNK);
-    w->matrix = malloc((size_t)largest_transposed_matrix(sets, set_count) + 1);
-    return status || (w->pending && w->checksums && w->chunk && w->matrix) ? status
-                                                                           : FAIL_MEMORY(err);
+    return status || (w->pending && w->checksums && w->cursors && w->chunk) ? status
+                                                                            : FAIL_MEMORY(err);
 }
 
 static void list_pending(writer *w)
 {
     for (tensor_file *f = w->files.at; f < w->files.at + w->files.count; f++) {
-        if (!f->is_linked) w->pending[w->pending_count++] = at_tensor(f, f->tensors.begin);
+        if (!f->is_linked) w->pending[w->pending_count++] = f;
     }
+}
+
+/* Makes room for the largest matrix of a transposed tensor in this rank's files. */
+static moiety_status allocate_matrix(writer *w, moiety_error *err)
+{
+    int64_t bytes = 0;
+    for (int64_t i = moiety_comm_rank(w->world); i < w->pending_count;
+         i += moiety_comm_size(w->world)) {
+        const tensor_file *f = w->pending[i];
+        for (int64_t index = f->tensors.begin; index < range_end(f->tensors); index++) {
+            tensor_name name;
+            const stored_tensor t = f->set->describe(f->set, index, &name);
+            if (t.transposed && t.bytes) bytes = max_i64(bytes, t.bytes / t.shape.length[0]);
+        }
+    }
+    w->matrix = malloc((size_t)bytes + 1);
+    return w->matrix ? MOIETY_OK : FAIL_MEMORY(err);
 }
 
 static moiety_status reserve_snapshot(writer *w, snapshot *s, moiety_error *err)
@@ -86,7 +131,7 @@ static moiety_status reserve_snapshot(writer *w, snapshot *s, moiety_error *err)
     for (int64_t i = moiety_comm_rank(w->world); i < w->pending_count;
          i += moiety_comm_size(w->world)) {
         files++;
-        bytes += tensor_file_max_bytes(w->pending[i].file);
+        bytes += tensor_file_max_bytes(w->pending[i]);
     }
     const moiety_status status = snapshot_reserve(s, w->world, files, bytes, err);
     if (s->taken) w->snapshot = s;
@@ -99,7 +144,7 @@ static moiety_status prepare_folders(const writer *w, moiety_error *err)
 {
     moiety_status status = MOIETY_OK;
     for (int64_t i = 0; !status && i < w->pending_count; i++) {
-        const tensor_file *f = w->pending[i].file;
+        const tensor_file *f = w->pending[i];
         if (w->snapshot && i % moiety_comm_size(w->world))
             status = text_list_add(&w->snapshot->other_ranks_files, err, "%s", f->name);
         if (!w->snapshot && f->number == 1)
@@ -108,21 +153,25 @@ static moiety_status prepare_folders(const writer *w, moiety_error *err)
     return status;
 }
 
-static bool is_gathered(const pending_file *p)
-{
-    return p->tensor == range_end(p->file->tensors);
-}
-
-/* Gathers a matrix of a transposed tensor, in its source's order, into `w->matrix` on `rank`. */
-static moiety_status gather_matrix(const writer *w, const pending_file *p, range bytes, int rank,
-                                   moiety_error *err)
+/* Posts this rank's messages for some bytes of the cursor's tensor, if it has any. */
+static moiety_status gather_bytes(const writer *w, const file_cursor *p, range bytes, char *to,
+                                  moiety_error *err)
 {
     const tensor_set *set = p->file->set;
+    return is_writer(w, p) || range_overlap(bytes, p->involved).count
+               ? set->gather(set, p->tensor, bytes, p->rank, to, err)
+               : MOIETY_OK;
+}
+
+/* Gathers a matrix of a transposed tensor, in its source's order, into its writer's `matrix`. */
+static moiety_status gather_matrix(const writer *w, const file_cursor *p, range bytes,
+                                   moiety_error *err)
+{
     moiety_status status = MOIETY_OK;
     for (int64_t done = 0; done < bytes.count && (w->world || !status); done += WRITER_CHUNK) {
         const range next = {bytes.begin + done, min_i64(WRITER_CHUNK, bytes.count - done)};
-        const moiety_status gathered =
-            set->gather(set, p->tensor, next, rank, w->matrix + done, status ? NULL : err);
+        const moiety_status gathered = gather_bytes(
+            w, p, next, is_writer(w, p) ? w->matrix + done : NULL, status ? NULL : err);
         if (!status) status = gathered;
         comm_complete(w->world, GATHER_DESCRIPTION);
     }
@@ -131,18 +180,19 @@ static moiety_status gather_matrix(const writer *w, const pending_file *p, range
 
 /* A file's bytes are gathered in order, and a rank writes one file at a time. So a matrix is
  * fetched when its first byte is asked for, and is still there for the others. */
-static moiety_status gather_transposed(const writer *w, const pending_file *p, range bytes,
-                                       int rank, char *to, moiety_error *err)
+static moiety_status gather_transposed(const writer *w, const file_cursor *p, range bytes, char *to,
+                                       moiety_error *err)
 {
     const int64_t *length = p->stored.shape.length, size = p->stored.bytes / length[0];
     moiety_status status = MOIETY_OK;
     for (int64_t first = bytes.begin / size * size; first < range_end(bytes); first += size) {
         const range matrix = {first, size}, part = range_overlap(bytes, matrix);
-        const moiety_status gathered = part.begin == first
-                                           ? gather_matrix(w, p, matrix, rank, status ? NULL : err)
-                                           : MOIETY_OK;
+        const moiety_status gathered =
+            part.begin == first && range_overlap(matrix, p->involved).count
+                ? gather_matrix(w, p, matrix, status ? NULL : err)
+                : MOIETY_OK;
         if (!status) status = gathered;
-        if (rank == moiety_comm_rank(w->world))
+        if (is_writer(w, p))
             copy_transposed(to + (part.begin - bytes.begin),
                             elements_in((range){part.begin - first, part.count}, p->stored.type),
                             w->matrix, length[2], length[1], dtype_size(p->stored.type));
@@ -152,22 +202,21 @@ static moiety_status gather_transposed(const writer *w, const pending_file *p, r
 
 /* Posts this rank's messages for sending a file's next chunk to the rank that writes the file.
  * Returns the chunk's size in bytes. */
-static size_t gather_chunk(const writer *w, pending_file *p, int rank, char *to,
-                           moiety_status *status, moiety_error *err)
+static size_t gather_chunk(const writer *w, file_cursor *p, char *to, moiety_status *status,
+                           moiety_error *err)
 {
-    const tensor_set *set = p->file->set;
     int64_t filled = 0;
     while (!is_gathered(p) && WRITER_CHUNK - filled >= MAX_ELEMENT_BYTES) {
         const int64_t free_bytes = (WRITER_CHUNK - filled) / MAX_ELEMENT_BYTES * MAX_ELEMENT_BYTES;
         const range bytes = {p->bytes_left.begin, min_i64(p->bytes_left.count, free_bytes)};
         const moiety_status gathered =
             p->stored.transposed && bytes.count
-                ? gather_transposed(w, p, bytes, rank, to + filled, *status ? NULL : err)
-                : set->gather(set, p->tensor, bytes, rank, to + filled, *status ? NULL : err);
+                ? gather_transposed(w, p, bytes, to + filled, *status ? NULL : err)
+                : gather_bytes(w, p, bytes, to + filled, *status ? NULL : err);
         if (!*status) *status = gathered;
         filled += bytes.count;
         p->bytes_left = (range){range_end(bytes), p->bytes_left.count - bytes.count};
-        if (p->bytes_left.count == 0) *p = at_tensor(p->file, p->tensor + 1);
+        if (p->bytes_left.count == 0) move_to_tensor(w, p, p->tensor + 1);
     }
     return (size_t)filled;
 }
@@ -201,20 +250,21 @@ static moiety_status write_wave(writer *w, range wave, output_file *out, moiety_
 {
     const int rank = moiety_comm_rank(w->world);
     const bool writes = rank < wave.count;
-    pending_file *files = &w->pending[wave.begin];
     running_checksum sum = {0};
-    moiety_status status = writes ? start_file(w, files[rank].file, out, &sum, err) : MOIETY_OK;
+    moiety_status status =
+        writes ? start_file(w, w->pending[wave.begin + rank], out, &sum, err) : MOIETY_OK;
+    start_cursors(w, wave);
 
     bool more = true;
     for (int64_t round = 1; more && !comm_lost(w->world) && (w->world || !status); round++) {
         size_t bytes = 0;
         char *chunk = w->snapshot && writes && !status ? snapshot_end(w->snapshot) : w->chunk;
         more = false;
-        for (int i = 0; i < wave.count; i++) {
+        for (file_cursor *p = w->cursors; p < w->cursors + w->cursor_count; p++) {
             const size_t length =
-                gather_chunk(w, &files[i], i, i == rank ? chunk : w->chunk, &status, err);
-            if (i == rank) bytes = length;
-            more = more || !is_gathered(&files[i]);
+                gather_chunk(w, p, is_writer(w, p) ? chunk : w->chunk, &status, err);
+            if (is_writer(w, p)) bytes = length;
+            more = more || !is_gathered(p);
         }
         comm_complete(w->world, GATHER_DESCRIPTION);
         if (status || bytes == 0) continue;
@@ -256,8 +306,9 @@ static moiety_status write_all(writer *w, json_object *manifest, moiety_error *e
 {
     const bool is_rank_zero = moiety_comm_rank(w->world) == 0;
     const int64_t files_per_sync = (int64_t)moiety_comm_size(w->world) * WAVES_BEFORE_SYNC;
-    moiety_status status =
-        moiety_comm_agree(w->world, is_rank_zero ? prepare_folders(w, err) : MOIETY_OK, err);
+    moiety_status status = allocate_matrix(w, err);
+    if (!status && is_rank_zero) status = prepare_folders(w, err);
+    status = moiety_comm_agree(w->world, status, err);
     for (int64_t first = 0; !status && first < w->pending_count; first += files_per_sync)
         status = write_and_sync(
             w, (range){first, min_i64(files_per_sync, w->pending_count - first)}, err);
@@ -265,9 +316,9 @@ static moiety_status write_all(writer *w, json_object *manifest, moiety_error *e
 
     comm_sum(w->world, w->checksums, (size_t)w->pending_count * sizeof *w->checksums,
              "the gathering of a checkpoint's checksums");
-    for (int64_t i = 0; i < w->pending_count; i++) w->pending[i].file->checksum = w->checksums[i];
+    for (int64_t i = 0; i < w->pending_count; i++) w->pending[i]->checksum = w->checksums[i];
     for (const tensor_file *f = w->files.at; f < w->files.at + w->files.count; f++) {
-        manifest_put(manifest, f->name, f->checksum);
+        if (is_rank_zero || file_is_frozen(f)) manifest_put(manifest, f->name, f->checksum);
         if (!status && is_rank_zero && f->number == 1 && f->files_in_set > 1)
             status = write_index(w, f, err);
     }
@@ -290,6 +341,7 @@ moiety_status write_tensors(moiety_comm *world, const char *folder, const tensor
     free(w.files.at);
     free(w.pending);
     free(w.checksums);
+    free(w.cursors);
     free(w.chunk);
     free(w.matrix);
     return status;

@@ -21,7 +21,8 @@ typedef struct {
 } write_options;
 
 /* Writes each set into `folder`, which it creates, as one file or as several with an index. Adds
- * the tensor files to the manifest. It syncs the files, but not the folders.
+ * the tensor files to rank 0's manifest, and those of frozen weights to every rank's. It syncs the
+ * files, but not the folders.
  *
  * Collective, with the same status on all ranks. */
 moiety_status write_tensors(moiety_comm *world, const char *folder, const tensor_set *sets,

@@ -96,13 +96,48 @@ void flat_buffer_swap(const flat_buffer *a, const flat_buffer *b, extent which)
     }
 }
 
+/* Returns the buffer that has a tensor. */
+static const flat_buffer *buffer_with(const flat_buffer *f, int64_t index)
+{
+    return f->fallback && !param_is_trainable(&f->plan->params->entries[index]) ? f->fallback : f;
+}
+
+/* Returns whether a rank has current values for the whole of a bucket. */
+static bool has_full_copy(const flat_buffer *f, const bucket *b, int rank)
+{
+    return f->kept == FULL && !(f->is_stale && b->trainable) &&
+           group_index(b->primary_group, rank) >= 0;
+}
+
+/* Returns the elements of an entry that this rank supplies to another rank. */
+static range sent_elements(const flat_buffer *f, int64_t index, int recipient)
+{
+    const bucket *b = bucket_of(f->plan, index);
+    return !b->is_local || bucket_is_tied_replica(b) || has_full_copy(f, b, recipient)
+               ? (range){0}
+               : shard_plan_elements(f->plan, index, OWNED);
+}
+
+range flat_buffer_sent_to(const flat_buffer *f, range entries, int recipient)
+{
+    f = buffer_with(f, entries.begin);
+    const int64_t size = param_size(&f->plan->params->entries[entries.begin]);
+    range all = {0};
+    for (int64_t i = 0; i < entries.count; i++) {
+        const range sent = sent_elements(f, entries.begin + i, recipient);
+        if (sent.count == 0) continue;
+        if (all.count == 0) all.begin = i * size + sent.begin;
+        all.count = i * size + range_end(sent) - all.begin;
+    }
+    return all;
+}
+
 /* Returns the rank that supplies the first of some elements, and shortens the range to the elements
  * that this rank supplies. */
 static int source_rank(const flat_buffer *f, int64_t index, int recipient, range *elements)
 {
     const bucket *b = bucket_of(f->plan, index);
-    const bool has_all = f->kept == FULL && !(f->is_stale && b->trainable);
-    if (has_all && group_index(b->primary_group, recipient) >= 0) return recipient;
+    if (has_full_copy(f, b, recipient)) return recipient;
     const int64_t first = f->plan->locations[index].offset + elements->begin;
     const int owner = shard_owner(b->size, b->primary_group, first);
     elements->count =
@@ -110,30 +145,50 @@ static int source_rank(const flat_buffer *f, int64_t index, int recipient, range
     return group_rank(b->primary_group, owner);
 }
 
-void flat_buffer_gather_to(const flat_buffer *f, int64_t index, range elements, int recipient,
-                           void *to)
+static const void *entry_element(const flat_buffer *f, int64_t index, int64_t element)
+{
+    return element_at(f, bucket_of(f->plan, index), f->plan->locations[index].offset + element);
+}
+
+static void send_elements(const flat_buffer *f, int64_t index, range elements, int recipient)
+{
+    const range sent = range_overlap(elements, sent_elements(f, index, recipient));
+    if (sent.count)
+        mesh_send_to_host(&f->plan->mesh, recipient, entry_element(f, index, sent.begin),
+                          dtype_bytes(bucket_of(f->plan, index)->type, sent.count));
+}
+
+static void receive_elements(const flat_buffer *f, int64_t index, range elements, char *to)
 {
     const mesh *m = &f->plan->mesh;
     device *dev = f->memory.dev;
+    const dtype type = bucket_of(f->plan, index)->type;
+    for (int64_t done = 0; done < elements.count;) {
+        range next = {elements.begin + done, elements.count - done};
+        const int source = source_rank(f, index, m->rank, &next);
+        char *target = to + dtype_bytes(type, done);
+        const size_t bytes = dtype_bytes(type, next.count);
+        if (source == m->rank)
+            dev->memory->download(dev, target, entry_element(f, index, next.begin), bytes);
+        else
+            comm_receive(m->world, source, target, bytes);
+        done += next.count;
+    }
+}
+
+void flat_buffer_gather_to(const flat_buffer *f, int64_t index, range elements, int recipient,
+                           void *to)
+{
     const param_info *param = &f->plan->params->entries[index];
     const int64_t size = param_size(param);
-    if (f->fallback && !param_is_trainable(param)) f = f->fallback;
+    f = buffer_with(f, index);
     for (int64_t done = 0; done < elements.count;) {
         const int64_t at = elements.begin + done, entry = index + at / size;
-        range next = {at % size, min_i64(elements.count - done, size - at % size)};
-        const int source = source_rank(f, entry, recipient, &next);
-        const size_t bytes = dtype_bytes(param->type, next.count);
-        char *target = recipient == m->rank ? (char *)to + dtype_bytes(param->type, done) : NULL;
-        if (source == m->rank) {
-            const void *from = element_at(f, bucket_of(f->plan, entry),
-                                          f->plan->locations[entry].offset + next.begin);
-            if (recipient == m->rank)
-                dev->memory->download(dev, target, from, bytes);
-            else
-                mesh_send_to_host(m, recipient, from, bytes);
-        } else if (recipient == m->rank) {
-            comm_receive(m->world, source, target, bytes);
-        }
+        const range next = {at % size, min_i64(elements.count - done, size - at % size)};
+        if (recipient == f->plan->mesh.rank)
+            receive_elements(f, entry, next, (char *)to + dtype_bytes(param->type, done));
+        else
+            send_elements(f, entry, next, recipient);
         done += next.count;
     }
 }

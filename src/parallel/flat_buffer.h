@@ -67,8 +67,12 @@ void flat_buffer_swap(const flat_buffer *a, const flat_buffer *b, extent which);
 void flat_buffer_gather_to(const flat_buffer *f, int64_t index, range elements, int recipient,
                            void *to);
 
+/* Returns the shortest range that has all elements which flat_buffer_gather_to sends from this rank
+ * to another, of some entries that are saved in one tensor. It is counted from their start. */
+range flat_buffer_sent_to(const flat_buffer *f, range entries, int recipient);
+
 /* Like flat_buffer_gather_to, but it converts any dtype to fp32, takes any range, and waits for its
- * messages. So all ranks must call it together. */
+ * messages. So the recipient and the ranks that send to it must call it together. */
 void flat_buffer_gather_floats(const flat_buffer *f, int64_t index, range elements, int recipient,
                                float *to);
 

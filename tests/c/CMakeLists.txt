@@ -92,3 +92,12 @@ target_link_libraries(fail_allocation PRIVATE commands)
 foreach(function malloc calloc realloc strdup strndup vasprintf mmap64 munmap fsync)
   target_link_options(fail_allocation PRIVATE -Wl,--wrap=${function})
 endforeach()
+
+# The Python tests start this program under MPI, so it is built beside the MPI modules.
+add_executable(count_file_work count_file_work.c)
+set_target_properties(count_file_work PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+target_include_directories(count_file_work PRIVATE ${PROJECT_SOURCE_DIR}/cli)
+target_link_libraries(count_file_work PRIVATE commands)
+foreach(function open64 input_read flat_buffer_gather_to write_tensors)
+  target_link_options(count_file_work PRIVATE -Wl,--wrap=${function})
+endforeach()
