@@ -53,7 +53,7 @@ def test_mixtral_on_80_ranks_needs_neither_memory_nor_data():
 
     parallel = find(found, ep=8, pp=2, zero=1)
     assert parallel["bubble"] == pytest.approx(1 / 5)
-    assert parallel["worst_routing"] > parallel["activations"]
+    assert 0 < parallel["worst_routing"] < parallel["activations"] / 4
     recomputed = find(found, ep=8, pp=2, zero=1, recompute=True)
     assert recomputed["activations"] < parallel["activations"] / 4
     assert recomputed["time"] > parallel["time"]
