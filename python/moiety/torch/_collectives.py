@@ -184,13 +184,16 @@ class Communicator:
             return
         group = self.group(range(self.size))
         posted: list[tuple[int, Any]] = []
-        for post, messages in ((dist.irecv, receives), (dist.isend, sends)):
-            for peer, tensor in ((p, staged(t)) for p, t in messages if t.numel()):
+        try:
+            for post, messages in ((dist.irecv, receives), (dist.isend, sends)):
+                for peer, tensor in ((p, staged(t)) for p, t in messages if t.numel()):
+                    with self._explaining_failure([peer]):
+                        posted.append((peer, post(tensor, peer, group)))
+            for peer, work in posted:
                 with self._explaining_failure([peer]):
-                    posted.append((peer, post(tensor, peer, group)))
-        for peer, work in posted:
-            with self._explaining_failure([peer]):
-                self._wait(work)
+                    self._wait(work)
+        finally:
+            posted.clear()  # A traceback would keep unfinished messages, and their access, alive.
 
     def all_reduce_(self, tensor: Tensor, ep: int = 1) -> Tensor:
         """Sums in place. The tensor must be on the staging device."""

@@ -1,7 +1,7 @@
 """A moiety_comm whose collectives are torch.distributed's.
 
-gloo works on copies of C's buffers, and a result is copied back only inside a callback. So no
-unfinished collective touches C's memory after a failure.
+gloo's collectives work on copies of C's buffers, and a result is copied back only inside
+a callback. So no unfinished collective touches C's memory after a failure.
 """
 
 import ctypes
