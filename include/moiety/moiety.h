@@ -67,6 +67,7 @@ MOIETY_API const char *moiety_instruction_set(size_t index);
 typedef struct moiety_comm moiety_comm;
 
 /* Joins the job that mpiexec or srun started, and initializes MPI unless the program already has.
+ * Communication overlaps with computation if MPI's thread level is at least MPI_THREAD_SERIALIZED.
  * `*out` is NULL if there is no launcher, or only one rank. If Open MPI has bound the calling
  * thread to one core by default, this removes that binding. Call it once, from the main thread. */
 MOIETY_API moiety_status moiety_comm_open(moiety_comm **out, moiety_error *err);

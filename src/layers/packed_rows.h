@@ -5,7 +5,7 @@
 #include "layers/dispatcher.h"
 
 typedef struct {
-    dtype type;
+    dtype type;     /* of the vector: fp32 or bf16 */
     int64_t width;  /* of the vector, which may be 0 */
     int64_t fields; /* 32-bit words */
 } row_format;
@@ -39,8 +39,9 @@ static inline packed_rows packed_part(packed_rows p, int64_t first, int64_t coun
 
 static inline tensor packed_vectors(packed_rows p)
 {
-    return (tensor){p.words.data, p.words.rows, p.format.width,
-                    (int64_t)(row_bytes(p.format) / dtype_size(p.format.type)), p.format.type};
+    const int64_t per_word = p.format.type == DTYPE_F32 ? 1 : 2;
+    return (tensor){p.words.data, p.words.rows, p.format.width, p.words.stride * per_word,
+                    p.format.type};
 }
 
 static inline tensor packed_fields(packed_rows p, int64_t first, int64_t count)

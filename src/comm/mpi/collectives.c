@@ -30,7 +30,7 @@ typedef struct {
     int64_t finished;
     bool is_running; /* `request` is a piece of `first` */
     MPI_Request request;
-    char *packed; /* the input of a reduce-scatter's piece */
+    void *packed; /* the input of a reduce-scatter's piece */
 } mpi_group;
 
 /* ---- Starting one piece ---- */
@@ -51,6 +51,7 @@ static char *unit_at(const collective *c, const void *buffer, int64_t index)
     return (char *)buffer + (size_t)index * c->unit;
 }
 
+/* NOLINTBEGIN(clang-analyzer-optin.mpi.MPI-Checker): it takes only MPI_Wait for a wait */
 static int start_reduce_scatter(mpi_group *g, const collective *c, range piece)
 {
     for (int i = 0; i < g->base.members.size; i++)
@@ -127,7 +128,6 @@ static void finish_first(mpi_transport *t, mpi_group *g)
     t->unfinished--;
 }
 
-/* NOLINTBEGIN(clang-analyzer-optin.mpi.MPI-Checker): it takes only MPI_Wait for a wait */
 static bool advance_group(mpi_transport *t, mpi_group *g)
 {
     while (g->first) {
