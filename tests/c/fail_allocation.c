@@ -99,6 +99,8 @@ WRAP(int, fsync, int descriptor)
 typedef struct {
     transport base;
     int to[2], from[2]; /* the sockets for sending and receiving, indexed by the peer's rank */
+    subgroup groups[GROUP_KINDS];
+    int group_count;
 } socket_transport;
 
 static bool exchange(transport *t, const message *all, size_t count, double timeout,
@@ -123,6 +125,55 @@ static bool sum(transport *t, int64_t *own, size_t count, double timeout, moiety
     const message both[] = {{!t->rank, false, own, bytes}, {!t->rank, true, remote, bytes}};
     if (!exchange(t, both, 2, timeout, why)) return false;
     for (size_t i = 0; i < count; i++) own[i] = (int64_t)((uint64_t)own[i] + remote[i]);
+    return true;
+}
+
+static subgroup *split(transport *t, group members, int stride, int size, double timeout,
+                       moiety_error *why)
+{
+    (void)members, (void)stride, (void)size, (void)timeout, (void)why;
+    socket_transport *s = (socket_transport *)t;
+    return &s->groups[s->group_count++];
+}
+
+static message units(int rank, bool incoming, const void *data, range part, size_t unit)
+{
+    return (message){rank, incoming, (char *)data + (size_t)part.begin * unit,
+                     (size_t)part.count * unit};
+}
+
+/* It sums both ranks' parts, which a reduce-scatter allows, in pieces that fit in a socket. */
+static bool reduce(transport *t, const collective *c, double timeout, moiety_error *why)
+{
+    enum { PIECE = 1 << 13 };
+    if (c->unit != sizeof(int64_t)) abort(); /* No case sets train.exact to false. */
+    const int64_t count = c->count * (c->kind == REDUCE_SCATTER ? 2 : 1);
+    bool ok = true;
+    for (int64_t done = 0; ok && done < count; done += PIECE)
+        ok = sum(t, (int64_t *)c->data + done, (size_t)min_i64(PIECE, count - done), timeout, why);
+    return ok;
+}
+
+/* Every group has both ranks, so a collective can run to its end at once. */
+static bool start(transport *t, subgroup *g, const collective *c, double timeout, moiety_error *why)
+{
+    (void)g;
+    if (c->kind == ALL_REDUCE || c->kind == REDUCE_SCATTER) return reduce(t, c, timeout, why);
+    const bool gathers = c->kind == ALL_GATHER;
+    message all[4];
+    size_t count = 0;
+    for (int rank = 0; rank < 2; rank++) {
+        const range sent = gathers ? (range){0, c->count} : c->sent[rank];
+        const range received = gathers ? (range){rank * c->count, c->count} : c->received[rank];
+        if (sent.count) all[count++] = units(rank, false, c->send, sent, c->unit);
+        if (received.count) all[count++] = units(rank, true, c->data, received, c->unit);
+    }
+    return exchange(t, all, count, timeout, why);
+}
+
+static bool wait_for(transport *t, subgroup *g, int64_t count, double timeout, moiety_error *why)
+{
+    (void)t, (void)g, (void)count, (void)timeout, (void)why;
     return true;
 }
 
@@ -161,7 +212,9 @@ static int run_rank(const job *j, int rank, int peer)
     int own[2];
     if (socketpair(AF_UNIX, SOCK_SEQPACKET, 0, own) != 0) abort();
     socket_transport connection = {
-        {rank, 2, exchange, sum, abort_job, disconnect}, {peer, peer}, {peer, peer}};
+        {rank, 2, exchange, sum, abort_job, disconnect, split, start, wait_for},
+        {peer, peer},
+        {peer, peer}};
     connection.to[rank] = own[0];
     connection.from[rank] = own[1];
 
