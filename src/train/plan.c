@@ -120,7 +120,7 @@ static moiety_status add_mesh(moiety_plan *plan, const moiety_run *run, const pa
 
 /* Recommends the fastest layout that fits in `limit` bytes under the worst routing. If there is
  * none, it recommends the fastest layout that fits under balanced routing. */
-static void recommend(moiety_plan *plan, double limit)
+static void recommend(moiety_plan *plan, const moiety_run *run, double limit)
 {
     plan->recommended = plan->count;
     plan->best_time = INFINITY;
@@ -128,7 +128,9 @@ static void recommend(moiety_plan *plan, double limit)
     for (size_t i = 0; i < plan->count; i++) {
         const estimate *e = &plan->layouts[i];
         plan->best_time = fmin(plan->best_time, e->step.seconds);
-        if (e->memory > limit) continue;
+        const bool repeats_next =
+            plan->cluster.ranks > 1 && as_trained(e->layout, run).zero != e->layout.zero;
+        if (e->memory > limit || repeats_next) continue;
         const int gain_in_safety =
             best ? (e->worst_memory <= limit) - (best->worst_memory <= limit) : 1;
         if (gain_in_safety < 0) continue;
@@ -206,7 +208,7 @@ static moiety_status fill_plan(moiety_plan *plan, const moiety_run *run,
         }
     }
     param_table_free(&params);
-    if (!status) recommend(plan, plan->available);
+    if (!status) recommend(plan, run, plan->available);
     if (!status && plan->recommended == plan->count) advise(plan, run, spec, ranks);
     inputs_free(&inputs);
     return status;

@@ -10,6 +10,7 @@ import torch
 from compare import close, same
 from launch import train_on
 from lora_cases import FROM_BASE, adapter_tensors
+from mpi_counts import calls_and_bytes
 from plain_muon import PlainMuon, update_of
 from plain_stack import EXPERTS, encoder
 from support import (
@@ -25,7 +26,14 @@ from support import (
     write_run,
 )
 from sweeps import sweep
-from test_plan import MIXTRAL, MIXTRAL_PARAMETERS, find, plan
+from test_plan import (
+    BALANCED,
+    MIXTRAL,
+    MIXTRAL_PARAMETERS,
+    assert_traffic_is_as_planned,
+    find,
+    plan,
+)
 
 MUON = {"optimizer.name": "muon", "optimizer.schedule": "constant", "data.shuffle": False}
 FROM_START = {"model.config": None, "model.from": "start"}
@@ -258,3 +266,24 @@ def test_plan_counts_one_moment_the_scratch_and_balanced_owners():
         matrices = (muon["optimizer"] - 4 * MIXTRAL_PARAMETERS / ranks) / (4 * 14336 * 4096)
         second_moment = 2 * 32000 / 14336 / ranks
         assert 2 < matrices - second_moment < (3 if ranks == 1 else 6)
+
+
+def test_plan_recommends_no_zero_stage_that_muon_does_not_run():
+    assert plan(MUON, "--ranks=2")["recommended"]["zero"] == 1
+
+
+@pytest.mark.slow
+def test_planned_traffic_agrees_with_what_mpi_counts():
+    settings = {"model.config": {**ODD_MODEL, **BALANCED}, "optimizer.name": "muon"}
+    assert_traffic_is_as_planned(settings, {"ep": 1, "pp": 1, "zero": 0, "recompute": False})
+
+
+@pytest.mark.slow
+def test_calls_do_not_grow_with_the_experts():
+    few, many = (
+        calls_and_bytes(
+            5, {**MUON, "model.config": {**ODD_MODEL, "num_local_experts": n}}, {"ep": 1}
+        )[0]
+        for n in (4, 128)
+    )
+    assert 0 < many <= few
