@@ -15,7 +15,7 @@ enum { TAG_DATA, TAG_PING, TAG_UNUSED };
 
 /* Large transfers are split into pieces of about this size. MPI's counts are ints, its reductions
  * allocate multiples of their input, and each finished piece resets the timeout. */
-enum { PIECE_BYTES = 8 << 20 };
+enum { PIECE_BYTES = 4 << 20 };
 
 typedef struct {
     transport base;
@@ -37,6 +37,39 @@ typedef struct {
     pthread_cond_t has_work;
     atomic_bool stopped;
 } mpi_transport;
+
+/* A collective in its group's queue. */
+typedef struct queued queued;
+struct queued {
+    queued *next;
+    collective c;
+    range piece; /* the latest one that has started, among c.count units */
+    /* Of an all-to-all, [4][members]: the counts and offsets to send, and those to receive. */
+    int layout[];
+};
+
+typedef struct {
+    subgroup base;
+    MPI_Comm comm;
+    int rank;
+    bool reduces_by_all_to_all;
+    queued *first, *last;
+    queued *spare; /* finished entries, for reuse */
+    int64_t finished;
+    bool is_running; /* `request` is a piece of `first` */
+    MPI_Request request;
+    void *packed; /* room for a piece, or for two with `reduces_by_all_to_all` */
+} mpi_group;
+
+/* ---- pieces.c ---- */
+
+size_t packed_bytes(const mpi_group *g);
+
+/* Starts the next piece as the group's `request`, and returns MPI's error code. */
+int start_piece(mpi_group *g, queued *q);
+
+/* Puts a completed piece's result in its place. Returns whether the piece was the last. */
+bool finish_piece(const mpi_group *g, const queued *q);
 
 /* ---- waiting.c ---- */
 
