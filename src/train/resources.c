@@ -279,12 +279,13 @@ moiety_status resources_allocate(moiety_trainer *t, moiety_error *err)
     if (!status) status = optimizer_init(&t->optimizer, &settings, &t->zero, err);
     if (!status) status = runner_allocate(&t->runner, t->dev, err);
     t->runner.stage.zero = &t->zero.hooks;
-    /* The peers are the ranks that communicate within a layer. They exchange tokens, and from
-     * ZeRO-2 on also gradients. */
+    /* The peers are the ranks that wait for each other within a layer. They exchange tokens, and
+     * from ZeRO-2 on also gradients. On GPUs a reduction can block the work behind it at any ZeRO
+     * stage, so no rank may skip one that another rank starts. */
     const mesh *m = &t->layout.mesh;
-    const bool shards_grads = zero_grad_extent(t->layout.zero) == OWNED;
-    t->runner.cancel.peers = shards_grads ? OVER_STAGE : OVER_EP;
-    t->runner.cancel.has_peers = (shards_grads ? mesh_dense_dp_size(m) : m->ep) > 1;
+    const bool waits_for_grads = zero_grad_extent(t->layout.zero) == OWNED || m->tensors;
+    t->runner.cancel.peers = waits_for_grads ? OVER_STAGE : OVER_EP;
+    t->runner.cancel.has_peers = (waits_for_grads ? mesh_dense_dp_size(m) : m->ep) > 1;
     return status;
 }
 

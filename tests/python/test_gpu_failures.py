@@ -1,12 +1,23 @@
 """Tests a missing, full or broken GPU and a failing network, all in the emulation."""
 
+import os
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
-from gpu import needs_emulation, train_alone, train_on_gpus
-from launch import error_message_of
-from support import ODD_MODEL, RELEASE, checkpoints, results, train
+from gpu import MPI, PROGRAM, needs_emulation, train_alone, train_on_gpus
+from launch import (
+    ENDLESS,
+    RECORD_PID,
+    error_message_of,
+    finish,
+    logged_steps,
+    pid_of,
+    started,
+    wait_until,
+)
+from support import ODD_MODEL, RELEASE, checkpoints, metrics, results, train, write_run
 from sweeps import sweep
 
 pytestmark = needs_emulation
@@ -76,6 +87,17 @@ def test_ranks_end_together_with_the_cause_and_resume_unharmed(transport, fault,
     assert saying in train_on_gpus(2, transport, SMALL, layout, env=fault, status=1).stderr
     train_on_gpus(2, transport, SMALL, "parallel.ep=2")
     assert results() == results("unbroken")
+
+
+def test_a_signal_to_one_data_parallel_rank_stops_all():
+    """The ranks share a GPU, so each gradient reduction blocks until both have started it."""
+    run = write_run({**SMALL, **ENDLESS, "output.save_every": 0, "train.device": "cuda"})
+    layout = "parallel={ep: 1, zero: 1, timeout: 20}"
+    with started(MPI, "-n", 2, *RECORD_PID, PROGRAM, "train", run, layout) as job:
+        wait_until(logged_steps)
+        os.kill(pid_of(1), signal.SIGTERM)
+        assert "through host memory" in finish(job).stderr
+    assert checkpoints() == [f"step-{metrics()[-1]['step']:06d}"]
 
 
 def host_syncs(layers, micro_batches):
