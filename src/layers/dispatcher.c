@@ -234,7 +234,6 @@ void dispatcher_plan(const context *cx, token_dispatcher *d, int64_t top_k, int6
     d->splits_experts = cx->savable_rows;
     d->saved_rows = d->largest_chunk = d->largest_unsaved_chunk = 0;
     d->chunks_in_flight = 1;
-    d->chunks_in_flight = 1;
     if (d->is_estimate)
         estimate_chunks(cx, d, size);
     else

@@ -47,7 +47,7 @@ static void *poll_collectives(void *self)
     while (!t->stopped) {
         sleep_briefly();
         pthread_mutex_lock(&t->lock);
-        if (!t->stopped) advance_collectives(t);
+        if (!t->stopped && t->unfinished) advance_collectives(t);
         if (!t->stopped && (!t->unfinished || t->failed)) pthread_cond_wait(&t->has_work, &t->lock);
         pthread_mutex_unlock(&t->lock);
     }
