@@ -146,7 +146,7 @@ def table_row(name: str, rounds: list[Round]) -> str:
 
 
 def main() -> None:
-    parser = parser_for(__doc__, CONTENDERS, repeats=2)
+    parser = parser_for(__doc__, CONTENDERS, repeats=5)
     parser.add_argument("--steps", type=int, default=6, help="the timed steps of each run")
     parser.add_argument("--micro-batch", type=int, default=4, help="sequences of 256 tokens")
     parser.add_argument("--accumulate", type=int, default=1, help="a rank's micro-batches a step")

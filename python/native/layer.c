@@ -117,7 +117,8 @@ static void backward(call_state *s)
     const tensor dy = token_rows(c, c->y.grad), dx = token_rows(c, c->x.grad);
     if (c->heads) {
         MEMORY(&cx, copy, dx, dy);
-        block_backward(&cx, b, &s->sequences, &s->saved, dx);
+        block_ffn_backward(&cx, b, &s->sequences, &s->saved, dx);
+        block_mixer_backward(&cx, b, &s->sequences, &s->saved, dx);
     } else {
         moe_backward(&cx, &b->spec.ffn.moe, &b->ffn.moe, &s->saved.ffn.moe, dy, dx,
                      given_logits(c, c->logits.grad));

@@ -94,22 +94,10 @@ void block_apply(const context *cx, const block *b, const sequences *s, tensor y
     cx->scratch->used = mark;
 }
 
-void block_forward(const context *cx, const block *b, const sequences *s, tensor x, tensor y,
-                   block_saved *saved)
+void block_ffn_backward(const context *cx, const block *b, const sequences *s,
+                        const block_saved *saved, tensor d)
 {
-    block_route(cx, b, s, x, saved);
-    block_apply(cx, b, s, y, saved);
-}
-
-void block_recompute(const context *cx, const block *b, const sequences *s, block_saved *saved)
-{
-    block_forward(cx, b, s, saved->x, NO_TENSOR, saved);
-}
-
-void block_backward(const context *cx, const block *b, const sequences *s, const block_saved *saved,
-                    tensor d)
-{
-    const branch first = mixer_branch(cx, b), second = ffn_branch(cx, b);
+    const branch second = ffn_branch(cx, b);
     const size_t mark = cx->scratch->used;
     const tensor dinput = alloc_tensor(cx->scratch, d.rows, b->spec.width);
     const tensor d0 = stream_of(b, d, 0), d1 = stream_of(b, d, 1);
@@ -118,15 +106,21 @@ void block_backward(const context *cx, const block *b, const sequences *s, const
         norm_backward(cx, b->final_norm, &saved->final_norm, d, NO_TENSOR, dinput);
         MEMORY(cx, copy, d, dinput);
     }
-
-    const size_t before_branch = cx->scratch->used;
-    tensor doutput = branch_end_backward(cx, &second, &saved->ffn_branch, d1);
+    const tensor doutput = branch_end_backward(cx, &second, &saved->ffn_branch, d1);
     ffn_backward(cx, &b->spec.ffn, &b->ffn, s, &saved->ffn, doutput, dinput, d0);
     branch_begin_backward(cx, &second, &saved->ffn_branch, dinput, d0);
-    cx->scratch->used = before_branch;
+    cx->scratch->used = mark;
+}
 
-    doutput = branch_end_backward(cx, &first, &saved->mixer_branch, d0);
+void block_mixer_backward(const context *cx, const block *b, const sequences *s,
+                          const block_saved *saved, tensor d)
+{
+    const branch first = mixer_branch(cx, b);
+    const size_t mark = cx->scratch->used;
+    const tensor dinput = alloc_tensor(cx->scratch, d.rows, b->spec.width);
+    const tensor doutput =
+        branch_end_backward(cx, &first, &saved->mixer_branch, stream_of(b, d, 0));
     methods_of(&b->mixer.spec)->backward(cx, &b->mixer, s, &saved->mixer, doutput, dinput);
-    branch_begin_backward(cx, &first, &saved->mixer_branch, dinput, d1);
+    branch_begin_backward(cx, &first, &saved->mixer_branch, dinput, stream_of(b, d, 1));
     cx->scratch->used = mark;
 }

@@ -26,20 +26,19 @@ block block_declare(param_scope scope, const block_spec *spec);
 /* Turns off all dropout, for evaluation. */
 void block_disable_dropout(block *b);
 
-/* y = block(x). x must stay valid until the backward pass. */
-void block_forward(const context *cx, const block *b, const sequences *s, tensor x, tensor y,
-                   block_saved *saved);
-
-/* block_forward is these two calls, which are split where moe_route and moe_apply are. */
+/* The forward pass, y = block(x), is these two calls. Only the second reads the routed experts'
+ * weights. x must stay valid until the backward pass.
+ *
+ * For activation recomputation, call them again with `saved->x`, and with NO_TENSOR as y. The
+ * activations and the routing are bitwise those of the first pass. */
 void block_route(const context *cx, const block *b, const sequences *s, tensor x,
                  block_saved *saved);
 void block_apply(const context *cx, const block *b, const sequences *s, tensor y,
                  block_saved *saved);
 
-/* Activation recomputation: fills `saved` again from its x. The activations and the routing are
- * bitwise those of the first pass. */
-void block_recompute(const context *cx, const block *b, const sequences *s, block_saved *saved);
-
-/* In place, turns `d` from the gradient of y into that of x. */
-void block_backward(const context *cx, const block *b, const sequences *s, const block_saved *saved,
-                    tensor d);
+/* The backward pass is these two calls. In place, they turn `d` from the gradient of y into that of
+ * x. The first completes the routed experts' gradients. */
+void block_ffn_backward(const context *cx, const block *b, const sequences *s,
+                        const block_saved *saved, tensor d);
+void block_mixer_backward(const context *cx, const block *b, const sequences *s,
+                          const block_saved *saved, tensor d);

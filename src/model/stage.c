@@ -123,6 +123,11 @@ static module_use backward_use(const pipeline_stage *s, const microbatch *mb, mo
                         .next = is_block ? block_id(next_layer) : (module_id){MODULE_EMBEDDING}};
 }
 
+static void await_experts(const pipeline_stage *s)
+{
+    if (s->zero) s->zero->await_experts(s->zero);
+}
+
 static void reshard(const pipeline_stage *s)
 {
     if (s->zero) s->zero->reshard(s->zero);
@@ -232,7 +237,9 @@ static tensor blocks_forward(const pipeline_stage *s, microbatch *mb, tensor x, 
         const tensor y = trains ? alloc_tensor(&mb->activations, x.rows, x.cols) : spare;
         const size_t mark = cx.activations->used;
         unshard(s, forward_use(s, block_id(layer), layer + 1));
-        block_forward(&cx, &b, &mb->sequences, x, y, &mb->blocks[i]);
+        block_route(&cx, &b, &mb->sequences, x, &mb->blocks[i]);
+        await_experts(s);
+        block_apply(&cx, &b, &mb->sequences, y, &mb->blocks[i]);
         reshard(s);
         if (!saves) cx.activations->used = mark;
         spare = x;
@@ -251,8 +258,13 @@ static void blocks_backward(const pipeline_stage *s, microbatch *mb)
         const block b = block_for(s, i, true);
         const size_t mark = cx.activations->used;
         unshard(s, backward_use(s, mb, block_id(layer), layer - 1));
-        if (s->recompute) block_recompute(&cx, &b, &mb->sequences, &mb->blocks[i]);
-        block_backward(&cx, &b, &mb->sequences, &mb->blocks[i], mb->d);
+        block_saved *saved = &mb->blocks[i];
+        if (s->recompute) block_route(&cx, &b, &mb->sequences, saved->x, saved);
+        await_experts(s);
+        if (s->recompute) block_apply(&cx, &b, &mb->sequences, NO_TENSOR, saved);
+        block_ffn_backward(&cx, &b, &mb->sequences, saved, mb->d);
+        if (s->zero) s->zero->release_experts(s->zero);
+        block_mixer_backward(&cx, &b, &mb->sequences, saved, mb->d);
         reshard(s);
         cx.activations->used = mark;
     }

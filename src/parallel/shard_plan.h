@@ -73,7 +73,8 @@ typedef struct {
 /* Returns the sharded buckets that this rank needs to run a module. */
 bucket_list sharded_buckets_of(const shard_plan *p, module_id module);
 
-/* Returns the index of a module's first bucket. The buckets of later modules follow it. */
+/* Returns the index of a module's first bucket. Its dense unit is followed by its experts'
+ * units, and then by later modules. */
 int64_t first_bucket_of(const shard_plan *p, module_id module);
 
 /* Returns the elements that the group's rank number `index` owns, of a bucket of `size`. */

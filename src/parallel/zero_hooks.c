@@ -98,7 +98,6 @@ static void bind_weights(zero_state *z, module_use use)
     module_slot *slot = &z->weight_slots[z->weight_turn];
     start_gathering(z, slot, use.module);
     if (use.has_next) start_gathering(z, &z->weight_slots[!z->weight_turn], use.next);
-    wait_for_slot(z, slot);
     char *weights = slot->memory.memory;
     for (int i = 0; i < slot->buckets.count; i++) {
         const bucket *b = slot->buckets.at[i];
@@ -157,32 +156,62 @@ static void bind_grads(zero_state *z, module_id module)
     }
 }
 
-static void start_reducing(zero_state *z)
+static void start_reducing(zero_state *z, group_kind over)
 {
     module_slot *slot = &z->grad_slots[z->grad_turn];
     grad_buffer full = {slot->memory.memory, z->fp32_grads};
     for (int i = 0; i < slot->buckets.count; i++) {
         const bucket *b = slot->buckets.at[i];
-        zero_bind_grads(z, b, (grad_buffer){0});
-        slot->tickets[i] = start_reduction(z, b, full);
+        if (b->over == over) {
+            zero_bind_grads(z, b, (grad_buffer){0});
+            slot->tickets[i] = start_reduction(z, b, full);
+        }
         full = grad_buffer_from(full, b->size);
     }
-    z->grad_turn = !z->grad_turn;
 }
 
 /* ---- The hooks ---- */
+
+/* Waits for the current module's weights that are sharded over one kind of group. */
+static void await_weights(zero_state *z, group_kind over)
+{
+    if (!z->use.needs_weights || (z->weights.kept == FULL && !z->weights.is_stale)) return;
+    const bucket_list buckets = sharded_buckets_of(z->plan, z->use.module);
+    for (int i = 0; i < buckets.count; i++) {
+        ticket *t = z->weights.kept == OWNED ? &z->weight_slots[z->weight_turn].tickets[i]
+                                             : &z->tickets[buckets.at[i] - z->plan->buckets];
+        if (buckets.at[i]->over == over) collective_wait(mesh_of(z), t);
+    }
+}
+
+/* Starts reducing the current module's gradients that are sharded over one kind of group. */
+static void release_grads(zero_state *z, group_kind over)
+{
+    const module_use use = z->use;
+    if (use.needs_grads && zero_grad_extent(z->zero_stage) == OWNED)
+        start_reducing(z, over);
+    else if (use.completes_grads)
+        start_reductions_from(z, first_bucket_of(z->plan, use.module) +
+                                     (over == OVER_EXPERT_DP ? BUCKETS_PER_UNIT : 0));
+}
+
+static void await_experts(zero_hooks *hooks)
+{
+    await_weights((zero_state *)hooks, OVER_EXPERT_DP);
+}
+
+static void release_experts(zero_hooks *hooks)
+{
+    release_grads((zero_state *)hooks, OVER_EXPERT_DP);
+}
 
 static void unshard(zero_hooks *hooks, module_use use)
 {
     zero_state *z = (zero_state *)hooks;
     z->use = use;
-    if (use.needs_weights && z->weights.is_stale) {
-        const bucket_list buckets = sharded_buckets_of(z->plan, use.module);
-        for (int i = 0; i < buckets.count; i++)
-            collective_wait(mesh_of(z), &z->tickets[buckets.at[i] - z->plan->buckets]);
-    }
     if (use.needs_weights && z->weights.kept == OWNED) bind_weights(z, use);
     if (use.needs_grads && zero_grad_extent(z->zero_stage) == OWNED) bind_grads(z, use.module);
+    await_weights(z, OVER_DENSE_DP);
 }
 
 static void reshard(zero_hooks *hooks)
@@ -190,10 +219,8 @@ static void reshard(zero_hooks *hooks)
     zero_state *z = (zero_state *)hooks;
     const module_use use = z->use;
     if (use.needs_weights && z->weights.kept == OWNED) unbind_weights(z);
-    if (use.needs_grads && zero_grad_extent(z->zero_stage) == OWNED)
-        start_reducing(z);
-    else if (use.completes_grads)
-        start_reductions_from(z, first_bucket_of(z->plan, use.module));
+    release_grads(z, OVER_DENSE_DP);
+    if (use.needs_grads) z->grad_turn = !z->grad_turn;
 }
 
 /* If a cancelled step has started reductions on any rank, all ranks finish them. */
@@ -214,5 +241,10 @@ static void end(zero_hooks *hooks, bool was_cancelled)
 
 zero_hooks zero_hooks_table(void)
 {
-    return (zero_hooks){.unshard = unshard, .reshard = reshard, .begin = begin, .end = end};
+    return (zero_hooks){.unshard = unshard,
+                        .reshard = reshard,
+                        .await_experts = await_experts,
+                        .release_experts = release_experts,
+                        .begin = begin,
+                        .end = end};
 }

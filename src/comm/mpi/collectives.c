@@ -1,5 +1,5 @@
-/* MPI's nonblocking collectives. Each group has a queue of them, which runs one piece at a time, so
- * that all members start the same pieces in the same order.
+/* MPI's nonblocking collectives. Each group has a queue of them, which starts a few pieces at a
+ * time. All members start the same pieces in the same order.
  *
  * MPI makes progress only inside its calls. So while collectives are unfinished, a thread polls
  * them, if MPI's thread level allows that. */
@@ -7,32 +7,50 @@
 
 #include <signal.h>
 #include <stdlib.h>
+#include <sys/syscall.h>
+#include <time.h>
+#include <unistd.h>
 
 /* ---- Progress ---- */
 
-static void finish_first(mpi_transport *t, mpi_group *g)
+enum { POLL_NS = 500000 };
+
+static void finish_oldest(mpi_transport *t, mpi_group *g)
 {
-    queued *q = g->first;
-    g->first = q->next;
-    q->next = g->spare;
-    g->spare = q;
+    const piece *p = &g->window[g->oldest];
+    finish_piece(g, p);
+    g->oldest = --g->running ? (g->oldest + 1) % WINDOW : 0;
+    t->pieces++;
+    if (!is_last_piece(p)) return;
+    p->of->next = g->spare;
+    g->spare = p->of;
     g->finished++;
     t->unfinished--;
 }
 
-static bool advance_group(mpi_transport *t, mpi_group *g)
+static bool fill_window(mpi_transport *t, mpi_group *g)
 {
-    while (g->first) {
-        if (!g->is_running && !succeeded(start_piece(g, g->first), &t->cause)) return false;
-        int finished;
-        if (!succeeded(MPI_Test(&g->request, &finished, MPI_STATUS_IGNORE), &t->cause))
-            return false;
-        g->is_running = !finished;
-        if (!finished) break;
-        t->pieces++;
-        if (finish_piece(g, g->first)) finish_first(t, g);
+    for (; g->first && g->running < WINDOW; g->running++) {
+        piece *p = &g->window[(g->oldest + g->running) % WINDOW];
+        p->of = g->first;
+        if (!succeeded(start_piece(g, p), &t->cause)) return false;
+        if (is_last_piece(p)) g->first = g->first->next;
     }
     return true;
+}
+
+static bool advance_group(mpi_transport *t, mpi_group *g)
+{
+    while (fill_window(t, g)) {
+        int finished = 0;
+        if (g->running &&
+            !succeeded(MPI_Test(&g->window[g->oldest].request, &finished, MPI_STATUS_IGNORE),
+                       &t->cause))
+            break;
+        if (!finished) return true;
+        finish_oldest(t, g);
+    }
+    return false;
 }
 
 void advance_collectives(mpi_transport *t)
@@ -41,11 +59,28 @@ void advance_collectives(mpi_transport *t)
         t->failed = !advance_group(t, (mpi_group *)g);
 }
 
+/* The compute threads keep every core busy, and Linux lets a thread that wakes run at once only if
+ * it has the shorter time slice. Kernels before 6.12 ignore the request. */
+static void ask_for_short_slices(void)
+{
+    struct {
+        uint32_t size, policy;
+        uint64_t flags;
+        int32_t nice;
+        uint32_t priority;
+        uint64_t runtime_ns, deadline_ns, period_ns;
+    } attributes = {0};
+    if (syscall(SYS_sched_getattr, 0, &attributes, sizeof attributes, 0) != 0) return;
+    attributes.runtime_ns = 100000;
+    syscall(SYS_sched_setattr, 0, &attributes, 0);
+}
+
 static void *poll_collectives(void *self)
 {
     mpi_transport *t = self;
+    ask_for_short_slices();
     while (!t->stopped) {
-        sleep_briefly();
+        nanosleep(&(struct timespec){0, POLL_NS}, NULL);
         pthread_mutex_lock(&t->lock);
         if (!t->stopped && t->unfinished) advance_collectives(t);
         if (!t->stopped && (!t->unfinished || t->failed)) pthread_cond_wait(&t->has_work, &t->lock);
@@ -119,8 +154,10 @@ subgroup *split_ranks(transport *base, group members, int stride, int size, doub
 static bool enqueue(mpi_transport *t, mpi_group *g, const collective *c, moiety_error *why)
 {
     const size_t n = (size_t)g->base.members.size;
-    if (!g->packed) g->packed = malloc((1 + g->reduces_by_all_to_all) * packed_bytes(g));
-    if (!g->packed) return out_of_memory(why);
+    for (piece *p = g->window; p < g->window + WINDOW; p++) {
+        if (!p->packed) p->packed = malloc(packed_bytes(g));
+        if (!p->packed) return out_of_memory(why);
+    }
     queued *q = g->spare ? g->spare : malloc(sizeof *q + 4 * n * sizeof *q->layout);
     if (!q) return out_of_memory(why);
     if (q == g->spare) g->spare = q->next;
@@ -177,7 +214,7 @@ void free_subgroups(mpi_transport *t)
             free(q);
         }
         MPI_Comm_free(&g->comm);
-        free(g->packed);
+        for (int i = 0; i < WINDOW; i++) free(g->window[i].packed);
         free(g);
     }
 }

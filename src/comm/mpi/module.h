@@ -15,7 +15,11 @@ enum { TAG_DATA, TAG_PING, TAG_UNUSED };
 
 /* Large transfers are split into pieces of about this size. MPI's counts are ints, its reductions
  * allocate multiples of their input, and each finished piece resets the timeout. */
-enum { PIECE_BYTES = 4 << 20 };
+enum { PIECE_BYTES = 2 << 20 };
+
+/* A group has up to this many pieces running, so that the link is busy while one of them waits for
+ * a handshake or for a poll. */
+enum { WINDOW = 4 };
 
 typedef struct {
     transport base;
@@ -43,33 +47,45 @@ typedef struct queued queued;
 struct queued {
     queued *next;
     collective c;
-    range piece; /* the latest one that has started, among c.count units */
+    int64_t started; /* of c.count: the units whose pieces have started */
     /* Of an all-to-all, [4][members]: the counts and offsets to send, and those to receive. */
     int layout[];
 };
+
+/* A piece that is running. */
+typedef struct {
+    queued *of;
+    range units;  /* among the collective's `count` */
+    void *packed; /* room for all members' units */
+    MPI_Request request;
+} piece;
 
 typedef struct {
     subgroup base;
     MPI_Comm comm;
     int rank;
     bool reduces_by_all_to_all;
-    queued *first, *last;
-    queued *spare; /* finished entries, for reuse */
+    queued *first, *last; /* the collectives that have pieces to start */
+    queued *spare;        /* finished entries, for reuse */
     int64_t finished;
-    bool is_running; /* `request` is a piece of `first` */
-    MPI_Request request;
-    void *packed; /* room for a piece, or for two with `reduces_by_all_to_all` */
+    piece window[WINDOW]; /* a ring buffer */
+    int oldest, running;
 } mpi_group;
 
 /* ---- pieces.c ---- */
 
 size_t packed_bytes(const mpi_group *g);
 
-/* Starts the next piece as the group's `request`, and returns MPI's error code. */
-int start_piece(mpi_group *g, queued *q);
+/* Starts the next piece of `p->of`, and returns MPI's error code. */
+int start_piece(const mpi_group *g, piece *p);
 
-/* Puts a completed piece's result in its place. Returns whether the piece was the last. */
-bool finish_piece(const mpi_group *g, const queued *q);
+/* Puts a completed piece's result in its place. */
+void finish_piece(const mpi_group *g, const piece *p);
+
+static inline bool is_last_piece(const piece *p)
+{
+    return p->of->c.kind == ALL_TO_ALL || range_end(p->units) == p->of->c.count;
+}
 
 /* ---- waiting.c ---- */
 
@@ -94,7 +110,7 @@ bool wait_for_request(mpi_transport *t, MPI_Request *request, double timeout, mo
 
 /* ---- collectives.c ---- */
 
-/* Tests each group's current piece, and starts the next one. */
+/* Finishes each group's completed pieces, and starts further ones. */
 void advance_collectives(mpi_transport *t);
 
 subgroup *split_ranks(transport *base, group members, int stride, int size, double timeout,

@@ -28,60 +28,73 @@ static char *unit_at(const collective *c, const void *buffer, int64_t index)
 }
 
 /* Returns a member's units of the piece, in the collective's `data`. */
-static char *member_part(const queued *q, int member)
+static char *member_part(const piece *p, int member)
 {
-    return unit_at(&q->c, q->c.data, member * q->c.count + q->piece.begin);
+    const collective *c = &p->of->c;
+    return unit_at(c, c->data, member * c->count + p->units.begin);
 }
 
-static size_t bytes_each(const queued *q)
+static size_t bytes_each(const piece *p)
 {
-    return (size_t)q->piece.count * q->c.unit;
+    return (size_t)p->units.count * p->of->c.unit;
 }
 
-static char *packed_part(const queued *q, void *packed, int member)
+static char *packed_part(const piece *p, int member)
 {
-    return (char *)packed + (size_t)member * bytes_each(q);
+    return (char *)p->packed + (size_t)member * bytes_each(p);
 }
 
 /* A collective of one piece is packed as it is. */
-static bool is_whole(const queued *q)
+static bool is_whole(const piece *p)
 {
-    return q->piece.count == q->c.count;
+    return p->units.count == p->of->c.count;
 }
 
 /* NOLINTBEGIN(clang-analyzer-optin.mpi.MPI-Checker): it takes only MPI_Wait for a wait */
 
 /* Open MPI takes its tree algorithm for any all-reduce that is in place. */
-static int start_all_reduce(mpi_group *g, const queued *q)
+static int start_all_reduce(const mpi_group *g, piece *p)
 {
-    const bool is_large = bytes_each(q) >= MIN_PART_BYTES;
+    const bool is_large = bytes_each(p) >= MIN_PART_BYTES;
     const void *from =
-        is_large ? memcpy(g->packed, member_part(q, 0), bytes_each(q)) : MPI_IN_PLACE;
-    return MPI_Iallreduce(from, member_part(q, 0), (int)q->piece.count, summed_type(&q->c), MPI_SUM,
-                          g->comm, &g->request);
+        is_large ? memcpy(p->packed, member_part(p, 0), bytes_each(p)) : MPI_IN_PLACE;
+    return MPI_Iallreduce(from, member_part(p, 0), (int)p->units.count, summed_type(&p->of->c),
+                          MPI_SUM, g->comm, &p->request);
 }
 
-static int start_reduce_scatter(mpi_group *g, const queued *q)
+static int start_reduce_scatter(const mpi_group *g, piece *p)
 {
-    const MPI_Datatype type = summed_type(&q->c);
-    const int count = (int)q->piece.count;
-    char *parts = (char *)g->packed + (g->reduces_by_all_to_all ? packed_bytes(g) : 0);
     for (int i = 0; i < g->base.members.size; i++)
-        memcpy(packed_part(q, parts, i), member_part(q, i), bytes_each(q));
-    if (g->reduces_by_all_to_all)
-        return MPI_Ialltoall(parts, count, type, g->packed, count, type, g->comm, &g->request);
-    return MPI_Ireduce_scatter_block(parts, member_part(q, g->rank), count, type, MPI_SUM, g->comm,
-                                     &g->request);
+        memcpy(packed_part(p, i), member_part(p, i), bytes_each(p));
+    return MPI_Ireduce_scatter_block(p->packed, member_part(p, g->rank), (int)p->units.count,
+                                     summed_type(&p->of->c), MPI_SUM, g->comm, &p->request);
 }
 
-static int start_all_gather(mpi_group *g, const queued *q)
+/* The members' units lie a whole part apart, which the extent of their datatype says. */
+static int start_exchange_of_parts(const mpi_group *g, piece *p)
 {
-    const char *own = unit_at(&q->c, q->c.send, q->piece.begin);
-    const bool in_place = is_whole(q) && own == member_part(q, g->rank);
-    const int bytes = (int)bytes_each(q);
+    const collective *c = &p->of->c;
+    const int bytes = (int)bytes_each(p);
+    MPI_Datatype contiguous, spaced;
+    MPI_Type_contiguous(bytes, MPI_BYTE, &contiguous);
+    MPI_Type_create_resized(contiguous, 0, (MPI_Aint)((size_t)c->count * c->unit), &spaced);
+    MPI_Type_commit(&spaced);
+    const int code = MPI_Ialltoall(member_part(p, 0), 1, spaced, p->packed, bytes, MPI_BYTE,
+                                   g->comm, &p->request);
+    MPI_Type_free(&spaced);
+    MPI_Type_free(&contiguous);
+    return code;
+}
+
+/* It receives into packed memory, because MPICH mishandles extents above 2^31 bytes. */
+static int start_all_gather(const mpi_group *g, piece *p)
+{
+    const collective *c = &p->of->c;
+    const char *own = unit_at(c, c->send, p->units.begin);
+    const bool in_place = is_whole(p) && own == member_part(p, g->rank);
+    const int bytes = (int)bytes_each(p);
     return MPI_Iallgather(in_place ? MPI_IN_PLACE : own, bytes, MPI_BYTE,
-                          is_whole(q) ? q->c.data : g->packed, bytes, MPI_BYTE, g->comm,
-                          &g->request);
+                          is_whole(p) ? c->data : p->packed, bytes, MPI_BYTE, g->comm, &p->request);
 }
 
 static bool are_all_zero(const int *counts, ptrdiff_t n)
@@ -92,43 +105,46 @@ static bool are_all_zero(const int *counts, ptrdiff_t n)
 
 /* An empty buffer may have the address of the other one, which Open MPI takes for MPI_IN_PLACE. So
  * it gets an address of its own. */
-static int start_all_to_all(mpi_group *g, queued *q)
+static int start_all_to_all(const mpi_group *g, piece *p)
 {
+    queued *q = p->of;
     const ptrdiff_t n = g->base.members.size;
     const int *sent = q->layout, *received = q->layout + 2 * n;
     const void *from = are_all_zero(sent, n) ? (void *)&q->next : q->c.send;
-    void *to = are_all_zero(received, n) ? (void *)&q->piece : q->c.data;
+    void *to = are_all_zero(received, n) ? (void *)&q->started : q->c.data;
     MPI_Datatype unit;
     MPI_Type_contiguous((int)q->c.unit, MPI_BYTE, &unit);
     MPI_Type_commit(&unit);
     const int code = MPI_Ialltoallv(from, sent, sent + n, unit, to, received, received + n, unit,
-                                    g->comm, &g->request);
+                                    g->comm, &p->request);
     MPI_Type_free(&unit);
     return code;
 }
 
 /* NOLINTEND(clang-analyzer-optin.mpi.MPI-Checker) */
 
-int start_piece(mpi_group *g, queued *q)
+int start_piece(const mpi_group *g, piece *p)
 {
+    queued *q = p->of;
     const collective *c = &q->c;
-    if (c->kind == ALL_TO_ALL) return start_all_to_all(g, q);
+    if (c->kind == ALL_TO_ALL) return start_all_to_all(g, p);
     const size_t most = c->kind == ALL_REDUCE ? packed_bytes(g) : part_bytes(g);
-    const int64_t begin = range_end(q->piece);
-    q->piece = (range){begin, min_i64((int64_t)(most / c->unit), c->count - begin)};
-    if (c->kind == REDUCE_SCATTER) return start_reduce_scatter(g, q);
-    return c->kind == ALL_GATHER ? start_all_gather(g, q) : start_all_reduce(g, q);
+    p->units = (range){q->started, min_i64((int64_t)(most / c->unit), c->count - q->started)};
+    q->started += p->units.count;
+    if (c->kind == ALL_REDUCE) return start_all_reduce(g, p);
+    if (c->kind == ALL_GATHER) return start_all_gather(g, p);
+    return g->reduces_by_all_to_all ? start_exchange_of_parts(g, p) : start_reduce_scatter(g, p);
 }
 
-bool finish_piece(const mpi_group *g, const queued *q)
+void finish_piece(const mpi_group *g, const piece *p)
 {
+    const collective *c = &p->of->c;
     const int members = g->base.members.size;
-    for (int i = 0; q->c.kind == ALL_GATHER && !is_whole(q) && i < members; i++)
-        memcpy(member_part(q, i), packed_part(q, g->packed, i), bytes_each(q));
-    for (int i = 0; q->c.kind == REDUCE_SCATTER && g->reduces_by_all_to_all && i < members; i++) {
+    for (int i = 0; c->kind == ALL_GATHER && !is_whole(p) && i < members; i++)
+        memcpy(member_part(p, i), packed_part(p, i), bytes_each(p));
+    for (int i = 0; c->kind == REDUCE_SCATTER && g->reduces_by_all_to_all && i < members; i++) {
         if (i != g->rank)
-            MPI_Reduce_local(packed_part(q, g->packed, i), member_part(q, g->rank),
-                             (int)q->piece.count, summed_type(&q->c), MPI_SUM);
+            MPI_Reduce_local(packed_part(p, i), member_part(p, g->rank), (int)p->units.count,
+                             summed_type(c), MPI_SUM);
     }
-    return q->c.kind == ALL_TO_ALL || range_end(q->piece) == q->c.count;
 }

@@ -41,7 +41,7 @@ static void before_module(zero_hooks *hooks, module_use use)
         self->cancel->requested = true;
 }
 
-static void after_module(zero_hooks *hooks)
+static void do_nothing(zero_hooks *hooks)
 {
     (void)hooks;
 }
@@ -141,7 +141,8 @@ static void check_case(trial *t, const decoding_case *c)
         &whole, t, &spec,
         (runner_limits){
             .sequences = 1, .length = POSITIONS, .logit_rows = MOST_NEW, .mode = t->mode});
-    interrupter interrupts = {{before_module, after_module}, &decoding.runner.cancel};
+    interrupter interrupts = {{before_module, do_nothing, do_nothing, do_nothing},
+                              &decoding.runner.cancel};
     if (c->is_interrupted) decoding.runner.stage.zero = &interrupts.hooks;
 
     decoded_sequence all[REQUESTS];
