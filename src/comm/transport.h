@@ -49,6 +49,14 @@ struct subgroup {
     subgroup *next;
 };
 
+/* MPI's large transfers are split into pieces of at most about this size. Its counts are ints, its
+ * reductions allocate multiples of their input, and each finished piece resets the timeout. */
+enum { PIECE_BYTES = 8 << 20 };
+
+/* A group has up to this many pieces running, each with a buffer, so that the link is busy while
+ * one of them waits for a handshake or for a poll. */
+enum { WINDOW = 4 };
+
 typedef struct transport transport;
 
 /* A call that returns false has written `why`. A call fails after `timeout` seconds in which

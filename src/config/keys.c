@@ -3,6 +3,7 @@
 
 #include "config/foreign_keys.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 bool key_is_given(const key_reader *r, const char *key)
@@ -50,10 +51,14 @@ void reject_unknown_key(key_reader *r, nearest_word nearest)
 
 const char *note_if_defaulted(key_reader *r, const char *key)
 {
-    if (!r->status && r->notes && !key_is_given(r, key) && key_value(r, key))
-        r->status = text_list_add(
-            r->notes, r->err, "the model's config leaves out %s; taking transformers' default, %s",
-            key, json_quote(key_value(r, key)).text);
+    if (r->status || !r->notes || key_is_given(r, key) || !key_value(r, key)) return key;
+    char *value = json_format(key_value(r, key), (json_style){0});
+    r->status =
+        value ? text_list_add(r->notes, r->err,
+                              "the model's config leaves out %s; taking transformers' default, %s",
+                              key, value)
+              : FAIL_MEMORY(r->err);
+    free(value);
     return key;
 }
 

@@ -97,6 +97,19 @@ EXPORTED int MPI_Comm_split(MPI_Comm comm, int color, int key, MPI_Comm *out)
     return PMPI_Comm_split(comm, color, key, out);
 }
 
+EXPORTED int MPI_Comm_split_type(MPI_Comm comm, int kind, int key, MPI_Info info, MPI_Comm *out)
+{
+    calls++;
+    return PMPI_Comm_split_type(comm, kind, key, info, out);
+}
+
+EXPORTED int MPI_Allreduce(const void *in, void *out, int n, MPI_Datatype type, MPI_Op op,
+                           MPI_Comm comm)
+{
+    count_call(n, type);
+    return PMPI_Allreduce(in, out, n, type, op, comm);
+}
+
 EXPORTED int MPI_Comm_dup(MPI_Comm comm, MPI_Comm *out)
 {
     calls++;

@@ -132,7 +132,8 @@ def dequantized(matrix, kind):
     else:
         import bitsandbytes.functional as bnb
 
-        values = bnb.dequantize_4bit(*bnb.quantize_4bit(padded, blocksize=64, quant_type="nf4"))
+        with torch.compiler.set_stance("force_eager"):  # it would compile for each shape
+            values = bnb.dequantize_4bit(*bnb.quantize_4bit(padded, blocksize=64, quant_type="nf4"))
     return values.flatten()[: len(flat)].view(matrix.shape)
 
 

@@ -337,7 +337,7 @@ def test_with_fp32_accumulation_a_layout_repeats_its_bits_across_a_resume():
 
 
 def test_buckets_that_are_sent_in_several_pieces():
-    model = {**ODD_MODEL, "vocab_size": 40009, "hidden_size": 64, "tie_word_embeddings": True}
+    model = {**ODD_MODEL, "vocab_size": 80021, "hidden_size": 64, "tie_word_embeddings": True}
     train({"model.config": model}, "output.dir=alone", program=RELEASE)
     train_on(6, {"model.config": model}, "parallel={pp: 2, ep: 1, zero: 2}", program=RELEASE)
     assert results() == results("alone")

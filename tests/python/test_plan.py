@@ -65,7 +65,7 @@ def test_the_recommendation_is_the_fastest_that_fits():
     assert 0 < len(safe) < len(result["layouts"])
     assert result["recommended"] in safe
     assert result["recommended"]["time"] == min(layout["time"] for layout in safe)
-    assert plan(MIXTRAL, "--ranks=8", "--memory=1G")["recommended"] is None
+    assert plan(MIXTRAL, "--ranks=8", "--memory=1G", program=RELEASE)["recommended"] is None
 
 
 def test_the_recommended_overrides_are_accepted_by_train():

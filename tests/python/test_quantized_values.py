@@ -73,6 +73,7 @@ def test_q8_0_has_the_bytes_and_values_of_gguf(case):
 
 
 @pytest.mark.parametrize("case", CASES)
+@torch.compiler.set_stance("force_eager")  # bitsandbytes would compile for each shape
 def test_nf4_has_the_values_of_bitsandbytes(case):
     values = CASES[case]
     packed, state = quantize_4bit(torch.from_numpy(values), blocksize=BLOCK, quant_type="nf4")

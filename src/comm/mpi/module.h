@@ -13,14 +13,6 @@
 
 enum { TAG_DATA, TAG_PING, TAG_UNUSED };
 
-/* Large transfers are split into pieces of about this size. MPI's counts are ints, its reductions
- * allocate multiples of their input, and each finished piece resets the timeout. */
-enum { PIECE_BYTES = 2 << 20 };
-
-/* A group has up to this many pieces running, so that the link is busy while one of them waits for
- * a handshake or for a poll. */
-enum { WINDOW = 4 };
-
 typedef struct {
     transport base;
     MPI_Comm comm;

@@ -123,17 +123,35 @@ static int start_all_to_all(const mpi_group *g, piece *p)
 
 /* NOLINTEND(clang-analyzer-optin.mpi.MPI-Checker) */
 
+/* A bucket of weights or gradients fills the window whatever its size is. Otherwise one direction
+ * of a link can wait for a handshake that is queued behind the other direction's whole bucket. */
+static int64_t most_units(const mpi_group *g, const collective *c)
+{
+    const size_t bytes = c->kind == ALL_REDUCE ? packed_bytes(g) : part_bytes(g);
+    const bool is_bucket = g->base.kind == OVER_DENSE_DP || g->base.kind == OVER_EXPERT_DP;
+    return min_i64((int64_t)(bytes / c->unit), ceil_div(c->count, is_bucket ? WINDOW : 1));
+}
+
 int start_piece(const mpi_group *g, piece *p)
 {
     queued *q = p->of;
     const collective *c = &q->c;
     if (c->kind == ALL_TO_ALL) return start_all_to_all(g, p);
-    const size_t most = c->kind == ALL_REDUCE ? packed_bytes(g) : part_bytes(g);
-    p->units = (range){q->started, min_i64((int64_t)(most / c->unit), c->count - q->started)};
+    p->units = (range){q->started, min_i64(most_units(g, c), c->count - q->started)};
     q->started += p->units.count;
     if (c->kind == ALL_REDUCE) return start_all_reduce(g, p);
     if (c->kind == ALL_GATHER) return start_all_gather(g, p);
     return g->reduces_by_all_to_all ? start_exchange_of_parts(g, p) : start_reduce_scatter(g, p);
+}
+
+static void add_units(void *restrict to, const void *restrict from, const piece *p)
+{
+    const int64_t count = p->units.count;
+    if (p->of->c.unit == sizeof(float)) {
+        for (int64_t i = 0; i < count; i++) ((float *)to)[i] += ((const float *)from)[i];
+    } else {
+        for (int64_t i = 0; i < count; i++) ((uint64_t *)to)[i] += ((const uint64_t *)from)[i];
+    }
 }
 
 void finish_piece(const mpi_group *g, const piece *p)
@@ -143,8 +161,6 @@ void finish_piece(const mpi_group *g, const piece *p)
     for (int i = 0; c->kind == ALL_GATHER && !is_whole(p) && i < members; i++)
         memcpy(member_part(p, i), packed_part(p, i), bytes_each(p));
     for (int i = 0; c->kind == REDUCE_SCATTER && g->reduces_by_all_to_all && i < members; i++) {
-        if (i != g->rank)
-            MPI_Reduce_local(packed_part(p, i), member_part(p, g->rank), (int)p->units.count,
-                             summed_type(c), MPI_SUM);
+        if (i != g->rank) add_units(member_part(p, g->rank), packed_part(p, i), p);
     }
 }
