@@ -121,8 +121,6 @@ static int start_all_to_all(const mpi_group *g, piece *p)
     return code;
 }
 
-/* NOLINTEND(clang-analyzer-optin.mpi.MPI-Checker) */
-
 /* A bucket of weights or gradients fills the window whatever its size is. Otherwise one direction
  * of a link can wait for a handshake that is queued behind the other direction's whole bucket. */
 static int64_t most_units(const mpi_group *g, const collective *c)
@@ -143,6 +141,8 @@ int start_piece(const mpi_group *g, piece *p)
     if (c->kind == ALL_GATHER) return start_all_gather(g, p);
     return g->reduces_by_all_to_all ? start_exchange_of_parts(g, p) : start_reduce_scatter(g, p);
 }
+
+/* NOLINTEND(clang-analyzer-optin.mpi.MPI-Checker) */
 
 static void add_units(void *restrict to, const void *restrict from, const piece *p)
 {

@@ -87,7 +87,7 @@ void post(group &g)
     for (transfer &t : g.transfers) {
         t.on_host.assign(t.data, t.data + t.bytes);
         if (t.peer == g.comm->rank) continue;
-        const int bytes = static_cast<int>(t.bytes), peer = g.comm->members[t.peer];
+        const int bytes = static_cast<int>(t.bytes), peer = g.comm->members[size_t(t.peer)];
         MPI_Request *request = &g.requests.emplace_back();
         if (t.what == action::SEND)
             MPI_Issend(t.on_host.data(), bytes, MPI_BYTE, peer, g.comm->tag, MPI_COMM_WORLD,
@@ -199,8 +199,8 @@ ncclResult_t list_sum(const void *send, size_t step, void *sums, size_t count, n
     const size_t unit = type == ncclFloat32 ? 4 : 8;
     const action adds = type == ncclFloat32 ? action::ADD_FLOATS : action::ADD_INTEGERS;
     for (int i = 0; i < size_of(comm); i++) {
-        list(action::SEND, static_cast<const char *>(send) + i * step * unit, count * unit, i, comm,
-             stream);
+        list(action::SEND, static_cast<const char *>(send) + size_t(i) * step * unit, count * unit,
+             i, comm, stream);
         list(i ? adds : action::RECEIVE, sums, count * unit, i, comm, stream);
     }
     return ncclSuccess;
@@ -225,7 +225,8 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int nranks, ncclUniqueId c
                                     ncclConfig_t *config)
 {
     if (strcmp(commId.internal, ID) != 0 || config->blocking != 0) return ncclInvalidArgument;
-    *comm = new ncclComm{rank, FIRST_TAG, std::vector<int>(nranks), std::this_thread::get_id()};
+    *comm =
+        new ncclComm{rank, FIRST_TAG, std::vector<int>(size_t(nranks)), std::this_thread::get_id()};
     std::iota((*comm)->members.begin(), (*comm)->members.end(), 0);
     return ncclInProgress;
 }
@@ -242,7 +243,7 @@ ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t *newc
     for (int i = 0; i < size_of(comm); i++) {
         g->transfers.push_back({action::SEND, reinterpret_cast<char *>(&*own), sizeof(int), i});
         g->transfers.push_back(
-            {action::RECEIVE, reinterpret_cast<char *>(&(*colors)[i]), sizeof(int), i});
+            {action::RECEIVE, reinterpret_cast<char *>(&(*colors)[size_t(i)]), sizeof(int), i});
     }
     post(*g);
     *newcomm = nullptr;
@@ -250,7 +251,8 @@ ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t *newc
         *newcomm = new ncclComm{0, FIRST_TAG + ++splits, {}, comm->owner};
         for (int i = 0; i < size_of(comm); i++) {
             if (i == comm->rank) (*newcomm)->rank = size_of(*newcomm);
-            if ((*colors)[i] == *own) (*newcomm)->members.push_back(comm->members[i]);
+            if ((*colors)[size_t(i)] == *own)
+                (*newcomm)->members.push_back(comm->members[size_t(i)]);
         }
     };
     comm->launching = g;
@@ -296,13 +298,13 @@ ncclResult_t ncclAllGather(const void *sendbuff, void *recvbuff, size_t sendcoun
 {
     if (datatype != ncclUint8) return ncclInvalidArgument;
     const auto *send = static_cast<const char *>(sendbuff), *all = static_cast<char *>(recvbuff);
-    const bool in_place = send == all + comm->rank * sendcount;
-    if (!in_place && send + sendcount > all && send < all + size_of(comm) * sendcount)
+    const bool in_place = send == all + size_t(comm->rank) * sendcount;
+    if (!in_place && send + sendcount > all && send < all + size_t(size_of(comm)) * sendcount)
         report_misuse("an all-gather's input overlaps another rank's part");
     for (int i = 0; i < size_of(comm); i++) {
         if (i == comm->rank && in_place) continue;
         list(action::SEND, send, sendcount, i, comm, stream);
-        list(action::RECEIVE, all + i * sendcount, sendcount, i, comm, stream);
+        list(action::RECEIVE, all + size_t(i) * sendcount, sendcount, i, comm, stream);
     }
     return ncclSuccess;
 }
