@@ -7,8 +7,6 @@
 
 #include <stdlib.h>
 
-enum { CHUNK_FLOATS = 1 << 18 };
-
 static const param_table *table_of(const adapter_tensors *s)
 {
     return s->buffer->plan->params;
@@ -51,38 +49,17 @@ static shape shape_of(const param_table *t, adapter_tensor stored)
     return (shape){2, {stored.entries.count / across * p->rows, across * p->cols}};
 }
 
+/* Element i of expert e's B, with its parts stacked, is element i * E + e of the fused tensor. */
 static stored_tensor describe(const tensor_set *set, int64_t index, tensor_name *name)
 {
     const adapter_tensors *s = set->source;
-    *name = name_of(table_of(s), s->tensors[index]);
-    stored_tensor t =
-        stored_tensor_make(name->text, DTYPE_F32, shape_of(table_of(s), s->tensors[index]));
-    t.transposed = param_is_stacked_transposed(table_of(s), s->tensors[index].entries.begin);
+    const adapter_tensor stored = s->tensors[index];
+    const param_decl *decl = table_of(s)->entries[stored.entries.begin].decl;
+    *name = name_of(table_of(s), stored);
+    stored_tensor t = stored_tensor_make(name->text, DTYPE_F32, shape_of(table_of(s), stored));
+    t.transposed = param_is_stacked_transposed(table_of(s), stored.entries.begin);
+    if (stored.is_fused && decl->factor == FACTOR_B) t.interleaved_parts = decl->experts;
     return t;
-}
-
-static bool is_interleaved(const adapter_tensors *s, adapter_tensor stored)
-{
-    return stored.is_fused && table_of(s)->entries[stored.entries.begin].decl->factor == FACTOR_B;
-}
-
-/* Element i of expert e's B, with its parts stacked, is element i * E + e of the fused tensor. */
-static void gather_interleaved(const adapter_tensors *s, const param_decl *decl, range elements,
-                               int rank, float *to)
-{
-    const mesh *m = &s->buffer->plan->mesh;
-    const int64_t experts = decl->experts, most = CHUNK_FLOATS / experts;
-    const int64_t end = ceil_div(range_end(elements), experts);
-    for (int64_t first = elements.begin / experts; first < end; first += most) {
-        const range each = {first, min_i64(most, end - first)};
-        for (int64_t e = 0; e < experts; e++)
-            flat_buffer_gather_to(s->buffer, decl->tensors.begin + e * decl->parts, each, rank,
-                                  s->chunk + e * each.count);
-        comm_complete(m->world, "the gathering of an adapter");
-        const range done = range_overlap(elements, (range){first * experts, each.count * experts});
-        for (int64_t i = done.begin; rank == m->rank && i < range_end(done); i++)
-            to[i - elements.begin] = s->chunk[i % experts * each.count + (i / experts - first)];
-    }
 }
 
 static moiety_status gather(const tensor_set *set, int64_t index, range bytes, int rank, void *to,
@@ -90,26 +67,15 @@ static moiety_status gather(const tensor_set *set, int64_t index, range bytes, i
 {
     (void)err;
     const adapter_tensors *s = set->source;
-    const adapter_tensor stored = s->tensors[index];
-    const param_decl *decl = table_of(s)->entries[stored.entries.begin].decl;
-    const range elements = elements_in(bytes, DTYPE_F32);
-    if (is_interleaved(s, stored))
-        gather_interleaved(s, decl, elements, rank, to);
-    else
-        flat_buffer_gather_to(s->buffer, stored.entries.begin, elements, rank, to);
+    flat_buffer_gather_as(s->buffer, s->tensors[index].entries.begin, elements_in(bytes, DTYPE_F32),
+                          DTYPE_F32, rank, to);
     return MOIETY_OK;
 }
 
-/* Each expert's elements are spread over the whole of an interleaved tensor. */
 static range sent_bytes(const tensor_set *set, int64_t index, int rank)
 {
     const adapter_tensors *s = set->source;
-    const adapter_tensor stored = s->tensors[index];
-    const param_info *first = &table_of(s)->entries[stored.entries.begin];
-    range elements = flat_buffer_sent_to(s->buffer, stored.entries, rank);
-    if (elements.count && is_interleaved(s, stored))
-        elements = (range){0, stored.entries.count * param_size(first)};
-    return bytes_of(elements, DTYPE_F32);
+    return bytes_of(flat_buffer_sent_to(s->buffer, s->tensors[index].entries, rank), DTYPE_F32);
 }
 
 static bool has_copy(const param_table *t, int64_t index, bool fuses)
@@ -123,16 +89,14 @@ static bool has_copy(const param_table *t, int64_t index, bool fuses)
 moiety_status adapter_tensors_as_set(adapter_tensors *source, const flat_buffer *buffer,
                                      state_part part, tensor_set *set, moiety_error *err)
 {
-    _Static_assert(CHUNK_FLOATS >= (int)MAX_EXPERTS, "a chunk holds an element of every expert");
     const param_table *t = buffer->plan->params;
-    *source = (adapter_tensors){buffer, malloc(2 * (size_t)t->count * sizeof *source->tensors),
-                                calloc(CHUNK_FLOATS, sizeof *source->chunk)};
+    *source = (adapter_tensors){buffer, malloc(2 * (size_t)t->count * sizeof *source->tensors)};
     *set = (tensor_set){.stem = part_stem(part, true),
                         .source = source,
                         .describe = describe,
                         .gather = gather,
                         .sent_bytes = sent_bytes};
-    if (!source->tensors || !source->chunk) return FAIL_MEMORY(err);
+    if (!source->tensors) return FAIL_MEMORY(err);
     const bool fuses = adapter_fuses_experts(t);
     for (range entries = {0}; range_end(entries) < t->count;) {
         const int64_t i = range_end(entries);
@@ -151,5 +115,4 @@ moiety_status adapter_tensors_as_set(adapter_tensors *source, const flat_buffer 
 void adapter_tensors_free(adapter_tensors *source)
 {
     free(source->tensors);
-    free(source->chunk);
 }

@@ -16,7 +16,6 @@ typedef struct {
 typedef struct {
     const flat_buffer *buffer;
     adapter_tensor *tensors;
-    float *chunk;
 } adapter_tensors;
 
 /* Makes `set` read one part of the state from `buffer`. The optimizer's parts have only the

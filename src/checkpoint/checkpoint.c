@@ -39,34 +39,16 @@ static stored_tensor describe(const tensor_set *set, int64_t index, tensor_name 
     return saved_tensor(params, entry, name->text, params->entries[entry].saved_type);
 }
 
-/* Gathers a tensor that has another dtype in memory: a frozen vector, which was widened from its
- * saved dtype, or a quantized matrix, which is saved in fp32. So the cast is exact. */
-static void gather_and_cast(const flat_buffer *from, int64_t entry, range elements, int rank,
-                            char *to)
-{
-    enum { CHUNK = 4096 };
-    const dtype type = from->plan->params->entries[entry].saved_type;
-    for (int64_t done = 0; done < elements.count; done += CHUNK) {
-        float values[CHUNK];
-        const range chunk = {elements.begin + done, min_i64(CHUNK, elements.count - done)};
-        flat_buffer_gather_floats(from, entry, chunk, rank, values);
-        if (rank == from->plan->mesh.rank)
-            dtype_from_floats(to + dtype_bytes(type, done), type, values, chunk.count);
-    }
-}
-
+/* A frozen vector was widened from its saved dtype, and a quantized matrix is saved in fp32. So the
+ * conversion is exact. */
 static moiety_status gather(const tensor_set *set, int64_t index, range bytes, int rank, void *to,
                             moiety_error *err)
 {
     (void)err;
     const saved_buffer *s = set->source;
     const int64_t entry = s->entries[index];
-    const param_info *param = &s->buffer->plan->params->entries[entry];
-    const range elements = elements_in(bytes, param->saved_type);
-    if (param->type == param->saved_type)
-        flat_buffer_gather_to(s->buffer, entry, elements, rank, to);
-    else
-        gather_and_cast(s->buffer, entry, elements, rank, to);
+    const dtype type = s->buffer->plan->params->entries[entry].saved_type;
+    flat_buffer_gather_as(s->buffer, entry, elements_in(bytes, type), type, rank, to);
     return MOIETY_OK;
 }
 

@@ -6,6 +6,8 @@
 #include "formats/safetensors.h"
 #include "model/param_names.h"
 
+enum { WRITER_CHUNK = 2 << 20 }; /* the most bytes that a rank gathers at a time */
+
 /* Tensors that are saved together, such as a model's weights or one moment of its optimizer. */
 typedef struct tensor_set tensor_set;
 struct tensor_set {
@@ -14,11 +16,10 @@ struct tensor_set {
     void *source;
     /* Returns the name, dtype and shape of a tensor. The returned name may point into `name`. */
     stored_tensor (*describe)(const tensor_set *set, int64_t index, tensor_name *name);
-    /* Starts gathering a range of a tensor's bytes into `to` on the rank `writer`. The bytes must
-     * be there after the next comm_complete. The writer calls it, and so does every rank for which
-     * `sent_bytes` overlaps the range, all in the same order. The range holds whole elements, and
-     * at most WRITER_CHUNK bytes. The writer transposes a tensor that is described as `transposed`.
-     */
+    /* Posts the messages that gather a range of a tensor's bytes into `to` on the rank `writer`,
+     * and does not wait for them. The writer calls it, and so does every rank for which
+     * `sent_bytes` overlaps the range. The range holds whole elements, and at most WRITER_CHUNK
+     * bytes. It counts in the source's order: the writer transposes and interleaves. */
     moiety_status (*gather)(const tensor_set *set, int64_t index, range bytes, int writer, void *to,
                             moiety_error *err);
     /* Returns a range of a tensor's bytes that contains all those that this rank sends to `writer`,

@@ -2,8 +2,8 @@
  *
  * Files are written in waves, and in a wave each rank writes one file. In each round of a wave,
  * every rank gathers the next chunk of its file from the ranks that own the shards, and writes it.
- * A rank follows only its own file and the files to which it sends something. All ranks post their
- * messages in the order of round, file and offset, so none waits for a message that comes later.
+ * A round is one all-to-all, however many owners there are. A rank follows only its own file and
+ * the files to which it sends something.
  *
  * A rank whose write has failed keeps receiving, so that no other rank blocks. Files are synced
  * only after many waves, so that the disk writes the earlier files while the later ones are
@@ -12,23 +12,16 @@
 
 #include "base/folder.h"
 #include "base/transpose.h"
+#include "checkpoint/file_cursor.h"
 #include "checkpoint/manifest.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-enum { MAX_ELEMENT_BYTES = 8, ROUNDS_BEFORE_WRITEBACK = 8, WAVES_BEFORE_SYNC = 32 };
+#define GATHER_DESCRIPTION "the gathering of a checkpoint's files"
 
-/* A file that this rank writes or sends to, and the position up to which it has been gathered. */
-typedef struct {
-    const tensor_file *file;
-    int rank; /* the file's writer */
-    int64_t tensor;
-    stored_tensor stored; /* describes `tensor`, but has no name */
-    range bytes_left;     /* the bytes of `tensor` that are not gathered yet */
-    range involved;       /* contains the bytes of `tensor` that this rank sends or writes */
-} file_cursor;
+enum { WRITEBACK_BYTES = 16 << 20, WAVES_BEFORE_SYNC = 32 };
 
 typedef struct {
     moiety_comm *world;
@@ -36,35 +29,14 @@ typedef struct {
     tensor_file_list files;
     tensor_file **pending;    /* the files to write; file i is written by rank i % ranks */
     file_checksum *checksums; /* one for each pending file */
+    int64_t *chunk_counts;    /* one for each pending file */
     int64_t pending_count;
     file_cursor *cursors; /* of the current wave */
     int cursor_count;
     char *chunk;
-    char *matrix;       /* one matrix of the transposed tensor that this rank is writing, if any */
+    char *matrix;       /* for a matrix that this rank transposes */
     snapshot *snapshot; /* if set, the files go here instead of to disk */
 } writer;
-
-static bool is_writer(const writer *w, const file_cursor *p)
-{
-    return p->rank == moiety_comm_rank(w->world);
-}
-
-static bool is_gathered(const file_cursor *p)
-{
-    return p->tensor == range_end(p->file->tensors);
-}
-
-static void move_to_tensor(const writer *w, file_cursor *p, int64_t index)
-{
-    const tensor_set *set = p->file->set;
-    p->tensor = index;
-    if (is_gathered(p)) return;
-    tensor_name name;
-    p->stored = set->describe(set, index, &name);
-    p->stored.name = NULL;
-    p->bytes_left = (range){0, p->stored.bytes};
-    p->involved = is_writer(w, p) ? p->bytes_left : set->sent_bytes(set, index, p->rank);
-}
 
 static bool sends_to(const tensor_file *f, int rank)
 {
@@ -79,10 +51,10 @@ static void start_cursors(writer *w, range wave)
 {
     w->cursor_count = 0;
     for (int rank = 0; rank < wave.count; rank++) {
-        file_cursor p = {w->pending[wave.begin + rank], rank};
-        if (!is_writer(w, &p) && !sends_to(p.file, rank)) continue;
-        move_to_tensor(w, &p, p.file->tensors.begin);
-        w->cursors[w->cursor_count++] = p;
+        const tensor_file *f = w->pending[wave.begin + rank];
+        const bool is_own = rank == moiety_comm_rank(w->world);
+        if (is_own || sends_to(f, rank))
+            w->cursors[w->cursor_count++] = cursor_at_start(f, rank, is_own ? WRITES : SENDS);
     }
 }
 
@@ -95,10 +67,11 @@ static moiety_status prepare(writer *w, const tensor_set *sets, int set_count, i
     const int64_t wave = min_i64(w->files.count, moiety_comm_size(w->world));
     w->pending = calloc((size_t)w->files.count + 1, sizeof(tensor_file *));
     w->checksums = calloc((size_t)w->files.count + 1, sizeof *w->checksums);
+    w->chunk_counts = calloc((size_t)w->files.count + 1, sizeof *w->chunk_counts);
     w->cursors = malloc((size_t)(wave + 1) * sizeof *w->cursors);
     w->chunk = malloc(WRITER_CHUNK);
-    return status || (w->pending && w->checksums && w->cursors && w->chunk) ? status
-                                                                            : FAIL_MEMORY(err);
+    const bool has_memory = w->pending && w->checksums && w->chunk_counts && w->cursors && w->chunk;
+    return status || has_memory ? status : FAIL_MEMORY(err);
 }
 
 static void list_pending(writer *w)
@@ -108,19 +81,21 @@ static void list_pending(writer *w)
     }
 }
 
-/* Makes room for the largest matrix of a transposed tensor in this rank's files. */
-static moiety_status allocate_matrix(writer *w, moiety_error *err)
+/* Collective: counts every file's chunks, and makes room for the largest matrix that this rank
+ * transposes. */
+static moiety_status measure_files(writer *w, moiety_error *err)
 {
+    const int rank = moiety_comm_rank(w->world);
     int64_t bytes = 0;
-    for (int64_t i = moiety_comm_rank(w->world); i < w->pending_count;
-         i += moiety_comm_size(w->world)) {
-        const tensor_file *f = w->pending[i];
-        for (int64_t index = f->tensors.begin; index < range_end(f->tensors); index++) {
-            tensor_name name;
-            const stored_tensor t = f->set->describe(f->set, index, &name);
-            if (t.transposed && t.bytes) bytes = max_i64(bytes, t.bytes / t.shape.length[0]);
+    for (int64_t i = rank; i < w->pending_count; i += moiety_comm_size(w->world)) {
+        for (file_cursor p = cursor_at_start(w->pending[i], rank, DRY_RUN); !cursor_is_done(&p);
+             w->chunk_counts[i]++) {
+            bytes = max_i64(bytes, p.matrix.bytes);
+            cursor_gather_chunk(&p, NULL, NULL, &(moiety_status){MOIETY_OK}, NULL);
         }
     }
+    comm_sum(w->world, w->chunk_counts, (size_t)w->pending_count * sizeof *w->chunk_counts,
+             GATHER_DESCRIPTION);
     w->matrix = malloc((size_t)bytes + 1);
     return w->matrix ? MOIETY_OK : FAIL_MEMORY(err);
 }
@@ -153,74 +128,6 @@ static moiety_status prepare_folders(const writer *w, moiety_error *err)
     return status;
 }
 
-/* Posts this rank's messages for some bytes of the cursor's tensor, if it has any. */
-static moiety_status gather_bytes(const writer *w, const file_cursor *p, range bytes, char *to,
-                                  moiety_error *err)
-{
-    const tensor_set *set = p->file->set;
-    return is_writer(w, p) || range_overlap(bytes, p->involved).count
-               ? set->gather(set, p->tensor, bytes, p->rank, to, err)
-               : MOIETY_OK;
-}
-
-/* Gathers a matrix of a transposed tensor, in its source's order, into its writer's `matrix`. */
-static moiety_status gather_matrix(const writer *w, const file_cursor *p, range bytes,
-                                   moiety_error *err)
-{
-    moiety_status status = MOIETY_OK;
-    for (int64_t done = 0; done < bytes.count && (w->world || !status); done += WRITER_CHUNK) {
-        const range next = {bytes.begin + done, min_i64(WRITER_CHUNK, bytes.count - done)};
-        const moiety_status gathered = gather_bytes(
-            w, p, next, is_writer(w, p) ? w->matrix + done : NULL, status ? NULL : err);
-        if (!status) status = gathered;
-        comm_complete(w->world, GATHER_DESCRIPTION);
-    }
-    return status;
-}
-
-/* A file's bytes are gathered in order, and a rank writes one file at a time. So a matrix is
- * fetched when its first byte is asked for, and is still there for the others. */
-static moiety_status gather_transposed(const writer *w, const file_cursor *p, range bytes, char *to,
-                                       moiety_error *err)
-{
-    const int64_t *length = p->stored.shape.length, size = p->stored.bytes / length[0];
-    moiety_status status = MOIETY_OK;
-    for (int64_t first = bytes.begin / size * size; first < range_end(bytes); first += size) {
-        const range matrix = {first, size}, part = range_overlap(bytes, matrix);
-        const moiety_status gathered =
-            part.begin == first && range_overlap(matrix, p->involved).count
-                ? gather_matrix(w, p, matrix, status ? NULL : err)
-                : MOIETY_OK;
-        if (!status) status = gathered;
-        if (is_writer(w, p))
-            copy_transposed(to + (part.begin - bytes.begin),
-                            elements_in((range){part.begin - first, part.count}, p->stored.type),
-                            w->matrix, length[2], length[1], dtype_size(p->stored.type));
-    }
-    return status;
-}
-
-/* Posts this rank's messages for sending a file's next chunk to the rank that writes the file.
- * Returns the chunk's size in bytes. */
-static size_t gather_chunk(const writer *w, file_cursor *p, char *to, moiety_status *status,
-                           moiety_error *err)
-{
-    int64_t filled = 0;
-    while (!is_gathered(p) && WRITER_CHUNK - filled >= MAX_ELEMENT_BYTES) {
-        const int64_t free_bytes = (WRITER_CHUNK - filled) / MAX_ELEMENT_BYTES * MAX_ELEMENT_BYTES;
-        const range bytes = {p->bytes_left.begin, min_i64(p->bytes_left.count, free_bytes)};
-        const moiety_status gathered =
-            p->stored.transposed && bytes.count
-                ? gather_transposed(w, p, bytes, to + filled, *status ? NULL : err)
-                : gather_bytes(w, p, bytes, to + filled, *status ? NULL : err);
-        if (!*status) *status = gathered;
-        filled += bytes.count;
-        p->bytes_left = (range){range_end(bytes), p->bytes_left.count - bytes.count};
-        if (p->bytes_left.count == 0) move_to_tensor(w, p, p->tensor + 1);
-    }
-    return (size_t)filled;
-}
-
 static moiety_status append(const writer *w, output_file *out, running_checksum *sum,
                             const char *bytes, size_t size, moiety_error *err)
 {
@@ -245,6 +152,46 @@ static moiety_status start_file(const writer *w, const tensor_file *f, output_fi
     return status;
 }
 
+/* Returns where the next bytes of this rank's file are put together. */
+static char *next_chunk(const writer *w, moiety_status status)
+{
+    return w->snapshot && !status ? snapshot_end(w->snapshot) : w->chunk;
+}
+
+static moiety_status append_transposed(const writer *w, output_file *out, running_checksum *sum,
+                                       source_matrix m, moiety_error *err)
+{
+    moiety_status status = MOIETY_OK;
+    for (int64_t done = 0; !status && done < m.bytes; done += WRITER_CHUNK) {
+        const range bytes = {done, min_i64(WRITER_CHUNK, m.bytes - done)};
+        char *chunk = next_chunk(w, status);
+        copy_transposed(chunk, elements_in(bytes, m.type), w->matrix, m.rows, m.cols,
+                        dtype_size(m.type));
+        status = append(w, out, sum, chunk, (size_t)bytes.count, err);
+    }
+    return status;
+}
+
+/* Collective: gathers the next chunk of each of the wave's files, and writes this rank's. */
+static moiety_status write_round(writer *w, output_file *out, running_checksum *sum,
+                                 moiety_status status, moiety_error *err)
+{
+    gathered_chunk own = {0};
+    char *chunk = NULL;
+    for (file_cursor *p = w->cursors; p < w->cursors + w->cursor_count; p++) {
+        if (p->role == WRITES) {
+            chunk = next_chunk(w, status);
+            own = cursor_gather_chunk(p, chunk, w->matrix, &status, err);
+        } else {
+            cursor_gather_chunk(p, NULL, NULL, &status, err);
+        }
+    }
+    comm_complete_packed(w->world, GATHER_DESCRIPTION);
+    if (status || !chunk) return status;
+    return own.bytes ? append(w, out, sum, chunk, (size_t)own.bytes, err)
+                     : append_transposed(w, out, sum, own.finished_matrix, err);
+}
+
 /* Rank i writes the pending file `wave.begin + i`. */
 static moiety_status write_wave(writer *w, range wave, output_file *out, moiety_error *err)
 {
@@ -255,22 +202,14 @@ static moiety_status write_wave(writer *w, range wave, output_file *out, moiety_
         writes ? start_file(w, w->pending[wave.begin + rank], out, &sum, err) : MOIETY_OK;
     start_cursors(w, wave);
 
-    bool more = true;
-    for (int64_t round = 1; more && !comm_lost(w->world) && (w->world || !status); round++) {
-        size_t bytes = 0;
-        char *chunk = w->snapshot && writes && !status ? snapshot_end(w->snapshot) : w->chunk;
-        more = false;
-        for (file_cursor *p = w->cursors; p < w->cursors + w->cursor_count; p++) {
-            const size_t length =
-                gather_chunk(w, p, is_writer(w, p) ? chunk : w->chunk, &status, err);
-            if (is_writer(w, p)) bytes = length;
-            more = more || !is_gathered(p);
-        }
-        comm_complete(w->world, GATHER_DESCRIPTION);
-        if (status || bytes == 0) continue;
-        status = append(w, out, &sum, chunk, bytes, err);
-        if (!status && !w->snapshot && round % ROUNDS_BEFORE_WRITEBACK == 0)
-            output_start_writeback(out);
+    int64_t rounds = 0, flushed = 0;
+    for (int64_t i = wave.begin; i < range_end(wave); i++)
+        rounds = max_i64(rounds, w->chunk_counts[i]);
+    for (int64_t i = 0; i < rounds && !comm_lost(w->world) && (w->world || !status); i++) {
+        status = write_round(w, out, &sum, status, err);
+        if (status || w->snapshot || sum.bytes - flushed < WRITEBACK_BYTES) continue;
+        output_start_writeback(out);
+        flushed = sum.bytes;
     }
     if (writes) w->checksums[wave.begin + rank] = running_checksum_result(&sum);
     return moiety_comm_agree(w->world, status, err);
@@ -306,7 +245,7 @@ static moiety_status write_all(writer *w, json_object *manifest, moiety_error *e
 {
     const bool is_rank_zero = moiety_comm_rank(w->world) == 0;
     const int64_t files_per_sync = (int64_t)moiety_comm_size(w->world) * WAVES_BEFORE_SYNC;
-    moiety_status status = allocate_matrix(w, err);
+    moiety_status status = measure_files(w, err);
     if (!status && is_rank_zero) status = prepare_folders(w, err);
     status = moiety_comm_agree(w->world, status, err);
     for (int64_t first = 0; !status && first < w->pending_count; first += files_per_sync)
@@ -341,6 +280,7 @@ moiety_status write_tensors(moiety_comm *world, const char *folder, const tensor
     free(w.files.at);
     free(w.pending);
     free(w.checksums);
+    free(w.chunk_counts);
     free(w.cursors);
     free(w.chunk);
     free(w.matrix);

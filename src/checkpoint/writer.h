@@ -7,10 +7,6 @@
 /* The largest file that a run saves, unless one tensor is larger. */
 #define DEFAULT_SHARD_BYTES ((int64_t)1 << 30)
 
-enum { WRITER_CHUNK = 2 << 20 }; /* the most bytes that a rank gathers at a time */
-
-#define GATHER_DESCRIPTION "the gathering of a checkpoint's files"
-
 typedef struct {
     int64_t shard_bytes;
     /* For an async save, or NULL. If memory allows, the files go into this snapshot and not to

@@ -9,7 +9,7 @@
 #include "comm/mesh.h"
 
 /* Collective over all ranks: makes the communicators of the mesh's groups, always in one order.
- * Those that an earlier mesh has made are used again. All ranks get the same status. */
+ * Those that an earlier mesh has made are used again. A failure fails the communicator. */
 moiety_status mesh_make_groups(const mesh *m, moiety_error *err);
 
 /* A collective that has been started. A zeroed ticket stands for one that is complete. */

@@ -44,6 +44,10 @@ void comm_free(moiety_comm *world);
 void comm_send(moiety_comm *world, int to, const void *data, size_t bytes);
 void comm_receive(moiety_comm *world, int from, void *data, size_t bytes);
 
+/* Posts a send, and returns the host buffer that the caller must fill before the transfer. Returns
+ * NULL if the communicator has failed, as it does without memory. */
+void *comm_send_new(moiety_comm *world, int to, size_t bytes);
+
 /* Posts a message in device memory. With `by_host` it is staged through the host, so the peer's
  * buffer may be in host memory. */
 void comm_post(moiety_comm *world, const device_transport *on, bool by_host, message m);
@@ -51,6 +55,10 @@ void comm_post(moiety_comm *world, const device_transport *on, bool by_host, mes
 /* Transfers all posted messages, and waits for them. `what` names the collective in an error
  * message. */
 void comm_complete(moiety_comm *world, const char *what);
+
+/* Collective: like comm_complete, but packs all messages for a peer into one, through the host, and
+ * transfers those in one all-to-all. The receives must be in host memory. */
+void comm_complete_packed(moiety_comm *world, const char *what);
 
 /* Returns a host buffer that lasts until the next transfer. Without memory it fails the
  * communicator, and returns NULL. */

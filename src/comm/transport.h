@@ -57,6 +57,9 @@ enum { PIECE_BYTES = 8 << 20 };
  * one of them waits for a handshake or for a poll. */
 enum { WINDOW = 4 };
 
+/* The messages of `exchange_all` have sizes and offsets that are multiples of this. */
+enum { PACKED_UNIT = 64 };
+
 typedef struct transport transport;
 
 /* A call that returns false has written `why`. A call fails after `timeout` seconds in which
@@ -86,6 +89,10 @@ struct transport {
     /* Waits until the group's first `count` collectives are complete. On a GPU the work that is
      * queued from now on waits for them, and the host does not. */
     bool (*wait)(transport *t, subgroup *g, int64_t count, double timeout, moiety_error *why);
+    /* Optional: `exchange` as one all-to-all, which every rank calls. It has at most one message to
+     * and one from each peer, and they lie in one buffer, in the order of the list. */
+    bool (*exchange_all)(transport *t, const message *messages, size_t count, double timeout,
+                         moiety_error *why);
     /* Optional. From now on, unfinished collectives must leave the caller's memory alone. */
     void (*abandon)(transport *t);
     subgroup *subgroups;
@@ -96,4 +103,4 @@ struct transport {
 /* The function that an MPI module exports. It returns NULL after a failure. Change TRANSPORT_OPENER
  * whenever struct transport changes. */
 typedef transport *transport_opener(moiety_error *why);
-#define TRANSPORT_OPENER "moiety_mpi_open_v3"
+#define TRANSPORT_OPENER "moiety_mpi_open_v4"

@@ -29,6 +29,9 @@ typedef struct {
     /* Never set in a header: the tensor has three axes, and its source supplies the elements with
      * the last two swapped. */
     bool transposed;
+    /* Never set in a header: the source supplies this many equal parts one after another, and the
+     * file has an element of each in turn. */
+    int64_t interleaved_parts;
 } stored_tensor;
 
 /* Describes a tensor that is to be written, and so has no offset yet. */

@@ -150,70 +150,75 @@ static const void *entry_element(const flat_buffer *f, int64_t index, int64_t el
     return element_at(f, bucket_of(f->plan, index), f->plan->locations[index].offset + element);
 }
 
-static void send_elements(const flat_buffer *f, int64_t index, range elements, int recipient)
+/* The conversions below work on this many elements at a time. It is a multiple of every dtype's
+ * block size. */
+enum { CONVERSION_CHUNK = 8 * SUMS_BLOCK };
+
+/* Copies elements of an entry that this rank has to the host, as `type`. */
+static void download_as(const flat_buffer *f, int64_t index, range elements, dtype type, char *to)
 {
-    const range sent = range_overlap(elements, sent_elements(f, index, recipient));
-    if (sent.count)
-        mesh_send_to_host(&f->plan->mesh, recipient, entry_element(f, index, sent.begin),
-                          dtype_bytes(bucket_of(f->plan, index)->type, sent.count));
+    device *dev = f->memory.dev;
+    const dtype held = bucket_of(f->plan, index)->type;
+    if (type == held) {
+        dev->memory->download(dev, to, entry_element(f, index, elements.begin),
+                              dtype_bytes(type, elements.count));
+        return;
+    }
+    for (int64_t done = 0, count; done < elements.count; done += count) {
+        const int64_t at = elements.begin + done, skipped = at % dtype_block_size(held);
+        count = min_i64(elements.count - done, CONVERSION_CHUNK - skipped);
+        float chunk[CONVERSION_CHUNK] = {0};
+        dev->memory->download(dev, chunk, entry_element(f, index, at - skipped),
+                              dtype_bytes(held, skipped + count));
+        dtype_to_floats(chunk, held, skipped + count);
+        dtype_from_floats(to + dtype_bytes(type, done), type, chunk + skipped, count);
+    }
 }
 
-static void receive_elements(const flat_buffer *f, int64_t index, range elements, char *to)
+static void send_elements(const flat_buffer *f, int64_t index, range elements, dtype type,
+                          int recipient)
 {
     const mesh *m = &f->plan->mesh;
-    device *dev = f->memory.dev;
-    const dtype type = bucket_of(f->plan, index)->type;
+    const range sent = range_overlap(elements, sent_elements(f, index, recipient));
+    if (sent.count == 0) return;
+    const size_t bytes = dtype_bytes(type, sent.count);
+    if (type == bucket_of(f->plan, index)->type) {
+        mesh_send_to_host(m, recipient, entry_element(f, index, sent.begin), bytes);
+        return;
+    }
+    char *converted = comm_send_new(m->world, recipient, bytes);
+    if (converted) download_as(f, index, sent, type, converted);
+}
+
+static void receive_elements(const flat_buffer *f, int64_t index, range elements, dtype type,
+                             char *to)
+{
+    const mesh *m = &f->plan->mesh;
     for (int64_t done = 0; done < elements.count;) {
         range next = {elements.begin + done, elements.count - done};
         const int source = source_rank(f, index, m->rank, &next);
         char *target = to + dtype_bytes(type, done);
-        const size_t bytes = dtype_bytes(type, next.count);
         if (source == m->rank)
-            dev->memory->download(dev, target, entry_element(f, index, next.begin), bytes);
+            download_as(f, index, next, type, target);
         else
-            comm_receive(m->world, source, target, bytes);
+            comm_receive(m->world, source, target, dtype_bytes(type, next.count));
         done += next.count;
     }
 }
 
-void flat_buffer_gather_to(const flat_buffer *f, int64_t index, range elements, int recipient,
-                           void *to)
+void flat_buffer_gather_as(const flat_buffer *f, int64_t index, range elements, dtype type,
+                           int recipient, void *to)
 {
-    const param_info *param = &f->plan->params->entries[index];
-    const int64_t size = param_size(param);
+    const int64_t size = param_size(&f->plan->params->entries[index]);
     f = buffer_with(f, index);
     for (int64_t done = 0; done < elements.count;) {
         const int64_t at = elements.begin + done, entry = index + at / size;
         const range next = {at % size, min_i64(elements.count - done, size - at % size)};
         if (recipient == f->plan->mesh.rank)
-            receive_elements(f, entry, next, (char *)to + dtype_bytes(param->type, done));
+            receive_elements(f, entry, next, type, (char *)to + dtype_bytes(type, done));
         else
-            send_elements(f, entry, next, recipient);
+            send_elements(f, entry, next, type, recipient);
         done += next.count;
-    }
-}
-
-/* The conversions below work on this many elements at a time. It is a multiple of every dtype's
- * block size. */
-enum { CONVERSION_CHUNK = 8 * SUMS_BLOCK };
-
-void flat_buffer_gather_floats(const flat_buffer *f, int64_t index, range elements, int recipient,
-                               float *to)
-{
-    const mesh *m = &f->plan->mesh;
-    const int64_t size = param_size(&f->plan->params->entries[index]);
-    for (int64_t done = 0, count; done < elements.count; done += count) {
-        const int64_t entry = index + (elements.begin + done) / size,
-                      at = (elements.begin + done) % size;
-        const dtype type = f->plan->params->entries[entry].type;
-        const int64_t skipped = at % dtype_block_size(type);
-        count = min_i64(min_i64(elements.count - done, size - at), CONVERSION_CHUNK - skipped);
-        float chunk[CONVERSION_CHUNK] = {0};
-        flat_buffer_gather_to(f, entry, (range){at - skipped, skipped + count}, recipient, chunk);
-        comm_complete(m->world, "the gathering of a tensor");
-        if (recipient != m->rank) continue;
-        dtype_to_floats(chunk, type, skipped + count);
-        memcpy(to + done, chunk + skipped, (size_t)count * sizeof *to);
     }
 }
 
@@ -221,7 +226,7 @@ void flat_buffer_read_saved(const flat_buffer *f, int64_t index, int64_t count, 
 {
     const param_info *p = &f->plan->params->entries[index];
     if (!param_is_stacked_transposed(f->plan->params, index)) {
-        flat_buffer_gather_floats(f, index, (range){0, count}, 0, to);
+        flat_buffer_gather_as(f, index, (range){0, count}, DTYPE_F32, 0, to);
         return;
     }
     const int64_t outputs = p->decl->parts * p->rows, size = outputs * p->cols;
@@ -229,7 +234,7 @@ void flat_buffer_read_saved(const flat_buffer *f, int64_t index, int64_t count, 
     for (int64_t first = 0; first < end; first += CONVERSION_CHUNK) {
         float chunk[CONVERSION_CHUNK] = {0};
         const range next = {first, min_i64(CONVERSION_CHUNK, end - first)};
-        flat_buffer_gather_floats(f, index, next, 0, chunk);
+        flat_buffer_gather_as(f, index, next, DTYPE_F32, 0, chunk);
         for (int64_t i = first; i < range_end(next); i++) {
             const int64_t at = i - i % size + i % p->cols * outputs + i % size / p->cols;
             if (at < count) to[at] = chunk[i - first];

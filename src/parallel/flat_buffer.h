@@ -23,7 +23,7 @@ struct flat_buffer {
     bool trainable_only; /* non-trainable tensors are not stored */
     /* Of full trainable buckets, only the owned shards are up to date. */
     bool is_stale;
-    /* If set, flat_buffer_gather_to reads non-trainable tensors from it. An EMA uses this, since
+    /* If set, flat_buffer_gather_as reads non-trainable tensors from it. An EMA uses this, since
      * the EMA of a frozen tensor equals the tensor. */
     const flat_buffer *fallback;
 };
@@ -33,7 +33,7 @@ moiety_status flat_buffer_allocate(flat_buffer *f, device *dev, const shard_plan
                                    bool trainable_only, moiety_error *err);
 void flat_buffer_free(flat_buffer *f);
 
-/* Returns whether flat_buffer_gather_to can supply a tensor. */
+/* Returns whether flat_buffer_gather_as can supply a tensor. */
 static inline bool flat_buffer_has(const flat_buffer *f, int64_t index)
 {
     return !f->trainable_only || f->fallback || bucket_of(f->plan, index)->trainable;
@@ -60,21 +60,24 @@ void flat_buffer_all_gather(const flat_buffer *f, bool trainable_only);
 void flat_buffer_copy(const flat_buffer *to, const flat_buffer *from, extent which);
 void flat_buffer_swap(const flat_buffer *a, const flat_buffer *b, extent which);
 
-/* Posts this rank's messages for copying some elements of a tensor, in the tensor's dtype, to host
- * memory on rank `recipient`. They are there after the next comm_complete. The elements are counted
- * from the entry `index`, and may continue into the entries saved in one tensor with it. Of a
- * quantized tensor, they must start at a block and stay within the entry. */
-void flat_buffer_gather_to(const flat_buffer *f, int64_t index, range elements, int recipient,
-                           void *to);
+/* Posts this rank's messages for copying some elements of a tensor to host memory on rank
+ * `recipient`. They are there once the messages are complete. The elements are counted from the
+ * entry `index`, and may continue into the entries saved in one tensor with it. Their owners
+ * convert them to `type`, which must hold them exactly. */
+void flat_buffer_gather_as(const flat_buffer *f, int64_t index, range elements, dtype type,
+                           int recipient, void *to);
 
-/* Returns the shortest range that has all elements which flat_buffer_gather_to sends from this rank
+/* Gathers elements in the tensor's own dtype. Of a quantized tensor, they must start at a block and
+ * stay within the entry. */
+static inline void flat_buffer_gather_to(const flat_buffer *f, int64_t index, range elements,
+                                         int recipient, void *to)
+{
+    flat_buffer_gather_as(f, index, elements, f->plan->params->entries[index].type, recipient, to);
+}
+
+/* Returns the shortest range that has all elements which flat_buffer_gather_as sends from this rank
  * to another, of some entries that are saved in one tensor. It is counted from their start. */
 range flat_buffer_sent_to(const flat_buffer *f, range entries, int recipient);
-
-/* Like flat_buffer_gather_to, but it converts any dtype to fp32, takes any range, and waits for its
- * messages. So the recipient and the ranks that send to it must call it together. */
-void flat_buffer_gather_floats(const flat_buffer *f, int64_t index, range elements, int recipient,
-                               float *to);
 
 /* Copies the first `count` elements of the saved tensor that starts at entry `index`, in fp32 and
  * in a file's order. The buffer must hold an unsharded model. */

@@ -18,7 +18,7 @@
     __typeof__(function) counted_##function __asm__("__wrap_" #function)
 WRAP(open64);
 WRAP(input_read);
-WRAP(flat_buffer_gather_to);
+WRAP(flat_buffer_gather_as);
 WRAP(write_tensors);
 
 static struct {
@@ -55,11 +55,11 @@ moiety_status counted_input_read(const input_file *file, int64_t offset, void *b
     return real_input_read(file, offset, bytes, size, err);
 }
 
-void counted_flat_buffer_gather_to(const flat_buffer *f, int64_t index, range elements,
+void counted_flat_buffer_gather_as(const flat_buffer *f, int64_t index, range elements, dtype type,
                                    int recipient, void *to)
 {
     counts.gathers++;
-    real_flat_buffer_gather_to(f, index, elements, recipient, to);
+    real_flat_buffer_gather_as(f, index, elements, type, recipient, to);
 }
 
 moiety_status counted_write_tensors(moiety_comm *world, const char *folder, const tensor_set *sets,

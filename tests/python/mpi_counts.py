@@ -1,4 +1,4 @@
-"""Counts what the ranks of an Open MPI job communicate in one step."""
+"""Counts what the ranks of an Open MPI job communicate."""
 
 import json
 import shutil
@@ -9,27 +9,47 @@ from launch import launch
 from support import BUILD, RELEASE, write_run
 
 COUNTER = BUILD / "tests" / "c" / "libcount_mpi_calls.so"
+COUNTING = ["-x", f"LD_PRELOAD={COUNTER}"]
+
+
+def in_job(ranks, settings, layout, options, read, steps):
+    """Trains `out` up to a step, and returns `read(rank)` for every rank."""
+    command = [*options, RELEASE, "train", write_run(settings), f"parallel={json.dumps(layout)}"]
+    launch("openmpi", "-n", ranks, *command, f"train.stop_at={steps}")
+    return np.array([read(rank) for rank in range(ranks)])
 
 
 def in_one_step(ranks, settings, layout, options, read):
     """Returns how much `read(rank)` grows from a job of one step to one of two, so that starting
-    and saving cancel out. The longer job leaves its result in `out`."""
-    command = [*options, RELEASE, "train", write_run(settings), f"parallel={json.dumps(layout)}"]
+    and saving cancel out."""
     totals = []
     for steps in (1, 2):
         shutil.rmtree("out", ignore_errors=True)
-        launch("openmpi", "-n", ranks, *command, f"train.steps={steps}")
-        totals.append(np.array([read(rank) for rank in range(ranks)]))
+        totals.append(in_job(ranks, settings, layout, options, read, steps))
     return totals[1] - totals[0]
 
 
+def read_counts(rank):
+    return [int(word) for word in Path(f"calls.{rank}").read_text().split()]
+
+
 def calls_and_bytes(ranks, settings, layout):
-    """Returns the most calls of a rank, and the most bytes that a rank's calls must send."""
+    """Returns the most calls of a rank in a step, and the most bytes that those must send."""
+    return in_one_step(ranks, settings, layout, COUNTING, read_counts).max(axis=0)
 
-    def read(rank):
-        return [int(word) for word in Path(f"calls.{rank}").read_text().split()]
 
-    return in_one_step(ranks, settings, layout, ["-x", f"LD_PRELOAD={COUNTER}"], read).max(axis=0)
+def calls_by_part(ranks, settings, layout):
+    """Returns the most calls of a rank in each part of a run, which leaves 3 steps in `out`."""
+
+    def calls(steps):
+        return in_job(ranks, settings, layout, COUNTING, read_counts, steps)[:, 0]
+
+    shutil.rmtree("out", ignore_errors=True)
+    one = calls(1)
+    shutil.rmtree("out")
+    step = calls(2) - one
+    parts = {"step": step, "start and save": one - step, "resume and save": calls(3) - step}
+    return {name: counts.max() for name, counts in parts.items()}
 
 
 def bytes_by_peer(ranks, settings, layout):

@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 from launch import mpiexec
-from mpi_counts import COUNTER, calls_and_bytes
+from mpi_counts import COUNTER, calls_and_bytes, calls_by_part
 from support import BUILD, ODD_MODEL, RELEASE, results, train
 
 # These wait for communication that has been counted, or do not communicate in a step.
@@ -29,7 +29,7 @@ def settings_for(ranks, experts):
     """Every rank gets one micro-batch."""
     model = {**ODD_MODEL, "num_local_experts": experts, "tie_word_embeddings": True}
     batch = {"train.global_batch": ranks, "train.micro_batch": 1}
-    return {"model.config": model, "train.steps": 2, **batch}
+    return {"model.config": model, "train.steps": 3, **batch}
 
 
 def calls_in_a_step(ranks, experts, **layout):
@@ -44,7 +44,8 @@ def test_calls_do_not_grow_with_the_experts(ep):
 
 @pytest.mark.slow
 def test_64_ranks_give_the_bits_of_one_process_with_no_more_calls_than_8():
-    few = calls_in_a_step(8, 37, ep=4, zero=3)
-    assert 0 < calls_in_a_step(64, 37, ep=16, zero=3) <= few
+    few = calls_by_part(8, settings_for(8, 37), {"ep": 4, "zero": 3})
+    many = calls_by_part(64, settings_for(64, 37), {"ep": 16, "zero": 3})
+    assert all(0 < many[part] <= few[part] for part in few), (few, many)
     train(settings_for(64, 37), "output.dir=alone", program=RELEASE)
     assert results() == results("alone")

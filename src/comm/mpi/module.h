@@ -19,6 +19,7 @@ typedef struct {
     bool owns_mpi; /* moiety called MPI_Init, and so calls MPI_Finalize. */
     MPI_Request *requests;
     size_t request_capacity;
+    int *layout; /* of an all-to-all among all ranks */
 
     /* Every MPI call, and every use of the fields below and of the subgroups, holds the lock. */
     pthread_mutex_t lock;
@@ -67,6 +68,9 @@ typedef struct {
 /* ---- pieces.c ---- */
 
 size_t packed_bytes(const mpi_group *g);
+
+/* Returns MPI's error code. `layout` is that of struct queued, and is in use until the end. */
+int start_all_to_all(MPI_Comm comm, const collective *c, int *layout, MPI_Request *request);
 
 /* Starts the next piece of `p->of`, and returns MPI's error code. */
 int start_piece(const mpi_group *g, piece *p);

@@ -105,18 +105,19 @@ static bool are_all_zero(const int *counts, ptrdiff_t n)
 
 /* An empty buffer may have the address of the other one, which Open MPI takes for MPI_IN_PLACE. So
  * it gets an address of its own. */
-static int start_all_to_all(const mpi_group *g, piece *p)
+int start_all_to_all(MPI_Comm comm, const collective *c, int *layout, MPI_Request *request)
 {
-    queued *q = p->of;
-    const ptrdiff_t n = g->base.members.size;
-    const int *sent = q->layout, *received = q->layout + 2 * n;
-    const void *from = are_all_zero(sent, n) ? (void *)&q->next : q->c.send;
-    void *to = are_all_zero(received, n) ? (void *)&q->started : q->c.data;
+    int members;
+    MPI_Comm_size(comm, &members);
+    const ptrdiff_t n = members;
+    int *sent = layout, *received = layout + 2 * n;
+    const void *from = are_all_zero(sent, n) ? sent : c->send;
+    void *to = are_all_zero(received, n) ? received : c->data;
     MPI_Datatype unit;
-    MPI_Type_contiguous((int)q->c.unit, MPI_BYTE, &unit);
+    MPI_Type_contiguous((int)c->unit, MPI_BYTE, &unit);
     MPI_Type_commit(&unit);
-    const int code = MPI_Ialltoallv(from, sent, sent + n, unit, to, received, received + n, unit,
-                                    g->comm, &p->request);
+    const int code =
+        MPI_Ialltoallv(from, sent, sent + n, unit, to, received, received + n, unit, comm, request);
     MPI_Type_free(&unit);
     return code;
 }
@@ -134,7 +135,7 @@ int start_piece(const mpi_group *g, piece *p)
 {
     queued *q = p->of;
     const collective *c = &q->c;
-    if (c->kind == ALL_TO_ALL) return start_all_to_all(g, p);
+    if (c->kind == ALL_TO_ALL) return start_all_to_all(g->comm, c, q->layout, &p->request);
     p->units = (range){q->started, min_i64(most_units(g, c), c->count - q->started)};
     q->started += p->units.count;
     if (c->kind == ALL_REDUCE) return start_all_reduce(g, p);

@@ -2,6 +2,7 @@
 #include "comm/mpi/module.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 static int piece_at(size_t bytes, size_t at)
 {
@@ -55,6 +56,31 @@ static bool exchange(transport *base, const message *messages, size_t count, dou
 }
 
 /* NOLINTBEGIN(clang-analyzer-optin.mpi.MPI-Checker): it takes only MPI_Wait for a wait */
+static bool exchange_all(transport *base, const message *messages, size_t count, double timeout,
+                         moiety_error *why)
+{
+    mpi_transport *t = (mpi_transport *)base;
+    const size_t n = (size_t)base->size;
+    if (!t->layout) t->layout = malloc(4 * n * sizeof *t->layout);
+    if (!t->layout) return out_of_memory(why);
+    memset(t->layout, 0, 4 * n * sizeof *t->layout);
+    char *first[2] = {NULL, NULL}; /* of the sends, and of the receives */
+    for (size_t i = 0; i < count; i++) {
+        const message *m = &messages[i];
+        if (!first[m->incoming]) first[m->incoming] = m->data;
+        int *counts = t->layout + 2 * n * m->incoming, *offsets = counts + n;
+        counts[m->rank] = (int)(m->bytes / PACKED_UNIT);
+        offsets[m->rank] = (int)(((char *)m->data - first[m->incoming]) / PACKED_UNIT);
+    }
+    const collective c = {ALL_TO_ALL, PACKED_UNIT, .send = first[0], .data = first[1]};
+    MPI_Request request;
+    pthread_mutex_lock(&t->lock);
+    const bool ok = succeeded(start_all_to_all(t->comm, &c, t->layout, &request), why) &&
+                    wait_for_request(t, &request, timeout, why);
+    pthread_mutex_unlock(&t->lock);
+    return ok;
+}
+
 static bool sum(transport *base, int64_t *words, size_t count, double timeout, moiety_error *why)
 {
     mpi_transport *t = (mpi_transport *)base;
@@ -91,12 +117,13 @@ static void close_transport(transport *base)
     else
         MPI_Comm_free(&t->comm);
     free(t->requests);
+    free(t->layout);
     free(t);
 }
 
-MOIETY_API transport_opener moiety_mpi_open_v3;
+MOIETY_API transport_opener moiety_mpi_open_v4;
 
-transport *moiety_mpi_open_v3(moiety_error *why)
+transport *moiety_mpi_open_v4(moiety_error *why)
 {
     mpi_transport *t = malloc(sizeof *t);
     if (!t) {
@@ -112,6 +139,7 @@ transport *moiety_mpi_open_v3(moiety_error *why)
                                   .split = split_ranks,
                                   .start = start_collective,
                                   .wait = wait_for_collectives,
+                                  .exchange_all = exchange_all,
                                   .abandon = stop_collectives},
                          .comm = MPI_COMM_WORLD,
                          .owns_mpi = !initialised,
