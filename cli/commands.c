@@ -2,6 +2,7 @@
 #include "command.h"
 
 #include <signal.h>
+#include <stdlib.h>
 #include <string.h>
 
 static int print_import_help(int argc, char **argv);
@@ -110,6 +111,8 @@ int run_command_line(int argc, char **argv, moiety_comm *world)
 {
     /* A write that exceeds RLIMIT_FSIZE should fail with a message, and not kill the process. */
     signal(SIGXFSZ, SIG_IGN);
+    /* NCCL then orders its communicators' kernels itself, so that they can run at the same time. */
+    setenv("NCCL_LAUNCH_ORDER_IMPLICIT", "1", 0);
     const int exit_status = dispatch(argc, argv, world);
     if (fflush(stdout) == 0 && !ferror(stdout)) return exit_status;
     perror("moiety: error: cannot write the result");

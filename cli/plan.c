@@ -163,7 +163,7 @@ static void print_cluster(const moiety_plan *plan)
            moiety_plan_value(plan, 0, "flops") / 1e12,
            format_size(moiety_plan_value(plan, 0, "intra_node_bandwidth")).text);
     if (nodes > 1)
-        printf(", and %.0f nodes of %.0f with %s/s each to the network.\n", nodes,
+        printf(", and %.0f nodes of up to %.0f ranks with %s/s each to the network.\n", nodes,
                moiety_plan_value(plan, 0, "ranks_per_node"),
                format_size(moiety_plan_value(plan, 0, "inter_node_bandwidth")).text);
     else

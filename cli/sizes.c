@@ -28,7 +28,7 @@ double parse_size(const char *text)
 
 double parse_bandwidth(const char *text)
 {
-    static const char *const endings[] = {"B/s", "b/s", "bit/s", "bps"};
+    static const char *const endings[] = {"B/s", "Bps", "b/s", "bit/s", "bps"};
     const size_t length = strlen(text);
     for (size_t i = 0; i < sizeof endings / sizeof *endings; i++) {
         char size[64];
@@ -36,7 +36,7 @@ double parse_bandwidth(const char *text)
         if (length < ending || length >= sizeof size) continue;
         if (strcmp(text + length - ending, endings[i]) != 0) continue;
         snprintf(size, sizeof size, "%.*sB", (int)(length - ending), text);
-        return parse_size(size) / (i == 0 ? 1 : 8);
+        return parse_size(size) / (endings[i][0] == 'B' ? 1 : 8);
     }
     return NAN;
 }

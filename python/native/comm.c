@@ -18,21 +18,9 @@ typedef struct {
     int number;
 } python_subgroup;
 
-/* Copies the n-th message that this rank sends to itself into the n-th that it receives from
- * itself. */
-static void copy_messages_to_self(int rank, const message *messages, size_t count)
-{
-    for (size_t from = 0, to = 0; from < count; from++) {
-        if (messages[from].rank != rank || messages[from].incoming) continue;
-        while (messages[to].rank != rank || !messages[to].incoming) to++;
-        memmove(messages[to++].data, messages[from].data, messages[from].bytes);
-    }
-}
-
 static bool exchange_messages(transport *t, const message *messages, size_t count, double timeout,
                               moiety_error *why)
 {
-    copy_messages_to_self(t->rank, messages, count);
     return ((python_transport *)t)->python.send_recv(messages, count, timeout, why);
 }
 

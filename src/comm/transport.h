@@ -8,7 +8,7 @@
 
 /* Two ranks must post the messages between them in the same order and with the same sizes. */
 typedef struct {
-    int rank; /* the peer, which may be this rank itself */
+    int rank; /* the peer, which is another rank */
     bool incoming;
     void *data;
     size_t bytes;
@@ -49,13 +49,19 @@ struct subgroup {
     subgroup *next;
 };
 
-/* MPI's large transfers are split into pieces of at most about this size. Its counts are ints, its
- * reductions allocate multiples of their input, and each finished piece resets the timeout. */
-enum { PIECE_BYTES = 8 << 20 };
+/* MPI's large transfers, apart from all-to-alls, are split into pieces of this size, or of 64 KiB
+ * for each member if that is more. Its counts are ints, its reductions allocate multiples of their
+ * input, and each finished piece resets the timeout. */
+enum { PIECE_BYTES = 8 << 20, MIN_MEMBER_BYTES = 64 << 10 };
 
 /* A group has up to this many pieces running, each with a buffer, so that the link is busy while
  * one of them waits for a handshake or for a poll. */
 enum { WINDOW = 4 };
+
+static inline int64_t piece_bytes_each(int members)
+{
+    return max_i64(PIECE_BYTES / members, MIN_MEMBER_BYTES);
+}
 
 /* The messages of `exchange_all` have sizes and offsets that are multiples of this. */
 enum { PACKED_UNIT = 64 };
@@ -93,7 +99,7 @@ struct transport {
      * and one from each peer, and they lie in one buffer, in the order of the list. */
     bool (*exchange_all)(transport *t, const message *messages, size_t count, double timeout,
                          moiety_error *why);
-    /* Optional. From now on, unfinished collectives must leave the caller's memory alone. */
+    /* Optional. From now on, the backend does not advance its unfinished collectives. */
     void (*abandon)(transport *t);
     subgroup *subgroups;
     /* Collectives make progress only within calls, because MPI's thread level is too low. */

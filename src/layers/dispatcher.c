@@ -104,15 +104,18 @@ static void total_counts(token_dispatcher *d)
 
 #define EXCHANGE_OF_COUNTS "the all-gather of the experts' counts"
 
-/* Under PyTorch, each rank chooses its precision. If they differ, all ranks of the group fail. */
-static void require_one_row_type(const mesh *m, const token_dispatcher *d)
+/* Under PyTorch, each rank chooses its precision and its device, on which the rows and the chunks
+ * depend. If they differ, all ranks of the group fail. */
+static void require_one_mode(const mesh *m, const token_dispatcher *d)
 {
     for (int peer = 0; peer < d->ep && !comm_lost(m->world); peer++) {
-        if (info_of(d, peer)[INFO_ROW_TYPE] == info_of(d, d->ep_rank)[INFO_ROW_TYPE]) continue;
-        error_set(&m->world->cause,
-                  "rank %d computes in another precision; call the layer under autocast on all "
-                  "ranks or on none, even with an empty input",
-                  group_rank(mesh_ep_group(m), peer));
+        const int32_t differences = info_of(d, peer)[INFO_MODE] ^ info_of(d, d->ep_rank)[INFO_MODE];
+        if (!differences) continue;
+        error_set(&m->world->cause, "rank %d computes %s", group_rank(mesh_ep_group(m), peer),
+                  differences & 1
+                      ? "on another kind of device; move the model to a GPU on all ranks or on none"
+                      : "in another precision; call the layer under autocast on all ranks or on "
+                        "none, even with an empty input");
         comm_fail(m->world, EXCHANGE_OF_COUNTS);
     }
 }
@@ -123,7 +126,7 @@ static void write_own_counts(const context *cx, const token_dispatcher *d, int64
     int32_t *info = info_of(d, d->ep_rank);
     memcpy(counts_of(d, d->ep_rank), counts, (size_t)d->experts * sizeof *counts);
     info[INFO_TOKENS] = (int32_t)tokens;
-    info[INFO_ROW_TYPE] = (int32_t)activation_type(cx->mode);
+    info[INFO_MODE] = 2 * (int32_t)activation_type(cx->mode) + cx->mode.gpu;
     info[INFO_SAVABLE_ROWS] =
         cx->savable_rows ? (int32_t)min_i64(*cx->savable_rows, INT32_MAX) : INT32_MAX;
 }
@@ -145,7 +148,7 @@ void dispatcher_exchange_counts(const context *cx, token_dispatcher *d, const ro
                                    .send = counts_of(d, d->ep_rank)};
     ticket t = collective_start_on_host(cx->mesh, OVER_EP, all_gather, EXCHANGE_OF_COUNTS);
     collective_wait(cx->mesh, &t);
-    require_one_row_type(cx->mesh, d);
+    require_one_mode(cx->mesh, d);
     if (comm_lost(cx->mesh->world)) {
         memset(d->counts, 0, counts_bytes(d));
         write_own_counts(cx, d, r->gates.rows, counts);

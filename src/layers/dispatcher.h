@@ -15,7 +15,7 @@
 #include "layers/linear.h"
 
 /* The integers that follow a rank's counts, in its row of `token_dispatcher.counts`. */
-enum { INFO_TOKENS, INFO_ROW_TYPE, INFO_SAVABLE_ROWS, INFO_FIELDS };
+enum { INFO_TOKENS, INFO_MODE, INFO_SAVABLE_ROWS, INFO_FIELDS };
 
 /* How far the chunks of one receiving rank have got. */
 typedef struct {

@@ -77,9 +77,8 @@ void block_apply(const context *cx, const block *b, const sequences *s, tensor y
     const block_spec *spec = &b->spec;
     const branch second = ffn_branch(cx, b);
     const size_t mark = cx->scratch->used;
-    /* Recomputation needs no y, unless a norm at the end of the block has to save its input. */
-    const bool ends_in_norm = spec->final_norm || spec->norm_place != NORM_BEFORE;
-    if (!y.data && ends_in_norm) y = alloc_tensor(cx->scratch, saved->x.rows, saved->x.cols);
+    if (!y.data && block_ends_in_norm(spec))
+        y = alloc_tensor(cx->scratch, saved->x.rows, saved->x.cols);
     const tensor after_ffn = spec->final_norm
                                  ? alloc_tensor(cx->activations, saved->x.rows, spec->width)
                                  : stream_of(b, y, 1);

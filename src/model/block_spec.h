@@ -33,3 +33,9 @@ typedef struct {
 
     init_scheme init;
 } block_spec;
+
+/* Such a norm saves its input for the backward pass, so recomputation runs the whole block. */
+static inline bool block_ends_in_norm(const block_spec *spec)
+{
+    return spec->final_norm || spec->norm_place != NORM_BEFORE;
+}

@@ -56,7 +56,8 @@ static size_t dry_run(runner *r, bool worst_routing)
 static moiety_status check_rows(const local_model *model, runner_limits limits, moiety_error *err)
 {
     const moe_spec *moe = &model->params->spec.moe;
-    /* All-gathered tokens make no more rows than that, and a chunk up to 9/4 times as many. */
+    /* Under expert parallelism, a rank's chunks and all-gathered tokens each have fewer than three
+     * times as many rows as it sends. */
     const int64_t per_token = max_i64(moe->router.top_k, 1) * (model->mesh.ep > 1 ? 3 : 1);
     if ((double)limits.sequences * (double)limits.length * (double)per_token <= INT32_MAX)
         return MOIETY_OK;

@@ -25,8 +25,8 @@ typedef struct {
 /* Under ZeRO, a module's full weights and gradient buffers exist only while the module runs. The
  * stage calls `unshard` before it runs a module, and `reshard` after. Within a block, it calls
  * `await_experts` before it reads the routed experts' weights, and `release_experts` once their
- * gradients are complete. The schedule calls `begin`
- * and `end`, on all ranks, around the passes of a step or of a validation. */
+ * gradients are complete. The schedule calls `begin` and `end`, on all ranks, around the passes of
+ * a step or of a validation. */
 typedef struct zero_hooks zero_hooks;
 struct zero_hooks {
     void (*unshard)(zero_hooks *self, module_use use);

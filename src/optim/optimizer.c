@@ -112,7 +112,7 @@ const flat_buffer *optimizer_part(const optimizer *o, state_part part)
 void optimizer_init_ema(const optimizer *o)
 {
     if (has_part(&o->settings, PART_EMA))
-        flat_buffer_copy(&o->buffers[PART_EMA], &o->zero->weights, OWNED);
+        flat_buffer_copy(&o->buffers[PART_EMA], &o->zero->weights);
 }
 
 void optimizer_swap_ema(const optimizer *o)

@@ -62,26 +62,26 @@ ticket flat_buffer_start_all_gather(const flat_buffer *f, const bucket *b, void 
     return collective_start(&f->plan->mesh, b->over, c, "the all-gather of weights");
 }
 
-void flat_buffer_all_gather(const flat_buffer *f, bool trainable_only)
+void flat_buffer_all_gather(const flat_buffer *f)
 {
     const shard_plan *p = f->plan;
     for (const bucket *b = p->buckets; b < p->buckets + p->bucket_count; b++) {
-        if (!bucket_is_sharded(b) || f->kept == OWNED || (trainable_only && !b->trainable))
+        if (!bucket_is_sharded(b) || f->kept == OWNED || (f->trainable_only && !b->trainable))
             continue;
         ticket t = flat_buffer_start_all_gather(f, b, flat_buffer_bucket(f, b, FULL));
         collective_wait(&p->mesh, &t);
     }
 }
 
-void flat_buffer_copy(const flat_buffer *to, const flat_buffer *from, extent which)
+void flat_buffer_copy(const flat_buffer *to, const flat_buffer *from)
 {
     const shard_plan *p = to->plan;
     device *dev = to->memory.dev;
     for (const bucket *b = p->buckets; b < p->buckets + p->bucket_count; b++) {
-        const int64_t count = b->elements[which].count;
+        const int64_t count = b->elements[OWNED].count;
         if (b->is_local && b->trainable)
-            dev->memory->copy(dev, tensor_at(flat_buffer_bucket(to, b, which), 1, count),
-                              tensor_at(flat_buffer_bucket(from, b, which), 1, count));
+            dev->memory->copy(dev, tensor_at(flat_buffer_bucket(to, b, OWNED), 1, count),
+                              tensor_at(flat_buffer_bucket(from, b, OWNED), 1, count));
     }
 }
 

@@ -54,10 +54,11 @@ void flat_buffer_bind(const flat_buffer *f, local_model *model);
 ticket flat_buffer_start_all_gather(const flat_buffer *f, const bucket *b, void *full);
 
 /* Collective: if the buffer stores full buckets, fills in the shards that other ranks own. */
-void flat_buffer_all_gather(const flat_buffer *f, bool trainable_only);
+void flat_buffer_all_gather(const flat_buffer *f);
 
-/* Copy or swap the extent `which` of every trainable bucket. Both buffers have one shard plan. */
-void flat_buffer_copy(const flat_buffer *to, const flat_buffer *from, extent which);
+/* Copy the owned shard, or swap the extent `which`, of every trainable bucket. Both buffers have
+ * one shard plan. */
+void flat_buffer_copy(const flat_buffer *to, const flat_buffer *from);
 void flat_buffer_swap(const flat_buffer *a, const flat_buffer *b, extent which);
 
 /* Posts this rank's messages for copying some elements of a tensor to host memory on rank

@@ -35,14 +35,17 @@ static module_size unsharded_size(const shard_plan *p, int zero_stage)
     return largest;
 }
 
-/* Returns the bytes of the buffers in which MPI reduces the dense and the experts' gradients. */
-static double reduction_buffer_bytes(const shard_plan *p, compute_mode mode)
+/* Returns the bytes of the buffers that MPI's pieces use for the dense and the experts' buckets. */
+static double piece_buffer_bytes(const shard_plan *p, compute_mode mode)
 {
     int64_t largest[GROUP_KINDS] = {0};
     for (const bucket *b = p->buckets; !mode.gpu && b < p->buckets + p->bucket_count; b++) {
-        if (!bucket_is_sharded(b) || !b->trainable) continue;
-        const int64_t bytes = b->size * (int64_t)grad_element_bytes(mode.inexact);
-        largest[b->over] = max_i64(largest[b->over], min_i64(bytes, (int64_t)WINDOW * PIECE_BYTES));
+        if (!bucket_is_sharded(b)) continue;
+        const int members = b->dp_group.size;
+        const int64_t bytes = b->trainable ? b->size * (int64_t)grad_element_bytes(mode.inexact)
+                                           : (int64_t)dtype_bytes(b->type, b->size);
+        largest[b->over] =
+            max_i64(largest[b->over], min_i64(bytes, piece_bytes_each(members) * members * WINDOW));
     }
     return (double)(largest[OVER_DENSE_DP] + largest[OVER_EXPERT_DP]);
 }
@@ -54,7 +57,7 @@ zero_bytes zero_memory(const shard_plan *p, int zero_stage, compute_mode mode)
         p->trainable_elements[zero_grad_extent(zero_stage)] + 2 * unsharded.grad_elements;
     return (zero_bytes){
         (double)(p->weight_bytes[zero_weight_extent(zero_stage)] + 2 * unsharded.weight_bytes),
-        (double)grads * (double)grad_element_bytes(mode.inexact) + reduction_buffer_bytes(p, mode)};
+        (double)grads * (double)grad_element_bytes(mode.inexact) + piece_buffer_bytes(p, mode)};
 }
 
 /* ---- Gradient buffers ---- */

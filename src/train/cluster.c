@@ -82,7 +82,9 @@ static void place_node(mesh_placement *p, const cluster *c, mesh m, int node)
     const int64_t first_part = p->part_count;
     for (m.rank = first; m.rank < range_end(ranks); m.rank++) {
         if (m.rank == first || mesh_dense_dp_rank(&m) == 0)
-            p->parts[p->part_count++] = (node_part){.node = node, .stage = mesh_stage(&m)};
+            p->parts[p->part_count++] = (node_part){
+                .node = node, .stage = mesh_stage(&m), .dp_ranks.begin = mesh_dense_dp_rank(&m)};
+        p->parts[p->part_count - 1].dp_ranks.count++;
         add_leaving(p->parts[p->part_count - 1].leaving, &m, ranks);
     }
     for (route via = 0; via < ROUTES; via++) {

@@ -38,6 +38,7 @@ typedef enum {
 /* The ranks of one pipeline stage on one node. */
 typedef struct {
     int node, stage;
+    range dp_ranks;
     double leaving[ROUTES]; /* the bytes that leave the node if each of these ranks sends one */
 } node_part;
 

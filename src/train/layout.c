@@ -58,10 +58,21 @@ moiety_status layout_choose(layout *out, const moiety_run *run, const model_spec
     return MOIETY_OK;
 }
 
+static int64_t of_type_among(const model_spec *spec, range layers, layer_type type)
+{
+    int64_t count = 0;
+    for (int64_t i = layers.begin; i < range_end(layers); i++)
+        count += spec->layer_types[i] == type;
+    return count;
+}
+
 bool is_bounding_stage(const model_spec *spec, const stage_split *split, int stage)
 {
     if (stage <= 1 || stage == split->stages - 1) return true;
     const range own = layers_of_stage(split, stage), before = layers_of_stage(split, stage - 1);
+    for (layer_type type = 0; type < LAYER_TYPE_COUNT; type++) {
+        if (of_type_among(spec, own, type) > of_type_among(spec, before, type)) return true;
+    }
     const int64_t more_routed = routed_among(spec, own) - routed_among(spec, before);
     return more_routed > 0 || own.count - before.count > more_routed;
 }

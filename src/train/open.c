@@ -147,8 +147,7 @@ static moiety_status all_gather_shards(moiety_trainer *t, moiety_error *err)
 {
     for (state_part part = 0; part < PART_COUNT; part++) {
         const flat_buffer *buffer = optimizer_part(&t->optimizer, part);
-        if (buffer && (resumes(t) || part_is_model(part)))
-            flat_buffer_all_gather(buffer, buffer->trainable_only);
+        if (buffer && (resumes(t) || part_is_model(part))) flat_buffer_all_gather(buffer);
     }
     return device_transport_finish(t->layout.mesh.tensors, t->world, err);
 }

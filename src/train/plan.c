@@ -29,13 +29,6 @@ struct moiety_plan {
     text_list notes;
 };
 
-/* Returns the layout with which a run would train if it asked for `l`. */
-static layout as_trained(layout l, const moiety_run *run)
-{
-    l.zero = (int)max_i64(l.zero, optimizer_least_zero_stage(optimizer_settings_of(run).kind));
-    return l;
-}
-
 /* Raises Muon's cost to at least that of the stage of `sharding`. */
 static moiety_status add_muon_stage(muon_cost *most, const moiety_run *run,
                                     const shard_plan *sharding, moiety_error *err)
@@ -53,7 +46,7 @@ static moiety_status add_muon_stage(muon_cost *most, const moiety_run *run,
 static moiety_status add_rank(estimate *e, const moiety_run *run, const local_model *model,
                               const shard_plan *sharding, moiety_error *err)
 {
-    const layout l = as_trained((layout){model->mesh, e->layout.zero, e->layout.recompute}, run);
+    const layout l = {model->mesh, e->layout.zero, e->layout.recompute};
     runner r = {0};
     rank_memory breakdown;
     const moiety_status status = layout_plan_memory(&l, run, model, sharding, &r, &breakdown, err);
@@ -76,17 +69,18 @@ static moiety_status add_step_costs(const moiety_plan *plan, estimate *variants,
         cost_model_init(&costs, run, sharding, &plan->cluster, plan->pace, err);
     costs.muon = of_muon;
     for (estimate *e = variants; !status && e < variants + count; e++)
-        e->step = estimate_step(&costs, as_trained(e->layout, run));
+        e->step = estimate_step(&costs, e->layout);
     cost_model_free(&costs);
     return status;
 }
 
-/* Adds an estimate for each ZeRO stage on this mesh, with and without recomputation. */
+/* Adds an estimate on this mesh for each ZeRO stage that the optimizer runs, with and without
+ * recomputation. */
 static moiety_status add_mesh(moiety_plan *plan, const moiety_run *run, const param_table *params,
                               mesh m, moiety_error *err)
 {
-    enum { ZERO_STAGES = 4 };
-    const int count = (must_recompute(&params->spec) ? 1 : 2) * ZERO_STAGES;
+    const int least = optimizer_least_zero_stage(optimizer_settings_of(run).kind),
+              stages = 4 - least, count = (must_recompute(&params->spec) ? 1 : 2) * stages;
     estimate *grown = realloc(plan->layouts, (plan->count + (size_t)count) * sizeof *grown);
     if (!grown) return FAIL_MEMORY(err);
     plan->layouts = grown;
@@ -95,7 +89,7 @@ static moiety_status add_mesh(moiety_plan *plan, const moiety_run *run, const pa
     const double other = program_bytes(&m);
     for (int variant = 0; variant < count; variant++)
         variants[variant] =
-            (estimate){{m, variant % ZERO_STAGES, variant >= count - ZERO_STAGES}, .other = other};
+            (estimate){{m, least + variant % stages, variant >= count - stages}, .other = other};
 
     moiety_status status = MOIETY_OK;
     muon_cost of_muon = {0};
@@ -120,7 +114,7 @@ static moiety_status add_mesh(moiety_plan *plan, const moiety_run *run, const pa
 
 /* Recommends the fastest layout that fits in `limit` bytes under the worst routing. If there is
  * none, it recommends the fastest layout that fits under balanced routing. */
-static void recommend(moiety_plan *plan, const moiety_run *run, double limit)
+static void recommend(moiety_plan *plan, double limit)
 {
     plan->recommended = plan->count;
     plan->best_time = INFINITY;
@@ -128,9 +122,7 @@ static void recommend(moiety_plan *plan, const moiety_run *run, double limit)
     for (size_t i = 0; i < plan->count; i++) {
         const estimate *e = &plan->layouts[i];
         plan->best_time = fmin(plan->best_time, e->step.seconds);
-        const bool repeats_next =
-            plan->cluster.ranks > 1 && as_trained(e->layout, run).zero != e->layout.zero;
-        if (e->memory > limit || repeats_next) continue;
+        if (e->memory > limit) continue;
         const int gain_in_safety =
             best ? (e->worst_memory <= limit) - (best->worst_memory <= limit) : 1;
         if (gain_in_safety < 0) continue;
@@ -208,7 +200,7 @@ static moiety_status fill_plan(moiety_plan *plan, const moiety_run *run,
         }
     }
     param_table_free(&params);
-    if (!status) recommend(plan, run, plan->available);
+    if (!status) recommend(plan, plan->available);
     if (!status && plan->recommended == plan->count) advise(plan, run, spec, ranks);
     inputs_free(&inputs);
     return status;

@@ -223,10 +223,10 @@ static moiety_status note_resumption(moiety_trainer *t, const text_list *changes
                                "the bf16 matrix unit was %s and is now %s, so the last bits will "
                                "differ from those of an uninterrupted run",
                                record->matrix_unit, unit);
-    if (!status && !same_tensors_are_frozen(t))
-        status =
-            text_list_add(&t->notes, err,
-                          "with a different model.freeze, the optimizer's moments start from zero");
+    if (!status && !can_use_saved_moments(t))
+        status = text_list_add(&t->notes, err,
+                               "with a different %s, the optimizer's moments start from zero",
+                               same_tensors_are_frozen(t) ? "optimizer.name" : FREEZE_KEY);
     if (status || record->steps == steps || t->run->optimizer.schedule == SCHEDULE_CONSTANT)
         return status;
     return text_list_add(&t->notes, err,

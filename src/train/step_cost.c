@@ -22,9 +22,8 @@ moiety_status cost_model_init(cost_model *model, const moiety_run *run, const sh
     *model = (cost_model){.run = run,
                           .params = sharding->params,
                           .pace = pace,
-                          .sizes = calloc(stages, sizeof *model->sizes),
-                          .traffic = calloc(stages, sizeof *model->traffic)};
-    if (!model->sizes || !model->traffic) return FAIL_MEMORY(err);
+                          .sizes = calloc(stages, sizeof *model->sizes)};
+    if (!model->sizes) return FAIL_MEMORY(err);
     count_stage_sizes(model->sizes, sharding);
     return mesh_placement_init(&model->placement, c, sharding->mesh, err);
 }
@@ -33,7 +32,6 @@ void cost_model_free(cost_model *model)
 {
     mesh_placement_free(&model->placement);
     free(model->sizes);
-    free(model->traffic);
     *model = (cost_model){0};
 }
 
@@ -47,7 +45,7 @@ static compute_time time_of_computing(const cost_model *model, const layout *l, 
     const model_spec *spec = &model->params->spec;
     const int64_t length = sequence_length(model->run, spec);
     const token_work work = work_per_token(model->params, layers, length, l->recompute);
-    const rank_tokens tokens = count_tokens(&l->mesh, model->run, spec);
+    const rank_tokens tokens = count_tokens(&l->mesh, model->run, spec, BUSIEST_RANK);
     const double targets = tokens.own / (double)length * (double)most_targets(spec, 1, length);
     const double experts = tokens.of_group * tokens.expert_fraction * work.experts,
                  head = mesh_is_last_stage(&l->mesh) ? targets * work.head : 0;
@@ -70,15 +68,15 @@ static double weighted_sum(const double bytes[ROUTES], const double weights[ROUT
 }
 
 /* Raises the cost's time to that of the stage of `l->mesh.rank`. */
-static void add_stage_time(step_cost *cost, const cost_model *model, const layout *l)
+static void add_stage_time(step_cost *cost, const cost_model *model, const layout *l,
+                           const rank_traffic *traffic)
 {
     const mesh *m = &l->mesh;
     const moiety_run *run = model->run;
     const range layers = model->sizes[mesh_stage(m)].layers;
     double sending[TRAFFIC_KINDS];
     for (traffic_kind kind = 0; kind < TRAFFIC_KINDS; kind++)
-        sending[kind] = weighted_sum(model->traffic[mesh_stage(m)].bytes[kind],
-                                     model->placement.seconds_per_byte);
+        sending[kind] = weighted_sum(traffic->bytes[kind], model->placement.seconds_per_byte);
     const compute_time computing = time_of_computing(model, l, layers);
     const double forward = computing.all / (l->recompute ? 4 : 3),
                  backward = computing.all - forward;
@@ -106,14 +104,30 @@ static void add_stage_time(step_cost *cost, const cost_model *model, const layou
     cost->waiting = (in_rounds + once) / seconds;
 }
 
-static void add_network_bytes(step_cost *cost, const cost_model *model)
+static layout at_stage(layout l, int stage)
+{
+    l.mesh.rank = mesh_dense_dp_group(&l.mesh, stage).first;
+    return l;
+}
+
+static rank_traffic traffic_of(const cost_model *model, layout l, range dp_ranks)
+{
+    rank_traffic t = count_traffic(&l, model->run, &model->params->spec,
+                                   &model->sizes[mesh_stage(&l.mesh)], dp_ranks, model->pace.fill);
+    t.bytes[OPTIMIZER_UPDATES][DENSE_PEERS] = model->muon.sent_bytes[MUON_DENSE];
+    t.bytes[OPTIMIZER_UPDATES][EXPERT_PEERS] = model->muon.sent_bytes[MUON_EXPERTS];
+    return t;
+}
+
+static void add_network_bytes(step_cost *cost, const cost_model *model, layout l)
 {
     const mesh_placement *p = &model->placement;
     double of_node = 0;
     for (const node_part *part = p->parts; part < p->parts + p->part_count; part++) {
+        const rank_traffic traffic = traffic_of(model, at_stage(l, part->stage), part->dp_ranks);
         double bytes = 0;
         for (traffic_kind kind = 0; kind < TRAFFIC_KINDS; kind++)
-            bytes += weighted_sum(model->traffic[part->stage].bytes[kind], part->leaving);
+            bytes += weighted_sum(traffic.bytes[kind], part->leaving);
         of_node = (part > p->parts && part[-1].node == part->node ? of_node : 0) + bytes;
         cost->network = fmax(cost->network, of_node);
         cost->network_total += bytes;
@@ -129,19 +143,15 @@ static double total_bytes(const rank_traffic *t)
     return sum;
 }
 
-step_cost estimate_step(cost_model *model, layout l)
+step_cost estimate_step(const cost_model *model, layout l)
 {
     step_cost cost = {0};
     for (int stage = 0; stage < l.mesh.pp; stage++) {
-        l.mesh.rank = mesh_dense_dp_group(&l.mesh, stage).first;
-        model->traffic[stage] = count_traffic(&l, model->run, &model->params->spec,
-                                              &model->sizes[stage], model->pace.fill);
-        double *updates = model->traffic[stage].bytes[OPTIMIZER_UPDATES];
-        updates[DENSE_PEERS] = model->muon.sent_bytes[MUON_DENSE];
-        updates[EXPERT_PEERS] = model->muon.sent_bytes[MUON_EXPERTS];
-        cost.sent = fmax(cost.sent, total_bytes(&model->traffic[stage]));
-        add_stage_time(&cost, model, &l);
+        l = at_stage(l, stage);
+        const rank_traffic traffic = traffic_of(model, l, BUSIEST_RANK);
+        cost.sent = fmax(cost.sent, total_bytes(&traffic));
+        add_stage_time(&cost, model, &l, &traffic);
     }
-    add_network_bytes(&cost, model);
+    add_network_bytes(&cost, model, l);
     return cost;
 }

@@ -20,8 +20,7 @@ typedef struct {
     run_pace pace;
     muon_cost muon; /* The caller may set it to the most that Muon costs any stage. */
     mesh_placement placement;
-    stage_sizes *sizes;    /* [pp] */
-    rank_traffic *traffic; /* [pp]: scratch */
+    stage_sizes *sizes; /* [pp] */
 } cost_model;
 
 /* `sharding` may be the plan of any rank of the mesh, and is not kept. Call cost_model_free even
@@ -30,4 +29,4 @@ moiety_status cost_model_init(cost_model *model, const moiety_run *run, const sh
                               const cluster *c, run_pace pace, moiety_error *err);
 void cost_model_free(cost_model *model);
 
-step_cost estimate_step(cost_model *model, layout l);
+step_cost estimate_step(const cost_model *model, layout l);

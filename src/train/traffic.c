@@ -2,6 +2,7 @@
 #include "train/traffic.h"
 
 #include "layers/packed_rows.h"
+#include "model/task.h"
 #include "parallel/pipeline.h"
 
 /* ---- Weights and gradients ---- */
@@ -67,7 +68,7 @@ static void add_model_state(rank_traffic *t, const layout *l, const stage_sizes 
 /* ---- Activations ---- */
 
 /* Returns the sequences that the first `dp_ranks` data-parallel ranks get in a step. */
-static double sequences_per_step(const mesh *m, const moiety_run *run, int dp_ranks)
+static double sequences_per_step(const mesh *m, const moiety_run *run, int64_t dp_ranks)
 {
     const int64_t per_round = run->train.micro_batch * mesh_dense_dp_size(m),
                   global_batch = run->train.global_batch;
@@ -77,18 +78,27 @@ static double sequences_per_step(const mesh *m, const moiety_run *run, int dp_ra
     return (double)count;
 }
 
-rank_tokens count_tokens(const mesh *m, const moiety_run *run, const model_spec *spec)
+static double mean_sequences(const mesh *m, const moiety_run *run, range dp_ranks)
+{
+    return (sequences_per_step(m, run, range_end(dp_ranks)) -
+            sequences_per_step(m, run, dp_ranks.begin)) /
+           (double)dp_ranks.count;
+}
+
+rank_tokens count_tokens(const mesh *m, const moiety_run *run, const model_spec *spec,
+                         range dp_ranks)
 {
     const double length = (double)sequence_length(run, spec);
-    const int64_t experts = spec->moe.experts;
-    return (rank_tokens){.own = length * sequences_per_step(m, run, 1),
-                         .of_group = length * sequences_per_step(m, run, m->ep),
+    const int64_t experts = spec->moe.experts, first = dp_ranks.begin / m->ep * m->ep;
+    const range groups = {first, round_up(range_end(dp_ranks), m->ep) - first};
+    return (rank_tokens){.own = length * mean_sequences(m, run, dp_ranks),
+                         .of_group = length * m->ep * mean_sequences(m, run, groups),
                          .expert_fraction =
                              (double)local_experts(m, experts).count / (double)max_i64(experts, 1)};
 }
 
 /* Adds the traffic of `layers` MoE layers. Recomputation dispatches the tokens again, but needs
- * neither the counts nor the results. */
+ * no counts, and the results only if a block ends in a norm. */
 static void add_moe_layers(rank_traffic *t, const layout *l, const moiety_run *run,
                            const model_spec *spec, double layers, double rounds, rank_tokens tokens)
 {
@@ -108,19 +118,21 @@ static void add_moe_layers(rank_traffic *t, const layout *l, const moiety_run *r
     const double counts = (double)(spec->moe.experts + INFO_FIELDS) * sizeof(int32_t),
                  own_tokens = tokens.own * (double)dtype_bytes(type, spec->width);
     const double gathered = rounds * counts + (gathers ? (dispatches + 1) * own_tokens : 0);
-    const double exchanged =
-        sent * (dispatches * input + (gathers ? 0 : vector)) + received * (vector + input_grad);
+    const block_spec last = block_at(spec, spec->layers - 1);
+    const double results = block_ends_in_norm(&last) ? dispatches : 1;
+    const double exchanged = sent * (dispatches * input + (gathers ? 0 : vector)) +
+                             received * (results * vector + input_grad);
     t->bytes[BLOCKING][EP_RING] = layers * gathered * (ep - 1);
     t->bytes[EXPERT_ROWS][EP_PEERS] = layers * exchanged;
 }
 
 rank_traffic count_traffic(const layout *l, const moiety_run *run, const model_spec *spec,
-                           const stage_sizes *sizes, double fill)
+                           const stage_sizes *sizes, range dp_ranks, double fill)
 {
     const mesh *m = &l->mesh;
     const double rounds =
         (double)pipeline_rounds(m, run->train.global_batch, run->train.micro_batch);
-    rank_tokens tokens = count_tokens(m, run, spec);
+    rank_tokens tokens = count_tokens(m, run, spec, dp_ranks);
     tokens.own *= fill;
     tokens.of_group *= fill;
 

@@ -1,8 +1,7 @@
 /* Counting the bytes that a rank sends in a step, under balanced routing.
  *
  * Reductions and all-gathers are counted as rings: each of P members sends (P - 1) / P of the whole
- * buffer to the next, and twice that in an all-reduce. The counts are those of a stage's first
- * rank, which has the most experts and the most micro-batches. */
+ * buffer to the next, and twice that in an all-reduce. */
 #pragma once
 
 #include "train/cluster.h"
@@ -37,16 +36,21 @@ typedef struct {
     double bytes[TRAFFIC_KINDS][ROUTES];
 } rank_traffic;
 
-/* Counts the traffic of the stage of `l->mesh.rank`, whose sizes are `sizes`. Sequences are assumed
- * to have `fill` times their maximum length. */
-rank_traffic count_traffic(const layout *l, const moiety_run *run, const model_spec *spec,
-                           const stage_sizes *sizes, double fill);
+/* A stage's first data-parallel rank has the most experts and the most micro-batches. */
+#define BUSIEST_RANK ((range){0, 1})
 
-/* The tokens of a step on a stage's first rank, if all sequences have their maximum length. */
+/* Counts the mean traffic of some ranks of the stage of `l->mesh.rank`, whose sizes are `sizes`.
+ * Sequences are assumed to have `fill` times their maximum length. */
+rank_traffic count_traffic(const layout *l, const moiety_run *run, const model_spec *spec,
+                           const stage_sizes *sizes, range dp_ranks, double fill);
+
+/* The mean tokens of a step on some ranks of a stage, if all sequences have their maximum length.
+ */
 typedef struct {
-    double own;             /* in this rank's micro-batches */
+    double own;             /* in a rank's micro-batches */
     double of_group;        /* in those of its expert-parallel group */
     double expert_fraction; /* the part of the experts that it holds */
 } rank_tokens;
 
-rank_tokens count_tokens(const mesh *m, const moiety_run *run, const model_spec *spec);
+rank_tokens count_tokens(const mesh *m, const moiety_run *run, const model_spec *spec,
+                         range dp_ranks);

@@ -1,9 +1,12 @@
 /* For LD_PRELOAD: counts a rank's calls that start communication, through MPI's profiling
  * interface, and the bytes that they must send to other ranks with the best algorithm. When the
- * rank ends, it writes both numbers to the file calls.RANK. */
+ * rank ends, it writes both numbers to the file calls.RANK.
+ *
+ * If MACHINES is set, its digit number i is the machine that MPI reports for rank i. */
 #include <mpi.h>
 #include <stdatomic.h>
 #include <stdio.h>
+#include <stdlib.h>
 
 #define EXPORTED __attribute__((visibility("default")))
 
@@ -100,7 +103,9 @@ EXPORTED int MPI_Comm_split(MPI_Comm comm, int color, int key, MPI_Comm *out)
 EXPORTED int MPI_Comm_split_type(MPI_Comm comm, int kind, int key, MPI_Info info, MPI_Comm *out)
 {
     calls++;
-    return PMPI_Comm_split_type(comm, kind, key, info, out);
+    const char *machines = getenv("MACHINES");
+    return machines ? PMPI_Comm_split(comm, machines[rank_in(MPI_COMM_WORLD)], key, out)
+                    : PMPI_Comm_split_type(comm, kind, key, info, out);
 }
 
 EXPORTED int MPI_Allreduce(const void *in, void *out, int n, MPI_Datatype type, MPI_Op op,
@@ -108,6 +113,13 @@ EXPORTED int MPI_Allreduce(const void *in, void *out, int n, MPI_Datatype type, 
 {
     count_call(n, type);
     return PMPI_Allreduce(in, out, n, type, op, comm);
+}
+
+EXPORTED int MPI_Allgather(const void *in, int in_n, MPI_Datatype in_type, void *out, int out_n,
+                           MPI_Datatype out_type, MPI_Comm comm)
+{
+    count_call((size_of(comm) - 1) * out_n, out_type);
+    return PMPI_Allgather(in, in_n, in_type, out, out_n, out_type, comm);
 }
 
 EXPORTED int MPI_Comm_dup(MPI_Comm comm, MPI_Comm *out)

@@ -108,7 +108,7 @@ static void check_clipping(int zero_stage)
     add_gradient(expert, 3 + rank);
 
     assert_true(optimizer_update(&o, 1).grad_norm == 13);
-    flat_buffer_all_gather(&s.zero.weights, true);
+    flat_buffer_all_gather(&s.zero.weights);
     assert_true(fabs(query->value.data[0] + 12.0 / 13) < 1e-6);
     assert_true(fabs(expert->value.data[0] + (3.0 + rank) / 13) < 1e-6);
     optimizer_free(&o);
@@ -172,7 +172,7 @@ TEST(every_chunk_of_experts_gets_its_micro_batch_segments)
     runner r;
     open_model(&s, dev, 16, 0);
     flat_buffer_init_random(&s.zero.weights, (range){0, s.params.count}, 1, NULL);
-    flat_buffer_all_gather(&s.zero.weights, false);
+    flat_buffer_all_gather(&s.zero.weights);
     assert_int_equal(runner_plan(&r, &s.model, (runner_limits){true, 1, LENGTH}, NULL), MOIETY_OK);
     assert_int_equal(runner_allocate(&r, dev, NULL), MOIETY_OK);
     pipeline_train(&r, &order, (range){0, 2}, &(objective){.balance = BALANCE_NONE});

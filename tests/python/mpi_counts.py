@@ -52,10 +52,11 @@ def calls_by_part(ranks, settings, layout):
     return {name: counts.max() for name, counts in parts.items()}
 
 
-def bytes_by_peer(ranks, settings, layout):
+def bytes_by_peer(ranks, settings, layout, machines=None):
     """Returns the bytes from each rank to each other one, as Open MPI's monitoring counts them.
 
-    Its default all-reduce is a tree, so this selects one that sends as much as a ring."""
+    Its default all-reduce is a tree, so this selects one that sends as much as a ring. `machines`
+    has a digit for each rank, which is the machine that MPI reports for it."""
 
     def read(rank):
         sent = [0] * ranks
@@ -72,4 +73,5 @@ def bytes_by_peer(ranks, settings, layout):
         "coll_libnbc_iallreduce_algorithm": "rabenseifner",
     }
     options = [word for parameter in parameters.items() for word in ("--mca", *parameter)]
+    options += [*COUNTING, "-x", f"MACHINES={machines}"] if machines else []
     return in_one_step(ranks, settings, layout, options, read)

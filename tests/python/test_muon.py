@@ -268,14 +268,14 @@ def test_plan_counts_one_moment_the_scratch_and_balanced_owners():
         assert 2 < matrices - second_moment < (3 if ranks == 1 else 6)
 
 
-def test_plan_recommends_no_zero_stage_that_muon_does_not_run():
-    assert plan(MUON, "--ranks=2")["recommended"]["zero"] == 1
+def test_plan_lists_no_zero_stage_that_muon_does_not_run():
+    assert {layout["zero"] for layout in plan(MUON, "--ranks=2")["layouts"]} == {1, 2, 3}
 
 
 @pytest.mark.slow
 def test_planned_traffic_agrees_with_what_mpi_counts():
     settings = {"model.config": {**ODD_MODEL, **BALANCED}, "optimizer.name": "muon"}
-    assert_traffic_is_as_planned(settings, {"ep": 1, "pp": 1, "zero": 0, "recompute": False})
+    assert_traffic_is_as_planned(settings, {"ep": 1, "pp": 1, "zero": 1, "recompute": False})
 
 
 @pytest.mark.slow

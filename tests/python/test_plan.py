@@ -110,6 +110,15 @@ def test_traffic_agrees_with_the_bytes_that_mpi_moves(pp):
         assert planned["network"] == pytest.approx(sent[:2, 2:].sum(), rel=0.03)
 
 
+def test_idle_ranks_send_no_activations():
+    def network(global_batch):
+        settings = {"train.global_batch": global_batch, "train.micro_batch": 2}
+        layouts = plan(settings, "--ranks=8", "--ranks-per-node=4")["layouts"]
+        return find(layouts, ep=1, pp=2, zero=1)["network"]
+
+    assert network(8) == 4 * network(2) > 0
+
+
 def test_the_rows_that_cross_the_network_are_as_planned():
     """A token's rows go to their experts one by one. However uneven the routing is, the two nodes'
     tokens route alike, so half of all rows cross."""
@@ -172,7 +181,7 @@ def test_each_bandwidth_slows_only_its_own_traffic():
 
     # The arithmetic takes no time, so the step is the time of the ring's slowest link.
     ring = {"ep": 1, "pp": 1, "zero": 1}
-    for intra, inter, slowest in (("1GB/s", "8Mbit/s", 1e6), ("2 MB/s", "1Gbps", 2e6)):
+    for intra, inter, slowest in (("1GB/s", "8Mbit/s", 1e6), ("2 MBps", "1Gbps", 2e6)):
         row = seconds(intra, inter, **ring)
         assert row["step_seconds"] == pytest.approx(row["sent"] / slowest, rel=1e-3)
         assert row["waiting"] == pytest.approx(1, abs=1e-3)
@@ -209,7 +218,7 @@ def test_the_nodes_have_defaults_for_each_device_which_the_table_states():
     assert "bandwidth is unused" in done.stderr
     table = moiety(*options, "--ranks-per-node=6").stdout
     assert "network" in table.splitlines()[0]
-    assert "2 nodes of 6 with 50 GB/s" in table
+    assert "2 nodes of up to 6 ranks with 50 GB/s" in table
 
 
 def test_one_process_is_planned_for_the_memory_that_is_free():

@@ -80,15 +80,13 @@ def as_if_on_nccl(stack):
 
 def passes(mesh, way):
     """Returns the gradients of each pass, and the buckets that had started before its end."""
-    model, found, early = mt.parallelize(Model(mesh), mesh), [], []
+    model, found, early = mt.parallelize(Model(mesh), mesh, overlap=way != "no overlap"), [], []
 
     def note_started(_):
         schedule = _reduction._schedule()
         early.append(len(schedule.started) if schedule else 0)
 
     with ExitStack() as stack:
-        if way == "no overlap":
-            stack.enter_context(mock.patch.object(_reduction.Reducer, "accumulated"))
         if way == "NCCL":
             as_if_on_nccl(stack)
         for step, what in enumerate(PASSES):

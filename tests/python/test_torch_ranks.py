@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from compare import close, doubles, gradients, same
+from moiety.torch._mesh import communicator_of
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
@@ -242,6 +243,25 @@ def test_a_lost_rank_is_an_exception_that_names_it(size, how, saying):
     for message in on_ranks(size, lose_a_rank, how)[:-1]:
         assert "counts" in message
         assert saying in message
+
+
+def wait_for_a_rank_that_waits():
+    """Rank 0 waits for rank 1 in their experts' group, and rank 1 for rank 3 in their replicas'."""
+    mesh = mt.Mesh(2)
+    model = Net(mesh)
+    dist.barrier()
+    mesh._timeout = 1
+    if mesh.rank >= 2:
+        return time.sleep(3)
+    with pytest.raises(RuntimeError) as caught:
+        communicator_of(mesh).all_reduce_(torch.ones(1), 2) if mesh.rank else model(batch(0, 0))
+    return str(caught.value)
+
+
+@pytest.mark.slow
+def test_a_rank_that_only_waits_is_not_blamed():
+    for message in on_ranks(4, wait_for_a_rank_that_waits)[:2]:
+        assert "rank 3 has not answered" in message
 
 
 def gradients_after(change):

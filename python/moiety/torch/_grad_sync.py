@@ -88,9 +88,10 @@ class GradientSync:
     so a copy installs its own.
     """
 
-    def __init__(self, model: nn.Module, mesh: Mesh | None) -> None:
+    def __init__(self, model: nn.Module, mesh: Mesh | None, overlap: bool) -> None:
         self.__setstate__(
             {"model": model, "mesh": mesh, "parameters": [], "ep_sizes": [], "handles": []}
+            | {"overlap": overlap}
         )
         self.reinstall(model)
         self.handles = [
@@ -101,7 +102,7 @@ class GradientSync:
         vars(model).update({SYNC_ATTRIBUTE: self, "no_sync": self.no_sync})
 
     def __getstate__(self) -> dict[str, Any]:
-        names = ("mesh", "parameters", "ep_sizes", "handles")
+        names = ("mesh", "overlap", "parameters", "ep_sizes", "handles")
         return {"model": self.model(), **{name: vars(self)[name] for name in names}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -110,7 +111,8 @@ class GradientSync:
         self.mesh: Mesh | None = state["mesh"]
         self.handles = state["handles"]
         self._hooks: list[RemovableHandle] = []
-        self._reducer = Reducer()
+        self.overlap: bool = state.get("overlap", True)
+        self._reducer = Reducer(self.overlap)
         self._paused = self._accumulates = self.is_stale = False
         self._queued: Callable[[], object] = lambda: None
         self._hook_parameters(state["parameters"], state["ep_sizes"])

@@ -17,11 +17,12 @@ from moiety.torch._names import Model, unwrapped
 from moiety.torch._placement import ShardingInfo
 
 
-def parallelize(model: Model, mesh: Mesh | None) -> Model:
+def parallelize(model: Model, mesh: Mesh | None, *, overlap: bool = True) -> Model:
     """Makes the model's gradients those of the mean of the ranks' losses. Collective.
 
     Returns the same model, which now also has `no_sync()`. Parameters and buffers are broadcast
-    from the first replica.
+    from the first replica. `overlap=False` reduces the gradients only after the backward pass,
+    which needs no copy of them.
     """
     mesh, given, model = checked_mesh(mesh), model, unwrapped(model)
     sharding = ShardingInfo(model)
@@ -42,7 +43,7 @@ def parallelize(model: Model, mesh: Mesh | None) -> Model:
                 comm.broadcast_(tensor, sharding.placement(tensor).ep)
     if existing:
         existing.remove_from(model)
-    GradientSync(model, mesh)
+    GradientSync(model, mesh, overlap)
     if sharding.mesh and sharding.mesh.ep > 1:
         _patch_torch_clip_grad_norm()
     return given

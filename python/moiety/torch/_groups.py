@@ -1,5 +1,6 @@
 """The process groups of this job, and finding the rank that a failed collective waited for."""
 
+import json
 import os
 import threading
 import time
@@ -10,6 +11,7 @@ from datetime import timedelta
 import torch.distributed as dist
 
 ROLL_CALL_SECONDS = 3
+LAST_SUSPECT_SECONDS = 1
 
 # Maps (pid, backend, purpose, members) to a group of this rank. The references are weak because
 # torch.distributed owns the groups, and a forked child cannot use its parent's groups.
@@ -50,24 +52,29 @@ def find_group(
 
 
 def find_silent_ranks(rank: int, peers: list[int], timed_out: bool) -> tuple[list[int], bool]:
-    """Returns the peers whose own wait has not failed, and whether any wait has timed out.
+    """Returns the ranks that this one waited for in the end, and whether any wait has timed out.
 
-    A failed collective does not say which rank was missing. But it also fails on the other ranks
-    that wait for it, and each of them says so in the job's store.
+    A failed collective does not say which rank was missing. But a peer that was only waiting fails
+    too, and each rank that fails lists its own peers in the job's store.
     """
     found = [(peers, timed_out)]
 
     def ask() -> None:
         with suppress(RuntimeError):
             store = dist.distributed_c10d._get_default_store()
-            store.set(f"moiety/failed/{rank}", "")
             if timed_out:
                 store.set("moiety/timed_out", "")
-            silent = peers
-            while len(silent) > 1 and time.monotonic() < deadline:
+            store.set(f"moiety/failed/{rank}", json.dumps(peers))
+            failed, silent, end = {rank}, set(peers), deadline
+            while silent and time.monotonic() < end:
                 time.sleep(0.05)
-                silent = [peer for peer in silent if not store.check([f"moiety/failed/{peer}"])]
-                found.append((silent, store.check(["moiety/timed_out"])))
+                for peer in [peer for peer in silent if store.check([f"moiety/failed/{peer}"])]:
+                    failed.add(peer)
+                    silent.update(json.loads(store.get(f"moiety/failed/{peer}")))
+                silent -= failed
+                found.append((sorted(silent), store.check(["moiety/timed_out"])))
+                if len(silent) == 1:
+                    end = min(end, time.monotonic() + LAST_SUSPECT_SECONDS)
 
     # The store's host may be the frozen rank, and a call to the store takes no timeout.
     deadline = time.monotonic() + ROLL_CALL_SECONDS

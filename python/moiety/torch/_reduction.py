@@ -74,7 +74,17 @@ class _Schedule:
     owner: Callable[[], "Reducer | None"] = lambda: None
     buckets: list[_Bucket] = field(default_factory=list)
     needs_agreement: bool = False  # see start_agreed_buckets
+    connected: set[int] = field(default_factory=set)  # the `ep` of the groups that NCCL has used
     started: list[_AllReduce] = field(default_factory=list)
+
+    def connect_groups(self) -> None:
+        """NCCL's first collective in a group blocks the host, so it must not be an early one."""
+        overlapped = replace(self.comm, purpose=OVERLAPPED)
+        for bucket in self.buckets:
+            comm = communicator_for_device(overlapped, bucket.device)
+            if comm is not overlapped and bucket.ep not in self.connected:
+                comm.all_reduce_(torch.zeros(1, device=comm.staging), bucket.ep)
+                self.connected.add(bucket.ep)
 
     def start_next(self, gradients: Sequence[Tensor]) -> None:
         comm = replace(self.comm, purpose=OVERLAPPED)
@@ -113,7 +123,8 @@ def start_agreed_buckets(comm: Communicator, ep: int) -> None:
 class Reducer:
     """Reduces the gradients of one model. `ep_sizes` has the `ep` of each parameter."""
 
-    def __init__(self) -> None:
+    def __init__(self, starts_early: bool) -> None:
+        self._starts_early = starts_early
         self.parameters: Sequence[Tensor] = ()
         self.ep_sizes: Sequence[int] = ()
         self._expected = Counter[int]()  # `_counts` of the last pass
@@ -143,7 +154,8 @@ class Reducer:
 
     def _is_ready(self, bucket: _Bucket) -> bool:
         return (
-            all(self._counts[i] >= max(self._expected[i], 1) for i in bucket.indices)
+            self._starts_early
+            and all(self._counts[i] >= max(self._expected[i], 1) for i in bucket.indices)
             and self._fits(bucket)
             and len(self._gradients(bucket)) == len(bucket.indices)
         )
@@ -206,9 +218,10 @@ class Reducer:
         if assumed or not started:  # Otherwise another model's backward pass is not finished.
             buckets.sort(key=lambda bucket: max(times[index] for index in bucket.indices))
             by_nccl = any(communicator_for_device(comm, b.device) is not comm for b in buckets)
-            _schedules[dist.group.WORLD] = _Schedule(
-                comm, weakref.ref(self), buckets, by_nccl and max(self.ep_sizes) > 1
-            )
+            agrees = by_nccl and max(self.ep_sizes) > 1
+            following = _Schedule(comm, weakref.ref(self), buckets, agrees, schedule.connected)
+            following.connect_groups()
+            _schedules[dist.group.WORLD] = following
         self._expected = self._counts
 
         for bucket in assumed[:started]:

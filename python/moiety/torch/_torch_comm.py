@@ -86,9 +86,8 @@ class _Backend:
     def send_recv(self, comm: Communicator, messages: Any, count: int) -> None:
         sends, receives = lists = list[tuple[int, Tensor]](), list[tuple[int, Tensor]]()
         for message in messages[:count]:
-            if message.rank != comm.rank:
-                tensor = _tensor_at(message.data, message.bytes, comm.staging)
-                lists[message.incoming].append((message.rank, tensor))
+            tensor = _tensor_at(message.data, message.bytes, comm.staging)
+            lists[message.incoming].append((message.rank, tensor))
         comm.send_recv(sends, receives)
 
     def all_reduce(self, comm: Communicator, address: int, count: int) -> None:

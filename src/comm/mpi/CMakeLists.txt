@@ -3,7 +3,7 @@
 find_package(Threads REQUIRED)
 
 function(add_mpi kind includes libraries)
-  add_library(moiety_${kind} MODULE transport.c collectives.c pieces.c waiting.c)
+  add_library(moiety_${kind} MODULE transport.c collectives.c levels.c pieces.c waiting.c)
   target_link_libraries(moiety_${kind} PRIVATE Threads::Threads)
   target_include_directories(moiety_${kind} SYSTEM PRIVATE ${includes})
   if(NOT SKBUILD) # a wheel depends on no MPI: launcher.c loads the system's

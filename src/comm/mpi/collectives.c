@@ -20,6 +20,7 @@ static void finish_oldest(mpi_transport *t, mpi_group *g)
     const piece *p = &g->window[g->oldest];
     finish_piece(g, p);
     g->oldest = --g->running ? (g->oldest + 1) % WINDOW : 0;
+    g->in_last_call--;
     t->pieces++;
     if (!is_last_piece(p)) return;
     p->of->next = g->spare;
@@ -39,11 +40,26 @@ static bool fill_window(mpi_transport *t, mpi_group *g)
     return true;
 }
 
+/* Pieces start their second level in order, as they do their first. */
+static bool start_second_levels(mpi_transport *t, mpi_group *g)
+{
+    for (; g->in_last_call < g->running; g->in_last_call++) {
+        piece *p = &g->window[(g->oldest + g->in_last_call) % WINDOW];
+        if (!takes_two_levels(g, &p->of->c)) continue;
+        int finished;
+        if (!succeeded(MPI_Test(&p->request, &finished, MPI_STATUS_IGNORE), &t->cause))
+            return false;
+        if (!finished) break;
+        if (!succeeded(start_second_level(g, p), &t->cause)) return false;
+    }
+    return true;
+}
+
 static bool advance_group(mpi_transport *t, mpi_group *g)
 {
-    while (fill_window(t, g)) {
+    while (fill_window(t, g) && start_second_levels(t, g)) {
         int finished = 0;
-        if (g->running &&
+        if (g->in_last_call &&
             !succeeded(MPI_Test(&g->window[g->oldest].request, &finished, MPI_STATUS_IGNORE),
                        &t->cause))
             break;
@@ -112,41 +128,26 @@ void stop_collectives(transport *base)
 
 /* ---- The transport's calls ---- */
 
-/* Open MPI's own nonblocking reduce-scatter sums everything on one rank, and then scatters it. An
- * all-to-all and a local sum move only the bytes of a ring, and as few between machines if the
- * members share one machine or have one each. */
-static bool prefers_all_to_all(MPI_Comm comm, int members)
-{
-#ifdef OPEN_MPI
-    MPI_Comm machine;
-    int sharing = 0, most = 0;
-    if (MPI_Comm_split_type(comm, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &machine) ==
-        MPI_SUCCESS) {
-        MPI_Comm_size(machine, &sharing);
-        MPI_Comm_free(&machine);
-    }
-    MPI_Allreduce(&sharing, &most, 1, MPI_INT, MPI_MAX, comm);
-    return most == 1 || most == members;
-#else
-    (void)comm, (void)members;
-    return false;
-#endif
-}
-
 subgroup *split_ranks(transport *base, group members, int stride, int size, double timeout,
                       moiety_error *why)
 {
     (void)stride, (void)size, (void)timeout;
     mpi_transport *t = (mpi_transport *)base;
-    mpi_group made = {.rank = group_index(members, base->rank)};
+    mpi_group *g = calloc(1, sizeof *g + (size_t)members.size * sizeof *g->places);
+    MPI_Comm comm;
     pthread_mutex_lock(&t->lock);
-    const bool ok = succeeded(MPI_Comm_split(t->comm, members.first, base->rank, &made.comm), why);
-    made.reduces_by_all_to_all = ok && prefers_all_to_all(made.comm, members.size);
+    bool ok = succeeded(MPI_Comm_split(t->comm, members.first, base->rank, &comm), why);
+    if (ok && g) {
+        g->comm = comm;
+        g->rank = group_index(members, base->rank);
+    }
+    ok = ok && succeeded(find_levels(g, comm), why);
     pthread_mutex_unlock(&t->lock);
-    mpi_group *g = ok ? malloc(sizeof *g) : NULL;
     if (ok && !g) out_of_memory(why);
-    if (!g) return NULL;
-    *g = made;
+    if (!ok || !g) {
+        free(g);
+        return NULL;
+    }
     if (!t->has_thread && !base->lacks_progress) start_thread(t);
     return &g->base;
 }
@@ -154,7 +155,7 @@ subgroup *split_ranks(transport *base, group members, int stride, int size, doub
 static bool enqueue(mpi_transport *t, mpi_group *g, const collective *c, moiety_error *why)
 {
     const size_t n = (size_t)g->base.members.size;
-    for (piece *p = g->window; p < g->window + WINDOW; p++) {
+    for (piece *p = g->window; c->kind != ALL_TO_ALL && p < g->window + WINDOW; p++) {
         if (!p->packed) p->packed = malloc(packed_bytes(g));
         if (!p->packed) return out_of_memory(why);
     }
@@ -213,6 +214,7 @@ void free_subgroups(mpi_transport *t)
             next = q->next;
             free(q);
         }
+        free_levels(g);
         MPI_Comm_free(&g->comm);
         for (int i = 0; i < WINDOW; i++) free(g->window[i].packed);
         free(g);

@@ -21,7 +21,7 @@ typedef struct {
     size_t request_capacity;
     int *layout; /* of an all-to-all among all ranks */
 
-    /* Every MPI call, and every use of the fields below and of the subgroups, holds the lock. */
+    /* Every MPI call, and every use of the fields below and of a group's queue, holds the lock. */
     pthread_mutex_t lock;
     int64_t unfinished; /* collectives, in all groups */
     int64_t pieces;     /* that have finished so far */
@@ -53,6 +53,14 @@ typedef struct {
     MPI_Request request;
 } piece;
 
+/* The members on this rank's machine, or those that have this rank's place on each machine. A piece
+ * reaches its second level at a time that differs among the ranks. So the two kinds of collective,
+ * which take the levels in opposite orders, have separate communicators. */
+typedef struct {
+    MPI_Comm reducing, gathering;
+    int size;
+} level;
+
 typedef struct {
     subgroup base;
     MPI_Comm comm;
@@ -63,6 +71,11 @@ typedef struct {
     int64_t finished;
     piece window[WINDOW]; /* a ring buffer */
     int oldest, running;
+    int in_last_call; /* how many of the oldest running pieces have made their last call */
+
+    bool has_levels;
+    level within, across;
+    int places[]; /* for each member: its rank within its machine * machines + its machine */
 } mpi_group;
 
 /* ---- pieces.c ---- */
@@ -75,13 +88,50 @@ int start_all_to_all(MPI_Comm comm, const collective *c, int *layout, MPI_Reques
 /* Starts the next piece of `p->of`, and returns MPI's error code. */
 int start_piece(const mpi_group *g, piece *p);
 
+/* Sums one row of `bytes` bytes into another, in units of the piece's collective. */
+void add_row(void *restrict to, const void *restrict from, size_t bytes, const piece *p);
+
 /* Puts a completed piece's result in its place. */
 void finish_piece(const mpi_group *g, const piece *p);
+
+static inline MPI_Datatype summed_type(const collective *c)
+{
+    return c->unit == sizeof(float) ? MPI_FLOAT : MPI_UINT64_T;
+}
+
+/* Returns a member's units of the piece, in the collective's `data`. */
+static inline char *member_part(const piece *p, int member)
+{
+    const collective *c = &p->of->c;
+    return (char *)c->data + (size_t)(member * c->count + p->units.begin) * c->unit;
+}
+
+static inline size_t bytes_each(const piece *p)
+{
+    return (size_t)p->units.count * p->of->c.unit;
+}
 
 static inline bool is_last_piece(const piece *p)
 {
     return p->of->c.kind == ALL_TO_ALL || range_end(p->units) == p->of->c.count;
 }
+
+/* ---- levels.c ---- */
+
+/* Collective over `comm`: finds how its members are placed on machines, and chooses the algorithms.
+ * `g` is NULL on a rank that has no memory for it. Returns MPI's error code. */
+int find_levels(mpi_group *g, MPI_Comm comm);
+void free_levels(mpi_group *g);
+
+static inline bool takes_two_levels(const mpi_group *g, const collective *c)
+{
+    return g->has_levels && (c->kind == REDUCE_SCATTER || c->kind == ALL_GATHER);
+}
+
+/* Each of these follows the completion of the one before. Two return MPI's error code. */
+int start_first_level(const mpi_group *g, piece *p);
+int start_second_level(const mpi_group *g, piece *p);
+void finish_levels(const mpi_group *g, const piece *p);
 
 /* ---- waiting.c ---- */
 

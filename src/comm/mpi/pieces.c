@@ -4,39 +4,14 @@
 
 #include <string.h>
 
-/* A piece has at least this much for each member, however large the group is. */
-enum { MIN_PART_BYTES = 64 << 10 };
-
 static size_t part_bytes(const mpi_group *g)
 {
-    return (size_t)max_i64(PIECE_BYTES / g->base.members.size, MIN_PART_BYTES);
+    return (size_t)piece_bytes_each(g->base.members.size);
 }
 
 size_t packed_bytes(const mpi_group *g)
 {
     return part_bytes(g) * (size_t)g->base.members.size;
-}
-
-static MPI_Datatype summed_type(const collective *c)
-{
-    return c->unit == sizeof(float) ? MPI_FLOAT : MPI_UINT64_T;
-}
-
-static char *unit_at(const collective *c, const void *buffer, int64_t index)
-{
-    return (char *)buffer + (size_t)index * c->unit;
-}
-
-/* Returns a member's units of the piece, in the collective's `data`. */
-static char *member_part(const piece *p, int member)
-{
-    const collective *c = &p->of->c;
-    return unit_at(c, c->data, member * c->count + p->units.begin);
-}
-
-static size_t bytes_each(const piece *p)
-{
-    return (size_t)p->units.count * p->of->c.unit;
 }
 
 static char *packed_part(const piece *p, int member)
@@ -55,7 +30,7 @@ static bool is_whole(const piece *p)
 /* Open MPI takes its tree algorithm for any all-reduce that is in place. */
 static int start_all_reduce(const mpi_group *g, piece *p)
 {
-    const bool is_large = bytes_each(p) >= MIN_PART_BYTES;
+    const bool is_large = bytes_each(p) >= MIN_MEMBER_BYTES;
     const void *from =
         is_large ? memcpy(p->packed, member_part(p, 0), bytes_each(p)) : MPI_IN_PLACE;
     return MPI_Iallreduce(from, member_part(p, 0), (int)p->units.count, summed_type(&p->of->c),
@@ -90,7 +65,7 @@ static int start_exchange_of_parts(const mpi_group *g, piece *p)
 static int start_all_gather(const mpi_group *g, piece *p)
 {
     const collective *c = &p->of->c;
-    const char *own = unit_at(c, c->send, p->units.begin);
+    const char *own = (const char *)c->send + p->units.begin;
     const bool in_place = is_whole(p) && own == member_part(p, g->rank);
     const int bytes = (int)bytes_each(p);
     return MPI_Iallgather(in_place ? MPI_IN_PLACE : own, bytes, MPI_BYTE,
@@ -126,7 +101,9 @@ int start_all_to_all(MPI_Comm comm, const collective *c, int *layout, MPI_Reques
  * of a link can wait for a handshake that is queued behind the other direction's whole bucket. */
 static int64_t most_units(const mpi_group *g, const collective *c)
 {
-    const size_t bytes = c->kind == ALL_REDUCE ? packed_bytes(g) : part_bytes(g);
+    const size_t bytes = c->kind == ALL_REDUCE    ? packed_bytes(g)
+                         : takes_two_levels(g, c) ? part_bytes(g) / 2
+                                                  : part_bytes(g);
     const bool is_bucket = g->base.kind == OVER_DENSE_DP || g->base.kind == OVER_EXPERT_DP;
     return min_i64((int64_t)(bytes / c->unit), ceil_div(c->count, is_bucket ? WINDOW : 1));
 }
@@ -139,15 +116,16 @@ int start_piece(const mpi_group *g, piece *p)
     p->units = (range){q->started, min_i64(most_units(g, c), c->count - q->started)};
     q->started += p->units.count;
     if (c->kind == ALL_REDUCE) return start_all_reduce(g, p);
+    if (takes_two_levels(g, c)) return start_first_level(g, p);
     if (c->kind == ALL_GATHER) return start_all_gather(g, p);
     return g->reduces_by_all_to_all ? start_exchange_of_parts(g, p) : start_reduce_scatter(g, p);
 }
 
 /* NOLINTEND(clang-analyzer-optin.mpi.MPI-Checker) */
 
-static void add_units(void *restrict to, const void *restrict from, const piece *p)
+void add_row(void *restrict to, const void *restrict from, size_t bytes, const piece *p)
 {
-    const int64_t count = p->units.count;
+    const int64_t count = (int64_t)(bytes / p->of->c.unit);
     if (p->of->c.unit == sizeof(float)) {
         for (int64_t i = 0; i < count; i++) ((float *)to)[i] += ((const float *)from)[i];
     } else {
@@ -159,9 +137,13 @@ void finish_piece(const mpi_group *g, const piece *p)
 {
     const collective *c = &p->of->c;
     const int members = g->base.members.size;
+    if (takes_two_levels(g, c)) {
+        finish_levels(g, p);
+        return;
+    }
     for (int i = 0; c->kind == ALL_GATHER && !is_whole(p) && i < members; i++)
         memcpy(member_part(p, i), packed_part(p, i), bytes_each(p));
     for (int i = 0; c->kind == REDUCE_SCATTER && g->reduces_by_all_to_all && i < members; i++) {
-        if (i != g->rank) add_units(member_part(p, g->rank), packed_part(p, i), p);
+        if (i != g->rank) add_row(member_part(p, g->rank), packed_part(p, i), bytes_each(p), p);
     }
 }

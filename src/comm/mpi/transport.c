@@ -130,7 +130,7 @@ transport *moiety_mpi_open_v4(moiety_error *why)
         out_of_memory(why);
         return NULL;
     }
-    int initialised = 0, level = MPI_THREAD_SINGLE;
+    int initialised = 0, threading = MPI_THREAD_SINGLE;
     MPI_Initialized(&initialised);
     *t = (mpi_transport){.base = {.exchange = exchange,
                                   .sum = sum,
@@ -146,13 +146,13 @@ transport *moiety_mpi_open_v4(moiety_error *why)
                          .lock = PTHREAD_MUTEX_INITIALIZER,
                          .has_work = PTHREAD_COND_INITIALIZER};
     const int code = initialised ? MPI_Comm_dup(MPI_COMM_WORLD, &t->comm)
-                                 : MPI_Init_thread(NULL, NULL, MPI_THREAD_SERIALIZED, &level);
+                                 : MPI_Init_thread(NULL, NULL, MPI_THREAD_SERIALIZED, &threading);
     if (!succeeded(code, why)) {
         free(t);
         return NULL;
     }
-    MPI_Query_thread(&level);
-    t->base.lacks_progress = level < MPI_THREAD_SERIALIZED;
+    MPI_Query_thread(&threading);
+    t->base.lacks_progress = threading < MPI_THREAD_SERIALIZED;
     MPI_Comm_set_errhandler(t->comm, MPI_ERRORS_RETURN);
     MPI_Comm_rank(t->comm, &t->base.rank);
     MPI_Comm_size(t->comm, &t->base.size);
