@@ -21,6 +21,7 @@ MODEL = {
     "num_experts_per_tok": 2,
 }
 VALIDATIONS = 40
+RATES = {"adamw": (3e-4, 1e-3, 3e-3), "muon": (1e-3, 3e-3, 1e-2)}
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,6 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--build", type=Path, default=Path("build"))
     parser.add_argument("--text", type=Path, required=True, help="char-rnn's Shakespeare text")
-    parser.add_argument("--rates", type=float, nargs="+", default=[1e-3, 3e-3, 1e-2])
     parser.add_argument("--steps", type=int, default=2000)
     parser.add_argument("--batch", type=int, default=12, help="the sequences of a step")
     parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
@@ -83,11 +83,11 @@ def main() -> None:
     args = parse_arguments()
     program = (args.build / "moiety").resolve()
     print("| Optimizer | Learning rate | Final validation loss | Seconds |\n|---|---|---|---|")
-    runs: dict[str, dict[float, list[Validation]]] = {"adamw": {}, "muon": {}}
+    runs: dict[str, dict[float, list[Validation]]] = {name: {} for name in RATES}
     with tempfile.TemporaryDirectory() as folder:
         write_run(args, Path(folder))
-        for rate in args.rates:
-            for name, by_rate in runs.items():
+        for rates in zip(*RATES.values(), strict=True):
+            for (name, by_rate), rate in zip(runs.items(), rates, strict=True):
                 by_rate[rate] = train(program, Path(folder), name, rate)
                 end = by_rate[rate][-1]
                 print(f"| {name} | {rate:g} | {end.loss:.4f} | {end.seconds:.1f} |", flush=True)
